@@ -1,0 +1,139 @@
+//! Plain records of timed steps. All times are nanoseconds since the Unix epoch, on the host's clock.
+
+use std::sync::LazyLock;
+use std::time::{Instant, SystemTime};
+
+use serde::{Deserialize, Serialize};
+
+use crate::collective::names::named_enum;
+
+/// The steps of one operation, on one rank or on all.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Trace {
+    pub kernel: Vec<KernelStep>,
+    pub proxy: Vec<ProxyStep>,
+    /// Steps that ran but found no room in the recording buffers.
+    pub dropped: u64,
+}
+
+/// One step of one lane. Its phases follow each other, and a lane's steps never overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct KernelStep {
+    pub rank: u32,
+    pub channel: u32,
+    /// The lane's index on its rank.
+    pub lane: u32,
+    /// The step's position in its lane.
+    pub index: u32,
+    /// The message that it received; of several, the one that it waited for longest.
+    pub received: Option<Message>,
+    /// The message that it sent; of several, the first.
+    pub sent: Option<Message>,
+    /// The length of its moves.
+    pub bytes: u64,
+    pub start_ns: u64,
+    /// The time in each of `KernelPhase::ALL`.
+    pub phase_ns: [u64; 4],
+}
+
+/// A message on the connection that a step's rank and channel share with `peer`.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Message {
+    pub peer: u32,
+    /// Counts from 0 in each operation, and is the same at both ends and in their proxies.
+    pub number: u32,
+}
+
+/// One message's way through a proxy. Its phases follow each other, but steps overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ProxyStep {
+    pub rank: u32,
+    pub channel: u32,
+    pub direction: Direction,
+    pub message: Message,
+    /// The bytes on the wire, flags included.
+    pub bytes: u64,
+    pub start_ns: u64,
+    /// The time in each of `direction.phases()`.
+    pub phase_ns: [u64; 3],
+}
+
+named_enum! {
+    /// Which end of a connection something is.
+    pub enum Direction as "direction" {
+        Send = "send",
+        Recv = "recv",
+    }
+}
+
+named_enum! {
+    /// What a lane does during a step, in order.
+    pub enum KernelPhase as "kernel phase" {
+        /// Waits for another lane of its own rank.
+        DepWait = "dep_wait",
+        /// Waits for a peer's message.
+        RecvWait = "recv_wait",
+        /// Waits for a free slot at a peer.
+        SendWait = "send_wait",
+        /// Reduces, copies and posts.
+        Move = "move",
+    }
+}
+
+named_enum! {
+    /// The state of a message in a proxy.
+    pub enum ProxyPhase as "proxy phase" {
+        /// The slot is free, and the kernel has not filled it.
+        SendGpuWait = "send_gpu_wait",
+        /// The data is ready, and the receiver has no free slot.
+        SendPeerWait = "send_peer_wait",
+        /// The network is taking the data.
+        SendWire = "send_wire",
+        /// The slot is free, and the data has not all arrived.
+        RecvWait = "recv_wait",
+        /// The data is being made visible to the kernel.
+        RecvFlush = "recv_flush",
+        /// The kernel has not yet consumed the data.
+        RecvGpuWait = "recv_gpu_wait",
+    }
+}
+
+impl Direction {
+    /// The phases that a proxy step on this end goes through, in order.
+    pub const fn phases(self) -> [ProxyPhase; 3] {
+        match self {
+            Self::Send => [ProxyPhase::SendGpuWait, ProxyPhase::SendPeerWait, ProxyPhase::SendWire],
+            Self::Recv => [ProxyPhase::RecvWait, ProxyPhase::RecvFlush, ProxyPhase::RecvGpuWait],
+        }
+    }
+}
+
+impl KernelStep {
+    pub fn end_ns(&self) -> u64 {
+        self.start_ns + self.phase_ns.iter().sum::<u64>()
+    }
+}
+
+impl ProxyStep {
+    pub fn end_ns(&self) -> u64 {
+        self.start_ns + self.phase_ns.iter().sum::<u64>()
+    }
+}
+
+impl Trace {
+    /// Adds another rank's steps of the same operation.
+    pub fn append(&mut self, mut other: Self) {
+        self.kernel.append(&mut other.kernel);
+        self.proxy.append(&mut other.proxy);
+        self.dropped += other.dropped;
+    }
+}
+
+/// The host's clock. It is read from the wall clock once and is monotonic from then on.
+pub fn now_ns() -> u64 {
+    static START: LazyLock<(Instant, u64)> = LazyLock::new(|| {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        (Instant::now(), since_epoch.as_nanos() as u64)
+    });
+    START.1 + START.0.elapsed().as_nanos() as u64
+}

@@ -1,0 +1,118 @@
+//! A cell, which is one combination of the axes, and the row that measuring it gives.
+
+use serde::{Deserialize, Serialize};
+
+use crate::collective::names::named_enum;
+use crate::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
+
+/// What was asked for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cell {
+    /// Its position in the plan.
+    pub number: u32,
+    pub engine: Engine,
+    pub backend: Backend,
+    pub collective: Collective,
+    /// `auto`, a built-in algorithm's name, or `msccl:` and a file's stem.
+    pub algorithm: String,
+    /// `None` is `auto`.
+    pub protocol: Option<Protocol>,
+    /// `None` is `auto`.
+    pub channels: Option<u32>,
+    /// Threads in a block. `None` is `auto`.
+    pub threads: Option<u32>,
+    /// Operations timed as one group.
+    pub aggregate: u32,
+    pub ranks: u32,
+    pub nodes: u32,
+    pub dtype: DataType,
+    /// `None` if the collective reduces nothing.
+    pub op: Option<ReduceOp>,
+    /// `None` if the collective has no root.
+    pub root: Option<u32>,
+    pub placement: Placement,
+    pub launch: Launch,
+    /// The larger buffer.
+    pub bytes: u64,
+    /// The API's element count.
+    pub count: u64,
+}
+
+/// The outcome of one cell.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub cell: Cell,
+    pub shared_gpu: bool,
+    pub virtual_nodes: bool,
+    /// `None` if nothing ran.
+    pub used: Option<Used>,
+    pub status: Status,
+    pub note: String,
+    /// Only `ok` rows have one.
+    pub timing: Option<Timing>,
+    /// Wrong elements over all ranks. `None` if nothing was checked.
+    pub wrong: Option<u64>,
+    /// The trace of the cell's first traced operation.
+    pub trace_id: Option<u128>,
+}
+
+/// What ran.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Used {
+    pub algorithm: String,
+    pub protocol: Protocol,
+    pub channels: u32,
+    /// `None` on the CPU, which has no thread blocks.
+    pub threads: Option<u32>,
+    /// The slowest kind of link.
+    pub transport: Transport,
+}
+
+/// The time of one operation over a cell's samples.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub samples: u32,
+    pub median_us: f64,
+    /// The ends of the median's 95% interval.
+    pub low_us: f64,
+    pub high_us: f64,
+    pub min_us: f64,
+    pub max_us: f64,
+}
+
+named_enum! {
+    /// Whose collectives are measured.
+    pub enum Engine as "engine" {
+        Native = "native",
+    }
+}
+
+named_enum! {
+    /// How operations reach the device.
+    pub enum Launch as "launch mode" {
+        Eager = "eager",
+        Graph = "graph",
+    }
+}
+
+named_enum! {
+    pub enum Status as "status" {
+        Ok = "ok",
+        Wrong = "wrong",
+        Timeout = "timeout",
+        Failed = "failed",
+        Skipped = "skipped",
+    }
+}
+
+impl Row {
+    /// Algorithm bandwidth in bytes a second.
+    pub fn algorithm_bandwidth(&self) -> Option<f64> {
+        self.timing.map(|timing| self.cell.bytes as f64 / (timing.median_us * 1e-6))
+    }
+
+    /// Bus bandwidth in bytes a second.
+    pub fn bus_bandwidth(&self) -> Option<f64> {
+        Some(self.algorithm_bandwidth()? * self.cell.collective.bus_factor(self.cell.ranks))
+    }
+}
