@@ -1,5 +1,34 @@
-//! The run folder: cells, rows and stored events.
+//! The run folder: cells, rows and stored events. `docs/run-folder.md` describes its formats.
 
+mod budget;
+mod events;
+mod manifest;
+mod reader;
+mod redact;
+mod results;
 mod row;
+mod steps;
+mod table;
+mod writer;
 
+pub use events::Operation;
+pub use manifest::{Manifest, RankDevice, RunInfo, Setting};
+pub use reader::Run;
+pub use redact::redact_url;
 pub use row::{Cell, Engine, Launch, Row, Status, Timing, Used};
+pub use steps::{Phase, StepTotal, for_each_phase};
+pub use writer::{Measured, RunWriter};
+
+/// The version of the folder's layout and of every file in it.
+const FORMAT: u32 = 1;
+
+const MANIFEST_FILE: &str = "run.json";
+const RESULTS_FILE: &str = "results.csv";
+const STEPS_FILE: &str = "steps.csv";
+const EVENTS_FILE: &str = "events.bin";
+const METRICS_FILE: &str = "metrics.prom";
+
+#[cfg(test)]
+pub mod samples;
+#[cfg(test)]
+mod tests;

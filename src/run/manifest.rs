@@ -1,0 +1,144 @@
+//! `run.json`: what was run, where and with which settings.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::SystemTime;
+
+use serde::{Deserialize, Serialize};
+
+use super::FORMAT;
+use super::redact::{redact_json, redact_url};
+use crate::collective::Transport;
+use crate::error::{Error, Result};
+
+/// What a sweep says about itself before it measures.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Manifest {
+    pub command: Vec<String>,
+    pub plan: serde_json::Value,
+    /// By component: `collbench`, `cuda_driver`, `nvrtc`.
+    pub versions: BTreeMap<String, String>,
+    pub hosts: Vec<String>,
+    pub devices: Vec<RankDevice>,
+    pub transports: Vec<Transport>,
+    pub settings: Vec<Setting>,
+    pub labels: BTreeMap<String, String>,
+    /// The number of cells in the plan.
+    pub cells: u32,
+    pub shared_gpu: bool,
+    pub virtual_nodes: bool,
+}
+
+/// Where a rank ran.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RankDevice {
+    pub rank: u32,
+    pub node: u32,
+    pub host: String,
+    pub name: String,
+    /// The GPU's number on its host. `None` on the CPU.
+    pub ordinal: Option<u32>,
+}
+
+/// A setting in effect, and where its value came from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Setting {
+    pub name: String,
+    pub value: String,
+    pub origin: String,
+}
+
+/// The contents of `run.json`. The types from here down are the stored format: fields may be added,
+/// with a default, but never renamed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RunInfo {
+    pub format: u32,
+    /// The `run` label of its metrics, and the seed of its trace ids.
+    pub id: String,
+    /// RFC 3339, in UTC.
+    pub started: String,
+    pub command: Vec<String>,
+    pub labels: BTreeMap<String, String>,
+    pub versions: BTreeMap<String, String>,
+    pub cells: u32,
+    pub shared_gpu: bool,
+    pub virtual_nodes: bool,
+    pub hosts: Vec<String>,
+    pub transports: Vec<String>,
+    pub devices: Vec<StoredDevice>,
+    pub settings: Vec<StoredSetting>,
+    pub plan: serde_json::Value,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredDevice {
+    pub rank: u32,
+    pub node: u32,
+    pub host: String,
+    pub name: String,
+    pub ordinal: Option<u32>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredSetting {
+    pub name: String,
+    pub value: String,
+    pub origin: String,
+}
+
+impl RunInfo {
+    /// Names a run that starts now, and removes the credentials from what it stores.
+    pub(super) fn new(mut manifest: Manifest) -> Self {
+        let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        let id = format!("{}-{:08x}", started.replace(['-', ':'], ""), fastrand::u32(..));
+        redact_json(&mut manifest.plan);
+        let device =
+            |RankDevice { rank, node, host, name, ordinal }| StoredDevice { rank, node, host, name, ordinal };
+        let setting =
+            |Setting { name, value, origin }| StoredSetting { name, value: redact_url(&value), origin };
+        Self {
+            format: FORMAT,
+            id,
+            started,
+            command: manifest.command.iter().map(|argument| redact_url(argument)).collect(),
+            labels: manifest.labels.into_iter().map(|(key, value)| (key, redact_url(&value))).collect(),
+            versions: manifest.versions,
+            cells: manifest.cells,
+            shared_gpu: manifest.shared_gpu,
+            virtual_nodes: manifest.virtual_nodes,
+            hosts: manifest.hosts,
+            transports: manifest.transports.iter().map(Transport::to_string).collect(),
+            devices: manifest.devices.into_iter().map(device).collect(),
+            settings: manifest.settings.into_iter().map(setting).collect(),
+            plan: manifest.plan,
+        }
+    }
+
+    pub(super) fn read(path: &Path) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Version {
+            format: u32,
+        }
+        let text = std::fs::read(path).map_err(|cause| Error::invalid(path.display(), cause))?;
+        let malformed = |cause| Error::invalid(path.display(), cause);
+        // The version comes first: a later format may differ in any other field.
+        let Version { format } = serde_json::from_slice(&text).map_err(malformed)?;
+        if format != FORMAT {
+            let cause = format!("its format is {format}, and this release of collbench reads {FORMAT}");
+            return Err(Error::invalid(path.display(), cause));
+        }
+        serde_json::from_slice(&text).map_err(malformed)
+    }
+
+    /// The id of a traced operation's trace. `part` counts from 0 when an operation takes several traces.
+    ///
+    /// `results.csv` stores these ids, so the arithmetic is part of the format.
+    pub fn trace_id(&self, cell: u32, operation: u16, part: u16) -> u128 {
+        let fnv = |hash: u64, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let run = self.id.bytes().fold(0xcbf2_9ce4_8422_2325, fnv) | 1 << 63;
+        // Samplers expect random low bits. Each of these steps is reversible, so ids stay distinct.
+        let place = u64::from(cell) << 32 | u64::from(operation) << 16 | u64::from(part);
+        let low = (0..3).fold(place ^ run, |bits, _| (bits ^ bits >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+        u128::from(run) << 64 | u128::from(low)
+    }
+}

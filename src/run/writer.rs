@@ -1,0 +1,181 @@
+//! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
+
+use std::fs::File;
+use std::io::{ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use super::budget::Budget;
+use super::{EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
+use super::{Manifest, Row, RunInfo, events, results, steps};
+use crate::error::{Error, Result};
+use crate::event::Trace;
+
+/// A write survives the process at once. Making it survive the host takes longer than a small cell, so it
+/// is done only this often.
+const SYNC_PERIOD: Duration = Duration::from_secs(2);
+
+/// A cell's row, and the steps of each of its traced operations, on all ranks.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Measured {
+    pub row: Row,
+    pub traces: Vec<Trace>,
+}
+
+/// A run folder being written. Dropped before its first row, it removes its files, so that the same
+/// command can be given again.
+#[derive(Debug)]
+pub struct RunWriter {
+    dir: PathBuf,
+    info: RunInfo,
+    manifest: NewFile,
+    results: NewFile,
+    steps: NewFile,
+    events: NewFile,
+    budget: Budget,
+    steps_traced: u64,
+    steps_kept: u64,
+    synced: Instant,
+}
+
+impl RunWriter {
+    /// Claims `dir`, which must not hold a run, and writes `run.json` and the headers.
+    pub fn create(dir: &Path, manifest: Manifest) -> Result<Self> {
+        std::fs::create_dir_all(dir)
+            .map_err(|cause| Error::invalid(dir.display(), format!("cannot make the run folder: {cause}")))?;
+        let info = RunInfo::new(manifest);
+        let json =
+            serde_json::to_string_pretty(&info).map_err(|cause| Error::failed(MANIFEST_FILE, cause))?;
+        let mut header = Vec::new();
+        results::write_header(&mut header)?;
+        Ok(Self {
+            // Of two sweeps that race for a folder, only one can create this first file.
+            manifest: NewFile::create(dir, MANIFEST_FILE, (json + "\n").as_bytes())?,
+            results: NewFile::create(dir, RESULTS_FILE, &header)?,
+            steps: NewFile::create(dir, STEPS_FILE, steps::HEADER.as_bytes())?,
+            events: NewFile::create(dir, EVENTS_FILE, events::HEADER)?,
+            dir: dir.to_owned(),
+            budget: Budget::new(info.cells),
+            info,
+            steps_traced: 0,
+            steps_kept: 0,
+            synced: Instant::now(),
+        })
+    }
+
+    /// Stores the rivals of one size, and gives each traced row its `trace_id`.
+    pub fn record(&mut self, rivals: &mut [Measured]) -> Result<()> {
+        let (mut rows, mut totals, mut frames) = (Vec::new(), Vec::new(), Vec::new());
+        for Measured { row, traces } in rivals {
+            let cell = row.cell.number;
+            let operations = self.budget.keep(cell, traces);
+            row.trace_id = operations.first().map(|first| self.info.trace_id(cell, first.index, 0));
+            for operation in &operations {
+                events::write(&mut frames, operation)?;
+                self.steps_kept += operation.trace.steps();
+            }
+            self.steps_traced += traces.iter().map(Trace::steps).sum::<u64>();
+            steps::write(&mut totals, &steps::summarise(cell, traces))?;
+            results::write_row(&mut rows, row)?;
+        }
+        for file in [&mut self.manifest, &mut self.results, &mut self.steps, &mut self.events] {
+            file.keep = true;
+        }
+        // Rows go last, so that whoever sees a row finds its steps.
+        self.events.append(&frames)?;
+        self.steps.append(&totals)?;
+        self.results.append(&rows)?;
+        if self.synced.elapsed() >= SYNC_PERIOD {
+            self.sync()?;
+            self.synced = Instant::now();
+        }
+        Ok(())
+    }
+
+    /// Writes `metrics.prom`, which marks the run as ended, and waits for the disk.
+    pub fn write_metrics(&self, text: &str) -> Result<()> {
+        self.sync()?;
+        // A text-file collector may read the folder at any moment, and must not see half a file.
+        let (draft, path) = (self.dir.join("metrics.tmp"), self.dir.join(METRICS_FILE));
+        File::create(&draft)
+            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_data()))
+            .and_then(|()| std::fs::rename(&draft, &path))
+            .map_err(|cause| Error::failed(format!("writing {}", path.display()), cause))
+    }
+
+    pub fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    pub fn info(&self) -> &RunInfo {
+        &self.info
+    }
+
+    /// The steps recorded so far, all of which count in `steps.csv`.
+    pub fn steps_traced(&self) -> u64 {
+        self.steps_traced
+    }
+
+    /// How many of those the budget kept out of `events.bin`.
+    pub fn steps_left_out(&self) -> u64 {
+        self.steps_traced - self.steps_kept
+    }
+
+    fn sync(&self) -> Result<()> {
+        [&self.manifest, &self.events, &self.steps, &self.results]
+            .into_iter()
+            .try_for_each(|new| new.file.sync_data().map_err(|cause| new.failure(cause)))
+    }
+}
+
+/// A file that did not exist before, and is removed again unless `keep` is set.
+#[derive(Debug)]
+struct NewFile {
+    path: PathBuf,
+    file: File,
+    length: u64,
+    keep: bool,
+}
+
+impl NewFile {
+    fn create(dir: &Path, name: &str, start: &[u8]) -> Result<Self> {
+        let path = dir.join(name);
+        let file = File::options().append(true).create_new(true).open(&path).map_err(|cause| {
+            if cause.kind() == ErrorKind::AlreadyExists {
+                Error::invalid(
+                    dir.display(),
+                    format!("it already holds a run ({name}). Choose another --out"),
+                )
+            } else {
+                Error::invalid(path.display(), cause)
+            }
+        })?;
+        let mut new = Self { path, file, length: 0, keep: false };
+        new.append(start)?;
+        Ok(new)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        if let Err(cause) = self.file.write_all(bytes) {
+            // On a full disk, half a line would make the earlier ones unreadable. The write's error is
+            // the one to report, whether or not this works.
+            let _ = self.file.set_len(self.length);
+            return Err(self.failure(cause));
+        }
+        self.length += bytes.len() as u64;
+        Ok(())
+    }
+
+    fn failure(&self, cause: std::io::Error) -> Error {
+        Error::failed(format!("writing {}", self.path.display()), cause)
+    }
+}
+
+impl Drop for NewFile {
+    fn drop(&mut self) {
+        if !self.keep {
+            // If this fails, the next sweep is told that the folder is taken.
+            let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
