@@ -3,6 +3,7 @@
 mod collective;
 mod error;
 mod event;
+mod export;
 mod run;
 mod schedule;
 

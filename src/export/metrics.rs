@@ -1,0 +1,185 @@
+//! The metrics of a run and of its cells. `docs/metrics.md` lists them all.
+
+use std::collections::{BTreeSet, HashMap};
+
+use prometheus::{Gauge, IntCounter};
+
+use super::families::{Families, Series};
+use super::step_metrics::StepMetrics;
+use crate::error::{Error, Result};
+use crate::event::{Trace, now_ns};
+use crate::run::{Cell, Measured, Row, RunInfo, Status};
+
+/// The labels of `collbench_cell_info` beyond the axes.
+const OUTCOME_LABELS: [&str; 6] =
+    ["cell", "status", "algorithm_used", "protocol_used", "channels_used", "trace_id"];
+
+/// Every metric of one run.
+pub struct Metrics {
+    families: Families,
+    operation_seconds: Series,
+    bus_bandwidth: Series,
+    traced_seconds: Series,
+    cell_info: Series,
+    cells: Series,
+    steps: StepMetrics,
+    events_dropped: IntCounter,
+    events_left_out: IntCounter,
+    running: Gauge,
+    last_progress: Gauge,
+}
+
+impl Metrics {
+    /// The metrics of a sweep that is about to measure its first cell.
+    pub fn live(info: &RunInfo) -> Result<Self> {
+        let metrics = Self::new(info)?;
+        metrics.running.set(1.0);
+        metrics.note_progress();
+        Ok(metrics)
+    }
+
+    fn new(info: &RunInfo) -> Result<Self> {
+        let families = Families::new(&info.id);
+        let about = families.options("collbench_run_info", "Always 1. Its labels describe the run.");
+        families.add(Gauge::with_opts(about.const_labels(run_labels(info)?)))?.set(1.0);
+        families.gauge("collbench_cells_planned", "Cells in the plan.")?.set(info.cells.into());
+        let mut cells =
+            families.counters("collbench_cells_total", "Cells that have ended, by status.", &["status"]);
+        // A series that exists at 0 lets a query see its first increase.
+        for status in Status::ALL {
+            *cells.at(&[status.name()]) = 0.0;
+        }
+        Ok(Self {
+            operation_seconds: families.gauges(
+                "collbench_operation_seconds",
+                "The median time of one operation, with tracing off.",
+                &Cell::AXES,
+            ),
+            bus_bandwidth: families.gauges(
+                "collbench_bus_bandwidth_bytes_per_second",
+                "Bus bandwidth at the median time, as nccl-tests defines it.",
+                &Cell::AXES,
+            ),
+            traced_seconds: families.gauges(
+                "collbench_traced_operation_seconds",
+                "The median time from a traced operation's first step to the end of its last.",
+                &Cell::AXES,
+            ),
+            cell_info: families.gauges(
+                "collbench_cell_info",
+                "Always 1. Its labels give a cell's number, status and trace, and what ran.",
+                &[&Cell::AXES[..], &OUTCOME_LABELS].concat(),
+            ),
+            cells,
+            steps: StepMetrics::new(&families, info)?,
+            events_dropped: families.counter(
+                "collbench_events_dropped_total",
+                "Steps that overflowed the recording buffers, and count nowhere else.",
+            )?,
+            events_left_out: families.counter(
+                "collbench_events_left_out_total",
+                "Steps that count in the metrics but were not kept for traces. Known when the sweep ends.",
+            )?,
+            running: families.gauge("collbench_running", "1 until the sweep ends, and then 0.")?,
+            last_progress: families.gauge(
+                "collbench_last_progress_timestamp_seconds",
+                "When the sweep started or last ended a cell.",
+            )?,
+            families,
+        })
+    }
+
+    pub fn add_measured(&mut self, Measured { row, traces }: &Measured) {
+        self.add_row(row);
+        self.steps.add_traces(row, traces);
+        self.events_dropped.inc_by(traces.iter().map(|trace| trace.dropped).sum());
+        if let (Some(_), Some(length_ns)) = (row.timing, median_length_ns(traces)) {
+            *self.traced_seconds.at(&row.cell.axes()) = length_ns / 1e9;
+        }
+        self.note_progress();
+    }
+
+    fn add_row(&mut self, row: &Row) {
+        let axes = row.cell.axes();
+        *self.cells.at(&[row.status.name()]) += 1.0;
+        if let Some(timing) = row.timing {
+            *self.operation_seconds.at(&axes) = timing.median_us / 1e6;
+        }
+        if let Some(bytes_per_second) = row.bus_bandwidth().filter(|value| value.is_finite()) {
+            *self.bus_bandwidth.at(&axes) = bytes_per_second;
+        }
+        let used = row.used.as_ref();
+        let outcome: [Option<String>; OUTCOME_LABELS.len()] = [
+            Some(row.cell.number.to_string()),
+            Some(row.status.to_string()),
+            used.map(|used| used.algorithm.clone()),
+            used.map(|used| used.protocol.to_string()),
+            used.map(|used| used.channels.to_string()),
+            row.trace_id.map(|id| format!("{id:032x}")),
+        ];
+        *self.cell_info.at(&[&axes[..], &outcome.map(Option::unwrap_or_default)].concat()) = 1.0;
+    }
+
+    fn note_progress(&self) {
+        self.last_progress.set((now_ns() / 1_000_000) as f64 / 1e3);
+    }
+
+    pub fn events_dropped(&self) -> u64 {
+        self.events_dropped.get()
+    }
+
+    pub fn finish(&mut self, steps_left_out: u64) {
+        self.events_left_out.inc_by(steps_left_out);
+        self.running.set(0.0);
+    }
+
+    /// Everything, in Prometheus's text format.
+    pub fn text(&self) -> String {
+        let cells = [
+            &self.cells,
+            &self.operation_seconds,
+            &self.bus_bandwidth,
+            &self.traced_seconds,
+            &self.cell_info,
+        ];
+        self.families.text(cells.into_iter().chain(self.steps.series()))
+    }
+}
+
+/// A trace that lost steps has no known length.
+fn median_length_ns(traces: &[Trace]) -> Option<f64> {
+    let whole = traces.iter().filter(|trace| trace.dropped == 0);
+    let mut lengths: Vec<u64> = whole.filter_map(Trace::extent_ns).map(|(start, end)| end - start).collect();
+    lengths.sort_unstable();
+    let upper = lengths.get(lengths.len() / 2)?;
+    Some((lengths[(lengths.len() - 1) / 2] + upper) as f64 / 2.0)
+}
+
+/// The labels of `collbench_run_info`.
+fn run_labels(info: &RunInfo) -> Result<HashMap<String, String>> {
+    let gpus = info.devices.iter().filter(|device| device.ordinal.is_some());
+    let models: BTreeSet<&str> = gpus.map(|device| device.name.as_str()).collect();
+    let host_count = if info.hosts.is_empty() { String::new() } else { info.hosts.len().to_string() };
+    let mut labels = HashMap::from([
+        ("run".to_owned(), info.id.clone()),
+        ("started".to_owned(), info.started.clone()),
+        ("gpu_model".to_owned(), Vec::from_iter(models).join(", ")),
+        ("host_count".to_owned(), host_count),
+        ("shared_gpu".to_owned(), u8::from(info.shared_gpu).to_string()),
+        ("virtual_nodes".to_owned(), u8::from(info.virtual_nodes).to_string()),
+    ]);
+    labels.extend(info.versions.iter().map(|(name, version)| (format!("{name}_version"), version.clone())));
+    let own: BTreeSet<String> = labels.keys().cloned().collect();
+    for (key, value) in &info.labels {
+        let mut name = key.replace(|c: char| !c.is_ascii_alphanumeric(), "_");
+        let reserved = own.contains(&name) || ["job", "instance", "le", "quantile"].contains(&name.as_str());
+        if reserved || !name.starts_with(|c: char| c.is_ascii_alphabetic()) {
+            name.insert_str(0, "label_");
+        }
+        if labels.insert(name.clone(), value.clone()).is_some() {
+            let cause = format!("in Prometheus, it and another label would both be called `{name}`");
+            return Err(Error::invalid(format!("--label {key}"), cause));
+        }
+    }
+    Ok(labels)
+}

@@ -1,0 +1,109 @@
+//! Prometheus, OTLP and Perfetto. Nothing here works during a timed pass: the live endpoint serves a
+//! snapshot, and spans are sent from the stored events when the sweep has ended.
+
+mod endpoint;
+mod families;
+mod messages;
+mod metrics;
+mod otlp;
+mod receiver;
+mod spans;
+mod step_metrics;
+#[cfg(test)]
+mod tests;
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use endpoint::Endpoint;
+use metrics::Metrics;
+use otlp::Collector;
+use receiver::Gateway;
+
+use crate::error::Result;
+use crate::run::{Measured, Run, RunWriter};
+
+/// Where to send a run, beyond its folder.
+#[derive(Clone, Default)]
+pub struct Options {
+    /// The address of the Prometheus endpoint.
+    pub listen: Option<String>,
+    /// A Pushgateway's base URL.
+    pub push: Option<String>,
+    /// An OTLP/HTTP base URL. Without it, the `OTEL_*` variables may name one.
+    pub otlp: Option<String>,
+    /// How long the endpoint outlives the sweep.
+    pub linger: Duration,
+}
+
+/// The exporters of a running sweep.
+pub struct Exporters {
+    metrics: Metrics,
+    endpoint: Option<Endpoint>,
+    gateway: Option<Gateway>,
+    collector: Option<Collector>,
+    linger: Duration,
+}
+
+impl Exporters {
+    /// Checks every destination's spelling and binds the port, so that a mistake costs no measurement.
+    pub fn start(options: Options, writer: &RunWriter) -> Result<Self> {
+        let metrics = Metrics::live(writer.info())?;
+        Ok(Self {
+            gateway: options.push.as_deref().map(Gateway::new).transpose()?,
+            collector: Collector::configure(options.otlp.as_deref(), &otlp::variable)?,
+            endpoint: options.listen.map(|address| Endpoint::bind(&address, metrics.text())).transpose()?,
+            metrics,
+            linger: options.linger,
+        })
+    }
+
+    pub fn listening_on(&self) -> Option<SocketAddr> {
+        self.endpoint.as_ref().map(Endpoint::address)
+    }
+
+    /// Counts rivals that the writer has recorded. All the work is done when it returns.
+    pub fn record(&mut self, rivals: &[Measured]) {
+        for measured in rivals {
+            self.metrics.add_measured(measured);
+        }
+        if let Some(endpoint) = &self.endpoint {
+            endpoint.publish(self.metrics.text());
+        }
+    }
+
+    /// Writes `metrics.prom`, pushes it, sends the spans and lingers. It returns warnings: a receiver's
+    /// failure is never an error, because the run folder has everything.
+    pub fn finish(mut self, writer: &RunWriter) -> Result<Vec<String>> {
+        let (dir, left_out) = (writer.dir().display(), writer.steps_left_out());
+        self.metrics.finish(left_out);
+        let text = self.metrics.text();
+        writer.write_metrics(&text)?;
+        if let Some(endpoint) = &self.endpoint {
+            endpoint.publish(text.clone());
+        }
+
+        let mut warnings = Vec::new();
+        if let dropped @ 1.. = self.metrics.events_dropped() {
+            warnings
+                .push(format!("{dropped} steps overflowed the recording buffers, and count in no summary"));
+        }
+        if left_out > 0 {
+            warnings.push(format!(
+                "{left_out} of {} traced steps count in steps.csv and the metrics, but were not kept for \
+                 traces. A sweep of fewer cells keeps more of each",
+                writer.steps_traced()
+            ));
+        }
+        if let Some(Err(error)) = self.gateway.map(|gateway| gateway.push(&writer.info().id, text)) {
+            warnings.push(format!("{error}. To send them later: collbench export {dir} --push URL"));
+        }
+        if let Some(Err(error)) = self.collector.map(|collector| collector.send(&Run::open(writer.dir())?)) {
+            warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
+        }
+        if self.endpoint.is_some() {
+            std::thread::sleep(self.linger);
+        }
+        Ok(warnings)
+    }
+}

@@ -1,0 +1,123 @@
+//! Sending to a server over HTTP, with deadlines and retries, and the Pushgateway that uses no more.
+
+use std::time::Duration;
+
+use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
+use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
+use reqwest::{Method, StatusCode, Url, redirect};
+
+use crate::error::{Error, Result};
+use crate::run::redact_url;
+
+/// The time allowed for one request, which is also OTLP's default.
+pub const TIMEOUT: Duration = Duration::from_secs(10);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pauses before each further try at a busy server that names none itself.
+const PAUSES_MS: [u64; 4] = [100, 400, 1000, 2000];
+
+/// A server that takes data at one URL.
+pub struct Receiver {
+    url: Url,
+    client: Client,
+}
+
+/// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
+pub fn parse_url(origin: &str, text: &str) -> Result<Url> {
+    let expected = "expected a URL that starts with http:// or https://";
+    match Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        Ok(_) => Err(Error::invalid(origin, expected)),
+        Err(cause) => Err(Error::invalid(origin, format!("{expected} ({cause})"))),
+    }
+}
+
+/// `url` with `path` added to its own.
+pub fn extend_url(mut url: Url, path: &str) -> Url {
+    url.set_path(&format!("{}/{path}", url.path().trim_end_matches('/')));
+    url
+}
+
+impl Receiver {
+    /// `origin` is the flag or variable that gave the URL.
+    pub fn new(origin: &str, url: Url, mut builder: ClientBuilder) -> Result<Self> {
+        // It fails only if a provider is already installed, which serves as well.
+        let _ = rustls::crypto::ring::default_provider().install_default();
+        if url.scheme() == "http" {
+            // Plain HTTP must work on a host that has no certificate store.
+            builder = builder.tls_certs_only([]);
+        }
+        // Clusters often set `http_proxy` and forget to exempt the host itself.
+        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            builder = builder.no_proxy();
+        }
+        let client = builder
+            .connect_timeout(CONNECT_TIMEOUT)
+            // A redirect to a login page would turn into a GET, and look like success.
+            .redirect(redirect::Policy::none())
+            .user_agent(concat!("collbench/", env!("CARGO_PKG_VERSION")))
+            .build()
+            .map_err(|cause| Error::invalid(origin, root_cause(&cause)))?;
+        Ok(Self { url, client })
+    }
+
+    /// The URL without its credentials.
+    pub fn name(&self) -> String {
+        redact_url(self.url.as_str())
+    }
+
+    pub fn post(&self) -> RequestBuilder {
+        self.client.post(self.url.clone())
+    }
+}
+
+/// Sends a request and returns the reply's body, or the cause of failure. Only a server that says it is
+/// busy is tried again: an absent one should cost no time, and a silent one may have taken the data.
+pub fn send(request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, String> {
+    let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
+    loop {
+        let response = request().send().map_err(|cause| root_cause(&cause.without_url()))?;
+        let status = response.status();
+        let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let body = response.bytes().map_err(|cause| root_cause(&cause.without_url()))?;
+        if status.is_success() {
+            return Ok(body.into());
+        }
+        match (status.as_u16(), pauses.next()) {
+            (429 | 502..=504, Some(pause)) => {
+                std::thread::sleep(asked.map_or(pause, Duration::from_secs).min(TIMEOUT));
+            }
+            _ => return Err(refusal(status, &body)),
+        }
+    }
+}
+
+fn refusal(status: StatusCode, body: &[u8]) -> String {
+    let text: String = String::from_utf8_lossy(body).chars().filter(|c| !c.is_control()).take(200).collect();
+    format!("it answered {status} {text}").trim_end().to_owned()
+}
+
+/// The outer errors only say that a request failed.
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// A Prometheus Pushgateway.
+pub struct Gateway(Receiver);
+
+impl Gateway {
+    pub fn new(base_url: &str) -> Result<Self> {
+        Receiver::new("--push", parse_url("--push", base_url)?, Client::builder().timeout(TIMEOUT)).map(Self)
+    }
+
+    /// Replaces the run's own group, so that pushing twice is harmless and other runs stay.
+    pub fn push(&self, run: &str, text: String) -> Result<()> {
+        let url = extend_url(self.0.url.clone(), &format!("metrics/job/collbench/run/{run}"));
+        let put = || self.0.client.request(Method::PUT, url.clone());
+        send(|| put().header(CONTENT_TYPE, prometheus::TEXT_FORMAT).body(text.clone())).map(drop).map_err(
+            |cause| Error::failed(format!("the metrics were not pushed to {}", self.0.name()), cause),
+        )
+    }
+}

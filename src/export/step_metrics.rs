@@ -1,0 +1,168 @@
+//! The metrics of steps: histograms by algorithm and protocol, and counters by rank and by link.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use prometheus::local::LocalHistogram;
+use prometheus::{HistogramOpts, HistogramVec};
+
+use super::families::{Families, Series};
+use crate::error::Result;
+use crate::event::{KernelPhase, ProxyPhase, Trace};
+use crate::run::{Phase, Row, RunInfo, for_each_phase};
+
+const BUCKETS_SECONDS: [f64; 22] = [
+    1e-7, 2e-7, 5e-7, 1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02,
+    0.05, 0.1, 0.2, 0.5, 1.0,
+];
+
+/// Each pair of algorithm and protocol takes 250 series. Further algorithms share the name `other`, so that
+/// a folder of MSCCL files cannot flood Prometheus.
+const MOST_ALGORITHMS: usize = 24;
+
+const PHASES: usize = KernelPhase::ALL.len() + ProxyPhase::ALL.len();
+
+pub struct StepMetrics {
+    kernel_seconds: HistogramVec,
+    proxy_seconds: HistogramVec,
+    rank_seconds: Series,
+    link_wait_seconds: Series,
+    link_wire_seconds: Series,
+    link_wire_bytes: Series,
+    algorithms: BTreeSet<String>,
+    hosts: BTreeMap<u32, String>,
+}
+
+impl StepMetrics {
+    pub fn new(families: &Families, info: &RunInfo) -> Result<Self> {
+        let histograms = |name, help| {
+            let options = HistogramOpts::from(families.options(name, help)).buckets(BUCKETS_SECONDS.into());
+            // No phase starts with another and no protocol ends with another, so the crate tells these apart.
+            families.add(HistogramVec::new(options, &["phase", "algorithm", "protocol"]))
+        };
+        Ok(Self {
+            kernel_seconds: histograms(
+                "collbench_kernel_step_seconds",
+                "The time of a kernel step in a phase.",
+            )?,
+            proxy_seconds: histograms(
+                "collbench_proxy_step_seconds",
+                "The time of a proxy step in a phase.",
+            )?,
+            rank_seconds: families.counters(
+                "collbench_rank_step_seconds_total",
+                "The time of a rank's traced steps in a phase. Steps that overlap all count.",
+                &["rank", "host", "source", "phase"],
+            ),
+            link_wait_seconds: families.counters(
+                "collbench_link_wait_seconds_total",
+                "The time that a rank's kernel waited for a peer's data or for its credit.",
+                &["rank", "peer", "phase"],
+            ),
+            link_wire_seconds: families.counters(
+                "collbench_link_wire_seconds_total",
+                "The time that the network took to accept a rank's messages to a peer.",
+                &["rank", "peer"],
+            ),
+            link_wire_bytes: families.counters(
+                "collbench_link_wire_bytes_total",
+                "The bytes of those messages, flags included.",
+                &["rank", "peer"],
+            ),
+            algorithms: BTreeSet::new(),
+            hosts: info.devices.iter().map(|device| (device.rank, device.host.clone())).collect(),
+        })
+    }
+
+    pub fn series(&self) -> [&Series; 4] {
+        [&self.rank_seconds, &self.link_wait_seconds, &self.link_wire_seconds, &self.link_wire_bytes]
+    }
+
+    /// Counts every step of a cell, under the algorithm and protocol that ran.
+    pub fn add_traces(&mut self, row: &Row, traces: &[Trace]) {
+        if traces.is_empty() {
+            return;
+        }
+        let (algorithm, protocol) =
+            row.used.as_ref().map_or(("", ""), |used| (used.algorithm.as_str(), used.protocol.name()));
+        if self.algorithms.len() < MOST_ALGORITHMS {
+            self.algorithms.insert(algorithm.to_owned());
+        }
+        let algorithm = if self.algorithms.contains(algorithm) { algorithm } else { "other" };
+
+        // A series is looked up once a cell, not once a step. Local histograms flush when dropped.
+        let mut histograms: [Option<LocalHistogram>; PHASES] = Default::default();
+        let mut sums: [Vec<Sum>; PHASES] = Default::default();
+        for trace in traces {
+            for_each_phase(trace, |time| {
+                let (slot, family) = match time.phase {
+                    Phase::Kernel(phase) => (phase as usize, &self.kernel_seconds),
+                    Phase::Proxy(phase) => (KernelPhase::ALL.len() + phase as usize, &self.proxy_seconds),
+                };
+                histograms[slot]
+                    .get_or_insert_with(|| {
+                        family.with_label_values(&[time.phase.name(), algorithm, protocol]).local()
+                    })
+                    .observe(time.length_ns as f64 / 1e9);
+                let sum =
+                    Sum { rank: time.rank, peer: time.peer, total_ns: time.length_ns, bytes: time.bytes };
+                match sums[slot].last_mut() {
+                    Some(last) if last.link() == sum.link() => last.add(&sum),
+                    _ => sums[slot].push(sum),
+                }
+            });
+        }
+        let kernel_phases = KernelPhase::ALL.iter().copied().map(Phase::Kernel);
+        for (phase, mut sums) in
+            kernel_phases.chain(ProxyPhase::ALL.iter().copied().map(Phase::Proxy)).zip(sums)
+        {
+            sums.sort_by_key(Sum::link);
+            sums.dedup_by(|next, kept| {
+                let same = next.link() == kept.link();
+                if same {
+                    kept.add(next);
+                }
+                same
+            });
+            for sum in sums {
+                self.count(sum.rank, sum.peer, phase, sum.total_ns, sum.bytes);
+            }
+        }
+    }
+
+    /// Adds a sum of steps to the counters of its rank and link.
+    pub fn count(&mut self, rank: u32, peer: Option<u32>, phase: Phase, total_ns: u64, bytes: u64) {
+        let host = self.hosts.get(&rank).map_or("", String::as_str);
+        let (rank, seconds) = (rank.to_string(), total_ns as f64 / 1e9);
+        *self.rank_seconds.at(&[&rank, host, phase.source(), phase.name()]) += seconds;
+        let Some(peer) = peer.map(|peer| peer.to_string()) else { return };
+        match phase {
+            Phase::Kernel(wait) => {
+                *self.link_wait_seconds.at(&[&rank, &peer, wait.name()]) += seconds;
+            }
+            Phase::Proxy(ProxyPhase::SendWire) => {
+                *self.link_wire_seconds.at(&[&rank, &peer]) += seconds;
+                *self.link_wire_bytes.at(&[&rank, &peer]) += bytes as f64;
+            }
+            Phase::Proxy(_) => {}
+        }
+    }
+}
+
+/// The steps of one rank in one phase that have the same peer.
+struct Sum {
+    rank: u32,
+    peer: Option<u32>,
+    total_ns: u64,
+    bytes: u64,
+}
+
+impl Sum {
+    fn link(&self) -> (u32, Option<u32>) {
+        (self.rank, self.peer)
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.total_ns += other.total_ns;
+        self.bytes += other.bytes;
+    }
+}
