@@ -4,8 +4,11 @@ mod collective;
 mod error;
 mod event;
 mod export;
+#[cfg(test)]
+mod golden;
 mod run;
 mod schedule;
+mod topology;
 
 pub use collective::{Algorithm, Backend, Collective, DataType, Protocol, ReduceOp};
 pub use error::{Error, Result};

@@ -6,15 +6,21 @@
 //!   with the same pieces. Each end of such a connection belongs to one lane.
 //! - A message with pieces orders only the data that it carries, because the flagged protocols have no
 //!   fence. A message without pieces is a signal: it orders everything that its lane did before.
-//!   Two lanes of a rank that touch the same bytes need an [`After`].
+//!   Two lanes of a rank that touch the same bytes need an [`After`], unless the value that one writes
+//!   was computed from the value that the other read.
 //! - Different passes, loops and slices touch different bytes, except in scratch whose pass stride is 0,
 //!   which is private to a lane.
 
+pub mod algorithm;
+pub mod flat;
+pub mod lower;
 mod shape;
 
 use std::sync::Arc;
 
 pub use shape::{Shape, Stretch};
+
+use crate::event::Direction;
 
 /// The messages that a connection holds before its sender must wait.
 pub const FIFO_SLOTS: u64 = 8;
@@ -185,6 +191,14 @@ fn peers(places: impl Iterator<Item = Place>) -> Vec<u32> {
         }
     }
     peers
+}
+
+impl Move {
+    /// Its sources and then its destinations, each with the direction that a piece there would travel.
+    pub fn places(&self) -> impl Iterator<Item = (Direction, Place)> {
+        let sources = self.sources.iter().map(|source| (Direction::Recv, source.place));
+        sources.chain(self.destinations.iter().map(|&place| (Direction::Send, place)))
+    }
 }
 
 impl Place {

@@ -68,16 +68,27 @@ impl Shape {
     /// `pieces` is the most that a message has, and `slots_needed` the least FIFO depth at which the steps
     /// complete. Passes are sliced as far as the remaining depth allows.
     pub fn stretches(&self, part: Range<u64>, pieces: u64, slots_needed: u64) -> Result<Vec<Stretch>> {
-        let piece_bytes = self.piece_bytes(pieces)?;
-        let most_slices = (FIFO_SLOTS / slots_needed.max(1)).clamp(1, MAX_SLICES);
-        let mut stretches = Stretch::cover(part, piece_bytes * most_slices);
-        for stretch in &mut stretches {
-            // The flagged protocols pipeline line by line, so they gain nothing from extra slices.
-            let wanted = if self.protocol == Protocol::Simple { stretch.length / MIN_SLICE_BYTES } else { 1 };
-            stretch.slices = wanted.min(most_slices).max(stretch.length.div_ceil(piece_bytes)) as u32;
-        }
-        Ok(stretches)
+        let sliced = |stretch: Stretch| {
+            Ok(Stretch { slices: self.slices(stretch.length, pieces, slots_needed)?, ..stretch })
+        };
+        Stretch::cover(part, self.pass_bytes(pieces, slots_needed)?).into_iter().map(sliced).collect()
     }
+
+    /// The most of each chunk that one sliced pass can handle.
+    pub fn pass_bytes(&self, pieces: u64, slots_needed: u64) -> Result<u64> {
+        Ok(self.piece_bytes(pieces)? * most_slices(slots_needed))
+    }
+
+    /// How many slices suit a pass of `length`.
+    pub fn slices(&self, length: u64, pieces: u64, slots_needed: u64) -> Result<u32> {
+        // The flagged protocols pipeline line by line, so they gain nothing from extra slices.
+        let wanted = if self.protocol == Protocol::Simple { length / MIN_SLICE_BYTES } else { 1 };
+        Ok(wanted.min(most_slices(slots_needed)).max(length.div_ceil(self.piece_bytes(pieces)?)) as u32)
+    }
+}
+
+fn most_slices(slots_needed: u64) -> u64 {
+    (FIFO_SLOTS / slots_needed.max(1)).clamp(1, MAX_SLICES)
 }
 
 impl Stretch {

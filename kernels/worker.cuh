@@ -1,0 +1,267 @@
+// The worker warps: they take each step's moves in tiles, and never wait for each other.
+#pragma once
+#include "lane.cuh"
+#include "protocol.cuh"
+#include "reduce.cuh"
+
+// The first `bytes` of a pack, from an address that may be unaligned.
+__device__ __noinline__ Pack load_ragged(u64 address, u32 bytes) {
+  Pack pack = {};
+  if ((address | bytes) % 4 == 0) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) if (4 * i < bytes) pack.word[i] = ((const volatile u32*)address)[i];
+  } else {
+#pragma unroll
+    for (u32 i = 0; i < 16; i++) if (i < bytes) pack.word[i / 4] |= (u32)((const volatile u8*)address)[i] << i % 4 * 8;
+  }
+  return pack;
+}
+
+__device__ __noinline__ void store_ragged(u64 address, u32 bytes, Pack pack) {
+  if ((address | bytes) % 4 == 0) {
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) if (4 * i < bytes) ((u32*)address)[i] = pack.word[i];
+  } else {
+#pragma unroll
+    for (u32 i = 0; i < 16; i++) if (i < bytes) ((u8*)address)[i] = pack.word[i / 4] >> i % 4 * 8;
+  }
+}
+
+// What a tile may assume: that it is all inside the move, that its packs are aligned and whole, or nothing.
+enum class Fit { full, aligned, ragged };
+
+// ROWS rows of a move, with the loads of SOURCES sources in flight before the first is used.
+//
+// A full tile is specialised further: its move has exactly SOURCES sources, of which only the last can be
+// flagged, as LAST_FLAGGED says.
+template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAST_FLAGGED> struct Tile {
+  static constexpr u32 BYTES = ROWS * Protocol::ROW_BYTES;
+  typedef Pack Loaded[ROWS][Protocol::WORDS];
+  typedef Pack Payload[ROWS][Protocol::PACKS];
+
+  const Lane& lane;
+  const MoveHead& move;
+  u32 first_row;
+  u32 step;
+  u32& polled_ticks;
+
+  DEVICE bool inside(int row, u32 offset) const {
+    return FIT == Fit::full || (first_row + row) * Protocol::ROW_BYTES + offset < move.bytes;
+  }
+
+  DEVICE u32 pack_bytes(int row, int pack) const {
+    return min(16u, move.bytes - (first_row + row) * Protocol::ROW_BYTES - Protocol::payload_offset(pack));
+  }
+
+  // Calls `visit(row, pack, address)` for each of this thread's packs of plain memory.
+  template <class Visit> DEVICE void each_pack(const Word& operand, Visit visit) const {
+    u64 start = operand.address() + (first_row * Protocol::ROW_BYTES + Protocol::payload_offset(0));
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+#pragma unroll
+      for (int pack = 0; pack < Protocol::PACKS; pack++) {
+        if (Protocol::has_pack(pack) && inside(row, Protocol::payload_offset(pack))) {
+          visit(row, pack, start + (row * Protocol::ROW_BYTES + pack * 128));
+        }
+      }
+    }
+  }
+
+  // Likewise for its words of a flagged message, whose last frame is always whole.
+  template <class Visit> DEVICE void each_word(const Word& operand, Visit visit) const {
+    u64 start = operand.address() + (first_row * Protocol::WIRE_ROW_BYTES + Protocol::wire_offset(0));
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+#pragma unroll
+      for (int word = 0; word < Protocol::WORDS; word++) {
+        if (inside(row, Protocol::frame_offset())) visit(row, word, start + (row * Protocol::WIRE_ROW_BYTES + word * 128));
+      }
+    }
+  }
+
+  DEVICE void load_words(const Word& source, Loaded& loaded) const {
+    each_word(source, [&](int row, int word, u64 address) { loaded[row][word] = load_pack(address); });
+  }
+
+  DEVICE void load(const Word& source, bool flagged, Loaded& loaded) const {
+    if constexpr (Protocol::FLAGGED) {
+      if (flagged) return load_words(source, loaded);
+    }
+    each_pack(source, [&](int row, int pack, u64 address) {
+      loaded[row][pack] = FIT == Fit::ragged ? load_ragged(address, pack_bytes(row, pack)) : load_pack(address);
+    });
+  }
+
+  DEVICE bool arrived(const Word& source, const Loaded& loaded) const {
+    u64 flag = Protocol::flag(source.value, lane.arguments.flag_mask);
+    bool all = true;
+    each_word(source, [&](int row, int word, u64) { all &= Protocol::arrived(loaded[row][word], flag); });
+    return __all_sync(ALL_THREADS, all);
+  }
+
+  DEVICE void poll(const Word& source, Loaded& loaded) const {
+    if (arrived(source, loaded)) return;
+    u32 polls = 0, began = TRACED ? ticks() : 0;
+    do {
+      lane.polled(polls, source.port(), true);
+      load_words(source, loaded);
+    } while (!arrived(source, loaded));
+    if (TRACED && thread_in_warp() == 0) {
+      u32 now = ticks();
+      polled_ticks += now - began;
+      Stamps& stamps = lane.stamps(step);
+      atomicMax(&stamps.polled, polled_ticks);
+      atomicMax(&stamps.arrival, now);
+      stamps.late_port = source.port();
+    }
+  }
+
+  DEVICE void accumulate(const Word& source, bool flagged, Loaded& loaded, bool first, Payload& sum) const {
+#pragma unroll
+    for (int row = 0; row < ROWS; row++) {
+      if constexpr (Protocol::FLAGGED) {
+        if (flagged) Protocol::decode(loaded[row]);
+      }
+#pragma unroll
+      for (int pack = 0; pack < Protocol::PACKS; pack++) {
+        Pack value = loaded[row][pack];
+        if constexpr (Reduce::SCALES) {
+          if (source.scaled()) value = Reduce::scale(value, source.value);
+        }
+        sum[row][pack] = first ? value : Reduce::combine(sum[row][pack], value);
+      }
+    }
+  }
+
+  // Adds up to SOURCES sources to `sum`, or starts it.
+  DEVICE void gather(const Word* sources, u32 count, bool first, Payload& sum) const {
+    // Registers that are only sometimes written would count as live throughout the kernel, and spill.
+    Loaded loaded[SOURCES] = {};
+    auto each_source = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < SOURCES; i++) {
+        if (FIT != Fit::full && i > 0 && i >= count) break;
+        const Word source = sources[i];
+        visit(i, source, FIT == Fit::full ? LAST_FLAGGED && i == SOURCES - 1 : source.flagged());
+      }
+    };
+    each_source([&](int i, Word source, bool flagged) { load(source, flagged, loaded[i]); });
+    if constexpr (Protocol::FLAGGED) {
+      each_source([&](int i, Word source, bool flagged) { if (flagged) poll(source, loaded[i]); });
+      if constexpr (Protocol::RELOADS) {
+        each_source([&](int i, Word source, bool flagged) { if (flagged) load_words(source, loaded[i]); });
+      }
+    }
+    each_source([&](int i, Word source, bool flagged) { accumulate(source, flagged, loaded[i], first && i == 0, sum); });
+  }
+
+  DEVICE void store(const Word& destination, const Payload& sum) const {
+    if constexpr (Protocol::FLAGGED) {
+      if (destination.flagged()) {
+        u64 flag = Protocol::flag(destination.value, lane.arguments.flag_mask);
+        // The threads of a line must store it in one instruction.
+        __syncwarp();
+        return each_word(destination, [&](int row, int word, u64 address) {
+          store_pack_volatile(address, Protocol::encode(sum[row], word, flag));
+        });
+      }
+    }
+    each_pack(destination, [&](int row, int pack, u64 address) {
+      if (FIT == Fit::ragged) store_ragged(address, pack_bytes(row, pack), sum[row][pack]);
+      else store_pack(address, sum[row][pack]);
+    });
+  }
+
+  DEVICE void run(const Word* operands) const {
+    Payload sum = {};
+    if constexpr (FIT == Fit::full) {
+      gather(operands, move.sources, true, sum);
+    } else {
+      u32 done = 0;
+#pragma unroll 1
+      do {
+        gather(operands + done, move.sources - done, done == 0, sum);
+        done += SOURCES;
+      } while (done < move.sources);
+    }
+    if constexpr (Reduce::DIVIDES) {
+      if (move.divide) {
+#pragma unroll
+        for (auto& row : sum) {
+#pragma unroll
+          for (Pack& pack : row) pack = Reduce::divide(pack, lane.arguments.ranks);
+        }
+      }
+    }
+#pragma unroll 1
+    for (u32 i = 0; i < move.destinations; i++) store(Word(operands[move.sources + i]), sum);
+  }
+};
+
+template <class Protocol> struct Worker {
+  const Lane& lane;
+  const u32 workers;
+  // Tiles are dealt round the warps, and the deal goes on from one move and one step to the next.
+  u32 turn;
+  u32 step;
+  u32 polled_ticks;
+
+  template <class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAST_FLAGGED = false>
+  DEVICE void deal(const MoveHead& move, const Word* operands, u32 first_row, u32 tiles) {
+#pragma unroll 1
+    for (; turn < tiles; turn += workers) {
+      Tile<Protocol, Reduce, ROWS, SOURCES, FIT, LAST_FLAGGED>{lane, move, first_row + turn * ROWS, step, polled_ticks}
+          .run(operands);
+    }
+    turn -= tiles;
+  }
+
+  template <class Reduce, int SOURCES> DEVICE void deal_deep(const MoveHead& move, const Word* operands, u32 tiles) {
+    if constexpr (Protocol::FLAGGED) {
+      if (operands[SOURCES - 1].flagged()) {
+        return deal<Reduce, Protocol::DEEP_ROWS, SOURCES, Fit::full, true>(move, operands, 0, tiles);
+      }
+    }
+    deal<Reduce, Protocol::DEEP_ROWS, SOURCES, Fit::full>(move, operands, 0, tiles);
+  }
+
+  template <class Reduce> DEVICE void run_move(const MoveHead& move, const Word* operands) {
+    constexpr u32 DEEP_BYTES = Protocol::DEEP_ROWS * Protocol::ROW_BYTES;
+    constexpr u32 BROAD_BYTES = Protocol::BROAD_ROWS * Protocol::ROW_BYTES;
+    if (move.alignment < 16) {
+      return deal<Reduce, 1, 1, Fit::ragged>(move, operands, 0, (move.bytes + Protocol::ROW_BYTES - 1) / Protocol::ROW_BYTES);
+    }
+    // A short move ends sooner when it is spread over all the warps.
+    u32 deep = 0;
+    if (move.bytes > workers * BROAD_BYTES && (move.sources == 1 || (move.sources == 2 && !operands[0].flagged()))) {
+      deep = move.bytes / DEEP_BYTES;
+      if (move.sources == 1) deal_deep<Reduce, 1>(move, operands, deep);
+      else deal_deep<Reduce, 2>(move, operands, deep);
+    }
+    u32 broad = (move.bytes - deep * DEEP_BYTES + BROAD_BYTES - 1) / BROAD_BYTES;
+    deal<Reduce, Protocol::BROAD_ROWS, Protocol::BROAD_SOURCES, Fit::aligned>(move, operands, deep * Protocol::DEEP_ROWS, broad);
+  }
+
+  template <class Reduce, class... Others>
+  DEVICE void dispatch(u32 reduction, const MoveHead& move, const Word* operands) {
+    if constexpr (sizeof...(Others) > 0) {
+      if (reduction > 0) return dispatch<Others...>(reduction - 1, move, operands);
+    }
+    run_move<Reduce>(move, operands);
+  }
+
+  template <class... Reductions> DEVICE void run() {
+    for (const u32 steps = lane.head.steps; step < steps; step++) {
+      const Word* word = lane.entry(step);
+      lane.wait(lane.queue.ready, step);
+      polled_ticks = 0;
+#pragma unroll 1
+      for (u32 moves = ((const StepHead*)word++)->moves; moves > 0; moves--) {
+        const MoveHead move = *(const MoveHead*)word;
+        dispatch<Reductions...>(move.reduction, move, word + 1);
+        word += 1 + move.sources + move.destinations;
+      }
+      lane.queue.moved[step % QUEUE_DEPTH].arrive();
+    }
+  }
+};

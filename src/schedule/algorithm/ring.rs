@@ -1,0 +1,131 @@
+//! Ring all-reduce, all-gather, reduce-scatter, broadcast and reduce.
+
+use std::sync::Arc;
+
+use super::{Builder, MIN_CHUNK_BYTES, Origin, handshake, piece, reduce};
+use crate::collective::Collective;
+use crate::error::Result;
+use crate::schedule::{Loop, Schedule, Source, Step};
+
+/// From this size, writing into the next rank's output saves more than first asking its leave costs.
+const MIN_BYPASS_BYTES: u64 = 64 << 10;
+
+/// The ring as one rank sees it.
+struct Ring<'a> {
+    builder: &'a Builder<'a>,
+    /// The rank that is `j` hops behind this one.
+    behind: Vec<u32>,
+    previous: u32,
+    next: u32,
+    /// Whether finished chunks may land straight in the next rank's output.
+    bypass: bool,
+}
+
+impl Builder<'_> {
+    pub(super) fn ring(&self) -> Result<Schedule> {
+        let shape = &self.shape;
+        let mut behind: Vec<u32> = self.wiring.ring().iter().rev().copied().collect();
+        let position = behind.iter().position(|&rank| rank == shape.rank).unwrap_or_default();
+        behind.rotate_left(position);
+        // A sum that holds the next rank's input proves that its output may be written. A copy proves nothing.
+        let asks_leave = !shape.collective.reduces() && shape.block_bytes >= MIN_BYPASS_BYTES;
+        let bypass = asks_leave || shape.collective == Collective::AllReduce;
+        let ring =
+            Ring { builder: self, previous: behind[1], next: behind[behind.len() - 1], behind, bypass };
+
+        let steps: Arc<[Step]> = match shape.collective {
+            Collective::AllReduce => ring.all_reduce(),
+            Collective::AllGather => ring.all_gather(),
+            Collective::ReduceScatter => ring.reduce_scatter(),
+            Collective::Broadcast => vec![ring.broadcast()],
+            _ => vec![ring.reduce()],
+        }
+        .into();
+        let chunks = if shape.collective == Collective::AllReduce { shape.ranks } else { 1 };
+        self.by_channel(MIN_CHUNK_BYTES * u64::from(chunks), |_, part| {
+            let loops = match shape.collective {
+                Collective::AllReduce => self.sliced_woven_loops(part, chunks, &steps)?,
+                Collective::Broadcast | Collective::Reduce => {
+                    self.loops(&self.pipelined(part, shape.ranks - 1)?, &steps)
+                }
+                _ => self.loops(&shape.stretches(part, 1, 2)?, &steps),
+            };
+            Ok(vec![asks_leave.then(|| ring.ask_leave(&steps)).into_iter().chain(loops).collect()])
+        })
+    }
+}
+
+impl Ring<'_> {
+    fn all_reduce(&self) -> Vec<Step> {
+        let own = self.behind[0];
+        let mut steps = self.pass_partial_sums();
+        steps.push(self.spread(own, Origin::Local(self.sum(own)), true));
+        steps.extend(self.pass_finished_chunks());
+        steps
+    }
+
+    fn all_gather(&self) -> Vec<Step> {
+        let own = self.spread(self.behind[0], Origin::Local(vec![self.builder.input(0).plain()]), true);
+        [own].into_iter().chain(self.pass_finished_chunks()).collect()
+    }
+
+    fn reduce_scatter(&self) -> Vec<Step> {
+        let mut steps = self.pass_partial_sums();
+        steps.push(Step::of(vec![reduce(self.sum(self.behind[0]), [self.builder.output(0)]).dividing()]));
+        steps
+    }
+
+    fn broadcast(&self) -> Step {
+        let root = self.builder.shape.root;
+        let origin = match self.behind[0] == root {
+            true => Origin::Local(vec![self.builder.input(0).plain()]),
+            false => Origin::Peer(self.previous),
+        };
+        self.spread(0, origin, self.next != root)
+    }
+
+    fn reduce(&self) -> Step {
+        let root = self.builder.shape.root;
+        let sources = if self.previous == root { vec![self.builder.input(0).scaled()] } else { self.sum(0) };
+        Step::of(vec![match self.behind[0] == root {
+            true => reduce(sources, [self.builder.output(0)]).dividing(),
+            false => reduce(sources, [piece(self.next)]),
+        }])
+    }
+
+    /// Starts the previous rank's chunk on its way round, and adds to every other chunk but its own.
+    fn pass_partial_sums(&self) -> Vec<Step> {
+        let step = |&chunk: &u32| {
+            let sources = if chunk == self.previous {
+                vec![self.builder.input(chunk).scaled()]
+            } else {
+                self.sum(chunk)
+            };
+            Step::of(vec![reduce(sources, [piece(self.next)]).of_extent(chunk)])
+        };
+        self.behind[1..].iter().map(step).collect()
+    }
+
+    /// Takes every other rank's chunk, and hands on all but the one that started at the next rank.
+    fn pass_finished_chunks(&self) -> impl Iterator<Item = Step> {
+        self.behind[1..]
+            .iter()
+            .map(|&chunk| self.spread(chunk, Origin::Peer(self.previous), chunk != self.next))
+    }
+
+    fn sum(&self, chunk: u32) -> Vec<Source> {
+        vec![self.builder.input(chunk).scaled(), piece(self.previous).plain()]
+    }
+
+    fn spread(&self, chunk: u32, origin: Origin, forwards: bool) -> Step {
+        let to = if forwards { &[self.next][..] } else { &[] };
+        self.builder.spread(chunk, origin, to, |peer| self.bypass && self.builder.addresses(peer))
+    }
+
+    /// Tells the rank that will write this one's output that it may, and waits to hear the same.
+    fn ask_leave(&self, steps: &[Step]) -> Loop {
+        let addressed =
+            |peers: &[u32]| peers.iter().copied().filter(|&peer| self.builder.addresses(peer)).collect();
+        handshake(addressed(&steps[steps.len() - 1].receives), addressed(&steps[0].sends))
+    }
+}
