@@ -1,0 +1,3 @@
+//! Tests of MSCCL files that need the crate's insides.
+
+mod corpus;

@@ -1,0 +1,165 @@
+//! Reads XML as people save it, and hands over its elements with their line numbers.
+
+use std::borrow::Cow;
+use std::io::Read;
+use std::path::Path;
+
+use quick_xml::events::{BytesStart, Event};
+use quick_xml::{Reader, XmlVersion};
+
+use crate::error::{Error, Result};
+
+const MAX_FILE_BYTES: u64 = 1 << 30;
+const MAX_DEPTH: usize = 64;
+const MAX_ATTRIBUTES: usize = 256;
+/// A message quotes this many characters of the file.
+const QUOTED_CHARS: usize = 60;
+
+/// A start tag.
+pub struct Element<'a> {
+    pub name: &'a str,
+    pub line: u32,
+    /// 0 for the root.
+    pub depth: usize,
+    attributes: Vec<(&'a str, Cow<'a, str>)>,
+}
+
+/// Why a text is not XML.
+pub struct Malformed {
+    pub line: u32,
+    pub cause: String,
+}
+
+impl Element<'_> {
+    /// An attribute's value, without the space around it.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        self.attributes.iter().find(|(key, _)| *key == name).map(|(_, value)| value.trim_ascii())
+    }
+}
+
+/// A file's text, from UTF-8 or UTF-16.
+pub fn read(path: &Path) -> Result<String> {
+    let unreadable = |cause: std::io::Error| Error::invalid(path.display(), cause);
+    let too_large = || Error::invalid(path.display(), "the file is larger than 1 GiB");
+    let file = std::fs::File::open(path).map_err(unreadable)?;
+    let length = file.metadata().map_err(unreadable)?.len();
+    if length > MAX_FILE_BYTES {
+        return Err(too_large());
+    }
+    // A pipe has no length, so the read is limited too.
+    let mut bytes = Vec::with_capacity(length as usize + 1);
+    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES { Err(too_large()) } else { Ok(decode(bytes)) }
+}
+
+/// Every name and value that matters is ASCII, so a Latin-1 comment may lose its accents.
+fn decode(bytes: Vec<u8>) -> String {
+    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
+        _ => {
+            return String::from_utf8(bytes)
+                .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+        }
+    };
+    String::from_utf16_lossy(&bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>())
+}
+
+/// Shows every element to `visit`, in order, until it returns false.
+pub fn walk(text: &str, mut visit: impl FnMut(&Element) -> bool) -> Result<(), Malformed> {
+    let text = text.trim_start_matches('\u{feff}');
+    let mut reader = Reader::from_str(text);
+    let mut lines = Lines { text: text.as_bytes(), offset: 0, line: 1 };
+    // The lines on which the open elements start.
+    let mut open: Vec<u32> = Vec::new();
+    let mut has_root = false;
+    loop {
+        let line = lines.at(reader.buffer_position());
+        let malformed = |cause: String| Err(Malformed { line, cause });
+        let (tag, has_children) = match reader.read_event() {
+            Ok(Event::Start(tag)) => (tag, true),
+            Ok(Event::Empty(tag)) => (tag, false),
+            Ok(Event::End(_)) => {
+                open.pop();
+                continue;
+            }
+            Ok(Event::Text(text)) if text.xml10_content().trim_ascii().is_empty() => continue,
+            Ok(Event::Text(_) | Event::CData(_) | Event::GeneralRef(_)) if open.is_empty() => {
+                return malformed("there is text outside the root element".into());
+            }
+            Ok(Event::Eof) => {
+                return match open.last() {
+                    Some(start) => malformed(format!("the file ends inside the element of line {start}")),
+                    None if has_root => Ok(()),
+                    None => malformed("the file has no XML element".into()),
+                };
+            }
+            Ok(_) => continue,
+            Err(error) => {
+                let cause = error.to_string().chars().take(4 * QUOTED_CHARS).collect();
+                return Err(Malformed { line: lines.at(reader.error_position()), cause });
+            }
+        };
+        if open.is_empty() && std::mem::replace(&mut has_root, true) {
+            return malformed("there is a second root element".into());
+        }
+        if open.len() == MAX_DEPTH {
+            return malformed(format!("elements are nested more than {MAX_DEPTH} deep"));
+        }
+        let attributes = attributes(&tag).map_err(|cause| Malformed { line, cause })?;
+        if !visit(&Element { name: tag.name().0, line, depth: open.len(), attributes }) {
+            return Ok(());
+        }
+        if has_children {
+            open.push(line);
+        }
+    }
+}
+
+fn attributes<'a>(tag: &'a BytesStart) -> Result<Vec<(&'a str, Cow<'a, str>)>, String> {
+    let bad = |cause: &dyn std::fmt::Display| format!("in <{}>: {cause}", excerpt(tag.name().0));
+    let mut found: Vec<(&str, Cow<str>)> = Vec::with_capacity(12);
+    for attribute in tag.attributes().with_checks(false) {
+        let attribute = attribute.map_err(|error| bad(&error))?;
+        let key = attribute.key.0;
+        if found.iter().any(|(other, _)| *other == key) {
+            return Err(bad(&format_args!("`{}` is given twice", excerpt(key))));
+        }
+        if found.len() == MAX_ATTRIBUTES {
+            return Err(bad(&format_args!("there are more than {MAX_ATTRIBUTES} attributes")));
+        }
+        let value = match attribute.value.bytes().any(|byte| byte == b'&') {
+            true => attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|error| bad(&error))?,
+            false => attribute.value,
+        };
+        found.push((key, value));
+    }
+    Ok(found)
+}
+
+/// The start of a text from a file, fit to print.
+pub fn excerpt(text: &str) -> String {
+    let start = text.chars().take(QUOTED_CHARS).flat_map(char::escape_debug);
+    start.chain(text.chars().nth(QUOTED_CHARS).map(|_| '…')).collect()
+}
+
+/// Counts lines up to offsets that only grow.
+struct Lines<'a> {
+    text: &'a [u8],
+    offset: usize,
+    line: u32,
+}
+
+impl Lines<'_> {
+    fn at(&mut self, offset: u64) -> u32 {
+        let end = (offset as usize).clamp(self.offset, self.text.len());
+        let ends_line = |&at: &usize| match self.text[at] {
+            b'\n' => true,
+            b'\r' => self.text.get(at + 1) != Some(&b'\n'),
+            _ => false,
+        };
+        self.line += (self.offset..end).filter(ends_line).count() as u32;
+        self.offset = end;
+        self.line
+    }
+}
