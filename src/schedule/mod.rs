@@ -14,7 +14,9 @@
 pub mod algorithm;
 pub mod flat;
 pub mod lower;
+pub mod msccl;
 mod shape;
+pub mod verify;
 
 use std::sync::Arc;
 

@@ -55,7 +55,11 @@ fn prove(
     let mut program = match program(document, placement, &steps) {
         Ok(program) => program,
         Err(cause) => {
-            faults.at(FaultKind::BadValue, Site::line(header.line), format_args!("too large to check: {cause}"));
+            faults.at(
+                FaultKind::BadValue,
+                Site::line(header.line),
+                format_args!("too large to check: {cause}"),
+            );
             return None;
         }
     };
@@ -74,7 +78,10 @@ fn prove(
             (FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult, Placement::In) => {
                 format!("in place, {message}")
             }
-            (FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult | FaultKind::InputClobbered, _) => {
+            (
+                FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult | FaultKind::InputClobbered,
+                _,
+            ) => {
                 format!("out of place, {message}")
             }
             _ => message,
@@ -91,8 +98,9 @@ fn program(document: &Document, placement: Placement, steps: &Steps) -> Result<P
         return Err(format!("the steps move more than {} chunks", Program::MAX_MOVES));
     }
     let scratch: Vec<u64> = document.gpus.iter().map(|gpu| gpu.scratch_used().into()).collect();
-    let memory = Memory::new(header.collective, placement, header.ranks, header.block_chunks().into(), &scratch)
-        .ok_or_else(|| format!("the buffers of all ranks hold more than {} chunks", Memory::MAX_CELLS))?;
+    let memory =
+        Memory::new(header.collective, placement, header.ranks, header.block_chunks().into(), &scratch)
+            .ok_or_else(|| format!("the buffers of all ranks hold more than {} chunks", Memory::MAX_CELLS))?;
     let mut program = Program::new(memory.clone());
     for (gpu, block) in document.blocks() {
         let rank = gpu.id as u32;
@@ -102,7 +110,8 @@ fn program(document: &Document, placement: Placement, steps: &Steps) -> Result<P
             let receive = step.receives().then(|| program.add_receive(block.receive as u32, step.count));
             let send = step.sends().then(|| program.add_send(block.send as u32, step.count));
             for index in 0..step.count {
-                let cell = |at: Address| Operand::Cell(memory.cell(rank, at.buffer, at.offset as u32 + index));
+                let cell =
+                    |at: Address| Operand::Cell(memory.cell(rank, at.buffer, at.offset as u32 + index));
                 let piece = |port| Operand::Piece { port, index };
                 let sources = step.reads().map(cell).chain(receive.map(piece));
                 program.add_move(sources, step.writes().map(cell).into_iter().chain(send.map(piece)), false);

@@ -220,7 +220,8 @@ impl Instruction {
     }
 
     pub fn writes(&self) -> Option<Address> {
-        (!matches!(self.action, Action::Send | Action::ReceiveReduceSend | Action::Nop)).then_some(self.destination)
+        (!matches!(self.action, Action::Send | Action::ReceiveReduceSend | Action::Nop))
+            .then_some(self.destination)
     }
 
     /// The operands that it uses, each once.
@@ -254,7 +255,8 @@ impl Faults<FileFault> {
     /// A line for each fault of the file at `path`, as compilers write them.
     pub fn lines(&self, path: &Path) -> Vec<String> {
         let path = path.display();
-        let line = |fault: &FileFault| format!("{path}:{}: {}: {}", fault.site.line, fault.kind, fault.message);
+        let line =
+            |fault: &FileFault| format!("{path}:{}: {}: {}", fault.site.line, fault.kind, fault.message);
         let unlisted = self.count() - self.kept().len();
         let rest = (unlisted > 0).then(|| format!("{path}: and {unlisted} more of these kinds"));
         self.sorted().iter().map(line).chain(rest).collect()

@@ -53,7 +53,8 @@ impl MscclFile {
         let pieces = messages.map(|step| step.count).max().unwrap_or(1);
         let plans = proofs.iter().map(|(program, proof)| {
             let (memory, ranks) = (program.memory.clone(), translate(&document, program, proof));
-            let outputs = outputs(&memory, &proof.values).map_err(|cause| Error::invalid(path.display(), cause))?;
+            let outputs =
+                outputs(&memory, &proof.values).map_err(|cause| Error::invalid(path.display(), cause))?;
             let (channels, fifo_depth) = (document.header.channels, proof.fifo_depth);
             Ok((Plan { memory, ranks, channels, pieces, fifo_depth }, outputs))
         });
@@ -86,6 +87,11 @@ impl MscclFile {
         self.header.channels
     }
 
+    /// The chunks into which the API's count is cut.
+    pub fn block_chunks(&self) -> u32 {
+        self.header.block_chunks()
+    }
+
     pub fn protocol(&self) -> Protocol {
         self.header.protocol
     }
@@ -106,7 +112,12 @@ impl MscclFile {
 
     /// The most lanes that a rank has in one copy.
     pub fn lanes(&self) -> u32 {
-        self.plans.iter().flat_map(|(plan, _)| &plan.ranks).map(|rank| rank.lanes.len() as u32).max().unwrap_or(0)
+        self.plans
+            .iter()
+            .flat_map(|(plan, _)| &plan.ranks)
+            .map(|rank| rank.lanes.len() as u32)
+            .max()
+            .unwrap_or(0)
     }
 
     /// Whether its schedules are right under `avg` and `premulsum`. A lone rank may never read its input,
@@ -127,7 +138,8 @@ impl MscclFile {
         element_bytes: u64,
         op: Option<ReduceOp>,
     ) -> bool {
-        let refused = (collective, placement) == (Collective::AllToAll, Placement::In) && !self.header.is_rccl_dialect();
+        let refused = (collective, placement) == (Collective::AllToAll, Placement::In)
+            && !self.header.is_rccl_dialect();
         (collective, ranks) == (self.collective(), self.ranks())
             && self.supports(placement)
             && !refused
@@ -152,7 +164,9 @@ impl MscclFile {
         }
         if !self.divides(total_bytes, element_bytes) {
             let chunks = self.header.chunks;
-            caveats.push(format!("the count does not divide into {chunks} chunks so upstream would not select the file"));
+            caveats.push(format!(
+                "the count does not divide into {chunks} chunks so upstream would not select the file"
+            ));
         }
         caveats
     }
@@ -166,9 +180,11 @@ impl MscclFile {
         element_bytes: u64,
     ) -> Vec<OutputRange> {
         let chunks = self.plan(placement).and_then(|(_, outputs)| outputs.get(rank as usize));
-        let cut = Cut::new(self.header.block_chunks(), block_bytes, element_bytes);
+        let cut = Cut::new(self.block_chunks(), block_bytes, element_bytes);
         let mut ranges = Vec::new();
-        for (grid, length, is_tail) in [(cut.main(0, 0), cut.chunk_bytes, false), (cut.tail(), element_bytes, true)] {
+        for (grid, length, is_tail) in
+            [(cut.main(0, 0), cut.chunk_bytes, false), (cut.tail(), element_bytes, true)]
+        {
             let exists = |index: u32| if is_tail { cut.in_tail(index) } else { length > 0 };
             for (terms, index) in chunks.into_iter().flatten().zip(0..) {
                 if !terms.is_empty() && exists(index) && terms.iter().all(|term| exists(term.1)) {
@@ -213,9 +229,16 @@ fn outputs(memory: &Memory, values: &Values) -> Result<Outputs, String> {
     if memory.collective != Collective::Custom {
         return Ok(Vec::new());
     }
-    let cells = |rank| (0..memory.len(rank, BufferKind::Output)).map(move |index| memory.cell(rank, BufferKind::Output, index));
-    if (0..memory.ranks).flat_map(cells).map(|cell| u64::from(values.term_count(cell))).sum::<u64>() > MAX_CUSTOM_TERMS {
-        return Err(format!("its outputs sum more than {MAX_CUSTOM_TERMS} input chunks, too many to check a run"));
+    let cells = |rank| {
+        (0..memory.len(rank, BufferKind::Output))
+            .map(move |index| memory.cell(rank, BufferKind::Output, index))
+    };
+    if (0..memory.ranks).flat_map(cells).map(|cell| u64::from(values.term_count(cell))).sum::<u64>()
+        > MAX_CUSTOM_TERMS
+    {
+        return Err(format!(
+            "its outputs sum more than {MAX_CUSTOM_TERMS} input chunks, too many to check a run"
+        ));
     }
     Ok((0..memory.ranks).map(|rank| cells(rank).map(|cell| values.terms(memory, cell)).collect()).collect())
 }

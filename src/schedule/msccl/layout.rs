@@ -70,7 +70,8 @@ impl Plan {
     pub fn schedule(&self, shape: &Shape) -> Result<Schedule> {
         let own = &self.ranks[shape.rank as usize];
         let cut = Cut::new(self.memory.block_cells, shape.block_bytes, shape.element_bytes);
-        let mut parts = Shape::parts(cut.chunk_bytes, (shape.channels / self.channels).max(1), LEAST_COPY_BYTES);
+        let mut parts =
+            Shape::parts(cut.chunk_bytes, (shape.channels / self.channels).max(1), LEAST_COPY_BYTES);
         if parts.is_empty() && cut.remainder > 0 {
             parts.push(0..0);
         }
@@ -111,7 +112,8 @@ impl Plan {
     fn padded(&self, steps: &[Step], cut: Cut, scratch_chunks: u32) -> Arc<[Step]> {
         let mut steps = steps.to_vec();
         for each in steps.iter_mut().flat_map(|step| &mut step.moves) {
-            for place in each.sources.iter_mut().map(|source| &mut source.place).chain(&mut each.destinations) {
+            for place in each.sources.iter_mut().map(|source| &mut source.place).chain(&mut each.destinations)
+            {
                 if let Place::Chunk { rank, buffer, index } = *place
                     && buffer != BufferKind::Scratch
                     && !cut.in_tail(index)

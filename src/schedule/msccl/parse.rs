@@ -20,7 +20,8 @@ const MAX_COUNT: u32 = i32::MAX as u32;
 
 /// The document, with GPUs and blocks sorted by id, if it has no faults.
 pub fn parse(text: &str, faults: &mut Faults<FileFault>) -> Option<Document> {
-    let mut parser = Parser { faults, header: None, gpus: Vec::new(), known_depth: 0, elements: 0, octal_line: None };
+    let mut parser =
+        Parser { faults, header: None, gpus: Vec::new(), known_depth: 0, elements: 0, octal_line: None };
     let outcome = xml::walk(text, |element| parser.visit(element));
     let Parser { header, mut gpus, octal_line, .. } = parser;
     if let Err(malformed) = outcome {
@@ -30,7 +31,9 @@ pub fn parse(text: &str, faults: &mut Faults<FileFault>) -> Option<Document> {
     }
     gpus.sort_by_key(|gpu| gpu.id);
     gpus.iter_mut().for_each(|gpu| gpu.blocks.sort_by_key(|block| block.id));
-    header.filter(|_| faults.is_empty()).map(|header| Document { header: Header { octal_line, ..header }, gpus })
+    header
+        .filter(|_| faults.is_empty())
+        .map(|header| Document { header: Header { octal_line, ..header }, gpus })
 }
 
 struct Parser<'a> {
@@ -62,7 +65,8 @@ impl Parser<'_> {
             self.faults.at(FaultKind::BadValue, site, cause);
             return false;
         }
-        let mut attributes = Attributes { element, site, faults: self.faults, octal_line: &mut self.octal_line };
+        let mut attributes =
+            Attributes { element, site, faults: self.faults, octal_line: &mut self.octal_line };
         match (element.depth, self.gpus.last_mut()) {
             (0, _) => self.header = Some(attributes.header()),
             (2, Some(gpu)) => {
@@ -113,7 +117,9 @@ impl<'a> Attributes<'a> {
         }
         let Header { ranks, chunks, .. } = header;
         if u64::from(chunks) % collective.most_blocks(ranks) != 0 {
-            self.bad(format_args!("{collective} needs nchunksperloop ({chunks}) to be a multiple of ngpus ({ranks})"));
+            self.bad(format_args!(
+                "{collective} needs nchunksperloop ({chunks}) to be a multiple of ngpus ({ranks})"
+            ));
         }
         if header.placements().next().is_none() {
             self.bad("inplace and outofplace are both 0, so the file serves no call");
@@ -144,11 +150,13 @@ impl<'a> Attributes<'a> {
         let number = self.integer("s");
         self.site.step = Some(number).filter(|&number| number != i32::MIN);
         let action = self.choice("type", &ACTIONS).1;
-        let [source, destination] = [("srcbuf", "srcoff"), ("dstbuf", "dstoff")]
-            .map(|(buffer, offset)| Address { buffer: self.choice(buffer, &BUFFERS).1, offset: self.integer(offset) });
+        let [source, destination] = [("srcbuf", "srcoff"), ("dstbuf", "dstoff")].map(|(buffer, offset)| {
+            Address { buffer: self.choice(buffer, &BUFFERS).1, offset: self.integer(offset) }
+        });
         let is_real = action != Action::Nop;
         let count = self.number("cnt", u32::from(is_real)..=MAX_COUNT) * u32::from(is_real);
-        let dependency = Some((self.integer("depid"), self.integer("deps"))).filter(|&(block, _)| block != -1);
+        let dependency =
+            Some((self.integer("depid"), self.integer("deps"))).filter(|&(block, _)| block != -1);
         let signals = self.flag("hasdep");
         Instruction { line: self.site.line, number, action, source, destination, count, dependency, signals }
     }
@@ -178,7 +186,8 @@ impl<'a> Attributes<'a> {
         let (least, most) = (*range.start(), *range.end());
         let Some(text) = self.required(name) else { return least };
         let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
-        if digits.starts_with('0') && !matches!(digits.trim_start_matches('0').as_bytes(), [] | [b'1'..=b'7']) {
+        if digits.starts_with('0') && !matches!(digits.trim_start_matches('0').as_bytes(), [] | [b'1'..=b'7'])
+        {
             self.octal_line.get_or_insert(self.site.line);
         }
         text.parse().ok().filter(|value| range.contains(value)).unwrap_or_else(|| {

@@ -16,8 +16,10 @@ pub fn check_ids(document: &Document, faults: &mut Faults<FileFault>) -> bool {
     for gpu in gpus {
         ids_count_up("tb", gpu.blocks.iter().map(|block| (block.id, gpu.block_site(block))), faults);
         for block in &gpu.blocks {
-            if let Some((step, position)) = block.steps.iter().zip(0..).find(|(step, at)| step.number != *at) {
-                let cause = format_args!("s=\"{}\", but its position in the block is {position}", step.number);
+            if let Some((step, position)) = block.steps.iter().zip(0..).find(|(step, at)| step.number != *at)
+            {
+                let cause =
+                    format_args!("s=\"{}\", but its position in the block is {position}", step.number);
                 faults.at(FaultKind::BadId, gpu.step_site(block, step), cause);
             }
         }
@@ -26,7 +28,11 @@ pub fn check_ids(document: &Document, faults: &mut Faults<FileFault>) -> bool {
 }
 
 /// Reports the first of the sorted ids that breaks the sequence from 0.
-fn ids_count_up(element: &str, ids: impl Iterator<Item = (i32, Site)>, faults: &mut Faults<FileFault>) -> bool {
+fn ids_count_up(
+    element: &str,
+    ids: impl Iterator<Item = (i32, Site)>,
+    faults: &mut Faults<FileFault>,
+) -> bool {
     let Some(((id, site), position)) = ids.zip(0..).find(|((id, _), position)| id != position) else {
         return true;
     };
@@ -94,7 +100,11 @@ fn check_bounds(header: &Header, gpu: &Gpu, step: &Instruction, site: Site, faul
             _ if end > real => format!("goes beyond the {real} chunks that nchunksperloop gives this buffer"),
             _ => continue,
         };
-        faults.at(FaultKind::OutOfBounds, site, format_args!("{address} with cnt=\"{}\" {cause}", step.count));
+        faults.at(
+            FaultKind::OutOfBounds,
+            site,
+            format_args!("{address} with cnt=\"{}\" {cause}", step.count),
+        );
     }
 }
 
@@ -103,8 +113,12 @@ fn bad_dependency(gpu: &Gpu, step: &Instruction) -> Option<String> {
     // A negative number becomes an index that is far too large.
     let cause = match gpu.blocks.get(block as usize).and_then(|block| block.steps.get(number as usize)) {
         None => "does not exist".into(),
-        Some(target) if target.action == Action::Nop => format!("is a nop (line {}) and never signals", target.line),
-        Some(target) if !target.signals => format!("has hasdep=\"0\" (line {}) and never signals", target.line),
+        Some(target) if target.action == Action::Nop => {
+            format!("is a nop (line {}) and never signals", target.line)
+        }
+        Some(target) if !target.signals => {
+            format!("has hasdep=\"0\" (line {}) and never signals", target.line)
+        }
         Some(_) => return None,
     };
     Some(format!("it waits for tb {block} step {number}, which {cause}"))

@@ -43,7 +43,8 @@ pub fn translate(document: &Document, program: &Program, proof: &Proof) -> Vec<R
 ///
 /// An added wait cannot deadlock: messages already force its two steps into that order.
 fn waits(program: &Program, proof: &Proof) -> Vec<Vec<StepId>> {
-    let mut waits: Vec<Vec<StepId>> = (0..program.step_count()).map(|step| program.waits(step).to_vec()).collect();
+    let mut waits: Vec<Vec<StepId>> =
+        (0..program.step_count()).map(|step| program.waits(step).to_vec()).collect();
     for conflict in &proof.ordered_by_messages {
         waits[conflict.later as usize].push(conflict.earlier);
     }
@@ -77,19 +78,28 @@ impl Translator<'_> {
         // Where each step of the file that is waited for has ended up.
         let mut positions = HashMap::new();
         let mut lanes: Vec<Vec<Step>> = (gpu.blocks.iter().zip(first_lane..))
-            .map(|(block, lane)| self.lane(block, self.program.lanes[lane].steps.start, &mut chunks, &mut positions))
+            .map(|(block, lane)| {
+                self.lane(block, self.program.lanes[lane].steps.start, &mut chunks, &mut positions)
+            })
             .collect();
         for after in lanes.iter_mut().flatten().flat_map(|step| &mut step.after) {
             after.step = positions[&after.step];
         }
-        let lanes = gpu.blocks.iter().zip(lanes).filter(|(_, steps)| !steps.is_empty()).map(|(block, steps)| {
-            LaneSteps { role: block.id as u32, channel: block.channel as u32, steps: steps.into() }
-        });
+        let lanes =
+            gpu.blocks.iter().zip(lanes).filter(|(_, steps)| !steps.is_empty()).map(|(block, steps)| {
+                LaneSteps { role: block.id as u32, channel: block.channel as u32, steps: steps.into() }
+            });
         RankSteps { lanes: lanes.collect(), scratch_chunks: chunks.scratch_chunks }
     }
 
     /// The waits of the result still hold the verifier's step numbers.
-    fn lane(&self, block: &Block, first: StepId, chunks: &mut Chunks, positions: &mut HashMap<StepId, u32>) -> Vec<Step> {
+    fn lane(
+        &self,
+        block: &Block,
+        first: StepId,
+        chunks: &mut Chunks,
+        positions: &mut HashMap<StepId, u32>,
+    ) -> Vec<Step> {
         let mut steps: Vec<Step> = Vec::new();
         // For each role, the latest step that the `nop`s since the last real step wait for.
         let mut pending: BTreeMap<u32, StepId> = BTreeMap::new();
@@ -103,7 +113,9 @@ impl Translator<'_> {
             }
             let moves = self.moves(block, instruction, id, chunks);
             let joins = instruction.action == Action::Reduce && !chunks.overlap(instruction);
-            let continues = |run: &Instruction| (run.destination, run.count) == (instruction.destination, instruction.count);
+            let continues = |run: &Instruction| {
+                (run.destination, run.count) == (instruction.destination, instruction.count)
+            };
             match steps.last_mut() {
                 Some(last) if joins && pending.is_empty() && run.is_some_and(continues) && has_room(last) => {
                     for (fused, next) in last.moves.iter_mut().zip(moves) {
@@ -112,7 +124,8 @@ impl Translator<'_> {
                     }
                 }
                 _ => {
-                    let after = std::mem::take(&mut pending).into_iter().map(|(role, step)| After { role, step });
+                    let after =
+                        std::mem::take(&mut pending).into_iter().map(|(role, step)| After { role, step });
                     steps.push(Step { after: after.collect(), ..Step::of(moves) });
                 }
             }
@@ -132,11 +145,15 @@ impl Translator<'_> {
             let piece = |peer: i32| Place::Piece { peer: peer as u32, index };
             let reads = instruction.reads().zip(facts.untouched);
             let mut sources: Vec<Source> = reads
-                .map(|(address, untouched)| Source { place: chunks.place(address, index), scale: reduces && untouched })
+                .map(|(address, untouched)| Source {
+                    place: chunks.place(address, index),
+                    scale: reduces && untouched,
+                })
                 .collect();
             sources.extend(instruction.receives().then(|| piece(block.receive).plain()));
             let stored = instruction.writes().map(|address| chunks.place(address, index));
-            let destinations = stored.into_iter().chain(instruction.sends().then(|| piece(block.send))).collect();
+            let destinations =
+                stored.into_iter().chain(instruction.sends().then(|| piece(block.send))).collect();
             Move { sources, destinations, extent: 0, divide: reduces && facts.completes }
         });
         moves.collect()
@@ -165,7 +182,13 @@ impl<'a> Chunks<'a> {
             (_, false) => Some(BufferKind::Output),
             _ => None,
         };
-        Self { memory, rank, absent, stand_ins: HashMap::new(), scratch_chunks: memory.len(rank, BufferKind::Scratch) }
+        Self {
+            memory,
+            rank,
+            absent,
+            stand_ins: HashMap::new(),
+            scratch_chunks: memory.len(rank, BufferKind::Scratch),
+        }
     }
 
     fn cell(&self, address: Address) -> u32 {

@@ -96,8 +96,7 @@ pub fn walk(text: &str, mut visit: impl FnMut(&Element) -> bool) -> Result<(), M
             }
             Ok(_) => continue,
             Err(error) => {
-                let cause = error.to_string().chars().take(4 * QUOTED_CHARS).collect();
-                return Err(Malformed { line: lines.at(reader.error_position()), cause });
+                return Err(Malformed { line: lines.at(reader.error_position()), cause: innermost(&error) });
             }
         };
         if open.is_empty() && std::mem::replace(&mut has_root, true) {
@@ -117,24 +116,34 @@ pub fn walk(text: &str, mut visit: impl FnMut(&Element) -> bool) -> Result<(), M
 }
 
 fn attributes<'a>(tag: &'a BytesStart) -> Result<Vec<(&'a str, Cow<'a, str>)>, String> {
-    let bad = |cause: &dyn std::fmt::Display| format!("in <{}>: {cause}", excerpt(tag.name().0));
+    let bad = |cause: String| format!("in <{}>: {cause}", excerpt(tag.name().0));
     let mut found: Vec<(&str, Cow<str>)> = Vec::with_capacity(12);
     for attribute in tag.attributes().with_checks(false) {
-        let attribute = attribute.map_err(|error| bad(&error))?;
+        let attribute = attribute.map_err(|error| bad(innermost(&error)))?;
         let key = attribute.key.0;
         if found.iter().any(|(other, _)| *other == key) {
-            return Err(bad(&format_args!("`{}` is given twice", excerpt(key))));
+            return Err(bad(format!("`{}` is given twice", excerpt(key))));
         }
         if found.len() == MAX_ATTRIBUTES {
-            return Err(bad(&format_args!("there are more than {MAX_ATTRIBUTES} attributes")));
+            return Err(bad(format!("there are more than {MAX_ATTRIBUTES} attributes")));
         }
         let value = match attribute.value.bytes().any(|byte| byte == b'&') {
-            true => attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|error| bad(&error))?,
+            true => {
+                attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|error| bad(innermost(&error)))?
+            }
             false => attribute.value,
         };
         found.push((key, value));
     }
     Ok(found)
+}
+
+/// The XML reader's errors keep their detail in the last of their sources.
+fn innermost(error: &dyn std::error::Error) -> String {
+    match error.source() {
+        Some(source) => innermost(source),
+        None => error.to_string().chars().filter(|c| !c.is_control()).take(4 * QUOTED_CHARS).collect(),
+    }
 }
 
 /// The start of a text from a file, fit to print.

@@ -9,6 +9,8 @@ mod program;
 mod progress;
 mod races;
 mod result;
+#[cfg(test)]
+mod schedules;
 mod values;
 
 pub use fault::{Fault, FaultKind, Faults};
@@ -16,7 +18,9 @@ pub use memory::Memory;
 pub use program::{Operand, Program, StepId};
 pub use progress::least_depth;
 pub use races::{Conflict, Ordering};
-pub use values::{MoveFacts, Values};
+#[cfg(test)]
+pub use schedules::verify_schedules;
+pub use values::Values;
 
 /// What a program must achieve, and what it may rely on.
 #[derive(Clone, Copy)]

@@ -75,7 +75,10 @@ pub enum Operand {
     Cell(u32),
     /// A source to which the scalar of the cell's rank applies.
     ScaledCell(u32),
-    Piece { port: u32, index: u32 },
+    Piece {
+        port: u32,
+        index: u32,
+    },
 }
 
 impl Program {
@@ -241,7 +244,8 @@ impl Program {
                 });
                 continue;
             }
-            let pairs = || sends.iter().zip(receives).map(|(&send, &receive)| (send as usize, receive as usize));
+            let pairs =
+                || sends.iter().zip(receives).map(|(&send, &receive)| (send as usize, receive as usize));
             let mut ports = pairs().map(|(send, receive)| (self.ports[send], self.ports[receive]));
             if let Some((send, receive)) = ports.find(|(send, receive)| send.pieces != receive.pieces) {
                 faults.report(FaultKind::CountMismatch, &[send.step, receive.step], || {

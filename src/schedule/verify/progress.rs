@@ -119,7 +119,8 @@ impl<'a> Run<'a> {
         let pending = |other: &&StepId| self.cursors[self.program.lane_of(**other)].step <= **other;
         let with_messages = |sends: bool, messages: u32| {
             let mut ports = self.program.ports(step).iter();
-            let port = ports.find(|port| port.sends == sends && self.in_flight[port.connection as usize] == messages);
+            let port = ports
+                .find(|port| port.sends == sends && self.in_flight[port.connection as usize] == messages);
             port.map(|port| port.connection)
         };
         (self.program.waits(step).iter().find(pending).map(|&other| Wait::Step(other)))

@@ -35,7 +35,12 @@ pub struct Conflict {
 }
 
 /// Reports the races. If there are none, returns the conflicts that waits alone do not put in order.
-pub fn check(program: &Program, order: &[StepId], rules: Rules, faults: &mut Faults) -> Option<Vec<Conflict>> {
+pub fn check(
+    program: &Program,
+    order: &[StepId],
+    rules: Rules,
+    faults: &mut Faults,
+) -> Option<Vec<Conflict>> {
     let before = faults.count();
     let outcome = unordered(program, order, Ordering::Waits, conflicts(program, order))
         .and_then(|remote| Some((unordered(program, order, rules.ordering, remote.clone())?, remote)));
@@ -61,7 +66,8 @@ fn describe(program: &Program, race: &Conflict, rules: Rules) -> String {
     if race.earlier == race.later {
         return format!("{later} races with itself: its source and destination overlap at {cell}");
     }
-    let (earlier, verbs) = ((rules.step_name)(race.earlier), (verb(race.later_move), verb(race.earlier_move)));
+    let (earlier, verbs) =
+        ((rules.step_name)(race.earlier), (verb(race.later_move), verb(race.earlier_move)));
     format!("{later} {} {cell} and {earlier} {} it, with no order between them", verbs.0, verbs.1)
 }
 
@@ -158,7 +164,8 @@ fn components(program: &Program, ordering: Ordering) -> Vec<u32> {
     }
     let mut parents: Vec<u32> = (0..program.lanes.len() as u32).collect();
     for step in 0..program.step_count() {
-        let partners = program.ports(step).iter().filter(|_| ordering > Ordering::Waits).map(|port| port.partner);
+        let partners =
+            program.ports(step).iter().filter(|_| ordering > Ordering::Waits).map(|port| port.partner);
         for other in program.waits(step).iter().copied().chain(partners) {
             let [one, other] = [step, other].map(|step| leader(&mut parents, program.lane_of(step)));
             parents[one.max(other)] = one.min(other) as u32;
@@ -235,7 +242,8 @@ impl<'a> Flow<'a> {
                 for piece in self.pieces(program.sources(number)) {
                     mask |= self.carried[piece];
                 }
-                while let Some((each, bit)) = targets.next_if(|(each, _)| each.later_move as usize == number) {
+                while let Some((each, bit)) = targets.next_if(|(each, _)| each.later_move as usize == number)
+                {
                     if mask & bit == 0 {
                         open.push(**each);
                     }

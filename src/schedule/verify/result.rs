@@ -104,7 +104,9 @@ impl Judge<'_> {
                 let value = self.values.at(cell);
                 let root = match memory.collective {
                     Collective::Reduce | Collective::Gather => Some(rank),
-                    _ => (value.terms == 1).then(|| input_at(memory, value.node)).flatten().map(|term| term.0),
+                    _ => {
+                        (value.terms == 1).then(|| input_at(memory, value.node)).flatten().map(|term| term.0)
+                    }
                 };
                 if let Some(root) = root {
                     let right = required(memory, root, rank, index).is_some_and(|it| self.holds(cell, &it));

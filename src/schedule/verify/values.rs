@@ -73,9 +73,11 @@ impl Values {
                     result = Some(result.map_or(value, |sum| values.add(sum, value)));
                 }
                 let mut result = result.unwrap_or(UNDEFINED);
-                values.facts[number].completes = program.sources(number).len() > 1 && result.terms == memory.ranks;
+                values.facts[number].completes =
+                    program.sources(number).len() > 1 && result.terms == memory.ranks;
                 if program.move_at(number).divide {
-                    result.stage = if result.stage == Stage::Scaled { Stage::Divided } else { Stage::Spoiled };
+                    result.stage =
+                        if result.stage == Stage::Scaled { Stage::Divided } else { Stage::Spoiled };
                 }
                 for &destination in program.destinations(number) {
                     match destination {
@@ -92,7 +94,11 @@ impl Values {
             }
             if let Some(cell) = unwritten {
                 faults.report(FaultKind::UninitRead, &[step], || {
-                    format!("{} reads {}, which nothing has written", (rules.step_name)(step), memory.name(cell))
+                    format!(
+                        "{} reads {}, which nothing has written",
+                        (rules.step_name)(step),
+                        memory.name(cell)
+                    )
                 });
             }
             if let Some(cell) = clobbered {
@@ -120,7 +126,10 @@ impl Values {
     fn scaled(&self, memory: &Memory, cell: u32) -> Value {
         let value = self.cells[cell as usize];
         let own = value.terms == 1 && memory.rank_of(value.node) == memory.rank_of(cell);
-        Value { stage: if own && value.stage == Stage::Plain { Stage::Scaled } else { Stage::Spoiled }, ..value }
+        Value {
+            stage: if own && value.stage == Stage::Plain { Stage::Scaled } else { Stage::Spoiled },
+            ..value
+        }
     }
 
     fn add(&mut self, left: Value, right: Value) -> Value {
@@ -129,7 +138,11 @@ impl Values {
         }
         let node = (self.cells.len() + self.sums.len()) as u32;
         self.sums.push((left.node, right.node));
-        let stage = if left.stage == right.stage && left.stage != Stage::Divided { left.stage } else { Stage::Spoiled };
+        let stage = if left.stage == right.stage && left.stage != Stage::Divided {
+            left.stage
+        } else {
+            Stage::Spoiled
+        };
         Value { node, terms: left.terms.saturating_add(right.terms), stage }
     }
 
