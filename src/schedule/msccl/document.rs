@@ -234,15 +234,16 @@ impl Site {
     pub fn line(line: u32) -> Self {
         Self { line, ..Self::default() }
     }
+
+    /// `cause`, after the GPU, block and step if there are any.
+    pub fn introduce(&self, cause: impl fmt::Display) -> String {
+        if self.gpu.is_some() { format!("{self}: {cause}") } else { cause.to_string() }
+    }
 }
 
 impl Faults<FileFault> {
-    /// Adds a fault whose message is the name of `site`, and then `cause`.
     pub fn at(&mut self, kind: FaultKind, site: Site, cause: impl fmt::Display) {
-        self.add(kind, || {
-            let message = if site.gpu.is_some() { format!("{site}: {cause}") } else { cause.to_string() };
-            FileFault { kind, message, site, related: Vec::new() }
-        });
+        self.add(kind, || FileFault { kind, message: site.introduce(cause), site, related: Vec::new() });
     }
 
     /// The faults in the order of the checks, which puts causes before their effects.

@@ -1,6 +1,6 @@
 //! A proven MSCCL file, ready to give schedules.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use super::bounds::Bounds;
 use super::check::{Checked, check};
 use super::document::{Document, Header, PROTOCOLS, spelling};
 use super::layout::{Cut, Plan};
+use super::source::{self, Source};
 use super::translate::translate;
-use super::xml;
 use crate::collective::{Collective, Placement, Protocol, ReduceOp};
 use crate::error::{Error, Result};
 use crate::schedule::verify::{Memory, Values};
@@ -30,7 +30,7 @@ type Outputs = Vec<Vec<Vec<(u32, u32)>>>;
 pub struct MscclFile {
     name: Arc<str>,
     header: Header,
-    pub(super) bounds: Bounds,
+    bounds: Bounds,
     root: Option<u32>,
     connections: u32,
     /// One for each placement. The outputs are empty if the collective states the result.
@@ -40,14 +40,36 @@ pub struct MscclFile {
 impl MscclFile {
     /// Reads and verifies a file. The error lists its faults.
     pub fn load(path: &Path) -> Result<Self> {
-        Self::from_text(path, xml::read(path)?, None)
+        Self::from_source(Source::read(path)?)
     }
 
-    /// Verifies the text of the file at `path`, under `protocol` if that overrides its own.
-    pub(super) fn from_text(path: &Path, text: String, protocol: Option<Protocol>) -> Result<Self> {
-        let Checked { document, faults, proofs } = check(text, protocol);
+    /// Loads a file, a folder's files in the order of their names, or the files of an `msccl_algos`
+    /// configuration in its order. The error lists the faults of all of them.
+    ///
+    /// A configuration may list a file twice. Later files with the same stem get `#2`, `#3` and so on.
+    pub fn load_all(path: &Path) -> Result<Vec<Self>> {
+        let (mut files, mut errors) = (Vec::new(), Vec::new());
+        let mut namesakes: HashMap<Arc<str>, u32> = HashMap::new();
+        for outcome in source::each(path, Self::from_source)? {
+            match outcome {
+                Ok(mut file) => {
+                    let number = namesakes.entry(file.name.clone()).or_default();
+                    *number += 1;
+                    if *number > 1 {
+                        file.name = format!("{}#{number}", file.name).into();
+                    }
+                    files.push(file);
+                }
+                Err(error) => errors.push(error.to_string()),
+            }
+        }
+        if errors.is_empty() { Ok(files) } else { Err(Error::Invalid(errors.join("\n"))) }
+    }
+
+    pub(super) fn from_source(Source { path, text, overrides }: Source) -> Result<Self> {
+        let Checked { document, faults, proofs } = check(text, overrides.protocol);
         let Some(document) = document.filter(|_| faults.is_empty()) else {
-            return Err(Error::Invalid(faults.lines(path).join("\n")));
+            return Err(Error::Invalid(faults.lines(&path).join("\n")));
         };
         let messages = document.steps().filter(|step| step.sends());
         let pieces = messages.map(|step| step.count).max().unwrap_or(1);
@@ -60,7 +82,7 @@ impl MscclFile {
         });
         Ok(Self {
             name: path.file_stem().unwrap_or_default().to_string_lossy().into(),
-            bounds: Bounds::of(&document.header),
+            bounds: overrides.bounds(&document.header),
             root: proofs.first().and_then(|(_, proof)| proof.root),
             connections: connections(&document),
             plans: plans.collect::<Result<_>>()?,

@@ -6,9 +6,14 @@ mod schedules;
 use std::path::Path;
 
 use super::MscclFile;
+use super::source::Source;
 
 const ALL_PAIRS: &str = include_str!("../../../../configs/allreduce-allpairs-4n.xml");
 
+fn source(text: &str) -> Source {
+    Source::new(Path::new("test.xml"), text.into())
+}
+
 fn load(text: &str) -> MscclFile {
-    MscclFile::from_text(Path::new("test.xml"), text.into(), None).unwrap()
+    MscclFile::from_source(source(text)).unwrap()
 }
