@@ -41,6 +41,13 @@ impl Families {
             .map_err(|cause| Error::failed("declaring a metric", cause))
     }
 
+    /// Leaves out a family whose value is unknown, since it would show 0.
+    pub fn remove<T: Collector + Clone + 'static>(&self, family: &T) -> Result<()> {
+        self.registry
+            .unregister(Box::new(family.clone()))
+            .map_err(|cause| Error::failed("removing a metric", cause))
+    }
+
     pub fn gauge(&self, name: &str, help: &str) -> Result<Gauge> {
         self.add(Gauge::with_opts(self.options(name, help)))
     }

@@ -20,6 +20,13 @@ impl<'a> Step<'a> {
         steps
     }
 
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Kernel(_) => "kernel.step",
+            Self::Proxy(_) => "proxy.step",
+        }
+    }
+
     pub fn rank(self) -> u32 {
         match self {
             Self::Kernel(step) => step.rank,
@@ -66,6 +73,24 @@ impl<'a> Step<'a> {
         match self {
             Self::Kernel(step) => step.received,
             Self::Proxy(step) => (step.direction == Direction::Recv).then_some(step.message),
+        }
+    }
+
+    /// When it began to move or transmit, which is its last phase.
+    pub fn sends_at_ns(self) -> u64 {
+        match self {
+            Self::Kernel(step) => step.end_ns() - step.phase_ns[KernelPhase::Move as usize],
+            Self::Proxy(step) => step.end_ns() - step.phase_ns[2],
+        }
+    }
+
+    /// When its `recv_wait` ended.
+    pub fn received_at_ns(self) -> u64 {
+        match self {
+            Self::Kernel(step) => {
+                step.start_ns + step.phase_ns[..=KernelPhase::RecvWait as usize].iter().sum::<u64>()
+            }
+            Self::Proxy(step) => step.start_ns + step.phase_ns[0],
         }
     }
 

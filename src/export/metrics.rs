@@ -8,7 +8,7 @@ use super::families::{Families, Series};
 use super::step_metrics::StepMetrics;
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
-use crate::run::{Cell, Measured, Row, RunInfo, Status};
+use crate::run::{Cell, Measured, Row, Run, RunInfo, Status};
 
 /// The labels of `collbench_cell_info` beyond the axes.
 const OUTCOME_LABELS: [&str; 6] =
@@ -36,6 +36,24 @@ impl Metrics {
         metrics.running.set(1.0);
         metrics.note_progress();
         Ok(metrics)
+    }
+
+    /// What the rows and `steps.csv` tell of a run that has no `metrics.prom`. The histograms stay empty,
+    /// because the stored events are only a part of the steps.
+    pub fn rebuilt(run: &Run) -> Result<String> {
+        let mut metrics = Self::new(&run.info)?;
+        metrics.families.remove(&metrics.events_dropped)?;
+        metrics.families.remove(&metrics.events_left_out)?;
+        metrics.families.remove(&metrics.last_progress)?;
+        for row in &run.rows {
+            metrics.add_row(row);
+        }
+        if run.is_folder() {
+            run.for_each_step_total(|total| {
+                metrics.steps.count(total.rank, total.peer, total.phase, total.total_ns, total.bytes);
+            })?;
+        }
+        Ok(metrics.text())
     }
 
     fn new(info: &RunInfo) -> Result<Self> {

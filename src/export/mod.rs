@@ -6,7 +6,9 @@ mod families;
 mod messages;
 mod metrics;
 mod otlp;
+mod perfetto;
 mod receiver;
+mod replay;
 mod spans;
 mod step_metrics;
 #[cfg(test)]
@@ -18,7 +20,9 @@ use std::time::Duration;
 use endpoint::Endpoint;
 use metrics::Metrics;
 use otlp::Collector;
+pub use perfetto::write_perfetto;
 use receiver::Gateway;
+pub use replay::Replay;
 
 use crate::error::Result;
 use crate::run::{Measured, Run, RunWriter};

@@ -40,8 +40,13 @@ pub fn extend_url(mut url: Url, path: &str) -> Url {
 impl Receiver {
     /// `origin` is the flag or variable that gave the URL.
     pub fn new(origin: &str, url: Url, mut builder: ClientBuilder) -> Result<Self> {
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but AWS-LC is a far larger C build"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
         // It fails only if a provider is already installed, which serves as well.
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        let _ = provider.install_default();
         if url.scheme() == "http" {
             // Plain HTTP must work on a host that has no certificate store.
             builder = builder.tls_certs_only([]);

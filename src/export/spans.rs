@@ -159,14 +159,13 @@ impl<'a> Traces<'a> {
 }
 
 fn step_span(place: Place, channel: Place, step: Step) -> Span {
-    let (name, own) = match step {
-        Step::Kernel(step) => ("kernel.step", [number("lane", step.lane), number("step", step.index)]),
-        Step::Proxy(step) => (
-            "proxy.step",
-            [attribute("direction", step.direction.name()), number("message", step.message.number)],
-        ),
+    let own = match step {
+        Step::Kernel(step) => [number("lane", step.lane), number("step", step.index)],
+        Step::Proxy(step) => {
+            [attribute("direction", step.direction.name()), number("message", step.message.number)]
+        }
     };
-    let mut span = place.span(name, Some(channel), (step.start_ns(), step.end_ns()));
+    let mut span = place.span(step.name(), Some(channel), (step.start_ns(), step.end_ns()));
     let peer = step.received().or(step.sent()).map_or(-1, |message| i64::from(message.peer));
     span.attributes.reserve(11);
     span.attributes.extend([

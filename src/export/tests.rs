@@ -354,3 +354,57 @@ fn a_bad_variable_is_named() {
         assert!(message.contains(bad.0) && !message.contains("hunter2"), "{message}");
     }
 }
+
+#[test]
+fn a_killed_sweep_is_served_without_what_it_cannot_know() {
+    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 2, 3)]);
+    let (run, options) = (
+        Run::open(dir.path()).unwrap(),
+        Options { listen: Some("127.0.0.1:0".into()), ..Options::default() },
+    );
+    let served = || {
+        let replay = Replay::new(&run, &options, false).unwrap();
+        let reply = get(replay.listening_on().unwrap(), "/metrics");
+        (reply.split_once("\r\n\r\n").unwrap().1.to_owned(), replay.lacks_histograms())
+    };
+    let whole = run.final_metrics().unwrap().unwrap();
+    assert_eq!(served(), (whole.clone(), false));
+
+    std::fs::remove_file(dir.path().join("metrics.prom")).unwrap();
+    let (rebuilt, lacks_histograms) = served();
+    assert!(lacks_histograms && !rebuilt.contains("_bucket") && !rebuilt.contains("dropped"), "{rebuilt}");
+    for (name, labels) in
+        [("collbench_operation_seconds", &[][..]), ("collbench_link_wire_bytes_total", &["rank=\"1\""])]
+    {
+        assert_eq!(sample(&rebuilt, name, labels), sample(&whole, name, labels));
+    }
+}
+
+#[test]
+fn perfetto_tracks_never_overlap_and_arrows_point_forwards() {
+    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 2, 5)]);
+    let (run, path) = (Run::open(dir.path()).unwrap(), dir.path().join("trace.json"));
+    assert_eq!(write_perfetto(&run, Some(0), &path).unwrap().steps, 80);
+    let document: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    let events = document["traceEvents"].as_array().unwrap();
+    let time = |event: &serde_json::Value, key| event[key].as_f64().unwrap();
+    let steps: Vec<_> =
+        events.iter().filter(|event| event["name"].as_str().unwrap().ends_with(".step")).collect();
+    assert_eq!(steps.len(), 80);
+    let mut busy_to = HashMap::new();
+    for step in steps {
+        let earlier = busy_to.insert(step["tid"].as_u64(), time(step, "ts") + time(step, "dur"));
+        assert!(earlier.unwrap_or(0.0) <= time(step, "ts"), "{step}");
+    }
+    let ends: Vec<_> = events.iter().filter(|event| event["cat"] == "message").collect();
+    assert_eq!(ends.len() / 2, 4 * 2 * 4 + 2 * 2 * 5);
+    for arrow in ends.chunks(2) {
+        assert!(time(arrow[0], "ts") <= time(arrow[1], "ts"));
+        assert_eq!((time(arrow[1], "pid") - time(arrow[0], "pid")).rem_euclid(4.0), 1.0);
+    }
+
+    assert!(write_perfetto(&run, Some(9), &path).unwrap_err().to_string().starts_with("--cell 9"));
+    let results = dir.path().join("results.csv");
+    assert!(write_perfetto(&run, None, &results).unwrap_err().to_string().contains("own files"));
+    assert_eq!(Run::open(dir.path()).unwrap().rows, run.rows);
+}

@@ -1,6 +1,7 @@
 //! Reads a run folder, whether its sweep ended or was killed.
 
 use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::events::Operations;
@@ -34,6 +35,14 @@ impl Run {
     /// Whether there is more than the rows.
     pub fn is_folder(&self) -> bool {
         self.is_folder
+    }
+
+    /// Whether writing to `path` would destroy a part of this run.
+    pub fn owns(&self, path: &Path) -> bool {
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let own = [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, METRICS_FILE]
+            .map(|name| self.path.join(name));
+        own.iter().chain([&self.path]).filter_map(|own| identity(own)).any(|own| Some(own) == identity(path))
     }
 
     /// Hands each line of `steps.csv` to `visit`.
