@@ -1,0 +1,32 @@
+# Servers for one user's machine: they have no passwords, so their ports are open on loopback alone.
+name: collbench
+services:
+  prometheus:
+    image: prom/prometheus:v2.42.0
+    command:
+      - --config.file=/etc/prometheus/prometheus.yml
+      - --storage.tsdb.path=/prometheus
+      - --storage.tsdb.retention.time=1y
+    volumes:
+      - ./prometheus:/etc/prometheus:ro
+      - prometheus:/prometheus
+    extra_hosts: ["host.docker.internal:host-gateway"]
+    ports: ["127.0.0.1:9090:9090"]
+  pushgateway:
+    image: prom/pushgateway:v1.5.1
+    ports: ["127.0.0.1:9091:9091"]
+  jaeger:
+    image: jaegertracing/all-in-one:1.62.0
+    environment:
+      COLLECTOR_OTLP_HTTP_HOST_PORT: 0.0.0.0:4318
+    ports: ["127.0.0.1:4318:4318", "127.0.0.1:16686:16686"]
+  grafana:
+    image: grafana/grafana:latest
+    environment:
+      GF_AUTH_ANONYMOUS_ENABLED: "true"
+    volumes:
+      - ./provisioning:/etc/grafana/provisioning:ro
+      - ./json:/var/lib/grafana/dashboards:ro
+    ports: ["127.0.0.1:3000:3000"]
+volumes:
+  prometheus:
