@@ -1,9 +1,11 @@
 //! MSCCL XML files, in the dialects of MSCCL and RCCL: reading, proving and running them.
 
+mod blocks;
 mod bounds;
 mod check;
 mod document;
 mod draw;
+mod export;
 mod file;
 mod layout;
 mod parse;
@@ -15,8 +17,10 @@ mod tests;
 mod timeline;
 mod translate;
 mod upstream;
+mod write;
 mod xml;
 
 pub use draw::draw;
+pub use export::{Dialect, Export};
 pub use file::MscclFile;
 pub use report::Report;

@@ -123,8 +123,8 @@ pub fn jams(header: &Header, bounds: Bounds, program: &Program, fifo_chunks: u32
         let above = least_batch.map_or(0, |&batch| message_bytes / u64::from(batch) * u64::from(header.chunks));
         let selected = bounds.contains((above + u64::from(header.chunks)).max(bounds.min_bytes));
         let cause = format!(
-            "{runtime} would hang above {} under {}, where it needs FIFOs of up to {fifo_chunks} messages and has \
-             {depth}; the file's sizes ({bounds}) {}",
+            "{runtime} would hang above {} under {}, where FIFOs hold {depth} messages and the file needs up to \
+             {fifo_chunks}; the file's sizes ({bounds}) {}",
             size::format(above),
             spelling(&PROTOCOLS, header.protocol),
             if selected { "include such calls" } else { "keep such calls away" },

@@ -40,6 +40,11 @@ impl Memory {
         Some(Self { collective, placement, ranks, block_cells: block_cells as u32, starts })
     }
 
+    /// The same buffers under another placement, for [`Self::local_cell`] alone.
+    pub fn placed(&self, placement: Placement) -> Self {
+        Self { placement, ..self.clone() }
+    }
+
     pub fn cells(&self) -> usize {
         self.starts[self.starts.len() - 1] as usize
     }

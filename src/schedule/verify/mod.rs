@@ -3,23 +3,26 @@
 //! MSCCL files and schedules both become a [`Program`]. Without races every interleaving gives the same
 //! values, and a step that is ready stays ready, so one greedy run decides each check.
 
+mod built_in;
+mod dataflow;
 mod fault;
 mod memory;
 mod program;
 mod progress;
 mod races;
 mod result;
-#[cfg(test)]
 mod schedules;
+#[cfg(test)]
+mod tests;
 mod values;
 
+pub use built_in::built_in;
 pub use fault::{Fault, FaultKind, Faults};
 pub use memory::Memory;
-pub use program::{Operand, Program, StepId};
+pub use program::{Lane, Operand, Program, StepId};
 pub use progress::least_depth;
 pub use races::{Conflict, Ordering};
-#[cfg(test)]
-pub use schedules::verify_schedules;
+pub use schedules::prove_schedules;
 pub use values::Values;
 
 /// What a program must achieve, and what it may rely on.

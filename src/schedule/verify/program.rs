@@ -13,6 +13,9 @@ pub struct Program {
     pub memory: Memory,
     pub lanes: Vec<Lane>,
     pub(super) connections: Vec<Connection>,
+    /// For each rank, the empty moves that stand for the (start, end) of its call. Another rank may touch
+    /// its buffers only between the two. Empty if ranks keep to their own buffers.
+    pub(super) calls: Vec<(u32, u32)>,
     steps: Vec<Step>,
     waits: Vec<StepId>,
     ports: Vec<Port>,
@@ -41,13 +44,13 @@ struct Step {
 /// One end of one message.
 #[derive(Clone, Copy)]
 pub struct Port {
-    pub sends: bool,
+    pub(super) sends: bool,
     pub(super) connection: u32,
     pub(super) step: StepId,
     /// A message without pieces is a signal.
-    pub(super) pieces: u32,
+    pub pieces: u32,
     /// The step at the other end, once messages are matched.
-    pub partner: StepId,
+    pub(super) partner: StepId,
     /// The number of the first piece among those of all messages.
     first_piece: u32,
 }
@@ -90,6 +93,7 @@ impl Program {
             memory,
             lanes: Vec::new(),
             connections: Vec::new(),
+            calls: Vec::new(),
             steps: Vec::new(),
             waits: Vec::new(),
             ports: Vec::new(),
@@ -205,12 +209,12 @@ impl Program {
         self.moves[number]
     }
 
-    pub(super) fn sources(&self, number: usize) -> &[Operand] {
+    pub fn sources(&self, number: usize) -> &[Operand] {
         let each = self.moves[number];
         &self.operands[each.first_source as usize..each.first_destination as usize]
     }
 
-    pub(super) fn destinations(&self, number: usize) -> &[Operand] {
+    pub fn destinations(&self, number: usize) -> &[Operand] {
         let each = self.moves[number];
         &self.operands[each.first_destination as usize..each.end as usize]
     }
@@ -218,6 +222,13 @@ impl Program {
     /// The number that both ends of a message give to one of its pieces.
     pub(super) fn piece(&self, port: u32, index: u32) -> usize {
         (self.ports[port as usize].first_piece + index) as usize
+    }
+
+    /// The rank at the other end of a port.
+    pub fn peer(&self, port: u32) -> u32 {
+        let Port { sends, connection, .. } = self.ports[port as usize];
+        let connection = &self.connections[connection as usize];
+        if sends { connection.to } else { connection.from }
     }
 
     /// The lanes that (send, receive) on a matched connection.

@@ -6,6 +6,7 @@
 
 use std::collections::{HashMap, HashSet};
 
+use super::dataflow::Dataflow;
 use super::{FaultKind, Faults, Operand, Program, Rules, StepId};
 
 type Mask = u128;
@@ -18,7 +19,7 @@ const MAX_VISITS: u64 = 1 << 32;
 pub enum Ordering {
     /// A step's waits for other steps.
     Waits,
-    /// Messages without pieces. This is what the executors promise.
+    /// Messages without pieces, and a read before a write that was computed from it. The executors promise this.
     Signals,
     /// Each piece of a message, from the move that sends it to the move that takes it, as in MSCCL.
     Pieces,
@@ -34,6 +35,18 @@ pub struct Conflict {
     cell: u32,
 }
 
+impl Conflict {
+    fn reversed(&self) -> Self {
+        let Self { earlier, later, earlier_move, later_move, cell } = *self;
+        Self { earlier: later, later: earlier, earlier_move: later_move, later_move: earlier_move, cell }
+    }
+
+    /// Whether one of its two moves writes the cell.
+    fn writes(&self, program: &Program, number: u32) -> bool {
+        program.destinations(number as usize).iter().any(|operand| operand.cell() == Some(self.cell))
+    }
+}
+
 /// Reports the races. If there are none, returns the conflicts that waits alone do not put in order.
 pub fn check(
     program: &Program,
@@ -44,23 +57,36 @@ pub fn check(
     let before = faults.count();
     let outcome = unordered(program, order, Ordering::Waits, conflicts(program, order))
         .and_then(|remote| Some((unordered(program, order, rules.ordering, remote.clone())?, remote)));
-    let Some((races, remote)) = outcome else {
+    let Some((mut races, remote)) = outcome else {
         faults.report(FaultKind::BadValue, &[], || {
             "too large to check: too many accesses are ordered only through long chains of steps".into()
         });
         return None;
     };
+    if rules.ordering == Ordering::Signals && !races.is_empty() {
+        let dataflow = Dataflow::of(program, order);
+        races.retain(|race| {
+            let read_then_write =
+                !race.writes(program, race.earlier_move) && race.writes(program, race.later_move);
+            !(read_then_write
+                && race.earlier != race.later
+                && dataflow.feeds(race.earlier_move, race.later_move))
+        });
+    }
     let mut pairs = HashSet::new();
     for race in races.iter().filter(|race| pairs.insert((race.earlier, race.later))) {
-        faults.report(FaultKind::Race, &[race.later, race.earlier], || describe(program, race, rules));
+        // The reader is named first, since it is usually the one that lacks a wait.
+        let race = if race.writes(program, race.earlier_move) { *race } else { race.reversed() };
+        faults.report(FaultKind::Race, &[race.later, race.earlier], || describe(program, &race, rules));
     }
     (faults.count() == before).then_some(remote)
 }
 
 fn describe(program: &Program, race: &Conflict, rules: Rules) -> String {
-    let verb = |number: u32| {
-        let mut destinations = program.destinations(number as usize).iter();
-        if destinations.any(|operand| operand.cell() == Some(race.cell)) { "writes" } else { "reads" }
+    let verb = |number: u32| match program.sources(number as usize) {
+        _ if race.writes(program, number) => "writes",
+        [] => "may use",
+        _ => "reads",
     };
     let (later, cell) = ((rules.step_name)(race.later), program.memory.name(race.cell));
     if race.earlier == race.later {
@@ -120,6 +146,31 @@ fn conflicts(program: &Program, order: &[StepId]) -> Vec<Conflict> {
             }
         }
     }
+    found.extend(visits(program));
+    found
+}
+
+/// A conflict with the start, and one with the end, of the owner's call for each access to another rank.
+fn visits(program: &Program) -> Vec<Conflict> {
+    let mut found = Vec::new();
+    for number in (0..program.move_count()).filter(|_| !program.calls.is_empty()) {
+        let rank = program.lanes[program.lane_of(program.move_at(number).step)].rank;
+        for cell in
+            program.sources(number).iter().chain(program.destinations(number)).filter_map(Operand::cell)
+        {
+            let owner = program.memory.rank_of(cell);
+            if owner != rank {
+                let (start, end) = program.calls[owner as usize];
+                found.extend([(start, number as u32), (number as u32, end)].map(
+                    |(earlier_move, later_move)| {
+                        let [earlier, later] =
+                            [earlier_move, later_move].map(|each| program.move_at(each as usize).step);
+                        Conflict { earlier, later, earlier_move, later_move, cell }
+                    },
+                ));
+            }
+        }
+    }
     found
 }
 
@@ -135,12 +186,14 @@ fn unordered(
     }
     let components = components(program, ordering);
     let component = |step: StepId| components[program.lane_of(step)];
-    let (mut pending, mut open): (Vec<_>, Vec<_>) = conflicts
-        .into_iter()
-        .partition(|each| each.earlier != each.later && component(each.earlier) == component(each.later));
+
     let mut order = order.to_vec();
     order.sort_by_key(|&step| component(step));
     let mut flow = Flow::new(program, order, ordering);
+    let (mut pending, mut open): (Vec<_>, Vec<_>) = conflicts.into_iter().partition(|each| {
+        component(each.earlier) == component(each.later)
+            && flow.position(each.earlier) < flow.position(each.later)
+    });
     pending.sort_by_key(|each| (flow.position(each.earlier), each.earlier_move));
     let batches = flow.batches(&pending);
     if batches.iter().map(|batch| flow.span(batch).len() as u64).sum::<u64>() > MAX_VISITS {

@@ -8,30 +8,34 @@ use std::ops::Range;
 use super::{FaultKind, Faults, Memory, Operand, Ordering, Program, Rules, StepId, verify};
 use crate::schedule::{After, BufferKind, FIFO_SLOTS, Lane, Loop, Place, Schedule, Shape, Step};
 
-/// The faults of one call's schedules, which are in rank order. `shape.rank` does not matter.
-/// With `scaling`, the marks for an average must be right too.
-pub fn verify_schedules(schedules: &[Schedule], shape: &Shape, scaling: bool) -> Faults {
-    let faults = Faults::default();
-    if shape.block_bytes == 0 && schedules.iter().all(|schedule| schedule.lanes.is_empty()) {
-        return faults;
-    }
+/// Proves one call's schedules, which are in rank order, and returns them unrolled. `shape.rank` does not
+/// matter. With `scaling`, the marks for an average must be right too.
+pub fn prove_schedules(schedules: &[Schedule], shape: &Shape, scaling: bool) -> Result<Program, Box<Faults>> {
+    let mut faults = Faults::default();
     let cell_bytes = cell_bytes(schedules, shape);
     let scratch: Vec<u64> = schedules.iter().map(|schedule| schedule.scratch_bytes / cell_bytes).collect();
-    let memory =
-        Memory::new(shape.collective, shape.placement, shape.ranks, shape.block_bytes / cell_bytes, &scratch);
-    let program = Program::new(memory.expect("the call is small enough to verify"));
-    let mut unroller = Unroller { program, shape, cell_bytes, turns: Vec::new(), faults };
+    let block_cells = shape.block_bytes / cell_bytes;
+    let Some(memory) = Memory::new(shape.collective, shape.placement, shape.ranks, block_cells, &scratch)
+    else {
+        faults.report(FaultKind::BadValue, &[], || "the call is too large to verify".into());
+        return Err(faults.into());
+    };
+    let mut unroller =
+        Unroller { program: Program::new(memory), shape, cell_bytes, origins: Vec::new(), faults };
     for (schedule, rank) in schedules.iter().zip(0..) {
         unroller.add_rank(rank, schedule);
     }
-    let Unroller { mut program, turns, mut faults, .. } = unroller;
+    let Unroller { mut program, origins, mut faults, .. } = unroller;
     if faults.is_empty() {
-        let step_name = |step: StepId| turns[step as usize].name();
+        let step_name = |step: StepId| match origins[step as usize] {
+            Origin::Turn(turn) => turn.name(),
+            Origin::Caller { rank, side } => format!("the caller {side} the call of rank {rank}"),
+        };
         let (ordering, fifo_depth) = (Ordering::Signals, FIFO_SLOTS as u32);
         let rules = Rules { ordering, fifo_depth, root: Some(shape.root), scaling, step_name: &step_name };
         verify(&mut program, rules, &mut faults);
     }
-    faults
+    if faults.is_empty() { Ok(program) } else { Err(faults.into()) }
 }
 
 fn cell_bytes(schedules: &[Schedule], shape: &Shape) -> u64 {
@@ -46,6 +50,16 @@ fn cell_bytes(schedules: &[Schedule], shape: &Shape) -> u64 {
         strides.chain([layout.length]).chain(layout.end)
     });
     numbers.fold(shape.block_bytes, gcd).max(1)
+}
+
+/// What a step of the program stands for.
+enum Origin<'a> {
+    Turn(Turn<'a>),
+    /// The work that comes before or after a rank's call, which may use all its buffers.
+    Caller {
+        rank: u32,
+        side: &'static str,
+    },
 }
 
 /// One slice of one step in one pass.
@@ -87,7 +101,7 @@ struct Unroller<'a> {
     program: Program,
     shape: &'a Shape,
     cell_bytes: u64,
-    turns: Vec<Turn<'a>>,
+    origins: Vec<Origin<'a>>,
     faults: Faults,
 }
 
@@ -95,25 +109,29 @@ impl<'a> Unroller<'a> {
     fn add_rank(&mut self, rank: u32, schedule: &'a Schedule) {
         // Each (copy, role) with its first step.
         let mut lanes = HashMap::new();
-        let mut first = self.program.step_count();
+        let start = self.program.step_count();
+        let start_move = self.add_caller(rank, "before", Vec::new());
+        let (mut first, mut last_steps) = (start + 1, vec![start]);
         for lane in &schedule.lanes {
             if lanes.insert((lane.copy, lane.role), (lane, first)).is_some() {
                 let cause = || format!("rank {rank} has copy {} role {} twice", lane.copy, lane.role);
                 self.faults.report(FaultKind::BadId, &[], cause);
             }
-            if lane.channel >= schedule.channels {
+            if lane.channel >= schedule.channels.max(self.shape.channels) {
                 let cause = || format!("rank {rank} uses channel {} of {}", lane.channel, schedule.channels);
                 self.faults.report(FaultKind::BadChannel, &[], cause);
             }
             first += turn_count(&lane.loops);
+            last_steps.push(first - 1);
         }
         for lane in &schedule.lanes {
             self.program.add_lane(rank, lane.channel, lane.role);
+            let mut start = Some(start);
             for turn in Turn::all(rank, lane) {
-                self.turns.push(turn);
+                self.origins.push(Origin::Turn(turn));
                 let step = &turn.own_loop().steps[turn.step];
                 let target = |after: &After| awaited(turn, after.step, *lanes.get(&(lane.copy, after.role))?);
-                self.program.add_step(step.after.iter().filter_map(target));
+                self.program.add_step(step.after.iter().filter_map(target).chain(start.take()));
                 let outcome = match step.after.iter().find(|after| target(after).is_none()) {
                     Some(after) => Err((FaultKind::BadDep, format!("no loop like its own has {after:?}"))),
                     None => self.add_moves(turn, step),
@@ -125,6 +143,17 @@ impl<'a> Unroller<'a> {
                 }
             }
         }
+        let end_move = self.add_caller(rank, "after", last_steps);
+        self.program.calls.push((start_move, end_move));
+    }
+
+    /// Adds a lane with one empty move, and returns that move.
+    fn add_caller(&mut self, rank: u32, side: &'static str, waits: Vec<StepId>) -> u32 {
+        self.origins.push(Origin::Caller { rank, side });
+        self.program.add_lane(rank, 0, u32::MAX);
+        self.program.add_step(waits);
+        self.program.add_move([], [], false);
+        self.program.move_count() as u32 - 1
     }
 
     fn add_moves(&mut self, turn: Turn, step: &Step) -> Result<(), (FaultKind, String)> {
@@ -200,15 +229,15 @@ impl<'a> Unroller<'a> {
     }
 }
 
-/// The last slice of `step` in another lane, in the loop and pass of `turn`.
+/// `step` of another lane, in the loop, pass and slice of `turn`.
 fn awaited(turn: Turn, step: u32, (lane, first): (&Lane, StepId)) -> Option<StepId> {
     let (own, other) = (turn.own_loop(), lane.loops.get(turn.loop_index)?);
     let steps = other.steps.len() as u32;
     ((own.passes, own.slices) == (other.passes, other.slices) && step < steps).then(|| {
         first
             + turn_count(&lane.loops[..turn.loop_index])
-            + (turn.pass as u32 * steps + step + 1) * own.slices
-            - 1
+            + (turn.pass as u32 * steps + step) * own.slices
+            + turn.slice
     })
 }
 

@@ -3,7 +3,7 @@
 use super::{ALL_PAIRS, corpus, load};
 use crate::collective::{Placement, Protocol};
 use crate::schedule::msccl::MscclFile;
-use crate::schedule::verify::{FaultKind, verify_schedules};
+use crate::schedule::verify::{FaultKind, prove_schedules};
 use crate::schedule::{Schedule, Shape};
 
 pub fn shape(file: &MscclFile, placement: Placement, count: u64, copies: u32) -> Shape {
@@ -31,7 +31,9 @@ pub fn assert_schedules_hold(file: &MscclFile) {
     for &placement in Placement::ALL.iter().filter(|&&placement| file.supports(placement)) {
         for (count, copies) in [(0, 1), (1, 2), (chunks, 1), (4 * chunks - 1, 1), (2304 * chunks, 2)] {
             let shape = shape(file, placement, count, copies);
-            let faults = verify_schedules(&schedules(file, shape), &shape, file.supports_scaling());
+            let faults = prove_schedules(&schedules(file, shape), &shape, file.supports_scaling())
+                .err()
+                .unwrap_or_default();
             // The padding of a remainder is read without being written, and must not reach the result.
             let mut faults = faults.kept().iter();
             let fault = faults.find(|fault| fault.kind != FaultKind::UninitRead || count % chunks == 0);
