@@ -88,6 +88,7 @@ pub struct FlatLoop {
 pub struct FlatStep {
     pub items: Range<usize>,
     pub bytes: u64,
+    pub moves: u16,
     pub receives: Vec<Numbered>,
     pub sent: Option<Numbered>,
 }

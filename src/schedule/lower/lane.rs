@@ -74,6 +74,7 @@ impl LaneLowering<'_> {
             flat.steps.push(FlatStep {
                 items: first..flat.items.len(),
                 bytes: draft.bytes,
+                moves: draft.moves,
                 receives: draft.receives.iter().map(numbered).collect(),
                 sent: draft.sent.as_ref().map(numbered),
             });

@@ -32,7 +32,7 @@ pub(super) struct Slice<'a> {
 pub(super) struct Draft {
     waits: Vec<Item>,
     move_items: Vec<Item>,
-    moves: u16,
+    pub moves: u16,
     posts: Vec<Item>,
     fence: u32,
     reads: Vec<Range<u64>>,

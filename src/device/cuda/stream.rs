@@ -1,0 +1,252 @@
+//! CUDA streams, events and graphs, and the comparison of the GPU's clock with the host's.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use cudarc::driver::sys;
+
+use super::{Gpu, Kernel, Raw, check, driver, query};
+use crate::device::{Device, Kind, Memory};
+use crate::error::Result;
+use crate::event::now_ns;
+use crate::lock;
+
+/// A held stream goes on by itself after this, in case the driver makes the host wait for it.
+const HOLD_LIMIT_NS: u64 = 100_000_000;
+/// The clocks drift by some microseconds a second.
+const CLOCK_LIFETIME_NS: u64 = 200_000_000;
+
+pub struct CudaStream {
+    gpu: &'static Gpu,
+    raw: Raw<sys::CUstream>,
+    busy: Cell<bool>,
+    /// The last hold that has been released.
+    gate: Arc<Memory>,
+    holds: u64,
+}
+
+pub struct CudaEvent {
+    gpu: &'static Gpu,
+    raw: Raw<sys::CUevent>,
+}
+
+pub struct CudaGraph {
+    gpu: &'static Gpu,
+    raw: Raw<sys::CUgraphExec>,
+}
+
+impl CudaStream {
+    pub(in crate::device) fn new(gpu: &'static Gpu) -> Result<Self> {
+        // Loaded now, while it cannot wait for a spinning kernel.
+        gpu.support()?;
+        let gate = Memory::shared_with(&Device(Kind::Cuda(gpu)), 8)?;
+        let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+        // SAFETY: allocating has bound the context, and the arguments are an out-pointer and flags.
+        let raw = Raw(query(|out| unsafe { driver!(cuStreamCreate(out, flags)) })?);
+        Ok(Self { gpu, raw, busy: Cell::new(false), gate, holds: 0 })
+    }
+
+    pub fn gpu(&self) -> &'static Gpu {
+        self.gpu
+    }
+
+    pub(in crate::device) fn handle(&self) -> *mut c_void {
+        self.raw.0.cast()
+    }
+
+    fn begin_work(&self) -> Result<()> {
+        if !self.busy.replace(true) {
+            lock(&self.gpu.pool).busy_streams += 1;
+        }
+        self.gpu.bind()
+    }
+
+    /// Notes that the stream has been found idle.
+    pub(in crate::device) fn settle(&mut self) {
+        if self.busy.replace(false) {
+            lock(&self.gpu.pool).busy_streams -= 1;
+        }
+    }
+
+    /// # Safety
+    /// `arguments` must be the bytes of the kernel's parameters, and what they point to must outlive it.
+    pub unsafe fn launch(
+        &self,
+        kernel: Kernel,
+        blocks: u32,
+        threads: u32,
+        shared_bytes: u32,
+        arguments: &[&[u8]],
+    ) -> Result<()> {
+        self.begin_work()?;
+        let mut pointers = [std::ptr::null_mut(); 4];
+        for (pointer, argument) in pointers.iter_mut().zip(arguments) {
+            *pointer = argument.as_ptr() as *mut c_void;
+        }
+        let (stream, pointers, extra) = (self.raw.0, pointers.as_mut_ptr(), std::ptr::null_mut());
+        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+        unsafe {
+            driver!(cuLaunchKernel(
+                kernel.0.0,
+                blocks,
+                1,
+                1,
+                threads,
+                1,
+                1,
+                shared_bytes,
+                stream,
+                pointers,
+                extra
+            ))
+        }
+    }
+
+    pub(in crate::device) fn is_idle(&self, patience: Duration) -> Result<bool> {
+        self.gpu.bind()?;
+        let began = Instant::now();
+        loop {
+            // SAFETY: the stream is alive.
+            match unsafe { sys::cuStreamQuery(self.raw.0) } {
+                sys::CUresult::CUDA_ERROR_NOT_READY if began.elapsed() >= patience => return Ok(false),
+                // Asking takes a lock that other ranks need in order to launch.
+                sys::CUresult::CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_micros(20)),
+                code => return check("cuStreamQuery", code).map(|()| true),
+            }
+        }
+    }
+
+    pub(in crate::device) fn hold(&mut self) -> Result<()> {
+        self.holds += 1;
+        let [gate, ticket, limit] = [self.gate.address(), self.holds, HOLD_LIMIT_NS].map(u64::to_ne_bytes);
+        // SAFETY: these are the kernel's parameters, and the gate lives as long as the stream.
+        unsafe { self.launch(self.gpu.support()?.hold, 1, 1, 0, &[&gate, &ticket, &limit]) }
+    }
+
+    pub(in crate::device) fn release(&mut self) {
+        self.gate.word(0).store(self.holds, Ordering::Release);
+    }
+
+    pub(in crate::device) fn record(&self) -> Result<CudaEvent> {
+        self.begin_work()?;
+        // SAFETY: the arguments are an out-pointer and flags, and then a live event and stream.
+        unsafe {
+            let event = CudaEvent { gpu: self.gpu, raw: Raw(query(|out| driver!(cuEventCreate(out, 0)))?) };
+            driver!(cuEventRecord(event.raw.0, self.raw.0))?;
+            Ok(event)
+        }
+    }
+
+    /// Records what `launches` queues, instead of running it.
+    pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
+        self.begin_work()?;
+        // SAFETY: the stream is alive, capture is always ended, and the graph is destroyed after its one use.
+        unsafe {
+            driver!(cuStreamBeginCapture_v2(
+                self.raw.0,
+                sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED
+            ))?;
+            let launched = launches();
+            let graph = query(|out| driver!(cuStreamEndCapture(self.raw.0, out)))?;
+            let ready =
+                launched.and_then(|()| query(|out| driver!(cuGraphInstantiateWithFlags(out, graph, 0))));
+            driver!(cuGraphDestroy(graph))?;
+            let ready = CudaGraph { gpu: self.gpu, raw: Raw(ready?) };
+            driver!(cuGraphUpload(ready.raw.0, self.raw.0))?;
+            Ok(ready)
+        }
+    }
+
+    /// # Safety
+    /// The graph, and everything that its kernels use, must outlive the replay.
+    pub unsafe fn replay(&self, graph: &CudaGraph) -> Result<()> {
+        self.begin_work()?;
+        // SAFETY: the caller vouches for the graph.
+        unsafe { driver!(cuGraphLaunch(graph.raw.0, self.raw.0)) }
+    }
+}
+
+impl CudaEvent {
+    pub(in crate::device) fn since(&self, earlier: &Self) -> Result<Duration> {
+        self.gpu.bind()?;
+        // SAFETY: both events are alive.
+        let milliseconds =
+            query(|out| unsafe { driver!(cuEventElapsedTime(out, earlier.raw.0, self.raw.0)) })?;
+        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
+    }
+}
+
+impl Gpu {
+    /// What to add to the GPU's clock to get the host's, as of the last [`Gpu::compare_clocks`].
+    pub fn clock_offset_ns(&self) -> u64 {
+        lock(&self.clock).map_or(0, |(_, offset)| offset)
+    }
+
+    /// Finds the clocks' offset, unless that was done a moment ago. The error is the time that a write takes
+    /// to reach the host, about a microsecond.
+    pub fn compare_clocks(&'static self) -> Result<()> {
+        const READINGS: usize = 200;
+        let mut clock = lock(&self.clock);
+        if clock.is_some_and(|(at, _)| now_ns() - at < CLOCK_LIFETIME_NS) {
+            return Ok(());
+        }
+        let words = Memory::shared_with(&Device(Kind::Cuda(self)), 16)?;
+        let mut arguments = [words.address(), HOLD_LIMIT_NS];
+        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
+        let (kernel, null) = (self.support()?.tell_time.0.0, std::ptr::null_mut());
+        // SAFETY: these are the kernel's parameters, and the words outlive the wait below. It runs on the null
+        // stream because one more stream could come to share a hardware queue with a rank's.
+        unsafe {
+            driver!(cuLaunchKernel(
+                kernel,
+                1,
+                1,
+                1,
+                1,
+                1,
+                1,
+                0,
+                null,
+                pointers.as_mut_ptr(),
+                std::ptr::null_mut()
+            ))?
+        };
+        let began = Instant::now();
+        let read = || {
+            let gpu_ns = words.word(0).load(Ordering::Acquire);
+            (gpu_ns != 0).then(|| now_ns().wrapping_sub(gpu_ns) as i64)
+        };
+        let readings = std::iter::repeat_with(read).take_while(|_| began.elapsed() < Duration::from_secs(1));
+        let least = readings.flatten().take(READINGS).min();
+        words.word(8).store(1, Ordering::Release);
+        // SAFETY: the null stream always exists.
+        unsafe { driver!(cuStreamSynchronize(null))? };
+        *clock = least.or_else(read).map(|offset| (now_ns(), offset as u64));
+        Ok(())
+    }
+}
+
+impl Drop for CudaStream {
+    fn drop(&mut self) {
+        self.settle();
+        // SAFETY: the handle is not used again. The driver lets queued work finish first.
+        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuStreamDestroy_v2(self.raw.0)) });
+    }
+}
+
+impl Drop for CudaEvent {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuEventDestroy_v2(self.raw.0)) });
+    }
+}
+
+impl Drop for CudaGraph {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again.
+        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuGraphExecDestroy(self.raw.0)) });
+    }
+}

@@ -1,0 +1,97 @@
+//! Devices, their memory and their streams. A device is a GPU, or a few worker threads of the host.
+
+mod cpu;
+pub mod cuda;
+mod memory;
+mod pattern;
+mod stream;
+
+use std::sync::Arc;
+
+pub use cpu::{Advance, Task};
+pub use memory::{Buffer, Handle, Memory};
+pub use pattern::{Pattern, TALLIES};
+pub use stream::{Mark, Stream, Watch};
+
+use crate::collective::Backend;
+use crate::error::Result;
+
+/// Where a rank's buffers lie and its operations run. Clones are the same device.
+#[derive(Clone)]
+pub struct Device(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Cpu(Arc<cpu::Workers>),
+    Cuda(&'static cuda::Gpu),
+}
+
+impl Device {
+    /// The host. Its streams share as many worker threads as there are cores.
+    pub fn cpu() -> Self {
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        Self(Kind::Cpu(Arc::new(cpu::Workers::new(cores, None))))
+    }
+
+    /// The host, with one worker that runs single steps in an order drawn from `seed`. It exposes races.
+    pub fn cpu_shuffled(seed: u64) -> Self {
+        Self(Kind::Cpu(Arc::new(cpu::Workers::new(1, Some(seed)))))
+    }
+
+    /// The GPU with this CUDA ordinal.
+    pub fn cuda(ordinal: u32) -> Result<Self> {
+        Ok(Self(Kind::Cuda(cuda::Gpu::open(ordinal)?)))
+    }
+
+    /// How many GPUs there are. The error says why there is none.
+    pub fn cuda_count() -> Result<u32> {
+        cuda::Gpu::count()
+    }
+
+    /// Whether this is a GPU or the host.
+    pub fn backend(&self) -> Backend {
+        if self.gpu().is_some() { Backend::Cuda } else { Backend::Cpu }
+    }
+
+    /// A zeroed buffer.
+    pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
+        Ok(Buffer::whole(Memory::on(self, bytes)?))
+    }
+
+    /// A new queue of work.
+    pub fn stream(&self) -> Result<Stream> {
+        Stream::new(self)
+    }
+
+    pub(crate) fn gpu(&self) -> Option<&'static cuda::Gpu> {
+        match self.0 {
+            Kind::Cuda(gpu) => Some(gpu),
+            Kind::Cpu(_) => None,
+        }
+    }
+
+    /// The GPU's ordinal. The host has none.
+    pub(crate) fn ordinal(&self) -> Option<u32> {
+        self.gpu().map(|gpu| gpu.ordinal)
+    }
+
+    pub(crate) fn name(&self) -> String {
+        self.gpu().map_or_else(|| "cpu".into(), |gpu| gpu.name.clone())
+    }
+
+    /// The memory that can still be allocated, if that can be found out.
+    pub(crate) fn free_bytes(&self) -> Option<u64> {
+        self.gpu().map_or_else(memory::free_host_bytes, |gpu| gpu.free_bytes().ok())
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&place_name(self.ordinal()))
+    }
+}
+
+/// How messages name the GPU with this ordinal, or the host.
+pub fn place_name(ordinal: Option<u32>) -> String {
+    ordinal.map_or_else(|| "the host".into(), |ordinal| format!("GPU {ordinal}"))
+}

@@ -1,0 +1,114 @@
+//! Lays a program out for the kernel. Each block has an image of the same length, whose start it copies to
+//! shared memory in one go: its head, its lanes' heads and ports, and as many lanes' items as fit.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::blocks::{Blocks, HELPER_WARPS, Placed};
+use crate::executor::status::REPORTING_LANES;
+use crate::schedule::flat::{FlatLane, Program, QUEUE_DEPTH, Word};
+
+/// Shared memory is taken from the L1 cache, which the workers need for their loads in flight.
+const MAX_STAGED_BYTES: usize = 24 << 10;
+
+pub struct Image {
+    pub bytes: Vec<u8>,
+    pub block_stride: u32,
+    pub staged_bytes: u32,
+    pub shared_bytes: u64,
+}
+
+/// Mirrors `BlockHead` in `kernels/program.cuh`.
+type BlockHead = [u8; 32];
+
+/// Mirrors `LaneHead` in `kernels/program.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct LaneHead {
+    first_warp: u32,
+    workers: u32,
+    steps: u32,
+    ports: u32,
+    ports_offset: u32,
+    items_offset: u32,
+    items_staged: u32,
+    counts_offset: u32,
+    queue_offset: u32,
+    entry_words: u32,
+    index: u32,
+    traced_steps: u32,
+    trace_address: u64,
+    unused: u64,
+}
+
+/// A block's image, whose lanes do not yet know where their working memory starts.
+struct Draft {
+    bytes: Vec<u8>,
+    heads: Vec<LaneHead>,
+    staged_bytes: usize,
+}
+
+/// `traces` gives each lane's address for records, and how many steps it may record.
+pub fn build(program: &Program, blocks: &Blocks, traces: &[(u64, u64)]) -> Image {
+    let drafts: Vec<Draft> = blocks.lanes.iter().map(|lanes| draft(program, lanes, traces)).collect();
+    let block_stride = drafts.iter().map(|draft| draft.bytes.len()).max().unwrap_or(0).next_multiple_of(128);
+    let staged_bytes = drafts.iter().map(|draft| draft.staged_bytes).max().unwrap_or(0) as u32;
+    let mut image =
+        Image { bytes: Vec::new(), block_stride: block_stride as u32, staged_bytes, shared_bytes: 0 };
+    for mut draft in drafts {
+        let mut used = staged_bytes;
+        for head in &mut draft.heads {
+            head.counts_offset = used;
+            head.queue_offset = head.counts_offset + head.ports * size_of::<[u64; 2]>() as u32;
+            used = head.queue_offset + head.entry_words * (QUEUE_DEPTH * size_of::<Word>()) as u32;
+        }
+        image.shared_bytes = image.shared_bytes.max(u64::from(used));
+        let heads: &[u8] = bytemuck::cast_slice(&draft.heads);
+        draft.bytes[size_of::<BlockHead>()..][..heads.len()].copy_from_slice(heads);
+        draft.bytes.resize(block_stride, 0);
+        image.bytes.append(&mut draft.bytes);
+    }
+    image
+}
+
+fn draft(program: &Program, lanes: &[Placed], traces: &[(u64, u64)]) -> Draft {
+    let mut bytes = vec![u8::MAX; size_of::<BlockHead>() + lanes.len() * size_of::<LaneHead>()];
+    let mut heads = Vec::new();
+    let mut first_warp = 0;
+    for (&Placed { index, workers }, slot) in lanes.iter().zip(0..) {
+        let (lane, (trace_address, traced_steps)) = (&program.lanes[index], traces[index]);
+        let words = lane.loops.iter().flat_map(|each| &each.steps).map(|step| step.items.len() as u32);
+        heads.push(LaneHead {
+            first_warp,
+            workers,
+            steps: lane.step_count() as u32,
+            ports: lane.ports.len() as u32,
+            ports_offset: bytes.len() as u32,
+            entry_words: words.max().unwrap_or(0),
+            index: (index as u64 % REPORTING_LANES) as u32,
+            traced_steps: traced_steps as u32,
+            trace_address,
+            ..LaneHead::zeroed()
+        });
+        bytes[first_warp as usize..][..(HELPER_WARPS + workers) as usize].fill(slot);
+        first_warp += HELPER_WARPS + workers;
+        bytes.extend_from_slice(bytemuck::cast_slice(&lane.ports));
+    }
+    let mut staged_bytes = bytes.len();
+    for (head, placed) in heads.iter_mut().zip(lanes) {
+        head.items_offset = bytes.len() as u32;
+        write_items(&program.lanes[placed.index], &mut bytes);
+        if bytes.len() <= MAX_STAGED_BYTES {
+            (head.items_staged, staged_bytes) = (1, bytes.len());
+        }
+    }
+    Draft { bytes, heads, staged_bytes }
+}
+
+fn write_items(lane: &FlatLane, bytes: &mut Vec<u8>) {
+    for each in &lane.loops {
+        // Mirrors `LoopHead`.
+        let head = [each.passes, each.steps.len() as u32, each.items.len() as u32, 0, 0, 0, 0, 0];
+        bytes.extend_from_slice(bytemuck::bytes_of(&head));
+        bytes.extend_from_slice(bytemuck::cast_slice(&each.items));
+    }
+}

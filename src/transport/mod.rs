@@ -1,0 +1,170 @@
+//! Connections: one-way FIFOs between two ranks, made on demand, in shared memory or through proxies.
+//!
+//! Each end allocates what it polls. A receiver holds the slots and the tail, and a sender the head. Toward a
+//! proxy, an end has a whole FIFO of its own in host memory, and the proxy plays the peer.
+
+mod fifo;
+mod proxy;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use fifo::End;
+use fifo::{Half, Site};
+pub use proxy::{Address, Proxy, Recording};
+
+use crate::collective::{Protocol, Transport};
+use crate::device::{Device, Handle, Memory};
+use crate::error::{Error, Result};
+use crate::event::Direction;
+use crate::schedule::flat::Wire;
+use crate::schedule::lower::Link;
+
+/// One rank's connections.
+pub struct Connections {
+    rank: u32,
+    device: Device,
+    /// The kind of link to each rank.
+    transports: Vec<Transport>,
+    proxy: Option<Arc<Proxy>>,
+    ends: HashMap<Key, Arc<End>>,
+    made: u64,
+}
+
+/// Connections that carry only signals have no wire format, and so serve every protocol.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    link: Link,
+    slots: Option<(Protocol, u64)>,
+}
+
+/// What one end tells the other about a new connection.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Offer {
+    direction: Direction,
+    channel: u32,
+    reach: Reach,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Reach {
+    Memory {
+        handle: Handle,
+        offset: u64,
+    },
+    /// The proxies know a connection by the name that its sender gives it.
+    Proxy {
+        address: Address,
+        name: u64,
+    },
+}
+
+/// The ends that a program needs, of which the new ones have not yet met their peers.
+pub struct Offered {
+    wire: Wire,
+    known: HashMap<Link, Arc<End>>,
+    new: Vec<(Key, Half, u64)>,
+    /// For each peer.
+    pub offers: Vec<Vec<Offer>>,
+}
+
+impl Connections {
+    pub fn new(rank: u32, device: Device, transports: Vec<Transport>, proxy: Option<Arc<Proxy>>) -> Self {
+        Self { rank, device, transports, proxy, ends: HashMap::new(), made: 0 }
+    }
+
+    pub fn transport(&self, peer: u32) -> Transport {
+        self.transports[peer as usize]
+    }
+
+    /// The memory that the remembered FIFOs take on this rank.
+    pub fn bytes(&self) -> u64 {
+        self.ends.values().map(|end| end.own_bytes()).sum()
+    }
+
+    /// Forgets every connection, which all ranks must do together. Programs keep those that they use.
+    pub fn forget(&mut self) {
+        self.ends.clear();
+    }
+
+    /// Allocates this rank's half of each of `links` that is new. A link's flag says whether it needs slots.
+    pub fn offer(&mut self, links: &BTreeMap<Link, bool>, wire: Wire) -> Result<Offered> {
+        let mut known = HashMap::new();
+        let mut wanted = Vec::new();
+        for (&link, &has_slots) in links {
+            let key = Key { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
+            match self.ends.get(&key) {
+                Some(end) => drop(known.insert(link, end.clone())),
+                None => wanted.push(key),
+            }
+        }
+        let sites: Vec<Site> = wanted.iter().map(|key| self.site(key)).collect();
+        let mut offered =
+            Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.transports.len()] };
+        for (key, half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
+            self.made += 1;
+            let name = u64::from(self.rank) << 40 | self.made;
+            let reach = match self.proxy.as_ref().filter(|_| half.site.proxied) {
+                Some(proxy) => Reach::Proxy { address: proxy.address(), name },
+                None => Reach::Memory { handle: half.memory.handle(), offset: half.offset },
+            };
+            let Link { direction, peer, channel } = key.link;
+            offered.offers[peer as usize].push(Offer { direction, channel, reach });
+            offered.new.push((key, half, name));
+        }
+        Ok(offered)
+    }
+
+    fn site(&self, key: &Key) -> Site {
+        let transport = self.transport(key.link.peer);
+        let proxied = transport == Transport::Tcp;
+        let holds_slots = proxied || key.link.direction == Direction::Recv;
+        Site {
+            proxied,
+            on_host: proxied || transport == Transport::Shm,
+            has_slots: key.slots.is_some(),
+            slot_bytes: key.slots.filter(|_| holds_slots).map_or(0, |(_, bytes)| bytes),
+        }
+    }
+
+    /// Joins the new halves with those that each peer offered. The ends are remembered only by
+    /// [`Connections::keep`], once every rank has succeeded.
+    pub fn accept(&self, offered: &Offered, theirs: &[Vec<Offer>]) -> Result<HashMap<Link, Arc<End>>> {
+        let mut ends = offered.known.clone();
+        for (Key { link, .. }, half, own_name) in &offered.new {
+            let matches = |offer: &&Offer| offer.channel == link.channel && offer.direction != link.direction;
+            let offer = theirs[link.peer as usize].iter().find(matches).ok_or_else(|| {
+                let (rank, Link { direction, peer, channel }) = (self.rank, link);
+                Error::Failed(format!(
+                    "rank {rank} has a {direction} on channel {channel} that rank {peer} does not match"
+                ))
+            })?;
+            let end = match (&offer.reach, &self.proxy) {
+                (&Reach::Memory { handle, offset }, _) => {
+                    End::joined(link.direction, half.clone(), Memory::import(handle)?, offset)
+                }
+                (&Reach::Proxy { address, name }, Some(proxy)) => End::proxied(
+                    half.clone(),
+                    match link.direction {
+                        Direction::Send => {
+                            proxy.add_sender(*own_name, half.clone(), offered.wire, address)?
+                        }
+                        Direction::Recv => proxy.add_receiver(name, half.clone(), offered.wire)?,
+                    },
+                ),
+                (Reach::Proxy { .. }, None) => {
+                    return Err(Error::Failed(format!("rank {} has no proxy", self.rank)));
+                }
+            };
+            ends.insert(*link, Arc::new(end));
+        }
+        Ok(ends)
+    }
+
+    pub fn keep(&mut self, offered: &Offered, ends: &HashMap<Link, Arc<End>>) {
+        self.ends
+            .extend(offered.new.iter().filter_map(|(key, ..)| Some((*key, ends.get(&key.link)?.clone()))));
+    }
+}
