@@ -2,6 +2,7 @@
 
 mod geometry;
 pub mod names;
+mod scalar;
 pub mod size;
 
 use names::named_enum;

@@ -6,7 +6,7 @@ use super::{Buffer, Stream};
 use crate::error::Result;
 
 /// How many separate counts of differences a comparison can add to.
-pub const TALLIES: usize = 4;
+pub const TALLIES: usize = 3;
 
 /// The elements of `table`, from the `phase`-th on and round again.
 #[derive(Clone)]

@@ -9,8 +9,9 @@ use std::sync::Arc;
 
 pub use status::{AbortFlag, Status};
 
+use crate::device::cuda::CudaStream;
 use crate::device::{Device, Stream};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Trace;
 use crate::schedule::flat::Program;
 
@@ -57,6 +58,18 @@ impl Executable {
             Self::Cpu(executable) => stream.push(executable.clone()),
             // SAFETY: the caller's promise is the same.
             Self::Cuda(executable) => unsafe { executable.launch(stream.cuda()?) },
+        }
+    }
+
+    /// Launches on a stream that is capturing a graph.
+    ///
+    /// # Safety
+    /// As for [`Executable::launch`], for every replay.
+    pub unsafe fn launch_on(&self, stream: &CudaStream) -> Result<()> {
+        match self {
+            Self::Cpu(_) => Err(Error::Invalid("host work cannot be part of a CUDA graph".into())),
+            // SAFETY: the caller's promise is the same.
+            Self::Cuda(executable) => unsafe { executable.launch(stream) },
         }
     }
 

@@ -13,6 +13,7 @@
 
 pub mod algorithm;
 pub mod flat;
+mod group;
 pub mod lower;
 pub mod msccl;
 mod shape;

@@ -55,7 +55,7 @@ pub struct Support {
 }
 
 /// How one GPU reaches another's memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PeerPath {
     None,
     Pcie,

@@ -1,0 +1,315 @@
+//! The flags of `sweep`, which are also the keys of its configuration file, and what they come to.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::Args;
+use serde::Serialize;
+
+use super::values::Values;
+use crate::collective::names::fold;
+use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, size};
+use crate::comm::{Config, MAX_RANKS, Options};
+use crate::error::{Error, Result};
+use crate::export;
+use crate::schedule::msccl::MscclFile;
+use crate::settings::{self, Settings};
+use crate::sweep::{Contender, Matrix, Request};
+
+pub const EXAMPLES: &str = "Axes take comma-separated lists. Names ignore case, `_` and `-`.
+
+Examples:
+  collbench sweep --config configs/quick.toml
+  collbench sweep --collectives allreduce,allgather --sizes 1K..64M:x4 --algorithms ring,tree --channels 2,4,8
+  collbench sweep --msccl my-allreduce.xml --placements in --listen 127.0.0.1:9464";
+
+const MAX_AGGREGATE: u64 = 1024;
+
+/// Values stay text here, so that a flag and a key of the configuration file are read by the same code.
+#[derive(Args, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub struct SweepFlags {
+    /// A TOML file whose keys are these flags' names. Flags override it
+    #[arg(long, value_name = "FILE")]
+    #[serde(skip)]
+    config: Option<PathBuf>,
+
+    /// allreduce, allgather, reducescatter, broadcast, reduce, alltoall, alltoallv, gather, scatter, sendrecv, or all
+    /// [default: those of the MSCCL files, else allreduce]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    collectives: Vec<String>,
+    /// 4096, 64K, 1.5M; 1K..64M doubles; 1K..64M:x4; 1M..8M:+1M [default: 1K up to 4M on the CPU, 64M on a shared
+    /// GPU, else 1G]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    sizes: Vec<String>,
+    /// ring, tree, pat, collnet-direct, collnet-chain, direct; or auto, all, none [default: auto,ring]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    algorithms: Vec<String>,
+    /// MSCCL files, folders of them, or msccl_algos files. Each file is one more algorithm
+    #[arg(long, value_name = "PATHS", help_heading = "Axes", num_args = 1..)]
+    msccl: Vec<String>,
+    /// ll, ll128, simple; or auto [default: all three]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    protocols: Vec<String>,
+    /// 1,2,4; 1..32 doubles; or auto [default: 1..32 on separate GPUs, else 1,2,4]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    channels: Vec<String>,
+    /// Threads in a GPU block, from 96 to 640; or auto [default: NCCL_NTHREADS, else auto]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    threads: Vec<String>,
+    /// Operations timed as one group [default: 1]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    aggregate: Vec<String>,
+    /// i8, u8, i32, u32, i64, u64, f16, f32, f64, bf16, f8e4m3, f8e5m2; or all [default: f32]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    dtypes: Vec<String>,
+    /// sum, prod, min, max, avg, premulsum; or all [default: sum]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    ops: Vec<String>,
+    /// out, in [default: out, or what an MSCCL file supports]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    placements: Vec<String>,
+    /// Ranks, or all [default: 0, or an MSCCL file's root]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    roots: Vec<String>,
+    /// eager, or graph to leave out the host's cost of launching [default: eager]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    launch: Vec<String>,
+
+    /// Whose collectives to measure: native
+    #[arg(long, value_name = "ENGINE", help_heading = "Ranks")]
+    engine: Vec<String>,
+    /// cuda, cpu, or auto: CUDA if present, else the CPU with a notice [default: auto]
+    #[arg(long, value_name = "NAME", help_heading = "Ranks")]
+    backend: Option<String>,
+    /// Refuse to run without: cuda, rdma, separate-gpus
+    #[arg(long, value_name = "LIST", help_heading = "Ranks")]
+    require: Vec<String>,
+    /// Ranks in this process [default: the MSCCL files' count, else the GPUs if there are several, else 4]
+    #[arg(long, value_name = "N", help_heading = "Ranks")]
+    ranks: Option<String>,
+    /// Split the ranks into nodes that talk through proxies and loopback sockets [default: 1]
+    #[arg(long, value_name = "N", help_heading = "Ranks")]
+    virtual_nodes: Option<String>,
+
+    /// A cell's sampling budget, beyond its first 6 samples [default: 25ms]
+    #[arg(long, value_name = "TIME", help_heading = "Measuring")]
+    cell_time: Option<String>,
+    /// The longest wait without progress [default: 30s]
+    #[arg(long, value_name = "TIME", help_heading = "Measuring")]
+    timeout: Option<String>,
+    /// steps, or off [default: steps]
+    #[arg(long, value_name = "MODE", help_heading = "Measuring")]
+    trace: Option<String>,
+    /// on, or off to send everything through FIFOs [default: on]
+    #[arg(long, value_name = "on|off", help_heading = "Measuring")]
+    zero_copy: Option<String>,
+    /// Shift every buffer by this many elements [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Measuring")]
+    unalign: Option<String>,
+    /// A table of the bytes that each rank sends to each other, scaled to each size
+    #[arg(long, value_name = "FILE", help_heading = "Measuring")]
+    alltoallv_matrix: Option<String>,
+    /// Without a matrix, how far a pair's size may stray from the mean, from 0 to 1 [default: 0.5]
+    #[arg(long, value_name = "FRACTION", help_heading = "Measuring")]
+    alltoallv_skew: Option<String>,
+    /// The seed of the skew [default: 0]
+    #[arg(long, value_name = "N", help_heading = "Measuring")]
+    alltoallv_seed: Option<String>,
+    /// Run the CPU's lanes one step at a time, in an order drawn from this seed, to expose races
+    #[arg(long, value_name = "SEED", help_heading = "Measuring")]
+    shuffle: Option<String>,
+    /// Have the last rank commit a fault: flipped-byte, late-flipped-byte, dropped-contribution, overrun or stall
+    #[arg(long, value_name = "FAULT", help_heading = "Measuring")]
+    plant_fault: Option<String>,
+
+    /// The run folder [default: results/ and the date and time]
+    #[arg(long, value_name = "DIR", help_heading = "Output")]
+    out: Option<String>,
+    /// Kept with the run and its metrics. May be repeated
+    #[arg(long, value_name = "KEY=VALUE", help_heading = "Output")]
+    label: Vec<String>,
+    /// Serve Prometheus metrics here while the sweep runs
+    #[arg(long, value_name = "ADDR", help_heading = "Output")]
+    listen: Option<String>,
+    /// How long the endpoint outlives the sweep [default: 0s]
+    #[arg(long, value_name = "TIME", help_heading = "Output")]
+    linger: Option<String>,
+    /// Push the metrics to this Pushgateway
+    #[arg(long, value_name = "URL", help_heading = "Output")]
+    push: Option<String>,
+    /// Send traces to this OTLP/HTTP base URL
+    #[arg(long, value_name = "URL", help_heading = "Output")]
+    otlp: Option<String>,
+    /// List the cells, the memory and the expected time, and measure nothing
+    #[arg(long, help_heading = "Output")]
+    dry_run: bool,
+}
+
+/// Everything that `sweep` was told.
+pub struct Invocation {
+    pub request: Request,
+    pub config: Config,
+    pub out: Option<PathBuf>,
+    pub labels: BTreeMap<String, String>,
+    pub export: export::Options,
+    pub dry_run: bool,
+}
+
+impl SweepFlags {
+    pub fn read(self, settings: &Settings) -> Result<Invocation> {
+        let values = Values::new(&self, self.config.as_deref())?;
+        let request = request(&values, settings)?;
+        let defaults = Config::default();
+        let fifo_bytes =
+            |name| settings.number(name, |bytes| Config::check_fifo_bytes(bytes).map(|()| bytes));
+        let config = Config {
+            virtual_nodes: request.virtual_nodes,
+            timeout: request.timeout,
+            ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
+            ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
+            simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?.unwrap_or(defaults.simple_fifo_bytes),
+            ..defaults
+        };
+        let text = |key| values.one(key, |text| Ok(text.to_string()));
+        let linger = values.one("linger", duration)?.unwrap_or_default();
+        Ok(Invocation {
+            request,
+            config,
+            out: text("out")?.map(PathBuf::from),
+            labels: values.each("label", label)?.into_iter().collect(),
+            export: export::Options {
+                listen: text("listen")?,
+                push: text("push")?,
+                otlp: text("otlp")?,
+                linger,
+            },
+            dry_run: values.one("dry-run", switch)?.unwrap_or(false),
+        })
+    }
+}
+
+fn request(values: &Values, settings: &Settings) -> Result<Request> {
+    let defaults = Request::default();
+    let real_collectives: Vec<Collective> =
+        Collective::ALL.iter().copied().filter(|&each| each != Collective::Custom).collect();
+    let algorithms = values.list("algorithms", |text| Ok(vec![contenders(text)?]))?;
+    let mut threads =
+        values.list("threads", |text| or_auto(text, |text| counts(text, Options::check_threads)))?;
+    if threads.is_empty() {
+        threads.push(settings.number(settings::THREADS, Options::check_threads)?);
+    }
+    values.list("engine", |text| names::<crate::run::Engine>(text, crate::run::Engine::ALL))?;
+    let count = |key, least, most| values.one(key, |text| within(size::parse(text)?, least, most));
+    let timeout = values.one("timeout", |text| duration(text).and_then(not_zero))?;
+    Ok(Request {
+        collectives: values.list("collectives", |text| names(text, &real_collectives))?,
+        sizes: values.list("sizes", size::parse_range)?,
+        algorithms: (!algorithms.is_empty()).then(|| distinct_contenders(algorithms.concat())),
+        files: values.paths("msccl", MscclFile::load_all)?.concat(),
+        protocols: values.list("protocols", |text| or_auto(text, |text| names(text, Protocol::ALL)))?,
+        channels: values
+            .list("channels", |text| or_auto(text, |text| counts(text, Options::check_channels)))?,
+        threads,
+        aggregates: values.list("aggregate", |text| counts(text, |count| within(count, 1, MAX_AGGREGATE)))?,
+        dtypes: values.list("dtypes", |text| names(text, DataType::ALL))?,
+        ops: values.list("ops", |text| names(text, ReduceOp::ALL))?,
+        placements: values.list("placements", |text| names(text, Placement::ALL))?,
+        roots: values.list("roots", roots)?,
+        launches: values.list("launch", |text| Ok(vec![text.parse()?]))?,
+        backend: values
+            .one("backend", |text| or_auto(text, |text| Ok(vec![text.parse()?])))?
+            .and_then(|each| each[0]),
+        requirements: values.list("require", |text| Ok(vec![text.parse()?]))?,
+        ranks: count("ranks", 1, MAX_RANKS.into())?,
+        virtual_nodes: count("virtual-nodes", 1, MAX_RANKS.into())?.unwrap_or(defaults.virtual_nodes),
+        matrix: matrix(values)?,
+        zero_copy: values.one("zero-copy", switch)?.unwrap_or(defaults.zero_copy),
+        unalign: count("unalign", 0, 1 << 20)?.map_or(defaults.unalign, u64::from),
+        cell_time: values.one("cell-time", duration)?.unwrap_or(defaults.cell_time),
+        timeout: timeout.unwrap_or(defaults.timeout),
+        trace: values.one("trace", str::parse)?.unwrap_or(defaults.trace),
+        shuffle: values.one("shuffle", size::parse)?,
+        fault: values.one("plant-fault", str::parse)?,
+    })
+}
+
+fn matrix(values: &Values) -> Result<Matrix> {
+    let fraction = |text: &str| {
+        let fraction = text.trim().parse().ok().filter(|fraction| (0.0..=1.0).contains(fraction));
+        fraction.ok_or_else(|| Error::Invalid(format!("`{text}` is not a number from 0 to 1")))
+    };
+    let (skew, seed) = (values.one("alltoallv-skew", fraction)?, values.one("alltoallv-seed", size::parse)?);
+    match values.paths("alltoallv-matrix", Matrix::read)?.pop() {
+        Some(_) if skew.is_some() || seed.is_some() => {
+            Err(Error::Invalid("an all-to-all-v takes a matrix or a skew, not both".into()))
+        }
+        Some(matrix) => Ok(matrix),
+        None => Ok(Matrix::Skewed { skew: skew.unwrap_or(Matrix::DEFAULT_SKEW), seed: seed.unwrap_or(0) }),
+    }
+}
+
+fn names<T: Clone + std::str::FromStr<Err = Error>>(text: &str, all: &[T]) -> Result<Vec<T>> {
+    if fold(text) == "all" { Ok(all.to_vec()) } else { Ok(vec![text.parse()?]) }
+}
+
+fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Result<Vec<T>>) -> Result<Vec<Option<T>>> {
+    if fold(text) == "auto" { Ok(vec![None]) } else { Ok(parse(text)?.into_iter().map(Some).collect()) }
+}
+
+fn contenders(text: &str) -> Result<Vec<Contender>> {
+    Ok(match fold(text).as_str() {
+        "none" => Vec::new(),
+        "auto" => vec![Contender::Auto],
+        _ => names(text, Algorithm::ALL)?.into_iter().map(Contender::BuiltIn).collect(),
+    })
+}
+
+fn distinct_contenders(mut contenders: Vec<Contender>) -> Vec<Contender> {
+    let mut seen = std::collections::HashSet::new();
+    contenders.retain(|contender| seen.insert(contender.name()));
+    contenders
+}
+
+fn counts(text: &str, check: impl Fn(u64) -> Result<u32>) -> Result<Vec<u32>> {
+    size::parse_range(text)?.into_iter().map(check).collect()
+}
+
+fn roots(text: &str) -> Result<Vec<Option<u32>>> {
+    if fold(text) == "all" || text.trim() == "-1" {
+        return Ok(vec![None]);
+    }
+    Ok(vec![Some(within(size::parse(text)?, 0, MAX_RANKS.into())?)])
+}
+
+fn within(value: u64, least: u64, most: u64) -> Result<u32> {
+    let inside = (least..=most).contains(&value).then_some(value as u32);
+    inside.ok_or_else(|| Error::Invalid(format!("{value} is outside the limits of {least} to {most}")))
+}
+
+fn duration(text: &str) -> Result<Duration> {
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    let time = humantime::parse_duration(text.trim()).ok().filter(|&time| time <= YEAR);
+    time.ok_or_else(|| {
+        Error::Invalid(format!("`{text}` is not a time of up to a year, such as 50ms, 30s or 2m"))
+    })
+}
+
+fn not_zero(time: Duration) -> Result<Duration> {
+    Some(time).filter(|time| !time.is_zero()).ok_or_else(|| Error::Invalid("it must be longer than 0".into()))
+}
+
+fn switch(text: &str) -> Result<bool> {
+    crate::collective::names::find(
+        "value",
+        text,
+        &[(true, &["on", "true", "yes", "1"]), (false, &["off", "false", "no", "0"])],
+    )
+}
+
+fn label(text: &str) -> Result<(String, String)> {
+    let pair = text.split_once('=').filter(|(key, _)| !key.trim().is_empty());
+    pair.map(|(key, value)| (key.trim().into(), value.into()))
+        .ok_or_else(|| Error::Invalid(format!("`{text}` is not KEY=VALUE")))
+}

@@ -1,0 +1,71 @@
+//! The command line: flags, progress, tables and exit codes.
+
+mod flags;
+mod summary;
+mod sweep;
+mod values;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+use crate::error::{Error, Result};
+
+/// Finds the fastest algorithm, protocol and channel count for each collective and size, and shows why.
+#[derive(Parser)]
+#[command(name = "collbench", version)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// Print the result as one JSON document
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Measure cells and write a run folder
+    #[command(after_help = flags::EXAMPLES)]
+    Sweep(Box<flags::SweepFlags>),
+}
+
+/// What a command that ran found.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Verdict {
+    Sound,
+    /// A wrong, failed or timed-out cell, or an invalid file.
+    Fault,
+}
+
+/// Runs the `collbench` command. It is public only for the binary's sake.
+pub fn main() -> ExitCode {
+    let Arguments { command, json } = Arguments::parse();
+    let outcome = match command {
+        Command::Sweep(flags) => sweep::run(*flags, json),
+    };
+    ExitCode::from(match outcome {
+        Ok(Verdict::Sound) => 0,
+        Ok(Verdict::Fault) => 1,
+        Err(error) => {
+            tell(format_args!("error: {error}"));
+            if matches!(error, Error::Invalid(_) | Error::Unsupported(_)) { 2 } else { 1 }
+        }
+    })
+}
+
+/// Writes a message to standard error.
+fn tell(message: impl std::fmt::Display) {
+    // With standard error gone, there is nobody to tell.
+    let _ = writeln!(std::io::stderr(), "{message}");
+}
+
+/// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
+fn print(result: impl std::fmt::Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{result}") {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::failed("standard output", error))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,235 @@
+//! What `sweep` prints: the best choice for each size, or the plan of a dry run.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::Verdict;
+use crate::collective::{Backend, Placement, size};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::run::{Cell, Row, Status, Timing};
+use crate::sweep::Plan;
+
+pub struct Summary {
+    /// What the figures were measured on, and so what they can say.
+    setting: String,
+    shared_gpu: bool,
+    virtual_nodes: bool,
+    counts: BTreeMap<Status, u64>,
+    winners: Vec<Winner>,
+    first_skip: Option<String>,
+}
+
+/// The fastest cell of a group of rivals.
+struct Winner {
+    row: Row,
+    timing: Timing,
+    /// How many other settings have an interval that overlaps its own.
+    ties: usize,
+    /// The time of the engine's own choice.
+    auto_us: Option<f64>,
+}
+
+impl Summary {
+    pub fn new(plan: &Plan, devices: &[Device]) -> Self {
+        let nodes = plan.request.virtual_nodes;
+        let mut setting = match (plan.backend, plan.shared_gpu) {
+            (Backend::Cpu, _) => format!("{} ranks on the CPU", plan.ranks),
+            (_, true) => format!(
+                "{} ranks sharing {}, so no link between GPUs is measured",
+                plan.ranks,
+                devices[0].name()
+            ),
+            (_, false) => format!("{} ranks on {}", plan.ranks, devices[0].name()),
+        };
+        if nodes > 1 {
+            setting += &format!("; {nodes} virtual nodes joined by loopback TCP");
+        }
+        Self {
+            setting,
+            shared_gpu: plan.shared_gpu,
+            virtual_nodes: nodes > 1,
+            counts: BTreeMap::new(),
+            winners: Vec::new(),
+            first_skip: None,
+        }
+    }
+
+    pub fn add(&mut self, rivals: Vec<Row>) {
+        for row in &rivals {
+            *self.counts.entry(row.status).or_default() += 1;
+            if row.status == Status::Skipped {
+                self.first_skip.get_or_insert_with(|| row.note.clone());
+            }
+        }
+        let timed = || rivals.iter().filter_map(|row| Some((row, row.timing?)));
+        let Some((best, timing)) = timed().min_by(|(_, a), (_, b)| a.median_us.total_cmp(&b.median_us))
+        else {
+            return;
+        };
+        let mut tied: Vec<_> = timed()
+            .filter(|(row, other)| row.used != best.used && other.low_us <= timing.high_us)
+            .map(|(row, _)| format!("{:?}", row.used))
+            .collect();
+        tied.sort();
+        tied.dedup();
+        let is_auto = |cell: &Cell| cell.algorithm == "auto" && cell.channels.is_none();
+        let auto_us = timed().find(|(row, _)| is_auto(&row.cell)).map(|(_, timing)| timing.median_us);
+        self.winners.push(Winner { row: best.clone(), timing, ties: tied.len(), auto_us });
+    }
+
+    pub fn cells(&self) -> u64 {
+        self.counts.values().sum()
+    }
+
+    pub fn verdict(&self) -> Result<Verdict> {
+        match self.counts.keys().filter(|&&status| status != Status::Skipped).max() {
+            None => Err(Error::Unsupported(format!(
+                "no cell could run: {}",
+                self.first_skip.as_deref().unwrap_or_default()
+            ))),
+            Some(Status::Ok) => Ok(Verdict::Sound),
+            Some(_) => Ok(Verdict::Fault),
+        }
+    }
+
+    pub fn table(&self, out: &Path) -> String {
+        let mut text = format!("Native engine, {}.\n", self.setting);
+        let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
+        for winner in &self.winners {
+            let title = workload(&winner.row.cell);
+            match sections.iter_mut().rfind(|(other, _)| *other == title) {
+                Some((_, winners)) => winners.push(winner),
+                None => sections.push((title, vec![winner])),
+            }
+        }
+        for (title, winners) in sections {
+            let header = [
+                "size",
+                "algorithm",
+                "protocol",
+                "channels",
+                "time (us)",
+                "busbw (GB/s)",
+                "gain on auto",
+                "ties",
+            ]
+            .map(String::from);
+            let lines: Vec<[String; 8]> =
+                [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
+            let _ = write!(text, "\n{title}\n{}", columns(&lines));
+        }
+        let counts: Vec<String> =
+            self.counts.iter().map(|(status, count)| format!("{count} {status}")).collect();
+        text + &format!(
+            "\n{} cells: {}. The rows are in {}.",
+            self.cells(),
+            counts.join(", "),
+            out.join("results.csv").display()
+        )
+    }
+
+    pub fn json(&self, out: &Path) -> String {
+        let best = self.winners.iter().map(|Winner { row, timing, ties, auto_us }| {
+            let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
+            let used = row.used.as_ref();
+            json!({
+                "cell": number, "collective": collective, "dtype": dtype, "op": op, "root": root, "placement": placement,
+                "aggregate": aggregate, "launch": launch, "bytes": bytes,
+                "algorithm": used.map(|used| &used.algorithm), "protocol": used.map(|used| used.protocol),
+                "channels": used.map(|used| used.channels), "time_us": timing.median_us,
+                "busbw_gb_s": row.bus_bandwidth().map(|rate| rate / 1e9), "auto_time_us": auto_us, "ties": ties,
+            })
+        });
+        let counts: BTreeMap<&str, u64> = Status::ALL
+            .iter()
+            .map(|status| (status.name(), self.counts.get(status).copied().unwrap_or(0)))
+            .collect();
+        let (out, best) = (out.to_string_lossy(), Vec::from_iter(best));
+        format!(
+            "{:#}",
+            json!({ "out": out, "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": counts, "best": best })
+        )
+    }
+}
+
+impl Winner {
+    fn fields(&self) -> [String; 8] {
+        let used = self.row.used.as_ref();
+        [
+            size::format(self.row.cell.bytes),
+            used.map(|used| used.algorithm.clone()).unwrap_or_default(),
+            used.map(|used| used.protocol.to_string()).unwrap_or_default(),
+            used.map(|used| used.channels.to_string()).unwrap_or_default(),
+            format!("{:.2}", self.timing.median_us),
+            format!("{:.2}", self.row.bus_bandwidth().unwrap_or_default() / 1e9),
+            self.auto_us.map_or("-".into(), |auto_us| format!("{:.2}x", auto_us / self.timing.median_us)),
+            self.ties.to_string(),
+        ]
+    }
+}
+
+pub fn dry_run(plan: &Plan, as_json: bool) -> String {
+    let seconds =
+        plan.groups.iter().map(|group| plan.expected_time(group)).sum::<Duration>().as_secs_f64().ceil();
+    let memory = plan.memory_per_rank();
+    if as_json {
+        let cells = Vec::from_iter(plan.cells().map(|planned| json!({ "cell": planned.cell.number, "what": describe(&planned.cell), "skipped": planned.skip })));
+        return format!(
+            "{:#}",
+            json!({ "cells": cells, "buffer_bytes_per_rank": memory, "expected_seconds": seconds })
+        );
+    }
+    let mut text = String::new();
+    for planned in plan.cells() {
+        let skip = planned.skip.as_ref().map_or(String::new(), |reason| format!("  (skipped: {reason})"));
+        let _ = writeln!(text, "{:>6}  {}{skip}", planned.cell.number, describe(&planned.cell));
+    }
+    let memory = size::format(memory.next_multiple_of(1 << 20));
+    text + &format!(
+        "{} cells on {} ranks, {memory} of buffers for each rank, roughly {seconds} s.",
+        plan.cells().count(),
+        plan.ranks
+    )
+}
+
+/// A cell in a line.
+pub fn describe(cell: &Cell) -> String {
+    let protocol = cell.protocol.map_or("auto", |protocol| protocol.name());
+    let channels = cell.channels.map_or("auto".into(), |channels| channels.to_string());
+    let threads = cell.threads.map_or(String::new(), |threads| format!(", {threads} threads"));
+    format!(
+        "{}, {}, {} {protocol}, {channels} channels{threads}",
+        workload(cell),
+        size::format(cell.bytes),
+        cell.algorithm
+    )
+}
+
+/// What a cell has in common with its rivals at every size.
+fn workload(cell: &Cell) -> String {
+    let mut text = format!("{} {}", cell.collective, cell.dtype);
+    text.extend(cell.op.map(|op| format!(" {op}")));
+    text.extend(cell.root.map(|root| format!(", root {root}")));
+    text += if cell.placement == Placement::In { ", in place" } else { ", out of place" };
+    text.extend((cell.aggregate > 1).then(|| format!(", groups of {}", cell.aggregate)));
+    text + &format!(", {}", cell.launch)
+}
+
+fn columns<const N: usize>(lines: &[[String; N]]) -> String {
+    let widths: [usize; N] = std::array::from_fn(|column| {
+        lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
+    });
+    let line = |line: &[String; N]| {
+        line.iter()
+            .zip(widths)
+            .map(|(field, width)| format!("  {field:>width$}"))
+            .chain(["\n".into()])
+            .collect::<String>()
+    };
+    lines.iter().map(line).collect()
+}

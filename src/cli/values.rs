@@ -1,0 +1,134 @@
+//! The text given for each key, from a flag or else from the configuration file, and where it was given.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+use toml::{Spanned, Value};
+
+use crate::collective::names::{fold, nearest};
+use crate::error::{Error, Result};
+use crate::settings::read_text;
+
+pub struct Values(BTreeMap<String, Given>);
+
+#[derive(Default)]
+struct Given {
+    texts: Vec<String>,
+    /// The flag, or the file, line and key.
+    place: String,
+    /// What relative paths start from.
+    folder: PathBuf,
+}
+
+impl Values {
+    /// `flags` serialises to a table of every key, whose values are empty where no flag was given.
+    pub fn new(flags: &impl Serialize, config: Option<&Path>) -> Result<Self> {
+        let flags = serde_json::to_value(flags).map_err(|cause| Error::failed("reading the flags", cause))?;
+        let mut values = Self(BTreeMap::new());
+        for (key, value) in flags.as_object().into_iter().flatten() {
+            let texts = match value {
+                serde_json::Value::Bool(true) => vec!["on".into()],
+                serde_json::Value::Array(texts) => {
+                    texts.iter().filter_map(|text| text.as_str()).map(String::from).collect()
+                }
+                value => value.as_str().map(String::from).into_iter().collect(),
+            };
+            values.0.insert(key.clone(), Given { texts, place: format!("--{key}"), ..Given::default() });
+        }
+        config.map(|path| values.add_config(path)).transpose()?;
+        Ok(values)
+    }
+
+    fn add_config(&mut self, path: &Path) -> Result<()> {
+        let text = read_text(path)?;
+        let place = |offset: usize| {
+            format!(
+                "{}:{}",
+                path.display(),
+                text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
+            )
+        };
+        let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
+            Error::invalid(place(error.span().map_or(0, |span| span.start)), error.message())
+        })?;
+        let mut seen = Vec::new();
+        for (written, value) in table {
+            let (line, written) = (place(written.span().start), written.get_ref());
+            let hint = nearest(written, self.0.keys().map(String::as_str))
+                .map_or(String::new(), |key| format!(" Did you mean `{key}`?"));
+            let known = self.0.iter_mut().find(|(key, _)| fold(key) == fold(written));
+            let (key, given) =
+                known.ok_or_else(|| Error::invalid(&line, format!("unknown key `{written}`.{hint}")))?;
+            if seen.contains(key) {
+                return Err(Error::invalid(line, format!("`{key}` is given twice")));
+            }
+            seen.push(key.clone());
+            let place = format!("{line}: {written}");
+            let texts = texts(&value).filter(|texts| !texts.is_empty());
+            let texts = texts.ok_or_else(|| {
+                Error::invalid(&place, "it must be a text, a number, or a list of one or more")
+            })?;
+            if given.texts.is_empty() {
+                *given = Given { texts, place, folder: path.parent().unwrap_or(path).into() };
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads each text of a key whole.
+    pub fn each<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Vec<T>> {
+        let given = &self.0[key];
+        given
+            .texts
+            .iter()
+            .map(|text| parse(text).map_err(|cause| Error::invalid(&given.place, cause)))
+            .collect()
+    }
+
+    pub fn one<T>(&self, key: &str, parse: impl Fn(&str) -> Result<T>) -> Result<Option<T>> {
+        let mut values = self.each(key, parse)?;
+        if values.len() > 1 {
+            return Err(Error::invalid(&self.0[key].place, "it takes one value"));
+        }
+        Ok(values.pop())
+    }
+
+    /// Reads a comma-separated list, each item of which may stand for several values.
+    pub fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<Vec<T>>) -> Result<Vec<T>> {
+        let items = |text: &str| {
+            let items: Vec<&str> = text.split(',').filter(|item| !item.trim().is_empty()).collect();
+            if items.is_empty() {
+                return Err(Error::Invalid("the list is empty".into()));
+            }
+            items.into_iter().map(&parse).collect::<Result<Vec<_>>>()
+        };
+        Ok(self.each(key, items)?.into_iter().flatten().flatten().collect())
+    }
+
+    /// Opens a list of paths. Those in a configuration file are relative to it.
+    pub fn paths<T>(&self, key: &str, open: impl Fn(&Path) -> Result<T>) -> Result<Vec<T>> {
+        let given = &self.0[key];
+        let paths = given.texts.iter().flat_map(|text| match given.folder.join(text) {
+            whole if whole.exists() => vec![whole],
+            _ => text.split(',').map(|item| given.folder.join(item.trim())).collect(),
+        });
+        paths.map(|path| open(&path)).collect()
+    }
+}
+
+/// A value as flags would give it. A table is `KEY=VALUE` pairs.
+fn texts(value: &Value) -> Option<Vec<String>> {
+    let scalar = |value: &Value| match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Array(_) | Value::Table(_) => None,
+        other => Some(other.to_string()),
+    };
+    match value {
+        Value::Array(values) => values.iter().map(scalar).collect(),
+        Value::Table(pairs) => {
+            pairs.iter().map(|(key, value)| Some(format!("{key}={}", scalar(value)?))).collect()
+        }
+        value => Some(vec![scalar(value)?]),
+    }
+}

@@ -1,0 +1,213 @@
+//! The library's public face: communicators, calls, and operations prepared for launching.
+
+mod call;
+mod endpoint;
+mod options;
+mod plan;
+mod prepared;
+mod request;
+mod runtime;
+mod select;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use call::Call;
+use endpoint::Endpoint;
+pub use options::{Choice, Config, MAX_CHANNELS, MAX_RANKS, Options};
+use plan::Plan;
+pub use prepared::{Graph, Prepared, Used};
+use request::Request;
+use runtime::{Runtime, Switch};
+
+use crate::collective::{Protocol, Transport};
+use crate::device::{Device, Stream};
+use crate::error::{Error, Result};
+use crate::executor::{AbortFlag, Setup};
+use crate::job::Job;
+use crate::topology::{Links, Wiring};
+use crate::transport::{Offer, Proxy};
+
+/// A rank waits at least this long for the others to make the same call, since they may be compiling.
+const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// [`Communicator::run`] waits for its stream once this many operations have piled up there.
+const MAX_UNFINISHED_RUNS: usize = 4096;
+
+/// One rank's end of a set of ranks that run collectives together.
+///
+/// Every rank must call [`Communicator::prepare`] or [`Communicator::run`] in the same order, each from its own
+/// thread, and launch in the same order. A rank with no part in a group of sends and receives passes no calls.
+pub struct Communicator {
+    job: Job,
+    config: Config,
+    wiring: Arc<Wiring>,
+    links: Arc<Links>,
+    runtime: Arc<Runtime>,
+    /// This rank's, and on rank 0 of several nodes also the CollNet switch's.
+    endpoints: Vec<Endpoint>,
+}
+
+/// The offers of one endpoint to another: from, to, and the offers.
+type Mail = Vec<(u32, u32, Vec<Offer>)>;
+
+impl Communicator {
+    /// Creates all ranks in this process, rank `r` on `devices[r]`. Ranks may share a device.
+    ///
+    /// More than 7 ranks on one GPU need `CUDA_DEVICE_MAX_CONNECTIONS=32` in the environment.
+    pub fn local(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
+        let ranks = devices.len().min(u32::MAX as usize) as u32;
+        config.check(ranks)?;
+        let wiring = Arc::new(Wiring::even(ranks, config.virtual_nodes));
+        let links = Arc::new(Links::find(devices, &wiring)?);
+        let abort = AbortFlag::new(&devices[0])?;
+        let start_proxy = |_| {
+            let abort = abort.clone();
+            Proxy::start(move || _ = abort.raise()).map(Arc::new)
+        };
+        // One for each node, and one for the switch.
+        let proxies = if config.virtual_nodes > 1 { config.virtual_nodes + 1 } else { 0 };
+        let proxies: Arc<[Arc<Proxy>]> = (0..proxies).map(start_proxy).collect::<Result<_>>()?;
+
+        let join = |(job, device): (Job, &Device)| {
+            let rank = job.rank();
+            let proxy = proxies.get(wiring.node_of(rank) as usize).cloned();
+            let mut endpoints = vec![Endpoint::new(rank, device, &links, proxy.clone(), &abort)?];
+            let mut switch = None;
+            if let Some(proxy) = proxies.last().filter(|_| rank == 0) {
+                let host = Device::cpu();
+                endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort)?);
+                switch = Some(Switch::new(host, proxy.clone()));
+            }
+            let runtime = Runtime::new(&endpoints[0], config.timeout, proxy, proxies.clone(), switch);
+            Ok(Self {
+                job,
+                config: config.clone(),
+                wiring: wiring.clone(),
+                links: links.clone(),
+                runtime,
+                endpoints,
+            })
+        };
+        Job::local(ranks, config.timeout.max(MIN_CALL_TIMEOUT)).into_iter().zip(devices).map(join).collect()
+    }
+
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> u32 {
+        self.job.rank()
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> u32 {
+        self.job.ranks()
+    }
+
+    /// Where this rank's buffers and streams must be.
+    pub fn device(&self) -> &Device {
+        &self.endpoints[0].device
+    }
+
+    /// Ends everything under way on all ranks with an error. The communicator cannot be used again.
+    /// Returns false if that had already happened.
+    pub fn abort(&self) -> bool {
+        self.endpoints[0].status.abort.raise()
+    }
+
+    /// Prepares `calls` with the library's own choices, and launches them once.
+    pub fn run(&mut self, calls: &[Call], stream: &mut Stream) -> Result<()> {
+        let usable = if stream.kept() > MAX_UNFINISHED_RUNS { stream.synchronize() } else { Ok(()) };
+        // Agreed first, so that no rank launches an operation that another will not.
+        self.job.all_ok(usable.and_then(|()| self.runtime.claim(stream)))?;
+        self.prepare(calls, &Options::default())?.launch(stream)
+    }
+
+    /// Checks, connects, compiles and allocates for a group of calls, which then launch as one.
+    ///
+    /// The calls of a group may run in any order, so none may write what another uses. If any rank's
+    /// arguments are wrong, every rank gets that error, nothing is queued and the communicator stays usable.
+    pub fn prepare(&mut self, calls: &[Call], options: &Options) -> Result<Prepared> {
+        // Once this round ends, every rank has made its earlier launches. So no kernel can be left spinning
+        // for one while allocating or loading a module waits for that kernel.
+        let request = self.runtime.check_alive().and_then(|()| Request::new(calls, options, self));
+        let requests = self.job.agree(request)?;
+
+        let offered = Plan::new(&requests, options, self).and_then(|plan| {
+            let endpoints = self.endpoints.iter_mut().zip(&plan.parts);
+            let offered = endpoints
+                .map(|(endpoint, part)| endpoint.offer(part, plan.wire))
+                .collect::<Result<Vec<_>>>()?;
+            Ok((plan, offered))
+        });
+        let ranks = self.ranks();
+        let mail_for = |rank: u32| -> Result<Mail> {
+            let (_, offered) = offered.as_ref().map_err(Error::clone)?;
+            let letters = offered.iter().zip(&self.endpoints).flat_map(|(offered, from)| {
+                [rank, ranks]
+                    .into_iter()
+                    .filter(|to| to % ranks == rank)
+                    .map(|to| (from.rank, to, offered.offers[to as usize].clone()))
+            });
+            Ok(letters.collect())
+        };
+        let mail = self.job.all_to_all(&(0..ranks).map(mail_for).collect::<Vec<_>>())?;
+        let mail = mail.into_iter().collect::<Result<Vec<Mail>>>()?.concat();
+        let (plan, offered) = offered?;
+
+        let setup = Setup {
+            traced: options.traced,
+            threads: options.threads,
+            sharing_ranks: self.links.sharing(self.rank()),
+        };
+        let load = |((endpoint, part), offered): ((&mut Endpoint, _), _)| {
+            let mut theirs = vec![Vec::new(); ranks as usize + 1];
+            for (from, _, offers) in mail.iter().filter(|(_, to, _)| *to == endpoint.rank) {
+                theirs[*from as usize].clone_from(offers);
+            }
+            let traced = setup.traced && endpoint.rank < ranks;
+            endpoint.load(part, plan.wire, offered, &theirs, Setup { traced, ..setup })
+        };
+        let loaded =
+            self.endpoints.iter_mut().zip(&plan.parts).zip(&offered).map(load).collect::<Result<Vec<_>>>();
+        let summary = loaded.as_ref().map_err(Error::clone).map(|loaded| {
+            (
+                plan.parts[0].schedule.channels,
+                loaded[0].executable.threads(),
+                loaded[0].transport,
+                self.endpoints[0].connections.bytes(),
+            )
+        });
+        let summaries = self.job.agree(summary)?;
+        let loaded = loaded?;
+
+        let over_budget = summaries.iter().any(|summary| summary.3 > self.config.fifo_budget_bytes);
+        for ((endpoint, offered), loaded) in self.endpoints.iter_mut().zip(&offered).zip(&loaded) {
+            if over_budget {
+                endpoint.connections.forget();
+            }
+            endpoint.connections.keep(offered, &loaded.ends);
+        }
+        let used = Used {
+            algorithm: plan.algorithm,
+            protocol: plan.wire.protocol,
+            channels: summaries.iter().map(|summary| summary.0).max().unwrap_or(0),
+            threads: summaries.iter().filter_map(|summary| summary.1).max(),
+            transport: summaries.iter().map(|summary| summary.2).max().unwrap_or(Transport::None),
+            note: plan.parts[0].schedule.note.clone(),
+        };
+        Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, used))
+    }
+
+    /// The kinds of link that this rank has to the others.
+    pub(crate) fn transports(&self) -> impl Iterator<Item = Transport> {
+        (0..self.ranks())
+            .filter(|&peer| peer != self.rank())
+            .map(|peer| self.links.between(self.rank(), peer).transport)
+    }
+
+    /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well
+    /// inside the budget.
+    fn slot_bytes(&self, protocol: Protocol, connections: u64) -> u64 {
+        const MIN_SHRUNK_BYTES: u64 = 4096;
+        let affordable = self.config.fifo_budget_bytes / 4 / connections.max(1) / crate::schedule::FIFO_SLOTS;
+        self.config.slot_bytes(protocol).min(1 << affordable.max(MIN_SHRUNK_BYTES).ilog2())
+    }
+}

@@ -1,0 +1,156 @@
+//! What can be set for a communicator, and for one operation.
+
+use std::time::Duration;
+
+use crate::collective::{Algorithm, Protocol};
+use crate::error::{Error, Result};
+use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
+use crate::schedule::FIFO_SLOTS;
+use crate::schedule::msccl::MscclFile;
+
+pub const MAX_CHANNELS: u32 = 64;
+pub const MAX_RANKS: u32 = 1024;
+/// A slot is a whole number of these, so that frames and cache lines never straddle two.
+const SLOT_GRAIN_BYTES: u64 = 256;
+
+/// The settings of a communicator. Start from `Config::default()`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Splits the ranks into this many nodes, whose links go through proxies and loopback sockets.
+    pub virtual_nodes: u32,
+    /// The longest that an operation may go without progress.
+    pub timeout: Duration,
+    /// The size of an LL connection's FIFO, which has 8 slots.
+    pub ll_fifo_bytes: u64,
+    /// The same for LL128.
+    pub ll128_fifo_bytes: u64,
+    /// The same for Simple.
+    pub simple_fifo_bytes: u64,
+    /// The FIFO memory that a rank keeps for reuse. Operations with many connections get smaller slots.
+    pub fifo_budget_bytes: u64,
+    /// LL's flags come round after 2^this messages. Tests lower it from 31, to no less than 4.
+    pub ll_flag_bits: u32,
+}
+
+/// How to run one operation. What is left at its default is the library's choice.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// Which schedule to run.
+    pub algorithm: Choice,
+    /// The protocol of all messages.
+    pub protocol: Option<Protocol>,
+    /// The most channels to use, up to 64. Small operations use fewer.
+    pub channels: Option<u32>,
+    /// The threads of a GPU block: a multiple of 32 from 96 to 640.
+    pub threads: Option<u32>,
+    /// Whether ranks may read and write each other's buffers. They may by default.
+    pub zero_copy: bool,
+    /// Whether to time every step, for [`Prepared::trace`](super::Prepared::trace).
+    pub traced: bool,
+}
+
+/// Where an operation's schedule comes from.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Choice {
+    /// The first of these files that MSCCL would select for the call, or else a built-in algorithm.
+    Auto(Vec<MscclFile>),
+    /// This algorithm.
+    BuiltIn(Algorithm),
+    /// This file, whatever sizes and protocol it declares.
+    Msccl(MscclFile),
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            virtual_nodes: 1,
+            timeout: Duration::from_secs(30),
+            ll_fifo_bytes: 512 << 10,
+            ll128_fifo_bytes: 1 << 20,
+            simple_fifo_bytes: 1 << 20,
+            fifo_budget_bytes: 1 << 30,
+            ll_flag_bits: 31,
+        }
+    }
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            algorithm: Choice::Auto(Vec::new()),
+            protocol: None,
+            channels: None,
+            threads: None,
+            zero_copy: true,
+            traced: false,
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn check(&self, ranks: u32) -> Result<()> {
+        within("ranks", ranks.into(), 1, MAX_RANKS.into())?;
+        within("virtual nodes", self.virtual_nodes.into(), 1, ranks.into())?;
+        within("LL flag bits", self.ll_flag_bits.into(), 4, 31)?;
+        [self.ll_fifo_bytes, self.ll128_fifo_bytes, self.simple_fifo_bytes]
+            .into_iter()
+            .try_for_each(Self::check_fifo_bytes)
+    }
+
+    pub(crate) fn check_fifo_bytes(bytes: u64) -> Result<()> {
+        within("bytes in a FIFO", bytes, FIFO_SLOTS * SLOT_GRAIN_BYTES, 1 << 30)
+    }
+
+    pub(super) fn slot_bytes(&self, protocol: Protocol) -> u64 {
+        let fifo_bytes = match protocol {
+            Protocol::Ll => self.ll_fifo_bytes,
+            Protocol::Ll128 => self.ll128_fifo_bytes,
+            Protocol::Simple => self.simple_fifo_bytes,
+        };
+        fifo_bytes / FIFO_SLOTS / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES
+    }
+}
+
+impl Options {
+    pub(super) fn check(&self) -> Result<()> {
+        self.channels.map(|channels| Self::check_channels(channels.into())).transpose()?;
+        self.threads.map(|threads| Self::check_threads(threads.into())).transpose().map(drop)
+    }
+
+    pub(crate) fn check_channels(channels: u64) -> Result<u32> {
+        within("channels", channels, 1, MAX_CHANNELS.into()).map(|()| channels as u32)
+    }
+
+    pub(crate) fn check_threads(threads: u64) -> Result<u32> {
+        within("threads", threads, MIN_THREADS.into(), MAX_THREADS.into())?;
+        if !threads.is_multiple_of(32) {
+            return Err(Error::Invalid(format!("{threads} threads are not whole warps of 32")));
+        }
+        Ok(threads as u32)
+    }
+
+    /// Everything on which the ranks must agree, as a message would show it.
+    pub(super) fn describe(&self) -> String {
+        let algorithm = match &self.algorithm {
+            Choice::Auto(files) => {
+                files.iter().fold("auto".into(), |text, file| format!("{text} or msccl:{}", file.name()))
+            }
+            Choice::BuiltIn(algorithm) => algorithm.to_string(),
+            Choice::Msccl(file) => format!("msccl:{}", file.name()),
+        };
+        let Self { protocol, channels, threads, zero_copy, traced, .. } = self;
+        format!(
+            "{algorithm}, protocol {protocol:?}, channels {channels:?}, threads {threads:?}, zero copy {zero_copy}, traced {traced}"
+        )
+    }
+}
+
+fn within(what: &str, value: u64, least: u64, most: u64) -> Result<()> {
+    if !(least..=most).contains(&value) {
+        return Err(Error::Invalid(format!("{value} {what} are outside the limits of {least} to {most}")));
+    }
+    Ok(())
+}

@@ -1,0 +1,363 @@
+//! From every rank's request to this rank's schedule: matching, selection, and sharing out the channels.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::call::{Pairing, Signature};
+use super::request::{Checked, Request, Span};
+use super::{Choice, Communicator, Options, select};
+use crate::collective::{Algorithm, Collective, Placement, Protocol, ReduceOp};
+use crate::device::Memory;
+use crate::error::{Error, Result};
+use crate::schedule::algorithm::{Builder, Transfer, Transfers};
+use crate::schedule::flat::{Reduction, Wire};
+use crate::schedule::lower::CallAddresses;
+use crate::schedule::msccl::MscclFile;
+use crate::schedule::{Schedule, Shape};
+
+pub struct Plan {
+    /// The name of what runs.
+    pub algorithm: String,
+    pub wire: Wire,
+    /// This rank's, and then the switch's if this rank runs one.
+    pub parts: Vec<Part>,
+    /// The users' memory that the parts address, this rank's and its peers'.
+    pub buffers: Vec<Arc<Memory>>,
+}
+
+pub struct Part {
+    pub schedule: Schedule,
+    pub calls: Vec<CallAddresses>,
+}
+
+/// One of this rank's calls, with its counterpart on each rank that has one.
+struct Matched<'a> {
+    index: usize,
+    own: &'a Checked,
+    by_rank: Vec<Option<&'a Checked>>,
+}
+
+/// Calls that have the same lanes, and so can follow each other on a channel. Point-to-point calls are all
+/// of the kind `(Direct, SendRecv)`.
+type Kind = (Algorithm, Collective);
+
+impl Plan {
+    pub fn new(requests: &[Request], options: &Options, communicator: &Communicator) -> Result<Self> {
+        let (rank, ranks, nodes) =
+            (communicator.rank(), communicator.ranks(), communicator.config.virtual_nodes);
+        let calls = match_calls(requests, rank)?;
+        let every_call = || requests.iter().flat_map(|request| &request.calls);
+        let most_bytes = every_call().map(Checked::bytes).max().unwrap_or(0);
+        let file = choose_file(&options.algorithm, &calls, ranks, every_call().count());
+
+        // Even a rank without sends must know of the others', since those take channels.
+        let kind_of = |call: &Checked| -> Kind {
+            let collective = call.signature.collective;
+            let bytes = call.signature.block_bytes() * collective.most_blocks(ranks);
+            let algorithm = match options.algorithm {
+                Choice::BuiltIn(algorithm) => algorithm,
+                _ => select::algorithm(collective, bytes, ranks, nodes),
+            };
+            (algorithm, collective)
+        };
+        let mut kinds: BTreeMap<Kind, Vec<&Matched>> = BTreeMap::new();
+        let pooled = |(algorithm, collective): Kind| {
+            (algorithm, if collective.is_point_to_point() { Collective::SendRecv } else { collective })
+        };
+        for (algorithm, collective) in every_call().filter(|_| file.is_none()).map(kind_of) {
+            algorithm
+                .refusal(collective, options.protocol, nodes)
+                .map_or(Ok(()), |reason| Err(Error::Unsupported(reason)))?;
+            kinds.entry(pooled((algorithm, collective))).or_default();
+        }
+        for call in &calls {
+            kinds.entry(pooled(kind_of(call.own))).and_modify(|members| members.push(call));
+        }
+
+        let uses_switch = kinds.keys().any(|(algorithm, _)| algorithm.uses_switch());
+        let protocol = options.protocol.or(file.map(MscclFile::protocol));
+        let protocol = protocol
+            .unwrap_or_else(|| select::protocol(communicator.device().backend(), most_bytes, uses_switch));
+        if let Some(hazard) = communicator.links.ll128_hazard().filter(|_| protocol == Protocol::Ll128) {
+            return Err(Error::Unsupported(hazard));
+        }
+        let channels = options
+            .channels
+            .or(file.map(MscclFile::channels))
+            .unwrap_or_else(|| select::channels(communicator.links.blocks()));
+        let connections = match file {
+            Some(file) => file.connections() * (channels / file.channels()).max(1),
+            None => kinds.keys().map(|(algorithm, _)| algorithm.fan_in(ranks)).max().unwrap_or(1) * channels,
+        };
+        let slot_bytes = communicator.slot_bytes(protocol, connections.into());
+        let wire = Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.ll_flag_bits) - 1 };
+
+        let zero_copy = options.zero_copy
+            && file.is_none()
+            && protocol == Protocol::Simple
+            && communicator.links.allows_zero_copy();
+        let scheduler = Scheduler { communicator, wire, channels, zero_copy };
+        let mut buffers = Vec::new();
+        let addresses =
+            calls.iter().map(|call| scheduler.addresses(call, &mut buffers)).collect::<Result<Vec<_>>>()?;
+        let schedule = match file {
+            Some(file) => scheduler.of_file(file, &calls)?,
+            None => scheduler.of_kinds(&kinds, rank)?,
+        };
+        let mut parts = Vec::new();
+        if uses_switch && rank == 0 {
+            parts.push(Part { schedule: scheduler.of_kinds(&kinds, ranks)?, calls: addresses.clone() });
+        }
+        parts.insert(0, Part { schedule, calls: addresses });
+
+        let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
+        names.dedup();
+        Ok(Self {
+            algorithm: file.map_or(names.join("+"), |file| format!("msccl:{}", file.name())),
+            wire,
+            parts,
+            buffers,
+        })
+    }
+}
+
+/// Pairs this rank's calls with the other ranks', and finds where they disagree.
+fn match_calls(requests: &[Request], rank: u32) -> Result<Vec<Matched<'_>>> {
+    let own = &requests[rank as usize];
+    if let Some(other) = requests.iter().position(|request| request.options != own.options) {
+        return Err(Error::Invalid(format!(
+            "rank {rank} asks for {}, and rank {other} for {}",
+            own.options, requests[other].options
+        )));
+    }
+    // A call's counterpart is the one with the same place in the matching queue of the other rank.
+    #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+    enum Queue {
+        Collectives,
+        To(u32),
+        From(u32),
+    }
+    let queue_of = |call: &Checked| match call.pairing {
+        Pairing::SendTo(peer) => Queue::To(peer),
+        Pairing::ReceiveFrom(peer) => Queue::From(peer),
+        _ => Queue::Collectives,
+    };
+    let mut queues: BTreeMap<(u32, Queue), Vec<&Checked>> = BTreeMap::new();
+    for (request, other) in requests.iter().zip(0..) {
+        request.calls.iter().for_each(|call| queues.entry((other, queue_of(call))).or_default().push(call));
+    }
+    let mut positions: BTreeMap<Queue, usize> = BTreeMap::new();
+    let mut matched = Vec::new();
+    for (index, call) in own.calls.iter().enumerate() {
+        let queue = queue_of(call);
+        let position = *positions.entry(queue).and_modify(|position| *position += 1).or_default();
+        let (others, their_queue) = match queue {
+            Queue::Collectives => (0..requests.len() as u32, queue),
+            Queue::To(peer) => (peer..peer + 1, Queue::From(rank)),
+            Queue::From(peer) => (peer..peer + 1, Queue::To(rank)),
+        };
+        let mut by_rank = vec![None; requests.len()];
+        for other in others {
+            let theirs = queues.get(&(other, their_queue)).and_then(|calls| calls.get(position).copied());
+            let found = match (theirs, &call.pairing) {
+                (None, _) => Some("nothing to match it".to_string()),
+                (Some(theirs), _) if theirs.signature != call.signature => Some(theirs.signature.to_string()),
+                (
+                    Some(Checked { pairing: Pairing::Counts { receives, .. }, .. }),
+                    Pairing::Counts { sends, .. },
+                ) => {
+                    let (sent, expected) = (sends[other as usize], receives[rank as usize]);
+                    (sent != expected).then(|| format!("a receive count of {expected} for the {sent} sent"))
+                }
+                _ => None,
+            };
+            if let Some(found) = found {
+                return Err(Error::Invalid(format!(
+                    "rank {rank}, call {index} is {}, and rank {other} has {found}",
+                    call.signature
+                )));
+            }
+            by_rank[other as usize] = theirs;
+        }
+        matched.push(Matched { index, own: call, by_rank });
+    }
+    Ok(matched)
+}
+
+/// The MSCCL file to run, if any. Like MSCCL, `auto` gives files only single calls.
+fn choose_file<'a>(
+    choice: &'a Choice,
+    calls: &[Matched],
+    ranks: u32,
+    all_calls: usize,
+) -> Option<&'a MscclFile> {
+    match (choice, calls) {
+        (Choice::Msccl(file), _) => Some(file),
+        (Choice::Auto(files), [call])
+            if all_calls == ranks as usize && matches!(call.own.pairing, Pairing::None) =>
+        {
+            let Signature { collective, dtype, op, root, .. } = call.own.signature;
+            let bytes = call.own.signature.block_bytes() * collective.most_blocks(ranks);
+            let selects = |file: &&MscclFile| {
+                call.placements().all(|placement| {
+                    file.selects(collective, ranks, placement, root, bytes, dtype.bytes(), op)
+                })
+            };
+            files.iter().find(selects)
+        }
+        _ => None,
+    }
+}
+
+struct Scheduler<'a> {
+    communicator: &'a Communicator,
+    wire: Wire,
+    channels: u32,
+    zero_copy: bool,
+}
+
+impl Scheduler<'_> {
+    fn shape(&self, call: &Matched, rank: u32, channels: u32) -> Shape {
+        let signature = call.own.signature;
+        Shape {
+            collective: signature.collective,
+            rank,
+            ranks: self.communicator.ranks(),
+            root: signature.root,
+            block_bytes: signature.block_bytes(),
+            element_bytes: signature.dtype.bytes(),
+            placement: call.placements().max().unwrap_or(Placement::Out),
+            protocol: self.wire.protocol,
+            channels,
+            slot_bytes: self.wire.slot_bytes,
+        }
+    }
+
+    fn of_file(&self, file: &MscclFile, calls: &[Matched]) -> Result<Schedule> {
+        let mut schedule = Schedule::default();
+        for call in calls {
+            let refuse = |cause| Err(Error::Unsupported(format!("the MSCCL file {} {cause}", file.name())));
+            if call.placements().min() != call.placements().max() {
+                return refuse("cannot run in place on some ranks only");
+            }
+            if matches!(call.own.signature.op, Some(ReduceOp::Avg | ReduceOp::PreMulSum))
+                && !file.supports_scaling()
+            {
+                return refuse("cannot scale its inputs");
+            }
+            schedule.append(
+                file.schedule(&self.shape(call, self.communicator.rank(), self.channels))?
+                    .for_call(call.index),
+            );
+        }
+        Ok(schedule)
+    }
+
+    /// Each kind gets channels of its own, and its calls share those by size.
+    fn of_kinds(&self, kinds: &BTreeMap<Kind, Vec<&Matched>>, rank: u32) -> Result<Schedule> {
+        let mut schedule = Schedule::default();
+        let pool = (self.channels / kinds.len().max(1) as u32).max(1);
+        for ((&(algorithm, collective), calls), position) in kinds.iter().zip(0..) {
+            let builder = |shape, first_channel| Builder {
+                channel_pool: position * pool..(position + 1) * pool,
+                first_channel,
+                ..Builder::new(shape, &self.communicator.wiring, self.zero_copy)
+            };
+            if let Some(first) = calls.first().filter(|_| collective == Collective::SendRecv) {
+                let mut transfers = Transfers::default();
+                calls.iter().for_each(|call| call.add_transfers(rank, &mut transfers));
+                schedule.append(builder(self.shape(first, rank, pool), 0).transfers(&transfers)?);
+                continue;
+            }
+            let bytes = |call: &Matched| u128::from(call.own.signature.block_bytes());
+            let total_bytes = calls.iter().map(|call| bytes(call)).sum::<u128>().max(1);
+            let mut first_channel = 0;
+            for call in calls {
+                let share = (bytes(call) * u128::from(pool)).div_ceil(total_bytes).max(1) as u32;
+                let own = builder(self.shape(call, rank, share), first_channel).build(algorithm)?;
+                first_channel += own.channels;
+                schedule.append(own.for_call(call.index));
+            }
+        }
+        Ok(schedule)
+    }
+
+    /// The buffers that this rank may address, whose memory is added to `kept`.
+    fn addresses(&self, call: &Matched, kept: &mut Vec<Arc<Memory>>) -> Result<CallAddresses> {
+        let (rank, wiring) = (self.communicator.rank(), &self.communicator.wiring);
+        let mut list = |span_of: fn(&Checked) -> Option<Span>| {
+            let address = |(theirs, other): (&Option<&Checked>, u32)| {
+                let reachable =
+                    other == rank || self.zero_copy && wiring.node_of(other) == wiring.node_of(rank);
+                // A send to the rank itself has its own input and the matching receive's output.
+                let span = span_of(call.own).filter(|_| other == rank).or(theirs.and_then(span_of));
+                let Some(span) = span.filter(|_| reachable) else { return Ok(None) };
+                let memory = Memory::import(span.handle)?;
+                let address = memory.address() + span.offset;
+                kept.push(memory);
+                Ok(Some(address))
+            };
+            call.by_rank.iter().zip(0..).map(address).collect::<Result<Vec<_>>>()
+        };
+        let Signature { dtype, op, .. } = call.own.signature;
+        Ok(CallAddresses {
+            inputs: list(|call| call.input)?,
+            outputs: list(|call| call.output)?,
+            scalars: call.by_rank.iter().filter_map(|&theirs| theirs?.scalar).collect(),
+            reduction: op.map(|op| Reduction { dtype, op }),
+        })
+    }
+}
+
+impl Checked {
+    fn bytes(&self) -> u64 {
+        self.input.iter().chain(&self.output).map(|span| span.bytes).max().unwrap_or(0)
+    }
+}
+
+impl Matched<'_> {
+    /// The placement on each rank that has both buffers.
+    fn placements(&self) -> impl Iterator<Item = Placement> {
+        let both = self.by_rank.iter().flatten().filter(|call| call.input.is_some() && call.output.is_some());
+        both.map(|call| if call.in_place { Placement::In } else { Placement::Out })
+    }
+
+    fn add_transfers(&self, rank: u32, transfers: &mut Transfers) {
+        let Signature { collective, dtype, root, .. } = self.own.signature;
+        let block = self.own.signature.block_bytes();
+        // The offset in the input, the offset in the output and the length of what `from` gives `to`.
+        let between =
+            |from: u32, to: u32| match (collective, self.by_rank[from as usize], self.by_rank[to as usize]) {
+                (Collective::Gather, ..) => (to == root).then_some((0, u64::from(from) * block, block)),
+                (Collective::Scatter, ..) => (from == root).then_some((u64::from(to) * block, 0, block)),
+                (
+                    _,
+                    Some(Checked { pairing: Pairing::Counts { sends, .. }, .. }),
+                    Some(Checked { pairing: Pairing::Counts { receives, .. }, .. }),
+                ) => {
+                    let before = |counts: &[u64], peer: u32| {
+                        counts[..peer as usize].iter().sum::<u64>() * dtype.bytes()
+                    };
+                    Some((before(sends, to), before(receives, from), sends[to as usize] * dtype.bytes()))
+                }
+                _ => match self.own.pairing {
+                    Pairing::SendTo(peer) if (from, to) == (rank, peer) => Some((0, 0, block)),
+                    Pairing::ReceiveFrom(peer) if (from, to) == (peer, rank) && peer != rank => {
+                        Some((0, 0, block))
+                    }
+                    _ => None,
+                },
+            };
+        for peer in 0..self.by_rank.len() as u32 {
+            let transfer = |(input_offset, output_offset, bytes)| Transfer {
+                peer,
+                call: self.index,
+                input_offset,
+                output_offset,
+                bytes,
+            };
+            transfers.sends.extend(between(rank, peer).map(transfer));
+            transfers.receives.extend(between(peer, rank).filter(|_| peer != rank).map(transfer));
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Operations that are ready to launch, alone or as a graph, and their traces.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::Loaded;
+use super::runtime::Runtime;
+use crate::collective::{Protocol, Transport};
+use crate::device::cuda::CudaGraph;
+use crate::device::{Memory, Stream};
+use crate::error::{Error, Result};
+use crate::event::{Message, ProxyStep, Trace};
+
+/// A group of calls that can be launched any number of times, on the buffers that it was prepared with.
+/// It keeps those alive. Clones are the same operation.
+#[derive(Clone)]
+pub struct Prepared(Arc<Operation>);
+
+struct Operation {
+    runtime: Arc<Runtime>,
+    /// The rank's program, and then the switch's if this rank runs one.
+    loaded: Vec<Loaded>,
+    _buffers: Vec<Arc<Memory>>,
+    used: Used,
+}
+
+/// What an operation really runs with. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Used {
+    /// A built-in algorithm's name, several joined by `+`, or `msccl:` and a file's name.
+    pub algorithm: String,
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The most channels on any rank.
+    pub channels: u32,
+    /// The most threads in any block. The host has no blocks.
+    pub threads: Option<u32>,
+    /// The slowest kind of link.
+    pub transport: Transport,
+    /// Which form of the algorithm it is, if there are several.
+    pub note: Option<String>,
+}
+
+/// A sequence of operations that is queued with one call. On a GPU it is a CUDA graph.
+pub struct Graph(Arc<Recorded>);
+
+struct Recorded {
+    cuda: Option<CudaGraph>,
+    operations: Vec<Prepared>,
+}
+
+impl Prepared {
+    pub(super) fn new(
+        runtime: Arc<Runtime>,
+        loaded: Vec<Loaded>,
+        buffers: Vec<Arc<Memory>>,
+        used: Used,
+    ) -> Self {
+        Self(Arc::new(Operation { runtime, loaded, _buffers: buffers, used }))
+    }
+
+    /// What the library chose, and how much of what was asked for it could use.
+    pub fn used(&self) -> &Used {
+        &self.0.used
+    }
+
+    /// Queues the operation and returns. A communicator's launches must all be on one stream until that has
+    /// been synchronized; a launch on a second one is an error that queues nothing.
+    pub fn launch(&self, stream: &mut Stream) -> Result<()> {
+        self.0.runtime.claim(stream)?;
+        self.launch_switch()?;
+        stream.keep(&self.0);
+        // SAFETY: the stream keeps the operation, which keeps all that it addresses, and the claim puts the
+        // communicator's launches on this one stream.
+        unsafe { self.0.loaded[0].executable.launch(stream) }
+    }
+
+    fn launch_switch(&self) -> Result<()> {
+        let Some((switch, loaded)) = self.0.runtime.switch.as_ref().zip(self.0.loaded.get(1)) else {
+            return Ok(());
+        };
+        switch.launch(|stream| {
+            stream.keep(&self.0);
+            // SAFETY: as in `launch`. The switch has one stream.
+            unsafe { loaded.executable.launch(stream) }
+        })
+    }
+
+    /// This rank's timed steps. The operation must have been prepared as traced, have been the communicator's
+    /// last launch, and have ended.
+    pub fn trace(&self) -> Result<Trace> {
+        let Operation { runtime, loaded, .. } = &*self.0;
+        let mut trace = loaded[0].executable.trace(runtime.rank)?;
+        // The proxy may not yet have seen the last slots released.
+        runtime.proxy.iter().for_each(|proxy| proxy.set_busy(true));
+        let added = self.add_proxy_steps(&mut trace);
+        runtime.proxy.iter().for_each(|proxy| proxy.set_busy(false));
+        added.map(|()| trace)
+    }
+
+    fn add_proxy_steps(&self, trace: &mut Trace) -> Result<()> {
+        let (rank, loaded) = (self.0.runtime.rank, &self.0.loaded[0]);
+        let launched_ns = trace.kernel.iter().map(|step| step.start_ns).min().unwrap_or(0);
+        for (link, messages, recording) in &loaded.recordings {
+            let last = loaded.ends[link].count()?;
+            let (first, began) = (last.saturating_sub(*messages), Instant::now());
+            let passages = loop {
+                match recording.passages(first, last) {
+                    Some(passages) => break passages,
+                    None if began.elapsed() > self.0.runtime.timeout => {
+                        return Err(Error::Timeout(format!(
+                            "rank {rank} waited for its proxy to finish with rank {}",
+                            link.peer
+                        )));
+                    }
+                    None => std::thread::sleep(Duration::from_micros(50)),
+                }
+            };
+            trace.dropped += messages - passages.len() as u64;
+            trace.proxy.extend(passages.into_iter().map(|passage| {
+                // A slot that was free all along is waited on only from the launch.
+                let mut times_ns = passage.times_ns;
+                times_ns[0] = times_ns[0].max(launched_ns).min(times_ns[1]);
+                ProxyStep {
+                    rank,
+                    channel: link.channel,
+                    direction: link.direction,
+                    message: Message { peer: link.peer, number: (passage.number - first - 1) as u32 },
+                    bytes: passage.bytes,
+                    start_ns: times_ns[0],
+                    phase_ns: [0, 1, 2].map(|phase| times_ns[phase + 1].saturating_sub(times_ns[phase])),
+                }
+            }));
+        }
+        Ok(())
+    }
+}
+
+impl Graph {
+    /// Records launches of `operations`, in order, without running them.
+    ///
+    /// On a shared GPU this may wait for running kernels, so no other rank may be ahead with its launches.
+    pub fn capture(operations: &[Prepared], stream: &mut Stream) -> Result<Self> {
+        operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
+        // SAFETY: nothing runs now, and a replay keeps the operations alive.
+        let capture = |cuda| {
+            operations
+                .iter()
+                .try_for_each(|operation| unsafe { operation.0.loaded[0].executable.launch_on(cuda) })
+        };
+        let cuda = stream.cuda().ok().map(|cuda| cuda.capture(|| capture(cuda))).transpose()?;
+        let graph = Self(Arc::new(Recorded { cuda, operations: operations.to_vec() }));
+        stream.keep(&graph.0);
+        Ok(graph)
+    }
+
+    /// Queues all the operations and returns.
+    pub fn launch(&self, stream: &mut Stream) -> Result<()> {
+        let operations = &self.0.operations;
+        operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
+        let Some(cuda) = &self.0.cuda else {
+            return operations.iter().try_for_each(|operation| operation.launch(stream));
+        };
+        operations.iter().try_for_each(Prepared::launch_switch)?;
+        stream.keep(&self.0);
+        // SAFETY: the stream keeps the graph and its operations.
+        unsafe { stream.cuda()?.replay(cuda) }
+    }
+}

@@ -1,0 +1,43 @@
+//! Faults that the last rank commits on request, to show that the sweep catches them.
+
+use super::workload::Site;
+use crate::collective::names::named_enum;
+use crate::device::{Buffer, Stream};
+use crate::error::Result;
+
+named_enum! {
+    pub enum Fault as "fault" {
+        /// One byte of the output is flipped.
+        FlippedByte = "flipped-byte",
+        /// The rank contributes zeros.
+        DroppedContribution = "dropped-contribution",
+        /// One byte past the end of the output is written.
+        Overrun = "overrun",
+        /// Like `flipped-byte`, but only in timed operations.
+        LateFlippedByte = "late-flipped-byte",
+        /// The rank never launches.
+        Stall = "stall",
+    }
+}
+
+impl Fault {
+    pub fn before_launch(self, site: &Site, stream: &mut Stream) -> Result<()> {
+        let dropped = site.input.as_ref().filter(|_| self == Self::DroppedContribution);
+        dropped.map_or(Ok(()), |input| stream.write(input, &vec![0; input.bytes() as usize]))
+    }
+
+    pub fn after_launch(self, site: &Site, timed: bool, stream: &mut Stream) -> Result<()> {
+        let target = match self {
+            Self::FlippedByte => site.output.as_ref(),
+            Self::LateFlippedByte => site.output.as_ref().filter(|_| timed),
+            Self::Overrun => site.guards.last(),
+            Self::DroppedContribution | Self::Stall => None,
+        };
+        target.filter(|buffer| buffer.bytes() > 0).map_or(Ok(()), |buffer| flip_first_byte(buffer, stream))
+    }
+}
+
+fn flip_first_byte(buffer: &Buffer, stream: &mut Stream) -> Result<()> {
+    let byte = stream.read(&buffer.slice(0, 1)?)?[0];
+    stream.write(buffer, &[!byte])
+}

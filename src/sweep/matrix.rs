@@ -1,0 +1,120 @@
+//! The sizes of an all-to-all-v: how much each rank sends to each other.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use serde::Serialize;
+
+use crate::collective::{DataType, size};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Matrix {
+    /// Each pair's weight is drawn evenly from `1 - skew` to `1 + skew`.
+    Skewed { skew: f64, seed: u64 },
+    /// Row `r` is what rank `r` sends to each rank.
+    Bytes(Vec<Vec<u64>>),
+}
+
+impl Default for Matrix {
+    fn default() -> Self {
+        Self::Skewed { skew: Self::DEFAULT_SKEW, seed: 0 }
+    }
+}
+
+impl Matrix {
+    pub const DEFAULT_SKEW: f64 = 0.5;
+
+    /// Reads a square table of sizes, set apart by spaces, commas or semicolons. `#` starts a comment.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut rows: Vec<(usize, Vec<u64>)> = Vec::new();
+        for (line, number) in crate::settings::read_text(path)?.lines().zip(1..) {
+            let fields = line
+                .split('#')
+                .next()
+                .unwrap_or_default()
+                .split([' ', '\t', ',', ';'])
+                .map(|field| field.trim_matches('"'));
+            let row = fields.filter(|field| !field.is_empty()).map(size::parse).collect::<Result<Vec<_>>>();
+            let row = row.map_err(|cause| Error::invalid(format!("{}:{number}", path.display()), cause))?;
+            rows.extend((!row.is_empty()).then_some((number, row)));
+        }
+        if let Some((number, row)) = rows.iter().find(|(_, row)| row.len() != rows.len()) {
+            let cause = format!("the row has {} sizes, and the matrix has {} rows", row.len(), rows.len());
+            return Err(Error::invalid(format!("{}:{number}", path.display()), cause));
+        }
+        Ok(Self::Bytes(rows.into_iter().map(|(_, row)| row).collect()))
+    }
+
+    pub fn check(&self, ranks: u32) -> Result<()> {
+        match self {
+            Self::Bytes(rows) if rows.len() != ranks as usize => Err(Error::invalid(
+                "--alltoallv-matrix",
+                format!("it has {} rows, and there are {ranks} ranks", rows.len()),
+            )),
+            _ => Ok(()),
+        }
+    }
+
+    /// The size at which a file's figures are used as they stand.
+    pub fn own_size(&self) -> Option<u64> {
+        if let Self::Bytes(rows) = self { Some(largest_total(&rows.concat(), rows.len())) } else { None }
+    }
+
+    /// Element counts, row by row, scaled so that the most any rank sends or receives is about `size_bytes`.
+    pub fn counts(&self, ranks: u32, size_bytes: u64, dtype: DataType) -> Arc<[u64]> {
+        let weights = match *self {
+            Self::Bytes(ref rows) => rows.concat(),
+            Self::Skewed { skew, seed } => {
+                let mut rng = fastrand::Rng::with_seed(seed);
+                (0..ranks * ranks).map(|_| ((1.0 + skew * (2.0 * rng.f64() - 1.0)) * 1e6) as u64).collect()
+            }
+        };
+        let total = u128::from(largest_total(&weights, ranks as usize).max(1));
+        weights
+            .iter()
+            .map(|&weight| (u128::from(weight) * u128::from(size_bytes) / total) as u64 / dtype.bytes())
+            .collect()
+    }
+}
+
+/// The largest sum of a row or a column.
+pub fn largest_total(matrix: &[u64], ranks: usize) -> u64 {
+    let sum = |first: usize, stride: usize| {
+        (0..ranks).fold(0u64, |sum, at| sum.saturating_add(matrix[first + at * stride]))
+    };
+    (0..ranks).map(|rank| sum(rank * ranks, 1).max(sum(rank, ranks))).max().unwrap_or(0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(text: &str) -> Result<Matrix> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        Matrix::read(file.path())
+    }
+
+    #[test]
+    fn a_file_keeps_its_proportions_at_any_size() {
+        let matrix = read("\u{feff}# to 0, to 1\r\n0, 1K\r\n\r\n8;16\r\n").unwrap();
+        assert_eq!(matrix.own_size(), Some(1040));
+        assert_eq!(*matrix.counts(2, 1040, DataType::F32), [0, 256, 2, 4]);
+        assert_eq!(*matrix.counts(2, 2080, DataType::U8), [0, 2048, 16, 32]);
+    }
+
+    #[test]
+    fn a_ragged_file_is_refused_by_line() {
+        assert!(read("1 2\n3\n").err().unwrap().to_string().contains(":2: the row has 1 sizes"));
+    }
+
+    #[test]
+    fn a_skew_follows_its_seed() {
+        let counts = |skew, seed| Matrix::Skewed { skew, seed }.counts(4, 4096, DataType::U8);
+        assert_eq!(*counts(0.0, 1), [1024; 16]);
+        assert_eq!(counts(1.0, 1), counts(1.0, 1));
+        assert_ne!(counts(1.0, 1), counts(1.0, 2));
+    }
+}

@@ -1,0 +1,390 @@
+//! Crosses the axes into cells, and groups the cells that are rivals at one size.
+
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::workload::Workload;
+use super::{Contender, Request};
+use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp, size};
+use crate::comm::{Choice, Options};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::run::{Cell, Engine, Launch};
+use crate::schedule::msccl::MscclFile;
+
+const MAX_CELLS: usize = 1_000_000;
+const MAX_SIZE_BYTES: u64 = 1 << 40;
+
+pub struct Plan {
+    /// With its defaults filled in, except for placements and roots, whose defaults depend on the contender.
+    pub request: Request,
+    pub backend: Backend,
+    pub ranks: u32,
+    pub shared_gpu: bool,
+    pub groups: Vec<Group>,
+    /// What the user should hear before the sweep begins.
+    pub notices: Vec<String>,
+}
+
+/// Cells that do the same work in different ways.
+pub struct Group {
+    pub workload: Workload,
+    pub rivals: Vec<Planned>,
+}
+
+pub struct Planned {
+    pub cell: Cell,
+    pub contender: Contender,
+    /// Why it cannot run, if that is already known.
+    pub skip: Option<String>,
+}
+
+impl Plan {
+    pub fn new(request: Request, devices: &[Device]) -> Result<Self> {
+        let (backend, ranks) = (devices[0].backend(), devices.len() as u32);
+        let shared_gpu =
+            backend == Backend::Cuda && devices.windows(2).any(|pair| pair[0].ordinal() == pair[1].ordinal());
+        let mut plan = Self { request, backend, ranks, shared_gpu, groups: Vec::new(), notices: Vec::new() };
+        plan.fill_defaults();
+        plan.check()?;
+        let mut cells = 0;
+        for workload in plan.workloads()? {
+            for &launch in &plan.request.launches {
+                let rivals = plan.rivals(&workload, launch, cells as u32);
+                cells += rivals.len();
+                if cells > MAX_CELLS {
+                    return Err(too_many_cells());
+                }
+                plan.groups
+                    .extend((!rivals.is_empty()).then(|| Group { workload: workload.clone(), rivals }));
+            }
+        }
+        Ok(plan)
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = &Planned> {
+        self.groups.iter().flat_map(|group| &group.rivals)
+    }
+
+    /// The room that a rank needs for the buffers of the largest cell.
+    pub fn memory_per_rank(&self) -> u64 {
+        self.groups.iter().map(|group| group.workload.arena_bytes()).max().unwrap_or(0)
+    }
+
+    /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
+    pub fn expected_time(&self, group: &Group) -> Duration {
+        let (workload, ranks) = (&group.workload, f64::from(self.ranks));
+        let bytes_per_second = match self.backend {
+            Backend::Cpu => 2e9 / ranks,
+            _ if self.request.virtual_nodes > 1 => 1e9,
+            _ => 20e9,
+        };
+        let operations = Duration::from_secs_f64(
+            12.0 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
+        );
+        let running = group.rivals.iter().filter(|planned| planned.skip.is_none()).count() as u32;
+        (self.request.cell_time + operations).saturating_mul(running)
+    }
+
+    /// The options with which the library runs a cell.
+    pub fn options(&self, planned: &Planned) -> Options {
+        let algorithm = match &planned.contender {
+            Contender::Auto => Choice::Auto(self.request.files.clone()),
+            Contender::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
+            Contender::File(file) => Choice::Msccl(file.clone()),
+        };
+        let Cell { protocol, channels, threads, .. } = planned.cell;
+        Options { algorithm, protocol, channels, threads, zero_copy: self.request.zero_copy, traced: false }
+    }
+
+    /// The resolved plan, for `run.json`. Its keys are the flags' names.
+    pub fn describe(&self) -> serde_json::Value {
+        let request = &self.request;
+        let or_auto = |values: &[Option<u32>]| {
+            Vec::from_iter(values.iter().map(|value| value.map_or(json!("auto"), |value| json!(value))))
+        };
+        json!({
+            "backend": self.backend, "ranks": self.ranks, "virtual-nodes": request.virtual_nodes,
+            "collectives": request.collectives, "sizes": request.sizes,
+            "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
+            "protocols": Vec::from_iter(request.protocols.iter().map(|protocol| protocol.map_or("auto", Protocol::name))),
+            "channels": or_auto(&request.channels), "threads": or_auto(&request.threads), "aggregate": request.aggregates,
+            "dtypes": request.dtypes, "ops": request.ops, "placements": self.placements(), "roots": self.roots(),
+            "launch": request.launches, "alltoallv": request.matrix, "zero-copy": request.zero_copy, "unalign": request.unalign,
+            "cell-time": humantime::format_duration(request.cell_time).to_string(),
+            "timeout": humantime::format_duration(request.timeout).to_string(),
+            "trace": request.trace, "shuffle": request.shuffle, "plant-fault": request.fault,
+        })
+    }
+
+    fn fill_defaults(&mut self) {
+        fn fill<T: PartialEq + Clone>(axis: &mut Vec<T>, default: impl IntoIterator<Item = T>) {
+            *axis =
+                distinct(if axis.is_empty() { default.into_iter().collect() } else { std::mem::take(axis) });
+        }
+        let (request, ranks) = (&mut self.request, self.ranks);
+        let own_files = request.files.iter().filter(|file| file.ranks() == ranks);
+        fill(&mut request.collectives, own_files.map(MscclFile::collective));
+        fill(&mut request.collectives, [Collective::AllReduce]);
+        let largest = if self.backend == Backend::Cpu {
+            22
+        } else if self.shared_gpu {
+            26
+        } else {
+            30
+        };
+        if request.sizes.is_empty() {
+            request.sizes = request
+                .matrix
+                .own_size()
+                .map_or_else(|| (10..=largest).map(|shift| 1 << shift).collect(), |size| vec![size]);
+        }
+        request.sizes.sort_unstable();
+        request.sizes.dedup();
+        fill(&mut request.protocols, Protocol::ALL.iter().copied().map(Some));
+        let most_channels = if self.backend == Backend::Cuda && !self.shared_gpu { 5 } else { 2 };
+        fill(&mut request.channels, (0..=most_channels).map(|shift| Some(1 << shift)));
+        fill(&mut request.threads, [None]);
+        fill(&mut request.aggregates, [1]);
+        fill(&mut request.dtypes, [DataType::F32]);
+        fill(&mut request.ops, [ReduceOp::Sum]);
+        fill(&mut request.launches, [Launch::Eager]);
+        request.algorithms.get_or_insert(vec![Contender::Auto, Contender::BuiltIn(Algorithm::Ring)]);
+
+        let collectives = &request.collectives;
+        request.files.retain(|file| {
+            let fits = file.ranks() == ranks && collectives.contains(&file.collective());
+            let (name, collective) = (file.name(), file.collective());
+            self.notices
+                .extend((!fits).then(|| {
+                    format!("{name} is left out: it is for {collective} on {} ranks", file.ranks())
+                }));
+            fits
+        });
+        if ranks == 1 {
+            self.notices.push("with one rank, this sweep measures no communication".into());
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let (request, ranks) = (&self.request, self.ranks);
+        if request.virtual_nodes > ranks {
+            return Err(Error::invalid(
+                "--virtual-nodes",
+                format!("{ranks} ranks cannot fill {} nodes", request.virtual_nodes),
+            ));
+        }
+        if let Some(root) = request.roots.iter().flatten().find(|&&root| root >= ranks) {
+            return Err(Error::invalid("--roots", format!("{root} is outside 0 to {}", ranks - 1)));
+        }
+        if let Some(&bytes) = request.sizes.iter().find(|&&bytes| bytes > MAX_SIZE_BYTES) {
+            return Err(Error::invalid(
+                "--sizes",
+                format!("{} is over the limit of {}", size::format(bytes), size::format(MAX_SIZE_BYTES)),
+            ));
+        }
+        let names: Vec<&str> = request.files.iter().map(MscclFile::name).collect();
+        if let Some((_, name)) = names.iter().enumerate().find(|(at, name)| names[..*at].contains(name)) {
+            return Err(Error::invalid(
+                "--msccl",
+                format!("two files are called {name}, so their rows could not be told apart"),
+            ));
+        }
+        request.matrix.check(ranks)
+    }
+
+    fn contenders(&self) -> impl Iterator<Item = Contender> {
+        let request = &self.request;
+        request.algorithms.iter().flatten().cloned().chain(request.files.iter().cloned().map(Contender::File))
+    }
+
+    fn placements(&self) -> Vec<Placement> {
+        let given = &self.request.placements;
+        distinct(if given.is_empty() {
+            self.contenders().map(|each| each.default_placement()).collect()
+        } else {
+            given.clone()
+        })
+    }
+
+    fn roots(&self) -> Vec<u32> {
+        let given =
+            self.request.roots.iter().flat_map(|root| root.map_or(0..self.ranks, |root| root..root + 1));
+        let defaults =
+            self.contenders().filter(|_| self.request.roots.is_empty()).map(|each| each.default_root());
+        distinct(given.chain(defaults).collect())
+    }
+
+    fn workloads(&self) -> Result<Vec<Workload>> {
+        let request = &self.request;
+        let mut workloads = Vec::new();
+        for &collective in &request.collectives {
+            let ops = if collective.reduces() {
+                request.ops.iter().copied().map(Some).collect()
+            } else {
+                vec![None]
+            };
+            let roots =
+                if collective.has_root() { self.roots().into_iter().map(Some).collect() } else { vec![None] };
+            for ((&dtype, &op), &root) in
+                cross(&request.dtypes, &ops).flat_map(|pair| roots.iter().map(move |root| (pair, root)))
+            {
+                for (&placement, &aggregate) in cross(&self.placements(), &request.aggregates) {
+                    let first = workloads.len();
+                    for &size in &request.sizes {
+                        let count = collective.count_for_size(size, dtype, self.ranks);
+                        let matrix = (collective == Collective::AllToAllV)
+                            .then(|| request.matrix.counts(self.ranks, size, dtype));
+                        let (ranks, unalign) = (self.ranks, request.unalign);
+                        let workload = Workload {
+                            collective,
+                            dtype,
+                            op,
+                            root,
+                            placement,
+                            aggregate,
+                            ranks,
+                            count,
+                            matrix,
+                            unalign,
+                        };
+                        // Sizes that round to the same work would be the same cell twice.
+                        if workloads[first..]
+                            .last()
+                            .is_none_or(|last: &Workload| last.bytes() != workload.bytes())
+                        {
+                            workloads.push(workload);
+                        }
+                        if workloads.len() > MAX_CELLS {
+                            return Err(too_many_cells());
+                        }
+                    }
+                }
+            }
+        }
+        Ok(workloads)
+    }
+
+    fn rivals(&self, workload: &Workload, launch: Launch, first_number: u32) -> Vec<Planned> {
+        let request = &self.request;
+        let mut rivals = Vec::new();
+        for contender in self.contenders().filter(|contender| self.takes_part(contender, workload)) {
+            let protocols =
+                if matches!(contender, Contender::Auto) { &[None][..] } else { &request.protocols };
+            for (&protocol, &channels) in cross(protocols, &contender.channels(&request.channels)) {
+                for &threads in &request.threads {
+                    let Workload { collective, dtype, op, root, placement, aggregate, ranks, .. } = *workload;
+                    let cell = Cell {
+                        number: first_number + rivals.len() as u32,
+                        engine: Engine::Native,
+                        backend: self.backend,
+                        algorithm: contender.name(),
+                        nodes: request.virtual_nodes,
+                        bytes: workload.bytes(),
+                        count: if workload.matrix.is_some() && request.matrix.own_size().is_some() {
+                            0
+                        } else {
+                            workload.count
+                        },
+                        collective,
+                        protocol,
+                        channels,
+                        threads,
+                        aggregate,
+                        ranks,
+                        dtype,
+                        op,
+                        root,
+                        placement,
+                        launch,
+                    };
+                    rivals.push(Planned {
+                        skip: obstacle(&cell, &contender),
+                        cell,
+                        contender: contender.clone(),
+                    });
+                }
+            }
+        }
+        rivals
+    }
+
+    /// Whether a contender gets a row. It gets one for whatever was asked for by name, even if that is a skip.
+    fn takes_part(&self, contender: &Contender, workload: &Workload) -> bool {
+        !matches!(contender, Contender::File(file) if file.collective() != workload.collective)
+            && (!self.request.placements.is_empty() || workload.placement == contender.default_placement())
+            && (!self.request.roots.is_empty()
+                || workload.root.is_none_or(|root| root == contender.default_root()))
+    }
+}
+
+impl Contender {
+    fn default_placement(&self) -> Placement {
+        if matches!(self, Self::File(file) if !file.supports(Placement::Out)) {
+            Placement::In
+        } else {
+            Placement::Out
+        }
+    }
+
+    fn default_root(&self) -> u32 {
+        if let Self::File(file) = self { file.root().unwrap_or(0) } else { 0 }
+    }
+
+    /// Its values of the channel axis.
+    fn channels(&self, requested: &[Option<u32>]) -> Vec<Option<u32>> {
+        match self {
+            Self::Auto => distinct([None].into_iter().chain(requested.iter().copied()).collect()),
+            Self::BuiltIn(_) => requested.to_vec(),
+            Self::File(file) => {
+                let fits = |channels: &Option<u32>| {
+                    channels.is_none_or(|channels| channels.is_multiple_of(file.channels()))
+                };
+                let multiples: Vec<_> = requested.iter().copied().filter(fits).collect();
+                if multiples.is_empty() { vec![Some(file.channels())] } else { multiples }
+            }
+        }
+    }
+}
+
+/// Why a cell cannot run, as far as the plan can tell.
+fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
+    let pairwise = matches!(cell.collective, Collective::SendRecv | Collective::AllToAllV);
+    match contender {
+        _ if cell.backend == Backend::Cpu && cell.threads.is_some() => {
+            Some("the CPU back end has no thread blocks".into())
+        }
+        _ if pairwise && cell.placement == Placement::In => {
+            Some(format!("{} cannot run in place", cell.collective))
+        }
+        Contender::BuiltIn(algorithm) => algorithm.refusal(cell.collective, cell.protocol, cell.nodes),
+        Contender::File(file) if !file.supports(cell.placement) => Some(format!(
+            "the file does not run {} place",
+            if cell.placement == Placement::In { "in" } else { "out of" }
+        )),
+        Contender::File(file) => file
+            .root()
+            .filter(|&root| Some(root) != cell.root)
+            .map(|root| format!("the file's root is {root}")),
+        Contender::Auto => None,
+    }
+}
+
+fn cross<'a, A, B>(first: &'a [A], second: &'a [B]) -> impl Iterator<Item = (&'a A, &'a B)> {
+    first.iter().flat_map(move |a| second.iter().map(move |b| (a, b)))
+}
+
+/// Drops repeats, and keeps the order.
+fn distinct<T: PartialEq>(values: Vec<T>) -> Vec<T> {
+    values.into_iter().fold(Vec::new(), |mut kept, value| {
+        if !kept.contains(&value) {
+            kept.push(value);
+        }
+        kept
+    })
+}
+
+fn too_many_cells() -> Error {
+    Error::Invalid(format!("the axes cross into more than {MAX_CELLS} cells"))
+}

@@ -1,0 +1,112 @@
+//! Tables of inputs and results, which repeat along a buffer.
+//!
+//! A device can fill and check any size from a short table, knowing nothing of types. The period is a prime
+//! that divides no block, so a piece that lands in the wrong place does not match. Starting the table at
+//! another element makes fresh inputs.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use fastrand::Rng;
+
+use super::expected::{self, Purpose};
+use crate::collective::DataType;
+use crate::device::{Buffer, Device, Pattern};
+use crate::error::Result;
+use crate::lock;
+
+/// Short buffers get short tables, which are quicker to make.
+const PERIODS: [u64; 4] = [251, 4093, 65521, 65519];
+const MAX_CACHED: usize = 8;
+
+/// The tables last used by this process's ranks.
+#[derive(Default)]
+pub struct Tables(Mutex<HashMap<(Key, Option<u32>), Arc<Table>>>);
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub dtype: DataType,
+    pub purpose: Purpose,
+    pub ranks: u32,
+    pub period: u64,
+}
+
+/// A row of elements for each rank's input, and then one for their reduction.
+pub struct Table {
+    key: Key,
+    bits: Vec<u64>,
+    rows: Buffer,
+}
+
+/// The period for buffers of up to `elements`, in blocks of `count`.
+pub fn period(elements: u64, count: u64) -> u64 {
+    let suits = |&period: &u64| period > elements || period > 65000 && !count.is_multiple_of(period);
+    PERIODS.into_iter().find(suits).unwrap_or(PERIODS[2])
+}
+
+impl Tables {
+    pub fn get(&self, key: Key, device: &Device) -> Result<Arc<Table>> {
+        let mut tables = lock(&self.0);
+        if let Some(table) = tables.get(&(key, device.ordinal())) {
+            return Ok(table.clone());
+        }
+        if tables.keys().filter(|(_, ordinal)| *ordinal == device.ordinal()).count() >= MAX_CACHED {
+            tables.clear();
+        }
+        let (period, mut rng) = (key.period as usize, Rng::with_seed(key.period));
+        let (mut bits, mut column) =
+            (vec![0; period * (key.ranks as usize + 1)], vec![0; key.ranks as usize]);
+        for element in 0..period {
+            let result = expected::draw(key.dtype, key.purpose, &mut rng, &mut column);
+            for (row, &value) in column.iter().chain([&result]).enumerate() {
+                bits[row * period + element] = value;
+            }
+        }
+        let table = Arc::new(Table { key, rows: upload(&bits, key.dtype, device)?, bits });
+        Ok(tables.entry((key, device.ordinal())).or_insert(table).clone())
+    }
+}
+
+impl Table {
+    /// Rank `rank`'s input from its element `first` on. The rank after the last is the reduction.
+    pub fn pattern(&self, rank: u32, first: u64) -> Result<Pattern> {
+        let element_bytes = self.key.dtype.bytes();
+        let row_bytes = self.key.period * element_bytes;
+        Ok(Pattern {
+            table: self.rows.slice(u64::from(rank) * row_bytes, row_bytes)?,
+            element_bytes,
+            phase: first,
+            inverted: false,
+        })
+    }
+
+    /// The sum of inputs, each given as a rank and its first element.
+    pub fn sum(&self, terms: &[(u32, u64)], device: &Device) -> Result<Pattern> {
+        let Key { dtype, period, .. } = self.key;
+        let at = |element: u64| {
+            terms.iter().map(move |&(rank, first)| {
+                self.bits[(u64::from(rank) * period + (first + element) % period) as usize]
+            })
+        };
+        let bits: Vec<u64> = (0..period).map(|element| expected::sum(dtype, at(element))).collect();
+        Ok(Pattern {
+            table: upload(&bits, dtype, device)?,
+            element_bytes: dtype.bytes(),
+            phase: 0,
+            inverted: false,
+        })
+    }
+
+    /// Bytes for a guard, which no element is likely to equal all along.
+    pub fn guard(&self) -> Result<Pattern> {
+        Ok(Pattern { element_bytes: 1, inverted: true, ..self.pattern(0, 1)? })
+    }
+}
+
+fn upload(bits: &[u64], dtype: DataType, device: &Device) -> Result<Buffer> {
+    let bytes: Vec<u8> =
+        bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.bytes() as usize)).collect();
+    let buffer = device.alloc(bytes.len() as u64)?;
+    buffer.memory().0.write(0, &bytes)?;
+    Ok(buffer)
+}

@@ -1,0 +1,305 @@
+//! The work of a cell on one rank: its buffers, its calls, and what its outputs must hold.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::expected::{self, Purpose};
+use super::matrix::largest_total;
+use super::tables::{self, Key, Table, Tables};
+use crate::collective::{Collective, DataType, Placement, ReduceOp};
+use crate::comm::Call;
+use crate::device::{Buffer, Pattern, Stream};
+use crate::error::{Error, Result};
+use crate::schedule::msccl::MscclFile;
+
+const GUARD_BYTES: u64 = 256;
+/// Timed operations rotate through enough sets of buffers to outgrow a cache of this size, over all ranks.
+const CACHE_BYTES: u64 = 128 << 20;
+const MAX_ROTATING_SETS: u64 = 4;
+
+#[derive(Clone)]
+pub struct Workload {
+    pub collective: Collective,
+    pub dtype: DataType,
+    pub op: Option<ReduceOp>,
+    pub root: Option<u32>,
+    pub placement: Placement,
+    /// The calls in a group, each with buffers of its own.
+    pub aggregate: u32,
+    pub ranks: u32,
+    pub count: u64,
+    /// All-to-all-v's counts, a row for each sender.
+    pub matrix: Option<Arc<[u64]>>,
+    pub unalign: u64,
+}
+
+/// The buffers of one call, with a guard on either side of each.
+pub struct Site {
+    pub input: Option<Buffer>,
+    pub output: Option<Buffer>,
+    /// The last one begins where the output, or the buffer that holds it, ends.
+    pub guards: Vec<Buffer>,
+}
+
+/// A rank's inputs and expected outputs.
+pub struct Checker {
+    rank: u32,
+    table: Arc<Table>,
+    /// Ranges of the output, in elements, each with the (rank, first element) of the inputs summed into it.
+    segments: Vec<(Range<u64>, Vec<(u32, u64)>)>,
+}
+
+/// What is to be compared after an operation, with the tally that its differences count in.
+pub type Expectation = Vec<(Buffer, Pattern, usize)>;
+
+/// The tallies, and what a note calls them.
+pub const FINDINGS: [&str; 3] =
+    ["output elements are wrong", "input elements were changed", "guard bytes were overwritten"];
+
+impl Workload {
+    /// The larger buffer.
+    pub fn bytes(&self) -> u64 {
+        let whole = self.count * self.collective.most_blocks(self.ranks);
+        self.matrix.as_ref().map_or(whole, |matrix| largest_total(matrix, self.ranks as usize))
+            * self.dtype.bytes()
+    }
+
+    /// How many sets of buffers it takes for no operation to find its data cached by an earlier one.
+    pub fn rotation(&self) -> u64 {
+        CACHE_BYTES.div_ceil(self.set_bytes().saturating_mul(self.ranks.into())).min(MAX_ROTATING_SETS)
+    }
+
+    /// The last operation of a batch has set 0 to itself, so that its output can be checked.
+    pub fn sets(&self) -> u64 {
+        self.rotation().max(2)
+    }
+
+    pub fn arena_bytes(&self) -> u64 {
+        self.set_bytes().saturating_mul(self.sets())
+    }
+
+    fn set_bytes(&self) -> u64 {
+        u64::from(self.aggregate) * self.site_bytes()
+    }
+
+    fn site_bytes(&self) -> u64 {
+        self.regions(None).into_iter().map(|bytes| self.room(bytes)).sum()
+    }
+
+    fn room(&self, bytes: u64) -> u64 {
+        (2 * GUARD_BYTES + self.unalign * self.dtype.bytes() + bytes).next_multiple_of(GUARD_BYTES)
+    }
+
+    /// The lengths of a call's input and output on a rank, or the most on any.
+    fn lengths(&self, rank: Option<u32>) -> [u64; 2] {
+        let (input_blocks, output_blocks) = self.collective.blocks(self.ranks);
+        match (&self.matrix, rank) {
+            (None, _) => [input_blocks, output_blocks].map(|blocks| blocks * self.count * self.dtype.bytes()),
+            (Some(_), None) => [self.bytes(); 2],
+            (Some(_), Some(rank)) => {
+                self.counts(rank).map(|counts| counts.iter().sum::<u64>() * self.dtype.bytes())
+            }
+        }
+    }
+
+    /// The lengths of a call's separate pieces of memory.
+    fn regions(&self, rank: Option<u32>) -> Vec<u64> {
+        let [input, output] = self.lengths(rank);
+        if self.placement == Placement::In { vec![input.max(output)] } else { vec![input, output] }
+    }
+
+    /// What a rank sends to each rank in an all-to-all-v, and receives from each.
+    fn counts(&self, rank: u32) -> [Vec<u64>; 2] {
+        let count = |from: u32, to: u32| {
+            self.matrix.as_ref().map_or(0, |matrix| matrix[(from * self.ranks + to) as usize])
+        };
+        [
+            (0..self.ranks).map(|peer| count(rank, peer)).collect(),
+            (0..self.ranks).map(|peer| count(peer, rank)).collect(),
+        ]
+    }
+
+    /// The buffers of each call of one set.
+    pub fn sites(&self, arena: &Buffer, rank: u32, set: u64) -> Result<Vec<Site>> {
+        let site = |call: u32| {
+            let mut offset = set * self.set_bytes() + u64::from(call) * self.site_bytes();
+            let (mut regions, mut guards) = (Vec::new(), Vec::new());
+            for bytes in self.regions(Some(rank)) {
+                let start = offset + GUARD_BYTES + self.unalign * self.dtype.bytes();
+                regions.push(arena.slice(start, bytes)?);
+                guards.extend([
+                    arena.slice(start - GUARD_BYTES, GUARD_BYTES)?,
+                    arena.slice(start + bytes, GUARD_BYTES)?,
+                ]);
+                offset += self.room(bytes);
+            }
+            let blocks =
+                if self.placement == Placement::In { self.collective.in_place_blocks(rank) } else { (0, 0) };
+            let (block_bytes, [input_bytes, output_bytes]) =
+                (self.count * self.dtype.bytes(), self.lengths(Some(rank)));
+            let (has_input, has_output) = self.collective.buffers_used(self.root == Some(rank));
+            let input = Some(regions[0].slice(blocks.0 * block_bytes, input_bytes)?).filter(|_| has_input);
+            let output = Some(regions[regions.len() - 1].slice(blocks.1 * block_bytes, output_bytes)?)
+                .filter(|_| has_output);
+            Ok(Site { input, output, guards })
+        };
+        (0..self.aggregate).map(site).collect()
+    }
+
+    pub fn calls(&self, sites: &[Site], rank: u32) -> Vec<Call> {
+        let Self { dtype, count, ranks, .. } = *self;
+        let (op, root) = (self.op.unwrap_or(ReduceOp::Sum), self.root.unwrap_or(0));
+        let calls = sites.iter().flat_map(|site| {
+            match (self.collective, site.input.as_ref(), site.output.as_ref()) {
+                (Collective::Broadcast, input, Some(output)) => {
+                    vec![Call::broadcast(input, output, count, dtype, root)]
+                }
+                (Collective::Scatter, input, Some(output)) => {
+                    vec![Call::scatter(input, output, count, dtype, root)]
+                }
+                (Collective::Reduce, Some(input), output) => {
+                    vec![Call::reduce(input, output, count, dtype, op, root)]
+                }
+                (Collective::Gather, Some(input), output) => {
+                    vec![Call::gather(input, output, count, dtype, root)]
+                }
+                (Collective::AllReduce, Some(input), Some(output)) => {
+                    vec![Call::all_reduce(input, output, count, dtype, op)]
+                }
+                (Collective::AllGather, Some(input), Some(output)) => {
+                    vec![Call::all_gather(input, output, count, dtype)]
+                }
+                (Collective::ReduceScatter, Some(input), Some(output)) => {
+                    vec![Call::reduce_scatter(input, output, count, dtype, op)]
+                }
+                (Collective::AllToAll, Some(input), Some(output)) => {
+                    vec![Call::all_to_all(input, output, count, dtype)]
+                }
+                (Collective::Custom, Some(input), Some(output)) => {
+                    vec![Call::custom(input, output, count, dtype)]
+                }
+                (Collective::AllToAllV, Some(input), Some(output)) => {
+                    let [sends, receives] = self.counts(rank);
+                    vec![Call::all_to_all_v(input, output, &sends, &receives, dtype)]
+                }
+                (Collective::SendRecv, Some(input), Some(output)) => {
+                    vec![
+                        Call::send(input, count, dtype, (rank + 1) % ranks),
+                        Call::receive(output, count, dtype, (rank + ranks - 1) % ranks),
+                    ]
+                }
+                _ => Vec::new(),
+            }
+        });
+        calls
+            .map(|call| {
+                if op == ReduceOp::PreMulSum { call.with_scalar(expected::scalar(rank) as f64) } else { call }
+            })
+            .collect()
+    }
+
+    /// `file` is what runs, which alone can say what a custom collective leaves in the output.
+    pub fn checker(
+        &self,
+        rank: u32,
+        file: Option<&MscclFile>,
+        tables: &Tables,
+        stream: &Stream,
+    ) -> Result<Checker> {
+        let mut purpose = self.op.map_or(Purpose::Copy, Purpose::Reduce);
+        if self.collective == Collective::Custom {
+            let terms = (0..self.ranks)
+                .flat_map(|rank| self.segments(rank, file))
+                .map(|(_, terms)| terms.len() as u64)
+                .max()
+                .unwrap_or(1);
+            if !expected::can_sum(self.dtype, terms) {
+                return Err(Error::Unsupported(format!(
+                    "a sum of {terms} terms cannot be checked exactly in {}",
+                    self.dtype
+                )));
+            }
+            purpose = if terms > 1 { Purpose::AnySum(terms) } else { Purpose::Copy };
+        }
+        let period = tables::period(self.bytes() / self.dtype.bytes(), self.count);
+        let table =
+            tables.get(Key { dtype: self.dtype, purpose, ranks: self.ranks, period }, stream.device())?;
+        Ok(Checker { rank, table, segments: self.segments(rank, file) })
+    }
+
+    fn segments(&self, rank: u32, file: Option<&MscclFile>) -> Vec<(Range<u64>, Vec<(u32, u64)>)> {
+        let (count, own, root, reduction) =
+            (self.count, u64::from(rank) * self.count, self.root.unwrap_or(0), self.ranks);
+        let whole = |row, first| vec![(0..count, vec![(row, first)])];
+        let blocks = |first| {
+            (0..self.ranks)
+                .map(|peer| (u64::from(peer) * count..u64::from(peer + 1) * count, vec![(peer, first)]))
+                .collect()
+        };
+        match self.collective {
+            Collective::AllReduce | Collective::Reduce => whole(reduction, 0),
+            Collective::ReduceScatter => whole(reduction, own),
+            Collective::Broadcast => whole(root, 0),
+            Collective::Scatter => whole(root, own),
+            Collective::SendRecv => whole((rank + self.ranks - 1) % self.ranks, 0),
+            Collective::AllGather | Collective::Gather => blocks(0),
+            Collective::AllToAll => blocks(own),
+            Collective::AllToAllV => {
+                let mut end = 0;
+                let from = |peer| {
+                    let [sends, _] = self.counts(peer);
+                    end += sends[rank as usize];
+                    (end - sends[rank as usize]..end, vec![(peer, sends[..rank as usize].iter().sum())])
+                };
+                (0..self.ranks).map(from).collect()
+            }
+            Collective::Custom => {
+                let size = self.dtype.bytes();
+                let ranges = file
+                    .into_iter()
+                    .flat_map(|file| file.symbolic_output(rank, self.placement, count * size, size));
+                let in_elements = |terms: Vec<(u32, u64)>| {
+                    terms.into_iter().map(|(rank, offset)| (rank, offset / size)).collect()
+                };
+                ranges
+                    .map(|(range, terms)| (range.start / size..range.end / size, in_elements(terms)))
+                    .collect()
+            }
+        }
+    }
+}
+
+impl Checker {
+    /// Gives the sites inputs that `salt` has not given before, poisons their outputs and sets their guards.
+    pub fn arm(&self, sites: &[Site], salt: u64, stream: &mut Stream) -> Result<Expectation> {
+        let mut expectation = Expectation::new();
+        for (site, call) in sites.iter().zip(0..) {
+            let shift = 97 * (salt * sites.len() as u64 + call);
+            for (range, terms) in &self.segments {
+                let Some(output) = &site.output else { break };
+                let terms: Vec<(u32, u64)> = terms.iter().map(|&(row, first)| (row, first + shift)).collect();
+                let wanted = match terms[..] {
+                    [(row, first)] => self.table.pattern(row, first)?,
+                    _ => self.table.sum(&terms, stream.device())?,
+                };
+                let part = output.slice(
+                    range.start * wanted.element_bytes,
+                    (range.end - range.start) * wanted.element_bytes,
+                )?;
+                stream.fill(&part, &Pattern { inverted: true, ..wanted.clone() })?;
+                expectation.push((part, wanted, 0));
+            }
+            if let Some(input) = &site.input {
+                let pattern = self.table.pattern(self.rank, shift)?;
+                stream.fill(input, &pattern)?;
+                // In place there is one region, and so two guards, and the input may be used as scratch.
+                expectation.extend((site.guards.len() > 2).then(|| (input.clone(), pattern, 1)));
+            }
+            for guard in &site.guards {
+                stream.fill(guard, &self.table.guard()?)?;
+                expectation.push((guard.clone(), self.table.guard()?, 2));
+            }
+        }
+        Ok(expectation)
+    }
+}
