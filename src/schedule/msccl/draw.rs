@@ -15,7 +15,7 @@ use super::report::counted;
 use super::source::Source;
 use super::timeline::{Link, Timeline};
 use crate::error::{Error, Result};
-use crate::schedule::verify::StepId;
+use crate::schedule::verify::{FaultKind, StepId};
 
 /// Viewers give up on much more than this.
 const MAX_DRAWN_STEPS: usize = 20_000;
@@ -110,32 +110,24 @@ fn chunks(step: &Instruction) -> String {
 
 impl<'a> Picture<'a> {
     fn new(document: &'a Document, shown: Vec<&'a Gpu>, fault: Option<&FileFault>) -> Self {
-        let timeline = Timeline::of(document, box_width, |link| if link == Link::Block { 8 } else { 36 });
         let ids = Steps::of(document);
-        let (mark, caption, marked, marked_links): (_, _, HashSet<StepId>, _) = match fault {
-            Some(fault) => {
-                let id = |site: &Site| Some(ids.id(site.gpu?, site.block?, site.step?));
-                let steps = [&fault.site].into_iter().chain(&fault.related).filter_map(id).collect();
-                (
-                    "fault",
-                    format!("Red, line {}: {}: {}", fault.site.line, fault.kind, fault.message),
-                    steps,
-                    HashSet::new(),
-                )
-            }
+        let sites = fault.into_iter().flat_map(|fault| [&fault.site].into_iter().chain(&fault.related));
+        let faulty: Vec<StepId> =
+            sites.filter_map(|site| Some(ids.id(site.gpu?, site.block?, site.step?))).collect();
+        let stuck =
+            if fault.is_some_and(|fault| fault.kind == FaultKind::Deadlock) { &faulty[..] } else { &[] };
+        let timeline =
+            Timeline::of(document, stuck, box_width, |link| if link == Link::Block { 8 } else { 36 });
+        let (mark, marked) =
+            if fault.is_some() { ("fault", &faulty) } else { ("critical", &timeline.critical_path) };
+        let marked_links = marked.windows(2).map(|pair| (pair[0], pair[1])).collect();
+        let marked = marked.iter().copied().collect();
+        let caption = match fault {
+            Some(fault) => format!("Red, line {}: {}: {}", fault.site.line, fault.kind, fault.message),
             None => {
-                let (steps, messages) = (
-                    counted(timeline.critical_steps, "step"),
-                    counted(timeline.critical_messages, "message"),
-                );
-                let path = &timeline.critical_path;
-                let links = path.windows(2).map(|pair| (pair[0], pair[1])).collect();
-                (
-                    "critical",
-                    format!("Valid. Orange is the critical path: {steps}, with {messages} on the way."),
-                    path.iter().copied().collect(),
-                    links,
-                )
+                let steps = counted(timeline.critical_steps, "step");
+                let messages = counted(timeline.critical_messages, "message");
+                format!("Valid. Orange is the critical path: {steps}, with {messages} on the way.")
             }
         };
         let mut picture = Self {

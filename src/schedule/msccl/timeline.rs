@@ -26,9 +26,11 @@ pub enum Link {
 }
 
 impl Timeline {
-    /// A step starts when its last cause has ended and the link's delay has passed.
+    /// A step starts when its last cause has ended and the link's delay has passed. Cycles are cut at
+    /// the steps of `stuck` if they can be.
     pub fn of(
         document: &Document,
+        stuck: &[StepId],
         duration: impl Fn(&Instruction) -> u32,
         delay: impl Fn(Link) -> u32,
     ) -> Self {
@@ -37,7 +39,7 @@ impl Timeline {
         let mut starts = vec![0; steps.len()];
         // For each placed step, the (steps, messages) of the longest chain to it, and that chain's previous step.
         let mut chains: Vec<Option<((usize, usize), Option<StepId>)>> = vec![None; steps.len()];
-        for id in causes_first(&causes) {
+        for id in causes_first(&causes, stuck) {
             let mut longest = ((0, 0), None);
             for &(cause, link) in &causes[id] {
                 let Some(((length, messages), _)) = chains[cause as usize] else { continue };
@@ -95,16 +97,17 @@ fn causes(document: &Document) -> Vec<Vec<(StepId, Link)>> {
     causes
 }
 
-/// Every step after its causes. If only cycles remain, the first step left goes next, which keeps the
-/// order within each block.
-fn causes_first(causes: &[Vec<(StepId, Link)>]) -> Vec<usize> {
+/// Every step after its causes. If only cycles remain, a stuck step or else the first step left goes
+/// next, which keeps the order within each block.
+fn causes_first(causes: &[Vec<(StepId, Link)>], stuck: &[StepId]) -> Vec<usize> {
     let mut effects = vec![Vec::new(); causes.len()];
     for (id, own) in causes.iter().enumerate() {
         own.iter().for_each(|&(cause, _)| effects[cause as usize].push(id));
     }
     let mut unplaced_causes: Vec<usize> = causes.iter().map(Vec::len).collect();
     let mut ready: Vec<usize> = (0..causes.len()).filter(|&id| causes[id].is_empty()).collect();
-    let (mut order, mut placed, mut rest) = (Vec::new(), vec![false; causes.len()], 0..causes.len());
+    let (mut order, mut placed) = (Vec::new(), vec![false; causes.len()]);
+    let mut rest = stuck.iter().map(|&id| id as usize).chain(0..causes.len());
     while let Some(id) = ready.pop().or_else(|| rest.next()) {
         if std::mem::replace(&mut placed[id], true) {
             continue;

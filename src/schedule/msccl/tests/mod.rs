@@ -4,6 +4,8 @@ mod corpus;
 mod export;
 mod faults;
 mod loading;
+mod mutants;
+mod oracle;
 mod schedules;
 mod upstream;
 
