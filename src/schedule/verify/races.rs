@@ -12,7 +12,7 @@ use super::{FaultKind, Faults, Operand, Program, Rules, StepId};
 type Mask = u128;
 const NONE: u32 = u32::MAX;
 /// The most steps that all batches may visit, which takes about a minute.
-const MAX_VISITS: u64 = 1 << 32;
+const MAX_VISITS: u64 = 1 << 30;
 
 /// What puts steps of different lanes in order. Each value includes those before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
