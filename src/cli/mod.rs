@@ -1,6 +1,7 @@
 //! The command line: flags, progress, tables and exit codes.
 
 mod flags;
+mod msccl;
 mod summary;
 mod sweep;
 mod values;
@@ -28,6 +29,9 @@ enum Command {
     /// Measure cells and write a run folder
     #[command(after_help = flags::EXAMPLES)]
     Sweep(Box<flags::SweepFlags>),
+    /// Check, write and draw MSCCL XML files
+    #[command(subcommand)]
+    Msccl(msccl::Command),
 }
 
 /// What a command that ran found.
@@ -43,6 +47,7 @@ pub fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
+        Command::Msccl(command) => msccl::run(command, json),
     };
     ExitCode::from(match outcome {
         Ok(Verdict::Sound) => 0,

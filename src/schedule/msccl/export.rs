@@ -7,7 +7,6 @@ use super::document::{COLLECTIVES, Document, Header, spelling};
 use super::report::Report;
 use super::source::Source;
 use super::write::Xml;
-use crate::collective::names::named_enum;
 use crate::collective::{Algorithm, Collective, Placement, Protocol};
 use crate::error::{Error, Result};
 
@@ -25,12 +24,11 @@ const MAX_PAIRS: u64 = 1 << 20;
 const MAX_BYTES: u64 = 1 << 40;
 const MAX_BYTES_WITH_SCRATCH: u64 = 1 << 30;
 
-named_enum! {
-    /// Whose spelling to use where the runtimes have none in common, which is for reduce-scatter.
-    pub enum Dialect as "dialect" {
-        Rccl = "rccl",
-        Msccl = "msccl",
-    }
+/// Whose spelling to use where the runtimes have none in common, which is for reduce-scatter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Dialect {
+    Rccl,
+    Msccl,
 }
 
 /// What to export.

@@ -25,7 +25,7 @@ pub type OutputRange = (Range<u64>, Vec<(u32, u64)>);
 /// For each rank and output chunk, the (rank, input chunk) of its terms.
 type Outputs = Vec<Vec<Vec<(u32, u32)>>>;
 
-/// A file without faults. Clones share their steps.
+/// An MSCCL XML file that has been proven right. Clones share their steps.
 #[derive(Clone, Debug)]
 pub struct MscclFile {
     name: Arc<str>,
@@ -96,61 +96,52 @@ impl MscclFile {
     }
 
     /// `Custom` if the file states no result.
-    pub fn collective(&self) -> Collective {
+    pub(crate) fn collective(&self) -> Collective {
         self.header.collective
     }
 
+    /// The number of ranks that it is written for.
     pub fn ranks(&self) -> u32 {
         self.header.ranks
     }
 
     /// The channels of one copy.
-    pub fn channels(&self) -> u32 {
+    pub(crate) fn channels(&self) -> u32 {
         self.header.channels
     }
 
     /// The chunks into which the API's count is cut.
-    pub fn block_chunks(&self) -> u32 {
+    pub(crate) fn block_chunks(&self) -> u32 {
         self.header.block_chunks()
     }
 
-    pub fn protocol(&self) -> Protocol {
+    pub(crate) fn protocol(&self) -> Protocol {
         self.header.protocol
     }
 
-    pub fn supports(&self, placement: Placement) -> bool {
+    pub(crate) fn supports(&self, placement: Placement) -> bool {
         self.header.supports(placement)
     }
 
     /// The root that the result shows, if the collective has one.
-    pub fn root(&self) -> Option<u32> {
+    pub(crate) fn root(&self) -> Option<u32> {
         self.root
     }
 
     /// The most incoming connections that a rank has in one copy.
-    pub fn connections(&self) -> u32 {
+    pub(crate) fn connections(&self) -> u32 {
         self.connections
-    }
-
-    /// The most lanes that a rank has in one copy.
-    pub fn lanes(&self) -> u32 {
-        self.plans
-            .iter()
-            .flat_map(|(plan, _)| &plan.ranks)
-            .map(|rank| rank.lanes.len() as u32)
-            .max()
-            .unwrap_or(0)
     }
 
     /// Whether its schedules are right under `avg` and `premulsum`. A lone rank may never read its input,
     /// and a file that states no result has no complete sum to divide.
-    pub fn supports_scaling(&self) -> bool {
+    pub(crate) fn supports_scaling(&self) -> bool {
         self.collective() != Collective::Custom && (self.ranks() > 1 || !self.collective().reduces())
     }
 
     /// Whether upstream would give this call to the file. Unlike upstream, it also compares the root.
     #[expect(clippy::too_many_arguments, reason = "each is one term of upstream's rule")]
-    pub fn selects(
+    pub(crate) fn selects(
         &self,
         collective: Collective,
         ranks: u32,
@@ -176,7 +167,7 @@ impl MscclFile {
     }
 
     /// How a call differs from those that upstream would give to the file.
-    pub fn caveats(&self, protocol: Protocol, total_bytes: u64, element_bytes: u64) -> Vec<String> {
+    pub(crate) fn caveats(&self, protocol: Protocol, total_bytes: u64, element_bytes: u64) -> Vec<String> {
         let mut caveats = Vec::new();
         if protocol != self.protocol() {
             caveats.push(format!("the file declares {}", spelling(&PROTOCOLS, self.protocol())));
@@ -194,7 +185,7 @@ impl MscclFile {
     }
 
     /// What a file that states no result leaves in a rank's output. Bytes that it does not define are left out.
-    pub fn symbolic_output(
+    pub(crate) fn symbolic_output(
         &self,
         rank: u32,
         placement: Placement,
@@ -219,7 +210,7 @@ impl MscclFile {
     }
 
     /// One rank's schedule: as many copies as `shape.channels` holds, each with a slice of every chunk.
-    pub fn schedule(&self, shape: &Shape) -> Result<Schedule> {
+    pub(crate) fn schedule(&self, shape: &Shape) -> Result<Schedule> {
         let refuse = |cause: String| Err(Error::Unsupported(format!("the MSCCL file {} {cause}", self.name)));
         if (shape.collective, shape.ranks) != (self.collective(), self.ranks()) {
             return refuse(format!("is for {} on {} ranks", self.collective(), self.ranks()));

@@ -25,6 +25,14 @@ pub enum Link {
     Message,
 }
 
+/// The longest chain that ends at a step.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Chain {
+    steps: usize,
+    messages: usize,
+    previous: Option<StepId>,
+}
+
 impl Timeline {
     /// A step starts when its last cause has ended and the link's delay has passed. Cycles are cut at
     /// the steps of `stuck` if they can be.
@@ -37,23 +45,24 @@ impl Timeline {
         let steps: Vec<&Instruction> = document.steps().collect();
         let causes = causes(document);
         let mut starts = vec![0; steps.len()];
-        // For each placed step, the (steps, messages) of the longest chain to it, and that chain's previous step.
-        let mut chains: Vec<Option<((usize, usize), Option<StepId>)>> = vec![None; steps.len()];
+        let mut chains: Vec<Option<Chain>> = vec![None; steps.len()];
         for id in causes_first(&causes, stuck) {
-            let mut longest = ((0, 0), None);
+            let mut longest = Chain::default();
             for &(cause, link) in &causes[id] {
-                let Some(((length, messages), _)) = chains[cause as usize] else { continue };
+                let Some(chain) = chains[cause as usize] else { continue };
                 starts[id] =
                     starts[id].max(starts[cause as usize] + duration(steps[cause as usize]) + delay(link));
-                longest = longest.max(((length, messages + usize::from(link == Link::Message)), Some(cause)));
+                let messages = chain.messages + usize::from(link == Link::Message);
+                longest = longest.max(Chain { messages, previous: Some(cause), ..chain });
             }
-            longest.0.0 += usize::from(steps[id].action != Action::Nop);
+            longest.steps += usize::from(steps[id].action != Action::Nop);
             chains[id] = Some(longest);
         }
         let chain = |id: StepId| chains[id as usize].unwrap_or_default();
-        let last = (0..steps.len() as StepId).rev().max_by_key(|&id| chain(id).0);
-        let (critical_steps, critical_messages) = last.map_or((0, 0), |id| chain(id).0);
-        let mut critical_path: Vec<StepId> = std::iter::successors(last, |&id| chain(id).1).collect();
+        let last = (0..steps.len() as StepId).rev().max_by_key(|&id| (chain(id).steps, chain(id).messages));
+        let Chain { steps: critical_steps, messages: critical_messages, .. } =
+            last.map(chain).unwrap_or_default();
+        let mut critical_path: Vec<StepId> = std::iter::successors(last, |&id| chain(id).previous).collect();
         critical_path.reverse();
         Self { causes, starts, critical_path, critical_steps, critical_messages }
     }
@@ -63,7 +72,7 @@ fn causes(document: &Document) -> Vec<Vec<(StepId, Link)>> {
     let ids = Steps::of(document);
     let mut causes = Vec::new();
     // For each (sender, receiver, channel), its (sends, receives).
-    let mut connections: BTreeMap<(i32, i32, i32), (Vec<StepId>, Vec<StepId>)> = BTreeMap::new();
+    let mut connections: BTreeMap<_, (Vec<StepId>, Vec<StepId>)> = BTreeMap::new();
     for (gpu, block) in document.blocks() {
         for step in &block.steps {
             let id = causes.len() as StepId;

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::bounds::Bounds;
 use super::check::upstream_depth;
 use super::document::{Action, Block, Document, Gpu, Header, Instruction, PROTOCOLS, Site, spelling};
-use crate::collective::names::named_enum;
+
 use crate::collective::{Collective, Protocol, size};
 use crate::schedule::verify::{Program, least_depth};
 
@@ -14,15 +14,15 @@ const MAX_COUNT: u32 = 71;
 /// The sources that the runtimes' fused reduce has room for.
 const MAX_FUSED_SOURCES: usize = 16;
 
-named_enum! {
-    pub enum WarningKind as "warning kind" {
-        /// A runtime's tables are too small for the file.
-        Limit = "limit",
-        /// A runtime's FIFOs fill up and the operation hangs.
-        Jam = "jam",
-        /// A runtime's loader reads the file as another one.
-        Misread = "misread",
-    }
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum WarningKind {
+    /// A runtime's tables are too small for the file.
+    Limit,
+    /// A runtime's FIFOs fill up and the operation hangs.
+    Jam,
+    /// A runtime's loader reads the file as another one.
+    Misread,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]

@@ -1,0 +1,142 @@
+//! `collbench msccl`: checks, writes and draws MSCCL files.
+
+use std::path::PathBuf;
+
+use serde_json::json;
+
+use super::{Verdict, print, tell};
+use crate::collective::{Algorithm, Collective, Placement, Protocol};
+use crate::error::{Error, Result};
+use crate::schedule::msccl::{self, Dialect, Export, Report};
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Prove files right or list their faults, and warn of what MSCCL or RCCL would do with them
+    Check(CheckArgs),
+    /// Write a built-in algorithm as an MSCCL file
+    Export(ExportArgs),
+    /// Draw a file as an SVG, with its critical path or its first fault marked
+    Show(ShowArgs),
+}
+
+#[derive(clap::Args)]
+pub struct CheckArgs {
+    /// XML files, folders of them, or `msccl_algos` configurations
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct ExportArgs {
+    /// allreduce, allgather, reducescatter, broadcast, reduce, alltoall, gather or scatter
+    #[arg(long)]
+    collective: Collective,
+    /// ring, tree, pat or direct
+    #[arg(long)]
+    algorithm: Algorithm,
+    /// The number of ranks
+    #[arg(long)]
+    ranks: u32,
+    /// The nodes that the ranks are spread over, which shapes the trees
+    #[arg(long, default_value_t = 1)]
+    nodes: u32,
+    /// The number of channels, each with its own share of the chunks
+    #[arg(long, default_value_t = 1)]
+    channels: u32,
+    /// ll, ll128 or simple
+    #[arg(long, default_value_t = Protocol::Simple)]
+    protocol: Protocol,
+    /// The root of a broadcast, reduce, gather or scatter
+    #[arg(long, default_value_t = 0)]
+    root: u32,
+    /// Serve only calls that are `in` place, or only those that are `out` of place [default: both]
+    #[arg(long)]
+    placement: Option<Placement>,
+    /// Whose spelling of reduce-scatter to use
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Dialect::Rccl)]
+    dialect: Dialect,
+    /// Write here instead of to standard output
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct ShowArgs {
+    /// An XML file
+    file: PathBuf,
+    /// Draw only these ranks, such as 0,1
+    #[arg(long, value_delimiter = ',')]
+    gpus: Vec<u32>,
+    /// Write here instead of to standard output
+    #[arg(long, value_name = "FILE")]
+    out: Option<PathBuf>,
+}
+
+pub(super) fn run(command: Command, json: bool) -> Result<Verdict> {
+    match command {
+        Command::Check(args) => check(&args, json),
+        Command::Export(args) => export(args, json),
+        Command::Show(args) => show(args, json),
+    }
+}
+
+/// Files that cannot be read do not keep the others from being checked.
+fn check(args: &CheckArgs, json: bool) -> Result<Verdict> {
+    let (mut reports, mut unreadable) = (Vec::new(), Vec::new());
+    for path in &args.files {
+        match Report::all(path) {
+            Ok(found) => reports.extend(found),
+            Err(error) => unreadable.push(error.to_string()),
+        }
+    }
+    if json {
+        print_json(&reports)?;
+    } else {
+        reports.iter().try_for_each(|report| print(report.to_string().trim_end()))?;
+    }
+    if !unreadable.is_empty() {
+        return Err(Error::Invalid(unreadable.join("\n")));
+    }
+    Ok(if reports.iter().all(|report| report.valid) { Verdict::Sound } else { Verdict::Fault })
+}
+
+fn export(args: ExportArgs, json: bool) -> Result<Verdict> {
+    let ExportArgs { collective, algorithm, ranks, nodes, channels, protocol, root, placement, dialect, out } =
+        args;
+    let (xml, report) =
+        Export { collective, algorithm, ranks, nodes, channels, protocol, root, placement, dialect }
+            .write()?;
+    emit(&xml, out, json)?;
+    if json {
+        print_json(&json!({ "xml": xml, "check": report }))?;
+    } else {
+        tell(report.to_string().trim_end());
+    }
+    Ok(Verdict::Sound)
+}
+
+fn show(args: ShowArgs, json: bool) -> Result<Verdict> {
+    let drawing = msccl::draw(&args.file, &args.gpus)?;
+    drawing.faults.iter().for_each(tell);
+    match &drawing.svg {
+        Some(svg) => emit(svg, args.out, json)?,
+        None => tell("nothing was drawn, because the steps cannot be read"),
+    }
+    if json {
+        print_json(&json!({ "svg": drawing.svg, "faults": drawing.faults }))?;
+    }
+    Ok(if drawing.faults.is_empty() { Verdict::Sound } else { Verdict::Fault })
+}
+
+/// Writes a file's text to `path`, or else prints it unless it goes into a JSON document.
+fn emit(text: &str, path: Option<PathBuf>, json: bool) -> Result<()> {
+    match path {
+        Some(path) => std::fs::write(&path, text).map_err(|cause| Error::invalid(path.display(), cause)),
+        None if json => Ok(()),
+        None => print(text.trim_end()),
+    }
+}
+
+fn print_json(result: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(result).map_err(|cause| Error::failed("writing JSON", cause))?)
+}
