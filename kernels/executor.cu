@@ -8,31 +8,42 @@
 template <class Protocol> constexpr bool FLAGS_WRAP = false;
 template <> constexpr bool FLAGS_WRAP<Ll> = true;
 
+extern __shared__ Word shared_words[];
+
 extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __grid_constant__ Arguments arguments) {
   const char* image = (const char*)arguments.image_address + (u64)blockIdx.x * arguments.block_stride;
-  if (threadIdx.x == blockDim.x - 1) {
-    if (TRACED) start_ns = clock_ns();
-    stopped = load_relaxed(arguments.dead_address);
-  }
-  if (threadIdx.x < MAX_LANES_PER_BLOCK * QUEUE_DEPTH) queues[threadIdx.x / QUEUE_DEPTH].ready[threadIdx.x % QUEUE_DEPTH].init(1);
-#pragma unroll 4
-  for (u32 i = threadIdx.x; i < arguments.staged_bytes / 16; i += blockDim.x) {
-    shared_at<uint4>(0)[i] = __ldg((const uint4*)image + i);
-  }
-  __syncthreads();
-
-  // Taking the warp's number from its first thread tells the compiler that the branches below are uniform.
+  // Taking a value from the warp's first thread keeps it in a register, and says that branches on it are uniform.
+  const u32 shared = __shfl_sync(ALL_THREADS, (u32)__cvta_generic_to_shared(shared_words), 0);
   const u32 warp = __shfl_sync(ALL_THREADS, threadIdx.x / WARP, 0);
-  const u32 slot = shared_at<BlockHead>(0)->lane_of_warp[warp];
-  if (slot >= MAX_LANES_PER_BLOCK || stopped) return;
-  const Lane lane = {arguments, shared_at<LaneHead>(sizeof(BlockHead))[slot], queues[slot]};
-  const u32 role = warp - lane.head.first_warp;
+  for (u32 offset = threadIdx.x * 16; offset < arguments.staged_bytes; offset += blockDim.x * 16) {
+    stage_pack(shared + offset, image + offset);
+  }
+  const u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
+  const u32 queues = shared + arguments.staged_bytes;
+  for (u32 entry = warp; entry < arguments.lanes_per_block * QUEUE_DEPTH; entry += blockDim.x / WARP) {
+    if (thread_in_warp() == 0) in_shared<Entry>(queues + entry * arguments.entry_bytes)->ready.init(1);
+  }
+  if (threadIdx.x == 0) {
+    stopped = 0;
+    if (TRACED) start_ns = clock_ns();
+  }
+  wait_for_staging();
+  if (__syncthreads_or(dead != 0)) return;
+
+  const u32 slot = in_shared<BlockHead>(shared)->lane_of_warp[warp];
+  if (slot >= arguments.lanes_per_block) return;
+  const u32 head = shared + sizeof(BlockHead) + slot * sizeof(LaneHead);
+  const Lane lane = {arguments, shared, head, queues + slot * QUEUE_DEPTH * arguments.entry_bytes};
+  const u32 role = __shfl_sync(ALL_THREADS, warp - lane.head().first_warp, 0);
   if (role == 0) {
-    const char* items = (lane.head.items_staged ? shared_at<char>(0) : image) + lane.head.items_offset;
-    Scout{lane, shared_at<Counts>(lane.head.counts_offset), thread_in_warp()}.run((const Item*)items);
+    const Scout scout = {lane, lane.counts(), lane.posted(), thread_in_warp()};
+    scout.open_ports();
+    if (lane.head().items_staged) scout.run(in_shared<Item>(shared + lane.head().items_offset));
+    else scout.run((const Item*)(image + lane.head().items_offset));
+    scout.close_ports();
   } else if (role == 1) {
     Poster{lane, thread_in_warp()}.run<FLAGS_WRAP<PROTOCOL>>();
   } else {
-    Worker<PROTOCOL>{lane, lane.head.workers, role - 2, 0, 0}.run<REDUCTIONS>();
+    Worker<PROTOCOL>{lane, lane.head().workers, role - 2, 0, 0}.run<REDUCTIONS>();
   }
 }

@@ -5,51 +5,53 @@
 // Reading the abort flag crosses to the host, so a poll does it only this rarely.
 constexpr u32 POLLS_PER_ABORT_CHECK = 1024;
 
-struct Queue {
-  // The scout has resolved an entry, the workers have moved its data, and the poster is done with it.
-  Barrier ready[QUEUE_DEPTH], moved[QUEUE_DEPTH], posted[QUEUE_DEPTH];
-  Stamps stamps[TRACED ? QUEUE_DEPTH : 1];
-};
-
 // A port's count when the launch began, and the last value seen of its polled counter.
 struct alignas(16) Counts {
   u64 base;
   u64 seen;
 };
 
-__shared__ Queue queues[MAX_LANES_PER_BLOCK];
 __shared__ volatile u32 stopped;
 __shared__ u64 start_ns;
-extern __shared__ Word shared_words[];
 
-template <class T> DEVICE T* shared_at(u32 offset) { return (T*)((char*)shared_words + offset); }
+DEVICE u32 thread_in_warp() { return threadIdx.x % WARP; }
+
+template <class T> DEVICE T* in_shared(u32 address) { return (T*)__cvta_shared_to_generic(address); }
 
 DEVICE u32 ticks() { return (u32)min((clock_ns() - start_ns) >> TICK_SHIFT, 0xffffffffull); }
 
+// It holds addresses in shared memory as numbers. The compiler would otherwise work each one out again
+// wherever it is used, from a special register that is slow to read.
 struct Lane {
   const Arguments& arguments;
-  const LaneHead& head;
-  Queue& queue;
+  u32 shared_address;
+  u32 head_address;
+  u32 queue_address;
 
-  DEVICE Word* entry(u32 step) const {
-    return shared_at<Word>(head.queue_offset) + step % QUEUE_DEPTH * head.entry_words;
-  }
+  DEVICE const LaneHead& head() const { return *in_shared<LaneHead>(head_address); }
+  DEVICE const Port& port(u32 index) const { return in_shared<Port>(shared_address + head().ports_offset)[index]; }
+  DEVICE Counts* counts() const { return in_shared<Counts>(shared_address + head().counts_offset); }
+  DEVICE Entry& entry(u32 step) const { return *in_shared<Entry>(queue_address + step % QUEUE_DEPTH * arguments.entry_bytes); }
+  static DEVICE Word* words(Entry& entry) { return (Word*)(&entry + 1); }
 
-  DEVICE const Port& port(u32 index) const { return shared_at<Port>(head.ports_offset)[index]; }
-  DEVICE Stamps& stamps(u32 step) const { return queue.stamps[step % QUEUE_DEPTH]; }
+  // The steps that the poster is done with. It lives in the `seen` of the port that polls nothing.
+  DEVICE volatile u32& posted() const { return *(volatile u32*)&counts()[OWN_PORT].seen; }
 
   // Waits for another warp of the lane. Only a poll can be stuck, and it sets `stopped` when it gives up.
-  DEVICE void wait(const Barrier (&barriers)[QUEUE_DEPTH], u32 step) const {
-    while (!barriers[step % QUEUE_DEPTH].passed(step / QUEUE_DEPTH)) {
-      if (stopped) exit_thread();
+  static DEVICE void wait(const Barrier& barrier, u32 step) {
+    for (u32 tries = 1; !barrier.passes_soon(step / QUEUE_DEPTH); tries++) {
+      if (tries % 64 == 0 && stopped) exit_thread();
     }
   }
 
-  // Counts a failed poll of `port_index` by the whole warp. After an abort, reports it and exits.
-  DEVICE void polled(u32& polls, u32 port_index, bool by_worker) const {
-    if (++polls % POLLS_PER_ABORT_CHECK != 0) return;
-    if (!__any_sync(ALL_THREADS, load_relaxed(arguments.abort_address) != 0)) return;
-    store_relaxed(arguments.status_address + 8 * (1 + 2 * head.index + by_worker), port(port_index).stall_code);
+  // Counts a failed poll, and says whether it is time to give up.
+  DEVICE bool is_aborted(u32& polls) const {
+    return ++polls % POLLS_PER_ABORT_CHECK == 0 && load_relaxed(arguments.abort_address) != 0;
+  }
+
+  // Ends the warp and the lane. If `stuck`, this thread reports the port that it was polling.
+  DEVICE void give_up(bool stuck, u32 port_index, bool by_worker) const {
+    if (stuck) store_relaxed(arguments.status_address + 8 * (1 + 2 * head().index + by_worker), port(port_index).stall_code);
     store_relaxed(arguments.dead_address, 1);
     stopped = 1;
     exit_thread();

@@ -19,37 +19,53 @@ struct Poster {
     }
   }
 
-  DEVICE void record(u32 step) const {
-    if (thread != 0 || step >= lane.head.traced_steps) return;
-    Stamps stamps = lane.stamps(step);
+  DEVICE void record(const Entry& entry, u32 step) const {
+    if (thread != 0 || step >= lane.head().traced_steps) return;
+    Stamps stamps = entry.stamps;
     stamps.end = ticks();
-    Stamps* trace = (Stamps*)lane.head.trace_address;
+    Stamps* trace = (Stamps*)lane.head().trace_address;
     trace[1 + step] = stamps;
     if (step == 0) *(u64*)trace = start_ns;
   }
 
+  // Returns the first step that the fence does not cover. It takes most of a microsecond, so it also serves
+  // the later steps that have already moved their data.
+  DEVICE u32 fence(u32 step, u32 steps) const {
+    u32 covered = step + 1;
+    while (covered < min(steps, step + QUEUE_DEPTH) && lane.entry(covered).moved.passed(covered / QUEUE_DEPTH)) covered++;
+    fence_system();
+    return covered;
+  }
+
+  template <bool CLEANS> DEVICE void post(const Word& word, bool mine) const {
+    if (CLEANS) clean(word, mine && word.flagged() && ((u32)word.value & lane.arguments.flag_mask) < FIFO_SLOTS);
+    if (mine && !word.flagged()) store_relaxed(word.address(), word.value);
+  }
+
   template <bool CLEANS> DEVICE void run() const {
-    u32 launches = 0;
-    for (u32 step = 0, steps = lane.head.steps; step < steps; step++) {
-      const Word* entry = lane.entry(step);
-      lane.wait(lane.queue.ready, step);
-      if (step == 0) launches = shared_at<Counts>(lane.head.counts_offset)[OWN_PORT].base >> 32;
-      const StepHead head = *(const StepHead*)entry;
-      lane.wait(lane.queue.moved, step);
-      if (head.fence == FENCE_SYSTEM) fence_system();
-      else if (head.fence == FENCE_DEVICE) fence_gpu();
+    volatile u32& posted = lane.posted();
+    const Counts& own = lane.counts()[OWN_PORT];
+    for (u32 step = 0, fenced = 0, steps = lane.head().steps; step < steps; step++) {
+      Entry& entry = lane.entry(step);
+      lane.wait(entry.ready, step);
+      const StepHead head = *(const StepHead*)lane.words(entry);
+      const Word* posts = lane.words(entry) + head.first_post;
+      const Word first = thread < head.posts ? posts[thread] : Word{};
+      const bool beats = ((u32)(own.base >> 32) + step + 1) % STEPS_PER_HEARTBEAT == 0;
+      lane.wait(entry.moved, step);
+      if (head.fence != FENCE_NONE && step >= fenced) {
+        if (head.fence == FENCE_SYSTEM) fenced = fence(step, steps);
+        else fence_gpu();
+      }
+      post<CLEANS>(first, thread < head.posts);
 #pragma unroll 1
-      for (u32 first = 0; first < head.posts; first += WARP) {
-        bool mine = first + thread < head.posts;
-        const Word post = entry[head.first_post + (mine ? first + thread : 0)];
-        if (CLEANS) clean(post, mine && post.flagged() && (post.value & lane.arguments.flag_mask) < FIFO_SLOTS);
-        if (mine && !post.flagged()) store_relaxed(post.address(), post.value);
+      for (u32 done = WARP; done < head.posts; done += WARP) {
+        post<CLEANS>(posts[min(done + thread, head.posts - 1u)], done + thread < head.posts);
       }
-      if (TRACED) record(step);
-      if (thread == 0 && (launches + step + 1) % STEPS_PER_HEARTBEAT == 0) {
-        store_relaxed(lane.arguments.status_address, clock_ns());
-      }
-      lane.queue.posted[step % QUEUE_DEPTH].arrive();
+      if (TRACED) record(entry, step);
+      if (beats && thread == 0) store_relaxed(lane.arguments.status_address, clock_ns());
+      __syncwarp();
+      if (thread == 0) posted = step + 1;
     }
   }
 };

@@ -41,7 +41,7 @@ struct alignas(16) MoveHead {
   u32 bytes;
   u16 sources;
   u16 destinations;
-  u16 alignment;
+  u16 form;
   u16 divide;
   u32 reduction;
 };
@@ -62,7 +62,7 @@ struct alignas(16) Port {
   u64 stall_code;
 };
 
-// Offsets count bytes: those of ports and items from the block's image, the others from shared memory.
+// Offsets count bytes, from the block's image or from shared memory, which begins with a copy of it.
 struct alignas(16) LaneHead {
   u32 first_warp;
   u32 workers;
@@ -72,12 +72,9 @@ struct alignas(16) LaneHead {
   u32 items_offset;
   u32 items_staged;
   u32 counts_offset;
-  u32 queue_offset;
-  u32 entry_words;
   u32 index;
   u32 traced_steps;
   u64 trace_address;
-  u64 unused;
 };
 
 // The lanes' heads follow it.
@@ -98,6 +95,13 @@ struct alignas(16) Stamps {
   u32 unused;
 };
 
+// A place in a lane's queue. The step's words follow it.
+struct alignas(16) Entry {
+  // The scout has resolved the step and done its waiting; the workers have moved its data.
+  Barrier ready, moved;
+  Stamps stamps;
+};
+
 struct Arguments {
   u64 image_address;
   u32 block_stride;
@@ -110,5 +114,7 @@ struct Arguments {
   u32 flag_mask;
   u32 slot_bytes;
   u32 ranks;
-  u32 unused;
+  // Each lane's queue follows the staged bytes.
+  u16 lanes_per_block;
+  u16 entry_bytes;
 };

@@ -4,9 +4,7 @@
 // of its image in the slot. Under LL and LL128, eight threads share a frame of two 128-byte lines, and
 // each of them holds one word of each line.
 #pragma once
-#include "ptx.cuh"
-
-DEVICE u32 thread_in_warp() { return threadIdx.x % WARP; }
+#include "lane.cuh"
 
 struct Simple {
   static constexpr bool FLAGGED = false;

@@ -23,7 +23,7 @@ DEVICE u64 clock_ns() {
   return now;
 }
 
-// Volatile, because L1 may hold what a slot contained eight messages ago.
+// Volatile, because polls are relaxed and L1 may hold what a slot contained eight messages ago.
 DEVICE Pack load_pack(u64 address) {
   Pack pack;
   asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -51,18 +51,19 @@ DEVICE u64 load_relaxed(u64 address) {
   return value;
 }
 
-DEVICE u64 load_acquire(u64 address) {
-  u64 value;
-  asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
-  return value;
-}
-
 DEVICE void store_relaxed(u64 address, u64 value) {
   asm volatile("st.relaxed.sys.global.u64 [%0], %1;" :: "l"(address), "l"(value) : "memory");
 }
 
 DEVICE void fence_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+
+// Starts a copy of 16 bytes to shared memory. Any number can be in flight.
+DEVICE void stage_pack(u32 shared_address, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" :: "r"(shared_address), "l"(from) : "memory");
+}
+
+DEVICE void wait_for_staging() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 DEVICE void exit_thread() { asm volatile("exit;" ::: "memory"); }
 
@@ -88,13 +89,20 @@ struct Barrier {
   // Whether the barrier has completed for the `round`-th time, counting from 0.
   DEVICE bool passed(u32 round) const {
     u32 done;
-#if __CUDA_ARCH__ >= 900
-    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
-                 : "=r"(done) : "r"(address()), "r"(round & 1) : "memory");
-#else
     asm volatile("{ .reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
                  : "=r"(done) : "r"(address()), "r"(round & 1) : "memory");
-#endif
     return done;
+  }
+
+  // The same, after sleeping for a short while until it does.
+  DEVICE bool passes_soon(u32 round) const {
+#if __CUDA_ARCH__ >= 900
+    u32 done;
+    asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p; }"
+                 : "=r"(done) : "r"(address()), "r"(round & 1) : "memory");
+    return done;
+#else
+    return passed(round);
+#endif
   }
 };

@@ -7,84 +7,92 @@ DEVICE bool reached(u64 counter, u64 wanted) { return (i64)(counter - wanted) >=
 struct Scout {
   const Lane& lane;
   Counts* const counts;
+  volatile u32& posted;
   const u32 thread;
 
-  // Takes the ports' counts, and leaves them as the next launch must find them.
+  DEVICE Counts read_port(u32 index) const {
+    const Port port = lane.port(index);
+    Counts found = {};
+    if (port.count_address) found.base = load_relaxed(port.count_address);
+    if (port.poll_address) found.seen = load_relaxed(port.poll_address);
+    return found;
+  }
+
   DEVICE void open_ports() const {
-    for (u32 i = thread; i < lane.head.ports; i += WARP) {
-      const Port port = lane.port(i);
-      Counts found = {};
-      if (port.count_address) found.base = load_relaxed(port.count_address);
-      if (port.poll_address) found.seen = load_acquire(port.poll_address);
-      counts[i] = found;
-    }
+    const u32 ports = lane.head().ports, workers = lane.head().workers;
+    const Counts first = read_port(thread < ports ? thread : 0);
+    // This fills the time that the loads take.
+#pragma unroll
+    for (u32 step = 0; step < QUEUE_DEPTH; step++) if (thread == 0) lane.entry(step).moved.init(workers);
+    if (thread < ports) counts[thread] = first;
+#pragma unroll 1
+    for (u32 i = thread + WARP; i < ports; i += WARP) counts[i] = read_port(i);
     __syncwarp();
-    for (u32 i = thread; i < lane.head.ports; i += WARP) {
+  }
+
+  // Leaves the counts as the next launch must find them.
+  DEVICE void close_ports() const {
+#pragma unroll 1
+    for (u32 i = thread; i < lane.head().ports; i += WARP) {
       const Port port = lane.port(i);
-      if (port.advance) *(u64*)port.count_address = counts[i].base + port.advance;
+      if (port.advance) store_relaxed(port.count_address, counts[i].base + port.advance);
     }
   }
 
-  DEVICE Word resolve(const Item& item, u32 pass) const {
-    u64 number = counts[item.port].base + item.first + (u64)pass * item.per_pass;
-    u32 position = item.kind == ITEM_PLAIN ? pass : (u32)number % FIFO_SLOTS;
-    return {item.address + (u64)position * item.stride, item.kind == ITEM_NOTICE ? number << 32 | item.extra : number};
-  }
-
-  // Each thread polls for its own item, if that is a wait that the last value seen does not settle.
-  DEVICE void await(const Item& item, const Word& word, bool pending, u32 step) const {
-    u32 polls = 0;
-    while (u32 waiting = __ballot_sync(ALL_THREADS, pending)) {
-      lane.polled(polls, __shfl_sync(ALL_THREADS, (u32)item.port, __ffs(waiting) - 1), false);
-      if (!pending) continue;
-      u64 seen = load_acquire(word.address());
-      if (!reached(seen, word.value)) continue;
-      pending = false;
+  // Resolves this thread's item into `word`, and polls if it is a wait that the last value seen does not settle.
+  DEVICE void resolve(const Item& item, bool mine, u32 pass, Word& word, Stamps& stamps) const {
+    const Counts count = counts[item.port];
+    const u64 number = count.base + item.first + (u64)pass * item.per_pass;
+    const u32 position = item.kind == ITEM_PLAIN ? pass : (u32)number % FIFO_SLOTS;
+    if (mine) word = {item.address + (u64)position * item.stride, item.kind == ITEM_NOTICE ? number << 32 | item.extra : number};
+    bool stuck = false;
+    if (mine && item.kind >= ITEM_WAIT_LANE && !reached(count.seen, number)) {
+      u64 seen;
+      for (u32 polls = 0; !reached(seen = load_relaxed(item.address), number) && !(stuck = lane.is_aborted(polls));) {}
       counts[item.port].seen = seen;
       if (TRACED) {
-        Stamps& stamps = lane.stamps(step);
         (item.kind == ITEM_WAIT_LANE ? stamps.dependency : item.kind == ITEM_WAIT_DATA ? stamps.receive : stamps.credit) = ticks();
         if (item.kind == ITEM_WAIT_DATA) stamps.late_port = item.port;
       }
     }
+    if (__any_sync(ALL_THREADS, stuck)) lane.give_up(stuck, item.port, false);
   }
 
-  DEVICE void prepare(const Item* items, const StepHead& head, u32 pass, u32 step) const {
-    if (step >= QUEUE_DEPTH) lane.wait(lane.queue.posted, step - QUEUE_DEPTH);
+  // Returns the step's length in items.
+  DEVICE u32 prepare(const Item* items, u32 pass, u32 step) const {
+    const StepHead head = *(const StepHead*)items;
+    Entry& entry = lane.entry(step);
+    for (u32 tries = 1; step - posted >= QUEUE_DEPTH; tries++) {
+      if (tries % 64 == 0 && stopped) exit_thread();
+    }
     if (TRACED) {
-      if (thread == 0) lane.stamps(step) = {};
+      if (thread == 0) entry.stamps = {};
       __syncwarp();
     }
-    Word* entry = lane.entry(step);
-#pragma unroll 1
-    for (u32 first = 0; first < head.words; first += WARP) {
-      u32 i = min(first + thread, head.words - 1u);
-      const Item item = items[i];
-      const Word word = resolve(item, pass);
-      bool mine = i == first + thread;
-      if (mine) entry[i] = word;
-      await(item, word, mine && item.kind >= ITEM_WAIT_LANE && !reached(counts[item.port].seen, word.value), step);
-    }
     // The workers overlap steps, unless this one touches what a recent one did.
-    if (head.lag > 0 && head.lag <= step) lane.wait(lane.queue.moved, step - head.lag);
-    lane.queue.ready[step % QUEUE_DEPTH].arrive();
+    if (head.lag - 1 < step) lane.wait(lane.entry(step - head.lag).moved, step - head.lag);
+    u32 first = 0;
+#pragma unroll 1
+    do {
+      const u32 i = min(first + thread, head.words - 1u);
+      resolve(load_item(items + i), i == first + thread, pass, lane.words(entry)[i], entry.stamps);
+      first += WARP;
+    } while (first < head.words);
+    entry.ready.arrive();
+    return head.words;
+  }
+
+  static DEVICE Item load_item(const Item* item) {
+    union { uint4 halves[2]; Item whole; } loaded = {{((const uint4*)item)[0], ((const uint4*)item)[1]}};
+    return loaded.whole;
   }
 
   DEVICE void run(const Item* items) const {
-    if (thread < QUEUE_DEPTH) {
-      lane.queue.moved[thread].init(lane.head.workers);
-      lane.queue.posted[thread].init(1);
-    }
-    open_ports();
-    for (u32 step = 0, steps = lane.head.steps; step < steps;) {
+    for (u32 step = 0, steps = lane.head().steps; step < steps;) {
       const LoopHead loop = *(const LoopHead*)items++;
       for (u32 pass = 0; pass < loop.passes; pass++) {
         const Item* item = items;
-        for (u32 end = step + loop.steps; step < end; step++) {
-          const StepHead head = *(const StepHead*)item;
-          prepare(item, head, pass, step);
-          item += head.words;
-        }
+        for (u32 end = step + loop.steps; step < end; step++) item += prepare(item, pass, step);
       }
       items += loop.items;
     }

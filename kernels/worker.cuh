@@ -32,10 +32,10 @@ enum class Fit { full, aligned, ragged };
 
 // ROWS rows of a move, with the loads of SOURCES sources in flight before the first is used.
 //
-// A full tile is specialised further: its move has exactly SOURCES sources, of which only the last can be
-// flagged, as LAST_FLAGGED says.
-template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAST_FLAGGED> struct Tile {
-  static constexpr u32 BYTES = ROWS * Protocol::ROW_BYTES;
+// The commonest moves have a FORM that fixes the number of sources, and whether the last one is flagged.
+template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM> struct Tile {
+  static constexpr bool EXACT = FORM >= FORM_COPY;
+  static constexpr bool LAST_FLAGGED = FORM == FORM_COPY_FLAGGED || FORM == FORM_PAIR_FLAGGED;
   typedef Pack Loaded[ROWS][Protocol::WORDS];
   typedef Pack Payload[ROWS][Protocol::PACKS];
 
@@ -103,13 +103,13 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAS
     if (arrived(source, loaded)) return;
     u32 polls = 0, began = TRACED ? ticks() : 0;
     do {
-      lane.polled(polls, source.port(), true);
+      if (lane.is_aborted(polls)) lane.give_up(true, source.port(), true);
       load_words(source, loaded);
     } while (!arrived(source, loaded));
     if (TRACED && thread_in_warp() == 0) {
       u32 now = ticks();
       polled_ticks += now - began;
-      Stamps& stamps = lane.stamps(step);
+      Stamps& stamps = lane.entry(step).stamps;
       atomicMax(&stamps.polled, polled_ticks);
       atomicMax(&stamps.arrival, now);
       stamps.late_port = source.port();
@@ -140,9 +140,9 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAS
     auto each_source = [&](auto visit) {
 #pragma unroll
       for (int i = 0; i < SOURCES; i++) {
-        if (FIT != Fit::full && i > 0 && i >= count) break;
+        if (!EXACT && i > 0 && i >= count) break;
         const Word source = sources[i];
-        visit(i, source, FIT == Fit::full ? LAST_FLAGGED && i == SOURCES - 1 : source.flagged());
+        visit(i, source, EXACT ? LAST_FLAGGED && i == SOURCES - 1 : source.flagged());
       }
     };
     each_source([&](int i, Word source, bool flagged) { load(source, flagged, loaded[i]); });
@@ -173,9 +173,13 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAS
   }
 
   DEVICE void run(const Word* operands) const {
+    // Read now what will be needed the moment that the data is here. A deep tile has no registers to spare.
+    const Word* destinations = operands + (EXACT ? SOURCES : move.sources);
+    const Word sources[2] = {operands[0], operands[EXACT ? SOURCES - 1 : 0]};
+    Word destination = FIT == Fit::full ? Word{} : destinations[0];
     Payload sum = {};
-    if constexpr (FIT == Fit::full) {
-      gather(operands, move.sources, true, sum);
+    if constexpr (EXACT) {
+      gather(sources, SOURCES, true, sum);
     } else {
       u32 done = 0;
 #pragma unroll 1
@@ -193,8 +197,13 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAS
         }
       }
     }
+    if (FIT == Fit::full) destination = destinations[0];
 #pragma unroll 1
-    for (u32 i = 0; i < move.destinations; i++) store(Word(operands[move.sources + i]), sum);
+    for (u32 left = move.destinations; left > 0; left--) {
+      const Word next = *++destinations;
+      store(destination, sum);
+      destination = next;
+    }
   }
 };
 
@@ -206,40 +215,38 @@ template <class Protocol> struct Worker {
   u32 step;
   u32 polled_ticks;
 
-  template <class Reduce, int ROWS, int SOURCES, Fit FIT, bool LAST_FLAGGED = false>
-  DEVICE void deal(const MoveHead& move, const Word* operands, u32 first_row, u32 tiles) {
+  // Deals tiles from `first_row` on, until they cover `bytes` of the move.
+  template <class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM>
+  DEVICE void deal(const MoveHead& move, const Word* operands, u32 first_row, u32 bytes) {
+    const u32 tiles = (bytes + ROWS * Protocol::ROW_BYTES - 1) / (ROWS * Protocol::ROW_BYTES);
 #pragma unroll 1
     for (; turn < tiles; turn += workers) {
-      Tile<Protocol, Reduce, ROWS, SOURCES, FIT, LAST_FLAGGED>{lane, move, first_row + turn * ROWS, step, polled_ticks}
-          .run(operands);
+      Tile<Protocol, Reduce, ROWS, SOURCES, FIT, FORM>{lane, move, first_row + turn * ROWS, step, polled_ticks}.run(operands);
     }
     turn -= tiles;
   }
 
-  template <class Reduce, int SOURCES> DEVICE void deal_deep(const MoveHead& move, const Word* operands, u32 tiles) {
-    if constexpr (Protocol::FLAGGED) {
-      if (operands[SOURCES - 1].flagged()) {
-        return deal<Reduce, Protocol::DEEP_ROWS, SOURCES, Fit::full, true>(move, operands, 0, tiles);
-      }
+  template <class Reduce, int SOURCES, int FORM> DEVICE void deal_exact(const MoveHead& move, const Word* operands) {
+    constexpr u32 DEEP_BYTES = Protocol::DEEP_ROWS * Protocol::ROW_BYTES;
+    // A short move ends sooner when it is spread over all the warps.
+    u32 deep_bytes = 0;
+    if (move.bytes > workers * Protocol::ROW_BYTES) {
+      deep_bytes = move.bytes / DEEP_BYTES * DEEP_BYTES;
+      deal<Reduce, Protocol::DEEP_ROWS, SOURCES, Fit::full, FORM>(move, operands, 0, deep_bytes);
     }
-    deal<Reduce, Protocol::DEEP_ROWS, SOURCES, Fit::full>(move, operands, 0, tiles);
+    deal<Reduce, 1, SOURCES, Fit::aligned, FORM>(move, operands, deep_bytes / Protocol::ROW_BYTES, move.bytes - deep_bytes);
   }
 
   template <class Reduce> DEVICE void run_move(const MoveHead& move, const Word* operands) {
-    constexpr u32 DEEP_BYTES = Protocol::DEEP_ROWS * Protocol::ROW_BYTES;
-    constexpr u32 BROAD_BYTES = Protocol::BROAD_ROWS * Protocol::ROW_BYTES;
-    if (move.alignment < 16) {
-      return deal<Reduce, 1, 1, Fit::ragged>(move, operands, 0, (move.bytes + Protocol::ROW_BYTES - 1) / Protocol::ROW_BYTES);
+    if constexpr (Protocol::FLAGGED) {
+      if (move.form == FORM_PAIR_FLAGGED) return deal_exact<Reduce, 2, FORM_PAIR_FLAGGED>(move, operands);
+      if (move.form == FORM_COPY_FLAGGED) return deal_exact<Reduce, 1, FORM_COPY_FLAGGED>(move, operands);
+    } else {
+      if (move.form == FORM_PAIR) return deal_exact<Reduce, 2, FORM_PAIR>(move, operands);
     }
-    // A short move ends sooner when it is spread over all the warps.
-    u32 deep = 0;
-    if (move.bytes > workers * BROAD_BYTES && (move.sources == 1 || (move.sources == 2 && !operands[0].flagged()))) {
-      deep = move.bytes / DEEP_BYTES;
-      if (move.sources == 1) deal_deep<Reduce, 1>(move, operands, deep);
-      else deal_deep<Reduce, 2>(move, operands, deep);
-    }
-    u32 broad = (move.bytes - deep * DEEP_BYTES + BROAD_BYTES - 1) / BROAD_BYTES;
-    deal<Reduce, Protocol::BROAD_ROWS, Protocol::BROAD_SOURCES, Fit::aligned>(move, operands, deep * Protocol::DEEP_ROWS, broad);
+    if (move.form == FORM_COPY) return deal_exact<Reduce, 1, FORM_COPY>(move, operands);
+    if (move.form == FORM_RAGGED) return deal<Reduce, 1, 1, Fit::ragged, FORM_RAGGED>(move, operands, 0, move.bytes);
+    deal<Reduce, Protocol::BROAD_ROWS, Protocol::BROAD_SOURCES, Fit::aligned, FORM_ALIGNED>(move, operands, 0, move.bytes);
   }
 
   template <class Reduce, class... Others>
@@ -251,17 +258,21 @@ template <class Protocol> struct Worker {
   }
 
   template <class... Reductions> DEVICE void run() {
-    for (const u32 steps = lane.head.steps; step < steps; step++) {
-      const Word* word = lane.entry(step);
-      lane.wait(lane.queue.ready, step);
+    for (const u32 steps = lane.head().steps; step < steps; step++) {
+      Entry& entry = lane.entry(step);
+      const Word* word = lane.words(entry) + 1;
+      lane.wait(entry.ready, step);
+      u32 moves = ((const StepHead*)lane.words(entry))->moves;
+      MoveHead move = *(const MoveHead*)word;
       polled_ticks = 0;
 #pragma unroll 1
-      for (u32 moves = ((const StepHead*)word++)->moves; moves > 0; moves--) {
-        const MoveHead move = *(const MoveHead*)word;
+      while (moves > 0) {
         dispatch<Reductions...>(move.reduction, move, word + 1);
+        if (--moves == 0) break;
         word += 1 + move.sources + move.destinations;
+        move = *(const MoveHead*)word;
       }
-      lane.queue.moved[step % QUEUE_DEPTH].arrive();
+      entry.moved.arrive();
     }
   }
 };

@@ -68,9 +68,9 @@ impl Default for Config {
         Self {
             virtual_nodes: 1,
             timeout: Duration::from_secs(30),
-            ll_fifo_bytes: 512 << 10,
-            ll128_fifo_bytes: 1 << 20,
-            simple_fifo_bytes: 1 << 20,
+            ll_fifo_bytes: 256 << 10,
+            ll128_fifo_bytes: 256 << 10,
+            simple_fifo_bytes: 512 << 10,
             fifo_budget_bytes: 1 << 30,
             ll_flag_bits: 31,
         }

@@ -43,6 +43,15 @@ pub const FENCE_NONE: u32 = 0;
 pub const FENCE_DEVICE: u32 = 1;
 pub const FENCE_SYSTEM: u32 = 2;
 
+/// The forms of a move, for each of which the GPU has code of its own. All but the first have a length and
+/// addresses that are multiples of 16. A copy has one source and a pair two, and only the last may be flagged.
+pub const FORM_RAGGED: u16 = 0;
+pub const FORM_ALIGNED: u16 = 1;
+pub const FORM_COPY: u16 = 2;
+pub const FORM_COPY_FLAGGED: u16 = 3;
+pub const FORM_PAIR: u16 = 4;
+pub const FORM_PAIR_FLAGGED: u16 = 5;
+
 /// One rank's launch.
 #[derive(Debug)]
 pub struct Program {
@@ -121,6 +130,7 @@ pub struct Item {
     pub first: u64,
     pub stride: u32,
     pub per_pass: u32,
+    /// In a notice, the message's size.
     pub extra: u32,
     pub port: u16,
     pub kind: u8,
@@ -155,8 +165,8 @@ pub struct MoveHead {
     pub bytes: u32,
     pub sources: u16,
     pub destinations: u16,
-    /// 16 if the length and every address are multiples of that, else less.
-    pub alignment: u16,
+    /// One of the `FORM` constants.
+    pub form: u16,
     pub divide: u16,
     pub reduction: u32,
 }

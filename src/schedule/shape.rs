@@ -7,7 +7,7 @@ use crate::collective::{Collective, Placement, Protocol};
 use crate::error::{Error, Result};
 
 /// A slice shorter than this spends more on its handshake than overlapping gains.
-const MIN_SLICE_BYTES: u64 = 16 << 10;
+const MIN_SLICE_BYTES: u64 = 32 << 10;
 const MAX_SLICES: u64 = 4;
 
 /// One call as one rank sees it. Only `rank` differs between ranks.

@@ -14,8 +14,13 @@ pub struct Image {
     pub bytes: Vec<u8>,
     pub block_stride: u32,
     pub staged_bytes: u32,
+    pub lanes_per_block: u16,
+    pub entry_bytes: u64,
     pub shared_bytes: u64,
 }
+
+/// The size of `Entry` in `kernels/program.cuh`.
+const ENTRY_HEAD_BYTES: usize = 48;
 
 /// Mirrors `BlockHead` in `kernels/program.cuh`.
 type BlockHead = [u8; 32];
@@ -32,12 +37,9 @@ struct LaneHead {
     items_offset: u32,
     items_staged: u32,
     counts_offset: u32,
-    queue_offset: u32,
-    entry_words: u32,
     index: u32,
     traced_steps: u32,
     trace_address: u64,
-    unused: u64,
 }
 
 /// A block's image, whose lanes do not yet know where their working memory starts.
@@ -52,14 +54,25 @@ pub fn build(program: &Program, blocks: &Blocks, traces: &[(u64, u64)]) -> Image
     let drafts: Vec<Draft> = blocks.lanes.iter().map(|lanes| draft(program, lanes, traces)).collect();
     let block_stride = drafts.iter().map(|draft| draft.bytes.len()).max().unwrap_or(0).next_multiple_of(128);
     let staged_bytes = drafts.iter().map(|draft| draft.staged_bytes).max().unwrap_or(0) as u32;
-    let mut image =
-        Image { bytes: Vec::new(), block_stride: block_stride as u32, staged_bytes, shared_bytes: 0 };
+    let lanes_per_block = blocks.lanes.iter().map(Vec::len).max().unwrap_or(0);
+    let steps = program.lanes.iter().flat_map(|lane| &lane.loops).flat_map(|each| &each.steps);
+    // The workers read one word ahead.
+    let entry_bytes =
+        ENTRY_HEAD_BYTES + (steps.map(|step| step.items.len()).max().unwrap_or(0) + 1) * size_of::<Word>();
+    let mut image = Image {
+        bytes: Vec::new(),
+        block_stride: block_stride as u32,
+        staged_bytes,
+        lanes_per_block: lanes_per_block as u16,
+        entry_bytes: entry_bytes as u64,
+        shared_bytes: 0,
+    };
     for mut draft in drafts {
-        let mut used = staged_bytes;
+        // After the staged bytes come the lanes' queues, and then their ports' counts.
+        let mut used = staged_bytes + (lanes_per_block * QUEUE_DEPTH * entry_bytes) as u32;
         for head in &mut draft.heads {
             head.counts_offset = used;
-            head.queue_offset = head.counts_offset + head.ports * size_of::<[u64; 2]>() as u32;
-            used = head.queue_offset + head.entry_words * (QUEUE_DEPTH * size_of::<Word>()) as u32;
+            used += head.ports * size_of::<[u64; 2]>() as u32;
         }
         image.shared_bytes = image.shared_bytes.max(u64::from(used));
         let heads: &[u8] = bytemuck::cast_slice(&draft.heads);
@@ -76,14 +89,12 @@ fn draft(program: &Program, lanes: &[Placed], traces: &[(u64, u64)]) -> Draft {
     let mut first_warp = 0;
     for (&Placed { index, workers }, slot) in lanes.iter().zip(0..) {
         let (lane, (trace_address, traced_steps)) = (&program.lanes[index], traces[index]);
-        let words = lane.loops.iter().flat_map(|each| &each.steps).map(|step| step.items.len() as u32);
         heads.push(LaneHead {
             first_warp,
             workers,
             steps: lane.step_count() as u32,
             ports: lane.ports.len() as u32,
             ports_offset: bytes.len() as u32,
-            entry_words: words.max().unwrap_or(0),
             index: (index as u64 % REPORTING_LANES) as u32,
             traced_steps: traced_steps as u32,
             trace_address,

@@ -47,7 +47,8 @@ struct Arguments {
     flag_mask: u32,
     slot_bytes: u32,
     ranks: u32,
-    unused: u32,
+    lanes_per_block: u16,
+    entry_bytes: u16,
 }
 
 /// Mirrors `Stamps` in `kernels/program.cuh`.
@@ -83,7 +84,7 @@ impl Executable {
 
         let image = image::build(&program, &blocks, &traces);
         let threads = blocks.threads;
-        if !gpu.fits(kernel, threads, image.shared_bytes)? {
+        if threads > 0 && !gpu.fits(kernel, threads, image.shared_bytes)? {
             let shape = format!("{threads} threads and {} bytes of shared memory", image.shared_bytes);
             return Err(Error::Unsupported(format!("a block of {shape} does not fit on {}", gpu.name)));
         }
@@ -97,7 +98,9 @@ impl Executable {
             flag_mask: program.wire.flag_mask,
             slot_bytes: program.wire.slot_bytes as u32,
             ranks: program.ranks,
-            unused: 0,
+            lanes_per_block: image.lanes_per_block,
+            // Eight entries fit in shared memory, so one is short enough.
+            entry_bytes: image.entry_bytes as u16,
         };
         let (blocks, shared_bytes) = (blocks.lanes.len() as u32, image.shared_bytes as u32);
         Ok(Self {

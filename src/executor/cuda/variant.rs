@@ -3,14 +3,15 @@
 use std::sync::Mutex;
 
 use super::TICK_SHIFT;
-use super::blocks::{MAX_LANES_PER_BLOCK, MAX_THREADS};
+use super::blocks::MAX_THREADS;
 use crate::collective::{DataType, Protocol, ReduceOp};
 use crate::device::cuda::Variant;
 use crate::error::{Error, Result};
 use crate::schedule::FIFO_SLOTS;
 use crate::schedule::flat::{
-    FENCE_DEVICE, FENCE_SYSTEM, ITEM_NOTICE, ITEM_PLAIN, ITEM_WAIT_DATA, ITEM_WAIT_LANE, MAX_PORTS, OWN_PORT,
-    PORT_SHIFT, QUEUE_DEPTH, Reduction, TAG_FLAGGED, TAG_SCALED,
+    FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR, FORM_PAIR_FLAGGED,
+    FORM_RAGGED, ITEM_NOTICE, ITEM_PLAIN, ITEM_WAIT_DATA, ITEM_WAIT_LANE, MAX_PORTS, OWN_PORT, PORT_SHIFT,
+    QUEUE_DEPTH, Reduction, TAG_FLAGGED, TAG_SCALED,
 };
 
 /// The first architecture that converts fp8.
@@ -39,14 +40,19 @@ pub fn of(protocol: Protocol, reductions: &[Reduction], traced: bool, architectu
         ("TRACED", traced.to_string()),
     ];
     defines.extend(constants!(
-        FENCE_DEVICE,
+        FENCE_NONE,
         FENCE_SYSTEM,
+        FORM_ALIGNED,
+        FORM_COPY,
+        FORM_COPY_FLAGGED,
+        FORM_PAIR,
+        FORM_PAIR_FLAGGED,
+        FORM_RAGGED,
         FIFO_SLOTS,
         ITEM_NOTICE,
         ITEM_PLAIN,
         ITEM_WAIT_DATA,
         ITEM_WAIT_LANE,
-        MAX_LANES_PER_BLOCK,
         MAX_PORTS,
         MAX_THREADS,
         OWN_PORT,

@@ -8,8 +8,9 @@ use crate::collective::Protocol;
 use crate::error::{Error, Result};
 use crate::event::Direction;
 use crate::schedule::flat::{
-    FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item,
-    MoveHead, NO_PORT, Numbered, PORT_SHIFT, StepHead, TAG_FLAGGED, TAG_SCALED,
+    FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR,
+    FORM_PAIR_FLAGGED, FORM_RAGGED, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item, MoveHead,
+    NO_PORT, Numbered, PORT_SHIFT, StepHead, TAG_FLAGGED, TAG_SCALED,
 };
 use crate::schedule::{BufferKind, FIFO_SLOTS, Loop, Move, Place};
 
@@ -211,7 +212,7 @@ impl LaneLowering<'_> {
             bytes: 0,
             sources: sources as u16,
             destinations: (operands.len() - sources) as u16,
-            alignment: 0,
+            form: FORM_RAGGED,
             divide: divide.into(),
             reduction: self
                 .lowering
@@ -263,16 +264,30 @@ impl Draft {
         protocol: Protocol,
     ) -> Result<()> {
         let strides = |item: &Item| if passes > 1 { u64::from(item.stride) } else { 0 };
-        let address_bits = operands.iter().fold(16, |bits, item| bits | item.address | strides(item));
+        let address_bits = operands.iter().fold(0, |bits, item| bits | item.address | strides(item));
+        let flagged = |source: &Item| source.address & TAG_FLAGGED != 0;
+        let aligned_form = match &operands[..usize::from(head.sources)] {
+            [only] => {
+                if flagged(only) {
+                    FORM_COPY_FLAGGED
+                } else {
+                    FORM_COPY
+                }
+            }
+            [first, last] if !flagged(first) => {
+                if flagged(last) {
+                    FORM_PAIR_FLAGGED
+                } else {
+                    FORM_PAIR
+                }
+            }
+            _ => FORM_ALIGNED,
+        };
         let splits = address_bits.is_multiple_of(16) && !bytes.is_multiple_of(16) && bytes > LONG_MOVE_BYTES;
         let body = if splits { bytes - bytes % protocol.frame().0 } else { bytes };
         for (offset, bytes) in [(0, body), (body, bytes - body)].into_iter().filter(|&(_, bytes)| bytes > 0) {
-            let alignment = 1 << (address_bits | bytes).trailing_zeros();
-            self.move_items.push(Item::literal(MoveHead {
-                bytes: narrow(bytes, "a move")?,
-                alignment,
-                ..head
-            }));
+            let form = if (address_bits | bytes).is_multiple_of(16) { aligned_form } else { FORM_RAGGED };
+            self.move_items.push(Item::literal(MoveHead { bytes: narrow(bytes, "a move")?, form, ..head }));
             self.move_items.extend(operands.iter().map(|item| {
                 let offset = if item.port == NO_PORT { offset } else { protocol.wire_bytes(offset) };
                 Item { address: item.address + offset, ..*item }
