@@ -1,5 +1,6 @@
 //! The command line: flags, progress, tables and exit codes.
 
+mod export;
 mod flags;
 mod msccl;
 mod summary;
@@ -32,6 +33,8 @@ enum Command {
     /// Check, write and draw MSCCL XML files
     #[command(subcommand)]
     Msccl(msccl::Command),
+    /// Send a stored run to Prometheus, a trace collector or Perfetto
+    Export(export::ExportFlags),
 }
 
 /// What a command that ran found.
@@ -48,6 +51,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
         Command::Msccl(command) => msccl::run(command, json),
+        Command::Export(flags) => export::run(flags, json),
     };
     ExitCode::from(match outcome {
         Ok(Verdict::Sound) => 0,

@@ -94,6 +94,10 @@ impl RunWriter {
 
     /// Writes `metrics.prom`, which marks the run as ended, and waits for the disk.
     pub fn write_metrics(&self, text: &str) -> Result<()> {
+        if !self.manifest.keep {
+            // There is no row, so the other files are about to go.
+            return Ok(());
+        }
         self.sync()?;
         // A text-file collector may read the folder at any moment, and must not see half a file.
         let (draft, path) = (self.dir.join("metrics.tmp"), self.dir.join(METRICS_FILE));

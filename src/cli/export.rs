@@ -1,0 +1,116 @@
+//! `collbench export`: sends a stored run to Prometheus, a trace collector or Perfetto.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::{Map, Value, json};
+
+use super::{Verdict, print, tell};
+use crate::error::{Error, Result};
+use crate::export::{Options, Replay, write_perfetto};
+use crate::run::Run;
+
+#[derive(clap::Args)]
+pub struct ExportFlags {
+    /// A run folder, or a bare results.csv
+    run: PathBuf,
+    /// Serve the metrics at this address until interrupted
+    #[arg(long, value_name = "ADDR")]
+    listen: Option<String>,
+    /// Stop serving after this long
+    #[arg(long, value_name = "TIME", requires = "listen", value_parser = humantime::parse_duration)]
+    linger: Option<Duration>,
+    /// Push the metrics to this Pushgateway
+    #[arg(long, value_name = "URL")]
+    push: Option<String>,
+    /// Send the spans to this OTLP/HTTP base URL
+    #[arg(long, value_name = "URL")]
+    otlp: Option<String>,
+    /// Write a trace for ui.perfetto.dev
+    #[arg(long, value_name = "FILE")]
+    perfetto: Option<PathBuf>,
+    /// Put only this cell of results.csv in that trace
+    #[arg(long, value_name = "N", requires = "perfetto")]
+    cell: Option<u32>,
+}
+
+/// What was done, for people and for scripts.
+#[derive(Default)]
+struct Outcome {
+    lines: Vec<String>,
+    fields: Map<String, Value>,
+    failures: Vec<String>,
+}
+
+impl Outcome {
+    fn add(&mut self, key: &str, value: Value, line: String) {
+        self.fields.insert(key.to_owned(), value);
+        self.lines.push(line);
+    }
+
+    /// One destination's failure does not keep the run from the others.
+    fn fail(&mut self, error: &Error) {
+        tell(format_args!("error: {error}"));
+        self.failures.push(error.to_string());
+    }
+}
+
+pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
+    let ExportFlags { run, listen, linger, push, otlp, perfetto, cell } = flags;
+    let run = Run::open(&run)?;
+    let no_flag = listen.is_none() && push.is_none() && otlp.is_none() && perfetto.is_none();
+    let replay = Replay::new(&run, &Options { listen, push, otlp, ..Options::default() }, no_flag)?;
+    if no_flag && !replay.has_collector() {
+        return Err(Error::Invalid("name a destination: --listen, --push, --otlp or --perfetto".into()));
+    }
+    if replay.lacks_histograms() {
+        tell("warning: the run has no metrics.prom, so its metrics were rebuilt, without step histograms");
+    }
+
+    let mut outcome = Outcome::default();
+    if let Some(path) = perfetto {
+        add_perfetto(&mut outcome, &run, cell, &path)?;
+    }
+    match replay.push() {
+        Some(Ok(())) => {
+            outcome.add("pushed", true.into(), format!("pushed the metrics of run {}", run.info.id))
+        }
+        Some(Err(error)) => outcome.fail(&error),
+        None => {}
+    }
+    match replay.send_spans() {
+        Some(Ok(spans)) => outcome.add("spans", spans.into(), format!("delivered {spans} spans")),
+        Some(Err(error)) => outcome.fail(&error),
+        None => {}
+    }
+    if let Some(address) = replay.listening_on() {
+        let url = format!("http://{address}/metrics");
+        outcome.add("serving", url.as_str().into(), format!("serving metrics at {url}"));
+    }
+
+    let Outcome { lines, mut fields, failures } = outcome;
+    if as_json {
+        fields.extend([("run".to_owned(), json!(run.info.id)), ("failures".to_owned(), json!(failures))]);
+        print(Value::Object(fields))?;
+    } else {
+        lines.iter().try_for_each(print)?;
+    }
+    if replay.listening_on().is_some() {
+        std::thread::sleep(linger.unwrap_or(Duration::MAX));
+    }
+    Ok(if failures.is_empty() { Verdict::Sound } else { Verdict::Fault })
+}
+
+fn add_perfetto(outcome: &mut Outcome, run: &Run, cell: Option<u32>, path: &Path) -> Result<()> {
+    let written = write_perfetto(run, cell, path)?;
+    if let steps @ 1.. = written.steps_left_out {
+        tell(format_args!("warning: the run did not keep {steps} more steps of these operations"));
+    }
+    if let operations @ 1.. = written.operations_left_out {
+        tell(format_args!("warning: {operations} later operations did not fit. Choose a cell with --cell"));
+    }
+    let line =
+        format!("wrote {} steps of {} operations to {}", written.steps, written.operations, path.display());
+    outcome.add("perfetto", json!(written), line);
+    Ok(())
+}

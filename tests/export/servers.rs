@@ -1,0 +1,224 @@
+//! Tests against the programs that users have. `.ci/run` installs them, and runs every test named `real_…`.
+
+use std::fs::File;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::peers::{Decoder, Prometheus, Pushgateway, Running, free_address, script};
+use crate::sweep::{Folder, SMALL, expect};
+
+const PHASES: [(&str, &[&str]); 2] = [
+    ("kernel", &["recv_wait", "send_wait", "move"]),
+    ("proxy", &["send_gpu_wait", "send_peer_wait", "send_wire", "recv_wait", "recv_flush", "recv_gpu_wait"]),
+];
+
+fn assert_close(found: f64, expected: f64) {
+    assert!((found - expected).abs() <= expected * 1e-6, "{found} is not {expected}");
+}
+
+/// Prometheus has the numbers of the run's folder.
+fn assert_scraped(prometheus: &Prometheus, folder: &Folder) {
+    let run = format!("run=\"{}\"", folder.id());
+    prometheus.value(&format!("collbench_running{{{run}}} == 0"));
+    for (source, phases) in PHASES {
+        for phase in phases {
+            let sum = |metric: &str, more: &str| {
+                prometheus.value(&format!("sum(collbench_{metric}{{{run}, phase=\"{phase}\", {more}}})"))
+            };
+            let (steps, seconds) =
+                (folder.sum("steps", source, phase), folder.sum("total_ns", source, phase) as f64 / 1e9);
+            assert_eq!(sum(&format!("{source}_step_seconds_bucket"), "le=\"+Inf\""), steps as f64);
+            assert_close(sum(&format!("{source}_step_seconds_sum"), ""), seconds);
+            assert_close(sum("rank_step_seconds_total", &format!("source=\"{source}\"")), seconds);
+        }
+    }
+    for row in folder.table("results.csv") {
+        let axes =
+            ["algorithm", "protocol", "channels", "bytes"].map(|axis| format!("{axis}=\"{}\"", row[axis]));
+        let value = |metric| prometheus.value(&format!("collbench_{metric}{{{run}, {}}}", axes.join(", ")));
+        assert_close(value("operation_seconds") * 1e6, row["time_us"].parse().unwrap());
+        assert_close(value("bus_bandwidth_bytes_per_second") / 1e9, row["busbw_gb_s"].parse().unwrap());
+    }
+}
+
+/// The decoder got every step of the run's folder, once, in traces that hold together.
+fn assert_decoded(received: &Value, folder: &Folder) {
+    let (kernel, proxy) = folder.steps();
+    assert_eq!([&received["spans"]["kernel.step"], &received["spans"]["proxy.step"]], [kernel, proxy]);
+    let all: u64 = received["spans"].as_object().unwrap().values().map(|count| count.as_u64().unwrap()).sum();
+    assert_eq!([&received["distinct"], &received["dangling"]], [all, 0]);
+    assert_eq!(received["links"]["proxy.step"], proxy / 2);
+    assert!(received["links"]["kernel.step"].as_u64().unwrap() > 0);
+    for (source, phases) in PHASES {
+        for phase in phases {
+            let attribute = format!("{source}.step collbench.{phase}_ns");
+            assert_eq!(
+                received["phase_ns"][&attribute],
+                folder.sum("total_ns", source, phase),
+                "{attribute}"
+            );
+        }
+    }
+    let sizes = received["trace_bytes"].as_object().unwrap();
+    assert!(folder.table("results.csv").iter().all(|row| sizes.contains_key(&row["trace_id"])));
+    assert!(sizes.values().all(|bytes| bytes.as_u64().unwrap() < 5_000_000));
+}
+
+#[test]
+#[ignore = "needs Prometheus"]
+fn real_prometheus_scrapes_a_live_sweep() {
+    let (folder, address) = (Folder::new(), free_address());
+    let prometheus = Prometheus::scraping(&[&address]);
+    let mut sweep = folder.sweep(&format!("{SMALL} --listen {address} --linger 10m"));
+    let _sweep = Running::start(sweep.stdout(Stdio::null()));
+    assert_eq!(prometheus.value("collbench_cells_planned"), 16.0);
+    assert_scraped(&prometheus, &folder);
+}
+
+#[test]
+#[ignore = "needs Prometheus and its Pushgateway"]
+fn real_pushgateway_keeps_runs_apart() {
+    let gateway = Pushgateway::start();
+    let (prometheus, push) =
+        (Prometheus::scraping(&[&gateway.address]), format!("--push http://{}", gateway.address));
+    let (first, second) = (Folder::swept(&format!("{SMALL} {push} --label job=7")), Folder::swept(SMALL));
+    expect(0, &mut second.export(&push));
+    assert_scraped(&prometheus, &first);
+    assert_scraped(&prometheus, &second);
+    assert_eq!(prometheus.value("collbench_run_info{label_job=\"7\"}"), 1.0);
+}
+
+#[test]
+#[ignore = "needs promtool"]
+fn real_promtool_accepts_the_metrics() {
+    let folder = Folder::swept(&format!("{SMALL} --label fabric-kind=\"ib\\"));
+    let metrics = File::open(folder.file("metrics.prom")).unwrap();
+    assert!(metrics.metadata().unwrap().len() > 0);
+    expect(0, Command::new("promtool").args(["check", "metrics"]).stdin(metrics));
+}
+
+#[test]
+#[ignore = "needs opentelemetry-proto for Python"]
+fn real_decoder_receives_every_step() {
+    let decoder = Decoder::start(&[]);
+    let folder = Folder::swept(&format!("{SMALL} --otlp http://{}", decoder.address));
+    let received = decoder.received();
+    assert_decoded(&received, &folder);
+    assert_eq!(received["resource"]["service.name"], "collbench");
+    assert_eq!(received["resource"]["collbench.run"], folder.id());
+}
+
+#[test]
+#[ignore = "needs opentelemetry-proto for Python"]
+fn real_decoder_receives_a_burst_of_500_000_spans() {
+    // Tiny FIFO slots make one operation of over 500,000 steps.
+    let folder = Folder::new();
+    let mut sweep = folder.sweep("--sizes 20M --algorithms ring --protocols simple --channels 16");
+    expect(0, sweep.env("NCCL_BUFFSIZE", "4096"));
+    let decoder = Decoder::start(&[]);
+    expect(0, &mut folder.export(&format!("--otlp http://{}", decoder.address)));
+    let received = decoder.received();
+    assert!(received["distinct"].as_u64().unwrap() >= 500_000, "{}", received["spans"]);
+    assert_decoded(&received, &folder);
+}
+
+#[test]
+#[ignore = "needs opentelemetry-proto for Python, and openssl"]
+fn real_decoder_is_reached_over_tls_by_variables() {
+    let folder = Folder::swept(SMALL);
+    let [certificate, key] =
+        ["tls.crt", "tls.key"].map(|name| folder.file(name).to_str().unwrap().to_owned());
+    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test \
+                   -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
+    expect(
+        0,
+        Command::new("openssl").args(request.split_whitespace()).args([
+            "-out",
+            &certificate,
+            "-keyout",
+            &key,
+        ]),
+    );
+    let decoder = Decoder::start(&["--tls", &certificate, &key]);
+    let mut export = folder.export("");
+    export.envs([
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", decoder.address).as_str()),
+        ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", &certificate),
+        ("OTEL_EXPORTER_OTLP_CLIENT_KEY", &key),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%20abc"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip"),
+        ("OTEL_SERVICE_NAME", "nightly"),
+        ("OTEL_RESOURCE_ATTRIBUTES", "cluster=north"),
+    ]);
+    let (_, untrusted) = expect(1, &mut export);
+    assert!(untrusted.contains("certificate"), "{untrusted}");
+
+    expect(0, export.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &certificate));
+    let received = decoder.received();
+    assert_decoded(&received, &folder);
+    assert_eq!(
+        [&received["resource"]["service.name"], &received["resource"]["cluster"]],
+        ["nightly", "north"]
+    );
+    assert_eq!(
+        [&received["headers"]["authorization"], &received["headers"]["content-encoding"]],
+        ["Bearer abc", "gzip"]
+    );
+}
+
+#[test]
+#[ignore = "needs Perfetto's trace processor"]
+fn real_perfetto_loads_a_trace_with_nothing_dropped() {
+    let folder = Folder::swept(&SMALL.replace("64K", "1M"));
+    expect(0, &mut folder.export("--perfetto trace.json"));
+    let arrows = std::fs::read_to_string(folder.file("trace.json")).unwrap().matches(r#""ph":"f""#).count();
+    let queries = [
+        "select name from stats where value > 0 and (severity != 'info' or name glob 'flow*')",
+        "select count(*) as n from slice where name glob '*.step' and depth = 0 group by name order by name",
+        "select sum(dur) as ns from slice where name = 'move' and depth = 1",
+        "select count(*) as n from flow",
+        "select count(*) as n from process where name glob 'rank *'",
+    ];
+    let (tables, _) =
+        expect(0, script("python3", "perfetto_query.py").arg(folder.file("trace.json")).args(queries));
+    let ((kernel, proxy), moving_ns) = (folder.steps(), folder.sum("total_ns", "kernel", "move"));
+    assert!(arrows as u64 > proxy / 2);
+    assert_eq!(
+        serde_json::from_str::<Value>(&tables).unwrap(),
+        json!([[], [[kernel], [proxy]], [[moving_ns]], [[arrows]], [[4]]])
+    );
+}
+
+#[test]
+#[ignore = "needs Prometheus and Grafana's packages for Node.js"]
+fn real_prometheus_and_grafana_fill_every_panel() {
+    let flags = "--sizes 512,4K,64K --algorithms auto,ring --protocols ll,simple --channels 1,2";
+    let (runs, addresses) = ([Folder::new(), Folder::new()], [free_address(), free_address()]);
+    let prometheus = Prometheus::scraping(&[&addresses[0], &addresses[1]]);
+    let _sweeps = [0, 1].map(|turn| {
+        let mut sweep = runs[turn].sweep(&format!("{flags} --listen {} --linger 10m", addresses[turn]));
+        let sweep = Running::start(sweep.stdout(Stdio::null()));
+        prometheus.value(&format!("count(collbench_running == 0) > {turn}"));
+        sweep
+    });
+    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/dashboards/json")).unwrap();
+    let mut check = script("node", "grafana_check.js");
+    check.arg(format!("http://{}", prometheus.address)).args(files.map(|file| file.unwrap().path()));
+    let shown: Value = serde_json::from_str(&expect(0, &mut check).0).unwrap();
+
+    assert_eq!(shown["collbench-sweep/Progress"]["Value"], json!([1]));
+    assert_eq!(shown["collbench-sweep/Latency by size"]["bytes\\series"], json!([512, 4096, 65536]));
+    assert_eq!(shown["collbench-steps/Waiting for data"]["rank\\peer"], json!(["0", "1", "2", "3"]));
+    // The check picks the run with the lowest id.
+    let rows = runs.iter().min_by_key(|run| run.id()).unwrap().table("results.csv");
+    let time = |row: &&std::collections::BTreeMap<String, String>| row["time_us"].parse::<f64>().unwrap();
+    for (position, bytes) in ["512", "4096", "65536"].into_iter().enumerate() {
+        let rivals = || rows.iter().filter(|row| row["bytes"] == bytes);
+        let best_us = rivals().map(|row| time(&row)).fold(f64::MAX, f64::min);
+        let default = rivals().find(|row| row["algorithm"] == "auto" && row["channels"] == "auto").unwrap();
+        let number = |panel: &str, field: &str| shown[panel][field][position].as_f64().unwrap();
+        assert_close(number("collbench-tuning/Best choice by size", "Value") * 1e6, best_us);
+        assert_close(number("collbench-tuning/Loss of the default", "auto") + 1.0, time(&default) / best_us);
+    }
+}
