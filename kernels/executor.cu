@@ -2,11 +2,9 @@
 //
 // The host defines PROTOCOL, REDUCTIONS and TRACED for each variant.
 #include "poster.cuh"
+#include "protocol.cuh"
 #include "scout.cuh"
 #include "worker.cuh"
-
-template <class Protocol> constexpr bool FLAGS_WRAP = false;
-template <> constexpr bool FLAGS_WRAP<Ll> = true;
 
 extern __shared__ Word shared_words[];
 
@@ -21,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   const u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
   const u32 queues = shared + arguments.staged_bytes;
   for (u32 entry = warp; entry < arguments.lanes_per_block * QUEUE_DEPTH; entry += blockDim.x / WARP) {
-    if (thread_in_warp() == 0) in_shared<Entry>(queues + entry * arguments.entry_bytes)->ready.init(1);
+    if (thread_in_warp() == 0) in_shared<Entry>(queues + entry * arguments.entry_bytes)->resolved.init(1);
   }
   if (threadIdx.x == 0) {
     stopped = 0;
@@ -36,13 +34,13 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   const Lane lane = {arguments, shared, head, queues + slot * QUEUE_DEPTH * arguments.entry_bytes};
   const u32 role = __shfl_sync(ALL_THREADS, warp - lane.head().first_warp, 0);
   if (role == 0) {
-    const Scout scout = {lane, lane.counts(), lane.posted(), thread_in_warp()};
+    const Scout<PROTOCOL> scout = {lane, lane.counts(), lane.posted(), thread_in_warp()};
     scout.open_ports();
     if (lane.head().items_staged) scout.run(in_shared<Item>(shared + lane.head().items_offset));
     else scout.run((const Item*)(image + lane.head().items_offset));
     scout.close_ports();
   } else if (role == 1) {
-    Poster{lane, thread_in_warp()}.run<FLAGS_WRAP<PROTOCOL>>();
+    Poster<PROTOCOL>{lane, thread_in_warp()}.run();
   } else {
     Worker<PROTOCOL>{lane, lane.head().workers, role - 2, 0, 0}.run<REDUCTIONS>();
   }

@@ -5,7 +5,7 @@
 // The host's time-out counts from the last beat. Launches count too, so that short ones also beat.
 constexpr u32 STEPS_PER_HEARTBEAT = 256;
 
-struct Poster {
+template <class Protocol> struct Poster {
   const Lane& lane;
   const u32 thread;
 
@@ -32,35 +32,40 @@ struct Poster {
   // the later steps that have already moved their data.
   DEVICE u32 fence(u32 step, u32 steps) const {
     u32 covered = step + 1;
-    while (covered < min(steps, step + QUEUE_DEPTH) && lane.entry(covered).moved.passed(covered / QUEUE_DEPTH)) covered++;
+    for (; covered < min(steps, step + QUEUE_DEPTH); covered++) {
+      const Entry& entry = lane.entry(covered);
+      if (!entry.moved.passed(covered / QUEUE_DEPTH)) break;
+      if (Protocol::RESOLVES_EARLY && !entry.cleared.passed(covered / QUEUE_DEPTH)) break;
+    }
     fence_system();
     return covered;
   }
 
-  template <bool CLEANS> DEVICE void post(const Word& word, bool mine) const {
-    if (CLEANS) clean(word, mine && word.flagged() && ((u32)word.value & lane.arguments.flag_mask) < FIFO_SLOTS);
+  DEVICE void post(const Word& word, bool mine) const {
+    if (Protocol::FLAGS_WRAP) clean(word, mine && word.flagged() && ((u32)word.value & lane.arguments.flag_mask) < FIFO_SLOTS);
     if (mine && !word.flagged()) store_relaxed(word.address(), word.value);
   }
 
-  template <bool CLEANS> DEVICE void run() const {
+  DEVICE void run() const {
     volatile u32& posted = lane.posted();
     const Counts& own = lane.counts()[OWN_PORT];
     for (u32 step = 0, fenced = 0, steps = lane.head().steps; step < steps; step++) {
       Entry& entry = lane.entry(step);
-      lane.wait(entry.ready, step);
+      lane.wait(entry.resolved, step);
       const StepHead head = *(const StepHead*)lane.words(entry);
       const Word* posts = lane.words(entry) + head.first_post;
       const Word first = thread < head.posts ? posts[thread] : Word{};
       const bool beats = ((u32)(own.base >> 32) + step + 1) % STEPS_PER_HEARTBEAT == 0;
+      if (Protocol::RESOLVES_EARLY) lane.wait(entry.cleared, step);
       lane.wait(entry.moved, step);
       if (head.fence != FENCE_NONE && step >= fenced) {
         if (head.fence == FENCE_SYSTEM) fenced = fence(step, steps);
         else fence_gpu();
       }
-      post<CLEANS>(first, thread < head.posts);
+      post(first, thread < head.posts);
 #pragma unroll 1
       for (u32 done = WARP; done < head.posts; done += WARP) {
-        post<CLEANS>(posts[min(done + thread, head.posts - 1u)], done + thread < head.posts);
+        post(posts[min(done + thread, head.posts - 1u)], done + thread < head.posts);
       }
       if (TRACED) record(entry, step);
       if (beats && thread == 0) store_relaxed(lane.arguments.status_address, clock_ns());

@@ -97,8 +97,8 @@ struct alignas(16) Stamps {
 
 // A place in a lane's queue. The step's words follow it.
 struct alignas(16) Entry {
-  // The scout has resolved the step and done its waiting; the workers have moved its data.
-  Barrier ready, moved;
+  // The scout has written the words; the step's waits are over; the workers have moved its data.
+  Barrier resolved, cleared, moved, unused;
   Stamps stamps;
 };
 

@@ -7,7 +7,10 @@
 #include "lane.cuh"
 
 struct Simple {
-  static constexpr bool FLAGGED = false;
+  static constexpr bool FLAGGED = false, FLAGS_WRAP = false;
+  // The scout waits for every message, so the workers get a step before that and decode it meanwhile.
+  // Under the other protocols the scout is far ahead, and hands a step over once, when it is cleared.
+  static constexpr bool RESOLVES_EARLY = true;
   static constexpr int PACKS = 1, WORDS = 1;
   static constexpr u32 ROW_BYTES = 512;
   // Rows at once for two sources; and rows and sources at once for more.
@@ -18,7 +21,7 @@ struct Simple {
 };
 
 template <u32 FRAME_BYTES> struct Framed {
-  static constexpr bool FLAGGED = true;
+  static constexpr bool FLAGGED = true, RESOLVES_EARLY = false;
   static constexpr int WORDS = 2;
   static constexpr u32 ROW_BYTES = 4 * FRAME_BYTES, WIRE_ROW_BYTES = 1024;
   static constexpr int DEEP_ROWS = 4, BROAD_ROWS = 1, BROAD_SOURCES = 4;
@@ -31,7 +34,7 @@ template <u32 FRAME_BYTES> struct Framed {
 // Every word is data, flag, data, flag. It needs only that an aligned 8-byte store is seen whole.
 struct Ll : Framed<128> {
   static constexpr int PACKS = 1;
-  static constexpr bool RELOADS = false;
+  static constexpr bool RELOADS = false, FLAGS_WRAP = true;
 
   static DEVICE bool has_pack(int) { return true; }
 
@@ -56,7 +59,7 @@ struct Ll : Framed<128> {
 struct Ll128 : Framed<240> {
   static constexpr int PACKS = 2;
   // A line's data may have been read a moment before its flag.
-  static constexpr bool RELOADS = true;
+  static constexpr bool RELOADS = true, FLAGS_WRAP = false;
 
   static DEVICE bool holds_flag() { return threadIdx.x % 8 == 7; }
   static DEVICE bool has_pack(int pack) { return pack == 0 || !holds_flag(); }

@@ -4,7 +4,7 @@
 
 DEVICE bool reached(u64 counter, u64 wanted) { return (i64)(counter - wanted) >= 0; }
 
-struct Scout {
+template <class Protocol> struct Scout {
   const Lane& lane;
   Counts* const counts;
   volatile u32& posted;
@@ -23,7 +23,10 @@ struct Scout {
     const Counts first = read_port(thread < ports ? thread : 0);
     // This fills the time that the loads take.
 #pragma unroll
-    for (u32 step = 0; step < QUEUE_DEPTH; step++) if (thread == 0) lane.entry(step).moved.init(workers);
+    for (u32 step = 0; step < QUEUE_DEPTH; step++) {
+      if (thread == 0) lane.entry(step).moved.init(workers);
+      if (thread == 0 && Protocol::RESOLVES_EARLY) lane.entry(step).cleared.init(1);
+    }
     if (thread < ports) counts[thread] = first;
 #pragma unroll 1
     for (u32 i = thread + WARP; i < ports; i += WARP) counts[i] = read_port(i);
@@ -39,23 +42,28 @@ struct Scout {
     }
   }
 
-  // Resolves this thread's item into `word`, and polls if it is a wait that the last value seen does not settle.
-  DEVICE void resolve(const Item& item, bool mine, u32 pass, Word& word, Stamps& stamps) const {
-    const Counts count = counts[item.port];
-    const u64 number = count.base + item.first + (u64)pass * item.per_pass;
+  DEVICE Word resolve(const Item& item, u32 pass) const {
+    const u64 number = counts[item.port].base + item.first + (u64)pass * item.per_pass;
     const u32 position = item.kind == ITEM_PLAIN ? pass : (u32)number % FIFO_SLOTS;
-    if (mine) word = {item.address + (u64)position * item.stride, item.kind == ITEM_NOTICE ? number << 32 | item.extra : number};
-    bool stuck = false;
-    if (mine && item.kind >= ITEM_WAIT_LANE && !reached(count.seen, number)) {
-      u64 seen;
-      for (u32 polls = 0; !reached(seen = load_relaxed(item.address), number) && !(stuck = lane.is_aborted(polls));) {}
-      counts[item.port].seen = seen;
-      if (TRACED) {
+    return {item.address + (u64)position * item.stride, item.kind == ITEM_NOTICE ? number << 32 | item.extra : number};
+  }
+
+  // Each thread polls for its own item, if that is a wait that the last value seen does not settle.
+  DEVICE void await(const Item& item, u64 wanted, bool mine, Stamps& stamps) const {
+    u64& last_seen = counts[item.port].seen;
+    u64 seen = last_seen;
+    const bool polls_for_it = mine && item.kind >= ITEM_WAIT_LANE && !reached(seen, wanted);
+    bool pending = polls_for_it;
+    for (u32 polls = 0; __any_sync(ALL_THREADS, pending);) {
+      if (lane.is_aborted(polls)) lane.give_up(pending, item.port, false);
+      if (pending) seen = load_relaxed(item.address);
+      if (TRACED && pending && reached(seen, wanted)) {
         (item.kind == ITEM_WAIT_LANE ? stamps.dependency : item.kind == ITEM_WAIT_DATA ? stamps.receive : stamps.credit) = ticks();
         if (item.kind == ITEM_WAIT_DATA) stamps.late_port = item.port;
       }
+      pending = pending && !reached(seen, wanted);
     }
-    if (__any_sync(ALL_THREADS, stuck)) lane.give_up(stuck, item.port, false);
+    if (polls_for_it) last_seen = seen;
   }
 
   // Returns the step's length in items.
@@ -71,14 +79,20 @@ struct Scout {
     }
     // The workers overlap steps, unless this one touches what a recent one did.
     if (head.lag - 1 < step) lane.wait(lane.entry(step - head.lag).moved, step - head.lag);
-    u32 first = 0;
+    Word* words = lane.words(entry);
+    // The waits come last, so in most steps a thread holds the one that it polls for.
+    const u32 last = (head.words - 1) / WARP * WARP, own = min(last + thread, head.words - 1u);
 #pragma unroll 1
-    do {
-      const u32 i = min(first + thread, head.words - 1u);
-      resolve(load_item(items + i), i == first + thread, pass, lane.words(entry)[i], entry.stamps);
-      first += WARP;
-    } while (first < head.words);
-    entry.ready.arrive();
+    for (u32 i = thread; i < last; i += WARP) words[i] = resolve(load_item(items + i), pass);
+    const Item item = load_item(items + own);
+    const Word word = words[own] = resolve(item, pass);
+    if (Protocol::RESOLVES_EARLY) entry.resolved.arrive();
+#pragma unroll 1
+    for (u32 i = (head.first_post + head.posts) / WARP * WARP + thread; i - thread < last; i += WARP) {
+      await(load_item(items + i), words[i].value, true, entry.stamps);
+    }
+    await(item, word.value, own == last + thread, entry.stamps);
+    (Protocol::RESOLVES_EARLY ? entry.cleared : entry.resolved).arrive();
     return head.words;
   }
 

@@ -178,6 +178,7 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
     const Word sources[2] = {operands[0], operands[EXACT ? SOURCES - 1 : 0]};
     Word destination = FIT == Fit::full ? Word{} : destinations[0];
     Payload sum = {};
+    if (Protocol::RESOLVES_EARLY) lane.wait(lane.entry(step).cleared, step);
     if constexpr (EXACT) {
       gather(sources, SOURCES, true, sum);
     } else {
@@ -261,7 +262,7 @@ template <class Protocol> struct Worker {
     for (const u32 steps = lane.head().steps; step < steps; step++) {
       Entry& entry = lane.entry(step);
       const Word* word = lane.words(entry) + 1;
-      lane.wait(entry.ready, step);
+      lane.wait(entry.resolved, step);
       u32 moves = ((const StepHead*)lane.words(entry))->moves;
       MoveHead move = *(const MoveHead*)word;
       polled_ticks = 0;

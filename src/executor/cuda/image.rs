@@ -20,7 +20,7 @@ pub struct Image {
 }
 
 /// The size of `Entry` in `kernels/program.cuh`.
-const ENTRY_HEAD_BYTES: usize = 48;
+const ENTRY_HEAD_BYTES: usize = 64;
 
 /// Mirrors `BlockHead` in `kernels/program.cuh`.
 type BlockHead = [u8; 32];
