@@ -10,19 +10,21 @@ use std::time::Instant;
 
 /// A (buffer letter, first chunk).
 type Operand = (char, i64);
+type Generator = fn(&mut Writer) -> Result<()>;
+
 const UNUSED: Operand = ('i', -1);
 
 fn main() -> Result<()> {
     let folder = tempfile::tempdir()?;
     let path = folder.path().join("generated.xml");
     println!("{:<52}{:>10}{:>9}{:>9}{:>9}{:>10}", "file", "steps", "MiB", "wall s", "CPU s", "peak MiB");
-    let cases: [(&str, &dyn Fn(&mut Writer) -> Result<()>); 6] = [
-        ("all-to-all, 256 ranks", &|out| all_to_all(out, 256, 1)),
-        ("all-to-all, 256 ranks, 10 copies", &|out| all_to_all(out, 256, 10)),
-        ("all-pairs all-reduce, 64 ranks, 25 copies", &|out| all_pairs(out, 64, 25)),
-        ("all-pairs all-reduce, 64 ranks, 250 copies", &|out| all_pairs(out, 64, 250)),
-        ("the same, ordered by messages alone, 25 copies", &|out| all_pairs_without_waits(out, 64, 25)),
-        ("the same, ordered by messages alone, 250 copies", &|out| all_pairs_without_waits(out, 64, 250)),
+    let cases: [(&str, Generator); 6] = [
+        ("all-to-all, 256 ranks", |out| all_to_all(out, 256, 1)),
+        ("all-to-all, 256 ranks, 10 copies", |out| all_to_all(out, 256, 10)),
+        ("all-pairs all-reduce, 64 ranks, 25 copies", |out| all_pairs(out, 64, 25)),
+        ("all-pairs all-reduce, 64 ranks, 250 copies", |out| all_pairs(out, 64, 250)),
+        ("the same, ordered by messages alone, 25 copies", |out| all_pairs_without_waits(out, 64, 25)),
+        ("the same, ordered by messages alone, 250 copies", |out| all_pairs_without_waits(out, 64, 250)),
     ];
     for (name, generate) in cases {
         let mut writer = Writer { out: BufWriter::new(File::create(&path)?), position: 0, steps: 0 };
