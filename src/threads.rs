@@ -1,6 +1,7 @@
-//! Two small conveniences for threads.
+//! Small conveniences for threads.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
 
 /// Locks even after another thread has panicked, so that the first panic is the only one reported.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -19,4 +20,35 @@ pub fn on_threads<T: Send, R: Send>(
             .map(|thread| thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
             .collect()
     })
+}
+
+/// Lets other threads run while this one has nothing to do, and comes back as soon as it can.
+///
+/// Yielding is quickest among threads that yield too. But a thread that does not, such as a compiler on the
+/// same core, keeps the core for its whole time slice, whereas a sleeper takes it back when it wakes.
+#[derive(Default)]
+pub struct Courtesy {
+    slow_yields: u32,
+    sleep_until: Option<Instant>,
+}
+
+impl Courtesy {
+    pub fn give_way(&mut self) {
+        const SLOW_YIELD: Duration = Duration::from_micros(700);
+        const SLEEPING_TIME: Duration = Duration::from_millis(100);
+        let began = Instant::now();
+        if self.sleep_until.is_some_and(|until| began < until) {
+            return std::thread::sleep(Duration::from_micros(1));
+        }
+        std::thread::yield_now();
+        // One slow yield may be a neighbour's long step. Several close together are a competitor.
+        self.slow_yields = if began.elapsed() > SLOW_YIELD {
+            self.slow_yields + 16
+        } else {
+            self.slow_yields.saturating_sub(1)
+        };
+        if self.slow_yields > 32 {
+            (self.slow_yields, self.sleep_until) = (32, Some(Instant::now() + SLEEPING_TIME));
+        }
+    }
 }

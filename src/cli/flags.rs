@@ -73,7 +73,7 @@ pub struct SweepFlags {
     /// Ranks, or all [default: 0, or an MSCCL file's root]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     roots: Vec<String>,
-    /// eager, or graph to leave out the host's cost of launching [default: eager]
+    /// eager (a launch for each operation), or graph (a CUDA graph for each batch) [default: eager]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     launch: Vec<String>,
 

@@ -14,7 +14,7 @@ use std::time::Duration;
 
 pub use call::Call;
 use endpoint::Endpoint;
-pub use options::{Choice, Config, MAX_CHANNELS, MAX_RANKS, Options};
+pub use options::{Choice, Config, MAX_RANKS, Options};
 use plan::Plan;
 pub use prepared::{Graph, Prepared, Used};
 use request::Request;

@@ -8,7 +8,7 @@ use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
 use crate::schedule::FIFO_SLOTS;
 use crate::schedule::msccl::MscclFile;
 
-pub const MAX_CHANNELS: u32 = 64;
+const MAX_CHANNELS: u32 = 64;
 pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
@@ -55,7 +55,8 @@ pub struct Options {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Choice {
-    /// The first of these files that MSCCL would select for the call, or else a built-in algorithm.
+    /// The first of these files that MSCCL would select for the call and whose channels are within the
+    /// limit, or else a built-in algorithm.
     Auto(Vec<MscclFile>),
     /// This algorithm.
     BuiltIn(Algorithm),

@@ -48,7 +48,7 @@ impl Plan {
         let calls = match_calls(requests, rank)?;
         let every_call = || requests.iter().flat_map(|request| &request.calls);
         let most_bytes = every_call().map(Checked::bytes).max().unwrap_or(0);
-        let file = choose_file(&options.algorithm, &calls, ranks, every_call().count());
+        let file = choose_file(options, &calls, ranks, every_call().count());
 
         // Even a rank without sends must know of the others', since those take channels.
         let kind_of = |call: &Checked| -> Kind {
@@ -186,12 +186,12 @@ fn match_calls(requests: &[Request], rank: u32) -> Result<Vec<Matched<'_>>> {
 
 /// The MSCCL file to run, if any. Like MSCCL, `auto` gives files only single calls.
 fn choose_file<'a>(
-    choice: &'a Choice,
+    options: &'a Options,
     calls: &[Matched],
     ranks: u32,
     all_calls: usize,
 ) -> Option<&'a MscclFile> {
-    match (choice, calls) {
+    match (&options.algorithm, calls) {
         (Choice::Msccl(file), _) => Some(file),
         (Choice::Auto(files), [call])
             if all_calls == ranks as usize && matches!(call.own.pairing, Pairing::None) =>
@@ -203,7 +203,10 @@ fn choose_file<'a>(
                     file.selects(collective, ranks, placement, root, bytes, dtype.bytes(), op)
                 })
             };
-            files.iter().find(selects)
+            files
+                .iter()
+                .filter(|file| options.channels.is_none_or(|limit| file.channels() <= limit))
+                .find(selects)
         }
         _ => None,
     }

@@ -9,6 +9,7 @@ use fastrand::Rng;
 
 use crate::error::{Error, Result};
 use crate::lock;
+use crate::threads::Courtesy;
 
 /// Rounds without progress after which a worker offers its core to others, and after which it naps.
 const ROUNDS_BEFORE_YIELD: u32 = 16;
@@ -113,7 +114,7 @@ impl Queue {
 /// Runs until every stream and the device itself are gone.
 fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
     let mut streams: Vec<Batch> = Vec::new();
-    let mut idle_rounds = 0;
+    let (mut idle_rounds, mut courtesy) = (0, Courtesy::default());
     loop {
         let mail =
             if streams.is_empty() { inbox.recv().map_err(TryRecvError::from) } else { inbox.try_recv() };
@@ -139,7 +140,7 @@ fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
         match idle_rounds {
             0 => {}
             1..ROUNDS_BEFORE_YIELD => std::hint::spin_loop(),
-            ROUNDS_BEFORE_YIELD..ROUNDS_BEFORE_NAP => std::thread::yield_now(),
+            ROUNDS_BEFORE_YIELD..ROUNDS_BEFORE_NAP => courtesy.give_way(),
             _ => std::thread::sleep(Duration::from_micros(50)),
         }
     }

@@ -133,9 +133,7 @@ impl Drop for Memory {
         lock(&LIVE).remove(&self.handle.0);
         match self.owner {
             // SAFETY: `map` returned this range, and nothing refers to it any more.
-            Owner::Mapping => {
-                drop(unsafe { libc::munmap(self.address as *mut _, self.bytes.max(1) as usize) })
-            }
+            Owner::Mapping => _ = unsafe { libc::munmap(self.address as *mut _, self.bytes.max(1) as usize) },
             Owner::Gpu(gpu, residence) => gpu.release(residence, self.address, self.bytes),
             Owner::User(_) => {}
         }

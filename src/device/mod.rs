@@ -11,7 +11,7 @@ use std::sync::Arc;
 pub use cpu::{Advance, Task};
 pub use memory::{Buffer, Handle, Memory};
 pub use pattern::{Pattern, TALLIES};
-pub use stream::{Mark, Stream, Watch};
+pub use stream::{Stream, Watch};
 
 use crate::collective::Backend;
 use crate::error::Result;

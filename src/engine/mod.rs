@@ -109,13 +109,12 @@ impl Native {
 
     /// Runs a batch, which all ranks begin together, and returns how long it took this one.
     ///
-    /// With `queued_first`, nothing starts until the whole batch is queued, so the host's cost is left out.
-    pub fn time(&mut self, batch: &Batch, queued_first: bool) -> Result<Duration> {
+    /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
+    /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
+    pub fn time(&mut self, batch: &Batch) -> Result<Duration> {
         let (_, line_up) = self.connected.as_ref().ok_or_else(not_connected)?;
         let stream = &mut self.stream;
-        if queued_first {
-            stream.hold()?;
-        }
+        stream.hold()?;
         line_up.launch(stream)?;
         let start = stream.mark()?;
         match batch {

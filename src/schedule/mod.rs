@@ -35,7 +35,7 @@ pub struct Schedule {
     pub scratch_bytes: u64,
     /// Whether each lane wants a thread block of its own. Otherwise a channel's lanes share one.
     pub block_per_lane: bool,
-    /// The channels that the operation uses, the same on every rank.
+    /// The channels that the operation uses. Only transfers between pairs differ from rank to rank.
     pub channels: u32,
     /// What a reader of the timing should know about how it ran, the same on every rank.
     pub note: Option<String>,

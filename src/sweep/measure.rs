@@ -189,7 +189,7 @@ impl<'a> Measurer<'a> {
             return Ok(None);
         }
 
-        let single = self.time(Ok(()), &Batch::Eager(vec![checked.clone()]), true)?;
+        let single = self.time(Ok(()), &Batch::Eager(vec![checked.clone()]))?;
         let batch_length =
             (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
         let others = sets[1..]
@@ -207,7 +207,7 @@ impl<'a> Measurer<'a> {
         };
         // The single operation above has warmed up all that a batch of one uses.
         if batch_length > 1 || planned.cell.launch == Launch::Graph {
-            self.time(Ok(()), &batch, planned.cell.launch == Launch::Graph)?;
+            self.time(Ok(()), &batch)?;
         }
         Ok(Some(Rival {
             planned,
@@ -223,11 +223,7 @@ impl<'a> Measurer<'a> {
     fn sample(&mut self, rival: &mut Rival, sites: &[Site], row: &mut Row) -> Result<()> {
         let cell = &rival.planned.cell;
         let expectation = self.arm(&rival.checker, sites);
-        let elapsed = self.time(
-            expectation.as_ref().map(drop).map_err(Error::clone),
-            &rival.batch,
-            cell.launch == Launch::Graph,
-        )?;
+        let elapsed = self.time(expectation.as_ref().map(drop).map_err(Error::clone), &rival.batch)?;
         rival.spent += elapsed;
         rival
             .samples_us
@@ -257,12 +253,12 @@ impl<'a> Measurer<'a> {
         let batch = Batch::Eager(vec![traced.clone()]);
         let is_quick = rival.batch_length > workload.rotation();
         if is_quick {
-            self.time(Ok(()), &batch, true)?;
+            self.time(Ok(()), &batch)?;
         }
         let mut expectation = Ok(Expectation::new());
         for _ in 0..if is_quick { TRACED_OPERATIONS } else { 1 } {
             expectation = self.arm(&rival.checker, sites);
-            self.time(expectation.as_ref().map(drop).map_err(Error::clone), &batch, true)?;
+            self.time(expectation.as_ref().map(drop).map_err(Error::clone), &batch)?;
             let own = self.job.all_ok(traced.trace())?;
             let mut whole = Trace::default();
             self.job.gather(&own)?.into_iter().for_each(|part| whole.append(part));
@@ -313,8 +309,8 @@ impl<'a> Measurer<'a> {
     }
 
     /// The slowest rank's time for a batch, if this rank is `ready` for it.
-    fn time(&mut self, ready: Result<()>, batch: &Batch, queued_first: bool) -> Result<Duration> {
-        let own = ready.and_then(|()| self.engine.time(batch, queued_first));
+    fn time(&mut self, ready: Result<()>, batch: &Batch) -> Result<Duration> {
+        let own = ready.and_then(|()| self.engine.time(batch));
         Ok(self.share(own)?.into_iter().fold(Duration::from_nanos(1), Duration::max))
     }
 

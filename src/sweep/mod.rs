@@ -20,7 +20,7 @@ pub use fault::Fault;
 pub use matrix::Matrix;
 use measure::Measurer;
 pub use plan::{Group, Plan};
-pub use request::{Contender, Request, Requirement, TraceMode};
+pub use request::{Contender, Request, TraceMode};
 use tables::Tables;
 
 use crate::collective::{Backend, DataType, Protocol, ReduceOp, size};

@@ -15,7 +15,7 @@ use crate::event::now_ns;
 use crate::lock;
 
 /// A held stream goes on by itself after this, in case the driver makes the host wait for it.
-const HOLD_LIMIT_NS: u64 = 100_000_000;
+const HOLD_LIMIT_NS: u64 = 1_000_000_000;
 /// The clocks drift by some microseconds a second.
 const CLOCK_LIFETIME_NS: u64 = 200_000_000;
 

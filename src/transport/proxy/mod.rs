@@ -28,6 +28,7 @@ use super::fifo::Half;
 use crate::error::{Error, Result};
 use crate::lock;
 use crate::schedule::flat::Wire;
+use crate::threads::Courtesy;
 
 /// With launches under way but nothing moving for this long, the proxy stops spinning.
 const SPIN_TIME: Duration = Duration::from_millis(200);
@@ -174,7 +175,7 @@ struct Service {
 impl Service {
     fn run(&mut self, shared: &Shared) -> io::Result<()> {
         let mut poller = socket::Poller::default();
-        let mut last_move = Instant::now();
+        let (mut last_move, mut courtesy) = (Instant::now(), Courtesy::default());
         while !shared.stop.load(Ordering::Acquire) {
             // Read before the round, so that the round sees all that a rank did before it became idle.
             let busy = shared.busy_ranks.load(Ordering::Acquire) > 0;
@@ -185,7 +186,7 @@ impl Service {
                 std::thread::park_timeout(IDLE_NAP);
                 last_move = Instant::now();
             } else if last_move.elapsed() < SPIN_TIME {
-                std::thread::yield_now();
+                courtesy.give_way();
             } else {
                 std::thread::park_timeout(NAP);
             }

@@ -1,0 +1,205 @@
+//! Sweeps that go well: their rows, their steps and what they print.
+
+use std::collections::BTreeSet;
+
+use crate::{Row, columns, corpus, sweep, sweep_with};
+
+const BRIEF: &str = "--backend cpu --cell-time 0s";
+
+fn number(row: &Row, column: &str) -> f64 {
+    row[column].parse().unwrap()
+}
+
+fn the_quick_configuration_runs(backend: &str) {
+    let sweep =
+        sweep(&format!("--backend {backend} --config configs/quick.toml --sizes 1K,256K --cell-time 0s"));
+    let rows = sweep.rows(0);
+    assert_eq!(columns(&rows, "cell"), Vec::from_iter((0..rows.len()).map(|cell| cell.to_string())));
+    for row in &rows {
+        assert_eq!(
+            [&row["backend"], &row["ranks"], &row["nodes"], &row["virtual_nodes"]],
+            [backend, "4", "2", "1"]
+        );
+        if (row["algorithm"].as_str(), row["collective"].as_str()) == ("tree", "allgather") {
+            assert_eq!([&row["status"], &row["time_us"], &row["algorithm_used"]], ["skipped", "", ""]);
+            continue;
+        }
+        assert_eq!([&row["status"], &row["wrong"], &row["transport"]], ["ok", "0", "tcp"], "{row:?}");
+        let times = ["time_min_us", "time_low_us", "time_us", "time_high_us", "time_max_us"]
+            .map(|column| number(row, column));
+        assert!(times[0] > 0.0 && times.is_sorted() && number(row, "samples") >= 6.0, "{row:?}");
+        assert_eq!(row["trace_id"].len(), 32);
+    }
+    assert!(rows.iter().any(|row| row["algorithm_used"] == "msccl:allreduce-allpairs-4n"));
+
+    let steps = sweep.table("steps.csv");
+    let phases: BTreeSet<String> = columns(&steps, "source phase").into_iter().collect();
+    let kernel = ["dep_wait", "move", "recv_wait", "send_wait"].map(|phase| format!("kernel {phase}"));
+    let proxy = ["recv_flush", "recv_gpu_wait", "recv_wait", "send_gpu_wait", "send_peer_wait", "send_wire"]
+        .map(|phase| format!("proxy {phase}"));
+    assert_eq!(phases, kernel.into_iter().chain(proxy).collect());
+    let total = |phase: &str, column| {
+        steps
+            .iter()
+            .filter(|step| step["source"] == "proxy" && step["phase"] == phase)
+            .map(|step| number(step, column))
+            .sum::<f64>()
+    };
+    assert_eq!(
+        [total("send_wire", "steps"), total("send_wire", "bytes")],
+        [total("recv_wait", "steps"), total("recv_wait", "bytes")]
+    );
+    assert!(sweep.stdout.contains("2 virtual nodes") && sweep.stdout.contains("256 KiB"), "{}", sweep.stdout);
+}
+
+#[test]
+fn the_quick_configuration_runs_on_the_host() {
+    the_quick_configuration_runs("cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn the_quick_configuration_runs_on_the_gpu() {
+    the_quick_configuration_runs("cuda");
+}
+
+#[test]
+fn rows_say_what_ran() {
+    let rows = sweep(&format!(
+        "{BRIEF} --ranks 2 --sizes 0,64,64K --algorithms auto,ring --protocols ll --channels 32"
+    ))
+    .rows(0);
+    assert_eq!(
+        columns(&rows[3..], "bytes algorithm protocol channels algorithm_used protocol_used channels_used"),
+        [
+            "64 auto auto auto direct simple 1",
+            "64 auto auto 32 direct simple 1",
+            "64 ring ll 32 ring ll 1",
+            "65536 auto auto auto direct simple 1",
+            "65536 auto auto 32 direct simple 32",
+            "65536 ring ll 32 ring ll 16",
+        ]
+    );
+    assert_eq!(rows[5]["note"], "this size fills 1 of 32 channels");
+    assert_eq!(columns(&rows[..3], "bytes status"), ["0 ok"; 3]);
+}
+
+#[test]
+fn every_collective_runs_with_every_algorithm_that_serves_it() {
+    let axes = "--collectives all --algorithms all --placements in,out --protocols simple --channels 2 --aggregate 2";
+    let rows = sweep(&format!("{BRIEF} --ranks 3 --virtual-nodes 2 --sizes 50000 --roots 2 {axes}")).rows(0);
+    let ran: Vec<Row> =
+        rows.into_iter().filter(|row| row["status"] == "ok" && row["placement"] == "out").collect();
+    let served = "allreduce ring,allreduce tree,allreduce collnet-direct,allreduce collnet-chain,allreduce direct,allgather ring,\
+        allgather pat,allgather direct,reducescatter ring,reducescatter pat,reducescatter direct,broadcast ring,reduce ring,\
+        alltoall direct,alltoallv direct,gather direct,scatter direct,sendrecv direct";
+    assert_eq!(columns(&ran, "collective algorithm_used").join(","), served);
+    assert!(ran[2..4].iter().all(|row| row["note"].contains("in software")));
+    assert_eq!(columns(&ran[5..6], "bytes count"), ["49968 4164"]);
+}
+
+#[test]
+fn direct_has_four_forms() {
+    let rows = sweep(&format!(
+        "{BRIEF} --ranks 4 --sizes 1K,256K --algorithms direct --protocols ll,simple --channels 1"
+    ))
+    .rows(0);
+    assert_eq!(
+        columns(&rows, "note"),
+        ["one-shot through FIFOs", "one-shot zero-copy", "two-shot through FIFOs", "two-shot zero-copy"]
+    );
+}
+
+#[test]
+fn a_matrix_file_gives_the_sizes_of_an_all_to_all_v() {
+    let matrix = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&matrix, "0 4K 0\n8 0 100K\n12 0 4\n").unwrap();
+    let flags = format!(
+        "{BRIEF} --ranks 3 --collectives alltoallv --algorithms direct --channels 2 --alltoallv-matrix {}",
+        matrix.path().display()
+    );
+    assert_eq!(columns(&sweep(&flags).rows(0), "bytes count status"), ["102408 0 ok"; 3]);
+}
+
+#[test]
+fn the_run_records_its_settings_and_no_secrets() {
+    let environment = [("NCCL_BUFFSIZE", "65536"), ("NCCL_DEBUG", "WARN"), ("API_TOKEN", "hunter2")];
+    let sweep = sweep_with(
+        &format!("{BRIEF} --sizes 1K --algorithms auto --trace off --label rack=7 --json"),
+        &environment,
+    );
+    assert!(
+        sweep.rows(0).iter().all(|row| row["trace_id"].is_empty()) && sweep.table("steps.csv").is_empty()
+    );
+    let text = std::fs::read_to_string(sweep.folder().join("run.json")).unwrap();
+    assert!(
+        text.contains("NCCL_BUFFSIZE")
+            && text.contains("not used by the native engine")
+            && !text.contains("hunter2")
+    );
+    let (run, printed): (serde_json::Value, serde_json::Value) =
+        (text.parse().unwrap(), sweep.stdout.parse().unwrap());
+    assert_eq!((&run["labels"]["rack"], &run["plan"]["sizes"][0]), (&"7".into(), &1024.into()));
+    assert_eq!((&printed["cells"]["ok"], &printed["best"][0]["bytes"]), (&4.into(), &1024.into()));
+}
+
+#[test]
+fn a_dry_run_lists_cells_and_writes_nothing() {
+    let sweep = sweep("--backend cpu --config configs/quick.toml --dry-run");
+    assert!(
+        sweep.code == 0 && sweep.stdout.contains("216 cells on 4 ranks") && !sweep.folder().exists(),
+        "{}",
+        sweep.stdout
+    );
+}
+
+#[test]
+#[ignore = "needs a GPU and the corpus in COLLBENCH_CORPUS"]
+fn rings_trees_and_a_file_cross_virtual_nodes_on_the_gpu() {
+    let file = corpus().join("msccl/tools-allreduce-ring-8n-ll128-x2.xml");
+    let axes = "--collectives allreduce,allgather,reducescatter --sizes 1K..16M:x4 --algorithms ring,tree --channels 4,8 --placements in";
+    let rows =
+        sweep(&format!("--backend cuda --ranks 8 --virtual-nodes 2 {axes} --msccl {}", file.display()))
+            .rows(0);
+    assert_eq!(rows.len(), 8 * 6 * 7);
+    assert!(rows.iter().all(
+        |row| (row["status"] == "ok") == (row["algorithm"] != "tree" || row["collective"] == "allreduce")
+    ));
+}
+
+#[test]
+#[ignore = "needs a GPU and the corpus in COLLBENCH_CORPUS"]
+fn every_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
+    let mut verdicts = csv::Reader::from_path(corpus().join("msccl/verdicts.csv")).unwrap();
+    let files: Vec<Row> =
+        verdicts.deserialize().map(Result::unwrap).filter(|file| number(file, "ranks") <= 16.0).collect();
+    assert!(files.len() > 30);
+    // Starting CUDA takes longer than a file does, so those that are alike share a sweep.
+    for alike in columns(&files, "ranks placement").into_iter().collect::<BTreeSet<_>>() {
+        let (ranks, placements) = alike.split_once(' ').unwrap();
+        let paths = files.iter().filter(|file| file["ranks"] == ranks && file["placement"] == placements);
+        let paths: Vec<String> =
+            paths.map(|file| corpus().join("msccl").join(&file["file"]).display().to_string()).collect();
+        let axes =
+            format!("--sizes 4K,100000,48M --channels auto --placements {}", placements.replace('+', ","));
+        let rows = sweep(&format!(
+            "--backend cuda --cell-time 0s --algorithms none {axes} --msccl {}",
+            paths.join(" ")
+        ))
+        .rows(0);
+        assert_eq!(rows.len(), paths.len() * 9 * placements.split('+').count());
+        assert!(
+            rows.iter().all(|row| row["status"] == "ok"),
+            "{:?}",
+            columns(&rows, "algorithm status note")
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn blocks_that_would_not_be_resident_are_not_launched_on_the_gpu() {
+    let rows = sweep("--backend cuda --ranks 16 --sizes 8M --algorithms ring --protocols simple --channels 2,64 --threads 256").rows(0);
+    assert_eq!(columns(&rows, "status threads_used shared_gpu"), ["ok 256 1", "skipped  1"]);
+    assert!(rows[1]["note"].contains("would not all be resident"));
+}
