@@ -14,27 +14,42 @@ tests:
           - exp_labels: { run: bad, severity: critical }
             exp_annotations: { summary: Run bad computed wrong results in 2 cells. }
 
-  - name: a slow link is named, but not one that is a little slower or barely used
+  - name: a slow link is named, but not one that is a little slower, differently used or barely used
     interval: 1m
     input_series:
+      # Five alike, of which one is slow.
       - { series: 'collbench_link_wire_bytes_total{run="r",rank="0",peer="1"}', values: 1000000000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="0",peer="1"}', values: 1000x10 }
       - { series: 'collbench_link_wire_seconds_total{run="r",rank="0",peer="1"}', values: 1x10 }
       - { series: 'collbench_link_wire_bytes_total{run="r",rank="1",peer="2"}', values: 1000000000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="1",peer="2"}', values: 1000x10 }
       - { series: 'collbench_link_wire_seconds_total{run="r",rank="1",peer="2"}', values: 4x10 }
       - { series: 'collbench_link_wire_bytes_total{run="r",rank="2",peer="3"}', values: 1000000000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="2",peer="3"}', values: 1000x10 }
       - { series: 'collbench_link_wire_seconds_total{run="r",rank="2",peer="3"}', values: 1x10 }
       - { series: 'collbench_link_wire_bytes_total{run="r",rank="3",peer="4"}', values: 1000000000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="3",peer="4"}', values: 1000x10 }
       - { series: 'collbench_link_wire_seconds_total{run="r",rank="3",peer="4"}', values: 1.5x10 }
       - { series: 'collbench_link_wire_bytes_total{run="r",rank="4",peer="0"}', values: 1000000000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="4",peer="0"}', values: 1000x10 }
       - { series: 'collbench_link_wire_seconds_total{run="r",rank="4",peer="0"}', values: 1x10 }
+      # Smaller messages.
+      - { series: 'collbench_link_wire_bytes_total{run="r",rank="0",peer="2"}', values: 1000000000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="0",peer="2"}', values: 90000x10 }
+      - { series: 'collbench_link_wire_seconds_total{run="r",rank="0",peer="2"}', values: 9x10 }
+      # Barely used.
       - { series: 'collbench_link_wire_bytes_total{run="r",rank="4",peer="2"}', values: 1000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="4",peer="2"}', values: 1x10 }
       - { series: 'collbench_link_wire_seconds_total{run="r",rank="4",peer="2"}', values: 1x10 }
+      - { series: 'collbench_link_wire_bytes_total{run="r",rank="2",peer="4"}', values: 1000x10 }
+      - { series: 'collbench_link_wire_messages_total{run="r",rank="2",peer="4"}', values: 1x10 }
+      - { series: 'collbench_link_wire_seconds_total{run="r",rank="2",peer="4"}', values: 9x10 }
     alert_rule_test:
       - eval_time: 5m
         alertname: CollbenchSlowLink
         exp_alerts:
           - exp_labels: { run: r, rank: "1", peer: "2", severity: warning }
-            exp_annotations: { summary: "In run r, rank 1 sends to rank 2 at 25% of the median link's rate." }
+            exp_annotations: { summary: "In run r, rank 1 sends to rank 2 at 25% of the rate of similar links." }
 
   - name: a stalled sweep is named, but not one that moves or has ended
     interval: 1m

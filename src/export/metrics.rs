@@ -5,10 +5,10 @@ use std::collections::{BTreeSet, HashMap};
 use prometheus::{Gauge, IntCounter};
 
 use super::families::{Families, Series};
-use super::step_metrics::StepMetrics;
+use super::step_metrics::{StepMetrics, Sum};
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
-use crate::run::{Cell, Measured, Row, Run, RunInfo, Status};
+use crate::run::{Cell, Measured, Row, Run, RunInfo, Status, StepTotal};
 
 /// The labels of `collbench_cell_info` beyond the axes.
 const OUTCOME_LABELS: [&str; 6] =
@@ -49,8 +49,8 @@ impl Metrics {
             metrics.add_row(row);
         }
         if run.is_folder() {
-            run.for_each_step_total(|total| {
-                metrics.steps.count(total.rank, total.peer, total.phase, total.total_ns, total.bytes);
+            run.for_each_step_total(|StepTotal { rank, peer, phase, steps, total_ns, bytes, .. }| {
+                metrics.steps.count(phase, Sum { rank, peer, steps, total_ns, bytes });
             })?;
         }
         Ok(metrics.text())

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::event::Direction;
 use crate::run::{Cell, Operation, Row, Run, RunInfo};
 
-/// A step takes about 700 bytes, and a browser tab has limited memory.
+/// A step takes about 600 bytes, and a browser tab has limited memory.
 const MOST_STEPS_OF_A_RUN: u64 = 200_000;
 
 /// What a trace file holds.

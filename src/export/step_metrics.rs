@@ -28,6 +28,7 @@ pub struct StepMetrics {
     link_wait_seconds: Series,
     link_wire_seconds: Series,
     link_wire_bytes: Series,
+    link_wire_messages: Series,
     algorithms: BTreeSet<String>,
     hosts: BTreeMap<u32, String>,
 }
@@ -68,13 +69,24 @@ impl StepMetrics {
                 "The bytes of those messages, flags included.",
                 &["rank", "peer"],
             ),
+            link_wire_messages: families.counters(
+                "collbench_link_wire_messages_total",
+                "The number of those messages.",
+                &["rank", "peer"],
+            ),
             algorithms: BTreeSet::new(),
             hosts: info.devices.iter().map(|device| (device.rank, device.host.clone())).collect(),
         })
     }
 
-    pub fn series(&self) -> [&Series; 4] {
-        [&self.rank_seconds, &self.link_wait_seconds, &self.link_wire_seconds, &self.link_wire_bytes]
+    pub fn series(&self) -> [&Series; 5] {
+        [
+            &self.rank_seconds,
+            &self.link_wait_seconds,
+            &self.link_wire_seconds,
+            &self.link_wire_bytes,
+            &self.link_wire_messages,
+        ]
     }
 
     /// Counts every step of a cell, under the algorithm and protocol that ran.
@@ -103,8 +115,8 @@ impl StepMetrics {
                         family.with_label_values(&[time.phase.name(), algorithm, protocol]).local()
                     })
                     .observe(time.length_ns as f64 / 1e9);
-                let sum =
-                    Sum { rank: time.rank, peer: time.peer, total_ns: time.length_ns, bytes: time.bytes };
+                let (rank, peer, bytes) = (time.rank, time.peer, time.bytes);
+                let sum = Sum { rank, peer, steps: 1, total_ns: time.length_ns, bytes };
                 match sums[slot].last_mut() {
                     Some(last) if last.link() == sum.link() => last.add(&sum),
                     _ => sums[slot].push(sum),
@@ -124,13 +136,13 @@ impl StepMetrics {
                 same
             });
             for sum in sums {
-                self.count(sum.rank, sum.peer, phase, sum.total_ns, sum.bytes);
+                self.count(phase, sum);
             }
         }
     }
 
     /// Adds a sum of steps to the counters of its rank and link.
-    pub fn count(&mut self, rank: u32, peer: Option<u32>, phase: Phase, total_ns: u64, bytes: u64) {
+    pub fn count(&mut self, phase: Phase, Sum { rank, peer, steps, total_ns, bytes }: Sum) {
         let host = self.hosts.get(&rank).map_or("", String::as_str);
         let (rank, seconds) = (rank.to_string(), total_ns as f64 / 1e9);
         *self.rank_seconds.at(&[&rank, host, phase.source(), phase.name()]) += seconds;
@@ -142,6 +154,7 @@ impl StepMetrics {
             Phase::Proxy(ProxyPhase::SendWire) => {
                 *self.link_wire_seconds.at(&[&rank, &peer]) += seconds;
                 *self.link_wire_bytes.at(&[&rank, &peer]) += bytes as f64;
+                *self.link_wire_messages.at(&[&rank, &peer]) += steps as f64;
             }
             Phase::Proxy(_) => {}
         }
@@ -149,11 +162,12 @@ impl StepMetrics {
 }
 
 /// The steps of one rank in one phase that have the same peer.
-struct Sum {
-    rank: u32,
-    peer: Option<u32>,
-    total_ns: u64,
-    bytes: u64,
+pub struct Sum {
+    pub rank: u32,
+    pub peer: Option<u32>,
+    pub steps: u64,
+    pub total_ns: u64,
+    pub bytes: u64,
 }
 
 impl Sum {
@@ -162,6 +176,7 @@ impl Sum {
     }
 
     fn add(&mut self, other: &Self) {
+        self.steps += other.steps;
         self.total_ns += other.total_ns;
         self.bytes += other.bytes;
     }

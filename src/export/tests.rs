@@ -1,4 +1,4 @@
-//! The exporters, against stand-in servers on loopback. `tests/servers.rs` uses the real ones.
+//! The exporters, against stand-in servers on loopback. `tests/export/servers.rs` uses the real ones.
 
 use std::collections::{HashMap, HashSet};
 use std::io::{BufRead, BufReader, Read, Write};
@@ -131,6 +131,7 @@ fn the_endpoint_follows_the_sweep_and_closes_with_it() {
         ("rank_step_seconds_total", &["rank=\"2\"", "\"alpha\"", "\"move\""], 4200e-9),
         ("link_wait_seconds_total", &["rank=\"2\"", "peer=\"1\"", "\"recv_wait\""], 1200e-9),
         ("link_wire_bytes_total", &["rank=\"1\"", "peer=\"2\""], 6144.0),
+        ("link_wire_messages_total", &["rank=\"1\"", "peer=\"2\""], 6.0),
     ] {
         let found = sample(&text, &format!("collbench_{name}"), labels);
         assert!((found - value).abs() <= value * 1e-12, "{name} {labels:?} is {found}");
@@ -212,7 +213,7 @@ fn a_thousand_cells_at_64_ranks_stay_under_50_000_series() {
         metrics.add_measured(&cell);
     }
     let text = metrics.text();
-    assert_eq!(text.matches("\ncollbench_link_").count(), 4 * 64 * 63);
+    assert_eq!(text.matches("\ncollbench_link_").count(), 5 * 64 * 63);
     let series = text.lines().filter(|line| !line.starts_with('#')).count();
     assert!(series < 50_000, "{series}");
 }
