@@ -91,6 +91,20 @@ fn steps_beyond_the_budget_still_count() {
 }
 
 #[test]
+fn a_thousand_large_cells_at_8_ranks_take_under_100_mb() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut writer = RunWriter::create(dir.path(), manifest(1000)).unwrap();
+    let traces = [1, 2, 4, 8, 16, 32].map(|channels| ring_trace(8, channels, 160 / channels));
+    for (number, trace) in (0..1000).zip(traces.iter().cycle()) {
+        writer.record(&mut [measured(number, vec![trace.clone(); 2])]).unwrap();
+    }
+    assert!(writer.steps_left_out() > 0, "the budget was not reached");
+    let bytes: u64 =
+        fs::read_dir(dir.path()).unwrap().map(|file| file.unwrap().metadata().unwrap().len()).sum();
+    assert!(bytes < 100_000_000, "{bytes}");
+}
+
+#[test]
 fn one_of_many_racing_sweeps_gets_the_folder() {
     let dir = tempfile::tempdir().unwrap();
     let attempts: Vec<_> = std::thread::scope(|scope| {
