@@ -122,6 +122,7 @@ fn one_of_many_racing_sweeps_gets_the_folder() {
 fn a_refused_or_unused_folder_is_left_as_it_was() {
     let dir = tempfile::tempdir().unwrap();
     RunWriter::create(dir.path(), manifest(1)).unwrap().write_metrics("").unwrap();
+    drop(RunWriter::create(&dir.path().join("new/deeper"), manifest(1)).unwrap());
     fs::write(dir.path().join(STEPS_FILE), "mine").unwrap();
     assert!(refusal(RunWriter::create(dir.path(), manifest(1))).contains(STEPS_FILE));
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);

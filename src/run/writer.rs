@@ -22,7 +22,7 @@ pub struct Measured {
     pub traces: Vec<Trace>,
 }
 
-/// A run folder being written. Dropped before its first row, it removes its files, so that the same
+/// A run folder being written. Dropped before its first row, it removes what it made, so that the same
 /// command can be given again.
 #[derive(Debug)]
 pub struct RunWriter {
@@ -36,13 +36,14 @@ pub struct RunWriter {
     steps_traced: u64,
     steps_kept: u64,
     synced: Instant,
+    /// Last, so that it is dropped after the files.
+    _made: NewFolders,
 }
 
 impl RunWriter {
     /// Claims `dir`, which must not hold a run, and writes `run.json` and the headers.
     pub fn create(dir: &Path, manifest: Manifest) -> Result<Self> {
-        std::fs::create_dir_all(dir)
-            .map_err(|cause| Error::invalid(dir.display(), format!("cannot make the run folder: {cause}")))?;
+        let made = NewFolders::create(dir)?;
         let info = RunInfo::new(manifest);
         let json =
             serde_json::to_string_pretty(&info).map_err(|cause| Error::failed(MANIFEST_FILE, cause))?;
@@ -60,6 +61,7 @@ impl RunWriter {
             steps_traced: 0,
             steps_kept: 0,
             synced: Instant::now(),
+            _made: made,
         })
     }
 
@@ -180,6 +182,28 @@ impl Drop for NewFile {
         if !self.keep {
             // If this fails, the next sweep is told that the folder is taken.
             let _ = std::fs::remove_file(&self.path);
+        }
+    }
+}
+
+/// Folders that did not exist before, deepest first. Those that end up empty are removed again.
+#[derive(Debug)]
+struct NewFolders(Vec<PathBuf>);
+
+impl NewFolders {
+    fn create(dir: &Path) -> Result<Self> {
+        let new = Self(dir.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect());
+        std::fs::create_dir_all(dir)
+            .map_err(|cause| Error::invalid(dir.display(), format!("cannot make the run folder: {cause}")))?;
+        Ok(new)
+    }
+}
+
+impl Drop for NewFolders {
+    fn drop(&mut self) {
+        for folder in &self.0 {
+            // It fails, as it should, on a folder that holds anything.
+            let _ = std::fs::remove_dir(folder);
         }
     }
 }
