@@ -93,7 +93,7 @@ impl Plan {
         let wire = Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.ll_flag_bits) - 1 };
 
         let zero_copy = options.zero_copy
-            && file.is_none()
+            && (file.is_none() || nodes == 1)
             && protocol == Protocol::Simple
             && communicator.links.allows_zero_copy();
         let scheduler = Scheduler { communicator, wire, channels, zero_copy };
@@ -249,7 +249,7 @@ impl Scheduler<'_> {
                 return refuse("cannot scale its inputs");
             }
             schedule.append(
-                file.schedule(&self.shape(call, self.communicator.rank(), self.channels))?
+                file.schedule(&self.shape(call, self.communicator.rank(), self.channels), self.zero_copy)?
                     .for_call(call.index),
             );
         }

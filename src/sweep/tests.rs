@@ -60,6 +60,21 @@ impl Trial {
         Self { workload, algorithm, options, graph: rng.bool() }
     }
 
+    /// The reasons for which one GPU may refuse it.
+    fn allowed_skips(&self) -> impl Iterator<Item = &'static str> {
+        let several_lanes = matches!(self.algorithm, Algorithm::Tree | Algorithm::CollNetChain)
+            || self.workload.collective.is_point_to_point();
+        let too_many_blocks =
+            self.options.channels.is_some_and(|channels| self.workload.ranks * channels > 128);
+        let too_few_threads = several_lanes && self.options.threads == Some(96);
+        [
+            too_many_blocks.then_some("would not all be resident"),
+            too_few_threads.then_some("lanes needs at least"),
+        ]
+        .into_iter()
+        .flatten()
+    }
+
     /// Its value on each axis that applies to it.
     fn axes(&self) -> BTreeMap<&'static str, String> {
         let (workload, options) = (&self.workload, &self.options);
@@ -253,7 +268,7 @@ fn every_root_is_exact_and_64_channels_are_used() {
     );
 }
 
-/// The pairs of values of two axes that occur together.
+/// The pairs of values of two axes that occur together in trials that are sure to run.
 fn pairs<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> BTreeSet<[(&'static str, String); 2]> {
     let of = |trial: &Trial| {
         let axes: Vec<_> = trial.axes().into_iter().collect();
@@ -263,7 +278,7 @@ fn pairs<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> BTreeSet<[(&'static
                 .map(|(a, b)| [axes[a].clone(), axes[b].clone()]),
         )
     };
-    trials.into_iter().flat_map(of).collect()
+    trials.into_iter().filter(|trial| trial.allowed_skips().next().is_none()).flat_map(of).collect()
 }
 
 #[test]
@@ -271,7 +286,6 @@ fn pairs<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> BTreeSet<[(&'static
 fn gpu_cells_are_exact_for_every_pair_of_values() {
     const COUNTS: [u64; 7] = [0, 1, 7, 250, 4099, 33_333, 262_144];
     const CHANNELS: [u32; 5] = [1, 2, 5, 16, 32];
-    const ALLOWED_SKIPS: [&str; 2] = ["8 ranks of", "lanes needs at least"];
     let (mut rng, tables, gpu) = (Rng::with_seed(9), Tables::default(), Device::cuda(0).unwrap());
     let draw = |rng: &mut Rng, ranks, nodes| {
         let mut trial = Trial::random(rng, ranks, nodes, &COUNTS, &CHANNELS);
@@ -310,11 +324,11 @@ fn gpu_cells_are_exact_for_every_pair_of_values() {
             timeout: std::time::Duration::from_secs(10),
             ..Config::default()
         };
-        for reason in run(&vec![gpu.clone(); ranks as usize], &config, trials, &tables) {
-            assert!(
-                reason.iter().all(|reason| ALLOWED_SKIPS.iter().any(|allowed| reason.contains(allowed))),
-                "{reason:?}"
-            );
+        for (reason, trial) in
+            run(&vec![gpu.clone(); ranks as usize], &config, trials, &tables).into_iter().zip(trials)
+        {
+            let allowed = |reason: &String| trial.allowed_skips().any(|allowed| reason.contains(allowed));
+            assert!(reason.iter().all(allowed), "{reason:?} from {:?}", trial.axes());
             *if reason.is_some() { &mut skipped } else { &mut exact } += 1;
         }
     }

@@ -19,6 +19,8 @@ use crate::topology::Wiring;
 
 /// A channel is dropped unless it gets this much of each chunk.
 const MIN_CHUNK_BYTES: u64 = 2 << 10;
+/// From this size, writing into a peer's output saves more than first asking its leave costs.
+pub const MIN_BYPASS_BYTES: u64 = 64 << 10;
 /// The length of a pass that no FIFO limits. It sets how finely a trace sees the operation.
 const FREE_PASS_BYTES: u64 = 256 << 10;
 
@@ -231,7 +233,7 @@ fn reduce(sources: impl IntoIterator<Item = Source>, destinations: impl IntoIter
 }
 
 /// Signals `sends`, and then waits for a signal from each of `receives`.
-fn handshake(sends: Vec<u32>, receives: Vec<u32>) -> Loop {
+pub fn handshake(sends: Vec<u32>, receives: Vec<u32>) -> Loop {
     let steps = Arc::from([Step { sends, ..Step::default() }, Step { receives, ..Step::default() }]);
     Loop { call: 0, layout: Layout::uniform(Grid::even(0, 0, 0), 0), passes: 1, slices: 1, steps }
 }

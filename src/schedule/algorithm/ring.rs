@@ -2,13 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{Builder, MIN_CHUNK_BYTES, Origin, handshake, piece, reduce};
+use super::{Builder, MIN_BYPASS_BYTES, MIN_CHUNK_BYTES, Origin, handshake, piece, reduce};
 use crate::collective::Collective;
 use crate::error::Result;
 use crate::schedule::{Loop, Schedule, Source, Step};
-
-/// From this size, writing into the next rank's output saves more than first asking its leave costs.
-const MIN_BYPASS_BYTES: u64 = 64 << 10;
 
 /// The ring as one rank sees it.
 struct Ring<'a> {

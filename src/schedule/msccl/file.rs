@@ -3,16 +3,18 @@
 use std::collections::{BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::bounds::Bounds;
 use super::check::{Checked, check};
 use super::document::{Document, Header, PROTOCOLS, spelling};
+use super::landing::Landing;
 use super::layout::{Cut, Plan};
 use super::source::{self, Source};
 use super::translate::translate;
 use crate::collective::{Collective, Placement, Protocol, ReduceOp};
 use crate::error::{Error, Result};
+use crate::schedule::algorithm::MIN_BYPASS_BYTES;
 use crate::schedule::verify::{Memory, Values};
 use crate::schedule::{BufferKind, Schedule, Shape};
 
@@ -35,6 +37,8 @@ pub struct MscclFile {
     connections: u32,
     /// One for each placement. The outputs are empty if the collective states the result.
     plans: Arc<[(Plan, Outputs)]>,
+    /// For each placement, found when it is first wanted.
+    landings: Arc<[OnceLock<Option<Landing>>; 2]>,
 }
 
 impl MscclFile {
@@ -82,6 +86,7 @@ impl MscclFile {
         });
         Ok(Self {
             name: path.file_stem().unwrap_or_default().to_string_lossy().into(),
+            landings: Arc::default(),
             bounds: overrides.bounds(&document.header),
             root: proofs.first().and_then(|(_, proof)| proof.root),
             connections: connections(&document),
@@ -210,7 +215,8 @@ impl MscclFile {
     }
 
     /// One rank's schedule: as many copies as `shape.channels` holds, each with a slice of every chunk.
-    pub(crate) fn schedule(&self, shape: &Shape) -> Result<Schedule> {
+    /// `zero_copy` says that all ranks can address each other's buffers.
+    pub(crate) fn schedule(&self, shape: &Shape, zero_copy: bool) -> Result<Schedule> {
         let refuse = |cause: String| Err(Error::Unsupported(format!("the MSCCL file {} {cause}", self.name)));
         if (shape.collective, shape.ranks) != (self.collective(), self.ranks()) {
             return refuse(format!("is for {} on {} ranks", self.collective(), self.ranks()));
@@ -219,7 +225,16 @@ impl MscclFile {
             return refuse(format!("is for root {root}"));
         }
         match self.plan(shape.placement) {
-            Some((plan, _)) => plan.schedule(shape),
+            Some((plan, _)) => {
+                let landing = &self.landings[shape.placement as usize];
+                let landing = zero_copy
+                    .then(|| landing.get_or_init(|| Landing::find(plan, shape.root)).as_ref())
+                    .flatten();
+                plan.schedule(
+                    shape,
+                    landing.filter(|landing| !landing.asks_leave || shape.block_bytes >= MIN_BYPASS_BYTES),
+                )
+            }
             None if shape.placement == Placement::In => refuse("only runs out of place".into()),
             None => refuse("only runs in place".into()),
         }

@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use super::landing::Landing;
 use super::translate::RankSteps;
 use crate::error::Result;
 use crate::schedule::verify::Memory;
@@ -15,7 +16,7 @@ use crate::schedule::{BufferKind, Grid, Lane, Layout, Loop, Place, Schedule, Sha
 /// A copy with less of each chunk than this costs more in steps than it gains in bandwidth.
 const LEAST_COPY_BYTES: u64 = 2 << 10;
 /// Scratch chunks start at multiples of this, whatever the chunks of the input do.
-const SCRATCH_ALIGNMENT_BYTES: u64 = 16;
+pub const SCRATCH_ALIGNMENT_BYTES: u64 = 16;
 
 /// What a file does under one placement.
 #[derive(Debug)]
@@ -67,8 +68,10 @@ impl Cut {
 }
 
 impl Plan {
-    pub fn schedule(&self, shape: &Shape) -> Result<Schedule> {
+    /// The remainder never lands, since its chunks may lie in scratch.
+    pub fn schedule(&self, shape: &Shape, landing: Option<&Landing>) -> Result<Schedule> {
         let own = &self.ranks[shape.rank as usize];
+        let main = landing.map_or(own, |landing| &landing.ranks[shape.rank as usize]);
         let cut = Cut::new(self.memory.block_cells, shape.block_bytes, shape.element_bytes);
         let mut parts =
             Shape::parts(cut.chunk_bytes, (shape.channels / self.channels).max(1), LEAST_COPY_BYTES);
@@ -80,7 +83,7 @@ impl Plan {
         let mut lanes = Vec::with_capacity(parts.len() * own.lanes.len());
         for (part, copy) in parts.iter().zip(0..) {
             let stretches = shape.stretches(part.clone(), self.pieces.into(), self.fifo_depth.into())?;
-            for lane in &own.lanes {
+            for lane in &main.lanes {
                 let loops = stretches.iter().map(|stretch| {
                     let scratch = Grid::even(stretch.offset, scratch_stride, stretch.length);
                     let user = Layout::uniform(cut.main(stretch.offset, stretch.length), stretch.length);
@@ -88,7 +91,13 @@ impl Plan {
                     Loop { call: 0, layout: Layout { scratch, ..user }, passes, slices, steps }
                 });
                 let channel = copy * self.channels + lane.channel;
-                lanes.push(Lane { channel, copy, role: lane.role, loops: loops.collect() });
+                let opening = landing.and_then(|landing| landing.opening(lane));
+                lanes.push(Lane {
+                    channel,
+                    copy,
+                    role: lane.role,
+                    loops: opening.into_iter().chain(loops).collect(),
+                });
             }
         }
         let mut scratch_bytes = main_scratch_bytes;
@@ -105,7 +114,13 @@ impl Plan {
             scratch_bytes += u64::from(own.scratch_chunks + padding_chunks) * cut.element_bytes;
         }
         let channels = parts.len().max(1) as u32 * self.channels;
-        Ok(Schedule { lanes, scratch_bytes, block_per_lane: true, channels, note: None })
+        Ok(Schedule {
+            lanes,
+            scratch_bytes,
+            block_per_lane: true,
+            channels,
+            note: landing.map(|_| "zero-copy".into()),
+        })
     }
 
     /// `steps` with the chunks beyond the remainder moved to scratch, after the file's own.

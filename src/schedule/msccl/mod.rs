@@ -7,6 +7,7 @@ mod document;
 mod draw;
 mod export;
 mod file;
+mod landing;
 mod layout;
 mod parse;
 mod report;

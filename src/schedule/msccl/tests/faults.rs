@@ -140,7 +140,7 @@ fn reduces_that_feed_each_other_are_not_fused() {
     let text = file(&header("custom", 2, true), &["-1 -1 0: re i1 i0 1, re o0 i0 1, re i1 i0 1"]);
     let file = load(&text);
     let shape = super::schedules::shape(&file, crate::collective::Placement::In, 2, 1);
-    assert_eq!(file.schedule(&shape).unwrap().lanes[0].loops[0].steps.len(), 3);
+    assert_eq!(file.schedule(&shape, false).unwrap().lanes[0].loops[0].steps.len(), 3);
 }
 
 #[test]
