@@ -68,9 +68,10 @@ pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
         Ok(())
     });
     bar.finish_and_clear();
-    // The table comes first, since the endpoint may linger.
+    // The table comes first, since sending the spans may take a while.
     let printed = print(if json { summary.json(&out) } else { summary.table(&out) });
     exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    exporters.linger();
     swept.and(printed)?;
     summary.verdict()
 }

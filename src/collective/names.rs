@@ -17,6 +17,7 @@ macro_rules! named_enum {
 
         impl $type {
             /// Every value, in the order of declaration.
+            #[allow(dead_code, reason = "some enums are never listed")]
             pub const ALL: &[Self] = &[$(Self::$value),+];
 
             /// The spelling used in flags, columns and labels.

@@ -174,6 +174,6 @@ impl std::fmt::Display for Signature {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{} of {} {}", self.collective, self.count, self.dtype)?;
         self.op.iter().try_for_each(|op| write!(formatter, " with {op}"))?;
-        self.collective.has_root().then(|| write!(formatter, " at root {}", self.root)).unwrap_or(Ok(()))
+        if self.collective.has_root() { write!(formatter, " at root {}", self.root) } else { Ok(()) }
     }
 }

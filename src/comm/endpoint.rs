@@ -30,6 +30,7 @@ pub struct Loaded {
     pub ends: HashMap<Link, Arc<End>>,
     /// The slowest link.
     pub transport: Transport,
+    pub traced: bool,
     /// For each link through a proxy, if the program is traced: its messages in a launch, and their times.
     pub recordings: Vec<(Link, u64, Recording)>,
     _memory: [Option<Arc<Memory>>; 2],
@@ -95,6 +96,7 @@ impl Endpoint {
                 .max()
                 .unwrap_or(Transport::None),
             ends,
+            traced: setup.traced,
             recordings,
             _memory: [scratch, Some(lane_state)],
         })

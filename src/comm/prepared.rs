@@ -93,6 +93,9 @@ impl Prepared {
     /// last launch, and have ended.
     pub fn trace(&self) -> Result<Trace> {
         let Operation { runtime, loaded, .. } = &*self.0;
+        if !loaded[0].traced {
+            return Err(Error::Invalid("the operation was not prepared as traced".into()));
+        }
         let mut trace = loaded[0].executable.trace(runtime.rank)?;
         // The proxy may not yet have seen the last slots released.
         runtime.proxy.iter().for_each(|proxy| proxy.set_busy(true));
@@ -145,11 +148,9 @@ impl Graph {
     /// On a shared GPU this may wait for running kernels, so no other rank may be ahead with its launches.
     pub fn capture(operations: &[Prepared], stream: &mut Stream) -> Result<Self> {
         operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
-        // SAFETY: nothing runs now, and a replay keeps the operations alive.
         let capture = |cuda| {
-            operations
-                .iter()
-                .try_for_each(|operation| unsafe { operation.0.loaded[0].executable.launch_on(cuda) })
+            // SAFETY: nothing runs now, and a replay keeps the operations alive.
+            operations.iter().try_for_each(|each| unsafe { each.0.loaded[0].executable.launch_on(cuda) })
         };
         let cuda = stream.cuda().ok().map(|cuda| cuda.capture(|| capture(cuda))).transpose()?;
         let graph = Self(Arc::new(Recorded { cuda, operations: operations.to_vec() }));

@@ -49,6 +49,8 @@ impl Stream {
     /// Counts the elements that differ, for each `(buffer, pattern, tally)`, and returns the tallies.
     pub(crate) fn compare(&mut self, pairs: &[(Buffer, Pattern, usize)]) -> Result<[u64; TALLIES]> {
         let mut tallies = [0; TALLIES];
+        // Allocating may wait for running kernels, so those of this stream must have ended.
+        self.synchronize()?;
         if self.cuda().is_ok() {
             let counts = self.device().alloc(8 * TALLIES as u64)?;
             for (buffer, pattern, tally) in pairs {
@@ -57,7 +59,6 @@ impl Stream {
             bytemuck::cast_slice_mut(&mut tallies).copy_from_slice(&self.read(&counts)?);
             return Ok(tallies);
         }
-        self.synchronize()?;
         for (buffer, pattern, tally) in pairs {
             let (size, flip) = (pattern.element_bytes as usize, if pattern.inverted { 0xff } else { 0 });
             pattern.each_run(buffer, |run, wanted| {

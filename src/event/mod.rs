@@ -9,8 +9,11 @@ use crate::collective::names::named_enum;
 
 /// The steps of one operation, on one rank or on all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Trace {
+    /// Lane by lane, in order.
     pub kernel: Vec<KernelStep>,
+    /// Connection by connection, in order.
     pub proxy: Vec<ProxyStep>,
     /// Steps that ran but found no room in the recording buffers.
     pub dropped: u64,
@@ -18,8 +21,11 @@ pub struct Trace {
 
 /// One step of one lane. Its phases follow each other, and a lane's steps never overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct KernelStep {
+    /// The rank that ran it.
     pub rank: u32,
+    /// The channel of its connections.
     pub channel: u32,
     /// The lane's index on its rank.
     pub lane: u32,
@@ -31,14 +37,17 @@ pub struct KernelStep {
     pub sent: Option<Message>,
     /// The length of its moves.
     pub bytes: u64,
+    /// When its first phase began, since the Unix epoch.
     pub start_ns: u64,
-    /// The time in each of `KernelPhase::ALL`.
+    /// The time spent waiting for another lane, for a message and for credit, and then moving data.
     pub phase_ns: [u64; 4],
 }
 
 /// A message on the connection that a step's rank and channel share with `peer`.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct Message {
+    /// The rank at the other end.
     pub peer: u32,
     /// Counts from 0 in each operation, and is the same at both ends and in their proxies.
     pub number: u32,
@@ -46,22 +55,31 @@ pub struct Message {
 
 /// One message's way through a proxy. Its phases follow each other, but steps overlap.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
 pub struct ProxyStep {
+    /// The rank that ran it.
     pub rank: u32,
+    /// The channel of its connections.
     pub channel: u32,
+    /// Whether the proxy sent or received.
     pub direction: Direction,
+    /// Which message it was.
     pub message: Message,
     /// The bytes on the wire, flags included.
     pub bytes: u64,
+    /// When its first phase began, since the Unix epoch.
     pub start_ns: u64,
-    /// The time in each of `direction.phases()`.
+    /// The time spent on the kernel, the peer and the wire by a send; on the peer, the flush and the kernel
+    /// by a receive.
     pub phase_ns: [u64; 3],
 }
 
 named_enum! {
     /// Which end of a connection something is.
     pub enum Direction as "direction" {
+        /// The sender's.
         Send = "send",
+        /// The receiver's.
         Recv = "recv",
     }
 }
@@ -100,7 +118,7 @@ named_enum! {
 
 impl Direction {
     /// The phases that a proxy step on this end goes through, in order.
-    pub const fn phases(self) -> [ProxyPhase; 3] {
+    pub(crate) const fn phases(self) -> [ProxyPhase; 3] {
         match self {
             Self::Send => [ProxyPhase::SendGpuWait, ProxyPhase::SendPeerWait, ProxyPhase::SendWire],
             Self::Recv => [ProxyPhase::RecvWait, ProxyPhase::RecvFlush, ProxyPhase::RecvGpuWait],
@@ -109,12 +127,14 @@ impl Direction {
 }
 
 impl KernelStep {
+    /// When its last phase ended.
     pub fn end_ns(&self) -> u64 {
         self.start_ns + self.phase_ns.iter().sum::<u64>()
     }
 }
 
 impl ProxyStep {
+    /// When its last phase ended.
     pub fn end_ns(&self) -> u64 {
         self.start_ns + self.phase_ns.iter().sum::<u64>()
     }

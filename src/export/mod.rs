@@ -76,9 +76,9 @@ impl Exporters {
         }
     }
 
-    /// Writes `metrics.prom`, pushes it, sends the spans and lingers. It returns warnings: a receiver's
+    /// Writes `metrics.prom`, pushes it and sends the spans. It returns warnings: a receiver's
     /// failure is never an error, because the run folder has everything.
-    pub fn finish(mut self, writer: &RunWriter) -> Result<Vec<String>> {
+    pub fn finish(&mut self, writer: &RunWriter) -> Result<Vec<String>> {
         let (dir, left_out) = (writer.dir().display(), writer.steps_left_out());
         self.metrics.finish(left_out);
         let text = self.metrics.text();
@@ -99,15 +99,21 @@ impl Exporters {
                 writer.steps_traced()
             ));
         }
-        if let Some(Err(error)) = self.gateway.map(|gateway| gateway.push(&writer.info().id, text)) {
+        if let Some(Err(error)) = self.gateway.take().map(|gateway| gateway.push(&writer.info().id, text)) {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --push URL"));
         }
-        if let Some(Err(error)) = self.collector.map(|collector| collector.send(&Run::open(writer.dir())?)) {
+        if let Some(Err(error)) =
+            self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?))
+        {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
         }
+        Ok(warnings)
+    }
+
+    /// Keeps the endpoint up for a last scrape.
+    pub fn linger(self) {
         if self.endpoint.is_some() {
             std::thread::sleep(self.linger);
         }
-        Ok(warnings)
     }
 }

@@ -21,7 +21,9 @@ const MAX_CACHED: usize = 8;
 
 /// The tables last used by this process's ranks.
 #[derive(Default)]
-pub struct Tables(Mutex<HashMap<(Key, Option<u32>), Arc<Table>>>);
+pub struct Tables(Mutex<ByKeyAndGpu>);
+
+type ByKeyAndGpu = HashMap<(Key, Option<u32>), Arc<Table>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key {

@@ -45,9 +45,12 @@ pub struct Site {
 pub struct Checker {
     rank: u32,
     table: Arc<Table>,
-    /// Ranges of the output, in elements, each with the (rank, first element) of the inputs summed into it.
-    segments: Vec<(Range<u64>, Vec<(u32, u64)>)>,
+    /// Ranges of the output, in elements, and what they hold when the inputs start at the top of the table.
+    outputs: Vec<(Range<u64>, Pattern)>,
 }
+
+/// A range of the output, in elements, with the (row of the table, first element) of each term summed into it.
+type Segment = (Range<u64>, Vec<(u32, u64)>);
 
 /// What is to be compared after an operation, with the tally that its differences count in.
 pub type Expectation = Vec<(Buffer, Pattern, usize)>;
@@ -224,10 +227,15 @@ impl Workload {
         let period = tables::period(self.bytes() / self.dtype.bytes(), self.count);
         let table =
             tables.get(Key { dtype: self.dtype, purpose, ranks: self.ranks, period }, stream.device())?;
-        Ok(Checker { rank, table, segments: self.segments(rank, file) })
+        let output = |(range, terms): Segment| match terms[..] {
+            [(row, first)] => Ok((range, table.pattern(row, first)?)),
+            _ => Ok((range, table.sum(&terms, stream.device())?)),
+        };
+        let outputs = self.segments(rank, file).into_iter().map(output).collect::<Result<_>>()?;
+        Ok(Checker { rank, table, outputs })
     }
 
-    fn segments(&self, rank: u32, file: Option<&MscclFile>) -> Vec<(Range<u64>, Vec<(u32, u64)>)> {
+    fn segments(&self, rank: u32, file: Option<&MscclFile>) -> Vec<Segment> {
         let (count, own, root, reduction) =
             (self.count, u64::from(rank) * self.count, self.root.unwrap_or(0), self.ranks);
         let whole = |row, first| vec![(0..count, vec![(row, first)])];
@@ -275,13 +283,9 @@ impl Checker {
         let mut expectation = Expectation::new();
         for (site, call) in sites.iter().zip(0..) {
             let shift = 97 * (salt * sites.len() as u64 + call);
-            for (range, terms) in &self.segments {
+            for (range, pattern) in &self.outputs {
                 let Some(output) = &site.output else { break };
-                let terms: Vec<(u32, u64)> = terms.iter().map(|&(row, first)| (row, first + shift)).collect();
-                let wanted = match terms[..] {
-                    [(row, first)] => self.table.pattern(row, first)?,
-                    _ => self.table.sum(&terms, stream.device())?,
-                };
+                let wanted = Pattern { phase: pattern.phase + shift, ..pattern.clone() };
                 let part = output.slice(
                     range.start * wanted.element_bytes,
                     (range.end - range.start) * wanted.element_bytes,

@@ -35,11 +35,14 @@ pub struct Gpu {
     device: sys::CUdevice,
     context: Raw<sys::CUcontext>,
     pool: Mutex<pool::Pool>,
-    kernels: Mutex<HashMap<(Variant, &'static str), Arc<OnceLock<Result<Kernel>>>>>,
+    kernels: Mutex<HashMap<(Variant, &'static str), Loading>>,
     support: OnceLock<Result<Support>>,
     /// When the clocks were last compared, and the host's minus the GPU's.
     clock: Mutex<Option<(u64, u64)>>,
 }
+
+/// The first rank to want a kernel loads it, and the others wait here.
+type Loading = Arc<OnceLock<Result<Kernel>>>;
 
 /// A loaded kernel. Modules are never unloaded.
 #[derive(Clone, Copy)]
@@ -236,13 +239,14 @@ impl Gpu {
     pub fn fits(&self, kernel: Kernel, threads: u32, shared_bytes: u64) -> Result<bool> {
         self.bind()?;
         let (threads, bytes) = (threads as i32, shared_bytes as usize);
+        if shared_bytes >= u64::from(self.shared_bytes) {
+            return Ok(false);
+        }
         // SAFETY: the kernel is loaded, and the other arguments are an out-pointer and numbers.
-        let blocks = || {
-            query(|out| unsafe {
-                driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(out, kernel.0.0, threads, bytes))
-            })
-        };
-        Ok(shared_bytes < u64::from(self.shared_bytes) && blocks()? > 0)
+        let blocks = query(|out| unsafe {
+            driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(out, kernel.0.0, threads, bytes))
+        });
+        Ok(blocks? > 0)
     }
 
     pub(super) fn check_owns(&self, address: u64) -> Result<()> {

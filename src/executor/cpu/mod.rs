@@ -140,9 +140,8 @@ impl Executable {
     fn obstacle(&self, head: StepHead, items: &[Item], words: &[Word]) -> Option<(u8, u16)> {
         let mut waits = items.iter().zip(words).skip(usize::from(head.first_post + head.posts));
         // SAFETY: a wait's address is a live counter.
-        let unmet = waits.find(|(_, word)| {
-            (unsafe { counter(word.address()) }.load(Ordering::Acquire).wrapping_sub(word.value) as i64) < 0
-        });
+        let seen = |word: &Word| unsafe { counter(word.address()) }.load(Ordering::Acquire);
+        let unmet = waits.find(|(_, word)| (seen(word).wrapping_sub(word.value) as i64) < 0);
         let unmet = unmet.map(|(item, _)| (item.kind, item.port));
         if unmet.is_some_and(|(kind, _)| kind <= ITEM_WAIT_DATA) {
             return unmet;

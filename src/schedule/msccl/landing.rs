@@ -91,10 +91,13 @@ fn target(each: &Move) -> Option<Place> {
     each.destinations.first().copied().filter(|place| is_copy && addressable(place))
 }
 
+/// Where each piece of a message lands, if all of them can.
+type Targets = Option<Vec<Place>>;
+
 /// `None` if there is nothing to land.
 fn land(ranks: &[RankSteps]) -> Option<Vec<RankSteps>> {
-    // For each (sender, receiver, channel), the targets of each message that can land.
-    let mut messages: HashMap<(u32, u32, u32), Vec<Option<Vec<Place>>>> = HashMap::new();
+    // For each (sender, receiver, channel), the targets of each message.
+    let mut messages: HashMap<(u32, u32, u32), Vec<Targets>> = HashMap::new();
     let targets = |step: &Step| step.moves.iter().map(target).collect::<Option<Vec<Place>>>();
     for (own, rank) in ranks.iter().zip(0..) {
         for (lane, step) in own.lanes.iter().flat_map(|lane| lane.steps.iter().map(move |step| (lane, step)))

@@ -64,7 +64,7 @@ struct Shared {
 
 enum Command {
     Socket(Outbound),
-    Sender { socket: usize, sending: Sending },
+    Sender { socket: usize, sending: Box<Sending> },
 }
 
 impl Proxy {
@@ -133,7 +133,7 @@ impl Proxy {
         let history = Arc::new(History::default());
         self.tell(
             &self.commands,
-            Command::Sender { socket, sending: Sending::new(name, half, wire, history.clone()) },
+            Command::Sender { socket, sending: Box::new(Sending::new(name, half, wire, history.clone())) },
         )?;
         Ok(history)
     }
@@ -199,7 +199,7 @@ impl Service {
         for command in self.inbox.try_iter() {
             match command {
                 Command::Socket(outbound) => self.outbound.push(outbound),
-                Command::Sender { socket, sending } => self.outbound[socket].add(sending),
+                Command::Sender { socket, sending } => self.outbound[socket].add(*sending),
             }
         }
         let sockets = self.outbound.iter().map(Outbound::descriptor).chain(self.receivers.descriptors());
