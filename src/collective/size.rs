@@ -10,7 +10,7 @@ pub fn parse(text: &str) -> Result<u64> {
     let text = text.trim();
     let bad = |cause: &str| Error::Invalid(format!("`{text}` {cause}"));
     let (number, unit) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+        text.split_at(text.trim_end_matches(|c: char| c.is_ascii_alphabetic() || c == ' ').len());
     let malformed = || bad("is not a number such as 4096, 64K or 1.5M");
     let shift = match unit.trim().to_ascii_lowercase().as_str() {
         "" | "b" => 0,
@@ -20,7 +20,9 @@ pub fn parse(text: &str) -> Result<u64> {
         "t" | "tb" | "tib" => 40,
         _ => return Err(malformed()),
     };
-    let value = number.parse::<f64>().map_err(|_| malformed())? * (1u64 << shift) as f64;
+    let value =
+        number.parse::<f64>().ok().filter(|number| number.is_sign_positive()).ok_or_else(malformed)?
+            * (1u64 << shift) as f64;
     if value >= (1u64 << 53) as f64 {
         return Err(bad("is too large"));
     }
@@ -73,12 +75,17 @@ mod tests {
 
     #[test]
     fn sizes_take_suffixes() {
-        for (text, bytes) in
-            [("4096", 4096), ("64k", 65536), ("1.5M", 3 << 19), (" 1 GiB", 1 << 30), ("0", 0)]
-        {
+        for (text, bytes) in [
+            ("4096", 4096),
+            ("64k", 65536),
+            ("1.5M", 3 << 19),
+            (" 1 GiB", 1 << 30),
+            ("0", 0),
+            ("4.096E+03", 4096),
+        ] {
             assert_eq!(parse(text), Ok(bytes), "{text}");
         }
-        for text in ["", "K", "-1", "1.5", "12Q", "1e3", "99999999T"] {
+        for text in ["", "K", "-1", "1.5", "12Q", "inf", "99999999T"] {
             assert!(parse(text).is_err(), "{text}");
         }
     }

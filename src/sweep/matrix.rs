@@ -29,7 +29,9 @@ impl Matrix {
     /// Reads a square table of sizes, set apart by spaces, commas or semicolons. `#` starts a comment.
     pub fn read(path: &Path) -> Result<Self> {
         let mut rows: Vec<(usize, Vec<u64>)> = Vec::new();
-        for (line, number) in crate::settings::read_text(path)?.lines().zip(1..) {
+        for (line, number) in
+            crate::settings::read_text(path)?.replace("\r\n", "\n").split(['\n', '\r']).zip(1..)
+        {
             let fields = line
                 .split('#')
                 .next()
