@@ -4,6 +4,7 @@ mod arguments;
 mod endurance;
 mod groups;
 mod small_floats;
+mod traces;
 
 use collbench::{Buffer, Communicator, Config, Device, Stream};
 
