@@ -5,6 +5,7 @@ mod flags;
 mod msccl;
 mod summary;
 mod sweep;
+mod topo;
 mod values;
 
 use std::io::Write;
@@ -33,6 +34,9 @@ enum Command {
     /// Check, write and draw MSCCL XML files
     #[command(subcommand)]
     Msccl(msccl::Command),
+    /// Show NCCL's view of a machine: its paths, rings, trees, channel count and expected times
+    #[command(subcommand)]
+    Topo(topo::Command),
     /// Send a stored run to Prometheus, a trace collector or Perfetto
     Export(export::ExportFlags),
 }
@@ -51,6 +55,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
         Command::Msccl(command) => msccl::run(command, json),
+        Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),
     };
     ExitCode::from(match outcome {

@@ -1,4 +1,6 @@
-//! Each channel's ring and tree, from the ranks of each node.
+//! The ranks of each node, and the double binary trees that join nodes.
+
+use super::graph::Pattern;
 
 /// The nodes of a communicator. Inside a node, rings and trees follow the order of the ranks.
 #[derive(Clone, Debug)]
@@ -19,10 +21,17 @@ impl Wiring {
     /// Splits `ranks` into `nodes` runs of consecutive ranks, as evenly as they go.
     pub fn even(ranks: u32, nodes: u32) -> Self {
         let edge = |node: u32| (u64::from(node) * u64::from(ranks)).div_ceil(u64::from(nodes)) as u32;
-        let nodes: Vec<Vec<u32>> = (0..nodes).map(|node| (edge(node)..edge(node + 1)).collect()).collect();
-        let node_of =
-            nodes.iter().zip(0..).flat_map(|(ranks, node)| ranks.iter().map(move |_| node)).collect();
-        Self { ring: nodes.concat(), nodes, node_of }
+        Self::of_nodes((0..nodes).map(|node| (edge(node)..edge(node + 1)).collect()).collect())
+    }
+
+    /// Each node's ranks must ascend, and together they must be all ranks from 0 up.
+    pub fn of_nodes(nodes: Vec<Vec<u32>>) -> Self {
+        let ring = nodes.concat();
+        let mut node_of = vec![0; ring.len()];
+        for (ranks, node) in nodes.iter().zip(0..) {
+            ranks.iter().for_each(|&rank| node_of[rank as usize] = node);
+        }
+        Self { nodes, node_of, ring }
     }
 
     /// The ranks of each node.
@@ -49,20 +58,37 @@ impl Wiring {
     ///
     /// A node's first rank links to its parent and to its second child, and its second rank to its first child.
     pub fn tree(&self, channel: u32, rank: u32) -> TreeNode {
-        let tree = |node| double_binary_tree(self.nodes.len() as u32, node, channel % 2 == 1);
+        let rank_at = |node: u32, position: usize| self.nodes[node as usize][position];
+        self.join(rank, self.chain(rank), channel % 2 == 1, |_| Pattern::BalancedTree, rank_at)
+    }
+
+    /// Adds the links between nodes to a rank's `place` in its node's chain, from the first or the `second` tree.
+    /// `rank_at` gives the rank at a position of a node's chain.
+    pub(super) fn join(
+        &self,
+        rank: u32,
+        mut place: TreeNode,
+        second: bool,
+        pattern_of: impl Fn(u32) -> Pattern,
+        rank_at: impl Fn(u32, usize) -> u32,
+    ) -> TreeNode {
+        let tree = |node| double_binary_tree(self.nodes.len() as u32, node, second);
         let link_to_child = |node: u32, child: usize| {
-            let local = &self.nodes[node as usize];
-            local[(1 - child).min(local.len() - 1)]
+            let position = match pattern_of(node) {
+                Pattern::BalancedTree => 1 - child,
+                Pattern::SplitTree => 1,
+                _ => 0,
+            };
+            rank_at(node, position.min(self.nodes[node as usize].len() - 1))
         };
         let node = self.node_of(rank);
         let (parent, children) = tree(node);
-        let mut place = self.chain(rank);
         place.up = place
             .up
             .or(parent.map(|parent| link_to_child(parent, usize::from(tree(parent).1[1] == Some(node)))));
         for (child, child_node) in children.into_iter().enumerate() {
             if link_to_child(node, child) == rank {
-                place.down.extend(child_node.map(|child_node| self.nodes[child_node as usize][0]));
+                place.down.extend(child_node.map(|child_node| rank_at(child_node, 0)));
             }
         }
         place

@@ -1,0 +1,195 @@
+//! One host as a graph of devices and directed links.
+
+/// The bandwidth of a link that never limits anything.
+pub const UNLIMITED_GB_S: f32 = 5000.0;
+
+/// Whose file it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Dialect {
+    #[default]
+    Nccl,
+    Rccl,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Machine {
+    pub dialect: Dialect,
+    pub vertices: Vec<Vertex>,
+    pub links: Vec<Link>,
+    /// These three are in the order of the file, which the search depends on.
+    pub gpus: Vec<Gpu>,
+    pub nets: Vec<Net>,
+    pub cpus: Vec<Cpu>,
+    /// One vertex stands for all NVSwitches.
+    pub nvswitch: Option<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Cpu,
+    Switch,
+    Gpu,
+    Nic,
+    /// A port of a NIC.
+    Net,
+    NvSwitch,
+    /// A device that the file places but does not describe. It has no links.
+    Unused,
+}
+
+#[derive(Clone, Debug)]
+pub struct Vertex {
+    pub kind: Kind,
+    /// A short name, such as `GPU 3`, and what else a drawing says.
+    pub name: String,
+    pub detail: String,
+    /// The next device towards the CPU.
+    pub parent: Option<usize>,
+    /// The outgoing links, widest first.
+    pub links: Vec<usize>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkKind {
+    /// NVLink or xGMI.
+    NvLink,
+    C2c,
+    Pci,
+    BetweenCpus,
+    Port,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Link {
+    pub to: usize,
+    pub kind: LinkKind,
+    pub gb_s: f32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    pub vertex: usize,
+    /// The driver's index, by which graph files name it.
+    pub dev: u32,
+    pub rank: u32,
+    /// 90 is compute capability 9.0.
+    pub sm: u32,
+    pub gdr: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Net {
+    pub vertex: usize,
+    pub dev: u32,
+    /// The `guid` and `port`. Nets that agree in both share their bandwidth.
+    pub port: (u64, i32),
+    pub gb_s: f32,
+    pub latency_us: f32,
+    pub gdr: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Cpu {
+    pub vertex: usize,
+    pub make: Make,
+    /// To each other CPU.
+    pub gb_s: f32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Make {
+    Intel,
+    Amd,
+    Power,
+    Other,
+}
+
+impl Machine {
+    pub fn add(&mut self, kind: Kind, name: String, detail: String, parent: Option<usize>) -> usize {
+        self.vertices.push(Vertex { kind, name, detail, parent, links: Vec::new() });
+        self.vertices.len() - 1
+    }
+
+    /// Adds a link in one direction. Parallel links of one kind add up.
+    pub fn connect(&mut self, from: usize, to: usize, kind: LinkKind, gb_s: f32) {
+        match self.link(from, to, kind) {
+            Some(link) => self.links[link].gb_s += gb_s,
+            None => {
+                self.vertices[from].links.push(self.links.len());
+                self.links.push(Link { to, kind, gb_s });
+            }
+        }
+    }
+
+    pub fn connect_both(&mut self, first: usize, second: usize, kind: LinkKind, gb_s: f32) {
+        self.connect(first, second, kind, gb_s);
+        self.connect(second, first, kind, gb_s);
+    }
+
+    /// Puts each vertex's links in the order that breaks ties between paths.
+    pub fn sort_links(&mut self) {
+        for Vertex { links, parent, .. } in &mut self.vertices {
+            let upward = |link: &Link| link.kind == LinkKind::Pci && Some(link.to) == *parent;
+            links.sort_by(|&first, &second| {
+                let (first, second) = (&self.links[first], &self.links[second]);
+                upward(first).cmp(&upward(second)).then(second.gb_s.total_cmp(&first.gb_s))
+            });
+        }
+    }
+
+    pub fn link(&self, from: usize, to: usize, kind: LinkKind) -> Option<usize> {
+        let matches = |&link: &usize| self.links[link].to == to && self.links[link].kind == kind;
+        self.vertices[from].links.iter().copied().find(matches)
+    }
+
+    pub fn links_of(&self, vertex: usize) -> impl Iterator<Item = &Link> {
+        self.vertices[vertex].links.iter().map(|&link| &self.links[link])
+    }
+
+    /// The summed bandwidth of a vertex's links of one kind.
+    pub fn width_gb_s(&self, vertex: usize, kind: LinkKind) -> f32 {
+        self.links_of(vertex).filter(|link| link.kind == kind).fold(0.0, |sum, link| sum + link.gb_s)
+    }
+
+    /// The bandwidth of the link to a vertex's parent, if it has one.
+    pub fn uplink_gb_s(&self, vertex: usize) -> Option<f32> {
+        let upward = |link: &&Link| {
+            Some(link.to) == self.vertices[vertex].parent
+                && matches!(link.kind, LinkKind::Pci | LinkKind::Port)
+        };
+        self.links_of(vertex).find(upward).map(|link| link.gb_s)
+    }
+
+    /// The make of the CPU at `vertex`, if there is one there.
+    pub fn make_at(&self, vertex: usize) -> Option<Make> {
+        self.cpus.iter().find(|cpu| cpu.vertex == vertex).map(|cpu| cpu.make)
+    }
+
+    /// NCCL judges a host by its first CPU.
+    pub fn make(&self) -> Make {
+        self.cpus.first().map_or(Make::Other, |cpu| cpu.make)
+    }
+
+    pub fn lowest_sm(&self) -> u32 {
+        self.gpus.iter().map(|gpu| gpu.sm).min().unwrap_or(0)
+    }
+
+    /// The GPUs by rank.
+    pub fn ranked_gpus(&self) -> Vec<&Gpu> {
+        let mut gpus: Vec<&Gpu> = self.gpus.iter().collect();
+        gpus.sort_by_key(|gpu| gpu.rank);
+        gpus
+    }
+
+    /// The machine as a job sees it that uses only the GPUs `devs`, and the network or not.
+    pub fn trimmed(&self, devs: &[u32], with_network: bool) -> Self {
+        let mut machine = self.clone();
+        let gpus = machine.gpus.extract_if(.., |gpu| !devs.contains(&gpu.dev)).map(|gpu| gpu.vertex);
+        let gone: Vec<usize> =
+            gpus.chain(machine.nets.extract_if(.., |_| !with_network).map(|net| net.vertex)).collect();
+        for (index, vertex) in machine.vertices.iter_mut().enumerate() {
+            vertex.links.retain(|&link| !gone.contains(&index) && !gone.contains(&self.links[link].to));
+        }
+        machine
+    }
+}
