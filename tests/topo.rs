@@ -101,6 +101,7 @@ fn channels_say_why_and_where_each_setting_came_from() {
     let overridden = home.json("NCCL_MAX_NCHANNELS=5 NCCL_IB_HCA=mlx5_0 channels --topology host.xml");
     assert_eq!(overridden["channels"].as_array().unwrap().len(), 5);
     let warnings = overridden["warnings"].to_string();
+    assert!(warnings.contains("NCCL may set up as many as 16 channels"), "{warnings}");
     assert!(
         warnings.contains(".nccl.conf:2: NCCL ignores") && warnings.contains("NCCL_IB_HCA"),
         "{warnings}"
