@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 pub use names::*;
 pub use restriction::allowed;
-pub use text::read_text;
+pub use text::{read_text, read_text_up_to};
 
 use crate::collective::size;
 use crate::error::{Error, Result};

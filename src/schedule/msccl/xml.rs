@@ -1,13 +1,13 @@
 //! Reads XML as people save it, and hands over its elements with their line numbers.
 
 use std::borrow::Cow;
-use std::io::Read;
 use std::path::Path;
 
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
 
-use crate::error::{Error, Result};
+use crate::error::Result;
+use crate::settings::read_text_up_to;
 
 const MAX_FILE_BYTES: u64 = 1 << 30;
 const MAX_DEPTH: usize = 64;
@@ -37,32 +37,8 @@ impl Element<'_> {
     }
 }
 
-/// A file's text, from UTF-8 or UTF-16.
 pub fn read(path: &Path) -> Result<String> {
-    let unreadable = |cause: std::io::Error| Error::invalid(path.display(), cause);
-    let too_large = || Error::invalid(path.display(), "the file is larger than 1 GiB");
-    let file = std::fs::File::open(path).map_err(unreadable)?;
-    let length = file.metadata().map_err(unreadable)?.len();
-    if length > MAX_FILE_BYTES {
-        return Err(too_large());
-    }
-    // A pipe has no length, so the read is limited too.
-    let mut bytes = Vec::with_capacity(length as usize + 1);
-    file.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes).map_err(unreadable)?;
-    if bytes.len() as u64 > MAX_FILE_BYTES { Err(too_large()) } else { Ok(decode(bytes)) }
-}
-
-/// Every name and value that matters is ASCII, so a Latin-1 comment may lose its accents.
-fn decode(bytes: Vec<u8>) -> String {
-    let unit: fn([u8; 2]) -> u16 = match bytes[..] {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => u16::from_be_bytes,
-        _ => {
-            return String::from_utf8(bytes)
-                .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
-        }
-    };
-    String::from_utf16_lossy(&bytes.chunks_exact(2).map(|pair| unit([pair[0], pair[1]])).collect::<Vec<_>>())
+    read_text_up_to(path, MAX_FILE_BYTES)
 }
 
 /// Shows every element to `visit`, in order, until it returns false.
