@@ -162,6 +162,10 @@ impl Plan {
                 }));
             fits
         });
+        if self.shared_gpu && request.launches.contains(&Launch::Eager) {
+            let notice = "on a shared GPU, eager launches add microseconds that vary between runs; --launch graph avoids that";
+            self.notices.push(notice.into());
+        }
         if ranks == 1 {
             self.notices.push("with one rank, this sweep measures no communication".into());
         }
