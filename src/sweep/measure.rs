@@ -168,8 +168,10 @@ impl<'a> Measurer<'a> {
         let caveats = file
             .into_iter()
             .flat_map(|file| file.caveats(used.protocol, workload.bytes(), workload.dtype.bytes()));
+        let no_blocks = (planned.cell.threads.is_some() && used.threads.is_none())
+            .then(|| "the CPU has no thread blocks".into());
         let planted = self.plan.request.fault.map(|fault| format!("{fault} was planted"));
-        row.note = notes.chain(caveats).chain(planted).collect::<Vec<_>>().join("; ");
+        row.note = notes.chain(no_blocks).chain(caveats).chain(planted).collect::<Vec<_>>().join("; ");
         let (algorithm, protocol, channels, threads, transport) =
             (used.algorithm, used.protocol, used.channels, used.threads, used.transport);
         row.used = Some(Used { algorithm, protocol, channels, threads, transport });

@@ -356,9 +356,6 @@ impl Contender {
 fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
     let pairwise = matches!(cell.collective, Collective::SendRecv | Collective::AllToAllV);
     match contender {
-        _ if cell.backend == Backend::Cpu && cell.threads.is_some() => {
-            Some("the CPU back end has no thread blocks".into())
-        }
         _ if pairwise && cell.placement == Placement::In => {
             Some(format!("{} cannot run in place", cell.collective))
         }
