@@ -1,4 +1,4 @@
-//! MSCCL files through the `collbench` command: checked, drawn, exported, and run on the CPU.
+//! MSCCL files through the `collbench` command: checked, drawn, exported, and run.
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs;
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use collbench::{
-    Call, Choice, Communicator, Config, DataType, Device, MscclFile, Options, Protocol, ReduceOp,
+    Backend, Call, Choice, Communicator, Config, DataType, Device, MscclFile, Options, Protocol, ReduceOp,
 };
 use fastrand::Rng;
 use serde_json::Value;
@@ -21,7 +21,8 @@ type Row = HashMap<String, String>;
 fn collbench(words: &str, paths: &[&Path]) -> Output {
     let settings =
         ["NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE"].map(|name| (name, FIFO_BYTES));
-    let mut command = Command::new(env!("CARGO_BIN_EXE_collbench"));
+    let mut command =
+        Command::new(std::env::var("COLLBENCH_BINARY").unwrap_or(env!("CARGO_BIN_EXE_collbench").into()));
     command.args(words.split_whitespace()).args(paths).envs(settings).output().unwrap()
 }
 
@@ -39,9 +40,14 @@ fn rows(path: &Path) -> Vec<Row> {
 
 /// Sweeps a file or a folder. Every row must be `ok`, which means that every element was exact.
 fn sweep(path: &Path, flags: &str) -> Vec<Row> {
+    sweep_on(Backend::Cpu, path, flags)
+}
+
+fn sweep_on(backend: Backend, path: &Path, flags: &str) -> Vec<Row> {
     let folder = tempfile::tempdir().unwrap();
     let out = folder.path().join("run");
-    let words = format!("sweep --backend cpu --algorithms none --trace off --cell-time 1ms {flags} --out");
+    let words =
+        format!("sweep --backend {backend} --algorithms none --trace off --cell-time 1ms {flags} --out");
     let output = collbench(&words, &[&out, Path::new("--msccl"), path]);
     assert!(output.status.success(), "{path:?} {flags}: {}", text(&output.stderr));
     let rows = rows(&out.join("results.csv"));
@@ -228,20 +234,33 @@ fn corpus_files_run_exactly_under_every_protocol() {
     }
 }
 
-/// A sweep keeps each block a multiple of 16 bytes, so this goes through the library.
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
 fn corpus_files_run_exactly_with_one_element_in_each_chunk() {
+    run_with_one_element_in_each_chunk(&Device::cpu(), u32::MAX);
+}
+
+#[test]
+#[ignore = "needs a GPU and the corpus in COLLBENCH_CORPUS"]
+fn corpus_files_run_exactly_with_one_element_in_each_chunk_on_the_gpu() {
+    run_with_one_element_in_each_chunk(&Device::cuda(0).unwrap(), 16);
+}
+
+/// A sweep keeps each block a multiple of 16 bytes, so this goes through the library.
+fn run_with_one_element_in_each_chunk(device: &Device, most_ranks: u32) {
     for (path, verdict, chunks) in corpus() {
         let file = MscclFile::load(&path).unwrap();
+        if file.ranks() > most_ranks {
+            continue;
+        }
         if verdict["collective"] == "custom" {
-            sweep(&path, &format!("--sizes {} --dtypes i32 --channels 1", chunks * 4));
+            sweep_on(device.backend(), &path, &format!("--sizes {} --dtypes i32 --channels 1", chunks * 4));
             continue;
         }
         let root = check(&path)[0]["root"].as_u64().unwrap_or(0) as u32;
         let (collective, in_place) = (&verdict["collective"], verdict["placement"].starts_with("in"));
         let case = OneElementCase { file: &file, collective, in_place, root, chunks };
-        let devices = vec![Device::cpu(); file.ranks() as usize];
+        let devices = vec![device.clone(); file.ranks() as usize];
         std::thread::scope(|scope| {
             for communicator in Communicator::local(&devices, &Config::default()).unwrap() {
                 scope.spawn(move || case.run(communicator));

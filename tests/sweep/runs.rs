@@ -155,7 +155,7 @@ fn a_dry_run_lists_cells_and_writes_nothing() {
 
 #[test]
 #[ignore = "needs a GPU and the corpus in COLLBENCH_CORPUS"]
-fn rings_trees_and_a_file_cross_virtual_nodes_on_the_gpu() {
+fn rings_trees_and_a_corpus_file_cross_virtual_nodes_on_the_gpu() {
     let file = corpus().join("msccl/tools-allreduce-ring-8n-ll128-x2.xml");
     let axes = "--collectives allreduce,allgather,reducescatter --sizes 1K..16M:x4 --algorithms ring,tree --channels 4,8 --placements in";
     let rows =
@@ -169,11 +169,13 @@ fn rings_trees_and_a_file_cross_virtual_nodes_on_the_gpu() {
 
 #[test]
 #[ignore = "needs a GPU and the corpus in COLLBENCH_CORPUS"]
-fn every_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
+fn every_corpus_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
     let mut verdicts = csv::Reader::from_path(corpus().join("msccl/verdicts.csv")).unwrap();
     let files: Vec<Row> =
         verdicts.deserialize().map(Result::unwrap).filter(|file| number(file, "ranks") <= 16.0).collect();
     assert!(files.len() > 30);
+    // Slots of 8 KiB, so that the largest size takes several passes however many chunks a file has.
+    let small_fifos = ["NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE"].map(|name| (name, "64K"));
     // Starting CUDA takes longer than a file does, so those that are alike share a sweep.
     for alike in columns(&files, "ranks placement").into_iter().collect::<BTreeSet<_>>() {
         let (ranks, placements) = alike.split_once(' ').unwrap();
@@ -182,10 +184,10 @@ fn every_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
             paths.map(|file| corpus().join("msccl").join(&file["file"]).display().to_string()).collect();
         let axes =
             format!("--sizes 4K,100000,48M --channels auto --placements {}", placements.replace('+', ","));
-        let rows = sweep(&format!(
-            "--backend cuda --cell-time 0s --algorithms none {axes} --msccl {}",
-            paths.join(" ")
-        ))
+        let rows = sweep_with(
+            &format!("--backend cuda --cell-time 0s --algorithms none {axes} --msccl {}", paths.join(" ")),
+            &small_fifos,
+        )
         .rows(0);
         assert_eq!(rows.len(), paths.len() * 9 * placements.split('+').count());
         assert!(
@@ -202,4 +204,56 @@ fn blocks_that_would_not_be_resident_are_not_launched_on_the_gpu() {
     let rows = sweep("--backend cuda --ranks 16 --sizes 8M --algorithms ring --protocols simple --channels 2,64 --threads 256").rows(0);
     assert_eq!(columns(&rows, "status threads_used shared_gpu"), ["ok 256 1", "skipped  1"]);
     assert!(rows[1]["note"].contains("would not all be resident"));
+}
+
+/// The shipped all-pairs file, with `from` replaced by `to`, in a folder of its own.
+fn edited_file(folder: &std::path::Path, name: &str, from: &str, to: &str) -> String {
+    let text = std::fs::read_to_string("configs/allreduce-allpairs-4n.xml").unwrap();
+    assert!(text.contains(from));
+    std::fs::write(folder.join(name), text.replacen(from, to, 1)).unwrap();
+    folder.join(name).display().to_string()
+}
+
+#[test]
+fn a_file_that_states_no_result_is_checked_against_its_own_sums() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = edited_file(folder.path(), "sums.xml", r#"coll="allreduce""#, r#"coll="custom""#);
+    let flags = format!(
+        "{BRIEF} --algorithms none --msccl {file} --sizes 1004,40K --dtypes f32,u8,f8e4m3 --protocols ll --channels 2"
+    );
+    assert_eq!(columns(&sweep(&flags).rows(0), "collective status"), ["custom ok"; 6]);
+    assert_eq!(
+        columns(&sweep(&format!("{flags} --plant-fault dropped-contribution")).rows(1), "status"),
+        ["wrong"; 6]
+    );
+}
+
+#[test]
+fn auto_takes_a_file_only_where_upstream_would_and_others_get_a_notice() {
+    let folder = tempfile::tempdir().unwrap();
+    edited_file(folder.path(), "bounded.xml", r#"maxBytes="0""#, r#"maxBytes="4096""#);
+    edited_file(folder.path(), "other.xml", r#"coll="allreduce""#, r#"coll="custom""#);
+    let axes = "--collectives allreduce --algorithms auto --sizes 1028,4K,8K --channels auto --protocols ll";
+    let sweep = sweep(&format!("{BRIEF} {axes} --msccl {}", folder.path().display()));
+    let rows = sweep.rows(0);
+    assert_eq!(
+        columns(&rows, "algorithm_used"),
+        ["direct", "msccl:bounded", "msccl:bounded", "msccl:bounded", "direct", "msccl:bounded"]
+    );
+    assert!([1, 5].iter().all(|&at| !rows[at]["note"].is_empty()), "{rows:?}");
+    assert_eq!(sweep.stderr.matches("other is left out: it is for custom on 4 ranks").count(), 1);
+}
+
+#[test]
+fn threads_are_an_axis_that_the_host_says_it_lacks() {
+    let flags = format!("{BRIEF} --sizes 1K --algorithms ring --protocols ll --channels 1");
+    let rows = sweep_with(&flags, &[("NCCL_NTHREADS", "256")]).rows(0);
+    assert_eq!(columns(&rows, "threads threads_used status note"), ["256  ok the CPU has no thread blocks"]);
+    assert_eq!(
+        columns(
+            &sweep_with(&format!("{flags} --threads 128,auto"), &[("NCCL_NTHREADS", "256")]).rows(0),
+            "threads"
+        ),
+        ["128", "auto"]
+    );
 }
