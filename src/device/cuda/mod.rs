@@ -191,7 +191,7 @@ impl Gpu {
                 sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
                 code => check("cuCtxEnablePeerAccess", code)?,
             }
-            // Only NVLink carries native atomics.
+            // The driver does not name the link, so native atomics are taken as the sign of NVLink.
             let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
             let linked =
                 query(|out| driver!(cuDeviceGetP2PAttribute(out, atomics, self.device, peer.device)))?;
