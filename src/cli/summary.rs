@@ -136,12 +136,12 @@ impl Summary {
     pub fn json(&self, out: &Path) -> String {
         let best = self.winners.iter().map(|Winner { row, timing, ties, auto_us }| {
             let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
-            let used = row.used.as_ref();
+            let used = &row.used;
             json!({
                 "cell": number, "collective": collective, "dtype": dtype, "op": op, "root": root, "placement": placement,
                 "aggregate": aggregate, "launch": launch, "bytes": bytes,
-                "algorithm": used.map(|used| &used.algorithm), "protocol": used.map(|used| used.protocol),
-                "channels": used.map(|used| used.channels), "time_us": timing.median_us,
+                "algorithm": used.algorithm, "protocol": used.protocol,
+                "channels": used.channels, "time_us": timing.median_us,
                 "busbw_gb_s": row.bus_bandwidth().map(|rate| rate / 1e9), "auto_time_us": auto_us, "ties": ties,
             })
         });
@@ -159,12 +159,12 @@ impl Summary {
 
 impl Winner {
     fn fields(&self) -> [String; 8] {
-        let used = self.row.used.as_ref();
+        let used = &self.row.used;
         [
             size::format(self.row.cell.bytes),
-            used.map(|used| used.algorithm.clone()).unwrap_or_default(),
-            used.map(|used| used.protocol.to_string()).unwrap_or_default(),
-            used.map(|used| used.channels.to_string()).unwrap_or_default(),
+            used.algorithm.clone().unwrap_or_default(),
+            used.protocol.map(|protocol| protocol.to_string()).unwrap_or_default(),
+            used.channels.map(|channels| channels.to_string()).unwrap_or_default(),
             format!("{:.2}", self.timing.median_us),
             format!("{:.2}", self.row.bus_bandwidth().unwrap_or_default() / 1e9),
             self.auto_us.map_or("-".into(), |auto_us| format!("{:.2}x", auto_us / self.timing.median_us)),

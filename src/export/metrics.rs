@@ -126,13 +126,13 @@ impl Metrics {
         if let Some(bytes_per_second) = row.bus_bandwidth().filter(|value| value.is_finite()) {
             *self.bus_bandwidth.at(&axes) = bytes_per_second;
         }
-        let used = row.used.as_ref();
+        let used = &row.used;
         let outcome: [Option<String>; OUTCOME_LABELS.len()] = [
             Some(row.cell.number.to_string()),
             Some(row.status.to_string()),
-            used.map(|used| used.algorithm.clone()),
-            used.map(|used| used.protocol.to_string()),
-            used.map(|used| used.channels.to_string()),
+            used.algorithm.clone(),
+            used.protocol.map(|protocol| protocol.to_string()),
+            used.channels.map(|channels| channels.to_string()),
             row.trace_id.map(|id| format!("{id:032x}")),
         ];
         *self.cell_info.at(&[&axes[..], &outcome.map(Option::unwrap_or_default)].concat()) = 1.0;

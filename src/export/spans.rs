@@ -129,14 +129,14 @@ impl<'a> Traces<'a> {
             number("part", part as u64),
             number("parts", self.parts.len() as u64),
         ]);
-        if let Some(used) = &row.used {
-            span.attributes.extend([
-                attribute("algorithm_used", used.algorithm.clone()),
-                attribute("protocol_used", used.protocol.name()),
-                number("channels_used", used.channels),
-                attribute("transport", used.transport.name()),
-            ]);
-        }
+        let used = &row.used;
+        let reported = [
+            used.algorithm.clone().map(|algorithm| attribute("algorithm_used", algorithm)),
+            used.protocol.map(|protocol| attribute("protocol_used", protocol.name())),
+            used.channels.map(|channels| number("channels_used", channels)),
+            used.transport.map(|transport| attribute("transport", transport.name())),
+        ];
+        span.attributes.extend(reported.into_iter().flatten());
         if row.status != Status::Ok {
             span.status = Some(SpanStatus { code: StatusCode::Error.into(), message: row.note.clone() });
         }

@@ -94,8 +94,10 @@ impl StepMetrics {
         if traces.is_empty() {
             return;
         }
-        let (algorithm, protocol) =
-            row.used.as_ref().map_or(("", ""), |used| (used.algorithm.as_str(), used.protocol.name()));
+        let (algorithm, protocol) = (
+            row.used.algorithm.as_deref().unwrap_or_default(),
+            row.used.protocol.map_or("", |protocol| protocol.name()),
+        );
         if self.algorithms.len() < MOST_ALGORITHMS {
             self.algorithms.insert(algorithm.to_owned());
         }

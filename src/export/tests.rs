@@ -207,9 +207,9 @@ fn a_thousand_cells_at_64_ranks_stay_under_50_000_series() {
     let mut metrics = start(manifest(1000), Options::default()).2.unwrap().metrics;
     for number in 0..1000 {
         let mut cell = measured(number, vec![if number == 0 { all_pairs.clone() } else { one_link.clone() }]);
-        let used = cell.row.used.as_mut().unwrap();
-        used.algorithm = format!("msccl:{}", number / 3);
-        used.protocol = crate::collective::Protocol::ALL[number as usize % 3];
+        let used = &mut cell.row.used;
+        used.algorithm = Some(format!("msccl:{}", number / 3));
+        used.protocol = Some(crate::collective::Protocol::ALL[number as usize % 3]);
         metrics.add_measured(&cell);
     }
     let text = metrics.text();

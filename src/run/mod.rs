@@ -15,7 +15,7 @@ pub use events::Operation;
 pub use manifest::{Manifest, RankDevice, RunInfo, Setting};
 pub use reader::Run;
 pub use redact::redact_url;
-pub use row::{Cell, Engine, Launch, Row, Status, Timing, Used};
+pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
 pub use steps::{Phase, StepTotal, for_each_phase};
 pub use writer::{Measured, RunWriter};
 

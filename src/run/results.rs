@@ -5,7 +5,7 @@ use std::num::NonZeroU32;
 use std::path::Path;
 
 use super::table::{self, Line};
-use super::{Cell, Row, Status, Timing, Used};
+use super::{Buffers, Cell, Row, Status, Timing, Used};
 use crate::error::Result;
 
 /// The columns between the axes and the end of the line.
@@ -34,7 +34,7 @@ const OUTCOME_COLUMNS: [&str; 20] = [
 
 impl Cell {
     /// The names that columns, metric labels and span attributes give to what was asked for.
-    pub const AXES: [&str; 18] = [
+    pub const AXES: [&str; 20] = [
         "engine",
         "backend",
         "collective",
@@ -50,13 +50,15 @@ impl Cell {
         "root",
         "placement",
         "launch",
+        "buffers",
+        "nccl_version",
         "split",
         "group",
         "bytes",
     ];
 
     /// The value of each of `AXES`.
-    pub fn axes(&self) -> [String; 18] {
+    pub fn axes(&self) -> [String; 20] {
         [
             self.engine.to_string(),
             self.backend.to_string(),
@@ -73,6 +75,8 @@ impl Cell {
             spell(self.root, "-1"),
             self.placement.to_string(),
             self.launch.to_string(),
+            self.buffers.to_string(),
+            spell(self.nccl_version.as_ref(), ""),
             // Every job is one communicator.
             "none".to_owned(),
             "0".to_owned(),
@@ -86,17 +90,17 @@ pub fn write_header(out: &mut Vec<u8>) -> Result<()> {
 }
 
 pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
-    let used = row.used.as_ref();
+    let used = &row.used;
     let time = |pick: fn(Timing) -> f64| decimal(row.timing.map(pick));
     let outcome: [String; OUTCOME_COLUMNS.len()] = [
         row.cell.count.to_string(),
-        spell(used.map(|used| used.transport), ""),
+        spell(used.transport, ""),
         u8::from(row.shared_gpu).to_string(),
         u8::from(row.virtual_nodes).to_string(),
-        spell(used.map(|used| &used.algorithm), ""),
-        spell(used.map(|used| used.protocol), ""),
-        spell(used.map(|used| used.channels), ""),
-        spell(used.and_then(|used| used.threads), ""),
+        spell(used.algorithm.as_ref(), ""),
+        spell(used.protocol, ""),
+        spell(used.channels, ""),
+        spell(used.threads, ""),
         row.status.to_string(),
         // A row stays on one line, for `grep` and `tail`.
         row.note.replace(['\r', '\n'], " "),
@@ -168,20 +172,21 @@ fn read_cell(line: &Line) -> Result<Cell> {
         root: line.unless("root", "-1")?,
         placement: line.required("placement")?,
         launch: line.required("launch")?,
+        buffers: line.optional("buffers")?.unwrap_or(Buffers::Plain),
+        nccl_version: line.optional("nccl_version")?,
         bytes: line.required("bytes")?,
         count: line.required("count")?,
     })
 }
 
-fn read_used(line: &Line) -> Result<Option<Used>> {
-    let Some(algorithm) = line.optional("algorithm_used")? else { return Ok(None) };
-    Ok(Some(Used {
-        algorithm,
-        protocol: line.required("protocol_used")?,
-        channels: line.required("channels_used")?,
+fn read_used(line: &Line) -> Result<Used> {
+    Ok(Used {
+        algorithm: line.optional("algorithm_used")?,
+        protocol: line.optional("protocol_used")?,
+        channels: line.optional("channels_used")?,
         threads: line.optional("threads_used")?,
-        transport: line.required("transport")?,
-    }))
+        transport: line.optional("transport")?,
+    })
 }
 
 /// A file that has only the median gives 0 samples and NaN bounds, which no comparison can mistake for

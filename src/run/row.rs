@@ -32,6 +32,9 @@ pub struct Cell {
     pub root: Option<u32>,
     pub placement: Placement,
     pub launch: Launch,
+    pub buffers: Buffers,
+    /// The version of the libnccl that ran it, such as `2.27.5`, if that is the engine and the version is known.
+    pub nccl_version: Option<String>,
     /// The larger buffer.
     pub bytes: u64,
     /// The API's element count.
@@ -44,8 +47,7 @@ pub struct Row {
     pub cell: Cell,
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
-    /// `None` if nothing ran.
-    pub used: Option<Used>,
+    pub used: Used,
     pub status: Status,
     pub note: String,
     /// Only `ok` rows have one.
@@ -56,16 +58,16 @@ pub struct Row {
     pub trace_id: Option<u128>,
 }
 
-/// What ran.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// What ran. What the engine did not report is `None`, and never a guess.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Used {
-    pub algorithm: String,
-    pub protocol: Protocol,
-    pub channels: u32,
-    /// `None` on the CPU, which has no thread blocks.
+    pub algorithm: Option<String>,
+    pub protocol: Option<Protocol>,
+    pub channels: Option<u32>,
+    /// The CPU has no thread blocks.
     pub threads: Option<u32>,
     /// The slowest kind of link.
-    pub transport: Transport,
+    pub transport: Option<Transport>,
 }
 
 /// The time of one operation over a cell's samples.
@@ -84,6 +86,18 @@ named_enum! {
     /// Whose collectives are measured.
     pub enum Engine as "engine" {
         Native = "native",
+        Nccl = "nccl",
+    }
+}
+
+named_enum! {
+    /// What the engine is told about the buffers beforehand.
+    pub enum Buffers as "kind of buffer" {
+        Plain = "plain",
+        /// Each rank has registered its own.
+        Registered = "registered",
+        /// They lie in a window that all ranks have registered together.
+        Symmetric = "symmetric",
     }
 }
 

@@ -1,6 +1,6 @@
 //! Made-up rows and traces for tests.
 
-use super::{Cell, Engine, Launch, Manifest, Measured, RankDevice, Row, Status, Timing, Used};
+use super::{Buffers, Cell, Engine, Launch, Manifest, Measured, RankDevice, Row, Status, Timing, Used};
 use crate::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 use crate::event::{Direction, KernelStep, Message, ProxyStep, Trace};
 
@@ -42,6 +42,8 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
         root: None,
         placement: Placement::Out,
         launch: Launch::Eager,
+        buffers: Buffers::Plain,
+        nccl_version: None,
         bytes,
         count: bytes / 4,
     };
@@ -50,7 +52,13 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
         cell,
         shared_gpu: false,
         virtual_nodes: true,
-        used: Some(Used { algorithm: "ring".into(), protocol, channels: 2, threads: None, transport }),
+        used: Used {
+            algorithm: Some("ring".into()),
+            protocol: Some(protocol),
+            channels: Some(2),
+            threads: None,
+            transport: Some(transport),
+        },
         status: Status::Ok,
         note: String::new(),
         timing: Some(Timing {

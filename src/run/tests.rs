@@ -27,7 +27,8 @@ fn rows_and_events_come_back_unchanged() {
     let dir = tempfile::tempdir().unwrap();
     let mut rivals = [measured(0, vec![ring_trace(4, 2, 3), ring_trace(4, 1, 5)]), measured(1, vec![])];
     let skipped = &mut rivals[1].row;
-    (skipped.status, skipped.used, skipped.timing, skipped.wrong) = (Status::Skipped, None, None, None);
+    (skipped.status, skipped.used, skipped.timing, skipped.wrong) =
+        (Status::Skipped, Used::default(), None, None);
     (skipped.cell.protocol, skipped.cell.op, skipped.cell.root) = (None, None, Some(3));
     skipped.note = "no \"tree\", sorry".into();
     write_run(dir.path(), &mut rivals);
@@ -50,10 +51,10 @@ fn results_are_spelled_as_documented() {
     assert_eq!(
         text(dir.path(), RESULTS_FILE),
         "cell,engine,backend,collective,algorithm,protocol,channels,threads,aggregate,ranks,nodes,dtype,op,root,\
-         placement,launch,split,group,bytes,count,transport,shared_gpu,virtual_nodes,algorithm_used,\
+         placement,launch,buffers,nccl_version,split,group,bytes,count,transport,shared_gpu,virtual_nodes,algorithm_used,\
          protocol_used,channels_used,threads_used,status,note,samples,time_us,time_low_us,time_high_us,\
          time_min_us,time_max_us,algbw_gb_s,busbw_gb_s,wrong,trace_id\n\
-         0,native,cpu,allreduce,ring,ll,2,auto,1,4,2,f32,sum,-1,out,eager,none,0,1024,256,tcp,0,1,ring,ll,2,,ok,,\
+         0,native,cpu,allreduce,ring,ll,2,auto,1,4,2,f32,sum,-1,out,eager,plain,,none,0,1024,256,tcp,0,1,ring,ll,2,,ok,,\
          6,8,7.5,8.5,7,9,0.128,0.192,0,\n"
     );
 }

@@ -74,7 +74,7 @@ impl<'a> Measurer<'a> {
                 cell: planned.cell.clone(),
                 shared_gpu: plan.shared_gpu,
                 virtual_nodes: plan.request.virtual_nodes > 1,
-                used: None,
+                used: Used::default(),
                 status: if skip.is_some() { Status::Skipped } else { Status::Ok },
                 note: skip.unwrap_or_default(),
                 timing: None,
@@ -172,9 +172,13 @@ impl<'a> Measurer<'a> {
             .then(|| "the CPU has no thread blocks".into());
         let planted = self.plan.request.fault.map(|fault| format!("{fault} was planted"));
         row.note = notes.chain(no_blocks).chain(caveats).chain(planted).collect::<Vec<_>>().join("; ");
-        let (algorithm, protocol, channels, threads, transport) =
-            (used.algorithm, used.protocol, used.channels, used.threads, used.transport);
-        row.used = Some(Used { algorithm, protocol, channels, threads, transport });
+        row.used = Used {
+            algorithm: Some(used.algorithm),
+            protocol: Some(used.protocol),
+            channels: Some(used.channels),
+            threads: used.threads,
+            transport: Some(used.transport),
+        };
 
         let expectation = self.arm(&checker, &sets[0]).and_then(|expectation| {
             // The other sets are only timed, but not on zeros or on whatever the last size left.
@@ -364,7 +368,9 @@ fn end(measured: &mut Measured, error: &Error) {
         Error::Timeout(_) => Status::Timeout,
         _ => Status::Failed,
     };
-    row.used.take_if(|_| row.status == Status::Skipped);
+    if row.status == Status::Skipped {
+        row.used = Used::default();
+    }
     (row.timing, row.note) = (None, prefixed(error.to_string(), &row.note));
     measured.traces.clear();
 }

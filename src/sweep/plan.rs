@@ -10,7 +10,7 @@ use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Pro
 use crate::comm::{Choice, Options};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::run::{Cell, Engine, Launch};
+use crate::run::{Buffers, Cell, Engine, Launch};
 use crate::schedule::msccl::MscclFile;
 
 const MAX_CELLS: usize = 1_000_000;
@@ -282,6 +282,8 @@ impl Plan {
                     let cell = Cell {
                         number: first_number + rivals.len() as u32,
                         engine: Engine::Native,
+                        buffers: Buffers::Plain,
+                        nccl_version: None,
                         backend: self.backend,
                         algorithm: contender.name(),
                         nodes: request.virtual_nodes,

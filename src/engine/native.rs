@@ -1,0 +1,134 @@
+//! The native engine: one rank's communicator and stream, and ways to launch so that times can be compared.
+//!
+//! It reaches the collectives only through the library's public interface.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use crate::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
+use crate::comm::{Call, Choice, Communicator, Config, Graph, Options, Prepared};
+use crate::device::{Device, Stream};
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::lock;
+
+/// Up to this many ranks are lined up by an all-pairs exchange, from which they leave most evenly.
+const MAX_ALL_PAIRS_RANKS: u32 = 16;
+
+/// Makes the communicators of this process's ranks, at first and after an abort.
+pub struct Factory {
+    devices: Vec<Device>,
+    config: Config,
+    made: Mutex<Vec<Option<Communicator>>>,
+}
+
+pub struct Native {
+    pub stream: Stream,
+    factory: Arc<Factory>,
+    /// The communicator, and a tiny operation that no rank finishes before all have begun it.
+    connected: Option<(Communicator, Prepared)>,
+}
+
+/// Operations that are launched back to back.
+pub enum Batch {
+    Eager(Vec<Prepared>),
+    Graph(Graph),
+}
+
+impl Factory {
+    /// Fails at once if these devices cannot form a communicator.
+    pub fn new(devices: Vec<Device>, config: Config) -> Result<Arc<Self>> {
+        let factory = Self { devices, config, made: Mutex::default() };
+        factory.make()?;
+        Ok(Arc::new(factory))
+    }
+
+    fn make(&self) -> Result<()> {
+        let mut made = lock(&self.made);
+        if made.iter().all(Option::is_none) {
+            *made = Communicator::local(&self.devices, &self.config)?.into_iter().map(Some).collect();
+        }
+        Ok(())
+    }
+
+    pub fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
+    /// The kinds of link between the ranks, from the fastest.
+    pub fn transports(&self) -> Vec<Transport> {
+        let made = lock(&self.made);
+        let kinds: BTreeSet<_> = made.iter().flatten().flat_map(Communicator::transports).collect();
+        kinds.into_iter().collect()
+    }
+}
+
+impl Native {
+    pub fn new(factory: Arc<Factory>, job: &Job) -> Result<Self> {
+        let stream = job.all_ok(factory.devices[job.rank() as usize].stream())?;
+        let mut engine = Self { stream, factory, connected: None };
+        engine.connect(job)?;
+        Ok(engine)
+    }
+
+    /// Replaces the communicator, which an error may have left unusable. All ranks must call this.
+    pub fn connect(&mut self, job: &Job) -> Result<()> {
+        self.abort();
+        // The stream can only report the error that led here.
+        let _ = self.stream.synchronize();
+        self.connected = None;
+        job.all_ok(Ok(()))?;
+        job.broadcast(|| self.factory.make())??;
+        let communicator = lock(&self.factory.made)[job.rank() as usize].take();
+        let mut communicator = communicator.ok_or_else(not_connected)?;
+
+        let count = 4 * u64::from(job.ranks());
+        let buffer = job.all_ok(self.stream.device().alloc(count * DataType::F32.bytes()))?;
+        let algorithm = if job.ranks() <= MAX_ALL_PAIRS_RANKS { Algorithm::Direct } else { Algorithm::Ring };
+        let options = Options {
+            algorithm: Choice::BuiltIn(algorithm),
+            protocol: Some(Protocol::Ll),
+            channels: Some(1),
+            ..Options::default()
+        };
+        let line_up = communicator
+            .prepare(&[Call::all_reduce(&buffer, &buffer, count, DataType::F32, ReduceOp::Sum)], &options)?;
+        self.connected = Some((communicator, line_up));
+        Ok(())
+    }
+
+    pub fn prepare(&mut self, calls: &[Call], options: &Options) -> Result<Prepared> {
+        self.connected.as_mut().ok_or_else(not_connected)?.0.prepare(calls, options)
+    }
+
+    /// Ends the other ranks' waits, when this one cannot go on. Says whether it was the first to do so.
+    pub fn abort(&self) -> bool {
+        self.connected.as_ref().is_some_and(|(communicator, _)| communicator.abort())
+    }
+
+    /// Runs a batch, which all ranks begin together, and returns how long it took this one.
+    ///
+    /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
+    /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
+    pub fn time(&mut self, batch: &Batch) -> Result<Duration> {
+        let (_, line_up) = self.connected.as_ref().ok_or_else(not_connected)?;
+        let stream = &mut self.stream;
+        stream.hold()?;
+        line_up.launch(stream)?;
+        let start = stream.mark()?;
+        match batch {
+            Batch::Eager(operations) => {
+                operations.iter().try_for_each(|operation| operation.launch(stream))?
+            }
+            Batch::Graph(graph) => graph.launch(stream)?,
+        }
+        let end = stream.mark()?;
+        stream.synchronize()?;
+        end.since(&start)
+    }
+}
+
+fn not_connected() -> Error {
+    Error::Failed("the rank has no communicator".into())
+}
