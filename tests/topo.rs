@@ -98,14 +98,11 @@ fn channels_say_why_and_where_each_setting_came_from() {
         "{text}"
     );
     assert!(text.contains(".nccl.conf:1)"), "{text}");
-    let overridden = home.json("NCCL_MAX_NCHANNELS=5 NCCL_IB_HCA=mlx5_0 channels --topology host.xml");
+    let overridden = home.json("NCCL_MAX_NCHANNELS=5 NCCL_IB_TC=106 channels --topology host.xml");
     assert_eq!(overridden["channels"].as_array().unwrap().len(), 5);
     let warnings = overridden["warnings"].to_string();
     assert!(warnings.contains("NCCL may set up as many as 16 channels"), "{warnings}");
-    assert!(
-        warnings.contains(".nccl.conf:2: NCCL ignores") && warnings.contains("NCCL_IB_HCA"),
-        "{warnings}"
-    );
+    assert!(warnings.contains(".nccl.conf:2: NCCL ignores") && warnings.contains("NCCL_IB_TC"), "{warnings}");
 
     let result = home.json("NCCL_CONF_FILE=job.conf channels --topology host.xml --ranks-per-node 2,1");
     assert_eq!(result["settings"]["NCCL_MAX_NCHANNELS"], json!({ "value": "3", "origin": "job.conf:2" }));

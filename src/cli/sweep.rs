@@ -15,12 +15,13 @@ use crate::device::cuda::{Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::run::{Manifest, RankDevice, RunWriter, Setting, Status};
-use crate::settings::Settings;
+use crate::settings::{self, Follower, Settings};
 use crate::sweep::{Plan, Sweep};
 use crate::topology::Wiring;
 
 pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
-    let settings = Settings::from_environment();
+    let (settings, lost_lines) = Settings::load()?;
+    lost_lines.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     let Invocation { request, config, out, labels, export, dry_run } = flags.read(&settings)?;
     let (devices, fallback) = request.devices()?;
     let plan = Plan::new(request, &devices)?;
@@ -111,9 +112,9 @@ fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>
         name: device.name(),
         ordinal: device.ordinal(),
     };
-    let setting = |(name, value, followed): (&str, &str, bool)| {
-        let origin = if followed { "environment" } else { "environment, not used by the native engine" };
-        Setting { name: name.into(), value: value.into(), origin: origin.into() }
+    let setting = |(name, setting): (&str, &settings::Setting)| {
+        let unused = if Follower::Engine.follows(name) { "" } else { ", not used by the native engine" };
+        Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
     };
     Ok(Manifest {
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
@@ -122,7 +123,7 @@ fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>
         devices: sweep.factory.devices().iter().zip(0..).map(device).collect(),
         hosts: vec![host],
         transports: sweep.factory.transports(),
-        settings: settings.all().map(setting).collect(),
+        settings: settings.iter().map(setting).collect(),
         labels,
         cells: plan.cells().count() as u32,
         shared_gpu: plan.shared_gpu,

@@ -86,12 +86,9 @@ struct Context {
 }
 
 pub(super) fn run(command: Command, json: bool) -> Result<Verdict> {
-    let mut context = Context { settings: Settings::from_environment(), warnings: Warnings::default(), json };
-    for place in context.settings.read_conf_files()? {
-        context
-            .warnings
-            .add(format!("{place}: NCCL ignores this line: write NAME=VALUE, with no space or `export`"));
-    }
+    let (settings, lost_lines) = Settings::load()?;
+    let mut context = Context { settings, warnings: Warnings::default(), json };
+    lost_lines.into_iter().for_each(|warning| context.warnings.add(warning));
     let result = match command {
         Command::Show { host, svg } => context.show(&host, svg),
         Command::Graph(job) => context.graph(&job),

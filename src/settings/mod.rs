@@ -1,14 +1,20 @@
 //! NCCL's settings, each with its origin: a flag, the environment or a configuration file.
 
+#[allow(dead_code, reason = "its users are landing")]
+mod filter;
 mod names;
 mod restriction;
 mod text;
+#[allow(dead_code, reason = "its users are landing")]
+pub mod tuner;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+#[allow(unused_imports, reason = "its users are landing")]
+pub use filter::NameFilter;
 pub use names::*;
-pub use restriction::allowed;
+pub use restriction::{allowed, is_tunable};
 pub use text::{read_text, read_text_up_to};
 
 use crate::collective::size;
@@ -28,12 +34,16 @@ pub struct Setting {
 }
 
 impl Settings {
-    pub fn from_environment() -> Self {
+    /// The settings that NCCL would have in this process, and warnings about the files that they came from.
+    pub fn load() -> Result<(Self, Vec<String>)> {
         let mut settings = Self::default();
         for (name, value) in std::env::vars_os() {
             settings.set(&name.to_string_lossy(), &value.to_string_lossy(), "environment");
         }
-        settings
+        let warn =
+            |place| format!("{place}: NCCL ignores this line: write NAME=VALUE, with no space or `export`");
+        let warnings = settings.read_conf_files()?.into_iter().map(warn).collect();
+        Ok((settings, warnings))
     }
 
     /// Replaces any earlier value.
@@ -45,11 +55,13 @@ impl Settings {
 
     /// Fills gaps as NCCL does: from `NCCL_CONF_FILE` or else `~/.nccl.conf`, and then from the system's file.
     /// Gives the places of the lines that NCCL would silently lose.
-    pub fn read_conf_files(&mut self) -> Result<Vec<String>> {
+    fn read_conf_files(&mut self) -> Result<Vec<String>> {
         let mut lost = Vec::new();
         let in_home = || Some(std::env::home_dir()?.join(".nccl.conf")).filter(|path| path.exists());
         let system = Some(PathBuf::from(SYSTEM_CONF_FILE)).filter(|path| path.exists());
-        for path in self.path(CONF_FILE).or_else(in_home).into_iter().chain(system) {
+        let named = self.file(CONF_FILE, |path| Ok((path.to_path_buf(), read_text(path)?)))?;
+        named.iter().for_each(|(path, text)| lost.extend(self.fill_from(path, text)));
+        for path in in_home().filter(|_| named.is_none()).into_iter().chain(system) {
             lost.extend(self.fill_from(&path, &read_text(&path)?));
         }
         Ok(lost)
@@ -73,19 +85,28 @@ impl Settings {
     }
 
     /// As in NCCL, an empty value and -2 mean unset.
-    fn given(&self, name: &str) -> Option<&Setting> {
+    pub fn get(&self, name: &str) -> Option<&Setting> {
         self.0.get(name).filter(|setting| !matches!(setting.value.trim(), "" | "-2"))
     }
 
     /// A setting that `parse` has accepted, if it is set.
     pub fn parsed<T>(&self, name: &str, parse: impl FnOnce(&str) -> Result<T>) -> Result<Option<T>> {
-        let read = |Setting { value, origin }: &Setting| {
-            parse(value.trim()).map_err(|cause| match origin.as_str() {
-                "environment" => Error::invalid(name, cause),
-                _ => Error::invalid(format_args!("{origin}: {name}"), cause),
-            })
-        };
-        self.given(name).map(read).transpose()
+        let read = |setting: &Setting| parse(setting.value.trim()).map_err(|cause| self.blame(name, cause));
+        self.get(name).map(read).transpose()
+    }
+
+    /// What `read` makes of the file that a setting names, if it is set.
+    pub fn file<T>(&self, name: &str, read: impl FnOnce(&Path) -> Result<T>) -> Result<Option<T>> {
+        self.parsed(name, |path| read(Path::new(path)))
+    }
+
+    /// An error that names a setting, and the flag or the file that it came from.
+    pub fn blame(&self, name: &str, cause: impl std::fmt::Display) -> Error {
+        match self.0.get(name).map_or("environment", |setting| &setting.origin) {
+            "environment" => Error::invalid(name, cause),
+            flag if flag.starts_with("--") => Error::invalid(flag, cause),
+            line => Error::invalid(format_args!("{line}: {name}"), cause),
+        }
     }
 
     /// A size or count that has passed `check`, if it is set.
@@ -110,24 +131,22 @@ impl Settings {
     }
 
     pub fn path(&self, name: &str) -> Option<PathBuf> {
-        self.given(name).map(|setting| PathBuf::from(&setting.value))
+        self.get(name).map(|setting| PathBuf::from(setting.value.trim()))
     }
 
-    /// Each variable's name and value, and whether the native engine follows it.
-    pub fn all(&self) -> impl Iterator<Item = (&str, &str, bool)> {
-        self.0.iter().map(|(name, setting)| {
-            (name.as_str(), setting.value.as_str(), OF_ENGINE.contains(&name.as_str()))
-        })
+    /// Every `NCCL_*` setting, declared or not, by name.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &Setting)> {
+        self.0.iter().map(|(name, setting)| (name.as_str(), setting))
     }
 
     /// The settings in effect that the `topo` commands follow.
-    pub fn of_topology(&self) -> BTreeMap<&'static str, &Setting> {
-        OF_TOPOLOGY.into_iter().filter_map(|name| Some((name, self.given(name)?))).collect()
+    pub fn of_topology(&self) -> BTreeMap<&str, &Setting> {
+        self.iter().filter(|(name, _)| Follower::Topo.follows(name) && self.get(name).is_some()).collect()
     }
 
     /// The names of those that they do not follow, apart from logging.
     pub fn beyond_topology(&self) -> Vec<&str> {
-        let is_beyond = |name: &&str| !OF_TOPOLOGY.contains(name) && !name.starts_with("NCCL_DEBUG");
+        let is_beyond = |name: &&str| !Follower::Topo.follows(name) && !name.starts_with("NCCL_DEBUG");
         self.0.keys().map(String::as_str).filter(is_beyond).collect()
     }
 
@@ -172,7 +191,7 @@ mod tests {
             [MIN_NCHANNELS, MAX_NCHANNELS].map(described),
             [("4", "environment"), ("8", "site.conf:3")]
         );
-        assert_eq!(settings.all().count(), 3);
+        assert_eq!(settings.iter().count(), 3);
         let refusal = settings.integer(CROSS_NIC, 0..=2).unwrap_err();
         assert_eq!(refusal.to_string(), "site.conf:6: NCCL_CROSS_NIC: 7 is above 2");
     }
@@ -182,7 +201,7 @@ mod tests {
         for line in ["export NCCL_ALGO=Ring", "NCCL_ALGO = Ring", "NCCL_ALGO"] {
             let mut settings = Settings::default();
             assert_eq!(settings.fill_from(Path::new("a.conf"), line), ["a.conf:1"]);
-            assert_eq!(settings.all().count(), 0);
+            assert_eq!(settings.iter().count(), 0);
         }
     }
 }

@@ -1,66 +1,88 @@
 //! Every NCCL setting that collbench follows, and which of its parts follows it.
 
-/// The sizes of a connection's FIFO under each protocol, in bytes.
-pub const SIMPLE_FIFO_BYTES: &str = "NCCL_BUFFSIZE";
-pub const LL_FIFO_BYTES: &str = "NCCL_LL_BUFFSIZE";
-pub const LL128_FIFO_BYTES: &str = "NCCL_LL128_BUFFSIZE";
-/// The threads of a block, unless `--threads` is given.
-pub const THREADS: &str = "NCCL_NTHREADS";
+/// Who takes a setting into account. The real NCCL gets every setting, declared or not.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Follower {
+    /// The native engine alone.
+    Engine,
+    /// The `topo` commands alone.
+    Topo,
+    Both,
+}
 
-pub(super) const OF_ENGINE: [&str; 4] = [SIMPLE_FIFO_BYTES, LL_FIFO_BYTES, LL128_FIFO_BYTES, THREADS];
+impl Follower {
+    pub fn follows(self, name: &str) -> bool {
+        declared(name).is_some_and(|follower| follower == self || follower == Self::Both)
+    }
+}
 
-/// A file of further settings, read instead of `~/.nccl.conf`.
-pub const CONF_FILE: &str = "NCCL_CONF_FILE";
-/// Topology and graph XML, to read and to write.
-pub const TOPO_FILE: &str = "NCCL_TOPO_FILE";
-pub const TOPO_DUMP_FILE: &str = "NCCL_TOPO_DUMP_FILE";
-pub const GRAPH_FILE: &str = "NCCL_GRAPH_FILE";
-pub const GRAPH_DUMP_FILE: &str = "NCCL_GRAPH_DUMP_FILE";
-/// The worst path over which two GPUs talk directly, and a switch that allows none.
-pub const P2P_LEVEL: &str = "NCCL_P2P_LEVEL";
-pub const P2P_DISABLE: &str = "NCCL_P2P_DISABLE";
-/// The worst path over which a NIC reaches a GPU's memory.
-pub const NET_GDR_LEVEL: &str = "NCCL_NET_GDR_LEVEL";
-/// Keeps a GPU from reaching a NIC through another GPU.
-pub const PXN_DISABLE: &str = "NCCL_PXN_DISABLE";
-/// Keeps GPUs of one host from talking through the network.
-pub const NET_DISABLE_INTRA: &str = "NCCL_NET_DISABLE_INTRA";
-/// Whether a channel may leave a node by another NIC than it entered by: 0 no, 1 yes, 2 if that is faster.
-pub const CROSS_NIC: &str = "NCCL_CROSS_NIC";
-/// Reduction in the network's switches, and in NVSwitches.
-pub const COLLNET_ENABLE: &str = "NCCL_COLLNET_ENABLE";
-pub const NVLS_ENABLE: &str = "NCCL_NVLS_ENABLE";
-/// Bounds on the channel count. The `NCHANNELS` forms replace the older `NRINGS` ones; `CTAS` apply as well.
-pub const MIN_NCHANNELS: &str = "NCCL_MIN_NCHANNELS";
-pub const MAX_NCHANNELS: &str = "NCCL_MAX_NCHANNELS";
-pub const MIN_NRINGS: &str = "NCCL_MIN_NRINGS";
-pub const MAX_NRINGS: &str = "NCCL_MAX_NRINGS";
-pub const MIN_CTAS: &str = "NCCL_MIN_CTAS";
-pub const MAX_CTAS: &str = "NCCL_MAX_CTAS";
-/// The algorithms and protocols that the cost model may choose from.
-pub const ALGO: &str = "NCCL_ALGO";
-pub const PROTO: &str = "NCCL_PROTO";
+macro_rules! declare {
+    ($($(#[$doc:meta])* $constant:ident = $name:literal, $follower:ident;)+) => {
+        $($(#[$doc])* pub const $constant: &str = $name;)+
 
-pub(super) const OF_TOPOLOGY: [&str; 21] = [
-    CONF_FILE,
-    TOPO_FILE,
-    TOPO_DUMP_FILE,
-    GRAPH_FILE,
-    GRAPH_DUMP_FILE,
-    P2P_LEVEL,
-    P2P_DISABLE,
-    NET_GDR_LEVEL,
-    PXN_DISABLE,
-    NET_DISABLE_INTRA,
-    CROSS_NIC,
-    COLLNET_ENABLE,
-    NVLS_ENABLE,
-    MIN_NCHANNELS,
-    MAX_NCHANNELS,
-    MIN_NRINGS,
-    MAX_NRINGS,
-    MIN_CTAS,
-    MAX_CTAS,
-    ALGO,
-    PROTO,
-];
+        /// Who follows the setting `name`, if anyone does.
+        pub fn declared(name: &str) -> Option<Follower> {
+            match name {
+                $($constant => Some(Follower::$follower),)+
+                _ => None,
+            }
+        }
+    };
+}
+
+declare! {
+    /// A file of further settings, read instead of `~/.nccl.conf`.
+    CONF_FILE = "NCCL_CONF_FILE", Both;
+
+    /// The sizes of a connection's FIFO under each protocol, in bytes.
+    SIMPLE_FIFO_BYTES = "NCCL_BUFFSIZE", Engine;
+    LL_FIFO_BYTES = "NCCL_LL_BUFFSIZE", Engine;
+    LL128_FIFO_BYTES = "NCCL_LL128_BUFFSIZE", Engine;
+    /// The threads of a block, unless `--threads` is given.
+    THREADS = "NCCL_NTHREADS", Engine;
+
+    /// Topology and graph XML, to read and to write.
+    TOPO_FILE = "NCCL_TOPO_FILE", Both;
+    TOPO_DUMP_FILE = "NCCL_TOPO_DUMP_FILE", Both;
+    GRAPH_FILE = "NCCL_GRAPH_FILE", Both;
+    GRAPH_DUMP_FILE = "NCCL_GRAPH_DUMP_FILE", Both;
+    /// Stands for the host's name, so that one host can count as several.
+    HOSTID = "NCCL_HOSTID", Both;
+    /// The network interfaces to use.
+    SOCKET_IFNAME = "NCCL_SOCKET_IFNAME", Both;
+    /// The RDMA ports to use, and a switch that leaves only sockets.
+    IB_HCA = "NCCL_IB_HCA", Topo;
+    IB_DISABLE = "NCCL_IB_DISABLE", Topo;
+
+    /// The worst path over which two GPUs talk directly, and a switch that allows none.
+    P2P_LEVEL = "NCCL_P2P_LEVEL", Both;
+    P2P_DISABLE = "NCCL_P2P_DISABLE", Both;
+    /// The worst path over which a NIC reaches a GPU's memory.
+    NET_GDR_LEVEL = "NCCL_NET_GDR_LEVEL", Both;
+    /// Keeps a GPU from reaching a NIC through another GPU.
+    PXN_DISABLE = "NCCL_PXN_DISABLE", Both;
+    /// Keeps GPUs of one host from talking through the network.
+    NET_DISABLE_INTRA = "NCCL_NET_DISABLE_INTRA", Topo;
+    /// Whether a channel may leave a node by another NIC than it entered by: 0 no, 1 yes, 2 if that is faster.
+    CROSS_NIC = "NCCL_CROSS_NIC", Both;
+    /// Reduction in the network's switches, and in NVSwitches.
+    COLLNET_ENABLE = "NCCL_COLLNET_ENABLE", Both;
+    NVLS_ENABLE = "NCCL_NVLS_ENABLE", Topo;
+
+    /// Bounds on the channel count. The `NCHANNELS` forms replace the older `NRINGS` ones; `CTAS` apply as well.
+    MIN_NCHANNELS = "NCCL_MIN_NCHANNELS", Both;
+    MAX_NCHANNELS = "NCCL_MAX_NCHANNELS", Both;
+    MIN_NRINGS = "NCCL_MIN_NRINGS", Both;
+    MAX_NRINGS = "NCCL_MAX_NRINGS", Both;
+    MIN_CTAS = "NCCL_MIN_CTAS", Both;
+    MAX_CTAS = "NCCL_MAX_CTAS", Both;
+
+    /// The algorithms and protocols that `auto` may choose from.
+    ALGO = "NCCL_ALGO", Both;
+    PROTO = "NCCL_PROTO", Both;
+    /// Rules by collective, shape and size, which come before the cost model.
+    TUNER_CONFIG_FILE = "NCCL_TUNER_CONFIG_FILE", Engine;
+    /// The rule that NCCL had before its cost model: the most bytes under LL, in all and for each thread.
+    LL_THRESHOLD = "NCCL_LL_THRESHOLD", Engine;
+    THREAD_THRESHOLD = "NCCL_THREAD_THRESHOLD", Engine;
+}

@@ -12,6 +12,11 @@ const COLLECTIVES: [(&str, Collective); 5] = [
     ("AllReduce", Collective::AllReduce),
 ];
 
+/// Whether NCCL has a choice of algorithm and protocol for a collective. It runs the others as sends and receives.
+pub fn is_tunable(collective: Collective) -> bool {
+    COLLECTIVES.iter().any(|&(_, tunable)| tunable == collective)
+}
+
 /// Those of `names` that `text` allows for `collective`, unless it says nothing about that collective.
 pub fn allowed(
     text: &str,

@@ -1,0 +1,255 @@
+//! Tuner rules, and the CSV that NVIDIA's example tuner plugin reads them from.
+
+use std::fmt::{self, Write};
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::read_text;
+use crate::collective::names::{fold, named_enum};
+use crate::collective::{Algorithm, Collective, Protocol};
+use crate::error::{Error, Result};
+
+const COLUMNS: [&str; 10] = [
+    "collective",
+    "min_bytes",
+    "max_bytes",
+    "algorithm",
+    "protocol",
+    "channels",
+    "nNodes",
+    "nRanks",
+    "numPipeOps",
+    "regBuff",
+];
+const REQUIRED_COLUMNS: usize = 8;
+const MAX_CHANNELS: u32 = 64;
+
+named_enum! {
+    /// An algorithm of either engine, as the file spells it.
+    pub enum RuleAlgorithm as "algorithm" {
+        Tree = "tree",
+        Ring = "ring",
+        CollNetDirect = "collnet_direct",
+        CollNetChain = "collnet_chain",
+        Nvls = "nvls",
+        NvlsTree = "nvls_tree",
+        Pat = "pat",
+        Direct = "direct",
+    }
+}
+
+/// One row. The first that matches a call, and that can run, decides.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Rule {
+    pub collective: Collective,
+    /// Inclusive bounds on the larger buffer.
+    pub min_bytes: u64,
+    pub max_bytes: u64,
+    pub algorithm: RuleAlgorithm,
+    pub protocol: Protocol,
+    /// `None` leaves the count to the engine.
+    pub channels: Option<u32>,
+    /// From here on, `None` matches anything.
+    pub nodes: Option<u32>,
+    pub ranks: Option<u32>,
+    /// The calls in a group.
+    pub calls: Option<u32>,
+    /// Whether peers may address the buffers.
+    pub registered: Option<bool>,
+}
+
+/// The rules of one file.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct RuleFile {
+    pub name: String,
+    pub rules: Vec<Rule>,
+    /// The line of each rule.
+    pub lines: Vec<u32>,
+    /// Where NVIDIA's plugin would silently do something else than the file seems to say.
+    pub warnings: Vec<String>,
+}
+
+pub fn read(path: &Path) -> Result<RuleFile> {
+    parse(&path.display().to_string(), &read_text(path)?)
+}
+
+/// `name` is the file's, for messages.
+pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
+    let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
+    let (mut misspelt, mut on_one_channel) = (None, None);
+    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+        let fields = fields(line);
+        if fields.is_empty() || file.rules.is_empty() && is_header(&fields) {
+            continue;
+        }
+        let rule =
+            Rule::from_fields(&fields).map_err(|cause| Error::invalid(format!("{name}:{number}"), cause))?;
+        let names = [(0, rule.collective.name()), (3, rule.algorithm.name()), (4, rule.protocol.name())];
+        if line.contains([';', '"']) && !line.contains('#')
+            || !line.contains(',')
+            || names.iter().any(|&(column, name)| fields[column] != name)
+        {
+            misspelt.get_or_insert(number);
+        }
+        if fields[5] == "-1" {
+            on_one_channel.get_or_insert(number);
+        }
+        file.rules.push(rule);
+        file.lines.push(number);
+    }
+    let warnings = [
+        (misspelt, "would misread this row: it needs plain commas and its own lower-case names"),
+        (on_one_channel, "runs -1 channels as 1; write 0 for the engine's own choice, as it is taken here"),
+    ];
+    let warn =
+        |(line, text): (Option<u32>, _)| Some(format!("{name}:{}: NVIDIA's example plugin {text}", line?));
+    file.warnings = warnings.into_iter().filter_map(warn).collect();
+    Ok(file)
+}
+
+/// The rules as a file, under a comment that names the columns.
+pub fn write(rules: &[Rule]) -> String {
+    let mut text = format!("# {}\n", COLUMNS.join(","));
+    rules.iter().for_each(|rule| _ = writeln!(text, "{rule}"));
+    text
+}
+
+/// A line's fields without its comment. No value holds a separator, so quotes need no further care.
+fn fields(line: &str) -> Vec<&str> {
+    let data = line.split('#').next().unwrap_or_default();
+    let separator = [',', ';', '\t'].into_iter().find(|&each| data.contains(each)).unwrap_or(',');
+    let mut fields: Vec<&str> =
+        data.split(separator).map(|field| field.trim().trim_matches('"').trim()).collect();
+    while fields.last() == Some(&"") {
+        fields.pop();
+    }
+    fields
+}
+
+/// The columns have a fixed order, so a header in any other order is not passed over.
+fn is_header(fields: &[&str]) -> bool {
+    fields.len() >= REQUIRED_COLUMNS
+        && fields.iter().zip(COLUMNS).all(|(field, column)| fold(field).starts_with(&fold(column)))
+}
+
+impl RuleAlgorithm {
+    /// The native engine's algorithm of this name, if it has one.
+    pub fn built_in(self) -> Option<Algorithm> {
+        self.name().parse().ok()
+    }
+}
+
+impl Rule {
+    /// Whether NCCL has the algorithm, and asks a tuner about the collective.
+    pub fn suits_nccl(&self) -> bool {
+        self.algorithm != RuleAlgorithm::Direct && super::is_tunable(self.collective)
+    }
+
+    fn from_fields(fields: &[&str]) -> Result<Self> {
+        if !(REQUIRED_COLUMNS..=COLUMNS.len()).contains(&fields.len()) {
+            let (required, optional) = COLUMNS.split_at(REQUIRED_COLUMNS);
+            let columns = format!("{}[,{}]", required.join(","), optional.join(","));
+            return Err(Error::Invalid(format!("it has {} fields, and a rule is {columns}", fields.len())));
+        }
+        let bad = |column: usize, what: &str| {
+            Error::invalid(COLUMNS[column], format!("{:.40?} is not {what}", fields[column]))
+        };
+        let bytes = |column: usize| match fields[column] {
+            "-1" if column == 2 => Ok(u64::MAX),
+            text => text.parse().map_err(|_| bad(column, "a number of bytes in plain digits")),
+        };
+        let or_any = |column: usize, least: u32, most: u32| match fields.get(column) {
+            None | Some(&"-1") => Ok(None),
+            Some(text) => {
+                let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+                number.map(Some).ok_or_else(|| bad(column, &format!("-1 or a number from {least} to {most}")))
+            }
+        };
+        let rule = Self {
+            collective: named(fields, 0)?,
+            min_bytes: bytes(1)?,
+            max_bytes: bytes(2)?,
+            algorithm: named(fields, 3)?,
+            protocol: named(fields, 4)?,
+            channels: or_any(5, 0, MAX_CHANNELS)?.filter(|&channels| channels > 0),
+            nodes: or_any(6, 1, i32::MAX as u32)?,
+            ranks: or_any(7, 1, i32::MAX as u32)?,
+            calls: or_any(8, 1, i32::MAX as u32)?,
+            registered: or_any(9, 0, 1)?.map(|flag| flag == 1),
+        };
+        if rule.min_bytes > rule.max_bytes {
+            return Err(Error::Invalid("min_bytes is above max_bytes, so the rule matches nothing".into()));
+        }
+        Ok(rule)
+    }
+}
+
+fn named<T: FromStr<Err = Error>>(fields: &[&str], column: usize) -> Result<T> {
+    fields[column].parse()
+}
+
+impl fmt::Display for Rule {
+    /// The row, with all ten columns.
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { collective, min_bytes, max_bytes, algorithm, protocol, .. } = self;
+        let channels = self.channels.unwrap_or(0);
+        write!(formatter, "{collective},{min_bytes},{max_bytes},{algorithm},{protocol},{channels}")?;
+        [self.nodes, self.ranks, self.calls, self.registered.map(u32::from)]
+            .into_iter()
+            .try_for_each(|value| write!(formatter, ",{}", value.map_or(-1, i64::from)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TEXT: &str =
+        "# site\nallreduce,0,65536,collnet_direct,ll,4,2,16\n\nalltoall, 1 ,-1,direct,simple,0,-1,-1,1,0\n";
+
+    #[test]
+    fn rules_are_read_and_written_back() {
+        let file = parse("t.conf", TEXT).unwrap();
+        let written = write(&file.rules);
+        let rows = [
+            "allreduce,0,65536,collnet_direct,ll,4,2,16,-1,-1",
+            "alltoall,1,18446744073709551615,direct,simple,0,-1,-1,1,0",
+        ];
+        assert_eq!(Vec::from_iter(written.lines().skip(1)), rows);
+        assert_eq!(parse("t.conf", &written).unwrap().rules, file.rules);
+        assert_eq!((file.lines, file.warnings.len()), (vec![2, 4], 0));
+        assert_eq!([0, 1].map(|rule| file.rules[rule].suits_nccl()), [true, false]);
+        assert_eq!(file.rules[0].algorithm.built_in(), Some(Algorithm::CollNetDirect));
+        assert_eq!("nvls-tree".parse::<RuleAlgorithm>().unwrap().built_in(), None);
+    }
+
+    #[test]
+    fn a_spreadsheets_file_is_read_with_warnings() {
+        let header = "Collective_Type;min_bytes;max_bytes;algorithm;protocol;channels;nNodes;nRanks;;\r\n";
+        let file = parse("t.csv", &format!("{header};;;\r\n\"AllReduce\";0;8;Ring;LL;-1;1;4;;\r\n")).unwrap();
+        assert_eq!(file.rules[0].to_string(), "allreduce,0,8,ring,ll,0,1,4,-1,-1");
+        assert!(file.warnings[0].starts_with("t.csv:3: NVIDIA's example plugin would misread"));
+        assert!(file.warnings[1].contains("runs -1 channels as 1"));
+    }
+
+    #[test]
+    fn a_bad_row_is_refused_with_its_line() {
+        for (row, cause) in [
+            ("allreduce,0,8,rign,ll,0,1,4", "Did you mean `ring`?"),
+            ("allreduce,0,1M,ring,ll,0,1,4", "max_bytes: \"1M\" is not a number of bytes"),
+            ("allreduce,9,8,ring,ll,0,1,4", "min_bytes is above max_bytes"),
+            ("allreduce,0,8,ring,ll,112,1,4", "from 0 to 64"),
+            ("allreduce,0,8,ring,ll,0,,4", "nNodes: \"\""),
+            ("allreduce,0,8,ring,ll,0", "it has 6 fields"),
+            (
+                "collective,min_bytes,max_bytes,algorithm,protocol,channels,nRanks,nNodes",
+                "unknown collective",
+            ),
+        ] {
+            let message = parse("t.conf", &format!("#\n{row}")).unwrap_err().to_string();
+            assert!(message.starts_with("t.conf:2: ") && message.contains(cause), "{message}");
+        }
+    }
+}
