@@ -23,7 +23,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   }
   if (threadIdx.x == 0) {
     stopped = 0;
-    if (TRACED) start_ns = clock_ns();
+    if (TRACED || SLOWED) start_ns = clock_ns();
   }
   wait_for_staging();
   if (__syncthreads_or(dead != 0)) return;

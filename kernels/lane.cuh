@@ -2,6 +2,11 @@
 #pragma once
 #include "program.cuh"
 
+// Only kernels with a planted slowdown hold code for one.
+#ifndef SLOWED
+#define SLOWED false
+#endif
+
 // Reading the abort flag crosses to the host, so a poll does it only this rarely.
 constexpr u32 POLLS_PER_ABORT_CHECK = 1024;
 
@@ -19,6 +24,14 @@ DEVICE u32 thread_in_warp() { return threadIdx.x % WARP; }
 template <class T> DEVICE T* in_shared(u32 address) { return (T*)__cvta_shared_to_generic(address); }
 
 DEVICE u32 ticks() { return (u32)min((clock_ns() - start_ns) >> TICK_SHIFT, 0xffffffffull); }
+
+// Stays busy for `extra_percent` of the time since `began_ns`, less the `idle_ticks` of it that were waits.
+DEVICE void linger(u64 began_ns, u32 idle_ticks, u32 extra_percent) {
+  const u64 now = clock_ns();
+  const u64 busy_ns = now - min(now, began_ns + ((u64)idle_ticks << TICK_SHIFT));
+  for (const u64 until = now + busy_ns * extra_percent / 100; clock_ns() < until;) {}
+  __syncwarp();
+}
 
 // It holds addresses in shared memory as numbers. The compiler would otherwise work each one out again
 // wherever it is used, from a special register that is slow to read.

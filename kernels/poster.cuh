@@ -58,10 +58,12 @@ template <class Protocol> struct Poster {
       const bool beats = ((u32)(own.base >> 32) + step + 1) % STEPS_PER_HEARTBEAT == 0;
       if (Protocol::RESOLVES_EARLY) lane.wait(entry.cleared, step);
       lane.wait(entry.moved, step);
+      const u64 began_ns = SLOWED ? clock_ns() : 0;
       if (head.fence != FENCE_NONE && step >= fenced) {
         if (head.fence == FENCE_SYSTEM) fenced = fence(step, steps);
         else fence_gpu();
       }
+      if (SLOWED) linger(began_ns, 0, head.extra_percent);
       post(first, thread < head.posts);
 #pragma unroll 1
       for (u32 done = WARP; done < head.posts; done += WARP) {

@@ -33,7 +33,8 @@ struct alignas(16) StepHead {
   u16 first_post;
   u16 posts;
   u32 lag;
-  u32 fence;
+  u16 fence;
+  u16 extra_percent;
 };
 
 // The first word of a move. Its sources follow, then its destinations.

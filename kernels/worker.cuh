@@ -101,11 +101,12 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
 
   DEVICE void poll(const Word& source, Loaded& loaded) const {
     if (arrived(source, loaded)) return;
-    u32 polls = 0, began = TRACED ? ticks() : 0;
+    u32 polls = 0, began = TRACED || SLOWED ? ticks() : 0;
     do {
       if (lane.is_aborted(polls)) lane.give_up(true, source.port(), true);
       load_words(source, loaded);
     } while (!arrived(source, loaded));
+    if (SLOWED && !(TRACED && thread_in_warp() == 0)) polled_ticks += ticks() - began;
     if (TRACED && thread_in_warp() == 0) {
       u32 now = ticks();
       polled_ticks += now - began;
@@ -266,6 +267,8 @@ template <class Protocol> struct Worker {
       u32 moves = ((const StepHead*)lane.words(entry))->moves;
       MoveHead move = *(const MoveHead*)word;
       polled_ticks = 0;
+      if (SLOWED && Protocol::RESOLVES_EARLY) lane.wait(entry.cleared, step);
+      const u64 began_ns = SLOWED ? clock_ns() : 0;
 #pragma unroll 1
       while (moves > 0) {
         dispatch<Reductions...>(move.reduction, move, word + 1);
@@ -273,6 +276,7 @@ template <class Protocol> struct Worker {
         word += 1 + move.sources + move.destinations;
         move = *(const MoveHead*)word;
       }
+      if (SLOWED) linger(began_ns, polled_ticks, ((const StepHead*)lane.words(entry))->extra_percent);
       entry.moved.arrive();
     }
   }

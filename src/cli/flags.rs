@@ -13,6 +13,7 @@ use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, Re
 use crate::comm::{Config, MAX_RANKS, Options};
 use crate::error::{Error, Result};
 use crate::export;
+use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::{self, Settings};
 use crate::sweep::{Contender, Matrix, Request};
@@ -123,6 +124,15 @@ pub struct SweepFlags {
     /// Have the last rank commit a fault: flipped-byte, late-flipped-byte, dropped-contribution, overrun or stall
     #[arg(long, value_name = "FAULT", help_heading = "Measuring")]
     plant_fault: Option<String>,
+    /// Make this rank move data more slowly, for `explain` to find
+    #[arg(long, value_name = "RANK", help_heading = "Measuring")]
+    slow_rank: Option<String>,
+    /// Make the link from one rank to another slower, for `explain` to find
+    #[arg(long, value_name = "FROM:TO", help_heading = "Measuring")]
+    slow_link: Option<String>,
+    /// How many times as slow, from 1.01 to 100 [default: 2]
+    #[arg(long, value_name = "FACTOR", help_heading = "Measuring")]
+    slow_by: Option<String>,
 
     /// The run folder [default: results/ and the date and time]
     #[arg(long, value_name = "DIR", help_heading = "Output")]
@@ -167,6 +177,7 @@ impl SweepFlags {
         let config = Config {
             virtual_nodes: request.virtual_nodes,
             timeout: request.timeout,
+            slowdown: request.slowdown,
             ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
             ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
             simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?.unwrap_or(defaults.simple_fifo_bytes),
@@ -232,6 +243,29 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         trace: values.one("trace", str::parse)?.unwrap_or(defaults.trace),
         shuffle: values.one("shuffle", size::parse)?,
         fault: values.one("plant-fault", str::parse)?,
+        slowdown: slowdown(values)?,
+    })
+}
+
+fn slowdown(values: &Values) -> Result<Slowdown> {
+    let rank = |text: &str| within(size::parse(text)?, 0, MAX_RANKS.into());
+    let link = |text: &str| match text.split_once(':') {
+        Some((from, to)) => Ok((rank(from)?, rank(to)?)),
+        None => Err(Error::Invalid(format!("`{text}` is not two ranks, such as 3:4"))),
+    };
+    let factor = |text: &str| {
+        let factor = text.trim().parse::<f64>().ok().filter(|factor| (1.01..=100.0).contains(factor));
+        factor.ok_or_else(|| Error::Invalid(format!("`{text}` is not a number from 1.01 to 100")))
+    };
+    let (rank, link, factor) =
+        (values.one("slow-rank", rank)?, values.one("slow-link", link)?, values.one("slow-by", factor)?);
+    if factor.is_some() && rank.is_none() && link.is_none() {
+        return Err(Error::invalid("--slow-by", "it needs --slow-rank or --slow-link"));
+    }
+    Ok(Slowdown {
+        rank,
+        link,
+        extra_percent: factor.map_or(100, |factor| ((factor - 1.0) * 100.0).round() as u16),
     })
 }
 

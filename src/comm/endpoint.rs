@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use super::Config;
 use super::plan::Part;
 use crate::collective::Transport;
 use crate::device::{Device, Memory};
@@ -43,13 +44,14 @@ impl Endpoint {
         links: &Links,
         proxy: Option<Arc<Proxy>>,
         abort: &AbortFlag,
+        config: &Config,
     ) -> Result<Self> {
         let transports = (0..=links.ranks()).map(|peer| links.between(rank, peer).transport).collect();
         Ok(Self {
             rank,
             device: device.clone(),
             status: Arc::new(Status::new(device, abort.clone())?),
-            connections: Connections::new(rank, device.clone(), transports, proxy),
+            connections: Connections::new(rank, device.clone(), transports, proxy, config.slowdown),
             ranks: links.ranks(),
             scratch: None,
         })
@@ -76,7 +78,7 @@ impl Endpoint {
         }
         let scratch = self.scratch.clone().filter(|_| schedule.scratch_bytes > 0);
         let lane_state = Memory::on(&self.device, schedule.lanes.len() as u64 * LANE_STATE_BYTES)?;
-        let program = schedule.lower(&Bindings {
+        let mut program = schedule.lower(&Bindings {
             rank: self.rank,
             ranks: self.ranks,
             wire,
@@ -85,6 +87,8 @@ impl Endpoint {
             scratch: scratch.as_ref().map_or(0, |scratch| scratch.address()),
             lane_state: lane_state.address(),
         })?;
+        let is_direct = |peer| self.connections.transport(peer) != Transport::Tcp;
+        self.connections.slowdown.mark(&mut program, self.rank, is_direct);
         let record =
             |(link, messages): (Link, u64)| Some((link, messages, ends[&link].record(messages as usize)?));
         let recordings = messages(&program).filter(|_| setup.traced).filter_map(record).collect();

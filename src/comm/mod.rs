@@ -71,11 +71,11 @@ impl Communicator {
         let join = |(job, device): (Job, &Device)| {
             let rank = job.rank();
             let proxy = proxies.get(wiring.node_of(rank) as usize).cloned();
-            let mut endpoints = vec![Endpoint::new(rank, device, &links, proxy.clone(), &abort)?];
+            let mut endpoints = vec![Endpoint::new(rank, device, &links, proxy.clone(), &abort, config)?];
             let mut switch = None;
             if let Some(proxy) = proxies.last().filter(|_| rank == 0) {
                 let host = Device::cpu();
-                endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort)?);
+                endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
                 switch = Some(Switch::new(host, proxy.clone()));
             }
             let runtime = Runtime::new(&endpoints[0], config.timeout, proxy, proxies.clone(), switch);

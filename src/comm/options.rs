@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::collective::{Algorithm, Protocol};
 use crate::error::{Error, Result};
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
-use crate::schedule::FIFO_SLOTS;
 use crate::schedule::msccl::MscclFile;
+use crate::schedule::{FIFO_SLOTS, Slowdown};
 
 const MAX_CHANNELS: u32 = 64;
 pub const MAX_RANKS: u32 = 1024;
@@ -31,6 +31,7 @@ pub struct Config {
     pub fifo_budget_bytes: u64,
     /// LL's flags come round after 2^this messages. Tests lower it from 31, to no less than 4.
     pub ll_flag_bits: u32,
+    pub(crate) slowdown: Slowdown,
 }
 
 /// How to run one operation. What is left at its default is the library's choice.
@@ -74,6 +75,7 @@ impl Default for Config {
             simple_fifo_bytes: 512 << 10,
             fifo_budget_bytes: 1 << 30,
             ll_flag_bits: 31,
+            slowdown: Slowdown::default(),
         }
     }
 }

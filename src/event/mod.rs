@@ -17,6 +17,7 @@ pub struct Trace {
     pub proxy: Vec<ProxyStep>,
     /// Steps that ran but found no room in the recording buffers.
     pub dropped: u64,
+    pub(crate) further_sends: Vec<FurtherSend>,
 }
 
 /// One step of one lane. Its phases follow each other, and a lane's steps never overlap.
@@ -41,6 +42,33 @@ pub struct KernelStep {
     pub start_ns: u64,
     /// The time spent waiting for another lane, for a message and for credit, and then moving data.
     pub phase_ns: [u64; 4],
+    pub(crate) operands: Operands,
+}
+
+/// How many sources and destinations a step's moves have in each kind of [`Store`]. Steps that agree in this
+/// and in their length do the same work. All are 0 if that is not known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) struct Operands {
+    pub reads: [u8; 3],
+    pub writes: [u8; 3],
+}
+
+/// Where an operand lies.
+#[derive(Clone, Copy)]
+pub(crate) enum Store {
+    OwnBuffer,
+    PeerBuffer,
+    Message,
+}
+
+/// A message that a step sent beside [`KernelStep::sent`].
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct FurtherSend {
+    pub rank: u32,
+    pub channel: u32,
+    pub lane: u32,
+    pub index: u32,
+    pub message: Message,
 }
 
 /// A message on the connection that a step's rank and channel share with `peer`.
@@ -126,6 +154,16 @@ impl Direction {
     }
 }
 
+impl Operands {
+    pub fn add_read(&mut self, store: Store) {
+        self.reads[store as usize] = self.reads[store as usize].saturating_add(1);
+    }
+
+    pub fn add_write(&mut self, store: Store) {
+        self.writes[store as usize] = self.writes[store as usize].saturating_add(1);
+    }
+}
+
 impl KernelStep {
     /// When its last phase ended.
     pub fn end_ns(&self) -> u64 {
@@ -145,6 +183,7 @@ impl Trace {
     pub fn append(&mut self, mut other: Self) {
         self.kernel.append(&mut other.kernel);
         self.proxy.append(&mut other.proxy);
+        self.further_sends.append(&mut other.further_sends);
         self.dropped += other.dropped;
     }
 }

@@ -3,7 +3,7 @@
 //! On a GPU, a lane's steps overlap. A step is charged only from the end of the one before, so a wait that
 //! was hidden behind earlier work costs nothing, and a lane's steps add up to its whole time.
 
-use crate::event::{KernelStep, Message, Trace};
+use crate::event::{FurtherSend, KernelStep, Message, Trace};
 use crate::schedule::flat::{Numbered, Program};
 
 /// One lane's launch, on the host's clock.
@@ -45,11 +45,19 @@ pub fn trace(rank: u32, program: &Program, timelines: &[Timeline]) -> Trace {
                 lane: lane_index,
                 index,
                 received: late.or(step.receives.first()).map(message),
-                sent: step.sent.as_ref().map(message),
+                sent: step.sends.first().map(message),
                 bytes: step.bytes,
                 start_ns: timeline.start_ns + begin_ns,
                 phase_ns,
+                operands: step.operands,
             });
+            trace.further_sends.extend(step.sends.iter().skip(1).map(|sent| FurtherSend {
+                rank,
+                channel: lane.channel,
+                lane: lane_index,
+                index,
+                message: message(sent),
+            }));
             begin_ns += phase_ns.iter().sum::<u64>();
         }
     }

@@ -107,15 +107,24 @@ impl<'a> Step<'a> {
     }
 }
 
-/// For each step, the position of the step of the same kind that sent what it received. A step that posts
-/// several messages records only the first, so the others have no sender.
-pub fn senders(steps: &[Step]) -> Vec<Option<usize>> {
+/// For each of a trace's `steps`, the position of the step of the same kind that sent what it received.
+pub fn senders(trace: &Trace, steps: &[Step]) -> Vec<Option<usize>> {
     let key = |step: &Step, from: u32, to: u32, number: u32| {
         (matches!(step, Step::Kernel(_)), step.channel(), from, to, number)
     };
-    let sends: HashMap<_, usize> = (steps.iter().zip(0..))
+    let mut sends: HashMap<_, usize> = (steps.iter().zip(0..))
         .filter_map(|(step, at)| step.sent().map(|sent| (key(step, step.rank(), sent.peer, sent.number), at)))
         .collect();
+    let lane_step = |(step, at): (&Step, usize)| match step {
+        Step::Kernel(step) => Some(((step.rank, step.lane, step.index), at)),
+        Step::Proxy(_) => None,
+    };
+    let positions: HashMap<_, usize> = steps.iter().zip(0..).filter_map(lane_step).collect();
+    for sent in &trace.further_sends {
+        if let Some(&at) = positions.get(&(sent.rank, sent.lane, sent.index)) {
+            sends.insert(key(&steps[at], sent.rank, sent.message.peer, sent.message.number), at);
+        }
+    }
     let sender = |step: &Step| {
         let received = step.received()?;
         sends.get(&key(step, received.peer, step.rank(), received.number)).copied()

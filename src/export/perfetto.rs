@@ -188,7 +188,7 @@ impl Timeline {
 
         let steps = Step::all(&operation.trace);
         let tracks = steps.iter().map(|&step| self.step(step)).collect::<io::Result<Vec<_>>>()?;
-        for (to, from) in senders(&steps).into_iter().enumerate() {
+        for (to, from) in senders(&operation.trace, &steps).into_iter().enumerate() {
             if let Some(from) = from {
                 self.arrow((steps[from], tracks[from]), (steps[to], tracks[to]))?;
             }

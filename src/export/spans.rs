@@ -81,7 +81,7 @@ impl<'a> Traces<'a> {
 
     /// Makes the spans one at a time, each parent before its children.
     pub fn for_each_span(&self, mut visit: impl FnMut(Span)) {
-        let senders = senders(&self.steps);
+        let senders = senders(&self.operation.trace, &self.steps);
         for (part, channels) in self.parts.iter().enumerate() {
             let root = self.root(part);
             visit(self.operation_span(part));

@@ -1,11 +1,11 @@
 //! Which raw steps a run keeps: whole operations while they fit, or else whole channels of the first.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::Operation;
 use crate::event::Trace;
 
-/// At under 30 bytes a step, 1,000 cells take less than 60 MB.
+/// At under 35 bytes a step, 1,000 cells take less than 70 MB.
 const STEPS_PER_CELL: u64 = 2_000;
 /// A shorter plan has the room of one this long.
 const FEWEST_CELLS: u64 = 1_000;
@@ -35,7 +35,8 @@ impl Budget {
             if !whole && !kept.is_empty() {
                 break;
             }
-            let part = if whole { trace.clone() } else { whole_channels(trace, room) };
+            let mut part = if whole { trace.clone() } else { whole_channels(trace, room) };
+            keep_awaited_sends(&mut part);
             room -= part.steps();
             self.steps -= part.steps();
             let left_out = trace.steps() - part.steps();
@@ -63,7 +64,21 @@ fn whole_channels(trace: &Trace, mut room: u64) -> Trace {
         kernel: kernel.filter(|run| kept(run[0].channel)).flatten().copied().collect(),
         proxy: proxy.filter(|run| kept(run[0].channel)).flatten().copied().collect(),
         dropped: trace.dropped,
+        further_sends: trace.further_sends.clone(),
     }
+}
+
+/// Keeps only the further sends that a step names as received, so that they never outnumber the steps.
+fn keep_awaited_sends(trace: &mut Trace) {
+    if trace.further_sends.is_empty() {
+        return;
+    }
+    let received = trace.kernel.iter().filter_map(|step| Some((step, step.received?)));
+    let awaited: HashSet<_> =
+        received.map(|(step, from)| (step.channel, from.peer, step.rank, from.number)).collect();
+    trace
+        .further_sends
+        .retain(|sent| awaited.contains(&(sent.channel, sent.rank, sent.message.peer, sent.message.number)));
 }
 
 impl Trace {

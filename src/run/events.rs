@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::event::{Direction, KernelStep, Message, ProxyStep, Trace};
+use crate::event::{Direction, FurtherSend, KernelStep, Message, Operands, ProxyStep, Trace};
 
 /// The file's first bytes. The number is the version of the stored types below.
 pub const HEADER: &[u8] = b"collbench events 1\n";
@@ -26,7 +26,7 @@ pub struct Operation {
     pub trace: Trace,
 }
 
-/// Postcard stores fields by position, so any change to these three types needs a new `HEADER`.
+/// Postcard stores fields by position, so any change to these four types needs a new `HEADER`.
 #[derive(Serialize, Deserialize)]
 struct StoredOperation {
     cell: u32,
@@ -63,6 +63,41 @@ struct StoredProxyStep {
     bytes: u64,
     offset_ns: u64,
     phase_ns: [u64; 3],
+}
+
+/// May follow a `StoredOperation` in its frame.
+#[derive(Serialize, Deserialize)]
+struct StoredDetails {
+    /// Each kernel step's (reads, writes).
+    operands: Vec<([u8; 3], [u8; 3])>,
+    /// Rank, channel, lane, index, peer and number.
+    further_sends: Vec<[u32; 6]>,
+}
+
+impl StoredDetails {
+    fn of(trace: &Trace) -> Self {
+        let send = |&FurtherSend { rank, channel, lane, index, message }| {
+            [rank, channel, lane, index, message.peer, message.number]
+        };
+        Self {
+            operands: trace.kernel.iter().map(|step| (step.operands.reads, step.operands.writes)).collect(),
+            further_sends: trace.further_sends.iter().map(send).collect(),
+        }
+    }
+
+    fn add_to(self, trace: &mut Trace) {
+        for (step, (reads, writes)) in trace.kernel.iter_mut().zip(self.operands) {
+            step.operands = Operands { reads, writes };
+        }
+        let send = |[rank, channel, lane, index, peer, number]: [u32; 6]| FurtherSend {
+            rank,
+            channel,
+            lane,
+            index,
+            message: Message { peer, number },
+        };
+        trace.further_sends = self.further_sends.into_iter().map(send).collect();
+    }
 }
 
 impl From<&Operation> for StoredOperation {
@@ -114,6 +149,7 @@ impl From<StoredOperation> for Operation {
             bytes: step.bytes,
             start_ns: stored.start_ns + step.offset_ns,
             phase_ns: step.phase_ns,
+            operands: Operands::default(),
         });
         let proxy = stored.proxy.iter().map(|step| ProxyStep {
             rank: step.rank,
@@ -130,7 +166,12 @@ impl From<StoredOperation> for Operation {
             start_ns: stored.start_ns,
             end_ns: stored.start_ns + stored.length_ns,
             left_out: stored.left_out,
-            trace: Trace { kernel: kernel.collect(), proxy: proxy.collect(), dropped: stored.dropped },
+            trace: Trace {
+                kernel: kernel.collect(),
+                proxy: proxy.collect(),
+                dropped: stored.dropped,
+                ..Trace::default()
+            },
         }
     }
 }
@@ -138,8 +179,8 @@ impl From<StoredOperation> for Operation {
 /// Adds one frame to `out`: the body's length and CRC-32, both little-endian, and the body.
 pub fn write(out: &mut Vec<u8>, operation: &Operation) -> Result<()> {
     let what = "encoding step events";
-    let body =
-        postcard::to_stdvec(&StoredOperation::from(operation)).map_err(|cause| Error::failed(what, cause))?;
+    let stored = (StoredOperation::from(operation), StoredDetails::of(&operation.trace));
+    let body = postcard::to_stdvec(&stored).map_err(|cause| Error::failed(what, cause))?;
     let length = u32::try_from(body.len()).map_err(|cause| Error::failed(what, cause))?;
     out.extend_from_slice(&length.to_le_bytes());
     out.extend_from_slice(&crc32fast::hash(&body).to_le_bytes());
@@ -189,9 +230,13 @@ impl Operations {
         if crc32fast::hash(&body) != checksum {
             return Err(Error::invalid(&place, "an operation does not match its checksum"));
         }
-        let stored: StoredOperation =
-            postcard::from_bytes(&body).map_err(|cause| Error::invalid(&place, cause))?;
-        Ok(Some(stored.into()))
+        let malformed = |cause| Error::invalid(&place, cause);
+        let (stored, rest) = postcard::take_from_bytes::<StoredOperation>(&body).map_err(malformed)?;
+        let mut operation = Operation::from(stored);
+        if !rest.is_empty() {
+            postcard::from_bytes::<StoredDetails>(rest).map_err(malformed)?.add_to(&mut operation.trace);
+        }
+        Ok(Some(operation))
     }
 }
 

@@ -93,6 +93,7 @@ pub fn ring_trace(ranks: u32, channels: u32, steps: u32) -> Trace {
                 bytes: 512,
                 start_ns,
                 phase_ns: if number == 0 { [0, 0, 100, 900] } else { [0, 300, 100, 600] },
+                operands: Default::default(),
             });
             for (direction, peer) in [(Direction::Send, next), (Direction::Recv, previous)] {
                 if peer * 2 / ranks != rank * 2 / ranks {

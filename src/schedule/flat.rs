@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::FIFO_SLOTS;
 use crate::collective::{DataType, Protocol, ReduceOp};
+use crate::event::Operands;
 
 /// The steps that a lane may have under way at once.
 pub const QUEUE_DEPTH: usize = 8;
@@ -39,9 +40,9 @@ pub const ITEM_WAIT_DATA: u8 = 4;
 pub const ITEM_WAIT_CREDIT: u8 = 5;
 
 /// What a step's posts must be ordered after the lane's writes for: nobody, other lanes, or other ranks.
-pub const FENCE_NONE: u32 = 0;
-pub const FENCE_DEVICE: u32 = 1;
-pub const FENCE_SYSTEM: u32 = 2;
+pub const FENCE_NONE: u16 = 0;
+pub const FENCE_DEVICE: u16 = 1;
+pub const FENCE_SYSTEM: u16 = 2;
 
 /// The forms of a move, for each of which the GPU has code of its own. All but the first have a length and
 /// addresses that are multiples of 16. A copy has one source and a pair two, and only the last may be flagged.
@@ -93,13 +94,14 @@ pub struct FlatLoop {
 }
 
 /// Where a step's items are, and what a trace says about it.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct FlatStep {
     pub items: Range<usize>,
     pub bytes: u64,
     pub moves: u16,
     pub receives: Vec<Numbered>,
-    pub sent: Option<Numbered>,
+    pub sends: Vec<Numbered>,
+    pub operands: Operands,
 }
 
 /// A message, by its number within the launch.
@@ -155,7 +157,9 @@ pub struct StepHead {
     pub posts: u16,
     /// The step this many back must have moved its data before this one starts. 0 is none.
     pub lag: u32,
-    pub fence: u32,
+    pub fence: u16,
+    /// How much longer a planted slowdown makes it take.
+    pub extra_percent: u16,
 }
 
 /// The first word of a move. Its sources follow, then its destinations.

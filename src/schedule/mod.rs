@@ -17,11 +17,13 @@ mod group;
 pub mod lower;
 pub mod msccl;
 mod shape;
+mod slowdown;
 pub mod verify;
 
 use std::sync::Arc;
 
 pub use shape::{Shape, Stretch};
+pub use slowdown::Slowdown;
 
 use crate::event::Direction;
 

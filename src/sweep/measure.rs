@@ -171,6 +171,7 @@ impl<'a> Measurer<'a> {
         let no_blocks = (planned.cell.threads.is_some() && used.threads.is_none())
             .then(|| "the CPU has no thread blocks".into());
         let planted = self.plan.request.fault.map(|fault| format!("{fault} was planted"));
+        let planted = planted.into_iter().chain(self.plan.request.slowdown.describe());
         row.note = notes.chain(no_blocks).chain(caveats).chain(planted).collect::<Vec<_>>().join("; ");
         row.used = Used {
             algorithm: Some(used.algorithm),

@@ -115,6 +115,7 @@ impl Plan {
             "cell-time": humantime::format_duration(request.cell_time).to_string(),
             "timeout": humantime::format_duration(request.timeout).to_string(),
             "trace": request.trace, "shuffle": request.shuffle, "plant-fault": request.fault,
+            "planted-slowdown": request.slowdown.describe(),
         })
     }
 
@@ -195,6 +196,7 @@ impl Plan {
                 format!("two files are called {name}, so their rows could not be told apart"),
             ));
         }
+        request.slowdown.check(ranks)?;
         request.matrix.check(ranks)
     }
 

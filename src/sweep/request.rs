@@ -8,6 +8,7 @@ use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Pro
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::run::Launch;
+use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 
 /// The ranks of a sweep on one device, unless something says otherwise.
@@ -45,6 +46,7 @@ pub struct Request {
     /// Runs the host's lanes in an order drawn from this seed.
     pub shuffle: Option<u64>,
     pub fault: Option<Fault>,
+    pub slowdown: Slowdown,
 }
 
 /// A value of the algorithm axis.
@@ -98,6 +100,7 @@ impl Default for Request {
             trace: TraceMode::Steps,
             shuffle: None,
             fault: None,
+            slowdown: Slowdown::default(),
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::collective::{Protocol, Transport};
 use crate::device::{Device, Handle, Memory};
 use crate::error::{Error, Result};
 use crate::event::Direction;
+use crate::schedule::Slowdown;
 use crate::schedule::flat::Wire;
 use crate::schedule::lower::Link;
 
@@ -31,6 +32,7 @@ pub struct Connections {
     proxy: Option<Arc<Proxy>>,
     ends: HashMap<Key, Arc<End>>,
     made: u64,
+    pub slowdown: Slowdown,
 }
 
 /// Connections that carry only signals have no wire format, and so serve every protocol.
@@ -71,8 +73,14 @@ pub struct Offered {
 }
 
 impl Connections {
-    pub fn new(rank: u32, device: Device, transports: Vec<Transport>, proxy: Option<Arc<Proxy>>) -> Self {
-        Self { rank, device, transports, proxy, ends: HashMap::new(), made: 0 }
+    pub fn new(
+        rank: u32,
+        device: Device,
+        transports: Vec<Transport>,
+        proxy: Option<Arc<Proxy>>,
+        slowdown: Slowdown,
+    ) -> Self {
+        Self { rank, device, transports, proxy, ends: HashMap::new(), made: 0, slowdown }
     }
 
     pub fn transport(&self, peer: u32) -> Transport {
@@ -149,7 +157,8 @@ impl Connections {
                     half.clone(),
                     match link.direction {
                         Direction::Send => {
-                            proxy.add_sender(*own_name, half.clone(), offered.wire, address)?
+                            let extra_percent = self.slowdown.of_link(self.rank, link.peer);
+                            proxy.add_sender(*own_name, half.clone(), offered.wire, address, extra_percent)?
                         }
                         Direction::Recv => proxy.add_receiver(name, half.clone(), offered.wire)?,
                     },

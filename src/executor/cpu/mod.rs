@@ -7,6 +7,7 @@ mod reduce;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use fastrand::Rng;
 
@@ -15,6 +16,7 @@ use super::timeline::{Stamps, Timeline};
 use crate::device::{Advance, Task};
 use crate::event::now_ns;
 use crate::lock;
+use crate::schedule::Slowdown;
 use crate::schedule::flat::{
     FlatLane, ITEM_WAIT_DATA, ITEM_WAIT_LANE, Item, MoveHead, Program, StepHead, Word,
 };
@@ -115,9 +117,13 @@ impl Executable {
             return false;
         }
 
+        let slowed_since = (head.extra_percent > 0).then(Instant::now);
         for (each, operands) in moves(head, &cursor.words) {
             // SAFETY: the operands lie in memory that the launcher keeps alive, and the step's waits have made it ours.
             unsafe { self.mover.run(each, operands) };
+        }
+        if let Some(began) = slowed_since {
+            Slowdown::linger(began, head.extra_percent);
         }
         let wire = self.program.wire;
         for post in &cursor.words[usize::from(head.first_post)..][..usize::from(head.posts)] {

@@ -101,7 +101,7 @@ mod tests {
 
     fn arranged(lanes: &[(u32, u64)], block_per_lane: bool, threads: Option<u32>) -> Result<Blocks> {
         let lane = |&(channel, bytes)| {
-            let steps = vec![FlatStep { items: 0..0, bytes, moves: 1, receives: Vec::new(), sent: None }];
+            let steps = vec![FlatStep { bytes, moves: 1, ..FlatStep::default() }];
             FlatLane {
                 channel,
                 ports: Vec::new(),

@@ -63,8 +63,9 @@ impl Executable {
         setup: Setup,
     ) -> Result<Self> {
         let blocks = blocks::arrange(&program, gpu.multiprocessors, setup)?;
-        let variant =
+        let mut variant =
             variant::of(program.wire.protocol, &program.reductions, setup.traced, gpu.architecture)?;
+        variant.defines.extend(program.is_slowed().then(variant::slowed));
         let kernel = gpu.kernel(&variant, "execute")?;
 
         let traced_steps = super::traced_steps(&program, setup.traced);

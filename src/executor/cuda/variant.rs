@@ -65,6 +65,11 @@ pub fn of(protocol: Protocol, reductions: &[Reduction], traced: bool, architectu
     Ok(Variant { file: "executor.cu", defines })
 }
 
+/// The further definition of a kernel whose marked steps take longer.
+pub fn slowed() -> (&'static str, String) {
+    ("SLOWED", "true".into())
+}
+
 /// Reductions that come to the same bits share a kernel.
 fn type_name(Reduction { dtype, op }: Reduction) -> String {
     let op = if op == ReduceOp::Avg && !dtype.is_integer() { ReduceOp::PreMulSum } else { op };
@@ -129,6 +134,18 @@ mod tests {
             assert!(
                 !of(protocol, &group, true, architecture).unwrap().compile(architecture).unwrap().is_empty()
             );
+        }
+    }
+
+    #[test]
+    #[ignore = "needs NVRTC in COLLBENCH_NVRTC"]
+    fn nvrtc_compiles_slowed_kernels() {
+        for (protocol, traced) in [(Protocol::Ll, false), (Protocol::Simple, true)] {
+            let sum = [Reduction { dtype: DataType::F32, op: ReduceOp::Sum }];
+            let mut variant = of(protocol, &sum, traced, 90).unwrap();
+            let plain = variant.compile(90).unwrap();
+            variant.defines.push(slowed());
+            assert_ne!(variant.compile(90).unwrap(), plain);
         }
     }
 

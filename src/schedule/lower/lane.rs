@@ -76,7 +76,8 @@ impl LaneLowering<'_> {
                 bytes: draft.bytes,
                 moves: draft.moves,
                 receives: draft.receives.iter().map(numbered).collect(),
-                sent: draft.sent.as_ref().map(numbered),
+                sends: draft.sends.iter().map(numbered).collect(),
+                operands: draft.operands,
             });
         }
         // Only now is it known how many messages a pass has. Lane counters have their own rate already.

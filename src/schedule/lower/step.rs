@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::lane::LaneLowering;
 use crate::collective::Protocol;
 use crate::error::{Error, Result};
-use crate::event::Direction;
+use crate::event::{Direction, Operands, Store};
 use crate::schedule::flat::{
     FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR,
     FORM_PAIR_FLAGGED, FORM_RAGGED, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item, MoveHead,
@@ -35,13 +35,14 @@ pub(super) struct Draft {
     move_items: Vec<Item>,
     pub moves: u16,
     posts: Vec<Item>,
-    fence: u32,
+    fence: u16,
     reads: Vec<Range<u64>>,
     writes: Vec<Range<u64>>,
     pub reuses_scratch: bool,
     pub bytes: u64,
     pub receives: Vec<Numbered>,
-    pub sent: Option<Numbered>,
+    pub sends: Vec<Numbered>,
+    pub operands: Operands,
 }
 
 /// Each piece's operand, by direction, peer and index.
@@ -84,7 +85,7 @@ impl LaneLowering<'_> {
             handshakes.fence = handshakes.fence.max(FENCE_DEVICE);
         }
 
-        let Draft { waits, posts, fence, receives, sent, .. } = handshakes;
+        let Draft { waits, posts, fence, receives, sends, .. } = handshakes;
         let mut drafts = Vec::new();
         let mut draft = Draft { waits, receives: receives.clone(), ..Draft::default() };
         for each in step.moves.iter().filter(|each| slice.bytes(each) > 0) {
@@ -99,7 +100,7 @@ impl LaneLowering<'_> {
             }
             self.lower_move(slice, each, &pieces, &mut draft)?;
         }
-        drafts.push(Draft { posts, fence, sent, ..draft });
+        drafts.push(Draft { posts, fence, sends, ..draft });
         drafts.retain(|draft| draft.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty());
         Ok(drafts)
     }
@@ -172,7 +173,7 @@ impl LaneLowering<'_> {
                 }
                 draft.fence =
                     draft.fence.max(if counted && self.unfenced { FENCE_SYSTEM } else { FENCE_NONE });
-                draft.sent.get_or_insert(message);
+                draft.sends.push(message);
             }
         }
         Ok(())
@@ -181,6 +182,7 @@ impl LaneLowering<'_> {
     fn lower_move(&self, slice: &Slice, each: &Move, pieces: &Pieces, draft: &mut Draft) -> Result<()> {
         let call = &self.lowering.bindings.calls[slice.each.call];
         let mut operands = Vec::with_capacity(each.sources.len() + each.destinations.len());
+        let mut counts = draft.operands;
         for source in &each.sources {
             let mut item = self.operand(slice, Direction::Recv, source.place, pieces, draft)?;
             if let Place::Chunk { rank, .. } = source.place
@@ -189,6 +191,7 @@ impl LaneLowering<'_> {
                 item = Item { address: item.address | TAG_SCALED, first: scalar, ..item };
             }
             operands.push(item);
+            counts.add_read(self.store(source.place));
         }
         let divide = each.divide && call.reduction.is_some_and(|reduction| reduction.divides());
         let sources = operands.len();
@@ -197,12 +200,14 @@ impl LaneLowering<'_> {
             // In place, a rank's own block is already where it belongs.
             if sources > 1 || divide || item.port != NO_PORT || item.address != operands[0].address {
                 operands.push(item);
+                counts.add_write(self.store(place));
             }
         }
         if operands.len() == sources && operands.iter().all(|item| item.port == NO_PORT) {
             return Ok(());
         }
 
+        draft.operands = counts;
         let bytes = slice.bytes(each);
         for (position, item) in operands.iter().enumerate().filter(|(_, item)| item.port == NO_PORT) {
             let start = item.address & !TAG_SCALED;
@@ -222,6 +227,14 @@ impl LaneLowering<'_> {
                 .unwrap_or(0) as u32,
         };
         draft.push_move(head, &operands, bytes, slice.each.passes, self.lowering.bindings.wire.protocol)
+    }
+
+    fn store(&self, place: Place) -> Store {
+        match place {
+            Place::Piece { .. } => Store::Message,
+            Place::Chunk { rank, .. } if rank == self.lowering.bindings.rank => Store::OwnBuffer,
+            Place::Chunk { .. } => Store::PeerBuffer,
+        }
     }
 
     fn operand(
@@ -319,6 +332,7 @@ impl Draft {
             posts,
             lag,
             fence: self.fence,
+            extra_percent: 0,
         }));
         items.extend(self.move_items.iter().chain(&self.posts).chain(&self.waits));
         Ok(())

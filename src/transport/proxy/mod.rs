@@ -118,6 +118,7 @@ impl Proxy {
         half: Half,
         wire: Wire,
         peer: Address,
+        extra_percent: u16,
     ) -> Result<Arc<History>> {
         let mut peers = lock(&self.peers);
         let socket = match peers.iter().position(|&known| known == peer) {
@@ -131,10 +132,8 @@ impl Proxy {
             }
         };
         let history = Arc::new(History::default());
-        self.tell(
-            &self.commands,
-            Command::Sender { socket, sending: Box::new(Sending::new(name, half, wire, history.clone())) },
-        )?;
+        let sending = Box::new(Sending::new(name, half, wire, history.clone(), extra_percent));
+        self.tell(&self.commands, Command::Sender { socket, sending })?;
         Ok(history)
     }
 

@@ -6,14 +6,14 @@ use std::net::TcpStream;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Address;
 use super::history::{History, Stopwatch};
 use super::socket::{self, Header, HeaderReader, unless_blocked};
 use crate::collective::Protocol;
-use crate::schedule::FIFO_SLOTS;
 use crate::schedule::flat::Wire;
+use crate::schedule::{FIFO_SLOTS, Slowdown};
 use crate::transport::fifo::Half;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -43,6 +43,8 @@ pub struct Sending {
     released: u64,
     /// How many words of the next LL message have been seen to carry its flag.
     flagged_words: usize,
+    /// How much longer a planted slowdown makes its writes take.
+    extra_percent: u16,
 }
 
 impl Outbound {
@@ -113,15 +115,23 @@ impl Outbound {
             connections.iter().position(|each| each.name == name).unwrap_or_default()
         };
         let mut slices = [IoSlice::new(&[]); 2 * MESSAGES_PER_CALL];
+        let (mut offered_bytes, mut extra_percent_bytes) = (0, 0);
         for (pair, header) in slices.chunks_mut(2).zip(&self.queue) {
-            let slot = self.connections[index(&self.connections, header.name)].half.slot(header.number);
+            let connection = &self.connections[index(&self.connections, header.name)];
+            let slot = connection.half.slot(header.number);
+            offered_bytes += header.bytes;
+            extra_percent_bytes += header.bytes * u64::from(connection.extra_percent);
             pair[0] = IoSlice::new(bytemuck::bytes_of(header));
             // SAFETY: the size was checked against the slot's, and the kernel leaves the slot alone until it is done.
             pair[1] = IoSlice::new(unsafe { std::slice::from_raw_parts(slot, header.bytes as usize) });
         }
         let mut unwritten = &mut slices[..];
         IoSlice::advance_slices(&mut unwritten, self.written);
+        let slowed_since = (extra_percent_bytes > 0).then(Instant::now);
         let Some(bytes) = unless_blocked(socket.write_vectored(unwritten))? else { return Ok(false) };
+        if let Some(began) = slowed_since {
+            Slowdown::linger(began, (extra_percent_bytes / offered_bytes) as u16);
+        }
         self.written += bytes;
         while let Some(&header) = self.queue.front() {
             let Some(rest) = self.written.checked_sub(size_of::<Header>() + header.bytes as usize) else {
@@ -137,7 +147,13 @@ impl Outbound {
 }
 
 impl Sending {
-    pub(in crate::transport) fn new(name: u64, half: Half, wire: Wire, history: Arc<History>) -> Self {
+    pub(in crate::transport) fn new(
+        name: u64,
+        half: Half,
+        wire: Wire,
+        history: Arc<History>,
+        extra_percent: u16,
+    ) -> Self {
         Self {
             name,
             half,
@@ -148,6 +164,7 @@ impl Sending {
             done: 0,
             released: 0,
             flagged_words: 0,
+            extra_percent,
         }
     }
 
