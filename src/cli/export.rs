@@ -5,14 +5,14 @@ use std::time::Duration;
 
 use serde_json::{Map, Value, json};
 
-use super::{Verdict, print, tell};
+use super::{Verdict, open_run, print, tell};
 use crate::error::{Error, Result};
 use crate::export::{Options, Replay, write_perfetto};
 use crate::run::Run;
 
 #[derive(clap::Args)]
 pub struct ExportFlags {
-    /// A run folder, or a bare results.csv
+    /// A run folder, a results.csv or an nccl-tests log
     run: PathBuf,
     /// Serve the metrics at this address until interrupted
     #[arg(long, value_name = "ADDR")]
@@ -57,7 +57,7 @@ impl Outcome {
 
 pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
     let ExportFlags { run, listen, linger, push, otlp, perfetto, cell } = flags;
-    let run = Run::open(&run)?;
+    let run = open_run(&run)?;
     let no_flag = listen.is_none() && push.is_none() && otlp.is_none() && perfetto.is_none();
     let replay = Replay::new(&run, &Options { listen, push, otlp, ..Options::default() }, no_flag)?;
     if no_flag && !replay.has_collector() {

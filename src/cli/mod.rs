@@ -9,11 +9,13 @@ mod topo;
 mod values;
 
 use std::io::Write;
+use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
 use crate::error::{Error, Result};
+use crate::run::Run;
 
 /// Finds the fastest algorithm, protocol and channel count for each collective and size, and shows why.
 #[derive(Parser)]
@@ -66,6 +68,13 @@ pub fn main() -> ExitCode {
             if matches!(error, Error::Invalid(_) | Error::Unsupported(_)) { 2 } else { 1 }
         }
     })
+}
+
+/// Opens a RUN, and says what was left out or assumed.
+fn open_run(path: &Path) -> Result<Run> {
+    let run = Run::open(path)?;
+    run.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    Ok(run)
 }
 
 /// Writes a message to standard error.

@@ -77,10 +77,10 @@ pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) ->
 
 /// The value that `text` spells. The error offers the nearest spelling, and lists the values.
 pub fn find<T: Copy>(what: &str, text: &str, spellings: &[(T, &[&str])]) -> Result<T> {
-    let folded = fold(text);
-    if let Some((value, _)) =
-        spellings.iter().find(|(_, names)| names.iter().any(|name| fold(name) == folded))
-    {
+    // Folding allocates, and a large table has a million names that need none.
+    let exact = spellings.iter().find(|(_, names)| names[0] == text);
+    let folded = || spellings.iter().find(|(_, names)| names.iter().any(|name| fold(name) == fold(text)));
+    if let Some((value, _)) = exact.or_else(folded) {
         return Ok(*value);
     }
     let hint = nearest(text, spellings.iter().flat_map(|(_, names)| names.iter().copied()))

@@ -1,14 +1,16 @@
-//! The run folder: cells, rows and stored events. `docs/run-folder.md` describes its formats.
+//! Runs: cells, rows, stored events and nccl-tests' logs. `docs/run-folder.md` describes its formats.
 
 mod budget;
+mod dialect;
 mod events;
+mod log;
 mod manifest;
 mod reader;
 mod redact;
 mod results;
 mod row;
 mod steps;
-mod table;
+pub mod table;
 mod writer;
 
 pub use events::Operation;
@@ -30,5 +32,7 @@ const METRICS_FILE: &str = "metrics.prom";
 
 #[cfg(test)]
 pub mod samples;
+#[cfg(test)]
+mod saved_tests;
 #[cfg(test)]
 mod tests;

@@ -1,35 +1,79 @@
-//! Reads a run folder, whether its sweep ended or was killed.
+//! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv` or a log.
 
 use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::events::Operations;
+use super::log::{self, Log};
 use super::{EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use super::{Row, RunInfo, StepTotal, results, steps};
+use super::{Row, RunInfo, StepTotal, results, steps, table};
 use crate::error::{Error, Result};
+use crate::settings::read_text_up_to;
+
+/// The largest `results.csv` or log: about two million rows.
+const MAX_FILE_BYTES: u64 = 512 << 20;
 
 /// A stored run. Its rows are in memory; its steps are read on demand.
 #[derive(Debug)]
 pub struct Run {
     path: PathBuf,
     is_folder: bool,
-    /// A bare `results.csv` has only an id, made from its contents, and what its rows tell.
+    /// A single file has an id made from its contents, and only what it tells.
     pub info: RunInfo,
+    /// Several may have the same axes, as when a log repeats a test.
     pub rows: Vec<Row>,
+    /// What was left out or assumed in reading it.
+    pub warnings: Vec<String>,
 }
 
 impl Run {
-    /// Opens a run folder or a bare `results.csv`.
+    /// Opens a run folder, a bare `results.csv`, or the output of nccl-tests or rccl-tests.
     pub fn open(path: &Path) -> Result<Self> {
-        let is_folder = path.is_dir();
-        let (info, rows) = if is_folder {
-            (RunInfo::read(&path.join(MANIFEST_FILE))?, results::read(&path.join(RESULTS_FILE))?)
+        if !path.is_dir() {
+            return Self::open_file(path);
+        }
+        let (manifest, results) = (path.join(MANIFEST_FILE), path.join(RESULTS_FILE));
+        match (manifest.exists(), results.exists()) {
+            (true, _) => {}
+            (false, true) => return Self::open_file(&results),
+            (false, false) => {
+                let cause =
+                    format!("it is not a run folder: it has neither {MANIFEST_FILE} nor {RESULTS_FILE}");
+                return Err(Error::invalid(path.display(), cause));
+            }
+        }
+        let (info, mut warnings) = (RunInfo::read(&manifest)?, Vec::new());
+        let rows = results::read(&results, &read_text_up_to(&results, MAX_FILE_BYTES)?, &mut warnings)?;
+        Ok(Self { path: path.to_owned(), is_folder: true, info, rows, warnings })
+    }
+
+    fn open_file(path: &Path) -> Result<Self> {
+        let text = read_text_up_to(path, MAX_FILE_BYTES)?;
+        let (kind, Log { mut info, rows, warnings }) = if table::has_header(&text, &results::KEY_COLUMNS) {
+            let mut warnings = Vec::new();
+            let rows = results::read(path, &text, &mut warnings)?;
+            ("csv", Log { info: RunInfo::default(), rows, warnings })
         } else {
-            let rows = results::read(path)?;
-            (describe_bare(path, &rows)?, rows)
+            let cause = format!(
+                "it is neither a table with the columns {}, nor what nccl-tests prints",
+                results::KEY_COLUMNS.join(", ")
+            );
+            ("log", log::read(path, &text)?.ok_or_else(|| Error::invalid(path.display(), cause))?)
         };
-        Ok(Self { path: path.to_owned(), is_folder, info, rows })
+        if rows.is_empty() {
+            return Err(Error::invalid(path.display(), "it holds no rows of results"));
+        }
+        info.id = format!("{kind}-{:08x}", crc32fast::hash(text.as_bytes()));
+        info.cells = rows.len() as u32;
+        info.shared_gpu = rows.iter().any(|row| row.shared_gpu);
+        info.virtual_nodes = rows.iter().any(|row| row.virtual_nodes);
+        Ok(Self { path: path.to_owned(), is_folder: false, info, rows, warnings })
+    }
+
+    /// The path as it was given.
+    pub fn name(&self) -> String {
+        self.path.display().to_string()
     }
 
     /// Whether there is more than the rows.
@@ -71,24 +115,10 @@ impl Run {
     fn step_file(&self, name: &str) -> Result<PathBuf> {
         if !self.is_folder {
             return Err(Error::invalid(
-                self.path.display(),
-                "a bare results file has no steps. Name its run folder",
+                self.name(),
+                "a log or a bare results file has no steps. Only a run folder does",
             ));
         }
         Ok(self.path.join(name))
     }
-}
-
-fn describe_bare(path: &Path, rows: &[Row]) -> Result<RunInfo> {
-    if rows.is_empty() {
-        return Err(Error::invalid(path.display(), "it holds no rows of results"));
-    }
-    let text = std::fs::read(path).map_err(|cause| Error::invalid(path.display(), cause))?;
-    Ok(RunInfo {
-        id: format!("csv-{:08x}", crc32fast::hash(&text)),
-        cells: rows.len() as u32,
-        shared_gpu: rows.iter().any(|row| row.shared_gpu),
-        virtual_nodes: rows.iter().any(|row| row.virtual_nodes),
-        ..RunInfo::default()
-    })
 }

@@ -3,9 +3,11 @@
 use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::path::Path;
+use std::str::FromStr;
 
 use super::table::{self, Line};
 use super::{Buffers, Cell, Row, Status, Timing, Used};
+use crate::collective::{Collective, DataType};
 use crate::error::Result;
 
 /// The columns between the axes and the end of the line.
@@ -102,8 +104,7 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         spell(used.channels, ""),
         spell(used.threads, ""),
         row.status.to_string(),
-        // A row stays on one line, for `grep` and `tail`.
-        row.note.replace(['\r', '\n'], " "),
+        note(&row.note),
         spell(row.timing.map(|timing| timing.samples), ""),
         time(|timing| timing.median_us),
         time(|timing| timing.low_us),
@@ -118,6 +119,17 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
     table::write_line(out, [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome))
 }
 
+/// A row stays on one line, for `grep` and `tail`. A note may start with a file's name, which stays text.
+fn note(text: &str) -> String {
+    let quote = if is_formula(text) { "'" } else { "" };
+    format!("{quote}{}", text.replace(['\r', '\n'], " "))
+}
+
+/// Whether a spreadsheet would evaluate the text.
+fn is_formula(text: &str) -> bool {
+    text.trim_start().starts_with(['=', '+', '-', '@'])
+}
+
 fn spell(value: Option<impl Display>, absent: &str) -> String {
     value.map_or_else(|| absent.to_owned(), |value| value.to_string())
 }
@@ -128,60 +140,115 @@ fn decimal(value: Option<f64>) -> String {
     spell(finite.and_then(|value| format!("{value:.6e}").parse::<f64>().ok()), "")
 }
 
-pub fn read(path: &Path) -> Result<Vec<Row>> {
+/// The columns that every table of results needs.
+pub const KEY_COLUMNS: [&str; 4] = ["collective", "ranks", "bytes", "time_us"];
+
+/// What a table without one of these columns is taken to mean: a sweep's defaults.
+const ASSUMED: [(&str, &str); 8] = [
+    ("engine", "native"),
+    ("backend", "cuda"),
+    ("algorithm", "auto"),
+    ("nodes", "1"),
+    ("dtype", "f32"),
+    ("placement", "out"),
+    ("launch", "eager"),
+    ("status", "ok"),
+];
+
+/// Reads the text of a `results.csv`, and says in `warnings` what it had to assume.
+pub fn read(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
-    table::read(path, |line| read_row(line).map(|row| rows.push(row)))?;
+    table::read_saved(path, text, &KEY_COLUMNS, |line| {
+        if rows.is_empty() {
+            let missing = ASSUMED.iter().filter(|(column, _)| !line.has_column(column));
+            let assumed =
+                Vec::from_iter(missing.map(|(column, value)| format!("{column} is {value}"))).join(", ");
+            if !assumed.is_empty() {
+                warnings
+                    .push(format!("{}: it lacks columns, so it is assumed that {assumed}", path.display()));
+            }
+        }
+        rows.push(read_row(line, rows.len() as u32)?);
+        Ok(())
+    })?;
     Ok(rows)
 }
 
-fn read_row(line: &Line) -> Result<Row> {
-    let status = line.required("status")?;
-    let flag = |column| Ok(line.optional::<u8>(column)?.is_some_and(|value| value != 0));
+/// The value in a column that must be filled if it is there.
+fn or_assumed<T: FromStr<Err: Display>>(line: &Line, column: &str) -> Result<T> {
+    match ASSUMED.iter().find(|(name, _)| *name == column && !line.has_column(column)) {
+        Some((_, value)) => value.parse().map_err(|cause| line.fault(column, cause)),
+        None => line.required(column),
+    }
+}
+
+fn read_row(line: &Line, position: u32) -> Result<Row> {
+    let status = or_assumed(line, "status")?;
     let trace_id = line.optional::<String>("trace_id")?.map(|text| u128::from_str_radix(&text, 16));
+    let note: String = line.optional("note")?.unwrap_or_default();
     Ok(Row {
-        cell: read_cell(line)?,
-        shared_gpu: flag("shared_gpu")?,
-        virtual_nodes: flag("virtual_nodes")?,
+        cell: read_cell(line, position)?,
+        shared_gpu: read_flag(line, "shared_gpu")?,
+        virtual_nodes: read_flag(line, "virtual_nodes")?,
         used: read_used(line)?,
         status,
-        note: line.optional("note")?.unwrap_or_default(),
+        note: note.strip_prefix('\'').filter(|rest| is_formula(rest)).map_or(note.clone(), str::to_owned),
         timing: (status == Status::Ok).then(|| read_timing(line)).transpose()?,
         wrong: line.optional("wrong")?,
         trace_id: trace_id.transpose().map_err(|cause| line.fault("trace_id", cause))?,
     })
 }
 
-fn read_cell(line: &Line) -> Result<Cell> {
+fn read_flag(line: &Line, column: &str) -> Result<bool> {
+    match line.optional::<String>(column)?.unwrap_or_default().to_lowercase().as_str() {
+        "1" | "true" => Ok(true),
+        "" | "0" | "false" => Ok(false),
+        other => Err(line.fault(column, format!("`{other}` is neither 0 nor 1"))),
+    }
+}
+
+/// Our spelling of an algorithm. An MSCCL file's stem keeps its case.
+fn algorithm(name: String) -> String {
+    match name.split_once(':') {
+        Some((kind, stem)) => format!("{}:{stem}", kind.to_lowercase()),
+        None => super::log::algorithm_name(&name).unwrap_or(name),
+    }
+}
+
+fn read_cell(line: &Line, position: u32) -> Result<Cell> {
     if line.unless::<String>("split", "none")?.is_some() {
         return Err(line.fault("split", "this release of collbench reads only `none`"));
     }
+    let (collective, dtype): (Collective, DataType) =
+        (line.required("collective")?, or_assumed(line, "dtype")?);
+    let (ranks, bytes) = (line.required::<NonZeroU32>("ranks")?.get(), line.required("bytes")?);
     Ok(Cell {
-        number: line.required("cell")?,
-        engine: line.required("engine")?,
-        backend: line.required("backend")?,
-        collective: line.required("collective")?,
-        algorithm: line.required("algorithm")?,
+        number: line.optional("cell")?.unwrap_or(position),
+        engine: or_assumed(line, "engine")?,
+        backend: or_assumed(line, "backend")?,
+        collective,
+        algorithm: algorithm(or_assumed(line, "algorithm")?),
         protocol: line.unless("protocol", "auto")?,
         channels: line.unless("channels", "auto")?,
         threads: line.unless("threads", "auto")?,
         aggregate: line.optional("aggregate")?.unwrap_or(1),
-        ranks: line.required::<NonZeroU32>("ranks")?.get(),
-        nodes: line.required("nodes")?,
-        dtype: line.required("dtype")?,
+        ranks,
+        nodes: or_assumed(line, "nodes")?,
+        dtype,
         op: line.unless("op", "none")?,
         root: line.unless("root", "-1")?,
-        placement: line.required("placement")?,
-        launch: line.required("launch")?,
+        placement: or_assumed(line, "placement")?,
+        launch: or_assumed(line, "launch")?,
         buffers: line.optional("buffers")?.unwrap_or(Buffers::Plain),
         nccl_version: line.optional("nccl_version")?,
-        bytes: line.required("bytes")?,
-        count: line.required("count")?,
+        bytes,
+        count: line.optional("count")?.unwrap_or(bytes / dtype.bytes() / collective.most_blocks(ranks)),
     })
 }
 
 fn read_used(line: &Line) -> Result<Used> {
     Ok(Used {
-        algorithm: line.optional("algorithm_used")?,
+        algorithm: line.optional("algorithm_used")?.map(algorithm),
         protocol: line.optional("protocol_used")?,
         channels: line.optional("channels_used")?,
         threads: line.optional("threads_used")?,
@@ -189,20 +256,22 @@ fn read_used(line: &Line) -> Result<Used> {
     })
 }
 
-/// A file that has only the median gives 0 samples and NaN bounds, which no comparison can mistake for
-/// a narrow interval.
+/// What the file lacks is as in `Timing::without_samples`.
 fn read_timing(line: &Line) -> Result<Timing> {
     let median_us: f64 = line.required("time_us")?;
     if !median_us.is_finite() || median_us < 0.0 {
         return Err(line.fault("time_us", format!("{median_us} is not a time")));
     }
     let bound = |column| Ok(line.optional(column)?.unwrap_or(f64::NAN));
-    Ok(Timing {
+    let timing = Timing {
         samples: line.optional("samples")?.unwrap_or(0),
         median_us,
         low_us: bound("time_low_us")?,
         high_us: bound("time_high_us")?,
         min_us: bound("time_min_us")?,
         max_us: bound("time_max_us")?,
-    })
+    };
+    // Half an interval, or one that an edited time has left, says nothing.
+    let (low_us, high_us) = timing.interval_us().unwrap_or((f64::NAN, f64::NAN));
+    Ok(Timing { low_us, high_us, ..timing })
 }

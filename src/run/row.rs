@@ -119,6 +119,26 @@ named_enum! {
     }
 }
 
+impl Timing {
+    /// A time of which nothing else is known, as in a log. No comparison can take its NaN bounds for a narrow
+    /// interval.
+    pub const fn without_samples(median_us: f64) -> Self {
+        Self {
+            samples: 0,
+            median_us,
+            low_us: f64::NAN,
+            high_us: f64::NAN,
+            min_us: f64::NAN,
+            max_us: f64::NAN,
+        }
+    }
+
+    /// The ends of the median's 95% interval, if the run has them.
+    pub fn interval_us(&self) -> Option<(f64, f64)> {
+        (self.low_us..=self.high_us).contains(&self.median_us).then_some((self.low_us, self.high_us))
+    }
+}
+
 impl Row {
     /// Algorithm bandwidth in bytes a second.
     pub fn algorithm_bandwidth(&self) -> Option<f64> {

@@ -2,31 +2,73 @@
 
 use std::fmt::Display;
 use std::fs::File;
+use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
 
 use csv::StringRecord;
 
+use super::dialect::{self, DecimalMark, Start};
 use crate::error::{Error, Result};
 
 /// One line of a CSV file.
 pub struct Line<'a> {
-    path: &'a Path,
-    header: &'a StringRecord,
+    table: &'a Table<'a>,
     fields: &'a StringRecord,
 }
 
-/// Hands each line after the header to `visit`, holding one line at a time.
-pub fn read(path: &Path, mut visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
+struct Table<'a> {
+    path: &'a Path,
+    columns: Vec<String>,
+    lines_above: u64,
+    decimal_mark: DecimalMark,
+}
+
+/// Hands each line of a file that collbench wrote to `visit`, holding one line at a time.
+pub fn read(path: &Path, visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?;
-    let malformed = |cause| Error::invalid(path.display(), cause);
-    let mut reader = csv::Reader::from_reader(file);
-    let header = reader.headers().map_err(malformed)?.clone();
-    let mut fields = StringRecord::new();
-    while reader.read_record(&mut fields).map_err(malformed)? {
-        visit(&Line { path, header: &header, fields: &fields })?;
+    let table = Table { path, columns: Vec::new(), lines_above: 0, decimal_mark: DecimalMark::Point };
+    table.visit(csv::Reader::from_reader(file), visit)
+}
+
+/// Whether the text has a header with most of `columns`.
+pub fn has_header(text: &str, columns: &[&str]) -> bool {
+    dialect::find_header(text, columns).is_some()
+}
+
+/// Like `read`, for the text of a file that a person or a spreadsheet may have saved: with any separator,
+/// decimal mark and letter case, title lines and empty rows. The header is the first line with most of `columns`.
+pub fn read_saved(
+    path: &Path,
+    text: &str,
+    columns: &[&str],
+    visit: impl FnMut(&Line) -> Result<()>,
+) -> Result<()> {
+    let Start { separator, offset, lines_above } = dialect::find_header(text, columns).ok_or_else(|| {
+        Error::invalid(path.display(), format!("it has no header with the columns {}", columns.join(", ")))
+    })?;
+    let text = &text[offset..];
+    let reader =
+        || csv::ReaderBuilder::new().delimiter(separator).flexible(true).from_reader(text.as_bytes());
+    let mut table = Table { path, columns: Vec::new(), lines_above, decimal_mark: DecimalMark::Point };
+    // Between commas, a number can hold a comma only in quotes.
+    if separator != b',' || text.contains('"') {
+        table.decimal_mark = table.find_decimal_mark(reader())?;
     }
-    Ok(())
+    let last_line = (!text.ends_with(['\n', '\r'])).then(|| lines_above + text.lines().count() as u64);
+    let mut visit = visit;
+    table.visit(reader(), |line| {
+        // Spreadsheets leave out empty fields at a row's end, but a file cut short may end inside a number.
+        let (fields, columns) = (line.fields.len(), line.table.columns.len());
+        let is_cut = fields < columns && Some(line.number()) == last_line;
+        if is_cut || line.fields.iter().skip(columns).any(|extra| !extra.trim().is_empty()) {
+            return Err(Error::invalid(
+                line.place(),
+                format!("it has {fields} fields, and the header has {columns}"),
+            ));
+        }
+        visit(line)
+    })
 }
 
 /// One line of CSV text, added to `out`.
@@ -36,17 +78,61 @@ pub fn write_line(out: &mut Vec<u8>, fields: impl IntoIterator<Item = impl AsRef
     writer.flush().map_err(|cause| Error::failed("encoding a CSV line", cause))
 }
 
+impl Table<'_> {
+    fn visit(
+        mut self,
+        mut reader: csv::Reader<impl Read>,
+        mut visit: impl FnMut(&Line) -> Result<()>,
+    ) -> Result<()> {
+        let malformed = |cause| Error::invalid(self.path.display(), cause);
+        let header = reader.headers().map_err(malformed)?.clone();
+        self.columns = header.iter().map(dialect::column_name).collect();
+        let mut names: Vec<_> = self.columns.iter().filter(|name| !name.is_empty()).collect();
+        names.sort();
+        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(Error::invalid(self.path.display(), format!("it has two columns `{}`", pair[0])));
+        }
+        let mut fields = StringRecord::new();
+        while reader.read_record(&mut fields).map_err(malformed)? {
+            // Files that were joined repeat their header.
+            if fields != header && fields.iter().any(|field| !field.trim().is_empty()) {
+                visit(&Line { table: &self, fields: &fields })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A spreadsheet that opens a file with the other mark reads 11.704 as 11704, so a mixture is refused.
+    fn find_decimal_mark(&self, mut reader: csv::Reader<impl Read>) -> Result<DecimalMark> {
+        let mut first: Option<(DecimalMark, String)> = None;
+        let mut fields = StringRecord::new();
+        while reader.read_record(&mut fields).map_err(|cause| Error::invalid(self.path.display(), cause))? {
+            for field in fields.iter().map(str::trim) {
+                let Some(mark) = DecimalMark::shown_by(field) else { continue };
+                let (first_mark, example) = first.get_or_insert_with(|| (mark, field.to_owned()));
+                if mark != *first_mark {
+                    let cause = format!(
+                        "`{field}` and `{example}` differ in their decimal mark. Use the original file"
+                    );
+                    return Err(Error::invalid(Line { table: self, fields: &fields }.place(), cause));
+                }
+            }
+        }
+        Ok(first.map_or(DecimalMark::Unknown, |(mark, _)| mark))
+    }
+}
+
 impl Line<'_> {
-    fn text(&self, column: &str) -> Option<&str> {
-        self.fields.get(self.header.iter().position(|name| name == column)?)
+    pub fn has_column(&self, column: &str) -> bool {
+        self.table.columns.iter().any(|name| name == column)
     }
 
     /// The value in a column that must be there and filled.
     pub fn required<T: FromStr<Err: Display>>(&self, column: &str) -> Result<T> {
-        if self.text(column).is_none() {
-            return Err(Error::invalid(self.path.display(), format!("it has no column `{column}`")));
-        }
-        self.optional(column)?.ok_or_else(|| self.fault(column, "it is empty"))
+        self.optional(column)?.ok_or_else(|| match self.has_column(column) {
+            true => self.fault(column, "it is empty"),
+            false => Error::invalid(self.table.path.display(), format!("it has no column `{column}`")),
+        })
     }
 
     /// `None` if the column is missing or empty.
@@ -56,14 +142,26 @@ impl Line<'_> {
 
     /// `None` if the column is missing, is empty or holds the word `absent`.
     pub fn unless<T: FromStr<Err: Display>>(&self, column: &str, absent: &str) -> Result<Option<T>> {
-        self.text(column)
-            .filter(|text| !text.is_empty() && *text != absent)
-            .map(|text| text.parse().map_err(|cause| self.fault(column, format!("`{text}`: {cause}"))))
-            .transpose()
+        let index = self.table.columns.iter().position(|name| name == column);
+        let text = index.and_then(|index| self.fields.get(index)).unwrap_or_default().trim();
+        if text.is_empty() || text.eq_ignore_ascii_case(absent) {
+            return Ok(None);
+        }
+        let plain = self.table.decimal_mark.normalise(text).ok_or_else(|| {
+            self.fault(column, format!("`{text}` may have a decimal mark or a thousands separator, and no other number shows which"))
+        })?;
+        plain.parse().map(Some).map_err(|cause| self.fault(column, format!("`{text}`: {cause}")))
     }
 
     pub fn fault(&self, column: &str, cause: impl Display) -> Error {
-        let line = self.fields.position().map_or(0, csv::Position::line);
-        Error::invalid(format!("{}, line {line}, column `{column}`", self.path.display()), cause)
+        Error::invalid(format!("{}, column `{column}`", self.place()), cause)
+    }
+
+    fn number(&self) -> u64 {
+        self.table.lines_above + self.fields.position().map_or(0, csv::Position::line)
+    }
+
+    fn place(&self) -> String {
+        format!("{}, line {}", self.table.path.display(), self.number())
     }
 }

@@ -163,7 +163,7 @@ fn columns_are_found_by_name() {
     assert!(refusal(run.operations()).contains("has no steps"));
     assert!(refusal(open("fast,x,ok")).contains("mine.csv, line 2, column `time_us`: `fast`"));
     assert!(refusal(open("NaN,x,ok")).contains("is not a time"));
-    assert!(refusal(open("2.5,ok")).contains("line: 2"));
+    assert!(refusal(open("2,5,x,ok")).contains("line 2: it has 16 fields, and the header has 15"));
 }
 
 #[test]

@@ -1,0 +1,194 @@
+//! Sorts a log's lines into tests, and joins the rows that other output has cut.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashSet};
+
+use super::line::{self, Interruption, Line, Rank};
+use super::table::Header;
+use crate::collective::Backend;
+use crate::run::{Engine, Status};
+
+/// How far back a line's test is looked for, and so how many jobs may write at once.
+const MAX_CONCURRENT_TESTS: usize = 1024;
+
+/// One start of one of nccl-tests' programs.
+#[derive(Default)]
+pub struct Test {
+    pub first_line: usize,
+    /// What the launcher puts before its lines.
+    prefix: String,
+    stage: Stage,
+    /// The program's name, from its own output.
+    pub program: Option<String>,
+    /// A program's name from an earlier line, which may or may not be this test's.
+    pub echoed_program: Option<String>,
+    /// Set if `collbench perf` wrote the test.
+    pub engine: Option<(Engine, Backend)>,
+    pub aggregate: Option<u32>,
+    pub graph: bool,
+    pub ranks: Vec<Rank>,
+    pub versions: BTreeMap<&'static str, String>,
+    pub settings: BTreeMap<String, String>,
+    pub in_place_only: bool,
+    pub header: Option<Header>,
+    /// Each row's line number and fields.
+    pub rows: Vec<(usize, Vec<String>)>,
+    /// What the footer says, if there is one.
+    pub check_failed: Option<bool>,
+    pub failure: Option<(Status, String)>,
+}
+
+/// The parts of a test's output, in order. A part that comes too late starts another test.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+enum Stage {
+    #[default]
+    Nothing,
+    Release,
+    Starting,
+    Options,
+    Ranks,
+    Table,
+    Footer,
+}
+
+#[derive(Default)]
+struct Scanner {
+    tests: Vec<Test>,
+    hosts: HashSet<String>,
+    echoed_program: Option<String>,
+}
+
+pub fn tests(text: &str) -> Vec<Test> {
+    let mut scanner = Scanner::default();
+    let separator = if text.contains('\n') { '\n' } else { '\r' };
+    for (text, number) in text.split(separator).zip(1..) {
+        for piece in split_at_tags(&without_colours(text)) {
+            let (own, interruption) = line::split_interruption(piece, &scanner.hosts);
+            if let Some((prefix, line)) = line::parse(own) {
+                scanner.take(number, prefix, line);
+            }
+            if let Some((test, interruption)) = scanner.tests.last_mut().zip(interruption) {
+                test.note(interruption);
+            }
+        }
+    }
+    scanner.tests
+}
+
+impl Scanner {
+    fn take(&mut self, number: usize, prefix: String, line: Line) {
+        match &line {
+            Line::Command(program) => return self.echoed_program = Some((*program).to_owned()),
+            Line::Rank(rank) => drop(self.hosts.insert(rank.host.clone())),
+            _ => {}
+        }
+        let stage = Stage::of(&line);
+        let current = self.current(&prefix);
+        let index = match stage {
+            Some(stage) if current.is_none_or(|index| self.tests[index].has_passed(stage, &line)) => {
+                let echoed_program = self.echoed_program.take();
+                self.tests.push(Test { first_line: number, prefix, echoed_program, ..Test::default() });
+                Some(self.tests.len() - 1)
+            }
+            _ => current,
+        };
+        if let Some(test) = index.map(|index| &mut self.tests[index]) {
+            test.stage = stage.unwrap_or(test.stage);
+            test.take(number, line);
+        }
+        if stage == Some(Stage::Table) {
+            // Whatever named a program since this test began was not the next test's command.
+            self.echoed_program = None;
+        }
+    }
+
+    /// The unfinished test with this prefix. Failing that the latest, since some prefixes never repeat.
+    fn current(&self, prefix: &str) -> Option<usize> {
+        let mut recent = self.tests.iter().enumerate().rev().take(MAX_CONCURRENT_TESTS);
+        let own =
+            recent.find(|(_, test)| test.prefix == prefix).filter(|(_, test)| test.stage != Stage::Footer);
+        own.map(|(index, _)| index).or(self.tests.len().checked_sub(1))
+    }
+}
+
+impl Stage {
+    fn of(line: &Line) -> Option<Self> {
+        match line {
+            Line::Release { .. } => Some(Self::Release),
+            Line::Starting(_) => Some(Self::Starting),
+            Line::Options { .. } => Some(Self::Options),
+            Line::Rank(_) => Some(Self::Ranks),
+            Line::Placements { .. } | Line::Header(_) => Some(Self::Table),
+            _ => None,
+        }
+    }
+}
+
+impl Test {
+    fn has_passed(&self, stage: Stage, line: &Line) -> bool {
+        match line {
+            Line::Rank(rank) if self.stage == Stage::Ranks => rank.rank == 0,
+            _ => self.stage > stage || (self.stage == stage && stage != Stage::Table),
+        }
+    }
+
+    fn take(&mut self, number: usize, line: Line) {
+        let owned = |fields: Vec<&str>| fields.into_iter().map(str::to_owned).collect::<Vec<_>>();
+        match line {
+            Line::Release { tests, nccl } => {
+                self.versions.insert("nccl_tests", tests.to_owned());
+                self.versions.extend(nccl.map(|version| ("nccl", version)));
+            }
+            Line::Starting(program) => self.program = Some(program.to_owned()),
+            Line::Options { aggregate, graph } => (self.aggregate, self.graph) = (Some(aggregate), graph),
+            Line::Rank(rank) => self.ranks.push(rank),
+            Line::Placements { in_place_only } => self.in_place_only = in_place_only,
+            Line::Header(header) => self.header = Some(header),
+            Line::Row(fields) if self.stage == Stage::Table => self.rows.push((number, owned(fields))),
+            Line::Figures(figures) => {
+                if let Some((header, (_, fields))) = self.header.as_ref().zip(self.rows.last_mut())
+                    && !header.is_complete(fields)
+                {
+                    fields.extend(owned(figures));
+                }
+            }
+            Line::Footer { failed } => (self.stage, self.check_failed) = (Stage::Footer, Some(failed)),
+            Line::Collbench { version, engine, backend } => {
+                self.versions.insert("collbench", version.to_owned());
+                self.engine = Some((engine, backend));
+            }
+            Line::Version(name, version) => self.note(Interruption::Version(name, version)),
+            Line::Row(_) | Line::Command(_) => {}
+        }
+    }
+
+    fn note(&mut self, interruption: Interruption) {
+        match interruption {
+            _ if self.stage == Stage::Footer => {}
+            Interruption::Setting { name, value } => {
+                // Only NCCL's own variables are kept, since others may hold secrets.
+                if name.starts_with("NCCL_") || name.starts_with("RCCL_") {
+                    self.settings.insert(name.to_owned(), value.to_owned());
+                }
+            }
+            Interruption::Version(name, version) => drop(self.versions.insert(name, version.to_owned())),
+            Interruption::Failure(status, message) => {
+                self.failure.get_or_insert_with(|| (status, message.to_owned()));
+            }
+            Interruption::Other => {}
+        }
+    }
+}
+
+/// Open MPI puts its tag, such as `[1,0]<stdout>:`, before every write, even in the middle of a line.
+fn split_at_tags(text: &str) -> impl Iterator<Item = &str> {
+    let starts = text.match_indices("]<std").filter_map(|(end, _)| text[..end].rfind('[')).skip(1);
+    let mut from = 0;
+    starts.chain([text.len()]).map(move |to| &text[std::mem::replace(&mut from, to)..to])
+}
+
+fn without_colours(text: &str) -> Cow<'_, str> {
+    let Some((start, rest)) = text.split_once("\x1b[") else { return text.into() };
+    let after_code = |part| str::split_once(part, char::is_alphabetic).map_or("", |(_, rest)| rest);
+    [start].into_iter().chain(rest.split("\x1b[").map(after_code)).collect()
+}

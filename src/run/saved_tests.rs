@@ -1,0 +1,77 @@
+//! `results.csv` as spreadsheets and editors save it.
+
+use super::samples::{manifest, measured};
+use super::{RESULTS_FILE, Run, RunWriter};
+use crate::error::Result;
+
+const PLAIN: &str = "collective,algorithm,channels,ranks,bytes,time_us,shared_gpu\n\
+                     allreduce,collnet-direct,auto,8,1048576,1234.5,1\n\
+                     allreduce,msccl:Mine,4,8,1024,11.704,0\n";
+
+pub fn open_as(name: &str, contents: impl AsRef<[u8]>) -> Result<Run> {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join(name), contents).unwrap();
+    Run::open(&dir.path().join(name))
+}
+
+pub fn utf16(text: &str) -> Vec<u8> {
+    [0xfeff].into_iter().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()
+}
+
+/// NaN bounds never compare equal, but their spellings do.
+fn rows(contents: impl AsRef<[u8]>) -> String {
+    format!("{:?}", open_as("saved.csv", contents).unwrap().rows)
+}
+
+#[test]
+fn every_way_of_saving_gives_the_same_rows() {
+    let run = open_as("plain.csv", PLAIN).unwrap();
+    let figures = run.rows.iter().map(|row| (row.cell.bytes, row.cell.count, row.timing.unwrap().median_us));
+    assert_eq!(Vec::from_iter(figures), [(1 << 20, 1 << 18, 1234.5), (1024, 256, 11.704)]);
+    assert_eq!(run.rows[0].timing.unwrap().interval_us(), None);
+    assert!(run.warnings[0].contains("engine is native, backend is cuda, nodes is 1"), "{:?}", run.warnings);
+
+    let german = "sep=;\nMy sweep, monday;;\n\n Time_us ;Bytes;RANKS;Collective;Algorithm;Channels;Shared GPU\n\
+                  1.234,50;1.048.576;8;AllReduce;CollNet_Direct;AUTO;TRUE\n;;;;;;\n\
+                  11,704;1,024E+03;8,0;ALL_REDUCE;MSCCL:Mine;4\n";
+    let (header, lines) = PLAIN.split_once('\n').unwrap();
+    for text in [
+        german.to_owned(),
+        format!("\u{feff}{}", PLAIN.replace('\n', "\r\n")),
+        PLAIN.replace('\n', "\r"),
+        PLAIN.replace(',', "\t"),
+        PLAIN.replace(',', " , "),
+        PLAIN.replace("1048576,1234.5", "\"1,048,576\",\"1,234.5\""),
+        format!("{header}\n{}", lines.replacen('\n', &format!("\n{header}\n"), 1)),
+    ] {
+        assert_eq!(rows(&text), rows(PLAIN), "{text}");
+        assert_eq!(rows(utf16(&text)), rows(PLAIN), "{text}");
+    }
+}
+
+#[test]
+fn what_could_be_misread_is_refused() {
+    let semicolons = |rows| format!("title\ncollective;ranks;bytes;time_us\n{rows}");
+    for (text, cause) in [
+        (semicolons("allreduce;8;64;1.500\n"), "line 3, column `time_us`: `1.500` may have a decimal mark"),
+        (semicolons("allreduce;8;64;1,5\nallreduce;8;64;2.5\n"), "line 4: `2.5` and `1,5` differ"),
+        (semicolons("allreduce;8;1,07E+09;1,5\n"), "column `bytes`: `1,07E+09`"),
+        (PLAIN.replace("704,0\n", "7"), "line 3: it has 6 fields"),
+        (PLAIN.replace("channels", "Bytes"), "two columns `bytes`"),
+        (PLAIN.replace("time_us", "time"), "no column `time_us`"),
+        ("name,age\nAda,36\n".into(), "neither a table with the columns"),
+    ] {
+        let message = open_as("saved.csv", &text).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn a_note_stays_text_in_a_spreadsheet() {
+    let dir = tempfile::tempdir().unwrap();
+    let mut rivals = [measured(0, vec![])];
+    rivals[0].row.note = "=1+1.xml is not for this size".into();
+    RunWriter::create(dir.path(), manifest(1)).unwrap().record(&mut rivals).unwrap();
+    assert!(std::fs::read_to_string(dir.path().join(RESULTS_FILE)).unwrap().contains(",'=1+1.xml"));
+    assert_eq!(Run::open(dir.path()).unwrap().rows[0].note, rivals[0].row.note);
+}
