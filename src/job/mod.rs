@@ -1,47 +1,141 @@
-//! How the ranks of a job agree: rounds of control messages in which every rank takes part.
+//! How the ranks of a job find each other and agree: rounds of control messages in which every rank takes part.
 //!
-//! Messages are bytes even though the ranks share a process, so that nothing above this module can come to
-//! depend on shared memory.
+//! Process 0 coordinates, and every other process has one connection to it. Messages are bytes even between
+//! ranks of one process, so that nothing above this module can come to depend on shared memory.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+#![allow(dead_code, unused_imports, reason = "the sweep does not join jobs yet")]
+
+mod board;
+mod group;
+mod handshake;
+mod hostlist;
+mod interface;
+mod launcher;
+mod line;
+mod meeting;
+mod member;
+mod message;
+mod names;
+mod secret;
+mod session;
+mod store;
+mod switchboard;
+#[cfg(test)]
+mod tests;
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use group::{Group, Posts};
+pub use meeting::{Meeting, Origin, silence_limit};
+use member::Whereabouts;
+pub use member::{Member, numbered};
+use message::{GroupId, Letter, Roster, Up, decode, encode};
+pub use names::list;
+pub use secret::random;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use session::Session;
+use switchboard::Switchboard;
 
 use crate::error::{Error, Result};
+use crate::settings::Settings;
+
+/// A rank waits this much longer than the time-out for the others, which may be exporting or compiling.
+/// A process that has died or stopped is noticed sooner, by its silence.
+const PATIENCE: Duration = Duration::from_secs(600);
 
 /// One rank's membership. Dropping it ends the others' waits with an error.
 pub struct Job {
     rank: u32,
-    hub: Arc<Hub>,
+    patience: Duration,
+    group: Arc<Group>,
+    process: Arc<Process>,
 }
 
-/// What a rank posts in a round: one message for everyone, or one for each rank.
-type Post = Vec<Vec<u8>>;
-
-struct Hub {
-    ranks: u32,
-    timeout: Duration,
-    state: Mutex<Round>,
-    changed: Condvar,
+/// What all jobs of this process share.
+struct Process {
+    session: Arc<Session>,
+    members: Vec<Member>,
+    origin: Origin,
+    _switchboard: Option<Switchboard>,
 }
 
-#[derive(Default)]
-struct Round {
-    number: u64,
-    posts: Vec<Option<Post>>,
-    /// The posts of the round before, which slower ranks have yet to read.
-    finished: Arc<Vec<Post>>,
-    broken: Option<Error>,
+/// Lets any thread stop what a job's ranks have under way. It does not keep the job alive.
+#[derive(Clone)]
+pub struct Alarm {
+    session: Arc<Session>,
+    group: Weak<Group>,
 }
 
 impl Job {
-    /// The members of a job whose ranks are threads of this process. No round waits longer than `timeout`.
-    pub fn local(ranks: u32, timeout: Duration) -> Vec<Self> {
-        let state = Mutex::new(Round { posts: vec![None; ranks as usize], ..Round::default() });
-        let hub = Arc::new(Hub { ranks, timeout, state, changed: Condvar::new() });
-        (0..ranks).map(|rank| Self { rank, hub: hub.clone() }).collect()
+    /// The members of a job whose ranks are threads of this process. No round waits longer than `patience`.
+    pub fn local(ranks: u32, patience: Duration) -> Vec<Self> {
+        let process = Process::alone(&Settings::default());
+        let roster: Roster = vec![0; ranks as usize].into();
+        (0..ranks).map(|rank| Self::open(&process, 1, roster.clone(), rank, patience)).collect()
+    }
+
+    /// Joins the launcher's other processes, if there are any. Each process is one rank of the result.
+    pub fn join(meeting: &Meeting, settings: &Settings) -> Result<Self> {
+        let patience = meeting.timeout.saturating_add(PATIENCE);
+        let Some(launch) = meeting.launch()? else {
+            return Ok(Self::open(&Process::alone(settings), board::PROCESSES, [0].into(), 0, patience));
+        };
+        let (mut switchboard, origin) = meeting.connect(&launch, settings)?;
+        let (session, _door) = (switchboard.session().clone(), switchboard.door());
+        let group = session.open(board::PROCESSES, (0..launch.processes).collect());
+        let own = vec![Letter { to: None, bytes: encode(&Whereabouts::find(settings))?.into() }];
+        let posts = round(&session, &group, launch.process, own, meeting.join_timeout);
+        // Those that did come must hear why, before they find the coordinator gone.
+        let posts = posts.inspect_err(|error| session.end(error.clone()))?;
+        let members = Member::all(&read_all(&posts, None)?);
+        session
+            .set_names(members.iter().map(|it| format!("process {} on {}", it.process, it.host)).collect());
+        let process = Arc::new(Process { session, members, origin, _switchboard: Some(switchboard) });
+        Ok(Self { rank: launch.process, patience, group, process })
+    }
+
+    fn open(process: &Arc<Process>, id: GroupId, roster: Roster, rank: u32, patience: Duration) -> Self {
+        Self { rank, patience, group: process.session.open(id, roster), process: process.clone() }
+    }
+
+    /// A new job in which this process has `ranks` ranks, after those of the processes before it. From now on,
+    /// messages about a lost process name these ranks.
+    pub fn expand(&self, ranks: u32) -> Result<Vec<Self>> {
+        let offers: Vec<(u32, GroupId)> = self.all_gather(&(ranks, random::<GroupId>()?))?;
+        let mut roster = Vec::new();
+        let mut names: Vec<String> =
+            (0..self.process.members.len() as u32).map(|it| self.process.session.name(it)).collect();
+        for (rank, &(count, _)) in (0..).zip(&offers) {
+            let (member, first) = (self.member(rank), roster.len() as u32);
+            names[member.process as usize] =
+                format!("{} on {}", list("rank", "ranks", first..first + count), member.host);
+            roster.extend((0..count).map(|_| member.process));
+        }
+        self.process.session.set_names(names);
+        let (roster, first): (Roster, u32) =
+            (roster.into(), offers[..self.rank as usize].iter().map(|it| it.0).sum());
+        let open = |rank| Self::open(&self.process, offers[0].1, roster.clone(), rank, self.patience);
+        Ok((first..first + ranks).map(open).collect())
+    }
+
+    /// A new job of the ranks that give the same `colour`, in their present order. Such jobs hold their rounds
+    /// apart, and one fails only by its own ranks or by the loss of process 0.
+    pub fn split(&self, colour: u64) -> Result<Self> {
+        let offers: Vec<(u64, GroupId)> = self.all_gather(&(colour, random::<GroupId>()?))?;
+        let kin: Vec<usize> = (0..offers.len()).filter(|&rank| offers[rank].0 == colour).collect();
+        let roster = kin.iter().map(|&rank| self.group.roster[rank]).collect();
+        let rank = kin.partition_point(|&rank| rank < self.rank as usize) as u32;
+        Ok(Self::open(&self.process, offers[kin[0]].1, roster, rank, self.patience))
+    }
+
+    /// A new job of the same ranks, with an alarm of its own, whose rounds wait no longer than `patience`.
+    pub fn duplicate(&self, patience: Duration) -> Result<Self> {
+        let mut duplicate = self.split(0)?;
+        duplicate.patience = patience;
+        Ok(duplicate)
     }
 
     pub fn rank(&self) -> u32 {
@@ -49,33 +143,72 @@ impl Job {
     }
 
     pub fn ranks(&self) -> u32 {
-        self.hub.ranks
+        self.group.roster.len() as u32
+    }
+
+    /// The process that runs `rank`.
+    pub fn member(&self, rank: u32) -> &Member {
+        &self.process.members[self.group.roster[rank as usize] as usize]
+    }
+
+    /// Each rank's process, in rank order.
+    pub fn members(&self) -> impl Iterator<Item = &Member> {
+        (0..self.ranks()).map(|rank| self.member(rank))
+    }
+
+    pub fn origin(&self) -> &Origin {
+        &self.process.origin
+    }
+
+    /// What messages call the process of `rank`, such as `ranks 8 to 15 on gpu02`.
+    pub fn name(&self, rank: u32) -> String {
+        self.process.session.name(self.member(rank).process)
+    }
+
+    /// Where this rank must listen for the others to reach it. That is loopback if they share a machine.
+    pub fn address(&self) -> Result<IpAddr> {
+        let own = self.member(self.rank);
+        if self.members().all(|other| other.machine == own.machine) {
+            return Ok(Ipv4Addr::LOCALHOST.into());
+        }
+        own.interface.as_ref().map(|interface| interface.address).map_err(|error| self.blame(error.clone()))
+    }
+
+    /// Says in which process an error arose, if there are several.
+    pub fn blame(&self, error: Error) -> Error {
+        if self.process.members.len() == 1 {
+            return error;
+        }
+        let place = |message| format!("{}: {message}", self.name(self.rank));
+        match error {
+            Error::Invalid(message) => Error::Invalid(place(message)),
+            Error::Unsupported(message) => Error::Unsupported(place(message)),
+            Error::Timeout(message) => Error::Timeout(place(message)),
+            Error::Failed(message) => Error::Failed(place(message)),
+        }
     }
 
     /// Every rank's value, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        self.round(vec![encode(value)?])?.iter().map(|post| decode(&post[0])).collect()
+        read_all(&self.round(vec![letter(None, value)?])?, None)
     }
 
     /// Every rank's value on rank 0, and nothing on the others.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let posts = self.round(vec![encode(value)?])?;
-        posts.iter().filter(|_| self.rank == 0).map(|post| decode(&post[0])).collect()
+        let posts = self.round(vec![letter(Some(0), value)?])?;
+        if self.rank == 0 { read_all(&posts, Some(0)) } else { Ok(Vec::new()) }
     }
 
     /// Gives `values[r]` to rank `r`, and returns what each rank gave this one.
     pub fn all_to_all<T: Serialize + DeserializeOwned>(&self, values: &[T]) -> Result<Vec<T>> {
-        let post = values.iter().map(encode).collect::<Result<_>>()?;
-        self.round(post)?
-            .iter()
-            .map(|post| decode(post.get(self.rank as usize).map_or(&[], Vec::as_slice)))
-            .collect()
+        let letters = (0..).zip(values).map(|(to, value)| letter(Some(to), value)).collect::<Result<_>>()?;
+        read_all(&self.round(letters)?, Some(self.rank))
     }
 
     /// The value that rank 0 makes.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, make: impl FnOnce() -> T) -> Result<T> {
-        let post = if self.rank == 0 { encode(&make())? } else { Vec::new() };
-        decode(&self.round(vec![post])?[0][0])
+        let letters = if self.rank == 0 { vec![letter(None, &make())?] } else { Vec::new() };
+        read(&self.round(letters)?[0], None)
     }
 
     /// Every rank's value if all succeeded. Otherwise all get the error of the lowest rank that failed.
@@ -89,85 +222,87 @@ impl Job {
         outcome
     }
 
-    fn round(&self, post: Post) -> Result<Arc<Vec<Post>>> {
-        let hub = &*self.hub;
-        let mut round = hub.lock();
-        if let Some(error) = &round.broken {
-            return Err(error.clone());
-        }
-        let number = round.number;
-        round.posts[self.rank as usize] = Some(post);
-        if round.posts.iter().all(Option::is_some) {
-            round.finished = Arc::new(round.posts.iter_mut().filter_map(Option::take).collect());
-            round.number += 1;
-            hub.changed.notify_all();
-        }
-        let unfinished = |round: &mut Round| round.number == number && round.broken.is_none();
-        let waited = hub.changed.wait_timeout_while(round, hub.timeout, unfinished);
-        let mut round = waited.unwrap_or_else(PoisonError::into_inner).0;
-        if round.number != number {
-            return Ok(round.finished.clone());
-        }
-        let late = round.posts.iter().position(Option::is_none).unwrap_or_default();
-        let timeout = humantime::format_duration(hub.timeout);
-        hub.changed.notify_all();
-        let error =
-            Error::Timeout(format!("rank {} waited {timeout} for rank {late} to join a call", self.rank));
-        Err(round.broken.get_or_insert(error).clone())
+    /// Why no further round can succeed, if none can.
+    pub fn failure(&self) -> Option<Error> {
+        self.group.round().err()
+    }
+
+    pub fn alarm(&self) -> Alarm {
+        Alarm { session: self.process.session.clone(), group: Arc::downgrade(&self.group) }
+    }
+
+    /// Has `listener` called once, when the alarm is raised on any rank or a rank's process is lost.
+    /// It runs on another thread, must be quick, and must not use any job.
+    pub fn on_alarm(&self, listener: impl FnOnce() + Send + 'static) {
+        self.group.listen(Box::new(listener));
+    }
+
+    fn round(&self, letters: Vec<Letter>) -> Result<Posts> {
+        round(&self.process.session, &self.group, self.rank, letters, self.patience)
     }
 }
 
 impl Drop for Job {
     fn drop(&mut self) {
-        self.hub.lock().broken.get_or_insert(Error::Failed(format!("rank {} has left", self.rank)));
-        self.hub.changed.notify_all();
+        self.process.session.send(Up::Left { group: self.group.id, rank: self.rank });
     }
 }
 
-impl Hub {
-    fn lock(&self) -> MutexGuard<'_, Round> {
-        crate::lock(&self.state)
+impl Process {
+    fn alone(settings: &Settings) -> Arc<Self> {
+        let (session, members) = (Session::coordinating(1), Member::all(&[Whereabouts::find(settings)]));
+        Arc::new(Self { session, members, origin: Origin::default(), _switchboard: None })
     }
 }
 
-fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
-    postcard::to_stdvec(value).map_err(|cause| Error::failed("encoding a control message", cause))
-}
-
-fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
-    postcard::from_bytes(bytes).map_err(|cause| Error::failed("the ranks are in different calls", cause))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::on_threads;
-
-    #[test]
-    fn rounds_deliver_in_rank_order() {
-        on_threads(Job::local(5, Duration::from_secs(60)), |job| {
-            for round in 0..50 {
-                assert_eq!(job.all_gather(&(job.rank() + round)).unwrap(), Vec::from_iter(round..round + 5));
-            }
-            let given: Vec<_> = (0..5).map(|to| (job.rank(), to)).collect();
-            assert_eq!(
-                job.all_to_all(&given).unwrap(),
-                Vec::from_iter((0..5).map(|from| (from, job.rank())))
-            );
-            assert_eq!(job.broadcast(|| job.rank() + 7).unwrap(), 7);
-            let outcome = if job.rank() < 3 { Ok(()) } else { Err(Error::Invalid(job.rank().to_string())) };
-            assert_eq!(job.all_ok(outcome), Err(Error::Invalid("3".into())));
-        });
+impl Alarm {
+    /// Calls every rank's listeners. Rounds go on. Says whether this process had not yet heard the alarm.
+    pub fn raise(&self) -> bool {
+        let Some(group) = self.group.upgrade().filter(|group| group.raise_alarm()) else { return false };
+        self.session.send(Up::Alarm { group: group.id });
+        true
     }
 
-    #[test]
-    fn a_missing_rank_is_named() {
-        let jobs = Job::local(2, Duration::from_millis(10));
-        assert!(
-            matches!(jobs[0].all_gather(&()), Err(Error::Timeout(message)) if message.contains("for rank 1"))
-        );
-        let mut jobs = Job::local(2, Duration::from_secs(60));
-        jobs.pop();
-        assert_eq!(jobs[0].all_gather(&()), Err(Error::Failed("rank 1 has left".into())));
+    /// Also ends the job's rounds with `error`.
+    pub fn fail(&self, error: Error) {
+        if let Some(group) = self.group.upgrade() {
+            self.session.send(Up::Fail { group: group.id, error });
+        }
     }
+
+    /// Does that to every job of every process.
+    pub fn end_all(&self, error: Error) {
+        self.session.end(error);
+    }
+}
+
+fn round(
+    session: &Session,
+    group: &Group,
+    rank: u32,
+    letters: Vec<Letter>,
+    patience: Duration,
+) -> Result<Posts> {
+    let round = group.round()?;
+    session.send(Up::Post { group: group.id, rank, letters });
+    loop {
+        match group.wait(round, patience) {
+            Some(outcome) => return outcome,
+            // Either the coordinator ends the round, or its silence does.
+            None => session.send(Up::Overdue { group: group.id, rank, round, waited: patience }),
+        }
+    }
+}
+
+fn letter(to: Option<u32>, value: &impl Serialize) -> Result<Letter> {
+    Ok(Letter { to, bytes: encode(value)?.into() })
+}
+
+fn read<T: DeserializeOwned>(post: &[Letter], to: Option<u32>) -> Result<T> {
+    let found = post.binary_search_by_key(&to, |letter| letter.to);
+    decode(&post[found.map_err(|_| Error::Failed("the ranks are in different calls".into()))?].bytes)
+}
+
+fn read_all<T: DeserializeOwned>(posts: &Posts, to: Option<u32>) -> Result<Vec<T>> {
+    posts.iter().map(|post| read(post, to)).collect()
 }

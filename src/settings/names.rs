@@ -50,6 +50,7 @@ declare! {
     HOSTID = "NCCL_HOSTID", Both;
     /// The network interfaces to use.
     SOCKET_IFNAME = "NCCL_SOCKET_IFNAME", Both;
+    SOCKET_FAMILY = "NCCL_SOCKET_FAMILY", Both;
     /// The RDMA ports to use, and a switch that leaves only sockets.
     IB_HCA = "NCCL_IB_HCA", Topo;
     IB_DISABLE = "NCCL_IB_DISABLE", Topo;

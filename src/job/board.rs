@@ -1,0 +1,181 @@
+//! The coordinator's state: who has posted in each group's round, and who has gone. It does no I/O.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::message::{Down, GroupId, Letter, Roster, Up};
+use super::names::list;
+use crate::error::Error;
+use crate::event::now_ns;
+
+/// The group of all processes, whose first round is the joining.
+pub const PROCESSES: GroupId = 0;
+
+/// Messages to send, each with its process.
+pub type Outbox = Vec<(u32, Down)>;
+
+pub struct Board {
+    processes: u32,
+    groups: HashMap<GroupId, Group>,
+    gone: BTreeMap<u32, Departure>,
+}
+
+struct Departure {
+    error: Error,
+    /// A process that says goodbye has finished its work, so nothing under way needs to stop.
+    is_sudden: bool,
+}
+
+struct Group {
+    id: GroupId,
+    roster: Roster,
+    processes: BTreeSet<u32>,
+    round: u64,
+    posts: BTreeMap<u32, Vec<Letter>>,
+    left: BTreeSet<u32>,
+    broken: Option<Error>,
+    alarmed: bool,
+}
+
+impl Board {
+    pub fn new(processes: u32) -> Self {
+        Self { processes, groups: HashMap::new(), gone: BTreeMap::new() }
+    }
+
+    /// Takes in a message. The error says why no sound process would have sent it.
+    pub fn receive(&mut self, from: u32, message: Up, out: &mut Outbox) -> Result<(), &'static str> {
+        match message {
+            Up::Open { group, roster } => self.open(from, group, roster, out)?,
+            Up::Post { group, rank, letters } => self.group_of(from, group, rank)?.post(rank, letters, out),
+            Up::Overdue { group, rank, round, waited } => {
+                self.group_of(from, group, rank)?.give_up(rank, round, waited, out);
+            }
+            Up::Left { group: id, rank } => {
+                let group = self.group_of(from, id, rank)?;
+                group.left.insert(rank);
+                group.break_off(&Error::Failed(format!("rank {rank} has left")), out);
+                if group.left.len() == group.roster.len() {
+                    self.groups.remove(&id);
+                }
+            }
+            // These two may come from a helper thread, after the group's last rank has left.
+            Up::Alarm { group } => self.groups.get_mut(&group).into_iter().for_each(|it| it.alarm(out)),
+            Up::Fail { group, error } => {
+                self.groups.get_mut(&group).into_iter().for_each(|group| group.fail(&error, out));
+            }
+            Up::End(error) => out.extend((0..self.processes).map(|to| (to, Down::End(error.clone())))),
+            Up::Time => out.push((from, Down::Time { now_ns: now_ns() })),
+            Up::Goodbye => {
+                let error = Error::Failed(format!("process {from} has left"));
+                self.depart(from, Departure { error, is_sudden: false }, out);
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails every group of which `process` has a rank, unless it has said goodbye.
+    pub fn lose(&mut self, process: u32, error: Error, out: &mut Outbox) {
+        self.depart(process, Departure { error, is_sudden: true }, out);
+    }
+
+    fn depart(&mut self, process: u32, departure: Departure, out: &mut Outbox) {
+        let departure = self.gone.entry(process).or_insert(departure);
+        for group in self.groups.values_mut().filter(|group| group.processes.contains(&process)) {
+            group.mourn(departure, out);
+        }
+    }
+
+    fn open(&mut self, from: u32, id: GroupId, roster: Roster, out: &mut Outbox) -> Result<(), &'static str> {
+        if roster.iter().any(|&process| process >= self.processes) {
+            return Err("a process that is not in the job");
+        }
+        let group = self.groups.entry(id).or_insert_with(|| Group::new(id, roster));
+        // The process has passed over whatever it was told before it knew the group.
+        out.extend(group.broken.clone().map(|error| (from, Down::Broken { group: id, error })));
+        out.extend(group.alarmed.then_some((from, Down::Alarm { group: id })));
+        for (process, departure) in &self.gone {
+            if group.processes.contains(process) {
+                group.mourn(departure, out);
+            }
+        }
+        Ok(())
+    }
+
+    fn group_of(&mut self, from: u32, id: GroupId, rank: u32) -> Result<&mut Group, &'static str> {
+        let owns_rank = |group: &&mut Group| group.roster.get(rank as usize) == Some(&from);
+        self.groups.get_mut(&id).filter(owns_rank).ok_or("a rank that is not its own")
+    }
+}
+
+impl Group {
+    fn new(id: GroupId, roster: Roster) -> Self {
+        let (processes, posts, left) = (roster.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
+        Self { id, roster, processes, round: 0, posts, left, broken: None, alarmed: false }
+    }
+
+    fn post(&mut self, rank: u32, letters: Vec<Letter>, out: &mut Outbox) {
+        self.posts.insert(rank, letters);
+        if self.broken.is_some() || self.posts.len() < self.roster.len() {
+            return;
+        }
+        let empty = vec![Vec::new(); self.roster.len()];
+        let mut sorted: BTreeMap<u32, _> = self.processes.iter().map(|&to| (to, empty.clone())).collect();
+        for (from, letters) in std::mem::take(&mut self.posts) {
+            for letter in letters {
+                match letter.to {
+                    None => sorted.values_mut().for_each(|posts| posts[from as usize].push(letter.clone())),
+                    Some(to) => {
+                        let posts = self.roster.get(to as usize).and_then(|process| sorted.get_mut(process));
+                        posts.into_iter().for_each(|posts| posts[from as usize].push(letter.clone()));
+                    }
+                }
+            }
+        }
+        self.round += 1;
+        out.extend(sorted.into_iter().map(|(to, posts)| (to, Down::Finished { group: self.id, posts })));
+    }
+
+    fn give_up(&mut self, rank: u32, round: u64, waited: std::time::Duration, out: &mut Outbox) {
+        if round != self.round {
+            return;
+        }
+        let late = (0..self.roster.len() as u32).filter(|rank| !self.posts.contains_key(rank));
+        let waited = humantime::format_duration(waited);
+        let message = match (self.id, round) {
+            (PROCESSES, 0) => format!("{} did not join within {waited}", list("process", "processes", late)),
+            (PROCESSES, _) => {
+                format!("process {rank} waited {waited} for {}", list("process", "processes", late))
+            }
+            _ => format!("rank {rank} waited {waited} for {} to join a call", list("rank", "ranks", late)),
+        };
+        self.break_off(&Error::Timeout(message), out);
+    }
+
+    fn mourn(&mut self, departure: &Departure, out: &mut Outbox) {
+        self.break_off(&departure.error, out);
+        if departure.is_sudden {
+            self.alarm(out);
+        }
+    }
+
+    fn fail(&mut self, error: &Error, out: &mut Outbox) {
+        self.break_off(error, out);
+        self.alarm(out);
+    }
+
+    fn break_off(&mut self, error: &Error, out: &mut Outbox) {
+        if self.broken.is_none() {
+            self.broken = Some(error.clone());
+            self.tell_all(&Down::Broken { group: self.id, error: error.clone() }, out);
+        }
+    }
+
+    fn alarm(&mut self, out: &mut Outbox) {
+        if !std::mem::replace(&mut self.alarmed, true) {
+            self.tell_all(&Down::Alarm { group: self.id }, out);
+        }
+    }
+
+    fn tell_all(&self, message: &Down, out: &mut Outbox) {
+        out.extend(self.processes.iter().map(|&to| (to, message.clone())));
+    }
+}

@@ -1,0 +1,79 @@
+//! A process's view of one group: the last finished round, and whether the group has failed.
+
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::message::{GroupId, Letter, Roster};
+use crate::error::{Error, Result};
+use crate::lock;
+
+/// Each rank's letters to this process.
+pub type Posts = Arc<Vec<Vec<Letter>>>;
+
+type Listener = Box<dyn FnOnce() + Send>;
+
+pub struct Group {
+    pub id: GroupId,
+    pub roster: Roster,
+    state: Mutex<State>,
+    changed: Condvar,
+    /// `None` once the alarm has been raised.
+    listeners: Mutex<Option<Vec<Listener>>>,
+}
+
+#[derive(Default)]
+struct State {
+    rounds: u64,
+    /// No rank can be a whole round behind, so only the last is kept.
+    finished: Posts,
+    broken: Option<Error>,
+}
+
+impl Group {
+    pub fn new(id: GroupId, roster: Roster) -> Self {
+        let listeners = Mutex::new(Some(Vec::new()));
+        Self { id, roster, state: Mutex::default(), changed: Condvar::new(), listeners }
+    }
+
+    /// The number of the round that is open.
+    pub fn round(&self) -> Result<u64> {
+        let state = lock(&self.state);
+        state.broken.clone().map_or(Ok(state.rounds), Err)
+    }
+
+    /// The outcome of `round`, if it has one within `patience`.
+    pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Posts>> {
+        let is_open = |state: &mut State| state.rounds == round && state.broken.is_none();
+        let waited = self.changed.wait_timeout_while(lock(&self.state), patience, is_open);
+        let state = waited.unwrap_or_else(PoisonError::into_inner).0;
+        if state.rounds == round { state.broken.clone().map(Err) } else { Some(Ok(state.finished.clone())) }
+    }
+
+    pub fn finish(&self, posts: Vec<Vec<Letter>>) {
+        if posts.len() != self.roster.len() {
+            return self.break_off(Error::Failed("the ranks disagree on how many they are".into()));
+        }
+        let mut state = lock(&self.state);
+        (state.rounds, state.finished) = (state.rounds + 1, Arc::new(posts));
+        self.changed.notify_all();
+    }
+
+    /// The first error stays.
+    pub fn break_off(&self, error: Error) {
+        lock(&self.state).broken.get_or_insert(error);
+        self.changed.notify_all();
+    }
+
+    pub fn listen(&self, listener: Listener) {
+        match &mut *lock(&self.listeners) {
+            Some(listeners) => listeners.push(listener),
+            None => listener(),
+        }
+    }
+
+    /// Says whether the alarm was down. Every listener has been called when it returns, in either case.
+    pub fn raise_alarm(&self) -> bool {
+        let mut listeners = lock(&self.listeners);
+        listeners.take().map(|listeners| listeners.into_iter().for_each(|listener| listener())).is_some()
+    }
+}

@@ -1,0 +1,128 @@
+//! A control connection between two processes: framed messages, and heartbeats that show both to be alive.
+//!
+//! A frame is a 32-bit little-endian length and a postcard body. An empty frame is a heartbeat.
+
+use std::io;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::time::timeout;
+
+/// Several times a rank's largest trace.
+const MAX_FRAME_BYTES: usize = 1 << 30;
+/// A frame's buffer grows by this much as its bytes come, whatever length it claims.
+const GROWTH_BYTES: usize = 1 << 20;
+const HEARTBEATS_IN_LIMIT: u32 = 8;
+const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+
+/// Queues messages without waiting. Those for a line that has ended are dropped.
+pub struct Sender<T>(UnboundedSender<T>);
+
+pub struct Queue<T>(UnboundedReceiver<T>);
+
+pub fn queue<T>() -> (Sender<T>, Queue<T>) {
+    let (sender, receiver) = unbounded_channel();
+    (Sender(sender), Queue(receiver))
+}
+
+impl<T> Sender<T> {
+    pub fn send(&self, message: T) {
+        let _ = self.0.send(message);
+    }
+}
+
+/// Sends what is queued and hands on what comes, until `take` says that it has had the last message.
+/// Otherwise the error says how the other end was lost.
+pub async fn serve<In: DeserializeOwned, Out: Serialize + Send + 'static>(
+    socket: TcpStream,
+    queue: Queue<Out>,
+    silence_limit: Duration,
+    mut take: impl FnMut(In) -> bool,
+) -> Result<(), String> {
+    let period = (silence_limit / HEARTBEATS_IN_LIMIT).min(MAX_HEARTBEAT_PERIOD);
+    socket.set_nodelay(true).map_err(|cause| cause.to_string())?;
+    let (reading, writing) = socket.into_split();
+    // A failed write shows as a failed read too, after whatever the other end had still to say.
+    let writer = tokio::spawn(write(writing, queue, period));
+    let mut reader = Reader { socket: BufReader::new(reading), period, silence_limit };
+    let outcome = loop {
+        match reader.message().await.map(&mut take) {
+            Ok(true) => {}
+            ended => break ended.map(drop),
+        }
+    };
+    writer.abort();
+    outcome
+}
+
+async fn write<T: Serialize>(
+    mut socket: OwnedWriteHalf,
+    mut queue: Queue<T>,
+    period: Duration,
+) -> io::Result<()> {
+    loop {
+        let mut frame = vec![0; 4];
+        match timeout(period, queue.0.recv()).await {
+            Ok(Some(message)) => frame = postcard::to_extend(&message, frame).map_err(io::Error::other)?,
+            Ok(None) => return Ok(()),
+            Err(_) => {}
+        }
+        let length = u32::try_from(frame.len() - 4).map_err(io::Error::other)?;
+        frame[..4].copy_from_slice(&length.to_le_bytes());
+        socket.write_all(&frame).await?;
+    }
+}
+
+struct Reader {
+    socket: BufReader<OwnedReadHalf>,
+    period: Duration,
+    silence_limit: Duration,
+}
+
+impl Reader {
+    async fn message<T: DeserializeOwned>(&mut self) -> Result<T, String> {
+        let mut length = [0; 4];
+        while length == [0; 4] {
+            self.fill(&mut length).await?;
+        }
+        let length = u32::from_le_bytes(length) as usize;
+        if length > MAX_FRAME_BYTES {
+            return Err(format!(
+                "it announced a message of {length} bytes, over the limit of {MAX_FRAME_BYTES}"
+            ));
+        }
+        let mut body = Vec::new();
+        while body.len() < length {
+            let filled = body.len();
+            body.resize(length.min(filled + GROWTH_BYTES), 0);
+            self.fill(&mut body[filled..]).await?;
+        }
+        postcard::from_bytes(&body).map_err(|cause| format!("it sent a malformed message ({cause})"))
+    }
+
+    /// Silence is counted in periods and not by the clock, so that a job that was suspended as a whole goes on.
+    async fn fill(&mut self, mut buffer: &mut [u8]) -> Result<(), String> {
+        let mut silence = Duration::ZERO;
+        while !buffer.is_empty() {
+            match timeout(self.period, self.socket.read(buffer)).await {
+                Ok(Ok(0)) => return Err("its connection closed, so it has died".into()),
+                Ok(Ok(bytes)) => (buffer, silence) = (&mut buffer[bytes..], Duration::ZERO),
+                Ok(Err(cause)) if cause.kind() == io::ErrorKind::ConnectionReset => {
+                    return Err("its connection was reset, so it has died".into());
+                }
+                Ok(Err(cause)) => return Err(format!("its connection failed ({cause})")),
+                Err(_) => silence += self.period,
+            }
+            if silence >= self.silence_limit {
+                let limit = humantime::format_duration(self.silence_limit);
+                return Err(format!("it has been silent for {limit}, so it is stopped or cut off"));
+            }
+        }
+        Ok(())
+    }
+}

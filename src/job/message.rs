@@ -1,0 +1,91 @@
+//! What a process and the coordinator tell each other.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result};
+
+/// Names a set of ranks that hold rounds together.
+pub type GroupId = u64;
+
+/// The process of each rank of a group.
+pub type Roster = Arc<[u32]>;
+
+/// A part of what a rank posts in a round.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Letter {
+    /// `None` is every rank.
+    pub to: Option<u32>,
+    pub bytes: Arc<[u8]>,
+}
+
+/// From a process to the coordinator.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Up {
+    /// Comes before anything else that the process says of the group.
+    Open {
+        group: GroupId,
+        roster: Roster,
+    },
+    Post {
+        group: GroupId,
+        rank: u32,
+        letters: Vec<Letter>,
+    },
+    /// A rank has run out of patience. Only the coordinator knows whom it waits for.
+    Overdue {
+        group: GroupId,
+        rank: u32,
+        round: u64,
+        waited: Duration,
+    },
+    Left {
+        group: GroupId,
+        rank: u32,
+    },
+    Alarm {
+        group: GroupId,
+    },
+    /// Ends a group's rounds, and raises its alarm.
+    Fail {
+        group: GroupId,
+        error: Error,
+    },
+    /// Ends every group of every process.
+    End(Error),
+    /// Asks for the coordinator's clock.
+    Time,
+    Goodbye,
+}
+
+/// From the coordinator to a process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Down {
+    /// Each rank's letters to this process.
+    Finished {
+        group: GroupId,
+        posts: Vec<Vec<Letter>>,
+    },
+    Broken {
+        group: GroupId,
+        error: Error,
+    },
+    Alarm {
+        group: GroupId,
+    },
+    End(Error),
+    Time {
+        now_ns: u64,
+    },
+}
+
+pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {
+    postcard::to_stdvec(value).map_err(|cause| Error::failed("encoding a control message", cause))
+}
+
+pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|cause| Error::failed("the ranks are in different calls", cause))
+}

@@ -1,0 +1,174 @@
+//! A process's part in a job: it carries its ranks' messages to the coordinator, and the answers to its groups.
+//!
+//! Process 0 is the coordinator. Its own messages take the same way as the others', without a socket.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+
+use super::board::{Board, Outbox};
+use super::group::Group;
+use super::line::Sender;
+use super::message::{Down, GroupId, Roster, Up};
+use crate::error::Error;
+use crate::event::now_ns;
+use crate::lock;
+
+pub struct Session {
+    pub process: u32,
+    route: Route,
+    groups: Mutex<Groups>,
+    /// What messages call each process, once more is known than its number.
+    names: Mutex<Vec<String>>,
+    /// Who waits for the coordinator's clock. It gets that, and this process's at the moment of arrival.
+    time_asker: Mutex<Option<mpsc::Sender<[u64; 2]>>>,
+}
+
+enum Route {
+    Here(Mutex<Coordinator>),
+    Through(Sender<Up>),
+}
+
+struct Coordinator {
+    board: Board,
+    lines: BTreeMap<u32, Sender<Down>>,
+}
+
+#[derive(Default)]
+struct Groups {
+    open: HashMap<GroupId, Weak<Group>>,
+    /// Why the whole job has ended, if it has.
+    ended: Option<Error>,
+}
+
+impl Session {
+    pub fn coordinating(processes: u32) -> Arc<Self> {
+        let coordinator = Coordinator { board: Board::new(processes), lines: BTreeMap::new() };
+        Self::new(0, Route::Here(Mutex::new(coordinator)))
+    }
+
+    pub fn following(process: u32, line: Sender<Up>) -> Arc<Self> {
+        Self::new(process, Route::Through(line))
+    }
+
+    fn new(process: u32, route: Route) -> Arc<Self> {
+        let (groups, names, time_asker) = Default::default();
+        Arc::new(Self { process, route, groups, names, time_asker })
+    }
+
+    /// The group with this id, which all of its ranks in this process share.
+    pub fn open(&self, id: GroupId, roster: Roster) -> Arc<Group> {
+        let group = {
+            let mut groups = lock(&self.groups);
+            groups.open.retain(|_, group| group.strong_count() > 0);
+            let known = groups.open.get(&id).and_then(Weak::upgrade);
+            let group = known.unwrap_or_else(|| Arc::new(Group::new(id, roster)));
+            groups.open.insert(id, Arc::downgrade(&group));
+            groups.ended.iter().for_each(|error| fail(&group, error));
+            group
+        };
+        // Every rank says so, since another thread's word may not have gone out yet.
+        self.send(Up::Open { group: id, roster: group.roster.clone() });
+        group
+    }
+
+    pub fn send(&self, message: Up) {
+        match &self.route {
+            Route::Here(_) => self.receive(self.process, message),
+            Route::Through(line) => line.send(message),
+        }
+    }
+
+    /// Ends every group here at once, and on the other processes as soon as they hear.
+    pub fn end(&self, error: Error) {
+        self.send(Up::End(error.clone()));
+        self.deliver(Down::End(error));
+    }
+
+    pub fn has_ended(&self) -> bool {
+        lock(&self.groups).ended.is_some()
+    }
+
+    /// Where the answer to [`Up::Time`] will come.
+    pub fn expect_time(&self) -> mpsc::Receiver<[u64; 2]> {
+        let (asker, answers) = mpsc::channel();
+        if !self.has_ended() {
+            *lock(&self.time_asker) = Some(asker);
+        }
+        answers
+    }
+
+    pub fn set_names(&self, names: Vec<String>) {
+        *lock(&self.names) = names;
+    }
+
+    pub fn name(&self, process: u32) -> String {
+        lock(&self.names).get(process as usize).cloned().unwrap_or_else(|| format!("process {process}"))
+    }
+
+    /// Takes in what the coordinator says.
+    pub fn deliver(&self, message: Down) {
+        let find = |id| lock(&self.groups).open.get(&id).and_then(Weak::upgrade);
+        match message {
+            Down::Finished { group, posts } => _ = find(group).map(|group| group.finish(posts)),
+            Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
+            Down::Alarm { group } => _ = find(group).map(|group| group.raise_alarm()),
+            Down::End(error) => {
+                let mut groups = lock(&self.groups);
+                let error = groups.ended.get_or_insert(error).clone();
+                groups.open.values().filter_map(Weak::upgrade).for_each(|group| fail(&group, &error));
+                lock(&self.time_asker).take();
+            }
+            Down::Time { now_ns: theirs_ns } => {
+                let times_ns = [theirs_ns, now_ns()];
+                lock(&self.time_asker).iter().for_each(|asker| _ = asker.send(times_ns));
+            }
+        }
+    }
+
+    /// On the coordinator: takes in a process's message.
+    pub fn receive(&self, from: u32, message: Up) {
+        self.coordinate(|board, out| {
+            if let Err(cause) = board.receive(from, message, out) {
+                board.lose(from, Error::Failed(format!("{} spoke of {cause}", self.name(from))), out);
+            }
+        });
+    }
+
+    /// On the coordinator: connects a process that has joined.
+    pub fn attach(&self, process: u32, line: Sender<Down>) {
+        if let Route::Here(coordinator) = &self.route {
+            lock(coordinator).lines.insert(process, line);
+        }
+    }
+
+    /// Notes that the line to `process` is gone. Without the coordinator, nothing can go on.
+    pub fn lose(&self, process: u32, cause: &str) {
+        let error = Error::Failed(format!("lost {}: {cause}", self.name(process)));
+        match &self.route {
+            Route::Here(coordinator) => {
+                self.coordinate(|board, out| board.lose(process, error, out));
+                lock(coordinator).lines.remove(&process);
+            }
+            Route::Through(_) => self.deliver(Down::End(error)),
+        }
+    }
+
+    /// Messages go out under the lock, so that every process hears them in the same order.
+    fn coordinate(&self, change: impl FnOnce(&mut Board, &mut Outbox)) {
+        let Route::Here(coordinator) = &self.route else { return };
+        let (mut coordinator, mut out) = (lock(coordinator), Outbox::new());
+        change(&mut coordinator.board, &mut out);
+        for (to, message) in out {
+            if to == self.process {
+                self.deliver(message);
+            } else if let Some(line) = coordinator.lines.get(&to) {
+                line.send(message);
+            }
+        }
+    }
+}
+
+fn fail(group: &Group, error: &Error) {
+    group.break_off(error.clone());
+    group.raise_alarm();
+}
