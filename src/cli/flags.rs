@@ -8,11 +8,13 @@ use clap::Args;
 use serde::Serialize;
 
 use super::values::Values;
-use crate::collective::names::fold;
+use crate::collective::names::{self, fold};
 use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, size};
 use crate::comm::{Config, MAX_RANKS, Options};
+use crate::engine::nccl::{self, Library};
 use crate::error::{Error, Result};
 use crate::export;
+use crate::run::{Buffers, Engine};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::{self, Settings};
@@ -23,6 +25,7 @@ pub const EXAMPLES: &str = "Axes take comma-separated lists. Names ignore case, 
 Examples:
   collbench sweep --config configs/quick.toml
   collbench sweep --collectives allreduce,allgather --sizes 1K..64M:x4 --algorithms ring,tree --channels 2,4,8
+  collbench sweep --engine nccl --algorithms auto,ring,tree --channels 4..32
   collbench sweep --msccl my-allreduce.xml --placements in --listen 127.0.0.1:9464";
 
 const MAX_AGGREGATE: u64 = 1024;
@@ -44,7 +47,8 @@ pub struct SweepFlags {
     /// GPU, else 1G]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     sizes: Vec<String>,
-    /// ring, tree, pat, collnet-direct, collnet-chain, direct; or auto, all, none [default: auto,ring]
+    /// ring, tree, pat, collnet-direct, collnet-chain, direct; with NCCL also nvls, nvls-tree; or auto, all,
+    /// none [default: auto,ring]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     algorithms: Vec<String>,
     /// MSCCL files, folders of them, or msccl_algos files. Each file is one more algorithm
@@ -77,10 +81,16 @@ pub struct SweepFlags {
     /// eager (a launch for each operation), or graph (a CUDA graph for each batch) [default: eager]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     launch: Vec<String>,
-
-    /// Whose collectives to measure: native
-    #[arg(long, value_name = "ENGINE", help_heading = "Ranks")]
+    /// Whose collectives to measure: native, nccl, or both [default: native]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
     engine: Vec<String>,
+    /// The libnccl files or their folders. Several are compared [default: the one installed]
+    #[arg(long, value_name = "PATHS", help_heading = "Axes")]
+    nccl_lib: Vec<String>,
+    /// With NCCL: plain, registered, symmetric [default: plain]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    buffers: Vec<String>,
+
     /// cuda, cpu, or auto: CUDA if present, else the CPU with a notice [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Ranks")]
     backend: Option<String>,
@@ -205,13 +215,15 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
     let defaults = Request::default();
     let real_collectives: Vec<Collective> =
         Collective::ALL.iter().copied().filter(|&each| each != Collective::Custom).collect();
-    let algorithms = values.list("algorithms", |text| Ok(vec![contenders(text)?]))?;
+    let engines = values.list("engine", |text| {
+        if fold(text) == "both" { Ok(Engine::ALL.to_vec()) } else { names(text, Engine::ALL) }
+    })?;
+    let algorithms = values.list("algorithms", |text| Ok(vec![contenders(text, &engines)?]))?;
     let mut threads =
         values.list("threads", |text| or_auto(text, |text| counts(text, Options::check_threads)))?;
     if threads.is_empty() {
         threads.push(settings.number(settings::THREADS, Options::check_threads)?);
     }
-    values.list("engine", |text| names::<crate::run::Engine>(text, crate::run::Engine::ALL))?;
     let count = |key, least, most| values.one(key, |text| within(size::parse(text)?, least, most));
     let timeout = values.one("timeout", |text| duration(text).and_then(not_zero))?;
     Ok(Request {
@@ -229,6 +241,10 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         placements: values.list("placements", |text| names(text, Placement::ALL))?,
         roots: values.list("roots", roots)?,
         launches: values.list("launch", |text| Ok(vec![text.parse()?]))?,
+        buffers: values.list("buffers", |text| names(text, Buffers::ALL))?,
+        nccl_libraries: nccl_libraries(values, engines.contains(&Engine::Nccl))?,
+        engines,
+        settings: settings.clone(),
         backend: values
             .one("backend", |text| or_auto(text, |text| Ok(vec![text.parse()?])))?
             .and_then(|each| each[0]),
@@ -292,12 +308,39 @@ fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Result<Vec<T>>) -> Result<Vec<
     if fold(text) == "auto" { Ok(vec![None]) } else { Ok(parse(text)?.into_iter().map(Some).collect()) }
 }
 
-fn contenders(text: &str) -> Result<Vec<Contender>> {
-    Ok(match fold(text).as_str() {
-        "none" => Vec::new(),
-        "auto" => vec![Contender::Auto],
-        _ => names(text, Algorithm::ALL)?.into_iter().map(Contender::BuiltIn).collect(),
-    })
+fn contenders(text: &str, engines: &[Engine]) -> Result<Vec<Contender>> {
+    let built_in = Algorithm::ALL.iter().copied().map(Contender::BuiltIn);
+    let nccl_only = [nccl::Algorithm::Nvls, nccl::Algorithm::NvlsTree].map(Contender::NcclOnly);
+    match fold(text).as_str() {
+        "none" => Ok(Vec::new()),
+        "all" => {
+            Ok(built_in.chain(nccl_only.into_iter().filter(|_| engines.contains(&Engine::Nccl))).collect())
+        }
+        _ => {
+            let known: Vec<Contender> = built_in.chain(nccl_only).chain([Contender::Auto]).collect();
+            let names: Vec<String> = known.iter().map(Contender::name).collect();
+            let names: Vec<[&str; 1]> = names.iter().map(|name| [name.as_str()]).collect();
+            let spellings: Vec<_> = known.iter().zip(&names).map(|(each, name)| (each, &name[..])).collect();
+            Ok(vec![names::find("algorithm", text, &spellings)?.clone()])
+        }
+    }
+}
+
+fn nccl_libraries(values: &Values, is_swept: bool) -> Result<Vec<Library>> {
+    let refuse = |cause: String| Err(Error::invalid("--nccl-lib", cause));
+    let given = values.paths("nccl-lib", Library::at)?;
+    if let Some((_, twice)) = given
+        .iter()
+        .enumerate()
+        .find(|(at, library)| given[..*at].iter().any(|other| other.version == library.version))
+    {
+        return refuse(format!("two are NCCL {}, so their rows could not be told apart", twice.version));
+    }
+    match (is_swept, given.is_empty()) {
+        (true, true) => Ok(vec![Library::find()?]),
+        (false, false) => refuse("it needs --engine nccl".into()),
+        _ => Ok(given),
+    }
 }
 
 fn distinct_contenders(mut contenders: Vec<Contender>) -> Vec<Contender> {

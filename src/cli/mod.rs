@@ -16,6 +16,7 @@ use clap::{Parser, Subcommand};
 
 use crate::error::{Error, Result};
 use crate::run::Run;
+use crate::sweep::worker;
 
 /// Finds the fastest algorithm, protocol and channel count for each collective and size, and shows why.
 #[derive(Parser)]
@@ -41,6 +42,8 @@ enum Command {
     Topo(topo::Command),
     /// Send a stored run to Prometheus, a trace collector or Perfetto
     Export(export::ExportFlags),
+    #[command(name = worker::COMMAND, hide = true)]
+    Worker,
 }
 
 /// What a command that ran found.
@@ -59,6 +62,7 @@ pub fn main() -> ExitCode {
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),
+        Command::Worker => Err(worker::serve()),
     };
     ExitCode::from(match outcome {
         Ok(Verdict::Sound) => 0,

@@ -8,10 +8,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Verdict;
-use crate::collective::{Backend, Placement, size};
+use crate::collective::{Backend, Placement, Protocol, size};
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::run::{Cell, Row, Status, Timing};
+use crate::run::{Buffers, Cell, Engine, Row, Status, Timing};
 use crate::sweep::Plan;
 
 pub struct Summary {
@@ -66,6 +66,12 @@ impl Summary {
                 self.first_skip.get_or_insert_with(|| row.note.clone());
             }
         }
+        for same_runner in rivals.chunk_by(|a, b| runner(&a.cell) == runner(&b.cell)) {
+            self.add_winner(same_runner);
+        }
+    }
+
+    fn add_winner(&mut self, rivals: &[Row]) {
         let timed = || rivals.iter().filter_map(|row| Some((row, row.timing?)));
         let Some((best, timing)) = timed().min_by(|(_, a), (_, b)| a.median_us.total_cmp(&b.median_us))
         else {
@@ -98,10 +104,10 @@ impl Summary {
     }
 
     pub fn table(&self, out: &Path) -> String {
-        let mut text = format!("Native engine, {}.\n", self.setting);
+        let mut text = format!("{}.\n", self.setting);
         let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
         for winner in &self.winners {
-            let title = workload(&winner.row.cell);
+            let title = format!("{}: {}", runner(&winner.row.cell), workload(&winner.row.cell));
             match sections.iter_mut().rfind(|(other, _)| *other == title) {
                 Some((_, winners)) => winners.push(winner),
                 None => sections.push((title, vec![winner])),
@@ -138,6 +144,7 @@ impl Summary {
             let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
             let used = &row.used;
             json!({
+                "engine": row.cell.engine, "nccl_version": row.cell.nccl_version, "buffers": row.cell.buffers,
                 "cell": number, "collective": collective, "dtype": dtype, "op": op, "root": root, "placement": placement,
                 "aggregate": aggregate, "launch": launch, "bytes": bytes,
                 "algorithm": used.algorithm, "protocol": used.protocol,
@@ -159,12 +166,13 @@ impl Summary {
 
 impl Winner {
     fn fields(&self) -> [String; 8] {
-        let used = &self.row.used;
+        // What NCCL does not report is shown as what it was asked for.
+        let (cell, used) = (&self.row.cell, &self.row.used);
         [
             size::format(self.row.cell.bytes),
-            used.algorithm.clone().unwrap_or_default(),
-            used.protocol.map(|protocol| protocol.to_string()).unwrap_or_default(),
-            used.channels.map(|channels| channels.to_string()).unwrap_or_default(),
+            used.algorithm.as_ref().unwrap_or(&cell.algorithm).clone(),
+            used.protocol.or(cell.protocol).map_or("auto", Protocol::name).into(),
+            used.channels.or(cell.channels).map_or("auto".into(), |channels| channels.to_string()),
             format!("{:.2}", self.timing.median_us),
             format!("{:.2}", self.row.bus_bandwidth().unwrap_or_default() / 1e9),
             self.auto_us.map_or("-".into(), |auto_us| format!("{:.2}x", auto_us / self.timing.median_us)),
@@ -202,12 +210,25 @@ pub fn describe(cell: &Cell) -> String {
     let protocol = cell.protocol.map_or("auto", |protocol| protocol.name());
     let channels = cell.channels.map_or("auto".into(), |channels| channels.to_string());
     let threads = cell.threads.map_or(String::new(), |threads| format!(", {threads} threads"));
+    let engine = if cell.engine == Engine::Native && cell.buffers == Buffers::Plain {
+        String::new()
+    } else {
+        format!("{}: ", runner(cell))
+    };
     format!(
-        "{}, {}, {} {protocol}, {channels} channels{threads}",
+        "{engine}{}, {}, {} {protocol}, {channels} channels{threads}",
         workload(cell),
         size::format(cell.bytes),
         cell.algorithm
     )
+}
+
+/// A cell's engine, with its version and kind of buffer. Each has its own best choice.
+fn runner(cell: &Cell) -> String {
+    let mut text =
+        cell.nccl_version.as_ref().map_or("Native engine".into(), |version| format!("NCCL {version}"));
+    text.extend((cell.buffers != Buffers::Plain).then(|| format!(", {} buffers", cell.buffers)));
+    text
 }
 
 /// What a cell has in common with its rivals at every size.

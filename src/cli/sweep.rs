@@ -45,7 +45,7 @@ pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
 
     let plan = &sweep.plan;
     let bar = progress_bar(plan.groups.iter().map(|group| plan.expected_time(group)).sum());
-    let (mut summary, cells) = (Summary::new(plan, sweep.factory.devices()), plan.cells().count());
+    let (mut summary, cells) = (Summary::new(plan, &sweep.devices), plan.cells().count());
     let swept = sweep.run(|group, mut rivals| {
         writer.record(&mut rivals)?;
         exporters.record(&rivals);
@@ -102,6 +102,11 @@ fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>
             ("nvrtc".into(), Nvrtc::get()?.version.clone()),
         ]);
     }
+    let libraries = &plan.request.nccl_libraries;
+    if !libraries.is_empty() {
+        let each: Vec<String> = libraries.iter().map(|library| library.version.to_string()).collect();
+        versions.insert("nccl".into(), each.join(","));
+    }
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname")
         .map_or("unknown".into(), |name| name.trim().to_string());
     let wiring = Wiring::even(plan.ranks, plan.request.virtual_nodes);
@@ -113,16 +118,20 @@ fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>
         ordinal: device.ordinal(),
     };
     let setting = |(name, setting): (&str, &settings::Setting)| {
-        let unused = if Follower::Engine.follows(name) { "" } else { ", not used by the native engine" };
+        let unused = if Follower::Engine.follows(name) || !libraries.is_empty() {
+            ""
+        } else {
+            ", not used by the native engine"
+        };
         Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
     };
     Ok(Manifest {
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
         plan: plan.describe(),
         versions,
-        devices: sweep.factory.devices().iter().zip(0..).map(device).collect(),
+        devices: sweep.devices.iter().zip(0..).map(device).collect(),
         hosts: vec![host],
-        transports: sweep.factory.transports(),
+        transports: sweep.factory.iter().flat_map(|factory| factory.transports()).collect(),
         settings: settings.iter().map(setting).collect(),
         labels,
         cells: plan.cells().count() as u32,

@@ -12,16 +12,16 @@ use crate::device::Buffer;
 /// one, or if the two are the same. Buffers may be longer than the call needs, but may overlap in no other way.
 #[derive(Clone, Debug)]
 pub struct Call {
-    pub(super) signature: Signature,
-    pub(super) input: Option<Buffer>,
-    pub(super) output: Option<Buffer>,
-    pub(super) scalar: Option<f64>,
-    pub(super) pairing: Pairing,
+    pub(crate) signature: Signature,
+    pub(crate) input: Option<Buffer>,
+    pub(crate) output: Option<Buffer>,
+    pub(crate) scalar: Option<f64>,
+    pub(crate) pairing: Pairing,
 }
 
 /// What every rank's call of a collective must have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(super) struct Signature {
+pub(crate) struct Signature {
     pub collective: Collective,
     pub count: u64,
     pub dtype: DataType,
@@ -31,7 +31,7 @@ pub(super) struct Signature {
 
 /// What differs between the ranks of a point-to-point call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(super) enum Pairing {
+pub(crate) enum Pairing {
     None,
     SendTo(u32),
     ReceiveFrom(u32),

@@ -13,6 +13,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use call::Call;
+pub(crate) use call::Pairing;
 use endpoint::Endpoint;
 pub use options::{Choice, Config, MAX_RANKS, Options};
 use plan::Plan;

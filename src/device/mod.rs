@@ -2,6 +2,7 @@
 
 mod cpu;
 pub mod cuda;
+pub mod libraries;
 mod memory;
 mod pattern;
 mod stream;

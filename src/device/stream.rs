@@ -114,7 +114,14 @@ impl Stream {
         Ok(data)
     }
 
-    fn is_idle(&self, patience: Duration) -> Result<bool> {
+    /// Makes the stream's GPU the thread's, and gives the `CUstream` to another library. On the host it is null.
+    pub(crate) fn lend(&self) -> Result<*mut std::ffi::c_void> {
+        let Queue::Cuda(stream) = &self.queue else { return Ok(std::ptr::null_mut()) };
+        stream.begin_work().map(|()| stream.handle())
+    }
+
+    /// Whether all queued work has ended, or does within `patience`.
+    pub(crate) fn is_idle(&self, patience: Duration) -> Result<bool> {
         match &self.queue {
             Queue::Cpu(queue) => Ok(queue.is_idle(patience)),
             Queue::Cuda(stream) => stream.is_idle(patience),

@@ -1,5 +1,64 @@
-//! The engines, which prepare, launch and abort operations for whoever measures them.
+//! The engines, which prepare, launch and time operations for whoever measures them.
 
 mod native;
+pub mod nccl;
 
-pub use native::{Batch, Factory, Native};
+use std::time::Duration;
+
+pub use native::{Factory, Native};
+use serde::{Deserialize, Serialize};
+
+use crate::comm::Call;
+use crate::device::Stream;
+use crate::error::Result;
+use crate::event::Trace;
+use crate::run::{Launch, Used};
+
+/// One rank of a collective library. All ranks make the same calls in the same order.
+pub trait Engine {
+    type Options;
+    /// A group of calls that can be launched any number of times.
+    type Operation: Clone;
+    /// Operations that are launched back to back.
+    type Batch;
+
+    fn stream(&mut self) -> &mut Stream;
+
+    fn prepare(&mut self, calls: &[Call], options: &Self::Options, traced: bool) -> Result<Self::Operation>;
+
+    /// On a shared GPU this may wait for running kernels, so no rank may launch until all have returned.
+    fn batch(&mut self, operations: Vec<Self::Operation>, launch: Launch) -> Result<Self::Batch>;
+
+    /// A batch of one that is not for timing. If it is `reported`, [`Engine::report`] must follow its launch.
+    fn single(&mut self, operation: &Self::Operation, reported: bool) -> Result<Self::Batch>;
+
+    /// Queues a batch and returns.
+    fn launch(&mut self, batch: &Self::Batch) -> Result<()>;
+
+    /// Waits for all that is queued.
+    fn wait(&mut self) -> Result<()>;
+
+    /// Runs a batch, which all ranks begin together, and returns how long it took this one.
+    ///
+    /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
+    /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
+    fn time(&mut self, batch: &Self::Batch) -> Result<Duration>;
+
+    /// What an operation ran with, once it has ended.
+    fn report(&mut self, operation: &Self::Operation) -> Result<Report>;
+
+    /// This rank's steps of a traced operation that has just ended.
+    fn trace(&mut self, operation: &Self::Operation) -> Result<Trace>;
+
+    /// The name of the schedule that an operation will run, if that is known before it does.
+    fn schedule_name(_operation: &Self::Operation) -> Option<&str> {
+        None
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Report {
+    pub used: Used,
+    /// Which form of the algorithm it was, if there are several.
+    pub note: Option<String>,
+}

@@ -6,12 +6,15 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use super::{Engine, Report};
 use crate::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
 use crate::comm::{Call, Choice, Communicator, Config, Graph, Options, Prepared};
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
+use crate::event::Trace;
 use crate::job::Job;
 use crate::lock;
+use crate::run::{Launch, Used};
 
 /// Up to this many ranks are lined up by an all-pairs exchange, from which they leave most evenly.
 const MAX_ALL_PAIRS_RANKS: u32 = 16;
@@ -50,10 +53,6 @@ impl Factory {
             *made = Communicator::local(&self.devices, &self.config)?.into_iter().map(Some).collect();
         }
         Ok(())
-    }
-
-    pub fn devices(&self) -> &[Device] {
-        &self.devices
     }
 
     /// The kinds of link between the ranks, from the fastest.
@@ -98,34 +97,84 @@ impl Native {
         Ok(())
     }
 
-    pub fn prepare(&mut self, calls: &[Call], options: &Options) -> Result<Prepared> {
-        self.connected.as_mut().ok_or_else(not_connected)?.0.prepare(calls, options)
-    }
-
     /// Ends the other ranks' waits, when this one cannot go on. Says whether it was the first to do so.
     pub fn abort(&self) -> bool {
         self.connected.as_ref().is_some_and(|(communicator, _)| communicator.abort())
     }
+}
 
-    /// Runs a batch, which all ranks begin together, and returns how long it took this one.
-    ///
-    /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
-    /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
-    pub fn time(&mut self, batch: &Batch) -> Result<Duration> {
-        let (_, line_up) = self.connected.as_ref().ok_or_else(not_connected)?;
-        let stream = &mut self.stream;
-        stream.hold()?;
-        line_up.launch(stream)?;
-        let start = stream.mark()?;
+impl Engine for Native {
+    type Options = Options;
+    type Operation = Prepared;
+    type Batch = Batch;
+
+    fn stream(&mut self) -> &mut Stream {
+        &mut self.stream
+    }
+
+    fn prepare(&mut self, calls: &[Call], options: &Options, traced: bool) -> Result<Prepared> {
+        self.connected
+            .as_mut()
+            .ok_or_else(not_connected)?
+            .0
+            .prepare(calls, &Options { traced, ..options.clone() })
+    }
+
+    fn batch(&mut self, operations: Vec<Prepared>, launch: Launch) -> Result<Batch> {
+        Ok(match launch {
+            Launch::Eager => Batch::Eager(operations),
+            Launch::Graph => Batch::Graph(Graph::capture(&operations, &mut self.stream)?),
+        })
+    }
+
+    fn single(&mut self, operation: &Prepared, _reported: bool) -> Result<Batch> {
+        Ok(Batch::Eager(vec![operation.clone()]))
+    }
+
+    fn launch(&mut self, batch: &Batch) -> Result<()> {
         match batch {
             Batch::Eager(operations) => {
-                operations.iter().try_for_each(|operation| operation.launch(stream))?
+                operations.iter().try_for_each(|operation| operation.launch(&mut self.stream))
             }
-            Batch::Graph(graph) => graph.launch(stream)?,
+            Batch::Graph(graph) => graph.launch(&mut self.stream),
         }
-        let end = stream.mark()?;
-        stream.synchronize()?;
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.stream.synchronize()
+    }
+
+    fn time(&mut self, batch: &Batch) -> Result<Duration> {
+        let (_, line_up) = self.connected.as_ref().ok_or_else(not_connected)?;
+        self.stream.hold()?;
+        line_up.launch(&mut self.stream)?;
+        let start = self.stream.mark()?;
+        self.launch(batch)?;
+        let end = self.stream.mark()?;
+        self.wait()?;
         end.since(&start)
+    }
+
+    fn report(&mut self, operation: &Prepared) -> Result<Report> {
+        let used = operation.used();
+        Ok(Report {
+            used: Used {
+                algorithm: Some(used.algorithm.clone()),
+                protocol: Some(used.protocol),
+                channels: Some(used.channels),
+                threads: used.threads,
+                transport: Some(used.transport),
+            },
+            note: used.note.clone(),
+        })
+    }
+
+    fn trace(&mut self, operation: &Prepared) -> Result<Trace> {
+        operation.trace()
+    }
+
+    fn schedule_name(operation: &Prepared) -> Option<&str> {
+        Some(&operation.used().algorithm)
     }
 }
 

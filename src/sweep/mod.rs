@@ -6,10 +6,14 @@ mod matrix;
 mod measure;
 mod plan;
 mod request;
+mod station;
+mod stations;
 mod statistics;
+mod steering;
 mod tables;
 #[cfg(test)]
 mod tests;
+pub mod worker;
 mod workload;
 
 use std::collections::HashMap;
@@ -21,17 +25,21 @@ pub use matrix::Matrix;
 use measure::Measurer;
 pub use plan::{Group, Plan};
 pub use request::{Contender, Request, TraceMode};
+use station::{Outfit, Station};
+use stations::Stations;
 use tables::Tables;
+use worker::{Seat, Workers};
 
-use crate::collective::{Backend, DataType, Protocol, ReduceOp, size};
+use crate::collective::{DataType, Protocol, ReduceOp, size};
 use crate::comm::Config;
 use crate::device::Device;
 use crate::engine::{Factory, Native};
 use crate::error::{Error, Result};
 use crate::executor::cuda::precompile;
 use crate::job::Job;
-use crate::run::{Cell, Measured, Status};
+use crate::run::{Cell, Engine, Measured, Status};
 use crate::schedule::flat::Reduction;
+use crate::topology::Wiring;
 use crate::{lock, on_threads};
 
 /// A rank waits this much longer than the time-out for the others, which may be exporting or compiling.
@@ -42,13 +50,16 @@ const MAX_TIMEOUTS: u32 = 2;
 /// A plan, and the ranks that will measure it.
 pub struct Sweep {
     pub plan: Plan,
-    pub factory: Arc<Factory>,
+    pub devices: Vec<Device>,
+    /// `None` if the plan has no native cell.
+    pub factory: Option<Arc<Factory>>,
+    workers: Workers,
 }
 
 impl Sweep {
     /// Does everything that can fail before measuring: it connects the ranks, checks memory and compiles.
     pub fn new(plan: Plan, devices: Vec<Device>, config: Config) -> Result<Self> {
-        let needed = plan.memory_per_rank();
+        let needed = plan.memory_per_rank().saturating_mul(plan.arenas());
         for device in &devices {
             let sharing = devices.iter().filter(|other| other.ordinal() == device.ordinal()).count() as u64;
             if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing) > free) {
@@ -58,24 +69,39 @@ impl Sweep {
                 )));
             }
         }
-        if let Some(gpu) = devices[0].gpu() {
+        if let Some(gpu) = devices[0].gpu().filter(|_| plan.needs_native()) {
             precompile(&plan.kernels(), gpu.architecture)?;
         }
-        Ok(Self { plan, factory: Factory::new(devices, config)? })
+        let factory = plan.needs_native().then(|| Factory::new(devices.clone(), config)).transpose()?;
+        let (request, wiring) = (&plan.request, Wiring::even(plan.ranks, plan.request.virtual_nodes));
+        let seat = |(device, rank): (&Device, u32)| Seat {
+            rank,
+            gpu: device.ordinal(),
+            virtual_node: (request.virtual_nodes > 1).then(|| wiring.node_of(rank)),
+        };
+        let seats = devices.iter().zip(0..).map(seat).collect();
+        let workers = Workers::new(seats, plan.ranks, plan.memory_per_rank(), request.timeout, request.fault);
+        Ok(Self { plan, devices, factory, workers })
     }
 
     /// Measures every cell. `record` gets each group of rivals when it ends, while nothing is being timed.
     pub fn run(&self, record: impl FnMut(&Group, Vec<Measured>) -> Result<()> + Send) -> Result<()> {
-        let (record, tables) = (Mutex::new(record), Tables::default());
+        let (record, tables) = (Mutex::new(record), Arc::default());
         let jobs = Job::local(self.plan.ranks, self.plan.request.timeout.saturating_add(PATIENCE));
         let run_rank = |job: Job| {
-            let engine = Native::new(self.factory.clone(), &job)?;
-            let arena = job.all_ok(engine.stream.device().alloc(self.plan.memory_per_rank()))?;
-            let mut measurer = Measurer::new(&self.plan, &job, engine, arena, &tables);
+            let native = self
+                .factory
+                .as_ref()
+                .map(|factory| self.native_station(factory, &job, &tables))
+                .transpose()?;
+            let mut measurer =
+                Measurer::new(Stations { plan: &self.plan, job: &job, native, workers: &self.workers });
             let mut timeouts: HashMap<String, u32> = HashMap::new();
             for group in &self.plan.groups {
-                let given_up =
-                    |cell: &Cell| timeouts.get(&setting(cell)).is_some_and(|&count| count >= MAX_TIMEOUTS);
+                let given_up = |cell: &Cell| {
+                    let count = timeouts.get(&setting(cell)).filter(|&&count| count >= MAX_TIMEOUTS);
+                    count.map(|_| "this setting has timed out twice".into())
+                };
                 let (measured, usable) = measurer.measure(group, given_up);
                 for each in measured.iter().filter(|each| each.row.status == Status::Timeout) {
                     *timeouts.entry(setting(&each.row.cell)).or_default() += 1;
@@ -86,6 +112,23 @@ impl Sweep {
             Ok(())
         };
         on_threads(jobs, run_rank).into_iter().collect()
+    }
+
+    fn native_station(
+        &self,
+        factory: &Arc<Factory>,
+        job: &Job,
+        tables: &Arc<Tables>,
+    ) -> Result<Station<Native>> {
+        let (engine, request) = (Native::new(factory.clone(), job)?, &self.plan.request);
+        let outfit = Outfit {
+            rank: job.rank(),
+            arena: job.all_ok(engine.stream.device().alloc(self.plan.memory_per_rank()))?,
+            tables: tables.clone(),
+            files: request.files.clone(),
+            fault: request.fault.filter(|_| job.rank() + 1 == job.ranks()),
+        };
+        Ok(Station::new(engine, outfit))
     }
 }
 
@@ -101,7 +144,7 @@ impl Plan {
         let mut kernels = vec![(Protocol::Ll, copying, false)];
         for cell in self
             .cells()
-            .filter(|planned| planned.skip.is_none() && self.backend == Backend::Cuda)
+            .filter(|planned| planned.skip.is_none() && planned.cell.engine == Engine::Native)
             .map(|planned| &planned.cell)
         {
             let reduction = cell.op.map_or(copying, |op| Reduction { dtype: cell.dtype, op });

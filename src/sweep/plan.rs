@@ -1,17 +1,22 @@
 //! Crosses the axes into cells, and groups the cells that are rivals at one size.
 
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 
+use super::steering::{Helm, Seating, Steering};
 use super::workload::Workload;
-use super::{Contender, Request};
+use super::{Contender, Request, TraceMode};
 use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp, size};
 use crate::comm::{Choice, Options};
 use crate::device::Device;
+use crate::engine::nccl::{Feature, Library};
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Launch};
 use crate::schedule::msccl::MscclFile;
+use crate::topology::Wiring;
 
 const MAX_CELLS: usize = 1_000_000;
 const MAX_SIZE_BYTES: u64 = 1 << 40;
@@ -38,6 +43,8 @@ pub struct Planned {
     pub contender: Contender,
     /// Why it cannot run, if that is already known.
     pub skip: Option<String>,
+    /// An NCCL cell that can run has one.
+    pub steering: Option<Steering>,
 }
 
 impl Plan {
@@ -48,10 +55,12 @@ impl Plan {
         let mut plan = Self { request, backend, ranks, shared_gpu, groups: Vec::new(), notices: Vec::new() };
         plan.fill_defaults();
         plan.check()?;
+        let mut helm = Helm::new(plan.request.settings.clone(), plan.seating(devices));
+        plan.notices.extend(helm.notices(&plan.request));
         let mut cells = 0;
         for workload in plan.workloads()? {
             for &launch in &plan.request.launches {
-                let rivals = plan.rivals(&workload, launch, cells as u32);
+                let rivals = plan.rivals(&workload, launch, cells as u32, &mut helm);
                 cells += rivals.len();
                 if cells > MAX_CELLS {
                     return Err(too_many_cells());
@@ -72,6 +81,24 @@ impl Plan {
         self.groups.iter().map(|group| group.workload.arena_bytes()).max().unwrap_or(0)
     }
 
+    /// Whether a cell gets the third pass.
+    pub fn is_traced(&self, planned: &Planned) -> bool {
+        let has_steps = |steering: &Steering| steering.profile.library.version.has(Feature::STEP_TIMES);
+        self.request.trace == TraceMode::Steps && planned.steering.as_ref().is_none_or(has_steps)
+    }
+
+    /// Whether the native engine has a cell to run.
+    pub fn needs_native(&self) -> bool {
+        self.cells().any(|planned| planned.cell.engine == Engine::Native && planned.skip.is_none())
+    }
+
+    /// How many times a rank needs that room: once for the native engine, and once in each of NCCL's workers.
+    pub fn arenas(&self) -> u64 {
+        let steerings = self.cells().filter_map(|planned| planned.steering.as_ref());
+        let profiles: HashSet<_> = steerings.map(|steering| Arc::as_ptr(&steering.profile)).collect();
+        profiles.len() as u64 + u64::from(self.needs_native())
+    }
+
     /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
     pub fn expected_time(&self, group: &Group) -> Duration {
         let (workload, ranks) = (&group.workload, f64::from(self.ranks));
@@ -87,10 +114,10 @@ impl Plan {
         (self.request.cell_time + operations).saturating_mul(running)
     }
 
-    /// The options with which the library runs a cell.
+    /// The options with which the native engine runs a cell.
     pub fn options(&self, planned: &Planned) -> Options {
         let algorithm = match &planned.contender {
-            Contender::Auto => Choice::Auto(self.request.files.clone()),
+            Contender::Auto | Contender::NcclOnly(_) => Choice::Auto(self.request.files.clone()),
             Contender::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
             Contender::File(file) => Choice::Msccl(file.clone()),
         };
@@ -105,6 +132,8 @@ impl Plan {
             Vec::from_iter(values.iter().map(|value| value.map_or(json!("auto"), |value| json!(value))))
         };
         json!({
+            "engine": request.engines, "buffers": request.buffers,
+            "nccl-lib": Vec::from_iter(request.nccl_libraries.iter().map(|library| library.path.to_string_lossy())),
             "backend": self.backend, "ranks": self.ranks, "virtual-nodes": request.virtual_nodes,
             "collectives": request.collectives, "sizes": request.sizes,
             "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
@@ -151,6 +180,8 @@ impl Plan {
         fill(&mut request.dtypes, [DataType::F32]);
         fill(&mut request.ops, [ReduceOp::Sum]);
         fill(&mut request.launches, [Launch::Eager]);
+        fill(&mut request.engines, [Engine::Native]);
+        fill(&mut request.buffers, [Buffers::Plain]);
         request.algorithms.get_or_insert(vec![Contender::Auto, Contender::BuiltIn(Algorithm::Ring)]);
 
         let collectives = &request.collectives;
@@ -196,8 +227,36 @@ impl Plan {
                 format!("two files are called {name}, so their rows could not be told apart"),
             ));
         }
+        if request.slowdown.describe().is_some() && request.engines.contains(&Engine::Nccl) {
+            return Err(Error::Invalid("only the native engine can be given a slow rank or link".into()));
+        }
         request.slowdown.check(ranks)?;
         request.matrix.check(ranks)
+    }
+
+    fn seating(&self, devices: &[Device]) -> Seating {
+        let wiring = Wiring::even(self.ranks, self.request.virtual_nodes);
+        let mut sharing = HashMap::new();
+        for (gpu, rank) in
+            devices.iter().zip(0..).filter_map(|(device, rank)| Some((device.ordinal()?, rank)))
+        {
+            *sharing.entry((wiring.node_of(rank), gpu)).or_insert(0) += 1;
+        }
+        Seating {
+            ranks_per_gpu: sharing.into_values().max().unwrap_or(1),
+            multiprocessors: devices.iter().filter_map(|device| Some(device.gpu()?.multiprocessors)).min(),
+            is_one_host: true,
+        }
+    }
+
+    /// Each engine with each kind of buffer. NCCL counts once for each of its libraries.
+    fn runners(&self) -> Vec<(Option<&Library>, Buffers)> {
+        let request = &self.request;
+        let libraries = request.engines.iter().flat_map(|engine| match engine {
+            Engine::Native => vec![None],
+            Engine::Nccl => request.nccl_libraries.iter().map(Some).collect(),
+        });
+        libraries.flat_map(|library| request.buffers.iter().map(move |&buffers| (library, buffers))).collect()
     }
 
     fn contenders(&self) -> impl Iterator<Item = Contender> {
@@ -272,50 +331,75 @@ impl Plan {
         Ok(workloads)
     }
 
-    fn rivals(&self, workload: &Workload, launch: Launch, first_number: u32) -> Vec<Planned> {
+    fn rivals(
+        &self,
+        workload: &Workload,
+        launch: Launch,
+        first_number: u32,
+        helm: &mut Helm,
+    ) -> Vec<Planned> {
         let request = &self.request;
+        let contenders: Vec<_> = self.contenders().filter(|each| self.takes_part(each, workload)).collect();
         let mut rivals = Vec::new();
-        for contender in self.contenders().filter(|contender| self.takes_part(contender, workload)) {
+        for (&(library, buffers), contender) in cross(&self.runners(), &contenders) {
+            // A file is for the native engine, and NCCL only stands beside it.
+            if library.is_some() && matches!(contender, Contender::File(_)) && request.engines.len() > 1 {
+                continue;
+            }
             let protocols =
                 if matches!(contender, Contender::Auto) { &[None][..] } else { &request.protocols };
             for (&protocol, &channels) in cross(protocols, &contender.channels(&request.channels)) {
                 for &threads in &request.threads {
-                    let Workload { collective, dtype, op, root, placement, aggregate, ranks, .. } = *workload;
                     let cell = Cell {
                         number: first_number + rivals.len() as u32,
-                        engine: Engine::Native,
-                        buffers: Buffers::Plain,
-                        nccl_version: None,
-                        backend: self.backend,
+                        engine: if library.is_some() { Engine::Nccl } else { Engine::Native },
+                        nccl_version: library.map(|library| library.version.to_string()),
                         algorithm: contender.name(),
-                        nodes: request.virtual_nodes,
-                        bytes: workload.bytes(),
-                        count: if workload.matrix.is_some() && request.matrix.own_size().is_some() {
-                            0
-                        } else {
-                            workload.count
-                        },
-                        collective,
                         protocol,
                         channels,
                         threads,
-                        aggregate,
-                        ranks,
-                        dtype,
-                        op,
-                        root,
-                        placement,
-                        launch,
+                        buffers,
+                        ..self.plain_cell(workload, launch)
                     };
-                    rivals.push(Planned {
-                        skip: obstacle(&cell, &contender),
-                        cell,
-                        contender: contender.clone(),
-                    });
+                    let steered = match obstacle(&cell, contender) {
+                        Some(reason) => Err(reason),
+                        None => library.map(|library| helm.steer(&cell, contender, library)).transpose(),
+                    };
+                    let (steering, skip) =
+                        steered.map_or_else(|reason| (None, Some(reason)), |steering| (steering, None));
+                    rivals.push(Planned { cell, contender: contender.clone(), skip, steering });
                 }
             }
         }
         rivals
+    }
+
+    /// What the rivals at a workload have in common.
+    fn plain_cell(&self, workload: &Workload, launch: Launch) -> Cell {
+        let Workload { collective, dtype, op, root, placement, aggregate, ranks, .. } = *workload;
+        let has_own_counts = workload.matrix.is_some() && self.request.matrix.own_size().is_some();
+        Cell {
+            number: 0,
+            engine: Engine::Native,
+            backend: self.backend,
+            algorithm: Contender::Auto.name(),
+            protocol: None,
+            channels: None,
+            threads: None,
+            buffers: Buffers::Plain,
+            nccl_version: None,
+            nodes: self.request.virtual_nodes,
+            bytes: workload.bytes(),
+            count: if has_own_counts { 0 } else { workload.count },
+            collective,
+            aggregate,
+            ranks,
+            dtype,
+            op,
+            root,
+            placement,
+            launch,
+        }
     }
 
     /// Whether a contender gets a row. It gets one for whatever was asked for by name, even if that is a skip.
@@ -344,7 +428,7 @@ impl Contender {
     fn channels(&self, requested: &[Option<u32>]) -> Vec<Option<u32>> {
         match self {
             Self::Auto => distinct([None].into_iter().chain(requested.iter().copied()).collect()),
-            Self::BuiltIn(_) => requested.to_vec(),
+            Self::BuiltIn(_) | Self::NcclOnly(_) => requested.to_vec(),
             Self::File(file) => {
                 let fits = |channels: &Option<u32>| {
                     channels.is_none_or(|channels| channels.is_multiple_of(file.channels()))
@@ -363,6 +447,11 @@ fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
         _ if pairwise && cell.placement == Placement::In => {
             Some(format!("{} cannot run in place", cell.collective))
         }
+        _ if cell.engine == Engine::Nccl => None,
+        _ if cell.buffers != Buffers::Plain => {
+            Some(format!("the native engine has no {} buffers", cell.buffers))
+        }
+        Contender::NcclOnly(algorithm) => Some(format!("only NCCL has {algorithm}")),
         Contender::BuiltIn(algorithm) => algorithm.refusal(cell.collective, cell.protocol, cell.nodes),
         Contender::File(file) if !file.supports(cell.placement) => Some(format!(
             "the file does not run {} place",

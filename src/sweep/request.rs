@@ -6,10 +6,12 @@ use super::{Fault, Matrix};
 use crate::collective::names::named_enum;
 use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp};
 use crate::device::Device;
+use crate::engine::nccl;
 use crate::error::{Error, Result};
-use crate::run::Launch;
+use crate::run::{Buffers, Engine, Launch};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
+use crate::settings::Settings;
 
 /// The ranks of a sweep on one device, unless something says otherwise.
 const DEFAULT_RANKS: u32 = 4;
@@ -32,6 +34,12 @@ pub struct Request {
     /// `None` is every rank.
     pub roots: Vec<Option<u32>>,
     pub launches: Vec<Launch>,
+    pub engines: Vec<Engine>,
+    pub buffers: Vec<Buffers>,
+    /// Those that the NCCL engine runs. There are none if it is not swept.
+    pub nccl_libraries: Vec<nccl::Library>,
+    /// The user's NCCL settings.
+    pub settings: Settings,
     pub backend: Option<Backend>,
     pub requirements: Vec<Requirement>,
     pub ranks: Option<u32>,
@@ -54,6 +62,7 @@ pub struct Request {
 pub enum Contender {
     Auto,
     BuiltIn(Algorithm),
+    NcclOnly(nccl::Algorithm),
     File(MscclFile),
 }
 
@@ -88,6 +97,10 @@ impl Default for Request {
             placements: Vec::new(),
             roots: Vec::new(),
             launches: Vec::new(),
+            engines: Vec::new(),
+            buffers: Vec::new(),
+            nccl_libraries: Vec::new(),
+            settings: Settings::default(),
             backend: None,
             requirements: Vec::new(),
             ranks: None,
@@ -127,6 +140,15 @@ impl Request {
             };
             unmet.map_or(Ok(()), |cause| Err(Error::invalid(format!("--require {requirement}"), cause)))?;
         }
+        if let Some(library) =
+            self.nccl_libraries.iter().find(|library| library.runs_on_host != gpus.is_err())
+        {
+            let cause = gpus.as_ref().err().map_or_else(
+                || format!("{} runs only with --backend cpu", library.path.display()),
+                |cause| format!("NCCL needs an NVIDIA GPU and its driver, but {cause}"),
+            );
+            return Err(Error::Unsupported(cause));
+        }
         match gpus {
             Ok(_) if self.shuffle.is_some() => Err(Error::Invalid("--shuffle needs --backend cpu".into())),
             Ok(gpus) => Ok((
@@ -144,10 +166,16 @@ impl Request {
 }
 
 impl Contender {
+    /// The file whose contender has this name.
+    pub fn file_named<'a>(files: &'a [MscclFile], name: &str) -> Option<&'a MscclFile> {
+        files.iter().find(|file| name.strip_prefix("msccl:") == Some(file.name()))
+    }
+
     pub fn name(&self) -> String {
         match self {
             Self::Auto => "auto".into(),
             Self::BuiltIn(algorithm) => algorithm.to_string(),
+            Self::NcclOnly(algorithm) => algorithm.to_string(),
             Self::File(file) => format!("msccl:{}", file.name()),
         }
     }

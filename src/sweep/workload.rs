@@ -3,6 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::expected::{self, Purpose};
 use super::matrix::largest_total;
 use super::tables::{self, Key, Table, Tables};
@@ -17,7 +19,7 @@ const GUARD_BYTES: u64 = 256;
 const CACHE_BYTES: u64 = 128 << 20;
 const MAX_ROTATING_SETS: u64 = 4;
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
     pub collective: Collective,
     pub dtype: DataType,

@@ -2,7 +2,10 @@
 
 mod faults;
 mod mistakes;
+mod nccl;
 mod runs;
+#[path = "../peers/stand_in.rs"]
+mod stand_in;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

@@ -1,13 +1,15 @@
 //! Finds NVIDIA's run-time compiler and calls it. cudarc's binding can load it only by a few fixed names.
 
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use libloading::Library;
 
+use crate::device::libraries::{self, function};
 use crate::error::{Error, Result};
 
+const WHEEL_FOLDERS: [&str; 2] = ["cu13/lib", "cuda_nvrtc/lib"];
 const NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
 
 type Program = *mut c_void;
@@ -23,17 +25,20 @@ pub struct Nvrtc {
 
 impl Nvrtc {
     /// The library that `COLLBENCH_NVRTC` names, or else the first found by the loader, in a CUDA toolkit or
-    /// in the active Python environment.
+    /// among Python's packages.
     pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Result<Nvrtc>> = OnceLock::new();
-        let find = || {
-            match std::env::var_os("COLLBENCH_NVRTC") {
-            Some(path) => Self::open(Path::new(&path)).map_err(|cause| Error::invalid("COLLBENCH_NVRTC", cause)),
-            None => candidates().iter().find_map(|path| Self::open(path).ok()).ok_or_else(|| {
-                let advice = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or set COLLBENCH_NVRTC to its path";
-                Error::Unsupported(format!("NVRTC (libnvrtc.so) was not found: {advice}"))
-            }),
-        }
+        let missing = || {
+            let advice = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or set COLLBENCH_NVRTC to its path";
+            Error::Unsupported(format!("NVRTC (libnvrtc.so) was not found: {advice}"))
+        };
+        let find = || match std::env::var_os("COLLBENCH_NVRTC") {
+            Some(path) => {
+                Self::open(Path::new(&path)).map_err(|cause| Error::invalid("COLLBENCH_NVRTC", cause))
+            }
+            None => libraries::candidates(&NAMES, &WHEEL_FOLDERS)
+                .find_map(|path| Self::open(&path).ok())
+                .ok_or_else(missing),
         };
         FOUND.get_or_init(find).as_ref().map_err(Error::clone)
     }
@@ -42,12 +47,12 @@ impl Nvrtc {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: loading NVRTC runs only its own initialisers, and the signature is that of nvrtc.h.
         unsafe {
-            let library = Library::new(path).map_err(|cause| Error::failed(path.display(), cause))?;
+            let library = libraries::load(path)?;
             function::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>(&library, "nvrtcVersion")?(
                 &mut major, &mut minor,
             );
             let builtins =
-                Library::new(path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
+                libraries::load(&path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
             Ok(Self { library, _builtins: builtins, version: format!("{major}.{minor}") })
         }
     }
@@ -112,36 +117,4 @@ impl Nvrtc {
             Err(Error::Failed(format!("NVRTC {} failed with code {code}: {}", self.version, log.trim())))
         }
     }
-}
-
-/// # Safety
-/// `F` must be the function's signature, and must not be called once the library is unloaded.
-unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
-    // SAFETY: the caller vouches for the type.
-    unsafe { library.get::<F>(name.as_bytes()) }
-        .map(|symbol| *symbol)
-        .map_err(|cause| Error::failed(name, cause))
-}
-
-fn candidates() -> Vec<PathBuf> {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let toolkits =
-        ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).chain(["/usr/local/cuda".into()]);
-    let mut folders = vec![PathBuf::new()];
-    folders.extend(toolkits.map(|toolkit| toolkit.join("lib64")));
-    for environment in ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable) {
-        let lib = environment.join("lib");
-        for python in std::fs::read_dir(&lib).into_iter().flatten().flatten() {
-            let wheels = python.path().join("site-packages/nvidia");
-            folders.extend(
-                wheels
-                    .is_dir()
-                    .then(|| [wheels.join("cu13/lib"), wheels.join("cuda_nvrtc/lib")])
-                    .into_iter()
-                    .flatten(),
-            );
-        }
-        folders.push(lib);
-    }
-    folders.iter().flat_map(|folder| NAMES.map(|name| folder.join(name))).collect()
 }

@@ -57,7 +57,7 @@ impl CudaStream {
         self.raw.0.cast()
     }
 
-    fn begin_work(&self) -> Result<()> {
+    pub(in crate::device) fn begin_work(&self) -> Result<()> {
         if !self.busy.replace(true) {
             lock(&self.gpu.pool).busy_streams += 1;
         }

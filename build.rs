@@ -1,0 +1,17 @@
+//! Exports the NCCL plugins from the binary, where NCCL looks for them, so that no file has to be installed.
+
+const PLUGINS: [&str; 6] = [
+    "ncclTunerPlugin_v3",
+    "ncclTunerPlugin_v4",
+    "ncclProfiler_v1",
+    "ncclProfiler_v2",
+    "ncclProfiler_v3",
+    "ncclProfiler_v4",
+];
+
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    for symbol in PLUGINS {
+        println!("cargo::rustc-link-arg-bins=-Wl,--undefined={symbol},--export-dynamic-symbol={symbol}");
+    }
+}

@@ -1,0 +1,61 @@
+//! Where NVIDIA's libraries may be installed, and how they are loaded at run time.
+
+use std::error::Error as _;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use libloading::Library;
+
+use crate::error::{Error, Result};
+
+/// The paths to try, best first: the loader's own search, CUDA toolkits, and then Python's packages.
+///
+/// `wheel_folders` are where a wheel puts the library, below `nvidia/`. Python is started only if it comes to that.
+pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item = PathBuf> {
+    let variable = |name| std::env::var_os(name).map(PathBuf::from);
+    let toolkits =
+        ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).chain(["/usr/local/cuda".into()]);
+    let in_wheels =
+        |packages: PathBuf| wheel_folders.iter().map(move |folder| packages.join("nvidia").join(folder));
+    let environments =
+        ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).flat_map(move |root| {
+            let pythons = std::fs::read_dir(root.join("lib")).into_iter().flatten().flatten();
+            pythons
+                .flat_map(move |python| in_wheels(python.path().join("site-packages")))
+                .chain([root.join("lib")])
+        });
+    let installed = toolkits
+        .map(|toolkit| toolkit.join("lib64"))
+        .chain(environments)
+        .chain(std::iter::once_with(python_path).flatten().flat_map(in_wheels))
+        .filter(|folder| folder.is_dir());
+    [PathBuf::new()]
+        .into_iter()
+        .chain(installed)
+        .flat_map(|folder| names.iter().map(move |name| folder.join(name)))
+}
+
+/// The folders in which `python3` looks for packages.
+fn python_path() -> Vec<PathBuf> {
+    let script = "import sys; print(*sys.path, sep='\\n')";
+    let output = Command::new("python3").args(["-c", script]).stdin(Stdio::null()).output();
+    let listed =
+        output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    listed.lines().map(PathBuf::from).filter(|folder| folder.is_absolute()).collect()
+}
+
+/// The error is the loader's own.
+pub fn load(path: &Path) -> Result<Library> {
+    // SAFETY: loading runs only the initialisers of a library that the user has installed or named.
+    unsafe { Library::new(path) }.map_err(|cause| {
+        Error::Invalid(cause.source().map_or_else(|| cause.to_string(), ToString::to_string))
+    })
+}
+
+/// # Safety
+/// `F` must be the function's signature, and must not be called once the library is unloaded.
+pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
+    // SAFETY: the caller vouches for the type.
+    let symbol = unsafe { library.get::<F>(name.as_bytes()) };
+    symbol.map(|symbol| *symbol).map_err(|_| Error::Invalid(format!("the library has no function {name}")))
+}

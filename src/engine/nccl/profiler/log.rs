@@ -1,0 +1,162 @@
+//! The events that NCCL's threads have reported in this process, until the ranks collect them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use crate::event::Direction;
+use crate::lock;
+use crate::run::Used;
+
+/// Proxy steps beyond this many are counted and not kept.
+const MAX_EVENTS: usize = 1 << 21;
+
+/// Names an event. Numbers are never reused, so a late report about a collected event finds nothing.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Id(pub usize);
+
+impl Id {
+    /// For an event that needs a handle and is not recorded.
+    pub const UNUSED: Self = Self(usize::MAX);
+}
+
+pub struct Log {
+    events: BTreeMap<Id, Event>,
+    last_id: usize,
+    /// The ranks of this process. Others' proxy steps are here too if their traffic goes through our GPUs.
+    own_ranks: BTreeSet<u32>,
+    /// The inputs of operations that are no part of any measurement.
+    ignored_inputs: Vec<u64>,
+    dropped: u64,
+}
+
+pub struct Event {
+    pub rank: u32,
+    pub is_open: bool,
+    pub what: What,
+}
+
+pub enum What {
+    Collective(Used),
+    PointToPoint,
+    /// The times are on the GPU's clock.
+    Kernel {
+        channel: u32,
+        start_ns: u64,
+        end_ns: Option<u64>,
+    },
+    Link(Link),
+    /// When each phase began, and when the last ended.
+    Step {
+        link: Link,
+        times_ns: [Option<u64>; 4],
+        bytes: u64,
+    },
+}
+
+/// One end of a network connection.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Link {
+    pub rank: u32,
+    pub channel: u32,
+    pub peer: u32,
+    pub direction: Direction,
+}
+
+pub fn with_log<T>(work: impl FnOnce(&mut Log) -> T) -> T {
+    static LOG: Mutex<Log> = Mutex::new(Log::new());
+    work(&mut lock(&LOG))
+}
+
+impl Log {
+    const fn new() -> Self {
+        Self {
+            events: BTreeMap::new(),
+            last_id: 0,
+            own_ranks: BTreeSet::new(),
+            ignored_inputs: Vec::new(),
+            dropped: 0,
+        }
+    }
+
+    pub fn enrol(&mut self, rank: u32, ignored_input: u64) {
+        self.own_ranks.insert(rank);
+        self.ignored_inputs.push(ignored_input);
+    }
+
+    pub fn start_collective(&mut self, rank: u32, input: u64, used: Used) -> Option<Id> {
+        (!self.ignored_inputs.contains(&input)).then(|| self.start(rank, What::Collective(used)))
+    }
+
+    pub fn start_point_to_point(&mut self, rank: u32) -> Option<Id> {
+        Some(self.start(rank, What::PointToPoint))
+    }
+
+    pub fn start_kernel(&mut self, call: Id, channel: u32, start_ns: u64) -> Option<Id> {
+        let rank = self.events.get(&call)?.rank;
+        Some(self.start(rank, What::Kernel { channel, start_ns, end_ns: None }))
+    }
+
+    pub fn start_link(&mut self, link: Link) -> Option<Id> {
+        Some(self.start(link.rank, What::Link(link)))
+    }
+
+    pub fn start_step(&mut self, link: Id, start_ns: u64) -> Option<Id> {
+        let What::Link(link) = self.events.get(&link)?.what else { return None };
+        if self.events.len() >= MAX_EVENTS {
+            self.dropped += 1;
+            return None;
+        }
+        Some(
+            self.start(
+                link.rank,
+                What::Step { link, times_ns: [Some(start_ns), None, None, None], bytes: 0 },
+            ),
+        )
+    }
+
+    fn start(&mut self, rank: u32, what: What) -> Id {
+        self.last_id += 1;
+        self.events.insert(Id(self.last_id), Event { rank, is_open: true, what });
+        Id(self.last_id)
+    }
+
+    /// NCCL repeats a state each time that it tries again, and the first time counts.
+    pub fn enter_phase(&mut self, step: Id, phase: usize, at_ns: u64, size: u64) {
+        if let Some(Event { what: What::Step { link, times_ns, bytes }, .. }) = self.events.get_mut(&step) {
+            times_ns[phase].get_or_insert(at_ns);
+            // In the other phases, the size is that of whichever step moved last.
+            if phase == if link.direction == Direction::Send { 2 } else { 1 } {
+                *bytes = size;
+            }
+        }
+    }
+
+    pub fn end_kernel(&mut self, kernel: Id, gpu_ns: u64) {
+        if let Some(Event { what: What::Kernel { end_ns, .. }, .. }) = self.events.get_mut(&kernel) {
+            *end_ns = Some(gpu_ns);
+        }
+    }
+
+    pub fn stop(&mut self, id: Id, at_ns: u64) {
+        if let Some(event) = self.events.get_mut(&id) {
+            event.is_open = false;
+            if let What::Step { times_ns, .. } = &mut event.what {
+                times_ns[3] = Some(at_ns);
+            }
+        }
+    }
+
+    /// A rank's events, with those of ranks in other processes if it is the first here.
+    pub fn events_for(&self, rank: u32) -> impl Iterator<Item = (&Id, &Event)> {
+        let is_first = self.own_ranks.first() == Some(&rank);
+        self.events
+            .iter()
+            .filter(move |(_, event)| event.rank == rank || is_first && !self.own_ranks.contains(&event.rank))
+    }
+
+    /// Removes what [`Log::events_for`] gives, in the order in which it began, and the count of dropped steps.
+    pub fn take(&mut self, rank: u32) -> (Vec<Event>, u64) {
+        let ids: Vec<Id> = self.events_for(rank).map(|(id, _)| *id).collect();
+        (ids.iter().filter_map(|id| self.events.remove(id)).collect(), std::mem::take(&mut self.dropped))
+    }
+}

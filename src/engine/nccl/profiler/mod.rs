@@ -1,0 +1,189 @@
+//! What NCCL's profiler interface reports, as the `_used` columns and as steps.
+
+mod abi;
+mod log;
+mod plugin;
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use self::log::{Event, Link, What, with_log};
+use super::{Feature, Version};
+use crate::event::{KernelStep, Message, Operands, ProxyStep, Trace};
+use crate::run::Used;
+
+/// NCCL's threads report a kernel after it has ended. They are given up on after this much silence.
+const PATIENCE: Duration = Duration::from_millis(500);
+/// Sends and receives do not say how many channels to expect, so a silence of this length ends them.
+const POINT_TO_POINT_SILENCE: Duration = Duration::from_millis(5);
+
+/// How much to hear about a call. It is fixed when the call is made, and so stays with a captured graph.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    Nothing,
+    /// The algorithm, the protocol and the channels.
+    Choice,
+    Steps,
+}
+
+/// What was reported about one rank's last operation.
+pub struct Observation {
+    events: Vec<Event>,
+    dropped: u64,
+}
+
+/// Makes a rank of this process known. Collectives that read `ignored_input` are never recorded.
+pub fn enrol(rank: u32, ignored_input: u64) {
+    with_log(|log| log.enrol(rank, ignored_input));
+}
+
+/// Sets the detail of the calls that follow, on all ranks of the process.
+pub fn listen(detail: Detail, version: Version) {
+    let calls = abi::GROUP | abi::COLLECTIVE | abi::POINT_TO_POINT;
+    plugin::activate(match detail {
+        Detail::Nothing => 0,
+        _ if !version.has(Feature::STEP_TIMES) => calls,
+        // Only the kernel events tell the channels of a send, and they make a graph report its calls.
+        Detail::Choice => calls | abi::KERNEL_CHANNEL,
+        Detail::Steps => calls | abi::KERNEL_CHANNEL | abi::PROXY_OPERATION | abi::PROXY_STEP,
+    });
+}
+
+/// Waits for NCCL to finish reporting a rank's operation, which has ended, and takes the events.
+pub fn collect(rank: u32, version: Version) -> Observation {
+    let (mut seen, mut since) = (0, Instant::now());
+    loop {
+        let progress = with_log(|log| Progress::of(log.events_for(rank).map(|(_, event)| event)));
+        if progress.reports != seen {
+            (seen, since) = (progress.reports, Instant::now());
+        }
+        if !version.has(Feature::STEP_TIMES)
+            || progress.is_complete(since.elapsed())
+            || since.elapsed() > PATIENCE
+        {
+            let (events, dropped) = with_log(|log| log.take(rank));
+            return Observation { events, dropped };
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
+}
+
+#[derive(Default)]
+struct Progress {
+    /// Starts and stops.
+    reports: u64,
+    open: u64,
+    kernels: u64,
+    expected_kernels: u64,
+    point_to_point: bool,
+}
+
+impl Progress {
+    fn of<'a>(events: impl Iterator<Item = &'a Event>) -> Self {
+        let mut progress = Self::default();
+        for event in events {
+            progress.reports += 2 - u64::from(event.is_open);
+            progress.open += u64::from(event.is_open);
+            match &event.what {
+                What::Collective(used) => progress.expected_kernels += u64::from(used.channels.unwrap_or(0)),
+                What::PointToPoint => progress.point_to_point = true,
+                What::Kernel { .. } => progress.kernels += 1,
+                What::Link(_) | What::Step { .. } => {}
+            }
+        }
+        progress
+    }
+
+    fn is_complete(&self, silence: Duration) -> bool {
+        self.open == 0
+            && self.kernels >= self.expected_kernels
+            && (!self.point_to_point || self.kernels > 0 && silence >= POINT_TO_POINT_SILENCE)
+    }
+}
+
+impl Observation {
+    /// What ran. A column on which the calls of a group differ is left empty.
+    pub fn used(&self) -> Used {
+        let choices: Vec<&Used> = (self.events.iter())
+            .filter_map(|event| if let What::Collective(used) = &event.what { Some(used) } else { None })
+            .filter(|used| used.channels.is_some())
+            .collect();
+        fn common<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
+            let first = values.next()?;
+            values.all(|other| other == first).then_some(first)?
+        }
+        // A group spreads its calls over the channels, so only the kernels can count those.
+        let channels = match choices[..] {
+            [only] => only.channels,
+            _ => Some(self.kernel_times().len() as u32).filter(|&channels| channels > 0),
+        };
+        Used {
+            algorithm: common(choices.iter().map(|used| used.algorithm.clone())),
+            protocol: common(choices.iter().map(|used| used.protocol)),
+            threads: choices.iter().filter_map(|used| used.threads).max(),
+            transport: None,
+            channels,
+        }
+    }
+
+    /// One kernel step for each channel, and every proxy step. `gpu_offset_ns` turns GPU times into the host's.
+    pub fn trace(&self, rank: u32, gpu_offset_ns: u64) -> Trace {
+        let kernel_step = |(channel, (start_ns, end_ns)): (u32, (u64, u64))| KernelStep {
+            rank,
+            channel,
+            lane: channel,
+            index: 0,
+            received: None,
+            sent: None,
+            bytes: 0,
+            start_ns: start_ns.wrapping_add(gpu_offset_ns),
+            phase_ns: [0, 0, 0, end_ns.saturating_sub(start_ns)],
+            operands: Operands::default(),
+        };
+        let progress = Progress::of(self.events.iter());
+        Trace {
+            kernel: self.kernel_times().into_iter().map(kernel_step).collect(),
+            proxy: self.proxy_steps(),
+            dropped: self.dropped
+                + progress.open
+                + progress.expected_kernels.saturating_sub(progress.kernels),
+            ..Trace::default()
+        }
+    }
+
+    /// When each channel began its first call and ended its last.
+    fn kernel_times(&self) -> BTreeMap<u32, (u64, u64)> {
+        let mut channels = BTreeMap::new();
+        for event in &self.events {
+            if let What::Kernel { channel, start_ns, end_ns: Some(end_ns) } = event.what {
+                let (first, last) = channels.entry(channel).or_insert((start_ns, end_ns));
+                (*first, *last) = (start_ns.min(*first), end_ns.max(*last));
+            }
+        }
+        channels
+    }
+
+    fn proxy_steps(&self) -> Vec<ProxyStep> {
+        let mut by_link: BTreeMap<Link, Vec<ProxyStep>> = BTreeMap::new();
+        for event in &self.events {
+            let What::Step { link, times_ns: [Some(start), second, third, Some(end)], bytes } = event.what
+            else {
+                continue;
+            };
+            // A phase that was never entered took no time.
+            let third = third.unwrap_or(end);
+            let times_ns = [start, second.unwrap_or(third), third, end];
+            let steps = by_link.entry(link).or_default();
+            steps.push(ProxyStep {
+                rank: link.rank,
+                channel: link.channel,
+                direction: link.direction,
+                message: Message { peer: link.peer, number: steps.len() as u32 },
+                bytes,
+                start_ns: start,
+                phase_ns: [0, 1, 2].map(|phase| times_ns[phase + 1].saturating_sub(times_ns[phase])),
+            });
+        }
+        by_link.into_values().flatten().collect()
+    }
+}

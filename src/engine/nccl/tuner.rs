@@ -1,0 +1,213 @@
+//! The tuner plugin that forces an algorithm and a protocol. NCCL finds it among this binary's symbols.
+//!
+//! NCCL tells a tuner neither the rank nor the call, so there is one rule for the process. That is enough,
+//! because all ranks of a process work on the same cell.
+
+use std::ffi::{c_char, c_int, c_void};
+use std::sync::Mutex;
+
+use serde::{Deserialize, Serialize};
+
+use super::abi::SUCCESS;
+use crate::collective::names::named_enum;
+use crate::collective::{Collective, Protocol};
+use crate::error::{Error, Result};
+use crate::lock;
+
+/// The cost of a pair that must not be chosen.
+const RULED_OUT: f32 = -1.0;
+/// In NCCL's order, as are the algorithms below.
+const COLLECTIVES: [Collective; 5] = [
+    Collective::Broadcast,
+    Collective::Reduce,
+    Collective::AllGather,
+    Collective::ReduceScatter,
+    Collective::AllReduce,
+];
+pub const PROTOCOLS: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
+
+named_enum! {
+    pub enum Algorithm as "NCCL algorithm" {
+        Tree = "tree",
+        Ring = "ring",
+        CollNetDirect = "collnet-direct",
+        CollNetChain = "collnet-chain",
+        Nvls = "nvls",
+        NvlsTree = "nvls-tree",
+        Pat = "pat",
+    }
+}
+
+/// What to force.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rule {
+    pub collective: Collective,
+    /// Smaller calls are left alone, which spares the operation that lines the ranks up.
+    pub least_bytes: u64,
+    pub algorithm: Algorithm,
+    /// `None` leaves the protocol to NCCL's costs.
+    pub protocol: Option<Protocol>,
+}
+
+/// How often NCCL has asked about a call that a rule covered.
+#[derive(Clone, Copy)]
+pub struct Tally {
+    applied: u64,
+    ruled_out: u64,
+}
+
+static STATE: Mutex<(Option<Rule>, Tally)> = Mutex::new((None, Tally { applied: 0, ruled_out: 0 }));
+
+/// Whether NCCL asks its tuner about this collective. The others are sends and receives.
+pub fn covers(collective: Collective) -> bool {
+    COLLECTIVES.contains(&collective)
+}
+
+/// Applies `rule` to the calls that follow.
+pub fn set(rule: Option<Rule>) {
+    lock(&STATE).0 = rule;
+}
+
+pub fn tally() -> Tally {
+    lock(&STATE).1
+}
+
+impl Rule {
+    /// Whether the calls made since `before` were forced.
+    pub fn confirm(&self, before: Tally) -> Result<()> {
+        let now = tally();
+        if now.ruled_out != before.ruled_out {
+            Err(Error::Unsupported(format!("NCCL rules out {self} for this {}", self.collective)))
+        } else if now.applied == before.applied {
+            Err(Error::Failed(format!("NCCL did not call the tuner plugin, so {self} was not forced")))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Rules out all else, if something that it allows is available. Says whether it was.
+    fn apply(&self, costs: &mut [f32], protocols: usize) -> bool {
+        let allows = |at: usize| {
+            at / protocols == self.algorithm as usize
+                && self.protocol.is_none_or(|protocol| PROTOCOLS.get(at % protocols) == Some(&protocol))
+        };
+        if !costs.iter().enumerate().any(|(at, &cost)| allows(at) && cost >= 0.0) {
+            return false;
+        }
+        for (at, cost) in costs.iter_mut().enumerate() {
+            // Some releases take the least cost even if it is negative, so the others become dear instead.
+            if !allows(at) && *cost != RULED_OUT {
+                *cost = f32::MAX;
+            }
+        }
+        true
+    }
+}
+
+impl std::fmt::Display for Rule {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}", self.algorithm)?;
+        self.protocol.iter().try_for_each(|protocol| write!(formatter, " with {protocol}"))
+    }
+}
+
+type Context = *mut c_void;
+
+/// `ncclTuner_v3_t` and `ncclTuner_v4_t`, which differ in the arguments of one function.
+#[repr(C)]
+struct Plugin<GetCollInfo> {
+    name: *const c_char,
+    init: unsafe extern "C" fn(usize, usize, *const c_void, *mut Context) -> c_int,
+    get_coll_info: GetCollInfo,
+    destroy: extern "C" fn(Context) -> c_int,
+}
+
+// SAFETY: it is constant, and its name is a static string.
+unsafe impl<GetCollInfo> Sync for Plugin<GetCollInfo> {}
+
+type GetCollInfo3 =
+    unsafe extern "C" fn(Context, c_int, usize, c_int, *mut f32, c_int, c_int, *mut c_int) -> c_int;
+type GetCollInfo4 =
+    unsafe extern "C" fn(Context, c_int, usize, c_int, *mut f32, c_int, c_int, c_int, *mut c_int) -> c_int;
+
+#[unsafe(export_name = "ncclTunerPlugin_v3")]
+static PLUGIN_3: Plugin<GetCollInfo3> =
+    Plugin { name: c"collbench".as_ptr(), init, get_coll_info: get_coll_info_3, destroy };
+
+#[unsafe(export_name = "ncclTunerPlugin_v4")]
+static PLUGIN_4: Plugin<GetCollInfo4> =
+    Plugin { name: c"collbench".as_ptr(), init, get_coll_info: get_coll_info_4, destroy };
+
+unsafe extern "C" fn init(_ranks: usize, _nodes: usize, _log: *const c_void, context: *mut Context) -> c_int {
+    // SAFETY: NCCL passes an out-pointer.
+    unsafe { context.write(std::ptr::null_mut()) };
+    SUCCESS
+}
+
+extern "C" fn destroy(_: Context) -> c_int {
+    SUCCESS
+}
+
+/// The channel count is left alone: it comes from the communicator's limits, as it would in a job.
+unsafe extern "C" fn get_coll_info_3(
+    _: Context,
+    collective: c_int,
+    bytes: usize,
+    _operations: c_int,
+    costs: *mut f32,
+    algorithms: c_int,
+    protocols: c_int,
+    _channels: *mut c_int,
+) -> c_int {
+    let (rule, tally) = &mut *lock(&STATE);
+    let collective = COLLECTIVES.get(collective as usize);
+    if let Some(rule) =
+        rule.filter(|rule| Some(&rule.collective) == collective && bytes as u64 >= rule.least_bytes)
+    {
+        // SAFETY: NCCL's table is one flat array of this length, although its header declares rows of pointers.
+        let costs = unsafe { std::slice::from_raw_parts_mut(costs, (algorithms * protocols) as usize) };
+        match rule.apply(costs, protocols as usize) {
+            true => tally.applied += 1,
+            false => tally.ruled_out += 1,
+        }
+    }
+    SUCCESS
+}
+
+unsafe extern "C" fn get_coll_info_4(
+    context: Context,
+    collective: c_int,
+    bytes: usize,
+    operations: c_int,
+    costs: *mut f32,
+    algorithms: c_int,
+    protocols: c_int,
+    _registered: c_int,
+    channels: *mut c_int,
+) -> c_int {
+    // SAFETY: the arguments that the two versions share mean the same.
+    unsafe { get_coll_info_3(context, collective, bytes, operations, costs, algorithms, protocols, channels) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn ring(protocol: Option<Protocol>) -> Rule {
+        Rule { collective: Collective::AllReduce, least_bytes: 2, algorithm: Algorithm::Ring, protocol }
+    }
+
+    #[test]
+    fn a_rule_never_revives_what_nccl_ruled_out() {
+        const DEAR: f32 = f32::MAX;
+        let table = [1.0, -1.0, 2.0, 9.0, -1.0, 8.0];
+        let applied = |rule: Rule| {
+            let mut costs = table;
+            (rule.apply(&mut costs, 3), costs)
+        };
+        assert_eq!(applied(ring(Some(Protocol::Ll))), (true, [DEAR, -1.0, DEAR, 9.0, -1.0, DEAR]));
+        assert_eq!(applied(ring(None)), (true, [DEAR, -1.0, DEAR, 9.0, -1.0, 8.0]));
+        assert_eq!(applied(ring(Some(Protocol::Ll128))), (false, table));
+        assert_eq!(applied(Rule { algorithm: Algorithm::Pat, ..ring(None) }), (false, table));
+    }
+}

@@ -1,0 +1,187 @@
+//! One rank's buffers and operations on one engine, and the orders that the sweep gives it.
+//!
+//! A station never talks to the other ranks' stations, so it works the same in the sweep's own process and in a
+//! worker's.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::tables::Tables;
+use super::workload::{Checker, Expectation, Site, Workload};
+use super::{Contender, Fault};
+use crate::device::{Buffer, TALLIES};
+use crate::engine::{Engine, Report};
+use crate::error::{Error, Result};
+use crate::event::Trace;
+use crate::run::Launch;
+use crate::schedule::msccl::MscclFile;
+
+/// What to do with a prepared cell. A salt gives its first set of buffers inputs that they have not had before.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Order {
+    /// Run it once and compare, and report what ran.
+    Check {
+        salt: u64,
+    },
+    /// From now on, time this many operations on rotating buffers. Until then it is one.
+    LoadBatch {
+        length: u64,
+        launch: Launch,
+    },
+    /// From now on, time one traced operation.
+    LoadTraced,
+    Time {
+        salt: Option<u64>,
+    },
+    /// Compare the buffers with what the last salt should have given.
+    Verify,
+    /// Hand over the steps of the operation just timed.
+    Trace,
+}
+
+/// An order fills in the parts that it speaks of.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Reply {
+    pub elapsed: Duration,
+    /// Differences, by [`super::workload::FINDINGS`].
+    pub tallies: [u64; TALLIES],
+    pub report: Report,
+    pub trace: Trace,
+}
+
+pub struct Station<E: Engine> {
+    /// Declared first, so that the operations end before their engine.
+    rivals: HashMap<u32, Rival<E>>,
+    pub engine: E,
+    outfit: Outfit,
+    /// The work that the rivals share, and the buffers of each of its sets.
+    work: Option<(Workload, Vec<Vec<Site>>)>,
+    /// Whether the sets that are only timed have been given inputs.
+    is_filled: bool,
+}
+
+/// What a station needs apart from its engine.
+pub struct Outfit {
+    pub rank: u32,
+    pub arena: Buffer,
+    pub tables: Arc<Tables>,
+    pub files: Vec<MscclFile>,
+    pub fault: Option<Fault>,
+}
+
+struct Rival<E: Engine> {
+    options: E::Options,
+    checker: Checker,
+    /// On the first set of buffers.
+    operation: E::Operation,
+    /// The checked launch, until it has run.
+    unchecked: Option<E::Batch>,
+    batch: E::Batch,
+    expectation: Expectation,
+}
+
+impl<E: Engine> Station<E> {
+    pub fn new(engine: E, outfit: Outfit) -> Self {
+        Self { rivals: HashMap::new(), engine, outfit, work: None, is_filled: false }
+    }
+
+    /// Drops every prepared cell.
+    pub fn clear(&mut self) {
+        self.rivals.clear();
+        (self.work, self.is_filled) = (None, false);
+    }
+
+    /// Gets a cell ready for orders. Cells of any other workload are dropped.
+    pub fn prepare(&mut self, cell: u32, workload: &Workload, options: E::Options) -> Result<()> {
+        self.work.take_if(|(other, _)| other != workload).inspect(|_| self.clear());
+        let Outfit { rank, arena, tables, files, .. } = &self.outfit;
+        let (_, sets) = match &self.work {
+            Some(work) => work,
+            None => {
+                let sets = (0..workload.sets()).map(|set| workload.sites(arena, *rank, set));
+                self.work.insert((workload.clone(), sets.collect::<Result<_>>()?))
+            }
+        };
+        let engine = &mut self.engine;
+        let operation = engine.prepare(&workload.calls(&sets[0], *rank), &options, false)?;
+        let file = E::schedule_name(&operation).and_then(|name| Contender::file_named(files, name));
+        let rival = Rival {
+            checker: workload.checker(*rank, file, tables, engine.stream())?,
+            unchecked: Some(engine.single(&operation, true)?),
+            batch: engine.single(&operation, false)?,
+            expectation: Expectation::new(),
+            options,
+            operation,
+        };
+        self.rivals.insert(cell, rival);
+        Ok(())
+    }
+
+    pub fn obey(&mut self, cell: u32, order: Order) -> Result<Reply> {
+        let (Some(rival), Some((workload, sets))) = (self.rivals.get_mut(&cell), &self.work) else {
+            return Err(Error::Failed(format!("cell {cell} has not been prepared")));
+        };
+        let Outfit { rank, fault, .. } = self.outfit;
+        let (engine, mut reply) = (&mut self.engine, Reply::default());
+        match order {
+            Order::Check { salt } => {
+                // The other sets are only timed, but not on zeros or on whatever the last size left.
+                if !std::mem::replace(&mut self.is_filled, true) {
+                    sets[1..]
+                        .iter()
+                        .try_for_each(|sites| rival.checker.arm(sites, salt, engine.stream()).map(drop))?;
+                }
+                rival.arm(engine, &sets[0], salt, fault)?;
+                let unchecked = rival.unchecked.take().filter(|_| fault != Some(Fault::Stall));
+                // An engine may have queued the operation before it found that it must refuse the cell.
+                let launched = unchecked.as_ref().map_or(Ok(()), |batch| engine.launch(batch));
+                if matches!(launched, Ok(()) | Err(Error::Unsupported(_))) {
+                    engine.wait()?;
+                }
+                let report = engine.report(&rival.operation);
+                reply.report = launched.and(report)?;
+                reply.tallies = rival.compare(engine, &sets[0], false, fault)?;
+            }
+            Order::LoadBatch { length, launch } => {
+                let others = sets[1..].iter().take(length as usize - 1);
+                let others =
+                    others.map(|sites| engine.prepare(&workload.calls(sites, rank), &rival.options, false));
+                let others = others.collect::<Result<Vec<_>>>()?;
+                let operations = others.iter().cycle().take(length as usize - 1).chain([&rival.operation]);
+                rival.batch = engine.batch(operations.cloned().collect(), launch)?;
+            }
+            Order::LoadTraced => {
+                rival.operation = engine.prepare(&workload.calls(&sets[0], rank), &rival.options, true)?;
+                rival.batch = engine.single(&rival.operation, false)?;
+            }
+            Order::Time { salt } => {
+                salt.map(|salt| rival.arm(engine, &sets[0], salt, fault)).transpose()?;
+                reply.elapsed = engine.time(&rival.batch)?;
+            }
+            Order::Verify => reply.tallies = rival.compare(engine, &sets[0], true, fault)?,
+            Order::Trace => reply.trace = engine.trace(&rival.operation)?,
+        }
+        Ok(reply)
+    }
+}
+
+impl<E: Engine> Rival<E> {
+    fn arm(&mut self, engine: &mut E, sites: &[Site], salt: u64, fault: Option<Fault>) -> Result<()> {
+        self.expectation = self.checker.arm(sites, salt, engine.stream())?;
+        fault.map_or(Ok(()), |fault| fault.before_launch(&sites[0], engine.stream()))
+    }
+
+    fn compare(
+        &self,
+        engine: &mut E,
+        sites: &[Site],
+        timed: bool,
+        fault: Option<Fault>,
+    ) -> Result<[u64; TALLIES]> {
+        fault.map(|fault| fault.after_launch(&sites[0], timed, engine.stream())).transpose()?;
+        engine.stream().compare(&self.expectation)
+    }
+}

@@ -1,0 +1,179 @@
+//! How a cell is asked of NCCL: the worker's environment, the communicator's limits and the tuner's rule.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use super::worker::Profile;
+use super::{Contender, Request};
+use crate::collective::{Collective, DataType, Placement, Protocol};
+use crate::engine::nccl::{
+    self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape,
+};
+use crate::run::{Buffers, Cell};
+use crate::settings::{self, Settings, parse_integer};
+
+/// The most threads that NCCL accepts for LL and Simple.
+const MAX_THREADS: u32 = 512;
+
+pub struct Steering {
+    pub profile: Arc<Profile>,
+    pub options: Options,
+}
+
+/// What NCCL has to be told about where the ranks are.
+#[derive(Clone, Copy)]
+pub struct Seating {
+    /// The most ranks that one node has on one GPU.
+    pub ranks_per_gpu: u32,
+    /// The fewest that any GPU has. The host has none.
+    pub multiprocessors: Option<u32>,
+    pub is_one_host: bool,
+}
+
+/// Steers the cells of a plan.
+pub struct Helm {
+    settings: Settings,
+    seating: Seating,
+    /// Cells share these, since there may be a million of them and only a few profiles.
+    profiles: HashSet<Arc<Profile>>,
+}
+
+impl Helm {
+    pub fn new(settings: Settings, seating: Seating) -> Self {
+        Self { settings, seating, profiles: HashSet::new() }
+    }
+
+    /// What the user should hear about each library before the sweep begins.
+    pub fn notices(&self, request: &Request) -> Vec<String> {
+        let lacks = request.nccl_libraries.iter().flat_map(|library| {
+            [Feature::TUNER, Feature::PROFILER, Feature::STEP_TIMES]
+                .map(|feature| library.version.lack(feature))
+        });
+        let cap = self.seating.most_channels().filter(|_| !request.nccl_libraries.is_empty());
+        let cap =
+            cap.map(|most| format!("NCCL gets at most {most} channels, so that all ranks fit on their GPU"));
+        lacks.chain([cap]).flatten().collect()
+    }
+
+    /// The error says why NCCL cannot run the cell.
+    pub fn steer(
+        &mut self,
+        cell: &Cell,
+        contender: &Contender,
+        library: &Library,
+    ) -> Result<Steering, String> {
+        let rule = rule(cell, contender)?;
+        let features = [
+            (rule.is_some(), Feature::TUNER),
+            (matches!(cell.dtype, DataType::F8E4M3 | DataType::F8E5M2), Feature::FP8),
+            (cell.channels.is_some_and(|channels| channels > 32), Feature::MANY_CHANNELS),
+            (cell.buffers == Buffers::Symmetric, Feature::WINDOWS),
+            (self.seating.ranks_per_gpu > 1, Feature::SHARED_GPU),
+        ];
+        let lack = features
+            .into_iter()
+            .find_map(|(needed, feature)| library.version.lack(feature).filter(|_| needed));
+        lack.or_else(|| self.obstacle(cell)).map_or(Ok(()), Err)?;
+
+        let shape = Shape {
+            least_channels: cell.channels,
+            most_channels: cell.channels.or(self.seating.most_channels()),
+            buffers: cell.buffers,
+            launch: cell.launch,
+            cta_policy: None,
+            nvlink_centric: false,
+        };
+        let environment = self.environment(cell, rule.is_some(), library);
+        let profile = Arc::new(Profile { library: library.clone(), environment });
+        let profile = self.profiles.get(&profile).cloned().unwrap_or(profile);
+        self.profiles.insert(profile.clone());
+        Ok(Steering { profile, options: Options { shape, rule } })
+    }
+
+    /// The user's environment, changed only as far as the cell's axes and the seating demand.
+    fn environment(&self, cell: &Cell, is_forced: bool, library: &Library) -> Environment {
+        let user = &self.settings;
+        let mut environment = Environment::new(user, library.version);
+        if self.seating.is_one_host {
+            environment.stay_on_loopback(user);
+        }
+        if self.seating.ranks_per_gpu > 1 {
+            environment.share_gpu();
+        }
+        if cell.channels.is_some() {
+            environment.lift_channel_limits(user);
+        }
+        if is_forced {
+            environment.load_tuner(user, library.version);
+        }
+        if let Some(threads) =
+            cell.threads.filter(|&threads| self.integer(settings::THREADS) != Some(threads.into()))
+        {
+            environment.set_threads(threads);
+        }
+        environment
+    }
+
+    fn obstacle(&self, cell: &Cell) -> Option<String> {
+        if cell.collective == Collective::AllToAll && cell.placement == Placement::In {
+            return Some("NCCL cannot run alltoall in place".into());
+        }
+        if cell.threads.is_some_and(|threads| threads > MAX_THREADS) && cell.protocol != Some(Protocol::Ll128)
+        {
+            return Some(format!("NCCL takes more than {MAX_THREADS} threads only under ll128"));
+        }
+        let most = self.seating.most_channels()?;
+        let asked = match cell.channels {
+            Some(channels) => (channels > most).then(|| format!("{channels} channels")),
+            None => LEAST_CHANNELS.into_iter().find_map(|name| {
+                let value = self.integer(name).filter(|&value| value > most.into())?;
+                Some(format!("the channels of {name}={value}"))
+            }),
+        };
+        let ranks = self.seating.ranks_per_gpu;
+        Some(format!(
+            "{} would not all be resident: with {ranks} ranks on a GPU, NCCL can have {most}",
+            asked?
+        ))
+    }
+
+    fn integer(&self, name: &str) -> Option<i64> {
+        parse_integer(self.settings.get(name)?.value.trim())
+    }
+}
+
+impl Seating {
+    fn most_channels(&self) -> Option<u32> {
+        nccl::resident_channels(self.multiprocessors?, self.ranks_per_gpu)
+    }
+}
+
+/// What the tuner must force, if anything.
+fn rule(cell: &Cell, contender: &Contender) -> Result<Option<Rule>, String> {
+    let algorithm = match contender {
+        Contender::Auto => return Ok(None),
+        Contender::File(_) => return Err("NCCL does not run MSCCL files".into()),
+        Contender::NcclOnly(algorithm) => *algorithm,
+        Contender::BuiltIn(algorithm) => {
+            algorithm.name().parse().map_err(|_| format!("NCCL has no algorithm {algorithm}: use auto"))?
+        }
+    };
+    let collective = cell.collective;
+    if !nccl::is_tunable(collective) {
+        return Err(format!(
+            "NCCL runs {collective} as sends and receives, which have no algorithm: use auto"
+        ));
+    }
+    if cell.buffers == Buffers::Symmetric {
+        return Err("NCCL's symmetric kernels cannot be given an algorithm: use auto".into());
+    }
+    if cell.bytes == 0 || cell.ranks == 1 {
+        return Err("NCCL runs no algorithm for one rank or for no data: use auto".into());
+    }
+    Ok(Some(Rule {
+        collective,
+        least_bytes: cell.bytes.min(LINE_UP_BYTES + 1),
+        algorithm,
+        protocol: cell.protocol,
+    }))
+}

@@ -1,0 +1,294 @@
+//! The sweep's side: it starts a worker when a cell first needs it, and replaces one that hangs or dies.
+
+use std::collections::{HashMap, HashSet};
+use std::io::ErrorKind;
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{Brief, COMMAND, Message, receive, send};
+use crate::engine::nccl::{Environment, Library, Options, Shape};
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::lock;
+use crate::sweep::Fault;
+use crate::sweep::station::{Order, Reply};
+use crate::sweep::workload::Workload;
+
+/// The least time allowed for starting and connecting, which take long on a large cluster.
+const SETUP_TIME: Duration = Duration::from_secs(120);
+/// How long a killed worker gets to disappear. The driver first takes its GPU memory back.
+const EXIT_TIME: Duration = Duration::from_secs(10);
+/// A communicator that NCCL has failed to make this often is not tried again.
+const MAX_FAILED_CONNECTS: u32 = 2;
+
+/// What is fixed when a worker starts. Cells that differ in it cannot share one.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Profile {
+    pub library: Library,
+    pub environment: Environment,
+}
+
+/// A rank of this process.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Seat {
+    pub rank: u32,
+    /// `None` is the host.
+    pub gpu: Option<u32>,
+    /// Each virtual node gets workers of its own.
+    pub virtual_node: Option<u32>,
+}
+
+/// The workers of this process's ranks.
+pub struct Workers {
+    seats: Vec<Seat>,
+    ranks: u32,
+    arena_bytes: u64,
+    timeout: Duration,
+    fault: Option<Fault>,
+    crews: Mutex<HashMap<Profile, Arc<Crew>>>,
+    failed_connects: Mutex<FailedConnects>,
+}
+
+/// For each rank, how often a communicator could not be made, and the last reason.
+type FailedConnects = HashMap<(u32, Profile, Shape), (u32, Error)>;
+
+/// The workers with one profile: one for each virtual node.
+struct Crew {
+    processes: Vec<Mutex<Child>>,
+    lines: HashMap<u32, Mutex<Line>>,
+    is_killed: AtomicBool,
+}
+
+/// A rank's way to its station.
+struct Line {
+    socket: UnixStream,
+    process: usize,
+    connected: HashSet<Shape>,
+}
+
+impl Workers {
+    pub fn new(
+        seats: Vec<Seat>,
+        ranks: u32,
+        arena_bytes: u64,
+        timeout: Duration,
+        fault: Option<Fault>,
+    ) -> Self {
+        Self {
+            seats,
+            ranks,
+            arena_bytes,
+            timeout,
+            fault,
+            crews: Mutex::default(),
+            failed_connects: Mutex::default(),
+        }
+    }
+
+    /// Makes sure that there is a worker with a communicator of this shape. All ranks must call this, and all
+    /// get the same outcome.
+    pub fn connect(&self, job: &Job, profile: &Profile, shape: Shape) -> Result<()> {
+        let rank = job.rank();
+        let is_connected = |crew: &Arc<Crew>| lock(&crew.lines[&rank]).connected.contains(&shape);
+        if self.crew(profile).is_some_and(|crew| is_connected(&crew)) {
+            return Ok(());
+        }
+        let key = (rank, profile.clone(), shape);
+        if let Some((MAX_FAILED_CONNECTS.., cause)) = lock(&self.failed_connects).get(&key) {
+            return Err(Error::Unsupported(format!("this communicator has failed twice: {cause}")));
+        }
+        let connected = self.start_and_connect(job, profile, shape);
+        if let Err(error) = &connected {
+            let mut failures = lock(&self.failed_connects);
+            let before = failures.get(&key).map_or(0, |(count, _)| *count);
+            failures.insert(key, (before + 1, error.clone()));
+        }
+        connected
+    }
+
+    fn start_and_connect(&self, job: &Job, profile: &Profile, shape: Shape) -> Result<()> {
+        let (rank, patience) = (job.rank(), self.timeout.max(SETUP_TIME));
+        let crew = job.all_ok(self.start(profile))?;
+        let invitation = job.broadcast(|| crew.ask::<Vec<u8>>(rank, &Message::Invite, patience))??;
+        let own = crew.ask::<()>(rank, &Message::Connect { shape, invitation }, patience);
+        // The others would wait for this rank. The first to give up has the cause, and the rest only its effect.
+        let own = own.map_err(|error| (!matches!(error, Error::Unsupported(_)) && crew.kill(), error));
+        let failures: Vec<(bool, Error)> =
+            job.all_gather(&own)?.into_iter().filter_map(Result::err).collect();
+        if let Some((_, cause)) = failures.iter().find(|(is_first, _)| *is_first).or(failures.first()) {
+            return Err(cause.clone());
+        }
+        lock(&crew.lines[&rank]).connected.insert(shape);
+        Ok(())
+    }
+
+    pub fn prepare(
+        &self,
+        rank: u32,
+        profile: &Profile,
+        cell: u32,
+        workload: &Workload,
+        options: Options,
+    ) -> Result<()> {
+        let message = Message::Prepare { cell, workload: workload.clone(), options };
+        self.running(profile)?.ask(rank, &message, self.timeout.max(SETUP_TIME))
+    }
+
+    /// NCCL shows no progress, so the time-out covers the whole order.
+    pub fn obey(&self, rank: u32, profile: &Profile, cell: u32, order: Order) -> Result<Reply> {
+        self.running(profile)?.ask(rank, &Message::Obey { cell, order }, self.timeout)
+    }
+
+    /// Ends the waits of this process's other ranks. Says whether it was the first to do so.
+    ///
+    /// NCCL's own abort is not tried, since it can hang too.
+    pub fn kill(&self, profile: &Profile) -> bool {
+        self.crew(profile).is_some_and(|crew| crew.kill())
+    }
+
+    /// Discards a worker, so that the next cell gets a fresh one. All ranks must call this.
+    pub fn dismiss(&self, job: &Job, profile: &Profile) -> Result<()> {
+        let crew = lock(&self.crews).remove(profile);
+        drop(crew);
+        job.all_ok(Ok(()))
+    }
+
+    fn crew(&self, profile: &Profile) -> Option<Arc<Crew>> {
+        lock(&self.crews).get(profile).cloned()
+    }
+
+    fn running(&self, profile: &Profile) -> Result<Arc<Crew>> {
+        self.crew(profile).ok_or_else(|| Error::Failed("NCCL's worker is not running".into()))
+    }
+
+    fn start(&self, profile: &Profile) -> Result<Arc<Crew>> {
+        let mut crews = lock(&self.crews);
+        if let Some(crew) = crews.get(profile) {
+            return Ok(crew.clone());
+        }
+        let mut crew =
+            Crew { processes: Vec::new(), lines: HashMap::new(), is_killed: AtomicBool::new(false) };
+        for seats in self.seats.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
+            self.spawn(profile, seats, &mut crew)
+                .map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
+        }
+        Ok(crews.entry(profile.clone()).or_insert(Arc::new(crew)).clone())
+    }
+
+    fn spawn(&self, profile: &Profile, seats: &[Seat], crew: &mut Crew) -> std::io::Result<()> {
+        let pairs = seats.iter().map(|_| UnixStream::pair()).collect::<std::io::Result<Vec<_>>>()?;
+        let inherited: Vec<RawFd> = pairs.iter().map(|(_, theirs)| theirs.as_raw_fd()).collect();
+        let brief = Brief {
+            library: profile.library.path.clone(),
+            ranks: self.ranks,
+            arena_bytes: self.arena_bytes,
+            seats: seats.iter().copied().zip(inherited.iter().copied()).collect(),
+            fault: self.fault,
+        };
+        let mut environment = profile.environment.clone();
+        seats[0].virtual_node.inspect(|&node| environment.act_as_node(node));
+        let mut child = command(&environment, inherited).spawn()?;
+        let briefed = child.stdin.as_mut().map_or(Ok(()), |lifeline| send(lifeline, &brief));
+        let process = crew.processes.len();
+        crew.processes.push(Mutex::new(child));
+        for (seat, (socket, _)) in seats.iter().zip(pairs) {
+            crew.lines.insert(seat.rank, Mutex::new(Line { socket, process, connected: HashSet::new() }));
+        }
+        briefed
+    }
+}
+
+fn command(environment: &Environment, inherited: Vec<RawFd>) -> Command {
+    // This path is the running program, even if its file has been replaced.
+    let mut command = Command::new("/proc/self/exe");
+    // NCCL logs to standard output, which is for results.
+    command.arg0("collbench").arg(COMMAND).stdin(Stdio::piped()).stdout(std::io::stderr());
+    for (name, value) in &environment.0 {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    // SAFETY: between fork and exec, the closure only calls `fcntl` on descriptors that the parent holds open.
+    unsafe {
+        command.pre_exec(move || {
+            match inherited.iter().all(|&socket| libc::fcntl(socket, libc::F_SETFD, 0) == 0) {
+                true => Ok(()),
+                false => Err(std::io::Error::last_os_error()),
+            }
+        });
+    }
+    command
+}
+
+impl Crew {
+    fn ask<T: DeserializeOwned>(&self, rank: u32, message: &Message, patience: Duration) -> Result<T> {
+        let Line { socket, process, .. } = &mut *lock(&self.lines[&rank]);
+        let answer = socket
+            .set_read_timeout(Some(patience))
+            .and_then(|()| socket.set_write_timeout(Some(patience)))
+            .and_then(|()| send(socket, message))
+            .and_then(|()| receive::<Result<T>>(socket));
+        match answer {
+            Ok(Err(Error::Failed(cause))) => Err(Error::failed(format!("rank {rank}"), cause)),
+            Ok(answer) => answer,
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
+                let patience = humantime::format_duration(patience);
+                Err(Error::Timeout(format!("rank {rank} waited {patience} for NCCL")))
+            }
+            Err(_) if self.is_killed.load(Ordering::Acquire) => {
+                Err(Error::Failed("NCCL's worker was stopped".into()))
+            }
+            Err(error) => Err(Error::Failed(match self.exit_status(*process) {
+                Some(status) => format!("NCCL's worker for rank {rank} crashed ({status})"),
+                None => format!("NCCL's worker for rank {rank} broke off: {error}"),
+            })),
+        }
+    }
+
+    fn kill(&self) -> bool {
+        let is_first = !self.is_killed.swap(true, Ordering::AcqRel);
+        for process in self.processes.iter().filter(|_| is_first) {
+            // It fails only if the process has ended already.
+            let _ = lock(process).kill();
+        }
+        is_first
+    }
+
+    fn exit_status(&self, process: usize) -> Option<std::process::ExitStatus> {
+        let began = Instant::now();
+        loop {
+            let status = lock(&self.processes[process]).try_wait();
+            match status {
+                Ok(None) if began.elapsed() < EXIT_TIME => std::thread::sleep(Duration::from_millis(1)),
+                ended => return ended.ok().flatten(),
+            }
+        }
+    }
+}
+
+impl Drop for Crew {
+    fn drop(&mut self) {
+        self.kill();
+        for process in 0..self.processes.len() {
+            self.exit_status(process);
+        }
+    }
+}
+
+impl Drop for Workers {
+    /// Kills them all first, so that they free their memory at the same time.
+    fn drop(&mut self) {
+        for crew in lock(&self.crews).values() {
+            crew.kill();
+        }
+    }
+}

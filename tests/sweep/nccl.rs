@@ -1,0 +1,199 @@
+//! The NCCL engine, against a stand-in for libnccl that calls both plugins as NCCL does.
+
+use std::collections::BTreeSet;
+
+use crate::stand_in::stand_in_nccl;
+use crate::{Sweep, columns, sweep, sweep_with};
+
+const NEWEST: u32 = 23207;
+const USED: &str = "algorithm_used protocol_used channels_used";
+
+fn on(versions: &[u32], flags: &str, environment: &[(&str, &str)]) -> Sweep {
+    let libraries: Vec<String> = versions.iter().map(|&version| stand_in_nccl(version)).collect();
+    let engine = if flags.contains("--engine") { "" } else { "--engine nccl" };
+    let flags = format!("--backend cpu {engine} --nccl-lib {} --cell-time 1ms {flags}", libraries.join(","));
+    sweep_with(&flags, environment)
+}
+
+#[test]
+fn both_engines_pass_the_same_checks_for_every_collective() {
+    let flags =
+        "--engine native,nccl --ranks 3 --collectives all --algorithms auto --channels auto --sizes 10000";
+    let rows =
+        on(&[NEWEST], &format!("{flags} --placements out,in --roots 1 --ops sum,max,premulsum"), &[]).rows(0);
+    let skipped: Vec<_> = rows.iter().filter(|row| row["status"] != "ok").cloned().collect();
+    assert_eq!(
+        columns(&skipped, "engine collective placement").join(","),
+        "nccl alltoall in,native alltoallv in,nccl alltoallv in,native sendrecv in,nccl sendrecv in"
+    );
+    assert_eq!(rows.len(), 2 * 2 * (3 * 3 + 7));
+    assert!(rows.chunks(2).all(|pair| columns(pair, "engine nccl_version") == ["native ", "nccl 2.32.7"]));
+}
+
+#[test]
+fn forced_cells_say_what_ran_and_what_nccl_rules_out() {
+    let flags =
+        "--ranks 2 --algorithms auto,tree,pat,direct --protocols ll128,simple --channels 8 --sizes 12K";
+    let run = on(&[NEWEST], flags, &[("NCCL_DEBUG", "VERSION")]);
+    assert_eq!(
+        columns(&run.rows(0), &format!("algorithm protocol channels status {USED} note")),
+        [
+            "auto auto auto ok ring ll 3 ",
+            "auto auto 8 ok ring ll 3 ",
+            "tree ll128 8 skipped    NCCL rules out tree with ll128 for this allreduce",
+            "tree simple 8 ok tree simple 3 this size fills 3 of 8 channels",
+            "pat ll128 8 skipped    NCCL rules out pat with ll128 for this allreduce",
+            "pat simple 8 skipped    NCCL rules out pat with simple for this allreduce",
+            "direct ll128 8 skipped    NCCL has no algorithm direct: use auto",
+            "direct simple 8 skipped    NCCL has no algorithm direct: use auto",
+        ]
+    );
+    // One worker for the `auto` cells and one for the forced ones, and their logs stay off standard output.
+    assert_eq!(run.stderr.matches("NCCL version").count(), 2, "{}", run.stderr);
+    assert!(
+        !run.stdout.contains("NCCL version") && run.stdout.contains("NCCL 2.32.7: allreduce"),
+        "{}",
+        run.stdout
+    );
+}
+
+#[test]
+fn only_the_baseline_keeps_the_limits_of_the_environment_and_of_files() {
+    let conf = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&conf, "NCCL_MAX_NCHANNELS=2\nNCCL_MAX_CTAS=2\nNCCL_ALGO=Tree\n").unwrap();
+    let environment = [("NCCL_CONF_FILE", conf.path().to_str().unwrap()), ("NCCL_MIN_NCHANNELS", "5")];
+    let flags = "--ranks 2 --algorithms auto,ring --protocols ll --channels 3 --sizes 64K";
+    assert_eq!(
+        columns(&on(&[NEWEST], flags, &environment).rows(0), &format!("algorithm channels {USED}")),
+        ["auto auto tree simple 5", "auto 3 tree simple 3", "ring 3 ring ll 3"]
+    );
+}
+
+#[test]
+fn each_release_gives_what_it_has() {
+    let flags = "--ranks 2 --algorithms tree --protocols simple --channels 2 --sizes 64K";
+    let run = on(&[21903, 22203, 22304, 22403, 22602, 22703], flags, &[]);
+    assert_eq!(
+        columns(&run.rows(0), &format!("nccl_version status {USED} threads_used")),
+        [
+            "2.19.3 skipped    ",
+            "2.22.3 ok    ",
+            "2.23.4 ok tree simple 2 512",
+            "2.24.3 ok tree simple 2 512",
+            "2.26.2 ok tree simple 2 512",
+            "2.27.3 ok tree simple 2 512",
+        ]
+    );
+    assert_eq!(BTreeSet::from_iter(columns(&run.table("steps.csv"), "cell")), BTreeSet::from(["5".into()]));
+    assert!(run.stderr.contains("NCCL 2.22.3 is too old for reporting what ran, which came in 2.23"));
+
+    let oldest =
+        on(&[21903], "--ranks 2 --algorithms auto --channels 2 --sizes 1K --buffers plain,symmetric", &[]);
+    assert_eq!(columns(&oldest.rows(0), "status"), ["ok", "ok", "skipped", "skipped"]);
+}
+
+#[test]
+fn buffers_threads_and_sends_are_reported_as_nccl_ran_them() {
+    let flags = "--ranks 2 --algorithms auto --channels 3 --sizes 64K --collectives allreduce,sendrecv";
+    let rows = on(&[NEWEST], &format!("{flags} --buffers registered,symmetric --threads 256"), &[]).rows(0);
+    let limited: Vec<_> = rows.into_iter().filter(|row| row["channels"] == "3").collect();
+    assert_eq!(
+        columns(&limited, &format!("buffers {USED} threads_used note")),
+        [
+            "registered ring simple 3 256 ",
+            "symmetric symmetric:RSxLD_AGxST  3 256 ",
+            "registered   4  the engine raised 3 channels to 4",
+            "symmetric   4  the engine raised 3 channels to 4",
+        ]
+    );
+}
+
+#[test]
+fn virtual_nodes_give_proxy_steps() {
+    let flags = "--ranks 3 --virtual-nodes 2 --algorithms ring --protocols simple --channels 2 --sizes 8K";
+    let run = on(&[NEWEST], flags, &[]);
+    assert_eq!(columns(&run.rows(0), "status nodes"), ["ok 2"]);
+    let steps = run.table("steps.csv");
+    let of_phase = |phase: &str| Vec::from_iter(steps.iter().filter(|row| row["phase"] == phase).cloned());
+    assert_eq!(columns(&of_phase("move"), "rank channel"), ["0 0", "0 1", "1 0", "1 1", "2 0", "2 1"]);
+    for phase in ["send_wire", "recv_flush"] {
+        let links = of_phase(phase);
+        assert_eq!(links.len(), 4, "{links:?}");
+        for link in links {
+            let [steps, bytes] = ["steps", "bytes"].map(|column| link[column].parse::<u64>().unwrap());
+            assert_eq!((bytes, &link["steps"]), (8192 * steps, &of_phase("move")[0]["steps"]));
+        }
+    }
+}
+
+#[test]
+fn a_fault_in_nccl_costs_one_row() {
+    for (fault, status, note) in [
+        ("hang", "timeout", "waited 3s for NCCL"),
+        ("crash", "failed", "crashed (signal: 9"),
+        (
+            "error",
+            "failed",
+            "rank 1: NCCL failed to launch: unhandled system error: the stand-in lost its network",
+        ),
+        ("wrong", "wrong", "1 output elements are wrong, first on rank 1"),
+        ("deaf", "failed", "NCCL did not call the tuner plugin"),
+    ] {
+        let flags = "--ranks 2 --algorithms ring --protocols ll --channels 1 --sizes 1K,2K,4K --timeout 3s";
+        let rows =
+            on(&[NEWEST], flags, &[("STAND_IN_FAULT", fault), ("STAND_IN_FAULT_BYTES", "2048")]).rows(1);
+        assert_eq!(columns(&rows, "status"), ["ok", status, "ok"], "{rows:?}");
+        assert!(rows[1]["note"].contains(note), "{}", rows[1]["note"]);
+    }
+}
+
+#[test]
+fn a_communicator_that_cannot_be_made_is_given_up() {
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K..4K";
+    let rows = on(&[NEWEST], flags, &[("STAND_IN_NO_COMMUNICATOR", "1")]).rows(1);
+    assert_eq!(columns(&rows, "status"), ["failed", "failed", "skipped"]);
+    assert!(
+        rows.iter().all(|row| row["note"].contains("the stand-in refuses this communicator")),
+        "{rows:?}"
+    );
+}
+
+#[test]
+fn a_library_is_found_by_the_loader_or_among_python_packages() {
+    let root = tempfile::tempdir().unwrap();
+    let folder = root.path().join("lib/python3.11/site-packages/nvidia/nccl/lib");
+    std::fs::create_dir_all(&folder).unwrap();
+    std::fs::copy(stand_in_nccl(22703), folder.join("libnccl.so.2")).unwrap();
+    for (variable, value) in [("LD_LIBRARY_PATH", folder.as_path()), ("VIRTUAL_ENV", root.path())] {
+        let flags = "--backend cpu --engine nccl --ranks 2 --algorithms auto --channels auto --sizes 1K";
+        let run = sweep_with(flags, &[(variable, value.to_str().unwrap())]);
+        // A machine's own NCCL comes before a wheel's, and needs a GPU.
+        if variable == "LD_LIBRARY_PATH" || !run.stderr.contains("NCCL needs an NVIDIA GPU") {
+            assert_eq!(columns(&run.rows(0), "nccl_version"), ["2.27.3"]);
+        }
+    }
+}
+
+#[test]
+fn what_cannot_be_nccl_is_refused() {
+    let newest = stand_in_nccl(NEWEST);
+    for (flags, message) in [
+        ("--engine nccl --nccl-lib /no/libnccl.so".into(), "/no/libnccl.so: No such file"),
+        ("--engine nccl --nccl-lib Cargo.toml".into(), "invalid ELF header"),
+        (
+            format!("--engine nccl --nccl-lib {}", stand_in_nccl(21805)),
+            "is NCCL 2.18.5; 2.19.0 or later is needed",
+        ),
+        (format!("--engine nccl --nccl-lib {newest},{newest}"), "two are NCCL 2.32.7"),
+        (format!("--nccl-lib {newest}"), "it needs --engine nccl"),
+        ("--buffers symmetric --sizes 1K".into(), "the native engine has no symmetric buffers"),
+        ("--algorithms nvls --sizes 1K".into(), "only NCCL has nvls"),
+    ] {
+        let run = sweep(&format!("--backend cpu {flags}"));
+        assert!(run.code == 2 && run.stderr.contains(message), "{flags}: {}", run.stderr);
+    }
+    // With no NCCL it says how to get one, and with one it says that the CPU will not do.
+    let run = sweep("--backend cpu --engine nccl");
+    let advice = ["pip install nvidia-nccl", "needs an NVIDIA GPU"];
+    assert!(run.code == 2 && advice.iter().any(|advice| run.stderr.contains(advice)), "{}", run.stderr);
+}
