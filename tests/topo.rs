@@ -139,7 +139,7 @@ fn mistakes_exit_with_2_and_name_their_cause() {
     home.write("amd.xml", &SAMPLE.replace("\"1\">\n  <cpu", "\"2\">\n  <cpu").replace("sm=", "gcn="));
     home.write("lonely.xml", &SAMPLE.replace("<net ", "<old "));
     for (line, cause) in [
-        ("show", "give --topology FILE or set NCCL_TOPO_FILE"),
+        ("CUDA_VISIBLE_DEVICES= graph", "give --topology FILE or set NCCL_TOPO_FILE"),
         ("show --topology absent.xml", "absent.xml: No such file"),
         ("NCCL_CONF_FILE=absent.conf show --topology host.xml", "absent.conf: No such file"),
         ("graph --topology partial.xml", "partial.xml: it has no <gpu> with a rank"),

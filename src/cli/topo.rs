@@ -1,4 +1,4 @@
-//! `collbench topo`: NCCL's view of a machine, worked out from its topology file.
+//! `collbench topo`: NCCL's view of a machine, detected or worked out from its topology file.
 
 use std::path::{Path, PathBuf};
 
@@ -9,7 +9,9 @@ use super::{Verdict, print, tell};
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::settings::{self, Settings};
-use crate::topology::{self, Cluster, Document, Graph, GraphFile, Job, Machine, Model, View, Warnings};
+use crate::topology::{
+    self, Cluster, Detector, Document, Graph, GraphFile, Host, Job, Machine, Model, Network, View, Warnings,
+};
 
 /// A ring in a table is shortened to this many ranks.
 const LISTED_RANKS: usize = 24;
@@ -49,10 +51,11 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct HostArgs {
-    /// One host's topology XML, as NCCL_TOPO_DUMP_FILE writes it [default: NCCL_TOPO_FILE]
+    /// One host's topology XML, as NCCL_TOPO_DUMP_FILE writes it, or a vendor's partial file to complete
+    /// [default: NCCL_TOPO_FILE, else this machine]
     #[arg(long, value_name = "FILE")]
     topology: Option<String>,
-    /// Write the topology again, in a layout that NCCL reads [default: NCCL_TOPO_DUMP_FILE]
+    /// Write the topology, in a layout that NCCL reads [default: NCCL_TOPO_DUMP_FILE]
     #[arg(long, value_name = "FILE")]
     dump_topology: Option<String>,
 }
@@ -134,7 +137,8 @@ impl Context {
         if rank >= cluster.ranks {
             return Err(Error::invalid("--rank", format!("{rank} is not in 0..{}", cluster.ranks - 1)));
         }
-        let (channels, collnet) = (cluster.wire()?, cluster.collnet()?);
+        let channels = cluster.wire()?;
+        let collnet = cluster.collnet(&channels)?;
         if self.json {
             let place = |channel, rank| {
                 let place = channels.tree(channel, rank);
@@ -194,7 +198,7 @@ impl Context {
         let cluster = self.cluster(args)?;
         let model = Model::new(&cluster, collective, &self.settings, &mut self.warnings)?;
         let predictions: Vec<_> = sizes.iter().map(|&bytes| model.predict(bytes)).collect();
-        let (source, ceiling) = ("NCCL 2.26's cost model, not a measurement", model.ring_ceiling_gb_s());
+        let (source, ceiling) = ("NCCL 2.26's cost model, not a measurement", cluster.ring_ceiling_gb_s());
         if self.json {
             return self.document(&json!({
                 "model": source, "collective": collective, "ranks": cluster.ranks, "nodes": cluster.nodes,
@@ -235,35 +239,50 @@ impl Context {
     }
 
     fn machine(&mut self, args: &HostArgs) -> Result<Machine> {
-        let path = self.path(settings::TOPO_FILE, "--topology", &args.topology).ok_or_else(|| {
-            Error::Invalid(
-                "give --topology FILE or set NCCL_TOPO_FILE: this machine is not detected. Any NCCL job writes such a file when NCCL_TOPO_DUMP_FILE is set".into(),
-            )
-        })?;
+        self.path(settings::TOPO_FILE, "--topology", &args.topology);
         let ignored = self.settings.beyond_topology().join(", ");
         if !ignored.is_empty() {
             self.warnings.add(format!("set, but not taken into account here: {ignored}"));
         }
-        let document = Document::read(&path)?;
-        let machine = topology::load(&document, &mut self.warnings)?;
+        let (machine, document) = match topology::topology_file(Path::new("/"), &self.settings)? {
+            // A file with ranks describes a whole host, and one without can be completed only where there are GPUs.
+            Some(file) if file.has_ranks() || Host::this().gpus.is_empty() => {
+                (topology::load(&file, &mut self.warnings)?, file)
+            }
+            file => self.detect(file)?,
+        };
         if let Some(path) = self.path(settings::TOPO_DUMP_FILE, "--dump-topology", &args.dump_topology) {
             self.write(&path, &document.root.to_xml())?;
         }
         Ok(machine)
     }
 
+    fn detect(&mut self, file: Option<Document>) -> Result<(Machine, Document)> {
+        let (host, warnings) = (Host::this(), &mut self.warnings);
+        if host.gpus.is_empty() {
+            warnings.add("neither CUDA nor NVML finds a GPU on this machine");
+        }
+        let detector = Detector::new(host, file.as_ref(), Network::Fastest, &self.settings, warnings)?;
+        let sighting = detector.whole_host(warnings);
+        Ok((sighting.machine(warnings)?, sighting.document))
+    }
+
     fn cluster(&mut self, args: &JobArgs) -> Result<Cluster> {
-        let graph_path = self.path(settings::GRAPH_FILE, "--graph", &args.graph);
+        self.path(settings::GRAPH_FILE, "--graph", &args.graph);
         let machine = self.machine(&args.host)?;
         if machine.gpus.is_empty() {
-            return Err(Error::invalid(
-                self.settings.path(settings::TOPO_FILE).unwrap_or_default().display(),
-                "it has no <gpu> with a rank. NCCL completes such a file on the machine: use what NCCL_TOPO_DUMP_FILE writes there",
-            ));
+            return Err(match self.settings.path(settings::TOPO_FILE) {
+                Some(path) => Error::invalid(
+                    path.display(),
+                    "it has no <gpu> with a rank, and this machine has no GPU to complete it with: run this on the machine that it is for",
+                ),
+                None => Error::Invalid(
+                    "this machine has no GPU: give --topology FILE or set NCCL_TOPO_FILE".into(),
+                ),
+            });
         }
-        let graph_file = graph_path
-            .map(|path| GraphFile::load(&Document::read(&path)?, &mut self.warnings))
-            .transpose()?;
+        let graph_file =
+            self.settings.file(settings::GRAPH_FILE, |path| GraphFile::read(path, &mut self.warnings))?;
         let job = Job {
             machine: &machine,
             gpus_per_host: args.gpus_per_host(machine.gpus.len())?,
@@ -273,21 +292,15 @@ impl Context {
         };
         let cluster = Cluster::new(job, &mut self.warnings)?;
         if let Some(path) = self.path(settings::GRAPH_DUMP_FILE, "--dump-graph", &args.dump_graph) {
-            self.write(&path, &cluster.graphs_xml(graph_file.as_ref()))?;
+            self.write(&path, &cluster.first().graphs_xml(graph_file.as_ref()))?;
         }
         Ok(cluster)
     }
 
     fn write(&mut self, path: &Path, text: &str) -> Result<()> {
-        // A shell that has just made a dump still names it, both to read and to write.
-        let inputs = [settings::TOPO_FILE, settings::GRAPH_FILE]
-            .map(|name| self.settings.path(name)?.canonicalize().ok());
-        if path.canonicalize().is_ok_and(|path| inputs.contains(&Some(path))) {
-            self.warnings.add(format!("{} is an input, and is not written over", path.display()));
-            return Ok(());
+        if topology::dump::write(path, text, &self.settings, &mut self.warnings)? {
+            tell(format_args!("wrote {}", path.display()));
         }
-        std::fs::write(path, text).map_err(|cause| Error::invalid(path.display(), cause))?;
-        tell(format_args!("wrote {}", path.display()));
         Ok(())
     }
 

@@ -261,10 +261,11 @@ impl Scheduler<'_> {
         let mut schedule = Schedule::default();
         let pool = (self.channels / kinds.len().max(1) as u32).max(1);
         for ((&(algorithm, collective), calls), position) in kinds.iter().zip(0..) {
+            let channels = crate::topology::Channels::in_rank_order((*self.communicator.wiring).clone());
             let builder = |shape, first_channel| Builder {
                 channel_pool: position * pool..(position + 1) * pool,
                 first_channel,
-                ..Builder::new(shape, &self.communicator.wiring, self.zero_copy)
+                ..Builder::new(shape, &channels, self.zero_copy)
             };
             if let Some(first) = calls.first().filter(|_| collective == Collective::SendRecv) {
                 let mut transfers = Transfers::default();

@@ -8,9 +8,6 @@ use crate::collective::names::find;
 use crate::error::{Error, Result};
 use crate::settings::{self, NameFilter, Settings};
 
-/// NCCL's order when it is told nothing.
-const DEFAULT_FILTERS: [&str; 5] = ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"];
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interface {
     pub name: String,
@@ -47,7 +44,7 @@ impl Interface {
                 .ok_or_else(|| Error::Invalid(format!("`{list}` matches no interface that is up ({names})")))
         })?;
         named
-            .or_else(|| DEFAULT_FILTERS.into_iter().find_map(first))
+            .or_else(|| NameFilter::DEFAULT_INTERFACES.into_iter().find_map(first))
             .ok_or_else(|| Error::Unsupported("no network interface is up".into()))
     }
 }

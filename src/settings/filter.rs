@@ -9,6 +9,9 @@ pub struct NameFilter {
 }
 
 impl NameFilter {
+    /// Without `NCCL_SOCKET_IFNAME`, the first of these lists that admits an interface is used.
+    pub const DEFAULT_INTERFACES: [&str; 5] = ["ib", "^docker,lo,virbr", "docker", "lo", "virbr"];
+
     pub fn parse(text: &str) -> Self {
         let (excludes, text) = text.strip_prefix('^').map_or((false, text), |rest| (true, rest));
         let (is_exact, text) = text.strip_prefix('=').map_or((false, text), |rest| (true, rest));

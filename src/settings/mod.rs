@@ -1,6 +1,5 @@
 //! NCCL's settings, each with its origin: a flag, the environment or a configuration file.
 
-#[allow(dead_code, reason = "its users are landing")]
 mod filter;
 mod names;
 mod restriction;
@@ -11,10 +10,9 @@ pub mod tuner;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-#[allow(unused_imports, reason = "its users are landing")]
 pub use filter::NameFilter;
 pub use names::*;
-pub use restriction::{allowed, is_tunable};
+pub use restriction::{Restriction, is_tunable};
 pub use text::{read_text, read_text_up_to};
 
 use crate::collective::size;
@@ -23,10 +21,10 @@ use crate::error::{Error, Result};
 const SYSTEM_CONF_FILE: &str = "/etc/nccl.conf";
 
 /// The `NCCL_*` variables. No others are kept, since they may hold secrets.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Settings(BTreeMap<String, Setting>);
 
-#[derive(Clone, Debug, serde::Serialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Setting {
     pub value: String,
     /// `environment`, a flag, or a file and a line.

@@ -1,7 +1,8 @@
 //! The syntax of `NCCL_ALGO` and `NCCL_PROTO`, such as `^LL128` or `ring;allreduce:tree,ring`.
 
-use crate::collective::Collective;
-use crate::collective::names::nearest;
+use super::Settings;
+use crate::collective::names::{fold, nearest};
+use crate::collective::{Algorithm, Collective, Protocol};
 use crate::error::{Error, Result};
 
 const COLLECTIVES: [(&str, Collective); 5] = [
@@ -12,17 +13,53 @@ const COLLECTIVES: [(&str, Collective); 5] = [
     ("AllReduce", Collective::AllReduce),
 ];
 
+/// NCCL's names, MSCCL's name for its files, and the native engine's own algorithm.
+const ALGORITHMS: [&str; 9] =
+    ["Tree", "Ring", "PAT", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree", "MSCCL", "Direct"];
+const PROTOCOLS: [&str; 3] = ["LL", "LL128", "Simple"];
+
+/// What the two settings leave open to one collective.
+#[derive(Default)]
+pub struct Restriction {
+    algorithms: Option<Vec<&'static str>>,
+    protocols: Option<Vec<&'static str>>,
+}
+
+impl Restriction {
+    pub fn read(settings: &Settings, collective: Collective) -> Result<Self> {
+        let read = |name, names| {
+            let open = settings.parsed(name, |text| allowed(text, collective, names))?;
+            Ok(open.flatten().filter(|_| is_tunable(collective)))
+        };
+        Ok(Self { algorithms: read(super::ALGO, &ALGORITHMS)?, protocols: read(super::PROTO, &PROTOCOLS)? })
+    }
+
+    pub fn allows_algorithm(&self, algorithm: Algorithm) -> bool {
+        self.allows_named(algorithm.name())
+    }
+
+    pub fn allows_nvls(&self) -> bool {
+        self.allows_named("nvls") || self.allows_named("nvls-tree")
+    }
+
+    /// `name` is spelt in any of the ways that the algorithm axis takes.
+    pub fn allows_named(&self, name: &str) -> bool {
+        self.algorithms.as_ref().is_none_or(|open| open.iter().any(|each| fold(each) == fold(name)))
+    }
+
+    /// Whether `NCCL_PROTO` allows a protocol, if it says anything about the collective.
+    pub fn on_protocol(&self, protocol: Protocol) -> Option<bool> {
+        Some(self.protocols.as_ref()?.contains(&PROTOCOLS[protocol as usize]))
+    }
+}
+
 /// Whether NCCL has a choice of algorithm and protocol for a collective. It runs the others as sends and receives.
 pub fn is_tunable(collective: Collective) -> bool {
     COLLECTIVES.iter().any(|&(_, tunable)| tunable == collective)
 }
 
 /// Those of `names` that `text` allows for `collective`, unless it says nothing about that collective.
-pub fn allowed(
-    text: &str,
-    collective: Collective,
-    names: &[&'static str],
-) -> Result<Option<Vec<&'static str>>> {
+fn allowed(text: &str, collective: Collective, names: &[&'static str]) -> Result<Option<Vec<&'static str>>> {
     let mut allowed = None;
     for (index, entry) in text.split(';').filter(|entry| !entry.is_empty()).enumerate() {
         let (applies, list) = match entry.split_once(':') {

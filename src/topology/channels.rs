@@ -5,25 +5,56 @@
 
 use std::sync::Arc;
 
-use super::count::Source;
+use super::collnet::CollNetPlace;
+use super::count::{Count, Source};
 use super::graph::Pattern;
 use super::wiring::{TreeNode, Wiring};
 use crate::error::{Error, Result};
+
+/// Without a graph for it, CollNet direct takes up to this many of a node's first ranks as heads.
+const DEFAULT_HEADS: usize = 8;
 
 /// A node's searched channels. Each is an order of positions in the list of the node's ranks.
 pub struct Orders {
     pub rings: Vec<Vec<usize>>,
     pub trees: Vec<Vec<usize>>,
     pub tree_pattern: Pattern,
+    /// Only a graph file gives these. Each order of the second starts with another head.
+    pub collnet_chains: Vec<Vec<usize>>,
+    pub collnet_heads: Vec<Vec<usize>>,
 }
 
+/// Channels beyond the count copy the first ones in turn.
+#[derive(Clone)]
 pub struct Channels {
-    wiring: Wiring,
+    pub wiring: Wiring,
     /// One for each node.
     orders: Vec<Arc<Orders>>,
     sources: Vec<Source>,
     /// Whether odd nodes swap each pair of rings, which keeps traffic on one rail.
     swaps_rings: bool,
+    /// How many CollNet heads every node has.
+    heads: usize,
+}
+
+impl Orders {
+    pub fn new(rings: Vec<Vec<usize>>, trees: Vec<Vec<usize>>, tree_pattern: Pattern) -> Self {
+        Self { rings, trees, tree_pattern, collnet_chains: Vec::new(), collnet_heads: Vec::new() }
+    }
+
+    fn heads(&self) -> usize {
+        if self.collnet_heads.is_empty() {
+            self.rings[0].len().min(DEFAULT_HEADS)
+        } else {
+            self.collnet_heads.len()
+        }
+    }
+
+    /// The order that starts with CollNet's head number `head`.
+    fn headed_by(&self, head: usize) -> Vec<usize> {
+        let ranks = self.rings[0].len();
+        self.collnet_heads.get(head).cloned().unwrap_or_else(|| (head..ranks).chain(0..head).collect())
+    }
 }
 
 impl Channels {
@@ -34,17 +65,55 @@ impl Channels {
         sources: Vec<Source>,
         swaps_rings: bool,
     ) -> Result<Self> {
-        let channels = Self { wiring, orders, sources, swaps_rings };
-        (0..channels.count()).try_for_each(|channel| channels.check_ring(channel))?;
+        let channels = Self::unchecked(wiring, orders, sources, swaps_rings);
+        let mut originals =
+            (0..channels.count()).filter(|&channel| channels.first_with_ring(channel) == channel);
+        originals.try_for_each(|channel| channels.check_ring(channel))?;
         Ok(channels)
+    }
+
+    /// For ranks without a topology: one ring, and the two trees in turn.
+    pub fn in_rank_order(wiring: Wiring) -> Self {
+        let in_order = |ranks: &Vec<u32>| {
+            let order = vec![Vec::from_iter(0..ranks.len())];
+            Arc::new(Orders::new(order.clone(), order, Pattern::BalancedTree))
+        };
+        let orders = wiring.nodes().iter().map(in_order).collect();
+        let sources = [false, true].map(|second_tree| Source { searched: 0, second_tree });
+        Self::unchecked(wiring, orders, sources.into(), false)
+    }
+
+    /// The same, on `nodes` runs of consecutive ranks.
+    pub fn even(ranks: u32, nodes: u32) -> Self {
+        Self::in_rank_order(Wiring::even(ranks, nodes))
+    }
+
+    fn unchecked(wiring: Wiring, orders: Vec<Arc<Orders>>, sources: Vec<Source>, swaps_rings: bool) -> Self {
+        let heads = orders.iter().map(|orders| orders.heads()).min().unwrap_or(0);
+        Self { wiring, orders, sources, swaps_rings, heads }
+    }
+
+    /// The same searched channels under another count.
+    pub fn counted(&self, count: &Count) -> Self {
+        Self { sources: count.sources.clone(), ..self.clone() }
     }
 
     pub fn count(&self) -> usize {
         self.sources.len()
     }
 
-    pub fn ranks(&self) -> u32 {
-        self.wiring.ring().len() as u32
+    fn source(&self, channel: usize) -> Source {
+        self.sources[channel % self.sources.len()]
+    }
+
+    /// The lowest channel that has the same ring as `channel`.
+    pub fn first_with_ring(&self, channel: usize) -> usize {
+        let searched = self.source(channel).searched;
+        self.sources.iter().position(|source| source.searched == searched).unwrap_or(channel)
+    }
+
+    fn ranks(&self) -> u32 {
+        self.wiring.ranks()
     }
 
     fn nodes(&self) -> u32 {
@@ -53,7 +122,7 @@ impl Channels {
 
     fn ring_order(&self, channel: usize, node: u32) -> &[usize] {
         let swap = usize::from(self.swaps_rings && node % 2 == 1);
-        &self.orders[node as usize].rings[self.sources[channel].searched ^ swap]
+        &self.orders[node as usize].rings[self.source(channel).searched ^ swap]
     }
 
     fn rank_at(&self, node: u32, local: usize) -> u32 {
@@ -80,7 +149,7 @@ impl Channels {
     }
 
     pub fn tree(&self, channel: usize, rank: u32) -> TreeNode {
-        let Source { searched, second_tree } = self.sources[channel];
+        let Source { searched, second_tree } = self.source(channel);
         let order = |node: u32| &self.orders[node as usize].trees[searched];
         self.wiring.join(
             rank,
@@ -89,6 +158,34 @@ impl Channels {
             |node| self.orders[node as usize].tree_pattern,
             |node, position| self.rank_at(node, order(node)[position]),
         )
+    }
+
+    /// A rank's place in the chain that leads from its node to the CollNet switch.
+    pub fn collnet_chain(&self, channel: usize, rank: u32) -> TreeNode {
+        self.chain(rank, self.collnet_chain_order(channel, self.wiring.node_of(rank)))
+    }
+
+    /// The first rank of each node's chain.
+    pub fn collnet_chain_heads(&self, channel: usize) -> Vec<u32> {
+        (0..self.nodes()).map(|node| self.rank_at(node, self.collnet_chain_order(channel, node)[0])).collect()
+    }
+
+    fn collnet_chain_order(&self, channel: usize, node: u32) -> &[usize] {
+        let Orders { trees, collnet_chains, .. } = &*self.orders[node as usize];
+        let chains = if collnet_chains.is_empty() { trees } else { collnet_chains };
+        &chains[self.source(channel).searched % chains.len()]
+    }
+
+    pub fn collnet_direct(&self, rank: u32) -> CollNetPlace {
+        let (ranks, local) = self.wiring.neighbours(rank);
+        let orders = &self.orders[self.wiring.node_of(rank) as usize];
+        CollNetPlace::new(ranks, &Vec::from_iter((0..self.heads).map(|head| orders.headed_by(head))), local)
+    }
+
+    /// For each head's number, that head on each node.
+    pub fn collnet_direct_heads(&self) -> Vec<Vec<u32>> {
+        let head_of = |head, node: u32| self.rank_at(node, self.orders[node as usize].headed_by(head)[0]);
+        (0..self.heads).map(|head| (0..self.nodes()).map(|node| head_of(head, node)).collect()).collect()
     }
 
     /// NCCL's estimate of the hops from a tree's root to its farthest leaf.

@@ -1,7 +1,7 @@
 //! How many channels a communicator gets from those that were searched, and why.
 
 use super::machine::Dialect;
-use super::xml::Warnings;
+use super::warnings::Warnings;
 use crate::error::Result;
 use crate::settings::{self, Settings};
 
@@ -69,8 +69,14 @@ impl Limits {
         }
         Ok(Self { least, most, capacity })
     }
+
+    /// The highest count that the settings allow.
+    pub fn most(&self) -> usize {
+        self.most.0.max(self.least.0)
+    }
 }
 
+#[derive(Clone)]
 pub struct Count {
     /// One for each final channel.
     pub sources: Vec<Source>,
@@ -95,15 +101,29 @@ impl Count {
         if growth.fast_rings && count.sources.len() < 16 {
             count.raise(2 * count.sources.len(), "for rings above 45 GB/s");
         }
+        count.bounded(limits, growth.multiplier * searched)
+    }
+
+    /// The count of ranks that have no topology to search. `why` is the reason for starting from `channels`.
+    pub fn plain(channels: usize, why: &str, limits: &Limits) -> Self {
+        let sources = (0..channels).map(|channel| Source { searched: 0, second_tree: channel % 2 == 1 });
+        Self { sources: sources.collect(), why: format!("{channels} {why}") }.bounded(limits, 0)
+    }
+
+    fn bounded(mut self, limits: &Limits, multiplied: usize) -> Self {
         let (most, name) = limits.most;
-        if count.sources.len() > most {
-            count.sources.truncate(most);
-            count.why += &format!(", cut to {most} by {name}");
-        }
-        let multiplied = (most.min(growth.multiplier * searched), "the multiplier nc");
+        self.cut(most, &format!("by {name}"));
+        let multiplied = (most.min(multiplied), "the multiplier nc");
         let (least, name) = if multiplied.0 > limits.least.0 { multiplied } else { limits.least };
-        count.raise(least, &format!("by {name}"));
-        count
+        self.raise(least, &format!("by {name}"));
+        self
+    }
+
+    pub fn cut(&mut self, to: usize, reason: &str) {
+        if to < self.sources.len() {
+            self.sources.truncate(to);
+            self.why += &format!(", cut to {to} {reason}");
+        }
     }
 
     /// New channels copy the old ones in turn.

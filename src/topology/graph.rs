@@ -1,8 +1,13 @@
 //! What a search finds for one node, and the graph files that hold it.
 
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
 use super::machine::Machine;
 use super::paths::PathType;
-use super::xml::{Document, Element, Warnings, amount, hexadecimal};
+use super::warnings::Warnings;
+use super::xml::{Document, Element, amount, hexadecimal};
 use crate::collective::names::named_enum;
 use crate::error::{Error, Result};
 
@@ -33,7 +38,7 @@ impl Pattern {
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Graph {
     pub id: u32,
     pub pattern: Pattern,
@@ -51,7 +56,7 @@ pub struct Graph {
 }
 
 /// GPUs and nets by their `dev`.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Channel {
     pub gpus: Vec<u32>,
     /// The entry and the exit.
@@ -65,6 +70,10 @@ pub struct GraphFile {
 }
 
 impl GraphFile {
+    pub fn read(path: &Path, warnings: &mut Warnings) -> Result<Self> {
+        Self::load(&Document::read(path)?, warnings)
+    }
+
     pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Self> {
         document.expect_root("graphs", warnings)?;
         if document.count(&document.root, "version")? != 1 {
@@ -82,7 +91,7 @@ impl GraphFile {
     }
 
     /// A graph without channels is searched as usual.
-    pub fn usable(&self, id: u32) -> Option<&Graph> {
+    fn usable(&self, id: u32) -> Option<&Graph> {
         self.graphs.iter().find(|graph| graph.id == id && !graph.channels.is_empty())
     }
 

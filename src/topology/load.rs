@@ -5,7 +5,8 @@ use std::collections::HashMap;
 use super::hardware::{self, DEFAULT_PCI_GB_S};
 use super::machine::{Cpu, Dialect, Gpu, Kind, LinkKind, Machine, Make, Net, UNLIMITED_GB_S};
 use super::siblings;
-use super::xml::{Document, Element, Warnings, amount, hexadecimal};
+use super::warnings::Warnings;
+use super::xml::{Document, Element, amount, hexadecimal};
 use crate::error::Result;
 
 /// Limits that keep the search short. No host comes near them.

@@ -1,10 +1,12 @@
 //! One host as a graph of devices and directed links.
 
+use serde::{Deserialize, Serialize};
+
 /// The bandwidth of a link that never limits anything.
 pub const UNLIMITED_GB_S: f32 = 5000.0;
 
 /// Whose file it is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Dialect {
     #[default]
     Nccl,
@@ -22,6 +24,8 @@ pub struct Machine {
     pub cpus: Vec<Cpu>,
     /// One vertex stands for all NVSwitches.
     pub nvswitch: Option<usize>,
+    /// The pairs of GPUs, by `dev`, between which the driver refuses P2P. A file does not say.
+    pub without_p2p: Vec<(u32, u32)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +100,7 @@ pub struct Cpu {
     pub gb_s: f32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Make {
     Intel,
     Amd,
@@ -168,6 +172,12 @@ impl Machine {
     /// NCCL judges a host by its first CPU.
     pub fn make(&self) -> Make {
         self.cpus.first().map_or(Make::Other, |cpu| cpu.make)
+    }
+
+    /// Whether the driver refuses P2P between the GPUs at two vertices.
+    pub fn refuses_p2p(&self, from: usize, to: usize) -> bool {
+        let dev = |vertex| self.gpus.iter().find(|gpu| gpu.vertex == vertex).map(|gpu| gpu.dev);
+        dev(from).zip(dev(to)).is_some_and(|pair| self.without_p2p.contains(&pair))
     }
 
     pub fn lowest_sm(&self) -> u32 {

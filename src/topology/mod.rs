@@ -1,35 +1,47 @@
 //! NCCL's view of a machine: its links and paths, the rings and trees that join its ranks, and their cost.
 //!
-//! The stages are `xml`, `load`, `paths`, `search`, `count`, `channels` and `model`; `cluster` runs them in turn.
-//! The engine uses only `links` and `wiring`.
+//! The stages are `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels` and `model`. `cluster` runs them
+//! for copies of one host, and `survey` for the ranks of a running job.
+
+#![allow(dead_code, unused_imports, reason = "the engine's use of the survey is landing")]
 
 mod channels;
 mod cluster;
 mod collnet;
 mod count;
+mod detect;
+pub mod dump;
 mod graph;
 mod hardware;
 mod links;
 mod load;
 mod machine;
 mod model;
+mod node;
 mod paths;
 mod search;
 mod show;
 mod siblings;
+mod survey;
 mod svg;
 #[cfg(test)]
 mod tests;
+mod warnings;
 mod wiring;
 mod xml;
 
+pub use channels::Channels;
 pub use cluster::{Cluster, Job};
+pub use count::{Count, Limits};
+pub use detect::{Detector, Host, Network, topology_file};
 pub use graph::{Graph, GraphFile};
 pub use links::Links;
 pub use load::load;
-pub use machine::Machine;
+pub use machine::{Dialect, Machine};
 pub use model::Model;
 pub use show::View;
+pub use survey::Surveyor;
 pub use svg::draw;
+pub use warnings::Warnings;
 pub use wiring::{TreeNode, Wiring};
-pub use xml::{Document, Warnings};
+pub use xml::Document;

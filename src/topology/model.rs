@@ -1,19 +1,15 @@
 //! NCCL 2.26's cost model: a latency and a bandwidth for each algorithm and protocol, and its choice for a size.
 //!
-//! Arrays of three hold the figures for LL, LL128 and Simple.
+//! It also costs the native engine's `direct` in the same terms. Arrays of three hold the figures for LL, LL128 and Simple.
 
 use super::cluster::Cluster;
 use super::graph::{Graph, Pattern};
-use super::machine::{Dialect, Machine, Make};
+use super::machine::{Dialect, Make};
 use super::paths::PathType;
-use super::xml::Warnings;
+use super::warnings::Warnings;
 use crate::collective::{Algorithm, Collective, Protocol};
 use crate::error::{Error, Result};
-use crate::settings::{self, Settings};
-
-const ALGORITHM_NAMES: [&str; 7] =
-    ["Tree", "Ring", "PAT", "CollNetDirect", "CollNetChain", "NVLS", "NVLSTree"];
-const PROTOCOL_NAMES: [&str; 3] = ["LL", "LL128", "Simple"];
+use crate::settings::{self, Restriction, Settings};
 
 /// An algorithm's fixed cost and the cost of each kind of hop, in µs.
 struct Latencies {
@@ -62,7 +58,7 @@ pub struct Prediction {
     pub algorithm: Algorithm,
     pub protocol: Protocol,
     /// The scheduler may use fewer still.
-    pub max_channels: u64,
+    pub max_channels: u32,
     pub time_us: f32,
     pub algbw_gb_s: f32,
     pub busbw_gb_s: f32,
@@ -78,41 +74,30 @@ pub struct Model<'a> {
 }
 
 impl<'a> Model<'a> {
+    /// NCCL's choices, as far as the settings allow them.
     pub fn new(
         cluster: &'a Cluster,
         collective: Collective,
         settings: &Settings,
         warnings: &mut Warnings,
     ) -> Result<Self> {
-        let machine = &cluster.first().machine;
-        if machine.dialect == Dialect::Rccl {
-            return Err(Error::Unsupported(
-                "the cost model is NCCL's, and does not hold for RCCL's topologies".into(),
-            ));
+        let unsupported = |cause: &str| Err(Error::Unsupported(cause.into()));
+        if cluster.first().dialect == Dialect::Rccl {
+            return unsupported("the cost model is NCCL's, and does not hold for RCCL's topologies");
         } else if cluster.ranks == 1 {
-            return Err(Error::Unsupported(
-                "a single rank sends nothing, so there is nothing to predict".into(),
-            ));
+            return unsupported("a single rank sends nothing, so there is nothing to predict");
         }
-        let algorithms: &[(Algorithm, &str)] = match collective {
-            Collective::AllReduce => &[(Algorithm::Tree, "Tree"), (Algorithm::Ring, "Ring")],
-            Collective::AllGather | Collective::ReduceScatter => {
-                &[(Algorithm::Ring, "Ring"), (Algorithm::Pat, "PAT")]
-            }
-            Collective::Broadcast | Collective::Reduce => &[(Algorithm::Ring, "Ring")],
-            _ => return Err(Error::Unsupported(format!("NCCL has no cost model for {collective}"))),
+        let algorithms: &[Algorithm] = match collective {
+            Collective::AllReduce => &[Algorithm::Tree, Algorithm::Ring],
+            Collective::AllGather | Collective::ReduceScatter => &[Algorithm::Ring, Algorithm::Pat],
+            Collective::Broadcast | Collective::Reduce => &[Algorithm::Ring],
+            _ => return unsupported(&format!("NCCL has no cost model for {collective}")),
         };
-        let allowed = |name, names: &[&'static str]| {
-            settings.parsed(name, |text| settings::allowed(text, collective, names)).map(Option::flatten)
-        };
-        let open_algorithms = allowed(settings::ALGO, &ALGORITHM_NAMES)?.unwrap_or(ALGORITHM_NAMES.into());
-        let open_protocols = allowed(settings::PROTO, &PROTOCOL_NAMES)?;
-        let sm = cluster.machines().map(Machine::lowest_sm).min().unwrap_or(0);
-        let mut model = Self { cluster, collective, sm, make: machine.make(), costs: Vec::new() };
-        for &(algorithm, _) in algorithms.iter().filter(|(_, name)| open_algorithms.contains(name)) {
-            for (&protocol, name) in Protocol::ALL.iter().zip(PROTOCOL_NAMES) {
+        let (open, mut model) = (Restriction::read(settings, collective)?, Self::bare(cluster, collective));
+        for &algorithm in algorithms.iter().filter(|&&algorithm| open.allows_algorithm(algorithm)) {
+            for &protocol in Protocol::ALL {
                 let is_safe = protocol != Protocol::Ll128 || model.is_ll128_safe(algorithm);
-                if open_protocols.as_ref().map_or(is_safe, |open| open.contains(&name))
+                if open.on_protocol(protocol).unwrap_or(is_safe)
                     && let Some(cost) = model.cost(algorithm, protocol)
                 {
                     if !is_safe {
@@ -123,14 +108,11 @@ impl<'a> Model<'a> {
             }
         }
         if model.costs.is_empty() {
-            return Err(Error::Unsupported(format!(
+            return unsupported(&format!(
                 "NCCL_ALGO and NCCL_PROTO leave no modelled way to run {collective} here"
-            )));
+            ));
         }
-        if cluster.has_nvls
-            && !model.is_rooted()
-            && open_algorithms.iter().any(|name| name.starts_with("NVLS"))
-        {
+        if cluster.has_nvls(settings)? && !model.is_rooted() && open.allows_nvls() {
             warnings
                 .add("NVLS is not modelled, and on this hardware NCCL may choose it and beat these figures");
         }
@@ -140,9 +122,10 @@ impl<'a> Model<'a> {
         Ok(model)
     }
 
-    /// The bus bandwidth of all searched rings together.
-    pub fn ring_ceiling_gb_s(&self) -> f32 {
-        self.total_gb_s(&self.cluster.ring)
+    /// A model with no choices of its own, which costs those that it is asked about.
+    pub fn bare(cluster: &'a Cluster, collective: Collective) -> Self {
+        let sm = cluster.kinds().iter().map(|node| node.sm[0]).min().unwrap_or(0);
+        Self { cluster, collective, sm, make: cluster.first().make, costs: Vec::new() }
     }
 
     /// `bytes` is the larger buffer.
@@ -155,15 +138,19 @@ impl<'a> Model<'a> {
             bytes,
             algorithm: cost.algorithm,
             protocol: cost.protocol,
-            max_channels: (bytes / self.channel_bytes(cost))
-                .clamp(1, self.cluster.count.sources.len() as u64),
+            max_channels: self.channels(cost, bytes, self.cluster.count.sources.len() as u32),
             time_us,
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * self.ring_steps() / self.cluster.ranks as f32,
         }
     }
 
-    fn time_us(&self, cost: &Cost, bytes: u64) -> f32 {
+    /// How many of `count` channels a size is worth.
+    pub fn channels(&self, cost: &Cost, bytes: u64, count: u32) -> u32 {
+        (bytes / self.channel_bytes(cost)).clamp(1, count.into()) as u32
+    }
+
+    pub fn time_us(&self, cost: &Cost, bytes: u64) -> f32 {
         let Cost { algorithm, protocol, mut latency_us, mut algbw_gb_s } = *cost;
         let Cluster { ranks, nodes, count, .. } = self.cluster;
         if algorithm == Algorithm::Tree
@@ -196,9 +183,9 @@ impl<'a> Model<'a> {
         }
     }
 
-    fn is_ll128_safe(&self, algorithm: Algorithm) -> bool {
+    pub fn is_ll128_safe(&self, algorithm: Algorithm) -> bool {
         let graph = if algorithm == Algorithm::Ring { &self.cluster.ring } else { &self.cluster.tree };
-        self.cluster.machines().flat_map(|machine| &machine.gpus).all(|gpu| gpu.sm == self.sm)
+        self.cluster.kinds().iter().all(|node| node.sm[1] == self.sm)
             && [70, 80, 90, 100, 120].contains(&self.sm)
             && graph.intra_type <= PathType::Nvb
             && graph.inter_type <= if self.sm >= 90 { PathType::Pxn } else { PathType::Pxb }
@@ -216,11 +203,6 @@ impl<'a> Model<'a> {
     fn ring_steps(&self) -> f32 {
         let ranks = self.cluster.ranks as f32;
         if self.is_rooted() { ranks } else { self.laps() * (ranks - 1.0) }
-    }
-
-    fn total_gb_s(&self, graph: &Graph) -> f32 {
-        graph.channels.len() as f32
-            * if self.cluster.nodes <= 2 { graph.intra_gb_s } else { graph.inter_gb_s }
     }
 
     fn caps(&self) -> Caps {
@@ -258,7 +240,8 @@ impl<'a> Model<'a> {
         }
     }
 
-    fn cost(&self, algorithm: Algorithm, protocol: Protocol) -> Option<Cost> {
+    /// There is none for CollNet, or for PAT where NCCL would not run it.
+    pub fn cost(&self, algorithm: Algorithm, protocol: Protocol) -> Option<Cost> {
         let Cluster { ranks, nodes, tree, .. } = self.cluster;
         let (latency_us, algbw_gb_s) = match algorithm {
             Algorithm::Ring => (self.ring_latency_us(protocol), self.ring_gb_s(protocol)),
@@ -267,16 +250,33 @@ impl<'a> Model<'a> {
                 let one_way_us = (ranks / nodes - 1) as f32 * inside_us + nodes.ilog2() as f32 * network_us;
                 (TREE_US.base[protocol as usize] + 2.0 * one_way_us, self.tree_gb_s(protocol))
             }
-            _ if ranks == nodes && protocol == Protocol::Simple => {
+            Algorithm::Direct => self.direct(protocol),
+            Algorithm::Pat if ranks == nodes && protocol == Protocol::Simple => {
                 let network_us = self.hops_us(algorithm, protocol).1;
                 (
                     8.0 + nodes.ilog2() as f32 * network_us / 3.5 + 2.8 * *ranks as f32,
-                    0.75 * self.total_gb_s(tree),
+                    0.75 * self.cluster.total_gb_s(tree),
                 )
             }
             _ => return None,
         };
         Some(Cost { algorithm, protocol, latency_us, algbw_gb_s })
+    }
+
+    /// The latency and bandwidth of all pairs, which NCCL lacks, from the figures for its rings. Each of a ring's
+    /// laps is one hop here, but the pairs share whatever link is busiest, and a node's ranks share its network.
+    fn direct(&self, protocol: Protocol) -> (f32, f32) {
+        let Cluster { ranks, nodes, .. } = self.cluster;
+        let (inside_us, network_us) = self.hops_us(Algorithm::Ring, protocol);
+        let hop_us = if *nodes > 1 { network_us } else { inside_us };
+        let all_pairs_gb_s =
+            self.cluster.kinds().iter().map(|node| node.all_pairs_gb_s).fold(f32::MAX, f32::min);
+        let mut share = (all_pairs_gb_s / self.cluster.ring_ceiling_gb_s()).min(1.0);
+        if *nodes > 1 {
+            let local = (ranks / nodes) as f32;
+            share = share.min((ranks - 1) as f32 / (local * (*ranks as f32 - local)));
+        }
+        (RING_US.base[protocol as usize] + self.laps() * hop_us, share * self.ring_gb_s(protocol))
     }
 
     fn ring_latency_us(&self, protocol: Protocol) -> f32 {
@@ -304,7 +304,7 @@ impl<'a> Model<'a> {
 
     fn ring_gb_s(&self, protocol: Protocol) -> f32 {
         let (ring, caps) = (&self.cluster.ring, self.caps());
-        let total = self.total_gb_s(ring);
+        let total = self.cluster.total_gb_s(ring);
         let bus = [
             caps.ll.min(total / 2.0),
             (0.92 * total).min(ring.channels.len() as f32 * caps.ring_ll128),
@@ -316,7 +316,7 @@ impl<'a> Model<'a> {
     fn tree_gb_s(&self, protocol: Protocol) -> f32 {
         let (tree, caps) = (&self.cluster.tree, self.caps());
         let channels = tree.channels.len() as f32;
-        let total = (0.92 * self.total_gb_s(tree)).min(channels * caps.tree);
+        let total = (0.92 * self.cluster.total_gb_s(tree)).min(channels * caps.tree);
         let ll128_share = if self.cluster.nodes == 1 { 7.0 / 9.0 } else { 15.0 / 16.0 };
         let bus = [caps.ll.min(total / 3.8), (total * ll128_share).min(channels * caps.tree_ll128), total];
         bus[protocol as usize] * 0.5 * if tree.pattern == Pattern::Tree { 0.85 } else { 1.0 }

@@ -56,6 +56,10 @@ impl Rules {
             network_inside_host: !settings.is_on(settings::NET_DISABLE_INTRA)?,
         })
     }
+
+    pub fn without_network_inside_host(self) -> Self {
+        Self { network_inside_host: false, ..self }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -82,7 +86,7 @@ impl<'a> Paths<'a> {
         let small_amd = machine.make() == Make::Amd && machine.gpus.len() <= 2;
         let p2p_level = rules.p2p_level.unwrap_or(if small_amd { PathType::Sys } else { PathType::Pxb });
         for (from, to) in paths.gpu_pairs() {
-            if paths.get(from, to).kind > p2p_level {
+            if paths.get(from, to).kind > p2p_level || machine.refuses_p2p(from, to) {
                 paths.reroute(from, paths.nearest_cpu(to), to);
             }
         }

@@ -1,7 +1,7 @@
 //! Finds the GPU or NIC that differs from the others, which is how a bad slot or cable shows in a file.
 
 use super::machine::{LinkKind, Machine, UNLIMITED_GB_S};
-use super::xml::Warnings;
+use super::warnings::Warnings;
 
 pub fn compare(machine: &Machine, warnings: &mut Warnings) {
     let gb_s = |value: f32| format!("{value:.1} GB/s");

@@ -2,12 +2,11 @@
 
 use super::graph::Pattern;
 
-/// The nodes of a communicator. Inside a node, rings and trees follow the order of the ranks.
+/// The nodes of a communicator.
 #[derive(Clone, Debug)]
 pub struct Wiring {
     nodes: Vec<Vec<u32>>,
     node_of: Vec<u32>,
-    ring: Vec<u32>,
 }
 
 /// A rank's or a node's place in a tree.
@@ -26,12 +25,11 @@ impl Wiring {
 
     /// Each node's ranks must ascend, and together they must be all ranks from 0 up.
     pub fn of_nodes(nodes: Vec<Vec<u32>>) -> Self {
-        let ring = nodes.concat();
-        let mut node_of = vec![0; ring.len()];
+        let mut node_of = vec![0; nodes.iter().map(Vec::len).sum()];
         for (ranks, node) in nodes.iter().zip(0..) {
             ranks.iter().for_each(|&rank| node_of[rank as usize] = node);
         }
-        Self { nodes, node_of, ring }
+        Self { nodes, node_of }
     }
 
     /// The ranks of each node.
@@ -49,17 +47,8 @@ impl Wiring {
         (local, local.partition_point(|&other| other < rank))
     }
 
-    /// All ranks in ring order: the last of each node feeds the first of the next.
-    pub fn ring(&self) -> &[u32] {
-        &self.ring
-    }
-
-    /// A chain inside the node, joined to other nodes by one of two binary trees, which channels take in turn.
-    ///
-    /// A node's first rank links to its parent and to its second child, and its second rank to its first child.
-    pub fn tree(&self, channel: u32, rank: u32) -> TreeNode {
-        let rank_at = |node: u32, position: usize| self.nodes[node as usize][position];
-        self.join(rank, self.chain(rank), channel % 2 == 1, |_| Pattern::BalancedTree, rank_at)
+    pub fn ranks(&self) -> u32 {
+        self.node_of.len() as u32
     }
 
     /// Adds the links between nodes to a rank's `place` in its node's chain, from the first or the `second` tree.
@@ -92,20 +81,6 @@ impl Wiring {
             }
         }
         place
-    }
-
-    /// A rank's place in the chain of its node.
-    pub fn chain(&self, rank: u32) -> TreeNode {
-        let (local, position) = self.neighbours(rank);
-        TreeNode {
-            up: position.checked_sub(1).map(|above| local[above]),
-            down: local.get(position + 1).copied().into_iter().collect(),
-        }
-    }
-
-    /// About how many hops lie between a tree's root and its farthest leaf.
-    pub fn tree_depth(&self) -> u32 {
-        self.nodes[0].len() as u32 - 1 + self.nodes.len().ilog2()
     }
 }
 
@@ -141,7 +116,7 @@ mod tests {
     #[test]
     fn every_tree_spans_all_ranks_and_its_links_agree() {
         for (ranks, nodes) in (1..=20).flat_map(|ranks| (1..=ranks).map(move |nodes| (ranks, nodes))) {
-            let wiring = Wiring::even(ranks, nodes);
+            let wiring = crate::topology::Channels::even(ranks, nodes);
             for channel in 0..2 {
                 let mut reached: Vec<u32> =
                     (0..ranks).filter(|&rank| wiring.tree(channel, rank).up.is_none()).collect();

@@ -5,41 +5,42 @@ use std::path::Path;
 
 use quick_xml::events::{BytesStart, Event};
 use quick_xml::{Reader, XmlVersion};
+use serde::{Deserialize, Serialize};
 
+use super::warnings::Warnings;
 use crate::error::{Error, Result};
 use crate::settings::{parse_integer, read_text};
 
 const MAX_DEPTH: usize = 32;
 const MAX_ELEMENTS: usize = 20_000;
 
-/// A parsed file.
+/// A parsed file, or a detected machine.
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Document {
     /// The path, for messages.
     pub name: String,
     pub root: Element,
     /// Lines that are good XML, but that NCCL's own reader refuses, and why.
+    #[serde(skip)]
     refused_by_nccl: Vec<(u32, &'static str)>,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Element {
     pub name: String,
+    /// It is 0 unless the element was read.
     pub line: u32,
     pub attributes: Vec<(String, String)>,
     pub children: Vec<Element>,
-}
-
-/// What the user should know about their input. A message that applies to many lines is given once.
-#[derive(Default)]
-pub struct Warnings(Vec<Warning>);
-
-struct Warning {
-    place: Option<String>,
-    message: String,
-    repeats: usize,
+    /// Detection marks the devices that are in use.
+    pub is_marked: bool,
 }
 
 impl Document {
+    pub fn of(name: &str, root: Element) -> Self {
+        Self { name: name.into(), root, refused_by_nccl: Vec::new() }
+    }
+
     pub fn read(path: &Path) -> Result<Self> {
         Self::parse(&path.display().to_string(), &read_text(path)?)
     }
@@ -112,6 +113,14 @@ impl Document {
         }
     }
 
+    /// Whether any GPU in it has a rank, as none has in a vendor's partial file.
+    pub fn has_ranks(&self) -> bool {
+        fn is_within(element: &Element) -> bool {
+            element.name == "gpu" && element.get("rank").is_some() || element.children.iter().any(is_within)
+        }
+        is_within(&self.root)
+    }
+
     /// Checks the root's name, and warns of syntax that would stop a job.
     pub fn expect_root(&self, name: &str, warnings: &mut Warnings) -> Result<()> {
         if self.root.name != name {
@@ -124,7 +133,8 @@ impl Document {
     }
 
     pub fn error(&self, element: &Element, cause: impl Display) -> Error {
-        Error::invalid(format_args!("{}:{}: <{}>", self.name, element.line, element.name), cause)
+        let line = if element.line == 0 { String::new() } else { format!(":{}", element.line) };
+        Error::invalid(format_args!("{}{line}: <{}>", self.name, element.name), cause)
     }
 
     /// An attribute that `parse` must accept if it is there. `what` says what it should have been.
@@ -177,7 +187,7 @@ pub fn hexadecimal(text: &str) -> Option<u64> {
 impl Element {
     pub fn new(name: &str, attributes: &[(&str, String)], children: Vec<Self>) -> Self {
         let attributes = attributes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
-        Self { name: name.into(), line: 0, attributes, children }
+        Self { name: name.into(), attributes, children, ..Self::default() }
     }
 
     fn from_tag(tag: &BytesStart, line: u32) -> Result<Self, String> {
@@ -188,11 +198,38 @@ impl Element {
                 attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|cause| cause.to_string())?;
             attributes.push((attribute.key.0.to_string(), value.trim_ascii().to_string()));
         }
-        Ok(Self { name: tag.name().0.into(), line, attributes, children: Vec::new() })
+        Ok(Self { name: tag.name().0.into(), line, attributes, ..Self::default() })
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
         self.attributes.iter().find(|(key, _)| key == name).map(|(_, value)| value.as_str())
+    }
+
+    pub fn set(&mut self, name: &str, value: impl Display) {
+        match self.attributes.iter_mut().find(|(key, _)| key == name) {
+            Some((_, old)) => *old = value.to_string(),
+            None => self.attributes.push((name.into(), value.to_string())),
+        }
+    }
+
+    /// Sets an attribute unless it is there.
+    pub fn fill(&mut self, name: &str, value: impl Display) {
+        if self.get(name).is_none() {
+            self.set(name, value);
+        }
+    }
+
+    /// The first child called `name`, which is added if there is none.
+    pub fn child(&mut self, name: &str) -> &mut Self {
+        let index = self.child_index(name);
+        &mut self.children[index]
+    }
+
+    pub fn child_index(&mut self, name: &str) -> usize {
+        self.children.iter().position(|child| child.name == name).unwrap_or_else(|| {
+            self.children.push(Self::new(name, &[], Vec::new()));
+            self.children.len() - 1
+        })
     }
 
     pub fn named<'a>(&'a self, name: &'a str) -> impl Iterator<Item = &'a Self> {
@@ -217,31 +254,5 @@ impl Element {
         writeln!(text, ">")?;
         self.children.iter().try_for_each(|child| child.write(text, indent + 2))?;
         writeln!(text, "{:indent$}</{}>", "", self.name)
-    }
-}
-
-impl Warnings {
-    pub fn at(&mut self, document: &Document, line: u32, message: impl Into<String>) {
-        self.push(Some(format!("{}:{line}", document.name)), message.into());
-    }
-
-    pub fn add(&mut self, message: impl Into<String>) {
-        self.push(None, message.into());
-    }
-
-    fn push(&mut self, place: Option<String>, message: String) {
-        match self.0.iter_mut().find(|known| known.message == message) {
-            Some(known) => known.repeats += 1,
-            None => self.0.push(Warning { place, message, repeats: 0 }),
-        }
-    }
-
-    pub fn lines(&self) -> Vec<String> {
-        let line = |Warning { place, message, repeats }: &Warning| match (place, repeats) {
-            (None, _) => message.clone(),
-            (Some(place), 0) => format!("{place}: {message}"),
-            (Some(place), _) => format!("{place} and {repeats} more: {message}"),
-        };
-        self.0.iter().map(line).collect()
     }
 }

@@ -1,6 +1,8 @@
 //! A GPU through the CUDA driver, which is loaded at run time.
 
 mod compile;
+mod identity;
+pub mod nvml;
 mod nvrtc;
 mod pool;
 mod stream;
@@ -13,6 +15,7 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 pub use compile::Variant;
+pub use identity::Identity;
 pub use nvrtc::Nvrtc;
 pub use pool::Residence;
 pub use stream::{CudaEvent, CudaGraph, CudaStream};

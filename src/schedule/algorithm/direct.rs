@@ -14,6 +14,12 @@ use crate::schedule::{BufferKind, Move, Place, Schedule, Source, Step, Stretch};
 /// A one-shot all-reduce saves a hop, but each rank reads every whole input. This is the most it may read.
 const MAX_ONE_SHOT_BYTES: u64 = 128 << 10;
 
+/// Whether an all-reduce of `bytes` takes one hop, and not two.
+pub fn is_one_shot(bytes: u64, ranks: u32, zero_copy: bool, in_place: bool) -> bool {
+    let small = bytes.saturating_mul(u64::from(ranks - 1)) <= MAX_ONE_SHOT_BYTES;
+    if zero_copy { small && !in_place } else { small || ranks == 2 }
+}
+
 impl Builder<'_> {
     pub(super) fn direct(&self) -> Result<Schedule> {
         let shape = &self.shape;
@@ -21,8 +27,7 @@ impl Builder<'_> {
         // In place, an all-to-all would overwrite blocks that their owners have not sent.
         let zero_copy = self.peers().all(|peer| self.addresses(peer))
             && !(in_place && shape.collective == Collective::AllToAll);
-        let small = shape.block_bytes * u64::from(shape.ranks - 1) <= MAX_ONE_SHOT_BYTES;
-        let one_shot = if zero_copy { small && !in_place } else { small || shape.ranks == 2 };
+        let one_shot = is_one_shot(shape.block_bytes, shape.ranks, zero_copy, in_place);
         let two_shot = shape.collective == Collective::AllReduce && !one_shot;
 
         let chunks = if two_shot { shape.ranks } else { 1 };

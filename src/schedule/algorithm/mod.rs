@@ -15,7 +15,7 @@ pub use point_to_point::{Transfer, Transfers};
 use super::{BufferKind, Grid, Lane, Layout, Loop, Move, Place, Schedule, Shape, Source, Step, Stretch};
 use crate::collective::{Algorithm, Collective, Protocol};
 use crate::error::{Error, Result};
-use crate::topology::Wiring;
+use crate::topology::Channels;
 
 /// A channel is dropped unless it gets this much of each chunk.
 const MIN_CHUNK_BYTES: u64 = 2 << 10;
@@ -27,7 +27,8 @@ const FREE_PASS_BYTES: u64 = 256 << 10;
 /// Builds the schedule of `shape.rank`. Rank `shape.ranks` is the CollNet switch.
 pub struct Builder<'a> {
     pub shape: Shape,
-    pub wiring: &'a Wiring,
+    /// Each channel's ring and tree.
+    pub channels: &'a Channels,
     /// Whether the ranks of a node may read and write each other's buffers.
     pub zero_copy: bool,
     /// The call's channels are `shape.channels` of these, from the `first_channel`-th on and round again.
@@ -85,14 +86,15 @@ impl Collective {
 
 impl<'a> Builder<'a> {
     /// A builder for a call that has the channels to itself.
-    pub fn new(shape: Shape, wiring: &'a Wiring, zero_copy: bool) -> Self {
-        Self { shape, wiring, zero_copy, channel_pool: 0..shape.channels, first_channel: 0 }
+    pub fn new(shape: Shape, channels: &'a Channels, zero_copy: bool) -> Self {
+        Self { shape, channels, zero_copy, channel_pool: 0..shape.channels, first_channel: 0 }
     }
 
     /// The schedule of any collective but the point-to-point ones, which take [`Builder::transfers`].
     pub fn build(&self, algorithm: Algorithm) -> Result<Schedule> {
         let Shape { collective, protocol, ranks, .. } = self.shape;
-        if let Some(reason) = algorithm.refusal(collective, Some(protocol), self.wiring.nodes().len() as u32)
+        if let Some(reason) =
+            algorithm.refusal(collective, Some(protocol), self.channels.wiring.nodes().len() as u32)
         {
             return Err(Error::Unsupported(reason));
         }
@@ -138,7 +140,7 @@ impl<'a> Builder<'a> {
 
     /// Whether this rank and `peer` bypass the FIFO. Flags cannot be written into a user's buffer.
     fn addresses(&self, peer: u32) -> bool {
-        let node = |rank| (rank < self.shape.ranks).then(|| self.wiring.node_of(rank));
+        let node = |rank| (rank < self.shape.ranks).then(|| self.channels.wiring.node_of(rank));
         self.zero_copy && self.shape.protocol == Protocol::Simple && node(peer) == node(self.shape.rank)
     }
 

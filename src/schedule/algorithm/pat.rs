@@ -219,7 +219,7 @@ mod tests {
     use crate::collective::{Algorithm, Placement, Protocol};
     use crate::golden::{self, GoldenRow};
     use crate::schedule::Shape;
-    use crate::topology::Wiring;
+    use crate::topology::Channels;
 
     fn schedule(
         collective: Collective,
@@ -241,7 +241,7 @@ mod tests {
             channels: 1,
             slot_bytes,
         };
-        Builder::new(shape, &Wiring::even(ranks, 1), false).build(Algorithm::Pat).unwrap()
+        Builder::new(shape, &Channels::even(ranks, 1), false).build(Algorithm::Pat).unwrap()
     }
 
     #[test]

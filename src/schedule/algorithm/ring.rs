@@ -1,5 +1,6 @@
 //! Ring all-reduce, all-gather, reduce-scatter, broadcast and reduce.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::{Builder, MIN_BYPASS_BYTES, MIN_CHUNK_BYTES, Origin, handshake, piece, reduce};
@@ -7,7 +8,7 @@ use crate::collective::Collective;
 use crate::error::Result;
 use crate::schedule::{Loop, Schedule, Source, Step};
 
-/// The ring as one rank sees it.
+/// A channel's ring as one rank sees it.
 struct Ring<'a> {
     builder: &'a Builder<'a>,
     /// The rank that is `j` hops behind this one.
@@ -21,38 +22,50 @@ struct Ring<'a> {
 impl Builder<'_> {
     pub(super) fn ring(&self) -> Result<Schedule> {
         let shape = &self.shape;
-        let mut behind: Vec<u32> = self.wiring.ring().iter().rev().copied().collect();
-        let position = behind.iter().position(|&rank| rank == shape.rank).unwrap_or_default();
-        behind.rotate_left(position);
         // A sum that holds the next rank's input proves that its output may be written. A copy proves nothing.
         let asks_leave = !shape.collective.reduces() && shape.block_bytes >= MIN_BYPASS_BYTES;
         let bypass = asks_leave || shape.collective == Collective::AllReduce;
-        let ring =
-            Ring { builder: self, previous: behind[1], next: behind[behind.len() - 1], behind, bypass };
-
-        let steps: Arc<[Step]> = match shape.collective {
-            Collective::AllReduce => ring.all_reduce(),
-            Collective::AllGather => ring.all_gather(),
-            Collective::ReduceScatter => ring.reduce_scatter(),
-            Collective::Broadcast => vec![ring.broadcast()],
-            _ => vec![ring.reduce()],
-        }
-        .into();
         let chunks = if shape.collective == Collective::AllReduce { shape.ranks } else { 1 };
-        self.by_channel(MIN_CHUNK_BYTES * u64::from(chunks), |_, part| {
+        // Copies of a ring share their steps.
+        let mut rings: BTreeMap<usize, (Ring, Arc<[Step]>)> = BTreeMap::new();
+        self.by_channel(MIN_CHUNK_BYTES * u64::from(chunks), |channel, part| {
+            let (ring, steps) =
+                rings.entry(self.channels.first_with_ring(channel as usize)).or_insert_with(|| {
+                    let ring = Ring::new(self, channel, bypass);
+                    let steps = ring.steps().into();
+                    (ring, steps)
+                });
             let loops = match shape.collective {
-                Collective::AllReduce => self.sliced_woven_loops(part, chunks, &steps)?,
+                Collective::AllReduce => self.sliced_woven_loops(part, chunks, steps)?,
                 Collective::Broadcast | Collective::Reduce => {
-                    self.loops(&self.pipelined(part, shape.ranks - 1)?, &steps)
+                    self.loops(&self.pipelined(part, shape.ranks - 1)?, steps)
                 }
-                _ => self.loops(&shape.stretches(part, 1, 2)?, &steps),
+                _ => self.loops(&shape.stretches(part, 1, 2)?, steps),
             };
-            Ok(vec![asks_leave.then(|| ring.ask_leave(&steps)).into_iter().chain(loops).collect()])
+            Ok(vec![asks_leave.then(|| ring.ask_leave(steps)).into_iter().chain(loops).collect()])
         })
     }
 }
 
-impl Ring<'_> {
+impl<'a> Ring<'a> {
+    fn new(builder: &'a Builder, channel: u32, bypass: bool) -> Self {
+        let mut behind = builder.channels.ring(channel as usize);
+        behind.reverse();
+        let position = behind.iter().position(|&rank| rank == builder.shape.rank).unwrap_or_default();
+        behind.rotate_left(position);
+        Self { builder, previous: behind[1], next: behind[behind.len() - 1], behind, bypass }
+    }
+
+    fn steps(&self) -> Vec<Step> {
+        match self.builder.shape.collective {
+            Collective::AllReduce => self.all_reduce(),
+            Collective::AllGather => self.all_gather(),
+            Collective::ReduceScatter => self.reduce_scatter(),
+            Collective::Broadcast => vec![self.broadcast()],
+            _ => vec![self.reduce()],
+        }
+    }
+
     fn all_reduce(&self) -> Vec<Step> {
         let own = self.behind[0];
         let mut steps = self.pass_partial_sums();

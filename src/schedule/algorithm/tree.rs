@@ -11,13 +11,13 @@ use crate::topology::TreeNode;
 impl Builder<'_> {
     pub(super) fn tree(&self) -> Result<Schedule> {
         self.by_channel(MIN_CHUNK_BYTES, |channel, part| {
-            self.tree_lanes(&self.wiring.tree(channel, self.shape.rank), part)
+            self.tree_lanes(&self.channels.tree(channel as usize, self.shape.rank), part)
         })
     }
 
     /// The lanes of a rank that has `place` in a tree. The root turns the data round in a single lane.
     pub(super) fn tree_lanes(&self, place: &TreeNode, part: Range<u64>) -> Result<Vec<Vec<Loop>>> {
-        let stretches = self.pipelined(part, 2 * self.wiring.tree_depth())?;
+        let stretches = self.pipelined(part, 2 * self.channels.tree_depth())?;
         let children = place.down.iter().map(|&child| piece(child).plain());
         let sum = [self.input(0).scaled()].into_iter().chain(children).collect();
         // A child has read a chunk of its input by the time that chunk's result comes back.

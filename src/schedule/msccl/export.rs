@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 
 use crate::schedule::Shape;
 use crate::schedule::verify;
-use crate::topology::Wiring;
+use crate::topology::Channels;
 
 /// The algorithms are asked for a call with chunks of this size, and with FIFOs so large that one unsliced
 /// pass covers it. The steps of that pass are the file's.
@@ -110,7 +110,7 @@ impl Export {
             channels,
             slot_bytes: SLOT_BYTES,
         };
-        let schedules = verify::built_in(self.algorithm, &shape, &Wiring::even(ranks, self.nodes), false)?;
+        let schedules = verify::built_in(self.algorithm, &shape, &Channels::even(ranks, self.nodes), false)?;
         let program = verify::prove_schedules(&schedules, &shape, false).map_err(|faults| {
             Error::failed(
                 format_args!("the built-in {} is faulty", self.algorithm),

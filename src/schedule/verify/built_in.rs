@@ -4,17 +4,17 @@ use crate::collective::{Algorithm, Collective};
 use crate::error::Result;
 use crate::schedule::algorithm::{Builder, Transfer, Transfers};
 use crate::schedule::{Schedule, Shape};
-use crate::topology::Wiring;
+use crate::topology::Channels;
 
 /// In rank order, and then the switch if there is one. An all-to-all-v has blocks of one size.
 pub fn built_in(
     algorithm: Algorithm,
     shape: &Shape,
-    wiring: &Wiring,
+    channels: &Channels,
     zero_copy: bool,
 ) -> Result<Vec<Schedule>> {
     let build = |rank| {
-        let builder = Builder::new(Shape { rank, ..*shape }, wiring, zero_copy);
+        let builder = Builder::new(Shape { rank, ..*shape }, channels, zero_copy);
         match shape.collective.is_point_to_point() {
             true => builder.transfers(&transfers(&builder.shape)),
             false => builder.build(algorithm),

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{FaultKind, built_in, prove_schedules};
 use crate::collective::{Algorithm, Collective, Placement, Protocol};
 use crate::schedule::{Schedule, Shape, Step};
-use crate::topology::Wiring;
+use crate::topology::Channels;
 
 fn shape(collective: Collective, ranks: u32, placement: Placement, block_bytes: u64) -> Shape {
     let (protocol, root) = (Protocol::Simple, ranks * 2 / 3);
@@ -30,7 +30,7 @@ fn prove_all(
     nodes: u32,
     vary: impl Fn(Shape) -> Vec<(Shape, bool)>,
 ) -> usize {
-    let wiring = Wiring::even(ranks, nodes);
+    let wiring = Channels::even(ranks, nodes);
     let mut proven = 0;
     for (&collective, &placement) in
         Collective::ALL.iter().flat_map(|it| Placement::ALL.iter().map(move |each| (it, each)))
@@ -115,7 +115,7 @@ fn fault_after(
     zero_copy: bool,
     damage: impl FnOnce(&mut [Schedule]),
 ) -> FaultKind {
-    let mut schedules = built_in(algorithm, &shape, &Wiring::even(shape.ranks, 1), zero_copy).unwrap();
+    let mut schedules = built_in(algorithm, &shape, &Channels::even(shape.ranks, 1), zero_copy).unwrap();
     assert!(prove_schedules(&schedules, &shape, true).is_ok());
     damage(&mut schedules);
     prove_schedules(&schedules, &shape, true).err().expect("a fault").kept()[0].kind
@@ -147,7 +147,7 @@ fn damaged_rings_are_caught() {
 #[test]
 fn zero_copy_in_place_needs_one_owner_for_each_chunk() {
     let out_of_place = shape(Collective::AllReduce, 3, Placement::Out, 64);
-    let one_shot = built_in(Algorithm::Direct, &out_of_place, &Wiring::even(3, 1), true).unwrap();
+    let one_shot = built_in(Algorithm::Direct, &out_of_place, &Channels::even(3, 1), true).unwrap();
     let in_place = Shape { placement: Placement::In, ..out_of_place };
     assert_eq!(
         fault_after(Algorithm::Direct, in_place, true, |all| all.clone_from_slice(&one_shot)),

@@ -11,7 +11,7 @@ use routes::Routes;
 use super::graph::{self, Channel, Graph, MAX_SEARCHED, Pattern};
 use super::machine::{LinkKind, Machine, Make, UNLIMITED_GB_S};
 use super::paths::{PathType, Paths};
-use super::xml::Warnings;
+use super::warnings::Warnings;
 
 const SAME_CHANNELS_STEPS: u32 = 1 << 8;
 const ATTEMPT_STEPS: u32 = 1 << 14;

@@ -5,9 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::super::channels::{Channels, Orders};
-use super::super::collnet::CollNetPlace;
-use super::super::count::{Count, Growth, Limits};
-use super::super::graph::graphs_to_xml;
+use super::super::count::{Count, Growth, Limits, Source};
+use super::super::graph::{Pattern, graphs_to_xml};
 use super::super::machine::Dialect;
 use super::super::paths::{Paths, Rules};
 use super::*;
@@ -44,10 +43,11 @@ fn histogram(paths: &Paths, pairs: impl Iterator<Item = (usize, usize)>) -> Stri
 }
 
 /// Every column of `expected.csv` that is a result, as it is written there.
-fn results(cluster: &Cluster, algorithm: Algorithm) -> Vec<(String, String)> {
+fn results(machine: &Machine, cluster: &Cluster, algorithm: Algorithm) -> Vec<(String, String)> {
     let (node, defaults) = (cluster.first(), Settings::default());
     let graph = if algorithm == Algorithm::Ring { &node.ring } else { &node.tree };
-    let paths = Paths::new(&node.machine, Rules::new(&defaults).unwrap());
+    let machine = machine.trimmed(&node.devs, cluster.nodes > 1);
+    let paths = Paths::new(&machine, Rules::new(&defaults).unwrap());
     let orders =
         node.orders(graph).into_iter().zip(&graph.channels).map(|(order, channel)| match channel.nets {
             Some([entry, exit]) => format!("n{entry} {} n{exit}", words(order)),
@@ -102,7 +102,7 @@ fn paths_graphs_and_costs_match_the_corpus() {
             continue;
         }
         let cluster = cluster(&machine, &vec![machine.gpus.len(); row.number("nodes") as usize], &[]);
-        for (column, found) in results(&cluster, row.text("pattern").parse().unwrap()) {
+        for (column, found) in results(&machine, &cluster, row.text("pattern").parse().unwrap()) {
             if found != row.text(&column) {
                 let case = words(["file", "nodes", "pattern"].map(|column| row.text(column)));
                 faults.push(format!("{case}: {column} is {found}, not {}", row.text(&column)));
@@ -153,14 +153,14 @@ fn graph_files_of_the_corpus_round_trip_and_are_found_again() {
         let (dumped, machine) = (read(&text(name)), machine(&format!("nvidia/{name}.xml")));
         assert_eq!(graphs_to_xml(&dumped), text(name));
         assert_eq!(
-            read(&cluster(&machine, &[machine.gpus.len()], &[]).graphs_xml(None)),
+            read(&cluster(&machine, &[machine.gpus.len()], &[]).first().graphs_xml(None)),
             dumped[..2],
             "{name}"
         );
     }
     let without_p2p =
         cluster(&machine("nvidia/rtx3090-8x-pcie.xml"), &[8, 8], &[(settings::P2P_DISABLE, "1")]);
-    assert_eq!(read(&without_p2p.graphs_xml(None)), read(&text("rtx3090-8x-pcie"))[..2]);
+    assert_eq!(read(&without_p2p.first().graphs_xml(None)), read(&text("rtx3090-8x-pcie"))[..2]);
 }
 
 #[test]
@@ -212,7 +212,7 @@ fn rings_and_trees_match_the_corpus() {
     for case in golden::rows("postset_cases.csv") {
         let (nodes, ranks) = (case.number("nodes") as u32, case.number("ranks_per_node") as u32);
         let [rings, trees] = ["ring_orders", "tree_orders"].map(|column| orders(case.text(column)));
-        let orders = Arc::new(Orders { rings, trees, tree_pattern: case.text("pattern").parse().unwrap() });
+        let orders = Arc::new(Orders::new(rings, trees, case.text("pattern").parse().unwrap()));
         let orders = vec![orders; nodes as usize];
         let count = rccl_count(&case, false, &["min_nchannels", "max_nchannels"]);
         let channels =
@@ -244,9 +244,13 @@ fn collnet_heads_match_the_corpus() {
     assert!(rows.len() > 90);
     for row in rows {
         let nodes = row.number("nodes") as u32;
-        let wiring = Wiring::even(nodes * row.number("ranks_per_node") as u32, nodes);
-        let (ranks, local) = wiring.neighbours(row.number("rank") as u32);
-        let place = CollNetPlace::new(ranks, &orders(row.text("head_orders")), local).unwrap();
+        let (ranks, heads) = (nodes * row.number("ranks_per_node") as u32, orders(row.text("head_orders")));
+        let others = Orders::new(heads.clone(), heads.clone(), Pattern::Tree);
+        let orders = Arc::new(Orders { collnet_heads: heads, ..others });
+        let orders = vec![orders; nodes as usize];
+        let sources = vec![Source { searched: 0, second_tree: false }];
+        let channels = Channels::new(Wiring::even(ranks, nodes), orders, sources, false).unwrap();
+        let place = channels.collnet_direct(row.number("rank") as u32);
         let found = [
             place.heads as i64,
             place.head.map_or(-1, |head| head as i64),
@@ -258,7 +262,7 @@ fn collnet_heads_match_the_corpus() {
             ["n_heads", "head_rank", "shift", "depth"].map(|column| row.number(column)),
             "{row:?}"
         );
-        assert_eq!(place.head.is_some(), row.number("out") == wiring.ring().len() as i64, "{row:?}");
+        assert_eq!(place.head.is_some(), row.number("out") == i64::from(ranks), "{row:?}");
         assert_eq!(
             [words(place.up), words(place.down)],
             ["up", "down"].map(|column| row.text(column)),

@@ -66,7 +66,7 @@ fn nodes_of_any_sizes_get_whole_rings_and_trees() {
 
 fn two_nodes(rings: Vec<Vec<usize>>, swaps_rings: bool) -> Result<Channels> {
     let sources = (0..rings.len()).map(|searched| Source { searched, second_tree: false }).collect();
-    let orders = Arc::new(Orders { trees: rings.clone(), rings, tree_pattern: Pattern::Tree });
+    let orders = Arc::new(Orders::new(rings.clone(), rings, Pattern::Tree));
     Channels::new(Wiring::even(6, 2), vec![orders; 2], sources, swaps_rings)
 }
 
@@ -83,11 +83,19 @@ fn a_ring_that_misses_a_rank_is_refused() {
 }
 
 #[test]
-fn collnet_drops_repeated_heads_and_refuses_too_many_peers() {
-    let place = CollNetPlace::new(&[3, 5, 9], &[vec![0, 1, 2], vec![0, 2, 1], vec![2, 0, 1]], 2).unwrap();
+fn collnet_drops_repeated_heads_and_ranks_start_at_different_ones() {
+    let mut node = cluster(&parse(SAMPLE).unwrap().0, &[4], &[]).first().clone();
+    let channel = |gpus: [u32; 4]| super::super::graph::Channel { gpus: gpus.into(), nets: None };
+    let channels = [[0, 1, 2, 3], [0, 2, 1, 3], [2, 0, 3, 1], [3, 2, 1, 0]].map(channel).into();
+    node.collnet_direct = Some(Graph { channels, ..node.ring.clone() });
+    let (wiring, settings) = (Wiring::even(8, 2), Settings::default());
+    let cluster = Cluster::of_nodes(vec![node; 2], &wiring, &settings, &mut Warnings::default()).unwrap();
+    let channels = cluster.wire().unwrap();
+    assert_eq!(channels.collnet_direct_heads(), [[0, 4], [2, 6], [3, 7]]);
+    let place = channels.collnet_direct(6);
+    assert_eq!(Vec::from_iter(place.other_heads()), [(2, 7), (0, 4)]);
     assert_eq!(
         place,
-        CollNetPlace { heads: 2, head: Some(1), up: vec![3], down: vec![3, 5], shift: 0, depth: 2 }
+        CollNetPlace { heads: 3, head: Some(1), up: vec![4, 7], down: vec![4, 7, 5], shift: 2, depth: 2 }
     );
-    assert!(CollNetPlace::new(&Vec::from_iter(0..9), &[Vec::from_iter(0..9)], 0).is_err());
 }

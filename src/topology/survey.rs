@@ -1,0 +1,154 @@
+//! How the ranks of a running job find their machine: each detects its own part, a node's first rank fuses and
+//! searches, and all agree on the nodes' graphs.
+
+use serde::{Deserialize, Serialize};
+
+use super::cluster::Cluster;
+use super::detect::{Detector, Host, HostGpu, Network, Sighting, topology_file};
+use super::dump;
+use super::graph::GraphFile;
+use super::load::load;
+use super::machine::Machine;
+use super::node::Node;
+use super::paths::Rules;
+use super::warnings::Warnings;
+use super::wiring::Wiring;
+use super::xml::{Document, Element};
+use crate::error::Result;
+use crate::job::Job;
+use crate::settings::{self, Settings};
+
+/// One rank's part in a survey.
+pub struct Surveyor<'a> {
+    pub job: &'a Job,
+    pub wiring: &'a Wiring,
+    /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
+    pub seat: Option<(&'a Host, u32)>,
+    pub network: Network,
+    pub settings: &'a Settings,
+}
+
+/// What a node's first rank tells all ranks.
+#[derive(Serialize, Deserialize)]
+struct Findings {
+    node: Option<Node>,
+    warnings: Vec<String>,
+}
+
+impl Surveyor<'_> {
+    /// All ranks must call this, and all get the same result. `shared` are settings on which they agree.
+    ///
+    /// Ranks without a GPU of their own stand in for the GPUs of a topology or graph file. With neither, there
+    /// is no cluster.
+    pub fn survey(&self, shared: &Settings, warnings: &mut Warnings) -> Result<Option<Cluster>> {
+        let (rank, mut own) = (self.job.rank(), Warnings::default());
+        let leads = self.wiring.neighbours(rank).1 == 0;
+        let sighting =
+            self.seat.map(|(host, ordinal)| self.fuse(host, &host.gpus[ordinal as usize], &mut own));
+        let find = |sighting: Option<Sighting>| {
+            let node = if leads { self.search(sighting, &mut own)? } else { None };
+            Ok(Findings { node, warnings: own.lines() })
+        };
+        let mut findings = self.job.agree(sighting.transpose().map(Option::flatten).and_then(find))?;
+
+        let mut nodes = Vec::new();
+        for (ranks, number) in self.wiring.nodes().iter().zip(0..) {
+            let findings = &mut findings[ranks[0] as usize];
+            findings
+                .warnings
+                .iter()
+                .for_each(|warning| warnings.on_node(number, self.wiring.nodes().len(), warning));
+            nodes.push(findings.node.take());
+        }
+        if nodes.iter().any(Option::is_some) && nodes.iter().any(Option::is_none) {
+            warnings.add("only some nodes have a topology, so all take their ranks in order");
+        }
+        let nodes: Option<Vec<Node>> = nodes.into_iter().collect();
+        nodes.map(|nodes| Cluster::of_nodes(nodes, self.wiring, shared, warnings)).transpose()
+    }
+
+    /// What the node's ranks saw, on the first of them.
+    fn fuse(&self, host: &Host, gpu: &HostGpu, warnings: &mut Warnings) -> Result<Option<Sighting>> {
+        let (rank, mut own) = (self.job.rank(), Warnings::default());
+        let sighting = topology_file(&host.root, self.settings).and_then(|file| {
+            let detector = Detector::new(host, file.as_ref(), self.network, self.settings, &mut own)?;
+            Ok((detector.sight(Some((gpu, rank)), &mut own), own.lines()))
+        });
+        let mut letters = vec![None; self.job.ranks() as usize];
+        letters[self.wiring.neighbours(rank).0[0] as usize] = Some(sighting);
+        let seen = self.job.all_to_all(&letters)?.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+        seen.iter().flat_map(|(_, lines)| lines).for_each(|line| warnings.add(line));
+        Ok(seen.into_iter().map(|(sighting, _)| sighting).reduce(Sighting::fuse))
+    }
+
+    fn search(&self, sighting: Option<Sighting>, warnings: &mut Warnings) -> Result<Option<Node>> {
+        let (settings, ranks) = (self.settings, self.wiring.neighbours(self.job.rank()).0.len());
+        let graph_file = settings.file(settings::GRAPH_FILE, |path| GraphFile::read(path, warnings))?;
+        let (document, machine) = match sighting {
+            Some(sighting) => (Some(sighting.document.clone()), Some(sighting.machine(warnings)?)),
+            None => self.stand_in(ranks, graph_file.is_some(), warnings)?,
+        };
+        let node = |machine: Machine| {
+            let devs = Vec::from_iter(machine.ranked_gpus().iter().take(ranks).map(|gpu| gpu.dev));
+            // The engine's links inside a node never go through the network.
+            let rules = Rules::new(settings)?.without_network_inside_host();
+            let machine = machine.trimmed(&devs, self.wiring.nodes().len() > 1);
+            Node::new(&machine, rules, graph_file.as_ref(), settings, warnings)
+        };
+        let node = machine.map(node).transpose()?;
+        if self.job.rank() == 0 {
+            let graphs = node.as_ref().map(|node| node.graphs_xml(graph_file.as_ref()));
+            let topology = document.map(|document| document.root.to_xml());
+            for (name, text) in [(settings::TOPO_DUMP_FILE, topology), (settings::GRAPH_DUMP_FILE, graphs)] {
+                match (settings.path(name), text) {
+                    (Some(path), Some(text)) => {
+                        dump::write(&path, &text, settings, warnings)
+                            .map_err(|cause| settings.blame(name, cause))?;
+                    }
+                    (Some(path), None) => warnings.add(format!(
+                        "{} is not written, as the ranks have neither a GPU each nor a topology file",
+                        path.display()
+                    )),
+                    (None, _) => {}
+                }
+            }
+        }
+        Ok(node)
+    }
+
+    /// The topology file, and the machine whose GPUs a node's `ranks` stand in for.
+    fn stand_in(
+        &self,
+        ranks: usize,
+        has_graphs: bool,
+        warnings: &mut Warnings,
+    ) -> Result<(Option<Document>, Option<Machine>)> {
+        let mut read = |path: &_| Document::read(path).and_then(|file| Ok((load(&file, warnings)?, file)));
+        let (machine, file) = self.settings.file(settings::TOPO_FILE, &mut read)?.unzip();
+        match (machine, &file) {
+            (Some(machine), Some(file)) if machine.gpus.len() >= ranks => {
+                warnings.add(format!("the ranks take the rings and trees of the GPUs in {}, but not their links", file.name));
+                return Ok((Some(file.clone()), Some(machine)));
+            }
+            (Some(machine), Some(file)) => warnings.add(format!(
+                "{} is not used: it describes {} GPUs for {ranks} ranks, which have none of their own to complete it with",
+                file.name,
+                machine.gpus.len()
+            )),
+            _ => {}
+        }
+        // What is left unsaid about the made-up machine is nobody's mistake.
+        let plain = has_graphs.then(|| load(&plain_machine(ranks), &mut Warnings::default()));
+        Ok((file, plain.transpose().map_err(|cause| self.settings.blame(settings::GRAPH_FILE, cause))?))
+    }
+}
+
+/// GPUs numbered from 0 on one CPU, for a graph file to name.
+fn plain_machine(gpus: usize) -> Document {
+    let gpu = |dev: usize| {
+        let attributes = [("dev", dev.to_string()), ("rank", dev.to_string()), ("sm", "90".into())];
+        Element::new("pci", &[("busid", dev.to_string())], vec![Element::new("gpu", &attributes, Vec::new())])
+    };
+    let cpu = Element::new("cpu", &[], (0..gpus).map(gpu).collect());
+    Document::of("the ranks", Element::new("system", &[("version", "1".into())], vec![cpu]))
+}
