@@ -54,6 +54,7 @@
 
 #![warn(missing_docs)]
 
+mod analysis;
 mod cli;
 mod collective;
 mod comm;

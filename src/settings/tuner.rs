@@ -25,6 +25,10 @@ const COLUMNS: [&str; 10] = [
 ];
 const REQUIRED_COLUMNS: usize = 8;
 const MAX_CHANNELS: u32 = 64;
+/// Starts a row that NCCL cannot run. NVIDIA's plugin takes it for a comment.
+pub const NATIVE_PREFIX: &str = "#native ";
+/// Ends the rules. The rows below it only keep NVIDIA's plugin from running other calls on one channel.
+pub const FALLBACK_LINE: &str = "#fallback";
 
 named_enum! {
     /// An algorithm of either engine, as the file spells it.
@@ -80,7 +84,10 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
     let (mut misspelt, mut on_one_channel) = (None, None);
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
-        let fields = fields(line);
+        if line.trim_end_matches([',', ';', ' ', '\t']) == FALLBACK_LINE {
+            break;
+        }
+        let fields = fields(line.strip_prefix(NATIVE_PREFIX).unwrap_or(line));
         if fields.is_empty() || file.rules.is_empty() && is_header(&fields) {
             continue;
         }

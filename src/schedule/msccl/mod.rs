@@ -11,6 +11,7 @@ mod landing;
 mod layout;
 mod parse;
 mod report;
+mod runtime;
 mod source;
 mod structure;
 #[cfg(test)]
@@ -25,3 +26,4 @@ pub use draw::draw;
 pub use export::{Dialect, Export};
 pub use file::MscclFile;
 pub use report::Report;
+pub use runtime::{Served, configured_name};

@@ -1,0 +1,3 @@
+//! What a run means: settings to use, causes, differences and the report. Nothing here needs a GPU.
+
+pub mod tune;

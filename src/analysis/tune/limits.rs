@@ -1,0 +1,132 @@
+//! Chooses a channel limit: of those that keep up with the fastest, the one with the fewest rules and then
+//! the fewest channels.
+
+use super::CurvePoint;
+use super::estimate::{Estimate, Margin};
+use super::ranges::{Cover, Z_CHANNELS};
+use super::series::Series;
+use super::setting::{Limit, Setting};
+
+/// Some series, each run in the best way under one limit.
+pub struct Offer<'a> {
+    pub limit: Limit,
+    pub covers: Vec<&'a Cover<'a>>,
+}
+
+/// `offers` are for the same series. `None` if none is within the budget.
+pub fn choose<'a>(offers: &'a [Offer<'a>], budget: Option<u32>, tolerance: f64) -> Option<&'a Offer<'a>> {
+    let is_affordable =
+        |offer: &&Offer| budget.is_none_or(|budget| offer.channels().is_some_and(|used| used <= budget));
+    // A limit reaches every size, so one that some sizes were not measured under is a last resort.
+    let fewest_gaps = offers.iter().filter(is_affordable).map(Offer::gaps).min()?;
+    let offers: Vec<&Offer> =
+        offers.iter().filter(is_affordable).filter(|offer| offer.gaps() == fewest_gaps).collect();
+    let fastest = offers.iter().copied().reduce(|best, next| {
+        if next.over(best).is_some_and(|ratio| ratio.log < 0.0) { next } else { best }
+    })?;
+    let margin = Margin::new(tolerance, Z_CHANNELS);
+    let keeps_up = |offer: &&Offer| {
+        if offer.has_workload() {
+            return !offer.over(fastest).is_some_and(|ratio| margin.is_exceeded_by(ratio));
+        }
+        let margin = margin.among(offer.covers.len() as f64);
+        let mut both = offer.covers.iter().zip(&fastest.covers);
+        both.all(|(cover, other)| !falls_behind(cover, |at| other.time(at), margin))
+    };
+    let good = offers.iter().copied().filter(keeps_up);
+    good.min_by_key(|offer| {
+        (offer.strays_from(&offers, margin), offer.rules(), offer.channels(), offer.limit)
+    })
+}
+
+fn falls_behind(cover: &Cover, other: impl Fn(usize) -> Option<Estimate>, margin: Margin) -> bool {
+    margin.is_exceeded_along((0..cover.curves.len()).filter_map(|at| Some(cover.time(at)?.over(other(at)?))))
+}
+
+/// One time over another, across series: of the workload's totals, or else the geometric mean over sizes.
+/// `times` gives both for a series' position and a size's.
+pub fn overall_ratio<'a>(
+    series: impl IntoIterator<Item = &'a Series>,
+    times: impl Fn(usize, usize) -> Option<(Estimate, Estimate)>,
+) -> Option<Estimate> {
+    let (mut ratios, mut has_workload) = (Vec::new(), false);
+    for (which, series) in series.into_iter().enumerate() {
+        has_workload = series.calls.is_some();
+        for (at, weight) in series.weights().iter().enumerate() {
+            let Some((first, second)) = times(which, at) else { continue };
+            ratios.push((if has_workload { weight * second.value() } else { *weight }, first.over(second)));
+        }
+    }
+    let mean = Estimate::weighted(ratios.iter().copied())?;
+    if !has_workload {
+        return Some(mean);
+    }
+    let first_total: f64 = ratios.iter().map(|(spent, ratio)| spent * ratio.value()).sum();
+    Some(Estimate { log: (first_total / ratios.iter().map(|(spent, _)| spent).sum::<f64>()).ln(), ..mean })
+}
+
+impl Offer<'_> {
+    /// The most channels that it takes. For the engine's own count, that may be unknown.
+    fn channels(&self) -> Option<u32> {
+        self.limit.or_else(|| self.covers.iter().map(|cover| cover.series.own_channels).max()?)
+    }
+
+    pub fn gaps(&self) -> usize {
+        self.covers.iter().flat_map(|cover| &cover.curves).filter(|curve| curve.is_none()).count()
+    }
+
+    fn rules(&self) -> usize {
+        self.covers.iter().map(|cover| cover.rules()).sum()
+    }
+
+    fn has_workload(&self) -> bool {
+        self.covers.iter().any(|cover| cover.series.calls.is_some())
+    }
+
+    fn over(&self, other: &Self) -> Option<Estimate> {
+        let times = |which: usize, at| self.covers[which].time(at).zip(other.covers[which].time(at));
+        overall_ratio(self.covers.iter().map(|cover| cover.series), times)
+    }
+
+    /// Whether some setting clearly beats it somewhere. The fastest offer may itself be nearly the tolerance
+    /// behind the best, so keeping up with that one is not enough.
+    fn strays_from(&self, offers: &[&Offer], margin: Margin) -> bool {
+        let strays = |cover: &&Cover| {
+            let rivals: Vec<_> =
+                offers.iter().flat_map(|offer| cover.series.curves_under(offer.limit)).collect();
+            let best =
+                |at| rivals.iter().filter_map(|curve| curve.time(at)).min_by(|a, b| a.log.total_cmp(&b.log));
+            // The best of many is lucky at every size, so here sizes are not taken together.
+            let margin = margin.among((rivals.len() * cover.curves.len() * self.covers.len()) as f64);
+            (0..cover.curves.len())
+                .filter_map(|at| Some(cover.time(at)?.over(best(at)?)))
+                .any(|ratio| margin.is_exceeded_by(ratio))
+        };
+        !self.has_workload() && self.covers.iter().any(strays)
+    }
+
+    pub fn curve_point(&self) -> CurvePoint {
+        let own: Vec<_> =
+            self.covers.iter().map(|cover| cover.series.curve(Setting::own(self.limit))).collect();
+        CurvePoint {
+            channels: self.limit,
+            limits_time_us: self.time_us(|which, at| own[which]?.time(at)),
+            rules_time_us: self.time_us(|which, at| self.covers[which].time(at)),
+            rules: self.rules(),
+        }
+    }
+
+    fn time_us(&self, time: impl Fn(usize, usize) -> Option<Estimate>) -> Option<f64> {
+        let mut parts = Vec::new();
+        for (which, cover) in self.covers.iter().enumerate() {
+            for (at, &weight) in
+                cover.series.weights().iter().enumerate().filter(|(_, weight)| **weight > 0.0)
+            {
+                parts.push((weight, time(which, at)?));
+            }
+        }
+        let mean = Estimate::weighted(parts.iter().copied())?;
+        let total = || parts.iter().map(|(calls, time)| calls * time.value()).sum();
+        Some(if self.has_workload() { total() } else { mean.value() })
+    }
+}

@@ -1,0 +1,196 @@
+//! Cuts a series' sizes into the fewest ranges that one setting each can serve.
+//!
+//! A setting *holds* over a range unless a rival beats it, by more than the tolerance and beyond the noise, at
+//! one size or on average over a run of sizes. Runs matter because they show what noise hides at any one size.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use super::estimate::{Estimate, Margin, Sums, window_lengths};
+use super::series::{Curve, Series};
+use super::setting::Limit;
+
+/// The standard errors by which a rival must win: to end a range, to overrule the engine, and to earn more
+/// channels. The second is higher because a rule is the best of many, and so has been lucky.
+const Z_RANGE: f64 = 2.0;
+const Z_RULE: f64 = 3.0;
+pub const Z_CHANNELS: f64 = 2.0;
+
+/// A setting, and the positions of the sizes that it serves.
+#[derive(Clone)]
+pub struct Stretch<'a> {
+    pub curve: &'a Curve,
+    pub sizes: Range<usize>,
+}
+
+/// The best way to run a series under one limit. Sizes that nothing was measured at are in no stretch.
+pub struct Cover<'a> {
+    pub series: &'a Series,
+    pub stretches: Vec<Stretch<'a>>,
+    /// For each size, the curve of its stretch.
+    pub curves: Vec<Option<&'a Curve>>,
+}
+
+/// A curve that may be chosen.
+struct Candidate<'a> {
+    curve: &'a Curve,
+    /// For each size, the earliest start of a range that ends there and over which it holds.
+    holds_from: Vec<usize>,
+    /// Running sums of its weighted times.
+    costs: Vec<f64>,
+}
+
+impl<'a> Cover<'a> {
+    pub fn new(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
+        let candidates = candidates(series, series.curves_under(limit), Margin::new(tolerance, Z_RANGE));
+        let mut stretches: Vec<Stretch> = Vec::new();
+        for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
+            let curve = settle(&candidates, fastest, &sizes, tolerance);
+            match stretches.last_mut() {
+                Some(last) if last.curve.setting == curve.setting && last.sizes.end == sizes.start => {
+                    last.sizes.end = sizes.end;
+                }
+                _ => stretches.push(Stretch { curve, sizes }),
+            }
+        }
+        let mut curves = vec![None; series.sizes.len()];
+        stretches.iter().for_each(|stretch| curves[stretch.sizes.clone()].fill(Some(stretch.curve)));
+        Self { series, stretches, curves }
+    }
+
+    pub fn time(&self, at: usize) -> Option<Estimate> {
+        self.curves[at]?.time(at)
+    }
+
+    /// The rules that the job would use.
+    pub fn rules(&self) -> usize {
+        let is_used =
+            |stretch: &Stretch| self.series.weights()[stretch.sizes.clone()].iter().any(|&each| each > 0.0);
+        self.stretches
+            .iter()
+            .filter(|stretch| stretch.curve.setting.pair.is_some() && is_used(stretch))
+            .count()
+    }
+}
+
+fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Vec<Candidate<'a>> {
+    let count = series.sizes.len();
+    let emphasis = emphasis(series, &curves);
+    let candidate = |curve: &'a Curve| {
+        let mut costs = vec![0.0];
+        (0..count).for_each(|at| {
+            costs.push(costs[at] + curve.time(at).map_or(0.0, |time| time.log * emphasis[at]))
+        });
+        let holds_from = (0..count).map(|at| if curve.points[at].is_some() { 0 } else { at + 1 }).collect();
+        Candidate { curve, holds_from, costs }
+    };
+    let mut candidates: Vec<Candidate> = curves.iter().copied().map(candidate).collect();
+    let sums: Vec<Sums> = curves.iter().map(|curve| Sums::new((0..count).map(|at| curve.time(at)))).collect();
+    let mut means = Vec::new();
+    for length in window_lengths(count) {
+        let margin = margin.among(count as f64 / length as f64);
+        for first in 0..=count - length {
+            means.clear();
+            means.extend(
+                sums.iter().enumerate().filter_map(|(which, sums)| Some((which, sums.mean(first, length)?))),
+            );
+            let Some(&(_, best)) = means.iter().min_by(|a, b| a.1.log.total_cmp(&b.1.log)) else { continue };
+            for &(which, _) in means.iter().filter(|(_, mean)| margin.is_exceeded_by(mean.over(best))) {
+                let from = &mut candidates[which].holds_from[first + length - 1];
+                *from = (first + 1).max(*from);
+            }
+        }
+    }
+    for candidate in &mut candidates {
+        (1..count).for_each(|at| {
+            candidate.holds_from[at] = candidate.holds_from[at].max(candidate.holds_from[at - 1])
+        });
+    }
+    candidates
+}
+
+/// What each size counts for in a choice between settings that all hold: its span, and its share of the
+/// workload's time.
+fn emphasis(series: &Series, curves: &[&Curve]) -> Vec<f64> {
+    let spent = |at: usize| {
+        let time_us = curves.iter().filter_map(|curve| curve.time(at)).map(Estimate::value).reduce(f64::min);
+        series.calls.as_ref().map_or(0.0, |calls| calls[at] * time_us.unwrap_or(0.0))
+    };
+    let total = (0..series.sizes.len()).map(spent).sum::<f64>().max(f64::MIN_POSITIVE);
+    series.spans.iter().enumerate().map(|(at, span)| span + spent(at) / total).collect()
+}
+
+/// The fewest ranges, and of those the fastest, by dynamic programming.
+fn fewest_ranges<'a, 'b>(
+    candidates: &'b [Candidate<'a>],
+    count: usize,
+) -> Vec<(&'b Candidate<'a>, Range<usize>)> {
+    /// The number of ranges, and then their cost.
+    type Score = (usize, f64);
+    let mut scores: Vec<Score> = vec![(0, 0.0)];
+    let mut last_ranges = Vec::new();
+    // For each candidate, the starts that can still be the best for some end, best first.
+    let mut starts: Vec<VecDeque<(usize, Score)>> = vec![VecDeque::new(); candidates.len()];
+    for at in 0..count {
+        let mut best: Option<(Score, &Candidate, usize)> = None;
+        for (candidate, starts) in candidates.iter().zip(&mut starts) {
+            let opening = (scores[at].0 + 1, scores[at].1 - candidate.costs[at]);
+            while starts.back().is_some_and(|&(_, score)| score > opening) {
+                starts.pop_back();
+            }
+            starts.push_back((at, opening));
+            while starts.front().is_some_and(|&(start, _)| start < candidate.holds_from[at]) {
+                starts.pop_front();
+            }
+            if let Some(&(start, (ranges, cost))) = starts.front() {
+                let score = (ranges, cost + candidate.costs[at + 1]);
+                if best.is_none_or(|(best, ..)| score < best) {
+                    best = Some((score, candidate, start));
+                }
+            }
+        }
+        scores.push(best.map_or(scores[at], |(score, ..)| score));
+        last_ranges.push(best.map(|(_, candidate, start)| (candidate, start..at + 1)));
+    }
+    let (mut ranges, mut end) = (Vec::new(), count);
+    while end > 0 {
+        let last = last_ranges[end - 1].take();
+        end = last.as_ref().map_or(end - 1, |(_, sizes)| sizes.start);
+        ranges.extend(last);
+    }
+    ranges.reverse();
+    ranges
+}
+
+/// What to run in a range: the engine's own choice if that will do, or else the fewest channels that will.
+fn settle<'a>(
+    candidates: &[Candidate<'a>],
+    fastest: &Candidate<'a>,
+    sizes: &Range<usize>,
+    tolerance: f64,
+) -> &'a Curve {
+    let keeps_up = |other: &Candidate, margin: Margin| {
+        let ratios = sizes.clone().map(|at| Some(other.curve.time(at)?.over(fastest.curve.time(at)?)));
+        ratios.collect::<Option<Vec<_>>>().is_some_and(|ratios| !margin.is_exceeded_along(ratios))
+    };
+    let own = candidates.iter().find(|candidate| candidate.curve.setting.pair.is_none());
+    if let Some(own) = own.filter(|own| own.holds_over(sizes) || keeps_up(own, Margin::new(0.0, Z_RULE))) {
+        return own.curve;
+    }
+    let channels = |candidate: &Candidate| candidate.curve.setting.channels.unwrap_or(u32::MAX);
+    let will_do =
+        |other: &&Candidate| other.holds_over(sizes) && keeps_up(other, Margin::new(tolerance, Z_CHANNELS));
+    let leanest = (candidates.iter().filter(will_do))
+        .min_by(|a, b| channels(a).cmp(&channels(b)).then(a.cost(sizes).total_cmp(&b.cost(sizes))));
+    leanest.unwrap_or(fastest).curve
+}
+
+impl Candidate<'_> {
+    fn holds_over(&self, sizes: &Range<usize>) -> bool {
+        self.holds_from[sizes.end - 1] <= sizes.start
+    }
+
+    fn cost(&self, sizes: &Range<usize>) -> f64 {
+        self.costs[sizes.end] - self.costs[sizes.start]
+    }
+}

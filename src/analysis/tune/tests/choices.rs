@@ -1,0 +1,198 @@
+//! What the advice chooses, and what it refuses to, on exact times.
+
+use super::machine::{grid, row, sizes};
+use super::{advise, advise_with, from_rows, settings, warns};
+use crate::analysis::tune::{Options, Shape};
+use crate::collective::{Backend, Collective, DataType, Protocol};
+use crate::run::{Buffers, Engine, Row, Status};
+
+/// Tree LL and ring Simple cross at 1.5 MiB on 8 channels, which fill the links. The engine's own choice takes
+/// 1.25 times the best.
+pub fn two_regimes() -> Vec<Row> {
+    grid(|bytes, pair, channels| {
+        let megabytes = bytes as f64 / f64::from(1 << 20) * 8.0 / f64::from(channels.unwrap_or(32).min(8));
+        let (small, large) = (10.0 + 40.0 * megabytes, 55.0 + 10.0 * megabytes);
+        let time_us = match pair {
+            Some(("tree", Protocol::Ll)) => small,
+            Some(("ring", Protocol::Simple)) => large,
+            Some(_) => 1.5 * small.min(large),
+            None => 1.25 * small.min(large),
+        };
+        row(bytes, pair, channels, time_us)
+    })
+}
+
+fn changed(mut rows: Vec<Row>, change: impl Fn(&mut Row)) -> Vec<Row> {
+    rows.iter_mut().for_each(change);
+    rows
+}
+
+fn scale(row: &mut Row, factor: f64) {
+    let timing = row.timing.as_mut().unwrap();
+    [&mut timing.median_us, &mut timing.low_us, &mut timing.high_us]
+        .into_iter()
+        .for_each(|time| *time *= factor);
+}
+
+fn is(row: &Row, algorithm: &str, protocol: Protocol) -> bool {
+    row.cell.algorithm == algorithm && row.cell.protocol == Some(protocol)
+}
+
+#[test]
+fn rules_change_where_the_times_cross_and_end_at_the_largest_size() {
+    let advice = advise(&two_regimes());
+    assert_eq!(settings(&advice), ["tree ll 8", "ring simple 8"]);
+    let bounds: Vec<_> = advice.rules.iter().map(|rule| (rule.min_bytes, rule.max_bytes)).collect();
+    assert_eq!(bounds, [(0, 3 << 19), ((3 << 19) + 1, 1 << 30)]);
+    assert_eq!(advice.headline(), "Set NCCL_MIN_NCHANNELS=8 NCCL_MAX_NCHANNELS=8, and apply 2 rules.");
+    let gains = [advice.gain.limits, advice.gain.rules, advice.rules[0].gain.rules];
+    assert_eq!(gains.map(|gain| format!("{:.3}", gain.unwrap().speedup)), ["1.000", "1.250", "1.250"]);
+    assert_eq!(advice.basis.caveat, None);
+    for effect in ["every communicator", "framework's own", "cap all-to-all", "displaces a vendor's", "fp8"] {
+        assert!(warns(&advice, effect), "{effect}");
+    }
+}
+
+#[test]
+fn a_sweep_of_large_sizes_says_nothing_about_small_ones() {
+    let mut rows = two_regimes();
+    rows.retain(|row| (4 << 20..=16 << 20).contains(&row.cell.bytes));
+    let advice = advise(&rows);
+    assert_eq!((advice.rules[0].min_bytes, advice.rules[0].max_bytes), (4 << 20, 16 << 20));
+    assert!(warns(&advice, "Nothing above 16 MiB was measured"));
+}
+
+#[test]
+fn a_budget_and_a_tolerance_both_save_channels() {
+    let within = advise_with(&two_regimes(), &Options { max_channels: Some(5), ..Options::default() });
+    assert_eq!(settings(&within), ["tree ll 4", "ring simple 4"]);
+    let time_us = |at: usize| within.curve[at].rules_time_us.unwrap();
+    assert_eq!((within.curve[3].channels, within.curve.len()), (Some(4), 7));
+    assert!(time_us(3) > 1.2 * time_us(4) && (time_us(4) / time_us(6) - 1.0).abs() < 1e-9);
+    let lenient = advise_with(&two_regimes(), &Options { tolerance: 0.3, ..Options::default() });
+    assert_eq!(settings(&lenient), ["auto auto 8"]);
+
+    let mut rows = two_regimes();
+    rows.retain(|row| row.cell.channels != Some(1));
+    let refusal = from_rows(&Vec::from_iter(&rows), &Options { max_channels: Some(1), ..Options::default() });
+    assert!(refusal.unwrap_err().to_string().contains("no limit of 1 or fewer channels was measured"));
+}
+
+#[test]
+fn defaults_that_are_good_enough_are_kept() {
+    let advice = advise(&grid(|bytes, pair, channels| {
+        let time_us = 10.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(32));
+        row(bytes, pair, channels, time_us * if pair.is_none() { 1.02 } else { 1.0 })
+    }));
+    assert_eq!((advice.headline().as_str(), advice.max_nchannels), ("Keep the defaults.", None));
+    assert_eq!((settings(&advice), advice.all_warnings().len()), (vec!["auto auto 0".into()], 0));
+}
+
+#[test]
+fn without_auto_rows_the_gain_is_unknown() {
+    let mut rows = two_regimes();
+    rows.retain(|row| row.cell.algorithm != "auto");
+    let advice = advise(&rows);
+    assert_eq!((advice.gain.rules, advice.max_nchannels), (None, Some(8)));
+    assert!(advice.gain_sentences()[0].starts_with("The gain is unknown"));
+}
+
+#[test]
+fn a_setting_that_went_wrong_anywhere_is_never_recommended() {
+    let with_fault = |status, pair, channels| {
+        let mut faulty = Row { status, timing: None, ..row(64, pair, channels, 0.0) };
+        (faulty.cell.collective, faulty.used) = (Collective::AllGather, Default::default());
+        advise(&[two_regimes(), vec![faulty]].concat())
+    };
+    let wrong = with_fault(Status::Wrong, Some(("tree", Protocol::Ll)), Some(1));
+    assert!(wrong.rules.iter().all(|rule| rule.algorithm != "tree" || rule.protocol != "ll"));
+    assert!(wrong.barred[0].reason.contains("wrong in cell 0: allgather of 64 B"));
+    let hung = with_fault(Status::Timeout, Some(("ring", Protocol::Simple)), Some(8));
+    assert_eq!(settings(&hung), ["tree ll 8", "ring simple 16"]);
+    assert_eq!(with_fault(Status::Failed, None, Some(8)).max_nchannels, Some(16));
+    assert_eq!(with_fault(Status::Skipped, None, Some(8)).max_nchannels, Some(8));
+}
+
+#[test]
+fn rules_and_limits_name_the_channels_that_ran() {
+    let mut rows =
+        changed(two_regimes(), |row| row.used.channels = Some(if row.cell.bytes < 2 << 20 { 3 } else { 12 }));
+    rows.retain(|row| row.cell.channels == Some(32));
+    let advice = advise(&rows);
+    assert_eq!(
+        (settings(&advice), advice.max_nchannels),
+        (vec!["tree ll 3".into(), "ring simple 12".into()], Some(12))
+    );
+}
+
+#[test]
+fn each_shape_has_its_own_rules_and_limits() {
+    let mut small = changed(two_regimes(), |row| (row.cell.ranks, row.cell.nodes) = (8, 1));
+    for row in small.iter_mut().filter(|row| row.cell.channels.is_none_or(|channels| channels > 2)) {
+        scale(row, 5.0);
+    }
+    let advice = advise(&[small, two_regimes()].concat());
+    let limits: Vec<_> = advice.shapes.iter().map(|each| (each.shape, each.max_nchannels)).collect();
+    assert_eq!(limits, [(Shape { ranks: 8, nodes: 1 }, Some(2)), (Shape { ranks: 16, nodes: 2 }, Some(8))]);
+    assert_eq!(settings(&advice), ["tree ll 2", "ring simple 2", "tree ll 8", "ring simple 8"]);
+}
+
+#[test]
+fn a_rule_must_serve_every_data_type() {
+    let halves = changed(two_regimes(), |row| {
+        row.cell.dtype = DataType::Bf16;
+        scale(row, if is(row, "tree", Protocol::Ll) { 3.0 } else { 1.0 });
+    });
+    assert_eq!(settings(&advise(&[two_regimes(), halves].concat())), ["auto auto 8", "ring simple 8"]);
+}
+
+#[test]
+fn sizes_that_only_some_rivals_ran_at_cut_no_rule() {
+    let extra = |bytes| row(bytes / 2 * 3, None, None, 1.25 * (55.0 + 15.0 * (bytes >> 20) as f64));
+    let extras = sizes().filter(|bytes| (4 << 20..1 << 30).contains(bytes)).map(extra);
+    assert_eq!(
+        settings(&advise(&[two_regimes(), extras.collect()].concat())),
+        ["tree ll 8", "ring simple 8"]
+    );
+}
+
+#[test]
+fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
+    let mut all_to_all = grid(|bytes, pair, channels| {
+        row(bytes, pair, channels, 9.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(32).min(16)))
+    });
+    all_to_all.retain(|row| row.cell.algorithm == "auto");
+    let rows =
+        [two_regimes(), changed(all_to_all, |row| row.cell.collective = Collective::AllToAll)].concat();
+    let values = |rows: &[Row]| {
+        Vec::from_iter(advise(rows).variables().iter().map(|(name, value)| format!("{}={value}", &name[5..])))
+    };
+    assert_eq!(
+        values(&rows),
+        ["MIN_NCHANNELS=8", "MAX_NCHANNELS=8", "MIN_P2P_NCHANNELS=16", "MAX_P2P_NCHANNELS=16"]
+    );
+    let with_nvls = changed(rows.clone(), |row| {
+        row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "nvls"))
+    });
+    let symmetric = changed(rows, |row| row.cell.buffers = Buffers::Symmetric);
+    for rows in [with_nvls, symmetric] {
+        assert_eq!(values(&rows)[1..4], ["MAX_NCHANNELS=16", "MIN_CTAS=16", "MAX_CTAS=16"]);
+    }
+}
+
+#[test]
+fn nccl_rows_win_over_others_and_anything_less_than_a_cluster_is_marked() {
+    let native = changed(two_regimes(), |row| {
+        (row.cell.engine, row.cell.backend) = (Engine::Native, Backend::Cpu);
+        scale(row, if is(row, "ring", Protocol::Ll128) { 0.1 } else { 1.0 });
+    });
+    let rows = [native, changed(two_regimes(), |row| row.shared_gpu = true)].concat();
+    let advice = advise(&rows);
+    assert_eq!(settings(&advice), ["tree ll 8", "ring simple 8"]);
+    assert!(warns(&advice, "leave out 903 rows of the native engine on the CPU"));
+    assert!(
+        advice.basis.caveat.unwrap().ends_with("on a cluster: this advice comes from NCCL on a shared GPU.")
+    );
+    let advice = advise_with(&rows, &Options { engine: Some(Engine::Native), ..Options::default() });
+    assert_eq!(settings(&advice), ["ring ll128 8"]);
+}

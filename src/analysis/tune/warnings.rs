@@ -1,0 +1,100 @@
+//! What else the advice would change, and what it cannot know.
+
+use super::advice::{AUTO, Recommendation, counted};
+use super::files::native_only;
+use crate::collective::{Collective, size};
+use crate::run::Run;
+
+/// Below this size, few machines need all the channels that their largest calls do.
+const SATURATING_BYTES: u64 = 64 << 20;
+/// Above this many ranks, NCCL keeps fp8 reductions off the ring, which rounds at every hop.
+const MAX_FP8_RING_RANKS: u32 = 8;
+
+/// The side effects of the advice as it stands. They change when a rule is withdrawn, so they are not stored
+/// with the warnings about the measurements.
+pub fn side_effects(advice: &Recommendation) -> Vec<String> {
+    let mut effects = Vec::new();
+    if advice.has_limits() {
+        effects.push(
+            "Limits in the environment or in nccl.conf reach every communicator of the job, measured or not, and \
+             override a framework's own minCTAs and maxCTAs."
+                .into(),
+        );
+        effects.extend(all_to_all(advice));
+        effects.extend(short_sweep(advice));
+    }
+    if advice.forced_rules().next().is_some() {
+        effects.push(
+            "NCCL loads one tuner, so this plugin displaces a vendor's, even one that comes inside a network \
+             plugin. Sizes and shapes without a rule then get NCCL's choice, not the vendor's."
+                .into(),
+        );
+    }
+    effects.extend(Some(native_only(advice)).filter(|&count| count > 0).map(|count| {
+        format!("NCCL cannot run {}. Its files leave those sizes to its own choice.", counted(count, "rule"))
+    }));
+    let mut rings =
+        advice.forced_rules().filter(|rule| rule.algorithm == "ring" && rule.collective.reduces());
+    effects.extend(rings.find(|rule| rule.shape.ranks > MAX_FP8_RING_RANKS).map(|rule| {
+        format!(
+            "A ring rule for {} on {} ranks defeats NCCL's fp8 precision guard, which avoids rings above \
+             {MAX_FP8_RING_RANKS} ranks: a tuner is not told the data type. Do not use it in a job that reduces fp8.",
+            rule.collective, rule.shape.ranks
+        )
+    }));
+    effects
+}
+
+fn all_to_all(advice: &Recommendation) -> Option<String> {
+    let limit = advice.max_nchannels?;
+    let is_measured = advice.rules.iter().any(|rule| rule.collective == Collective::AllToAll)
+        || advice.confirmation.as_ref().is_some_and(|confirmation| confirmation.alltoall.is_some());
+    Some(match advice.p2p_nchannels.filter(|&own| own != limit) {
+        Some(own) => format!("The limits also cap all-to-all, so nccl.conf gives sends and receives their own: {own}."),
+        None if is_measured => "The limits also cap all-to-all, and every other send and receive.".into(),
+        None => "The limits also cap all-to-all, which was not measured. If the job uses it, sweep `alltoall` too.".into(),
+    })
+}
+
+fn short_sweep(advice: &Recommendation) -> Option<String> {
+    let largest = advice.rules.iter().map(|rule| rule.max_bytes).max()?;
+    (largest < SATURATING_BYTES).then(|| {
+        format!(
+            "Nothing above {} was measured. The limits reach larger calls too, and may slow them.",
+            size::format(largest)
+        )
+    })
+}
+
+/// What the reader should know about the rows behind the advice.
+pub fn about_evidence(advice: &Recommendation, runs: &[Run]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for barred in &advice.barred {
+        let channels = barred.channels.map(|channels| counted(channels as usize, "channel"));
+        let setting = match (barred.algorithm == AUTO, channels) {
+            (true, None) => "The engine's own choice".into(),
+            (true, Some(channels)) => format!("A limit of {channels}"),
+            (false, None) => format!("{} {}", barred.algorithm, barred.protocol),
+            (false, Some(channels)) => format!("{} {} on {channels}", barred.algorithm, barred.protocol),
+        };
+        warnings.push(format!("{setting} is never recommended ({}).", barred.reason));
+    }
+    warnings.extend(inherited_limits(runs).filter(|_| advice.has_limits()));
+    warnings
+}
+
+fn inherited_limits(runs: &[Run]) -> Option<String> {
+    let is_limit = |name: &str| ["NCHANNELS", "NRINGS", "_CTAS"].iter().any(|end| name.ends_with(end));
+    let settings = runs.iter().flat_map(|run| &run.info.settings);
+    let mut inherited: Vec<String> = (settings.filter(|setting| is_limit(&setting.name)))
+        .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
+        .collect();
+    inherited.sort();
+    inherited.dedup();
+    (!inherited.is_empty()).then(|| {
+        format!(
+            "The defaults were measured with {}. Remove that from the job: a variable in the environment wins over nccl.conf.",
+            inherited.join(", ")
+        )
+    })
+}

@@ -1,0 +1,190 @@
+//! `collbench tune`: prints the recommendation, and writes the files that apply it.
+
+use std::fmt::Write;
+use std::path::{Path, PathBuf};
+
+use super::summary::columns;
+use super::{Verdict, open_run, print};
+use crate::analysis::tune::{self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, Workload, files};
+use crate::collective::{Placement, size};
+use crate::error::{Error, Result};
+use crate::run::Engine;
+
+pub const EXAMPLES: &str = "Examples:
+  collbench tune results/h100 --out tuned
+  collbench tune results/2-nodes results/16-nodes --max-channels 16 --workload job.log --out tuned";
+
+#[derive(clap::Args)]
+pub struct TuneFlags {
+    /// Run folders, results.csv files or nccl-tests logs
+    #[arg(required = true, value_name = "RUN")]
+    runs: Vec<PathBuf>,
+    /// Write nccl.conf, the tuner's rules and the tuner plugin here
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// How much slower than the best a setting may be, in percent
+    #[arg(long, value_name = "PERCENT", default_value = "3", value_parser = tolerance)]
+    tolerance: f64,
+    /// Recommend no more channels than this
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    max_channels: Option<u32>,
+    /// What the job sends: a CSV of collective, ranks, bytes and calls, or a log with NCCL_DEBUG_SUBSYS=COLL
+    #[arg(long, value_name = "FILE")]
+    workload: Option<PathBuf>,
+    /// Whose rows to use: nccl or native [default: nccl, if it has any]
+    #[arg(long, value_name = "ENGINE")]
+    engine: Option<Engine>,
+    /// The MSCCL files, or folders of them, if they have moved since the sweep
+    #[arg(long, value_name = "PATH")]
+    msccl: Vec<PathBuf>,
+}
+
+pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
+    let TuneFlags { runs, out, tolerance, max_channels, workload, engine, msccl } = flags;
+    if let Some(missing) = msccl.iter().find(|path| !path.exists()) {
+        return Err(Error::invalid("--msccl", format!("{} does not exist", missing.display())));
+    }
+    let workload = workload.as_deref().map(Workload::read).transpose()?;
+    let runs = runs.iter().map(|path| open_run(path)).collect::<Result<Vec<_>>>()?;
+    let advice = tune::recommend(&runs, &Options { tolerance, max_channels, workload, engine, msccl })?;
+    out.as_deref().map(|dir| files::write(&advice, dir)).transpose()?;
+    show(&advice, out.as_deref(), json)?;
+    Ok(Verdict::Sound)
+}
+
+/// A percentage, with or without its sign, as a fraction.
+pub fn tolerance(text: &str) -> Result<f64> {
+    let percent = text.trim().trim_end_matches('%').trim().parse::<f64>().ok();
+    let fraction = percent.filter(|percent| (0.0..=100.0).contains(percent)).map(|percent| percent / 100.0);
+    fraction.ok_or_else(|| Error::Invalid(format!("`{text}` is not a percentage from 0 to 100")))
+}
+
+/// Prints the advice, whose files are in `dir` if they were written.
+pub fn show(advice: &Recommendation, dir: Option<&Path>, json: bool) -> Result<()> {
+    if json {
+        let mut document = serde_json::to_value(advice).map_err(|cause| Error::failed("encoding the advice", cause))?;
+        document["warnings"] = advice.all_warnings().into();
+        return print(format_args!("{document:#}"));
+    }
+    let opening = [advice.headline()].into_iter().chain(advice.gain_sentences()).chain(advice.basis.caveat.clone());
+    let mut sections = vec![opening.map(|sentence| sentence + "\n").collect()];
+    let by_subject = advice.rules.chunk_by(|a, b| (a.shape, a.collective) == (b.shape, b.collective));
+    sections.extend(by_subject.map(|rules| rule_table(rules, advice.confirmation.is_some())));
+    sections.extend(curves(advice));
+    sections.extend(advice.msccl.iter().map(msccl_section));
+    sections.push(advice.all_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
+    sections.push(how_to_apply(advice, dir));
+    sections.retain(|section: &String| !section.is_empty());
+    print(sections.join("\n").trim_end())
+}
+
+fn rule_table(rules: &[Rule], is_confirmed: bool) -> String {
+    let speedup = |gain: Option<Gain>| gain.map_or("unknown".into(), |gain| format!("{:.2}x", gain.speedup));
+    let line = |rule: &Rule| {
+        [
+            rule.sizes(),
+            rule.algorithm.clone(),
+            rule.protocol.clone(),
+            count_or_auto(Some(rule.channels).filter(|&channels| channels > 0)),
+            speedup(rule.gain.limits),
+            speedup(rule.gain.rules),
+            rule.confirmed.map_or(String::new(), |gain| gain.to_string()),
+        ]
+    };
+    let confirmed = if is_confirmed { "confirmed" } else { "" };
+    let header = ["sizes", "algorithm", "protocol", "channels", "limits alone", "with rules", confirmed];
+    let lines: Vec<_> = [header.map(String::from)].into_iter().chain(rules.iter().map(line)).collect();
+    format!("{}, {}\n{}", rules[0].collective, rules[0].shape, table(&lines))
+}
+
+fn curves(advice: &Recommendation) -> Vec<String> {
+    let measure = if advice.basis.workload.is_some() { "the workload's total" } else { "the mean over sizes" };
+    let title = format!("Time against channels, as {measure}");
+    let mut sections = vec![curve_table(&title, &advice.curve, advice.max_nchannels)];
+    for shape in advice.shapes.iter().filter(|_| advice.shapes.len() > 1) {
+        let title = match shape.max_nchannels {
+            Some(limit) => format!("For {} alone, set minCTAs and maxCTAs to {limit}", shape.shape),
+            None => format!("For {} alone, keep the default limits", shape.shape),
+        };
+        sections.push(curve_table(&title, &shape.curve, shape.max_nchannels));
+    }
+    sections
+}
+
+fn curve_table(title: &str, curve: &[CurvePoint], chosen: Option<u32>) -> String {
+    let best_us = curve.iter().filter_map(|point| point.rules_time_us).fold(f64::INFINITY, f64::min);
+    let time = |time_us: Option<f64>| time_us.map_or("-".into(), |time_us| format!("{time_us:.1}"));
+    let line = |point: &CurvePoint| {
+        [
+            count_or_auto(point.channels),
+            time(point.limits_time_us),
+            time(point.rules_time_us),
+            point.rules_time_us.map_or("-".into(), |time_us| format!("+{:.1}%", 100.0 * (time_us / best_us - 1.0))),
+            point.rules.to_string(),
+            if point.channels == chosen { "chosen" } else { "" }.into(),
+        ]
+    };
+    let header = ["channels", "limits alone (us)", "with rules (us)", "over the best", "rules", ""];
+    let lines: Vec<_> = [header.map(String::from)].into_iter().chain(curve.iter().map(line)).collect();
+    format!("{title}\n{}", table(&lines))
+}
+
+fn msccl_section(file: &MscclAdvice) -> String {
+    let placement = if file.placement == Placement::In { "in place" } else { "out of place" };
+    let mut text = format!("MSCCL file {}: {}, {}, {placement}\n", file.name, file.collective, file.shape);
+    let sizes = |first, last| format!("{} to {}", size::format(first), size::format(last));
+    let header = ["wins at", "protocol", "channels", "gain on built-in algorithms", "gain on NCCL"];
+    let mut lines = vec![header.map(String::from)];
+    lines.extend(file.wins.iter().map(|win| {
+        [
+            sizes(win.min_bytes, win.max_bytes),
+            win.protocol.to_string(),
+            win.channels.to_string(),
+            format!("{:.2}x", win.over_native),
+            win.over_nccl.map_or("unknown".into(), |ratio| format!("{ratio:.2}x")),
+        ]
+    }));
+    text += &match (file.compared, file.wins.is_empty()) {
+        (false, _) => format!("  It has no sound row beside a built-in algorithm's. Sweep both with --placements {}.\n", file.placement),
+        (true, true) => "  It beats the built-in algorithms at no size.\n".into(),
+        (true, false) => table(&lines),
+    };
+    for load in &file.loads {
+        let _ = writeln!(text, "  For MSCCL: {} under {}.", sizes(load.min_bytes, load.max_bytes), load.protocol);
+    }
+    text + &String::from_iter(file.notes.iter().map(|note| format!("  Note: {note}.\n")))
+}
+
+fn how_to_apply(advice: &Recommendation, dir: Option<&Path>) -> String {
+    let has_rules = advice.forced_rules().next().is_some();
+    let variables = [
+        (advice.has_limits(), "NCCL_CONF_FILE", files::CONF_FILE),
+        (advice.forced_rules().count() > files::native_only(advice), "NCCL_TUNER_PLUGIN", files::PLUGIN_FILE),
+        (has_rules && advice.basis.engine == Engine::Native, "NCCL_TUNER_CONFIG_FILE", files::RULES_FILE),
+        (advice.msccl.iter().any(|file| !file.loads.is_empty()), "MSCCL_CONFIG", files::MSCCL_FILE),
+    ];
+    let needed: Vec<_> = variables.into_iter().filter(|(is_needed, ..)| *is_needed).collect();
+    match dir.map(|dir| std::path::absolute(dir).unwrap_or(dir.into())) {
+        _ if needed.is_empty() => String::new(),
+        None => "Add --out DIR to write the files that apply this.\n".into(),
+        Some(dir) => {
+            let export = |(_, name, file)| format!("  export {name}={}\n", quoted(&dir.join(file)));
+            format!("To apply this, on every node:\n{}", String::from_iter(needed.into_iter().map(export)))
+        }
+    }
+}
+
+/// A path as one word of the shell.
+fn quoted(path: &Path) -> String {
+    let text = path.display().to_string();
+    let is_plain = text.chars().all(|each| each.is_ascii_alphanumeric() || "/._-+:".contains(each));
+    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+fn count_or_auto(channels: Option<u32>) -> String {
+    channels.map_or("auto".into(), |channels| channels.to_string())
+}
+
+fn table<const N: usize>(lines: &[[String; N]]) -> String {
+    columns(lines).lines().map(|line| format!("{}\n", line.trim_end())).collect()
+}
