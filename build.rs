@@ -1,5 +1,8 @@
 //! Exports the NCCL plugins from the binary, where NCCL looks for them, so that no file has to be installed.
 
+#[path = "plugins/compile.rs"]
+mod compile;
+
 const PLUGINS: [&str; 6] = [
     "ncclTunerPlugin_v3",
     "ncclTunerPlugin_v4",
@@ -11,6 +14,7 @@ const PLUGINS: [&str; 6] = [
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
+    compile::tuner_plugin();
     for symbol in PLUGINS {
         println!("cargo::rustc-link-arg-bins=-Wl,--undefined={symbol},--export-dynamic-symbol={symbol}");
     }

@@ -6,6 +6,7 @@ mod msccl;
 mod summary;
 mod sweep;
 mod topo;
+mod tune;
 mod values;
 
 use std::io::Write;
@@ -34,6 +35,9 @@ enum Command {
     /// Measure cells and write a run folder
     #[command(after_help = flags::EXAMPLES)]
     Sweep(Box<flags::SweepFlags>),
+    /// Recommend channel limits and rules, and write the files that apply them
+    #[command(after_help = tune::EXAMPLES)]
+    Tune(tune::TuneFlags),
     /// Check, write and draw MSCCL XML files
     #[command(subcommand)]
     Msccl(msccl::Command),
@@ -59,6 +63,7 @@ pub fn main() -> ExitCode {
     let Arguments { command, json } = Arguments::parse();
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
+        Command::Tune(flags) => tune::run(flags, json),
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),

@@ -3,9 +3,10 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use super::summary::columns;
 use super::{Verdict, open_run, print};
-use crate::analysis::tune::{self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, Workload, files};
+use crate::analysis::tune::{
+    self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, Workload, files,
+};
 use crate::collective::{Placement, size};
 use crate::error::{Error, Result};
 use crate::run::Engine;
@@ -62,11 +63,13 @@ pub fn tolerance(text: &str) -> Result<f64> {
 /// Prints the advice, whose files are in `dir` if they were written.
 pub fn show(advice: &Recommendation, dir: Option<&Path>, json: bool) -> Result<()> {
     if json {
-        let mut document = serde_json::to_value(advice).map_err(|cause| Error::failed("encoding the advice", cause))?;
+        let mut document =
+            serde_json::to_value(advice).map_err(|cause| Error::failed("encoding the advice", cause))?;
         document["warnings"] = advice.all_warnings().into();
         return print(format_args!("{document:#}"));
     }
-    let opening = [advice.headline()].into_iter().chain(advice.gain_sentences()).chain(advice.basis.caveat.clone());
+    let opening =
+        [advice.headline()].into_iter().chain(advice.gain_sentences()).chain(advice.basis.caveat.clone());
     let mut sections = vec![opening.map(|sentence| sentence + "\n").collect()];
     let by_subject = advice.rules.chunk_by(|a, b| (a.shape, a.collective) == (b.shape, b.collective));
     sections.extend(by_subject.map(|rules| rule_table(rules, advice.confirmation.is_some())));
@@ -98,7 +101,8 @@ fn rule_table(rules: &[Rule], is_confirmed: bool) -> String {
 }
 
 fn curves(advice: &Recommendation) -> Vec<String> {
-    let measure = if advice.basis.workload.is_some() { "the workload's total" } else { "the mean over sizes" };
+    let measure =
+        if advice.basis.workload.is_some() { "the workload's total" } else { "the mean over sizes" };
     let title = format!("Time against channels, as {measure}");
     let mut sections = vec![curve_table(&title, &advice.curve, advice.max_nchannels)];
     for shape in advice.shapes.iter().filter(|_| advice.shapes.len() > 1) {
@@ -119,7 +123,9 @@ fn curve_table(title: &str, curve: &[CurvePoint], chosen: Option<u32>) -> String
             count_or_auto(point.channels),
             time(point.limits_time_us),
             time(point.rules_time_us),
-            point.rules_time_us.map_or("-".into(), |time_us| format!("+{:.1}%", 100.0 * (time_us / best_us - 1.0))),
+            point
+                .rules_time_us
+                .map_or("-".into(), |time_us| format!("+{:.1}%", 100.0 * (time_us / best_us - 1.0))),
             point.rules.to_string(),
             if point.channels == chosen { "chosen" } else { "" }.into(),
         ]
@@ -145,12 +151,16 @@ fn msccl_section(file: &MscclAdvice) -> String {
         ]
     }));
     text += &match (file.compared, file.wins.is_empty()) {
-        (false, _) => format!("  It has no sound row beside a built-in algorithm's. Sweep both with --placements {}.\n", file.placement),
+        (false, _) => format!(
+            "  It has no sound row beside a built-in algorithm's. Sweep both with --placements {}.\n",
+            file.placement
+        ),
         (true, true) => "  It beats the built-in algorithms at no size.\n".into(),
         (true, false) => table(&lines),
     };
     for load in &file.loads {
-        let _ = writeln!(text, "  For MSCCL: {} under {}.", sizes(load.min_bytes, load.max_bytes), load.protocol);
+        let _ =
+            writeln!(text, "  For MSCCL: {} under {}.", sizes(load.min_bytes, load.max_bytes), load.protocol);
     }
     text + &String::from_iter(file.notes.iter().map(|note| format!("  Note: {note}.\n")))
 }
@@ -186,5 +196,11 @@ fn count_or_auto(channels: Option<u32>) -> String {
 }
 
 fn table<const N: usize>(lines: &[[String; N]]) -> String {
-    columns(lines).lines().map(|line| format!("{}\n", line.trim_end())).collect()
+    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let pad = |(field, width): (&String, usize)| format!("  {field:>width$}");
+    lines
+        .iter()
+        .map(|line| String::from_iter(line.iter().zip(widths).map(pad)).trim_end().to_owned() + "\n")
+        .collect()
 }

@@ -24,19 +24,18 @@ pub fn choose<'a>(offers: &'a [Offer<'a>], budget: Option<u32>, tolerance: f64) 
     let fastest = offers.iter().copied().reduce(|best, next| {
         if next.over(best).is_some_and(|ratio| ratio.log < 0.0) { next } else { best }
     })?;
-    let margin = Margin::new(tolerance, Z_CHANNELS);
-    let keeps_up = |offer: &&Offer| {
-        if offer.has_workload() {
-            return !offer.over(fastest).is_some_and(|ratio| margin.is_exceeded_by(ratio));
-        }
-        let margin = margin.among(offer.covers.len() as f64);
-        let mut both = offer.covers.iter().zip(&fastest.covers);
-        both.all(|(cover, other)| !falls_behind(cover, |at| other.time(at), margin))
-    };
-    let good = offers.iter().copied().filter(keeps_up);
-    good.min_by_key(|offer| {
-        (offer.strays_from(&offers, margin), offer.rules(), offer.channels(), offer.limit)
-    })
+    let margin = Margin::new(tolerance, Z_CHANNELS).among(offers.len() as f64);
+    let mut good: Vec<&Offer> =
+        offers.iter().copied().filter(|offer| offer.keeps_up_with(fastest, margin)).collect();
+    let strays: Vec<Limit> =
+        good.iter().filter(|offer| offer.strays_from(&offers, margin)).map(|offer| offer.limit).collect();
+    if strays.len() < good.len() {
+        good.retain(|offer| !strays.contains(&offer.limit));
+    }
+    // A rule that luck has added under one limit, or hidden under another, must not cost channels.
+    let fewest_rules = good.iter().map(|offer| offer.rules()).min()?;
+    good.retain(|offer| offer.covers.iter().map(|cover| cover.sure_rules).sum::<usize>() <= fewest_rules);
+    good.into_iter().min_by_key(|offer| (offer.channels(), offer.rules(), offer.limit))
 }
 
 fn falls_behind(cover: &Cover, other: impl Fn(usize) -> Option<Estimate>, margin: Margin) -> bool {
@@ -76,7 +75,7 @@ impl Offer<'_> {
     }
 
     fn rules(&self) -> usize {
-        self.covers.iter().map(|cover| cover.rules()).sum()
+        self.covers.iter().map(|cover| cover.rules).sum()
     }
 
     fn has_workload(&self) -> bool {
@@ -86,6 +85,15 @@ impl Offer<'_> {
     fn over(&self, other: &Self) -> Option<Estimate> {
         let times = |which: usize, at| self.covers[which].time(at).zip(other.covers[which].time(at));
         overall_ratio(self.covers.iter().map(|cover| cover.series), times)
+    }
+
+    fn keeps_up_with(&self, other: &Self, margin: Margin) -> bool {
+        if self.has_workload() {
+            return !self.over(other).is_some_and(|ratio| margin.is_exceeded_by(ratio));
+        }
+        let margin = margin.among(self.covers.len() as f64);
+        let mut both = self.covers.iter().zip(&other.covers);
+        both.all(|(cover, other)| !falls_behind(cover, |at| other.time(at), margin))
     }
 
     /// Whether some setting clearly beats it somewhere. The fastest offer may itself be nearly the tolerance

@@ -70,6 +70,16 @@ pub fn recommend(runs: &[Run], options: &Options) -> Result<Recommendation> {
     Ok(advice)
 }
 
+/// The advice to show for some runs: what `sweep --tune` confirmed, or else what their rows give.
+#[allow(dead_code, reason = "for the report")]
+pub fn for_report(runs: &[Run]) -> Result<Recommendation> {
+    let stored = |run: &Run| PathBuf::from(run.name()).join(files::FOLDER).join(files::ADVICE_FILE);
+    match runs {
+        [run] if stored(run).exists() => files::read(&stored(run)),
+        _ => recommend(runs, &Options::default()),
+    }
+}
+
 fn from_rows(rows: &[&Row], options: &Options) -> Result<Recommendation> {
     let mut warnings = Vec::new();
     let (platform, rows) = basis::choose(rows, options.engine, &mut warnings)?;

@@ -12,9 +12,11 @@ use super::setting::Limit;
 
 /// The standard errors by which a rival must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.
-const Z_RANGE: f64 = 2.0;
+const Z_RANGE: f64 = 2.25;
 const Z_RULE: f64 = 3.0;
 pub const Z_CHANNELS: f64 = 2.0;
+/// A rule is sure if it would still be made with this many more.
+const Z_DOUBT: f64 = 3.0;
 
 /// A setting, and the positions of the sizes that it serves.
 #[derive(Clone)]
@@ -29,6 +31,9 @@ pub struct Cover<'a> {
     pub stretches: Vec<Stretch<'a>>,
     /// For each size, the curve of its stretch.
     pub curves: Vec<Option<&'a Curve>>,
+    /// How many rules it has, and how many of them are far beyond the noise.
+    pub rules: usize,
+    pub sure_rules: usize,
 }
 
 /// A curve that may be chosen.
@@ -42,35 +47,46 @@ struct Candidate<'a> {
 
 impl<'a> Cover<'a> {
     pub fn new(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
-        let candidates = candidates(series, series.curves_under(limit), Margin::new(tolerance, Z_RANGE));
-        let mut stretches: Vec<Stretch> = Vec::new();
-        for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
-            let curve = settle(&candidates, fastest, &sizes, tolerance);
-            match stretches.last_mut() {
-                Some(last) if last.curve.setting == curve.setting && last.sizes.end == sizes.start => {
-                    last.sizes.end = sizes.end;
-                }
-                _ => stretches.push(Stretch { curve, sizes }),
-            }
-        }
+        let stretches = stretches(series, limit, tolerance, 0.0);
         let mut curves = vec![None; series.sizes.len()];
         stretches.iter().for_each(|stretch| curves[stretch.sizes.clone()].fill(Some(stretch.curve)));
-        Self { series, stretches, curves }
+        let rules = rules_that_matter(series, &stretches, tolerance);
+        let doubting = self::stretches(series, limit, tolerance, Z_DOUBT);
+        let sure_rules = rules_that_matter(series, &doubting, tolerance).min(rules);
+        Self { series, stretches, curves, rules, sure_rules }
     }
 
     pub fn time(&self, at: usize) -> Option<Estimate> {
         self.curves[at]?.time(at)
     }
+}
 
-    /// The rules that the job would use.
-    pub fn rules(&self) -> usize {
-        let is_used =
-            |stretch: &Stretch| self.series.weights()[stretch.sizes.clone()].iter().any(|&each| each > 0.0);
-        self.stretches
-            .iter()
-            .filter(|stretch| stretch.curve.setting.pair.is_some() && is_used(stretch))
-            .count()
+/// `doubt` is added to the standard errors by which a rival must win.
+fn stretches(series: &Series, limit: Limit, tolerance: f64, doubt: f64) -> Vec<Stretch<'_>> {
+    let candidates = candidates(series, series.curves_under(limit), Margin::new(tolerance, Z_RANGE + doubt));
+    let mut stretches: Vec<Stretch> = Vec::new();
+    for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
+        let own = own_choice(&candidates, fastest, &sizes, Margin::new(0.0, Z_RULE + doubt));
+        let curve = own.unwrap_or_else(|| leanest(&candidates, fastest, &sizes, tolerance)).curve;
+        match stretches.last_mut() {
+            Some(last) if last.curve.setting == curve.setting && last.sizes.end == sizes.start => {
+                last.sizes.end = sizes.end;
+            }
+            _ => stretches.push(Stretch { curve, sizes }),
+        }
     }
+    stretches
+}
+
+/// Under a workload, a rule matters only if the job spends more than the tolerance of its time there.
+fn rules_that_matter(series: &Series, stretches: &[Stretch], tolerance: f64) -> usize {
+    let rules = stretches.iter().filter(|stretch| stretch.curve.setting.pair.is_some());
+    let Some(calls) = &series.calls else { return rules.count() };
+    let spent = |stretch: &Stretch| -> f64 {
+        stretch.sizes.clone().filter_map(|at| Some(calls[at] * stretch.curve.time(at)?.value())).sum()
+    };
+    let total: f64 = stretches.iter().map(spent).sum();
+    rules.filter(|stretch| spent(stretch) > tolerance * total).count()
 }
 
 fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Vec<Candidate<'a>> {
@@ -162,30 +178,39 @@ fn fewest_ranges<'a, 'b>(
     ranges
 }
 
-/// What to run in a range: the engine's own choice if that will do, or else the fewest channels that will.
-fn settle<'a>(
-    candidates: &[Candidate<'a>],
-    fastest: &Candidate<'a>,
+/// The engine's own choice, if it holds over a range or only noise sets it apart from the fastest.
+fn own_choice<'a, 'b>(
+    candidates: &'b [Candidate<'a>],
+    fastest: &Candidate,
+    sizes: &Range<usize>,
+    noise: Margin,
+) -> Option<&'b Candidate<'a>> {
+    let own = candidates.iter().find(|candidate| candidate.curve.setting.pair.is_none());
+    own.filter(|own| own.holds_over(sizes) || own.keeps_up_with(fastest, sizes, noise))
+}
+
+/// Of the settings that will do for a range, the one with the fewest channels.
+fn leanest<'a, 'b>(
+    candidates: &'b [Candidate<'a>],
+    fastest: &'b Candidate<'a>,
     sizes: &Range<usize>,
     tolerance: f64,
-) -> &'a Curve {
-    let keeps_up = |other: &Candidate, margin: Margin| {
-        let ratios = sizes.clone().map(|at| Some(other.curve.time(at)?.over(fastest.curve.time(at)?)));
-        ratios.collect::<Option<Vec<_>>>().is_some_and(|ratios| !margin.is_exceeded_along(ratios))
-    };
-    let own = candidates.iter().find(|candidate| candidate.curve.setting.pair.is_none());
-    if let Some(own) = own.filter(|own| own.holds_over(sizes) || keeps_up(own, Margin::new(0.0, Z_RULE))) {
-        return own.curve;
-    }
+) -> &'b Candidate<'a> {
+    let margin = Margin::new(tolerance, Z_CHANNELS);
     let channels = |candidate: &Candidate| candidate.curve.setting.channels.unwrap_or(u32::MAX);
     let will_do =
-        |other: &&Candidate| other.holds_over(sizes) && keeps_up(other, Margin::new(tolerance, Z_CHANNELS));
-    let leanest = (candidates.iter().filter(will_do))
-        .min_by(|a, b| channels(a).cmp(&channels(b)).then(a.cost(sizes).total_cmp(&b.cost(sizes))));
-    leanest.unwrap_or(fastest).curve
+        candidates.iter().filter(|each| each.holds_over(sizes) && each.keeps_up_with(fastest, sizes, margin));
+    will_do
+        .min_by(|a, b| channels(a).cmp(&channels(b)).then(a.cost(sizes).total_cmp(&b.cost(sizes))))
+        .unwrap_or(fastest)
 }
 
 impl Candidate<'_> {
+    fn keeps_up_with(&self, other: &Candidate, sizes: &Range<usize>, margin: Margin) -> bool {
+        let ratios = sizes.clone().map(|at| Some(self.curve.time(at)?.over(other.curve.time(at)?)));
+        ratios.collect::<Option<Vec<_>>>().is_some_and(|ratios| !margin.is_exceeded_along(ratios))
+    }
+
     fn holds_over(&self, sizes: &Range<usize>) -> bool {
         self.holds_from[sizes.end - 1] <= sizes.start
     }
