@@ -208,11 +208,6 @@ impl Rule {
         self.algorithm != AUTO
     }
 
-    pub fn covers(&self, collective: Collective, shape: Shape, bytes: u64) -> bool {
-        (self.collective, self.shape) == (collective, shape)
-            && (self.min_bytes..=self.max_bytes).contains(&bytes)
-    }
-
     /// Its sizes, such as `up to 64 KiB` or `over 64 KiB to 4 MiB`.
     pub fn sizes(&self) -> String {
         let last = size::format(self.max_bytes);
