@@ -7,9 +7,10 @@ use std::time::Duration;
 use clap::Args;
 use serde::Serialize;
 
+use super::sweep::join::JoinFlags;
 use super::values::Values;
 use crate::collective::names::{self, fold};
-use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, size};
+use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport, size};
 use crate::comm::{Config, MAX_RANKS, Options};
 use crate::engine::nccl::{self, Library};
 use crate::error::{Error, Result};
@@ -97,12 +98,17 @@ pub struct SweepFlags {
     /// Refuse to run without: cuda, rdma, separate-gpus
     #[arg(long, value_name = "LIST", help_heading = "Ranks")]
     require: Vec<String>,
-    /// Ranks in this process [default: the MSCCL files' count, else the GPUs if there are several, else 4]
+    /// Ranks in this process [default: in a job, its share of the node's GPUs, or 1. Alone, the MSCCL files' count,
+    /// else the GPUs if there are several, else 4]
     #[arg(long, value_name = "N", help_heading = "Ranks")]
     ranks: Option<String>,
-    /// Split the ranks into nodes that talk through proxies and loopback sockets [default: 1]
+    /// Split each host's ranks into nodes that talk through proxies and loopback sockets [default: 1]
     #[arg(long, value_name = "N", help_heading = "Ranks")]
     virtual_nodes: Option<String>,
+    /// The native engine's links inside a node: peer, ipc, shm, tcp, or auto for the best of each. Between nodes they
+    /// are tcp [default: auto]
+    #[arg(long, value_name = "NAME", help_heading = "Ranks")]
+    transport: Option<String>,
 
     /// A cell's sampling budget, beyond its first 6 samples [default: 25ms]
     #[arg(long, value_name = "TIME", help_heading = "Measuring")]
@@ -165,6 +171,10 @@ pub struct SweepFlags {
     /// List the cells, the memory and the expected time, and measure nothing
     #[arg(long, help_heading = "Output")]
     dry_run: bool,
+
+    #[command(flatten)]
+    #[serde(skip)]
+    pub join: JoinFlags,
 }
 
 /// Everything that `sweep` was told.
@@ -188,6 +198,7 @@ impl SweepFlags {
             virtual_nodes: request.virtual_nodes,
             timeout: request.timeout,
             slowdown: request.slowdown,
+            transport: request.transport,
             ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
             ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
             simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?.unwrap_or(defaults.simple_fifo_bytes),
@@ -251,6 +262,7 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         requirements: values.list("require", |text| Ok(vec![text.parse()?]))?,
         ranks: count("ranks", 1, MAX_RANKS.into())?,
         virtual_nodes: count("virtual-nodes", 1, MAX_RANKS.into())?.unwrap_or(defaults.virtual_nodes),
+        transport: values.one("transport", transport)?.flatten(),
         matrix: matrix(values)?,
         zero_copy: values.one("zero-copy", switch)?.unwrap_or(defaults.zero_copy),
         unalign: count("unalign", 0, 1 << 20)?.map_or(defaults.unalign, u64::from),
@@ -283,6 +295,18 @@ fn slowdown(values: &Values) -> Result<Slowdown> {
         link,
         extra_percent: factor.map_or(100, |factor| ((factor - 1.0) * 100.0).round() as u16),
     })
+}
+
+fn transport(text: &str) -> Result<Option<Transport>> {
+    use Transport::{Ipc, Peer, Shm, Tcp};
+    let choices: [(_, &[&str]); 5] = [
+        (None, &["auto"]),
+        (Some(Peer), &["peer"]),
+        (Some(Ipc), &["ipc"]),
+        (Some(Shm), &["shm"]),
+        (Some(Tcp), &["tcp"]),
+    ];
+    crate::collective::names::find("transport", text, &choices)
 }
 
 fn matrix(values: &Values) -> Result<Matrix> {
@@ -365,7 +389,7 @@ fn within(value: u64, least: u64, most: u64) -> Result<u32> {
     inside.ok_or_else(|| Error::Invalid(format!("{value} is outside the limits of {least} to {most}")))
 }
 
-fn duration(text: &str) -> Result<Duration> {
+pub(super) fn duration(text: &str) -> Result<Duration> {
     const YEAR: Duration = Duration::from_secs(365 * 86_400);
     let time = humantime::parse_duration(text.trim()).ok().filter(|&time| time <= YEAR);
     time.ok_or_else(|| {

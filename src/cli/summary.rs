@@ -9,10 +9,9 @@ use serde_json::json;
 
 use super::Verdict;
 use crate::collective::{Backend, Placement, Protocol, size};
-use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Row, Status, Timing};
-use crate::sweep::Plan;
+use crate::sweep::{Layout, Plan};
 
 pub struct Summary {
     /// What the figures were measured on, and so what they can say.
@@ -35,8 +34,8 @@ struct Winner {
 }
 
 impl Summary {
-    pub fn new(plan: &Plan, devices: &[Device]) -> Self {
-        let nodes = plan.request.virtual_nodes;
+    pub fn new(plan: &Plan, layout: &Layout) -> Self {
+        let (nodes, hosts, devices) = (plan.nodes, layout.hosts().len(), &layout.devices);
         let mut setting = match (plan.backend, plan.shared_gpu) {
             (Backend::Cpu, _) => format!("{} ranks on the CPU", plan.ranks),
             (_, true) => format!(
@@ -46,13 +45,16 @@ impl Summary {
             ),
             (_, false) => format!("{} ranks on {}", plan.ranks, devices[0].name()),
         };
-        if nodes > 1 {
-            setting += &format!("; {nodes} virtual nodes joined by loopback TCP");
+        match (plan.virtual_nodes, layout.seating.is_one_host) {
+            (true, true) => setting += &format!("; {nodes} virtual nodes joined by loopback TCP"),
+            (true, false) => setting += &format!("; {nodes} virtual nodes on {hosts} hosts"),
+            (false, false) => setting += &format!("; {nodes} nodes"),
+            (false, true) => {}
         }
         Self {
             setting,
             shared_gpu: plan.shared_gpu,
-            virtual_nodes: nodes > 1,
+            virtual_nodes: plan.virtual_nodes,
             counts: BTreeMap::new(),
             winners: Vec::new(),
             first_skip: None,

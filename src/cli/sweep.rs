@@ -1,51 +1,100 @@
 //! `collbench sweep`: plans, measures with a progress bar, records, and prints the best choices.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::flags::{Invocation, SweepFlags};
+use interrupt::Guard;
+use join::conclude;
+#[path = "interrupt.rs"]
+mod interrupt;
+#[path = "join.rs"]
+pub mod join;
 use super::summary::{self, Summary};
 use super::{Verdict, print, tell};
 use crate::collective::{Backend, size};
-use crate::device::Device;
 use crate::device::cuda::{Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
-use crate::run::{Manifest, RankDevice, RunWriter, Setting, Status};
+use crate::job::Job;
+use crate::run::{Manifest, RunWriter, Setting, Status, StoredJob};
 use crate::settings::{self, Follower, Settings};
-use crate::sweep::{Plan, Sweep};
-use crate::topology::Wiring;
+use crate::sweep::{Layout, Plan, Request, Sweep};
 
+/// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
 pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
-    let (settings, lost_lines) = Settings::load()?;
-    lost_lines.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-    let Invocation { request, config, out, labels, export, dry_run } = flags.read(&settings)?;
-    let (devices, fallback) = request.devices()?;
-    let plan = Plan::new(request, &devices)?;
-    fallback.iter().chain(&plan.notices).for_each(|notice| tell(format_args!("notice: {notice}")));
+    let outcome = take_part(flags, json);
+    interrupt::die_if_signalled(outcome.as_ref().err());
+    outcome
+}
+
+fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
+    let join = flags.join.clone();
+    let read = Settings::load().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
+    let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
+    let Invocation { request, config, out, labels, export, dry_run } = invocation;
+    let processes = join.join(&request.settings, Some(request.timeout))?;
+    let guard = Guard::new(&processes, request.timeout)?;
+    let (plan, layout) = plan(&processes, request, dry_run, &warnings)?;
     if dry_run {
-        print(summary::dry_run(&plan, json))?;
-        return Ok(Verdict::Sound);
+        return conclude(&processes, || print(summary::dry_run(&plan, json)).map(|()| Verdict::Sound));
     }
     if plan.groups.is_empty() {
         return Err(Error::Invalid("the plan has no cells".into()));
     }
 
-    let sweep = Sweep::new(plan, devices, config)?;
+    let sweep = Sweep::new(&processes, plan, layout, &config)?;
     let out = out.unwrap_or_else(default_folder);
-    let mut writer = RunWriter::create(&out, manifest(&sweep, &settings, labels)?)?;
-    let mut exporters = Exporters::start(export, &writer)?;
+    let open = || {
+        let writer = RunWriter::create(&out, manifest(&processes, &sweep, labels)?)?;
+        Ok((Exporters::start(export, &writer)?, writer))
+    };
+    match processes.all_ok((processes.rank() == 0).then(open).transpose())? {
+        Some((exporters, writer)) => conclude(&processes, || lead(sweep, guard, writer, exporters, json)),
+        None => {
+            let swept = sweep.run(|_, _| Ok(()));
+            drop((sweep, guard));
+            swept.and(conclude(&processes, || Ok(Verdict::Sound)))
+        }
+    }
+}
+
+fn plan(processes: &Job, request: Request, dry_run: bool, warnings: &[String]) -> Result<(Plan, Layout)> {
+    // What the processes say to each other next depends on these.
+    let facts = [
+        ("collbench's version", env!("CARGO_PKG_VERSION").to_string()),
+        ("--virtual-nodes", request.virtual_nodes.to_string()),
+        ("--dry-run", dry_run.to_string()),
+    ];
+    processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
+    let layout = Layout::agree(processes, &request)?;
+    let plan = processes.all_ok(Plan::new(request, &layout).map_err(|error| processes.blame(error)))?;
+    if processes.rank() == 0 {
+        warnings.iter().chain(&layout.warnings).for_each(|warning| tell(format_args!("warning: {warning}")));
+        layout.notices.iter().chain(&plan.notices).for_each(|notice| tell(format_args!("notice: {notice}")));
+    }
+    Ok((plan, layout))
+}
+
+/// Process 0's part: it measures as the others do, and records, exports and prints.
+fn lead(
+    sweep: Sweep,
+    guard: Guard,
+    mut writer: RunWriter,
+    mut exporters: Exporters,
+    json: bool,
+) -> Result<Verdict> {
+    let out = writer.dir().to_owned();
     exporters
         .listening_on()
         .iter()
         .for_each(|address| tell(format_args!("serving metrics at http://{address}/metrics")));
-
     let plan = &sweep.plan;
     let bar = progress_bar(plan.groups.iter().map(|group| plan.expected_time(group)).sum());
-    let (mut summary, cells) = (Summary::new(plan, &sweep.devices), plan.cells().count());
+    let (mut summary, cells) = (Summary::new(plan, &sweep.layout), plan.cells().count());
     let swept = sweep.run(|group, mut rivals| {
         writer.record(&mut rivals)?;
         exporters.record(&rivals);
@@ -68,12 +117,13 @@ pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
         bar.inc(plan.expected_time(group).as_micros() as u64);
         Ok(())
     });
+    drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
     let printed = print(if json { summary.json(&out) } else { summary.table(&out) });
     exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-    exporters.linger();
     swept.and(printed)?;
+    exporters.linger();
     summary.verdict()
 }
 
@@ -93,7 +143,7 @@ fn progress_bar(expected: Duration) -> ProgressBar {
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
-fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>) -> Result<Manifest> {
+fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
     let plan = &sweep.plan;
     let mut versions = BTreeMap::from([("collbench".into(), env!("CARGO_PKG_VERSION").into())]);
     if plan.backend == Backend::Cuda {
@@ -103,20 +153,15 @@ fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>
         ]);
     }
     let libraries = &plan.request.nccl_libraries;
-    if !libraries.is_empty() {
-        let each: Vec<String> = libraries.iter().map(|library| library.version.to_string()).collect();
-        versions.insert("nccl".into(), each.join(","));
-    }
-    let host = std::fs::read_to_string("/proc/sys/kernel/hostname")
-        .map_or("unknown".into(), |name| name.trim().to_string());
-    let wiring = Wiring::even(plan.ranks, plan.request.virtual_nodes);
-    let device = |(device, rank): (&Device, u32)| RankDevice {
-        rank,
-        node: wiring.node_of(rank),
-        host: host.clone(),
-        name: device.name(),
-        ordinal: device.ordinal(),
+    versions.extend(plan.nccl_versions().map(|versions| ("nccl".into(), versions)));
+    let origin = processes.origin();
+    let job = |launcher: &str| StoredJob {
+        launcher: launcher.into(),
+        processes: processes.ranks(),
+        met: origin.description.clone(),
     };
+    let transports =
+        sweep.links.iter().map(|links| links.transport.parse()).collect::<Result<BTreeSet<_>>>()?;
     let setting = |(name, setting): (&str, &settings::Setting)| {
         let unused = if Follower::Engine.follows(name) || !libraries.is_empty() {
             ""
@@ -129,13 +174,15 @@ fn manifest(sweep: &Sweep, settings: &Settings, labels: BTreeMap<String, String>
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
         plan: plan.describe(),
         versions,
-        devices: sweep.devices.iter().zip(0..).map(device).collect(),
-        hosts: vec![host],
-        transports: sweep.factory.iter().flat_map(|factory| factory.transports()).collect(),
-        settings: settings.iter().map(setting).collect(),
+        devices: sweep.layout.ranks.clone(),
+        hosts: sweep.layout.hosts(),
+        transports: transports.into_iter().collect(),
+        links: sweep.links.clone(),
+        job: origin.launcher.map(job),
+        settings: plan.request.settings.iter().map(setting).collect(),
         labels,
         cells: plan.cells().count() as u32,
         shared_gpu: plan.shared_gpu,
-        virtual_nodes: plan.request.virtual_nodes > 1,
+        virtual_nodes: plan.virtual_nodes,
     })
 }

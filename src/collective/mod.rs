@@ -150,10 +150,19 @@ named_enum! {
         Device = "device",
         /// Peer access between two GPUs.
         Peer = "peer",
+        /// GPU memory of another process, which CUDA IPC has mapped.
+        Ipc = "ipc",
         /// Host memory that both ranks can address.
         Shm = "shm",
         /// A proxy thread at each end, and a socket between them.
         Tcp = "tcp",
+    }
+}
+
+impl Transport {
+    /// Whether kernels talk to a proxy, and not to each other.
+    pub(crate) fn uses_proxy(self) -> bool {
+        self == Self::Tcp
     }
 }
 

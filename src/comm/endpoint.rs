@@ -13,7 +13,7 @@ use crate::executor::{AbortFlag, Executable, Setup, Status};
 use crate::schedule::flat::{Awaited, Program, Wire};
 use crate::schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
 use crate::topology::Links;
-use crate::transport::{Connections, End, Offer, Offered, Proxy, Recording};
+use crate::transport::{Connections, End, Offer, Offered, Proxy, Recording, Route};
 
 pub struct Endpoint {
     pub rank: u32,
@@ -46,12 +46,16 @@ impl Endpoint {
         abort: &AbortFlag,
         config: &Config,
     ) -> Result<Self> {
-        let transports = (0..=links.ranks()).map(|peer| links.between(rank, peer).transport).collect();
+        let route = |peer| Route {
+            transport: links.between(rank, peer).transport,
+            is_apart: links.are_apart(rank, peer),
+        };
+        let routes = (0..=links.ranks()).map(route).collect();
         Ok(Self {
             rank,
             device: device.clone(),
             status: Arc::new(Status::new(device, abort.clone())?),
-            connections: Connections::new(rank, device.clone(), transports, proxy, config.slowdown),
+            connections: Connections::new(rank, device.clone(), routes, proxy, config.slowdown),
             ranks: links.ranks(),
             scratch: None,
         })
@@ -87,7 +91,7 @@ impl Endpoint {
             scratch: scratch.as_ref().map_or(0, |scratch| scratch.address()),
             lane_state: lane_state.address(),
         })?;
-        let is_direct = |peer| self.connections.transport(peer) != Transport::Tcp;
+        let is_direct = |peer| !self.connections.transport(peer).uses_proxy();
         self.connections.slowdown.mark(&mut program, self.rank, is_direct);
         let record =
             |(link, messages): (Link, u64)| Some((link, messages, ends[&link].record(messages as usize)?));

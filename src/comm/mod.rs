@@ -2,6 +2,7 @@
 
 mod call;
 mod endpoint;
+mod join;
 mod options;
 mod plan;
 mod prepared;
@@ -10,27 +11,25 @@ mod runtime;
 mod select;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 pub use call::Call;
 pub(crate) use call::Pairing;
 use endpoint::Endpoint;
+pub use join::nodes_of;
 pub use options::{Choice, Config, MAX_RANKS, Options};
 use plan::Plan;
 pub use prepared::{Graph, Prepared, Used};
 use request::Request;
-use runtime::{Runtime, Switch};
+use runtime::Runtime;
 
 use crate::collective::{Protocol, Transport};
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
-use crate::executor::{AbortFlag, Setup};
+use crate::executor::Setup;
 use crate::job::Job;
 use crate::topology::{Links, Wiring};
-use crate::transport::{Offer, Proxy};
+use crate::transport::Offer;
 
-/// A rank waits at least this long for the others to make the same call, since they may be compiling.
-const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(60);
 /// [`Communicator::run`] waits for its stream once this many operations have piled up there.
 const MAX_UNFINISHED_RUNS: usize = 4096;
 
@@ -52,46 +51,6 @@ pub struct Communicator {
 type Mail = Vec<(u32, u32, Vec<Offer>)>;
 
 impl Communicator {
-    /// Creates all ranks in this process, rank `r` on `devices[r]`. Ranks may share a device.
-    ///
-    /// More than 7 ranks on one GPU need `CUDA_DEVICE_MAX_CONNECTIONS=32` in the environment.
-    pub fn local(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
-        let ranks = devices.len().min(u32::MAX as usize) as u32;
-        config.check(ranks)?;
-        let wiring = Arc::new(Wiring::even(ranks, config.virtual_nodes));
-        let links = Arc::new(Links::find(devices, &wiring)?);
-        let abort = AbortFlag::new(&devices[0])?;
-        let start_proxy = |_| {
-            let abort = abort.clone();
-            Proxy::start(move || _ = abort.raise()).map(Arc::new)
-        };
-        // One for each node, and one for the switch.
-        let proxies = if config.virtual_nodes > 1 { config.virtual_nodes + 1 } else { 0 };
-        let proxies: Arc<[Arc<Proxy>]> = (0..proxies).map(start_proxy).collect::<Result<_>>()?;
-
-        let join = |(job, device): (Job, &Device)| {
-            let rank = job.rank();
-            let proxy = proxies.get(wiring.node_of(rank) as usize).cloned();
-            let mut endpoints = vec![Endpoint::new(rank, device, &links, proxy.clone(), &abort, config)?];
-            let mut switch = None;
-            if let Some(proxy) = proxies.last().filter(|_| rank == 0) {
-                let host = Device::cpu();
-                endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
-                switch = Some(Switch::new(host, proxy.clone()));
-            }
-            let runtime = Runtime::new(&endpoints[0], config.timeout, proxy, proxies.clone(), switch);
-            Ok(Self {
-                job,
-                config: config.clone(),
-                wiring: wiring.clone(),
-                links: links.clone(),
-                runtime,
-                endpoints,
-            })
-        };
-        Job::local(ranks, config.timeout.max(MIN_CALL_TIMEOUT)).into_iter().zip(devices).map(join).collect()
-    }
-
     /// This rank's number, from 0.
     pub fn rank(&self) -> u32 {
         self.job.rank()
@@ -110,7 +69,7 @@ impl Communicator {
     /// Ends everything under way on all ranks with an error. The communicator cannot be used again.
     /// Returns false if that had already happened.
     pub fn abort(&self) -> bool {
-        self.endpoints[0].status.abort.raise()
+        self.runtime.alarm.raise()
     }
 
     /// Prepares `calls` with the library's own choices, and launches them once.
@@ -197,11 +156,10 @@ impl Communicator {
         Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, used))
     }
 
-    /// The kinds of link that this rank has to the others.
-    pub(crate) fn transports(&self) -> impl Iterator<Item = Transport> {
-        (0..self.ranks())
-            .filter(|&peer| peer != self.rank())
-            .map(|peer| self.links.between(self.rank(), peer).transport)
+    /// The kind of link to each other rank.
+    pub(crate) fn transports(&self) -> impl Iterator<Item = (u32, Transport)> {
+        let peers = (0..self.ranks()).filter(|&peer| peer != self.rank());
+        peers.map(|peer| (peer, self.links.between(self.rank(), peer).transport))
     }
 
     /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::collective::{Algorithm, Protocol};
+use crate::collective::{Algorithm, Protocol, Transport};
 use crate::error::{Error, Result};
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
 use crate::schedule::msccl::MscclFile;
@@ -17,7 +17,7 @@ const SLOT_GRAIN_BYTES: u64 = 256;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// Splits the ranks into this many nodes, whose links go through proxies and loopback sockets.
+    /// Splits each host's ranks into this many nodes, whose links go through proxies and loopback sockets.
     pub virtual_nodes: u32,
     /// The longest that an operation may go without progress.
     pub timeout: Duration,
@@ -32,6 +32,8 @@ pub struct Config {
     /// LL's flags come round after 2^this messages. Tests lower it from 31, to no less than 4.
     pub ll_flag_bits: u32,
     pub(crate) slowdown: Slowdown,
+    /// The kind of every link inside a node. `None` takes the best of each.
+    pub(crate) transport: Option<Transport>,
 }
 
 /// How to run one operation. What is left at its default is the library's choice.
@@ -76,6 +78,7 @@ impl Default for Config {
             fifo_budget_bytes: 1 << 30,
             ll_flag_bits: 31,
             slowdown: Slowdown::default(),
+            transport: None,
         }
     }
 }

@@ -44,7 +44,7 @@ type Kind = (Algorithm, Collective);
 impl Plan {
     pub fn new(requests: &[Request], options: &Options, communicator: &Communicator) -> Result<Self> {
         let (rank, ranks, nodes) =
-            (communicator.rank(), communicator.ranks(), communicator.config.virtual_nodes);
+            (communicator.rank(), communicator.ranks(), communicator.wiring.nodes().len() as u32);
         let calls = match_calls(requests, rank)?;
         let every_call = || requests.iter().flat_map(|request| &request.calls);
         let most_bytes = every_call().map(Checked::bytes).max().unwrap_or(0);
@@ -296,7 +296,8 @@ impl Scheduler<'_> {
                 // A send to the rank itself has its own input and the matching receive's output.
                 let span = span_of(call.own).filter(|_| other == rank).or(theirs.and_then(span_of));
                 let Some(span) = span.filter(|_| reachable) else { return Ok(None) };
-                let memory = Memory::import(span.handle)?;
+                let memory = Memory::import(span.handle, self.communicator.device())?;
+                memory.check_holds(span.offset, span.bytes)?;
                 let address = memory.address() + span.offset;
                 kept.push(memory);
                 Ok(Some(address))

@@ -9,19 +9,22 @@ use super::endpoint::Endpoint;
 use crate::device::{Device, Stream, Watch};
 use crate::error::{Error, Result};
 use crate::executor::Status;
+use crate::job::Alarm;
 use crate::lock;
 use crate::schedule::flat::Awaited;
 use crate::transport::Proxy;
 
 pub struct Runtime {
     pub rank: u32,
+    /// Raises every rank's abort flag.
+    pub alarm: Alarm,
     pub timeout: Duration,
     pub proxy: Option<Arc<Proxy>>,
     pub switch: Option<Switch>,
     device: Device,
     status: Arc<Status>,
-    /// Those of all nodes, which must outlive the last rank that may still be receiving from them.
-    proxies: Arc<[Arc<Proxy>]>,
+    /// All of this process, which must outlive the last rank that may still be receiving from them.
+    proxies: Vec<Arc<Proxy>>,
     /// Whether a stream has launches that it has not been seen to finish.
     claimed: AtomicBool,
 }
@@ -40,14 +43,16 @@ struct Claim(Arc<Runtime>);
 impl Runtime {
     pub fn new(
         own: &Endpoint,
+        alarm: Alarm,
         timeout: Duration,
         proxy: Option<Arc<Proxy>>,
-        proxies: Arc<[Arc<Proxy>]>,
+        proxies: Vec<Arc<Proxy>>,
         switch: Option<Switch>,
     ) -> Arc<Self> {
         let (rank, device, status) = (own.rank, own.device.clone(), own.status.clone());
         Arc::new(Self {
             rank,
+            alarm,
             timeout,
             proxy,
             switch,
@@ -61,7 +66,7 @@ impl Runtime {
     pub fn check_alive(&self) -> Result<()> {
         match self.status.abort.is_raised() {
             true => {
-                Err(Error::Failed(self.proxy_failure().unwrap_or("the communicator has been aborted".into())))
+                Err(self.proxy_failure().unwrap_or(Error::Failed("the communicator has been aborted".into())))
             }
             false => Ok(()),
         }
@@ -87,7 +92,7 @@ impl Runtime {
         })
     }
 
-    fn proxy_failure(&self) -> Option<String> {
+    fn proxy_failure(&self) -> Option<Error> {
         self.proxies.iter().find_map(|proxy| proxy.failure())
     }
 
@@ -149,7 +154,7 @@ impl Watch for Claim {
     }
 
     fn abort(&self) {
-        self.0.status.abort.raise();
+        self.0.alarm.raise();
     }
 
     fn outcome(&self) -> Result<()> {

@@ -2,17 +2,28 @@
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, LazyLock, Mutex, Weak};
 
+use bytemuck::{Pod, Zeroable};
 use serde::{Deserialize, Serialize};
 
 use super::Device;
-use super::cuda::{Gpu, Residence};
+use super::cuda::{Attached, Gpu, Residence};
+use super::lending::{self, Loan, Offer};
+use super::mapping::Mapping;
 use crate::error::{Error, Result};
+use crate::job::random;
 use crate::lock;
 
 /// Every live allocation, so that a rank can turn a peer's handle into a reference that keeps it alive.
 static LIVE: Mutex<BTreeMap<u64, Weak<Memory>>> = Mutex::new(BTreeMap::new());
+/// Other processes' allocations that are mapped here.
+static BORROWED: Mutex<BTreeMap<HandleOnDevice, Weak<Memory>>> = Mutex::new(BTreeMap::new());
+/// This process's name, which anyone can see in its socket's, and its secret.
+static PROCESS: LazyLock<Result<[u64; 2]>> = LazyLock::new(random);
+
+/// An allocation, and the ordinal of the GPU for which it was mapped.
+type HandleOnDevice = (Handle, Option<u32>);
 
 /// One allocation, zeroed at first and aligned to at least 256 bytes.
 pub struct Memory {
@@ -23,15 +34,25 @@ pub struct Memory {
 }
 
 enum Owner {
-    Mapping,
+    /// Pages of the host, which are pinned if a GPU addresses them.
+    Mapping {
+        pages: Arc<Mapping>,
+        _pinned: Option<Attached>,
+    },
     Gpu(&'static Gpu, Residence),
+    /// Another process's GPU memory.
+    Lender(Attached),
     /// The user's own memory, on this GPU or on the host.
     User(Option<&'static Gpu>),
 }
 
-/// Names an allocation to another rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Handle(u64);
+/// Names an allocation to another rank, and entitles that rank's process to borrow it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize)]
+#[repr(C)]
+pub struct Handle {
+    process: [u64; 2],
+    serial: u64,
+}
 
 /// A range of a device's memory. Clones and slices share the allocation, and keep it alive.
 #[derive(Clone)]
@@ -39,6 +60,17 @@ pub struct Buffer {
     memory: Arc<Memory>,
     offset: u64,
     bytes: u64,
+}
+
+impl Handle {
+    /// The public name of this process.
+    pub(super) fn own_process() -> Result<u64> {
+        Ok(PROCESS.clone()?[0])
+    }
+
+    pub(super) fn process(self) -> u64 {
+        self.process[0]
+    }
 }
 
 impl Memory {
@@ -52,18 +84,57 @@ impl Memory {
         Self::allocate(device, Residence::Pinned, bytes)
     }
 
-    fn allocate(device: &Device, residence: Residence, bytes: u64) -> Result<Arc<Self>> {
-        Ok(match device.gpu() {
-            Some(gpu) => Self::register(gpu.allocate(residence, bytes)?, bytes, Owner::Gpu(gpu, residence)),
-            None => Self::register(map(bytes)?, bytes, Owner::Mapping),
-        })
+    /// Host memory that the device and the machine's other processes can address too.
+    pub fn lendable(device: &Device, bytes: u64) -> Result<Arc<Self>> {
+        Self::of_pages(
+            device,
+            Mapping::shareable(bytes).map_err(|cause| no_host_memory(bytes, cause))?,
+            bytes,
+        )
     }
 
-    fn register(address: u64, bytes: u64, owner: Owner) -> Arc<Self> {
+    /// The device's own memory, which other processes can borrow if this one lends. All GPU memory is such.
+    pub(super) fn for_buffer(device: &Device, bytes: u64) -> Result<Arc<Self>> {
+        if device.gpu().is_none() && lending::has_started() {
+            Self::lendable(device, bytes)
+        } else {
+            Self::on(device, bytes)
+        }
+    }
+
+    fn allocate(device: &Device, residence: Residence, bytes: u64) -> Result<Arc<Self>> {
+        match device.gpu() {
+            Some(gpu) => Ok(Self::register(
+                PROCESS.clone()?,
+                gpu.allocate(residence, bytes)?,
+                bytes,
+                Owner::Gpu(gpu, residence),
+            )),
+            None => Self::of_pages(
+                device,
+                Mapping::private(bytes).map_err(|cause| no_host_memory(bytes, cause))?,
+                bytes,
+            ),
+        }
+    }
+
+    fn of_pages(device: &Device, pages: Mapping, bytes: u64) -> Result<Arc<Self>> {
+        let pages = Arc::new(pages);
+        // SAFETY: the range is that of `pages`.
+        let pinned = device.gpu().map(|gpu| unsafe { gpu.pin(pages.address, pages.bytes, pages.clone()) });
+        Ok(Self::register(
+            PROCESS.clone()?,
+            pages.address,
+            bytes,
+            Owner::Mapping { pages, _pinned: pinned.transpose()? },
+        ))
+    }
+
+    fn register(process: [u64; 2], address: u64, bytes: u64, owner: Owner) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let handle = Handle(NEXT.fetch_add(1, Ordering::Relaxed));
+        let handle = Handle { process, serial: NEXT.fetch_add(1, Ordering::Relaxed) };
         let memory = Arc::new(Self { handle, address, bytes, owner });
-        lock(&LIVE).insert(handle.0, Arc::downgrade(&memory));
+        lock(&LIVE).insert(handle.serial, Arc::downgrade(&memory));
         memory
     }
 
@@ -71,9 +142,64 @@ impl Memory {
         self.handle
     }
 
-    pub fn import(handle: Handle) -> Result<Arc<Self>> {
-        let found = lock(&LIVE).get(&handle.0).and_then(Weak::upgrade);
-        found.ok_or_else(|| Error::Failed("a peer freed memory that it had offered".into()))
+    /// A peer's allocation, where `device` can address it. The peer may be another process of this machine.
+    pub fn import(handle: Handle, device: &Device) -> Result<Arc<Self>> {
+        if handle.process == PROCESS.clone()? {
+            return Self::find(handle)
+                .ok_or_else(|| Error::Failed("a peer freed memory that it had offered".into()));
+        }
+        let (mut borrowed, key) = (lock(&BORROWED), (handle, device.ordinal()));
+        if let Some(memory) = borrowed.get(&key).and_then(Weak::upgrade) {
+            return Ok(memory);
+        }
+        let memory = Self::borrow(handle, device)?;
+        borrowed.retain(|_, memory| memory.strong_count() > 0);
+        borrowed.insert(key, Arc::downgrade(&memory));
+        Ok(memory)
+    }
+
+    fn borrow(handle: Handle, device: &Device) -> Result<Arc<Self>> {
+        let failure = |cause| Error::failed("mapping another process's memory", cause);
+        match (lending::borrow(handle).map_err(failure)?, device.gpu()) {
+            (Loan::Host(file), _) => {
+                let pages = Mapping::of_file(&file.into()).map_err(failure)?;
+                let bytes = pages.bytes;
+                Self::of_pages(device, pages, bytes)
+            }
+            (Loan::Gpu { name, bytes, lease }, Some(gpu)) => {
+                let attached = gpu.import(name, lease)?;
+                Ok(Self::register(PROCESS.clone()?, attached.address, bytes, Owner::Lender(attached)))
+            }
+            (Loan::Gpu { .. }, None) => {
+                Err(Error::Invalid("a rank on the host cannot address GPU memory".into()))
+            }
+        }
+    }
+
+    /// An allocation of this process.
+    pub(super) fn find(handle: Handle) -> Option<Arc<Self>> {
+        let found = lock(&LIVE).get(&handle.serial).and_then(Weak::upgrade);
+        found.filter(|memory| memory.handle == handle)
+    }
+
+    pub(super) fn offer(&self) -> Result<Offer<'_>> {
+        let offer = match &self.owner {
+            Owner::Mapping { pages, .. } => pages.file.as_ref().map(Offer::Host),
+            Owner::Gpu(gpu, Residence::Device) => Some(Offer::Gpu(gpu.export(self.address)?)),
+            _ => None,
+        };
+        offer.ok_or_else(|| Error::Unsupported("this memory cannot be lent".into()))
+    }
+
+    /// Checks a range that a peer has named.
+    pub fn check_holds(&self, offset: u64, bytes: u64) -> Result<()> {
+        if offset.checked_add(bytes).is_none_or(|end| end > self.bytes) {
+            return Err(Error::Failed(format!(
+                "a peer offered {bytes} bytes at offset {offset} of only {}",
+                self.bytes
+            )));
+        }
+        Ok(())
     }
 
     pub fn address(&self) -> u64 {
@@ -87,7 +213,9 @@ impl Memory {
     /// The GPU that holds it, if the host cannot address it.
     fn gpu(&self) -> Option<&'static Gpu> {
         match self.owner {
-            Owner::Gpu(gpu, Residence::Device) | Owner::User(Some(gpu)) => Some(gpu),
+            Owner::Gpu(gpu, Residence::Device)
+            | Owner::User(Some(gpu))
+            | Owner::Lender(Attached { gpu, .. }) => Some(gpu),
             _ => None,
         }
     }
@@ -130,12 +258,9 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        lock(&LIVE).remove(&self.handle.0);
-        match self.owner {
-            // SAFETY: `map` returned this range, and nothing refers to it any more.
-            Owner::Mapping => _ = unsafe { libc::munmap(self.address as *mut _, self.bytes.max(1) as usize) },
-            Owner::Gpu(gpu, residence) => gpu.release(residence, self.address, self.bytes),
-            Owner::User(_) => {}
+        lock(&LIVE).remove(&self.handle.serial);
+        if let Owner::Gpu(gpu, residence) = self.owner {
+            gpu.release(residence, self.address, self.bytes);
         }
     }
 }
@@ -154,7 +279,7 @@ impl Buffer {
         if let Some(gpu) = device.gpu().filter(|_| bytes > 0) {
             gpu.check_owns(address)?;
         }
-        Ok(Self::whole(Memory::register(address, bytes, Owner::User(device.gpu()))))
+        Ok(Self::whole(Memory::register(PROCESS.clone()?, address, bytes, Owner::User(device.gpu()))))
     }
 
     /// The part of `bytes` that starts at `offset`.
@@ -200,18 +325,8 @@ impl std::fmt::Debug for Buffer {
     }
 }
 
-/// Fresh zero pages, which take no room until they are touched. Most of a FIFO never is.
-fn map(bytes: u64) -> Result<u64> {
-    let (access, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-    // SAFETY: an anonymous mapping at an address of the kernel's choice affects no existing memory.
-    let address = unsafe { libc::mmap(std::ptr::null_mut(), bytes.max(1) as usize, access, flags, -1, 0) };
-    if address == libc::MAP_FAILED {
-        return Err(Error::failed(
-            format!("allocating {bytes} bytes on the host"),
-            std::io::Error::last_os_error(),
-        ));
-    }
-    Ok(address as u64)
+fn no_host_memory(bytes: u64, cause: std::io::Error) -> Error {
+    Error::failed(format!("allocating {bytes} bytes on the host"), cause)
 }
 
 /// What the kernel deems available, or less if the process's control group has a limit.

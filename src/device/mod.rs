@@ -2,7 +2,9 @@
 
 mod cpu;
 pub mod cuda;
+pub mod lending;
 pub mod libraries;
+mod mapping;
 mod memory;
 mod pattern;
 mod stream;
@@ -56,7 +58,7 @@ impl Device {
 
     /// A zeroed buffer.
     pub fn alloc(&self, bytes: u64) -> Result<Buffer> {
-        Ok(Buffer::whole(Memory::on(self, bytes)?))
+        Ok(Buffer::whole(Memory::for_buffer(self, bytes)?))
     }
 
     /// A new queue of work.

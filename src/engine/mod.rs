@@ -5,7 +5,7 @@ pub mod nccl;
 
 use std::time::Duration;
 
-pub use native::{Factory, Native};
+pub use native::Native;
 use serde::{Deserialize, Serialize};
 
 use crate::comm::Call;

@@ -2,8 +2,6 @@
 //!
 //! It reaches the collectives only through the library's public interface.
 
-use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::{Engine, Report};
@@ -13,22 +11,14 @@ use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
 use crate::event::Trace;
 use crate::job::Job;
-use crate::lock;
 use crate::run::{Launch, Used};
 
 /// Up to this many ranks are lined up by an all-pairs exchange, from which they leave most evenly.
 const MAX_ALL_PAIRS_RANKS: u32 = 16;
 
-/// Makes the communicators of this process's ranks, at first and after an abort.
-pub struct Factory {
-    devices: Vec<Device>,
-    config: Config,
-    made: Mutex<Vec<Option<Communicator>>>,
-}
-
 pub struct Native {
     pub stream: Stream,
-    factory: Arc<Factory>,
+    config: Config,
     /// The communicator, and a tiny operation that no rank finishes before all have begun it.
     connected: Option<(Communicator, Prepared)>,
 }
@@ -39,34 +29,11 @@ pub enum Batch {
     Graph(Graph),
 }
 
-impl Factory {
-    /// Fails at once if these devices cannot form a communicator.
-    pub fn new(devices: Vec<Device>, config: Config) -> Result<Arc<Self>> {
-        let factory = Self { devices, config, made: Mutex::default() };
-        factory.make()?;
-        Ok(Arc::new(factory))
-    }
-
-    fn make(&self) -> Result<()> {
-        let mut made = lock(&self.made);
-        if made.iter().all(Option::is_none) {
-            *made = Communicator::local(&self.devices, &self.config)?.into_iter().map(Some).collect();
-        }
-        Ok(())
-    }
-
-    /// The kinds of link between the ranks, from the fastest.
-    pub fn transports(&self) -> Vec<Transport> {
-        let made = lock(&self.made);
-        let kinds: BTreeSet<_> = made.iter().flatten().flat_map(Communicator::transports).collect();
-        kinds.into_iter().collect()
-    }
-}
-
 impl Native {
-    pub fn new(factory: Arc<Factory>, job: &Job) -> Result<Self> {
-        let stream = job.all_ok(factory.devices[job.rank() as usize].stream())?;
-        let mut engine = Self { stream, factory, connected: None };
+    /// All ranks must call this.
+    pub fn new(job: &Job, device: &Device, config: &Config) -> Result<Self> {
+        let stream = job.all_ok(device.stream().map_err(|error| job.blame(error)))?;
+        let mut engine = Self { stream, config: config.clone(), connected: None };
         engine.connect(job)?;
         Ok(engine)
     }
@@ -77,10 +44,7 @@ impl Native {
         // The stream can only report the error that led here.
         let _ = self.stream.synchronize();
         self.connected = None;
-        job.all_ok(Ok(()))?;
-        job.broadcast(|| self.factory.make())??;
-        let communicator = lock(&self.factory.made)[job.rank() as usize].take();
-        let mut communicator = communicator.ok_or_else(not_connected)?;
+        let mut communicator = Communicator::join(job, self.stream.device(), &self.config)?;
 
         let count = 4 * u64::from(job.ranks());
         let buffer = job.all_ok(self.stream.device().alloc(count * DataType::F32.bytes()))?;
@@ -95,6 +59,11 @@ impl Native {
             .prepare(&[Call::all_reduce(&buffer, &buffer, count, DataType::F32, ReduceOp::Sum)], &options)?;
         self.connected = Some((communicator, line_up));
         Ok(())
+    }
+
+    /// The kind of link to each other rank.
+    pub fn transports(&self) -> impl Iterator<Item = (u32, Transport)> {
+        self.connected.iter().flat_map(|(communicator, _)| communicator.transports())
     }
 
     /// Ends the other ranks' waits, when this one cannot go on. Says whether it was the first to do so.

@@ -29,9 +29,8 @@ impl AbortFlag {
         Ok(Self(Memory::shared_with(device, 8)?))
     }
 
-    /// Says whether it was down.
-    pub fn raise(&self) -> bool {
-        self.0.word(0).swap(1, Ordering::AcqRel) == 0
+    pub fn raise(&self) {
+        self.0.word(0).store(1, Ordering::Release);
     }
 
     pub fn is_raised(&self) -> bool {

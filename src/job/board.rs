@@ -62,7 +62,7 @@ impl Board {
             Up::Fail { group, error } => {
                 self.groups.get_mut(&group).into_iter().for_each(|group| group.fail(&error, out));
             }
-            Up::End(error) => out.extend((0..self.processes).map(|to| (to, Down::End(error.clone())))),
+            Up::End(ending) => out.extend((0..self.processes).map(|to| (to, Down::End(ending.clone())))),
             Up::Time => out.push((from, Down::Time { now_ns: now_ns() })),
             Up::Goodbye => {
                 let error = Error::Failed(format!("process {from} has left"));

@@ -71,6 +71,10 @@ impl Group {
         }
     }
 
+    pub fn is_alarmed(&self) -> bool {
+        lock(&self.listeners).is_none()
+    }
+
     /// Says whether the alarm was down. Every listener has been called when it returns, in either case.
     pub fn raise_alarm(&self) -> bool {
         let mut listeners = lock(&self.listeners);

@@ -208,7 +208,7 @@ fn listen_as(host: &str, port: u16) -> io::Result<TcpListener> {
 }
 
 /// The backlog has room for every process at once, which the standard library's has not.
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
     if address.is_ipv6() {

@@ -22,6 +22,14 @@ pub struct Letter {
     pub bytes: Arc<[u8]>,
 }
 
+/// Ends every group of every process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ending {
+    pub error: Error,
+    /// Whether the user asked for it.
+    pub is_wanted: bool,
+}
+
 /// From a process to the coordinator.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Up {
@@ -54,8 +62,7 @@ pub enum Up {
         group: GroupId,
         error: Error,
     },
-    /// Ends every group of every process.
-    End(Error),
+    End(Ending),
     /// Asks for the coordinator's clock.
     Time,
     Goodbye,
@@ -76,7 +83,7 @@ pub enum Down {
     Alarm {
         group: GroupId,
     },
-    End(Error),
+    End(Ending),
     Time {
         now_ns: u64,
     },

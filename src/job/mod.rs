@@ -6,6 +6,8 @@
 #![allow(dead_code, unused_imports, reason = "the sweep does not join jobs yet")]
 
 mod board;
+mod clock;
+mod facts;
 mod group;
 mod handshake;
 mod hostlist;
@@ -24,14 +26,16 @@ mod switchboard;
 mod tests;
 
 use std::net::{IpAddr, Ipv4Addr};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
+pub use clock::Offset;
+pub use facts::{Facts, contrast};
 use group::{Group, Posts};
-pub use meeting::{Meeting, Origin, silence_limit};
+pub use meeting::{Meeting, Origin, listen, silence_limit};
 use member::Whereabouts;
 pub use member::{Member, numbered};
-use message::{GroupId, Letter, Roster, Up, decode, encode};
+use message::{Ending, GroupId, Letter, Roster, Up, decode, encode};
 pub use names::list;
 pub use secret::random;
 use serde::Serialize;
@@ -66,7 +70,7 @@ struct Process {
 #[derive(Clone)]
 pub struct Alarm {
     session: Arc<Session>,
-    group: Weak<Group>,
+    group: Arc<Group>,
 }
 
 impl Job {
@@ -89,7 +93,8 @@ impl Job {
         let own = vec![Letter { to: None, bytes: encode(&Whereabouts::find(settings))?.into() }];
         let posts = round(&session, &group, launch.process, own, meeting.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
-        let posts = posts.inspect_err(|error| session.end(error.clone()))?;
+        let posts =
+            posts.inspect_err(|error| session.end(Ending { error: error.clone(), is_wanted: false }))?;
         let members = Member::all(&read_all(&posts, None)?);
         session
             .set_names(members.iter().map(|it| format!("process {} on {}", it.process, it.host)).collect());
@@ -207,8 +212,21 @@ impl Job {
 
     /// The value that rank 0 makes.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, make: impl FnOnce() -> T) -> Result<T> {
+        self.hear_rank_0(make, self.patience)
+    }
+
+    /// The same, but the others wait for as long as rank 0's process lives.
+    pub fn announce<T: Serialize + DeserializeOwned>(&self, make: impl FnOnce() -> T) -> Result<T> {
+        self.hear_rank_0(make, Duration::MAX)
+    }
+
+    fn hear_rank_0<T: Serialize + DeserializeOwned>(
+        &self,
+        make: impl FnOnce() -> T,
+        patience: Duration,
+    ) -> Result<T> {
         let letters = if self.rank == 0 { vec![letter(None, &make())?] } else { Vec::new() };
-        read(&self.round(letters)?[0], None)
+        read(&round(&self.process.session, &self.group, self.rank, letters, patience)?[0], None)
     }
 
     /// Every rank's value if all succeeded. Otherwise all get the error of the lowest rank that failed.
@@ -227,8 +245,16 @@ impl Job {
         self.group.round().err()
     }
 
+    /// Whether it was an interruption that ended the job, and no fault before that.
+    pub fn was_interrupted(&self) -> bool {
+        self.process
+            .session
+            .ending()
+            .is_some_and(|ending| ending.is_wanted && self.failure() == Some(ending.error))
+    }
+
     pub fn alarm(&self) -> Alarm {
-        Alarm { session: self.process.session.clone(), group: Arc::downgrade(&self.group) }
+        Alarm { session: self.process.session.clone(), group: self.group.clone() }
     }
 
     /// Has `listener` called once, when the alarm is raised on any rank or a rank's process is lost.
@@ -258,21 +284,31 @@ impl Process {
 impl Alarm {
     /// Calls every rank's listeners. Rounds go on. Says whether this process had not yet heard the alarm.
     pub fn raise(&self) -> bool {
-        let Some(group) = self.group.upgrade().filter(|group| group.raise_alarm()) else { return false };
-        self.session.send(Up::Alarm { group: group.id });
-        true
+        let is_first = self.group.raise_alarm();
+        if is_first {
+            self.session.send(Up::Alarm { group: self.group.id });
+        }
+        is_first
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.group.is_alarmed()
+    }
+
+    /// As [`Job::failure`].
+    pub fn failure(&self) -> Option<Error> {
+        self.group.round().err()
     }
 
     /// Also ends the job's rounds with `error`.
     pub fn fail(&self, error: Error) {
-        if let Some(group) = self.group.upgrade() {
-            self.session.send(Up::Fail { group: group.id, error });
-        }
+        self.session.send(Up::Fail { group: self.group.id, error });
+        self.group.raise_alarm();
     }
 
-    /// Does that to every job of every process.
-    pub fn end_all(&self, error: Error) {
-        self.session.end(error);
+    /// Does that to every job of every process, because the user has asked for it.
+    pub fn interrupt_all(&self, error: Error) {
+        self.session.end(Ending { error, is_wanted: true });
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use super::board::{Board, Outbox};
 use super::group::Group;
 use super::line::Sender;
-use super::message::{Down, GroupId, Roster, Up};
+use super::message::{Down, Ending, GroupId, Roster, Up};
 use crate::error::Error;
 use crate::event::now_ns;
 use crate::lock;
@@ -37,7 +37,7 @@ struct Coordinator {
 struct Groups {
     open: HashMap<GroupId, Weak<Group>>,
     /// Why the whole job has ended, if it has.
-    ended: Option<Error>,
+    ended: Option<Ending>,
 }
 
 impl Session {
@@ -63,7 +63,7 @@ impl Session {
             let known = groups.open.get(&id).and_then(Weak::upgrade);
             let group = known.unwrap_or_else(|| Arc::new(Group::new(id, roster)));
             groups.open.insert(id, Arc::downgrade(&group));
-            groups.ended.iter().for_each(|error| fail(&group, error));
+            groups.ended.iter().for_each(|ending| fail(&group, &ending.error));
             group
         };
         // Every rank says so, since another thread's word may not have gone out yet.
@@ -79,19 +79,19 @@ impl Session {
     }
 
     /// Ends every group here at once, and on the other processes as soon as they hear.
-    pub fn end(&self, error: Error) {
-        self.send(Up::End(error.clone()));
-        self.deliver(Down::End(error));
+    pub fn end(&self, ending: Ending) {
+        self.send(Up::End(ending.clone()));
+        self.deliver(Down::End(ending));
     }
 
-    pub fn has_ended(&self) -> bool {
-        lock(&self.groups).ended.is_some()
+    pub fn ending(&self) -> Option<Ending> {
+        lock(&self.groups).ended.clone()
     }
 
     /// Where the answer to [`Up::Time`] will come.
     pub fn expect_time(&self) -> mpsc::Receiver<[u64; 2]> {
         let (asker, answers) = mpsc::channel();
-        if !self.has_ended() {
+        if self.ending().is_none() {
             *lock(&self.time_asker) = Some(asker);
         }
         answers
@@ -112,9 +112,9 @@ impl Session {
             Down::Finished { group, posts } => _ = find(group).map(|group| group.finish(posts)),
             Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
             Down::Alarm { group } => _ = find(group).map(|group| group.raise_alarm()),
-            Down::End(error) => {
+            Down::End(ending) => {
                 let mut groups = lock(&self.groups);
-                let error = groups.ended.get_or_insert(error).clone();
+                let error = groups.ended.get_or_insert(ending).error.clone();
                 groups.open.values().filter_map(Weak::upgrade).for_each(|group| fail(&group, &error));
                 lock(&self.time_asker).take();
             }
@@ -149,7 +149,7 @@ impl Session {
                 self.coordinate(|board, out| board.lose(process, error, out));
                 lock(coordinator).lines.remove(&process);
             }
-            Route::Through(_) => self.deliver(Down::End(error)),
+            Route::Through(_) => self.deliver(Down::End(Ending { error, is_wanted: false })),
         }
     }
 

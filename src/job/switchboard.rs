@@ -121,7 +121,7 @@ impl Drop for Switchboard {
         self.session.send(Up::Goodbye);
         let lines_ended = lock(&self.lines_ended);
         while lines_ended.recv_timeout(PARTING_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
-            if self.session.has_ended() {
+            if self.session.ending().is_some() {
                 return;
             }
         }
@@ -217,6 +217,10 @@ async fn knock(address: &str, process: u32, terms: &Terms, time: Duration) -> Re
     let unanswered = |cause: std::io::Error| Rebuff::Unanswered(cause.to_string());
     let enter = async |address: SocketAddr| {
         let mut socket = TcpStream::connect(address).await.map_err(unanswered)?;
+        // While nothing listens, the kernel may connect a socket to itself, which would keep process 0 from the port.
+        if socket.local_addr().is_ok_and(|own| own == address) {
+            return Err(unanswered(std::io::ErrorKind::ConnectionRefused.into()));
+        }
         handshake::enter(&mut socket, &terms.key, process, terms.processes).await.map(|()| socket)
     };
     let mut outcome = Err(Rebuff::Unanswered("the name has no address".into()));

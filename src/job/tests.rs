@@ -10,7 +10,8 @@ use crate::on_threads;
 const LONG: Duration = Duration::from_secs(60);
 
 fn free_address() -> String {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().to_string()
+    // A port that was free a moment ago may be taken by now, but nobody else uses this corner of loopback.
+    format!("127.{}.{}.{}:19000", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255))
 }
 
 fn join(address: &str, process: u32, processes: u32, join_timeout: Duration) -> Result<Job> {

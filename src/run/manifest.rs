@@ -21,6 +21,8 @@ pub struct Manifest {
     pub hosts: Vec<String>,
     pub devices: Vec<RankDevice>,
     pub transports: Vec<Transport>,
+    pub links: Vec<StoredLinks>,
+    pub job: Option<StoredJob>,
     pub settings: Vec<Setting>,
     pub labels: BTreeMap<String, String>,
     /// The number of cells in the plan.
@@ -65,6 +67,11 @@ pub struct RunInfo {
     pub virtual_nodes: bool,
     pub hosts: Vec<String>,
     pub transports: Vec<String>,
+    #[serde(default)]
+    pub links: Vec<StoredLinks>,
+    /// `None` for a single process.
+    #[serde(default)]
+    pub job: Option<StoredJob>,
     pub devices: Vec<StoredDevice>,
     pub settings: Vec<StoredSetting>,
     pub plan: serde_json::Value,
@@ -84,6 +91,37 @@ pub struct StoredSetting {
     pub name: String,
     pub value: String,
     pub origin: String,
+}
+
+/// One rank's links to a run of consecutive peers.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredLinks {
+    pub rank: u32,
+    pub first_peer: u32,
+    pub last_peer: u32,
+    pub transport: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredJob {
+    pub launcher: String,
+    pub processes: u32,
+    /// Where they met, and how they proved that they belong.
+    pub met: String,
+}
+
+impl StoredLinks {
+    /// Those to the peers above `rank`, since a link is the same both ways.
+    pub fn of(rank: u32, peers: impl Iterator<Item = (u32, Transport)>) -> Vec<Self> {
+        let above = Vec::from_iter(peers.filter(|&(peer, _)| peer > rank));
+        let describe = |run: &[(u32, Transport)]| Self {
+            rank,
+            first_peer: run[0].0,
+            last_peer: run[run.len() - 1].0,
+            transport: run[0].1.to_string(),
+        };
+        above.chunk_by(|a, b| a.1 == b.1).map(describe).collect()
+    }
 }
 
 impl RunInfo {
@@ -108,6 +146,8 @@ impl RunInfo {
             virtual_nodes: manifest.virtual_nodes,
             hosts: manifest.hosts,
             transports: manifest.transports.iter().map(Transport::to_string).collect(),
+            links: manifest.links,
+            job: manifest.job,
             devices: manifest.devices.into_iter().map(device).collect(),
             settings: manifest.settings.into_iter().map(setting).collect(),
             plan: manifest.plan,

@@ -64,7 +64,7 @@ impl<'a> Measurer<'a> {
             let row = Row {
                 cell: planned.cell.clone(),
                 shared_gpu: plan.shared_gpu,
-                virtual_nodes: plan.request.virtual_nodes > 1,
+                virtual_nodes: plan.virtual_nodes,
                 used: Used::default(),
                 status: if skip.is_some() { Status::Skipped } else { Status::Ok },
                 note: skip.unwrap_or_default(),

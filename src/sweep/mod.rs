@@ -1,7 +1,9 @@
 //! The sweep: it plans cells, and then checks, times and traces each on all ranks.
 
+pub mod agreement;
 mod expected;
 mod fault;
+mod layout;
 mod matrix;
 mod measure;
 mod plan;
@@ -17,10 +19,11 @@ pub mod worker;
 mod workload;
 
 use std::collections::HashMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 pub use fault::Fault;
+pub use layout::Layout;
 pub use matrix::Matrix;
 use measure::Measurer;
 pub use plan::{Group, Plan};
@@ -33,69 +36,64 @@ use worker::{Seat, Workers};
 use crate::collective::{DataType, Protocol, ReduceOp, size};
 use crate::comm::Config;
 use crate::device::Device;
-use crate::engine::{Factory, Native};
+use crate::engine::Native;
 use crate::error::{Error, Result};
 use crate::executor::cuda::precompile;
 use crate::job::Job;
-use crate::run::{Cell, Engine, Measured, Status};
+use crate::run::{Cell, Engine, Measured, Status, StoredLinks};
 use crate::schedule::flat::Reduction;
-use crate::topology::Wiring;
 use crate::{lock, on_threads};
 
-/// A rank waits this much longer than the time-out for the others, which may be exporting or compiling.
-const PATIENCE: Duration = Duration::from_secs(600);
 /// A setting's remaining sizes are skipped after this many time-outs.
 const MAX_TIMEOUTS: u32 = 2;
 
-/// A plan, and the ranks that will measure it.
+/// A plan, and this process's share of the ranks that will measure it.
 pub struct Sweep {
     pub plan: Plan,
-    pub devices: Vec<Device>,
-    /// `None` if the plan has no native cell.
-    pub factory: Option<Arc<Factory>>,
-    workers: Workers,
+    pub layout: Layout,
+    /// The native engine's links between all ranks. Only process 0 has them.
+    pub links: Vec<StoredLinks>,
+    /// One for each rank. There are none if the plan has no native cell.
+    natives: Vec<Mutex<Station<Native>>>,
+    workers: Arc<Workers>,
+    jobs: Vec<Job>,
 }
 
 impl Sweep {
-    /// Does everything that can fail before measuring: it connects the ranks, checks memory and compiles.
-    pub fn new(plan: Plan, devices: Vec<Device>, config: Config) -> Result<Self> {
-        let needed = plan.memory_per_rank().saturating_mul(plan.arenas());
-        for device in &devices {
-            let sharing = devices.iter().filter(|other| other.ordinal() == device.ordinal()).count() as u64;
-            if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing) > free) {
-                let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
-                return Err(Error::Invalid(format!(
-                    "the largest size needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free"
-                )));
+    /// Does everything that can fail before measuring: it compares the processes' plans, checks memory, compiles
+    /// and connects the ranks. Every process calls this, with the job in which each is one rank.
+    pub fn new(processes: &Job, plan: Plan, layout: Layout, config: &Config) -> Result<Self> {
+        let jobs = processes.expand(layout.devices.len() as u32)?;
+        processes.compare(&plan.facts())?;
+        processes.all_ok(check_memory(&plan, &layout).map_err(|error| processes.blame(error)))?;
+        let gpu = layout.devices[0].gpu().filter(|_| plan.needs_native());
+        let compiled = gpu.map(|gpu| precompile(&plan.kernels(), gpu.architecture)).transpose();
+        processes.all_ok(compiled.map_err(|error| processes.blame(error)))?;
+
+        let (mut natives, mut links, tables) = (Vec::new(), Vec::new(), Arc::default());
+        if plan.needs_native() {
+            let equip =
+                |at: usize, job: &Job| native_station(&plan, job, &layout.devices[at], config, &tables);
+            for (station, gathered) in on_ranks(&jobs, equip)? {
+                natives.push(Mutex::new(station));
+                links.extend(gathered);
             }
         }
-        if let Some(gpu) = devices[0].gpu().filter(|_| plan.needs_native()) {
-            precompile(&plan.kernels(), gpu.architecture)?;
-        }
-        let factory = plan.needs_native().then(|| Factory::new(devices.clone(), config)).transpose()?;
-        let (request, wiring) = (&plan.request, Wiring::even(plan.ranks, plan.request.virtual_nodes));
-        let seat = |(device, rank): (&Device, u32)| Seat {
-            rank,
-            gpu: device.ordinal(),
-            virtual_node: (request.virtual_nodes > 1).then(|| wiring.node_of(rank)),
-        };
-        let seats = devices.iter().zip(0..).map(seat).collect();
-        let workers = Workers::new(seats, plan.ranks, plan.memory_per_rank(), request.timeout, request.fault);
-        Ok(Self { plan, devices, factory, workers })
+        let workers = Arc::new(workers(&plan, &layout, &jobs));
+        let watched = Arc::downgrade(&workers);
+        // On a thread of its own, since killing may have to wait for a worker that is being started.
+        jobs[0].on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
+        Ok(Self { plan, layout, links, natives, workers, jobs })
     }
 
-    /// Measures every cell. `record` gets each group of rivals when it ends, while nothing is being timed.
+    /// Measures every cell. On process 0, `record` gets each group of rivals when it ends, while nothing is being
+    /// timed. A group during which the job failed is not recorded, since its rows would only describe the failure.
     pub fn run(&self, record: impl FnMut(&Group, Vec<Measured>) -> Result<()> + Send) -> Result<()> {
-        let (record, tables) = (Mutex::new(record), Arc::default());
-        let jobs = Job::local(self.plan.ranks, self.plan.request.timeout.saturating_add(PATIENCE));
-        let run_rank = |job: Job| {
-            let native = self
-                .factory
-                .as_ref()
-                .map(|factory| self.native_station(factory, &job, &tables))
-                .transpose()?;
-            let mut measurer =
-                Measurer::new(Stations { plan: &self.plan, job: &job, native, workers: &self.workers });
+        let record = Mutex::new(record);
+        let run_rank = |at: usize, job: &Job| {
+            let mut native = self.natives.get(at).map(lock);
+            let (plan, native, workers) = (&self.plan, native.as_deref_mut(), &*self.workers);
+            let mut measurer = Measurer::new(Stations { plan, job, native, workers, at_cell: &|_| {} });
             let mut timeouts: HashMap<String, u32> = HashMap::new();
             for group in &self.plan.groups {
                 let given_up = |cell: &Cell| {
@@ -103,6 +101,7 @@ impl Sweep {
                     count.map(|_| "this setting has timed out twice".into())
                 };
                 let (measured, usable) = measurer.measure(group, given_up);
+                job.all_ok(Ok(()))?;
                 for each in measured.iter().filter(|each| each.row.status == Status::Timeout) {
                     *timeouts.entry(setting(&each.row.cell)).or_default() += 1;
                 }
@@ -111,25 +110,62 @@ impl Sweep {
             }
             Ok(())
         };
-        on_threads(jobs, run_rank).into_iter().collect()
+        on_ranks(&self.jobs, run_rank).map(drop)
     }
+}
 
-    fn native_station(
-        &self,
-        factory: &Arc<Factory>,
-        job: &Job,
-        tables: &Arc<Tables>,
-    ) -> Result<Station<Native>> {
-        let (engine, request) = (Native::new(factory.clone(), job)?, &self.plan.request);
-        let outfit = Outfit {
-            rank: job.rank(),
-            arena: job.all_ok(engine.stream.device().alloc(self.plan.memory_per_rank()))?,
-            tables: tables.clone(),
-            files: request.files.clone(),
-            fault: request.fault.filter(|_| job.rank() + 1 == job.ranks()),
-        };
-        Ok(Station::new(engine, outfit))
+/// Runs `work` on a thread for each rank. One that fails or panics ends the waits of all the others.
+fn on_ranks<T: Send>(jobs: &[Job], work: impl Fn(usize, &Job) -> Result<T> + Sync) -> Result<Vec<T>> {
+    let run = |(at, job): (usize, &Job)| {
+        let outcome = catch_unwind(AssertUnwindSafe(|| work(at, job)))
+            .unwrap_or_else(|_| Err(Error::Failed(format!("rank {} has panicked", job.rank()))));
+        outcome.inspect_err(|error| job.alarm().fail(error.clone()))
+    };
+    on_threads(jobs.iter().enumerate(), run).into_iter().collect()
+}
+
+fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
+    let needed = plan.memory_per_rank().saturating_mul(plan.arenas());
+    for (device, &sharing) in layout.devices.iter().zip(&layout.sharing) {
+        if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
+            let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
+            return Err(Error::Invalid(format!(
+                "the largest size needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free"
+            )));
+        }
     }
+    Ok(())
+}
+
+/// A rank's station, and on rank 0 every rank's links.
+fn native_station(
+    plan: &Plan,
+    job: &Job,
+    device: &Device,
+    config: &Config,
+    tables: &Arc<Tables>,
+) -> Result<(Station<Native>, Vec<StoredLinks>)> {
+    let (engine, request) = (Native::new(job, device, config)?, &plan.request);
+    let links = job.gather(&StoredLinks::of(job.rank(), engine.transports()))?.concat();
+    let outfit = Outfit {
+        rank: job.rank(),
+        arena: job.all_ok(device.alloc(plan.memory_per_rank()).map_err(|error| job.blame(error)))?,
+        tables: tables.clone(),
+        files: request.files.clone(),
+        fault: request.fault.filter(|_| job.rank() + 1 == job.ranks()),
+    };
+    Ok((Station::new(engine, outfit), links))
+}
+
+fn workers(plan: &Plan, layout: &Layout, jobs: &[Job]) -> Workers {
+    let request = &plan.request;
+    let seat = |(device, job): (&Device, &Job)| Seat {
+        rank: job.rank(),
+        gpu: device.ordinal(),
+        virtual_node: (request.virtual_nodes > 1).then(|| layout.ranks[job.rank() as usize].node),
+    };
+    let seats = layout.devices.iter().zip(jobs).map(seat).collect();
+    Workers::new(seats, plan.ranks, plan.memory_per_rank(), request.timeout, request.fault)
 }
 
 /// A cell without its size.

@@ -1,22 +1,20 @@
 //! Crosses the axes into cells, and groups the cells that are rivals at one size.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::json;
 
-use super::steering::{Helm, Seating, Steering};
+use super::steering::{Helm, Steering};
 use super::workload::Workload;
-use super::{Contender, Request, TraceMode};
+use super::{Contender, Layout, Request, TraceMode};
 use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp, size};
 use crate::comm::{Choice, Options};
-use crate::device::Device;
 use crate::engine::nccl::{Feature, Library};
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Launch};
 use crate::schedule::msccl::MscclFile;
-use crate::topology::Wiring;
 
 const MAX_CELLS: usize = 1_000_000;
 const MAX_SIZE_BYTES: u64 = 1 << 40;
@@ -26,7 +24,9 @@ pub struct Plan {
     pub request: Request,
     pub backend: Backend,
     pub ranks: u32,
+    pub nodes: u32,
     pub shared_gpu: bool,
+    pub virtual_nodes: bool,
     pub groups: Vec<Group>,
     /// What the user should hear before the sweep begins.
     pub notices: Vec<String>,
@@ -48,14 +48,13 @@ pub struct Planned {
 }
 
 impl Plan {
-    pub fn new(request: Request, devices: &[Device]) -> Result<Self> {
-        let (backend, ranks) = (devices[0].backend(), devices.len() as u32);
-        let shared_gpu =
-            backend == Backend::Cuda && devices.windows(2).any(|pair| pair[0].ordinal() == pair[1].ordinal());
-        let mut plan = Self { request, backend, ranks, shared_gpu, groups: Vec::new(), notices: Vec::new() };
+    pub fn new(request: Request, layout: &Layout) -> Result<Self> {
+        let &Layout { backend, nodes, shared_gpu, virtual_nodes, .. } = layout;
+        let (ranks, groups, notices) = (layout.ranks.len() as u32, Vec::new(), Vec::new());
+        let mut plan = Self { request, backend, ranks, nodes, shared_gpu, virtual_nodes, groups, notices };
         plan.fill_defaults();
         plan.check()?;
-        let mut helm = Helm::new(plan.request.settings.clone(), plan.seating(devices));
+        let mut helm = Helm::new(plan.request.settings.clone(), layout.seating);
         plan.notices.extend(helm.notices(&plan.request));
         let mut cells = 0;
         for workload in plan.workloads()? {
@@ -104,7 +103,7 @@ impl Plan {
         let (workload, ranks) = (&group.workload, f64::from(self.ranks));
         let bytes_per_second = match self.backend {
             Backend::Cpu => 2e9 / ranks,
-            _ if self.request.virtual_nodes > 1 => 1e9,
+            _ if self.nodes > 1 => 1e9,
             _ => 20e9,
         };
         let operations = Duration::from_secs_f64(
@@ -135,6 +134,8 @@ impl Plan {
             "engine": request.engines, "buffers": request.buffers,
             "nccl-lib": Vec::from_iter(request.nccl_libraries.iter().map(|library| library.path.to_string_lossy())),
             "backend": self.backend, "ranks": self.ranks, "virtual-nodes": request.virtual_nodes,
+            "nodes": self.nodes, "transport": request.transport,
+            "msccl": serde_json::Map::from_iter(request.files.iter().map(|file| (file.name().into(), json!(format!("{:08x}", file.checksum()))))),
             "collectives": request.collectives, "sizes": request.sizes,
             "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
             "protocols": Vec::from_iter(request.protocols.iter().map(|protocol| protocol.map_or("auto", Protocol::name))),
@@ -205,12 +206,6 @@ impl Plan {
 
     fn check(&self) -> Result<()> {
         let (request, ranks) = (&self.request, self.ranks);
-        if request.virtual_nodes > ranks {
-            return Err(Error::invalid(
-                "--virtual-nodes",
-                format!("{ranks} ranks cannot fill {} nodes", request.virtual_nodes),
-            ));
-        }
         if let Some(root) = request.roots.iter().flatten().find(|&&root| root >= ranks) {
             return Err(Error::invalid("--roots", format!("{root} is outside 0 to {}", ranks - 1)));
         }
@@ -230,23 +225,12 @@ impl Plan {
         if request.slowdown.describe().is_some() && request.engines.contains(&Engine::Nccl) {
             return Err(Error::Invalid("only the native engine can be given a slow rank or link".into()));
         }
+        if request.transport.is_some() && request.engines.contains(&Engine::Nccl) {
+            let cause = "it steers only the native engine. NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE";
+            return Err(Error::invalid("--transport", cause));
+        }
         request.slowdown.check(ranks)?;
         request.matrix.check(ranks)
-    }
-
-    fn seating(&self, devices: &[Device]) -> Seating {
-        let wiring = Wiring::even(self.ranks, self.request.virtual_nodes);
-        let mut sharing = HashMap::new();
-        for (gpu, rank) in
-            devices.iter().zip(0..).filter_map(|(device, rank)| Some((device.ordinal()?, rank)))
-        {
-            *sharing.entry((wiring.node_of(rank), gpu)).or_insert(0) += 1;
-        }
-        Seating {
-            ranks_per_gpu: sharing.into_values().max().unwrap_or(1),
-            multiprocessors: devices.iter().filter_map(|device| Some(device.gpu()?.multiprocessors)).min(),
-            is_one_host: true,
-        }
     }
 
     /// Each engine with each kind of buffer. NCCL counts once for each of its libraries.
@@ -388,7 +372,7 @@ impl Plan {
             threads: None,
             buffers: Buffers::Plain,
             nccl_version: None,
-            nodes: self.request.virtual_nodes,
+            nodes: self.nodes,
             bytes: workload.bytes(),
             count: if has_own_counts { 0 } else { workload.count },
             collective,

@@ -4,17 +4,12 @@ use std::time::Duration;
 
 use super::{Fault, Matrix};
 use crate::collective::names::named_enum;
-use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp};
-use crate::device::Device;
+use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 use crate::engine::nccl;
-use crate::error::{Error, Result};
 use crate::run::{Buffers, Engine, Launch};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::Settings;
-
-/// The ranks of a sweep on one device, unless something says otherwise.
-const DEFAULT_RANKS: u32 = 4;
 
 /// An empty axis takes its default. In the axes of `Option`s, `None` is `auto`.
 #[derive(Clone)]
@@ -44,6 +39,8 @@ pub struct Request {
     pub requirements: Vec<Requirement>,
     pub ranks: Option<u32>,
     pub virtual_nodes: u32,
+    /// The kind of every link inside a node. `None` takes the best of each.
+    pub transport: Option<Transport>,
     pub matrix: Matrix,
     pub zero_copy: bool,
     /// Shifts every buffer by this many elements.
@@ -105,6 +102,7 @@ impl Default for Request {
             requirements: Vec::new(),
             ranks: None,
             virtual_nodes: 1,
+            transport: None,
             matrix: Matrix::default(),
             zero_copy: true,
             unalign: 0,
@@ -114,53 +112,6 @@ impl Default for Request {
             shuffle: None,
             fault: None,
             slowdown: Slowdown::default(),
-        }
-    }
-}
-
-impl Request {
-    /// Each rank's device, and a notice if the sweep fell back to the host.
-    pub fn devices(&self) -> Result<(Vec<Device>, Option<String>)> {
-        let gpus = match self.backend {
-            Some(Backend::Cpu) => Err(Error::Unsupported("the back end is cpu".into())),
-            Some(_) => Ok(Device::cuda_count().map_err(|cause| Error::invalid("--backend cuda", cause))?),
-            None => Device::cuda_count(),
-        };
-        let several_gpus = gpus.as_ref().ok().copied().filter(|&gpus| gpus > 1);
-        let ranks =
-            self.ranks.or(self.files.first().map(MscclFile::ranks)).or(several_gpus).unwrap_or(DEFAULT_RANKS);
-        for requirement in &self.requirements {
-            let unmet = match (requirement, &gpus) {
-                (Requirement::Rdma, _) => Some("links between nodes use TCP".into()),
-                (_, Err(cause)) => Some(cause.to_string()),
-                (Requirement::SeparateGpus, &Ok(gpus)) if gpus < ranks => {
-                    Some(format!("{ranks} ranks have {gpus} GPUs"))
-                }
-                _ => None,
-            };
-            unmet.map_or(Ok(()), |cause| Err(Error::invalid(format!("--require {requirement}"), cause)))?;
-        }
-        if let Some(library) =
-            self.nccl_libraries.iter().find(|library| library.runs_on_host != gpus.is_err())
-        {
-            let cause = gpus.as_ref().err().map_or_else(
-                || format!("{} runs only with --backend cpu", library.path.display()),
-                |cause| format!("NCCL needs an NVIDIA GPU and its driver, but {cause}"),
-            );
-            return Err(Error::Unsupported(cause));
-        }
-        match gpus {
-            Ok(_) if self.shuffle.is_some() => Err(Error::Invalid("--shuffle needs --backend cpu".into())),
-            Ok(gpus) => Ok((
-                (0..ranks).map(|rank| Device::cuda(rank * gpus.min(ranks) / ranks)).collect::<Result<_>>()?,
-                None,
-            )),
-            Err(cause) => {
-                let host = self.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
-                let notice =
-                    self.backend.is_none().then(|| format!("{cause}, so this sweep runs on the CPU"));
-                Ok((vec![host; ranks as usize], notice))
-            }
         }
     }
 }

@@ -13,13 +13,16 @@ pub struct Stations<'a> {
     pub plan: &'a Plan,
     pub job: &'a Job,
     /// `None` if the plan has no native cell.
-    pub native: Option<Station<Native>>,
+    pub native: Option<&'a mut Station<Native>>,
     pub workers: &'a Workers,
+    /// Is told which cell is about to do something.
+    pub at_cell: &'a dyn Fn(u32),
 }
 
 impl Stations<'_> {
     /// Makes the communicator that a cell needs, if it is not there. All ranks get the same outcome.
     pub fn connect(&mut self, planned: &Planned) -> Result<()> {
+        (self.at_cell)(planned.cell.number);
         let Some(steering) = &planned.steering else { return Ok(()) };
         self.workers.connect(self.job, &steering.profile, steering.options.shape)
     }
@@ -35,6 +38,7 @@ impl Stations<'_> {
     }
 
     pub fn obey(&mut self, planned: &Planned, order: Order) -> Result<Reply> {
+        (self.at_cell)(planned.cell.number);
         match &planned.steering {
             Some(steering) => {
                 self.workers.obey(self.job.rank(), &steering.profile, planned.cell.number, order)
@@ -46,7 +50,7 @@ impl Stations<'_> {
     /// Ends the other ranks' waits after `error`. Gives whether this rank was the first to do so, and the best
     /// account of what happened to it.
     pub fn abort(&mut self, planned: &Planned, error: Error) -> (bool, Error) {
-        match (&planned.steering, &mut self.native) {
+        match (&planned.steering, self.native.as_deref_mut()) {
             (Some(steering), _) => (self.workers.kill(&steering.profile), error),
             (None, Some(Station { engine, .. })) => {
                 let is_first = engine.abort();
@@ -71,6 +75,8 @@ impl Stations<'_> {
     }
 
     fn native(&mut self) -> Result<&mut Station<Native>> {
-        self.native.as_mut().ok_or_else(|| Error::Failed("the native engine has not been started".into()))
+        self.native
+            .as_deref_mut()
+            .ok_or_else(|| Error::Failed("the native engine has not been started".into()))
     }
 }

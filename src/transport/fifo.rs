@@ -19,9 +19,11 @@ const COUNT_BYTES: u64 = 128;
 
 /// What kind of half an end needs.
 #[derive(Clone, Copy)]
-pub(super) struct Site {
+pub struct Site {
     pub proxied: bool,
     pub on_host: bool,
+    /// Whether another process addresses it.
+    pub is_lent: bool,
     /// Whether the connection has slots, at either end.
     pub has_slots: bool,
     /// The size of the slots that this end holds, or 0.
@@ -30,7 +32,7 @@ pub(super) struct Site {
 
 /// One end's own memory.
 #[derive(Clone)]
-pub(super) struct Half {
+pub struct Half {
     pub site: Site,
     pub memory: Arc<Memory>,
     pub offset: u64,
@@ -48,7 +50,7 @@ pub struct End {
 }
 
 impl Site {
-    fn bytes(&self) -> u64 {
+    pub fn bytes(&self) -> u64 {
         (SLOTS + FIFO_SLOTS * self.slot_bytes).next_multiple_of(SLOTS)
     }
 }
@@ -62,7 +64,13 @@ impl Half {
         let total =
             |on_host| sites.iter().filter(|site| site.on_host == on_host).map(Site::bytes).sum::<u64>();
         let counts = Memory::on(device, total(false) + sites.len() as u64 * COUNT_BYTES)?;
-        let host = if total(true) > 0 { Memory::shared_with(device, total(true))? } else { counts.clone() };
+        let host = match total(true) {
+            0 => counts.clone(),
+            bytes if sites.iter().any(|site| site.on_host && site.is_lent) => {
+                Memory::lendable(device, bytes)?
+            }
+            bytes => Memory::shared_with(device, bytes)?,
+        };
         let mut used = [0, 0];
         let first_count = total(false);
         let half = |(&site, index): (&Site, u64)| {

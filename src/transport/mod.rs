@@ -5,6 +5,7 @@
 
 mod fifo;
 mod proxy;
+mod tcp;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -13,7 +14,8 @@ use serde::{Deserialize, Serialize};
 
 pub use fifo::End;
 use fifo::{Half, Site};
-pub use proxy::{Address, Proxy, Recording};
+pub use proxy::{Proxy, ProxyId, Recording};
+pub use tcp::Tcp;
 
 use crate::collective::{Protocol, Transport};
 use crate::device::{Device, Handle, Memory};
@@ -27,12 +29,19 @@ use crate::schedule::lower::Link;
 pub struct Connections {
     rank: u32,
     device: Device,
-    /// The kind of link to each rank.
-    transports: Vec<Transport>,
+    /// The way to each rank.
+    routes: Vec<Route>,
     proxy: Option<Arc<Proxy>>,
     ends: HashMap<Key, Arc<End>>,
     made: u64,
     pub slowdown: Slowdown,
+}
+
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub transport: Transport,
+    /// Whether the peer is in another process.
+    pub is_apart: bool,
 }
 
 /// Connections that carry only signals have no wire format, and so serve every protocol.
@@ -56,9 +65,9 @@ enum Reach {
         handle: Handle,
         offset: u64,
     },
-    /// The proxies know a connection by the name that its sender gives it.
     Proxy {
-        address: Address,
+        /// Only the network can read it.
+        contact: Vec<u8>,
         name: u64,
     },
 }
@@ -76,15 +85,15 @@ impl Connections {
     pub fn new(
         rank: u32,
         device: Device,
-        transports: Vec<Transport>,
+        routes: Vec<Route>,
         proxy: Option<Arc<Proxy>>,
         slowdown: Slowdown,
     ) -> Self {
-        Self { rank, device, transports, proxy, ends: HashMap::new(), made: 0, slowdown }
+        Self { rank, device, routes, proxy, ends: HashMap::new(), made: 0, slowdown }
     }
 
     pub fn transport(&self, peer: u32) -> Transport {
-        self.transports[peer as usize]
+        self.routes[peer as usize].transport
     }
 
     /// The memory that the remembered FIFOs take on this rank.
@@ -110,12 +119,12 @@ impl Connections {
         }
         let sites: Vec<Site> = wanted.iter().map(|key| self.site(key)).collect();
         let mut offered =
-            Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.transports.len()] };
+            Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.routes.len()] };
         for (key, half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
             self.made += 1;
             let name = u64::from(self.rank) << 40 | self.made;
             let reach = match self.proxy.as_ref().filter(|_| half.site.proxied) {
-                Some(proxy) => Reach::Proxy { address: proxy.address(), name },
+                Some(proxy) => Reach::Proxy { contact: proxy.offer(&half, key.link.channel)?, name },
                 None => Reach::Memory { handle: half.memory.handle(), offset: half.offset },
             };
             let Link { direction, peer, channel } = key.link;
@@ -126,12 +135,13 @@ impl Connections {
     }
 
     fn site(&self, key: &Key) -> Site {
-        let transport = self.transport(key.link.peer);
-        let proxied = transport == Transport::Tcp;
+        let Route { transport, is_apart } = self.routes[key.link.peer as usize];
+        let proxied = transport.uses_proxy();
         let holds_slots = proxied || key.link.direction == Direction::Recv;
         Site {
             proxied,
             on_host: proxied || transport == Transport::Shm,
+            is_lent: is_apart && !proxied,
             has_slots: key.slots.is_some(),
             slot_bytes: key.slots.filter(|_| holds_slots).map_or(0, |(_, bytes)| bytes),
         }
@@ -141,7 +151,7 @@ impl Connections {
     /// [`Connections::keep`], once every rank has succeeded.
     pub fn accept(&self, offered: &Offered, theirs: &[Vec<Offer>]) -> Result<HashMap<Link, Arc<End>>> {
         let mut ends = offered.known.clone();
-        for (Key { link, .. }, half, own_name) in &offered.new {
+        for (Key { link, slots }, half, own_name) in &offered.new {
             let matches = |offer: &&Offer| offer.channel == link.channel && offer.direction != link.direction;
             let offer = theirs[link.peer as usize].iter().find(matches).ok_or_else(|| {
                 let (rank, Link { direction, peer, channel }) = (self.rank, link);
@@ -151,16 +161,27 @@ impl Connections {
             })?;
             let end = match (&offer.reach, &self.proxy) {
                 (&Reach::Memory { handle, offset }, _) => {
-                    End::joined(link.direction, half.clone(), Memory::import(handle)?, offset)
+                    let slot_bytes =
+                        slots.filter(|_| link.direction == Direction::Send).map_or(0, |(_, bytes)| bytes);
+                    let peer = Memory::import(handle, &self.device)?;
+                    peer.check_holds(offset, Site { slot_bytes, ..half.site }.bytes())?;
+                    End::joined(link.direction, half.clone(), peer, offset)
                 }
-                (&Reach::Proxy { address, name }, Some(proxy)) => End::proxied(
+                (Reach::Proxy { contact, name }, Some(proxy)) => End::proxied(
                     half.clone(),
                     match link.direction {
                         Direction::Send => {
                             let extra_percent = self.slowdown.of_link(self.rank, link.peer);
-                            proxy.add_sender(*own_name, half.clone(), offered.wire, address, extra_percent)?
+                            proxy.add_sender(
+                                *own_name,
+                                half.clone(),
+                                offered.wire,
+                                contact,
+                                link.peer,
+                                extra_percent,
+                            )?
                         }
-                        Direction::Recv => proxy.add_receiver(name, half.clone(), offered.wire)?,
+                        Direction::Recv => proxy.add_receiver(*name, half.clone(), offered.wire, contact)?,
                     },
                 ),
                 (Reach::Proxy { .. }, None) => {

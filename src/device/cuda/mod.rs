@@ -5,6 +5,7 @@ mod identity;
 pub mod nvml;
 mod nvrtc;
 mod pool;
+mod sharing;
 mod stream;
 
 use std::collections::{BTreeMap, HashMap};
@@ -18,6 +19,7 @@ pub use compile::Variant;
 pub use identity::Identity;
 pub use nvrtc::Nvrtc;
 pub use pool::Residence;
+pub use sharing::{Attached, IpcName, Uuid};
 pub use stream::{CudaEvent, CudaGraph, CudaStream};
 
 use crate::error::{Error, Result};
@@ -194,12 +196,17 @@ impl Gpu {
                 sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
                 code => check("cuCtxEnablePeerAccess", code)?,
             }
-            // The driver does not name the link, so native atomics are taken as the sign of NVLink.
-            let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-            let linked =
-                query(|out| driver!(cuDeviceGetP2PAttribute(out, atomics, self.device, peer.device)))?;
-            Ok(if linked == 0 { PeerPath::Pcie } else { PeerPath::NvLink })
         }
+        self.link_kind(peer.device)
+    }
+
+    /// The driver does not name the link, so native atomics are taken as the sign of NVLink.
+    fn link_kind(&self, peer: sys::CUdevice) -> Result<PeerPath> {
+        let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
+        // SAFETY: both devices are valid, and the other arguments are an out-pointer and a flag.
+        let linked =
+            query(|out| unsafe { driver!(cuDeviceGetP2PAttribute(out, atomics, self.device, peer)) })?;
+        Ok(if linked == 0 { PeerPath::Pcie } else { PeerPath::NvLink })
     }
 
     /// Compiles and loads a kernel, once. Loading may wait for running kernels.

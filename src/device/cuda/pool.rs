@@ -19,10 +19,14 @@ pub enum Residence {
     Pinned,
 }
 
+/// Something that would wait for running kernels, as freeing does.
+pub(super) type Chore = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
+
 #[derive(Default)]
 pub(super) struct Pool {
     released: HashMap<(Residence, u64), Vec<u64>>,
     released_bytes: u64,
+    chores: Vec<Chore>,
     /// The streams that have been given work since they were last found idle.
     pub busy_streams: u32,
 }
@@ -82,6 +86,17 @@ impl Gpu {
         let mut pool = lock(&self.pool);
         pool.released.entry((residence, class)).or_default().push(address);
         pool.released_bytes += class;
+    }
+
+    pub(super) fn when_idle(&self, chore: Chore) {
+        lock(&self.pool).chores.push(chore);
+    }
+
+    /// Binds the GPU, and does its chores if it is idle.
+    pub(super) fn tidy(&self) -> Result<()> {
+        self.bind()?;
+        let mut pool = lock(&self.pool);
+        if pool.busy_streams > 0 { Ok(()) } else { pool.chores.drain(..).try_for_each(|chore| chore()) }
     }
 
     pub(in crate::device) fn free_bytes(&self) -> Result<u64> {

@@ -31,6 +31,7 @@ type Outputs = Vec<Vec<Vec<(u32, u32)>>>;
 #[derive(Clone, Debug)]
 pub struct MscclFile {
     name: Arc<str>,
+    checksum: u32,
     header: Header,
     bounds: Bounds,
     root: Option<u32>,
@@ -71,6 +72,7 @@ impl MscclFile {
     }
 
     pub(super) fn from_source(Source { path, text, overrides }: Source) -> Result<Self> {
+        let checksum = crc32fast::hash(format!("{text}{overrides:?}").as_bytes());
         let Checked { document, faults, proofs } = check(text, overrides.protocol);
         let Some(document) = document.filter(|_| faults.is_empty()) else {
             return Err(Error::Invalid(faults.lines(&path).join("\n")));
@@ -86,6 +88,7 @@ impl MscclFile {
         });
         Ok(Self {
             name: path.file_stem().unwrap_or_default().to_string_lossy().into(),
+            checksum,
             landings: Arc::default(),
             bounds: overrides.bounds(&document.header),
             root: proofs.first().and_then(|(_, proof)| proof.root),
@@ -93,6 +96,11 @@ impl MscclFile {
             plans: plans.collect::<Result<_>>()?,
             header: document.header,
         })
+    }
+
+    /// Tells this file, with a configuration's overrides, from others of its name.
+    pub(crate) fn checksum(&self) -> u32 {
+        self.checksum
     }
 
     /// The file's stem.

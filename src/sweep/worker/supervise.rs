@@ -154,6 +154,12 @@ impl Workers {
         self.crew(profile).is_some_and(|crew| crew.kill())
     }
 
+    pub fn kill_all(&self) {
+        for crew in lock(&self.crews).values() {
+            crew.kill();
+        }
+    }
+
     /// Discards a worker, so that the next cell gets a fresh one. All ranks must call this.
     pub fn dismiss(&self, job: &Job, profile: &Profile) -> Result<()> {
         let crew = lock(&self.crews).remove(profile);
@@ -287,8 +293,6 @@ impl Drop for Crew {
 impl Drop for Workers {
     /// Kills them all first, so that they free their memory at the same time.
     fn drop(&mut self) {
-        for crew in lock(&self.crews).values() {
-            crew.kill();
-        }
+        self.kill_all();
     }
 }

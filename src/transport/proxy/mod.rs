@@ -1,31 +1,29 @@
-//! The proxy: a node's thread that moves slots between FIFOs in host memory and TCP sockets.
+//! The proxy: a thread that moves slots between FIFOs in host memory and a network.
 //!
 //! It knows nothing of operations. Kernels announce each message in the FIFO, so a replayed CUDA graph needs
-//! no help from the host. All connections from one node to another share a socket. A message is written only
-//! when its slot at the far end is free, so one stalled connection never blocks the others.
+//! no help from the host.
 
 mod history;
+mod network;
 mod receive;
 mod send;
-mod socket;
 
+use std::collections::BTreeMap;
 use std::io;
-use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
-use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use serde::{Deserialize, Serialize};
-
 pub(super) use history::History;
 pub use history::Recording;
-use receive::{Receivers, Receiving};
-use send::{Outbound, Sending};
+pub use network::{Fault, Message, Name, Network};
+use receive::{Landing, Receiving};
+use send::Sending;
 
 use super::fifo::Half;
 use crate::error::{Error, Result};
+use crate::event::Direction;
 use crate::lock;
 use crate::schedule::flat::Wire;
 use crate::threads::Courtesy;
@@ -35,65 +33,65 @@ const SPIN_TIME: Duration = Duration::from_millis(200);
 const NAP: Duration = Duration::from_millis(1);
 const IDLE_NAP: Duration = Duration::from_millis(100);
 
-/// Where a proxy listens, and the secret that a peer must present.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Address {
-    socket: SocketAddr,
-    secret: [u64; 2],
-}
+/// This process's proxies, so that the rank which starts one can name it to the others.
+static LIVE: Mutex<BTreeMap<ProxyId, Weak<Proxy>>> = Mutex::new(BTreeMap::new());
+
+pub type ProxyId = u64;
+
+/// Is told of a failure and the rank at fault, if that is known, and puts it into words.
+pub type OnFailure = Box<dyn Fn(Option<u32>, &io::Error) -> Error + Send + Sync>;
 
 pub struct Proxy {
-    address: Address,
-    commands: Sender<Command>,
-    new_receivers: Sender<Receiving>,
+    id: ProxyId,
     shared: Arc<Shared>,
-    /// The peers to which a socket is open, in the order of the thread's list.
-    peers: Mutex<Vec<Address>>,
     thread: Option<JoinHandle<()>>,
 }
 
-#[derive(Default)]
 struct Shared {
+    /// The thread holds it for one round at a time, and ranks take it to add connections.
+    service: Mutex<Service>,
     /// The ranks that have launches under way.
     busy_ranks: AtomicU32,
     /// Counts the rounds in which something moved.
     moves: AtomicU64,
     stop: AtomicBool,
-    failure: Mutex<Option<String>>,
+    on_failure: OnFailure,
+    failure: OnceLock<Error>,
 }
 
-enum Command {
-    Socket(Outbound),
-    Sender { socket: usize, sending: Box<Sending> },
+struct Service {
+    network: Box<dyn Network>,
+    fifos: Fifos,
+}
+
+/// The ends that a proxy serves.
+#[derive(Default)]
+pub struct Fifos {
+    senders: BTreeMap<Name, Sending>,
+    receivers: BTreeMap<Name, Receiving>,
 }
 
 impl Proxy {
-    /// Starts the thread, listening on loopback. `on_failure` is called if it meets an error and stops.
-    pub fn start(on_failure: impl FnOnce() + Send + 'static) -> Result<Self> {
-        let failure = |cause| Error::failed("starting a proxy", cause);
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).map_err(failure)?;
-        listener.set_nonblocking(true).map_err(failure)?;
-        let address = Address {
-            socket: listener.local_addr().map_err(failure)?,
-            secret: socket::secret().map_err(failure)?,
-        };
-        let ((commands, inbox), shared) = (channel(), Arc::new(Shared::default()));
-        let (receivers, new_receivers) = Receivers::new(listener, address.secret);
-        let mut service = Service { inbox, outbound: Vec::new(), receivers };
+    pub fn start(network: Box<dyn Network>, on_failure: OnFailure) -> Result<Arc<Self>> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let service = Mutex::new(Service { network, fifos: Fifos::default() });
+        let (busy_ranks, moves, stop, failure) = Default::default();
+        let shared = Arc::new(Shared { service, busy_ranks, moves, stop, on_failure, failure });
         let theirs = shared.clone();
-        let serve = move || {
-            if let Err(cause) = service.run(&theirs) {
-                *lock(&theirs.failure) = Some(format!("a proxy failed: {cause}"));
-                on_failure();
-            }
-        };
-        let thread =
-            std::thread::Builder::new().name("collbench-proxy".into()).spawn(serve).map_err(failure)?;
-        Ok(Self { address, commands, new_receivers, shared, peers: Mutex::default(), thread: Some(thread) })
+        let thread = std::thread::Builder::new().name("collbench-proxy".into()).spawn(move || theirs.serve());
+        let thread = Some(thread.map_err(|cause| Error::failed("starting a proxy", cause))?);
+        let proxy = Arc::new(Self { id: NEXT.fetch_add(1, Ordering::Relaxed), shared, thread });
+        lock(&LIVE).insert(proxy.id, Arc::downgrade(&proxy));
+        Ok(proxy)
     }
 
-    pub fn address(&self) -> Address {
-        self.address
+    pub fn id(&self) -> ProxyId {
+        self.id
+    }
+
+    /// A proxy of this process.
+    pub fn find(id: ProxyId) -> Option<Arc<Self>> {
+        lock(&LIVE).get(&id)?.upgrade()
     }
 
     /// Says that a rank has begun or ended its launches. The proxy spins only while some have.
@@ -107,48 +105,57 @@ impl Proxy {
         self.shared.moves.load(Ordering::Relaxed)
     }
 
-    /// Why the thread stopped, if it has.
-    pub fn failure(&self) -> Option<String> {
-        lock(&self.shared.failure).clone()
+    /// Why it can no longer be used, if it cannot.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.failure.get().cloned()
+    }
+
+    pub(super) fn offer(&self, half: &Half, channel: u32) -> Result<Vec<u8>> {
+        self.change(None, |service| {
+            service.forget_abandoned();
+            service.network.offer(half, channel)
+        })
     }
 
     pub(super) fn add_sender(
         &self,
-        name: u64,
+        name: Name,
         half: Half,
         wire: Wire,
-        peer: Address,
+        theirs: &[u8],
+        peer: u32,
         extra_percent: u16,
     ) -> Result<Arc<History>> {
-        let mut peers = lock(&self.peers);
-        let socket = match peers.iter().position(|&known| known == peer) {
-            Some(socket) => socket,
-            None => {
-                let opened = Outbound::connect(peer)
-                    .map_err(|cause| Error::failed(format!("connecting to {}", peer.socket), cause))?;
-                self.tell(&self.commands, Command::Socket(opened))?;
-                peers.push(peer);
-                peers.len() - 1
-            }
-        };
         let history = Arc::new(History::default());
-        let sending = Box::new(Sending::new(name, half, wire, history.clone(), extra_percent));
-        self.tell(&self.commands, Command::Sender { socket, sending })?;
-        Ok(history)
+        self.change(Some(peer), |service| {
+            service.network.join(name, Direction::Send, theirs)?;
+            service
+                .fifos
+                .senders
+                .insert(name, Sending::new(half, wire, history.clone(), peer, extra_percent));
+            Ok(history)
+        })
     }
 
-    pub(super) fn add_receiver(&self, name: u64, half: Half, wire: Wire) -> Result<Arc<History>> {
+    pub(super) fn add_receiver(
+        &self,
+        name: Name,
+        half: Half,
+        wire: Wire,
+        theirs: &[u8],
+    ) -> Result<Arc<History>> {
         let history = Arc::new(History::default());
-        self.tell(&self.new_receivers, Receiving::new(name, half, wire, history.clone()))?;
-        Ok(history)
+        self.change(None, |service| {
+            service.network.join(name, Direction::Recv, theirs)?;
+            service.fifos.receivers.insert(name, Receiving::new(half, wire, history.clone()));
+            Ok(history)
+        })
     }
 
-    fn tell<T>(&self, thread: &Sender<T>, news: T) -> Result<()> {
-        thread
-            .send(news)
-            .map_err(|_| Error::Failed(self.failure().unwrap_or("the proxy has stopped".into())))?;
-        self.wake();
-        Ok(())
+    fn change<T>(&self, peer: Option<u32>, change: impl FnOnce(&mut Service) -> io::Result<T>) -> Result<T> {
+        let mut service = lock(&self.shared.service);
+        self.failure().map_or(Ok(()), Err)?;
+        change(&mut service).map_err(|cause| self.shared.fail(peer, &cause))
     }
 
     fn wake(&self) {
@@ -158,30 +165,33 @@ impl Proxy {
 
 impl Drop for Proxy {
     fn drop(&mut self) {
+        lock(&LIVE).remove(&self.id);
         self.shared.stop.store(true, Ordering::Release);
         self.wake();
         self.thread.take().map(JoinHandle::join);
     }
 }
 
-/// The thread's own state.
-struct Service {
-    inbox: Receiver<Command>,
-    outbound: Vec<Outbound>,
-    receivers: Receivers,
-}
-
-impl Service {
-    fn run(&mut self, shared: &Shared) -> io::Result<()> {
-        let mut poller = socket::Poller::default();
+impl Shared {
+    fn serve(&self) {
         let (mut last_move, mut courtesy) = (Instant::now(), Courtesy::default());
-        while !shared.stop.load(Ordering::Acquire) {
+        while !self.stop.load(Ordering::Acquire) {
             // Read before the round, so that the round sees all that a rank did before it became idle.
-            let busy = shared.busy_ranks.load(Ordering::Acquire) > 0;
-            if self.round(&mut poller)? {
-                shared.moves.fetch_add(1, Ordering::Relaxed);
+            let is_busy = self.busy_ranks.load(Ordering::Acquire) > 0;
+            let mut service = lock(&self.service);
+            let moved = match service.round() {
+                Ok(moved) => moved,
+                Err(Fault { sender, cause }) => {
+                    self.fail(sender.and_then(|name| Some(service.fifos.sender(name)?.peer)), &cause);
+                    return;
+                }
+            };
+            let is_idle = !moved && !is_busy && service.fifos.senders.values().all(Sending::is_drained);
+            drop(service);
+            if moved {
+                self.moves.fetch_add(1, Ordering::Relaxed);
                 last_move = Instant::now();
-            } else if !busy && self.outbound.iter().all(Outbound::is_drained) {
+            } else if is_idle {
                 std::thread::park_timeout(IDLE_NAP);
                 last_move = Instant::now();
             } else if last_move.elapsed() < SPIN_TIME {
@@ -190,24 +200,54 @@ impl Service {
                 std::thread::park_timeout(NAP);
             }
         }
-        Ok(())
     }
 
+    fn fail(&self, peer: Option<u32>, cause: &io::Error) -> Error {
+        self.failure.get_or_init(|| (self.on_failure)(peer, cause)).clone()
+    }
+}
+
+impl Service {
     /// Advances every connection as far as it goes without blocking, and says whether any moved.
-    fn round(&mut self, poller: &mut socket::Poller) -> io::Result<bool> {
-        for command in self.inbox.try_iter() {
-            match command {
-                Command::Socket(outbound) => self.outbound.push(outbound),
-                Command::Sender { socket, sending } => self.outbound[socket].add(*sending),
-            }
-        }
-        let sockets = self.outbound.iter().map(Outbound::descriptor).chain(self.receivers.descriptors());
-        poller.poll(sockets)?;
-        let mut readable = poller.readable();
+    fn round(&mut self) -> Result<bool, Fault> {
         let mut moved = false;
-        for outbound in &mut self.outbound {
-            moved |= outbound.advance(readable.next() == Some(true))?;
+        for (&name, receiver) in &mut self.fifos.receivers {
+            moved |= receiver.notice_consumed(name, &mut *self.network);
         }
-        Ok(self.receivers.advance(readable)? || moved)
+        for (&name, sender) in &mut self.fifos.senders {
+            moved |= sender.advance(name, &mut *self.network)?;
+        }
+        Ok(self.network.progress(&mut self.fifos)? || moved)
+    }
+
+    fn forget_abandoned(&mut self) {
+        let mut stays = |name, direction, is_abandoned: bool| {
+            is_abandoned.then(|| self.network.forget(name, direction)).is_none()
+        };
+        self.fifos.senders.retain(|&name, sender| stays(name, Direction::Send, sender.is_abandoned()));
+        self.fifos.receivers.retain(|&name, receiver| stays(name, Direction::Recv, receiver.is_abandoned()));
+    }
+}
+
+impl Fifos {
+    /// A sender stays until all its messages are finished, but a credit may come later than that.
+    pub fn sender(&self, name: Name) -> Option<&Sending> {
+        self.senders.get(&name)
+    }
+
+    pub fn sender_mut(&mut self, name: Name) -> Option<&mut Sending> {
+        self.senders.get_mut(&name)
+    }
+
+    /// Where a message that the network has been told of must go. Nothing about it is trusted.
+    pub fn landing(&mut self, message: Message) -> io::Result<Landing<'_>> {
+        self.receivers.get_mut(&message.name).and_then(|receiver| receiver.landing(message)).ok_or_else(
+            || {
+                io::Error::other(format!(
+                    "message {} of {} bytes was not expected",
+                    message.number, message.bytes
+                ))
+            },
+        )
     }
 }

@@ -1,37 +1,21 @@
-//! The sending side: a slot is filled by the kernel, accepted once the peer has room, and then written.
+//! The sending side: a slot is filled by the kernel, accepted once the peer has room, and then sent.
 
-use std::collections::VecDeque;
-use std::io::{self, IoSlice, Write};
-use std::net::TcpStream;
-use std::os::fd::{AsRawFd, RawFd};
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
-use super::Address;
 use super::history::{History, Stopwatch};
-use super::socket::{self, Header, HeaderReader, unless_blocked};
+use super::network::{Message, Name, Network};
 use crate::collective::Protocol;
+use crate::schedule::FIFO_SLOTS;
 use crate::schedule::flat::Wire;
-use crate::schedule::{FIFO_SLOTS, Slowdown};
 use crate::transport::fifo::Half;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-
-/// The socket to one other node, and the connections that send through it.
-pub struct Outbound {
-    /// `None` once the peer has closed it.
-    socket: Option<TcpStream>,
-    connections: Vec<Sending>,
-    credits: HeaderReader,
-    /// Accepted messages, in the order in which they go out.
-    queue: VecDeque<Header>,
-    /// How much of the first has been written, its header included.
-    written: usize,
-}
-
 pub struct Sending {
-    name: u64,
+    /// The rank that receives.
+    pub peer: u32,
+    /// How much longer a planted slowdown makes its messages take.
+    pub extra_percent: u16,
     half: Half,
     wire: Wire,
     stopwatch: Stopwatch,
@@ -43,133 +27,43 @@ pub struct Sending {
     released: u64,
     /// How many words of the next LL message have been seen to carry its flag.
     flagged_words: usize,
-    /// How much longer a planted slowdown makes its writes take.
-    extra_percent: u16,
-}
-
-impl Outbound {
-    pub fn connect(peer: Address) -> io::Result<Self> {
-        let mut socket = TcpStream::connect_timeout(&peer.socket, CONNECT_TIMEOUT)?;
-        socket.write_all(bytemuck::bytes_of(&Header {
-            name: peer.secret[0],
-            number: peer.secret[1],
-            bytes: 0,
-        }))?;
-        socket::configure(&socket)?;
-        Ok(Self {
-            socket: Some(socket),
-            connections: Vec::new(),
-            credits: HeaderReader::default(),
-            queue: VecDeque::new(),
-            written: 0,
-        })
-    }
-
-    pub fn add(&mut self, sending: Sending) {
-        self.connections.retain(|other| !(other.stopwatch.is_abandoned() && other.is_drained()));
-        self.connections.push(sending);
-        self.queue.reserve(self.connections.len() * FIFO_SLOTS as usize);
-    }
-
-    pub fn descriptor(&self) -> RawFd {
-        self.socket.as_ref().map_or(-1, AsRawFd::as_raw_fd)
-    }
-
-    pub fn is_drained(&self) -> bool {
-        self.connections.iter().all(Sending::is_drained)
-    }
-
-    pub fn advance(&mut self, readable: bool) -> io::Result<bool> {
-        // A peer that shuts down closes the socket. That is an error only if there is more to send.
-        if readable && self.read_credits().is_err() {
-            self.socket = None;
-        }
-        let mut moved = false;
-        for connection in &mut self.connections {
-            moved |= connection.advance(&mut self.queue)?;
-        }
-        if self.socket.is_none() && !self.is_drained() {
-            return Err(io::Error::other("the peer closed its socket"));
-        }
-        Ok(self.write()? || moved)
-    }
-
-    fn read_credits(&mut self) -> io::Result<()> {
-        while let Some(credit) =
-            self.socket.as_mut().map(|socket| self.credits.read(socket)).transpose()?.flatten()
-        {
-            if let Some(connection) =
-                self.connections.iter_mut().find(|connection| connection.name == credit.name)
-            {
-                connection.released = credit.number.min(connection.accepted);
-            }
-        }
-        Ok(())
-    }
-
-    /// Writes as many waiting messages as the socket takes in one call.
-    fn write(&mut self) -> io::Result<bool> {
-        const MESSAGES_PER_CALL: usize = 16;
-        let Some(socket) = self.socket.as_mut().filter(|_| !self.queue.is_empty()) else { return Ok(false) };
-        let index = |connections: &[Sending], name| {
-            connections.iter().position(|each| each.name == name).unwrap_or_default()
-        };
-        let mut slices = [IoSlice::new(&[]); 2 * MESSAGES_PER_CALL];
-        let (mut offered_bytes, mut extra_percent_bytes) = (0, 0);
-        for (pair, header) in slices.chunks_mut(2).zip(&self.queue) {
-            let connection = &self.connections[index(&self.connections, header.name)];
-            let slot = connection.half.slot(header.number);
-            offered_bytes += header.bytes;
-            extra_percent_bytes += header.bytes * u64::from(connection.extra_percent);
-            pair[0] = IoSlice::new(bytemuck::bytes_of(header));
-            // SAFETY: the size was checked against the slot's, and the kernel leaves the slot alone until it is done.
-            pair[1] = IoSlice::new(unsafe { std::slice::from_raw_parts(slot, header.bytes as usize) });
-        }
-        let mut unwritten = &mut slices[..];
-        IoSlice::advance_slices(&mut unwritten, self.written);
-        let slowed_since = (extra_percent_bytes > 0).then(Instant::now);
-        let Some(bytes) = unless_blocked(socket.write_vectored(unwritten))? else { return Ok(false) };
-        if let Some(began) = slowed_since {
-            Slowdown::linger(began, (extra_percent_bytes / offered_bytes) as u16);
-        }
-        self.written += bytes;
-        while let Some(&header) = self.queue.front() {
-            let Some(rest) = self.written.checked_sub(size_of::<Header>() + header.bytes as usize) else {
-                break;
-            };
-            self.written = rest;
-            self.queue.pop_front();
-            let at = index(&self.connections, header.name);
-            self.connections[at].finish();
-        }
-        Ok(true)
-    }
 }
 
 impl Sending {
-    pub(in crate::transport) fn new(
-        name: u64,
-        half: Half,
-        wire: Wire,
-        history: Arc<History>,
-        extra_percent: u16,
-    ) -> Self {
+    pub(super) fn new(half: Half, wire: Wire, history: Arc<History>, peer: u32, extra_percent: u16) -> Self {
+        let stopwatch = Stopwatch::new(history);
         Self {
-            name,
+            peer,
+            extra_percent,
             half,
             wire,
-            stopwatch: Stopwatch::new(history),
+            stopwatch,
             ready: 0,
             accepted: 0,
             done: 0,
             released: 0,
             flagged_words: 0,
-            extra_percent,
         }
     }
 
-    fn is_drained(&self) -> bool {
+    /// The bytes of a message that the network has been given, and has not yet finished.
+    pub fn payload(&self, number: u64) -> &[u8] {
+        assert!((self.done + 1..=self.accepted).contains(&number));
+        // SAFETY: the size was checked against the slot's, and the kernel leaves the slot alone until it is done.
+        unsafe { std::slice::from_raw_parts(self.half.slot(number), self.stopwatch.bytes(number) as usize) }
+    }
+
+    /// Takes in a credit.
+    pub fn release(&mut self, number: u64) {
+        self.released = number.min(self.accepted);
+    }
+
+    pub fn is_drained(&self) -> bool {
         self.done == self.ready && self.announced().is_none()
+    }
+
+    pub(super) fn is_abandoned(&self) -> bool {
+        self.stopwatch.is_abandoned() && self.is_drained()
     }
 
     /// The size of the next message, if the kernel has announced it.
@@ -178,7 +72,7 @@ impl Sending {
         ((notice >> 32) as u32 == (self.ready + 1) as u32).then_some(u64::from(notice as u32))
     }
 
-    fn advance(&mut self, queue: &mut VecDeque<Header>) -> io::Result<bool> {
+    pub(super) fn advance(&mut self, name: Name, network: &mut dyn Network) -> io::Result<bool> {
         let before = (self.ready, self.accepted);
         while let Some(bytes) = self.announced() {
             if bytes > self.half.site.slot_bytes {
@@ -196,11 +90,7 @@ impl Sending {
         while self.accepted < self.ready.min(self.released + FIFO_SLOTS) {
             self.accepted += 1;
             self.stopwatch.end_phase(self.accepted, 1);
-            queue.push_back(Header {
-                name: self.name,
-                number: self.accepted,
-                bytes: self.stopwatch.bytes(self.accepted),
-            });
+            network.send(Message { name, number: self.accepted, bytes: self.stopwatch.bytes(self.accepted) });
         }
         Ok((self.ready, self.accepted) != before)
     }
@@ -222,7 +112,8 @@ impl Sending {
         landed
     }
 
-    fn finish(&mut self) {
+    /// Hands the oldest message's slot back to the kernel, once the network has no more use for it.
+    pub fn finish(&mut self) {
         self.done += 1;
         if self.wire.cleans_after(self.done) {
             // SAFETY: this is the whole slot, and the kernel may not use it until the head moves.

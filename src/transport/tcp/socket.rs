@@ -1,30 +1,20 @@
-//! What travels between proxies, and non-blocking ways to move it.
+//! Non-blocking ways to use sockets.
 
 use std::io::{self, ErrorKind, Read};
 use std::net::TcpStream;
 use std::os::fd::RawFd;
 
-use bytemuck::{Pod, Zeroable};
-
-/// Precedes a message. Alone and going back, it is a credit: the slots up to `number` are free.
-/// The first on a socket holds the listener's secret instead.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-pub struct Header {
-    pub name: u64,
-    pub number: u64,
-    pub bytes: u64,
-}
+use crate::transport::proxy::Message;
 
 /// A header that may arrive in pieces.
 #[derive(Default)]
 pub struct HeaderReader {
-    header: Header,
+    header: Message,
     filled: usize,
 }
 
 impl HeaderReader {
-    pub fn read(&mut self, socket: &mut TcpStream) -> io::Result<Option<Header>> {
+    pub fn read(&mut self, socket: &mut TcpStream) -> io::Result<Option<Message>> {
         let whole = fill(socket, bytemuck::bytes_of_mut(&mut self.header), &mut self.filled)?;
         Ok(whole.then_some(self.header))
     }
@@ -53,12 +43,6 @@ pub fn unless_blocked<T>(outcome: io::Result<T>) -> io::Result<Option<T>> {
 pub fn configure(socket: &TcpStream) -> io::Result<()> {
     socket.set_nodelay(true)?;
     socket.set_nonblocking(true)
-}
-
-pub fn secret() -> io::Result<[u64; 2]> {
-    let mut secret = [0; 2];
-    std::fs::File::open("/dev/urandom")?.read_exact(bytemuck::bytes_of_mut(&mut secret))?;
-    Ok(secret)
 }
 
 /// Asks about all sockets in one system call.

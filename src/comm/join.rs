@@ -1,0 +1,150 @@
+//! Makes a communicator out of a job's ranks: their nodes, their links and their proxies.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::endpoint::Endpoint;
+use super::runtime::{Runtime, Switch};
+use super::{Communicator, Config};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::executor::AbortFlag;
+use crate::job::{Job, numbered, silence_limit};
+use crate::on_threads;
+use crate::topology::{Links, Wiring};
+use crate::transport::{Proxy, ProxyId, Tcp};
+
+/// A rank waits at least this long for the others to make the same call, since they may be compiling.
+const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The proxies that a rank uses.
+#[derive(Default)]
+struct Proxies {
+    own: Option<Arc<Proxy>>,
+    /// Only rank 0 of several nodes has the CollNet switch's.
+    switch: Option<Arc<Proxy>>,
+    /// All of this process.
+    nearby: Vec<Arc<Proxy>>,
+}
+
+impl Communicator {
+    /// Creates all ranks in this process, rank `r` on `devices[r]`. Ranks may share a device.
+    ///
+    /// More than 7 ranks on one GPU need `CUDA_DEVICE_MAX_CONNECTIONS=32` in the environment.
+    pub fn local(devices: &[Device], config: &Config) -> Result<Vec<Self>> {
+        let ranks = devices.len().min(u32::MAX as usize) as u32;
+        config.check(ranks)?;
+        let jobs = Job::local(ranks, MIN_CALL_TIMEOUT);
+        on_threads(jobs.iter().zip(devices), |(job, device)| Self::join(job, device, config))
+            .into_iter()
+            .collect()
+    }
+
+    /// One rank's end of a new communicator of `parent`'s ranks, all of which must call this. If a link between
+    /// two of them is ever cut, `parent` fails.
+    pub(crate) fn join(parent: &Job, device: &Device, config: &Config) -> Result<Self> {
+        let (rank, ranks) = (parent.rank(), parent.ranks());
+        config.check(ranks)?;
+        let job = parent.duplicate(config.timeout.max(MIN_CALL_TIMEOUT))?;
+        let wiring = Arc::new(nodes_of(job.members().map(|member| member.node), config.virtual_nodes)?);
+        let links = Arc::new(Links::agree(&job, device, &wiring, config.transport)?);
+        let proxies = Proxies::start(&job, parent, &wiring, &links, config)?;
+
+        let equip = || {
+            let abort = AbortFlag::new(device)?;
+            let mut endpoints =
+                vec![Endpoint::new(rank, device, &links, proxies.own.clone(), &abort, config)?];
+            let mut switch = None;
+            if let Some(proxy) = proxies.switch {
+                let host = Device::cpu();
+                endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
+                switch = Some(Switch::new(host, proxy));
+            }
+            job.on_alarm(move || abort.raise());
+            let runtime =
+                Runtime::new(&endpoints[0], job.alarm(), config.timeout, proxies.own, proxies.nearby, switch);
+            Ok((runtime, endpoints))
+        };
+        let (runtime, endpoints) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
+        Ok(Self { job, config: config.clone(), wiring, links, runtime, endpoints })
+    }
+}
+
+/// The nodes of ranks that are on these `real_nodes`, with each of those cut into `virtual_nodes`.
+pub fn nodes_of(real_nodes: impl Iterator<Item = u32>, virtual_nodes: u32) -> Result<Wiring> {
+    let mut real: Vec<Vec<u32>> = Vec::new();
+    for (node, rank) in numbered(real_nodes).into_iter().zip(0..) {
+        real.resize_with(real.len().max(node as usize + 1), Vec::new);
+        real[node as usize].push(rank);
+    }
+    let mut nodes = Vec::new();
+    for ranks in real {
+        if virtual_nodes as usize > ranks.len() {
+            return Err(Error::invalid(
+                "--virtual-nodes",
+                format!("{} ranks cannot fill {virtual_nodes} nodes", ranks.len()),
+            ));
+        }
+        let parts = Wiring::even(ranks.len() as u32, virtual_nodes);
+        nodes.extend(
+            parts.nodes().iter().map(|part| Vec::from_iter(part.iter().map(|&at| ranks[at as usize]))),
+        );
+    }
+    Ok(Wiring::of_nodes(nodes))
+}
+
+impl Proxies {
+    /// A process has one for each node on which it has ranks, and the first of those ranks starts it.
+    fn start(job: &Job, parent: &Job, wiring: &Wiring, links: &Links, config: &Config) -> Result<Self> {
+        let (rank, has_nodes) = (job.rank(), wiring.nodes().len() > 1);
+        if !(1..job.ranks()).any(|peer| links.between(0, peer).transport.uses_proxy()) {
+            return Ok(Self::default());
+        }
+        let is_nearby = |other: &u32| !links.are_apart(rank, *other);
+        let leader = wiring.neighbours(rank).0.iter().copied().find(is_nearby).unwrap_or(rank);
+        let start = |wanted: bool| wanted.then(|| start_proxy(job, parent, config)).transpose();
+        let started = start(leader == rank).and_then(|own| Ok([own, start(rank == 0 && has_nodes)?]));
+        let ids = started.clone().map(|proxies| proxies.map(|proxy| proxy.map(|proxy| proxy.id())));
+        let ids: Vec<[Option<ProxyId>; 2]> = job.agree(ids)?;
+        let nearby = (0..job.ranks()).filter(is_nearby).flat_map(|other| ids[other as usize]).flatten();
+        // The leaders hold theirs until the next round, by which time every rank has looked.
+        let (own, [_, switch]) = (ids[leader as usize][0].and_then(Proxy::find), started.clone()?);
+        Ok(Self { own, switch, nearby: nearby.filter_map(Proxy::find).collect() })
+    }
+}
+
+fn start_proxy(job: &Job, parent: &Job, config: &Config) -> Result<Arc<Proxy>> {
+    let (alarm, parent_alarm) = (job.alarm(), parent.alarm());
+    let mut names: Vec<String> = (0..job.ranks()).map(|rank| job.name(rank)).collect();
+    names.push(format!("the CollNet switch, with {}", names[0]));
+    let own = names[job.rank() as usize].clone();
+    let on_failure = move |peer: Option<u32>, cause: &std::io::Error| {
+        let error = match peer.and_then(|peer| names.get(peer as usize)) {
+            Some(peer) => Error::failed(format!("the link from {own} to {peer} failed"), cause),
+            None => Error::failed(format!("the proxy of {own} failed"), cause),
+        };
+        // After an abort, peers close their sockets with messages still under way.
+        if !alarm.is_raised() {
+            parent_alarm.fail(error.clone());
+            alarm.fail(error.clone());
+        }
+        error
+    };
+    let network =
+        Tcp::listen(job.address()?, silence_limit(config.timeout)).map_err(|error| job.blame(error))?;
+    Proxy::start(Box::new(network), Box::new(on_failure))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn nodes_follow_the_hosts_in_any_order_of_ranks() {
+        let nodes =
+            |hosts: &[u32], parts| nodes_of(hosts.iter().copied(), parts).map(|it| it.nodes().to_vec());
+        assert_eq!(nodes(&[7, 2, 7, 7], 1).unwrap(), [vec![0, 2, 3], vec![1]]);
+        assert_eq!(nodes(&[0, 1, 0, 1, 0], 2).unwrap(), [vec![0, 2], vec![4], vec![1], vec![3]]);
+        assert!(nodes(&[0, 0, 1], 2).is_err());
+    }
+}

@@ -1,0 +1,76 @@
+//! What all processes of a job, and all parts of a resumed run, must have in common.
+
+use super::Plan;
+use crate::job::Facts;
+
+/// Settings that name a host's own devices and files, or only govern logging.
+const PER_HOST_NAMES: [&str; 10] = [
+    "NCCL_HOSTID",
+    "NCCL_SOCKET_IFNAME",
+    "NCCL_OOB_NET_IFNAME",
+    "NCCL_IB_HCA",
+    "NCCL_IB_GID_INDEX",
+    "NCCL_IB_ADDR_RANGE",
+    "NCCL_MNNVL_CLIQUE_ID",
+    "NCCL_MNNVL_UUID",
+    "NCCL_RAS_ADDR",
+    "NCCL_DEBUG",
+];
+const PER_HOST_ENDINGS: [&str; 4] = ["_FILE", "_DIR", "_PATH", "_HOME"];
+
+pub fn is_per_host(setting: &str) -> bool {
+    PER_HOST_NAMES.contains(&setting)
+        || setting.starts_with("NCCL_DEBUG_")
+        || PER_HOST_ENDINGS.iter().any(|ending| setting.ends_with(ending))
+}
+
+/// The facts of a plan as [`Plan::describe`] gives it, with the NCCL version and the settings that it runs under.
+pub fn facts<'a>(
+    plan: &serde_json::Value,
+    nccl_version: Option<&str>,
+    settings: impl Iterator<Item = (&'a str, &'a str)>,
+) -> Facts {
+    let mut facts: Facts = settings
+        .filter(|(name, _)| !is_per_host(name))
+        .map(|(name, value)| (name.into(), value.trim().into()))
+        .collect();
+    facts.extend(nccl_version.map(|version| ("NCCL's version".into(), version.into())));
+    for (key, value) in plan.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        match (key.as_str(), value) {
+            // Its version counts, and not where a host keeps it.
+            ("nccl-lib", _) => {}
+            ("msccl", serde_json::Value::Object(files)) => {
+                facts.extend(
+                    files
+                        .iter()
+                        .map(|(name, sum)| (format!("the checksum of the MSCCL file {name}"), text(sum))),
+                );
+            }
+            _ => drop(facts.insert(format!("--{key}"), text(value))),
+        }
+    }
+    facts
+}
+
+/// A value as a flag would give it.
+fn text(value: &serde_json::Value) -> String {
+    match value {
+        serde_json::Value::String(text) => text.clone(),
+        serde_json::Value::Array(values) => Vec::from_iter(values.iter().map(text)).join(","),
+        value => value.to_string(),
+    }
+}
+
+impl Plan {
+    pub fn facts(&self) -> Facts {
+        let settings = self.request.settings.iter().map(|(name, setting)| (name, setting.value.as_str()));
+        facts(&self.describe(), self.nccl_versions().as_deref(), settings)
+    }
+
+    /// Those of the libraries that are swept, if any is.
+    pub fn nccl_versions(&self) -> Option<String> {
+        let versions =
+            Vec::from_iter(self.request.nccl_libraries.iter().map(|library| library.version.to_string()));
+        (!versions.is_empty()).then(|| versions.join(","))
+    }
+}

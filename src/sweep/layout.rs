@@ -1,0 +1,266 @@
+//! Where a sweep's ranks run: how many each process has, on which devices, and on which nodes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use super::Request;
+use super::request::Requirement;
+use super::steering::Seating;
+use crate::collective::Backend;
+use crate::comm::{MAX_RANKS, nodes_of};
+use crate::device::cuda::{Gpu, Uuid};
+use crate::device::{Device, lending};
+use crate::error::{Error, Result};
+use crate::job::{Job, list};
+use crate::run::RankDevice;
+use crate::schedule::msccl::MscclFile;
+
+/// The ranks of a lone process on one device, unless something says otherwise.
+const DEFAULT_RANKS: u32 = 4;
+
+pub struct Layout {
+    pub backend: Backend,
+    /// Those of this process's ranks, in order.
+    pub devices: Vec<Device>,
+    /// Every rank of the job.
+    pub ranks: Vec<RankDevice>,
+    /// For each of `devices`, how many ranks of any process take memory from it.
+    pub sharing: Vec<u32>,
+    pub seating: Seating,
+    pub nodes: u32,
+    pub shared_gpu: bool,
+    /// Whether some nodes are parts of one machine.
+    pub virtual_nodes: bool,
+    pub notices: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+/// What a process has and wants.
+#[derive(Clone, Serialize, Deserialize)]
+struct Stock {
+    machine: u32,
+    /// The error says why the process is on the CPU.
+    gpus: Result<Vec<Uuid>>,
+    ranks: Option<u32>,
+}
+
+/// A rank's process, and its GPU's ordinal there.
+type Seat = (u32, Option<u32>);
+
+impl Layout {
+    /// Every process calls this, with the job in which each is one rank.
+    pub fn agree(processes: &Job, request: &Request) -> Result<Self> {
+        let stocks =
+            processes.agree(Stock::take(processes, request).map_err(|error| processes.blame(error)))?;
+        check_backends(processes, &stocks)?;
+        let seats = seat(&stocks);
+        if seats.len() > MAX_RANKS as usize {
+            return Err(Error::Invalid(format!("{} ranks are over the limit of {MAX_RANKS}", seats.len())));
+        }
+        // Ranks on the CPU take memory from their machine.
+        let device_of = |&(process, ordinal): &Seat| {
+            let stock = &stocks[process as usize];
+            ordinal.map(|ordinal| stock.uuids()[ordinal as usize]).ok_or(stock.machine)
+        };
+        let distinct: BTreeSet<_> = seats.iter().map(device_of).collect();
+        let backend = if stocks[0].gpus.is_ok() { Backend::Cuda } else { Backend::Cpu };
+        let shared_gpu = backend == Backend::Cuda && distinct.len() < seats.len();
+        if shared_gpu && request.requirements.contains(&Requirement::SeparateGpus) {
+            let cause = format!("{} ranks have {} GPUs", seats.len(), distinct.len());
+            return Err(Error::invalid("--require separate-gpus", cause));
+        }
+
+        let own: Vec<Seat> = seats.iter().copied().filter(|seat| seat.0 == processes.rank()).collect();
+        let devices =
+            processes.all_ok(open(processes, &own, request).map_err(|error| processes.blame(error)))?;
+        let model = |device: &Device| (device.name(), device.gpu().map(|gpu| gpu.multiprocessors));
+        let models = processes.all_gather(&Vec::from_iter(devices.iter().map(model)))?.concat();
+        let (names, multiprocessors): (Vec<String>, Vec<Option<u32>>) = models.into_iter().unzip();
+        let wiring = nodes_of(seats.iter().map(|seat| processes.member(seat.0).node), request.virtual_nodes)?;
+        let describe = |((&(process, ordinal), name), rank): ((&Seat, String), u32)| {
+            let host = processes.member(process).host.clone();
+            RankDevice { rank, node: wiring.node_of(rank), host, name, ordinal }
+        };
+        let sharing =
+            |seat: &Seat| seats.iter().filter(|other| device_of(other) == device_of(seat)).count() as u32;
+        let mut on_node: BTreeMap<_, u32> = BTreeMap::new();
+        seats.iter().zip(0..).for_each(|(seat, rank)| {
+            *on_node.entry((wiring.node_of(rank), device_of(seat))).or_default() += 1
+        });
+        let machines: BTreeSet<u32> = stocks.iter().map(|stock| stock.machine).collect();
+        let fallback = stocks[0].gpus.as_ref().err().filter(|_| request.backend.is_none());
+        Ok(Self {
+            backend,
+            devices,
+            ranks: seats.iter().zip(names).zip(0..).map(describe).collect(),
+            sharing: own.iter().map(sharing).collect(),
+            seating: Seating {
+                ranks_per_gpu: on_node
+                    .values()
+                    .filter(|_| backend == Backend::Cuda)
+                    .copied()
+                    .max()
+                    .unwrap_or(1),
+                multiprocessors: multiprocessors.into_iter().flatten().min(),
+                is_one_host: machines.len() == 1,
+            },
+            nodes: wiring.nodes().len() as u32,
+            shared_gpu,
+            virtual_nodes: wiring.nodes().len() > machines.len(),
+            notices: Vec::from_iter(fallback.map(|cause| format!("{cause}, so this sweep runs on the CPU"))),
+            warnings: Vec::from_iter(unused(&stocks, &seats).map(|(process, count)| {
+                let host = &processes.member(process).host;
+                format!("{count} GPUs that the job can see have no rank, the first on {host}")
+            })),
+        })
+    }
+
+    /// Each host's name once, in the order of the ranks.
+    pub fn hosts(&self) -> Vec<String> {
+        let mut seen = BTreeSet::new();
+        self.ranks.iter().map(|rank| rank.host.clone()).filter(|host| seen.insert(host.clone())).collect()
+    }
+}
+
+impl Stock {
+    fn take(processes: &Job, request: &Request) -> Result<Self> {
+        let gpus = match request.backend {
+            Some(Backend::Cpu) => Err(Error::Unsupported("the back end is cpu".into())),
+            Some(_) => Ok(Gpu::uuids().map_err(|cause| Error::invalid("--backend cuda", cause))?),
+            None => Gpu::uuids(),
+        };
+        for requirement in &request.requirements {
+            let unmet = match requirement {
+                Requirement::Rdma => Some("links between nodes use TCP".into()),
+                _ => gpus.as_ref().err().map(Error::to_string),
+            };
+            unmet.map_or(Ok(()), |cause| Err(Error::invalid(format!("--require {requirement}"), cause)))?;
+        }
+        if let Some(library) =
+            request.nccl_libraries.iter().find(|library| library.runs_on_host != gpus.is_err())
+        {
+            return Err(Error::Unsupported(gpus.as_ref().err().map_or_else(
+                || format!("{} runs only with --backend cpu", library.path.display()),
+                |cause| format!("NCCL needs an NVIDIA GPU and its driver, but {cause}"),
+            )));
+        }
+        if gpus.is_ok() && request.shuffle.is_some() {
+            return Err(Error::Invalid("--shuffle needs --backend cpu".into()));
+        }
+        let several_gpus = gpus.as_ref().ok().map(|gpus| gpus.len() as u32).filter(|&gpus| gpus > 1);
+        let alone = request.files.first().map(MscclFile::ranks).or(several_gpus).unwrap_or(DEFAULT_RANKS);
+        let ranks = request.ranks.or((processes.ranks() == 1).then_some(alone));
+        Ok(Self { machine: processes.member(processes.rank()).machine, gpus, ranks })
+    }
+
+    fn uuids(&self) -> &[Uuid] {
+        self.gpus.as_deref().unwrap_or_default()
+    }
+}
+
+/// One node without its driver must not drag the others onto the CPU.
+fn check_backends(processes: &Job, stocks: &[Stock]) -> Result<()> {
+    let lacking: Vec<(u32, &Error)> =
+        (0..).zip(stocks).filter_map(|(at, it)| Some((at, it.gpus.as_ref().err()?))).collect();
+    match lacking.first() {
+        Some((first, cause)) if lacking.len() < stocks.len() => Err(Error::Invalid(format!(
+            "other processes have GPUs, but not {}. On {}, {cause}",
+            list("process", "processes", lacking.iter().map(|each| each.0)),
+            processes.member(*first).host
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// Every rank's seat. The processes of a machine that see the same GPUs divide them, in order.
+fn seat(stocks: &[Stock]) -> Vec<Seat> {
+    let mut sharers: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (process, stock) in stocks.iter().enumerate() {
+        sharers.entry((stock.machine, stock.uuids())).or_default().push(process);
+    }
+    let mut seats = Vec::new();
+    for ((_, uuids), processes) in sharers {
+        let gpus = uuids.len();
+        let share = |at: usize| ((at + 1) * gpus / processes.len() - at * gpus / processes.len()).max(1);
+        let count = |(at, &process): (usize, &usize)| {
+            (process, stocks[process].ranks.map_or(share(at), |it| it as usize))
+        };
+        let owners: Vec<usize> = processes
+            .iter()
+            .enumerate()
+            .map(count)
+            .flat_map(|(process, count)| vec![process; count])
+            .collect();
+        let ordinal = |at: usize| (gpus > 0).then(|| (at * gpus.min(owners.len()) / owners.len()) as u32);
+        seats.extend(owners.iter().enumerate().map(|(at, &process)| (process as u32, ordinal(at))));
+    }
+    seats.sort_unstable();
+    seats
+}
+
+/// The first process that sees a GPU which has no rank, and how many such GPUs there are.
+fn unused(stocks: &[Stock], seats: &[Seat]) -> Option<(u32, usize)> {
+    let uuid = |&(process, ordinal): &Seat| Some(&stocks[process as usize].uuids()[ordinal? as usize]);
+    let used: BTreeSet<&Uuid> = seats.iter().filter_map(uuid).collect();
+    let idle: BTreeSet<&Uuid> =
+        stocks.iter().flat_map(Stock::uuids).filter(|uuid| !used.contains(uuid)).collect();
+    let first = stocks.iter().position(|stock| stock.uuids().iter().any(|uuid| idle.contains(uuid)))?;
+    Some((first as u32, idle.len()))
+}
+
+fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device>> {
+    let own = processes.member(processes.rank());
+    // Before any buffer is allocated, so that the node's other processes can address them all.
+    if processes.members().any(|other| other.node == own.node && other.process != own.process) {
+        lending::start()?;
+    }
+    let host = request.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
+    seats.iter().map(|(_, ordinal)| ordinal.map_or(Ok(host.clone()), Device::cuda)).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Each process is its machine, the GPUs that it sees, and its `--ranks`.
+    fn stocks(processes: &[(u32, std::ops::Range<u8>, Option<u32>)]) -> Vec<Stock> {
+        let stock = |(machine, gpus, ranks): (u32, std::ops::Range<u8>, _)| Stock {
+            machine,
+            gpus: Ok(gpus.map(|gpu| [gpu; 16]).collect()),
+            ranks,
+        };
+        processes.iter().cloned().map(stock).collect()
+    }
+
+    /// Each rank as `process:ordinal`.
+    fn seating(stocks: &[Stock]) -> String {
+        let show = |(process, ordinal): Seat| {
+            format!("{process}:{}", ordinal.map_or("cpu".into(), |it| it.to_string()))
+        };
+        Vec::from_iter(seat(stocks).into_iter().map(show)).join(" ")
+    }
+
+    #[test]
+    fn a_nodes_processes_divide_its_gpus() {
+        for (processes, seats) in [
+            (&[(0, 0..2, None), (1, 2..6, None)][..], "0:0 0:1 1:0 1:1 1:2 1:3"),
+            (&[(0, 0..4, None), (1, 4..5, None), (0, 0..4, None), (0, 0..4, None)], "0:0 1:0 2:1 3:2 3:3"),
+            (&[(0, 0..1, None), (0, 1..2, None)], "0:0 1:0"),
+            (&[(0, 0..2, None), (0, 0..2, None), (0, 0..2, None)], "0:0 1:0 2:1"),
+            (&[(0, 0..0, None), (0, 0..0, Some(2))], "0:cpu 1:cpu 1:cpu"),
+        ] {
+            let stocks = stocks(processes);
+            assert_eq!((seating(&stocks).as_str(), unused(&stocks, &seat(&stocks))), (seats, None));
+        }
+    }
+
+    #[test]
+    fn gpus_without_a_rank_are_counted() {
+        let stocks = stocks(&[(0, 0..1, Some(1)), (1, 8..16, Some(1)), (1, 8..16, Some(1))]);
+        assert_eq!(
+            (seating(&stocks).as_str(), unused(&stocks, &seat(&stocks))),
+            ("0:0 1:0 2:1", Some((1, 6)))
+        );
+    }
+}

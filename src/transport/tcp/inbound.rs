@@ -1,0 +1,180 @@
+//! A proxy's listener, and the sockets on which it receives and gives credits.
+
+use std::collections::BTreeSet;
+use std::io::{self, ErrorKind, Write};
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::{AsRawFd, RawFd};
+use std::time::{Duration, Instant};
+
+use super::socket::{self, HeaderReader, unless_blocked};
+use crate::schedule::FIFO_SLOTS;
+use crate::transport::proxy::{Fifos, Message, Name};
+
+/// The most sockets that may stay open without having presented the secret, and for how long.
+const MAX_STRANGERS: usize = 256;
+const STRANGERS_TIME: Duration = Duration::from_secs(10);
+
+pub struct Listener {
+    listener: TcpListener,
+    secret: [u64; 2],
+    sockets: Vec<Inbound>,
+}
+
+struct Inbound {
+    socket: TcpStream,
+    /// `None` once it has presented the secret.
+    stranger_since: Option<Instant>,
+    is_closed: bool,
+    /// The connections whose messages come this way.
+    receivers: BTreeSet<Name>,
+    headers: HeaderReader,
+    /// The message being read, and how much of it has come.
+    message: Option<Message>,
+    filled: usize,
+    /// LL lines wait here, because a socket may write a flag before the data beside it.
+    lines: Vec<u64>,
+    unsent_credits: Vec<u8>,
+}
+
+impl Listener {
+    pub fn new(listener: TcpListener, secret: [u64; 2]) -> Self {
+        Self { listener, secret, sockets: Vec::new() }
+    }
+
+    pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
+        self.sockets.iter().map(|inbound| inbound.socket.as_raw_fd()).chain([self.listener.as_raw_fd()])
+    }
+
+    pub fn credit(&mut self, credit: Message) {
+        if let Some(inbound) =
+            self.sockets.iter_mut().find(|inbound| inbound.receivers.contains(&credit.name))
+        {
+            inbound.unsent_credits.extend(bytemuck::bytes_of(&credit));
+        }
+    }
+
+    pub fn forget(&mut self, name: Name) {
+        self.sockets.iter_mut().for_each(|inbound| _ = inbound.receivers.remove(&name));
+    }
+
+    /// `readable` follows the order of [`Listener::descriptors`].
+    pub fn advance(
+        &mut self,
+        mut readable: impl Iterator<Item = bool>,
+        fifos: &mut Fifos,
+    ) -> io::Result<bool> {
+        let mut moved = false;
+        for inbound in &mut self.sockets {
+            inbound.write_credits();
+            if readable.next() == Some(true) {
+                inbound.read(self.secret, fifos)?;
+                moved |= inbound.stranger_since.is_none();
+            }
+        }
+        let has_overstayed =
+            |inbound: &Inbound| inbound.stranger_since.is_some_and(|since| since.elapsed() > STRANGERS_TIME);
+        self.sockets.retain(|inbound| !inbound.is_closed && !has_overstayed(inbound));
+        if readable.next() == Some(true) {
+            self.accept(fifos)?;
+        }
+        Ok(moved)
+    }
+
+    /// Takes a limited number at a time, so that a flood cannot keep messages from moving.
+    fn accept(&mut self, fifos: &mut Fifos) -> io::Result<()> {
+        for _ in 0..MAX_STRANGERS / 4 {
+            let socket = match unless_blocked(self.listener.accept()) {
+                Ok(Some((socket, _))) if socket::configure(&socket).is_ok() => socket,
+                Ok(None) => break,
+                Err(cause) if cause.kind() != ErrorKind::ConnectionAborted => return Err(cause),
+                // It has gone already, as a port scan's does.
+                _ => continue,
+            };
+            let is_stranger = |inbound: &Inbound| inbound.stranger_since.is_some();
+            if self.sockets.iter().filter(|inbound| is_stranger(inbound)).count() >= MAX_STRANGERS {
+                self.sockets.iter().position(is_stranger).map(|oldest| self.sockets.remove(oldest));
+            }
+            let mut inbound = Inbound::new(socket);
+            inbound.read(self.secret, fifos)?;
+            self.sockets.push(inbound);
+        }
+        Ok(())
+    }
+}
+
+impl Inbound {
+    fn new(socket: TcpStream) -> Self {
+        let (receivers, headers, lines, unsent_credits) = Default::default();
+        let stranger_since = Some(Instant::now());
+        Self {
+            socket,
+            stranger_since,
+            is_closed: false,
+            receivers,
+            headers,
+            message: None,
+            filled: 0,
+            lines,
+            unsent_credits,
+        }
+    }
+
+    fn write_credits(&mut self) {
+        if !self.unsent_credits.is_empty() {
+            match unless_blocked(self.socket.write(&self.unsent_credits)) {
+                Ok(written) => drop(self.unsent_credits.drain(..written.unwrap_or(0))),
+                // The sender has shut down, and has no use for them.
+                Err(_) => self.unsent_credits.clear(),
+            }
+        }
+    }
+
+    /// Reads a few messages at most, so that a busy socket does not keep credits from going back.
+    fn read(&mut self, secret: [u64; 2], fifos: &mut Fifos) -> io::Result<()> {
+        for _ in 0..FIFO_SLOTS {
+            let Some(message) = self.message.or_else(|| self.read_header(secret)) else { break };
+            self.message = Some(message);
+            if !self.read_payload(message, fifos)? {
+                break;
+            }
+            self.message = None;
+        }
+        Ok(())
+    }
+
+    fn read_header(&mut self, secret: [u64; 2]) -> Option<Message> {
+        match self.headers.read(&mut self.socket) {
+            Ok(Some(header)) if self.stranger_since.is_none() => return Some(header),
+            Ok(Some(header)) if (header.name ^ secret[0]) | (header.number ^ secret[1]) == 0 => {
+                self.stranger_since = None;
+                return self.read_header(secret);
+            }
+            Ok(None) => {}
+            // A stranger, or a peer that has shut down.
+            Ok(Some(_)) | Err(_) => self.is_closed = true,
+        }
+        None
+    }
+
+    fn read_payload(&mut self, message: Message, fifos: &mut Fifos) -> io::Result<bool> {
+        let mut landing = fifos.landing(message)?;
+        let (bytes, is_staged) = (message.bytes as usize, landing.needs_whole_words());
+        let target = if is_staged {
+            self.lines.resize(self.lines.len().max(bytes.div_ceil(8)), 0);
+            &mut bytemuck::cast_slice_mut(&mut self.lines)[..bytes]
+        } else {
+            landing.slot()
+        };
+        // If the socket fails, the sender or the job says so, and they know whose it was.
+        let is_whole =
+            socket::fill(&mut self.socket, target, &mut self.filled).inspect_err(|_| self.is_closed = true);
+        if !is_whole.unwrap_or(false) {
+            return Ok(false);
+        }
+        landing.publish(is_staged.then_some(&self.lines[..]));
+        if message.number == 1 {
+            self.receivers.insert(message.name);
+        }
+        Ok(true)
+    }
+}
