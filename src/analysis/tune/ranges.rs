@@ -12,7 +12,7 @@ use super::setting::Limit;
 
 /// The standard errors by which a rival must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.
-const Z_RANGE: f64 = 2.25;
+const Z_RANGE: f64 = 2.0;
 const Z_RULE: f64 = 3.0;
 pub const Z_CHANNELS: f64 = 2.0;
 /// A rule is sure if it would still be made with this many more.
