@@ -1,3 +1,5 @@
 //! What a run means: settings to use, causes, differences and the report. Nothing here needs a GPU.
 
+pub mod compare;
 pub mod tune;
+pub mod wording;

@@ -1,5 +1,6 @@
 //! The command line: flags, progress, tables and exit codes.
 
+mod compare;
 mod export;
 mod flags;
 mod msccl;
@@ -38,6 +39,9 @@ enum Command {
     /// Recommend channel limits and rules, and write the files that apply them
     #[command(after_help = tune::EXAMPLES)]
     Tune(tune::TuneFlags),
+    /// Show the real differences between two runs, or fail on a regression
+    #[command(after_help = compare::EXAMPLES)]
+    Compare(compare::CompareFlags),
     /// Check, write and draw MSCCL XML files
     #[command(subcommand)]
     Msccl(msccl::Command),
@@ -64,6 +68,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
         Command::Tune(flags) => tune::run(flags, json),
+        Command::Compare(flags) => compare::run(flags, json),
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),

@@ -122,3 +122,17 @@ impl Run {
         Ok(self.path.join(name))
     }
 }
+
+#[cfg(test)]
+impl Run {
+    /// A run that is in no file.
+    pub fn of_rows(rows: Vec<Row>) -> Self {
+        Self {
+            path: "made-up".into(),
+            is_folder: false,
+            info: RunInfo::default(),
+            rows,
+            warnings: Vec::new(),
+        }
+    }
+}

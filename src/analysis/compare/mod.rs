@@ -1,0 +1,230 @@
+//! The real differences between two runs. `docs/compare.md` gives the method.
+
+mod context;
+mod matching;
+mod noise;
+mod outcomes;
+mod search;
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::wording::{count, phrase};
+use crate::collective::Backend;
+use crate::error::Result;
+use crate::run::{Cell, Run};
+pub use context::Difference;
+use matching::{Matched, Pair};
+use noise::Reading;
+pub use outcomes::Event;
+use search::Found;
+
+/// Smaller differences are not shown, unless the gate is stricter.
+const SHOWN_FROM_PERCENT: f64 = 5.0;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The values of `nccl_version` to take from the first run and from the second.
+    pub versions: Option<[String; 2]>,
+    pub fail_above_percent: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    pub first: String,
+    pub second: String,
+    /// The NCCL version that was taken from each, if they were chosen.
+    pub versions: Option<[String; 2]>,
+    /// Cells with a time in both runs.
+    pub shared_cells: usize,
+    /// Cells with a time in the second run only.
+    pub new_cells: usize,
+    pub threshold_percent: f64,
+    /// The geometric mean of all shared cells' changes, real or not.
+    pub overall_percent: Option<f64>,
+    /// How much the median cell would have to change to be reported by itself.
+    pub resolution_percent: Option<f64>,
+    /// Cells that changed by more than the threshold, but within the noise.
+    pub undecided_cells: usize,
+    /// Both with the largest change first.
+    pub slower: Vec<Change>,
+    pub faster: Vec<Change>,
+    /// Cells that were `ok` and no longer are.
+    pub lost: Vec<Event>,
+    /// Cells that went wrong in the second run, and that the first did not run.
+    pub faults: Vec<Event>,
+    pub used_changes: Vec<Event>,
+    /// In hosts, devices, versions and settings.
+    pub differences: Vec<Difference>,
+    /// What the comparison cannot see.
+    pub notes: Vec<String>,
+    /// Why the gate fails. Empty if it passes, or if there is none.
+    pub failures: Vec<String>,
+}
+
+/// Cells at neighbouring sizes.
+#[derive(Debug, Serialize)]
+pub struct Span {
+    /// Of `axes`, those that tell these cells from the others.
+    pub what: String,
+    /// The axes on which the cells agree.
+    pub axes: BTreeMap<&'static str, String>,
+    pub min_bytes: u64,
+    pub max_bytes: u64,
+    pub cells: usize,
+}
+
+/// Cells whose time changed together. Times are weighted geometric means.
+#[derive(Debug, Serialize)]
+pub struct Change {
+    #[serde(flatten)]
+    pub span: Span,
+    pub first_us: f64,
+    pub second_us: f64,
+    pub change_percent: f64,
+}
+
+/// Without a second run, the two NCCL versions of the first are compared.
+pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<Comparison> {
+    let matched = matching::match_cells(first, second, options.versions.as_ref())?;
+    let threshold_percent = options.fail_above_percent.unwrap_or(f64::INFINITY).min(SHOWN_FROM_PERCENT);
+    let readings: Vec<Reading> = matched.pairs.iter().filter_map(Reading::of).collect();
+    let outcome = search::search(&readings, threshold_percent / 100.0);
+    let mut changes: Vec<Change> =
+        outcome.found.iter().map(|found| change(found, &readings, &matched)).collect();
+    changes.sort_by(|a, b| b.change_percent.abs().total_cmp(&a.change_percent.abs()));
+    let (slower, faster) = changes.into_iter().partition(|change| change.change_percent > 0.0);
+    let total: f64 = readings.iter().map(|reading| reading.log_ratio).sum();
+    let mut comparison = Comparison {
+        first: first.name(),
+        second: second.unwrap_or(first).name(),
+        versions: matched.versions.clone(),
+        shared_cells: readings.len(),
+        new_cells: matched.pairs.iter().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count(),
+        threshold_percent,
+        overall_percent: (!readings.is_empty()).then(|| percent(total / readings.len() as f64)),
+        resolution_percent: outcome.resolution.map(|least| percent(least).max(threshold_percent)),
+        undecided_cells: outcome.undecided,
+        slower,
+        faster,
+        lost: outcomes::lost(&matched),
+        faults: outcomes::faults(&matched),
+        used_changes: outcomes::used_changes(&matched),
+        differences: second.map(|second| context::differences(first, second)).unwrap_or_default(),
+        notes: notes(&matched, &readings),
+        failures: Vec::new(),
+    };
+    comparison.failures = options.fail_above_percent.map(|limit| comparison.gate(limit)).unwrap_or_default();
+    Ok(comparison)
+}
+
+impl Comparison {
+    /// The whole in a few sentences, with what the noise leaves open.
+    pub fn summary(&self) -> String {
+        let (Some(overall), Some(resolution)) = (self.overall_percent, self.resolution_percent) else {
+            return "No cell has a time in both runs.".into();
+        };
+        let cells = |changes: &[Change]| changes.iter().map(|change| change.span.cells).sum::<usize>();
+        let mut text = format!(
+            "Of {} in both runs, {} slower and {} faster by {}% or more and beyond the noise. The mean time \
+             changed by {overall:+.1}%. A typical cell must change by {resolution:.0}% to show by itself.",
+            count(self.shared_cells, "cell"),
+            cells(&self.slower),
+            cells(&self.faster),
+            self.threshold_percent
+        );
+        if self.undecided_cells > 0 {
+            text += &format!(" {} more changed, but within the noise.", self.undecided_cells);
+        }
+        if self.new_cells > 0 {
+            text += &format!(" The second run adds {}.", count(self.new_cells, "cell"));
+        }
+        text
+    }
+
+    fn gate(&self, limit_percent: f64) -> Vec<String> {
+        let too_slow = self.slower.iter().filter(|change| change.change_percent >= limit_percent);
+        let too_slow: usize = too_slow.map(|change| change.span.cells).sum();
+        let lost: usize = self.lost.iter().map(|event| event.span.cells).sum();
+        let reasons = [
+            (too_slow > 0).then(|| format!("{} slower by {limit_percent}% or more", count(too_slow, "cell"))),
+            (lost > 0).then(|| format!("{} lost", count(lost, "cell"))),
+            (self.shared_cells == 0).then(|| "no cell has a time in both runs".into()),
+        ];
+        reasons.into_iter().flatten().collect()
+    }
+}
+
+impl Span {
+    /// There must be a pair.
+    fn of(pairs: &[&Pair], matched: &Matched) -> Self {
+        let agree = |index: &usize| pairs.iter().all(|pair| pair.series[*index] == pairs[0].series[*index]);
+        let common =
+            (0..Cell::AXES.len()).filter(agree).map(|index| (Cell::AXES[index], &*pairs[0].series[index]));
+        let common: Vec<(&str, &str)> = common.filter(|(_, value)| !value.is_empty()).collect();
+        let sizes = || pairs.iter().map(|pair| pair.bytes);
+        Self {
+            what: phrase(
+                common
+                    .iter()
+                    .copied()
+                    .filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis)),
+            ),
+            axes: common.into_iter().map(|(axis, value)| (axis, value.to_owned())).collect(),
+            min_bytes: sizes().min().unwrap_or_default(),
+            max_bytes: sizes().max().unwrap_or_default(),
+            cells: pairs.len(),
+        }
+    }
+}
+
+fn change(found: &Found, readings: &[Reading], matched: &Matched) -> Change {
+    let pairs: Vec<&Pair> = found.members.iter().map(|&index| readings[index].pair).collect();
+    Change {
+        span: Span::of(&pairs, matched),
+        first_us: found.first_us,
+        second_us: found.first_us * found.log_ratio.exp(),
+        change_percent: percent(found.log_ratio),
+    }
+}
+
+/// Rounded, so that a change of exactly the limit is not taken for a hair less.
+fn percent(log_ratio: f64) -> f64 {
+    (log_ratio.exp_m1() * 1e5).round() / 1e3
+}
+
+fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
+    let number = |test: fn(&Reading) -> bool| readings.iter().filter(|reading| test(reading)).count();
+    let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", count(number, "cell")));
+    let notes = [
+        about(
+            number(|reading| reading.own_deviation.is_none()),
+            "came without an interval, so the noise is judged from neighbouring sizes alone.",
+        ),
+        about(
+            number(|reading| reading.launch_slack > 0.0),
+            &format!(
+                "used eager launches on a shared GPU, whose cost differs from process to process. Up to {} us for \
+                 each rank is put down to that. Use --launch graph to see less.",
+                noise::LAUNCH_SLACK_US
+            ),
+        ),
+        about(
+            number(|reading| reading.pair.second.rows[0].cell.backend == Backend::Cpu),
+            "ran on the CPU, where other load on the host during one run looks like a real change.",
+        ),
+        about(
+            number(|reading| reading.pair.second.rows.iter().all(|row| row.wrong.is_none())),
+            "had no check of the result in the second run.",
+        ),
+        matched
+            .disjoint_axes
+            .first()
+            .map(|_| format!("The runs have no value in common for: {}.", matched.disjoint_axes.join("; "))),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,81 @@
+//! Differences other than in time: cells that were lost or went wrong, and changes in what ran.
+
+use std::rc::Rc;
+
+use serde::Serialize;
+
+use super::Span;
+use super::matching::{Matched, Pair, Side};
+use crate::run::{Row, Used};
+
+/// The same thing, at neighbouring sizes of one series.
+#[derive(Debug, Serialize)]
+pub struct Event {
+    #[serde(flatten)]
+    pub span: Span,
+    /// A status, `missing`, or the changes in the `_used` columns.
+    pub outcome: String,
+    /// The second run's note on the smallest size.
+    pub note: String,
+}
+
+pub fn lost(matched: &Matched) -> Vec<Event> {
+    events(matched, |pair| {
+        let status = || culprit(&pair.second).map_or("missing".into(), |row| row.status.to_string());
+        (pair.first.is_ok() && !pair.second.is_ok()).then(status)
+    })
+}
+
+pub fn faults(matched: &Matched) -> Vec<Event> {
+    events(matched, |pair| {
+        let (before, now) = (pair.first.fault(), pair.second.fault().filter(|_| !pair.first.is_ok())?);
+        Some(
+            before.map_or(now.status.to_string(), |before| {
+                format!("{}, and was {}", now.status, before.status)
+            }),
+        )
+    })
+}
+
+pub fn used_changes(matched: &Matched) -> Vec<Event> {
+    events(matched, |pair| {
+        let (first, second) =
+            (columns(&pair.first.rows.first()?.used), columns(&pair.second.rows.first()?.used));
+        // A column that one run leaves empty is unknown, and not changed.
+        let change = |((name, first), (_, second)): ((_, Option<String>), (_, Option<String>))| {
+            first
+                .zip(second)
+                .filter(|(first, second)| first != second)
+                .map(|(first, second)| format!("{name} {first} -> {second}"))
+        };
+        let changes: Vec<String> = first.into_iter().zip(second).filter_map(change).collect();
+        (!changes.is_empty()).then(|| changes.join(", "))
+    })
+}
+
+fn columns(used: &Used) -> [(&'static str, Option<String>); 5] {
+    [
+        ("algorithm", used.algorithm.clone()),
+        ("protocol", used.protocol.map(|protocol| protocol.to_string())),
+        ("channels", used.channels.map(|channels| channels.to_string())),
+        ("threads", used.threads.map(|threads| threads.to_string())),
+        ("transport", used.transport.map(|transport| transport.to_string())),
+    ]
+}
+
+fn culprit<'a>(side: &'a Side) -> Option<&'a Row> {
+    side.fault().or(side.rows.first().copied())
+}
+
+fn events(matched: &Matched, outcome: impl Fn(&Pair) -> Option<String>) -> Vec<Event> {
+    let outcomes: Vec<(&Pair, Option<String>)> =
+        matched.pairs.iter().map(|pair| (pair, outcome(pair))).collect();
+    let alike = outcomes.chunk_by(|(a, one), (b, other)| Rc::ptr_eq(&a.series, &b.series) && one == other);
+    let event = |alike: &[(&Pair, Option<String>)]| {
+        let outcome = alike[0].1.clone()?;
+        let pairs: Vec<&Pair> = alike.iter().map(|&(pair, _)| pair).collect();
+        let note = culprit(&pairs[0].second).map(|row| row.note.clone()).unwrap_or_default();
+        Some(Event { span: Span::of(&pairs, matched), outcome, note })
+    };
+    alike.filter_map(event).collect()
+}

@@ -1,0 +1,248 @@
+//! Made-up runs with a known truth, and real repeat runs.
+
+use super::{Comparison, Options, compare};
+use crate::collective::{Collective, Protocol};
+use crate::run::samples::measured;
+use crate::run::{Cell, Engine, Launch, Row, Run, Status, Timing};
+
+const MIB: u64 = 1 << 20;
+
+/// How a made-up run's times scatter around the truth.
+#[derive(Clone, Copy, Debug)]
+struct Noise {
+    /// The deviation of each cell's median.
+    cell: f64,
+    /// The deviation that all rivals of a size share.
+    size: f64,
+    /// The deviation that its interval admits to. `None` is a log.
+    stated: Option<f64>,
+}
+
+const QUIET: Noise = Noise { cell: 0.005, size: 0.0, stated: Some(0.005) };
+const NOISES: [Noise; 5] = [
+    Noise { cell: 0.02, size: 0.0, stated: Some(0.02) },
+    Noise { cell: 0.05, size: 0.0, stated: Some(0.05) },
+    Noise { cell: 0.05, size: 0.0, stated: Some(0.005) },
+    Noise { cell: 0.02, size: 0.01, stated: Some(0.01) },
+    Noise { cell: 0.03, size: 0.0, stated: None },
+];
+
+fn normal(random: &mut fastrand::Rng) -> f64 {
+    (-2.0 * (1.0 - random.f64()).ln()).sqrt() * (std::f64::consts::TAU * random.f64()).cos()
+}
+
+/// 1,020 cells: 2 collectives, 2 algorithms, 3 protocols, 5 channel counts and 17 sizes.
+fn rows(seed: u64, noise: Noise, factor: impl Fn(&Cell) -> f64) -> Vec<Row> {
+    let (mut random, template) = (fastrand::Rng::with_seed(seed), measured(0, vec![]).row);
+    let mut rows = Vec::new();
+    for (collective, power) in [Collective::AllReduce, Collective::Reduce]
+        .into_iter()
+        .flat_map(|each| (10..27).map(move |power| (each, power)))
+    {
+        let shared = noise.size * normal(&mut random);
+        for rival in 0..30 {
+            let mut row = template.clone();
+            let cell = &mut row.cell;
+            (cell.collective, cell.bytes, cell.channels) = (collective, 1 << power, Some(1 << (rival % 5)));
+            (cell.algorithm, cell.protocol) =
+                (["ring", "tree"][rival / 15].into(), Some(Protocol::ALL[rival / 5 % 3]));
+            let true_us = (10.0 + cell.bytes as f64 / 2e4 / (1 + rival % 5) as f64) * factor(cell);
+            let timing = Timing::without_samples(true_us * (shared + noise.cell * normal(&mut random)).exp());
+            let spread = noise.stated.map_or(f64::NAN, |stated| (1.96 * stated * (0.5 + random.f64())).exp());
+            row.timing = Some(Timing {
+                low_us: timing.median_us / spread,
+                high_us: timing.median_us * spread,
+                ..timing
+            });
+            rows.push(row);
+        }
+    }
+    rows
+}
+
+fn gate(first: Vec<Row>, second: Vec<Row>) -> Comparison {
+    let options = Options { fail_above_percent: Some(10.0), ..Options::default() };
+    compare(&Run::of_rows(first), Some(&Run::of_rows(second)), &options).unwrap()
+}
+
+/// In how many of `trials` pairs the gate fails.
+fn failures(trials: u64, noise: Noise, factor: impl Fn(&Cell) -> f64) -> usize {
+    let pair = |trial| gate(rows(2 * trial, noise, |_| 1.0), rows(2 * trial + 1, noise, &factor));
+    (0..trials).map(pair).filter(|comparison| !comparison.failures.is_empty()).count()
+}
+
+fn loss_if(is_affected: bool) -> f64 {
+    if is_affected { 1.15 } else { 1.0 }
+}
+
+fn in_range(cell: &Cell) -> bool {
+    cell.collective == Collective::AllReduce && (MIB..=4 * MIB).contains(&cell.bytes)
+}
+
+fn is_one_series(cell: &Cell) -> bool {
+    (cell.algorithm.as_str(), cell.protocol, cell.channels) == ("ring", Some(Protocol::Ll), Some(4))
+}
+
+#[test]
+fn noise_alone_fails_at_most_5_in_100() {
+    for noise in NOISES {
+        let failed = failures(100, noise, |_| 1.0);
+        println!("{noise:?}: {failed} of 100");
+        assert!(failed <= 5, "{noise:?}: {failed}");
+    }
+}
+
+#[test]
+fn a_loss_of_15_percent_in_one_size_range_is_caught() {
+    let caught = |what: &str, noise: Noise, is_affected: fn(&Cell) -> bool| {
+        let caught = failures(40, noise, |cell| loss_if(in_range(cell) && is_affected(cell)));
+        println!("{what}, {noise:?}: {caught} of 40");
+        caught
+    };
+    for noise in NOISES {
+        assert_eq!(caught("all settings", noise, |_| true), 40);
+        assert!(caught("one protocol", noise, |cell| cell.protocol == Some(Protocol::Ll)) >= 38);
+    }
+    assert!(caught("one setting", NOISES[0], is_one_series) >= 38);
+    assert_eq!(caught("one cell", QUIET, |cell| is_one_series(cell) && cell.bytes == MIB), 40);
+}
+
+#[test]
+fn a_loss_is_named_once_by_what_its_cells_share() {
+    let factor = |cell: &Cell| loss_if(in_range(cell) && cell.protocol == Some(Protocol::Ll));
+    let comparison = gate(rows(1, NOISES[0], |_| 1.0), rows(2, NOISES[0], factor));
+    let [change] = &comparison.slower[..] else { panic!("{comparison:#?}") };
+    let span = &change.span;
+    assert_eq!(
+        (span.what.as_str(), span.min_bytes, span.max_bytes, span.cells),
+        ("allreduce, ll", MIB, 4 * MIB, 30)
+    );
+    assert!((change.change_percent - 15.0).abs() < 2.0 && comparison.faster.is_empty());
+
+    let reversed = gate(rows(2, NOISES[0], factor), rows(1, NOISES[0], |_| 1.0));
+    assert_eq!((reversed.faster.len(), reversed.slower.len(), reversed.failures.len()), (1, 0, 0));
+}
+
+#[test]
+fn a_general_loss_is_neither_noise_nor_a_cover() {
+    assert_eq!(failures(5, NOISES[4], |_| 1.15), 5);
+    assert_eq!(failures(20, NOISES[0], |_| 1.06), 0);
+    assert!(gate(rows(1, QUIET, |_| 1.0), rows(2, QUIET, |_| 1.03)).slower.is_empty());
+    let one_cell =
+        |cell: &Cell| if in_range(cell) && is_one_series(cell) && cell.bytes == MIB { 1.4 } else { 1.06 };
+    assert_eq!(failures(5, NOISES[0], one_cell), 5);
+}
+
+#[test]
+fn a_wide_interval_or_scattered_repeats_leave_a_cell_undecided() {
+    let row = |median_us, low_us, high_us| Row {
+        timing: Some(Timing { low_us, high_us, ..Timing::without_samples(median_us) }),
+        ..measured(0, vec![]).row
+    };
+    let logged =
+        |times_us: &[f64]| Vec::from_iter(times_us.iter().map(|&time_us| row(time_us, f64::NAN, f64::NAN)));
+    for (first, second, is_real) in [
+        (vec![row(10.0, 9.9, 10.1)], vec![row(12.0, 11.9, 12.1)], true),
+        (vec![row(10.0, 9.9, 10.1)], vec![row(12.0, 9.0, 14.0)], false),
+        (logged(&[10.0]), logged(&[12.0]), true),
+        (logged(&[10.0, 7.0, 14.0]), logged(&[12.0, 8.0, 15.0]), false),
+    ] {
+        let comparison = gate(first, second);
+        assert_eq!(
+            (comparison.slower.len(), comparison.undecided_cells),
+            (is_real.into(), (!is_real).into())
+        );
+    }
+}
+
+#[test]
+fn eager_launches_on_a_shared_gpu_get_slack_and_a_note() {
+    let run = |launch, time_us| {
+        let mut row = measured(0, vec![]).row;
+        (row.shared_gpu, row.cell.launch, row.timing) =
+            (true, launch, Some(Timing::without_samples(time_us)));
+        vec![row]
+    };
+    let eager = gate(run(Launch::Eager, 10.0), run(Launch::Eager, 12.0));
+    assert!(eager.failures.is_empty() && eager.notes.iter().any(|note| note.contains("--launch graph")));
+    assert_eq!(gate(run(Launch::Eager, 10.0), run(Launch::Eager, 20.0)).slower[0].change_percent, 100.0);
+    assert_eq!(gate(run(Launch::Graph, 10.0), run(Launch::Graph, 12.0)).slower.len(), 1);
+}
+
+#[test]
+fn lost_cells_faults_and_other_choices_are_listed() {
+    let first: Vec<Row> = (0..6).map(|number| measured(number, vec![]).row).collect();
+    let mut second = first.clone();
+    second.push(measured(6, vec![]).row);
+    for (index, status) in
+        [(0, Status::Wrong), (1, Status::Wrong), (2, Status::Skipped), (6, Status::Timeout)]
+    {
+        (second[index].status, second[index].timing) = (status, None);
+    }
+    (second[3].used.channels, second[4].used.channels) = (Some(8), None);
+    second.remove(5);
+    let comparison = gate(first, second);
+    let listed = |events: &[super::Event]| {
+        Vec::from_iter(events.iter().map(|event| format!("{} {}", event.span.cells, event.outcome)))
+    };
+    assert_eq!(listed(&comparison.lost), ["2 wrong", "1 skipped", "1 missing"]);
+    assert_eq!(listed(&comparison.faults), ["1 timeout"]);
+    assert_eq!(listed(&comparison.used_changes), ["1 channels 2 -> 8"]);
+    assert_eq!(comparison.failures, ["4 cells lost"]);
+}
+
+#[test]
+fn runs_that_share_nothing_fail_and_say_why() {
+    let (first, mut second) = (measured(0, vec![]).row, measured(0, vec![]).row);
+    second.cell.ranks = 8;
+    let comparison = gate(vec![first], vec![second]);
+    assert_eq!(comparison.failures[1], "no cell has a time in both runs");
+    assert!(comparison.notes[0].contains("ranks (4 against 8)"), "{:?}", comparison.notes);
+}
+
+#[test]
+fn nccl_versions_are_compared_within_a_run_and_across_runs() {
+    let of = |version: &str, factor: f64| {
+        let mut rows = rows(factor as u64, QUIET, |_| factor);
+        rows.iter_mut()
+            .for_each(|row| (row.cell.engine, row.cell.nccl_version) = (Engine::Nccl, Some(version.into())));
+        rows
+    };
+    let (old, new) = (Run::of_rows(of("2.9.9", 1.0)), Run::of_rows(of("2.30.7", 2.0)));
+    let both = Run::of_rows([old.rows.clone(), new.rows.clone(), rows(5, QUIET, |_| 1.0)].concat());
+    let overall = |first, second, versions: Option<[&str; 2]>| {
+        let options = Options { versions: versions.map(|both| both.map(String::from)), ..Options::default() };
+        let comparison = compare(first, second, &options).map_err(|error| error.to_string())?;
+        Ok::<_, String>((comparison.shared_cells, comparison.overall_percent.unwrap().round()))
+    };
+    assert_eq!(overall(&old, Some(&new), None), Ok((1020, 100.0)));
+    assert_eq!(overall(&both, None, None), Ok((1020, 100.0)));
+    assert_eq!(overall(&both, None, Some(["2.30.7", "2.9.9"])), Ok((1020, -50.0)));
+    assert_eq!(overall(&both, Some(&both), None), Ok((3060, 0.0)));
+    assert_eq!(overall(&old, Some(&both), Some(["2.9.9", "2.30.7"])), Ok((1020, 100.0)));
+    assert!(overall(&old, Some(&both), None).unwrap_err().contains("--versions"));
+    assert!(overall(&old, None, None).unwrap_err().contains("name a second run"));
+    assert!(overall(&both, None, Some(["2.9.9", "3"])).unwrap_err().contains("2.9.9, 2.30.7"));
+}
+
+#[test]
+fn differing_circumstances_are_listed_and_unknown_ones_are_not() {
+    let run = |hosts: [&str; 2], driver: Option<&str>| {
+        let mut run = Run::of_rows(vec![measured(0, vec![]).row]);
+        run.info.hosts = hosts.map(String::from).into();
+        run.info.versions.extend(driver.map(|version| ("cuda_driver".into(), version.into())));
+        run
+    };
+    let listed = |second: Run| {
+        let differences =
+            compare(&run(["a", "b"], Some("12.8")), Some(&second), &Options::default()).unwrap().differences;
+        Vec::from_iter(
+            differences.iter().map(|each| format!("{}: {} {}", each.what, each.first, each.second)),
+        )
+    };
+    assert_eq!(
+        listed(run(["c", "a"], Some("13.0"))),
+        ["hosts in one run only: b c", "cuda_driver version: 12.8 13.0"]
+    );
+    assert!(listed(run(["b", "a"], None)).is_empty());
+}
