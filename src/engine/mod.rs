@@ -26,7 +26,8 @@ pub trait Engine {
 
     fn prepare(&mut self, calls: &[Call], options: &Self::Options, traced: bool) -> Result<Self::Operation>;
 
-    /// On a shared GPU this may wait for running kernels, so no rank may launch until all have returned.
+    /// No rank may launch or make another batch until all have returned: on a shared GPU this may wait for
+    /// running kernels, and NCCL's plugins serve a whole process.
     fn batch(&mut self, operations: Vec<Self::Operation>, launch: Launch) -> Result<Self::Batch>;
 
     /// A batch of one that is not for timing. If it is `reported`, [`Engine::report`] must follow its launch.

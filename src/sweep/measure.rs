@@ -141,6 +141,7 @@ impl<'a> Measurer<'a> {
             return Ok(None);
         }
 
+        self.order(planned, Order::LoadSingle)?;
         let single = self.time(planned, None)?;
         let batch_length =
             (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);

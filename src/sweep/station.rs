@@ -26,7 +26,9 @@ pub enum Order {
     Check {
         salt: u64,
     },
-    /// From now on, time this many operations on rotating buffers. Until then it is one.
+    /// From now on, time one operation.
+    LoadSingle,
+    /// From now on, time this many operations on rotating buffers.
     LoadBatch {
         length: u64,
         launch: Launch,
@@ -77,8 +79,7 @@ struct Rival<E: Engine> {
     checker: Checker,
     /// On the first set of buffers.
     operation: E::Operation,
-    /// The checked launch, until it has run.
-    unchecked: Option<E::Batch>,
+    /// At first it is the checked launch.
     batch: E::Batch,
     expectation: Expectation,
 }
@@ -110,8 +111,7 @@ impl<E: Engine> Station<E> {
         let file = E::schedule_name(&operation).and_then(|name| Contender::file_named(files, name));
         let rival = Rival {
             checker: workload.checker(*rank, file, tables, engine.stream())?,
-            unchecked: Some(engine.single(&operation, true)?),
-            batch: engine.single(&operation, false)?,
+            batch: engine.single(&operation, true)?,
             expectation: Expectation::new(),
             options,
             operation,
@@ -135,9 +135,8 @@ impl<E: Engine> Station<E> {
                         .try_for_each(|sites| rival.checker.arm(sites, salt, engine.stream()).map(drop))?;
                 }
                 rival.arm(engine, &sets[0], salt, fault)?;
-                let unchecked = rival.unchecked.take().filter(|_| fault != Some(Fault::Stall));
                 // An engine may have queued the operation before it found that it must refuse the cell.
-                let launched = unchecked.as_ref().map_or(Ok(()), |batch| engine.launch(batch));
+                let launched = if fault == Some(Fault::Stall) { Ok(()) } else { engine.launch(&rival.batch) };
                 if matches!(launched, Ok(()) | Err(Error::Unsupported(_))) {
                     engine.wait()?;
                 }
@@ -145,6 +144,7 @@ impl<E: Engine> Station<E> {
                 reply.report = launched.and(report)?;
                 reply.tallies = rival.compare(engine, &sets[0], false, fault)?;
             }
+            Order::LoadSingle => rival.batch = engine.single(&rival.operation, false)?,
             Order::LoadBatch { length, launch } => {
                 let others = sets[1..].iter().take(length as usize - 1);
                 let others =

@@ -20,11 +20,13 @@ pub struct Stations<'a> {
 }
 
 impl Stations<'_> {
-    /// Makes the communicator that a cell needs, if it is not there. All ranks get the same outcome.
+    /// Makes the communicators that a cell needs, if they are not there. All ranks get the same outcome.
     pub fn connect(&mut self, planned: &Planned) -> Result<()> {
         (self.at_cell)(planned.cell.number);
         let Some(steering) = &planned.steering else { return Ok(()) };
-        self.workers.connect(self.job, &steering.profile, steering.options.shape)
+        let (profile, shape) = (&steering.profile, steering.options.shape);
+        self.workers.connect(self.job, profile, shape)?;
+        self.workers.connect(self.job, profile, shape.profiled(profile.library.version))
     }
 
     pub fn prepare(&mut self, planned: &Planned, workload: &Workload) -> Result<()> {

@@ -70,10 +70,7 @@ impl Helm {
             (cell.buffers == Buffers::Symmetric, Feature::WINDOWS),
             (self.seating.ranks_per_gpu > 1, Feature::SHARED_GPU),
         ];
-        let lack = features
-            .into_iter()
-            .find_map(|(needed, feature)| library.version.lack(feature).filter(|_| needed));
-        lack.or_else(|| self.obstacle(cell)).map_or(Ok(()), Err)?;
+        library.version.first_lack(features).or_else(|| self.obstacle(cell)).map_or(Ok(()), Err)?;
 
         let shape = Shape {
             least_channels: cell.channels,
@@ -82,6 +79,7 @@ impl Helm {
             launch: cell.launch,
             cta_policy: None,
             nvlink_centric: false,
+            is_profiled: false,
         };
         let environment = self.environment(cell, rule.is_some(), library);
         let profile = Arc::new(Profile { library: library.clone(), environment });

@@ -83,7 +83,7 @@ impl Workload {
         self.set_bytes().saturating_mul(self.sets())
     }
 
-    fn set_bytes(&self) -> u64 {
+    pub fn set_bytes(&self) -> u64 {
         u64::from(self.aggregate) * self.site_bytes()
     }
 

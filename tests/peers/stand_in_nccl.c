@@ -33,7 +33,7 @@ typedef struct { char path[128]; } UniqueId;
 typedef struct { size_t size; unsigned magic, version; int blocking, cluster, min_ctas, max_ctas; } Config;
 typedef struct { _Atomic size_t written, read; char bytes[PIPE_BYTES]; } Pipe;
 typedef struct { _Atomic int joined; char hosts[MAX_RANKS][64]; Pipe pipes[MAX_RANKS][MAX_RANKS]; } Shared;
-typedef struct { Shared *shared; int rank, ranks, channels, symmetric; float scalar; void *tuner, *profiler; } Comm;
+typedef struct { Shared *shared; int rank, ranks, channels, symmetric, unfollowed; float scalar; void *tuner, *profiler; } Comm;
 typedef struct { Comm *comm; int function; const char *input; char *output; size_t count; int type, op, peer; } Call;
 
 typedef struct {
@@ -281,6 +281,8 @@ static Event choose(Call *call, int *channels) {
     costs[at] = allowed ? (protocol ? 20 + bytes / 4096.0 : 1 + bytes / 1024.0) + (algorithm == TREE) : -1;
   }
   if (tuner && !comm->symmetric && !strikes(call, "deaf")) {
+    float empty[ALGORITHMS * PROTOCOLS] = {[0 ... ALGORITHMS * PROTOCOLS - 1] = -1};
+    if (VERSION >= 23200) tuner->choose.v4(comm->tuner, call->function, bytes, 1, (float **)empty, ALGORITHMS, PROTOCOLS, 0, &forced);
     if (tuner_version == 3) tuner->choose.v3(comm->tuner, call->function, bytes, 1, (float **)costs, ALGORITHMS, PROTOCOLS, &forced);
     else tuner->choose.v4(comm->tuner, call->function, bytes, 1, (float **)costs, ALGORITHMS, PROTOCOLS, 0, &forced);
   }
@@ -320,7 +322,9 @@ int ncclGroupEnd(void) {
   for (int at = 0; at < count; at++) send_all(calls + at, wanted, tasks[at]);
   for (int at = 0; at < count; at++) receive_all(calls + at, wanted, tasks[at]);
   if (is_last && strikes(calls, "wrong")) calls[0].output[0] ^= 1;
-  for (int at = 0; at < count; at++) {
+  // Kernel events are lost on a communicator that has also run without them.
+  comm->unfollowed |= VERSION >= 23100 && !(wanted & KERNEL_CH);
+  for (int at = 0; at < count && !comm->unfollowed; at++) {
     for (int channel = 0; channel < channels[at]; channel++) {
       void *kernel = start_event(comm, wanted, (Event){KERNEL_CH, tasks[at], .kernel = {channel, began_ns}});
       if (kernel) profiler->record(kernel, 22, &(uint64_t){now_ns()});

@@ -3,6 +3,7 @@
 mod faults;
 mod mistakes;
 mod nccl;
+mod nccl_gpu;
 mod runs;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Feature;
 use super::abi::{self, Config, UniqueId};
 use super::library::{Api, Raw};
+use super::{Feature, Version};
 use crate::collective::{Collective, DataType};
 use crate::comm::{Call, Pairing};
 use crate::device::Buffer;
@@ -27,6 +27,16 @@ pub struct Shape {
     pub cta_policy: Option<u32>,
     /// nccl-tests asks for this, and jobs seldom do.
     pub nvlink_centric: bool,
+    /// Whether the profiler follows its kernels. It must follow all or none, because recent releases count
+    /// every kernel on the GPU but only the followed ones on the host, and would report other kernels' times.
+    pub is_profiled: bool,
+}
+
+impl Shape {
+    /// The shape on which this one's operations are checked and traced.
+    pub fn profiled(self, version: Version) -> Self {
+        Self { is_profiled: version.has(Feature::STEP_TIMES), ..self }
+    }
 }
 
 /// It is never destroyed, because that can hang. It ends with its process.

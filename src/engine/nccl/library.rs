@@ -56,6 +56,13 @@ macro_rules! functions {
                 }
             }
 
+            /// Each function's C name and argument types.
+            #[cfg(test)]
+            pub const SIGNATURES: &[(&str, &[&str])] = &[
+                $(($symbol, &[$(stringify!($argument)),*]),)+
+                $(($late_symbol, &[$(stringify!($late_argument)),*]),)+
+            ];
+
         }
     };
 }

@@ -3,6 +3,8 @@
 mod abi;
 mod communicator;
 mod environment;
+#[cfg(test)]
+mod header_tests;
 mod library;
 mod profiler;
 mod tuner;
@@ -29,7 +31,7 @@ use crate::device::cuda::CudaGraph;
 use crate::device::{Buffer, Device, Stream};
 use crate::error::{Error, Result};
 use crate::event::Trace;
-use crate::run::Launch;
+use crate::run::{Buffers, Launch};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
@@ -137,7 +139,7 @@ impl Nccl {
             calls: [Call::all_reduce(buffer, buffer, LINE_UP_BYTES, DataType::U8, ReduceOp::Sum)].into(),
             communicator: communicator.clone(),
             options: Options { shape, rule: None },
-            detail: Detail::Nothing,
+            detail: if shape.is_profiled { Detail::Choice } else { Detail::Nothing },
         };
         let line_up = self.batch(vec![line_up], shape.launch)?;
         self.communicators.insert(shape, (communicator, Rc::new(line_up)));
@@ -148,6 +150,14 @@ impl Nccl {
         self.communicators
             .get(&shape)
             .ok_or_else(|| Error::Failed("the rank has no such communicator".into()))
+    }
+
+    /// An operation on the communicator that suits its detail.
+    fn operation(&self, calls: Rc<[Call]>, mut options: Options, detail: Detail) -> Result<Operation> {
+        if detail != Detail::Nothing {
+            options.shape = options.shape.profiled(self.api.library.version);
+        }
+        Ok(Operation { calls, communicator: self.connected(options.shape)?.0.clone(), options, detail })
     }
 
     /// Sets up both plugins for a batch. They serve the whole process, whose ranks all set the same.
@@ -175,10 +185,6 @@ impl Nccl {
             None => self.enqueue(&batch.operations),
         }
     }
-
-    fn observe(&self) -> profiler::Observation {
-        profiler::collect(self.rank, self.api.library.version)
-    }
 }
 
 impl Engine for Nccl {
@@ -191,15 +197,21 @@ impl Engine for Nccl {
     }
 
     fn prepare(&mut self, calls: &[Call], options: &Options, traced: bool) -> Result<Operation> {
-        let communicator = self.connected(options.shape)?.0.clone();
-        let detail = if traced { Detail::Steps } else { Detail::Nothing };
-        Ok(Operation { calls: calls.into(), communicator, options: *options, detail })
+        self.operation(calls.into(), *options, if traced { Detail::Steps } else { Detail::Nothing })
     }
 
     /// It is launched as its cell is, since NCCL may choose differently under capture.
     fn single(&mut self, operation: &Operation, reported: bool) -> Result<Batch> {
         let detail = if reported { Detail::Choice } else { operation.detail };
-        self.batch(vec![Operation { detail, ..operation.clone() }], operation.options.shape.launch)
+        let operation = self.operation(operation.calls.clone(), operation.options, detail)?;
+        let shape = operation.options.shape;
+        // NCCL times its symmetric kernels only outside graphs.
+        let launch = if detail == Detail::Steps && shape.buffers == Buffers::Symmetric {
+            Launch::Eager
+        } else {
+            shape.launch
+        };
+        self.batch(vec![operation], launch)
     }
 
     fn batch(&mut self, operations: Vec<Operation>, launch: Launch) -> Result<Batch> {
@@ -246,7 +258,10 @@ impl Engine for Nccl {
     }
 
     fn report(&mut self, operation: &Operation) -> Result<Report> {
-        let used = self.observe().used();
+        let Shape { buffers, launch, .. } = operation.options.shape;
+        let has_kernels = self.api.library.version.has(Feature::STEP_TIMES)
+            && (buffers, launch) != (Buffers::Symmetric, Launch::Graph);
+        let used = profiler::collect(self.rank, has_kernels).used();
         if let Some(rule) = operation.options.rule {
             let other_algorithm = used.algorithm.as_deref().is_some_and(|name| name != rule.algorithm.name());
             if other_algorithm || rule.protocol.zip(used.protocol).is_some_and(|(asked, ran)| asked != ran) {
@@ -259,7 +274,7 @@ impl Engine for Nccl {
     }
 
     fn trace(&mut self, _: &Operation) -> Result<Trace> {
-        let observation = self.observe();
+        let observation = profiler::collect(self.rank, true);
         let gpu = self.stream.device().gpu();
         gpu.map(|gpu| gpu.compare_clocks()).transpose()?;
         Ok(observation.trace(self.rank, gpu.map_or(0, |gpu| gpu.clock_offset_ns())))

@@ -76,12 +76,13 @@ impl Rule {
     /// Whether the calls made since `before` were forced.
     pub fn confirm(&self, before: Tally) -> Result<()> {
         let now = tally();
-        if now.ruled_out != before.ruled_out {
-            Err(Error::Unsupported(format!("NCCL rules out {self} for this {}", self.collective)))
-        } else if now.applied == before.applied {
-            Err(Error::Failed(format!("NCCL did not call the tuner plugin, so {self} was not forced")))
-        } else {
+        // NCCL may first ask with an empty table, while it considers its symmetric kernels.
+        if now.applied != before.applied {
             Ok(())
+        } else if now.ruled_out != before.ruled_out {
+            Err(Error::Unsupported(format!("NCCL rules out {self} for this {}", self.collective)))
+        } else {
+            Err(Error::Failed(format!("NCCL did not call the tuner plugin, so {self} was not forced")))
         }
     }
 

@@ -52,6 +52,11 @@ impl Version {
         self >= feature.since
     }
 
+    /// Says what is missing, of the features that are marked as needed.
+    pub fn first_lack(self, features: impl IntoIterator<Item = (bool, Feature)>) -> Option<String> {
+        features.into_iter().filter(|(is_needed, _)| *is_needed).find_map(|(_, feature)| self.lack(feature))
+    }
+
     /// Says what is missing, if this release lacks the feature.
     pub fn lack(self, feature: Feature) -> Option<String> {
         let (major, minor) = (feature.since.0 / 10_000, feature.since.0 / 100 % 100);

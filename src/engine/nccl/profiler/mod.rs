@@ -50,17 +50,16 @@ pub fn listen(detail: Detail, version: Version) {
 }
 
 /// Waits for NCCL to finish reporting a rank's operation, which has ended, and takes the events.
-pub fn collect(rank: u32, version: Version) -> Observation {
+///
+/// `has_kernels` says whether NCCL reports the kernels of such an operation.
+pub fn collect(rank: u32, has_kernels: bool) -> Observation {
     let (mut seen, mut since) = (0, Instant::now());
     loop {
         let progress = with_log(|log| Progress::of(log.events_for(rank).map(|(_, event)| event)));
         if progress.reports != seen {
             (seen, since) = (progress.reports, Instant::now());
         }
-        if !version.has(Feature::STEP_TIMES)
-            || progress.is_complete(since.elapsed())
-            || since.elapsed() > PATIENCE
-        {
+        if progress.is_complete(has_kernels, since.elapsed()) || since.elapsed() > PATIENCE {
             let (events, dropped) = with_log(|log| log.take(rank));
             return Observation { events, dropped };
         }
@@ -94,9 +93,9 @@ impl Progress {
         progress
     }
 
-    fn is_complete(&self, silence: Duration) -> bool {
+    fn is_complete(&self, has_kernels: bool, silence: Duration) -> bool {
         self.open == 0
-            && self.kernels >= self.expected_kernels
+            && (!has_kernels || self.kernels >= self.expected_kernels)
             && (!self.point_to_point || self.kernels > 0 && silence >= POINT_TO_POINT_SILENCE)
     }
 }
