@@ -24,9 +24,12 @@ SECONDS = "operation_seconds"
 BANDWIDTH = "bus_bandwidth_bytes_per_second"
 RUN = 'run="$run"'
 # Cells are rivals only if they agree on these, so each has a variable with one value.
-WORKLOAD = ["collective", "engine", "dtype", "op", "root", "placement", "launch", "threads", "aggregate"]
+WORKLOAD = "collective engine dtype op root placement launch buffers threads aggregate split group".split()
 CHOICES = ["algorithm", "protocol", "channels"]
+# The native engine's cells lack this label, so its variable must allow all values.
+VERSION = "nccl_version"
 OUTCOME = ["cell", "status", "algorithm_used", "protocol_used", "channels_used", "trace_id"]
+UNSPLIT = "NCCL reports only whole kernels, as `unsplit`: there, waiting cannot be told from moving data."
 TRACE_URL = text_variable("trace_url", "http://localhost:16686/trace/", "What comes before a trace's id in its link.")
 
 
@@ -58,13 +61,14 @@ def with_outcome(seconds: str) -> str:
 
 
 def sweep() -> Json:
-    cells = [RUN, *same(WORKLOAD), *among(CHOICES)]
+    names = [*CHOICES, VERSION]
+    cells = [RUN, *same(WORKLOAD), *among(names)]
     seconds = last(SECONDS, *cells)
 
     def count(*matchers: str) -> str:
         return f"sum({last('cells_total', RUN, *matchers)})"
 
-    variables = axis_variables(WORKLOAD, RUN) + axis_variables(CHOICES, RUN, *same(WORKLOAD), many=True)
+    variables = axis_variables(WORKLOAD, RUN) + axis_variables(names, RUN, *same(WORKLOAD), many=True)
     panels = [
         stat(
             "Progress",
@@ -78,14 +82,14 @@ def sweep() -> Json:
         curves(
             "Latency by size",
             "The median time of one operation, by algorithm, protocol and channel count.",
-            joined(seconds, *CHOICES),
+            joined(seconds, *names),
             "s",
             log_y=True,
         ),
         curves(
             "Bus bandwidth by size",
             "As nccl-tests defines it, by algorithm, protocol and channel count.",
-            joined(last(BANDWIDTH, *cells), *CHOICES),
+            joined(last(BANDWIDTH, *cells), *names),
             "Bps",
         ),
         table(
@@ -111,7 +115,7 @@ def runs_table(*matchers: str) -> Json:
 
 
 def tuning() -> Json:
-    cells = [RUN, *same(WORKLOAD)]
+    cells = [RUN, *same(WORKLOAD), *among([VERSION])]
     forced = last(BANDWIDTH, *cells, 'channels!="auto"')
     default = last(SECONDS, *cells, 'algorithm="auto"', 'channels="auto"')
     seconds = last(SECONDS, *cells)
@@ -139,15 +143,16 @@ def tuning() -> Json:
             by="algorithm",
         ),
     ]
-    variables = [run_variable(), *axis_variables(WORKLOAD, RUN), TRACE_URL]
+    versions = axis_variables([VERSION], RUN, *same(WORKLOAD), many=True)
+    variables = [run_variable(), *axis_variables(WORKLOAD, RUN), *versions, TRACE_URL]
     return dashboard("tuning", "The best settings, and what the default loses.", variables, panels)
 
 
 def steps() -> Json:
-    chosen = [RUN, *among(["algorithm", "protocol"])]
+    chosen = [RUN, *same(["engine"]), *among(["algorithm", "protocol"])]
     panels = []
     for source, caveat in [
-        ("kernel", "A lane's phases follow each other."),
+        ("kernel", f"A lane's phases follow each other. {UNSPLIT}"),
         ("proxy", "Steps are posted ahead and overlap, so send_gpu_wait and recv_wait are long even when all is well."),
     ]:
         total, count, buckets = (last(f"{source}_step_seconds_{part}", *chosen) for part in ["sum", "count", "bucket"])
@@ -157,25 +162,26 @@ def steps() -> Json:
             bars(f"Mean {source} phase", f"Over all traced steps. {caveat}", mean, "s", "phase"),
             bars(f"99th percentile {source} phase", "Estimated from the histogram's buckets.", tail, "s", "phase"),
         ]
-    whole_run = "It covers the whole run, whichever algorithms and protocols are chosen."
+    whole_run = "It covers the whole run, whichever engine, algorithms and protocols are chosen."
+    native_only = "NCCL does not report this."
     panels += [
         matrix(
             "Waiting for data",
-            f"How long each rank's kernel waited for each peer's messages. {whole_run}",
+            f"How long each rank's kernel waited for each peer's messages. {native_only} {whole_run}",
             last("link_wait_seconds_total", RUN, 'phase="recv_wait"'),
             "s",
             "peer",
         ),
         matrix(
             "Waiting for credit",
-            f"How long each rank's kernel waited for a free slot at each peer. {whole_run}",
+            f"How long each rank's kernel waited for a free slot at each peer. {native_only} {whole_run}",
             last("link_wait_seconds_total", RUN, 'phase="send_wait"'),
             "s",
             "peer",
         ),
         matrix(
             "Kernel time by rank",
-            f"A stall travels: suspect the rank that waits least while others wait for it. {whole_run}",
+            f"Suspect the rank that waits least while others wait for it. {UNSPLIT} {whole_run}",
             last("rank_step_seconds_total", RUN, 'source="kernel"'),
             "s",
             "phase",
@@ -188,33 +194,44 @@ def steps() -> Json:
             "peer",
         ),
     ]
-    choices = axis_variables(["algorithm", "protocol"], RUN, metric="kernel_step_seconds_count", many=True)
-    return dashboard("steps", "Where traced steps spent their time.", [run_variable(), *choices], panels)
+    counted = "kernel_step_seconds_count"
+    variables = [
+        run_variable(),
+        *axis_variables(["engine"], RUN, metric=counted),
+        *axis_variables(["algorithm", "protocol"], RUN, *same(["engine"]), metric=counted, many=True),
+    ]
+    return dashboard("steps", "Where traced steps spent their time.", variables, panels)
 
 
 def history() -> Json:
     workload = ["backend", "ranks", "nodes", *WORKLOAD]
-    cells = [*same(workload), *among(CHOICES)]
+    cells = [*same(workload), *among([*CHOICES, VERSION])]
     at_size = [*cells, 'bytes="$bytes"']
-    runs = joined(last("run_info"), "$label", "nccl_version", separator=" / ")
-    by_run = f"* on (run) group_left (started, series) {runs}"
-    new, old = (last(SECONDS, run, *cells) for run in [RUN, 'run="$baseline"'])
+    runs = joined(last("run_info"), "$label")
+
+    def by_run(metric: str) -> str:
+        """Names each cell's curve by its run's label and its own NCCL version."""
+        labelled = f"{last(metric, *at_size)} * on (run) group_left (started, series) {runs}"
+        return joined(labelled, "series", VERSION)
+
+    # Cells must match across versions. Of several in one run, the fastest counts.
+    new, old = (f"min without ({VERSION}) ({last(SECONDS, run, *cells)})" for run in [RUN, 'run="$baseline"'])
     panels = [
         over_time(
             "Best bandwidth over time",
             "Each run's best cell at the chosen size, by the chosen label and the NCCL version.",
-            f"max by (started, series) ({last(BANDWIDTH, *at_size)} {by_run})",
+            f"max by (started, series) ({by_run(BANDWIDTH)})",
             "Bps",
         ),
         over_time(
             "Best latency over time",
             "Each run's best cell at the chosen size, by the chosen label and the NCCL version.",
-            f"min by (started, series) ({last(SECONDS, *at_size)} {by_run})",
+            f"min by (started, series) ({by_run(SECONDS)})",
             "s",
         ),
         curves(
             "Run against baseline, cell by cell",
-            "The change in median time of the cells that both have. Above 0, the run is slower.",
+            "The change in median time of the cells that both have, whatever their NCCL versions. Above 0, the run is slower.",
             joined(f"{new} / ignoring (run) {old} - 1", *CHOICES),
             "percentunit",
         ),
@@ -230,7 +247,7 @@ def history() -> Json:
     ]
     variables = [
         *axis_variables([*workload, "bytes"]),
-        *axis_variables(CHOICES, *same(workload), many=True),
+        *axis_variables([*CHOICES, VERSION], *same(workload), many=True),
         text_variable(
             "label", "gpu_model", "The label that groups runs: a key given to --label, or one of collbench's."
         ),

@@ -17,10 +17,10 @@ def last(metric: str, *matchers: str) -> str:
     return f"max without (job, instance) (last_over_time({selector}[$__range]))"
 
 
-def joined(query: str, *labels: str, separator: str = " ") -> str:
+def joined(query: str, *labels: str) -> str:
     """Adds the label `series`, which names a curve."""
     names = ", ".join(f'"{label}"' for label in labels)
-    return f'label_join({query}, "series", "{separator}", {names})'
+    return f'label_join({query}, "series", " ", {names})'
 
 
 def variable(name: str, query: str, description: str, *, many: bool = False, sort: int = 3) -> Json:

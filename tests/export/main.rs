@@ -3,4 +3,6 @@
 mod command;
 mod peers;
 mod servers;
+#[path = "../peers/stand_in.rs"]
+mod stand_in;
 mod sweep;

@@ -6,12 +6,22 @@ use std::process::{Command, Stdio};
 use serde_json::{Value, json};
 
 use crate::peers::{Decoder, Prometheus, Pushgateway, Running, free_address, script};
+use crate::stand_in::stand_in_nccl;
 use crate::sweep::{Folder, SMALL, expect};
 
 const PHASES: [(&str, &[&str]); 2] = [
     ("kernel", &["recv_wait", "send_wait", "move"]),
     ("proxy", &["send_gpu_wait", "send_peer_wait", "send_wire", "recv_wait", "recv_flush", "recv_gpu_wait"]),
 ];
+
+const DASHBOARDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/dashboards/json");
+
+/// What each panel would show. The arguments are dashboards' files, and variables as `NAME=VALUE`.
+fn panels(prometheus: &Prometheus, arguments: impl IntoIterator<Item = String>) -> Value {
+    let mut check = script("node", "grafana_check.js");
+    check.arg(format!("http://{}", prometheus.address)).args(arguments);
+    serde_json::from_str(&expect(0, &mut check).0).unwrap()
+}
 
 fn assert_close(found: f64, expected: f64) {
     assert!((found - expected).abs() <= expected * 1e-6, "{found} is not {expected}");
@@ -202,10 +212,8 @@ fn real_prometheus_and_grafana_fill_every_panel() {
         prometheus.value(&format!("count(collbench_running == 0) > {turn}"));
         sweep
     });
-    let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/dashboards/json")).unwrap();
-    let mut check = script("node", "grafana_check.js");
-    check.arg(format!("http://{}", prometheus.address)).args(files.map(|file| file.unwrap().path()));
-    let shown: Value = serde_json::from_str(&expect(0, &mut check).0).unwrap();
+    let files = std::fs::read_dir(DASHBOARDS).unwrap().map(|file| file.unwrap().path().display().to_string());
+    let shown = panels(&prometheus, files);
 
     assert_eq!(shown["collbench-sweep/Progress"]["Value"], json!([1]));
     assert_eq!(shown["collbench-sweep/Latency by size"]["bytes\\series"], json!([512, 4096, 65536]));
@@ -221,4 +229,34 @@ fn real_prometheus_and_grafana_fill_every_panel() {
         assert_close(number("collbench-tuning/Best choice by size", "Value") * 1e6, best_us);
         assert_close(number("collbench-tuning/Loss of the default", "auto") + 1.0, time(&default) / best_us);
     }
+}
+
+#[test]
+#[ignore = "needs Prometheus, its Pushgateway and Grafana's packages for Node.js"]
+fn real_history_tells_nccl_versions_apart_and_compares_them() {
+    let gateway = Pushgateway::start();
+    let prometheus = Prometheus::scraping(&[&gateway.address]);
+    let [old, new] = [22703, 23207].map(|version| {
+        let nccl = format!("--engine nccl --nccl-lib {} --label fabric=ib", stand_in_nccl(version));
+        let cells = "--sizes 4K,64K --algorithms auto,ring --protocols simple --channels 1";
+        Folder::swept(&format!("{nccl} {cells} --push http://{}", gateway.address))
+    });
+    prometheus.value("count(collbench_running) == 2");
+    let files = ["history", "sweep", "tuning"].map(|name| format!("{DASHBOARDS}/{name}.json"));
+    let variables = ["label=fabric".into(), format!("run={}", new.id()), format!("baseline={}", old.id())];
+    let shown = panels(&prometheus, files.into_iter().chain(variables));
+
+    let ring_us = |run: &Folder| {
+        let mut rows = run.table("results.csv").into_iter();
+        rows.find(|row| row["algorithm"] == "ring").unwrap()["time_us"].parse::<f64>().unwrap()
+    };
+    let curves = shown["collbench-history/Best latency over time"].as_object().unwrap();
+    assert_eq!(
+        Vec::from_iter(std::collections::BTreeSet::from_iter(curves.keys())),
+        ["ib 2.27.3", "ib 2.32.7", "started\\series"]
+    );
+    let change = shown["collbench-history/Run against baseline, cell by cell"]["ring simple 1"][0].as_f64();
+    assert_close(change.unwrap() + 1.0, ring_us(&new) / ring_us(&old));
+    let latency = shown["collbench-sweep/Latency by size"]["ring simple 1 2.32.7"][0].as_f64();
+    assert_close(latency.unwrap() * 1e6, ring_us(&new));
 }

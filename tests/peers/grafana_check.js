@@ -1,6 +1,6 @@
 // Checks dashboards without a Grafana server: their shape against Grafana's types, their queries against a
 // Prometheus, and their transformations with Grafana's code. Prints what each panel would show, as JSON.
-// Usage: node grafana_check.js PROMETHEUS_URL DASHBOARD...
+// Usage: node grafana_check.js PROMETHEUS_URL [VARIABLE=VALUE]... DASHBOARD...
 const assert = require("node:assert/strict");
 const fs = require("node:fs");
 const os = require("node:os");
@@ -9,7 +9,9 @@ const grafana = require("@grafana/data");
 const { firstValueFrom } = require("rxjs");
 const typescript = require("typescript");
 
-const [prometheus, ...files] = process.argv.slice(2);
+const [prometheus, ...rest] = process.argv.slice(2);
+const files = rest.filter((each) => each.endsWith(".json"));
+const given = Object.fromEntries(rest.filter((each) => !files.includes(each)).map((each) => each.split("=")));
 
 globalThis.window = globalThis;
 globalThis.navigator ??= { language: "en-US", languages: ["en-US"] };
@@ -45,16 +47,18 @@ function substitute(text, values) {
   return text.replace(/\$(\w+)/g, (_, name) => values[name] ?? assert.fail(`no variable ${name} in ${text}`));
 }
 
-// The first choice of each variable, but the last for `baseline`, so that it is another run.
+// Unless it is given, the first choice of each variable, but the last for `baseline`, so that it is another run.
 async function choose(variables) {
   const values = { __range: "1h" };
   for (const { type, name, query, allValue } of variables) {
-    if (type === "textbox") values[name] = query;
+    if (type === "textbox") values[name] = given[name] ?? query;
     if (type !== "query") continue;
     const [, match, label] = substitute(query, values).match(/^label_values\((.*), (\w+)\)$/);
     const choices = await ask(`label/${label}/values`, { "match[]": match });
-    assert.ok(choices.length > 0, `the variable ${name} has no choices`);
-    values[name] = allValue ?? choices.at(name === "baseline" ? -1 : 0);
+    const isOptional = name === "nccl_version" && values.engine !== "nccl";
+    assert.ok(choices.length > 0 || isOptional, `the variable ${name} has no choices`);
+    assert.ok(!(name in given) || choices.includes(given[name]), `the variable ${name} lacks ${given[name]}`);
+    values[name] = given[name] ?? allValue ?? choices.at(name === "baseline" ? -1 : 0);
   }
   return values;
 }
