@@ -1,12 +1,14 @@
 //! The Prometheus endpoint. A scrape only copies text that was rendered between timed passes.
 
 use std::convert::Infallible;
+use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use http_body_util::Full;
-use hyper::body::{Bytes, Incoming};
+use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -14,18 +16,22 @@ use hyper::{Method, Request, Response, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::sync::watch;
 
+use super::exposition::Exposition;
 use crate::error::{Error, Result};
 use crate::run::redact_url;
+
+/// A scrape holds this much of the text at a time.
+const FRAME_BYTES: u64 = 64 << 10;
 
 /// A server on one sleeping thread. Dropping it closes the port and every connection.
 pub struct Endpoint {
     address: SocketAddr,
-    snapshot: watch::Sender<Bytes>,
+    snapshot: watch::Sender<Exposition>,
     thread: Option<JoinHandle<()>>,
 }
 
 impl Endpoint {
-    pub fn bind(address: &str, text: String) -> Result<Self> {
+    pub fn bind(address: &str, text: Exposition) -> Result<Self> {
         // Prometheus's own programs read `:PORT` as every interface.
         let full = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.to_owned() };
         let listener = TcpListener::bind(full).map_err(|cause| {
@@ -35,7 +41,7 @@ impl Endpoint {
         Self::serve(listener, text).map_err(|cause| Error::failed("starting the metrics endpoint", cause))
     }
 
-    fn serve(listener: TcpListener, text: String) -> std::io::Result<Self> {
+    fn serve(listener: TcpListener, text: Exposition) -> std::io::Result<Self> {
         let address = listener.local_addr()?;
         listener.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
@@ -43,7 +49,7 @@ impl Endpoint {
             let _context = runtime.enter();
             tokio::net::TcpListener::from_std(listener)?
         };
-        let (snapshot, mut latest) = watch::channel(Bytes::from(text));
+        let (snapshot, mut latest) = watch::channel(text);
         runtime.spawn(accept(listener, latest.clone()));
         let run_until_dropped = move || runtime.block_on(async { while latest.changed().await.is_ok() {} });
         let thread = std::thread::Builder::new().name("metrics".into()).spawn(run_until_dropped)?;
@@ -55,8 +61,8 @@ impl Endpoint {
     }
 
     /// Replaces the text that scrapes get.
-    pub fn publish(&self, text: String) {
-        self.snapshot.send_replace(text.into());
+    pub fn publish(&self, text: Exposition) {
+        self.snapshot.send_replace(text);
     }
 }
 
@@ -71,7 +77,7 @@ impl Drop for Endpoint {
     }
 }
 
-async fn accept(listener: tokio::net::TcpListener, latest: watch::Receiver<Bytes>) {
+async fn accept(listener: tokio::net::TcpListener, latest: watch::Receiver<Exposition>) {
     loop {
         let Ok((stream, _)) = listener.accept().await else {
             // Without the pause, a lack of file descriptors would spin a core during a timed pass.
@@ -89,13 +95,29 @@ async fn accept(listener: tokio::net::TcpListener, latest: watch::Receiver<Bytes
     }
 }
 
-fn respond(request: &Request<Incoming>, text: Bytes) -> Response<Full<Bytes>> {
+fn respond(request: &Request<Incoming>, text: Exposition) -> Response<Exposition> {
     let (status, body) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics" | "/") => (StatusCode::OK, text),
-        _ => (StatusCode::NOT_FOUND, Bytes::from_static(b"collbench serves GET /metrics\n")),
+        _ => (StatusCode::NOT_FOUND, Exposition::new("collbench serves GET /metrics\n".into(), [])),
     };
-    let mut response = Response::new(Full::new(body));
+    let mut response = Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(prometheus::TEXT_FORMAT));
     response
+}
+
+impl Body for Exposition {
+    type Data = Bytes;
+    type Error = std::io::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
+        let mut frame = vec![0; self.remaining_bytes().min(FRAME_BYTES) as usize];
+        Poll::Ready(
+            (!frame.is_empty()).then(|| self.read_exact(&mut frame).map(|()| Frame::data(frame.into()))),
+        )
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.remaining_bytes())
+    }
 }

@@ -1,10 +1,13 @@
 //! Families of metrics that carry the `run` label, and their text format.
 
 use std::collections::BTreeMap;
+use std::io;
+use std::path::Path;
 
 use prometheus::core::Collector;
 use prometheus::{Gauge, IntCounter, Opts, Registry, TextEncoder};
 
+use super::exposition::Spool;
 use crate::error::{Error, Result};
 
 /// The families of one run.
@@ -16,7 +19,7 @@ pub struct Families {
 /// Gauges or counters, told apart by their labels.
 ///
 /// The crate's own vectors hash label values without a separator, so they would add the link from rank 1
-/// to rank 23 to the one from 12 to 3. They would also spell every cell's labels again for each snapshot.
+/// to rank 23 to the one from 12 to 3.
 pub struct Series {
     header: String,
     /// The name and the `run` label.
@@ -24,6 +27,13 @@ pub struct Series {
     labels: Vec<&'static str>,
     /// By the text of their other labels.
     values: BTreeMap<String, f64>,
+}
+
+/// Gauges that are each set once, and go straight to disk.
+pub struct Ledger {
+    /// It stays empty.
+    form: Series,
+    pub spool: Spool,
 }
 
 impl Families {
@@ -60,6 +70,14 @@ impl Families {
         self.series("gauge", name, help, labels)
     }
 
+    /// Its file is made in `folder`.
+    pub fn ledger(&self, name: &str, help: &str, labels: &[&'static str], folder: &Path) -> Result<Ledger> {
+        let spool = Spool::create(folder).map_err(|cause| {
+            Error::failed(format!("making a temporary file in {}", folder.display()), cause)
+        })?;
+        Ok(Ledger { form: self.gauges(name, help, labels), spool })
+    }
+
     pub fn counters(&self, name: &str, help: &str, labels: &[&'static str]) -> Series {
         self.series("counter", name, help, labels)
     }
@@ -79,7 +97,7 @@ impl Families {
         for family in series.into_iter().filter(|family| !family.values.is_empty()) {
             text.push_str(&family.header);
             for (labels, value) in &family.values {
-                text.extend([&family.line_start, labels, "} ", &value.to_string(), "\n"]);
+                family.push_line(&mut text, labels, *value);
             }
         }
         text
@@ -89,13 +107,30 @@ impl Families {
 impl Series {
     /// The value with these labels, which starts at 0.
     pub fn at(&mut self, labels: &[impl AsRef<str>]) -> &mut f64 {
+        self.values.entry(self.spell(labels)).or_default()
+    }
+
+    fn push_line(&self, text: &mut String, labels: &str, value: f64) {
+        text.extend([&self.line_start, labels, "} ", &value.to_string(), "\n"]);
+    }
+
+    fn spell(&self, labels: &[impl AsRef<str>]) -> String {
         debug_assert_eq!(labels.len(), self.labels.len());
         let mut text = String::new();
         for (name, value) in self.labels.iter().zip(labels) {
             text.push(',');
             push_label(&mut text, name, value.as_ref());
         }
-        self.values.entry(text).or_default()
+        text
+    }
+}
+
+impl Ledger {
+    /// No two calls may have the same labels.
+    pub fn add(&mut self, labels: &[impl AsRef<str>], value: f64) -> io::Result<()> {
+        let mut text = if self.spool.is_empty() { self.form.header.clone() } else { String::new() };
+        self.form.push_line(&mut text, &self.form.spell(labels), value);
+        self.spool.append(&text)
     }
 }
 

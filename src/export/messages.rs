@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::event::{Direction, KernelPhase, KernelStep, Message, ProxyStep, Trace};
+use crate::run::{Engine, Phase};
 
 /// A step of either kind.
 #[derive(Clone, Copy)]
@@ -95,10 +96,11 @@ impl<'a> Step<'a> {
     }
 
     /// The name and length of each phase, in order.
-    pub fn phases_ns(self) -> Vec<(&'static str, u64)> {
+    pub fn phases_ns(self, engine: Engine) -> Vec<(&'static str, u64)> {
         match self {
             Self::Kernel(step) => {
-                KernelPhase::ALL.iter().map(|phase| phase.name()).zip(step.phase_ns).collect()
+                let named = |(&phase, length_ns)| Some((Phase::of_kernel(phase, engine)?.name(), length_ns));
+                KernelPhase::ALL.iter().zip(step.phase_ns).filter_map(named).collect()
             }
             Self::Proxy(step) => {
                 step.direction.phases().iter().map(|phase| phase.name()).zip(step.phase_ns).collect()

@@ -1,10 +1,13 @@
 //! The metrics of a run and of its cells. `docs/metrics.md` lists them all.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io;
+use std::path::Path;
 
 use prometheus::{Gauge, IntCounter};
 
-use super::families::{Families, Series};
+use super::exposition::Exposition;
+use super::families::{Families, Ledger, Series};
 use super::step_metrics::{StepMetrics, Sum};
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
@@ -17,10 +20,10 @@ const OUTCOME_LABELS: [&str; 6] =
 /// Every metric of one run.
 pub struct Metrics {
     families: Families,
-    operation_seconds: Series,
-    bus_bandwidth: Series,
-    traced_seconds: Series,
-    cell_info: Series,
+    operation_seconds: Ledger,
+    bus_bandwidth: Ledger,
+    traced_seconds: Ledger,
+    cell_info: Ledger,
     cells: Series,
     steps: StepMetrics,
     events_dropped: IntCounter,
@@ -30,9 +33,9 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    /// The metrics of a sweep that is about to measure its first cell.
-    pub fn live(info: &RunInfo) -> Result<Self> {
-        let metrics = Self::new(info)?;
+    /// The metrics of a sweep that is about to measure its first cell. Temporary files go in `folder`.
+    pub fn live(info: &RunInfo, folder: &Path) -> Result<Self> {
+        let metrics = Self::new(info, folder)?;
         metrics.running.set(1.0);
         metrics.note_progress();
         Ok(metrics)
@@ -40,23 +43,16 @@ impl Metrics {
 
     /// What the rows and `steps.csv` tell of a run that has no `metrics.prom`. The histograms stay empty,
     /// because the stored events are only a part of the steps.
-    pub fn rebuilt(run: &Run) -> Result<String> {
-        let mut metrics = Self::new(&run.info)?;
+    pub fn rebuilt(run: &Run) -> Result<Exposition> {
+        let mut metrics = Self::new(&run.info, &std::env::temp_dir())?;
         metrics.families.remove(&metrics.events_dropped)?;
         metrics.families.remove(&metrics.events_left_out)?;
         metrics.families.remove(&metrics.last_progress)?;
-        for row in &run.rows {
-            metrics.add_row(row);
-        }
-        if run.is_folder() {
-            run.for_each_step_total(|StepTotal { rank, peer, phase, steps, total_ns, bytes, .. }| {
-                metrics.steps.count(phase, Sum { rank, peer, steps, total_ns, bytes });
-            })?;
-        }
+        metrics.add_stored(run)?;
         Ok(metrics.text())
     }
 
-    fn new(info: &RunInfo) -> Result<Self> {
+    fn new(info: &RunInfo, folder: &Path) -> Result<Self> {
         let families = Families::new(&info.id);
         let about = families.options("collbench_run_info", "Always 1. Its labels describe the run.");
         families.add(Gauge::with_opts(about.const_labels(run_labels(info)?)))?.set(1.0);
@@ -68,26 +64,30 @@ impl Metrics {
             *cells.at(&[status.name()]) = 0.0;
         }
         Ok(Self {
-            operation_seconds: families.gauges(
+            operation_seconds: families.ledger(
                 "collbench_operation_seconds",
                 "The median time of one operation, with tracing off.",
                 &Cell::AXES,
-            ),
-            bus_bandwidth: families.gauges(
+                folder,
+            )?,
+            bus_bandwidth: families.ledger(
                 "collbench_bus_bandwidth_bytes_per_second",
                 "Bus bandwidth at the median time, as nccl-tests defines it.",
                 &Cell::AXES,
-            ),
-            traced_seconds: families.gauges(
+                folder,
+            )?,
+            traced_seconds: families.ledger(
                 "collbench_traced_operation_seconds",
                 "The median time from a traced operation's first step to the end of its last.",
                 &Cell::AXES,
-            ),
-            cell_info: families.gauges(
+                folder,
+            )?,
+            cell_info: families.ledger(
                 "collbench_cell_info",
                 "Always 1. Its labels give a cell's number, status and trace, and what ran.",
                 &[&Cell::AXES[..], &OUTCOME_LABELS].concat(),
-            ),
+                folder,
+            )?,
             cells,
             steps: StepMetrics::new(&families, info)?,
             events_dropped: families.counter(
@@ -107,24 +107,41 @@ impl Metrics {
         })
     }
 
-    pub fn add_measured(&mut self, Measured { row, traces }: &Measured) {
-        self.add_row(row);
+    pub fn add_measured(&mut self, Measured { row, traces, .. }: &Measured) -> io::Result<()> {
+        *self.cells.at(&[row.status.name()]) += 1.0;
         self.steps.add_traces(row, traces);
         self.events_dropped.inc_by(traces.iter().map(|trace| trace.dropped).sum());
-        if let (Some(_), Some(length_ns)) = (row.timing, median_length_ns(traces)) {
-            *self.traced_seconds.at(&row.cell.axes()) = length_ns / 1e9;
-        }
         self.note_progress();
+        if let (Some(_), Some(length_ns)) = (row.timing, median_length_ns(traces)) {
+            self.traced_seconds.add(&row.cell.axes(), length_ns / 1e9)?;
+        }
+        self.add_row(row)
     }
 
-    fn add_row(&mut self, row: &Row) {
+    /// Counts the rows and `steps.csv` of a stored run. Of rows with the same axes, the last gives the gauges.
+    pub fn add_stored(&mut self, run: &Run) -> Result<()> {
+        let mut seen = HashSet::new();
+        for row in run.rows.iter().rev() {
+            *self.cells.at(&[row.status.name()]) += 1.0;
+            if seen.insert(row.cell.axes()) {
+                self.add_row(row).map_err(unwritten)?;
+            }
+        }
+        if run.is_folder() {
+            run.for_each_step_total(|StepTotal { rank, peer, phase, steps, total_ns, bytes, .. }| {
+                self.steps.count(phase, Sum { rank, peer, steps, total_ns, bytes });
+            })?;
+        }
+        Ok(())
+    }
+
+    fn add_row(&mut self, row: &Row) -> io::Result<()> {
         let axes = row.cell.axes();
-        *self.cells.at(&[row.status.name()]) += 1.0;
         if let Some(timing) = row.timing {
-            *self.operation_seconds.at(&axes) = timing.median_us / 1e6;
+            self.operation_seconds.add(&axes, timing.median_us / 1e6)?;
         }
         if let Some(bytes_per_second) = row.bus_bandwidth().filter(|value| value.is_finite()) {
-            *self.bus_bandwidth.at(&axes) = bytes_per_second;
+            self.bus_bandwidth.add(&axes, bytes_per_second)?;
         }
         let used = &row.used;
         let outcome: [Option<String>; OUTCOME_LABELS.len()] = [
@@ -135,7 +152,7 @@ impl Metrics {
             used.channels.map(|channels| channels.to_string()),
             row.trace_id.map(|id| format!("{id:032x}")),
         ];
-        *self.cell_info.at(&[&axes[..], &outcome.map(Option::unwrap_or_default)].concat()) = 1.0;
+        self.cell_info.add(&[&axes[..], &outcome.map(Option::unwrap_or_default)].concat(), 1.0)
     }
 
     fn note_progress(&self) {
@@ -152,16 +169,15 @@ impl Metrics {
     }
 
     /// Everything, in Prometheus's text format.
-    pub fn text(&self) -> String {
-        let cells = [
-            &self.cells,
-            &self.operation_seconds,
-            &self.bus_bandwidth,
-            &self.traced_seconds,
-            &self.cell_info,
-        ];
-        self.families.text(cells.into_iter().chain(self.steps.series()))
+    pub fn text(&self) -> Exposition {
+        let head = self.families.text([&self.cells].into_iter().chain(self.steps.series()));
+        let ledgers = [&self.operation_seconds, &self.bus_bandwidth, &self.traced_seconds, &self.cell_info];
+        Exposition::new(head, ledgers.map(|ledger| &ledger.spool))
     }
+}
+
+pub fn unwritten(cause: io::Error) -> Error {
+    Error::failed("writing the cells' metrics to a temporary file", cause)
 }
 
 /// A trace that lost steps has no known length.

@@ -2,6 +2,7 @@
 //! snapshot, and spans are sent from the stored events when the sweep has ended.
 
 mod endpoint;
+mod exposition;
 mod families;
 mod messages;
 mod metrics;
@@ -47,18 +48,21 @@ pub struct Exporters {
     gateway: Option<Gateway>,
     collector: Option<Collector>,
     linger: Duration,
+    /// The first failure to store a cell's metrics. It costs no row, so the sweep goes on.
+    failure: Option<std::io::Error>,
 }
 
 impl Exporters {
     /// Checks every destination's spelling and binds the port, so that a mistake costs no measurement.
     pub fn start(options: Options, writer: &RunWriter) -> Result<Self> {
-        let metrics = Metrics::live(writer.info())?;
+        let metrics = Metrics::live(writer.info(), writer.dir())?;
         Ok(Self {
             gateway: options.push.as_deref().map(Gateway::new).transpose()?,
             collector: Collector::configure(options.otlp.as_deref(), &otlp::variable)?,
             endpoint: options.listen.map(|address| Endpoint::bind(&address, metrics.text())).transpose()?,
             metrics,
             linger: options.linger,
+            failure: None,
         })
     }
 
@@ -69,8 +73,21 @@ impl Exporters {
     /// Counts rivals that the writer has recorded. All the work is done when it returns.
     pub fn record(&mut self, rivals: &[Measured]) {
         for measured in rivals {
-            self.metrics.add_measured(measured);
+            let outcome = self.metrics.add_measured(measured);
+            self.failure = self.failure.take().or(outcome.err());
         }
+        self.publish();
+    }
+
+    /// Counts the cells that a run had before it was resumed. Their steps are in no histogram.
+    #[allow(dead_code, reason = "only a resumed sweep calls it")]
+    pub fn restore(&mut self, run: &Run) -> Result<()> {
+        self.metrics.add_stored(run)?;
+        self.publish();
+        Ok(())
+    }
+
+    fn publish(&self) {
         if let Some(endpoint) = &self.endpoint {
             endpoint.publish(self.metrics.text());
         }
@@ -82,10 +99,9 @@ impl Exporters {
         let (dir, left_out) = (writer.dir().display(), writer.steps_left_out());
         self.metrics.finish(left_out);
         let text = self.metrics.text();
-        writer.write_metrics(&text)?;
-        if let Some(endpoint) = &self.endpoint {
-            endpoint.publish(text.clone());
-        }
+        self.failure.take().map_or(Ok(()), |cause| Err(metrics::unwritten(cause)))?;
+        writer.write_metrics(text.clone())?;
+        self.publish();
 
         let mut warnings = Vec::new();
         if let dropped @ 1.. = self.metrics.events_dropped() {
@@ -99,7 +115,7 @@ impl Exporters {
                 writer.steps_traced()
             ));
         }
-        if let Some(Err(error)) = self.gateway.take().map(|gateway| gateway.push(&writer.info().id, text)) {
+        if let Some(Err(error)) = self.gateway.take().map(|gateway| gateway.push(&writer.info().id, &text)) {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --push URL"));
         }
         if let Some(Err(error)) =

@@ -12,7 +12,7 @@ use serde_json::{Map, Value, json};
 use super::messages::{Step, senders};
 use crate::error::{Error, Result};
 use crate::event::Direction;
-use crate::run::{Cell, Operation, Row, Run, RunInfo};
+use crate::run::{Cell, Engine, Operation, Row, Run, RunInfo};
 
 /// A step takes about 600 bytes, and a browser tab has limited memory.
 const MOST_STEPS_OF_A_RUN: u64 = 200_000;
@@ -187,7 +187,8 @@ impl Timeline {
         self.slice(track, &name, (start_ns, end_ns - start_ns), args.into())?;
 
         let steps = Step::all(&operation.trace);
-        let tracks = steps.iter().map(|&step| self.step(step)).collect::<io::Result<Vec<_>>>()?;
+        let tracks =
+            steps.iter().map(|&step| self.step(step, cell.engine)).collect::<io::Result<Vec<_>>>()?;
         for (to, from) in senders(&operation.trace, &steps).into_iter().enumerate() {
             if let Some(from) = from {
                 self.arrow((steps[from], tracks[from]), (steps[to], tracks[to]))?;
@@ -196,7 +197,7 @@ impl Timeline {
         Ok(())
     }
 
-    fn step(&mut self, step: Step) -> io::Result<Track> {
+    fn step(&mut self, step: Step, engine: Engine) -> io::Result<Track> {
         let mut start_ns = step.start_ns();
         let track = self.free_track(Subject::of(step), start_ns, step.end_ns());
         let (from, to) =
@@ -206,7 +207,7 @@ impl Timeline {
             args[name] = peer.into();
         }
         self.slice(track, step.name(), (start_ns, step.end_ns() - start_ns), args)?;
-        for (phase, length_ns) in step.phases_ns().into_iter().filter(|&(_, length_ns)| length_ns > 0) {
+        for (phase, length_ns) in step.phases_ns(engine).into_iter().filter(|&(_, length_ns)| length_ns > 0) {
             self.slice(track, phase, (start_ns, length_ns), json!({}))?;
             start_ns += length_ns;
         }

@@ -2,10 +2,12 @@
 
 use std::time::Duration;
 
+use hyper::body::Bytes;
 use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
 use reqwest::{Method, StatusCode, Url, redirect};
 
+use super::exposition::Exposition;
 use crate::error::{Error, Result};
 use crate::run::redact_url;
 
@@ -118,7 +120,11 @@ impl Gateway {
     }
 
     /// Replaces the run's own group, so that pushing twice is harmless and other runs stay.
-    pub fn push(&self, run: &str, text: String) -> Result<()> {
+    pub fn push(&self, run: &str, text: &Exposition) -> Result<()> {
+        // With a streamed body, the client would report a closed stream in place of a refusal's cause.
+        let text = std::io::read_to_string(text.clone())
+            .map_err(|cause| Error::failed("reading the metrics", cause))?;
+        let text = Bytes::from(text);
         let url = extend_url(self.0.url.clone(), &format!("metrics/job/collbench/run/{run}"));
         let put = || self.0.client.request(Method::PUT, url.clone());
         send(|| put().header(CONTENT_TYPE, prometheus::TEXT_FORMAT).body(text.clone())).map(drop).map_err(

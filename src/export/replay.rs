@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 
 use super::Options;
 use super::endpoint::Endpoint;
+use super::exposition::Exposition;
 use super::metrics::Metrics;
 use super::otlp::{self, Collector};
 use super::receiver::Gateway;
@@ -13,7 +14,7 @@ use crate::run::Run;
 /// The destinations of a stored run. Its endpoint serves until it is dropped.
 pub struct Replay<'a> {
     run: &'a Run,
-    metrics: String,
+    metrics: Exposition,
     lacks_histograms: bool,
     endpoint: Option<Endpoint>,
     gateway: Option<Gateway>,
@@ -24,11 +25,11 @@ impl<'a> Replay<'a> {
     /// Checks every destination and binds the port. Nothing is sent yet. With `use_variables`, the `OTEL_*`
     /// variables may name the collector.
     pub fn new(run: &'a Run, options: &Options, use_variables: bool) -> Result<Self> {
-        let (mut metrics, mut lacks_histograms) = (String::new(), false);
+        let (mut metrics, mut lacks_histograms) = (Exposition::default(), false);
         if options.listen.is_some() || options.push.is_some() {
             let stored = run.final_metrics()?;
             lacks_histograms = stored.is_none();
-            metrics = stored.map_or_else(|| Metrics::rebuilt(run), Ok)?;
+            metrics = stored.map_or_else(|| Metrics::rebuilt(run), |text| Ok(Exposition::new(text, [])))?;
         }
         let mut collector = None;
         if options.otlp.is_some() || use_variables {
@@ -58,7 +59,7 @@ impl<'a> Replay<'a> {
 
     /// `None` without a Pushgateway.
     pub fn push(&self) -> Option<Result<()>> {
-        self.gateway.as_ref().map(|gateway| gateway.push(&self.run.info.id, self.metrics.clone()))
+        self.gateway.as_ref().map(|gateway| gateway.push(&self.run.info.id, &self.metrics))
     }
 
     /// The number of spans, if all arrived. `None` without a collector.

@@ -9,7 +9,7 @@ use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status as SpanStatus};
 
 use super::messages::{Step, senders};
-use crate::run::{Cell, Operation, Row, RunInfo, Status};
+use crate::run::{Cell, Engine, Operation, Row, RunInfo, Status};
 
 /// By default Tempo refuses a trace over 5 MB, and Jaeger reads 10,000 spans of one from Elasticsearch.
 /// A larger operation continues in further traces, so that nothing is lost.
@@ -89,7 +89,12 @@ impl<'a> Traces<'a> {
                 let channel = Place { serial: 2 * range.start + 2, ..root };
                 visit(self.channel_span(channel, root, &self.steps[range.clone()]));
                 for at in range.clone() {
-                    let mut span = step_span(Place { serial: 2 * at + 1, ..root }, channel, self.steps[at]);
+                    let mut span = step_span(
+                        Place { serial: 2 * at + 1, ..root },
+                        channel,
+                        self.steps[at],
+                        self.row.cell.engine,
+                    );
                     span.links.extend(senders[at].map(|sender| self.place_of_step(sender).link()));
                     visit(span);
                 }
@@ -158,7 +163,7 @@ impl<'a> Traces<'a> {
     }
 }
 
-fn step_span(place: Place, channel: Place, step: Step) -> Span {
+fn step_span(place: Place, channel: Place, step: Step, engine: Engine) -> Span {
     let own = match step {
         Step::Kernel(step) => [number("lane", step.lane), number("step", step.index)],
         Step::Proxy(step) => {
@@ -178,7 +183,7 @@ fn step_span(place: Place, channel: Place, step: Step) -> Span {
     if let (Some(_), Some(sent)) = (step.received(), step.sent()) {
         span.attributes.push(number("send_peer", sent.peer));
     }
-    let phases = step.phases_ns().into_iter();
+    let phases = step.phases_ns(engine).into_iter();
     span.attributes.extend(phases.map(|(phase, length_ns)| number(&[phase, "_ns"].concat(), length_ns)));
     span
 }

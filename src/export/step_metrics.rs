@@ -1,4 +1,4 @@
-//! The metrics of steps: histograms by algorithm and protocol, and counters by rank and by link.
+//! The metrics of steps: histograms by engine, algorithm and protocol, and counters by rank and by link.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,18 +8,18 @@ use prometheus::{HistogramOpts, HistogramVec};
 use super::families::{Families, Series};
 use crate::error::Result;
 use crate::event::{KernelPhase, ProxyPhase, Trace};
-use crate::run::{Phase, Row, RunInfo, for_each_phase};
+use crate::run::{Engine, Phase, Row, RunInfo, for_each_phase};
 
 const BUCKETS_SECONDS: [f64; 22] = [
     1e-7, 2e-7, 5e-7, 1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02,
     0.05, 0.1, 0.2, 0.5, 1.0,
 ];
 
-/// Each pair of algorithm and protocol takes 250 series. Further algorithms share the name `other`, so that
+/// An engine's algorithm and protocol take 250 series. Further algorithms share the name `other`, so that
 /// a folder of MSCCL files cannot flood Prometheus.
 const MOST_ALGORITHMS: usize = 24;
 
-const PHASES: usize = KernelPhase::ALL.len() + ProxyPhase::ALL.len();
+const PHASES: usize = KernelPhase::ALL.len() + 1 + ProxyPhase::ALL.len();
 
 pub struct StepMetrics {
     kernel_seconds: HistogramVec,
@@ -29,7 +29,7 @@ pub struct StepMetrics {
     link_wire_seconds: Series,
     link_wire_bytes: Series,
     link_wire_messages: Series,
-    algorithms: BTreeSet<String>,
+    algorithms: BTreeSet<(Engine, String)>,
     hosts: BTreeMap<u32, String>,
 }
 
@@ -37,8 +37,8 @@ impl StepMetrics {
     pub fn new(families: &Families, info: &RunInfo) -> Result<Self> {
         let histograms = |name, help| {
             let options = HistogramOpts::from(families.options(name, help)).buckets(BUCKETS_SECONDS.into());
-            // No phase starts with another and no protocol ends with another, so the crate tells these apart.
-            families.add(HistogramVec::new(options, &["phase", "algorithm", "protocol"]))
+            // No engine or phase starts with another and no protocol ends with another, so the crate tells these apart.
+            families.add(HistogramVec::new(options, &["engine", "phase", "algorithm", "protocol"]))
         };
         Ok(Self {
             kernel_seconds: histograms(
@@ -98,23 +98,27 @@ impl StepMetrics {
             row.used.algorithm.as_deref().unwrap_or_default(),
             row.used.protocol.map_or("", |protocol| protocol.name()),
         );
+        let (engine, key) = (row.cell.engine, (row.cell.engine, algorithm.to_owned()));
         if self.algorithms.len() < MOST_ALGORITHMS {
-            self.algorithms.insert(algorithm.to_owned());
+            self.algorithms.insert(key.clone());
         }
-        let algorithm = if self.algorithms.contains(algorithm) { algorithm } else { "other" };
+        let algorithm = if self.algorithms.contains(&key) { algorithm } else { "other" };
 
         // A series is looked up once a cell, not once a step. Local histograms flush when dropped.
         let mut histograms: [Option<LocalHistogram>; PHASES] = Default::default();
         let mut sums: [Vec<Sum>; PHASES] = Default::default();
         for trace in traces {
-            for_each_phase(trace, |time| {
+            for_each_phase(trace, engine, |time| {
                 let (slot, family) = match time.phase {
                     Phase::Kernel(phase) => (phase as usize, &self.kernel_seconds),
-                    Phase::Proxy(phase) => (KernelPhase::ALL.len() + phase as usize, &self.proxy_seconds),
+                    Phase::Unsplit => (KernelPhase::ALL.len(), &self.kernel_seconds),
+                    Phase::Proxy(phase) => (KernelPhase::ALL.len() + 1 + phase as usize, &self.proxy_seconds),
                 };
                 histograms[slot]
                     .get_or_insert_with(|| {
-                        family.with_label_values(&[time.phase.name(), algorithm, protocol]).local()
+                        family
+                            .with_label_values(&[engine.name(), time.phase.name(), algorithm, protocol])
+                            .local()
                     })
                     .observe(time.length_ns as f64 / 1e9);
                 let (rank, peer, bytes) = (time.rank, time.peer, time.bytes);
@@ -125,7 +129,7 @@ impl StepMetrics {
                 }
             });
         }
-        let kernel_phases = KernelPhase::ALL.iter().copied().map(Phase::Kernel);
+        let kernel_phases = KernelPhase::ALL.iter().copied().map(Phase::Kernel).chain([Phase::Unsplit]);
         for (phase, mut sums) in
             kernel_phases.chain(ProxyPhase::ALL.iter().copied().map(Phase::Proxy)).zip(sums)
         {
@@ -158,7 +162,7 @@ impl StepMetrics {
                 *self.link_wire_bytes.at(&[&rank, &peer]) += bytes as f64;
                 *self.link_wire_messages.at(&[&rank, &peer]) += steps as f64;
             }
-            Phase::Proxy(_) => {}
+            Phase::Unsplit | Phase::Proxy(_) => {}
         }
     }
 }

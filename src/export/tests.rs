@@ -15,7 +15,7 @@ use super::*;
 use crate::error::Error;
 use crate::event::Trace;
 use crate::run::samples::{START_NS, manifest, measured, ring_trace};
-use crate::run::{Manifest, Status};
+use crate::run::{Engine, Manifest, Status};
 
 fn start(manifest: Manifest, options: Options) -> (TempDir, RunWriter, Result<Exporters>) {
     let dir = tempfile::tempdir().unwrap();
@@ -166,7 +166,7 @@ fn labels_get_names_that_prometheus_accepts() {
         let labels = keys.iter().map(|key| (key.to_string(), "a \"b\"".to_owned())).collect();
         start(Manifest { labels, ..manifest(1) }, Options::default())
             .2
-            .map(|exporters| exporters.metrics.text())
+            .map(|exporters| std::io::read_to_string(exporters.metrics.text()).unwrap())
     };
     let labels = [
         "fabric_kind=\"a \\\"b\\\"\"",
@@ -210,9 +210,9 @@ fn a_thousand_cells_at_64_ranks_stay_under_50_000_series() {
         let used = &mut cell.row.used;
         used.algorithm = Some(format!("msccl:{}", number / 3));
         used.protocol = Some(crate::collective::Protocol::ALL[number as usize % 3]);
-        metrics.add_measured(&cell);
+        metrics.add_measured(&cell).unwrap();
     }
-    let text = metrics.text();
+    let text = std::io::read_to_string(metrics.text()).unwrap();
     assert_eq!(text.matches("\ncollbench_link_").count(), 5 * 64 * 63);
     let series = text.lines().filter(|line| !line.starts_with('#')).count();
     assert!(series < 50_000, "{series}");
@@ -379,6 +379,43 @@ fn a_killed_sweep_is_served_without_what_it_cannot_know() {
     {
         assert_eq!(sample(&rebuilt, name, labels), sample(&whole, name, labels));
     }
+}
+
+#[test]
+fn a_kernel_of_nccl_is_nowhere_called_moving() {
+    let (address, requests) = server(vec![(200, vec![])]);
+    let (dir, mut writer, exporters) = start(manifest(1), to_collector(&address));
+    let mut trace = ring_trace(4, 1, 1);
+    for step in &mut trace.kernel {
+        (step.sent, step.phase_ns) = (None, [0, 0, 0, 5000]);
+    }
+    let (mut exporters, mut rivals) = (exporters.unwrap(), [measured(0, vec![trace])]);
+    rivals[0].row.cell.engine = Engine::Nccl;
+    writer.record(&mut rivals).unwrap();
+    exporters.record(&rivals);
+    exporters.finish(&writer).unwrap();
+    let run = Run::open(dir.path()).unwrap();
+    write_perfetto(&run, None, &dir.path().join("trace.json")).unwrap();
+
+    let read = |name| std::fs::read_to_string(dir.path().join(name)).unwrap();
+    let rebuilt = std::io::read_to_string(Metrics::rebuilt(&run).unwrap()).unwrap();
+    let spans = String::from_utf8_lossy(&requests.try_recv().unwrap().1).into_owned();
+    for text in [read("metrics.prom"), read("steps.csv"), read("trace.json"), rebuilt, spans] {
+        assert!(text.contains("unsplit") && !text.contains("move") && !text.contains("dep_wait"), "{text}");
+    }
+    let labels = ["engine=\"nccl\"", "\"unsplit\""];
+    assert_eq!(sample(&read("metrics.prom"), "collbench_kernel_step_seconds_count", &labels), 4.0);
+}
+
+#[test]
+fn rows_with_the_same_axes_give_one_series() {
+    let (dir, _) = sweep(Options::default(), vec![]);
+    let mut run = Run::open(dir.path()).unwrap();
+    run.rows.push(run.rows[0].clone());
+    run.rows[1].timing.as_mut().unwrap().median_us = 2.0;
+    let text = std::io::read_to_string(Metrics::rebuilt(&run).unwrap()).unwrap();
+    assert_eq!(sample(&text, "collbench_operation_seconds", &[]), 2e-6);
+    assert_eq!(sample(&text, "collbench_cells_total", &["\"ok\""]), 2.0);
 }
 
 #[test]

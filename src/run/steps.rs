@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::Path;
 
-use super::table;
+use super::{Cell, Engine, table};
 use crate::error::{Error, Result};
 use crate::event::{KernelPhase, ProxyPhase, Trace};
 
@@ -14,6 +14,8 @@ pub const HEADER: &str = "cell,rank,channel,source,phase,peer,steps,bytes,total_
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Phase {
     Kernel(KernelPhase),
+    /// A whole kernel of NCCL on one channel, in which waiting cannot be told from moving.
+    Unsplit,
     Proxy(ProxyPhase),
 }
 
@@ -48,7 +50,7 @@ pub struct StepTotal {
 impl Phase {
     pub const fn source(self) -> &'static str {
         match self {
-            Self::Kernel(_) => "kernel",
+            Self::Kernel(_) | Self::Unsplit => "kernel",
             Self::Proxy(_) => "proxy",
         }
     }
@@ -56,7 +58,17 @@ impl Phase {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Kernel(phase) => phase.name(),
+            Self::Unsplit => "unsplit",
             Self::Proxy(phase) => phase.name(),
+        }
+    }
+
+    /// What a kernel step's `phase` is called under `engine`.
+    pub const fn of_kernel(phase: KernelPhase, engine: Engine) -> Option<Self> {
+        match (engine, phase) {
+            (Engine::Native, _) => Some(Self::Kernel(phase)),
+            (Engine::Nccl, KernelPhase::Move) => Some(Self::Unsplit),
+            (Engine::Nccl, _) => None,
         }
     }
 }
@@ -64,7 +76,7 @@ impl Phase {
 /// Visits the phases that each step went through. A kernel step always moves, but a wait for which it
 /// had no message and spent no time is passed over, so that zeros do not hide the real waits.
 #[inline]
-pub fn for_each_phase(trace: &Trace, mut visit: impl FnMut(PhaseTime)) {
+pub fn for_each_phase(trace: &Trace, engine: Engine, mut visit: impl FnMut(PhaseTime)) {
     for step in &trace.kernel {
         let (rank, channel, bytes, mut start_ns) = (step.rank, step.channel, step.bytes, step.start_ns);
         for (&phase, length_ns) in KernelPhase::ALL.iter().zip(step.phase_ns) {
@@ -73,8 +85,8 @@ pub fn for_each_phase(trace: &Trace, mut visit: impl FnMut(PhaseTime)) {
                 KernelPhase::SendWait => step.sent.map(|message| message.peer),
                 KernelPhase::DepWait | KernelPhase::Move => None,
             };
-            if phase == KernelPhase::Move || peer.is_some() || length_ns > 0 {
-                let phase = Phase::Kernel(phase);
+            let counts = phase == KernelPhase::Move || peer.is_some() || length_ns > 0;
+            if let Some(phase) = Phase::of_kernel(phase, engine).filter(|_| counts) {
                 visit(PhaseTime { rank, channel, phase, peer, bytes, start_ns, length_ns });
             }
             start_ns += length_ns;
@@ -97,12 +109,12 @@ struct Sum {
 }
 
 /// Sums all the steps of a cell's traced operations.
-pub fn summarise(cell: u32, traces: &[Trace]) -> Vec<StepTotal> {
+pub fn summarise(cell: &Cell, traces: &[Trace]) -> Vec<StepTotal> {
     let mut channels: BTreeMap<(u32, u32), Vec<Sum>> = BTreeMap::new();
     // Steps come in long runs from one channel, whose sums stay out of the map meanwhile.
     let (mut key, mut sums) = ((0, 0), Vec::new());
     for trace in traces {
-        for_each_phase(trace, |time| {
+        for_each_phase(trace, cell.engine, |time| {
             if (time.rank, time.channel) != key {
                 channels.insert(key, std::mem::take(&mut sums));
                 key = (time.rank, time.channel);
@@ -110,7 +122,7 @@ pub fn summarise(cell: u32, traces: &[Trace]) -> Vec<StepTotal> {
             }
             match sums.iter_mut().find(|sum| sum.total.phase == time.phase && sum.total.peer == time.peer) {
                 Some(sum) => sum.add(time),
-                None => sums.push(Sum::new(cell, time)),
+                None => sums.push(Sum::new(cell.number, time)),
             }
         });
     }
@@ -167,6 +179,7 @@ pub fn write(out: &mut Vec<u8>, totals: &[StepTotal]) -> Result<()> {
 pub fn read(path: &Path, mut visit: impl FnMut(StepTotal)) -> Result<()> {
     table::read(path, |line| {
         let phase = match line.required::<String>("source")?.as_str() {
+            "kernel" if line.required::<String>("phase")? == Phase::Unsplit.name() => Phase::Unsplit,
             "kernel" => Phase::Kernel(line.required("phase")?),
             "proxy" => Phase::Proxy(line.required("phase")?),
             other => return Err(line.fault("source", format!("`{other}` is neither `kernel` nor `proxy`"))),

@@ -41,7 +41,7 @@ fn rows_and_events_come_back_unchanged() {
     assert_eq!(traces, rivals[0].traces);
     let mut totals = Vec::new();
     run.for_each_step_total(|total| totals.push(total)).unwrap();
-    assert_eq!(totals, steps::summarise(0, &rivals[0].traces));
+    assert_eq!(totals, steps::summarise(&rivals[0].row.cell, &rivals[0].traces));
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn one_of_many_racing_sweeps_gets_the_folder() {
 #[test]
 fn a_refused_or_unused_folder_is_left_as_it_was() {
     let dir = tempfile::tempdir().unwrap();
-    RunWriter::create(dir.path(), manifest(1)).unwrap().write_metrics("").unwrap();
+    RunWriter::create(dir.path(), manifest(1)).unwrap().write_metrics(std::io::empty()).unwrap();
     drop(RunWriter::create(&dir.path().join("new/deeper"), manifest(1)).unwrap());
     fs::write(dir.path().join(STEPS_FILE), "mine").unwrap();
     assert!(refusal(RunWriter::create(dir.path(), manifest(1))).contains(STEPS_FILE));

@@ -1,7 +1,7 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
 use std::fs::File;
-use std::io::{ErrorKind, Write};
+use std::io::{ErrorKind, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -77,7 +77,7 @@ impl RunWriter {
                 self.steps_kept += operation.trace.steps();
             }
             self.steps_traced += traces.iter().map(Trace::steps).sum::<u64>();
-            steps::write(&mut totals, &steps::summarise(cell, traces))?;
+            steps::write(&mut totals, &steps::summarise(&row.cell, traces))?;
             results::write_row(&mut rows, row)?;
         }
         for file in [&mut self.manifest, &mut self.results, &mut self.steps, &mut self.events] {
@@ -95,7 +95,7 @@ impl RunWriter {
     }
 
     /// Writes `metrics.prom`, which marks the run as ended, and waits for the disk.
-    pub fn write_metrics(&self, text: &str) -> Result<()> {
+    pub fn write_metrics(&self, mut text: impl Read) -> Result<()> {
         if !self.manifest.keep {
             // There is no row, so the other files are about to go.
             return Ok(());
@@ -104,7 +104,7 @@ impl RunWriter {
         // A text-file collector may read the folder at any moment, and must not see half a file.
         let (draft, path) = (self.dir.join("metrics.tmp"), self.dir.join(METRICS_FILE));
         File::create(&draft)
-            .and_then(|mut file| file.write_all(text.as_bytes()).and_then(|()| file.sync_data()))
+            .and_then(|mut file| std::io::copy(&mut text, &mut file).and_then(|_| file.sync_data()))
             .and_then(|()| std::fs::rename(&draft, &path))
             .map_err(|cause| Error::failed(format!("writing {}", path.display()), cause))
     }

@@ -115,13 +115,13 @@ fn virtual_nodes_give_proxy_steps() {
     assert_eq!(columns(&run.rows(0), "status nodes"), ["ok 2"]);
     let steps = run.table("steps.csv");
     let of_phase = |phase: &str| Vec::from_iter(steps.iter().filter(|row| row["phase"] == phase).cloned());
-    assert_eq!(columns(&of_phase("move"), "rank channel"), ["0 0", "0 1", "1 0", "1 1", "2 0", "2 1"]);
+    assert_eq!(columns(&of_phase("unsplit"), "rank channel"), ["0 0", "0 1", "1 0", "1 1", "2 0", "2 1"]);
     for phase in ["send_wire", "recv_flush"] {
         let links = of_phase(phase);
         assert_eq!(links.len(), 4, "{links:?}");
         for link in links {
             let [steps, bytes] = ["steps", "bytes"].map(|column| link[column].parse::<u64>().unwrap());
-            assert_eq!((bytes, &link["steps"]), (8192 * steps, &of_phase("move")[0]["steps"]));
+            assert_eq!((bytes, &link["steps"]), (8192 * steps, &of_phase("unsplit")[0]["steps"]));
         }
     }
 }
