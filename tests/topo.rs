@@ -122,6 +122,36 @@ fn predictions_are_marked_and_approach_the_ceiling() {
 }
 
 #[test]
+fn a_partial_file_is_completed_with_what_nvml_says() {
+    let home = Home::new();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/peers/stand_in_nvml.c");
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", source, "-o", "libnvidia-ml.so.1"]).current_dir(home.0.path());
+    assert!(compiler.status().unwrap().success());
+    let devices = r#"<pci busid="fff0:a0:00.0"/><pci busid="fff0:a1:00.0"/><pci busid="fff0:a2:00.0"/>"#;
+    let switch = r#"<pci busid="ffff:ff:01.0" link_speed="16 GT/s" link_width="16">"#;
+    home.write(
+        "vendor.xml",
+        &format!(r#"<system version="1"><cpu numaid="0">{switch}{devices}</pci></cpu></system>"#),
+    );
+
+    let machine = "LD_LIBRARY_PATH=. CUDA_VISIBLE_DEVICES= NCCL_IB_DISABLE=1 NCCL_SOCKET_IFNAME=lo";
+    let result = home.json(&format!("{machine} show --topology vendor.xml --dump-topology whole.xml"));
+    assert_eq!(
+        [&result["paths"][0][1]["gb_s"], &result["paths"][0][2]["type"]],
+        [&json!(226.6), &json!("PHB")]
+    );
+    let warnings = result["warnings"].to_string();
+    assert!(warnings.contains("GPU 2 (fff0:a2:00.0) has trained to 32 GT/s x8"), "{warnings}");
+    let whole = home.read("whole.xml");
+    let ids = r#"vendor="0x10de" device="0x2330" subsystem_vendor="0x10de" subsystem_device="0x16c1" link_speed="32.0 GT/s PCIe""#;
+    assert!(whole.contains(ids) && whole.contains(r#"<net name="lo" dev="0""#), "{whole}");
+    // The dump describes the machine to one that has no GPU.
+    assert_eq!(home.json("show --topology whole.xml")["cpus"], result["cpus"]);
+    assert_eq!(home.json(&format!("{machine} channels"))["channels"][0]["ring"], json!([0, 1, 2]));
+}
+
+#[test]
 fn a_dump_never_replaces_its_input() {
     let home = Home::new();
     let result = home.json("NCCL_TOPO_DUMP_FILE=./host.xml show --topology host.xml");

@@ -6,6 +6,7 @@ mod restriction;
 mod text;
 #[allow(dead_code, reason = "its users are landing")]
 pub mod tuner;
+pub mod xml;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

@@ -3,15 +3,12 @@
 use std::fmt::{Display, Write};
 use std::path::Path;
 
-use quick_xml::events::{BytesStart, Event};
-use quick_xml::{Reader, XmlVersion};
 use serde::{Deserialize, Serialize};
 
 use super::warnings::Warnings;
 use crate::error::{Error, Result};
-use crate::settings::{parse_integer, read_text};
+use crate::settings::{parse_integer, read_text, xml};
 
-const MAX_DEPTH: usize = 32;
 const MAX_ELEMENTS: usize = 20_000;
 
 /// A parsed file, or a detected machine.
@@ -47,70 +44,29 @@ impl Document {
 
     pub fn parse(name: &str, text: &str) -> Result<Self> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let line_ends: Vec<usize> = text.match_indices('\n').map(|(offset, _)| offset).collect();
-        let line_at = |offset: u64| line_ends.partition_point(|&end| end < offset as usize) as u32 + 1;
-        let bad = |line: u32, cause: &dyn Display| Error::invalid(format_args!("{name}:{line}"), cause);
-        let mut reader = Reader::from_str(&text);
-        let (mut open, mut root, mut refused_by_nccl) = (Vec::<Element>::new(), None, Vec::new());
-        let mut elements = 0;
-        loop {
-            let line = line_at(reader.buffer_position());
-            let event = reader.read_event().map_err(|cause| bad(line_at(reader.error_position()), &cause))?;
-            let last_line = line_at(reader.buffer_position());
-            match &event {
-                Event::Start(tag) | Event::Empty(tag) => {
-                    elements += 1;
-                    if root.is_some() {
-                        return Err(bad(line, &"there is a second root element"));
-                    } else if open.len() == MAX_DEPTH {
-                        return Err(bad(line, &format!("elements are nested more than {MAX_DEPTH} deep")));
-                    } else if elements > MAX_ELEMENTS {
-                        return Err(bad(line, &format!("there are more than {MAX_ELEMENTS} elements")));
-                    } else if last_line > line {
-                        refused_by_nccl.push((line, "a line break inside a tag"));
-                    }
-                    let element = Element::from_tag(tag, line).map_err(|cause| bad(line, &cause))?;
-                    if element.attributes.len() > 16
-                        || element.attributes.iter().any(|(_, value)| value.len() > 255)
-                    {
-                        refused_by_nccl
-                            .push((line, "over 16 attributes in a tag, or over 255 characters in one"));
-                    }
-                    if open
-                        .first()
-                        .is_some_and(|root| root.name == "system" && root.get("version") == Some("1"))
-                        && elements == 257
-                    {
-                        refused_by_nccl.push((line, "over 256 elements"));
-                    }
-                    open.push(element);
-                }
-                Event::Decl(_) => refused_by_nccl.push((line, "an <?xml?> line")),
-                Event::Text(text) if text.xml10_content().trim_ascii().is_empty() => {
-                    let has_tab = text.xml10_content().contains('\t');
-                    refused_by_nccl.extend(has_tab.then_some((last_line, "indentation by tabs")));
-                }
-                Event::Text(_) | Event::CData(_) | Event::GeneralRef(_) => {
-                    return Err(bad(line, &"there is text where an XML element should be"));
-                }
-                Event::Eof => {
-                    return match (open.last(), root) {
-                        (Some(last), _) => Err(bad(last.line, &format!("<{}> is never closed", last.name))),
-                        (None, None) => Err(bad(line, &"the file has no XML element")),
-                        (None, Some(root)) => Ok(Self { name: name.into(), root, refused_by_nccl }),
-                    };
-                }
-                _ => {}
-            }
-            if matches!(event, Event::Empty(_) | Event::End(_))
-                && let Some(closed) = open.pop()
-            {
-                match open.last_mut() {
-                    Some(parent) => parent.children.push(closed),
-                    None => root = Some(closed),
-                }
-            }
+        let bad = |line: u32, cause: &str| Error::invalid(format_args!("{name}:{line}"), cause);
+        // The elements that are still open, from the root down.
+        let (mut open, mut elements) = (Vec::<Element>::new(), 0);
+        let mut refused_by_nccl = refused_lines(&text);
+        let walked = xml::walk_strictly(&text, |tag| {
+            close(&mut open, tag.depth);
+            let attributes = tag.attributes().map(|(key, value)| (key.into(), value.into())).collect();
+            open.push(Element { name: tag.name.into(), line: tag.line, attributes, ..Element::default() });
+            elements += 1;
+            let is_nccls = open[0].name == "system" && open[0].get("version") == Some("1");
+            let refusal = refused_tag(tag).or((is_nccls && elements == 257).then_some("over 256 elements"));
+            refused_by_nccl.extend(refusal.map(|refusal| (tag.line, refusal)));
+            elements <= MAX_ELEMENTS
+        });
+        walked.map_err(|malformed| bad(malformed.line, &malformed.cause))?;
+        if elements > MAX_ELEMENTS {
+            return Err(bad(
+                open[open.len() - 1].line,
+                &format!("there are more than {MAX_ELEMENTS} elements"),
+            ));
         }
+        close(&mut open, 1);
+        Ok(Self { name: name.into(), root: open.remove(0), refused_by_nccl })
     }
 
     /// Whether any GPU in it has a rank, as none has in a vendor's partial file.
@@ -169,6 +125,33 @@ impl Document {
     }
 }
 
+/// Hands the open elements beyond the first `depth` to their parents.
+fn close(open: &mut Vec<Element>, depth: usize) {
+    while open.len() > depth.max(1) {
+        let closed = open.pop();
+        let parent = open.len() - 1;
+        open[parent].children.extend(closed);
+    }
+}
+
+/// Lines that start in a way that NCCL's reader refuses.
+fn refused_lines(text: &str) -> Vec<(u32, &'static str)> {
+    let refusal = |(line, number): (&str, u32)| {
+        let (indentation, rest) = line.split_once('<').filter(|(before, _)| before.trim().is_empty())?;
+        let declaration = rest.starts_with("?xml").then_some("an <?xml?> line");
+        Some((number, declaration.or(indentation.contains('\t').then_some("indentation by tabs"))?))
+    };
+    text.split('\n').zip(1..).filter_map(refusal).collect()
+}
+
+fn refused_tag(tag: &xml::Element) -> Option<&'static str> {
+    if tag.tag.contains('\n') {
+        return Some("a line break inside a tag");
+    }
+    (tag.attributes().count() > 16 || tag.attributes().any(|(_, value)| value.len() > 255))
+        .then_some("over 16 attributes in a tag, or over 255 characters in one")
+}
+
 /// As in NCCL, an empty attribute is 0.
 fn integer(text: &str) -> Option<i32> {
     if text.is_empty() { Some(0) } else { parse_integer(text)?.try_into().ok() }
@@ -188,17 +171,6 @@ impl Element {
     pub fn new(name: &str, attributes: &[(&str, String)], children: Vec<Self>) -> Self {
         let attributes = attributes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
         Self { name: name.into(), attributes, children, ..Self::default() }
-    }
-
-    fn from_tag(tag: &BytesStart, line: u32) -> Result<Self, String> {
-        let mut attributes = Vec::new();
-        for attribute in tag.attributes() {
-            let attribute = attribute.map_err(|cause| cause.to_string())?;
-            let value =
-                attribute.normalized_value(XmlVersion::Implicit1_0).map_err(|cause| cause.to_string())?;
-            attributes.push((attribute.key.0.to_string(), value.trim_ascii().to_string()));
-        }
-        Ok(Self { name: tag.name().0.into(), line, attributes, ..Self::default() })
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {

@@ -44,6 +44,7 @@ fn every_silent_fallback_and_odd_device_draws_a_warning() {
         ("GenuineIntel", "Other", "is no known CPU"),
         ("<nvlink", "<xgmi", "<xgmi> inside <gpu> is ignored"),
         ("  <cpu", "\t<cpu", "NCCL refuses a file with indentation by tabs"),
+        ("<system", "<?xml version=\"1.0\"?>\n<system", "NCCL refuses a file with an <?xml?> line"),
         (" modelid", "\nmodelid", "NCCL refuses a file with a line break inside a tag"),
     ] {
         let warnings = parse(&edited(from, to)).unwrap().1;
@@ -65,8 +66,9 @@ fn bad_files_are_refused_with_their_line() {
             edited("f0:00.0\" count=\"18\" tclass=\"0x068000", "22:00.0\" count=\"2\" tclass=\"0x030200"),
             "no link back",
         ),
-        (edited("</system>", ""), "host.xml:5: <system> is never closed"),
+        (edited("</system>", ""), "the file ends inside the element of line 5"),
         ("<graphs version=\"1\"/>".into(), "the root should be <system>"),
+        (edited("<gpu", "gpu"), "there is text where an XML element should be"),
         (String::new(), "the file has no XML element"),
     ] {
         let refusal = parse(&text).unwrap_err().to_string();
