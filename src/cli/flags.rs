@@ -110,6 +110,22 @@ pub struct SweepFlags {
     #[arg(long, value_name = "NAME", help_heading = "Ranks")]
     transport: Option<String>,
 
+    /// Topology XML: a vendor's partial file, or a host whose GPUs the ranks stand in for [default: NCCL_TOPO_FILE]
+    #[arg(long, value_name = "FILE", help_heading = "Topology and auto")]
+    topology: Option<String>,
+    /// Graph XML whose rings and trees replace the search [default: NCCL_GRAPH_FILE]
+    #[arg(long, value_name = "FILE", help_heading = "Topology and auto")]
+    graph: Option<String>,
+    /// Write the topology of rank 0's node [default: NCCL_TOPO_DUMP_FILE]
+    #[arg(long, value_name = "FILE", help_heading = "Topology and auto")]
+    dump_topology: Option<String>,
+    /// Write its graphs [default: NCCL_GRAPH_DUMP_FILE]
+    #[arg(long, value_name = "FILE", help_heading = "Topology and auto")]
+    dump_graph: Option<String>,
+    /// Rules for the native engine's auto, as tune writes them [default: NCCL_TUNER_CONFIG_FILE]
+    #[arg(long, value_name = "FILE", help_heading = "Topology and auto")]
+    tuner: Option<String>,
+
     /// A cell's sampling budget, beyond its first 6 samples [default: 25ms]
     #[arg(long, value_name = "TIME", help_heading = "Measuring")]
     cell_time: Option<String>,
@@ -190,19 +206,13 @@ pub struct Invocation {
 impl SweepFlags {
     pub fn read(self, settings: &Settings) -> Result<Invocation> {
         let values = Values::new(&self, self.config.as_deref())?;
-        let request = request(&values, settings)?;
-        let defaults = Config::default();
-        let fifo_bytes =
-            |name| settings.number(name, |bytes| Config::check_fifo_bytes(bytes).map(|()| bytes));
+        let request = request(&values, &with_files(&values, settings.clone())?)?;
         let config = Config {
             virtual_nodes: request.virtual_nodes,
             timeout: request.timeout,
             slowdown: request.slowdown,
             transport: request.transport,
-            ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
-            ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
-            simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?.unwrap_or(defaults.simple_fifo_bytes),
-            ..defaults
+            ..Config::following(&request.settings)?
         };
         let text = |key| values.one(key, |text| Ok(text.to_string()));
         let linger = values.one("linger", duration)?.unwrap_or_default();
@@ -220,6 +230,24 @@ impl SweepFlags {
             dry_run: values.one("dry-run", switch)?.unwrap_or(false),
         })
     }
+}
+
+/// Applies the flags that stand for settings.
+fn with_files(values: &Values, mut settings: Settings) -> Result<Settings> {
+    for (key, name) in [
+        ("topology", settings::TOPO_FILE),
+        ("graph", settings::GRAPH_FILE),
+        ("dump-topology", settings::TOPO_DUMP_FILE),
+        ("dump-graph", settings::GRAPH_DUMP_FILE),
+        ("tuner", settings::TUNER_CONFIG_FILE),
+    ] {
+        match &values.paths(key, |path| Ok(path.display().to_string()))?[..] {
+            [] => {}
+            [path] => settings.set(name, path, &format!("--{key}")),
+            _ => return Err(Error::invalid(format!("--{key}"), "it takes one file")),
+        }
+    }
+    Ok(settings)
 }
 
 fn request(values: &Values, settings: &Settings) -> Result<Request> {

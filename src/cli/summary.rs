@@ -1,5 +1,7 @@
 //! What `sweep` prints: the best choice for each size, or the plan of a dry run.
 
+mod ceiling;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
@@ -10,8 +12,9 @@ use serde_json::json;
 use super::Verdict;
 use crate::collective::{Backend, Placement, Protocol, size};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Row, Status, Timing};
-use crate::sweep::{Layout, Plan};
+use crate::run::{Buffers, Cell, Engine, Row, Status, StoredTopology, Timing};
+use crate::sweep::{Plan, Sweep};
+use ceiling::Share;
 
 pub struct Summary {
     /// What the figures were measured on, and so what they can say.
@@ -21,6 +24,7 @@ pub struct Summary {
     counts: BTreeMap<Status, u64>,
     winners: Vec<Winner>,
     first_skip: Option<String>,
+    topologies: Vec<StoredTopology>,
 }
 
 /// The fastest cell of a group of rivals.
@@ -34,7 +38,7 @@ struct Winner {
 }
 
 impl Summary {
-    pub fn new(plan: &Plan, layout: &Layout) -> Self {
+    pub fn new(Sweep { plan, layout, topologies, .. }: &Sweep) -> Self {
         let (nodes, hosts, devices) = (plan.nodes, layout.hosts().len(), &layout.devices);
         let mut setting = match (plan.backend, plan.shared_gpu) {
             (Backend::Cpu, _) => format!("{} ranks on the CPU", plan.ranks),
@@ -58,6 +62,7 @@ impl Summary {
             counts: BTreeMap::new(),
             winners: Vec::new(),
             first_skip: None,
+            topologies: topologies.clone(),
         }
     }
 
@@ -105,6 +110,10 @@ impl Summary {
         }
     }
 
+    fn shares(&self) -> Vec<Share> {
+        ceiling::shares(&self.topologies, self.winners.iter().map(|winner| &winner.row))
+    }
+
     pub fn table(&self, out: &Path) -> String {
         let mut text = format!("{}.\n", self.setting);
         let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
@@ -131,6 +140,7 @@ impl Summary {
                 [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
             let _ = write!(text, "\n{title}\n{}", columns(&lines));
         }
+        self.shares().iter().for_each(|share| _ = write!(text, "\n{share}"));
         let counts: Vec<String> =
             self.counts.iter().map(|(status, count)| format!("{count} {status}")).collect();
         text + &format!(
@@ -161,7 +171,8 @@ impl Summary {
         let (out, best) = (out.to_string_lossy(), Vec::from_iter(best));
         format!(
             "{:#}",
-            json!({ "out": out, "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": counts, "best": best })
+            json!({ "out": out, "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": counts, "best": best,
+                "ceilings": self.shares() })
         )
     }
 }

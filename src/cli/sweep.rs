@@ -72,8 +72,13 @@ fn plan(processes: &Job, request: Request, dry_run: bool, warnings: &[String]) -
     processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
     let layout = Layout::agree(processes, &request)?;
     let plan = processes.all_ok(Plan::new(request, &layout).map_err(|error| processes.blame(error)))?;
+    let conflicts = processes.all_ok(plan.request.conflicts().map_err(|error| processes.blame(error)))?;
     if processes.rank() == 0 {
-        warnings.iter().chain(&layout.warnings).for_each(|warning| tell(format_args!("warning: {warning}")));
+        warnings
+            .iter()
+            .chain(&conflicts)
+            .chain(&layout.warnings)
+            .for_each(|warning| tell(format_args!("warning: {warning}")));
         layout.notices.iter().chain(&plan.notices).for_each(|notice| tell(format_args!("notice: {notice}")));
     }
     Ok((plan, layout))
@@ -88,13 +93,15 @@ fn lead(
     json: bool,
 ) -> Result<Verdict> {
     let out = writer.dir().to_owned();
+    let found = BTreeSet::from_iter(sweep.topologies.iter().flat_map(|topology| &topology.warnings));
+    found.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     exporters
         .listening_on()
         .iter()
         .for_each(|address| tell(format_args!("serving metrics at http://{address}/metrics")));
     let plan = &sweep.plan;
     let bar = progress_bar(plan.groups.iter().map(|group| plan.expected_time(group)).sum());
-    let (mut summary, cells) = (Summary::new(plan, &sweep.layout), plan.cells().count());
+    let (mut summary, cells) = (Summary::new(&sweep), plan.cells().count());
     let swept = sweep.run(|group, mut rivals| {
         writer.record(&mut rivals)?;
         exporters.record(&rivals);
@@ -179,6 +186,7 @@ fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) ->
         transports: transports.into_iter().collect(),
         links: sweep.links.clone(),
         job: origin.launcher.map(job),
+        topologies: sweep.topologies.clone(),
         settings: plan.request.settings.iter().map(setting).collect(),
         labels,
         cells: plan.cells().count() as u32,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::endpoint::Endpoint;
 use super::runtime::{Runtime, Switch};
-use super::{Communicator, Config};
+use super::{Communicator, Config, Selector};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::executor::AbortFlag;
@@ -48,6 +48,7 @@ impl Communicator {
         let job = parent.duplicate(config.timeout.max(MIN_CALL_TIMEOUT))?;
         let wiring = Arc::new(nodes_of(job.members().map(|member| member.node), config.virtual_nodes)?);
         let links = Arc::new(Links::agree(&job, device, &wiring, config.transport)?);
+        let selector = Selector::agree(&job, device, &wiring, &links, &config.settings)?;
         let proxies = Proxies::start(&job, parent, &wiring, &links, config)?;
 
         let equip = || {
@@ -66,7 +67,7 @@ impl Communicator {
             Ok((runtime, endpoints))
         };
         let (runtime, endpoints) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
-        Ok(Self { job, config: config.clone(), wiring, links, runtime, endpoints })
+        Ok(Self { job, config: config.clone(), wiring, links, selector, runtime, endpoints })
     }
 }
 

@@ -21,6 +21,8 @@ use plan::Plan;
 pub use prepared::{Graph, Prepared, Used};
 use request::Request;
 use runtime::Runtime;
+pub(crate) use select::Outline;
+use select::Selector;
 
 use crate::collective::{Protocol, Transport};
 use crate::device::{Device, Stream};
@@ -42,6 +44,7 @@ pub struct Communicator {
     config: Config,
     wiring: Arc<Wiring>,
     links: Arc<Links>,
+    selector: Selector,
     runtime: Arc<Runtime>,
     /// This rank's, and on rank 0 of several nodes also the CollNet switch's.
     endpoints: Vec<Endpoint>,
@@ -114,7 +117,7 @@ impl Communicator {
 
         let setup = Setup {
             traced: options.traced,
-            threads: options.threads,
+            threads: plan.threads,
             sharing_ranks: self.links.sharing(self.rank()),
         };
         let load = |((endpoint, part), offered): ((&mut Endpoint, _), _)| {
@@ -151,7 +154,7 @@ impl Communicator {
             channels: summaries.iter().map(|summary| summary.0).max().unwrap_or(0),
             threads: summaries.iter().filter_map(|summary| summary.1).max(),
             transport: summaries.iter().map(|summary| summary.2).max().unwrap_or(Transport::None),
-            note: plan.parts[0].schedule.note.clone(),
+            note: plan.note,
         };
         Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, used))
     }
@@ -160,6 +163,10 @@ impl Communicator {
     pub(crate) fn transports(&self) -> impl Iterator<Item = (u32, Transport)> {
         let peers = (0..self.ranks()).filter(|&peer| peer != self.rank());
         peers.map(|peer| (peer, self.links.between(self.rank(), peer).transport))
+    }
+
+    pub(crate) fn outline(&self) -> &Outline {
+        &self.selector.outline
     }
 
     /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well

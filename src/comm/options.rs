@@ -7,13 +7,14 @@ use crate::error::{Error, Result};
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
 use crate::schedule::msccl::MscclFile;
 use crate::schedule::{FIFO_SLOTS, Slowdown};
+use crate::settings::{self, Settings};
 
 const MAX_CHANNELS: u32 = 64;
 pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
 
-/// The settings of a communicator. Start from `Config::default()`.
+/// The settings of a communicator. Start from `Config::default()` or [`Config::from_environment`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -34,6 +35,8 @@ pub struct Config {
     pub(crate) slowdown: Slowdown,
     /// The kind of every link inside a node. `None` takes the best of each.
     pub(crate) transport: Option<Transport>,
+    /// NCCL's settings for the topology, the channel count and `auto`.
+    pub(crate) settings: Settings,
 }
 
 /// How to run one operation. What is left at its default is the library's choice.
@@ -79,6 +82,7 @@ impl Default for Config {
             ll_flag_bits: 31,
             slowdown: Slowdown::default(),
             transport: None,
+            settings: Settings::default(),
         }
     }
 }
@@ -97,6 +101,24 @@ impl Default for Options {
 }
 
 impl Config {
+    /// The defaults, and NCCL's settings from the environment and from its configuration files. They give the
+    /// FIFO sizes, the topology, the bounds on the channel count and the rules of [`Choice::Auto`].
+    pub fn from_environment() -> Result<Self> {
+        Self::following(&Settings::load()?.0)
+    }
+
+    pub(crate) fn following(settings: &Settings) -> Result<Self> {
+        let defaults = Self::default();
+        let fifo_bytes = |name| settings.number(name, |bytes| Self::check_fifo_bytes(bytes).map(|()| bytes));
+        Ok(Self {
+            ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
+            ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
+            simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?.unwrap_or(defaults.simple_fifo_bytes),
+            settings: settings.clone(),
+            ..defaults
+        })
+    }
+
     pub(crate) fn check(&self, ranks: u32) -> Result<()> {
         within("ranks", ranks.into(), 1, MAX_RANKS.into())?;
         within("virtual nodes", self.virtual_nodes.into(), 1, ranks.into())?;
@@ -106,7 +128,7 @@ impl Config {
             .try_for_each(Self::check_fifo_bytes)
     }
 
-    pub(crate) fn check_fifo_bytes(bytes: u64) -> Result<()> {
+    fn check_fifo_bytes(bytes: u64) -> Result<()> {
         within("bytes in a FIFO", bytes, FIFO_SLOTS * SLOT_GRAIN_BYTES, 1 << 30)
     }
 

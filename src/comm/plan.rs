@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use super::call::{Pairing, Signature};
 use super::request::{Checked, Request, Span};
-use super::{Choice, Communicator, Options, select};
+use super::select::{Demand, Selection, Selector};
+use super::{Choice, Communicator, Options};
 use crate::collective::{Algorithm, Collective, Placement, Protocol, ReduceOp};
 use crate::device::Memory;
 use crate::error::{Error, Result};
@@ -14,11 +15,14 @@ use crate::schedule::flat::{Reduction, Wire};
 use crate::schedule::lower::CallAddresses;
 use crate::schedule::msccl::MscclFile;
 use crate::schedule::{Schedule, Shape};
+use crate::topology::Channels;
 
 pub struct Plan {
     /// The name of what runs.
     pub algorithm: String,
     pub wire: Wire,
+    pub threads: Option<u32>,
+    pub note: Option<String>,
     /// This rank's, and then the switch's if this rank runs one.
     pub parts: Vec<Part>,
     /// The users' memory that the parts address, this rank's and its peers'.
@@ -46,45 +50,19 @@ impl Plan {
         let (rank, ranks, nodes) =
             (communicator.rank(), communicator.ranks(), communicator.wiring.nodes().len() as u32);
         let calls = match_calls(requests, rank)?;
-        let every_call = || requests.iter().flat_map(|request| &request.calls);
-        let most_bytes = every_call().map(Checked::bytes).max().unwrap_or(0);
-        let file = choose_file(options, &calls, ranks, every_call().count());
-
-        // Even a rank without sends must know of the others', since those take channels.
-        let kind_of = |call: &Checked| -> Kind {
-            let collective = call.signature.collective;
-            let bytes = call.signature.block_bytes() * collective.most_blocks(ranks);
-            let algorithm = match options.algorithm {
-                Choice::BuiltIn(algorithm) => algorithm,
-                _ => select::algorithm(collective, bytes, ranks, nodes),
-            };
-            (algorithm, collective)
+        let (selector, all_calls) =
+            (&communicator.selector, requests.iter().map(|request| request.calls.len()).sum());
+        let file = choose_file(options, selector, &calls, ranks, all_calls);
+        let may_zero_copy = options.zero_copy && communicator.links.allows_zero_copy();
+        let Selection { algorithms, protocol, channels, threads, notes } = match file {
+            Some(file) => Selection::of_file(file, options),
+            None => selector.select(&demands(requests, may_zero_copy), options)?,
         };
-        let mut kinds: BTreeMap<Kind, Vec<&Matched>> = BTreeMap::new();
-        let pooled = |(algorithm, collective): Kind| {
-            (algorithm, if collective.is_point_to_point() { Collective::SendRecv } else { collective })
-        };
-        for (algorithm, collective) in every_call().filter(|_| file.is_none()).map(kind_of) {
-            algorithm
-                .refusal(collective, options.protocol, nodes)
-                .map_or(Ok(()), |reason| Err(Error::Unsupported(reason)))?;
-            kinds.entry(pooled((algorithm, collective))).or_default();
-        }
-        for call in &calls {
-            kinds.entry(pooled(kind_of(call.own))).and_modify(|members| members.push(call));
-        }
-
-        let uses_switch = kinds.keys().any(|(algorithm, _)| algorithm.uses_switch());
-        let protocol = options.protocol.or(file.map(MscclFile::protocol));
-        let protocol = protocol
-            .unwrap_or_else(|| select::protocol(communicator.device().backend(), most_bytes, uses_switch));
         if let Some(hazard) = communicator.links.ll128_hazard().filter(|_| protocol == Protocol::Ll128) {
             return Err(Error::Unsupported(hazard));
         }
-        let channels = options
-            .channels
-            .or(file.map(MscclFile::channels))
-            .unwrap_or_else(|| select::channels(communicator.links.blocks()));
+        let kinds = sort_into_kinds(&calls, &algorithms);
+        let uses_switch = kinds.keys().any(|(algorithm, _)| algorithm.uses_switch());
         let connections = match file {
             Some(file) => file.connections() * (channels / file.channels()).max(1),
             None => kinds.keys().map(|(algorithm, _)| algorithm.fan_in(ranks)).max().unwrap_or(1) * channels,
@@ -92,11 +70,9 @@ impl Plan {
         let slot_bytes = communicator.slot_bytes(protocol, connections.into());
         let wire = Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.ll_flag_bits) - 1 };
 
-        let zero_copy = options.zero_copy
-            && (file.is_none() || nodes == 1)
-            && protocol == Protocol::Simple
-            && communicator.links.allows_zero_copy();
-        let scheduler = Scheduler { communicator, wire, channels, zero_copy };
+        let zero_copy = may_zero_copy && (file.is_none() || nodes == 1) && protocol == Protocol::Simple;
+        let scheduler =
+            Scheduler { communicator, wired: selector.channels(options), wire, channels, zero_copy };
         let mut buffers = Vec::new();
         let addresses =
             calls.iter().map(|call| scheduler.addresses(call, &mut buffers)).collect::<Result<Vec<_>>>()?;
@@ -104,6 +80,8 @@ impl Plan {
             Some(file) => scheduler.of_file(file, &calls)?,
             None => scheduler.of_kinds(&kinds, rank)?,
         };
+        let note =
+            schedule.note.iter().cloned().chain(notes).reduce(|first, next| format!("{first}; {next}"));
         let mut parts = Vec::new();
         if uses_switch && rank == 0 {
             parts.push(Part { schedule: scheduler.of_kinds(&kinds, ranks)?, calls: addresses.clone() });
@@ -115,10 +93,50 @@ impl Plan {
         Ok(Self {
             algorithm: file.map_or(names.join("+"), |file| format!("msccl:{}", file.name())),
             wire,
+            threads,
+            note,
             parts,
             buffers,
         })
     }
+}
+
+/// For each collective, the most that any rank asks of it.
+fn demands(requests: &[Request], zero_copy: bool) -> Vec<Demand> {
+    let mut most: BTreeMap<Collective, Demand> = BTreeMap::new();
+    for request in requests {
+        let mut sums: BTreeMap<Collective, (u64, u32)> = BTreeMap::new();
+        // A receive is some rank's send over again.
+        for call in request.calls.iter().filter(|call| !matches!(call.pairing, Pairing::ReceiveFrom(_))) {
+            let collective = call.signature.collective;
+            let (bytes, calls) = sums.entry(collective).or_default();
+            (*bytes, *calls) = (bytes.saturating_add(call.bytes()), *calls + 1);
+            let demand = most.entry(collective).or_insert(Demand {
+                collective,
+                bytes: 0,
+                calls: 0,
+                in_place: false,
+                zero_copy,
+            });
+            (demand.bytes, demand.calls) = (demand.bytes.max(*bytes), demand.calls.max(*calls));
+            demand.in_place |= call.in_place;
+        }
+    }
+    most.into_values().collect()
+}
+
+/// This rank's calls by kind. Even a rank without sends has the kind of the others', since those take channels.
+fn sort_into_kinds<'a>(
+    calls: &'a [Matched],
+    algorithms: &BTreeMap<Collective, Algorithm>,
+) -> BTreeMap<Kind, Vec<&'a Matched<'a>>> {
+    let pooled = |collective: Collective| {
+        if collective.is_point_to_point() { Collective::SendRecv } else { collective }
+    };
+    let members =
+        |kind| Vec::from_iter(calls.iter().filter(|call| pooled(call.own.signature.collective) == kind));
+    let kind = |(&collective, &algorithm)| ((algorithm, pooled(collective)), members(pooled(collective)));
+    algorithms.iter().map(kind).collect()
 }
 
 /// Pairs this rank's calls with the other ranks', and finds where they disagree.
@@ -187,6 +205,7 @@ fn match_calls(requests: &[Request], rank: u32) -> Result<Vec<Matched<'_>>> {
 /// The MSCCL file to run, if any. Like MSCCL, `auto` gives files only single calls.
 fn choose_file<'a>(
     options: &'a Options,
+    selector: &Selector,
     calls: &[Matched],
     ranks: u32,
     all_calls: usize,
@@ -203,10 +222,7 @@ fn choose_file<'a>(
                     file.selects(collective, ranks, placement, root, bytes, dtype.bytes(), op)
                 })
             };
-            files
-                .iter()
-                .filter(|file| options.channels.is_none_or(|limit| file.channels() <= limit))
-                .find(selects)
+            files.iter().filter(|file| selector.admits(file, options)).find(selects)
         }
         _ => None,
     }
@@ -214,6 +230,7 @@ fn choose_file<'a>(
 
 struct Scheduler<'a> {
     communicator: &'a Communicator,
+    wired: &'a Channels,
     wire: Wire,
     channels: u32,
     zero_copy: bool,
@@ -261,11 +278,10 @@ impl Scheduler<'_> {
         let mut schedule = Schedule::default();
         let pool = (self.channels / kinds.len().max(1) as u32).max(1);
         for ((&(algorithm, collective), calls), position) in kinds.iter().zip(0..) {
-            let channels = crate::topology::Channels::in_rank_order((*self.communicator.wiring).clone());
             let builder = |shape, first_channel| Builder {
                 channel_pool: position * pool..(position + 1) * pool,
                 first_channel,
-                ..Builder::new(shape, &channels, self.zero_copy)
+                ..Builder::new(shape, self.wired, self.zero_copy)
             };
             if let Some(first) = calls.first().filter(|_| collective == Collective::SendRecv) {
                 let mut transfers = Transfers::default();

@@ -40,7 +40,7 @@ pub struct Used {
     pub threads: Option<u32>,
     /// The slowest kind of link.
     pub transport: Transport,
-    /// Which form of the algorithm it is, if there are several.
+    /// Which form of the algorithm it is, if there are several, and which settings had a say in the choice.
     pub note: Option<String>,
 }
 

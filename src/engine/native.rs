@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::{Engine, Report};
 use crate::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
-use crate::comm::{Call, Choice, Communicator, Config, Graph, Options, Prepared};
+use crate::comm::{Call, Choice, Communicator, Config, Graph, Options, Outline, Prepared};
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};
 use crate::event::Trace;
@@ -64,6 +64,10 @@ impl Native {
     /// The kind of link to each other rank.
     pub fn transports(&self) -> impl Iterator<Item = (u32, Transport)> {
         self.connected.iter().flat_map(|(communicator, _)| communicator.transports())
+    }
+
+    pub fn outline(&self) -> Result<Outline> {
+        Ok(self.connected.as_ref().ok_or_else(not_connected)?.0.outline().clone())
     }
 
     /// Ends the other ranks' waits, when this one cannot go on. Says whether it was the first to do so.

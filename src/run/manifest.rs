@@ -23,6 +23,7 @@ pub struct Manifest {
     pub transports: Vec<Transport>,
     pub links: Vec<StoredLinks>,
     pub job: Option<StoredJob>,
+    pub topologies: Vec<StoredTopology>,
     pub settings: Vec<Setting>,
     pub labels: BTreeMap<String, String>,
     /// The number of cells in the plan.
@@ -72,6 +73,8 @@ pub struct RunInfo {
     /// `None` for a single process.
     #[serde(default)]
     pub job: Option<StoredJob>,
+    #[serde(default)]
+    pub topologies: Vec<StoredTopology>,
     pub devices: Vec<StoredDevice>,
     pub settings: Vec<StoredSetting>,
     pub plan: serde_json::Value,
@@ -108,6 +111,18 @@ pub struct StoredJob {
     pub processes: u32,
     /// Where they met, and how they proved that they belong.
     pub met: String,
+}
+
+/// What one engine's ranks found of their machine.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredTopology {
+    pub engine: super::Engine,
+    /// The most channels that the native engine's `auto` uses, and why.
+    pub channels: Option<u32>,
+    pub why: Option<String>,
+    /// The modelled bus bandwidth of all searched rings, if the ranks had a GPU each and real nodes.
+    pub ceiling_gb_s: Option<f32>,
+    pub warnings: Vec<String>,
 }
 
 impl StoredLinks {
@@ -148,6 +163,7 @@ impl RunInfo {
             transports: manifest.transports.iter().map(Transport::to_string).collect(),
             links: manifest.links,
             job: manifest.job,
+            topologies: manifest.topologies,
             devices: manifest.devices.into_iter().map(device).collect(),
             settings: manifest.settings.into_iter().map(setting).collect(),
             plan: manifest.plan,

@@ -14,7 +14,7 @@ pub mod table;
 mod writer;
 
 pub use events::Operation;
-pub use manifest::{Manifest, RankDevice, RunInfo, Setting, StoredJob, StoredLinks};
+pub use manifest::{Manifest, RankDevice, RunInfo, Setting, StoredJob, StoredLinks, StoredTopology};
 pub use reader::Run;
 pub use redact::redact_url;
 pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};

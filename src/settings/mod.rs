@@ -4,7 +4,6 @@ mod filter;
 mod names;
 mod restriction;
 mod text;
-#[allow(dead_code, reason = "its users are landing")]
 pub mod tuner;
 pub mod xml;
 

@@ -1,11 +1,13 @@
 //! The sweep: it plans cells, and then checks, times and traces each on all ranks.
 
 pub mod agreement;
+mod conflicts;
 mod expected;
 mod fault;
 mod layout;
 mod matrix;
 mod measure;
+mod outline;
 mod plan;
 mod request;
 mod station;
@@ -40,7 +42,7 @@ use crate::engine::Native;
 use crate::error::{Error, Result};
 use crate::executor::cuda::precompile;
 use crate::job::Job;
-use crate::run::{Cell, Engine, Measured, Status, StoredLinks};
+use crate::run::{Cell, Engine, Measured, Status, StoredLinks, StoredTopology};
 use crate::schedule::flat::Reduction;
 use crate::{lock, on_threads};
 
@@ -53,6 +55,7 @@ pub struct Sweep {
     pub layout: Layout,
     /// The native engine's links between all ranks. Only process 0 has them.
     pub links: Vec<StoredLinks>,
+    pub topologies: Vec<StoredTopology>,
     /// One for each rank. There are none if the plan has no native cell.
     natives: Vec<Mutex<Station<Native>>>,
     workers: Arc<Workers>,
@@ -79,11 +82,15 @@ impl Sweep {
                 links.extend(gathered);
             }
         }
+        let outline = natives.first().map(|station| lock(station).engine.outline()).transpose()?;
+        let of_nccl = on_ranks(&jobs, |at, job| plan.nccl_topology(job, &layout.devices[at]))?.swap_remove(0);
+        let topologies =
+            outline.map(|outline| plan.native_topology(outline)).into_iter().chain(of_nccl).collect();
         let workers = Arc::new(workers(&plan, &layout, &jobs));
         let watched = Arc::downgrade(&workers);
         // On a thread of its own, since killing may have to wait for a worker that is being started.
         jobs[0].on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
-        Ok(Self { plan, layout, links, natives, workers, jobs })
+        Ok(Self { plan, layout, links, topologies, natives, workers, jobs })
     }
 
     /// Measures every cell. On process 0, `record` gets each group of rivals when it ends, while nothing is being
@@ -184,9 +191,7 @@ impl Plan {
             .map(|planned| &planned.cell)
         {
             let reduction = cell.op.map_or(copying, |op| Reduction { dtype: cell.dtype, op });
-            for protocol in
-                cell.protocol.map_or(vec![Protocol::Ll, Protocol::Simple], |protocol| vec![protocol])
-            {
+            for protocol in cell.protocol.map_or(Protocol::ALL.to_vec(), |protocol| vec![protocol]) {
                 for kernel in [false, self.request.trace == TraceMode::Steps]
                     .map(|traced| (protocol, reduction, traced))
                 {

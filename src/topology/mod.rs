@@ -3,8 +3,6 @@
 //! The stages are `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels` and `model`. `cluster` runs them
 //! for copies of one host, and `survey` for the ranks of a running job.
 
-#![allow(dead_code, unused_imports, reason = "the engine's use of the survey is landing")]
-
 mod channels;
 mod cluster;
 mod collnet;
@@ -33,6 +31,8 @@ mod xml;
 pub use channels::Channels;
 pub use cluster::{Cluster, Job};
 pub use count::{Count, Limits};
+#[cfg(test)]
+pub use detect::tests::MadeUp;
 pub use detect::{Detector, Host, Network, topology_file};
 pub use graph::{Graph, GraphFile};
 pub use links::Links;

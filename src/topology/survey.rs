@@ -85,7 +85,7 @@ impl Surveyor<'_> {
         let (settings, ranks) = (self.settings, self.wiring.neighbours(self.job.rank()).0.len());
         let graph_file = settings.file(settings::GRAPH_FILE, |path| GraphFile::read(path, warnings))?;
         let (document, machine) = match sighting {
-            Some(sighting) => (Some(sighting.document.clone()), Some(sighting.machine(warnings)?)),
+            Some(sighting) => (Some(sighting.document.clone()), self.detected(&sighting, ranks, warnings)?),
             None => self.stand_in(ranks, graph_file.is_some(), warnings)?,
         };
         let node = |machine: Machine| {
@@ -114,6 +114,25 @@ impl Surveyor<'_> {
             }
         }
         Ok(node)
+    }
+
+    /// A machine that cannot be made sense of can still run, unless a file was meant to describe it.
+    fn detected(
+        &self,
+        sighting: &Sighting,
+        ranks: usize,
+        warnings: &mut Warnings,
+    ) -> Result<Option<Machine>> {
+        let cause = match sighting.machine(warnings) {
+            Ok(machine) if machine.gpus.len() == ranks => return Ok(Some(machine)),
+            Ok(machine) => format!("{ranks} ranks are on {} PCI devices", machine.gpus.len()),
+            Err(cause) if self.settings.get(settings::TOPO_FILE).is_some() => {
+                return Err(self.settings.blame(settings::TOPO_FILE, cause));
+            }
+            Err(cause) => cause.to_string(),
+        };
+        warnings.add(format!("the ranks are taken in order, with no search: {cause}"));
+        Ok(None)
     }
 
     /// The topology file, and the machine whose GPUs a node's `ranks` stand in for.

@@ -7,6 +7,7 @@ mod nccl_gpu;
 mod runs;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
+mod topology;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

@@ -10,6 +10,7 @@ mod tree;
 use std::ops::Range;
 use std::sync::Arc;
 
+pub use direct::is_one_shot;
 pub use point_to_point::{Transfer, Transfers};
 
 use super::{BufferKind, Grid, Lane, Layout, Loop, Move, Place, Schedule, Shape, Source, Step, Stretch};

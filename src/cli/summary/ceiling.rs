@@ -1,0 +1,77 @@
+//! Sets a sweep's best bandwidth against the ceiling of its searched rings.
+
+use serde::Serialize;
+
+use crate::collective::{Collective, size};
+use crate::run::{Engine, Row, StoredTopology};
+use crate::settings::is_tunable;
+
+#[derive(Serialize)]
+pub struct Share {
+    engine: Engine,
+    collective: Collective,
+    bytes: u64,
+    busbw_gb_s: f64,
+    ceiling_gb_s: f32,
+    share: f64,
+}
+
+/// One for each engine that has a ceiling. Only the collectives that a ring can run are bound by it.
+pub fn shares<'a>(topologies: &[StoredTopology], rows: impl Iterator<Item = &'a Row> + Clone) -> Vec<Share> {
+    let share = |&StoredTopology { engine, ceiling_gb_s, .. }: &StoredTopology| {
+        let rows = rows.clone().filter(|row| row.cell.engine == engine && is_tunable(row.cell.collective));
+        let rates = rows.filter_map(|row| Some((&row.cell, row.bus_bandwidth()? / 1e9)));
+        let ((cell, busbw_gb_s), ceiling_gb_s) =
+            rates.max_by(|a, b| a.1.total_cmp(&b.1)).zip(ceiling_gb_s)?;
+        let share = busbw_gb_s / f64::from(ceiling_gb_s);
+        Some(Share {
+            engine,
+            collective: cell.collective,
+            bytes: cell.bytes,
+            busbw_gb_s,
+            ceiling_gb_s,
+            share,
+        })
+    };
+    topologies.iter().filter_map(share).collect()
+}
+
+impl std::fmt::Display for Share {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { engine, collective, busbw_gb_s, ceiling_gb_s, .. } = self;
+        let (size, percent) = (size::format(self.bytes), 100.0 * self.share);
+        write!(
+            formatter,
+            "{engine}: the best bus bandwidth, {busbw_gb_s:.1} GB/s for {collective} at {size}, is {percent:.0}% of the \
+             modelled ceiling of the rings, {ceiling_gb_s:.1} GB/s."
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::Run;
+
+    #[test]
+    fn the_best_ring_collective_of_each_engine_is_set_against_its_own_ceiling() {
+        let folder = tempfile::tempdir().unwrap();
+        let table = "engine,backend,collective,algorithm,ranks,bytes,status,time_us\n\
+            native,cuda,allreduce,ring,8,1048576,ok,100\nnative,cuda,allreduce,ring,8,1073741824,ok,10000\n\
+            native,cuda,alltoall,direct,8,1073741824,ok,1000\nnccl,cuda,allreduce,ring,8,1073741824,ok,5000\n";
+        std::fs::write(folder.path().join("results.csv"), table).unwrap();
+        let run = Run::open(&folder.path().join("results.csv")).unwrap();
+        let topology = |engine, ceiling_gb_s| StoredTopology {
+            engine,
+            channels: None,
+            why: None,
+            ceiling_gb_s,
+            warnings: Vec::new(),
+        };
+        let shares =
+            shares(&[topology(Engine::Native, Some(360.0)), topology(Engine::Nccl, None)], run.rows.iter());
+        let expected = "native: the best bus bandwidth, 187.9 GB/s for allreduce at 1 GiB, is 52% of the modelled \
+            ceiling of the rings, 360.0 GB/s.";
+        assert_eq!(Vec::from_iter(shares.iter().map(Share::to_string)), [expected]);
+    }
+}

@@ -1,0 +1,119 @@
+//! Makes a communicator's selector: its topology, its channel count, and the settings that its ranks share.
+
+use serde::{Deserialize, Serialize};
+
+use super::one_device::{Crowd, HOST, SHARED_GPU};
+use super::policy::Policy;
+use super::{Ground, Selector};
+use crate::device::Device;
+use crate::error::Result;
+use crate::job::Job;
+use crate::settings::{self, Settings, tuner};
+use crate::topology::{
+    Channels, Cluster, Count, Dialect, Host, Limits, Links, Network, Surveyor, Warnings, Wiring,
+};
+
+/// NCCL's limit, which is also what it sets up for ranks that share a GPU.
+const MAX_CHANNELS: usize = 64;
+
+/// What a communicator found, for its user. It is the same on every rank.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Outline {
+    /// The most channels that `auto` uses, and why.
+    pub channels: u32,
+    pub why: String,
+    /// The bus bandwidth of all searched rings, if the ranks have the GPUs and links that were searched.
+    pub ceiling_gb_s: Option<f32>,
+    pub warnings: Vec<String>,
+}
+
+/// What the ranks run on. Only `seat` differs between them.
+#[derive(Clone, Copy)]
+pub(super) struct Hardware<'a> {
+    /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
+    pub seat: Option<(&'a Host, u32)>,
+    /// The most ranks on one device.
+    pub sharing: u32,
+    /// The most blocks that a rank may launch. The host has none.
+    pub blocks: Option<u32>,
+    pub has_ll128: bool,
+}
+
+impl Selector {
+    /// All ranks must call this, each from its own thread.
+    pub fn agree(
+        job: &Job,
+        device: &Device,
+        wiring: &Wiring,
+        links: &Links,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let sharing = job.all_gather(&links.sharing(job.rank()))?.into_iter().max().unwrap_or(1);
+        let seat = device.ordinal().filter(|_| sharing == 1).map(|ordinal| (Host::this(), ordinal));
+        let hardware =
+            Hardware { seat, sharing, blocks: links.blocks(), has_ll128: links.ll128_hazard().is_none() };
+        Self::on(job, hardware, wiring, settings)
+    }
+
+    pub(super) fn on(job: &Job, hardware: Hardware, wiring: &Wiring, own: &Settings) -> Result<Self> {
+        let read_shared =
+            || -> Result<_> { Ok((own.clone(), own.file(settings::TUNER_CONFIG_FILE, tuner::read)?)) };
+        let (settings, rules) = job.broadcast(read_shared)??;
+        let mut warnings = Warnings::default();
+        let surveyor =
+            Surveyor { job, wiring, seat: hardware.seat, network: Network::Sockets, settings: own };
+        let cluster = surveyor.survey(&settings, &mut warnings)?;
+
+        let crowd =
+            Crowd { ranks: job.ranks(), nodes: wiring.nodes().len() as u32, sharing: hardware.sharing };
+        let dialect = cluster.as_ref().map_or(Dialect::Nccl, |cluster| cluster.first().dialect);
+        let policy = Policy::new(&settings, rules.unwrap_or_default(), dialect)?;
+        policy.doubts(crowd).into_iter().for_each(|doubt| warnings.add(doubt));
+        let limits = Limits::new(&settings, dialect, &mut warnings)?;
+        let count = hardware.count(cluster.as_ref(), &limits);
+        let channels = count.sources.len() as u32;
+        let (bounded, unbounded) = match &cluster {
+            Some(cluster) => {
+                cluster.wire().map(|wired| (wired.clone(), wired.counted(&cluster.unbounded)))?
+            }
+            None => [0, 1].map(|_| Channels::in_rank_order(wiring.clone())).into(),
+        };
+        // The host's one channel is a preference, which a tuner may overrule.
+        let is_open = cluster.is_none() && hardware.blocks.is_none();
+        let cluster = cluster.filter(|_| hardware.seat.is_some() && crowd.ranks > 1);
+        let ceiling_gb_s = cluster.as_ref().map(Cluster::ring_ceiling_gb_s);
+        Ok(Self {
+            policy,
+            ground: match (cluster, hardware.blocks) {
+                (Some(cluster), _) => Ground::Gpus(Box::new(cluster)),
+                (None, Some(_)) => Ground::OneDevice(&SHARED_GPU),
+                (None, None) => Ground::OneDevice(&HOST),
+            },
+            crowd,
+            has_ll128: hardware.has_ll128,
+            bounded,
+            unbounded,
+            most_channels: if is_open { limits.most() as u32 } else { channels },
+            most_file_channels: limits.most() as u32,
+            is_bounded: count.why.contains("NCCL_"),
+            outline: Outline { channels, why: count.why, ceiling_gb_s, warnings: warnings.lines() },
+        })
+    }
+}
+
+impl Hardware<'_> {
+    fn count(&self, cluster: Option<&Cluster>, limits: &Limits) -> Count {
+        let mut count = match (cluster, self.blocks) {
+            (Some(cluster), _) => cluster.count.clone(),
+            (None, Some(_)) if self.sharing == 1 => {
+                Count::plain(MAX_CHANNELS, "for want of a topology", limits)
+            }
+            (None, Some(_)) => Count::plain(MAX_CHANNELS, "on a shared GPU", limits),
+            (None, None) => Count::plain(1, "on the CPU", limits),
+        };
+        if let Some(blocks) = self.blocks {
+            count.cut(blocks.max(1) as usize, "to fit the multiprocessors that a rank has");
+        }
+        count
+    }
+}

@@ -1,0 +1,70 @@
+//! Warnings about settings that contradict an axis. The axis always wins.
+
+use super::{Contender, Request};
+use crate::error::Result;
+use crate::settings::{self, Restriction, Settings};
+
+const LEAST_CHANNELS: [&str; 3] = [settings::MIN_NCHANNELS, settings::MIN_NRINGS, settings::MIN_CTAS];
+const MOST_CHANNELS: [&str; 3] = [settings::MAX_NCHANNELS, settings::MAX_NRINGS, settings::MAX_CTAS];
+/// Each older name, and the one that replaces it.
+const REPLACED: [(&str, &str); 2] =
+    [(settings::MIN_NRINGS, settings::MIN_NCHANNELS), (settings::MAX_NRINGS, settings::MAX_NCHANNELS)];
+
+impl Request {
+    /// Call it once the axes have their defaults.
+    pub fn conflicts(&self) -> Result<Vec<String>> {
+        let settings = &self.settings;
+        let mut conflicts = Vec::new();
+        let mut check =
+            |name: &str, axis, values: Vec<String>| conflicts.extend(conflict(settings, name, axis, values));
+        let is_replaced =
+            |name| REPLACED.iter().any(|&(old, new)| old == name && settings.get(new).is_some());
+        for name in LEAST_CHANNELS.into_iter().chain(MOST_CHANNELS).filter(|&name| !is_replaced(name)) {
+            let Some(bound) = settings.integer(name, i64::MIN..=i64::MAX)? else { continue };
+            let is_outside =
+                |count: i64| if LEAST_CHANNELS.contains(&name) { count < bound } else { count > bound };
+            check(
+                name,
+                "channels",
+                names(self.channels.iter().flatten().filter(|&&count| is_outside(count.into()))),
+            );
+        }
+
+        let restrictions = self.collectives.iter().map(|&collective| Restriction::read(settings, collective));
+        let restrictions = restrictions.collect::<Result<Vec<_>>>()?;
+        let named =
+            self.algorithms.iter().flatten().filter(|contender| !matches!(contender, Contender::Auto));
+        let named =
+            Vec::from_iter(named.map(Contender::name).chain(self.files.first().map(|_| "msccl".into())));
+        let is_excluded = |name: &&String| restrictions.iter().any(|open| !open.allows_named(name));
+        check(settings::ALGO, "algorithms", names(named.iter().filter(is_excluded)));
+        // The algorithm `auto` takes no protocol from the axis.
+        let protocols = self.protocols.iter().flatten().filter(|_| !named.is_empty());
+        let is_excluded =
+            |protocol: &&_| restrictions.iter().any(|open| open.on_protocol(**protocol) == Some(false));
+        check(settings::PROTO, "protocols", names(protocols.filter(is_excluded)));
+
+        let threads = settings.integer(settings::THREADS, i64::MIN..=i64::MAX).unwrap_or_default();
+        let other_threads = self
+            .threads
+            .iter()
+            .flatten()
+            .filter(|&&count| threads.is_some_and(|set| set != i64::from(count)));
+        check(settings::THREADS, "threads", names(other_threads));
+        Ok(conflicts)
+    }
+}
+
+fn names(values: impl Iterator<Item = impl ToString>) -> Vec<String> {
+    values.map(|value| value.to_string()).collect()
+}
+
+fn conflict(settings: &Settings, name: &str, axis: &str, values: Vec<String>) -> Option<String> {
+    let setting = settings.get(name).filter(|_| !values.is_empty())?;
+    Some(format!(
+        "{name}={} ({}) conflicts with --{axis} {}: those cells override it, and only `auto` follows it",
+        setting.value,
+        setting.origin,
+        values.join(",")
+    ))
+}

@@ -1,0 +1,62 @@
+//! What each engine's topology comes to: its channel count, and the ceiling that its bandwidth is set against.
+
+use super::Plan;
+use crate::comm::{Outline, nodes_of};
+use crate::device::Device;
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::run::{Engine, StoredTopology};
+use crate::settings;
+use crate::topology::{Host, Network, Surveyor, Warnings};
+
+impl Plan {
+    /// Whether the ranks have the GPUs and the network that a survey would find.
+    fn has_ceiling(&self) -> bool {
+        self.backend == crate::collective::Backend::Cuda
+            && !self.shared_gpu
+            && !self.virtual_nodes
+            && self.ranks > 1
+    }
+
+    pub(super) fn native_topology(&self, outline: Outline) -> StoredTopology {
+        let Outline { channels, why, ceiling_gb_s, warnings } = outline;
+        let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling());
+        StoredTopology {
+            engine: Engine::Native,
+            channels: Some(channels),
+            why: Some(why),
+            ceiling_gb_s,
+            warnings,
+        }
+    }
+
+    /// All ranks must call this. NCCL does its own search, so a fault in this one costs only the ceiling.
+    pub(super) fn nccl_topology(&self, job: &Job, device: &Device) -> Result<Option<StoredTopology>> {
+        let is_wanted = self.has_ceiling() && self.request.engines.contains(&Engine::Nccl);
+        let Some(ordinal) = device.ordinal().filter(|_| is_wanted) else { return Ok(None) };
+        let mut settings = self.request.settings.clone();
+        [settings::TOPO_DUMP_FILE, settings::GRAPH_DUMP_FILE]
+            .iter()
+            .for_each(|name| settings.set(name, "", "NCCL"));
+        let (wiring, mut warnings) =
+            (nodes_of(job.members().map(|member| member.node), 1)?, Warnings::default());
+        let seat = Some((Host::this(), ordinal));
+        let surveyor =
+            Surveyor { job, wiring: &wiring, seat, network: Network::Fastest, settings: &settings };
+        let cluster = match surveyor.survey(&settings, &mut warnings) {
+            Err(Error::Invalid(cause)) => {
+                warnings.add(format!("NCCL's ceiling is unknown: {cause}"));
+                None
+            }
+            surveyed => surveyed?,
+        };
+        let ceiling_gb_s = cluster.map(|cluster| cluster.ring_ceiling_gb_s());
+        Ok(Some(StoredTopology {
+            engine: Engine::Nccl,
+            channels: None,
+            why: None,
+            ceiling_gb_s,
+            warnings: warnings.lines(),
+        }))
+    }
+}
