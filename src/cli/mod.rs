@@ -1,6 +1,7 @@
 //! The command line: flags, progress, tables and exit codes.
 
 mod compare;
+mod explain;
 mod export;
 mod flags;
 mod msccl;
@@ -42,6 +43,9 @@ enum Command {
     /// Show the real differences between two runs, or fail on a regression
     #[command(after_help = compare::EXAMPLES)]
     Compare(compare::CompareFlags),
+    /// Say where the time went, and which rank or link held the others up
+    #[command(after_help = explain::EXAMPLES)]
+    Explain(explain::ExplainFlags),
     /// Check, write and draw MSCCL XML files
     #[command(subcommand)]
     Msccl(msccl::Command),
@@ -68,6 +72,7 @@ pub fn main() -> ExitCode {
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
         Command::Tune(flags) => tune::run(flags, json),
+        Command::Explain(flags) => explain::run(flags, json),
         Command::Compare(flags) => compare::run(flags, json),
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),

@@ -195,7 +195,7 @@ fn count_or_auto(channels: Option<u32>) -> String {
     channels.map_or("auto".into(), |channels| channels.to_string())
 }
 
-fn table<const N: usize>(lines: &[[String; N]]) -> String {
+pub fn table<const N: usize>(lines: &[[String; N]]) -> String {
     let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
     let widths: [usize; N] = std::array::from_fn(width);
     let pad = |(field, width): (&String, usize)| format!("  {field:>width$}");

@@ -1,0 +1,78 @@
+//! Comparisons of one rank or link with others that did the same work, and what many of them come to.
+
+use serde::Serialize;
+
+/// Halfway, as ratios go, between healthy and twice as slow.
+const SLOW_RATIO: f64 = 1.4;
+/// Three quarters of the evidence must show at least this.
+const STEADY_RATIO: f64 = 1.2;
+/// Fewer steps or messages than this say nothing either way.
+const MIN_SAMPLES: u64 = 12;
+
+/// One kind of work in one cell.
+#[derive(Clone, Copy, Debug)]
+pub struct Comparison {
+    /// The subject's cost over that of the others.
+    pub ratio: f64,
+    pub samples: u64,
+    /// How long the others would have taken for all those samples.
+    pub expected_ns: f64,
+}
+
+/// The quartiles of a subject's ratios.
+#[derive(Clone, Copy, Debug, Serialize)]
+pub struct Finding {
+    pub ratio: f64,
+    pub ratio_low: f64,
+    pub ratio_high: f64,
+    pub samples: u64,
+    pub comparisons: usize,
+}
+
+impl Finding {
+    /// `None` without enough samples.
+    pub fn of<'a>(comparisons: impl IntoIterator<Item = &'a Comparison>) -> Option<Self> {
+        let mut sorted: Vec<&Comparison> = comparisons.into_iter().collect();
+        sorted.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
+        let samples = sorted.iter().map(|each| each.samples).sum();
+        // Long work counts for more, since a loss of bandwidth hides in short steps. With the square root, a
+        // sweep's largest size cannot decide alone.
+        let weight = |each: &Comparison| each.expected_ns.sqrt();
+        let total: f64 = sorted.iter().map(|each| weight(each)).sum();
+        let quantile = |share: f64| {
+            let mut below = 0.0;
+            let reached = sorted.iter().find(|each| {
+                below += weight(each);
+                below >= share * total
+            });
+            reached.map(|each| each.ratio)
+        };
+        let (ratio_low, ratio, ratio_high) = (quantile(0.25)?, quantile(0.5)?, quantile(0.75)?);
+        (samples >= MIN_SAMPLES).then_some(Self {
+            ratio,
+            ratio_low,
+            ratio_high,
+            samples,
+            comparisons: sorted.len(),
+        })
+    }
+
+    pub fn is_slow(&self) -> bool {
+        self.ratio >= SLOW_RATIO && self.ratio_low >= STEADY_RATIO
+    }
+
+    pub fn is_normal(&self) -> bool {
+        self.ratio < STEADY_RATIO
+    }
+}
+
+/// The value with `share` of the others below it. Between two it takes the lower, since noise only adds time.
+pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    let position = (values.len().checked_sub(1)? as f64 * share) as usize;
+    Some(*values.select_nth_unstable_by(position, f64::total_cmp).1)
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    quantile(values, 0.5)
+}

@@ -1,0 +1,192 @@
+//! Gathers the comparisons of a whole run, and names the ranks and links that they speak against.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::evidence::{Comparison, Finding};
+use super::index::Index;
+use super::links::{self, Gauge, Network};
+use super::moves::{self, Target};
+use super::path::{Leg, Subject};
+use super::stalls::{MIN_STALL_NS, Staller, Stalls};
+use super::words::duration;
+use crate::run::{Engine, Row, RunInfo};
+
+/// A rank, or the link from it to `peer`, that held the others up.
+#[derive(Debug, Serialize)]
+pub struct Suspect {
+    pub rank: u32,
+    pub host: Option<String>,
+    pub device: Option<String>,
+    pub peer: Option<u32>,
+    pub peer_host: Option<String>,
+    pub peer_device: Option<String>,
+    /// How many times as slow as the others. For stalls, the traced time over what it would be without them.
+    pub ratio: f64,
+    pub evidence: String,
+}
+
+/// A rank's or a link's time over that of the others.
+#[derive(Debug, Serialize)]
+pub struct Measure {
+    pub rank: u32,
+    pub peer: Option<u32>,
+    /// `moves`, `sending` or `delivery`.
+    pub of: &'static str,
+    #[serde(flatten)]
+    pub finding: Finding,
+}
+
+pub struct Detective<'a> {
+    info: &'a RunInfo,
+    /// The ranks that ran the native engine's steps.
+    ranks: BTreeSet<u32>,
+    moves: BTreeMap<u32, BTreeMap<Target, Vec<Comparison>>>,
+    links: BTreeMap<(Subject, Gauge), Vec<Comparison>>,
+    stalls: Stalls,
+}
+
+/// Who is blamed, the ratio, and why.
+type Charge = (Subject, f64, String);
+
+impl<'a> Detective<'a> {
+    pub fn new(info: &'a RunInfo) -> Self {
+        let (ranks, moves, links, stalls) = Default::default();
+        Self { info, ranks, moves, links, stalls }
+    }
+
+    pub fn add_path(&mut self, index: &Index, legs: &[Leg]) {
+        self.stalls.add(index, legs);
+    }
+
+    pub fn add_cell(&mut self, row: &Row, indexes: &[Index], clock_error_ns: u64) {
+        if row.cell.engine == Engine::Native {
+            self.ranks.extend(indexes.iter().flat_map(Index::ranks));
+            for (rank, target, comparison) in moves::compare(indexes, row.cell.backend) {
+                self.moves.entry(rank).or_default().entry(target).or_default().push(comparison);
+            }
+        }
+        let node_of = |rank: u32| self.info.devices.get(rank as usize).map_or(rank, |device| device.node);
+        let network = Network { node_of: &node_of, clock_error_ns };
+        for gauge in [Gauge::Sending, Gauge::Delivery] {
+            for (link, comparison) in links::compare(indexes, gauge, &network) {
+                self.links.entry((link, gauge)).or_default().push(comparison);
+            }
+        }
+    }
+
+    /// The ranks with too few moves like another rank's to be judged.
+    pub fn unjudged_ranks(&self) -> Vec<u32> {
+        self.ranks.iter().copied().filter(|&rank| self.finding(rank, |_| true).is_none()).collect()
+    }
+
+    pub fn conclude(self) -> (Vec<Suspect>, Vec<Measure>) {
+        let (mut charges, mut measures) = (Vec::new(), Vec::new());
+        for &rank in self.moves.keys() {
+            measures.extend(self.finding(rank, |_| true).map(|finding| Measure {
+                rank,
+                peer: None,
+                of: "moves",
+                finding,
+            }));
+            charges.extend(self.charges_for_moves(rank));
+        }
+        for (&(link, gauge), comparisons) in &self.links {
+            let Some(finding) = Finding::of(comparisons) else { continue };
+            let (of, what) = match gauge {
+                Gauge::Sending => ("sending", "The network takes its data in"),
+                Gauge::Delivery => ("delivery", "Even at its best, its data arrives in"),
+            };
+            measures.push(Measure { rank: link.rank, peer: link.peer, of, finding });
+            if gauge.convicts(&finding) {
+                charges.push((link, finding.ratio, sentence(what, finding, "other links", "messages")));
+            }
+        }
+        charges.extend(self.stalls.staller().map(charge_for_stalls));
+
+        charges.sort_by(|(_, a, _), (_, b, _)| b.total_cmp(a));
+        let mut suspects: Vec<Suspect> = Vec::new();
+        for (subject, ratio, evidence) in charges {
+            match suspects.iter_mut().find(|known| (known.rank, known.peer) == (subject.rank, subject.peer)) {
+                Some(known) => known.evidence.extend([" ", &evidence]),
+                None => suspects.push(self.suspect(subject, ratio, evidence)),
+            }
+        }
+        (suspects, measures)
+    }
+
+    fn finding(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
+        let targets = self.moves.get(&rank)?.iter().filter(|&(&target, _)| wanted(target));
+        Finding::of(targets.flat_map(|(_, comparisons)| comparisons))
+    }
+
+    /// A link is to blame if only the moves that write to it are slow, and otherwise the rank.
+    fn charges_for_moves(&self, rank: u32) -> Vec<Charge> {
+        let slow_peer = |target: &Target| match *target {
+            Target::Peer(peer) => {
+                Some((peer, self.finding(rank, |other| other == *target).filter(Finding::is_slow)?))
+            }
+            _ => None,
+        };
+        let slow_peers: Vec<(u32, Finding)> = self.moves[&rank].keys().filter_map(slow_peer).collect();
+        let rest = self.finding(rank, |target| {
+            target != Target::Several && slow_peers.iter().all(|&(peer, _)| target != Target::Peer(peer))
+        });
+        if let Some(rest) = rest.filter(|rest| rest.is_normal() && !slow_peers.is_empty()) {
+            let charge = |(peer, finding): (u32, Finding)| {
+                let slow = sentence(
+                    "The moves that write to it take",
+                    finding,
+                    "the same steps on other ranks",
+                    "steps",
+                );
+                let evidence = format!("{slow} The other moves of rank {rank} take {:.2} times.", rest.ratio);
+                (Subject::link(rank, peer), finding.ratio, evidence)
+            };
+            return slow_peers.into_iter().map(charge).collect();
+        }
+        let Some(finding) = self.finding(rank, |_| true).filter(Finding::is_slow) else { return Vec::new() };
+        let mut evidence = sentence("Its moves take", finding, "the same steps on other ranks", "steps");
+        if let ([(peer, _)], None) = (&slow_peers[..], rest) {
+            evidence += &format!(
+                " Nearly all of them write to rank {peer}, so the cause may be that link. A sweep of both ring and \
+                 tree tells the two apart."
+            );
+        }
+        vec![(Subject::rank(rank), finding.ratio, evidence)]
+    }
+
+    fn suspect(&self, Subject { rank, peer }: Subject, ratio: f64, evidence: String) -> Suspect {
+        let place = |rank: Option<u32>| {
+            let device = self.info.devices.get(rank? as usize)?;
+            let name = device
+                .ordinal
+                .map_or(device.name.clone(), |ordinal| format!("GPU {ordinal}, {}", device.name));
+            Some((device.host.clone(), name))
+        };
+        let ((host, device), (peer_host, peer_device)) = (place(Some(rank)).unzip(), place(peer).unzip());
+        Suspect { rank, host, device, peer, peer_host, peer_device, ratio, evidence }
+    }
+}
+
+fn sentence(what: &str, finding: Finding, others: &str, unit: &str) -> String {
+    let Finding { ratio, ratio_low, ratio_high, samples, comparisons } = finding;
+    format!(
+        "{what} {ratio:.2} times the time of {others} ({samples} {unit}; the middle half of {comparisons} \
+         comparisons give {ratio_low:.2} to {ratio_high:.2})."
+    )
+}
+
+fn charge_for_stalls(staller: Staller) -> Charge {
+    let Staller { subject, stalled_ns, traced_ns, others_ns, worst_in: (worst, operations) } = staller;
+    let evidence = format!(
+        "It stalls: it held up the critical path for {} of the {} traced, in stretches of {} or more, against {} for \
+         all others together. It was the worst in {worst} of the {operations} operations that stalled.",
+        duration(stalled_ns),
+        duration(traced_ns),
+        duration(MIN_STALL_NS),
+        duration(others_ns)
+    );
+    (subject, traced_ns as f64 / (traced_ns - stalled_ns).max(1) as f64, evidence)
+}
