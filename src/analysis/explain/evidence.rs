@@ -15,8 +15,8 @@ pub struct Comparison {
     /// The subject's cost over that of the others.
     pub ratio: f64,
     pub samples: u64,
-    /// How long the others would have taken for all those samples.
-    pub expected_ns: f64,
+    /// How long the subject took for all those samples.
+    pub time_ns: f64,
 }
 
 /// The quartiles of a subject's ratios.
@@ -36,8 +36,8 @@ impl Finding {
         sorted.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
         let samples = sorted.iter().map(|each| each.samples).sum();
         // Long work counts for more, since a loss of bandwidth hides in short steps. With the square root, a
-        // sweep's largest size cannot decide alone.
-        let weight = |each: &Comparison| each.expected_ns.sqrt();
+        // sweep's largest size cannot decide alone. It is the quicker side's time, or a disturbance would add weight.
+        let weight = |each: &Comparison| (each.time_ns / each.ratio.max(1.0)).sqrt();
         let total: f64 = sorted.iter().map(|each| weight(each)).sum();
         let quantile = |share: f64| {
             let mut below = 0.0;

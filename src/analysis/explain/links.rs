@@ -87,7 +87,7 @@ fn compare_alike(links: &BTreeMap<Subject, Vec<Burst>>, gauge: Gauge) -> Vec<(Su
             f64::min(own[0] / apart, own[1] / shared),
             links[&link].iter().map(|burst| burst.messages).sum(),
         );
-        Some((link, Comparison { ratio, samples, expected_ns: apart * bytes as f64 }))
+        Some((link, Comparison { ratio, samples, time_ns: own[1] * bytes as f64 }))
     };
     costs.iter().filter_map(compare).collect()
 }

@@ -11,7 +11,7 @@ use crate::collective::Backend;
 use crate::event::{Direction, KernelPhase, KernelStep, Operands, Store};
 
 /// The least allowance for a step that has to be compared with one that writes to other places.
-const UNLIKE_ALLOWANCE: f64 = 1.2;
+const UNLIKE_ALLOWANCE: f64 = 4.0 / 3.0;
 
 /// Where a step's data goes. Inside a node, a slow link shows as slow moves of its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -57,8 +57,8 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, Compari
         let doers: Vec<(Doer, u64, f64)> = doers.into_iter().filter_map(typical).collect();
         for &(doer, samples, time_ns) in &doers {
             if let Some(usual_ns) = usual_time_ns(doer, &doers).filter(|&usual_ns| usual_ns > 0.0) {
-                let (ratio, expected_ns) = (time_ns / usual_ns, usual_ns * samples as f64);
-                comparisons.push((doer.rank, doer.target, Comparison { ratio, samples, expected_ns }));
+                let (ratio, time_ns) = (time_ns / usual_ns, time_ns * samples as f64);
+                comparisons.push((doer.rank, doer.target, Comparison { ratio, samples, time_ns }));
             }
         }
     }

@@ -42,7 +42,7 @@ fn path_of(kernel: Vec<KernelStep>, proxy: Vec<ProxyStep>) -> Vec<(Part, u32, Op
 fn suspects_in(engine: Engine, traces: impl IntoIterator<Item = Trace>) -> Vec<(u32, Option<u32>, String)> {
     let mut cells: Vec<_> =
         traces.into_iter().zip(0..).map(|(trace, cell)| measured(cell, vec![trace])).collect();
-    cells.iter_mut().for_each(|cell| cell.row.cell.engine = engine);
+    cells.iter_mut().for_each(|cell| (cell.row.cell.engine, cell.row.virtual_nodes) = (engine, false));
     let folder = tempfile::tempdir().unwrap();
     RunWriter::create(folder.path(), manifest(cells.len() as u32)).unwrap().record(&mut cells).unwrap();
     let run = Run::open(folder.path()).unwrap();
