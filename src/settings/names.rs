@@ -47,21 +47,21 @@ declare! {
     GRAPH_FILE = "NCCL_GRAPH_FILE", Both;
     GRAPH_DUMP_FILE = "NCCL_GRAPH_DUMP_FILE", Both;
     /// Stands for the host's name, so that one host can count as several.
-    HOSTID = "NCCL_HOSTID", Both;
+    HOSTID = "NCCL_HOSTID", Engine;
     /// The network interfaces to use.
     SOCKET_IFNAME = "NCCL_SOCKET_IFNAME", Both;
-    SOCKET_FAMILY = "NCCL_SOCKET_FAMILY", Both;
+    SOCKET_FAMILY = "NCCL_SOCKET_FAMILY", Engine;
     /// The RDMA ports to use, and a switch that leaves only sockets.
     IB_HCA = "NCCL_IB_HCA", Topo;
     IB_DISABLE = "NCCL_IB_DISABLE", Topo;
 
     /// The worst path over which two GPUs talk directly, and a switch that allows none.
-    P2P_LEVEL = "NCCL_P2P_LEVEL", Both;
-    P2P_DISABLE = "NCCL_P2P_DISABLE", Both;
+    P2P_LEVEL = "NCCL_P2P_LEVEL", Topo;
+    P2P_DISABLE = "NCCL_P2P_DISABLE", Topo;
     /// The worst path over which a NIC reaches a GPU's memory.
-    NET_GDR_LEVEL = "NCCL_NET_GDR_LEVEL", Both;
+    NET_GDR_LEVEL = "NCCL_NET_GDR_LEVEL", Topo;
     /// Keeps a GPU from reaching a NIC through another GPU.
-    PXN_DISABLE = "NCCL_PXN_DISABLE", Both;
+    PXN_DISABLE = "NCCL_PXN_DISABLE", Topo;
     /// Keeps GPUs of one host from talking through the network.
     NET_DISABLE_INTRA = "NCCL_NET_DISABLE_INTRA", Topo;
     /// Whether a channel may leave a node by another NIC than it entered by: 0 no, 1 yes, 2 if that is faster.

@@ -1,6 +1,7 @@
 //! What each engine's topology comes to: its channel count, and the ceiling that its bandwidth is set against.
 
 use super::Plan;
+use crate::collective::Backend;
 use crate::comm::{Outline, nodes_of};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -12,15 +13,12 @@ use crate::topology::{Host, Network, Surveyor, Warnings};
 impl Plan {
     /// Whether the ranks have the GPUs and the network that a survey would find.
     fn has_ceiling(&self) -> bool {
-        self.backend == crate::collective::Backend::Cuda
-            && !self.shared_gpu
-            && !self.virtual_nodes
-            && self.ranks > 1
+        self.backend == Backend::Cuda && !self.shared_gpu && !self.virtual_nodes && self.ranks > 1
     }
 
     pub(super) fn native_topology(&self, outline: Outline) -> StoredTopology {
         let Outline { channels, why, ceiling_gb_s, warnings } = outline;
-        let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling());
+        let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling() && self.request.transport.is_none());
         StoredTopology {
             engine: Engine::Native,
             channels: Some(channels),

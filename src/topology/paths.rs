@@ -57,6 +57,7 @@ impl Rules {
         })
     }
 
+    /// For a job whose nodes are already settled.
     pub fn without_network_inside_host(self) -> Self {
         Self { network_inside_host: false, ..self }
     }

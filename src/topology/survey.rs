@@ -90,8 +90,12 @@ impl Surveyor<'_> {
         };
         let node = |machine: Machine| {
             let devs = Vec::from_iter(machine.ranked_gpus().iter().take(ranks).map(|gpu| gpu.dev));
-            // The engine's links inside a node never go through the network.
-            let rules = Rules::new(settings)?.without_network_inside_host();
+            let rules = match self.network {
+                Network::Fastest => Rules::new(settings)?,
+                // No setting changes the native engine's links, so none may change their paths.
+                Network::Sockets => Rules::new(&Settings::default())?,
+            };
+            let rules = rules.without_network_inside_host();
             let machine = machine.trimmed(&devs, self.wiring.nodes().len() > 1);
             Node::new(&machine, rules, graph_file.as_ref(), settings, warnings)
         };

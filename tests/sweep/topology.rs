@@ -156,3 +156,35 @@ fn a_graph_that_does_not_fit_is_traced_to_its_setting() {
     );
     assert!(!run.folder().exists());
 }
+
+/// Each element of a topology file with the attributes that the search reads, in a fixed order.
+fn essentials(path: &str) -> Vec<String> {
+    const UNREAD: [&str; 5] = ["host_hash", "affinity", "maxconn", "mlopart", "net"];
+    let essential = |line: &str| {
+        let (name, attributes) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
+        let pairs = attributes
+            .trim_end_matches(['/', '>', '"'])
+            .split("\" ")
+            .filter_map(|pair| pair.split_once("=\""));
+        let plain = |(key, value)| (key, if value == "0x0" { "0" } else { value });
+        format!("{name} {:?}", BTreeSet::from_iter(pairs.filter(|(key, _)| !UNREAD.contains(key)).map(plain)))
+    };
+    std::fs::read_to_string(path).unwrap().lines().map(essential).collect()
+}
+
+#[test]
+#[ignore = "needs a GPU and NCCL"]
+fn detection_agrees_with_nccls_dump_on_a_gpu() {
+    let (inputs, library) =
+        (Inputs::new(), std::env::var("COLLBENCH_NCCL").expect("COLLBENCH_NCCL is not set"));
+    let dump = |engine: &str, flags: &str| {
+        let (path, cell) =
+            (inputs.path(engine), "--ranks 1 --sizes 1K --algorithms auto --channels auto --trace off");
+        let flags = format!("--backend cuda --engine {engine} {flags} {cell} --dump-topology {path}");
+        sweep_with(&flags, &[("NCCL_IB_DISABLE", "1"), ("NCCL_SOCKET_IFNAME", "lo")]).rows(0);
+        essentials(&path)
+    };
+    let (ours, nccls) = (dump("native", ""), dump("nccl", &format!("--nccl-lib {library}")));
+    assert!(ours.iter().any(|element| element.starts_with("<gpu") && element.contains("sm")), "{ours:?}");
+    assert_eq!(ours, nccls);
+}

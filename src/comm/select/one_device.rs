@@ -5,11 +5,11 @@
 
 use super::Demand;
 use crate::collective::{Algorithm, Collective, Protocol};
-use crate::schedule::algorithm::is_one_shot;
+use crate::schedule::algorithm::{MIN_BYPASS_BYTES, is_one_shot};
 
-/// Fitted to sweeps. Arrays hold the figures for LL, LL128 and Simple.
+/// Arrays hold the figures for LL, LL128 and Simple.
 pub struct Rates {
-    launch_us: f32,
+    fixed_us: [f32; 3],
     hop_us: [f32; 3],
     /// What each further peer adds to a hop.
     peer_us: [f32; 3],
@@ -18,18 +18,19 @@ pub struct Rates {
     device_gb_s: [f32; 3],
 }
 
+/// A least-squares fit of the logarithm of time, to sweeps of 2 and 8 ranks on an H200.
 pub const SHARED_GPU: Rates = Rates {
-    launch_us: 3.5,
-    hop_us: [0.6, 0.95, 2.3],
-    peer_us: [0.3, 0.3, 0.02],
-    channel_gb_s: [80.0, 57.0, 75.0],
-    device_gb_s: [3800.0; 3],
+    fixed_us: [2.22, 2.24, 0.73],
+    hop_us: [0.78, 1.06, 2.4],
+    peer_us: [0.69, 0.79, 0.36],
+    channel_gb_s: [78.0, 57.0, 91.0],
+    device_gb_s: [3730.0, 3520.0, 5140.0],
 };
 
-/// A rank's channels share one thread. The host needs no fence, so flags gain it nothing.
+/// Rough figures. A rank's channels share one thread, and the host needs no fence, so flags gain it nothing.
 pub const HOST: Rates = Rates {
-    launch_us: 5.0,
-    hop_us: [2.0, 2.0, 2.0],
+    fixed_us: [10.0, 10.0, 5.0],
+    hop_us: [2.0; 3],
     peer_us: [0.5, 0.5, 0.2],
     channel_gb_s: [f32::MAX; 3],
     device_gb_s: [4.0, 8.0, 20.0],
@@ -82,7 +83,7 @@ impl Rates {
         ];
         let hops_us =
             work.hops * (self.hop_us[index] + work.peers * self.peer_us[index]) + work.crossings * SOCKET_US;
-        self.launch_us + hops_us + transfers_us.into_iter().fold(0.0, f32::max)
+        self.fixed_us[index] + hops_us + transfers_us.into_iter().fold(0.0, f32::max)
     }
 }
 
@@ -97,6 +98,7 @@ impl Crowd {
             Collective::AllReduce => (2.0, 2.0 * others, 2.0),
             Collective::AllGather | Collective::ReduceScatter => (1.0, others, 1.0 + 1.0 / ranks),
             Collective::Broadcast | Collective::Reduce => (1.0, 1.0, 1.0),
+            Collective::SendRecv => (1.0, 1.0, 2.0),
             _ => (1.0, others, 2.0),
         };
         let usual = Work { sent, touched, ..Work::default() };
@@ -104,20 +106,21 @@ impl Crowd {
         let all_pairs_exported = local * laps * (ranks - local) / ranks;
         match algorithm {
             Algorithm::Ring => Work {
-                hops: laps * (ranks - 1.0),
+                hops: self.ring_hops(demand, protocol, laps),
                 crossings: between_nodes(laps * nodes.min(ranks - 1.0)),
                 exported: between_nodes(sent),
                 ..usual
             },
             Algorithm::Tree | Algorithm::CollNetChain | Algorithm::CollNetDirect => Work {
                 hops: 2.0 * (local - 1.0 + levels(self.nodes)),
-                sent: 2.0,
+                sent: if self.ranks > 2 { 2.0 } else { 1.0 },
                 crossings: 2.0 * levels(self.nodes),
                 exported: between_nodes(2.0),
                 ..usual
             },
             Algorithm::Pat => Work {
-                hops: 2.0 * levels(self.ranks),
+                hops: levels(self.ranks),
+                peers: (ranks - 1.0) / levels(self.ranks).max(1.0) - 1.0,
                 touched: touched + 2.0 * others,
                 crossings: between_nodes(levels(self.ranks)),
                 exported: all_pairs_exported,
@@ -126,7 +129,7 @@ impl Crowd {
             Algorithm::Direct => {
                 let work = Work {
                     hops: laps,
-                    peers: ranks - 2.0,
+                    peers: if demand.collective == Collective::SendRecv { 0.0 } else { ranks - 2.0 },
                     crossings: between_nodes(laps),
                     exported: all_pairs_exported,
                     ..usual
@@ -134,6 +137,17 @@ impl Crowd {
                 self.direct(demand, protocol, work)
             }
         }
+    }
+
+    fn ring_hops(self, demand: &Demand, protocol: Protocol, laps: f32) -> f32 {
+        let (collective, links) = (demand.collective, self.ranks as f32 - 1.0);
+        let asks_leave = demand.zero_copy
+            && protocol == Protocol::Simple
+            && !collective.reduces()
+            && demand.bytes / collective.most_blocks(self.ranks) >= MIN_BYPASS_BYTES;
+        // Nothing comes back to a root, so operations that follow each other overlap on the way.
+        let hops = if collective.has_root() { 1.0 + (links - 1.0) / 3.0 } else { laps * links };
+        hops + f32::from(asks_leave)
     }
 
     /// Turns the work of all pairs through FIFOs into that of the form that would run.

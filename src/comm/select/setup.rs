@@ -70,7 +70,9 @@ impl Selector {
         let policy = Policy::new(&settings, rules.unwrap_or_default(), dialect)?;
         policy.doubts(crowd).into_iter().for_each(|doubt| warnings.add(doubt));
         let limits = Limits::new(&settings, dialect, &mut warnings)?;
-        let count = hardware.count(cluster.as_ref(), &limits);
+        let count = hardware.count(cluster.as_ref().map(|cluster| &cluster.count), &limits);
+        let no_limits = Limits::new(&Settings::default(), dialect, &mut warnings)?;
+        let own_count = hardware.count(cluster.as_ref().map(|cluster| &cluster.unbounded), &no_limits);
         let channels = count.sources.len() as u32;
         let (bounded, unbounded) = match &cluster {
             Some(cluster) => {
@@ -95,16 +97,16 @@ impl Selector {
             unbounded,
             most_channels: if is_open { limits.most() as u32 } else { channels },
             most_file_channels: limits.most() as u32,
-            is_bounded: count.why.contains("NCCL_"),
+            is_bounded: count.sources.len() != own_count.sources.len(),
             outline: Outline { channels, why: count.why, ceiling_gb_s, warnings: warnings.lines() },
         })
     }
 }
 
 impl Hardware<'_> {
-    fn count(&self, cluster: Option<&Cluster>, limits: &Limits) -> Count {
-        let mut count = match (cluster, self.blocks) {
-            (Some(cluster), _) => cluster.count.clone(),
+    fn count(&self, searched: Option<&Count>, limits: &Limits) -> Count {
+        let mut count = match (searched, self.blocks) {
+            (Some(searched), _) => searched.clone(),
             (None, Some(_)) if self.sharing == 1 => {
                 Count::plain(MAX_CHANNELS, "for want of a topology", limits)
             }
