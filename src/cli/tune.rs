@@ -10,6 +10,7 @@ use crate::analysis::tune::{
 use crate::collective::{Placement, size};
 use crate::error::{Error, Result};
 use crate::run::Engine;
+use crate::settings;
 
 pub const EXAMPLES: &str = "Examples:
   collbench tune results/h100 --out tuned
@@ -168,9 +169,13 @@ fn msccl_section(file: &MscclAdvice) -> String {
 fn how_to_apply(advice: &Recommendation, dir: Option<&Path>) -> String {
     let has_rules = advice.forced_rules().next().is_some();
     let variables = [
-        (advice.has_limits(), "NCCL_CONF_FILE", files::CONF_FILE),
-        (advice.forced_rules().count() > files::native_only(advice), "NCCL_TUNER_PLUGIN", files::PLUGIN_FILE),
-        (has_rules && advice.basis.engine == Engine::Native, "NCCL_TUNER_CONFIG_FILE", files::RULES_FILE),
+        (advice.has_limits(), settings::CONF_FILE, files::CONF_FILE),
+        (
+            advice.forced_rules().count() > files::native_only(advice),
+            settings::TUNER_PLUGIN,
+            files::PLUGIN_FILE,
+        ),
+        (has_rules && advice.basis.engine == Engine::Native, settings::TUNER_CONFIG_FILE, files::RULES_FILE),
         (advice.msccl.iter().any(|file| !file.loads.is_empty()), "MSCCL_CONFIG", files::MSCCL_FILE),
     ];
     let needed: Vec<_> = variables.into_iter().filter(|(is_needed, ..)| *is_needed).collect();

@@ -8,6 +8,8 @@ pub enum Follower {
     /// The `topo` commands alone.
     Topo,
     Both,
+    /// Neither, but the NCCL engine may change it for a cell.
+    Nccl,
 }
 
 impl Follower {
@@ -86,4 +88,20 @@ declare! {
     /// The rule that NCCL had before its cost model: the most bytes under LL, in all and for each thread.
     LL_THRESHOLD = "NCCL_LL_THRESHOLD", Engine;
     THREAD_THRESHOLD = "NCCL_THREAD_THRESHOLD", Engine;
+
+    /// Bounds on the channels of sends and receives, of NVLS and of symmetric kernels.
+    MIN_P2P_NCHANNELS = "NCCL_MIN_P2P_NCHANNELS", Nccl;
+    MAX_P2P_NCHANNELS = "NCCL_MAX_P2P_NCHANNELS", Nccl;
+    NVLS_NCHANNELS = "NCCL_NVLS_NCHANNELS", Nccl;
+    SYM_CTAS = "NCCL_SYM_CTAS", Nccl;
+    /// The threads of a block under LL128.
+    LL128_NTHREADS = "NCCL_LL128_NTHREADS", Nccl;
+    /// The plugins that observe and steer NCCL, and the network that it uses.
+    PROFILER_PLUGIN = "NCCL_PROFILER_PLUGIN", Nccl;
+    TUNER_PLUGIN = "NCCL_TUNER_PLUGIN", Nccl;
+    NET = "NCCL_NET", Nccl;
+    /// Whether ranks may share a GPU, connect only when they first need to, and use NVLink between hosts.
+    MULTI_RANK_GPU_ENABLE = "NCCL_MULTI_RANK_GPU_ENABLE", Nccl;
+    RUNTIME_CONNECT = "NCCL_RUNTIME_CONNECT", Nccl;
+    MNNVL_ENABLE = "NCCL_MNNVL_ENABLE", Nccl;
 }

@@ -157,10 +157,8 @@ fn rings_keep_to_each_socket_whatever_the_order_of_the_ranks() {
         assert_eq!((0..4).filter(|&at| ring[at] % 2 != ring[(at + 1) % 4] % 2).count(), 2, "{ring:?}");
     }
     // All pairs would crowd the link between the sockets.
-    assert_eq!(
-        (choice(&selector, AllReduce, 1 << 30), selector.outline.ceiling_gb_s),
-        ((Ring, Simple, 2), Some(20.0))
-    );
+    let choices = [8, 1 << 30].map(|bytes| choice(&selector, AllGather, bytes));
+    assert_eq!(choices, [(Direct, Ll, 1), (Ring, Simple, 4)]);
 }
 
 #[test]

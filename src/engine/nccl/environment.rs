@@ -11,15 +11,15 @@ pub const LEAST_CHANNELS: [&str; 5] = [
     settings::MIN_NRINGS,
     settings::MIN_CTAS,
     settings::MAX_CTAS,
-    "NCCL_MIN_P2P_NCHANNELS",
+    settings::MIN_P2P_NCHANNELS,
 ];
 /// The others that would override that limit.
 const MOST_CHANNELS: [&str; 5] = [
     settings::MAX_NCHANNELS,
     settings::MAX_NRINGS,
-    "NCCL_MAX_P2P_NCHANNELS",
-    "NCCL_NVLS_NCHANNELS",
-    "NCCL_SYM_CTAS",
+    settings::MAX_P2P_NCHANNELS,
+    settings::NVLS_NCHANNELS,
+    settings::SYM_CTAS,
 ];
 /// Makes NCCL look for a plugin among the running program's symbols.
 const OWN_PLUGIN: &str = "STATIC_PLUGIN";
@@ -36,7 +36,7 @@ impl Environment {
             environment.set(name, &setting.value);
         }
         if version.has(Feature::PROFILER) {
-            environment.set("NCCL_PROFILER_PLUGIN", OWN_PLUGIN);
+            environment.set(settings::PROFILER_PLUGIN, OWN_PLUGIN);
         }
         environment
     }
@@ -55,7 +55,7 @@ impl Environment {
 
     /// Loads our tuner in place of any other, and lets it choose from everything.
     pub fn load_tuner(&mut self, user: &Settings, version: Version) {
-        self.set("NCCL_TUNER_PLUGIN", OWN_PLUGIN);
+        self.set(settings::TUNER_PLUGIN, OWN_PLUGIN);
         for name in [settings::ALGO, settings::PROTO].into_iter().filter(|name| is_set(user, name)) {
             self.0.insert(name.into(), version.has(Feature::SETTING_LISTS).then(String::new));
         }
@@ -63,13 +63,13 @@ impl Environment {
 
     pub fn set_threads(&mut self, threads: u32) {
         self.set(settings::THREADS, &threads.to_string());
-        self.set("NCCL_LL128_NTHREADS", &threads.to_string());
+        self.set(settings::LL128_NTHREADS, &threads.to_string());
     }
 
     pub fn share_gpu(&mut self) {
-        self.set("NCCL_MULTI_RANK_GPU_ENABLE", "1");
+        self.set(settings::MULTI_RANK_GPU_ENABLE, "1");
         // Connecting allocates, which could wait for the kernel of a rank that has gone ahead.
-        self.set("NCCL_RUNTIME_CONNECT", "0");
+        self.set(settings::RUNTIME_CONNECT, "0");
         self.set(settings::NVLS_ENABLE, "0");
     }
 
@@ -83,8 +83,8 @@ impl Environment {
     /// Makes NCCL take the process for a host of its own, which others reach over sockets.
     pub fn act_as_node(&mut self, node: u32) {
         self.set(settings::HOSTID, &format!("collbench-node-{node}"));
-        self.set("NCCL_NET", "Socket");
-        self.set("NCCL_MNNVL_ENABLE", "0");
+        self.set(settings::NET, "Socket");
+        self.set(settings::MNNVL_ENABLE, "0");
     }
 }
 

@@ -9,6 +9,7 @@ use super::table::{Entry, Half, Header, algorithm_name};
 use crate::collective::{Backend, Collective, Placement};
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
+use crate::settings;
 
 /// What all of a test's rows share.
 struct Shared<'a> {
@@ -164,12 +165,12 @@ impl<'a> Shared<'a> {
             engine,
             backend,
             collective,
-            algorithm: setting("NCCL_ALGO")
+            algorithm: setting(settings::ALGO)
                 .and_then(|name| algorithm_name(name))
                 .unwrap_or_else(|| "auto".into()),
-            protocol: setting("NCCL_PROTO").and_then(|name| name.parse().ok()),
-            channels: pinned("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS")
-                .or(pinned("NCCL_MIN_CTAS", "NCCL_MAX_CTAS")),
+            protocol: setting(settings::PROTO).and_then(|name| name.parse().ok()),
+            channels: pinned(settings::MIN_NCHANNELS, settings::MAX_NCHANNELS)
+                .or(pinned(settings::MIN_CTAS, settings::MAX_CTAS)),
             threads: None,
             aggregate: test.aggregate.unwrap_or(1),
             ranks: self.ranks,
