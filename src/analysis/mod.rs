@@ -2,5 +2,6 @@
 
 pub mod compare;
 pub mod explain;
+pub mod report;
 pub mod tune;
 pub mod wording;

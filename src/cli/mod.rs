@@ -5,6 +5,7 @@ mod explain;
 mod export;
 mod flags;
 mod msccl;
+mod report;
 mod summary;
 mod sweep;
 mod topo;
@@ -43,6 +44,9 @@ enum Command {
     /// Show the real differences between two runs, or fail on a regression
     #[command(after_help = compare::EXAMPLES)]
     Compare(compare::CompareFlags),
+    /// Write one HTML page with the recommendation, curves and timelines
+    #[command(after_help = report::EXAMPLES)]
+    Report(report::ReportFlags),
     /// Say where the time went, and which rank or link held the others up
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::ExplainFlags),
@@ -74,6 +78,7 @@ pub fn main() -> ExitCode {
         Command::Tune(flags) => tune::run(flags, json),
         Command::Explain(flags) => explain::run(flags, json),
         Command::Compare(flags) => compare::run(flags, json),
+        Command::Report(flags) => report::run(flags, json),
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),

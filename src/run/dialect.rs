@@ -78,10 +78,7 @@ impl DecimalMark {
 /// this convention.
 fn plain(field: &str, decimal: char, thousands: char) -> Option<Cow<'_, str>> {
     let are_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let (sign, unsigned) = field.split_at(usize::from(field.starts_with('-')));
-    if are_digits(unsigned) {
-        return Some(field.into());
-    }
+    let (sign, unsigned) = field.strip_prefix(['-', '−']).map_or(("", field), |unsigned| ("-", unsigned));
     if !unsigned.starts_with(|c: char| c.is_ascii_digit()) {
         return None;
     }

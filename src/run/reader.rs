@@ -81,6 +81,11 @@ impl Run {
         self.is_folder
     }
 
+    /// Whether its sweep was killed, or is still running.
+    pub fn is_unfinished(&self) -> bool {
+        self.is_folder && !self.path.join(METRICS_FILE).exists()
+    }
+
     /// Whether writing to `path` would destroy a part of this run.
     pub fn owns(&self, path: &Path) -> bool {
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));

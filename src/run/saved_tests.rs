@@ -40,6 +40,7 @@ fn every_way_of_saving_gives_the_same_rows() {
         format!("\u{feff}{}", PLAIN.replace('\n', "\r\n")),
         PLAIN.replace('\n', "\r"),
         PLAIN.replace(',', "\t"),
+        PLAIN.replace("gpu", "gpu,root").replace(",1\n", ",1.0,-1.0\n").replace(",0\n", ",0,−1\n"),
         PLAIN.replace(',', " , "),
         PLAIN.replace("1048576,1234.5", "\"1,048,576\",\"1,234.5\""),
         format!("{header}\n{}", lines.replacen('\n', &format!("\n{header}\n"), 1)),

@@ -144,12 +144,12 @@ impl Line<'_> {
     pub fn unless<T: FromStr<Err: Display>>(&self, column: &str, absent: &str) -> Result<Option<T>> {
         let index = self.table.columns.iter().position(|name| name == column);
         let text = index.and_then(|index| self.fields.get(index)).unwrap_or_default().trim();
-        if text.is_empty() || text.eq_ignore_ascii_case(absent) {
-            return Ok(None);
-        }
         let plain = self.table.decimal_mark.normalise(text).ok_or_else(|| {
             self.fault(column, format!("`{text}` may have a decimal mark or a thousands separator, and no other number shows which"))
         })?;
+        if plain.is_empty() || plain.eq_ignore_ascii_case(absent) {
+            return Ok(None);
+        }
         plain.parse().map(Some).map_err(|cause| self.fault(column, format!("`{text}`: {cause}")))
     }
 

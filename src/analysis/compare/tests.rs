@@ -246,3 +246,33 @@ fn differing_circumstances_are_listed_and_unknown_ones_are_not() {
     );
     assert!(listed(run(["b", "a"], None)).is_empty());
 }
+
+/// Every ordered pair of the real runs of one command. `tests/data/README.md` says how they were made.
+fn real_repeats(name: &str) -> Vec<[Vec<Row>; 2]> {
+    let path = |number| format!("{}/tests/data/repeats/{name}-{number}.csv", env!("CARGO_MANIFEST_DIR"));
+    let runs = Vec::from_iter((1..).map_while(|number| Run::open(path(number).as_ref()).ok()));
+    assert!(runs.len() >= 2, "{name}");
+    let pairs = (0..runs.len()).flat_map(|first| (0..runs.len()).map(move |second| [first, second]));
+    pairs
+        .filter(|[first, second]| first != second)
+        .map(|pair| pair.map(|index| runs[index].rows.clone()))
+        .collect()
+}
+
+#[test]
+fn recorded_repeats_pass_and_a_loss_planted_in_them_fails() {
+    for [first, mut second] in ["graph", "eager", "nccl-graph"].into_iter().flat_map(real_repeats) {
+        let comparison = gate(first.clone(), second.clone());
+        assert!(comparison.shared_cells == first.len() && comparison.failures.is_empty(), "{comparison:#?}");
+
+        for timing in
+            second.iter_mut().filter(|row| row.cell.bytes >= MIB).filter_map(|row| row.timing.as_mut())
+        {
+            [&mut timing.median_us, &mut timing.low_us, &mut timing.high_us]
+                .into_iter()
+                .for_each(|time_us| *time_us *= 1.15);
+        }
+        let comparison = gate(first, second);
+        assert!(!comparison.failures.is_empty(), "{comparison:#?}");
+    }
+}

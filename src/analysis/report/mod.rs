@@ -1,0 +1,67 @@
+//! One HTML page that works offline. Its text and tables are written here, so they read without scripts.
+//! `page/` draws the charts from the data that the page carries.
+
+mod advice;
+mod data;
+mod differences;
+mod html;
+mod runs;
+mod steps;
+
+use std::path::Path;
+
+use super::tune;
+use crate::error::{Error, Result};
+use crate::run::Run;
+use data::Data;
+use html::escape;
+
+/// plotly.js, gzipped and in base64 by `build.rs`.
+const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js.gz.base64"));
+const STYLE: &str = include_str!("page/style.css");
+const SCRIPT: &str = concat!(
+    include_str!("page/model.js"),
+    include_str!("page/plot.js"),
+    include_str!("page/curves.js"),
+    include_str!("page/choices.js"),
+    include_str!("page/steps.js"),
+    include_str!("page/main.js"),
+);
+/// `{{name}}` marks where a part goes.
+const TEMPLATE: &str = include_str!("page/page.html");
+
+/// Writes the page, with the timelines of `cells` in full. The result says what had to be left out.
+pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
+    if let Some(run) = runs.iter().find(|run| run.owns(out)) {
+        return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
+    }
+    let (page, warnings) = render(runs, cells)?;
+    std::fs::write(out, page).map_err(|cause| Error::invalid(out.display(), cause))?;
+    Ok(warnings)
+}
+
+fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
+    let names = runs::short_names(runs);
+    let mut data = Data::of(runs, &names);
+    let warnings = steps::add(&mut data, runs, cells)?;
+    let advice = tune::for_report(runs);
+    data.curve = advice.as_ref().map(|advice| advice.curve.clone()).unwrap_or_default();
+    let json = serde_json::to_string(&data).map_err(|cause| Error::failed("encoding the report", cause))?;
+    let part = |name: &str| match name {
+        "title" => escape(&names.join(", ")),
+        "style" => STYLE.into(),
+        "overview" => runs::overview(runs, &names),
+        "advice" => advice::section(&advice, runs.len()),
+        "differences" => differences::section(runs, &names),
+        "problems" => runs::problems(runs, &names, &warnings),
+        "details" => runs::details(runs, &names),
+        "version" => env!("CARGO_PKG_VERSION").into(),
+        // No name may end the script that holds it.
+        "data" => json.replace('<', "\\u003c"),
+        "plotly" => PLOTLY.into(),
+        "script" => SCRIPT.into(),
+        _ => unreachable!("the template has no part `{name}`"),
+    };
+    let fill = |piece: &str| piece.split_once("}}").map_or(piece.into(), |(name, rest)| part(name) + rest);
+    Ok((TEMPLATE.split("{{").map(fill).collect(), warnings))
+}

@@ -1,0 +1,99 @@
+// The map of sizes against channel counts, and the table of the best choice at each size.
+
+const MOST_TABLE_ROWS = 500;
+// The losses at which the map has its colours. The scale between them is that of a logarithm.
+const LOSS_TICKS = [0, 0.1, 0.3, 1];
+
+// Where a loss lies among the ticks, from 0 to 3.
+function lossLevel(loss) {
+  const above = LOSS_TICKS.findIndex((tick) => tick > loss);
+  if (above < 0) return LOSS_TICKS.length - 1;
+  return above - 1 + (loss - LOSS_TICKS[above - 1]) / (LOSS_TICKS[above] - LOSS_TICKS[above - 1]);
+}
+
+function drawMap(shown) {
+  const columns = bySize(shown);
+  const counts = valuesOf(shown, "channels");
+  // For each channel count and size: the fastest point, and its loss against the best of that size.
+  const grid = counts.map((count) =>
+    columns.map((rivals) => {
+      const point = rivals.find((rival) => rival.channels === count);
+      return point && { point, loss: point.time / rivals[0].time - 1 };
+    }),
+  );
+  const each = (value) => grid.map((line) => line.map((cell) => (cell ? value(cell) : null)));
+  const lossText = (loss) => (loss === 0 ? "best" : loss < 1 ? `+${(100 * loss).toFixed(0)}%` : `${(1 + loss).toFixed(1)}×`);
+  const room = (byId("map").clientWidth - 160) / columns.length;
+  const label = ({ point, loss }) => {
+    const choice = literal(point.algorithm === "auto" ? ranText(point).split(",")[0] || "auto" : pairText(point));
+    return room > 6.2 * choice.length && counts.length < 12 ? `<b>${lossText(loss)}</b><br>${choice}` : lossText(loss);
+  };
+  const map = {
+    type: "heatmap",
+    z: each(({ loss }) => lossLevel(loss)),
+    zmin: 0,
+    zmax: LOSS_TICKS.length - 1,
+    colorscale: colour("heat").split(" ").map((color, index) => [index / (LOSS_TICKS.length - 1), color]),
+    colorbar: { thickness: 10, outlinewidth: 0, tickvals: [...LOSS_TICKS.keys()], ticktext: LOSS_TICKS.map(lossText) },
+    xgap: room > 8 ? 2 : 0,
+    ygap: 2,
+    text: each(label).map((line) => line.map((text) => text ?? "")),
+    texttemplate: room > 32 && counts.length <= 24 ? "%{text}" : "",
+    textfont: { color: colour("ink"), size: 11 },
+    hovertext: each(({ point, loss }) => hover([...describe(point), `Against the best: ${lossText(loss)}`])),
+    hoverinfo: "text",
+    hoverongaps: false,
+  };
+  byId("map").style.height = `${Math.min(560, Math.max(130, 40 + 40 * counts.length))}px`;
+  const yaxis = { title: { text: "channels", standoff: 6 }, tickvals: [...counts.keys()], ticktext: counts, showgrid: false };
+  plot("map", [map], { xaxis: columnAxis("map", columns.map(([best]) => best.bytes)), yaxis });
+}
+
+// Settings that ran alike are one choice.
+function ties([best, ...others]) {
+  if (best.high === null) return "";
+  const choice = (point) => `${ranText(point) || askedText(point)} ${point.threads}`;
+  const tied = new Set(others.filter((other) => other.low !== null && other.low <= best.high).map(choice));
+  tied.delete(choice(best));
+  return tied.size;
+}
+
+function timelineButton(point) {
+  const onclick = () => {
+    byId("cell").value = point.index;
+    draw();
+    byId("timelines").scrollIntoView();
+  };
+  return data.timelines[point.index] ? element("button", { type: "button", onclick }, "timeline") : "";
+}
+
+// The defaults are the baseline whatever the filters hide.
+function drawBest(shown, all) {
+  const defaults = new Map(all.filter((point) => point.isDefault).map((point) => [point.bytes, point]));
+  const own = (best) => defaults.get(best.bytes);
+  const gain = (best) => {
+    const className = own(best).time > 1.05 * best.time && own(best).low > best.high ? "gain" : "";
+    return element("span", { className }, `${(own(best).time / best.time).toFixed(2)}×`);
+  };
+  // A heading, whether it is one of numbers, and a field from the rivals of a size.
+  const columns = [
+    ["Size", true, ([best]) => sizeText(best.bytes)],
+    ["Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
+    ["Time (µs)", true, ([best]) => figure(best.time)],
+    ["Interval", true, ([best]) => intervalText(best)],
+    ["Bus GB/s", true, ([best]) => figure(best.busbw)],
+    ["Ties", true, ties],
+    ["The defaults ran", false, ([best]) => (own(best) ? ranText(own(best)) : "")],
+    ["Their time", true, ([best]) => (own(best) ? figure(own(best).time) : "")],
+    ["Gain", true, ([best]) => (own(best) ? gain(best) : "")],
+    ["", false, ([best]) => timelineButton(best)],
+  ];
+  const sizes = bySize(shown);
+  const rows = sizes.slice(0, MOST_TABLE_ROWS).map((rivals) => columns.map(([, , field]) => field(rivals)));
+  const filled = [...columns.keys()].filter((column) => rows.some((row) => row[column] !== ""));
+  const line = (tag, fields) =>
+    element("tr", {}, ...filled.map((column) => element(tag, { className: columns[column][1] ? "number" : "" }, fields[column])));
+  const cut = sizes.length > rows.length ? [element("caption", {}, `The first ${rows.length} of ${sizes.length} sizes`)] : [];
+  const head = element("thead", {}, line("th", columns.map(([heading]) => heading)));
+  byId("best").replaceChildren(...cut, head, element("tbody", {}, ...rows.map((row) => line("td", row))));
+}

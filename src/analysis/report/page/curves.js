@@ -1,0 +1,115 @@
+// Time and bandwidth against size, and the recommendation's time against channels.
+
+const MOST_LINES = 60;
+const DASHES = [["solid", ""], ["6px,3px", "6 3"], ["2px,3px", "2 3"], ["9px,3px,2px,3px", "9 3 2 3"]];
+const SYMBOLS = ["circle", "square", "diamond", "triangle-up"];
+
+const limited = (name) => (name === "auto" ? "auto, under a limit" : name);
+
+// The ways to make lines: each one's name in the list, and a point's line.
+const GROUPINGS = {
+  pair: ["algorithm and protocol", (point) => limited(pairText(point))],
+  algorithm: ["algorithm", (point) => limited(point.algorithm)],
+  protocol: ["protocol", (point) => point.protocol],
+  channels: ["channel count", (point) => counted(point.channels, "channel")],
+  setting: ["setting", askedText],
+  source: ["run or engine", () => "fastest"],
+};
+
+// Styles are dealt from all of the workload's points, so that a filter recolours nothing.
+function linesOf(all, grouping) {
+  const name = (point) => (point.isDefault ? "defaults" : GROUPINGS[grouping][1](point));
+  const names = [...new Set(all.map(name))].filter((each) => each !== "defaults").sort(inOrder);
+  const sources = valuesOf(all, "source");
+  const colours = palette();
+  const style = (point) => {
+    const [source, index] = [sources.indexOf(point.source), names.indexOf(name(point))];
+    if (grouping === "source") return [colours[source % colours.length], Number(point.isDefault)];
+    if (point.isDefault) return [colour("ink"), source];
+    return [colours[index % colours.length], sources.length > 1 ? source : Math.floor(index / colours.length)];
+  };
+  const label = (point) => (sources.length > 1 ? `${data.sources[point.source]}: ${name(point)}` : name(point));
+  const lines = [...groupBy(all.filter(isShown), label)].map(([text, members]) => {
+    const [color, dash] = style(members[0]);
+    return { text, color, dash: dash % DASHES.length, points: fastestBySize(members), ...members[0] };
+  });
+  return lines.sort((a, b) => b.isDefault - a.isDefault || a.source - b.source || inOrder(a.text, b.text));
+}
+
+// `scale` turns a point and one of its times into a value on the axis.
+function curve(line, scale) {
+  const ends = (point) => [point.low, point.high].map((time) => scale(point, time ?? point.time));
+  const y = line.points.map((point) => scale(point, point.time));
+  const array = line.points.map((point, index) => Math.max(...ends(point)) - y[index]);
+  const arrayminus = line.points.map((point, index) => y[index] - Math.min(...ends(point)));
+  return {
+    x: line.points.map((point) => point.bytes),
+    y,
+    error_y: { array, arrayminus, color: line.color, thickness: 1, width: 0 },
+    mode: line.points.length > 80 ? "lines" : "lines+markers",
+    line: { color: line.color, dash: DASHES[line.dash][0], width: line.isDefault ? 2.5 : 1.6 },
+    marker: { size: 5, symbol: SYMBOLS[line.dash] },
+    zorder: Number(line.isDefault),
+    text: line.points.map((point) => hover(describe(point))),
+    hoverinfo: "text",
+  };
+}
+
+function legendEntry(line, index, lines) {
+  const entry = element("span");
+  const stroke = `stroke="${line.color}" stroke-width="2.5" stroke-dasharray="${DASHES[line.dash][1]}"`;
+  entry.innerHTML = `<svg width="24" height="8" aria-hidden="true"><path d="M0 4H24" ${stroke}/></svg>`;
+  entry.append(line.text);
+  const fade = (opacity) => {
+    const opacities = lines.map((_, other) => (other === index ? 1 : opacity));
+    for (const id of ["latency", "bandwidth"]) Plotly.restyle(id, { opacity: opacities });
+  };
+  return Object.assign(entry, { onmouseenter: () => fade(0.15), onmouseleave: () => fade(1) });
+}
+
+// Labels at 1, 2 and 5 times a power of ten, or at the powers alone over a wide range.
+function timeAxis(times) {
+  const decades = Math.log10(times.reduce((a, b) => Math.max(a, b), 0) / times.reduce((a, b) => Math.min(a, b), Infinity));
+  if (!(decades > 0.7)) return { type: "linear" };
+  const steps = decades > 3.5 ? [1] : [1, 2, 5];
+  const ticks = Array.from({ length: 12 }, (_, power) => steps.map((step) => step * 10 ** (power - 3))).flat();
+  return { type: "log", tickvals: ticks, ticktext: ticks.map((tick) => tick.toLocaleString("en")) };
+}
+
+function drawCurves(all) {
+  const hasSources = valuesOf(all, "source").length > 1;
+  const groupings = Object.entries(GROUPINGS).filter(([key]) => key !== "source" || hasSources);
+  const usual = new Set(all.map(pairText)).size > 13 ? "algorithm" : "pair";
+  const grouping = offer("lines", groupings.map(([key, [text]]) => [key, text]), hasSources ? "source" : usual);
+  const possible = linesOf(all, grouping);
+  const lines = possible.slice(0, MOST_LINES);
+  const drawn = lines.flatMap((line) => line.points);
+  const sizes = valuesOf(drawn, "bytes");
+
+  byId("legend").replaceChildren(...lines.map(legendEntry));
+  const times = lines.map((line) => curve(line, (_, time) => time));
+  plot("latency", times, { xaxis: sizeAxis("latency", sizes), yaxis: timeAxis(drawn.map((point) => point.time)) });
+  const rates = lines.map((line) => curve(line, (point, time) => (point.busbw * point.time) / time));
+  plot("bandwidth", rates, { xaxis: sizeAxis("bandwidth", sizes), yaxis: { rangemode: "tozero" } });
+  byId("curves-hint").textContent = [
+    lines.length === 0 && "The filters leave no cell.",
+    possible.length > lines.length && `Only ${lines.length} of ${possible.length} lines are drawn: narrow the filters.`,
+    "A line takes its fastest cell at each size. Whiskers are 95% intervals. Drag to zoom, and double-click to go back.",
+  ].filter(Boolean).join(" ");
+}
+
+function drawLimits() {
+  if (!byId("limits")) return;
+  const x = data.curve.map((point) => String(point.channels ?? "none"));
+  const bars = [["Limit alone", "limits_time_us"], ["With its best rules", "rules_time_us"]].map(([name, field], index) => ({
+    type: "bar",
+    name,
+    x,
+    y: data.curve.map((point) => point[field]),
+    marker: { color: index === 0 ? colour("soft") : palette()[0] },
+    hovertext: data.curve.map((point, at) => hover([`Limit: ${x[at]}`, `${name}: ${figure(point[field])} µs`])),
+    hoverinfo: "text",
+  }));
+  const yaxis = { title: { text: "µs, geometric mean", standoff: 6 } };
+  plot("limits", bars.filter((bar) => bar.y.some(Boolean)), { xaxis: { type: "category" }, yaxis, showlegend: true });
+}

@@ -1,0 +1,104 @@
+// The filters, and the page's start.
+
+function draw() {
+  drawLimits();
+  byId("measurements").hidden = points.length === 0;
+  if (points.length === 0) return;
+  const all = inWorkload();
+  const isUsual = ([name, value]) => value === "" || value === "groups of 1" || (name === "group" && value === "group 0");
+  byId("workload").textContent = data.workloads[state.workload].filter((axis) => !isUsual(axis)).map(([, value]) => value).join(", ");
+  drawCurves(all);
+  const sources = valuesOf(all.filter(isShown), "source");
+  const source = offer("source", sources.map((each) => [each, data.sources[each]]));
+  const own = all.filter((point) => String(point.source) === source);
+  const shown = own.filter(isShown);
+  byId("choices").hidden = shown.length === 0;
+  if (shown.length > 0) {
+    drawMap(shown);
+    drawBest(shown, own);
+  }
+  drawBreakdown(shown);
+  drawTimeline(shown);
+}
+
+// Choosing a value goes to the workload that has it and is most like the present one.
+function workloadLists() {
+  const present = data.workloads[state.workload];
+  const likeness = (workload) => workload.filter(([, value], axis) => value === present[axis][1]).length;
+  return present.flatMap(([name, value], axis) => {
+    const values = [...new Set(data.workloads.map((workload) => workload[axis][1]))].filter(Boolean);
+    if (value === "" || (values.length < 2 && name !== "collective")) return [];
+    const list = element("select", { name, ariaLabel: name }, ...values.map((each) => element("option", {}, each)));
+    list.value = value;
+    list.onchange = () => {
+      const candidates = data.workloads.filter((workload) => workload[axis][1] === list.value);
+      state.workload = data.workloads.indexOf(candidates.sort((a, b) => likeness(b) - likeness(a))[0]);
+      showFilters();
+      byId("filters").elements[name]?.focus();
+    };
+    return [list];
+  });
+}
+
+// A click hides or shows a value. With Shift it shows that one alone, or all again.
+function chips(axis, values) {
+  const hidden = state.hidden[axis];
+  const mark = () => buttons.forEach((button, index) => button.setAttribute("aria-pressed", !hidden.has(values[index])));
+  const buttons = values.map((value) => {
+    const onclick = (event) => {
+      const others = values.filter((other) => other !== value);
+      const isAlone = !hidden.has(value) && others.every((other) => hidden.has(other));
+      if (event.shiftKey) {
+        hidden.clear();
+        if (!isAlone) others.forEach((other) => hidden.add(other));
+      } else if (!hidden.delete(value)) {
+        hidden.add(value);
+      }
+      mark();
+      draw();
+    };
+    const text = axis === "source" ? data.sources[value] : value;
+    return element("button", { type: "button", title: "Shift-click to show only this", onclick }, text);
+  });
+  mark();
+  return element("div", { id: `filter-${axis}` }, element("span", {}, FILTERS[axis]), ...buttons);
+}
+
+function showFilters() {
+  if (points.length === 0) return;
+  const all = inWorkload();
+  const groups = Object.keys(FILTERS).map((axis) => [axis, valuesOf(all, axis)]);
+  const needed = groups.filter(([axis, values]) => values.length > 1 || state.hidden[axis].has(values[0]));
+  byId("filters").replaceChildren(element("div", {}, ...workloadLists()), ...needed.map((group) => chips(...group)));
+}
+
+async function loadPlotly() {
+  const packed = Uint8Array.from(atob(byId("plotly").textContent), (character) => character.charCodeAt(0));
+  const unpacked = new Blob([packed]).stream().pipeThrough(new DecompressionStream("gzip"));
+  document.head.append(element("script", { textContent: await new Response(unpacked).text() }));
+}
+
+async function start() {
+  const root = document.documentElement;
+  const prefersDark = matchMedia("(prefers-color-scheme: dark)");
+  root.dataset.theme = prefersDark.matches ? "dark" : "light";
+  await loadPlotly();
+  const setDark = (isDark) => {
+    root.dataset.theme = isDark ? "dark" : "light";
+    draw();
+  };
+  prefersDark.onchange = () => setDark(prefersDark.matches);
+  byId("theme").onclick = () => setDark(root.dataset.theme !== "dark");
+  byId("measurements").onchange = draw;
+  let resizing;
+  onresize = () => {
+    clearTimeout(resizing);
+    resizing = setTimeout(draw, 150);
+  };
+  root.classList.add("has-scripts");
+  showFilters();
+  draw();
+  root.classList.add("is-drawn");
+}
+
+start();

@@ -1,0 +1,55 @@
+//! `collbench report`: one HTML page for one run or several.
+
+use std::path::{Path, PathBuf};
+
+use serde_json::json;
+
+use super::{Verdict, open_run, print, tell};
+use crate::analysis::report;
+use crate::error::Result;
+use crate::run::Run;
+
+const REPORT_FILE: &str = "report.html";
+
+pub const EXAMPLES: &str = "Examples:
+  collbench report results/h100 --out h100.html
+  collbench report results/before results/after all_reduce.log --out all.html";
+
+#[derive(clap::Args)]
+pub struct ReportFlags {
+    /// Run folders, results.csv files or nccl-tests logs, which are drawn over each other
+    #[arg(value_name = "RUN", required = true)]
+    runs: Vec<PathBuf>,
+    /// The page to write
+    #[arg(long, value_name = "FILE", default_value = REPORT_FILE)]
+    out: PathBuf,
+    /// Also give these cells of results.csv a timeline
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    cell: Vec<u32>,
+}
+
+pub fn run(flags: ReportFlags, as_json: bool) -> Result<Verdict> {
+    let runs: Vec<Run> = flags.runs.iter().map(|path| open_run(path)).collect::<Result<_>>()?;
+    write(&runs, &flags.cell, &flags.out)?;
+    let out = flags.out.display().to_string();
+    print(if as_json { json!({ "out": out }).to_string() } else { format!("wrote {out}") })?;
+    Ok(Verdict::Sound)
+}
+
+/// Adds the report to a sweep's folder. The rows are safe by now, so a failure is only a warning.
+#[expect(dead_code, reason = "for the sweep")]
+pub fn add_to_folder(folder: &Path) {
+    let written = Run::open(folder).and_then(|run| match run.rows.is_empty() {
+        // The folder is about to be removed.
+        true => Ok(()),
+        false => write(&[run], &[], &folder.join(REPORT_FILE)),
+    });
+    if let Err(error) = written {
+        tell(format_args!("warning: the run has no report: {error}"));
+    }
+}
+
+fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<()> {
+    report::write(runs, cells, out)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    Ok(())
+}
