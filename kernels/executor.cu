@@ -16,11 +16,12 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   for (u32 offset = threadIdx.x * 16; offset < arguments.staged_bytes; offset += blockDim.x * 16) {
     stage_pack(shared + offset, image + offset);
   }
-  const u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
   const u32 queues = shared + arguments.staged_bytes;
   for (u32 entry = warp; entry < arguments.lanes_per_block * QUEUE_DEPTH; entry += blockDim.x / WARP) {
     if (thread_in_warp() == 0) in_shared<Entry>(queues + entry * arguments.entry_bytes)->resolved.init(1);
   }
+  wait_for_earlier_kernels();
+  const u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
   if (threadIdx.x == 0) {
     stopped = 0;
     if (TRACED || SLOWED) start_ns = clock_ns();

@@ -65,6 +65,14 @@ DEVICE void stage_pack(u32 shared_address, const void* from) {
 
 DEVICE void wait_for_staging() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// From Hopper on, a kernel may be started before the one ahead of it in the stream has ended. This waits until
+// that one has, and its writes can be seen.
+DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 DEVICE void exit_thread() { asm volatile("exit;" ::: "memory"); }
 
 // A barrier in shared memory. Unlike a named barrier, it lets some warps arrive while others wait, a

@@ -9,13 +9,20 @@ struct Pattern {
   u64 flip;
   u32 period;
   u32 phase;
-  u32 element_bytes;
-  u32 unused;
+  u16 element_bytes;
+  // The count of differences that it adds to.
+  u16 tally;
+  u32 blocks;
+};
+
+// Small buffers would each cost a launch, so one takes several. Their blocks follow each other.
+struct Patterns {
+  Pattern each[16];
 };
 
 // Calls `visit(element, wanted value)` for this thread's share of the buffer.
-template <class T, class Visit> DEVICE void each_element(const Pattern& pattern, Visit visit) {
-  const u64 first = (u64)blockIdx.x * blockDim.x + threadIdx.x, stride = (u64)gridDim.x * blockDim.x;
+template <class T, class Visit> DEVICE void each_element(const Pattern& pattern, u32 block, Visit visit) {
+  const u64 first = (u64)block * blockDim.x + threadIdx.x, stride = (u64)pattern.blocks * blockDim.x;
   const u32 advance = stride % pattern.period;
   u32 position = (first + pattern.phase) % pattern.period;
   for (u64 i = first; i < pattern.elements; i += stride) {
@@ -25,21 +32,32 @@ template <class T, class Visit> DEVICE void each_element(const Pattern& pattern,
   }
 }
 
-template <class Visit> DEVICE void each_element_of_any_size(const Pattern& pattern, Visit visit) {
-  if (pattern.element_bytes == 1) each_element<u8>(pattern, visit);
-  else if (pattern.element_bytes == 2) each_element<u16>(pattern, visit);
-  else if (pattern.element_bytes == 4) each_element<u32>(pattern, visit);
-  else each_element<u64>(pattern, visit);
+// The same for whichever pattern this block serves, whose tally it returns.
+template <class Visit> DEVICE u32 each_own_element(const Patterns& patterns, Visit visit) {
+  u32 at = 0, block = blockIdx.x;
+  while (block >= patterns.each[at].blocks) block -= patterns.each[at++].blocks;
+  const Pattern pattern = patterns.each[at];
+  if (pattern.element_bytes == 1) each_element<u8>(pattern, block, visit);
+  else if (pattern.element_bytes == 2) each_element<u16>(pattern, block, visit);
+  else if (pattern.element_bytes == 4) each_element<u32>(pattern, block, visit);
+  else each_element<u64>(pattern, block, visit);
+  return pattern.tally;
 }
 
-extern "C" __global__ void fill(Pattern pattern) {
-  each_element_of_any_size(pattern, [](auto& element, auto wanted) { element = wanted; });
+extern "C" __global__ void fill(const __grid_constant__ Patterns patterns) {
+  each_own_element(patterns, [](auto& element, auto wanted) { element = wanted; });
 }
 
-extern "C" __global__ void compare(Pattern pattern, u64* differences) {
+// The tallies are in host memory, so a block adds to one only once.
+extern "C" __global__ void compare(const __grid_constant__ Patterns patterns, u64* tallies) {
+  __shared__ u64 in_block;
+  if (threadIdx.x == 0) in_block = 0;
+  __syncthreads();
   u64 found = 0;
-  each_element_of_any_size(pattern, [&](auto& element, auto wanted) { found += element != wanted; });
-  if (found) atomicAdd(differences, found);
+  const u32 tally = each_own_element(patterns, [&](auto& element, auto wanted) { found += element != wanted; });
+  if (found) atomicAdd(&in_block, found);
+  __syncthreads();
+  if (threadIdx.x == 0 && in_block) atomicAdd(tallies + tally, in_block);
 }
 
 // Holds its stream until the host writes `ticket`, or for `limit_ns` at most.

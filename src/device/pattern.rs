@@ -2,11 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Buffer, Stream};
+use super::{Buffer, Memory, Stream};
 use crate::error::Result;
 
 /// How many separate counts of differences a comparison can add to.
 pub const TALLIES: usize = 3;
+/// The length of `Patterns` in `kernels/support.cu`.
+const PATTERNS_PER_LAUNCH: usize = 16;
+const THREADS: u32 = 512;
 
 /// The elements of `table`, from the `phase`-th on and round again.
 #[derive(Clone)]
@@ -28,21 +31,24 @@ struct PatternArguments {
     flip: u64,
     period: u32,
     phase: u32,
-    element_bytes: u32,
-    unused: u32,
+    element_bytes: u16,
+    tally: u16,
+    blocks: u32,
 }
 
 impl Stream {
-    /// Queues the filling of `buffer`. On the host it waits for the stream, and then fills.
-    pub(crate) fn fill(&mut self, buffer: &Buffer, pattern: &Pattern) -> Result<()> {
+    /// Queues the filling of buffers that do not overlap. On the host it waits for the stream, and then fills.
+    pub(crate) fn fill(&mut self, pairs: &[(Buffer, Pattern)]) -> Result<()> {
         if self.cuda().is_ok() {
-            return self.launch_pattern(buffer, pattern, None);
+            return self.launch_patterns(pairs.iter().map(|(buffer, pattern)| (buffer, pattern, 0)), None);
         }
         self.synchronize()?;
-        pattern.each_run(buffer, |run, wanted| match pattern.inverted {
-            true => run.iter_mut().zip(wanted).for_each(|(byte, wanted)| *byte = !wanted),
-            false => run.copy_from_slice(wanted),
-        });
+        for (buffer, pattern) in pairs {
+            pattern.each_run(buffer, |run, wanted| match pattern.inverted {
+                true => run.iter_mut().zip(wanted).for_each(|(byte, wanted)| *byte = !wanted),
+                false => run.copy_from_slice(wanted),
+            });
+        }
         Ok(())
     }
 
@@ -52,11 +58,12 @@ impl Stream {
         // Allocating may wait for running kernels, so those of this stream must have ended.
         self.synchronize()?;
         if self.cuda().is_ok() {
-            let counts = self.device().alloc(8 * TALLIES as u64)?;
-            for (buffer, pattern, tally) in pairs {
-                self.launch_pattern(buffer, pattern, Some(counts.slice(8 * *tally as u64, 8)?))?;
-            }
-            bytemuck::cast_slice_mut(&mut tallies).copy_from_slice(&self.read(&counts)?);
+            let counts = Memory::shared_with(self.device(), size_of_val(&tallies) as u64)?;
+            self.keep(&counts);
+            let triples = pairs.iter().map(|(buffer, pattern, tally)| (buffer, pattern, *tally));
+            self.launch_patterns(triples, Some(counts.address()))?;
+            self.synchronize()?;
+            counts.read(0, bytemuck::cast_slice_mut(&mut tallies))?;
             return Ok(tallies);
         }
         for (buffer, pattern, tally) in pairs {
@@ -74,44 +81,57 @@ impl Stream {
         Ok(tallies)
     }
 
-    fn launch_pattern(&mut self, buffer: &Buffer, pattern: &Pattern, tally: Option<Buffer>) -> Result<()> {
-        const THREADS: u32 = 512;
-        let (elements, period) = (buffer.bytes() / pattern.element_bytes, pattern.period());
-        if elements == 0 {
-            return Ok(());
+    /// Compares if there are `tallies` to count in, and otherwise fills.
+    fn launch_patterns<'a>(
+        &mut self,
+        triples: impl Iterator<Item = (&'a Buffer, &'a Pattern, usize)>,
+        tallies: Option<u64>,
+    ) -> Result<()> {
+        let gpu = self.cuda()?.gpu();
+        let mut described = Vec::new();
+        for (buffer, pattern, tally) in triples.filter(|(buffer, ..)| buffer.bytes() > 0) {
+            self.keep(buffer.memory().0);
+            self.keep(pattern.table.memory().0);
+            described.push(pattern.arguments(buffer, tally, 4 * gpu.multiprocessors));
         }
-        for used in [buffer, &pattern.table].into_iter().chain(&tally) {
-            self.keep(used.memory().0);
-        }
-        let arguments = PatternArguments {
-            address: buffer.address(),
-            elements,
-            table_address: pattern.table.address(),
-            flip: if pattern.inverted { u64::MAX } else { 0 },
-            period: period as u32,
-            phase: (pattern.phase % period) as u32,
-            element_bytes: pattern.element_bytes as u32,
-            unused: 0,
-        };
-        let stream = self.cuda()?;
-        let support = stream.gpu().support()?;
-        let blocks =
-            elements.div_ceil(4 * u64::from(THREADS)).min(4 * u64::from(stream.gpu().multiprocessors)) as u32;
-        let (arguments, tally) =
-            (bytemuck::bytes_of(&arguments), tally.map(|tally| tally.address().to_ne_bytes()));
-        // SAFETY: the arguments are the kernels', and they stay inside buffers that the stream now keeps.
-        unsafe {
-            match tally {
-                Some(tally) => stream.launch(support.compare, blocks, THREADS, 0, &[arguments, &tally]),
-                None => stream.launch(support.fill, blocks, THREADS, 0, &[arguments]),
+        let (stream, support) = (self.cuda()?, gpu.support()?);
+        for some in described.chunks(PATTERNS_PER_LAUNCH) {
+            let mut patterns = [PatternArguments::zeroed(); PATTERNS_PER_LAUNCH];
+            patterns[..some.len()].copy_from_slice(some);
+            let (patterns, blocks) =
+                (bytemuck::bytes_of(&patterns), some.iter().map(|each| each.blocks).sum());
+            // SAFETY: the arguments are the kernels', and they stay inside memory that the stream now keeps.
+            unsafe {
+                match tallies.map(u64::to_ne_bytes) {
+                    Some(tallies) => {
+                        stream.launch(support.compare, blocks, THREADS, 0, &[patterns, &tallies])?
+                    }
+                    None => stream.launch(support.fill, blocks, THREADS, 0, &[patterns])?,
+                }
             }
         }
+        Ok(())
     }
 }
 
 impl Pattern {
     fn period(&self) -> u64 {
         self.table.bytes() / self.element_bytes
+    }
+
+    fn arguments(&self, buffer: &Buffer, tally: usize, most_blocks: u32) -> PatternArguments {
+        let elements = buffer.bytes() / self.element_bytes;
+        PatternArguments {
+            address: buffer.address(),
+            elements,
+            table_address: self.table.address(),
+            flip: if self.inverted { u64::MAX } else { 0 },
+            period: self.period() as u32,
+            phase: (self.phase % self.period()) as u32,
+            element_bytes: self.element_bytes as u16,
+            tally: tally as u16,
+            blocks: elements.div_ceil(4 * u64::from(THREADS)).clamp(1, most_blocks.into()) as u32,
+        }
     }
 
     /// Pairs each run of a host buffer with the part of the table that belongs there.

@@ -17,8 +17,8 @@ use crate::event::Trace;
 use crate::job::Job;
 use crate::run::{Cell, Engine, Launch, Measured, Row, Status, Used};
 
-/// A batch aims to last this long, so that starting and ending it cost under 1%.
-const SAMPLE_TIME: Duration = Duration::from_millis(1);
+/// A batch aims to last this long, so that starting and ending it cost about 1%.
+const SAMPLE_TIME: Duration = Duration::from_micros(500);
 const MAX_BATCH: u64 = 64;
 const MAX_SAMPLES: usize = 200;
 /// The operations traced in a cell, if they are quick. Otherwise there is one.
@@ -190,8 +190,9 @@ impl<'a> Measurer<'a> {
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.
     fn sample(&mut self, rival: &mut Rival, row: &mut Row) -> Result<()> {
         let planned = rival.planned;
-        let salt = self.fresh_salt();
-        let elapsed = self.time(planned, Some(salt))?;
+        // Only a sample that may be the last needs inputs by which its output can be checked.
+        let salt = (rival.samples_us.len() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
+        let elapsed = self.time(planned, salt)?;
         let operations = rival.batch_length * u64::from(planned.cell.aggregate);
         rival.spent += elapsed;
         rival.samples_us.push(elapsed.as_secs_f64() * 1e6 / operations as f64);

@@ -282,7 +282,8 @@ impl Workload {
 impl Checker {
     /// Gives the sites inputs that `salt` has not given before, poisons their outputs and sets their guards.
     pub fn arm(&self, sites: &[Site], salt: u64, stream: &mut Stream) -> Result<Expectation> {
-        let mut expectation = Expectation::new();
+        // In place, an input is written over the poison.
+        let (mut expectation, mut fills, mut overlays) = (Expectation::new(), Vec::new(), Vec::new());
         for (site, call) in sites.iter().zip(0..) {
             let shift = 97 * (salt * sites.len() as u64 + call);
             for (range, pattern) in &self.outputs {
@@ -292,20 +293,26 @@ impl Checker {
                     range.start * wanted.element_bytes,
                     (range.end - range.start) * wanted.element_bytes,
                 )?;
-                stream.fill(&part, &Pattern { inverted: true, ..wanted.clone() })?;
+                fills.push((part.clone(), Pattern { inverted: true, ..wanted.clone() }));
                 expectation.push((part, wanted, 0));
             }
             if let Some(input) = &site.input {
                 let pattern = self.table.pattern(self.rank, shift)?;
-                stream.fill(input, &pattern)?;
                 // In place there is one region, and so two guards, and the input may be used as scratch.
-                expectation.extend((site.guards.len() > 2).then(|| (input.clone(), pattern, 1)));
+                if site.guards.len() > 2 {
+                    fills.push((input.clone(), pattern.clone()));
+                    expectation.push((input.clone(), pattern, 1));
+                } else {
+                    overlays.push((input.clone(), pattern));
+                }
             }
             for guard in &site.guards {
-                stream.fill(guard, &self.table.guard()?)?;
+                fills.push((guard.clone(), self.table.guard()?));
                 expectation.push((guard.clone(), self.table.guard()?, 2));
             }
         }
+        stream.fill(&fills)?;
+        stream.fill(&overlays)?;
         Ok(expectation)
     }
 }

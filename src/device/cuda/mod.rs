@@ -42,6 +42,8 @@ pub struct Gpu {
     pool: Mutex<pool::Pool>,
     kernels: Mutex<HashMap<(Variant, &'static str), Loading>>,
     support: OnceLock<Result<Support>>,
+    /// Making an event takes longer than recording it.
+    spare_events: Mutex<Vec<Raw<sys::CUevent>>>,
     /// When the clocks were last compared, and the host's minus the GPU's.
     clock: Mutex<Option<(u64, u64)>>,
 }
@@ -51,7 +53,10 @@ type Loading = Arc<OnceLock<Result<Kernel>>>;
 
 /// A loaded kernel. Modules are never unloaded.
 #[derive(Clone, Copy)]
-pub struct Kernel(Raw<sys::CUfunction>);
+pub struct Kernel {
+    function: Raw<sys::CUfunction>,
+    starts_early: bool,
+}
 
 /// The kernels of `kernels/support.cu`.
 #[derive(Clone, Copy)]
@@ -173,6 +178,7 @@ impl Gpu {
                 pool: Mutex::default(),
                 kernels: Mutex::default(),
                 support: OnceLock::new(),
+                spare_events: Mutex::default(),
                 clock: Mutex::default(),
             })
         }
@@ -228,8 +234,18 @@ impl Gpu {
             })?;
             let dynamic = Function::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             driver!(cuFuncSetAttribute(function, dynamic, self.shared_bytes as i32 - fixed))?;
-            Ok(Kernel(Raw(function)))
+            Ok(Kernel { function: Raw(function), starts_early: false })
         }
+    }
+
+    /// The kernel, launched so that it may start while the one before it in its stream is ending, if this GPU and
+    /// driver can do that. It must then call `wait_for_earlier_kernels` before it touches what they wrote.
+    pub fn starting_early(&self, kernel: Kernel) -> Result<Kernel> {
+        /// The first version whose graphs can hold such a launch.
+        const LEAST_DRIVER: i32 = 12_030;
+        // SAFETY: the driver is loaded, and the argument is an out-pointer.
+        let driver = query(|out| unsafe { driver!(cuDriverGetVersion(out)) })?;
+        Ok(Kernel { starts_early: self.architecture >= 90 && driver >= LEAST_DRIVER, ..kernel })
     }
 
     pub fn support(&self) -> Result<Support> {
@@ -254,7 +270,7 @@ impl Gpu {
         }
         // SAFETY: the kernel is loaded, and the other arguments are an out-pointer and numbers.
         let blocks = query(|out| unsafe {
-            driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(out, kernel.0.0, threads, bytes))
+            driver!(cuOccupancyMaxActiveBlocksPerMultiprocessor(out, kernel.function.0, threads, bytes))
         });
         Ok(blocks? > 0)
     }

@@ -86,22 +86,26 @@ impl CudaStream {
         for (pointer, argument) in pointers.iter_mut().zip(arguments) {
             *pointer = argument.as_ptr() as *mut c_void;
         }
-        let (stream, pointers, extra) = (self.raw.0, pointers.as_mut_ptr(), std::ptr::null_mut());
+        let mut early_start = sys::CUlaunchAttribute {
+            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+            pad: Default::default(),
+            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+        };
+        let config = sys::CUlaunchConfig {
+            gridDimX: blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: shared_bytes,
+            hStream: self.raw.0,
+            attrs: &mut early_start,
+            numAttrs: kernel.starts_early.into(),
+        };
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         unsafe {
-            driver!(cuLaunchKernel(
-                kernel.0.0,
-                blocks,
-                1,
-                1,
-                threads,
-                1,
-                1,
-                shared_bytes,
-                stream,
-                pointers,
-                extra
-            ))
+            driver!(cuLaunchKernelEx(&config, kernel.function.0, pointers.as_mut_ptr(), std::ptr::null_mut()))
         }
     }
 
@@ -113,7 +117,7 @@ impl CudaStream {
             match unsafe { sys::cuStreamQuery(self.raw.0) } {
                 sys::CUresult::CUDA_ERROR_NOT_READY if began.elapsed() >= patience => return Ok(false),
                 // Asking takes a lock that other ranks need in order to launch.
-                sys::CUresult::CUDA_ERROR_NOT_READY => std::thread::sleep(Duration::from_micros(20)),
+                sys::CUresult::CUDA_ERROR_NOT_READY => pause(began),
                 code => return check("cuStreamQuery", code).map(|()| true),
             }
         }
@@ -134,7 +138,9 @@ impl CudaStream {
         self.begin_work()?;
         // SAFETY: the arguments are an out-pointer and flags, and then a live event and stream.
         unsafe {
-            let event = CudaEvent { gpu: self.gpu, raw: Raw(query(|out| driver!(cuEventCreate(out, 0)))?) };
+            let spare = lock(&self.gpu.spare_events).pop();
+            let raw = spare.map_or_else(|| query(|out| driver!(cuEventCreate(out, 0))).map(Raw), Ok)?;
+            let event = CudaEvent { gpu: self.gpu, raw };
             driver!(cuEventRecord(event.raw.0, self.raw.0))?;
             Ok(event)
         }
@@ -169,6 +175,18 @@ impl CudaStream {
     }
 }
 
+/// Waits between two questions to the driver. A sleep overshoots, which only a long wait can afford.
+fn pause(waiting_since: Instant) {
+    const PAUSE: Duration = Duration::from_micros(20);
+    let began = Instant::now();
+    if began - waiting_since > 100 * PAUSE {
+        return std::thread::sleep(PAUSE);
+    }
+    while began.elapsed() < PAUSE {
+        std::thread::yield_now();
+    }
+}
+
 impl CudaEvent {
     pub(in crate::device) fn since(&self, earlier: &Self) -> Result<Duration> {
         self.gpu.bind()?;
@@ -196,7 +214,7 @@ impl Gpu {
         let words = Memory::shared_with(&Device(Kind::Cuda(self)), 16)?;
         let mut arguments = [words.address(), HOLD_LIMIT_NS];
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
-        let (kernel, null) = (self.support()?.tell_time.0.0, std::ptr::null_mut());
+        let (kernel, null) = (self.support()?.tell_time.function.0, std::ptr::null_mut());
         // SAFETY: these are the kernel's parameters, and the words outlive the wait below. It runs on the null
         // stream because one more stream could come to share a hardware queue with a rank's.
         unsafe {
@@ -239,8 +257,7 @@ impl Drop for CudaStream {
 
 impl Drop for CudaEvent {
     fn drop(&mut self) {
-        // SAFETY: the handle is not used again.
-        let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuEventDestroy_v2(self.raw.0)) });
+        lock(&self.gpu.spare_events).push(self.raw);
     }
 }
 

@@ -66,7 +66,7 @@ impl Executable {
         let mut variant =
             variant::of(program.wire.protocol, &program.reductions, setup.traced, gpu.architecture)?;
         variant.defines.extend(program.is_slowed().then(variant::slowed));
-        let kernel = gpu.kernel(&variant, "execute")?;
+        let kernel = gpu.starting_early(gpu.kernel(&variant, "execute")?)?;
 
         let traced_steps = super::traced_steps(&program, setup.traced);
         let record_bytes = |steps: u64| (1 + steps) * size_of::<Record>() as u64;
