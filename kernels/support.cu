@@ -60,6 +60,12 @@ extern "C" __global__ void compare(const __grid_constant__ Patterns patterns, u6
   if (threadIdx.x == 0 && in_block) atomicAdd(tallies + tally, in_block);
 }
 
+// Writes the time at which the kernel before it ended.
+extern "C" __global__ void mark(u64 address) {
+  wait_for_earlier_kernels();
+  store_relaxed(address, clock_ns());
+}
+
 // Holds its stream until the host writes `ticket`, or for `limit_ns` at most.
 extern "C" __global__ void hold(u64 address, u64 ticket, u64 limit_ns) {
   for (u64 began = clock_ns(); load_relaxed(address) < ticket && clock_ns() - began < limit_ns;) {}

@@ -174,6 +174,7 @@ impl Communicator {
     fn slot_bytes(&self, protocol: Protocol, connections: u64) -> u64 {
         const MIN_SHRUNK_BYTES: u64 = 4096;
         let affordable = self.config.fifo_budget_bytes / 4 / connections.max(1) / crate::schedule::FIFO_SLOTS;
-        self.config.slot_bytes(protocol).min(1 << affordable.max(MIN_SHRUNK_BYTES).ilog2())
+        let wanted = self.config.slot_bytes(protocol, self.links.blocks(), connections.max(1));
+        wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).ilog2())
     }
 }

@@ -13,6 +13,8 @@ const MAX_CHANNELS: u32 = 64;
 pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
+const SIMPLE_FIFO_BYTES: std::ops::RangeInclusive<u64> = 512 << 10..=8 << 20;
+const SIMPLE_FIFO_BYTES_PER_BLOCK: u64 = 256 << 10;
 
 /// The settings of a communicator. Start from `Config::default()` or [`Config::from_environment`].
 #[derive(Clone, Debug)]
@@ -26,8 +28,8 @@ pub struct Config {
     pub ll_fifo_bytes: u64,
     /// The same for LL128.
     pub ll128_fifo_bytes: u64,
-    /// The same for Simple.
-    pub simple_fifo_bytes: u64,
+    /// The same for Simple. Without it, a FIFO has 512 KiB, and on a GPU up to 8 MiB if there are few.
+    pub simple_fifo_bytes: Option<u64>,
     /// The FIFO memory that a rank keeps for reuse. Operations with many connections get smaller slots.
     pub fifo_budget_bytes: u64,
     /// LL's flags come round after 2^this messages. Tests lower it from 31, to no less than 4.
@@ -77,7 +79,7 @@ impl Default for Config {
             timeout: Duration::from_secs(30),
             ll_fifo_bytes: 256 << 10,
             ll128_fifo_bytes: 256 << 10,
-            simple_fifo_bytes: 512 << 10,
+            simple_fifo_bytes: None,
             fifo_budget_bytes: 1 << 30,
             ll_flag_bits: 31,
             slowdown: Slowdown::default(),
@@ -113,7 +115,7 @@ impl Config {
         Ok(Self {
             ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
             ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
-            simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?.unwrap_or(defaults.simple_fifo_bytes),
+            simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?,
             settings: settings.clone(),
             ..defaults
         })
@@ -123,8 +125,9 @@ impl Config {
         within("ranks", ranks.into(), 1, MAX_RANKS.into())?;
         within("virtual nodes", self.virtual_nodes.into(), 1, ranks.into())?;
         within("LL flag bits", self.ll_flag_bits.into(), 4, 31)?;
-        [self.ll_fifo_bytes, self.ll128_fifo_bytes, self.simple_fifo_bytes]
+        [self.ll_fifo_bytes, self.ll128_fifo_bytes]
             .into_iter()
+            .chain(self.simple_fifo_bytes)
             .try_for_each(Self::check_fifo_bytes)
     }
 
@@ -132,11 +135,15 @@ impl Config {
         within("bytes in a FIFO", bytes, FIFO_SLOTS * SLOT_GRAIN_BYTES, 1 << 30)
     }
 
-    pub(super) fn slot_bytes(&self, protocol: Protocol) -> u64 {
+    /// `blocks` is the most that a rank may have on its GPU, and `connections` those on which it receives.
+    pub(super) fn slot_bytes(&self, protocol: Protocol, blocks: Option<u32>, connections: u64) -> u64 {
+        // Longer slots mean fewer pauses between steps, as long as a GPU's FIFOs together fit its L2 cache.
+        let share = u64::from(blocks.unwrap_or(0)) * SIMPLE_FIFO_BYTES_PER_BLOCK / connections;
+        let fitting = 1 << share.clamp(*SIMPLE_FIFO_BYTES.start(), *SIMPLE_FIFO_BYTES.end()).ilog2();
         let fifo_bytes = match protocol {
             Protocol::Ll => self.ll_fifo_bytes,
             Protocol::Ll128 => self.ll128_fifo_bytes,
-            Protocol::Simple => self.simple_fifo_bytes,
+            Protocol::Simple => self.simple_fifo_bytes.unwrap_or(fitting),
         };
         fifo_bytes / FIFO_SLOTS / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES
     }

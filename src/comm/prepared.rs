@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::Loaded;
 use super::runtime::Runtime;
 use crate::collective::{Protocol, Transport};
-use crate::device::cuda::CudaGraph;
+use crate::device::cuda::{CudaGraph, CudaStream};
 use crate::device::{Memory, Stream};
 use crate::error::{Error, Result};
 use crate::event::{Message, ProxyStep, Trace};
@@ -147,10 +147,22 @@ impl Graph {
     ///
     /// On a shared GPU this may wait for running kernels, so no other rank may be ahead with its launches.
     pub fn capture(operations: &[Prepared], stream: &mut Stream) -> Result<Self> {
+        Self::capture_with(operations, stream, |_, _| Ok(()))
+    }
+
+    /// The same, where on a GPU `after` may add to the graph behind the operation at each position.
+    pub(crate) fn capture_with(
+        operations: &[Prepared],
+        stream: &mut Stream,
+        after: impl Fn(usize, &CudaStream) -> Result<()>,
+    ) -> Result<Self> {
         operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
         let capture = |cuda| {
-            // SAFETY: nothing runs now, and a replay keeps the operations alive.
-            operations.iter().try_for_each(|each| unsafe { each.0.loaded[0].executable.launch_on(cuda) })
+            operations.iter().enumerate().try_for_each(|(position, each)| {
+                // SAFETY: nothing runs now, and a replay keeps the operations alive.
+                unsafe { each.0.loaded[0].executable.launch_on(cuda)? };
+                after(position, cuda)
+            })
         };
         let cuda = stream.cuda().ok().map(|cuda| cuda.capture(|| capture(cuda))).transpose()?;
         let graph = Self(Arc::new(Recorded { cuda, operations: operations.to_vec() }));

@@ -5,6 +5,7 @@ pub mod cuda;
 pub mod lending;
 pub mod libraries;
 mod mapping;
+mod marks;
 mod memory;
 mod pattern;
 mod stream;
@@ -12,6 +13,7 @@ mod stream;
 use std::sync::Arc;
 
 pub use cpu::{Advance, Task};
+pub use marks::Marks;
 pub use memory::{Buffer, Handle, Memory};
 pub use pattern::{Pattern, TALLIES};
 pub use stream::{Stream, Watch};

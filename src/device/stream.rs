@@ -3,13 +3,11 @@
 use std::any::Any;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use super::cuda::{CudaEvent, CudaStream};
-use super::{Advance, Buffer, Device, Kind, Task, cpu};
+use super::cuda::CudaStream;
+use super::{Buffer, Device, Kind, Task, cpu};
 use crate::error::{Error, Result};
-use crate::event::now_ns;
 
 /// How often a wait looks for signs of life.
 const WATCH_INTERVAL: Duration = Duration::from_millis(10);
@@ -41,15 +39,6 @@ pub trait Watch: Send {
     /// How the work ended.
     fn outcome(&self) -> Result<()>;
 }
-
-/// A point in a stream, whose time is known once the stream has passed it.
-pub enum Mark {
-    Cpu(Arc<Clock>),
-    Cuda(CudaEvent),
-}
-
-#[derive(Default)]
-pub struct Clock(AtomicU64);
 
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
@@ -180,17 +169,6 @@ impl Stream {
         }
         Ok(())
     }
-
-    pub(crate) fn mark(&mut self) -> Result<Mark> {
-        match &mut self.queue {
-            Queue::Cpu(queue) => {
-                let clock = Arc::new(Clock::default());
-                queue.push(clock.clone())?;
-                Ok(Mark::Cpu(clock))
-            }
-            Queue::Cuda(stream) => Ok(Mark::Cuda(stream.record()?)),
-        }
-    }
 }
 
 impl Drop for Stream {
@@ -199,25 +177,5 @@ impl Drop for Stream {
             // The device may still be using these.
             std::mem::forget(std::mem::take(&mut self.kept));
         }
-    }
-}
-
-impl Mark {
-    /// The time from `earlier` to this mark, once their stream is idle.
-    pub fn since(&self, earlier: &Self) -> Result<Duration> {
-        match (self, earlier) {
-            (Self::Cpu(end), Self::Cpu(start)) => Ok(Duration::from_nanos(
-                end.0.load(Ordering::Relaxed).saturating_sub(start.0.load(Ordering::Relaxed)),
-            )),
-            (Self::Cuda(end), Self::Cuda(start)) => end.since(start),
-            _ => Err(Error::Invalid("the marks are on different devices".into())),
-        }
-    }
-}
-
-impl Task for Clock {
-    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
-        self.0.store(now_ns(), Ordering::Relaxed);
-        Advance::Done
     }
 }

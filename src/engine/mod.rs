@@ -2,6 +2,7 @@
 
 mod native;
 pub mod nccl;
+mod stopwatch;
 
 use std::time::Duration;
 
@@ -22,6 +23,9 @@ pub trait Engine {
     /// Operations that are launched back to back.
     type Batch;
 
+    /// Whether it refuses to receive into memory that it is still sending from.
+    const REFUSES_RACES: bool;
+
     fn stream(&mut self) -> &mut Stream;
 
     fn prepare(&mut self, calls: &[Call], options: &Self::Options, traced: bool) -> Result<Self::Operation>;
@@ -30,8 +34,20 @@ pub trait Engine {
     /// running kernels, and NCCL's plugins serve a whole process.
     fn batch(&mut self, operations: Vec<Self::Operation>, launch: Launch) -> Result<Self::Batch>;
 
-    /// A batch of one that is not for timing. If it is `reported`, [`Engine::report`] must follow its launch.
-    fn single(&mut self, operation: &Self::Operation, reported: bool) -> Result<Self::Batch>;
+    /// A batch for [`Engine::time`]. It starts with a tiny operation that no rank finishes before all have begun
+    /// it. The clock starts after that and the first `untimed` of `operations`.
+    fn timed(
+        &mut self,
+        operations: Vec<Self::Operation>,
+        untimed: usize,
+        launch: Launch,
+    ) -> Result<Self::Batch>;
+
+    /// The cheapest such batch of one, for an estimate or a trace.
+    fn single(&mut self, operation: &Self::Operation) -> Result<Self::Batch>;
+
+    /// A batch of one whose launch [`Engine::report`] will follow.
+    fn reported(&mut self, operation: &Self::Operation) -> Result<Self::Batch>;
 
     /// Queues a batch and returns.
     fn launch(&mut self, batch: &Self::Batch) -> Result<()>;
@@ -39,7 +55,7 @@ pub trait Engine {
     /// Waits for all that is queued.
     fn wait(&mut self) -> Result<()>;
 
-    /// Runs a batch, which all ranks begin together, and returns how long it took this one.
+    /// Runs a timed batch, and returns how long it took this rank.
     ///
     /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
     /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.

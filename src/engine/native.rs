@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
 use crate::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
 use crate::comm::{Call, Choice, Communicator, Config, Graph, Options, Outline, Prepared};
@@ -24,9 +25,10 @@ pub struct Native {
 }
 
 /// Operations that are launched back to back.
-pub enum Batch {
-    Eager(Vec<Prepared>),
-    Graph(Graph),
+pub struct Batch {
+    operations: Vec<Prepared>,
+    graph: Option<Graph>,
+    stopwatch: Option<Stopwatch>,
 }
 
 impl Native {
@@ -70,6 +72,28 @@ impl Native {
         Ok(self.connected.as_ref().ok_or_else(not_connected)?.0.outline().clone())
     }
 
+    fn assemble(
+        &mut self,
+        operations: Vec<Prepared>,
+        stopwatch: Option<Stopwatch>,
+        launch: Launch,
+    ) -> Result<Batch> {
+        let mark = |position, cuda: &_| {
+            let Some((watch, mark)) =
+                stopwatch.as_ref().and_then(|watch| Some((watch, watch.mark_after(position)?)))
+            else {
+                return Ok(());
+            };
+            // SAFETY: the batch holds the marks beside the graph, and its launch has the stream keep them.
+            unsafe { watch.marks.launch(mark, cuda) }
+        };
+        // On the host, a graph is only a list.
+        let is_captured = launch == Launch::Graph && self.stream.cuda().is_ok();
+        let graph =
+            is_captured.then(|| Graph::capture_with(&operations, &mut self.stream, mark)).transpose()?;
+        Ok(Batch { operations, graph, stopwatch })
+    }
+
     /// Ends the other ranks' waits, when this one cannot go on. Says whether it was the first to do so.
     pub fn abort(&self) -> bool {
         self.connected.as_ref().is_some_and(|(communicator, _)| communicator.abort())
@@ -80,6 +104,8 @@ impl Engine for Native {
     type Options = Options;
     type Operation = Prepared;
     type Batch = Batch;
+
+    const REFUSES_RACES: bool = true;
 
     fn stream(&mut self) -> &mut Stream {
         &mut self.stream
@@ -94,23 +120,36 @@ impl Engine for Native {
     }
 
     fn batch(&mut self, operations: Vec<Prepared>, launch: Launch) -> Result<Batch> {
-        Ok(match launch {
-            Launch::Eager => Batch::Eager(operations),
-            Launch::Graph => Batch::Graph(Graph::capture(&operations, &mut self.stream)?),
-        })
+        self.assemble(operations, None, launch)
     }
 
-    fn single(&mut self, operation: &Prepared, _reported: bool) -> Result<Batch> {
-        Ok(Batch::Eager(vec![operation.clone()]))
+    fn timed(&mut self, mut operations: Vec<Prepared>, untimed: usize, launch: Launch) -> Result<Batch> {
+        operations.insert(0, self.connected.as_ref().ok_or_else(not_connected)?.1.clone());
+        let stopwatch = Stopwatch::new(self.stream.device(), 1 + untimed, operations.len())?;
+        self.assemble(operations, Some(stopwatch), launch)
+    }
+
+    fn single(&mut self, operation: &Prepared) -> Result<Batch> {
+        self.timed(vec![operation.clone()], 0, Launch::Eager)
+    }
+
+    fn reported(&mut self, operation: &Prepared) -> Result<Batch> {
+        self.batch(vec![operation.clone()], Launch::Eager)
     }
 
     fn launch(&mut self, batch: &Batch) -> Result<()> {
-        match batch {
-            Batch::Eager(operations) => {
-                operations.iter().try_for_each(|operation| operation.launch(&mut self.stream))
-            }
-            Batch::Graph(graph) => graph.launch(&mut self.stream),
+        let (stream, stopwatch) = (&mut self.stream, batch.stopwatch.as_ref());
+        if let Some(graph) = &batch.graph {
+            stopwatch.inspect(|watch| watch.marks.keep_for(stream));
+            return graph.launch(stream);
         }
+        for (position, operation) in batch.operations.iter().enumerate() {
+            operation.launch(stream)?;
+            stopwatch
+                .and_then(|watch| Some(watch.marks.queue(watch.mark_after(position)?, stream)))
+                .transpose()?;
+        }
+        Ok(())
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -118,14 +157,10 @@ impl Engine for Native {
     }
 
     fn time(&mut self, batch: &Batch) -> Result<Duration> {
-        let (_, line_up) = self.connected.as_ref().ok_or_else(not_connected)?;
         self.stream.hold()?;
-        line_up.launch(&mut self.stream)?;
-        let start = self.stream.mark()?;
         self.launch(batch)?;
-        let end = self.stream.mark()?;
         self.wait()?;
-        end.since(&start)
+        Stopwatch::read(batch.stopwatch.as_ref())
     }
 
     fn report(&mut self, operation: &Prepared) -> Result<Report> {

@@ -21,7 +21,7 @@ const MAX_TRACED_STEPS: u64 = 1 << 22;
 /// A program that is ready to launch.
 pub enum Executable {
     Cpu(Arc<cpu::Executable>),
-    Cuda(cuda::Executable),
+    Cuda(Box<cuda::Executable>),
 }
 
 /// How a program is to run.
@@ -37,7 +37,7 @@ pub struct Setup {
 impl Executable {
     pub fn load(program: Program, device: &Device, status: &Arc<Status>, setup: Setup) -> Result<Self> {
         Ok(match device.gpu() {
-            Some(gpu) => Self::Cuda(cuda::Executable::load(program, device, gpu, status, setup)?),
+            Some(gpu) => Self::Cuda(Box::new(cuda::Executable::load(program, device, gpu, status, setup)?)),
             None => Self::Cpu(Arc::new(cpu::Executable::new(program, status.clone(), setup.traced))),
         })
     }

@@ -111,7 +111,7 @@ impl<E: Engine> Station<E> {
         let file = E::schedule_name(&operation).and_then(|name| Contender::file_named(files, name));
         let rival = Rival {
             checker: workload.checker(*rank, file, tables, engine.stream())?,
-            batch: engine.single(&operation, true)?,
+            batch: engine.reported(&operation)?,
             expectation: Expectation::new(),
             options,
             operation,
@@ -144,18 +144,21 @@ impl<E: Engine> Station<E> {
                 reply.report = launched.and(report)?;
                 reply.tallies = rival.compare(engine, &sets[0], false, fault)?;
             }
-            Order::LoadSingle => rival.batch = engine.single(&rival.operation, false)?,
+            Order::LoadSingle => rival.batch = engine.single(&rival.operation)?,
             Order::LoadBatch { length, launch } => {
                 let others = sets[1..].iter().take(length as usize - 1);
                 let others =
                     others.map(|sites| engine.prepare(&workload.calls(sites, rank), &rival.options, false));
                 let others = others.collect::<Result<Vec<_>>>()?;
-                let operations = others.iter().cycle().take(length as usize - 1).chain([&rival.operation]);
-                rival.batch = engine.batch(operations.cloned().collect(), launch)?;
+                // Ranks leave the line-up unevenly. Among quick operations that matters, so one more goes first.
+                let untimed = usize::from(length > workload.rotation());
+                let operations =
+                    others.iter().cycle().take(untimed + length as usize - 1).chain([&rival.operation]);
+                rival.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
             }
             Order::LoadTraced => {
                 rival.operation = engine.prepare(&workload.calls(&sets[0], rank), &rival.options, true)?;
-                rival.batch = engine.single(&rival.operation, false)?;
+                rival.batch = engine.single(&rival.operation)?;
             }
             Order::Time { salt } => {
                 salt.map(|salt| rival.arm(engine, &sets[0], salt, fault)).transpose()?;

@@ -7,7 +7,7 @@ use super::worker::Profile;
 use super::{Contender, Request};
 use crate::collective::{Collective, DataType, Placement, Protocol};
 use crate::engine::nccl::{
-    self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape,
+    self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
 };
 use crate::run::{Buffers, Cell};
 use crate::settings::{self, Settings, parse_integer};
@@ -82,7 +82,8 @@ impl Helm {
             is_profiled: false,
         };
         let environment = self.environment(cell, rule.is_some(), library);
-        let profile = Arc::new(Profile { library: library.clone(), environment });
+        let source = if cell.buffers == Buffers::Plain { Source::Driver } else { Source::Nccl };
+        let profile = Arc::new(Profile { library: library.clone(), environment, source });
         let profile = self.profiles.get(&profile).cloned().unwrap_or(profile);
         self.profiles.insert(profile.clone());
         Ok(Steering { profile, options: Options { shape, rule } })

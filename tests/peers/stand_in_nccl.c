@@ -133,6 +133,9 @@ static void start_once(void) {
   tuner_version = VERSION >= 22400 ? 4 : 3;
   if (VERSION >= 22200) tuner = plugin("NCCL_TUNER_PLUGIN", "ncclTunerPlugin", &tuner_version);
   if (VERSION >= 22300) profiler = plugin("NCCL_PROFILER_PLUGIN", "ncclProfiler", &profiler_version);
+  // Like NCCL's, this file stays unless the communicators are destroyed.
+  int shared = setting("STAND_IN_SHARED_FILE") ? open(setting("STAND_IN_SHARED_FILE"), O_RDWR | O_CREAT, 0600) : -1;
+  if (shared >= 0) mmap(NULL, 4096, PROT_READ, MAP_SHARED, shared, 0), puts("mapped a shared file"), fflush(stdout);
   if (setting("NCCL_DEBUG")) printf("NCCL version %d\n", VERSION), fflush(stdout);
 }
 

@@ -148,6 +148,23 @@ fn a_fault_in_nccl_costs_one_row() {
 }
 
 #[test]
+fn no_shared_file_outlives_its_worker() {
+    let file = format!("/dev/shm/nccl-test{}", std::process::id());
+    for fault in ["none", "crash"] {
+        let environment = [
+            ("STAND_IN_SHARED_FILE", file.as_str()),
+            ("STAND_IN_FAULT", fault),
+            ("STAND_IN_FAULT_BYTES", "1024"),
+        ];
+        let run = on(&[NEWEST], "--ranks 2 --algorithms auto --channels auto --sizes 1K", &environment);
+        assert!(
+            run.stderr.contains("mapped a shared file") && !std::path::Path::new(&file).exists(),
+            "{fault}"
+        );
+    }
+}
+
+#[test]
 fn a_communicator_that_cannot_be_made_is_given_up() {
     let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K..4K";
     let rows = on(&[NEWEST], flags, &[("STAND_IN_NO_COMMUNICATOR", "1")]).rows(1);

@@ -32,7 +32,8 @@ fn both_engines_pass_every_collective_on_a_gpu() {
         assert_eq!(rows.len(), 2 * 10 * 2);
         let steps = run.table("steps.csv");
         for row in rows.iter().filter(|row| row["engine"] == "nccl") {
-            let kernels = steps.iter().filter(|step| step["cell"] == row["cell"] && step["phase"] == "move");
+            let kernels =
+                steps.iter().filter(|step| step["cell"] == row["cell"] && step["phase"] == "unsplit");
             let longest_us =
                 kernels.map(|step| step["max_ns"].parse::<f64>().unwrap() / 1e3).fold(0.0, f64::max);
             assert!(!row["channels_used"].is_empty() && longest_us > 0.0, "{row:?}");
@@ -75,7 +76,7 @@ fn virtual_nodes_give_proxy_steps_on_a_gpu() {
         steps.iter().filter(|row| row["phase"] == phase).map(|row| row[column].parse::<u64>().unwrap()).sum()
     };
     // Each of the two ranks sends the size once, and has a kernel on each of the two channels.
-    let operations = total("move", "steps") / 4;
+    let operations = total("unsplit", "steps") / 4;
     assert_eq!([total("send_wire", "bytes"), total("recv_flush", "bytes")], [operations * (8 << 20); 2]);
 }
 

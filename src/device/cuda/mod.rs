@@ -20,7 +20,7 @@ pub use identity::Identity;
 pub use nvrtc::Nvrtc;
 pub use pool::Residence;
 pub use sharing::{Attached, IpcName, Uuid};
-pub use stream::{CudaEvent, CudaGraph, CudaStream};
+pub use stream::{CudaGraph, CudaStream};
 
 use crate::error::{Error, Result};
 use crate::lock;
@@ -42,8 +42,6 @@ pub struct Gpu {
     pool: Mutex<pool::Pool>,
     kernels: Mutex<HashMap<(Variant, &'static str), Loading>>,
     support: OnceLock<Result<Support>>,
-    /// Making an event takes longer than recording it.
-    spare_events: Mutex<Vec<Raw<sys::CUevent>>>,
     /// When the clocks were last compared, and the host's minus the GPU's.
     clock: Mutex<Option<(u64, u64)>>,
 }
@@ -63,6 +61,7 @@ pub struct Kernel {
 pub struct Support {
     pub fill: Kernel,
     pub compare: Kernel,
+    pub mark: Kernel,
     hold: Kernel,
     tell_time: Kernel,
 }
@@ -178,7 +177,6 @@ impl Gpu {
                 pool: Mutex::default(),
                 kernels: Mutex::default(),
                 support: OnceLock::new(),
-                spare_events: Mutex::default(),
                 clock: Mutex::default(),
             })
         }
@@ -254,6 +252,7 @@ impl Gpu {
             Ok(Support {
                 fill: kernel("fill")?,
                 compare: kernel("compare")?,
+                mark: self.starting_early(kernel("mark")?)?,
                 hold: kernel("hold")?,
                 tell_time: kernel("tell_time")?,
             })

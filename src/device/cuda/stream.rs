@@ -1,4 +1,4 @@
-//! CUDA streams, events and graphs, and the comparison of the GPU's clock with the host's.
+//! CUDA streams and graphs, and the comparison of the GPU's clock with the host's.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -26,11 +26,6 @@ pub struct CudaStream {
     /// The last hold that has been released.
     gate: Arc<Memory>,
     holds: u64,
-}
-
-pub struct CudaEvent {
-    gpu: &'static Gpu,
-    raw: Raw<sys::CUevent>,
 }
 
 pub struct CudaGraph {
@@ -134,18 +129,6 @@ impl CudaStream {
         self.gate.word(0).store(self.holds, Ordering::Release);
     }
 
-    pub(in crate::device) fn record(&self) -> Result<CudaEvent> {
-        self.begin_work()?;
-        // SAFETY: the arguments are an out-pointer and flags, and then a live event and stream.
-        unsafe {
-            let spare = lock(&self.gpu.spare_events).pop();
-            let raw = spare.map_or_else(|| query(|out| driver!(cuEventCreate(out, 0))).map(Raw), Ok)?;
-            let event = CudaEvent { gpu: self.gpu, raw };
-            driver!(cuEventRecord(event.raw.0, self.raw.0))?;
-            Ok(event)
-        }
-    }
-
     /// Records what `launches` queues, instead of running it.
     pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
         self.begin_work()?;
@@ -184,16 +167,6 @@ fn pause(waiting_since: Instant) {
     }
     while began.elapsed() < PAUSE {
         std::thread::yield_now();
-    }
-}
-
-impl CudaEvent {
-    pub(in crate::device) fn since(&self, earlier: &Self) -> Result<Duration> {
-        self.gpu.bind()?;
-        // SAFETY: both events are alive.
-        let milliseconds =
-            query(|out| unsafe { driver!(cuEventElapsedTime(out, earlier.raw.0, self.raw.0)) })?;
-        Ok(Duration::from_secs_f64(f64::from(milliseconds.max(0.0)) / 1e3))
     }
 }
 
@@ -252,12 +225,6 @@ impl Drop for CudaStream {
         self.settle();
         // SAFETY: the handle is not used again. The driver lets queued work finish first.
         let _ = self.gpu.bind().and_then(|()| unsafe { driver!(cuStreamDestroy_v2(self.raw.0)) });
-    }
-}
-
-impl Drop for CudaEvent {
-    fn drop(&mut self) {
-        lock(&self.gpu.spare_events).push(self.raw);
     }
 }
 

@@ -5,6 +5,7 @@ mod communicator;
 mod environment;
 #[cfg(test)]
 mod header_tests;
+mod leftovers;
 mod library;
 mod profiler;
 mod tuner;
@@ -18,12 +19,14 @@ use std::time::{Duration, Instant};
 use communicator::Communicator;
 pub use communicator::Shape;
 pub use environment::{Environment, LEAST_CHANNELS};
+pub use leftovers::Leftovers;
 pub use library::{Api, Library};
 use profiler::Detail;
 use serde::{Deserialize, Serialize};
 pub use tuner::{Algorithm, Rule, covers as is_tunable};
 pub use version::{Feature, Version};
 
+use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
 use crate::collective::{DataType, ReduceOp};
 use crate::comm::Call;
@@ -47,10 +50,18 @@ pub struct Nccl {
     /// The memory in which all calls' buffers must lie, so that it can be registered once.
     arena: Buffer,
     line_up_buffer: Buffer,
-    /// Each communicator, with a tiny operation that no rank finishes before all have begun it.
-    communicators: HashMap<Shape, (Rc<Communicator>, Rc<Batch>)>,
+    communicators: HashMap<Shape, Rc<Communicator>>,
     /// The longest wait for the stream. Without one, whoever runs this process must end it.
     timeout: Option<Duration>,
+}
+
+/// Who allocates the buffers.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Source {
+    /// As in most jobs. NCCL leaves such memory alone.
+    Driver,
+    /// `ncclMemAlloc`, which registration needs. NCCL also registers such memory by itself inside a graph.
+    Nccl,
 }
 
 /// How to run an operation.
@@ -69,10 +80,11 @@ pub struct Operation {
     detail: Detail,
 }
 
-/// Operations with the same options.
+/// Operations on one communicator. Apart from the line-up, they have the same options.
 pub struct Batch {
     operations: Vec<Operation>,
     graph: Option<CudaGraph>,
+    stopwatch: Option<Stopwatch>,
 }
 
 /// The most channels at which the kernels of ranks that share a GPU are all resident. NCCL hangs beyond it.
@@ -82,19 +94,33 @@ pub fn resident_channels(multiprocessors: u32, sharing_ranks: u32) -> Option<u32
     (sharing_ranks > 1).then(|| 1 << (multiprocessors / sharing_ranks).clamp(1, MAX_CHANNELS).ilog2())
 }
 
+fn allocate(api: &Api, device: &Device, bytes: u64) -> Result<Buffer> {
+    // A window is a whole number of pages.
+    let (mut address, bytes) = (std::ptr::null_mut(), bytes.max(1).next_multiple_of(4096));
+    // SAFETY: the arguments are an out-pointer and a size, and the memory is never freed.
+    unsafe {
+        api.check(&format!("allocate {bytes} bytes"), (api.allocate)(&mut address, bytes as usize))?;
+        Buffer::from_raw(device, address as u64, bytes)
+    }
+}
+
 impl Nccl {
-    pub fn new(api: Arc<Api>, device: &Device, rank: u32, ranks: u32, arena_bytes: u64) -> Result<Self> {
+    pub fn new(
+        api: Arc<Api>,
+        device: &Device,
+        rank: u32,
+        ranks: u32,
+        arena_bytes: u64,
+        source: Source,
+    ) -> Result<Self> {
         if api.library.runs_on_host != device.gpu().is_none() {
             return Err(Error::Unsupported(format!("this NCCL cannot run on {device:?}")));
         }
         let (stream, line_up_buffer) = (device.stream()?, device.alloc(LINE_UP_BYTES)?);
-        // A window is a whole number of pages.
-        let (mut address, bytes) = (std::ptr::null_mut(), arena_bytes.max(1).next_multiple_of(4096));
         stream.lend()?;
-        // SAFETY: the arguments are an out-pointer and a size, and the memory is never freed.
-        let arena = unsafe {
-            api.check(&format!("allocate {bytes} bytes"), (api.allocate)(&mut address, bytes as usize))?;
-            Buffer::from_raw(device, address as u64, bytes)?
+        let arena = match source {
+            Source::Driver => device.alloc(arena_bytes)?,
+            Source::Nccl => allocate(&api, device, arena_bytes)?,
         };
         profiler::enrol(rank, line_up_buffer.address());
         Ok(Self {
@@ -107,6 +133,10 @@ impl Nccl {
             communicators: HashMap::new(),
             timeout: None,
         })
+    }
+
+    pub fn with_timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
     }
 
     pub fn arena(&self) -> &Buffer {
@@ -126,30 +156,16 @@ impl Nccl {
     pub fn connect(&mut self, shape: Shape, invitation: &[u8]) -> Result<()> {
         let id = invitation.try_into().map_err(|cause| Error::failed("NCCL's unique id", cause))?;
         self.stream.lend()?;
-        let communicator = Rc::new(Communicator::new(
+        let communicator = Communicator::new(
             self.api.clone(),
             abi::UniqueId(id),
             self.rank,
             self.ranks,
             shape,
             &self.arena,
-        )?);
-        let buffer = &self.line_up_buffer;
-        let line_up = Operation {
-            calls: [Call::all_reduce(buffer, buffer, LINE_UP_BYTES, DataType::U8, ReduceOp::Sum)].into(),
-            communicator: communicator.clone(),
-            options: Options { shape, rule: None },
-            detail: if shape.is_profiled { Detail::Choice } else { Detail::Nothing },
-        };
-        let line_up = self.batch(vec![line_up], shape.launch)?;
-        self.communicators.insert(shape, (communicator, Rc::new(line_up)));
+        )?;
+        self.communicators.insert(shape, Rc::new(communicator));
         Ok(())
-    }
-
-    fn connected(&self, shape: Shape) -> Result<&(Rc<Communicator>, Rc<Batch>)> {
-        self.communicators
-            .get(&shape)
-            .ok_or_else(|| Error::Failed("the rank has no such communicator".into()))
     }
 
     /// An operation on the communicator that suits its detail.
@@ -157,33 +173,45 @@ impl Nccl {
         if detail != Detail::Nothing {
             options.shape = options.shape.profiled(self.api.library.version);
         }
-        Ok(Operation { calls, communicator: self.connected(options.shape)?.0.clone(), options, detail })
+        let missing = || Error::Failed("the rank has no such communicator".into());
+        let communicator = self.communicators.get(&options.shape).ok_or_else(missing)?.clone();
+        Ok(Operation { calls, communicator, options, detail })
     }
 
-    /// Sets up both plugins for a batch. They serve the whole process, whose ranks all set the same.
-    fn steer(&self, operations: &[Operation]) {
-        if let Some(first) = operations.first() {
-            tuner::set(first.options.rule);
-            profiler::listen(first.detail, self.api.library.version);
+    fn assemble(
+        &self,
+        operations: Vec<Operation>,
+        stopwatch: Option<Stopwatch>,
+        launch: Launch,
+    ) -> Result<Batch> {
+        let mut batch = Batch { operations, graph: None, stopwatch };
+        if let Some(stream) = self.stream.cuda().ok().filter(|_| launch == Launch::Graph) {
+            batch.graph = Some(stream.capture(|| self.enqueue(&batch))?);
         }
+        Ok(batch)
     }
 
-    fn enqueue(&self, operations: &[Operation]) -> Result<()> {
+    fn enqueue(&self, batch: &Batch) -> Result<()> {
+        // The plugins serve the whole process, whose ranks all set the same.
+        if let Some(last) = batch.operations.last() {
+            tuner::set(last.options.rule);
+            profiler::listen(last.detail, self.api.library.version);
+        }
         let stream = self.stream.lend()?;
-        operations.iter().try_for_each(|operation| {
+        for (position, operation) in batch.operations.iter().enumerate() {
             let before = tuner::tally();
             // SAFETY: the stream is the rank's, and the buffers lie in memory that lives as long as the engine.
             unsafe { operation.communicator.enqueue(&operation.calls, stream)? };
-            operation.options.rule.map_or(Ok(()), |rule| rule.confirm(before))
-        })
-    }
-
-    fn queue(&self, batch: &Batch) -> Result<()> {
-        match &batch.graph {
-            // SAFETY: NCCL keeps what a graph's kernels use until they have ended, and the buffers are never freed.
-            Some(graph) => unsafe { self.stream.cuda()?.replay(graph) },
-            None => self.enqueue(&batch.operations),
+            operation.options.rule.map(|rule| rule.confirm(before)).transpose()?;
+            let Some(watch) = &batch.stopwatch else { continue };
+            match (watch.mark_after(position), self.stream.cuda()) {
+                // SAFETY: the batch holds the marks, and its launch has the stream keep them.
+                (Some(mark), Ok(cuda)) => unsafe { watch.marks.launch(mark, cuda)? },
+                (Some(mark), Err(_)) => watch.marks.pass(mark),
+                (None, _) => {}
+            }
         }
+        Ok(())
     }
 }
 
@@ -191,6 +219,8 @@ impl Engine for Nccl {
     type Options = Options;
     type Operation = Operation;
     type Batch = Batch;
+
+    const REFUSES_RACES: bool = false;
 
     fn stream(&mut self) -> &mut Stream {
         &mut self.stream
@@ -200,37 +230,50 @@ impl Engine for Nccl {
         self.operation(calls.into(), *options, if traced { Detail::Steps } else { Detail::Nothing })
     }
 
-    /// It is launched as its cell is, since NCCL may choose differently under capture.
-    fn single(&mut self, operation: &Operation, reported: bool) -> Result<Batch> {
-        let detail = if reported { Detail::Choice } else { operation.detail };
-        let operation = self.operation(operation.calls.clone(), operation.options, detail)?;
-        let shape = operation.options.shape;
-        // NCCL times its symmetric kernels only outside graphs.
-        let launch = if detail == Detail::Steps && shape.buffers == Buffers::Symmetric {
-            Launch::Eager
-        } else {
-            shape.launch
-        };
-        self.batch(vec![operation], launch)
+    fn batch(&mut self, operations: Vec<Operation>, launch: Launch) -> Result<Batch> {
+        self.assemble(operations, None, launch)
     }
 
-    fn batch(&mut self, operations: Vec<Operation>, launch: Launch) -> Result<Batch> {
-        self.steer(&operations);
-        let capturing = self.stream.cuda().ok().filter(|_| launch == Launch::Graph);
-        let graph = capturing.map(|stream| stream.capture(|| self.enqueue(&operations))).transpose()?;
-        Ok(Batch { operations, graph })
+    fn timed(&mut self, mut operations: Vec<Operation>, untimed: usize, launch: Launch) -> Result<Batch> {
+        let byte = &self.line_up_buffer;
+        let line_up = operations.first().map(|first| Operation {
+            calls: [Call::all_reduce(byte, byte, LINE_UP_BYTES, DataType::U8, ReduceOp::Sum)].into(),
+            options: Options { rule: None, ..first.options },
+            ..first.clone()
+        });
+        operations.splice(..0, line_up);
+        let stopwatch = Stopwatch::new(self.stream.device(), 1 + untimed, operations.len())?;
+        self.assemble(operations, Some(stopwatch), launch)
+    }
+
+    fn single(&mut self, operation: &Operation) -> Result<Batch> {
+        let Shape { buffers, launch, .. } = operation.options.shape;
+        // NCCL times its symmetric kernels only outside graphs.
+        let is_eager = operation.detail == Detail::Steps && buffers == Buffers::Symmetric;
+        self.timed(vec![operation.clone()], 0, if is_eager { Launch::Eager } else { launch })
+    }
+
+    /// It is launched as its cell is, since NCCL may choose differently under capture.
+    fn reported(&mut self, operation: &Operation) -> Result<Batch> {
+        let reported = self.operation(operation.calls.clone(), operation.options, Detail::Choice)?;
+        self.batch(vec![reported], operation.options.shape.launch)
     }
 
     fn launch(&mut self, batch: &Batch) -> Result<()> {
-        self.steer(&batch.operations);
-        self.queue(batch)
+        batch.stopwatch.iter().for_each(|watch| watch.marks.keep_for(&mut self.stream));
+        match &batch.graph {
+            // SAFETY: NCCL keeps what its kernels use until they have ended, the stream keeps the marks, and the
+            // buffers live as long as the engine.
+            Some(graph) => unsafe { self.stream.cuda()?.replay(graph) },
+            None => self.enqueue(batch),
+        }
     }
 
     fn wait(&mut self) -> Result<()> {
         self.stream.release()?;
         let began = Instant::now();
         while !self.stream.is_idle(POLL_INTERVAL)? {
-            self.communicators.values().try_for_each(|(communicator, _)| communicator.check_alive())?;
+            self.communicators.values().try_for_each(|communicator| communicator.check_alive())?;
             if let Some(timeout) = self.timeout.filter(|&timeout| began.elapsed() > timeout) {
                 let timeout = humantime::format_duration(timeout);
                 return Err(Error::Timeout(format!("rank {} waited {timeout} for NCCL", self.rank)));
@@ -240,21 +283,10 @@ impl Engine for Nccl {
     }
 
     fn time(&mut self, batch: &Batch) -> Result<Duration> {
-        let Some(first) = batch.operations.first() else { return Ok(Duration::ZERO) };
-        let line_up = self.connected(first.options.shape)?.1.clone();
-        self.steer(&batch.operations);
-        if self.api.library.runs_on_host {
-            self.queue(&line_up)?;
-            let began = Instant::now();
-            return self.queue(batch).map(|()| began.elapsed());
-        }
         self.stream.hold()?;
-        self.queue(&line_up)?;
-        let start = self.stream.mark()?;
-        self.queue(batch)?;
-        let end = self.stream.mark()?;
+        self.launch(batch)?;
         self.wait()?;
-        end.since(&start)
+        Stopwatch::read(batch.stopwatch.as_ref())
     }
 
     fn report(&mut self, operation: &Operation) -> Result<Report> {

@@ -25,6 +25,7 @@ impl Feature {
     /// Earlier profilers get no GPU times, no sizes of proxy steps and no wait for the peer.
     pub const STEP_TIMES: Self = Self::new(27, "timing kernels and proxy steps");
     pub const WINDOWS: Self = Self::new(27, "symmetric windows");
+    pub const CTA_POLICY: Self = Self::new(27, "a CTA policy");
     pub const SHARED_GPU: Self = Self::new(30, "several ranks of a node on one GPU");
 
     const fn new(minor: u32, purpose: &'static str) -> Self {

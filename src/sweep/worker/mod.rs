@@ -18,7 +18,7 @@ pub use supervise::{Profile, Seat, Workers};
 use super::Fault;
 use super::station::Order;
 use super::workload::Workload;
-use crate::engine::nccl::{Options, Shape};
+use crate::engine::nccl::{Options, Shape, Source};
 
 /// The hidden command that makes this binary a worker.
 pub const COMMAND: &str = "nccl-worker";
@@ -29,6 +29,7 @@ struct Brief {
     library: PathBuf,
     ranks: u32,
     arena_bytes: u64,
+    source: Source,
     /// Each of its ranks, with the socket that it has inherited for it.
     seats: Vec<(Seat, RawFd)>,
     /// The last rank commits it.

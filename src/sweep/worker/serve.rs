@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::{Brief, Message, Seat, receive, send};
 use crate::device::Device;
-use crate::engine::nccl::{Api, Nccl};
+use crate::engine::nccl::{Api, Leftovers, Nccl};
 use crate::error::{Error, Result};
 use crate::sweep::station::{Outfit, Station};
 use crate::sweep::tables::Tables;
@@ -32,6 +32,7 @@ pub fn serve() -> Error {
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
         let _ = std::io::copy(&mut lifeline, &mut std::io::sink());
+        Leftovers::remove_own();
         // SAFETY: it runs no handlers. NCCL's and CUDA's could wait for a kernel that never ends.
         unsafe { libc::_exit(0) }
     })
@@ -45,7 +46,7 @@ fn station(
     host: &Device,
 ) -> Result<Station<Nccl>> {
     let device = seat.gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
-    let engine = Nccl::new(api, &device, seat.rank, brief.ranks, brief.arena_bytes)?;
+    let engine = Nccl::new(api, &device, seat.rank, brief.ranks, brief.arena_bytes, brief.source)?;
     let outfit = Outfit {
         rank: seat.rank,
         arena: engine.arena().clone(),

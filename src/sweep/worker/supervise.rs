@@ -14,7 +14,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{Brief, COMMAND, Message, receive, send};
-use crate::engine::nccl::{Environment, Library, Options, Shape};
+use crate::engine::nccl::{Environment, Leftovers, Library, Options, Shape, Source};
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::lock;
@@ -34,6 +34,7 @@ const MAX_FAILED_CONNECTS: u32 = 2;
 pub struct Profile {
     pub library: Library,
     pub environment: Environment,
+    pub source: Source,
 }
 
 /// A rank of this process.
@@ -65,6 +66,7 @@ struct Crew {
     processes: Vec<Mutex<Child>>,
     lines: HashMap<u32, Mutex<Line>>,
     is_killed: AtomicBool,
+    leftovers: Mutex<Leftovers>,
 }
 
 /// A rank's way to its station.
@@ -127,6 +129,10 @@ impl Workers {
             return Err(cause.clone());
         }
         lock(&crew.lines[&rank]).connected.insert(shape);
+        // Now as well as before a kill, since a worker that crashes takes its list with it.
+        if rank == self.seats[0].rank {
+            crew.note_leftovers();
+        }
         Ok(())
     }
 
@@ -180,8 +186,12 @@ impl Workers {
         if let Some(crew) = crews.get(profile) {
             return Ok(crew.clone());
         }
-        let mut crew =
-            Crew { processes: Vec::new(), lines: HashMap::new(), is_killed: AtomicBool::new(false) };
+        let mut crew = Crew {
+            processes: Vec::new(),
+            lines: HashMap::new(),
+            is_killed: AtomicBool::new(false),
+            leftovers: Mutex::default(),
+        };
         for seats in self.seats.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
             self.spawn(profile, seats, &mut crew)
                 .map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
@@ -196,6 +206,7 @@ impl Workers {
             library: profile.library.path.clone(),
             ranks: self.ranks,
             arena_bytes: self.arena_bytes,
+            source: profile.source,
             seats: seats.iter().copied().zip(inherited.iter().copied()).collect(),
             fault: self.fault,
         };
@@ -262,11 +273,21 @@ impl Crew {
 
     fn kill(&self) -> bool {
         let is_first = !self.is_killed.swap(true, Ordering::AcqRel);
-        for process in self.processes.iter().filter(|_| is_first) {
+        if is_first {
+            self.note_leftovers();
             // It fails only if the process has ended already.
-            let _ = lock(process).kill();
+            self.processes.iter().for_each(|process| _ = lock(process).kill());
         }
         is_first
+    }
+
+    fn note_leftovers(&self) {
+        for mut process in self.processes.iter().map(lock) {
+            // Once a process has been waited for, its number may be another's.
+            if matches!(process.try_wait(), Ok(None)) {
+                lock(&self.leftovers).add_those_of(process.id());
+            }
+        }
     }
 
     fn exit_status(&self, process: usize) -> Option<std::process::ExitStatus> {
