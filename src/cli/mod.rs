@@ -5,6 +5,7 @@ mod explain;
 mod export;
 mod flags;
 mod msccl;
+mod perf;
 mod report;
 mod summary;
 mod sweep;
@@ -38,6 +39,8 @@ enum Command {
     /// Measure cells and write a run folder
     #[command(after_help = flags::EXAMPLES)]
     Sweep(Box<flags::SweepFlags>),
+    /// Take nccl-tests' flags and print its table
+    Perf(Box<perf::PerfFlags>),
     /// Recommend channel limits and rules, and write the files that apply them
     #[command(after_help = tune::EXAMPLES)]
     Tune(tune::TuneFlags),
@@ -72,9 +75,17 @@ enum Verdict {
 
 /// Runs the `collbench` command. It is public only for the binary's sake.
 pub fn main() -> ExitCode {
-    let Arguments { command, json } = Arguments::parse();
+    let arguments = perf::arguments();
+    let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
+        Ok(parsed) => parsed,
+        Err(refusal) => {
+            let _ = refusal.print();
+            return if refusal.use_stderr() { perf::usage_code(&arguments).unwrap_or(2) } else { 0 }.into();
+        }
+    };
     let outcome = match command {
         Command::Sweep(flags) => sweep::run(*flags, json),
+        Command::Perf(flags) => perf::run(*flags),
         Command::Tune(flags) => tune::run(flags, json),
         Command::Explain(flags) => explain::run(flags, json),
         Command::Compare(flags) => compare::run(flags, json),

@@ -8,6 +8,7 @@ mod layout;
 mod matrix;
 mod measure;
 mod outline;
+pub mod perf;
 mod plan;
 mod request;
 mod station;

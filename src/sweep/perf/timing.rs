@@ -1,0 +1,295 @@
+//! One rank's part in a test: warm-up, the timed loop and the checks.
+
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Test, Variant};
+use crate::collective::{Collective, DataType, Placement, ReduceOp};
+use crate::comm::Call;
+use crate::device::{Buffer, Marks};
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::job::Job;
+use crate::run::Launch;
+use crate::sweep::tables::Tables;
+use crate::sweep::workload::{Checker, Site, Workload};
+
+/// Iterations move through the buffers as far as there is room, but through no more than this many places.
+const MAX_SETS: u64 = 32;
+/// A wait spins for this long. After that, the sleeps of an ordinary wait add under 1%.
+const SPIN_TIME: Duration = Duration::from_millis(10);
+
+/// Which of the threads' times is reported.
+#[derive(Clone, Copy)]
+pub enum Average {
+    First,
+    Mean,
+    Least,
+    Most,
+}
+
+/// What follows each timed iteration.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Blocking {
+    Nothing,
+    WaitAndBarrier,
+    Wait,
+    WaitAndUntimedBarrier,
+}
+
+/// One size's results. With several groups, the sizes are those of this rank's.
+#[derive(Clone)]
+pub struct Line {
+    pub bytes: u64,
+    pub count: u64,
+    pub dtype: DataType,
+    pub op: Option<ReduceOp>,
+    pub root: Option<u32>,
+    /// Out of place, and in place.
+    pub halves: [Half; 2],
+}
+
+#[derive(Clone)]
+pub struct Half {
+    /// Of one operation, as is the next.
+    pub time_us: f64,
+    pub enqueue_us: f64,
+    pub algbw_gb_s: f64,
+    pub busbw_gb_s: f64,
+    /// Wrong elements over all ranks. `None` if nothing was checked.
+    pub wrong: Option<u64>,
+    /// The threads that found any.
+    pub failed_threads: u32,
+    /// Each iteration's time on its slowest rank, if those were taken.
+    pub iterations_us: Vec<f64>,
+}
+
+/// What one rank saw. The times are of one operation.
+#[derive(Default, Serialize, Deserialize)]
+struct Sample {
+    time_us: f64,
+    enqueue_us: f64,
+    iterations_us: Vec<f64>,
+    wrong: u64,
+}
+
+pub struct Outfit<'a> {
+    pub test: &'a Test,
+    /// All groups start together, and their times are combined.
+    pub world: &'a Job,
+    pub group: &'a Job,
+    pub arena: Buffer,
+    pub tables: &'a Tables,
+}
+
+pub struct Tester<'a, E: Engine> {
+    /// A tiny operation, from which ranks leave more evenly than from a round of messages.
+    line_up: E::Batch,
+    engine: E,
+    options: E::Options,
+    outfit: Outfit<'a>,
+    salt: u64,
+}
+
+/// A workload that is ready to launch on each of its sets of buffers.
+struct Loaded<E: Engine> {
+    checker: Checker,
+    first_set: Vec<Site>,
+    operations: Vec<E::Operation>,
+    launches: Vec<E::Batch>,
+}
+
+impl<'a, E: Engine> Tester<'a, E> {
+    pub fn new(mut engine: E, options: E::Options, outfit: Outfit<'a>) -> Result<Self> {
+        let byte = outfit.world.all_ok(engine.stream().device().alloc(1))?;
+        let line_up = engine.prepare(
+            &[Call::all_reduce(&byte, &byte, 1, DataType::U8, ReduceOp::Sum)],
+            &options,
+            false,
+        )?;
+        Ok(Self { line_up: engine.batch(vec![line_up], Launch::Eager)?, engine, options, outfit, salt: 0 })
+    }
+
+    pub fn run(mut self, variants: &[Variant], mut report: impl FnMut(Line)) -> Result<()> {
+        let (test, ranks) = (self.outfit.test, self.outfit.group.ranks());
+        for &variant in variants {
+            self.warm_up(variant)?;
+            let cycles = 0..test.cycles.map_or(u64::MAX, u64::from);
+            for size in cycles.flat_map(|_| test.sizes()) {
+                let [out, in_place] =
+                    [Placement::Out, Placement::In].map(|each| test.workload(variant, size, each, ranks));
+                let halves = [self.measure(&out)?, self.measure(&in_place)?];
+                let (dtype, op, root) = variant;
+                report(Line { bytes: out.bytes(), count: out.count, dtype, op, root, halves });
+            }
+        }
+        self.barrier()
+    }
+
+    /// NCCL connects when a size first needs it, so every doubling is run.
+    fn warm_up(&mut self, variant: Variant) -> Result<()> {
+        let test = self.outfit.test;
+        let doublings = std::iter::successors(Some(test.min_bytes.max(1)), |size| size.checked_mul(2));
+        for size in doublings.take_while(|&size| size <= test.max_bytes && test.warm_ups > 0) {
+            let loaded =
+                self.load(&test.workload(variant, size, Placement::Out, self.outfit.group.ranks()), 1)?;
+            (0..test.warm_ups).try_for_each(|_| self.engine.launch(&loaded.launches[0]))?;
+            self.wait()?;
+        }
+        Ok(())
+    }
+
+    fn measure(&mut self, workload: &Workload) -> Result<Half> {
+        let test = self.outfit.test;
+        let loaded = self.load(workload, test.iterations.into())?;
+        self.engine.launch(&loaded.launches[0])?;
+        self.wait()?;
+        let mut sample =
+            if test.graph_launches > 0 { self.time_graph(&loaded)? } else { self.time_loop(&loaded)? };
+        let is_checked = test.checks > 0 && !overwrites_its_input(workload);
+        if is_checked {
+            sample.wrong = self.check(&loaded)?;
+        }
+        Ok(combine(&self.outfit.world.all_gather(&sample)?, test, workload, is_checked))
+    }
+
+    fn load(&mut self, workload: &Workload, iterations: u64) -> Result<Loaded<E>> {
+        let Outfit { world, group, arena, tables, .. } = &self.outfit;
+        let (engine, rank) = (&mut self.engine, group.rank());
+        // No rank may allocate while another's kernel waits for it.
+        world.all_ok(Ok(()))?;
+        // The library refuses calls whose result is undefined. They move the same bytes between separate buffers.
+        let is_refused =
+            E::REFUSES_RACES && overwrites_its_input(workload) && workload.collective != Collective::AllToAll;
+        let workload = &Workload {
+            placement: if is_refused { Placement::Out } else { workload.placement },
+            ..workload.clone()
+        };
+        let checker = workload.checker(rank, None, tables, engine.stream())?;
+        let count = (arena.bytes() / workload.set_bytes()).min(iterations).clamp(1, MAX_SETS);
+        let mut sets = (0..count).map(|set| workload.sites(arena, rank, set)).collect::<Result<Vec<_>>>()?;
+        let mut operations = Vec::new();
+        for sites in &sets {
+            checker.arm(sites, self.salt, engine.stream())?;
+            operations.push(engine.prepare(&workload.calls(sites, rank), &self.options, false)?);
+        }
+        let launches =
+            operations.iter().map(|operation| engine.batch(vec![operation.clone()], Launch::Eager));
+        let launches = world.all_ok(launches.collect())?;
+        Ok(Loaded { checker, first_set: sets.swap_remove(0), operations, launches })
+    }
+
+    fn time_loop(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
+        let test = self.outfit.test;
+        let marked = if test.times_each_iteration { test.iterations as usize } else { 0 };
+        let marks = Marks::new(self.engine.stream().device(), 2 * marked)?;
+        let (began, mut untimed) = (self.start_together()?, Duration::ZERO);
+        for (iteration, launch) in (0..test.iterations as usize).zip(loaded.launches.iter().cycle()) {
+            let is_marked = iteration < marked;
+            is_marked.then(|| marks.queue(2 * iteration, self.engine.stream())).transpose()?;
+            self.engine.launch(launch)?;
+            is_marked.then(|| marks.queue(2 * iteration + 1, self.engine.stream())).transpose()?;
+            if test.blocking != Blocking::Nothing {
+                self.wait()?;
+            }
+            if matches!(test.blocking, Blocking::WaitAndBarrier | Blocking::WaitAndUntimedBarrier) {
+                let arrived = Instant::now();
+                self.barrier()?;
+                untimed += arrived.elapsed() * u32::from(test.blocking == Blocking::WaitAndUntimedBarrier);
+            }
+        }
+        let mut sample = self.finish(began + untimed, test.iterations.into())?;
+        let time_us = |iteration| marks.between(2 * iteration, 2 * iteration + 1).as_secs_f64() * 1e6;
+        sample.iterations_us =
+            (0..marked).map(|iteration| time_us(iteration) / f64::from(test.aggregate)).collect();
+        Ok(sample)
+    }
+
+    fn time_graph(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
+        let test = self.outfit.test;
+        self.barrier()?;
+        let operations = loaded.operations.iter().cycle().take(test.iterations as usize).cloned().collect();
+        let graph = self.engine.batch(operations, Launch::Graph)?;
+        let began = self.start_together()?;
+        (0..test.graph_launches).try_for_each(|_| self.engine.launch(&graph))?;
+        self.finish(began, u64::from(test.iterations) * u64::from(test.graph_launches))
+    }
+
+    fn start_together(&mut self) -> Result<Instant> {
+        self.barrier()?;
+        self.engine.launch(&self.line_up)?;
+        self.wait()?;
+        Ok(Instant::now())
+    }
+
+    /// Waits for the iterations that have just been queued.
+    fn finish(&mut self, began: Instant, iterations: u64) -> Result<Sample> {
+        let operations = iterations as f64 * f64::from(self.outfit.test.aggregate);
+        let so_far_us = || began.elapsed().as_secs_f64() * 1e6 / operations;
+        let enqueue_us = so_far_us();
+        self.wait()?;
+        Ok(Sample { time_us: so_far_us(), enqueue_us, ..Sample::default() })
+    }
+
+    /// The wrong elements of the first check that finds any.
+    fn check(&mut self, loaded: &Loaded<E>) -> Result<u64> {
+        let mut wrong = 0;
+        for _ in 0..self.outfit.test.checks {
+            self.salt += 1;
+            self.barrier()?;
+            let expectation = loaded.checker.arm(&loaded.first_set, self.salt, self.engine.stream())?;
+            self.engine.launch(&loaded.launches[0])?;
+            self.wait()?;
+            let found = self.engine.stream().compare(&expectation)?.iter().sum();
+            wrong = if wrong > 0 { wrong } else { found };
+        }
+        Ok(wrong)
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        let (stream, began) = (self.engine.stream(), Instant::now());
+        // On the host, spinning would take a core from the work.
+        while stream.cuda().is_ok() && began.elapsed() < SPIN_TIME && !stream.is_idle(Duration::ZERO)? {
+            std::thread::yield_now();
+        }
+        self.engine.wait()
+    }
+
+    fn barrier(&self) -> Result<()> {
+        self.outfit.world.all_ok(Ok(()))
+    }
+}
+
+/// Whether receives land on what is still being sent. nccl-tests times such calls, and cannot check them.
+fn overwrites_its_input(workload: &Workload) -> bool {
+    workload.placement == Placement::In
+        && matches!(workload.collective, Collective::AllToAll | Collective::AllToAllV | Collective::SendRecv)
+}
+
+fn combine(samples: &[Sample], test: &Test, workload: &Workload, is_checked: bool) -> Half {
+    // One of nccl-tests' threads has finished when all of its GPUs have.
+    let threads = || samples.chunks(test.gpus_per_thread as usize);
+    let average = |pick: fn(&Sample) -> f64| {
+        let mut times = threads().map(|ranks| ranks.iter().map(pick).fold(0.0, f64::max));
+        match test.average {
+            Average::First => times.next().unwrap_or_default(),
+            Average::Mean => times.sum::<f64>() / threads().len() as f64,
+            Average::Least => times.fold(f64::INFINITY, f64::min),
+            Average::Most => times.fold(0.0, f64::max),
+        }
+    };
+    let slowest =
+        |iteration| samples.iter().map(|sample| sample.iterations_us[iteration]).fold(0.0, f64::max);
+    let time_us = average(|sample| sample.time_us);
+    let algbw_gb_s = workload.bytes() as f64 / time_us / 1e3;
+    Half {
+        time_us,
+        enqueue_us: average(|sample| sample.enqueue_us),
+        algbw_gb_s,
+        busbw_gb_s: algbw_gb_s * workload.collective.bus_factor(workload.ranks),
+        wrong: is_checked.then(|| samples.iter().map(|sample| sample.wrong).sum()),
+        failed_threads: threads().filter(|ranks| ranks.iter().any(|sample| sample.wrong > 0)).count() as u32,
+        iterations_us: (0..samples[0].iterations_us.len()).map(slowest).collect(),
+    }
+}
