@@ -1,9 +1,30 @@
 //! The part of the page that gives `tune`'s recommendation.
 
+use serde::Serialize;
+
 use super::html::{escape, list, paragraph, sentence, table};
-use crate::analysis::tune::{Gain, MscclAdvice, MscclWin, Recommendation, Rule, ShapeAdvice};
+use crate::analysis::tune::{CurvePoint, Gain, MscclAdvice, MscclWin, Recommendation, Rule, ShapeAdvice};
 use crate::analysis::wording::{phrase, size_range};
 use crate::error::Result;
+
+/// Time against the channel limit, for the page's chart.
+#[derive(Serialize)]
+pub struct Limits {
+    curve: Vec<CurvePoint>,
+    chosen: Option<u32>,
+    /// Whether a workload weighted the sizes.
+    is_weighted: bool,
+}
+
+impl Limits {
+    pub fn of(advice: &Recommendation) -> Self {
+        Self {
+            curve: advice.curve.clone(),
+            chosen: advice.max_nchannels,
+            is_weighted: advice.basis.workload.is_some(),
+        }
+    }
+}
 
 pub fn section(advice: &Result<Recommendation>, runs: usize) -> String {
     let advice = match advice {
@@ -43,9 +64,9 @@ pub fn section(advice: &Result<Recommendation>, runs: usize) -> String {
 fn tiles(advice: &Recommendation) -> String {
     let has_rules = advice.forced_rules().next().is_some();
     let gains = [
-        ("Limits alone", advice.gain.limits.filter(|_| advice.has_limits())),
-        ("With the rules", advice.gain.rules.filter(|_| has_rules)),
-        ("Confirmed", advice.confirmation.as_ref().and_then(|confirmation| confirmation.gain)),
+        ("Gain, limits alone", advice.gain.limits.filter(|_| advice.has_limits())),
+        ("Gain with the rules", advice.gain.rules.filter(|_| has_rules)),
+        ("Gain when applied", advice.confirmation.as_ref().and_then(|confirmation| confirmation.gain)),
     ];
     let tile = |(name, gain): (&str, Option<Gain>)| {
         let Gain { speedup, low, high } = gain?;

@@ -5,8 +5,8 @@ use std::hash::Hash;
 
 use serde::Serialize;
 
+use super::advice::Limits;
 use super::steps::Timeline;
-use crate::analysis::tune::CurvePoint;
 use crate::analysis::wording::phrase;
 use crate::run::{Cell, Row, Run, Timing};
 
@@ -30,7 +30,7 @@ pub struct Data<'a> {
     /// By point: the nanoseconds in each phase.
     pub phase_ns: BTreeMap<usize, Vec<u64>>,
     pub timelines: BTreeMap<usize, Timeline>,
-    pub curve: Vec<CurvePoint>,
+    pub limits: Option<Limits>,
 }
 
 /// A cell with a time. Of repeats, it is the median one.
@@ -116,6 +116,7 @@ fn source_labels(sources: &[(usize, Axes)], names: &[String]) -> Vec<String> {
             sources.iter().any(|(other, theirs)| other == run && !theirs.contains(axis))
         };
         let own = phrase(axes.iter().filter(differs).map(|(axis, value)| (*axis, value.as_str())));
+        let own = own.replace("nccl, ", "NCCL ");
         match (own.is_empty(), names.len()) {
             (true, _) => names[*run].clone(),
             (false, 1) => own,

@@ -45,7 +45,7 @@ fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
     let mut data = Data::of(runs, &names);
     let warnings = steps::add(&mut data, runs, cells)?;
     let advice = tune::for_report(runs);
-    data.curve = advice.as_ref().map(|advice| advice.curve.clone()).unwrap_or_default();
+    data.limits = advice.as_ref().ok().map(advice::Limits::of);
     let json = serde_json::to_string(&data).map_err(|cause| Error::failed("encoding the report", cause))?;
     let part = |name: &str| match name {
         "title" => escape(&names.join(", ")),

@@ -50,11 +50,12 @@ function drawMap(shown) {
 }
 
 // Settings that ran alike are one choice.
+const choiceOf = (point) => `${ranText(point) || askedText(point)} ${point.threads}`;
+
 function ties([best, ...others]) {
   if (best.high === null) return "";
-  const choice = (point) => `${ranText(point) || askedText(point)} ${point.threads}`;
-  const tied = new Set(others.filter((other) => other.low !== null && other.low <= best.high).map(choice));
-  tied.delete(choice(best));
+  const tied = new Set(others.filter((other) => other.low !== null && other.low <= best.high).map(choiceOf));
+  tied.delete(choiceOf(best));
   return tied.size;
 }
 
@@ -72,6 +73,8 @@ function drawBest(shown, all) {
   const defaults = new Map(all.filter((point) => point.isDefault).map((point) => [point.bytes, point]));
   const own = (best) => defaults.get(best.bytes);
   const gain = (best) => {
+    // Two times of one thing differ only by noise.
+    if (own(best) === best || (ranText(best) && choiceOf(own(best)) === choiceOf(best))) return "same choice";
     const className = own(best).time > 1.05 * best.time && own(best).low > best.high ? "gain" : "";
     return element("span", { className }, `${(own(best).time / best.time).toFixed(2)}×`);
   };

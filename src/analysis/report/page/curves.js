@@ -21,19 +21,24 @@ function linesOf(all, grouping) {
   const name = (point) => (point.isDefault ? "defaults" : GROUPINGS[grouping][1](point));
   const names = [...new Set(all.map(name))].filter((each) => each !== "defaults").sort(inOrder);
   const sources = valuesOf(all, "source");
+  const tuned = new Set(all.filter((point) => !point.isDefault).map((point) => point.source));
   const colours = palette();
   const style = (point) => {
     const [source, index] = [sources.indexOf(point.source), names.indexOf(name(point))];
-    if (grouping === "source") return [colours[source % colours.length], Number(point.isDefault)];
+    if (grouping === "source") return [colours[source % colours.length], Number(point.isDefault && tuned.has(point.source))];
     if (point.isDefault) return [colour("ink"), source];
     return [colours[index % colours.length], sources.length > 1 ? source : Math.floor(index / colours.length)];
   };
   const label = (point) => (sources.length > 1 ? `${data.sources[point.source]}: ${name(point)}` : name(point));
-  const lines = [...groupBy(all.filter(isShown), label)].map(([text, members]) => {
+  const shown = all.filter(isShown);
+  const lines = [...groupBy(shown, label)].map(([text, members]) => {
     const [color, dash] = style(members[0]);
-    return { text, color, dash: dash % DASHES.length, points: fastestBySize(members), ...members[0] };
+    const { source, isDefault } = members[0];
+    // A source's fastest cell may be its defaults.
+    const rivals = grouping === "source" && !isDefault ? shown.filter((point) => point.source === source) : members;
+    return { text, color, dash: dash % DASHES.length, points: fastestBySize(rivals), source, isDefault };
   });
-  return lines.sort((a, b) => b.isDefault - a.isDefault || a.source - b.source || inOrder(a.text, b.text));
+  return lines.sort((a, b) => a.source - b.source || b.isDefault - a.isDefault || inOrder(a.text, b.text));
 }
 
 // `scale` turns a point and one of its times into a value on the axis.
@@ -47,7 +52,7 @@ function curve(line, scale) {
     y,
     error_y: { array, arrayminus, color: line.color, thickness: 1, width: 0 },
     mode: line.points.length > 80 ? "lines" : "lines+markers",
-    line: { color: line.color, dash: DASHES[line.dash][0], width: line.isDefault ? 2.5 : 1.6 },
+    line: { color: line.color, dash: DASHES[line.dash][0], width: line.isDefault ? 2.2 : 1.7 },
     marker: { size: 5, symbol: SYMBOLS[line.dash] },
     zorder: Number(line.isDefault),
     text: line.points.map((point) => hover(describe(point))),
@@ -100,16 +105,19 @@ function drawCurves(all) {
 
 function drawLimits() {
   if (!byId("limits")) return;
-  const x = data.curve.map((point) => String(point.channels ?? "none"));
+  const { curve: limits, chosen, is_weighted: isWeighted } = data.limits;
+  const x = limits.map((point) => (point.channels === null ? "no limit" : String(point.channels)));
   const bars = [["Limit alone", "limits_time_us"], ["With its best rules", "rules_time_us"]].map(([name, field], index) => ({
     type: "bar",
     name,
     x,
-    y: data.curve.map((point) => point[field]),
+    y: limits.map((point) => point[field]),
     marker: { color: index === 0 ? colour("soft") : palette()[0] },
-    hovertext: data.curve.map((point, at) => hover([`Limit: ${x[at]}`, `${name}: ${figure(point[field])} µs`])),
+    hovertext: limits.map((point, at) => hover([`Channels: ${x[at]}`, `${name}: ${figure(point[field])} µs`])),
     hoverinfo: "text",
   }));
-  const yaxis = { title: { text: "µs, geometric mean", standoff: 6 } };
-  plot("limits", bars.filter((bar) => bar.y.some(Boolean)), { xaxis: { type: "category" }, yaxis, showlegend: true });
+  const yaxis = { title: { text: isWeighted ? "µs, the workload's total" : "µs, geometric mean", standoff: 6 } };
+  const ticktext = limits.map((point, at) => (point.channels === chosen ? `<b>${x[at]}<br>advised</b>` : x[at]));
+  const xaxis = { type: "category", tickvals: x, ticktext, tickangle: 0, showgrid: false };
+  plot("limits", bars.filter((bar) => bar.y.some(Boolean)), { xaxis, yaxis, showlegend: true });
 }

@@ -9,7 +9,9 @@ function draw() {
   byId("workload").textContent = data.workloads[state.workload].filter((axis) => !isUsual(axis)).map(([, value]) => value).join(", ");
   drawCurves(all);
   const sources = valuesOf(all.filter(isShown), "source");
-  const source = offer("source", sources.map((each) => [each, data.sources[each]]));
+  // The recommendation too is for NCCL, if that ran.
+  const usual = sources.find((each) => data.sources[each].includes("NCCL"));
+  const source = offer("source", sources.map((each) => [each, data.sources[each]]), usual);
   const own = all.filter((point) => String(point.source) === source);
   const shown = own.filter(isShown);
   byId("choices").hidden = shown.length === 0;
@@ -17,8 +19,8 @@ function draw() {
     drawMap(shown);
     drawBest(shown, own);
   }
-  drawBreakdown(shown);
-  drawTimeline(shown);
+  drawBreakdown(all.filter(isShown));
+  drawTimeline(all.filter(isShown));
 }
 
 // Choosing a value goes to the workload that has it and is most like the present one.

@@ -66,6 +66,8 @@ function ranText(point) {
   return [[algorithm, protocol].filter(Boolean).join(" "), channels && counted(channels, "channel")].filter(Boolean).join(", ");
 }
 
+const withSource = (point, text) => (data.sources.length > 1 ? `${data.sources[point.source]}: ${text}` : text);
+
 const intervalText = (point) => (point.low === null ? "none" : `${figure(point.low)} to ${figure(point.high)}`);
 
 // The lines of a point's hover box.

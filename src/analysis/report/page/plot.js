@@ -25,7 +25,7 @@ const literal = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", 
 const hover = ([first, ...rest]) => [`<b>${literal(first)}</b>`, ...rest.map(literal)].join("<br>");
 
 function plot(id, traces, { xaxis, yaxis, ...layout }) {
-  const axis = { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true, ticklabelstandoff: 4 };
+  const axis = { gridcolor: colour("line"), linecolor: colour("line"), zeroline: false, automargin: true, ticks: "", ticklabelstandoff: 4 };
   const font = { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("soft") };
   const shared = {
     font,

@@ -27,15 +27,15 @@ function phaseStyles() {
 }
 
 function drawBreakdown(shown) {
-  const traced = shown.filter((point) => data.phase_ns[point.index]);
   // NCCL's kernels have one phase, whose share says nothing.
   const styles = phaseStyles().filter((phase) => data.phases[phase.index][1] !== "unsplit");
-  const spent = (point, phase) => data.phase_ns[point.index][phase.index];
-  byId("steps").hidden = !traced.some((point) => styles.some((phase) => spent(point, phase) > 0));
-  if (byId("steps").hidden) return;
-  const settings = [...groupBy(traced, (point) => point.setting)].map(([setting, [point]]) => [setting, askedText(point)]);
-  const setting = offer("steps-of", [["fastest", "the fastest at each size"], ...settings.sort((a, b) => inOrder(a[1], b[1]))]);
-  const chosen = fastestBySize(traced.filter((point) => setting === "fastest" || String(point.setting) === setting));
+  const spent = (point, phase) => data.phase_ns[point.index]?.[phase.index] ?? 0;
+  const traced = shown.filter((point) => styles.some((phase) => spent(point, phase) > 0));
+  byId("steps").hidden = traced.length === 0;
+  if (traced.length === 0) return;
+  const settings = [...groupBy(traced, (point) => withSource(point, askedText(point)))].sort(([a], [b]) => inOrder(a, b));
+  const choices = new Map([...groupBy(traced, (point) => withSource(point, "the fastest at each size")), ...settings]);
+  const chosen = fastestBySize(choices.get(offer("steps-of", [...choices.keys()].map((text) => [text, text]))));
   const charts = ["kernel", "proxy"].map((id) => {
     const phases = styles.filter((phase) => phase.source === id && chosen.some((point) => spent(point, phase) > 0));
     byId(id).parentElement.hidden = phases.length === 0;
@@ -97,8 +97,9 @@ function drawTimeline(shown) {
   const cells = shown.filter((point) => data.timelines[point.index]);
   byId("timelines").hidden = cells.length === 0;
   if (cells.length === 0) return;
-  const options = cells.map((point) => [point.index, `${point.cell}: ${sizeText(point.bytes)}, ${askedText(point)}`]);
-  const middle = fastestBySize(cells).at(Math.floor(valuesOf(cells, "bytes").length / 2));
+  const options = cells.map((point) => [point.index, withSource(point, `${sizeText(point.bytes)}, ${askedText(point)}`)]);
+  const winners = fastestBySize(cells.filter((point) => point.source === cells[0].source));
+  const middle = winners[Math.floor(winners.length / 2)];
   const point = points[offer("cell", options, (cells.find((each) => data.timelines[each.index].is_named) ?? middle).index)];
   const timeline = data.timelines[point.index];
   const kept = stepsOf(timeline);
