@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
-use super::detect::{Detector, Host, HostGpu, Network, Sighting, topology_file};
+use super::detect::{Detector, Host, Network, Sighting, topology_file};
 use super::dump;
 use super::graph::GraphFile;
 use super::load::load;
@@ -14,7 +14,7 @@ use super::paths::Rules;
 use super::warnings::Warnings;
 use super::wiring::Wiring;
 use super::xml::{Document, Element};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::settings::{self, Settings};
 
@@ -43,8 +43,7 @@ impl Surveyor<'_> {
     pub fn survey(&self, shared: &Settings, warnings: &mut Warnings) -> Result<Option<Cluster>> {
         let (rank, mut own) = (self.job.rank(), Warnings::default());
         let leads = self.wiring.neighbours(rank).1 == 0;
-        let sighting =
-            self.seat.map(|(host, ordinal)| self.fuse(host, &host.gpus[ordinal as usize], &mut own));
+        let sighting = self.seat.map(|(host, ordinal)| self.fuse(host, ordinal, &mut own));
         let find = |sighting: Option<Sighting>| {
             let node = if leads { self.search(sighting, &mut own)? } else { None };
             Ok(Findings { node, warnings: own.lines() })
@@ -68,9 +67,12 @@ impl Surveyor<'_> {
     }
 
     /// What the node's ranks saw, on the first of them.
-    fn fuse(&self, host: &Host, gpu: &HostGpu, warnings: &mut Warnings) -> Result<Option<Sighting>> {
+    fn fuse(&self, host: &Host, ordinal: u32, warnings: &mut Warnings) -> Result<Option<Sighting>> {
         let (rank, mut own) = (self.job.rank(), Warnings::default());
         let sighting = topology_file(&host.root, self.settings).and_then(|file| {
+            let gpu = host.gpus.get(ordinal as usize).filter(|gpu| gpu.cuda.is_some());
+            let gpu =
+                gpu.ok_or_else(|| Error::Failed(format!("CUDA does not say where GPU {ordinal} is")))?;
             let detector = Detector::new(host, file.as_ref(), self.network, self.settings, &mut own)?;
             Ok((detector.sight(Some((gpu, rank)), &mut own), own.lines()))
         });

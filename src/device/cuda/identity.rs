@@ -37,7 +37,9 @@ impl Identity {
                 bus_id: CStr::from_ptr(bus_id.as_ptr()).to_string_lossy().to_ascii_lowercase(),
                 architecture: (10 * major + minor) as u32,
                 has_gdr: attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? != 0,
-                has_dma_buf: attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)? != 0,
+                // Drivers from before DMA-BUF refuse the question.
+                has_dma_buf: attribute(Attribute::CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED)
+                    .is_ok_and(|has| has != 0),
             })
         }
     }
