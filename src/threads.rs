@@ -1,5 +1,6 @@
 //! Small conveniences for threads.
 
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -22,6 +23,21 @@ pub fn on_threads<T: Send, R: Send>(
     })
 }
 
+/// How long a thread that has nothing to do sleeps, if this machine has more of a job's processes than cores.
+static CROWDED_NAP_US: AtomicU64 = AtomicU64::new(0);
+
+/// Says how many of a job's processes this machine has. Returns its cores if they are fewer.
+pub fn share_machine(processes: usize) -> Option<usize> {
+    // Several times the cost of waking, so that those who wait leave the cores to those who can work.
+    const NAP_US_PER_PROCESS: usize = 60;
+    // SAFETY: the call only reads a number. It counts all cores, since a launcher may bind each process to one.
+    let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) }.max(1) as usize;
+    (processes > cores).then(|| {
+        CROWDED_NAP_US.store((NAP_US_PER_PROCESS * processes / cores) as u64, Ordering::Relaxed);
+        cores
+    })
+}
+
 /// Lets other threads run while this one has nothing to do, and comes back as soon as it can.
 ///
 /// Yielding is quickest among threads that yield too. But a thread that does not, such as a compiler on the
@@ -36,6 +52,9 @@ impl Courtesy {
     pub fn give_way(&mut self) {
         const SLOW_YIELD: Duration = Duration::from_micros(700);
         const SLEEPING_TIME: Duration = Duration::from_millis(100);
+        if let nap_us @ 1.. = CROWDED_NAP_US.load(Ordering::Relaxed) {
+            return std::thread::sleep(Duration::from_micros(nap_us));
+        }
         let began = Instant::now();
         if self.sleep_until.is_some_and(|until| began < until) {
             return std::thread::sleep(Duration::from_micros(1));
