@@ -76,4 +76,6 @@ extern "C" __global__ void tell_time(u64 address, u64 limit_ns) {
   for (u64 began = clock_ns(), now = began; now - began < limit_ns && !load_relaxed(address + 8); now = clock_ns()) {
     store_relaxed(address, clock_ns());
   }
+  // Taken after the host's word was seen, which bounds the clocks' offset from the other side.
+  store_relaxed(address, clock_ns());
 }

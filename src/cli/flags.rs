@@ -7,7 +7,7 @@ use std::time::Duration;
 use clap::Args;
 use serde::Serialize;
 
-use super::sweep::join::JoinFlags;
+use super::join::JoinFlags;
 use super::values::Values;
 use crate::collective::names::{self, fold};
 use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport, size};
@@ -153,7 +153,7 @@ pub struct SweepFlags {
     /// Run the CPU's lanes one step at a time, in an order drawn from this seed, to expose races
     #[arg(long, value_name = "SEED", help_heading = "Measuring")]
     shuffle: Option<String>,
-    /// Have the last rank commit a fault: flipped-byte, late-flipped-byte, dropped-contribution, overrun or stall
+    /// Have the last rank commit a fault: flipped-byte, late-flipped-byte, dropped-contribution, overrun, stall or crash
     #[arg(long, value_name = "FAULT", help_heading = "Measuring")]
     plant_fault: Option<String>,
     /// Make this rank move data more slowly, for `explain` to find
@@ -169,6 +169,9 @@ pub struct SweepFlags {
     /// The run folder [default: results/ and the date and time]
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     out: Option<String>,
+    /// Complete the run in --out, if it holds one
+    #[arg(long, help_heading = "Output")]
+    resume: bool,
     /// Kept with the run and its metrics. May be repeated
     #[arg(long, value_name = "KEY=VALUE", help_heading = "Output")]
     label: Vec<String>,
@@ -201,12 +204,14 @@ pub struct Invocation {
     pub labels: BTreeMap<String, String>,
     pub export: export::Options,
     pub dry_run: bool,
+    pub resume: bool,
 }
 
 impl SweepFlags {
     pub fn read(self, settings: &Settings) -> Result<Invocation> {
         let values = Values::new(&self, self.config.as_deref())?;
-        let request = request(&values, &with_files(&values, settings.clone())?)?;
+        let mut request = request(&values, &with_files(&values, settings.clone())?)?;
+        crate::sweep::rdma::insist(&mut request);
         let config = Config {
             virtual_nodes: request.virtual_nodes,
             timeout: request.timeout,
@@ -216,7 +221,12 @@ impl SweepFlags {
         };
         let text = |key| values.one(key, |text| Ok(text.to_string()));
         let linger = values.one("linger", duration)?.unwrap_or_default();
+        let resume = values.one("resume", switch)?.unwrap_or(false);
+        if resume && text("out")?.is_none() {
+            return Err(Error::invalid("--resume", "it needs --out, to say which run"));
+        }
         Ok(Invocation {
+            resume,
             request,
             config,
             out: text("out")?.map(PathBuf::from),

@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{exit, signal_name};
 
-use crate::cli::tell;
+use super::tell;
 use crate::error::{Error, Result};
 use crate::job::{Alarm, Job};
 

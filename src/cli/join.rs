@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use clap::Args;
 
-use crate::cli::{Verdict, tell};
+use super::{Verdict, tell};
 use crate::error::{Error, Result};
 use crate::job::{Job, Meeting};
 use crate::settings::Settings;
@@ -28,7 +28,7 @@ pub struct JoinFlags {
     #[arg(long, value_name = "N")]
     world: Option<u32>,
     /// How long to wait for all processes to come [default: 5m]
-    #[arg(long, value_name = "TIME", value_parser = crate::cli::flags::duration)]
+    #[arg(long, value_name = "TIME", value_parser = super::flags::duration)]
     join_timeout: Option<Duration>,
 }
 

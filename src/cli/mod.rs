@@ -1,12 +1,16 @@
 //! The command line: flags, progress, tables and exit codes.
 
 mod compare;
+mod doctor;
 mod explain;
 mod export;
 mod flags;
+mod interrupt;
+mod join;
 mod msccl;
 mod perf;
 mod report;
+mod resume;
 mod summary;
 mod sweep;
 mod topo;
@@ -61,6 +65,9 @@ enum Command {
     Topo(topo::Command),
     /// Send a stored run to Prometheus, a trace collector or Perfetto
     Export(export::ExportFlags),
+    /// Show what each node has, odd ones first, and how to mend what is missing
+    #[command(after_help = doctor::EXAMPLES)]
+    Doctor(doctor::DoctorFlags),
     #[command(name = worker::COMMAND, hide = true)]
     Worker,
 }
@@ -93,6 +100,7 @@ pub fn main() -> ExitCode {
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),
+        Command::Doctor(flags) => doctor::run(flags, json),
         Command::Worker => Err(worker::serve()),
     };
     ExitCode::from(match outcome {
@@ -114,8 +122,8 @@ fn open_run(path: &Path) -> Result<Run> {
 
 /// Writes a message to standard error.
 fn tell(message: impl std::fmt::Display) {
-    // With standard error gone, there is nobody to tell.
-    let _ = writeln!(std::io::stderr(), "{message}");
+    // In one write, so that the lines of a job's processes do not mix. With standard error gone, there is nobody to tell.
+    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
 }
 
 /// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.

@@ -7,22 +7,18 @@ use std::time::{Duration, SystemTime};
 use indicatif::{ProgressBar, ProgressStyle};
 
 use super::flags::{Invocation, SweepFlags};
-use interrupt::Guard;
-use join::conclude;
-#[path = "interrupt.rs"]
-mod interrupt;
-#[path = "join.rs"]
-pub mod join;
+use super::interrupt::{self, Guard};
+use super::join::conclude;
 use super::summary::{self, Summary};
-use super::{Verdict, print, tell};
+use super::{Verdict, print, resume, tell};
 use crate::collective::{Backend, size};
 use crate::device::cuda::{Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::job::Job;
-use crate::run::{Manifest, RunWriter, Setting, Status, StoredJob};
+use crate::run::{Manifest, Row, RunWriter, Setting, Status, StoredJob};
 use crate::settings::{self, Follower, Settings};
-use crate::sweep::{Layout, Plan, Request, Sweep};
+use crate::sweep::{History, Layout, Plan, Request, Sweep};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
 pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
@@ -35,7 +31,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let join = flags.join.clone();
     let read = Settings::load().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
-    let Invocation { request, config, out, labels, export, dry_run } = invocation;
+    let Invocation { request, config, out, labels, export, dry_run, resume } = invocation;
     let processes = join.join(&request.settings, Some(request.timeout))?;
     let guard = Guard::new(&processes, request.timeout)?;
     let (plan, layout) = plan(&processes, request, dry_run, &warnings)?;
@@ -46,14 +42,28 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
         return Err(Error::Invalid("the plan has no cells".into()));
     }
 
-    let sweep = Sweep::new(&processes, plan, layout, &config)?;
+    let mut sweep = Sweep::new(&processes, plan, layout, &config)?;
     let out = out.unwrap_or_else(default_folder);
     let open = || {
-        let writer = RunWriter::create(&out, manifest(&processes, &sweep, labels)?)?;
-        Ok((Exporters::start(export, &writer)?, writer))
+        let manifest = manifest(&processes, &sweep, labels)?;
+        let (writer, past) = if resume {
+            resume::open(&out, manifest, &sweep.plan)?
+        } else {
+            (RunWriter::create(&out, manifest)?, None)
+        };
+        let mut exporters = Exporters::start(export, &writer)?;
+        past.iter().try_for_each(|run| exporters.restore(run))?;
+        Ok((writer, exporters, past))
     };
-    match processes.all_ok((processes.rank() == 0).then(open).transpose())? {
-        Some((exporters, writer)) => conclude(&processes, || lead(sweep, guard, writer, exporters, json)),
+    let opened = processes.all_ok((processes.rank() == 0).then(open).transpose())?;
+    let past = opened.as_ref().and_then(|(.., past)| past.as_ref());
+    sweep.history = processes.broadcast(|| past.map(History::of).unwrap_or_default())?;
+    match opened {
+        Some((writer, exporters, past)) => {
+            sweep.journal = Some(writer.journal());
+            let past = past.map(|run| run.rows).unwrap_or_default();
+            conclude(&processes, || lead(sweep, guard, writer, exporters, past, json))
+        }
         None => {
             let swept = sweep.run(|_, _| Ok(()));
             drop((sweep, guard));
@@ -90,6 +100,7 @@ fn lead(
     guard: Guard,
     mut writer: RunWriter,
     mut exporters: Exporters,
+    past: Vec<Row>,
     json: bool,
 ) -> Result<Verdict> {
     let out = writer.dir().to_owned();
@@ -100,8 +111,13 @@ fn lead(
         .iter()
         .for_each(|address| tell(format_args!("serving metrics at http://{address}/metrics")));
     let plan = &sweep.plan;
-    let bar = progress_bar(plan.groups.iter().map(|group| plan.expected_time(group)).sum());
+    let left = plan.groups.iter().filter(|group| !sweep.history.is_done(group));
+    let bar = progress_bar(left.map(|group| plan.expected_time(group)).sum());
     let (mut summary, cells) = (Summary::new(&sweep), plan.cells().count());
+    let mut past = past.into_iter();
+    for group in plan.groups.iter().filter(|group| sweep.history.is_done(group)) {
+        summary.add(past.by_ref().take(group.rivals.len()).collect());
+    }
     let swept = sweep.run(|group, mut rivals| {
         writer.record(&mut rivals)?;
         exporters.record(&rivals);
@@ -128,7 +144,9 @@ fn lead(
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
     let printed = print(if json { summary.json(&out) } else { summary.table(&out) });
-    exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    if !writer.was_complete() {
+        exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    }
     swept.and(printed)?;
     exporters.linger();
     summary.verdict()

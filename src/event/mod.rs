@@ -1,8 +1,11 @@
 //! Plain records of timed steps. All times are nanoseconds since the Unix epoch, on the host's clock.
 
+mod clock;
+
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
+pub use clock::{Clock, Comparison, Correction, Offset};
 use serde::{Deserialize, Serialize};
 
 use crate::collective::names::named_enum;
@@ -18,6 +21,8 @@ pub struct Trace {
     /// Steps that ran but found no room in the recording buffers.
     pub dropped: u64,
     pub(crate) further_sends: Vec<FurtherSend>,
+    /// What has been added to the times to put them on one clock.
+    pub(crate) corrections: Vec<Correction>,
 }
 
 /// One step of one lane. Its phases follow each other, and a lane's steps never overlap.
@@ -184,6 +189,7 @@ impl Trace {
         self.kernel.append(&mut other.kernel);
         self.proxy.append(&mut other.proxy);
         self.further_sends.append(&mut other.further_sends);
+        self.corrections.append(&mut other.corrections);
         self.dropped += other.dropped;
     }
 }

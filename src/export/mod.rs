@@ -80,7 +80,6 @@ impl Exporters {
     }
 
     /// Counts the cells that a run had before it was resumed. Their steps are in no histogram.
-    #[allow(dead_code, reason = "only a resumed sweep calls it")]
     pub fn restore(&mut self, run: &Run) -> Result<()> {
         self.metrics.add_stored(run)?;
         self.publish();

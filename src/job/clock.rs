@@ -10,17 +10,9 @@ use serde::{Deserialize, Serialize};
 use super::Job;
 use super::message::Up;
 use crate::error::{Error, Result};
-use crate::event::now_ns;
+use crate::event::{Offset, now_ns};
 
 const QUESTIONS: usize = 12;
-
-/// What to add to a process's times to get process 0's.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Offset {
-    pub ns: i64,
-    /// The truth is at most this far from it.
-    pub error_ns: u64,
-}
 
 /// A number that lies between these two.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -34,7 +26,7 @@ struct Reading {
 }
 
 impl Job {
-    /// Every rank's offset on rank 0, and nothing on the others. All ranks must call this.
+    /// What to add to each rank's times to get process 0's, on rank 0, and nothing on the others. All ranks must call this.
     pub fn clock_offsets(&self) -> Result<Vec<Offset>> {
         let own = self.member(self.rank).process;
         let asks = self.members().position(|member| member.process == own) == Some(self.rank as usize);

@@ -3,8 +3,6 @@
 //! Process 0 coordinates, and every other process has one connection to it. Messages are bytes even between
 //! ranks of one process, so that nothing above this module can come to depend on shared memory.
 
-#![allow(dead_code, unused_imports, reason = "the sweep does not join jobs yet")]
-
 mod board;
 mod clock;
 mod facts;
@@ -29,7 +27,6 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use clock::Offset;
 pub use facts::{Facts, contrast};
 use group::{Group, Posts};
 pub use meeting::{Meeting, Origin, listen, silence_limit};

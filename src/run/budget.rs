@@ -23,6 +23,12 @@ impl Budget {
         Self { steps: cells.max(FEWEST_CELLS) * STEPS_PER_CELL, cells }
     }
 
+    /// Takes off what an earlier part of the run has used.
+    pub fn spend(&mut self, cells: u32, steps: u64) {
+        (self.cells, self.steps) =
+            (self.cells.saturating_sub(cells.into()), self.steps.saturating_sub(steps));
+    }
+
     /// Spends one cell's share. The first operation is always returned, even without steps, because the
     /// cell's row names its trace.
     pub fn keep(&mut self, cell: u32, traces: &[Trace]) -> Vec<Operation> {
@@ -64,6 +70,7 @@ fn whole_channels(trace: &Trace, mut room: u64) -> Trace {
         kernel: kernel.filter(|run| kept(run[0].channel)).flatten().copied().collect(),
         proxy: proxy.filter(|run| kept(run[0].channel)).flatten().copied().collect(),
         dropped: trace.dropped,
+        corrections: Vec::new(),
         further_sends: trace.further_sends.clone(),
     }
 }

@@ -205,6 +205,11 @@ impl Operations {
         Ok(operations)
     }
 
+    /// The length of what has been read.
+    pub(super) fn offset(&self) -> u64 {
+        self.offset
+    }
+
     /// The buffer grows with what is there, so a damaged length cannot exhaust memory.
     fn read_up_to(&mut self, length: u64) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();

@@ -78,6 +78,19 @@ pub struct RunInfo {
     pub devices: Vec<StoredDevice>,
     pub settings: Vec<StoredSetting>,
     pub plan: serde_json::Value,
+    #[serde(default)]
+    pub resumed: Vec<StoredResumption>,
+}
+
+/// A later part of a run.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct StoredResumption {
+    pub started: String,
+    pub first_cell: u32,
+    /// The cell in which the part before it crashed, if it did.
+    pub crashed_cell: Option<u32>,
+    /// Empty if they were those of the first part.
+    pub devices: Vec<StoredDevice>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -167,6 +180,7 @@ impl RunInfo {
             devices: manifest.devices.into_iter().map(device).collect(),
             settings: manifest.settings.into_iter().map(setting).collect(),
             plan: manifest.plan,
+            resumed: Vec::new(),
         }
     }
 

@@ -1,10 +1,13 @@
 //! Runs: cells, rows, stored events and nccl-tests' logs. `docs/run-folder.md` describes its formats.
 
 mod budget;
+mod clocks;
 mod dialect;
 mod events;
+mod journal;
 mod log;
 mod manifest;
+mod mend;
 mod reader;
 mod redact;
 mod results;
@@ -14,6 +17,7 @@ pub mod table;
 mod writer;
 
 pub use events::Operation;
+pub use journal::Journal;
 pub use manifest::{Manifest, RankDevice, RunInfo, Setting, StoredJob, StoredLinks, StoredTopology};
 pub use reader::Run;
 pub use redact::redact_url;
@@ -28,6 +32,8 @@ const MANIFEST_FILE: &str = "run.json";
 const RESULTS_FILE: &str = "results.csv";
 const STEPS_FILE: &str = "steps.csv";
 const EVENTS_FILE: &str = "events.bin";
+const CLOCKS_FILE: &str = "clocks.csv";
+const JOURNAL_FILE: &str = "running";
 const METRICS_FILE: &str = "metrics.prom";
 
 #[cfg(test)]

@@ -1,13 +1,17 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
+mod resume;
+
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::budget::Budget;
-use super::{EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use super::{Manifest, Row, RunInfo, events, results, steps};
+use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
+use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps};
 use crate::error::{Error, Result};
 use crate::event::Trace;
 
@@ -23,7 +27,7 @@ pub struct Measured {
 }
 
 /// A run folder being written. Dropped before its first row, it removes what it made, so that the same
-/// command can be given again.
+/// command can be given again. After a crash it does not, so that the crash is remembered.
 #[derive(Debug)]
 pub struct RunWriter {
     dir: PathBuf,
@@ -32,6 +36,11 @@ pub struct RunWriter {
     results: NewFile,
     steps: NewFile,
     events: NewFile,
+    /// Made when there is a line for it.
+    clocks: Option<NewFile>,
+    journal: Arc<Journal>,
+    /// Whether it was resumed with nothing left to do.
+    was_complete: bool,
     budget: Budget,
     steps_traced: u64,
     steps_kept: u64,
@@ -45,16 +54,17 @@ impl RunWriter {
     pub fn create(dir: &Path, manifest: Manifest) -> Result<Self> {
         let made = NewFolders::create(dir)?;
         let info = RunInfo::new(manifest);
-        let json =
-            serde_json::to_string_pretty(&info).map_err(|cause| Error::failed(MANIFEST_FILE, cause))?;
         let mut header = Vec::new();
         results::write_header(&mut header)?;
         Ok(Self {
             // Of two sweeps that race for a folder, only one can create this first file.
-            manifest: NewFile::create(dir, MANIFEST_FILE, (json + "\n").as_bytes())?,
-            results: NewFile::create(dir, RESULTS_FILE, &header)?,
+            manifest: NewFile::create(dir, MANIFEST_FILE, &json(&info)?)?,
+            results: NewFile::create(dir, RESULTS_FILE, &header)?.locked()?,
             steps: NewFile::create(dir, STEPS_FILE, steps::HEADER.as_bytes())?,
             events: NewFile::create(dir, EVENTS_FILE, events::HEADER)?,
+            clocks: None,
+            journal: Arc::new(Journal::create(dir)?),
+            was_complete: false,
             dir: dir.to_owned(),
             budget: Budget::new(info.cells),
             info,
@@ -67,7 +77,7 @@ impl RunWriter {
 
     /// Stores the rivals of one size, and gives each traced row its `trace_id`.
     pub fn record(&mut self, rivals: &mut [Measured]) -> Result<()> {
-        let (mut rows, mut totals, mut frames) = (Vec::new(), Vec::new(), Vec::new());
+        let [mut rows, mut totals, mut frames, mut corrections] = [const { Vec::new() }; 4];
         for Measured { row, traces } in rivals {
             let cell = row.cell.number;
             let operations = self.budget.keep(cell, traces);
@@ -78,14 +88,17 @@ impl RunWriter {
             }
             self.steps_traced += traces.iter().map(Trace::steps).sum::<u64>();
             steps::write(&mut totals, &steps::summarise(&row.cell, traces))?;
+            clocks::write(&mut corrections, cell, traces)?;
             results::write_row(&mut rows, row)?;
         }
-        for file in [&mut self.manifest, &mut self.results, &mut self.steps, &mut self.events] {
-            file.keep = true;
+        if self.clocks.is_none() && !corrections.is_empty() {
+            self.clocks = Some(NewFile::create(&self.dir, CLOCKS_FILE, clocks::HEADER.as_bytes())?);
         }
+        self.keep();
         // Rows go last, so that whoever sees a row finds its steps.
         self.events.append(&frames)?;
         self.steps.append(&totals)?;
+        self.clocks.iter_mut().try_for_each(|clocks| clocks.append(&corrections))?;
         self.results.append(&rows)?;
         if self.synced.elapsed() >= SYNC_PERIOD {
             self.sync()?;
@@ -95,18 +108,19 @@ impl RunWriter {
     }
 
     /// Writes `metrics.prom`, which marks the run as ended, and waits for the disk.
-    pub fn write_metrics(&self, mut text: impl Read) -> Result<()> {
+    pub fn write_metrics(&self, text: impl Read) -> Result<()> {
         if !self.manifest.keep {
             // There is no row, so the other files are about to go.
             return Ok(());
         }
         self.sync()?;
         // A text-file collector may read the folder at any moment, and must not see half a file.
-        let (draft, path) = (self.dir.join("metrics.tmp"), self.dir.join(METRICS_FILE));
-        File::create(&draft)
-            .and_then(|mut file| std::io::copy(&mut text, &mut file).and_then(|_| file.sync_data()))
-            .and_then(|()| std::fs::rename(&draft, &path))
-            .map_err(|cause| Error::failed(format!("writing {}", path.display()), cause))
+        replace(&self.dir.join(METRICS_FILE), text)
+    }
+
+    /// Whoever measures notes there which cell is at work.
+    pub fn journal(&self) -> Arc<Journal> {
+        self.journal.clone()
     }
 
     pub fn dir(&self) -> &Path {
@@ -127,11 +141,40 @@ impl RunWriter {
         self.steps_traced - self.steps_kept
     }
 
+    fn keep(&mut self) {
+        let always = [&mut self.manifest, &mut self.results, &mut self.steps, &mut self.events];
+        always.into_iter().chain(&mut self.clocks).for_each(|file| file.keep = true);
+    }
+
     fn sync(&self) -> Result<()> {
-        [&self.manifest, &self.events, &self.steps, &self.results]
+        [&self.manifest, &self.events, &self.steps]
             .into_iter()
+            .chain(&self.clocks)
+            .chain([&self.results])
             .try_for_each(|new| new.file.sync_data().map_err(|cause| new.failure(cause)))
     }
+}
+
+impl Drop for RunWriter {
+    fn drop(&mut self) {
+        if self.journal.names_a_cell() {
+            self.keep();
+        }
+    }
+}
+
+fn json(info: &RunInfo) -> Result<Vec<u8>> {
+    let text = serde_json::to_string_pretty(info).map_err(|cause| Error::failed(MANIFEST_FILE, cause))?;
+    Ok((text + "\n").into_bytes())
+}
+
+/// Replaces a file so that a reader, or a crash, finds either the old one or the new one.
+fn replace(path: &Path, mut text: impl Read) -> Result<()> {
+    let draft = path.with_extension("tmp");
+    File::create(&draft)
+        .and_then(|mut file| std::io::copy(&mut text, &mut file).and_then(|_| file.sync_data()))
+        .and_then(|()| std::fs::rename(&draft, path))
+        .map_err(|cause| Error::failed(format!("writing {}", path.display()), cause))
 }
 
 /// A file that did not exist before, and is removed again unless `keep` is set.
@@ -150,7 +193,9 @@ impl NewFile {
             if cause.kind() == ErrorKind::AlreadyExists {
                 Error::invalid(
                     dir.display(),
-                    format!("it already holds a run ({name}). Choose another --out"),
+                    format!(
+                        "it already holds a run ({name}). Choose another --out, or complete it with --resume"
+                    ),
                 )
             } else {
                 Error::invalid(path.display(), cause)
@@ -159,6 +204,16 @@ impl NewFile {
         let mut new = Self { path, file, length: 0, keep: false };
         new.append(start)?;
         Ok(new)
+    }
+
+    /// Keeps other sweeps out for as long as this process has it open. Some network file systems have no locks.
+    fn locked(self) -> Result<Self> {
+        // SAFETY: the descriptor is open.
+        let is_refused = unsafe { libc::flock(self.file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0;
+        if is_refused && std::io::Error::last_os_error().kind() == ErrorKind::WouldBlock {
+            return Err(Error::invalid(self.path.display(), "another sweep is writing it"));
+        }
+        Ok(self)
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {

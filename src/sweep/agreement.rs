@@ -1,7 +1,9 @@
 //! What all processes of a job, and all parts of a resumed run, must have in common.
 
 use super::Plan;
-use crate::job::Facts;
+use crate::error::{Error, Result};
+use crate::job::{Facts, contrast};
+use crate::run::RunInfo;
 
 /// Settings that name a host's own devices and files, or only govern logging.
 const PER_HOST_NAMES: [&str; 10] = [
@@ -25,7 +27,7 @@ pub fn is_per_host(setting: &str) -> bool {
 }
 
 /// The facts of a plan as [`Plan::describe`] gives it, with the NCCL version and the settings that it runs under.
-pub fn facts<'a>(
+fn facts<'a>(
     plan: &serde_json::Value,
     nccl_version: Option<&str>,
     settings: impl Iterator<Item = (&'a str, &'a str)>,
@@ -46,9 +48,38 @@ pub fn facts<'a>(
                         .map(|(name, sum)| (format!("the checksum of the MSCCL file {name}"), text(sum))),
                 );
             }
+            ("nodes", _) => drop(facts.insert("the number of nodes".into(), text(value))),
             _ => drop(facts.insert(format!("--{key}"), text(value))),
         }
     }
+    facts
+}
+
+/// Refuses to add rows to a `stored` run that could not be compared with those that it has.
+pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
+    let [stored, new] = [stored, new].map(facts_of_run);
+    let Some(item) = new.keys().chain(stored.keys()).find(|&item| stored.get(item) != new.get(item)) else {
+        return Ok(());
+    };
+    let [is, was] = contrast([&new, &stored].map(|facts| facts.get(item).map(String::as_str)));
+    Err(Error::invalid(
+        "--resume",
+        format!("{item} is {is}, but was {was}. Start a new run with another --out"),
+    ))
+}
+
+fn facts_of_run(info: &RunInfo) -> Facts {
+    let settings = info.settings.iter().map(|setting| (setting.name.as_str(), setting.value.as_str()));
+    let mut facts = facts(&info.plan, info.versions.get("nccl").map(String::as_str), settings);
+    // It changes no time, and may be why the run stopped.
+    facts.remove("--timeout");
+    let mut models = Vec::from_iter(info.devices.iter().map(|device| device.name.as_str()));
+    models.dedup();
+    let nodes = Vec::from_iter(info.devices.iter().map(|device| device.node.to_string()));
+    facts.extend([("the GPU model".into(), models.join(", ")), ("each rank's node".into(), nodes.join(","))]);
+    facts.extend(
+        info.versions.get("collbench").map(|version| ("collbench's version".into(), version.clone())),
+    );
     facts
 }
 

@@ -3,7 +3,7 @@
 use super::workload::Site;
 use crate::collective::names::named_enum;
 use crate::device::{Buffer, Stream};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
 named_enum! {
     pub enum Fault as "fault" {
@@ -17,11 +17,16 @@ named_enum! {
         LateFlippedByte = "late-flipped-byte",
         /// The rank never launches.
         Stall = "stall",
+        /// The rank's process dies.
+        Crash = "crash",
     }
 }
 
 impl Fault {
     pub fn before_launch(self, site: &Site, stream: &mut Stream) -> Result<()> {
+        if self == Self::Crash {
+            signal_hook::low_level::raise(libc::SIGKILL).map_err(|cause| Error::failed("crashing", cause))?;
+        }
         let dropped = site.input.as_ref().filter(|_| self == Self::DroppedContribution);
         dropped.map_or(Ok(()), |input| stream.write(input, &vec![0; input.bytes() as usize]))
     }
@@ -31,7 +36,7 @@ impl Fault {
             Self::FlippedByte => site.output.as_ref(),
             Self::LateFlippedByte => site.output.as_ref().filter(|_| timed),
             Self::Overrun => site.guards.last(),
-            Self::DroppedContribution | Self::Stall => None,
+            Self::DroppedContribution | Self::Stall | Self::Crash => None,
         };
         target.filter(|buffer| buffer.bytes() > 0).map_or(Ok(()), |buffer| flip_first_byte(buffer, stream))
     }

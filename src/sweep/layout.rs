@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::Request;
 use super::request::Requirement;
 use super::steering::Seating;
+use super::{Request, rdma};
 use crate::collective::Backend;
 use crate::comm::{MAX_RANKS, nodes_of};
 use crate::device::cuda::{Gpu, Uuid};
@@ -108,7 +108,11 @@ impl Layout {
             nodes: wiring.nodes().len() as u32,
             shared_gpu,
             virtual_nodes: wiring.nodes().len() > machines.len(),
-            notices: Vec::from_iter(fallback.map(|cause| format!("{cause}, so this sweep runs on the CPU"))),
+            notices: fallback
+                .map(|cause| format!("{cause}, so this sweep runs on the CPU"))
+                .into_iter()
+                .chain(crowding(processes))
+                .collect(),
             warnings: Vec::from_iter(unused(&stocks, &seats).map(|(process, count)| {
                 let host = &processes.member(process).host;
                 format!("{count} GPUs that the job can see have no rank, the first on {host}")
@@ -132,7 +136,7 @@ impl Stock {
         };
         for requirement in &request.requirements {
             let unmet = match requirement {
-                Requirement::Rdma => Some("links between nodes use TCP".into()),
+                Requirement::Rdma => rdma::unmet(request),
                 _ => gpus.as_ref().err().map(Error::to_string),
             };
             unmet.map_or(Ok(()), |cause| Err(Error::invalid(format!("--require {requirement}"), cause)))?;
@@ -207,6 +211,17 @@ fn unused(stocks: &[Stock], seats: &[Seat]) -> Option<(u32, usize)> {
         stocks.iter().flat_map(Stock::uuids).filter(|uuid| !used.contains(uuid)).collect();
     let first = stocks.iter().position(|stock| stock.uuids().iter().any(|uuid| idle.contains(uuid)))?;
     Some((first as u32, idle.len()))
+}
+
+/// Has this process's idle threads sleep if its machine is crowded, and then gives a notice.
+fn crowding(processes: &Job) -> Option<String> {
+    let own = processes.member(processes.rank());
+    let count = processes.members().filter(|other| other.machine == own.machine).count();
+    let cores = crate::threads::share_machine(count)?;
+    Some(format!(
+        "{count} processes share the {cores} cores of {}, so times include their waits for a core",
+        own.host
+    ))
 }
 
 fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device>> {

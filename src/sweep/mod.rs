@@ -4,12 +4,14 @@ pub mod agreement;
 mod conflicts;
 mod expected;
 mod fault;
+mod history;
 mod layout;
 mod matrix;
 mod measure;
 mod outline;
 pub mod perf;
 mod plan;
+pub mod rdma;
 mod request;
 mod station;
 mod stations;
@@ -18,14 +20,15 @@ mod steering;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod timeline;
 pub mod worker;
 mod workload;
 
-use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
 pub use fault::Fault;
+pub use history::History;
 pub use layout::Layout;
 pub use matrix::Matrix;
 use measure::Measurer;
@@ -34,6 +37,7 @@ pub use request::{Contender, Request, TraceMode};
 use station::{Outfit, Station};
 use stations::Stations;
 use tables::Tables;
+use timeline::Timeline;
 use worker::{Seat, Workers};
 
 use crate::collective::{DataType, Protocol, ReduceOp, size};
@@ -43,12 +47,9 @@ use crate::engine::Native;
 use crate::error::{Error, Result};
 use crate::executor::cuda::precompile;
 use crate::job::Job;
-use crate::run::{Cell, Engine, Measured, Status, StoredLinks, StoredTopology};
+use crate::run::{Engine, Journal, Measured, StoredLinks, StoredTopology};
 use crate::schedule::flat::Reduction;
 use crate::{lock, on_threads};
-
-/// A setting's remaining sizes are skipped after this many time-outs.
-const MAX_TIMEOUTS: u32 = 2;
 
 /// A plan, and this process's share of the ranks that will measure it.
 pub struct Sweep {
@@ -57,6 +58,10 @@ pub struct Sweep {
     /// The native engine's links between all ranks. Only process 0 has them.
     pub links: Vec<StoredLinks>,
     pub topologies: Vec<StoredTopology>,
+    /// That of the run's earlier parts, which every process must be given.
+    pub history: History,
+    /// Only process 0 has one.
+    pub journal: Option<Arc<Journal>>,
     /// One for each rank. There are none if the plan has no native cell.
     natives: Vec<Mutex<Station<Native>>>,
     workers: Arc<Workers>,
@@ -91,7 +96,17 @@ impl Sweep {
         let watched = Arc::downgrade(&workers);
         // On a thread of its own, since killing may have to wait for a worker that is being started.
         jobs[0].on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
-        Ok(Self { plan, layout, links, topologies, natives, workers, jobs })
+        Ok(Self {
+            plan,
+            layout,
+            links,
+            topologies,
+            history: History::default(),
+            journal: None,
+            natives,
+            workers,
+            jobs,
+        })
     }
 
     /// Measures every cell. On process 0, `record` gets each group of rivals when it ends, while nothing is being
@@ -101,18 +116,24 @@ impl Sweep {
         let run_rank = |at: usize, job: &Job| {
             let mut native = self.natives.get(at).map(lock);
             let (plan, native, workers) = (&self.plan, native.as_deref_mut(), &*self.workers);
-            let mut measurer = Measurer::new(Stations { plan, job, native, workers, at_cell: &|_| {} });
-            let mut timeouts: HashMap<String, u32> = HashMap::new();
-            for group in &self.plan.groups {
-                let given_up = |cell: &Cell| {
-                    let count = timeouts.get(&setting(cell)).filter(|&&count| count >= MAX_TIMEOUTS);
-                    count.map(|_| "this setting has timed out twice".into())
-                };
-                let (measured, usable) = measurer.measure(group, given_up);
-                job.all_ok(Ok(()))?;
-                for each in measured.iter().filter(|each| each.row.status == Status::Timeout) {
-                    *timeouts.entry(setting(&each.row.cell)).or_default() += 1;
+            let journal = self.journal.as_ref().filter(|_| job.rank() == 0);
+            let note = |cell| journal.iter().for_each(|journal| journal.note(cell));
+            let at_cell = &|cell| note(Some(cell));
+            let mut measurer = Measurer::new(Stations { plan, job, native, workers, at_cell });
+            let mut history = self.history.clone();
+            let mut timeline =
+                if plan.request.trace == TraceMode::Steps { Timeline::start(job)? } else { None };
+            for group in plan.groups.iter().filter(|group| !self.history.is_done(group)) {
+                let (mut measured, usable) = measurer.measure(group, |cell| history.objection(cell));
+                // Only a crash leaves the cell in the journal.
+                let survived = job.all_ok(Ok(()));
+                if survived.is_ok() || job.was_interrupted() {
+                    note(None);
                 }
+                survived?;
+                let traces = measured.iter_mut().flat_map(|each| &mut each.traces);
+                timeline.as_mut().map(|timeline| timeline.align(job, traces)).transpose()?;
+                measured.iter_mut().for_each(|each| history.settle(&mut each.row));
                 job.broadcast(|| lock(&record)(group, measured))??;
                 usable?;
             }
@@ -174,11 +195,6 @@ fn workers(plan: &Plan, layout: &Layout, jobs: &[Job]) -> Workers {
     };
     let seats = layout.devices.iter().zip(jobs).map(seat).collect();
     Workers::new(seats, plan.ranks, plan.memory_per_rank(), request.timeout, request.fault)
-}
-
-/// A cell without its size.
-fn setting(cell: &Cell) -> String {
-    format!("{:?}", Cell { number: 0, bytes: 0, count: 0, ..cell.clone() })
 }
 
 impl Plan {

@@ -165,7 +165,11 @@ impl<E: Engine> Station<E> {
                 reply.elapsed = engine.time(&rival.batch)?;
             }
             Order::Verify => reply.tallies = rival.compare(engine, &sets[0], true, fault)?,
-            Order::Trace => reply.trace = engine.trace(&rival.operation)?,
+            Order::Trace => {
+                reply.trace = engine.trace(&rival.operation)?;
+                let gpu = engine.stream().device().gpu();
+                reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(self.outfit.rank)));
+            }
         }
         Ok(reply)
     }

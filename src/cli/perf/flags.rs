@@ -6,7 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Code, Failure};
-use crate::cli::sweep::join::JoinFlags;
+use crate::cli::join::JoinFlags;
 use crate::collective::names::fold;
 use crate::collective::{Backend, Collective, DataType, ReduceOp, size};
 use crate::error::{Error, Result};

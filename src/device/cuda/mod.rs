@@ -1,5 +1,6 @@
 //! A GPU through the CUDA driver, which is loaded at run time.
 
+mod clock;
 mod compile;
 mod identity;
 pub mod nvml;
@@ -42,8 +43,7 @@ pub struct Gpu {
     pool: Mutex<pool::Pool>,
     kernels: Mutex<HashMap<(Variant, &'static str), Loading>>,
     support: OnceLock<Result<Support>>,
-    /// When the clocks were last compared, and the host's minus the GPU's.
-    clock: Mutex<Option<(u64, u64)>>,
+    clock: Mutex<Option<clock::Comparisons>>,
 }
 
 /// The first rank to want a kernel loads it, and the others wait here.
@@ -110,6 +110,15 @@ fn query<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
+fn name(device: sys::CUdevice) -> Result<String> {
+    // SAFETY: the device is valid. The buffer is one byte longer than the driver is told, so it ends in a zero.
+    unsafe {
+        let name: [std::ffi::c_char; 256] =
+            query(|out: *mut [_; 256]| driver!(cuDeviceGetName(out.cast(), 255, device)))?;
+        Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned())
+    }
+}
+
 impl Gpu {
     pub fn count() -> Result<u32> {
         static COUNT: OnceLock<Result<u32>> = OnceLock::new();
@@ -156,18 +165,15 @@ impl Gpu {
     }
 
     fn describe(ordinal: u32) -> Result<Self> {
-        // SAFETY: the driver is loaded, the ordinal exists, and the other arguments are out-pointers. The name's
-        // buffer is one byte longer than the driver is told, so it ends in a zero.
+        // SAFETY: the driver is loaded, the ordinal exists, and the other arguments are out-pointers.
         unsafe {
             let device = query(|out| driver!(cuDeviceGet(out, ordinal as i32)))?;
             let attribute = |which| {
                 query(|out| driver!(cuDeviceGetAttribute(out, which, device))).map(|value| value as u32)
             };
-            let name: [std::ffi::c_char; 256] =
-                query(|out: *mut [_; 256]| driver!(cuDeviceGetName(out.cast(), 255, device)))?;
             Ok(Self {
                 ordinal,
-                name: CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned(),
+                name: name(device)?,
                 architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
                     + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
                 multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,

@@ -29,6 +29,12 @@ impl Gpu {
         (0..Self::count()?).map(|ordinal| Ok(bytemuck::cast(uuid(device(ordinal)?)?.bytes))).collect()
     }
 
+    /// The same, with each one's name.
+    pub fn models() -> Result<Vec<(Uuid, String)>> {
+        let name = |ordinal| super::name(device(ordinal)?);
+        Self::uuids()?.into_iter().zip(0..).map(|(uuid, ordinal)| Ok((uuid, name(ordinal)?))).collect()
+    }
+
     pub fn uuid(&self) -> Result<Uuid> {
         Ok(bytemuck::cast(uuid(self.device)?.bytes))
     }

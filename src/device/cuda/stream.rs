@@ -1,4 +1,4 @@
-//! CUDA streams and graphs, and the comparison of the GPU's clock with the host's.
+//! CUDA streams and graphs.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -11,13 +11,10 @@ use cudarc::driver::sys;
 use super::{Gpu, Kernel, Raw, check, driver, query};
 use crate::device::{Device, Kind, Memory};
 use crate::error::Result;
-use crate::event::now_ns;
 use crate::lock;
 
 /// A held stream goes on by itself after this, in case the driver makes the host wait for it.
 const HOLD_LIMIT_NS: u64 = 1_000_000_000;
-/// The clocks drift by some microseconds a second.
-const CLOCK_LIFETIME_NS: u64 = 200_000_000;
 
 pub struct CudaStream {
     gpu: &'static Gpu,
@@ -167,56 +164,6 @@ fn pause(waiting_since: Instant) {
     }
     while began.elapsed() < PAUSE {
         std::thread::yield_now();
-    }
-}
-
-impl Gpu {
-    /// What to add to the GPU's clock to get the host's, as of the last [`Gpu::compare_clocks`].
-    pub fn clock_offset_ns(&self) -> u64 {
-        lock(&self.clock).map_or(0, |(_, offset)| offset)
-    }
-
-    /// Finds the clocks' offset, unless that was done a moment ago. The error is the time that a write takes
-    /// to reach the host, about a microsecond.
-    pub fn compare_clocks(&'static self) -> Result<()> {
-        const READINGS: usize = 200;
-        let mut clock = lock(&self.clock);
-        if clock.is_some_and(|(at, _)| now_ns() - at < CLOCK_LIFETIME_NS) {
-            return Ok(());
-        }
-        let words = Memory::shared_with(&Device(Kind::Cuda(self)), 16)?;
-        let mut arguments = [words.address(), HOLD_LIMIT_NS];
-        let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
-        let (kernel, null) = (self.support()?.tell_time.function.0, std::ptr::null_mut());
-        // SAFETY: these are the kernel's parameters, and the words outlive the wait below. It runs on the null
-        // stream because one more stream could come to share a hardware queue with a rank's.
-        unsafe {
-            driver!(cuLaunchKernel(
-                kernel,
-                1,
-                1,
-                1,
-                1,
-                1,
-                1,
-                0,
-                null,
-                pointers.as_mut_ptr(),
-                std::ptr::null_mut()
-            ))?
-        };
-        let began = Instant::now();
-        let read = || {
-            let gpu_ns = words.word(0).load(Ordering::Acquire);
-            (gpu_ns != 0).then(|| now_ns().wrapping_sub(gpu_ns) as i64)
-        };
-        let readings = std::iter::repeat_with(read).take_while(|_| began.elapsed() < Duration::from_secs(1));
-        let least = readings.flatten().take(READINGS).min();
-        words.word(8).store(1, Ordering::Release);
-        // SAFETY: the null stream always exists.
-        unsafe { driver!(cuStreamSynchronize(null))? };
-        *clock = least.or_else(read).map(|offset| (now_ns(), offset as u64));
-        Ok(())
     }
 }
 

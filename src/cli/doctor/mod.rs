@@ -1,0 +1,103 @@
+//! `collbench doctor`: what each node has, side by side, and how to mend what is missing.
+
+mod checkup;
+mod table;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use checkup::{Checkup, Item};
+use clap::Args;
+use serde::Serialize;
+
+use super::join::{JoinFlags, conclude};
+use super::{Verdict, print};
+use crate::error::Result;
+use crate::job::{Job, numbered};
+
+pub const EXAMPLES: &str = "Examples:
+  collbench doctor
+  srun -N16 collbench doctor    # the nodes side by side, odd ones first";
+
+#[derive(Args)]
+pub struct DoctorFlags {
+    /// The libnccl to look at, or its folder [default: the one that a sweep would find]
+    #[arg(long, value_name = "PATH")]
+    nccl_lib: Option<PathBuf>,
+    #[command(flatten)]
+    join: JoinFlags,
+}
+
+#[derive(Serialize)]
+struct Diagnosis {
+    /// `None` for a process that runs alone.
+    launcher: Option<&'static str>,
+    processes: u32,
+    met: String,
+    /// Nodes that are alike share a group. The smallest groups come first.
+    groups: Vec<Kind>,
+    /// The items in which nodes differ, though they should not.
+    differences: Vec<String>,
+}
+
+/// Nodes that have the same values.
+#[derive(Serialize)]
+struct Kind {
+    hosts: Vec<String>,
+    items: Vec<Item>,
+    advice: BTreeSet<String>,
+}
+
+pub fn run(flags: DoctorFlags, json: bool) -> Result<Verdict> {
+    let (settings, own) = Checkup::take(flags.nccl_lib.as_deref());
+    let processes = flags.join.join(&settings, None)?;
+    let checkups = processes.gather(&own.with_interface(processes.member(processes.rank())))?;
+    conclude(&processes, || {
+        let diagnosis = Diagnosis::new(&processes, checkups);
+        print(if json { format!("{:#}", serde_json::json!(diagnosis)) } else { table::show(&diagnosis) })?;
+        Ok(if diagnosis.differences.is_empty() { Verdict::Sound } else { Verdict::Fault })
+    })
+}
+
+impl Diagnosis {
+    fn new(processes: &Job, checkups: Vec<Checkup>) -> Self {
+        let mut nodes: BTreeMap<u32, (String, Vec<Checkup>)> = BTreeMap::new();
+        for (member, checkup) in processes.members().zip(checkups) {
+            nodes.entry(member.node).or_insert((member.host.clone(), Vec::new())).1.push(checkup);
+        }
+        let groups =
+            group(nodes.into_values().map(|(host, checkups)| (host, Checkup::merge(&checkups))).collect());
+        let origin = processes.origin();
+        let (launcher, met) = (origin.launcher, origin.description.clone());
+        Self { launcher, processes: processes.ranks(), met, differences: differences(&groups), groups }
+    }
+}
+
+/// Values that are a host's own do not set it apart.
+fn group(nodes: Vec<(String, Checkup)>) -> Vec<Kind> {
+    let shared =
+        |checkup: &Checkup| Vec::from_iter(checkup.items.iter().filter(|item| item.must_agree).cloned());
+    let kinds = numbered(nodes.iter().map(|(_, checkup)| (shared(checkup), checkup.advice.clone())));
+    let mut members: BTreeMap<u32, (Vec<String>, Vec<Checkup>)> = BTreeMap::new();
+    for (kind, (host, checkup)) in kinds.into_iter().zip(nodes) {
+        let (hosts, checkups) = members.entry(kind).or_default();
+        hosts.push(host);
+        checkups.push(checkup);
+    }
+    let describe = |(hosts, checkups): (Vec<String>, Vec<Checkup>)| {
+        let Checkup { items, advice, .. } = Checkup::merge(&checkups);
+        Kind { hosts, items, advice }
+    };
+    let mut groups: Vec<Kind> = members.into_values().map(describe).collect();
+    groups.sort_by_key(|group| group.hosts.len());
+    groups
+}
+
+fn differences(groups: &[Kind]) -> Vec<String> {
+    let differs = |item: &&Item| {
+        item.must_agree && (item.values.len() > 1 || groups.iter().any(|group| !group.items.contains(item)))
+    };
+    let mut seen = BTreeSet::new();
+    let items = groups.iter().flat_map(|group| &group.items).filter(differs);
+    items.map(|item| item.name.clone()).filter(|name| seen.insert(name.clone())).collect()
+}

@@ -1,0 +1,26 @@
+//! `clocks.csv`: what was added to each rank's times to put them on one clock, and how far that may be off.
+
+use std::collections::BTreeMap;
+
+use super::table;
+use crate::error::Result;
+use crate::event::{Correction, Trace};
+
+pub const HEADER: &str = "cell,rank,clock,offset_ns,error_ns,drift_ppm,drift_error_ppm\n";
+
+/// Adds a line for each rank and clock, from the traced operation in which its error was largest.
+pub fn write(out: &mut Vec<u8>, cell: u32, traces: &[Trace]) -> Result<()> {
+    let mut worst = BTreeMap::new();
+    for correction in traces.iter().flat_map(|trace| &trace.corrections) {
+        let known = worst.entry((correction.rank, correction.clock)).or_insert(correction);
+        *known = std::cmp::max_by_key(*known, correction, |each| each.offset.error_ns);
+    }
+    worst.into_values().try_for_each(|Correction { rank, clock, offset, drift }| {
+        let drift = drift
+            .map(|drift| [drift.ppm, drift.error_ppm].map(|ppm| format!("{ppm:.3}")))
+            .unwrap_or_default();
+        let fields: [&dyn ToString; 7] =
+            [&cell, rank, clock, &offset.ns, &offset.error_ns, &drift[0], &drift[1]];
+        table::write_line(out, fields.map(ToString::to_string))
+    })
+}

@@ -1,0 +1,66 @@
+//! What earlier rows mean for the cells to come: which are done, and which are not to be tried again.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::Group;
+use crate::run::{Cell, Row, Run, Status};
+
+/// A setting's remaining sizes are skipped after this many time-outs.
+const MAX_TIMEOUTS: u32 = 2;
+/// A cell is passed over once the run has crashed in it this often.
+const MAX_CRASHES: usize = 2;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct History {
+    /// The cells before this one had their rows when the sweep began.
+    cells_done: u32,
+    /// By setting, which is a cell without its size.
+    timeouts: BTreeMap<String, u32>,
+    /// The cell of each crash.
+    crashes: Vec<u32>,
+}
+
+impl History {
+    /// That of a run which is being resumed.
+    pub fn of(run: &Run) -> Self {
+        let crashes = run.info.resumed.iter().filter_map(|resumed| resumed.crashed_cell).collect();
+        let mut history = Self { cells_done: run.rows.len() as u32, crashes, ..Self::default() };
+        run.rows.iter().for_each(|row| history.count(row));
+        history
+    }
+
+    pub fn is_done(&self, group: &Group) -> bool {
+        group.rivals.iter().all(|planned| planned.cell.number < self.cells_done)
+    }
+
+    /// Why a cell is not to be run, if it is not.
+    pub fn objection(&self, cell: &Cell) -> Option<String> {
+        let has_timed_out = self.timeouts.get(&setting(cell)).is_some_and(|&count| count >= MAX_TIMEOUTS);
+        let crashed = self.is_fatal(cell).then_some("the run has crashed twice in this cell");
+        crashed.or(has_timed_out.then_some("this setting has timed out twice")).map(String::from)
+    }
+
+    /// Takes in a new row. A cell that crashes the run is a fault, and not merely something that cannot run.
+    pub fn settle(&mut self, row: &mut Row) {
+        if self.is_fatal(&row.cell) {
+            row.status = Status::Failed;
+        }
+        self.count(row);
+    }
+
+    fn count(&mut self, row: &Row) {
+        if row.status == Status::Timeout {
+            *self.timeouts.entry(setting(&row.cell)).or_default() += 1;
+        }
+    }
+
+    fn is_fatal(&self, cell: &Cell) -> bool {
+        self.crashes.iter().filter(|&&crashed| crashed == cell.number).count() >= MAX_CRASHES
+    }
+}
+
+fn setting(cell: &Cell) -> String {
+    format!("{:?}", Cell { number: 0, bytes: 0, count: 0, ..cell.clone() })
+}

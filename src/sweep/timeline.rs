@@ -1,0 +1,67 @@
+//! Moves every rank's steps onto process 0's clock, which is compared with the others' around each group of rivals.
+
+use crate::error::Result;
+use crate::event::{Clock, Comparison, Correction, Trace, now_ns};
+use crate::job::Job;
+
+/// Rank 0 has a comparison for each rank, and the others have none.
+pub struct Timeline {
+    first: Vec<Comparison>,
+    last: Vec<Comparison>,
+}
+
+impl Timeline {
+    /// `None` if all ranks read one process's clock. All ranks must call this.
+    pub fn start(job: &Job) -> Result<Option<Self>> {
+        if job.members().all(|member| member.process == 0) {
+            return Ok(None);
+        }
+        let first = compare(job)?;
+        Ok(Some(Self { last: first.clone(), first }))
+    }
+
+    /// Corrects traces that were taken since the last call. All ranks must call this.
+    pub fn align<'a>(&mut self, job: &Job, traces: impl Iterator<Item = &'a mut Trace>) -> Result<()> {
+        let before = std::mem::replace(&mut self.last, compare(job)?);
+        traces.filter(|_| job.rank() == 0).for_each(|trace| self.correct(trace, &before));
+        Ok(())
+    }
+
+    /// All steps of a rank move by the same amount, so that they still follow each other exactly.
+    fn correct(&self, trace: &mut Trace, before: &[Comparison]) {
+        let Some(step) = trace
+            .kernel
+            .first()
+            .map(|it| (it.rank, it.start_ns))
+            .or(trace.proxy.first().map(|it| (it.rank, it.start_ns)))
+        else {
+            return;
+        };
+        let at_ns = step.1.saturating_add_signed(before[step.0 as usize].offset.ns);
+        let offsets = Vec::from_iter(
+            before.iter().zip(&self.last).map(|(before, &after)| before.interpolate(after, at_ns)),
+        );
+        let shift = |rank: u32, start_ns: &mut u64| {
+            *start_ns = start_ns.saturating_add_signed(offsets[rank as usize].ns)
+        };
+        trace.kernel.iter_mut().for_each(|step| shift(step.rank, &mut step.start_ns));
+        trace.proxy.iter_mut().for_each(|step| shift(step.rank, &mut step.start_ns));
+
+        let length_ns = trace.extent_ns().map_or(0, |(start_ns, end_ns)| end_ns - start_ns);
+        for (rank, offset) in offsets.into_iter().enumerate() {
+            let drift = self.last[rank].drift_since(self.first[rank]);
+            trace.corrections.push(Correction {
+                rank: rank as u32,
+                clock: Clock::Host,
+                offset: offset.held_for(length_ns, drift),
+                drift,
+            });
+        }
+    }
+}
+
+fn compare(job: &Job) -> Result<Vec<Comparison>> {
+    let offsets = job.clock_offsets()?;
+    let at_ns = now_ns();
+    Ok(offsets.into_iter().map(|offset| Comparison { at_ns, offset }).collect())
+}
