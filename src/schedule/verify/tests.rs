@@ -24,13 +24,8 @@ fn shape(collective: Collective, ranks: u32, placement: Placement, block_bytes: 
 }
 
 /// Proves the algorithm for each of its collectives and both placements. `vary` gives the calls to try.
-fn prove_all(
-    algorithm: Algorithm,
-    ranks: u32,
-    nodes: u32,
-    vary: impl Fn(Shape) -> Vec<(Shape, bool)>,
-) -> usize {
-    let wiring = Channels::even(ranks, nodes);
+fn prove_all(algorithm: Algorithm, channels: &Channels, vary: impl Fn(Shape) -> Vec<(Shape, bool)>) -> usize {
+    let (ranks, nodes) = (channels.wiring.ranks(), channels.wiring.nodes().len() as u32);
     let mut proven = 0;
     for (&collective, &placement) in
         Collective::ALL.iter().flat_map(|it| Placement::ALL.iter().map(move |each| (it, each)))
@@ -41,7 +36,7 @@ fn prove_all(
         }
         for (shape, zero_copy) in vary(shape(collective, ranks, placement, 0)) {
             if algorithm.refusal(collective, Some(shape.protocol), nodes).is_none() {
-                let schedules = built_in(algorithm, &shape, &wiring, zero_copy).unwrap();
+                let schedules = built_in(algorithm, &shape, channels, zero_copy).unwrap();
                 if let Err(faults) = prove_schedules(&schedules, &shape, true) {
                     panic!(
                         "{algorithm}, {nodes} nodes, zero copy {zero_copy}, {shape:?}: {:#?}",
@@ -61,7 +56,7 @@ fn algorithms_hold_for_many_rank_and_node_counts() {
         let mut proven = 0;
         for ranks in (1..=13).chain([16, 17, 24, 33]) {
             for nodes in [1, 2, 3, 5, ranks].into_iter().filter(|&nodes| nodes <= ranks) {
-                proven += prove_all(algorithm, ranks, nodes, |shape| {
+                proven += prove_all(algorithm, &Channels::even(ranks, nodes), |shape| {
                     // Two channels take both trees, and every chunk fills a slot, so PAT sends whole batches.
                     let chunks = if shape.collective == Collective::AllReduce { ranks } else { 1 };
                     let shape = Shape { channels: 2, block_bytes: 2 * 4096 * u64::from(chunks), ..shape };
@@ -74,11 +69,25 @@ fn algorithms_hold_for_many_rank_and_node_counts() {
 }
 
 #[test]
+fn algorithms_hold_when_every_node_and_channel_has_its_own_order() {
+    for &algorithm in Algorithm::ALL {
+        let mut proven = 0;
+        for (ranks, nodes, seed) in [(5, 1, 0), (8, 2, 1), (7, 3, 2), (11, 4, 3), (9, 6, 4)] {
+            proven += prove_all(algorithm, &Channels::shuffled(ranks, nodes, seed), |shape| {
+                let shape = Shape { channels: 5, block_bytes: 160 << 10, slot_bytes: 16 << 10, ..shape };
+                vec![(shape, false), (shape, true)]
+            });
+        }
+        assert!(proven >= 16, "{algorithm}: {proven}");
+    }
+}
+
+#[test]
 fn algorithms_hold_for_empty_ragged_and_long_calls() {
     for &algorithm in Algorithm::ALL {
         let mut proven = 0;
         for (ranks, nodes) in [(1, 1), (2, 1), (3, 1), (4, 2), (7, 3)] {
-            proven += prove_all(algorithm, ranks, nodes, |shape| {
+            proven += prove_all(algorithm, &Channels::even(ranks, nodes), |shape| {
                 let flagged =
                     |protocol, block_bytes| (Shape { protocol, block_bytes, slot_bytes: 512, ..shape }, true);
                 let mut calls = vec![
