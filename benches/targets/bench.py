@@ -10,9 +10,10 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TypeVar, cast
 
 Row = dict[str, str]
+Figures = TypeVar("Figures")
 
 
 @dataclass(frozen=True)
@@ -57,12 +58,12 @@ class Bench:
         with path.open(newline="") as file:
             return [row for row in csv.DictReader(file) if row["status"] == "ok"]
 
-    def kept(self, name: str, measure: Callable[[], Any]) -> Any:
+    def kept(self, name: str, measure: Callable[[], Figures]) -> Figures:
         """The contents of NAME.json. If that is not there yet, `measure` makes it."""
         path = self.out / f"{name}.json"
         if not path.exists():
             path.write_text(json.dumps(measure()) + "\n")
-        return json.loads(path.read_text())
+        return cast(Figures, json.loads(path.read_text()))
 
 
 def best_times_us(rows: Iterable[Row], columns: str) -> dict[str, float]:
