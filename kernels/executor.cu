@@ -21,6 +21,8 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
     if (thread_in_warp() == 0) in_shared<Entry>(queues + entry * arguments.entry_bytes)->resolved.init(1);
   }
   wait_for_earlier_kernels();
+  // Only now, so that no more than two kernels of a stream are ever resident.
+  if (arguments.hands_over) hand_over();
   const u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
   if (threadIdx.x == 0) {
     stopped = 0;

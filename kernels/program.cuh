@@ -114,7 +114,9 @@ struct Arguments {
   u64 dead_address;
   u32 flag_mask;
   u32 slot_bytes;
-  u32 ranks;
+  u16 ranks;
+  // Whether the next kernel in the stream fits beside this one.
+  u16 hands_over;
   // Each lane's queue follows the staged bytes.
   u16 lanes_per_block;
   u16 entry_bytes;

@@ -73,6 +73,13 @@ DEVICE void wait_for_earlier_kernels() {
 #endif
 }
 
+// Lets the next kernel start, if it was launched for that, and get as far as its own wait.
+DEVICE void hand_over() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 DEVICE void exit_thread() { asm volatile("exit;" ::: "memory"); }
 
 // A barrier in shared memory. Unlike a named barrier, it lets some warps arrive while others wait, a

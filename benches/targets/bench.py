@@ -50,6 +50,19 @@ class Bench:
             shutil.copy(f"{scratch}/run/results.csv", self.out / f"{name}.csv")
         return seconds
 
+    def first_row_seconds(self, flags: str, environment: Mapping[str, str]) -> float:
+        """How long a sweep takes to put its first row on disk."""
+        with tempfile.TemporaryDirectory() as scratch:
+            rows, began = Path(scratch, "run/results.csv"), time.monotonic()
+            command = [self.collbench, "sweep", *flags.split(), "--out", str(rows.parent)]
+            with subprocess.Popen(command, stdout=subprocess.DEVNULL, env={**os.environ, **environment}) as sweep:
+                while not (rows.exists() and rows.read_text().count("\n") > 1):
+                    if sweep.poll() is not None:
+                        raise RuntimeError("the sweep ended with no row")
+                    time.sleep(0.01)
+                sweep.terminate()
+                return time.monotonic() - began
+
     def rows(self, name: str, flags: str | None = None) -> list[Row]:
         """The timed rows of NAME.csv. If that is not there yet, a sweep with these flags makes it."""
         path = self.out / f"{name}.csv"

@@ -24,11 +24,12 @@ pub struct Config {
     pub virtual_nodes: u32,
     /// The longest that an operation may go without progress.
     pub timeout: Duration,
-    /// The size of an LL connection's FIFO, which has 8 slots.
-    pub ll_fifo_bytes: u64,
+    /// The size of an LL connection's FIFO, which has 8 slots. Without it, that is 256 KiB, and on a GPU up to
+    /// 16 times as much if there are few connections.
+    pub ll_fifo_bytes: Option<u64>,
     /// The same for LL128.
-    pub ll128_fifo_bytes: u64,
-    /// The same for Simple. Without it, a FIFO has 512 KiB, and on a GPU up to 8 MiB if there are few.
+    pub ll128_fifo_bytes: Option<u64>,
+    /// The same for Simple, whose default is twice as large.
     pub simple_fifo_bytes: Option<u64>,
     /// The FIFO memory that a rank keeps for reuse. Operations with many connections get smaller slots.
     pub fifo_budget_bytes: u64,
@@ -77,8 +78,8 @@ impl Default for Config {
         Self {
             virtual_nodes: 1,
             timeout: Duration::from_secs(30),
-            ll_fifo_bytes: 256 << 10,
-            ll128_fifo_bytes: 256 << 10,
+            ll_fifo_bytes: None,
+            ll128_fifo_bytes: None,
             simple_fifo_bytes: None,
             fifo_budget_bytes: 1 << 30,
             ll_flag_bits: 31,
@@ -110,14 +111,13 @@ impl Config {
     }
 
     pub(crate) fn following(settings: &Settings) -> Result<Self> {
-        let defaults = Self::default();
         let fifo_bytes = |name| settings.number(name, |bytes| Self::check_fifo_bytes(bytes).map(|()| bytes));
         Ok(Self {
-            ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?.unwrap_or(defaults.ll_fifo_bytes),
-            ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?.unwrap_or(defaults.ll128_fifo_bytes),
+            ll_fifo_bytes: fifo_bytes(settings::LL_FIFO_BYTES)?,
+            ll128_fifo_bytes: fifo_bytes(settings::LL128_FIFO_BYTES)?,
             simple_fifo_bytes: fifo_bytes(settings::SIMPLE_FIFO_BYTES)?,
             settings: settings.clone(),
-            ..defaults
+            ..Self::default()
         })
     }
 
@@ -125,9 +125,9 @@ impl Config {
         within("ranks", ranks.into(), 1, MAX_RANKS.into())?;
         within("virtual nodes", self.virtual_nodes.into(), 1, ranks.into())?;
         within("LL flag bits", self.ll_flag_bits.into(), 4, 31)?;
-        [self.ll_fifo_bytes, self.ll128_fifo_bytes]
+        [self.ll_fifo_bytes, self.ll128_fifo_bytes, self.simple_fifo_bytes]
             .into_iter()
-            .chain(self.simple_fifo_bytes)
+            .flatten()
             .try_for_each(Self::check_fifo_bytes)
     }
 
@@ -141,8 +141,8 @@ impl Config {
         let share = u64::from(blocks.unwrap_or(0)) * SIMPLE_FIFO_BYTES_PER_BLOCK / connections;
         let fitting = 1 << share.clamp(*SIMPLE_FIFO_BYTES.start(), *SIMPLE_FIFO_BYTES.end()).ilog2();
         let fifo_bytes = match protocol {
-            Protocol::Ll => self.ll_fifo_bytes,
-            Protocol::Ll128 => self.ll128_fifo_bytes,
+            Protocol::Ll => self.ll_fifo_bytes.unwrap_or(fitting / 2),
+            Protocol::Ll128 => self.ll128_fifo_bytes.unwrap_or(fitting / 2),
             Protocol::Simple => self.simple_fifo_bytes.unwrap_or(fitting),
         };
         fifo_bytes / FIFO_SLOTS / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES

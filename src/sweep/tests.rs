@@ -181,8 +181,8 @@ fn random_cells_are_exact_under_shuffled_lanes_and_small_slots() {
             let fifo_bytes = 8 * pick(&mut rng, &[256, 512, 2048, 16384]);
             let config = Config {
                 virtual_nodes: nodes,
-                ll_fifo_bytes: fifo_bytes,
-                ll128_fifo_bytes: fifo_bytes,
+                ll_fifo_bytes: Some(fifo_bytes),
+                ll128_fifo_bytes: Some(fifo_bytes),
                 simple_fifo_bytes: Some(fifo_bytes),
                 fifo_budget_bytes: pick(&mut rng, &[1 << 18, 1 << 30]),
                 ll_flag_bits: 4,

@@ -53,7 +53,17 @@ type Loading = Arc<OnceLock<Result<Kernel>>>;
 #[derive(Clone, Copy)]
 pub struct Kernel {
     function: Raw<sys::CUfunction>,
-    starts_early: bool,
+    overlap: Overlap,
+}
+
+/// How a kernel overlaps its neighbours in a stream. All but the first call `wait_for_earlier_kernels`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Overlap {
+    None,
+    /// It may start once the blocks before it have ended, without waiting for their writes.
+    Starts,
+    /// It also lets the next kernel start beside it. Two such kernels must fit on the GPU together.
+    StartsAndHandsOver,
 }
 
 /// The kernels of `kernels/support.cu`.
@@ -238,18 +248,21 @@ impl Gpu {
             })?;
             let dynamic = Function::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             driver!(cuFuncSetAttribute(function, dynamic, self.shared_bytes as i32 - fixed))?;
-            Ok(Kernel { function: Raw(function), starts_early: false })
+            Ok(Kernel { function: Raw(function), overlap: Overlap::None })
         }
     }
 
-    /// The kernel, launched so that it may start while the one before it in its stream is ending, if this GPU and
-    /// driver can do that. It must then call `wait_for_earlier_kernels` before it touches what they wrote.
-    pub fn starting_early(&self, kernel: Kernel) -> Result<Kernel> {
+    /// The kernel, launched with this overlap if the GPU and its driver can do that.
+    pub fn overlapping(&self, kernel: Kernel, overlap: Overlap) -> Result<Kernel> {
         /// The first version whose graphs can hold such a launch.
         const LEAST_DRIVER: i32 = 12_030;
         // SAFETY: the driver is loaded, and the argument is an out-pointer.
         let driver = query(|out| unsafe { driver!(cuDriverGetVersion(out)) })?;
-        Ok(Kernel { starts_early: self.architecture >= 90 && driver >= LEAST_DRIVER, ..kernel })
+        Ok(if self.architecture >= 90 && driver >= LEAST_DRIVER {
+            Kernel { overlap, ..kernel }
+        } else {
+            kernel
+        })
     }
 
     pub fn support(&self) -> Result<Support> {
@@ -258,7 +271,7 @@ impl Gpu {
             Ok(Support {
                 fill: kernel("fill")?,
                 compare: kernel("compare")?,
-                mark: self.starting_early(kernel("mark")?)?,
+                mark: self.overlapping(kernel("mark")?, Overlap::Starts)?,
                 hold: kernel("hold")?,
                 tell_time: kernel("tell_time")?,
             })

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys;
 
-use super::{Gpu, Kernel, Raw, check, driver, query};
+use super::{Gpu, Kernel, Overlap, Raw, check, driver, query};
 use crate::device::{Device, Kind, Memory};
 use crate::error::Result;
 use crate::lock;
@@ -20,6 +20,8 @@ pub struct CudaStream {
     gpu: &'static Gpu,
     raw: Raw<sys::CUstream>,
     busy: Cell<bool>,
+    /// Whether the last kernel may have let the next start beside it.
+    has_handed_over: Cell<bool>,
     /// The last hold that has been released.
     gate: Arc<Memory>,
     holds: u64,
@@ -38,7 +40,7 @@ impl CudaStream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: allocating has bound the context, and the arguments are an out-pointer and flags.
         let raw = Raw(query(|out| unsafe { driver!(cuStreamCreate(out, flags)) })?);
-        Ok(Self { gpu, raw, busy: Cell::new(false), gate, holds: 0 })
+        Ok(Self { gpu, raw, busy: Cell::new(false), has_handed_over: Cell::new(false), gate, holds: 0 })
     }
 
     pub fn gpu(&self) -> &'static Gpu {
@@ -78,6 +80,13 @@ impl CudaStream {
         for (pointer, argument) in pointers.iter_mut().zip(arguments) {
             *pointer = argument.as_ptr() as *mut c_void;
         }
+        let is_beside_another = self.has_handed_over.replace(kernel.overlap == Overlap::StartsAndHandsOver);
+        let starts_early = match kernel.overlap {
+            Overlap::None => false,
+            // Beside another kernel, it could take the multiprocessors that a different rank is waiting for.
+            Overlap::Starts => !is_beside_another || blocks * threads == 1,
+            Overlap::StartsAndHandsOver => true,
+        };
         let mut early_start = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
             pad: Default::default(),
@@ -93,7 +102,7 @@ impl CudaStream {
             sharedMemBytes: shared_bytes,
             hStream: self.raw.0,
             attrs: &mut early_start,
-            numAttrs: kernel.starts_early.into(),
+            numAttrs: starts_early.into(),
         };
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         unsafe {
@@ -150,6 +159,7 @@ impl CudaStream {
     /// The graph, and everything that its kernels use, must outlive the replay.
     pub unsafe fn replay(&self, graph: &CudaGraph) -> Result<()> {
         self.begin_work()?;
+        self.has_handed_over.set(true);
         // SAFETY: the caller vouches for the graph.
         unsafe { driver!(cuGraphLaunch(graph.raw.0, self.raw.0)) }
     }

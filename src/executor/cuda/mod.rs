@@ -13,7 +13,7 @@ pub use variant::precompile;
 
 use super::timeline::{Stamps, Timeline};
 use super::{Setup, Status};
-use crate::device::cuda::{CudaStream, Gpu, Kernel};
+use crate::device::cuda::{CudaStream, Gpu, Kernel, Overlap};
 use crate::device::{Device, Memory};
 use crate::error::{Error, Result};
 use crate::schedule::flat::Program;
@@ -46,7 +46,8 @@ struct Arguments {
     status_addresses: [u64; 3],
     flag_mask: u32,
     slot_bytes: u32,
-    ranks: u32,
+    ranks: u16,
+    hands_over: u16,
     lanes_per_block: u16,
     entry_bytes: u16,
 }
@@ -66,7 +67,9 @@ impl Executable {
         let mut variant =
             variant::of(program.wire.protocol, &program.reductions, setup.traced, gpu.architecture)?;
         variant.defines.extend(program.is_slowed().then(variant::slowed));
-        let kernel = gpu.starting_early(gpu.kernel(&variant, "execute")?)?;
+        let hands_over = 2 * blocks.lanes.len() as u32 <= gpu.multiprocessors / setup.sharing_ranks;
+        let overlap = if hands_over { Overlap::StartsAndHandsOver } else { Overlap::Starts };
+        let kernel = gpu.overlapping(gpu.kernel(&variant, "execute")?, overlap)?;
 
         let traced_steps = super::traced_steps(&program, setup.traced);
         let record_bytes = |steps: u64| (1 + steps) * size_of::<Record>() as u64;
@@ -98,7 +101,8 @@ impl Executable {
             status_addresses: status.addresses(),
             flag_mask: program.wire.flag_mask,
             slot_bytes: program.wire.slot_bytes as u32,
-            ranks: program.ranks,
+            ranks: program.ranks as u16,
+            hands_over: hands_over.into(),
             lanes_per_block: image.lanes_per_block,
             // Eight entries fit in shared memory, so one is short enough.
             entry_bytes: image.entry_bytes as u16,
