@@ -53,18 +53,36 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
     return min(16u, move.bytes - (first_row + row) * Protocol::ROW_BYTES - Protocol::payload_offset(pack));
   }
 
-  // Calls `visit(row, pack, address)` for each of this thread's packs of plain memory.
+  DEVICE u64 first_pack(const Word& operand, int row) const {
+    return operand.address() + (first_row * Protocol::ROW_BYTES + Protocol::payload_offset(0)) + row * Protocol::ROW_BYTES;
+  }
+
+  // LL128's frames begin anywhere in a cache line, and a thread's two packs lie in neighbouring lines. A thread
+  // whose first is in an odd line takes them the other way round, so that one instruction has all of each line.
+  DEVICE bool is_crossed(const Word& operand, int row) const {
+    return Protocol::PACKS == 2 && FIT == Fit::full && (u32)first_pack(operand, row) & 128;
+  }
+
+  // Calls `visit(row, turn, address)` for each of this thread's packs of plain memory.
   template <class Visit> DEVICE void each_pack(const Word& operand, Visit visit) const {
-    u64 start = operand.address() + (first_row * Protocol::ROW_BYTES + Protocol::payload_offset(0));
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
 #pragma unroll
-      for (int pack = 0; pack < Protocol::PACKS; pack++) {
+      for (int turn = 0; turn < Protocol::PACKS; turn++) {
+        const int pack = turn ^ is_crossed(operand, row);
         if (Protocol::has_pack(pack) && inside(row, Protocol::payload_offset(pack))) {
-          visit(row, pack, start + (row * Protocol::ROW_BYTES + pack * 128));
+          visit(row, turn, first_pack(operand, row) + pack * 128);
         }
       }
     }
+  }
+
+  // One of a row's packs, in order of turns if they are in order of place, and the other way round.
+  template <int COUNT> DEVICE Pack uncrossed(const Word& operand, int row, int at, const Pack (&packs)[COUNT]) const {
+    Pack pack;
+#pragma unroll
+    for (int i = 0; i < 4; i++) pack.word[i] = is_crossed(operand, row) ? packs[COUNT - 1 - at].word[i] : packs[at].word[i];
+    return pack;
   }
 
   // Likewise for its words of a flagged message, whose last frame is always whole.
@@ -87,8 +105,8 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
     if constexpr (Protocol::FLAGGED) {
       if (flagged) return load_words(source, loaded);
     }
-    each_pack(source, [&](int row, int pack, u64 address) {
-      loaded[row][pack] = FIT == Fit::ragged ? load_ragged(address, pack_bytes(row, pack)) : load_pack(address);
+    each_pack(source, [&](int row, int turn, u64 address) {
+      loaded[row][turn] = FIT == Fit::ragged ? load_ragged(address, pack_bytes(row, turn)) : load_pack(address);
     });
   }
 
@@ -121,7 +139,13 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
 #pragma unroll
     for (int row = 0; row < ROWS; row++) {
       if constexpr (Protocol::FLAGGED) {
-        if (flagged) Protocol::decode(loaded[row]);
+        if (flagged) {
+          Protocol::decode(loaded[row]);
+        } else {
+          const Pack first = uncrossed(source, row, 0, loaded[row]);
+          loaded[row][1] = uncrossed(source, row, 1, loaded[row]);
+          loaded[row][0] = first;
+        }
       }
 #pragma unroll
       for (int pack = 0; pack < Protocol::PACKS; pack++) {
@@ -167,9 +191,9 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
         });
       }
     }
-    each_pack(destination, [&](int row, int pack, u64 address) {
-      if (FIT == Fit::ragged) store_ragged(address, pack_bytes(row, pack), sum[row][pack]);
-      else store_pack(address, sum[row][pack]);
+    each_pack(destination, [&](int row, int turn, u64 address) {
+      if (FIT == Fit::ragged) store_ragged(address, pack_bytes(row, turn), sum[row][turn]);
+      else store_pack(address, uncrossed(destination, row, turn, sum[row]));
     });
   }
 

@@ -1,11 +1,15 @@
 //! A process's view of one group: the last finished round, and whether the group has failed.
 
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::Duration;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use super::message::{GroupId, Letter, Roster};
 use crate::error::{Error, Result};
 use crate::lock;
+
+const SPIN_TIME: Duration = Duration::from_micros(500);
+static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
 /// Each rank's letters to this process.
 pub type Posts = Arc<Vec<Vec<Letter>>>;
@@ -17,6 +21,8 @@ pub struct Group {
     pub roster: Roster,
     state: Mutex<State>,
     changed: Condvar,
+    /// A copy of the number of rounds, which can be watched without the lock.
+    rounds: AtomicU64,
     /// `None` once the alarm has been raised.
     listeners: Mutex<Option<Vec<Listener>>>,
 }
@@ -32,7 +38,14 @@ struct State {
 impl Group {
     pub fn new(id: GroupId, roster: Roster) -> Self {
         let listeners = Mutex::new(Some(Vec::new()));
-        Self { id, roster, state: Mutex::default(), changed: Condvar::new(), listeners }
+        Self {
+            id,
+            roster,
+            state: Mutex::default(),
+            changed: Condvar::new(),
+            rounds: AtomicU64::new(0),
+            listeners,
+        }
     }
 
     /// The number of the round that is open.
@@ -43,6 +56,11 @@ impl Group {
 
     /// The outcome of `round`, if it has one within `patience`.
     pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Posts>> {
+        // Waking from a sleep takes longer than most rounds do.
+        let (began, has_spare_cores) = (Instant::now(), 2 * self.roster.len() <= *CORES);
+        while has_spare_cores && self.rounds.load(Ordering::Relaxed) == round && began.elapsed() < SPIN_TIME {
+            std::thread::yield_now();
+        }
         let is_open = |state: &mut State| state.rounds == round && state.broken.is_none();
         let waited = self.changed.wait_timeout_while(lock(&self.state), patience, is_open);
         let state = waited.unwrap_or_else(PoisonError::into_inner).0;
@@ -55,6 +73,8 @@ impl Group {
         }
         let mut state = lock(&self.state);
         (state.rounds, state.finished) = (state.rounds + 1, Arc::new(posts));
+        drop(state);
+        self.rounds.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_all();
     }
 

@@ -18,6 +18,8 @@ const GUARD_BYTES: u64 = 256;
 /// Timed operations rotate through enough sets of buffers to outgrow a cache of this size, over all ranks.
 const CACHE_BYTES: u64 = 128 << 20;
 const MAX_ROTATING_SETS: u64 = 4;
+/// Over all ranks.
+const TINY_SET_BYTES: u64 = 5 << 20;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct Workload {
@@ -76,7 +78,9 @@ impl Workload {
 
     /// The last operation of a batch has set 0 to itself, so that its output can be checked.
     pub fn sets(&self) -> u64 {
-        self.rotation().max(2)
+        // Sets that would all stay in the cache are not worth preparing.
+        let is_tiny = self.set_bytes().saturating_mul(self.ranks.into()) <= TINY_SET_BYTES;
+        if is_tiny { 2 } else { self.rotation().max(2) }
     }
 
     pub fn arena_bytes(&self) -> u64 {

@@ -92,8 +92,7 @@ impl Executable {
             let shape = format!("{threads} threads and {} bytes of shared memory", image.shared_bytes);
             return Err(Error::Unsupported(format!("a block of {shape} does not fit on {}", gpu.name)));
         }
-        let memory = Memory::on(device, image.bytes.len() as u64)?;
-        memory.write(0, &image.bytes)?;
+        let memory = Memory::holding(gpu, &image.bytes)?;
         let arguments = Arguments {
             image_address: memory.address(),
             block_stride: image.block_stride,
