@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::join::JoinFlags;
 use super::values::Values;
+use crate::analysis::tune::{self, Workload};
 use crate::collective::names::{self, fold};
 use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport, size};
 use crate::comm::{Config, MAX_RANKS, Options};
@@ -166,6 +167,19 @@ pub struct SweepFlags {
     #[arg(long, value_name = "FACTOR", help_heading = "Measuring")]
     slow_by: Option<String>,
 
+    /// Search the grid for the best limits and rules, write their files, and confirm the gain with fresh processes
+    #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", help_heading = "Tuning")]
+    tune: Option<String>,
+    /// How much slower than the best a setting may be, in percent [default: 3]
+    #[arg(long, value_name = "PERCENT", help_heading = "Tuning")]
+    tolerance: Option<String>,
+    /// Recommend no more channels than this
+    #[arg(long, value_name = "N", help_heading = "Tuning")]
+    max_channels: Option<String>,
+    /// What the job sends: a CSV of collective, ranks, bytes and calls, or a log with NCCL_DEBUG_SUBSYS=COLL
+    #[arg(long, value_name = "FILE", help_heading = "Tuning")]
+    workload: Option<String>,
+
     /// The run folder [default: results/ and the date and time]
     #[arg(long, value_name = "DIR", help_heading = "Output")]
     out: Option<String>,
@@ -204,6 +218,8 @@ pub struct Invocation {
     pub labels: BTreeMap<String, String>,
     pub export: export::Options,
     pub dry_run: bool,
+    /// `None` measures the whole grid.
+    pub tuning: Option<tune::Options>,
     pub resume: bool,
 }
 
@@ -212,6 +228,7 @@ impl SweepFlags {
         let values = Values::new(&self, self.config.as_deref())?;
         let mut request = request(&values, &with_files(&values, settings.clone())?)?;
         crate::sweep::rdma::insist(&mut request);
+        let tuning = tuning(&values, &mut request)?;
         let config = Config {
             virtual_nodes: request.virtual_nodes,
             timeout: request.timeout,
@@ -237,6 +254,7 @@ impl SweepFlags {
                 otlp: text("otlp")?,
                 linger,
             },
+            tuning,
             dry_run: values.one("dry-run", switch)?.unwrap_or(false),
         })
     }
@@ -310,7 +328,33 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         shuffle: values.one("shuffle", size::parse)?,
         fault: values.one("plant-fault", str::parse)?,
         slowdown: slowdown(values)?,
+        tune: false,
     })
+}
+
+fn tuning(values: &Values, request: &mut Request) -> Result<Option<tune::Options>> {
+    let defaults = tune::Options::default();
+    let tolerance = values.one("tolerance", super::tune::tolerance)?;
+    let max_channels = values.one("max-channels", |text| within(size::parse(text)?, 1, u32::MAX.into()))?;
+    let workload = values.paths("workload", Workload::read)?.pop();
+    let given = [
+        ("--tolerance", tolerance.is_some()),
+        ("--max-channels", max_channels.is_some()),
+        ("--workload", workload.is_some()),
+    ];
+    match (values.one("tune", switch)?, given.iter().find(|(_, is_given)| *is_given)) {
+        (None, Some((flag, _))) => Err(Error::invalid(flag, "it needs --tune")),
+        (None | Some(false), _) => Ok(None),
+        (Some(true), _) if values.one("resume", switch)? == Some(true) => Err(Error::invalid(
+            "--tune",
+            "a search cannot be resumed. `collbench tune` takes the rows that it left",
+        )),
+        (Some(true), _) => {
+            request.prepare_for_tuning(max_channels)?;
+            let tolerance = tolerance.unwrap_or(defaults.tolerance);
+            Ok(Some(tune::Options { tolerance, max_channels, workload, ..defaults }))
+        }
+    }
 }
 
 fn slowdown(values: &Values) -> Result<Slowdown> {

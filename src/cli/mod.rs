@@ -15,6 +15,7 @@ mod summary;
 mod sweep;
 mod topo;
 mod tune;
+mod tuning;
 mod values;
 
 use std::io::Write;

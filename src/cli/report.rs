@@ -37,7 +37,6 @@ pub fn run(flags: ReportFlags, as_json: bool) -> Result<Verdict> {
 }
 
 /// Adds the report to a sweep's folder. The rows are safe by now, so a failure is only a warning.
-#[expect(dead_code, reason = "for the sweep")]
 pub fn add_to_folder(folder: &Path) {
     let written = Run::open(folder).and_then(|run| match run.rows.is_empty() {
         // The folder is about to be removed.

@@ -10,7 +10,7 @@ use super::flags::{Invocation, SweepFlags};
 use super::interrupt::{self, Guard};
 use super::join::conclude;
 use super::summary::{self, Summary};
-use super::{Verdict, print, resume, tell};
+use super::{Verdict, print, resume, tell, tuning};
 use crate::collective::{Backend, size};
 use crate::device::cuda::{Gpu, Nvrtc};
 use crate::error::{Error, Result};
@@ -18,6 +18,7 @@ use crate::export::Exporters;
 use crate::job::Job;
 use crate::run::{Manifest, Row, RunWriter, Setting, Status, StoredJob};
 use crate::settings::{self, Follower, Settings};
+use crate::sweep::stages::Stages;
 use crate::sweep::{History, Layout, Plan, Request, Sweep};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
@@ -31,7 +32,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let join = flags.join.clone();
     let read = Settings::load().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
-    let Invocation { request, config, out, labels, export, dry_run, resume } = invocation;
+    let Invocation { request, config, out, labels, export, dry_run, resume, tuning } = invocation;
     let processes = join.join(&request.settings, Some(request.timeout))?;
     let guard = Guard::new(&processes, request.timeout)?;
     let (plan, layout) = plan(&processes, request, dry_run, &warnings)?;
@@ -40,6 +41,11 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     }
     if plan.groups.is_empty() {
         return Err(Error::Invalid("the plan has no cells".into()));
+    }
+    if let Some(options) = tuning {
+        let stages = Stages::new(&processes, plan, layout, config)?;
+        let outputs = tuning::Outputs { out: out.unwrap_or_else(default_folder), labels, export, json };
+        return tuning::run(&processes, guard, stages, &options, outputs);
     }
 
     let mut sweep = Sweep::new(&processes, plan, layout, &config)?;
@@ -104,12 +110,7 @@ fn lead(
     json: bool,
 ) -> Result<Verdict> {
     let out = writer.dir().to_owned();
-    let found = BTreeSet::from_iter(sweep.topologies.iter().flat_map(|topology| &topology.warnings));
-    found.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-    exporters
-        .listening_on()
-        .iter()
-        .for_each(|address| tell(format_args!("serving metrics at http://{address}/metrics")));
+    announce(&sweep, &exporters);
     let plan = &sweep.plan;
     let left = plan.groups.iter().filter(|group| !sweep.history.is_done(group));
     let bar = progress_bar(left.map(|group| plan.expected_time(group)).sum());
@@ -147,9 +148,20 @@ fn lead(
     if !writer.was_complete() {
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     }
+    super::report::add_to_folder(&out);
     swept.and(printed)?;
     exporters.linger();
     summary.verdict()
+}
+
+/// Says what was found amiss in the machine, and where the metrics are.
+pub fn announce(sweep: &Sweep, exporters: &Exporters) {
+    let found = BTreeSet::from_iter(sweep.topologies.iter().flat_map(|topology| &topology.warnings));
+    found.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    exporters
+        .listening_on()
+        .iter()
+        .for_each(|address| tell(format_args!("serving metrics at http://{address}/metrics")));
 }
 
 fn default_folder() -> PathBuf {
@@ -168,7 +180,7 @@ fn progress_bar(expected: Duration) -> ProgressBar {
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
 }
 
-fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
+pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
     let plan = &sweep.plan;
     let mut versions = BTreeMap::from([("collbench".into(), env!("CARGO_PKG_VERSION").into())]);
     if plan.backend == Backend::Cuda {

@@ -49,7 +49,7 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
     let workload = workload.as_deref().map(Workload::read).transpose()?;
     let runs = runs.iter().map(|path| open_run(path)).collect::<Result<Vec<_>>>()?;
     let advice = tune::recommend(&runs, &Options { tolerance, max_channels, workload, engine, msccl })?;
-    out.as_deref().map(|dir| files::write(&advice, dir)).transpose()?;
+    out.as_deref().map(|dir| files::Files::of(&advice)?.write(dir)).transpose()?;
     show(&advice, out.as_deref(), json)?;
     Ok(Verdict::Sound)
 }

@@ -53,7 +53,7 @@ impl Settings {
 
     /// Fills gaps as NCCL does: from `NCCL_CONF_FILE` or else `~/.nccl.conf`, and then from the system's file.
     /// Gives the places of the lines that NCCL would silently lose.
-    fn read_conf_files(&mut self) -> Result<Vec<String>> {
+    pub fn read_conf_files(&mut self) -> Result<Vec<String>> {
         let mut lost = Vec::new();
         let in_home = || Some(std::env::home_dir()?.join(".nccl.conf")).filter(|path| path.exists());
         let system = Some(PathBuf::from(SYSTEM_CONF_FILE)).filter(|path| path.exists());

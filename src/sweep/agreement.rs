@@ -39,8 +39,8 @@ fn facts<'a>(
     facts.extend(nccl_version.map(|version| ("NCCL's version".into(), version.into())));
     for (key, value) in plan.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
         match (key.as_str(), value) {
-            // Its version counts, and not where a host keeps it.
-            ("nccl-lib", _) => {}
+            // A version or a checksum counts, and not where a host keeps the file.
+            ("nccl-lib" | "msccl-paths", _) => {}
             ("msccl", serde_json::Value::Object(files)) => {
                 facts.extend(
                     files

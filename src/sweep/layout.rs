@@ -19,6 +19,7 @@ use crate::schedule::msccl::MscclFile;
 /// The ranks of a lone process on one device, unless something says otherwise.
 const DEFAULT_RANKS: u32 = 4;
 
+#[derive(Clone)]
 pub struct Layout {
     pub backend: Backend,
     /// Those of this process's ranks, in order.

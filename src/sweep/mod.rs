@@ -13,6 +13,7 @@ pub mod perf;
 mod plan;
 pub mod rdma;
 mod request;
+pub mod stages;
 mod station;
 mod stations;
 mod statistics;

@@ -136,6 +136,8 @@ impl Plan {
             "backend": self.backend, "ranks": self.ranks, "virtual-nodes": request.virtual_nodes,
             "nodes": self.nodes, "transport": request.transport,
             "msccl": serde_json::Map::from_iter(request.files.iter().map(|file| (file.name().into(), json!(format!("{:08x}", file.checksum()))))),
+            "msccl-paths": Vec::from_iter(request.files.iter().map(|file| file.path().to_string_lossy())),
+            "tune": request.tune.then_some(true),
             "collectives": request.collectives, "sizes": request.sizes,
             "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
             "protocols": Vec::from_iter(request.protocols.iter().map(|protocol| protocol.map_or("auto", Protocol::name))),

@@ -51,6 +51,8 @@ pub struct Request {
     /// Runs the host's lanes in an order drawn from this seed.
     pub shuffle: Option<u64>,
     pub fault: Option<Fault>,
+    /// Whether only a search's part of the grid is measured.
+    pub tune: bool,
     pub slowdown: Slowdown,
 }
 
@@ -111,6 +113,7 @@ impl Default for Request {
             trace: TraceMode::Steps,
             shuffle: None,
             fault: None,
+            tune: false,
             slowdown: Slowdown::default(),
         }
     }

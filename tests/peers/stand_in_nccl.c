@@ -3,6 +3,7 @@
 // It reads its settings, chooses and calls both plugins in the way that release VERSION does. Every call has
 // finished when it returns. Ranks meet in a shared file, and each pair has a pipe of bytes in it.
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
+// With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -292,6 +293,7 @@ static Event choose(Call *call, int *channels) {
   for (int at = 0; at < ALGORITHMS * PROTOCOLS; at++)
     if (costs[at] >= 0 && (best < 0 || costs[at] < costs[best])) best = at;
   best = best < 0 ? RING * PROTOCOLS : best;
+  if (best == RING * PROTOCOLS && bytes >= 1024 && setting("STAND_IN_SLOW_RING_LL")) usleep(50000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;
   *channels = useful < (size_t)comm->channels ? (int)useful : comm->channels;
   Event event = {COLL, .coll = {.input = call->input, .channels = *channels, .warps = number("NCCL_NTHREADS", 512) / 32}};

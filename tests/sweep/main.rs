@@ -8,6 +8,7 @@ mod runs;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
 mod topology;
+mod tune;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

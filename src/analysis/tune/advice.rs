@@ -210,7 +210,10 @@ impl Rule {
 
     /// Its sizes, such as `up to 64 KiB` or `over 64 KiB to 4 MiB`.
     pub fn sizes(&self) -> String {
-        let last = size::format(self.max_bytes);
+        let last = match self.max_bytes {
+            last if last % 16 == 15 => format!("below {}", size::format(last + 1)),
+            last => size::format(last),
+        };
         match self.min_bytes {
             0 => format!("up to {last}"),
             first if first == self.max_bytes => last,

@@ -54,6 +54,18 @@ impl Estimate {
         Self { log: self.log - other.log, variance: self.variance + other.variance }
     }
 
+    /// One list of times over another, from each pair's weight and two times. If the weights are calls, it is the
+    /// ratio of the totals, and otherwise the weighted geometric mean.
+    pub fn ratio(pairs: Vec<(f64, Self, Self)>, are_calls: bool) -> Option<Self> {
+        let weigh = |&(weight, first, second): &(f64, Self, Self)| {
+            (if are_calls { weight * second.value() } else { weight }, first.over(second))
+        };
+        let mean = Self::weighted(pairs.iter().map(weigh))?;
+        let first_total: f64 = pairs.iter().map(|(calls, first, _)| calls * first.value()).sum();
+        let second_total: f64 = pairs.iter().map(|(calls, _, second)| calls * second.value()).sum();
+        Some(if are_calls { Self { log: (first_total / second_total).ln(), ..mean } } else { mean })
+    }
+
     pub fn value(self) -> f64 {
         self.log.exp()
     }

@@ -1,9 +1,10 @@
 //! The files that apply a recommendation.
 
 use std::fmt::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use quick_xml::escape::escape;
+use serde::{Deserialize, Serialize};
 
 use super::advice::{FORMAT, Recommendation, Rule};
 use super::basis::Platform;
@@ -26,36 +27,43 @@ const SIGNATURE: &str = "collbench tune, format";
 /// Where nothing was measured, the example plugin gets LL up to this size.
 const FALLBACK_LL_BYTES: u64 = 64 << 10;
 
-/// Writes the files into `dir`, and returns their paths. It replaces only files that `tune` wrote.
-pub fn write(advice: &Recommendation, dir: &Path) -> Result<Vec<PathBuf>> {
-    let json = serde_json::to_string_pretty(advice).map_err(|cause| Error::failed(ADVICE_FILE, cause))?;
-    let for_nccl: Vec<_> = rows(advice.forced_rules())?.into_iter().filter(nccl_can_run).collect();
-    let files = [
-        (CONF_FILE, Some(conf(advice).into_bytes())),
-        (RULES_FILE, Some(tuner_conf(advice)?.into_bytes())),
-        (PLUGIN_FILE, Some(plugin::build(&for_nccl, &provenance(advice).join(" "))?)),
-        (MSCCL_FILE, msccl_algos(advice).map(String::into_bytes)),
-        (ADVICE_FILE, Some((json + "\n").into_bytes())),
-    ]
-    .map(|(name, contents)| (dir.join(name), contents));
-    if let Some((path, _)) = files.iter().find(|(path, contents)| contents.is_some() && is_foreign(path)) {
-        return Err(Error::invalid(
-            path.display(),
-            "`tune` did not write this file. Move it, or choose another --out",
-        ));
+/// Each file's name, and its contents if this advice has any for it.
+#[derive(Serialize, Deserialize)]
+pub struct Files(Vec<(String, Option<Vec<u8>>)>);
+
+impl Files {
+    pub fn of(advice: &Recommendation) -> Result<Self> {
+        let json = serde_json::to_string_pretty(advice).map_err(|cause| Error::failed(ADVICE_FILE, cause))?;
+        let for_nccl: Vec<_> = rows(advice.forced_rules())?.into_iter().filter(nccl_can_run).collect();
+        let files = [
+            (CONF_FILE, Some(conf(advice).into_bytes())),
+            (RULES_FILE, Some(tuner_conf(advice)?.into_bytes())),
+            (PLUGIN_FILE, Some(plugin::build(&for_nccl, &provenance(advice).join(" "))?)),
+            (MSCCL_FILE, msccl_algos(advice).map(String::into_bytes)),
+            (ADVICE_FILE, Some((json + "\n").into_bytes())),
+        ];
+        Ok(Self(files.map(|(name, contents)| (name.into(), contents)).into()))
     }
-    std::fs::create_dir_all(dir).map_err(|cause| Error::invalid(dir.display(), cause))?;
-    let mut written = Vec::new();
-    for (path, contents) in files {
-        match contents {
-            Some(contents) => replace(&path, &contents).map(|()| written.push(path.clone())),
-            // Left from earlier advice, it would pass for a part of this.
-            None if path.exists() && !is_foreign(&path) => std::fs::remove_file(&path),
-            None => Ok(()),
+
+    /// Replaces only files that `tune` wrote, and leaves alone those that are already right.
+    pub fn write(&self, dir: &Path) -> Result<()> {
+        let files = || self.0.iter().map(|(name, contents)| (dir.join(name), contents));
+        if let Some((path, _)) = files().find(|(path, contents)| contents.is_some() && is_foreign(path)) {
+            let cause = "`tune` did not write this file. Move it, or choose another --out";
+            return Err(Error::invalid(path.display(), cause));
         }
-        .map_err(|cause| Error::invalid(path.display(), cause))?;
+        std::fs::create_dir_all(dir).map_err(|cause| Error::invalid(dir.display(), cause))?;
+        for (path, contents) in files().filter(|(path, contents)| std::fs::read(path).ok() != **contents) {
+            match contents {
+                Some(contents) => replace(&path, contents),
+                None if is_foreign(&path) => Ok(()),
+                // Left from earlier advice, it would pass for a part of this.
+                None => std::fs::remove_file(&path),
+            }
+            .map_err(|cause| Error::invalid(path.display(), cause))?;
+        }
+        Ok(())
     }
-    Ok(written)
 }
 
 /// Reads a `tune.json`.
@@ -78,7 +86,7 @@ fn is_foreign(path: &Path) -> bool {
 
 /// A running job may have the old plugin mapped, so a file is never changed in place.
 fn replace(path: &Path, contents: &[u8]) -> std::io::Result<()> {
-    let draft = path.with_extension(format!("{}.tmp", std::process::id()));
+    let draft = path.with_extension(format!("{:08x}.tmp", fastrand::u32(..)));
     let replaced = std::fs::write(&draft, contents).and_then(|()| std::fs::rename(&draft, path));
     replaced.inspect_err(|_| _ = std::fs::remove_file(&draft))
 }
@@ -98,7 +106,7 @@ fn comment(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
 fn conf(advice: &Recommendation) -> String {
     let mut text = comment(provenance(advice));
     text += &comment([if advice.has_limits() {
-        "Name this file in NCCL_CONF_FILE. A variable that is set in the environment wins over it."
+        "Name this file in NCCL_CONF_FILE, or add its lines to the file that you have. The environment wins over both."
     } else {
         "The default channel limits are best, so this file sets nothing."
     }]);

@@ -4,7 +4,7 @@
 use super::CurvePoint;
 use super::estimate::{Estimate, Margin};
 use super::ranges::{Cover, Z_CHANNELS};
-use super::series::Series;
+use super::series::{Curve, Series};
 use super::setting::{Limit, Setting};
 
 /// Some series, each run in the best way under one limit.
@@ -27,15 +27,35 @@ pub fn choose<'a>(offers: &'a [Offer<'a>], budget: Option<u32>, tolerance: f64) 
     let margin = Margin::new(tolerance, Z_CHANNELS).among(offers.len() as f64);
     let mut good: Vec<&Offer> =
         offers.iter().copied().filter(|offer| offer.keeps_up_with(fastest, margin)).collect();
-    let strays: Vec<Limit> =
-        good.iter().filter(|offer| offer.strays_from(&offers, margin)).map(|offer| offer.limit).collect();
-    if strays.len() < good.len() {
-        good.retain(|offer| !strays.contains(&offer.limit));
+    let best: Vec<Best> = fastest.covers.iter().map(|cover| Best::of(cover.series, &offers)).collect();
+    if !fastest.has_workload() && good.iter().any(|offer| offer.stays_near(&best, margin)) {
+        good.retain(|offer| offer.stays_near(&best, margin));
     }
     // A rule that luck has added under one limit, or hidden under another, must not cost channels.
     let fewest_rules = good.iter().map(|offer| offer.rules()).min()?;
-    good.retain(|offer| offer.covers.iter().map(|cover| cover.sure_rules).sum::<usize>() <= fewest_rules);
-    good.into_iter().min_by_key(|offer| (offer.channels(), offer.rules(), offer.limit))
+    good.sort_by_key(|offer| (offer.channels(), offer.rules(), offer.limit));
+    good.into_iter().find(|offer| {
+        let sure_rules =
+            || offer.covers.iter().map(|cover| cover.sure_rules(offer.limit, tolerance)).sum::<usize>();
+        offer.rules() == fewest_rules || sure_rules() <= fewest_rules
+    })
+}
+
+/// A series' best time at each size under any offer, and how many settings it is the best of.
+struct Best {
+    times: Vec<Option<Estimate>>,
+    rivals: usize,
+}
+
+impl Best {
+    fn of(series: &Series, offers: &[&Offer]) -> Self {
+        let is_offered =
+            |curve: &&Curve| offers.iter().any(|offer| series.allows(curve.setting, offer.limit));
+        let rivals: Vec<&Curve> = series.curves.iter().filter(is_offered).collect();
+        let best =
+            |at| rivals.iter().filter_map(|curve| curve.time(at)).min_by(|a, b| a.log.total_cmp(&b.log));
+        Self { times: (0..series.sizes.len()).map(best).collect(), rivals: rivals.len() }
+    }
 }
 
 fn falls_behind(cover: &Cover, other: impl Fn(usize) -> Option<Estimate>, margin: Margin) -> bool {
@@ -48,20 +68,13 @@ pub fn overall_ratio<'a>(
     series: impl IntoIterator<Item = &'a Series>,
     times: impl Fn(usize, usize) -> Option<(Estimate, Estimate)>,
 ) -> Option<Estimate> {
-    let (mut ratios, mut has_workload) = (Vec::new(), false);
+    let (mut pairs, mut has_workload) = (Vec::new(), false);
     for (which, series) in series.into_iter().enumerate() {
         has_workload = series.calls.is_some();
-        for (at, weight) in series.weights().iter().enumerate() {
-            let Some((first, second)) = times(which, at) else { continue };
-            ratios.push((if has_workload { weight * second.value() } else { *weight }, first.over(second)));
-        }
+        let weights = series.weights().iter().enumerate();
+        pairs.extend(weights.filter_map(|(at, &weight)| times(which, at).map(|(a, b)| (weight, a, b))));
     }
-    let mean = Estimate::weighted(ratios.iter().copied())?;
-    if !has_workload {
-        return Some(mean);
-    }
-    let first_total: f64 = ratios.iter().map(|(spent, ratio)| spent * ratio.value()).sum();
-    Some(Estimate { log: (first_total / ratios.iter().map(|(spent, _)| spent).sum::<f64>()).ln(), ..mean })
+    Estimate::ratio(pairs, has_workload)
 }
 
 impl Offer<'_> {
@@ -96,21 +109,16 @@ impl Offer<'_> {
         both.all(|(cover, other)| !falls_behind(cover, |at| other.time(at), margin))
     }
 
-    /// Whether some setting clearly beats it somewhere. The fastest offer may itself be nearly the tolerance
-    /// behind the best, so keeping up with that one is not enough.
-    fn strays_from(&self, offers: &[&Offer], margin: Margin) -> bool {
-        let strays = |cover: &&Cover| {
-            let rivals: Vec<_> =
-                offers.iter().flat_map(|offer| cover.series.curves_under(offer.limit)).collect();
-            let best =
-                |at| rivals.iter().filter_map(|curve| curve.time(at)).min_by(|a, b| a.log.total_cmp(&b.log));
+    /// Whether no setting clearly beats it anywhere. The fastest offer may itself be nearly the tolerance behind
+    /// the best, so keeping up with that one is not enough.
+    fn stays_near(&self, best: &[Best], margin: Margin) -> bool {
+        self.covers.iter().zip(best).all(|(cover, best)| {
             // The best of many is lucky at every size, so here sizes are not taken together.
-            let margin = margin.among((rivals.len() * cover.curves.len() * self.covers.len()) as f64);
-            (0..cover.curves.len())
-                .filter_map(|at| Some(cover.time(at)?.over(best(at)?)))
-                .any(|ratio| margin.is_exceeded_by(ratio))
-        };
-        !self.has_workload() && self.covers.iter().any(strays)
+            let margin = margin.among((best.rivals * best.times.len() * self.covers.len()) as f64);
+            let mut ratios =
+                best.times.iter().enumerate().filter_map(|(at, &best)| Some(cover.time(at)?.over(best?)));
+            !ratios.any(|ratio| margin.is_exceeded_by(ratio))
+        })
     }
 
     pub fn curve_point(&self) -> CurvePoint {

@@ -14,6 +14,7 @@ mod plugin;
 mod ranges;
 mod readings;
 mod rules;
+pub mod search;
 mod sentences;
 mod series;
 mod setting;
@@ -33,6 +34,7 @@ use readings::Readings;
 use series::Series;
 use setting::Limit;
 use table::Table;
+pub use warnings::{about_evidence, is_limit};
 pub use workload::Workload;
 
 use crate::error::{Error, Result};
@@ -61,17 +63,16 @@ impl Default for Options {
 pub fn recommend(runs: &[Run], options: &Options) -> Result<Recommendation> {
     let rows: Vec<&Row> = runs.iter().flat_map(|run| &run.rows).collect();
     let mut advice = from_rows(&rows, options)?;
-    let swept = runs.iter().filter_map(|run| run.info.plan["msccl"].as_array()).flatten();
+    let swept = runs.iter().filter_map(|run| run.info.plan["msccl-paths"].as_array()).flatten();
     let paths = Vec::from_iter(
         options.msccl.iter().cloned().chain(swept.filter_map(|path| path.as_str().map(PathBuf::from))),
     );
     advice.msccl = msccl::advise(&rows, &paths, options.tolerance, advice.basis.noise);
-    advice.warnings.extend(warnings::about_evidence(&advice, runs));
+    advice.warnings.extend(about_evidence(&advice, &Vec::from_iter(runs.iter().map(|run| &run.info))));
     Ok(advice)
 }
 
 /// The advice to show for some runs: what `sweep --tune` confirmed, or else what their rows give.
-#[allow(dead_code, reason = "for the report")]
 pub fn for_report(runs: &[Run]) -> Result<Recommendation> {
     let stored = |run: &Run| PathBuf::from(run.name()).join(files::FOLDER).join(files::ADVICE_FILE);
     match runs {
@@ -122,7 +123,7 @@ fn from_rows(rows: &[&Row], options: &Options) -> Result<Recommendation> {
         rules: tunable().flat_map(|&(cover, limit)| rules::rules(cover, limit)).collect(),
         own_choices: tunable().flat_map(|&(cover, limit)| rules::own_choices(cover.series, limit)).collect(),
         gain: rules::overall_gains(&chosen),
-        curve: table.offers(|_| true).iter().map(Offer::curve_point).collect(),
+        curve: table.offers(|series| limit_of(series) == limit).iter().map(Offer::curve_point).collect(),
         shapes: table.shapes(),
         msccl: Vec::new(),
         barred: faults.list(),

@@ -31,9 +31,7 @@ pub struct Cover<'a> {
     pub stretches: Vec<Stretch<'a>>,
     /// For each size, the curve of its stretch.
     pub curves: Vec<Option<&'a Curve>>,
-    /// How many rules it has, and how many of them are far beyond the noise.
     pub rules: usize,
-    pub sure_rules: usize,
 }
 
 /// A curve that may be chosen.
@@ -51,9 +49,13 @@ impl<'a> Cover<'a> {
         let mut curves = vec![None; series.sizes.len()];
         stretches.iter().for_each(|stretch| curves[stretch.sizes.clone()].fill(Some(stretch.curve)));
         let rules = rules_that_matter(series, &stretches, tolerance);
-        let doubting = self::stretches(series, limit, tolerance, Z_DOUBT);
-        let sure_rules = rules_that_matter(series, &doubting, tolerance).min(rules);
-        Self { series, stretches, curves, rules, sure_rules }
+        Self { series, stretches, curves, rules }
+    }
+
+    /// How many of its rules are far beyond the noise.
+    pub fn sure_rules(&self, limit: Limit, tolerance: f64) -> usize {
+        let doubting = stretches(self.series, limit, tolerance, Z_DOUBT);
+        rules_that_matter(self.series, &doubting, tolerance).min(self.rules)
     }
 
     pub fn time(&self, at: usize) -> Option<Estimate> {
@@ -63,7 +65,8 @@ impl<'a> Cover<'a> {
 
 /// `doubt` is added to the standard errors by which a rival must win.
 fn stretches(series: &Series, limit: Limit, tolerance: f64, doubt: f64) -> Vec<Stretch<'_>> {
-    let candidates = candidates(series, series.curves_under(limit), Margin::new(tolerance, Z_RANGE + doubt));
+    let curves = series.curves.iter().filter(|curve| series.allows(curve.setting, limit)).collect();
+    let candidates = candidates(series, curves, Margin::new(tolerance, Z_RANGE + doubt));
     let mut stretches: Vec<Stretch> = Vec::new();
     for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
         let own = own_choice(&candidates, fastest, &sizes, Margin::new(0.0, Z_RULE + doubt));

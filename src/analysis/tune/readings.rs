@@ -103,7 +103,7 @@ impl Readings {
         let channels = row.used.channels.or(asked.channels);
         let own =
             || self.own_channels.get(&Subject::of(&row.cell).shape).copied().filter(|_| channels.is_some());
-        let ceiling = asked.channels.or_else(own).max(channels);
+        let ceiling = row.cell.channels.or_else(own).max(channels);
         Reading { setting: Setting { channels, ..asked }, asked: ceiling, pair_used, timing }
     }
 }

@@ -99,7 +99,7 @@ fn crossover(series: &Series, lower: &Stretch, upper: &Stretch) -> u64 {
         _ => (low as f64 * high as f64).sqrt(),
     };
     // More digits would claim a precision that was not measured.
-    let unit = 1u64 << ((high - low) / 8).max(1).ilog2();
+    let unit = 1u64 << (low / 16).max((high - low) / 8).min(high - low).max(1).ilog2();
     let rounded = (crossing / unit as f64).round() as u64 * unit;
     if rounded >= high { rounded - unit } else { rounded }.clamp(low, high - 1)
 }

@@ -34,7 +34,9 @@ impl Recommendation {
 
     /// What it gains, and how that is known.
     pub fn gain_sentences(&self) -> Vec<String> {
-        let mut sentences = vec![self.prediction()];
+        // The prediction was for all that was then advised.
+        let still_holds = self.confirmation.as_ref().is_none_or(|each| each.withdrawn.is_empty());
+        let mut sentences = Vec::from_iter(still_holds.then(|| self.prediction()));
         sentences.extend(self.confirmation.iter().flat_map(Confirmation::sentences));
         sentences
     }
@@ -47,11 +49,6 @@ impl Recommendation {
         };
         let has_rules = self.forced_rules().next().is_some();
         match (self.gain.limits.filter(|_| self.has_limits()), self.gain.rules) {
-            _ if self.keeps_defaults()
-                && self.confirmation.as_ref().is_some_and(|each| !each.withdrawn.is_empty()) =>
-            {
-                "What seemed faster than the defaults did not hold.".into()
-            }
             _ if self.keeps_defaults() && self.curve.len() == 1 => {
                 "No limit and no rule that was measured is faster. Sweep `--channels` to try more.".into()
             }

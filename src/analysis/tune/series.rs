@@ -64,20 +64,24 @@ impl Series {
         self.curves.iter().find(|curve| curve.setting == setting)
     }
 
-    /// The curves that a job can run under a limit.
-    pub fn curves_under(&self, limit: Limit) -> Vec<&Curve> {
-        let fits = |curve: &&Curve| match curve.setting {
+    /// Whether a job can run a setting under a limit.
+    pub fn allows(&self, setting: Setting, limit: Limit) -> bool {
+        match setting {
             Setting { pair: Some(_), channels: Some(channels) } => {
                 limit.or(self.own_channels).is_some_and(|most| channels <= most)
             }
             Setting { channels, .. } => channels == limit,
-        };
-        self.curves.iter().filter(fits).collect()
+        }
     }
 
     /// Whether NCCL makes the collective from sends and receives.
     pub fn is_p2p(&self) -> bool {
         !is_tunable(self.subject.collective)
+    }
+
+    /// False if there is a workload, and it makes no such call.
+    pub fn is_sent(&self) -> bool {
+        self.weights().iter().any(|&weight| weight > 0.0)
     }
 
     /// What a size counts for: the calls made, or its span.
@@ -160,7 +164,7 @@ fn place(bytes: u64) -> f64 {
     (bytes as f64).max(0.5).ln()
 }
 
-fn spans(sizes: &[u64]) -> Vec<f64> {
+pub fn spans(sizes: &[u64]) -> Vec<f64> {
     let steps: Vec<f64> = sizes.windows(2).map(|two| place(two[1]) - place(two[0])).collect();
     let span = |at: usize| {
         let (below, above) = (at.checked_sub(1).map(|at| steps[at]), steps.get(at).copied());

@@ -41,12 +41,12 @@ impl<'a> Table<'a> {
     ///
     /// NCCL lets the two differ, unless the `CTAS` variables are needed, which cap every kernel.
     pub fn job_limits(&self, engine: Engine, needs_ctas: bool) -> Result<(Limit, Limit)> {
-        let p2p = self.series.iter().filter(|series| series.is_p2p()).count();
+        let sent = || self.series.iter().filter(|series| series.is_sent());
         let joint = self.limit_among(&self.offers(|_| true))?;
-        if engine == Engine::Native || p2p == 0 {
+        if engine == Engine::Native || !sent().any(Series::is_p2p) {
             return Ok((joint, None));
         }
-        if needs_ctas || p2p == self.series.len() {
+        if needs_ctas || sent().all(Series::is_p2p) {
             return Ok((joint, joint));
         }
         let limit = self.limit_among(&self.offers(|series| !series.is_p2p()))?;
@@ -57,9 +57,8 @@ impl<'a> Table<'a> {
     }
 
     pub fn shapes(&self) -> Vec<ShapeAdvice> {
-        let is_sent = |series: &&Series| series.weights().iter().any(|&weight| weight > 0.0);
         let shapes: BTreeSet<Shape> =
-            self.series.iter().filter(is_sent).map(|series| series.subject.shape).collect();
+            self.series.iter().filter(|series| series.is_sent()).map(|series| series.subject.shape).collect();
         let advise = |shape| {
             let offers = self.offers(|series| series.subject.shape == shape);
             let limit = self.limit_among(&offers).ok()?;

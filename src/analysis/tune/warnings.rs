@@ -3,7 +3,7 @@
 use super::advice::{AUTO, Recommendation, counted};
 use super::files::native_only;
 use crate::collective::{Collective, size};
-use crate::run::Run;
+use crate::run::RunInfo;
 
 /// Below this size, few machines need all the channels that their largest calls do.
 const SATURATING_BYTES: u64 = 64 << 20;
@@ -18,6 +18,10 @@ pub fn side_effects(advice: &Recommendation) -> Vec<String> {
         effects.push(
             "Limits in the environment or in nccl.conf reach every communicator of the job, measured or not, and \
              override a framework's own minCTAs and maxCTAs."
+                .into(),
+        );
+        effects.push(
+            "NCCL_CONF_FILE takes the place of ~/.nccl.conf. If you have one, add the limits to it instead."
                 .into(),
         );
         effects.extend(all_to_all(advice));
@@ -67,7 +71,7 @@ fn short_sweep(advice: &Recommendation) -> Option<String> {
 }
 
 /// What the reader should know about the rows behind the advice.
-pub fn about_evidence(advice: &Recommendation, runs: &[Run]) -> Vec<String> {
+pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String> {
     let mut warnings = Vec::new();
     for barred in &advice.barred {
         let channels = barred.channels.map(|channels| counted(channels as usize, "channel"));
@@ -83,9 +87,13 @@ pub fn about_evidence(advice: &Recommendation, runs: &[Run]) -> Vec<String> {
     warnings
 }
 
-fn inherited_limits(runs: &[Run]) -> Option<String> {
-    let is_limit = |name: &str| ["NCHANNELS", "NRINGS", "_CTAS"].iter().any(|end| name.ends_with(end));
-    let settings = runs.iter().flat_map(|run| &run.info.settings);
+/// Whether a setting bounds the channels of some kind of kernel.
+pub fn is_limit(name: &str) -> bool {
+    ["NCHANNELS", "NRINGS", "_CTAS"].iter().any(|end| name.ends_with(end))
+}
+
+fn inherited_limits(runs: &[&RunInfo]) -> Option<String> {
+    let settings = runs.iter().flat_map(|run| &run.settings);
     let mut inherited: Vec<String> = (settings.filter(|setting| is_limit(&setting.name)))
         .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
         .collect();

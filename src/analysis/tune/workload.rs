@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
+use super::Shape;
 use super::series::Series;
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
@@ -56,7 +57,9 @@ impl Workload {
         let mut weights: Vec<Vec<f64>> = series.iter().map(|series| vec![0.0; series.sizes.len()]).collect();
         let (mut unmeasured, mut too_large) = (BTreeMap::new(), 0);
         for (call, count) in self.calls() {
-            let serving: Vec<usize> = (0..series.len()).filter(|&which| call.is_of(&series[which])).collect();
+            let serving: Vec<usize> = (0..series.len())
+                .filter(|&which| call.is_of(series[which].subject.collective, series[which].subject.shape))
+                .collect();
             if serving.is_empty() {
                 *unmeasured.entry((call.collective, call.ranks)).or_default() += count;
             }
@@ -83,6 +86,15 @@ impl Workload {
         Ok(unmeasured.into_iter().chain(too_large).collect())
     }
 
+    /// How often the job makes one collective's calls, as calls at these sizes.
+    pub(super) fn calls_at(&self, collective: Collective, shape: Shape, sizes: &[u64]) -> Vec<f64> {
+        let mut weights = vec![0.0; sizes.len()];
+        for (call, count) in self.calls().filter(|(call, _)| call.is_of(collective, shape)) {
+            share_out(&mut weights, sizes, call.bytes, count);
+        }
+        weights
+    }
+
     fn describe(&self, kinds: &BTreeMap<(Collective, u32), f64>) -> String {
         let total: f64 = self.calls.values().sum();
         let kind = |((collective, ranks), count): (&(Collective, u32), &f64)| {
@@ -93,10 +105,9 @@ impl Workload {
 }
 
 impl Call {
-    fn is_of(&self, series: &Series) -> bool {
-        let subject = series.subject;
-        (self.collective, self.ranks) == (subject.collective, subject.shape.ranks)
-            && self.nodes.is_none_or(|nodes| nodes == subject.shape.nodes)
+    fn is_of(&self, collective: Collective, shape: Shape) -> bool {
+        (self.collective, self.ranks) == (collective, shape.ranks)
+            && self.nodes.is_none_or(|nodes| nodes == shape.nodes)
     }
 }
 

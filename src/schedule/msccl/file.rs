@@ -31,6 +31,7 @@ type Outputs = Vec<Vec<Vec<(u32, u32)>>>;
 #[derive(Clone, Debug)]
 pub struct MscclFile {
     name: Arc<str>,
+    path: Arc<Path>,
     checksum: u32,
     header: Header,
     bounds: Bounds,
@@ -88,6 +89,7 @@ impl MscclFile {
         });
         Ok(Self {
             name: path.file_stem().unwrap_or_default().to_string_lossy().into(),
+            path: std::path::absolute(&path).unwrap_or(path.clone()).into(),
             checksum,
             landings: Arc::default(),
             bounds: overrides.bounds(&document.header),
@@ -106,6 +108,10 @@ impl MscclFile {
     /// The file's stem.
     pub fn name(&self) -> &str {
         &self.name
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        &self.path
     }
 
     /// `Custom` if the file states no result.

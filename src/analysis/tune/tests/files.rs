@@ -8,7 +8,8 @@ use tempfile::TempDir;
 
 use super::advise;
 use super::choices::two_regimes;
-use crate::analysis::tune::{Recommendation, files};
+use crate::analysis::tune::Recommendation;
+use crate::analysis::tune::files::{self, Files};
 use crate::collective::Collective;
 use crate::run::Engine;
 use crate::settings::tuner;
@@ -82,7 +83,7 @@ fn ask(
 
 fn written(advice: &Recommendation) -> TempDir {
     let dir = tempfile::tempdir().unwrap();
-    files::write(advice, dir.path()).unwrap();
+    Files::of(advice).unwrap().write(dir.path()).unwrap();
     dir
 }
 
@@ -153,9 +154,9 @@ fn nccls_files_hold_only_what_it_can_run_and_say_where_the_advice_comes_from() {
 fn only_its_own_files_are_replaced() {
     let advice = advise(&two_regimes());
     let dir = written(&advice);
-    files::write(&advice, dir.path()).unwrap();
+    Files::of(&advice).unwrap().write(dir.path()).unwrap();
     std::fs::write(dir.path().join(files::CONF_FILE), "NCCL_IB_HCA=mlx5\n").unwrap();
-    let refusal = files::write(&advice, dir.path()).unwrap_err().to_string();
+    let refusal = Files::of(&advice).unwrap().write(dir.path()).unwrap_err().to_string();
     assert!(refusal.contains("nccl.conf: `tune` did not write this file"), "{refusal}");
     assert_eq!(text(&dir, files::CONF_FILE), "NCCL_IB_HCA=mlx5\n");
 }

@@ -3,6 +3,7 @@
 use super::choices::two_regimes;
 use super::{advise_with, from_rows, warns};
 use crate::analysis::tune::{Options, Workload};
+use crate::collective::Collective;
 use crate::error::Result;
 
 fn read(text: &str) -> Result<Workload> {
@@ -33,6 +34,14 @@ fn the_limit_follows_where_the_jobs_time_goes() {
     let limit = |rows| advise_with(&two_regimes(), &options(rows)).max_nchannels;
     assert_eq!(limit("allreduce,16,1024,1000000\nallreduce,16,1M,1"), Some(1));
     assert_eq!(limit("allreduce,16,1024,1000\nallreduce,16,1G,1"), Some(8));
+}
+
+#[test]
+fn sends_that_the_job_never_makes_get_no_limit_of_their_own() {
+    let mut all_to_all = two_regimes();
+    all_to_all.iter_mut().for_each(|row| row.cell.collective = Collective::AllToAll);
+    let advice = advise_with(&[two_regimes(), all_to_all].concat(), &options("allreduce,16,1G,1"));
+    assert_eq!((advice.max_nchannels, advice.p2p_nchannels), (Some(8), None));
 }
 
 #[test]

@@ -1,0 +1,233 @@
+//! Runs `sweep --tune` as stages of ordinary plans. Process 0 announces each stage, and every process runs it.
+
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::{Contender, Group, Layout, Plan, Request, Sweep, TraceMode};
+use crate::analysis::tune::files::{self, Files};
+use crate::analysis::tune::is_limit;
+use crate::analysis::tune::search::{Probe, Rival, possible_sizes};
+use crate::collective::{Algorithm, Collective};
+use crate::comm::Config;
+use crate::engine::nccl;
+use crate::error::{Error, Result};
+use crate::job::Job;
+use crate::run::{Engine, Measured};
+use crate::settings::{self, Settings};
+
+const ORIGIN: &str = "--tune";
+
+#[derive(Serialize, Deserialize)]
+pub enum Stage {
+    Search(Probe),
+    /// Ends the search, or the last round of confirming, and starts a sweep with the files and one without.
+    Apply {
+        dir: PathBuf,
+        files: Files,
+        has_rules: bool,
+        collectives: Vec<Collective>,
+        sizes: Vec<u64>,
+    },
+    Confirm {
+        collective: Collective,
+        size: u64,
+        with_files: bool,
+    },
+}
+
+pub struct Stages<'a> {
+    processes: &'a Job,
+    request: Request,
+    layout: Layout,
+    config: Config,
+    /// The search's; or once it has ended, that of the defaults and that of the files. Each with its next cell's
+    /// number.
+    sweeps: Vec<(Sweep, u32)>,
+}
+
+impl Request {
+    /// Checks that tuning makes sense of the axes, and adds the engine's own choice to them.
+    pub fn prepare_for_tuning(&mut self, budget: Option<u32>) -> Result<()> {
+        let is_affordable = |count: &Option<u32>| count.is_some_and(|count| count <= budget.unwrap_or(count));
+        let obstacles = [
+            (
+                self.engines.len() > 1 || self.nccl_libraries.len() > 1,
+                "it takes one engine, and one --nccl-lib",
+            ),
+            (
+                !self.files.is_empty(),
+                "it takes no MSCCL files. Sweep them without it, and give that run to `tune`",
+            ),
+            (
+                self.aggregates.iter().any(|&calls| calls > 1),
+                "rules are made from single calls, so it takes no --aggregate",
+            ),
+            (
+                !self.channels.is_empty() && !self.channels.iter().any(is_affordable),
+                "it needs counts in --channels, within --max-channels",
+            ),
+        ];
+        if let Some((_, cause)) = obstacles.into_iter().find(|(is_met, _)| *is_met) {
+            return Err(Error::invalid(ORIGIN, cause));
+        }
+        let algorithms = self.algorithms.get_or_insert_with(|| {
+            let switched = [nccl::Algorithm::Nvls, nccl::Algorithm::NvlsTree].map(Contender::NcclOnly);
+            let switched = switched.into_iter().filter(|_| self.engines == [Engine::Nccl]);
+            let built_in = [Algorithm::Ring, Algorithm::Tree, Algorithm::Pat, Algorithm::Direct];
+            built_in.map(Contender::BuiltIn).into_iter().chain(switched).collect()
+        });
+        if !algorithms.iter().any(|each| matches!(each, Contender::Auto)) {
+            algorithms.insert(0, Contender::Auto);
+        }
+        self.tune = true;
+        Ok(())
+    }
+
+    /// The engine's own choice alone, untraced.
+    fn own_choice(&self, collectives: &[Collective], sizes: &[u64]) -> Self {
+        let (algorithms, channels) = (Some(vec![Contender::Auto]), vec![None]);
+        let (collectives, sizes) = (collectives.into(), sizes.into());
+        Self { collectives, sizes, algorithms, channels, trace: TraceMode::Off, tune: false, ..self.clone() }
+    }
+}
+
+impl Plan {
+    /// Makes room for the sizes between the grid's. A smaller size may need more, since it rotates through more
+    /// buffers.
+    fn make_room_for_tuning(&mut self, layout: &Layout) -> Result<()> {
+        let finer = self.request.own_choice(&self.request.collectives, &possible_sizes(&self.request.sizes));
+        let largest =
+            Self::new(finer, layout)?.groups.into_iter().max_by_key(|group| group.workload.arena_bytes());
+        self.groups.extend(largest.map(|group| Group { rivals: Vec::new(), ..group }));
+        Ok(())
+    }
+}
+
+impl<'a> Stages<'a> {
+    /// Does what [`Sweep::new`] does for the full grid, of which the search then measures parts.
+    pub fn new(processes: &'a Job, mut plan: Plan, layout: Layout, config: Config) -> Result<Self> {
+        processes.all_ok(plan.make_room_for_tuning(&layout))?;
+        let request = plan.request.clone();
+        let sweep = Sweep::new(processes, plan, layout.clone(), &config)?;
+        Ok(Self { processes, request, layout, config, sweeps: vec![(sweep, 0)] })
+    }
+
+    /// Before the first stage, its plan is the full grid.
+    pub fn first(&self) -> Result<&Sweep> {
+        self.sweeps().next().ok_or_else(out_of_turn)
+    }
+
+    pub fn sweeps(&self) -> impl Iterator<Item = &Sweep> {
+        self.sweeps.iter().map(|(sweep, _)| sweep)
+    }
+
+    /// On process 0, has all processes run a stage. `record` gets each group of rivals.
+    pub fn lead(
+        &mut self,
+        stage: &Stage,
+        record: impl FnMut(Vec<Measured>) -> Result<()> + Send,
+    ) -> Result<()> {
+        let encoded = postcard::to_stdvec(stage).map_err(|cause| Error::failed("encoding a stage", cause))?;
+        self.processes.announce(|| Some(encoded))?;
+        self.run(stage, record)
+    }
+
+    /// On process 0, lets the others go.
+    pub fn finish(self) -> Result<()> {
+        self.processes.announce(|| None::<Vec<u8>>).map(drop)
+    }
+
+    /// On the other processes, runs stages until there are no more.
+    pub fn follow(mut self) -> Result<()> {
+        let mut outcome = Ok(());
+        while let Some(encoded) = self.processes.announce(|| None::<Vec<u8>>)? {
+            let stage =
+                postcard::from_bytes(&encoded).map_err(|cause| Error::failed("reading a stage", cause))?;
+            outcome = outcome.and(self.run(&stage, |_| Ok(())));
+        }
+        outcome
+    }
+
+    fn run(&mut self, stage: &Stage, record: impl FnMut(Vec<Measured>) -> Result<()> + Send) -> Result<()> {
+        match stage {
+            Stage::Search(probe) => self.measure(0, probe, record),
+            &Stage::Confirm { collective, size, with_files } => self.measure(
+                with_files.into(),
+                &Probe { collective, size, rivals: vec![Rival::own(None)] },
+                record,
+            ),
+            Stage::Apply { dir, files, has_rules, collectives, sizes } => {
+                // This ends NCCL's workers, and frees their memory for the new ones.
+                self.sweeps.clear();
+                let defaults = self.request.own_choice(collectives, sizes);
+                // A host that does not share the run folder gets a copy of the files at the same path.
+                let applied = files.write(dir).and_then(|()| with_files(&defaults, dir, *has_rules));
+                let applied = self.processes.all_ok(applied.map_err(|error| self.processes.blame(error)))?;
+                [defaults, applied].into_iter().try_for_each(|request| self.start(request))
+            }
+        }
+    }
+
+    fn start(&mut self, request: Request) -> Result<()> {
+        let config = Config { settings: request.settings.clone(), ..self.config.clone() };
+        let plan = self.processes.all_ok(Plan::new(request, &self.layout))?;
+        self.sweeps.push((Sweep::new(self.processes, plan, self.layout.clone(), &config)?, 0));
+        Ok(())
+    }
+
+    fn measure(
+        &mut self,
+        which: usize,
+        probe: &Probe,
+        mut record: impl FnMut(Vec<Measured>) -> Result<()> + Send,
+    ) -> Result<()> {
+        let (sweep, number) = self.sweeps.get_mut(which).ok_or_else(out_of_turn)?;
+        let request = Request {
+            collectives: vec![probe.collective],
+            sizes: vec![probe.size],
+            ..sweep.plan.request.clone()
+        };
+        let mut groups = Plan::new(request, &self.layout)?.groups;
+        for group in &mut groups {
+            group.rivals.retain(|planned| probe.rivals.contains(&Rival::of(&planned.cell)));
+            for planned in &mut group.rivals {
+                planned.cell.number = *number;
+                *number += 1;
+            }
+        }
+        sweep.plan.groups = groups;
+        sweep.run(|_, rivals| record(rivals))
+    }
+}
+
+fn out_of_turn() -> Error {
+    Error::Failed("a stage came out of turn".into())
+}
+
+/// The request as a job would make it that follows the advice: it names the files, and keeps its other settings.
+fn with_files(request: &Request, dir: &Path, has_rules: bool) -> Result<Request> {
+    let (own, mut settings) = (&request.settings, Settings::default());
+    // The written file takes the place of the user's, so what that held goes into the environment.
+    for (name, setting) in own.iter().filter(|(name, _)| !is_limit(name)) {
+        settings.set(
+            name,
+            &setting.value,
+            if setting.origin == "environment" { &setting.origin } else { ORIGIN },
+        );
+    }
+    let mut name_file = |name, file| settings.set(name, &dir.join(file).to_string_lossy(), ORIGIN);
+    name_file(settings::CONF_FILE, files::CONF_FILE);
+    match (has_rules, &request.engines[..]) {
+        (false, _) => {}
+        (true, [Engine::Nccl]) => name_file("NCCL_TUNER_PLUGIN", files::PLUGIN_FILE),
+        (true, _) => name_file(settings::TUNER_CONFIG_FILE, files::RULES_FILE),
+    }
+    settings.read_conf_files()?;
+    // A limit that workers inherit would win over the file's. An empty value means the default.
+    for (name, _) in own.iter().filter(|(name, setting)| is_limit(name) && setting.origin == "environment") {
+        let value = settings.get(name).map(|setting| setting.value.clone()).unwrap_or_default();
+        settings.set(name, &value, ORIGIN);
+    }
+    Ok(Request { settings, ..request.clone() })
+}
