@@ -83,10 +83,7 @@ fn cell_page(account: &Account) -> String {
     let parts = shown_parts([split]).into_iter().map(|part| line(part.title(), split.parts_ns[&part]));
     let parts: Vec<_> = parts.chain([line("traced operation", split.length_ns)]).collect();
     let _ = write!(text, "\n{}", columns(&parts));
-    if let Some(time_us) = account.time_us {
-        let untraced = duration((time_us * 1e3 * f64::from(account.row.cell.aggregate)) as u64);
-        let _ = writeln!(text, "Untraced and back to back, it takes {untraced}.");
-    }
+    let _ = writeln!(text, "Untraced and back to back, it takes {}.", duration(split.untraced_ns));
     if split.steps_missing > 0 {
         let _ = writeln!(
             text,
@@ -166,7 +163,7 @@ fn headings(parts: &[Part]) -> String {
 fn shares(split: &Split, parts: &[Part]) -> String {
     let share =
         |part: &Part| format!("{:>1$.0}%  ", split.percent(split.parts_ns[part]), part.name().len() - 1);
-    parts.iter().map(share).collect::<String>() + split.largest_part().title()
+    parts.iter().map(share).collect::<String>() + split.limited_by.title()
 }
 
 /// The parts that these paths can have. A part that cannot be seen is not shown as 0.

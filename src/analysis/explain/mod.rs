@@ -3,6 +3,7 @@
 //! It judges by the steps and by where the ranks ran. It never reads the command, the plan or the rows' notes,
 //! which say what was planted.
 
+mod bursts;
 mod evidence;
 mod index;
 mod links;
@@ -110,7 +111,7 @@ impl Study<'_> {
                 Engine::Nccl => path::outline(index),
             };
             self.detective.add_path(index, &legs);
-            splits.push(Split::new(operation, row.cell.engine, &legs));
+            splits.push(Split::new(operation, row, &legs));
         }
         self.detective.add_cell(row, &indexes, 0);
         self.operations += operations.len() as u64;

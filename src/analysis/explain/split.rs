@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 
 use super::path::{Leg, Part, Subject};
-use crate::run::{Engine, Operation};
+use crate::run::{Operation, Row};
 
 /// The parts of one traced operation's time.
 #[derive(Debug, Serialize)]
@@ -14,7 +14,10 @@ pub struct Split {
     pub operation: u16,
     /// From the first kernel step's start to the last one's end.
     pub length_ns: u64,
-    /// The parts that the engine shows. They add up to the length.
+    /// The same work in the timed pass.
+    pub untraced_ns: u64,
+    pub limited_by: Part,
+    /// The parts that the engine shows. They add up to `length_ns`.
     pub parts_ns: BTreeMap<Part, u64>,
     /// So do these. Longest first.
     pub stays: Vec<Stay>,
@@ -32,8 +35,9 @@ pub struct Stay {
 }
 
 impl Split {
-    pub(super) fn new(operation: &Operation, engine: Engine, legs: &[Leg]) -> Self {
-        let mut parts_ns: BTreeMap<Part, u64> = Part::of(engine).iter().map(|&part| (part, 0)).collect();
+    pub(super) fn new(operation: &Operation, row: &Row, legs: &[Leg]) -> Self {
+        let mut parts_ns: BTreeMap<Part, u64> =
+            Part::of(row.cell.engine).iter().map(|&part| (part, 0)).collect();
         let mut by_subject = BTreeMap::<Subject, BTreeMap<Part, u64>>::new();
         for leg in legs {
             *parts_ns.entry(leg.part).or_default() += leg.length_ns;
@@ -49,7 +53,11 @@ impl Split {
         stays.sort_by_key(|stay| std::cmp::Reverse(stay.length_ns));
         let steps = &operation.trace.kernel;
         let start_ns = steps.iter().map(|step| step.start_ns).min().unwrap_or_default();
+        let untraced_ns =
+            row.timing.map_or(0.0, |timing| timing.median_us * 1e3 * f64::from(row.cell.aggregate)) as u64;
         Self {
+            untraced_ns,
+            limited_by: limit(&parts_ns, untraced_ns),
             operation: operation.index,
             length_ns: steps.iter().map(|step| step.end_ns() - start_ns).max().unwrap_or_default(),
             parts_ns,
@@ -62,14 +70,18 @@ impl Split {
     pub fn percent(&self, time_ns: u64) -> f64 {
         100.0 * time_ns as f64 / self.length_ns.max(1) as f64
     }
-
-    pub fn largest_part(&self) -> Part {
-        self.parts_ns.iter().max_by_key(|&(_, time_ns)| time_ns).map_or(Part::Unseen, |(&part, _)| part)
-    }
 }
 
 impl Stay {
     pub fn name(&self) -> String {
         Subject { rank: self.rank, peer: self.peer }.to_string()
     }
+}
+
+/// Cells are timed back to back, which can hide the skew of a single launch. It has if the untraced time is
+/// nearer to the rest of the path than to all of it.
+fn limit(parts_ns: &BTreeMap<Part, u64>, untraced_ns: u64) -> Part {
+    let is_hidden = untraced_ns + parts_ns[&Part::LaunchSkew] / 2 < parts_ns.values().sum();
+    let parts_ns = parts_ns.iter().filter(|&(&part, _)| !(is_hidden && part == Part::LaunchSkew));
+    parts_ns.max_by_key(|&(_, time_ns)| time_ns).map_or(Part::Unseen, |(&part, _)| part)
 }

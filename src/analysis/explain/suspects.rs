@@ -68,7 +68,7 @@ impl<'a> Detective<'a> {
             }
         }
         let node_of = |rank: u32| self.info.devices.get(rank as usize).map_or(rank, |device| device.node);
-        let network = Network { node_of: &node_of, clock_error_ns };
+        let network = Network { engine: row.cell.engine, node_of: &node_of, clock_error_ns };
         // Loopback has no wire behind its buffer, so there a late delivery is only a proxy's wait for a core.
         for gauge in [Gauge::Sending].into_iter().chain((!row.virtual_nodes).then_some(Gauge::Delivery)) {
             for (link, comparison) in links::compare(indexes, gauge, &network) {

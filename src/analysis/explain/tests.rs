@@ -225,3 +225,24 @@ fn links_that_share_an_adapter_are_not_slow() {
     let together = [(0, 2, 0, 20_000, 20_000), (1, 3, 0, 20_000, 20_000)];
     assert_eq!(suspects_in(Engine::Nccl, vec![traffic(&[&alone[..], &together].concat()); 6]), []);
 }
+
+#[test]
+fn a_message_that_queued_behind_a_slow_link_s_is_not_blamed() {
+    let (slow, behind) = ((0, 2, 0, 20_000, 50_000), (1, 3, 0, 30_000, 50_000));
+    let trace = traffic(&[slow, behind, (2, 0, 0, 10_000, 50_000), (3, 1, 500_000, 10_000, 50_000)]);
+    assert!(matches!(suspects_in(Engine::Native, [trace])[..], [(0, Some(2), _)]));
+}
+
+#[test]
+fn launch_skew_is_the_limit_only_if_the_untraced_time_has_it_too() {
+    // The rows of `measured` take 8 us.
+    for (skew_ns, limit) in [(5_000, Part::LaunchSkew), (50_000, Part::Moving)] {
+        let trace = Trace {
+            kernel: vec![step(0, 0, [0, 0, 0, 10]), step(1, skew_ns, [0, 0, 0, 3_000])],
+            ..Trace::default()
+        };
+        let legs = path::follow(&Index::new(&trace));
+        let operation = Operation { cell: 0, index: 0, start_ns: 0, end_ns: 0, left_out: 0, trace };
+        assert_eq!(Split::new(&operation, &measured(0, Vec::new()).row, &legs).limited_by, limit);
+    }
+}

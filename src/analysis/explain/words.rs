@@ -49,15 +49,17 @@ pub fn limit(row: &Row, split: Option<&Split>, floors: &Floors) -> String {
     if row.status != Status::Ok {
         return format!("It has no time to explain: its status is {}.", row.status);
     }
-    match split {
-        Some(split) if row.cell.engine == Engine::Nccl => limit_of_outline(split),
-        Some(split) => limit_of_path(row, split),
-        None => floors.limit(row),
+    let Some(split) = split else { return floors.limit(row) };
+    let mut text =
+        if row.cell.engine == Engine::Nccl { limit_of_outline(split) } else { limit_of_path(row, split) };
+    if split.parts_ns[&Part::LaunchSkew] > split.parts_ns[&split.limited_by] {
+        text += " Launch skew took longer, but most of it is absent from operations that run back to back.";
     }
+    text
 }
 
 fn limit_of_path(row: &Row, split: &Split) -> String {
-    let part = split.largest_part();
+    let part = split.limited_by;
     let time_ns = split.parts_ns[&part];
     let holder =
         split.stays.iter().find(|stay| stay.parts_ns.get(&part).is_some_and(|&own_ns| 2 * own_ns > time_ns));
@@ -67,7 +69,7 @@ fn limit_of_path(row: &Row, split: &Split) -> String {
         (Part::Network, _) if row.virtual_nodes => "the proxies and loopback sockets set the pace",
         (Part::Network, _) => "the proxies and the links between nodes set the pace",
         (_, Backend::Cpu) => "on the CPU, that is lanes waiting for their turn on a core",
-        (Part::LaunchSkew, _) => "the ranks started further apart than the work takes",
+        (Part::LaunchSkew, _) => "one rank started long after the others",
         (Part::CreditWait, _) => "senders find their FIFOs full",
         _ => "the latency of each hand-over sets the pace",
     };
@@ -79,7 +81,7 @@ fn limit_of_path(row: &Row, split: &Split) -> String {
 }
 
 fn limit_of_outline(split: &Split) -> String {
-    let part = split.largest_part();
+    let part = split.limited_by;
     let percent = split.percent(split.parts_ns[&part]);
     let holder = split.stays.iter().find(|stay| stay.parts_ns.contains_key(&part)).map(|stay| stay.name());
     match (part, holder) {
