@@ -84,6 +84,13 @@ fn cell_page(account: &Account) -> String {
     let parts: Vec<_> = parts.chain([line("traced operation", split.length_ns)]).collect();
     let _ = write!(text, "\n{}", columns(&parts));
     let _ = writeln!(text, "Untraced and back to back, it takes {}.", duration(split.untraced_ns));
+    if split.clock_error_ns > 0 {
+        let _ = writeln!(
+            text,
+            "The clocks of hosts and GPUs agree to within {}.",
+            duration(split.clock_error_ns)
+        );
+    }
     if split.steps_missing > 0 {
         let _ = writeln!(
             text,

@@ -25,6 +25,9 @@ pub struct Metrics {
     traced_seconds: Ledger,
     cell_info: Ledger,
     cells: Series,
+    tracing_cost: Series,
+    tracing_cost_cells: Series,
+    tracing_cost_seconds: Series,
     steps: StepMetrics,
     events_dropped: IntCounter,
     events_left_out: IntCounter,
@@ -89,6 +92,21 @@ impl Metrics {
                 folder,
             )?,
             cells,
+            tracing_cost: families.gauges(
+                "collbench_tracing_cost_ratio",
+                "How much longer a traced operation takes than an untraced one: the median, and its 95% interval.",
+                &["engine", "estimate"],
+            ),
+            tracing_cost_seconds: families.gauges(
+                "collbench_single_operation_seconds",
+                "The median time of an operation launched alone, in the cells that measure the cost of tracing.",
+                &["cell", "tracing"],
+            ),
+            tracing_cost_cells: families.gauges(
+                "collbench_tracing_cost_cells",
+                "The cells in which the cost of tracing was measured.",
+                &["engine"],
+            ),
             steps: StepMetrics::new(&families, info)?,
             events_dropped: families.counter(
                 "collbench_events_dropped_total",
@@ -107,11 +125,23 @@ impl Metrics {
         })
     }
 
-    pub fn add_measured(&mut self, Measured { row, traces, .. }: &Measured) -> io::Result<()> {
+    pub fn add_measured(&mut self, Measured { row, traces, tracing_cost }: &Measured) -> io::Result<()> {
         *self.cells.at(&[row.status.name()]) += 1.0;
         self.steps.add_traces(row, traces);
         self.events_dropped.inc_by(traces.iter().map(|trace| trace.dropped).sum());
         self.note_progress();
+        if let Some(cost) = tracing_cost {
+            let engine = row.cell.engine.name();
+            *self.tracing_cost_cells.at(&[engine]) = cost.cells.into();
+            for (tracing, time) in [("on", cost.traced), ("off", cost.untraced)] {
+                *self.tracing_cost_seconds.at(&[&row.cell.number.to_string(), tracing]) = time.as_secs_f64();
+            }
+            for (estimate, value) in
+                ["low", "median", "high"].into_iter().zip(cost.estimates.into_iter().flatten())
+            {
+                *self.tracing_cost.at(&[engine, estimate]) = value;
+            }
+        }
         if let (Some(_), Some(length_ns)) = (row.timing, median_length_ns(traces)) {
             self.traced_seconds.add(&row.cell.axes(), length_ns / 1e9)?;
         }
@@ -170,7 +200,11 @@ impl Metrics {
 
     /// Everything, in Prometheus's text format.
     pub fn text(&self) -> Exposition {
-        let head = self.families.text([&self.cells].into_iter().chain(self.steps.series()));
+        let head = self.families.text(
+            [&self.cells, &self.tracing_cost, &self.tracing_cost_cells, &self.tracing_cost_seconds]
+                .into_iter()
+                .chain(self.steps.series()),
+        );
         let ledgers = [&self.operation_seconds, &self.bus_bandwidth, &self.traced_seconds, &self.cell_info];
         Exposition::new(head, ledgers.map(|ledger| &ledger.spool))
     }

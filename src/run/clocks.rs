@@ -1,8 +1,9 @@
 //! `clocks.csv`: what was added to each rank's times to put them on one clock, and how far that may be off.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::path::Path;
 
-use super::table;
+use super::{CLOCKS_FILE, table};
 use crate::error::Result;
 use crate::event::{Correction, Trace};
 
@@ -23,4 +24,22 @@ pub fn write(out: &mut Vec<u8>, cell: u32, traces: &[Trace]) -> Result<()> {
             [&cell, rank, clock, &offset.ns, &offset.error_ns, &drift[0], &drift[1]];
         table::write_line(out, fields.map(ToString::to_string))
     })
+}
+
+/// By cell, the most by which two ranks' times may be off against each other. Without the file, they share a clock.
+pub fn read_errors_ns(folder: &Path) -> Result<HashMap<u32, u64>> {
+    let (path, mut worst_ns) = (folder.join(CLOCKS_FILE), HashMap::new());
+    let mut ranks_ns = HashMap::<(u32, u32), u64>::new();
+    if path.exists() {
+        table::read(&path, |line| {
+            let error_ns = ranks_ns.entry((line.required("cell")?, line.required("rank")?)).or_default();
+            *error_ns += u64::from(line.required::<u64>("error_ns")?.try_into().unwrap_or(u32::MAX));
+            Ok(())
+        })?;
+    }
+    for ((cell, _), error_ns) in ranks_ns {
+        let worst_ns = worst_ns.entry(cell).or_default();
+        *worst_ns = u64::max(*worst_ns, 2 * error_ns);
+    }
+    Ok(worst_ns)
 }

@@ -23,7 +23,7 @@ pub use reader::Run;
 pub use redact::redact_url;
 pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
 pub use steps::{Phase, StepTotal, for_each_phase};
-pub use writer::{Measured, RunWriter};
+pub use writer::{Measured, RunWriter, TracingCost};
 
 /// The version of the folder's layout and of every file in it.
 const FORMAT: u32 = 1;

@@ -99,6 +99,11 @@ impl Run {
         steps::read(&self.step_file(STEPS_FILE)?, visit)
     }
 
+    /// By cell, the most by which the steps of two ranks may be off against each other.
+    pub fn clock_errors_ns(&self) -> Result<std::collections::HashMap<u32, u64>> {
+        super::clocks::read_errors_ns(&self.path)
+    }
+
     /// The traced operations, in the order in which they were recorded.
     pub fn operations(&self) -> Result<Operations> {
         Operations::open(&self.step_file(EVENTS_FILE)?)

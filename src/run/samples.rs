@@ -72,7 +72,7 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
         wrong: Some(0),
         trace_id: None,
     };
-    Measured { row, traces }
+    Measured { row, traces, tracing_cost: None }
 }
 
 /// A ring on two nodes. Each rank and channel takes `steps` kernel steps of 1 µs, and each message

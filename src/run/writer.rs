@@ -24,6 +24,18 @@ const SYNC_PERIOD: Duration = Duration::from_secs(2);
 pub struct Measured {
     pub row: Row,
     pub traces: Vec<Trace>,
+    /// Only some cells are also timed untraced.
+    pub tracing_cost: Option<TracingCost>,
+}
+
+/// A cell's operation with and without tracing, and what all such cells of its engine come to so far.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TracingCost {
+    pub traced: Duration,
+    pub untraced: Duration,
+    pub cells: u32,
+    /// The median of the extra time as a fraction, between the ends of its 95% interval.
+    pub estimates: Option<[f64; 3]>,
 }
 
 /// A run folder being written. Dropped before its first row, it removes what it made, so that the same
@@ -78,7 +90,7 @@ impl RunWriter {
     /// Stores the rivals of one size, and gives each traced row its `trace_id`.
     pub fn record(&mut self, rivals: &mut [Measured]) -> Result<()> {
         let [mut rows, mut totals, mut frames, mut corrections] = [const { Vec::new() }; 4];
-        for Measured { row, traces } in rivals {
+        for Measured { row, traces, .. } in rivals {
             let cell = row.cell.number;
             let operations = self.budget.keep(cell, traces);
             row.trace_id = operations.first().map(|first| self.info.trace_id(cell, first.index, 0));

@@ -3,7 +3,11 @@
 //! Every step ends with the ranks sharing what they saw. So they all take the same decisions, and a rank that
 //! has failed is never waited for.
 
+mod tracing_cost;
+
 use std::time::Duration;
+
+use tracing_cost::{Comparisons, Turn};
 
 use super::plan::Planned;
 use super::station::{Order, Reply};
@@ -32,6 +36,7 @@ pub struct Measurer<'a> {
     stations: Stations<'a>,
     /// Counts the times that inputs have been made.
     salt: u64,
+    comparisons: Comparisons,
 }
 
 /// A cell that has passed its check.
@@ -47,7 +52,8 @@ type Mishap = (usize, Error);
 
 impl<'a> Measurer<'a> {
     pub fn new(stations: Stations<'a>) -> Self {
-        Self { plan: stations.plan, job: stations.job, stations, salt: 0 }
+        let comparisons = Comparisons::new(stations.plan.cells().count());
+        Self { comparisons, plan: stations.plan, job: stations.job, stations, salt: 0 }
     }
 
     /// The group's rows, with their traces on rank 0. The error says why the sweep cannot go on.
@@ -72,7 +78,7 @@ impl<'a> Measurer<'a> {
                 wrong: None,
                 trace_id: None,
             };
-            Measured { row, traces: Vec::new() }
+            Measured { row, traces: Vec::new(), tracing_cost: None }
         };
         let mut measured: Vec<Measured> = group.rivals.iter().map(blank).collect();
         // The survivors start again on a new communicator, so that their samples are still interleaved.
@@ -210,32 +216,57 @@ impl<'a> Measurer<'a> {
 
     /// The third pass.
     fn trace(&mut self, rival: &Rival, workload: &Workload, measured: &mut Measured) -> Result<()> {
-        let planned = rival.planned;
+        let (planned, is_quick) = (rival.planned, rival.batch_length > workload.rotation());
+        let (warm_ups, operations) = if is_quick { (1, TRACED_OPERATIONS) } else { (0, 1) };
+        let turn = self.comparisons.turn(&planned.cell);
+        let mut untraced = Vec::new();
+        if turn == Some(Turn::Before) {
+            untraced = self.untraced_operations(planned, warm_ups + operations)?;
+        }
         self.order(planned, Order::LoadTraced)?;
-        let is_quick = rival.batch_length > workload.rotation();
-        if is_quick {
+        for _ in 0..warm_ups {
             self.traced_operation(planned)?;
         }
-        for _ in 0..if is_quick { TRACED_OPERATIONS } else { 1 } {
-            let own = self.traced_operation(planned)?;
+        let mut traced = Vec::new();
+        for _ in 0..operations {
+            let (elapsed, own) = self.traced_operation(planned)?;
             let mut whole = Trace::default();
             self.job.gather(&own)?.into_iter().for_each(|part| whole.append(part));
             measured.traces.push(whole);
+            traced.push(elapsed);
         }
         if !judge(&self.order(planned, Order::Verify)?, " in a traced operation", &mut measured.row) {
             measured.traces.clear();
+            return Ok(());
+        }
+        if turn == Some(Turn::After) {
+            untraced = self.untraced_operations(planned, warm_ups + operations)?;
+        }
+        if turn.is_some() {
+            measured.tracing_cost =
+                Some(self.comparisons.add(planned.cell.engine, traced, untraced.split_off(warm_ups)));
         }
         Ok(())
     }
 
-    /// Runs the traced operation, and gives this rank's steps.
-    fn traced_operation(&mut self, planned: &Planned) -> Result<Trace> {
+    /// Times single operations as the traced ones are timed.
+    fn untraced_operations(&mut self, planned: &Planned, count: usize) -> Result<Vec<Duration>> {
+        self.order(planned, Order::LoadSingle)?;
+        let time = |_| {
+            let salt = self.fresh_salt();
+            self.time(planned, Some(salt))
+        };
+        (0..count).map(time).collect()
+    }
+
+    /// Runs the traced operation, and gives its time and this rank's steps.
+    fn traced_operation(&mut self, planned: &Planned) -> Result<(Duration, Trace)> {
         let salt = self.fresh_salt();
-        self.time(planned, Some(salt))?;
+        let elapsed = self.time(planned, Some(salt))?;
         let mut own = self.stations.obey(planned, Order::Trace);
         // Only rank 0 needs the others' steps, so they stay out of the round.
         let trace = own.as_mut().map(|reply| std::mem::take(&mut reply.trace)).unwrap_or_default();
-        self.share(planned, own).map(|_| trace)
+        self.share(planned, own).map(|_| (elapsed, trace))
     }
 
     fn fresh_salt(&mut self) -> u64 {

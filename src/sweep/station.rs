@@ -57,6 +57,9 @@ pub struct Reply {
 pub struct Station<E: Engine> {
     /// Declared first, so that the operations end before their engine.
     rivals: HashMap<u32, Rival<E>>,
+    /// What is timed in place of a rival's batch, from `LoadTraced` until another is loaded or prepared. While it
+    /// exists, proxies time every message on its connections.
+    traced: Option<(E::Operation, E::Batch)>,
     pub engine: E,
     outfit: Outfit,
     /// The work that the rivals share, and the buffers of each of its sets.
@@ -86,17 +89,19 @@ struct Rival<E: Engine> {
 
 impl<E: Engine> Station<E> {
     pub fn new(engine: E, outfit: Outfit) -> Self {
-        Self { rivals: HashMap::new(), engine, outfit, work: None, is_filled: false }
+        Self { rivals: HashMap::new(), traced: None, engine, outfit, work: None, is_filled: false }
     }
 
     /// Drops every prepared cell.
     pub fn clear(&mut self) {
         self.rivals.clear();
+        self.traced = None;
         (self.work, self.is_filled) = (None, false);
     }
 
     /// Gets a cell ready for orders. Cells of any other workload are dropped.
     pub fn prepare(&mut self, cell: u32, workload: &Workload, options: E::Options) -> Result<()> {
+        self.traced = None;
         self.work.take_if(|(other, _)| other != workload).inspect(|_| self.clear());
         let Outfit { rank, arena, tables, files, .. } = &self.outfit;
         let (_, sets) = match &self.work {
@@ -126,6 +131,9 @@ impl<E: Engine> Station<E> {
         };
         let Outfit { rank, fault, .. } = self.outfit;
         let (engine, mut reply) = (&mut self.engine, Reply::default());
+        if matches!(order, Order::LoadSingle | Order::LoadBatch { .. } | Order::LoadTraced) {
+            self.traced = None;
+        }
         match order {
             Order::Check { salt } => {
                 // The other sets are only timed, but not on zeros or on whatever the last size left.
@@ -157,16 +165,18 @@ impl<E: Engine> Station<E> {
                 rival.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
             }
             Order::LoadTraced => {
-                rival.operation = engine.prepare(&workload.calls(&sets[0], rank), &rival.options, true)?;
-                rival.batch = engine.single(&rival.operation)?;
+                let operation = engine.prepare(&workload.calls(&sets[0], rank), &rival.options, true)?;
+                let batch = engine.single(&operation)?;
+                self.traced = Some((operation, batch));
             }
             Order::Time { salt } => {
                 salt.map(|salt| rival.arm(engine, &sets[0], salt, fault)).transpose()?;
-                reply.elapsed = engine.time(&rival.batch)?;
+                reply.elapsed = engine.time(self.traced.as_ref().map_or(&rival.batch, |(_, batch)| batch))?;
             }
             Order::Verify => reply.tallies = rival.compare(engine, &sets[0], true, fault)?,
             Order::Trace => {
-                reply.trace = engine.trace(&rival.operation)?;
+                reply.trace =
+                    engine.trace(self.traced.as_ref().map_or(&rival.operation, |(traced, _)| traced))?;
                 let gpu = engine.stream().device().gpu();
                 reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(self.outfit.rank)));
             }

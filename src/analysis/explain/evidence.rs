@@ -4,8 +4,10 @@ use serde::Serialize;
 
 /// Halfway, as ratios go, between healthy and twice as slow.
 const SLOW_RATIO: f64 = 1.4;
-/// Three quarters of the evidence must show at least this.
-const STEADY_RATIO: f64 = 1.2;
+/// Three quarters of the evidence must show at least this. It is low because a GPU's steps overlap, which
+/// hides much of a slow rank under Simple.
+const STEADY_RATIO: f64 = 1.05;
+const NORMAL_RATIO: f64 = 1.2;
 /// Fewer steps or messages than this say nothing either way.
 const MIN_SAMPLES: u64 = 12;
 
@@ -62,7 +64,7 @@ impl Finding {
     }
 
     pub fn is_normal(&self) -> bool {
-        self.ratio < STEADY_RATIO
+        self.ratio < NORMAL_RATIO
     }
 }
 

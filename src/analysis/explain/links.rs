@@ -10,6 +10,8 @@ use crate::run::Engine;
 
 /// Below this, the time of a delivery is mostly latency, which rightly differs with the distance.
 const MIN_DELIVERY_BYTES: u64 = 32 << 10;
+/// Sockets vary more than moves, so the lower quartile must be higher.
+const STEADY_SENDING_RATIO: f64 = 1.2;
 /// A proxy can be kept from its core for a whole cell, so deliveries must be slow in this many, and steadily so.
 const MIN_DELIVERY_CELLS: usize = 3;
 const STEADY_DELIVERY_RATIO: f64 = 1.5;
@@ -32,9 +34,13 @@ pub struct Network<'a> {
 
 impl Gauge {
     pub fn convicts(self, finding: &Finding) -> bool {
-        let is_steady =
-            finding.comparisons >= MIN_DELIVERY_CELLS && finding.ratio_low >= STEADY_DELIVERY_RATIO;
-        finding.is_slow() && (self == Self::Sending || is_steady)
+        let is_steady = match self {
+            Self::Sending => finding.ratio_low >= STEADY_SENDING_RATIO,
+            Self::Delivery => {
+                finding.comparisons >= MIN_DELIVERY_CELLS && finding.ratio_low >= STEADY_DELIVERY_RATIO
+            }
+        };
+        finding.is_slow() && is_steady
     }
 
     fn bursts(self, index: &Index, network: &Network) -> Vec<Burst> {

@@ -68,11 +68,12 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
             format!("{} has no row with that number", run.name()),
         ));
     }
+    let clock_errors_ns = run.clock_errors_ns()?;
     let mut study = Study { detective: Detective::new(&run.info), splits: BTreeMap::new(), operations: 0 };
     let damage = for_each_cell(run, |operations| {
         // A killed sweep may have stored a cell's steps and not its row.
         if let Some(row) = rows.get(&operations[0].cell).filter(|row| row.status == Status::Ok) {
-            study.add(row, operations);
+            study.add(row, operations, clock_errors_ns.get(&row.cell.number).copied().unwrap_or(0));
         }
     });
 
@@ -102,7 +103,7 @@ struct Study<'a> {
 }
 
 impl Study<'_> {
-    fn add(&mut self, row: &Row, operations: &[Operation]) {
+    fn add(&mut self, row: &Row, operations: &[Operation], clock_error_ns: u64) {
         let indexes: Vec<Index> = operations.iter().map(|operation| Index::new(&operation.trace)).collect();
         let mut splits = Vec::new();
         for (operation, index) in operations.iter().zip(&indexes) {
@@ -111,9 +112,9 @@ impl Study<'_> {
                 Engine::Nccl => path::outline(index),
             };
             self.detective.add_path(index, &legs);
-            splits.push(Split::new(operation, row, &legs));
+            splits.push(Split { clock_error_ns, ..Split::new(operation, row, &legs) });
         }
-        self.detective.add_cell(row, &indexes, 0);
+        self.detective.add_cell(row, &indexes, clock_error_ns);
         self.operations += operations.len() as u64;
         splits.sort_by_key(|split| split.length_ns);
         self.splits.insert(row.cell.number, splits.swap_remove((splits.len() - 1) / 2));

@@ -23,6 +23,8 @@ pub struct Split {
     pub stays: Vec<Stay>,
     /// Steps of the operation that were not stored, so that the path could not go through them.
     pub steps_missing: u64,
+    /// Time may have moved between the parts by this much at each crossing between clocks.
+    pub clock_error_ns: u64,
 }
 
 /// The time that the path spent on one rank, or on the link from it to `peer`.
@@ -62,6 +64,7 @@ impl Split {
             length_ns: steps.iter().map(|step| step.end_ns() - start_ns).max().unwrap_or_default(),
             parts_ns,
             stays,
+            clock_error_ns: 0,
             steps_missing: operation.left_out + operation.trace.dropped,
         }
     }
