@@ -137,10 +137,10 @@ impl Trial {
         self.with_files.iter().filter(|row| row.cell.buffers != Buffers::Symmetric).filter_map(follows).min()
     }
 
-    /// Whether the engine ran just what it runs by default. Then a difference in time is none of the rule's doing.
+    /// Whether the engine ran just what it runs by default. Then a difference in time is none of the files' doing.
     fn changes_nothing(&self) -> bool {
         let mut both = self.defaults.iter().zip(&self.with_files);
-        both.all(|(default, other)| default.used.algorithm.is_some() && default.used == other.used)
+        both.all(|(default, other)| default.used.channels.is_some() && default.used == other.used)
     }
 
     fn forget(&mut self) {
@@ -231,7 +231,10 @@ impl Judge<'_> {
         });
         let slower = || {
             advice.rules.iter().filter(|rule| !rule.is_forced()).find_map(|rule| {
-                let gain = Estimate::mean(self.gains_in(rule, trials))?;
+                let counts =
+                    |trial: &&Trial| trial.is_in(rule) && (self.accepts_losses() || !trial.changes_nothing());
+                let changed = trials.iter().filter(counts);
+                let gain = Estimate::mean(changed.filter_map(|trial| self.gain(trial)))?;
                 let reason = || format!("ran {}, {}, at {}", rule.collective, rule.sizes(), speed(gain));
                 self.falls_short(gain, self.least_gain(rule)?, Z_SLOWER).then(reason)
             })
@@ -298,7 +301,12 @@ impl Judge<'_> {
                 parts.push((weight, self.time(&trial.defaults)?, self.time(&trial.with_files)?));
             }
         }
-        Estimate::ratio(parts, self.options.workload.is_some())
+        // Two processes differ even where they run the same thing, and more sizes do not average that out.
+        let unchanged =
+            trials.iter().filter(|trial| trial.changes_nothing()).filter_map(|trial| self.gain(trial));
+        let offset = Estimate::mean(unchanged).unwrap_or_default().log;
+        let gain = Estimate::ratio(parts, self.options.workload.is_some())?;
+        Some(Estimate { variance: gain.variance + offset * offset, ..gain })
     }
 }
 
