@@ -38,7 +38,7 @@ pub const HOST: Rates = Rates {
 
 /// A message through two proxies and a socket.
 const SOCKET_US: f32 = 25.0;
-const SOCKET_GB_S: f32 = 2.0;
+const SOCKET_GB_S: f32 = 1.2;
 
 /// How ranks lie on nodes and devices.
 #[derive(Clone, Copy)]
@@ -115,7 +115,8 @@ impl Crowd {
                 hops: 2.0 * (local - 1.0 + levels(self.nodes)),
                 sent: if self.ranks > 2 { 2.0 } else { 1.0 },
                 crossings: 2.0 * levels(self.nodes),
-                exported: between_nodes(2.0),
+                // Over both trees a node sends up once and down once, unless it has only one neighbour.
+                exported: (nodes - 1.0).min(2.0),
                 ..usual
             },
             Algorithm::Pat => Work {

@@ -15,6 +15,8 @@ use crate::topology::{
 
 /// NCCL's limit, which is also what it sets up for ranks that share a GPU.
 const MAX_CHANNELS: usize = 64;
+/// One proxy thread sets the pace between nodes, and more channels only give it smaller messages.
+const SOCKET_CHANNELS: usize = 4;
 
 /// What a communicator found, for its user. It is the same on every rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -70,9 +72,10 @@ impl Selector {
         let policy = Policy::new(&settings, rules.unwrap_or_default(), dialect)?;
         policy.doubts(crowd).into_iter().for_each(|doubt| warnings.add(doubt));
         let limits = Limits::new(&settings, dialect, &mut warnings)?;
-        let count = hardware.count(cluster.as_ref().map(|cluster| &cluster.count), &limits);
+        let count = hardware.count(cluster.as_ref().map(|cluster| &cluster.count), crowd.nodes, &limits);
         let no_limits = Limits::new(&Settings::default(), dialect, &mut warnings)?;
-        let own_count = hardware.count(cluster.as_ref().map(|cluster| &cluster.unbounded), &no_limits);
+        let own_count =
+            hardware.count(cluster.as_ref().map(|cluster| &cluster.unbounded), crowd.nodes, &no_limits);
         let channels = count.sources.len() as u32;
         let (bounded, unbounded) = match &cluster {
             Some(cluster) => {
@@ -104,9 +107,10 @@ impl Selector {
 }
 
 impl Hardware<'_> {
-    fn count(&self, searched: Option<&Count>, limits: &Limits) -> Count {
+    fn count(&self, searched: Option<&Count>, nodes: u32, limits: &Limits) -> Count {
         let mut count = match (searched, self.blocks) {
             (Some(searched), _) => searched.clone(),
+            (None, Some(_)) if nodes > 1 => Count::plain(SOCKET_CHANNELS, "over sockets", limits),
             (None, Some(_)) if self.sharing == 1 => {
                 Count::plain(MAX_CHANNELS, "for want of a topology", limits)
             }

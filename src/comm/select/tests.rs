@@ -168,3 +168,39 @@ fn nodes_are_joined_by_their_sockets_and_not_by_their_rdma_ports() {
     assert!(matches!(choice(&selector, AllReduce, 8), (Tree, Ll, 1)));
     assert!(matches!(choice(&selector, AllReduce, 1 << 30), (Ring, Simple, 2)));
 }
+
+#[test]
+fn two_nodes_on_one_gpu_take_the_tree_on_few_channels() {
+    let selector = selectors(&Wiring::even(8, 2), |_| SHARED, &[]).unwrap().remove(0);
+    assert_eq!(choice(&selector, AllReduce, 1 << 30), (Tree, Simple, 4));
+}
+
+/// The model was not fitted to these rank counts or sizes.
+#[test]
+fn choices_on_a_shared_gpu_are_near_the_best_published_cells() {
+    for ranks in [4, 6, 16] {
+        let hardware = Hardware { sharing: ranks, blocks: Some(132 / ranks), ..SHARED };
+        let selector = selectors(&Wiring::even(ranks, 1), |_| hardware, &[]).unwrap().remove(0);
+        let path =
+            format!("{}/results/reference/h200-auto-{ranks}-ranks/results.csv", env!("CARGO_MANIFEST_DIR"));
+        let mut times_us: BTreeMap<(Collective, u64), BTreeMap<_, f64>> = BTreeMap::new();
+        for row in csv::Reader::from_path(path).unwrap().deserialize::<BTreeMap<String, String>>() {
+            let row = row.unwrap();
+            if row["status"] == "ok" && row["algorithm"] != "auto" {
+                let call = (row["collective"].parse().unwrap(), row["bytes"].parse().unwrap());
+                let way = (
+                    row["algorithm"].parse().unwrap(),
+                    row["protocol"].parse().unwrap(),
+                    row["channels"].parse().unwrap(),
+                );
+                times_us.entry(call).or_default().insert(way, row["time_us"].parse().unwrap());
+            }
+        }
+        let loss = |(&(collective, bytes), times_us): (_, &BTreeMap<_, f64>)| {
+            times_us[&choice(&selector, collective, bytes)]
+                / times_us.values().copied().fold(f64::MAX, f64::min)
+        };
+        let mean = times_us.iter().map(loss).sum::<f64>() / times_us.len() as f64;
+        assert!(times_us.len() >= 18 && mean < 1.05, "{ranks} ranks: {mean}");
+    }
+}
