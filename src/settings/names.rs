@@ -10,6 +10,8 @@ pub enum Follower {
     Both,
     /// Neither, but the NCCL engine may change it for a cell.
     Nccl,
+    /// The `perf` command alone.
+    Perf,
 }
 
 impl Follower {
@@ -104,4 +106,14 @@ declare! {
     MULTI_RANK_GPU_ENABLE = "NCCL_MULTI_RANK_GPU_ENABLE", Nccl;
     RUNTIME_CONNECT = "NCCL_RUNTIME_CONNECT", Nccl;
     MNNVL_ENABLE = "NCCL_MNNVL_ENABLE", Nccl;
+
+    /// Those of nccl-tests: how to split the job, the first GPU, the least bandwidth, and all-to-all-v's sizes.
+    TESTS_SPLIT = "NCCL_TESTS_SPLIT", Perf;
+    TESTS_SPLIT_MASK = "NCCL_TESTS_SPLIT_MASK", Perf;
+    TESTS_DEVICE = "NCCL_TESTS_DEVICE", Perf;
+    TESTS_MIN_BW = "NCCL_TESTS_MIN_BW", Perf;
+    TESTS_ALLTOALLV_SPREAD = "NCCL_TESTS_ALLTOALLV_SPREAD", Perf;
+    TESTS_ALLTOALLV_MATRIX_FILE = "NCCL_TESTS_ALLTOALLV_MATRIX_FILE", Perf;
+    TESTS_ALLTOALLV_MATRIX_SCALE = "NCCL_TESTS_ALLTOALLV_MATRIX_SCALE", Perf;
+    TESTS_ALLTOALLV_PRINT_SUMMARY = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY", Perf;
 }

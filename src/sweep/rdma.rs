@@ -7,7 +7,7 @@ use super::request::Requirement;
 use crate::run::Engine;
 use crate::settings;
 
-const NET: &str = "NCCL_NET";
+const NET: &str = settings::NET;
 /// NCCL's name for its own transport over InfiniBand and RoCE.
 const VERBS_NET: &str = "IB";
 

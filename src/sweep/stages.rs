@@ -220,7 +220,7 @@ fn with_files(request: &Request, dir: &Path, has_rules: bool) -> Result<Request>
     name_file(settings::CONF_FILE, files::CONF_FILE);
     match (has_rules, &request.engines[..]) {
         (false, _) => {}
-        (true, [Engine::Nccl]) => name_file("NCCL_TUNER_PLUGIN", files::PLUGIN_FILE),
+        (true, [Engine::Nccl]) => name_file(settings::TUNER_PLUGIN, files::PLUGIN_FILE),
         (true, _) => name_file(settings::TUNER_CONFIG_FILE, files::RULES_FILE),
     }
     settings.read_conf_files()?;

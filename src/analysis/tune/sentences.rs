@@ -2,6 +2,7 @@
 
 use super::advice::{Confirmation, Recommendation, counted};
 use super::warnings::side_effects;
+use crate::settings;
 
 impl Recommendation {
     /// What to do, in one sentence.
@@ -22,12 +23,12 @@ impl Recommendation {
     pub fn variables(&self) -> Vec<(&'static str, u32)> {
         let as_ctas = |limit: Option<u32>| limit.filter(|_| self.needs_ctas);
         let variables = [
-            ("NCCL_MIN_NCHANNELS", self.min_nchannels),
-            ("NCCL_MAX_NCHANNELS", self.max_nchannels),
-            ("NCCL_MIN_CTAS", as_ctas(self.min_nchannels)),
-            ("NCCL_MAX_CTAS", as_ctas(self.max_nchannels)),
-            ("NCCL_MIN_P2P_NCHANNELS", self.p2p_nchannels),
-            ("NCCL_MAX_P2P_NCHANNELS", self.p2p_nchannels),
+            (settings::MIN_NCHANNELS, self.min_nchannels),
+            (settings::MAX_NCHANNELS, self.max_nchannels),
+            (settings::MIN_CTAS, as_ctas(self.min_nchannels)),
+            (settings::MAX_CTAS, as_ctas(self.max_nchannels)),
+            (settings::MIN_P2P_NCHANNELS, self.p2p_nchannels),
+            (settings::MAX_P2P_NCHANNELS, self.p2p_nchannels),
         ];
         variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
     }

@@ -11,7 +11,7 @@ use crate::collective::names::fold;
 use crate::collective::{Backend, Collective, DataType, ReduceOp, size};
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Engine};
-use crate::settings::{Settings, parse_integer};
+use crate::settings::{self, Settings, parse_integer};
 use crate::sweep::perf::{Average, Blocking, Split, Test, Traffic};
 
 const EXAMPLES: &str = "Examples:
@@ -157,7 +157,7 @@ impl PerfFlags {
             _ if self.root.trim() == "-1" => None,
             _ => Some(within(0, u32::MAX - 1)(&self.root).map_err(|cause| Error::invalid("-r", cause))?),
         };
-        let mask = settings.parsed("NCCL_TESTS_SPLIT_MASK", Split::parse_mask)?;
+        let mask = settings.parsed(settings::TESTS_SPLIT_MASK, Split::parse_mask)?;
         Ok(Test {
             collective,
             library: None,
@@ -192,7 +192,11 @@ impl PerfFlags {
             buffers: Buffers::ALL[self.register as usize],
             cta_policy: self.cta_policy,
             unalign: self.unalign.into(),
-            split: if mask.is_some() { mask } else { settings.parsed("NCCL_TESTS_SPLIT", Split::parse)? },
+            split: if mask.is_some() {
+                mask
+            } else {
+                settings.parsed(settings::TESTS_SPLIT, Split::parse)?
+            },
             traffic: if collective == Collective::AllToAllV {
                 traffic(settings)?
             } else {
@@ -266,13 +270,13 @@ fn one_or_all<T: Copy + std::str::FromStr<Err = Error>>(flag: &str, text: &str, 
 }
 
 fn traffic(settings: &Settings) -> Result<Traffic> {
-    const SUMMARY: &str = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY";
+    const SUMMARY: &str = settings::TESTS_ALLTOALLV_PRINT_SUMMARY;
     if settings.is_on(SUMMARY)? {
         return Err(Error::Unsupported(format!("{SUMMARY} cannot be honoured")));
     }
-    let scale = number(settings, "NCCL_TESTS_ALLTOALLV_MATRIX_SCALE", f64::MAX)?.unwrap_or(1.0);
-    let spread = number(settings, "NCCL_TESTS_ALLTOALLV_SPREAD", 1.0)?.unwrap_or(1.0);
-    let file = settings.file("NCCL_TESTS_ALLTOALLV_MATRIX_FILE", |path| Traffic::read(path, scale))?;
+    let scale = number(settings, settings::TESTS_ALLTOALLV_MATRIX_SCALE, f64::MAX)?.unwrap_or(1.0);
+    let spread = number(settings, settings::TESTS_ALLTOALLV_SPREAD, 1.0)?.unwrap_or(1.0);
+    let file = settings.file(settings::TESTS_ALLTOALLV_MATRIX_FILE, |path| Traffic::read(path, scale))?;
     Ok(file.unwrap_or(Traffic::Spread(spread)))
 }
 

@@ -18,7 +18,7 @@ use crate::engine::nccl::{Feature, Leftovers, Library};
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::run::{Buffers, Engine};
-use crate::settings::Settings;
+use crate::settings::{self, Settings};
 use crate::sweep::perf::{Half, Places, Test};
 
 /// The share of `NCCL_TESTS_MIN_BW` that the mean must reach.
@@ -107,14 +107,19 @@ fn test(flags: PerfFlags) -> Result<Code, Failure> {
         .into());
     }
     let is_first = processes.rank() == 0;
-    let first_gpu = settings.integer("NCCL_TESTS_DEVICE", 0..=1024)?.map(|first| first as u32);
-    let places =
-        Places::agree(&processes, &test, backend, first_gpu, settings.is_on("NCCL_MULTI_RANK_GPU_ENABLE")?)?;
+    let first_gpu = settings.integer(settings::TESTS_DEVICE, 0..=1024)?.map(|first| first as u32);
+    let places = Places::agree(
+        &processes,
+        &test,
+        backend,
+        first_gpu,
+        settings.is_on(settings::MULTI_RANK_GPU_ENABLE)?,
+    )?;
     let notices = fit(&mut test, &places, backend)?;
     for notice in [format!("running {choice}")].iter().chain(&notices).filter(|_| is_first) {
         tell(format_args!("notice: {notice}"));
     }
-    let least_busbw_gb_s = flags::number(&settings, "NCCL_TESTS_MIN_BW", f64::MAX)?;
+    let least_busbw_gb_s = flags::number(&settings, settings::TESTS_MIN_BW, f64::MAX)?;
     Session { flags, test, backend, places, least_busbw_gb_s }.measure(&processes, &settings)
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::collective::DataType;
 use crate::error::{Error, Result};
+use crate::settings;
 use crate::sweep::Matrix;
 use crate::sweep::matrix::largest_total;
 
@@ -33,7 +34,7 @@ impl Traffic {
     /// A file must cover the ranks, and its traffic must fit the one size that is asked for.
     pub fn check(&self, ranks: u32, min_bytes: u64, max_bytes: u64) -> Result<()> {
         let Self::File(rows) = self else { return Ok(()) };
-        let refuse = |cause| Err(Error::invalid("NCCL_TESTS_ALLTOALLV_MATRIX_FILE", cause));
+        let refuse = |cause| Err(Error::invalid(settings::TESTS_ALLTOALLV_MATRIX_FILE, cause));
         if rows.len() < ranks as usize {
             return refuse(format!("it has {} rows, and there are {ranks} ranks", rows.len()));
         }
