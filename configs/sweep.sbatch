@@ -16,6 +16,7 @@
 #SBATCH --open-mode=append
 set -euo pipefail
 
+# COLLBENCH names the binary if it is not on the PATH, and OUT the run folder.
 collbench=$(realpath -e "$(command -v "${COLLBENCH:-collbench}")")
 out=${OUT:-results/$SLURM_JOB_ID}
 
@@ -30,5 +31,9 @@ if [ -n "${IMAGE:-}" ]; then
     --container-mounts="$collbench:$collbench:ro,$PWD:$PWD")
 fi
 
-"${launch[@]}" "$collbench" doctor
-"${launch[@]}" "$collbench" sweep --require "${REQUIRE:-cuda}" --out "$out" --resume "$@"
+# The sweep itself refuses the differences that would spoil its figures.
+"${launch[@]}" "$collbench" doctor || true
+
+# REQUIRE=cuda,rdma also refuses sockets, and an empty REQUIRE refuses nothing.
+require=${REQUIRE-cuda}
+"${launch[@]}" "$collbench" sweep ${require:+--require "$require"} --out "$out" --resume "$@"

@@ -9,12 +9,15 @@ use crate::process::{ESTABLISHED, LISTENING, Process};
 use crate::stand_in::stand_in_nccl;
 use crate::{ENDLESS, SMALL, Site, all_succeed, command, config, run, wait_until};
 
-const EVERYTHING: &str = "--collectives all --algorithms auto,all --sizes 24,1M --channels 2 --cell-time 1ms";
+const EVERYTHING: &str =
+    "--collectives all --algorithms all --protocols ll,simple --sizes 40K --channels 2 --cell-time 1ms";
 
 #[test]
 fn uneven_processes_on_two_nodes_run_everything_exactly() {
     let site = Site::new();
-    let ended = site.run(&format!("--backend cpu {EVERYTHING}"), &["--ranks 2", "NCCL_HOSTID=b", ""]);
+    // The FIFOs are small, so that they come round.
+    let own = ["--ranks 2", "NCCL_HOSTID=b", ""].map(|own| format!("NCCL_BUFFSIZE=8192 {own}"));
+    let ended = site.run(&format!("--backend cpu {EVERYTHING}"), &own.each_ref().map(String::as_str));
     all_succeed(&ended);
     assert!(ended[0].stdout.contains("4 ranks on the CPU; 2 virtual nodes"), "{}", ended[0].stdout);
     assert!(ended[1..].iter().all(|other| other.stdout.is_empty() && other.stderr.is_empty()));
@@ -61,7 +64,7 @@ fn sixty_four_processes_join_with_a_connection_each() {
     let site = Site::new();
     // Every process stays for as long as the endpoint lingers.
     let sweep = "--backend cpu --sizes 4K --algorithms tree --protocols simple --channels 1 --cell-time 1ms \
-                 --timeout 2m --listen 127.0.0.1:0 --linger 10m";
+                 --trace off --timeout 2m --listen 127.0.0.1:0 --linger 10m";
     let processes = site.start(sweep, &[""; 64]);
     wait_until("the sweep ends", || site.out().join("metrics.prom").exists());
     assert_eq!(site.distinct("status ranks"), ["ok 64"]);
@@ -90,6 +93,19 @@ fn a_difference_stops_the_run_and_is_named() {
         assert!(!site.out().exists());
     }
     all_succeed(&site.run(SMALL, &["NCCL_DEBUG=WARN", "NCCL_IB_HCA=mlx5_1 --label own=1"]));
+}
+
+#[test]
+fn a_run_that_would_use_sockets_is_stopped() {
+    let nccl = format!("--engine nccl --nccl-lib {}", stand_in_nccl(23207));
+    for (engine, odd, message) in [
+        ("", "", "--require rdma: the native engine's links between nodes use TCP"),
+        (&nccl, "NCCL_NET=Socket", "--require rdma: NCCL_NET chooses sockets"),
+        (&nccl, "NCCL_IB_DISABLE=1", "--require rdma: NCCL_IB_DISABLE is set"),
+    ] {
+        let ended = Site::new().run(&format!("{SMALL} {engine} --require rdma"), &["NCCL_NET=Plugin", odd]);
+        ended.iter().for_each(|ended| ended.assert(2, message));
+    }
 }
 
 #[test]

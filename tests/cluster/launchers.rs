@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::network::Network;
 use crate::process::{Ended, Process};
-use crate::{SMALL, Site, wait_until};
+use crate::{SMALL, Site, binary, config, wait_until};
 
 const OPEN_MPI: &str = "mpirun.openmpi --allow-run-as-root --oversubscribe";
 
@@ -85,6 +85,16 @@ fn real_slurm_runs_sweeps_on_two_nodes() {
     let open_mpi =
         |sweep: &str| slurm.run(&format!("salloc -N2 --ntasks-per-node 2 {OPEN_MPI} -n 3 {sweep}"));
     assert_eq!(check("Open MPI", BY_PMIX, open_mpi), "n1 n1 n2");
+
+    let (site, script) = (Site::new(), config("sweep.sbatch"));
+    let variables = format!("COLLBENCH={} OUT={} REQUIRE=", binary(), site.out().display());
+    slurm.run(&format!("{variables} sbatch --wait -N2 -o log {} {SMALL}", script.display())).assert(0, "");
+    let log = std::fs::read_to_string(slurm.folder.path().join("log")).unwrap();
+    assert!(
+        log.contains("They met at n1, with COLLBENCH_TOKEN") && log.contains("The nodes are alike"),
+        "{log}"
+    );
+    assert_eq!(site.distinct("status nodes transport"), ["ok 2 tcp"]);
 }
 
 #[test]

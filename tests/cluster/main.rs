@@ -1,10 +1,13 @@
 //! Jobs of several processes, as users start them. Tests named `real_` need root and the launchers.
 
+mod clocks;
+mod doctor;
 mod faults;
 mod joining;
 mod launchers;
 mod network;
 mod process;
+mod resuming;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
 
@@ -19,7 +22,7 @@ use tempfile::TempDir;
 type Row = HashMap<String, String>;
 
 /// Two sizes of three rivals.
-const SMALL: &str = "--backend cpu --sizes 1K,256K --algorithms ring --channels 2 --cell-time 1ms";
+const SMALL: &str = "--backend cpu --sizes 1K,32K --algorithms ring --channels 2 --cell-time 1ms";
 /// It takes minutes, so it is still running when a test strikes.
 const ENDLESS: &str = "--backend cpu --sizes 4096..400000:+16 --algorithms ring --channels 1 --cell-time 1ms";
 /// Only a hang takes this long, however busy the machine is.

@@ -29,8 +29,16 @@ impl Process {
     pub fn start(mut command: Command) -> Self {
         let output = [(); 2].map(|()| NamedTempFile::new().unwrap());
         let [stdout, stderr] = output.each_ref().map(|file| file.reopen().unwrap());
-        // SAFETY: `signal` may be called between fork and exec. A shell's background jobs inherit SIGINT as ignored.
-        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
+        // SAFETY: both calls may be made between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                // A shell's background jobs inherit it as ignored.
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                // In case the test itself is killed.
+                libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL);
+                Ok(())
+            })
+        };
         let child = command.stdin(Stdio::null()).stdout(stdout).stderr(stderr).process_group(0).spawn();
         Self { child: child.unwrap_or_else(|cause| panic!("{command:?}: {cause}")), output }
     }
@@ -42,7 +50,8 @@ impl Process {
 
     /// Waits for it, and for everything that it has started, to end by itself.
     pub fn wait(mut self) -> Ended {
-        wait_until("a process and its children end", || !self.has_living_members());
+        wait_until("a process ends", || self.child.try_wait().unwrap().is_some());
+        wait_until("its children end", || !self.has_living_members());
         let status = self.child.wait().unwrap();
         let [stdout, stderr] = self.output.each_mut().map(|file| {
             let mut text = String::new();

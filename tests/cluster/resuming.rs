@@ -1,0 +1,137 @@
+//! `--resume`, after signals, crashes and torn files.
+
+use std::io::Write;
+
+use libc::{SIGKILL, SIGTERM};
+
+use crate::process::Process;
+use crate::stand_in::stand_in_nccl;
+use crate::{SMALL, Site, all_succeed, binary, command, run};
+
+/// 40 sizes of three rivals.
+const LONG: &str =
+    "--backend cpu --sizes 4096..4720:+16 --algorithms ring --channels 1 --cell-time 1ms --resume";
+const CELLS: usize = 120;
+
+fn numbers(site: &Site, file: &str) -> Vec<usize> {
+    site.table(file).iter().map(|row| row["cell"].parse().unwrap()).collect()
+}
+
+/// Every cell has one row and one set of steps, and the folder can be read to its end.
+fn assert_whole(site: &Site, cells: usize) {
+    assert_eq!(
+        (numbers(site, "results.csv"), site.distinct("status")),
+        ((0..cells).collect(), vec!["ok".into()])
+    );
+    let steps = site.table("steps.csv");
+    let key = |row: &crate::Row| {
+        ["cell", "rank", "channel", "source", "phase", "peer"].map(|name| row[name].clone())
+    };
+    assert_eq!(std::collections::BTreeSet::from_iter(steps.iter().map(key)).len(), steps.len());
+    let mut traced = numbers(site, "steps.csv");
+    traced.dedup();
+    assert_eq!(traced, Vec::from_iter(0..cells));
+    let (out, trace) = (site.out().display().to_string(), site.scratch.path().join("trace.json"));
+    run(&format!("{} export {out} --perfetto {} --cell {}", binary(), trace.display(), cells - 1))
+        .assert(0, "");
+    let metrics = std::fs::read_to_string(site.out().join("metrics.prom")).unwrap();
+    assert_eq!(
+        metrics.lines().filter(|line| line.starts_with("collbench_operation_seconds{")).count(),
+        cells
+    );
+    assert!(!site.out().join("running").exists());
+}
+
+#[test]
+fn a_job_is_completed_after_a_signal_and_after_kills() {
+    let (site, mut kept) = (Site::new(), Vec::new());
+    for (victim, signal) in [(1, SIGTERM), (0, SIGKILL), (1, SIGKILL)] {
+        let processes = site.start(LONG, &["", ""]);
+        site.wait_for_rows(kept.len() + 6);
+        processes[victim].signal(signal);
+        processes.into_iter().for_each(|process| drop(process.wait()));
+        assert!(site.rows().starts_with(&kept));
+        kept = site.rows();
+    }
+    assert!(kept.len() < CELLS);
+    all_succeed(&site.run(LONG, &["", ""]));
+    assert!(site.rows().starts_with(&kept));
+    assert_whole(&site, CELLS);
+    let resumed = site.info()["resumed"].clone();
+    assert!(resumed.as_array().unwrap().len() == 3 && resumed[0]["crashed_cell"].is_null(), "{resumed}");
+}
+
+#[test]
+fn torn_files_are_cut_back_to_whole_groups() {
+    let site = Site::new();
+    let sweep = site.sweep(&format!("{SMALL} --resume"));
+    run(&sweep).assert(0, "starts from the beginning");
+    let (first, metrics) = (site.rows(), std::fs::read(site.out().join("metrics.prom")).unwrap());
+    run(&sweep).assert(0, "6 of 6 cells");
+    assert_eq!(
+        (site.rows(), std::fs::read(site.out().join("metrics.prom")).unwrap()),
+        (first.clone(), metrics)
+    );
+
+    for (name, lost_bytes) in [("results.csv", 20), ("steps.csv", 7), ("events.bin", 300)] {
+        let mut file = std::fs::File::options().append(true).open(site.out().join(name)).unwrap();
+        file.set_len(file.metadata().unwrap().len() - lost_bytes).unwrap();
+        // After a power cut, a file may end in zeros.
+        file.write_all(&[0; 9]).unwrap();
+    }
+    run(&sweep).assert(0, "3 of 6 cells");
+    assert_eq!(site.rows()[..3], first[..3]);
+    assert_whole(&site, 6);
+}
+
+#[test]
+fn a_cell_that_has_crashed_the_run_twice_is_passed_over() {
+    let site = Site::new();
+    let sweep = "--backend cpu --sizes 1K --algorithms ring --protocols ll,simple --channels 1 --plant-fault crash --resume";
+    for _ in 0..4 {
+        site.run(sweep, &["", ""])[0].assert(1, "rank 1 on ");
+        assert!(site.rows().is_empty());
+    }
+    site.run(sweep, &["", ""])[0].assert(1, "the run has crashed twice in this cell");
+    assert_eq!(site.distinct("cell status"), ["0 failed", "1 failed"]);
+    let crashed = Vec::from_iter(
+        site.info()["resumed"].as_array().unwrap().iter().map(|it| it["crashed_cell"].clone()),
+    );
+    assert_eq!(crashed, [0, 0, 1, 1]);
+}
+
+#[test]
+fn a_changed_run_is_refused_and_left_alone() {
+    let site = Site::new();
+    let sweep = |variables: &str, version, flags: &str| {
+        let flags =
+            format!("{SMALL} --protocols simple --engine nccl --nccl-lib {} {flags}", stand_in_nccl(version));
+        run(&format!("env {variables} {}", site.sweep(&flags)))
+    };
+    sweep("", 23207, "").assert(0, "");
+    let rows = site.rows();
+    sweep("", 23207, "").assert(2, "--resume");
+    sweep("", 23207, "--resume --dtypes f16").assert(2, "--dtypes is `f16`, but was `f32`");
+    sweep("", 22703, "--resume").assert(2, "NCCL's version is `2.27.3`, but was `2.32.7`");
+    sweep("NCCL_BUFFSIZE=65536", 23207, "--resume").assert(2, "NCCL_BUFFSIZE is `65536`, but was absent");
+    sweep("NCCL_DEBUG=WARN", 23207, "--resume --timeout 1m").assert(0, "");
+    let mut info = site.info();
+    info["devices"]
+        .as_array_mut()
+        .unwrap()
+        .iter_mut()
+        .for_each(|device| device["name"] = "NVIDIA H200".into());
+    std::fs::write(site.out().join("run.json"), info.to_string()).unwrap();
+    sweep("", 23207, "--resume").assert(2, "the GPU model is `cpu`, but was `NVIDIA H200`");
+    assert_eq!(site.rows(), rows);
+    run(&format!("{} sweep --resume", binary())).assert(2, "--out");
+}
+
+#[test]
+fn a_run_that_is_being_written_cannot_be_resumed() {
+    let site = Site::new();
+    let sweep = site.sweep(&format!("{} --resume", crate::ENDLESS));
+    let _first = Process::start(command(&sweep));
+    site.wait_for_rows(1);
+    run(&sweep).assert(2, "another sweep is writing it");
+}
