@@ -83,8 +83,28 @@ pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String>
         };
         warnings.push(format!("{setting} is never recommended ({}).", barred.reason));
     }
+    warnings.extend(hidden_by_noise(advice));
     warnings.extend(inherited_limits(runs).filter(|_| advice.has_limits()));
     warnings
+}
+
+/// Noise can make a limit pass for as fast as the best when it is not.
+fn hidden_by_noise(advice: &Recommendation) -> Option<String> {
+    let basis = &advice.basis;
+    let affordable = advice.curve.iter().filter(|point| {
+        basis.max_channels.is_none() || point.channels.is_some() && point.channels <= basis.max_channels
+    });
+    let best_us = affordable.filter_map(|point| point.rules_time_us).reduce(f64::min)?;
+    let chosen = advice.curve.iter().find(|point| point.channels == advice.max_nchannels)?;
+    let behind = chosen.rules_time_us? / best_us - 1.0;
+    (behind > basis.tolerance).then(|| {
+        format!(
+            "The chosen limit measured {:.0}% slower than the best, which rows with {:.0}% noise cannot confirm. \
+             Repeat the sweep, or raise --cell-time.",
+            100.0 * behind,
+            100.0 * basis.noise
+        )
+    })
 }
 
 /// Whether a setting bounds the channels of some kind of kernel.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use super::Shape;
+use super::advice::{Shape, counted};
 use super::series::Series;
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
@@ -19,6 +19,8 @@ const COLUMNS: [&str; 4] = ["collective", "ranks", "bytes", "calls"];
 pub struct Workload {
     pub name: String,
     calls: BTreeMap<Call, f64>,
+    /// The numbers of a log's lines that are about a call and could not be read.
+    garbled: Vec<u32>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -34,17 +36,17 @@ pub struct Call {
 impl Workload {
     pub fn read(path: &Path) -> Result<Self> {
         let text = read_text_up_to(path, MAX_FILE_BYTES)?;
-        let mut calls = if text.contains("NCCL INFO") || text.contains(": opCount ") {
+        let (mut calls, garbled) = if text.contains("NCCL INFO") || text.contains(": opCount ") {
             read_log(path, &text)?
         } else {
-            read_table(path, &text)?
+            (read_table(path, &text)?, Vec::new())
         };
         calls.retain(|_, calls| *calls > 0.0);
         if calls.is_empty() {
             let cause = "it lists no calls. A log needs NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=COLL";
             return Err(Error::invalid(path.display(), cause));
         }
-        Ok(Self { name: path.display().to_string(), calls })
+        Ok(Self { name: path.display().to_string(), calls, garbled })
     }
 
     /// Each kind of call, and how often it is made.
@@ -83,7 +85,14 @@ impl Workload {
                 size::format(too_large)
             )
         });
-        Ok(unmeasured.into_iter().chain(too_large).collect())
+        let garbled = self.garbled.first().map(|first| {
+            format!(
+                "{}: {} could not be read, first line {first}.",
+                self.name,
+                counted(self.garbled.len(), "call")
+            )
+        });
+        Ok(unmeasured.into_iter().chain(too_large).chain(garbled).collect())
     }
 
     /// How often the job makes one collective's calls, as calls at these sizes.
@@ -143,30 +152,35 @@ fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
 }
 
 /// Every rank logs its own calls, and each counts, so a log of one rank or of all gives the same proportions.
-fn read_log(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
+fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> {
     let (mut calls, mut nodes_of) = (BTreeMap::new(), HashMap::new());
-    let mut first_unreadable = None;
-    for (line, number) in text.lines().zip(1..) {
-        if let Some((before, fields)) = line.split_once(": opCount ") {
-            match logged_call(before.rsplit(' ').next().unwrap_or_default(), fields) {
+    let mut garbled = Vec::new();
+    for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
+        if let Some((before, fields)) =
+            line.split_once("opCount").filter(|(before, _)| before.trim_end().ends_with(':'))
+        {
+            match logged_call(
+                before.trim_end().trim_end_matches(':').split_whitespace().next_back().unwrap_or_default(),
+                fields,
+            ) {
                 Some(Some(call)) => {
                     let nodes = communicator(line).and_then(|key| nodes_of.get(&key).copied());
                     *calls.entry(Call { nodes, ..call }).or_default() += 1.0;
                 }
                 Some(None) => {}
-                None => _ = first_unreadable.get_or_insert(number),
+                None => garbled.push(number),
             }
         } else if let Some(nodes) = word_after(line, " nNodes ").and_then(|nodes| nodes.parse::<u32>().ok()) {
             nodes_of.extend(communicator(line).map(|key| (key, nodes)));
         }
     }
     // Ranks that share a file garble a few of each other's lines, so only a log with no good line is refused.
-    match first_unreadable.filter(|_| calls.is_empty()) {
+    match garbled.first().filter(|_| calls.is_empty()) {
         Some(number) => Err(Error::invalid(
             format_args!("{}:{number}", path.display()),
             "a call needs its `count`, a known `datatype` and `[nranks=N]`",
         )),
-        None => Ok(calls),
+        None => Ok((calls, garbled)),
     }
 }
 

@@ -5,34 +5,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Bench, between};
+use super::Bench;
+use super::trial::{Trial, trials};
 use crate::analysis::tune::estimate::{Estimate, Margin};
 use crate::analysis::tune::series::spans;
-use crate::analysis::tune::{AUTO, Confirmation, Gains, Options, Recommendation, Rule, Shape};
+use crate::analysis::tune::{AUTO, Barred, Confirmation, Gains, Options, Recommendation, Rule, Shape};
 use crate::collective::{Collective, size};
 use crate::error::Result;
-use crate::run::{Buffers, Row, Status};
+use crate::run::Row;
 
 /// The standard errors by which a size must be slower. It is tested twice, and there are many.
 const Z_SLOWER: f64 = 3.0;
 /// How often a size that seems slower is measured again before anything is withdrawn.
 const REPEATS: usize = 2;
-/// All-to-all, if it was not tuned, is tried at every this many sizes.
-const ALL_TO_ALL_STRIDE: usize = 4;
-/// Crossovers are measured halfway between the grid's sizes, so confirming takes another place.
-const BETWEEN_SHARE: f64 = 0.6;
-
-/// One size of one collective, both ways.
-struct Trial {
-    collective: Collective,
-    size: u64,
-    /// False for an all-to-all that only shows what the limits do to it.
-    is_tuned: bool,
-    is_between: bool,
-    defaults: Vec<Row>,
-    with_files: Vec<Row>,
-}
-
 struct Judge<'a> {
     options: &'a Options,
     noise: f64,
@@ -68,85 +53,6 @@ pub fn confirm(
     }
     advice.confirmation = Some(judge.sum_up(advice, &trials, withdrawn));
     Ok(())
-}
-
-/// A size for each step of the grid, by turns on it and off it, and one for any rule that these would miss.
-fn trials(advice: &Recommendation, grid: &[u64], tuned: &BTreeMap<Collective, BTreeSet<u64>>) -> Vec<Trial> {
-    let off_grid = |at: usize| between(grid[at], *grid.get(at + 1)?, BETWEEN_SHARE);
-    let starts_off = usize::from(grid.len() > 2);
-    let stepped: Vec<u64> =
-        (0..grid.len()).map(|at| off_grid(at).filter(|_| at % 2 == starts_off).unwrap_or(grid[at])).collect();
-    let trial = |collective, size, is_tuned, is_between| Trial {
-        collective,
-        size,
-        is_tuned,
-        is_between,
-        defaults: Vec::new(),
-        with_files: Vec::new(),
-    };
-    let mut trials = Vec::new();
-    for (&collective, measured) in tuned {
-        let mut sizes = BTreeSet::from_iter(stepped.iter().copied());
-        for rule in advice.rules.iter().filter(|rule| rule.collective == collective) {
-            let range = rule.min_bytes..=rule.max_bytes;
-            let is_missed = sizes.range(range.clone()).next().is_none();
-            sizes.extend(measured.range(range).next_back().filter(|_| is_missed));
-        }
-        trials.extend(sizes.into_iter().map(|size| trial(collective, size, true, !measured.contains(&size))));
-    }
-    if advice.has_limits() && !tuned.contains_key(&Collective::AllToAll) {
-        let sizes = grid.iter().rev().step_by(ALL_TO_ALL_STRIDE).rev();
-        trials.extend(sizes.map(|&size| trial(Collective::AllToAll, size, false, false)));
-    }
-    trials
-}
-
-impl Trial {
-    /// Both ways once. Which goes first alternates, so that drift favours neither.
-    fn run(&mut self, turn: usize, bench: &mut impl Bench) -> Result<()> {
-        let files_first = turn.is_multiple_of(2);
-        for with_files in [files_first, !files_first] {
-            let rows = bench.confirm(self.collective, self.size, with_files)?;
-            if with_files { &mut self.with_files } else { &mut self.defaults }.extend(rows);
-        }
-        Ok(())
-    }
-
-    fn bytes(&self) -> u64 {
-        self.with_files.first().map_or(self.size, |row| row.cell.bytes)
-    }
-
-    fn is_in(&self, rule: &Rule) -> bool {
-        self.collective == rule.collective && (rule.min_bytes..=rule.max_bytes).contains(&self.bytes())
-    }
-
-    fn fault(&self) -> Option<Status> {
-        self.with_files
-            .iter()
-            .map(|row| row.status)
-            .find(|status| !matches!(status, Status::Ok | Status::Skipped))
-    }
-
-    /// Whether the engine ran the rule, if it reported what it ran.
-    fn follows(&self, rule: &Rule) -> Option<bool> {
-        let follows = |row: &Row| {
-            let (algorithm, protocol) = (row.used.algorithm.as_ref()?, row.used.protocol?);
-            let is_within = rule.channels == 0 || row.used.channels.is_none_or(|used| used <= rule.channels);
-            Some(*algorithm == rule.algorithm && protocol.name() == rule.protocol && is_within)
-        };
-        self.with_files.iter().filter(|row| row.cell.buffers != Buffers::Symmetric).filter_map(follows).min()
-    }
-
-    /// Whether the engine ran just what it runs by default. Then a difference in time is none of the files' doing.
-    fn changes_nothing(&self) -> bool {
-        let mut both = self.defaults.iter().zip(&self.with_files);
-        both.all(|(default, other)| default.used.channels.is_some() && default.used == other.used)
-    }
-
-    fn forget(&mut self) {
-        self.defaults.clear();
-        self.with_files.clear();
-    }
 }
 
 impl Judge<'_> {
@@ -191,12 +97,20 @@ impl Judge<'_> {
         if let Some(reason) = self.against_limits(advice, trials) {
             (advice.min_nchannels, advice.max_nchannels, advice.p2p_nchannels) = (None, None, None);
             advice.rules.iter_mut().filter(|rule| !rule.is_forced()).for_each(|rule| rule.channels = 0);
+            advice
+                .shapes
+                .iter_mut()
+                .for_each(|shape| (shape.min_nchannels, shape.max_nchannels) = (None, None));
             trials.iter_mut().for_each(Trial::forget);
             return vec![format!("the limits, which {reason}")];
         }
+        let faults = faults(advice, trials);
         let (mut rules, mut reasons) = (Vec::new(), Vec::new());
         for rule in &advice.rules {
-            let whole = self.against_rule(rule, trials);
+            let is_same =
+                |fault: &&Barred| (&fault.algorithm, &fault.protocol) == (&rule.algorithm, &rule.protocol);
+            let fault = faults.iter().find(is_same).map(|fault| fault.reason.clone());
+            let whole = fault.or_else(|| self.against_rule(rule, trials));
             let mut inside: Vec<&mut Trial> = trials.iter_mut().filter(|trial| trial.is_in(rule)).collect();
             let objection = |trial: &Trial| whole.clone().or_else(|| self.against_size(rule, trial));
             let objections: Vec<_> = inside.iter().map(|trial| (trial.bytes(), objection(trial))).collect();
@@ -215,6 +129,7 @@ impl Judge<'_> {
             }
         }
         advice.rules = merged(rules);
+        advice.barred.extend(faults);
         reasons
     }
 
@@ -261,11 +176,10 @@ impl Judge<'_> {
         let at = size::format(trial.bytes());
         let is_blamed = !self.accepts_losses() && !trial.changes_nothing();
         let slower = self.gain(trial).filter(|&gain| is_blamed && self.falls_short(gain, 1.0, Z_SLOWER));
-        match (trial.fault(), trial.follows(rule), slower) {
+        match (trial.follows(rule), slower) {
             _ if !rule.is_forced() => None,
-            (Some(status), ..) => Some(format!("gave a `{status}` row at {at}")),
-            (_, Some(false), _) => Some(format!("the engine did not follow at {at}")),
-            (.., slower) => slower.map(|gain| format!("ran {at} at {}", speed(gain))),
+            (Some(false), _) => Some(format!("the engine did not follow at {at}")),
+            (_, slower) => slower.map(|gain| format!("ran {at} at {}", speed(gain))),
         }
     }
 
@@ -310,18 +224,32 @@ impl Judge<'_> {
     }
 }
 
+/// Wrong data or a hang under one rule condemns every rule with its algorithm and protocol.
+fn faults(advice: &Recommendation, trials: &[Trial]) -> Vec<Barred> {
+    let fault = |rule: &Rule| {
+        let mut inside = trials.iter().filter(|trial| trial.is_in(rule));
+        let (status, bytes) = inside.find_map(|trial| Some((trial.fault()?, trial.bytes())))?;
+        let reason = format!("gave a `{status}` row at {} of {}", size::format(bytes), rule.collective);
+        Some(Barred {
+            algorithm: rule.algorithm.clone(),
+            protocol: rule.protocol.clone(),
+            channels: None,
+            reason,
+        })
+    };
+    advice.forced_rules().filter_map(fault).collect()
+}
+
 fn speed(gain: Estimate) -> String {
     format!("{:.2} times the defaults' speed", gain.value())
 }
 
 /// Cuts a rule into the parts that held and those that did not. The sizes between two trials go with the one
-/// that failed, and wrong data or a hang anywhere condemns the whole.
+/// that failed.
 fn cut(rule: &Rule, trials: &[(u64, Option<String>)]) -> Vec<(Rule, Option<String>)> {
-    let fault =
-        trials.iter().filter_map(|(_, objection)| objection.clone()).find(|text| text.starts_with("gave"));
     let runs: Vec<_> = trials.chunk_by(|a, b| a.1.is_some() == b.1.is_some()).collect();
-    if fault.is_some() || runs.len() <= 1 {
-        return vec![(rule.clone(), fault.or(trials.first().and_then(|trial| trial.1.clone())))];
+    if runs.len() <= 1 {
+        return vec![(rule.clone(), trials.first().and_then(|trial| trial.1.clone()))];
     }
     let mut parts: Vec<(Rule, Option<String>)> = Vec::new();
     for (position, run) in runs.iter().enumerate() {

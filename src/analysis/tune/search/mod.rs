@@ -3,6 +3,7 @@
 
 mod confirm;
 mod track;
+mod trial;
 
 use std::collections::BTreeSet;
 

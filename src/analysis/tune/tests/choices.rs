@@ -1,8 +1,8 @@
 //! What the advice chooses, and what it refuses to, on exact times.
 
-use super::machine::{grid, row, sizes};
+use super::machine::{add_noise, grid, row, sizes};
 use super::{advise, advise_with, from_rows, settings, warns};
-use crate::analysis::tune::{Options, Shape};
+use crate::analysis::tune::{Options, Shape, about_evidence};
 use crate::collective::{Backend, Collective, DataType, Protocol};
 use crate::run::{Buffers, Engine, Row, Status};
 
@@ -86,6 +86,20 @@ fn defaults_that_are_good_enough_are_kept() {
     }));
     assert_eq!((advice.headline().as_str(), advice.max_nchannels), ("Keep the defaults.", None));
     assert_eq!((settings(&advice), advice.all_warnings().len()), (vec!["auto auto 0".into()], 0));
+}
+
+#[test]
+fn a_limit_that_only_noise_excuses_is_warned_of() {
+    let mut rows = grid(|bytes, pair, channels| {
+        row(bytes, pair, channels, if channels == Some(1) { 11.0 } else { 10.0 })
+    });
+    let warnings = |rows: &[Row]| about_evidence(&advise(rows), &[]).concat();
+    assert_eq!(warnings(&rows), "");
+    add_noise(&mut rows, 0.0, 0.5, &mut fastrand::Rng::with_seed(0));
+    assert!(
+        warnings(&rows)
+            .contains("measured 10% slower than the best, which rows with 50% noise cannot confirm")
+    );
 }
 
 #[test]
