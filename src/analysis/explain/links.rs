@@ -49,9 +49,9 @@ impl Gauge {
             (Self::Sending, Engine::Nccl) => {
                 bursts::stretches(index, network.node_of, |send| Some(send.end_ns()))
             }
-            // Times that are not well above the clocks' error all count as equal.
+            // Shorter times count as equal, so that the clocks' error alone gives no ratio above 1.5.
             (Self::Delivery, _) => bursts::stretches(index, network.node_of, |send| {
-                Some(index.arrival_ns(send)?.max(departure_ns(send) + 10 * network.clock_error_ns))
+                Some(index.arrival_ns(send)?.max(departure_ns(send) + 4 * network.clock_error_ns))
             }),
         }
     }

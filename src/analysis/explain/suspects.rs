@@ -147,9 +147,11 @@ impl<'a> Detective<'a> {
             };
             return slow_peers.into_iter().map(charge).collect();
         }
-        let Some(finding) = self.finding(rank, |_| true).filter(Finding::is_slow) else { return Vec::new() };
+        let only_peer = slow_peers.first().filter(|_| slow_peers.len() == 1 && rest.is_none());
+        let all = self.finding(rank, |_| true).filter(Finding::is_slow);
+        let Some(finding) = all.or(only_peer.map(|&(_, finding)| finding)) else { return Vec::new() };
         let mut evidence = sentence("Its moves take", finding, "the same steps on other ranks", "steps");
-        if let ([(peer, _)], None) = (&slow_peers[..], rest) {
+        if let Some((peer, _)) = only_peer {
             evidence += &format!(
                 " Nearly all of them write to rank {peer}, so the cause may be that link. A sweep of both ring and \
                  tree tells the two apart."
