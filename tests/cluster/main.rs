@@ -8,6 +8,7 @@ mod launchers;
 mod network;
 mod process;
 mod resuming;
+mod slow;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
 

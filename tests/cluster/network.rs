@@ -47,7 +47,7 @@ impl Network {
     }
 
     /// Starts a process of a sweep on each host.
-    fn start(&self, site: &Site, variables: &str, arguments: &str) -> Vec<Process> {
+    pub fn start(&self, site: &Site, variables: &str, arguments: &str) -> Vec<Process> {
         let start = |process: usize| {
             let joining = format!("--rendezvous n1:19001 --rank {process} --world {}", self.hosts);
             Process::start(
