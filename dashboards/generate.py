@@ -24,7 +24,20 @@ SECONDS = "operation_seconds"
 BANDWIDTH = "bus_bandwidth_bytes_per_second"
 RUN = 'run="$run"'
 # Cells are rivals only if they agree on these, so each has a variable with one value.
-WORKLOAD = "collective engine dtype op root placement launch buffers threads aggregate split group".split()
+WORKLOAD = [
+    "collective",
+    "engine",
+    "dtype",
+    "op",
+    "root",
+    "placement",
+    "launch",
+    "buffers",
+    "threads",
+    "aggregate",
+    "split",
+    "group",
+]
 CHOICES = ["algorithm", "protocol", "channels"]
 # The native engine's cells lack this label, so its variable must allow all values.
 VERSION = "nccl_version"
@@ -231,7 +244,7 @@ def history() -> Json:
         ),
         curves(
             "Run against baseline, cell by cell",
-            "The change in median time of the cells that both have, whatever their NCCL versions. Above 0, the run is slower.",
+            "The change in median time of shared cells, whatever their NCCL versions. Above 0, the run is slower.",
             joined(f"{new} / ignoring (run) {old} - 1", *CHOICES),
             "percentunit",
         ),
