@@ -1,9 +1,11 @@
 """The parts that need a GPU. Where NCCL takes part, one sweep interleaves the two engines."""
 
 import ctypes
+import re
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 
 from bench import Bench, Result, best_times_us, speedups
 
@@ -76,6 +78,35 @@ def per_multiprocessor(bench: Bench) -> list[Result]:
     figures = [", ".join(f"{ratio:.2f}×" for ratio in ratios) for ratios in (best, ring)]
     what = "Bandwidth on 1, 2 and 4 SMs at 256 MiB on 2 ranks, each side's best"
     return [Result(what, f"{figures[0]} (ring alone: {figures[1]})", "1.5×", min(best) >= 1.5)]
+
+
+def tracing_cost(bench: Bench) -> list[Result]:
+    flags = "--ranks 8 --algorithms ring,tree --channels 8 --sizes 1K,4M,32M,256M --launch graph"
+
+    def measure() -> dict[str, float]:
+        pattern = r'^collbench_single_operation_seconds\{cell="(\d+)",tracing="(on|off)"\} (\S+)$'
+        times_us = defaultdict(list)
+        for _ in range(3):
+            for cell, tracing, seconds in re.findall(pattern, bench.metrics("tracing", flags), re.MULTILINE):
+                times_us[f"{cell} {tracing}"].append(float(seconds) * 1e6)
+        return {key: statistics.median(values) for key, values in times_us.items()}
+
+    single_us = bench.kept("tracing-us", measure)
+    results = []
+    for what, sizes_bytes, limit in [
+        ("at 1 KiB", [1 << 10], 0.2),
+        ("at 4 MiB", [4 << 20], 0.05),
+        ("from 32 MiB", [32 << 20, LARGEST_BYTES], 0.03),
+    ]:
+        # An operation launched alone also waits for its launch, so the row's own time is the stricter base.
+        costs = [
+            (single_us[f"{row['cell']} on"] - single_us[f"{row['cell']} off"]) / float(row["time_us"])
+            for row in bench.rows("tracing")
+            if int(row["bytes"]) in sizes_bytes
+        ]
+        figure = f"{statistics.median(costs):.1%} (the most of {len(costs)} cells: {max(costs):.1%})"
+        results.append(Result(f"Timing every step, {what}", figure, f"{limit:.0%}", max(costs) < limit))
+    return results
 
 
 def sweep_time(bench: Bench) -> list[Result]:

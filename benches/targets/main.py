@@ -17,6 +17,7 @@ PARTS = {
     "best": gpu.best_against_best,
     "floor": gpu.memory_floor,
     "per-sm": gpu.per_multiprocessor,
+    "tracing": gpu.tracing_cost,
     "sweep": gpu.sweep_time,
     "mpi": cpu.against_open_mpi,
     "proxy": cpu.against_iperf3,
