@@ -84,7 +84,7 @@ def tracing_cost(bench: Bench) -> list[Result]:
     flags = "--ranks 8 --algorithms ring,tree --channels 8 --sizes 1K,4M,32M,256M --launch graph"
 
     def measure() -> dict[str, float]:
-        pattern = r'^collbench_single_operation_seconds\{cell="(\d+)",tracing="(on|off)"\} (\S+)$'
+        pattern = r'^collbench_single_operation_seconds\{[^}]*cell="(\d+)",tracing="(on|off)"\} (\S+)$'
         times_us = defaultdict(list)
         for _ in range(3):
             for cell, tracing, seconds in re.findall(pattern, bench.metrics("tracing", flags), re.MULTILINE):

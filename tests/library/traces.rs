@@ -23,6 +23,12 @@ fn a_late_peer_shows_as_the_right_wait(device: &Device) {
     {
         let (mut config, launched) = (Config::default(), Barrier::new(2));
         config.virtual_nodes = nodes;
+        // A GPU's default would hold all the bytes.
+        for fifo_bytes in
+            [&mut config.ll_fifo_bytes, &mut config.ll128_fifo_bytes, &mut config.simple_fifo_bytes]
+        {
+            *fifo_bytes = Some(BYTES / 8);
+        }
         on_ranks(device, 2, &config, |rank| {
             let (me, buffer) = (rank.number, rank.buffer(&vec![1u8; BYTES as usize]));
             let call = if me == 0 {
