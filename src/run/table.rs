@@ -11,6 +11,9 @@ use csv::StringRecord;
 use super::dialect::{self, DecimalMark, Start};
 use crate::error::{Error, Result};
 
+/// Such rows are kept in memory.
+const MAX_SAVED_ROWS: usize = 1_000_000;
+
 /// One line of a CSV file.
 pub struct Line<'a> {
     table: &'a Table<'a>,
@@ -42,7 +45,7 @@ pub fn read_saved(
     path: &Path,
     text: &str,
     columns: &[&str],
-    visit: impl FnMut(&Line) -> Result<()>,
+    mut visit: impl FnMut(&Line) -> Result<()>,
 ) -> Result<()> {
     let Start { separator, offset, lines_above } = dialect::find_header(text, columns).ok_or_else(|| {
         Error::invalid(path.display(), format!("it has no header with the columns {}", columns.join(", ")))
@@ -56,8 +59,12 @@ pub fn read_saved(
         table.decimal_mark = table.find_decimal_mark(reader())?;
     }
     let last_line = (!text.ends_with(['\n', '\r'])).then(|| lines_above + text.lines().count() as u64);
-    let mut visit = visit;
+    let mut rows = 0;
     table.visit(reader(), |line| {
+        rows += 1;
+        if rows > MAX_SAVED_ROWS {
+            return Err(Error::invalid(path.display(), format!("it has more than {MAX_SAVED_ROWS} rows")));
+        }
         // Spreadsheets leave out empty fields at a row's end, but a file cut short may end inside a number.
         let (fields, columns) = (line.fields.len(), line.table.columns.len());
         let is_cut = fields < columns && Some(line.number()) == last_line;

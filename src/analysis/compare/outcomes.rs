@@ -29,11 +29,11 @@ pub fn lost(matched: &Matched) -> Vec<Event> {
 pub fn faults(matched: &Matched) -> Vec<Event> {
     events(matched, |pair| {
         let (before, now) = (pair.first.fault(), pair.second.fault().filter(|_| !pair.first.is_ok())?);
-        Some(
-            before.map_or(now.status.to_string(), |before| {
-                format!("{}, and was {}", now.status, before.status)
-            }),
-        )
+        Some(match before {
+            Some(before) if before.status == now.status => format!("{} again", now.status),
+            Some(before) => format!("{}, after {}", now.status, before.status),
+            None => now.status.to_string(),
+        })
     })
 }
 

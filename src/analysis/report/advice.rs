@@ -45,12 +45,7 @@ pub fn section(advice: &Result<Recommendation>, runs: usize) -> String {
             r#"<div class="scripted"><h3>Time against the channel limit</h3><div id="limits" class="chart short"></div></div>"#
         }
     };
-    let warnings = advice.all_warnings();
-    let barred = advice
-        .barred
-        .iter()
-        .map(|each| format!("Not considered: {} {}, since {}", each.algorithm, each.protocol, each.reason));
-    let warnings = list(&Vec::from_iter(warnings.into_iter().chain(barred)));
+    let warnings = list(&advice.all_warnings());
     format!(
         r#"<div class="advice"><div>{top}{}{}{}</div><div>{}{chart}</div></div>{warnings}<p class="hint">{}</p>"#,
         rules(advice),

@@ -124,7 +124,7 @@ pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> Str
         runs.iter().flat_map(|run| &run.warnings).chain(more_warnings).cloned().collect();
     match table("", &["Status", "What", "Sizes", ">Cells", "Why"], lines) + &list(&warnings) {
         body if body.is_empty() => body,
-        body => format!(r#"<section id="problems"><h2>Cells and data that are missing</h2>{body}</section>"#),
+        body => format!(r#"<section id="problems"><h2>Faults and gaps</h2>{body}</section>"#),
     }
 }
 

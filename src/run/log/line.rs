@@ -34,7 +34,7 @@ pub enum Line<'a> {
     Footer {
         failed: bool,
     },
-    /// `# collbench 0.1.0 engine=native backend=cpu`, which `collbench perf` adds.
+    /// `# collbench 0.1.0 engine=native backend=cpu`, with which `collbench perf` starts.
     Collbench {
         version: &'a str,
         engine: Engine,

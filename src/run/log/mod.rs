@@ -25,7 +25,7 @@ pub struct Log {
 
 /// `None` if the text has no trace of nccl-tests.
 pub fn read(path: &Path, text: &str) -> Result<Option<Log>> {
-    let tests = scan::tests(text);
+    let tests = scan::tests(text).map_err(|cause| Error::invalid(path.display(), cause))?;
     if tests.is_empty() {
         return Ok(None);
     }

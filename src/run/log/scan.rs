@@ -10,6 +10,10 @@ use crate::run::{Engine, Status};
 
 /// How far back a line's test is looked for, and so how many jobs may write at once.
 const MAX_CONCURRENT_TESTS: usize = 1024;
+/// Debug lines do not count. This bounds the memory that rows take.
+const MAX_LINES: usize = 500_000;
+/// A longer line is something else's.
+const MAX_LINE_BYTES: usize = 8192;
 
 /// One start of one of nccl-tests' programs.
 #[derive(Default)]
@@ -56,23 +60,29 @@ struct Scanner {
     tests: Vec<Test>,
     hosts: HashSet<String>,
     echoed_program: Option<String>,
+    lines_taken: usize,
 }
 
-pub fn tests(text: &str) -> Vec<Test> {
+/// The error is the cause.
+pub fn tests(text: &str) -> Result<Vec<Test>, String> {
     let mut scanner = Scanner::default();
     let separator = if text.contains('\n') { '\n' } else { '\r' };
-    for (text, number) in text.split(separator).zip(1..) {
+    for (text, number) in text.split(separator).zip(1..).filter(|(text, _)| text.len() <= MAX_LINE_BYTES) {
         for piece in split_at_tags(&without_colours(text)) {
             let (own, interruption) = line::split_interruption(piece, &scanner.hosts);
             if let Some((prefix, line)) = line::parse(own) {
                 scanner.take(number, prefix, line);
+                scanner.lines_taken += 1;
             }
             if let Some((test, interruption)) = scanner.tests.last_mut().zip(interruption) {
                 test.note(interruption);
             }
         }
+        if scanner.lines_taken > MAX_LINES {
+            return Err(format!("it has more than {MAX_LINES} lines of nccl-tests' own"));
+        }
     }
-    scanner.tests
+    Ok(scanner.tests)
 }
 
 impl Scanner {
@@ -114,7 +124,7 @@ impl Scanner {
 impl Stage {
     fn of(line: &Line) -> Option<Self> {
         match line {
-            Line::Release { .. } => Some(Self::Release),
+            Line::Release { .. } | Line::Collbench { .. } => Some(Self::Release),
             Line::Starting(_) => Some(Self::Starting),
             Line::Options { .. } => Some(Self::Options),
             Line::Rank(_) => Some(Self::Ranks),

@@ -227,7 +227,8 @@ fn groups_shared_gpus_and_our_own_engine_are_recognised() {
     );
     assert_eq!((split.rows[0].cell.ranks, split.rows[0].cell.nodes), (2, 1));
     assert!(open(&RECENT.replace("device  1 [0000:2a", "device  0 [0000:18")).info.shared_gpu);
-    let ours = open(&RECENT.replace("# Using", "# collbench 0.1.0 engine=native backend=cpu\n# Using"));
+    let ours =
+        open(&RECENT.replace("nccl-tests version 2.19.6", "collbench 0.1.0 engine=native backend=cpu"));
     assert_eq!((ours.rows[0].cell.engine, &ours.rows[0].cell.nccl_version), (Engine::Native, &None));
 }
 

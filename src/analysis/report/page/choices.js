@@ -38,13 +38,13 @@ function drawMap(shown) {
     xgap: room > 8 ? 2 : 0,
     ygap: 2,
     text: each(label).map((line) => line.map((text) => text ?? "")),
-    texttemplate: room > 32 && counts.length <= 24 ? "%{text}" : "",
+    texttemplate: room > 32 && counts.length <= 36 ? "%{text}" : "",
     textfont: { color: colour("ink"), size: 11 },
     hovertext: each(({ point, loss }) => hover([...describe(point), `Against the best: ${lossText(loss)}`])),
     hoverinfo: "text",
     hoverongaps: false,
   };
-  byId("map").style.height = `${Math.min(560, Math.max(130, 40 + 40 * counts.length))}px`;
+  byId("map").style.height = `${Math.min(640, Math.max(130, 40 + 40 * counts.length))}px`;
   const yaxis = { title: { text: "channels", standoff: 6 }, tickvals: [...counts.keys()], ticktext: counts, showgrid: false };
   plot("map", [map], { xaxis: columnAxis("map", columns.map(([best]) => best.bytes)), yaxis });
 }

@@ -106,7 +106,7 @@ function drawCurves(all) {
 function drawLimits() {
   if (!byId("limits")) return;
   const { curve: limits, chosen, is_weighted: isWeighted } = data.limits;
-  const x = limits.map((point) => (point.channels === null ? "no limit" : String(point.channels)));
+  const x = limits.map((point) => (point.channels === null ? "none" : String(point.channels)));
   const bars = [["Limit alone", "limits_time_us"], ["With its best rules", "rules_time_us"]].map(([name, field], index) => ({
     type: "bar",
     name,
@@ -117,7 +117,8 @@ function drawLimits() {
     hoverinfo: "text",
   }));
   const yaxis = { title: { text: isWeighted ? "µs, the workload's total" : "µs, geometric mean", standoff: 6 } };
-  const ticktext = limits.map((point, at) => (point.channels === chosen ? `<b>${x[at]}<br>advised</b>` : x[at]));
+  const isLabelled = (at) => at % Math.ceil(limits.length / 12) === 0;
+  const ticktext = limits.map((point, at) => (point.channels === chosen ? `<b>${x[at]}<br>advised</b>` : isLabelled(at) ? x[at] : ""));
   const xaxis = { type: "category", tickvals: x, ticktext, tickangle: 0, showgrid: false };
   plot("limits", bars.filter((bar) => bar.y.some(Boolean)), { xaxis, yaxis, showlegend: true });
 }
