@@ -261,7 +261,9 @@ fn real_repeats(name: &str) -> Vec<[Vec<Row>; 2]> {
 
 #[test]
 fn recorded_repeats_pass_and_a_loss_planted_in_them_fails() {
-    for [first, mut second] in ["graph", "eager", "nccl-graph"].into_iter().flat_map(real_repeats) {
+    for [first, mut second] in
+        ["graph", "eager", "nccl-graph", "nccl-more"].into_iter().flat_map(real_repeats)
+    {
         let comparison = gate(first.clone(), second.clone());
         assert!(comparison.shared_cells == first.len() && comparison.failures.is_empty(), "{comparison:#?}");
 
