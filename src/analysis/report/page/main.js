@@ -84,6 +84,7 @@ async function start() {
   const root = document.documentElement;
   const prefersDark = matchMedia("(prefers-color-scheme: dark)");
   root.dataset.theme = prefersDark.matches ? "dark" : "light";
+  Object.assign(byId("no-charts"), { className: "hint", textContent: "Drawing the charts…" });
   await loadPlotly();
   const setDark = (isDark) => {
     root.dataset.theme = isDark ? "dark" : "light";
@@ -103,4 +104,8 @@ async function start() {
   root.classList.add("is-drawn");
 }
 
-start();
+start().catch((error) => {
+  document.documentElement.classList.remove("has-scripts");
+  Object.assign(byId("no-charts"), { className: "alarm", textContent: `This browser could not draw the charts: ${error}` });
+  throw error;
+});

@@ -47,13 +47,13 @@ function plot(id, traces, { xaxis, yaxis, ...layout }) {
 
 // Every so many of the values, so that their labels fit under a chart.
 function thinned(id, values) {
-  const stride = Math.ceil(values.length / Math.max(2, Math.floor(byId(id).clientWidth / 72)));
+  const stride = Math.ceil(values.length / Math.max(2, Math.floor(byId(id).clientWidth / 64)));
   return values.filter((_, index) => index % stride === 0);
 }
 
-// Sizes on a logarithmic axis, labelled at powers of two if the range has some.
+// Sizes on a logarithmic axis. Of those measured, it labels the powers of two if there are some.
 function sizeAxis(id, sizes) {
-  const powers = Array.from({ length: 53 }, (_, power) => 2 ** power).filter((size) => size >= sizes[0] && size <= sizes.at(-1));
+  const powers = sizes.filter((size) => Number.isInteger(Math.log2(size)));
   const ticks = thinned(id, powers.length > 2 ? powers : sizes);
   return { type: "log", tickvals: ticks, ticktext: ticks.map(sizeText), tickangle: 0 };
 }
