@@ -68,7 +68,10 @@ fn facts(run: &Run) -> Vec<String> {
         distinct(cells().map(|cell| (cell.engine, cell.nccl_version.as_deref())), engine),
         distinct(cells().map(|cell| (cell.ranks, cell.nodes)), shape),
         distinct(gpus.map(|device| &device.name), String::clone),
-        count(run.rows.len(), "cell"),
+        match run.info.cells as usize {
+            planned if planned > run.rows.len() => format!("{} of {planned} planned cells", run.rows.len()),
+            _ => count(run.rows.len(), "cell"),
+        },
         run.info.started.get(..16).map(|minute| minute.replace('T', " ") + " UTC").unwrap_or_default(),
     ];
     facts.into_iter().filter(|fact| !fact.is_empty()).collect()
