@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 /// How many title lines may stand above the header.
 const MAX_TITLE_LINES: usize = 100;
+/// Further columns are passed over.
+pub const MAX_COLUMNS: usize = 1000;
 
 /// Where a table starts in a text.
 pub struct Start {
@@ -33,7 +35,8 @@ pub fn find_header(text: &str, columns: &[&str]) -> Option<Start> {
     let line_end = if text.contains('\n') { '\n' } else { '\r' };
     for (line, lines_above) in text.split_inclusive(line_end).take(MAX_TITLE_LINES).zip(0..) {
         for separator in *b",;\t|" {
-            let names: Vec<String> = line.split(char::from(separator)).take(1000).map(column_name).collect();
+            let names: Vec<String> =
+                line.split(char::from(separator)).take(MAX_COLUMNS).map(column_name).collect();
             let found = columns.iter().filter(|column| names.iter().any(|name| name == *column)).count();
             if 2 * found > columns.len() {
                 return Some(Start { separator, offset, lines_above });
@@ -42,6 +45,10 @@ pub fn find_header(text: &str, columns: &[&str]) -> Option<Start> {
         offset += line.len();
     }
     None
+}
+
+pub fn is_number(field: &str) -> bool {
+    plain(field, '.', ',').or_else(|| plain(field, ',', '.')).is_some()
 }
 
 impl DecimalMark {
@@ -59,7 +66,11 @@ impl DecimalMark {
 
     /// A number as Rust reads it, and other text unchanged. `None` if it could be either of two numbers.
     pub fn normalise(self, field: &str) -> Option<Cow<'_, str>> {
-        if field.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+        // Nearly every field is a word, or a number as collbench writes it.
+        let is_word = field.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let is_fraction =
+            || !field.ends_with('0') && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
+        if is_word || (self == Self::Point && is_fraction()) {
             return Some(field.into());
         }
         let number = match self {
@@ -81,6 +92,9 @@ fn plain(field: &str, decimal: char, thousands: char) -> Option<Cow<'_, str>> {
     let (sign, unsigned) = field.strip_prefix(['-', '−']).map_or(("", field), |unsigned| ("-", unsigned));
     if !unsigned.starts_with(|c: char| c.is_ascii_digit()) {
         return None;
+    }
+    if are_digits(unsigned) && field.is_ascii() {
+        return Some(field.into());
     }
     let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
     let (whole, fraction) = mantissa.split_once(decimal).unwrap_or((mantissa, ""));

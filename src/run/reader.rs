@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::events::Operations;
 use super::log::{self, Log};
-use super::{EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
+use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use super::{Row, RunInfo, StepTotal, results, steps, table};
 use crate::error::{Error, Result};
 use crate::settings::read_text_up_to;
@@ -89,7 +89,7 @@ impl Run {
     /// Whether writing to `path` would destroy a part of this run.
     pub fn owns(&self, path: &Path) -> bool {
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let own = [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, METRICS_FILE]
+        let own = [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, CLOCKS_FILE, METRICS_FILE]
             .map(|name| self.path.join(name));
         own.iter().chain([&self.path]).filter_map(|own| identity(own)).any(|own| Some(own) == identity(path))
     }

@@ -8,7 +8,7 @@ use std::str::FromStr;
 
 use csv::StringRecord;
 
-use super::dialect::{self, DecimalMark, Start};
+use super::dialect::{self, DecimalMark, MAX_COLUMNS, Start};
 use crate::error::{Error, Result};
 
 /// Such rows are kept in memory.
@@ -22,7 +22,9 @@ pub struct Line<'a> {
 
 struct Table<'a> {
     path: &'a Path,
-    columns: Vec<String>,
+    /// The names and positions of the columns, by the length of the name. Finding them is most of a row's cost.
+    columns: [Vec<(String, usize)>; 16],
+    width: usize,
     lines_above: u64,
     decimal_mark: DecimalMark,
 }
@@ -30,7 +32,7 @@ struct Table<'a> {
 /// Hands each line of a file that collbench wrote to `visit`, holding one line at a time.
 pub fn read(path: &Path, visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?;
-    let table = Table { path, columns: Vec::new(), lines_above: 0, decimal_mark: DecimalMark::Point };
+    let table = Table::new(path, 0);
     table.visit(csv::Reader::from_reader(file), visit)
 }
 
@@ -53,9 +55,10 @@ pub fn read_saved(
     let text = &text[offset..];
     let reader =
         || csv::ReaderBuilder::new().delimiter(separator).flexible(true).from_reader(text.as_bytes());
-    let mut table = Table { path, columns: Vec::new(), lines_above, decimal_mark: DecimalMark::Point };
+    let mut table = Table::new(path, lines_above);
     // Between commas, a number can hold a comma only in quotes.
-    if separator != b',' || text.contains('"') {
+    let mut quoted = text.split('"').skip(1).step_by(2);
+    if separator != b',' || quoted.any(|field| field.contains(',') && dialect::is_number(field.trim())) {
         table.decimal_mark = table.find_decimal_mark(reader())?;
     }
     let last_line = (!text.ends_with(['\n', '\r'])).then(|| lines_above + text.lines().count() as u64);
@@ -66,7 +69,7 @@ pub fn read_saved(
             return Err(Error::invalid(path.display(), format!("it has more than {MAX_SAVED_ROWS} rows")));
         }
         // Spreadsheets leave out empty fields at a row's end, but a file cut short may end inside a number.
-        let (fields, columns) = (line.fields.len(), line.table.columns.len());
+        let (fields, columns) = (line.fields.len(), line.table.width);
         let is_cut = fields < columns && Some(line.number()) == last_line;
         if is_cut || line.fields.iter().skip(columns).any(|extra| !extra.trim().is_empty()) {
             return Err(Error::invalid(
@@ -85,7 +88,16 @@ pub fn write_line(out: &mut Vec<u8>, fields: impl IntoIterator<Item = impl AsRef
     writer.flush().map_err(|cause| Error::failed("encoding a CSV line", cause))
 }
 
-impl Table<'_> {
+impl<'a> Table<'a> {
+    fn new(path: &'a Path, lines_above: u64) -> Self {
+        Self { path, columns: Default::default(), width: 0, lines_above, decimal_mark: DecimalMark::Point }
+    }
+
+    fn position(&self, column: &str) -> Option<usize> {
+        let alike = &self.columns[column.len() % self.columns.len()];
+        alike.iter().find(|(name, _)| name == column).map(|&(_, position)| position)
+    }
+
     fn visit(
         mut self,
         mut reader: csv::Reader<impl Read>,
@@ -93,11 +105,12 @@ impl Table<'_> {
     ) -> Result<()> {
         let malformed = |cause| Error::invalid(self.path.display(), cause);
         let header = reader.headers().map_err(malformed)?.clone();
-        self.columns = header.iter().map(dialect::column_name).collect();
-        let mut names: Vec<_> = self.columns.iter().filter(|name| !name.is_empty()).collect();
-        names.sort();
-        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
-            return Err(Error::invalid(self.path.display(), format!("it has two columns `{}`", pair[0])));
+        self.width = header.len();
+        for (position, name) in header.iter().map(dialect::column_name).enumerate().take(MAX_COLUMNS) {
+            if !name.is_empty() && self.position(&name).is_some() {
+                return Err(Error::invalid(self.path.display(), format!("it has two columns `{name}`")));
+            }
+            self.columns[name.len() % self.columns.len()].push((name, position));
         }
         let mut fields = StringRecord::new();
         while reader.read_record(&mut fields).map_err(malformed)? {
@@ -131,7 +144,7 @@ impl Table<'_> {
 
 impl Line<'_> {
     pub fn has_column(&self, column: &str) -> bool {
-        self.table.columns.iter().any(|name| name == column)
+        self.table.position(column).is_some()
     }
 
     /// The value in a column that must be there and filled.
@@ -149,7 +162,7 @@ impl Line<'_> {
 
     /// `None` if the column is missing, is empty or holds the word `absent`.
     pub fn unless<T: FromStr<Err: Display>>(&self, column: &str, absent: &str) -> Result<Option<T>> {
-        let index = self.table.columns.iter().position(|name| name == column);
+        let index = self.table.position(column);
         let text = index.and_then(|index| self.fields.get(index)).unwrap_or_default().trim();
         let plain = self.table.decimal_mark.normalise(text).ok_or_else(|| {
             self.fault(column, format!("`{text}` may have a decimal mark or a thousands separator, and no other number shows which"))

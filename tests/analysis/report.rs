@@ -38,9 +38,8 @@ fn browse(page: &Path) -> Value {
 }
 
 #[test]
-fn a_report_starts_with_the_recommendation() {
+fn a_sweep_leaves_a_report_that_starts_with_the_recommendation() {
     let dir = swept();
-    collbench(dir.path(), "report run --out run/report.html").expect(0);
     let page = fs::read_to_string(dir.path().join("run/report.html")).unwrap();
     let headline = page.split_once(r#"class="headline">"#).unwrap().1.split_once('<').unwrap().0;
     assert!(collbench(dir.path(), "tune run").expect(0).contains(headline), "{headline}");

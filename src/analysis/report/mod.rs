@@ -42,9 +42,12 @@ pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
 
 fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
     let names = runs::short_names(runs);
-    let mut data = Data::of(runs, &names);
+    let (advice, mut data) = std::thread::scope(|scope| {
+        let advice = scope.spawn(|| tune::for_report(runs));
+        let data = Data::of(runs, &names);
+        (advice.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), data)
+    });
     let warnings = steps::add(&mut data, runs, cells)?;
-    let advice = tune::for_report(runs);
     data.limits = advice.as_ref().ok().map(advice::Limits::of);
     let json = serde_json::to_string(&data).map_err(|cause| Error::failed("encoding the report", cause))?;
     let part = |name: &str| match name {
