@@ -11,6 +11,7 @@ mod resuming;
 mod slow;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
+mod tuning;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
