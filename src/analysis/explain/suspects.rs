@@ -93,6 +93,11 @@ impl<'a> Detective<'a> {
             }));
             charges.extend(self.charges_for_moves(rank));
         }
+        let has_slow_delivery = self
+            .links
+            .keys()
+            .filter_map(|&(link, _)| self.delivery(link))
+            .any(|it| Gauge::Delivery.convicts(&it));
         for (&(link, gauge), comparisons) in &self.links {
             let Some(finding) = Finding::of(comparisons) else { continue };
             let (of, what) = match gauge {
@@ -100,7 +105,10 @@ impl<'a> Detective<'a> {
                 Gauge::Delivery => ("delivery", "Even at its best, its data arrives in"),
             };
             measures.push(Measure { rank: link.rank, peer: link.peer, of, finding });
-            if gauge.convicts(&finding) {
+            // On a healthy link, the time of a write also depends on how much of the sending it does itself. So
+            // where deliveries tell links apart, one that delivers on time is not slow, however long its writes.
+            let is_cleared = has_slow_delivery && self.delivery(link).is_some_and(|it| it.is_normal());
+            if gauge.convicts(&finding) && !is_cleared {
                 charges.push((link, finding.ratio, sentence(what, finding, "other links", "messages")));
             }
         }
@@ -115,6 +123,10 @@ impl<'a> Detective<'a> {
             }
         }
         (suspects, measures)
+    }
+
+    fn delivery(&self, link: Subject) -> Option<Finding> {
+        Finding::of(self.links.get(&(link, Gauge::Delivery))?)
     }
 
     fn finding(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
