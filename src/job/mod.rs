@@ -60,7 +60,7 @@ struct Process {
     session: Arc<Session>,
     members: Vec<Member>,
     origin: Origin,
-    _switchboard: Option<Switchboard>,
+    switchboard: Option<Switchboard>,
 }
 
 /// Lets any thread stop what a job's ranks have under way. It does not keep the job alive.
@@ -95,7 +95,7 @@ impl Job {
         let members = Member::all(&read_all(&posts, None)?);
         session
             .set_names(members.iter().map(|it| format!("process {} on {}", it.process, it.host)).collect());
-        let process = Arc::new(Process { session, members, origin, _switchboard: Some(switchboard) });
+        let process = Arc::new(Process { session, members, origin, switchboard: Some(switchboard) });
         Ok(Self { rank: launch.process, patience, group, process })
     }
 
@@ -250,6 +250,17 @@ impl Job {
             .is_some_and(|ending| ending.is_wanted && self.failure() == Some(ending.error))
     }
 
+    /// Takes this process out of all its jobs, though other threads may still hold them, so that it can exit at once.
+    /// Messages that are still queued would otherwise be lost, and the others would take it for dead.
+    ///
+    /// A `failure` ends the other processes' jobs with that error.
+    pub fn take_leave(self, failure: Option<Error>) {
+        if let Some(error) = failure {
+            self.process.session.end(Ending { error: self.blame(error), is_wanted: false });
+        }
+        self.process.switchboard.iter().for_each(Switchboard::take_leave);
+    }
+
     pub fn alarm(&self) -> Alarm {
         Alarm { session: self.process.session.clone(), group: self.group.clone() }
     }
@@ -274,7 +285,7 @@ impl Drop for Job {
 impl Process {
     fn alone(settings: &Settings) -> Arc<Self> {
         let (session, members) = (Session::coordinating(1), Member::all(&[Whereabouts::find(settings)]));
-        Arc::new(Self { session, members, origin: Origin::default(), _switchboard: None })
+        Arc::new(Self { session, members, origin: Origin::default(), switchboard: None })
     }
 }
 

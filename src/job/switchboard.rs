@@ -38,8 +38,8 @@ pub struct Terms {
 /// Dropping it takes leave of the job. The coordinator stays for as long as others need it.
 pub struct Switchboard {
     session: Arc<Session>,
-    /// Disconnects when the last line has ended.
-    lines_ended: Mutex<mpsc::Receiver<()>>,
+    /// Disconnects when the last line has ended. `None` once leave has been taken.
+    lines_ended: Mutex<Option<mpsc::Receiver<()>>>,
     /// Dropping these closes the listener, and then ends the thread.
     door: Option<oneshot::Sender<()>>,
     _running: oneshot::Sender<()>,
@@ -102,7 +102,7 @@ impl Switchboard {
         let (running, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name("collbench-job".into());
         thread.spawn(move || runtime.block_on(stopped)).map_err(failure)?;
-        Ok(Self { session, lines_ended: Mutex::new(lines_ended), door, _running: running })
+        Ok(Self { session, lines_ended: Mutex::new(Some(lines_ended)), door, _running: running })
     }
 
     pub fn session(&self) -> &Arc<Session> {
@@ -113,18 +113,23 @@ impl Switchboard {
     pub fn door(&mut self) -> Option<oneshot::Sender<()>> {
         self.door.take()
     }
-}
 
-impl Drop for Switchboard {
-    fn drop(&mut self) {
-        self.door = None;
+    /// Says goodbye, and waits until all that is queued has been heard.
+    pub fn take_leave(&self) {
+        let Some(lines_ended) = lock(&self.lines_ended).take() else { return };
         self.session.send(Up::Goodbye);
-        let lines_ended = lock(&self.lines_ended);
         while lines_ended.recv_timeout(PARTING_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
             if self.session.ending().is_some() {
                 return;
             }
         }
+    }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        self.door = None;
+        self.take_leave();
     }
 }
 

@@ -100,6 +100,30 @@ fn an_alarm_reaches_every_rank_and_rounds_go_on() {
 }
 
 #[test]
+fn a_process_takes_leave_while_its_ranks_are_still_held() {
+    let planted = Error::Failed("planted".into());
+    for failure in [None, Some(planted)] {
+        let address = free_address();
+        let heard = on_threads(0..2, |process| {
+            let processes = join(&address, process, 2, LONG).unwrap();
+            let held = processes.expand(1).unwrap().remove(0);
+            assert_eq!(held.broadcast(|| vec![7u8; 1 << 20]).unwrap().len(), 1 << 20);
+            if process == 1 {
+                return held.all_gather(&()).err();
+            }
+            processes.take_leave(failure.clone());
+            std::mem::forget(held);
+            None
+        });
+        let heard = heard[1].as_ref().unwrap().to_string();
+        assert!(
+            heard.ends_with(if failure.is_some() { ": planted" } else { "process 0 has left" }),
+            "{heard}"
+        );
+    }
+}
+
+#[test]
 fn those_that_do_not_come_are_named() {
     let address = free_address();
     let late = Error::Timeout("processes 1, 2 did not join within 100ms".into());

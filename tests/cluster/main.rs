@@ -1,5 +1,7 @@
 //! Jobs of several processes, as users start them. Tests named `real_` need root and the launchers.
 
+#[path = "../peers/address.rs"]
+mod address;
 mod clocks;
 mod doctor;
 mod faults;
@@ -38,10 +40,7 @@ struct Site {
 
 impl Site {
     fn new() -> Self {
-        // Nobody else uses this corner of loopback.
-        let address =
-            format!("127.{}.{}.{}:19001", fastrand::u8(1..), fastrand::u8(..), fastrand::u8(1..255));
-        Self { address, scratch: tempfile::tempdir().unwrap() }
+        Self { address: address::free_address(), scratch: tempfile::tempdir().unwrap() }
     }
 
     fn out(&self) -> PathBuf {

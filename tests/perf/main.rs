@@ -1,13 +1,15 @@
 //! `collbench perf` as scripts written for nccl-tests run it. Tests with `gpu` in their name need one.
 
+#[path = "../peers/address.rs"]
+mod address;
 mod parsers;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
 
-use std::net::TcpListener;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
+use address::free_address;
 use serde_json::Value;
 use stand_in::stand_in_nccl;
 
@@ -231,7 +233,7 @@ fn what_cannot_be_honoured_is_an_error() {
 #[test]
 fn processes_split_into_groups() {
     for engine in engines() {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let address = free_address();
         let flags = format!("perf allgather -b 1K -e 1K -n 2 -g 2 {engine} --rendezvous {address} --world 4");
         let join = |process| {
             start(&binary(), &format!("{flags} --rank {process}"), &[("NCCL_TESTS_SPLIT", "MOD 2")])

@@ -96,9 +96,22 @@ fn test(flags: PerfFlags) -> Result<Code, Failure> {
         let chosen = choose_engine(&flags, &mut test)?;
         Ok((settings, test, chosen))
     };
-    let (settings, mut test, (backend, choice)) =
+    let (settings, test, (backend, choice)) =
         read().map_err(|Failure(code, error)| Failure(code, flags.join.withdraw(error)))?;
     let processes = flags.join.join(&settings, None)?;
+    let outcome = test_in(&processes, flags, &settings, test, (backend, choice));
+    // The ranks' threads may outlive this one, so dropping the job would not be enough.
+    processes.take_leave(outcome.as_ref().err().map(|Failure(_, error)| error.clone()));
+    outcome
+}
+
+fn test_in(
+    processes: &Job,
+    flags: PerfFlags,
+    settings: &Settings,
+    mut test: Test,
+    (backend, choice): (Backend, String),
+) -> Result<Code, Failure> {
     if processes.all_gather(&choice)?.iter().any(|other| other.split(',').next() != choice.split(',').next())
     {
         return Err(Error::Invalid(format!(
@@ -109,7 +122,7 @@ fn test(flags: PerfFlags) -> Result<Code, Failure> {
     let is_first = processes.rank() == 0;
     let first_gpu = settings.integer(settings::TESTS_DEVICE, 0..=1024)?.map(|first| first as u32);
     let places = Places::agree(
-        &processes,
+        processes,
         &test,
         backend,
         first_gpu,
@@ -119,8 +132,8 @@ fn test(flags: PerfFlags) -> Result<Code, Failure> {
     for notice in [format!("running {choice}")].iter().chain(&notices).filter(|_| is_first) {
         tell(format_args!("notice: {notice}"));
     }
-    let least_busbw_gb_s = flags::number(&settings, settings::TESTS_MIN_BW, f64::MAX)?;
-    Session { flags, test, backend, places, least_busbw_gb_s }.measure(&processes, &settings)
+    let least_busbw_gb_s = flags::number(settings, settings::TESTS_MIN_BW, f64::MAX)?;
+    Session { flags, test, backend, places, least_busbw_gb_s }.measure(processes, settings)
 }
 
 /// Fills in the library, if NCCL is to run. Gives the back end, and words for the engine with the reason.
