@@ -11,7 +11,9 @@ use super::join::JoinFlags;
 use super::values::Values;
 use crate::analysis::tune::{self, Workload};
 use crate::collective::names::{self, fold};
-use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport, size};
+use crate::collective::{
+    Algorithm, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, Transport, size,
+};
 use crate::comm::{Config, MAX_RANKS, Options};
 use crate::engine::nccl::{self, Library};
 use crate::error::{Error, Result};
@@ -133,6 +135,9 @@ pub struct SweepFlags {
     /// The longest wait without progress [default: 30s]
     #[arg(long, value_name = "TIME", help_heading = "Measuring")]
     timeout: Option<String>,
+    /// Also run each cell beside a bf16 matrix product: gemm, gemm:MxNxK, or none [default: none]
+    #[arg(long, value_name = "WORK", help_heading = "Measuring")]
+    overlap: Option<String>,
     /// steps, or off [default: steps]
     #[arg(long, value_name = "MODE", help_heading = "Measuring")]
     trace: Option<String>,
@@ -328,6 +333,7 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         shuffle: values.one("shuffle", size::parse)?,
         fault: values.one("plant-fault", str::parse)?,
         slowdown: slowdown(values)?,
+        overlap: values.one("overlap", overlap)?.flatten(),
         tune: false,
     })
 }
@@ -389,6 +395,13 @@ fn transport(text: &str) -> Result<Option<Transport>> {
         (Some(Tcp), &["tcp"]),
     ];
     crate::collective::names::find("transport", text, &choices)
+}
+
+fn overlap(text: &str) -> Result<Option<Option<ProductShape>>> {
+    if text.contains(':') {
+        return Ok(Some(Some(text.parse()?)));
+    }
+    names::find("kind of work", text, &[(Some(None), &["gemm"]), (None, &["none"])])
 }
 
 fn matrix(values: &Values) -> Result<Matrix> {

@@ -12,7 +12,7 @@ use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::collective::{Backend, size};
-use crate::device::cuda::{Gpu, Nvrtc};
+use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::job::Job;
@@ -188,6 +188,9 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
             ("cuda_driver".into(), Gpu::driver_version()?),
             ("nvrtc".into(), Nvrtc::get()?.version.clone()),
         ]);
+        if plan.product().is_some() {
+            versions.insert("cublas".into(), Cublas::get()?.version.clone());
+        }
     }
     let libraries = &plan.request.nccl_libraries;
     versions.extend(plan.nccl_versions().map(|versions| ("nccl".into(), versions)));

@@ -2,10 +2,12 @@
 
 mod geometry;
 pub mod names;
+mod product;
 mod scalar;
 pub mod size;
 
 use names::named_enum;
+pub use product::ProductShape;
 
 named_enum! {
     /// A pattern of communication among all ranks.

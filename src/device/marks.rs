@@ -5,18 +5,27 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::cuda::CudaStream;
 use super::{Advance, Device, Memory, Stream, Task};
 use crate::error::Result;
 use crate::event::now_ns;
 
+/// A host stream that waits for a mark goes on by itself after this, in case the other stream has failed.
+const WAIT_LIMIT: Duration = Duration::from_secs(10);
+
 /// The times of a fixed number of marks. Each can be passed any number of times, and keeps the last.
 #[derive(Clone)]
 pub struct Marks(Arc<Memory>);
 
 struct HostMark(Marks, usize);
+
+struct HostWait {
+    marks: Marks,
+    mark: usize,
+    since: Instant,
+}
 
 impl Marks {
     pub fn new(device: &Device, count: usize) -> Result<Self> {
@@ -53,9 +62,33 @@ impl Marks {
 
     /// The time from one mark to another, once their stream is idle.
     pub fn between(&self, earlier: usize, later: usize) -> Duration {
-        let [start_ns, end_ns] =
-            [earlier, later].map(|mark| self.0.word(8 * mark as u64).load(Ordering::Relaxed));
-        Duration::from_nanos(end_ns.saturating_sub(start_ns))
+        Duration::from_nanos(self.time_ns(later).saturating_sub(self.time_ns(earlier)))
+    }
+
+    /// When a mark was last passed, once its stream is idle. A cleared one gives 0.
+    pub fn time_ns(&self, mark: usize) -> u64 {
+        self.0.word(8 * mark as u64).load(Ordering::Relaxed)
+    }
+
+    pub fn clear(&self, mark: usize) {
+        self.0.word(8 * mark as u64).store(0, Ordering::Relaxed);
+    }
+
+    /// Keeps a stream's later work from starting until another has passed a cleared mark.
+    pub fn queue_wait(&self, mark: usize, stream: &mut Stream) -> Result<()> {
+        self.keep_for(stream);
+        match stream.cuda() {
+            // SAFETY: the stream now keeps the marks.
+            Ok(cuda) => unsafe { cuda.hold_until(self.0.word(8 * mark as u64).as_ptr() as u64, 1) },
+            Err(_) => stream.push(Arc::new(HostWait { marks: self.clone(), mark, since: Instant::now() })),
+        }
+    }
+}
+
+impl Task for HostWait {
+    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
+        let is_over = self.marks.time_ns(self.mark) > 0 || self.since.elapsed() > WAIT_LIMIT;
+        if is_over { Advance::Done } else { Advance::Blocked }
     }
 }
 

@@ -8,6 +8,7 @@ mod mapping;
 mod marks;
 mod memory;
 mod pattern;
+mod product;
 mod stream;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ pub use cpu::{Advance, Task};
 pub use marks::Marks;
 pub use memory::{Buffer, Handle, Memory};
 pub use pattern::{Pattern, TALLIES};
+pub use product::Product;
 pub use stream::{Stream, Watch};
 
 use crate::collective::Backend;

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 pub use native::Native;
 use serde::{Deserialize, Serialize};
+pub use stopwatch::Stopwatch;
 
 use crate::comm::Call;
 use crate::device::Stream;
@@ -60,6 +61,9 @@ pub trait Engine {
     /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
     /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
     fn time(&mut self, batch: &Self::Batch) -> Result<Duration>;
+
+    /// Only a timed batch has one.
+    fn stopwatch(batch: &Self::Batch) -> Option<&Stopwatch>;
 
     /// What an operation ran with, once it has ended.
     fn report(&mut self, operation: &Self::Operation) -> Result<Report>;

@@ -163,6 +163,10 @@ impl Engine for Native {
         Stopwatch::read(batch.stopwatch.as_ref())
     }
 
+    fn stopwatch(batch: &Batch) -> Option<&Stopwatch> {
+        batch.stopwatch.as_ref()
+    }
+
     fn report(&mut self, operation: &Prepared) -> Result<Report> {
         let used = operation.used();
         Ok(Report {

@@ -1,8 +1,9 @@
 //! Where the timed part of a batch starts and ends. Both engines are timed by this.
 
+use std::ops::Range;
 use std::time::Duration;
 
-use crate::device::{Device, Marks};
+use crate::device::{Device, Marks, Product};
 use crate::error::{Error, Result};
 
 const START: usize = 0;
@@ -28,9 +29,27 @@ impl Stopwatch {
             .map(|(_, mark)| mark)
     }
 
+    /// A batch's stopwatch, which only a timed one has.
+    pub fn of(stopwatch: Option<&Self>) -> Result<&Self> {
+        stopwatch.ok_or_else(|| Error::Failed("the batch was not made for timing".into()))
+    }
+
     /// The time of a batch that has ended.
     pub fn read(stopwatch: Option<&Self>) -> Result<Duration> {
-        let untimed = || Error::Failed("the batch was not made for timing".into());
-        Ok(stopwatch.ok_or_else(untimed)?.marks.between(START, END))
+        Ok(Self::of(stopwatch)?.marks.between(START, END))
+    }
+
+    pub fn span_ns(&self) -> Range<u64> {
+        self.marks.time_ns(START)..self.marks.time_ns(END)
+    }
+
+    /// Forgets the last launch, so that a product can wait for the next.
+    pub fn reset(&self) {
+        self.marks.clear(START);
+    }
+
+    /// Queues a product that starts when this does.
+    pub fn start_with(&self, product: &mut Product) -> Result<()> {
+        product.queue_after(&self.marks, START)
     }
 }

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::path::Path;
 use std::str::FromStr;
 
+use super::overlap::{self, Overlap};
 use super::table::{self, Line};
 use super::{Buffers, Cell, Row, Status, Timing, Used};
 use crate::collective::{Collective, DataType};
@@ -87,8 +88,9 @@ impl Cell {
     }
 }
 
-pub fn write_header(out: &mut Vec<u8>) -> Result<()> {
-    table::write_line(out, ["cell"].into_iter().chain(Cell::AXES).chain(OUTCOME_COLUMNS))
+pub fn write_header(out: &mut Vec<u8>, has_overlap: bool) -> Result<()> {
+    let overlap = overlap::COLUMNS.into_iter().filter(|_| has_overlap);
+    table::write_line(out, ["cell"].into_iter().chain(Cell::AXES).chain(OUTCOME_COLUMNS).chain(overlap))
 }
 
 pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
@@ -116,7 +118,8 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         spell(row.wrong, ""),
         spell(row.trace_id.map(|id| format!("{id:032x}")), ""),
     ];
-    table::write_line(out, [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome))
+    let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
+    table::write_line(out, fields.chain(row.overlap.iter().flat_map(Overlap::fields)))
 }
 
 /// A row stays on one line, for `grep` and `tail`. A note may start with a file's name, which stays text.
@@ -135,7 +138,7 @@ fn spell(value: Option<impl Display>, absent: &str) -> String {
 }
 
 /// Seven significant digits without an exponent, so that neither 8 bytes nor 8 GiB loses precision.
-fn decimal(value: Option<f64>) -> String {
+pub(super) fn decimal(value: Option<f64>) -> String {
     let finite = value.filter(|value| value.is_finite());
     spell(finite.and_then(|value| format!("{value:.6e}").parse::<f64>().ok()), "")
 }
@@ -193,7 +196,8 @@ fn read_row(line: &Line, position: u32) -> Result<Row> {
         used: read_used(line)?,
         status,
         note: note.strip_prefix('\'').filter(|rest| is_formula(rest)).map_or(note.clone(), str::to_owned),
-        timing: (status == Status::Ok).then(|| read_timing(line)).transpose()?,
+        timing: (status == Status::Ok).then(|| read_timing(line, "samples", "time")).transpose()?,
+        overlap: Overlap::read(line, status == Status::Ok)?,
         wrong: line.optional("wrong")?,
         trace_id: trace_id.transpose().map_err(|cause| line.fault("trace_id", cause))?,
     })
@@ -256,20 +260,21 @@ fn read_used(line: &Line) -> Result<Used> {
     })
 }
 
-/// What the file lacks is as in `Timing::without_samples`.
-fn read_timing(line: &Line) -> Result<Timing> {
-    let median_us: f64 = line.required("time_us")?;
+/// Reads the columns whose names start with `name`. What the file lacks is as in `Timing::without_samples`.
+pub(super) fn read_timing(line: &Line, samples: &str, name: &str) -> Result<Timing> {
+    let column = |part| [name, part, "_us"].concat();
+    let median_us: f64 = line.required(&column(""))?;
     if !median_us.is_finite() || median_us < 0.0 {
-        return Err(line.fault("time_us", format!("{median_us} is not a time")));
+        return Err(line.fault(&column(""), format!("{median_us} is not a time")));
     }
-    let bound = |column| Ok(line.optional(column)?.unwrap_or(f64::NAN));
+    let bound = |part| Ok(line.optional(&column(part))?.unwrap_or(f64::NAN));
     let timing = Timing {
-        samples: line.optional("samples")?.unwrap_or(0),
+        samples: line.optional(samples)?.unwrap_or(0),
         median_us,
-        low_us: bound("time_low_us")?,
-        high_us: bound("time_high_us")?,
-        min_us: bound("time_min_us")?,
-        max_us: bound("time_max_us")?,
+        low_us: bound("_low")?,
+        high_us: bound("_high")?,
+        min_us: bound("_min")?,
+        max_us: bound("_max")?,
     };
     // Half an interval, or one that an edited time has left, says nothing.
     let (low_us, high_us) = timing.interval_us().unwrap_or((f64::NAN, f64::NAN));

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Overlap;
 use crate::collective::names::named_enum;
 use crate::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 
@@ -56,6 +57,8 @@ pub struct Row {
     pub wrong: Option<u64>,
     /// The trace of the cell's first traced operation.
     pub trace_id: Option<u128>,
+    /// Every row of a sweep with `--overlap` has one.
+    pub overlap: Option<Overlap>,
 }
 
 /// What ran. What the engine did not report is `None`, and never a guess.
@@ -140,6 +143,11 @@ impl Timing {
 }
 
 impl Row {
+    /// The time that tuning lowers: until both have finished if a product ran beside it, and else the operation's.
+    pub fn cost(&self) -> Option<Timing> {
+        self.overlap.map_or(self.timing, |overlap| Some(overlap.times?.both))
+    }
+
     /// Algorithm bandwidth in bytes a second.
     pub fn algorithm_bandwidth(&self) -> Option<f64> {
         self.timing.map(|timing| self.cell.bytes as f64 / (timing.median_us * 1e-6))

@@ -71,6 +71,7 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
         }),
         wrong: Some(0),
         trace_id: None,
+        overlap: None,
     };
     Measured { row, traces, tracing_cost: None }
 }

@@ -67,7 +67,7 @@ impl RunWriter {
         let made = NewFolders::create(dir)?;
         let info = RunInfo::new(manifest);
         let mut header = Vec::new();
-        results::write_header(&mut header)?;
+        results::write_header(&mut header, info.plan["overlap"].is_string())?;
         Ok(Self {
             // Of two sweeps that race for a folder, only one can create this first file.
             manifest: NewFile::create(dir, MANIFEST_FILE, &json(&info)?)?,

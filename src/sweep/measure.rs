@@ -3,6 +3,7 @@
 //! Every step ends with the ranks sharing what they saw. So they all take the same decisions, and a rank that
 //! has failed is never waited for.
 
+mod beside;
 mod tracing_cost;
 
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::engine::Report;
 use crate::error::{Error, Result};
 use crate::event::Trace;
 use crate::job::Job;
-use crate::run::{Cell, Engine, Launch, Measured, Row, Status, Used};
+use crate::run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, Used};
 
 /// A batch aims to last this long, so that starting and ending it cost about 1%.
 const SAMPLE_TIME: Duration = Duration::from_micros(500);
@@ -77,6 +78,7 @@ impl<'a> Measurer<'a> {
                 timing: None,
                 wrong: None,
                 trace_id: None,
+                overlap: plan.product().map(|shape| Overlap { shape, times: None }),
             };
             Measured { row, traces: Vec::new(), tracing_cost: None }
         };
@@ -126,7 +128,9 @@ impl<'a> Measurer<'a> {
                 self.trace(rival, workload, &mut measured[*at]).map_err(|error| (*at, error))?;
             }
         }
-        Ok(())
+        let sound = rivals.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
+        let sound = sound.map(|(at, rival)| (*at, rival.planned)).collect();
+        self.plan.product().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
     }
 
     /// The first pass. If the cell is right, it is made ready for timing.
@@ -357,6 +361,7 @@ fn end(measured: &mut Measured, error: &Error) {
         row.used = Used::default();
     }
     (row.timing, row.note) = (None, prefixed(error.to_string(), &row.note));
+    row.overlap.iter_mut().for_each(|overlap| overlap.times = None);
     measured.traces.clear();
 }
 

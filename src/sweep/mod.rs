@@ -9,6 +9,7 @@ mod layout;
 mod matrix;
 mod measure;
 mod outline;
+mod overlap;
 pub mod perf;
 mod plan;
 pub mod rdma;
@@ -44,6 +45,7 @@ use worker::{Seat, Workers};
 use crate::collective::{DataType, Protocol, ReduceOp, size};
 use crate::comm::Config;
 use crate::device::Device;
+use crate::device::cuda::Cublas;
 use crate::engine::Native;
 use crate::error::{Error, Result};
 use crate::executor::cuda::precompile;
@@ -79,6 +81,8 @@ impl Sweep {
         let gpu = layout.devices[0].gpu().filter(|_| plan.needs_native());
         let compiled = gpu.map(|gpu| precompile(&plan.kernels(), gpu.architecture)).transpose();
         processes.all_ok(compiled.map_err(|error| processes.blame(error)))?;
+        let cublas = layout.devices[0].gpu().and(plan.product()).map(|_| Cublas::get()).transpose();
+        processes.all_ok(cublas.map_err(|error| processes.blame(error)))?;
 
         let (mut natives, mut links, tables) = (Vec::new(), Vec::new(), Arc::default());
         if plan.needs_native() {
@@ -120,7 +124,8 @@ impl Sweep {
             let journal = self.journal.as_ref().filter(|_| job.rank() == 0);
             let note = |cell| journal.iter().for_each(|journal| journal.note(cell));
             let at_cell = &|cell| note(Some(cell));
-            let mut measurer = Measurer::new(Stations { plan, job, native, workers, at_cell });
+            let gpu = self.layout.devices[at].ordinal();
+            let mut measurer = Measurer::new(Stations { plan, job, native, workers, gpu, at_cell });
             let mut history = self.history.clone();
             let mut timeline =
                 if plan.request.trace == TraceMode::Steps { Timeline::start(job)? } else { None };
@@ -155,8 +160,10 @@ fn on_ranks<T: Send>(jobs: &[Job], work: impl Fn(usize, &Job) -> Result<T> + Syn
 }
 
 fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
-    let needed = plan.memory_per_rank().saturating_mul(plan.arenas());
+    let product_bytes: u64 = plan.product().iter().flat_map(|shape| shape.matrix_bytes()).sum();
     for (device, &sharing) in layout.devices.iter().zip(&layout.sharing) {
+        let needed =
+            (plan.memory_per_rank() + product_bytes / u64::from(sharing)).saturating_mul(plan.arenas());
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
             return Err(Error::Invalid(format!(

@@ -9,7 +9,9 @@ use serde_json::json;
 use super::steering::{Helm, Steering};
 use super::workload::Workload;
 use super::{Contender, Layout, Request, TraceMode};
-use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp, size};
+use crate::collective::{
+    Algorithm, Backend, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, size,
+};
 use crate::comm::{Choice, Options};
 use crate::engine::nccl::{Feature, Library};
 use crate::error::{Error, Result};
@@ -80,6 +82,11 @@ impl Plan {
         self.groups.iter().map(|group| group.workload.arena_bytes()).max().unwrap_or(0)
     }
 
+    /// The matrix product that runs beside each cell, if one does.
+    pub fn product(&self) -> Option<ProductShape> {
+        Some(self.request.overlap?.unwrap_or(ProductShape::default_for(self.backend)))
+    }
+
     /// Whether a cell gets the third pass.
     pub fn is_traced(&self, planned: &Planned) -> bool {
         let has_steps = |steering: &Steering| steering.profile.library.version.has(Feature::STEP_TIMES);
@@ -110,7 +117,8 @@ impl Plan {
             12.0 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
         );
         let running = group.rivals.iter().filter(|planned| planned.skip.is_none()).count() as u32;
-        (self.request.cell_time + operations).saturating_mul(running)
+        let passes = if self.request.overlap.is_some() { 3 } else { 1 };
+        (self.request.cell_time + operations).saturating_mul(passes * running)
     }
 
     /// The options with which the native engine runs a cell.
@@ -147,7 +155,7 @@ impl Plan {
             "cell-time": humantime::format_duration(request.cell_time).to_string(),
             "timeout": humantime::format_duration(request.timeout).to_string(),
             "trace": request.trace, "shuffle": request.shuffle, "plant-fault": request.fault,
-            "planted-slowdown": request.slowdown.describe(),
+            "planted-slowdown": request.slowdown.describe(), "overlap": self.product(),
         })
     }
 

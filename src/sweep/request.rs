@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use super::{Fault, Matrix};
 use crate::collective::names::named_enum;
-use crate::collective::{Algorithm, Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
+use crate::collective::{
+    Algorithm, Backend, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, Transport,
+};
 use crate::engine::nccl;
 use crate::run::{Buffers, Engine, Launch};
 use crate::schedule::Slowdown;
@@ -54,6 +56,8 @@ pub struct Request {
     /// Whether only a search's part of the grid is measured.
     pub tune: bool,
     pub slowdown: Slowdown,
+    /// Whether a matrix product also runs beside each cell. An inner `None` takes the back end's default shape.
+    pub overlap: Option<Option<ProductShape>>,
 }
 
 /// A value of the algorithm axis.
@@ -115,6 +119,7 @@ impl Default for Request {
             fault: None,
             tune: false,
             slowdown: Slowdown::default(),
+            overlap: None,
         }
     }
 }

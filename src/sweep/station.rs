@@ -9,10 +9,12 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::overlap::{self, Lap, Parts};
 use super::tables::Tables;
 use super::workload::{Checker, Expectation, Site, Workload};
 use super::{Contender, Fault};
-use crate::device::{Buffer, TALLIES};
+use crate::collective::ProductShape;
+use crate::device::{Buffer, Product, TALLIES};
 use crate::engine::{Engine, Report};
 use crate::error::{Error, Result};
 use crate::event::Trace;
@@ -42,6 +44,15 @@ pub enum Order {
     Verify,
     /// Hand over the steps of the operation just timed.
     Trace,
+    /// From now on, this rank has such a matrix product, or none. No kernel may be waiting meanwhile.
+    LoadProduct {
+        shape: Option<ProductShape>,
+    },
+    /// Time the single operation, the product, or both together.
+    Lap {
+        salt: u64,
+        parts: Parts,
+    },
 }
 
 /// An order fills in the parts that it speaks of.
@@ -52,6 +63,7 @@ pub struct Reply {
     pub tallies: [u64; TALLIES],
     pub report: Report,
     pub trace: Trace,
+    pub lap: Lap,
 }
 
 pub struct Station<E: Engine> {
@@ -66,6 +78,8 @@ pub struct Station<E: Engine> {
     work: Option<(Workload, Vec<Vec<Site>>)>,
     /// Whether the sets that are only timed have been given inputs.
     is_filled: bool,
+    /// A run has only one shape, so it is kept from cell to cell.
+    product: Option<Product>,
 }
 
 /// What a station needs apart from its engine.
@@ -89,7 +103,15 @@ struct Rival<E: Engine> {
 
 impl<E: Engine> Station<E> {
     pub fn new(engine: E, outfit: Outfit) -> Self {
-        Self { rivals: HashMap::new(), traced: None, engine, outfit, work: None, is_filled: false }
+        Self {
+            rivals: HashMap::new(),
+            traced: None,
+            engine,
+            outfit,
+            work: None,
+            is_filled: false,
+            product: None,
+        }
     }
 
     /// Drops every prepared cell.
@@ -174,6 +196,18 @@ impl<E: Engine> Station<E> {
                 reply.elapsed = engine.time(self.traced.as_ref().map_or(&rival.batch, |(_, batch)| batch))?;
             }
             Order::Verify => reply.tallies = rival.compare(engine, &sets[0], true, fault)?,
+            Order::LoadProduct { shape: None } => self.product = None,
+            Order::LoadProduct { shape: Some(shape) } if self.product.is_none() => {
+                self.product = Some(Product::new(engine.stream().device(), shape)?);
+            }
+            Order::LoadProduct { .. } => {}
+            Order::Lap { salt, parts } => {
+                // Writing the inputs would run beside a product alone, and slow it.
+                if parts != Parts::Product {
+                    rival.arm(engine, &sets[0], salt, fault)?;
+                }
+                reply.lap = overlap::time(engine, &rival.batch, self.product.as_mut(), parts)?;
+            }
             Order::Trace => {
                 reply.trace =
                     engine.trace(self.traced.as_ref().map_or(&rival.operation, |(traced, _)| traced))?;

@@ -15,6 +15,8 @@ pub struct Stations<'a> {
     /// `None` if the plan has no native cell.
     pub native: Option<&'a mut Station<Native>>,
     pub workers: &'a Workers,
+    /// The ordinal of the rank's GPU. The host has none.
+    pub gpu: Option<u32>,
     /// Is told which cell is about to do something.
     pub at_cell: &'a dyn Fn(u32),
 }

@@ -4,6 +4,7 @@ mod faults;
 mod mistakes;
 mod nccl;
 mod nccl_gpu;
+mod overlap;
 mod runs;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;

@@ -2,6 +2,7 @@
 
 mod clock;
 mod compile;
+mod cublas;
 mod identity;
 pub mod nvml;
 mod nvrtc;
@@ -17,6 +18,7 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
 pub use compile::Variant;
+pub use cublas::{Cublas, Multiplier};
 pub use identity::Identity;
 pub use nvrtc::Nvrtc;
 pub use pool::Residence;

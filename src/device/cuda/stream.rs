@@ -126,9 +126,18 @@ impl CudaStream {
 
     pub(in crate::device) fn hold(&mut self) -> Result<()> {
         self.holds += 1;
-        let [gate, ticket, limit] = [self.gate.address(), self.holds, HOLD_LIMIT_NS].map(u64::to_ne_bytes);
-        // SAFETY: these are the kernel's parameters, and the gate lives as long as the stream.
-        unsafe { self.launch(self.gpu.support()?.hold, 1, 1, 0, &[&gate, &ticket, &limit]) }
+        // SAFETY: the gate lives as long as the stream.
+        unsafe { self.hold_until(self.gate.address(), self.holds) }
+    }
+
+    /// Keeps later work from starting until the word at `address` is at least `ticket`.
+    ///
+    /// # Safety
+    /// The word must outlive the wait.
+    pub(in crate::device) unsafe fn hold_until(&self, address: u64, ticket: u64) -> Result<()> {
+        let [address, ticket, limit] = [address, ticket, HOLD_LIMIT_NS].map(u64::to_ne_bytes);
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the word.
+        unsafe { self.launch(self.gpu.support()?.hold, 1, 1, 0, &[&address, &ticket, &limit]) }
     }
 
     pub(in crate::device) fn release(&mut self) {

@@ -289,6 +289,10 @@ impl Engine for Nccl {
         Stopwatch::read(batch.stopwatch.as_ref())
     }
 
+    fn stopwatch(batch: &Batch) -> Option<&Stopwatch> {
+        batch.stopwatch.as_ref()
+    }
+
     fn report(&mut self, operation: &Operation) -> Result<Report> {
         let Shape { buffers, launch, .. } = operation.options.shape;
         let has_kernels = self.api.library.version.has(Feature::STEP_TIMES)

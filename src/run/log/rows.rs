@@ -195,6 +195,7 @@ impl<'a> Shared<'a> {
             timing: None,
             wrong: None,
             trace_id: None,
+            overlap: None,
         }
     }
 }

@@ -1,0 +1,171 @@
+//! The pass that `--overlap` adds: each rival and a matrix product, alone and then together, in rounds.
+
+use std::time::Duration;
+
+use super::{MAX_SAMPLES, Measurer, Mishap, judge, prefixed};
+use crate::collective::ProductShape;
+use crate::error::Result;
+use crate::run::{Measured, Overlap, OverlapTimes, Row, Slowed, Status};
+use crate::sweep::overlap::{Lap, Parts};
+use crate::sweep::plan::Planned;
+use crate::sweep::station::Order;
+use crate::sweep::statistics::{self, MIN_SAMPLES};
+
+/// A product that starts this late, and after half of the collective, has not really run beside it.
+const NOTABLE_LAG_US: f64 = 50.0;
+const PARTS: [Parts; 3] = [Parts::Collective, Parts::Product, Parts::Both];
+
+/// A lap for each of `PARTS`.
+type Sample = [Lap; 3];
+
+impl Measurer<'_> {
+    /// `rivals` are the cells that are still `ok`, with their positions.
+    pub(super) fn overlap(
+        &mut self,
+        shape: ProductShape,
+        rivals: Vec<(usize, &Planned)>,
+        measured: &mut [Measured],
+    ) -> Result<(), Mishap> {
+        let mut unfinished = Vec::new();
+        for (at, planned) in rivals {
+            self.load_product(planned, shape).map_err(|error| (at, error))?;
+            unfinished.push((at, planned, Vec::new()));
+        }
+        while !unfinished.is_empty() {
+            for (at, planned, samples) in &mut unfinished {
+                self.sample_beside(planned, samples, &mut measured[*at]).map_err(|error| (*at, error))?;
+            }
+            unfinished.retain(|(at, ..)| {
+                measured[*at].row.status == Status::Ok && measured[*at].row.cost().is_none()
+            });
+        }
+        Ok(())
+    }
+
+    /// A GPU computes for one model, however many ranks share it. So only its first rank gets a product.
+    fn load_product(&mut self, planned: &Planned, shape: ProductShape) -> Result<()> {
+        let (job, rank) = (self.job, self.job.rank() as usize);
+        let places = job.all_gather(&(job.member(job.rank()).process, self.stations.gpu))?;
+        let is_first = !places[..rank].contains(&places[rank]);
+        self.order(planned, Order::LoadProduct { shape: is_first.then_some(shape) })?;
+        self.order(planned, Order::LoadSingle)?;
+        self.lap(planned, Parts::Both).map(drop)
+    }
+
+    fn lap(&mut self, planned: &Planned, parts: Parts) -> Result<Lap> {
+        let salt = self.fresh_salt();
+        let replies = self.order(planned, Order::Lap { salt, parts })?;
+        Ok(replies.iter().map(|reply| reply.lap).fold(Lap::default(), Lap::join))
+    }
+
+    /// If the sample is the last, the collective's output is checked and the row gets its times.
+    fn sample_beside(
+        &mut self,
+        planned: &Planned,
+        samples: &mut Vec<Sample>,
+        measured: &mut Measured,
+    ) -> Result<()> {
+        let mut sample = Sample::default();
+        for (lap, parts) in sample.iter_mut().zip(PARTS) {
+            *lap = self.lap(planned, parts)?;
+        }
+        samples.push(sample);
+        let row = &mut measured.row;
+        if judge_product(&sample, row)
+            && let Some(times) = times_if_enough(samples, self.plan.request.cell_time)
+            && judge(&self.order(planned, Order::Verify)?, " beside the product", row)
+        {
+            row.overlap = row.overlap.map(|overlap| Overlap { times: Some(times), ..overlap });
+            note_lag(samples, &times, row);
+        }
+        if row.status != Status::Ok {
+            measured.traces.clear();
+        }
+        Ok(())
+    }
+}
+
+/// Whether every product was right. If not, the row becomes `wrong`.
+fn judge_product(sample: &Sample, row: &mut Row) -> bool {
+    let wrong: u64 = sample.iter().map(|lap| lap.wrong_elements).sum();
+    if wrong > 0 {
+        (row.status, row.timing, row.wrong) = (Status::Wrong, None, Some(wrong));
+        row.note = prefixed(format!("{wrong} wrong elements in the matrix product"), &row.note);
+    }
+    wrong == 0
+}
+
+fn times_if_enough(samples: &[Sample], budget: Duration) -> Option<OverlapTimes> {
+    if samples.len() < MIN_SAMPLES {
+        return None;
+    }
+    let both = statistics::summarise(&in_us(samples, |[.., both]| both.both));
+    let spent: Duration = samples.iter().flatten().map(|lap| lap.both).sum();
+    (statistics::is_precise(&both) || spent >= budget || samples.len() == MAX_SAMPLES).then(|| OverlapTimes {
+        both,
+        collective: Slowed {
+            alone_us: median_us(samples, |[alone, ..]| alone.collective),
+            beside_us: median_us(samples, |[.., both]| both.collective),
+        },
+        product: Slowed {
+            alone_us: median_us(samples, |[_, alone, _]| alone.product),
+            beside_us: median_us(samples, |[.., both]| both.product),
+        },
+    })
+}
+
+fn note_lag(samples: &[Sample], times: &OverlapTimes, row: &mut Row) {
+    let lag_us = median_us(samples, |[.., both]| both.lag);
+    if lag_us > NOTABLE_LAG_US.max(times.collective.beside_us / 2.0) {
+        row.note =
+            prefixed(format!("the product could start only {lag_us:.0} us after the collective"), &row.note);
+    }
+}
+
+fn in_us(samples: &[Sample], pick: fn(&Sample) -> Duration) -> Vec<f64> {
+    samples.iter().map(|sample| pick(sample).as_secs_f64() * 1e6).collect()
+}
+
+fn median_us(samples: &[Sample], pick: fn(&Sample) -> Duration) -> f64 {
+    statistics::summarise(&in_us(samples, pick)).median_us
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::samples::measured;
+
+    fn sample(lag_us: u64, wrong_elements: u64) -> Sample {
+        let lap = |times_us: [u64; 4], wrong_elements| {
+            let [collective, product, both, lag] = times_us.map(Duration::from_micros);
+            Lap { collective, product, both, lag, wrong_elements }
+        };
+        [
+            lap([400, 0, 400, 0], 0),
+            lap([0, 1000, 1000, 0], 0),
+            lap([500, 1200, 1200 + lag_us, lag_us], wrong_elements),
+        ]
+    }
+
+    #[test]
+    fn each_part_is_compared_with_itself_alone() {
+        assert_eq!(times_if_enough(&[sample(3, 0); 5], Duration::ZERO), None);
+        let times = times_if_enough(&[sample(3, 0); 6], Duration::MAX).unwrap();
+        let figures =
+            [times.both.median_us, 100.0 * times.product.slowdown(), 100.0 * times.collective.slowdown()];
+        assert_eq!(figures.map(f64::round), [1203.0, 120.0, 125.0]);
+    }
+
+    #[test]
+    fn a_wrong_or_late_product_shows_in_the_row() {
+        let mut row = measured(0, Vec::new()).row;
+        for (lag_us, note) in [(200, ""), (480, "the product could start only 480 us after the collective")] {
+            let samples = [sample(lag_us, 0); 6];
+            row.note.clear();
+            note_lag(&samples, &times_if_enough(&samples, Duration::MAX).unwrap(), &mut row);
+            assert_eq!(row.note, note);
+        }
+        assert!(judge_product(&sample(0, 0), &mut row) && !judge_product(&sample(0, 7), &mut row));
+        assert_eq!((row.status, row.timing, row.wrong), (Status::Wrong, None, Some(7)));
+    }
+}
