@@ -1,5 +1,6 @@
 //! What `sweep` prints: the best choice for each size, or the plan of a dry run.
 
+mod beside;
 mod ceiling;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ pub struct Summary {
     virtual_nodes: bool,
     counts: BTreeMap<Status, u64>,
     winners: Vec<Winner>,
+    beside: Vec<beside::Line>,
     first_skip: Option<String>,
     topologies: Vec<StoredTopology>,
 }
@@ -61,6 +63,7 @@ impl Summary {
             virtual_nodes: plan.virtual_nodes,
             counts: BTreeMap::new(),
             winners: Vec::new(),
+            beside: Vec::new(),
             first_skip: None,
             topologies: topologies.clone(),
         }
@@ -75,6 +78,7 @@ impl Summary {
         }
         for same_runner in rivals.chunk_by(|a, b| runner(&a.cell) == runner(&b.cell)) {
             self.add_winner(same_runner);
+            self.beside.extend(beside::lines(same_runner));
         }
     }
 
@@ -140,6 +144,7 @@ impl Summary {
                 [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
             let _ = write!(text, "\n{title}\n{}", columns(&lines));
         }
+        text += &beside::tables(&self.beside);
         self.shares().iter().for_each(|share| _ = write!(text, "\n{share}"));
         let counts: Vec<String> =
             self.counts.iter().map(|(status, count)| format!("{count} {status}")).collect();
@@ -172,7 +177,7 @@ impl Summary {
         format!(
             "{:#}",
             json!({ "out": out, "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": counts, "best": best,
-                "ceilings": self.shares() })
+                "ceilings": self.shares(), "overlap": self.beside })
         )
     }
 }

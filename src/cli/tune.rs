@@ -104,7 +104,7 @@ fn rule_table(rules: &[Rule], is_confirmed: bool) -> String {
 fn curves(advice: &Recommendation) -> Vec<String> {
     let measure =
         if advice.basis.workload.is_some() { "the workload's total" } else { "the mean over sizes" };
-    let title = format!("Time against channels, as {measure}");
+    let title = format!("{} against channels, as {measure}", advice.measure());
     let mut sections = vec![curve_table(&title, &advice.curve, advice.max_nchannels)];
     for shape in advice.shapes.iter().filter(|_| advice.shapes.len() > 1) {
         let title = match shape.max_nchannels {

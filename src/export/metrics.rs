@@ -23,6 +23,7 @@ pub struct Metrics {
     operation_seconds: Ledger,
     bus_bandwidth: Ledger,
     traced_seconds: Ledger,
+    overlap_seconds: Ledger,
     cell_info: Ledger,
     cells: Series,
     tracing_cost: Series,
@@ -83,6 +84,12 @@ impl Metrics {
                 "collbench_traced_operation_seconds",
                 "The median time from a traced operation's first step to the end of its last.",
                 &Cell::AXES,
+                folder,
+            )?,
+            overlap_seconds: families.ledger(
+                "collbench_overlap_seconds",
+                "The median times of one operation and one matrix product: each alone, each beside the other, and both.",
+                &[&Cell::AXES[..], &["overlap", "part"]].concat(),
                 folder,
             )?,
             cell_info: families.ledger(
@@ -173,6 +180,12 @@ impl Metrics {
         if let Some(bytes_per_second) = row.bus_bandwidth().filter(|value| value.is_finite()) {
             self.bus_bandwidth.add(&axes, bytes_per_second)?;
         }
+        for (shape, times) in row.overlap.iter().filter_map(|overlap| Some((overlap.shape, overlap.times?))) {
+            for (part, time_us) in times.parts_us().into_iter().filter(|(_, time_us)| time_us.is_finite()) {
+                let labels = [&axes[..], &[shape.to_string(), part.into()]].concat();
+                self.overlap_seconds.add(&labels, time_us / 1e6)?;
+            }
+        }
         let used = &row.used;
         let outcome: [Option<String>; OUTCOME_LABELS.len()] = [
             Some(row.cell.number.to_string()),
@@ -205,7 +218,13 @@ impl Metrics {
                 .into_iter()
                 .chain(self.steps.series()),
         );
-        let ledgers = [&self.operation_seconds, &self.bus_bandwidth, &self.traced_seconds, &self.cell_info];
+        let ledgers = [
+            &self.operation_seconds,
+            &self.bus_bandwidth,
+            &self.traced_seconds,
+            &self.overlap_seconds,
+            &self.cell_info,
+        ];
         Exposition::new(head, ledgers.map(|ledger| &ledger.spool))
     }
 }

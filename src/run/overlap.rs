@@ -46,6 +46,19 @@ pub struct Slowed {
     pub beside_us: f64,
 }
 
+impl OverlapTimes {
+    /// The medians, named as their columns are.
+    pub fn parts_us(&self) -> [(&'static str, f64); 5] {
+        [
+            ("both", self.both.median_us),
+            ("product_alone", self.product.alone_us),
+            ("product_beside", self.product.beside_us),
+            ("collective_alone", self.collective.alone_us),
+            ("collective_beside", self.collective.beside_us),
+        ]
+    }
+}
+
 impl Slowed {
     pub fn slowdown(self) -> f64 {
         self.beside_us / self.alone_us

@@ -27,6 +27,12 @@ fn both_engines_run_beside_a_product() {
     let expected = ["native 1", "native 2", "nccl 1", "nccl 2"].map(|cell| format!("{cell} gemm:32x16x40 0"));
     assert_eq!(columns(&rows, "engine channels overlap wrong"), expected);
     rows.iter().for_each(assert_consistent);
+
+    assert_eq!(run.stdout.matches("eager, beside gemm:32x16x40\n").count(), 2, "{}", run.stdout);
+    let metrics = std::fs::read_to_string(run.folder().join("metrics.prom")).unwrap();
+    assert_eq!(metrics.lines().filter(|line| line.starts_with("collbench_overlap_seconds{")).count(), 4 * 5);
+    let report = std::fs::read_to_string(run.folder().join("report.html")).unwrap();
+    assert!(report.contains("Time for both against the channel limit"));
 }
 
 #[test]

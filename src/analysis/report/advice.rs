@@ -40,10 +40,11 @@ pub fn section(advice: &Result<Recommendation>, runs: usize) -> String {
         (runs > 1).then(|| paragraph("hint", "The rows of all runs count together, as in `collbench tune`.")),
     );
     let chart = match advice.curve.len() {
-        0 | 1 => "",
-        _ => {
-            r#"<div class="scripted"><h3>Time against the channel limit</h3><div id="limits" class="chart short"></div></div>"#
-        }
+        0 | 1 => String::new(),
+        _ => format!(
+            r#"<div class="scripted"><h3>{} against the channel limit</h3><div id="limits" class="chart short"></div></div>"#,
+            advice.measure()
+        ),
     };
     let warnings = list(&advice.all_warnings());
     format!(

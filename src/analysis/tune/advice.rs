@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use crate::collective::{Backend, Collective, Placement, Protocol, size};
+use crate::collective::{Backend, Collective, Placement, ProductShape, Protocol, size};
 use crate::run::Engine;
 
 /// The version of `tune.json`, and of the comments that collbench reads in the other files.
@@ -59,6 +59,9 @@ pub struct Basis {
     pub max_channels: Option<u32>,
     /// The file that weighted the sizes.
     pub workload: Option<String>,
+    /// The matrix product that ran beside each call. Every time is then that until both had finished.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub overlap: Option<ProductShape>,
 }
 
 /// A communicator's size. Advice holds only for the shapes that were measured.

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::advice::{Basis, counted};
-use crate::collective::Backend;
+use crate::collective::{Backend, ProductShape};
 use crate::error::{Error, Result};
 use crate::run::{Engine, Row, Status};
 
@@ -16,6 +16,7 @@ pub struct Platform<'a> {
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub nccl_version: Option<&'a str>,
+    pub overlap: Option<ProductShape>,
 }
 
 /// The rows of the platform that is most like a production job, and a warning for each that is left out.
@@ -49,19 +50,27 @@ impl<'a> Platform<'a> {
             shared_gpu: row.shared_gpu,
             virtual_nodes: row.virtual_nodes,
             nccl_version: row.cell.nccl_version.as_deref(),
+            overlap: row.overlap.map(|overlap| overlap.shape),
         }
     }
 
     pub fn of_basis(basis: &'a Basis) -> Self {
-        let &Basis { engine, backend, shared_gpu, virtual_nodes, .. } = basis;
-        Self { engine, backend, shared_gpu, virtual_nodes, nccl_version: basis.nccl_version.as_deref() }
+        let &Basis { engine, backend, shared_gpu, virtual_nodes, overlap, .. } = basis;
+        Self {
+            engine,
+            backend,
+            shared_gpu,
+            virtual_nodes,
+            overlap,
+            nccl_version: basis.nccl_version.as_deref(),
+        }
     }
 
     fn preference(&self) -> impl Ord + use<> {
         let version: Vec<u32> =
             self.nccl_version.unwrap_or_default().split('.').map_while(|part| part.parse().ok()).collect();
         let is_real = (self.engine == Engine::Nccl, self.backend == Backend::Cuda);
-        (is_real, Reverse((self.shared_gpu, self.virtual_nodes)), version)
+        (is_real, Reverse((self.shared_gpu, self.virtual_nodes)), version, self.overlap.is_some())
     }
 
     /// Such as `NCCL 2.27.5 on a shared GPU`.
@@ -76,7 +85,9 @@ impl<'a> Platform<'a> {
             (_, true) => " on a shared GPU",
             (_, false) => "",
         };
-        name + if self.virtual_nodes { " with virtual nodes" } else { "" }
+        name += if self.virtual_nodes { " with virtual nodes" } else { "" };
+        name.extend(self.overlap.map(|shape| format!(" beside {shape}")));
+        name
     }
 
     pub fn caveat(&self) -> Option<String> {

@@ -115,6 +115,7 @@ fn from_rows(rows: &[&Row], options: &Options) -> Result<Recommendation> {
             noise,
             max_channels: options.max_channels,
             workload: options.workload.as_ref().map(|workload| workload.name.clone()),
+            overlap: platform.overlap,
         },
         min_nchannels: limit,
         max_nchannels: limit,

@@ -68,7 +68,7 @@ impl Readings {
             let asked = Setting::of(row).filter(|asked| {
                 row.cell.aggregate == 1 && (asked.pair.is_none() || subject.takes_rules(row.cell.engine))
             });
-            match (asked, row.timing.filter(|timing| timing.median_us > 0.0)) {
+            match (asked, row.cost().filter(|timing| timing.median_us > 0.0)) {
                 (Some(asked), Some(_)) if faults.taints(row, asked) => {}
                 (Some(asked), Some(timing)) => {
                     let limit = asked.channels.map(|asked| filled[&asked]);

@@ -39,6 +39,9 @@ impl Recommendation {
         let still_holds = self.confirmation.as_ref().is_none_or(|each| each.withdrawn.is_empty());
         let mut sentences = Vec::from_iter(still_holds.then(|| self.prediction()));
         sentences.extend(self.confirmation.iter().flat_map(Confirmation::sentences));
+        sentences.extend(self.basis.overlap.map(|shape| {
+            format!("Times and gains are for a call and the product {shape}, from their start until both have finished.")
+        }));
         sentences
     }
 
@@ -74,6 +77,11 @@ impl Recommendation {
             ),
             (None, Some(rules)) => format!("Expected gain over the defaults, {over}: {rules}."),
         }
+    }
+
+    /// What its curve shows against channels.
+    pub fn measure(&self) -> &'static str {
+        if self.basis.overlap.is_some() { "Time for both" } else { "Time" }
     }
 
     /// The side effects of following it, and then the warnings about its evidence.

@@ -76,7 +76,7 @@ impl Judge<'_> {
     }
 
     fn time(&self, rows: &[Row]) -> Option<Estimate> {
-        Estimate::mean(rows.iter().filter_map(|row| Some(Estimate::of(&row.timing?, self.noise))))
+        Estimate::mean(rows.iter().filter_map(|row| Some(Estimate::of(&row.cost()?, self.noise))))
     }
 
     fn gain(&self, trial: &Trial) -> Option<Estimate> {

@@ -311,7 +311,7 @@ impl Track {
 /// The geometric mean over a rival's data types, placements and so on. One that went wrong has no time.
 fn outcome<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<Outcome> {
     let ran: Vec<&Row> = rows.filter(|row| row.status != Status::Skipped).collect();
-    let logs = ran.iter().map(|row| Some(row.timing?.median_us.ln())).sum::<Option<f64>>()?;
+    let logs = ran.iter().map(|row| Some(row.cost()?.median_us.ln())).sum::<Option<f64>>()?;
     let channels = ran.iter().map(|row| row.used.channels).max()?;
     Some(Outcome { time_us: (logs / ran.len() as f64).exp(), channels })
 }

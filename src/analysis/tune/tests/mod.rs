@@ -3,6 +3,7 @@
 mod choices;
 mod files;
 pub mod machine;
+mod overlap;
 mod search;
 mod truth;
 mod workloads;
