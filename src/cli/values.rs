@@ -7,8 +7,9 @@ use serde::Serialize;
 use toml::{Spanned, Value};
 
 use crate::collective::names::{fold, nearest};
+use crate::collective::size::MAX_RANGE_VALUES;
 use crate::error::{Error, Result};
-use crate::settings::read_text;
+use crate::settings::read_config;
 
 pub struct Values(BTreeMap<String, Given>);
 
@@ -36,12 +37,12 @@ impl Values {
             };
             values.0.insert(key.clone(), Given { texts, place: format!("--{key}"), ..Given::default() });
         }
-        config.map(|path| values.add_config(path)).transpose()?;
+        config.map(|path| values.add_config(path, &read_config(path)?)).transpose()?;
         Ok(values)
     }
 
-    fn add_config(&mut self, path: &Path) -> Result<()> {
-        let text = read_text(path)?;
+    fn add_config(&mut self, path: &Path, text: &str) -> Result<()> {
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let place = |offset: usize| {
             format!(
                 "{}:{}",
@@ -96,14 +97,20 @@ impl Values {
 
     /// Reads a comma-separated list, each item of which may stand for several values.
     pub fn list<T>(&self, key: &str, parse: impl Fn(&str) -> Result<Vec<T>>) -> Result<Vec<T>> {
-        let items = |text: &str| {
-            let items: Vec<&str> = text.split(',').filter(|item| !item.trim().is_empty()).collect();
-            if items.is_empty() {
-                return Err(Error::Invalid("the list is empty".into()));
+        let Given { texts, place, .. } = &self.0[key];
+        let mut values = Vec::new();
+        for text in texts {
+            if text.split(',').all(|item| item.trim().is_empty()) {
+                return Err(Error::invalid(place, "the list is empty"));
             }
-            items.into_iter().map(&parse).collect::<Result<Vec<_>>>()
-        };
-        Ok(self.each(key, items)?.into_iter().flatten().flatten().collect())
+            for item in text.split(',').filter(|item| !item.trim().is_empty()) {
+                values.extend(parse(item).map_err(|cause| Error::invalid(place, cause))?);
+                if values.len() > MAX_RANGE_VALUES {
+                    return Err(Error::invalid(place, format!("it has more than {MAX_RANGE_VALUES} values")));
+                }
+            }
+        }
+        Ok(values)
     }
 
     /// Opens a list of paths. Those in a configuration file are relative to it.

@@ -67,19 +67,32 @@ pub fn fold(name: &str) -> String {
 /// The candidate that `text` is most likely a misspelling of.
 pub fn nearest<'a>(text: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let text = fold(text);
+    let length = text.chars().count();
+    let most_edits = (length / 3).max(1);
     candidates
         .into_iter()
+        // The distance takes long to find, and is at least the difference in length.
+        .filter(|candidate| length <= candidate.len() + most_edits)
         .map(|candidate| (strsim::damerau_levenshtein(&text, &fold(candidate)), candidate))
-        .filter(|&(distance, _)| distance <= (text.len() / 3).max(1))
+        .filter(|&(distance, _)| distance <= most_edits)
         .min_by_key(|&(distance, _)| distance)
         .map(|(_, candidate)| candidate)
+}
+
+/// `1 cell`, `2 cells`.
+pub fn counted(count: impl std::fmt::Display, noun: &str) -> String {
+    let count = count.to_string();
+    format!("{count} {noun}{}", if count == "1" { "" } else { "s" })
 }
 
 /// The value that `text` spells. The error offers the nearest spelling, and lists the values.
 pub fn find<T: Copy>(what: &str, text: &str, spellings: &[(T, &[&str])]) -> Result<T> {
     // Folding allocates, and a large table has a million names that need none.
     let exact = spellings.iter().find(|(_, names)| names[0] == text);
-    let folded = || spellings.iter().find(|(_, names)| names.iter().any(|name| fold(name) == fold(text)));
+    let folded = || {
+        let text = fold(text);
+        spellings.iter().find(|(_, names)| names.iter().any(|name| fold(name) == text))
+    };
     if let Some((value, _)) = exact.or_else(folded) {
         return Ok(*value);
     }
@@ -104,6 +117,8 @@ mod tests {
     fn a_misspelling_gets_the_nearest_name() {
         let message = "flaot".parse::<DataType>().unwrap_err().to_string();
         assert!(message.contains("`flaot`") && message.contains("Did you mean `float`?"), "{message}");
-        assert!(!"quaternion".parse::<DataType>().unwrap_err().to_string().contains("Did you mean"));
+        for unlike in ["quaternion", "池钩亢垛"] {
+            assert!(!unlike.parse::<DataType>().unwrap_err().to_string().contains("Did you mean"));
+        }
     }
 }

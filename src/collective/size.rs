@@ -2,8 +2,8 @@
 
 use crate::error::{Error, Result};
 
-/// The most values that one range may expand to.
-const MAX_RANGE_VALUES: usize = 100_000;
+/// The most values that a range, or a list of them, may expand to.
+pub const MAX_RANGE_VALUES: usize = 100_000;
 
 /// Reads a whole number with an optional `K`, `M`, `G` or `T`, in powers of 1024.
 pub fn parse(text: &str) -> Result<u64> {

@@ -2,8 +2,12 @@
 
 use std::borrow::Cow;
 
+use crate::settings::sheet::plain;
+
 /// How many title lines may stand above the header.
 const MAX_TITLE_LINES: usize = 100;
+/// With any line breaks inside its quotes.
+pub const MAX_ROW_BYTES: usize = 1 << 20;
 /// Further columns are passed over.
 pub const MAX_COLUMNS: usize = 1000;
 
@@ -34,6 +38,9 @@ pub fn find_header(text: &str, columns: &[&str]) -> Option<Start> {
     let mut offset = 0;
     let line_end = if text.contains('\n') { '\n' } else { '\r' };
     for (line, lines_above) in text.split_inclusive(line_end).take(MAX_TITLE_LINES).zip(0..) {
+        if line.len() > MAX_ROW_BYTES {
+            return None;
+        }
         for separator in *b",;\t|" {
             let names: Vec<String> =
                 line.split(char::from(separator)).take(MAX_COLUMNS).map(column_name).collect();
@@ -83,38 +90,4 @@ impl DecimalMark {
         };
         Some(number.unwrap_or(field.into()))
     }
-}
-
-/// The number without its thousands separators, and whole if it is. `None` if the field is not a number in
-/// this convention.
-fn plain(field: &str, decimal: char, thousands: char) -> Option<Cow<'_, str>> {
-    let are_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
-    let (sign, unsigned) = field.strip_prefix(['-', '−']).map_or(("", field), |unsigned| ("-", unsigned));
-    if !unsigned.starts_with(|c: char| c.is_ascii_digit()) {
-        return None;
-    }
-    if are_digits(unsigned) && field.is_ascii() {
-        return Some(field.into());
-    }
-    let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "0"));
-    let (whole, fraction) = mantissa.split_once(decimal).unwrap_or((mantissa, ""));
-    let exponent: i16 = exponent.parse().ok()?;
-    let is_separator = |c: char| c == thousands || c.is_whitespace() || matches!(c, '\'' | '’');
-    let mut groups = whole.split(is_separator);
-    let first = groups.next()?;
-    let is_grouped = first.len() <= 3 && !first.starts_with('0') && groups.all(|group| group.len() == 3);
-    let whole: Cow<str> =
-        if first == whole || !is_grouped { whole.into() } else { whole.replace(is_separator, "").into() };
-    if !are_digits(&whole) || !(fraction.is_empty() || are_digits(fraction)) {
-        return None;
-    }
-    // `4.096E+03` and `4096.0` are whole. `1.07E+09` has lost digits, and stays what no integer column takes.
-    let shifted = usize::try_from(exponent).ok().and_then(|places| fraction.split_at_checked(places));
-    Some(match shifted {
-        Some((moved, rest)) if rest.bytes().all(|byte| byte == b'0') => {
-            format!("{sign}{whole}{moved}").into()
-        }
-        _ if decimal == '.' && first.len() == whole.len() => field.into(),
-        _ => format!("{sign}{whole}.{fraction}e{exponent}").into(),
-    })
 }

@@ -189,15 +189,15 @@ impl RunInfo {
         struct Version {
             format: u32,
         }
-        let text = std::fs::read(path).map_err(|cause| Error::invalid(path.display(), cause))?;
+        let text = crate::settings::read_text(path)?;
         let malformed = |cause| Error::invalid(path.display(), cause);
         // The version comes first: a later format may differ in any other field.
-        let Version { format } = serde_json::from_slice(&text).map_err(malformed)?;
+        let Version { format } = serde_json::from_str(&text).map_err(malformed)?;
         if format != FORMAT {
             let cause = format!("its format is {format}, and this release of collbench reads {FORMAT}");
             return Err(Error::invalid(path.display(), cause));
         }
-        serde_json::from_slice(&text).map_err(malformed)
+        serde_json::from_str(&text).map_err(malformed)
     }
 
     /// The id of a traced operation's trace. `part` counts from 0 when an operation takes several traces.

@@ -1,6 +1,5 @@
 //! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv` or a log.
 
-use std::io::ErrorKind;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -13,6 +12,11 @@ use crate::settings::read_text_up_to;
 
 /// The largest `results.csv` or log: about two million rows.
 const MAX_FILE_BYTES: u64 = 512 << 20;
+/// Those of a sweep with the most cells.
+const MAX_METRICS_BYTES: u64 = 1 << 30;
+
+const DATA_FILES: [&str; 6] =
+    [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, CLOCKS_FILE, METRICS_FILE];
 
 /// A stored run. Its rows are in memory; its steps are read on demand.
 #[derive(Debug)]
@@ -89,9 +93,14 @@ impl Run {
     /// Whether writing to `path` would destroy a part of this run.
     pub fn owns(&self, path: &Path) -> bool {
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
-        let own = [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, CLOCKS_FILE, METRICS_FILE]
-            .map(|name| self.path.join(name));
+        let own = DATA_FILES.map(|name| self.path.join(name));
         own.iter().chain([&self.path]).filter_map(|own| identity(own)).any(|own| Some(own) == identity(path))
+    }
+
+    /// Whether `path` is one of the files in which any run folder keeps its measurements.
+    pub fn is_data_file(path: &Path) -> bool {
+        let path = path.canonicalize().unwrap_or_default();
+        DATA_FILES.iter().any(|name| path.ends_with(name)) && path.with_file_name(MANIFEST_FILE).exists()
     }
 
     /// Hands each line of `steps.csv` to `visit`.
@@ -115,11 +124,7 @@ impl Run {
             return Ok(None);
         }
         let path = self.path.join(METRICS_FILE);
-        match std::fs::read_to_string(&path) {
-            Ok(text) => Ok(Some(text)),
-            Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(None),
-            Err(cause) => Err(Error::invalid(path.display(), cause)),
-        }
+        path.exists().then(|| read_text_up_to(&path, MAX_METRICS_BYTES)).transpose()
     }
 
     fn step_file(&self, name: &str) -> Result<PathBuf> {

@@ -2,19 +2,19 @@
 
 use serde_json::Value;
 
-/// `text` with the user, password and query of a URL in it replaced by `***`.
+/// `text` with the user, password, query and fragment of a URL in it replaced by `***`.
 ///
 /// It does not parse the URL, because a malformed one holds the same secrets.
 pub fn redact_url(text: &str) -> String {
     let Some((scheme, rest)) = text.split_once("://") else { return text.to_owned() };
     let (user, place) = match rest.rsplit_once('@') {
         // The `@` may be in the query or the `?` in the password, so no part is known to be safe.
-        Some((before, _)) if before.contains('?') => return format!("{scheme}://***"),
+        Some((before, _)) if before.contains(['?', '#']) => return format!("{scheme}://***"),
         Some((_, place)) => ("***@", place),
         None => ("", rest),
     };
-    match place.split_once('?') {
-        Some((place, _)) => format!("{scheme}://{user}{place}?***"),
+    match place.find(['?', '#']) {
+        Some(mark) => format!("{scheme}://{user}{}***", &place[..=mark]),
         None => format!("{scheme}://{user}{place}"),
     }
 }
@@ -40,6 +40,7 @@ mod tests {
             ("--push=https://me:secret@gateway/x", "--push=https://***@gateway/x"),
             ("https://me:se/c@ret@gateway", "https://***@gateway"),
             ("https://gateway/v1?token=secret", "https://gateway/v1?***"),
+            ("https://gateway/v1#token=secret", "https://gateway/v1#***"),
             ("https://gateway/v1?token=me@secret", "https://***"),
             ("owner=me@example.org", "owner=me@example.org"),
         ] {

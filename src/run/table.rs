@@ -2,13 +2,14 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::Read;
+use std::io::{Read, Take};
 use std::path::Path;
 use std::str::FromStr;
 
 use csv::StringRecord;
 
-use super::dialect::{self, DecimalMark, MAX_COLUMNS, Start};
+use super::dialect::{self, DecimalMark, MAX_COLUMNS, MAX_ROW_BYTES, Start};
+use crate::collective::size;
 use crate::error::{Error, Result};
 
 /// Such rows are kept in memory.
@@ -33,7 +34,7 @@ struct Table<'a> {
 pub fn read(path: &Path, visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
     let file = File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?;
     let table = Table::new(path, 0);
-    table.visit(csv::Reader::from_reader(file), visit)
+    table.visit(csv::Reader::from_reader(file.take(MAX_ROW_BYTES as u64)), visit)
 }
 
 /// Whether the text has a header with most of `columns`.
@@ -53,8 +54,15 @@ pub fn read_saved(
         Error::invalid(path.display(), format!("it has no header with the columns {}", columns.join(", ")))
     })?;
     let text = &text[offset..];
-    let reader =
-        || csv::ReaderBuilder::new().delimiter(separator).flexible(true).from_reader(text.as_bytes());
+    // Before any row takes memory.
+    let mut rows = text.split(['\n', '\r']).filter(|line| line.contains(char::is_alphanumeric)).skip(1);
+    if rows.nth(MAX_SAVED_ROWS).is_some() {
+        return Err(Error::invalid(path.display(), format!("it has more than {MAX_SAVED_ROWS} rows")));
+    }
+    let reader = || {
+        let text = text.as_bytes().take(MAX_ROW_BYTES as u64);
+        csv::ReaderBuilder::new().delimiter(separator).flexible(true).from_reader(text)
+    };
     let mut table = Table::new(path, lines_above);
     // Between commas, a number can hold a comma only in quotes.
     let mut quoted = text.split('"').skip(1).step_by(2);
@@ -62,12 +70,7 @@ pub fn read_saved(
         table.decimal_mark = table.find_decimal_mark(reader())?;
     }
     let last_line = (!text.ends_with(['\n', '\r'])).then(|| lines_above + text.lines().count() as u64);
-    let mut rows = 0;
     table.visit(reader(), |line| {
-        rows += 1;
-        if rows > MAX_SAVED_ROWS {
-            return Err(Error::invalid(path.display(), format!("it has more than {MAX_SAVED_ROWS} rows")));
-        }
         // Spreadsheets leave out empty fields at a row's end, but a file cut short may end inside a number.
         let (fields, columns) = (line.fields.len(), line.table.width);
         let is_cut = fields < columns && Some(line.number()) == last_line;
@@ -100,7 +103,7 @@ impl<'a> Table<'a> {
 
     fn visit(
         mut self,
-        mut reader: csv::Reader<impl Read>,
+        mut reader: csv::Reader<Take<impl Read>>,
         mut visit: impl FnMut(&Line) -> Result<()>,
     ) -> Result<()> {
         let malformed = |cause| Error::invalid(self.path.display(), cause);
@@ -113,7 +116,7 @@ impl<'a> Table<'a> {
             self.columns[name.len() % self.columns.len()].push((name, position));
         }
         let mut fields = StringRecord::new();
-        while reader.read_record(&mut fields).map_err(malformed)? {
+        while self.read_row(&mut reader, &mut fields)? {
             // Files that were joined repeat their header.
             if fields != header && fields.iter().any(|field| !field.trim().is_empty()) {
                 visit(&Line { table: &self, fields: &fields })?;
@@ -122,11 +125,23 @@ impl<'a> Table<'a> {
         Ok(())
     }
 
+    /// Says whether there was one.
+    fn read_row(&self, reader: &mut csv::Reader<Take<impl Read>>, fields: &mut StringRecord) -> Result<bool> {
+        reader.get_mut().set_limit(MAX_ROW_BYTES as u64);
+        let read = reader.read_record(fields);
+        if reader.get_ref().limit() == 0 {
+            let cause =
+                format!("the row is longer than {}. A quote may be open", size::format(MAX_ROW_BYTES as u64));
+            return Err(Error::invalid(Line { table: self, fields }.place(), cause));
+        }
+        read.map_err(|cause| Error::invalid(self.path.display(), cause))
+    }
+
     /// A spreadsheet that opens a file with the other mark reads 11.704 as 11704, so a mixture is refused.
-    fn find_decimal_mark(&self, mut reader: csv::Reader<impl Read>) -> Result<DecimalMark> {
+    fn find_decimal_mark(&self, mut reader: csv::Reader<Take<impl Read>>) -> Result<DecimalMark> {
         let mut first: Option<(DecimalMark, String)> = None;
         let mut fields = StringRecord::new();
-        while reader.read_record(&mut fields).map_err(|cause| Error::invalid(self.path.display(), cause))? {
+        while self.read_row(&mut reader, &mut fields)? {
             for field in fields.iter().map(str::trim) {
                 let Some(mark) = DecimalMark::shown_by(field) else { continue };
                 let (first_mark, example) = first.get_or_insert_with(|| (mark, field.to_owned()));

@@ -3,6 +3,8 @@
 mod filter;
 mod names;
 mod restriction;
+mod save;
+pub mod sheet;
 mod text;
 pub mod tuner;
 pub mod xml;
@@ -13,12 +15,15 @@ use std::path::{Path, PathBuf};
 pub use filter::NameFilter;
 pub use names::*;
 pub use restriction::{Restriction, is_tunable};
-pub use text::{read_text, read_text_up_to};
+pub use save::{save, save_with};
+pub use text::{read_config, read_text, read_text_up_to};
 
 use crate::collective::size;
 use crate::error::{Error, Result};
 
 const SYSTEM_CONF_FILE: &str = "/etc/nccl.conf";
+/// With more, it is some other kind of file, and the first warnings show that.
+const MAX_LOST_LINES: usize = 20;
 
 /// The `NCCL_*` variables. No others are kept, since they may hold secrets.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -40,7 +45,7 @@ impl Settings {
         }
         let warn =
             |place| format!("{place}: NCCL ignores this line: write NAME=VALUE, with no space or `export`");
-        let warnings = settings.read_conf_files()?.into_iter().map(warn).collect();
+        let warnings = settings.read_conf_files()?.into_iter().take(MAX_LOST_LINES).map(warn).collect();
         Ok((settings, warnings))
     }
 
@@ -57,17 +62,17 @@ impl Settings {
         let mut lost = Vec::new();
         let in_home = || Some(std::env::home_dir()?.join(".nccl.conf")).filter(|path| path.exists());
         let system = Some(PathBuf::from(SYSTEM_CONF_FILE)).filter(|path| path.exists());
-        let named = self.file(CONF_FILE, |path| Ok((path.to_path_buf(), read_text(path)?)))?;
+        let named = self.file(CONF_FILE, |path| Ok((path.to_path_buf(), read_config(path)?)))?;
         named.iter().for_each(|(path, text)| lost.extend(self.fill_from(path, text)));
         for path in in_home().filter(|_| named.is_none()).into_iter().chain(system) {
-            lost.extend(self.fill_from(&path, &read_text(&path)?));
+            lost.extend(self.fill_from(&path, &read_config(&path)?));
         }
         Ok(lost)
     }
 
     fn fill_from(&mut self, path: &Path, text: &str) -> Vec<String> {
         let mut lost = Vec::new();
-        for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+        for (line, number) in sheet::lines(text) {
             if line.trim().is_empty() || line.trim_start().starts_with('#') {
                 continue;
             }

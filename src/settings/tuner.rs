@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::read_text;
+use super::{read_text, sheet};
 use crate::collective::names::{fold, named_enum};
 use crate::collective::{Algorithm, Collective, Protocol};
 use crate::error::{Error, Result};
@@ -24,6 +24,7 @@ const COLUMNS: [&str; 10] = [
     "regBuff",
 ];
 const REQUIRED_COLUMNS: usize = 8;
+const MAX_TITLE_LINES: usize = 100;
 const MAX_CHANNELS: u32 = 64;
 /// Starts a row that NCCL cannot run. NVIDIA's plugin takes it for a comment.
 pub const NATIVE_PREFIX: &str = "#native ";
@@ -83,19 +84,32 @@ pub fn read(path: &Path) -> Result<RuleFile> {
 pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
     let (mut misspelt, mut on_one_channel) = (None, None);
-    for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
+    let mut order =
+        sheet::lines(text).take(MAX_TITLE_LINES).find_map(|(line, number)| Order::of(line, number));
+    for (line, number) in sheet::lines(text) {
         if line.trim_end_matches([',', ';', ' ', '\t']) == FALLBACK_LINE {
             break;
         }
-        let fields = fields(line.strip_prefix(NATIVE_PREFIX).unwrap_or(line));
-        if fields.is_empty() || file.rules.is_empty() && is_header(&fields) {
+        let written = sheet::fields(line.strip_prefix(NATIVE_PREFIX).unwrap_or(line));
+        let Some(first) = written.first() else { continue };
+        if let Some(header) = Order::of(line, number) {
+            order = Some(header);
             continue;
         }
-        let rule =
-            Rule::from_fields(&fields).map_err(|cause| Error::invalid(format!("{name}:{number}"), cause))?;
+        let fields = match &order {
+            Some(order) if number > order.line => order.arrange(&written),
+            Some(_) if first.parse::<Collective>().is_err() => continue,
+            _ => written.clone(),
+        };
+        let refuse = |cause| Error::invalid(format!("{name}:{number}"), cause);
+        let plain: Vec<_> =
+            fields.iter().copied().map(sheet::whole_number).collect::<Result<_>>().map_err(refuse)?;
+        let fields = Vec::from_iter(plain.iter().map(AsRef::as_ref));
+        let rule = Rule::from_fields(&fields).map_err(refuse)?;
         let names = [(0, rule.collective.name()), (3, rule.algorithm.name()), (4, rule.protocol.name())];
         if line.contains([';', '"']) && !line.contains('#')
             || !line.contains(',')
+            || fields != written
             || names.iter().any(|&(column, name)| fields[column] != name)
         {
             misspelt.get_or_insert(number);
@@ -107,7 +121,10 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
         file.lines.push(number);
     }
     let warnings = [
-        (misspelt, "would misread this row: it needs plain commas and its own lower-case names"),
+        (
+            misspelt,
+            "would misread this row: it needs plain commas and digits, and its own lower-case names and order of columns",
+        ),
         (on_one_channel, "runs -1 channels as 1; write 0 for the engine's own choice, as it is taken here"),
     ];
     let warn =
@@ -123,22 +140,39 @@ pub fn write(rules: &[Rule]) -> String {
     text
 }
 
-/// A line's fields without its comment. No value holds a separator, so quotes need no further care.
-fn fields(line: &str) -> Vec<&str> {
-    let data = line.split('#').next().unwrap_or_default();
-    let separator = [',', ';', '\t'].into_iter().find(|&each| data.contains(each)).unwrap_or(',');
-    let mut fields: Vec<&str> =
-        data.split(separator).map(|field| field.trim().trim_matches('"').trim()).collect();
-    while fields.last() == Some(&"") {
-        fields.pop();
-    }
-    fields
+/// Where a header puts each of `COLUMNS`.
+struct Order {
+    line: u32,
+    positions: Vec<Option<usize>>,
 }
 
-/// The columns have a fixed order, so a header in any other order is not passed over.
-fn is_header(fields: &[&str]) -> bool {
-    fields.len() >= REQUIRED_COLUMNS
-        && fields.iter().zip(COLUMNS).all(|(field, column)| fold(field).starts_with(&fold(column)))
+impl Order {
+    /// `None` unless the line names every required column.
+    fn of(line: &str, number: u32) -> Option<Self> {
+        let plain = |name: &str| fold(name).replace(' ', "");
+        let names = Vec::from_iter(sheet::fields(line).into_iter().map(plain));
+        let position = |column: &&str| {
+            let column = plain(column);
+            names.iter().position(|name| name.starts_with(&column))
+        };
+        let mut positions = Vec::new();
+        for column in &COLUMNS[..REQUIRED_COLUMNS] {
+            positions.push(Some(position(column)?));
+        }
+        // A header may stop short of the optional columns, and the rows still have them.
+        let unnamed = |at: usize| (at >= names.len()).then_some(at);
+        positions.extend((REQUIRED_COLUMNS..COLUMNS.len()).map(|at| position(&COLUMNS[at]).or(unnamed(at))));
+        Some(Self { line: number, positions })
+    }
+
+    fn arrange<'a>(&self, written: &[&'a str]) -> Vec<&'a str> {
+        let field = |position: &Option<usize>| position.and_then(|at| written.get(at).copied()).unwrap_or("");
+        let mut fields = Vec::from_iter(self.positions.iter().map(field));
+        while fields.len() > REQUIRED_COLUMNS && fields.last() == Some(&"") {
+            fields.pop();
+        }
+        fields
+    }
 }
 
 impl RuleAlgorithm {
@@ -242,6 +276,14 @@ mod tests {
     }
 
     #[test]
+    fn a_header_may_reorder_the_columns_below_a_title() {
+        let header = "sep=;\nRules for H100\nnote;nRanks;nNodes;Collective;Min Bytes;Max Bytes;algorithm;protocol;channels";
+        let file = parse("t.csv", &format!("{header}\nnew;16;2;allreduce;0,0;65.536;ring;ll;4")).unwrap();
+        assert_eq!(file.rules[0].to_string(), "allreduce,0,65536,ring,ll,4,2,16,-1,-1");
+        assert!(file.warnings[0].starts_with("t.csv:4: NVIDIA's example plugin would misread"));
+    }
+
+    #[test]
     fn a_bad_row_is_refused_with_its_line() {
         for (row, cause) in [
             ("allreduce,0,8,rign,ll,0,1,4", "Did you mean `ring`?"),
@@ -250,10 +292,7 @@ mod tests {
             ("allreduce,0,8,ring,ll,112,1,4", "from 0 to 64"),
             ("allreduce,0,8,ring,ll,0,,4", "nNodes: \"\""),
             ("allreduce,0,8,ring,ll,0", "it has 6 fields"),
-            (
-                "collective,min_bytes,max_bytes,algorithm,protocol,channels,nRanks,nNodes",
-                "unknown collective",
-            ),
+            ("allreduce;0;64.000;ring;ll;0;1;4", "`64.000` may have a decimal mark or a thousands separator"),
         ] {
             let message = parse("t.conf", &format!("#\n{row}")).unwrap_err().to_string();
             assert!(message.starts_with("t.conf:2: ") && message.contains(cause), "{message}");

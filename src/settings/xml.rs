@@ -33,6 +33,11 @@ impl Element<'_> {
         self.attributes.iter().find(|(key, _)| *key == name).map(|(_, value)| value.trim_ascii())
     }
 
+    /// The same, for a name in any letter case.
+    pub fn get_in_any_case(&self, name: &str) -> Option<&str> {
+        self.attributes().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
+    }
+
     pub fn attributes(&self) -> impl Iterator<Item = (&str, &str)> {
         self.attributes.iter().map(|(key, value)| (*key, value.trim_ascii()))
     }
@@ -110,7 +115,7 @@ fn attributes<'a>(tag: &'a BytesStart) -> Result<Vec<(&'a str, Cow<'a, str>)>, S
     for attribute in tag.attributes().with_checks(false) {
         let attribute = attribute.map_err(|error| bad(innermost(&error)))?;
         let key = attribute.key.0;
-        if found.iter().any(|(other, _)| *other == key) {
+        if found.iter().any(|(other, _)| other.eq_ignore_ascii_case(key)) {
             return Err(bad(format!("`{}` is given twice", excerpt(key))));
         }
         if found.len() == MAX_ATTRIBUTES {

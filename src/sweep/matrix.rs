@@ -6,7 +6,9 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use crate::collective::{DataType, size};
+use crate::comm::MAX_RANKS;
 use crate::error::{Error, Result};
+use crate::settings::{read_text, sheet};
 
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -26,20 +28,24 @@ impl Default for Matrix {
 impl Matrix {
     pub const DEFAULT_SKEW: f64 = 0.5;
 
-    /// Reads a square table of sizes, set apart by spaces, commas or semicolons. `#` starts a comment.
     pub fn read(path: &Path) -> Result<Self> {
-        let mut rows: Vec<(usize, Vec<u64>)> = Vec::new();
-        for (line, number) in
-            crate::settings::read_text(path)?.replace("\r\n", "\n").split(['\n', '\r']).zip(1..)
-        {
-            let fields = line
-                .split('#')
-                .next()
-                .unwrap_or_default()
-                .split([' ', '\t', ',', ';'])
-                .map(|field| field.trim_matches('"'));
-            let row = fields.filter(|field| !field.is_empty()).map(size::parse).collect::<Result<Vec<_>>>();
-            let row = row.map_err(|cause| Error::invalid(format!("{}:{number}", path.display()), cause))?;
+        Self::parse(path, &read_text(path)?)
+    }
+
+    /// Reads a square table of sizes, set apart by spaces, commas or semicolons. `#` starts a comment.
+    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+        let is_title =
+            |fields: &[&str]| !fields.iter().any(|field| field.starts_with(|c: char| c.is_ascii_digit()));
+        let lines = sheet::lines(text).map(|(line, number)| (number, sheet::fields(line)));
+        let mut rows: Vec<(u32, Vec<u64>)> = Vec::new();
+        for (number, fields) in lines.skip_while(|(_, fields)| is_title(fields)) {
+            let refuse = |cause| Error::invalid(format!("{}:{number}", path.display()), cause);
+            let sizes = fields.iter().flat_map(|field| field.trim_end_matches(',').split_ascii_whitespace());
+            let row = sizes.map(|field| size::parse(&sheet::whole_number(field)?));
+            let row = row.collect::<Result<Vec<_>>>().map_err(refuse)?;
+            if row.len().max(rows.len() + row.len().min(1)) > MAX_RANKS as usize {
+                return Err(refuse(Error::Invalid(format!("the matrix is for more than {MAX_RANKS} ranks"))));
+            }
             rows.extend((!row.is_empty()).then_some((number, row)));
         }
         if let Some((number, row)) = rows.iter().find(|(_, row)| row.len() != rows.len()) {
@@ -94,9 +100,7 @@ mod tests {
     use super::*;
 
     fn read(text: &str) -> Result<Matrix> {
-        let file = tempfile::NamedTempFile::new().unwrap();
-        std::fs::write(&file, text).unwrap();
-        Matrix::read(file.path())
+        Matrix::parse(Path::new("sizes.csv"), text)
     }
 
     #[test]
@@ -105,6 +109,14 @@ mod tests {
         assert_eq!(matrix.own_size(), Some(1040));
         assert_eq!(*matrix.counts(2, 1040, DataType::F32), [0, 256, 2, 4]);
         assert_eq!(*matrix.counts(2, 2080, DataType::U8), [0, 2048, 16, 32]);
+    }
+
+    #[test]
+    fn a_spreadsheets_title_and_thousands_are_read_and_never_guessed() {
+        for text in ["Bytes sent\nto 0;to 1\n0;1.024\n8;16", "0,\"1,024\"\r8,16\r", "0 1K\n8\t\t16"] {
+            assert_eq!(*read(text).unwrap().counts(2, 1040, DataType::U8), [0, 1024, 8, 16], "{text}");
+        }
+        assert!(read("0;1.000\n8;16").err().unwrap().to_string().contains("thousands separator"));
     }
 
     #[test]

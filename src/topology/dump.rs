@@ -15,5 +15,5 @@ pub fn write(path: &Path, text: &str, settings: &Settings, warnings: &mut Warnin
         warnings.add(format!("{} is an input, and is not written over", path.display()));
         return Ok(false);
     }
-    std::fs::write(path, text).map(|()| true).map_err(|cause| Error::invalid(path.display(), cause))
+    settings::save(path, text).map(|()| true).map_err(|cause| Error::invalid(path.display(), cause))
 }

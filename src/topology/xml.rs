@@ -20,6 +20,9 @@ pub struct Document {
     /// Lines that are good XML, but that NCCL's own reader refuses, and why.
     #[serde(skip)]
     refused_by_nccl: Vec<(u32, &'static str)>,
+    /// The first line with capitals in the name of an element or an attribute.
+    #[serde(skip)]
+    capitals_line: Option<u32>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -35,7 +38,7 @@ pub struct Element {
 
 impl Document {
     pub fn of(name: &str, root: Element) -> Self {
-        Self { name: name.into(), root, refused_by_nccl: Vec::new() }
+        Self { name: name.into(), root, refused_by_nccl: Vec::new(), capitals_line: None }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -47,15 +50,22 @@ impl Document {
         let bad = |line: u32, cause: &str| Error::invalid(format_args!("{name}:{line}"), cause);
         // The elements that are still open, from the root down.
         let (mut open, mut elements) = (Vec::<Element>::new(), 0);
-        let mut refused_by_nccl = refused_lines(&text);
+        let (mut refused_by_nccl, mut capitals_line) = (refused_lines(&text), None);
         let walked = xml::walk_strictly(&text, |tag| {
             close(&mut open, tag.depth);
-            let attributes = tag.attributes().map(|(key, value)| (key.into(), value.into())).collect();
-            open.push(Element { name: tag.name.into(), line: tag.line, attributes, ..Element::default() });
+            let attributes =
+                tag.attributes().map(|(key, value)| (key.to_ascii_lowercase(), value.into())).collect();
+            open.push(Element {
+                name: tag.name.to_ascii_lowercase(),
+                line: tag.line,
+                attributes,
+                ..Element::default()
+            });
             elements += 1;
             let is_nccls = open[0].name == "system" && open[0].get("version") == Some("1");
             let refusal = refused_tag(tag).or((is_nccls && elements == 257).then_some("over 256 elements"));
             refused_by_nccl.extend(refusal.map(|refusal| (tag.line, refusal)));
+            capitals_line = capitals_line.or(has_capitals(tag).then_some(tag.line));
             elements <= MAX_ELEMENTS
         });
         walked.map_err(|malformed| bad(malformed.line, &malformed.cause))?;
@@ -66,7 +76,7 @@ impl Document {
             ));
         }
         close(&mut open, 1);
-        Ok(Self { name: name.into(), root: open.remove(0), refused_by_nccl })
+        Ok(Self { name: name.into(), root: open.remove(0), refused_by_nccl, capitals_line })
     }
 
     /// Whether any GPU in it has a rank, as none has in a vendor's partial file.
@@ -84,6 +94,9 @@ impl Document {
         }
         for (line, what) in &self.refused_by_nccl {
             warnings.at(self, *line, format!("NCCL refuses a file with {what}"));
+        }
+        if let Some(line) = self.capitals_line {
+            warnings.at(self, line, "NCCL passes over an element or an attribute with capitals in its name");
         }
         Ok(())
     }
@@ -150,6 +163,11 @@ fn refused_tag(tag: &xml::Element) -> Option<&'static str> {
     }
     (tag.attributes().count() > 16 || tag.attributes().any(|(_, value)| value.len() > 255))
         .then_some("over 16 attributes in a tag, or over 255 characters in one")
+}
+
+fn has_capitals(tag: &xml::Element) -> bool {
+    let mut names = tag.attributes().map(|(key, _)| key).chain([tag.name]);
+    names.any(|name| name.contains(|each: char| each.is_ascii_uppercase()))
 }
 
 /// As in NCCL, an empty attribute is 0.

@@ -66,8 +66,16 @@ pub struct Header {
     pub min_bytes: Option<u64>,
     pub max_bytes: Option<u64>,
     pub threads: Option<u32>,
-    /// The first line with a number such as `010`, which the runtimes read as octal.
+    pub quirks: Quirks,
+}
+
+/// The first lines with spellings that are clear to us, and that the runtimes read otherwise.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Quirks {
+    /// A number such as `010`.
     pub octal_line: Option<u32>,
+    /// A name such as `<GPU>` or `proto="ll"`.
+    pub other_case_line: Option<u32>,
 }
 
 #[derive(Clone, Debug)]

@@ -11,9 +11,9 @@ use super::check::{Checked, Steps, check};
 use super::document::{
     ACTIONS, Action, BUFFERS, Block, Document, FileFault, Gpu, Instruction, Site, spelling,
 };
-use super::report::counted;
 use super::source::Source;
 use super::timeline::{Link, Timeline};
+use crate::collective::names::counted;
 use crate::error::{Error, Result};
 use crate::schedule::verify::{FaultKind, StepId};
 
@@ -195,8 +195,7 @@ impl<'a> Picture<'a> {
     fn write_heading(&self, title: &str, svg: &mut String) -> fmt::Result {
         let header = &self.document.header;
         let title: String = title.chars().filter(|c| !c.is_control()).collect();
-        let title =
-            format!("{title}: {} on {}", header.collective_name, counted(header.ranks as usize, "rank"));
+        let title = format!("{title}: {} on {}", header.collective_name, counted(header.ranks, "rank"));
         text(svg, "title", MARGIN, MARGIN + 12, &title)?;
         for (line, row) in self.caption.iter().zip(1..) {
             text(svg, "caption", MARGIN, MARGIN + 14 + row * LINE_HEIGHT, line)?;

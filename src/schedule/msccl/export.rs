@@ -146,7 +146,7 @@ impl Export {
             min_bytes: Some(0),
             max_bytes: Some(if has_scratch { MAX_BYTES_WITH_SCRATCH } else { MAX_BYTES }),
             threads: None,
-            octal_line: None,
+            quirks: Default::default(),
         };
         Ok(Document { header, gpus })
     }

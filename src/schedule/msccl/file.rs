@@ -88,7 +88,13 @@ impl MscclFile {
             Ok((Plan { memory, ranks, channels, pieces, fifo_depth }, outputs))
         });
         Ok(Self {
-            name: path.file_stem().unwrap_or_default().to_string_lossy().into(),
+            // It goes into rows, tables and labels, each of which is one line.
+            name: path
+                .file_stem()
+                .unwrap_or_default()
+                .to_string_lossy()
+                .replace(char::is_control, "_")
+                .into(),
             path: std::path::absolute(&path).unwrap_or(path.clone()).into(),
             checksum,
             landings: Arc::default(),

@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use super::document::{
     ACTIONS, Action, Address, BUFFERS, Block, COLLECTIVES, Document, FileFault, Gpu, Header, Instruction,
-    PROTOCOLS, Site,
+    PROTOCOLS, Quirks, Site,
 };
 use super::xml::{self, Element, excerpt};
 use crate::schedule::verify::{FaultKind, Faults};
@@ -12,18 +12,24 @@ use crate::schedule::verify::{FaultKind, Faults};
 const NESTING: [&str; 4] = ["algo", "gpu", "tb", "step"];
 const MAX_RANKS: u32 = 1 << 16;
 const MAX_CHANNELS: u32 = 1 << 16;
-/// The most `gpu`, `tb` and `step` elements.
-const MAX_ELEMENTS: u32 = 1 << 23;
+const MAX_ELEMENTS: usize = 1 << 23;
 /// After this many faults, the rest of a file has nothing new to tell.
 const MAX_FAULTS: usize = 10_000;
 const MAX_COUNT: u32 = i32::MAX as u32;
 
 /// The document, with GPUs and blocks sorted by id, if it has no faults.
 pub fn parse(text: &str, faults: &mut Faults<FileFault>) -> Option<Document> {
+    // Before they take memory. A tag has at least four bytes.
+    let mut start_tags = text.split('<').skip(1).filter(|tag| !tag.starts_with('/'));
+    if text.len() > 4 * MAX_ELEMENTS && start_tags.nth(MAX_ELEMENTS).is_some() {
+        let cause = format!("too large to check: there are more than {MAX_ELEMENTS} elements");
+        faults.at(FaultKind::BadValue, Site::line(1), cause);
+        return None;
+    }
     let mut parser =
-        Parser { faults, header: None, gpus: Vec::new(), known_depth: 0, elements: 0, octal_line: None };
+        Parser { faults, header: None, gpus: Vec::new(), known_depth: 0, quirks: Quirks::default() };
     let outcome = xml::walk(text, |element| parser.visit(element));
-    let Parser { header, mut gpus, octal_line, .. } = parser;
+    let Parser { header, mut gpus, quirks, .. } = parser;
     if let Err(malformed) = outcome {
         // What seemed wrong with attributes may only be the effect of a lost quote.
         *faults = Faults::default();
@@ -31,9 +37,7 @@ pub fn parse(text: &str, faults: &mut Faults<FileFault>) -> Option<Document> {
     }
     gpus.sort_by_key(|gpu| gpu.id);
     gpus.iter_mut().for_each(|gpu| gpu.blocks.sort_by_key(|block| block.id));
-    header
-        .filter(|_| faults.is_empty())
-        .map(|header| Document { header: Header { octal_line, ..header }, gpus })
+    header.filter(|_| faults.is_empty()).map(|header| Document { header: Header { quirks, ..header }, gpus })
 }
 
 struct Parser<'a> {
@@ -42,8 +46,7 @@ struct Parser<'a> {
     gpus: Vec<Gpu>,
     /// How many of the open elements follow [`NESTING`]. Other elements are ignored with all they hold.
     known_depth: usize,
-    elements: u32,
-    octal_line: Option<u32>,
+    quirks: Quirks,
 }
 
 impl Parser<'_> {
@@ -51,7 +54,8 @@ impl Parser<'_> {
     fn visit(&mut self, element: &Element) -> bool {
         let site = Site::line(element.line);
         self.known_depth = self.known_depth.min(element.depth);
-        if self.known_depth < element.depth || NESTING.get(element.depth) != Some(&element.name) {
+        let expected = NESTING.get(element.depth).copied().unwrap_or_default();
+        if self.known_depth < element.depth || !expected.eq_ignore_ascii_case(element.name) {
             if element.depth == 0 {
                 let cause = format!("the root element is <{}>, not <algo>", excerpt(element.name));
                 self.faults.at(FaultKind::Malformed, site, cause);
@@ -59,14 +63,10 @@ impl Parser<'_> {
             return element.depth > 0;
         }
         self.known_depth += 1;
-        self.elements += 1;
-        if self.elements > MAX_ELEMENTS {
-            let cause = format!("too large to check: there are more than {MAX_ELEMENTS} elements");
-            self.faults.at(FaultKind::BadValue, site, cause);
-            return false;
+        let mut attributes = Attributes { element, site, faults: self.faults, quirks: &mut self.quirks };
+        if expected != element.name {
+            attributes.note_other_case();
         }
-        let mut attributes =
-            Attributes { element, site, faults: self.faults, octal_line: &mut self.octal_line };
         match (element.depth, self.gpus.last_mut()) {
             (0, _) => self.header = Some(attributes.header()),
             (2, Some(gpu)) => {
@@ -90,7 +90,7 @@ struct Attributes<'a> {
     element: &'a Element<'a>,
     site: Site,
     faults: &'a mut Faults<FileFault>,
-    octal_line: &'a mut Option<u32>,
+    quirks: &'a mut Quirks,
 }
 
 impl<'a> Attributes<'a> {
@@ -98,7 +98,7 @@ impl<'a> Attributes<'a> {
         let (collective_name, collective) = self.choice("coll", &COLLECTIVES);
         let header = Header {
             line: self.site.line,
-            has_name: self.element.get("name").is_some(),
+            has_name: self.get("name").is_some(),
             protocol: self.choice("proto", &PROTOCOLS).1,
             ranks: self.number("ngpus", 1..=MAX_RANKS),
             channels: self.number("nchannels", 1..=MAX_CHANNELS),
@@ -110,7 +110,7 @@ impl<'a> Attributes<'a> {
             min_bytes: self.optional("minBytes", |this, name| this.number(name, 0..=u64::MAX)),
             max_bytes: self.optional("maxBytes", |this, name| this.number(name, 0..=u64::MAX)),
             threads: self.optional("nthreads", |this, name| this.number(name, 0..=MAX_COUNT)),
-            octal_line: None,
+            quirks: Quirks::default(),
         };
         if !self.faults.is_empty() {
             return header;
@@ -165,8 +165,17 @@ impl<'a> Attributes<'a> {
         self.faults.at(FaultKind::BadValue, self.site, cause);
     }
 
+    fn note_other_case(&mut self) {
+        self.quirks.other_case_line.get_or_insert(self.site.line);
+    }
+
+    fn get(&mut self, name: &str) -> Option<&'a str> {
+        let element = self.element;
+        element.get(name).or_else(|| element.get_in_any_case(name).inspect(|_| self.note_other_case()))
+    }
+
     fn required(&mut self, name: &str) -> Option<&'a str> {
-        let value = self.element.get(name);
+        let value = self.get(name);
         if value.is_none() {
             let cause = format_args!("<{}> lacks the attribute `{name}`", self.element.name);
             self.faults.at(FaultKind::MissingAttribute, self.site, cause);
@@ -175,7 +184,7 @@ impl<'a> Attributes<'a> {
     }
 
     fn optional<T>(&mut self, name: &str, read: impl FnOnce(&mut Self, &str) -> T) -> Option<T> {
-        self.element.get(name).map(|_| read(self, name))
+        self.get(name).map(|_| read(self, name))
     }
 
     /// The stand-in is the start of the range.
@@ -188,7 +197,7 @@ impl<'a> Attributes<'a> {
         let digits = text.strip_prefix(['-', '+']).unwrap_or(text);
         if digits.starts_with('0') && !matches!(digits.trim_start_matches('0').as_bytes(), [] | [b'1'..=b'7'])
         {
-            self.octal_line.get_or_insert(self.site.line);
+            self.quirks.octal_line.get_or_insert(self.site.line);
         }
         text.parse().ok().filter(|value| range.contains(value)).unwrap_or_else(|| {
             let text = excerpt(text);
@@ -212,7 +221,11 @@ impl<'a> Attributes<'a> {
     fn choice<T: Copy>(&mut self, name: &str, table: &[(&'static str, T)]) -> (&'static str, T) {
         let stand_in = table[table.len() - 1];
         let Some(text) = self.required(name) else { return stand_in };
-        table.iter().copied().find(|(spelling, _)| *spelling == text).unwrap_or_else(|| {
+        let found = table.iter().copied().find(|(spelling, _)| spelling.eq_ignore_ascii_case(text));
+        if found.is_some_and(|(spelling, _)| spelling != text) {
+            self.note_other_case();
+        }
+        found.unwrap_or_else(|| {
             let known: Vec<&str> = table.iter().map(|(spelling, _)| *spelling).collect();
             self.bad(format_args!("{name}=\"{}\" is not one of {}", excerpt(text), known.join(", ")));
             stand_in

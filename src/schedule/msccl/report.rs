@@ -7,6 +7,7 @@ use super::check::{Checked, check};
 use super::document::{FileFault, PROTOCOLS, spelling};
 use super::source::{self, Source};
 use super::upstream::{self, Warning};
+use crate::collective::names::counted;
 use crate::collective::{Collective, Placement, Protocol};
 use crate::error::Result;
 use crate::schedule::verify::least_depth;
@@ -109,12 +110,8 @@ impl fmt::Display for Summary {
         };
         let [ranks, channels, steps] =
             [(self.ranks, "rank"), (self.channels, "channel"), (self.steps, "step")]
-                .map(|(count, noun)| counted(count as usize, noun));
+                .map(|(count, noun)| counted(count, noun));
         let protocol = spelling(&PROTOCOLS, self.protocol);
         write!(formatter, "{collective}, {ranks}{root}, {placement}, {protocol}, {channels}, {steps}")
     }
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -40,7 +40,7 @@ impl Source {
         let mut is_config = false;
         // Text that is not XML is reported when it is parsed as an algorithm.
         let _ = xml::walk(&self.text, |root| {
-            is_config = root.name == CONFIG_ROOT;
+            is_config = root.name.eq_ignore_ascii_case(CONFIG_ROOT);
             false
         });
         is_config
@@ -101,7 +101,7 @@ fn listed_files(config: &Source) -> Result<Vec<(u32, PathBuf, Overrides)>> {
         |line: u32, cause: String| Error::invalid(format_args!("{}:{line}", config.path.display()), cause);
     let mut files = Vec::new();
     xml::walk(&config.text, |element| {
-        if (element.depth, element.name) == (1, "load") {
+        if element.depth == 1 && element.name.eq_ignore_ascii_case("load") {
             let file = listed_file(element, &config.path).map_err(|cause| at(element.line, cause));
             files.push(file.map(|(path, overrides)| (element.line, path, overrides)));
         }
@@ -116,20 +116,26 @@ fn listed_files(config: &Source) -> Result<Vec<(u32, PathBuf, Overrides)>> {
 }
 
 fn listed_file(load: &Element, config: &Path) -> Result<(PathBuf, Overrides), String> {
+    // Unlike a file, a configuration has no report in which to warn of this.
+    for name in [load.name].into_iter().chain(load.attributes().map(|(key, _)| key)) {
+        let known = ["load", "path", "minbytes", "maxbytes", "proto"]
+            .into_iter()
+            .find(|known| known.eq_ignore_ascii_case(name));
+        if let Some(known) = known.filter(|&known| known != name) {
+            return Err(format!("MSCCL ignores `{name}` in a configuration; write `{known}`"));
+        }
+    }
     let written = Path::new(load.get("path").ok_or("<load> lacks the attribute `path`")?);
     // MSCCL looks in the working directory, which for a job is usually where the configuration is.
     let beside = config.with_file_name("").join(written);
     let path = if beside.exists() || !written.exists() { beside } else { written.into() };
-    let bytes = |name: &str, other_spelling: &str| {
-        if load.get(other_spelling).is_some() {
-            return Err(format!("MSCCL ignores `{other_spelling}` in a configuration; write `{name}`"));
-        }
+    let bytes = |name: &str| {
         let parse = |text: &str| {
             text.parse().map_err(|_| format!("{name}=\"{}\" is not a number of bytes", excerpt(text)))
         };
         load.get(name).map(parse).transpose()
     };
-    let (min_bytes, max_bytes) = (bytes("minbytes", "minBytes")?, bytes("maxbytes", "maxBytes")?);
+    let (min_bytes, max_bytes) = (bytes("minbytes")?, bytes("maxbytes")?);
     if let (Some(min), Some(max)) = (min_bytes, max_bytes)
         && min > max
     {

@@ -136,10 +136,12 @@ pub fn jams(header: &Header, bounds: Bounds, program: &Program, fifo_chunks: u32
 
 /// The first place of each pattern that the loaders get wrong.
 pub fn misreadings(document: &Document) -> Vec<Warning> {
-    let mut found: Vec<(Site, &str)> = Vec::new();
-    found.extend(
-        document.header.octal_line.map(|line| (Site::line(line), "the runtimes read a leading 0 as octal")),
-    );
+    let quirks = [
+        (document.header.quirks.octal_line, "the runtimes read a leading 0 as octal"),
+        (document.header.quirks.other_case_line, "the runtimes do not know a name in this letter case"),
+    ];
+    let mut found =
+        Vec::from_iter(quirks.into_iter().filter_map(|(line, cause)| Some((Site::line(line?), cause))));
     for (gpu, block) in document.blocks() {
         let mut fused = 1;
         for (position, step) in block.steps.iter().enumerate() {

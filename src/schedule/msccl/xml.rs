@@ -6,7 +6,8 @@ use crate::error::Result;
 use crate::settings::read_text_up_to;
 pub use crate::settings::xml::{Element, excerpt, walk};
 
-const MAX_FILE_BYTES: u64 = 1 << 30;
+/// About seven million steps.
+const MAX_FILE_BYTES: u64 = 768 << 20;
 
 pub fn read(path: &Path) -> Result<String> {
     read_text_up_to(path, MAX_FILE_BYTES)
