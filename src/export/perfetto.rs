@@ -2,8 +2,7 @@
 //! proxy, and arrows from sends to receives.
 
 use std::collections::{BTreeSet, HashMap};
-use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::Path;
 
 use serde::Serialize;
@@ -60,11 +59,13 @@ pub fn write_perfetto(run: &Run, cell: Option<u32>, path: &Path) -> Result<Writt
     if run.owns(path) {
         return Err(Error::invalid(place, "that is one of the run's own files"));
     }
-    let file = BufWriter::new(File::create(path).map_err(|cause| Error::invalid(&place, cause))?);
-    let timeline =
-        Timeline { file, origin_ns: first.start_ns, threads: HashMap::new(), thread_count: 0, arrows: 0 };
+    let origin_ns = first.start_ns;
     let operations = operations.iter().map(|operation| (&rows[&operation.cell].cell, operation));
-    timeline.write(&run.info, operations).map_err(|cause| Error::failed(place, cause))?;
+    let write = |file: &mut dyn Write| {
+        Timeline { file, origin_ns, threads: HashMap::new(), thread_count: 0, arrows: 0 }
+            .write(&run.info, operations)
+    };
+    crate::settings::save_with(path, write).map_err(|cause| Error::invalid(place, cause))?;
     Ok(written)
 }
 
@@ -79,8 +80,8 @@ enum Subject {
 /// Chrome's (process, thread).
 type Track = (u64, usize);
 
-struct Timeline {
-    file: BufWriter<File>,
+struct Timeline<'file> {
+    file: &'file mut dyn Write,
     /// Times count from here, because a double has no room for nanoseconds since 1970.
     origin_ns: u64,
     /// Each subject's threads, and when the last slice on each ends.
@@ -119,7 +120,7 @@ impl Subject {
     }
 }
 
-impl Timeline {
+impl Timeline<'_> {
     fn write<'a>(
         mut self,
         info: &RunInfo,

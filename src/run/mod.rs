@@ -37,6 +37,7 @@ const EVENTS_FILE: &str = "events.bin";
 const CLOCKS_FILE: &str = "clocks.csv";
 const JOURNAL_FILE: &str = "running";
 const METRICS_FILE: &str = "metrics.prom";
+pub const REPORT_FILE: &str = "report.html";
 
 #[cfg(test)]
 pub mod samples;

@@ -1,6 +1,7 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
 mod resume;
+mod room;
 
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
@@ -14,6 +15,7 @@ use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE,
 use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps};
 use crate::error::{Error, Result};
 use crate::event::Trace;
+use crate::settings::save_with;
 
 /// A write survives the process at once. Making it survive the host takes longer than a small cell, so it
 /// is done only this often.
@@ -66,6 +68,7 @@ impl RunWriter {
     pub fn create(dir: &Path, manifest: Manifest) -> Result<Self> {
         let made = NewFolders::create(dir)?;
         let info = RunInfo::new(manifest);
+        room::check(dir, info.cells)?;
         let mut header = Vec::new();
         results::write_header(&mut header, info.plan["overlap"].is_string())?;
         Ok(Self {
@@ -182,11 +185,18 @@ fn json(info: &RunInfo) -> Result<Vec<u8>> {
 
 /// Replaces a file so that a reader, or a crash, finds either the old one or the new one.
 fn replace(path: &Path, mut text: impl Read) -> Result<()> {
-    let draft = path.with_extension("tmp");
-    File::create(&draft)
-        .and_then(|mut file| std::io::copy(&mut text, &mut file).and_then(|_| file.sync_data()))
-        .and_then(|()| std::fs::rename(&draft, path))
-        .map_err(|cause| Error::failed(format!("writing {}", path.display()), cause))
+    save_with(path, |file| std::io::copy(&mut text, file).map(drop))
+        .map_err(|cause| write_failure(path, cause))
+}
+
+fn write_failure(path: &Path, cause: std::io::Error) -> Error {
+    let advice = match cause.kind() {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+            ". Finished rows are kept: make room, and give the same command with --resume"
+        }
+        _ => "",
+    };
+    Error::failed(format!("writing {}", path.display()), format!("{cause}{advice}"))
 }
 
 /// A file that did not exist before, and is removed again unless `keep` is set.
@@ -240,7 +250,7 @@ impl NewFile {
     }
 
     fn failure(&self, cause: std::io::Error) -> Error {
-        Error::failed(format!("writing {}", self.path.display()), cause)
+        write_failure(&self.path, cause)
     }
 }
 
@@ -259,6 +269,9 @@ struct NewFolders(Vec<PathBuf>);
 
 impl NewFolders {
     fn create(dir: &Path) -> Result<Self> {
+        if dir.as_os_str().is_empty() {
+            return Err(Error::invalid("--out", "it is empty"));
+        }
         let new = Self(dir.ancestors().take_while(|folder| !folder.exists()).map(Path::to_owned).collect());
         std::fs::create_dir_all(dir)
             .map_err(|cause| Error::invalid(dir.display(), format!("cannot make the run folder: {cause}")))?;

@@ -36,7 +36,7 @@ pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
         return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
     }
     let (page, warnings) = render(runs, cells)?;
-    std::fs::write(out, page).map_err(|cause| Error::invalid(out.display(), cause))?;
+    crate::settings::save(out, page).map_err(|cause| Error::invalid(out.display(), cause))?;
     Ok(warnings)
 }
 

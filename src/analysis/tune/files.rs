@@ -55,7 +55,8 @@ impl Files {
         std::fs::create_dir_all(dir).map_err(|cause| Error::invalid(dir.display(), cause))?;
         for (path, contents) in files().filter(|(path, contents)| std::fs::read(path).ok() != **contents) {
             match contents {
-                Some(contents) => replace(&path, contents),
+                // A running job may have the old plugin mapped, so a file is never changed in place.
+                Some(contents) => crate::settings::save(&path, contents),
                 None if is_foreign(&path) => Ok(()),
                 // Left from earlier advice, it would pass for a part of this.
                 None => std::fs::remove_file(&path),
@@ -82,13 +83,6 @@ pub fn read(path: &Path) -> Result<Recommendation> {
 fn is_foreign(path: &Path) -> bool {
     let is_signed = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).contains(SIGNATURE);
     path.exists() && !std::fs::read(path).is_ok_and(is_signed) && read(path).is_err()
-}
-
-/// A running job may have the old plugin mapped, so a file is never changed in place.
-fn replace(path: &Path, contents: &[u8]) -> std::io::Result<()> {
-    let draft = path.with_extension(format!("{:08x}.tmp", fastrand::u32(..)));
-    let replaced = std::fs::write(&draft, contents).and_then(|()| std::fs::rename(&draft, path));
-    replaced.inspect_err(|_| _ = std::fs::remove_file(&draft))
 }
 
 /// Who wrote a file, and what it can be trusted for.

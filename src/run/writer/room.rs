@@ -1,0 +1,44 @@
+//! Whether a folder can take a run, found out before anything is measured.
+
+use std::ffi::CString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::run::{CLOCKS_FILE, JOURNAL_FILE, MANIFEST_FILE, METRICS_FILE, REPORT_FILE};
+
+/// Less than any run takes, so that none which would fit is refused. The report is most of the fixed part.
+const LEAST_BYTES: u64 = 1 << 20;
+const LEAST_BYTES_PER_CELL: u64 = 128;
+
+pub fn check(dir: &Path, cells: u32) -> Result<()> {
+    let later_files = [CLOCKS_FILE, JOURNAL_FILE, METRICS_FILE, REPORT_FILE];
+    let taken = later_files.into_iter().find(|name| dir.join(name).exists());
+    // Another run is found when the first file is made, which also settles a race.
+    if dir.join(MANIFEST_FILE).exists() {
+        return Ok(());
+    }
+    if let Some(name) = taken {
+        let cause = format!("the run would replace its {name}. Choose another --out");
+        return Err(Error::invalid(dir.display(), cause));
+    }
+    let needed = LEAST_BYTES + u64::from(cells) * LEAST_BYTES_PER_CELL;
+    match free_bytes(dir) {
+        Some(free) if free < needed => Err(Error::invalid(
+            dir.display(),
+            format!("its disk has {} KiB free, and the run needs over {} KiB", free >> 10, needed >> 10),
+        )),
+        _ => Ok(()),
+    }
+}
+
+/// `None` where the file system does not say, as some mounts of object stores do not.
+fn free_bytes(dir: &Path) -> Option<u64> {
+    let path = CString::new(dir.as_os_str().as_bytes()).ok()?;
+    // SAFETY: the path ends in a zero, and the record is plain data that the call fills.
+    let (status, disk) = unsafe {
+        let mut disk: libc::statvfs = std::mem::zeroed();
+        (libc::statvfs(path.as_ptr(), &mut disk), disk)
+    };
+    (status == 0 && disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
