@@ -6,9 +6,15 @@ use std::time::Duration;
 use serde_json::{Map, Value, json};
 
 use super::{Verdict, open_run, print, tell};
+use crate::collective::names::counted;
 use crate::error::{Error, Result};
 use crate::export::{Options, Replay, write_perfetto};
 use crate::run::Run;
+
+pub const EXAMPLES: &str = "Examples:
+  collbench export results/first --listen 127.0.0.1:9464
+  collbench export results/first --push http://127.0.0.1:9091 --otlp http://127.0.0.1:4318
+  collbench export results/first --perfetto first.json --cell 7";
 
 #[derive(clap::Args)]
 pub struct ExportFlags {
@@ -102,6 +108,7 @@ pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
 }
 
 fn add_perfetto(outcome: &mut Outcome, run: &Run, cell: Option<u32>, path: &Path) -> Result<()> {
+    super::output::spare_runs(path)?;
     let written = write_perfetto(run, cell, path)?;
     if let steps @ 1.. = written.steps_left_out {
         tell(format_args!("warning: the run did not keep {steps} more steps of these operations"));
@@ -109,8 +116,8 @@ fn add_perfetto(outcome: &mut Outcome, run: &Run, cell: Option<u32>, path: &Path
     if let operations @ 1.. = written.operations_left_out {
         tell(format_args!("warning: {operations} later operations did not fit. Choose a cell with --cell"));
     }
-    let line =
-        format!("wrote {} steps of {} operations to {}", written.steps, written.operations, path.display());
+    let (steps, operations) = (counted(written.steps, "step"), counted(written.operations, "operation"));
+    let line = format!("wrote {steps} of {operations} to {}", path.display());
     outcome.add("perfetto", json!(written), line);
     Ok(())
 }

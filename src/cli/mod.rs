@@ -5,9 +5,11 @@ mod doctor;
 mod explain;
 mod export;
 mod flags;
+mod install;
 mod interrupt;
 mod join;
 mod msccl;
+mod output;
 mod perf;
 mod report;
 mod resume;
@@ -18,19 +20,27 @@ mod tune;
 mod tuning;
 mod values;
 
-use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
+use output::{print, tell};
 
 use crate::error::{Error, Result};
 use crate::run::Run;
 use crate::sweep::worker;
 
+const EXAMPLES: &str = "Examples:
+  collbench doctor
+  collbench examples && collbench sweep --config configs/quick.toml --out results/first
+  collbench explain results/first
+  srun -N4 collbench sweep --engine nccl --config configs/tune.toml
+
+Exit codes: 0 success; 1 a wrong or failed cell, an invalid file or a regression; 2 bad usage or unreadable input.";
+
 /// Finds the fastest algorithm, protocol and channel count for each collective and size, and shows why.
 #[derive(Parser)]
-#[command(name = "collbench", version)]
+#[command(name = "collbench", version, after_help = EXAMPLES)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -59,16 +69,23 @@ enum Command {
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::ExplainFlags),
     /// Check, write and draw MSCCL XML files
-    #[command(subcommand)]
+    #[command(subcommand, after_help = msccl::EXAMPLES)]
     Msccl(msccl::Command),
     /// Show NCCL's view of a machine: its paths, rings, trees, channel count and expected times
-    #[command(subcommand)]
+    #[command(subcommand, after_help = topo::EXAMPLES)]
     Topo(topo::Command),
     /// Send a stored run to Prometheus, a trace collector or Perfetto
+    #[command(after_help = export::EXAMPLES)]
     Export(export::ExportFlags),
     /// Show what each node has, odd ones first, and how to mend what is missing
     #[command(after_help = doctor::EXAMPLES)]
     Doctor(doctor::DoctorFlags),
+    /// Write the example configurations, Grafana's dashboards and Prometheus's alerts
+    Examples(install::ExamplesFlags),
+    /// Print a shell's script for completing commands and flags
+    Completions(install::CompletionsFlags),
+    /// Print the man page, or write one for every command
+    Man(install::ManFlags),
     #[command(name = worker::COMMAND, hide = true)]
     Worker,
 }
@@ -87,7 +104,7 @@ pub fn main() -> ExitCode {
     let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
         Ok(parsed) => parsed,
         Err(refusal) => {
-            let _ = refusal.print();
+            output::tell_usage(&refusal);
             return if refusal.use_stderr() { perf::usage_code(&arguments).unwrap_or(2) } else { 0 }.into();
         }
     };
@@ -102,6 +119,9 @@ pub fn main() -> ExitCode {
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),
         Command::Doctor(flags) => doctor::run(flags, json),
+        Command::Examples(flags) => install::examples(flags, json),
+        Command::Completions(flags) => install::completions(flags, Arguments::command(), json),
+        Command::Man(flags) => install::man(flags, Arguments::command(), json),
         Command::Worker => Err(worker::serve()),
     };
     ExitCode::from(match outcome {
@@ -109,6 +129,7 @@ pub fn main() -> ExitCode {
         Ok(Verdict::Fault) => 1,
         Err(error) => {
             tell(format_args!("error: {error}"));
+            install::hint(&error.to_string()).into_iter().for_each(tell);
             if matches!(error, Error::Invalid(_) | Error::Unsupported(_)) { 2 } else { 1 }
         }
     })
@@ -121,18 +142,25 @@ fn open_run(path: &Path) -> Result<Run> {
     Ok(run)
 }
 
-/// Writes a message to standard error.
-fn tell(message: impl std::fmt::Display) {
-    // In one write, so that the lines of a job's processes do not mix. With standard error gone, there is nobody to tell.
-    let _ = std::io::stderr().write_all(format!("{message}\n").as_bytes());
-}
+#[cfg(test)]
+mod tests {
+    use super::*;
 
-/// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
-fn print(result: impl std::fmt::Display) -> Result<()> {
-    match writeln!(std::io::stdout(), "{result}") {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(Error::failed("standard output", error))
+    fn check_examples(command: &clap::Command) {
+        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+        let calls = Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  collbench ")));
+        assert!(!calls.is_empty(), "`{}` has no example", command.get_name());
+        for call in calls {
+            let words = call.split_whitespace().take_while(|word| !["#", "&&", "|", ">"].contains(word));
+            if let Err(refusal) = Arguments::try_parse_from(["collbench"].into_iter().chain(words)) {
+                panic!("{call}: {refusal}");
+            }
         }
-        _ => Ok(()),
+        command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check_examples);
+    }
+
+    #[test]
+    fn every_help_text_has_examples_that_parse() {
+        check_examples(&Arguments::command());
     }
 }

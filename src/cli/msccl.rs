@@ -9,13 +9,32 @@ use crate::collective::{Algorithm, Collective, Placement, Protocol};
 use crate::error::{Error, Result};
 use crate::schedule::msccl::{self, Dialect, Export, Report};
 
+pub const EXAMPLES: &str = "Examples:
+  collbench msccl export --collective allreduce --algorithm ring --ranks 8 --out ring.xml
+  collbench msccl check ring.xml
+  collbench sweep --msccl ring.xml";
+
+const CHECK_EXAMPLES: &str = "Examples:
+  collbench msccl check configs/allreduce-allpairs-4n.xml
+  collbench msccl check --json my-algorithms/";
+
+const EXPORT_EXAMPLES: &str = "Examples:
+  collbench msccl export --collective allreduce --algorithm ring --ranks 8 --channels 2 --out ring.xml
+  collbench msccl export --collective allreduce --algorithm tree --ranks 16 --nodes 2 --protocol ll";
+
+const SHOW_EXAMPLES: &str = "Examples:
+  collbench msccl show configs/allreduce-allpairs-4n.xml --gpus 0,1 --out allpairs.svg";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Prove files right or list their faults, and warn of what MSCCL or RCCL would do with them
+    #[command(after_help = CHECK_EXAMPLES)]
     Check(CheckArgs),
     /// Write a built-in algorithm as an MSCCL file
+    #[command(after_help = EXPORT_EXAMPLES)]
     Export(ExportArgs),
     /// Draw a file as an SVG, with its critical path or its first fault marked
+    #[command(after_help = SHOW_EXAMPLES)]
     Show(ShowArgs),
 }
 
@@ -117,6 +136,10 @@ fn export(args: ExportArgs, json: bool) -> Result<Verdict> {
 
 fn show(args: ShowArgs, json: bool) -> Result<Verdict> {
     let drawing = msccl::draw(&args.file, &args.gpus)?;
+    let old_out = args.out.as_ref().and_then(|out| out.canonicalize().ok());
+    if old_out.is_some() && old_out == args.file.canonicalize().ok() {
+        return Err(Error::invalid("--out", "that is the file to draw"));
+    }
     drawing.faults.iter().for_each(tell);
     match &drawing.svg {
         Some(svg) => emit(svg, args.out, json)?,
@@ -131,7 +154,10 @@ fn show(args: ShowArgs, json: bool) -> Result<Verdict> {
 /// Writes a file's text to `path`, or else prints it unless it goes into a JSON document.
 fn emit(text: &str, path: Option<PathBuf>, json: bool) -> Result<()> {
     match path {
-        Some(path) => std::fs::write(&path, text).map_err(|cause| Error::invalid(path.display(), cause)),
+        Some(path) => {
+            super::output::spare_runs(&path)?;
+            crate::settings::save(&path, text).map_err(|cause| Error::invalid(path.display(), cause))
+        }
         None if json => Ok(()),
         None => print(text.trim_end()),
     }

@@ -7,9 +7,7 @@ use serde_json::json;
 use super::{Verdict, open_run, print, tell};
 use crate::analysis::report;
 use crate::error::Result;
-use crate::run::Run;
-
-const REPORT_FILE: &str = "report.html";
+use crate::run::{REPORT_FILE, Run};
 
 pub const EXAMPLES: &str = "Examples:
   collbench report results/h100 --out h100.html
@@ -30,6 +28,7 @@ pub struct ReportFlags {
 
 pub fn run(flags: ReportFlags, as_json: bool) -> Result<Verdict> {
     let runs: Vec<Run> = flags.runs.iter().map(|path| open_run(path)).collect::<Result<_>>()?;
+    super::output::spare_runs(&flags.out)?;
     write(&runs, &flags.cell, &flags.out)?;
     let out = flags.out.display().to_string();
     print(if as_json { json!({ "out": out }).to_string() } else { format!("wrote {out}") })?;

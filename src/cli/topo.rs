@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Verdict, print, tell};
+use crate::collective::names::counted;
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::settings::{self, Settings};
@@ -16,9 +17,17 @@ use crate::topology::{
 /// A ring in a table is shortened to this many ranks.
 const LISTED_RANKS: usize = 24;
 
+pub const EXAMPLES: &str = "Examples:
+  collbench topo show    # this machine
+  collbench topo show --topology configs/topology-8gpu-4nic.xml --svg machine.svg
+  collbench topo graph --topology configs/topology-8gpu-4nic.xml --nodes 2 --dump-graph graph.xml
+  collbench topo channels --topology configs/topology-8gpu-4nic.xml --ranks-per-node 8,8,4
+  collbench topo predict --topology configs/topology-8gpu-4nic.xml --nodes 16 --sizes 1M..1G";
+
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Show the tree of devices, and the path between each GPU and each GPU or NIC
+    #[command(after_help = EXAMPLES)]
     Show {
         #[command(flatten)]
         host: HostArgs,
@@ -27,8 +36,10 @@ pub enum Command {
         svg: Option<Option<PathBuf>>,
     },
     /// Search a node's rings and trees as NCCL does
+    #[command(after_help = EXAMPLES)]
     Graph(JobArgs),
     /// Show the final channels over all nodes, and why there are so many
+    #[command(after_help = EXAMPLES)]
     Channels {
         #[command(flatten)]
         job: JobArgs,
@@ -37,6 +48,7 @@ pub enum Command {
         rank: u32,
     },
     /// Give the choice and the time that NCCL's cost model expects for each size
+    #[command(after_help = EXAMPLES)]
     Predict {
         #[command(flatten)]
         job: JobArgs,
@@ -401,10 +413,6 @@ fn graph_lines(graph: &Graph) -> Vec<String> {
         }
     });
     std::iter::once(title).chain(lines).collect()
-}
-
-fn counted(count: usize, thing: &str) -> String {
-    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 
 fn shape(cluster: &Cluster) -> String {

@@ -1,0 +1,82 @@
+//! Standard output, standard error and output files. Names from users' files pass through here as plain text.
+
+use std::borrow::Cow;
+use std::fmt::Display;
+use std::io::Write;
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::run::{Run, redact_url};
+
+/// A longer line of a message quotes something that was never meant as input, and loses its middle.
+const MAX_LINE_CHARS: usize = 4000;
+
+/// Writes a message to standard error.
+pub fn tell(message: impl Display) {
+    // In one write, so that the lines of a job's processes do not mix. With standard error gone, there is nobody to tell.
+    let _ = std::io::stderr().write_all(format!("{}\n", fit_to_tell(&message.to_string())).as_bytes());
+}
+
+/// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
+pub fn print(result: impl Display) -> Result<()> {
+    match writeln!(std::io::stdout(), "{}", without_controls(&result.to_string())) {
+        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+            Err(Error::failed("standard output", error))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Prints clap's help or refusal, which quotes the argument that it did not expect.
+pub fn tell_usage(usage: &clap::Error) {
+    let text = usage.to_string();
+    if fit_to_tell(&text) == text { _ = usage.print() } else { tell(text.trim_end()) }
+}
+
+/// Refuses an output file that would destroy measurements.
+pub fn spare_runs(path: &Path) -> Result<()> {
+    match Run::is_data_file(path) {
+        true => Err(Error::invalid(path.display(), "it is a part of the run in that folder")),
+        false => Ok(()),
+    }
+}
+
+/// A message may quote any flag or line, and so a URL with a password.
+fn fit_to_tell(message: &str) -> String {
+    let redacted: String = message.split_inclusive([' ', '\n']).map(redact_word).collect();
+    without_controls(&redacted).split_inclusive('\n').map(shorten).collect()
+}
+
+fn redact_word(word: &str) -> String {
+    let url = word.trim_end_matches([' ', '\n', '`', '\'', '"', ':', ',', '.', ')']);
+    redact_url(url) + &word[url.len()..]
+}
+
+fn shorten(line: &str) -> Cow<'_, str> {
+    let offsets = || line.char_indices().map(|(offset, _)| offset);
+    match offsets().nth(MAX_LINE_CHARS / 2).zip(offsets().nth_back(MAX_LINE_CHARS / 2)) {
+        Some((head, tail)) if head < tail => format!("{} … {}", &line[..head], &line[tail..]).into(),
+        _ => line.into(),
+    }
+}
+
+/// A terminal would obey them.
+fn without_controls(text: &str) -> Cow<'_, str> {
+    let is_obeyed = |each: char| each.is_control() && !matches!(each, '\n' | '\t');
+    if text.contains(is_obeyed) { text.replace(is_obeyed, "\u{fffd}").into() } else { text.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_holds_no_password_no_escape_and_no_endless_line() {
+        assert_eq!(
+            fit_to_tell("`http://me:secret@a/?k=secret` or 'https://b/#secret':\n\x1b[2Jok"),
+            "`http://***@a/?***` or 'https://b/#***':\n\u{fffd}[2Jok"
+        );
+        let long = fit_to_tell(&format!("file: {}: cause", "é".repeat(1 << 16)));
+        assert!(long.starts_with("file: é") && long.ends_with("é: cause") && long.chars().count() < 4010);
+    }
+}
