@@ -65,6 +65,8 @@ mod event;
 mod executor;
 mod export;
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod golden;
 mod job;
 mod run;

@@ -1,0 +1,165 @@
+//! Fuzz targets for the files and settings that users hand us. What is accepted is then put to use.
+
+use super::{run, run_on_file};
+use crate::analysis::tune::{self, Workload};
+use crate::collective::{Algorithm, Collective, DataType, Protocol, size};
+use crate::run::Run;
+use crate::schedule::msccl::{self, Dialect, Export, MscclFile, Report};
+use crate::settings::{self, NameFilter, Restriction, Settings, tuner};
+use crate::sweep::Matrix;
+use crate::topology::{self, Cluster, Document, GraphFile, Job, Machine, View, Warnings};
+
+const TOPOLOGY: &[u8] = br#"<system version="1"><cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="85">
+<pci busid="0000:01:00.0" class="0x060400" link_speed="16 GT/s" link_width="16">
+<pci busid="0000:02:00.0" class="0x030200"><gpu dev="0" sm="80" rank="0" gdr="1">
+<nvlink target="0000:03:00.0" count="2" tclass="0x030200"/></gpu></pci>
+<pci busid="0000:03:00.0" class="0x030200"><gpu dev="1" sm="80" rank="1" gdr="1">
+<nvlink target="0000:02:00.0" count="2" tclass="0x030200"/></gpu></pci>
+<pci busid="0000:04:00.0" class="0x020700"><nic><net name="ib0" dev="0" speed="200000" port="1" guid="0x1" gdr="1"/></nic></pci>
+</pci></cpu><cpu numaid="1"/></system>"#;
+
+const GRAPH: &[u8] =
+    br#"<graphs version="1"><graph id="0" pattern="4" crossnic="0" nchannels="1" speedintra="20"
+speedinter="20" latencyinter="0" typeintra="NVL" typeinter="PIX" samechannels="1">
+<channel><net dev="0"/><gpu dev="0"/><gpu dev="1"/><net dev="0"/></channel></graph></graphs>"#;
+
+const LOG: &[u8] = b"# Collective test starting: all_reduce_perf
+# nThread 1 nGpus 1 minBytes 1024 maxBytes 4096 step: 4(factor) warmup iters: 1 iters: 20 agg iters: 1 validation: 1 graph: 0
+#  Rank  0 Group  0 Pid  10 on a device  0 [0000:01:00] GPU
+#  Rank  1 Group  0 Pid  11 on b device  0 [0000:01:00] GPU
+a:10:10 [0] NCCL INFO NCCL_ALGO set by environment to Ring
+#  size  count  type  redop  root  time  algbw  busbw  #wrong  time  algbw  busbw  #wrong
+#  (B)  (elements)  (us)  (GB/s)  (GB/s)  (us)  (GB/s)  (GB/s)
+1024  256  float  sum  -1  10.24  0.10  0.10  0  10.24  0.10  0.10  0
+4096  1024  float  sum  -1  20.48  0.20  0.20  0  20.48  0.20  0.20  N/A
+# Out of bounds values : 0 OK
+";
+
+/// Searches and wires two nodes.
+fn wire(machine: &Machine, graph_file: Option<&GraphFile>, settings: &Settings) {
+    let gpus_per_host = vec![machine.gpus.len(); 2];
+    let job = Job { machine, gpus_per_host, settings, graph_file, multiplier: None };
+    _ = Cluster::new(job, &mut Warnings::default()).and_then(|cluster| cluster.wire());
+}
+
+fn small_machine() -> Machine {
+    let document = Document::parse("host.xml", str::from_utf8(TOPOLOGY).unwrap()).unwrap();
+    topology::load(&document, &mut Warnings::default()).unwrap()
+}
+
+fn advise(path: &std::path::Path) {
+    if let Ok(run) = Run::open(path) {
+        run.rows.iter().for_each(|row| _ = (row.cell.axes(), row.bus_bandwidth()));
+        _ = tune::for_report(&[run]);
+    }
+}
+
+#[test]
+fn fuzz_msccl() {
+    let export = |collective, algorithm, ranks| {
+        let (protocol, dialect) = (Protocol::Ll, Dialect::Rccl);
+        Export {
+            collective,
+            algorithm,
+            ranks,
+            nodes: 1,
+            channels: 1,
+            protocol,
+            root: 0,
+            placement: None,
+            dialect,
+        }
+    };
+    let [ring, direct] = [
+        export(Collective::AllReduce, Algorithm::Ring, 3),
+        export(Collective::ReduceScatter, Algorithm::Direct, 2),
+    ]
+    .map(|export| export.write().unwrap().0);
+    let config = br#"<msccl_algos><load path="input" minbytes="1" maxbytes="9" proto="LL"/></msccl_algos>"#;
+    run_on_file(&[ring.as_bytes(), direct.as_bytes(), config], |path| {
+        let reports = Report::all(path).unwrap_or_default();
+        if !reports.is_empty() && reports.iter().all(|report| report.valid) {
+            _ = MscclFile::load_all(path);
+        }
+        _ = msccl::draw(path, &[]);
+    });
+}
+
+#[test]
+fn fuzz_topology() {
+    let settings = Settings::default();
+    run_on_file(&[TOPOLOGY], |path| {
+        if let Ok(machine) =
+            Document::read(path).and_then(|file| topology::load(&file, &mut Warnings::default()))
+        {
+            _ = View::new(&machine, &settings).map(|view| (view.to_string(), topology::draw(&view)));
+            wire(&machine, None, &settings);
+        }
+    });
+}
+
+#[test]
+fn fuzz_graph() {
+    let machine = small_machine();
+    run_on_file(&[GRAPH], |path| {
+        if let Ok(file) = GraphFile::read(path, &mut Warnings::default()) {
+            wire(&machine, Some(&file), &Settings::default());
+        }
+    });
+}
+
+#[test]
+fn fuzz_results() {
+    let stored = include_str!("../../tests/data/format-1/results.csv").split_inclusive('\n').take(3);
+    let saved = "Title\r\ntime_us;Bytes;ranks;collective;channels\r\n1,5;1.024;8;AllReduce;auto\r\n1,2;1024;8;allreduce;2";
+    run_on_file(&[String::from_iter(stored).as_bytes(), saved.as_bytes()], advise);
+}
+
+#[test]
+fn fuzz_log() {
+    run_on_file(&[LOG], advise);
+}
+
+#[test]
+fn fuzz_small_tables() {
+    let seeds: [&[u8]; 4] = [
+        b"collective,ranks,bytes,calls,nodes\nallreduce,8,1.5M,100,2\n",
+        b"a:1:2 [0] NCCL INFO AllGather: opCount 1 count 256 datatype 7 op 0 root 0 comm 0x1 [nranks=8] stream 0x2\n",
+        b"collective,min_bytes,max_bytes,algorithm,protocol,channels,nNodes,nRanks\nallreduce,0,-1,ring,ll,4,2,16,1,0\n",
+        b"Sizes\n0;1.024\n8;1K\n",
+    ];
+    run_on_file(&seeds, |path| {
+        _ = Workload::read(path);
+        if let Ok(file) = tuner::read(path) {
+            assert_eq!(tuner::parse("again", &tuner::write(&file.rules)).unwrap().rules, file.rules);
+        }
+        if let Some(matrix) = Matrix::read(path).ok().filter(|matrix| matrix.check(2).is_ok()) {
+            matrix.own_size().map(|bytes| matrix.counts(2, bytes, DataType::F32));
+        }
+    });
+}
+
+#[test]
+fn fuzz_settings() {
+    let seed =
+        b"NCCL_ALGO=ring,tree;allreduce:^tree\nNCCL_PROTO=^LL128\nNCCL_MIN_NCHANNELS=0x4\nNCCL_MAX_CTAS=8
+NCCL_CROSS_NIC=1\nNCCL_P2P_LEVEL=PIX\nNCCL_NET_GDR_LEVEL=2\nNCCL_IB_HCA=^=mlx5_0:1\nNCCL_COLLNET_ENABLE=1\n";
+    let machine = small_machine();
+    run_on_file(&[seed], |path| {
+        let mut given = Settings::of(&[(settings::CONF_FILE, path.to_str().unwrap())]);
+        _ = given.read_conf_files();
+        _ = Restriction::read(&given, Collective::AllReduce);
+        given.iter().for_each(|(_, setting)| _ = NameFilter::parse(&setting.value).admits("mlx5_0", Some(1)));
+        wire(&machine, None, &given);
+    });
+}
+
+#[test]
+fn fuzz_sizes_and_urls() {
+    run(&[b"1.5K..64M:x4", b"1M..8 MiB:+1M", b"https://me:secret@host/a?b#c"], |bytes| {
+        let text = String::from_utf8_lossy(bytes);
+        assert!(size::parse_range(&text).unwrap_or_default().is_sorted());
+        let redacted = crate::run::redact_url(&format!("http://me:{text}\u{1}@host"));
+        assert!(!redacted.contains('\u{1}'));
+    });
+}
