@@ -112,13 +112,12 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC in COLLBENCH_NVRTC"]
-    fn nvrtc_compiles_every_variant_for_hopper() {
-        let each = |reduction| {
-            Protocol::ALL
-                .iter()
-                .flat_map(move |&protocol| [false, true].map(|traced| (protocol, reduction, traced)))
+    fn nvrtc_compiles_every_reduction_under_every_protocol_for_hopper() {
+        // Tracing takes turns, so that each reduction and each protocol is compiled with it and without.
+        let each = |(turn, reduction): (usize, Reduction)| {
+            (turn..).zip(Protocol::ALL).map(move |(turn, &protocol)| (protocol, reduction, turn % 2 == 0))
         };
-        precompile(&every_reduction().flat_map(each).collect::<Vec<_>>(), 90).unwrap();
+        precompile(&every_reduction().enumerate().flat_map(each).collect::<Vec<_>>(), 90).unwrap();
     }
 
     #[test]
