@@ -220,6 +220,17 @@ fn a_slow_wire_is_found_under_nccl_and_behind_a_socket_s_buffer() {
 }
 
 #[test]
+fn long_writes_are_no_fault_in_a_link_that_delivers_on_time_where_another_is_late() {
+    let others =
+        [(3, 0, 200_000, 30_000, 50_000), (2, 1, 400_000, 10_000, 50_000), (0, 3, 600_000, 10_000, 50_000)];
+    for (trip_ns, link) in [(50_000, (3, Some(0))), (100_000, (1, Some(2)))] {
+        let trace = traffic(&[&[(1, 2, 0, 10_000, trip_ns)], &others[..]].concat());
+        let suspects = suspects_in(Engine::Nccl, vec![trace; 6]);
+        assert_eq!(Vec::from_iter(suspects.iter().map(|it| (it.0, it.1))), [link]);
+    }
+}
+
+#[test]
 fn links_that_share_an_adapter_are_not_slow() {
     let alone = [(2, 0, 0, 10_000, 10_000), (3, 1, 500_000, 10_000, 10_000), (2, 1, 700_000, 10_000, 10_000)];
     let together = [(0, 2, 0, 20_000, 20_000), (1, 3, 0, 20_000, 20_000)];
