@@ -18,7 +18,7 @@ use crate::comm::{Config, MAX_RANKS, Options};
 use crate::engine::nccl::{self, Library};
 use crate::error::{Error, Result};
 use crate::export;
-use crate::run::{Buffers, Engine};
+use crate::run::{Buffers, Engine, Split};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::{self, Settings};
@@ -30,6 +30,7 @@ Examples:
   collbench sweep --config configs/quick.toml
   collbench sweep --collectives allreduce,allgather --sizes 1K..64M:x4 --algorithms ring,tree --channels 2,4,8
   collbench sweep --engine nccl --algorithms auto,ring,tree --channels 4..32
+  collbench sweep --engine nccl --split node,rail,pairs --sizes 1G
   collbench sweep --msccl my-allreduce.xml --placements in --listen 127.0.0.1:9464";
 
 const MAX_AGGREGATE: u64 = 1024;
@@ -94,6 +95,13 @@ pub struct SweepFlags {
     /// With NCCL: plain, registered, symmetric [default: plain]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     buffers: Vec<String>,
+    /// Communicators that run at once: none, node, rail, div:N, mod:N; or pairs and rail-pairs, which find bad nodes
+    /// and NICs [default: none]
+    #[arg(long, value_name = "LIST", help_heading = "Axes")]
+    split: Vec<String>,
+    /// How many partners each node meets in pairs; all is every other node [default: 3]
+    #[arg(long, value_name = "N", help_heading = "Axes")]
+    rounds: Option<String>,
 
     /// cuda, cpu, or auto: CUDA if present, else the CPU with a notice [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Ranks")]
@@ -298,7 +306,10 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
     }
     let count = |key, least, most| values.one(key, |text| within(size::parse(text)?, least, most));
     let timeout = values.one("timeout", |text| duration(text).and_then(not_zero))?;
+    let splits: Vec<Split> = values.list("split", |text| Ok(vec![text.parse()?]))?;
     Ok(Request {
+        rounds: rounds(values, &splits)?.unwrap_or(defaults.rounds),
+        splits,
         collectives: values.list("collectives", |text| names(text, &real_collectives))?,
         sizes: values.list("sizes", size::parse_range)?,
         algorithms: (!algorithms.is_empty()).then(|| distinct_contenders(algorithms.concat())),
@@ -360,6 +371,19 @@ fn tuning(values: &Values, request: &mut Request) -> Result<Option<tune::Options
             let tolerance = tolerance.unwrap_or(defaults.tolerance);
             Ok(Some(tune::Options { tolerance, max_channels, workload, ..defaults }))
         }
+    }
+}
+
+fn rounds(values: &Values, splits: &[Split]) -> Result<Option<u32>> {
+    let count = |text: &str| match fold(text).as_str() {
+        "all" => Ok(u32::MAX),
+        _ => within(size::parse(text)?, 1, u32::MAX.into()),
+    };
+    match values.one("rounds", count)? {
+        Some(_) if !splits.iter().any(|split| split.has_rounds()) => {
+            Err(Error::invalid("--rounds", "it needs --split pairs or rail-pairs"))
+        }
+        rounds => Ok(rounds),
     }
 }
 

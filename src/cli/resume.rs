@@ -15,7 +15,7 @@ pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<(RunWriter, O
         tell(format_args!("notice: {} holds no run, so this one starts from the beginning", out.display()));
         return Ok((RunWriter::create(out, manifest)?, None));
     }
-    let ends = plan.groups.iter().filter_map(|group| Some(group.rivals.last()?.cell.number + 1));
+    let ends = plan.turns().filter_map(|turn| Some(turn.last()?.rivals.last()?.cell.number + 1));
     let (writer, run) = RunWriter::resume(out, manifest, &Vec::from_iter(ends), check_resumable)?;
     tell(format_args!("notice: {} of {} cells have their rows already", run.rows.len(), run.info.cells));
     if !writer.was_complete() && run.info.resumed.last().is_some_and(|resumed| !resumed.devices.is_empty()) {

@@ -11,9 +11,10 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Verdict;
+use crate::analysis::wording::count;
 use crate::collective::{Backend, Placement, Protocol, size};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Row, Status, StoredTopology, Timing};
+use crate::run::{Buffers, Cell, Engine, Row, Slowest, Split, Status, StoredTopology, Timing};
 use crate::sweep::{Plan, Sweep};
 use ceiling::Share;
 
@@ -25,6 +26,8 @@ pub struct Summary {
     counts: BTreeMap<Status, u64>,
     winners: Vec<Winner>,
     beside: Vec<beside::Line>,
+    /// The rows of a split job, whose winners are known only when every round has run.
+    slowest: Slowest<Row>,
     first_skip: Option<String>,
     topologies: Vec<StoredTopology>,
 }
@@ -64,6 +67,7 @@ impl Summary {
             counts: BTreeMap::new(),
             winners: Vec::new(),
             beside: Vec::new(),
+            slowest: Slowest::default(),
             first_skip: None,
             topologies: topologies.clone(),
         }
@@ -76,10 +80,20 @@ impl Summary {
                 self.first_skip.get_or_insert_with(|| row.note.clone());
             }
         }
+        if rivals.iter().any(|row| !row.venue.nodes.is_empty()) {
+            return rivals.into_iter().for_each(|row| self.slowest.add(row));
+        }
         for same_runner in rivals.chunk_by(|a, b| runner(&a.cell) == runner(&b.cell)) {
             self.add_winner(same_runner);
             self.beside.extend(beside::lines(same_runner));
         }
+    }
+
+    /// Comes after the last rows.
+    pub fn close(&mut self) {
+        let (slowest, contest) =
+            (std::mem::take(&mut self.slowest), |row: &Row| (title(row), row.cell.bytes));
+        slowest.rows().chunk_by(|a, b| contest(a) == contest(b)).for_each(|rivals| self.add_winner(rivals));
     }
 
     fn add_winner(&mut self, rivals: &[Row]) {
@@ -122,7 +136,7 @@ impl Summary {
         let mut text = format!("{}.\n", self.setting);
         let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
         for winner in &self.winners {
-            let title = format!("{}: {}", runner(&winner.row.cell), workload(&winner.row.cell));
+            let title = title(&winner.row);
             match sections.iter_mut().rfind(|(other, _)| *other == title) {
                 Some((_, winners)) => winners.push(winner),
                 None => sections.push((title, vec![winner])),
@@ -138,9 +152,10 @@ impl Summary {
                 "busbw (GB/s)",
                 "gain on auto",
                 "ties",
+                if winners[0].row.cell.split == Split::None { "" } else { "slowest group" },
             ]
             .map(String::from);
-            let lines: Vec<[String; 8]> =
+            let lines: Vec<[String; 9]> =
                 [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
             let _ = write!(text, "\n{title}\n{}", columns(&lines));
         }
@@ -164,6 +179,7 @@ impl Summary {
                 "engine": row.cell.engine, "nccl_version": row.cell.nccl_version, "buffers": row.cell.buffers,
                 "cell": number, "collective": collective, "dtype": dtype, "op": op, "root": root, "placement": placement,
                 "aggregate": aggregate, "launch": launch, "bytes": bytes,
+                "split": row.cell.split, "group": row.cell.group, "ranks": row.cell.ranks, "nodes": row.cell.nodes,
                 "algorithm": used.algorithm, "protocol": used.protocol,
                 "channels": used.channels, "time_us": timing.median_us,
                 "busbw_gb_s": row.bus_bandwidth().map(|rate| rate / 1e9), "auto_time_us": auto_us, "ties": ties,
@@ -183,7 +199,7 @@ impl Summary {
 }
 
 impl Winner {
-    fn fields(&self) -> [String; 8] {
+    fn fields(&self) -> [String; 9] {
         // What NCCL does not report is shown as what it was asked for.
         let (cell, used) = (&self.row.cell, &self.row.used);
         [
@@ -195,13 +211,18 @@ impl Winner {
             format!("{:.2}", self.row.bus_bandwidth().unwrap_or_default() / 1e9),
             self.auto_us.map_or("-".into(), |auto_us| format!("{:.2}x", auto_us / self.timing.median_us)),
             self.ties.to_string(),
+            if cell.split == Split::None {
+                String::new()
+            } else {
+                format!("{} ({})", cell.group, hosts(&self.row))
+            },
         ]
     }
 }
 
 pub fn dry_run(plan: &Plan, as_json: bool) -> String {
     let seconds =
-        plan.groups.iter().map(|group| plan.expected_time(group)).sum::<Duration>().as_secs_f64().ceil();
+        plan.turns().map(|turn| plan.expected_time(&turn[0])).sum::<Duration>().as_secs_f64().ceil();
     let memory = plan.memory_per_rank();
     if as_json {
         let cells = Vec::from_iter(plan.cells().map(|planned| json!({ "cell": planned.cell.number, "what": describe(&planned.cell), "skipped": planned.skip })));
@@ -233,12 +254,40 @@ pub fn describe(cell: &Cell) -> String {
     } else {
         format!("{}: ", runner(cell))
     };
+    let group = match cell.split {
+        Split::None => String::new(),
+        split => format!(", split {split}, group {}", cell.group),
+    };
     format!(
-        "{engine}{}, {}, {} {protocol}, {channels} channels{threads}",
+        "{engine}{}, {}, {} {protocol}, {channels} channels{threads}{group}",
         workload(cell),
         size::format(cell.bytes),
         cell.algorithm
     )
+}
+
+/// A row that went wrong, in a line.
+pub fn fault(row: &Row) -> String {
+    let place = if row.cell.split == Split::None { String::new() } else { format!(" ({})", hosts(row)) };
+    format!("{}: {}{place}: {}", row.status, describe(&row.cell), row.note)
+}
+
+/// Where a group ran, briefly.
+fn hosts(row: &Row) -> String {
+    match &row.venue.nodes[..] {
+        [first, _, .., last] => format!("{first} to {last}"),
+        nodes => nodes.join(", "),
+    }
+}
+
+/// The heading of the table that a row competes for.
+fn title(Row { cell, .. }: &Row) -> String {
+    let title = format!("{}: {}", runner(cell), workload(cell));
+    let (ranks, nodes) = (count(cell.ranks as usize, "rank"), count(cell.nodes as usize, "node"));
+    match cell.split {
+        Split::None => title,
+        split => format!("{title}; split {split}, groups of {ranks} on {nodes}"),
+    }
 }
 
 /// A cell's engine, with its version and kind of buffer. Each has its own best choice.
@@ -267,8 +316,10 @@ fn columns<const N: usize>(lines: &[[String; N]]) -> String {
         line.iter()
             .zip(widths)
             .map(|(field, width)| format!("  {field:>width$}"))
-            .chain(["\n".into()])
             .collect::<String>()
+            .trim_end()
+            .to_owned()
+            + "\n"
     };
     lines.iter().map(line).collect()
 }

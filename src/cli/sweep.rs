@@ -16,7 +16,7 @@ use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::job::Job;
-use crate::run::{Manifest, Row, RunWriter, Setting, Status, StoredJob};
+use crate::run::{Manifest, Row, RunWriter, Setting, StoredJob};
 use crate::settings::{self, Follower, Settings};
 use crate::sweep::stages::Stages;
 use crate::sweep::{History, Layout, Plan, Request, Sweep};
@@ -34,7 +34,10 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
     let Invocation { request, config, out, labels, export, dry_run, resume, tuning } = invocation;
     let processes = join.join(&request.settings, Some(request.timeout))?;
-    let guard = Guard::new(&processes, request.timeout)?;
+    // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
+    let survivors = (request.is_split() && tuning.is_none()).then(|| processes.of_survivors());
+    let lasting = survivors.as_ref().unwrap_or(&processes);
+    let guard = Guard::new(lasting, request.timeout)?;
     let (plan, layout) = plan(&processes, request, dry_run, &warnings)?;
     if dry_run {
         return conclude(&processes, || print(summary::dry_run(&plan, json)).map(|()| Verdict::Sound));
@@ -68,12 +71,12 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
         Some((writer, exporters, past)) => {
             sweep.journal = Some(writer.journal());
             let past = past.map(|run| run.rows).unwrap_or_default();
-            conclude(&processes, || lead(sweep, guard, writer, exporters, past, json))
+            conclude(lasting, || lead(sweep, guard, writer, exporters, past, json))
         }
         None => {
             let swept = sweep.run(|_, _| Ok(()));
             drop((sweep, guard));
-            swept.and(conclude(&processes, || Ok(Verdict::Sound)))
+            swept.and(conclude(lasting, || Ok(Verdict::Sound)))
         }
     }
 }
@@ -112,24 +115,17 @@ fn lead(
     let out = writer.dir().to_owned();
     announce(&sweep, &exporters);
     let plan = &sweep.plan;
-    let left = plan.groups.iter().filter(|group| !sweep.history.is_done(group));
-    let bar = progress_bar(left.map(|group| plan.expected_time(group)).sum());
+    let bar = progress_bar(sweep.turns_left().map(|turn| plan.expected_time(&turn[0])).sum());
     let (mut summary, cells) = (Summary::new(&sweep), plan.cells().count());
     let mut past = past.into_iter();
-    for group in plan.groups.iter().filter(|group| sweep.history.is_done(group)) {
-        summary.add(past.by_ref().take(group.rivals.len()).collect());
+    for turn in plan.turns().filter(|turn| sweep.history.is_done(turn)) {
+        summary.add(past.by_ref().take(turn.iter().map(|group| group.rivals.len()).sum()).collect());
     }
     let swept = sweep.run(|group, mut rivals| {
         writer.record(&mut rivals)?;
         exporters.record(&rivals);
-        for row in rivals
-            .iter()
-            .map(|each| &each.row)
-            .filter(|row| !matches!(row.status, Status::Ok | Status::Skipped))
-        {
-            bar.suspend(|| {
-                tell(format_args!("{}: {}: {}", row.status, summary::describe(&row.cell), row.note))
-            });
+        for row in rivals.iter().map(|each| &each.row).filter(|row| row.is_fault()) {
+            bar.suspend(|| tell(summary::fault(row)));
         }
         summary.add(rivals.into_iter().map(|each| each.row).collect());
         bar.set_message(format!(
@@ -144,6 +140,7 @@ fn lead(
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
+    summary.close();
     let printed = print(if json { summary.json(&out) } else { summary.table(&out) });
     if !writer.was_complete() {
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));

@@ -46,8 +46,11 @@ impl Communicator {
         let (rank, ranks) = (parent.rank(), parent.ranks());
         config.check(ranks)?;
         let job = parent.duplicate(config.timeout.max(MIN_CALL_TIMEOUT))?;
-        let wiring = Arc::new(nodes_of(job.members().map(|member| member.node), config.virtual_nodes)?);
-        let links = Arc::new(Links::agree(&job, device, &wiring, config.transport)?);
+        let nodes = config.surroundings.nodes.clone();
+        let nodes = nodes.unwrap_or_else(|| job.members().map(|member| member.node).collect());
+        let wiring = Arc::new(nodes_of(nodes.into_iter(), config.virtual_nodes)?);
+        let links =
+            Arc::new(Links::agree(&job, device, &wiring, config.surroundings.tenants, config.transport)?);
         let selector = Selector::agree(&job, device, &wiring, &links, &config.settings)?;
         let proxies = Proxies::start(&job, parent, &wiring, &links, config)?;
 

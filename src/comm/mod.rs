@@ -16,6 +16,7 @@ pub use call::Call;
 pub(crate) use call::Pairing;
 use endpoint::Endpoint;
 pub use join::nodes_of;
+pub(crate) use options::Surroundings;
 pub use options::{Choice, Config, MAX_RANKS, Options};
 use plan::Plan;
 pub use prepared::{Graph, Prepared, Used};

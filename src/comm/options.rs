@@ -40,6 +40,16 @@ pub struct Config {
     pub(crate) transport: Option<Transport>,
     /// NCCL's settings for the topology, the channel count and `auto`.
     pub(crate) settings: Settings,
+    pub(crate) surroundings: Surroundings,
+}
+
+/// What a communicator that is a part of a job cannot learn from its own ranks. The default is a whole job's.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Surroundings {
+    /// Each rank's node, real or virtual.
+    pub nodes: Option<Vec<u32>>,
+    /// Those of this rank's GPU.
+    pub tenants: crate::topology::Tenants,
 }
 
 /// How to run one operation. What is left at its default is the library's choice.
@@ -86,6 +96,7 @@ impl Default for Config {
             slowdown: Slowdown::default(),
             transport: None,
             settings: Settings::default(),
+            surroundings: Surroundings::default(),
         }
     }
 }

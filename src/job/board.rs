@@ -1,8 +1,9 @@
 //! The coordinator's state: who has posted in each group's round, and who has gone. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::time::Duration;
 
-use super::message::{Down, GroupId, Letter, Roster, Up};
+use super::message::{ABSENT, Down, Ending, GroupId, Letter, Roster, Up, encode};
 use super::names::list;
 use crate::error::Error;
 use crate::event::now_ns;
@@ -34,6 +35,8 @@ struct Group {
     left: BTreeSet<u32>,
     broken: Option<Error>,
     alarmed: bool,
+    /// In a group that outlives lost processes, what stands for each lost rank's post.
+    absent: Option<BTreeMap<u32, Letter>>,
 }
 
 impl Board {
@@ -47,20 +50,32 @@ impl Board {
             Up::Open { group, roster } => self.open(from, group, roster, out)?,
             Up::Post { group, rank, letters } => self.group_of(from, group, rank)?.post(rank, letters, out),
             Up::Overdue { group, rank, round, waited } => {
-                self.group_of(from, group, rank)?.give_up(rank, round, waited, out);
+                let group = self.group_of(from, group, rank)?;
+                match group.stragglers(round) {
+                    Some(late) => late.into_iter().for_each(|process| self.put_out(process, waited, out)),
+                    None => group.give_up(rank, round, waited, out),
+                }
             }
             Up::Left { group: id, rank } => {
                 let group = self.group_of(from, id, rank)?;
                 group.left.insert(rank);
-                group.break_off(&Error::Failed(format!("rank {rank} has left")), out);
+                if !group.is_absent(rank) {
+                    group.break_off(&Error::Failed(format!("rank {rank} has left")), out);
+                }
                 if group.left.len() == group.roster.len() {
                     self.groups.remove(&id);
                 }
             }
+            // A process that has been put out can no longer end anything.
+            Up::Alarm { .. } | Up::Fail { .. } | Up::End(_)
+                if self.gone.get(&from).is_some_and(|it| it.is_sudden) => {}
             // These two may come from a helper thread, after the group's last rank has left.
             Up::Alarm { group } => self.groups.get_mut(&group).into_iter().for_each(|it| it.alarm(out)),
             Up::Fail { group, error } => {
                 self.groups.get_mut(&group).into_iter().for_each(|group| group.fail(&error, out));
+            }
+            Up::Outlive { group } => {
+                self.groups.get_mut(&group).into_iter().for_each(|it| _ = it.absent.get_or_insert_default());
             }
             Up::End(ending) => out.extend((0..self.processes).map(|to| (to, Down::End(ending.clone())))),
             Up::Time => out.push((from, Down::Time { now_ns: now_ns() })),
@@ -77,10 +92,19 @@ impl Board {
         self.depart(process, Departure { error, is_sudden: true }, out);
     }
 
+    /// Ends a process that still answers, but whose ranks do not.
+    fn put_out(&mut self, process: u32, waited: Duration, out: &mut Outbox) {
+        let waited = humantime::format_duration(waited);
+        let error =
+            Error::Failed(format!("lost process {process}: its ranks kept the others waiting for {waited}"));
+        out.push((process, Down::End(Ending { error: error.clone(), is_wanted: false })));
+        self.lose(process, error, out);
+    }
+
     fn depart(&mut self, process: u32, departure: Departure, out: &mut Outbox) {
         let departure = self.gone.entry(process).or_insert(departure);
         for group in self.groups.values_mut().filter(|group| group.processes.contains(&process)) {
-            group.mourn(departure, out);
+            group.mourn(process, departure, out);
         }
     }
 
@@ -94,7 +118,7 @@ impl Board {
         out.extend(group.alarmed.then_some((from, Down::Alarm { group: id })));
         for (process, departure) in &self.gone {
             if group.processes.contains(process) {
-                group.mourn(departure, out);
+                group.mourn(*process, departure, out);
             }
         }
         Ok(())
@@ -109,15 +133,27 @@ impl Board {
 impl Group {
     fn new(id: GroupId, roster: Roster) -> Self {
         let (processes, posts, left) = (roster.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
-        Self { id, roster, processes, round: 0, posts, left, broken: None, alarmed: false }
+        Self { id, roster, processes, round: 0, posts, left, broken: None, alarmed: false, absent: None }
     }
 
     fn post(&mut self, rank: u32, letters: Vec<Letter>, out: &mut Outbox) {
-        self.posts.insert(rank, letters);
-        if self.broken.is_some() || self.posts.len() < self.roster.len() {
+        if !self.is_absent(rank) {
+            self.posts.insert(rank, letters);
+            self.finish_if_whole(out);
+        }
+    }
+
+    fn is_absent(&self, rank: u32) -> bool {
+        self.absent.as_ref().is_some_and(|absent| absent.contains_key(&rank))
+    }
+
+    fn finish_if_whole(&mut self, out: &mut Outbox) {
+        let absent = self.absent.as_ref().map_or(0, BTreeMap::len);
+        if self.broken.is_some() || self.posts.len() + absent < self.roster.len() {
             return;
         }
-        let empty = vec![Vec::new(); self.roster.len()];
+        let mut empty = vec![Vec::new(); self.roster.len()];
+        self.absent.iter().flatten().for_each(|(&rank, excuse)| empty[rank as usize].push(excuse.clone()));
         let mut sorted: BTreeMap<u32, _> = self.processes.iter().map(|&to| (to, empty.clone())).collect();
         for (from, letters) in std::mem::take(&mut self.posts) {
             for letter in letters {
@@ -134,11 +170,22 @@ impl Group {
         out.extend(sorted.into_iter().map(|(to, posts)| (to, Down::Finished { group: self.id, posts })));
     }
 
-    fn give_up(&mut self, rank: u32, round: u64, waited: std::time::Duration, out: &mut Outbox) {
+    fn late_ranks(&self) -> impl Iterator<Item = u32> {
+        (0..self.roster.len() as u32).filter(|&rank| !self.posts.contains_key(&rank) && !self.is_absent(rank))
+    }
+
+    /// The processes that `round` waits for, if the group can do without them.
+    fn stragglers(&self, round: u64) -> Option<BTreeSet<u32>> {
+        let late = BTreeSet::from_iter(self.late_ranks().map(|rank| self.roster[rank as usize]));
+        let is_waiting = round == self.round && self.broken.is_none();
+        (is_waiting && self.absent.is_some() && !late.contains(&0)).then_some(late)
+    }
+
+    fn give_up(&mut self, rank: u32, round: u64, waited: Duration, out: &mut Outbox) {
         if round != self.round {
             return;
         }
-        let late = (0..self.roster.len() as u32).filter(|rank| !self.posts.contains_key(rank));
+        let late = self.late_ranks();
         let waited = humantime::format_duration(waited);
         let message = match (self.id, round) {
             (PROCESSES, 0) => format!("{} did not join within {waited}", list("process", "processes", late)),
@@ -150,7 +197,16 @@ impl Group {
         self.break_off(&Error::Timeout(message), out);
     }
 
-    fn mourn(&mut self, departure: &Departure, out: &mut Outbox) {
+    fn mourn(&mut self, process: u32, departure: &Departure, out: &mut Outbox) {
+        let excuse = encode(&departure.error).ok().filter(|_| departure.is_sudden);
+        if let Some((absent, excuse)) = self.absent.as_mut().zip(excuse) {
+            let excuse = Letter { to: ABSENT, bytes: excuse.into() };
+            for (rank, _) in (0..).zip(self.roster.iter()).filter(|&(_, &own)| own == process) {
+                self.posts.remove(&rank);
+                absent.insert(rank, excuse.clone());
+            }
+            return self.finish_if_whole(out);
+        }
         self.break_off(&departure.error, out);
         if departure.is_sudden {
             self.alarm(out);

@@ -26,16 +26,21 @@ struct Reading {
 }
 
 impl Job {
-    /// What to add to each rank's times to get process 0's, on rank 0, and nothing on the others. All ranks must call this.
-    pub fn clock_offsets(&self) -> Result<Vec<Offset>> {
+    /// What to add to each rank's times to get process 0's, on rank 0, and nothing on the others. A lost rank has
+    /// `None`. All ranks must call this.
+    pub fn clock_offsets(&self) -> Result<Vec<Option<Offset>>> {
         let own = self.member(self.rank).process;
         let asks = self.members().position(|member| member.process == own) == Some(self.rank as usize);
-        let readings = self.gather(&asks.then(|| self.read_clock()).transpose()?)?;
-        let of_process = |(member, reading): (&super::Member, Option<Reading>)| {
-            Some((member.process, (member.clock, reading?)))
+        let readings = self.gather_each(&asks.then(|| self.read_clock()).transpose()?)?;
+        let of_process = |(member, reading): (&super::Member, Result<Option<Reading>>)| {
+            Some((member.process, (member.clock, reading.ok()??)))
         };
         let offsets = pool(&self.members().zip(readings).filter_map(of_process).collect());
-        Ok(self.members().filter_map(|member| offsets.get(&member.process).copied()).collect())
+        Ok(self
+            .members()
+            .filter(|_| self.rank == 0)
+            .map(|member| offsets.get(&member.process).copied())
+            .collect())
     }
 
     fn read_clock(&self) -> Result<Reading> {

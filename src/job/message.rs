@@ -22,6 +22,9 @@ pub struct Letter {
     pub bytes: Arc<[u8]>,
 }
 
+/// The address of the error that the coordinator posts for a lost rank.
+pub const ABSENT: Option<u32> = Some(u32::MAX);
+
 /// Ends every group of every process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
@@ -66,6 +69,10 @@ pub enum Up {
     /// Asks for the coordinator's clock.
     Time,
     Goodbye,
+    /// From now on, the group's rounds go on without the ranks of a lost process.
+    Outlive {
+        group: GroupId,
+    },
 }
 
 /// From the coordinator to a process.

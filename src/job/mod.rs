@@ -19,6 +19,7 @@ mod names;
 mod secret;
 mod session;
 mod store;
+mod survivors;
 mod switchboard;
 #[cfg(test)]
 mod tests;

@@ -41,6 +41,8 @@ pub struct RankDevice {
     pub name: String,
     /// The GPU's number on its host. `None` on the CPU.
     pub ordinal: Option<u32>,
+    /// The ports nearest to its GPU. They are looked up only for a job that is split.
+    pub nic: Option<String>,
 }
 
 /// A setting in effect, and where its value came from.
@@ -100,6 +102,8 @@ pub struct StoredDevice {
     pub host: String,
     pub name: String,
     pub ordinal: Option<u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nic: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -130,6 +134,9 @@ pub struct StoredJob {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoredTopology {
     pub engine: super::Engine,
+    /// Of a split's groups, it describes the first.
+    #[serde(default)]
+    pub split: super::Split,
     /// The most channels that the native engine's `auto` uses, and why.
     pub channels: Option<u32>,
     pub why: Option<String>,
@@ -158,8 +165,14 @@ impl RunInfo {
         let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let id = format!("{}-{:08x}", started.replace(['-', ':'], ""), fastrand::u32(..));
         redact_json(&mut manifest.plan);
-        let device =
-            |RankDevice { rank, node, host, name, ordinal }| StoredDevice { rank, node, host, name, ordinal };
+        let device = |RankDevice { rank, node, host, name, ordinal, nic }| StoredDevice {
+            rank,
+            node,
+            host,
+            name,
+            ordinal,
+            nic,
+        };
         let setting =
             |Setting { name, value, origin }| StoredSetting { name, value: redact_url(&value), origin };
         Self {

@@ -38,11 +38,12 @@ fn row_ends(path: &Path) -> Result<Vec<u64>> {
     let edited = |what: String| {
         Error::invalid(path.display(), format!("{what}, so it has been edited, and cannot be resumed"))
     };
-    let header = |has_overlap| {
+    let header = |(has_overlap, is_split)| {
         let mut header = Vec::new();
-        results::write_header(&mut header, has_overlap).map(|()| header)
+        results::write_header(&mut header, has_overlap, is_split).map(|()| header)
     };
-    let header = [header(false)?, header(true)?].into_iter().find(|header| text.starts_with(header));
+    let headers = [(false, false), (true, false), (false, true), (true, true)].map(header);
+    let header = headers.into_iter().flatten().find(|header| text.starts_with(header));
     let header = header.ok_or_else(|| edited("its header is not the one that this release writes".into()))?;
     let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
     let mut reader = csv::Reader::from_reader(&text[..whole_lines]);

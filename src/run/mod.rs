@@ -13,6 +13,8 @@ mod reader;
 mod redact;
 mod results;
 mod row;
+mod slowest;
+mod split;
 mod steps;
 pub mod table;
 mod writer;
@@ -24,6 +26,8 @@ pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use reader::Run;
 pub use redact::redact_url;
 pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
+pub use slowest::Slowest;
+pub use split::{Split, Venue, node_names};
 pub use steps::{Phase, StepTotal, for_each_phase};
 pub use writer::{Measured, RunWriter, TracingCost};
 

@@ -1,5 +1,7 @@
 //! What a collective and a matrix product cost each other, and the columns that hold it.
 
+use serde::{Deserialize, Serialize};
+
 use super::Timing;
 use super::results::{decimal, read_timing};
 use super::table::Line;
@@ -23,7 +25,7 @@ pub const COLUMNS: [&str; 13] = [
     "collective_slowdown",
 ];
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Overlap {
     pub shape: ProductShape,
     /// Only `ok` rows have them.
@@ -31,7 +33,7 @@ pub struct Overlap {
 }
 
 /// Those of one product and one operation.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OverlapTimes {
     /// From their common start until both have finished.
     pub both: Timing,
@@ -40,7 +42,7 @@ pub struct OverlapTimes {
 }
 
 /// The median times of one of the two, without the other and with it.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Slowed {
     pub alone_us: f64,
     pub beside_us: f64,

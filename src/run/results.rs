@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use super::overlap::{self, Overlap};
 use super::table::{self, Line};
-use super::{Buffers, Cell, Row, Status, Timing, Used};
+use super::{Buffers, Cell, Row, Status, Timing, Used, Venue};
 use crate::collective::{Collective, DataType};
 use crate::error::Result;
 
@@ -34,6 +34,9 @@ const OUTCOME_COLUMNS: [&str; 20] = [
     "wrong",
     "trace_id",
 ];
+
+/// The last columns of a sweep with `--split`.
+const VENUE_COLUMNS: [&str; 4] = ["round", "rail", "hosts", "lost_hosts"];
 
 impl Cell {
     /// The names that columns, metric labels and span attributes give to what was asked for.
@@ -80,17 +83,17 @@ impl Cell {
             self.launch.to_string(),
             self.buffers.to_string(),
             spell(self.nccl_version.as_ref(), ""),
-            // Every job is one communicator.
-            "none".to_owned(),
-            "0".to_owned(),
+            self.split.to_string(),
+            self.group.to_string(),
             self.bytes.to_string(),
         ]
     }
 }
 
-pub fn write_header(out: &mut Vec<u8>, has_overlap: bool) -> Result<()> {
+pub fn write_header(out: &mut Vec<u8>, has_overlap: bool, is_split: bool) -> Result<()> {
     let overlap = overlap::COLUMNS.into_iter().filter(|_| has_overlap);
-    table::write_line(out, ["cell"].into_iter().chain(Cell::AXES).chain(OUTCOME_COLUMNS).chain(overlap))
+    let optional = overlap.chain(VENUE_COLUMNS.into_iter().filter(|_| is_split));
+    table::write_line(out, ["cell"].into_iter().chain(Cell::AXES).chain(OUTCOME_COLUMNS).chain(optional))
 }
 
 pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
@@ -119,7 +122,13 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         spell(row.trace_id.map(|id| format!("{id:032x}")), ""),
     ];
     let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
-    table::write_line(out, fields.chain(row.overlap.iter().flat_map(Overlap::fields)))
+    let Venue { round, rail, nodes, lost } = &row.venue;
+    let venue = (!nodes.is_empty())
+        .then(|| [spell(*round, ""), spell(*rail, ""), note(&nodes.join(" ")), note(&lost.join(" "))]);
+    table::write_line(
+        out,
+        fields.chain(row.overlap.iter().flat_map(Overlap::fields)).chain(venue.into_iter().flatten()),
+    )
 }
 
 /// A row stays on one line, for `grep` and `tail`. A note may start with a file's name, which stays text.
@@ -188,19 +197,31 @@ fn or_assumed<T: FromStr<Err: Display>>(line: &Line, column: &str) -> Result<T> 
 fn read_row(line: &Line, position: u32) -> Result<Row> {
     let status = or_assumed(line, "status")?;
     let trace_id = line.optional::<String>("trace_id")?.map(|text| u128::from_str_radix(&text, 16));
-    let note: String = line.optional("note")?.unwrap_or_default();
     Ok(Row {
         cell: read_cell(line, position)?,
+        venue: read_venue(line)?,
         shared_gpu: read_flag(line, "shared_gpu")?,
         virtual_nodes: read_flag(line, "virtual_nodes")?,
         used: read_used(line)?,
         status,
-        note: note.strip_prefix('\'').filter(|rest| is_formula(rest)).map_or(note.clone(), str::to_owned),
+        note: read_note(line, "note")?,
         timing: (status == Status::Ok).then(|| read_timing(line, "samples", "time")).transpose()?,
         overlap: Overlap::read(line, status == Status::Ok)?,
         wrong: line.optional("wrong")?,
         trace_id: trace_id.transpose().map_err(|cause| line.fault("trace_id", cause))?,
     })
+}
+
+fn read_note(line: &Line, column: &str) -> Result<String> {
+    let note: String = line.optional(column)?.unwrap_or_default();
+    Ok(note.strip_prefix('\'').filter(|rest| is_formula(rest)).map_or(note.clone(), str::to_owned))
+}
+
+fn read_venue(line: &Line) -> Result<Venue> {
+    let names =
+        |column| read_note(line, column).map(|text| text.split_whitespace().map(String::from).collect());
+    let (round, rail) = (line.optional("round")?, line.optional("rail")?);
+    Ok(Venue { round, rail, nodes: names("hosts")?, lost: names("lost_hosts")? })
 }
 
 fn read_flag(line: &Line, column: &str) -> Result<bool> {
@@ -220,9 +241,6 @@ fn algorithm(name: String) -> String {
 }
 
 fn read_cell(line: &Line, position: u32) -> Result<Cell> {
-    if line.unless::<String>("split", "none")?.is_some() {
-        return Err(line.fault("split", "this release of collbench reads only `none`"));
-    }
     let (collective, dtype): (Collective, DataType) =
         (line.required("collective")?, or_assumed(line, "dtype")?);
     let (ranks, bytes) = (line.required::<NonZeroU32>("ranks")?.get(), line.required("bytes")?);
@@ -245,6 +263,8 @@ fn read_cell(line: &Line, position: u32) -> Result<Cell> {
         launch: or_assumed(line, "launch")?,
         buffers: line.optional("buffers")?.unwrap_or(Buffers::Plain),
         nccl_version: line.optional("nccl_version")?,
+        split: line.optional("split")?.unwrap_or_default(),
+        group: line.optional("group")?.unwrap_or(0),
         bytes,
         count: line.optional("count")?.unwrap_or(bytes / dtype.bytes() / collective.most_blocks(ranks)),
     })

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Overlap;
+use super::{Overlap, Split, Venue};
 use crate::collective::names::named_enum;
 use crate::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 
@@ -36,6 +36,9 @@ pub struct Cell {
     pub buffers: Buffers,
     /// The version of the libnccl that ran it, such as `2.27.5`, if that is the engine and the version is known.
     pub nccl_version: Option<String>,
+    pub split: Split,
+    /// Which of the split's communicators.
+    pub group: u32,
     /// The larger buffer.
     pub bytes: u64,
     /// The API's element count.
@@ -43,9 +46,10 @@ pub struct Cell {
 }
 
 /// The outcome of one cell.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub cell: Cell,
+    pub venue: Venue,
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub used: Used,

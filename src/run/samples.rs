@@ -8,8 +8,14 @@ pub const START_NS: u64 = 1_800_000_000_000_000_000;
 
 /// Four ranks on two virtual nodes.
 pub fn manifest(cells: u32) -> Manifest {
-    let device =
-        |rank| RankDevice { rank, node: rank / 2, host: "alpha".into(), name: "cpu".into(), ordinal: None };
+    let device = |rank| RankDevice {
+        rank,
+        node: rank / 2,
+        host: "alpha".into(),
+        name: "cpu".into(),
+        ordinal: None,
+        nic: None,
+    };
     Manifest {
         command: vec!["collbench".into(), "sweep".into()],
         versions: [("collbench".into(), "1.2.3".into())].into(),
@@ -44,12 +50,15 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
         launch: Launch::Eager,
         buffers: Buffers::Plain,
         nccl_version: None,
+        split: Default::default(),
+        group: 0,
         bytes,
         count: bytes / 4,
     };
     let (protocol, transport) = (Protocol::Ll, Transport::Tcp);
     let row = Row {
         cell,
+        venue: Default::default(),
         shared_gpu: false,
         virtual_nodes: true,
         used: Used {

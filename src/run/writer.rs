@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::budget::Budget;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps};
@@ -22,7 +24,7 @@ use crate::settings::save_with;
 const SYNC_PERIOD: Duration = Duration::from_secs(2);
 
 /// A cell's row, and the steps of each of its traced operations, on all ranks.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Measured {
     pub row: Row,
     pub traces: Vec<Trace>,
@@ -31,7 +33,7 @@ pub struct Measured {
 }
 
 /// A cell's operation with and without tracing, and what all such cells of its engine come to so far.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct TracingCost {
     pub traced: Duration,
     pub untraced: Duration,
@@ -70,7 +72,7 @@ impl RunWriter {
         let info = RunInfo::new(manifest);
         room::check(dir, info.cells)?;
         let mut header = Vec::new();
-        results::write_header(&mut header, info.plan["overlap"].is_string())?;
+        results::write_header(&mut header, info.plan["overlap"].is_string(), info.plan["split"].is_array())?;
         Ok(Self {
             // Of two sweeps that race for a folder, only one can create this first file.
             manifest: NewFile::create(dir, MANIFEST_FILE, &json(&info)?)?,

@@ -31,8 +31,8 @@ impl History {
         history
     }
 
-    pub fn is_done(&self, group: &Group) -> bool {
-        group.rivals.iter().all(|planned| planned.cell.number < self.cells_done)
+    pub fn is_done(&self, turn: &[Group]) -> bool {
+        turn.iter().flat_map(|group| &group.rivals).all(|planned| planned.cell.number < self.cells_done)
     }
 
     /// Why a cell is not to be run, if it is not.

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::job::{Job, list};
 use crate::run::RankDevice;
 use crate::schedule::msccl::MscclFile;
+use crate::topology::{Host, nics_by_gpu};
 
 /// The ranks of a lone process on one device, unless something says otherwise.
 const DEFAULT_RANKS: u32 = 4;
@@ -78,10 +79,18 @@ impl Layout {
         let model = |device: &Device| (device.name(), device.gpu().map(|gpu| gpu.multiprocessors));
         let models = processes.all_gather(&Vec::from_iter(devices.iter().map(model)))?.concat();
         let (names, multiprocessors): (Vec<String>, Vec<Option<u32>>) = models.into_iter().unzip();
+        let nics = processes.all_gather(&nics(&devices, request))?.concat();
         let wiring = nodes_of(seats.iter().map(|seat| processes.member(seat.0).node), request.virtual_nodes)?;
         let describe = |((&(process, ordinal), name), rank): ((&Seat, String), u32)| {
             let host = processes.member(process).host.clone();
-            RankDevice { rank, node: wiring.node_of(rank), host, name, ordinal }
+            RankDevice {
+                rank,
+                node: wiring.node_of(rank),
+                host,
+                name,
+                ordinal,
+                nic: nics[rank as usize].clone(),
+            }
         };
         let sharing =
             |seat: &Seat| seats.iter().filter(|other| device_of(other) == device_of(seat)).count() as u32;
@@ -223,6 +232,13 @@ fn crowding(processes: &Job) -> Option<String> {
         "{count} processes share the {cores} cores of {}, so times include their waits for a core",
         own.host
     ))
+}
+
+/// Each device's nearest ports, by which a slow rail can be named. Where they are unknown, its GPU names it.
+fn nics(devices: &[Device], request: &Request) -> Vec<Option<String>> {
+    let is_wanted = request.is_split() && devices.iter().any(|device| device.gpu().is_some());
+    let by_gpu = is_wanted.then(|| nics_by_gpu(Host::this(), &request.settings).ok()).flatten();
+    devices.iter().map(|device| by_gpu.as_ref()?.get(device.ordinal()? as usize)?.clone()).collect()
 }
 
 fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device>> {

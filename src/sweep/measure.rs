@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use tracing_cost::{Comparisons, Turn};
 
+use super::company::Company;
 use super::plan::Planned;
 use super::station::{Order, Reply};
 use super::stations::Stations;
@@ -35,6 +36,7 @@ pub struct Measurer<'a> {
     plan: &'a Plan,
     job: &'a Job,
     stations: Stations<'a>,
+    company: Company<'a>,
     /// Counts the times that inputs have been made.
     salt: u64,
     comparisons: Comparisons,
@@ -52,9 +54,9 @@ struct Rival<'a> {
 type Mishap = (usize, Error);
 
 impl<'a> Measurer<'a> {
-    pub fn new(stations: Stations<'a>) -> Self {
+    pub fn new(stations: Stations<'a>, company: Company<'a>) -> Self {
         let comparisons = Comparisons::new(stations.plan.cells().count());
-        Self { comparisons, plan: stations.plan, job: stations.job, stations, salt: 0 }
+        Self { comparisons, plan: stations.plan, job: stations.job, stations, company, salt: 0 }
     }
 
     /// The group's rows, with their traces on rank 0. The error says why the sweep cannot go on.
@@ -66,26 +68,13 @@ impl<'a> Measurer<'a> {
         given_up: impl Fn(&Cell) -> Option<String>,
     ) -> (Vec<Measured>, Result<()>) {
         let plan = self.plan;
-        let blank = |planned: &Planned| {
-            let skip = planned.skip.clone().or_else(|| given_up(&planned.cell));
-            let row = Row {
-                cell: planned.cell.clone(),
-                shared_gpu: plan.shared_gpu,
-                virtual_nodes: plan.virtual_nodes,
-                used: Used::default(),
-                status: if skip.is_some() { Status::Skipped } else { Status::Ok },
-                note: skip.unwrap_or_default(),
-                timing: None,
-                wrong: None,
-                trace_id: None,
-                overlap: plan.product().map(|shape| Overlap { shape, times: None }),
-            };
-            Measured { row, traces: Vec::new(), tracing_cost: None }
-        };
+        let blank = |planned: &Planned| blank(plan, group, planned, given_up(&planned.cell));
         let mut measured: Vec<Measured> = group.rivals.iter().map(blank).collect();
+        self.company.begin();
         // The survivors start again on a new communicator, so that their samples are still interleaved.
         while let Err((at, error)) = self.attempt(group, &mut measured) {
             end(&mut measured[at], &error);
+            self.company.before_work();
             let reconnected = self.stations.recover(&group.rivals[at]);
             for (each, planned) in
                 measured.iter_mut().zip(&group.rivals).filter(|(each, _)| each.row.status == Status::Ok)
@@ -108,6 +97,7 @@ impl<'a> Measurer<'a> {
         let mut rivals = Vec::new();
         for (at, planned) in group.rivals.iter().enumerate() {
             if measured[at].row.status == Status::Ok {
+                self.company.before_work();
                 match self.check(planned, workload, &mut measured[at].row) {
                     Ok(rival) => rivals.extend(rival.map(|rival| (at, rival))),
                     Err(error @ Error::Unsupported(_)) => end(&mut measured[at], &error),
@@ -115,22 +105,37 @@ impl<'a> Measurer<'a> {
                 }
             }
         }
-        let unfinished = |row: &Row| row.status == Status::Ok && row.timing.is_none();
-        while rivals.iter().any(|(at, _)| unfinished(&measured[*at].row)) {
-            for (at, rival) in &mut rivals {
-                if unfinished(&measured[*at].row) {
-                    self.sample(rival, &mut measured[*at].row).map_err(|error| (*at, error))?;
-                }
-            }
-        }
+        self.sample_all(&mut rivals, measured)?;
         for (at, rival) in rivals.iter().filter(|(_, rival)| self.plan.is_traced(rival.planned)) {
             if measured[*at].row.status == Status::Ok {
+                self.company.before_work();
                 self.trace(rival, workload, &mut measured[*at]).map_err(|error| (*at, error))?;
             }
         }
         let sound = rivals.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
         let sound = sound.map(|(at, rival)| (*at, rival.planned)).collect();
         self.plan.product().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
+    }
+
+    /// The second pass. `rivals` ascend by their position in `measured`.
+    fn sample_all(&mut self, rivals: &mut [(usize, Rival)], measured: &mut [Measured]) -> Result<(), Mishap> {
+        let is_unfinished = |row: &Row| row.status == Status::Ok && row.timing.is_none();
+        loop {
+            let unfinished = rivals.iter().map(|(at, _)| *at).filter(|&at| is_unfinished(&measured[at].row));
+            let Some(at) = self.company.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
+            let Ok(own) = rivals.binary_search_by_key(&at, |(at, _)| *at) else { continue };
+            let (rival, row) = (&mut rivals[own].1, &mut measured[at].row);
+            let outcome = match (row.status, row.timing) {
+                (Status::Ok, None) => self.sample(rival, row),
+                // Another communicator needs more samples, and must find the network as busy as before.
+                (Status::Ok, Some(_)) => {
+                    let salt = self.fresh_salt();
+                    self.time(rival.planned, Some(salt)).map(drop)
+                }
+                _ => Ok(()),
+            };
+            outcome.map_err(|error| (at, error))?;
+        }
     }
 
     /// The first pass. If the cell is right, it is made ready for timing.
@@ -302,6 +307,32 @@ impl<'a> Measurer<'a> {
             None => Ok(outcomes.into_iter().flatten().collect()),
         }
     }
+}
+
+/// A cell before it runs. `objection` is a reason to skip it that the plan does not know.
+fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String>) -> Measured {
+    let skip = planned.skip.clone().or(objection);
+    let row = Row {
+        cell: planned.cell.clone(),
+        venue: plan.team_of(group).map(|team| team.venue.clone()).unwrap_or_default(),
+        shared_gpu: plan.shared_gpu,
+        virtual_nodes: plan.virtual_nodes,
+        used: Used::default(),
+        status: if skip.is_some() { Status::Skipped } else { Status::Ok },
+        note: skip.unwrap_or_default(),
+        timing: None,
+        wrong: None,
+        trace_id: None,
+        overlap: plan.product().map(|shape| Overlap { shape, times: None }),
+    };
+    Measured { row, traces: Vec::new(), tracing_cost: None }
+}
+
+/// The rows of rivals that `error` has kept from running.
+pub fn abandoned(plan: &Plan, group: &Group, error: &Error) -> Vec<Measured> {
+    let mut rows = Vec::from_iter(group.rivals.iter().map(|planned| blank(plan, group, planned, None)));
+    rows.iter_mut().filter(|each| each.row.status == Status::Ok).for_each(|each| end(each, error));
+    rows
 }
 
 /// The error of the rank that aborted the others. If all were stuck, it says who waited for whom.

@@ -1,7 +1,9 @@
 //! The sweep: it plans cells, and then checks, times and traces each on all ranks.
 
 pub mod agreement;
+mod company;
 mod conflicts;
+mod divided;
 mod expected;
 mod fault;
 mod history;
@@ -29,6 +31,8 @@ mod workload;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
+use company::Company;
+use divided::Divided;
 pub use fault::Fault;
 pub use history::History;
 pub use layout::Layout;
@@ -58,13 +62,23 @@ use crate::{lock, on_threads};
 pub struct Sweep {
     pub plan: Plan,
     pub layout: Layout,
-    /// The native engine's links between all ranks. Only process 0 has them.
+    /// The native engine's links between all ranks. Only process 0 has them, and only if the job is not split.
     pub links: Vec<StoredLinks>,
     pub topologies: Vec<StoredTopology>,
     /// That of the run's earlier parts, which every process must be given.
     pub history: History,
     /// Only process 0 has one.
     pub journal: Option<Arc<Journal>>,
+    ranks: Ranks,
+}
+
+enum Ranks {
+    Whole(Whole),
+    Divided(Box<Divided>),
+}
+
+/// This process's ranks of a job that is one communicator.
+struct Whole {
     /// One for each rank. There are none if the plan has no native cell.
     natives: Vec<Mutex<Station<Native>>>,
     workers: Arc<Workers>,
@@ -84,63 +98,98 @@ impl Sweep {
         let cublas = layout.devices[0].gpu().and(plan.product()).map(|_| Cublas::get()).transpose();
         processes.all_ok(cublas.map_err(|error| processes.blame(error)))?;
 
-        let (mut natives, mut links, tables) = (Vec::new(), Vec::new(), Arc::default());
+        let mut links = Vec::new();
+        let (topologies, ranks) = if plan.request.is_split() {
+            let divided = Divided::new(&jobs, config);
+            (divided.survey(&plan, &layout)?, Ranks::Divided(divided.into()))
+        } else {
+            let whole = Whole::connect(&plan, &layout, jobs, config, &mut links)?;
+            (whole.survey(&plan, &layout)?, Ranks::Whole(whole))
+        };
+        Ok(Self { plan, layout, links, topologies, history: History::default(), journal: None, ranks })
+    }
+
+    /// Measures every cell. On process 0, `record` gets the rivals of each turn when it ends, while nothing is being
+    /// timed. A turn during which the job failed is not recorded, since its rows would only describe the failure.
+    pub fn run(&self, record: impl FnMut(&Group, Vec<Measured>) -> Result<()> + Send) -> Result<()> {
+        let record = Mutex::new(record);
+        let record = |group: &Group, measured| lock(&record)(group, measured);
+        match &self.ranks {
+            Ranks::Whole(whole) => whole.run(self, &record),
+            Ranks::Divided(divided) => divided.run(self, &record),
+        }
+    }
+
+    /// The turns that have no rows yet.
+    pub fn turns_left(&self) -> impl Iterator<Item = &[Group]> {
+        self.plan.turns().filter(|turn| !self.history.is_done(turn))
+    }
+
+    /// Has the journal name the cell at work, if this is the job's rank 0.
+    fn note(&self, job: &Job, cell: Option<u32>) {
+        self.journal.iter().filter(|_| job.rank() == 0).for_each(|journal| journal.note(cell));
+    }
+
+    /// Passes on the outcome of the round that ends a turn. Only a crash leaves the cell in the journal.
+    fn survive<T>(&self, job: &Job, round: Result<T>) -> Result<T> {
+        if round.is_ok() || job.was_interrupted() {
+            self.note(job, None);
+        }
+        round
+    }
+
+    fn start_timeline(&self, job: &Job) -> Result<Option<Timeline>> {
+        if self.plan.request.trace == TraceMode::Steps { Timeline::start(job) } else { Ok(None) }
+    }
+}
+
+impl Whole {
+    fn connect(
+        plan: &Plan,
+        layout: &Layout,
+        jobs: Vec<Job>,
+        config: &Config,
+        links: &mut Vec<StoredLinks>,
+    ) -> Result<Self> {
+        let (mut natives, tables, fault) = (Vec::new(), Arc::default(), plan.request.fault);
         if plan.needs_native() {
             let equip =
-                |at: usize, job: &Job| native_station(&plan, job, &layout.devices[at], config, &tables);
+                |at: usize, job: &Job| native_station(plan, job, &layout.devices[at], config, &tables, fault);
             for (station, gathered) in on_ranks(&jobs, equip)? {
                 natives.push(Mutex::new(station));
                 links.extend(gathered);
             }
         }
-        let outline = natives.first().map(|station| lock(station).engine.outline()).transpose()?;
-        let of_nccl = on_ranks(&jobs, |at, job| plan.nccl_topology(job, &layout.devices[at]))?.swap_remove(0);
-        let topologies =
-            outline.map(|outline| plan.native_topology(outline)).into_iter().chain(of_nccl).collect();
-        let workers = Arc::new(workers(&plan, &layout, &jobs));
-        let watched = Arc::downgrade(&workers);
-        // On a thread of its own, since killing may have to wait for a worker that is being started.
-        jobs[0].on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
-        Ok(Self {
-            plan,
-            layout,
-            links,
-            topologies,
-            history: History::default(),
-            journal: None,
-            natives,
-            workers,
-            jobs,
-        })
+        let seats = Vec::from_iter(jobs.iter().enumerate().map(|(at, job)| (at, job.rank(), job)));
+        Ok(Self { natives, workers: workers(plan, layout, &seats, fault), jobs })
     }
 
-    /// Measures every cell. On process 0, `record` gets each group of rivals when it ends, while nothing is being
-    /// timed. A group during which the job failed is not recorded, since its rows would only describe the failure.
-    pub fn run(&self, record: impl FnMut(&Group, Vec<Measured>) -> Result<()> + Send) -> Result<()> {
-        let record = Mutex::new(record);
+    fn survey(&self, plan: &Plan, layout: &Layout) -> Result<Vec<StoredTopology>> {
+        let outline = self.natives.first().map(|station| lock(station).engine.outline()).transpose()?;
+        let of_nccl =
+            on_ranks(&self.jobs, |at, job| plan.nccl_topology(job, &layout.devices[at]))?.swap_remove(0);
+        Ok(outline.map(|outline| plan.native_topology(outline)).into_iter().chain(of_nccl).collect())
+    }
+
+    fn run(
+        &self,
+        sweep: &Sweep,
+        record: &(impl Fn(&Group, Vec<Measured>) -> Result<()> + Sync),
+    ) -> Result<()> {
         let run_rank = |at: usize, job: &Job| {
             let mut native = self.natives.get(at).map(lock);
-            let (plan, native, workers) = (&self.plan, native.as_deref_mut(), &*self.workers);
-            let journal = self.journal.as_ref().filter(|_| job.rank() == 0);
-            let note = |cell| journal.iter().for_each(|journal| journal.note(cell));
-            let at_cell = &|cell| note(Some(cell));
-            let gpu = self.layout.devices[at].ordinal();
-            let mut measurer = Measurer::new(Stations { plan, job, native, workers, gpu, at_cell });
-            let mut history = self.history.clone();
-            let mut timeline =
-                if plan.request.trace == TraceMode::Steps { Timeline::start(job)? } else { None };
-            for group in plan.groups.iter().filter(|group| !self.history.is_done(group)) {
+            let (plan, native, workers) = (&sweep.plan, native.as_deref_mut(), &*self.workers);
+            let (gpu, at_cell) = (sweep.layout.devices[at].ordinal(), &|cell| sweep.note(job, Some(cell)));
+            let mut measurer =
+                Measurer::new(Stations { plan, job, native, workers, gpu, at_cell }, Company::default());
+            let (mut history, mut timeline) = (sweep.history.clone(), sweep.start_timeline(job)?);
+            for group in sweep.turns_left().flatten() {
                 let (mut measured, usable) = measurer.measure(group, |cell| history.objection(cell));
-                // Only a crash leaves the cell in the journal.
-                let survived = job.all_ok(Ok(()));
-                if survived.is_ok() || job.was_interrupted() {
-                    note(None);
-                }
-                survived?;
+                sweep.survive(job, job.all_ok(Ok(())))?;
                 let traces = measured.iter_mut().flat_map(|each| &mut each.traces);
                 timeline.as_mut().map(|timeline| timeline.align(job, traces)).transpose()?;
                 measured.iter_mut().for_each(|each| history.settle(&mut each.row));
-                job.broadcast(|| lock(&record)(group, measured))??;
+                job.broadcast(|| record(group, measured))??;
                 usable?;
             }
             Ok(())
@@ -181,6 +230,7 @@ fn native_station(
     device: &Device,
     config: &Config,
     tables: &Arc<Tables>,
+    fault: Option<Fault>,
 ) -> Result<(Station<Native>, Vec<StoredLinks>)> {
     let (engine, request) = (Native::new(job, device, config)?, &plan.request);
     let links = job.gather(&StoredLinks::of(job.rank(), engine.transports()))?.concat();
@@ -189,20 +239,26 @@ fn native_station(
         arena: job.all_ok(device.alloc(plan.memory_per_rank()).map_err(|error| job.blame(error)))?,
         tables: tables.clone(),
         files: request.files.clone(),
-        fault: request.fault.filter(|_| job.rank() + 1 == job.ranks()),
+        fault: fault.filter(|_| job.rank() + 1 == job.ranks()),
     };
     Ok((Station::new(engine, outfit), links))
 }
 
-fn workers(plan: &Plan, layout: &Layout, jobs: &[Job]) -> Workers {
-    let request = &plan.request;
-    let seat = |(device, job): (&Device, &Job)| Seat {
+/// The workers of a communicator's ranks in this process. Each of those is its position here, its rank in the whole job,
+/// and its end of the communicator's job, whose alarm kills them.
+fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Option<Fault>) -> Arc<Workers> {
+    let (request, (.., job)) = (&plan.request, ranks[0]);
+    let seat = |&(at, in_whole, job): &(usize, u32, &Job)| Seat {
         rank: job.rank(),
-        gpu: device.ordinal(),
-        virtual_node: (request.virtual_nodes > 1).then(|| layout.ranks[job.rank() as usize].node),
+        gpu: layout.devices[at].ordinal(),
+        virtual_node: (request.virtual_nodes > 1).then(|| layout.ranks[in_whole as usize].node),
     };
-    let seats = layout.devices.iter().zip(jobs).map(seat).collect();
-    Workers::new(seats, plan.ranks, plan.memory_per_rank(), request.timeout, request.fault)
+    let seats = ranks.iter().map(seat).collect();
+    let workers = Arc::new(Workers::new(seats, job.ranks(), plan.memory_per_rank(), request.timeout, fault));
+    let watched = Arc::downgrade(&workers);
+    // On a thread of its own, since killing may have to wait for a worker that is being started.
+    job.on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
+    workers
 }
 
 impl Plan {

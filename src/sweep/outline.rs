@@ -6,7 +6,7 @@ use crate::comm::{Outline, nodes_of};
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::job::Job;
-use crate::run::{Engine, StoredTopology};
+use crate::run::{Engine, Split, StoredTopology};
 use crate::settings;
 use crate::topology::{Host, Network, Surveyor, Warnings};
 
@@ -21,6 +21,7 @@ impl Plan {
         let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling() && self.request.transport.is_none());
         StoredTopology {
             engine: Engine::Native,
+            split: Split::None,
             channels: Some(channels),
             why: Some(why),
             ceiling_gb_s,
@@ -51,6 +52,7 @@ impl Plan {
         let ceiling_gb_s = cluster.map(|cluster| cluster.ring_ceiling_gb_s());
         Ok(Some(StoredTopology {
             engine: Engine::Nccl,
+            split: Split::None,
             channels: None,
             why: None,
             ceiling_gb_s,

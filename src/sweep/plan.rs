@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde_json::json;
 
+use super::divided::{Slot, Team};
 use super::steering::{Helm, Steering};
 use super::workload::Workload;
 use super::{Contender, Layout, Request, TraceMode};
@@ -15,7 +16,7 @@ use crate::collective::{
 use crate::comm::{Choice, Options};
 use crate::engine::nccl::{Feature, Library};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Launch};
+use crate::run::{Buffers, Cell, Engine, Launch, Split};
 use crate::schedule::msccl::MscclFile;
 
 const MAX_CELLS: usize = 1_000_000;
@@ -30,6 +31,8 @@ pub struct Plan {
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub groups: Vec<Group>,
+    /// The communicators that run at once, split by split and round by round. Empty if the job is one communicator.
+    pub rounds: Vec<Vec<Arc<Team>>>,
     /// What the user should hear before the sweep begins.
     pub notices: Vec<String>,
 }
@@ -37,9 +40,14 @@ pub struct Plan {
 /// Cells that do the same work in different ways.
 pub struct Group {
     pub workload: Workload,
+    /// The size that was asked for, which the workload has rounded.
+    pub size: u64,
     pub rivals: Vec<Planned>,
+    /// Only in a job that is split.
+    pub slot: Option<Slot>,
 }
 
+#[derive(Clone)]
 pub struct Planned {
     pub cell: Cell,
     pub contender: Contender,
@@ -49,28 +57,61 @@ pub struct Planned {
     pub steering: Option<Steering>,
 }
 
+/// The size of a communicator.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub ranks: u32,
+    pub nodes: u32,
+}
+
+impl Shape {
+    /// That of the whole job.
+    pub fn of(layout: &Layout) -> Self {
+        Self { ranks: layout.ranks.len() as u32, nodes: layout.nodes }
+    }
+}
+
 impl Plan {
     pub fn new(request: Request, layout: &Layout) -> Result<Self> {
-        let &Layout { backend, nodes, shared_gpu, virtual_nodes, .. } = layout;
-        let (ranks, groups, notices) = (layout.ranks.len() as u32, Vec::new(), Vec::new());
-        let mut plan = Self { request, backend, ranks, nodes, shared_gpu, virtual_nodes, groups, notices };
+        let mut helm = Helm::new(request.settings.clone(), layout.seating);
+        let mut plan = match request.is_split() {
+            true => Self::divided(request, layout, &mut helm)?,
+            false => Self::of_shape(request, layout, Shape::of(layout), &mut helm)?,
+        };
+        plan.notices.extend(helm.notices(&plan.request));
+        Ok(plan)
+    }
+
+    pub(super) fn empty(request: Request, layout: &Layout, Shape { ranks, nodes }: Shape) -> Self {
+        let &Layout { backend, shared_gpu, virtual_nodes, .. } = layout;
+        let (groups, rounds, notices) = Default::default();
+        Self { request, backend, ranks, nodes, shared_gpu, virtual_nodes, groups, rounds, notices }
+    }
+
+    /// The plan of one communicator.
+    pub(super) fn of_shape(request: Request, layout: &Layout, shape: Shape, helm: &mut Helm) -> Result<Self> {
+        let mut plan = Self::empty(request, layout, shape);
         plan.fill_defaults();
         plan.check()?;
-        let mut helm = Helm::new(plan.request.settings.clone(), layout.seating);
-        plan.notices.extend(helm.notices(&plan.request));
         let mut cells = 0;
-        for workload in plan.workloads()? {
+        for (size, workload) in plan.workloads()? {
             for &launch in &plan.request.launches {
-                let rivals = plan.rivals(&workload, launch, cells as u32, &mut helm);
+                let rivals = plan.rivals(&workload, launch, cells as u32, helm);
                 cells += rivals.len();
-                if cells > MAX_CELLS {
-                    return Err(too_many_cells());
+                Self::check_length(cells)?;
+                if !rivals.is_empty() {
+                    plan.groups.push(Group { workload: workload.clone(), size, rivals, slot: None });
                 }
-                plan.groups
-                    .extend((!rivals.is_empty()).then(|| Group { workload: workload.clone(), rivals }));
             }
         }
         Ok(plan)
+    }
+
+    pub(super) fn check_length(cells: usize) -> Result<()> {
+        match cells {
+            0..=MAX_CELLS => Ok(()),
+            _ => Err(Error::Invalid(format!("the axes cross into more than {MAX_CELLS} cells"))),
+        }
     }
 
     pub fn cells(&self) -> impl Iterator<Item = &Planned> {
@@ -145,6 +186,8 @@ impl Plan {
             "nodes": self.nodes, "transport": request.transport,
             "msccl": serde_json::Map::from_iter(request.files.iter().map(|file| (file.name().into(), json!(format!("{:08x}", file.checksum()))))),
             "msccl-paths": Vec::from_iter(request.files.iter().map(|file| file.path().to_string_lossy())),
+            "split": request.is_split().then_some(&request.splits),
+            "rounds": self.rounds.iter().filter_map(|teams| Some(teams[0].venue.round? + 1)).max(),
             "tune": request.tune.then_some(true),
             "collectives": request.collectives, "sizes": request.sizes,
             "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
@@ -232,6 +275,13 @@ impl Plan {
                 format!("two files are called {name}, so their rows could not be told apart"),
             ));
         }
+        self.check_engines()?;
+        request.slowdown.check(ranks)?;
+        request.matrix.check(ranks)
+    }
+
+    pub(super) fn check_engines(&self) -> Result<()> {
+        let request = &self.request;
         if request.slowdown.describe().is_some() && request.engines.contains(&Engine::Nccl) {
             return Err(Error::Invalid("only the native engine can be given a slow rank or link".into()));
         }
@@ -239,8 +289,7 @@ impl Plan {
             let cause = "it steers only the native engine. NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE";
             return Err(Error::invalid("--transport", cause));
         }
-        request.slowdown.check(ranks)?;
-        request.matrix.check(ranks)
+        Ok(())
     }
 
     /// Each engine with each kind of buffer. NCCL counts once for each of its libraries.
@@ -275,7 +324,8 @@ impl Plan {
         distinct(given.chain(defaults).collect())
     }
 
-    fn workloads(&self) -> Result<Vec<Workload>> {
+    /// Each with the size that it stands for.
+    fn workloads(&self) -> Result<Vec<(u64, Workload)>> {
         let request = &self.request;
         let mut workloads = Vec::new();
         for &collective in &request.collectives {
@@ -311,13 +361,11 @@ impl Plan {
                         // Sizes that round to the same work would be the same cell twice.
                         if workloads[first..]
                             .last()
-                            .is_none_or(|last: &Workload| last.bytes() != workload.bytes())
+                            .is_none_or(|(_, last): &(_, Workload)| last.bytes() != workload.bytes())
                         {
-                            workloads.push(workload);
+                            workloads.push((size, workload));
                         }
-                        if workloads.len() > MAX_CELLS {
-                            return Err(too_many_cells());
-                        }
+                        Self::check_length(workloads.len())?;
                     }
                 }
             }
@@ -382,6 +430,8 @@ impl Plan {
             threads: None,
             buffers: Buffers::Plain,
             nccl_version: None,
+            split: Split::None,
+            group: 0,
             nodes: self.nodes,
             bytes: workload.bytes(),
             count: if has_own_counts { 0 } else { workload.count },
@@ -464,15 +514,11 @@ fn cross<'a, A, B>(first: &'a [A], second: &'a [B]) -> impl Iterator<Item = (&'a
 }
 
 /// Drops repeats, and keeps the order.
-fn distinct<T: PartialEq>(values: Vec<T>) -> Vec<T> {
+pub(super) fn distinct<T: PartialEq>(values: Vec<T>) -> Vec<T> {
     values.into_iter().fold(Vec::new(), |mut kept, value| {
         if !kept.contains(&value) {
             kept.push(value);
         }
         kept
     })
-}
-
-fn too_many_cells() -> Error {
-    Error::Invalid(format!("the axes cross into more than {MAX_CELLS} cells"))
 }

@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
+use super::divided::DEFAULT_ROUNDS;
 use super::{Fault, Matrix};
 use crate::collective::names::named_enum;
 use crate::collective::{
     Algorithm, Backend, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, Transport,
 };
 use crate::engine::nccl;
-use crate::run::{Buffers, Engine, Launch};
+use crate::run::{Buffers, Engine, Launch, Split};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::Settings;
@@ -33,6 +34,9 @@ pub struct Request {
     pub launches: Vec<Launch>,
     pub engines: Vec<Engine>,
     pub buffers: Vec<Buffers>,
+    pub splits: Vec<Split>,
+    /// The most rounds of pairs.
+    pub rounds: u32,
     /// Those that the NCCL engine runs. There are none if it is not swept.
     pub nccl_libraries: Vec<nccl::Library>,
     /// The user's NCCL settings.
@@ -102,6 +106,8 @@ impl Default for Request {
             launches: Vec::new(),
             engines: Vec::new(),
             buffers: Vec::new(),
+            splits: Vec::new(),
+            rounds: DEFAULT_ROUNDS,
             nccl_libraries: Vec::new(),
             settings: Settings::default(),
             backend: None,

@@ -17,6 +17,8 @@ use crate::run::{Engine, Measured};
 use crate::settings::{self, Settings};
 
 const ORIGIN: &str = "--tune";
+const ONE_SHAPE: &str = "it takes one --split, with groups of one shape and no pairs. Sweep others without it, and give that \
+                         run to `tune`";
 
 #[derive(Serialize, Deserialize)]
 pub enum Stage {
@@ -68,7 +70,9 @@ impl Request {
                 "it needs counts in --channels, within --max-channels",
             ),
         ];
-        if let Some((_, cause)) = obstacles.into_iter().find(|(is_met, _)| *is_met) {
+        let is_searchable = self.splits.len() <= 1 && !self.splits.iter().any(|split| split.has_rounds());
+        let splits = (!is_searchable, ONE_SHAPE);
+        if let Some((_, cause)) = obstacles.into_iter().chain([splits]).find(|(is_met, _)| *is_met) {
             return Err(Error::invalid(ORIGIN, cause));
         }
         let algorithms = self.algorithms.get_or_insert_with(|| {
@@ -107,6 +111,9 @@ impl Plan {
 impl<'a> Stages<'a> {
     /// Does what [`Sweep::new`] does for the full grid, of which the search then measures parts.
     pub fn new(processes: &'a Job, mut plan: Plan, layout: Layout, config: Config) -> Result<Self> {
+        if plan.rounds.iter().any(|teams| teams.iter().any(|team| team.shape() != teams[0].shape())) {
+            return Err(Error::invalid(ORIGIN, ONE_SHAPE));
+        }
         processes.all_ok(plan.make_room_for_tuning(&layout))?;
         let request = plan.request.clone();
         let sweep = Sweep::new(processes, plan, layout.clone(), &config)?;

@@ -15,6 +15,7 @@ use crate::settings::{self, Settings, parse_integer};
 /// The most threads that NCCL accepts for LL and Simple.
 const MAX_THREADS: u32 = 512;
 
+#[derive(Clone)]
 pub struct Steering {
     pub profile: Arc<Profile>,
     pub options: Options,

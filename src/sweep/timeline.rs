@@ -1,5 +1,7 @@
 //! Moves every rank's steps onto process 0's clock, which is compared with the others' around each group of rivals.
 
+use std::collections::BTreeSet;
+
 use crate::error::Result;
 use crate::event::{Clock, Comparison, Correction, Trace, now_ns};
 use crate::job::Job;
@@ -16,13 +18,14 @@ impl Timeline {
         if job.members().all(|member| member.process == 0) {
             return Ok(None);
         }
-        let first = compare(job)?;
+        let first = compare(job, &[])?;
         Ok(Some(Self { last: first.clone(), first }))
     }
 
     /// Corrects traces that were taken since the last call. All ranks must call this.
     pub fn align<'a>(&mut self, job: &Job, traces: impl Iterator<Item = &'a mut Trace>) -> Result<()> {
-        let before = std::mem::replace(&mut self.last, compare(job)?);
+        let now = compare(job, &self.last)?;
+        let before = std::mem::replace(&mut self.last, now);
         traces.filter(|_| job.rank() == 0).for_each(|trace| self.correct(trace, &before));
         Ok(())
     }
@@ -48,20 +51,26 @@ impl Timeline {
         trace.proxy.iter_mut().for_each(|step| shift(step.rank, &mut step.start_ns));
 
         let length_ns = trace.extent_ns().map_or(0, |(start_ns, end_ns)| end_ns - start_ns);
-        for (rank, offset) in offsets.into_iter().enumerate() {
+        let ranks = trace.kernel.iter().map(|step| step.rank).chain(trace.proxy.iter().map(|step| step.rank));
+        for rank in BTreeSet::from_iter(ranks).into_iter().map(|rank| rank as usize) {
             let drift = self.last[rank].drift_since(self.first[rank]);
             trace.corrections.push(Correction {
                 rank: rank as u32,
                 clock: Clock::Host,
-                offset: offset.held_for(length_ns, drift),
+                offset: offsets[rank].held_for(length_ns, drift),
                 drift,
             });
         }
     }
 }
 
-fn compare(job: &Job) -> Result<Vec<Comparison>> {
+/// A lost rank keeps its comparison from `before`. Without one it has no steps, so any will do.
+fn compare(job: &Job, before: &[Comparison]) -> Result<Vec<Comparison>> {
     let offsets = job.clock_offsets()?;
     let at_ns = now_ns();
-    Ok(offsets.into_iter().map(|offset| Comparison { at_ns, offset }).collect())
+    let comparison = |(rank, offset): (usize, Option<_>)| match (offset, before.get(rank)) {
+        (None, Some(&before)) => before,
+        _ => Comparison { at_ns, offset: offset.unwrap_or_default() },
+    };
+    Ok(offsets.into_iter().enumerate().map(comparison).collect())
 }

@@ -45,6 +45,14 @@ struct GpuPlace {
     ordinal: u32,
     architecture: u32,
     multiprocessors: u32,
+    tenants: Tenants,
+}
+
+/// How many ranks use a GPU, with those of communicators that run beside this one. 0 counts only this one's.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tenants {
+    pub all: u32,
+    pub of_this_process: u32,
 }
 
 /// How a rank's GPU reaches the memory of another rank of its node, from the worst.
@@ -61,7 +69,13 @@ enum Reach {
 impl Links {
     /// All ranks of `job` call this. It enables peer access between the GPUs of a node. With `forced`, every
     /// link inside a node is of that kind.
-    pub fn agree(job: &Job, device: &Device, wiring: &Wiring, forced: Option<Transport>) -> Result<Self> {
+    pub fn agree(
+        job: &Job,
+        device: &Device,
+        wiring: &Wiring,
+        tenants: Tenants,
+        forced: Option<Transport>,
+    ) -> Result<Self> {
         let (rank, process) = (job.rank(), job.member(job.rank()).process);
         let neighbours = wiring.neighbours(rank).0;
         let is_all_tcp = forced == Some(Transport::Tcp);
@@ -71,7 +85,7 @@ impl Links {
             let place = Place {
                 node: wiring.node_of(rank),
                 process,
-                gpu: device.gpu().map(GpuPlace::of).transpose()?,
+                gpu: device.gpu().map(|gpu| GpuPlace::of(gpu, tenants)).transpose()?,
             };
             Ok((place, (lends && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
         };
@@ -150,8 +164,9 @@ impl Links {
         let set = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|text| text.parse().ok());
         let queues = set.unwrap_or(DEFAULT_QUEUES).min(MAX_QUEUES);
         let process = self.places[rank as usize].process;
+        let own = self.on_device_of(rank).filter(|place| place.process == process).count() as u32;
         // The null stream takes one.
-        match self.on_device_of(rank).filter(|place| place.process == process).count() as u32 {
+        match own.max(self.tenants(rank).of_this_process) {
             sharing if sharing >= MAX_QUEUES => Err(Error::Unsupported(format!(
                 "{sharing} ranks cannot share a GPU: the limit is {}",
                 MAX_QUEUES - 1
@@ -190,7 +205,11 @@ impl Links {
 
     /// How many ranks use `rank`'s device.
     pub fn sharing(&self, rank: u32) -> u32 {
-        self.on_device_of(rank).count() as u32
+        (self.on_device_of(rank).count() as u32).max(self.tenants(rank).all)
+    }
+
+    fn tenants(&self, rank: u32) -> Tenants {
+        self.places[rank as usize].gpu.map(|gpu| gpu.tenants).unwrap_or_default()
     }
 
     fn on_device_of(&self, rank: u32) -> impl Iterator<Item = &Place> {
@@ -201,11 +220,11 @@ impl Links {
 
     /// The most blocks that every rank may launch. The host has none.
     pub fn blocks(&self) -> Option<u32> {
-        let mut shares: BTreeMap<Uuid, (u32, u32)> = BTreeMap::new();
+        let mut shares: BTreeMap<Uuid, (GpuPlace, u32)> = BTreeMap::new();
         for gpu in self.places.iter().filter_map(|place| place.gpu) {
-            shares.entry(gpu.uuid).or_insert((gpu.multiprocessors, 0)).1 += 1;
+            shares.entry(gpu.uuid).or_insert((gpu, 0)).1 += 1;
         }
-        shares.values().map(|(multiprocessors, ranks)| multiprocessors / ranks).min()
+        shares.values().map(|&(gpu, ranks)| gpu.multiprocessors / ranks.max(gpu.tenants.all)).min()
     }
 
     /// Whether every rank can address the buffers of all ranks of its node.
@@ -232,9 +251,9 @@ fn pairs(wiring: &Wiring) -> impl Iterator<Item = (u32, u32)> + Clone {
 }
 
 impl GpuPlace {
-    fn of(gpu: &Gpu) -> Result<Self> {
+    fn of(gpu: &Gpu, tenants: Tenants) -> Result<Self> {
         let Gpu { ordinal, architecture, multiprocessors, .. } = *gpu;
-        Ok(Self { uuid: gpu.uuid()?, ordinal, architecture, multiprocessors })
+        Ok(Self { uuid: gpu.uuid()?, ordinal, architecture, multiprocessors, tenants })
     }
 }
 
@@ -265,8 +284,13 @@ mod tests {
     fn links(from_last: [Reach; 3], through_host: bool) -> (Links, Wiring) {
         let wiring = Wiring::of_nodes(vec![vec![0, 1, 2], vec![3]]);
         let place = |(process, rank): (u32, u32)| {
-            let gpu =
-                GpuPlace { uuid: [rank as u8; 16], ordinal: rank, architecture: 90, multiprocessors: 132 };
+            let gpu = GpuPlace {
+                uuid: [rank as u8; 16],
+                ordinal: rank,
+                architecture: 90,
+                multiprocessors: 132,
+                tenants: Tenants::default(),
+            };
             Place { node: wiring.node_of(rank), process, gpu: Some(gpu) }
         };
         let places = [0, 0, 1, 2].into_iter().zip(0..).map(place).collect();
@@ -291,6 +315,15 @@ mod tests {
         assert_eq!(kinds(&confined), [Peer, Shm, Ipc, Tcp, Tcp]);
         assert!(!confined.allows_zero_copy());
         assert_eq!(kinds(&links([Reach::NvLink; 3], true).0), [Shm, Shm, Shm, Tcp, Tcp]);
+    }
+
+    #[test]
+    fn ranks_of_other_communicators_take_their_share_of_a_gpu() {
+        let (mut links, _) = links([Reach::NvLink; 3], false);
+        assert_eq!((links.sharing(1), links.blocks()), (1, Some(132)));
+        links.places[1].gpu.as_mut().unwrap().tenants = Tenants { all: 40, of_this_process: 32 };
+        assert_eq!((links.sharing(0), links.sharing(1), links.blocks()), (1, 40, Some(3)));
+        assert!(links.check_queues(0).is_ok() && links.check_queues(1).is_err());
     }
 
     #[test]

@@ -272,7 +272,7 @@ impl<'a> Loader<'a> {
             } else {
                 self.machine.connect_both(nic, vertex, LinkKind::Port, gb_s);
             }
-            self.machine.nets.push(Net { vertex, dev, port, gb_s, latency_us, gdr });
+            self.machine.nets.push(Net { vertex, name: name.into(), dev, port, gb_s, latency_us, gdr });
         }
         Ok(())
     }

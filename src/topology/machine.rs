@@ -84,6 +84,7 @@ pub struct Gpu {
 #[derive(Clone, Debug)]
 pub struct Net {
     pub vertex: usize,
+    pub name: String,
     pub dev: u32,
     /// The `guid` and `port`. Nets that agree in both share their bandwidth.
     pub port: (u64, i32),

@@ -3,12 +3,13 @@
 use serde::Serialize;
 
 use crate::collective::{Collective, size};
-use crate::run::{Engine, Row, StoredTopology};
+use crate::run::{Engine, Row, Split, StoredTopology};
 use crate::settings::is_tunable;
 
 #[derive(Serialize)]
 pub struct Share {
     engine: Engine,
+    split: Split,
     collective: Collective,
     bytes: u64,
     busbw_gb_s: f64,
@@ -16,16 +17,18 @@ pub struct Share {
     share: f64,
 }
 
-/// One for each engine that has a ceiling. Only the collectives that a ring can run are bound by it.
+/// One for each engine and split that has a ceiling. Only the collectives that a ring can run are bound by it.
 pub fn shares<'a>(topologies: &[StoredTopology], rows: impl Iterator<Item = &'a Row> + Clone) -> Vec<Share> {
-    let share = |&StoredTopology { engine, ceiling_gb_s, .. }: &StoredTopology| {
-        let rows = rows.clone().filter(|row| row.cell.engine == engine && is_tunable(row.cell.collective));
+    let share = |&StoredTopology { engine, split, ceiling_gb_s, .. }: &StoredTopology| {
+        let rows = rows.clone().filter(|row| (row.cell.engine, row.cell.split) == (engine, split));
+        let rows = rows.filter(|row| is_tunable(row.cell.collective));
         let rates = rows.filter_map(|row| Some((&row.cell, row.bus_bandwidth()? / 1e9)));
         let ((cell, busbw_gb_s), ceiling_gb_s) =
             rates.max_by(|a, b| a.1.total_cmp(&b.1)).zip(ceiling_gb_s)?;
         let share = busbw_gb_s / f64::from(ceiling_gb_s);
         Some(Share {
             engine,
+            split,
             collective: cell.collective,
             bytes: cell.bytes,
             busbw_gb_s,
@@ -38,11 +41,12 @@ pub fn shares<'a>(topologies: &[StoredTopology], rows: impl Iterator<Item = &'a 
 
 impl std::fmt::Display for Share {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { engine, collective, busbw_gb_s, ceiling_gb_s, .. } = self;
+        let Self { engine, split, collective, busbw_gb_s, ceiling_gb_s, .. } = self;
+        let split = if *split == Split::None { String::new() } else { format!(", split {split}") };
         let (size, percent) = (size::format(self.bytes), 100.0 * self.share);
         write!(
             formatter,
-            "{engine}: the best bus bandwidth, {busbw_gb_s:.1} GB/s for {collective} at {size}, is {percent:.0}% of the \
+            "{engine}{split}: the best bus bandwidth, {busbw_gb_s:.1} GB/s for {collective} at {size}, is {percent:.0}% of the \
              modelled ceiling of the rings, {ceiling_gb_s:.1} GB/s."
         )
     }
@@ -63,6 +67,7 @@ mod tests {
         let run = Run::open(&folder.path().join("results.csv")).unwrap();
         let topology = |engine, ceiling_gb_s| StoredTopology {
             engine,
+            split: Split::None,
             channels: None,
             why: None,
             ceiling_gb_s,

@@ -71,6 +71,7 @@ fn describe(tests: &[Test]) -> RunInfo {
         host: rank.host.clone(),
         name: rank.model.clone(),
         ordinal: Some(rank.ordinal),
+        nic: None,
     };
     info.devices = largest.iter().flat_map(|test| &test.ranks).map(device).collect();
 

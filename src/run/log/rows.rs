@@ -182,11 +182,14 @@ impl<'a> Shared<'a> {
             launch: if test.graph { Launch::Graph } else { Launch::Eager },
             buffers: Buffers::Plain,
             nccl_version: library_version(test).filter(|_| engine == Engine::Nccl),
+            split: Default::default(),
+            group: 0,
             bytes: entry.bytes,
             count: entry.count,
         };
         Row {
             cell,
+            venue: Default::default(),
             shared_gpu: self.shared_gpu,
             virtual_nodes: false,
             used: Used::default(),

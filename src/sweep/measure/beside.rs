@@ -1,5 +1,6 @@
 //! The pass that `--overlap` adds: each rival and a matrix product, alone and then together, in rounds.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{MAX_SAMPLES, Measurer, Mishap, judge, prefixed};
@@ -26,20 +27,28 @@ impl Measurer<'_> {
         rivals: Vec<(usize, &Planned)>,
         measured: &mut [Measured],
     ) -> Result<(), Mishap> {
-        let mut unfinished = Vec::new();
+        let mut samples = BTreeMap::new();
         for (at, planned) in rivals {
+            self.company.before_work();
             self.load_product(planned, shape).map_err(|error| (at, error))?;
-            unfinished.push((at, planned, Vec::new()));
+            samples.insert(at, (planned, Vec::new()));
         }
-        while !unfinished.is_empty() {
-            for (at, planned, samples) in &mut unfinished {
-                self.sample_beside(planned, samples, &mut measured[*at]).map_err(|error| (*at, error))?;
-            }
-            unfinished.retain(|(at, ..)| {
-                measured[*at].row.status == Status::Ok && measured[*at].row.cost().is_none()
-            });
+        let is_unfinished = |row: &Row| row.status == Status::Ok && row.cost().is_none();
+        loop {
+            let unfinished = samples.keys().copied().filter(|&at| is_unfinished(&measured[at].row));
+            let Some(at) = self.company.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
+            let outcome = match samples.get_mut(&at).filter(|_| measured[at].row.status == Status::Ok) {
+                Some((planned, samples)) if is_unfinished(&measured[at].row) => {
+                    self.sample_beside(planned, samples, &mut measured[at])
+                }
+                // Another communicator needs more samples.
+                Some((planned, _)) => {
+                    PARTS.into_iter().try_for_each(|parts| self.lap(planned, parts).map(drop))
+                }
+                None => Ok(()),
+            };
+            outcome.map_err(|error| (at, error))?;
         }
-        Ok(())
     }
 
     /// A GPU computes for one model, however many ranks share it. So only its first rank gets a product.

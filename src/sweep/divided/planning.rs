@@ -1,0 +1,143 @@
+//! The plan of a job that is split: each team gets the cells of its shape, and teams do the same work in each turn.
+
+use std::collections::btree_map::Entry;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use super::teams::{Nodes, Team};
+use crate::error::{Error, Result};
+use crate::run::Split;
+use crate::schedule::Slowdown;
+use crate::sweep::plan::{Shape, distinct};
+use crate::sweep::steering::Helm;
+use crate::sweep::workload::Workload;
+use crate::sweep::{Group, Layout, Plan, Request};
+
+/// Where a group of rivals stands in a plan that is split.
+#[derive(Clone)]
+pub struct Slot {
+    /// The position in [`Plan::rounds`], and there of its team.
+    pub round: usize,
+    pub team: usize,
+    /// Groups that agree in this and in their round run at the same time.
+    pub turn: usize,
+}
+
+impl Team {
+    pub fn shape(&self) -> Shape {
+        Shape { ranks: self.ranks.len() as u32, nodes: self.venue.nodes.len() as u32 }
+    }
+}
+
+impl Request {
+    pub fn is_split(&self) -> bool {
+        self.splits.iter().any(|&split| split != Split::None)
+    }
+}
+
+impl Plan {
+    pub(in crate::sweep) fn divided(mut request: Request, layout: &Layout, helm: &mut Helm) -> Result<Self> {
+        request.splits = distinct(request.splits);
+        request.slowdown.check(layout.ranks.len() as u32)?;
+        if request.overlap.is_some() && layout.shared_gpu {
+            let cause = "with --split it needs a GPU for each rank, or every group would add a product to the same GPU";
+            return Err(Error::invalid("--overlap", cause));
+        }
+        let (nodes, mut rounds) = (Nodes::of(&layout.ranks), Vec::new());
+        for &split in &request.splits {
+            let teams = nodes.divide(split, request.rounds)?.into_iter();
+            rounds.extend(teams.map(|teams| Vec::from_iter(teams.into_iter().map(Arc::new))));
+        }
+        // A slow rank is named by its number in the job, which a shape knows nothing of.
+        let unslowed = Request { slowdown: Slowdown::default(), ..request.clone() };
+        let mut shapes: BTreeMap<Shape, (Split, Self)> = BTreeMap::new();
+        for team in rounds.iter().flatten() {
+            if let Entry::Vacant(entry) = shapes.entry(team.shape()) {
+                let plan = Self::of_shape(unslowed.clone(), layout, team.shape(), helm);
+                let place = format!("--split {}", team.split);
+                entry.insert((team.split, plan.map_err(|cause| Error::invalid(place, cause))?));
+            }
+        }
+        let mut plan = Self::empty(request, layout, Shape::of(layout));
+        plan.take_defaults(&Vec::from_iter(shapes.values()));
+        plan.check_engines()?;
+        plan.notices.extend(plan.notice_of_sharing(layout));
+        for (round, teams) in rounds.iter().enumerate() {
+            plan.add_round(round, teams, &Vec::from_iter(teams.iter().map(|team| &shapes[&team.shape()].1)))?;
+        }
+        Ok(Self { rounds, ..plan })
+    }
+
+    /// Takes the axes as the shapes' plans have filled them in, and what those have to say.
+    fn take_defaults(&mut self, shapes: &[&(Split, Self)]) {
+        let (mut files, slowdown) = (std::mem::take(&mut self.request.files), self.request.slowdown);
+        let requests = || shapes.iter().map(|(_, plan)| &plan.request);
+        files.retain(|file| requests().flat_map(|it| &it.files).any(|kept| kept.path() == file.path()));
+        let collectives = distinct(requests().flat_map(|it| it.collectives.clone()).collect());
+        self.request = Request { files, collectives, slowdown, ..shapes[0].1.request.clone() };
+        let notices = shapes.iter().flat_map(|(split, plan)| {
+            plan.notices.iter().map(move |notice| {
+                let is_general = shapes.iter().all(|(_, other)| other.notices.contains(notice));
+                if is_general { notice.clone() } else { format!("under --split {split}, {notice}") }
+            })
+        });
+        self.notices = distinct(notices.collect());
+    }
+
+    fn notice_of_sharing(&self, layout: &Layout) -> Option<String> {
+        let notice = "each group has its own NCCL workers, and processes take turns on a GPU that they share, which \
+                      adds milliseconds to every operation";
+        (layout.shared_gpu && !self.request.nccl_libraries.is_empty()).then(|| notice.into())
+    }
+
+    /// `plans` has that of each team's shape.
+    fn add_round(&mut self, round: usize, teams: &[Arc<Team>], plans: &[&Self]) -> Result<()> {
+        let (mut turns, mut slots) = (HashMap::new(), Vec::new());
+        let mut number =
+            self.groups.last().and_then(|it| it.rivals.last()).map_or(0, |it| it.cell.number + 1);
+        Self::check_length(number as usize + plans.iter().map(|plan| plan.cells().count()).sum::<usize>())?;
+        for (team, plan) in plans.iter().enumerate() {
+            for group in &plan.groups {
+                let Workload { collective, dtype, op, root, placement, aggregate, .. } = group.workload;
+                let work = (
+                    collective,
+                    dtype,
+                    op,
+                    root,
+                    placement,
+                    aggregate,
+                    group.size,
+                    group.rivals[0].cell.launch,
+                );
+                let next = turns.len();
+                slots.push((Slot { round, team, turn: *turns.entry(work).or_insert(next) }, group));
+            }
+        }
+        slots.sort_by_key(|(slot, _)| slot.turn);
+        for (slot, group) in slots {
+            let (team, mut rivals) = (&teams[slot.team], group.rivals.clone());
+            for cell in rivals.iter_mut().map(|planned| &mut planned.cell) {
+                (cell.number, cell.split, cell.group) = (number, team.split, team.group);
+                number += 1;
+            }
+            self.groups.push(Group {
+                workload: group.workload.clone(),
+                size: group.size,
+                rivals,
+                slot: Some(slot),
+            });
+        }
+        Ok(())
+    }
+
+    /// The groups of rivals that run at the same time. In a job that is not split, each is alone.
+    pub fn turns(&self) -> impl Iterator<Item = &[Group]> {
+        let turn = |group: &Group| group.slot.as_ref().map(|slot| (slot.round, slot.turn));
+        self.groups.chunk_by(move |a, b| turn(a).is_some() && turn(a) == turn(b))
+    }
+
+    /// `None` in a job that is not split.
+    pub fn team_of(&self, group: &Group) -> Option<&Arc<Team>> {
+        group.slot.as_ref().map(|slot| &self.rounds[slot.round][slot.team])
+    }
+}
