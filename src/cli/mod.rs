@@ -15,6 +15,8 @@ mod report;
 mod resume;
 mod summary;
 mod sweep;
+#[cfg(test)]
+mod tests;
 mod topo;
 mod tune;
 mod tuning;
@@ -139,28 +141,8 @@ pub fn main() -> ExitCode {
 fn open_run(path: &Path) -> Result<Run> {
     let run = Run::open(path)?;
     run.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    if run.rows.iter().map(|row| row.cell.ranks).max() == Some(1) {
+        tell(format_args!("warning: {} has one rank, so it measures no communication", run.name()));
+    }
     Ok(run)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn check_examples(command: &clap::Command) {
-        let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
-        let calls = Vec::from_iter(help.lines().filter_map(|line| line.strip_prefix("  collbench ")));
-        assert!(!calls.is_empty(), "`{}` has no example", command.get_name());
-        for call in calls {
-            let words = call.split_whitespace().take_while(|word| !["#", "&&", "|", ">"].contains(word));
-            if let Err(refusal) = Arguments::try_parse_from(["collbench"].into_iter().chain(words)) {
-                panic!("{call}: {refusal}");
-            }
-        }
-        command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check_examples);
-    }
-
-    #[test]
-    fn every_help_text_has_examples_that_parse() {
-        check_examples(&Arguments::command());
-    }
 }

@@ -4,6 +4,7 @@
 //! `--cfg fuzzing`, and libFuzzer then chooses the inputs.
 
 mod files;
+mod folder;
 #[cfg(fuzzing)]
 mod guided;
 

@@ -6,6 +6,8 @@
 mod board;
 mod clock;
 mod facts;
+#[cfg(test)]
+mod fuzz;
 mod group;
 mod handshake;
 mod hostlist;

@@ -1,0 +1,65 @@
+//! The commands in help texts and in the manual parse, and no configuration file causes a panic.
+
+use clap::{CommandFactory, Parser};
+
+use super::{Arguments, Command};
+use crate::settings::Settings;
+
+/// How many of the lines start with `collbench`. Each must parse.
+fn check_calls(text: &str) -> usize {
+    let text = text.replace("\\\n", "");
+    let calls = Vec::from_iter(text.lines().filter(|line| line.trim_start().starts_with("collbench ")));
+    for call in &calls {
+        let words = call.split_whitespace().take_while(|word| !["#", "&&", "|", ">"].contains(word));
+        if let Err(refusal) = Arguments::try_parse_from(words) {
+            panic!("{call}: {refusal}");
+        }
+    }
+    calls.len()
+}
+
+fn check_examples(command: &clap::Command) {
+    let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    assert!(check_calls(&help) > 0, "`{}` has no example", command.get_name());
+    command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check_examples);
+}
+
+#[test]
+fn every_help_text_has_examples_that_parse() {
+    check_examples(&Arguments::command());
+}
+
+#[test]
+fn the_commands_in_the_manual_parse() {
+    let pages = std::fs::read_dir("docs").unwrap().map(|entry| entry.unwrap().path());
+    let mut calls = 0;
+    for page in pages.filter(|path| path.extension().is_some_and(|end| end == "md")) {
+        let text = std::fs::read_to_string(page).unwrap();
+        let scripts = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+        calls += scripts.map(check_calls).sum::<usize>();
+    }
+    assert!(calls > 20, "{calls}");
+}
+
+#[test]
+fn fuzz_config() {
+    let seed = br#"ranks = 4
+virtual-nodes = 2
+collectives = ["allreduce", "all_gather"]
+sizes = "1K..1M:x4, 3M"
+algorithms = ["auto", "ring"]
+channels = [1, 2]
+roots = "all"
+cell-time = "5ms"
+alltoallv-skew = 0.5
+slow-link = "0:1"
+tune = true
+tolerance = 3
+label = { team = "net" }
+"#;
+    crate::fuzz::run_on_file(&[seed], |path| {
+        let arguments = Arguments::parse_from(["collbench", "sweep", "--config", path.to_str().unwrap()]);
+        let Command::Sweep(flags) = arguments.command else { unreachable!("the command is `sweep`") };
+        _ = flags.read(&Settings::default());
+    });
+}

@@ -1,0 +1,47 @@
+//! Fuzz targets for the files of a run folder. Each replaces one file of the stored fixture.
+
+use std::path::Path;
+
+use super::run;
+use crate::analysis::explain::explain;
+use crate::export::write_perfetto;
+use crate::run::Run;
+
+const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1");
+
+fn stored(name: &str) -> Vec<u8> {
+    std::fs::read(Path::new(FIXTURE).join(name)).unwrap()
+}
+
+/// `contents` makes the file from the fuzzer's bytes.
+fn run_on(name: &str, seeds: &[&[u8]], contents: impl Fn(&[u8]) -> Vec<u8>, target: impl Fn(&Run)) {
+    let folder = tempfile::tempdir().unwrap();
+    for name in ["run.json", "results.csv", "steps.csv", "events.bin"] {
+        std::fs::write(folder.path().join(name), stored(name)).unwrap();
+    }
+    run(seeds, |bytes| {
+        std::fs::write(folder.path().join(name), contents(bytes)).unwrap();
+        Run::open(folder.path()).iter().for_each(&target);
+    });
+}
+
+/// The input is one frame's body, and gets a right checksum.
+#[test]
+fn fuzz_events() {
+    let file = stored("events.bin");
+    let (header, frames) = file.split_at(file.iter().position(|&byte| byte == b'\n').unwrap() + 1);
+    let first_length = u32::from_le_bytes(frames[..4].try_into().unwrap()) as usize;
+    let framed = |body: &[u8]| {
+        [header, &(body.len() as u32).to_le_bytes(), &crc32fast::hash(body).to_le_bytes(), body].concat()
+    };
+    run_on("events.bin", &[&frames[8..][..first_length]], framed, |run| {
+        _ = explain(run, None);
+        _ = write_perfetto(run, None, Path::new("/dev/null"));
+    });
+}
+
+#[test]
+fn fuzz_manifest() {
+    let manifest: serde_json::Value = serde_json::from_slice(&stored("run.json")).unwrap();
+    run_on("run.json", &[manifest.to_string().as_bytes()], <[u8]>::to_vec, |run| _ = explain(run, None));
+}
