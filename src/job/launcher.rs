@@ -115,10 +115,16 @@ fn pmi(variable: Variables) -> Result<Option<Launch>> {
 }
 
 fn srun(variable: Variables) -> Result<Option<Launch>> {
-    if !is_slurm_step(variable) {
-        return Ok(None);
-    }
-    let names = ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"];
+    let is_set = |name| variable(name).is_some();
+    // A wrapper may pass on only the job's variables. The shell of a batch script or of salloc is always task 0.
+    let is_task = variable("SLURM_PROCID").is_some_and(|number| number.trim() != "0")
+        || variable("SLURM_STEP_ID").and_then(|id| id.parse::<i32>().ok()).is_some_and(|id| id >= 0);
+    let count = match is_slurm_step(variable) && is_set("SLURM_STEP_NUM_TASKS") {
+        true => "SLURM_STEP_NUM_TASKS",
+        false if is_task => "SLURM_NTASKS",
+        false => return Ok(None),
+    };
+    let names = ["SLURM_PROCID", count, "SLURM_STEP_TASKS_PER_NODE"];
     let Some(mut launch) = Launch::counted("srun", variable, names)? else { return Ok(None) };
     launch.identity = identity(variable, &["SLURM_JOB_UID", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
     launch.store = pmi_store(variable).or(variable("PMIX_RANK").map(|_| Store::Pmix));
@@ -188,6 +194,13 @@ mod tests {
     #[test]
     fn a_batch_script_is_one_process() {
         assert_eq!(detect("SLURM_JOB_ID=7 SLURM_PROCID=0 SLURM_NTASKS=4"), Ok(None));
+        assert_eq!(detect("SLURM_STEP_ID=4294967290 SLURM_PROCID=0 SLURM_NTASKS=4"), Ok(None));
+    }
+
+    #[test]
+    fn a_task_that_lacks_its_steps_count_does_not_run_alone() {
+        assert_eq!(summary("SLURM_PROCID=1 SLURM_NTASKS=2"), ("srun", 1, 2));
+        assert_eq!(summary("SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=2"), ("srun", 0, 2));
     }
 
     #[test]
