@@ -1,5 +1,6 @@
 //! Where NVIDIA's libraries may be installed, and how they are loaded at run time.
 
+use std::cmp::Reverse;
 use std::error::Error as _;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
@@ -12,9 +13,6 @@ use crate::error::{Error, Result};
 ///
 /// `wheel_folders` are where a wheel puts the library, below `nvidia/`. Python is started only if it comes to that.
 pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item = PathBuf> {
-    let variable = |name| std::env::var_os(name).map(PathBuf::from);
-    let toolkits =
-        ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable).chain(["/usr/local/cuda".into()]);
     let in_wheels =
         |packages: PathBuf| wheel_folders.iter().map(move |folder| packages.join("nvidia").join(folder));
     let environments =
@@ -24,8 +22,8 @@ pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item 
                 .flat_map(move |python| in_wheels(python.path().join("site-packages")))
                 .chain([root.join("lib")])
         });
-    let installed = toolkits
-        .map(|toolkit| toolkit.join("lib64"))
+    let installed = toolkits()
+        .flat_map(|toolkit| ["lib64", "lib"].map(|folder| toolkit.join(folder)))
         .chain(environments)
         .chain(std::iter::once_with(python_path).flatten().flat_map(in_wheels))
         .filter(|folder| folder.is_dir());
@@ -33,6 +31,28 @@ pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item 
         .into_iter()
         .chain(installed)
         .flat_map(|folder| names.iter().map(move |name| folder.join(name)))
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Those that a variable or `nvcc` on the path points to, as after `module load`, and then those in the usual places.
+fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = ["NCCL_HOME", "CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable);
+    let path = variable("PATH").unwrap_or_default();
+    let nvcc = std::env::split_paths(&path).find_map(|folder| folder.join("nvcc").canonicalize().ok());
+    let local = std::fs::read_dir("/usr/local").into_iter().flatten().flatten();
+    let mut numbered = Vec::from_iter(local.filter_map(|entry| {
+        let name = entry.file_name();
+        let release = name.to_str()?.strip_prefix("cuda-")?.split('.').map(|part| part.parse().ok());
+        Some((Reverse(release.collect::<Option<Vec<u32>>>()?), entry.path()))
+    }));
+    numbered.sort();
+    named
+        .chain(nvcc.and_then(|nvcc| nvcc.ancestors().nth(2).map(PathBuf::from)))
+        .chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from))
+        .chain(numbered.into_iter().map(|(_, folder)| folder))
 }
 
 /// The folders in which `python3` looks for packages.

@@ -117,3 +117,25 @@ declare! {
     TESTS_ALLTOALLV_MATRIX_SCALE = "NCCL_TESTS_ALLTOALLV_MATRIX_SCALE", Perf;
     TESTS_ALLTOALLV_PRINT_SUMMARY = "NCCL_TESTS_ALLTOALLV_PRINT_SUMMARY", Perf;
 }
+
+/// Settings that name a host's own devices and files, or only govern logging.
+const PER_HOST_NAMES: [&str; 10] = [
+    HOSTID,
+    SOCKET_IFNAME,
+    "NCCL_OOB_NET_IFNAME",
+    IB_HCA,
+    "NCCL_IB_GID_INDEX",
+    "NCCL_IB_ADDR_RANGE",
+    "NCCL_MNNVL_CLIQUE_ID",
+    "NCCL_MNNVL_UUID",
+    "NCCL_RAS_ADDR",
+    "NCCL_DEBUG",
+];
+const PER_HOST_ENDINGS: [&str; 4] = ["_FILE", "_DIR", "_PATH", "_HOME"];
+
+/// Whether the processes of a job may differ in it.
+pub fn is_per_host(setting: &str) -> bool {
+    PER_HOST_NAMES.contains(&setting)
+        || setting.starts_with("NCCL_DEBUG_")
+        || PER_HOST_ENDINGS.iter().any(|ending| setting.ends_with(ending))
+}

@@ -4,27 +4,7 @@ use super::Plan;
 use crate::error::{Error, Result};
 use crate::job::{Facts, contrast};
 use crate::run::RunInfo;
-
-/// Settings that name a host's own devices and files, or only govern logging.
-const PER_HOST_NAMES: [&str; 10] = [
-    "NCCL_HOSTID",
-    "NCCL_SOCKET_IFNAME",
-    "NCCL_OOB_NET_IFNAME",
-    "NCCL_IB_HCA",
-    "NCCL_IB_GID_INDEX",
-    "NCCL_IB_ADDR_RANGE",
-    "NCCL_MNNVL_CLIQUE_ID",
-    "NCCL_MNNVL_UUID",
-    "NCCL_RAS_ADDR",
-    "NCCL_DEBUG",
-];
-const PER_HOST_ENDINGS: [&str; 4] = ["_FILE", "_DIR", "_PATH", "_HOME"];
-
-pub fn is_per_host(setting: &str) -> bool {
-    PER_HOST_NAMES.contains(&setting)
-        || setting.starts_with("NCCL_DEBUG_")
-        || PER_HOST_ENDINGS.iter().any(|ending| setting.ends_with(ending))
-}
+use crate::settings::is_per_host;
 
 /// The facts of a plan as [`Plan::describe`] gives it, with the NCCL version and the settings that it runs under.
 fn facts<'a>(

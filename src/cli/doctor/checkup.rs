@@ -5,13 +5,12 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 
-use crate::device::cuda::{Gpu, Nvrtc, Uuid};
+use crate::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
 use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
 use crate::job::Member;
 use crate::run::redact_url;
-use crate::settings::Settings;
-use crate::sweep::agreement::is_per_host;
+use crate::settings::{Settings, is_per_host};
 use crate::sweep::rdma;
 use crate::topology::{Detector, Host, Network, Warnings, topology_file};
 
@@ -48,7 +47,7 @@ impl Checkup {
             true,
         );
         checkup.add_gpus();
-        checkup.add_found("NVRTC", Nvrtc::get().map(|nvrtc| nvrtc.version.clone()));
+        checkup.add_cuda_libraries();
         let library = nccl.map_or_else(Library::find, Library::at);
         checkup.add_found("NCCL", library.clone().map(|library| library.version.to_string()));
         library.iter().for_each(|library| checkup.add("NCCL's path", library.path.display(), false));
@@ -84,6 +83,18 @@ impl Checkup {
         self.add_found("CUDA driver", Gpu::driver_version().map_err(advise));
         self.gpus = Gpu::models().unwrap_or_default().into_iter().collect();
         self.add(GPUS, counted(self.gpus.values()), true);
+    }
+
+    fn add_cuda_libraries(&mut self) {
+        let nvrtc = Nvrtc::get().map(|nvrtc| nvrtc.version.clone());
+        if let (Ok(nvrtc), Ok(driver)) = (&nvrtc, Gpu::driver_version()) {
+            self.advice.extend(too_new(nvrtc, &driver));
+        }
+        self.add_found("NVRTC", nvrtc);
+        // Only --overlap uses it, and only on a GPU.
+        if !self.gpus.is_empty() {
+            self.add_found("cuBLAS", Cublas::get().map(|cublas| cublas.version.clone()));
+        }
     }
 
     fn add_rdma(&mut self) {
@@ -143,6 +154,17 @@ impl Checkup {
     }
 }
 
+/// A driver runs what the compilers of its own major release or an earlier one have made.
+fn too_new(nvrtc: &str, driver: &str) -> Option<String> {
+    let major = |version: &str| version.split('.').next()?.parse::<u32>().ok();
+    (major(nvrtc)? > major(driver)?).then(|| {
+        format!(
+            "NVRTC {nvrtc} is too new for a driver of CUDA {driver}: update the driver, or \
+             `pip install nvidia-cuda-nvrtc-cu12` and set COLLBENCH_NVRTC to its libnvrtc.so.12"
+        )
+    })
+}
+
 /// Such as `7 × H100; 1 × A100`.
 fn counted(things: impl Iterator<Item = impl ToString>) -> String {
     let mut counts: BTreeMap<String, u32> = BTreeMap::new();
@@ -160,4 +182,16 @@ fn locked_memory_limit() -> Option<u64> {
         .next()?
         .parse()
         .ok()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_a_later_major_release_of_nvrtc_is_too_new() {
+        let advised = [("13.0", "12.8"), ("12.9", "12.2"), ("12.9", "13.0")];
+        assert_eq!(
+            advised.map(|(nvrtc, driver)| super::too_new(nvrtc, driver).is_some()),
+            [true, false, false]
+        );
+    }
 }
