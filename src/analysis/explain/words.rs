@@ -125,13 +125,16 @@ impl Floors {
         else {
             return "Without steps, and without a much smaller size to compare with, its limit cannot be seen.".into();
         };
-        let ratio = timing.median_us / floor_us;
-        let verdict =
-            if ratio < 2.0 { "fixed costs limit it" } else { "costs that grow with the size limit it" };
-        format!(
-            "It has no steps, but takes {ratio:.1} times as long as at {}, so {verdict}.",
-            size::format(bytes)
-        )
+        let (ratio, small) = (timing.median_us / floor_us, size::format(bytes));
+        match ratio {
+            ..1.05 => format!("It is no slower than at {small}, so fixed costs limit it."),
+            ..2.0 => {
+                format!("It takes only {ratio:.1} times as long as at {small}, so fixed costs limit it.")
+            }
+            _ => format!(
+                "It takes {ratio:.1} times as long as at {small}, so costs that grow with the size limit it."
+            ),
+        }
     }
 }
 
