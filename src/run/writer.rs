@@ -193,7 +193,7 @@ fn replace(path: &Path, mut text: impl Read) -> Result<()> {
 
 fn write_failure(path: &Path, cause: std::io::Error) -> Error {
     let advice = match cause.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded => {
+        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
             ". Finished rows are kept: make room, and give the same command with --resume"
         }
         _ => "",

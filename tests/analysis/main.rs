@@ -1,7 +1,12 @@
-//! `compare` and `report` as their users run them.
+//! The commands that read runs, the installed binary and the README, as their users meet them.
 
 mod compare;
+mod installed;
+mod mishaps;
+mod readme;
 mod report;
+#[path = "../peers/stand_in.rs"]
+mod stand_in;
 mod stored;
 
 use std::path::{Path, PathBuf};
@@ -16,13 +21,18 @@ struct Outcome {
 
 /// Runs `collbench` in `dir`, with arguments that are split at spaces.
 fn collbench(dir: &Path, arguments: &str) -> Outcome {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_collbench"));
-    let output = command.current_dir(dir).args(arguments.split_whitespace()).output().unwrap();
-    let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    Outcome { code: output.status.code().unwrap(), stdout, stderr }
+    Outcome::of(
+        Command::new(env!("CARGO_BIN_EXE_collbench")).current_dir(dir).args(arguments.split_whitespace()),
+    )
 }
 
 impl Outcome {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code().unwrap(), stdout, stderr }
+    }
+
     /// Standard output, once the exit code is as expected.
     fn expect(self, code: i32) -> String {
         assert_eq!(self.code, code, "{}{}", self.stdout, self.stderr);

@@ -1,5 +1,6 @@
 //! `collbench sweep` as its users run it. Tests with `gpu` in their name need one.
 
+mod edges;
 mod faults;
 mod mistakes;
 mod nccl;
@@ -27,6 +28,11 @@ struct Sweep {
     scratch: TempDir,
 }
 
+/// On a machine with a GPU and no Rust, it is not where it was built.
+fn binary() -> String {
+    std::env::var("COLLBENCH_BINARY").unwrap_or(env!("CARGO_BIN_EXE_collbench").into())
+}
+
 /// Runs `collbench sweep` with arguments that are split at spaces.
 fn sweep(arguments: &str) -> Sweep {
     sweep_with(arguments, &[])
@@ -34,9 +40,7 @@ fn sweep(arguments: &str) -> Sweep {
 
 fn sweep_with(arguments: &str, environment: &[(&str, &str)]) -> Sweep {
     let scratch = tempfile::tempdir().unwrap();
-    // On a machine with a GPU and no Rust, the binary is not where it was built.
-    let binary = std::env::var("COLLBENCH_BINARY").unwrap_or(env!("CARGO_BIN_EXE_collbench").into());
-    let mut command = Command::new(binary);
+    let mut command = Command::new(binary());
     command.arg("sweep").args(arguments.split_whitespace()).envs(environment.iter().copied());
     if !arguments.contains("--out") {
         command.arg("--out").arg(scratch.path().join("run"));

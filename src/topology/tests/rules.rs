@@ -77,6 +77,21 @@ fn bad_files_are_refused_with_their_line() {
 }
 
 #[test]
+fn large_sparse_and_capitalised_files_load() {
+    let bridges = (0..300).map(|bus| format!("<pci busid=\"{bus:04x}:f0:00.0\" class=\"0x060400\"/>\n"));
+    let plain = cluster(&parse(SAMPLE).unwrap().0, &[8, 8], &[]).count.sources.len();
+    for (text, warning) in [
+        (SAMPLE.replacen("</cpu>", &(String::from_iter(bridges) + "</cpu>"), 1), "over 256 elements"),
+        (edited("</system>", "<cpu numaid=\"7\"/></system>"), "is no known CPU"),
+        (SAMPLE.replace("gpu", "GPU").replace("busid", "BusID"), "capitals"),
+    ] {
+        let (machine, warnings) = parse(&text).unwrap();
+        assert_eq!((machine.gpus.len(), cluster(&machine, &[8, 8], &[]).count.sources.len()), (8, plain));
+        assert!(warnings.contains(warning), "{warnings}");
+    }
+}
+
+#[test]
 fn damaged_files_never_panic() {
     let mut random = fastrand::Rng::with_seed(7);
     let (mut loaded, mut refused) = (0, 0);

@@ -34,6 +34,15 @@ fn every_way_of_saving_reads_the_same() {
 }
 
 #[test]
+fn another_letter_case_reads_the_same_with_a_warning() {
+    for text in [ALL_PAIRS.to_uppercase(), ALL_PAIRS.to_lowercase()] {
+        let report = report(&text);
+        assert_eq!(report.summary.map(|it| (it.steps, it.protocol)), Some((72, Protocol::Ll)));
+        assert!(report.warnings.iter().any(|warning| warning.message.contains("letter case")));
+    }
+}
+
+#[test]
 fn lines_are_counted_under_every_line_ending() {
     let broken = ALL_PAIRS.replacen("cnt=\"0\"", "cnt=\"x\"", 1);
     for ending in ["\n", "\r\n", "\r"] {

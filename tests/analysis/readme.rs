@@ -1,0 +1,79 @@
+//! The README's commands, run in its order from an empty folder, as after `cargo install`.
+
+use std::io::{Read, Write};
+use std::net::TcpListener;
+use std::os::unix::fs::symlink;
+use std::process::Command;
+
+use crate::stand_in::stand_in_nccl;
+
+/// The lines of its shell blocks, apart from cargo's.
+fn commands() -> Vec<String> {
+    let text = include_str!("../../README.md").replace("\\\n", "");
+    let scripts = text.split("```sh\n").skip(1).filter_map(|rest| rest.split("```").next());
+    let lines = scripts.flat_map(str::lines).map(|line| line.split(" # ").next().unwrap().trim());
+    lines.filter(|line| !line.is_empty() && !line.starts_with("cargo ")).map(String::from).collect()
+}
+
+/// The command for one machine without a GPU: with no launcher, small sizes and the test's own ports.
+fn shrink(command: &str, collector: &str) -> String {
+    let mut words = Vec::from_iter(command[command.find("collbench ").expect(command)..].split_whitespace());
+    for at in 1..words.len() {
+        words[at] = match words[at - 1] {
+            "--sizes" | "-e" => "1K",
+            "--listen" => "127.0.0.1:0",
+            "--otlp" => collector,
+            _ => words[at],
+        };
+    }
+    let defaults: &[[&str; 2]] = match words[1] {
+        // The stand-in for NCCL has no 16-bit floats.
+        "sweep" => &[
+            ["--backend", "cpu"],
+            ["--sizes", "1K"],
+            ["--channels", "2"],
+            ["--protocols", "simple"],
+            ["--dtypes", "f32"],
+            ["--cell-time", "0s"],
+        ],
+        "perf" => &[["--backend", "cpu"], ["-n", "2"]],
+        _ => &[],
+    };
+    words.extend(defaults.iter().filter(|[flag, _]| !command.contains(&format!(" {flag} "))).flatten());
+    words.join(" ")
+}
+
+/// The URL of a collector that accepts everything.
+fn start_collector() -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    std::thread::spawn(move || {
+        for mut socket in listener.incoming().flatten() {
+            _ = socket.read(&mut [0; 4096]);
+            _ = socket.write_all(b"HTTP/1.1 200 OK\r\nconnection: close\r\ncontent-length: 0\r\n\r\n");
+            _ = std::io::copy(&mut socket, &mut std::io::sink());
+        }
+    });
+    url
+}
+
+#[test]
+fn every_command_of_the_readme_succeeds() {
+    let (home, collector) = (tempfile::tempdir().unwrap(), start_collector());
+    let [installed, results] = ["installed", "results"].map(|name| home.path().join(name));
+    [&installed, &results].into_iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+    symlink(env!("CARGO_BIN_EXE_collbench"), installed.join("collbench")).unwrap();
+    symlink(stand_in_nccl(23207), installed.join("libnccl.so.2")).unwrap();
+    // They stand for runs that the reader has.
+    ["old", "new"].into_iter().for_each(|name| symlink("first", results.join(name)).unwrap());
+
+    let commands = commands();
+    assert!(commands.len() >= 15, "{commands:?}");
+    for command in commands.iter().map(|command| shrink(command, &collector)) {
+        let mut shell = Command::new("/bin/sh");
+        shell.args(["-c", &command]).current_dir(home.path());
+        let output = shell.env("PATH", &installed).env("LD_LIBRARY_PATH", &installed).output().unwrap();
+        let stderr = String::from_utf8_lossy(&output.stderr);
+        assert!(output.status.success() && !output.stdout.is_empty(), "{command}: {stderr}");
+    }
+}

@@ -1,0 +1,54 @@
+//! Sizes and placements at which other tools give wrong results.
+
+use crate::{columns, sweep};
+
+fn export(arguments: &str) -> tempfile::NamedTempFile {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let mut command = std::process::Command::new(crate::binary());
+    command.args(["msccl", "export"]).args(arguments.split(' ')).arg("--out").arg(file.path());
+    assert!(command.output().unwrap().status.success());
+    file
+}
+
+fn ragged_sizes_are_exact(backend: &str) {
+    let brief = format!("--backend {backend} --cell-time 0s --trace off");
+    let bytes = (36 << 20) + 8;
+    let cells =
+        "--ranks 2 --collectives sendrecv --dtypes u8 --algorithms direct --protocols simple --channels 2";
+    for zero_copy in ["on", "off"] {
+        let rows = sweep(&format!("{brief} {cells} --sizes {bytes} --zero-copy {zero_copy}")).rows(0);
+        assert_eq!(columns(&rows, "bytes status wrong"), [format!("{bytes} ok 0")]);
+    }
+
+    let ring = export("--collective allreduce --algorithm ring --ranks 3 --protocol ll");
+    let cells = "--algorithms none --protocols ll --channels 1 --sizes 12,24,36,48";
+    let rows = sweep(&format!("{brief} {cells} --msccl {}", ring.path().display())).rows(0);
+    let expected = [12, 24, 36, 48].map(|bytes| format!("3 {bytes} ll ok 0"));
+    assert_eq!(columns(&rows, "ranks bytes protocol_used status wrong"), expected);
+}
+
+#[test]
+fn ragged_sizes_are_exact_on_the_host() {
+    ragged_sizes_are_exact("cpu");
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn ragged_sizes_are_exact_on_the_gpu() {
+    ragged_sizes_are_exact("cuda");
+}
+
+#[test]
+fn what_cannot_run_is_skipped_without_figures_and_the_sweep_goes_on() {
+    let brief = "--backend cpu --cell-time 0s --ranks 2 --sizes 1K --protocols ll --channels 1";
+    let rows = sweep(&format!("{brief} --collectives broadcast --algorithms tree,ring")).rows(0);
+    assert_eq!(columns(&rows, "algorithm status note"), ["tree skipped tree has no broadcast", "ring ok "]);
+
+    let file = export("--collective alltoall --algorithm direct --ranks 2 --placement out");
+    let rows =
+        sweep(&format!("{brief} --algorithms none --placements in,out --msccl {}", file.path().display()))
+            .rows(0);
+    assert_eq!(columns(&rows, "placement status"), ["in skipped", "out ok"]);
+    assert_eq!(columns(&rows[..1], "time_us algbw_gb_s busbw_gb_s"), ["  "]);
+    assert!(rows[0]["note"].contains("place"), "{rows:?}");
+}
