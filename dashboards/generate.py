@@ -10,6 +10,7 @@ from panels import (
     bars,
     curves,
     dashboard,
+    host_matrix,
     joined,
     last,
     matrix,
@@ -216,6 +217,39 @@ def steps() -> Json:
     return dashboard("steps", "Where traced steps spent their time.", variables, panels)
 
 
+def nodes() -> Json:
+    of_pairs, chosen = f"pair_{BANDWIDTH}", [RUN, *same(["engine", "split"])]
+    pairs, best = last(of_pairs, *chosen), last(f"node_{BANDWIDTH}", *chosen)
+    mirrored = pairs
+    for target, source in [("first", "host"), ("host", "peer"), ("peer", "first")]:
+        mirrored = f'label_join({mirrored}, "{target}", "", "{source}")'
+    panels = [
+        host_matrix(
+            "Node by node",
+            "Each pair's best bus bandwidth. A bad node darkens its row and column, and a bad link one square and its mirror.",
+            f"max by (host, peer) ({pairs} or {mirrored})",
+            "Bps",
+        ),
+        bars(
+            "Slowest nodes",
+            "With its best partner, over the median of all. A good node is near 100% however bad its other partners are.",
+            f"sort({joined(f'bottomk(16, {best})', 'host', 'rail')} / scalar(quantile(0.5, {best})))",
+            "percentunit",
+            "series",
+        ),
+        bars(
+            "Slowest pairs",
+            "Over the median of all nodes' best. `collbench explain` says which end is the cause, or whether it is the link.",
+            f"sort({joined(f'bottomk(16, {pairs})', 'host', 'peer')} / scalar(quantile(0.5, {best})))",
+            "percentunit",
+            "series",
+        ),
+    ]
+    run = variable("run", f"label_values(collbench_{of_pairs}, run)", "The run with pairs, newest first.", sort=2)
+    variables = [run, *axis_variables(["engine", "split"], RUN, metric=of_pairs)]
+    return dashboard("nodes", "The pairs of a sweep with --split pairs or rail-pairs.", variables, panels)
+
+
 def history() -> Json:
     workload = ["backend", "ranks", "nodes", *WORKLOAD]
     cells = [*same(workload), *among([*CHOICES, VERSION])]
@@ -275,7 +309,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     stale = []
-    for build in [sweep, tuning, steps, history]:
+    for build in [sweep, tuning, steps, nodes, history]:
         path = Path(__file__).parent / "json" / f"{build.__name__}.json"
         text = json.dumps(build(), indent=2) + "\n"
         if not check:

@@ -132,6 +132,18 @@ def matrix(title: str, description: str, query: str, unit: str, column: str) -> 
     return result
 
 
+def host_matrix(title: str, description: str, query: str, unit: str) -> Json:
+    """A coloured table with a row for each host and a column for each peer, in which low values are red."""
+    result = panel("table", title, description, query, unit, width=GRID_COLUMNS)
+    result["gridPos"]["h"] = 16
+    result["transformations"] = [sort_by("peer"), *pivot("host", "peer", "string")]
+    cells = {"cellOptions": {"type": "color-background"}, "minWidth": 80}
+    result["fieldConfig"]["defaults"] |= {"color": {"mode": "continuous-RdYlGr"}, "custom": cells, "min": 0}
+    plain = {"unit": "string", "custom.cellOptions": {"type": "auto"}}
+    result["fieldConfig"]["overrides"] = [override("host\\peer", plain)]
+    return result
+
+
 def table(title: str, description: str, query: str, columns: list[str], value: tuple[str, str] | None) -> Json:
     """The named labels, sorted by the first, and then the value under a (name, unit), or else all other labels."""
     result = panel("table", title, description, query, "none", width=GRID_COLUMNS)

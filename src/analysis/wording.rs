@@ -18,9 +18,18 @@ fn word(axis: &str, value: &str) -> Option<String> {
         ("channels" | "ranks" | "nodes", "1") => format!("1 {}", axis.trim_end_matches('s')),
         ("channels" | "ranks" | "nodes" | "threads" | "buffers", _) => format!("{value} {axis}"),
         ("aggregate", _) => format!("groups of {value}"),
+        ("group", "slowest") => "the slowest group".into(),
         ("root" | "split" | "group", _) => format!("{axis} {value}"),
         _ => value.into(),
     })
+}
+
+/// Where a group ran, briefly.
+pub fn hosts(nodes: &[String]) -> String {
+    match nodes {
+        [first, rest @ ..] if rest.len() > 1 => format!("{first} and {} more", rest.len()),
+        _ => nodes.join(", "),
+    }
 }
 
 pub fn size_range(min_bytes: u64, max_bytes: u64) -> String {

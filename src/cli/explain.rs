@@ -1,22 +1,29 @@
 //! `collbench explain`: prints a run's suspects, and where its cells' time went.
 
-use std::collections::HashMap;
+pub mod nodes;
+
+use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
+
+use serde_json::json;
 
 use super::summary::describe;
 use super::tune::table as columns;
 use super::{Verdict, open_run, print};
 use crate::analysis::explain::{Account, Explanation, Part, Split, Suspect, duration, explain};
+use crate::analysis::nodes::Checkup;
+use crate::analysis::nodes::floor::{Floor, shortfalls};
 use crate::analysis::wording::phrase;
 use crate::collective::size;
 use crate::error::{Error, Result};
-use crate::run::{Cell, Row};
+use crate::run::{Cell, Row, slowest};
 
 pub const EXAMPLES: &str = "Examples:
   collbench sweep --sizes 64K..1M:x4 --algorithms ring --slow-rank 2 --out results/slow
   collbench explain results/slow
-  collbench explain results/slow --cell 7";
+  collbench explain results/slow --cell 7
+  collbench explain results/accept --bad-hosts";
 
 /// A cell's page lists this many of the ranks and links on its path.
 const LISTED_STAYS: usize = 5;
@@ -28,30 +35,44 @@ pub struct ExplainFlags {
     /// Follow the critical path of this cell of results.csv
     #[arg(long, value_name = "N")]
     cell: Option<u32>,
+    /// Print only the hosts of bad nodes and NICs, as `sbatch --exclude` takes them. It needs a sweep with --split
+    #[arg(long, conflicts_with = "cell")]
+    bad_hosts: bool,
+    /// Exit with 1 if a group's best bus bandwidth is below this many GB/s: 40, or by split, as in node=400,pairs=40
+    #[arg(long, value_name = "GB/S", value_delimiter = ',')]
+    min_busbw: Vec<Floor>,
 }
 
 pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
     let run = open_run(&flags.run)?;
-    let explanation = explain(&run, flags.cell)?;
-    if as_json {
-        print(
-            serde_json::to_string_pretty(&explanation)
-                .map_err(|cause| Error::failed("writing JSON", cause))?,
-        )?;
-        return Ok(Verdict::Sound);
+    Floor::check_all(&flags.min_busbw, &Vec::from_iter(run.rows.iter().map(|row| row.cell.split)))?;
+    let below = shortfalls(&flags.min_busbw, &run.rows);
+    if flags.bad_hosts {
+        let checkup = Checkup::of(&run);
+        let hosts = checkup.bad_hosts().map_err(|cause| Error::invalid(run.name(), cause))?;
+        print(if as_json { json!(hosts).to_string() } else { hosts.join(",") })?;
+    } else if as_json {
+        let document = explain(&run, flags.cell)?.to_json();
+        let mut document = document.map_err(|cause| Error::failed("writing JSON", cause))?;
+        document["below_floor"] = json!(below);
+        print(format_args!("{document:#}"))?;
+    } else {
+        print(text(&explain(&run, flags.cell)?, flags.cell.is_some()).trim_end())?;
     }
-    let mut sections = match flags.cell {
-        Some(_) => explanation.cells.iter().map(cell_page).collect(),
-        None => overview(&explanation),
-    };
-    sections.extend(suspects(&explanation));
+    Ok(nodes::enforce(&below))
+}
+
+fn text(explanation: &Explanation, is_one_cell: bool) -> String {
+    let mut sections =
+        if is_one_cell { explanation.cells.iter().map(cell_page).collect() } else { overview(explanation) };
+    sections.extend(nodes::suspects(&explanation.nodes));
+    sections.extend(suspects(explanation));
     sections.push(explanation.caveats.iter().map(|caveat| format!("Note: {caveat}\n")).collect());
-    print(sections.join("\n").trim_end())?;
-    Ok(Verdict::Sound)
+    sections.join("\n")
 }
 
 fn suspects(explanation: &Explanation) -> Option<String> {
-    let heading = match (explanation.operations, explanation.suspects.len()) {
+    let heading = match (explanation.judged_operations, explanation.suspects.len()) {
         (0, _) => return None,
         (operations, 0) => {
             format!("No rank or link stands out in the run's {operations} stored operations.\n")
@@ -109,7 +130,10 @@ fn cell_page(account: &Account) -> String {
 fn overview(explanation: &Explanation) -> Vec<String> {
     let mut tables: Vec<(String, Vec<&Account>)> = Vec::new();
     let mut places = HashMap::new();
-    for account in explanation.cells.iter().filter(|account| account.time_us.is_some()) {
+    let timed = || explanation.cells.iter().filter(|account| account.time_us.is_some());
+    let shown: HashSet<u32> =
+        slowest(timed().map(|account| account.row)).iter().map(|row| row.cell.number).collect();
+    for account in timed().filter(|account| shown.contains(&account.cell)) {
         let cell = &account.row.cell;
         let title = workload(cell);
         let table = tables.iter().rposition(|(other, _)| *other == title).unwrap_or_else(|| {
@@ -139,7 +163,7 @@ fn workload(cell: &Cell) -> String {
     const VARIED: [&str; 5] = ["algorithm", "protocol", "channels", "threads", "bytes"];
     const USUAL: [(&str, &str); 4] =
         [("aggregate", "1"), ("nodes", "1"), ("buffers", "plain"), ("group", "0")];
-    let values = cell.axes();
+    let values = cell.axes_of_slowest();
     let axes = Cell::AXES.into_iter().zip(values.iter().map(String::as_str));
     phrase(axes.filter(|axis| !VARIED.contains(&axis.0) && !USUAL.contains(axis)))
 }

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::join::JoinFlags;
 use super::values::Values;
+use crate::analysis::nodes::floor::Floor;
 use crate::analysis::tune::{self, Workload};
 use crate::collective::names::{self, fold};
 use crate::collective::{
@@ -199,6 +200,9 @@ pub struct SweepFlags {
     /// Complete the run in --out, if it holds one
     #[arg(long, help_heading = "Output")]
     resume: bool,
+    /// Exit with 1 if a group's best bus bandwidth is below this many GB/s: 40, or by split, as in node=400,pairs=40
+    #[arg(long, value_name = "GB/S", help_heading = "Output")]
+    min_busbw: Vec<String>,
     /// Kept with the run and its metrics. May be repeated
     #[arg(long, value_name = "KEY=VALUE", help_heading = "Output")]
     label: Vec<String>,
@@ -234,6 +238,7 @@ pub struct Invocation {
     /// `None` measures the whole grid.
     pub tuning: Option<tune::Options>,
     pub resume: bool,
+    pub floors: Vec<Floor>,
 }
 
 impl SweepFlags {
@@ -257,6 +262,7 @@ impl SweepFlags {
         }
         Ok(Invocation {
             resume,
+            floors: floors(&values, &request)?,
             request,
             config,
             out: text("out")?.map(PathBuf::from),
@@ -372,6 +378,18 @@ fn tuning(values: &Values, request: &mut Request) -> Result<Option<tune::Options
             Ok(Some(tune::Options { tolerance, max_channels, workload, ..defaults }))
         }
     }
+}
+
+fn floors(values: &Values, request: &Request) -> Result<Vec<Floor>> {
+    let floors = values.list("min-busbw", |text| Ok(vec![text.parse()?]))?;
+    if request.tune && !floors.is_empty() {
+        return Err(Error::invalid(
+            "--min-busbw",
+            "it cannot go with --tune. Give it to `explain` afterwards",
+        ));
+    }
+    Floor::check_all(&floors, if request.splits.is_empty() { &[Split::None] } else { &request.splits })?;
+    Ok(floors)
 }
 
 fn rounds(values: &Values, splits: &[Split]) -> Result<Option<u32>> {

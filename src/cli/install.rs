@@ -14,6 +14,7 @@ macro_rules! embedded {
 }
 
 const EXAMPLE_FILES: &[(&str, &str)] = embedded![
+    "configs/acceptance.toml",
     "configs/allreduce-allpairs-4n.xml",
     "configs/kubernetes-job.yaml",
     "configs/quick.toml",
@@ -22,6 +23,7 @@ const EXAMPLE_FILES: &[(&str, &str)] = embedded![
     "configs/tune.toml",
     "dashboards/compose.yml",
     "dashboards/json/history.json",
+    "dashboards/json/nodes.json",
     "dashboards/json/steps.json",
     "dashboards/json/sweep.json",
     "dashboards/json/tuning.json",

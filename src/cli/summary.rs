@@ -11,7 +11,7 @@ use std::time::Duration;
 use serde_json::json;
 
 use super::Verdict;
-use crate::analysis::wording::count;
+use crate::analysis::wording::{count, hosts};
 use crate::collective::{Backend, Placement, Protocol, size};
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Row, Slowest, Split, Status, StoredTopology, Timing};
@@ -171,7 +171,7 @@ impl Summary {
         )
     }
 
-    pub fn json(&self, out: &Path) -> String {
+    pub fn json(&self, out: &Path) -> serde_json::Value {
         let best = self.winners.iter().map(|Winner { row, timing, ties, auto_us }| {
             let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
             let used = &row.used;
@@ -190,11 +190,8 @@ impl Summary {
             .map(|status| (status.name(), self.counts.get(status).copied().unwrap_or(0)))
             .collect();
         let (out, best) = (out.to_string_lossy(), Vec::from_iter(best));
-        format!(
-            "{:#}",
-            json!({ "out": out, "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": counts, "best": best,
-                "ceilings": self.shares(), "overlap": self.beside })
-        )
+        json!({ "out": out, "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": counts, "best": best,
+            "ceilings": self.shares() })
     }
 }
 
@@ -214,7 +211,7 @@ impl Winner {
             if cell.split == Split::None {
                 String::new()
             } else {
-                format!("{} ({})", cell.group, hosts(&self.row))
+                format!("{} ({})", cell.group, hosts(&self.row.venue.nodes))
             },
         ]
     }
@@ -268,16 +265,9 @@ pub fn describe(cell: &Cell) -> String {
 
 /// A row that went wrong, in a line.
 pub fn fault(row: &Row) -> String {
-    let place = if row.cell.split == Split::None { String::new() } else { format!(" ({})", hosts(row)) };
+    let place =
+        if row.cell.split == Split::None { String::new() } else { format!(" ({})", hosts(&row.venue.nodes)) };
     format!("{}: {}{place}: {}", row.status, describe(&row.cell), row.note)
-}
-
-/// Where a group ran, briefly.
-fn hosts(row: &Row) -> String {
-    match &row.venue.nodes[..] {
-        [first, _, .., last] => format!("{first} to {last}"),
-        nodes => nodes.join(", "),
-    }
 }
 
 /// The heading of the table that a row competes for.

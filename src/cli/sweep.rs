@@ -1,22 +1,26 @@
 //! `collbench sweep`: plans, measures with a progress bar, records, and prints the best choices.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde_json::json;
 
+use super::explain::nodes;
 use super::flags::{Invocation, SweepFlags};
 use super::interrupt::{self, Guard};
 use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
+use crate::analysis::nodes::Checkup;
+use crate::analysis::nodes::floor::{Floor, shortfalls};
 use crate::collective::{Backend, size};
 use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::job::Job;
-use crate::run::{Manifest, Row, RunWriter, Setting, StoredJob};
+use crate::run::{Manifest, Row, Run, RunWriter, Setting, StoredJob};
 use crate::settings::{self, Follower, Settings};
 use crate::sweep::stages::Stages;
 use crate::sweep::{History, Layout, Plan, Request, Sweep};
@@ -32,7 +36,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let join = flags.join.clone();
     let read = Settings::load().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
-    let Invocation { request, config, out, labels, export, dry_run, resume, tuning } = invocation;
+    let Invocation { request, config, out, labels, export, dry_run, resume, floors, tuning } = invocation;
     let processes = join.join(&request.settings, Some(request.timeout))?;
     // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
     let survivors = (request.is_split() && tuning.is_none()).then(|| processes.of_survivors());
@@ -71,7 +75,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
         Some((writer, exporters, past)) => {
             sweep.journal = Some(writer.journal());
             let past = past.map(|run| run.rows).unwrap_or_default();
-            conclude(lasting, || lead(sweep, guard, writer, exporters, past, json))
+            conclude(lasting, || lead(sweep, guard, writer, exporters, past, &floors, json))
         }
         None => {
             let swept = sweep.run(|_, _| Ok(()));
@@ -110,6 +114,7 @@ fn lead(
     mut writer: RunWriter,
     mut exporters: Exporters,
     past: Vec<Row>,
+    floors: &[Floor],
     json: bool,
 ) -> Result<Verdict> {
     let out = writer.dir().to_owned();
@@ -137,18 +142,42 @@ fn lead(
         bar.inc(plan.expected_time(group).as_micros() as u64);
         Ok(())
     });
+    let needs_rows = plan.request.is_split() || !floors.is_empty();
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
     summary.close();
-    let printed = print(if json { summary.json(&out) } else { summary.table(&out) });
+    let run = needs_rows.then(|| Run::open(&out)).transpose();
+    let printed = run.and_then(|run| print_result(&summary, &out, run.as_ref(), floors, json));
     if !writer.was_complete() {
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     }
     super::report::add_to_folder(&out);
-    swept.and(printed)?;
+    let by_floors = swept.and(printed)?;
     exporters.linger();
-    summary.verdict()
+    summary.verdict().map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict })
+}
+
+/// Prints the best choices and what stands out among the groups of `run`, and gives the floors' verdict.
+fn print_result(
+    summary: &Summary,
+    out: &Path,
+    run: Option<&Run>,
+    floors: &[Floor],
+    json: bool,
+) -> Result<Verdict> {
+    let (checkup, below) =
+        (run.map(Checkup::of), run.map_or(Vec::new(), |run| shortfalls(floors, &run.rows)));
+    if json {
+        let mut document = summary.json(out);
+        document["suspects"] = json!(checkup.as_ref().map_or(&[][..], |checkup| &checkup.findings));
+        document["below_floor"] = json!(below);
+        print(format_args!("{document:#}"))?;
+    } else {
+        let suspects = checkup.as_ref().and_then(nodes::suspects).unwrap_or_default();
+        print(format!("{}\n\n{suspects}", summary.table(out)).trim_end())?;
+    }
+    Ok(nodes::enforce(&below))
 }
 
 /// Says what was found amiss in the machine, and where the metrics are.

@@ -16,7 +16,7 @@ use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::export::{self, Exporters};
 use crate::job::Job;
-use crate::run::{Cell, Manifest, Measured, Row, RunWriter, Status};
+use crate::run::{Cell, Manifest, Measured, Row, RunWriter, Status, slowest_and_faulty};
 use crate::sweep::Sweep;
 use crate::sweep::stages::{Stage, Stages};
 
@@ -137,12 +137,10 @@ impl Tuning<'_> {
             self.cells += 1;
             if row.status != Status::Ok {
                 self.verdict = Verdict::Fault;
-                self.progress.suspend(|| {
-                    tell(format_args!("{}: {}: {}", row.status, summary::describe(&row.cell), row.note))
-                });
+                self.progress.suspend(|| tell(summary::fault(row)));
             }
         }
-        Ok(rows)
+        Ok(slowest_and_faulty(&rows).into_iter().cloned().collect())
     }
 
     fn show_progress(&self, doing: &str, collective: Collective, bytes: u64) {

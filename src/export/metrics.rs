@@ -1,5 +1,6 @@
 //! The metrics of a run and of its cells. `docs/metrics.md` lists them all.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::io;
 use std::path::Path;
@@ -8,10 +9,11 @@ use prometheus::{Gauge, IntCounter};
 
 use super::exposition::Exposition;
 use super::families::{Families, Ledger, Series};
+use super::group_metrics::GroupMetrics;
 use super::step_metrics::{StepMetrics, Sum};
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
-use crate::run::{Cell, Measured, Row, Run, RunInfo, Status, StepTotal};
+use crate::run::{Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, StepTotal};
 
 /// The labels of `collbench_cell_info` beyond the axes.
 const OUTCOME_LABELS: [&str; 6] =
@@ -30,10 +32,23 @@ pub struct Metrics {
     tracing_cost_cells: Series,
     tracing_cost_seconds: Series,
     steps: StepMetrics,
+    groups: GroupMetrics,
+    /// Of a split's groups, only the slowest gets a cell's series. Pairs know theirs only after the last round.
+    slowest_of_turn: Slowest<Reading>,
+    slowest_of_rounds: Slowest<Reading>,
     events_dropped: IntCounter,
     events_left_out: IntCounter,
     running: Gauge,
     last_progress: Gauge,
+}
+
+/// A row, and the median length of its traced operations.
+struct Reading(Row, Option<f64>);
+
+impl Borrow<Row> for Reading {
+    fn borrow(&self) -> &Row {
+        &self.0
+    }
 }
 
 impl Metrics {
@@ -53,6 +68,7 @@ impl Metrics {
         metrics.families.remove(&metrics.events_left_out)?;
         metrics.families.remove(&metrics.last_progress)?;
         metrics.add_stored(run)?;
+        metrics.end_rounds().map_err(unwritten)?;
         Ok(metrics.text())
     }
 
@@ -114,6 +130,9 @@ impl Metrics {
                 "The cells in which the cost of tracing was measured.",
                 &["engine"],
             ),
+            groups: GroupMetrics::default(),
+            slowest_of_turn: Slowest::default(),
+            slowest_of_rounds: Slowest::default(),
             steps: StepMetrics::new(&families, info)?,
             events_dropped: families.counter(
                 "collbench_events_dropped_total",
@@ -149,10 +168,7 @@ impl Metrics {
                 *self.tracing_cost.at(&[engine, estimate]) = value;
             }
         }
-        if let (Some(_), Some(length_ns)) = (row.timing, median_length_ns(traces)) {
-            self.traced_seconds.add(&row.cell.axes(), length_ns / 1e9)?;
-        }
-        self.add_row(row)
+        self.add_row(row, row.timing.and(median_length_ns(traces)))
     }
 
     /// Counts the rows and `steps.csv` of a stored run. Of rows with the same axes, the last gives the gauges.
@@ -161,19 +177,49 @@ impl Metrics {
         for row in run.rows.iter().rev() {
             *self.cells.at(&[row.status.name()]) += 1.0;
             if seen.insert(row.cell.axes()) {
-                self.add_row(row).map_err(unwritten)?;
+                self.add_row(row, None).map_err(unwritten)?;
             }
         }
+        self.end_turn().map_err(unwritten)?;
+        let of_pairs = run.rows.iter().filter(|row| row.cell.split.has_rounds());
+        let of_pairs: HashSet<u32> = of_pairs.map(|row| row.cell.number).collect();
         if run.is_folder() {
-            run.for_each_step_total(|StepTotal { rank, peer, phase, steps, total_ns, bytes, .. }| {
-                self.steps.count(phase, Sum { rank, peer, steps, total_ns, bytes });
-            })?;
+            run.for_each_step_total(
+                |StepTotal { cell, rank, peer, phase, steps, total_ns, bytes, .. }| {
+                    let peer = peer.filter(|_| !of_pairs.contains(&cell));
+                    self.steps.count(phase, Sum { rank, peer, steps, total_ns, bytes });
+                },
+            )?;
         }
         Ok(())
     }
 
-    fn add_row(&mut self, row: &Row) -> io::Result<()> {
-        let axes = row.cell.axes();
+    fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {
+        self.groups.add(row);
+        match row.cell.split {
+            Split::None => return self.write_row(row, traced_ns),
+            split if split.has_rounds() => &mut self.slowest_of_rounds,
+            _ => &mut self.slowest_of_turn,
+        }
+        .add(Reading(row.clone(), traced_ns));
+        Ok(())
+    }
+
+    /// Comes after the rows of all groups that ran at once.
+    pub fn end_turn(&mut self) -> io::Result<()> {
+        let slowest = std::mem::take(&mut self.slowest_of_turn);
+        slowest.rows().iter().try_for_each(|Reading(row, traced_ns)| self.write_row(row, *traced_ns))
+    }
+
+    /// Comes after the last row.
+    pub fn end_rounds(&mut self) -> io::Result<()> {
+        self.slowest_of_turn = std::mem::take(&mut self.slowest_of_rounds);
+        self.end_turn()
+    }
+
+    fn write_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {
+        let axes = row.cell.axes_of_slowest();
+        traced_ns.map(|length_ns| self.traced_seconds.add(&axes, length_ns / 1e9)).transpose()?;
         if let Some(timing) = row.timing {
             self.operation_seconds.add(&axes, timing.median_us / 1e6)?;
         }
@@ -213,10 +259,12 @@ impl Metrics {
 
     /// Everything, in Prometheus's text format.
     pub fn text(&self) -> Exposition {
+        let of_groups = self.groups.series(&self.families);
         let head = self.families.text(
             [&self.cells, &self.tracing_cost, &self.tracing_cost_cells, &self.tracing_cost_seconds]
                 .into_iter()
-                .chain(self.steps.series()),
+                .chain(self.steps.series())
+                .chain(&of_groups),
         );
         let ledgers = [
             &self.operation_seconds,

@@ -4,6 +4,7 @@
 mod endpoint;
 mod exposition;
 mod families;
+mod group_metrics;
 mod messages;
 mod metrics;
 mod otlp;
@@ -70,12 +71,13 @@ impl Exporters {
         self.endpoint.as_ref().map(Endpoint::address)
     }
 
-    /// Counts rivals that the writer has recorded. All the work is done when it returns.
+    /// Counts the rivals of a turn, which the writer has recorded. All the work is done when it returns.
     pub fn record(&mut self, rivals: &[Measured]) {
         for measured in rivals {
             let outcome = self.metrics.add_measured(measured);
             self.failure = self.failure.take().or(outcome.err());
         }
+        self.failure = self.failure.take().or(self.metrics.end_turn().err());
         self.publish();
     }
 
@@ -96,6 +98,7 @@ impl Exporters {
     /// failure is never an error, because the run folder has everything.
     pub fn finish(&mut self, writer: &RunWriter) -> Result<Vec<String>> {
         let (dir, left_out) = (writer.dir().display(), writer.steps_left_out());
+        self.failure = self.failure.take().or(self.metrics.end_rounds().err());
         self.metrics.finish(left_out);
         let text = self.metrics.text();
         self.failure.take().map_or(Ok(()), |cause| Err(metrics::unwritten(cause)))?;

@@ -121,7 +121,9 @@ impl StepMetrics {
                             .local()
                     })
                     .observe(time.length_ns as f64 / 1e9);
-                let (rank, peer, bytes) = (time.rank, time.peer, time.bytes);
+                // Pairs would give every two ranks a series.
+                let (rank, peer, bytes) =
+                    (time.rank, time.peer.filter(|_| !row.cell.split.has_rounds()), time.bytes);
                 let sum = Sum { rank, peer, steps: 1, total_ns: time.length_ns, bytes };
                 match sums[slot].last_mut() {
                     Some(last) if last.link() == sum.link() => last.add(&sum),

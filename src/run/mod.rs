@@ -21,13 +21,15 @@ mod writer;
 
 pub use events::Operation;
 pub use journal::Journal;
-pub use manifest::{Manifest, RankDevice, RunInfo, Setting, StoredJob, StoredLinks, StoredTopology};
+pub use manifest::{
+    Manifest, RankDevice, RunInfo, Setting, StoredDevice, StoredJob, StoredLinks, StoredTopology,
+};
 pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use reader::Run;
 pub use redact::redact_url;
 pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
-pub use slowest::Slowest;
-pub use split::{Split, Venue, node_names};
+pub use slowest::{Slowest, slowest, slowest_and_faulty};
+pub use split::{Split, Venue, host_of, node_names};
 pub use steps::{Phase, StepTotal, for_each_phase};
 pub use writer::{Measured, RunWriter, TracingCost};
 

@@ -46,7 +46,6 @@ impl<R: Borrow<Row>> Slowest<R> {
 }
 
 /// What [`Slowest`] keeps of one run's rows.
-#[allow(dead_code)]
 pub fn slowest<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a Row> {
     let mut slowest = Slowest::default();
     rows.into_iter().for_each(|row| slowest.add(row));
@@ -54,7 +53,6 @@ pub fn slowest<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a Row> {
 }
 
 /// The same, and then the row of every group that went wrong, which counts whatever the others' times.
-#[allow(dead_code)]
 pub fn slowest_and_faulty<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a Row> {
     let (faulty, rest): (Vec<_>, Vec<_>) =
         rows.into_iter().partition(|row| row.cell.split != Split::None && row.is_fault());
@@ -70,7 +68,6 @@ impl Row {
 
 impl Cell {
     /// Its axes as the slowest of its split's groups, whichever that is.
-    #[allow(dead_code)]
     pub fn axes_of_slowest(&self) -> Vec<String> {
         let is_hidden = |axis| axis == "group" && self.split != Split::None;
         let axes = Self::AXES.into_iter().zip(self.axes());

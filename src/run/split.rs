@@ -66,7 +66,6 @@ pub fn node_names<'a>(ranks: impl IntoIterator<Item = (u32, &'a str)>) -> BTreeM
 }
 
 /// The host in a node's name.
-#[allow(dead_code)]
 pub fn host_of(node: &str) -> &str {
     node.split_once(PART_MARK).map_or(node, |(host, _)| host)
 }

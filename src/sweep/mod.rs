@@ -33,6 +33,8 @@ use std::sync::{Arc, Mutex};
 
 use company::Company;
 use divided::Divided;
+#[cfg(test)]
+pub use divided::{DEFAULT_ROUNDS, Nodes, Team};
 pub use fault::Fault;
 pub use history::History;
 pub use layout::Layout;

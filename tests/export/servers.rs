@@ -213,7 +213,8 @@ fn real_prometheus_and_grafana_fill_every_panel() {
         sweep
     });
     let files = std::fs::read_dir(DASHBOARDS).unwrap().map(|file| file.unwrap().path().display().to_string());
-    let shown = panels(&prometheus, files);
+    // The pairs have a test of their own.
+    let shown = panels(&prometheus, files.filter(|file| !file.ends_with("nodes.json")));
 
     assert_eq!(shown["collbench-sweep/Progress"]["Value"], json!([1]));
     assert_eq!(shown["collbench-sweep/Latency by size"]["bytes\\series"], json!([512, 4096, 65536]));
@@ -259,4 +260,23 @@ fn real_history_tells_nccl_versions_apart_and_compares_them() {
     assert_close(change.unwrap() + 1.0, ring_us(&new) / ring_us(&old));
     let latency = shown["collbench-sweep/Latency by size"]["ring simple 1 2.32.7"][0].as_f64();
     assert_close(latency.unwrap() * 1e6, ring_us(&new));
+}
+
+#[test]
+#[ignore = "needs Prometheus, its Pushgateway and Grafana's packages for Node.js"]
+fn real_dashboard_shows_each_pair_on_both_sides_of_the_diagonal() {
+    let gateway = Pushgateway::start();
+    let prometheus = Prometheus::scraping(&[&gateway.address]);
+    let cells = "--split pairs --sizes 4K --algorithms ring --protocols simple --channels 1 --trace off";
+    let run = Folder::swept(&format!("{cells} --push http://{}", gateway.address));
+    prometheus.value("collbench_running");
+    let shown = panels(&prometheus, [format!("{DASHBOARDS}/nodes.json")]);
+
+    let row = run.table("results.csv").remove(0);
+    let (matrix, hosts) = (&shown["collbench-nodes/Node by node"], Vec::from_iter(row["hosts"].split(' ')));
+    assert_eq!(matrix["host\\peer"], json!(hosts));
+    for (host, peer) in [(0, 1), (1, 0)] {
+        assert_close(matrix[hosts[peer]][host].as_f64().unwrap() / 1e9, row["busbw_gb_s"].parse().unwrap());
+    }
+    assert_eq!(shown["collbench-nodes/Slowest nodes"]["Value"], json!([1, 1]));
 }

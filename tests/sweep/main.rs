@@ -7,6 +7,7 @@ mod nccl;
 mod nccl_gpu;
 mod overlap;
 mod runs;
+mod split;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
 mod topology;

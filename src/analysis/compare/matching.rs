@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use crate::error::{Error, Result};
-use crate::run::{Cell, Engine, Row, Run, Status};
+use crate::run::{Cell, Engine, Row, Run, Split, Status, slowest_and_faulty};
 
 /// A cell's axes, with those that matching passes over left empty. Cells that share it differ only in size.
 pub type Series = Rc<[String]>;
@@ -18,6 +18,8 @@ pub struct Matched<'a> {
     pub varied: Vec<&'static str>,
     /// Each axis on which the runs share no value, with their values.
     pub disjoint_axes: Vec<String>,
+    /// Whether each split's slowest group stands for all, because the runs' groups are not on the same nodes.
+    pub is_by_slowest: bool,
 }
 
 /// One combination of the axes, in both runs.
@@ -54,6 +56,7 @@ pub fn match_cells<'a>(
     let known = runs.map(versions_in);
     let chosen = choose_versions(runs, &known, versions, second.is_none())?;
     let keeps_version = chosen.is_none() && known[0].len() > 1;
+    let is_by_slowest = have_other_groups(runs);
     let mut table: BTreeMap<Vec<String>, BTreeMap<u64, [Side; 2]>> = BTreeMap::new();
     for (side, run) in runs.into_iter().enumerate() {
         let version = chosen.map(|chosen| chosen[side]);
@@ -62,8 +65,9 @@ pub fn match_cells<'a>(
             // Within one run, other rows would be compared with themselves.
             _ => second.is_some(),
         };
-        for row in run.rows.iter().filter(is_wanted) {
-            let sizes = table.entry(series(&row.cell, keeps_version)).or_default();
+        let rows = run.rows.iter().filter(is_wanted);
+        for row in if is_by_slowest { slowest_and_faulty(rows) } else { rows.collect() } {
+            let sizes = table.entry(series(&row.cell, keeps_version, is_by_slowest)).or_default();
             sizes.entry(row.cell.bytes).or_default()[side].rows.push(row);
         }
     }
@@ -78,14 +82,29 @@ pub fn match_cells<'a>(
         }));
     }
     let (varied, disjoint_axes) = survey(&pairs);
-    Ok(Matched { versions: chosen.map(|both| both.map(String::from)), pairs, varied, disjoint_axes })
+    Ok(Matched {
+        versions: chosen.map(|both| both.map(String::from)),
+        pairs,
+        varied,
+        disjoint_axes,
+        is_by_slowest,
+    })
 }
 
-fn series(cell: &Cell, keeps_version: bool) -> Vec<String> {
+/// Whether a group of one number is on other nodes in each run.
+fn have_other_groups(runs: [&Run; 2]) -> bool {
+    let [first, second] = runs.map(|run| {
+        let rows = run.rows.iter().filter(|row| row.cell.split != Split::None);
+        BTreeMap::from_iter(rows.map(|row| ((row.cell.split, row.cell.group), &row.venue.nodes)))
+    });
+    first.iter().any(|(group, nodes)| second.get(group).is_some_and(|other| other != nodes))
+}
+
+fn series(cell: &Cell, keeps_version: bool, is_by_slowest: bool) -> Vec<String> {
     let is_kept = |axis| axis != "bytes" && (axis != "nccl_version" || keeps_version);
     Cell::AXES
         .into_iter()
-        .zip(cell.axes())
+        .zip(if is_by_slowest { cell.axes_of_slowest() } else { cell.axes().into() })
         .map(|(axis, value)| if is_kept(axis) { value } else { String::new() })
         .collect()
 }

@@ -10,10 +10,10 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::wording::{count, phrase};
+use super::wording::{count, hosts, phrase};
 use crate::collective::Backend;
 use crate::error::Result;
-use crate::run::{Cell, Run};
+use crate::run::{Cell, Run, Split};
 pub use context::Difference;
 use matching::{Matched, Pair};
 use noise::Reading;
@@ -164,13 +164,17 @@ impl Span {
             (0..Cell::AXES.len()).filter(agree).map(|index| (Cell::AXES[index], &*pairs[0].series[index]));
         let common: Vec<(&str, &str)> = common.filter(|(_, value)| !value.is_empty()).collect();
         let sizes = || pairs.iter().map(|pair| pair.bytes);
+        let telling =
+            common.iter().copied().filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis));
+        let is_one_group = !matched.is_by_slowest
+            && ["split", "group"].iter().all(|axis| common.iter().any(|it| it.0 == *axis));
+        let row =
+            pairs[0].first.rows.iter().chain(&pairs[0].second.rows).find(|row| row.cell.split != Split::None);
+        let place = row
+            .filter(|_| is_one_group)
+            .map_or(String::new(), |row| format!(" ({})", hosts(&row.venue.nodes)));
         Self {
-            what: phrase(
-                common
-                    .iter()
-                    .copied()
-                    .filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis)),
-            ),
+            what: phrase(telling) + &place,
             axes: common.into_iter().map(|(axis, value)| (axis, value.to_owned())).collect(),
             min_bytes: sizes().min().unwrap_or_default(),
             max_bytes: sizes().max().unwrap_or_default(),
@@ -218,6 +222,9 @@ fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
             number(|reading| reading.pair.second.rows.iter().all(|row| row.wrong.is_none())),
             "had no check of the result in the second run.",
         ),
+        matched.is_by_slowest.then(|| {
+            "The groups ran on other nodes in each run, so only the slowest of each split is compared.".into()
+        }),
         matched
             .disjoint_axes
             .first()

@@ -20,6 +20,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
+pub use evidence::median;
 use index::Index;
 pub use path::Part;
 pub use split::Split;
@@ -27,15 +28,22 @@ use suspects::Detective;
 pub use suspects::{Measure, Suspect};
 pub use words::duration;
 
+use super::nodes::Checkup;
 use crate::error::{Error, Result};
 use crate::run::{Engine, Operation, Row, Run, Status};
 
-/// What a run's steps show.
-#[derive(Debug, Serialize)]
+/// What a run's steps and groups show.
+#[derive(Serialize)]
 pub struct Explanation<'a> {
     pub run: &'a str,
     /// How many stored operations it rests on. With none, no suspect could have been found.
     pub operations: u64,
+    /// Those of them that were searched for suspects. A pair has too few nodes to compare them by their steps.
+    #[serde(skip)]
+    pub judged_operations: u64,
+    /// What the groups of a split show. In JSON, its findings head the suspects.
+    #[serde(skip)]
+    pub nodes: Checkup<'a>,
     /// Worst first.
     pub suspects: Vec<Suspect>,
     /// What cannot be seen in this run, in sentences.
@@ -69,7 +77,12 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         ));
     }
     let clock_errors_ns = run.clock_errors_ns()?;
-    let mut study = Study { detective: Detective::new(&run.info), splits: BTreeMap::new(), operations: 0 };
+    let mut study = Study {
+        detective: Detective::new(&run.info),
+        splits: BTreeMap::new(),
+        operations: 0,
+        judged_operations: 0,
+    };
     let damage = for_each_cell(run, |operations| {
         // A killed sweep may have stored a cell's steps and not its row.
         if let Some(row) = rows.get(&operations[0].cell).filter(|row| row.status == Status::Ok) {
@@ -77,8 +90,13 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         }
     });
 
-    let Study { detective, mut splits, operations } = study;
-    let caveats = words::caveats(run, operations, damage.err(), &detective.unjudged_ranks());
+    let Study { detective, mut splits, operations, judged_operations } = study;
+    let nodes = Checkup::of(run);
+    let mut caveats = nodes.caveats.clone();
+    // Nobody misses the steps of a run that was made to compare nodes.
+    if nodes.headline().is_none() || operations > 0 || damage.is_err() && run.is_folder() {
+        caveats.extend(words::caveats(run, operations, damage.err(), &detective.unjudged_ranks()));
+    }
     let floors = words::Floors::new(&run.rows);
     let wanted = run.rows.iter().filter(|row| chosen.is_none_or(|cell| cell == row.cell.number));
     let cells = wanted.map(|row| {
@@ -92,7 +110,18 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         }
     });
     let (suspects, measures) = detective.conclude();
-    Ok(Explanation { run: &run.info.id, operations, suspects, caveats, cells: cells.collect(), measures })
+    let (run, cells) = (&run.info.id, cells.collect());
+    Ok(Explanation { run, operations, judged_operations, nodes, suspects, caveats, cells, measures })
+}
+
+impl Explanation<'_> {
+    pub fn to_json(&self) -> serde_json::Result<serde_json::Value> {
+        let mut document = serde_json::to_value(self)?;
+        let findings = self.nodes.findings.iter().map(serde_json::to_value);
+        document["suspects"] =
+            findings.chain(self.suspects.iter().map(serde_json::to_value)).collect::<Result<_, _>>()?;
+        Ok(document)
+    }
 }
 
 /// What has been learnt from the cells so far.
@@ -100,21 +129,27 @@ struct Study<'a> {
     detective: Detective<'a>,
     splits: BTreeMap<u32, Split>,
     operations: u64,
+    judged_operations: u64,
 }
 
 impl Study<'_> {
     fn add(&mut self, row: &Row, operations: &[Operation], clock_error_ns: u64) {
         let indexes: Vec<Index> = operations.iter().map(|operation| Index::new(&operation.trace)).collect();
-        let mut splits = Vec::new();
+        let (mut splits, is_judged) = (Vec::new(), !row.cell.split.has_rounds());
         for (operation, index) in operations.iter().zip(&indexes) {
             let legs = match row.cell.engine {
                 Engine::Native => path::follow(index),
                 Engine::Nccl => path::outline(index),
             };
-            self.detective.add_path(index, &legs);
+            if is_judged {
+                self.detective.add_path(index, &legs);
+            }
             splits.push(Split { clock_error_ns, ..Split::new(operation, row, &legs) });
         }
-        self.detective.add_cell(row, &indexes, clock_error_ns);
+        if is_judged {
+            self.detective.add_cell(row, &indexes, clock_error_ns);
+            self.judged_operations += operations.len() as u64;
+        }
         self.operations += operations.len() as u64;
         splits.sort_by_key(|split| split.length_ns);
         self.splits.insert(row.cell.number, splits.swap_remove((splits.len() - 1) / 2));

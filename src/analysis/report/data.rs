@@ -6,9 +6,10 @@ use std::hash::Hash;
 use serde::Serialize;
 
 use super::advice::Limits;
+use super::nodes::Matrix;
 use super::steps::Timeline;
 use crate::analysis::wording::phrase;
-use crate::run::{Cell, Row, Run, Timing};
+use crate::run::{Cell, Row, Run, Timing, slowest};
 
 /// The axes on which rivals differ.
 const SETTING_AXES: [&str; 4] = ["algorithm", "protocol", "channels", "threads"];
@@ -31,9 +32,10 @@ pub struct Data<'a> {
     pub phase_ns: BTreeMap<usize, Vec<u64>>,
     pub timelines: BTreeMap<usize, Timeline>,
     pub limits: Option<Limits>,
+    pub matrices: Vec<Matrix<'a>>,
 }
 
-/// A cell with a time. Of repeats, it is the median one.
+/// A cell with a time. Of repeats, it is the median one, and of a split's groups the slowest.
 pub struct Point<'a> {
     pub run: usize,
     pub row: &'a Row,
@@ -54,8 +56,10 @@ impl<'a> Data<'a> {
         let (mut workloads, mut sources) = (Indexed::new(), Indexed::new());
         let (mut settings, mut used) = (Indexed::new(), Indexed::new());
         let mut points = Vec::new();
-        for (run, row) in
-            runs.iter().enumerate().flat_map(|(index, run)| run.rows.iter().map(move |row| (index, row)))
+        for (run, row) in runs
+            .iter()
+            .enumerate()
+            .flat_map(|(index, run)| slowest(&run.rows).into_iter().map(move |row| (index, row)))
         {
             // A logarithmic axis has no place for nothing.
             let Some(timing) = row.timing.filter(|timing| timing.median_us > 0.0 && row.cell.bytes > 0)
@@ -102,7 +106,9 @@ type Axes = Vec<(&'static str, String)>;
 /// Those of the workload, the source and the setting.
 fn split_axes(cell: &Cell) -> [Axes; 3] {
     let mut parts: [Axes; 3] = Default::default();
-    for (axis, value) in Cell::AXES.into_iter().zip(cell.axes()).filter(|(axis, _)| *axis != "bytes") {
+    for (axis, value) in
+        Cell::AXES.into_iter().zip(cell.axes_of_slowest()).filter(|(axis, _)| *axis != "bytes")
+    {
         let part = if SETTING_AXES.contains(&axis) { 2 } else { usize::from(SOURCE_AXES.contains(&axis)) };
         parts[part].push((axis, value));
     }

@@ -5,11 +5,13 @@ mod advice;
 mod data;
 mod differences;
 mod html;
+mod nodes;
 mod runs;
 mod steps;
 
 use std::path::Path;
 
+use super::nodes::Checkup;
 use super::tune;
 use crate::error::{Error, Result};
 use crate::run::Run;
@@ -25,6 +27,7 @@ const SCRIPT: &str = concat!(
     include_str!("page/curves.js"),
     include_str!("page/choices.js"),
     include_str!("page/steps.js"),
+    include_str!("page/nodes.js"),
     include_str!("page/main.js"),
 );
 /// `{{name}}` marks where a part goes.
@@ -42,6 +45,7 @@ pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
 
 fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
     let names = runs::short_names(runs);
+    let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
     let (advice, mut data) = std::thread::scope(|scope| {
         let advice = scope.spawn(|| tune::for_report(runs));
         let data = Data::of(runs, &names);
@@ -49,11 +53,13 @@ fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
     });
     let warnings = steps::add(&mut data, runs, cells)?;
     data.limits = advice.as_ref().ok().map(advice::Limits::of);
+    data.matrices = nodes::matrices(&checkups, &names);
     let json = serde_json::to_string(&data).map_err(|cause| Error::failed("encoding the report", cause))?;
     let part = |name: &str| match name {
         "title" => escape(&names.join(", ")),
         "style" => STYLE.into(),
         "overview" => runs::overview(runs, &names),
+        "nodes" => nodes::section(&checkups, &names),
         "advice" => advice::section(&advice, runs.len()),
         "differences" => differences::section(runs, &names),
         "problems" => runs::problems(runs, &names, &warnings),

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::html::{escape, list, paragraph, table};
-use crate::analysis::wording::{count, phrase, size_range};
+use crate::analysis::wording::{count, hosts, phrase, size_range};
 use crate::collective::Backend;
-use crate::run::{Cell, Engine, Row, Run, Status};
+use crate::run::{Cell, Engine, Row, Run, Split, Status};
 
 /// As few of each path's last parts as tell the runs apart, since a page that is passed on needs no more.
 pub fn short_names(runs: &[Run]) -> Vec<String> {
@@ -37,16 +37,12 @@ pub fn overview(runs: &[Run], names: &[String]) -> String {
             .collect();
         html += &format!(r#"<p class="run">{name}{}{tags}</p>"#, escape(&facts(run).join(" · ")));
     }
-    let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| is_fault(row)).count();
+    let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count();
     if faults > 0 {
         let text = format!("{} gave a wrong result, failed or timed out.", count(faults, "cell"));
         html += &format!(r##"<p class="alarm">{text} <a href="#problems">See which</a></p>"##);
     }
     html
-}
-
-fn is_fault(row: &Row) -> bool {
-    !matches!(row.status, Status::Ok | Status::Skipped)
 }
 
 fn distinct<T: Ord>(values: impl IntoIterator<Item = T>, spell: impl Fn(T) -> String) -> String {
@@ -98,10 +94,10 @@ pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> Str
         runs.iter().enumerate().flat_map(|(index, run)| run.rows.iter().map(move |row| (index, row)))
     {
         // A fault's note is its own, but skipped cells share theirs.
-        let own = is_fault(row).then(|| setting(row));
+        let own = row.is_fault().then(|| setting(row));
         if row.status != Status::Ok {
             groups
-                .entry((row.status, run, row.cell.collective, own, (!is_fault(row)).then_some(&row.note)))
+                .entry((row.status, run, row.cell.collective, own, (!row.is_fault()).then_some(&row.note)))
                 .or_default()
                 .push(row);
         }
@@ -134,7 +130,10 @@ pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> Str
 fn setting(row: &Row) -> String {
     let axes = row.cell.axes();
     let named = Cell::AXES.into_iter().zip(axes.iter().map(String::as_str));
-    phrase(named.filter(|(axis, _)| ["engine", "algorithm", "protocol", "channels"].contains(axis)))
+    let setting = phrase(
+        named.filter(|(axis, _)| ["engine", "algorithm", "protocol", "channels", "split"].contains(axis)),
+    );
+    if row.cell.split == Split::None { setting } else { format!("{setting} on {}", hosts(&row.venue.nodes)) }
 }
 
 pub fn details(runs: &[Run], names: &[String]) -> String {

@@ -38,7 +38,7 @@ pub use warnings::{about_evidence, is_limit};
 pub use workload::Workload;
 
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Engine, Row, Run, Status};
+use crate::run::{Buffers, Engine, Row, Run, Status, slowest_and_faulty};
 use crate::settings::is_tunable;
 
 #[derive(Clone, Debug)]
@@ -61,7 +61,9 @@ impl Default for Options {
 
 /// The advice that some runs give. The error says why they give none.
 pub fn recommend(runs: &[Run], options: &Options) -> Result<Recommendation> {
-    let rows: Vec<&Row> = runs.iter().flat_map(|run| &run.rows).collect();
+    // A lost process says nothing against a setting.
+    let rows = runs.iter().map(|run| run.rows.iter().filter(|row| row.venue.lost.is_empty()));
+    let rows: Vec<&Row> = rows.flat_map(slowest_and_faulty).collect();
     let mut advice = from_rows(&rows, options)?;
     let swept = runs.iter().filter_map(|run| run.info.plan["msccl-paths"].as_array()).flatten();
     let paths = Vec::from_iter(

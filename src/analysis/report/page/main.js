@@ -1,6 +1,7 @@
 // The filters, and the page's start.
 
 function draw() {
+  drawNodes();
   drawLimits();
   byId("measurements").hidden = points.length === 0;
   if (points.length === 0) return;
@@ -29,7 +30,7 @@ function workloadLists() {
   const likeness = (workload) => workload.filter(([, value], axis) => value === present[axis][1]).length;
   return present.flatMap(([name, value], axis) => {
     const values = [...new Set(data.workloads.map((workload) => workload[axis][1]))].filter(Boolean);
-    if (value === "" || (values.length < 2 && name !== "collective")) return [];
+    if (value === "" || name === "group" || (values.length < 2 && name !== "collective")) return [];
     const list = element("select", { name, ariaLabel: name }, ...values.map((each) => element("option", {}, each)));
     list.value = value;
     list.onchange = () => {

@@ -1,0 +1,130 @@
+//! Combines what one engine's nodes, rails and pairs show into findings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::blame::{self, Blame};
+use super::roster::Roster;
+use super::standings::{Health, Standing, Table};
+use super::words::{self, share};
+use super::{Finding, Kind};
+use crate::run::Split;
+
+/// A rail accounts for a node's slow pairs if it is at most this much faster than they are.
+const RAIL_ALLOWANCE: f64 = 1.15;
+
+pub struct Case<'a> {
+    tables: &'a [&'a Table<'a>],
+    roster: &'a Roster<'a>,
+    pairs: Blame<'a>,
+    rail_pairs: Blame<'a>,
+    /// The nodes that are bad by themselves, with the worst group that shows it.
+    inside: BTreeMap<&'a str, &'a Standing<'a>>,
+}
+
+impl<'a> Case<'a> {
+    pub fn new(tables: &'a [&'a Table<'a>], roster: &'a Roster<'a>) -> Self {
+        let blame = |split| {
+            let table = tables.iter().find(|table| table.split == split);
+            table.map(|table| blame::assign(&table.standings)).unwrap_or_default()
+        };
+        let mut grave = Vec::from_iter(tables.iter().flat_map(|table| &table.standings));
+        grave.retain(|standing| standing.health == Health::Grave && standing.venue.nodes.len() == 1);
+        grave.sort_by(|a, b| share(&[b]).total_cmp(&share(&[a])));
+        let inside = grave.into_iter().map(|standing| (standing.venue.nodes[0].as_str(), standing)).collect();
+        Self { tables, roster, pairs: blame(Split::Pairs), rail_pairs: blame(Split::RailPairs), inside }
+    }
+
+    pub fn conclude(&self) -> Vec<Finding> {
+        let ends = self.pairs.ends.keys().chain(self.rail_pairs.ends.keys()).map(|&(node, _)| node);
+        let named = BTreeSet::from_iter(ends.chain(self.inside.keys().copied()));
+        let mut findings = Vec::from_iter(named.iter().flat_map(|node| self.about_node(node, named.len())));
+        let is_unexplained =
+            |standing: &Standing| standing.venue.nodes.iter().all(|it| !named.contains(it.as_str()));
+
+        // Of a pair and its rails, the pair speaks first.
+        let mut seen = BTreeSet::new();
+        let blames = [&self.pairs, &self.rail_pairs];
+        let links = blames.iter().flat_map(|blame| &blame.links).map(|&pair| (Kind::Link, pair));
+        let undecided = blames.iter().flat_map(|blame| &blame.undecided).map(|&pair| (Kind::Pair, pair));
+        for (kind, pair) in links.chain(undecided).filter(|(_, pair)| is_unexplained(pair)) {
+            if seen.insert(&pair.venue.nodes) {
+                let (rail, evidence) =
+                    (pair.venue.rail.map(|rail| (rail, false)), words::of_pair(kind, pair));
+                findings.push(self.roster.finding(kind, &pair.venue.nodes, rail, share(&[pair]), evidence));
+            }
+        }
+
+        for table in self.tables.iter().filter(|table| !table.split.has_rounds()) {
+            for group in table.standings.iter().filter(|it| it.health == Health::Grave && is_unexplained(it))
+            {
+                if !seen.iter().any(|pair| pair.iter().all(|node| group.venue.nodes.contains(node))) {
+                    findings.push(self.about_group(table.split, group));
+                }
+            }
+        }
+        findings
+    }
+
+    /// The node itself if the fault is inside it or on most of its rails, and otherwise each bad NIC.
+    fn about_node(&self, node: &'a str, named_nodes: usize) -> Vec<Finding> {
+        let (inside, pairs) = (self.inside.get(node), self.pairs.ends.get(&(node, None)));
+        let own_rails = self.rail_pairs.ends.range((node, Some(0))..=(node, Some(u32::MAX)));
+        let mut rails = Vec::from_iter(own_rails.filter_map(|(&(_, rail), pairs)| Some((rail?, pairs))));
+        let mut hint = None;
+        if let Some(pairs) = pairs.filter(|_| inside.is_none() && self.table(Split::RailPairs).is_none()) {
+            let slow = self.rails_as_slow_as(pairs);
+            // With several of each, nothing says which rail belongs to which node.
+            match slow.len() == 1 || named_nodes == 1 {
+                true => rails.extend(slow.iter().map(|&rail| (rail, pairs))),
+                false => hint = words::of_unplaced_rails(&slow),
+            }
+        }
+        if inside.is_none() && !rails.is_empty() && 2 * rails.len() <= self.rails() {
+            let uses_nics = self.tables.iter().all(|table| table.uses_nics);
+            let nic = |(rail, pairs): (u32, &Vec<_>)| {
+                self.roster.finding(
+                    Kind::Nic,
+                    &[node],
+                    Some((rail, uses_nics)),
+                    share(pairs),
+                    words::of_end(pairs),
+                )
+            };
+            return rails.into_iter().map(nic).collect();
+        }
+        let on_rails = Vec::from_iter(rails.iter().flat_map(|(_, pairs)| pairs.iter().copied()));
+        let across = pairs.map(|pairs| (share(pairs), words::of_end(pairs)));
+        let across = across
+            .or((!rails.is_empty()).then(|| (share(&on_rails), words::of_rails(&on_rails, rails.len()))));
+        let inside = inside.map(|&group| (share(&[group]), words::of_inside(group)));
+        let (shares, mut clauses): (Vec<f64>, Vec<String>) = across.into_iter().chain(inside).unzip();
+        clauses.extend(hint);
+        let least = shares.into_iter().fold(f64::INFINITY, f64::min);
+        vec![self.roster.finding(Kind::Node, &[node], None, least, clauses.join("; "))]
+    }
+
+    /// A fault on all of a node's NICs would slow every rail alike, so a rail that stands out points to one NIC.
+    fn rails_as_slow_as(&self, pairs: &[&Standing]) -> Vec<u32> {
+        let rails = self.table(Split::Rail).into_iter().flat_map(|table| &table.standings);
+        let slow = rails.filter(|&rail| rail.is_bad() && share(&[rail]) <= RAIL_ALLOWANCE * share(pairs));
+        slow.filter_map(|rail| rail.venue.rail).collect()
+    }
+
+    fn about_group(&self, split: Split, group: &Standing) -> Finding {
+        let rail = group.venue.rail;
+        let evidence = words::of_group(group, self.tables.iter().any(|table| table.split.has_rounds()));
+        let finding = self.roster.finding(Kind::Group, &[""; 0], None, share(&[group]), evidence);
+        let name =
+            rail.map_or(format!("group {} of --split {split}", group.group), |rail| format!("rail {rail}"));
+        Finding { name, rail, ..finding }
+    }
+
+    fn rails(&self) -> usize {
+        let standings = self.tables.iter().flat_map(|table| &table.standings);
+        standings.filter_map(|standing| standing.venue.rail).max().map_or(0, |last| last as usize + 1)
+    }
+
+    fn table(&self, split: Split) -> Option<&'a Table<'a>> {
+        self.tables.iter().copied().find(|table| table.split == split)
+    }
+}
