@@ -1,97 +1,23 @@
 //! `collbench topo`: NCCL's view of a machine, detected or worked out from its topology file.
 
+mod flags;
+mod results;
+
 use std::path::{Path, PathBuf};
 
+pub use flags::{Command, EXAMPLES};
+use flags::{HostArgs, JobArgs};
+use results::{count_line, graph_json, graph_lines, list, plain, shape};
 use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::{Verdict, print, tell};
-use crate::collective::names::counted;
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::settings::{self, Settings};
 use crate::topology::{
-    self, Cluster, Detector, Document, Graph, GraphFile, Host, Job, Machine, Model, Network, View, Warnings,
+    self, Cluster, Detector, Document, GraphFile, Host, Job, Machine, Model, Network, View, Warnings,
 };
-
-/// A ring in a table is shortened to this many ranks.
-const LISTED_RANKS: usize = 24;
-
-pub const EXAMPLES: &str = "Examples:
-  collbench topo show    # this machine
-  collbench topo show --topology configs/topology-8gpu-4nic.xml --svg machine.svg
-  collbench topo graph --topology configs/topology-8gpu-4nic.xml --nodes 2 --dump-graph graph.xml
-  collbench topo channels --topology configs/topology-8gpu-4nic.xml --ranks-per-node 8,8,4
-  collbench topo predict --topology configs/topology-8gpu-4nic.xml --nodes 16 --sizes 1M..1G";
-
-#[derive(clap::Subcommand)]
-pub enum Command {
-    /// Show the tree of devices, and the path between each GPU and each GPU or NIC
-    #[command(after_help = EXAMPLES)]
-    Show {
-        #[command(flatten)]
-        host: HostArgs,
-        /// Also draw the machine, to this file or else to standard output in place of the text
-        #[arg(long, value_name = "FILE")]
-        svg: Option<Option<PathBuf>>,
-    },
-    /// Search a node's rings and trees as NCCL does
-    #[command(after_help = EXAMPLES)]
-    Graph(JobArgs),
-    /// Show the final channels over all nodes, and why there are so many
-    #[command(after_help = EXAMPLES)]
-    Channels {
-        #[command(flatten)]
-        job: JobArgs,
-        /// The rank whose neighbours the table gives
-        #[arg(long, default_value_t = 0)]
-        rank: u32,
-    },
-    /// Give the choice and the time that NCCL's cost model expects for each size
-    #[command(after_help = EXAMPLES)]
-    Predict {
-        #[command(flatten)]
-        job: JobArgs,
-        /// allreduce, allgather, reducescatter, broadcast or reduce
-        #[arg(long, default_value_t = Collective::AllReduce)]
-        collective: Collective,
-        /// Sizes of the larger buffer, such as 4096, 64K or 1K..64M:x4
-        #[arg(long, value_delimiter = ',', default_value = "1K..4G:x4")]
-        sizes: Vec<String>,
-    },
-}
-
-#[derive(clap::Args)]
-pub struct HostArgs {
-    /// One host's topology XML, as NCCL_TOPO_DUMP_FILE writes it, or a vendor's partial file to complete
-    /// [default: NCCL_TOPO_FILE, else this machine]
-    #[arg(long, value_name = "FILE")]
-    topology: Option<String>,
-    /// Write the topology, in a layout that NCCL reads [default: NCCL_TOPO_DUMP_FILE]
-    #[arg(long, value_name = "FILE")]
-    dump_topology: Option<String>,
-}
-
-#[derive(clap::Args)]
-pub struct JobArgs {
-    #[command(flatten)]
-    host: HostArgs,
-    /// How many such hosts the job has [default: 1, or the length of --ranks-per-node]
-    #[arg(long, value_parser = clap::value_parser!(u32).range(1..=1 << 20))]
-    nodes: Option<u32>,
-    /// The GPUs in use: one count for all hosts, or one for each, such as 8,8,4 [default: all]
-    #[arg(long, value_delimiter = ',', value_name = "COUNTS")]
-    ranks_per_node: Vec<usize>,
-    /// Graph XML that replaces the search [default: NCCL_GRAPH_FILE]
-    #[arg(long, value_name = "FILE")]
-    graph: Option<String>,
-    /// Write the graphs as XML [default: NCCL_GRAPH_DUMP_FILE]
-    #[arg(long, value_name = "FILE")]
-    dump_graph: Option<String>,
-    /// RCCL's multiplier of the searched channels [default: 2]
-    #[arg(long, value_parser = clap::value_parser!(u8).range(1..=32))]
-    nc: Option<u8>,
-}
 
 /// What every command works with.
 struct Context {
@@ -152,44 +78,9 @@ impl Context {
         let channels = cluster.wire()?;
         let collnet = cluster.collnet(&channels)?;
         if self.json {
-            let place = |channel, rank| {
-                let place = channels.tree(channel, rank);
-                TreePlace { up: place.up.map_or(-1, i64::from), down: place.down }
-            };
-            let wired = |channel| WiredChannel {
-                ring: channels.ring(channel),
-                tree: (0..cluster.ranks).map(|rank| place(channel, rank)).collect(),
-            };
-            return self.document(&Wired {
-                channels: (0..channels.count()).map(wired).collect(),
-                why: &cluster.count.why,
-                tree_depth: channels.tree_depth(),
-                collnet: &collnet,
-            });
+            return self.document(&results::wired(&cluster, &channels, &collnet));
         }
-        let mut lines = vec![
-            format!("{}. {}", shape(&cluster), count_line(&cluster)),
-            format!(
-                "\nNeighbours are those of rank {rank}. Trees are about {} hops deep.",
-                channels.tree_depth()
-            ),
-            format!(
-                "{:>7} {:>8} {:>6} {:>6}  {:6} {:>6}  {:14} ring",
-                "channel", "searched", "prev", "next", "tree", "up", "down"
-            ),
-        ];
-        for (channel, source) in cluster.count.sources.iter().enumerate() {
-            let ([previous, next], place) =
-                (channels.ring_neighbours(channel, rank), channels.tree(channel, rank));
-            lines.push(format!(
-                "{channel:>7} {:>8} {previous:>6} {next:>6}  {:6} {:>6}  {:14} {}",
-                source.searched,
-                if source.second_tree { "second" } else { "first" },
-                list(place.up.as_slice()),
-                list(&place.down),
-                list(&channels.ring(channel))
-            ));
-        }
+        let mut lines = results::channel_lines(&cluster, &channels, rank);
         lines.extend(collnet.get(rank as usize).map(|place| {
             let role = place.head.map_or("no head".into(), |head| format!("head {head}"));
             format!(
@@ -310,6 +201,7 @@ impl Context {
     }
 
     fn write(&mut self, path: &Path, text: &str) -> Result<()> {
+        super::output::spare_runs(path)?;
         if topology::dump::write(path, text, &self.settings, &mut self.warnings)? {
             tell(format_args!("wrote {}", path.display()));
         }
@@ -337,97 +229,5 @@ impl Context {
         }
         let whole = Whole { result, settings: self.settings.of_topology(), warnings: self.warnings.lines() };
         serde_json::to_string(&whole).map_err(|cause| Error::failed("writing JSON", cause))
-    }
-}
-
-impl JobArgs {
-    fn gpus_per_host(&self, gpus: usize) -> Result<Vec<usize>> {
-        let bad = |cause: String| Err(Error::invalid("--ranks-per-node", cause));
-        if let Some(count) = self.ranks_per_node.iter().find(|count| !(1..=gpus).contains(count)) {
-            return bad(format!("{count} is not from 1 to the topology's {gpus} GPUs"));
-        }
-        match (&self.ranks_per_node[..], self.nodes.map(|nodes| nodes as usize)) {
-            (counts @ ([] | [_]), nodes) => {
-                Ok(vec![counts.first().copied().unwrap_or(gpus); nodes.unwrap_or(1)])
-            }
-            (counts, Some(nodes)) if nodes != counts.len() => {
-                bad(format!("it has {} counts for {nodes} nodes", counts.len()))
-            }
-            (counts, _) => Ok(counts.into()),
-        }
-    }
-}
-
-/// The result of `topo channels`, which is too large to build as a `Value`.
-#[derive(Serialize)]
-struct Wired<'a, C> {
-    channels: Vec<WiredChannel>,
-    why: &'a str,
-    tree_depth: u32,
-    collnet: C,
-}
-
-#[derive(Serialize)]
-struct WiredChannel {
-    ring: Vec<u32>,
-    tree: Vec<TreePlace>,
-}
-
-#[derive(Serialize)]
-struct TreePlace {
-    up: i64,
-    down: Vec<u32>,
-}
-
-/// Goes through text, so that an `f32` of 1.2 does not become 1.2000000476837158.
-fn plain(value: &impl Serialize) -> Value {
-    serde_json::to_string(value)
-        .and_then(|text| serde_json::from_str(&text))
-        .expect("numbers and names are JSON")
-}
-
-fn graph_json(graph: &Graph) -> Value {
-    let orders = graph.channels.iter().map(|channel| json!({ "gpus": channel.gpus, "nets": channel.nets }));
-    json!({
-        "channels": graph.channels.len(), "pattern": graph.pattern.number(),
-        "bw_intra": plain(&graph.intra_gb_s), "bw_inter": plain(&graph.inter_gb_s),
-        "type_intra": graph.intra_type, "type_inter": graph.inter_type,
-        "same_channels": graph.same_channels, "cross_nic": graph.cross_nic, "orders": Vec::from_iter(orders),
-    })
-}
-
-fn graph_lines(graph: &Graph) -> Vec<String> {
-    let Graph { pattern, intra_gb_s, intra_type, inter_gb_s, inter_type, channels, .. } = graph;
-    let mut title = format!(
-        "\n{pattern}: {}, each {intra_gb_s} GB/s over {intra_type}",
-        counted(channels.len(), "channel")
-    );
-    if channels.iter().any(|channel| channel.nets.is_some()) {
-        title += &format!(" inside the node and {inter_gb_s} GB/s over {inter_type} to the network");
-    }
-    let lines = channels.iter().enumerate().map(|(number, channel)| {
-        let gpus = Vec::from_iter(channel.gpus.iter().map(u32::to_string)).join(" ");
-        match channel.nets {
-            Some([entry, exit]) => format!("{number:>4}  NET {entry} > GPU {gpus} > NET {exit}"),
-            None => format!("{number:>4}  GPU {gpus}"),
-        }
-    });
-    std::iter::once(title).chain(lines).collect()
-}
-
-fn shape(cluster: &Cluster) -> String {
-    format!("{} on {}", counted(cluster.ranks as usize, "rank"), counted(cluster.nodes as usize, "node"))
-}
-
-fn count_line(cluster: &Cluster) -> String {
-    format!("{}: {}", counted(cluster.count.sources.len(), "channel"), cluster.count.why)
-}
-
-fn list(ranks: &[u32]) -> String {
-    let listed = Vec::from_iter(ranks.iter().take(LISTED_RANKS).map(u32::to_string)).join(" ");
-    match ranks.len() {
-        0 => "-".into(),
-        1..=LISTED_RANKS => listed,
-        _ => format!("{listed} … {}", ranks[ranks.len() - 1]),
     }
 }
