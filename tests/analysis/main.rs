@@ -2,6 +2,7 @@
 
 mod compare;
 mod installed;
+mod layers;
 mod mishaps;
 mod readme;
 mod report;
