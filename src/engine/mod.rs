@@ -60,7 +60,12 @@ pub trait Engine {
     ///
     /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
     /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
-    fn time(&mut self, batch: &Self::Batch) -> Result<Duration>;
+    fn time(&mut self, batch: &Self::Batch) -> Result<Duration> {
+        self.stream().hold()?;
+        self.launch(batch)?;
+        self.wait()?;
+        Stopwatch::read(Self::stopwatch(batch))
+    }
 
     /// Only a timed batch has one.
     fn stopwatch(batch: &Self::Batch) -> Option<&Stopwatch>;

@@ -2,8 +2,6 @@
 //!
 //! It reaches the collectives only through the library's public interface.
 
-use std::time::Duration;
-
 use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
 use crate::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
@@ -154,13 +152,6 @@ impl Engine for Native {
 
     fn wait(&mut self) -> Result<()> {
         self.stream.synchronize()
-    }
-
-    fn time(&mut self, batch: &Batch) -> Result<Duration> {
-        self.stream.hold()?;
-        self.launch(batch)?;
-        self.wait()?;
-        Stopwatch::read(batch.stopwatch.as_ref())
     }
 
     fn stopwatch(batch: &Batch) -> Option<&Stopwatch> {

@@ -8,6 +8,10 @@ mod folder;
 #[cfg(fuzzing)]
 mod guided;
 
+use std::io::Write;
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::time::Duration;
+
 #[cfg(fuzzing)]
 pub use guided::run;
 
@@ -36,4 +40,13 @@ pub fn run_on_file(seeds: &[&[u8]], mut target: impl FnMut(&std::path::Path)) {
         std::fs::write(&path, bytes).unwrap();
         target(&path);
     });
+}
+
+/// Answers the next caller with `bytes` and no more.
+pub fn say(listener: &TcpListener, bytes: &[u8]) -> TcpStream {
+    let mut socket = listener.accept().unwrap().0;
+    // Otherwise a fuzzer's sockets would soon hold every port.
+    socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
+    _ = socket.write_all(bytes).and_then(|()| socket.shutdown(Shutdown::Write));
+    socket
 }

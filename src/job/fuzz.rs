@@ -13,7 +13,7 @@ use super::message::{Down, Letter, Up, encode};
 use super::session::Session;
 use super::store::Store;
 use crate::error::Error;
-use crate::fuzz::run;
+use crate::fuzz::{run, say};
 
 /// Every peer here has said all that it will say, so only a hang lasts this long.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -73,15 +73,6 @@ fn fuzz_control_socket() {
             }
         });
     });
-}
-
-/// Answers the next caller with `bytes` and no more.
-fn say(listener: &TcpListener, bytes: &[u8]) -> TcpStream {
-    let mut socket = listener.accept().unwrap().0;
-    // Otherwise a fuzzer's sockets would soon hold every port.
-    socket2::SockRef::from(&socket).set_linger(Some(Duration::ZERO)).unwrap();
-    _ = socket.write_all(bytes).and_then(|()| socket.shutdown(Shutdown::Write));
-    socket
 }
 
 #[test]

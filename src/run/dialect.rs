@@ -2,10 +2,8 @@
 
 use std::borrow::Cow;
 
-use crate::settings::sheet::plain;
+use crate::settings::sheet::{MAX_TITLE_LINES, plain};
 
-/// How many title lines may stand above the header.
-const MAX_TITLE_LINES: usize = 100;
 /// With any line breaks inside its quotes.
 pub const MAX_ROW_BYTES: usize = 1 << 20;
 /// Further columns are passed over.

@@ -4,6 +4,8 @@ use std::borrow::Cow;
 
 use crate::error::{Error, Result};
 
+/// How many title lines may stand above a header.
+pub const MAX_TITLE_LINES: usize = 100;
 /// Further fields of a line are passed over.
 const MAX_FIELDS: usize = 2048;
 

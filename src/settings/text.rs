@@ -47,7 +47,7 @@ fn utf16_order(bytes: &[u8]) -> Option<fn([u8; 2]) -> u16> {
 }
 
 /// Every name and value that matters is ASCII, so a file in any other encoding may lose its accents.
-pub fn decode(bytes: Vec<u8>) -> String {
+fn decode(bytes: Vec<u8>) -> String {
     let mut text = match utf16_order(&bytes) {
         Some(unit) => {
             let units = bytes.as_chunks().0.iter().map(|&pair| unit(pair));

@@ -24,7 +24,6 @@ const COLUMNS: [&str; 10] = [
     "regBuff",
 ];
 const REQUIRED_COLUMNS: usize = 8;
-const MAX_TITLE_LINES: usize = 100;
 const MAX_CHANNELS: u32 = 64;
 /// Starts a row that NCCL cannot run. NVIDIA's plugin takes it for a comment.
 pub const NATIVE_PREFIX: &str = "#native ";
@@ -85,7 +84,7 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
     let (mut misspelt, mut on_one_channel) = (None, None);
     let mut order =
-        sheet::lines(text).take(MAX_TITLE_LINES).find_map(|(line, number)| Order::of(line, number));
+        sheet::lines(text).take(sheet::MAX_TITLE_LINES).find_map(|(line, number)| Order::of(line, number));
     for (line, number) in sheet::lines(text) {
         if line.trim_end_matches([',', ';', ' ', '\t']) == FALLBACK_LINE {
             break;

@@ -33,7 +33,7 @@ impl Matrix {
     }
 
     /// Reads a square table of sizes, set apart by spaces, commas or semicolons. `#` starts a comment.
-    pub fn parse(path: &Path, text: &str) -> Result<Self> {
+    fn parse(path: &Path, text: &str) -> Result<Self> {
         let is_title =
             |fields: &[&str]| !fields.iter().any(|field| field.starts_with(|c: char| c.is_ascii_digit()));
         let lines = sheet::lines(text).map(|(line, number)| (number, sheet::fields(line)));

@@ -8,7 +8,7 @@ use super::series::Series;
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::run::table;
-use crate::settings::read_text_up_to;
+use crate::settings::{read_text_up_to, sheet};
 
 const MAX_FILE_BYTES: u64 = 512 << 20;
 /// The size of each of NCCL's data types, by its number.
@@ -155,7 +155,7 @@ fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
 fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> {
     let (mut calls, mut nodes_of) = (BTreeMap::new(), HashMap::new());
     let mut garbled = Vec::new();
-    for (line, number) in text.lines().flat_map(|line| line.split('\r')).zip(1..) {
+    for (line, number) in sheet::lines(text) {
         if let Some((before, fields)) =
             line.split_once("opCount").filter(|(before, _)| before.trim_end().ends_with(':'))
         {

@@ -282,13 +282,6 @@ impl Engine for Nccl {
         self.stream.synchronize()
     }
 
-    fn time(&mut self, batch: &Batch) -> Result<Duration> {
-        self.stream.hold()?;
-        self.launch(batch)?;
-        self.wait()?;
-        Stopwatch::read(batch.stopwatch.as_ref())
-    }
-
     fn stopwatch(batch: &Batch) -> Option<&Stopwatch> {
         batch.stopwatch.as_ref()
     }
