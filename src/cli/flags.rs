@@ -93,7 +93,7 @@ pub struct SweepFlags {
     /// The libnccl files or their folders. Several are compared [default: the one installed]
     #[arg(long, value_name = "PATHS", help_heading = "Axes")]
     nccl_lib: Vec<String>,
-    /// With NCCL: plain, registered, symmetric [default: plain]
+    /// plain; registered, for zero copy between nodes; with NCCL also symmetric [default: plain]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     buffers: Vec<String>,
     /// Communicators that run at once: none, node, rail, div:N, mod:N; or pairs and rail-pairs, which find bad nodes
@@ -118,7 +118,7 @@ pub struct SweepFlags {
     #[arg(long, value_name = "N", help_heading = "Ranks")]
     virtual_nodes: Option<String>,
     /// The native engine's links inside a node: peer, ipc, shm, tcp, or auto for the best of each. Between nodes they
-    /// are tcp [default: auto]
+    /// are tcp, or RDMA with fabric [default: auto]
     #[arg(long, value_name = "NAME", help_heading = "Ranks")]
     transport: Option<String>,
 
@@ -428,13 +428,14 @@ fn slowdown(values: &Values) -> Result<Slowdown> {
 }
 
 fn transport(text: &str) -> Result<Option<Transport>> {
-    use Transport::{Ipc, Peer, Shm, Tcp};
-    let choices: [(_, &[&str]); 5] = [
+    use Transport::{Fabric, Ipc, Peer, Shm, Tcp};
+    let choices: [(_, &[&str]); 6] = [
         (None, &["auto"]),
         (Some(Peer), &["peer"]),
         (Some(Ipc), &["ipc"]),
         (Some(Shm), &["shm"]),
         (Some(Tcp), &["tcp"]),
+        (Some(Fabric), &["fabric"]),
     ];
     crate::collective::names::find("transport", text, &choices)
 }

@@ -156,6 +156,8 @@ named_enum! {
         Ipc = "ipc",
         /// Host memory that both ranks can address.
         Shm = "shm",
+        /// A proxy thread at each end, and libfabric between them.
+        Fabric = "fabric",
         /// A proxy thread at each end, and a socket between them.
         Tcp = "tcp",
     }
@@ -164,7 +166,7 @@ named_enum! {
 impl Transport {
     /// Whether kernels talk to a proxy, and not to each other.
     pub(crate) fn uses_proxy(self) -> bool {
-        self == Self::Tcp
+        matches!(self, Self::Fabric | Self::Tcp)
     }
 }
 

@@ -62,7 +62,7 @@ impl Endpoint {
     }
 
     pub fn offer(&mut self, part: &Part, wire: Wire) -> Result<Offered> {
-        self.connections.offer(&part.schedule.links(), wire)
+        self.connections.offer(&part.schedule.links(), &part.parcels, wire)
     }
 
     /// `theirs` are the offers that each peer made to this endpoint.
@@ -74,7 +74,7 @@ impl Endpoint {
         theirs: &[Vec<Offer>],
         setup: Setup,
     ) -> Result<Loaded> {
-        let Part { schedule, calls } = part;
+        let Part { schedule, calls, .. } = part;
         let ends = self.connections.accept(offered, theirs)?;
         if self.scratch.as_ref().map_or(0, |scratch| scratch.bytes()) < schedule.scratch_bytes {
             self.scratch = None;

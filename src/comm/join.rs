@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use super::endpoint::Endpoint;
 use super::runtime::{Runtime, Switch};
-use super::{Communicator, Config, Selector};
+use super::{Communicator, Config, Network, Selector};
+use crate::collective::Transport;
 use crate::device::Device;
 use crate::error::{Error, Result};
 use crate::executor::AbortFlag;
-use crate::job::{Job, numbered, silence_limit};
+use crate::job::{Job, numbered};
 use crate::on_threads;
 use crate::topology::{Links, Wiring};
-use crate::transport::{Proxy, ProxyId, Tcp};
+use crate::transport::{Proxy, ProxyId};
 
 /// A rank waits at least this long for the others to make the same call, since they may be compiling.
 const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -49,10 +50,14 @@ impl Communicator {
         let nodes = config.surroundings.nodes.clone();
         let nodes = nodes.unwrap_or_else(|| job.members().map(|member| member.node).collect());
         let wiring = Arc::new(nodes_of(nodes.into_iter(), config.virtual_nodes)?);
-        let links =
-            Arc::new(Links::agree(&job, device, &wiring, config.surroundings.tenants, config.transport)?);
-        let selector = Selector::agree(&job, device, &wiring, &links, &config.settings)?;
-        let proxies = Proxies::start(&job, parent, &wiring, &links, config)?;
+        // A fabric joins the ranks of a node only if that node is the whole job.
+        let is_inside_node = config.surroundings.nodes.is_some() && wiring.nodes().len() == 1;
+        let forced = config.transport.filter(|&kind| !(kind == Transport::Fabric && is_inside_node));
+        let links = Arc::new(Links::agree(&job, device, &wiring, config.surroundings.tenants, forced)?);
+        let mut network = Network::agree(&job, device, &links, config)?;
+        let mut selector = Selector::agree(&job, device, &wiring, &links, network.nets(), &config.settings)?;
+        let proxies = Proxies::start(&job, parent, &wiring, &links, &network, config)?;
+        let adapters = network.assign(&job, device, proxies.own.as_deref(), &mut selector)?;
 
         let equip = || {
             let abort = AbortFlag::new(device)?;
@@ -64,13 +69,14 @@ impl Communicator {
                 endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
                 switch = Some(Switch::new(host, proxy));
             }
+            endpoints.iter_mut().for_each(|endpoint| endpoint.connections.adapters = adapters.clone());
             job.on_alarm(move || abort.raise());
             let runtime =
                 Runtime::new(&endpoints[0], job.alarm(), config.timeout, proxies.own, proxies.nearby, switch);
             Ok((runtime, endpoints))
         };
         let (runtime, endpoints) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
-        Ok(Self { job, config: config.clone(), wiring, links, selector, runtime, endpoints })
+        Ok(Self { job, config: config.clone(), wiring, links, network, selector, runtime, endpoints })
     }
 }
 
@@ -99,14 +105,21 @@ pub fn nodes_of(real_nodes: impl Iterator<Item = u32>, virtual_nodes: u32) -> Re
 
 impl Proxies {
     /// A process has one for each node on which it has ranks, and the first of those ranks starts it.
-    fn start(job: &Job, parent: &Job, wiring: &Wiring, links: &Links, config: &Config) -> Result<Self> {
+    fn start(
+        job: &Job,
+        parent: &Job,
+        wiring: &Wiring,
+        links: &Links,
+        network: &Network,
+        config: &Config,
+    ) -> Result<Self> {
         let (rank, has_nodes) = (job.rank(), wiring.nodes().len() > 1);
-        if !(1..job.ranks()).any(|peer| links.between(0, peer).transport.uses_proxy()) {
+        if network.transport.is_none() {
             return Ok(Self::default());
         }
         let is_nearby = |other: &u32| !links.are_apart(rank, *other);
         let leader = wiring.neighbours(rank).0.iter().copied().find(is_nearby).unwrap_or(rank);
-        let start = |wanted: bool| wanted.then(|| start_proxy(job, parent, config)).transpose();
+        let start = |wanted: bool| wanted.then(|| start_proxy(job, parent, network, config)).transpose();
         let started = start(leader == rank).and_then(|own| Ok([own, start(rank == 0 && has_nodes)?]));
         let ids = started.clone().map(|proxies| proxies.map(|proxy| proxy.map(|proxy| proxy.id())));
         let ids: Vec<[Option<ProxyId>; 2]> = job.agree(ids)?;
@@ -117,7 +130,7 @@ impl Proxies {
     }
 }
 
-fn start_proxy(job: &Job, parent: &Job, config: &Config) -> Result<Arc<Proxy>> {
+fn start_proxy(job: &Job, parent: &Job, network: &Network, config: &Config) -> Result<Arc<Proxy>> {
     let (alarm, parent_alarm) = (job.alarm(), parent.alarm());
     let mut names: Vec<String> = (0..job.ranks()).map(|rank| job.name(rank)).collect();
     names.push(format!("the CollNet switch, with {}", names[0]));
@@ -134,9 +147,7 @@ fn start_proxy(job: &Job, parent: &Job, config: &Config) -> Result<Arc<Proxy>> {
         }
         error
     };
-    let network =
-        Tcp::listen(job.address()?, silence_limit(config.timeout)).map_err(|error| job.blame(error))?;
-    Proxy::start(Box::new(network), Box::new(on_failure))
+    Proxy::start(network.open(job, config)?, Box::new(on_failure))
 }
 
 #[cfg(test)]

@@ -3,9 +3,11 @@
 mod call;
 mod endpoint;
 mod join;
+mod network;
 mod options;
 mod plan;
 mod prepared;
+mod registered;
 mod request;
 mod runtime;
 mod select;
@@ -16,6 +18,8 @@ pub use call::Call;
 pub(crate) use call::Pairing;
 use endpoint::Endpoint;
 pub use join::nodes_of;
+pub use network::FabricOutline;
+use network::Network;
 pub(crate) use options::Surroundings;
 pub use options::{Choice, Config, MAX_RANKS, Options};
 use plan::Plan;
@@ -45,6 +49,7 @@ pub struct Communicator {
     config: Config,
     wiring: Arc<Wiring>,
     links: Arc<Links>,
+    network: Network,
     selector: Selector,
     runtime: Arc<Runtime>,
     /// This rank's, and on rank 0 of several nodes also the CollNet switch's.
@@ -171,11 +176,22 @@ impl Communicator {
     }
 
     /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well
-    /// inside the budget.
-    fn slot_bytes(&self, protocol: Protocol, connections: u64) -> u64 {
+    /// inside the budget and the network's limit. With `parcels`, it is also the size of a ring's slices.
+    fn slot_bytes(&self, protocol: Protocol, connections: u64, parcels: bool) -> u64 {
         const MIN_SHRUNK_BYTES: u64 = 4096;
         let affordable = self.config.fifo_budget_bytes / 4 / connections.max(1) / crate::schedule::FIFO_SLOTS;
-        let wanted = self.config.slot_bytes(protocol, self.links.blocks(), connections.max(1));
-        wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).ilog2())
+        let wanted = match parcels {
+            true => self.config.parcel_slice_bytes(),
+            false => self.config.slot_bytes(protocol, self.links.blocks(), connections.max(1)),
+        };
+        wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).min(self.network.message_bytes).ilog2())
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        if self.runtime.alarm.is_raised() {
+            self.runtime.proxy.iter().for_each(|proxy| proxy.withdraw());
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::collective::{Algorithm, Protocol, Transport};
 use crate::error::{Error, Result};
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
+use crate::schedule::algorithm::NCCL_SLOTS_PER_SLICE;
 use crate::schedule::msccl::MscclFile;
 use crate::schedule::{FIFO_SLOTS, Slowdown};
 use crate::settings::{self, Settings};
@@ -14,6 +15,7 @@ pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
 const SIMPLE_FIFO_BYTES: std::ops::RangeInclusive<u64> = 512 << 10..=8 << 20;
+const NCCL_SIMPLE_FIFO_BYTES: u64 = 4 << 20;
 const SIMPLE_FIFO_BYTES_PER_BLOCK: u64 = 256 << 10;
 
 /// The settings of a communicator. Start from `Config::default()` or [`Config::from_environment`].
@@ -36,8 +38,12 @@ pub struct Config {
     /// LL's flags come round after 2^this messages. Tests lower it from 31, to no less than 4.
     pub ll_flag_bits: u32,
     pub(crate) slowdown: Slowdown,
-    /// The kind of every link inside a node. `None` takes the best of each.
-    pub(crate) transport: Option<Transport>,
+    /// The kind of every link inside a node. `None` takes the best of each, and TCP between nodes.
+    /// [`Transport::Fabric`] is for the links between nodes instead, if there are any.
+    pub transport: Option<Transport>,
+    /// For tests: what stands in for `FI_PROVIDER`, and whether to rely on the order that a provider promises.
+    pub(crate) fabric_provider: Option<String>,
+    pub(crate) trusts_fabric_order: bool,
     /// NCCL's settings for the topology, the channel count and `auto`.
     pub(crate) settings: Settings,
     pub(crate) surroundings: Surroundings,
@@ -66,6 +72,10 @@ pub struct Options {
     pub threads: Option<u32>,
     /// Whether ranks may read and write each other's buffers. They may by default.
     pub zero_copy: bool,
+    /// Whether proxies send from the buffers and receive into them, where the operation allows it.
+    /// [`Used::note`](super::Used::note) says whether it did. After an abort, they may be written until the
+    /// communicator is dropped.
+    pub registered: bool,
     /// Whether to time every step, for [`Prepared::trace`](super::Prepared::trace).
     pub traced: bool,
 }
@@ -95,6 +105,8 @@ impl Default for Config {
             ll_flag_bits: 31,
             slowdown: Slowdown::default(),
             transport: None,
+            fabric_provider: None,
+            trusts_fabric_order: true,
             settings: Settings::default(),
             surroundings: Surroundings::default(),
         }
@@ -109,6 +121,7 @@ impl Default for Options {
             channels: None,
             threads: None,
             zero_copy: true,
+            registered: false,
             traced: false,
         }
     }
@@ -144,6 +157,12 @@ impl Config {
 
     fn check_fifo_bytes(bytes: u64) -> Result<()> {
         within("bytes in a FIFO", bytes, FIFO_SLOTS * SLOT_GRAIN_BYTES, 1 << 30)
+    }
+
+    /// As in NCCL, it follows the size of Simple's FIFO.
+    pub(super) fn parcel_slice_bytes(&self) -> u64 {
+        let slot_bytes = self.simple_fifo_bytes.unwrap_or(NCCL_SIMPLE_FIFO_BYTES) / FIFO_SLOTS;
+        slot_bytes / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES * NCCL_SLOTS_PER_SLICE
     }
 
     /// `blocks` is the most that a rank may have on its GPU, and `connections` those on which it receives.
@@ -187,9 +206,9 @@ impl Options {
             Choice::BuiltIn(algorithm) => algorithm.to_string(),
             Choice::Msccl(file) => format!("msccl:{}", file.name()),
         };
-        let Self { protocol, channels, threads, zero_copy, traced, .. } = self;
+        let Self { protocol, channels, threads, zero_copy, registered, traced, .. } = self;
         format!(
-            "{algorithm}, protocol {protocol:?}, channels {channels:?}, threads {threads:?}, zero copy {zero_copy}, traced {traced}"
+            "{algorithm}, protocol {protocol:?}, channels {channels:?}, threads {threads:?}, zero copy {zero_copy}, registered {registered}, traced {traced}"
         )
     }
 }

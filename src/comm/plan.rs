@@ -4,18 +4,20 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::call::{Pairing, Signature};
+use super::registered::{self, Passage};
 use super::request::{Checked, Request, Span};
 use super::select::{Demand, Selection, Selector};
 use super::{Choice, Communicator, Options};
 use crate::collective::{Algorithm, Collective, Placement, Protocol, ReduceOp};
 use crate::device::Memory;
 use crate::error::{Error, Result};
-use crate::schedule::algorithm::{Builder, Transfer, Transfers};
+use crate::schedule::algorithm::{Builder, Registered, Transfer, Transfers};
 use crate::schedule::flat::{Reduction, Wire};
-use crate::schedule::lower::CallAddresses;
+use crate::schedule::lower::{CallAddresses, Link};
 use crate::schedule::msccl::MscclFile;
 use crate::schedule::{Schedule, Shape};
 use crate::topology::Channels;
+use crate::transport::Places;
 
 pub struct Plan {
     /// The name of what runs.
@@ -32,6 +34,8 @@ pub struct Plan {
 pub struct Part {
     pub schedule: Schedule,
     pub calls: Vec<CallAddresses>,
+    /// Where the messages of each link that carries parcels lie.
+    pub parcels: BTreeMap<Link, Arc<Places>>,
 }
 
 /// One of this rank's calls, with its counterpart on each rank that has one.
@@ -67,12 +71,22 @@ impl Plan {
             Some(file) => file.connections() * (channels / file.channels()).max(1),
             None => kinds.keys().map(|(algorithm, _)| algorithm.fan_in(ranks)).max().unwrap_or(1) * channels,
         };
-        let slot_bytes = communicator.slot_bytes(protocol, connections.into());
+        let forms =
+            kinds.iter().flat_map(|(&kind, calls)| calls.iter().map(move |call| (kind, call.placement())));
+        let passage = Passage::choose(communicator, options, protocol, file.is_some(), forms);
+        let registered = passage.terms();
+        let slot_bytes = communicator.slot_bytes(protocol, connections.into(), registered.is_some());
         let wire = Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.ll_flag_bits) - 1 };
 
         let zero_copy = may_zero_copy && (file.is_none() || nodes == 1) && protocol == Protocol::Simple;
-        let scheduler =
-            Scheduler { communicator, wired: selector.channels(options), wire, channels, zero_copy };
+        let scheduler = Scheduler {
+            communicator,
+            wired: selector.channels(options),
+            wire,
+            channels,
+            zero_copy,
+            registered,
+        };
         let mut buffers = Vec::new();
         let addresses =
             calls.iter().map(|call| scheduler.addresses(call, &mut buffers)).collect::<Result<Vec<_>>>()?;
@@ -80,13 +94,20 @@ impl Plan {
             Some(file) => scheduler.of_file(file, &calls)?,
             None => scheduler.of_kinds(&kinds, rank)?,
         };
-        let note =
-            schedule.note.iter().cloned().chain(notes).reduce(|first, next| format!("{first}; {next}"));
+        // What the schedule says of FIFOs would not hold for parcels.
+        let form = schedule.note.clone().filter(|_| registered.is_none());
+        let note = form
+            .into_iter()
+            .chain(passage.note())
+            .chain(notes)
+            .reduce(|first, next| format!("{first}; {next}"));
         let mut parts = Vec::new();
         if uses_switch && rank == 0 {
-            parts.push(Part { schedule: scheduler.of_kinds(&kinds, ranks)?, calls: addresses.clone() });
+            let schedule = scheduler.of_kinds(&kinds, ranks)?;
+            parts.push(Part { schedule, calls: addresses.clone(), parcels: BTreeMap::new() });
         }
-        parts.insert(0, Part { schedule, calls: addresses });
+        let parcels = registered::places(&schedule, &requests[rank as usize].calls, communicator.device())?;
+        parts.insert(0, Part { schedule, calls: addresses, parcels });
 
         let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
         names.dedup();
@@ -234,6 +255,7 @@ struct Scheduler<'a> {
     wire: Wire,
     channels: u32,
     zero_copy: bool,
+    registered: Option<Registered>,
 }
 
 impl Scheduler<'_> {
@@ -246,7 +268,7 @@ impl Scheduler<'_> {
             root: signature.root,
             block_bytes: signature.block_bytes(),
             element_bytes: signature.dtype.bytes(),
-            placement: call.placements().max().unwrap_or(Placement::Out),
+            placement: call.placement(),
             protocol: self.wire.protocol,
             channels,
             slot_bytes: self.wire.slot_bytes,
@@ -278,7 +300,8 @@ impl Scheduler<'_> {
         let mut schedule = Schedule::default();
         let pool = (self.channels / kinds.len().max(1) as u32).max(1);
         for ((&(algorithm, collective), calls), position) in kinds.iter().zip(0..) {
-            let builder = |shape, first_channel| Builder {
+            let builder = |shape, first_channel, scales| Builder {
+                registered: self.registered.map(|terms| Registered { scales, ..terms }),
                 channel_pool: position * pool..(position + 1) * pool,
                 first_channel,
                 ..Builder::new(shape, self.wired, self.zero_copy)
@@ -286,7 +309,7 @@ impl Scheduler<'_> {
             if let Some(first) = calls.first().filter(|_| collective == Collective::SendRecv) {
                 let mut transfers = Transfers::default();
                 calls.iter().for_each(|call| call.add_transfers(rank, &mut transfers));
-                schedule.append(builder(self.shape(first, rank, pool), 0).transfers(&transfers)?);
+                schedule.append(builder(self.shape(first, rank, pool), 0, false).transfers(&transfers)?);
                 continue;
             }
             let bytes = |call: &Matched| u128::from(call.own.signature.block_bytes());
@@ -294,7 +317,8 @@ impl Scheduler<'_> {
             let mut first_channel = 0;
             for call in calls {
                 let share = (bytes(call) * u128::from(pool)).div_ceil(total_bytes).max(1) as u32;
-                let own = builder(self.shape(call, rank, share), first_channel).build(algorithm)?;
+                let own = builder(self.shape(call, rank, share), first_channel, call.own.scalar.is_some())
+                    .build(algorithm)?;
                 first_channel += own.channels;
                 schedule.append(own.for_call(call.index));
             }
@@ -341,6 +365,11 @@ impl Matched<'_> {
     fn placements(&self) -> impl Iterator<Item = Placement> {
         let both = self.by_rank.iter().flatten().filter(|call| call.input.is_some() && call.output.is_some());
         both.map(|call| if call.in_place { Placement::In } else { Placement::Out })
+    }
+
+    /// In place if it is so on any rank.
+    fn placement(&self) -> Placement {
+        self.placements().max().unwrap_or(Placement::Out)
     }
 
     fn add_transfers(&self, rank: u32, transfers: &mut Transfers) {

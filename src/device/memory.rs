@@ -223,7 +223,7 @@ impl Memory {
     }
 
     /// The GPU that holds it, if the host cannot address it.
-    fn gpu(&self) -> Option<&'static Gpu> {
+    pub fn gpu(&self) -> Option<&'static Gpu> {
         match self.owner {
             Owner::Gpu(gpu, Residence::Device)
             | Owner::User(Some(gpu))

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::FORMAT;
 use super::redact::{redact_json, redact_url};
 use crate::collective::Transport;
+use crate::comm::FabricOutline;
 use crate::error::{Error, Result};
 
 /// What a sweep says about itself before it measures.
@@ -143,6 +144,8 @@ pub struct StoredTopology {
     /// The modelled bus bandwidth of all searched rings, if the ranks had a GPU each and real nodes.
     pub ceiling_gb_s: Option<f32>,
     pub warnings: Vec<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fabric: Option<FabricOutline>,
 }
 
 impl StoredLinks {

@@ -10,21 +10,27 @@
 //!   was computed from the value that the other read.
 //! - Different passes, loops and slices touch different bytes, except in scratch whose pass stride is 0,
 //!   which is private to a lane.
+//! - A message that is a [`Parcel`] is a signal too, and has the further rules of that module.
 
 pub mod algorithm;
 pub mod flat;
 mod group;
+mod itinerary;
 pub mod lower;
 pub mod msccl;
+mod parcel;
 mod shape;
 mod slowdown;
 pub mod verify;
 
 use std::sync::Arc;
 
+pub use itinerary::{Itinerary, Stop};
+pub use parcel::{MAX_MESSAGE_BYTES, Parcel};
 pub use shape::{Shape, Stretch};
 pub use slowdown::Slowdown;
 
+use crate::collective::Protocol;
 use crate::event::Direction;
 
 /// The messages that a connection holds before its sender must wait.
@@ -78,6 +84,16 @@ pub struct Layout {
     pub length: u64,
     /// Clips a ragged pass: laid end to end, the extents of the moves stop after this many bytes.
     pub end: Option<u64>,
+    /// Slices each step by its own length, so a step's moves and parcels must have one extent. Without it, all
+    /// steps are sliced as a full one is.
+    pub cut: Option<Cut>,
+}
+
+/// Slices are equal shares that are rounded up to the grain, and no shorter than the least.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut {
+    pub grain_bytes: u64,
+    pub least_bytes: u64,
 }
 
 /// The chunks of one buffer. They come in blocks, such as one for each rank.
@@ -99,6 +115,8 @@ pub struct Step {
     /// The peers to which it posts one.
     pub sends: Vec<u32>,
     pub moves: Vec<Move>,
+    /// Those of its messages that bypass the FIFO between nodes.
+    pub parcels: Vec<Parcel>,
 }
 
 /// A step of another lane of the same copy that must have ended, in the loop of the same index and in the
@@ -142,10 +160,25 @@ pub enum BufferKind {
     Scratch,
 }
 
+impl Loop {
+    /// The length of a step's slices, of which the last ones may be short or empty.
+    fn slice_bytes(&self, step: &Step, protocol: Protocol) -> u64 {
+        let share = |bytes: u64| bytes.div_ceil(u64::from(self.slices));
+        if let Some(Cut { grain_bytes, least_bytes }) = self.layout.cut {
+            let extent = step.parcels.first().map(|parcel| parcel.extent);
+            let extent = extent.or(step.moves.first().map(|each| each.extent)).unwrap_or(0);
+            return share(self.layout.move_bytes(extent)).next_multiple_of(grain_bytes).max(least_bytes);
+        }
+        // Whole frames, and whole cache lines where they are long enough.
+        let ((frame, _), share) = (protocol.frame(), share(self.layout.length));
+        share.next_multiple_of(if share >= 8 * frame { 8 * frame } else { frame })
+    }
+}
+
 impl Layout {
     /// A layout in which all three buffers have the same grid, and nothing is clipped.
     pub fn uniform(grid: Grid, length: u64) -> Self {
-        Self { input: grid, output: grid, scratch: grid, length, end: None }
+        Self { input: grid, output: grid, scratch: grid, length, end: None, cut: None }
     }
 
     pub fn grid(&self, buffer: BufferKind) -> &Grid {
@@ -181,7 +214,7 @@ impl Step {
     pub fn of(moves: Vec<Move>) -> Self {
         let receives = peers(moves.iter().flat_map(|each| each.sources.iter().map(|source| source.place)));
         let sends = peers(moves.iter().flat_map(|each| each.destinations.iter().copied()));
-        Self { after: Vec::new(), receives, sends, moves }
+        Self { receives, sends, moves, ..Self::default() }
     }
 }
 

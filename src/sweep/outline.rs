@@ -17,8 +17,9 @@ impl Plan {
     }
 
     pub(super) fn native_topology(&self, outline: Outline) -> StoredTopology {
-        let Outline { channels, why, ceiling_gb_s, warnings } = outline;
-        let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling() && self.request.transport.is_none());
+        let Outline { channels, why, ceiling_gb_s, warnings, fabric } = outline;
+        let is_searched = self.request.transport.is_none() || fabric.is_some() && self.nodes > 1;
+        let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling() && is_searched);
         StoredTopology {
             engine: Engine::Native,
             split: Split::None,
@@ -26,6 +27,7 @@ impl Plan {
             why: Some(why),
             ceiling_gb_s,
             warnings,
+            fabric,
         }
     }
 
@@ -57,6 +59,7 @@ impl Plan {
             why: None,
             ceiling_gb_s,
             warnings: warnings.lines(),
+            fabric: None,
         }))
     }
 }

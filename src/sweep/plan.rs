@@ -170,7 +170,8 @@ impl Plan {
             Contender::File(file) => Choice::Msccl(file.clone()),
         };
         let Cell { protocol, channels, threads, .. } = planned.cell;
-        Options { algorithm, protocol, channels, threads, zero_copy: self.request.zero_copy, traced: false }
+        let (zero_copy, registered) = (self.request.zero_copy, planned.cell.buffers == Buffers::Registered);
+        Options { algorithm, protocol, channels, threads, zero_copy, registered, traced: false }
     }
 
     /// The resolved plan, for `run.json`. Its keys are the flags' names.
@@ -492,7 +493,7 @@ fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
             Some(format!("{} cannot run in place", cell.collective))
         }
         _ if cell.engine == Engine::Nccl => None,
-        _ if cell.buffers != Buffers::Plain => {
+        _ if cell.buffers == Buffers::Symmetric => {
             Some(format!("the native engine has no {} buffers", cell.buffers))
         }
         Contender::NcclOnly(algorithm) => Some(format!("only NCCL has {algorithm}")),

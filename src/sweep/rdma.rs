@@ -1,11 +1,14 @@
-//! Whether NCCL can use RDMA on this host, and how `--require rdma` keeps it from taking sockets instead.
+//! Whether the engines can use RDMA on this host, and how `--require rdma` keeps them from taking sockets instead.
 
 use std::path::{Path, PathBuf};
 
 use super::Request;
 use super::request::Requirement;
+use crate::collective::Transport;
+use crate::error::Result;
 use crate::run::Engine;
-use crate::settings;
+use crate::settings::{self, Settings};
+use crate::transport::fabric::{Demand, Offering};
 
 const NET: &str = settings::NET;
 /// NCCL's name for its own transport over InfiniBand and RoCE.
@@ -50,21 +53,51 @@ pub fn obstacle() -> Option<String> {
     Some(format!("{cause}, so NCCL would use sockets"))
 }
 
+/// What `--transport fabric` would use.
+pub fn fabric(settings: &Settings) -> Result<Offering> {
+    Offering::find(Demand { settings, provider: None, address: None, gpu_memory: false })
+}
+
 /// Told which network to use, NCCL fails where it would otherwise fall back. A user's choice, such as a plugin, stays.
 pub fn insist(request: &mut Request) {
-    if request.requirements.contains(&Requirement::Rdma) && request.settings.get(NET).is_none() {
+    if !request.requirements.contains(&Requirement::Rdma) {
+        return;
+    }
+    if request.engines.contains(&Engine::Nccl) && request.settings.get(NET).is_none() {
         request.settings.set(NET, VERBS_NET, "--require rdma");
     }
+    if sweeps_native(request) {
+        request.transport.get_or_insert(Transport::Fabric);
+    }
+}
+
+fn sweeps_native(request: &Request) -> bool {
+    request.engines.is_empty() || request.engines.contains(&Engine::Native)
 }
 
 /// Why a sweep would use sockets, if it would.
 pub fn unmet(request: &Request) -> Option<String> {
+    let of_native = sweeps_native(request).then(|| unmet_by_native(request)).flatten();
+    of_native.or_else(|| request.engines.contains(&Engine::Nccl).then(|| unmet_by_nccl(request)).flatten())
+}
+
+fn unmet_by_native(request: &Request) -> Option<String> {
+    if let Some(other) = request.transport.filter(|&transport| transport != Transport::Fabric) {
+        return Some(format!("with --transport {other}, the native engine's links between nodes use TCP"));
+    }
+    match fabric(&request.settings) {
+        Ok(offering) => {
+            (!offering.is_rdma).then(|| format!("libfabric's provider {} is not RDMA", offering.provider))
+        }
+        Err(cause) => Some(cause.to_string()),
+    }
+}
+
+fn unmet_by_nccl(request: &Request) -> Option<String> {
     let setting = |name| request.settings.get(name).map(|setting| setting.value.trim().to_lowercase());
     let net = setting(NET).unwrap_or_default();
-    if request.engines != [Engine::Nccl] {
-        Some("the native engine's links between nodes use TCP".into())
-    } else if request.virtual_nodes > 1 {
-        Some("virtual nodes use TCP".into())
+    if request.virtual_nodes > 1 {
+        Some("NCCL's virtual nodes use TCP".into())
     } else if net == "socket" {
         Some(format!("{NET} chooses sockets"))
     } else if !net.eq_ignore_ascii_case(VERBS_NET) {

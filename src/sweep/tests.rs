@@ -7,7 +7,7 @@ use fastrand::Rng;
 use super::Matrix;
 use super::tables::Tables;
 use super::workload::Workload;
-use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp};
+use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 use crate::comm::{Choice, Communicator, Config, Graph, Options};
 use crate::device::Device;
 use crate::error::{Error, Result};
@@ -55,6 +55,7 @@ impl Trial {
             channels: Some(pick(rng, channels)),
             threads: None,
             zero_copy: rng.bool(),
+            registered: false,
             traced: rng.bool(),
         };
         Self { workload, algorithm, options, graph: rng.bool() }
@@ -212,6 +213,71 @@ fn random_cells_are_exact_under_shuffled_lanes_and_small_slots() {
     let covered = ["collective", "algorithm", "protocol", "dtype", "op", "placement", "ranks"]
         .map(|axis| values[axis].len());
     assert_eq!(covered, [10, 6, 3, 12, 6, 2, 19]);
+}
+
+/// Trials with registered buffers, of which most have a zero-copy form. Slots are small, so that passes are many.
+fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trials_each: usize) {
+    let (mut rng, tables) = (Rng::with_seed(12), Tables::default());
+    for &(ranks, nodes) in shapes {
+        let fifo_bytes = Some(8 * pick(&mut rng, &[256, 2048]));
+        let config = Config {
+            virtual_nodes: nodes,
+            ll_fifo_bytes: fifo_bytes,
+            ll128_fifo_bytes: fifo_bytes,
+            simple_fifo_bytes: fifo_bytes,
+            ll_flag_bits: 4,
+            ..config.clone()
+        };
+        let draw = || {
+            let counts = [0, 1, rng.u64(2..40), rng.u64(..2000), rng.u64(..9000) | 1];
+            let mut trial = Trial::random(&mut rng, ranks, nodes, &counts, &[1, 2, 5]);
+            let Workload { collective, placement, .. } = trial.workload;
+            let has_parcels = trial.algorithm.needs_slots(collective, placement).is_none()
+                && trial.options.protocol == Some(Protocol::Simple);
+            (trial.options.registered, trial.options.zero_copy) = (true, true);
+            (has_parcels || rng.u8(..12) == 0).then_some(trial)
+        };
+        let trials = Vec::from_iter(std::iter::repeat_with(draw).flatten().take(trials_each));
+        let devices = vec![device.clone(); ranks as usize];
+        assert_eq!(run(&devices, &config, &trials, &tables).into_iter().flatten().next(), None);
+    }
+}
+
+fn on_fabric(trusts_fabric_order: bool) -> Config {
+    let (transport, fabric_provider) = (Some(Transport::Fabric), Some("tcp".into()));
+    Config { transport, fabric_provider, trusts_fabric_order, ..Config::default() }
+}
+
+#[test]
+fn random_cells_are_exact_with_registered_buffers() {
+    run_registered(&Device::cpu_shuffled(5), &Config::default(), &[(2, 2), (3, 3), (5, 2), (6, 3)], 60);
+    let all_tcp = Config { transport: Some(Transport::Tcp), ..Config::default() };
+    run_registered(&Device::cpu(), &all_tcp, &[(4, 1)], 40);
+}
+
+#[test]
+#[ignore = "needs libfabric"]
+fn real_fabric_is_exact_whether_or_not_it_keeps_order() {
+    run_registered(&Device::cpu(), &on_fabric(true), &[(2, 1), (5, 3)], 50);
+    run_registered(&Device::cpu(), &on_fabric(false), &[(4, 2)], 50);
+}
+
+#[test]
+#[ignore = "needs a GPU and libfabric"]
+fn gpu_cells_are_exact_over_a_fabric() {
+    run_registered(&Device::cuda(0).unwrap(), &on_fabric(true), &[(2, 2), (4, 2)], 30);
+}
+
+#[test]
+#[ignore = "needs a GPU, and an adapter that can address it"]
+fn gpu_direct_cells_are_exact() {
+    let config = Config { fabric_provider: None, virtual_nodes: 2, ..on_fabric(true) };
+    let gpu = Device::cuda(0).unwrap();
+    let fabric =
+        Communicator::local(&[gpu.clone(), gpu.clone()], &config).unwrap()[0].outline().fabric.clone();
+    let gpu_memory = fabric.unwrap().gpu_memory.unwrap();
+    assert!(gpu_memory.starts_with("registered"), "{gpu_memory}");
+    run_registered(&gpu, &config, &[(2, 2), (4, 2)], 30);
 }
 
 /// A trial for each type, operation and protocol.

@@ -88,6 +88,14 @@ impl Channels {
         Self::in_rank_order(Wiring::even(ranks, nodes))
     }
 
+    /// One node, whose ring has this order.
+    #[cfg(test)]
+    pub fn of_ring(order: Vec<usize>) -> Self {
+        let even = Self::even(order.len() as u32, 1);
+        let orders = Orders::new(vec![order.clone()], vec![order], Pattern::BalancedTree);
+        Self { orders: vec![Arc::new(orders)], ..even }
+    }
+
     fn unchecked(wiring: Wiring, orders: Vec<Arc<Orders>>, sources: Vec<Source>, swaps_rings: bool) -> Self {
         let heads = orders.iter().map(|orders| orders.heads()).min().unwrap_or(0);
         Self { wiring, orders, sources, swaps_rings, heads }
@@ -121,8 +129,13 @@ impl Channels {
     }
 
     fn ring_order(&self, channel: usize, node: u32) -> &[usize] {
-        let swap = usize::from(self.swaps_rings && node % 2 == 1);
-        &self.orders[node as usize].rings[self.source(channel).searched ^ swap]
+        &self.orders[node as usize].rings[self.searched(channel, node)[0]]
+    }
+
+    /// Which of a node's searched rings and trees a channel takes.
+    pub(super) fn searched(&self, channel: usize, node: u32) -> [usize; 2] {
+        let searched = self.source(channel).searched;
+        [searched ^ usize::from(self.swaps_rings && node % 2 == 1), searched]
     }
 
     fn rank_at(&self, node: u32, local: usize) -> u32 {

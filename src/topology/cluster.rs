@@ -13,6 +13,7 @@ use super::paths::{PathType, Paths, Rules};
 use super::warnings::Warnings;
 use super::wiring::Wiring;
 use crate::error::{Error, Result};
+use crate::event::Direction;
 use crate::settings::{self, Settings};
 
 /// Beyond this, a listing of every rank's place in every channel outgrows memory.
@@ -163,6 +164,14 @@ impl Cluster {
             self.members.iter().map(|(kind, ranks)| (shared[*kind].clone(), ranks.clone())).unzip();
         let swaps_rings = self.ring.cross_nic == 2 && self.ring.channels.len().is_multiple_of(2);
         Channels::new(Wiring::of_nodes(ranks), orders, self.count.sources.clone(), swaps_rings)
+    }
+
+    /// The name of the net that `rank` uses on each of `channels`, if its node has nets.
+    pub fn nics(&self, channels: &Channels, rank: u32, direction: Direction) -> Option<Vec<String>> {
+        let (number, (_, local)) = (channels.wiring.node_of(rank), channels.wiring.neighbours(rank));
+        let node = &self.kinds[self.members[number as usize].0];
+        let nic = |channel| node.nic(local, direction, channel, channels.searched(channel, number));
+        (0..channels.count()).map(|channel| nic(channel).map(String::from)).collect()
     }
 
     /// Every rank's place in NCCL's CollNet direct, by rank. It is empty unless that is on.

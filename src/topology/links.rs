@@ -18,10 +18,12 @@ const THROUGH_HOST: Path = Path { transport: Transport::Shm, tears_lines: Some("
 
 pub struct Links {
     places: Vec<Place>,
-    /// Between the ranks of a node, the higher first, if they are on GPUs and use no sockets.
+    /// Between the ranks of a node, the higher first, if they are on GPUs and use no proxy.
     between_gpus: BTreeMap<(u32, u32), Path>,
-    /// Whether even the ranks of one node talk through sockets.
-    is_all_tcp: bool,
+    /// What joins nodes.
+    network: Transport,
+    /// Whether even the ranks of one node talk through it.
+    is_all_network: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -68,7 +70,7 @@ enum Reach {
 
 impl Links {
     /// All ranks of `job` call this. It enables peer access between the GPUs of a node. With `forced`, every
-    /// link inside a node is of that kind.
+    /// link inside a node is of that kind. But a fabric is for the links between nodes, if there are any.
     pub fn agree(
         job: &Job,
         device: &Device,
@@ -78,8 +80,10 @@ impl Links {
     ) -> Result<Self> {
         let (rank, process) = (job.rank(), job.member(job.rank()).process);
         let neighbours = wiring.neighbours(rank).0;
-        let is_all_tcp = forced == Some(Transport::Tcp);
-        let lends = !is_all_tcp && neighbours.iter().any(|&other| job.member(other).process != process);
+        let network = forced.filter(|kind| kind.uses_proxy()).unwrap_or(Transport::Tcp);
+        let forced = forced.filter(|&kind| kind != Transport::Fabric || wiring.nodes().len() == 1);
+        let is_all_network = forced == Some(network);
+        let lends = !is_all_network && neighbours.iter().any(|&other| job.member(other).process != process);
         let introduce = || {
             lends.then(lending::start).transpose()?;
             let place = Place {
@@ -96,9 +100,9 @@ impl Links {
             return Err(Error::Invalid("the ranks must be all on GPUs or all on the host".into()));
         }
 
-        let mut links = Self { places, between_gpus: BTreeMap::new(), is_all_tcp };
+        let mut links = Self { places, between_gpus: BTreeMap::new(), network, is_all_network };
         if device.gpu().is_some() {
-            let tried = neighbours.iter().filter(|_| !is_all_tcp);
+            let tried = neighbours.iter().filter(|_| !is_all_network);
             let reaches =
                 tried.map(|&other| links.reach(rank, device, other, samples[other as usize])).collect();
             let reaches =
@@ -152,9 +156,7 @@ impl Links {
             Some((first, second, kind)) => {
                 refusal(format!("ranks {second} and {first} are joined by {kind}, and cannot use it"))
             }
-            None if forced != Transport::Tcp && kinds.count() == 0 => {
-                refusal("no two ranks share a node".into())
-            }
+            None if !forced.uses_proxy() && kinds.count() == 0 => refusal("no two ranks share a node".into()),
             None => Ok(()),
         }
     }
@@ -189,12 +191,16 @@ impl Links {
             (Some(place), _) if first == second => {
                 whole(place.gpu.map_or(Transport::Shm, |_| Transport::Device))
             }
-            (Some(place), Some(other)) if place.node == other.node && !self.is_all_tcp => {
+            (Some(place), Some(other)) if place.node == other.node && !self.is_all_network => {
                 let between_gpus = self.between_gpus.get(&(first.max(second), first.min(second)));
                 between_gpus.copied().unwrap_or(whole(Transport::Shm))
             }
-            _ => whole(Transport::Tcp),
+            _ => whole(self.network),
         }
+    }
+
+    pub fn is_all_network(&self) -> bool {
+        self.is_all_network
     }
 
     /// Whether two ranks are in different processes. The switch is in rank 0's.
@@ -229,7 +235,7 @@ impl Links {
 
     /// Whether every rank can address the buffers of all ranks of its node.
     pub fn allows_zero_copy(&self) -> bool {
-        !self.is_all_tcp && self.between_gpus.values().all(|path| path.transport != Transport::Shm)
+        !self.is_all_network && self.between_gpus.values().all(|path| path.transport != Transport::Shm)
     }
 
     /// Why LL128 is not safe between some two ranks, if it is not.
@@ -294,7 +300,8 @@ mod tests {
             Place { node: wiring.node_of(rank), process, gpu: Some(gpu) }
         };
         let places = [0, 0, 1, 2].into_iter().zip(0..).map(place).collect();
-        let mut links = Links { places, between_gpus: BTreeMap::new(), is_all_tcp: false };
+        let mut links =
+            Links { places, between_gpus: BTreeMap::new(), network: Transport::Tcp, is_all_network: false };
         let reaches =
             [vec![Reach::NvLink; 3], vec![Reach::NvLink; 3], from_last.into(), vec![Reach::SameGpu]];
         links.join_gpus(&wiring, &reaches, through_host);

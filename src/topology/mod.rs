@@ -15,6 +15,7 @@ mod links;
 mod load;
 mod machine;
 mod model;
+mod nets;
 mod nics;
 mod node;
 mod paths;
@@ -34,7 +35,7 @@ pub use cluster::{Cluster, Job};
 pub use count::{Count, Limits};
 #[cfg(test)]
 pub use detect::tests::MadeUp;
-pub use detect::{Detector, Host, Network, topology_file};
+pub use detect::{Adapter, Detector, Host, Network, topology_file};
 pub use graph::{Graph, GraphFile};
 pub use links::{Links, Tenants};
 pub use load::load;

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::channels::Orders;
 use super::graph::{self, Graph, GraphFile};
 use super::machine::{Dialect, Machine, Make, UNLIMITED_GB_S};
+use super::nets::Nets;
 use super::paths::{Paths, Rules};
 use super::search::Search;
 use super::warnings::Warnings;
@@ -28,6 +29,7 @@ pub struct Node {
     pub suits_nvls: bool,
     /// What each GPU can send in all, while every GPU sends to every other.
     pub all_pairs_gb_s: f32,
+    pub nets: Nets,
 }
 
 impl Node {
@@ -71,6 +73,7 @@ impl Node {
             sm,
             suits_nvls: machine.nvswitch.is_some() && sm[0] >= 90 && machine.gpus.len() > 2,
             all_pairs_gb_s: all_pairs_gb_s(&paths),
+            nets: Nets::new(&paths),
         })
     }
 

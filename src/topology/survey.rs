@@ -24,7 +24,7 @@ pub struct Surveyor<'a> {
     pub wiring: &'a Wiring,
     /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
     pub seat: Option<(&'a Host, u32)>,
-    pub network: Network,
+    pub network: Network<'a>,
     pub settings: &'a Settings,
 }
 
@@ -95,7 +95,7 @@ impl Surveyor<'_> {
             let rules = match self.network {
                 Network::Fastest => Rules::new(settings)?,
                 // No setting changes the native engine's links, so none may change their paths.
-                Network::Sockets => Rules::new(&Settings::default())?,
+                Network::Sockets | Network::Adapters(_) => Rules::new(&Settings::default())?,
             };
             let rules = rules.without_network_inside_host();
             let machine = machine.trimmed(&devs, self.wiring.nodes().len() > 1);

@@ -1,18 +1,20 @@
 //! The memory of a connection.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::Places;
 use super::proxy::{History, Recording};
 use crate::device::{Device, Memory};
 use crate::error::Result;
 use crate::event::Direction;
-use crate::schedule::FIFO_SLOTS;
 use crate::schedule::lower::EndAddresses;
+use crate::schedule::{FIFO_SLOTS, Itinerary, Stop};
 
 /// Offsets in a half. Each counter has a cache line of its own, since different threads write them.
 const TAIL: u64 = 0;
 const HEAD: u64 = 128;
+const LEAVE: u64 = HEAD + 8;
 const SLOTS: u64 = 256;
 /// The room for an end's count, which is always in the device's own memory.
 const COUNT_BYTES: u64 = 128;
@@ -20,7 +22,10 @@ const COUNT_BYTES: u64 = 128;
 /// What kind of half an end needs.
 #[derive(Clone, Copy)]
 pub struct Site {
+    pub direction: Direction,
     pub proxied: bool,
+    /// The position, among its proxy's, of the adapter that it uses.
+    pub adapter: usize,
     pub on_host: bool,
     /// Whether another process addresses it.
     pub is_lent: bool,
@@ -28,6 +33,8 @@ pub struct Site {
     pub has_slots: bool,
     /// The size of the slots that this end holds, or 0.
     pub slot_bytes: u64,
+    /// Whether each slot has a second one, which a network writes instead because it could tear LL's words.
+    pub has_shadows: bool,
 }
 
 /// One end's own memory.
@@ -36,6 +43,8 @@ pub struct Half {
     pub site: Site,
     pub memory: Arc<Memory>,
     pub offset: u64,
+    /// Where its messages lie, if they are parcels.
+    pub parcels: Option<Arc<Places>>,
     counts: Arc<Memory>,
     count_offset: u64,
 }
@@ -51,7 +60,7 @@ pub struct End {
 
 impl Site {
     pub fn bytes(&self) -> u64 {
-        (SLOTS + FIFO_SLOTS * self.slot_bytes).next_multiple_of(SLOTS)
+        (SLOTS + FIFO_SLOTS * self.slot_bytes * (1 + u64::from(self.has_shadows))).next_multiple_of(SLOTS)
     }
 }
 
@@ -81,6 +90,7 @@ impl Half {
                 site,
                 memory,
                 offset: *used - site.bytes(),
+                parcels: None,
                 counts: counts.clone(),
                 count_offset: first_count + index * COUNT_BYTES,
             }
@@ -109,12 +119,48 @@ impl Half {
         (self.address() + SLOTS + number % FIFO_SLOTS * self.site.slot_bytes) as *mut u8
     }
 
+    pub fn shadow(&self, number: u64) -> *const u8 {
+        self.slot(number).wrapping_add((FIFO_SLOTS * self.site.slot_bytes) as usize)
+    }
+
+    /// The last message that the receiving kernel has let in. A FIFO needs no leave.
+    pub fn leave(&self) -> u64 {
+        self.parcels
+            .as_ref()
+            .map_or(u64::MAX, |_| self.memory.word(self.offset + LEAVE).load(Ordering::Acquire))
+    }
+
+    /// Where a message of this length lies, unless it is too long for its slot or is not the parcel that is due.
+    pub fn place(&self, number: u64, bytes: u64) -> Option<*mut u8> {
+        match &self.parcels {
+            Some(parcels) => {
+                Some(parcels.of(number).filter(|place| place.bytes == bytes)?.address as *mut u8)
+            }
+            None => (bytes <= self.site.slot_bytes).then(|| self.slot(number)),
+        }
+    }
+
+    /// All that a network which addresses memory itself reads or writes.
+    pub fn places(&self) -> Arc<Places> {
+        self.parcels.clone().unwrap_or_else(|| {
+            let stop = |number| {
+                let start = if self.site.has_shadows { self.shadow(number) } else { self.slot(number) };
+                let offset = start as u64 - self.memory.address();
+                Stop { buffer: 0, offset, bytes: self.site.slot_bytes, pass_stride: 0 }
+            };
+            let mut itinerary = Itinerary::default();
+            itinerary.push((1..=FIFO_SLOTS).map(stop).collect(), 1);
+            Arc::new(Places { memories: vec![self.memory.clone()], itinerary })
+        })
+    }
+
     fn addresses(&self, sender: u64, receiver: u64) -> EndAddresses {
         EndAddresses {
             slots: self.site.has_slots.then_some(receiver + SLOTS),
             count: self.counts.address() + self.count_offset,
             tail: receiver + TAIL,
             head: sender + HEAD,
+            leave: sender + LEAVE,
             proxied: self.site.proxied,
         }
     }

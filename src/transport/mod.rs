@@ -1,9 +1,12 @@
 //! Connections: one-way FIFOs between two ranks, made on demand, in shared memory or through proxies.
 //!
 //! Each end allocates what it polls. A receiver holds the slots and the tail, and a sender the head. Toward a
-//! proxy, an end has a whole FIFO of its own in host memory, and the proxy plays the peer.
+//! proxy, an end has a whole FIFO of its own in host memory, and the proxy plays the peer. A connection that
+//! carries parcels has no slots, and belongs to the one operation in whose buffers they lie.
 
+pub mod fabric;
 mod fifo;
+mod places;
 mod proxy;
 mod tcp;
 
@@ -14,7 +17,8 @@ use serde::{Deserialize, Serialize};
 
 pub use fifo::End;
 use fifo::{Half, Site};
-pub use proxy::{Proxy, ProxyId, Recording};
+pub use places::Places;
+pub use proxy::{Network, Proxy, ProxyId, Recording};
 pub use tcp::Tcp;
 
 use crate::collective::{Protocol, Transport};
@@ -35,6 +39,14 @@ pub struct Connections {
     ends: HashMap<Key, Arc<End>>,
     made: u64,
     pub slowdown: Slowdown,
+    pub adapters: Adapters,
+}
+
+/// The position of each channel's adapter among the proxy's. Further channels start again, and none means the first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Adapters {
+    pub sending: Vec<usize>,
+    pub receiving: Vec<usize>,
 }
 
 #[derive(Clone, Copy)]
@@ -89,7 +101,16 @@ impl Connections {
         proxy: Option<Arc<Proxy>>,
         slowdown: Slowdown,
     ) -> Self {
-        Self { rank, device, routes, proxy, ends: HashMap::new(), made: 0, slowdown }
+        Self {
+            rank,
+            device,
+            routes,
+            proxy,
+            ends: HashMap::new(),
+            made: 0,
+            slowdown,
+            adapters: Adapters::default(),
+        }
     }
 
     pub fn transport(&self, peer: u32) -> Transport {
@@ -107,12 +128,17 @@ impl Connections {
     }
 
     /// Allocates this rank's half of each of `links` that is new. A link's flag says whether it needs slots.
-    pub fn offer(&mut self, links: &BTreeMap<Link, bool>, wire: Wire) -> Result<Offered> {
+    pub fn offer(
+        &mut self,
+        links: &BTreeMap<Link, bool>,
+        parcels: &BTreeMap<Link, Arc<Places>>,
+        wire: Wire,
+    ) -> Result<Offered> {
         let mut known = HashMap::new();
         let mut wanted = Vec::new();
         for (&link, &has_slots) in links {
             let key = Key { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
-            match self.ends.get(&key) {
+            match self.ends.get(&key).filter(|_| !parcels.contains_key(&link)) {
                 Some(end) => drop(known.insert(link, end.clone())),
                 None => wanted.push(key),
             }
@@ -120,11 +146,12 @@ impl Connections {
         let sites: Vec<Site> = wanted.iter().map(|key| self.site(key)).collect();
         let mut offered =
             Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.routes.len()] };
-        for (key, half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
+        for (key, mut half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
+            half.parcels = parcels.get(&key.link).cloned();
             self.made += 1;
             let name = u64::from(self.rank) << 40 | self.made;
             let reach = match self.proxy.as_ref().filter(|_| half.site.proxied) {
-                Some(proxy) => Reach::Proxy { contact: proxy.offer(&half, key.link.channel)?, name },
+                Some(proxy) => Reach::Proxy { contact: proxy.offer(&half)?, name },
                 None => Reach::Memory { handle: half.memory.handle(), offset: half.offset },
             };
             let Link { direction, peer, channel } = key.link;
@@ -137,9 +164,16 @@ impl Connections {
     fn site(&self, key: &Key) -> Site {
         let Route { transport, is_apart } = self.routes[key.link.peer as usize];
         let proxied = transport.uses_proxy();
-        let holds_slots = proxied || key.link.direction == Direction::Recv;
+        let Link { direction, channel, .. } = key.link;
+        let holds_slots = proxied || direction == Direction::Recv;
+        let adapters =
+            if direction == Direction::Send { &self.adapters.sending } else { &self.adapters.receiving };
+        let is_written_ll = transport == Transport::Fabric && matches!(key.slots, Some((Protocol::Ll, _)));
         Site {
+            direction,
             proxied,
+            adapter: (channel as usize).checked_rem(adapters.len()).map_or(0, |at| adapters[at]),
+            has_shadows: is_written_ll && direction == Direction::Recv,
             on_host: proxied || transport == Transport::Shm,
             is_lent: is_apart && !proxied,
             has_slots: key.slots.is_some(),
@@ -194,7 +228,7 @@ impl Connections {
     }
 
     pub fn keep(&mut self, offered: &Offered, ends: &HashMap<Link, Arc<End>>) {
-        self.ends
-            .extend(offered.new.iter().filter_map(|(key, ..)| Some((*key, ends.get(&key.link)?.clone()))));
+        let shared = offered.new.iter().filter(|(_, half, _)| half.parcels.is_none());
+        self.ends.extend(shared.filter_map(|(key, ..)| Some((*key, ends.get(&key.link)?.clone()))));
     }
 }

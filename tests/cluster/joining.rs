@@ -99,7 +99,7 @@ fn a_difference_stops_the_run_and_is_named() {
 fn a_run_that_would_use_sockets_is_stopped() {
     let nccl = format!("--engine nccl --nccl-lib {}", stand_in_nccl(23207));
     for (engine, odd, message) in [
-        ("", "", "--require rdma: the native engine's links between nodes use TCP"),
+        ("--transport tcp", "", "--require rdma: with --transport tcp, the native engine"),
         (&nccl, "NCCL_NET=Socket", "--require rdma: NCCL_NET chooses sockets"),
         (&nccl, "NCCL_IB_DISABLE=1", "--require rdma: NCCL_IB_DISABLE is set"),
     ] {

@@ -4,6 +4,7 @@
 mod address;
 mod clocks;
 mod doctor;
+mod fabric;
 mod faults;
 mod joining;
 mod launchers;
@@ -13,6 +14,7 @@ mod resuming;
 mod slow;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
+mod transports;
 mod tuning;
 
 use std::collections::HashMap;

@@ -22,13 +22,18 @@ impl Network {
         (0..=hosts).for_each(|host| run(&format!("ip netns add {}{host}", network.prefix)).assert(0, ""));
         network.ip(0, "link add bridge0 up type bridge");
         for host in 1..=hosts {
-            let pair = format!("type veth peer eth0 netns {}{host}", network.prefix);
-            network.ip(0, &format!("link add port{host} up master bridge0 {pair}"));
-            network.ip(host, &format!("address add 10.77.0.{host}/24 dev eth0"));
-            network.ip(host, "link set eth0 up");
+            network.plug(host, "eth0", &format!("10.77.0.{host}/24"), &format!("port{host}"));
             network.ip(host, "link set lo up");
         }
         network
+    }
+
+    /// Gives a host an interface, whose cable ends in `port` of the bridge.
+    pub fn plug(&self, host: usize, interface: &str, address: &str, port: &str) {
+        let pair = format!("type veth peer {interface} netns {}{host}", self.prefix);
+        self.ip(0, &format!("link add {port} up master bridge0 {pair}"));
+        self.ip(host, &format!("address add {address} dev {interface}"));
+        self.ip(host, &format!("link set {interface} up"));
     }
 
     pub fn ip(&self, host: usize, arguments: &str) {

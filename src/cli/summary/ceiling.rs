@@ -72,6 +72,7 @@ mod tests {
             why: None,
             ceiling_gb_s,
             warnings: Vec::new(),
+            fabric: None,
         };
         let shares =
             shares(&[topology(Engine::Native, Some(360.0)), topology(Engine::Nccl, None)], run.rows.iter());

@@ -49,6 +49,8 @@ pub struct Selector {
     /// Whether a setting has changed the count.
     is_bounded: bool,
     pub outline: Outline,
+    /// The topology's net for each of this rank's channels, when it sends and when it receives.
+    pub nics: Option<[Vec<String>; 2]>,
 }
 
 /// Which cost model holds.

@@ -5,8 +5,10 @@ use serde::{Deserialize, Serialize};
 use super::one_device::{Crowd, HOST, SHARED_GPU};
 use super::policy::Policy;
 use super::{Ground, Selector};
+use crate::comm::FabricOutline;
 use crate::device::Device;
 use crate::error::Result;
+use crate::event::Direction;
 use crate::job::Job;
 use crate::settings::{self, Settings, tuner};
 use crate::topology::{
@@ -27,9 +29,10 @@ pub struct Outline {
     /// The bus bandwidth of all searched rings, if the ranks have the GPUs and links that were searched.
     pub ceiling_gb_s: Option<f32>,
     pub warnings: Vec<String>,
+    pub fabric: Option<FabricOutline>,
 }
 
-/// What the ranks run on. Only `seat` differs between them.
+/// What the ranks run on. Only `seat` and `network` differ between them.
 #[derive(Clone, Copy)]
 pub(super) struct Hardware<'a> {
     /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
@@ -39,6 +42,7 @@ pub(super) struct Hardware<'a> {
     /// The most blocks that a rank may launch. The host has none.
     pub blocks: Option<u32>,
     pub has_ll128: bool,
+    pub network: Network<'a>,
 }
 
 impl Selector {
@@ -48,12 +52,18 @@ impl Selector {
         device: &Device,
         wiring: &Wiring,
         links: &Links,
+        network: Network,
         settings: &Settings,
     ) -> Result<Self> {
         let sharing = job.all_gather(&links.sharing(job.rank()))?.into_iter().max().unwrap_or(1);
         let seat = device.ordinal().filter(|_| sharing == 1).map(|ordinal| (Host::this(), ordinal));
-        let hardware =
-            Hardware { seat, sharing, blocks: links.blocks(), has_ll128: links.ll128_hazard().is_none() };
+        let hardware = Hardware {
+            seat,
+            sharing,
+            blocks: links.blocks(),
+            has_ll128: links.ll128_hazard().is_none(),
+            network,
+        };
         Self::on(job, hardware, wiring, settings)
     }
 
@@ -63,7 +73,7 @@ impl Selector {
         let (settings, rules) = job.broadcast(read_shared)??;
         let mut warnings = Warnings::default();
         let surveyor =
-            Surveyor { job, wiring, seat: hardware.seat, network: Network::Sockets, settings: own };
+            Surveyor { job, wiring, seat: hardware.seat, network: hardware.network, settings: own };
         let cluster = surveyor.survey(&settings, &mut warnings)?;
 
         let crowd =
@@ -83,6 +93,8 @@ impl Selector {
             }
             None => [0, 1].map(|_| Channels::in_rank_order(wiring.clone())).into(),
         };
+        let nics = |direction| cluster.as_ref()?.nics(&unbounded, job.rank(), direction);
+        let nics = nics(Direction::Send).zip(nics(Direction::Recv)).map(Into::into);
         // The host's one channel is a preference, which a tuner may overrule.
         let is_open = cluster.is_none() && hardware.blocks.is_none();
         let cluster = cluster.filter(|_| hardware.seat.is_some() && crowd.ranks > 1);
@@ -101,16 +113,24 @@ impl Selector {
             most_channels: if is_open { limits.most() as u32 } else { channels },
             most_file_channels: limits.most() as u32,
             is_bounded: count.sources.len() != own_count.sources.len(),
-            outline: Outline { channels, why: count.why, ceiling_gb_s, warnings: warnings.lines() },
+            outline: Outline {
+                channels,
+                why: count.why,
+                ceiling_gb_s,
+                warnings: warnings.lines(),
+                fabric: None,
+            },
+            nics,
         })
     }
 }
 
 impl Hardware<'_> {
     fn count(&self, searched: Option<&Count>, nodes: u32, limits: &Limits) -> Count {
+        let network = if matches!(self.network, Network::Sockets) { "over sockets" } else { "over a fabric" };
         let mut count = match (searched, self.blocks) {
             (Some(searched), _) => searched.clone(),
-            (None, Some(_)) if nodes > 1 => Count::plain(SOCKET_CHANNELS, "over sockets", limits),
+            (None, Some(_)) if nodes > 1 => Count::plain(SOCKET_CHANNELS, network, limits),
             (None, Some(_)) if self.sharing == 1 => {
                 Count::plain(MAX_CHANNELS, "for want of a topology", limits)
             }

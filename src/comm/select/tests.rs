@@ -13,7 +13,13 @@ use Algorithm::{Direct, Ring, Tree};
 use Collective::{AllGather, AllReduce, AllToAll, Broadcast};
 use Protocol::{Ll, Ll128, Simple};
 
-const SHARED: Hardware = Hardware { seat: None, sharing: 8, blocks: Some(16), has_ll128: true };
+const SHARED: Hardware = Hardware {
+    seat: None,
+    sharing: 8,
+    blocks: Some(16),
+    has_ll128: true,
+    network: crate::topology::Network::Sockets,
+};
 
 /// Each rank's selector. Only rank 0 has the `settings`.
 fn selectors<'a>(

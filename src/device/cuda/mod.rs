@@ -7,6 +7,7 @@ mod identity;
 pub mod nvml;
 mod nvrtc;
 mod pool;
+mod rdma;
 mod sharing;
 mod stream;
 

@@ -4,6 +4,9 @@ mod collnet;
 mod direct;
 mod pat;
 mod point_to_point;
+mod registered;
+#[cfg(test)]
+mod registered_tests;
 mod ring;
 mod tree;
 
@@ -12,6 +15,7 @@ use std::sync::Arc;
 
 pub use direct::is_one_shot;
 pub use point_to_point::{Transfer, Transfers};
+pub use registered::{NCCL_SLOTS_PER_SLICE, Registered};
 
 use super::{BufferKind, Grid, Lane, Layout, Loop, Move, Place, Schedule, Shape, Source, Step, Stretch};
 use crate::collective::{Algorithm, Collective, Protocol};
@@ -32,6 +36,8 @@ pub struct Builder<'a> {
     pub channels: &'a Channels,
     /// Whether the ranks of a node may read and write each other's buffers.
     pub zero_copy: bool,
+    /// Makes parcels of the messages between nodes. It is for calls that do not [need slots](Algorithm::needs_slots).
+    pub registered: Option<Registered>,
     /// The call's channels are `shape.channels` of these, from the `first_channel`-th on and round again.
     pub channel_pool: Range<u32>,
     pub first_channel: u32,
@@ -88,7 +94,14 @@ impl Collective {
 impl<'a> Builder<'a> {
     /// A builder for a call that has the channels to itself.
     pub fn new(shape: Shape, channels: &'a Channels, zero_copy: bool) -> Self {
-        Self { shape, channels, zero_copy, channel_pool: 0..shape.channels, first_channel: 0 }
+        Self {
+            shape,
+            channels,
+            zero_copy,
+            registered: None,
+            channel_pool: 0..shape.channels,
+            first_channel: 0,
+        }
     }
 
     /// The schedule of any collective but the point-to-point ones, which take [`Builder::transfers`].
@@ -99,7 +112,7 @@ impl<'a> Builder<'a> {
         {
             return Err(Error::Unsupported(reason));
         }
-        match algorithm {
+        let schedule = match algorithm {
             _ if ranks == 1 => self.alone(),
             Algorithm::Ring => self.ring(),
             Algorithm::Tree => self.tree(),
@@ -107,7 +120,8 @@ impl<'a> Builder<'a> {
             Algorithm::CollNetDirect => self.collnet_direct(),
             Algorithm::CollNetChain => self.collnet_chain(),
             Algorithm::Direct => self.direct(),
-        }
+        };
+        Ok(self.packed(schedule?))
     }
 
     /// With one rank, every collective is a copy, scaled if the operation scales.

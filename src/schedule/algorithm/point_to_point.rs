@@ -60,8 +60,12 @@ impl Builder<'_> {
                     channels.entry(self.channel((distance + index) % self.shape.channels)).or_default();
                 let peer = transfer.peer;
                 let bypass = peer == rank || self.addresses(peer);
-                let stretches =
-                    Stretch::cover(part, if bypass { FREE_PASS_BYTES } else { self.shape.piece_bytes(1)? });
+                let most_bytes = match self.parcel_bytes(peer) {
+                    _ if bypass => FREE_PASS_BYTES,
+                    Some(parcel_bytes) => parcel_bytes,
+                    None => self.shape.piece_bytes(1)?,
+                };
+                let stretches = Stretch::cover(part, most_bytes);
                 let loops = |from: Place, to: Place| transfer.loops(stretches, from, to);
                 match (sending, bypass) {
                     (true, true) => {
@@ -82,7 +86,7 @@ impl Builder<'_> {
             let roles = lanes.into_roles().into_iter().zip(0..).filter(|(loops, _)| !loops.is_empty());
             schedule.lanes.extend(roles.map(|(loops, role)| Lane { channel, copy: channel, role, loops }));
         }
-        Ok(schedule)
+        Ok(self.packed(schedule))
     }
 }
 

@@ -13,6 +13,8 @@ struct Ring<'a> {
     builder: &'a Builder<'a>,
     /// The rank that is `j` hops behind this one.
     behind: Vec<u32>,
+    /// The chunk that each of those finishes.
+    chunks: Vec<u32>,
     previous: u32,
     next: u32,
     /// Whether finished chunks may land straight in the next rank's output.
@@ -36,6 +38,7 @@ impl Builder<'_> {
                     (ring, steps)
                 });
             let loops = match shape.collective {
+                _ if self.registered.is_some() => self.registered_ring_loops(part, steps),
                 Collective::AllReduce => self.sliced_woven_loops(part, chunks, steps)?,
                 Collective::Broadcast | Collective::Reduce => {
                     self.loops(&self.pipelined(part, shape.ranks - 1)?, steps)
@@ -53,7 +56,13 @@ impl<'a> Ring<'a> {
         behind.reverse();
         let position = behind.iter().position(|&rank| rank == builder.shape.rank).unwrap_or_default();
         behind.rotate_left(position);
-        Self { builder, previous: behind[1], next: behind[behind.len() - 1], behind, bypass }
+        let mut chunks = behind.clone();
+        if builder.registered.is_some() && builder.shape.collective == Collective::AllReduce {
+            // NCCL numbers these by their rank's place in the ring, counted from rank 0.
+            let (ranks, own) = (behind.len(), behind.iter().position(|&rank| rank == 0).unwrap_or_default());
+            chunks = (0..ranks).map(|hops| ((own + ranks - hops) % ranks) as u32).collect();
+        }
+        Self { builder, previous: behind[1], next: behind[behind.len() - 1], behind, chunks, bypass }
     }
 
     fn steps(&self) -> Vec<Step> {
@@ -67,7 +76,7 @@ impl<'a> Ring<'a> {
     }
 
     fn all_reduce(&self) -> Vec<Step> {
-        let own = self.behind[0];
+        let own = self.chunks[0];
         let mut steps = self.pass_partial_sums();
         steps.push(self.spread(own, Origin::Local(self.sum(own)), true));
         steps.extend(self.pass_finished_chunks());
@@ -106,21 +115,20 @@ impl<'a> Ring<'a> {
     /// Starts the previous rank's chunk on its way round, and adds to every other chunk but its own.
     fn pass_partial_sums(&self) -> Vec<Step> {
         let step = |&chunk: &u32| {
-            let sources = if chunk == self.previous {
+            let sources = if chunk == self.chunks[1] {
                 vec![self.builder.input(chunk).scaled()]
             } else {
                 self.sum(chunk)
             };
             Step::of(vec![reduce(sources, [piece(self.next)]).of_extent(chunk)])
         };
-        self.behind[1..].iter().map(step).collect()
+        self.chunks[1..].iter().map(step).collect()
     }
 
     /// Takes every other rank's chunk, and hands on all but the one that started at the next rank.
     fn pass_finished_chunks(&self) -> impl Iterator<Item = Step> {
-        self.behind[1..]
-            .iter()
-            .map(|&chunk| self.spread(chunk, Origin::Peer(self.previous), chunk != self.next))
+        let others = self.behind.iter().zip(&self.chunks).skip(1);
+        others.map(|(&rank, &chunk)| self.spread(chunk, Origin::Peer(self.previous), rank != self.next))
     }
 
     fn sum(&self, chunk: u32) -> Vec<Source> {

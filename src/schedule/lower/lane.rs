@@ -1,16 +1,16 @@
 //! Lowers one lane: its ports, and its loops with their slices, message numbers and overlaps.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use super::step::{Draft, Slice};
 use super::{EndAddresses, Link, Lowering};
 use crate::error::{Error, Result};
 use crate::event::Direction;
 use crate::schedule::flat::{
-    Awaited, FlatLane, FlatLoop, FlatStep, ITEM_WAIT_LANE, Item, LAUNCH_TICKS, MAX_PORTS, Numbered, OWN_PORT,
-    Port, QUEUE_DEPTH,
+    Awaited, FlatLane, FlatLoop, FlatStep, ITEM_WAIT_CREDIT, ITEM_WAIT_LANE, Item, LAUNCH_TICKS, MAX_PORTS,
+    Numbered, OWN_PORT, Port, QUEUE_DEPTH,
 };
-use crate::schedule::{After, Lane, Loop};
+use crate::schedule::{After, Lane};
 
 pub(super) struct LaneLowering<'a> {
     pub lowering: &'a Lowering<'a>,
@@ -23,6 +23,8 @@ pub(super) struct LaneLowering<'a> {
     in_pass: Vec<u32>,
     /// Whether the lane has done anything since its last system fence that a signal must order.
     pub unfenced: bool,
+    /// The ends that carry parcels, by port.
+    pub parcel_ends: BTreeMap<u16, (Direction, EndAddresses)>,
 }
 
 impl Lowering<'_> {
@@ -37,10 +39,13 @@ impl Lowering<'_> {
             port_of: HashMap::new(),
             in_pass: vec![0; 2],
             unfenced: false,
+            parcel_ends: BTreeMap::new(),
         };
         let mut loops =
             (0..lane.loops.len()).map(|at| lowering.lower_loop(at)).collect::<Result<Vec<_>>>()?;
         loops.retain(|each| each.passes > 0 && !each.steps.is_empty());
+        loops.splice(..0, lowering.parcel_loop(Direction::Recv)?);
+        loops.extend(lowering.parcel_loop(Direction::Send)?);
         let flat = FlatLane { channel: lane.channel, ports: lowering.ports, loops };
         if flat.step_count().max(steps_before(lane, lane.loops.len())) >= 1 << 31 {
             return Err(too_many_steps());
@@ -55,8 +60,9 @@ impl LaneLowering<'_> {
         let passes = u32::try_from(each.passes).map_err(|_| too_many_steps())?;
         self.unfenced |= passes > 1;
         let mut drafts = Vec::new();
-        let slice_bytes = self.slice_bytes(each);
         for step in 0..each.steps.len() as u32 {
+            let slice_bytes =
+                each.slice_bytes(&each.steps[step as usize], self.lowering.bindings.wire.protocol);
             for number in 0..each.slices {
                 let slice = Slice { each, at, step, number, most_bytes: slice_bytes };
                 drafts.extend(self.lower_step(&slice)?);
@@ -90,11 +96,25 @@ impl LaneLowering<'_> {
         Ok(flat)
     }
 
-    /// Slices are whole frames, and whole cache lines where they are long enough.
-    fn slice_bytes(&self, each: &Loop) -> u64 {
-        let (frame, _) = self.lowering.bindings.wire.protocol.frame();
-        let share = each.layout.length.div_ceil(u64::from(each.slices));
-        share.next_multiple_of(if share >= 8 * frame { 8 * frame } else { frame })
+    /// The step with which the lane lets in all the parcels of a launch, or waits until all its own have gone.
+    fn parcel_loop(&self, direction: Direction) -> Result<Option<FlatLoop>> {
+        let mut draft = Draft::default();
+        for (&port, (_, end)) in self.parcel_ends.iter().filter(|(_, (own, _))| *own == direction) {
+            let last = Item { first: self.ports[usize::from(port)].advance, port, ..Item::default() };
+            match direction {
+                Direction::Recv => draft.posts.push(Item { address: end.leave, ..last }),
+                Direction::Send => {
+                    draft.waits.push(Item { address: end.head, kind: ITEM_WAIT_CREDIT, ..last })
+                }
+            }
+        }
+        if draft.posts.is_empty() && draft.waits.is_empty() {
+            return Ok(None);
+        }
+        let mut items = Vec::new();
+        draft.write(0, &mut items)?;
+        let steps = vec![FlatStep { items: 0..items.len(), ..FlatStep::default() }];
+        Ok(Some(FlatLoop { passes: 1, items, steps }))
     }
 
     /// Takes the next number on the connection with `peer`.

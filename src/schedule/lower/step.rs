@@ -31,10 +31,10 @@ pub(super) struct Slice<'a> {
 /// A flat step whose lag is not yet known.
 #[derive(Default)]
 pub(super) struct Draft {
-    waits: Vec<Item>,
+    pub waits: Vec<Item>,
     move_items: Vec<Item>,
     pub moves: u16,
-    posts: Vec<Item>,
+    pub posts: Vec<Item>,
     fence: u16,
     reads: Vec<Range<u64>>,
     writes: Vec<Range<u64>>,
@@ -54,7 +54,11 @@ impl Slice<'_> {
     }
 
     fn bytes(&self, each: &Move) -> u64 {
-        self.each.layout.move_bytes(each.extent).saturating_sub(self.offset()).min(self.most_bytes)
+        self.bytes_at(each.extent)
+    }
+
+    fn bytes_at(&self, extent: u32) -> u64 {
+        self.each.layout.move_bytes(extent).saturating_sub(self.offset()).min(self.most_bytes)
     }
 }
 
@@ -73,9 +77,10 @@ impl LaneLowering<'_> {
             for &peer in peers {
                 let own = lengths.range((direction, peer, 0)..=(direction, peer, u32::MAX));
                 let own: Vec<(u32, u64)> = own.map(|(&(_, _, index), &bytes)| (index, bytes)).collect();
-                // Both ends know that a message's pieces are all empty, so both leave it out.
-                if own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0) {
-                    self.lower_message(direction, peer, &own, &mut handshakes, &mut pieces)?;
+                let parcel_bytes = step.parcel(direction, peer).map(|parcel| slice.bytes_at(parcel.extent));
+                // Both ends know that a parcel, or all of a message's pieces, are empty, so both leave it out.
+                if parcel_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
+                    self.lower_message(direction, peer, &own, parcel_bytes, &mut handshakes, &mut pieces)?;
                 }
             }
         }
@@ -110,11 +115,13 @@ impl LaneLowering<'_> {
         direction: Direction,
         peer: u32,
         lengths: &[(u32, u64)],
+        parcel_bytes: Option<u64>,
         draft: &mut Draft,
         pieces: &mut Pieces,
     ) -> Result<()> {
         let wire = self.lowering.bindings.wire;
         let (message, end) = self.next_message(direction, peer)?;
+        self.parcel_ends.extend(parcel_bytes.map(|_| (message.port, (direction, end))));
         // Numbers start at 1, so that counters and slots can start zeroed.
         let counter =
             |address| Item { address, first: message.first + 1, port: message.port, ..Item::default() };
@@ -164,7 +171,7 @@ impl LaneLowering<'_> {
                 if end.proxied {
                     draft.posts.push(Item {
                         stride: 8,
-                        extra: wire_bytes as u32,
+                        extra: parcel_bytes.unwrap_or(wire_bytes) as u32,
                         kind: ITEM_NOTICE,
                         ..counter(end.tail)
                     });

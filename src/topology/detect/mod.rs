@@ -10,7 +10,7 @@ pub mod tests;
 
 use complete::{Completer, find_pci};
 pub use host::{Host, HostGpu};
-pub use ports::Network;
+pub use ports::{Adapter, Network};
 use serde::{Deserialize, Serialize};
 
 use super::load::load;

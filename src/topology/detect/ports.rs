@@ -18,12 +18,21 @@ const PEER_MEMORY_FILES: [&str; 3] = [
 ];
 
 /// Whose network is meant.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Network {
+#[derive(Clone, Copy)]
+pub enum Network<'a> {
     /// NCCL's, which prefers RDMA.
     Fastest,
-    /// The native engine's.
+    /// The native engine's, over TCP.
     Sockets,
+    /// The native engine's, over a fabric.
+    Adapters(&'a [Adapter]),
+}
+
+/// What a fabric says of one of its adapters.
+pub struct Adapter {
+    pub name: String,
+    pub bus_id: Option<String>,
+    pub mbit_s: Option<u32>,
 }
 
 pub struct Port {
@@ -41,7 +50,13 @@ pub fn find(
     warnings: &mut Warnings,
 ) -> Result<Vec<Port>> {
     let filter = |name| settings.parsed(name, |text| Ok(NameFilter::parse(text)));
-    if network == Network::Fastest && !settings.is_on(settings::IB_DISABLE)? {
+    if let Network::Adapters(adapters) = network {
+        return Ok(adapters
+            .iter()
+            .enumerate()
+            .map(|(dev, each)| adapter(host, each, dev, warnings))
+            .collect());
+    } else if matches!(network, Network::Fastest) && !settings.is_on(settings::IB_DISABLE)? {
         let ports = rdma_ports(host, &filter(settings::IB_HCA)?.unwrap_or(NameFilter::parse("")), warnings);
         if !ports.is_empty() {
             return Ok(ports);
@@ -64,6 +79,23 @@ pub fn find(
         .zip(0..MAX_INTERFACES)
         .map(|(name, dev)| interface(host, name, dev, warnings))
         .collect())
+}
+
+/// Sysfs knows more than a fabric does, but lists only InfiniBand, RoCE and IP.
+fn adapter(host: &Host, adapter: &Adapter, dev: usize, warnings: &mut Warnings) -> Port {
+    let Adapter { name, bus_id, mbit_s } = adapter;
+    let listed = rdma_ports(host, &NameFilter::parse(&format!("={name}")), warnings).into_iter().next();
+    listed.unwrap_or_else(|| match mbit_s {
+        Some(mbit_s) => Port {
+            name: name.clone(),
+            bus_id: bus_id.clone(),
+            attributes: attributes(*mbit_s, 1, dev as u64, false),
+        },
+        None => {
+            let port = interface(host, name, dev, warnings);
+            Port { bus_id: bus_id.clone().or(port.bus_id), ..port }
+        }
+    })
 }
 
 fn interface(host: &Host, name: &str, dev: usize, warnings: &mut Warnings) -> Port {

@@ -1,4 +1,4 @@
-//! The proxy: a thread that moves slots between FIFOs in host memory and a network.
+//! The proxy: a thread that moves messages between a network and FIFOs in host memory, or the users' buffers.
 //!
 //! It knows nothing of operations. Kernels announce each message in the FIFO, so a replayed CUDA graph needs
 //! no help from the host.
@@ -22,9 +22,11 @@ use receive::{Landing, Receiving};
 use send::Sending;
 
 use super::fifo::Half;
+use crate::device::Memory;
 use crate::error::{Error, Result};
 use crate::event::Direction;
 use crate::lock;
+use crate::schedule::FIFO_SLOTS;
 use crate::schedule::flat::Wire;
 use crate::threads::Courtesy;
 
@@ -49,7 +51,8 @@ pub struct Proxy {
 
 struct Shared {
     /// The thread holds it for one round at a time, and ranks take it to add connections.
-    service: Mutex<Service>,
+    /// There is none once the proxy has withdrawn.
+    service: Mutex<Option<Service>>,
     /// The ranks that have launches under way.
     busy_ranks: AtomicU32,
     /// Counts the rounds in which something moved.
@@ -74,7 +77,7 @@ pub struct Fifos {
 impl Proxy {
     pub fn start(network: Box<dyn Network>, on_failure: OnFailure) -> Result<Arc<Self>> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let service = Mutex::new(Service { network, fifos: Fifos::default() });
+        let service = Mutex::new(Some(Service { network, fifos: Fifos::default() }));
         let (busy_ranks, moves, stop, failure) = Default::default();
         let shared = Arc::new(Shared { service, busy_ranks, moves, stop, on_failure, failure });
         let theirs = shared.clone();
@@ -110,10 +113,21 @@ impl Proxy {
         self.shared.failure.get().cloned()
     }
 
-    pub(super) fn offer(&self, half: &Half, channel: u32) -> Result<Vec<u8>> {
+    /// After an abort, closes the network if parcels could still land in buffers that their owner will use again.
+    pub fn withdraw(&self) {
+        lock(&self.shared.service).take_if(|service| service.fifos.has_parcels());
+    }
+
+    /// Why an adapter cannot carry parcels in a GPU's memory like `sample`, if it cannot.
+    pub fn gpu_memory_obstacle(&self, sample: &Arc<Memory>, adapter: usize) -> Result<Option<String>> {
+        let tried = self.change(None, |service| Ok(service.network.try_gpu_memory(sample, adapter)))?;
+        Ok(tried.err().map(|cause| cause.to_string()))
+    }
+
+    pub(super) fn offer(&self, half: &Half) -> Result<Vec<u8>> {
         self.change(None, |service| {
             service.forget_abandoned();
-            service.network.offer(half, channel)
+            service.network.offer(half)
         })
     }
 
@@ -128,7 +142,7 @@ impl Proxy {
     ) -> Result<Arc<History>> {
         let history = Arc::new(History::default());
         self.change(Some(peer), |service| {
-            service.network.join(name, Direction::Send, theirs)?;
+            service.network.join(name, &half, theirs)?;
             service
                 .fifos
                 .senders
@@ -146,7 +160,7 @@ impl Proxy {
     ) -> Result<Arc<History>> {
         let history = Arc::new(History::default());
         self.change(None, |service| {
-            service.network.join(name, Direction::Recv, theirs)?;
+            service.network.join(name, &half, theirs)?;
             service.fifos.receivers.insert(name, Receiving::new(half, wire, history.clone()));
             Ok(history)
         })
@@ -155,7 +169,9 @@ impl Proxy {
     fn change<T>(&self, peer: Option<u32>, change: impl FnOnce(&mut Service) -> io::Result<T>) -> Result<T> {
         let mut service = lock(&self.shared.service);
         self.failure().map_or(Ok(()), Err)?;
-        change(&mut service).map_err(|cause| self.shared.fail(peer, &cause))
+        let service =
+            service.as_mut().ok_or_else(|| Error::Failed("the communicator has been aborted".into()))?;
+        change(service).map_err(|cause| self.shared.fail(peer, &cause))
     }
 
     fn wake(&self) {
@@ -178,7 +194,8 @@ impl Shared {
         while !self.stop.load(Ordering::Acquire) {
             // Read before the round, so that the round sees all that a rank did before it became idle.
             let is_busy = self.busy_ranks.load(Ordering::Acquire) > 0;
-            let mut service = lock(&self.service);
+            let mut guard = lock(&self.service);
+            let Some(service) = &mut *guard else { return };
             let moved = match service.round() {
                 Ok(moved) => moved,
                 Err(Fault { sender, cause }) => {
@@ -187,14 +204,17 @@ impl Shared {
                 }
             };
             let is_idle = !moved && !is_busy && service.fifos.senders.values().all(Sending::is_drained);
-            drop(service);
+            // A network may say nothing of a long parcel until all of it has come.
+            let spins =
+                !moved && (last_move.elapsed() < SPIN_TIME || is_busy && service.fifos.has_parcels_due());
+            drop(guard);
             if moved {
                 self.moves.fetch_add(1, Ordering::Relaxed);
                 last_move = Instant::now();
             } else if is_idle {
                 std::thread::park_timeout(IDLE_NAP);
                 last_move = Instant::now();
-            } else if last_move.elapsed() < SPIN_TIME {
+            } else if spins {
                 courtesy.give_way();
             } else {
                 std::thread::park_timeout(NAP);
@@ -239,6 +259,19 @@ impl Fifos {
         self.senders.get_mut(&name)
     }
 
+    pub fn receiver(&self, name: Name) -> Option<&Receiving> {
+        self.receivers.get(&name)
+    }
+
+    fn has_parcels(&self) -> bool {
+        self.receivers.values().any(Receiving::has_parcels) || self.senders.values().any(Sending::has_parcels)
+    }
+
+    fn has_parcels_due(&self) -> bool {
+        self.receivers.values().any(Receiving::awaits_parcel)
+            || self.senders.values().any(|sender| sender.has_parcels() && !sender.is_drained())
+    }
+
     /// Where a message that the network has been told of must go. Nothing about it is trusted.
     pub fn landing(&mut self, message: Message) -> io::Result<Landing<'_>> {
         self.receivers.get_mut(&message.name).and_then(|receiver| receiver.landing(message)).ok_or_else(
@@ -250,4 +283,9 @@ impl Fifos {
             },
         )
     }
+}
+
+/// The messages that may be sent before any credit has come. Parcels wait for their receiver's leave.
+fn first_credit(half: &Half) -> u64 {
+    if half.parcels.is_some() { 0 } else { FIFO_SLOTS }
 }

@@ -1,20 +1,22 @@
 //! What a proxy needs of a network, be it sockets or RDMA.
 //!
-//! The proxy does the flow control: it sends a message only when its slot at the far end is free. So a network may
-//! write straight into that slot, and never has to buffer or to hold one connection up for another.
+//! The proxy does the flow control: it sends a message only when its place at the far end is free. So a network may
+//! write straight into that place, and never has to buffer or to hold one connection up for another.
 
 use std::io;
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
 use super::Fifos;
+use crate::device::Memory;
 use crate::event::Direction;
 use crate::transport::fifo::Half;
 
 /// Both proxies know a connection by the name that its sender gives it.
 pub type Name = u64;
 
-/// Message `number` of a connection, counted from 1, which has the same slot at both ends.
+/// Message `number` of a connection, counted from 1. Each end knows from the number where it lies.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Message {
@@ -33,11 +35,13 @@ pub struct Fault {
 /// Its methods are never called at the same time. Only `offer` and `join` may block.
 pub trait Network: Send {
     /// What the other end must know of this one: an address, and a key if the memory has to be registered.
-    /// `channel` is for choosing among several adapters.
-    fn offer(&mut self, half: &Half, channel: u32) -> io::Result<Vec<u8>>;
+    fn offer(&mut self, half: &Half) -> io::Result<Vec<u8>>;
 
     /// Completes this end of a connection with what the other end offered.
-    fn join(&mut self, name: Name, direction: Direction, theirs: &[u8]) -> io::Result<()>;
+    fn join(&mut self, name: Name, half: &Half, theirs: &[u8]) -> io::Result<()>;
+
+    /// Tries whether an adapter can carry parcels in memory like `sample`, which is a GPU's.
+    fn try_gpu_memory(&mut self, sample: &Arc<Memory>, adapter: usize) -> io::Result<()>;
 
     /// Releases an end that has nothing under way.
     fn forget(&mut self, name: Name, direction: Direction);
@@ -45,7 +49,7 @@ pub trait Network: Send {
     /// Queues a message. Those of one connection must arrive, and be reported as sent, in order.
     fn send(&mut self, message: Message);
 
-    /// Queues word to a connection's sender that the slots up to message `number` are free.
+    /// Queues word to a connection's sender that it may send the messages up to `number`.
     fn credit(&mut self, name: Name, number: u64);
 
     /// Does what can be done without waiting, tells `fifos` what has finished, and says whether anything moved.

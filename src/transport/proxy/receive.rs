@@ -1,8 +1,10 @@
-//! The receiving side: a message lands in its slot, is published to the kernel, and is credited once consumed.
+//! The receiving side: a message lands in its place, is published to the kernel, and is credited once consumed.
 
+use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::first_credit;
 use super::history::{History, Stopwatch};
 use super::network::{Message, Name, Network};
 use crate::collective::Protocol;
@@ -20,46 +22,59 @@ pub struct Receiving {
     /// The last message that has reached each state.
     published: u64,
     consumed: u64,
+    /// The last that the sender has been told it may send.
     credited: u64,
 }
 
-/// The free slot of a message that a connection expects.
+/// The free place of a message that a connection expects.
 pub struct Landing<'a> {
     connection: &'a mut Receiving,
     message: Message,
+    start: *mut u8,
 }
 
 impl Receiving {
     pub(super) fn new(half: Half, wire: Wire, history: Arc<History>) -> Self {
-        Self { half, wire, stopwatch: Stopwatch::new(history), published: 0, consumed: 0, credited: 0 }
+        let (stopwatch, credited) = (Stopwatch::new(history), first_credit(&half));
+        Self { half, wire, stopwatch, published: 0, consumed: 0, credited }
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
         self.stopwatch.is_abandoned()
     }
 
-    /// `None` unless `message` is the next, and its slot is free and large enough.
+    pub(super) fn has_parcels(&self) -> bool {
+        self.half.parcels.is_some()
+    }
+
+    /// Whether a kernel has let in a parcel that has not come.
+    pub fn awaits_parcel(&self) -> bool {
+        self.has_parcels() && self.credited > self.published
+    }
+
+    /// `None` unless `message` is the next, and its place is free and suits its size.
     pub(super) fn landing(&mut self, message: Message) -> Option<Landing<'_>> {
-        let fits = message.number == self.published + 1
-            && message.number <= self.consumed + FIFO_SLOTS
-            && message.bytes <= self.half.site.slot_bytes;
-        fits.then_some(Landing { connection: self, message })
+        let is_due = message.number == self.published + 1 && message.number <= self.credited;
+        let start = self.half.place(message.number, message.bytes).filter(|_| is_due)?;
+        Some(Landing { connection: self, message, start })
     }
 
     pub(super) fn notice_consumed(&mut self, name: Name, network: &mut dyn Network) -> bool {
-        if self.consumed == self.published {
+        if self.consumed == self.published && !self.has_parcels() {
             return false;
         }
-        let (before, head) = (self.consumed, self.half.head().load(Ordering::Acquire));
+        let (before, leave) = ((self.consumed, self.credited), self.half.leave());
+        let head = self.half.head().load(Ordering::Acquire);
         while self.consumed < head.min(self.published) {
             self.consumed += 1;
             self.stopwatch.end_phase(self.consumed, 2);
         }
-        if self.consumed - self.credited >= SLOTS_PER_CREDIT {
-            self.credited = self.consumed;
-            network.credit(name, self.credited);
+        let room = leave.min(self.consumed + FIFO_SLOTS);
+        if room >= self.credited + SLOTS_PER_CREDIT || room == leave && room > self.credited {
+            self.credited = room;
+            network.credit(name, room);
         }
-        self.consumed != before
+        (self.consumed, self.credited) != before
     }
 }
 
@@ -69,30 +84,44 @@ impl Landing<'_> {
         self.connection.wire.protocol == Protocol::Ll
     }
 
-    pub fn slot(&mut self) -> &mut [u8] {
+    /// For a network that reaches only host memory.
+    pub fn place(&mut self) -> &mut [u8] {
         assert!(!self.needs_whole_words());
-        // SAFETY: the message fits its slot, which the kernel has released and will not read until the tail moves.
-        unsafe {
-            std::slice::from_raw_parts_mut(
-                self.connection.half.slot(self.message.number),
-                self.message.bytes as usize,
-            )
-        }
+        // SAFETY: the message fits its place, which the kernel has released and will not read until the tail moves.
+        unsafe { std::slice::from_raw_parts_mut(self.start, self.message.bytes as usize) }
     }
 
     /// Hands the message to the kernel. Its words are in `staged` if they are not yet in the slot.
-    pub fn publish(self, staged: Option<&[u64]>) {
+    pub fn publish(mut self, staged: Option<&[u64]>) {
+        self.note_arrival();
+        self.hand_over(staged);
+    }
+
+    /// Hands the kernel a message that an adapter has written into the half's [places](Half::places).
+    pub fn publish_written(mut self) -> io::Result<()> {
+        self.note_arrival();
+        let (half, Message { number, bytes, .. }) = (&self.connection.half, self.message);
+        if let Some(gpu) = half.parcels.as_ref().and_then(|parcels| parcels.of(number)?.memory.gpu()) {
+            gpu.flush_rdma_writes().map_err(io::Error::other)?;
+        }
+        // SAFETY: a shadow is aligned and as long as its slot, and is not written again before the next credit.
+        let words = || unsafe { std::slice::from_raw_parts(half.shadow(number).cast(), bytes as usize / 8) };
+        let staged = half.site.has_shadows.then(words);
+        self.hand_over(staged);
+        Ok(())
+    }
+
+    fn note_arrival(&mut self) {
+        self.connection.stopwatch.set_bytes(self.message.number, self.message.bytes);
+        self.connection.stopwatch.end_phase(self.message.number, 0);
+    }
+
+    fn hand_over(self, staged: Option<&[u64]>) {
         let (connection, Message { number, bytes, .. }) = (self.connection, self.message);
-        connection.stopwatch.set_bytes(number, bytes);
-        connection.stopwatch.end_phase(number, 0);
         if let Some(staged) = staged {
             // SAFETY: the words are aligned and inside the slot, and the kernel only reads them.
-            let words = unsafe {
-                std::slice::from_raw_parts(
-                    connection.half.slot(number).cast::<AtomicU64>(),
-                    bytes as usize / 8,
-                )
-            };
+            let words =
+                unsafe { std::slice::from_raw_parts(self.start.cast::<AtomicU64>(), bytes as usize / 8) };
             words.iter().zip(staged).for_each(|(word, &line)| word.store(line, Ordering::Release));
         }
         connection.published = number;

@@ -1,9 +1,10 @@
-//! The sending side: a slot is filled by the kernel, accepted once the peer has room, and then sent.
+//! The sending side: a message is announced by the kernel, accepted once the peer has room, and then sent.
 
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use super::first_credit;
 use super::history::{History, Stopwatch};
 use super::network::{Message, Name, Network};
 use crate::collective::Protocol;
@@ -23,8 +24,8 @@ pub struct Sending {
     ready: u64,
     accepted: u64,
     done: u64,
-    /// The last message that the receiver has released.
-    released: u64,
+    /// The last message for which the receiver has room.
+    credited: u64,
     /// How many words of the next LL message have been seen to carry its flag.
     flagged_words: usize,
 }
@@ -35,13 +36,13 @@ impl Sending {
         Self {
             peer,
             extra_percent,
+            credited: first_credit(&half),
             half,
             wire,
             stopwatch,
             ready: 0,
             accepted: 0,
             done: 0,
-            released: 0,
             flagged_words: 0,
         }
     }
@@ -49,17 +50,23 @@ impl Sending {
     /// The bytes of a message that the network has been given, and has not yet finished.
     pub fn payload(&self, number: u64) -> &[u8] {
         assert!((self.done + 1..=self.accepted).contains(&number));
-        // SAFETY: the size was checked against the slot's, and the kernel leaves the slot alone until it is done.
-        unsafe { std::slice::from_raw_parts(self.half.slot(number), self.stopwatch.bytes(number) as usize) }
+        let bytes = self.stopwatch.bytes(number);
+        let start = self.half.place(number, bytes).expect("its size was checked when it was announced");
+        // SAFETY: the place is host memory that the half keeps alive, and the kernel leaves it alone until it is done.
+        unsafe { std::slice::from_raw_parts(start, bytes as usize) }
     }
 
     /// Takes in a credit.
     pub fn release(&mut self, number: u64) {
-        self.released = number.min(self.accepted);
+        self.credited = self.credited.max(number.min(self.accepted + FIFO_SLOTS));
     }
 
     pub fn is_drained(&self) -> bool {
         self.done == self.ready && self.announced().is_none()
+    }
+
+    pub(super) fn has_parcels(&self) -> bool {
+        self.half.parcels.is_some()
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
@@ -75,9 +82,9 @@ impl Sending {
     pub(super) fn advance(&mut self, name: Name, network: &mut dyn Network) -> io::Result<bool> {
         let before = (self.ready, self.accepted);
         while let Some(bytes) = self.announced() {
-            if bytes > self.half.site.slot_bytes {
+            if self.half.place(self.ready + 1, bytes).is_none() {
                 return Err(io::Error::other(format!(
-                    "a kernel announced {bytes} bytes, which no slot holds"
+                    "a kernel announced {bytes} bytes, for which there is no place"
                 )));
             }
             if self.wire.protocol == Protocol::Ll && !self.flags_have_landed(bytes) {
@@ -87,7 +94,7 @@ impl Sending {
             self.stopwatch.set_bytes(self.ready, bytes);
             self.stopwatch.end_phase(self.ready, 0);
         }
-        while self.accepted < self.ready.min(self.released + FIFO_SLOTS) {
+        while self.accepted < self.ready.min(self.credited) {
             self.accepted += 1;
             self.stopwatch.end_phase(self.accepted, 1);
             network.send(Message { name, number: self.accepted, bytes: self.stopwatch.bytes(self.accepted) });

@@ -1,6 +1,6 @@
 //! A proxy's listener, and the sockets on which it receives and gives credits.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind, Write};
 use std::net::{TcpListener, TcpStream};
 use std::os::fd::{AsRawFd, RawFd};
@@ -18,6 +18,10 @@ pub struct Listener {
     listener: TcpListener,
     secret: [u64; 2],
     sockets: Vec<Inbound>,
+    /// The id of the proxy that sends on each connection.
+    senders: BTreeMap<Name, u64>,
+    /// By that id. The credit for a first parcel may be due before its socket has been accepted.
+    unsent_credits: BTreeMap<u64, Vec<u8>>,
 }
 
 struct Inbound {
@@ -25,20 +29,24 @@ struct Inbound {
     /// `None` once it has presented the secret.
     stranger_since: Option<Instant>,
     is_closed: bool,
-    /// The connections whose messages come this way.
-    receivers: BTreeSet<Name>,
+    /// The id of the proxy at the other end, once it has presented the secret.
+    sender: Option<u64>,
     headers: HeaderReader,
     /// The message being read, and how much of it has come.
     message: Option<Message>,
     filled: usize,
     /// LL lines wait here, because a socket may write a flag before the data beside it.
     lines: Vec<u64>,
-    unsent_credits: Vec<u8>,
 }
 
 impl Listener {
     pub fn new(listener: TcpListener, secret: [u64; 2]) -> Self {
-        Self { listener, secret, sockets: Vec::new() }
+        let (sockets, senders, unsent_credits) = Default::default();
+        Self { listener, secret, sockets, senders, unsent_credits }
+    }
+
+    pub fn expect(&mut self, name: Name, sender: u64) {
+        self.senders.insert(name, sender);
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = RawFd> {
@@ -46,15 +54,14 @@ impl Listener {
     }
 
     pub fn credit(&mut self, credit: Message) {
-        if let Some(inbound) =
-            self.sockets.iter_mut().find(|inbound| inbound.receivers.contains(&credit.name))
-        {
-            inbound.unsent_credits.extend(bytemuck::bytes_of(&credit));
-        }
+        self.unsent_credits
+            .entry(self.senders[&credit.name])
+            .or_default()
+            .extend(bytemuck::bytes_of(&credit));
     }
 
     pub fn forget(&mut self, name: Name) {
-        self.sockets.iter_mut().for_each(|inbound| _ = inbound.receivers.remove(&name));
+        self.senders.remove(&name);
     }
 
     /// `readable` follows the order of [`Listener::descriptors`].
@@ -65,7 +72,9 @@ impl Listener {
     ) -> io::Result<bool> {
         let mut moved = false;
         for inbound in &mut self.sockets {
-            inbound.write_credits();
+            if let Some(credits) = inbound.sender.and_then(|sender| self.unsent_credits.get_mut(&sender)) {
+                inbound.write_credits(credits);
+            }
             if readable.next() == Some(true) {
                 inbound.read(self.secret, fifos)?;
                 moved |= inbound.stranger_since.is_none();
@@ -104,27 +113,17 @@ impl Listener {
 
 impl Inbound {
     fn new(socket: TcpStream) -> Self {
-        let (receivers, headers, lines, unsent_credits) = Default::default();
+        let (sender, headers, lines) = Default::default();
         let stranger_since = Some(Instant::now());
-        Self {
-            socket,
-            stranger_since,
-            is_closed: false,
-            receivers,
-            headers,
-            message: None,
-            filled: 0,
-            lines,
-            unsent_credits,
-        }
+        Self { socket, stranger_since, is_closed: false, sender, headers, message: None, filled: 0, lines }
     }
 
-    fn write_credits(&mut self) {
-        if !self.unsent_credits.is_empty() {
-            match unless_blocked(self.socket.write(&self.unsent_credits)) {
-                Ok(written) => drop(self.unsent_credits.drain(..written.unwrap_or(0))),
+    fn write_credits(&mut self, credits: &mut Vec<u8>) {
+        if !credits.is_empty() {
+            match unless_blocked(self.socket.write(credits)) {
+                Ok(written) => drop(credits.drain(..written.unwrap_or(0))),
                 // The sender has shut down, and has no use for them.
-                Err(_) => self.unsent_credits.clear(),
+                Err(_) => credits.clear(),
             }
         }
     }
@@ -146,7 +145,7 @@ impl Inbound {
         match self.headers.read(&mut self.socket) {
             Ok(Some(header)) if self.stranger_since.is_none() => return Some(header),
             Ok(Some(header)) if (header.name ^ secret[0]) | (header.number ^ secret[1]) == 0 => {
-                self.stranger_since = None;
+                (self.stranger_since, self.sender) = (None, Some(header.bytes));
                 return self.read_header(secret);
             }
             Ok(None) => {}
@@ -163,7 +162,7 @@ impl Inbound {
             self.lines.resize(self.lines.len().max(bytes.div_ceil(8)), 0);
             &mut bytemuck::cast_slice_mut(&mut self.lines)[..bytes]
         } else {
-            landing.slot()
+            landing.place()
         };
         // If the socket fails, the sender or the job says so, and they know whose it was.
         let is_whole =
@@ -172,9 +171,6 @@ impl Inbound {
             return Ok(false);
         }
         landing.publish(is_staged.then_some(&self.lines[..]));
-        if message.number == 1 {
-            self.receivers.insert(message.name);
-        }
         Ok(true)
     }
 }

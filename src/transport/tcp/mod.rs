@@ -1,7 +1,7 @@
 //! The network of TCP sockets. All connections from one proxy to another share a socket.
 //!
-//! A socket starts with a [`Message`] that holds the listener's secret. Then each message is its header and its
-//! bytes. A header that comes back alone is a credit.
+//! A socket starts with a [`Message`] that holds the listener's secret and the caller's id. Then each message is its
+//! header and its bytes. A header that comes back alone is a credit.
 
 mod inbound;
 mod outbound;
@@ -10,6 +10,7 @@ mod socket;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
 use std::time::Duration;
 
 use inbound::Listener;
@@ -19,6 +20,7 @@ use socket::Poller;
 
 use super::fifo::Half;
 use super::proxy::{Fault, Fifos, Message, Name, Network};
+use crate::device::Memory;
 use crate::error::{Error, Result};
 use crate::event::Direction;
 use crate::job::{listen, random};
@@ -28,6 +30,8 @@ use crate::job::{listen, random};
 struct Contact {
     address: SocketAddr,
     secret: [u64; 2],
+    /// Tells its peers which of their sockets leads to it.
+    id: u64,
 }
 
 pub struct Tcp {
@@ -46,7 +50,8 @@ impl Tcp {
         let failure = |cause| Error::failed(format!("listening on {address}"), cause);
         let listener = listen((address, 0).into()).map_err(failure)?;
         listener.set_nonblocking(true).map_err(failure)?;
-        let contact = Contact { address: listener.local_addr().map_err(failure)?, secret: random()? };
+        let contact =
+            Contact { address: listener.local_addr().map_err(failure)?, secret: random()?, id: random()? };
         let (outbound, routes, poller) = Default::default();
         Ok(Self {
             contact,
@@ -60,21 +65,27 @@ impl Tcp {
 }
 
 impl Network for Tcp {
-    fn offer(&mut self, _: &Half, _: u32) -> io::Result<Vec<u8>> {
+    fn offer(&mut self, _: &Half) -> io::Result<Vec<u8>> {
         postcard::to_stdvec(&self.contact).map_err(io::Error::other)
     }
 
-    fn join(&mut self, name: Name, direction: Direction, theirs: &[u8]) -> io::Result<()> {
-        if direction == Direction::Send {
-            let peer: Contact = postcard::from_bytes(theirs).map_err(io::Error::other)?;
-            let known = self.outbound.iter().position(|outbound| outbound.peer == peer);
-            let at = known.unwrap_or(self.outbound.len());
-            self.outbound
-                .extend(known.is_none().then(|| Outbound::connect(peer, self.silence_limit)).transpose()?);
-            self.outbound[at].senders.push(name);
-            self.routes.insert(name, at);
+    fn join(&mut self, name: Name, half: &Half, theirs: &[u8]) -> io::Result<()> {
+        let peer: Contact = postcard::from_bytes(theirs).map_err(io::Error::other)?;
+        if half.site.direction == Direction::Recv {
+            self.listener.expect(name, peer.id);
+            return Ok(());
         }
+        let known = self.outbound.iter().position(|outbound| outbound.peer == peer);
+        let at = known.unwrap_or(self.outbound.len());
+        let connect = || Outbound::connect(peer, self.contact.id, self.silence_limit);
+        self.outbound.extend(known.is_none().then(connect).transpose()?);
+        self.outbound[at].senders.push(name);
+        self.routes.insert(name, at);
         Ok(())
+    }
+
+    fn try_gpu_memory(&mut self, _: &Arc<Memory>, _: usize) -> io::Result<()> {
+        Err(io::Error::other("TCP reaches only host memory"))
     }
 
     fn forget(&mut self, name: Name, direction: Direction) {

@@ -30,7 +30,7 @@ pub struct Outbound {
 }
 
 impl Outbound {
-    pub fn connect(peer: Contact, silence_limit: Duration) -> io::Result<Self> {
+    pub fn connect(peer: Contact, own_id: u64, silence_limit: Duration) -> io::Result<Self> {
         let connected = TcpStream::connect_timeout(&peer.address, silence_limit);
         let advise = |cause| {
             format!("connecting to {}: {cause}. NCCL_SOCKET_IFNAME chooses the interface", peer.address)
@@ -39,7 +39,7 @@ impl Outbound {
         socket.write_all(bytemuck::bytes_of(&Message {
             name: peer.secret[0],
             number: peer.secret[1],
-            bytes: 0,
+            bytes: own_id,
         }))?;
         socket::configure(&socket)?;
         if !peer.address.ip().is_loopback() {
