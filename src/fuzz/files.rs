@@ -39,7 +39,9 @@ a:10:10 [0] NCCL INFO NCCL_ALGO set by environment to Ring
 fn wire(machine: &Machine, graph_file: Option<&GraphFile>, settings: &Settings) {
     let gpus_per_host = vec![machine.gpus.len(); 2];
     let job = Job { machine, gpus_per_host, settings, graph_file, multiplier: None };
-    _ = Cluster::new(job, &mut Warnings::default()).and_then(|cluster| cluster.wire());
+    if !machine.gpus.is_empty() {
+        _ = Cluster::new(job, &mut Warnings::default()).and_then(|cluster| cluster.wire());
+    }
 }
 
 fn small_machine() -> Machine {
@@ -117,7 +119,8 @@ fn fuzz_results() {
 
 #[test]
 fn fuzz_log() {
-    run_on_file(&[LOG], advise);
+    let narrow = str::from_utf8(LOG).unwrap().replacen("busbw  #wrong", "busbw", 1);
+    run_on_file(&[LOG, narrow.as_bytes()], advise);
 }
 
 #[test]

@@ -57,7 +57,7 @@ impl Header {
         let times: Vec<usize> = (0..names.len()).filter(is_time).collect();
         let half_width = match times[..] {
             [_] => 4,
-            [first, second] => second - first,
+            [first, second] if second - first >= 4 => second - first,
             _ => return None,
         };
         let trailing = names.get(times[0] + times.len() * half_width..)?;
