@@ -178,9 +178,11 @@ impl<'a> Measurer<'a> {
             Used { channels: most(|used| used.channels), threads: most(|used| used.threads), ..used.clone() };
 
         let mut notes = Vec::from_iter(note.clone());
-        let forced = cell.channels.filter(|_| !matches!(planned.contender, Contender::Auto));
-        if let Some((ran, asked)) = row.used.channels.zip(forced).filter(|(ran, asked)| ran < asked) {
-            notes.push(format!("this size fills {ran} of {asked} channels"));
+        if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran < asked) {
+            notes.push(match planned.contender {
+                Contender::Auto => format!("auto takes {ran} of the {asked} channels that it may"),
+                _ => format!("this size fills {ran} of {asked} channels"),
+            });
         }
         if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran > asked) {
             notes.push(format!("the engine raised {asked} channels to {ran}"));

@@ -20,6 +20,8 @@ use crate::run::{Buffers, Cell, Engine, Launch, Split};
 use crate::schedule::msccl::MscclFile;
 
 const MAX_CELLS: usize = 1_000_000;
+/// Every all-to-all-v holds the size of each pair's block.
+const MAX_BLOCK_SIZES: u64 = 1 << 26;
 const MAX_SIZE_BYTES: u64 = 1 << 40;
 
 pub struct Plan {
@@ -327,6 +329,7 @@ impl Plan {
 
     /// Each with the size that it stands for.
     fn workloads(&self) -> Result<Vec<(u64, Workload)>> {
+        self.check_matrices()?;
         let request = &self.request;
         let mut workloads = Vec::new();
         for &collective in &request.collectives {
@@ -372,6 +375,20 @@ impl Plan {
             }
         }
         Ok(workloads)
+    }
+
+    fn check_matrices(&self) -> Result<()> {
+        let Request { collectives, dtypes, aggregates, sizes, .. } = &self.request;
+        let axes = [dtypes.len(), self.placements().len(), aggregates.len(), sizes.len()];
+        let block_sizes =
+            axes.iter().fold(u64::from(self.ranks).pow(2), |all, &axis| all.saturating_mul(axis as u64));
+        match collectives.contains(&Collective::AllToAllV) && block_sizes > MAX_BLOCK_SIZES {
+            true => Err(Error::invalid(
+                "--sizes",
+                format!("the all-to-all-v has more than {MAX_BLOCK_SIZES} block sizes"),
+            )),
+            false => Ok(()),
+        }
     }
 
     fn rivals(

@@ -39,7 +39,7 @@ fn forced_cells_say_what_ran_and_what_nccl_rules_out() {
         columns(&run.rows(0), &format!("algorithm protocol channels status {USED} note")),
         [
             "auto auto auto ok ring ll 3 ",
-            "auto auto 8 ok ring ll 3 ",
+            "auto auto 8 ok ring ll 3 auto takes 3 of the 8 channels that it may",
             "tree ll128 8 skipped    NCCL rules out tree with ll128 for this allreduce",
             "tree simple 8 ok tree simple 3 this size fills 3 of 8 channels",
             "pat ll128 8 skipped    NCCL rules out pat with ll128 for this allreduce",

@@ -80,6 +80,7 @@ fn rows_say_what_ran() {
             "65536 ring ll 32 ring ll 16",
         ]
     );
+    assert!(rows[4]["note"].ends_with("auto takes 1 of the 32 channels that it may"));
     assert_eq!(rows[5]["note"], "this size fills 1 of 32 channels");
     assert_eq!(columns(&rows[..3], "bytes status"), ["0 ok"; 3]);
 }
