@@ -27,6 +27,18 @@ impl Error {
         Self::Failed(format!("{what}: {cause}"))
     }
 
+    /// A failure to write a part of a run.
+    pub(crate) fn unwritten(what: impl std::fmt::Display, cause: std::io::Error) -> Self {
+        use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+        let advice = match cause.kind() {
+            StorageFull | QuotaExceeded | FileTooLarge => {
+                ". Finished rows are kept: make room, and complete a sweep with --resume"
+            }
+            _ => "",
+        };
+        Self::Failed(format!("writing {what}: {cause}{advice}"))
+    }
+
     /// Bad input at `place`, such as a flag, or a file and a line.
     pub(crate) fn invalid(place: impl std::fmt::Display, cause: impl std::fmt::Display) -> Self {
         Self::Invalid(format!("{place}: {cause}"))

@@ -278,7 +278,7 @@ impl Metrics {
 }
 
 pub fn unwritten(cause: io::Error) -> Error {
-    Error::failed("writing the cells' metrics to a temporary file", cause)
+    Error::unwritten("the cells' metrics to a temporary file", cause)
 }
 
 /// A trace that lost steps has no known length.

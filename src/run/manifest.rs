@@ -12,6 +12,9 @@ use crate::collective::Transport;
 use crate::comm::FabricOutline;
 use crate::error::{Error, Result};
 
+/// The plan may hold a matrix for 1,024 ranks.
+const MAX_FILE_BYTES: u64 = 64 << 20;
+
 /// What a sweep says about itself before it measures.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifest {
@@ -205,7 +208,7 @@ impl RunInfo {
         struct Version {
             format: u32,
         }
-        let text = crate::settings::read_text(path)?;
+        let text = crate::settings::read_text_up_to(path, MAX_FILE_BYTES)?;
         let malformed = |cause| Error::invalid(path.display(), cause);
         // The version comes first: a later format may differ in any other field.
         let Version { format } = serde_json::from_str(&text).map_err(malformed)?;

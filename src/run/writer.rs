@@ -188,17 +188,7 @@ fn json(info: &RunInfo) -> Result<Vec<u8>> {
 /// Replaces a file so that a reader, or a crash, finds either the old one or the new one.
 fn replace(path: &Path, mut text: impl Read) -> Result<()> {
     save_with(path, |file| std::io::copy(&mut text, file).map(drop))
-        .map_err(|cause| write_failure(path, cause))
-}
-
-fn write_failure(path: &Path, cause: std::io::Error) -> Error {
-    let advice = match cause.kind() {
-        ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-            ". Finished rows are kept: make room, and give the same command with --resume"
-        }
-        _ => "",
-    };
-    Error::failed(format!("writing {}", path.display()), format!("{cause}{advice}"))
+        .map_err(|cause| Error::unwritten(path.display(), cause))
 }
 
 /// A file that did not exist before, and is removed again unless `keep` is set.
@@ -252,7 +242,7 @@ impl NewFile {
     }
 
     fn failure(&self, cause: std::io::Error) -> Error {
-        write_failure(&self.path, cause)
+        Error::unwritten(self.path.display(), cause)
     }
 }
 

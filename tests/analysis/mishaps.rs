@@ -70,7 +70,7 @@ fn a_disk_that_fills_up_keeps_the_finished_rows_for_resume() {
     let sweep = format!("{BRIEF} --sizes 1K..16K:+1K --out run");
     let results = || fs::read_to_string(dir.path().join("run/results.csv")).unwrap();
     let stopped = limited(dir.path(), libc::RLIMIT_FSIZE, 12_000, &sweep);
-    assert!(stopped.code == 1 && stopped.stderr.contains("File too large"), "{}", stopped.stderr);
+    assert!(stopped.code == 1 && stopped.stderr.contains("--resume"), "{}", stopped.stderr);
     let kept = results();
     assert!((4..49).contains(&kept.lines().count()) && kept.ends_with('\n'));
     collbench(dir.path(), &format!("{sweep} --resume")).expect(0);
