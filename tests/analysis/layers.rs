@@ -13,8 +13,10 @@ fn sources(folder: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn each_folder_uses_only_those_above_it() {
-    let rows = include_str!("../../docs/architecture.md").lines();
-    let layers = Vec::from_iter(rows.filter_map(|row| Some(row.strip_prefix("| `")?.split_once("/` |")?.0)));
+    let first_fields =
+        include_str!("../../docs/architecture.md").lines().filter_map(|row| row.split(" |").next());
+    let layers =
+        Vec::from_iter(first_fields.filter_map(|field| field.strip_prefix("| `")?.strip_suffix("/`")));
     assert_eq!(layers.len(), 16, "{layers:?}");
     for (position, layer) in layers.iter().enumerate() {
         let apart = APART.iter().filter(|(user, _)| user == layer).map(|(_, used)| used);
