@@ -38,8 +38,3 @@ pub fn size_range(min_bytes: u64, max_bytes: u64) -> String {
         false => format!("{} to {}", size::format(min_bytes), size::format(max_bytes)),
     }
 }
-
-/// `1 cell`, `2 cells`.
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
-}

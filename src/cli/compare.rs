@@ -4,8 +4,9 @@ use std::path::PathBuf;
 
 use super::{Verdict, open_run, print};
 use crate::analysis::compare::{Change, Comparison, Difference, Event, Options, Span, compare};
-use crate::analysis::wording::{count, size_range};
-use crate::error::{Error, Result};
+use crate::analysis::wording::size_range;
+use crate::collective::names::counted;
+use crate::error::Result;
 
 pub const EXAMPLES: &str = "Examples:
   collbench compare results/before results/after --fail-above 10
@@ -50,10 +51,7 @@ pub fn run(flags: CompareFlags, as_json: bool) -> Result<Verdict> {
     let options = Options { versions: flags.versions, fail_above_percent: flags.fail_above };
     let comparison = compare(&first, second.as_ref(), &options)?;
     if as_json {
-        print(
-            serde_json::to_string_pretty(&comparison)
-                .map_err(|cause| Error::failed("encoding JSON", cause))?,
-        )?;
+        super::print_json(&comparison)?;
     } else {
         let most_lines = if flags.all { usize::MAX } else { LINES_SHOWN };
         print(text(&comparison, flags.fail_above, most_lines))?;
@@ -89,7 +87,7 @@ fn text(comparison: &Comparison, limit_percent: Option<f64>, most_lines: usize) 
 }
 
 fn place(span: &Span) -> Vec<String> {
-    vec![span.what.clone(), size_range(span.min_bytes, span.max_bytes), count(span.cells, "cell")]
+    vec![span.what.clone(), size_range(span.min_bytes, span.max_bytes), counted(span.cells, "cell")]
 }
 
 fn change(Change { span, first_us, second_us, change_percent }: &Change) -> Vec<String> {

@@ -9,8 +9,7 @@ use std::path::PathBuf;
 use serde_json::json;
 
 use super::summary::describe;
-use super::tune::table as columns;
-use super::{Verdict, open_run, print};
+use super::{Verdict, columns, open_run, print};
 use crate::analysis::explain::{Account, Explanation, Part, Split, Suspect, duration, explain};
 use crate::analysis::nodes::Checkup;
 use crate::analysis::nodes::floor::{Floor, shortfalls};

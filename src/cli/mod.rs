@@ -26,7 +26,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use output::{print, tell};
+use output::{columns, print, print_json, tell};
 
 use crate::error::{Error, Result};
 use crate::run::Run;
@@ -88,8 +88,6 @@ enum Command {
     Completions(install::CompletionsFlags),
     /// Print the man page, or write one for every command
     Man(install::ManFlags),
-    #[command(name = worker::COMMAND, hide = true)]
-    Worker,
 }
 
 /// What a command that ran found.
@@ -102,6 +100,10 @@ enum Verdict {
 
 /// Runs the `collbench` command. It is public only for the binary's sake.
 pub fn main() -> ExitCode {
+    // It is not among clap's commands, since completions would offer it.
+    if std::env::args_os().nth(1).is_some_and(|command| command == worker::COMMAND) {
+        return exit_code(Err(worker::serve()));
+    }
     let arguments = perf::arguments();
     let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
         Ok(parsed) => parsed,
@@ -124,8 +126,11 @@ pub fn main() -> ExitCode {
         Command::Examples(flags) => install::examples(flags, json),
         Command::Completions(flags) => install::completions(flags, Arguments::command(), json),
         Command::Man(flags) => install::man(flags, Arguments::command(), json),
-        Command::Worker => Err(worker::serve()),
     };
+    exit_code(outcome)
+}
+
+fn exit_code(outcome: Result<Verdict>) -> ExitCode {
     ExitCode::from(match outcome {
         Ok(Verdict::Sound) => 0,
         Ok(Verdict::Fault) => 1,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde_json::json;
 
-use super::{Verdict, print, tell};
+use super::{Verdict, print, print_json, tell};
 use crate::collective::{Algorithm, Collective, Placement, Protocol};
 use crate::error::{Error, Result};
 use crate::schedule::msccl::{self, Dialect, Export, Report};
@@ -161,8 +161,4 @@ fn emit(text: &str, path: Option<PathBuf>, json: bool) -> Result<()> {
         None if json => Ok(()),
         None => print(text.trim_end()),
     }
-}
-
-fn print_json(result: &impl serde::Serialize) -> Result<()> {
-    print(serde_json::to_string_pretty(result).map_err(|cause| Error::failed("writing JSON", cause))?)
 }

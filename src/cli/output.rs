@@ -27,6 +27,20 @@ pub fn print(result: impl Display) -> Result<()> {
     }
 }
 
+pub fn print_json(result: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(result).map_err(|cause| Error::failed("writing JSON", cause))?)
+}
+
+/// Lines whose fields are aligned on the right.
+pub fn columns<const N: usize>(lines: &[[String; N]]) -> String {
+    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; N] = std::array::from_fn(width);
+    let pad = |(field, width): (&String, usize)| format!("  {field:>width$}");
+    let line =
+        |line: &[String; N]| String::from_iter(line.iter().zip(widths).map(pad)).trim_end().to_owned() + "\n";
+    lines.iter().map(line).collect()
+}
+
 /// Prints clap's help or refusal, which quotes the argument that it did not expect.
 pub fn tell_usage(usage: &clap::Error) {
     let text = usage.to_string();

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use serde_json::json;
 
-use super::Verdict;
-use crate::analysis::wording::{count, hosts};
+use super::{Verdict, columns};
+use crate::analysis::wording::hosts;
+use crate::collective::names::counted;
 use crate::collective::{Backend, Placement, Protocol, size};
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Row, Slowest, Split, Status, StoredTopology, Timing};
@@ -45,14 +46,15 @@ struct Winner {
 impl Summary {
     pub fn new(Sweep { plan, layout, topologies, .. }: &Sweep) -> Self {
         let (nodes, hosts, devices) = (plan.nodes, layout.hosts().len(), &layout.devices);
+        let ranks = counted(plan.ranks, "rank");
         let mut setting = match (plan.backend, plan.shared_gpu) {
-            (Backend::Cpu, _) => format!("{} ranks on the CPU", plan.ranks),
+            (Backend::Cpu, _) => format!("{ranks} on the CPU"),
             (_, true) => format!(
                 "{} ranks sharing {}, so no link between GPUs is measured",
                 plan.ranks,
                 devices[0].name()
             ),
-            (_, false) => format!("{} ranks on {}", plan.ranks, devices[0].name()),
+            (_, false) => format!("{ranks} on {}", devices[0].name()),
         };
         match (plan.virtual_nodes, layout.seating.is_one_host) {
             (true, true) => setting += &format!("; {nodes} virtual nodes joined by loopback TCP"),
@@ -164,8 +166,8 @@ impl Summary {
         let counts: Vec<String> =
             self.counts.iter().map(|(status, count)| format!("{count} {status}")).collect();
         text + &format!(
-            "\n{} cells: {}. The rows are in {}.",
-            self.cells(),
+            "\n{}: {}. The rows are in {}.",
+            counted(self.cells(), "cell"),
             counts.join(", "),
             out.join("results.csv").display()
         )
@@ -235,9 +237,9 @@ pub fn dry_run(plan: &Plan, as_json: bool) -> String {
     }
     let memory = size::format(memory.next_multiple_of(1 << 20));
     text + &format!(
-        "{} cells on {} ranks, {memory} of buffers for each rank, roughly {seconds} s.",
-        plan.cells().count(),
-        plan.ranks
+        "{} on {}, {memory} of buffers for each rank, roughly {seconds} s.",
+        counted(plan.cells().count(), "cell"),
+        counted(plan.ranks, "rank")
     )
 }
 
@@ -256,10 +258,11 @@ pub fn describe(cell: &Cell) -> String {
         split => format!(", split {split}, group {}", cell.group),
     };
     format!(
-        "{engine}{}, {}, {} {protocol}, {channels} channels{threads}{group}",
+        "{engine}{}, {}, {} {protocol}, {}{threads}{group}",
         workload(cell),
         size::format(cell.bytes),
-        cell.algorithm
+        cell.algorithm,
+        counted(channels, "channel")
     )
 }
 
@@ -273,7 +276,7 @@ pub fn fault(row: &Row) -> String {
 /// The heading of the table that a row competes for.
 fn title(Row { cell, .. }: &Row) -> String {
     let title = format!("{}: {}", runner(cell), workload(cell));
-    let (ranks, nodes) = (count(cell.ranks as usize, "rank"), count(cell.nodes as usize, "node"));
+    let (ranks, nodes) = (counted(cell.ranks as usize, "rank"), counted(cell.nodes as usize, "node"));
     match cell.split {
         Split::None => title,
         split => format!("{title}; split {split}, groups of {ranks} on {nodes}"),
@@ -296,20 +299,4 @@ fn workload(cell: &Cell) -> String {
     text += if cell.placement == Placement::In { ", in place" } else { ", out of place" };
     text.extend((cell.aggregate > 1).then(|| format!(", groups of {}", cell.aggregate)));
     text + &format!(", {}", cell.launch)
-}
-
-fn columns<const N: usize>(lines: &[[String; N]]) -> String {
-    let widths: [usize; N] = std::array::from_fn(|column| {
-        lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0)
-    });
-    let line = |line: &[String; N]| {
-        line.iter()
-            .zip(widths)
-            .map(|(field, width)| format!("  {field:>width$}"))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
-            + "\n"
-    };
-    lines.iter().map(line).collect()
 }

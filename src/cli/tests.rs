@@ -21,7 +21,7 @@ fn check_calls(text: &str) -> usize {
 fn check_examples(command: &clap::Command) {
     let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
     assert!(check_calls(&help) > 0, "`{}` has no example", command.get_name());
-    command.get_subcommands().filter(|command| !command.is_hide_set()).for_each(check_examples);
+    command.get_subcommands().for_each(check_examples);
 }
 
 #[test]

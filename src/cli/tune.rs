@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Verdict, open_run, print};
+use super::{Verdict, columns, open_run, print};
 use crate::analysis::tune::{
     self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, Workload, files,
 };
@@ -98,7 +98,7 @@ fn rule_table(rules: &[Rule], is_confirmed: bool) -> String {
     let confirmed = if is_confirmed { "confirmed" } else { "" };
     let header = ["sizes", "algorithm", "protocol", "channels", "limits alone", "with rules", confirmed];
     let lines: Vec<_> = [header.map(String::from)].into_iter().chain(rules.iter().map(line)).collect();
-    format!("{}, {}\n{}", rules[0].collective, rules[0].shape, table(&lines))
+    format!("{}, {}\n{}", rules[0].collective, rules[0].shape, columns(&lines))
 }
 
 fn curves(advice: &Recommendation) -> Vec<String> {
@@ -133,7 +133,7 @@ fn curve_table(title: &str, curve: &[CurvePoint], chosen: Option<u32>) -> String
     };
     let header = ["channels", "limits alone (us)", "with rules (us)", "over the best", "rules", ""];
     let lines: Vec<_> = [header.map(String::from)].into_iter().chain(curve.iter().map(line)).collect();
-    format!("{title}\n{}", table(&lines))
+    format!("{title}\n{}", columns(&lines))
 }
 
 fn msccl_section(file: &MscclAdvice) -> String {
@@ -157,7 +157,7 @@ fn msccl_section(file: &MscclAdvice) -> String {
             file.placement
         ),
         (true, true) => "  It beats the built-in algorithms at no size.\n".into(),
-        (true, false) => table(&lines),
+        (true, false) => columns(&lines),
     };
     for load in &file.loads {
         let _ =
@@ -198,14 +198,4 @@ fn quoted(path: &Path) -> String {
 
 fn count_or_auto(channels: Option<u32>) -> String {
     channels.map_or("auto".into(), |channels| channels.to_string())
-}
-
-pub fn table<const N: usize>(lines: &[[String; N]]) -> String {
-    let width = |column: usize| lines.iter().map(|line| line[column].len()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let pad = |(field, width): (&String, usize)| format!("  {field:>width$}");
-    lines
-        .iter()
-        .map(|line| String::from_iter(line.iter().zip(widths).map(pad)).trim_end().to_owned() + "\n")
-        .collect()
 }

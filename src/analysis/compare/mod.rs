@@ -10,8 +10,9 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::wording::{count, hosts, phrase};
+use super::wording::{hosts, phrase};
 use crate::collective::Backend;
+use crate::collective::names::counted;
 use crate::error::Result;
 use crate::run::{Cell, Run, Split};
 pub use context::Difference;
@@ -129,7 +130,7 @@ impl Comparison {
         let mut text = format!(
             "Of {} in both runs, {} slower and {} faster by {}% or more and beyond the noise. The mean time \
              changed by {overall:+.1}%. A typical cell must change by {resolution:.0}% to show by itself.",
-            count(self.shared_cells, "cell"),
+            counted(self.shared_cells, "cell"),
             cells(&self.slower),
             cells(&self.faster),
             self.threshold_percent
@@ -138,7 +139,7 @@ impl Comparison {
             text += &format!(" {} more changed, but within the noise.", self.undecided_cells);
         }
         if self.new_cells > 0 {
-            text += &format!(" The second run adds {}.", count(self.new_cells, "cell"));
+            text += &format!(" The second run adds {}.", counted(self.new_cells, "cell"));
         }
         text
     }
@@ -148,8 +149,9 @@ impl Comparison {
         let too_slow: usize = too_slow.map(|change| change.span.cells).sum();
         let lost: usize = self.lost.iter().map(|event| event.span.cells).sum();
         let reasons = [
-            (too_slow > 0).then(|| format!("{} slower by {limit_percent}% or more", count(too_slow, "cell"))),
-            (lost > 0).then(|| format!("{} lost", count(lost, "cell"))),
+            (too_slow > 0)
+                .then(|| format!("{} slower by {limit_percent}% or more", counted(too_slow, "cell"))),
+            (lost > 0).then(|| format!("{} lost", counted(lost, "cell"))),
             (self.shared_cells == 0).then(|| "no cell has a time in both runs".into()),
         ];
         reasons.into_iter().flatten().collect()
@@ -200,7 +202,7 @@ fn percent(log_ratio: f64) -> f64 {
 
 fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
     let number = |test: fn(&Reading) -> bool| readings.iter().filter(|reading| test(reading)).count();
-    let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", count(number, "cell")));
+    let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", counted(number, "cell")));
     let notes = [
         about(
             number(|reading| reading.own_deviation.is_none()),

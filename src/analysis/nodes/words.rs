@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::roster::Roster;
 use super::standings::{Health, Standing, Table, median};
 use super::{Finding, Kind};
-use crate::analysis::wording::count;
+use crate::collective::names::counted;
 use crate::run::Status;
 
 /// A caveat lists this many nodes.
@@ -36,7 +36,7 @@ pub fn of_end(pairs: &[&Standing]) -> String {
 }
 
 pub fn of_rails(pairs: &[&Standing], rails: usize) -> String {
-    format!("{} on {}, with several partners", state(pairs), count(rails, "rail"))
+    format!("{} on {}, with several partners", state(pairs), counted(rails, "rail"))
 }
 
 pub fn of_inside(group: &Standing) -> String {
@@ -63,14 +63,14 @@ pub fn of_group(group: &Standing, has_pairs: bool) -> String {
         true => "though its nodes are normal in pairs, so suspect the switches between them",
         false => "and --split pairs tells which node is the cause",
     };
-    format!("{} on {}, {advice}", state(&[group]), count(group.venue.nodes.len(), "node"))
+    format!("{} on {}, {advice}", state(&[group]), counted(group.venue.nodes.len(), "node"))
 }
 
 pub fn headline(tables: &[Table], findings: usize) -> String {
     let standings = || tables.iter().flat_map(|table| &table.standings);
     let nodes =
-        count(BTreeSet::from_iter(standings().flat_map(|standing| &standing.venue.nodes)).len(), "node");
-    let groups = count(standings().count(), "group");
+        counted(BTreeSet::from_iter(standings().flat_map(|standing| &standing.venue.nodes)).len(), "node");
+    let groups = counted(standings().count(), "group");
     if findings > 0 {
         return format!("Suspects in {groups} on {nodes}, worst first:");
     }
@@ -126,7 +126,7 @@ fn odd_nodes(roster: &Roster) -> Option<String> {
     (!odd.is_empty()).then(|| {
         format!(
             "Most nodes have {}, but {}. Only groups of one shape are compared.",
-            count(usual, "rank"),
+            counted(usual, "rank"),
             odd.join(", ")
         )
     })

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::html::{escape, list, paragraph, table};
-use crate::analysis::wording::{count, hosts, phrase, size_range};
+use crate::analysis::wording::{hosts, phrase, size_range};
 use crate::collective::Backend;
+use crate::collective::names::counted;
 use crate::run::{Cell, Engine, Row, Run, Split, Status};
 
 /// As few of each path's last parts as tell the runs apart, since a page that is passed on needs no more.
@@ -39,7 +40,7 @@ pub fn overview(runs: &[Run], names: &[String]) -> String {
     }
     let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count();
     if faults > 0 {
-        let text = format!("{} gave a wrong result, failed or timed out.", count(faults, "cell"));
+        let text = format!("{} gave a wrong result, failed or timed out.", counted(faults, "cell"));
         html += &format!(r##"<p class="alarm">{text} <a href="#problems">See which</a></p>"##);
     }
     html
@@ -57,7 +58,7 @@ fn facts(run: &Run) -> Vec<String> {
         (_, version) => format!("NCCL {}", version.unwrap_or_default()).trim_end().into(),
     };
     let shape = |(ranks, nodes): (u32, u32)| {
-        format!("{} on {}", count(ranks as usize, "rank"), count(nodes as usize, "node"))
+        format!("{} on {}", counted(ranks as usize, "rank"), counted(nodes as usize, "node"))
     };
     let gpus = run.info.devices.iter().filter(|device| device.ordinal.is_some());
     let facts = [
@@ -66,7 +67,7 @@ fn facts(run: &Run) -> Vec<String> {
         distinct(gpus.map(|device| &device.name), String::clone),
         match run.info.cells as usize {
             planned if planned > run.rows.len() => format!("{} of {planned} planned cells", run.rows.len()),
-            _ => count(run.rows.len(), "cell"),
+            _ => counted(run.rows.len(), "cell"),
         },
         run.info.started.get(..16).map(|minute| minute.replace('T', " ") + " UTC").unwrap_or_default(),
     ];

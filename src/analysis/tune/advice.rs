@@ -6,6 +6,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use crate::collective::names::counted;
 use crate::collective::{Backend, Collective, Placement, ProductShape, Protocol, size};
 use crate::run::Engine;
 
@@ -241,8 +242,4 @@ impl fmt::Display for Gain {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{:.2}x ({:.2} to {:.2})", self.speedup, self.low, self.high)
     }
-}
-
-pub fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

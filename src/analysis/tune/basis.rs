@@ -3,7 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use super::advice::{Basis, counted};
+use super::advice::Basis;
+use crate::collective::names::counted;
 use crate::collective::{Backend, ProductShape};
 use crate::error::{Error, Result};
 use crate::run::{Engine, Row, Status};

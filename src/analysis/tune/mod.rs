@@ -37,6 +37,7 @@ use table::Table;
 pub use warnings::{about_evidence, is_limit};
 pub use workload::Workload;
 
+use crate::collective::names::counted;
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Engine, Row, Run, Status, slowest_and_faulty};
 use crate::settings::is_tunable;

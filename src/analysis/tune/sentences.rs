@@ -1,7 +1,8 @@
 //! The recommendation in words, for the terminal and the report alike.
 
-use super::advice::{Confirmation, Recommendation, counted};
+use super::advice::{Confirmation, Recommendation};
 use super::warnings::side_effects;
+use crate::collective::names::counted;
 use crate::settings;
 
 impl Recommendation {

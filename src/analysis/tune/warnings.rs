@@ -1,7 +1,8 @@
 //! What else the advice would change, and what it cannot know.
 
-use super::advice::{AUTO, Recommendation, counted};
+use super::advice::{AUTO, Recommendation};
 use super::files::native_only;
+use crate::collective::names::counted;
 use crate::collective::{Collective, size};
 use crate::run::RunInfo;
 

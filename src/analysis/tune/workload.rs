@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use super::advice::{Shape, counted};
+use super::advice::Shape;
 use super::series::Series;
+use crate::collective::names::counted;
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::run::table;
