@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 const APART: [(&str, &str); 4] =
     [("schedule", "device"), ("run", "topology"), ("analysis", "device"), ("executor", "topology")];
 
+/// Tests may build their input with any layer.
 fn sources(folder: &Path) -> Vec<PathBuf> {
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let paths = paths.filter(|path| !path.ends_with("tests.rs") && !path.ends_with("tests"));
     paths.flat_map(|path| if path.is_dir() { sources(&path) } else { vec![path] }).collect()
 }
 
