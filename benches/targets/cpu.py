@@ -12,6 +12,7 @@ from pathlib import Path
 from bench import Bench, Result, best_times_us
 
 TURNS = 5
+ZERO_COPY_TURNS = 3
 
 
 def on_two_cores() -> list[str]:
@@ -84,3 +85,34 @@ def against_iperf3(bench: Bench) -> list[Result]:
     ours = statistics.median(float(bench.rows(f"cpu-proxy-{turn}")[0]["algbw_gb_s"]) for turn in range(TURNS))
     figure = f"{ours / theirs:.0%} ({ours:.2f} GB/s each way against {theirs:.2f})"
     return [Result("CPU send/receive of 64 MiB through the proxy, against iperf3", figure, "70%", ours >= 0.7 * theirs)]
+
+
+def zero_copy_gain(bench: Bench) -> list[Result]:
+    """Registered buffers against FIFOs of the default size and of one whose slots are as long as a parcel."""
+    flags = "--backend cpu --ranks 2 --virtual-nodes 2 --collectives allreduce,allgather,broadcast,sendrecv"
+    flags += " --algorithms ring,direct --protocols simple --channels 1 --sizes 64M --trace off --cell-time 200ms"
+    sides = {
+        "registered": ("registered", {}),
+        "staged": ("plain", {}),
+        "long-slots": ("plain", {"NCCL_BUFFSIZE": str(8 << 20)}),
+    }
+
+    def times_us(transport: str, side: str, turn: int) -> dict[str, float]:
+        name, (buffers, settings) = f"zero-copy-{transport}-{side}-{turn}", sides[side]
+        if not (bench.out / f"{name}.csv").exists():
+            arguments = f"{flags} --transport {transport} --buffers {buffers}"
+            bench.sweep(name, arguments, on_two_cores(), {"FI_PROVIDER": "tcp", **settings})
+        rows = [row for row in bench.rows(name) if (row["algorithm"] == "ring") != (row["collective"] == "sendrecv")]
+        if any(("zero copy" in row["note"]) != (side == "registered") for row in rows):
+            raise RuntimeError(f"{name} did not take the path that it stands for")
+        return best_times_us(rows, "collective")
+
+    results = []
+    for transport, words in {"tcp": "TCP", "fabric": "libfabric's tcp provider"}.items():
+        turns = [{side: times_us(transport, side, turn) for side in sides} for turn in range(ZERO_COPY_TURNS)]
+        for collective in turns[0]["registered"]:
+            median_ms = {side: statistics.median(turn[side][collective] for turn in turns) / 1000 for side in sides}
+            ours, theirs = median_ms["registered"], min(median_ms["staged"], median_ms["long-slots"])
+            figure = f"{theirs / ours:.2f}× ({ours:.1f} ms against {theirs:.1f})"
+            results.append(Result(f"Zero copy at 64 MiB on {words}: {collective}", figure, "1×", theirs >= ours))
+    return results

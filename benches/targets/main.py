@@ -2,7 +2,7 @@
 """Measures collbench against its speed targets, and prints the table of docs/performance.md.
 
 Raw rows go to the output folder. What is already there is not measured again, so a published folder gives its
-table on any machine. The CPU parts need Open MPI with its headers, and iperf3.
+table on any machine. The CPU parts need Open MPI with its headers, iperf3 and libfabric.
 """
 
 import argparse
@@ -21,6 +21,7 @@ PARTS = {
     "sweep": gpu.sweep_time,
     "mpi": cpu.against_open_mpi,
     "proxy": cpu.against_iperf3,
+    "zero-copy": cpu.zero_copy_gain,
 }
 
 
