@@ -220,6 +220,8 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
     }
     let libraries = &plan.request.nccl_libraries;
     versions.extend(plan.nccl_versions().map(|versions| ("nccl".into(), versions)));
+    let fabric = sweep.topologies.iter().find_map(|topology| topology.fabric.as_ref());
+    versions.extend(fabric.map(|it| ("libfabric".into(), format!("{} with {}", it.libfabric, it.provider))));
     let origin = processes.origin();
     let job = |launcher: &str| StoredJob {
         launcher: launcher.into(),

@@ -56,7 +56,7 @@ declare! {
     SOCKET_IFNAME = "NCCL_SOCKET_IFNAME", Both;
     SOCKET_FAMILY = "NCCL_SOCKET_FAMILY", Engine;
     /// The RDMA ports to use, and a switch that leaves only sockets.
-    IB_HCA = "NCCL_IB_HCA", Topo;
+    IB_HCA = "NCCL_IB_HCA", Both;
     IB_DISABLE = "NCCL_IB_DISABLE", Topo;
 
     /// The worst path over which two GPUs talk directly, and a switch that allows none.

@@ -57,9 +57,8 @@ fn facts_of_run(info: &RunInfo) -> Facts {
     models.dedup();
     let nodes = Vec::from_iter(info.devices.iter().map(|device| device.node.to_string()));
     facts.extend([("the GPU model".into(), models.join(", ")), ("each rank's node".into(), nodes.join(","))]);
-    facts.extend(
-        info.versions.get("collbench").map(|version| ("collbench's version".into(), version.clone())),
-    );
+    let version = |name| Some((format!("{name}'s version"), info.versions.get(name)?.clone()));
+    facts.extend(["collbench", "libfabric"].into_iter().filter_map(version));
     facts
 }
 

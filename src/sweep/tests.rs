@@ -263,6 +263,12 @@ fn real_fabric_is_exact_whether_or_not_it_keeps_order() {
 }
 
 #[test]
+#[ignore = "needs a GPU"]
+fn gpu_cells_with_registered_buffers_are_staged_over_tcp() {
+    run_registered(&Device::cuda(0).unwrap(), &Config::default(), &[(4, 2)], 30);
+}
+
+#[test]
 #[ignore = "needs a GPU and libfabric"]
 fn gpu_cells_are_exact_over_a_fabric() {
     run_registered(&Device::cuda(0).unwrap(), &on_fabric(true), &[(2, 2), (4, 2)], 30);
@@ -270,7 +276,7 @@ fn gpu_cells_are_exact_over_a_fabric() {
 
 #[test]
 #[ignore = "needs a GPU, and an adapter that can address it"]
-fn gpu_direct_cells_are_exact() {
+fn gpu_direct_cells_are_exact_over_a_fabric() {
     let config = Config { fabric_provider: None, virtual_nodes: 2, ..on_fabric(true) };
     let gpu = Device::cuda(0).unwrap();
     let fabric =

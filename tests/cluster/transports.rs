@@ -29,6 +29,12 @@ macro_rules! suite {
 
             #[test]
             $(#[$ignored])?
+            fn a_stalled_peer_is_waited_for() {
+                super::a_stalled_peer_is_waited_for(Transport::$transport);
+            }
+
+            #[test]
+            $(#[$ignored])?
             fn a_message_over_1_gib_arrives() {
                 super::a_message_over_1_gib_arrives(Transport::$transport);
             }
@@ -80,6 +86,20 @@ fn a_killed_peer_is_named(transport: Transport) {
     processes.remove(0).wait().assert(1, "rank 1 on ");
     victim.wait();
     assert_eq!(site.distinct("status transport"), [format!("ok {transport}")]);
+}
+
+/// The sender of a registered broadcast may not write before its receiver has begun. Each time-out ends a communicator.
+fn a_stalled_peer_is_waited_for(transport: Transport) {
+    let site = Site::new();
+    let cells = "--collectives broadcast --algorithms ring --protocols simple --channels 1 --sizes 64K,128K";
+    let arguments = format!("--backend cpu --transport {transport} {cells} --buffers registered");
+    site.run(&format!("{arguments} --plant-fault stall --timeout 300ms"), &[PROVIDER; 2])[0].assert(1, "");
+    let awaited = if transport == Transport::Shm { "data from" } else { "a free slot at" };
+    let is_named = |row: &&Row| row["note"].contains(&format!("rank 0 waited for {awaited} rank 1"));
+    assert_eq!(
+        (site.rows().iter().filter(is_named).count(), site.distinct("status")),
+        (2, vec!["timeout".into()])
+    );
 }
 
 fn a_message_over_1_gib_arrives(transport: Transport) {

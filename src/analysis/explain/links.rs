@@ -6,7 +6,6 @@ use super::bursts::{self, Burst};
 use super::evidence::{Comparison, Finding, median, quantile};
 use super::index::{Index, departure_ns};
 use super::path::Subject;
-use crate::run::Engine;
 
 /// Below this, the time of a delivery is mostly latency, which rightly differs with the distance.
 const MIN_DELIVERY_BYTES: u64 = 32 << 10;
@@ -25,9 +24,10 @@ pub enum Gauge {
     Delivery,
 }
 
-/// Whose proxies ran, where a link's ends are, and how well their clocks are known.
+/// How the proxies send, where a link's ends are, and how well their clocks are known.
 pub struct Network<'a> {
-    pub engine: Engine,
+    /// Whether a node's messages go out one after another, as over the native engine's TCP.
+    pub sends_in_turn: bool,
     pub node_of: &'a dyn Fn(u32) -> u32,
     pub clock_error_ns: u64,
 }
@@ -44,11 +44,9 @@ impl Gauge {
     }
 
     fn bursts(self, index: &Index, network: &Network) -> Vec<Burst> {
-        match (self, network.engine) {
-            (Self::Sending, Engine::Native) => bursts::writes(index, network.node_of),
-            (Self::Sending, Engine::Nccl) => {
-                bursts::stretches(index, network.node_of, |send| Some(send.end_ns()))
-            }
+        match (self, network.sends_in_turn) {
+            (Self::Sending, true) => bursts::writes(index, network.node_of),
+            (Self::Sending, false) => bursts::stretches(index, network.node_of, |send| Some(send.end_ns())),
             // Shorter times count as equal, so that the clocks' error alone gives no ratio above 1.5.
             (Self::Delivery, _) => bursts::stretches(index, network.node_of, |send| {
                 Some(index.arrival_ns(send)?.max(departure_ns(send) + 4 * network.clock_error_ns))

@@ -11,6 +11,7 @@ use super::moves::{self, Target};
 use super::path::{Leg, Subject};
 use super::stalls::{MIN_STALL_NS, Staller, Stalls};
 use super::words::duration;
+use crate::collective::Transport;
 use crate::run::{Engine, Row, RunInfo};
 
 /// A rank, or the link from it to `peer`, that held the others up.
@@ -68,7 +69,9 @@ impl<'a> Detective<'a> {
             }
         }
         let node_of = |rank: u32| self.info.devices.get(rank as usize).map_or(rank, |device| device.node);
-        let network = Network { engine: row.cell.engine, node_of: &node_of, clock_error_ns };
+        let sends_in_turn =
+            row.cell.engine == Engine::Native && row.used.transport != Some(Transport::Fabric);
+        let network = Network { sends_in_turn, node_of: &node_of, clock_error_ns };
         // Loopback has no wire behind its buffer, so there a late delivery is only a proxy's wait for a core.
         for gauge in [Gauge::Sending].into_iter().chain((!row.virtual_nodes).then_some(Gauge::Delivery)) {
             for (link, comparison) in links::compare(indexes, gauge, &network) {

@@ -66,7 +66,7 @@ fn limit_of_path(row: &Row, split: &Split) -> String {
     let place = holder.map_or(String::new(), |stay| format!(", mostly on {}", stay.name()));
     let meaning = match (part, row.cell.backend) {
         (Part::Moving, _) => "the ranks' speed at copying and reducing sets the pace",
-        (Part::Network, _) if row.virtual_nodes => "the proxies and loopback sockets set the pace",
+        (Part::Network, _) if row.virtual_nodes => "the proxies and the loopback set the pace",
         (Part::Network, _) => "the proxies and the links between nodes set the pace",
         (_, Backend::Cpu) => "on the CPU, that is lanes waiting for their turn on a core",
         (Part::LaunchSkew, _) => "one rank started long after the others",
@@ -172,7 +172,7 @@ pub fn caveats(run: &Run, operations: u64, damage: Option<Error>, unjudged_ranks
              but not running.",
         ),
         (run.info.shared_gpu, "Ranks shared a GPU, so no link between GPUs was measured."),
-        (run.info.virtual_nodes, "The nodes were virtual, so the network is loopback TCP."),
+        (run.info.virtual_nodes, "The nodes were virtual, so the network is a loopback on one machine."),
     ];
     caveats.extend(standing.into_iter().filter(|(holds, _)| *holds).map(|(_, text)| text.to_owned()));
     if !unjudged_ranks.is_empty() {

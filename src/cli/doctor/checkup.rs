@@ -13,6 +13,7 @@ use crate::run::redact_url;
 use crate::settings::{Settings, is_per_host};
 use crate::sweep::rdma;
 use crate::topology::{Detector, Host, Network, Warnings, topology_file};
+use crate::transport::fabric::{self, Offering};
 
 const MISSING: &str = "missing";
 const GPUS: &str = "GPUs";
@@ -52,6 +53,7 @@ impl Checkup {
         checkup.add_found("NCCL", library.clone().map(|library| library.version.to_string()));
         library.iter().for_each(|library| checkup.add("NCCL's path", library.path.display(), false));
         checkup.add_rdma();
+        checkup.add_fabric(&settings);
         checkup.add_topology(&settings);
         for (name, setting) in settings.iter() {
             checkup.add(name, redact_url(setting.value.trim()), !is_per_host(name));
@@ -114,6 +116,24 @@ impl Checkup {
             );
             self.advice
                 .extend(limit.map(|_| "RDMA registers memory, which needs `ulimit -l unlimited`".into()));
+        }
+    }
+
+    /// Its absence draws advice only where there is a sign that it is wanted.
+    fn add_fabric(&mut self, settings: &Settings) {
+        self.add("libfabric", fabric::version().as_deref().unwrap_or(MISSING), true);
+        match rdma::fabric(settings) {
+            Ok(Offering { provider, adapters, .. }) => {
+                self.add("fabric", counted(adapters.iter().map(|_| &provider)), true);
+                let names = Vec::from_iter(adapters.iter().map(|adapter| adapter.name.as_str()));
+                self.add("fabric's adapters", names.join(", "), false);
+            }
+            Err(cause) => {
+                self.add("fabric", "none", true);
+                let is_wanted =
+                    !rdma::ports().is_empty() || std::env::var_os(fabric::PROVIDER_VARIABLE).is_some();
+                self.advice.extend(is_wanted.then(|| format!("--transport fabric: {cause}")));
+            }
         }
     }
 

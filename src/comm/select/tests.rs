@@ -7,19 +7,14 @@ use super::*;
 use crate::job::Job;
 use crate::on_threads;
 use crate::settings::{self, Settings};
-use crate::topology::{MadeUp, Wiring};
+use crate::topology::{Adapter, MadeUp, Network, Wiring};
 
 use Algorithm::{Direct, Ring, Tree};
 use Collective::{AllGather, AllReduce, AllToAll, Broadcast};
 use Protocol::{Ll, Ll128, Simple};
 
-const SHARED: Hardware = Hardware {
-    seat: None,
-    sharing: 8,
-    blocks: Some(16),
-    has_ll128: true,
-    network: crate::topology::Network::Sockets,
-};
+const SHARED: Hardware =
+    Hardware { seat: None, sharing: 8, blocks: Some(16), has_ll128: true, network: Network::Sockets };
 
 /// Each rank's selector. Only rank 0 has the `settings`.
 fn selectors<'a>(
@@ -165,6 +160,29 @@ fn rings_keep_to_each_socket_whatever_the_order_of_the_ranks() {
     // All pairs would crowd the link between the sockets.
     let choices = [8, 1 << 30].map(|bytes| choice(&selector, AllGather, bytes));
     assert_eq!(choices, [(Direct, Ll, 1), (Ring, Simple, 4)]);
+}
+
+#[test]
+fn over_a_fabric_each_ring_leaves_and_enters_by_the_card_beside_its_gpu() {
+    let (made_up, wiring) = (MadeUp::new(9), Wiring::even(8, 2));
+    let adapters = ["mlx5_0", "mlx5_1"].map(|name| Adapter { name: name.into(), bus_id: None, mbit_s: None });
+    let hardware = |rank: u32| Hardware {
+        seat: Some((&made_up.host, rank % 4)),
+        sharing: 1,
+        network: Network::Adapters(&adapters),
+        ..SHARED
+    };
+    let selectors = selectors(&wiring, hardware, &[]).unwrap();
+    let (channels, mut used) = (&selectors[0].unbounded, std::collections::BTreeSet::new());
+    for channel in 0..channels.count() {
+        let ring = channels.ring(channel);
+        for (rank, direction) in [(ring[3], 0), (ring[4], 1)] {
+            let name = &selectors[rank as usize].nics.as_ref().unwrap()[direction][channel];
+            assert_eq!(*name, adapters[rank as usize % 4 / 2].name, "channel {channel} of {ring:?}");
+            used.insert(name);
+        }
+    }
+    assert_eq!(used.len(), 2);
 }
 
 #[test]

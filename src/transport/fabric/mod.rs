@@ -13,6 +13,7 @@ mod library;
 mod offering;
 mod port;
 
+use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use std::time::{Duration, Instant};
 
 use connection::{Path, Receiver, Sender};
 use endpoint::{Local, Remote};
-pub use offering::{Demand, Offering};
+pub use offering::{Demand, Offering, PROVIDER_VARIABLE};
 use port::{Event, Letter, Port, Task};
 use serde::{Deserialize, Serialize};
 
@@ -35,9 +36,9 @@ use crate::schedule::Itinerary;
 const ACCESS: u64 = abi::FI_WRITE | abi::FI_REMOTE_WRITE;
 
 pub struct Fabric {
-    offering: Arc<Offering>,
     /// By adapter. Each is opened when a connection first uses it.
     ports: BTreeMap<usize, Port>,
+    offering: Arc<Offering>,
     /// Letters that lack it are a stranger's.
     secret: [u64; 2],
     senders: BTreeMap<Name, Sender>,
@@ -57,6 +58,11 @@ struct Contact {
     secret: [u64; 2],
     /// Only a receiver has any.
     targets: Itinerary<Remote>,
+}
+
+/// That of libfabric. The error says why there is none.
+pub fn version() -> Result<String> {
+    library::Library::get().map(|library| library.version())
 }
 
 impl Fabric {
@@ -81,8 +87,8 @@ impl Fabric {
         let Offering { entries, adapters, has_gpu_memory, .. } = &*self.offering;
         let name_adapter = |cause| io::Error::other(format!("opening {}: {cause}", adapters[adapter].name));
         Ok(match self.ports.entry(adapter) {
-            std::collections::btree_map::Entry::Occupied(open) => open.into_mut(),
-            std::collections::btree_map::Entry::Vacant(closed) => {
+            Entry::Occupied(open) => open.into_mut(),
+            Entry::Vacant(closed) => {
                 closed.insert(Port::open(&entries[adapter], *has_gpu_memory).map_err(name_adapter)?)
             }
         })

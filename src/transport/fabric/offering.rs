@@ -9,7 +9,7 @@ use crate::schedule::MAX_MESSAGE_BYTES;
 use crate::settings::{self, NameFilter, Settings};
 use crate::topology::Adapter;
 
-const PROVIDER_VARIABLE: &str = "FI_PROVIDER";
+pub const PROVIDER_VARIABLE: &str = "FI_PROVIDER";
 /// The providers whose adapters write to remote memory themselves.
 const RDMA_PROVIDERS: [&str; 7] = ["verbs", "efa", "cxi", "opx", "psm2", "psm", "gni"];
 /// This layer imitates RDMA with datagrams and copies. It is all that verbs offers for a port with no IP address.
