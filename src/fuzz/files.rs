@@ -2,6 +2,7 @@
 
 use super::{run, run_on_file};
 use crate::analysis::tune::{self, Workload};
+use crate::analysis::{compare::compare, explain::explain, nodes};
 use crate::collective::{Algorithm, Collective, DataType, Protocol, size};
 use crate::run::Run;
 use crate::schedule::msccl::{self, Dialect, Export, MscclFile, Report};
@@ -49,9 +50,11 @@ fn small_machine() -> Machine {
     topology::load(&document, &mut Warnings::default()).unwrap()
 }
 
-fn advise(path: &std::path::Path) {
+fn analyse(path: &std::path::Path) {
     if let Ok(run) = Run::open(path) {
-        run.rows.iter().for_each(|row| _ = (row.cell.axes(), row.bus_bandwidth()));
+        _ = explain(&run, None);
+        _ = compare(&run, Some(&run), &Default::default()).map(|comparison| comparison.summary());
+        _ = nodes::Checkup::of(&run).headline();
         _ = tune::for_report(&[run]);
     }
 }
@@ -114,13 +117,13 @@ fn fuzz_graph() {
 fn fuzz_results() {
     let stored = include_str!("../../tests/data/format-1/results.csv").split_inclusive('\n').take(3);
     let saved = "Title\r\ntime_us;Bytes;ranks;collective;channels\r\n1,5;1.024;8;AllReduce;auto\r\n1,2;1024;8;allreduce;2";
-    run_on_file(&[String::from_iter(stored).as_bytes(), saved.as_bytes()], advise);
+    run_on_file(&[String::from_iter(stored).as_bytes(), saved.as_bytes()], analyse);
 }
 
 #[test]
 fn fuzz_log() {
     let narrow = str::from_utf8(LOG).unwrap().replacen("busbw  #wrong", "busbw", 1);
-    run_on_file(&[LOG, narrow.as_bytes()], advise);
+    run_on_file(&[LOG, narrow.as_bytes()], analyse);
 }
 
 #[test]

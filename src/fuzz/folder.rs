@@ -14,13 +14,13 @@ fn stored(name: &str) -> Vec<u8> {
 }
 
 /// `contents` makes the file from the fuzzer's bytes.
-fn run_on(name: &str, seeds: &[&[u8]], contents: impl Fn(&[u8]) -> Vec<u8>, target: impl Fn(&Run)) {
+fn run_on(names: &[&str], seeds: &[&[u8]], contents: impl Fn(&[u8]) -> Vec<u8>, target: impl Fn(&Run)) {
     let folder = tempfile::tempdir().unwrap();
     for name in ["run.json", "results.csv", "steps.csv", "events.bin"] {
         std::fs::write(folder.path().join(name), stored(name)).unwrap();
     }
     run(seeds, |bytes| {
-        std::fs::write(folder.path().join(name), contents(bytes)).unwrap();
+        names.iter().for_each(|name| std::fs::write(folder.path().join(name), contents(bytes)).unwrap());
         Run::open(folder.path()).iter().for_each(&target);
     });
 }
@@ -34,7 +34,7 @@ fn fuzz_events() {
     let framed = |body: &[u8]| {
         [header, &(body.len() as u32).to_le_bytes(), &crc32fast::hash(body).to_le_bytes(), body].concat()
     };
-    run_on("events.bin", &[&frames[8..][..first_length]], framed, |run| {
+    run_on(&["events.bin"], &[&frames[8..][..first_length]], framed, |run| {
         _ = explain(run, None);
         _ = write_perfetto(run, None, Path::new("/dev/null"));
     });
@@ -43,5 +43,15 @@ fn fuzz_events() {
 #[test]
 fn fuzz_manifest() {
     let manifest: serde_json::Value = serde_json::from_slice(&stored("run.json")).unwrap();
-    run_on("run.json", &[manifest.to_string().as_bytes()], <[u8]>::to_vec, |run| _ = explain(run, None));
+    run_on(&["run.json"], &[manifest.to_string().as_bytes()], <[u8]>::to_vec, |run| _ = explain(run, None));
+}
+
+/// The input stands for either table.
+#[test]
+fn fuzz_step_tables() {
+    let steps = Vec::from_iter(stored("steps.csv").into_iter().take(400));
+    let clocks = b"cell,rank,clock,offset_ns,error_ns\n0,1,host,-5,20\n";
+    run_on(&["steps.csv", "clocks.csv"], &[&steps, clocks], <[u8]>::to_vec, |run| {
+        _ = (run.for_each_step_total(drop), run.clock_errors_ns());
+    });
 }

@@ -3,6 +3,8 @@
 //! It knows nothing of operations. Kernels announce each message in the FIFO, so a replayed CUDA graph needs
 //! no help from the host.
 
+#[cfg(test)]
+mod fuzz;
 mod history;
 mod network;
 mod receive;
