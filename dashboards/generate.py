@@ -226,20 +226,20 @@ def nodes() -> Json:
     panels = [
         host_matrix(
             "Node by node",
-            "Each pair's best bus bandwidth. A bad node darkens its row and column, and a bad link one square and its mirror.",
+            "Each pair's best bus bandwidth. A bad node darkens its row and column, and a bad link two squares.",
             f"max by (host, peer) ({pairs} or {mirrored})",
             "Bps",
         ),
         bars(
             "Slowest nodes",
-            "With its best partner, over the median of all. A good node is near 100% however bad its other partners are.",
+            "With its best partner, over the median of all. A good node is near 100% whoever else it met.",
             f"sort({joined(f'bottomk(16, {best})', 'host', 'rail')} / scalar(quantile(0.5, {best})))",
             "percentunit",
             "series",
         ),
         bars(
             "Slowest pairs",
-            "Over the median of all nodes' best. `collbench explain` says which end is the cause, or whether it is the link.",
+            "Over the median of all nodes' best. `collbench explain` says whether an end or the link is the cause.",
             f"sort({joined(f'bottomk(16, {pairs})', 'host', 'peer')} / scalar(quantile(0.5, {best})))",
             "percentunit",
             "series",
