@@ -134,7 +134,7 @@ pub struct StoredJob {
     pub met: String,
 }
 
-/// What one engine's ranks found of their machine.
+/// What one engine's ranks found of their machine. It also travels in control messages, which can skip no field.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoredTopology {
     pub engine: super::Engine,
@@ -147,7 +147,7 @@ pub struct StoredTopology {
     /// The modelled bus bandwidth of all searched rings, if the ranks had a GPU each and real nodes.
     pub ceiling_gb_s: Option<f32>,
     pub warnings: Vec<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(default)]
     pub fabric: Option<FabricOutline>,
 }
 
