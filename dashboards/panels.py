@@ -51,11 +51,16 @@ def sort_by(field: str) -> Json:
     return {"id": "sortBy", "options": {"sort": [{"field": field}]}}
 
 
+def grouping(row: str, column: str) -> Json:
+    """One row for each value of a label, and one column for each value of another."""
+    options = {"rowField": row, "columnField": column, "valueField": "Value", "emptyValue": "null"}
+    return {"id": "groupingToMatrix", "options": options}
+
+
 def pivot(row: str, column: str, row_kind: str = "number") -> list[Json]:
-    """One row for each value of a label, in order, and one column for each value of another."""
-    matrix = {"rowField": row, "columnField": column, "valueField": "Value", "emptyValue": "null"}
+    """The same, with the rows in the order of their numbers or times."""
     corner = f"{row}\\{column}"
-    return [{"id": "groupingToMatrix", "options": matrix}, convert(corner, row_kind), sort_by(corner)]
+    return [grouping(row, column), convert(corner, row_kind), sort_by(corner)]
 
 
 def override(field: str, properties: Json) -> Json:
@@ -136,7 +141,7 @@ def host_matrix(title: str, description: str, query: str, unit: str) -> Json:
     """A coloured table with a row for each host and a column for each peer, in which low values are red."""
     result = panel("table", title, description, query, unit, width=GRID_COLUMNS)
     result["gridPos"]["h"] = 16
-    result["transformations"] = [sort_by("peer"), *pivot("host", "peer", "string")]
+    result["transformations"] = [sort_by("peer"), grouping("host", "peer"), sort_by("host\\peer")]
     cells = {"cellOptions": {"type": "color-background"}, "minWidth": 80}
     result["fieldConfig"]["defaults"] |= {"color": {"mode": "continuous-RdYlGr"}, "custom": cells, "min": 0}
     plain = {"unit": "string", "custom.cellOptions": {"type": "auto"}}

@@ -153,3 +153,24 @@ fn real_browser_copes_with_10000_cells_and_odd_names() {
     );
     assert_eq!(seen["last_collective_by_setting"]["legend"].as_array().unwrap().len(), 60);
 }
+
+#[test]
+#[ignore = "needs Chromium and playwright-core"]
+fn real_browser_draws_the_node_by_node_matrix() {
+    let mut table = "collective,ranks,nodes,split,group,bytes,time_us,hosts\n".to_owned();
+    let hosts = ["n9", "n10", "n11", &PLANTED.replace('/', "")];
+    let pairs = (0..4).flat_map(|high| (0..high).map(move |low| (low, high)));
+    for (group, (low, high)) in pairs.enumerate() {
+        let time_us = if low == 1 || high == 1 { 200 } else { 100 };
+        table += &format!("allreduce,16,2,pairs,{group},1048576,{time_us},{} {}\n", hosts[low], hosts[high]);
+    }
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("pairs.csv"), table).unwrap();
+    collbench(dir.path(), "report pairs.csv").expect(0);
+    let seen = browse(&dir.path().join("report.html"));
+    let shares = json!([[null, 0.5, 1, 1], [0.5, null, 0.5, 0.5], [1, 0.5, null, 1], [1, 0.5, 1, null]]);
+    assert_eq!(seen["first"]["charts"]["matrix"][0]["z"], shares);
+    assert_eq!(seen["first"]["charts"]["latency"][0]["y"], json!([200]));
+    let text = seen["text"].as_str().unwrap();
+    assert!(text.contains("slow with each of 3 partners") && text.contains("--exclude=n10\n"), "{text}");
+}

@@ -1,5 +1,7 @@
 //! Processes that are killed, stopped or interrupted. Waiting for one also shows that it leaves no child behind.
 
+mod nodes;
+
 use std::os::unix::process::ExitStatusExt;
 
 use libc::{SIGINT, SIGKILL, SIGSTOP, SIGTERM};

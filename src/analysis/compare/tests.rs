@@ -3,7 +3,7 @@
 use super::{Comparison, Options, compare};
 use crate::collective::{Collective, Protocol};
 use crate::run::samples::measured;
-use crate::run::{Cell, Engine, Launch, Row, Run, Status, Timing};
+use crate::run::{Cell, Engine, Launch, Row, Run, Split, Status, Timing};
 
 const MIB: u64 = 1 << 20;
 
@@ -277,4 +277,25 @@ fn recorded_repeats_pass_and_a_loss_planted_in_them_fails() {
         let comparison = gate(first, second);
         assert!(!comparison.failures.is_empty(), "{comparison:#?}");
     }
+}
+
+#[test]
+fn groups_are_compared_one_by_one_only_on_the_same_nodes() {
+    let run = |groups: [(&str, f64); 2]| {
+        let row = |(group, (host, time_us)): (u32, (&str, f64))| {
+            let mut row = measured(0, vec![]).row;
+            (row.cell.split, row.cell.group, row.venue.nodes) = (Split::Node, group, vec![host.into()]);
+            Row { timing: Some(Timing::without_samples(time_us)), ..row }
+        };
+        Run::of_rows((0..).zip(groups).map(row).collect())
+    };
+    let slower = |groups| {
+        let comparison = compare(&run([("a", 10.0), ("b", 20.0)]), Some(&run(groups)), &Options::default());
+        Vec::from_iter(
+            comparison.unwrap().slower.iter().map(|it| format!("{} +{}%", it.span.what, it.change_percent)),
+        )
+    };
+    assert_eq!(slower([("a", 20.0), ("b", 20.0)]), ["allreduce, group 0 (a) +100%"]);
+    assert_eq!(slower([("c", 20.0), ("d", 10.0)]), [""; 0]);
+    assert_eq!(slower([("c", 30.0), ("d", 10.0)]), ["allreduce +50%"]);
 }

@@ -47,7 +47,7 @@ pub fn section(checkups: &[Checkup], names: &[String]) -> String {
 const CHARTS: &str = r#"<div id="node-charts" class="scripted"><label>Show <select id="matrix-of"></select></label>
 <div class="pair"><div><h3>Each pair, against the median</h3><div id="matrix" class="chart"></div></div>
 <div><h3 id="ranking-title"></h3><div id="ranking" class="chart"></div></div></div>
-<p class="hint">A bad node darkens its row and its column, and a bad link one square and its mirror. The diagonal is each node
+<p class="hint">A bad node colours its row and its column, and a bad link one square and its mirror. The diagonal is each node
 alone, if <code>--split node</code> ran. Blank pairs did not meet.</p></div>"#;
 
 pub fn matrices<'a>(checkups: &'a [Checkup], names: &[String]) -> Vec<Matrix<'a>> {

@@ -54,7 +54,7 @@ function drawMatrix({ nodes }, squares) {
   const axis = { tickvals: ticks, ticktext: ticks.map((index) => literal(nodes[index])), showgrid: false };
   const range = [-0.5, nodes.length - 0.5];
   const marks = slow.length > 0 ? [{ mode: "markers", x, y, text, marker, hoverinfo: "text" }] : [];
-  plot("matrix", [map, ...marks], { xaxis: { ...axis, range }, yaxis: { ...axis, range: [...range].reverse() } });
+  plot("matrix", [map, ...marks], { xaxis: { ...axis, range, tickangle: -45 }, yaxis: { ...axis, range: [...range].reverse() } });
 }
 
 // A good node does well with its best partner, however bad the others are.
@@ -62,14 +62,17 @@ function drawRanking({ nodes, bad }, squares) {
   const pairs = groupBy(squares.filter((square) => square.x !== square.y), (square) => square.y);
   const best = [...pairs].map(([node, own]) => ({ node, ...own.reduce((a, b) => (b.share > a.share ? b : a)) }));
   const shown = best.sort((a, b) => a.share - b.share).slice(0, MOST_RANKED_NODES);
-  const which = shown.length < best.length ? `The slowest ${shown.length} nodes` : "Each node";
-  byId("ranking-title").textContent = `${which}, with its best partner`;
+  const which = shown.length < best.length ? `The slowest ${shown.length} nodes, each` : "Each node,";
+  byId("ranking-title").textContent = `${which} with its best partner`;
   const bars = {
     type: "bar",
     orientation: "h",
     x: shown.map((each) => each.share),
     y: [...shown.keys()],
     marker: { color: shown.map((each) => (bad[each.node] ? colour("bad") : palette()[0])) },
+    text: shown.map((each) => each.label),
+    textposition: "outside",
+    cliponaxis: false,
     hovertext: shown.map((each) => each.text),
     hoverinfo: "text",
   };

@@ -2,9 +2,9 @@
 
 use super::machine::{add_noise, grid, row, sizes};
 use super::{advise, advise_with, from_rows, settings, warns};
-use crate::analysis::tune::{Options, Shape, about_evidence};
+use crate::analysis::tune::{Options, Shape, about_evidence, recommend};
 use crate::collective::{Backend, Collective, DataType, Protocol};
-use crate::run::{Buffers, Engine, Row, Status};
+use crate::run::{Buffers, Engine, Row, Run, Split, Status};
 
 /// Tree LL and ring Simple cross at 1.5 MiB on 8 channels, which fill the links. The engine's own choice takes
 /// 1.25 times the best.
@@ -209,4 +209,19 @@ fn nccl_rows_win_over_others_and_anything_less_than_a_cluster_is_marked() {
     );
     let advice = advise_with(&rows, &Options { engine: Some(Engine::Native), ..Options::default() });
     assert_eq!(settings(&advice), ["ring ll128 8"]);
+}
+
+#[test]
+fn the_slowest_group_of_a_split_decides_and_a_lost_one_bars_nothing() {
+    let group =
+        |number| changed(two_regimes(), |row| (row.cell.split, row.cell.group) = (Split::Rail, number));
+    // On average tree would still win, since only one group in four suffers.
+    let suffers = changed(group(3), |row| scale(row, if is(row, "tree", Protocol::Ll) { 1.3 } else { 1.0 }));
+    let lost = changed(group(4), |row| {
+        (row.status, row.timing, row.venue.lost) = (Status::Failed, None, vec!["n".into()])
+    });
+    let advice = |rows: Vec<Row>| settings(&recommend(&[Run::of_rows(rows)], &Options::default()).unwrap());
+    assert_eq!(advice([group(0), group(1), group(2), lost].concat()), ["tree ll 8", "ring simple 8"]);
+    let rules = advice([group(0), group(1), group(2), suffers].concat());
+    assert!(!rules.iter().any(|rule| rule.starts_with("tree ll ")), "{rules:?}");
 }
