@@ -6,7 +6,6 @@ mod ceiling;
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::Path;
-use std::time::Duration;
 
 use serde_json::json;
 
@@ -15,7 +14,7 @@ use crate::analysis::wording::hosts;
 use crate::collective::names::counted;
 use crate::collective::{Backend, Placement, Protocol, size};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Row, Slowest, Split, Status, StoredTopology, Timing};
+use crate::run::{Buffers, Cell, Engine, Row, Split, Status, StoredTopology, Timing, slowest};
 use crate::sweep::{Plan, Sweep};
 use ceiling::Share;
 
@@ -27,8 +26,6 @@ pub struct Summary {
     counts: BTreeMap<Status, u64>,
     winners: Vec<Winner>,
     beside: Vec<beside::Line>,
-    /// The rows of a split job, whose winners are known only when every round has run.
-    slowest: Slowest<Row>,
     first_skip: Option<String>,
     topologies: Vec<StoredTopology>,
 }
@@ -69,37 +66,28 @@ impl Summary {
             counts: BTreeMap::new(),
             winners: Vec::new(),
             beside: Vec::new(),
-            slowest: Slowest::default(),
             first_skip: None,
             topologies: topologies.clone(),
         }
     }
 
-    pub fn add(&mut self, rivals: Vec<Row>) {
-        for row in &rivals {
+    /// Takes in a run's rows. Of a split's groups, the slowest competes.
+    pub fn add(&mut self, rows: &[Row]) {
+        for row in rows {
             *self.counts.entry(row.status).or_default() += 1;
             if row.status == Status::Skipped {
                 self.first_skip.get_or_insert_with(|| row.note.clone());
             }
         }
-        if rivals.iter().any(|row| !row.venue.nodes.is_empty()) {
-            return rivals.into_iter().for_each(|row| self.slowest.add(row));
-        }
-        for same_runner in rivals.chunk_by(|a, b| runner(&a.cell) == runner(&b.cell)) {
-            self.add_winner(same_runner);
-            self.beside.extend(beside::lines(same_runner));
+        let contest = |row: &Row| (row.cell.bytes, title(row));
+        for rivals in slowest(rows).chunk_by(|a, b| contest(a) == contest(b)) {
+            self.add_winner(rivals);
+            self.beside.extend(beside::lines(rivals));
         }
     }
 
-    /// Comes after the last rows.
-    pub fn close(&mut self) {
-        let (slowest, contest) =
-            (std::mem::take(&mut self.slowest), |row: &Row| (title(row), row.cell.bytes));
-        slowest.rows().chunk_by(|a, b| contest(a) == contest(b)).for_each(|rivals| self.add_winner(rivals));
-    }
-
-    fn add_winner(&mut self, rivals: &[Row]) {
-        let timed = || rivals.iter().filter_map(|row| Some((row, row.timing?)));
+    fn add_winner(&mut self, rivals: &[&Row]) {
+        let timed = || rivals.iter().filter_map(|&row| Some((row, row.timing?)));
         let Some((best, timing)) = timed().min_by(|(_, a), (_, b)| a.median_us.total_cmp(&b.median_us))
         else {
             return;
@@ -115,7 +103,7 @@ impl Summary {
         self.winners.push(Winner { row: best.clone(), timing, ties: tied.len(), auto_us });
     }
 
-    pub fn cells(&self) -> u64 {
+    fn cells(&self) -> u64 {
         self.counts.values().sum()
     }
 
@@ -220,9 +208,8 @@ impl Winner {
 }
 
 pub fn dry_run(plan: &Plan, as_json: bool) -> String {
-    let seconds =
-        plan.turns().map(|turn| plan.expected_time(&turn[0])).sum::<Duration>().as_secs_f64().ceil();
-    let memory = plan.memory_per_rank();
+    let seconds = plan.census.expected_time.as_secs_f64().ceil();
+    let memory = plan.census.arena_bytes;
     if as_json {
         let cells = Vec::from_iter(plan.cells().map(|planned| json!({ "cell": planned.cell.number, "what": describe(&planned.cell), "skipped": planned.skip })));
         return format!(
@@ -238,7 +225,7 @@ pub fn dry_run(plan: &Plan, as_json: bool) -> String {
     let memory = size::format(memory.next_multiple_of(1 << 20));
     text + &format!(
         "{} on {}, {memory} of buffers for each rank, roughly {seconds} s.",
-        counted(plan.cells().count(), "cell"),
+        counted(plan.census.cells, "cell"),
         counted(plan.ranks, "rank")
     )
 }

@@ -20,7 +20,7 @@ use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::job::Job;
-use crate::run::{Manifest, Row, Run, RunWriter, Setting, StoredJob};
+use crate::run::{Manifest, Run, RunWriter, Setting, StoredJob};
 use crate::settings::{self, Follower, Settings};
 use crate::sweep::stages::Stages;
 use crate::sweep::{History, Layout, Plan, Request, Sweep};
@@ -46,7 +46,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     if dry_run {
         return conclude(&processes, || print(summary::dry_run(&plan, json)).map(|()| Verdict::Sound));
     }
-    if plan.groups.is_empty() {
+    if plan.census.cells == 0 {
         return Err(Error::Invalid("the plan has no cells".into()));
     }
     if let Some(options) = tuning {
@@ -66,16 +66,15 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
         };
         let mut exporters = Exporters::start(export, &writer)?;
         past.iter().try_for_each(|run| exporters.restore(run))?;
-        Ok((writer, exporters, past))
+        Ok((writer, exporters, past.as_ref().map(History::of).unwrap_or_default()))
     };
     let opened = processes.all_ok((processes.rank() == 0).then(open).transpose())?;
-    let past = opened.as_ref().and_then(|(.., past)| past.as_ref());
-    sweep.history = processes.broadcast(|| past.map(History::of).unwrap_or_default())?;
+    let history = opened.as_ref().map(|(.., history)| history);
+    sweep.history = processes.broadcast(|| history.cloned().unwrap_or_default())?;
     match opened {
-        Some((writer, exporters, past)) => {
+        Some((writer, exporters, _)) => {
             sweep.journal = Some(writer.journal());
-            let past = past.map(|run| run.rows).unwrap_or_default();
-            conclude(lasting, || lead(sweep, guard, writer, exporters, past, &floors, json))
+            conclude(lasting, || lead(sweep, guard, writer, exporters, &floors, json))
         }
         None => {
             let swept = sweep.run(|_, _| Ok(()));
@@ -113,42 +112,38 @@ fn lead(
     guard: Guard,
     mut writer: RunWriter,
     mut exporters: Exporters,
-    past: Vec<Row>,
     floors: &[Floor],
     json: bool,
 ) -> Result<Verdict> {
     let out = writer.dir().to_owned();
     announce(&sweep, &exporters);
     let plan = &sweep.plan;
-    let bar = progress_bar(sweep.turns_left().map(|turn| plan.expected_time(&turn[0])).sum());
-    let (mut summary, cells) = (Summary::new(&sweep), plan.cells().count());
-    let mut past = past.into_iter();
-    for turn in plan.turns().filter(|turn| sweep.history.is_done(turn)) {
-        summary.add(past.by_ref().take(turn.iter().map(|group| group.rivals.len()).sum()).collect());
-    }
+    let left = plan.turns().filter(|turn| !sweep.history.is_done(turn));
+    let bar = progress_bar(left.map(|turn| plan.expected_time(&turn[0])).sum());
     let swept = sweep.run(|group, mut rivals| {
         writer.record(&mut rivals)?;
         exporters.record(&rivals);
         for row in rivals.iter().map(|each| &each.row).filter(|row| row.is_fault()) {
             bar.suspend(|| tell(summary::fault(row)));
         }
-        summary.add(rivals.into_iter().map(|each| each.row).collect());
         bar.set_message(format!(
-            "{} of {cells} cells, at {} {}",
-            summary.cells(),
+            "{} of {} cells, at {} {}",
+            rivals.last().map_or(0, |last| last.row.cell.number + 1),
+            plan.census.cells,
             group.workload.collective,
             size::format(group.workload.bytes())
         ));
         bar.inc(plan.expected_time(group).as_micros() as u64);
         Ok(())
     });
-    let needs_rows = plan.request.is_split() || !floors.is_empty();
+    let mut summary = Summary::new(&sweep);
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
-    summary.close();
-    let run = needs_rows.then(|| Run::open(&out)).transpose();
-    let printed = run.and_then(|run| print_result(&summary, &out, run.as_ref(), floors, json));
+    let printed = Run::open(&out).and_then(|run| {
+        summary.add(&run.rows);
+        print_result(&summary, &out, &run, floors, json)
+    });
     if !writer.was_complete() {
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     }
@@ -159,22 +154,15 @@ fn lead(
 }
 
 /// Prints the best choices and what stands out among the groups of `run`, and gives the floors' verdict.
-fn print_result(
-    summary: &Summary,
-    out: &Path,
-    run: Option<&Run>,
-    floors: &[Floor],
-    json: bool,
-) -> Result<Verdict> {
-    let (checkup, below) =
-        (run.map(Checkup::of), run.map_or(Vec::new(), |run| shortfalls(floors, &run.rows)));
+fn print_result(summary: &Summary, out: &Path, run: &Run, floors: &[Floor], json: bool) -> Result<Verdict> {
+    let (checkup, below) = (Checkup::of(run), shortfalls(floors, &run.rows));
     if json {
         let mut document = summary.json(out);
-        document["suspects"] = json!(checkup.as_ref().map_or(&[][..], |checkup| &checkup.findings));
+        document["suspects"] = json!(checkup.findings);
         document["below_floor"] = json!(below);
         print(format_args!("{document:#}"))?;
     } else {
-        let suspects = checkup.as_ref().and_then(nodes::suspects).unwrap_or_default();
+        let suspects = nodes::suspects(&checkup).unwrap_or_default();
         print(format!("{}\n\n{suspects}", summary.table(out)).trim_end())?;
     }
     Ok(nodes::enforce(&below))
@@ -250,7 +238,7 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         topologies: sweep.topologies.clone(),
         settings: plan.request.settings.iter().map(setting).collect(),
         labels,
-        cells: plan.cells().count() as u32,
+        cells: plan.census.cells,
         shared_gpu: plan.shared_gpu,
         virtual_nodes: plan.virtual_nodes,
     })

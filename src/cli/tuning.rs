@@ -106,13 +106,14 @@ impl Tuning<'_> {
 
     fn advise(&mut self, options: &Options) -> Result<Recommendation> {
         let plan = &self.stages.first()?.plan;
-        let cells: Vec<&Cell> =
-            plan.cells().filter(|each| each.skip.is_none()).map(|each| &each.cell).collect();
+        let cells: Vec<Cell> =
+            plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell).collect();
         if cells.is_empty() {
-            let reason = plan.cells().find_map(|each| each.skip.as_deref()).unwrap_or_default();
+            let reason = plan.cells().find_map(|each| each.skip).unwrap_or_default();
             return Err(Error::Unsupported(format!("no cell could run: {reason}")));
         }
-        let (grid_cells, search) = (cells.len(), Search::new(&cells, &plan.request.sizes, options));
+        let (grid_cells, search) =
+            (cells.len(), Search::new(&Vec::from_iter(&cells), &plan.request.sizes, options));
         let advice = search.run(self)?;
         let folder = self.search.dir().display();
         self.progress.suspend(|| {

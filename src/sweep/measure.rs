@@ -55,7 +55,7 @@ type Mishap = (usize, Error);
 
 impl<'a> Measurer<'a> {
     pub fn new(stations: Stations<'a>, company: Company<'a>) -> Self {
-        let comparisons = Comparisons::new(stations.plan.cells().count());
+        let comparisons = Comparisons::new(stations.plan.census.cells);
         Self { comparisons, plan: stations.plan, job: stations.job, stations, company, salt: 0 }
     }
 
@@ -64,7 +64,7 @@ impl<'a> Measurer<'a> {
     /// `given_up` gives the reason to skip a cell that the plan would run.
     pub fn measure(
         &mut self,
-        group: &'a Group,
+        group: &Group,
         given_up: impl Fn(&Cell) -> Option<String>,
     ) -> (Vec<Measured>, Result<()>) {
         let plan = self.plan;
@@ -92,7 +92,7 @@ impl<'a> Measurer<'a> {
         (measured, Ok(()))
     }
 
-    fn attempt(&mut self, group: &'a Group, measured: &mut [Measured]) -> Result<(), Mishap> {
+    fn attempt(&mut self, group: &Group, measured: &mut [Measured]) -> Result<(), Mishap> {
         let workload = &group.workload;
         let mut rivals = Vec::new();
         for (at, planned) in group.rivals.iter().enumerate() {
@@ -139,12 +139,12 @@ impl<'a> Measurer<'a> {
     }
 
     /// The first pass. If the cell is right, it is made ready for timing.
-    fn check(
+    fn check<'p>(
         &mut self,
-        planned: &'a Planned,
+        planned: &'p Planned,
         workload: &Workload,
         row: &mut Row,
-    ) -> Result<Option<Rival<'a>>> {
+    ) -> Result<Option<Rival<'p>>> {
         row.note = self.planted().join("; ");
         self.stations.connect(planned)?;
         let prepared = self.stations.prepare(planned, workload);

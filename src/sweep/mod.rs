@@ -40,6 +40,7 @@ pub use history::History;
 pub use layout::Layout;
 pub use matrix::Matrix;
 use measure::Measurer;
+use plan::{COPYING, Turn};
 pub use plan::{Group, Plan};
 pub use request::{Contender, Request, TraceMode};
 use station::{Outfit, Station};
@@ -48,7 +49,7 @@ use tables::Tables;
 use timeline::Timeline;
 use worker::{Seat, Workers};
 
-use crate::collective::{DataType, Protocol, ReduceOp, size};
+use crate::collective::{Protocol, size};
 use crate::comm::Config;
 use crate::device::Device;
 use crate::device::cuda::Cublas;
@@ -56,7 +57,7 @@ use crate::engine::Native;
 use crate::error::{Error, Result};
 use crate::executor::cuda::precompile;
 use crate::job::Job;
-use crate::run::{Engine, Journal, Measured, StoredLinks, StoredTopology};
+use crate::run::{Journal, Measured, StoredLinks, StoredTopology};
 use crate::schedule::flat::Reduction;
 use crate::{lock, on_threads};
 
@@ -94,7 +95,7 @@ impl Sweep {
         let jobs = processes.expand(layout.devices.len() as u32)?;
         processes.compare(&plan.facts())?;
         processes.all_ok(check_memory(&plan, &layout).map_err(|error| processes.blame(error)))?;
-        let gpu = layout.devices[0].gpu().filter(|_| plan.needs_native());
+        let gpu = layout.devices[0].gpu().filter(|_| plan.census.needs_native());
         let compiled = gpu.map(|gpu| precompile(&plan.kernels(), gpu.architecture)).transpose();
         processes.all_ok(compiled.map_err(|error| processes.blame(error)))?;
         let cublas = layout.devices[0].gpu().and(plan.product()).map(|_| Cublas::get()).transpose();
@@ -122,9 +123,9 @@ impl Sweep {
         }
     }
 
-    /// The turns that have no rows yet.
-    pub fn turns_left(&self) -> impl Iterator<Item = &[Group]> {
-        self.plan.turns().filter(|turn| !self.history.is_done(turn))
+    /// A round's turns that have no rows yet.
+    fn turns_left(&self, round: usize) -> impl Iterator<Item = Turn> {
+        self.plan.turns_of(round).filter(|turn| !self.history.is_done(turn))
     }
 
     /// Has the journal name the cell at work, if this is the job's rank 0.
@@ -154,7 +155,7 @@ impl Whole {
         links: &mut Vec<StoredLinks>,
     ) -> Result<Self> {
         let (mut natives, tables, fault) = (Vec::new(), Arc::default(), plan.request.fault);
-        if plan.needs_native() {
+        if plan.census.needs_native() {
             let equip =
                 |at: usize, job: &Job| native_station(plan, job, &layout.devices[at], config, &tables, fault);
             for (station, gathered) in on_ranks(&jobs, equip)? {
@@ -185,13 +186,13 @@ impl Whole {
             let mut measurer =
                 Measurer::new(Stations { plan, job, native, workers, gpu, at_cell }, Company::default());
             let (mut history, mut timeline) = (sweep.history.clone(), sweep.start_timeline(job)?);
-            for group in sweep.turns_left().flatten() {
-                let (mut measured, usable) = measurer.measure(group, |cell| history.objection(cell));
+            for group in sweep.turns_left(0).flatten() {
+                let (mut measured, usable) = measurer.measure(&group, |cell| history.objection(cell));
                 sweep.survive(job, job.all_ok(Ok(())))?;
                 let traces = measured.iter_mut().flat_map(|each| &mut each.traces);
                 timeline.as_mut().map(|timeline| timeline.align(job, traces)).transpose()?;
                 measured.iter_mut().for_each(|each| history.settle(&mut each.row));
-                job.broadcast(|| record(group, measured))??;
+                job.broadcast(|| record(&group, measured))??;
                 usable?;
             }
             Ok(())
@@ -213,8 +214,8 @@ fn on_ranks<T: Send>(jobs: &[Job], work: impl Fn(usize, &Job) -> Result<T> + Syn
 fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
     let product_bytes: u64 = plan.product().iter().flat_map(|shape| shape.matrix_bytes()).sum();
     for (device, &sharing) in layout.devices.iter().zip(&layout.sharing) {
-        let needed =
-            (plan.memory_per_rank() + product_bytes / u64::from(sharing)).saturating_mul(plan.arenas());
+        let needed = (plan.census.arena_bytes + product_bytes / u64::from(sharing))
+            .saturating_mul(plan.census.arenas());
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
             return Err(Error::Invalid(format!(
@@ -238,7 +239,7 @@ fn native_station(
     let links = job.gather(&StoredLinks::of(job.rank(), engine.transports()))?.concat();
     let outfit = Outfit {
         rank: job.rank(),
-        arena: job.all_ok(device.alloc(plan.memory_per_rank()).map_err(|error| job.blame(error)))?,
+        arena: job.all_ok(device.alloc(plan.census.arena_bytes).map_err(|error| job.blame(error)))?,
         tables: tables.clone(),
         files: request.files.clone(),
         fault: fault.filter(|_| job.rank() + 1 == job.ranks()),
@@ -256,7 +257,7 @@ fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Op
         virtual_node: (request.virtual_nodes > 1).then(|| layout.ranks[in_whole as usize].node),
     };
     let seats = ranks.iter().map(seat).collect();
-    let workers = Arc::new(Workers::new(seats, job.ranks(), plan.memory_per_rank(), request.timeout, fault));
+    let workers = Arc::new(Workers::new(seats, job.ranks(), plan.census.arena_bytes, request.timeout, fault));
     let watched = Arc::downgrade(&workers);
     // On a thread of its own, since killing may have to wait for a worker that is being started.
     job.on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
@@ -266,24 +267,12 @@ fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Op
 impl Plan {
     /// The kernels that the cells may need, as protocol, reduction and whether traced.
     fn kernels(&self) -> Vec<(Protocol, Reduction, bool)> {
-        let copying = Reduction { dtype: DataType::F32, op: ReduceOp::Sum };
-        let mut kernels = vec![(Protocol::Ll, copying, false)];
-        for cell in self
-            .cells()
-            .filter(|planned| planned.skip.is_none() && planned.cell.engine == Engine::Native)
-            .map(|planned| &planned.cell)
-        {
-            let reduction = cell.op.map_or(copying, |op| Reduction { dtype: cell.dtype, op });
-            for protocol in cell.protocol.map_or(Protocol::ALL.to_vec(), |protocol| vec![protocol]) {
-                for kernel in [false, self.request.trace == TraceMode::Steps]
-                    .map(|traced| (protocol, reduction, traced))
-                {
-                    if !kernels.contains(&kernel) {
-                        kernels.push(kernel);
-                    }
-                }
-            }
-        }
-        kernels
+        let tracings: &[bool] =
+            if self.request.trace == TraceMode::Steps { &[false, true] } else { &[false] };
+        let each = |&(protocol, reduction)| tracings.iter().map(move |&traced| (protocol, reduction, traced));
+        [(Protocol::Ll, COPYING, false)]
+            .into_iter()
+            .chain(self.census.kernels.iter().flat_map(each))
+            .collect()
     }
 }

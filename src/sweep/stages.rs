@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Contender, Group, Layout, Plan, Request, Sweep, TraceMode};
+use super::plan::{Turn, numbered};
+use super::{Contender, Layout, Plan, Request, Sweep, TraceMode};
 use crate::analysis::tune::files::{self, Files};
 use crate::analysis::tune::is_limit;
 use crate::analysis::tune::search::{Probe, Rival, possible_sizes};
@@ -101,9 +102,7 @@ impl Plan {
     /// buffers.
     fn make_room_for_tuning(&mut self, layout: &Layout) -> Result<()> {
         let finer = self.request.own_choice(&self.request.collectives, &possible_sizes(&self.request.sizes));
-        let largest =
-            Self::new(finer, layout)?.groups.into_iter().max_by_key(|group| group.workload.arena_bytes());
-        self.groups.extend(largest.map(|group| Group { rivals: Vec::new(), ..group }));
+        self.census.arena_bytes = self.census.arena_bytes.max(Self::new(finer, layout)?.census.arena_bytes);
         Ok(())
     }
 }
@@ -195,15 +194,13 @@ impl<'a> Stages<'a> {
             sizes: vec![probe.size],
             ..sweep.plan.request.clone()
         };
-        let mut groups = Plan::new(request, &self.layout)?.groups;
-        for group in &mut groups {
-            group.rivals.retain(|planned| probe.rivals.contains(&Rival::of(&planned.cell)));
-            for planned in &mut group.rivals {
-                planned.cell.number = *number;
-                *number += 1;
+        let narrow = |mut turn: Turn| {
+            for group in &mut turn {
+                group.rivals.retain(|planned| probe.rivals.contains(&Rival::of(&planned.cell)));
             }
-        }
-        sweep.plan.groups = groups;
+            numbered(turn, number)
+        };
+        sweep.plan.chosen = Some(Plan::new(request, &self.layout)?.turns().map(narrow).collect());
         sweep.run(|_, rivals| record(rivals))
     }
 }

@@ -1,6 +1,5 @@
 //! How a cell is asked of NCCL: the worker's environment, the communicator's limits and the tuner's rule.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use super::worker::Profile;
@@ -35,13 +34,11 @@ pub struct Seating {
 pub struct Helm {
     settings: Settings,
     seating: Seating,
-    /// Cells share these, since there may be a million of them and only a few profiles.
-    profiles: HashSet<Arc<Profile>>,
 }
 
 impl Helm {
     pub fn new(settings: Settings, seating: Seating) -> Self {
-        Self { settings, seating, profiles: HashSet::new() }
+        Self { settings, seating }
     }
 
     /// What the user should hear about each library before the sweep begins.
@@ -57,12 +54,7 @@ impl Helm {
     }
 
     /// The error says why NCCL cannot run the cell.
-    pub fn steer(
-        &mut self,
-        cell: &Cell,
-        contender: &Contender,
-        library: &Library,
-    ) -> Result<Steering, String> {
+    pub fn steer(&self, cell: &Cell, contender: &Contender, library: &Library) -> Result<Steering, String> {
         let rule = rule(cell, contender)?;
         let features = [
             (rule.is_some(), Feature::TUNER),
@@ -85,8 +77,6 @@ impl Helm {
         let environment = self.environment(cell, rule.is_some(), library);
         let source = if cell.buffers == Buffers::Plain { Source::Driver } else { Source::Nccl };
         let profile = Arc::new(Profile { library: library.clone(), environment, source });
-        let profile = self.profiles.get(&profile).cloned().unwrap_or(profile);
-        self.profiles.insert(profile.clone());
         Ok(Steering { profile, options: Options { shape, rule } })
     }
 

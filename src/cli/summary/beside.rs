@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{columns, runner, workload};
+use super::{columns, title};
 use crate::collective::{ProductShape, Protocol, size};
 use crate::run::{OverlapTimes, Row};
 
@@ -23,8 +23,8 @@ pub struct Line {
 }
 
 /// `rivals` share an engine and a size.
-pub fn lines(rivals: &[Row]) -> Vec<Line> {
-    let mut lines: Vec<Line> = rivals.iter().filter_map(Line::of).collect();
+pub fn lines(rivals: &[&Row]) -> Vec<Line> {
+    let mut lines: Vec<Line> = rivals.iter().copied().filter_map(Line::of).collect();
     lines.sort_by(|a, b| a.channels.cmp(&b.channels).then(a.both_us.total_cmp(&b.both_us)));
     lines.dedup_by_key(|line| line.channels);
     lines
@@ -48,7 +48,7 @@ impl Line {
         let (cell, overlap) = (&row.cell, row.overlap?);
         let OverlapTimes { both, product, collective } = overlap.times?;
         Some(Self {
-            title: format!("{}: {}, beside {}", runner(cell), workload(cell), overlap.shape),
+            title: format!("{}, beside {}", title(row), overlap.shape),
             cell: cell.number,
             overlap: overlap.shape,
             bytes: cell.bytes,

@@ -63,7 +63,7 @@ impl Berth {
 
     /// Connects the native engine, if the plan needs it. All ranks of the team must call this.
     pub fn connect(&mut self, plan: &Plan, layout: &Layout, config: &Config) {
-        if plan.needs_native() {
+        if plan.census.needs_native() {
             let (config, fault) = (self.config(layout, config), self.team.fault(plan));
             match native_station(plan, &self.job, &layout.devices[self.at], &config, &self.tables, fault) {
                 Ok((station, _)) => self.native = Some(station),

@@ -79,12 +79,10 @@ impl Divided {
         record: &(impl Fn(&Group, Vec<Measured>) -> Result<()> + Sync),
     ) -> Result<()> {
         let (plan, mut seating) = (&sweep.plan, lock(&self.seating));
-        let round_of = |turn: &[Group]| turn[0].slot.as_ref().map_or(0, |slot| slot.round);
-        let turns = Vec::from_iter(sweep.turns_left());
-        for turns in turns.chunk_by(|a, b| round_of(a) == round_of(b)) {
-            self.seat(&mut seating, plan, &sweep.layout, round_of(turns[0]))?;
+        for round in plan.round_numbers().filter(|&round| sweep.turns_left(round).next().is_some()) {
+            self.seat(&mut seating, plan, &sweep.layout, round)?;
             on_ranks(&self.jobs, |at, job| {
-                run_round(sweep, job, lock(&seating.berths[at]).as_mut(), turns, record)
+                run_round(sweep, job, lock(&seating.berths[at]).as_mut(), round, record)
             })?;
         }
         Ok(())
@@ -143,13 +141,14 @@ fn run_round(
     sweep: &Sweep,
     job: &Job,
     berth: Option<&mut Berth>,
-    turns: &[&[Group]],
+    round: usize,
     record: &impl Fn(&Group, Vec<Measured>) -> Result<()>,
 ) -> Result<()> {
     let (plan, at_cell) = (&sweep.plan, |cell| sweep.note(job, Some(cell)));
     let mut player = berth.map(|berth| Player::new(sweep, job, berth, &at_cell));
     let mut timeline = sweep.start_timeline(job)?;
-    for &turn in turns {
+    for turn in sweep.turns_left(round) {
+        let turn = &turn[..];
         let report = player.as_mut().and_then(|player| player.play(plan, turn));
         Company::finish(job);
         let mut reports = sweep.survive(job, job.gather_each(&report))?;
@@ -182,7 +181,7 @@ impl<'a> Player<'a> {
     }
 
     /// Measures the team's part of a turn, if it has one. The team's first rank gets the rows.
-    fn play(&mut self, plan: &Plan, turn: &'a [Group]) -> Option<Vec<Measured>> {
+    fn play(&mut self, plan: &Plan, turn: &[Group]) -> Option<Vec<Measured>> {
         let group =
             turn.iter().find(|group| group.slot.as_ref().is_some_and(|it| it.team == self.position))?;
         let (mut measured, usable) = match &self.failure {

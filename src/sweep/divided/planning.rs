@@ -1,16 +1,15 @@
 //! The plan of a job that is split: each team gets the cells of its shape, and teams do the same work in each turn.
 
+use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::teams::{Nodes, Team};
 use crate::error::{Error, Result};
 use crate::run::Split;
 use crate::schedule::Slowdown;
-use crate::sweep::plan::{Shape, distinct};
+use crate::sweep::plan::{Planned, Shape, Work, distinct};
 use crate::sweep::steering::Helm;
-use crate::sweep::workload::Workload;
 use crate::sweep::{Group, Layout, Plan, Request};
 
 /// Where a group of rivals stands in a plan that is split.
@@ -19,8 +18,6 @@ pub struct Slot {
     /// The position in [`Plan::rounds`], and there of its team.
     pub round: usize,
     pub team: usize,
-    /// Groups that agree in this and in their round run at the same time.
-    pub turn: usize,
 }
 
 impl Team {
@@ -36,7 +33,7 @@ impl Request {
 }
 
 impl Plan {
-    pub(in crate::sweep) fn divided(mut request: Request, layout: &Layout, helm: &mut Helm) -> Result<Self> {
+    pub(in crate::sweep) fn divided(mut request: Request, layout: &Layout, helm: &Arc<Helm>) -> Result<Self> {
         request.splits = distinct(request.splits);
         request.slowdown.check(layout.ranks.len() as u32)?;
         if request.overlap.is_some() && layout.shared_gpu {
@@ -58,14 +55,13 @@ impl Plan {
                 entry.insert((team.split, plan.map_err(|cause| Error::invalid(place, cause))?));
             }
         }
-        let mut plan = Self::empty(request, layout, Shape::of(layout));
+        let mut plan = Self::empty(request, layout, Shape::of(layout), helm);
         plan.take_defaults(&Vec::from_iter(shapes.values()));
         plan.check_engines()?;
         plan.notices.extend(plan.notice_of_sharing(layout));
-        for (round, teams) in rounds.iter().enumerate() {
-            plan.add_round(round, teams, &Vec::from_iter(teams.iter().map(|team| &shapes[&team.shape()].1)))?;
-        }
-        Ok(Self { rounds, ..plan })
+        plan.shapes = shapes.into_iter().map(|(shape, (_, plan))| (shape, plan)).collect();
+        plan.rounds = rounds;
+        Ok(plan)
     }
 
     /// Takes the axes as the shapes' plans have filled them in, and what those have to say.
@@ -90,50 +86,19 @@ impl Plan {
         (layout.shared_gpu && !self.request.nccl_libraries.is_empty()).then(|| notice.into())
     }
 
-    /// `plans` has that of each team's shape.
-    fn add_round(&mut self, round: usize, teams: &[Arc<Team>], plans: &[&Self]) -> Result<()> {
-        let (mut turns, mut slots) = (HashMap::new(), Vec::new());
-        let mut number =
-            self.groups.last().and_then(|it| it.rivals.last()).map_or(0, |it| it.cell.number + 1);
-        Self::check_length(number as usize + plans.iter().map(|plan| plan.cells().count()).sum::<usize>())?;
-        for (team, plan) in plans.iter().enumerate() {
-            for group in &plan.groups {
-                let Workload { collective, dtype, op, root, placement, aggregate, .. } = group.workload;
-                let work = (
-                    collective,
-                    dtype,
-                    op,
-                    root,
-                    placement,
-                    aggregate,
-                    group.size,
-                    group.rivals[0].cell.launch,
-                );
-                let next = turns.len();
-                slots.push((Slot { round, team, turn: *turns.entry(work).or_insert(next) }, group));
+    /// The rivals of each team of a round that has any for this work, not yet numbered.
+    pub(in crate::sweep) fn groups_of_teams(&self, round: usize, work: Work) -> Vec<Group> {
+        let mut by_shape = BTreeMap::new();
+        let own_group = |(position, team): (usize, &Arc<Team>)| {
+            let common =
+                by_shape.entry(team.shape()).or_insert_with_key(|shape| self.shapes[shape].group(work));
+            let mut group = Group { slot: Some(Slot { round, team: position }), ..common.clone()? };
+            for Planned { cell, .. } in &mut group.rivals {
+                (cell.split, cell.group) = (team.split, team.group);
             }
-        }
-        slots.sort_by_key(|(slot, _)| slot.turn);
-        for (slot, group) in slots {
-            let (team, mut rivals) = (&teams[slot.team], group.rivals.clone());
-            for cell in rivals.iter_mut().map(|planned| &mut planned.cell) {
-                (cell.number, cell.split, cell.group) = (number, team.split, team.group);
-                number += 1;
-            }
-            self.groups.push(Group {
-                workload: group.workload.clone(),
-                size: group.size,
-                rivals,
-                slot: Some(slot),
-            });
-        }
-        Ok(())
-    }
-
-    /// The groups of rivals that run at the same time. In a job that is not split, each is alone.
-    pub fn turns(&self) -> impl Iterator<Item = &[Group]> {
-        let turn = |group: &Group| group.slot.as_ref().map(|slot| (slot.round, slot.turn));
-        self.groups.chunk_by(move |a, b| turn(a).is_some() && turn(a) == turn(b))
+            Some(group)
+        };
+        self.rounds[round].iter().enumerate().filter_map(own_group).collect()
     }
 
     /// `None` in a job that is not split.

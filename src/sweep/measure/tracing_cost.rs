@@ -24,8 +24,8 @@ pub enum Turn {
 }
 
 impl Comparisons {
-    pub fn new(planned_cells: usize) -> Self {
-        Self { planned_cells: planned_cells.max(1) as u32, ratios: BTreeMap::new() }
+    pub fn new(planned_cells: u32) -> Self {
+        Self { planned_cells: planned_cells.max(1), ratios: BTreeMap::new() }
     }
 
     /// `None` if the cell is not compared. All ranks get the same answer.

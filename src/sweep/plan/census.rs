@@ -1,0 +1,73 @@
+//! What must be known of all cells before the first is measured, from one pass over them.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{Plan, Planned};
+use crate::collective::{DataType, Protocol, ReduceOp};
+use crate::error::{Error, Result};
+use crate::run::Engine;
+use crate::schedule::flat::Reduction;
+use crate::sweep::worker::Profile;
+
+const MAX_CELLS: u32 = 1_000_000;
+/// The kernel of what reduces nothing, and of lining up.
+pub const COPYING: Reduction = Reduction { dtype: DataType::F32, op: ReduceOp::Sum };
+
+#[derive(Default)]
+pub struct Census {
+    pub cells: u32,
+    /// The room that a rank needs for the buffers of the largest cell.
+    pub arena_bytes: u64,
+    pub expected_time: Duration,
+    /// Those that the native engine's cells may need.
+    pub kernels: Vec<(Protocol, Reduction)>,
+    /// The number of each round's first cell.
+    pub(super) first_cells: Vec<u32>,
+    profiles: HashSet<Arc<Profile>>,
+}
+
+impl Census {
+    pub(super) fn of(plan: &Plan) -> Result<Self> {
+        let mut census = Self::default();
+        for round in plan.round_numbers() {
+            census.first_cells.push(census.cells);
+            for turn in plan.unnumbered_turns(round) {
+                census.expected_time = census.expected_time.saturating_add(plan.expected_time(&turn[0]));
+                for group in &turn {
+                    census.arena_bytes = census.arena_bytes.max(group.workload.arena_bytes());
+                    group.rivals.iter().for_each(|planned| census.add(planned));
+                }
+                if census.cells > MAX_CELLS {
+                    return Err(Error::Invalid(format!("the axes cross into more than {MAX_CELLS} cells")));
+                }
+            }
+        }
+        Ok(census)
+    }
+
+    fn add(&mut self, Planned { cell, skip, steering, .. }: &Planned) {
+        self.cells += 1;
+        self.profiles.extend(steering.as_ref().map(|steering| steering.profile.clone()));
+        if cell.engine == Engine::Native && skip.is_none() {
+            let reduction = cell.op.map_or(COPYING, |op| Reduction { dtype: cell.dtype, op });
+            for &protocol in Protocol::ALL.iter().filter(|&&each| cell.protocol.is_none_or(|own| own == each))
+            {
+                if !self.kernels.contains(&(protocol, reduction)) {
+                    self.kernels.push((protocol, reduction));
+                }
+            }
+        }
+    }
+
+    /// Whether the native engine has a cell to run.
+    pub fn needs_native(&self) -> bool {
+        !self.kernels.is_empty()
+    }
+
+    /// How many arenas a rank needs: one for the native engine, and one in each of NCCL's workers.
+    pub fn arenas(&self) -> u64 {
+        self.profiles.len() as u64 + u64::from(self.needs_native())
+    }
+}

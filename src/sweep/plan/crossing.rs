@@ -1,0 +1,221 @@
+//! Crosses the axes into groups of rivals. Each is made when its turn comes, so a long plan takes no more memory
+//! than a short one.
+
+use super::{Group, Plan, Planned, distinct};
+use crate::collective::{Collective, DataType, Placement, ReduceOp};
+use crate::engine::nccl::Library;
+use crate::run::{Buffers, Cell, Engine, Launch, Split};
+use crate::sweep::Contender;
+use crate::sweep::workload::Workload;
+
+/// What the rivals of a turn do, in whichever communicator.
+#[derive(Clone, Copy)]
+pub struct Work {
+    collective: Collective,
+    dtype: DataType,
+    op: Option<ReduceOp>,
+    root: Option<u32>,
+    placement: Placement,
+    aggregate: u32,
+    /// The position in the request's sizes.
+    size: usize,
+    launch: Launch,
+}
+
+impl Plan {
+    pub(super) fn works(&self) -> impl Iterator<Item = Work> {
+        let request = &self.request;
+        request.collectives.iter().flat_map(move |&collective| {
+            let ops = if collective.reduces() {
+                request.ops.iter().copied().map(Some).collect()
+            } else {
+                vec![None]
+            };
+            let roots =
+                if collective.has_root() { self.roots().into_iter().map(Some).collect() } else { vec![None] };
+            let kinds = cross(cross(request.dtypes.clone(), ops), roots);
+            let forms = cross(cross(kinds, self.placements()), request.aggregates.iter().copied());
+            cross(cross(forms, 0..request.sizes.len()), request.launches.iter().copied()).map(
+                move |((((((dtype, op), root), placement), aggregate), size), launch)| Work {
+                    collective,
+                    dtype,
+                    op,
+                    root,
+                    placement,
+                    aggregate,
+                    size,
+                    launch,
+                },
+            )
+        })
+    }
+
+    /// The rivals of a plan of one communicator, not yet numbered. `None` if it has none for this work.
+    pub(in crate::sweep) fn group(&self, work: Work) -> Option<Group> {
+        let is_its_own = self.request.collectives.contains(&work.collective) && work.root < Some(self.ranks);
+        let workload = is_its_own.then(|| self.workload(work))?;
+        // Sizes that round to the same work would be the same cell twice.
+        let smaller = work.size.checked_sub(1).map(|size| self.workload(Work { size, ..work }));
+        if smaller.is_some_and(|smaller| smaller.bytes() == workload.bytes()) {
+            return None;
+        }
+        let rivals = self.rivals(&workload, work.launch);
+        (!rivals.is_empty()).then_some(Group { workload, rivals, slot: None })
+    }
+
+    fn workload(
+        &self,
+        Work { collective, dtype, op, root, placement, aggregate, size, .. }: Work,
+    ) -> Workload {
+        let (request, ranks) = (&self.request, self.ranks);
+        let (size, unalign) = (request.sizes[size], request.unalign);
+        let count = collective.count_for_size(size, dtype, ranks);
+        let matrix = (collective == Collective::AllToAllV).then(|| request.matrix.counts(ranks, size, dtype));
+        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, unalign }
+    }
+
+    /// Each engine with each kind of buffer. NCCL counts once for each of its libraries.
+    fn runners(&self) -> Vec<(Option<&Library>, Buffers)> {
+        let request = &self.request;
+        let libraries = request.engines.iter().flat_map(|engine| match engine {
+            Engine::Native => vec![None],
+            Engine::Nccl => request.nccl_libraries.iter().map(Some).collect(),
+        });
+        libraries.flat_map(|library| request.buffers.iter().map(move |&buffers| (library, buffers))).collect()
+    }
+
+    fn rivals(&self, workload: &Workload, launch: Launch) -> Vec<Planned> {
+        let request = &self.request;
+        let contenders: Vec<_> = self.contenders().filter(|each| self.takes_part(each, workload)).collect();
+        let mut rivals = Vec::new();
+        for (&(library, buffers), contender) in cross(&self.runners(), &contenders) {
+            // A file is for the native engine, and NCCL only stands beside it.
+            if library.is_some() && matches!(contender, Contender::File(_)) && request.engines.len() > 1 {
+                continue;
+            }
+            let protocols =
+                if matches!(contender, Contender::Auto) { &[None][..] } else { &request.protocols };
+            for (&protocol, &channels) in cross(protocols, &contender.channels(&request.channels)) {
+                for &threads in &request.threads {
+                    let cell = Cell {
+                        engine: if library.is_some() { Engine::Nccl } else { Engine::Native },
+                        nccl_version: library.map(|library| library.version.to_string()),
+                        algorithm: contender.name(),
+                        protocol,
+                        channels,
+                        threads,
+                        buffers,
+                        ..self.plain_cell(workload, launch)
+                    };
+                    let steered = match obstacle(&cell, contender) {
+                        Some(reason) => Err(reason),
+                        None => library.map(|library| self.helm.steer(&cell, contender, library)).transpose(),
+                    };
+                    let (steering, skip) =
+                        steered.map_or_else(|reason| (None, Some(reason)), |steering| (steering, None));
+                    rivals.push(Planned { cell, contender: contender.clone(), skip, steering });
+                }
+            }
+        }
+        rivals
+    }
+
+    /// What the rivals at a workload have in common.
+    fn plain_cell(&self, workload: &Workload, launch: Launch) -> Cell {
+        let Workload { collective, dtype, op, root, placement, aggregate, ranks, .. } = *workload;
+        let has_own_counts = workload.matrix.is_some() && self.request.matrix.own_size().is_some();
+        Cell {
+            number: 0,
+            engine: Engine::Native,
+            backend: self.backend,
+            algorithm: Contender::Auto.name(),
+            protocol: None,
+            channels: None,
+            threads: None,
+            buffers: Buffers::Plain,
+            nccl_version: None,
+            split: Split::None,
+            group: 0,
+            nodes: self.nodes,
+            bytes: workload.bytes(),
+            count: if has_own_counts { 0 } else { workload.count },
+            collective,
+            aggregate,
+            ranks,
+            dtype,
+            op,
+            root,
+            placement,
+            launch,
+        }
+    }
+
+    /// Whether a contender gets a row. It gets one for whatever was asked for by name, even if that is a skip.
+    fn takes_part(&self, contender: &Contender, workload: &Workload) -> bool {
+        !matches!(contender, Contender::File(file) if file.collective() != workload.collective)
+            && (!self.request.placements.is_empty() || workload.placement == contender.default_placement())
+            && (!self.request.roots.is_empty()
+                || workload.root.is_none_or(|root| root == contender.default_root()))
+    }
+}
+
+impl Contender {
+    pub(super) fn default_placement(&self) -> Placement {
+        if matches!(self, Self::File(file) if !file.supports(Placement::Out)) {
+            Placement::In
+        } else {
+            Placement::Out
+        }
+    }
+
+    pub(super) fn default_root(&self) -> u32 {
+        if let Self::File(file) = self { file.root().unwrap_or(0) } else { 0 }
+    }
+
+    /// Its values of the channel axis.
+    fn channels(&self, requested: &[Option<u32>]) -> Vec<Option<u32>> {
+        match self {
+            Self::Auto => distinct([None].into_iter().chain(requested.iter().copied()).collect()),
+            Self::BuiltIn(_) | Self::NcclOnly(_) => requested.to_vec(),
+            Self::File(file) => {
+                let fits = |channels: &Option<u32>| {
+                    channels.is_none_or(|channels| channels.is_multiple_of(file.channels()))
+                };
+                let multiples: Vec<_> = requested.iter().copied().filter(fits).collect();
+                if multiples.is_empty() { vec![Some(file.channels())] } else { multiples }
+            }
+        }
+    }
+}
+
+/// Why a cell cannot run, as far as the plan can tell.
+fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
+    let pairwise = matches!(cell.collective, Collective::SendRecv | Collective::AllToAllV);
+    match contender {
+        _ if pairwise && cell.placement == Placement::In => {
+            Some(format!("{} cannot run in place", cell.collective))
+        }
+        _ if cell.engine == Engine::Nccl => None,
+        _ if cell.buffers == Buffers::Symmetric => {
+            Some(format!("the native engine has no {} buffers", cell.buffers))
+        }
+        Contender::NcclOnly(algorithm) => Some(format!("only NCCL has {algorithm}")),
+        Contender::BuiltIn(algorithm) => algorithm.refusal(cell.collective, cell.protocol, cell.nodes),
+        Contender::File(file) if !file.supports(cell.placement) => Some(format!(
+            "the file does not run {} place",
+            if cell.placement == Placement::In { "in" } else { "out of" }
+        )),
+        Contender::File(file) => file
+            .root()
+            .filter(|&root| Some(root) != cell.root)
+            .map(|root| format!("the file's root is {root}")),
+        Contender::Auto => None,
+    }
+}
+
+fn cross<A: Clone, B>(
+    first: impl IntoIterator<Item = A>,
+    second: impl IntoIterator<Item = B> + Clone,
+) -> impl Iterator<Item = (A, B)> {
+    first.into_iter().flat_map(move |a| second.clone().into_iter().map(move |b| (a.clone(), b)))
+}

@@ -1,0 +1,355 @@
+//! A sweep's plan: its axes with their defaults, and its turns, in each of which rivals do the same work.
+
+mod census;
+mod crossing;
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use census::COPYING;
+use census::Census;
+pub use crossing::Work;
+use serde_json::json;
+
+use super::divided::{Slot, Team};
+use super::steering::{Helm, Steering};
+use super::workload::Workload;
+use super::{Contender, Layout, Request, TraceMode};
+use crate::collective::{
+    Algorithm, Backend, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, size,
+};
+use crate::comm::{Choice, Options};
+use crate::engine::nccl::Feature;
+use crate::error::{Error, Result};
+use crate::run::{Buffers, Cell, Engine, Launch};
+use crate::schedule::msccl::MscclFile;
+
+const MAX_SIZE_BYTES: u64 = 1 << 40;
+
+pub struct Plan {
+    /// With its defaults filled in, except for placements and roots, whose defaults depend on the contender.
+    pub request: Request,
+    pub backend: Backend,
+    pub ranks: u32,
+    pub nodes: u32,
+    pub shared_gpu: bool,
+    pub virtual_nodes: bool,
+    pub census: Census,
+    /// The communicators that run at once, split by split and round by round. Empty if the job is one communicator.
+    pub rounds: Vec<Vec<Arc<Team>>>,
+    /// What the user should hear before the sweep begins.
+    pub notices: Vec<String>,
+    /// The turns that a search measures in place of all.
+    pub chosen: Option<Vec<Turn>>,
+    /// In a job that is split, the plan of each shape of communicator.
+    pub(super) shapes: BTreeMap<Shape, Self>,
+    helm: Arc<Helm>,
+}
+
+/// The groups that run at the same time: at least one, and in a job that is not split only one.
+pub type Turn = Vec<Group>;
+
+/// Cells that do the same work in different ways.
+#[derive(Clone)]
+pub struct Group {
+    pub workload: Workload,
+    pub rivals: Vec<Planned>,
+    /// Only in a job that is split.
+    pub slot: Option<Slot>,
+}
+
+#[derive(Clone)]
+pub struct Planned {
+    pub cell: Cell,
+    pub contender: Contender,
+    /// Why it cannot run, if that is already known.
+    pub skip: Option<String>,
+    /// An NCCL cell that can run has one.
+    pub steering: Option<Steering>,
+}
+
+/// The size of a communicator.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape {
+    pub ranks: u32,
+    pub nodes: u32,
+}
+
+impl Shape {
+    /// That of the whole job.
+    pub fn of(layout: &Layout) -> Self {
+        Self { ranks: layout.ranks.len() as u32, nodes: layout.nodes }
+    }
+}
+
+impl Plan {
+    pub fn new(request: Request, layout: &Layout) -> Result<Self> {
+        let helm = Arc::new(Helm::new(request.settings.clone(), layout.seating));
+        let mut plan = match request.is_split() {
+            true => Self::divided(request, layout, &helm)?,
+            false => Self::of_shape(request, layout, Shape::of(layout), &helm)?,
+        };
+        plan.notices.extend(helm.notices(&plan.request));
+        Ok(Self { census: Census::of(&plan)?, ..plan })
+    }
+
+    pub(super) fn empty(request: Request, layout: &Layout, shape: Shape, helm: &Arc<Helm>) -> Self {
+        Self {
+            request,
+            backend: layout.backend,
+            ranks: shape.ranks,
+            nodes: shape.nodes,
+            shared_gpu: layout.shared_gpu,
+            virtual_nodes: layout.virtual_nodes,
+            census: Census::default(),
+            rounds: Vec::new(),
+            notices: Vec::new(),
+            chosen: None,
+            shapes: BTreeMap::new(),
+            helm: helm.clone(),
+        }
+    }
+
+    /// The plan of one communicator, without its census.
+    pub(super) fn of_shape(
+        request: Request,
+        layout: &Layout,
+        shape: Shape,
+        helm: &Arc<Helm>,
+    ) -> Result<Self> {
+        let mut plan = Self::empty(request, layout, shape, helm);
+        plan.fill_defaults();
+        plan.check().map(|()| plan)
+    }
+
+    /// A job that is not split has one round.
+    pub fn round_numbers(&self) -> Range<usize> {
+        0..self.rounds.len().max(1)
+    }
+
+    pub fn turns(&self) -> impl Iterator<Item = Turn> {
+        self.round_numbers().flat_map(|round| self.turns_of(round))
+    }
+
+    pub fn turns_of(&self, round: usize) -> Box<dyn Iterator<Item = Turn> + '_> {
+        if let Some(chosen) = &self.chosen {
+            let is_in_round = move |turn: &&Turn| turn[0].slot.as_ref().map_or(0, |slot| slot.round) == round;
+            return Box::new(chosen.iter().filter(is_in_round).cloned());
+        }
+        let mut next = self.census.first_cells[round];
+        Box::new(self.unnumbered_turns(round).map(move |turn| numbered(turn, &mut next)))
+    }
+
+    fn unnumbered_turns(&self, round: usize) -> impl Iterator<Item = Turn> {
+        let turn = move |work| match self.rounds.is_empty() {
+            true => Vec::from_iter(self.group(work)),
+            false => self.groups_of_teams(round, work),
+        };
+        self.works().map(turn).filter(|turn| !turn.is_empty())
+    }
+
+    pub fn cells(&self) -> impl Iterator<Item = Planned> {
+        self.turns().flatten().flat_map(|group| group.rivals)
+    }
+
+    /// The matrix product that runs beside each cell, if one does.
+    pub fn product(&self) -> Option<ProductShape> {
+        Some(self.request.overlap?.unwrap_or(ProductShape::default_for(self.backend)))
+    }
+
+    /// Whether a cell gets the third pass.
+    pub fn is_traced(&self, planned: &Planned) -> bool {
+        let has_steps = |steering: &Steering| steering.profile.library.version.has(Feature::STEP_TIMES);
+        self.request.trace == TraceMode::Steps && planned.steering.as_ref().is_none_or(has_steps)
+    }
+
+    /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
+    pub fn expected_time(&self, group: &Group) -> Duration {
+        let (workload, ranks) = (&group.workload, f64::from(self.ranks));
+        let bytes_per_second = match self.backend {
+            Backend::Cpu => 2e9 / ranks,
+            _ if self.nodes > 1 => 1e9,
+            _ => 20e9,
+        };
+        let operations = Duration::from_secs_f64(
+            12.0 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
+        );
+        let running = group.rivals.iter().filter(|planned| planned.skip.is_none()).count() as u32;
+        let passes = if self.request.overlap.is_some() { 3 } else { 1 };
+        (self.request.cell_time + operations).saturating_mul(passes * running)
+    }
+
+    /// The options with which the native engine runs a cell.
+    pub fn options(&self, planned: &Planned) -> Options {
+        let algorithm = match &planned.contender {
+            Contender::Auto | Contender::NcclOnly(_) => Choice::Auto(self.request.files.clone()),
+            Contender::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
+            Contender::File(file) => Choice::Msccl(file.clone()),
+        };
+        let Cell { protocol, channels, threads, .. } = planned.cell;
+        let (zero_copy, registered) = (self.request.zero_copy, planned.cell.buffers == Buffers::Registered);
+        Options { algorithm, protocol, channels, threads, zero_copy, registered, traced: false }
+    }
+
+    /// The resolved plan, for `run.json`. Its keys are the flags' names.
+    pub fn describe(&self) -> serde_json::Value {
+        let request = &self.request;
+        let or_auto = |values: &[Option<u32>]| {
+            Vec::from_iter(values.iter().map(|value| value.map_or(json!("auto"), |value| json!(value))))
+        };
+        json!({
+            "engine": request.engines, "buffers": request.buffers,
+            "nccl-lib": Vec::from_iter(request.nccl_libraries.iter().map(|library| library.path.to_string_lossy())),
+            "backend": self.backend, "ranks": self.ranks, "virtual-nodes": request.virtual_nodes,
+            "nodes": self.nodes, "transport": request.transport,
+            "msccl": serde_json::Map::from_iter(request.files.iter().map(|file| (file.name().into(), json!(format!("{:08x}", file.checksum()))))),
+            "msccl-paths": Vec::from_iter(request.files.iter().map(|file| file.path().to_string_lossy())),
+            "split": request.is_split().then_some(&request.splits),
+            "rounds": self.rounds.iter().filter_map(|teams| Some(teams[0].venue.round? + 1)).max(),
+            "tune": request.tune.then_some(true),
+            "collectives": request.collectives, "sizes": request.sizes,
+            "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
+            "protocols": Vec::from_iter(request.protocols.iter().map(|protocol| protocol.map_or("auto", Protocol::name))),
+            "channels": or_auto(&request.channels), "threads": or_auto(&request.threads), "aggregate": request.aggregates,
+            "dtypes": request.dtypes, "ops": request.ops, "placements": self.placements(), "roots": self.roots(),
+            "launch": request.launches, "alltoallv": request.matrix, "zero-copy": request.zero_copy, "unalign": request.unalign,
+            "cell-time": humantime::format_duration(request.cell_time).to_string(),
+            "timeout": humantime::format_duration(request.timeout).to_string(),
+            "trace": request.trace, "shuffle": request.shuffle, "plant-fault": request.fault,
+            "planted-slowdown": request.slowdown.describe(), "overlap": self.product(),
+        })
+    }
+
+    fn fill_defaults(&mut self) {
+        fn fill<T: PartialEq + Clone>(axis: &mut Vec<T>, default: impl IntoIterator<Item = T>) {
+            *axis =
+                distinct(if axis.is_empty() { default.into_iter().collect() } else { std::mem::take(axis) });
+        }
+        let (request, ranks) = (&mut self.request, self.ranks);
+        let own_files = request.files.iter().filter(|file| file.ranks() == ranks);
+        fill(&mut request.collectives, own_files.map(MscclFile::collective));
+        fill(&mut request.collectives, [Collective::AllReduce]);
+        let largest = if self.backend == Backend::Cpu {
+            22
+        } else if self.shared_gpu {
+            26
+        } else {
+            30
+        };
+        if request.sizes.is_empty() {
+            request.sizes = request
+                .matrix
+                .own_size()
+                .map_or_else(|| (10..=largest).map(|shift| 1 << shift).collect(), |size| vec![size]);
+        }
+        request.sizes.sort_unstable();
+        request.sizes.dedup();
+        fill(&mut request.protocols, Protocol::ALL.iter().copied().map(Some));
+        let most_channels = if self.backend == Backend::Cuda && !self.shared_gpu { 5 } else { 2 };
+        fill(&mut request.channels, (0..=most_channels).map(|shift| Some(1 << shift)));
+        fill(&mut request.threads, [None]);
+        fill(&mut request.aggregates, [1]);
+        fill(&mut request.dtypes, [DataType::F32]);
+        fill(&mut request.ops, [ReduceOp::Sum]);
+        fill(&mut request.launches, [Launch::Eager]);
+        fill(&mut request.engines, [Engine::Native]);
+        fill(&mut request.buffers, [Buffers::Plain]);
+        request.algorithms.get_or_insert(vec![Contender::Auto, Contender::BuiltIn(Algorithm::Ring)]);
+
+        let collectives = &request.collectives;
+        request.files.retain(|file| {
+            let fits = file.ranks() == ranks && collectives.contains(&file.collective());
+            let (name, collective) = (file.name(), file.collective());
+            self.notices
+                .extend((!fits).then(|| {
+                    format!("{name} is left out: it is for {collective} on {} ranks", file.ranks())
+                }));
+            fits
+        });
+        if self.shared_gpu && request.launches.contains(&Launch::Eager) {
+            let notice = "on a shared GPU, eager launches add microseconds that vary between runs; --launch graph avoids that";
+            self.notices.push(notice.into());
+        }
+        if ranks == 1 {
+            self.notices.push("with one rank, this sweep measures no communication".into());
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let (request, ranks) = (&self.request, self.ranks);
+        if let Some(root) = request.roots.iter().flatten().find(|&&root| root >= ranks) {
+            return Err(Error::invalid("--roots", format!("{root} is outside 0 to {}", ranks - 1)));
+        }
+        if let Some(&bytes) = request.sizes.iter().find(|&&bytes| bytes > MAX_SIZE_BYTES) {
+            return Err(Error::invalid(
+                "--sizes",
+                format!("{} is over the limit of {}", size::format(bytes), size::format(MAX_SIZE_BYTES)),
+            ));
+        }
+        let names: Vec<&str> = request.files.iter().map(MscclFile::name).collect();
+        if let Some((_, name)) = names.iter().enumerate().find(|(at, name)| names[..*at].contains(name)) {
+            return Err(Error::invalid(
+                "--msccl",
+                format!("two files are called {name}, so their rows could not be told apart"),
+            ));
+        }
+        self.check_engines()?;
+        request.slowdown.check(ranks)?;
+        request.matrix.check(ranks)
+    }
+
+    pub(super) fn check_engines(&self) -> Result<()> {
+        let request = &self.request;
+        if request.slowdown.describe().is_some() && request.engines.contains(&Engine::Nccl) {
+            return Err(Error::Invalid("only the native engine can be given a slow rank or link".into()));
+        }
+        if request.transport.is_some() && request.engines.contains(&Engine::Nccl) {
+            let cause = "it steers only the native engine. NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE";
+            return Err(Error::invalid("--transport", cause));
+        }
+        Ok(())
+    }
+
+    fn contenders(&self) -> impl Iterator<Item = Contender> {
+        let request = &self.request;
+        request.algorithms.iter().flatten().cloned().chain(request.files.iter().cloned().map(Contender::File))
+    }
+
+    fn placements(&self) -> Vec<Placement> {
+        let given = &self.request.placements;
+        distinct(if given.is_empty() {
+            self.contenders().map(|each| each.default_placement()).collect()
+        } else {
+            given.clone()
+        })
+    }
+
+    fn roots(&self) -> Vec<u32> {
+        let given =
+            self.request.roots.iter().flat_map(|root| root.map_or(0..self.ranks, |root| root..root + 1));
+        let defaults =
+            self.contenders().filter(|_| self.request.roots.is_empty()).map(|each| each.default_root());
+        distinct(given.chain(defaults).collect())
+    }
+}
+
+/// Numbers a turn's cells from `next` on.
+pub(super) fn numbered(mut turn: Turn, next: &mut u32) -> Turn {
+    for planned in turn.iter_mut().flat_map(|group| &mut group.rivals) {
+        planned.cell.number = *next;
+        *next += 1;
+    }
+    turn
+}
+
+/// Drops repeats, and keeps the order.
+pub(super) fn distinct<T: PartialEq>(values: Vec<T>) -> Vec<T> {
+    values.into_iter().fold(Vec::new(), |mut kept, value| {
+        if !kept.contains(&value) {
+            kept.push(value);
+        }
+        kept
+    })
+}
