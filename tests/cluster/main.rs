@@ -8,6 +8,7 @@ mod fabric;
 mod faults;
 mod joining;
 mod launchers;
+mod memory;
 mod network;
 mod process;
 mod resuming;

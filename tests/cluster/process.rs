@@ -48,6 +48,13 @@ impl Process {
         assert_eq!(unsafe { libc::kill(self.child.id() as i32, signal) }, 0);
     }
 
+    /// What it has in memory, apart from files such as its program.
+    pub fn own_memory_kib(&self) -> u64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).expect("it has ended");
+        line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+
     /// Waits for it, and for everything that it has started, to end by itself.
     pub fn wait(mut self) -> Ended {
         wait_until("a process ends", || self.child.try_wait().unwrap().is_some());
