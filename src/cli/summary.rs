@@ -54,7 +54,7 @@ impl Summary {
             (_, false) => format!("{ranks} on {}", devices[0].name()),
         };
         match (plan.virtual_nodes, layout.seating.is_one_host) {
-            (true, true) => setting += &format!("; {nodes} virtual nodes joined by loopback TCP"),
+            (true, true) => setting += &format!("; {nodes} virtual nodes on one machine"),
             (true, false) => setting += &format!("; {nodes} virtual nodes on {hosts} hosts"),
             (false, false) => setting += &format!("; {nodes} nodes"),
             (false, true) => {}
