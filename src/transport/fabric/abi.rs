@@ -41,6 +41,8 @@ constants! {
     FI_DELIVERY_COMPLETE: u64 = 1 << 28;
     FI_HMEM: u64 = 1 << 47;
     FI_REMOTE_COMM: u64 = 1 << 52;
+    FI_NUMERICHOST: u64 = 1 << 55;
+    FI_SOURCE: u64 = 1 << 57;
     FI_CONTEXT2: u64 = 1 << 52;
     FI_CONTEXT: u64 = 1 << 59;
     FI_ORDER_SAW: u64 = 1 << 7;

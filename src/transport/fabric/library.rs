@@ -34,6 +34,8 @@ unsafe impl Sync for Entry {}
 #[derive(Clone, Copy, Default)]
 pub struct Wishes<'a> {
     pub provider: Option<&'a str>,
+    /// The address to which it is bound.
+    pub source: Option<IpAddr>,
     /// That a message never overtakes an earlier write.
     pub ordered: bool,
     pub gpu_memory: bool,
@@ -94,6 +96,9 @@ impl Library {
     fn ask(&self, wishes: Wishes) -> Result<*mut Info> {
         let provider = wishes.provider.map(CString::new).transpose();
         let provider = provider.map_err(|cause| Error::invalid("the provider's name", cause))?;
+        let source = wishes.source.and_then(|address| CString::new(address.to_string()).ok());
+        let (node, flags) =
+            source.as_ref().map_or((null(), 0), |it| (it.as_ptr(), abi::FI_SOURCE | abi::FI_NUMERICHOST));
         // SAFETY: given nothing to copy, it allocates empty hints.
         let hints = unsafe { (self.api.duplicate_info)(null()).as_mut() };
         let hints = hints.ok_or_else(|| Error::Failed("fi_dupinfo has no memory".into()))?;
@@ -114,7 +119,7 @@ impl Library {
             // These are the rules of registration that we can follow. A provider clears those that it does not need.
             domain.mr_mode = abi::FI_MR_LOCAL | abi::FI_MR_HMEM | abi::FI_MR_ENDPOINT;
             domain.mr_mode |= abi::FI_MR_VIRT_ADDR | abi::FI_MR_ALLOCATED | abi::FI_MR_PROV_KEY;
-            (self.api.get_info)(version, null(), null(), 0, hints, &mut list)
+            (self.api.get_info)(version, node, null(), flags, hints, &mut list)
         };
         self.free(hints);
         match -code {

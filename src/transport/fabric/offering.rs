@@ -70,6 +70,10 @@ impl Offering {
                 (wishes, entries) = (more, granted);
             }
         }
+        if let Some(address) = demand.address.filter(|_| !is_rdma) {
+            // libfabric 2 lists loopback only when it is asked for that address.
+            entries.extend(library.entries(Wishes { source: Some(address), ..wishes })?);
+        }
         let is_down =
             |entry: &Entry| is_rdma && entry.link().is_some_and(|link| link.state == abi::FI_LINK_DOWN);
         entries.retain(|entry| entry.provider() == provider && !is_down(entry));
