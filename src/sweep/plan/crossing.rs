@@ -4,9 +4,14 @@
 use super::{Group, Plan, Planned, distinct};
 use crate::collective::{Collective, DataType, Placement, ReduceOp};
 use crate::engine::nccl::Library;
+use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Launch, Split};
 use crate::sweep::Contender;
 use crate::sweep::workload::Workload;
+
+const MAX_WORKS: usize = 10_000_000;
+/// Each size of an all-to-all-v has a block for every pair of ranks.
+const MAX_BLOCKS: usize = 1 << 28;
 
 /// What the rivals of a turn do, in whichever communicator.
 #[derive(Clone, Copy)]
@@ -48,6 +53,19 @@ impl Plan {
                 },
             )
         })
+    }
+
+    /// Refuses axes that would take minutes to count, whether or not they make too many cells.
+    pub(super) fn check_crossing(&self) -> Result<()> {
+        let refuse = |most, what| Err(Error::Invalid(format!("the axes cross into more than {most} {what}")));
+        if self.works().nth(MAX_WORKS).is_some() {
+            return refuse(MAX_WORKS, "combinations");
+        }
+        let matrices = self.works().filter(|work| work.collective == Collective::AllToAllV).count();
+        if matrices * (self.ranks as usize).pow(2) > MAX_BLOCKS {
+            return refuse(MAX_BLOCKS, "blocks of all-to-all-v");
+        }
+        Ok(())
     }
 
     /// The rivals of a plan of one communicator, not yet numbered. `None` if it has none for this work.

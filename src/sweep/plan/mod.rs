@@ -296,6 +296,7 @@ impl Plan {
             ));
         }
         self.check_engines()?;
+        self.check_crossing()?;
         request.slowdown.check(ranks)?;
         request.matrix.check(ranks)
     }
