@@ -22,7 +22,10 @@ pub fn check(dir: &Path, cells: u32) -> Result<()> {
         let cause = format!("the run would replace its {name}. Choose another --out");
         return Err(Error::invalid(dir.display(), cause));
     }
-    let needed = LEAST_BYTES + u64::from(cells) * LEAST_BYTES_PER_CELL;
+    check_space(dir, LEAST_BYTES + u64::from(cells) * LEAST_BYTES_PER_CELL)
+}
+
+fn check_space(dir: &Path, needed: u64) -> Result<()> {
     match free_bytes(dir) {
         Some(free) if free < needed => Err(Error::invalid(
             dir.display(),
@@ -41,4 +44,17 @@ fn free_bytes(dir: &Path) -> Option<u64> {
         (libc::statvfs(path.as_ptr(), &mut disk), disk)
     };
     (status == 0 && disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_is_too_small_only_if_it_says_its_size() {
+        let dir = tempfile::tempdir().unwrap();
+        assert_eq!(check_space(dir.path(), 1), Ok(()));
+        assert!(check_space(dir.path(), u64::MAX).unwrap_err().to_string().contains("KiB free"));
+        assert_eq!(check_space(Path::new("/proc"), u64::MAX), Ok(()));
+    }
 }
