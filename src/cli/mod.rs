@@ -7,6 +7,7 @@ mod export;
 mod flags;
 mod install;
 mod interrupt;
+mod invocation;
 mod join;
 mod msccl;
 mod output;

@@ -8,8 +8,9 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::explain::nodes;
-use super::flags::{Invocation, SweepFlags};
+use super::flags::SweepFlags;
 use super::interrupt::{self, Guard};
+use super::invocation::Invocation;
 use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};

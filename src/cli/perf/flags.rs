@@ -6,6 +6,7 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Code, Failure};
+use crate::cli::invocation::MAX_AGGREGATE;
 use crate::cli::join::JoinFlags;
 use crate::collective::names::fold;
 use crate::collective::{Backend, Collective, DataType, ReduceOp, size};
@@ -21,7 +22,6 @@ const EXAMPLES: &str = "Examples:
 
 /// Without `-T`, a wait still ends.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
-const MAX_AGGREGATE: u32 = 1024;
 const MAX_ITERATIONS: u32 = 10_000_000;
 
 #[derive(Args)]
