@@ -9,6 +9,9 @@ pub mod size;
 use names::named_enum;
 pub use product::ProductShape;
 
+/// NCCL's limit, which is the native engine's too.
+pub const MAX_CHANNELS: u32 = 64;
+
 named_enum! {
     /// A pattern of communication among all ranks.
     #[non_exhaustive]

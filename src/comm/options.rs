@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::collective::{Algorithm, Protocol, Transport};
+use crate::collective::{Algorithm, MAX_CHANNELS, Protocol, Transport};
 use crate::error::{Error, Result};
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
 use crate::schedule::algorithm::NCCL_SLOTS_PER_SLICE;
@@ -10,7 +10,6 @@ use crate::schedule::msccl::MscclFile;
 use crate::schedule::{FIFO_SLOTS, Slowdown};
 use crate::settings::{self, Settings};
 
-const MAX_CHANNELS: u32 = 64;
 pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{read_text, sheet};
 use crate::collective::names::{fold, named_enum};
-use crate::collective::{Algorithm, Collective, Protocol};
+use crate::collective::{Algorithm, Collective, MAX_CHANNELS, Protocol};
 use crate::error::{Error, Result};
 
 const COLUMNS: [&str; 10] = [
@@ -24,7 +24,6 @@ const COLUMNS: [&str; 10] = [
     "regBuff",
 ];
 const REQUIRED_COLUMNS: usize = 8;
-const MAX_CHANNELS: u32 = 64;
 /// Starts a row that NCCL cannot run. NVIDIA's plugin takes it for a comment.
 pub const NATIVE_PREFIX: &str = "#native ";
 /// Ends the rules. The rows below it only keep NVIDIA's plugin from running other calls on one channel.

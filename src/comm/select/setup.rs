@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::one_device::{Crowd, HOST, SHARED_GPU};
 use super::policy::Policy;
 use super::{Ground, Selector};
+use crate::collective::MAX_CHANNELS;
 use crate::comm::FabricOutline;
 use crate::device::Device;
 use crate::error::Result;
@@ -15,8 +16,6 @@ use crate::topology::{
     Channels, Cluster, Count, Dialect, Host, Limits, Links, Network, Surveyor, Warnings, Wiring,
 };
 
-/// NCCL's limit, which is also what it sets up for ranks that share a GPU.
-const MAX_CHANNELS: usize = 64;
 /// One proxy thread sets the pace between nodes, and more channels only give it smaller messages.
 const SOCKET_CHANNELS: usize = 4;
 
@@ -132,9 +131,10 @@ impl Hardware<'_> {
             (Some(searched), _) => searched.clone(),
             (None, Some(_)) if nodes > 1 => Count::plain(SOCKET_CHANNELS, network, limits),
             (None, Some(_)) if self.sharing == 1 => {
-                Count::plain(MAX_CHANNELS, "for want of a topology", limits)
+                Count::plain(MAX_CHANNELS as usize, "for want of a topology", limits)
             }
-            (None, Some(_)) => Count::plain(MAX_CHANNELS, "on a shared GPU", limits),
+            // As NCCL does.
+            (None, Some(_)) => Count::plain(MAX_CHANNELS as usize, "on a shared GPU", limits),
             (None, None) => Count::plain(1, "on the CPU", limits),
         };
         if let Some(blocks) = self.blocks {

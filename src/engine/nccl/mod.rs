@@ -28,7 +28,7 @@ pub use version::{Feature, Version};
 
 use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
-use crate::collective::{DataType, ReduceOp};
+use crate::collective::{DataType, MAX_CHANNELS, ReduceOp};
 use crate::comm::Call;
 use crate::device::cuda::CudaGraph;
 use crate::device::{Buffer, Device, Stream};
@@ -38,7 +38,6 @@ use crate::run::{Buffers, Launch};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-const MAX_CHANNELS: u32 = 64;
 /// The size of the all-reduce that lines the ranks up.
 pub const LINE_UP_BYTES: u64 = 1;
 
