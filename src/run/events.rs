@@ -11,6 +11,8 @@ use crate::event::{Direction, FurtherSend, KernelStep, Message, Operands, ProxyS
 
 /// The file's first bytes. The number is the version of the stored types below.
 pub const HEADER: &[u8] = b"collbench events 1\n";
+/// As nanoseconds it is 13 days, and as bytes a pebibyte.
+const MAX_FIGURE: u64 = 1 << 50;
 
 /// One traced operation, with the steps that the run kept.
 #[derive(Clone, Debug, PartialEq)]
@@ -97,6 +99,18 @@ impl StoredDetails {
             message: Message { peer, number },
         };
         trace.further_sends = self.further_sends.into_iter().map(send).collect();
+    }
+}
+
+impl StoredOperation {
+    /// Whether readers can add its figures up. A checksum shows only that they are as they were written.
+    fn is_plausible(&self) -> bool {
+        let kernel =
+            self.kernel.iter().flat_map(|step| step.phase_ns.into_iter().chain([step.offset_ns, step.bytes]));
+        let proxy =
+            self.proxy.iter().flat_map(|step| step.phase_ns.into_iter().chain([step.offset_ns, step.bytes]));
+        let mut figures = kernel.chain(proxy).chain([self.length_ns, self.left_out, self.dropped]);
+        i64::try_from(self.start_ns).is_ok() && figures.all(|figure| figure < MAX_FIGURE)
     }
 }
 
@@ -237,6 +251,9 @@ impl Operations {
         }
         let malformed = |cause| Error::invalid(&place, cause);
         let (stored, rest) = postcard::take_from_bytes::<StoredOperation>(&body).map_err(malformed)?;
+        if !stored.is_plausible() {
+            return Err(Error::invalid(&place, "an operation has an impossible time or size"));
+        }
         let mut operation = Operation::from(stored);
         if !rest.is_empty() {
             postcard::from_bytes::<StoredDetails>(rest).map_err(malformed)?.add_to(&mut operation.trace);
@@ -250,5 +267,23 @@ impl Iterator for Operations {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read_frame().inspect_err(|_| self.file = None).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_impossible_time_is_refused_despite_its_checksum() {
+        let (file, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), HEADER.to_vec());
+        for end_ns in [1000, u64::MAX] {
+            let operation =
+                Operation { cell: 0, index: 0, start_ns: 0, end_ns, left_out: 0, trace: Trace::default() };
+            write(&mut bytes, &operation).unwrap();
+        }
+        std::fs::write(&file, bytes).unwrap();
+        let read = Vec::from_iter(Operations::open(file.path()).unwrap());
+        assert!(read[0].is_ok() && read[1].as_ref().unwrap_err().to_string().contains("impossible time"));
     }
 }
