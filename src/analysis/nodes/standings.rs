@@ -49,7 +49,7 @@ pub enum Health {
     Grave,
 }
 
-/// A group's speed over the fast quartile's: by its median, and by the fast end of its interval.
+/// A group's speed over the fast quartile's: by their medians, and by the kinder of those and their intervals' fast ends.
 struct Reading {
     median: f64,
     at_best: f64,
@@ -126,15 +126,19 @@ fn readings(rows: &[&Row]) -> (HashMap<u32, Reading>, f64) {
         let largest = sizes.last_key_value().map_or(0, |(&bytes, _)| bytes);
         for (_, groups) in sizes.range(largest / JUDGED_SIZE_DIVISOR..).filter(|(_, groups)| groups.len() > 1)
         {
-            let mut times_us = Vec::from_iter(groups.values().map(|timing| timing.median_us));
-            let quartile = times_us.len() / 4;
-            let fast_us = *times_us.select_nth_unstable_by(quartile, f64::total_cmp).1;
+            let interval_us =
+                |timing: &Timing| timing.interval_us().unwrap_or((timing.median_us, timing.median_us));
+            let fast = |pick: &dyn Fn(&Timing) -> f64| {
+                let mut times_us = Vec::from_iter(groups.values().map(pick));
+                *times_us.select_nth_unstable_by(groups.len() / 4, f64::total_cmp).1
+            };
+            let (fast_median_us, fast_low_us) = (fast(&|it| it.median_us), fast(&|it| interval_us(it).0));
             for (&group, timing) in groups {
-                let (low_us, high_us) = timing.interval_us().unwrap_or((timing.median_us, timing.median_us));
+                let ((low_us, high_us), median) = (interval_us(timing), fast_median_us / timing.median_us);
                 readings
                     .entry(group)
                     .or_default()
-                    .push(Reading { median: fast_us / timing.median_us, at_best: fast_us / low_us });
+                    .push(Reading { median, at_best: median.max(fast_low_us / low_us) });
                 half_widths.push((high_us / low_us).ln() / 2.0);
             }
         }

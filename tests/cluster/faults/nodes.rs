@@ -120,22 +120,23 @@ fn trial(slowed: &[usize], rates: [Option<u32>; 2], sizes: &str) -> Result<(), S
 #[ignore = "needs root, for network namespaces"]
 fn real_two_slow_nodes_of_eight_are_named_and_no_other() {
     // These two also meet each other.
-    trial(&[1, 8], [Some(40), Some(10)], "32K").unwrap_or_else(|found| panic!("{found}"));
+    trial(&[1, 8], [None, Some(6)], "32K").unwrap_or_else(|found| panic!("{found}"));
 }
 
 /// `scripts/node-trials` runs this.
 #[test]
 #[ignore = "needs root, for network namespaces, and takes minutes"]
 fn ten_trials_of_each_kind() {
+    // At higher rates, two cores are the limit and not the cables.
     let kinds = [
-        ("two nodes at half the rate of the others", 2, [Some(200), Some(100)]),
-        ("two nodes limited, the others not", 2, [None, Some(100)]),
-        ("healthy, all limited", 0, [Some(200); 2]),
+        ("two nodes at half the rate of the others", 2, [Some(20), Some(10)]),
+        ("two nodes limited, the others not", 2, [None, Some(20)]),
+        ("healthy, all limited", 0, [Some(20); 2]),
         ("healthy, none limited", 0, [None; 2]),
     ];
     let tally = |(kind, slow_nodes, rates)| {
         let outcomes =
-            (0..10).map(|_| trial(&fastrand::choose_multiple(1..=HOSTS, slow_nodes), rates, "128K,256K"));
+            (0..10).map(|_| trial(&fastrand::choose_multiple(1..=HOSTS, slow_nodes), rates, "64K"));
         let right = outcomes
             .filter(|outcome| outcome.as_ref().inspect_err(|found| println!("{found}")).is_ok())
             .count();
