@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-pub use evidence::median;
+pub use evidence::quantile;
 use index::Index;
 pub use path::Part;
 pub use split::Split;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use crate::analysis::explain;
+use crate::analysis::explain::quantile;
 use crate::collective::Transport;
 use crate::run::{Cell, Engine, Row, Split, Status, Timing, Venue};
 
@@ -53,6 +53,8 @@ pub enum Health {
 struct Reading {
     median: f64,
     at_best: f64,
+    /// As a logarithm.
+    half_interval: f64,
 }
 
 /// A table for each engine and split. Groups of one rank are left out, since they do not communicate.
@@ -68,23 +70,28 @@ pub fn tables(rows: &[Row]) -> Vec<Table<'_>> {
 
 impl<'a> Table<'a> {
     fn new(engine: Engine, split: Split, rows: &[&'a Row]) -> Self {
-        let (readings, half_interval) = readings(rows);
-        let noise = half_interval.max(scatter(readings.values().map(|reading| reading.median).collect()));
-        let [slow_below, grave_below] = [(SLOW_SHARE, SLOW_NOISES), (GRAVE_SHARE, GRAVE_NOISES)]
-            .map(|(share, noises)| share * (-noises * noise).exp());
+        let readings = readings(rows);
+        let half_intervals = || readings.values().map(|reading| reading.half_interval);
+        let scatter = scatter(readings.values().map(|reading| reading.median).collect());
+        // Slow groups are often the steadiest, so the median may understate what can happen to a healthy one.
+        let [noise, high_noise] =
+            [0.5, 0.75].map(|share| quantile(half_intervals(), share).unwrap_or(0.0).max(scatter));
+        let slow_below = SLOW_SHARE * (-SLOW_NOISES * noise).exp();
+        let grave_below =
+            |own: &Reading| GRAVE_SHARE * (-GRAVE_NOISES * high_noise.max(own.half_interval)).exp();
         let faults = faults(rows);
         let mut by_group: BTreeMap<u32, Vec<&Row>> = BTreeMap::new();
         rows.iter().for_each(|row| by_group.entry(row.cell.group).or_default().push(row));
         let standing = |(group, rows): (u32, Vec<&'a Row>)| {
-            let (ratio, at_best) = readings.get(&group).map(|it| (it.median, it.at_best)).unzip();
-            let fault = faults.get(&group).copied();
-            let health = match at_best {
+            let (reading, fault) = (readings.get(&group), faults.get(&group).copied());
+            let health = match reading {
                 _ if fault.is_some() => Health::Grave,
                 None => Health::Unknown,
-                Some(at_best) if at_best < grave_below => Health::Grave,
-                Some(at_best) if at_best < slow_below => Health::Slow,
+                Some(own) if own.at_best < grave_below(own) => Health::Grave,
+                Some(own) if own.at_best < slow_below => Health::Slow,
                 Some(_) => Health::Normal,
             };
+            let ratio = reading.map(|reading| reading.median);
             let busbw_gb_s = rows.iter().filter_map(|row| Some(row.bus_bandwidth()? / 1e9)).reduce(f64::max);
             // Only the rows after a loss name it.
             Standing {
@@ -114,40 +121,41 @@ impl Standing<'_> {
 
 /// Between two speeds it takes the higher, since noise only adds time.
 pub fn median(speeds: Vec<f64>) -> Option<f64> {
-    explain::median(speeds.into_iter().map(|speed| -speed)).map(|speed| -speed)
+    quantile(speeds.into_iter().map(|speed| -speed), 0.5).map(|speed| -speed)
 }
 
-/// Each group's typical reading, and the typical half-width of an interval as a logarithm.
+/// Each group's typical reading.
 ///
 /// The yardstick is the fast quartile, since two bad nodes in eight already slow half of all pairs.
-fn readings(rows: &[&Row]) -> (HashMap<u32, Reading>, f64) {
-    let (mut readings, mut half_widths) = (HashMap::<u32, Vec<Reading>>::new(), Vec::new());
+fn readings(rows: &[&Row]) -> HashMap<u32, Reading> {
+    let mut readings = HashMap::<u32, Vec<Reading>>::new();
     for sizes in best_times(rows).into_values() {
         let largest = sizes.last_key_value().map_or(0, |(&bytes, _)| bytes);
         for (_, groups) in sizes.range(largest / JUDGED_SIZE_DIVISOR..).filter(|(_, groups)| groups.len() > 1)
         {
-            let interval_us =
-                |timing: &Timing| timing.interval_us().unwrap_or((timing.median_us, timing.median_us));
-            let fast = |pick: &dyn Fn(&Timing) -> f64| {
-                let mut times_us = Vec::from_iter(groups.values().map(pick));
-                *times_us.select_nth_unstable_by(groups.len() / 4, f64::total_cmp).1
-            };
-            let (fast_median_us, fast_low_us) = (fast(&|it| it.median_us), fast(&|it| interval_us(it).0));
-            for (&group, timing) in groups {
-                let ((low_us, high_us), median) = (interval_us(timing), fast_median_us / timing.median_us);
-                readings
-                    .entry(group)
-                    .or_default()
-                    .push(Reading { median, at_best: median.max(fast_low_us / low_us) });
-                half_widths.push((high_us / low_us).ln() / 2.0);
-            }
+            at_one_size(groups).for_each(|(group, reading)| readings.entry(group).or_default().push(reading));
         }
     }
     let typical = |(group, own): (u32, Vec<Reading>)| {
         let of = |pick: fn(&Reading) -> f64| median(own.iter().map(pick).collect());
-        Some((group, Reading { median: of(|it| it.median)?, at_best: of(|it| it.at_best)? }))
+        let (at_best, half_interval) = (of(|it| it.at_best)?, of(|it| it.half_interval)?);
+        Some((group, Reading { median: of(|it| it.median)?, at_best, half_interval }))
     };
-    (readings.into_iter().filter_map(typical).collect(), median(half_widths).unwrap_or(0.0))
+    readings.into_iter().filter_map(typical).collect()
+}
+
+fn at_one_size(groups: &BTreeMap<u32, Timing>) -> impl Iterator<Item = (u32, Reading)> {
+    let interval_us = |timing: &Timing| timing.interval_us().unwrap_or((timing.median_us, timing.median_us));
+    let fast = |pick: &dyn Fn(&Timing) -> f64| {
+        let mut times_us = Vec::from_iter(groups.values().map(pick));
+        *times_us.select_nth_unstable_by(groups.len() / 4, f64::total_cmp).1
+    };
+    let (fast_median_us, fast_low_us) = (fast(&|it| it.median_us), fast(&|it| interval_us(it).0));
+    groups.iter().map(move |(&group, timing)| {
+        let ((low_us, high_us), median) = (interval_us(timing), fast_median_us / timing.median_us);
+        let half_interval = (high_us / low_us).ln() / 2.0;
+        (group, Reading { median, at_best: median.max(fast_low_us / low_us), half_interval })
+    })
 }
 
 /// How much healthy groups differ from each other, as a logarithm. It is taken from the fast ones, since the slow may be

@@ -199,6 +199,17 @@ fn noise_names_nobody() {
 }
 
 #[test]
+fn one_unsteady_pair_is_no_bad_link() {
+    let cluster = Cluster::new(8, 1, &[]);
+    let mut run = Cluster::new(8, 1, &[Fault::Link(0, cluster.partner(0, 0), 0.5)]).run("pairs", 0);
+    assert_eq!(named(&run).len(), 1);
+    for timing in run.rows.iter_mut().flat_map(|row| &mut row.timing).filter(|it| it.median_us > 6000.0) {
+        timing.high_us *= 2.0;
+    }
+    assert_eq!(named(&run), [""; 0]);
+}
+
+#[test]
 fn too_few_rounds_leave_a_pair_undecided() {
     let cluster = Cluster { rounds: 1, ..Cluster::new(8, 1, &[Fault::Uplink(0, 0.5)]) };
     let run = cluster.run("pairs", 0);

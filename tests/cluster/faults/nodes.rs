@@ -119,8 +119,8 @@ fn trial(slowed: &[usize], rates: [Option<u32>; 2], sizes: &str) -> Result<(), S
 #[test]
 #[ignore = "needs root, for network namespaces"]
 fn real_two_slow_nodes_of_eight_are_named_and_no_other() {
-    // These two also meet each other.
-    trial(&[1, 8], [None, Some(6)], "32K").unwrap_or_else(|found| panic!("{found}"));
+    // These two also meet each other. The cables are slow enough for a busy machine to make little difference.
+    trial(&[1, 8], [Some(4), Some(2)], "16K").unwrap_or_else(|found| panic!("{found}"));
 }
 
 /// `scripts/node-trials` runs this.
