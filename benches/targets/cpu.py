@@ -1,5 +1,6 @@
 """The parts that run on two cores. The machine may be noisy, so the two sides take turns and medians are compared."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,7 +13,6 @@ from pathlib import Path
 from bench import Bench, Result, best_times_us
 
 TURNS = 5
-ZERO_COPY_TURNS = 3
 
 
 def on_two_cores() -> list[str]:
@@ -88,31 +88,26 @@ def against_iperf3(bench: Bench) -> list[Result]:
 
 
 def zero_copy_gain(bench: Bench) -> list[Result]:
-    """Registered buffers against FIFOs of the default size and of one whose slots are as long as a parcel."""
-    flags = "--backend cpu --ranks 2 --virtual-nodes 2 --collectives allreduce,allgather,broadcast,sendrecv"
-    flags += " --algorithms ring,direct --protocols simple --channels 1 --sizes 64M --trace off --cell-time 200ms"
-    sides = {
-        "registered": ("registered", {}),
-        "staged": ("plain", {}),
-        "long-slots": ("plain", {"NCCL_BUFFSIZE": str(8 << 20)}),
-    }
-
-    def times_us(transport: str, side: str, turn: int) -> dict[str, float]:
-        name, (buffers, settings) = f"zero-copy-{transport}-{side}-{turn}", sides[side]
-        if not (bench.out / f"{name}.csv").exists():
-            arguments = f"{flags} --transport {transport} --buffers {buffers}"
-            bench.sweep(name, arguments, on_two_cores(), {"FI_PROVIDER": "tcp", **settings})
-        rows = [row for row in bench.rows(name) if (row["algorithm"] == "ring") != (row["collective"] == "sendrecv")]
-        if any(("zero copy" in row["note"]) != (side == "registered") for row in rows):
-            raise RuntimeError(f"{name} did not take the path that it stands for")
-        return best_times_us(rows, "collective")
-
+    """Both kinds of buffers take turns in one sweep. Each gets its best of the default FIFO and one of 1 MiB slots."""
+    common = "--backend cpu --ranks 2 --virtual-nodes 2 --protocols simple --channels 1 --sizes 64M --trace off"
+    common += " --buffers plain,registered --cell-time 500ms"
+    cells = {"ring": "allreduce,allgather,broadcast", "direct": "sendrecv"}
+    fifos = {"default": {}, "long": {"NCCL_BUFFSIZE": str(8 << 20)}}
     results = []
     for transport, words in {"tcp": "TCP", "fabric": "libfabric's tcp provider"}.items():
-        turns = [{side: times_us(transport, side, turn) for side in sides} for turn in range(ZERO_COPY_TURNS)]
-        for collective in turns[0]["registered"]:
-            median_ms = {side: statistics.median(turn[side][collective] for turn in turns) / 1000 for side in sides}
-            ours, theirs = median_ms["registered"], min(median_ms["staged"], median_ms["long-slots"])
-            figure = f"{theirs / ours:.2f}× ({ours:.1f} ms against {theirs:.1f})"
-            results.append(Result(f"Zero copy at 64 MiB on {words}: {collective}", figure, "1×", theirs >= ours))
+        rows = []
+        for algorithm, fifo in itertools.product(cells, fifos):
+            name = f"zero-copy-{transport}-{algorithm}-{fifo}"
+            if not (bench.out / f"{name}.csv").exists():
+                flags = f"{common} --transport {transport} --algorithms {algorithm} --collectives {cells[algorithm]}"
+                bench.sweep(name, flags, on_two_cores(), {"FI_PROVIDER": "tcp", **fifos[fifo]})
+            rows += bench.rows(name)
+        if any(("zero copy" in row["note"]) != (row["buffers"] == "registered") for row in rows):
+            raise RuntimeError(f"a cell on {words} did not take the path that it stands for")
+        best_us = best_times_us(rows, "collective buffers")
+        for collective in ",".join(cells.values()).split(","):
+            staged_ms, direct_ms = (best_us[f"{collective} {buffers}"] / 1000 for buffers in ("plain", "registered"))
+            figure = f"{staged_ms / direct_ms:.2f}× ({direct_ms:.1f} ms against {staged_ms:.1f})"
+            what = f"CPU {collective} of 64 MiB on {words}: zero copy against staging"
+            results.append(Result(what, figure, "1×", staged_ms >= direct_ms))
     return results
