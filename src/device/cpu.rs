@@ -61,22 +61,20 @@ impl Workers {
         Self { most, seed, started: Mutex::default() }
     }
 
-    pub fn queue(&self) -> Result<Queue> {
+    /// Seats are dealt to the workers in turn. A stream without one goes to the least busy.
+    pub fn queue(&self, seat: Option<usize>) -> Result<Queue> {
         let mut started = lock(&self.started);
-        let least_loaded = started.iter().min_by_key(|worker| Arc::strong_count(worker));
-        let worker = match least_loaded {
-            Some(worker) if started.len() == self.most || Arc::strong_count(worker) == 1 => worker.clone(),
-            _ => {
-                let ((sender, inbox), shuffle) = (channel(), self.seed.map(Rng::with_seed));
-                let thread = std::thread::Builder::new().name("collbench-worker".into());
-                thread
-                    .spawn(move || work(&inbox, shuffle))
-                    .map_err(|cause| Error::failed("starting a worker", cause))?;
-                started.push(Arc::new(sender));
-                started[started.len() - 1].clone()
-            }
-        };
-        Ok(Queue { worker, progress: Arc::default(), submitted: 0, held: None })
+        let load = |at: &usize| started.get(*at).map_or(1, Arc::strong_count);
+        let at = seat.map_or_else(|| (0..self.most).min_by_key(load).unwrap_or(0), |seat| seat % self.most);
+        while started.len() <= at {
+            let ((sender, inbox), shuffle) = (channel(), self.seed.map(Rng::with_seed));
+            let thread = std::thread::Builder::new().name("collbench-worker".into());
+            thread
+                .spawn(move || work(&inbox, shuffle))
+                .map_err(|cause| Error::failed("starting a worker", cause))?;
+            started.push(Arc::new(sender));
+        }
+        Ok(Queue { worker: started[at].clone(), progress: Arc::default(), submitted: 0, held: None })
     }
 }
 
@@ -162,5 +160,19 @@ impl Batch {
         *lock(&self.progress.finished) += std::mem::take(&mut self.finished);
         self.progress.changed.notify_all();
         moved
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_seat_decides_the_worker_in_whatever_order_streams_are_made() {
+        let workers = Workers::new(3, None);
+        let queues = [Some(4), Some(0), Some(1), None, Some(3)].map(|seat| workers.queue(seat).unwrap());
+        let position =
+            |queue: &Queue| lock(&workers.started).iter().position(|it| Arc::ptr_eq(it, &queue.worker));
+        assert_eq!(queues.each_ref().map(position), [1, 0, 1, 2, 0].map(Some));
     }
 }

@@ -29,7 +29,8 @@ pub struct Device(Kind);
 
 #[derive(Clone)]
 enum Kind {
-    Cpu(Arc<cpu::Workers>),
+    /// With the seat that decides its worker, if it has one.
+    Cpu(Arc<cpu::Workers>, Option<usize>),
     Cuda(&'static cuda::Gpu),
 }
 
@@ -37,12 +38,12 @@ impl Device {
     /// The host. Its streams share as many worker threads as there are cores.
     pub fn cpu() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self(Kind::Cpu(Arc::new(cpu::Workers::new(cores, None))))
+        Self(Kind::Cpu(Arc::new(cpu::Workers::new(cores, None)), None))
     }
 
     /// The host, with one worker that runs single steps in an order drawn from `seed`. It exposes races.
     pub fn cpu_shuffled(seed: u64) -> Self {
-        Self(Kind::Cpu(Arc::new(cpu::Workers::new(1, Some(seed)))))
+        Self(Kind::Cpu(Arc::new(cpu::Workers::new(1, Some(seed))), None))
     }
 
     /// The GPU with this CUDA ordinal.
@@ -70,10 +71,19 @@ impl Device {
         Stream::new(self)
     }
 
+    /// The host for the rank at this position in its process. Neighbours get different workers, and the same in every
+    /// run. Data that stays on one core moves up to three times as fast, so chance would make ranks look unequal.
+    pub(crate) fn seated(&self, seat: usize) -> Self {
+        match &self.0 {
+            Kind::Cpu(workers, _) => Self(Kind::Cpu(workers.clone(), Some(seat))),
+            Kind::Cuda(_) => self.clone(),
+        }
+    }
+
     pub(crate) fn gpu(&self) -> Option<&'static cuda::Gpu> {
         match self.0 {
             Kind::Cuda(gpu) => Some(gpu),
-            Kind::Cpu(_) => None,
+            Kind::Cpu(..) => None,
         }
     }
 

@@ -43,7 +43,7 @@ pub trait Watch: Send {
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
         let queue = match &device.0 {
-            Kind::Cpu(workers) => Queue::Cpu(workers.queue()?),
+            Kind::Cpu(workers, seat) => Queue::Cpu(workers.queue(*seat)?),
             Kind::Cuda(gpu) => Queue::Cuda(CudaStream::new(gpu)?),
         };
         Ok(Self { device: device.clone(), queue, kept: HashMap::new(), watches: Vec::new() })

@@ -248,7 +248,11 @@ fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device
         lending::start()?;
     }
     let host = request.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
-    seats.iter().map(|(_, ordinal)| ordinal.map_or(Ok(host.clone()), Device::cuda)).collect()
+    seats
+        .iter()
+        .enumerate()
+        .map(|(at, (_, ordinal))| ordinal.map_or(Ok(host.seated(at)), Device::cuda))
+        .collect()
 }
 
 #[cfg(test)]

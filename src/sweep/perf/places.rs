@@ -116,7 +116,8 @@ fn open(
         (device, place)
     };
     if backend == Backend::Cpu {
-        return Ok(vec![place(Device::cpu(), 0, "0000:00:00"); count as usize]);
+        let host = Device::cpu();
+        return Ok((0..count as usize).map(|at| place(host.seated(at), 0, "0000:00:00")).collect());
     }
     let gpus = Identity::of_all()?;
     let found = gpus.len() as u32;
