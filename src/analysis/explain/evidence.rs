@@ -34,6 +34,11 @@ pub struct Finding {
 impl Finding {
     /// `None` without enough samples.
     pub fn of<'a>(comparisons: impl IntoIterator<Item = &'a Comparison>) -> Option<Self> {
+        Self::however_few(comparisons).filter(|finding| finding.samples >= MIN_SAMPLES)
+    }
+
+    /// `None` without any.
+    pub fn however_few<'a>(comparisons: impl IntoIterator<Item = &'a Comparison>) -> Option<Self> {
         let mut sorted: Vec<&Comparison> = comparisons.into_iter().collect();
         sorted.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
         let samples = sorted.iter().map(|each| each.samples).sum();
@@ -50,13 +55,7 @@ impl Finding {
             reached.map(|each| each.ratio)
         };
         let (ratio_low, ratio, ratio_high) = (quantile(0.25)?, quantile(0.5)?, quantile(0.75)?);
-        (samples >= MIN_SAMPLES).then_some(Self {
-            ratio,
-            ratio_low,
-            ratio_high,
-            samples,
-            comparisons: sorted.len(),
-        })
+        Some(Self { ratio, ratio_low, ratio_high, samples, comparisons: sorted.len() })
     }
 
     pub fn is_slow(&self) -> bool {

@@ -11,8 +11,13 @@ use super::moves::{self, Target};
 use super::path::{Leg, Subject};
 use super::stalls::{MIN_STALL_NS, Staller, Stalls};
 use super::words::duration;
-use crate::collective::Transport;
+use crate::collective::{Backend, Transport};
 use crate::run::{Engine, Row, RunInfo};
+
+/// On the host, data that changes cores moves more slowly, so healthy ranks differ and the lower quartile must be higher.
+const STEADY_HOST_RATIO: f64 = 1.35;
+/// This many other moves are enough to tell a slow link from a slow sender. One of the two is known to be slow.
+const MIN_OTHER_MOVES: u64 = 4;
 
 /// A rank, or the link from it to `peer`, that held the others up.
 #[derive(Debug, Serialize)]
@@ -46,6 +51,7 @@ pub struct Detective<'a> {
     moves: BTreeMap<u32, BTreeMap<Target, Vec<Comparison>>>,
     links: BTreeMap<(Subject, Gauge), Vec<Comparison>>,
     stalls: Stalls,
+    is_on_host: bool,
 }
 
 /// Who is blamed, the ratio, and why.
@@ -54,7 +60,7 @@ type Charge = (Subject, f64, String);
 impl<'a> Detective<'a> {
     pub fn new(info: &'a RunInfo) -> Self {
         let (ranks, moves, links, stalls) = Default::default();
-        Self { info, ranks, moves, links, stalls }
+        Self { info, ranks, moves, links, stalls, is_on_host: false }
     }
 
     pub fn add_path(&mut self, index: &Index, legs: &[Leg]) {
@@ -63,6 +69,7 @@ impl<'a> Detective<'a> {
 
     pub fn add_cell(&mut self, row: &Row, indexes: &[Index], clock_error_ns: u64) {
         if row.cell.engine == Engine::Native {
+            self.is_on_host = row.cell.backend == Backend::Cpu;
             self.ranks.extend(indexes.iter().flat_map(Index::ranks));
             for (rank, target, comparison) in moves::compare(indexes, row.cell.backend) {
                 self.moves.entry(rank).or_default().entry(target).or_default().push(comparison);
@@ -133,22 +140,30 @@ impl<'a> Detective<'a> {
     }
 
     fn finding(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
-        let targets = self.moves.get(&rank)?.iter().filter(|&(&target, _)| wanted(target));
-        Finding::of(targets.flat_map(|(_, comparisons)| comparisons))
+        Finding::of(self.comparisons(rank, wanted))
+    }
+
+    fn comparisons(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> impl Iterator<Item = &Comparison> {
+        let targets = self.moves.get(&rank).into_iter().flatten();
+        targets.filter(move |&(&target, _)| wanted(target)).flat_map(|(_, comparisons)| comparisons)
+    }
+
+    fn slow_moves(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
+        self.finding(rank, wanted)
+            .filter(|it| it.is_slow() && (!self.is_on_host || it.ratio_low >= STEADY_HOST_RATIO))
     }
 
     /// A link is to blame if only the moves that write to it are slow, and otherwise the rank.
     fn charges_for_moves(&self, rank: u32) -> Vec<Charge> {
         let slow_peer = |target: &Target| match *target {
-            Target::Peer(peer) => {
-                Some((peer, self.finding(rank, |other| other == *target).filter(Finding::is_slow)?))
-            }
+            Target::Peer(peer) => Some((peer, self.slow_moves(rank, |other| other == *target)?)),
             _ => None,
         };
         let slow_peers: Vec<(u32, Finding)> = self.moves[&rank].keys().filter_map(slow_peer).collect();
-        let rest = self.finding(rank, |target| {
+        let rest = self.comparisons(rank, |target| {
             target != Target::Several && slow_peers.iter().all(|&(peer, _)| target != Target::Peer(peer))
         });
+        let rest = Finding::however_few(rest).filter(|rest| rest.samples >= MIN_OTHER_MOVES);
         if let Some(rest) = rest.filter(|rest| rest.is_normal() && !slow_peers.is_empty()) {
             let charge = |(peer, finding): (u32, Finding)| {
                 let slow = sentence(
@@ -163,7 +178,7 @@ impl<'a> Detective<'a> {
             return slow_peers.into_iter().map(charge).collect();
         }
         let only_peer = slow_peers.first().filter(|_| slow_peers.len() == 1 && rest.is_none());
-        let all = self.finding(rank, |_| true).filter(Finding::is_slow);
+        let all = self.slow_moves(rank, |_| true);
         let Some(finding) = all.or(only_peer.map(|&(_, finding)| finding)) else { return Vec::new() };
         let mut evidence = sentence("Its moves take", finding, "the same steps on other ranks", "steps");
         if let Some((peer, _)) = only_peer {

@@ -175,9 +175,18 @@ fn the_slow_rank_is_named_and_not_those_that_wait_for_it() {
 #[test]
 fn a_link_in_a_node_is_named_only_if_its_sender_is_known_to_be_fast_otherwise() {
     let ring = || simulated_ring(|rank, index| if rank == 2 && index < 25 { 2000 } else { 1000 });
-    assert!(matches!(suspects_in(Engine::Native, [ring(), ring(), ring()])[..], [(2, Some(3), _)]));
-    let [(2, None, evidence)] = &suspects_in(Engine::Native, [ring()])[..] else { panic!() };
+    assert!(matches!(suspects_in(Engine::Native, [ring()])[..], [(2, Some(3), _)]));
+    let mut few_others = ring();
+    few_others.kernel.retain(|step| step.index < 28);
+    let [(2, None, evidence)] = &suspects_in(Engine::Native, [few_others])[..] else { panic!() };
     assert!(evidence.contains("write to rank 3"), "{evidence}");
+}
+
+#[test]
+fn on_the_host_a_rank_must_be_slow_in_nearly_all_cells() {
+    let ring = |slow_ns| simulated_ring(move |rank, _| if rank == 2 { slow_ns } else { 1000 });
+    assert_eq!(suspects_in(Engine::Native, [1200, 1700, 1700].map(ring)), []);
+    assert!(matches!(suspects_in(Engine::Native, [1400, 1700, 1700].map(ring))[..], [(2, None, _)]));
 }
 
 #[test]
