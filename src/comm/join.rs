@@ -1,7 +1,7 @@
 //! Makes a communicator out of a job's ranks: their nodes, their links and their proxies.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::endpoint::Endpoint;
 use super::runtime::{Runtime, Switch};
@@ -17,6 +17,8 @@ use crate::transport::{Proxy, ProxyId};
 
 /// A rank waits at least this long for the others to make the same call, since they may be compiling.
 const MIN_CALL_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a failed link waits for the job to name a cause, such as a signal to its other end.
+const NEWS_TIME: Duration = Duration::from_millis(250);
 
 /// The proxies that a rank uses.
 #[derive(Default)]
@@ -140,7 +142,11 @@ fn start_proxy(job: &Job, parent: &Job, network: &Network, config: &Config) -> R
             Some(peer) => Error::failed(format!("the link from {own} to {peer} failed"), cause),
             None => Error::failed(format!("the proxy of {own} failed"), cause),
         };
-        // After an abort, peers close their sockets with messages still under way.
+        // After an abort, peers close their sockets with messages still under way, and before their word has come.
+        let noticed = Instant::now();
+        while !alarm.is_raised() && noticed.elapsed() < NEWS_TIME {
+            std::thread::sleep(Duration::from_millis(1));
+        }
         if !alarm.is_raised() {
             parent_alarm.fail(error.clone());
             alarm.fail(error.clone());
