@@ -58,7 +58,8 @@ fn recorded_trials_give_the_planted_cause_and_no_other() {
 fn a_seeded_trial_finds_a_link_inside_a_node() {
     let (trial, folder) = (Trial::draw(7, &program()), tempfile::tempdir().unwrap());
     assert_eq!((trial.kind, trial.cause), ("link in a node", Some((1, Some(0)))));
-    trial.sweep(&program(), folder.path());
+    // Twice as slow is found at a rate, which the benchmark measures and the recorded trials sample.
+    trial.sweep(&program(), 10, folder.path());
     assert_eq!(program().suspects(folder.path()).first(), trial.cause.as_ref());
 }
 
