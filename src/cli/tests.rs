@@ -57,7 +57,14 @@ tune = true
 tolerance = 3
 label = { team = "net" }
 "#;
-    crate::fuzz::run_on_file(&[seed], |path| {
+    let groups = br#"split = ["pairs", "div:2", "mod:4"]
+rounds = "all"
+min-busbw = ["40", "pairs=37.5"]
+overlap = "gemm:8Kx64x4096"
+transport = "fabric"
+buffers = "plain,registered"
+"#;
+    crate::fuzz::run_on_file(&[seed, groups], |path| {
         let arguments = Arguments::parse_from(["collbench", "sweep", "--config", path.to_str().unwrap()]);
         let Command::Sweep(flags) = arguments.command else { unreachable!("the command is `sweep`") };
         _ = flags.read(&Settings::default());

@@ -446,3 +446,22 @@ fn perfetto_tracks_never_overlap_and_arrows_point_forwards() {
     assert!(write_perfetto(&run, None, &results).unwrap_err().to_string().contains("own files"));
     assert_eq!(Run::open(dir.path()).unwrap().rows, run.rows);
 }
+
+/// A collector is configured, and nothing is sent to it. No refusal may quote a header.
+#[test]
+fn fuzz_otlp_variables() {
+    let seed = b"http://me:pw@127.0.0.1:4318/base\na=b%20c, x-key=d\n500\ngzip\nhttp/protobuf";
+    crate::fuzz::run(&[seed], |bytes| {
+        let text = String::from_utf8_lossy(bytes).replace("hidden", "");
+        let suffixes = ["ENDPOINT", "HEADERS", "TIMEOUT", "COMPRESSION", "PROTOCOL"];
+        let variable = |name: &str| {
+            let suffix = name.strip_prefix("OTEL_EXPORTER_OTLP_")?;
+            let (_, value) = suffixes.iter().zip(text.lines()).find(|(each, _)| **each == suffix)?;
+            Some(if suffix == "HEADERS" { format!("{value}hidden") } else { value.into() })
+        };
+        match super::otlp::Collector::configure(None, &variable) {
+            Ok(collector) => assert!(collector.is_some() || text.is_empty()),
+            Err(refusal) => assert!(bytes != seed && !refusal.to_string().contains("hidden")),
+        }
+    });
+}

@@ -2,7 +2,7 @@
 
 use super::{run, run_on_file};
 use crate::analysis::tune::{self, Workload};
-use crate::analysis::{compare::compare, explain::explain, nodes};
+use crate::analysis::{compare::compare, explain::explain, nodes, report};
 use crate::collective::{Algorithm, Collective, DataType, Protocol, size};
 use crate::run::Run;
 use crate::schedule::msccl::{self, Dialect, Export, MscclFile, Report};
@@ -118,6 +118,32 @@ fn fuzz_results() {
     let stored = include_str!("../../tests/data/format-1/results.csv").split_inclusive('\n').take(3);
     let saved = "Title\r\ntime_us;Bytes;ranks;collective;channels\r\n1,5;1.024;8;AllReduce;auto\r\n1,2;1024;8;allreduce;2";
     run_on_file(&[String::from_iter(stored).as_bytes(), saved.as_bytes()], analyse);
+}
+
+/// The columns that `--split` and `--overlap` add. These rows also go into a report.
+#[test]
+fn fuzz_groups() {
+    let split = b"cell,collective,ranks,nodes,bytes,status,time_us,split,group,round,rail,hosts,lost_hosts
+0,allreduce,4,2,1024,ok,10,pairs,0,0,,a b,
+1,allreduce,4,2,1024,ok,90,pairs,1,0,,c d,
+2,allreduce,4,2,1024,ok,11,pairs,2,1,,a c,
+3,allreduce,4,2,1024,failed,,pairs,3,1,,b d,d
+4,allreduce,2,2,1024,ok,12,rail-pairs,0,0,1,a b,
+5,allreduce,2,1,1024,ok,5,node,0,,,a,
+";
+    let overlap =
+        b"collective,ranks,bytes,channels,time_us,overlap,both_samples,both_us,both_low_us,both_high_us,\
+both_min_us,both_max_us,product_alone_us,product_beside_us,collective_alone_us,collective_beside_us
+allreduce,2,1024,auto,5,gemm:8x8x8,6,9,8,10,8,10,3,4,5,7
+allreduce,2,1024,2,4,gemm:8x8x8,6,7,6,8,6,8,3,4,4,6
+";
+    run_on_file(&[split, overlap], |path| {
+        analyse(path);
+        let Ok(run) = Run::open(path) else { return };
+        _ = nodes::Checkup::of(&run).bad_hosts();
+        nodes::floor::shortfalls(&["pairs=1".parse().unwrap()], &run.rows);
+        report::write(&[run], &[], "/dev/null".as_ref()).unwrap();
+    });
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::run;
-use crate::analysis::explain::explain;
+use crate::analysis::{explain::explain, report, tune};
 use crate::export::write_perfetto;
 use crate::run::Run;
 
@@ -16,6 +16,7 @@ fn stored(name: &str) -> Vec<u8> {
 /// `contents` makes the file from the fuzzer's bytes.
 fn run_on(names: &[&str], seeds: &[&[u8]], contents: impl Fn(&[u8]) -> Vec<u8>, target: impl Fn(&Run)) {
     let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("tuned")).unwrap();
     for name in ["run.json", "results.csv", "steps.csv", "events.bin"] {
         std::fs::write(folder.path().join(name), stored(name)).unwrap();
     }
@@ -53,5 +54,15 @@ fn fuzz_step_tables() {
     let clocks = b"cell,rank,clock,offset_ns,error_ns\n0,1,host,-5,20\n";
     run_on(&["steps.csv", "clocks.csv"], &[&steps, clocks], <[u8]>::to_vec, |run| {
         _ = (run.for_each_step_total(drop), run.clock_errors_ns());
+    });
+}
+
+/// The advice that `sweep --tune` leaves in its folder, which the report shows.
+#[test]
+fn fuzz_advice() {
+    let fixture = [Run::open(Path::new(FIXTURE)).unwrap()];
+    let advice = serde_json::to_vec(&tune::for_report(&fixture).unwrap()).unwrap();
+    run_on(&["tuned/tune.json"], &[&advice], <[u8]>::to_vec, |run| {
+        report::write(std::slice::from_ref(run), &[], Path::new("/dev/null")).unwrap();
     });
 }

@@ -41,14 +41,18 @@ impl<B: Copy> Itinerary<B> {
         self.legs.last().map_or(0, |leg| leg.end)
     }
 
-    /// The place of message `number`, counted from 1. There is none if the itinerary is empty.
+    /// The place of message `number`, counted from 1. There is none if the itinerary is empty
+    /// or, as a peer's could be, malformed.
     pub fn stop(&self, number: u64) -> Option<Stop<B>> {
         let position = number.checked_sub(1)?.checked_rem(self.messages())?;
-        let leg = &self.legs[self.legs.partition_point(|leg| leg.end <= position)];
+        let leg = self.legs.get(self.legs.partition_point(|leg| leg.end <= position))?;
         let stops = leg.stops.len() as u64;
-        let in_leg = position - (leg.end - leg.passes * stops);
-        let stop = leg.stops[(in_leg % stops) as usize];
-        Some(Stop { offset: stop.offset + in_leg / stops * stop.pass_stride, ..stop })
+        let in_leg = position.checked_sub(leg.end.checked_sub(leg.passes.checked_mul(stops)?)?)?;
+        let stop = leg.stops[in_leg.checked_rem(stops)? as usize];
+        Some(Stop {
+            offset: stop.offset.checked_add((in_leg / stops).checked_mul(stop.pass_stride)?)?,
+            ..stop
+        })
     }
 
     /// The same places in other buffers. `locate` is given a buffer and the end of a range that is used in it, and

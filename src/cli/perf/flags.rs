@@ -298,3 +298,39 @@ fn within(least: u32, most: u32) -> impl Fn(&str) -> Result<u32, String> + Clone
             .ok_or(format!("`{text}` is not a whole number from {least} to {most}"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use clap::Parser;
+
+    use super::*;
+    use crate::cli::{Arguments, Command};
+
+    /// The input's lines are the arguments, `NCCL_TESTS_SPLIT`, its mask, and then a matrix.
+    #[test]
+    fn fuzz_perf() {
+        let seeds: [&[u8]; 2] = [
+            b"all_reduce_perf -b 0x8 -e 1.5M -f 2 -g 010 -d all -o max -r -1 --iters=5 -z 1\nMOD 0b10\n\n",
+            b"alltoallv -b 1K -e 1K -g 2\n\n0x7\n0 64\n32 16\n",
+        ];
+        let matrix = tempfile::NamedTempFile::new().unwrap();
+        crate::fuzz::run(&seeds, |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            let [words, split, mask, rows] = text.splitn(4, '\n').collect::<Vec<_>>()[..] else { return };
+            let parsed = Arguments::try_parse_from(["collbench", "perf"].into_iter().chain(words.split(' ')));
+            let Ok(Arguments { command: Command::Perf(flags), .. }) = parsed else { return };
+            std::fs::write(&matrix, rows).unwrap();
+            let given = Settings::of(&[
+                (settings::TESTS_SPLIT, split),
+                (settings::TESTS_SPLIT_MASK, mask),
+                (settings::TESTS_ALLTOALLV_MATRIX_FILE, matrix.path().to_str().unwrap()),
+            ]);
+            let test = flags.test(&given).ok();
+            assert!(test.is_some() || !seeds.contains(&bytes));
+            if let Some(test) = test {
+                test.split.map(|split| split.group(3));
+                _ = test.traffic.check(2, test.min_bytes, test.max_bytes);
+            }
+        });
+    }
+}

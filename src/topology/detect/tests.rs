@@ -319,3 +319,35 @@ fn every_partial_file_of_the_corpus_is_completed() {
         assert!(!warnings.contains("does not place") && !warnings.contains("left out"), "{name}: {warnings}");
     }
 }
+
+/// Each line of the input is one file of sysfs.
+#[test]
+fn fuzz_sysfs() {
+    let (made_up, settings) = (MadeUp::new(1), Settings::default());
+    let gpu = [
+        "class",
+        "numa_node",
+        "max_link_speed",
+        "max_link_width",
+        "current_link_speed",
+        "current_link_width",
+    ];
+    let port = ["sys_image_guid", "ports/1/state", "ports/1/rate", "ports/1/link_layer"];
+    let mut files = Vec::from(gpu.map(|name| made_up.folder(GPUS[0]).join(name)));
+    files.extend(port.map(|name| made_up.host.path("sys/class/infiniband/mlx5_0").join(name)));
+    files.extend(
+        ["sys/class/net/eth0/speed", "sys/devices/system/node/node0/cpumap"]
+            .map(|name| made_up.host.path(name)),
+    );
+    let seed = Vec::from_iter(files.iter().flat_map(|file| fs::read(file).unwrap()));
+    crate::fuzz::run(&[&seed], |bytes| {
+        let lines = bytes.split(|&byte| byte == b'\n').chain(std::iter::repeat(&[][..]));
+        files.iter().zip(lines).for_each(|(file, line)| fs::write(file, line).unwrap());
+        for network in [Network::Fastest, Network::Sockets] {
+            let warnings = &mut Warnings::default();
+            let detector = Detector::new(&made_up.host, None, network, &settings, warnings).unwrap();
+            let machine = detector.whole_host(warnings).machine(warnings);
+            assert!(machine.map(|machine| path_types(&machine)).is_ok() || bytes != seed);
+        }
+    });
+}

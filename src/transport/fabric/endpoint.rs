@@ -49,6 +49,7 @@ struct Region {
 
 /// A peer's number in the endpoint's address vector.
 #[derive(Clone, Copy)]
+#[cfg_attr(test, derive(Default))]
 pub struct Peer(u64);
 
 /// Registered memory, as its own endpoint names it.
@@ -60,6 +61,7 @@ pub struct Local {
 
 /// Registered memory, as a peer names it.
 #[derive(Clone, Copy, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub struct Remote {
     pub address: u64,
     key: u64,
@@ -364,8 +366,9 @@ impl Local {
 }
 
 impl Remote {
+    /// Both numbers are the peer's. Its provider refuses a write that misses the registration.
     pub fn at(self, offset: u64) -> Self {
-        Self { address: self.address + offset, ..self }
+        Self { address: self.address.wrapping_add(offset), ..self }
     }
 }
 

@@ -8,6 +8,8 @@ mod abi;
 mod connection;
 mod endpoint;
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod header_tests;
 mod library;
 mod offering;

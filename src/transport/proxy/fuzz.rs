@@ -15,14 +15,14 @@ use crate::schedule::flat::Wire;
 use crate::transport::Tcp;
 use crate::transport::fifo::{Half, Site};
 
-const SLOT_BYTES: u64 = 64;
+pub const SLOT_BYTES: u64 = 64;
 const PATIENCE: Duration = Duration::from_secs(60);
 const ROUNDS: usize = 8;
 
 /// What TCP offers: an address, a secret and an id.
 type Contact = (SocketAddr, [u64; 2], u64);
 
-fn site(direction: Direction) -> Site {
+pub fn site(direction: Direction) -> Site {
     Site {
         direction,
         proxied: true,
@@ -39,20 +39,24 @@ fn wire(protocol: Protocol) -> Wire {
     Wire { protocol, slot_bytes: SLOT_BYTES, flag_mask: 0xff }
 }
 
-/// Receives on connections 0 and 1 and sends on 2. Also gives its own contact.
+/// Receives on connections 0, under Simple, and 1, under LL, and sends on 2.
+pub fn fifos(halves: &[Half]) -> Fifos {
+    let receiver = |name: u64, protocol| {
+        (name, Receiving::new(halves[name as usize].clone(), wire(protocol), Arc::default()))
+    };
+    let sender = Sending::new(halves[2].clone(), wire(Protocol::Simple), Arc::default(), 1, 0);
+    Fifos {
+        senders: [(2, sender)].into(),
+        receivers: [receiver(0, Protocol::Simple), receiver(1, Protocol::Ll)].into(),
+    }
+}
+
+/// Also gives its own contact.
 fn serve(halves: &[Half], peer: SocketAddr) -> (Service, Contact) {
     let network = Box::new(Tcp::listen(Ipv4Addr::LOCALHOST.into(), PATIENCE).unwrap());
-    let mut service = Service { network, fifos: Fifos::default() };
+    let mut service = Service { network, fifos: fifos(halves) };
     let theirs = postcard::to_stdvec::<Contact>(&(peer, [0; 2], 0)).unwrap();
     (0..3).for_each(|name| service.network.join(name, &halves[name as usize], &theirs).unwrap());
-    for (name, protocol) in [(0, Protocol::Simple), (1, Protocol::Ll)] {
-        let receiver = Receiving::new(halves[name as usize].clone(), wire(protocol), Arc::default());
-        service.fifos.receivers.insert(name, receiver);
-    }
-    service
-        .fifos
-        .senders
-        .insert(2, Sending::new(halves[2].clone(), wire(Protocol::Simple), Arc::default(), 1, 0));
     let contact = postcard::from_bytes(&service.network.offer(&halves[0]).unwrap()).unwrap();
     (service, contact)
 }

@@ -4,7 +4,7 @@
 //! no help from the host.
 
 #[cfg(test)]
-mod fuzz;
+pub(super) mod fuzz;
 mod history;
 mod network;
 mod receive;
