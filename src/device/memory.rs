@@ -340,13 +340,3 @@ impl std::fmt::Debug for Buffer {
 fn no_host_memory(bytes: u64, cause: std::io::Error) -> Error {
     Error::failed(format!("allocating {bytes} bytes on the host"), cause)
 }
-
-/// What the kernel deems available, or less if the process's control group has a limit.
-pub(super) fn free_host_bytes() -> Option<u64> {
-    let read = |path| std::fs::read_to_string(path).ok();
-    let meminfo = read("/proc/meminfo")?;
-    let available = meminfo.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
-    let available_kib: u64 = available.trim().strip_suffix(" kB")?.parse().ok()?;
-    let limit = read("/sys/fs/cgroup/memory.max").and_then(|text| text.trim().parse().ok());
-    Some((available_kib << 10).min(limit.unwrap_or(u64::MAX)))
-}

@@ -2,6 +2,7 @@
 
 mod cpu;
 pub mod cuda;
+mod free_memory;
 pub mod lending;
 pub mod libraries;
 mod mapping;
@@ -98,7 +99,7 @@ impl Device {
 
     /// The memory that can still be allocated, if that can be found out.
     pub(crate) fn free_bytes(&self) -> Option<u64> {
-        self.gpu().map_or_else(memory::free_host_bytes, |gpu| gpu.free_bytes().ok())
+        self.gpu().map_or_else(free_memory::free_host_bytes, |gpu| gpu.free_bytes().ok())
     }
 }
 
