@@ -34,12 +34,12 @@ pub enum Venue {
 impl Launch {
     /// The innermost launcher of this process. An outer one's variables are inherited, and wrong for it.
     pub fn detect(variable: Variables) -> Result<Option<Self>> {
-        for detect in [torchrun, open_mpi, pmi, srun] {
+        for detect in [torchrun, open_mpi, pmi, mvapich, srun] {
             if let Some(launch) = detect(variable)? {
                 return Ok(Some(launch));
             }
         }
-        Ok(None)
+        refuse_uncounted(variable).map(|()| None)
     }
 
     pub fn by_hand(process: u32, processes: u32) -> Self {
@@ -114,6 +114,12 @@ fn pmi(variable: Variables) -> Result<Option<Launch>> {
     Ok(launch.map(|launch| Launch { store: pmi_store(variable), ..launch }))
 }
 
+/// `mpirun_rsh`, whose way of meeting is its own.
+fn mvapich(variable: Variables) -> Result<Option<Launch>> {
+    let names = ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"];
+    Launch::counted("MVAPICH", variable, names)
+}
+
 fn srun(variable: Variables) -> Result<Option<Launch>> {
     let is_set = |name| variable(name).is_some();
     // A wrapper may pass on only the job's variables. The shell of a batch script or of salloc is always task 0.
@@ -130,6 +136,20 @@ fn srun(variable: Variables) -> Result<Option<Launch>> {
     launch.store = pmi_store(variable).or(variable("PMIX_RANK").map(|_| Store::Pmix));
     launch.venue = first_host(&launch, variable, "SLURM_STEP_NODELIST")?;
     Ok(Some(launch))
+}
+
+/// Some launchers give a process its number, and no count. Each of theirs would otherwise measure alone.
+fn refuse_uncounted(variable: Variables) -> Result<()> {
+    let number =
+        |name| Some((name, variable(name)?.trim().parse::<u32>().ok().filter(|&number| number > 0)?));
+    let Some((name, number)) = ["PMIX_RANK", "PMI_RANK", "PALS_RANKID"].into_iter().find_map(number) else {
+        return Ok(());
+    };
+    let remedy = "Give --rank, --world and --rendezvous, or --world 1 to run alone";
+    Err(Error::invalid(
+        name,
+        format!("this is process {number} of a job, but nothing says of how many. {remedy}"),
+    ))
 }
 
 /// A batch script has most of a step's variables, though it is one process.
@@ -201,6 +221,15 @@ mod tests {
     fn a_task_that_lacks_its_steps_count_does_not_run_alone() {
         assert_eq!(summary("SLURM_PROCID=1 SLURM_NTASKS=2"), ("srun", 1, 2));
         assert_eq!(summary("SLURM_STEP_ID=0 SLURM_PROCID=0 SLURM_NTASKS=2"), ("srun", 0, 2));
+    }
+
+    #[test]
+    fn a_process_of_another_launcher_does_not_run_alone() {
+        assert_eq!(summary("MV2_COMM_WORLD_RANK=0 MV2_COMM_WORLD_SIZE=2"), ("MVAPICH", 0, 2));
+        for environment in ["PMIX_RANK=1", "PMI_RANK=1", "PALS_RANKID=1"] {
+            assert!(detect(environment).unwrap_err().to_string().contains("this is process 1 of a job"));
+        }
+        assert_eq!(detect("PMIX_RANK=0"), Ok(None));
     }
 
     #[test]
