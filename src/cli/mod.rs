@@ -147,8 +147,10 @@ fn exit_code(outcome: Result<Verdict>) -> ExitCode {
 fn open_run(path: &Path) -> Result<Run> {
     let run = Run::open(path)?;
     run.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-    if run.rows.iter().map(|row| row.cell.ranks).max() == Some(1) {
-        tell(format_args!("warning: {} has one rank, so it measures no communication", run.name()));
+    let alone = run.rows.iter().filter(|row| row.cell.ranks == 1).count();
+    if alone > 0 {
+        let part = if alone == run.rows.len() { "" } else { "a part of " };
+        tell(format_args!("warning: {part}{} has one rank, so it measures no communication", run.name()));
     }
     Ok(run)
 }

@@ -11,6 +11,8 @@ use crate::collective::size::MAX_RANGE_VALUES;
 use crate::error::{Error, Result};
 use crate::settings::read_config;
 
+const JOINING_FLAGS: [&str; 4] = ["rendezvous", "rank", "world", "join-timeout"];
+
 pub struct Values(BTreeMap<String, Given>);
 
 #[derive(Default)]
@@ -43,21 +45,16 @@ impl Values {
 
     fn add_config(&mut self, path: &Path, text: &str) -> Result<()> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        let place = |offset: usize| {
-            format!(
-                "{}:{}",
-                path.display(),
-                text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
-            )
-        };
+        let place = |offset| format!("{}:{}", path.display(), line_number(&text, offset));
         let table: BTreeMap<Spanned<String>, Value> = toml::from_str(&text).map_err(|error| {
-            Error::invalid(place(error.span().map_or(0, |span| span.start)), error.message())
+            let offset = error.span().map_or(0, |span| span.start);
+            let line = text.lines().nth(line_number(&text, offset) - 1).unwrap_or_default();
+            Error::invalid(place(offset), format!("{}.{}", error.message(), syntax_hint(line)))
         })?;
         let mut seen = Vec::new();
         for (written, value) in table {
             let (line, written) = (place(written.span().start), written.get_ref());
-            let hint = nearest(written, self.0.keys().map(String::as_str))
-                .map_or(String::new(), |key| format!(" Did you mean `{key}`?"));
+            let hint = self.key_hint(written, &value);
             let known = self.0.iter_mut().find(|(key, _)| fold(key) == fold(written));
             let (key, given) =
                 known.ok_or_else(|| Error::invalid(&line, format!("unknown key `{written}`.{hint}")))?;
@@ -75,6 +72,18 @@ impl Values {
             }
         }
         Ok(())
+    }
+
+    /// What to do about a key that is not known.
+    fn key_hint(&self, written: &str, value: &Value) -> String {
+        match nearest(written, self.0.keys().map(String::as_str)) {
+            _ if JOINING_FLAGS.iter().any(|flag| fold(flag) == fold(written)) => {
+                " Flags for joining a job work only on the command line".into()
+            }
+            Some(key) => format!(" Did you mean `{key}`?"),
+            None if value.is_table() => " Keys stand at the top, with no [section] above them".into(),
+            None => String::new(),
+        }
     }
 
     /// Reads each text of a key whole.
@@ -121,6 +130,25 @@ impl Values {
             _ => text.split(',').map(|item| given.folder.join(item.trim())).collect(),
         });
         paths.map(|path| open(&path)).collect()
+    }
+}
+
+fn line_number(text: &str, offset: usize) -> usize {
+    text.bytes().take(offset).filter(|&byte| byte == b'\n').count() + 1
+}
+
+/// TOML's own messages do not name the commonest causes of a bad line.
+fn syntax_hint(line: &str) -> &'static str {
+    let line = line.split('#').next().unwrap_or_default();
+    let is_unquoted = |(_, value): (&str, &str)| {
+        !value.contains(['"', '\'']) && toml::from_str::<toml::Table>(&format!("key = {value}")).is_err()
+    };
+    if line.contains(['\u{a0}', '\u{200b}', '“', '”', '„', '‘', '’']) {
+        " The line has a curly quote or a special space, as text pasted from a page may. Type it again"
+    } else if line.split_once('=').is_some_and(is_unquoted) {
+        " Sizes, times and names need quotes, as in sizes = \"1K..1M\""
+    } else {
+        ""
     }
 }
 

@@ -44,6 +44,8 @@ const CLOCKS_FILE: &str = "clocks.csv";
 const JOURNAL_FILE: &str = "running";
 const METRICS_FILE: &str = "metrics.prom";
 pub const REPORT_FILE: &str = "report.html";
+/// Where `sweep --tune` writes its advice.
+pub const TUNED_FOLDER: &str = "tuned";
 
 #[cfg(test)]
 pub mod samples;

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::collective::names::{find, fold};
+use crate::collective::names::{find, fold, nearest};
 use crate::error::{Error, Result};
 
 /// Stands between a host's name and a node's number, where a host is several nodes.
@@ -93,9 +93,13 @@ impl FromStr for Split {
             let cause = format!("`{}` needs a number from 1 up, as in {}:8", text.trim(), fold(kind));
             operand.trim().parse().map_err(|_| Error::Invalid(cause))
         };
-        match fold(kind).as_str() {
-            "div" => number().map(Self::Div),
-            "mod" => number().map(Self::Mod),
+        match (fold(kind).as_str(), nearest(kind, ["div", "mod"])) {
+            ("div", _) => number().map(Self::Div),
+            ("mod", _) => number().map(Self::Mod),
+            (_, Some(near)) if !operand.is_empty() => Err(Error::Invalid(format!(
+                "unknown split `{}`. Did you mean `{near}:{operand}`?",
+                text.trim()
+            ))),
             // The last two are there to be listed, and cannot match.
             _ => find(
                 "split",
@@ -142,6 +146,7 @@ mod tests {
             ["div:0", "div", "div:N", "mod:-1"].map(read).iter().all(|it| it.contains("a number from 1 up"))
         );
         assert!(read("piars").contains("Did you mean `pairs`?") && read("node:2").contains("unknown split"));
+        assert_eq!(read("dvi:2"), "unknown split `dvi:2`. Did you mean `div:2`?");
     }
 
     #[test]

@@ -218,8 +218,9 @@ fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
             .saturating_mul(plan.census.arenas());
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
+            let beside = plan.product().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
             return Err(Error::Invalid(format!(
-                "the largest size needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free"
+                "the largest size{beside} needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free"
             )));
         }
     }

@@ -111,11 +111,12 @@ impl Count {
     }
 
     fn bounded(mut self, limits: &Limits, multiplied: usize) -> Self {
-        let (most, name) = limits.most;
-        self.cut(most, &format!("by {name}"));
+        let (most, maximum) = limits.most;
+        self.cut(most, &format!("by {maximum}"));
         let multiplied = (most.min(multiplied), "the multiplier nc");
         let (least, name) = if multiplied.0 > limits.least.0 { multiplied } else { limits.least };
-        self.raise(least, &format!("by {name}"));
+        let conflict = if least > most { format!(", which beats {maximum}") } else { String::new() };
+        self.raise(least, &format!("by {name}{conflict}"));
         self
     }
 

@@ -87,6 +87,7 @@ fn no_output_replaces_a_run_an_input_or_a_stranger() {
         collbench(dir.path(), &format!("{BRIEF} --sizes 1K --out {name}")).expect(0);
     }
     fs::write(dir.path().join("report.html"), "mine").unwrap();
+    fs::create_dir_all(dir.path().join("advised/tuned")).unwrap();
     let contents = || {
         ["first/results.csv", "ring.xml", "report.html"].map(|name| fs::read(dir.path().join(name)).unwrap())
     };
@@ -94,6 +95,7 @@ fn no_output_replaces_a_run_an_input_or_a_stranger() {
     for (command, cause) in [
         (format!("{BRIEF} --out first"), "already holds a run"),
         (format!("{BRIEF} --out ."), "would replace its report.html"),
+        (format!("{BRIEF} --tune --out advised"), "its tuned/ would pass for a part of the run"),
         (format!("{BRIEF} --out ring.xml"), "cannot make the run folder"),
         (format!("{BRIEF} --out /proc"), "/proc/run.json"),
         (format!("{BRIEF} --out="), "--out: it is empty"),
@@ -149,9 +151,9 @@ fn names_stay_text_and_passwords_stay_out() {
 fn every_command_says_that_one_rank_measures_no_communication() {
     let dir = tempfile::tempdir().unwrap();
     let sweep = "sweep --backend cpu --ranks 1 --sizes 1K --channels 1 --cell-time 0s --out run";
-    for command in
-        [sweep, "perf allreduce --backend cpu -b 8 -e 8", "tune run", "explain run", "compare run run"]
-    {
+    let groups = format!("{BRIEF} --sizes 1K --algorithms ring --split none,div:1 --out groups");
+    let perf = "perf allreduce --backend cpu -b 8 -e 8";
+    for command in [sweep, perf, "tune run", "explain run", "compare run run", &groups, "explain groups"] {
         let outcome = collbench(dir.path(), command);
         assert!(outcome.stderr.contains("measures no communication"), "{command}: {}", outcome.stderr);
         outcome.expect(0);

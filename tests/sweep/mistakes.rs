@@ -19,6 +19,7 @@ fn bad_flags_are_refused() {
         ("--sizes 4K..1K", "--sizes: the range `4K..1K` runs backwards"),
         ("--sizes 1K..4K:x1", "never grows"),
         ("--sizes 900G", "the largest size needs"),
+        ("--sizes 900G --overlap gemm:8x8x8", "the largest size, with --overlap gemm:8x8x8, needs"),
         ("--channels 112", "--channels: 112 channels are outside the limits of 1 to 64"),
         ("--threads 100", "--threads: 100 threads are not whole warps"),
         ("--ranks 0", "--ranks: 0 is outside the limits"),
@@ -59,6 +60,10 @@ fn bad_files_are_refused_by_line() {
             "value.toml:3: protocols: unknown protocol `fast`",
         ),
         ("--config", "syntax.toml", "ranks = 2\nsizes = 1K\n", "syntax.toml:2: "),
+        ("--config", "bare.toml", "sizes = 1K..4K", "names need quotes"),
+        ("--config", "pasted.toml", "sizes\u{a0}= '1K'", "a special space"),
+        ("--config", "section.toml", "[sweep]\nranks = 2", "no [section]"),
+        ("--config", "joining.toml", "rank = 1", "only on the command line"),
         (
             "--msccl",
             "count.xml",

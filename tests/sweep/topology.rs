@@ -114,7 +114,10 @@ fn limits_bind_auto_and_an_axis_overrides_them_with_a_warning() {
     let rows = run.rows(0);
     let expected = ["auto auto tree simple 16", "auto 8 tree simple 8", "ring 8 ring ll 8"];
     assert_eq!(columns(&rows, "algorithm channels algorithm_used protocol_used channels_used"), expected);
-    assert_eq!(rows[0]["note"], "up to 16 channels: 1 on the CPU, raised to 16 by NCCL_MIN_NCHANNELS");
+    assert_eq!(
+        rows[0]["note"],
+        "up to 16 channels: 1 on the CPU, raised to 16 by NCCL_MIN_NCHANNELS, which beats NCCL_MAX_NCHANNELS"
+    );
     for warning in [
         "NCCL_MIN_NCHANNELS (16) is above NCCL_MAX_NCHANNELS (4), and the minimum wins".into(),
         "NCCL_MIN_NCHANNELS=16 (environment) conflicts with --channels 8".into(),

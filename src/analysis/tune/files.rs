@@ -15,7 +15,7 @@ use crate::schedule::msccl::configured_name;
 use crate::settings::tuner::{self, FALLBACK_LINE, NATIVE_PREFIX, RuleAlgorithm};
 
 /// Where `sweep --tune` writes them, in its run folder.
-pub const FOLDER: &str = "tuned";
+pub const FOLDER: &str = crate::run::TUNED_FOLDER;
 pub const CONF_FILE: &str = "nccl.conf";
 pub const RULES_FILE: &str = "nccl_tuner.conf";
 pub const PLUGIN_FILE: &str = "libnccl-tuner-collbench.so";

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::run::{CLOCKS_FILE, JOURNAL_FILE, MANIFEST_FILE, METRICS_FILE, REPORT_FILE};
+use crate::run::{CLOCKS_FILE, JOURNAL_FILE, MANIFEST_FILE, METRICS_FILE, REPORT_FILE, TUNED_FOLDER};
 
 /// Less than any run takes, so that none which would fit is refused. The report is most of the fixed part.
 const LEAST_BYTES: u64 = 1 << 20;
@@ -20,6 +20,11 @@ pub fn check(dir: &Path, cells: u32) -> Result<()> {
     }
     if let Some(name) = taken {
         let cause = format!("the run would replace its {name}. Choose another --out");
+        return Err(Error::invalid(dir.display(), cause));
+    }
+    // The report would take the advice there for this run's.
+    if dir.join(TUNED_FOLDER).exists() {
+        let cause = format!("its {TUNED_FOLDER}/ would pass for a part of the run. Choose another --out");
         return Err(Error::invalid(dir.display(), cause));
     }
     check_space(dir, LEAST_BYTES + u64::from(cells) * LEAST_BYTES_PER_CELL)

@@ -24,7 +24,7 @@ fn the_count_names_the_setting_that_decided_it() {
         (&[(MIN_CTAS, "32"), (MAX_CTAS, "28")], "raised to 28 by NCCL_MAX_CTAS"),
         (
             &[(MIN_CTAS, "6"), (MAX_NCHANNELS, "2")],
-            "cut to 2 by NCCL_MAX_NCHANNELS, raised to 6 by NCCL_MIN_CTAS",
+            "cut to 2 by NCCL_MAX_NCHANNELS, raised to 6 by NCCL_MIN_CTAS, which beats NCCL_MAX_NCHANNELS",
         ),
     ] {
         assert_eq!(count(12, Dialect::Nccl, false, settings).why, format!(", doubled to 24, {why}"));
