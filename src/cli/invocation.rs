@@ -327,7 +327,8 @@ fn within(value: u64, least: u64, most: u64) -> Result<u32> {
 
 pub(super) fn duration(text: &str) -> Result<Duration> {
     const YEAR: Duration = Duration::from_secs(365 * 86_400);
-    let time = humantime::parse_duration(text.trim()).ok().filter(|&time| time <= YEAR);
+    // To humantime, `2M` is two months.
+    let time = humantime::parse_duration(&text.trim().to_ascii_lowercase()).ok().filter(|&time| time <= YEAR);
     time.ok_or_else(|| {
         Error::Invalid(format!("`{text}` is not a time of up to a year, such as 50ms, 30s or 2m"))
     })

@@ -70,3 +70,9 @@ buffers = "plain,registered"
         _ = flags.read(&Settings::default());
     });
 }
+
+#[test]
+fn times_ignore_case() {
+    let times_ms = ["200MS", " 2M"].map(|text| super::invocation::duration(text).unwrap().as_millis());
+    assert_eq!(times_ms, [200, 120_000]);
+}

@@ -76,3 +76,25 @@ fn a_note_stays_text_in_a_spreadsheet() {
     assert!(std::fs::read_to_string(dir.path().join(RESULTS_FILE)).unwrap().contains(",'=1+1.xml"));
     assert_eq!(Run::open(dir.path()).unwrap().rows[0].note, rivals[0].row.note);
 }
+
+#[test]
+fn a_table_of_steps_may_go_through_a_spreadsheet_too() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let totals = |contents: &[u8]| {
+        let mut totals = Vec::new();
+        std::fs::write(&file, contents).unwrap();
+        super::steps::read(file.path(), |total| totals.push((total.cell, total.phase, total.total_ns)))
+            .map(|()| totals)
+    };
+    let plain = include_str!("../../tests/data/format-1/steps.csv");
+    let expected = totals(plain.as_bytes()).unwrap();
+    assert_eq!(expected.len(), plain.lines().count() - 1);
+    let titled = format!("Steps\r\n{}", plain.replace(',', ";"));
+    for saved in
+        [titled.into(), plain.to_uppercase().into(), plain.replace('\n', "\n \n").into(), utf16(plain)]
+    {
+        assert_eq!(totals(&saved).as_ref(), Ok(&expected));
+    }
+    let cut = totals(format!("{plain}9,0,0,kernel,move").as_bytes());
+    assert!(cut.unwrap_err().to_string().contains("it has 5 fields"));
+}

@@ -178,8 +178,10 @@ pub fn write(out: &mut Vec<u8>, totals: &[StepTotal]) -> Result<()> {
 
 pub fn read(path: &Path, mut visit: impl FnMut(StepTotal)) -> Result<()> {
     table::read(path, |line| {
-        let phase = match line.required::<String>("source")?.as_str() {
-            "kernel" if line.required::<String>("phase")? == Phase::Unsplit.name() => Phase::Unsplit,
+        let phase = match line.required::<String>("source")?.to_ascii_lowercase().as_str() {
+            "kernel" if line.required::<String>("phase")?.eq_ignore_ascii_case(Phase::Unsplit.name()) => {
+                Phase::Unsplit
+            }
             "kernel" => Phase::Kernel(line.required("phase")?),
             "proxy" => Phase::Proxy(line.required("phase")?),
             other => return Err(line.fault("source", format!("`{other}` is neither `kernel` nor `proxy`"))),

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 use std::fs::File;
-use std::io::{Read, Take};
+use std::io::{BufRead, BufReader, Read, Take};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -11,9 +11,12 @@ use csv::StringRecord;
 use super::dialect::{self, DecimalMark, MAX_COLUMNS, MAX_ROW_BYTES, Start};
 use crate::collective::size;
 use crate::error::{Error, Result};
+use crate::settings::read_text_up_to;
 
 /// Such rows are kept in memory.
 const MAX_SAVED_ROWS: usize = 1_000_000;
+/// Of any table or log that is read whole.
+pub const MAX_FILE_BYTES: u64 = 512 << 20;
 
 /// One line of a CSV file.
 pub struct Line<'a> {
@@ -30,11 +33,20 @@ struct Table<'a> {
     decimal_mark: DecimalMark,
 }
 
-/// Hands each line of a file that collbench wrote to `visit`, holding one line at a time.
-pub fn read(path: &Path, visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
-    let file = File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?;
-    let table = Table::new(path, 0);
-    table.visit(csv::Reader::from_reader(file.take(MAX_ROW_BYTES as u64)), visit)
+/// Hands each line of one of a run's tables by cell and rank to `visit`. It holds one line at a time, unless another
+/// program has saved the file.
+pub fn read(path: &Path, mut visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
+    let unreadable = |cause| Error::invalid(path.display(), cause);
+    let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
+    let start = file.fill_buf().map_err(unreadable)?;
+    if !start.is_empty() && !start.starts_with(b"cell,rank,") {
+        return read_saved(path, &read_text_up_to(path, MAX_FILE_BYTES)?, &["cell", "rank"], visit);
+    }
+    let reader = csv::ReaderBuilder::new().flexible(true).from_reader(file.take(MAX_ROW_BYTES as u64));
+    Table::new(path, 0).visit(reader, |line| match line.fields.len() == line.table.width {
+        true => visit(line),
+        false => Err(line.wrong_width()),
+    })
 }
 
 /// Whether the text has a header with most of `columns`.
@@ -75,10 +87,7 @@ pub fn read_saved(
         let (fields, columns) = (line.fields.len(), line.table.width);
         let is_cut = fields < columns && Some(line.number()) == last_line;
         if is_cut || line.fields.iter().skip(columns).any(|extra| !extra.trim().is_empty()) {
-            return Err(Error::invalid(
-                line.place(),
-                format!("it has {fields} fields, and the header has {columns}"),
-            ));
+            return Err(line.wrong_width());
         }
         visit(line)
     })
@@ -190,6 +199,11 @@ impl Line<'_> {
 
     pub fn fault(&self, column: &str, cause: impl Display) -> Error {
         Error::invalid(format!("{}, column `{column}`", self.place()), cause)
+    }
+
+    fn wrong_width(&self) -> Error {
+        let (fields, columns) = (self.fields.len(), self.table.width);
+        Error::invalid(self.place(), format!("it has {fields} fields, and the header has {columns}"))
     }
 
     fn number(&self) -> u64 {

@@ -81,7 +81,7 @@ pub fn read(path: &Path) -> Result<RuleFile> {
 /// `name` is the file's, for messages.
 pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
-    let (mut misspelt, mut on_one_channel) = (None, None);
+    let (mut misspelt, mut on_one_channel, mut title) = (None, None, None);
     let mut order =
         sheet::lines(text).take(sheet::MAX_TITLE_LINES).find_map(|(line, number)| Order::of(line, number));
     for (line, number) in sheet::lines(text) {
@@ -97,6 +97,10 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
         let fields = match &order {
             Some(order) if number > order.line => order.arrange(&written),
             Some(_) if first.parse::<Collective>().is_err() => continue,
+            None if file.rules.is_empty() && is_title(&written) => {
+                title.get_or_insert(number);
+                continue;
+            }
             _ => written.clone(),
         };
         let refuse = |cause| Error::invalid(format!("{name}:{number}"), cause);
@@ -118,6 +122,9 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
         file.rules.push(rule);
         file.lines.push(number);
     }
+    if let Some(number) = title.filter(|_| file.rules.is_empty()) {
+        return Err(Error::invalid(format!("{name}:{number}"), "this is no rule, and none follows it"));
+    }
     let warnings = [
         (
             misspelt,
@@ -129,6 +136,12 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
         |(line, text): (Option<u32>, _)| Some(format!("{name}:{}: NVIDIA's example plugin {text}", line?));
     file.warnings = warnings.into_iter().filter_map(warn).collect();
     Ok(file)
+}
+
+/// Whether a line's fields are too few to be a rule gone wrong, and do not start like one.
+fn is_title(fields: &[&str]) -> bool {
+    let first_word = fields[0].split_whitespace().next().unwrap_or_default();
+    fields.len() <= 2 && first_word.parse::<Collective>().is_err()
 }
 
 /// The rules as a file, under a comment that names the columns.
@@ -279,6 +292,15 @@ mod tests {
         let file = parse("t.csv", &format!("{header}\nnew;16;2;allreduce;0,0;65.536;ring;ll;4")).unwrap();
         assert_eq!(file.rules[0].to_string(), "allreduce,0,65536,ring,ll,4,2,16,-1,-1");
         assert!(file.warnings[0].starts_with("t.csv:4: NVIDIA's example plugin would misread"));
+    }
+
+    #[test]
+    fn a_title_needs_no_header_but_is_not_a_file_by_itself() {
+        let file = parse("t.csv", "sep=,\nRules for H100,,,\nallreduce,0,8,ring,ll,4,2,16").unwrap();
+        assert_eq!(file.lines, [3]);
+        assert!(
+            parse("nccl.conf", "NCCL_ALGO=Ring").unwrap_err().to_string().contains(":1: this is no rule")
+        );
     }
 
     #[test]

@@ -11,7 +11,6 @@ use crate::error::{Error, Result};
 use crate::run::table;
 use crate::settings::{read_text_up_to, sheet};
 
-const MAX_FILE_BYTES: u64 = 512 << 20;
 /// The size of each of NCCL's data types, by its number.
 const TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
 const COLUMNS: [&str; 4] = ["collective", "ranks", "bytes", "calls"];
@@ -36,8 +35,9 @@ pub struct Call {
 
 impl Workload {
     pub fn read(path: &Path) -> Result<Self> {
-        let text = read_text_up_to(path, MAX_FILE_BYTES)?;
-        let (mut calls, garbled) = if text.contains("NCCL INFO") || text.contains(": opCount ") {
+        let mut text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
+        text.make_ascii_lowercase();
+        let (mut calls, garbled) = if text.contains("nccl info") || text.contains("[nranks=") {
             read_log(path, &text)?
         } else {
             (read_table(path, &text)?, Vec::new())
@@ -153,12 +153,13 @@ fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
 }
 
 /// Every rank logs its own calls, and each counts, so a log of one rank or of all gives the same proportions.
+/// The text is in lower case.
 fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> {
     let (mut calls, mut nodes_of) = (BTreeMap::new(), HashMap::new());
     let mut garbled = Vec::new();
     for (line, number) in sheet::lines(text) {
         if let Some((before, fields)) =
-            line.split_once("opCount").filter(|(before, _)| before.trim_end().ends_with(':'))
+            line.split_once("opcount").filter(|(before, _)| before.trim_end().ends_with(':'))
         {
             match logged_call(
                 before.trim_end().trim_end_matches(':').split_whitespace().next_back().unwrap_or_default(),
@@ -171,7 +172,7 @@ fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> 
                 Some(None) => {}
                 None => garbled.push(number),
             }
-        } else if let Some(nodes) = word_after(line, " nNodes ").and_then(|nodes| nodes.parse::<u32>().ok()) {
+        } else if let Some(nodes) = word_after(line, "nnodes").and_then(|nodes| nodes.parse::<u32>().ok()) {
             nodes_of.extend(communicator(line).map(|key| (key, nodes)));
         }
     }
@@ -189,26 +190,28 @@ fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> 
 /// matches a send.
 fn logged_call(name: &str, fields: &str) -> Option<Option<Call>> {
     let collective = match name {
-        "Send" => Collective::SendRecv,
+        "send" => Collective::SendRecv,
         _ => match name.parse() {
             Ok(collective) => collective,
             Err(_) => return Some(None),
         },
     };
-    let number = |key| word_after(fields, key)?.trim_end_matches(']').parse::<u64>().ok();
-    let ranks = u32::try_from(number("[nranks=")?).ok()?;
-    let element_bytes = TYPE_BYTES.get(number(" datatype ")? as usize)?;
-    let bytes = number(" count ")?.checked_mul(element_bytes * collective.most_blocks(ranks))?;
+    let number = |key| word_after(fields, key)?.parse::<u64>().ok();
+    let ranks =
+        fields.split_once("[nranks=")?.1.split_whitespace().next()?.trim_end_matches(']').parse().ok()?;
+    let element_bytes = TYPE_BYTES.get(number("datatype")? as usize)?;
+    let bytes = number("count")?.checked_mul(element_bytes * collective.most_blocks(ranks))?;
     Some((ranks > 1).then_some(Call { collective, ranks, nodes: None, bytes }))
 }
 
 /// The process, as `host:pid`, and the address of the communicator that a line is about.
 fn communicator(line: &str) -> Option<(&str, &str)> {
-    let (prefix, message) = line.split_once("NCCL INFO")?;
-    let thread = prefix.split_whitespace().rfind(|word| word.contains(':'))?;
-    Some((thread.rsplit_once(':')?.0, word_after(message, " comm ")?))
+    let prefix = line.split_whitespace().take_while(|&word| word != "nccl");
+    let thread = prefix.filter(|word| word.contains(':')).last()?;
+    Some((thread.rsplit_once(':')?.0, word_after(line, "comm")?))
 }
 
 fn word_after<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    text.split_once(key)?.1.split_whitespace().next()
+    // Most lines lack the key, and splitting them would be slow.
+    text.contains(key).then(|| text.split_whitespace().skip_while(|&word| word != key).nth(1))?
 }

@@ -82,7 +82,10 @@ fn a_log_gives_the_larger_buffer_and_the_communicators_nodes() {
     let workload = Some(read(&log.concat()).unwrap());
     let advice = advise_with(&two_regimes(), &Options { workload, ..Options::default() });
     assert!(warns(&advice, "1 call could not be read, first line 9"));
-    assert_eq!(calls(&log.concat().replace("\r\n", "\r")), calls(&log.concat()));
+    let plain = log.concat();
+    for saved in [plain.replace("\r\n", "\r"), plain.replace(' ', "\u{a0}\t"), plain.to_uppercase()] {
+        assert_eq!(calls(&saved), calls(&plain));
+    }
     assert_eq!(
         calls(&log.concat()),
         ["2 allreduce 16 Some(2) 1024", "1 allgather 8 None 1600", "1 sendrecv 8 None 5"]
