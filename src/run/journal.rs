@@ -25,7 +25,7 @@ impl Journal {
 
     /// The cell in which the last sweep in `dir` crashed, if it did.
     pub(super) fn read(dir: &Path) -> Option<u32> {
-        std::fs::read_to_string(dir.join(JOURNAL_FILE)).ok()?.trim().parse().ok()
+        crate::settings::read_config(&dir.join(JOURNAL_FILE)).ok()?.trim().parse().ok()
     }
 
     pub fn note(&self, cell: Option<u32>) {

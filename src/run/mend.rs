@@ -4,11 +4,14 @@
 mod tests;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
+use super::dialect::MAX_ROW_BYTES;
 use super::events::Operations;
+use super::table::MAX_FILE_BYTES;
 use super::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
+use crate::collective::size;
 use crate::error::{Error, Result};
 
 /// What is left of a run.
@@ -39,6 +42,9 @@ pub fn mend(dir: &Path, group_ends: &[u32]) -> Result<Mended> {
 
 /// Where the header and each whole row end. Only the last line may be damaged, as a crash leaves it.
 fn row_ends(path: &Path) -> Result<Vec<u64>> {
+    if path.metadata().is_ok_and(|file| file.len() > MAX_FILE_BYTES) {
+        return Err(edited(path, &format!("it is larger than {}", size::format(MAX_FILE_BYTES))));
+    }
     let text = std::fs::read(path).map_err(|cause| Error::invalid(path.display(), cause))?;
     let header = |(has_overlap, is_split)| {
         let mut header = Vec::new();
@@ -81,7 +87,7 @@ fn lines_before(path: &Path, cells: u32) -> Result<u64> {
     let (mut line, mut bytes, mut has_ended) = (Vec::new(), 0, false);
     for number in 1u64.. {
         line.clear();
-        reader.read_until(b'\n', &mut line).map_err(unreadable)?;
+        reader.by_ref().take(MAX_ROW_BYTES as u64).read_until(b'\n', &mut line).map_err(unreadable)?;
         // A crash leaves half a line, and a power cut may leave zeros.
         if !line.ends_with(b"\n") || line.windows(2).any(|pair| pair == [0, 0]) {
             break;

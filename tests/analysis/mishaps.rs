@@ -66,6 +66,21 @@ fn what_is_past_a_limit_is_refused_in_little_memory() {
 }
 
 #[test]
+fn resuming_takes_little_memory_whatever_the_files_have_grown_to() {
+    let (dir, sweep) = (tempfile::tempdir().unwrap(), format!("{BRIEF} --sizes 1K --out run --resume"));
+    let resume_with_huge = |name: &str| {
+        let file = fs::File::options().append(true).create(true).open(dir.path().join("run").join(name));
+        file.unwrap().set_len(1 << 30).unwrap();
+        limited(dir.path(), libc::RLIMIT_DATA, 512 << 20, &sweep)
+    };
+    collbench(dir.path(), &sweep).expect(0);
+    for name in ["steps.csv", "running"] {
+        resume_with_huge(name).expect(0);
+    }
+    assert_refused(resume_with_huge("results.csv"), "larger than 512 MiB");
+}
+
+#[test]
 fn a_disk_that_fills_up_keeps_the_finished_rows_for_resume() {
     let dir = tempfile::tempdir().unwrap();
     let sweep = format!("{BRIEF} --sizes 1K..16K:+1K --out run");
