@@ -34,6 +34,21 @@ fn a_folder_of_format_1_still_opens() {
 }
 
 #[test]
+fn a_folder_of_format_1_with_groups_and_overlap_still_opens() {
+    let dir = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(tests_folder().join("data/format-1-groups"), dir.path().join("kept")).unwrap();
+    for run in ["kept", "kept/results.csv"] {
+        let page = read_with_every_command(dir.path(), run, 3);
+        assert!(page.contains("vm/2") && page.contains("gemm:8x8x8"));
+        let below = collbench(dir.path(), &format!("explain {run} --min-busbw 0.006 --json")).expect(1);
+        assert_eq!(
+            serde_json::from_str::<Value>(&below).unwrap()["below_floor"].as_array().unwrap().len(),
+            2
+        );
+    }
+}
+
+#[test]
 fn a_log_is_a_run() {
     let page = read_with_every_command(two_logs().path(), "old.log", 36);
     assert!(page.contains("NCCL 2.27.5 · 2 ranks on 2 nodes") && page.contains("Times without intervals"));
