@@ -56,17 +56,12 @@ fn recorded_trials_give_the_planted_cause_and_no_other() {
 
 #[test]
 fn a_seeded_trial_finds_a_link_inside_a_node() {
-    let trial = Trial::draw(7, &program());
+    let (trial, folder) = (Trial::draw(7, &program()), tempfile::tempdir().unwrap());
     assert_eq!((trial.kind, trial.cause), ("link in a node", Some((1, Some(0)))));
-    // A live sweep is judged rightly at a rate, which the benchmark measures. So one miss proves nothing.
-    let mut verdicts = Vec::new();
-    let is_found = (0..4).any(|_| {
-        let folder = tempfile::tempdir().unwrap();
-        trial.sweep(&program(), 10, folder.path());
-        verdicts.push(program().suspects(folder.path()).first().copied());
-        verdicts.last() == Some(&trial.cause)
-    });
-    assert!(is_found, "{verdicts:?}");
+    // Twice as slow is found at a rate, which the benchmark measures and the recorded trials sample.
+    trial.sweep(&program(), 10, folder.path());
+    let first = program().suspects(folder.path()).first().copied();
+    assert_eq!(first, trial.cause, "{}", program().run("explain", folder.path()));
 }
 
 #[test]

@@ -62,6 +62,11 @@ impl Finding {
         self.ratio >= SLOW_RATIO && self.ratio_low >= STEADY_RATIO
     }
 
+    /// Whether most of its comparisons are slow against most of the other's.
+    pub fn is_far_slower_than(&self, other: &Self) -> bool {
+        self.ratio_low >= SLOW_RATIO * other.ratio_high
+    }
+
     pub fn is_normal(&self) -> bool {
         self.ratio < NORMAL_RATIO
     }

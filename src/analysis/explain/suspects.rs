@@ -153,34 +153,24 @@ impl<'a> Detective<'a> {
             .filter(|it| it.is_slow() && (!self.is_on_host || it.ratio_low >= STEADY_HOST_RATIO))
     }
 
-    /// A link is to blame if only the moves that write to it are slow, and otherwise the rank.
+    /// Links are to blame if the moves that write to them stand out from the rank's others, and otherwise the rank.
     fn charges_for_moves(&self, rank: u32) -> Vec<Charge> {
         let slow_peer = |target: &Target| match *target {
             Target::Peer(peer) => Some((peer, self.slow_moves(rank, |other| other == *target)?)),
             _ => None,
         };
-        let slow_peers: Vec<(u32, Finding)> = self.moves[&rank].keys().filter_map(slow_peer).collect();
-        let rest = self.comparisons(rank, |target| {
-            target != Target::Several && slow_peers.iter().all(|&(peer, _)| target != Target::Peer(peer))
-        });
-        let rest = Finding::however_few(rest).filter(|rest| rest.samples >= MIN_OTHER_MOVES);
-        if let Some(rest) = rest.filter(|rest| rest.is_normal() && !slow_peers.is_empty()) {
-            let charge = |(peer, finding): (u32, Finding)| {
-                let slow = sentence(
-                    "The moves that write to it take",
-                    finding,
-                    "the same steps on other ranks",
-                    "steps",
-                );
-                let evidence = format!("{slow} The other moves of rank {rank} take {:.2} times.", rest.ratio);
-                (Subject::link(rank, peer), finding.ratio, evidence)
-            };
-            return slow_peers.into_iter().map(charge).collect();
+        let mut slow_peers: Vec<(u32, Finding)> = self.moves[&rank].keys().filter_map(slow_peer).collect();
+        slow_peers.sort_by(|(_, a), (_, b)| b.ratio.total_cmp(&a.ratio));
+        let mut slowest = (1..=slow_peers.len()).rev().map(|count| &slow_peers[..count]);
+        if let Some(charges) = slowest.find_map(|peers| self.charges_for_links(rank, peers)) {
+            return charges;
         }
-        let only_peer = slow_peers.first().filter(|_| slow_peers.len() == 1 && rest.is_none());
+        let only_peer = slow_peers
+            .first()
+            .filter(|_| slow_peers.len() == 1 && self.other_moves(rank, &slow_peers).is_none());
         let all = self.slow_moves(rank, |_| true);
         let Some(finding) = all.or(only_peer.map(|&(_, finding)| finding)) else { return Vec::new() };
-        let mut evidence = sentence("Its moves take", finding, "the same steps on other ranks", "steps");
+        let mut evidence = about_moves("Its moves take", finding);
         if let Some((peer, _)) = only_peer {
             evidence += &format!(
                 " Nearly all of them write to rank {peer}, so the cause may be that link. A sweep of both ring and \
@@ -188,6 +178,28 @@ impl<'a> Detective<'a> {
             );
         }
         vec![(Subject::rank(rank), finding.ratio, evidence)]
+    }
+
+    /// `None` unless the rank's other moves are normal, or far quicker than those to each of `peers`. Then a rank that
+    /// is itself somewhat slow, as on a core that is shared, does not hide a link that is much slower.
+    fn charges_for_links(&self, rank: u32, peers: &[(u32, Finding)]) -> Option<Vec<Charge>> {
+        let stand_out = |rest: &Finding| peers.iter().all(|(_, finding)| finding.is_far_slower_than(rest));
+        let rest = self.other_moves(rank, peers).filter(|rest| rest.is_normal() || stand_out(rest))?;
+        let of_link = |&(peer, finding): &(u32, Finding)| {
+            let slow = about_moves("The moves that write to it take", finding);
+            let evidence = format!("{slow} The other moves of rank {rank} take {:.2} times.", rest.ratio);
+            (Subject::link(rank, peer), finding.ratio, evidence)
+        };
+        let of_rank = self.slow_moves(rank, |target| is_other(target, peers)).map(|finding| {
+            (Subject::rank(rank), finding.ratio, about_moves("Its moves that use no slow link take", finding))
+        });
+        Some(peers.iter().map(of_link).chain(of_rank).collect())
+    }
+
+    /// Those that write to none of `peers`.
+    fn other_moves(&self, rank: u32, peers: &[(u32, Finding)]) -> Option<Finding> {
+        let rest = Finding::however_few(self.comparisons(rank, |target| is_other(target, peers)));
+        rest.filter(|rest| rest.samples >= MIN_OTHER_MOVES)
     }
 
     fn suspect(&self, Subject { rank, peer }: Subject, ratio: f64, evidence: String) -> Suspect {
@@ -201,6 +213,14 @@ impl<'a> Detective<'a> {
         let ((host, device), (peer_host, peer_device)) = (place(Some(rank)).unzip(), place(peer).unzip());
         Suspect { rank, host, device, peer, peer_host, peer_device, ratio, evidence }
     }
+}
+
+fn is_other(target: Target, peers: &[(u32, Finding)]) -> bool {
+    target != Target::Several && peers.iter().all(|&(peer, _)| target != Target::Peer(peer))
+}
+
+fn about_moves(what: &str, finding: Finding) -> String {
+    sentence(what, finding, "the same steps on other ranks", "steps")
 }
 
 fn sentence(what: &str, finding: Finding, others: &str, unit: &str) -> String {

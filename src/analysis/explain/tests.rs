@@ -183,6 +183,20 @@ fn a_link_in_a_node_is_named_only_if_its_sender_is_known_to_be_fast_otherwise() 
 }
 
 #[test]
+fn a_sender_that_is_somewhat_slow_does_not_hide_a_much_slower_link() {
+    for (to_peer_ns, other_ns, expected) in [
+        (13_000, 1300, vec![(2, Some(3))]),
+        (16_000, 1600, vec![(2, Some(3)), (2, None)]),
+        (2200, 1600, vec![(2, None)]),
+    ] {
+        let own_ns = |index| if index < 25 { to_peer_ns } else { other_ns };
+        let ring = || simulated_ring(|rank, index| if rank == 2 { own_ns(index) } else { 1000 });
+        let suspects = suspects_in(Engine::Native, [ring(), ring(), ring()]);
+        assert_eq!(Vec::from_iter(suspects.iter().map(|it| (it.0, it.1))), expected);
+    }
+}
+
+#[test]
 fn on_the_host_a_rank_must_be_slow_in_nearly_all_cells() {
     let ring = |slow_ns| simulated_ring(move |rank, _| if rank == 2 { slow_ns } else { 1000 });
     assert_eq!(suspects_in(Engine::Native, [1200, 1700, 1700].map(ring)), []);
