@@ -1,7 +1,7 @@
 //! `collbench sweep`: plans, measures with a progress bar, records, and prints the best choices.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use indicatif::{ProgressBar, ProgressStyle};
@@ -15,7 +15,7 @@ use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::analysis::nodes::Checkup;
-use crate::analysis::nodes::floor::{Floor, shortfalls};
+use crate::analysis::nodes::floor::{Bests, Floor, Shortfall};
 use crate::collective::{Backend, size};
 use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
@@ -45,7 +45,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let guard = Guard::new(lasting, request.timeout)?;
     let (plan, layout) = plan(&processes, request, dry_run, &warnings)?;
     if dry_run {
-        return conclude(&processes, || print(summary::dry_run(&plan, json)).map(|()| Verdict::Sound));
+        return conclude(&processes, || summary::dry_run::print(&plan, json).map(|()| Verdict::Sound));
     }
     if plan.census.cells == 0 {
         return Err(Error::Invalid("the plan has no cells".into()));
@@ -60,14 +60,14 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let out = out.unwrap_or_else(default_folder);
     let open = || {
         let manifest = manifest(&processes, &sweep, labels)?;
-        let (writer, past) = if resume {
+        let writer = if resume {
             resume::open(&out, manifest, &sweep.plan)?
         } else {
-            (RunWriter::create(&out, manifest)?, None)
+            RunWriter::create(&out, manifest)?
         };
-        let mut exporters = Exporters::start(export, &writer)?;
-        past.iter().try_for_each(|run| exporters.restore(run))?;
-        Ok((writer, exporters, past.as_ref().map(History::of).unwrap_or_default()))
+        let (mut exporters, history) = (Exporters::start(export, &writer)?, History::of(&writer)?);
+        exporters.restore(&writer)?;
+        Ok((writer, exporters, history))
     };
     let opened = processes.all_ok((processes.rank() == 0).then(open).transpose())?;
     let history = opened.as_ref().map(|(.., history)| history);
@@ -116,7 +116,6 @@ fn lead(
     floors: &[Floor],
     json: bool,
 ) -> Result<Verdict> {
-    let out = writer.dir().to_owned();
     announce(&sweep, &exporters);
     let plan = &sweep.plan;
     let left = plan.turns().filter(|turn| !sweep.history.is_done(turn));
@@ -141,32 +140,45 @@ fn lead(
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
-    let printed = Run::open(&out).and_then(|run| {
-        summary.add(&run.rows);
-        print_result(&summary, &out, &run, floors, json)
+    let run = writer.read_back();
+    let printed = run.as_ref().map_err(Error::clone).and_then(|run| {
+        let mut bests = Bests::new(floors);
+        summary.add(&writer, |row| bests.add(row))?;
+        print_result(&summary, &writer, run, &bests.shortfalls(), json)
     });
     if !writer.was_complete() {
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     }
-    super::report::add_to_folder(&out);
+    super::report::add_to_folder(writer.dir(), run);
     let by_floors = swept.and(printed)?;
     exporters.linger();
     summary.verdict().map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict })
 }
 
 /// Prints the best choices and what stands out among the groups of `run`, and gives the floors' verdict.
-fn print_result(summary: &Summary, out: &Path, run: &Run, floors: &[Floor], json: bool) -> Result<Verdict> {
-    let (checkup, below) = (Checkup::of(run), shortfalls(floors, &run.rows));
+fn print_result(
+    summary: &Summary,
+    writer: &RunWriter,
+    run: &Run,
+    below: &[Shortfall],
+    json: bool,
+) -> Result<Verdict> {
+    let is_judged = run.left_out.is_none() || !run.info.plan["split"].is_array();
+    let checkup = is_judged.then(|| Checkup::of(run));
     if json {
-        let mut document = summary.json(out);
-        document["suspects"] = json!(checkup.findings);
-        document["below_floor"] = json!(below);
-        print(format_args!("{document:#}"))?;
+        summary.print_json(writer, json!(checkup.map(|checkup| checkup.findings)), json!(below))?;
     } else {
-        let suspects = nodes::suspects(&checkup).unwrap_or_default();
-        print(format!("{}\n\n{suspects}", summary.table(out)).trim_end())?;
+        summary.print_tables(writer)?;
+        let suspects = checkup.as_ref().and_then(nodes::suspects);
+        suspects.iter().try_for_each(|suspects| print(format_args!("\n{}", suspects.trim_end())))?;
     }
-    Ok(nodes::enforce(&below))
+    if !is_judged {
+        tell(format_args!(
+            "warning: to bound the sweep's memory, it has not looked for bad nodes. To do so: collbench explain {}",
+            run.name()
+        ));
+    }
+    Ok(nodes::enforce(below))
 }
 
 /// Says what was found amiss in the machine, and where the metrics are.

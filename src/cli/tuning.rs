@@ -88,7 +88,7 @@ pub fn run(
         let shown =
             tuned.and_then(|(advice, verdict)| tune::show(&advice, Some(&dir), json).map(|()| verdict));
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-        super::report::add_to_folder(&out);
+        super::report::add_to_folder(&out, writer.read_back());
         shown.inspect(|_| exporters.linger())
     })
 }

@@ -13,7 +13,7 @@ use super::group_metrics::GroupMetrics;
 use super::step_metrics::{StepMetrics, Sum};
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
-use crate::run::{Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, StepTotal};
+use crate::run::{Cell, Measured, Row, Run, RunInfo, RunWriter, Slowest, Split, Status, StepTotal};
 
 /// The labels of `collbench_cell_info` beyond the axes.
 const OUTCOME_LABELS: [&str; 6] =
@@ -172,7 +172,7 @@ impl Metrics {
     }
 
     /// Counts the rows and `steps.csv` of a stored run. Of rows with the same axes, the last gives the gauges.
-    pub fn add_stored(&mut self, run: &Run) -> Result<()> {
+    fn add_stored(&mut self, run: &Run) -> Result<()> {
         let mut seen = HashSet::new();
         for row in run.rows.iter().rev() {
             *self.cells.at(&[row.status.name()]) += 1.0;
@@ -184,14 +184,35 @@ impl Metrics {
         let of_pairs = run.rows.iter().filter(|row| row.cell.split.has_rounds());
         let of_pairs: HashSet<u32> = of_pairs.map(|row| row.cell.number).collect();
         if run.is_folder() {
-            run.for_each_step_total(
-                |StepTotal { cell, rank, peer, phase, steps, total_ns, bytes, .. }| {
-                    let peer = peer.filter(|_| !of_pairs.contains(&cell));
-                    self.steps.count(phase, Sum { rank, peer, steps, total_ns, bytes });
-                },
-            )?;
+            run.for_each_step_total(|total| self.add_total(total, of_pairs.contains(&total.cell)))?;
         }
         Ok(())
+    }
+
+    /// Counts the rows and `steps.csv` that a sweep has written so far, without holding them.
+    pub fn add_written(&mut self, writer: &RunWriter) -> Result<()> {
+        let (mut last, mut of_pairs) = (None, HashMap::new());
+        writer.for_each_row(|row| {
+            let cell = &row.cell;
+            if last.replace(cell.clone()).is_some_and(|last| cell.begins_turn_after(&last)) {
+                self.end_turn().map_err(unwritten)?;
+            }
+            if cell.split.has_rounds() {
+                // A split's cells follow each other.
+                of_pairs.entry(cell.split).or_insert(cell.number..0).end = cell.number + 1;
+            }
+            *self.cells.at(&[row.status.name()]) += 1.0;
+            self.add_row(&row, None).map_err(unwritten)
+        })?;
+        self.end_turn().map_err(unwritten)?;
+        writer.for_each_step_total(|total| {
+            self.add_total(total, of_pairs.values().any(|cells| cells.contains(&total.cell)));
+        })
+    }
+
+    fn add_total(&mut self, total: StepTotal, is_of_pair: bool) {
+        let StepTotal { rank, peer, phase, steps, total_ns, bytes, .. } = total;
+        self.steps.count(phase, Sum { rank, peer: peer.filter(|_| !is_of_pair), steps, total_ns, bytes });
     }
 
     fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {

@@ -27,7 +27,9 @@ use receiver::Gateway;
 pub use replay::Replay;
 
 use crate::error::Result;
-use crate::run::{Measured, Run, RunWriter};
+#[cfg(test)]
+use crate::run::Run;
+use crate::run::{Measured, RunWriter};
 
 /// Where to send a run, beyond its folder.
 #[derive(Clone, Default)]
@@ -82,8 +84,8 @@ impl Exporters {
     }
 
     /// Counts the cells that a run had before it was resumed. Their steps are in no histogram.
-    pub fn restore(&mut self, run: &Run) -> Result<()> {
-        self.metrics.add_stored(run)?;
+    pub fn restore(&mut self, writer: &RunWriter) -> Result<()> {
+        self.metrics.add_written(writer)?;
         self.publish();
         Ok(())
     }
@@ -120,9 +122,7 @@ impl Exporters {
         if let Some(Err(error)) = self.gateway.take().map(|gateway| gateway.push(&writer.info().id, &text)) {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --push URL"));
         }
-        if let Some(Err(error)) =
-            self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?))
-        {
+        if let Some(Err(error)) = self.collector.take().map(|collector| collector.send_written(writer)) {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
         }
         Ok(warnings)

@@ -19,14 +19,13 @@ use opentelemetry_proto::transform::common::tonic::ResourceAttributesWithSchema;
 use opentelemetry_sdk::resource::EnvResourceDetector;
 use percent_encoding::percent_decode_str;
 use prost::Message;
-use reqwest::blocking::{Client, ClientBuilder};
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Certificate, Identity, Url};
+use reqwest::{Certificate, Client, ClientBuilder, Identity, Url};
 
 use super::receiver::{self, Receiver, extend_url, parse_url};
 use super::spans::Traces;
 use crate::error::{Error, Result};
-use crate::run::{Run, RunInfo};
+use crate::run::{Operation, Row, Run, RunInfo, RunWriter};
 
 /// About 1.5 MB, well under the 4 MiB that a collector's gRPC hop accepts.
 const SPANS_PER_REQUEST: usize = 4_000;
@@ -48,9 +47,12 @@ pub struct Collector {
     service_name: Option<String>,
 }
 
-/// How a delivery stands.
-#[derive(Default)]
-struct Tally {
+/// The spans of one run on their way to a collector.
+struct Delivery<'a> {
+    collector: &'a Collector,
+    info: &'a RunInfo,
+    resource: Resource,
+    batch: Vec<Span>,
     spans: u64,
     delivered: u64,
     /// Why the collector rejected some spans of a request that it accepted.
@@ -84,52 +86,27 @@ impl Collector {
     /// arrive, the error says how many and why.
     pub fn send(&self, run: &Run) -> Result<u64> {
         let rows: HashMap<u32, _> = run.rows.iter().map(|row| (row.cell.number, row)).collect();
-        let resource = self.resource(&run.info);
-        let (mut tally, mut batch, mut damage) = (Tally::default(), Vec::new(), None);
-        for operation in run.operations()? {
-            let Ok(operation) = operation.map_err(|error| damage = Some(error)) else { break };
+        let (mut delivery, mut damage) = (Delivery::new(self, &run.info), None);
+        for operation in run.operations()?.map_while(|read| read.map_err(|error| damage = Some(error)).ok()) {
             // A sweep that was killed may have stored a cell's steps and not its row.
-            let Some(row) = rows.get(&operation.cell) else { continue };
-            let traces = Traces::new(&run.info, row, &operation);
-            tally.spans += traces.span_count();
-            if tally.failure.is_none() {
-                traces.for_each_span(|span| {
-                    batch.push(span);
-                    if batch.len() == SPANS_PER_REQUEST {
-                        self.flush(&resource, &mut batch, &mut tally);
-                    }
-                });
-            }
+            rows.get(&operation.cell).iter().for_each(|row| delivery.add(row, &operation));
         }
-        self.flush(&resource, &mut batch, &mut tally);
-
-        let Tally { spans, delivered, rejection, failure } = tally;
-        let name = self.receiver.name();
-        match (failure.or(rejection), damage) {
-            (Some(cause), _) => Err(Error::failed(
-                format!("{} of {spans} spans were not delivered to {name}", spans - delivered),
-                cause,
-            )),
-            (None, Some(error)) => {
-                Err(Error::Invalid(format!("{error}. The {spans} spans before it were delivered")))
-            }
-            (None, None) => Ok(spans),
-        }
+        delivery.end(damage)
     }
 
-    fn flush(&self, resource: &Resource, batch: &mut Vec<Span>, tally: &mut Tally) {
-        let (count, spans) = (batch.len() as u64, std::mem::take(batch));
-        if count == 0 || tally.failure.is_some() {
-            return;
-        }
-        match self.post(resource, spans).map(|reply| reply.partial_success.unwrap_or_default()) {
-            Ok(partial) if partial.rejected_spans > 0 => {
-                tally.delivered += count.saturating_sub(partial.rejected_spans.unsigned_abs());
-                tally.rejection = Some(format!("it rejected them, saying {:?}", partial.error_message));
+    /// The same for a sweep's own run, of whose rows it also holds one at a time.
+    pub fn send_written(&self, writer: &RunWriter) -> Result<u64> {
+        let (mut delivery, mut damage) = (Delivery::new(self, writer.info()), None);
+        let operations =
+            writer.operations()?.map_while(|read| read.map_err(|error| damage = Some(error)).ok());
+        let mut operations = operations.peekable();
+        writer.for_each_row(|row| {
+            while let Some(operation) = operations.next_if(|operation| operation.cell == row.cell.number) {
+                delivery.add(&row, &operation);
             }
-            Ok(_) => tally.delivered += count,
-            Err(cause) => tally.failure = Some(cause),
-        }
+            Ok(())
+        })?;
+        delivery.end(damage)
     }
 
     fn post(&self, resource: &Resource, spans: Vec<Span>) -> Result<ExportTraceServiceResponse, String> {
@@ -146,7 +123,7 @@ impl Collector {
                 .and_then(|()| encoder.finish())
                 .map_err(|cause| cause.to_string())?;
         }
-        let reply = receiver::send(|| {
+        let reply = self.receiver.send(|| {
             let request =
                 self.receiver.post().header(CONTENT_TYPE, "application/x-protobuf").body(body.clone());
             if self.gzip { request.header(CONTENT_ENCODING, "gzip") } else { request }
@@ -172,6 +149,71 @@ impl Collector {
         Resource {
             attributes: ResourceAttributesWithSchema::from(&resource).attributes.0,
             ..Default::default()
+        }
+    }
+}
+
+impl<'a> Delivery<'a> {
+    fn new(collector: &'a Collector, info: &'a RunInfo) -> Self {
+        let (batch, spans, delivered, rejection, failure) = Default::default();
+        Self {
+            collector,
+            info,
+            resource: collector.resource(info),
+            batch,
+            spans,
+            delivered,
+            rejection,
+            failure,
+        }
+    }
+
+    fn add(&mut self, row: &Row, operation: &Operation) {
+        let traces = Traces::new(self.info, row, operation);
+        self.spans += traces.span_count();
+        if self.failure.is_none() {
+            traces.for_each_span(|span| {
+                self.batch.push(span);
+                if self.batch.len() == SPANS_PER_REQUEST {
+                    self.flush();
+                }
+            });
+        }
+    }
+
+    fn flush(&mut self) {
+        let (count, spans) = (self.batch.len() as u64, std::mem::take(&mut self.batch));
+        if count == 0 || self.failure.is_some() {
+            return;
+        }
+        match self
+            .collector
+            .post(&self.resource, spans)
+            .map(|reply| reply.partial_success.unwrap_or_default())
+        {
+            Ok(partial) if partial.rejected_spans > 0 => {
+                self.delivered += count.saturating_sub(partial.rejected_spans.unsigned_abs());
+                self.rejection = Some(format!("it rejected them, saying {:?}", partial.error_message));
+            }
+            Ok(_) => self.delivered += count,
+            Err(cause) => self.failure = Some(cause),
+        }
+    }
+
+    /// `damage` is what ended the stored operations early.
+    fn end(mut self, damage: Option<Error>) -> Result<u64> {
+        self.flush();
+        let Self { collector, spans, delivered, rejection, failure, .. } = self;
+        let name = collector.receiver.name();
+        match (failure.or(rejection), damage) {
+            (Some(cause), _) => Err(Error::failed(
+                format!("{} of {spans} spans were not delivered to {name}", spans - delivered),
+                cause,
+            )),
+            (None, Some(error)) => {
+                Err(Error::Invalid(format!("{error}. The {spans} spans before it were delivered")))
+            }
+            (None, None) => Ok(spans),
         }
     }
 }

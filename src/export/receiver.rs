@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use hyper::body::Bytes;
-use reqwest::blocking::{Client, ClientBuilder, RequestBuilder};
 use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
-use reqwest::{Method, StatusCode, Url, redirect};
+use reqwest::{Body, Client, ClientBuilder, RequestBuilder, StatusCode, Url, redirect};
+use tokio::runtime::Runtime;
 
 use super::exposition::Exposition;
 use crate::error::{Error, Result};
@@ -20,7 +19,9 @@ const PAUSES_MS: [u64; 4] = [100, 400, 1000, 2000];
 /// A server that takes data at one URL.
 pub struct Receiver {
     url: Url,
+    /// Given a streamed body, the blocking client would report a closed stream in place of a refusal's cause.
     client: Client,
+    runtime: Runtime,
 }
 
 /// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
@@ -61,10 +62,13 @@ impl Receiver {
             .connect_timeout(CONNECT_TIMEOUT)
             // A redirect to a login page would turn into a GET, and look like success.
             .redirect(redirect::Policy::none())
+            // Between requests nothing runs that would notice a connection being closed.
+            .pool_max_idle_per_host(0)
             .user_agent(concat!("collbench/", env!("CARGO_PKG_VERSION")))
             .build()
             .map_err(|cause| Error::invalid(origin, root_cause(&cause)))?;
-        Ok(Self { url, client })
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        Ok(Self { url, client, runtime: runtime.map_err(|cause| Error::failed(origin, cause))? })
     }
 
     /// The URL without its credentials.
@@ -75,27 +79,32 @@ impl Receiver {
     pub fn post(&self) -> RequestBuilder {
         self.client.post(self.url.clone())
     }
-}
 
-/// Sends a request and returns the reply's body, or the cause of failure. Only a server that says it is
-/// busy is tried again: an absent one should cost no time, and a silent one may have taken the data.
-pub fn send(request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, String> {
-    let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
-    loop {
-        let response = request().send().map_err(|cause| root_cause(&cause.without_url()))?;
-        let status = response.status();
-        let asked = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        let body = response.bytes().map_err(|cause| root_cause(&cause.without_url()))?;
-        if status.is_success() {
-            return Ok(body.into());
-        }
-        match (status.as_u16(), pauses.next()) {
-            (429 | 502..=504, Some(pause)) => {
-                std::thread::sleep(asked.map_or(pause, Duration::from_secs).min(TIMEOUT));
+    /// Sends a request and returns the reply's body, or the cause of failure. Only a server that says it is
+    /// busy is tried again: an absent one should cost no time, and a silent one may have taken the data.
+    pub fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, String> {
+        let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
+        loop {
+            let reply = self.runtime.block_on(exchange(request()));
+            let (status, asked_pause, body) = reply.map_err(|cause| root_cause(&cause.without_url()))?;
+            if status.is_success() {
+                return Ok(body);
             }
-            _ => return Err(refusal(status, &body)),
+            match (status.as_u16(), pauses.next()) {
+                (429 | 502..=504, Some(pause)) => {
+                    std::thread::sleep(asked_pause.unwrap_or(pause).min(TIMEOUT))
+                }
+                _ => return Err(refusal(status, &body)),
+            }
         }
     }
+}
+
+/// The reply's status, the pause that it asks for, and its body.
+async fn exchange(request: RequestBuilder) -> reqwest::Result<(StatusCode, Option<Duration>, Vec<u8>)> {
+    let response = request.send().await?;
+    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    Ok((response.status(), seconds.map(Duration::from_secs), response.bytes().await?.into()))
 }
 
 fn refusal(status: StatusCode, body: &[u8]) -> String {
@@ -121,14 +130,10 @@ impl Gateway {
 
     /// Replaces the run's own group, so that pushing twice is harmless and other runs stay.
     pub fn push(&self, run: &str, text: &Exposition) -> Result<()> {
-        // With a streamed body, the client would report a closed stream in place of a refusal's cause.
-        let text = std::io::read_to_string(text.clone())
-            .map_err(|cause| Error::failed("reading the metrics", cause))?;
-        let text = Bytes::from(text);
         let url = extend_url(self.0.url.clone(), &format!("metrics/job/collbench/run/{run}"));
-        let put = || self.0.client.request(Method::PUT, url.clone());
-        send(|| put().header(CONTENT_TYPE, prometheus::TEXT_FORMAT).body(text.clone())).map(drop).map_err(
-            |cause| Error::failed(format!("the metrics were not pushed to {}", self.0.name()), cause),
-        )
+        let put = || self.0.client.put(url.clone()).header(CONTENT_TYPE, prometheus::TEXT_FORMAT);
+        self.0.send(|| put().body(Body::wrap(text.clone()))).map(drop).map_err(|cause| {
+            Error::failed(format!("the metrics were not pushed to {}", self.0.name()), cause)
+        })
     }
 }

@@ -186,6 +186,11 @@ pub fn read(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<Vec<R
     Ok(rows)
 }
 
+/// Hands each row of a file that collbench wrote to `visit`, holding one at a time.
+pub fn for_each_row(path: &Path, mut visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
+    table::read(path, |line| visit(read_row(line, line.required("cell")?)?))
+}
+
 /// The value in a column that must be filled if it is there.
 fn or_assumed<T: FromStr<Err: Display>>(line: &Line, column: &str) -> Result<T> {
     match ASSUMED.iter().find(|(name, _)| *name == column && !line.has_column(column)) {

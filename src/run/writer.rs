@@ -1,5 +1,6 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
+mod recall;
 mod resume;
 mod room;
 

@@ -5,7 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use super::Group;
-use crate::run::{Cell, Row, Run, Status};
+use crate::error::Result;
+use crate::run::{Cell, Row, RunWriter, Status};
 
 /// A setting's remaining sizes are skipped after this many time-outs.
 const MAX_TIMEOUTS: u32 = 2;
@@ -23,12 +24,16 @@ pub struct History {
 }
 
 impl History {
-    /// That of a run which is being resumed.
-    pub fn of(run: &Run) -> Self {
-        let crashes = run.info.resumed.iter().filter_map(|resumed| resumed.crashed_cell).collect();
-        let mut history = Self { cells_done: run.rows.len() as u32, crashes, ..Self::default() };
-        run.rows.iter().for_each(|row| history.count(row));
-        history
+    /// That of a run which is about to begin, or to be resumed.
+    pub fn of(run: &RunWriter) -> Result<Self> {
+        let crashes = run.info().resumed.iter().filter_map(|resumed| resumed.crashed_cell).collect();
+        let mut history = Self { crashes, ..Self::default() };
+        run.for_each_row(|row| {
+            history.cells_done += 1;
+            history.count(&row);
+            Ok(())
+        })?;
+        Ok(history)
     }
 
     pub fn is_done(&self, turn: &[Group]) -> bool {

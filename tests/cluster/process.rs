@@ -1,7 +1,6 @@
 //! A process that a test has started, and that never outlives it.
 
 use std::collections::BTreeSet;
-use std::io::{Read, Seek};
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus, Stdio};
@@ -50,9 +49,23 @@ impl Process {
 
     /// What it has in memory, apart from files such as its program.
     pub fn own_memory_kib(&self) -> u64 {
+        self.status_kib("RssAnon:")
+    }
+
+    /// The most that it has had in memory so far.
+    pub fn peak_memory_kib(&self) -> u64 {
+        self.status_kib("VmHWM:")
+    }
+
+    fn status_kib(&self, name: &str) -> u64 {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).expect("it has ended");
+        let line = status.lines().find_map(|line| line.strip_prefix(name)).expect("it has ended");
         line.trim_end_matches("kB").trim().parse().unwrap()
+    }
+
+    /// What it has written to standard output and to standard error so far.
+    pub fn said(&self) -> [String; 2] {
+        self.output.each_ref().map(|file| String::from_utf8_lossy(&std::fs::read(file).unwrap()).into())
     }
 
     /// Waits for it, and for everything that it has started, to end by itself.
@@ -60,11 +73,7 @@ impl Process {
         wait_until("a process ends", || self.child.try_wait().unwrap().is_some());
         wait_until("its children end", || !self.has_living_members());
         let status = self.child.wait().unwrap();
-        let [stdout, stderr] = self.output.each_mut().map(|file| {
-            let mut text = String::new();
-            file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
-            text
-        });
+        let [stdout, stderr] = self.said();
         Ended { status, stdout, stderr }
     }
 

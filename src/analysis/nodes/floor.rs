@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use crate::collective::Collective;
 use crate::error::{Error, Result};
-use crate::run::{Engine, Row, Split};
+use crate::run::{Cell, Engine, Row, Split};
 
 /// `40`, or `pairs=40` for one split.
 #[derive(Clone, Copy, Debug)]
@@ -66,48 +66,65 @@ impl Floor {
     }
 }
 
-/// Worst first. A split's own floor replaces the general one.
+/// Worst first.
 pub fn shortfalls(floors: &[Floor], rows: &[Row]) -> Vec<Shortfall> {
-    let of = |split| floors.iter().position(|floor| floor.split == split);
-    let mut bests: BTreeMap<_, (&Row, f64)> = BTreeMap::new();
-    for row in rows.iter().filter(|row| row.timing.is_some() || row.is_fault()) {
-        let (cell, gb_s) = (&row.cell, row.bus_bandwidth().unwrap_or(0.0) / 1e9);
-        if let Some(floor) = of(Some(cell.split)).or(of(None)) {
-            let key = (floor, cell.engine, &cell.nccl_version, cell.split, cell.collective, cell.group);
-            let best = bests.entry(key).or_insert((row, gb_s));
-            best.1 = best.1.max(gb_s);
-        }
+    let mut bests = Bests::new(floors);
+    rows.iter().for_each(|row| bests.add(row));
+    bests.shortfalls()
+}
+
+/// The best that each group has done so far at each collective.
+pub struct Bests<'a> {
+    floors: &'a [Floor],
+    bests: BTreeMap<Contest, Best>,
+}
+
+/// The position of a floor, and then the engine, NCCL's version, split, collective and group that are held against it.
+type Contest = (usize, Engine, Option<String>, Split, Collective, u32);
+
+impl<'a> Bests<'a> {
+    pub fn new(floors: &'a [Floor]) -> Self {
+        Self { floors, bests: BTreeMap::new() }
     }
-    let is_unused = |&(at, floor): &(usize, &Floor)| {
-        if floor.split.is_some() { bests.keys().all(|key| key.0 != at) } else { bests.is_empty() }
-    };
-    let unused = floors.iter().enumerate().filter(is_unused);
-    let mut shortfalls = Vec::from_iter(unused.map(|(_, floor)| Shortfall {
-        floor_gb_s: floor.gb_s,
-        split: floor.split,
-        best: None,
-    }));
-    for (key, &(Row { cell, venue, .. }, busbw_gb_s)) in
-        bests.iter().filter(|(key, best)| best.1 < floors[key.0].gb_s)
-    {
-        let (nccl_version, hosts) = (cell.nccl_version.clone(), venue.nodes.clone());
-        let best = Best {
-            engine: cell.engine,
-            nccl_version,
-            collective: cell.collective,
-            group: cell.group,
-            hosts,
-            busbw_gb_s,
+
+    /// A split's own floor replaces the general one.
+    pub fn add(&mut self, row: &Row) {
+        let Cell { engine, ref nccl_version, split, collective, group, .. } = row.cell;
+        let of = |split| self.floors.iter().position(|floor| floor.split == split);
+        let Some(floor) = of(Some(split)).or(of(None)).filter(|_| row.timing.is_some() || row.is_fault())
+        else {
+            return;
         };
-        shortfalls.push(Shortfall {
-            floor_gb_s: floors[key.0].gb_s,
-            split: Some(cell.split),
-            best: Some(best),
+        let key = (floor, engine, nccl_version.clone(), split, collective, group);
+        let best = self.bests.entry(key).or_insert_with(|| {
+            let (nccl_version, hosts) = (nccl_version.clone(), row.venue.nodes.clone());
+            Best { engine, nccl_version, collective, group, hosts, busbw_gb_s: 0.0 }
         });
+        best.busbw_gb_s = best.busbw_gb_s.max(row.bus_bandwidth().unwrap_or(0.0) / 1e9);
     }
-    let share = |it: &Shortfall| it.best.as_ref().map_or(0.0, |best| best.busbw_gb_s / it.floor_gb_s);
-    shortfalls.sort_by(|a, b| share(a).total_cmp(&share(b)));
-    shortfalls
+
+    /// Worst first.
+    pub fn shortfalls(self) -> Vec<Shortfall> {
+        let Self { floors, bests } = self;
+        let is_unused = |&(at, floor): &(usize, &Floor)| {
+            if floor.split.is_some() { bests.keys().all(|key| key.0 != at) } else { bests.is_empty() }
+        };
+        let unused = floors.iter().enumerate().filter(is_unused);
+        let mut shortfalls = Vec::from_iter(unused.map(|(_, floor)| Shortfall {
+            floor_gb_s: floor.gb_s,
+            split: floor.split,
+            best: None,
+        }));
+        for ((floor, _, _, split, ..), best) in bests {
+            let floor_gb_s = floors[floor].gb_s;
+            if best.busbw_gb_s < floor_gb_s {
+                shortfalls.push(Shortfall { floor_gb_s, split: Some(split), best: Some(best) });
+            }
+        }
+        let share = |it: &Shortfall| it.best.as_ref().map_or(0.0, |best| best.busbw_gb_s / it.floor_gb_s);
+        shortfalls.sort_by(|a, b| share(a).total_cmp(&share(b)));
+        shortfalls
+    }
 }
 
 impl fmt::Display for Shortfall {

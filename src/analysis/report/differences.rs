@@ -7,8 +7,9 @@ use crate::run::Run;
 
 /// Nothing unless there are two things to compare, with a cell in common.
 pub fn section(runs: &[Run], names: &[String]) -> String {
-    let comparison =
-        (runs.len() <= 2).then(|| compare(&runs[0], runs.get(1), &Options::default()).ok()).flatten();
+    let comparison = matches!(runs.len(), 1 | 2)
+        .then(|| compare(&runs[0], runs.get(1), &Options::default()).ok())
+        .flatten();
     let Some(comparison) = comparison.filter(|comparison| comparison.shared_cells > 0) else {
         return String::new();
     };

@@ -1,5 +1,10 @@
 //! Pieces of HTML. Each function takes plain text, and escapes it.
 
+use std::io::{self, Write};
+
+use serde::Serialize;
+use serde_json::ser::{Formatter, Serializer};
+
 /// Rows of a table that show before it is cut short.
 const MOST_ROWS: usize = 200;
 
@@ -49,4 +54,15 @@ pub fn table(caption: &str, headings: &[&str], rows: impl IntoIterator<Item = Ve
     format!(
         r#"{title}<div class="scroll" tabindex="0"><table><thead>{head}</thead><tbody>{body}</tbody></table></div>{rest}"#
     )
+}
+
+/// Writes JSON in which no name can end the script that holds it.
+pub fn write_json(file: &mut dyn Write, value: &impl Serialize) -> io::Result<()> {
+    struct InScript;
+    impl Formatter for InScript {
+        fn write_string_fragment<W: Write + ?Sized>(&mut self, file: &mut W, text: &str) -> io::Result<()> {
+            file.write_all(text.replace('<', "\\u003c").as_bytes())
+        }
+    }
+    Ok(value.serialize(&mut Serializer::with_formatter(file, InScript))?)
 }

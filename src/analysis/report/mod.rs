@@ -9,12 +9,14 @@ mod nodes;
 mod runs;
 mod steps;
 
+use std::io::{self, Write};
 use std::path::Path;
 
 use super::nodes::Checkup;
 use super::tune;
 use crate::error::{Error, Result};
 use crate::run::Run;
+use crate::settings::save_with;
 use data::Data;
 use html::escape;
 
@@ -38,14 +40,10 @@ pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
     if let Some(run) = runs.iter().find(|run| run.owns(out)) {
         return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
     }
-    let (page, warnings) = render(runs, cells)?;
-    crate::settings::save(out, page).map_err(|cause| Error::invalid(out.display(), cause))?;
-    Ok(warnings)
-}
-
-fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
     let names = runs::short_names(runs);
-    let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
+    // A verdict on some of the rows would be taken for one on all.
+    let judged = if runs.iter().all(|run| run.left_out.is_none()) { runs } else { &[] };
+    let checkups = Vec::from_iter(judged.iter().map(Checkup::of));
     let (advice, mut data) = std::thread::scope(|scope| {
         let advice = scope.spawn(|| tune::for_report(runs));
         let data = Data::of(runs, &names);
@@ -54,23 +52,32 @@ fn render(runs: &[Run], cells: &[u32]) -> Result<(String, Vec<String>)> {
     let warnings = steps::add(&mut data, runs, cells)?;
     data.limits = advice.as_ref().ok().map(advice::Limits::of);
     data.matrices = nodes::matrices(&checkups, &names);
-    let json = serde_json::to_string(&data).map_err(|cause| Error::failed("encoding the report", cause))?;
-    let part = |name: &str| match name {
-        "title" => escape(&names.join(", ")),
-        "style" => STYLE.into(),
-        "overview" => runs::overview(runs, &names),
-        "nodes" => nodes::section(&checkups, &names),
-        "advice" => advice::section(&advice, runs.len()),
-        "differences" => differences::section(runs, &names),
-        "problems" => runs::problems(runs, &names, &warnings),
-        "details" => runs::details(runs, &names),
-        "version" => env!("CARGO_PKG_VERSION").into(),
-        // No name may end the script that holds it.
-        "data" => json.replace('<', "\\u003c"),
-        "plotly" => PLOTLY.into(),
-        "script" => SCRIPT.into(),
-        _ => unreachable!("the template has no part `{name}`"),
+    let write_part = |file: &mut dyn Write, name: &str| {
+        let text: &str = match name {
+            "title" => &escape(&names.join(", ")),
+            "style" => STYLE,
+            "overview" => &runs::overview(runs, &names),
+            "nodes" => &nodes::section(&checkups, &names),
+            "advice" => &advice::section(&advice, runs.len()),
+            "differences" => &differences::section(judged, &names),
+            "problems" => &runs::problems(runs, &names, &warnings),
+            "details" => &runs::details(runs, &names),
+            "version" => env!("CARGO_PKG_VERSION"),
+            "data" => return html::write_json(file, &data),
+            "plotly" => PLOTLY,
+            "script" => SCRIPT,
+            _ => unreachable!("the template has no part `{name}`"),
+        };
+        file.write_all(text.as_bytes())
     };
-    let fill = |piece: &str| piece.split_once("}}").map_or(piece.into(), |(name, rest)| part(name) + rest);
-    Ok((TEMPLATE.split("{{").map(fill).collect(), warnings))
+    save_with(out, |file| fill(file, write_part)).map_err(|cause| Error::invalid(out.display(), cause))?;
+    Ok(warnings)
+}
+
+/// Writes the template, with each part in its place.
+fn fill(file: &mut dyn Write, write_part: impl Fn(&mut dyn Write, &str) -> io::Result<()>) -> io::Result<()> {
+    TEMPLATE.split("{{").try_for_each(|piece| match piece.split_once("}}") {
+        Some((name, rest)) => write_part(file, name).and_then(|()| file.write_all(rest.as_bytes())),
+        None => file.write_all(piece.as_bytes()),
+    })
 }

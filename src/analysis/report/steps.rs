@@ -153,6 +153,7 @@ impl Timeline {
         if let Some(&Step(_, cut_channel, ..)) = steps.get(budget) {
             let whole = steps.partition_point(|&Step(_, channel, ..)| channel < cut_channel);
             steps.truncate(if whole > 0 { whole } else { budget });
+            steps.shrink_to_fit();
         }
         Self {
             length_ns: operation.end_ns - operation.start_ns,

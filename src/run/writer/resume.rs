@@ -12,14 +12,14 @@ use crate::run::budget::Budget;
 use crate::run::manifest::StoredResumption;
 use crate::run::mend::mend;
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use crate::run::{Journal, Manifest, Phase, Run, RunInfo};
+use crate::run::{Journal, Manifest, Phase, RunInfo, steps};
 
 impl RunWriter {
     pub fn holds_run(dir: &Path) -> bool {
         dir.join(MANIFEST_FILE).exists()
     }
 
-    /// Also gives what the run holds. Nothing is changed unless `check` accepts the stored description and the new.
+    /// Also gives the number of rows that the run has. Nothing is changed unless `check` accepts the stored description and the new.
     ///
     /// `group_ends` holds the number after the last cell of each group of rivals.
     pub fn resume(
@@ -27,7 +27,7 @@ impl RunWriter {
         manifest: Manifest,
         group_ends: &[u32],
         check: impl FnOnce(&RunInfo, &RunInfo) -> Result<()>,
-    ) -> Result<(Self, Run)> {
+    ) -> Result<(Self, u32)> {
         let mut results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
         let (mut info, new) = (RunInfo::read(&dir.join(MANIFEST_FILE))?, RunInfo::new(manifest));
         check(&info, &new)?;
@@ -48,7 +48,7 @@ impl RunWriter {
             // It would say that the run has ended. If it cannot go, neither can the new one be written.
             let _ = std::fs::remove_file(dir.join(METRICS_FILE));
         }
-        let (journal, run) = (Arc::new(Journal::create(dir)?), Run::open(dir)?);
+        let journal = Arc::new(Journal::create(dir)?);
         let mut budget = Budget::new(info.cells);
         budget.spend(mended.cells, mended.steps_kept);
         let writer = Self {
@@ -56,7 +56,7 @@ impl RunWriter {
             steps: NewFile::reopen(dir, STEPS_FILE)?,
             events: NewFile::reopen(dir, EVENTS_FILE)?,
             clocks: dir.join(CLOCKS_FILE).exists().then(|| NewFile::reopen(dir, CLOCKS_FILE)).transpose()?,
-            steps_traced: steps_traced(&run)?.max(mended.steps_kept),
+            steps_traced: steps_traced(dir)?.max(mended.steps_kept),
             steps_kept: mended.steps_kept,
             dir: dir.to_owned(),
             synced: Instant::now(),
@@ -67,7 +67,7 @@ impl RunWriter {
             info,
             budget,
         };
-        Ok((writer, run))
+        Ok((writer, mended.cells))
     }
 
     /// Whether the run had ended before it was resumed, so that there is nothing to write or to send.
@@ -77,9 +77,9 @@ impl RunWriter {
 }
 
 /// Every step goes through exactly one of these phases.
-fn steps_traced(run: &Run) -> Result<u64> {
+fn steps_traced(dir: &Path) -> Result<u64> {
     let (mut steps, proxy) = (0, [ProxyPhase::SendWire, ProxyPhase::RecvWait].map(Phase::Proxy));
-    run.for_each_step_total(|total| {
+    steps::read(&dir.join(STEPS_FILE), |total| {
         if proxy.contains(&total.phase)
             || [Phase::Kernel(KernelPhase::Move), Phase::Unsplit].contains(&total.phase)
         {

@@ -1,0 +1,46 @@
+//! `sweep --dry-run`: the plan's cells, each made as it is printed.
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use super::describe;
+use crate::cli;
+use crate::collective::names::counted;
+use crate::collective::size;
+use crate::error::Result;
+use crate::sweep::Plan;
+
+#[derive(Serialize)]
+struct Document<'a> {
+    buffer_bytes_per_rank: u64,
+    #[serde(serialize_with = "serialize_cells")]
+    cells: &'a Plan,
+    expected_seconds: f64,
+}
+
+pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
+    let (seconds, memory) = (plan.census.expected_time.as_secs_f64().ceil(), plan.census.arena_bytes);
+    if as_json {
+        return cli::print_json(&Document {
+            buffer_bytes_per_rank: memory,
+            cells: plan,
+            expected_seconds: seconds,
+        });
+    }
+    for planned in plan.cells() {
+        let skip = planned.skip.as_ref().map_or(String::new(), |reason| format!("  (skipped: {reason})"));
+        cli::print(format_args!("{:>6}  {}{skip}", planned.cell.number, describe(&planned.cell)))?;
+    }
+    cli::print(format_args!(
+        "{} on {}, {} of buffers for each rank, roughly {seconds} s.",
+        counted(plan.census.cells, "cell"),
+        counted(plan.ranks, "rank"),
+        size::format(memory.next_multiple_of(1 << 20))
+    ))
+}
+
+fn serialize_cells<S: Serializer>(plan: &Plan, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(plan.cells().map(|planned| {
+        json!({ "cell": planned.cell.number, "what": describe(&planned.cell), "skipped": planned.skip })
+    }))
+}

@@ -1,0 +1,155 @@
+//! The best choice for each size. It is read from the run's file as it is printed, so a long sweep holds no list.
+
+use std::fmt::Write;
+
+use serde::ser::{SerializeSeq, Serializer};
+use serde_json::{Value, json};
+
+use super::{beside, title};
+use crate::analysis::wording::hosts;
+use crate::cli::{columns, print};
+use crate::collective::{Protocol, size};
+use crate::error::Result;
+use crate::run::{Cell, Row, RunWriter, Split, Timing};
+
+/// After this many lines, the tables go on under their headings again.
+const PAGE_LINES: usize = 2_000;
+
+/// The fastest cell of a group of rivals.
+struct Winner {
+    row: Row,
+    timing: Timing,
+    /// How many other settings have an interval that overlaps its own.
+    ties: usize,
+    /// The time of the engine's own choice.
+    auto_us: Option<f64>,
+}
+
+pub fn print_tables(run: &RunWriter) -> Result<()> {
+    let mut page = Page::default();
+    for_each_contest(run, |rivals| {
+        page.winners.extend(Winner::of(rivals));
+        page.beside.extend(beside::lines(rivals));
+        if page.winners.len() + page.beside.len() >= PAGE_LINES {
+            std::mem::take(&mut page).print()
+        } else {
+            Ok(())
+        }
+    })?;
+    page.print()
+}
+
+pub fn for_each_row(run: &RunWriter, mut visit: impl FnMut(Row)) -> Result<()> {
+    for_each_contest(run, |rivals| {
+        Winner::of(rivals).into_iter().for_each(|winner| visit(winner.row));
+        Ok(())
+    })
+}
+
+pub fn serialize<S: Serializer>(run: &RunWriter, serializer: S) -> Result<S::Ok, S::Error> {
+    let (mut list, mut written) = (serializer.serialize_seq(None)?, Ok(()));
+    let read = for_each_contest(run, |rivals| {
+        if let Some(winner) = Winner::of(rivals).filter(|_| written.is_ok()) {
+            written = list.serialize_element(&winner.json());
+        }
+        Ok(())
+    });
+    written.and(read.map_err(serde::ser::Error::custom)).and_then(|()| list.end())
+}
+
+/// Visits the rivals of each size and table. Of a split's groups, the slowest competes.
+fn for_each_contest(run: &RunWriter, mut visit: impl FnMut(&[Row]) -> Result<()>) -> Result<()> {
+    run.for_each_size(|rows| rows.chunk_by(|a, b| title(a) == title(b)).try_for_each(&mut visit))
+}
+
+/// The lines whose columns are aligned with each other.
+#[derive(Default)]
+struct Page {
+    winners: Vec<Winner>,
+    beside: Vec<beside::Line>,
+}
+
+impl Page {
+    fn print(self) -> Result<()> {
+        let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
+        for winner in &self.winners {
+            let title = title(&winner.row);
+            match sections.iter_mut().rfind(|(other, _)| *other == title) {
+                Some((_, winners)) => winners.push(winner),
+                None => sections.push((title, vec![winner])),
+            }
+        }
+        let mut text = String::new();
+        for (title, winners) in sections {
+            let header = [
+                "size",
+                "algorithm",
+                "protocol",
+                "channels",
+                "time (us)",
+                "busbw (GB/s)",
+                "gain on auto",
+                "ties",
+                if winners[0].row.cell.split == Split::None { "" } else { "slowest group" },
+            ]
+            .map(String::from);
+            let lines: Vec<[String; 9]> =
+                [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
+            let _ = write!(text, "\n{title}\n{}", columns(&lines));
+        }
+        text += &beside::tables(&self.beside);
+        text.strip_suffix('\n').map_or(Ok(()), print)
+    }
+}
+
+impl Winner {
+    /// `None` if no rival has a time.
+    fn of(rivals: &[Row]) -> Option<Self> {
+        let timed = || rivals.iter().filter_map(|row| Some((row, row.timing?)));
+        let (best, timing) = timed().min_by(|(_, a), (_, b)| a.median_us.total_cmp(&b.median_us))?;
+        let mut tied: Vec<_> = timed()
+            .filter(|(row, other)| row.used != best.used && other.low_us <= timing.high_us)
+            .map(|(row, _)| format!("{:?}", row.used))
+            .collect();
+        tied.sort();
+        tied.dedup();
+        let is_auto = |cell: &Cell| cell.algorithm == "auto" && cell.channels.is_none();
+        let auto_us = timed().find(|(row, _)| is_auto(&row.cell)).map(|(_, timing)| timing.median_us);
+        Some(Self { row: best.clone(), timing, ties: tied.len(), auto_us })
+    }
+
+    fn json(&self) -> Value {
+        let Self { row, timing, ties, auto_us } = self;
+        let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
+        let used = &row.used;
+        json!({
+            "engine": row.cell.engine, "nccl_version": row.cell.nccl_version, "buffers": row.cell.buffers,
+            "cell": number, "collective": collective, "dtype": dtype, "op": op, "root": root, "placement": placement,
+            "aggregate": aggregate, "launch": launch, "bytes": bytes,
+            "split": row.cell.split, "group": row.cell.group, "ranks": row.cell.ranks, "nodes": row.cell.nodes,
+            "algorithm": used.algorithm, "protocol": used.protocol,
+            "channels": used.channels, "time_us": timing.median_us,
+            "busbw_gb_s": row.bus_bandwidth().map(|rate| rate / 1e9), "auto_time_us": auto_us, "ties": ties,
+        })
+    }
+
+    fn fields(&self) -> [String; 9] {
+        // What NCCL does not report is shown as what it was asked for.
+        let (cell, used) = (&self.row.cell, &self.row.used);
+        [
+            size::format(self.row.cell.bytes),
+            used.algorithm.as_ref().unwrap_or(&cell.algorithm).clone(),
+            used.protocol.or(cell.protocol).map_or("auto", Protocol::name).into(),
+            used.channels.or(cell.channels).map_or("auto".into(), |channels| channels.to_string()),
+            format!("{:.2}", self.timing.median_us),
+            format!("{:.2}", self.row.bus_bandwidth().unwrap_or_default() / 1e9),
+            self.auto_us.map_or("-".into(), |auto_us| format!("{:.2}x", auto_us / self.timing.median_us)),
+            self.ties.to_string(),
+            if cell.split == Split::None {
+                String::new()
+            } else {
+                format!("{} ({})", cell.group, hosts(&self.row.venue.nodes))
+            },
+        ]
+    }
+}

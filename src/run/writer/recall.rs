@@ -1,0 +1,182 @@
+//! Reads back what a sweep has written, in memory that does not grow with the number of cells.
+//!
+//! Unlike [`Run::open`], it relies on the rows being in the order in which they were measured.
+
+use std::collections::HashSet;
+
+use super::RunWriter;
+use crate::error::Result;
+use crate::run::events::Operations;
+use crate::run::reader::LeftOut;
+use crate::run::{Cell, EVENTS_FILE, RESULTS_FILE, Row, Run, STEPS_FILE, Slowest, StepTotal};
+use crate::run::{results, steps};
+
+/// A run is held whole up to this many rows, which is enough for the grid of `configs/tune.toml`.
+const MOST_ROWS: usize = 12_000;
+/// A split run may have this many for each group, so that a large cluster's nodes are judged too.
+const MOST_ROWS_PER_GROUP: usize = 1_000;
+/// Of a longer run, this many rows with a time are held, and this many faults.
+const EXCERPT_TIMES: usize = 3_000;
+const EXCERPT_FAULTS: usize = 500;
+
+impl RunWriter {
+    pub fn for_each_row(&self, visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
+        results::for_each_row(&self.dir.join(RESULTS_FILE), visit)
+    }
+
+    /// Visits the rows that did the same work, a size at a time. The slowest of a split's groups stands for all.
+    pub fn for_each_size(&self, mut visit: impl FnMut(&[Row]) -> Result<()>) -> Result<()> {
+        let mut end_turn = |turn: Slowest<Row>| {
+            turn.rows().chunk_by(|a, b| a.cell.has_same_work(&b.cell)).try_for_each(&mut visit)
+        };
+        let (mut turn, mut last) = (Slowest::default(), None);
+        self.for_each_row(|row| {
+            if last.replace(row.cell.clone()).is_some_and(|last| row.cell.begins_turn_after(&last)) {
+                end_turn(std::mem::take(&mut turn))?;
+            }
+            turn.add(row);
+            Ok(())
+        })?;
+        end_turn(turn)
+    }
+
+    pub fn for_each_step_total(&self, visit: impl FnMut(StepTotal)) -> Result<()> {
+        steps::read(&self.dir.join(STEPS_FILE), visit)
+    }
+
+    /// They come in the order of their rows.
+    pub fn operations(&self) -> Result<Operations> {
+        Operations::open(&self.dir.join(EVENTS_FILE))
+    }
+
+    /// The run with all its rows. If they are too many, it has the times of evenly spread sizes and the first
+    /// faults, and says what is left out.
+    pub fn read_back(&self) -> Result<Run> {
+        let (mut all, mut groups, mut faults) = (LeftOut::default(), HashSet::new(), Vec::new());
+        self.for_each_row(|row| {
+            groups.insert((row.cell.split, row.cell.group));
+            all.rows += 1;
+            all.faults += usize::from(row.is_fault());
+            faults.extend((row.is_fault() && faults.len() < EXCERPT_FAULTS).then_some(row));
+            Ok(())
+        })?;
+        if all.rows <= MOST_ROWS.max(MOST_ROWS_PER_GROUP * groups.len()) {
+            let mut rows = Vec::with_capacity(all.rows);
+            self.for_each_row(|row| {
+                rows.push(row);
+                Ok(())
+            })?;
+            return Ok(Run::of_folder(&self.dir, self.info.clone(), rows, None));
+        }
+        let (mut rows, faults_left_out) = (self.spread_times()?, all.faults - faults.len());
+        rows.append(&mut faults);
+        let left_out = LeftOut { rows: all.rows - rows.len(), faults: faults_left_out };
+        Ok(Run::of_folder(&self.dir, self.info.clone(), rows, Some(left_out)))
+    }
+
+    /// A size keeps all its rivals or none, so that its fastest is the run's.
+    fn spread_times(&self) -> Result<Vec<Row>> {
+        let (is_timed, mut times) = (|row: &&Row| row.timing.is_some(), 0);
+        self.for_each_size(|rivals| {
+            times += rivals.iter().filter(is_timed).count();
+            Ok(())
+        })?;
+        // The two launch modes take turns, so an even stride would meet only one.
+        let stride = times.div_ceil(EXCERPT_TIMES) | 1;
+        let (mut rows, mut position) = (Vec::new(), 0);
+        self.for_each_size(|rivals| {
+            if position % stride == 0 && rows.len() < EXCERPT_TIMES {
+                rows.extend(rivals.iter().filter(is_timed).cloned());
+            }
+            position += 1;
+            Ok(())
+        })?;
+        Ok(rows)
+    }
+}
+
+impl Cell {
+    /// Whether every group has had its row for the work of `last`, which is the cell before this one.
+    ///
+    /// Groups that run at once come in ascending order. Pairs do the same work again in every round, so all their
+    /// rounds count as one turn.
+    pub fn begins_turn_after(&self, last: &Self) -> bool {
+        let starts_over = self.group < last.group || self.group == last.group && !self.has_same_work(last);
+        self.split != last.split || starts_over && !self.split.has_rounds()
+    }
+
+    fn has_same_work(&self, other: &Self) -> bool {
+        let work = |&Self { collective, dtype, op, root, placement, aggregate, launch, bytes, .. }| {
+            (collective, dtype, op, root, placement, aggregate, launch, bytes)
+        };
+        work(self) == work(other)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::samples::{manifest, measured};
+    use crate::run::{Split, Status, Timing, slowest};
+
+    /// Each row by its split, group, size, channels and time. One without a time has timed out.
+    fn written(
+        rows: impl Iterator<Item = (Split, u32, u64, u32, Option<f64>)>,
+    ) -> (RunWriter, tempfile::TempDir) {
+        let made_up =
+            |((split, group, bytes, channels, time_us), number): ((_, _, _, _, Option<f64>), u32)| {
+                let mut each = measured(number, Vec::new());
+                each.row.cell = Cell { split, group, bytes, channels: Some(channels), ..each.row.cell };
+                each.row.timing = time_us.map(Timing::without_samples);
+                each.row.status = if time_us.is_some() { Status::Ok } else { Status::Timeout };
+                each
+            };
+        let (mut rows, folder) = (Vec::from_iter(rows.zip(0..).map(made_up)), tempfile::tempdir().unwrap());
+        let mut writer = RunWriter::create(folder.path(), manifest(rows.len() as u32)).unwrap();
+        writer.record(&mut rows).unwrap();
+        (writer, folder)
+    }
+
+    #[test]
+    fn sizes_come_one_at_a_time_with_the_same_slowest_groups_as_from_all_rows() {
+        // Group 1 has another shape, so its sizes are rounded otherwise, and it has one that the others lack.
+        let nodes =
+            [(0, 64), (1, 60), (2, 64), (1, 90), (0, 128), (1, 120), (2, 128)].map(|it| (Split::Node, it));
+        let pairs = [(5, 64), (0, 64), (5, 128), (0, 128), (3, 64), (3, 128)].map(|it| (Split::Pairs, it));
+        let whole = [(0, 64), (0, 128)].map(|it| (Split::None, it));
+        let mut rng = fastrand::Rng::with_seed(1);
+        let rows = nodes.into_iter().chain(pairs).chain(whole).flat_map(|(split, (group, bytes))| {
+            [1, 2].map(|channels| (split, group, bytes, channels, Some(f64::from(rng.u16(..)))))
+        });
+        let (writer, folder) = written(rows);
+        let (mut sizes, run) = (Vec::new(), Run::open(folder.path()).unwrap());
+        let note = |rivals: &[Row]| {
+            sizes.push(Vec::from_iter(rivals.iter().map(|row| row.cell.number)));
+            Ok(())
+        };
+        writer.for_each_size(note).unwrap();
+        let expected = Vec::from_iter(slowest(&run.rows).iter().map(|row| row.cell.number));
+        assert_eq!(sizes, Vec::from_iter(expected.chunks(2)));
+    }
+
+    #[test]
+    fn too_long_a_run_keeps_whole_sizes_from_end_to_end_and_counts_the_rest() {
+        // Each size has 4 times and a fault.
+        let row =
+            |at: u32| (Split::None, 0, u64::from(at / 5), at % 5, (!at.is_multiple_of(5)).then_some(1.0));
+        let whole = written((0..12_000).map(row)).0.read_back().unwrap();
+        assert!(whole.rows.len() == 12_000 && whole.left_out.is_none());
+
+        let part = written((0..12_005).map(row)).0.read_back().unwrap();
+        let sizes = part.rows.iter().filter(|row| !row.is_fault()).map(|row| row.cell.bytes);
+        assert!(sizes.eq((0..=2_400).step_by(5).flat_map(|size| [size; 4])));
+        assert_eq!(part.left_out, Some(LeftOut { rows: 12_005 - 481 * 4 - 500, faults: 2_401 - 500 }));
+    }
+
+    #[test]
+    fn the_limit_rises_with_the_number_of_groups() {
+        let row = |at: u32| (Split::Node, at % 13, u64::from(at / 13), 1, Some(1.0));
+        let is_whole = |rows| written((0..rows).map(row)).0.read_back().unwrap().left_out.is_none();
+        assert_eq!([13_000, 13_001].map(is_whole), [true, false]);
+    }
+}
