@@ -10,8 +10,6 @@ use super::{Row, RunInfo, StepTotal, results, steps, table};
 use crate::error::{Error, Result};
 use crate::settings::read_text_up_to;
 
-/// The largest `results.csv` or log: about two million rows.
-const MAX_FILE_BYTES: u64 = 512 << 20;
 /// Those of a sweep with the most cells.
 const MAX_METRICS_BYTES: u64 = 1 << 30;
 
@@ -57,7 +55,8 @@ impl Run {
             }
         }
         let (info, mut warnings) = (RunInfo::read(&manifest)?, Vec::new());
-        let rows = results::read(&results, &read_text_up_to(&results, MAX_FILE_BYTES)?, &mut warnings)?;
+        let rows =
+            results::read(&results, &read_text_up_to(&results, table::MAX_FILE_BYTES)?, &mut warnings)?;
         Ok(Self { warnings, ..Self::of_folder(path, info, rows, None) })
     }
 
@@ -66,7 +65,7 @@ impl Run {
     }
 
     fn open_file(path: &Path) -> Result<Self> {
-        let text = read_text_up_to(path, MAX_FILE_BYTES)?;
+        let text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
         let (kind, Log { mut info, rows, warnings }) = if table::has_header(&text, &results::KEY_COLUMNS) {
             let mut warnings = Vec::new();
             let rows = results::read(path, &text, &mut warnings)?;

@@ -33,14 +33,14 @@ struct Table<'a> {
     decimal_mark: DecimalMark,
 }
 
-/// Hands each line of one of a run's tables by cell and rank to `visit`. It holds one line at a time, unless another
+/// Hands each line of one of a run's tables to `visit`. It holds one line at a time, unless another
 /// program has saved the file.
 pub fn read(path: &Path, mut visit: impl FnMut(&Line) -> Result<()>) -> Result<()> {
     let unreadable = |cause| Error::invalid(path.display(), cause);
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     let start = file.fill_buf().map_err(unreadable)?;
-    if !start.is_empty() && !start.starts_with(b"cell,rank,") {
-        return read_saved(path, &read_text_up_to(path, MAX_FILE_BYTES)?, &["cell", "rank"], visit);
+    if !start.is_empty() && !start.starts_with(b"cell,") {
+        return read_saved(path, &read_text_up_to(path, MAX_FILE_BYTES)?, &["cell"], visit);
     }
     let reader = csv::ReaderBuilder::new().flexible(true).from_reader(file.take(MAX_ROW_BYTES as u64));
     Table::new(path, 0).visit(reader, |line| match line.fields.len() == line.table.width {
