@@ -11,6 +11,7 @@ mod otlp;
 mod perfetto;
 mod receiver;
 mod replay;
+mod secrets;
 mod spans;
 mod step_metrics;
 #[cfg(test)]

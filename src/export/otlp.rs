@@ -78,7 +78,9 @@ impl Collector {
             }
             _ => false,
         };
-        let receiver = Receiver::new(&origin, url, client(variables)?)?;
+        let headers =
+            setting(variables, "HEADERS").map(|(name, list)| parse_headers(&name, &list)).transpose()?;
+        let receiver = Receiver::new(&origin, url, headers.unwrap_or_default(), client(variables)?)?;
         Ok(Some(Self { receiver, gzip, service_name: variables("OTEL_SERVICE_NAME") }))
     }
 
@@ -193,7 +195,8 @@ impl<'a> Delivery<'a> {
         {
             Ok(partial) if partial.rejected_spans > 0 => {
                 self.delivered += count.saturating_sub(partial.rejected_spans.unsigned_abs());
-                self.rejection = Some(format!("it rejected them, saying {:?}", partial.error_message));
+                let said = self.collector.receiver.secrets.quote(partial.error_message.as_bytes());
+                self.rejection = Some(format!("it rejected them, saying {said:?}"));
             }
             Ok(_) => self.delivered += count,
             Err(cause) => self.failure = Some(cause),
@@ -248,7 +251,7 @@ fn url_from_variables(variables: Variables) -> Result<Option<(String, Url)>> {
     Ok(Some((origin, url)))
 }
 
-/// A client with the time-out, headers and certificates that the variables ask for.
+/// A client with the time-out and certificates that the variables ask for.
 fn client(variables: Variables) -> Result<ClientBuilder> {
     let mut builder = Client::builder().timeout(receiver::TIMEOUT);
     if let Some((name, value)) = setting(variables, "TIMEOUT") {
@@ -256,9 +259,6 @@ fn client(variables: Variables) -> Result<ClientBuilder> {
             return Err(Error::invalid(name, format!("`{value}` is not a positive number of milliseconds")));
         };
         builder = builder.timeout(Duration::from_millis(timeout_ms.into()));
-    }
-    if let Some((name, list)) = setting(variables, "HEADERS") {
-        builder = builder.default_headers(parse_headers(&name, &list)?);
     }
     let read = |(name, path): &(String, String)| {
         std::fs::read(path).map_err(|cause| Error::invalid(name, format!("{path}: {cause}")))

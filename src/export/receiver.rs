@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use reqwest::header::{CONTENT_TYPE, RETRY_AFTER};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, RETRY_AFTER};
 use reqwest::{Body, Client, ClientBuilder, RequestBuilder, StatusCode, Url, redirect};
 use tokio::runtime::Runtime;
 
 use super::exposition::Exposition;
+use super::secrets::Secrets;
 use crate::error::{Error, Result};
 use crate::run::redact_url;
 
@@ -22,6 +23,7 @@ pub struct Receiver {
     /// Given a streamed body, the blocking client would report a closed stream in place of a refusal's cause.
     client: Client,
     runtime: Runtime,
+    pub secrets: Secrets,
 }
 
 /// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
@@ -42,7 +44,7 @@ pub fn extend_url(mut url: Url, path: &str) -> Url {
 
 impl Receiver {
     /// `origin` is the flag or variable that gave the URL.
-    pub fn new(origin: &str, url: Url, mut builder: ClientBuilder) -> Result<Self> {
+    pub fn new(origin: &str, url: Url, headers: HeaderMap, mut builder: ClientBuilder) -> Result<Self> {
         #[expect(
             deprecated,
             reason = "ring lacks post-quantum key exchange, but AWS-LC is a far larger C build"
@@ -58,7 +60,9 @@ impl Receiver {
         if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             builder = builder.no_proxy();
         }
+        let refuse = |cause: reqwest::Error| Error::invalid(origin, root_cause(&cause.without_url()));
         let client = builder
+            .default_headers(headers.clone())
             .connect_timeout(CONNECT_TIMEOUT)
             // A redirect to a login page would turn into a GET, and look like success.
             .redirect(redirect::Policy::none())
@@ -66,9 +70,10 @@ impl Receiver {
             .pool_max_idle_per_host(0)
             .user_agent(concat!("collbench/", env!("CARGO_PKG_VERSION")))
             .build()
-            .map_err(|cause| Error::invalid(origin, root_cause(&cause)))?;
+            .map_err(refuse)?;
+        let secrets = Secrets::of(&url, &client.post(url.clone()).build().map_err(refuse)?, &headers);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        Ok(Self { url, client, runtime: runtime.map_err(|cause| Error::failed(origin, cause))? })
+        Ok(Self { url, client, secrets, runtime: runtime.map_err(|cause| Error::failed(origin, cause))? })
     }
 
     /// The URL without its credentials.
@@ -94,7 +99,11 @@ impl Receiver {
                 (429 | 502..=504, Some(pause)) => {
                     std::thread::sleep(asked_pause.unwrap_or(pause).min(TIMEOUT))
                 }
-                _ => return Err(refusal(status, &body)),
+                _ => {
+                    return Err(format!("it answered {status} {}", self.secrets.quote(&body))
+                        .trim_end()
+                        .into());
+                }
             }
         }
     }
@@ -105,11 +114,6 @@ async fn exchange(request: RequestBuilder) -> reqwest::Result<(StatusCode, Optio
     let response = request.send().await?;
     let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
     Ok((response.status(), seconds.map(Duration::from_secs), response.bytes().await?.into()))
-}
-
-fn refusal(status: StatusCode, body: &[u8]) -> String {
-    let text: String = String::from_utf8_lossy(body).chars().filter(|c| !c.is_control()).take(200).collect();
-    format!("it answered {status} {text}").trim_end().to_owned()
 }
 
 /// The outer errors only say that a request failed.
@@ -125,7 +129,8 @@ pub struct Gateway(Receiver);
 
 impl Gateway {
     pub fn new(base_url: &str) -> Result<Self> {
-        Receiver::new("--push", parse_url("--push", base_url)?, Client::builder().timeout(TIMEOUT)).map(Self)
+        let url = parse_url("--push", base_url)?;
+        Receiver::new("--push", url, HeaderMap::new(), Client::builder().timeout(TIMEOUT)).map(Self)
     }
 
     /// Replaces the run's own group, so that pushing twice is harmless and other runs stay.

@@ -281,6 +281,22 @@ fn what_a_collector_does_not_take_is_counted() {
 }
 
 #[test]
+fn credentials_that_a_server_repeats_are_hidden() {
+    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 1, 1)]);
+    let echo = "Denied /?k=top%2Dsecret top-secret me:hunter2\nBasic bWU6aHVudGVyMg== x-key%3Dhunter3. Try some more";
+    let partial = wire::ExportTracePartialSuccess { rejected_spans: 1, error_message: echo.into() };
+    let rejection = wire::ExportTraceServiceResponse { partial_success: Some(partial) }.encode_to_vec();
+    for reply in [(401, echo.into()), (200, rejection)] {
+        let (address, _requests) = server(vec![reply]);
+        let url = format!("http://me:hunter2@{address}/?k=top%2Dsecret");
+        let collector = configure(Some(&url), &[("_HEADERS", "x-key=hunter3")]).unwrap().unwrap();
+        let message = collector.send(&Run::open(dir.path()).unwrap()).unwrap_err().to_string();
+        let hidden = "Denied /?***=***%*** ***-*** ***:*** *** ***== x-key%***. Try some more";
+        assert!(message.contains(hidden), "{message}");
+    }
+}
+
+#[test]
 fn a_busy_collector_is_tried_again() {
     let (address, requests) = server(vec![(503, vec![]), (200, vec![])]);
     assert_eq!(sweep(to_collector(&address), vec![ring_trace(4, 1, 1)]).1, [""; 0]);
