@@ -22,6 +22,8 @@ pub struct CudaStream {
     busy: Cell<bool>,
     /// Whether the last kernel may have let the next start beside it.
     has_handed_over: Cell<bool>,
+    /// Whether a graph goes to the GPU when it is captured, rather than in its first replay.
+    uploads_graphs: Cell<bool>,
     /// The last hold that has been released.
     gate: Arc<Memory>,
     holds: u64,
@@ -40,7 +42,8 @@ impl CudaStream {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: allocating has bound the context, and the arguments are an out-pointer and flags.
         let raw = Raw(query(|out| unsafe { driver!(cuStreamCreate(out, flags)) })?);
-        Ok(Self { gpu, raw, busy: Cell::new(false), has_handed_over: Cell::new(false), gate, holds: 0 })
+        let (busy, has_handed_over, uploads_graphs) = (false.into(), false.into(), true.into());
+        Ok(Self { gpu, raw, busy, has_handed_over, uploads_graphs, gate, holds: 0 })
     }
 
     pub fn gpu(&self) -> &'static Gpu {
@@ -144,6 +147,11 @@ impl CudaStream {
         self.gate.word(0).store(self.holds, Ordering::Release);
     }
 
+    /// Makes each later graph's first replay pay for its upload.
+    pub fn defer_uploads(&self) {
+        self.uploads_graphs.set(false);
+    }
+
     /// Records what `launches` queues, instead of running it.
     pub fn capture(&self, launches: impl FnOnce() -> Result<()>) -> Result<CudaGraph> {
         self.begin_work()?;
@@ -159,7 +167,9 @@ impl CudaStream {
                 launched.and_then(|()| query(|out| driver!(cuGraphInstantiateWithFlags(out, graph, 0))));
             driver!(cuGraphDestroy(graph))?;
             let ready = CudaGraph { gpu: self.gpu, raw: Raw(ready?) };
-            driver!(cuGraphUpload(ready.raw.0, self.raw.0))?;
+            if self.uploads_graphs.get() {
+                driver!(cuGraphUpload(ready.raw.0, self.raw.0))?;
+            }
             Ok(ready)
         }
     }

@@ -6,6 +6,7 @@ mod places;
 mod split;
 mod timing;
 mod traffic;
+mod turns;
 
 use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
@@ -16,6 +17,7 @@ pub use split::Split;
 pub use timing::{Average, Blocking, Half, Line};
 use timing::{Outfit, Tester};
 pub use traffic::Traffic;
+use turns::Turn;
 
 use super::tables::Tables;
 use super::workload::Workload;
@@ -90,7 +92,8 @@ impl Test {
         let jobs = processes.expand(places.devices.len() as u32)?;
         let (lost, tables) = (sender.clone(), Arc::new(Tables::default()));
         processes.on_alarm(move || _ = lost.send(News::ProcessLost));
-        for (at, (world, device)) in jobs.into_iter().zip(&places.devices).enumerate() {
+        let turns = (0..self.threads).flat_map(|_| Turn::deal(self.gpus_per_thread));
+        for (at, ((world, device), turn)) in jobs.into_iter().zip(&places.devices).zip(turns).enumerate() {
             let rank = Rank {
                 test: self.clone(),
                 places: places.clone(),
@@ -98,6 +101,7 @@ impl Test {
                 config: Config { timeout: self.timeout, ..config.clone() },
                 api: api.clone(),
                 tables: tables.clone(),
+                turn,
                 reporter: (at == 0).then(|| sender.clone()),
             };
             let sender = sender.clone();
@@ -170,6 +174,7 @@ struct Rank {
     config: Config,
     api: Option<Arc<Api>>,
     tables: Arc<Tables>,
+    turn: Turn,
     reporter: Option<Sender<News>>,
 }
 
@@ -179,7 +184,8 @@ impl Rank {
         let group = world.split(places.ranks[world.rank() as usize].group)?;
         let (variants, arena_bytes) =
             (test.variants(places.smallest_group()), test.arena_bytes(group.ranks()));
-        let outfit = |arena| Outfit { test, world, group: &group, arena, tables: &self.tables };
+        let outfit =
+            |arena| Outfit { test, world, group: &group, arena, tables: &self.tables, turn: &self.turn };
         // Sending fails only when the process is ending anyway.
         let report =
             |line| _ = self.reporter.as_ref().map(|reporter| reporter.send(News::Line(Box::new(line))));

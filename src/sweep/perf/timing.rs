@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
+use super::turns::Turn;
 use super::{Test, Variant};
 use crate::collective::{Collective, DataType, Placement, ReduceOp};
 use crate::comm::Call;
@@ -81,6 +82,7 @@ pub struct Outfit<'a> {
     pub group: &'a Job,
     pub arena: Buffer,
     pub tables: &'a Tables,
+    pub turn: &'a Turn,
 }
 
 pub struct Tester<'a, E: Engine> {
@@ -102,6 +104,10 @@ struct Loaded<E: Engine> {
 
 impl<'a, E: Engine> Tester<'a, E> {
     pub fn new(mut engine: E, options: E::Options, outfit: Outfit<'a>) -> Result<Self> {
+        // nccl-tests times a graph's first launch, which uploads it.
+        if let Ok(stream) = engine.stream().cuda() {
+            stream.defer_uploads();
+        }
         let byte = outfit.world.all_ok(engine.stream().device().alloc(1))?;
         let line_up = engine.prepare(
             &[Call::all_reduce(&byte, &byte, 1, DataType::U8, ReduceOp::Sum)],
@@ -212,7 +218,9 @@ impl<'a, E: Engine> Tester<'a, E> {
         let operations = loaded.operations.iter().cycle().take(test.iterations as usize).cloned().collect();
         let graph = self.engine.batch(operations, Launch::Graph)?;
         let began = self.start_together()?;
-        (0..test.graph_launches).try_for_each(|_| self.engine.launch(&graph))?;
+        for _ in 0..test.graph_launches {
+            self.outfit.turn.take(test.timeout, || self.engine.launch(&graph))?;
+        }
         self.finish(began, u64::from(test.iterations) * u64::from(test.graph_launches))
     }
 
