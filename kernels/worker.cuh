@@ -252,11 +252,17 @@ template <class Protocol> struct Worker {
     turn -= tiles;
   }
 
+  DEVICE u32 step_moves() const { return ((const StepHead*)lane.words(lane.entry(step)))->moves; }
+
+  // A short step ends sooner when it is spread over all the warps, with a row or two for each.
+  DEVICE bool is_spread(const MoveHead& move) const {
+    return (u64)move.bytes * ((step_moves() + 1) / 2) <= workers * Protocol::ROW_BYTES;
+  }
+
   template <class Reduce, int SOURCES, int FORM> DEVICE void deal_exact(const MoveHead& move, const Word* operands) {
     constexpr u32 DEEP_BYTES = Protocol::DEEP_ROWS * Protocol::ROW_BYTES;
-    // A short move ends sooner when it is spread over all the warps.
     u32 deep_bytes = 0;
-    if (move.bytes > workers * Protocol::ROW_BYTES) {
+    if (move.bytes >= DEEP_BYTES && !is_spread(move)) {
       deep_bytes = move.bytes / DEEP_BYTES * DEEP_BYTES;
       deal<Reduce, Protocol::DEEP_ROWS, SOURCES, Fit::full, FORM>(move, operands, 0, deep_bytes);
     }
@@ -283,19 +289,30 @@ template <class Protocol> struct Worker {
     run_move<Reduce>(move, operands);
   }
 
+  // Passes over a short move that deals this warp no tile. A step to many peers has mostly such moves, and
+  // dispatching one takes longer than its share of the work.
+  DEVICE bool passes_over(const MoveHead& move) {
+    const u32 rows = (move.bytes + Protocol::ROW_BYTES - 1) / Protocol::ROW_BYTES;
+    const bool has_row_tiles = rows < Protocol::DEEP_ROWS && (Protocol::BROAD_ROWS == 1 || move.form != FORM_ALIGNED);
+    if (!has_row_tiles || turn < rows) return false;
+    turn -= rows;
+    return true;
+  }
+
   template <class... Reductions> DEVICE void run() {
     for (const u32 steps = lane.head().steps; step < steps; step++) {
       Entry& entry = lane.entry(step);
       const Word* word = lane.words(entry) + 1;
       lane.wait(entry.resolved, step);
-      u32 moves = ((const StepHead*)lane.words(entry))->moves;
+      u32 moves = step_moves();
       MoveHead move = *(const MoveHead*)word;
       polled_ticks = 0;
       if (SLOWED && Protocol::RESOLVES_EARLY) lane.wait(entry.cleared, step);
       const u64 began_ns = SLOWED ? clock_ns() : 0;
 #pragma unroll 1
-      while (moves > 0) {
-        dispatch<Reductions...>(move.reduction, move, word + 1);
+      for (bool is_first = true; moves > 0; is_first = false) {
+        // A ring's steps have one move, and cannot spare the time to ask.
+        if (is_first || !passes_over(move)) dispatch<Reductions...>(move.reduction, move, word + 1);
         if (--moves == 0) break;
         word += 1 + move.sources + move.destinations;
         move = *(const MoveHead*)word;

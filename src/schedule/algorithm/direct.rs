@@ -6,13 +6,15 @@
 
 use std::sync::Arc;
 
-use super::{Builder, FREE_PASS_BYTES, MIN_CHUNK_BYTES, Origin, handshake, piece, reduce};
+use super::{Builder, FREE_PASS_BYTES, Origin, handshake, piece, reduce};
 use crate::collective::{Collective, Placement};
 use crate::error::Result;
 use crate::schedule::{BufferKind, Move, Place, Schedule, Source, Step, Stretch};
 
 /// A one-shot all-reduce saves a hop, but each rank reads every whole input. This is the most it may read.
 const MAX_ONE_SHOT_BYTES: u64 = 128 << 10;
+/// A channel is dropped unless it gets this much for each peer. It is less than a ring's, since a step serves them all.
+const MIN_PIECE_BYTES: u64 = 1 << 10;
 
 /// Whether an all-reduce of `bytes` takes one hop, and not two.
 pub fn is_one_shot(bytes: u64, ranks: u32, zero_copy: bool, in_place: bool) -> bool {
@@ -37,7 +39,7 @@ impl Builder<'_> {
             self.fifo_steps(two_shot)
         };
         let barrier = handshake(self.peers().collect(), self.peers().collect());
-        let schedule = self.by_channel(MIN_CHUNK_BYTES * u64::from(chunks), |_, part| {
+        let schedule = self.by_channel(MIN_PIECE_BYTES * u64::from(chunks), |_, part| {
             let loops = match (zero_copy, two_shot) {
                 (true, true) => self.woven_loops(part, chunks, FREE_PASS_BYTES, &steps),
                 (true, false) => self.loops(&Stretch::cover(part, FREE_PASS_BYTES), &steps),
