@@ -132,7 +132,9 @@ fn curve_table(title: &str, curve: &[CurvePoint], chosen: Option<u32>) -> String
         ]
     };
     let header = ["channels", "limits alone (us)", "with rules (us)", "over the best", "rules", ""];
-    let lines: Vec<_> = [header.map(String::from)].into_iter().chain(curve.iter().map(line)).collect();
+    // A search leaves a count that is too slow without a time at most sizes.
+    let timed = curve.iter().filter(|point| point.limits_time_us.or(point.rules_time_us).is_some());
+    let lines: Vec<_> = [header.map(String::from)].into_iter().chain(timed.map(line)).collect();
     format!("{title}\n{}", columns(&lines))
 }
 
