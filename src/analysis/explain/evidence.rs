@@ -62,6 +62,10 @@ impl Finding {
         self.ratio >= SLOW_RATIO && self.ratio_low >= STEADY_RATIO
     }
 
+    pub fn is_somewhat_slow(&self) -> bool {
+        !self.is_normal() && self.ratio_low >= STEADY_RATIO
+    }
+
     /// Whether most of its comparisons are slow against most of the other's.
     pub fn is_far_slower_than(&self, other: &Self) -> bool {
         self.ratio_low >= SLOW_RATIO * other.ratio_high

@@ -8,6 +8,7 @@ mod evidence;
 mod index;
 mod links;
 mod moves;
+mod pace;
 mod path;
 mod split;
 mod stalls;

@@ -8,6 +8,7 @@ use super::evidence::{Comparison, Finding};
 use super::index::Index;
 use super::links::{self, Gauge, Network};
 use super::moves::{self, Target};
+use super::pace::Pace;
 use super::path::{Leg, Subject};
 use super::stalls::{MIN_STALL_NS, Staller, Stalls};
 use super::words::duration;
@@ -18,6 +19,8 @@ use crate::run::{Engine, Row, RunInfo};
 const STEADY_HOST_RATIO: f64 = 1.35;
 /// This many other moves are enough to tell a slow link from a slow sender. One of the two is known to be slow.
 const MIN_OTHER_MOVES: u64 = 4;
+/// On a GPU, a slow move also delays the next. So if this share of them go to one peer, the rest say little.
+const NEARLY_ALL: f64 = 0.9;
 
 /// A rank, or the link from it to `peer`, that held the others up.
 #[derive(Debug, Serialize)]
@@ -51,6 +54,8 @@ pub struct Detective<'a> {
     moves: BTreeMap<u32, BTreeMap<Target, Vec<Comparison>>>,
     links: BTreeMap<(Subject, Gauge), Vec<Comparison>>,
     stalls: Stalls,
+    /// Of the native engine on GPUs.
+    pace: Pace,
     is_on_host: bool,
 }
 
@@ -59,8 +64,8 @@ type Charge = (Subject, f64, String);
 
 impl<'a> Detective<'a> {
     pub fn new(info: &'a RunInfo) -> Self {
-        let (ranks, moves, links, stalls) = Default::default();
-        Self { info, ranks, moves, links, stalls, is_on_host: false }
+        let (ranks, moves, links, stalls, pace) = Default::default();
+        Self { info, ranks, moves, links, stalls, pace, is_on_host: false }
     }
 
     pub fn add_path(&mut self, index: &Index, legs: &[Leg]) {
@@ -71,6 +76,7 @@ impl<'a> Detective<'a> {
         if row.cell.engine == Engine::Native {
             self.is_on_host = row.cell.backend == Backend::Cpu;
             self.ranks.extend(indexes.iter().flat_map(Index::ranks));
+            indexes.iter().filter(|_| !self.is_on_host).for_each(|index| self.pace.add(index));
             for (rank, target, comparison) in moves::compare(indexes, row.cell.backend) {
                 self.moves.entry(rank).or_default().entry(target).or_default().push(comparison);
             }
@@ -149,8 +155,10 @@ impl<'a> Detective<'a> {
     }
 
     fn slow_moves(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
-        self.finding(rank, wanted)
-            .filter(|it| it.is_slow() && (!self.is_on_host || it.ratio_low >= STEADY_HOST_RATIO))
+        self.finding(rank, wanted).filter(|it| match self.is_on_host {
+            true => it.is_slow() && it.ratio_low >= STEADY_HOST_RATIO,
+            false => it.is_slow() || it.is_somewhat_slow() && self.pace.set_by(rank).is_some(),
+        })
     }
 
     /// Links are to blame if the moves that write to them stand out from the rank's others, and otherwise the rank.
@@ -171,7 +179,16 @@ impl<'a> Detective<'a> {
         let all = self.slow_moves(rank, |_| true);
         let Some(finding) = all.or(only_peer.map(|&(_, finding)| finding)) else { return Vec::new() };
         let mut evidence = about_moves("Its moves take", finding);
-        if let Some((peer, _)) = only_peer {
+        if let Some((own, usual)) = self.pace.set_by(rank) {
+            let [own, usual] = [own, usual].map(|share| 100.0 * share);
+            evidence += &format!(
+                " It sets the pace: {own:.0}% of its steps had to wait, against {usual:.0}% on most ranks."
+            );
+        }
+        let takes_nearly_all = |(_, own): &&(u32, Finding)| {
+            !self.is_on_host && own.samples as f64 >= NEARLY_ALL * finding.samples as f64
+        };
+        if let Some((peer, _)) = only_peer.or(slow_peers.iter().find(takes_nearly_all)) {
             evidence += &format!(
                 " Nearly all of them write to rank {peer}, so the cause may be that link. A sweep of both ring and \
                  tree tells the two apart."
