@@ -50,14 +50,6 @@ class Bench:
             shutil.copy(f"{scratch}/run/results.csv", self.out / f"{name}.csv")
         return seconds
 
-    def metrics(self, name: str, flags: str) -> str:
-        """Runs a sweep, keeps its rows as NAME.csv, and returns its metrics."""
-        with tempfile.TemporaryDirectory() as scratch:
-            command = [self.collbench, "sweep", *flags.split(), "--out", f"{scratch}/run"]
-            subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-            shutil.copy(f"{scratch}/run/results.csv", self.out / f"{name}.csv")
-            return Path(scratch, "run/metrics.prom").read_text()
-
     def first_row_seconds(self, flags: str, environment: Mapping[str, str]) -> float:
         """How long a sweep takes to put its first row on disk."""
         with tempfile.TemporaryDirectory() as scratch:

@@ -1,7 +1,6 @@
 """The parts that need a GPU. Where NCCL takes part, one sweep interleaves the two engines."""
 
 import ctypes
-import re
 import statistics
 import tempfile
 import time
@@ -11,6 +10,7 @@ from bench import Bench, Result, best_times_us, speedups
 
 SIZES = "--sizes 1K..256M:x8"
 LARGEST_BYTES = 256 << 20
+TRACING_TURNS = 5
 
 
 def judged(what: str, ratios: dict[str, float], mean_target: float, least_target: float) -> list[Result]:
@@ -81,28 +81,23 @@ def per_multiprocessor(bench: Bench) -> list[Result]:
 
 
 def tracing_cost(bench: Bench) -> list[Result]:
-    flags = "--ranks 8 --algorithms ring,tree --channels 8 --sizes 1K,4M,32M,256M --launch graph"
+    flags = "--ranks 8 --algorithms ring,tree --channels 8 --sizes 1K,4M,32M,256M --launch graph --cell-time 250ms"
+    times_us: dict[tuple[str, str, str], list[float]] = defaultdict(list)
+    for turn in range(TRACING_TURNS):
+        for mode in ("off", "timed"):
+            for row in bench.rows(f"tracing-{mode}-{turn}", f"{flags} --trace {mode}"):
+                times_us[mode, row["bytes"], row["cell"]].append(float(row["time_us"]))
 
-    def measure() -> dict[str, float]:
-        pattern = r'^collbench_single_operation_seconds\{[^}]*cell="(\d+)",tracing="(on|off)"\} (\S+)$'
-        times_us = defaultdict(list)
-        for _ in range(3):
-            for cell, tracing, seconds in re.findall(pattern, bench.metrics("tracing", flags), re.MULTILINE):
-                times_us[f"{cell} {tracing}"].append(float(seconds) * 1e6)
-        return {key: statistics.median(values) for key, values in times_us.items()}
-
-    single_us = bench.kept("tracing-us", measure)
     results = []
     for what, sizes_bytes, limit in [
         ("at 1 KiB", [1 << 10], 0.2),
         ("at 4 MiB", [4 << 20], 0.05),
         ("from 32 MiB", [32 << 20, LARGEST_BYTES], 0.03),
     ]:
-        # An operation launched alone also waits for its launch, so the row's own time is the stricter base.
         costs = [
-            (single_us[f"{row['cell']} on"] - single_us[f"{row['cell']} off"]) / float(row["time_us"])
-            for row in bench.rows("tracing")
-            if int(row["bytes"]) in sizes_bytes
+            statistics.median(traced_us) / statistics.median(times_us["off", size, cell]) - 1
+            for (mode, size, cell), traced_us in times_us.items()
+            if mode == "timed" and int(size) in sizes_bytes
         ]
         figure = f"{statistics.median(costs):.1%} (the most of {len(costs)} cells: {max(costs):.1%})"
         results.append(Result(f"Timing every step, {what}", figure, f"{limit:.0%}", max(costs) < limit))

@@ -127,7 +127,7 @@ pub struct SweepFlags {
     /// Also run each cell beside a bf16 matrix product: gemm, gemm:MxNxK, or none [default: none]
     #[arg(long, value_name = "WORK", help_heading = "Measuring")]
     overlap: Option<String>,
-    /// steps, or off [default: steps]
+    /// steps, off, or timed to have the native engine's rows include the cost of tracing [default: steps]
     #[arg(long, value_name = "MODE", help_heading = "Measuring")]
     trace: Option<String>,
     /// on, or off to send everything through FIFOs [default: on]

@@ -16,7 +16,7 @@ use super::station::{Order, Reply};
 use super::stations::Stations;
 use super::statistics::{self, MIN_SAMPLES};
 use super::workload::{FINDINGS, Workload};
-use super::{Contender, Group, Plan};
+use super::{Contender, Group, Plan, TraceMode};
 use crate::engine::Report;
 use crate::error::{Error, Result};
 use crate::event::Trace;
@@ -160,9 +160,10 @@ impl<'a> Measurer<'a> {
         let single = self.time(planned, None)?;
         let batch_length =
             (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
-        self.order(planned, Order::LoadBatch { length: batch_length, launch: planned.cell.launch })?;
+        let traced = self.plan.request.trace == TraceMode::Timed;
+        self.order(planned, Order::LoadBatch { length: batch_length, launch: planned.cell.launch, traced })?;
         // The single operation above has warmed up all that a batch of one uses.
-        if batch_length > 1 || planned.cell.launch == Launch::Graph {
+        if batch_length > 1 || planned.cell.launch == Launch::Graph || traced {
             self.time(planned, None)?;
         }
         Ok(Some(Rival { planned, batch_length, samples_us: Vec::new(), spent: Duration::ZERO }))
@@ -201,7 +202,8 @@ impl<'a> Measurer<'a> {
     fn planted(&self) -> Vec<String> {
         let request = &self.plan.request;
         let fault = request.fault.map(|fault| format!("{fault} was planted"));
-        fault.into_iter().chain(request.slowdown.describe()).collect()
+        let tracing = (request.trace == TraceMode::Timed).then(|| "timed with tracing on".into());
+        fault.into_iter().chain(request.slowdown.describe()).chain(tracing).collect()
     }
 
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.

@@ -85,6 +85,8 @@ named_enum! {
     pub enum TraceMode as "trace mode" {
         Steps = "steps",
         Off = "off",
+        /// The timed batches run the kernels that time every step, and no step is kept. It shows what tracing costs.
+        Timed = "timed",
     }
 }
 

@@ -34,6 +34,7 @@ pub enum Order {
     LoadBatch {
         length: u64,
         launch: Launch,
+        traced: bool,
     },
     /// From now on, time one traced operation.
     LoadTraced,
@@ -175,15 +176,18 @@ impl<E: Engine> Station<E> {
                 reply.tallies = rival.compare(engine, &sets[0], false, fault)?;
             }
             Order::LoadSingle => rival.batch = engine.single(&rival.operation)?,
-            Order::LoadBatch { length, launch } => {
-                let others = sets[1..].iter().take(length as usize - 1);
-                let others =
-                    others.map(|sites| engine.prepare(&workload.calls(sites, rank), &rival.options, false));
-                let others = others.collect::<Result<Vec<_>>>()?;
+            Order::LoadBatch { length, launch, traced } => {
+                let mut prepare =
+                    |sites: &Vec<Site>| engine.prepare(&workload.calls(sites, rank), &rival.options, traced);
+                let others = sets[1..]
+                    .iter()
+                    .take(length as usize - 1)
+                    .map(&mut prepare)
+                    .collect::<Result<Vec<_>>>()?;
+                let last = if traced { prepare(&sets[0])? } else { rival.operation.clone() };
                 // Ranks leave the line-up unevenly. Among quick operations that matters, so one more goes first.
                 let untimed = usize::from(length > workload.rotation());
-                let operations =
-                    others.iter().cycle().take(untimed + length as usize - 1).chain([&rival.operation]);
+                let operations = others.iter().cycle().take(untimed + length as usize - 1).chain([&last]);
                 rival.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
             }
             Order::LoadTraced => {

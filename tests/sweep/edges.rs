@@ -52,3 +52,11 @@ fn what_cannot_run_is_skipped_without_figures_and_the_sweep_goes_on() {
     assert_eq!(columns(&rows[..1], "time_us algbw_gb_s busbw_gb_s"), ["  "]);
     assert!(rows[0]["note"].contains("place"), "{rows:?}");
 }
+
+#[test]
+fn rows_that_include_the_cost_of_tracing_are_checked_and_say_so() {
+    let cells =
+        "--backend cpu --cell-time 0s --ranks 2 --sizes 1K,1M --algorithms ring --protocols ll --channels 1";
+    let rows = sweep(&format!("{cells} --trace timed")).rows(0);
+    assert_eq!(columns(&rows, "status wrong note"), ["ok 0 timed with tracing on"; 2]);
+}

@@ -303,6 +303,12 @@ impl Plan {
 
     pub(super) fn check_engines(&self) -> Result<()> {
         let request = &self.request;
+        if request.trace == TraceMode::Timed && request.engines.contains(&Engine::Nccl) {
+            return Err(Error::invalid(
+                "--trace timed",
+                "only the native engine can be timed while it traces",
+            ));
+        }
         if request.slowdown.describe().is_some() && request.engines.contains(&Engine::Nccl) {
             return Err(Error::Invalid("only the native engine can be given a slow rank or link".into()));
         }
