@@ -15,7 +15,7 @@ pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<RunWriter> {
         return RunWriter::create(out, manifest);
     }
     let ends = plan.turns().filter_map(|turn| Some(turn.last()?.rivals.last()?.cell.number + 1));
-    let (writer, rows) = RunWriter::resume(out, manifest, &Vec::from_iter(ends), check_resumable)?;
+    let (writer, rows) = RunWriter::resume(out, manifest, ends, check_resumable)?;
     let info = writer.info();
     tell(format_args!("notice: {rows} of {} cells have their rows already", info.cells));
     if !writer.was_complete() && info.resumed.last().is_some_and(|resumed| !resumed.devices.is_empty()) {

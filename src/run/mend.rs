@@ -22,15 +22,13 @@ pub struct Mended {
     pub steps_kept: u64,
 }
 
-/// `group_ends` holds the number after the last cell of each group of rivals, in order. Rivals were sampled in turns,
+/// `group_ends` gives the number after the last cell of each group of rivals, in order. Rivals were sampled in turns,
 /// so a group whose rows are not all there is measured again.
-pub fn mend(dir: &Path, group_ends: &[u32]) -> Result<Mended> {
+pub fn mend(dir: &Path, group_ends: impl IntoIterator<Item = u32>) -> Result<Mended> {
     let path = dir.join(RESULTS_FILE);
-    let row_ends = row_ends(&path)?;
-    let cells =
-        group_ends.iter().copied().take_while(|&end| (end as usize) < row_ends.len()).last().unwrap_or(0);
+    let (cells, results_bytes) = whole_groups(&path, group_ends.into_iter())?;
     let (events_bytes, steps_kept) = events_before(&dir.join(EVENTS_FILE), cells)?;
-    let mut lengths = vec![(row_ends[cells as usize], path), (events_bytes, dir.join(EVENTS_FILE))];
+    let mut lengths = vec![(results_bytes, path), (events_bytes, dir.join(EVENTS_FILE))];
     for path in [STEPS_FILE, CLOCKS_FILE].map(|name| dir.join(name)).into_iter().filter(|path| path.exists())
     {
         lengths.push((lines_before(&path, cells)?, path));
@@ -40,32 +38,57 @@ pub fn mend(dir: &Path, group_ends: &[u32]) -> Result<Mended> {
     Ok(Mended { cells, steps_kept })
 }
 
-/// Where the header and each whole row end. Only the last line may be damaged, as a crash leaves it.
-fn row_ends(path: &Path) -> Result<Vec<u64>> {
+/// How many rows the whole groups have, and where the last ends. Only the last line may be damaged, as a crash
+/// leaves it.
+fn whole_groups(path: &Path, group_ends: impl Iterator<Item = u32>) -> Result<(u32, u64)> {
     if path.metadata().is_ok_and(|file| file.len() > MAX_FILE_BYTES) {
         return Err(edited(path, &format!("it is larger than {}", size::format(MAX_FILE_BYTES))));
     }
-    let text = std::fs::read(path).map_err(|cause| Error::invalid(path.display(), cause))?;
-    let header = |(has_overlap, is_split)| {
-        let mut header = Vec::new();
-        results::write_header(&mut header, has_overlap, is_split).map(|()| header)
-    };
-    let headers = [(false, false), (true, false), (false, true), (true, true)].map(header);
-    let header = headers.into_iter().flatten().find(|header| text.starts_with(header));
-    let header = header.ok_or_else(|| edited(path, "its header is not the one that this release writes"))?;
-    let whole_lines = text.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1);
-    let mut reader = csv::Reader::from_reader(&text[..whole_lines]);
-    let (mut ends, mut row) = (vec![header.len() as u64], csv::ByteRecord::new());
-    loop {
-        let cell = ends.len() - 1;
+    let unreadable = |cause| Error::invalid(path.display(), cause);
+    let (header_bytes, whole_bytes) = (header_bytes(path)?, whole_lines_bytes(path).map_err(unreadable)?);
+    let mut reader = csv::Reader::from_reader(File::open(path).map_err(unreadable)?.take(whole_bytes));
+    let (mut whole, mut group_ends) = ((0, header_bytes), group_ends.peekable());
+    let mut row = csv::ByteRecord::new();
+    for cell in 0.. {
         match reader.read_byte_record(&mut row) {
-            Ok(true) if row[0] == *cell.to_string().as_bytes() => ends.push(reader.position().byte()),
-            Ok(false) => return Ok(ends),
+            Ok(true) if row[0] == *cell.to_string().as_bytes() => {}
+            Ok(false) => break,
+            Err(cause) if cause.is_io_error() => return Err(Error::invalid(path.display(), cause)),
             // A note may hold a line break, inside which the file can end.
-            Err(_) if reader.position().byte() == whole_lines as u64 => return Ok(ends),
+            Err(_) if reader.position().byte() == whole_bytes => break,
             _ => return Err(edited(path, &format!("its row {} is not cell {cell}", cell + 1))),
         }
+        if let Some(cells) = group_ends.next_if_eq(&(cell + 1)) {
+            whole = (cells, reader.position().byte());
+        }
     }
+    Ok(whole)
+}
+
+fn header_bytes(path: &Path) -> Result<u64> {
+    let mut line = Vec::new();
+    File::open(path)
+        .and_then(|file| BufReader::new(file.take(MAX_ROW_BYTES as u64)).read_until(b'\n', &mut line))
+        .map_err(|cause| Error::invalid(path.display(), cause))?;
+    let is_header = |(has_overlap, is_split)| {
+        let mut header = Vec::new();
+        results::write_header(&mut header, has_overlap, is_split).is_ok() && header == line
+    };
+    match [(false, false), (true, false), (false, true), (true, true)].into_iter().any(is_header) {
+        true => Ok(line.len() as u64),
+        false => Err(edited(path, "its header is not the one that this release writes")),
+    }
+}
+
+/// The length of a file up to its last line end.
+fn whole_lines_bytes(path: &Path) -> std::io::Result<u64> {
+    let (mut file, mut piece) = (File::open(path)?, [0; 8192]);
+    let (mut read, mut whole) = (0, 0);
+    while let length @ 1.. = file.read(&mut piece)? {
+        whole = piece[..length].iter().rposition(|&byte| byte == b'\n').map_or(whole, |last| read + last + 1);
+        read += length;
+    }
+    Ok(whole as u64)
 }
 
 /// The length of the operations of the cells before `cells`, and their steps.

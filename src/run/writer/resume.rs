@@ -21,11 +21,11 @@ impl RunWriter {
 
     /// Also gives the number of rows that the run has. Nothing is changed unless `check` accepts the stored description and the new.
     ///
-    /// `group_ends` holds the number after the last cell of each group of rivals.
+    /// `group_ends` gives the number after the last cell of each group of rivals.
     pub fn resume(
         dir: &Path,
         manifest: Manifest,
-        group_ends: &[u32],
+        group_ends: impl Iterator<Item = u32>,
         check: impl FnOnce(&RunInfo, &RunInfo) -> Result<()>,
     ) -> Result<(Self, u32)> {
         let mut results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
