@@ -28,8 +28,6 @@ use receiver::Gateway;
 pub use replay::Replay;
 
 use crate::error::Result;
-#[cfg(test)]
-use crate::run::Run;
 use crate::run::{Measured, RunWriter};
 
 /// Where to send a run, beyond its folder.

@@ -15,7 +15,7 @@ use super::*;
 use crate::error::Error;
 use crate::event::Trace;
 use crate::run::samples::{START_NS, manifest, measured, ring_trace};
-use crate::run::{Engine, Manifest, Status};
+use crate::run::{Engine, Manifest, Run, Status};
 
 fn start(manifest: Manifest, options: Options) -> (TempDir, RunWriter, Result<Exporters>) {
     let dir = tempfile::tempdir().unwrap();
