@@ -468,7 +468,11 @@ fn perfetto_tracks_never_overlap_and_arrows_point_forwards() {
 fn fuzz_otlp_variables() {
     let seed = b"http://me:pw@127.0.0.1:4318/base\na=b%20c, x-key=d\n500\ngzip\nhttp/protobuf";
     crate::fuzz::run(&[seed], |bytes| {
-        let text = String::from_utf8_lossy(bytes).replace("hidden", "");
+        let text = String::from_utf8_lossy(bytes);
+        // Other variables may be quoted, so the mark must be in the headers alone.
+        if text.contains("hidden") {
+            return;
+        }
         let suffixes = ["ENDPOINT", "HEADERS", "TIMEOUT", "COMPRESSION", "PROTOCOL"];
         let variable = |name: &str| {
             let suffix = name.strip_prefix("OTEL_EXPORTER_OTLP_")?;
