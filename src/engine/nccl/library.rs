@@ -150,8 +150,18 @@ impl Api {
         let [name, message] = unsafe {
             [(self.error_string)(code), (self.last_error)(std::ptr::null_mut())].map(|text| self::text(text))
         };
-        let detail = if message.trim().is_empty() { String::new() } else { format!(": {}", message.trim()) };
-        Err(Error::Failed(format!("NCCL failed to {doing}: {name}{detail}")))
+        Err(Error::Failed(format!("NCCL failed to {doing}: {name}{}", detail(message.trim()))))
+    }
+}
+
+/// What follows the name of an error whose last message this is.
+fn detail(message: &str) -> String {
+    const ADVICE: &str =
+        "Each channel count's communicators keep their GPU memory, so try fewer counts or smaller sizes";
+    match message {
+        "" => String::new(),
+        _ if message.contains("out of memory") => format!(": {message}. {ADVICE}"),
+        _ => format!(": {message}"),
     }
 }
 
@@ -179,4 +189,15 @@ pub unsafe fn text(pointer: *const c_char) -> String {
     }
     // SAFETY: the caller vouches for it.
     unsafe { CStr::from_ptr(pointer) }.to_string_lossy().into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_lack_of_memory_gets_advice() {
+        assert_eq!([detail(""), detail("no route")], ["", ": no route"]);
+        assert!(detail("Cuda failure 2 'out of memory'").ends_with("fewer counts or smaller sizes"));
+    }
 }
