@@ -25,16 +25,12 @@ fn neither_the_cells_to_come_nor_those_measured_take_memory() {
     assert!(long_kib < short_kib + 4096, "{short_kib} and {long_kib}");
 }
 
-/// The peak in KiB and the standard output of a sweep with every exporter, which lingers so that it can be asked.
+/// The peak in KiB and the standard output of a sweep, which lingers so that it can be asked.
 /// Each data type has 1,000 sizes, and each size has 12 skipped cells and one that runs.
-fn swept(site: &Site, flags: &str) -> (u64, String) {
-    let receiver = TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}", receiver.local_addr().unwrap());
-    std::thread::spawn(move || receiver.incoming().take(2).for_each(drop));
+fn swept(site: &Site, dtypes: &str, flags: &str) -> (u64, String) {
     let cells = format!(
-        "--backend cpu --ranks 1 --collectives broadcast --sizes 8..8000:+8 --channels auto --cell-time 1us \
-         --algorithms auto,tree,pat,collnet-direct,collnet-chain \
-         --listen 127.0.0.1:0 --linger 1h --push {url} --otlp {url} {flags}"
+        "--backend cpu --ranks 1 --collectives broadcast --sizes 8..8000:+8 --dtypes {dtypes} --channels auto \
+         --algorithms auto,tree,pat,collnet-direct,collnet-chain --cell-time 1us --listen 127.0.0.1:0 --linger 1h {flags}"
     );
     let process = site.start(&cells, &[""]).remove(0);
     wait_until("the report is written", || process.said()[1].contains(NOTICE));
@@ -42,25 +38,35 @@ fn swept(site: &Site, flags: &str) -> (u64, String) {
     (process.peak_memory_kib(), stdout)
 }
 
+/// A sweep with every exporter, and then one that resumes it without, since a batch of spans would hide a lower peak.
+fn swept_and_resumed(site: &Site, dtypes: &str) -> [(u64, String); 2] {
+    let receiver = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}", receiver.local_addr().unwrap());
+    std::thread::spawn(move || receiver.incoming().for_each(drop));
+    let first = swept(site, dtypes, &format!("--push {url} --otlp {url}"));
+    std::fs::remove_file(site.out().join("metrics.prom")).unwrap();
+    [first, swept(site, dtypes, "--resume --json")]
+}
+
 #[test]
 fn the_peak_does_not_grow_with_the_cells_and_nothing_is_left_out_in_silence() {
-    let (short, long, dtypes) = (Site::new(), Site::new(), "--dtypes f32,i32,u32,f16");
-    let (short_kib, _) = swept(&short, "--dtypes f32");
-    let (long_kib, table) = swept(&long, dtypes);
-    std::fs::remove_file(long.out().join("metrics.prom")).unwrap();
-    let (resumed_kib, json) = swept(&long, &format!("{dtypes} --resume --json"));
-    // There are 39,000 more cells, so 80 bytes for each would show.
-    assert!(long_kib.max(resumed_kib) < short_kib + 3072, "{short_kib}, {long_kib} and {resumed_kib}");
+    let site = Site::new();
+    let (short, long) = (swept_and_resumed(&Site::new(), "f32"), swept_and_resumed(&site, "f32,i32,u32,f16"));
+    for ((short_kib, _), (long_kib, _)) in short.iter().zip(&long) {
+        // That is 80 bytes for each of the 39,000 further cells.
+        assert!(*long_kib < short_kib + 3072, "{short_kib} and {long_kib}");
+    }
 
+    let [(_, table), (_, json)] = long;
     assert_eq!(table.lines().filter(|line| line.contains("1.00x")).count(), 4_000);
     let document: serde_json::Value = serde_json::from_str(&json).unwrap();
     assert_eq!(document["best"].as_array().map(Vec::len), Some(4_000));
 
-    let page = long.out().join("report.html");
+    let page = site.out().join("report.html");
     let says = |words: &str| std::fs::read_to_string(&page).unwrap().contains(words);
     assert!(
         says("has only 1334 of the 52000 rows") && says("this page has only some") && says("52000 cells")
     );
-    run(&format!("{} report {} --out {}", binary(), long.out().display(), page.display())).assert(0, "");
+    run(&format!("{} report {} --out {}", binary(), site.out().display(), page.display())).assert(0, "");
     assert!(!says("has only"));
 }
