@@ -1,6 +1,6 @@
 //! How often `explain` names a planted fault first, and how often it accuses a healthy run.
 //!
-//! `cargo bench --bench explain_trials -- --seeds 4000..4200`. It exits with 1 if under 90% of the faults come
+//! `cargo bench --bench explain_trials -- --seeds 4200..4400`. It exits with 1 if under 90% of the faults come
 //! first, or if over 5% of the healthy runs have a suspect.
 
 #[path = "../tests/explain/trial.rs"]
@@ -17,7 +17,7 @@ use trial::{Program, Trial};
 #[derive(Parser)]
 struct Flags {
     /// The detector's limits were chosen with seeds under 4000
-    #[arg(long, value_name = "FIRST..END", default_value = "4000..4200", value_parser = seeds)]
+    #[arg(long, value_name = "FIRST..END", default_value = "4200..4400", value_parser = seeds)]
     seeds: Range<u64>,
     /// cpu or cuda
     #[arg(long, default_value = "cpu")]
