@@ -130,7 +130,7 @@ fn nothing_of_nccl_is_called_moving_or_waiting() {
 #[test]
 fn a_run_without_steps_says_what_cannot_be_seen() {
     let untraced = swept("--sizes 1K,1M --algorithms ring --protocols simple --channels 1 --trace off");
-    let without_events = Path::new(env!("CARGO_MANIFEST_DIR")).join("results/reference/h200-allreduce");
+    let without_events = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/h200-allreduce");
     for (run, cause) in [
         (untraced.path().to_owned(), "has no stored steps"),
         (untraced.path().join("results.csv"), "bare results file"),
@@ -159,7 +159,7 @@ fn steps_that_are_cut_short_are_used_as_far_as_they_go() {
 #[test]
 fn mistakes_exit_with_2_and_name_the_flag() {
     for (arguments, cause) in [
-        ("explain results/reference/h200-allreduce --cell 999", "--cell 999"),
+        ("explain tests/data/h200-allreduce --cell 999", "--cell 999"),
         ("explain nowhere", "nowhere"),
         ("sweep --dry-run --backend cpu --slow-rank 4", "--slow-rank: 4 is outside 0 to 3"),
         ("sweep --dry-run --backend cpu --slow-link 1", "--slow-link"),

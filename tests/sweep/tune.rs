@@ -107,7 +107,7 @@ fn both_engines_follow_the_written_files() {
 
 #[test]
 fn a_published_run_gives_marked_advice_and_bad_flags_are_refused() {
-    let run = Path::new(env!("CARGO_MANIFEST_DIR")).join("results/reference/h200-allreduce");
+    let run = Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/h200-allreduce");
     let Tuned { code, output, .. } = tune(&run, "");
     assert_eq!(code, 0, "{output}");
     for part in [
