@@ -15,22 +15,32 @@ pub fn lines(text: &str) -> impl Iterator<Item = (&str, u32)> {
 }
 
 /// A line's fields, without its `#` comment and its empty fields at the end. The first of `;`, a tab and `,` that
-/// stands outside quotes separates them.
+/// stands outside quotes separates them, but tabs beside a comma or at the line's ends are only padding.
 pub fn fields(line: &str) -> Vec<&str> {
     let data = line.split('#').next().unwrap_or_default();
-    let is_unquoted = |separator: &char| data.split('"').step_by(2).any(|part| part.contains(*separator));
-    let separator = [';', '\t', ','].into_iter().find(is_unquoted);
-    let mut in_quotes = false;
-    let separates = |each: char| {
-        in_quotes ^= each == '"';
-        !in_quotes && Some(each) == separator
+    let by_tabs = || Vec::from_iter(split(data, '\t').filter(|part| !part.is_empty()));
+    let separator = if split(data, ';').nth(1).is_some() {
+        ';'
+    } else if by_tabs().windows(2).any(|pair| !pair[0].ends_with(',') && !pair[1].starts_with(',')) {
+        '\t'
+    } else {
+        ','
     };
-    let fields = data.split(separates).take(MAX_FIELDS).map(|field| field.trim().trim_matches('"').trim());
-    let mut fields: Vec<&str> = fields.collect();
+    let mut fields = Vec::from_iter(split(data, separator).map(|field| field.trim_matches('"').trim()));
     while fields.last() == Some(&"") {
         fields.pop();
     }
     fields
+}
+
+/// The trimmed parts between those separators that stand outside quotes.
+fn split(data: &str, separator: char) -> impl Iterator<Item = &str> {
+    let mut in_quotes = false;
+    let separates = move |each: char| {
+        in_quotes ^= each == '"';
+        !in_quotes && each == separator
+    };
+    data.split(separates).take(MAX_FIELDS).map(str::trim)
 }
 
 /// A whole number in plain digits, if the field is one with thousands separators, a zero fraction or an exponent.
@@ -98,6 +108,14 @@ mod tests {
         assert_eq!(fields("1,024;2,048"), ["1,024", "2,048"]);
         assert_eq!(fields("\"1,024\""), ["1,024"]);
         assert!(fields("\"# a, b\",,").is_empty());
+    }
+
+    #[test]
+    fn tabs_that_pad_a_line_do_not_separate_its_fields() {
+        for line in ["a,1,b\t", "\ta,1,b", "a,1,b\t\t# c", "a,\t1 \t,\t\tb"] {
+            assert_eq!(fields(line), ["a", "1", "b"], "{line:?}");
+        }
+        assert_eq!(fields("\t1,024\t\t\"2,048\"\t"), ["", "1,024", "", "2,048"]);
     }
 
     #[test]

@@ -96,7 +96,7 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
         }
         let fields = match &order {
             Some(order) if number > order.line => order.arrange(&written),
-            Some(_) if first.parse::<Collective>().is_err() => continue,
+            Some(_) if first.parse::<Collective>().is_err() && !has_figures(&written) => continue,
             None if file.rules.is_empty() && is_title(&written) => {
                 title.get_or_insert(number);
                 continue;
@@ -138,10 +138,16 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     Ok(file)
 }
 
-/// Whether a line's fields are too few to be a rule gone wrong, and do not start like one.
+/// Whether a line's fields are too few to be a rule gone wrong, and neither start nor read like one.
 fn is_title(fields: &[&str]) -> bool {
     let first_word = fields[0].split_whitespace().next().unwrap_or_default();
-    fields.len() <= 2 && first_word.parse::<Collective>().is_err()
+    fields.len() <= 2 && first_word.parse::<Collective>().is_err() && !has_figures(fields)
+}
+
+/// Whether a line holds four of a rule's five numbers, whatever sets them apart.
+fn has_figures(fields: &[&str]) -> bool {
+    let words = fields.iter().flat_map(|field| field.split([',', ';', ' ', '\t']));
+    words.filter(|word| word.parse::<i128>().is_ok()).count() >= 4
 }
 
 /// The rules as a file, under a comment that names the columns.
@@ -301,6 +307,23 @@ mod tests {
         assert!(
             parse("nccl.conf", "NCCL_ALGO=Ring").unwrap_err().to_string().contains(":1: this is no rule")
         );
+    }
+
+    #[test]
+    fn a_first_rule_is_never_taken_for_a_title() {
+        let rule = "allreduce,9,16,ring,ll,4,2,16";
+        for rest in [rule.to_owned(), format!("{}\n{rule}", COLUMNS.join(","))] {
+            let read = |first: &str| parse("t.conf", &format!("{first}\n{rest}"));
+            assert_eq!(read("allreduce,0,8,tree,ll,2,-1,4\t# small").unwrap().rules.len(), 2);
+            assert_eq!(read("Rules for 8 GPUs, 2026-01-02 10:31").unwrap().rules.len(), 1);
+            for damaged in [
+                "allreduce,0,8,tree,ll,2,-1,4;",
+                "allreduce,0,8,tree\tll,2,-1,4",
+                "alreduce 0 8 tree ll 2 -1 4",
+            ] {
+                assert!(read(damaged).unwrap_err().to_string().starts_with("t.conf:1: "), "{damaged}");
+            }
+        }
     }
 
     #[test]
