@@ -106,15 +106,21 @@ fn rank(words: &[&str]) -> Option<Rank> {
     })
 }
 
-/// A row starts with two whole numbers and a data type.
+/// A row starts with two whole numbers and a data type. A line with a type and figures is a row too, so that damage
+/// to its start gets a warning.
 fn row(text: &str) -> Option<(&str, Line<'_>)> {
     let words: Vec<&str> = text.split_whitespace().collect();
-    let (start, size) = words.windows(3).enumerate().find_map(|(index, three)| {
+    let is_type = |word: &&str| word.starts_with(char::is_alphabetic) && word.parse::<DataType>().is_ok();
+    let sound = words.windows(3).enumerate().find_map(|(index, three)| {
         // A size that fills its column touches the prefix.
         let size = three[0].rsplit([':', ']', '|', '>']).next()?;
         let is_row = is_whole(size) && is_whole(three[1]) && three[2].starts_with(char::is_alphabetic);
-        (is_row && (three[2].parse::<DataType>().is_ok() || has_figures(&words[index + 3..])))
-            .then_some((index, size))
+        (is_row && (is_type(&three[2]) || has_figures(&words[index + 3..]))).then_some((index, size))
+    });
+    let (start, size) = sound.or_else(|| {
+        let figures_at = words.windows(3).position(has_figures)?;
+        let start = words[..figures_at].iter().rposition(is_type)?.saturating_sub(2);
+        (!words[start].starts_with('#')).then_some((start, words[start]))
     })?;
     let prefix = &text[..size.as_ptr().addr() - text.as_ptr().addr()];
     let fields = [size].into_iter().chain(words[start + 1..].iter().copied());

@@ -285,6 +285,19 @@ fn what_cannot_be_trusted_is_left_out_aloud() {
 }
 
 #[test]
+fn a_row_with_a_damaged_start_gets_a_warning() {
+    let with = |start: &str| open(&RECENT.replace("1000           250     float", start));
+    for start in ["1,000 250 float", "1000 25O float", "1000250 float", "float", "1000 250 flaot"] {
+        let run = with(start);
+        assert_eq!(times(&run), TIMES[2..], "{start}");
+        assert!(run.warnings.concat().contains("line 15: "), "{start}: {:?}", run.warnings);
+    }
+    for start in ["# 1000 250 float", "#1000 250 float"] {
+        assert_eq!((times(&with(start)), with(start).warnings), (TIMES[2..].into(), vec![]), "{start}");
+    }
+}
+
+#[test]
 fn damage_never_panics_or_changes_a_large_time() {
     let mut random = fastrand::Rng::with_seed(1);
     let pieces =
