@@ -40,6 +40,10 @@ impl Network {
         run(&format!("ip -n {}{host} {arguments}", self.prefix)).assert(0, "");
     }
 
+    pub fn tc(&self, host: usize, arguments: &str) {
+        run(&format!("tc -n {}{host} {arguments}", self.prefix)).assert(0, "");
+    }
+
     /// A shell command on a host, with that host's name and a `/dev/shm` of its own.
     pub fn on(&self, host: usize, script: &str) -> Command {
         let hosts_file = self.hosts_file.path().display();

@@ -53,19 +53,49 @@ fn a_process_that_signals_keep_stopping_is_named() {
     });
 }
 
-#[test]
-#[ignore = "needs root, for network namespaces"]
-fn real_cable_at_half_the_rate_of_the_others_is_named() {
+/// The suspects of a ring through four hosts. `shape` gets each host, and a queue that gives host 2 half the others' rate.
+fn suspects_in_shaped_ring(shape: impl Fn(&Network, usize, &str)) -> Vec<Value> {
     let (network, site) = (Network::new(4), Site::new());
     for host in 1..=4 {
-        let rate = if host == 2 { "25mbit" } else { "50mbit" };
-        let shape = format!("tc qdisc add dev eth0 root tbf rate {rate} burst 8k latency 1s");
-        Process::start(network.on(host, &shape)).wait().assert(0, "");
+        shape(
+            &network,
+            host,
+            &format!("tbf rate {}mbit burst 8k latency 1s", if host == 2 { 25 } else { 50 }),
+        );
     }
     let cells = "--backend cpu --sizes 256K..352K:+32K --algorithms ring --protocols simple --channels 1 --cell-time 1ms";
     all_succeed(&Vec::from_iter(network.start(&site, "", cells).into_iter().map(Process::wait)));
-    let found = suspects(&site);
-    let first =
-        found.first().map(|first| json!([first["rank"], first["host"], first["peer"], first["peer_host"]]));
-    assert_eq!(first, Some(json!([1, "n2", 2, "n3"])), "{found:?}");
+    suspects(&site)
+}
+
+fn ends(link: &Value) -> Value {
+    json!([link["rank"], link["host"], link["peer"], link["peer_host"]])
+}
+
+#[test]
+#[ignore = "needs root, for network namespaces"]
+fn real_link_at_half_the_rate_of_the_others_is_named() {
+    // Only what goes to the next host is queued. Acknowledgements in that queue would slow the link before it too.
+    let found = suspects_in_shaped_ring(|network, host, queue| {
+        network.tc(host, "qdisc add dev eth0 root handle 1: htb");
+        network.tc(host, "class add dev eth0 parent 1: classid 1:1 htb rate 10gbit quantum 1500");
+        network.tc(host, &format!("qdisc add dev eth0 parent 1:1 {queue}"));
+        let next = format!("match ip dst 10.77.0.{}", host % 4 + 1);
+        network.tc(host, &format!("filter add dev eth0 parent 1: protocol ip u32 {next} flowid 1:1"));
+    });
+    assert_eq!(found.first().map(ends), Some(json!([1, "n2", 2, "n3"])), "{found:?}");
+}
+
+#[test]
+#[ignore = "needs root, for network namespaces"]
+fn real_cable_at_half_the_rate_of_the_others_is_named_with_both_its_links() {
+    let found = suspects_in_shaped_ring(|network, host, queue| {
+        network.tc(host, &format!("qdisc add dev eth0 root {queue}"));
+        network.tc(0, &format!("qdisc add dev port{host} root {queue}"));
+    });
+    for link in [json!([0, "n1", 1, "n2"]), json!([1, "n2", 2, "n3"])] {
+        let evidence =
+            found.iter().take(2).find(|it| ends(it) == link).and_then(|it| it["evidence"].as_str());
+        assert!(evidence.is_some_and(|it| it.contains("Every slow link has an end on n2")), "{found:?}");
+    }
 }

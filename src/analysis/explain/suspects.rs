@@ -13,7 +13,7 @@ use super::path::{Leg, Subject};
 use super::stalls::{MIN_STALL_NS, Staller, Stalls};
 use super::words::duration;
 use crate::collective::{Backend, Transport};
-use crate::run::{Engine, Row, RunInfo};
+use crate::run::{Engine, Row, RunInfo, node_names};
 
 /// On the host, data that changes cores moves more slowly, so healthy ranks differ and the lower quartile must be higher.
 const STEADY_HOST_RATIO: f64 = 1.35;
@@ -114,6 +114,7 @@ impl<'a> Detective<'a> {
             .keys()
             .filter_map(|&(link, _)| self.delivery(link))
             .any(|it| Gauge::Delivery.convicts(&it));
+        let mut of_links = Vec::new();
         for (&(link, gauge), comparisons) in &self.links {
             let Some(finding) = Finding::of(comparisons) else { continue };
             let (of, what) = match gauge {
@@ -125,9 +126,11 @@ impl<'a> Detective<'a> {
             // where deliveries tell links apart, one that delivers on time is not slow, however long its writes.
             let is_cleared = has_slow_delivery && self.delivery(link).is_some_and(|it| it.is_normal());
             if gauge.convicts(&finding) && !is_cleared {
-                charges.push((link, finding.ratio, sentence(what, finding, "other links", "messages")));
+                of_links.push((link, finding.ratio, sentence(what, finding, "other links", "messages")));
             }
         }
+        let slow_links = BTreeSet::from_iter(of_links.iter().map(|&(link, ..)| link));
+        charges.extend(of_links);
         charges.extend(self.stalls.staller().map(charge_for_stalls));
 
         charges.sort_by(|(_, a, _), (_, b, _)| b.total_cmp(a));
@@ -138,7 +141,27 @@ impl<'a> Detective<'a> {
                 None => suspects.push(self.suspect(subject, ratio, evidence)),
             }
         }
+        if let Some(node) = self.common_node(&slow_links) {
+            let is_slow_link =
+                |it: &&mut Suspect| slow_links.contains(&Subject { rank: it.rank, peer: it.peer });
+            for suspect in suspects.iter_mut().filter(is_slow_link) {
+                suspect.evidence +=
+                    &format!(" Every slow link has an end on {node}, so look at its adapter and cable.");
+            }
+        }
         (suspects, measures)
+    }
+
+    /// The one node that all these links touch. A slow cable shows both ways, even if only its sending is slow, since
+    /// the acknowledgements for what arrives then wait behind what leaves.
+    fn common_node(&self, links: &BTreeSet<Subject>) -> Option<String> {
+        let devices = &self.info.devices;
+        let node_of = |rank: Option<u32>| Some(devices.get(rank? as usize)?.node);
+        let ends = |link: &Subject| Some([node_of(Some(link.rank))?, node_of(link.peer)?]);
+        let ends = links.iter().map(ends).collect::<Option<Vec<_>>>()?;
+        let is_common = |node: &u32| ends.iter().all(|ends| ends.contains(node));
+        let [node] = Vec::from_iter(ends.first()?.iter().copied().filter(is_common))[..] else { return None };
+        node_names(devices.iter().map(|device| (device.node, device.host.as_str()))).remove(&node)
     }
 
     fn delivery(&self, link: Subject) -> Option<Finding> {

@@ -40,11 +40,22 @@ fn path_of(kernel: Vec<KernelStep>, proxy: Vec<ProxyStep>) -> Vec<(Part, u32, Op
 
 /// The suspects in a run of one-operation cells, as (rank, peer, evidence).
 fn suspects_in(engine: Engine, traces: impl IntoIterator<Item = Trace>) -> Vec<(u32, Option<u32>, String)> {
+    suspects_on([0, 0, 1, 1], engine, traces)
+}
+
+/// `nodes` has each rank's node.
+fn suspects_on(
+    nodes: [u32; 4],
+    engine: Engine,
+    traces: impl IntoIterator<Item = Trace>,
+) -> Vec<(u32, Option<u32>, String)> {
     let mut cells: Vec<_> =
         traces.into_iter().zip(0..).map(|(trace, cell)| measured(cell, vec![trace])).collect();
     cells.iter_mut().for_each(|cell| (cell.row.cell.engine, cell.row.virtual_nodes) = (engine, false));
     let folder = tempfile::tempdir().unwrap();
-    RunWriter::create(folder.path(), manifest(cells.len() as u32)).unwrap().record(&mut cells).unwrap();
+    let mut manifest = manifest(cells.len() as u32);
+    manifest.devices.iter_mut().zip(nodes).for_each(|(device, node)| device.node = node);
+    RunWriter::create(folder.path(), manifest).unwrap().record(&mut cells).unwrap();
     let run = Run::open(folder.path()).unwrap();
     explain(&run, None)
         .unwrap()
@@ -250,6 +261,18 @@ fn long_writes_are_no_fault_in_a_link_that_delivers_on_time_where_another_is_lat
         let trace = traffic(&[&[(1, 2, 0, 10_000, trip_ns)], &others[..]].concat());
         let suspects = suspects_in(Engine::Nccl, vec![trace; 6]);
         assert_eq!(Vec::from_iter(suspects.iter().map(|it| (it.0, it.1))), [link]);
+    }
+}
+
+#[test]
+fn slow_links_name_a_node_only_if_it_is_the_one_that_they_have_in_common() {
+    for (senders, node) in [(&[0, 1][..], Some("alpha/1")), (&[0, 2], None), (&[1], None)] {
+        let link =
+            |rank| (rank, (rank + 1) % 4, 0, 10_000, if senders.contains(&rank) { 100_000 } else { 50_000 });
+        let suspects = suspects_on([0, 1, 2, 3], Engine::Nccl, vec![traffic(&[0, 1, 2, 3].map(link)); 6]);
+        let named =
+            suspects.iter().map(|(_, _, evidence)| evidence.split_once("an end on ")?.1.split(',').next());
+        assert_eq!(Vec::from_iter(named), vec![node; senders.len()], "{suspects:?}");
     }
 }
 

@@ -100,8 +100,7 @@ fn an_interrupted_split_is_completed() {
 fn cluster(rate_of: impl Fn(usize) -> Option<u32>) -> Network {
     let network = Network::new(HOSTS);
     for (host, rate) in (1..=HOSTS).filter_map(|host| Some((host, rate_of(host)?))) {
-        let shape = format!("tc qdisc add dev eth0 root tbf rate {rate}mbit burst 8k latency 1s");
-        Process::start(network.on(host, &shape)).wait().assert(0, "");
+        network.tc(host, &format!("qdisc add dev eth0 root tbf rate {rate}mbit burst 8k latency 1s"));
     }
     network
 }
