@@ -7,8 +7,8 @@ use std::path::Path;
 use prometheus::core::Collector;
 use prometheus::{Gauge, IntCounter, Opts, Registry, TextEncoder};
 
-use super::exposition::Spool;
 use crate::error::{Error, Result};
+use crate::run::Spool;
 
 /// The families of one run.
 pub struct Families {
@@ -128,9 +128,9 @@ impl Series {
 impl Ledger {
     /// No two calls may have the same labels.
     pub fn add(&mut self, labels: &[impl AsRef<str>], value: f64) -> io::Result<()> {
-        let mut text = if self.spool.is_empty() { self.form.header.clone() } else { String::new() };
+        let mut text = if self.spool.length() == 0 { self.form.header.clone() } else { String::new() };
         self.form.push_line(&mut text, &self.form.spell(labels), value);
-        self.spool.append(&text)
+        self.spool.append(text.as_bytes())
     }
 }
 

@@ -6,6 +6,7 @@ use std::io;
 use std::path::Path;
 
 use prometheus::{Gauge, IntCounter};
+use serde::{Deserialize, Serialize};
 
 use super::exposition::Exposition;
 use super::families::{Families, Ledger, Series};
@@ -13,7 +14,9 @@ use super::group_metrics::GroupMetrics;
 use super::step_metrics::{StepMetrics, Sum};
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
-use crate::run::{Cell, Measured, Row, Run, RunInfo, RunWriter, Slowest, Split, Status, StepTotal};
+use crate::run::{
+    Cell, Measured, Row, Run, RunInfo, RunWriter, Slowest, SlowestOnDisk, Split, Status, StepTotal,
+};
 
 /// The labels of `collbench_cell_info` beyond the axes.
 const OUTCOME_LABELS: [&str; 6] =
@@ -35,7 +38,7 @@ pub struct Metrics {
     groups: GroupMetrics,
     /// Of a split's groups, only the slowest gets a cell's series. Pairs know theirs only after the last round.
     slowest_of_turn: Slowest<Reading>,
-    slowest_of_rounds: Slowest<Reading>,
+    slowest_of_rounds: SlowestOnDisk<Reading>,
     events_dropped: IntCounter,
     events_left_out: IntCounter,
     running: Gauge,
@@ -43,6 +46,7 @@ pub struct Metrics {
 }
 
 /// A row, and the median length of its traced operations.
+#[derive(Serialize, Deserialize)]
 struct Reading(Row, Option<f64>);
 
 impl Borrow<Row> for Reading {
@@ -132,7 +136,7 @@ impl Metrics {
             ),
             groups: GroupMetrics::default(),
             slowest_of_turn: Slowest::default(),
-            slowest_of_rounds: Slowest::default(),
+            slowest_of_rounds: SlowestOnDisk::new(folder),
             steps: StepMetrics::new(&families, info)?,
             events_dropped: families.counter(
                 "collbench_events_dropped_total",
@@ -218,24 +222,27 @@ impl Metrics {
     fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {
         self.groups.add(row);
         match row.cell.split {
-            Split::None => return self.write_row(row, traced_ns),
-            split if split.has_rounds() => &mut self.slowest_of_rounds,
-            _ => &mut self.slowest_of_turn,
+            Split::None => self.write_row(row, traced_ns)?,
+            split if split.has_rounds() => self.slowest_of_rounds.add(&Reading(row.clone(), traced_ns))?,
+            _ => self.slowest_of_turn.add(Reading(row.clone(), traced_ns)),
         }
-        .add(Reading(row.clone(), traced_ns));
         Ok(())
     }
 
     /// Comes after the rows of all groups that ran at once.
     pub fn end_turn(&mut self) -> io::Result<()> {
-        let slowest = std::mem::take(&mut self.slowest_of_turn);
-        slowest.rows().iter().try_for_each(|Reading(row, traced_ns)| self.write_row(row, *traced_ns))
+        self.slowest_of_turn
+            .drain()
+            .iter()
+            .try_for_each(|Reading(row, traced_ns)| self.write_row(row, *traced_ns))
     }
 
     /// Comes after the last row.
     pub fn end_rounds(&mut self) -> io::Result<()> {
-        self.slowest_of_turn = std::mem::take(&mut self.slowest_of_rounds);
-        self.end_turn()
+        let mut slowest = self.slowest_of_rounds.drain();
+        slowest.try_for_each(|reading| {
+            reading.and_then(|Reading(row, traced_ns)| self.write_row(&row, traced_ns))
+        })
     }
 
     fn write_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {

@@ -26,13 +26,12 @@ impl<R: Borrow<Row>> Slowest<R> {
         if cell.split == Split::None {
             return self.rows.push(row);
         }
-        let time_us = |row: &R| row.borrow().cost().map(|timing| timing.median_us);
-        match self.places.entry(Cell { group: 0, ..cell.clone() }.axes().into()) {
+        match self.places.entry(cell.axes_of_slowest()) {
             Entry::Vacant(place) => {
                 place.insert(self.rows.len());
                 self.rows.push(row);
             }
-            Entry::Occupied(place) if time_us(&row) > time_us(&self.rows[*place.get()]) => {
+            Entry::Occupied(place) if row.borrow().is_slower_than(self.rows[*place.get()].borrow()) => {
                 self.rows[*place.get()] = row;
             }
             Entry::Occupied(_) => {}
@@ -40,8 +39,8 @@ impl<R: Borrow<Row>> Slowest<R> {
     }
 
     /// In the order in which each first came.
-    pub fn rows(&self) -> &[R] {
-        &self.rows
+    pub fn drain(&mut self) -> Vec<R> {
+        std::mem::take(self).rows
     }
 }
 
@@ -60,6 +59,11 @@ pub fn slowest_and_faulty<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'
 }
 
 impl Row {
+    /// Any row with a time is slower than one without.
+    pub(super) fn is_slower_than(&self, other: &Self) -> bool {
+        self.cost().map(|timing| timing.median_us) > other.cost().map(|timing| timing.median_us)
+    }
+
     /// Whether it ran, or should have, and gave no time.
     pub fn is_fault(&self) -> bool {
         !matches!(self.status, Status::Ok | Status::Skipped)

@@ -5,10 +5,10 @@
 use std::collections::HashSet;
 
 use super::RunWriter;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::run::events::Operations;
 use crate::run::reader::LeftOut;
-use crate::run::{Cell, EVENTS_FILE, RESULTS_FILE, Row, Run, STEPS_FILE, Slowest, StepTotal};
+use crate::run::{Cell, EVENTS_FILE, RESULTS_FILE, Row, Run, STEPS_FILE, Slowest, SlowestOnDisk, StepTotal};
 use crate::run::{results, steps};
 
 /// A run is held whole up to this many rows, which is enough for the grid of `configs/tune.toml`.
@@ -26,18 +26,30 @@ impl RunWriter {
 
     /// Visits the rows that did the same work, a size at a time. The slowest of a split's groups stands for all.
     pub fn for_each_size(&self, mut visit: impl FnMut(&[Row]) -> Result<()>) -> Result<()> {
-        let mut end_turn = |turn: Slowest<Row>| {
-            turn.rows().chunk_by(|a, b| a.cell.has_same_work(&b.cell)).try_for_each(&mut visit)
+        let spilling = |cause| Error::unwritten("the slowest pairs' rows to a temporary file", cause);
+        let mut end_turn = |turn: &mut Slowest<Row>, rounds: &mut SlowestOnDisk<Row>| {
+            let mut rivals: Vec<Row> = Vec::new();
+            for row in turn.drain().into_iter().map(Ok).chain(rounds.drain()) {
+                let row = row.map_err(spilling)?;
+                if rivals.last().is_some_and(|last| !last.cell.has_same_work(&row.cell)) {
+                    visit(&std::mem::take(&mut rivals))?;
+                }
+                rivals.push(row);
+            }
+            if rivals.is_empty() { Ok(()) } else { visit(&rivals) }
         };
-        let (mut turn, mut last) = (Slowest::default(), None);
+        let (mut turn, mut rounds, mut last) = (Slowest::default(), SlowestOnDisk::new(&self.dir), None);
         self.for_each_row(|row| {
             if last.replace(row.cell.clone()).is_some_and(|last| row.cell.begins_turn_after(&last)) {
-                end_turn(std::mem::take(&mut turn))?;
+                end_turn(&mut turn, &mut rounds)?;
             }
-            turn.add(row);
+            match row.cell.split.has_rounds() {
+                true => rounds.add(&row).map_err(spilling)?,
+                false => turn.add(row),
+            }
             Ok(())
         })?;
-        end_turn(turn)
+        end_turn(&mut turn, &mut rounds)
     }
 
     pub fn for_each_step_total(&self, visit: impl FnMut(StepTotal)) -> Result<()> {
