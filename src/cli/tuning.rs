@@ -16,7 +16,7 @@ use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::export::{self, Exporters};
 use crate::job::Job;
-use crate::run::{Cell, Manifest, Measured, Row, RunWriter, Status, slowest_and_faulty};
+use crate::run::{Manifest, Measured, Row, RunWriter, Status, slowest_and_faulty};
 use crate::sweep::Sweep;
 use crate::sweep::stages::{Stage, Stages};
 
@@ -106,14 +106,20 @@ impl Tuning<'_> {
 
     fn advise(&mut self, options: &Options) -> Result<Recommendation> {
         let plan = &self.stages.first()?.plan;
-        let cells: Vec<Cell> =
-            plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell).collect();
-        if cells.is_empty() {
+        let cells = || plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
+        let grid_cells = cells().count();
+        if grid_cells == 0 {
             let reason = plan.cells().find_map(|each| each.skip).unwrap_or_default();
             return Err(Error::Unsupported(format!("no cell could run: {reason}")));
         }
-        let (grid_cells, search) =
-            (cells.len(), Search::new(&Vec::from_iter(&cells), &plan.request.sizes, options));
+        let (searched, asked) = (self.stages.sizes.len(), plan.request.sizes.len());
+        if searched < asked {
+            tell(format_args!(
+                "notice: to bound its memory, the search takes {searched} of the {asked} sizes, and measures between \
+                 them at crossovers. For all, sweep without --tune and give that run to `tune`"
+            ));
+        }
+        let search = Search::new(cells(), &self.stages.sizes, options);
         let advice = search.run(self)?;
         let folder = self.search.dir().display();
         self.progress.suspend(|| {

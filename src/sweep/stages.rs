@@ -8,7 +8,7 @@ use super::plan::{Turn, numbered};
 use super::{Contender, Layout, Plan, Request, Sweep, TraceMode};
 use crate::analysis::tune::files::{self, Files};
 use crate::analysis::tune::is_limit;
-use crate::analysis::tune::search::{Probe, Rival, possible_sizes};
+use crate::analysis::tune::search::{Probe, Rival, possible_sizes, searched_sizes};
 use crate::collective::{Algorithm, Collective};
 use crate::comm::Config;
 use crate::engine::nccl;
@@ -44,6 +44,8 @@ pub struct Stages<'a> {
     request: Request,
     layout: Layout,
     config: Config,
+    /// Those of the grid that the search takes.
+    pub sizes: Vec<u64>,
     /// The search's; or once it has ended, that of the defaults and that of the files. Each with its next cell's
     /// number.
     sweeps: Vec<(Sweep, u32)>,
@@ -98,12 +100,19 @@ impl Request {
 }
 
 impl Plan {
-    /// Makes room for the sizes between the grid's. A smaller size may need more, since it rotates through more
-    /// buffers.
-    fn make_room_for_tuning(&mut self, layout: &Layout) -> Result<()> {
-        let finer = self.request.own_choice(&self.request.collectives, &possible_sizes(&self.request.sizes));
+    /// Chooses the sizes to search, and makes room for those between them. A smaller size may need more, since it
+    /// rotates through more buffers.
+    fn prepare_search(&mut self, layout: &Layout) -> Result<Vec<u64>> {
+        let request = &self.request;
+        let largest = Vec::from_iter(request.sizes.last().copied());
+        let largest = Self::new(Request { sizes: largest, ..request.clone() }, layout)?;
+        // The search holds only the slowest of a split's groups.
+        let can_run = |turn: Turn| turn[0].rivals.iter().filter(|each| each.skip.is_none()).count();
+        let sizes = searched_sizes(&request.sizes, largest.turns().map(can_run).sum())
+            .map_err(|cause| Error::invalid(ORIGIN, cause))?;
+        let finer = request.own_choice(&request.collectives, &possible_sizes(&sizes));
         self.census.arena_bytes = self.census.arena_bytes.max(Self::new(finer, layout)?.census.arena_bytes);
-        Ok(())
+        Ok(sizes)
     }
 }
 
@@ -113,10 +122,10 @@ impl<'a> Stages<'a> {
         if plan.rounds.iter().any(|teams| teams.iter().any(|team| team.shape() != teams[0].shape())) {
             return Err(Error::invalid(ORIGIN, ONE_SHAPE));
         }
-        processes.all_ok(plan.make_room_for_tuning(&layout))?;
+        let sizes = processes.all_ok(plan.prepare_search(&layout))?;
         let request = plan.request.clone();
         let sweep = Sweep::new(processes, plan, layout.clone(), &config)?;
-        Ok(Self { processes, request, layout, config, sweeps: vec![(sweep, 0)] })
+        Ok(Self { processes, request, layout, config, sizes, sweeps: vec![(sweep, 0)] })
     }
 
     /// Before the first stage, its plan is the full grid.

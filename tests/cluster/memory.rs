@@ -70,3 +70,36 @@ fn the_peak_does_not_grow_with_the_cells_and_nothing_is_left_out_in_silence() {
     run(&format!("{} report {} --out {}", binary(), site.out().display(), page.display())).assert(0, "");
     assert!(!says("has only"));
 }
+
+/// The peak in KiB and the standard error of a sweep, once it has written its report. Sweeps that are compared must
+/// end at the same size, since larger buffers take more.
+fn peak_kib(variables: &str, sizes: &str, cells: &str) -> (u64, String) {
+    let site = Site::new();
+    let common = "--backend cpu --cell-time 1us --listen 127.0.0.1:0 --linger 1h";
+    let process = site.start(&format!("{common} --sizes {sizes} {cells}"), &[variables]).remove(0);
+    wait_until("the report is written", || site.out().join("report.html").exists());
+    let [_, stderr] = process.said();
+    (process.peak_memory_kib(), stderr)
+}
+
+#[test]
+fn the_peak_of_pairs_does_not_grow_with_the_cells() {
+    // Each size has 37 skipped cells and one that runs.
+    let cells = "--ranks 2 --virtual-nodes 2 --split pairs --collectives broadcast --channels auto \
+                 --algorithms auto,tree,pat,collnet-direct,collnet-chain,nvls,nvls-tree --buffers plain,symmetric";
+    let [(short_kib, _), (long_kib, _)] =
+        ["8..2800:+8", "4..2800:+4"].map(|sizes| peak_kib("", sizes, cells));
+    // That is half a row for each of the 13,300 further cells.
+    assert!(long_kib < short_kib + 3072, "{short_kib} and {long_kib}");
+}
+
+#[test]
+fn the_peak_of_a_search_does_not_grow_with_the_grid_and_it_says_what_it_left_out() {
+    // Confirming takes memory of its own. With a budget below the default and no rules, it always has one round.
+    let cells = "--tune --ranks 2 --algorithms auto --channels 1 --max-channels 1";
+    let [(short_kib, short), (long_kib, long)] =
+        ["8256..24K:+64", "8256..24K:+4"].map(|sizes| peak_kib("NCCL_MIN_NCHANNELS=2", sizes, cells));
+    // Searching every size would take 28 MiB more.
+    assert!(long_kib < short_kib + 4096, "{short_kib} and {long_kib}");
+    assert!(!short.contains("the search takes") && long.contains("of the 4081 sizes"), "{short}{long}");
+}

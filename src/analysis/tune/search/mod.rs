@@ -2,12 +2,15 @@
 //! written files against the defaults.
 
 mod confirm;
+mod sizes;
 mod track;
 mod trial;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
+use sizes::between;
+pub use sizes::{possible_sizes, searched_sizes};
 use track::Track;
 
 use super::{Options, Recommendation, Rule, from_rows};
@@ -65,11 +68,14 @@ pub struct Search<'a> {
 }
 
 impl<'a> Search<'a> {
-    /// `cells` are those of the full grid that can run, and `grid` is its sizes as they were asked for.
-    pub fn new(cells: &[&Cell], grid: &[u64], options: &'a Options) -> Self {
-        let collectives: BTreeSet<Collective> = cells.iter().map(|cell| cell.collective).collect();
-        let track = |collective| Track::new(collective, cells, options.max_channels);
-        Self { grid: grid.into(), tracks: collectives.into_iter().map(track).collect(), options }
+    /// `cells` are those of the full grid that can run, and `grid` is the sizes to search.
+    pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &'a Options) -> Self {
+        let mut rivals = BTreeMap::<Collective, BTreeSet<Rival>>::new();
+        for cell in cells {
+            rivals.entry(cell.collective).or_default().insert(Rival::of(&cell));
+        }
+        let track = |(collective, rivals)| Track::new(collective, &rivals, options.max_channels);
+        Self { grid: grid.into(), tracks: rivals.into_iter().map(track).collect(), options }
     }
 
     /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.
@@ -159,19 +165,4 @@ impl<'a> Search<'a> {
         }
         Ok(())
     }
-}
-
-/// A round size about `share` of the way from `low` to `high` on a logarithmic axis, if there is room for one.
-fn between(low: u64, high: u64, share: f64) -> Option<u64> {
-    let exact = (low.max(1) as f64).powf(1.0 - share) * (high as f64).powf(share);
-    let unit = (1u64 << (exact as u64 / 8).min((high - low) / 4).max(1).ilog2()).max(16);
-    Some((exact / unit as f64).round() as u64 * unit).filter(|&size| low < size && size < high)
-}
-
-/// The grid, and every size between that the search may ask for.
-pub fn possible_sizes(grid: &[u64]) -> Vec<u64> {
-    (0..REFINEMENTS).fold(grid.to_vec(), |sizes, _| {
-        let halfway = sizes.windows(2).filter_map(|two| between(two[0], two[1], 0.5));
-        BTreeSet::from_iter(halfway.chain(sizes.iter().copied())).into_iter().collect()
-    })
 }

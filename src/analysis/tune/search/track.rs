@@ -6,7 +6,7 @@ use super::{Bench, Probe, Rival, between};
 use crate::analysis::tune::{AUTO, Rule};
 use crate::collective::Collective;
 use crate::error::Result;
-use crate::run::{Cell, Row, Status};
+use crate::run::{Row, Status};
 
 /// Every pair is first measured at sizes this far apart.
 const SCOUTING_RATIO: u64 = 8;
@@ -45,15 +45,17 @@ struct Outcome {
 }
 
 impl Track {
-    pub fn new(collective: Collective, cells: &[&Cell], budget: Option<u32>) -> Self {
-        let cells = || cells.iter().filter(|cell| cell.collective == collective);
-        let forced = cells().filter(|cell| cell.algorithm != AUTO);
+    /// `rivals` are those of the collective that can run at some size.
+    pub fn new(collective: Collective, rivals: &BTreeSet<Rival>, budget: Option<u32>) -> Self {
+        let forced = rivals.iter().filter(|rival| rival.algorithm != AUTO);
         let mut pairs = Vec::from_iter(BTreeSet::from_iter(
-            forced.map(|cell| Rival { channels: None, ..Rival::of(cell) }),
+            forced.map(|rival| Rival { channels: None, ..rival.clone() }),
         ));
         pairs.extend(pairs.is_empty().then(|| Rival::own(None)));
-        let counts =
-            cells().filter_map(|cell| cell.channels).filter(|&count| count <= budget.unwrap_or(count));
+        let counts = rivals
+            .iter()
+            .filter_map(|rival| rival.channels)
+            .filter(|&count| count <= budget.unwrap_or(count));
         let counts = BTreeSet::from_iter(counts).into_iter().rev().collect();
         Self { collective, pairs, counts, sizes: BTreeMap::new(), rows: Vec::new() }
     }

@@ -39,9 +39,8 @@ impl Simulation {
             cells: 0,
             confirmed: BTreeSet::new(),
         };
-        let grid = bench.machine.sweep();
-        let cells = Vec::from_iter(grid.iter().map(|row| &row.cell));
-        let advice = Search::new(&cells, &Vec::from_iter(sizes()), options).run(&mut bench).unwrap();
+        let cells = bench.machine.sweep().into_iter().map(|row| row.cell);
+        let advice = Search::new(cells, &Vec::from_iter(sizes()), options).run(&mut bench).unwrap();
         (bench, advice)
     }
 
