@@ -268,8 +268,7 @@ fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Op
 impl Plan {
     /// The kernels that the cells may need, as protocol, reduction and whether traced.
     fn kernels(&self) -> Vec<(Protocol, Reduction, bool)> {
-        let tracings: &[bool] =
-            if self.request.trace == TraceMode::Steps { &[false, true] } else { &[false] };
+        let tracings: &[bool] = if self.request.trace == TraceMode::Off { &[false] } else { &[false, true] };
         let each = |&(protocol, reduction)| tracings.iter().map(move |&traced| (protocol, reduction, traced));
         [(Protocol::Ll, COPYING, false)]
             .into_iter()
