@@ -45,6 +45,6 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   } else if (role == 1) {
     Poster<PROTOCOL>{lane, thread_in_warp()}.run();
   } else {
-    Worker<PROTOCOL>{lane, lane.head().workers, role - 2, 0, 0}.run<REDUCTIONS>();
+    Worker<PROTOCOL>{lane, lane.head().workers, role - 2, 0, {}}.run<REDUCTIONS>();
   }
 }

@@ -1,6 +1,7 @@
 // The worker warps: they take each step's moves in tiles, and never wait for each other.
 #pragma once
 #include "lane.cuh"
+#include "polling.cuh"
 #include "protocol.cuh"
 #include "reduce.cuh"
 
@@ -43,7 +44,7 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
   const MoveHead& move;
   u32 first_row;
   u32 step;
-  u32& polled_ticks;
+  Polling& polling;
 
   DEVICE bool inside(int row, u32 offset) const {
     return FIT == Fit::full || (first_row + row) * Protocol::ROW_BYTES + offset < move.bytes;
@@ -119,20 +120,15 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
 
   DEVICE void poll(const Word& source, Loaded& loaded) const {
     if (arrived(source, loaded)) return;
-    u32 polls = 0, began = TRACED || SLOWED ? ticks() : 0;
+    u32 polls = 0;
+    if (!Protocol::RELOADS) polling.begin();
     do {
       if (lane.is_aborted(polls)) lane.give_up(true, source.port(), true);
       load_words(source, loaded);
+      // With a reload to come, both ends of the wait can read the clock while loads are in flight.
+      if (Protocol::RELOADS) polling.begin();
     } while (!arrived(source, loaded));
-    if (SLOWED && !(TRACED && thread_in_warp() == 0)) polled_ticks += ticks() - began;
-    if (TRACED && thread_in_warp() == 0) {
-      u32 now = ticks();
-      polled_ticks += now - began;
-      Stamps& stamps = lane.entry(step).stamps;
-      atomicMax(&stamps.polled, polled_ticks);
-      atomicMax(&stamps.arrival, now);
-      stamps.late_port = source.port();
-    }
+    polling.received(source.port());
   }
 
   DEVICE void accumulate(const Word& source, bool flagged, Loaded& loaded, bool first, Payload& sum) const {
@@ -176,6 +172,7 @@ template <class Protocol, class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM
       if constexpr (Protocol::RELOADS) {
         each_source([&](int i, Word source, bool flagged) { if (flagged) load_words(source, loaded[i]); });
       }
+      if (!EXACT || LAST_FLAGGED) polling.end();
     }
     each_source([&](int i, Word source, bool flagged) { accumulate(source, flagged, loaded[i], first && i == 0, sum); });
   }
@@ -239,7 +236,7 @@ template <class Protocol> struct Worker {
   // Tiles are dealt round the warps, and the deal goes on from one move and one step to the next.
   u32 turn;
   u32 step;
-  u32 polled_ticks;
+  Polling polling;
 
   // Deals tiles from `first_row` on, until they cover `bytes` of the move.
   template <class Reduce, int ROWS, int SOURCES, Fit FIT, int FORM>
@@ -247,7 +244,7 @@ template <class Protocol> struct Worker {
     const u32 tiles = (bytes + ROWS * Protocol::ROW_BYTES - 1) / (ROWS * Protocol::ROW_BYTES);
 #pragma unroll 1
     for (; turn < tiles; turn += workers) {
-      Tile<Protocol, Reduce, ROWS, SOURCES, FIT, FORM>{lane, move, first_row + turn * ROWS, step, polled_ticks}.run(operands);
+      Tile<Protocol, Reduce, ROWS, SOURCES, FIT, FORM>{lane, move, first_row + turn * ROWS, step, polling}.run(operands);
     }
     turn -= tiles;
   }
@@ -306,7 +303,7 @@ template <class Protocol> struct Worker {
       lane.wait(entry.resolved, step);
       u32 moves = step_moves();
       MoveHead move = *(const MoveHead*)word;
-      polled_ticks = 0;
+      polling = {};
       if (SLOWED && Protocol::RESOLVES_EARLY) lane.wait(entry.cleared, step);
       const u64 began_ns = SLOWED ? clock_ns() : 0;
 #pragma unroll 1
@@ -317,7 +314,8 @@ template <class Protocol> struct Worker {
         word += 1 + move.sources + move.destinations;
         move = *(const MoveHead*)word;
       }
-      if (SLOWED) linger(began_ns, polled_ticks, ((const StepHead*)lane.words(entry))->extra_percent);
+      if (TRACED && Protocol::FLAGGED) polling.add_to(entry.stamps);
+      if (SLOWED) linger(began_ns, polling.total_ticks, ((const StepHead*)lane.words(entry))->extra_percent);
       entry.moved.arrive();
     }
   }

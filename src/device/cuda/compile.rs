@@ -13,6 +13,7 @@ macro_rules! sources {
 const SOURCES: &[(&str, &str)] = sources![
     "executor.cu",
     "lane.cuh",
+    "polling.cuh",
     "poster.cuh",
     "program.cuh",
     "protocol.cuh",
