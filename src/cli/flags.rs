@@ -133,6 +133,12 @@ pub struct SweepFlags {
     /// on, or off to send everything through FIFOs [default: on]
     #[arg(long, value_name = "on|off", help_heading = "Measuring")]
     zero_copy: Option<String>,
+    /// on, or off to time every operation on the same buffers, which may then stay in the cache [default: on]
+    #[arg(long, value_name = "on|off", help_heading = "Measuring")]
+    rotate: Option<String>,
+    /// The back-to-back operations in a sample, up to 64 [default: as many as last 0.5 ms]
+    #[arg(long, value_name = "N", help_heading = "Measuring")]
+    batch: Option<String>,
     /// Shift every buffer by this many elements [default: 0]
     #[arg(long, value_name = "N", help_heading = "Measuring")]
     unalign: Option<String>,

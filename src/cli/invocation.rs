@@ -20,7 +20,7 @@ use crate::run::{Buffers, Engine, Split};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::{self, Settings};
-use crate::sweep::{Contender, Matrix, Request};
+use crate::sweep::{Contender, MAX_BATCH, Matrix, Request};
 
 pub const MAX_AGGREGATE: u32 = 1024;
 
@@ -141,6 +141,8 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         transport: values.one("transport", transport)?.flatten(),
         matrix: matrix(values)?,
         zero_copy: values.one("zero-copy", switch)?.unwrap_or(defaults.zero_copy),
+        rotates: values.one("rotate", switch)?.unwrap_or(defaults.rotates),
+        batch_length: count("batch", 1, MAX_BATCH)?.map(u64::from),
         unalign: count("unalign", 0, 1 << 20)?.map_or(defaults.unalign, u64::from),
         cell_time: values.one("cell-time", duration)?.unwrap_or(defaults.cell_time),
         timeout: timeout.unwrap_or(defaults.timeout),

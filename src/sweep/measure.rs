@@ -25,7 +25,7 @@ use crate::run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, Used};
 
 /// A batch aims to last this long, so that starting and ending it cost about 1%.
 const SAMPLE_TIME: Duration = Duration::from_micros(500);
-const MAX_BATCH: u64 = 64;
+pub const MAX_BATCH: u64 = 64;
 const MAX_SAMPLES: usize = 200;
 /// The operations traced in a cell, if they are quick. Otherwise there is one.
 const TRACED_OPERATIONS: usize = 3;
@@ -46,6 +46,8 @@ pub struct Measurer<'a> {
 struct Rival<'a> {
     planned: &'a Planned,
     batch_length: u64,
+    /// Whether several operations fit in the time of a sample.
+    is_quick: bool,
     samples_us: Vec<f64>,
     spent: Duration,
 }
@@ -109,7 +111,7 @@ impl<'a> Measurer<'a> {
         for (at, rival) in rivals.iter().filter(|(_, rival)| self.plan.is_traced(rival.planned)) {
             if measured[*at].row.status == Status::Ok {
                 self.company.before_work();
-                self.trace(rival, workload, &mut measured[*at]).map_err(|error| (*at, error))?;
+                self.trace(rival, &mut measured[*at]).map_err(|error| (*at, error))?;
             }
         }
         let sound = rivals.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
@@ -158,15 +160,16 @@ impl<'a> Measurer<'a> {
 
         self.order(planned, Order::LoadSingle)?;
         let single = self.time(planned, None)?;
-        let batch_length =
-            (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
+        let fitting = (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
+        let (batch_length, is_quick) =
+            (self.plan.request.batch_length.unwrap_or(fitting), fitting > workload.rotation());
         let traced = self.plan.request.trace == TraceMode::Timed;
         self.order(planned, Order::LoadBatch { length: batch_length, launch: planned.cell.launch, traced })?;
         // The single operation above has warmed up all that a batch of one uses.
         if batch_length > 1 || planned.cell.launch == Launch::Graph || traced {
             self.time(planned, None)?;
         }
-        Ok(Some(Rival { planned, batch_length, samples_us: Vec::new(), spent: Duration::ZERO }))
+        Ok(Some(Rival { planned, batch_length, is_quick, samples_us: Vec::new(), spent: Duration::ZERO }))
     }
 
     /// Fills in what ran, and notes where that is not what was asked for.
@@ -203,7 +206,8 @@ impl<'a> Measurer<'a> {
         let request = &self.plan.request;
         let fault = request.fault.map(|fault| format!("{fault} was planted"));
         let tracing = (request.trace == TraceMode::Timed).then(|| "timed with tracing on".into());
-        fault.into_iter().chain(request.slowdown.describe()).chain(tracing).collect()
+        let reuse = (!request.rotates).then(|| "timed without rotating the buffers".into());
+        fault.into_iter().chain(request.slowdown.describe()).chain(tracing).chain(reuse).collect()
     }
 
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.
@@ -228,9 +232,9 @@ impl<'a> Measurer<'a> {
     }
 
     /// The third pass.
-    fn trace(&mut self, rival: &Rival, workload: &Workload, measured: &mut Measured) -> Result<()> {
-        let (planned, is_quick) = (rival.planned, rival.batch_length > workload.rotation());
-        let (warm_ups, operations) = if is_quick { (1, TRACED_OPERATIONS) } else { (0, 1) };
+    fn trace(&mut self, rival: &Rival, measured: &mut Measured) -> Result<()> {
+        let planned = rival.planned;
+        let (warm_ups, operations) = if rival.is_quick { (1, TRACED_OPERATIONS) } else { (0, 1) };
         let turn = self.comparisons.turn(&planned.cell);
         let mut untraced = Vec::new();
         if turn == Some(Turn::Before) {

@@ -39,6 +39,7 @@ pub use fault::Fault;
 pub use history::History;
 pub use layout::Layout;
 pub use matrix::Matrix;
+pub use measure::MAX_BATCH;
 use measure::Measurer;
 use plan::{COPYING, Turn};
 pub use plan::{Group, Plan};

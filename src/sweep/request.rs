@@ -49,6 +49,10 @@ pub struct Request {
     pub transport: Option<Transport>,
     pub matrix: Matrix,
     pub zero_copy: bool,
+    /// Whether timed operations take turns on several sets of buffers.
+    pub rotates: bool,
+    /// The operations in a sample. `None` suits it to each cell.
+    pub batch_length: Option<u64>,
     /// Shifts every buffer by this many elements.
     pub unalign: u64,
     pub cell_time: Duration,
@@ -119,6 +123,8 @@ impl Default for Request {
             transport: None,
             matrix: Matrix::default(),
             zero_copy: true,
+            rotates: true,
+            batch_length: None,
             unalign: 0,
             cell_time: Duration::from_millis(25),
             timeout: Duration::from_secs(30),

@@ -187,7 +187,8 @@ impl<E: Engine> Station<E> {
                 let last = if traced { prepare(&sets[0])? } else { rival.operation.clone() };
                 // Ranks leave the line-up unevenly. Among quick operations that matters, so one more goes first.
                 let untimed = usize::from(length > workload.rotation());
-                let operations = others.iter().cycle().take(untimed + length as usize - 1).chain([&last]);
+                let earlier = if others.is_empty() { std::slice::from_ref(&last) } else { &others };
+                let operations = earlier.iter().cycle().take(untimed + length as usize - 1).chain([&last]);
                 rival.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
             }
             Order::LoadTraced => {

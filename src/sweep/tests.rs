@@ -47,6 +47,7 @@ impl Trial {
             count,
             matrix: (collective == Collective::AllToAllV)
                 .then(|| skewed.counts(ranks, count * dtype.bytes() * u64::from(ranks), dtype)),
+            rotates: true,
             unalign: pick(rng, &[0, 0, 1]),
         };
         let options = Options {

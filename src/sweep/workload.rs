@@ -34,6 +34,7 @@ pub struct Workload {
     pub count: u64,
     /// All-to-all-v's counts, a row for each sender.
     pub matrix: Option<Arc<[u64]>>,
+    pub rotates: bool,
     pub unalign: u64,
 }
 
@@ -76,8 +77,12 @@ impl Workload {
         CACHE_BYTES.div_ceil(self.set_bytes().saturating_mul(self.ranks.into())).min(MAX_ROTATING_SETS)
     }
 
-    /// The last operation of a batch has set 0 to itself, so that its output can be checked.
+    /// The last operation of a batch has set 0 to itself, so that its output can be checked. Without rotation, the
+    /// others share it if they leave its input alone.
     pub fn sets(&self) -> u64 {
+        if !self.rotates {
+            return if self.placement == Placement::In { 2 } else { 1 };
+        }
         // Sets that would all stay in the cache are not worth preparing.
         let is_tiny = self.set_bytes().saturating_mul(self.ranks.into()) <= TINY_SET_BYTES;
         if is_tiny { 2 } else { self.rotation().max(2) }

@@ -4,6 +4,7 @@
 // finished when it returns. Ranks meet in a shared file, and each pair has a pipe of bytes in it.
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
 // With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one.
+// The file STAND_IN_LOG gets the count and the output's address of each of rank 0's all-reduces.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -349,6 +350,11 @@ static int add(Call call) {
 }
 
 int ncclAllReduce(const void *in, void *out, size_t count, int type, int op, Comm *comm, void *stream) {
+  if (getenv("STAND_IN_LOG") && comm->rank == 0) {
+    FILE *log = fopen(getenv("STAND_IN_LOG"), "a");
+    fprintf(log, "%zu %p\n", count, out);
+    fclose(log);
+  }
   return add((Call){comm, ALL_REDUCE, in, out, count, type, op});
 }
 int ncclAllGather(const void *in, void *out, size_t count, int type, Comm *comm, void *stream) {

@@ -31,6 +31,37 @@ fn both_engines_pass_the_same_checks_for_every_collective() {
 }
 
 #[test]
+fn without_rotation_a_batch_is_whole_and_stays_on_its_buffers() {
+    let cell = "--ranks 2 --algorithms auto --channels auto --sizes 1200000 --trace off";
+    for (flags, sets, note) in [
+        ("--rotate off --placements out", 1, true),
+        ("--rotate off --placements in", 2, true),
+        ("--rotate on --placements out --aggregate 2", 2 * 4, false),
+    ] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let environment = [("STAND_IN_LOG", log.path().to_str().unwrap())];
+        let row = on(&[NEWEST], &format!("{cell} {flags}"), &environment).rows(0).remove(0);
+        assert_eq!(row["note"].contains("without rotating"), note, "{row:?}");
+        let log = std::fs::read_to_string(log).unwrap();
+        let outputs = Vec::from_iter(log.lines().filter_map(|line| line.strip_prefix("300000 ")));
+        assert_eq!(BTreeSet::from_iter(&outputs).len(), sets, "{flags}");
+        assert!(outputs.len() >= 4 * row["samples"].parse::<usize>().unwrap(), "{flags}: {}", outputs.len());
+    }
+}
+
+#[test]
+fn a_batch_has_the_length_that_was_asked_for() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1200000 --trace off --batch 23";
+    let row = on(&[NEWEST], flags, &[("STAND_IN_LOG", log.path().to_str().unwrap())]).rows(0).remove(0);
+    let log = std::fs::read_to_string(log).unwrap();
+    // Each batch follows a line-up of one element, and begins with an untimed operation.
+    let counts = Vec::from_iter(log.lines().map(|line| line.split(' ').next().unwrap()));
+    let batches = counts.split(|&count| count == "1").filter(|batch| batch.len() == 1 + 23).count();
+    assert_eq!(batches, 1 + row["samples"].parse::<usize>().unwrap(), "{log}");
+}
+
+#[test]
 fn forced_cells_say_what_ran_and_what_nccl_rules_out() {
     let flags =
         "--ranks 2 --algorithms auto,tree,pat,direct --protocols ll128,simple --channels 8 --sizes 12K";

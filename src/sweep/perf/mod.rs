@@ -138,7 +138,19 @@ impl Test {
         let matrix = (collective == Collective::AllToAllV).then(|| self.traffic.counts(ranks, count, dtype));
         let count = if matrix.is_some() && self.traffic.is_from_file() { 0 } else { count };
         let (aggregate, unalign) = (self.aggregate, self.unalign);
-        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, unalign }
+        Workload {
+            collective,
+            dtype,
+            op,
+            root,
+            placement,
+            aggregate,
+            ranks,
+            count,
+            matrix,
+            rotates: true,
+            unalign,
+        }
     }
 
     /// Each type, operation and root, in the table's order.

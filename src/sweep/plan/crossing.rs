@@ -86,10 +86,10 @@ impl Plan {
         Work { collective, dtype, op, root, placement, aggregate, size, .. }: Work,
     ) -> Workload {
         let (request, ranks) = (&self.request, self.ranks);
-        let (size, unalign) = (request.sizes[size], request.unalign);
+        let (size, rotates, unalign) = (request.sizes[size], request.rotates, request.unalign);
         let count = collective.count_for_size(size, dtype, ranks);
         let matrix = (collective == Collective::AllToAllV).then(|| request.matrix.counts(ranks, size, dtype));
-        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, unalign }
+        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, rotates, unalign }
     }
 
     /// Each engine with each kind of buffer. NCCL counts once for each of its libraries.

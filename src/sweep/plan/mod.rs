@@ -173,8 +173,10 @@ impl Plan {
             _ if self.nodes > 1 => 1e9,
             _ => 20e9,
         };
+        // A check, a trace and some six samples.
+        let runs = 5 + 7 * self.request.batch_length.unwrap_or(1);
         let operations = Duration::from_secs_f64(
-            12.0 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
+            runs as f64 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
         );
         let running = group.rivals.iter().filter(|planned| planned.skip.is_none()).count() as u32;
         let passes = if self.request.overlap.is_some() { 3 } else { 1 };
@@ -215,6 +217,7 @@ impl Plan {
             "channels": or_auto(&request.channels), "threads": or_auto(&request.threads), "aggregate": request.aggregates,
             "dtypes": request.dtypes, "ops": request.ops, "placements": self.placements(), "roots": self.roots(),
             "launch": request.launches, "alltoallv": request.matrix, "zero-copy": request.zero_copy, "unalign": request.unalign,
+            "rotate": request.rotates, "batch": request.batch_length,
             "cell-time": humantime::format_duration(request.cell_time).to_string(),
             "timeout": humantime::format_duration(request.timeout).to_string(),
             "trace": request.trace, "shuffle": request.shuffle, "plant-fault": request.fault,
