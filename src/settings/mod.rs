@@ -7,6 +7,7 @@ mod save;
 pub mod sheet;
 mod text;
 pub mod tuner;
+pub mod version;
 pub mod xml;
 
 use std::collections::BTreeMap;

@@ -9,7 +9,6 @@ mod leftovers;
 mod library;
 mod profiler;
 mod tuner;
-mod version;
 
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -24,7 +23,6 @@ pub use library::{Api, Library};
 use profiler::Detail;
 use serde::{Deserialize, Serialize};
 pub use tuner::{Algorithm, Rule, covers as is_tunable};
-pub use version::{Feature, Version};
 
 use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
@@ -35,6 +33,7 @@ use crate::device::{Buffer, Device, Stream};
 use crate::error::{Error, Result};
 use crate::event::Trace;
 use crate::run::{Buffers, Launch};
+pub use crate::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);

@@ -1,4 +1,4 @@
-//! NCCL's releases, and the first in which each thing that the engine uses appeared.
+//! NCCL's releases, and the first in which each thing that collbench uses appeared.
 
 use serde::{Deserialize, Serialize};
 
@@ -27,6 +27,8 @@ impl Feature {
     pub const WINDOWS: Self = Self::new(27, "symmetric windows");
     pub const CTA_POLICY: Self = Self::new(27, "a CTA policy");
     pub const SHARED_GPU: Self = Self::new(30, "several ranks of a node on one GPU");
+    /// With these, `minCTAs` became a floor for each call too. Before, it only set how many channels were built.
+    pub const CALL_BOUNDS: Self = Self::new(31, "bounds on the channels of one call");
 
     const fn new(minor: u32, purpose: &'static str) -> Self {
         Self { since: Version::new(2, minor, 0), purpose }
@@ -43,6 +45,13 @@ impl Version {
     /// Releases up to 2.8 had one digit for the minor number.
     pub const fn from_code(code: u32) -> Self {
         if code < 10_000 { Self::new(code / 1000, code / 100 % 10, code % 100) } else { Self(code) }
+    }
+
+    /// Reads what `Display` writes.
+    pub fn parse(text: &str) -> Option<Self> {
+        let parts: Vec<u8> = text.split('.').map(|part| part.parse().ok()).collect::<Option<_>>()?;
+        let [major, minor, patch] = <[u8; 3]>::try_from(parts).ok()?.map(u32::from);
+        Some(Self::new(major, minor, patch))
     }
 
     pub const fn code(self) -> u32 {
