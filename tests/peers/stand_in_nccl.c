@@ -33,10 +33,11 @@ const int collbenchRunsOnHost = 1;
 
 typedef struct { char path[128]; } UniqueId;
 typedef struct { size_t size; unsigned magic, version; int blocking, cluster, min_ctas, max_ctas; } Config;
+typedef struct { size_t size; unsigned magic, version; void *extensions; int min_ctas; } CallConfig;
 typedef struct { _Atomic size_t written, read; char bytes[PIPE_BYTES]; } Pipe;
 typedef struct { _Atomic int joined; char hosts[MAX_RANKS][64]; Pipe pipes[MAX_RANKS][MAX_RANKS]; } Shared;
-typedef struct { Shared *shared; int rank, ranks, channels, symmetric, unfollowed; float scalar; void *tuner, *profiler; } Comm;
-typedef struct { Comm *comm; int function; const char *input; char *output; size_t count; int type, op, peer; } Call;
+typedef struct { Shared *shared; int rank, ranks, channels, floor, symmetric, unfollowed; float scalar; void *tuner, *profiler; } Comm;
+typedef struct { Comm *comm; int function; const char *input; char *output; size_t count; int type, op, peer, floor; } Call;
 
 typedef struct {
   const char *name;
@@ -99,7 +100,7 @@ static int tuner_version;
 static _Atomic int mask;
 static char last_error[128];
 static __thread Call calls[MAX_CALLS];
-static __thread int call_count, group_depth;
+static __thread int call_count, group_depth, call_floor;
 
 static uint64_t now_ns(void) {
   struct timespec now;
@@ -190,6 +191,7 @@ int ncclCommInitRankConfig(Comm **made, int ranks, UniqueId id, int rank, Config
   comm->channels = OWN_CHANNELS;
   for (int at = 0; at < 2; at++) if (most[at] > 0 && most[at] < comm->channels) comm->channels = most[at];
   for (int at = 0; at < 2; at++) if (least[at] > comm->channels) comm->channels = least[at];
+  comm->floor = VERSION >= 23100 && least[1] > 0 ? least[1] : 1;
   if (tuner) tuner->init(ranks, 1, NULL, &comm->tuner);
   if (profiler) profiler->init(&comm->profiler, (int *)&mask, "", 1, 1, ranks, rank, NULL);
   return 0;
@@ -296,6 +298,7 @@ static Event choose(Call *call, int *channels) {
   best = best < 0 ? RING * PROTOCOLS : best;
   if (best == RING * PROTOCOLS && bytes >= 1024 && setting("STAND_IN_SLOW_RING_LL")) usleep(50000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;
+  if (useful < (size_t)call->floor) useful = call->floor;
   *channels = useful < (size_t)comm->channels ? (int)useful : comm->channels;
   Event event = {COLL, .coll = {.input = call->input, .channels = *channels, .warps = number("NCCL_NTHREADS", 512) / 32}};
 #if VERSION < 22400
@@ -341,6 +344,8 @@ int ncclGroupEnd(void) {
 }
 
 static int add(Call call) {
+  call.floor = call_floor && !setting("NCCL_MIN_CTAS") ? call_floor : call.comm->floor;
+  call_floor = 0;
   int reduces = call.function == REDUCE || call.function == REDUCE_SCATTER || call.function == ALL_REDUCE;
   if (reduces && call.type != F32 && (call.op == SCALED_SUM || (call.type != I32 && call.type != U8)))
     return fail(5, "the stand-in cannot reduce this type");
@@ -375,3 +380,25 @@ int ncclSend(const void *in, size_t count, int type, int peer, Comm *comm, void 
 int ncclRecv(void *out, size_t count, int type, int peer, Comm *comm, void *stream) {
   return add((Call){comm, RECEIVE, NULL, out, count, type, SUM, peer});
 }
+
+#if VERSION >= 23100
+static int refuses(const CallConfig *config) {
+  call_floor = config->min_ctas == INT_MIN ? 0 : config->min_ctas;
+  return config->magic != 0xcafebeef || config->size < 64 ? fail(4, "a bad configuration") : 0;
+}
+int ncclAllReduceConfig(const void *in, void *out, size_t count, int type, int op, Comm *comm, void *stream, CallConfig *config) {
+  return refuses(config) ?: ncclAllReduce(in, out, count, type, op, comm, stream);
+}
+int ncclAllGatherConfig(const void *in, void *out, size_t count, int type, Comm *comm, void *stream, CallConfig *config) {
+  return refuses(config) ?: ncclAllGather(in, out, count, type, comm, stream);
+}
+int ncclReduceScatterConfig(const void *in, void *out, size_t count, int type, int op, Comm *comm, void *stream, CallConfig *config) {
+  return refuses(config) ?: ncclReduceScatter(in, out, count, type, op, comm, stream);
+}
+int ncclBroadcastConfig(const void *in, void *out, size_t count, int type, int root, Comm *comm, void *stream, CallConfig *config) {
+  return refuses(config) ?: ncclBroadcast(in, out, count, type, root, comm, stream);
+}
+int ncclReduceConfig(const void *in, void *out, size_t count, int type, int op, int root, Comm *comm, void *stream, CallConfig *config) {
+  return refuses(config) ?: ncclReduce(in, out, count, type, op, root, comm, stream);
+}
+#endif

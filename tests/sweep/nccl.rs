@@ -89,6 +89,19 @@ fn forced_cells_say_what_ran_and_what_nccl_rules_out() {
 }
 
 #[test]
+fn a_count_lets_small_calls_use_fewer_channels_in_every_release() {
+    let flags = "--ranks 2 --algorithms ring --protocols ll --channels 8 --sizes 12K --trace off";
+    let collectives = "--collectives allreduce,allgather,reducescatter,broadcast,reduce --roots 1 --ops max";
+    let rows = on(&[23007, 23102, NEWEST], &format!("{flags} {collectives}"), &[]).rows(0);
+    assert_eq!(columns(&rows, "status channels_used"), ["ok 3"; 5 * 3]);
+    // A group stays fused, and symmetric kernels keep their blocks.
+    for other in ["--aggregate 2", "--buffers symmetric"] {
+        let flags = format!("--ranks 2 --algorithms auto --channels 8 --sizes 12K --trace off {other}");
+        assert_eq!(on(&[NEWEST], &flags, &[]).rows(0).pop().unwrap()["channels_used"], "8", "{other}");
+    }
+}
+
+#[test]
 fn only_the_baseline_keeps_the_limits_of_the_environment_and_of_files() {
     let conf = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&conf, "NCCL_MAX_NCHANNELS=2\nNCCL_MAX_CTAS=2\nNCCL_ALGO=Tree\n").unwrap();

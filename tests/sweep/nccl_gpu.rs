@@ -67,6 +67,21 @@ fn forced_cells_override_a_file_on_a_gpu() {
 
 #[test]
 #[ignore = "needs a GPU and NCCL"]
+fn a_count_runs_what_the_nchannels_pair_does_on_a_gpu() {
+    let flags = "--engine nccl --ranks 4 --collectives allreduce,allgather,reducescatter,broadcast,reduce --roots 1 \
+                 --algorithms auto --channels 12 --sizes 16K..16M:x4 --trace off";
+    // Only the baseline, which comes first, keeps these.
+    let rows = all_ok(&on_gpu(flags, &[("NCCL_MIN_NCHANNELS", "12"), ("NCCL_MAX_NCHANNELS", "12")]));
+    assert_eq!(rows.len(), 5 * 6 * 2);
+    for pair in rows.chunks(2) {
+        assert_eq!(columns(pair, "channels"), ["auto", "12"]);
+        let ran = columns(pair, "collective bytes algorithm_used protocol_used channels_used threads_used");
+        assert_eq!(ran[0], ran[1]);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and NCCL"]
 fn virtual_nodes_give_proxy_steps_on_a_gpu() {
     let flags = "--engine nccl --ranks 2 --virtual-nodes 2 --algorithms ring --protocols simple --channels 2 --sizes 4M";
     let run = on_gpu(flags, &[]);

@@ -1,8 +1,8 @@
 //! The types and numbers of `nccl.h` that the engine uses.
 
-use std::ffi::{c_char, c_int, c_uint};
+use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use super::Version;
+use super::{Feature, Version};
 use crate::collective::{DataType, ReduceOp};
 
 pub const SUCCESS: c_int = 0;
@@ -63,6 +63,41 @@ impl Config {
             nvlink_centric_sched: UNSET,
         }
     }
+}
+
+/// `ncclCollConfig_t` as of 2.31, which overrides the communicator's configuration for one call.
+#[repr(C)]
+pub struct CallConfig {
+    pub size: usize,
+    pub magic: c_uint,
+    pub version: c_uint,
+    pub extensions: *const c_void,
+    pub min_ctas: c_int,
+    pub max_ctas: c_int,
+    pub nvls_ctas: c_int,
+    pub cga_cluster_size: c_int,
+    pub algorithms: *const c_char,
+    pub forces_algorithms: c_int,
+    pub cta_policy: c_int,
+    pub profiler_tag: u64,
+}
+
+impl CallConfig {
+    /// Lets a call use as few channels as suit its size, and changes nothing else.
+    pub const ANY_CHANNELS: Self = Self {
+        size: size_of::<Self>(),
+        magic: MAGIC,
+        version: Feature::CALL_BOUNDS.since.code(),
+        extensions: std::ptr::null(),
+        min_ctas: 1,
+        max_ctas: UNSET,
+        nvls_ctas: UNSET,
+        cga_cluster_size: UNSET,
+        algorithms: std::ptr::null(),
+        forces_algorithms: 1,
+        cta_policy: UNSET,
+        profiler_tag: 0,
+    };
 }
 
 /// `ncclDataType_t`.

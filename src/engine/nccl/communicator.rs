@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::abi::{self, Config, UniqueId};
+use super::abi::{self, CallConfig, Config, UniqueId};
 use super::library::{Api, Raw};
 use super::{Feature, Version};
 use crate::collective::{Collective, DataType};
@@ -45,6 +45,9 @@ pub struct Communicator {
     raw: Raw,
     rank: u32,
     ranks: u32,
+    /// Whether `minCTAs` is only meant to build channels, as `NCCL_MIN_NCHANNELS` does. Symmetric kernels have
+    /// no channels, and take it as their number of blocks.
+    lifts_floor: bool,
 }
 
 impl Communicator {
@@ -89,7 +92,8 @@ impl Communicator {
         if shape.buffers != Buffers::Plain && registration.is_null() {
             return Err(Error::Unsupported(format!("NCCL declined to make the buffers {}", shape.buffers)));
         }
-        Ok(Self { api, raw, rank, ranks })
+        let lifts_floor = shape.least_channels.is_some() && shape.buffers != Buffers::Symmetric;
+        Ok(Self { api, raw, rank, ranks, lifts_floor })
     }
 
     /// An error that NCCL's own threads have met, such as a lost connection.
@@ -112,7 +116,10 @@ impl Communicator {
             api.check("start a group", (api.group_start)())?;
             let queued = calls.iter().try_for_each(|call| {
                 let op = self.operation(call, &mut scaled_sums)?;
-                self.add(call, op, stream)
+                // A call with a configuration is not fused with the others of its group.
+                let is_lifted = self.lifts_floor && calls.len() == 1;
+                let lifted = is_lifted.then(|| self.add_without_floor(call, op, stream)).flatten();
+                lifted.unwrap_or_else(|| self.add(call, op, stream))
             });
             let ended = api.check("launch", (api.group_end)());
             queued.and(ended)?;
@@ -139,13 +146,44 @@ impl Communicator {
         Ok(op)
     }
 
+    /// Queues a call that `minCTAs` would hold on more channels than suit its size. `None` says that it has no such
+    /// floor, being made of sends and receives or from before [`Feature::CALL_BOUNDS`].
+    ///
+    /// # Safety
+    /// As for [`Communicator::enqueue`].
+    unsafe fn add_without_floor(&self, call: &Call, op: c_int, stream: Raw) -> Option<Result<()>> {
+        let (api, comm, signature, config) =
+            (&*self.api, self.raw, &call.signature, &CallConfig::ANY_CHANNELS);
+        let (input, output, count, dtype, root) = arguments(call);
+        // SAFETY: the caller vouches for the stream and the buffers, and the configuration is a constant.
+        let code = unsafe {
+            match signature.collective {
+                Collective::AllReduce => {
+                    api.all_reduce_with?(input, output, count, dtype, op, comm, stream, config)
+                }
+                Collective::AllGather => {
+                    api.all_gather_with?(input, output, count, dtype, comm, stream, config)
+                }
+                Collective::ReduceScatter => {
+                    api.reduce_scatter_with?(input, output, count, dtype, op, comm, stream, config)
+                }
+                Collective::Broadcast => {
+                    api.broadcast_with?(input, output, count, dtype, root, comm, stream, config)
+                }
+                Collective::Reduce => {
+                    api.reduce_with?(input, output, count, dtype, op, root, comm, stream, config)
+                }
+                _ => return None,
+            }
+        };
+        Some(api.check(&format!("queue {}", signature.collective), code))
+    }
+
     /// # Safety
     /// As for [`Communicator::enqueue`].
     unsafe fn add(&self, call: &Call, op: c_int, stream: Raw) -> Result<()> {
         let (api, comm, signature) = (&*self.api, self.raw, &call.signature);
-        let [input, output] = addresses(call).map(|address| address as Raw);
-        let (count, dtype, root) =
-            (signature.count as usize, abi::data_type(signature.dtype), signature.root as c_int);
+        let (input, output, count, dtype, root) = arguments(call);
         // SAFETY: the caller vouches for the stream and the buffers.
         let code = unsafe {
             match signature.collective {
@@ -229,6 +267,12 @@ fn end_to_end(mut address: u64, counts: &[u64], dtype: DataType) -> Vec<Piece> {
         Piece { peer, address: address - count * dtype.bytes(), count }
     };
     counts.iter().zip(0..).map(piece).collect()
+}
+
+/// A call's input, output, count, data type and root, as NCCL takes them.
+fn arguments(call: &Call) -> (Raw, Raw, usize, c_int, c_int) {
+    let ([input, output], signature) = (addresses(call).map(|address| address as Raw), &call.signature);
+    (input, output, signature.count as usize, abi::data_type(signature.dtype), signature.root as c_int)
 }
 
 /// A call's input and output. A missing one, which NCCL does not touch but may check, is given as the other.

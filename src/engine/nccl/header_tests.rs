@@ -5,7 +5,7 @@ use std::mem::offset_of;
 use std::path::PathBuf;
 use std::process::Command;
 
-use super::abi::{self, Config, UniqueId};
+use super::abi::{self, CallConfig, Config, UniqueId};
 use super::{Api, Library, Version};
 use crate::collective::{DataType, ReduceOp};
 
@@ -55,6 +55,24 @@ fn real_header_has_our_layouts_and_numbers() {
     ];
     let mut ours: Vec<(String, i64)> =
         offsets.map(|(field, offset)| (format!("offsetof(ncclConfig_t, {field})"), offset as i64)).into();
+    let call_offsets = [
+        ("size", offset_of!(CallConfig, size)),
+        ("magic", offset_of!(CallConfig, magic)),
+        ("version", offset_of!(CallConfig, version)),
+        ("ext", offset_of!(CallConfig, extensions)),
+        ("minCTAs", offset_of!(CallConfig, min_ctas)),
+        ("maxCTAs", offset_of!(CallConfig, max_ctas)),
+        ("nvlsCTAs", offset_of!(CallConfig, nvls_ctas)),
+        ("cgaClusterSize", offset_of!(CallConfig, cga_cluster_size)),
+        ("algSelection", offset_of!(CallConfig, algorithms)),
+        ("forceAlgSelection", offset_of!(CallConfig, forces_algorithms)),
+        ("CTAPolicy", offset_of!(CallConfig, cta_policy)),
+        ("userProfilerTag", offset_of!(CallConfig, profiler_tag)),
+        ("launchCompletionEvent", size_of::<CallConfig>()),
+    ];
+    ours.extend(
+        call_offsets.map(|(field, offset)| (format!("offsetof(ncclCollConfig_t, {field})"), offset as i64)),
+    );
     let constants = [
         ("sizeof(ncclUniqueId)", size_of::<UniqueId>() as i64),
         ("NCCL_API_MAGIC", Config::new(Version::OLDEST).magic.into()),
@@ -107,6 +125,10 @@ fn real_header_has_our_signatures() {
 fn real_library_loads_and_explains_its_errors() {
     let api = Api::open(&Library::at(&wheel()).unwrap().path).unwrap();
     assert!(api.register_window.is_some() && api.all_to_all.is_some() && !api.library.runs_on_host);
+    assert!(
+        api.all_reduce_with.is_some() && api.all_gather_with.is_some() && api.reduce_scatter_with.is_some()
+    );
+    assert!(api.broadcast_with.is_some() && api.reduce_with.is_some());
     // SAFETY: NCCL refuses a null communicator, and needs no GPU for that.
     let refusal =
         api.check("answer", unsafe { (api.async_error)(std::ptr::null_mut(), &mut 0) }).unwrap_err();

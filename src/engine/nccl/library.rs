@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Version;
-use super::abi::{self, Config, UniqueId};
+use super::abi::{self, CallConfig, Config, UniqueId};
 use crate::device::libraries;
 use crate::error::{Error, Result};
 
@@ -91,6 +91,11 @@ functions! {
         all_to_all = "ncclAlltoAll"(Raw, Raw, usize, c_int, Raw, Raw);
         gather = "ncclGather"(Raw, Raw, usize, c_int, c_int, Raw, Raw);
         scatter = "ncclScatter"(Raw, Raw, usize, c_int, c_int, Raw, Raw);
+        all_reduce_with = "ncclAllReduceConfig"(Raw, Raw, usize, c_int, c_int, Raw, Raw, *const CallConfig);
+        all_gather_with = "ncclAllGatherConfig"(Raw, Raw, usize, c_int, Raw, Raw, *const CallConfig);
+        reduce_scatter_with = "ncclReduceScatterConfig"(Raw, Raw, usize, c_int, c_int, Raw, Raw, *const CallConfig);
+        broadcast_with = "ncclBroadcastConfig"(Raw, Raw, usize, c_int, c_int, Raw, Raw, *const CallConfig);
+        reduce_with = "ncclReduceConfig"(Raw, Raw, usize, c_int, c_int, c_int, Raw, Raw, *const CallConfig);
     }
 }
 
