@@ -108,7 +108,10 @@ fn curves(advice: &Recommendation) -> Vec<String> {
     let mut sections = vec![curve_table(&title, &advice.curve, advice.max_nchannels)];
     for shape in advice.shapes.iter().filter(|_| advice.shapes.len() > 1) {
         let title = match shape.max_nchannels {
-            Some(limit) => format!("For {} alone, set minCTAs and maxCTAs to {limit}", shape.shape),
+            Some(limit) => format!(
+                "For {} alone, set maxCTAs to {limit}, and minCTAs too if NCCL builds fewer",
+                shape.shape
+            ),
             None => format!("For {} alone, keep the default limits", shape.shape),
         };
         sections.push(curve_table(&title, &shape.curve, shape.max_nchannels));

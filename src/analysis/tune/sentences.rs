@@ -4,6 +4,7 @@ use super::advice::{Confirmation, Recommendation};
 use super::warnings::side_effects;
 use crate::collective::names::counted;
 use crate::settings;
+use crate::settings::version::{Feature, Version};
 
 impl Recommendation {
     /// What to do, in one sentence.
@@ -23,11 +24,17 @@ impl Recommendation {
     /// The variables that set the limits.
     pub fn variables(&self) -> Vec<(&'static str, u32)> {
         let as_ctas = |limit: Option<u32>| limit.filter(|_| self.needs_ctas);
+        // As a floor, `NCCL_MIN_CTAS` would give small calls and rules more channels than were measured.
+        let version = self.basis.nccl_version.as_deref().and_then(Version::parse);
+        let is_floor = version.is_some_and(|version| version.has(Feature::CALL_BOUNDS));
+        let least = as_ctas(self.min_nchannels);
         let variables = [
             (settings::MIN_NCHANNELS, self.min_nchannels),
             (settings::MAX_NCHANNELS, self.max_nchannels),
-            (settings::MIN_CTAS, as_ctas(self.min_nchannels)),
+            (settings::MIN_CTAS, least.filter(|_| !is_floor)),
             (settings::MAX_CTAS, as_ctas(self.max_nchannels)),
+            (settings::NVLS_NCHANNELS, least.filter(|_| is_floor)),
+            (settings::SYM_CTAS, least.filter(|_| is_floor)),
             (settings::MIN_P2P_NCHANNELS, self.p2p_nchannels),
             (settings::MAX_P2P_NCHANNELS, self.p2p_nchannels),
         ];

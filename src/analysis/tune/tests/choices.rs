@@ -190,7 +190,17 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
     });
     let symmetric = changed(rows, |row| row.cell.buffers = Buffers::Symmetric);
     for rows in [with_nvls, symmetric] {
-        assert_eq!(values(&rows)[1..4], ["MAX_NCHANNELS=16", "MIN_CTAS=16", "MAX_CTAS=16"]);
+        let of = |version: &str| {
+            values(&changed(rows.clone(), |row| row.cell.nccl_version = Some(version.into())))
+        };
+        assert_eq!(
+            of("2.30.7")[1..5],
+            ["MAX_NCHANNELS=16", "MIN_CTAS=16", "MAX_CTAS=16", "MIN_P2P_NCHANNELS=16"]
+        );
+        assert_eq!(
+            of("2.31.2")[1..5],
+            ["MAX_NCHANNELS=16", "MAX_CTAS=16", "NVLS_NCHANNELS=16", "SYM_CTAS=16"]
+        );
     }
 }
 
