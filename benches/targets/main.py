@@ -2,12 +2,13 @@
 """Measures collbench against its speed targets, and prints the table of docs/performance.md.
 
 Raw rows go to the output folder. What is already there is not measured again, so a published folder gives its
-table on any machine. The CPU parts need Open MPI with its headers, iperf3 and libfabric.
+table on any machine. The part `nccl` needs nvcc, and the CPU parts Open MPI with its headers, iperf3 and libfabric.
 """
 
 import argparse
 from pathlib import Path
 
+import agreement
 import cpu
 import gpu
 from bench import Bench
@@ -19,6 +20,7 @@ PARTS = {
     "per-sm": gpu.per_multiprocessor,
     "tracing": gpu.tracing_cost,
     "sweep": gpu.sweep_time,
+    "nccl": agreement.against_plain_program,
     "mpi": cpu.against_open_mpi,
     "proxy": cpu.against_iperf3,
     "zero-copy": cpu.zero_copy_gain,
