@@ -141,6 +141,9 @@ fn the_endpoint_follows_the_sweep_and_closes_with_it() {
     assert!(matches!(&warnings[..], [only] if only.starts_with("5 steps overflowed")), "{warnings:?}");
     let stored = std::fs::read_to_string(dir.path().join("metrics.prom")).unwrap();
     assert_eq!(sample(&stored, "collbench_running", &[]), 0.0);
+    exporters.linger();
+    // A server that still ran would close this too, but only after 30 s of silence.
+    silent_client.set_read_timeout(Some(Duration::from_secs(10))).unwrap();
     assert_eq!(silent_client.read(&mut [0]).unwrap(), 0);
 }
 
