@@ -37,19 +37,10 @@ pub fn run(flags: ReportFlags, as_json: bool) -> Result<Verdict> {
 
 /// Adds the report to a sweep's folder. The rows are safe by now, so a failure is only a warning.
 pub fn add_to_folder(folder: &Path, run: Result<Run>) {
-    let (page, folder) = (folder.join(REPORT_FILE), folder.display());
-    let written = run.and_then(|run| {
-        let (held, rows) = (run.rows.len(), run.row_count());
-        // Without a row, the folder is about to be removed.
-        (rows > 0).then(|| write(&[run], &[], &page)).transpose()?;
-        if held < rows {
-            tell(format_args!(
-                "notice: to bound the sweep's memory, its report has only {held} of the {rows} rows. For all: \
-                 collbench report {folder} --out {}",
-                page.display()
-            ));
-        }
-        Ok(())
+    // Without a row, the folder is about to be removed.
+    let written = run.and_then(|run| match run.rows.is_empty() {
+        true => Ok(()),
+        false => write(&[run], &[], &folder.join(REPORT_FILE)),
     });
     if let Err(error) = written {
         tell(format_args!("warning: the run has no report: {error}"));

@@ -140,7 +140,7 @@ fn lead(
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
-    let run = writer.read_back();
+    let run = Run::open(writer.dir());
     let printed = run.as_ref().map_err(Error::clone).and_then(|run| {
         let mut bests = Bests::new(floors);
         summary.add(&writer, |row| bests.add(row))?;
@@ -163,20 +163,13 @@ fn print_result(
     below: &[Shortfall],
     json: bool,
 ) -> Result<Verdict> {
-    let is_judged = run.left_out.is_none() || !run.info.plan["split"].is_array();
-    let checkup = is_judged.then(|| Checkup::of(run));
+    let checkup = Checkup::of(run);
     if json {
-        summary.print_json(writer, json!(checkup.map(|checkup| checkup.findings)), json!(below))?;
+        summary.print_json(writer, json!(checkup.findings), json!(below))?;
     } else {
         summary.print_tables(writer)?;
-        let suspects = checkup.as_ref().and_then(nodes::suspects);
+        let suspects = nodes::suspects(&checkup);
         suspects.iter().try_for_each(|suspects| print(format_args!("\n{}", suspects.trim_end())))?;
-    }
-    if !is_judged {
-        tell(format_args!(
-            "warning: to bound the sweep's memory, it has not looked for bad nodes. To do so: collbench explain {}",
-            run.name()
-        ));
     }
     Ok(nodes::enforce(below))
 }

@@ -16,7 +16,7 @@ use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::export::{self, Exporters};
 use crate::job::Job;
-use crate::run::{Manifest, Measured, Row, RunWriter, Status, slowest_and_faulty};
+use crate::run::{Manifest, Measured, Row, Run, RunWriter, Status, slowest_and_faulty};
 use crate::sweep::Sweep;
 use crate::sweep::stages::{Stage, Stages};
 
@@ -88,7 +88,7 @@ pub fn run(
         let shown =
             tuned.and_then(|(advice, verdict)| tune::show(&advice, Some(&dir), json).map(|()| verdict));
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-        super::report::add_to_folder(&out, writer.read_back());
+        super::report::add_to_folder(&out, Run::open(&out));
         shown.inspect(|_| exporters.linger())
     })
 }

@@ -167,6 +167,7 @@ impl Engine for Native {
                 channels: Some(used.channels),
                 threads: used.threads,
                 transport: Some(used.transport),
+                nccl_nodes: None,
             },
             note: used.note.clone(),
         })

@@ -73,6 +73,9 @@ pub struct RunInfo {
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub hosts: Vec<String>,
+    /// The architecture of process 0's CPU, such as `x86_64` or `aarch64`.
+    #[serde(default)]
+    pub processor: Option<String>,
     pub transports: Vec<String>,
     #[serde(default)]
     pub links: Vec<StoredLinks>,
@@ -192,6 +195,7 @@ impl RunInfo {
             shared_gpu: manifest.shared_gpu,
             virtual_nodes: manifest.virtual_nodes,
             hosts: manifest.hosts,
+            processor: Some(std::env::consts::ARCH.into()),
             transports: manifest.transports.iter().map(Transport::to_string).collect(),
             links: manifest.links,
             job: manifest.job,

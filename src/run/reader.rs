@@ -27,15 +27,9 @@ pub struct Run {
     pub rows: Vec<Row>,
     /// What was left out or assumed in reading it.
     pub warnings: Vec<String>,
-    /// Only a long sweep that reads its own run back holds less than all rows.
-    pub left_out: Option<LeftOut>,
-}
-
-/// The rows that are in a run's file and not in memory, and how many of them are faults.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct LeftOut {
-    pub rows: usize,
-    pub faults: usize,
+    /// A sentence for each result that should be among the rows and is not, such as a line that could not be read or
+    /// the cells that a killed sweep never reached. Each of them fails a gate.
+    pub missing: Vec<String>,
 }
 
 impl Run {
@@ -57,11 +51,7 @@ impl Run {
         let (info, mut warnings) = (RunInfo::read(&manifest)?, Vec::new());
         let rows =
             results::read(&results, &read_text_up_to(&results, table::MAX_FILE_BYTES)?, &mut warnings)?;
-        Ok(Self { warnings, ..Self::of_folder(path, info, rows, None) })
-    }
-
-    pub(super) fn of_folder(path: &Path, info: RunInfo, rows: Vec<Row>, left_out: Option<LeftOut>) -> Self {
-        Self { path: path.to_owned(), is_folder: true, info, rows, warnings: Vec::new(), left_out }
+        Ok(Self { path: path.to_owned(), is_folder: true, info, rows, warnings, missing: Vec::new() })
     }
 
     fn open_file(path: &Path) -> Result<Self> {
@@ -84,17 +74,12 @@ impl Run {
         info.cells = rows.len() as u32;
         info.shared_gpu = rows.iter().any(|row| row.shared_gpu);
         info.virtual_nodes = rows.iter().any(|row| row.virtual_nodes);
-        Ok(Self { path: path.to_owned(), is_folder: false, info, rows, warnings, left_out: None })
+        Ok(Self { path: path.to_owned(), is_folder: false, info, rows, warnings, missing: Vec::new() })
     }
 
     /// The path as it was given.
     pub fn name(&self) -> String {
         self.path.display().to_string()
-    }
-
-    /// Those in memory, and those left out.
-    pub fn row_count(&self) -> usize {
-        self.rows.len() + self.left_out.unwrap_or_default().rows
     }
 
     /// Whether there is more than the rows.
@@ -165,7 +150,7 @@ impl Run {
             info: RunInfo::default(),
             rows,
             warnings: Vec::new(),
-            left_out: None,
+            missing: Vec::new(),
         }
     }
 }

@@ -200,7 +200,11 @@ fn or_assumed<T: FromStr<Err: Display>>(line: &Line, column: &str) -> Result<T> 
 }
 
 fn read_row(line: &Line, position: u32) -> Result<Row> {
-    let status = or_assumed(line, "status")?;
+    let wrong: Option<u64> = line.optional("wrong")?;
+    let status = match or_assumed(line, "status")? {
+        Status::Ok if wrong.is_some_and(|wrong| wrong > 0) => Status::Wrong,
+        status => status,
+    };
     let trace_id = line.optional::<String>("trace_id")?.map(|text| u128::from_str_radix(&text, 16));
     Ok(Row {
         cell: read_cell(line, position)?,
@@ -212,7 +216,7 @@ fn read_row(line: &Line, position: u32) -> Result<Row> {
         note: read_note(line, "note")?,
         timing: (status == Status::Ok).then(|| read_timing(line, "samples", "time")).transpose()?,
         overlap: Overlap::read(line, status == Status::Ok)?,
-        wrong: line.optional("wrong")?,
+        wrong,
         trace_id: trace_id.transpose().map_err(|cause| line.fault("trace_id", cause))?,
     })
 }
@@ -282,6 +286,7 @@ fn read_used(line: &Line) -> Result<Used> {
         channels: line.optional("channels_used")?,
         threads: line.optional("threads_used")?,
         transport: line.optional("transport")?,
+        nccl_nodes: line.optional("nccl_nodes")?,
     })
 }
 

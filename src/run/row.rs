@@ -75,6 +75,8 @@ pub struct Used {
     pub threads: Option<u32>,
     /// The slowest kind of link.
     pub transport: Option<Transport>,
+    /// The node count that NCCL gives a tuner, in which an NVLink domain is one node.
+    pub nccl_nodes: Option<u32>,
 }
 
 /// The time of one operation over a cell's samples.

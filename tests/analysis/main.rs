@@ -1,9 +1,13 @@
 //! The commands that read runs, the installed binary and the README, as their users meet them.
 
+mod advice;
 mod compare;
+mod floors;
+mod gates;
 mod installed;
 mod layers;
 mod mishaps;
+mod nodes;
 mod readme;
 mod report;
 #[path = "../peers/stand_in.rs"]
@@ -43,6 +47,11 @@ impl Outcome {
 
 fn tests_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests")
+}
+
+/// Small inputs that invite a wrong answer. Commands that run there must write nothing.
+fn faults() -> PathBuf {
+    tests_folder().join("data/faults")
 }
 
 /// An nccl-tests log of an all-reduce on two hosts, with the times that `time_us` gives each size.

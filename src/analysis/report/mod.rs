@@ -41,9 +41,7 @@ pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
         return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
     }
     let names = runs::short_names(runs);
-    // A verdict on some of the rows would be taken for one on all.
-    let judged = if runs.iter().all(|run| run.left_out.is_none()) { runs } else { &[] };
-    let checkups = Vec::from_iter(judged.iter().map(Checkup::of));
+    let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
     let (advice, mut data) = std::thread::scope(|scope| {
         let advice = scope.spawn(|| tune::for_report(runs));
         let data = Data::of(runs, &names);
@@ -59,7 +57,7 @@ pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
             "overview" => &runs::overview(runs, &names),
             "nodes" => &nodes::section(&checkups, &names),
             "advice" => &advice::section(&advice, runs.len()),
-            "differences" => &differences::section(judged, &names),
+            "differences" => &differences::section(runs, &names),
             "problems" => &runs::problems(runs, &names, &warnings),
             "details" => &runs::details(runs, &names),
             "version" => env!("CARGO_PKG_VERSION"),

@@ -37,26 +37,13 @@ pub fn overview(runs: &[Run], names: &[String]) -> String {
             .map(|text| format!(r#" <span class="tag">{}</span>"#, escape(text)))
             .collect();
         html += &format!(r#"<p class="run">{name}{}{tags}</p>"#, escape(&facts(run).join(" · ")));
-        html.extend(run.left_out.map(|left_out| paragraph("caveat", &about_excerpt(run, left_out.faults))));
     }
-    let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count()
-        + runs.iter().filter_map(|run| run.left_out).map(|left_out| left_out.faults).sum::<usize>();
+    let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count();
     if faults > 0 {
         let text = format!("{} gave a wrong result, failed or timed out.", counted(faults, "cell"));
         html += &format!(r##"<p class="alarm">{text} <a href="#problems">See which</a></p>"##);
     }
     html
-}
-
-fn about_excerpt(run: &Run, faults_left_out: usize) -> String {
-    let faults =
-        if faults_left_out > 0 { format!(" and {faults_left_out} of the faults") } else { String::new() };
-    format!(
-        "To bound the sweep's memory, this page has only {} of the {} rows. It has evenly spread sizes, lacks the \
-         skipped cells{faults}, and compares neither nodes nor NCCL versions. `collbench report RUN` writes the whole page.",
-        run.rows.len(),
-        run.row_count()
-    )
 }
 
 fn distinct<T: Ord>(values: impl IntoIterator<Item = T>, spell: impl Fn(T) -> String) -> String {
@@ -79,8 +66,8 @@ fn facts(run: &Run) -> Vec<String> {
         distinct(cells().map(|cell| (cell.ranks, cell.nodes)), shape),
         distinct(gpus.map(|device| &device.name), String::clone),
         match run.info.cells as usize {
-            planned if planned > run.row_count() => format!("{} of {planned} planned cells", run.row_count()),
-            _ => counted(run.row_count(), "cell"),
+            planned if planned > run.rows.len() => format!("{} of {planned} planned cells", run.rows.len()),
+            _ => counted(run.rows.len(), "cell"),
         },
         run.info.started.get(..16).map(|minute| minute.replace('T', " ") + " UTC").unwrap_or_default(),
     ];

@@ -80,9 +80,6 @@ pub fn for_report(runs: &[Run]) -> Result<Recommendation> {
     let stored = |run: &Run| PathBuf::from(run.name()).join(files::FOLDER).join(files::ADVICE_FILE);
     match runs {
         [run] if stored(run).exists() => files::read(&stored(run)),
-        [run] if run.left_out.is_some() => Err(Error::Unsupported(
-            "It takes all rows, and this page has only some. `collbench tune RUN` gives it.".into(),
-        )),
         _ => recommend(runs, &Options::default()),
     }
 }

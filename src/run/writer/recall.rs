@@ -1,23 +1,12 @@
 //! Reads back what a sweep has written, in memory that does not grow with the number of cells.
 //!
-//! Unlike [`Run::open`], it relies on the rows being in the order in which they were measured.
-
-use std::collections::HashSet;
+//! Unlike `Run::open`, it relies on the rows being in the order in which they were measured.
 
 use super::RunWriter;
 use crate::error::{Error, Result};
 use crate::run::events::Operations;
-use crate::run::reader::LeftOut;
-use crate::run::{Cell, EVENTS_FILE, RESULTS_FILE, Row, Run, STEPS_FILE, Slowest, SlowestOnDisk, StepTotal};
+use crate::run::{Cell, EVENTS_FILE, RESULTS_FILE, Row, STEPS_FILE, Slowest, SlowestOnDisk, StepTotal};
 use crate::run::{results, steps};
-
-/// A run is held whole up to this many rows, which is enough for the grid of `configs/tune.toml`.
-const MOST_ROWS: usize = 12_000;
-/// A split run may have this many for each group, so that a large cluster's nodes are judged too.
-const MOST_ROWS_PER_GROUP: usize = 1_000;
-/// Of a longer run, this many rows with a time are held, and this many faults.
-const EXCERPT_TIMES: usize = 3_000;
-const EXCERPT_FAULTS: usize = 500;
 
 impl RunWriter {
     pub fn for_each_row(&self, visit: impl FnMut(Row) -> Result<()>) -> Result<()> {
@@ -60,51 +49,6 @@ impl RunWriter {
     pub fn operations(&self) -> Result<Operations> {
         Operations::open(&self.dir.join(EVENTS_FILE))
     }
-
-    /// The run with all its rows. If they are too many, it has the times of evenly spread sizes and the first
-    /// faults, and says what is left out.
-    pub fn read_back(&self) -> Result<Run> {
-        let (mut all, mut groups, mut faults) = (LeftOut::default(), HashSet::new(), Vec::new());
-        self.for_each_row(|row| {
-            groups.insert((row.cell.split, row.cell.group));
-            all.rows += 1;
-            all.faults += usize::from(row.is_fault());
-            faults.extend((row.is_fault() && faults.len() < EXCERPT_FAULTS).then_some(row));
-            Ok(())
-        })?;
-        if all.rows <= MOST_ROWS.max(MOST_ROWS_PER_GROUP * groups.len()) {
-            let mut rows = Vec::with_capacity(all.rows);
-            self.for_each_row(|row| {
-                rows.push(row);
-                Ok(())
-            })?;
-            return Ok(Run::of_folder(&self.dir, self.info.clone(), rows, None));
-        }
-        let (mut rows, faults_left_out) = (self.spread_times()?, all.faults - faults.len());
-        rows.append(&mut faults);
-        let left_out = LeftOut { rows: all.rows - rows.len(), faults: faults_left_out };
-        Ok(Run::of_folder(&self.dir, self.info.clone(), rows, Some(left_out)))
-    }
-
-    /// A size keeps all its rivals or none, so that its fastest is the run's.
-    fn spread_times(&self) -> Result<Vec<Row>> {
-        let (is_timed, mut times) = (|row: &&Row| row.timing.is_some(), 0);
-        self.for_each_size(|rivals| {
-            times += rivals.iter().filter(is_timed).count();
-            Ok(())
-        })?;
-        // The two launch modes take turns, so an even stride would meet only one.
-        let stride = times.div_ceil(EXCERPT_TIMES) | 1;
-        let (mut rows, mut position) = (Vec::new(), 0);
-        self.for_each_size(|rivals| {
-            if position % stride == 0 && rows.len() < EXCERPT_TIMES {
-                rows.extend(rivals.iter().filter(is_timed).cloned());
-            }
-            position += 1;
-            Ok(())
-        })?;
-        Ok(rows)
-    }
 }
 
 impl Cell {
@@ -129,7 +73,7 @@ impl Cell {
 mod tests {
     use super::*;
     use crate::run::samples::{manifest, measured};
-    use crate::run::{Split, Status, Timing, slowest};
+    use crate::run::{Run, Split, Status, Timing, slowest};
 
     /// Each row by its split, group, size, channels and time. One without a time has timed out.
     fn written(
@@ -169,26 +113,5 @@ mod tests {
         writer.for_each_size(note).unwrap();
         let expected = Vec::from_iter(slowest(&run.rows).iter().map(|row| row.cell.number));
         assert_eq!(sizes, Vec::from_iter(expected.chunks(2)));
-    }
-
-    #[test]
-    fn too_long_a_run_keeps_whole_sizes_from_end_to_end_and_counts_the_rest() {
-        // Each size has 4 times and a fault.
-        let row =
-            |at: u32| (Split::None, 0, u64::from(at / 5), at % 5, (!at.is_multiple_of(5)).then_some(1.0));
-        let whole = written((0..12_000).map(row)).0.read_back().unwrap();
-        assert!(whole.rows.len() == 12_000 && whole.left_out.is_none());
-
-        let part = written((0..12_005).map(row)).0.read_back().unwrap();
-        let sizes = part.rows.iter().filter(|row| !row.is_fault()).map(|row| row.cell.bytes);
-        assert!(sizes.eq((0..=2_400).step_by(5).flat_map(|size| [size; 4])));
-        assert_eq!(part.left_out, Some(LeftOut { rows: 12_005 - 481 * 4 - 500, faults: 2_401 - 500 }));
-    }
-
-    #[test]
-    fn the_limit_rises_with_the_number_of_groups() {
-        let row = |at: u32| (Split::Node, at % 13, u64::from(at / 13), 1, Some(1.0));
-        let is_whole = |rows| written((0..rows).map(row)).0.read_back().unwrap().left_out.is_none();
-        assert_eq!([13_000, 13_001].map(is_whole), [true, false]);
     }
 }

@@ -120,8 +120,8 @@ impl Observation {
             algorithm: common(choices.iter().map(|used| used.algorithm.clone())),
             protocol: common(choices.iter().map(|used| used.protocol)),
             threads: choices.iter().filter_map(|used| used.threads).max(),
-            transport: None,
             channels,
+            ..Used::default()
         }
     }
 

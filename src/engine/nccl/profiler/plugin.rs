@@ -209,6 +209,6 @@ fn used<Name>(choice: &Choice<Name>, algorithm: &str, protocol: &str) -> Used {
         protocol: protocol.parse().ok(),
         channels: Some(choice.channels.into()),
         threads: (choice.warps > 0).then(|| 32 * u32::from(choice.warps)),
-        transport: None,
+        ..Used::default()
     }
 }

@@ -1,0 +1,1 @@
+//! `tune` on rows that invite wrong advice.

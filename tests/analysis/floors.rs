@@ -1,0 +1,1 @@
+//! `explain --min-busbw` on runs that invite a wrong verdict.

@@ -1,0 +1,1 @@
+//! `compare --fail-above` on runs that invite a wrong verdict.

@@ -1,0 +1,1 @@
+//! `explain` on clusters that invite a wrong all-clear or a wrong suspect.
