@@ -6,7 +6,7 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::run::{Run, redact_url};
+use crate::run::{Run, redact_text};
 
 /// A longer line of a message quotes something that was never meant as input, and loses its middle.
 const MAX_LINE_CHARS: usize = 4000;
@@ -75,15 +75,8 @@ pub fn spare_runs(path: &Path) -> Result<()> {
     }
 }
 
-/// A message may quote any flag or line, and so a URL with a password.
 fn fit_to_tell(message: &str) -> String {
-    let redacted: String = message.split_inclusive([' ', '\n']).map(redact_word).collect();
-    without_controls(&redacted).split_inclusive('\n').map(shorten).collect()
-}
-
-fn redact_word(word: &str) -> String {
-    let url = word.trim_end_matches([' ', '\n', '`', '\'', '"', ':', ',', '.', ')']);
-    redact_url(url) + &word[url.len()..]
+    without_controls(&redact_text(message)).split_inclusive('\n').map(shorten).collect()
 }
 
 fn shorten(line: &str) -> Cow<'_, str> {

@@ -32,10 +32,11 @@ pub struct Endpoint {
 
 impl Endpoint {
     pub fn bind(address: &str, text: Exposition) -> Result<Self> {
-        // Prometheus's own programs read `:PORT` as every interface.
-        let full = if address.starts_with(':') { format!("0.0.0.0{address}") } else { address.to_owned() };
+        // The endpoint has no password, so other hosts reach it only at an address that the user wrote out.
+        let port = address.strip_prefix(':').unwrap_or(address).parse::<u16>();
+        let full = port.map_or_else(|_| address.to_owned(), |port| format!("127.0.0.1:{port}"));
         let listener = TcpListener::bind(full).map_err(|cause| {
-            let hint = "It takes a free HOST:PORT of this machine, such as 127.0.0.1:9464";
+            let hint = "It takes a free PORT or HOST:PORT of this machine, such as 127.0.0.1:9464";
             Error::invalid(format!("--listen {}", redact_url(address)), format!("{cause}. {hint}"))
         })?;
         Self::serve(listener, text).map_err(|cause| Error::failed("starting the metrics endpoint", cause))

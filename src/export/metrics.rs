@@ -18,6 +18,7 @@ use crate::run::{
     Cell, Measured, Row, Run, RunInfo, RunWriter, Slowest, SlowestOnDisk, Split, Status, StepTotal,
 };
 
+const RUN_INFO: &str = "collbench_run_info";
 /// The labels of `collbench_cell_info` beyond the axes.
 const OUTCOME_LABELS: [&str; 6] =
     ["cell", "status", "algorithm_used", "protocol_used", "channels_used", "trace_id"];
@@ -76,9 +77,19 @@ impl Metrics {
         Ok(metrics.text())
     }
 
+    /// The text of a run's `metrics.prom`. Its labels are taken anew from `info`, which holds no secret.
+    pub fn stored(info: &RunInfo, text: &str) -> Result<Exposition> {
+        let is_about_run =
+            |line: &&str| line.strip_prefix(RUN_INFO).is_some_and(|rest| rest.starts_with('{'));
+        let own = Self::new(info, &std::env::temp_dir())?.families.text([]);
+        let about = own.split_inclusive('\n').find(is_about_run).unwrap_or_default();
+        let lines = text.split_inclusive('\n').map(|line| if is_about_run(&line) { about } else { line });
+        Ok(Exposition::new(lines.collect(), []))
+    }
+
     fn new(info: &RunInfo, folder: &Path) -> Result<Self> {
         let families = Families::new(&info.id);
-        let about = families.options("collbench_run_info", "Always 1. Its labels describe the run.");
+        let about = families.options(RUN_INFO, "Always 1. Its labels describe the run.");
         families.add(Gauge::with_opts(about.const_labels(run_labels(info)?)))?.set(1.0);
         families.gauge("collbench_cells_planned", "Cells in the plan.")?.set(info.cells.into());
         let mut cells =

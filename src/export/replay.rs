@@ -29,7 +29,8 @@ impl<'a> Replay<'a> {
         if options.listen.is_some() || options.push.is_some() {
             let stored = run.final_metrics()?;
             lacks_histograms = stored.is_none();
-            metrics = stored.map_or_else(|| Metrics::rebuilt(run), |text| Ok(Exposition::new(text, [])))?;
+            metrics =
+                stored.map_or_else(|| Metrics::rebuilt(run), |text| Metrics::stored(&run.info, &text))?;
         }
         let mut collector = None;
         if options.otlp.is_some() || use_variables {

@@ -148,11 +148,19 @@ fn the_endpoint_follows_the_sweep_and_closes_with_it() {
 }
 
 #[test]
+fn a_port_without_an_address_is_on_loopback() {
+    for port in [":0", "0"] {
+        let endpoint = Endpoint::bind(port, Default::default()).unwrap();
+        assert_eq!(endpoint.address().ip(), std::net::Ipv4Addr::LOCALHOST);
+    }
+}
+
+#[test]
 fn a_bad_destination_names_its_flag_and_no_password() {
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     for (flag, options) in [
         ("--listen", Options { listen: Some(busy.local_addr().unwrap().to_string()), ..Options::default() }),
-        ("--listen", Options { listen: Some("9464".into()), ..Options::default() }),
+        ("--listen", Options { listen: Some(":65536".into()), ..Options::default() }),
         ("--push", Options { push: Some("me:hunter2@127.0.0.1:9091".into()), ..Options::default() }),
         ("--otlp", to_collector("me:hunter2@127.0.0.1:port")),
     ] {

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde::{Deserialize, Serialize};
 
 use super::FORMAT;
-use super::redact::{redact_json, redact_url};
+use super::redact::{redact_command, redact_json, redact_setting, redact_text};
 use crate::collective::Transport;
 use crate::comm::FabricOutline;
 use crate::error::{Error, Result};
@@ -169,11 +169,10 @@ impl StoredLinks {
 }
 
 impl RunInfo {
-    /// Names a run that starts now, and removes the credentials from what it stores.
-    pub(super) fn new(mut manifest: Manifest) -> Self {
+    /// Names a run that starts now, and removes the secrets from what it stores.
+    pub(super) fn new(manifest: Manifest) -> Self {
         let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let id = format!("{}-{:08x}", started.replace(['-', ':'], ""), fastrand::u32(..));
-        redact_json(&mut manifest.plan);
         let device = |RankDevice { rank, node, host, name, ordinal, nic }| StoredDevice {
             rank,
             node,
@@ -182,14 +181,13 @@ impl RunInfo {
             ordinal,
             nic,
         };
-        let setting =
-            |Setting { name, value, origin }| StoredSetting { name, value: redact_url(&value), origin };
+        let setting = |Setting { name, value, origin }| StoredSetting { name, value, origin };
         Self {
             format: FORMAT,
             id,
             started,
-            command: manifest.command.iter().map(|argument| redact_url(argument)).collect(),
-            labels: manifest.labels.into_iter().map(|(key, value)| (key, redact_url(&value))).collect(),
+            command: manifest.command,
+            labels: manifest.labels,
             versions: manifest.versions,
             cells: manifest.cells,
             shared_gpu: manifest.shared_gpu,
@@ -205,6 +203,21 @@ impl RunInfo {
             plan: manifest.plan,
             resumed: Vec::new(),
         }
+        .redacted()
+    }
+
+    /// Every description passes through here, whether it is new or was read from a file.
+    pub(super) fn redacted(mut self) -> Self {
+        self.command = redact_command(&self.command);
+        redact_json(&mut self.plan);
+        let settings = self.settings.iter_mut().map(|setting| (&setting.name, &mut setting.value));
+        for (name, value) in settings.chain(&mut self.labels) {
+            *value = redact_setting(name, value);
+        }
+        for warning in self.topologies.iter_mut().flat_map(|topology| &mut topology.warnings) {
+            *warning = redact_text(warning);
+        }
+        self
     }
 
     pub(super) fn read(path: &Path) -> Result<Self> {
@@ -220,7 +233,7 @@ impl RunInfo {
             let cause = format!("its format is {format}, and this release of collbench reads {FORMAT}");
             return Err(Error::invalid(path.display(), cause));
         }
-        serde_json::from_str(&text).map_err(malformed)
+        serde_json::from_str(&text).map(Self::redacted).map_err(malformed)
     }
 
     /// The id of a traced operation's trace. `part` counts from 0 when an operation takes several traces.

@@ -28,7 +28,7 @@ pub use manifest::{
 };
 pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use reader::Run;
-pub use redact::redact_url;
+pub use redact::{is_secret, redact_command, redact_setting, redact_text, redact_url};
 pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
 pub use slowest::{Slowest, slowest, slowest_and_faulty};
 pub use slowest_on_disk::SlowestOnDisk;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::table::{Spread, op_name, root_field, type_name};
 use super::{Session, Totals, local_time};
 use crate::error::{Error, Result};
-use crate::run::redact_url;
+use crate::run::{redact_command, redact_setting};
 use crate::settings::Settings;
 use crate::sweep::perf::{Blocking, Line};
 
@@ -40,10 +40,11 @@ impl Document {
             2.. => config["step_factor"] = json!(test.step_factor),
             _ => config["step_bytes"] = json!(test.step_bytes),
         }
+        let arguments = Vec::from_iter(std::env::args_os().map(|argument| argument.to_string_lossy().into()));
         let start = json!({
             "version": 3, "start_time": local_time(),
-            "args": Vec::from_iter(std::env::args_os().map(|argument| redact_url(&argument.to_string_lossy()))),
-            "env": Vec::from_iter(settings.iter().map(|(name, setting)| format!("{name}={}", redact_url(&setting.value)))),
+            "args": redact_command(&arguments),
+            "env": Vec::from_iter(settings.iter().map(|(name, setting)| format!("{name}={}", redact_setting(name, &setting.value)))),
             "nccl_version": test.library.as_ref().map_or(0, |library| library.version.code()),
             "collbench": { "version": env!("CARGO_PKG_VERSION"), "engine": session.engine(), "backend": session.backend },
             "config": config,
