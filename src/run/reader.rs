@@ -1,12 +1,13 @@
 //! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv` or a log.
 
+use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use super::events::Operations;
 use super::log::{self, Log};
-use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use super::{Row, RunInfo, StepTotal, results, steps, table};
+use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
+use super::{Cell, Row, RunInfo, StepTotal, results, steps, table};
 use crate::error::{Error, Result};
 use crate::settings::read_text_up_to;
 
@@ -25,7 +26,7 @@ pub struct Run {
     pub info: RunInfo,
     /// Several may have the same axes, as when a log repeats a test.
     pub rows: Vec<Row>,
-    /// What was left out or assumed in reading it.
+    /// What was assumed in reading it, and then all of `missing`.
     pub warnings: Vec<String>,
     /// A sentence for each result that should be among the rows and is not, such as a line that could not be read or
     /// the cells that a killed sweep never reached. Each of them fails a gate.
@@ -48,18 +49,17 @@ impl Run {
                 return Err(Error::invalid(path.display(), cause));
             }
         }
-        let (info, mut warnings) = (RunInfo::read(&manifest)?, Vec::new());
-        let rows =
-            results::read(&results, &read_text_up_to(&results, table::MAX_FILE_BYTES)?, &mut warnings)?;
-        Ok(Self { path: path.to_owned(), is_folder: true, info, rows, warnings, missing: Vec::new() })
+        let info = RunInfo::read(&manifest)?;
+        let table = read_table(&results, &read_text_up_to(&results, table::MAX_FILE_BYTES)?)?;
+        let mut log = Log { info, ..table };
+        log.missing.extend(unreached(path, &log).map(|cause| format!("{}: {cause}", path.display())));
+        Ok(Self::new(path, true, log))
     }
 
     fn open_file(path: &Path) -> Result<Self> {
         let text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
-        let (kind, Log { mut info, rows, warnings }) = if table::has_header(&text, &results::KEY_COLUMNS) {
-            let mut warnings = Vec::new();
-            let rows = results::read(path, &text, &mut warnings)?;
-            ("csv", Log { info: RunInfo::default(), rows, warnings })
+        let (kind, mut log) = if table::has_header(&text, &results::KEY_COLUMNS) {
+            ("csv", read_table(path, &text)?)
         } else {
             let cause = format!(
                 "it is neither a table with the columns {}, nor what nccl-tests prints",
@@ -67,14 +67,20 @@ impl Run {
             );
             ("log", log::read(path, &text)?.ok_or_else(|| Error::invalid(path.display(), cause))?)
         };
-        if rows.is_empty() {
+        let Log { info, rows, missing, .. } = &mut log;
+        if rows.is_empty() && missing.is_empty() {
             return Err(Error::invalid(path.display(), "it holds no rows of results"));
         }
         info.id = format!("{kind}-{:08x}", crc32fast::hash(text.as_bytes()));
         info.cells = rows.len() as u32;
         info.shared_gpu = rows.iter().any(|row| row.shared_gpu);
         info.virtual_nodes = rows.iter().any(|row| row.virtual_nodes);
-        Ok(Self { path: path.to_owned(), is_folder: false, info, rows, warnings, missing: Vec::new() })
+        Ok(Self::new(path, false, log))
+    }
+
+    fn new(path: &Path, is_folder: bool, Log { info, rows, mut warnings, missing }: Log) -> Self {
+        warnings.extend(missing.iter().cloned());
+        Self { path: path.to_owned(), is_folder, info, rows, warnings, missing }
     }
 
     /// The path as it was given.
@@ -138,6 +144,53 @@ impl Run {
         }
         Ok(self.path.join(name))
     }
+}
+
+/// A table of results, without a last line that a cut may have changed.
+fn read_table(path: &Path, text: &str) -> Result<Log> {
+    let (mut log, mut whole) = (Log::default(), text);
+    if let Some(last) = table::unended_line(text, &results::KEY_COLUMNS) {
+        let doubt =
+            format!("{}, line {}: the last line has no line end and may be cut", path.display(), last.number);
+        // A word that is cut is refused, and a number that keeps a part of its fraction hardly changes.
+        let may_have_changed = last.end.is_none_or(|(column, value)| match column.as_str() {
+            "hosts" => true,
+            "time_us" => !value.trim_end_matches(['.', ',']).contains(['.', ',']) || value.len() < 4,
+            column => Cell::AXES.contains(&column) && !value.contains(char::is_alphabetic),
+        });
+        if may_have_changed {
+            log.missing.push(format!("{doubt}, so it is left out. If it is whole, end it"));
+            whole = &text[..last.offset];
+        } else {
+            log.warnings.push(doubt);
+        }
+    }
+    log.rows = results::read(path, whole, &mut log.warnings)?;
+    Ok(log)
+}
+
+/// What a folder's sweep planned and has no row for.
+fn unreached(folder: &Path, Log { info, rows, .. }: &Log) -> Option<String> {
+    let ran = HashSet::<u32>::from_iter(rows.iter().map(|row| row.cell.number)).len();
+    if info.plan["tune"] == true {
+        // A search measures only a part of its grid.
+        let has_ended = [METRICS_FILE, TUNED_FOLDER].iter().all(|name| folder.join(name).exists());
+        return (!has_ended).then(|| format!("its search stopped after {ran} cells"));
+    }
+    let absent = |key: &str, value_of: fn(&Cell) -> String| {
+        let present = HashSet::<String>::from_iter(rows.iter().map(|row| value_of(&row.cell)));
+        let planned = info.plan[key].as_array().into_iter().flatten().filter_map(|value| value.as_str());
+        let absent = Vec::from_iter(planned.filter(|value| !present.contains(*value)));
+        if absent.is_empty() { String::new() } else { format!(", and none of --{key} {}", absent.join(",")) }
+    };
+    (ran < info.cells as usize).then(|| {
+        format!(
+            "only {ran} of {} planned cells ran{}{}",
+            info.cells,
+            absent("split", |cell| cell.split.to_string()),
+            absent("collectives", |cell| cell.collective.to_string())
+        )
+    })
 }
 
 #[cfg(test)]

@@ -57,7 +57,6 @@ fn what_could_be_misread_is_refused() {
         (semicolons("allreduce;8;64;1.500\n"), "line 3, column `time_us`: `1.500` may have a decimal mark"),
         (semicolons("allreduce;8;64;1,5\nallreduce;8;64;2.5\n"), "line 4: `2.5` and `1,5` differ"),
         (semicolons("allreduce;8;1,07E+09;1,5\n"), "column `bytes`: `1,07E+09`"),
-        (PLAIN.replace("704,0\n", "7"), "line 3: it has 6 fields"),
         (PLAIN.replace("channels", "Bytes"), "two columns `bytes`"),
         (PLAIN.replace("time_us", "time"), "no column `time_us`"),
         ("name,age\nAda,36\n".into(), "neither a table with the columns"),
@@ -65,6 +64,38 @@ fn what_could_be_misread_is_refused() {
         let message = open_as("saved.csv", &text).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_last_line_is_left_out_only_if_a_cut_may_have_changed_it() {
+    let start = "collective,ranks,bytes,time_us\nallreduce,8,64,12.5\nallreduce,8,";
+    let by_size = "collective,ranks,time_us,bytes\nallreduce,8,12.5,64\nallreduce,8,";
+    for (text, rows) in [
+        (format!("{start}128,91"), 1),
+        (format!("{start}128,9123."), 1),
+        (format!("{start}128,"), 1),
+        (format!("{start}12"), 1),
+        (format!("{by_size}13.5,12"), 1),
+        (format!("{start}128,9123.4"), 2),
+        (PLAIN.trim_end().to_owned(), 2),
+    ] {
+        let run = open_as("saved.csv", &text).unwrap();
+        assert_eq!((run.rows.len(), run.missing.len()), (rows, 2 - rows), "{text}");
+        assert!(
+            run.warnings.concat().contains("line 3: the last line has no line end and may be cut"),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_folder_names_the_cells_that_its_sweep_never_reached() {
+    let missing = |name: &str| Run::open(format!("tests/data/{name}").as_ref()).unwrap().missing;
+    assert_eq!(
+        missing("faults/interrupted-run"),
+        ["tests/data/faults/interrupted-run: only 4 of 10 planned cells ran, and none of --split pairs"]
+    );
+    assert!(missing("format-1").is_empty() && missing("format-1-groups").is_empty());
 }
 
 #[test]

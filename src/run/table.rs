@@ -54,6 +54,32 @@ pub fn has_header(text: &str, columns: &[&str]) -> bool {
     dialect::find_header(text, columns).is_some()
 }
 
+/// A table's last line, where it has no line end.
+pub struct UnendedLine {
+    pub number: usize,
+    pub offset: usize,
+    /// The last column's name and this line's value in it. `None` if the line stops before that column.
+    pub end: Option<(String, String)>,
+}
+
+/// The header is found as in `read_saved`.
+pub fn unended_line(text: &str, columns: &[&str]) -> Option<UnendedLine> {
+    let start = dialect::find_header(text, columns)?;
+    let offset = text.rfind(['\n', '\r']).filter(|&end| end > start.offset)? + 1;
+    let fields = |text: &str| {
+        let mut format = csv::ReaderBuilder::new();
+        format.delimiter(start.separator).from_reader(text.as_bytes()).headers().ok().cloned()
+    };
+    let header = fields(&text[start.offset..])?;
+    let line = fields(&text[offset..]).filter(|line| line.iter().any(|field| !field.trim().is_empty()))?;
+    let end = header.iter().next_back().zip(line.get(header.len().checked_sub(1)?));
+    Some(UnendedLine {
+        number: text.matches(if text.contains('\n') { '\n' } else { '\r' }).count() + 1,
+        offset,
+        end: end.map(|(name, value)| (dialect::column_name(name), value.trim().to_owned())),
+    })
+}
+
 /// Like `read`, for the text of a file that a person or a spreadsheet may have saved: with any separator,
 /// decimal mark and letter case, title lines and empty rows. The header is the first line with most of `columns`.
 pub fn read_saved(

@@ -7,7 +7,7 @@ use super::html::{escape, list, paragraph, table};
 use crate::analysis::wording::{hosts, phrase, size_range};
 use crate::collective::Backend;
 use crate::collective::names::counted;
-use crate::run::{Cell, Engine, Row, Run, Split, Status};
+use crate::run::{Cell, Engine, Row, Run, Status};
 
 /// As few of each path's last parts as tell the runs apart, since a page that is passed on needs no more.
 pub fn short_names(runs: &[Run]) -> Vec<String> {
@@ -134,7 +134,7 @@ fn setting(row: &Row) -> String {
     let setting = phrase(
         named.filter(|(axis, _)| ["engine", "algorithm", "protocol", "channels", "split"].contains(axis)),
     );
-    if row.cell.split == Split::None { setting } else { format!("{setting} on {}", hosts(&row.venue.nodes)) }
+    if row.venue.nodes.is_empty() { setting } else { format!("{setting} on {}", hosts(&row.venue.nodes)) }
 }
 
 pub fn details(runs: &[Run], names: &[String]) -> String {

@@ -21,9 +21,7 @@ pub fn collective(path: &Path, test: &Test, entries: &[Entry], ranks: u32) -> Re
     }
     let fits = |&each: &Collective| figures_fit(each, entry, ranks) && columns_fit(each, entry);
     let candidates: Vec<Collective> = measurable().filter(fits).collect();
-    let hints =
-        test.echoed_program.iter().map(String::as_str).chain(path.file_name().and_then(|name| name.to_str()));
-    let hinted = hints.filter_map(in_name).find(|hint| candidates.contains(hint));
+    let hinted = hints(path, test).find(|hint| candidates.contains(hint));
     match (hinted, &candidates[..]) {
         (Some(only), _) | (None, &[only]) => Ok(only),
         (None, []) => Err(format!("its figures fit no collective on the {ranks} ranks that it lists")),
@@ -33,6 +31,16 @@ pub fn collective(path: &Path, test: &Test, entries: &[Entry], ranks: u32) -> Re
             candidates.iter().map(|each| each.name()).collect::<Vec<_>>().join(" or ")
         )),
     }
+}
+
+/// For a test that has no figures to go by.
+pub fn by_name(path: &Path, test: &Test) -> Option<Collective> {
+    test.program.as_deref().map_or_else(|| hints(path, test).next(), in_name)
+}
+
+fn hints<'a>(path: &'a Path, test: &'a Test) -> impl Iterator<Item = Collective> {
+    let file_name = path.file_name().and_then(|name| name.to_str());
+    test.echoed_program.as_deref().into_iter().chain(file_name).filter_map(in_name)
 }
 
 /// Whether the printed bus bandwidth is what the size and the time give, within their rounding.

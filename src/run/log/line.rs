@@ -1,7 +1,9 @@
 //! What one line of a log says, behind whatever a launcher put before it.
 
 use std::collections::HashSet;
+use std::str::FromStr;
 
+use super::sizes::{Sizes, Step};
 use super::table::Header;
 use crate::collective::{Backend, DataType};
 use crate::run::{Engine, Status};
@@ -19,7 +21,10 @@ pub enum Line<'a> {
     Options {
         aggregate: u32,
         graph: bool,
+        sizes: Option<Sizes>,
     },
+    /// `# Reducing maxBytes to 25769803776 due to memory limitation`
+    MaxBytes(u64),
     Rank(Rank),
     /// The line that says `out-of-place`, `in-place` or both.
     Placements {
@@ -60,38 +65,60 @@ pub struct Rank {
 pub enum Interruption<'a> {
     Setting { name: &'a str, value: &'a str },
     Version(&'static str, &'a str),
-    Failure(Status, &'a str),
+    Failure { status: Status, host: &'a str, message: &'a str },
     Other,
 }
 
 /// The line's meaning, and the words before it, which tell apart jobs that write at the same time.
 pub fn parse(text: &str) -> Option<(String, Line<'_>)> {
     let comment = text.split_once('#').and_then(|(prefix, rest)| Some((prefix, comment(rest)?)));
-    let (prefix, line) = comment.or_else(|| row(text)).or_else(|| Some(("", remark(text)?)))?;
+    let (prefix, line) = comment
+        .or_else(|| unmarked_comment(text))
+        .or_else(|| row(text))
+        .or_else(|| Some(("", remark(text)?)))?;
     let is_clock_time = |word: &&str| word.matches(':').count() >= 2;
     Some((prefix.split_whitespace().filter(|word| !is_clock_time(word)).collect(), line))
 }
 
+/// The first layout has no `#` before its options and its footer.
+fn unmarked_comment(text: &str) -> Option<(&str, Line<'_>)> {
+    let (prefix, rest) = text.split_at(text.find("nThread ").or_else(|| text.find("Out of bounds values"))?);
+    Some((prefix, comment(rest)?))
+}
+
 fn comment(text: &str) -> Option<Line<'_>> {
-    let words: Vec<&str> = text.split_whitespace().collect();
+    // Releases differ in where they put colons.
+    let words = text.split_whitespace().map(|word| word.trim_end_matches(':'));
+    let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
     let value = |name| Some(words.iter().find_map(|word| strip_prefix(word, name))?.trim());
     if let Some([tests, ..]) = after(&words, "nccl-tests version") {
         Some(Line::Release { tests, nccl: value("nccl-library=").and_then(spell_version) })
-    } else if let Some([program, ..]) = after(&words, "Collective test starting:") {
+    } else if let Some([program, ..]) = after(&words, "Collective test starting") {
         Some(Line::Starting(program))
-    } else if let Some([count, ..]) = after(&words, "Out of bounds values :") {
+    } else if let Some([count, ..]) = after(&words, "Out of bounds values") {
         Some(Line::Footer { failed: *count != "0" })
     } else if let Some([version, ..]) = after(&words, "collbench") {
         let (engine, backend) = (value("engine=")?.parse().ok()?, value("backend=")?.parse().ok()?);
         Some(Line::Collbench { version, engine, backend })
     } else if after(&words, "nThread").is_some() {
-        let aggregate = number_after(&words, "agg iters:").unwrap_or(1);
-        Some(Line::Options { aggregate, graph: number_after(&words, "graph:").is_some_and(|runs| runs > 0) })
+        let aggregate = number_after(&words, "agg iters").unwrap_or(1);
+        let graph = number_after::<u32>(&words, "graph").is_some_and(|runs| runs > 0);
+        Some(Line::Options { aggregate, graph, sizes: sizes(&words) })
+    } else if let Some(bytes) = number_after(&words, "Reducing maxBytes to") {
+        Some(Line::MaxBytes(bytes))
     } else if after(&words, "out-of-place").is_some() || after(&words, "in-place").is_some() {
         Some(Line::Placements { in_place_only: after(&words, "out-of-place").is_none() })
     } else {
         rank(&words).map(Line::Rank).or_else(|| Header::parse(&words).map(Line::Header))
     }
+}
+
+fn sizes(words: &[&str]) -> Option<Sizes> {
+    Some(Sizes {
+        min_bytes: number_after(words, "minBytes")?,
+        max_bytes: number_after(words, "maxBytes")?,
+        step: Step::parse(after(words, "step")?.first()?)?,
+    })
 }
 
 fn rank(words: &[&str]) -> Option<Rank> {
@@ -159,14 +186,20 @@ fn spell_version(code: &str) -> Option<String> {
 }
 
 /// Splits a line into what nccl-tests printed and what interrupted it. An interruption starts with a host's
-/// name, with no space before it.
+/// name or a time stamp in brackets, with no space before it.
 pub fn split_interruption<'a>(text: &'a str, hosts: &HashSet<String>) -> (&'a str, Option<Interruption<'a>>) {
-    let Some((head, interruption)) = debug_message(text).or_else(|| failure(text)) else {
+    let Some((head, mut interruption)) = debug_message(text).or_else(|| failure(text)) else {
         return (text, None);
     };
     let last_word = head.trim_end_matches(|c: char| !c.is_whitespace()).len();
     let host = head[last_word..].char_indices().find(|(at, _)| hosts.contains(&head[last_word + at..]));
-    (&head[..last_word + host.map_or(0, |(at, _)| at)], Some(interruption))
+    let (own, name) = head.split_at(last_word + host.map_or(0, |(at, _)| at));
+    if let Interruption::Failure { host, .. } = &mut interruption {
+        // A line that repeats the failure for its callers starts `.. HOST pid 9:`.
+        *host = own.strip_suffix(" pid ").and_then(|start| start.rsplit(' ').next()).unwrap_or(name);
+    }
+    let before_stamp = own.trim_end().strip_suffix(']').and_then(|rest| rest.rsplit_once('['));
+    (before_stamp.map_or(own, |(own, _)| own), Some(interruption))
 }
 
 /// `HOST:PID:THREAD [DEVICE] NCCL INFO MESSAGE`, as the text up to the end of HOST, and the meaning.
@@ -191,7 +224,7 @@ fn failure(text: &str) -> Option<(&str, Interruption<'_>)> {
         [_, "failure", ..] | [_, _, "failure", ..] => Status::Failed,
         _ => return None,
     };
-    Some((&text[..at], Interruption::Failure(status, message)))
+    Some((&text[..at], Interruption::Failure { status, host: "", message }))
 }
 
 /// The words that follow `phrase`.
@@ -202,7 +235,7 @@ fn after<'a, 'b>(words: &'b [&'a str], phrase: &str) -> Option<&'b [&'a str]> {
     Some(&words[words.windows(length).position(is_phrase)? + length..])
 }
 
-fn number_after(words: &[&str], phrase: &str) -> Option<u32> {
+fn number_after<T: FromStr>(words: &[&str], phrase: &str) -> Option<T> {
     after(words, phrase)?.first()?.parse().ok()
 }
 

@@ -1,9 +1,11 @@
 //! The output of nccl-tests and rccl-tests, read as a run. `docs/logs.md` says what is taken from it.
 
+mod groups;
 mod identify;
 mod line;
 mod rows;
 mod scan;
+mod sizes;
 mod table;
 
 use std::collections::{BTreeSet, HashSet};
@@ -16,11 +18,14 @@ use scan::Test;
 pub use table::algorithm_name;
 
 /// What a log says.
+#[derive(Default)]
 pub struct Log {
     pub info: RunInfo,
     pub rows: Vec<Row>,
-    /// What could not be read.
+    /// What was assumed.
     pub warnings: Vec<String>,
+    /// What should be among the rows and is not.
+    pub missing: Vec<String>,
 }
 
 /// `None` if the text has no trace of nccl-tests.
@@ -29,33 +34,31 @@ pub fn read(path: &Path, text: &str) -> Result<Option<Log>> {
     if tests.is_empty() {
         return Ok(None);
     }
-    let (mut rows, mut warnings, mut first_refusal) = (Vec::new(), Vec::new(), None);
+    let (mut log, mut refusals) = (Log { info: describe(&tests), ..Log::default() }, Vec::new());
     for test in &tests {
-        // One test that failed to start must not cost the others in a job's output.
-        match rows::of_test(path, test, &mut warnings) {
-            Ok(more) => rows.extend(more),
-            Err(refusal) => {
-                warnings.push(format!("{refusal}. This test is left out"));
-                first_refusal.get_or_insert(refusal);
-            }
+        // One test that cannot be read must not cost the others in a job's output.
+        if let Err(refusal) = rows::add_test(path, test, &mut log) {
+            log.missing.push(format!("{refusal}. This test is left out"));
+            refusals.push(refusal);
         }
     }
-    if rows.is_empty() {
-        return Err(first_refusal.unwrap_or_else(|| Error::invalid(path.display(), "it holds no results")));
+    if refusals.len() == tests.len() {
+        return Err(refusals.swap_remove(0));
     }
-    for (row, number) in rows.iter_mut().zip(0..) {
+    for (row, number) in log.rows.iter_mut().zip(0..) {
         row.cell.number = number;
     }
-    let distinct: HashSet<_> = rows.iter().map(|row| row.cell.axes()).collect();
-    if tests.len() > 1 && distinct.len() < rows.len() {
-        warnings.push(format!(
-            "{}: {} rows are taken as repeats of earlier ones. Tests with different settings need a file \
+    groups::assign(&mut log.rows);
+    let timed = Vec::from_iter(log.rows.iter().filter(|row| row.timing.is_some()).map(|row| row.cell.axes()));
+    let repeats = timed.len() - HashSet::<_>::from_iter(&timed).len();
+    if tests.len() > 1 && repeats > 0 {
+        log.warnings.push(format!(
+            "{}: {repeats} rows are taken as repeats of earlier ones. Tests with different settings need a file \
              each, or NCCL_DEBUG=INFO, which prints the algorithm, protocol and channel limits",
-            path.display(),
-            rows.len() - distinct.len()
+            path.display()
         ));
     }
-    Ok(Some(Log { info: describe(&tests), rows, warnings }))
+    Ok(Some(log))
 }
 
 fn describe(tests: &[Test]) -> RunInfo {

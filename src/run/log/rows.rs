@@ -3,90 +3,122 @@
 use std::collections::HashSet;
 use std::path::Path;
 
+use super::Log;
 use super::identify;
 use super::scan::Test;
 use super::table::{Entry, Half, Header, algorithm_name};
-use crate::collective::{Backend, Collective, Placement};
+use crate::collective::{Backend, Collective, DataType, Placement, ReduceOp, size};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
+use crate::run::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used, Venue};
 use crate::settings;
 
 /// What all of a test's rows share.
 struct Shared<'a> {
     test: &'a Test,
-    header: &'a Header,
     collective: Collective,
     ranks: u32,
     nodes: u32,
+    hosts: Vec<String>,
     shared_gpu: bool,
+    has_stars: bool,
     note: String,
 }
 
-pub fn of_test(path: &Path, test: &Test, warnings: &mut Vec<String>) -> Result<Vec<Row>> {
+/// Adds a test's rows to `log`, and what they lack. The error says why its table cannot be read at all.
+pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
     let place = |line| format!("{}, line {line}", path.display());
     let refuse = |cause: String| Error::invalid(place(test.first_line), cause);
-    let header = usable_header(test).map_err(refuse)?;
-    let mut left_out = Vec::new();
+    let mut left_out =
+        Vec::from_iter(test.stray_rows.iter().map(|&line| (line, "this row is under no header".into())));
     let mut entries = Vec::new();
     // A size that rounds down to nothing times no communication.
     for (line, fields) in test.rows.iter().filter(|(_, fields)| fields[0] != "0") {
-        match header.entry(*line, fields) {
+        match usable_header(test).map_err(refuse)?.entry(*line, fields) {
             Ok(entry) => entries.push(entry),
             Err(cause) => left_out.push((*line, cause)),
         }
     }
-    if let ([], [(line, cause), ..]) = (&entries[..], &left_out[..]) {
-        return Err(Error::invalid(place(*line), cause));
-    }
-    let shared = Shared::new(path, test, header, &entries).map_err(refuse)?;
-    let mut rows = Vec::new();
-    for entry in &entries {
-        if let Err(cause) = shared.add_rows(entry, &mut rows) {
-            left_out.push((entry.line, cause.to_owned()));
+    let has_figures = entries.iter().any(|entry| !entry.halves.is_empty());
+    let (rows, ending) = match (&test.header, &left_out[..]) {
+        (Some(header), _) if has_figures => {
+            let ranks = test.members().count() as u32;
+            let collective = identify::collective(path, test, &entries, ranks).map_err(refuse)?;
+            Shared::new(test, collective, &entries).rows(header, &entries, &mut left_out)
         }
-    }
+        (_, [(line, cause), ..]) if test.check_failed.is_some() => {
+            return Err(Error::invalid(place(*line), cause));
+        }
+        _ => without_results(path, test, &entries),
+    };
     if let Some((line, cause)) = left_out.iter().min() {
         let more =
             if left_out.len() > 1 { format!(", as are {} more", left_out.len() - 1) } else { String::new() };
-        warnings.push(format!("{}: {cause}. It is left out{more}", place(*line)));
+        log.missing.push(format!("{}: {cause}. It is left out{more}", place(*line)));
     }
-    warnings.extend(ending(test, &rows).map(|cause| format!("{}: {cause}", place(test.first_line))));
-    Ok(rows)
+    let about_test = |text: &str| format!("{}: {} {text}", place(test.first_line), name(test));
+    match ending {
+        Some(text) => log.missing.push(about_test(&text)),
+        None if test.check_failed.is_none() => {
+            log.warnings.push(about_test("has no footer, so it may have ended early"))
+        }
+        None => {}
+    }
+    log.rows.extend(rows);
+    Ok(())
 }
 
 fn usable_header(test: &Test) -> Result<&Header, String> {
-    match (&test.header, &test.failure) {
-        (_, Some((_, message))) if test.rows.is_empty() => {
-            Err(format!("it failed before its first row: {message}"))
-        }
-        (None, _) => Err("it has no table of results".into()),
-        (Some(header), _) if header.has_enqueue_time => {
+    match &test.header {
+        None => Err("its table has no header".into()),
+        Some(header) if header.has_enqueue_time => {
             Err("it ran with -C 1, so its times are those of enqueueing, and not of the operations".into())
         }
         _ if test.ranks.is_empty() => {
             Err("it lacks the `# Rank` lines above the table, which say how many ranks and nodes ran".into())
         }
-        (Some(header), _) => Ok(header),
+        Some(header) => Ok(header),
     }
 }
 
-/// What is amiss with the end of a test, unless its rows show it.
-fn ending(test: &Test, rows: &[Row]) -> Option<String> {
-    let shown = rows.iter().any(|row| row.status != Status::Ok);
-    match (test.check_failed, &test.failure) {
-        (Some(true), _) if !shown => {
-            Some("this test's check failed, at a size that the log does not show".into())
-        }
-        (None, Some((_, message))) if !shown => Some(format!("this test ended early: {message}")),
-        (None, None) => Some("this test has no footer, so it may have ended early".into()),
-        _ => None,
+/// Such as `all_reduce_perf on gpu01, gpu02`.
+fn name(test: &Test) -> String {
+    let program = test.program.as_deref().unwrap_or("the test");
+    match &test.hosts()[..] {
+        [] => program.into(),
+        [first, _, _, _, .., last] => format!("{program} on {first} to {last}"),
+        hosts => format!("{program} on {}", hosts.join(", ")),
     }
+}
+
+/// Why a test stopped before its end.
+fn stop(test: &Test) -> (Status, String) {
+    test.failure.clone().unwrap_or_else(|| (Status::Failed, "its output ends, with no error message".into()))
+}
+
+/// The one row of a test that timed nothing, if its collective and ranks are known, and what became of the test.
+fn without_results(path: &Path, test: &Test, entries: &[Entry]) -> (Vec<Row>, Option<String>) {
+    let row = identify::by_name(path, test).filter(|_| !test.ranks.is_empty()).map(|collective| {
+        // No row shows the type, the operation or the root, so they are nccl-tests' defaults.
+        let assumed = Entry {
+            line: test.first_line,
+            bytes: 0,
+            count: 0,
+            dtype: DataType::F32,
+            op: Some(ReduceOp::Sum),
+            root: Some(0),
+            halves: Vec::new(),
+            used: Used::default(),
+        };
+        let first_bytes =
+            entries.first().map(|entry| entry.bytes).or(test.sizes.map(|sizes| sizes.min_bytes));
+        let shared = Shared::new(test, collective, entries);
+        shared.stopped(entries.first().unwrap_or(&assumed), first_bytes.unwrap_or(0), shared.placement(0))
+    });
+    (Vec::from_iter(row), Some(format!("failed before its first result: {}", stop(test).1)))
 }
 
 impl<'a> Shared<'a> {
-    fn new(path: &Path, test: &'a Test, header: &'a Header, entries: &[Entry]) -> Result<Self, String> {
-        let members = || test.ranks.iter().filter(|rank| rank.group == test.ranks[0].group);
-        let ranks = members().count() as u32;
+    fn new(test: &'a Test, collective: Collective, entries: &[Entry]) -> Self {
         let groups = test.ranks.iter().map(|rank| rank.group).collect::<HashSet<_>>().len();
         let gpus: HashSet<_> = test.ranks.iter().map(|rank| (&rank.host, rank.ordinal, &rank.bus)).collect();
         let on_gpu = test.engine.is_none_or(|(_, backend)| backend != Backend::Cpu);
@@ -95,58 +127,101 @@ impl<'a> Shared<'a> {
             ["_ALGO", "_PROTO", "_NCHANNELS", "_CTAS"].iter().any(|ending| name.ends_with(ending))
         });
         notes.extend(steering.map(|(name, value)| format!("{name}={value}")));
-        Ok(Self {
+        Self {
             test,
-            header,
-            collective: identify::collective(path, test, entries, ranks)?,
-            ranks,
-            nodes: members().map(|rank| &rank.host).collect::<HashSet<_>>().len() as u32,
+            collective,
+            ranks: test.members().count() as u32,
+            nodes: test.members().map(|rank| &rank.host).collect::<HashSet<_>>().len() as u32,
+            hosts: test.hosts(),
             shared_gpu: on_gpu && gpus.len() < test.ranks.len(),
+            has_stars: entries.iter().flat_map(|entry| &entry.halves).any(|half| half.is_starred),
             note: notes.join("; "),
-        })
+        }
     }
 
-    /// The error says why a part of the entry gave no row.
-    fn add_rows(&self, entry: &Entry, rows: &mut Vec<Row>) -> Result<(), &'static str> {
-        let fits = |half| identify::bandwidth_fits(self.collective, entry.bytes, half, self.ranks);
-        if !entry.halves.iter().all(fits) {
-            return Err("this row's size, time and bandwidth disagree");
-        }
-        let placements = [Placement::Out, Placement::In];
-        let mut placements =
-            placements.into_iter().skip(self.test.in_place_only.into()).take(self.header.halves);
-        rows.extend(
-            entry
-                .halves
-                .iter()
-                .zip(&mut placements)
-                .map(|(half, placement)| self.row(entry, half, placement)),
-        );
-        let is_last = self.test.rows.last().is_some_and(|(line, _)| *line == entry.line);
-        match (placements.next(), &self.test.failure) {
-            (None, _) => {}
-            (Some(placement), Some((status, message))) if is_last => {
-                rows.push(Row { status: *status, note: message.clone(), ..self.untimed(entry, placement) });
+    /// The table's rows, and what went wrong at its end. `left_out` gets the line and the cause of what gave no row.
+    fn rows(
+        &self,
+        header: &Header,
+        entries: &[Entry],
+        left_out: &mut Vec<(usize, String)>,
+    ) -> (Vec<Row>, Option<String>) {
+        let (test, mut rows) = (self.test, Vec::new());
+        let has_stopped = test.check_failed.is_none();
+        let last_line = test.rows.last().map(|(line, _)| *line);
+        for entry in entries {
+            let fits = |half| identify::bandwidth_fits(self.collective, entry.bytes, half, self.ranks);
+            if !entry.halves.iter().all(fits) {
+                left_out.push((entry.line, "this row's size, time and bandwidth disagree".into()));
+                continue;
             }
-            (Some(_), _) => return Err("the rest of this row is missing"),
+            let halves = entry.halves.iter().enumerate();
+            rows.extend(halves.map(|(index, half)| self.row(header, entry, half, self.placement(index))));
+            if entry.halves.len() < header.halves && !(has_stopped && Some(entry.line) == last_line) {
+                left_out.push((entry.line, "the rest of this row is missing".into()));
+            }
         }
-        Ok(())
+        let ending = match entries.last().filter(|_| has_stopped) {
+            Some(last) => self.add_stop(header, last, &mut rows),
+            None => (test.check_failed == Some(true) && rows.iter().all(|row| row.status == Status::Ok))
+                .then(|| "failed its check, at a size that the log does not show".into()),
+        };
+        (rows, ending)
     }
 
-    fn row(&self, entry: &Entry, half: &Half, placement: Placement) -> Row {
+    /// For a test with no footer, adds the row at which it stopped. `None` if nothing shows that it ended early.
+    fn add_stop(&self, header: &Header, last: &Entry, rows: &mut Vec<Row>) -> Option<String> {
+        let (test, (_, cause)) = (self.test, stop(self.test));
+        let after = |bytes| test.sizes.and_then(|sizes| sizes.after(bytes));
+        let row = match after(last.bytes) {
+            _ if last.halves.len() < header.halves => {
+                self.stopped(last, last.bytes, self.placement(last.halves.len()))
+            }
+            Some(bytes) => self.stopped(last, bytes, self.placement(0)),
+            None => return test.failure.is_some().then(|| format!("failed after its last row: {cause}")),
+        };
+        let rest = after(row.cell.bytes).zip(test.sizes).map_or(String::new(), |(next, sizes)| {
+            format!(
+                ", and the sizes from {} to {} never ran",
+                size::format(next),
+                size::format(sizes.max_bytes)
+            )
+        });
+        let text = format!("failed at {}{rest}: {cause}", size::format(row.cell.bytes));
+        rows.push(row);
+        Some(text)
+    }
+
+    /// That of a half of the table.
+    fn placement(&self, half: usize) -> Placement {
+        if half == 0 && !self.test.in_place_only { Placement::Out } else { Placement::In }
+    }
+
+    /// The row at which the test stopped. It is like `entry`, but for its size.
+    fn stopped(&self, entry: &Entry, bytes: u64, placement: Placement) -> Row {
+        let (row, (status, note)) = (self.untimed(entry, placement), stop(self.test));
+        let count = bytes / entry.dtype.bytes() / self.collective.most_blocks(self.ranks);
+        Row { cell: Cell { bytes, count, ..row.cell }, status, note, ..row }
+    }
+
+    fn row(&self, header: &Header, entry: &Entry, half: &Half, placement: Placement) -> Row {
         let mut row = self.untimed(entry, placement);
         let differs = half.check.is_some_and(|check| check != 0.0);
         match self.test.check_failed {
-            _ if self.header.counts_wrong => row.wrong = half.check.map(|count| count as u64),
-            // The old layouts print the largest difference, and only the footer says whether it was too large.
-            Some(false) => row.wrong = half.check.map(|_| 0),
-            Some(true) if differs => {
+            _ if header.counts_wrong => row.wrong = half.check.map(|count| count as u64),
+            // The old layouts print the largest difference. Only a star or the footer says that it was too large.
+            _ if half.is_starred => {
+                row.status = Status::Wrong;
+                row.note = "the test marks this row's difference as too large".into();
+            }
+            Some(true) if !self.has_stars && differs => {
                 row.status = Status::Wrong;
                 row.note = "the test's check failed, and this row is among those with a difference".into();
             }
+            failed if self.has_stars || failed == Some(false) => row.wrong = half.check.map(|_| 0),
             _ => {}
         }
-        if self.header.counts_wrong && differs {
+        if header.counts_wrong && differs {
             row.status = Status::Wrong;
         }
         row.timing = (row.status == Status::Ok).then(|| Timing::without_samples(half.time_us.value));
@@ -189,7 +264,7 @@ impl<'a> Shared<'a> {
         };
         Row {
             cell,
-            venue: Default::default(),
+            venue: Venue { nodes: self.hosts.clone(), ..Venue::default() },
             shared_gpu: self.shared_gpu,
             virtual_nodes: false,
             used: Used::default(),

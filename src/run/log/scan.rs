@@ -1,15 +1,18 @@
 //! Sorts a log's lines into tests, and joins the rows that other output has cut.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::line::{self, Interruption, Line, Rank};
+use super::sizes::Sizes;
 use super::table::Header;
 use crate::collective::Backend;
 use crate::run::{Engine, Status};
 
 /// How far back a line's test is looked for, and so how many jobs may write at once.
 const MAX_CONCURRENT_TESTS: usize = 1024;
+/// How far back a row is looked for that comes again after its table.
+const MAX_SUMMARISED_ROWS: usize = 256;
 /// Debug lines do not count. This bounds the memory that rows take.
 const MAX_LINES: usize = 500_000;
 /// A longer line is something else's.
@@ -30,6 +33,7 @@ pub struct Test {
     pub engine: Option<(Engine, Backend)>,
     pub aggregate: Option<u32>,
     pub graph: bool,
+    pub sizes: Option<Sizes>,
     pub ranks: Vec<Rank>,
     pub versions: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<String, String>,
@@ -37,8 +41,11 @@ pub struct Test {
     pub header: Option<Header>,
     /// Each row's line number and fields.
     pub rows: Vec<(usize, Vec<String>)>,
+    /// The lines of rows that are under no header, and that repeat none of `rows`.
+    pub stray_rows: Vec<usize>,
     /// What the footer says, if there is one.
     pub check_failed: Option<bool>,
+    /// The first error, after the name of the host that reported it.
     pub failure: Option<(Status, String)>,
 }
 
@@ -74,8 +81,8 @@ pub fn tests(text: &str) -> Result<Vec<Test>, String> {
                 scanner.take(number, prefix, line);
                 scanner.lines_taken += 1;
             }
-            if let Some((test, interruption)) = scanner.tests.last_mut().zip(interruption) {
-                test.note(interruption);
+            if let Some(interruption) = interruption {
+                scanner.note(number, interruption);
             }
         }
         if scanner.lines_taken > MAX_LINES {
@@ -96,8 +103,7 @@ impl Scanner {
         let current = self.current(&prefix);
         let index = match stage {
             Some(stage) if current.is_none_or(|index| self.tests[index].has_passed(stage, &line)) => {
-                let echoed_program = self.echoed_program.take();
-                self.tests.push(Test { first_line: number, prefix, echoed_program, ..Test::default() });
+                self.start(number, prefix);
                 Some(self.tests.len() - 1)
             }
             _ => current,
@@ -110,6 +116,33 @@ impl Scanner {
             // Whatever named a program since this test began was not the next test's command.
             self.echoed_program = None;
         }
+    }
+
+    /// A failure is that of the latest unfinished test on its host. If no test can have it, one died before it printed
+    /// anything.
+    fn note(&mut self, number: usize, interruption: Interruption) {
+        let mut index = self.tests.len().checked_sub(1);
+        if let Interruption::Failure { host, .. } = interruption {
+            let could_fail = |test: &Test| {
+                test.stage != Stage::Footer
+                    && (test.ranks.is_empty() || test.ranks.iter().any(|rank| rank.host == host))
+            };
+            let mut recent = self.tests.iter().enumerate().rev().take(MAX_CONCURRENT_TESTS);
+            let own = recent.find(|(_, test)| could_fail(test)).map(|(index, _)| index);
+            index = own.or(index.filter(|&last| self.tests[last].check_failed != Some(false)));
+            if index.is_none() {
+                self.start(number, String::new());
+                index = Some(self.tests.len() - 1);
+            }
+        }
+        if let Some(index) = index {
+            self.tests[index].note(interruption);
+        }
+    }
+
+    fn start(&mut self, first_line: usize, prefix: String) {
+        let echoed_program = self.echoed_program.take();
+        self.tests.push(Test { first_line, prefix, echoed_program, ..Test::default() });
     }
 
     /// The unfinished test with this prefix. Failing that the latest, since some prefixes never repeat.
@@ -135,8 +168,19 @@ impl Stage {
 }
 
 impl Test {
+    /// Those of rank 0's group, which are all unless `NCCL_TESTS_SPLIT` is set.
+    pub fn members(&self) -> impl Iterator<Item = &Rank> {
+        self.ranks.iter().filter(|rank| rank.group == self.ranks[0].group)
+    }
+
+    /// Those of all groups, since the log has one time for all. They are sorted.
+    pub fn hosts(&self) -> Vec<String> {
+        BTreeSet::from_iter(self.ranks.iter().map(|rank| &rank.host)).into_iter().cloned().collect()
+    }
+
     fn has_passed(&self, stage: Stage, line: &Line) -> bool {
         match line {
+            _ if self.failure.is_some() && stage < Stage::Table && self.stage == Stage::Nothing => true,
             Line::Rank(rank) if self.stage == Stage::Ranks => rank.rank == 0,
             _ => self.stage > stage || (self.stage == stage && stage != Stage::Table),
         }
@@ -150,11 +194,20 @@ impl Test {
                 self.versions.extend(nccl.map(|version| ("nccl", version)));
             }
             Line::Starting(program) => self.program = Some(program.to_owned()),
-            Line::Options { aggregate, graph } => (self.aggregate, self.graph) = (Some(aggregate), graph),
+            Line::Options { aggregate, graph, sizes } => {
+                (self.aggregate, self.graph, self.sizes) = (Some(aggregate), graph, sizes);
+            }
+            Line::MaxBytes(bytes) => self.sizes.iter_mut().for_each(|sizes| sizes.max_bytes = bytes),
             Line::Rank(rank) => self.ranks.push(rank),
             Line::Placements { in_place_only } => self.in_place_only = in_place_only,
             Line::Header(header) => self.header = Some(header),
             Line::Row(fields) if self.stage == Stage::Table => self.rows.push((number, owned(fields))),
+            // A script may print a row again as its summary.
+            Line::Row(fields)
+                if self.rows.iter().rev().take(MAX_SUMMARISED_ROWS).all(|(_, row)| *row != fields) =>
+            {
+                self.stray_rows.push(number);
+            }
             Line::Figures(figures) => {
                 if let Some((header, (_, fields))) = self.header.as_ref().zip(self.rows.last_mut())
                     && !header.is_complete(fields)
@@ -182,8 +235,8 @@ impl Test {
                 }
             }
             Interruption::Version(name, version) => drop(self.versions.insert(name, version.to_owned())),
-            Interruption::Failure(status, message) => {
-                self.failure.get_or_insert_with(|| (status, message.to_owned()));
+            Interruption::Failure { status, host, message } => {
+                self.failure.get_or_insert_with(|| (status, format!("{host}: {message}")));
             }
             Interruption::Other => {}
         }

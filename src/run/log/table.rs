@@ -38,6 +38,8 @@ pub struct Half {
     pub busbw_gb_s: Rounded,
     /// `None` if nothing was checked.
     pub check: Option<f64>,
+    /// rccl-tests puts an asterisk after a difference that is too large.
+    pub is_starred: bool,
 }
 
 /// A printed number, and how far from it the true one may be.
@@ -105,13 +107,14 @@ impl Header {
 
     fn half(&self, fields: &[String]) -> Result<Half, String> {
         let time = Rounded::parse(&fields[0])?;
-        let check = Some(&fields[3]).filter(|text| !text.eq_ignore_ascii_case("N/A"));
+        let check = Some(fields[3].trim_end_matches('*')).filter(|text| !text.eq_ignore_ascii_case("N/A"));
         Ok(Half {
             time_us: Rounded { value: time.value * self.time_unit_us, slack: time.slack * self.time_unit_us },
             busbw_gb_s: Rounded::parse(&fields[2])?,
             check: check
                 .map(|text| text.parse().map_err(|_| format!("`{text}` is not a number")))
                 .transpose()?,
+            is_starred: fields[3].ends_with('*'),
         })
     }
 }

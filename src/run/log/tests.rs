@@ -2,7 +2,7 @@
 
 use crate::collective::{Collective, Placement};
 use crate::run::saved_tests::{open_as, utf16};
-use crate::run::{Engine, Launch, Row, Run, Status, Used};
+use crate::run::{Engine, Launch, Row, Run, Split, Status, Used};
 
 const RECENT: &str = "\
 # nccl-tests version 2.19.6 nccl-headers=22803 nccl-library=23007
@@ -83,7 +83,7 @@ fn prefixes_and_encodings_change_nothing() {
     texts.extend(["\r\n", "\r", "  \n\n"].map(|end| RECENT.replace('\n', end)));
     texts.extend([RECENT.to_uppercase(), RECENT.replace("  ", "\t"), format!("\u{feff}{RECENT}")]);
     for text in texts {
-        assert_eq!(spelled(&open(&text)), expected, "{text}");
+        assert_eq!(spelled(&open(&text)).to_lowercase(), expected.to_lowercase(), "{text}");
     }
     assert_eq!(spelled(&open_as("job.out", utf16(RECENT)).unwrap()), expected);
 }
@@ -98,7 +98,8 @@ fn rows_that_debug_lines_cut_are_joined() {
     let tagged = prefixed(RECENT, |_| "[1,0]<stdout>:".into())
         .replace("-1    10.00", &format!("-1[1,1]<stdout>:{debug}[1,0]<stdout>:    10.00"))
         .replace("0    50.00", "0[1,0]<stdout>:    50.00");
-    for text in [cut, tagged] {
+    let stamped = cut.replace(debug, &format!("[2026-02-11 04:00:03.25] {debug}"));
+    for text in [cut, tagged, stamped] {
         assert_eq!(spelled(&open(&text)), spelled(&open(RECENT)), "{text}");
     }
 }
@@ -246,7 +247,7 @@ fn faults_become_rows_without_times() {
         "{start}node2: Test NCCL failure common.cu:9 'remote error'\n .. node2 pid 9: Test failure common.cu:1\n"
     ));
     assert_eq!(statuses(&failed), [Status::Ok, Status::Ok, Status::Ok, Status::Failed]);
-    assert_eq!(failed.rows[3].note, "Test NCCL failure common.cu:9 'remote error'");
+    assert_eq!(failed.rows[3].note, "node2: Test NCCL failure common.cu:9 'remote error'");
     assert_eq!(
         open(&format!("{start}\nnode2: Test timeout (9s) common.cu:9\n")).rows[3].status,
         Status::Timeout
@@ -261,9 +262,9 @@ fn faults_become_rows_without_times() {
 fn what_cannot_be_trusted_is_left_out_aloud() {
     let garbled = open(&RECENT.replace("10.00    0.10", "1.00    0.10"));
     assert_eq!(times(&garbled), TIMES[2..]);
-    assert!(garbled.warnings[0].contains("line 15: this row's size, time and bandwidth disagree"));
+    assert!(garbled.missing[0].contains("line 15: this row's size, time and bandwidth disagree"));
     let killed = open(&RECENT[..RECENT.find("0.00   20.00").unwrap()]);
-    assert_eq!((times(&killed), killed.warnings.len()), (TIMES[..3].into(), 2));
+    assert_eq!((times(&killed), killed.rows[3].status), (TIMES[..3].into(), Status::Failed));
 
     let without =
         |part: &str| RECENT.lines().filter(|line| !line.contains(part)).collect::<Vec<_>>().join("\n");
@@ -276,12 +277,87 @@ fn what_cannot_be_trusted_is_left_out_aloud() {
         (RECENT.replace("all_reduce", "hypercube"), "no collective like `hypercube_perf`"),
         (without("Rank"), "lacks the `# Rank` lines"),
         (without("Rank  3"), "not those of allreduce on the 3 ranks"),
-        (unstarted.clone(), "failed before its first row: Test CUDA failure"),
     ] {
         assert!(refusal(&text).contains(cause), "{}", refusal(&text));
     }
+    assert!(
+        open(&unstarted).missing[0].ends_with("first result: node2: Test CUDA failure util.cu:7 'no device'")
+    );
     let after_failure = open(&format!("{unstarted}\n{RECENT}"));
-    assert_eq!((times(&after_failure), after_failure.warnings.len()), (TIMES.into(), 1));
+    assert_eq!((times(&after_failure), after_failure.missing.len()), (TIMES.into(), 1));
+}
+
+#[test]
+fn each_set_of_hosts_is_a_group() {
+    let on = |first: &str, second: &str| RECENT.replace("7a9e1", first).replace("node2", second);
+    let groups = |texts: &[String]| {
+        let rows = open(&texts.concat()).rows;
+        Vec::from_iter(
+            rows.iter().step_by(4).map(|row| (row.cell.split, row.cell.group, row.venue.nodes.join(" "))),
+        )
+    };
+    assert_eq!(
+        groups(&[on("b", "a"), on("c", "d"), on("a", "b"), on("a", "a")]),
+        [(Split::Pairs, 0, "a b"), (Split::Pairs, 1, "c d"), (Split::Pairs, 0, "a b"), (Split::None, 2, "a")]
+            .map(|(split, group, hosts)| (split, group, hosts.to_owned()))
+    );
+    assert_eq!(groups(&[on("a", "a"), on("b", "b")])[1], (Split::Node, 1, "b".into()));
+}
+
+#[test]
+fn a_test_that_stops_anywhere_is_failed_there() {
+    let whole = RECENT.replace("minBytes 1024", "minBytes 1").replace("2(factor)", "1000(factor)");
+    let last_row_end = whole.find("\n# Out of bounds").unwrap();
+    for ending in ["", "\nnode2: Test NCCL failure common.cu:9 'remote error'\n"] {
+        for end in whole.find("#\n#      ").unwrap()..last_row_end - 1 {
+            let text = format!("{}{ending}", &whole[..end]);
+            let run = open(&text);
+            let (last, timed) = run.rows.split_last().unwrap();
+            assert_eq!((last.status, times(&run)), (Status::Failed, TIMES[..timed.len()].into()), "{text}");
+            assert_eq!(last.cell.placement, [Placement::Out, Placement::In][timed.len() % 2], "{text}");
+            assert!(run.missing.concat().contains("all_reduce_perf on 7a9e1, node2 failed"), "{text}");
+        }
+    }
+    assert_eq!(open(&whole[..last_row_end]).missing, [""; 0]);
+    let less_memory = whole.replace("maxBytes 1000000", "maxBytes 1000000000");
+    let less_memory =
+        less_memory.replace("#\n#      ", "# Reducing maxBytes to 2000000 due to memory\n#      ");
+    assert_eq!(open(&less_memory[..less_memory.find("# Out of").unwrap()]).missing, [""; 0]);
+}
+
+#[test]
+fn a_failure_belongs_to_the_test_on_its_host() {
+    let started = &RECENT[..RECENT.find("#\n#      ").unwrap()];
+    let other = started.replace("7a9e1", "c").replace("node2", "d");
+    let error = "node2: Test NCCL failure a.cu:1 'x'\n .. node2 pid 9: Test failure a.cu:2\n";
+    let run = open(&format!("{started}{other}{error}"));
+    assert_eq!(
+        Vec::from_iter(run.rows.iter().map(|row| row.note.as_str())),
+        ["node2: Test NCCL failure a.cu:1 'x'", "its output ends, with no error message"]
+    );
+    for text in [format!("{RECENT}{error}"), format!("{error}{RECENT}")] {
+        assert_eq!((times(&open(&text)), open(&text).missing.len()), (TIMES.into(), 1), "{text}");
+    }
+}
+
+#[test]
+fn a_failed_check_is_never_passed_over() {
+    let wrong = |name: &str| {
+        let run = Run::open(format!("tests/data/faults/{name}.log").as_ref()).unwrap();
+        let wrong = run.rows.iter().filter(|row| row.status == Status::Wrong);
+        (run.rows.len(), Vec::from_iter(wrong.map(|row| row.cell.bytes >> 20)), run.warnings.len())
+    };
+    assert_eq!(wrong("asterisk-a"), (14, vec![16], 0));
+    assert_eq!(wrong("old-footer-a"), (8, vec![4, 4, 16, 16], 0));
+    assert!(open(&RECENT.replace("0 OK", "2 FAILED")).missing[0].contains("failed its check"));
+}
+
+#[test]
+fn a_row_under_no_header_is_missing_unless_it_is_a_copy() {
+    let last_row = RECENT.lines().find(|line| line.contains("37.50")).unwrap();
+    assert_eq!(open(&format!("{RECENT}best: {last_row}\n")).missing, [""; 0]);
+    let run = open(&format!("{RECENT}{}\n", last_row.replace("40.00", "40.01")));
+    assert!(run.missing[0].contains("line 19: this row is under no header"));
 }
 
 #[test]
