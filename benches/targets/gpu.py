@@ -61,7 +61,8 @@ def copy_time_us(size_bytes: int) -> float:
 
 
 def memory_floor(bench: Bench) -> list[Result]:
-    flags = "--ranks 8 --algorithms direct --protocols simple --channels 16 --sizes 256M --launch graph --trace off"
+    flags = "--engine native --ranks 8 --algorithms direct --protocols simple --channels 16 --sizes 256M"
+    flags += " --launch graph --trace off"
     time_us = best_times_us(bench.rows("floor", flags), "bytes")[str(LARGEST_BYTES)]
     floor_us = bench.kept("floor-copy-us", lambda: copy_time_us(8 * LARGEST_BYTES))
     share = floor_us / time_us
@@ -81,7 +82,8 @@ def per_multiprocessor(bench: Bench) -> list[Result]:
 
 
 def tracing_cost(bench: Bench) -> list[Result]:
-    flags = "--ranks 8 --algorithms ring,tree --channels 8 --sizes 1K,4M,32M,256M --launch graph --cell-time 250ms"
+    flags = "--engine native --ranks 8 --algorithms ring,tree --channels 8 --sizes 1K,4M,32M,256M"
+    flags += " --launch graph --cell-time 250ms"
     times_us: dict[tuple[str, str, str], list[float]] = defaultdict(list)
     for turn in range(TRACING_TURNS):
         for mode in ("off", "timed"):
@@ -105,7 +107,7 @@ def tracing_cost(bench: Bench) -> list[Result]:
 
 
 def sweep_time(bench: Bench) -> list[Result]:
-    flags = "--ranks 8 --algorithms ring,tree --channels 1..16 --sizes 1K..16M --placements out,in"
+    flags = "--engine native --ranks 8 --algorithms ring,tree --channels 1..16 --sizes 1K..16M --placements out,in"
 
     def measure() -> dict[str, list[float]]:
         with tempfile.TemporaryDirectory() as cache:

@@ -67,7 +67,8 @@ pub struct SweepFlags {
     /// eager (a launch for each operation), or graph (a CUDA graph for each batch) [default: eager]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     launch: Vec<String>,
-    /// Whose collectives to measure: native, nccl, or both [default: native]
+    /// Whose collectives to measure: native, nccl, both, or auto: native, and nccl too where it can run on the GPUs
+    /// found; with --tune, nccl alone there [default: auto]
     #[arg(long, value_name = "LIST", help_heading = "Axes")]
     engine: Vec<String>,
     /// The libnccl files or their folders. Several are compared [default: the one installed]

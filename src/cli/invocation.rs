@@ -12,8 +12,8 @@ use crate::collective::names::{self, fold};
 use crate::collective::{
     Algorithm, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, Transport, size,
 };
-use crate::comm::{Config, MAX_RANKS, Options};
-use crate::engine::nccl::{self, Library};
+use crate::comm::{MAX_RANKS, Options};
+use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
 use crate::export;
 use crate::run::{Buffers, Engine, Split};
@@ -27,7 +27,6 @@ pub const MAX_AGGREGATE: u32 = 1024;
 /// Everything that `sweep` was told.
 pub struct Invocation {
     pub request: Request,
-    pub config: Config,
     pub out: Option<PathBuf>,
     pub labels: BTreeMap<String, String>,
     pub export: export::Options,
@@ -41,16 +40,8 @@ pub struct Invocation {
 impl SweepFlags {
     pub fn read(self, settings: &Settings) -> Result<Invocation> {
         let values = Values::new(&self, self.config.as_deref())?;
-        let mut request = request(&values, &with_files(&values, settings.clone())?)?;
-        crate::sweep::rdma::insist(&mut request);
-        let tuning = tuning(&values, &mut request)?;
-        let config = Config {
-            virtual_nodes: request.virtual_nodes,
-            timeout: request.timeout,
-            slowdown: request.slowdown,
-            transport: request.transport,
-            ..Config::following(&request.settings)?
-        };
+        let request = request(&values, &with_files(&values, settings.clone())?)?;
+        let tuning = tuning(&values)?;
         let text = |key| values.one(key, |text| Ok(text.to_string()));
         let linger = values.one("linger", duration)?.unwrap_or_default();
         let resume = values.one("resume", switch)?.unwrap_or(false);
@@ -59,9 +50,8 @@ impl SweepFlags {
         }
         Ok(Invocation {
             resume,
-            floors: floors(&values, &request)?,
+            floors: floors(&values, &request, tuning.is_some())?,
             request,
-            config,
             out: text("out")?.map(PathBuf::from),
             labels: values.each("label", label)?.into_iter().collect(),
             export: export::Options {
@@ -98,10 +88,8 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
     let defaults = Request::default();
     let real_collectives: Vec<Collective> =
         Collective::ALL.iter().copied().filter(|&each| each != Collective::Custom).collect();
-    let engines = values.list("engine", |text| {
-        if fold(text) == "both" { Ok(Engine::ALL.to_vec()) } else { names(text, Engine::ALL) }
-    })?;
-    let algorithms = values.list("algorithms", |text| Ok(vec![contenders(text, &engines)?]))?;
+    let engines = engines(values)?;
+    let algorithms = values.list("algorithms", |text| Ok(vec![contenders(text)?]))?;
     let mut threads =
         values.list("threads", |text| or_auto(text, |text| counts(text, Options::check_threads)))?;
     if threads.is_empty() {
@@ -116,6 +104,7 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         collectives: values.list("collectives", |text| names(text, &real_collectives))?,
         sizes: values.list("sizes", size::parse_range)?,
         algorithms: (!algorithms.is_empty()).then(|| distinct_contenders(algorithms.concat())),
+        all_algorithms: values.list("algorithms", |text| Ok(vec![fold(text) == "all"]))?.contains(&true),
         files: values.paths("msccl", MscclFile::load_all)?.concat(),
         protocols: values.list("protocols", |text| or_auto(text, |text| names(text, Protocol::ALL)))?,
         channels: values
@@ -129,7 +118,7 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         roots: values.list("roots", roots)?,
         launches: values.list("launch", |text| Ok(vec![text.parse()?]))?,
         buffers: values.list("buffers", |text| names(text, Buffers::ALL))?,
-        nccl_libraries: nccl_libraries(values, engines.contains(&Engine::Nccl))?,
+        nccl_libraries: nccl_libraries(values, &engines)?,
         engines,
         settings: settings.clone(),
         backend: values
@@ -155,7 +144,23 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
     })
 }
 
-fn tuning(values: &Values, request: &mut Request) -> Result<Option<tune::Options>> {
+/// Empty is `auto`.
+fn engines(values: &Values) -> Result<Vec<Engine>> {
+    let choices: [(&[Engine], &[&str]); 4] = [
+        (&[], &["auto"]),
+        (&[Engine::Native], &["native"]),
+        (&[Engine::Nccl], &["nccl"]),
+        (Engine::ALL, &["both", "all"]),
+    ];
+    let given = values.list("engine", |text| Ok(vec![names::find("engine", text, &choices)?]))?;
+    let engines = given.concat();
+    if !engines.is_empty() && given.iter().any(|each| each.is_empty()) {
+        return Err(Error::invalid("--engine", "auto cannot be listed with an engine"));
+    }
+    Ok(engines)
+}
+
+fn tuning(values: &Values) -> Result<Option<tune::Options>> {
     let defaults = tune::Options::default();
     let tolerance = values.one("tolerance", super::tune::tolerance)?;
     let max_channels = values.one("max-channels", |text| within(size::parse(text)?, 1, u32::MAX.into()))?;
@@ -173,16 +178,15 @@ fn tuning(values: &Values, request: &mut Request) -> Result<Option<tune::Options
             "a search cannot be resumed. `collbench tune` takes the rows that it left",
         )),
         (Some(true), _) => {
-            request.prepare_for_tuning(max_channels)?;
             let tolerance = tolerance.unwrap_or(defaults.tolerance);
             Ok(Some(tune::Options { tolerance, max_channels, workload, ..defaults }))
         }
     }
 }
 
-fn floors(values: &Values, request: &Request) -> Result<Vec<Floor>> {
+fn floors(values: &Values, request: &Request, tunes: bool) -> Result<Vec<Floor>> {
     let floors = values.list("min-busbw", |text| Ok(vec![text.parse()?]))?;
-    if request.tune && !floors.is_empty() {
+    if tunes && !floors.is_empty() {
         return Err(Error::invalid(
             "--min-busbw",
             "it cannot go with --tune. Give it to `explain` afterwards",
@@ -270,16 +274,14 @@ fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Result<Vec<T>>) -> Result<Vec<
     if fold(text) == "auto" { Ok(vec![None]) } else { Ok(parse(text)?.into_iter().map(Some).collect()) }
 }
 
-fn contenders(text: &str, engines: &[Engine]) -> Result<Vec<Contender>> {
+fn contenders(text: &str) -> Result<Vec<Contender>> {
     let built_in = Algorithm::ALL.iter().copied().map(Contender::BuiltIn);
-    let nccl_only = [nccl::Algorithm::Nvls, nccl::Algorithm::NvlsTree].map(Contender::NcclOnly);
     match fold(text).as_str() {
         "none" => Ok(Vec::new()),
-        "all" => {
-            Ok(built_in.chain(nccl_only.into_iter().filter(|_| engines.contains(&Engine::Nccl))).collect())
-        }
+        "all" => Ok(built_in.collect()),
         _ => {
-            let known: Vec<Contender> = built_in.chain(nccl_only).chain([Contender::Auto]).collect();
+            let known: Vec<Contender> =
+                built_in.chain(Contender::NCCL_ONLY).chain([Contender::Auto]).collect();
             let names: Vec<String> = known.iter().map(Contender::name).collect();
             let names: Vec<[&str; 1]> = names.iter().map(|name| [name.as_str()]).collect();
             let spellings: Vec<_> = known.iter().zip(&names).map(|(each, name)| (each, &name[..])).collect();
@@ -288,7 +290,7 @@ fn contenders(text: &str, engines: &[Engine]) -> Result<Vec<Contender>> {
     }
 }
 
-fn nccl_libraries(values: &Values, is_swept: bool) -> Result<Vec<Library>> {
+fn nccl_libraries(values: &Values, engines: &[Engine]) -> Result<Vec<Library>> {
     let refuse = |cause: String| Err(Error::invalid("--nccl-lib", cause));
     let given = values.paths("nccl-lib", Library::at)?;
     if let Some((_, twice)) = given
@@ -298,9 +300,9 @@ fn nccl_libraries(values: &Values, is_swept: bool) -> Result<Vec<Library>> {
     {
         return refuse(format!("two are NCCL {}, so their rows could not be told apart", twice.version));
     }
-    match (is_swept, given.is_empty()) {
+    match (engines.contains(&Engine::Nccl), given.is_empty()) {
         (true, true) => Ok(vec![Library::find()?]),
-        (false, false) => refuse("it needs --engine nccl".into()),
+        (false, false) if !engines.is_empty() => refuse("it needs --engine nccl".into()),
         _ => Ok(given),
     }
 }

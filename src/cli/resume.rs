@@ -8,6 +8,11 @@ use crate::run::{Manifest, RunWriter};
 use crate::sweep::Plan;
 use crate::sweep::agreement::check_resumable;
 
+/// Whether the folder holds a run of the native engine alone. What is amiss with it is for [`open`] to say.
+pub fn began_without_nccl(out: &Path) -> bool {
+    RunWriter::stored_info(out).is_ok_and(|info| !info.versions.contains_key("nccl"))
+}
+
 /// A job's first attempt has the same command as its later ones, so the folder may hold no run.
 pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<RunWriter> {
     if !RunWriter::holds_run(out) {

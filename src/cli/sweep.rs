@@ -16,7 +16,9 @@ use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::analysis::nodes::Checkup;
 use crate::analysis::nodes::floor::{Bests, Floor, Shortfall};
+use crate::analysis::tune;
 use crate::collective::{Backend, size};
+use crate::comm::Config;
 use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
@@ -24,7 +26,7 @@ use crate::job::Job;
 use crate::run::{Manifest, Run, RunWriter, Setting, StoredJob};
 use crate::settings::{self, Follower, Settings};
 use crate::sweep::stages::Stages;
-use crate::sweep::{History, Layout, Plan, Request, Sweep};
+use crate::sweep::{History, Intent, Layout, Plan, Request, Sweep, rdma};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
 pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
@@ -37,13 +39,17 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let join = flags.join.clone();
     let read = Settings::load().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
-    let Invocation { request, config, out, labels, export, dry_run, resume, floors, tuning } = invocation;
+    let Invocation { request, out, labels, export, dry_run, resume, floors, tuning } = invocation;
+    let out = out.unwrap_or_else(default_folder);
     let processes = join.join(&request.settings, Some(request.timeout))?;
     // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
     let survivors = (request.is_split() && tuning.is_none()).then(|| processes.of_survivors());
     let lasting = survivors.as_ref().unwrap_or(&processes);
     let guard = Guard::new(lasting, request.timeout)?;
-    let (plan, layout) = plan(&processes, request, dry_run, &warnings)?;
+    let resumes_without_nccl = resume && processes.rank() == 0 && resume::began_without_nccl(&out);
+    let (plan, layout) =
+        plan(&processes, request, tuning.as_ref(), resumes_without_nccl, dry_run, &warnings)?;
+    let config = processes.all_ok(config(&plan.request).map_err(|error| processes.blame(error)))?;
     if dry_run {
         return conclude(&processes, || summary::dry_run::print(&plan, json).map(|()| Verdict::Sound));
     }
@@ -52,12 +58,11 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     }
     if let Some(options) = tuning {
         let stages = Stages::new(&processes, plan, layout, config)?;
-        let outputs = tuning::Outputs { out: out.unwrap_or_else(default_folder), labels, export, json };
+        let outputs = tuning::Outputs { out, labels, export, json };
         return tuning::run(&processes, guard, stages, &options, outputs);
     }
 
     let mut sweep = Sweep::new(&processes, plan, layout, &config)?;
-    let out = out.unwrap_or_else(default_folder);
     let open = || {
         let manifest = manifest(&processes, &sweep, labels)?;
         let writer = if resume {
@@ -85,7 +90,14 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     }
 }
 
-fn plan(processes: &Job, request: Request, dry_run: bool, warnings: &[String]) -> Result<(Plan, Layout)> {
+fn plan(
+    processes: &Job,
+    mut request: Request,
+    tuning: Option<&tune::Options>,
+    resumes_without_nccl: bool,
+    dry_run: bool,
+    warnings: &[String],
+) -> Result<(Plan, Layout)> {
     // What the processes say to each other next depends on these.
     let facts = [
         ("collbench's version", env!("CARGO_PKG_VERSION").to_string()),
@@ -94,7 +106,15 @@ fn plan(processes: &Job, request: Request, dry_run: bool, warnings: &[String]) -
     ];
     processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
     let layout = Layout::agree(processes, &request)?;
-    let plan = processes.all_ok(Plan::new(request, &layout).map_err(|error| processes.blame(error)))?;
+    let resumes_without_nccl = processes.broadcast(|| resumes_without_nccl)?;
+    let intent = Intent { tunes: tuning.is_some(), resumes_without_nccl };
+    let plan = || {
+        let left_out = request.choose_engines(processes, &layout, intent)?;
+        rdma::insist(&mut request)?;
+        tuning.map(|options| request.prepare_for_tuning(options.max_channels)).transpose()?;
+        Ok((Plan::new(request, &layout)?, left_out))
+    };
+    let (plan, left_out) = processes.all_ok(plan().map_err(|error| processes.blame(error)))?;
     let conflicts = processes.all_ok(plan.request.conflicts().map_err(|error| processes.blame(error)))?;
     if processes.rank() == 0 {
         warnings
@@ -102,9 +122,24 @@ fn plan(processes: &Job, request: Request, dry_run: bool, warnings: &[String]) -
             .chain(&conflicts)
             .chain(&layout.warnings)
             .for_each(|warning| tell(format_args!("warning: {warning}")));
-        layout.notices.iter().chain(&plan.notices).for_each(|notice| tell(format_args!("notice: {notice}")));
+        layout
+            .notices
+            .iter()
+            .chain(&left_out)
+            .chain(&plan.notices)
+            .for_each(|notice| tell(format_args!("notice: {notice}")));
     }
     Ok((plan, layout))
+}
+
+fn config(request: &Request) -> Result<Config> {
+    Ok(Config {
+        virtual_nodes: request.virtual_nodes,
+        timeout: request.timeout,
+        slowdown: request.slowdown,
+        transport: request.transport,
+        ..Config::following(&request.settings)?
+    })
 }
 
 /// Process 0's part: it measures as the others do, and records, exports and prints.

@@ -4,13 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::Request;
 use super::request::Requirement;
 use super::steering::Seating;
-use super::{Request, rdma};
 use crate::collective::Backend;
 use crate::comm::{MAX_RANKS, nodes_of};
 use crate::device::cuda::{Gpu, Uuid};
 use crate::device::{Device, lending};
+use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
 use crate::job::{Job, list};
 use crate::run::RankDevice;
@@ -144,16 +145,12 @@ impl Stock {
             Some(_) => Ok(Gpu::uuids().map_err(|cause| Error::invalid("--backend cuda", cause))?),
             None => Gpu::uuids(),
         };
-        for requirement in &request.requirements {
-            let unmet = match requirement {
-                Requirement::Rdma => rdma::unmet(request),
-                _ => gpus.as_ref().err().map(Error::to_string),
-            };
-            unmet.map_or(Ok(()), |cause| Err(Error::invalid(format!("--require {requirement}"), cause)))?;
+        let of_gpus = request.requirements.iter().find(|&&requirement| requirement != Requirement::Rdma);
+        if let Some((requirement, cause)) = of_gpus.zip(gpus.as_ref().err()) {
+            return Err(Error::invalid(format!("--require {requirement}"), cause));
         }
-        if let Some(library) =
-            request.nccl_libraries.iter().find(|library| library.runs_on_host != gpus.is_err())
-        {
+        let is_misplaced = |library: &&Library| library.runs_on_host != gpus.is_err();
+        if let Some(library) = request.nccl_libraries.iter().find(is_misplaced) {
             return Err(Error::Unsupported(gpus.as_ref().err().map_or_else(
                 || format!("{} runs only with --backend cpu", library.path.display()),
                 |cause| format!("NCCL needs an NVIDIA GPU and its driver, but {cause}"),

@@ -4,6 +4,7 @@ pub mod agreement;
 mod company;
 mod conflicts;
 mod divided;
+mod engines;
 mod expected;
 mod fault;
 mod history;
@@ -35,6 +36,7 @@ use company::Company;
 use divided::Divided;
 #[cfg(test)]
 pub use divided::{DEFAULT_ROUNDS, Nodes, Team};
+pub use engines::Intent;
 pub use fault::Fault;
 pub use history::History;
 pub use layout::Layout;
@@ -220,8 +222,9 @@ fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
             let beside = plan.product().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
+            let advice = if plan.request.engines.len() > 1 { ". One --engine alone needs less" } else { "" };
             return Err(Error::Invalid(format!(
-                "the largest size{beside} needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free"
+                "the largest size{beside} needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free{advice}"
             )));
         }
     }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Request;
 use super::request::Requirement;
 use crate::collective::Transport;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::run::Engine;
 use crate::settings::{self, Settings};
 use crate::transport::fabric::{Demand, Offering};
@@ -58,27 +58,40 @@ pub fn fabric(settings: &Settings) -> Result<Offering> {
     Offering::find(Demand { settings, provider: None, address: None, gpu_memory: false })
 }
 
-/// Told which network to use, NCCL fails where it would otherwise fall back. A user's choice, such as a plugin, stays.
-pub fn insist(request: &mut Request) {
-    if !request.requirements.contains(&Requirement::Rdma) {
-        return;
+/// Refuses engines that would use sockets, if RDMA is required. Told which network to use, NCCL fails where it would
+/// otherwise fall back. A user's choice, such as a plugin, stays.
+pub fn insist(request: &mut Request) -> Result<()> {
+    if !is_required(request) {
+        return Ok(());
+    }
+    if let Some(cause) = request.engines.iter().find_map(|&engine| unmet_by(engine, request)) {
+        return Err(Error::invalid("--require rdma", cause));
     }
     if request.engines.contains(&Engine::Nccl) && request.settings.get(NET).is_none() {
         request.settings.set(NET, VERBS_NET, "--require rdma");
     }
-    if sweeps_native(request) {
-        request.transport.get_or_insert(Transport::Fabric);
+    if request.engines.contains(&Engine::Native) {
+        request.transport = Some(Transport::Fabric);
     }
+    Ok(())
 }
 
-fn sweeps_native(request: &Request) -> bool {
-    request.engines.is_empty() || request.engines.contains(&Engine::Native)
+fn is_required(request: &Request) -> bool {
+    request.requirements.contains(&Requirement::Rdma)
 }
 
-/// Why a sweep would use sockets, if it would.
-pub fn unmet(request: &Request) -> Option<String> {
-    let of_native = sweeps_native(request).then(|| unmet_by_native(request)).flatten();
-    of_native.or_else(|| request.engines.contains(&Engine::Nccl).then(|| unmet_by_nccl(request)).flatten())
+/// Whether the request's transport says no more than `--require rdma` does.
+pub fn implies_transport(request: &Request) -> bool {
+    is_required(request) && request.transport == Some(Transport::Fabric)
+}
+
+/// Why an engine would use sockets although RDMA is required, if it would.
+pub fn unmet_by(engine: Engine, request: &Request) -> Option<String> {
+    match engine {
+        _ if !is_required(request) => None,
+        Engine::Native => unmet_by_native(request),
+        Engine::Nccl => unmet_by_nccl(request),
+    }
 }
 
 fn unmet_by_native(request: &Request) -> Option<String> {
@@ -95,7 +108,7 @@ fn unmet_by_native(request: &Request) -> Option<String> {
 
 fn unmet_by_nccl(request: &Request) -> Option<String> {
     let setting = |name| request.settings.get(name).map(|setting| setting.value.trim().to_lowercase());
-    let net = setting(NET).unwrap_or_default();
+    let net = setting(NET).unwrap_or(VERBS_NET.into());
     if request.virtual_nodes > 1 {
         Some("NCCL's virtual nodes use TCP".into())
     } else if net == "socket" {

@@ -21,6 +21,8 @@ pub struct Request {
     pub sizes: Vec<u64>,
     /// Without the files, which are always swept. `None` takes the default, since an empty list is a choice.
     pub algorithms: Option<Vec<Contender>>,
+    /// Whether `algorithms` was given as `all`, which with NCCL includes those that only it has.
+    pub all_algorithms: bool,
     pub files: Vec<MscclFile>,
     pub protocols: Vec<Option<Protocol>>,
     pub channels: Vec<Option<u32>>,
@@ -32,6 +34,7 @@ pub struct Request {
     /// `None` is every rank.
     pub roots: Vec<Option<u32>>,
     pub launches: Vec<Launch>,
+    /// Empty is `auto`, until [`Request::choose_engines`].
     pub engines: Vec<Engine>,
     pub buffers: Vec<Buffers>,
     pub splits: Vec<Split>,
@@ -100,6 +103,7 @@ impl Default for Request {
             collectives: Vec::new(),
             sizes: Vec::new(),
             algorithms: None,
+            all_algorithms: false,
             files: Vec::new(),
             protocols: Vec::new(),
             channels: Vec::new(),
@@ -139,6 +143,9 @@ impl Default for Request {
 }
 
 impl Contender {
+    pub const NCCL_ONLY: [Self; 2] =
+        [Self::NcclOnly(nccl::Algorithm::Nvls), Self::NcclOnly(nccl::Algorithm::NvlsTree)];
+
     /// The file whose contender has this name.
     pub fn file_named<'a>(files: &'a [MscclFile], name: &str) -> Option<&'a MscclFile> {
         files.iter().find(|file| name.strip_prefix("msccl:") == Some(file.name()))

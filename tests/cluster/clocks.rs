@@ -78,7 +78,7 @@ fn real_clocks_that_are_1000_s_apart_give_one_timeline() {
 #[ignore = "needs a GPU"]
 fn two_processes_on_a_gpu_give_one_timeline() {
     let site = Site::new();
-    let sweep = "--backend cuda --sizes 1M --algorithms ring --protocols simple --channels 2 --cell-time 1ms";
+    let sweep = "--backend cuda --engine native --sizes 1M --algorithms ring --protocols simple --channels 2 --cell-time 1ms";
     all_succeed(&site.run(sweep, &["--ranks 1"; 2]));
     assert_eq!(site.table("clocks.csv").iter().filter(|line| line["clock"] == "gpu").count(), 2);
     assert!(check_causality(&site) >= 8);

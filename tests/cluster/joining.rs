@@ -183,7 +183,7 @@ fn a_lone_process_listens_on_loopback_and_ignores_strangers() {
 fn two_processes_on_a_gpu_are_exact_over_every_transport() {
     for (flag, used) in [("auto", "ipc"), ("shm", "shm"), ("tcp", "tcp")] {
         let site = Site::new();
-        let sweep = "--backend cuda --sizes 24,1M --algorithms ring,direct --protocols ll,simple --channels 2 --cell-time 1ms";
+        let sweep = "--backend cuda --engine native --sizes 24,1M --algorithms ring,direct --protocols ll,simple --channels 2 --cell-time 1ms";
         all_succeed(&site.run(&format!("{sweep} --transport {flag}"), &["--ranks 1"; 2]));
         assert_eq!(site.distinct("status transport"), [format!("ok {used}")]);
     }

@@ -11,7 +11,7 @@ fn export(arguments: &str) -> tempfile::NamedTempFile {
 }
 
 fn ragged_sizes_are_exact(backend: &str) {
-    let brief = format!("--backend {backend} --cell-time 0s --trace off");
+    let brief = format!("--backend {backend} --engine native --cell-time 0s --trace off");
     let bytes = (36 << 20) + 8;
     let cells =
         "--ranks 2 --collectives sendrecv --dtypes u8 --algorithms direct --protocols simple --channels 2";

@@ -10,7 +10,8 @@ fn planted_faults_are_caught(backend: &str) {
         ("overrun", "1 guard bytes were overwritten, first on rank 2"),
     ] {
         let cell = "--ranks 3 --sizes 4000 --algorithms ring --protocols ll --channels 1 --placements in,out --cell-time 0s";
-        let rows = sweep(&format!("--backend {backend} {cell} --plant-fault {fault}")).rows(1);
+        let rows =
+            sweep(&format!("--backend {backend} --engine native {cell} --plant-fault {fault}")).rows(1);
         assert_eq!(columns(&rows, "status time_us busbw_gb_s"), ["wrong  "; 2], "{fault}");
         assert!(rows.iter().all(|row| row["note"].starts_with(note) && row["wrong"] != "0"), "{rows:?}");
     }
@@ -20,8 +21,10 @@ fn a_stall_says_who_waited_for_whom(backend: &str) {
     for nodes in [1, 3] {
         let cells =
             "--ranks 3 --sizes 1K,2K,4K --algorithms ring --protocols ll,simple --channels 1 --timeout 300ms";
-        let rows = sweep(&format!("--backend {backend} {cells} --virtual-nodes {nodes} --plant-fault stall"))
-            .rows(1);
+        let rows = sweep(&format!(
+            "--backend {backend} --engine native {cells} --virtual-nodes {nodes} --plant-fault stall"
+        ))
+        .rows(1);
         assert_eq!(
             columns(&rows, "status"),
             ["timeout", "timeout", "timeout", "timeout", "skipped", "skipped"]

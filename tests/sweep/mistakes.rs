@@ -28,6 +28,7 @@ fn bad_flags_are_refused() {
         ("--timeout soon", "--timeout: `soon` is not a time"),
         ("--label team", "--label: `team` is not KEY=VALUE"),
         ("--require cuda", "--require cuda: "),
+        ("--engine auto,nccl", "--engine: auto cannot be listed with an engine"),
         ("--algorithms none", "the plan has no cells"),
         ("--msccl missing.xml", "missing.xml: No such file"),
         ("--listen nowhere", "--listen"),

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::stand_in::stand_in_nccl;
 use crate::{Row, columns, corpus, sweep, sweep_with};
 
 const BRIEF: &str = "--backend cpu --cell-time 0s";
@@ -11,8 +12,9 @@ fn number(row: &Row, column: &str) -> f64 {
 }
 
 fn the_quick_configuration_runs(backend: &str) {
-    let sweep =
-        sweep(&format!("--backend {backend} --config configs/quick.toml --sizes 1K,256K --cell-time 0s"));
+    let sweep = sweep(&format!(
+        "--backend {backend} --engine native --config configs/quick.toml --sizes 1K,256K --cell-time 0s"
+    ));
     let rows = sweep.rows(0);
     assert_eq!(columns(&rows, "cell"), Vec::from_iter((0..rows.len()).map(|cell| cell.to_string())));
     for row in &rows {
@@ -145,6 +147,35 @@ fn the_run_records_its_settings_and_no_secrets() {
 }
 
 #[test]
+fn auto_never_takes_nccl_on_the_host() {
+    let folder = tempfile::tempdir().unwrap();
+    std::os::unix::fs::symlink(stand_in_nccl(23207), folder.path().join("libnccl.so.2")).unwrap();
+    let installed = [("LD_LIBRARY_PATH", folder.path().to_str().unwrap())];
+    for flags in ["", "--engine auto", "--tune"] {
+        let cells = "--sizes 1K --algorithms auto,ring --protocols ll --channels 1";
+        let sweep = sweep_with(&format!("{BRIEF} {cells} {flags}"), &installed);
+        assert_eq!(BTreeSet::from_iter(columns(&sweep.rows(0), "engine")), ["native".into()].into());
+        assert!(!sweep.stderr.contains("only the native engine is measured"), "{}", sweep.stderr);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU and NCCL"]
+fn auto_takes_nccl_too_on_a_gpu() {
+    let library =
+        std::path::PathBuf::from(std::env::var("COLLBENCH_NCCL").expect("COLLBENCH_NCCL is not set"));
+    let folder = if library.is_dir() { &library } else { library.parent().unwrap() }.display();
+    let path = format!("{folder}:{folder}/lib:{}", std::env::var("LD_LIBRARY_PATH").unwrap_or_default());
+    for (flags, engines) in [("", "native nccl"), ("--tune", "nccl"), ("--slow-rank 1", "native")] {
+        let cells = "--ranks 2 --sizes 1K --algorithms auto,ring --protocols ll --channels 1 --cell-time 1ms";
+        let sweep = sweep_with(&format!("--backend cuda {cells} {flags}"), &[("LD_LIBRARY_PATH", &path)]);
+        let swept = BTreeSet::from_iter(columns(&sweep.rows(0), "engine"));
+        assert_eq!(Vec::from_iter(swept).join(" "), engines, "{}", sweep.stderr);
+        assert_eq!(sweep.stderr.contains("only the native engine is measured"), engines == "native");
+    }
+}
+
+#[test]
 fn a_dry_run_lists_cells_and_writes_nothing() {
     let sweep = sweep("--backend cpu --config configs/quick.toml --dry-run");
     assert!(
@@ -159,9 +190,11 @@ fn a_dry_run_lists_cells_and_writes_nothing() {
 fn rings_trees_and_a_corpus_file_cross_virtual_nodes_on_the_gpu() {
     let file = corpus().join("msccl/tools-allreduce-ring-8n-ll128-x2.xml");
     let axes = "--collectives allreduce,allgather,reducescatter --sizes 1K..16M:x4 --algorithms ring,tree --channels 4,8 --placements in";
-    let rows =
-        sweep(&format!("--backend cuda --ranks 8 --virtual-nodes 2 {axes} --msccl {}", file.display()))
-            .rows(0);
+    let rows = sweep(&format!(
+        "--backend cuda --engine native --ranks 8 --virtual-nodes 2 {axes} --msccl {}",
+        file.display()
+    ))
+    .rows(0);
     assert_eq!(rows.len(), 8 * 6 * 7);
     assert!(rows.iter().all(
         |row| (row["status"] == "ok") == (row["algorithm"] != "tree" || row["collective"] == "allreduce")
@@ -186,7 +219,10 @@ fn every_corpus_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
         let axes =
             format!("--sizes 4K,100000,48M --channels auto --placements {}", placements.replace('+', ","));
         let rows = sweep_with(
-            &format!("--backend cuda --cell-time 0s --algorithms none {axes} --msccl {}", paths.join(" ")),
+            &format!(
+                "--backend cuda --engine native --cell-time 0s --algorithms none {axes} --msccl {}",
+                paths.join(" ")
+            ),
             &small_fifos,
         )
         .rows(0);
@@ -202,7 +238,7 @@ fn every_corpus_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
 #[test]
 #[ignore = "needs a GPU"]
 fn blocks_that_would_not_be_resident_are_not_launched_on_the_gpu() {
-    let rows = sweep("--backend cuda --ranks 16 --sizes 8M --algorithms ring --protocols simple --channels 2,64 --threads 256").rows(0);
+    let rows = sweep("--backend cuda --engine native --ranks 16 --sizes 8M --algorithms ring --protocols simple --channels 2,64 --threads 256").rows(0);
     assert_eq!(columns(&rows, "status threads_used shared_gpu"), ["ok 256 1", "skipped  1"]);
     assert!(rows[1]["note"].contains("would not all be resident"));
 }

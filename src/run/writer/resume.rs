@@ -19,6 +19,10 @@ impl RunWriter {
         dir.join(MANIFEST_FILE).exists()
     }
 
+    pub fn stored_info(dir: &Path) -> Result<RunInfo> {
+        RunInfo::read(&dir.join(MANIFEST_FILE))
+    }
+
     /// Also gives the number of rows that the run has. Nothing is changed unless `check` accepts the stored description and the new.
     ///
     /// `group_ends` gives the number after the last cell of each group of rivals.
@@ -29,7 +33,7 @@ impl RunWriter {
         check: impl FnOnce(&RunInfo, &RunInfo) -> Result<()>,
     ) -> Result<(Self, u32)> {
         let mut results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
-        let (mut info, new) = (RunInfo::read(&dir.join(MANIFEST_FILE))?, RunInfo::new(manifest));
+        let (mut info, new) = (Self::stored_info(dir)?, RunInfo::new(manifest));
         check(&info, &new)?;
         let mended = mend(dir, group_ends)?;
         results.measure()?;

@@ -257,7 +257,7 @@ impl Plan {
         fill(&mut request.dtypes, [DataType::F32]);
         fill(&mut request.ops, [ReduceOp::Sum]);
         fill(&mut request.launches, [Launch::Eager]);
-        fill(&mut request.engines, [Engine::Native]);
+        request.engines = distinct(std::mem::take(&mut request.engines));
         fill(&mut request.buffers, [Buffers::Plain]);
         request.algorithms.get_or_insert(vec![Contender::Auto, Contender::BuiltIn(Algorithm::Ring)]);
 
@@ -305,21 +305,14 @@ impl Plan {
     }
 
     pub(super) fn check_engines(&self) -> Result<()> {
-        let request = &self.request;
-        if request.trace == TraceMode::Timed && request.engines.contains(&Engine::Nccl) {
-            return Err(Error::invalid(
-                "--trace timed",
-                "only the native engine can be timed while it traces",
-            ));
+        let hint = match self.request.transport {
+            Some(_) => ". NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE",
+            None => "",
+        };
+        match self.request.native_flag().filter(|_| self.request.engines.contains(&Engine::Nccl)) {
+            Some(flag) => Err(Error::invalid(flag, format!("it steers only the native engine{hint}"))),
+            None => Ok(()),
         }
-        if request.slowdown.describe().is_some() && request.engines.contains(&Engine::Nccl) {
-            return Err(Error::Invalid("only the native engine can be given a slow rank or link".into()));
-        }
-        if request.transport.is_some() && request.engines.contains(&Engine::Nccl) {
-            let cause = "it steers only the native engine. NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE";
-            return Err(Error::invalid("--transport", cause));
-        }
-        Ok(())
     }
 
     fn contenders(&self) -> impl Iterator<Item = Contender> {
