@@ -193,7 +193,7 @@ pub struct SweepFlags {
     /// Kept with the run and its metrics. May be repeated
     #[arg(long, value_name = "KEY=VALUE", help_heading = "Output")]
     label: Vec<String>,
-    /// Serve Prometheus metrics here while the sweep runs
+    /// Serve Prometheus metrics while the sweep runs, at PORT (on loopback) or HOST:PORT
     #[arg(long, value_name = "ADDR", help_heading = "Output")]
     listen: Option<String>,
     /// How long the endpoint outlives the sweep [default: 0s]

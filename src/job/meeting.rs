@@ -54,6 +54,11 @@ impl Default for Meeting {
 }
 
 impl Meeting {
+    /// This process's number in its job. It is 0 where there is no job, or where the numbers make no sense.
+    pub fn own_process(&self) -> u32 {
+        self.launch().ok().flatten().map_or(0, |launch| launch.process)
+    }
+
     /// The job of several processes that this one belongs to, if there is one.
     pub(super) fn launch(&self) -> Result<Option<Launch>> {
         let launch = match (self.process, self.processes) {

@@ -3,7 +3,7 @@
 use super::Plan;
 use crate::error::{Error, Result};
 use crate::job::{Facts, contrast};
-use crate::run::RunInfo;
+use crate::run::{RunInfo, redact_setting};
 use crate::settings::is_per_host;
 
 /// The facts of a plan as [`Plan::describe`] gives it, with the NCCL version and the settings that it runs under.
@@ -14,7 +14,7 @@ fn facts<'a>(
 ) -> Facts {
     let mut facts: Facts = settings
         .filter(|(name, _)| !is_per_host(name))
-        .map(|(name, value)| (name.into(), value.trim().into()))
+        .map(|(name, value)| (name.into(), redact_setting(name, value.trim())))
         .collect();
     facts.extend(nccl_version.map(|version| ("NCCL's version".into(), version.into())));
     for (key, value) in plan.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {

@@ -9,7 +9,7 @@ use crate::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
 use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
 use crate::job::Member;
-use crate::run::redact_url;
+use crate::run::redact_setting;
 use crate::settings::{Settings, is_per_host};
 use crate::sweep::rdma;
 use crate::topology::{Detector, Host, Network, Warnings, topology_file};
@@ -56,7 +56,7 @@ impl Checkup {
         checkup.add_fabric(&settings);
         checkup.add_topology(&settings);
         for (name, setting) in settings.iter() {
-            checkup.add(name, redact_url(setting.value.trim()), !is_per_host(name));
+            checkup.add(name, redact_setting(name, setting.value.trim()), !is_per_host(name));
         }
         (settings, checkup)
     }
