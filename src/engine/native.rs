@@ -167,7 +167,7 @@ impl Engine for Native {
                 channels: Some(used.channels),
                 threads: used.threads,
                 transport: Some(used.transport),
-                nccl_nodes: None,
+                ..Used::default()
             },
             note: used.note.clone(),
         })

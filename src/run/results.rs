@@ -12,7 +12,7 @@ use crate::collective::{Collective, DataType};
 use crate::error::Result;
 
 /// The columns between the axes and the end of the line.
-const OUTCOME_COLUMNS: [&str; 20] = [
+const OUTCOME_COLUMNS: [&str; 22] = [
     "count",
     "transport",
     "shared_gpu",
@@ -33,6 +33,8 @@ const OUTCOME_COLUMNS: [&str; 20] = [
     "busbw_gb_s",
     "wrong",
     "trace_id",
+    "nccl_nodes",
+    "tuner",
 ];
 
 /// The last columns of a sweep with `--split`.
@@ -120,6 +122,8 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         decimal(row.bus_bandwidth().map(|bytes_s| bytes_s / 1e9)),
         spell(row.wrong, ""),
         spell(row.trace_id.map(|id| format!("{id:032x}")), ""),
+        spell(used.nccl_nodes, ""),
+        note(used.tuner.as_deref().unwrap_or_default()),
     ];
     let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
     let Venue { round, rail, nodes, lost } = &row.venue;
@@ -286,7 +290,8 @@ fn read_used(line: &Line) -> Result<Used> {
         channels: line.optional("channels_used")?,
         threads: line.optional("threads_used")?,
         transport: line.optional("transport")?,
-        nccl_nodes: line.optional("nccl_nodes")?,
+        nccl_nodes: line.optional("nccl_nodes")?.map(NonZeroU32::get),
+        tuner: Some(read_note(line, "tuner")?).filter(|name| !name.is_empty()),
     })
 }
 

@@ -77,6 +77,8 @@ pub struct Used {
     pub transport: Option<Transport>,
     /// The node count that NCCL gives a tuner, in which an NVLink domain is one node.
     pub nccl_nodes: Option<u32>,
+    /// The file name of a site's or a vendor's tuner plugin that was loaded when NCCL chose.
+    pub tuner: Option<String>,
 }
 
 /// The time of one operation over a cell's samples.

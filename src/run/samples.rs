@@ -67,7 +67,7 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
             channels: Some(2),
             threads: None,
             transport: Some(transport),
-            nccl_nodes: None,
+            ..Used::default()
         },
         status: Status::Ok,
         note: String::new(),

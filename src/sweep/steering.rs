@@ -9,7 +9,7 @@ use crate::engine::nccl::{
     self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
 };
 use crate::run::{Buffers, Cell};
-use crate::settings::{self, Settings, parse_integer};
+use crate::settings::{self, Restriction, Settings, parse_integer};
 
 /// The most threads that NCCL accepts for LL and Simple.
 const MAX_THREADS: u32 = 512;
@@ -96,6 +96,10 @@ impl Helm {
         if is_forced {
             environment.load_tuner(user, library.version);
         }
+        // Simple is safe on every link, so only that may go against the user's list.
+        if cell.protocol == Some(Protocol::Simple) && self.rules_out_protocol(cell) {
+            environment.set(settings::PROTO, "Simple");
+        }
         if let Some(threads) =
             cell.threads.filter(|&threads| self.integer(settings::THREADS) != Some(threads.into()))
         {
@@ -112,6 +116,12 @@ impl Helm {
         {
             return Some(format!("NCCL takes more than {MAX_THREADS} threads only under ll128"));
         }
+        if let Some(protocol) =
+            cell.protocol.filter(|&it| it != Protocol::Simple && self.rules_out_protocol(cell))
+        {
+            let cause = format!("it rules out {protocol}, which is not safe on every network");
+            return Some(self.settings.blame(settings::PROTO, cause).to_string());
+        }
         let most = self.seating.most_channels()?;
         let asked = match cell.channels {
             Some(channels) => (channels > most).then(|| format!("{channels} channels")),
@@ -125,6 +135,12 @@ impl Helm {
             "{} would not all be resident: with {ranks} ranks on a GPU, NCCL can have {most}",
             asked?
         ))
+    }
+
+    /// Whether the user's `NCCL_PROTO` leaves out the cell's protocol. NCCL itself refuses a list that is malformed.
+    fn rules_out_protocol(&self, cell: &Cell) -> bool {
+        let restriction = Restriction::read(&self.settings, cell.collective).unwrap_or_default();
+        cell.protocol.is_some_and(|protocol| restriction.on_protocol(protocol) == Some(false))
     }
 
     fn integer(&self, name: &str) -> Option<i64> {

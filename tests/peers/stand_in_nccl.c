@@ -3,7 +3,10 @@
 // It reads its settings, chooses and calls both plugins in the way that release VERSION does. Every call has
 // finished when it returns. Ranks meet in a shared file, and each pair has a pipe of bytes in it.
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
-// With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one.
+// With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one. STAND_IN_DELAYS gives every call 10 ms, and
+// names by their entries in the table of costs the pairs that take 40: `3:0:4096` is ring LL up to 4 KiB.
+// STAND_IN_SHARP has it report calls as on SHARP. STAND_IN_ONE_DOMAIN makes all hosts one NVLink domain.
+// STAND_IN_VENDOR names a tuner that it loads unless NCCL_TUNER_PLUGIN names another, as a network plugin may.
 // The file STAND_IN_LOG gets the count and the output's address of each of rank 0's all-reduces.
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -132,6 +135,7 @@ static void start_once(void) {
     line[strcspn(line, "\n")] = *equals = 0;
     setenv(line, equals + 1, 0);
   }
+  if (setting("STAND_IN_VENDOR")) setenv("NCCL_TUNER_PLUGIN", setting("STAND_IN_VENDOR"), 0);
   int profiler_version = PROFILER;
   tuner_version = VERSION >= 22400 ? 4 : 3;
   if (VERSION >= 22200) tuner = plugin("NCCL_TUNER_PLUGIN", "ncclTunerPlugin", &tuner_version);
@@ -192,8 +196,11 @@ int ncclCommInitRankConfig(Comm **made, int ranks, UniqueId id, int rank, Config
   for (int at = 0; at < 2; at++) if (most[at] > 0 && most[at] < comm->channels) comm->channels = most[at];
   for (int at = 0; at < 2; at++) if (least[at] > comm->channels) comm->channels = least[at];
   comm->floor = VERSION >= 23100 && least[1] > 0 ? least[1] : 1;
-  if (tuner) tuner->init(ranks, 1, NULL, &comm->tuner);
-  if (profiler) profiler->init(&comm->profiler, (int *)&mask, "", 1, 1, ranks, rank, NULL);
+  int nodes = 1;
+  for (int peer = 1; peer < ranks && !setting("STAND_IN_ONE_DOMAIN"); peer++)
+    nodes += strcmp(comm->shared->hosts[peer], comm->shared->hosts[peer - 1]) != 0;
+  if (tuner) tuner->init(ranks, nodes, NULL, &comm->tuner);
+  if (profiler) profiler->init(&comm->profiler, (int *)&mask, "", 1, nodes, ranks, rank, NULL);
   return 0;
 }
 
@@ -275,6 +282,14 @@ static int strikes(Call *call, const char *fault) {
          call->count * TYPE_BYTES[call->type] == (size_t)number("STAND_IN_FAULT_BYTES", 0);
 }
 
+static int is_delayed(int entry, size_t bytes) {
+  const char *rest = setting("STAND_IN_DELAYS");
+  size_t least, most;
+  for (int slow, length; sscanf(rest, "%d:%zu:%zu%n", &slow, &least, &most, &length) == 3; rest += length)
+    if (slow == entry && least <= bytes && bytes <= most) return 1;
+  return 0;
+}
+
 // Chooses as NCCL does: ring or tree, no LL128, and fewer channels for small sizes. Gives the call's event.
 static Event choose(Call *call, int *channels) {
   Comm *comm = call->comm;
@@ -297,6 +312,7 @@ static Event choose(Call *call, int *channels) {
     if (costs[at] >= 0 && (best < 0 || costs[at] < costs[best])) best = at;
   best = best < 0 ? RING * PROTOCOLS : best;
   if (best == RING * PROTOCOLS && bytes >= 1024 && setting("STAND_IN_SLOW_RING_LL")) usleep(50000);
+  if (bytes >= 1024 && setting("STAND_IN_DELAYS")) usleep(is_delayed(best, bytes) ? 40000 : 10000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;
   if (useful < (size_t)call->floor) useful = call->floor;
   *channels = useful < (size_t)comm->channels ? (int)useful : comm->channels;
@@ -306,6 +322,7 @@ static Event choose(Call *call, int *channels) {
 #else
   event.coll.algorithm = comm->symmetric ? "RSxLD_AGxST" : ALGORITHM_NAMES[best / PROTOCOLS];
   event.coll.protocol = comm->symmetric ? "" : PROTOCOL_NAMES[best % PROTOCOLS];
+  if (setting("STAND_IN_SHARP")) event.coll.algorithm = "COLLNET_DIRECT", event.coll.channels = 0;
 #endif
   return event;
 }

@@ -114,6 +114,39 @@ fn only_the_baseline_keeps_the_limits_of_the_environment_and_of_files() {
 }
 
 #[test]
+fn a_sites_protocols_are_kept_to_except_for_simple() {
+    let flags = "--ranks 2 --algorithms ring --protocols ll,simple --channels 1 --sizes 64K --trace off";
+    for (list, expected) in [
+        ("simple", ["skipped NCCL_PROTO: it rules out ll, which is not safe on every network", "ok "]),
+        ("^LL", ["skipped NCCL_PROTO: it rules out ll, which is not safe on every network", "ok "]),
+        ("LL", ["ok ", "ok "]),
+    ] {
+        assert_eq!(columns(&on(&[NEWEST], flags, &[("NCCL_PROTO", list)]).rows(0), "status note"), expected);
+    }
+}
+
+#[test]
+fn rows_have_the_nodes_that_nccl_counts() {
+    let flags =
+        "--ranks 2 --virtual-nodes 2 --algorithms auto,ring --protocols ll --channels auto --sizes 1K";
+    let nodes =
+        |version, environment| columns(&on(&[version], flags, environment).rows(0), "nodes nccl_nodes");
+    assert_eq!(nodes(NEWEST, &[]), ["2 2"; 2]);
+    assert_eq!(nodes(NEWEST, &[("STAND_IN_ONE_DOMAIN", "1")]), ["2 1"; 2]);
+    // Before 2.27, only a tuner is told.
+    assert_eq!(nodes(22602, &[("STAND_IN_ONE_DOMAIN", "1")]), ["2 ", "2 1"]);
+}
+
+#[test]
+fn a_call_on_sharp_keeps_its_algorithm_and_has_its_kernels_counted() {
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 12K";
+    assert_eq!(
+        columns(&on(&[NEWEST], flags, &[("STAND_IN_SHARP", "1")]).rows(0), USED),
+        ["collnet-direct ll 3"]
+    );
+}
+
+#[test]
 fn each_release_gives_what_it_has() {
     let flags = "--ranks 2 --algorithms tree --protocols simple --channels 2 --sizes 64K";
     let run = on(&[21903, 22203, 22304, 22403, 22602, 22703], flags, &[]);

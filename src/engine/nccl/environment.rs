@@ -53,11 +53,11 @@ impl Environment {
         }
     }
 
-    /// Loads our tuner in place of any other, and lets it choose from everything.
+    /// Loads our tuner in place of any other, and lets it choose from every algorithm.
     pub fn load_tuner(&mut self, user: &Settings, version: Version) {
         self.set(settings::TUNER_PLUGIN, OWN_PLUGIN);
-        for name in [settings::ALGO, settings::PROTO].into_iter().filter(|name| is_set(user, name)) {
-            self.0.insert(name.into(), version.has(Feature::SETTING_LISTS).then(String::new));
+        if is_set(user, settings::ALGO) {
+            self.0.insert(settings::ALGO.into(), version.has(Feature::SETTING_LISTS).then(String::new));
         }
     }
 

@@ -17,13 +17,17 @@ impl Leftovers {
 
     /// Adds the files that a process has mapped now. One that has ended has none.
     pub fn add_those_of(&mut self, process_id: u32) {
-        let maps = std::fs::read(format!("/proc/{process_id}/maps")).unwrap_or_default();
-        let maps = String::from_utf8_lossy(&maps);
-        // A file that is gone already has a remark after its name.
-        let names =
-            maps.lines().filter_map(|line| line.rsplit(' ').next()).filter(|name| name.starts_with(PREFIX));
-        self.0.extend(names.map(PathBuf::from));
+        let is_shared = |path: &PathBuf| path.to_string_lossy().starts_with(PREFIX);
+        self.0.extend(mapped_files(process_id).into_iter().filter(is_shared));
     }
+}
+
+/// The files that a process has mapped, and that still exist.
+pub fn mapped_files(process_id: u32) -> Vec<PathBuf> {
+    let maps = std::fs::read(format!("/proc/{process_id}/maps")).unwrap_or_default();
+    let maps = String::from_utf8_lossy(&maps);
+    let names = maps.lines().filter_map(|line| Some(&line[line.find('/')?..]));
+    names.filter(|name| !name.ends_with(" (deleted)")).map(PathBuf::from).collect()
 }
 
 impl Drop for Leftovers {

@@ -8,11 +8,13 @@ mod header_tests;
 mod leftovers;
 mod library;
 mod profiler;
+mod site_tuner;
 mod tuner;
 
 use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
 use communicator::Communicator;
@@ -32,13 +34,16 @@ use crate::device::cuda::CudaGraph;
 use crate::device::{Buffer, Device, Stream};
 use crate::error::{Error, Result};
 use crate::event::Trace;
-use crate::run::{Buffers, Launch};
+use crate::run::{Buffers, Launch, Used};
 pub use crate::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The size of the all-reduce that lines the ranks up.
 pub const LINE_UP_BYTES: u64 = 1;
+
+/// The node count that NCCL last gave one of our plugins, or 0. A worker's communicators all have the same ranks.
+static NODES: AtomicU32 = AtomicU32::new(0);
 
 pub struct Nccl {
     api: Arc<Api>,
@@ -288,7 +293,11 @@ impl Engine for Nccl {
         let Shape { buffers, launch, .. } = operation.options.shape;
         let has_kernels = self.api.library.version.has(Feature::STEP_TIMES)
             && (buffers, launch) != (Buffers::Symmetric, Launch::Graph);
-        let used = profiler::collect(self.rank, has_kernels).used();
+        let used = Used {
+            nccl_nodes: Some(NODES.load(Ordering::Relaxed)).filter(|&nodes| nodes > 0),
+            tuner: operation.options.rule.is_none().then(site_tuner::name).flatten(),
+            ..profiler::collect(self.rank, has_kernels).used()
+        };
         if let Some(rule) = operation.options.rule {
             let other_algorithm = used.algorithm.as_deref().is_some_and(|name| name != rule.algorithm.name());
             if other_algorithm || rule.protocol.zip(used.protocol).is_some_and(|(asked, ran)| asked != ran) {

@@ -5,6 +5,7 @@
 
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 
@@ -139,7 +140,8 @@ static PLUGIN_3: Plugin<GetCollInfo3> =
 static PLUGIN_4: Plugin<GetCollInfo4> =
     Plugin { name: c"collbench".as_ptr(), init, get_coll_info: get_coll_info_4, destroy };
 
-unsafe extern "C" fn init(_ranks: usize, _nodes: usize, _log: *const c_void, context: *mut Context) -> c_int {
+unsafe extern "C" fn init(_ranks: usize, nodes: usize, _log: *const c_void, context: *mut Context) -> c_int {
+    super::NODES.store(nodes as u32, Ordering::Relaxed);
     // SAFETY: NCCL passes an out-pointer.
     unsafe { context.write(std::ptr::null_mut()) };
     SUCCESS

@@ -14,8 +14,8 @@ use crate::run::Used;
 
 /// NCCL's threads report a kernel after it has ended. They are given up on after this much silence.
 const PATIENCE: Duration = Duration::from_millis(500);
-/// Sends and receives do not say how many channels to expect, so a silence of this length ends them.
-const POINT_TO_POINT_SILENCE: Duration = Duration::from_millis(5);
+/// Sends, receives and calls on SHARP do not say how many channels to expect, so a silence of this length ends them.
+const UNCOUNTED_SILENCE: Duration = Duration::from_millis(5);
 
 /// How much to hear about a call. It is fixed when the call is made, and so stays with a captured graph.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -75,6 +75,7 @@ struct Progress {
     kernels: u64,
     expected_kernels: u64,
     point_to_point: bool,
+    on_sharp: bool,
 }
 
 impl Progress {
@@ -84,7 +85,10 @@ impl Progress {
             progress.reports += 2 - u64::from(event.is_open);
             progress.open += u64::from(event.is_open);
             match &event.what {
-                What::Collective(used) => progress.expected_kernels += u64::from(used.channels.unwrap_or(0)),
+                What::Collective(Used { channels: Some(channels), .. }) => {
+                    progress.expected_kernels += u64::from(*channels);
+                }
+                What::Collective(used) => progress.on_sharp |= used.algorithm.is_some(),
                 What::PointToPoint => progress.point_to_point = true,
                 What::Kernel { .. } => progress.kernels += 1,
                 What::Link(_) | What::Step { .. } => {}
@@ -94,9 +98,10 @@ impl Progress {
     }
 
     fn is_complete(&self, has_kernels: bool, silence: Duration) -> bool {
+        let is_uncounted = self.point_to_point || self.on_sharp && has_kernels;
         self.open == 0
             && (!has_kernels || self.kernels >= self.expected_kernels)
-            && (!self.point_to_point || self.kernels > 0 && silence >= POINT_TO_POINT_SILENCE)
+            && (!is_uncounted || self.kernels > 0 && silence >= UNCOUNTED_SILENCE)
     }
 }
 
@@ -105,15 +110,15 @@ impl Observation {
     pub fn used(&self) -> Used {
         let choices: Vec<&Used> = (self.events.iter())
             .filter_map(|event| if let What::Collective(used) = &event.what { Some(used) } else { None })
-            .filter(|used| used.channels.is_some())
+            .filter(|used| used.channels.is_some() || used.algorithm.is_some())
             .collect();
         fn common<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
             let first = values.next()?;
             values.all(|other| other == first).then_some(first)?
         }
-        // A group spreads its calls over the channels, so only the kernels can count those.
+        // A group spreads its calls over the channels, and SHARP reports none, so only the kernels can count those.
         let channels = match choices[..] {
-            [only] => only.channels,
+            [only] if only.channels.is_some() => only.channels,
             _ => Some(self.kernel_times().len() as u32).filter(|&channels| channels > 0),
         };
         Used {

@@ -9,6 +9,7 @@ use super::abi::{
     self, Body4, Choice, Collective1, Collective2, Collective3, Descriptor, Handle, Init1, Init4, Plugin,
 };
 use super::log::{Id, Link, with_log};
+use crate::engine::nccl::NODES;
 use crate::engine::nccl::abi::SUCCESS;
 use crate::engine::nccl::library::text;
 use crate::engine::nccl::tuner::{Algorithm, PROTOCOLS};
@@ -55,11 +56,12 @@ unsafe extern "C" fn init_4(
     mask: *mut c_int,
     _name: *const c_char,
     _hash: u64,
-    _nodes: c_int,
+    nodes: c_int,
     _ranks: c_int,
     _rank: c_int,
     _log: *const c_void,
 ) -> c_int {
+    NODES.store(nodes as u32, Ordering::Relaxed);
     // SAFETY: the arguments that the two versions share mean the same.
     unsafe { init_1(context, mask) }
 }
@@ -195,11 +197,14 @@ unsafe fn named(choice: &Choice<*const c_char>) -> Used {
 }
 
 fn used<Name>(choice: &Choice<Name>, algorithm: &str, protocol: &str) -> Used {
-    // Some releases describe a symmetric kernel by a record in which nothing has been filled in.
-    if choice.channels == 0 {
+    use Algorithm::{CollNetChain, CollNetDirect, Nvls};
+    let known = algorithm.parse::<Algorithm>();
+    // NCCL gives no channels for what runs on SHARP. Otherwise, a record without them is a symmetric kernel's, in
+    // which some releases fill in nothing.
+    if choice.channels == 0 && !matches!(known, Ok(CollNetDirect | CollNetChain | Nvls)) {
         return Used::default();
     }
-    let spelled = match algorithm.parse::<Algorithm>() {
+    let spelled = match known {
         Ok(known) => known.to_string(),
         Err(_) if protocol.is_empty() && !algorithm.is_empty() => format!("symmetric:{algorithm}"),
         Err(_) => algorithm.to_lowercase(),
@@ -207,7 +212,7 @@ fn used<Name>(choice: &Choice<Name>, algorithm: &str, protocol: &str) -> Used {
     Used {
         algorithm: Some(spelled).filter(|name| !name.is_empty()),
         protocol: protocol.parse().ok(),
-        channels: Some(choice.channels.into()),
+        channels: Some(choice.channels.into()).filter(|&channels| channels > 0),
         threads: (choice.warps > 0).then(|| 32 * u32::from(choice.warps)),
         ..Used::default()
     }
