@@ -11,8 +11,7 @@ use serde_json::json;
 use super::summary::describe;
 use super::{Verdict, columns, open_run, print};
 use crate::analysis::explain::{Account, Explanation, Part, Split, Suspect, duration, explain};
-use crate::analysis::nodes::Checkup;
-use crate::analysis::nodes::floor::{Floor, shortfalls};
+use crate::analysis::nodes::floor::{self, Floor};
 use crate::analysis::wording::phrase;
 use crate::collective::size;
 use crate::error::{Error, Result};
@@ -34,22 +33,20 @@ pub struct ExplainFlags {
     /// Follow the critical path of this cell of results.csv
     #[arg(long, value_name = "N")]
     cell: Option<u32>,
-    /// Print only the hosts of bad nodes and NICs, as `sbatch --exclude` takes them. It needs a sweep with --split
+    /// Print only the hosts of bad nodes and NICs, as `sbatch --exclude` takes them. Exit with 1 if some nodes could not be judged
     #[arg(long, conflicts_with = "cell")]
     bad_hosts: bool,
-    /// Exit with 1 if a group's best bus bandwidth is below this many GB/s: 40, or by split, as in node=400,pairs=40
+    /// Exit with 1 if a result is wrong, failed or missing, or a group's best bus bandwidth is below this many GB/s: 40, or by split, as in node=400,pairs=40
     #[arg(long, value_name = "GB/S", value_delimiter = ',')]
     min_busbw: Vec<Floor>,
 }
 
 pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
     let run = open_run(&flags.run)?;
-    Floor::check_all(&flags.min_busbw, &Vec::from_iter(run.rows.iter().map(|row| row.cell.split)))?;
-    let below = shortfalls(&flags.min_busbw, &run.rows);
+    Floor::check_for(&flags.min_busbw, &run)?;
+    let (below, mut verdict) = (floor::judge(&flags.min_busbw, &run), Verdict::Sound);
     if flags.bad_hosts {
-        let checkup = Checkup::of(&run);
-        let hosts = checkup.bad_hosts().map_err(|cause| Error::invalid(run.name(), cause))?;
-        print(if as_json { json!(hosts).to_string() } else { hosts.join(",") })?;
+        verdict = nodes::print_bad_hosts(&run, as_json)?;
     } else if as_json {
         let document = explain(&run, flags.cell)?.to_json();
         let mut document = document.map_err(|cause| Error::failed("writing JSON", cause))?;
@@ -58,12 +55,13 @@ pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
     } else {
         print(text(&explain(&run, flags.cell)?, flags.cell.is_some()).trim_end())?;
     }
-    Ok(nodes::enforce(&below))
+    Ok(if nodes::enforce(&below) == Verdict::Sound { verdict } else { Verdict::Fault })
 }
 
 fn text(explanation: &Explanation, is_one_cell: bool) -> String {
     let mut sections =
         if is_one_cell { explanation.cells.iter().map(cell_page).collect() } else { overview(explanation) };
+    sections.extend(nodes::faulty_cells(&explanation.nodes));
     sections.extend(nodes::suspects(&explanation.nodes));
     sections.extend(suspects(explanation));
     sections.push(explanation.caveats.iter().map(|caveat| format!("Note: {caveat}\n")).collect());

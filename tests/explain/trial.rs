@@ -101,7 +101,11 @@ impl Trial {
         };
         let sizes = if program.backend == "cpu" { "64K,256K,1M" } else { "256K,1M,4M" };
         program.run(
-            &format!("sweep --backend {} {} --sizes {sizes} {plant} --out", program.backend, self.flags()),
+            &format!(
+                "sweep --engine native --backend {} {} --sizes {sizes} {plant} --out",
+                program.backend,
+                self.flags()
+            ),
             folder,
         );
         blind(folder);

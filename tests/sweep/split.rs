@@ -150,7 +150,9 @@ fn splits_that_cannot_be_are_refused() {
 #[ignore = "needs a GPU"]
 fn gpu_groups_that_share_it_neither_deadlock_nor_go_wrong() {
     let cells = "--sizes 4K,4M --algorithms auto,ring --channels 4,16 --launch eager,graph --cell-time 1ms";
-    let rows =
-        sweep(&format!("--backend cuda --ranks 8 --virtual-nodes 4 --split node,rail,pairs {cells}")).rows(0);
+    let rows = sweep(&format!(
+        "--backend cuda --engine native --ranks 8 --virtual-nodes 4 --split node,rail,pairs {cells}"
+    ))
+    .rows(0);
     assert!(rows.iter().all(|row| row["status"] == "ok"));
 }

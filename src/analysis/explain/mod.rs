@@ -1,6 +1,6 @@
 //! Where each cell's time went, and which rank or link held the others up. `docs/explain.md` gives the method.
 //!
-//! It judges by the steps and by where the ranks ran. It never reads the command, the plan or the rows' notes,
+//! It judges by the steps and by where the ranks ran. It never judges by the command, the plan or the rows' notes,
 //! which say what was planted.
 
 mod bursts;
@@ -121,6 +121,8 @@ impl Explanation<'_> {
         let findings = self.nodes.findings.iter().map(serde_json::to_value);
         document["suspects"] =
             findings.chain(self.suspects.iter().map(serde_json::to_value)).collect::<Result<_, _>>()?;
+        document["faulty_cells"] = serde_json::to_value(&self.nodes.faulty_cells)?;
+        document["not_judged"] = serde_json::to_value(&self.nodes.not_judged)?;
         Ok(document)
     }
 }

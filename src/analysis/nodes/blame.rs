@@ -7,6 +7,9 @@ use super::standings::{Health, Standing};
 /// A node, or one rail of it.
 pub type End<'a> = (&'a str, Option<u32>);
 
+/// A pair's ends, and how it did.
+type Pair<'a> = ([End<'a>; 2], &'a Standing<'a>);
+
 /// The pairs that an end was in, each with its partner.
 type Record<'a> = Vec<(End<'a>, &'a Standing<'a>)>;
 
@@ -18,21 +21,25 @@ pub struct Blame<'a> {
     pub links: Vec<&'a Standing<'a>>,
     /// Bad pairs in which either end or the link may be at fault.
     pub undecided: Vec<&'a Standing<'a>>,
+    /// The rounds that were bad as a whole, with their pairs. Those speak against no end and no link.
+    pub rounds: BTreeMap<u32, Vec<&'a Standing<'a>>>,
 }
 
 pub fn assign<'a>(standings: &'a [Standing<'a>]) -> Blame<'a> {
     let judged = standings.iter().filter(|standing| standing.health != Health::Unknown);
-    let pairs = Vec::from_iter(judged.filter_map(|standing| Some((ends(standing)?, standing))));
+    let mut pairs = Vec::from_iter(judged.filter_map(|standing| Some((ends(standing)?, standing))));
+    let cleared =
+        BTreeSet::from_iter(pairs.iter().filter(|(_, it)| !it.is_bad()).flat_map(|&(ends, _)| ends));
+    let mut blame = Blame { rounds: bad_rounds(&pairs, &cleared), ..Blame::default() };
+    pairs.retain(|(_, it)| {
+        !it.is_bad() || it.venue.round.is_none_or(|round| !blame.rounds.contains_key(&round))
+    });
+
     let mut records: BTreeMap<End, Record> = BTreeMap::new();
     for &([first, second], standing) in &pairs {
         records.entry(first).or_default().push((second, standing));
         records.entry(second).or_default().push((first, standing));
     }
-    let has_done_well = |record: &Record| record.iter().any(|(_, standing)| !standing.is_bad());
-    let cleared =
-        BTreeSet::from_iter(records.iter().filter(|(_, record)| has_done_well(record)).map(|(&end, _)| end));
-
-    let mut blame = Blame::default();
     for (&end, record) in records.iter().filter(|(_, record)| is_guilty(record, &cleared)) {
         blame.ends.insert(end, record.iter().map(|&(_, standing)| standing).collect());
     }
@@ -43,6 +50,20 @@ pub fn assign<'a>(standings: &'a [Standing<'a>]) -> Blame<'a> {
         }
     }
     blame
+}
+
+/// The rounds in which most pairs of ends that did well at some time are bad, and two of them beyond doubt.
+fn bad_rounds<'a>(pairs: &[Pair<'a>], cleared: &BTreeSet<End>) -> BTreeMap<u32, Vec<&'a Standing<'a>>> {
+    let mut rounds = BTreeMap::<u32, Vec<&Standing>>::new();
+    for &(_, standing) in pairs.iter().filter(|(ends, _)| ends.iter().all(|end| cleared.contains(end))) {
+        standing.venue.round.into_iter().for_each(|round| rounds.entry(round).or_default().push(standing));
+    }
+    rounds.retain(|_, pairs| {
+        let [bad, grave] =
+            [Health::Slow, Health::Grave].map(|least| pairs.iter().filter(|it| it.health >= least).count());
+        2 * bad > pairs.len() && grave >= 2
+    });
+    rounds
 }
 
 /// Only a partner that has done well with someone is a witness. An end is guilty if it is bad with all of its two or more

@@ -48,8 +48,7 @@ impl<'a> Case<'a> {
         let undecided = blames.iter().flat_map(|blame| &blame.undecided).map(|&pair| (Kind::Pair, pair));
         for (kind, pair) in links.chain(undecided).filter(|(_, pair)| is_unexplained(pair)) {
             if seen.insert(&pair.venue.nodes) {
-                let (rail, evidence) =
-                    (pair.venue.rail.map(|rail| (rail, false)), words::of_pair(kind, pair));
+                let (rail, evidence) = (pair.venue.rail, words::of_pair(kind, pair));
                 findings.push(self.roster.finding(kind, &pair.venue.nodes, rail, share(&[pair]), evidence));
             }
         }
@@ -62,10 +61,17 @@ impl<'a> Case<'a> {
                 }
             }
         }
+        for (blame, split) in blames.into_iter().zip([Split::Pairs, Split::RailPairs]) {
+            findings.extend(blame.rounds.iter().map(|(round, pairs)| {
+                let name = format!("round {round} of --split {split}");
+                self.without_nodes(Kind::Round, name, share(pairs), words::of_round(pairs))
+            }));
+        }
+        findings.extend(self.tables.iter().flat_map(|table| self.shared(table)));
         findings
     }
 
-    /// The node itself if the fault is inside it or on most of its rails, and otherwise each bad NIC.
+    /// The node itself if the fault is inside it or on most of its rails, and otherwise each NIC that is known to be bad.
     fn about_node(&self, node: &'a str, named_nodes: usize) -> Vec<Finding> {
         let (inside, pairs) = (self.inside.get(node), self.pairs.ends.get(&(node, None)));
         let own_rails = self.rail_pairs.ends.range((node, Some(0))..=(node, Some(u32::MAX)));
@@ -79,31 +85,60 @@ impl<'a> Case<'a> {
                 false => hint = words::of_unplaced_rails(&slow),
             }
         }
-        if inside.is_none() && !rails.is_empty() && 2 * rails.len() <= self.rails() {
-            let uses_nics = self.tables.iter().all(|table| table.uses_nics);
+        let is_on_few_rails = !rails.is_empty() && 2 * rails.len() <= self.rails();
+        if is_on_few_rails && rails.iter().all(|(_, pairs)| self.clears_gpus(node, share(pairs))) {
             let nic = |(rail, pairs): (u32, &Vec<_>)| {
-                self.roster.finding(
-                    Kind::Nic,
-                    &[node],
-                    Some((rail, uses_nics)),
-                    share(pairs),
-                    words::of_end(pairs),
-                )
+                self.roster.finding(Kind::Nic, &[node], Some(rail), share(pairs), words::of_end(pairs))
             };
             return rails.into_iter().map(nic).collect();
         }
+        let numbers = Vec::from_iter(rails.iter().map(|&(rail, _)| rail).filter(|_| is_on_few_rails));
+        let hint = hint.or(words::of_few_rails(&numbers, inside.is_none() && self.uses_nics()));
         let on_rails = Vec::from_iter(rails.iter().flat_map(|(_, pairs)| pairs.iter().copied()));
         let across = pairs.map(|pairs| (share(pairs), words::of_end(pairs)));
         let across = across
             .or((!rails.is_empty()).then(|| (share(&on_rails), words::of_rails(&on_rails, rails.len()))));
         let inside = inside.map(|&group| (share(&[group]), words::of_inside(group)));
         let (shares, mut clauses): (Vec<f64>, Vec<String>) = across.into_iter().chain(inside).unzip();
-        clauses.extend(hint);
+        clauses.extend(hint.into_iter().chain(words::of_size(node, self.roster)));
         let least = shares.into_iter().fold(f64::INFINITY, f64::min);
-        vec![self.roster.finding(Kind::Node, &[node], None, least, clauses.join("; "))]
+        let rail = if let [only] = numbers[..] { Some(only) } else { None };
+        vec![self.roster.finding(Kind::Node, &[node], rail, least, clauses.join("; "))]
     }
 
-    /// A fault on all of a node's NICs would slow every rail alike, so a rail that stands out points to one NIC.
+    /// A slow GPU slows its rail just as its NIC would. Only the node's own group, which uses every GPU and no NIC, tells
+    /// them apart: it must be normal, and nearer to the median than to the rail's share of it.
+    fn clears_gpus(&self, node: &str, rail_share: f64) -> bool {
+        let mut alone = self.table(Split::Node).into_iter().flat_map(|table| &table.standings);
+        let is_clear = |it: &Standing| it.is_good() && !it.is_bad() && it.ratio > Some(rail_share.sqrt());
+        self.uses_nics()
+            && !self.inside.contains_key(node)
+            && alone.any(|it| it.venue.nodes == [node] && is_clear(it))
+    }
+
+    fn uses_nics(&self) -> bool {
+        self.tables.iter().all(|table| table.uses_nics)
+    }
+
+    /// What most of a table's groups have in common.
+    fn shared(&self, table: &Table) -> Vec<Finding> {
+        let faults = words::of_shared_faults(table).map(|(name, evidence)| (name, 0.0, evidence));
+        let speed = table.leader.map(|(venue, ratio, scope)| {
+            (
+                format!("most groups of --split {}", table.split),
+                1.0 / ratio,
+                words::of_leader(venue, ratio, scope),
+            )
+        });
+        let finding = |(name, share, evidence)| self.without_nodes(Kind::Shared, name, share, evidence);
+        faults.into_iter().chain(speed).map(finding).collect()
+    }
+
+    fn without_nodes(&self, kind: Kind, name: String, share_of_median: f64, evidence: String) -> Finding {
+        Finding { name, ..self.roster.finding(kind, &[""; 0], None, share_of_median, evidence) }
+    }
+
+    /// A fault on all of a node's NICs would slow every rail alike, so a rail that stands out points to one GPU or NIC.
     fn rails_as_slow_as(&self, pairs: &[&Standing]) -> Vec<u32> {
         let rails = self.table(Split::Rail).into_iter().flat_map(|table| &table.standings);
         let slow = rails.filter(|&rail| rail.is_bad() && share(&[rail]) <= RAIL_ALLOWANCE * share(pairs));
@@ -113,10 +148,13 @@ impl<'a> Case<'a> {
     fn about_group(&self, split: Split, group: &Standing) -> Finding {
         let rail = group.venue.rail;
         let evidence = words::of_group(group, self.tables.iter().any(|table| table.split.has_rounds()));
-        let finding = self.roster.finding(Kind::Group, &[""; 0], None, share(&[group]), evidence);
-        let name =
-            rail.map_or(format!("group {} of --split {split}", group.group), |rail| format!("rail {rail}"));
-        Finding { name, rail, ..finding }
+        let name = match rail {
+            Some(rail) => format!("rail {rail}"),
+            None => {
+                format!("group {} of --split {split} ({})", group.group, words::listed(&group.venue.nodes))
+            }
+        };
+        Finding { rail, ..self.without_nodes(Kind::Group, name, share(&[group]), evidence) }
     }
 
     fn rails(&self) -> usize {

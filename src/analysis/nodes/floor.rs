@@ -1,14 +1,18 @@
-//! `--min-busbw`: the bus bandwidth that every group must reach.
+//! `--min-busbw`: a gate that a run passes only if it is whole, has no fault, and every group reaches its floor.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
 use serde::Serialize;
 
+use super::faults::{self, FaultyCell};
+use super::roster::Roster;
+use super::words::listed;
 use crate::collective::Collective;
+use crate::collective::names::counted;
 use crate::error::{Error, Result};
-use crate::run::{Cell, Engine, Row, Split};
+use crate::run::{Cell, Engine, Row, Run, Split};
 
 /// `40`, or `pairs=40` for one split.
 #[derive(Clone, Copy, Debug)]
@@ -17,23 +21,30 @@ pub struct Floor {
     gb_s: f64,
 }
 
-/// A group whose best cell of a collective is below its floor, or a floor that nothing was measured against.
+/// A reason for which a run fails the gate.
 #[derive(Debug, Serialize)]
-pub struct Shortfall {
-    pub floor_gb_s: f64,
-    pub split: Option<Split>,
-    #[serde(flatten)]
-    pub best: Option<Best>,
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Shortfall {
+    /// What was left out, or could not be held against a floor.
+    Missing {
+        message: String,
+    },
+    Slow(Best),
+    Faulty(FaultyCell),
 }
 
+/// A group's best cell of a collective.
 #[derive(Debug, Serialize)]
 pub struct Best {
+    pub floor_gb_s: f64,
+    pub split: Split,
     pub engine: Engine,
     pub nccl_version: Option<String>,
     pub collective: Collective,
     pub group: u32,
+    pub ranks: u32,
     pub hosts: Vec<String>,
-    /// 0 if every cell went wrong.
+    /// 0 if no cell has a time.
     pub busbw_gb_s: f64,
 }
 
@@ -64,80 +75,130 @@ impl Floor {
         }
         Ok(())
     }
-}
 
-/// Worst first.
-pub fn shortfalls(floors: &[Floor], rows: &[Row]) -> Vec<Shortfall> {
-    let mut bests = Bests::new(floors);
-    rows.iter().for_each(|row| bests.add(row));
-    bests.shortfalls()
-}
-
-/// The best that each group has done so far at each collective.
-pub struct Bests<'a> {
-    floors: &'a [Floor],
-    bests: BTreeMap<Contest, Best>,
-}
-
-/// The position of a floor, and then the engine, NCCL's version, split, collective and group that are held against it.
-type Contest = (usize, Engine, Option<String>, Split, Collective, u32);
-
-impl<'a> Bests<'a> {
-    pub fn new(floors: &'a [Floor]) -> Self {
-        Self { floors, bests: BTreeMap::new() }
+    /// The same for a run that has been made. If it is not whole, a split that it lacks may be no mistake.
+    pub fn check_for(floors: &[Self], run: &Run) -> Result<()> {
+        let perhaps_lost = floors.iter().filter_map(|floor| floor.split).filter(|_| !run.missing.is_empty());
+        Self::check_all(
+            floors,
+            &Vec::from_iter(run.rows.iter().map(|row| row.cell.split).chain(perhaps_lost)),
+        )
     }
 
     /// A split's own floor replaces the general one.
-    pub fn add(&mut self, row: &Row) {
-        let Cell { engine, ref nccl_version, split, collective, group, .. } = row.cell;
-        let of = |split| self.floors.iter().position(|floor| floor.split == split);
-        let Some(floor) = of(Some(split)).or(of(None)).filter(|_| row.timing.is_some() || row.is_fault())
-        else {
-            return;
-        };
-        let key = (floor, engine, nccl_version.clone(), split, collective, group);
-        let best = self.bests.entry(key).or_insert_with(|| {
-            let (nccl_version, hosts) = (nccl_version.clone(), row.venue.nodes.clone());
-            Best { engine, nccl_version, collective, group, hosts, busbw_gb_s: 0.0 }
-        });
-        best.busbw_gb_s = best.busbw_gb_s.max(row.bus_bandwidth().unwrap_or(0.0) / 1e9);
+    fn of(floors: &[Self], split: Split) -> Option<&Self> {
+        let of = |split| floors.iter().find(|floor| floor.split == split);
+        of(Some(split)).or(of(None))
     }
+}
 
-    /// Worst first.
-    pub fn shortfalls(self) -> Vec<Shortfall> {
-        let Self { floors, bests } = self;
-        let is_unused = |&(at, floor): &(usize, &Floor)| {
-            if floor.split.is_some() { bests.keys().all(|key| key.0 != at) } else { bests.is_empty() }
-        };
-        let unused = floors.iter().enumerate().filter(is_unused);
-        let mut shortfalls = Vec::from_iter(unused.map(|(_, floor)| Shortfall {
-            floor_gb_s: floor.gb_s,
-            split: floor.split,
-            best: None,
-        }));
-        for ((floor, _, _, split, ..), best) in bests {
-            let floor_gb_s = floors[floor].gb_s;
-            if best.busbw_gb_s < floor_gb_s {
-                shortfalls.push(Shortfall { floor_gb_s, split: Some(split), best: Some(best) });
-            }
-        }
-        let share = |it: &Shortfall| it.best.as_ref().map_or(0.0, |best| best.busbw_gb_s / it.floor_gb_s);
-        shortfalls.sort_by(|a, b| share(a).total_cmp(&share(b)));
-        shortfalls
+/// What is missing, then the slow groups with the worst first, then the faulty cells. Without floors there is no gate.
+pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
+    if floors.is_empty() {
+        return Vec::new();
     }
+    let mut bests = bests(floors, &run.rows, &run.info.hosts);
+    let missing = [run.missing.clone(), unused_floors(floors, &bests), untested(&bests, run)].concat();
+    bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
+    bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
+    let missing = missing.into_iter().map(|message| Shortfall::Missing { message });
+    let faulty = FaultyCell::all(run).into_iter().map(Shortfall::Faulty);
+    missing.chain(bests.into_iter().map(Shortfall::Slow)).chain(faulty).collect()
+}
+
+/// Of every group that has a floor. A cell that was repeated counts with its slowest time, or a good test would hide a
+/// slow one.
+fn bests(floors: &[Floor], rows: &[Row], all_hosts: &[String]) -> Vec<Best> {
+    let mut groups = BTreeMap::<_, (&Row, BTreeMap<_, f64>)>::new();
+    for row in rows {
+        let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
+        let key = (engine, nccl_version, split, collective, group, ranks, &row.venue.nodes);
+        let (_, cells) = groups.entry(key).or_insert((row, BTreeMap::new()));
+        if let Some(rate) = row.bus_bandwidth().filter(|rate| rate.is_finite()) {
+            cells.entry(row.cell.axes()).and_modify(|least| *least = least.min(rate)).or_insert(rate);
+        }
+    }
+    let best = |(row, cells): (&Row, BTreeMap<_, f64>)| {
+        let Cell { engine, nccl_version, split, collective, group, ranks, .. } = row.cell.clone();
+        let (floor_gb_s, hosts) = (Floor::of(floors, split)?.gb_s, faults::hosts(row, all_hosts).to_vec());
+        let busbw_gb_s = cells.into_values().fold(0.0, f64::max) / 1e9;
+        Some(Best { floor_gb_s, split, engine, nccl_version, collective, group, ranks, hosts, busbw_gb_s })
+    };
+    groups.into_values().filter_map(best).collect()
+}
+
+fn unused_floors(floors: &[Floor], bests: &[Best]) -> Vec<String> {
+    let is_unused = |floor: &&Floor| !bests.iter().any(|best| floor.split.is_none_or(|it| it == best.split));
+    let sentence = |floor: &Floor| {
+        let under = floor.split.map_or(String::new(), |split| format!(" under --split {split}"));
+        format!("no cell ran{under}, so nothing reached {} GB/s", floor.gb_s)
+    };
+    floors.iter().filter(is_unused).map(sentence).collect()
+}
+
+/// The nodes that met no floor, and those that lack a collective that most others have.
+fn untested(bests: &[Best], run: &Run) -> Vec<String> {
+    let mut tested = BTreeMap::<Collective, BTreeSet<&String>>::new();
+    bests.iter().for_each(|best| tested.entry(best.collective).or_default().extend(&best.hosts));
+    if bests.iter().all(|best| best.split == Split::None) && run.is_folder() || tested.is_empty() {
+        return Vec::new();
+    }
+    let (all, any) = (Roster::of(run).nodes, BTreeSet::from_iter(tested.values().flatten().copied()));
+    let never = Vec::from_iter(all.iter().filter(|node| !any.contains(node)));
+    let lacking =
+        tested.iter().filter(|(_, nodes)| 2 * nodes.len() > any.len()).filter_map(|(collective, nodes)| {
+            let others = Vec::from_iter(any.difference(nodes));
+            (!others.is_empty())
+                .then(|| format!("{collective} ran on most nodes, but not on {}", listed(&others)))
+        });
+    let never = (!never.is_empty()).then(|| format!("no group with a floor ran on {}", listed(&never)));
+    never.into_iter().chain(lacking).collect()
 }
 
 impl fmt::Display for Shortfall {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        let (floor_gb_s, split) = (self.floor_gb_s, self.split.filter(|&split| split != Split::None));
-        let Some(Best { engine, nccl_version, collective, group, hosts, busbw_gb_s }) = &self.best else {
-            let under = split.map_or(String::new(), |split| format!(" under --split {split}"));
-            return write!(formatter, "no cell ran{under}, so nothing reached {floor_gb_s} GB/s");
-        };
+        match self {
+            Self::Missing { message } => message.fmt(formatter),
+            Self::Slow(best) => best.fmt(formatter),
+            Self::Faulty(cell) => cell.fmt(formatter),
+        }
+    }
+}
+
+impl fmt::Display for Best {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { floor_gb_s, split, engine, nccl_version, collective, group, hosts, busbw_gb_s, .. } = self;
         let engine = nccl_version.as_ref().map_or(engine.to_string(), |version| format!("NCCL {version}"));
-        let place = split.map_or(String::new(), |split| {
-            format!(", split {split}, group {group} ({})", crate::analysis::wording::hosts(hosts))
-        });
-        write!(formatter, "{engine} {collective}{place}: at most {busbw_gb_s:.3} GB/s, below {floor_gb_s}")
+        let place = match split {
+            Split::None => format!(", {}", counted(self.ranks as usize, "rank")),
+            split => format!(", split {split}, group {group}"),
+        };
+        let hosts = if hosts.is_empty() { String::new() } else { format!(" ({})", listed(hosts)) };
+        write!(formatter, "{engine} {collective}{place}{hosts}: ")?;
+        match *busbw_gb_s > 0.0 || self.ranks == 1 {
+            true => write!(formatter, "at most {busbw_gb_s:.3} GB/s, below {floor_gb_s}"),
+            false => write!(formatter, "no cell has a time, so nothing reached {floor_gb_s} GB/s"),
+        }
+    }
+}
+
+pub fn shortfalls(floors: &[Floor], rows: &[Row]) -> Vec<Shortfall> {
+    let bests = bests(floors, rows, &[]).into_iter();
+    bests.filter(|best| best.busbw_gb_s < best.floor_gb_s).map(Shortfall::Slow).collect()
+}
+
+pub struct Bests<'a>(&'a [Floor], Vec<Row>);
+
+impl<'a> Bests<'a> {
+    pub fn new(floors: &'a [Floor]) -> Self {
+        Self(floors, Vec::new())
+    }
+
+    pub fn add(&mut self, row: &Row) {
+        self.1.extend((!self.0.is_empty()).then(|| row.clone()));
+    }
+
+    pub fn shortfalls(self) -> Vec<Shortfall> {
+        shortfalls(self.0, &self.1)
     }
 }

@@ -4,8 +4,12 @@
 
 mod blame;
 mod case;
+mod coverage;
+mod faults;
 pub mod floor;
+mod grade;
 mod roster;
+mod speeds;
 mod standings;
 #[cfg(test)]
 mod tests;
@@ -16,11 +20,11 @@ use std::collections::{BTreeSet, HashSet};
 use serde::Serialize;
 
 use case::Case;
+pub use faults::FaultyCell;
 use roster::Roster;
 pub use standings::{Health, Standing, Table};
 
 use crate::collective::names::named_enum;
-use crate::error::{Error, Result};
 use crate::run::{Engine, Run, host_of};
 
 /// What a run's groups show.
@@ -28,6 +32,9 @@ pub struct Checkup<'a> {
     pub tables: Vec<Table<'a>>,
     /// Worst first.
     pub findings: Vec<Finding>,
+    pub faulty_cells: Vec<FaultyCell>,
+    /// What was neither named, nor measured and found good, in sentences. With any, there is no all-clear.
+    pub not_judged: Vec<String>,
     /// What cannot be seen in this run, in sentences.
     pub caveats: Vec<String>,
 }
@@ -42,6 +49,10 @@ named_enum! {
         Pair = "pair",
         /// A rail or another group whose nodes are not known to be bad.
         Group = "group",
+        /// A round in which most pairs of sound nodes were bad.
+        Round = "round",
+        /// What so many nodes have that it points to none of them.
+        Shared = "shared",
     }
 }
 
@@ -52,7 +63,7 @@ pub struct Finding {
     /// What is named, such as `gpu17, mlx5_3`.
     pub name: String,
     pub host: Option<String>,
-    /// The node's first, or that of the NIC. A bare table does not tell.
+    /// The node's first, or that of its bad rail. A bare table does not tell.
     pub rank: Option<u32>,
     pub rail: Option<u32>,
     pub nic: Option<String>,
@@ -67,7 +78,7 @@ pub struct Finding {
 
 impl<'a> Checkup<'a> {
     pub fn of(run: &'a Run) -> Self {
-        let (tables, roster) = (standings::tables(&run.rows), Roster::of(&run.info));
+        let (tables, roster) = (standings::tables(&run.rows), Roster::of(run));
         let lost = BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.venue.lost));
         let mut findings = Vec::from_iter(lost.into_iter().map(|node| {
             roster.finding(Kind::Node, &[node], None, 0.0, "a process on it died or fell silent".into())
@@ -86,35 +97,51 @@ impl<'a> Checkup<'a> {
         let mut seen = HashSet::new();
         findings.retain(|finding| seen.insert((finding.nodes.clone(), finding.rail, finding.name.clone())));
         findings.sort_by(|a, b| a.share_of_median.total_cmp(&b.share_of_median));
-        Self { caveats: words::caveats(&tables, &findings, &roster), tables, findings }
+        let faulty_cells = FaultyCell::all(run);
+        let not_judged = coverage::gaps(run, &tables, &findings, &faulty_cells, &roster);
+        Self {
+            caveats: words::caveats(&tables, &findings, &roster),
+            tables,
+            findings,
+            faulty_cells,
+            not_judged,
+        }
     }
 
     /// Whether there was anything to judge by.
-    fn has_evidence(&self) -> bool {
-        let mut standings = self.tables.iter().flat_map(|table| &table.standings);
-        !self.findings.is_empty() || standings.any(|standing| standing.health != Health::Unknown)
+    pub fn has_evidence(&self) -> bool {
+        !self.findings.is_empty() || self.tables.iter().any(Table::has_judged)
+    }
+
+    /// Whether every node is either among the bad hosts, or was measured and found good.
+    pub fn has_judged_all(&self) -> bool {
+        let is_settled = |it: &Finding| matches!(it.kind, Kind::Node | Kind::Nic | Kind::Link);
+        self.has_evidence() && self.not_judged.is_empty() && self.findings.iter().all(is_settled)
     }
 
     /// The hosts of bad nodes and NICs, without their domains, as Slurm calls them.
-    ///
-    /// A run that cannot show any is refused, so that its empty list is not taken for good news.
-    pub fn bad_hosts(&self) -> Result<Vec<&str>> {
-        if !self.has_evidence() {
-            return Err(Error::Invalid("the run has no groups to compare. Sweep with --split pairs".into()));
-        }
-        let bad = self.findings.iter().filter(|finding| matches!(finding.kind, Kind::Node | Kind::Nic));
-        let hosts = bad.map(|finding| host_of(&finding.nodes[0])).map(|host| {
-            match host.parse::<std::net::IpAddr>() {
+    pub fn bad_hosts(&self) -> Vec<&str> {
+        let hosts =
+            self.findings.iter().filter_map(Finding::bad_node).map(host_of).map(|host| match host
+                .parse::<std::net::IpAddr>(
+            ) {
                 Ok(_) => host,
                 Err(_) => host.split('.').next().unwrap_or(host),
-            }
-        });
-        Ok(BTreeSet::from_iter(hosts).into_iter().collect())
+            });
+        BTreeSet::from_iter(hosts).into_iter().collect()
     }
 
     /// What was compared and what came of it, in a sentence. `None` if nothing was.
     pub fn headline(&self) -> Option<String> {
-        self.has_evidence().then(|| words::headline(&self.tables, self.findings.len()))
+        self.has_evidence()
+            .then(|| words::headline(&self.tables, &self.findings, !self.not_judged.is_empty()))
+    }
+}
+
+impl Finding {
+    /// The node that jobs should keep off, if it names one or a NIC of one.
+    pub fn bad_node(&self) -> Option<&str> {
+        self.nodes.first().filter(|_| matches!(self.kind, Kind::Node | Kind::Nic)).map(String::as_str)
     }
 }
 

@@ -1,15 +1,31 @@
 //! The evidence of each kind of finding, and what a run's groups cannot show.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use super::roster::Roster;
-use super::standings::{Health, Standing, Table, median};
+use super::speeds::Scope;
+use super::standings::{Standing, Table, median};
 use super::{Finding, Kind};
+use crate::analysis::wording::size_range;
 use crate::collective::names::counted;
-use crate::run::Status;
+use crate::collective::size;
+use crate::run::{Row, Status, Venue};
 
-/// A caveat lists this many nodes.
-const LISTED_NODES: usize = 8;
+/// A sentence lists this many nodes.
+const LISTED_NODES: usize = 16;
+
+pub fn listed(names: &[impl AsRef<str>]) -> String {
+    let text = Vec::from_iter(names.iter().take(LISTED_NODES).map(AsRef::as_ref)).join(", ");
+    match names.len().saturating_sub(LISTED_NODES) {
+        0 => text,
+        more => format!("{text} and {more} more"),
+    }
+}
+
+/// Such as ` in alltoall at 4 MiB`.
+pub fn scope(Scope { collective, bytes }: Scope) -> String {
+    format!(" in {collective}{}", bytes.map_or(String::new(), |bytes| format!(" at {}", size::format(bytes))))
+}
 
 /// The typical speed of the bad ones among `groups`, over the median. A fault counts as 0.
 pub fn share(groups: &[&Standing]) -> f64 {
@@ -20,11 +36,18 @@ pub fn share(groups: &[&Standing]) -> f64 {
 
 /// Such as `52% of the median`, or how the first of them went wrong.
 fn state(groups: &[&Standing]) -> String {
-    match groups.iter().find_map(|group| group.fault) {
-        Some(Status::Wrong) => "wrong results".into(),
-        Some(Status::Timeout) => "time-outs".into(),
-        Some(_) => "failures".into(),
-        None => format!("{:.0}% of the median", 100.0 * share(groups)),
+    if let Some(status) = groups.iter().find_map(|group| group.fault) {
+        return fault(status).into();
+    }
+    let only_in = groups.iter().find(|group| group.is_bad()).and_then(|group| group.only_in);
+    format!("{:.0}% of the median{}", 100.0 * share(groups), only_in.map_or(String::new(), scope))
+}
+
+fn fault(status: Status) -> &'static str {
+    match status {
+        Status::Wrong => "wrong results",
+        Status::Timeout => "time-outs",
+        _ => "failures",
     }
 }
 
@@ -46,7 +69,63 @@ pub fn of_inside(group: &Standing) -> String {
 pub fn of_unplaced_rails(rails: &[u32]) -> Option<String> {
     let numbers = Vec::from_iter(rails.iter().map(u32::to_string)).join(", ");
     (!rails.is_empty())
-        .then(|| format!("rails {numbers} are as slow, and --split rail-pairs tells whose NICs they are"))
+        .then(|| format!("rails {numbers} are as slow, and --split rail-pairs tells whose they are"))
+}
+
+/// For a node that is bad on few rails, with no NIC to blame.
+pub fn of_few_rails(rails: &[u32], may_be_nic: bool) -> Option<String> {
+    let numbers = Vec::from_iter(rails.iter().map(u32::to_string)).join(", ");
+    let noun = if rails.len() == 1 { "rail" } else { "rails" };
+    let cause = match may_be_nic {
+        true => "that GPU or its network, which a normal time under --split node would tell apart",
+        false => "that rank",
+    };
+    (!rails.is_empty()).then(|| format!("it shows on {noun} {numbers}, so suspect {cause}"))
+}
+
+pub fn of_size(node: &str, roster: &Roster) -> Option<String> {
+    let (&own, usual) = (roster.sizes.get(node)?, roster.usual_size()?);
+    (own != usual).then(|| format!("it has {}, and most nodes have {usual}", counted(own, "rank")))
+}
+
+pub fn of_round(pairs: &[&Standing]) -> String {
+    let bad = pairs.iter().filter(|pair| pair.is_bad()).count();
+    let how = if pairs.iter().any(|pair| pair.fault.is_some()) { "bad" } else { "slow" };
+    format!(
+        "the whole round was {how}, with {} for {bad} of {} pairs whose nodes are normal in other rounds. Suspect other \
+         traffic or a shared switch, and sweep again",
+        state(pairs),
+        pairs.len()
+    )
+}
+
+pub fn of_leader(venue: &Venue, ratio: f64, only_in: Scope) -> String {
+    let rail = venue.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
+    format!(
+        "groups differ {ratio:.1}-fold{}. Most are slower than that of {}{rail}, and too few are as fast to set the standard",
+        scope(only_in),
+        listed(&venue.nodes)
+    )
+}
+
+/// Who has the faults that most of a table's groups share, and what they are.
+pub fn of_shared_faults(table: &Table) -> Option<(String, String)> {
+    let rows = &table.faults.shared;
+    let describe = |(status, collective)| {
+        let own = rows.iter().filter(|row| (row.status, row.cell.collective) == (status, collective));
+        let sizes = BTreeSet::from_iter(own.map(|row| row.cell.bytes));
+        Some(format!("{} in {collective} at {}", fault(status), size_range(*sizes.first()?, *sizes.last()?)))
+    };
+    let kinds = BTreeSet::from_iter(rows.iter().map(|row: &&Row| (row.status, row.cell.collective)));
+    let what = kinds.into_iter().filter_map(describe).reduce(|all, next| format!("{all}, {next}"))?;
+    let nodes = Vec::from_iter(BTreeSet::from_iter(rows.iter().flat_map(|row| &row.venue.nodes)));
+    let all = BTreeSet::from_iter(table.standings.iter().flat_map(|it| &it.venue.nodes)).len();
+    let name =
+        if nodes.len() == all { "every node".into() } else { format!("{} of {all} nodes", nodes.len()) };
+    Some((
+        name,
+        format!("{what}, on {}. Suspect what they share, such as a setting or a driver", listed(&nodes)),
+    ))
 }
 
 pub fn of_pair(kind: Kind, pair: &Standing) -> String {
@@ -66,35 +145,43 @@ pub fn of_group(group: &Standing, has_pairs: bool) -> String {
     format!("{} on {}, {advice}", state(&[group]), counted(group.venue.nodes.len(), "node"))
 }
 
-pub fn headline(tables: &[Table], findings: usize) -> String {
-    let standings = || tables.iter().flat_map(|table| &table.standings);
+/// It clears only the kinds of parts that were compared, and only if nothing is left open.
+pub fn headline(tables: &[Table], findings: &[Finding], has_gaps: bool) -> String {
+    let judged = || tables.iter().filter(|table| table.has_judged() || !findings.is_empty());
+    let standings = || judged().flat_map(|table| &table.standings);
     let nodes =
         counted(BTreeSet::from_iter(standings().flat_map(|standing| &standing.venue.nodes)).len(), "node");
     let groups = counted(standings().count(), "group");
-    if findings > 0 {
+    if !findings.is_empty() {
         return format!("Suspects in {groups} on {nodes}, worst first:");
     }
-    let least = tables.iter().map(|table| table.slow_below).fold(1.0, f64::min);
+    if has_gaps {
+        return format!(
+            "The run cannot tell whether its nodes are healthy. It compares {groups} on {nodes}."
+        );
+    }
+    let (parts, rest) = match standings().any(|standing| standing.venue.nodes.len() > 1) {
+        true => ("node, NIC or link", ""),
+        false => ("node", " The network was not compared."),
+    };
+    let least = tables.iter().filter_map(|table| table.slow_below).fold(1.0, f64::min);
     format!(
-        "No node, NIC or link stands out in {groups} on {nodes}. A group counts as slow below {:.0}% of the median.",
+        "No {parts} stands out in {groups} on {nodes}.{rest} A group counts as slow below {:.0}% of the median. Only \
+         `--min-busbw` shows whether all are slow alike.",
         100.0 * least
     )
 }
 
 pub fn caveats(tables: &[Table], findings: &[Finding], roster: &Roster) -> Vec<String> {
-    let lacks_peers =
-        |table: &&Table| table.standings.iter().all(|standing| standing.health == Health::Unknown);
-    let unjudged = BTreeSet::from_iter(tables.iter().filter(lacks_peers).map(|table| table.split));
+    let unjudged = BTreeSet::from_iter(tables.iter().filter(|it| !it.has_judged()).map(|table| table.split));
     let mut caveats = Vec::from_iter(unjudged.iter().map(|split| {
         format!("Under `--split {split}`, no two like groups have times, so none can be compared.")
     }));
     caveats.extend(tables.iter().find(|table| table.split.has_rounds()).and_then(untried_links));
     caveats.extend(odd_nodes(roster).filter(|_| !tables.is_empty()));
-    if findings.iter().any(|finding| matches!(finding.kind, Kind::Link | Kind::Pair | Kind::Group)) {
-        caveats.push(
-            "`--bad-hosts` lists the hosts of nodes and NICs, and not those of links, pairs or groups."
-                .into(),
-        );
+    if findings.iter().any(|finding| finding.bad_node().is_none()) {
+        caveats
+            .push("`--bad-hosts` lists the hosts of nodes and NICs, and not those of other suspects.".into());
     }
     caveats
 }
@@ -111,23 +198,16 @@ fn untried_links(table: &Table) -> Option<String> {
     })
 }
 
-/// A node that has lost a GPU makes groups of a shape that no other has.
+/// Such as a node that has lost a GPU.
 fn odd_nodes(roster: &Roster) -> Option<String> {
-    let mut by_size: BTreeMap<usize, BTreeSet<&str>> = BTreeMap::new();
-    roster.sizes().for_each(|(node, ranks)| _ = by_size.entry(ranks).or_default().insert(node));
-    let (&usual, _) = by_size.iter().max_by_key(|(_, nodes)| nodes.len())?;
-    let odd = by_size.iter().filter(|&(&ranks, _)| ranks != usual);
-    let mut odd = Vec::from_iter(
-        odd.flat_map(|(ranks, nodes)| nodes.iter().map(move |node| format!("{node} has {ranks}"))),
-    );
-    if odd.len() > LISTED_NODES {
-        odd.splice(LISTED_NODES.., ["and more".into()]);
-    }
+    let usual = roster.usual_size()?;
+    let odd = roster.sizes.iter().filter(|&(_, &ranks)| ranks != usual);
+    let odd = Vec::from_iter(odd.map(|(node, ranks)| format!("{node} has {ranks}")));
     (!odd.is_empty()).then(|| {
         format!(
-            "Most nodes have {}, but {}. Only groups of one shape are compared.",
+            "Most nodes have {}, but {}. Groups are compared by their bus bandwidth.",
             counted(usual, "rank"),
-            odd.join(", ")
+            listed(&odd)
         )
     })
 }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::html::{list, paragraph, table};
-use crate::analysis::nodes::{Checkup, Health, Kind, Standing, Table};
+use crate::analysis::nodes::{Checkup, Health, Standing, Table};
 use crate::run::{Split, Status};
 
 /// The pairs of one split under one engine, with each node alone on the diagonal.
@@ -31,9 +31,12 @@ pub fn section(checkups: &[Checkup], names: &[String]) -> String {
         html += &checkup.headline().map_or(String::new(), |headline| paragraph("", &(run + &headline)));
         let lines = checkup.findings.iter().map(|it| vec![it.name.clone(), it.evidence.clone()]);
         html += &table("", &["What", "Evidence"], lines);
-        let hosts = checkup.bad_hosts().unwrap_or_default().join(",");
+        let hosts = checkup.bad_hosts().join(",");
         if !hosts.is_empty() {
             html += &paragraph("", &format!("To keep jobs off them: `sbatch --exclude={hosts}`"));
+        }
+        if !checkup.tables.is_empty() && !checkup.not_judged.is_empty() {
+            html += &(paragraph("", "Not judged:") + &list(&checkup.not_judged));
         }
         html += &list(&checkup.caveats);
     }
@@ -53,12 +56,7 @@ alone, if <code>--split node</code> ran. Blank pairs did not meet.</p></div>"#;
 pub fn matrices<'a>(checkups: &'a [Checkup], names: &[String]) -> Vec<Matrix<'a>> {
     let mut matrices = Vec::new();
     for (checkup, name) in checkups.iter().zip(names) {
-        let is_bad = |node: &&str| {
-            checkup
-                .findings
-                .iter()
-                .any(|it| matches!(it.kind, Kind::Node | Kind::Nic) && it.nodes[0] == *node)
-        };
+        let is_bad = |node: &&str| checkup.findings.iter().any(|it| it.bad_node() == Some(node));
         for pairs in checkup.tables.iter().filter(|table| table.split.has_rounds()) {
             let alone =
                 checkup.tables.iter().filter(|it| (it.engine, it.split) == (pairs.engine, Split::Node));

@@ -1,23 +1,60 @@
 //! What `sweep` and `explain` print of a split run's nodes, and of `--min-busbw`.
 
+use serde_json::json;
+
 use crate::analysis::nodes::Checkup;
 use crate::analysis::nodes::floor::Shortfall;
-use crate::cli::{Verdict, tell};
+use crate::cli::{Verdict, print, tell};
+use crate::collective::names::counted;
+use crate::error::{Error, Result};
+use crate::run::Run;
 
 /// A list has this many lines at most. JSON has them all.
-const MOST_LINES: usize = 50;
+const MOST_LINES: usize = 200;
 
-/// `None` if the run has no groups to compare.
+/// `None` if the run has no groups to compare, and lacks nothing.
 pub fn suspects(checkup: &Checkup) -> Option<String> {
-    Some(format!("{}\n{}", checkup.headline()?, lines(&checkup.findings)))
+    let found = checkup.headline().map(|headline| format!("{headline}\n{}", lines(&checkup.findings)));
+    let open =
+        (!checkup.not_judged.is_empty()).then(|| format!("Not judged:\n{}", lines(&checkup.not_judged)));
+    found.into_iter().chain(open).reduce(|found, open| found + &open)
 }
 
-/// Says on standard error which groups are below their floor, so that a script's result stays as it is.
+/// `None` if there are none.
+pub fn faulty_cells(checkup: &Checkup) -> Option<String> {
+    let cells = &checkup.faulty_cells;
+    (!cells.is_empty()).then(|| format!("{} went wrong:\n{}", counted(cells.len(), "cell"), lines(cells)))
+}
+
+/// An empty line says that every node was found good. So it is printed only then, and whatever the list does not
+/// account for goes to standard error.
+pub(in crate::cli) fn print_bad_hosts(run: &Run, as_json: bool) -> Result<Verdict> {
+    let checkup = Checkup::of(run);
+    if !checkup.has_evidence() && checkup.not_judged.is_empty() {
+        return Err(Error::invalid(run.name(), "the run has no groups to compare. Sweep with --split pairs"));
+    }
+    let (hosts, is_complete) = (checkup.bad_hosts(), checkup.has_judged_all());
+    if as_json {
+        print(json!(hosts))?;
+    } else if is_complete || !hosts.is_empty() {
+        print(hosts.join(","))?;
+    }
+    let others = checkup.findings.iter().filter(|it| it.bad_node().is_none()).map(ToString::to_string);
+    let rest = Vec::from_iter(others.chain(checkup.not_judged.iter().cloned()));
+    if !rest.is_empty() {
+        let heading =
+            if is_complete { "warning: no host is listed for" } else { "not every node could be judged" };
+        tell(format_args!("{heading}:\n{}", lines(&rest).trim_end()));
+    }
+    Ok(if is_complete { Verdict::Sound } else { Verdict::Fault })
+}
+
+/// Says on standard error why the gate fails, so that a script's result stays as it is.
 pub(in crate::cli) fn enforce(below: &[Shortfall]) -> Verdict {
     if below.is_empty() {
         return Verdict::Sound;
     }
-    tell(format_args!("below --min-busbw:\n{}", lines(below).trim_end()));
+    tell(format_args!("--min-busbw is not met:\n{}", lines(below).trim_end()));
     Verdict::Fault
 }
 

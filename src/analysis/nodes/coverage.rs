@@ -1,0 +1,74 @@
+//! What a run leaves open: whatever was neither named as bad, nor measured and found good.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::Finding;
+use super::faults::FaultyCell;
+use super::roster::Roster;
+use super::standings::{Health, Standing, Table};
+use super::words::{self, listed};
+use crate::collective::names::counted;
+use crate::run::Run;
+
+/// A sentence for each gap.
+pub fn gaps(
+    run: &Run,
+    tables: &[Table],
+    findings: &[Finding],
+    faults: &[FaultyCell],
+    roster: &Roster,
+) -> Vec<String> {
+    let mut gaps = run.missing.clone();
+    let named = BTreeSet::from_iter(findings.iter().filter_map(Finding::bad_node));
+    let nodes = BTreeSet::from_iter(roster.nodes.iter().map(String::as_str).filter(|it| !named.contains(it)));
+    // The only group of its kind has no like in any run, so its nodes are judged by their other groups.
+    let is_alone = |table: &&Table| matches!(&table.standings[..], [only] if only.busbw_gb_s.is_some());
+    gaps.extend(
+        tables.iter().filter(|table| !is_alone(table)).flat_map(|table| unjudged_nodes(table, &nodes)),
+    );
+
+    let accounted =
+        BTreeSet::from_iter(tables.iter().flat_map(|it| &it.faults.shared).map(|row| row.cell.number));
+    let is_open = |it: &&FaultyCell| {
+        !accounted.contains(&it.cell) && it.hosts.iter().all(|node| !named.contains(node.as_str()))
+    };
+    let open = faults.iter().filter(is_open).count();
+    if open > 0 && !tables.is_empty() {
+        gaps.push(format!("No node is known to be the cause of {} that went wrong", counted(open, "cell")));
+    }
+    gaps
+}
+
+/// Those of `nodes` that are in no good group of the table, by cause.
+fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
+    let mut groups_of = BTreeMap::<&str, Vec<&Standing>>::new();
+    for standing in &table.standings {
+        standing.venue.nodes.iter().for_each(|node| groups_of.entry(node).or_default().push(standing));
+    }
+    let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
+    for &node in nodes {
+        let groups = groups_of.get(node).map_or(&[][..], Vec::as_slice);
+        if !groups.iter().any(|group| group.is_good()) {
+            by_cause.entry(cause(groups)).or_default().push(node);
+        }
+    }
+    let sentence = |(cause, nodes): (String, Vec<&str>)| {
+        format!("{} under `--split {}`: {cause}", listed(&nodes), table.split)
+    };
+    by_cause.into_iter().map(sentence).collect()
+}
+
+/// Why none of a node's groups clears it.
+fn cause(groups: &[&Standing]) -> String {
+    let Some(kindest) =
+        groups.iter().min_by_key(|it| (it.health == Health::Grave, it.health == Health::Unknown))
+    else {
+        return "never in a group".into();
+    };
+    match (kindest.health, kindest.lacks) {
+        (Health::Grave, _) => "only in groups that were bad, perhaps through other nodes".into(),
+        (_, Some(scope)) => format!("no time{}", words::scope(scope)),
+        (Health::Unknown, None) => "no time that a like group has too".into(),
+        _ => "far slower than the others, but too unsteady to be sure. Measure again, with a longer --cell-time".into(),
+    }
+}

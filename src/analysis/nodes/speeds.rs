@@ -1,0 +1,195 @@
+//! How fast each group ran against the others: in each workload, and at each size.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::grade::{self, Reading};
+use super::standings::Health;
+use crate::collective::{Collective, Placement};
+use crate::run::{Cell, Row};
+
+/// A workload's large sizes start at this share of its largest. Smaller ones show latency and its noise.
+const LARGE_SIZE_DIVISOR: u64 = 4;
+/// Below this, a size is large only if the run has none that is much larger.
+const MIN_LARGE_BYTES: u64 = 1 << 20;
+/// The shares of the healthy groups' speed below which a group is slow beyond doubt: over a workload's large sizes, at
+/// one of them, and at one small size.
+const WORKLOAD_SHARE: f64 = 0.85;
+const LARGE_SIZE_SHARE: f64 = 0.6;
+const SMALL_SIZE_SHARE: f64 = 0.25;
+/// A size is rounded down to at most this many bytes for each rank.
+const ALIGNMENT_BYTES: u64 = 16;
+
+/// What the times of one split's groups show.
+#[derive(Default)]
+pub struct Speeds {
+    /// A group has none without a time at a large size that another group has too.
+    pub by_group: HashMap<u32, Speed>,
+    /// The first large size that a group has no time for, although others do.
+    pub lacking: HashMap<u32, Scope>,
+    /// A group that most others are far slower than, and its speed over theirs.
+    pub leader: Option<(u32, f64, Scope)>,
+    /// The share of the median below which a group is slow beyond doubt in any workload.
+    pub slow_below: Option<f64>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Speed {
+    /// Over the median of the normal groups.
+    pub ratio: f64,
+    pub health: Health,
+    /// Where it was slow, if it was not so throughout.
+    pub only_in: Option<Scope>,
+    /// Whether its median is far too slow, and only noise keeps it from being called so.
+    pub is_unsteady: bool,
+}
+
+/// A collective, or one size of it.
+#[derive(Clone, Copy)]
+pub struct Scope {
+    pub collective: Collective,
+    pub bytes: Option<u64>,
+}
+
+/// By size, placement and group, the row of the fastest setting.
+type Workload<'a> = BTreeMap<u64, BTreeMap<Placement, BTreeMap<u32, &'a Row>>>;
+
+/// Each group's speeds before the worst is chosen.
+#[derive(Default)]
+struct Found {
+    in_workloads: Vec<(Speed, Scope)>,
+    at_sizes: Vec<(Speed, Scope)>,
+}
+
+impl Speeds {
+    /// `groups` has each group's row with the most ranks.
+    pub fn of(rows: &[&Row], groups: &BTreeMap<u32, &Row>) -> Self {
+        let workloads = workloads(rows, groups);
+        let largest = workloads.iter().filter_map(|sizes| sizes.keys().last()).max().copied().unwrap_or(0);
+        let (mut speeds, mut found) = (Self::default(), HashMap::new());
+        for sizes in &workloads {
+            speeds.add(sizes, MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR), groups, &mut found);
+        }
+        speeds.by_group = found.into_iter().filter_map(|(group, own)| Some((group, own.worst()?))).collect();
+        speeds
+    }
+
+    fn add(
+        &mut self,
+        sizes: &Workload,
+        min_large_bytes: u64,
+        groups: &BTreeMap<u32, &Row>,
+        found: &mut HashMap<u32, Found>,
+    ) {
+        let Some(any) = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last() else {
+            return;
+        };
+        let (collective, nodes) = (any.cell.collective, any.cell.nodes);
+        let large_bytes = min_large_bytes.max(any.cell.bytes / LARGE_SIZE_DIVISOR);
+        let mut at_large_sizes = BTreeMap::<u32, Vec<Reading>>::new();
+        for (&bytes, placements) in sizes {
+            let (scope, is_large) = (Scope { collective, bytes: Some(bytes) }, bytes >= large_bytes);
+            let mut by_placement = BTreeMap::<u32, Vec<Speed>>::new();
+            for timed in placements.values() {
+                let readings = grade::against_fast_quartile(timed);
+                let share = if is_large { LARGE_SIZE_SHARE } else { SMALL_SIZE_SHARE };
+                let grades = grade::all(&readings, share, groups);
+                grades
+                    .speeds
+                    .into_iter()
+                    .for_each(|(group, it)| by_placement.entry(group).or_default().push(it));
+                if is_large {
+                    self.note_leader(grades.leader, scope);
+                    readings
+                        .into_iter()
+                        .for_each(|(group, it)| at_large_sizes.entry(group).or_default().push(it));
+                    let lacks =
+                        |(group, row): &(&u32, &&Row)| row.cell.nodes == nodes && !timed.contains_key(group);
+                    groups
+                        .iter()
+                        .filter(lacks)
+                        .for_each(|(&group, _)| _ = self.lacking.entry(group).or_insert(scope));
+                }
+            }
+            for (group, mut own) in by_placement {
+                // A test's first row is often far too slow, so a small size must be slow in both placements.
+                own.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
+                let speed = own[if is_large { 0 } else { own.len() - 1 }];
+                if speed.health == Health::Grave || speed.is_unsteady {
+                    found.entry(group).or_default().at_sizes.push((speed, scope));
+                }
+            }
+        }
+        let typical = at_large_sizes.iter().filter_map(|(&group, own)| Some((group, Reading::typical(own)?)));
+        let (grades, scope) =
+            (grade::all(&typical.collect(), WORKLOAD_SHARE, groups), Scope { collective, bytes: None });
+        self.note_leader(grades.leader, scope);
+        if !grades.speeds.is_empty() {
+            self.slow_below = Some(self.slow_below.unwrap_or(1.0).min(grades.grave_below));
+        }
+        for (group, speed) in grades.speeds {
+            found.entry(group).or_default().in_workloads.push((speed, scope));
+        }
+    }
+
+    /// A whole workload says more than one of its sizes.
+    fn note_leader(&mut self, leader: Option<(u32, f64)>, scope: Scope) {
+        let is_first = self.leader.is_none_or(|(.., known)| known.bytes.is_some() && scope.bytes.is_none());
+        if let Some((group, ratio)) = leader.filter(|_| is_first) {
+            self.leader = Some((group, ratio, scope));
+        }
+    }
+}
+
+impl Found {
+    /// Slowness beyond doubt counts wherever it is. Milder slowness must show in most workloads.
+    fn worst(mut self) -> Option<Speed> {
+        self.in_workloads.sort_by(|a, b| a.0.ratio.total_cmp(&b.0.ratio));
+        self.at_sizes.sort_by(|a, b| a.0.ratio.total_cmp(&b.0.ratio));
+        let all = || self.in_workloads.iter().chain(&self.at_sizes);
+        let Some(&(grave, scope)) = all().find(|(speed, _)| speed.health == Health::Grave) else {
+            let (typical, _) = *self.in_workloads.get(self.in_workloads.len() / 2)?;
+            return Some(Speed { is_unsteady: all().any(|(speed, _)| speed.is_unsteady), ..typical });
+        };
+        let is_partial =
+            scope.bytes.is_some() || self.in_workloads.iter().any(|it| it.0.health == Health::Normal);
+        Some(Speed { only_in: is_partial.then_some(scope), ..grave })
+    }
+}
+
+/// The times that two groups or more have. Groups on as many nodes are compared even if one lacks some ranks.
+fn workloads<'a>(rows: &[&'a Row], groups: &BTreeMap<u32, &Row>) -> Vec<Workload<'a>> {
+    let mut timed = Vec::from_iter(rows.iter().filter(|row| row.timing.is_some_and(|it| it.median_us > 0.0)));
+    timed.sort_by_key(|row| std::cmp::Reverse(row.cell.ranks));
+    let most_ranks = timed.first().map_or(0, |row| row.cell.ranks);
+    let mut workloads = BTreeMap::<Vec<String>, Workload>::new();
+    for &row in timed {
+        let cell = &row.cell;
+        let workload = Cell {
+            algorithm: String::new(),
+            protocol: None,
+            channels: None,
+            threads: None,
+            nccl_version: None,
+            placement: Placement::Out,
+            // A log may also have tests on a part of each group.
+            ranks: if cell.ranks == groups[&cell.group].cell.ranks { 0 } else { cell.ranks },
+            bytes: 0,
+            ..cell.clone()
+        };
+        let sizes = workloads.entry(workload.axes_of_slowest()).or_default();
+        // With fewer ranks, the same size is rounded otherwise.
+        let slack = if cell.ranks < most_ranks { ALIGNMENT_BYTES * u64::from(most_ranks) } else { 0 };
+        let near = sizes.range(cell.bytes.saturating_sub(slack)..=cell.bytes.saturating_add(slack));
+        let bytes = near.map(|(&bytes, _)| bytes).min_by_key(|bytes| bytes.abs_diff(cell.bytes));
+        let placements = sizes.entry(bytes.unwrap_or(cell.bytes)).or_default();
+        let best = placements.entry(cell.placement).or_default().entry(cell.group).or_insert(row);
+        if row.timing.map(|it| it.median_us) < best.timing.map(|it| it.median_us) {
+            *best = row;
+        }
+    }
+    for sizes in workloads.values_mut() {
+        sizes.values_mut().for_each(|placements| placements.retain(|_, timed| timed.len() > 1));
+        sizes.retain(|_, placements| !placements.is_empty());
+    }
+    workloads.into_values().collect()
+}
