@@ -51,6 +51,43 @@ tests:
           - exp_labels: { run: r, rank: "1", peer: "2", severity: warning }
             exp_annotations: { summary: "In run r, rank 1 sends to rank 2 at 25% of the rate of similar links." }
 
+  - name: the alerts of a pushed run end an hour after the run, though its series stay
+    interval: 1m
+    input_series:
+      - { series: 'collbench_cells_total{run="ended",status="wrong"}', values: 2x200 }
+      - { series: 'collbench_last_progress_timestamp_seconds{run="ended"}', values: 0x200 }
+      # It is pushed again and again.
+      - { series: 'push_time_seconds{job="collbench",run="ended"}', values: 0+60x200 }
+      - { series: 'collbench_link_wire_bytes_total{run="ended",rank="0",peer="1"}', values: 1000000000x200 }
+      - { series: 'collbench_link_wire_messages_total{run="ended",rank="0",peer="1"}', values: 1000x200 }
+      - { series: 'collbench_link_wire_seconds_total{run="ended",rank="0",peer="1"}', values: 1x200 }
+      - { series: 'collbench_link_wire_bytes_total{run="ended",rank="1",peer="0"}', values: 1000000000x200 }
+      - { series: 'collbench_link_wire_messages_total{run="ended",rank="1",peer="0"}', values: 1000x200 }
+      - { series: 'collbench_link_wire_seconds_total{run="ended",rank="1",peer="0"}', values: 9x200 }
+      - { series: 'collbench_cells_total{run="killed",status="wrong"}', values: 3x200 }
+      - { series: 'push_time_seconds{job="collbench",run="killed"}', values: 0x200 }
+      - { series: 'collbench_cells_total{run="moving",status="wrong"}', values: 4x200 }
+      - { series: 'collbench_last_progress_timestamp_seconds{run="moving"}', values: 0+60x200 }
+    alert_rule_test:
+      - eval_time: 59m
+        alertname: CollbenchWrongData
+        exp_alerts:
+          - exp_labels: { run: ended, severity: critical }
+            exp_annotations: { summary: Run ended computed wrong results in 2 cells. }
+          - exp_labels: { run: killed, severity: critical }
+            exp_annotations: { summary: Run killed computed wrong results in 3 cells. }
+          - &moving
+            exp_labels: { run: moving, severity: critical }
+            exp_annotations: { summary: Run moving computed wrong results in 4 cells. }
+      - eval_time: 59m
+        alertname: CollbenchSlowLink
+        exp_alerts:
+          - exp_labels: { run: ended, rank: "1", peer: "0", severity: warning }
+            exp_annotations: { summary: "In run ended, rank 1 sends to rank 0 at 20% of the rate of similar links." }
+      - { eval_time: 62m, alertname: CollbenchWrongData, exp_alerts: [*moving] }
+      - { eval_time: 62m, alertname: CollbenchSlowLink, exp_alerts: [] }
+      - { eval_time: 3h, alertname: CollbenchWrongData, exp_alerts: [*moving] }
+
   - name: a stalled sweep is named, but not one that moves or has ended
     interval: 1m
     input_series:

@@ -1,9 +1,19 @@
 groups:
   - name: collbench
     rules:
+      # A Pushgateway or a text file serves a run long after its end, so alerts go by its last progress.
+      # A killed sweep's metrics and a bare table's have none. For them, the push stands in.
+      - record: run:collbench_last_progress:age_seconds
+        expr: >
+          time() - (
+            max by (run) (last_over_time(collbench_last_progress_timestamp_seconds[1h]))
+            or max by (run) (last_over_time(push_time_seconds{job="collbench"}[1h])))
+
       # The look back keeps the alert up after a short sweep has exited.
       - alert: CollbenchWrongData
-        expr: max by (run) (last_over_time(collbench_cells_total{status="wrong"}[1h])) > 0
+        expr: >
+          max by (run) (last_over_time(collbench_cells_total{status="wrong"}[1h])) > 0
+          unless on (run) run:collbench_last_progress:age_seconds > 3600
         labels:
           severity: critical
         annotations:
@@ -11,7 +21,9 @@ groups:
 
       # A link that carried little has too few messages to judge.
       - record: link:collbench_link_wire_bytes:last
-        expr: max by (run, rank, peer) (last_over_time(collbench_link_wire_bytes_total[1h])) > 64 * 1024 * 1024
+        expr: >
+          max by (run, rank, peer) (last_over_time(collbench_link_wire_bytes_total[1h])) > 64 * 1024 * 1024
+          unless on (run) run:collbench_last_progress:age_seconds > 3600
 
       # A tree's links and a ring's differ in rate when all is well. So a link is compared only with those
       # that carried about as many bytes and messages, which these two labels tell in half octaves.

@@ -8,19 +8,20 @@ use serde_json::{Map, Value, json};
 use super::{Verdict, open_run, print, tell};
 use crate::collective::names::counted;
 use crate::error::{Error, Result};
-use crate::export::{Options, Replay, write_perfetto};
+use crate::export::{Gateway, Options, Replay, write_perfetto};
 use crate::run::Run;
 
 pub const EXAMPLES: &str = "Examples:
   collbench export results/first --listen 127.0.0.1:9464
   collbench export results/first --push http://127.0.0.1:9091 --otlp http://127.0.0.1:4318
+  collbench export results/first --push http://127.0.0.1:9091 --delete
   collbench export results/first --perfetto first.json --cell 7";
 
 #[derive(clap::Args)]
 pub struct ExportFlags {
     /// A run folder, a results.csv or an nccl-tests log
     run: PathBuf,
-    /// Serve the metrics at this address until interrupted
+    /// Serve the metrics at PORT, on loopback, or at HOST:PORT, until interrupted
     #[arg(long, value_name = "ADDR")]
     listen: Option<String>,
     /// Stop serving after this long
@@ -29,6 +30,9 @@ pub struct ExportFlags {
     /// Push the metrics to this Pushgateway
     #[arg(long, value_name = "URL")]
     push: Option<String>,
+    /// Delete the run's metrics from that Pushgateway, and send nothing
+    #[arg(long, requires = "push", conflicts_with_all = ["listen", "otlp", "perfetto"])]
+    delete: bool,
     /// Send the spans to this OTLP/HTTP base URL
     #[arg(long, value_name = "URL")]
     otlp: Option<String>,
@@ -59,11 +63,31 @@ impl Outcome {
         tell(format_args!("error: {error}"));
         self.failures.push(error.to_string());
     }
+
+    fn print(self, run: &Run, as_json: bool) -> Result<Verdict> {
+        let Self { lines, mut fields, failures } = self;
+        if as_json {
+            fields.extend([("run".to_owned(), json!(run.info.id)), ("failures".to_owned(), json!(failures))]);
+            print(Value::Object(fields))?;
+        } else {
+            lines.iter().try_for_each(print)?;
+        }
+        Ok(if failures.is_empty() { Verdict::Sound } else { Verdict::Fault })
+    }
 }
 
 pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
-    let ExportFlags { run, listen, linger, push, otlp, perfetto, cell } = flags;
-    let run = open_run(&run)?;
+    let ExportFlags { run, listen, linger, push, delete, otlp, perfetto, cell } = flags;
+    let (run, mut outcome) = (open_run(&run)?, Outcome::default());
+    if let Some(url) = push.as_ref().filter(|_| delete) {
+        match Gateway::new(url)?.delete(&run.info.id) {
+            Ok(()) => {
+                outcome.add("deleted", true.into(), format!("deleted the metrics of run {}", run.info.id))
+            }
+            Err(error) => outcome.fail(&error),
+        }
+        return outcome.print(&run, as_json);
+    }
     let no_flag = listen.is_none() && push.is_none() && otlp.is_none() && perfetto.is_none();
     let replay = Replay::new(&run, &Options { listen, push, otlp, ..Options::default() }, no_flag)?;
     if no_flag && !replay.has_collector() {
@@ -73,12 +97,12 @@ pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
         tell("warning: the run has no metrics.prom, so its metrics were rebuilt, without step histograms");
     }
 
-    let mut outcome = Outcome::default();
     if let Some(path) = perfetto {
         add_perfetto(&mut outcome, &run, cell, &path)?;
     }
     match replay.push() {
-        Some(Ok(())) => {
+        Some(Ok(warning)) => {
+            warning.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
             outcome.add("pushed", true.into(), format!("pushed the metrics of run {}", run.info.id))
         }
         Some(Err(error)) => outcome.fail(&error),
@@ -94,17 +118,11 @@ pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
         outcome.add("serving", url.as_str().into(), format!("serving metrics at {url}"));
     }
 
-    let Outcome { lines, mut fields, failures } = outcome;
-    if as_json {
-        fields.extend([("run".to_owned(), json!(run.info.id)), ("failures".to_owned(), json!(failures))]);
-        print(Value::Object(fields))?;
-    } else {
-        lines.iter().try_for_each(print)?;
-    }
+    let verdict = outcome.print(&run, as_json)?;
     if replay.listening_on().is_some() {
         std::thread::sleep(linger.unwrap_or(Duration::MAX));
     }
-    Ok(if failures.is_empty() { Verdict::Sound } else { Verdict::Fault })
+    Ok(verdict)
 }
 
 fn add_perfetto(outcome: &mut Outcome, run: &Run, cell: Option<u32>, path: &Path) -> Result<()> {

@@ -4,6 +4,7 @@
 mod endpoint;
 mod exposition;
 mod families;
+mod gateway;
 mod group_metrics;
 mod messages;
 mod metrics;
@@ -21,10 +22,10 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use endpoint::Endpoint;
+pub use gateway::Gateway;
 use metrics::Metrics;
 use otlp::Collector;
 pub use perfetto::write_perfetto;
-use receiver::Gateway;
 pub use replay::Replay;
 
 use crate::error::Result;
@@ -118,8 +119,10 @@ impl Exporters {
                 writer.steps_traced()
             ));
         }
-        if let Some(Err(error)) = self.gateway.take().map(|gateway| gateway.push(&writer.info().id, &text)) {
-            warnings.push(format!("{error}. To send them later: collbench export {dir} --push URL"));
+        if let Some(gateway) = self.gateway.take() {
+            let advise =
+                |error| Some(format!("{error}. To send them later: collbench export {dir} --push URL"));
+            warnings.extend(gateway.push(&writer.info().id, &text).unwrap_or_else(advise));
         }
         if let Some(Err(error)) = self.collector.take().map(|collector| collector.send_written(writer)) {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));

@@ -22,13 +22,17 @@ use prost::Message;
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, ClientBuilder, Identity, Url};
 
-use super::receiver::{self, Receiver, extend_url, parse_url};
+use super::receiver::{Receiver, extend_url, parse_url};
 use super::spans::Traces;
 use crate::error::{Error, Result};
 use crate::run::{Operation, Row, Run, RunInfo, RunWriter};
 
-/// About 1.5 MB, well under the 4 MiB that a collector's gRPC hop accepts.
-const SPANS_PER_REQUEST: usize = 4_000;
+/// Half of what Jaeger's queue holds by default. It drops the overflow, and still reports success.
+const SPANS_PER_REQUEST: usize = 1_000;
+/// After this many requests in a row have failed, each with its retries, the rest are not sent.
+const MOST_FAILURES_IN_A_ROW: u32 = 3;
+/// The time allowed for one request, which is OTLP's default.
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Looks up an environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -55,10 +59,9 @@ struct Delivery<'a> {
     batch: Vec<Span>,
     spans: u64,
     delivered: u64,
-    /// Why the collector rejected some spans of a request that it accepted.
-    rejection: Option<String>,
-    /// Why nothing more is sent.
+    /// Why the latest spans that were lost did not arrive.
     failure: Option<String>,
+    failures_in_a_row: u32,
 }
 
 impl Collector {
@@ -157,23 +160,15 @@ impl Collector {
 
 impl<'a> Delivery<'a> {
     fn new(collector: &'a Collector, info: &'a RunInfo) -> Self {
-        let (batch, spans, delivered, rejection, failure) = Default::default();
-        Self {
-            collector,
-            info,
-            resource: collector.resource(info),
-            batch,
-            spans,
-            delivered,
-            rejection,
-            failure,
-        }
+        let (batch, spans, delivered, failure, failures_in_a_row) = Default::default();
+        let resource = collector.resource(info);
+        Self { collector, info, resource, batch, spans, delivered, failure, failures_in_a_row }
     }
 
     fn add(&mut self, row: &Row, operation: &Operation) {
         let traces = Traces::new(self.info, row, operation);
         self.spans += traces.span_count();
-        if self.failure.is_none() {
+        if !self.has_given_up() {
             traces.for_each_span(|span| {
                 self.batch.push(span);
                 if self.batch.len() == SPANS_PER_REQUEST {
@@ -183,20 +178,22 @@ impl<'a> Delivery<'a> {
         }
     }
 
+    fn has_given_up(&self) -> bool {
+        self.failures_in_a_row >= MOST_FAILURES_IN_A_ROW
+    }
+
     fn flush(&mut self) {
         let (count, spans) = (self.batch.len() as u64, std::mem::take(&mut self.batch));
-        if count == 0 || self.failure.is_some() {
+        if count == 0 || self.has_given_up() {
             return;
         }
-        match self
-            .collector
-            .post(&self.resource, spans)
-            .map(|reply| reply.partial_success.unwrap_or_default())
-        {
+        let reply = self.collector.post(&self.resource, spans);
+        self.failures_in_a_row = if reply.is_ok() { 0 } else { self.failures_in_a_row + 1 };
+        match reply.map(|reply| reply.partial_success.unwrap_or_default()) {
             Ok(partial) if partial.rejected_spans > 0 => {
                 self.delivered += count.saturating_sub(partial.rejected_spans.unsigned_abs());
                 let said = self.collector.receiver.secrets.quote(partial.error_message.as_bytes());
-                self.rejection = Some(format!("it rejected them, saying {said:?}"));
+                self.failure = Some(format!("it rejected them, saying {said:?}"));
             }
             Ok(_) => self.delivered += count,
             Err(cause) => self.failure = Some(cause),
@@ -206,9 +203,9 @@ impl<'a> Delivery<'a> {
     /// `damage` is what ended the stored operations early.
     fn end(mut self, damage: Option<Error>) -> Result<u64> {
         self.flush();
-        let Self { collector, spans, delivered, rejection, failure, .. } = self;
+        let Self { collector, spans, delivered, failure, .. } = self;
         let name = collector.receiver.name();
-        match (failure.or(rejection), damage) {
+        match (failure, damage) {
             (Some(cause), _) => Err(Error::failed(
                 format!("{} of {spans} spans were not delivered to {name}", spans - delivered),
                 cause,
@@ -223,7 +220,7 @@ impl<'a> Delivery<'a> {
 
 /// People often give the full URL where a base is asked for.
 fn traces_url(base: Url) -> Url {
-    if base.path().ends_with("/v1/traces") { base } else { extend_url(base, "v1/traces") }
+    if base.path().ends_with("/v1/traces") { base } else { extend_url(base, &["v1", "traces"]) }
 }
 
 /// The name and value of the variable for traces, or else of the one for all signals.
@@ -253,7 +250,7 @@ fn url_from_variables(variables: Variables) -> Result<Option<(String, Url)>> {
 
 /// A client with the time-out and certificates that the variables ask for.
 fn client(variables: Variables) -> Result<ClientBuilder> {
-    let mut builder = Client::builder().timeout(receiver::TIMEOUT);
+    let mut builder = Client::builder().timeout(TIMEOUT);
     if let Some((name, value)) = setting(variables, "TIMEOUT") {
         let Ok(timeout_ms @ 1..) = value.parse::<u32>() else {
             return Err(Error::invalid(name, format!("`{value}` is not a positive number of milliseconds")));

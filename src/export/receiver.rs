@@ -1,21 +1,21 @@
-//! Sending to a server over HTTP, with deadlines and retries, and the Pushgateway that uses no more.
+//! Sending to a server over HTTP, with deadlines and retries.
 
+use std::cell::Cell;
+use std::io::{self, ErrorKind};
 use std::time::Duration;
 
-use reqwest::header::{CONTENT_TYPE, HeaderMap, RETRY_AFTER};
-use reqwest::{Body, Client, ClientBuilder, RequestBuilder, StatusCode, Url, redirect};
+use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::{Client, ClientBuilder, Method, RequestBuilder, StatusCode, Url, redirect};
 use tokio::runtime::Runtime;
 
-use super::exposition::Exposition;
 use super::secrets::Secrets;
 use crate::error::{Error, Result};
 use crate::run::redact_url;
 
-/// The time allowed for one request, which is also OTLP's default.
-pub const TIMEOUT: Duration = Duration::from_secs(10);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-/// The pauses before each further try at a busy server that names none itself.
+/// The pauses before each further try, unless a busy server names one itself.
 const PAUSES_MS: [u64; 4] = [100, 400, 1000, 2000];
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
 /// A server that takes data at one URL.
 pub struct Receiver {
@@ -24,6 +24,8 @@ pub struct Receiver {
     client: Client,
     runtime: Runtime,
     pub secrets: Secrets,
+    /// Whether the server has ever taken a connection.
+    was_reached: Cell<bool>,
 }
 
 /// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
@@ -36,9 +38,11 @@ pub fn parse_url(origin: &str, text: &str) -> Result<Url> {
     }
 }
 
-/// `url` with `path` added to its own.
-pub fn extend_url(mut url: Url, path: &str) -> Url {
-    url.set_path(&format!("{}/{path}", url.path().trim_end_matches('/')));
+/// `url` with `segments` added to its path.
+pub fn extend_url(mut url: Url, segments: &[&str]) -> Url {
+    if let Ok(mut path) = url.path_segments_mut() {
+        path.pop_if_empty().extend(segments);
+    }
     url
 }
 
@@ -73,7 +77,8 @@ impl Receiver {
             .map_err(refuse)?;
         let secrets = Secrets::of(&url, &client.post(url.clone()).build().map_err(refuse)?, &headers);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-        Ok(Self { url, client, secrets, runtime: runtime.map_err(|cause| Error::failed(origin, cause))? })
+        let runtime = runtime.map_err(|cause| Error::failed(origin, cause))?;
+        Ok(Self { url, client, secrets, runtime, was_reached: Cell::new(false) })
     }
 
     /// The URL without its credentials.
@@ -85,28 +90,46 @@ impl Receiver {
         self.client.post(self.url.clone())
     }
 
-    /// Sends a request and returns the reply's body, or the cause of failure. Only a server that says it is
-    /// busy is tried again: an absent one should cost no time, and a silent one may have taken the data.
+    /// A request to a path below the server's URL.
+    pub fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+        self.client.request(method, extend_url(self.url.clone(), segments))
+    }
+
+    /// Sends a request and returns the reply's body, or the cause of failure. A server that is busy, breaks the
+    /// connection or has gone away is tried again. One that was never there should cost no time, and a silent one
+    /// may have taken the data.
     pub fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, String> {
         let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
         loop {
             let reply = self.runtime.block_on(exchange(request()));
-            let (status, asked_pause, body) = reply.map_err(|cause| root_cause(&cause.without_url()))?;
-            if status.is_success() {
-                return Ok(body);
+            if !reply.as_ref().is_err_and(|error| error.is_connect() && !is_broken_connection(error)) {
+                self.was_reached.set(true);
             }
-            match (status.as_u16(), pauses.next()) {
-                (429 | 502..=504, Some(pause)) => {
-                    std::thread::sleep(asked_pause.unwrap_or(pause).min(TIMEOUT))
+            let (cause, may_pass, asked_pause) = match reply {
+                Ok((status, _, body)) if status.is_success() => return Ok(body),
+                Ok((status, asked_pause, body)) => {
+                    let cause = format!("it answered {status} {}", self.secrets.quote(&body));
+                    (cause.trim_end().into(), matches!(status.as_u16(), 429 | 502..=504), asked_pause)
                 }
-                _ => {
-                    return Err(format!("it answered {status} {}", self.secrets.quote(&body))
-                        .trim_end()
-                        .into());
+                Err(error) => {
+                    let may_pass = self.was_reached.get() && (error.is_connect() || !error.is_timeout());
+                    (root_cause(&error.without_url()), may_pass, None)
                 }
-            }
+            };
+            let pause = pauses.next().filter(|_| may_pass).ok_or(cause)?;
+            std::thread::sleep(asked_pause.unwrap_or(pause).min(LONGEST_PAUSE));
         }
     }
+}
+
+/// A connection that breaks in the TLS handshake counts as a failure to connect, although the server is there.
+fn is_broken_connection(error: &(dyn std::error::Error + 'static)) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    let Some(error) = error.downcast_ref::<io::Error>() else {
+        return error.source().is_some_and(is_broken_connection);
+    };
+    matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+        || error.get_ref().is_some_and(|inner| is_broken_connection(inner))
 }
 
 /// The reply's status, the pause that it asks for, and its body.
@@ -122,23 +145,4 @@ fn root_cause(mut error: &dyn std::error::Error) -> String {
         error = source;
     }
     error.to_string()
-}
-
-/// A Prometheus Pushgateway.
-pub struct Gateway(Receiver);
-
-impl Gateway {
-    pub fn new(base_url: &str) -> Result<Self> {
-        let url = parse_url("--push", base_url)?;
-        Receiver::new("--push", url, HeaderMap::new(), Client::builder().timeout(TIMEOUT)).map(Self)
-    }
-
-    /// Replaces the run's own group, so that pushing twice is harmless and other runs stay.
-    pub fn push(&self, run: &str, text: &Exposition) -> Result<()> {
-        let url = extend_url(self.0.url.clone(), &format!("metrics/job/collbench/run/{run}"));
-        let put = || self.0.client.put(url.clone()).header(CONTENT_TYPE, prometheus::TEXT_FORMAT);
-        self.0.send(|| put().body(Body::wrap(text.clone()))).map(drop).map_err(|cause| {
-            Error::failed(format!("the metrics were not pushed to {}", self.0.name()), cause)
-        })
-    }
 }

@@ -5,9 +5,9 @@ use std::net::SocketAddr;
 use super::Options;
 use super::endpoint::Endpoint;
 use super::exposition::Exposition;
+use super::gateway::Gateway;
 use super::metrics::Metrics;
 use super::otlp::{self, Collector};
-use super::receiver::Gateway;
 use crate::error::Result;
 use crate::run::Run;
 
@@ -58,8 +58,8 @@ impl<'a> Replay<'a> {
         self.collector.is_some()
     }
 
-    /// `None` without a Pushgateway.
-    pub fn push(&self) -> Option<Result<()>> {
+    /// `None` without a Pushgateway. A push that succeeds may give a warning.
+    pub fn push(&self) -> Option<Result<Option<String>>> {
         self.gateway.as_ref().map(|gateway| gateway.push(&self.run.info.id, &self.metrics))
     }
 

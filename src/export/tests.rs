@@ -49,6 +49,10 @@ fn get(address: SocketAddr, path: &str) -> String {
     std::io::read_to_string(stream).unwrap()
 }
 
+/// In place of a status, these make a server close or reset the connection once it has read the request.
+const CLOSE: u16 = 0;
+const RESET: u16 = 1;
+
 /// A server that gives `replies` in turn and then repeats the last. It reports each request's head and body.
 fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<u8>)>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
@@ -57,11 +61,16 @@ fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<
         for (turn, stream) in listener.incoming().enumerate() {
             let (mut reader, mut head) = (BufReader::new(stream.unwrap()), String::new());
             while reader.read_line(&mut head).unwrap() > 2 {}
-            let length = head.lines().find_map(|line| line.strip_prefix("content-length: ")).unwrap();
-            let mut body = vec![0; length.parse().unwrap()];
+            let length = head.lines().find_map(|line| line.strip_prefix("content-length: "));
+            let mut body = vec![0; length.map_or(0, |length| length.parse().unwrap())];
             reader.read_exact(&mut body).unwrap();
             report.send((head, body)).unwrap();
             let (status, reply) = &replies[turn.min(replies.len() - 1)];
+            if [CLOSE, RESET].contains(status) {
+                let linger = (*status == RESET).then_some(Duration::ZERO);
+                socket2::SockRef::from(reader.get_ref()).set_linger(linger).unwrap();
+                continue;
+            }
             let head = format!(
                 "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
                 reply.len()
@@ -277,7 +286,8 @@ fn what_a_collector_does_not_take_is_counted() {
     let rejection = wire::ExportTraceServiceResponse { partial_success: Some(partial) }.encode_to_vec();
     let fine = || (200, vec![]);
     for (replies, expected, cause) in [
-        (vec![fine(), (500, b"disk full".into())], "805 of 4805 spans", "disk full"),
+        (vec![fine(), (500, b"disk full".into())], "3805 of 4805 spans", "disk full"),
+        (vec![fine(), (500, vec![]), (400, b"too large".into()), fine()], "2000 of 4805 spans", "too large"),
         (vec![(200, rejection), fine()], "7 of 4805 spans", "too old"),
         (vec![(200, b"<html>Sign in</html>".into())], "4805 of 4805 spans", "not OTLP"),
         (vec![(302, vec![])], "4805 of 4805 spans", "302"),
@@ -315,6 +325,37 @@ fn a_busy_collector_is_tried_again() {
 }
 
 #[test]
+fn no_request_overflows_the_default_queue_of_jaeger_and_no_broken_connection_loses_a_span() {
+    let fine = || (200, vec![]);
+    let (address, requests) = server(vec![(RESET, vec![]), fine(), (CLOSE, vec![]), (RESET, vec![]), fine()]);
+    assert_eq!(sweep(to_collector(&address), vec![ring_trace(4, 1, 600)]).1, [""; 0]);
+    let batches = Vec::from_iter(requests.try_iter().map(|(_, body)| spans_in(&body)));
+    assert_eq!(Vec::from_iter(batches.iter().map(Vec::len)), [1000, 1000, 1000, 1000, 1000, 1000, 1000, 805]);
+    let answered = [1, 4, 5, 6, 7].iter().flat_map(|&turn| &batches[turn]);
+    assert_eq!(HashSet::<_>::from_iter(answered.map(|span| &span.span_id)).len(), 4805);
+}
+
+#[test]
+fn a_collector_that_keeps_failing_is_given_up() {
+    let (address, requests) = server(vec![(500, vec![])]);
+    let (_, warnings) = sweep(to_collector(&address), vec![ring_trace(4, 1, 600)]);
+    assert!(warnings[0].starts_with("4805 of 4805 spans"), "{warnings:?}");
+    assert_eq!(requests.try_iter().count(), 3);
+}
+
+#[test]
+fn a_connection_that_breaks_in_the_tls_handshake_is_tried_again() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}", listener.local_addr().unwrap()).parse().unwrap();
+    let (report, connections) = mpsc::channel();
+    std::thread::spawn(move || listener.incoming().try_for_each(|stream| report.send(stream.is_ok())));
+    let client = reqwest::Client::builder().tls_certs_only([]);
+    let receiver = receiver::Receiver::new("--otlp", url, Default::default(), client).unwrap();
+    assert!(receiver.send(|| receiver.post()).is_err());
+    assert_eq!(connections.try_iter().count(), 5);
+}
+
+#[test]
 fn absent_and_silent_receivers_cost_only_a_warning() {
     // A port that is bound but not listening refuses connections, and no other test can take it.
     let absent = tokio::net::TcpSocket::new_v4().unwrap();
@@ -341,6 +382,41 @@ fn a_push_replaces_the_run_s_group() {
     assert!(head.starts_with(&format!("PUT /base/metrics/job/collbench/run/{} ", run.info.id)), "{head}");
     assert!(head.contains("authorization: Basic bWU6cGFzcw=="), "{head}");
     assert_eq!(String::from_utf8(body).ok(), run.final_metrics().unwrap());
+}
+
+/// The warnings of a sweep that pushes, and the method and the run of each request.
+fn pushed(replies: Vec<(u16, Vec<u8>)>) -> (Vec<String>, Vec<String>) {
+    let (address, requests) = server(replies);
+    let (dir, warnings) =
+        sweep(Options { push: Some(format!("http://{address}")), ..Options::default() }, vec![]);
+    let id = Run::open(dir.path()).unwrap().info.id;
+    let line = |head: String| head.split(" HTTP").next().unwrap().replace(&id, "ID");
+    (
+        warnings,
+        requests.try_iter().map(|(head, _)| line(head).replace("/metrics/job/collbench/run/", "")).collect(),
+    )
+}
+
+#[test]
+fn a_push_outlasts_a_reset_and_a_gateway_that_lists_nothing() {
+    let (warnings, requests) = pushed(vec![(RESET, vec![]), (200, vec![]), (403, vec![])]);
+    assert_eq!(requests, ["PUT ID", "PUT ID", "GET /metrics"]);
+    assert!(matches!(&warnings[..], [only] if only.starts_with("old runs were not deleted")), "{warnings:?}");
+}
+
+#[test]
+fn a_push_deletes_only_its_own_kind_of_group_beyond_the_latest_50_and_once_scraped() {
+    let line =
+        |labels: &str, age_s: u32| format!("push_time_seconds{{{labels}}} {:e}\n", 1.8e9 - f64::from(age_s));
+    for (runs, interval_s, deleted) in [(50, 9000, 0..0), (53, 9000, 50..53), (64, 10, 61..64)] {
+        let own = |run: u32| line(&format!(r#"instance="",job="collbench",run="r{run}""#), run * interval_s);
+        let others =
+            [r#"instance="",job="other",run="a""#, r#"instance="",job="collbench",run="b",site="c""#];
+        let listing = String::from_iter((0..runs).rev().map(own).chain(others.map(|it| line(it, 9_000_000))));
+        let (warnings, requests) = pushed(vec![(200, vec![]), (200, listing.into()), (202, vec![])]);
+        assert_eq!(warnings, [""; 0]);
+        assert_eq!(requests[2..], Vec::from_iter(deleted.map(|run| format!("DELETE r{run}"))));
+    }
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::peers::{Decoder, Prometheus, Pushgateway, Running, free_address, script};
+use crate::peers::{Decoder, Prometheus, Pushgateway, Running, eventually, free_address, get, script};
 use crate::stand_in::stand_in_nccl;
 use crate::sweep::{Folder, SMALL, expect};
 
@@ -100,11 +100,32 @@ fn real_pushgateway_keeps_runs_apart() {
 }
 
 #[test]
+#[ignore = "needs Prometheus's Pushgateway"]
+fn real_pushgateway_lists_runs_as_expected_and_deletes_only_the_one_asked_for() {
+    let gateway = Pushgateway::start();
+    let push = format!("--push http://{}", gateway.address);
+    let runs = [(); 2].map(|()| Folder::swept(&format!("--sizes 4K --algorithms ring --channels 1 {push}")));
+    let is_held = |run: &Folder| {
+        let line = format!("\npush_time_seconds{{instance=\"\",job=\"collbench\",run=\"{}\"}} ", run.id());
+        get(&gateway.address, "/metrics").unwrap().contains(&line)
+    };
+    assert_eq!(runs.each_ref().map(is_held), [true, true]);
+    let (result, _) = expect(0, &mut runs[0].export(&format!("{push} --delete --json")));
+    assert_eq!(
+        result.parse::<Value>().unwrap(),
+        json!({"deleted": true, "failures": [], "run": runs[0].id()})
+    );
+    eventually("the deletion", || (!is_held(&runs[0])).then_some(()));
+    assert!(is_held(&runs[1]));
+}
+
+#[test]
 #[ignore = "needs promtool"]
 fn real_promtool_accepts_the_metrics() {
     let folder = Folder::swept(&format!("{SMALL} --label fabric-kind=\"ib\\"));
     let metrics = File::open(folder.file("metrics.prom")).unwrap();
-    assert!(metrics.metadata().unwrap().len() > 0);
+    let label = r#"fabric_kind="\"ib\\""#;
+    assert_eq!(std::fs::read_to_string(folder.file("metrics.prom")).unwrap().matches(label).count(), 1);
     expect(0, Command::new("promtool").args(["check", "metrics"]).stdin(metrics));
 }
 
