@@ -191,3 +191,14 @@ fn mistakes_exit_with_2_and_name_their_cause() {
         assert!(output.stdout.is_empty(), "{line}");
     }
 }
+
+#[test]
+fn the_second_gpu_of_each_slot_is_named() {
+    let home = Home::new();
+    home.write("halves.xml", include_str!("data/faults/two-per-slot-a.xml"));
+    let warning = "halves.xml:8: ranks 1, 3, 5, 7 are left out: only the first <gpu> of a slot is modelled, \
+                   though NCCL may use them all";
+    for command in ["show", "graph", "channels", "predict"] {
+        assert_eq!(home.json(&format!("{command} --topology halves.xml"))["warnings"][0], warning);
+    }
+}

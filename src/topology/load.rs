@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::hardware::{self, DEFAULT_PCI_GB_S};
+use super::left_out::warn_of_unread;
 use super::machine::{Cpu, Dialect, Gpu, Kind, LinkKind, Machine, Make, Net, UNLIMITED_GB_S};
 use super::siblings;
 use super::warnings::Warnings;
@@ -29,7 +30,9 @@ pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
         }
     };
     let machine = Machine { dialect, ..Machine::default() };
-    let mut loader = Loader { document, warnings, machine, by_bus_id: HashMap::new(), linked: Vec::new() };
+    let (by_bus_id, linked, read) = Default::default();
+    let mut loader = Loader { document, warnings, machine, by_bus_id, linked, read };
+    loader.warn_of_strangers(&document.root, &["cpu"]);
     let mut host = None;
     for cpu in document.root.named("cpu") {
         if let Some(hash) = document.optional(cpu, "host_hash", "hexadecimal", hexadecimal)?
@@ -42,6 +45,7 @@ pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
     if loader.machine.cpus.is_empty() {
         return Err(document.error(&document.root, "there is no <cpu> in it"));
     }
+    warn_of_unread(document, &loader.read, loader.warnings);
     loader.side_links()?;
     let mut machine = loader.machine;
     let cpus = machine.cpus.clone();
@@ -62,6 +66,8 @@ struct Loader<'a> {
     by_bus_id: HashMap<u64, usize>,
     /// GPUs and switches, whose other links can be made only once every device is known.
     linked: Vec<(usize, &'a Element)>,
+    /// The slots, GPUs and nets that were either added or warned of.
+    read: Vec<&'a Element>,
 }
 
 fn bus_id(text: &str) -> Option<u64> {
@@ -139,8 +145,9 @@ impl<'a> Loader<'a> {
         self.warn_of_strangers(element, &["pci", "gpu", "nic", "pcilink"]);
         let id = self.document.required(element, "busid", "a bus id", bus_id)?;
         let bus = element.get("busid").unwrap_or_default().to_string();
-        let class = element.get("class").unwrap_or_default();
-        let vertex = if let Some(gpu) = element.named("gpu").next() {
+        let (gpu, nic) = (element.named("gpu").next(), element.named("nic").next());
+        self.read.extend([element].into_iter().chain(gpu));
+        if let Some(gpu) = gpu {
             if gpu.get("rank").is_none() {
                 self.warn(gpu, "a <gpu> without `rank` is left out");
                 self.machine.add(Kind::Unused, "GPU".into(), format!("{bus}, no rank"), Some(parent));
@@ -149,27 +156,36 @@ impl<'a> Loader<'a> {
             if self.by_bus_id.contains_key(&id) {
                 return Err(self.document.error(element, format!("the bus id {bus} is used twice")));
             }
-            self.gpu(gpu, &bus, parent)?
-        } else if let Some(nic) = element.named("nic").next() {
+            let vertex = self.gpu(gpu, &bus, parent)?;
+            self.plug_in(element, id, vertex, parent)?;
+        }
+        if let Some(nic) = nic {
             let same_card = |&known: &usize| self.machine.vertices[known].kind == Kind::Nic;
             if let Some(known) = self.by_bus_id.get(&id).copied().filter(same_card) {
                 return self.nets(nic, known);
             }
             let vertex = self.machine.add(Kind::Nic, "NIC".into(), bus, Some(parent));
             self.nets(nic, vertex)?;
-            vertex
-        } else if let Some(what) = undescribed(class, element) {
+            self.plug_in(element, id, vertex, parent)
+        } else if gpu.is_some() {
+            Ok(())
+        } else if let Some(what) = undescribed(element) {
             self.warn(
                 element,
                 "a device without a <gpu> or <nic> is left out; NCCL would detect it on the machine",
             );
             self.machine.add(Kind::Unused, what.into(), format!("{bus}, not described"), Some(parent));
-            return Ok(());
+            Ok(())
         } else {
-            self.switch(element, bus, parent)?
-        };
-        self.by_bus_id.insert(id, vertex);
-        let gb_s = self.pci_gb_s(element)?;
+            let vertex = self.switch(element, bus, parent)?;
+            self.plug_in(element, id, vertex, parent)
+        }
+    }
+
+    /// Of two devices with one bus id, links lead to the first.
+    fn plug_in(&mut self, slot: &Element, id: u64, vertex: usize, parent: usize) -> Result<()> {
+        self.by_bus_id.entry(id).or_insert(vertex);
+        let gb_s = self.pci_gb_s(slot)?;
         self.machine.connect_both(vertex, parent, LinkKind::Pci, gb_s);
         Ok(())
     }
@@ -238,9 +254,10 @@ impl<'a> Loader<'a> {
         Ok(vertex)
     }
 
-    fn nets(&mut self, nic_element: &Element, nic: usize) -> Result<()> {
+    fn nets(&mut self, nic_element: &'a Element, nic: usize) -> Result<()> {
         self.warn_of_strangers(nic_element, &["net"]);
         for element in nic_element.named("net") {
+            self.read.push(element);
             if element.get("dev").is_none() {
                 self.warn(element, "a <net> without `dev` is left out");
                 continue;
@@ -363,7 +380,8 @@ fn is_gpu_class(class: &str) -> bool {
 }
 
 /// What a `pci` without a `gpu` or `nic` stands for, unless it is a switch.
-fn undescribed(class: &str, element: &Element) -> Option<&'static str> {
+pub fn undescribed(element: &Element) -> Option<&'static str> {
+    let class = element.get("class").unwrap_or_default();
     if is_gpu_class(class) {
         Some("GPU")
     } else if class.starts_with("0x02") {

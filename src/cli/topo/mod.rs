@@ -167,6 +167,7 @@ impl Context {
         }
         let detector = Detector::new(host, file.as_ref(), Network::Fastest, &self.settings, warnings)?;
         let sighting = detector.whole_host(warnings);
+        file.iter().for_each(|file| topology::warn_of_absent(file, &sighting.document, warnings));
         Ok((sighting.machine(warnings)?, sighting.document))
     }
 

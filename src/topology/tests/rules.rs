@@ -52,6 +52,51 @@ fn every_silent_fallback_and_odd_device_draws_a_warning() {
     }
 }
 
+/// A host with GPU 0 in a slot that also holds `in_slot`, and with `beside_cpu` in its root.
+fn small_host(in_slot: &str, beside_cpu: &str) -> String {
+    format!(
+        r#"<system version="1"><cpu numaid="0" arch="arm64">
+        <pci busid="0000:01:00.0" class="0x030200" link_speed="32.0 GT/s PCIe" link_width="16">
+        <gpu dev="0" sm="90" rank="0" gdr="1"/>
+        {in_slot}</pci></cpu>{beside_cpu}</system>"#
+    )
+}
+
+#[test]
+fn every_device_is_in_the_machine_or_named_in_a_warning() {
+    let gpu = |rank: u32| format!(r#"<gpu dev="0" sm="90" rank="{rank}" gdr="1"/>"#);
+    let nic = |dev: u32| format!(r#"<nic><net name="mlx5_{dev}" dev="{dev}" speed="400000" gdr="1"/></nic>"#);
+    let slot = |inside: &str| format!(r#"<pci busid="0000:02:00.0" class="0x020700">{inside}</pci>"#);
+    let sharing = "left out: only the first <gpu> of a slot is modelled, though NCCL may use them all";
+    let astray = "is left out, since NCCL does not look for one there";
+    for (text, nets, last_warning) in [
+        (small_host(&nic(0), ""), 1, String::new()),
+        (small_host(&gpu(1), ""), 0, format!("rank 1 is {sharing}")),
+        (small_host(&(gpu(1) + &gpu(5)), ""), 0, format!("ranks 1, 5 are {sharing}")),
+        (small_host(&gpu(1), "").replace(r#" rank="0""#, ""), 0, format!("rank 1 is {sharing}")),
+        (small_host(&(nic(0) + &nic(1)), ""), 1, format!("net 1, mlx5_1, {astray}")),
+        (small_host(&slot(&nic(2)), ""), 0, format!("net 2, mlx5_2, {astray}")),
+        (small_host(&slot(&gpu(3)), ""), 0, format!("GPU 0, of rank 3, {astray}")),
+        (small_host(&slot(""), ""), 0, format!("the device at 0000:02:00.0 {astray}")),
+        (small_host("", &slot(&gpu(4))), 0, format!("GPU 0, of rank 4, {astray}")),
+        (small_host("", &nic(5)), 0, format!("net 5, mlx5_5, {astray}")),
+    ] {
+        let (machine, warnings) = parse(&text).unwrap();
+        let last = warnings.lines().last().map_or("", |line| line.strip_prefix("host.xml:4: ").unwrap());
+        assert_eq!((machine.nets.len(), last), (nets, last_warning.as_str()), "{text}");
+    }
+}
+
+#[test]
+fn a_device_of_the_file_that_detection_lacks_is_named() {
+    let more = r#"<pci busid="0000:02:00.0" class="0x030200"/><nic><net name="mlx5_1"/></nic>"#;
+    let [file, detected] = [more, ""].map(|more| Document::parse("host.xml", &small_host("", more)).unwrap());
+    let mut warnings = Warnings::default();
+    warn_of_absent(&file, &detected, &mut warnings);
+    let line = |device| format!("host.xml:4: {device} is left out: here it is absent, or not in use");
+    assert_eq!(warnings.lines(), ["the device at 0000:02:00.0", "net mlx5_1"].map(line));
+}
+
 #[test]
 fn bad_files_are_refused_with_their_line() {
     for (text, message) in [

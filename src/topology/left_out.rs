@@ -1,0 +1,73 @@
+//! Names the GPUs and NICs that a topology file has and the machine made from it lacks.
+
+use super::load::undescribed;
+use super::warnings::Warnings;
+use super::xml::{Document, Element};
+
+/// Warns of each device that the loader never came to. `read` are the elements that it did come to.
+pub fn warn_of_unread(document: &Document, read: &[&Element], warnings: &mut Warnings) {
+    let is_read = |element: &Element| read.iter().any(|other| std::ptr::eq(*other, element));
+    let mut sharing = Vec::new();
+    for (parent, element) in pairs(&document.root).into_iter().filter(|(_, element)| !is_read(element)) {
+        let attribute = |name| element.get(name).unwrap_or("?");
+        let device = match element.name.as_str() {
+            "gpu" if parent.named("gpu").any(is_read) => {
+                sharing.push(element);
+                continue;
+            }
+            "gpu" => format!("GPU {:.20}, of rank {:.20},", attribute("dev"), attribute("rank")),
+            "net" => format!("net {:.20}, {:.40},", attribute("dev"), attribute("name")),
+            _ if is_bare_device(element) => format!("the device at {:.40}", attribute("busid")),
+            _ => continue,
+        };
+        warnings.at(
+            document,
+            element.line,
+            format!("{device} is left out, since NCCL does not look for one there"),
+        );
+    }
+    if let Some(first) = sharing.first() {
+        let ranks = Vec::from_iter(sharing.iter().map(|gpu| gpu.get("rank").unwrap_or("?"))).join(", ");
+        let subject =
+            if sharing.len() == 1 { format!("rank {ranks} is") } else { format!("ranks {ranks} are") };
+        let cause = "only the first <gpu> of a slot is modelled, though NCCL may use them all";
+        warnings.at(document, first.line, format!("{subject} left out: {cause}"));
+    }
+}
+
+/// Warns of each device that `file` places, and that detection did not find in use on the machine.
+pub fn warn_of_absent(file: &Document, detected: &Document, warnings: &mut Warnings) {
+    let found = pairs(&detected.root);
+    let is_found = |element: &Element, key| {
+        found.iter().any(|(_, other)| other.name == element.name && other.get(key) == element.get(key))
+    };
+    for (_, element) in pairs(&file.root) {
+        let is_device =
+            is_bare_device(element) || element.name == "pci" && element.named("gpu").next().is_some();
+        let (what, key) = match element.name.as_str() {
+            "net" => ("net", "name"),
+            _ if is_device => ("the device at", "busid"),
+            _ => continue,
+        };
+        if !is_found(element, key) {
+            let device = format!("{what} {:.40}", element.get(key).unwrap_or("?"));
+            warnings.at(
+                file,
+                element.line,
+                format!("{device} is left out: here it is absent, or not in use"),
+            );
+        }
+    }
+}
+
+/// A `pci` that stands for a GPU or a NIC, and has no `gpu` or `net` that could be named in its place.
+fn is_bare_device(element: &Element) -> bool {
+    element.name == "pci"
+        && undescribed(element).is_some()
+        && pairs(element).iter().all(|(_, below)| !["gpu", "net"].contains(&below.name.as_str()))
+}
+
+/// Every element below `root` with its parent, in the order of the file.
+fn pairs(root: &Element) -> Vec<(&Element, &Element)> {
+    root.children.iter().flat_map(|child| [(root, child)].into_iter().chain(pairs(child))).collect()
+}
