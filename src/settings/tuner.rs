@@ -1,13 +1,16 @@
 //! Tuner rules, and the CSV that NVIDIA's example tuner plugin reads them from.
 
+mod header;
+
 use std::fmt::{self, Write};
 use std::path::Path;
 use std::str::FromStr;
 
+use header::Header;
 use serde::{Deserialize, Serialize};
 
 use super::{read_text, sheet};
-use crate::collective::names::{fold, named_enum};
+use crate::collective::names::named_enum;
 use crate::collective::{Algorithm, Collective, MAX_CHANNELS, Protocol};
 use crate::error::{Error, Result};
 
@@ -82,28 +85,31 @@ pub fn read(path: &Path) -> Result<RuleFile> {
 pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
     let (mut misspelt, mut on_one_channel, mut title) = (None, None, None);
-    let mut order =
-        sheet::lines(text).take(sheet::MAX_TITLE_LINES).find_map(|(line, number)| Order::of(line, number));
+    let mut top = sheet::lines(text).take(sheet::MAX_TITLE_LINES);
+    let has_header = top.any(|(line, _)| Header::of(line).is_some());
+    let mut header = None;
     for (line, number) in sheet::lines(text) {
         if line.trim_end_matches([',', ';', ' ', '\t']) == FALLBACK_LINE {
             break;
         }
-        let written = sheet::fields(line.strip_prefix(NATIVE_PREFIX).unwrap_or(line));
-        let Some(first) = written.first() else { continue };
-        if let Some(header) = Order::of(line, number) {
-            order = Some(header);
+        let refuse = |cause| Error::invalid(format!("{name}:{number}"), cause);
+        let row = line.strip_prefix(NATIVE_PREFIX).unwrap_or(line);
+        if let Some(found) = Header::of(row) {
+            header = Some(found.map_err(refuse)?);
             continue;
         }
-        let fields = match &order {
-            Some(order) if number > order.line => order.arrange(&written),
-            Some(_) if first.parse::<Collective>().is_err() && !has_figures(&written) => continue,
-            None if file.rules.is_empty() && is_title(&written) => {
+        let written = sheet::fields(row);
+        let Some(first) = written.first() else { continue };
+        let may_be_rule = first.parse::<Collective>().is_ok() || has_figures(&written);
+        let fields = match &header {
+            None if has_header && !may_be_rule => continue,
+            _ if file.rules.is_empty() && is_title(&written) => {
                 title.get_or_insert(number);
                 continue;
             }
-            _ => written.clone(),
+            Some(header) => header.arrange(&written).map_err(refuse)?,
+            None => written.clone(),
         };
-        let refuse = |cause| Error::invalid(format!("{name}:{number}"), cause);
         let plain: Vec<_> =
             fields.iter().copied().map(sheet::whole_number).collect::<Result<_>>().map_err(refuse)?;
         let fields = Vec::from_iter(plain.iter().map(AsRef::as_ref));
@@ -155,41 +161,6 @@ pub fn write(rules: &[Rule]) -> String {
     let mut text = format!("# {}\n", COLUMNS.join(","));
     rules.iter().for_each(|rule| _ = writeln!(text, "{rule}"));
     text
-}
-
-/// Where a header puts each of `COLUMNS`.
-struct Order {
-    line: u32,
-    positions: Vec<Option<usize>>,
-}
-
-impl Order {
-    /// `None` unless the line names every required column.
-    fn of(line: &str, number: u32) -> Option<Self> {
-        let plain = |name: &str| fold(name).replace(' ', "");
-        let names = Vec::from_iter(sheet::fields(line).into_iter().map(plain));
-        let position = |column: &&str| {
-            let column = plain(column);
-            names.iter().position(|name| name.starts_with(&column))
-        };
-        let mut positions = Vec::new();
-        for column in &COLUMNS[..REQUIRED_COLUMNS] {
-            positions.push(Some(position(column)?));
-        }
-        // A header may stop short of the optional columns, and the rows still have them.
-        let unnamed = |at: usize| (at >= names.len()).then_some(at);
-        positions.extend((REQUIRED_COLUMNS..COLUMNS.len()).map(|at| position(&COLUMNS[at]).or(unnamed(at))));
-        Some(Self { line: number, positions })
-    }
-
-    fn arrange<'a>(&self, written: &[&'a str]) -> Vec<&'a str> {
-        let field = |position: &Option<usize>| position.and_then(|at| written.get(at).copied()).unwrap_or("");
-        let mut fields = Vec::from_iter(self.positions.iter().map(field));
-        while fields.len() > REQUIRED_COLUMNS && fields.last() == Some(&"") {
-            fields.pop();
-        }
-        fields
-    }
 }
 
 impl RuleAlgorithm {
@@ -298,6 +269,51 @@ mod tests {
         let file = parse("t.csv", &format!("{header}\nnew;16;2;allreduce;0,0;65.536;ring;ll;4")).unwrap();
         assert_eq!(file.rules[0].to_string(), "allreduce,0,65536,ring,ll,4,2,16,-1,-1");
         assert!(file.warnings[0].starts_with("t.csv:4: NVIDIA's example plugin would misread"));
+    }
+
+    #[test]
+    fn a_header_in_a_comment_orders_the_columns_too() {
+        let names = "collective,min_bytes,max_bytes,algorithm,protocol,nRanks,nNodes,channels";
+        for header in [
+            format!("# {names}"),
+            format!("#{names}[,numPipeOps[,regBuff]]"),
+            format!("## Format: {}", names.replace("collective", "collective_type")),
+            format!("\"# {names}\";;;"),
+            format!("# {}", names.replace(',', " ")),
+            format!("# {}\n# by algorithm, protocol, channels", names.replace(',', ", ")),
+            format!("# {}\n# {names}", COLUMNS.join(",")),
+            names.replace("protocol", "# protocol"),
+            "# coll,min,max,algo,proto,ranks,nodes,nChannels".into(),
+        ] {
+            let file = parse("t.conf", &format!("{header}\nallreduce,0,8,ring,ll,16,2,4 # {names}")).unwrap();
+            assert_eq!(
+                write(&file.rules).lines().last(),
+                Some("allreduce,0,8,ring,ll,4,2,16,-1,-1"),
+                "{header}"
+            );
+            assert!(file.warnings[0].contains("would misread"), "{header}");
+        }
+        let file = parse("t.conf", &format!("# {names},regBuff\nallreduce,0,8,ring,ll,16,2,4,1")).unwrap();
+        assert_eq!(file.rules[0].to_string(), "allreduce,0,8,ring,ll,4,2,16,-1,1");
+    }
+
+    #[test]
+    fn a_header_that_leaves_a_column_in_doubt_is_refused() {
+        let read = |end: &str, more: &str| {
+            let text = format!(
+                "# collective,min_bytes,max_bytes,algorithm,protocol,{end}\nallreduce,0,8,ring,ll,4,2,16{more}"
+            );
+            parse("t.conf", &text).map(|file| file.rules[0].to_string()).map_err(|error| error.to_string())
+        };
+        assert_eq!(read("channels,hosts,nRanks", "").unwrap(), "allreduce,0,8,ring,ll,4,2,16,-1,-1");
+        for (end, more, cause) in [
+            ("channels,nRanks,hosts", "", "t.conf:1: the header lacks `nNodes`"),
+            ("channels,nRanks,numPipeOps", "", "t.conf:1: the header lacks `nNodes`"),
+            ("channels,nNodes,nRanks,channels", ",1", "t.conf:1: the header repeats `channels`"),
+            ("channels,nNodes,nRanks", ",1,1,1", "t.conf:2: it has 11 fields"),
+        ] {
+            assert!(read(end, more).unwrap_err().starts_with(cause), "{end}");
+        }
     }
 
     #[test]
