@@ -23,6 +23,7 @@ mod tune;
 mod tuning;
 mod values;
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -30,6 +31,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use output::{columns, print, print_json, tell};
 
 use crate::error::{Error, Result};
+use crate::job::Meeting;
 use crate::run::Run;
 use crate::sweep::worker;
 
@@ -47,7 +49,7 @@ Exit codes: 0 success; 1 a wrong or failed cell, an invalid file or a regression
 struct Arguments {
     #[command(subcommand)]
     command: Command,
-    /// Print the result as one JSON document
+    /// Print the result, or the error, as one JSON document
     #[arg(long, global = true)]
     json: bool,
 }
@@ -106,6 +108,9 @@ pub fn main() -> ExitCode {
         return exit_code(Err(worker::serve()));
     }
     let arguments = perf::arguments();
+    if owes_document(&arguments) {
+        output::owe_document();
+    }
     let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
         Ok(parsed) => parsed,
         Err(refusal) => {
@@ -131,12 +136,25 @@ pub fn main() -> ExitCode {
     exit_code(outcome)
 }
 
+/// Whether `--json` is given, and this process is the one of its job that prints. It reads the bare arguments,
+/// since clap gives nothing of a command line that it refuses.
+fn owes_document(arguments: &[OsString]) -> bool {
+    let arguments = arguments.iter().skip(1).filter_map(|argument| argument.to_str());
+    let flags = arguments.take_while(|argument| *argument != "--");
+    let words = Vec::from_iter(flags.flat_map(|argument| argument.splitn(2, '=')));
+    let number = |flag| words.windows(2).find(|pair| pair[0] == flag)?[1].parse().ok();
+    let meeting = Meeting { process: number("--rank"), processes: number("--world"), ..Meeting::default() };
+    let command = words.iter().find(|word| **word != "--json");
+    let joins_a_job = matches!(command, Some(&("sweep" | "perf" | "doctor")));
+    words.contains(&"--json") && (!joins_a_job || meeting.own_process() == 0)
+}
+
 fn exit_code(outcome: Result<Verdict>) -> ExitCode {
     ExitCode::from(match outcome {
         Ok(Verdict::Sound) => 0,
         Ok(Verdict::Fault) => 1,
         Err(error) => {
-            tell(format_args!("error: {error}"));
+            output::tell_error(&error);
             install::hint(&error.to_string()).into_iter().for_each(tell);
             if matches!(error, Error::Invalid(_) | Error::Unsupported(_)) { 2 } else { 1 }
         }

@@ -4,12 +4,40 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result};
 use crate::run::{Run, redact_text};
 
 /// A longer line of a message quotes something that was never meant as input, and loses its middle.
 const MAX_LINE_CHARS: usize = 4000;
+
+/// Whether `--json` asks this process for a document, and none has been printed.
+static OWES_DOCUMENT: AtomicBool = AtomicBool::new(false);
+
+/// From now on, an error is printed as a JSON document too, unless a result comes first.
+pub fn owe_document() {
+    OWES_DOCUMENT.store(true, Ordering::Relaxed);
+}
+
+/// Writes the error that ends the process to standard error, and as the JSON document if that is still owed.
+pub fn tell_error(error: &Error) {
+    tell(format_args!("error: {error}"));
+    print_error(error);
+}
+
+fn print_error(error: &Error) {
+    let kind = match error {
+        Error::Invalid(_) => "invalid",
+        Error::Unsupported(_) => "unsupported",
+        Error::Timeout(_) => "timeout",
+        Error::Failed(_) => "failed",
+    };
+    if OWES_DOCUMENT.swap(false, Ordering::Relaxed) {
+        // Standard error has the message, and the exit code stays that of the first error.
+        let _ = print_json(&serde_json::json!({ "error": fit_to_tell(&error.to_string()), "kind": kind }));
+    }
+}
 
 /// Writes a message to standard error.
 pub fn tell(message: impl Display) {
@@ -19,14 +47,19 @@ pub fn tell(message: impl Display) {
 
 /// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
 pub fn print(result: impl Display) -> Result<()> {
-    printed(writeln!(std::io::stdout(), "{}", without_controls(&result.to_string())))
+    printed(writeln!(result_stream(), "{}", without_controls(&result.to_string())))
 }
 
 /// The text is never held whole, so `result` may make its lists as they are printed.
 pub fn print_json(result: &impl serde::Serialize) -> Result<()> {
-    let mut out = BufWriter::new(std::io::stdout());
+    let mut out = BufWriter::new(result_stream());
     let written = serde_json::to_writer_pretty(WithoutControls(&mut out), result).map_err(io::Error::from);
     printed(written.and_then(|()| writeln!(out)).and_then(|()| out.flush()))
+}
+
+fn result_stream() -> io::Stdout {
+    OWES_DOCUMENT.store(false, Ordering::Relaxed);
+    io::stdout()
 }
 
 fn printed(outcome: io::Result<()>) -> Result<()> {
@@ -64,7 +97,14 @@ pub fn columns<const N: usize>(lines: &[[String; N]]) -> String {
 /// Prints clap's help or refusal, which quotes the argument that it did not expect.
 pub fn tell_usage(usage: &clap::Error) {
     let text = usage.to_string();
-    if fit_to_tell(&text) == text { _ = usage.print() } else { tell(text.trim_end()) }
+    if fit_to_tell(&text) == text {
+        _ = usage.print()
+    } else {
+        tell(text.trim_end())
+    }
+    if usage.use_stderr() {
+        print_error(&Error::Invalid(text.trim_start_matches("error: ").trim_end().into()));
+    }
 }
 
 /// Refuses an output file that would destroy measurements.

@@ -5,6 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
+use serde_json::{Value, json};
+
 use crate::{Outcome, collbench};
 
 const BRIEF: &str = "sweep --backend cpu --ranks 2 --protocols ll --channels 1 --cell-time 0s";
@@ -172,5 +174,70 @@ fn every_command_says_that_one_rank_measures_no_communication() {
         let outcome = collbench(dir.path(), command);
         assert!(outcome.stderr.contains("measures no communication"), "{command}: {}", outcome.stderr);
         outcome.expect(0);
+    }
+}
+
+#[test]
+fn with_json_an_error_is_one_document_too() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("file"), "").unwrap();
+    for (command, code, kind) in [
+        ("sweep --ranks 0", 2, "invalid"),
+        ("sweep --rnaks 2", 2, "invalid"),
+        ("perf allreduce --backend cpu -R 1", 5, "unsupported"),
+        ("perf allreduce --nonsense", 6, "invalid"),
+        ("tune absent", 2, "invalid"),
+        ("compare absent", 2, "invalid"),
+        ("report absent", 2, "invalid"),
+        ("explain absent", 2, "invalid"),
+        ("export absent", 2, "invalid"),
+        ("msccl show absent", 2, "invalid"),
+        ("topo show --topology absent", 2, "invalid"),
+        ("doctor --rank 0", 2, "invalid"),
+        ("examples --out file", 2, "invalid"),
+        ("man --out file", 2, "invalid"),
+        ("completions nonsense", 2, "invalid"),
+        ("nonsense", 2, "invalid"),
+    ] {
+        let plain = collbench(dir.path(), command);
+        assert_eq!((plain.code, plain.stdout.as_str()), (code, ""), "{command}");
+        for command in [format!("{command} --json"), format!("--json {command}")] {
+            let outcome = collbench(dir.path(), &command);
+            let message = outcome.stderr.strip_prefix("error: ").unwrap().trim_end().to_owned();
+            assert_eq!(message.lines().next(), plain.stderr["error: ".len()..].lines().next());
+            assert_eq!(
+                outcome.expect(code).parse::<Value>().unwrap(),
+                json!({"error": message, "kind": kind})
+            );
+        }
+    }
+}
+
+#[test]
+fn with_json_an_error_after_the_result_adds_no_document() {
+    let dir = tempfile::tempdir().unwrap();
+    let sweep = format!("{BRIEF} --sizes 1K..16K:+1K --out run --json");
+    let stopped = limited(dir.path(), libc::RLIMIT_FSIZE, 12_000, &sweep);
+    assert!(stopped.stderr.contains("error: "), "{}", stopped.stderr);
+    let document: Value = stopped.expect(1).parse().unwrap();
+    assert_eq!((document.get("error"), &document["best"][0]["bytes"]), (None, &json!(1024)));
+}
+
+#[test]
+fn with_json_only_the_first_process_of_a_job_prints_the_error() {
+    let documents = |arguments: &str, rank: u32| {
+        let mut process = Command::new(env!("CARGO_BIN_EXE_collbench"));
+        process.args(arguments.split(' ')).env("WORLD_SIZE", "2").env("RANK", rank.to_string());
+        serde_json::Deserializer::from_str(&Outcome::of(&mut process).expect(2)).into_iter::<Value>().count()
+    };
+    for (arguments, printed) in [
+        // They have no address to meet at.
+        ("sweep --json --backend cpu", [1, 0]),
+        ("--json doctor --nonsense", [1, 0]),
+        ("sweep --json --nonsense --world 1", [1, 1]),
+        ("sweep --json --nonsense --world=4 --rank 3", [0, 0]),
+        ("explain --json absent", [1, 1]),
+    ] {
+        assert_eq!([0, 1].map(|rank| documents(arguments, rank)), printed, "{arguments}");
     }
 }

@@ -75,7 +75,7 @@ pub fn usage_code(arguments: &[OsString]) -> Option<u8> {
 /// Runs the test and ends the process.
 pub fn run(flags: PerfFlags) -> ! {
     let code = test(flags).unwrap_or_else(|Failure(code, error)| {
-        tell(format_args!("error: {error}"));
+        super::output::tell_error(&error);
         code
     });
     Leftovers::remove_own();
