@@ -67,7 +67,11 @@ buffers = "plain,registered"
     crate::fuzz::run_on_file(&[seed, groups], |path| {
         let arguments = Arguments::parse_from(["collbench", "sweep", "--config", path.to_str().unwrap()]);
         let Command::Sweep(flags) = arguments.command else { unreachable!("the command is `sweep`") };
-        _ = flags.read(&Settings::default());
+        let outcome = flags.read(&Settings::default());
+        // A seed that is refused would lead the fuzzer nowhere.
+        if [&seed[..], groups].contains(&&std::fs::read(path).unwrap()[..]) {
+            assert_eq!(outcome.err(), None);
+        }
     });
 }
 

@@ -13,7 +13,13 @@ fn examples_are_offered_when_missed_and_never_replace_an_edit() {
     assert!(collbench(dir.path(), "examples").expect(0).contains("wrote ./dashboards/json/sweep.json"));
     let config = dir.path().join("configs/quick.toml");
     fs::write(&config, "ranks = 2").unwrap();
-    assert!(collbench(dir.path(), "examples").expect(0).starts_with("kept ./configs/quick.toml"));
+    fs::remove_file(dir.path().join("dashboards/compose.yml")).unwrap();
+    assert_eq!(
+        collbench(dir.path(), "examples --json").expect(0).parse::<serde_json::Value>().unwrap(),
+        serde_json::json!({"kept": ["./configs/quick.toml"], "written": ["./dashboards/compose.yml"]})
+    );
+    let compose = fs::read_to_string(dir.path().join("dashboards/compose.yml")).unwrap();
+    assert_eq!(compose, include_str!("../../dashboards/compose.yml"));
     assert_eq!(fs::read_to_string(config).unwrap(), "ranks = 2");
 }
 
@@ -29,7 +35,12 @@ fn bash_completes_a_flag_and_every_command_has_a_man_page() {
     assert!(collbench(dir.path(), "man").expect(0).contains(".TH collbench 1"));
     collbench(dir.path(), "man --out man1").expect(0);
     let page = |name| fs::read_to_string(dir.path().join(format!("man1/collbench-{name}.1"))).unwrap();
-    assert!(page("sweep").contains("protocols") && page("msccl-check").contains("Examples"));
+    let commands = "sweep perf tune compare report explain msccl msccl-check msccl-export msccl-show topo topo-show \
+                    topo-graph topo-channels topo-predict export doctor examples completions man";
+    for command in commands.split_whitespace() {
+        assert!(page(command).contains(&format!(".TH collbench-{command} 1")), "{command}");
+    }
+    assert!(page("sweep").contains(r"\-\-protocols") && page("msccl-check").contains("Examples"));
 }
 
 /// `doctor`'s words, with only this variable to go by.

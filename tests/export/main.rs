@@ -2,6 +2,7 @@
 
 mod command;
 mod peers;
+mod secrets;
 mod servers;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;

@@ -9,10 +9,11 @@ use tempfile::TempDir;
 /// A few cells with both kinds of step.
 pub const SMALL: &str = "--sizes 4K,64K --algorithms ring,tree --protocols ll,simple --channels 1,2";
 
-/// The binary, deaf to the variables that would send its spans elsewhere.
+/// The binary, deaf to the variables that would send its spans elsewhere, and to those of NCCL.
 pub fn collbench() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_collbench"));
-    for (name, _) in std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"OTEL_")) {
+    let is_heard = |name: &[u8]| name.starts_with(b"OTEL_") || name.starts_with(b"NCCL_");
+    for (name, _) in std::env::vars_os().filter(|(name, _)| is_heard(name.as_encoded_bytes())) {
         command.env_remove(name);
     }
     command
