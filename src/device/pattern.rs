@@ -81,6 +81,30 @@ impl Stream {
         Ok(tallies)
     }
 
+    /// The address of the first element that differs, in the first buffer that has one. It halves the range with
+    /// [`Stream::compare`], so buffers that are right cost no more for it.
+    pub(crate) fn first_difference(&mut self, mut pairs: &[(Buffer, Pattern, usize)]) -> Result<Option<u64>> {
+        let mut differ =
+            |pairs: &[(Buffer, Pattern, usize)]| Result::<_>::Ok(self.compare(pairs)? != [0; TALLIES]);
+        while pairs.len() > 1 {
+            let (front, back) = pairs.split_at(pairs.len() / 2);
+            pairs = if differ(front)? { front } else { back };
+        }
+        let [(buffer, pattern, _)] = pairs else { return Ok(None) };
+        let size = pattern.element_bytes;
+        let part = |first: u64, count: u64| -> Result<_> {
+            let pattern = Pattern { phase: pattern.phase + first, ..pattern.clone() };
+            Ok([(buffer.slice(first * size, count * size)?, pattern, 0)])
+        };
+        let (mut first, mut count) = (0, buffer.bytes() / size);
+        while count > 1 {
+            let half = count / 2;
+            (first, count) =
+                if differ(&part(first, half)?)? { (first, half) } else { (first + half, count - half) };
+        }
+        Ok(differ(&part(first, count)?)?.then(|| buffer.address() + first * size))
+    }
+
     /// Compares if there are `tallies` to count in, and otherwise fills.
     fn launch_patterns<'a>(
         &mut self,
@@ -149,5 +173,53 @@ impl Pattern {
         let (first, rest) = bytes.split_at_mut(bytes.len().min(table.len() - start));
         visit(first, &table[start..start + first.len()]);
         rest.chunks_mut(table.len()).for_each(|run| visit(run, &table[..run.len()]));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+    use crate::device::Device;
+
+    fn the_first_difference_is_found(device: &Device) {
+        let (mut stream, mut rng) = (device.stream().unwrap(), fastrand::Rng::with_seed(1));
+        for element_bytes in [1, 2, 4, 8].into_iter().cycle().take(40) {
+            let table = device.alloc(251 * element_bytes).unwrap();
+            stream.write(&table, &Vec::from_iter((0..table.bytes()).map(|_| rng.u8(..)))).unwrap();
+            let elements = 1 + rng.u64(..1 << 16) % (1 << rng.u32(..17));
+            let whole = device.alloc(3 * elements * element_bytes).unwrap();
+            let pairs = [0, 1, 2].map(|part| {
+                let buffer = whole.slice(part * elements * element_bytes, elements * element_bytes).unwrap();
+                (
+                    buffer,
+                    Pattern { table: table.clone(), element_bytes, phase: rng.u64(..999), inverted: false },
+                )
+            });
+            stream.fill(&pairs).unwrap();
+            let triples = pairs.map(|(buffer, pattern)| (buffer, pattern, 0));
+            assert_eq!(stream.first_difference(&triples), Ok(None));
+
+            let spoiled = BTreeSet::from_iter((0..3).map(|_| rng.u64(..whole.bytes())));
+            for &at in &spoiled {
+                let byte = whole.slice(at, 1).unwrap();
+                let old = stream.read(&byte).unwrap()[0];
+                stream.write(&byte, &[!old]).unwrap();
+            }
+            let first = spoiled.first().map(|at| whole.address() + at / element_bytes * element_bytes);
+            assert_eq!(stream.first_difference(&triples), Ok(first));
+        }
+    }
+
+    #[test]
+    fn the_first_difference_is_found_on_the_host() {
+        the_first_difference_is_found(&Device::cpu());
+    }
+
+    #[test]
+    #[ignore = "needs a GPU"]
+    fn the_first_difference_is_found_on_the_gpu() {
+        the_first_difference_is_found(&Device::cuda(0).unwrap());
     }
 }

@@ -44,6 +44,8 @@ pub struct Multiplied {
     /// By the clock of the device's marks.
     pub span_ns: Range<u64>,
     pub wrong_elements: u64,
+    /// The offset of the first of them in the result, in elements.
+    pub first_wrong: Option<u64>,
 }
 
 impl Product {
@@ -90,9 +92,12 @@ impl Product {
 
     /// Waits for the product, and checks it.
     pub fn finish(&mut self) -> Result<Multiplied> {
-        let [wrong_elements, ..] =
-            self.stream.compare(&[(self.matrices.c.clone(), self.expected.clone(), 0)])?;
-        Ok(Multiplied { span_ns: self.marks.time_ns(START)..self.marks.time_ns(END), wrong_elements })
+        let result = [(self.matrices.c.clone(), self.expected.clone(), 0)];
+        let [wrong_elements, ..] = self.stream.compare(&result)?;
+        let address = if wrong_elements > 0 { self.stream.first_difference(&result)? } else { None };
+        let first_wrong = address.map(|at| (at - self.matrices.c.address()) / ProductShape::ELEMENT_BYTES);
+        let span_ns = self.marks.time_ns(START)..self.marks.time_ns(END);
+        Ok(Multiplied { span_ns, wrong_elements, first_wrong })
     }
 
     fn queue(&mut self) -> Result<()> {

@@ -191,6 +191,11 @@ impl<'a> Measurer<'a> {
         if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran > asked) {
             notes.push(format!("the engine raised {asked} channels to {ran}"));
         }
+        let asked = &self.plan.request.channels;
+        if let (Contender::File(file), false) = (&planned.contender, asked.contains(&cell.channels)) {
+            let asked = Vec::from_iter(asked.iter().flatten().map(u32::to_string)).join(",");
+            notes.push(format!("the file needs {} channels, and {asked} were asked for", file.channels()));
+        }
         if cell.engine == Engine::Native && cell.threads.is_some() && used.threads.is_none() {
             notes.push("the CPU has no thread blocks".into());
         }
@@ -376,12 +381,14 @@ fn cause(outcomes: &[Result<Reply, (bool, Error)>], timeout: Duration) -> Option
 /// Whether all ranks' buffers were as expected. If not, the row becomes `wrong`.
 fn judge(replies: &[Reply], when: &str, row: &mut Row) -> bool {
     let finding = |(tally, what): (usize, &&str)| {
-        let first = replies.iter().position(|reply| reply.tallies[tally] > 0)?;
-        let count: u64 = replies.iter().map(|reply| reply.tallies[tally]).sum();
-        Some(format!("{count} {what}{when}, first on rank {first}"))
+        let first = replies.iter().position(|reply| reply.tallies[tally].count > 0)?;
+        let count: u64 = replies.iter().map(|reply| reply.tallies[tally].count).sum();
+        let place =
+            replies[first].tallies[tally].first.as_ref().map_or(String::new(), |it| format!(" at {it}"));
+        Some(format!("{count} {what}{when}, first on rank {first}{place}"))
     };
     let findings: Vec<String> = FINDINGS.iter().enumerate().filter_map(finding).collect();
-    row.wrong = Some(replies.iter().flat_map(|reply| reply.tallies).sum());
+    row.wrong = Some(replies.iter().flat_map(|reply| &reply.tallies).map(|tally| tally.count).sum());
     if !findings.is_empty() {
         (row.status, row.timing, row.note) = (Status::Wrong, None, prefixed(findings.join("; "), &row.note));
     }

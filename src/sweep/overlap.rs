@@ -26,6 +26,8 @@ pub struct Lap {
     /// From the collective's start to the product's.
     pub lag: Duration,
     pub wrong_elements: u64,
+    /// The offset of the first of them, in the product of the first rank that has any.
+    pub first_wrong: Option<u64>,
 }
 
 impl Lap {
@@ -37,6 +39,7 @@ impl Lap {
             both: self.both.max(other.both),
             lag: self.lag.max(other.lag),
             wrong_elements: self.wrong_elements + other.wrong_elements,
+            first_wrong: self.first_wrong.or(other.first_wrong),
         }
     }
 }
@@ -56,7 +59,8 @@ pub fn time<E: Engine>(
             product.queue_alone()?;
             let multiplied = product.finish()?;
             let product = between(multiplied.span_ns.start, multiplied.span_ns.end);
-            Ok(Lap { product, both: product, wrong_elements: multiplied.wrong_elements, ..Lap::default() })
+            let (wrong_elements, first_wrong) = (multiplied.wrong_elements, multiplied.first_wrong);
+            Ok(Lap { product, both: product, wrong_elements, first_wrong, ..Lap::default() })
         }
         (None, Parts::Product) => Ok(Lap::default()),
         _ => engine.time(batch).map(|collective| Lap { collective, both: collective, ..Lap::default() }),
@@ -87,6 +91,7 @@ fn together<E: Engine>(engine: &mut E, batch: &E::Batch, product: &mut Product) 
         both: between(collective.start.min(product.start), collective.end.max(product.end)),
         lag: between(collective.start, product.start),
         wrong_elements: multiplied.wrong_elements,
+        first_wrong: multiplied.first_wrong,
     })
 }
 

@@ -61,10 +61,17 @@ pub enum Order {
 pub struct Reply {
     pub elapsed: Duration,
     /// Differences, by [`super::workload::FINDINGS`].
-    pub tallies: [u64; TALLIES],
+    pub tallies: [Tally; TALLIES],
     pub report: Report,
     pub trace: Trace,
     pub lap: Lap,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Tally {
+    pub count: u64,
+    /// Where the first is.
+    pub first: Option<String>,
 }
 
 pub struct Station<E: Engine> {
@@ -173,7 +180,7 @@ impl<E: Engine> Station<E> {
                 }
                 let report = engine.report(&rival.operation);
                 reply.report = launched.and(report)?;
-                reply.tallies = rival.compare(engine, &sets[0], false, fault)?;
+                reply.tallies = rival.compare(engine, workload, &sets[0], false, fault)?;
             }
             Order::LoadSingle => rival.batch = engine.single(&rival.operation)?,
             Order::LoadBatch { length, launch, traced } => {
@@ -200,7 +207,7 @@ impl<E: Engine> Station<E> {
                 salt.map(|salt| rival.arm(engine, &sets[0], salt, fault)).transpose()?;
                 reply.elapsed = engine.time(self.traced.as_ref().map_or(&rival.batch, |(_, batch)| batch))?;
             }
-            Order::Verify => reply.tallies = rival.compare(engine, &sets[0], true, fault)?,
+            Order::Verify => reply.tallies = rival.compare(engine, workload, &sets[0], true, fault)?,
             Order::LoadProduct { shape: None } => self.product = None,
             Order::LoadProduct { shape: Some(shape) } if self.product.is_none() => {
                 self.product = Some(Product::new(engine.stream().device(), shape)?);
@@ -233,11 +240,19 @@ impl<E: Engine> Rival<E> {
     fn compare(
         &self,
         engine: &mut E,
+        workload: &Workload,
         sites: &[Site],
         timed: bool,
         fault: Option<Fault>,
-    ) -> Result<[u64; TALLIES]> {
+    ) -> Result<[Tally; TALLIES]> {
         fault.map(|fault| fault.after_launch(&sites[0], timed, engine.stream())).transpose()?;
-        engine.stream().compare(&self.expectation)
+        let mut tallies =
+            engine.stream().compare(&self.expectation)?.map(|count| Tally { count, first: None });
+        for (at, tally) in tallies.iter_mut().enumerate().filter(|(_, tally)| tally.count > 0) {
+            let own = Vec::from_iter(self.expectation.iter().filter(|(.., own)| *own == at).cloned());
+            let address = engine.stream().first_difference(&own)?;
+            tally.first = address.and_then(|address| workload.place(sites, at, address));
+        }
+        Ok(tallies)
     }
 }

@@ -63,6 +63,9 @@ pub type Expectation = Vec<(Buffer, Pattern, usize)>;
 /// The tallies, and what a note calls them.
 pub const FINDINGS: [&str; 3] =
     ["output elements are wrong", "input elements were changed", "guard bytes were overwritten"];
+const OUTPUT: usize = 0;
+const INPUT: usize = 1;
+const GUARD: usize = 2;
 
 impl Workload {
     /// The larger buffer.
@@ -158,6 +161,31 @@ impl Workload {
             Ok(Site { input, output, guards })
         };
         (0..self.aggregate).map(site).collect()
+    }
+
+    /// Where a difference of a tally is, as a note says it.
+    pub fn place(&self, sites: &[Site], tally: usize, address: u64) -> Option<String> {
+        let offset_in =
+            |buffer: &Buffer| address.checked_sub(buffer.address()).filter(|&at| at < buffer.bytes());
+        let element = |buffer: &Option<Buffer>| {
+            Some(format!("element offset {}", offset_in(buffer.as_ref()?)? / self.dtype.bytes()))
+        };
+        let guard = |site: &Site| {
+            let (at, offset) =
+                site.guards.iter().enumerate().find_map(|(at, it)| Some((at, offset_in(it)?)))?;
+            let buffer = if self.placement == Placement::In { "buffer" } else { ["input", "output"][at / 2] };
+            Some(match at % 2 {
+                0 => format!("byte offset -{} from the {buffer}'s start", GUARD_BYTES - offset),
+                _ => format!("byte offset {offset} from the {buffer}'s end"),
+            })
+        };
+        let in_site = |site: &Site| match tally {
+            OUTPUT => element(&site.output),
+            INPUT => element(&site.input),
+            _ => guard(site),
+        };
+        let (call, place) = sites.iter().enumerate().find_map(|(call, site)| Some((call, in_site(site)?)))?;
+        Some(if sites.len() > 1 { format!("{place} in call {call}") } else { place })
     }
 
     pub fn calls(&self, sites: &[Site], rank: u32) -> Vec<Call> {
@@ -303,21 +331,21 @@ impl Checker {
                     (range.end - range.start) * wanted.element_bytes,
                 )?;
                 fills.push((part.clone(), Pattern { inverted: true, ..wanted.clone() }));
-                expectation.push((part, wanted, 0));
+                expectation.push((part, wanted, OUTPUT));
             }
             if let Some(input) = &site.input {
                 let pattern = self.table.pattern(self.rank, shift)?;
                 // In place there is one region, and so two guards, and the input may be used as scratch.
                 if site.guards.len() > 2 {
                     fills.push((input.clone(), pattern.clone()));
-                    expectation.push((input.clone(), pattern, 1));
+                    expectation.push((input.clone(), pattern, INPUT));
                 } else {
                     overlays.push((input.clone(), pattern));
                 }
             }
             for guard in &site.guards {
                 fills.push((guard.clone(), self.table.guard()?));
-                expectation.push((guard.clone(), self.table.guard()?, 2));
+                expectation.push((guard.clone(), self.table.guard()?, GUARD));
             }
         }
         stream.fill(&fills)?;

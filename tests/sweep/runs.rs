@@ -32,7 +32,9 @@ fn the_quick_configuration_runs(backend: &str) {
         assert!(times[0] > 0.0 && times.is_sorted() && number(row, "samples") >= 6.0, "{row:?}");
         assert_eq!(row["trace_id"].len(), 32);
     }
-    assert!(rows.iter().any(|row| row["algorithm_used"] == "msccl:allreduce-allpairs-4n"));
+    let file = "msccl:allreduce-allpairs-4n";
+    assert!(rows.iter().all(|row| (row["algorithm_used"] == file) == (row["algorithm"] == file)));
+    assert_eq!(rows.iter().filter(|row| row["algorithm"] == file).count(), 2 * 3 * 2);
 
     let steps = sweep.table("steps.csv");
     let phases: BTreeSet<String> = columns(&steps, "source phase").into_iter().collect();
@@ -266,19 +268,50 @@ fn a_file_that_states_no_result_is_checked_against_its_own_sums() {
 }
 
 #[test]
-fn auto_takes_a_file_only_where_upstream_would_and_others_get_a_notice() {
+fn auto_is_the_same_with_files_as_without_and_other_files_get_a_notice() {
     let folder = tempfile::tempdir().unwrap();
     edited_file(folder.path(), "bounded.xml", r#"maxBytes="0""#, r#"maxBytes="4096""#);
     edited_file(folder.path(), "other.xml", r#"coll="allreduce""#, r#"coll="custom""#);
-    let axes = "--collectives allreduce --algorithms auto --sizes 1028,4K,8K --channels auto --protocols ll";
-    let sweep = sweep(&format!("{BRIEF} {axes} --msccl {}", folder.path().display()));
-    let rows = sweep.rows(0);
-    assert_eq!(
-        columns(&rows, "algorithm_used"),
-        ["direct", "msccl:bounded", "msccl:bounded", "msccl:bounded", "direct", "msccl:bounded"]
+    let axes =
+        "--collectives allreduce --algorithms auto --sizes 1028,4K,8K --channels auto,2 --protocols ll";
+    let (plain, sweep) = (
+        sweep(&format!("{BRIEF} {axes}")),
+        sweep(&format!("{BRIEF} {axes} --msccl {}", folder.path().display())),
     );
-    assert!([1, 5].iter().all(|&at| !rows[at]["note"].is_empty()), "{rows:?}");
+    let (auto, files): (Vec<Row>, Vec<Row>) =
+        sweep.rows(0).into_iter().partition(|row| row["algorithm"] == "auto");
+    let what_ran = "bytes channels algorithm_used protocol_used channels_used";
+    assert_eq!(columns(&auto, what_ran), columns(&plain.rows(0), what_ran));
+    assert_eq!(columns(&files, "algorithm_used"), ["msccl:bounded"; 6]);
+    // Upstream would take the file at neither of these sizes.
+    let notes = columns(&files, "note");
+    assert!(
+        notes[0].contains("does not divide")
+            && notes[2].is_empty()
+            && notes[4].contains("outside the file's sizes"),
+        "{notes:?}"
+    );
     assert_eq!(sweep.stderr.matches("other is left out: it is for custom on 4 ranks").count(), 1);
+}
+
+#[test]
+fn a_file_that_cannot_have_the_channels_asked_for_says_so() {
+    let file = "--msccl tests/data/faults/msccl-cap-a.xml --algorithms none --protocols simple --sizes 3M";
+    for (asked, ran, refused) in [("2", "4", "2"), ("1,6", "4", "1,6"), ("2,4,8", "4,8", "2"), ("4", "4", "")]
+    {
+        let sweep = sweep(&format!("{BRIEF} {file} --channels {asked}"));
+        let rows = sweep.rows(0);
+        assert_eq!(columns(&rows, "channels").join(","), ran);
+        let notice = format!(
+            "msccl-cap-a needs 4 channels or a multiple, so it runs on {ran}, and not on the {refused} asked"
+        );
+        assert_eq!(
+            [notice.as_str(), "or a multiple"].map(|words| sweep.stderr.contains(words)),
+            [!refused.is_empty(); 2]
+        );
+        let note = format!("the file needs 4 channels, and {asked} were asked for");
+        assert_eq!(rows[0]["note"].contains(&note), refused == asked, "{rows:?}");
+    }
 }
 
 #[test]

@@ -99,7 +99,9 @@ fn judge_product(sample: &Sample, row: &mut Row) -> bool {
     let wrong: u64 = sample.iter().map(|lap| lap.wrong_elements).sum();
     if wrong > 0 {
         (row.status, row.timing, row.wrong) = (Status::Wrong, None, Some(wrong));
-        row.note = prefixed(format!("{wrong} wrong elements in the matrix product"), &row.note);
+        let first = sample.iter().find_map(|lap| lap.first_wrong);
+        let place = first.map_or(String::new(), |offset| format!(", first at element offset {offset}"));
+        row.note = prefixed(format!("{wrong} wrong elements in the matrix product{place}"), &row.note);
     }
     wrong == 0
 }
@@ -147,7 +149,14 @@ mod tests {
     fn sample(lag_us: u64, wrong_elements: u64) -> Sample {
         let lap = |times_us: [u64; 4], wrong_elements| {
             let [collective, product, both, lag] = times_us.map(Duration::from_micros);
-            Lap { collective, product, both, lag, wrong_elements }
+            Lap {
+                collective,
+                product,
+                both,
+                lag,
+                wrong_elements,
+                first_wrong: (wrong_elements > 0).then_some(40),
+            }
         };
         [
             lap([400, 0, 400, 0], 0),
@@ -176,5 +185,6 @@ mod tests {
         }
         assert!(judge_product(&sample(0, 0), &mut row) && !judge_product(&sample(0, 7), &mut row));
         assert_eq!((row.status, row.timing, row.wrong), (Status::Wrong, None, Some(7)));
+        assert!(row.note.starts_with("7 wrong elements in the matrix product, first at element offset 40;"));
     }
 }

@@ -191,7 +191,7 @@ impl Contender {
     }
 
     /// Its values of the channel axis.
-    fn channels(&self, requested: &[Option<u32>]) -> Vec<Option<u32>> {
+    pub(super) fn channels(&self, requested: &[Option<u32>]) -> Vec<Option<u32>> {
         match self {
             Self::Auto => distinct([None].into_iter().chain(requested.iter().copied()).collect()),
             Self::BuiltIn(_) | Self::NcclOnly(_) => requested.to_vec(),

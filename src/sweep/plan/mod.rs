@@ -186,7 +186,8 @@ impl Plan {
     /// The options with which the native engine runs a cell.
     pub fn options(&self, planned: &Planned) -> Options {
         let algorithm = match &planned.contender {
-            Contender::Auto | Contender::NcclOnly(_) => Choice::Auto(self.request.files.clone()),
+            // The baseline is what the engine does without the swept files.
+            Contender::Auto | Contender::NcclOnly(_) => Choice::Auto(Vec::new()),
             Contender::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
             Contender::File(file) => Choice::Msccl(file.clone()),
         };
@@ -250,6 +251,7 @@ impl Plan {
         request.sizes.sort_unstable();
         request.sizes.dedup();
         fill(&mut request.protocols, Protocol::ALL.iter().copied().map(Some));
+        let asked_channels = Vec::from_iter(request.channels.iter().flatten().copied());
         let most_channels = if self.backend == Backend::Cuda && !self.shared_gpu { 5 } else { 2 };
         fill(&mut request.channels, (0..=most_channels).map(|shift| Some(1 << shift)));
         fill(&mut request.threads, [None]);
@@ -271,6 +273,17 @@ impl Plan {
                 }));
             fits
         });
+        for file in &request.files {
+            let misfits = asked_channels.iter().filter(|asked| !asked.is_multiple_of(file.channels()));
+            let misfits = Vec::from_iter(misfits.map(u32::to_string)).join(",");
+            let counts = Contender::File(file.clone()).channels(&request.channels);
+            let counts =
+                Vec::from_iter(counts.iter().map(|count| count.unwrap_or(file.channels()).to_string()));
+            self.notices.extend((!misfits.is_empty()).then(|| {
+                let (name, own, counts) = (file.name(), file.channels(), distinct(counts).join(","));
+                format!("{name} needs {own} channels or a multiple, so it runs on {counts}, and not on the {misfits} asked for")
+            }));
+        }
         if self.shared_gpu && request.launches.contains(&Launch::Eager) {
             let notice = "on a shared GPU, eager launches add microseconds that vary between runs; --launch graph avoids that";
             self.notices.push(notice.into());
