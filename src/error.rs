@@ -31,7 +31,8 @@ impl Error {
     pub(crate) fn unwritten(what: impl std::fmt::Display, cause: std::io::Error) -> Self {
         use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
         let advice = match cause.kind() {
-            StorageFull | QuotaExceeded | FileTooLarge => {
+            FileTooLarge => ". Finished rows are kept: raise `ulimit -f`, and complete a sweep with --resume",
+            StorageFull | QuotaExceeded => {
                 ". Finished rows are kept: make room, and complete a sweep with --resume"
             }
             _ => "",

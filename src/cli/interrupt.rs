@@ -15,6 +15,8 @@ use crate::job::{Alarm, Job};
 
 /// Launchers pass on a signal that the terminal has sent to everyone already. Only a later one means "now".
 const ECHO_TIME: Duration = Duration::from_secs(2);
+/// A signal for the whole job reaches process 0 within this time. A process that leaves no sooner is not taken for lost.
+const SPREAD_TIME: Duration = Duration::from_secs(1);
 /// The limits of the time that ranks get to return, which is otherwise a quarter of the time-out.
 const MIN_GRACE: Duration = Duration::from_secs(1);
 const MAX_GRACE: Duration = Duration::from_secs(10);
@@ -28,7 +30,8 @@ pub struct Guard {
 }
 
 impl Guard {
-    pub fn new(processes: &Job, timeout: Duration) -> Result<Self> {
+    /// If the job `outlives_losses`, a signal to a process other than 0 takes only that one out.
+    pub fn new(processes: &Job, timeout: Duration, outlives_losses: bool) -> Result<Self> {
         let signals = Signals::new([SIGINT, SIGTERM].into_iter().filter(|&signal| !is_ignored(signal)));
         let signals = signals.map_err(|cause| Error::failed("watching for signals", cause))?;
         let (at_work, returned) = channel();
@@ -40,7 +43,15 @@ impl Guard {
             String::new()
         };
         let (alarm, watched) = (processes.alarm(), Arc::downgrade(&at_work));
-        std::thread::spawn(move || pass_on(signals, &alarm, &whom, &watched));
+        let interrupt = move |alarm: &Alarm, name: &str| {
+            if outlives_losses && own > 0 {
+                std::thread::sleep(SPREAD_TIME);
+                alarm.leave(&format!("it got {name}"));
+            } else {
+                alarm.interrupt_all(Error::Failed(format!("interrupted by {name}{whom}")));
+            }
+        };
+        std::thread::spawn(move || pass_on(signals, &alarm, interrupt, &watched));
 
         let (alarm, grace) = (processes.alarm(), (timeout / 4).clamp(MIN_GRACE, MAX_GRACE));
         let watch = move || {
@@ -56,7 +67,12 @@ impl Guard {
     }
 }
 
-fn pass_on(mut signals: Signals, alarm: &Alarm, whom: &str, at_work: &Weak<Sender<()>>) {
+fn pass_on(
+    mut signals: Signals,
+    alarm: &Alarm,
+    interrupt: impl Fn(&Alarm, &str),
+    at_work: &Weak<Sender<()>>,
+) {
     let mut first: Option<Instant> = None;
     for signal in signals.forever() {
         let _ = SIGNAL.compare_exchange(0, signal, Ordering::AcqRel, Ordering::Acquire);
@@ -65,8 +81,7 @@ fn pass_on(mut signals: Signals, alarm: &Alarm, whom: &str, at_work: &Weak<Sende
             // After a fault elsewhere, a launcher signals this process while it writes its last files.
             None if at_work.strong_count() > 0 || alarm.is_raised() => {
                 first = Some(Instant::now());
-                let name = signal_name(signal).unwrap_or("a signal");
-                alarm.interrupt_all(Error::Failed(format!("interrupted by {name}{whom}")));
+                interrupt(alarm, signal_name(signal).unwrap_or("a signal"));
             }
             _ => die_if_signalled(None),
         }

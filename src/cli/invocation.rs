@@ -20,7 +20,7 @@ use crate::run::{Buffers, Engine, Split};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::{self, Settings};
-use crate::sweep::{Contender, MAX_BATCH, Matrix, Request};
+use crate::sweep::{Contender, MAX_BATCH, Matrix, Request, inputs};
 
 pub const MAX_AGGREGATE: u32 = 1024;
 
@@ -68,13 +68,8 @@ impl SweepFlags {
 
 /// Applies the flags that stand for settings.
 fn with_files(values: &Values, mut settings: Settings) -> Result<Settings> {
-    for (key, name) in [
-        ("topology", settings::TOPO_FILE),
-        ("graph", settings::GRAPH_FILE),
-        ("dump-topology", settings::TOPO_DUMP_FILE),
-        ("dump-graph", settings::GRAPH_DUMP_FILE),
-        ("tuner", settings::TUNER_CONFIG_FILE),
-    ] {
+    let dumps = [("dump-topology", settings::TOPO_DUMP_FILE), ("dump-graph", settings::GRAPH_DUMP_FILE)];
+    for (key, name) in inputs::FLAGS.into_iter().chain(dumps) {
         match &values.paths(key, |path| Ok(path.display().to_string()))?[..] {
             [] => {}
             [path] => settings.set(name, path, &format!("--{key}")),

@@ -15,6 +15,7 @@ pub fn began_without_nccl(out: &Path) -> bool {
 
 /// A job's first attempt has the same command as its later ones, so the folder may hold no run.
 pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<RunWriter> {
+    RunWriter::discard_if_unbegun(out);
     if !RunWriter::holds_run(out) {
         tell(format_args!("notice: {} holds no run, so this one starts from the beginning", out.display()));
         return RunWriter::create(out, manifest);
@@ -22,7 +23,11 @@ pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<RunWriter> {
     let ends = plan.turns().filter_map(|turn| Some(turn.last()?.rivals.last()?.cell.number + 1));
     let (writer, rows) = RunWriter::resume(out, manifest, ends, check_resumable)?;
     let info = writer.info();
-    tell(format_args!("notice: {rows} of {} cells have their rows already", info.cells));
+    let again = match writer.unmeasured().len() {
+        0 => String::new(),
+        count => format!(". The {count} of them that failed are measured again"),
+    };
+    tell(format_args!("notice: {rows} of {} cells have their rows already{again}", info.cells));
     if !writer.was_complete() && info.resumed.last().is_some_and(|resumed| !resumed.devices.is_empty()) {
         tell("warning: the ranks are on other hosts or GPUs than when the run began");
     }

@@ -26,7 +26,7 @@ use crate::job::Job;
 use crate::run::{Manifest, Run, RunWriter, Setting, StoredJob};
 use crate::settings::{self, Follower, Settings};
 use crate::sweep::stages::Stages;
-use crate::sweep::{History, Intent, Layout, Plan, Request, Sweep, rdma};
+use crate::sweep::{History, Intent, Layout, Plan, Request, Sweep, inputs, rdma};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
 pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
@@ -45,7 +45,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
     let survivors = (request.is_split() && tuning.is_none()).then(|| processes.of_survivors());
     let lasting = survivors.as_ref().unwrap_or(&processes);
-    let guard = Guard::new(lasting, request.timeout)?;
+    let guard = Guard::new(lasting, request.timeout, survivors.is_some())?;
     let resumes_without_nccl = resume && processes.rank() == 0 && resume::began_without_nccl(&out);
     let (plan, layout) =
         plan(&processes, request, tuning.as_ref(), resumes_without_nccl, dry_run, &warnings)?;
@@ -70,8 +70,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
         } else {
             RunWriter::create(&out, manifest)?
         };
-        let (mut exporters, history) = (Exporters::start(export, &writer)?, History::of(&writer)?);
-        exporters.restore(&writer)?;
+        let (exporters, history) = (Exporters::start(export, &writer)?, History::of(&writer)?);
         Ok((writer, exporters, history))
     };
     let opened = processes.all_ok((processes.rank() == 0).then(open).transpose())?;
@@ -155,15 +154,27 @@ fn lead(
     let plan = &sweep.plan;
     let left = plan.turns().filter(|turn| !sweep.history.is_done(turn));
     let bar = progress_bar(left.map(|turn| plan.expected_time(&turn[0])).sum());
+    // The exporters count the earlier rows once, when none of them can change any more.
+    let mut is_restored = false;
+    let mut restore =
+        |writer: &mut RunWriter, exporters: &mut Exporters| match std::mem::replace(&mut is_restored, true) {
+            true => Ok(()),
+            false => writer.write_replacements().and(exporters.restore(writer)),
+        };
     let swept = sweep.run(|group, mut rivals| {
-        writer.record(&mut rivals)?;
-        exporters.record(&rivals);
+        if sweep.history.has_row(&group.rivals[0].cell) {
+            writer.replace(&mut rivals)?;
+        } else {
+            restore(&mut writer, &mut exporters)?;
+            writer.record(&mut rivals)?;
+            exporters.record(&rivals);
+        }
         for row in rivals.iter().map(|each| &each.row).filter(|row| row.is_fault()) {
             bar.suspend(|| tell(summary::fault(row)));
         }
         bar.set_message(format!(
             "{} of {} cells, at {} {}",
-            rivals.last().map_or(0, |last| last.row.cell.number + 1),
+            rivals.last().map_or(group.rivals[0].cell.number, |last| last.row.cell.number + 1),
             plan.census.cells,
             group.workload.collective,
             size::format(group.workload.bytes())
@@ -171,6 +182,7 @@ fn lead(
         bar.inc(plan.expected_time(group).as_micros() as u64);
         Ok(())
     });
+    let swept = swept.and(restore(&mut writer, &mut exporters));
     let mut summary = Summary::new(&sweep);
     drop((sweep, guard));
     bar.finish_and_clear();
@@ -267,9 +279,11 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         };
         Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
     };
+    let mut described = plan.describe();
+    described[inputs::KEY] = json!(sweep.input_files);
     Ok(Manifest {
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
-        plan: plan.describe(),
+        plan: described,
         versions,
         devices: sweep.layout.ranks.clone(),
         hosts: sweep.layout.hosts(),

@@ -79,6 +79,7 @@ impl Board {
             }
             Up::End(ending) => out.extend((0..self.processes).map(|to| (to, Down::End(ending.clone())))),
             Up::Time => out.push((from, Down::Time { now_ns: now_ns() })),
+            Up::Leave(error) => self.lose(from, error, out),
             Up::Goodbye => {
                 let error = Error::Failed(format!("process {from} has left"));
                 self.depart(from, Departure { error, is_sudden: false }, out);

@@ -73,6 +73,8 @@ pub enum Up {
     Outlive {
         group: GroupId,
     },
+    /// The process stops before its work is done, and is to be taken for lost.
+    Leave(Error),
 }
 
 /// From the coordinator to a process.

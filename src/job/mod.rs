@@ -317,7 +317,12 @@ impl Alarm {
         self.group.raise_alarm();
     }
 
-    /// Does that to every job of every process, because the user has asked for it.
+    /// Ends this process's part in every job. To the others it is lost, for this cause.
+    pub fn leave(&self, cause: &str) {
+        self.session.leave(cause);
+    }
+
+    /// Fails every job of every process, because the user has asked for it.
     pub fn interrupt_all(&self, error: Error) {
         self.session.end(Ending { error, is_wanted: true });
     }

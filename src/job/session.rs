@@ -84,6 +84,15 @@ impl Session {
         self.deliver(Down::End(ending));
     }
 
+    /// Ends every group here, and has the coordinator take this process for lost. After an ending it changes nothing.
+    pub fn leave(&self, cause: &str) {
+        if self.ending().is_none() {
+            let error = Error::Failed(format!("lost {}: {cause}", self.name(self.process)));
+            self.send(Up::Leave(error.clone()));
+            self.deliver(Down::End(Ending { error, is_wanted: true }));
+        }
+    }
+
     pub fn ending(&self) -> Option<Ending> {
         lock(&self.groups).ended.clone()
     }

@@ -9,7 +9,6 @@ use std::path::Path;
 
 use super::dialect::MAX_ROW_BYTES;
 use super::events::Operations;
-use super::table::MAX_FILE_BYTES;
 use super::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
 use crate::collective::size;
 use crate::error::{Error, Result};
@@ -24,8 +23,11 @@ pub struct Mended {
 
 /// `group_ends` gives the number after the last cell of each group of rivals, in order. Rivals were sampled in turns,
 /// so a group whose rows are not all there is measured again.
-pub fn mend(dir: &Path, group_ends: impl IntoIterator<Item = u32>) -> Result<Mended> {
+pub fn mend(dir: &Path, max_results_bytes: u64, group_ends: impl IntoIterator<Item = u32>) -> Result<Mended> {
     let path = dir.join(RESULTS_FILE);
+    if path.metadata().is_ok_and(|file| file.len() > max_results_bytes) {
+        return Err(edited(&path, &format!("it is larger than {}", size::format(max_results_bytes))));
+    }
     let (cells, results_bytes) = whole_groups(&path, group_ends.into_iter())?;
     let (events_bytes, steps_kept) = events_before(&dir.join(EVENTS_FILE), cells)?;
     let mut lengths = vec![(results_bytes, path), (events_bytes, dir.join(EVENTS_FILE))];
@@ -41,9 +43,6 @@ pub fn mend(dir: &Path, group_ends: impl IntoIterator<Item = u32>) -> Result<Men
 /// How many rows the whole groups have, and where the last ends. Only the last line may be damaged, as a crash
 /// leaves it.
 fn whole_groups(path: &Path, group_ends: impl Iterator<Item = u32>) -> Result<(u32, u64)> {
-    if path.metadata().is_ok_and(|file| file.len() > MAX_FILE_BYTES) {
-        return Err(edited(path, &format!("it is larger than {}", size::format(MAX_FILE_BYTES))));
-    }
     let unreadable = |cause| Error::invalid(path.display(), cause);
     let (header_bytes, whole_bytes) = (header_bytes(path)?, whole_lines_bytes(path).map_err(unreadable)?);
     let mut reader = csv::Reader::from_reader(File::open(path).map_err(unreadable)?.take(whole_bytes));
@@ -76,7 +75,11 @@ fn header_bytes(path: &Path) -> Result<u64> {
     };
     match [(false, false), (true, false), (false, true), (true, true)].into_iter().any(is_header) {
         true => Ok(line.len() as u64),
-        false => Err(edited(path, "its header is not the one that this release writes")),
+        false => Err(Error::invalid(
+            path.display(),
+            "its header is not the one that this release writes, so it has been edited or is an earlier \
+             release's, and cannot be resumed",
+        )),
     }
 }
 

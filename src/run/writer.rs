@@ -1,9 +1,11 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
 mod recall;
+mod replace;
 mod resume;
 mod room;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
 use std::os::fd::AsRawFd;
@@ -58,12 +60,25 @@ pub struct RunWriter {
     journal: Arc<Journal>,
     /// Whether it was resumed with nothing left to do.
     was_complete: bool,
+    unmeasured: BTreeSet<u32>,
+    /// By cell, what waits to take the place of an old row, and when it is to be written.
+    replacements: BTreeMap<u32, Encoded>,
+    next_replacing: Instant,
     budget: Budget,
     steps_traced: u64,
     steps_kept: u64,
     synced: Instant,
     /// Last, so that it is dropped after the files.
     _made: NewFolders,
+}
+
+/// What cells add to each file.
+#[derive(Debug, Default)]
+struct Encoded {
+    rows: Vec<u8>,
+    totals: Vec<u8>,
+    frames: Vec<u8>,
+    corrections: Vec<u8>,
 }
 
 impl RunWriter {
@@ -83,6 +98,9 @@ impl RunWriter {
             clocks: None,
             journal: Arc::new(Journal::create(dir)?),
             was_complete: false,
+            unmeasured: BTreeSet::new(),
+            replacements: BTreeMap::new(),
+            next_replacing: Instant::now(),
             dir: dir.to_owned(),
             budget: Budget::new(info.cells),
             info,
@@ -95,34 +113,37 @@ impl RunWriter {
 
     /// Stores the rivals of one size, and gives each traced row its `trace_id`.
     pub fn record(&mut self, rivals: &mut [Measured]) -> Result<()> {
-        let [mut rows, mut totals, mut frames, mut corrections] = [const { Vec::new() }; 4];
-        for Measured { row, traces, .. } in rivals {
-            let cell = row.cell.number;
-            let operations = self.budget.keep(cell, traces);
-            row.trace_id = operations.first().map(|first| self.info.trace_id(cell, first.index, 0));
-            for operation in &operations {
-                events::write(&mut frames, operation)?;
-                self.steps_kept += operation.trace.steps();
-            }
-            self.steps_traced += traces.iter().map(Trace::steps).sum::<u64>();
-            steps::write(&mut totals, &steps::summarise(&row.cell, traces))?;
-            clocks::write(&mut corrections, cell, traces)?;
-            results::write_row(&mut rows, row)?;
-        }
-        if self.clocks.is_none() && !corrections.is_empty() {
-            self.clocks = Some(NewFile::create(&self.dir, CLOCKS_FILE, clocks::HEADER.as_bytes())?);
-        }
-        self.keep();
+        let mut encoded = Encoded::default();
+        rivals.iter_mut().try_for_each(|measured| self.encode(measured, &mut encoded))?;
         // Rows go last, so that whoever sees a row finds its steps.
-        self.events.append(&frames)?;
-        self.steps.append(&totals)?;
-        self.clocks.iter_mut().try_for_each(|clocks| clocks.append(&corrections))?;
-        self.results.append(&rows)?;
+        self.events.append(&encoded.frames)?;
+        self.steps.append(&encoded.totals)?;
+        self.clocks.iter_mut().try_for_each(|clocks| clocks.append(&encoded.corrections))?;
+        self.results.append(&encoded.rows)?;
+        self.keep();
         if self.synced.elapsed() >= SYNC_PERIOD {
             self.sync()?;
             self.synced = Instant::now();
         }
         Ok(())
+    }
+
+    /// Also spends the cell's share of the budget, and makes `clocks.csv` if this is its first line.
+    fn encode(&mut self, Measured { row, traces, .. }: &mut Measured, out: &mut Encoded) -> Result<()> {
+        let cell = row.cell.number;
+        let operations = self.budget.keep(cell, traces);
+        row.trace_id = operations.first().map(|first| self.info.trace_id(cell, first.index, 0));
+        for operation in &operations {
+            events::write(&mut out.frames, operation)?;
+            self.steps_kept += operation.trace.steps();
+        }
+        self.steps_traced += traces.iter().map(Trace::steps).sum::<u64>();
+        steps::write(&mut out.totals, &steps::summarise(&row.cell, traces))?;
+        clocks::write(&mut out.corrections, cell, traces)?;
+        if self.clocks.is_none() && !out.corrections.is_empty() {
+            self.clocks = Some(NewFile::create(&self.dir, CLOCKS_FILE, clocks::HEADER.as_bytes())?);
+        }
+        results::write_row(&mut out.rows, row)
     }
 
     /// Writes `metrics.prom`, which marks the run as ended, and waits for the disk.

@@ -1,10 +1,15 @@
 //! What all processes of a job, and all parts of a resumed run, must have in common.
 
 use super::Plan;
+use super::inputs::{self, InputFiles};
 use crate::error::{Error, Result};
 use crate::job::{Facts, contrast};
 use crate::run::{RunInfo, redact_setting};
-use crate::settings::is_per_host;
+use crate::settings::{self, is_per_host};
+
+/// Hosts may differ in these, but on the same host a change picks another network.
+const NETWORK_SETTINGS: [&str; 4] =
+    [settings::SOCKET_IFNAME, settings::IB_HCA, "NCCL_IB_GID_INDEX", "NCCL_IB_ADDR_RANGE"];
 
 /// The facts of a plan as [`Plan::describe`] gives it, with the NCCL version and the settings that it runs under.
 fn facts<'a>(
@@ -28,16 +33,46 @@ fn facts<'a>(
                         .map(|(name, sum)| (format!("the checksum of the MSCCL file {name}"), text(sum))),
                 );
             }
-            ("nodes", _) => drop(facts.insert("the number of nodes".into(), text(value))),
-            _ => drop(facts.insert(format!("--{key}"), text(value))),
+            (inputs::KEY, _) => facts.extend(input_files(value).into_iter().map(|(name, file)| {
+                (format!("the checksum of {}", file_name(&name)), Vec::from_iter(file.checksums).join(","))
+            })),
+            _ => drop(facts.insert(item(key), text(value))),
         }
     }
     facts
 }
 
+/// What a message calls a key of the plan.
+fn item(key: &str) -> String {
+    match key {
+        "nodes" => "the number of nodes".into(),
+        "planted-slowdown" => "the effect of --slow-rank, --slow-link and --slow-by".into(),
+        "alltoallv" => "the effect of --alltoallv-matrix, --alltoallv-skew and --alltoallv-seed".into(),
+        flag => format!("--{flag}"),
+    }
+}
+
+fn input_files(stored: &serde_json::Value) -> InputFiles {
+    serde_json::from_value(stored.clone()).unwrap_or_default()
+}
+
+/// What a message calls the file of a setting.
+fn file_name(setting: &str) -> String {
+    match inputs::FLAGS.iter().find(|(_, own)| *own == setting) {
+        Some((flag, _)) => format!("the file of --{flag} or {setting}"),
+        None => format!("the file of {setting}"),
+    }
+}
+
 /// Refuses to add rows to a `stored` run that could not be compared with those that it has.
 pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
-    let [stored, new] = [stored, new].map(facts_of_run);
+    let mut files = input_files(&new.plan[inputs::KEY]).into_iter();
+    if let Some((name, _)) = files.find(|(_, file)| file.checksums.contains(inputs::UNKNOWN)) {
+        let cause = format!("{} is not a regular file, so a change could not be seen", file_name(&name));
+        return Err(Error::invalid("--resume", cause));
+    }
+    let is_same_host = stored.hosts.first() == new.hosts.first();
+    let [stored, new] = [stored, new].map(|info| facts_of_run(info, is_same_host));
     let Some(item) = new.keys().chain(stored.keys()).find(|&item| stored.get(item) != new.get(item)) else {
         return Ok(());
     };
@@ -48,17 +83,26 @@ pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
     ))
 }
 
-fn facts_of_run(info: &RunInfo) -> Facts {
+/// The stored settings are those of process 0, which `is_same_host` is about.
+fn facts_of_run(info: &RunInfo, is_same_host: bool) -> Facts {
     let settings = info.settings.iter().map(|setting| (setting.name.as_str(), setting.value.as_str()));
-    let mut facts = facts(&info.plan, info.versions.get("nccl").map(String::as_str), settings);
+    let mut facts = facts(&info.plan, info.versions.get("nccl").map(String::as_str), settings.clone());
+    let of_network = settings.filter(|(name, _)| is_same_host && NETWORK_SETTINGS.contains(name));
+    facts.extend(of_network.map(|(name, value)| (name.into(), value.trim().into())));
     // It changes no time, and may be why the run stopped.
     facts.remove("--timeout");
     let mut models = Vec::from_iter(info.devices.iter().map(|device| device.name.as_str()));
     models.dedup();
     let nodes = Vec::from_iter(info.devices.iter().map(|device| device.node.to_string()));
     facts.extend([("the GPU model".into(), models.join(", ")), ("each rank's node".into(), nodes.join(","))]);
-    let version = |name| Some((format!("{name}'s version"), info.versions.get(name)?.clone()));
-    facts.extend(["collbench", "libfabric"].into_iter().filter_map(version));
+    facts.extend([
+        ("the number of processes".into(), info.job.as_ref().map_or(1, |job| job.processes).to_string()),
+        ("the set of transports".into(), info.transports.join(",")),
+        ("whether ranks share a GPU".into(), info.shared_gpu.to_string()),
+        ("whether nodes are virtual".into(), info.virtual_nodes.to_string()),
+    ]);
+    let versions = info.versions.iter().filter(|(name, _)| *name != "nccl");
+    facts.extend(versions.map(|(name, version)| (format!("{name}'s version"), version.clone())));
     facts
 }
 

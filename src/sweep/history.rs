@@ -1,6 +1,6 @@
 //! What earlier rows mean for the cells to come: which are done, and which are not to be tried again.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +17,8 @@ const MAX_CRASHES: usize = 2;
 pub struct History {
     /// The cells before this one had their rows when the sweep began.
     cells_done: u32,
+    /// Those of them that are to be measured again.
+    unmeasured: BTreeSet<u32>,
     /// By setting, which is a cell without its size.
     timeouts: BTreeMap<String, u32>,
     /// The cell of each crash.
@@ -27,17 +29,25 @@ impl History {
     /// That of a run which is about to begin, or to be resumed.
     pub fn of(run: &RunWriter) -> Result<Self> {
         let crashes = run.info().resumed.iter().filter_map(|resumed| resumed.crashed_cell).collect();
-        let mut history = Self { crashes, ..Self::default() };
+        let mut history = Self { crashes, unmeasured: run.unmeasured().clone(), ..Self::default() };
         run.for_each_row(|row| {
             history.cells_done += 1;
-            history.count(&row);
+            if !history.unmeasured.contains(&row.cell.number) {
+                history.count(&row);
+            }
             Ok(())
         })?;
         Ok(history)
     }
 
     pub fn is_done(&self, turn: &[Group]) -> bool {
-        turn.iter().flat_map(|group| &group.rivals).all(|planned| planned.cell.number < self.cells_done)
+        let mut cells = turn.iter().flat_map(|group| &group.rivals).map(|planned| &planned.cell);
+        cells.all(|cell| self.has_row(cell) && !self.unmeasured.contains(&cell.number))
+    }
+
+    /// Whether the cell had a row when the sweep began.
+    pub fn has_row(&self, cell: &Cell) -> bool {
+        cell.number < self.cells_done
     }
 
     /// Why a cell is not to be run, if it is not.

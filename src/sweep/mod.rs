@@ -8,6 +8,7 @@ mod engines;
 mod expected;
 mod fault;
 mod history;
+pub mod inputs;
 mod layout;
 mod matrix;
 mod measure;
@@ -39,6 +40,7 @@ pub use divided::{DEFAULT_ROUNDS, Nodes, Team};
 pub use engines::Intent;
 pub use fault::Fault;
 pub use history::History;
+use inputs::InputFiles;
 pub use layout::Layout;
 pub use matrix::Matrix;
 pub use measure::MAX_BATCH;
@@ -71,6 +73,8 @@ pub struct Sweep {
     /// The native engine's links between all ranks. Only process 0 has them, and only if the job is not split.
     pub links: Vec<StoredLinks>,
     pub topologies: Vec<StoredTopology>,
+    /// Only process 0 has them.
+    pub input_files: InputFiles,
     /// That of the run's earlier parts, which every process must be given.
     pub history: History,
     /// Only process 0 has one.
@@ -97,6 +101,7 @@ impl Sweep {
     pub fn new(processes: &Job, plan: Plan, layout: Layout, config: &Config) -> Result<Self> {
         let jobs = processes.expand(layout.devices.len() as u32)?;
         processes.compare(&plan.facts())?;
+        let input_files = inputs::gather(processes, &plan.request)?;
         processes.all_ok(check_memory(&plan, &layout).map_err(|error| processes.blame(error)))?;
         let gpu = layout.devices[0].gpu().filter(|_| plan.census.needs_native());
         let compiled = gpu.map(|gpu| precompile(&plan.kernels(), gpu.architecture)).transpose();
@@ -112,7 +117,16 @@ impl Sweep {
             let whole = Whole::connect(&plan, &layout, jobs, config, &mut links)?;
             (whole.survey(&plan, &layout)?, Ranks::Whole(whole))
         };
-        Ok(Self { plan, layout, links, topologies, history: History::default(), journal: None, ranks })
+        Ok(Self {
+            plan,
+            layout,
+            links,
+            topologies,
+            input_files,
+            history: History::default(),
+            journal: None,
+            ranks,
+        })
     }
 
     /// Measures every cell. On process 0, `record` gets the rivals of each turn when it ends, while nothing is being

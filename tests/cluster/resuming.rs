@@ -1,12 +1,13 @@
 //! `--resume`, after signals, crashes and torn files.
 
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 
 use libc::{SIGKILL, SIGTERM};
 
 use crate::process::Process;
 use crate::stand_in::stand_in_nccl;
-use crate::{SMALL, Site, all_succeed, binary, command, run};
+use crate::{SMALL, Site, all_succeed, binary, command, config, run};
 
 /// 40 sizes of three rivals.
 const LONG: &str =
@@ -125,6 +126,108 @@ fn a_changed_run_is_refused_and_left_alone() {
     sweep("", 23207, "--resume").assert(2, "the GPU model is `cpu`, but was `NVIDIA H200`");
     assert_eq!(site.rows(), rows);
     run(&format!("{} sweep --resume", binary())).assert(2, "--out");
+}
+
+#[test]
+fn an_input_file_counts_by_its_contents() {
+    let topology = std::fs::read_to_string(config("topology-8gpu-4nic.xml")).unwrap();
+    let tuner = "allreduce,0,65536,tree,ll,1,-1,-1\n";
+    for (flag, variable, text, changed) in [
+        ("--tuner", "NCCL_TUNER_CONFIG_FILE", tuner, tuner.replace("tree", "ring")),
+        (
+            "--topology",
+            "NCCL_TOPO_FILE",
+            &topology,
+            topology.replace("link_width=\"16\"", "link_width=\"8\""),
+        ),
+    ] {
+        let (with, without) = (Site::new(), Site::new());
+        let [first, copy] =
+            ["first", "copy"].map(|name| with.scratch.path().join(name).display().to_string());
+        [&first, &copy].iter().for_each(|path| std::fs::write(path, text).unwrap());
+        let sweep = |site: &Site, variables: &str, flags: &str| {
+            run(&format!("env {variables} {}", site.sweep(&format!("{SMALL} --resume {flags}"))))
+        };
+        let refusal = format!("the checksum of the file of {flag} or {variable} is ");
+        sweep(&without, "", "").assert(0, "");
+        sweep(&without, "", &format!("{flag} {first}")).assert(2, &refusal);
+        sweep(&without, &format!("{variable}={first}"), "").assert(2, &refusal);
+
+        sweep(&with, "", &format!("{flag} {first}")).assert(0, "");
+        assert_eq!(with.info()["plan"]["input-files"][variable]["path"], first);
+        sweep(&with, "", "").assert(2, &format!("{refusal}absent"));
+        std::fs::write(&first, changed).unwrap();
+        sweep(&with, "", &format!("{flag} {first}")).assert(2, &refusal);
+        sweep(&with, &format!("{variable}={copy}"), "").assert(0, "6 of 6 cells");
+    }
+}
+
+#[test]
+fn another_network_or_another_number_of_processes_is_refused() {
+    let (site, flags) = (Site::new(), format!("{SMALL} --resume"));
+    site.run(&flags, &["--ranks 2"])[0].assert(0, "");
+    site.run(&flags, &["NCCL_IB_HCA=mlx5_1 --ranks 2"])[0]
+        .assert(2, "NCCL_IB_HCA is `mlx5_1`, but was absent");
+    site.run(&flags, &["", ""])[0].assert(2, "the number of processes is `2`, but was `1`");
+}
+
+#[test]
+fn a_refusal_names_only_real_flags() {
+    let site = Site::new();
+    let sweep = site.sweep(&format!("{SMALL} --resume"));
+    run(&sweep).assert(0, "");
+    run(&format!("{sweep} --slow-rank 1")).assert(2, "--slow-rank");
+    let (info, help) = (site.info(), run(&format!("{} sweep --help", binary())).stdout);
+    let free = ["timeout", "nccl-lib", "msccl-paths", "input-files"];
+    for key in info["plan"].as_object().unwrap().keys().filter(|key| !free.contains(&key.as_str())) {
+        let mut changed = info.clone();
+        changed["plan"][key] = "another".into();
+        std::fs::write(site.out().join("run.json"), changed.to_string()).unwrap();
+        let ended = run(&sweep);
+        ended.assert(2, "but was `another`");
+        for flag in ended.stderr.split([' ', ',', ':', '\n']).filter(|word| word.starts_with("--")) {
+            assert!(help.split_whitespace().any(|word| word == flag), "{}", ended.stderr);
+        }
+    }
+}
+
+#[test]
+fn under_any_limit_on_file_size_a_sweep_says_so_and_can_be_completed() {
+    for limit in [0].into_iter().chain((0..11).map(|step| 700 << step)) {
+        let site = Site::new();
+        let mut limited = command(&site.sweep(SMALL));
+        // SAFETY: the call may be made between fork and exec.
+        unsafe {
+            limited.pre_exec(move || {
+                libc::setrlimit(libc::RLIMIT_FSIZE, &libc::rlimit { rlim_cur: limit, rlim_max: limit });
+                Ok(())
+            })
+        };
+        // Into pipes, which the limit does not touch.
+        let ended = limited.output().unwrap();
+        let (stderr, has) = (String::from_utf8_lossy(&ended.stderr), |name| site.out().join(name).exists());
+        assert_eq!(ended.status.code(), Some(if has("metrics.prom") { 0 } else { 1 }), "{limit}: {stderr}");
+        assert_eq!(stderr.contains("File too large"), !has("report.html"), "{limit}: {stderr}");
+        assert_eq!(site.out().exists(), !site.rows().is_empty(), "{limit}: {stderr}");
+        let names = site.out().read_dir().into_iter().flatten().map(|entry| entry.unwrap().file_name());
+        assert_eq!(Vec::from_iter(names.filter(|name| name.as_encoded_bytes().starts_with(b"."))), [""; 0]);
+
+        let kept = site.rows();
+        run(&site.sweep(&format!("{SMALL} --resume"))).assert(0, "");
+        assert!(site.rows().starts_with(&kept) && has("report.html"));
+        assert_whole(&site, 6);
+    }
+}
+
+#[test]
+fn a_sweep_that_was_killed_while_it_made_its_files_starts_afresh() {
+    for (manifest, code) in [("", 0), ("{\n  \"format\": 1,\n  \"id\": \"20", 0), ("{\"mine\": true}", 2)] {
+        let site = Site::new();
+        std::fs::create_dir(site.out()).unwrap();
+        std::fs::write(site.out().join("run.json"), manifest).unwrap();
+        run(&site.sweep(&format!("{SMALL} --resume"))).assert(code, "");
+        assert_eq!(std::fs::read_to_string(site.out().join("run.json")).unwrap() == manifest, code == 2);
+    }
 }
 
 #[test]

@@ -22,7 +22,7 @@ fn results(rows: u32) -> Vec<u8> {
 /// The cells that are left, and the files.
 fn mended(dir: &Path, files: [&[u8]; 4]) -> (Result<u32>, [Vec<u8>; 4]) {
     NAMES.iter().zip(files).for_each(|(name, bytes)| fs::write(dir.join(name), bytes).unwrap());
-    let cells = mend(dir, GROUP_ENDS).map(|mended| mended.cells);
+    let cells = mend(dir, u64::MAX, GROUP_ENDS).map(|mended| mended.cells);
     (cells, NAMES.map(|name| fs::read(dir.join(name)).unwrap()))
 }
 

@@ -1,5 +1,6 @@
 //! Opens the folder of a run that was stopped, in order to complete it.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
@@ -12,11 +13,32 @@ use crate::run::budget::Budget;
 use crate::run::manifest::StoredResumption;
 use crate::run::mend::mend;
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use crate::run::{Journal, Manifest, Phase, RunInfo, steps};
+use crate::run::{FORMAT, Journal, Manifest, Phase, RunInfo, events, results, steps};
+use crate::settings::read_config;
 
 impl RunWriter {
     pub fn holds_run(dir: &Path) -> bool {
         dir.join(MANIFEST_FILE).exists()
+    }
+
+    /// Removes what a sweep left that was killed while it made its files, since that is no run yet.
+    pub fn discard_if_unbegun(dir: &Path) {
+        let text = |name| read_config(&dir.join(name)).ok();
+        let start = format!("{{\n  \"format\": {FORMAT},");
+        let is_ours =
+            || text(MANIFEST_FILE).is_some_and(|text| start.starts_with(&text) || text.starts_with(&start));
+        let has_no_row = || {
+            !dir.join(RESULTS_FILE).exists()
+                || text(RESULTS_FILE).is_some_and(|text| text.lines().count() <= 1)
+        };
+        // It is the last to be made.
+        let has_events =
+            dir.join(EVENTS_FILE).metadata().is_ok_and(|file| file.len() >= events::HEADER.len() as u64);
+        if !has_events && has_no_row() && is_ours() {
+            // If one stays, the sweep says that the folder is taken.
+            let files = [EVENTS_FILE, STEPS_FILE, RESULTS_FILE, MANIFEST_FILE];
+            files.iter().for_each(|name| _ = std::fs::remove_file(dir.join(name)));
+        }
     }
 
     pub fn stored_info(dir: &Path) -> Result<RunInfo> {
@@ -35,16 +57,23 @@ impl RunWriter {
         let mut results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
         let (mut info, new) = (Self::stored_info(dir)?, RunInfo::new(manifest));
         check(&info, &new)?;
-        let mended = mend(dir, group_ends)?;
+        let mended = mend(dir, info.max_results_bytes(), group_ends)?;
         results.measure()?;
+        remove_drafts(dir);
+        let mut unmeasured = BTreeSet::new();
+        results::for_each_row(&results.path, |row| {
+            unmeasured.extend(row.is_unmeasured().then_some(row.cell.number));
+            Ok(())
+        })?;
 
-        let was_complete = mended.cells == info.cells && dir.join(METRICS_FILE).exists();
+        let was_complete =
+            mended.cells == info.cells && unmeasured.is_empty() && dir.join(METRICS_FILE).exists();
         if !was_complete {
             let devices = if new.devices == info.devices { Vec::new() } else { new.devices };
             let crashed_cell = Journal::read(dir);
             info.resumed.push(StoredResumption {
                 started: new.started,
-                first_cell: mended.cells,
+                first_cell: unmeasured.first().copied().unwrap_or(mended.cells),
                 crashed_cell,
                 devices,
             });
@@ -54,7 +83,7 @@ impl RunWriter {
         }
         let journal = Arc::new(Journal::create(dir)?);
         let mut budget = Budget::new(info.cells);
-        budget.spend(mended.cells, mended.steps_kept);
+        budget.spend(mended.cells - unmeasured.len() as u32, mended.steps_kept);
         let writer = Self {
             manifest: NewFile::reopen(dir, MANIFEST_FILE)?,
             steps: NewFile::reopen(dir, STEPS_FILE)?,
@@ -68,6 +97,9 @@ impl RunWriter {
             results,
             journal,
             was_complete,
+            unmeasured,
+            replacements: BTreeMap::new(),
+            next_replacing: Instant::now(),
             info,
             budget,
         };
@@ -77,6 +109,19 @@ impl RunWriter {
     /// Whether the run had ended before it was resumed, so that there is nothing to write or to send.
     pub fn was_complete(&self) -> bool {
         self.was_complete
+    }
+}
+
+/// A sweep that is killed while it replaces a file leaves the draft. One that stays does no harm.
+fn remove_drafts(dir: &Path) {
+    for entry in dir.read_dir().into_iter().flatten().flatten() {
+        if entry
+            .file_name()
+            .to_str()
+            .is_some_and(|name| name.starts_with(".collbench-") && name.ends_with(".tmp"))
+        {
+            let _ = std::fs::remove_file(entry.path());
+        }
     }
 }
 
@@ -94,7 +139,7 @@ fn steps_traced(dir: &Path) -> Result<u64> {
 }
 
 impl NewFile {
-    fn reopen(dir: &Path, name: &str) -> Result<Self> {
+    pub(super) fn reopen(dir: &Path, name: &str) -> Result<Self> {
         let path = dir.join(name);
         let file = File::options()
             .append(true)

@@ -5,11 +5,26 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use crate::error::{Error, Result};
-use crate::run::{CLOCKS_FILE, JOURNAL_FILE, MANIFEST_FILE, METRICS_FILE, REPORT_FILE, TUNED_FOLDER};
+use crate::run::table::MAX_FILE_BYTES;
+use crate::run::{
+    CLOCKS_FILE, JOURNAL_FILE, MANIFEST_FILE, METRICS_FILE, REPORT_FILE, RunInfo, TUNED_FOLDER,
+};
 
 /// Less than any run takes, so that none which would fit is refused. The report is most of the fixed part.
 const LEAST_BYTES: u64 = 1 << 20;
 const LEAST_BYTES_PER_CELL: u64 = 128;
+
+/// More than a row takes with the longest note, apart from the names of its hosts.
+const MOST_BYTES_PER_CELL: u64 = 4096;
+
+impl RunInfo {
+    /// The most that the run's own `results.csv` can take. A long sweep's is larger than any other table may be.
+    pub(in crate::run) fn max_results_bytes(&self) -> u64 {
+        // A row names a node in `hosts` and in `lost_hosts`, with a number if its host has several.
+        let names: u64 = self.devices.iter().map(|device| 2 * (device.host.len() as u64 + 6)).sum();
+        MAX_FILE_BYTES.max(u64::from(self.cells).saturating_mul(MOST_BYTES_PER_CELL + names))
+    }
+}
 
 pub fn check(dir: &Path, cells: u32) -> Result<()> {
     let later_files = [CLOCKS_FILE, JOURNAL_FILE, METRICS_FILE, REPORT_FILE];

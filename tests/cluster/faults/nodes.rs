@@ -1,6 +1,7 @@
 //! Split jobs in which nodes are slowed, cut off or stopped from outside, for `explain` to name.
 
 use std::collections::BTreeSet;
+use std::os::unix::process::ExitStatusExt;
 
 use libc::{SIGKILL, SIGSTOP, SIGTERM};
 use serde_json::Value;
@@ -78,12 +79,63 @@ fn a_killed_node_costs_only_its_own_pairs_under_nccl() {
 }
 
 #[test]
+fn a_signal_to_one_process_leaves_the_other_groups_at_work() {
+    // It takes minutes, so it stays in its first round.
+    let site = Site::new();
+    let mut processes = site.start(&format!("{PAIRS} --sizes 4096..400000:+16 --timeout 1h"), &FOUR_NODES);
+    site.wait_for_rows(1);
+    let struck = processes.remove(2);
+    struck.signal(SIGTERM);
+    assert_eq!(struck.wait().status.signal(), Some(SIGTERM));
+    let before = site.rows().len();
+    site.wait_for_rows(before + 12);
+    let later = &site.rows()[before + 4..before + 12];
+    let (lost, others): (Vec<_>, Vec<_>) = later.iter().partition(|row| row["hosts"].contains("/2"));
+    assert_eq!(Vec::from_iter(others.iter().map(|row| &row["status"])), ["ok"; 4]);
+    for row in lost {
+        assert!(row["status"] == "failed" && row["lost_hosts"].ends_with("/2"), "{row:?}");
+    }
+}
+
+#[test]
+fn the_rows_that_a_lost_process_cost_are_measured_again_and_the_others_are_kept() {
+    let (site, flags) = (Site::new(), format!("{PAIRS} {SIZES} --timeout 1h --resume"));
+    strike(&site, site.start(&flags, &FOUR_NODES), 2, SIGKILL, "/2");
+    let before = site.rows();
+    let failed = before.iter().filter(|row| row["status"] == "failed").count();
+    let ended = site.run(&flags, &FOUR_NODES);
+    all_succeed(&ended);
+    ended[0].assert(0, &format!("The {failed} of them that failed are measured again"));
+
+    let rows = site.rows();
+    assert_eq!(site.distinct("status lost_hosts"), ["ok "]);
+    assert!(rows.iter().map(|row| row["cell"].parse::<usize>().unwrap()).eq(0..6 * TURNS));
+    assert!(before.iter().zip(&rows).all(|(old, new)| old == new || old["status"] == "failed"));
+    let mut traced =
+        Vec::from_iter(site.table("steps.csv").iter().map(|line| line["cell"].parse::<usize>().unwrap()));
+    traced.dedup();
+    assert_eq!(traced, Vec::from_iter(0..6 * TURNS));
+    assert!(
+        suspects(&site).iter().all(|suspect| suspect["evidence"] != "a process on it died or fell silent")
+    );
+    let metrics = std::fs::read_to_string(site.out().join("metrics.prom")).unwrap();
+    let count = |status: &str| {
+        let is_it = |line: &&str| {
+            line.starts_with("collbench_cells") && line.contains(&format!("status=\"{status}\""))
+        };
+        metrics.lines().find(is_it).map_or("0", |line| line.rsplit(' ').next().unwrap())
+    };
+    assert_eq!(["ok", "failed"].map(count), ["120", "0"]);
+}
+
+#[test]
 fn an_interrupted_split_is_completed() {
     let (site, sweep) = (Site::new(), format!("{PAIRS} {SIZES} --resume"));
     let processes = site.start(&sweep, &FOUR_NODES[..3]);
     site.wait_for_rows(2);
-    processes[2].signal(SIGTERM);
-    wait_for_all(processes)[0].assert(1, "interrupted by SIGTERM to process 2");
+    // As a scheduler does, which may reach process 0 last.
+    processes.iter().rev().for_each(|process| process.signal(SIGTERM));
+    assert!(wait_for_all(processes)[0].stderr.contains("interrupted by SIGTERM to process 0"));
     let kept = site.rows();
     all_succeed(&site.run(&sweep, &FOUR_NODES[..3]));
 
