@@ -1,5 +1,4 @@
-//! Metrics in Prometheus's text format. The lines of cells stay on disk, so that a long sweep takes no more
-//! memory than a short one.
+//! Metrics in Prometheus's text format. The lines of cells stay on disk.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};

@@ -141,7 +141,7 @@ allreduce,2,1024,2,4,gemm:8x8x8,6,7,6,8,6,8,3,4,4,6
         analyse(path);
         let Ok(run) = Run::open(path) else { return };
         _ = nodes::Checkup::of(&run).bad_hosts();
-        nodes::floor::shortfalls(&["pairs=1".parse().unwrap()], &run.rows);
+        nodes::floor::judge(&["pairs=1".parse().unwrap()], &run);
         report::write(&[run], &[], "/dev/null".as_ref()).unwrap();
     });
 }
@@ -188,10 +188,21 @@ NCCL_CROSS_NIC=1\nNCCL_P2P_LEVEL=PIX\nNCCL_NET_GDR_LEVEL=2\nNCCL_IB_HCA=^=mlx5_0
 
 #[test]
 fn fuzz_sizes_and_urls() {
-    run(&[b"1.5K..64M:x4", b"1M..8 MiB:+1M", b"https://me:secret@host/a?b#c"], |bytes| {
-        let text = String::from_utf8_lossy(bytes);
-        assert!(size::parse_range(&text).unwrap_or_default().is_sorted());
-        let redacted = crate::run::redact_url(&format!("http://me:{text}\u{1}@host"));
-        assert!(!redacted.contains('\u{1}'));
-    });
+    run(
+        &[
+            b"1.5K..64M:x4",
+            b"1M..8 MiB:+1M",
+            b"https://me:secret@host/a?b#c",
+            b"'key=a b' \"auth\": `ghp_1234`",
+        ],
+        |bytes| {
+            let text = String::from_utf8_lossy(bytes);
+            assert!(size::parse_range(&text).unwrap_or_default().is_sorted());
+            let redacted = crate::run::redact_url(&format!("http://me:{text}\u{1}@host"));
+            assert!(!redacted.contains('\u{1}'));
+            let shown = crate::run::redact_setting("NCCL_X", &text);
+            assert_eq!(crate::run::redact_setting("NCCL_X", &shown), shown, "a stored run would not resume");
+            _ = (crate::run::redact_text(&text), crate::run::redact_command(&[text.to_string()]));
+        },
+    );
 }
