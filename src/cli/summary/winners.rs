@@ -23,6 +23,8 @@ struct Winner {
     ties: usize,
     /// The time of the engine's own choice.
     auto_us: Option<f64>,
+    /// That time over its own, or 1 if the run cannot tell the two apart.
+    gain: Option<f64>,
 }
 
 pub fn print_tables(run: &RunWriter) -> Result<()> {
@@ -114,12 +116,21 @@ impl Winner {
         tied.sort();
         tied.dedup();
         let is_auto = |cell: &Cell| cell.algorithm == "auto" && cell.channels.is_none();
-        let auto_us = timed().find(|(row, _)| is_auto(&row.cell)).map(|(_, timing)| timing.median_us);
-        Some(Self { row: best.clone(), timing, ties: tied.len(), auto_us })
+        let auto = timed().find(|(row, _)| is_auto(&row.cell));
+        let gain = auto.map(|(row, auto)| {
+            let ran_the_same = row.used == best.used && row.used.algorithm.is_some();
+            if ran_the_same || auto.low_us <= timing.high_us {
+                1.0
+            } else {
+                auto.median_us / timing.median_us
+            }
+        });
+        let auto_us = auto.map(|(_, auto)| auto.median_us);
+        Some(Self { row: best.clone(), timing, ties: tied.len(), auto_us, gain })
     }
 
     fn json(&self) -> Value {
-        let Self { row, timing, ties, auto_us } = self;
+        let Self { row, timing, ties, auto_us, .. } = self;
         let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
         let used = &row.used;
         json!({
@@ -143,7 +154,7 @@ impl Winner {
             used.channels.or(cell.channels).map_or("auto".into(), |channels| channels.to_string()),
             format!("{:.2}", self.timing.median_us),
             format!("{:.2}", self.row.bus_bandwidth().unwrap_or_default() / 1e9),
-            self.auto_us.map_or("-".into(), |auto_us| format!("{:.2}x", auto_us / self.timing.median_us)),
+            self.gain.map_or("-".into(), |gain| format!("{gain:.2}x")),
             self.ties.to_string(),
             if cell.split == Split::None {
                 String::new()
@@ -151,5 +162,30 @@ impl Winner {
                 format!("{} ({})", cell.group, hosts(&self.row.venue.nodes))
             },
         ]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::run::samples::measured;
+
+    #[test]
+    fn a_gain_is_shown_only_if_the_run_can_tell_it() {
+        let row = |algorithm: &str, ran: &str, [low_us, median_us, high_us]: [f64; 3]| {
+            let mut row = measured(0, Vec::new()).row;
+            (row.cell.algorithm, row.cell.channels, row.used.algorithm) =
+                (algorithm.into(), None, Some(ran.into()));
+            row.timing = Some(Timing { low_us, high_us, ..Timing::without_samples(median_us) });
+            row
+        };
+        for (ran, auto_us, gain) in [
+            ("tree", [19.0, 20.0, 21.0], 2.0),
+            ("tree", [10.5, 20.0, 90.0], 1.0),
+            ("ring", [19.0, 20.0, 21.0], 1.0),
+        ] {
+            let rivals = [row("auto", ran, auto_us), row("ring", "ring", [9.0, 10.0, 11.0])];
+            assert_eq!(Winner::of(&rivals).unwrap().gain, Some(gain));
+        }
     }
 }
