@@ -51,7 +51,8 @@ fn sweep_on(backend: Backend, path: &Path, flags: &str) -> Vec<Row> {
     let output = collbench(&words, &[&out, Path::new("--msccl"), path]);
     assert!(output.status.success(), "{path:?} {flags}: {}", text(&output.stderr));
     let rows = rows(&out.join("results.csv"));
-    assert!(!rows.is_empty());
+    let info: serde_json::Value = serde_json::from_slice(&fs::read(out.join("run.json")).unwrap()).unwrap();
+    assert_eq!(info["cells"], rows.len());
     for row in &rows {
         assert!(
             row["status"] == "ok" && row["algorithm_used"] == row["algorithm"],
@@ -187,7 +188,7 @@ fn mutants_that_pass_the_check_run_exactly_in_shuffled_orders() {
     }
     let (valid, faulty): (Vec<_>, Vec<_>) =
         check(folder.path()).into_iter().partition(|report| report["valid"] == true);
-    assert!(valid.len() > 40 && faulty.len() > 40, "{} and {}", valid.len(), faulty.len());
+    assert_eq!([valid.len(), faulty.len()], [63, 177]);
     faulty.iter().for_each(|report| fs::remove_file(report["file"].as_str().unwrap()).unwrap());
     for (seed, protocol) in ["ll", "ll128", "simple"].iter().enumerate() {
         let flags = format!(
@@ -207,7 +208,7 @@ fn corpus() -> Vec<(PathBuf, Row, u64)> {
         (path, verdict, chunks)
     });
     let files: Vec<_> = files.collect();
-    assert!(!files.is_empty());
+    assert_eq!(files.len(), 34);
     files
 }
 

@@ -4,7 +4,8 @@ use std::net::TcpListener;
 
 use crate::{Site, binary, run, wait_until};
 
-const NOTICE: &str = "For all: collbench report";
+/// What a row may add to the peak when the sweep has ended and reads them all, as `docs/run-folder.md` says.
+const KIB_PER_ROW: u64 = 4;
 
 /// The KiB that a sweep of so many sizes holds, when it has written so many rows. One cell in five can run.
 fn held_kib(sizes: usize, rows: usize) -> u64 {
@@ -33,7 +34,7 @@ fn swept(site: &Site, dtypes: &str, flags: &str) -> (u64, String) {
          --algorithms auto,tree,pat,collnet-direct,collnet-chain --cell-time 1us --listen 127.0.0.1:0 --linger 1h {flags}"
     );
     let process = site.start(&cells, &[""]).remove(0);
-    wait_until("the report is written", || process.said()[1].contains(NOTICE));
+    wait_until("the report is written", || site.out().join("report.html").exists());
     let [stdout, _] = process.said();
     (process.peak_memory_kib(), stdout)
 }
@@ -44,17 +45,18 @@ fn swept_and_resumed(site: &Site, dtypes: &str) -> [(u64, String); 2] {
     let url = format!("http://{}", receiver.local_addr().unwrap());
     std::thread::spawn(move || receiver.incoming().for_each(drop));
     let first = swept(site, dtypes, &format!("--push {url} --otlp {url}"));
-    std::fs::remove_file(site.out().join("metrics.prom")).unwrap();
+    ["metrics.prom", "report.html"]
+        .iter()
+        .for_each(|name| std::fs::remove_file(site.out().join(name)).unwrap());
     [first, swept(site, dtypes, "--resume --json")]
 }
 
 #[test]
-fn the_peak_does_not_grow_with_the_cells_and_nothing_is_left_out_in_silence() {
+fn the_peak_is_bounded_for_each_row_and_nothing_is_left_out() {
     let site = Site::new();
     let (short, long) = (swept_and_resumed(&Site::new(), "f32"), swept_and_resumed(&site, "f32,i32,u32,f16"));
     for ((short_kib, _), (long_kib, _)) in short.iter().zip(&long) {
-        // That is 80 bytes for each of the 39,000 further cells.
-        assert!(*long_kib < short_kib + 3072, "{short_kib} and {long_kib}");
+        assert!(*long_kib < short_kib + 39_000 * KIB_PER_ROW, "{short_kib} and {long_kib}");
     }
 
     let [(_, table), (_, json)] = long;
@@ -62,13 +64,10 @@ fn the_peak_does_not_grow_with_the_cells_and_nothing_is_left_out_in_silence() {
     let document: serde_json::Value = serde_json::from_str(&json).unwrap();
     assert_eq!(document["best"].as_array().map(Vec::len), Some(4_000));
 
-    let page = site.out().join("report.html");
-    let says = |words: &str| std::fs::read_to_string(&page).unwrap().contains(words);
-    assert!(
-        says("has only 1334 of the 52000 rows") && says("this page has only some") && says("52000 cells")
-    );
-    run(&format!("{} report {} --out {}", binary(), site.out().display(), page.display())).assert(0, "");
-    assert!(!says("has only"));
+    let [left, made] = [site.out().join("report.html"), site.scratch.path().join("report.html")];
+    run(&format!("{} report {} --out {}", binary(), site.out().display(), made.display())).assert(0, "");
+    let [left, made] = [left, made].map(|page| std::fs::read_to_string(page).unwrap());
+    assert!(left == made && left.contains("52000 cells"));
 }
 
 /// The peak in KiB and the standard error of a sweep, once it has written its report. Sweeps that are compared must
@@ -83,14 +82,13 @@ fn peak_kib(variables: &str, sizes: &str, cells: &str) -> (u64, String) {
 }
 
 #[test]
-fn the_peak_of_pairs_does_not_grow_with_the_cells() {
+fn the_peak_of_pairs_is_bounded_for_each_row() {
     // Each size has 37 skipped cells and one that runs.
     let cells = "--ranks 2 --virtual-nodes 2 --split pairs --collectives broadcast --channels auto \
                  --algorithms auto,tree,pat,collnet-direct,collnet-chain,nvls,nvls-tree --buffers plain,symmetric";
     let [(short_kib, _), (long_kib, _)] =
         ["8..2800:+8", "4..2800:+4"].map(|sizes| peak_kib("", sizes, cells));
-    // That is half a row for each of the 13,300 further cells.
-    assert!(long_kib < short_kib + 3072, "{short_kib} and {long_kib}");
+    assert!(long_kib < short_kib + 13_300 * KIB_PER_ROW, "{short_kib} and {long_kib}");
 }
 
 #[test]

@@ -209,7 +209,7 @@ fn every_corpus_file_of_up_to_16_ranks_is_exact_on_the_gpu() {
     let mut verdicts = csv::Reader::from_path(corpus().join("msccl/verdicts.csv")).unwrap();
     let files: Vec<Row> =
         verdicts.deserialize().map(Result::unwrap).filter(|file| number(file, "ranks") <= 16.0).collect();
-    assert!(files.len() > 30);
+    assert_eq!(files.len(), 33);
     // Slots of 8 KiB, so that the largest size takes several passes however many chunks a file has.
     let small_fifos = ["NCCL_BUFFSIZE", "NCCL_LL_BUFFSIZE", "NCCL_LL128_BUFFSIZE"].map(|name| (name, "64K"));
     // Starting CUDA takes longer than a file does, so those that are alike share a sweep.
