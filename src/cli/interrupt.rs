@@ -9,7 +9,7 @@ use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{exit, signal_name};
 
-use super::tell;
+use super::output::tell_error;
 use crate::error::{Error, Result};
 use crate::job::{Alarm, Job};
 
@@ -57,7 +57,7 @@ impl Guard {
         let watch = move || {
             if returned.recv_timeout(grace) == Err(RecvTimeoutError::Timeout) {
                 // A rank is held inside the driver or a library. Every finished row is on disk.
-                alarm.failure().iter().for_each(|error| tell(format_args!("error: {error}")));
+                alarm.failure().iter().for_each(tell_error);
                 die_if_signalled(None);
                 exit(1);
             }
@@ -92,7 +92,7 @@ fn pass_on(
 pub fn die_if_signalled(last_words: Option<&Error>) {
     let signal = SIGNAL.load(Ordering::Acquire);
     if signal != 0 {
-        last_words.iter().for_each(|error| tell(format_args!("error: {error}")));
+        last_words.into_iter().for_each(tell_error);
         // SAFETY: the default action is valid for both signals, and the process is about to end.
         unsafe {
             libc::signal(signal, libc::SIG_DFL);

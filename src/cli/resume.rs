@@ -25,7 +25,7 @@ pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<RunWriter> {
     let info = writer.info();
     let again = match writer.unmeasured().len() {
         0 => String::new(),
-        count => format!(". The {count} of them that failed are measured again"),
+        count => format!(". Of those, {count} are measured again"),
     };
     tell(format_args!("notice: {rows} of {} cells have their rows already{again}", info.cells));
     if !writer.was_complete() && info.resumed.last().is_some_and(|resumed| !resumed.devices.is_empty()) {

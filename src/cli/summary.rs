@@ -60,10 +60,9 @@ impl Summary {
         }
     }
 
-    /// Takes in a run's rows, and shows each to `inspect`. The winners are not kept, but read again for printing.
-    pub fn add(&mut self, run: &RunWriter, mut inspect: impl FnMut(&Row)) -> Result<()> {
+    /// Takes in a run's rows. The winners are not kept, but read again for printing.
+    pub fn add(&mut self, run: &RunWriter) -> Result<()> {
         run.for_each_row(|row| {
-            inspect(&row);
             *self.counts.entry(row.status).or_default() += 1;
             if row.status == Status::Skipped {
                 self.first_skip.get_or_insert(row.note);

@@ -15,7 +15,7 @@ use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::analysis::nodes::Checkup;
-use crate::analysis::nodes::floor::{Bests, Floor, Shortfall};
+use crate::analysis::nodes::floor::{self, Floor, Shortfall};
 use crate::analysis::tune;
 use crate::collective::{Backend, size};
 use crate::comm::Config;
@@ -189,15 +189,14 @@ fn lead(
     // The table comes first, since sending the spans may take a while.
     let run = Run::open(writer.dir());
     let printed = run.as_ref().map_err(Error::clone).and_then(|run| {
-        let mut bests = Bests::new(floors);
-        summary.add(&writer, |row| bests.add(row))?;
-        print_result(&summary, &writer, run, &bests.shortfalls(), json)
+        summary.add(&writer)?;
+        print_result(&summary, &writer, run, &floor::judge(floors, run), json)
     });
-    if !writer.was_complete() {
-        exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
-    }
+    let finished = if writer.was_complete() { Ok(Vec::new()) } else { exporters.finish(&writer) };
+    finished.iter().flatten().for_each(|warning| tell(format_args!("warning: {warning}")));
     super::report::add_to_folder(writer.dir(), run);
     let by_floors = swept.and(printed)?;
+    finished?;
     exporters.linger();
     summary.verdict().map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict })
 }

@@ -4,7 +4,7 @@
 mod tests;
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use super::dialect::MAX_ROW_BYTES;
@@ -12,6 +12,10 @@ use super::events::Operations;
 use super::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
 use crate::collective::size;
 use crate::error::{Error, Result};
+use crate::settings::save_with;
+
+/// Those of `results.csv` that a run of this format may have begun without.
+const LATER_COLUMNS: [&str; 2] = ["nccl_nodes", "tuner"];
 
 /// What is left of a run.
 pub struct Mended {
@@ -44,7 +48,7 @@ pub fn mend(dir: &Path, max_results_bytes: u64, group_ends: impl IntoIterator<It
 /// leaves it.
 fn whole_groups(path: &Path, group_ends: impl Iterator<Item = u32>) -> Result<(u32, u64)> {
     let unreadable = |cause| Error::invalid(path.display(), cause);
-    let (header_bytes, whole_bytes) = (header_bytes(path)?, whole_lines_bytes(path).map_err(unreadable)?);
+    let (header_bytes, whole_bytes) = (header(path)?.0, whole_lines_bytes(path).map_err(unreadable)?);
     let mut reader = csv::Reader::from_reader(File::open(path).map_err(unreadable)?.take(whole_bytes));
     let (mut whole, mut group_ends) = ((0, header_bytes), group_ends.peekable());
     let mut row = csv::ByteRecord::new();
@@ -64,23 +68,47 @@ fn whole_groups(path: &Path, group_ends: impl Iterator<Item = u32>) -> Result<(u
     Ok(whole)
 }
 
-fn header_bytes(path: &Path) -> Result<u64> {
+/// The length of a file's header, and the one that this release would write in its place.
+fn header(path: &Path) -> Result<(u64, String)> {
     let mut line = Vec::new();
     File::open(path)
         .and_then(|file| BufReader::new(file.take(MAX_ROW_BYTES as u64)).read_until(b'\n', &mut line))
         .map_err(|cause| Error::invalid(path.display(), cause))?;
-    let is_header = |(has_overlap, is_split)| {
-        let mut header = Vec::new();
-        results::write_header(&mut header, has_overlap, is_split).is_ok() && header == line
+    let first_columns = |header: &[u8]| {
+        let header = String::from_utf8_lossy(header);
+        LATER_COLUMNS
+            .iter()
+            .fold(header.to_string(), |header, name| header.replacen(&format!(",{name}"), "", 1))
     };
-    match [(false, false), (true, false), (false, true), (true, true)].into_iter().any(is_header) {
-        true => Ok(line.len() as u64),
-        false => Err(Error::invalid(
-            path.display(),
-            "its header is not the one that this release writes, so it has been edited or is an earlier \
-             release's, and cannot be resumed",
-        )),
+    let own = |(has_overlap, is_split)| {
+        let mut own = Vec::new();
+        results::write_header(&mut own, has_overlap, is_split).ok()?;
+        (first_columns(&own) == first_columns(&line)).then(|| String::from_utf8_lossy(&own).into())
+    };
+    let own = [(false, false), (true, false), (false, true), (true, true)].into_iter().find_map(own);
+    Ok((line.len() as u64, own.ok_or_else(|| edited(path, "its header is not one that collbench writes"))?))
+}
+
+/// Gives a mended `results.csv` the columns that have been added since its run began, and says whether it lacked any.
+pub fn add_columns(path: &Path) -> Result<bool> {
+    let (_, own) = header(path)?;
+    let unreadable = |cause| Error::invalid(path.display(), cause);
+    let mut reader = csv::Reader::from_path(path).map_err(unreadable)?;
+    let old = reader.headers().map_err(unreadable)?;
+    let places = Vec::from_iter(own.trim_end().split(',').map(|name| old.iter().position(|old| old == name)));
+    if places.iter().copied().eq((0..old.len()).map(Some)) {
+        return Ok(false);
     }
+    let copy = |out: &mut dyn Write| {
+        out.write_all(own.as_bytes())?;
+        let mut writer = csv::Writer::from_writer(out);
+        for row in reader.byte_records() {
+            let row = row?;
+            writer.write_record(places.iter().map(|place| place.map_or(&[][..], |at| &row[at])))?;
+        }
+        writer.flush()
+    };
+    save_with(path, copy).map(|()| true).map_err(|cause| Error::unwritten(path.display(), cause))
 }
 
 /// The length of a file up to its last line end.

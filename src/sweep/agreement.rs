@@ -33,9 +33,11 @@ fn facts<'a>(
                         .map(|(name, sum)| (format!("the checksum of the MSCCL file {name}"), text(sum))),
                 );
             }
-            (inputs::KEY, _) => facts.extend(input_files(value).into_iter().map(|(name, file)| {
-                (format!("the checksum of {}", file_name(&name)), Vec::from_iter(file.checksums).join(","))
-            })),
+            (inputs::KEY, _) => facts.extend(
+                input_files(value)
+                    .into_iter()
+                    .map(|(name, file)| (checksum_item(&name), Vec::from_iter(file.checksums).join(","))),
+            ),
             _ => drop(facts.insert(item(key), text(value))),
         }
     }
@@ -54,6 +56,10 @@ fn item(key: &str) -> String {
 
 fn input_files(stored: &serde_json::Value) -> InputFiles {
     serde_json::from_value(stored.clone()).unwrap_or_default()
+}
+
+fn checksum_item(setting: &str) -> String {
+    format!("the checksum of {}", file_name(setting))
 }
 
 /// What a message calls the file of a setting.
@@ -87,6 +93,12 @@ pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
 fn facts_of_run(info: &RunInfo, is_same_host: bool) -> Facts {
     let settings = info.settings.iter().map(|setting| (setting.name.as_str(), setting.value.as_str()));
     let mut facts = facts(&info.plan, info.versions.get("nccl").map(String::as_str), settings.clone());
+    // A run may have begun before these were stored.
+    facts.entry("--rotate".into()).or_insert("true".into());
+    let is_input = |name| inputs::FLAGS.iter().any(|&(_, own)| own == name);
+    for (name, _) in settings.clone().filter(|&(name, value)| is_input(name) && !value.trim().is_empty()) {
+        facts.entry(checksum_item(name)).or_insert(inputs::UNKNOWN.into());
+    }
     let of_network = settings.filter(|(name, _)| is_same_host && NETWORK_SETTINGS.contains(name));
     facts.extend(of_network.map(|(name, value)| (name.into(), value.trim().into())));
     // It changes no time, and may be why the run stopped.

@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::os::unix::process::CommandExt;
+use std::path::Path;
 
 use libc::{SIGKILL, SIGTERM};
 
@@ -45,7 +46,7 @@ fn assert_whole(site: &Site, cells: usize) {
 
 #[test]
 fn a_job_is_completed_after_a_signal_and_after_kills() {
-    let (site, mut kept) = (Site::new(), Vec::new());
+    let (site, mut kept, mut counts) = (Site::new(), Vec::new(), Vec::new());
     for (victim, signal) in [(1, SIGTERM), (0, SIGKILL), (1, SIGKILL)] {
         let processes = site.start(LONG, &["", ""]);
         site.wait_for_rows(kept.len() + 6);
@@ -53,13 +54,16 @@ fn a_job_is_completed_after_a_signal_and_after_kills() {
         processes.into_iter().for_each(|process| drop(process.wait()));
         assert!(site.rows().starts_with(&kept));
         kept = site.rows();
+        counts.push(serde_json::Value::from(kept.len()));
     }
     assert!(kept.len() < CELLS);
     all_succeed(&site.run(LONG, &["", ""]));
     assert!(site.rows().starts_with(&kept));
     assert_whole(&site, CELLS);
     let resumed = site.info()["resumed"].clone();
-    assert!(resumed.as_array().unwrap().len() == 3 && resumed[0]["crashed_cell"].is_null(), "{resumed}");
+    let first_cells =
+        Vec::from_iter(resumed.as_array().unwrap().iter().map(|part| part["first_cell"].clone()));
+    assert_eq!((first_cells, resumed[0].get("crashed_cell")), (counts, Some(&serde_json::Value::Null)));
 }
 
 #[test]
@@ -83,6 +87,31 @@ fn torn_files_are_cut_back_to_whole_groups() {
     run(&sweep).assert(0, "3 of 6 cells");
     assert_eq!(site.rows()[..3], first[..3]);
     assert_whole(&site, 6);
+}
+
+#[test]
+fn a_run_of_the_first_release_is_completed_with_the_present_columns() {
+    let (site, released) = (Site::new(), Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/format-1"));
+    std::fs::create_dir(site.out()).unwrap();
+    for name in ["steps.csv", "events.bin"] {
+        std::fs::copy(released.join(name), site.out().join(name)).unwrap();
+    }
+    let read = |name| std::fs::read_to_string(released.join(name)).unwrap();
+    let manifest = read("run.json").replace("0.1.0", env!("CARGO_PKG_VERSION"));
+    std::fs::write(site.out().join("run.json"), manifest).unwrap();
+    std::fs::write(
+        site.out().join("results.csv"),
+        String::from_iter(read("results.csv").split_inclusive('\n').take(5)),
+    )
+    .unwrap();
+    let mut kept = site.rows()[..3].to_vec();
+    kept.iter_mut()
+        .for_each(|row| row.extend(["nccl_nodes", "tuner"].map(|name| (name.into(), String::new()))));
+
+    let flags = "--backend cpu --ranks 2 --virtual-nodes 2 --collectives allreduce,broadcast --sizes 1K,16K \
+                 --algorithms auto,tree --protocols ll --channels 1 --cell-time 1ms --resume";
+    run(&site.sweep(flags)).assert(0, "3 of 12 cells");
+    assert_eq!((numbers(&site, "results.csv"), &site.rows()[..3]), ((0..12).collect(), &kept[..]));
 }
 
 #[test]

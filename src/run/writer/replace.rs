@@ -21,7 +21,14 @@ type Span = (Option<u32>, u64);
 impl Row {
     /// Whether it stands for a measurement that was not made. Wrong data and a hang among live processes are findings.
     pub(super) fn is_unmeasured(&self) -> bool {
-        self.status == Status::Failed || self.status == Status::Timeout && !self.venue.lost.is_empty()
+        let is_file = |name: &String| name.starts_with("msccl:");
+        // Such a row timed the file, and not the baseline.
+        let took_a_file = self.status == Status::Ok
+            && self.cell.algorithm == "auto"
+            && self.used.algorithm.as_ref().is_some_and(is_file);
+        took_a_file
+            || self.status == Status::Failed
+            || self.status == Status::Timeout && !self.venue.lost.is_empty()
     }
 }
 

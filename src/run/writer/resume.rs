@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::event::{KernelPhase, ProxyPhase};
 use crate::run::budget::Budget;
 use crate::run::manifest::StoredResumption;
-use crate::run::mend::mend;
+use crate::run::mend::{add_columns, mend};
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use crate::run::{FORMAT, Journal, Manifest, Phase, RunInfo, events, results, steps};
 use crate::settings::read_config;
@@ -69,6 +69,9 @@ impl RunWriter {
         let was_complete =
             mended.cells == info.cells && unmeasured.is_empty() && dir.join(METRICS_FILE).exists();
         if !was_complete {
+            if add_columns(&results.path)? {
+                results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
+            }
             let devices = if new.devices == info.devices { Vec::new() } else { new.devices };
             let crashed_cell = Journal::read(dir);
             info.resumed.push(StoredResumption {

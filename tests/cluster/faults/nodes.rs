@@ -105,7 +105,7 @@ fn the_rows_that_a_lost_process_cost_are_measured_again_and_the_others_are_kept(
     let failed = before.iter().filter(|row| row["status"] == "failed").count();
     let ended = site.run(&flags, &FOUR_NODES);
     all_succeed(&ended);
-    ended[0].assert(0, &format!("The {failed} of them that failed are measured again"));
+    ended[0].assert(0, &format!("Of those, {failed} are measured again"));
 
     let rows = site.rows();
     assert_eq!(site.distinct("status lost_hosts"), ["ok "]);
