@@ -21,10 +21,10 @@ pub struct CompareFlags {
     /// The baseline: a run folder, a results.csv or an nccl-tests log
     #[arg(value_name = "RUN")]
     first: PathBuf,
-    /// The run to judge. Without it, the first run's two NCCL versions are compared
+    /// The run to judge. Without it, the first run's newer NCCL version is judged against its older one
     #[arg(value_name = "RUN")]
     second: Option<PathBuf>,
-    /// Exit with 1 if the second run is this much slower anywhere, has lost an ok cell, or shares none
+    /// Exit with 1 if the second run is this much slower anywhere, or if a cell is lost, wrong or left out
     #[arg(long, value_name = "PERCENT", value_parser = percent)]
     fail_above: Option<f64>,
     /// The NCCL version to take from each run, where one has several
@@ -65,6 +65,7 @@ fn text(comparison: &Comparison, limit_percent: Option<f64>, most_lines: usize) 
         ("Faster", comparison.faster.iter().map(change).collect()),
         ("Lost", comparison.lost.iter().map(event).collect()),
         ("Wrong, with no good result in the first run", comparison.faults.iter().map(event).collect()),
+        ("Left out", comparison.left_out.iter().map(|text| vec![text.clone()]).collect()),
         ("Ran differently", comparison.used_changes.iter().map(event).collect()),
         ("Circumstances", comparison.differences.iter().map(difference).collect()),
     ];
@@ -90,7 +91,7 @@ fn place(span: &Span) -> Vec<String> {
     vec![span.what.clone(), size_range(span.min_bytes, span.max_bytes), counted(span.cells, "cell")]
 }
 
-fn change(Change { span, first_us, second_us, change_percent }: &Change) -> Vec<String> {
+fn change(Change { span, first_us, second_us, change_percent, .. }: &Change) -> Vec<String> {
     [place(span), vec![format!("{change_percent:+.1}%"), format!("{first_us:.2} -> {second_us:.2} us")]]
         .concat()
 }

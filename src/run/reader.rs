@@ -50,7 +50,7 @@ impl Run {
             }
         }
         let info = RunInfo::read(&manifest)?;
-        let table = read_table(&results, &read_text_up_to(&results, table::MAX_FILE_BYTES)?)?;
+        let table = read_table(&results, &read_text_up_to(&results, info.max_results_bytes())?)?;
         let mut log = Log { info, ..table };
         log.missing.extend(unreached(path, &log).map(|cause| format!("{}: {cause}", path.display())));
         Ok(Self::new(path, true, log))
@@ -59,7 +59,10 @@ impl Run {
     fn open_file(path: &Path) -> Result<Self> {
         let text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
         let (kind, mut log) = if table::has_header(&text, &results::KEY_COLUMNS) {
-            ("csv", read_table(path, &text)?)
+            let mut table = read_table(path, &text)?;
+            // Tables that were joined number their groups alike.
+            log::separate_hosts(&mut table.rows);
+            ("csv", table)
         } else {
             let cause = format!(
                 "it is neither a table with the columns {}, nor what nccl-tests prints",
@@ -153,11 +156,12 @@ fn read_table(path: &Path, text: &str) -> Result<Log> {
         let doubt =
             format!("{}, line {}: the last line has no line end and may be cut", path.display(), last.number);
         // A word that is cut is refused, and a number that keeps a part of its fraction hardly changes.
-        let may_have_changed = last.end.is_none_or(|(column, value)| match column.as_str() {
-            "hosts" => true,
-            "time_us" => !value.trim_end_matches(['.', ',']).contains(['.', ',']) || value.len() < 4,
-            column => Cell::AXES.contains(&column) && !value.contains(char::is_alphabetic),
-        });
+        let may_have_changed =
+            last.end.is_none_or(|table::LastField { column, value, length_above }| match column.as_str() {
+                "hosts" => value.len() < length_above,
+                "time_us" => !value.trim_end_matches(['.', ',']).contains(['.', ',']) || value.len() < 4,
+                column => Cell::AXES.contains(&column) && !value.contains(char::is_alphabetic),
+            });
         if may_have_changed {
             log.missing.push(format!("{doubt}, so it is left out. If it is whole, end it"));
             whole = &text[..last.offset];

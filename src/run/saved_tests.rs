@@ -69,6 +69,7 @@ fn what_could_be_misread_is_refused() {
 #[test]
 fn a_last_line_is_left_out_only_if_a_cut_may_have_changed_it() {
     let start = "collective,ranks,bytes,time_us\nallreduce,8,64,12.5\nallreduce,8,";
+    let by_host = "collective,ranks,bytes,time_us,hosts\nallreduce,8,64,12.5,gpu09\nallreduce,8,64,12.5,";
     let by_size = "collective,ranks,time_us,bytes\nallreduce,8,12.5,64\nallreduce,8,";
     for (text, rows) in [
         (format!("{start}128,91"), 1),
@@ -76,6 +77,8 @@ fn a_last_line_is_left_out_only_if_a_cut_may_have_changed_it() {
         (format!("{start}128,"), 1),
         (format!("{start}12"), 1),
         (format!("{by_size}13.5,12"), 1),
+        (format!("{by_host}gpu1"), 1),
+        (format!("{by_host}gpu10"), 2),
         (format!("{start}128,9123.4"), 2),
         (PLAIN.trim_end().to_owned(), 2),
     ] {
@@ -96,6 +99,56 @@ fn a_folder_names_the_cells_that_its_sweep_never_reached() {
         ["tests/data/faults/interrupted-run: only 4 of 10 planned cells ran, and none of --split pairs"]
     );
     assert!(missing("format-1").is_empty() && missing("format-1-groups").is_empty());
+}
+
+#[test]
+fn a_size_is_read_whole_or_refused() {
+    let size = |separator: &str, row: &str| {
+        let (text, mut bytes) = (format!("bytes{separator}calls\n{row}\n"), 0);
+        super::table::read_saved("w.csv".as_ref(), &text, &["bytes", "calls"], |line| {
+            assert_eq!(Vec::from_iter(line.column_names()), ["bytes", "calls"]);
+            line.size("bytes").map(|size| bytes = size)
+        })
+        .map(|()| bytes)
+        .map_err(|error| error.to_string())
+    };
+    for (separator, row, bytes) in [
+        (",", "64K,1", 65_536),
+        (",", "1.5 MiB,1", 1_572_864),
+        (",", "\"1,024\",1", 1024),
+        (",", "\"1,048,576\",1", 1_048_576),
+        (",", "1.048576E+06,1", 1_048_576),
+        (",", "4096.0,1", 4096),
+        (";", "1,5M;1", 1_572_864),
+        (";", "1.5M;1", 1_572_864),
+        (";", "1.024;1", 1024),
+        (";", "1.000;0,5", 1000),
+        (";", "1 048 576;1", 1_048_576),
+        ("\t", "1,024 B\t0.5", 1024),
+    ] {
+        assert_eq!(size(separator, row), Ok(bytes), "{row}");
+    }
+    for (separator, row, cause) in [
+        (",", "1.07E+09,1", "lost digits"),
+        (",", "1E+09,1", "lost digits"),
+        (";", "1,07E+09;1", "lost digits"),
+        (",", "1.024,1", "not a whole number"),
+        (";", "1,500M;1", "a decimal mark or a thousands separator"),
+        (";", "1,000;1", "a decimal mark or a thousands separator"),
+        (",", ",1", "it is empty"),
+        (",", "many,1", "not a number"),
+    ] {
+        let message = size(separator, row).unwrap_err();
+        assert!(message.contains("line 2, column `bytes`") && message.contains(cause), "{row}: {message}");
+    }
+}
+
+#[test]
+fn joined_tables_keep_their_hosts_apart() {
+    let text = "collective,ranks,hosts,bytes,time_us\nallreduce,8,a,64,1.5\nallreduce,8,b,64,2.5\nallreduce,8,a,64,1.5\n";
+    let rows = open_as("joined.csv", text).unwrap().rows;
+    let groups = rows.iter().map(|row| format!("{} {}", row.cell.split, row.cell.group));
+    assert_eq!(Vec::from_iter(groups), ["node 0", "node 1", "node 0"]);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use csv::StringRecord;
 use super::dialect::{self, DecimalMark, MAX_COLUMNS, MAX_ROW_BYTES, Start};
 use crate::collective::size;
 use crate::error::{Error, Result};
-use crate::settings::read_text_up_to;
+use crate::settings::{read_text_up_to, sheet};
 
 /// Such rows are kept in memory.
 const MAX_SAVED_ROWS: usize = 1_000_000;
@@ -58,8 +58,15 @@ pub fn has_header(text: &str, columns: &[&str]) -> bool {
 pub struct UnendedLine {
     pub number: usize,
     pub offset: usize,
-    /// The last column's name and this line's value in it. `None` if the line stops before that column.
-    pub end: Option<(String, String)>,
+    /// `None` if the line stops before the last column.
+    pub end: Option<LastField>,
+}
+
+pub struct LastField {
+    pub column: String,
+    pub value: String,
+    /// The length of the same field on the line above.
+    pub length_above: usize,
 }
 
 /// The header is found as in `read_saved`.
@@ -72,12 +79,15 @@ pub fn unended_line(text: &str, columns: &[&str]) -> Option<UnendedLine> {
     };
     let header = fields(&text[start.offset..])?;
     let line = fields(&text[offset..]).filter(|line| line.iter().any(|field| !field.trim().is_empty()))?;
-    let end = header.iter().next_back().zip(line.get(header.len().checked_sub(1)?));
-    Some(UnendedLine {
-        number: text.matches(if text.contains('\n') { '\n' } else { '\r' }).count() + 1,
-        offset,
-        end: end.map(|(name, value)| (dialect::column_name(name), value.trim().to_owned())),
-    })
+    let last = header.len().checked_sub(1)?;
+    let above = fields(text[..offset].trim_end().rsplit(['\n', '\r']).next()?)?;
+    let end = line.get(last).map(|value| LastField {
+        column: dialect::column_name(&header[last]),
+        value: value.trim().to_owned(),
+        length_above: above.get(last).map_or(0, |field| field.trim().len()),
+    });
+    let number = text.matches(if text.contains('\n') { '\n' } else { '\r' }).count() + 1;
+    Some(UnendedLine { number, offset, end })
 }
 
 /// Like `read`, for the text of a file that a person or a spreadsheet may have saved: with any separator,
@@ -197,6 +207,34 @@ impl Line<'_> {
         self.table.position(column).is_some()
     }
 
+    /// As `dialect::column_name` spells them, in the header's order.
+    pub fn column_names(&self) -> impl Iterator<Item = &str> {
+        let mut columns = Vec::from_iter(self.table.columns.iter().flatten());
+        columns.sort_by_key(|(_, position)| position);
+        columns.into_iter().map(|(name, _)| name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    /// The bytes in a column that must be there and filled, such as `1,024` or `1,5M`.
+    pub fn size(&self, column: &str) -> Result<u64> {
+        let text = self.text(column);
+        let (number, unit) = text.split_at(text.trim_end_matches(char::is_alphabetic).len());
+        let (number, mark) = (number.trim(), self.table.decimal_mark);
+        let plain = if number.is_empty() {
+            self.required::<String>(column)?.into()
+        } else if !unit.is_empty() {
+            mark.normalise(number).ok_or_else(|| self.ambiguous(column))? + unit
+        } else {
+            // Bytes are whole, which may settle what a mark is where no other number does.
+            let number = mark.normalise(number).unwrap_or(number.into());
+            let whole = sheet::whole_number(&number).map_err(|cause| self.fault(column, cause))?;
+            if mark != DecimalMark::Unknown && whole != number {
+                return Err(self.fault(column, format!("`{text}` is not a whole number")));
+            }
+            whole.into_owned().into()
+        };
+        size::parse(&plain).map_err(|cause| self.fault(column, cause))
+    }
+
     /// The value in a column that must be there and filled.
     pub fn required<T: FromStr<Err: Display>>(&self, column: &str) -> Result<T> {
         self.optional(column)?.ok_or_else(|| match self.has_column(column) {
@@ -212,11 +250,8 @@ impl Line<'_> {
 
     /// `None` if the column is missing, is empty or holds the word `absent`.
     pub fn unless<T: FromStr<Err: Display>>(&self, column: &str, absent: &str) -> Result<Option<T>> {
-        let index = self.table.position(column);
-        let text = index.and_then(|index| self.fields.get(index)).unwrap_or_default().trim();
-        let plain = self.table.decimal_mark.normalise(text).ok_or_else(|| {
-            self.fault(column, format!("`{text}` may have a decimal mark or a thousands separator, and no other number shows which"))
-        })?;
+        let text = self.text(column);
+        let plain = self.table.decimal_mark.normalise(text).ok_or_else(|| self.ambiguous(column))?;
         if plain.is_empty() || plain.eq_ignore_ascii_case(absent) {
             return Ok(None);
         }
@@ -225,6 +260,15 @@ impl Line<'_> {
 
     pub fn fault(&self, column: &str, cause: impl Display) -> Error {
         Error::invalid(format!("{}, column `{column}`", self.place()), cause)
+    }
+
+    fn text(&self, column: &str) -> &str {
+        self.table.position(column).and_then(|index| self.fields.get(index)).unwrap_or_default().trim()
+    }
+
+    fn ambiguous(&self, column: &str) -> Error {
+        let cause = "may have a decimal mark or a thousands separator, and no other number shows which";
+        self.fault(column, format!("`{}` {cause}", self.text(column)))
     }
 
     fn wrong_width(&self) -> Error {

@@ -22,15 +22,14 @@ fn a_regression_between_logs_fails_the_gate() {
 }
 
 #[test]
-fn one_file_with_two_versions_is_compared_with_itself() {
+fn of_one_files_two_versions_the_higher_is_judged() {
     let dir = two_logs();
     let both = ["old.log", "new.log"].map(|name| std::fs::read_to_string(dir.path().join(name)).unwrap());
-    std::fs::write(dir.path().join("both.log"), both.concat()).unwrap();
-    assert!(
-        collbench(dir.path(), "compare both.log --fail-above 10")
-            .expect(1)
-            .contains("Second: both.log, NCCL 2.30.7")
-    );
+    for text in [both.concat(), format!("{}{}", both[1], both[0])] {
+        std::fs::write(dir.path().join("both.log"), text).unwrap();
+        let text = collbench(dir.path(), "compare both.log --fail-above 10").expect(1);
+        assert!(text.contains("Second: both.log, NCCL 2.30.7"), "{text}");
+    }
     collbench(dir.path(), "compare both.log --versions 2.30.7,2.27.5 --fail-above 10").expect(0);
 }
 

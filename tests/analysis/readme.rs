@@ -1,11 +1,17 @@
 //! The README's commands, run in its order from an empty folder, as after `cargo install`.
 
+use std::collections::BTreeSet;
 use std::io::{Read, Write};
 use std::net::TcpListener;
 use std::os::unix::fs::symlink;
+use std::path::Path;
 use std::process::Command;
 
 use crate::stand_in::stand_in_nccl;
+use crate::{collbench, tests_folder};
+
+/// Two real runs of one command.
+const REPEATS: [&str; 2] = ["repeats/graph-1.csv", "repeats/graph-2.csv"];
 
 /// The lines of its shell blocks, apart from cargo's.
 fn commands() -> Vec<String> {
@@ -57,23 +63,53 @@ fn start_collector() -> String {
     url
 }
 
+/// Puts two of the tests' tables where the README has the reader's own runs.
+fn place_runs(home: &Path, tables: [&str; 2]) {
+    for (name, table) in ["results/old", "results/new"].into_iter().zip(tables) {
+        std::fs::create_dir_all(home.join(name)).unwrap();
+        std::fs::copy(tests_folder().join("data").join(table), home.join(name).join("results.csv")).unwrap();
+    }
+}
+
+#[test]
+fn the_readmes_gate_passes_a_repeat_and_fails_a_loss() {
+    let (home, commands) = (tempfile::tempdir().unwrap(), commands());
+    let gate = commands.iter().find_map(|command| command.strip_prefix("collbench compare ")).unwrap();
+    let gate = |code| collbench(home.path(), &format!("compare {gate}")).expect(code);
+    place_runs(home.path(), REPEATS);
+    let text = gate(0);
+    assert!(
+        text.contains("Of 64 cells in both runs, 0 slower and 0 faster") && text.contains("Passed"),
+        "{text}"
+    );
+    place_runs(home.path(), ["faults/scattered-loss-before.csv", "faults/scattered-loss-a.csv"]);
+    assert!(gate(1).ends_with("FAILED: 3 cells slower by 10% or more.\n"));
+}
+
 #[test]
 fn every_command_of_the_readme_succeeds() {
     let (home, collector) = (tempfile::tempdir().unwrap(), start_collector());
-    let [installed, results] = ["installed", "results"].map(|name| home.path().join(name));
-    [&installed, &results].into_iter().for_each(|folder| std::fs::create_dir(folder).unwrap());
+    let installed = home.path().join("installed");
+    std::fs::create_dir(&installed).unwrap();
     symlink(env!("CARGO_BIN_EXE_collbench"), installed.join("collbench")).unwrap();
     symlink(stand_in_nccl(23207), installed.join("libnccl.so.2")).unwrap();
-    // They stand for runs that the reader has.
-    ["old", "new"].into_iter().for_each(|name| symlink("first", results.join(name)).unwrap());
+    place_runs(home.path(), REPEATS);
 
-    let commands = commands();
-    assert!(commands.len() >= 15, "{commands:?}");
-    for command in commands.iter().map(|command| shrink(command, &collector)) {
+    let commands = Vec::from_iter(commands().iter().map(|command| shrink(command, &collector)));
+    let shown = BTreeSet::from_iter(commands.iter().filter_map(|command| command.split(' ').nth(1)));
+    assert_eq!(
+        Vec::from_iter(shown).join(" "),
+        "compare doctor examples explain export msccl perf report sweep topo tune"
+    );
+    for command in &commands {
         let mut shell = Command::new("/bin/sh");
-        shell.args(["-c", &command]).current_dir(home.path());
+        shell.args(["-c", command]).current_dir(home.path());
         let output = shell.env("PATH", &installed).env("LD_LIBRARY_PATH", &installed).output().unwrap();
         let stderr = String::from_utf8_lossy(&output.stderr);
         assert!(output.status.success() && !output.stdout.is_empty(), "{command}: {stderr}");
+        let words = Vec::from_iter(command.split(' '));
+        for written in words.windows(2).filter(|two| ["--out", "--perfetto"].contains(&two[0])) {
+            assert!(home.path().join(written[1]).exists(), "{command}");
+        }
     }
 }

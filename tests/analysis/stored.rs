@@ -1,6 +1,7 @@
 //! Every command that takes a RUN, on each kind of RUN.
 
 use std::fs;
+use std::num::NonZeroU16;
 use std::path::Path;
 
 use serde_json::Value;
@@ -15,8 +16,12 @@ fn json(dir: &Path, arguments: &str) -> Value {
 fn read_with_every_command(dir: &Path, run: &str, timed_cells: u32) -> String {
     assert_eq!(json(dir, &format!("compare {run} {run} --fail-above 0"))["shared_cells"], timed_cells);
     assert!(json(dir, &format!("tune {run}"))["rules"][0]["ranks"] == 2);
-    assert!(json(dir, &format!("explain {run}"))["suspects"].is_array());
-    assert!(json(dir, &format!("export {run} --listen 127.0.0.1:0 --linger 0s"))["serving"].is_string());
+    let cells = json(dir, &format!("explain {run}"))["cells"].take();
+    let timed = cells.as_array().unwrap().iter().filter(|cell| cell["time_us"].is_f64());
+    assert_eq!(timed.count(), timed_cells as usize);
+    let export = json(dir, &format!("export {run} --listen 127.0.0.1:0 --linger 0s"));
+    let port = export["serving"].as_str().unwrap().strip_prefix("http://127.0.0.1:").unwrap();
+    port.strip_suffix("/metrics").unwrap().parse::<NonZeroU16>().unwrap();
     let outcome = collbench(dir, &format!("report {run}"));
     assert_eq!((outcome.code, outcome.stderr.as_str()), (0, ""));
     fs::read_to_string(dir.join("report.html")).unwrap()
@@ -29,7 +34,7 @@ fn a_folder_of_format_1_still_opens() {
     std::os::unix::fs::symlink(tests_folder().join("data/format-1"), dir.path().join("kept")).unwrap();
     let page = read_with_every_command(dir.path(), "kept", 10);
     assert!(page.contains("Label purpose") && page.contains(r#""all_steps":"#));
-    assert!(json(dir.path(), "export kept --perfetto trace.json")["perfetto"]["steps"].as_u64() > Some(0));
+    assert_eq!(json(dir.path(), "export kept --perfetto trace.json")["perfetto"]["steps"], 110);
     read_with_every_command(dir.path(), "kept/results.csv", 10);
 }
 

@@ -174,7 +174,10 @@ fn a_link_named_for_the_collective_writes_json_without_secrets() {
     let iterations = &last["in_place_per_iter"];
     let counted = iterations["times_us"].as_array().unwrap()[1..].iter().map(|time| time.as_f64().unwrap());
     assert_eq!(Some(counted.fold(0.0, f64::max)), iterations["max_us"].as_f64());
-    assert!(last["out_of_place"]["time"].as_f64() > Some(0.0) && json["end_time"].is_string());
+    let figure = |name: &str| last["out_of_place"][name].as_f64().unwrap();
+    assert!((figure("time") * figure("alg_bw") / 1.024 - 1.0).abs() < 1e-3, "{last}");
+    let moment = |name: &str| humantime::parse_rfc3339_weak(json[name].as_str().unwrap()).unwrap();
+    assert!(moment("start_time") <= moment("end_time"));
 }
 
 #[test]

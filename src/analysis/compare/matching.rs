@@ -3,8 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
+use super::groups::{Groups, Match, Places};
 use crate::error::{Error, Result};
-use crate::run::{Cell, Engine, Row, Run, Split, Status, slowest_and_faulty};
+use crate::run::{Cell, Engine, Row, Run, Split, Status, Timing};
 
 /// A cell's axes, with those that matching passes over left empty. Cells that share it differ only in size.
 pub type Series = Rc<[String]>;
@@ -18,8 +19,6 @@ pub struct Matched<'a> {
     pub varied: Vec<&'static str>,
     /// Each axis on which the runs share no value, with their values.
     pub disjoint_axes: Vec<String>,
-    /// Whether each split's slowest group stands for all, because the runs' groups are not on the same nodes.
-    pub is_by_slowest: bool,
 }
 
 /// One combination of the axes, in both runs.
@@ -28,10 +27,12 @@ pub struct Pair<'a> {
     pub bytes: u64,
     pub first: Side<'a>,
     pub second: Side<'a>,
+    /// Whether its groups ran on different hosts, and are paired by their ranks in time.
+    pub is_ranked: bool,
 }
 
 /// A cell's rows in one run: none, one, or several repeats.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Side<'a> {
     pub rows: Vec<&'a Row>,
 }
@@ -45,6 +46,18 @@ impl Side<'_> {
     pub fn is_ok(&self) -> bool {
         self.fault().is_none() && self.rows.iter().any(|row| row.status == Status::Ok)
     }
+
+    pub fn timings(&self) -> impl Iterator<Item = Timing> {
+        self.rows.iter().filter_map(|row| row.timing)
+    }
+
+    /// The median of the repeats, if they are all sound.
+    pub fn time_us(&self) -> Option<f64> {
+        let mut times_us = Vec::from_iter(self.timings().map(|timing| timing.median_us));
+        times_us.sort_by(f64::total_cmp);
+        let is_sound = self.is_ok() && times_us.first().is_some_and(|&least| least > 0.0);
+        is_sound.then(|| f64::midpoint(times_us[(times_us.len() - 1) / 2], times_us[times_us.len() / 2]))
+    }
 }
 
 pub fn match_cells<'a>(
@@ -56,67 +69,66 @@ pub fn match_cells<'a>(
     let known = runs.map(versions_in);
     let chosen = choose_versions(runs, &known, versions, second.is_none())?;
     let keeps_version = chosen.is_none() && known[0].len() > 1;
-    let is_by_slowest = have_other_groups(runs);
-    let mut table: BTreeMap<Vec<String>, BTreeMap<u64, [Side; 2]>> = BTreeMap::new();
-    for (side, run) in runs.into_iter().enumerate() {
+    let rows = [0, 1].map(|side| {
         let version = chosen.map(|chosen| chosen[side]);
         let is_wanted = |row: &&Row| match (version, row.cell.engine) {
             (Some(_), Engine::Nccl) => row.cell.nccl_version.as_deref() == version,
             // Within one run, other rows would be compared with themselves.
             _ => second.is_some(),
         };
-        let rows = run.rows.iter().filter(is_wanted);
-        for row in if is_by_slowest { slowest_and_faulty(rows) } else { rows.collect() } {
-            let sizes = table.entry(series(&row.cell, keeps_version, is_by_slowest)).or_default();
-            sizes.entry(row.cell.bytes).or_default()[side].rows.push(row);
+        Vec::from_iter(runs[side].rows.iter().filter(is_wanted))
+    });
+    let places = Places::new(&rows);
+    let mut table: BTreeMap<Vec<String>, BTreeMap<u64, [Groups; 2]>> = BTreeMap::new();
+    for (side, rows) in rows.into_iter().enumerate() {
+        for row in rows {
+            let place = places.of(side, row);
+            let sizes = table.entry(series(&row.cell, place.0, keeps_version)).or_default();
+            sizes.entry(row.cell.bytes).or_default()[side].entry(place).or_default().rows.push(row);
         }
     }
     let mut pairs = Vec::new();
-    for (series, sizes) in table {
-        let series = Series::from(series);
-        pairs.extend(sizes.into_iter().map(|(bytes, [first, second])| Pair {
-            series: series.clone(),
-            bytes,
-            first,
-            second,
-        }));
+    for (axes, sizes) in table {
+        let mut by_group: BTreeMap<String, Vec<Pair>> = BTreeMap::new();
+        for (bytes, groups) in sizes {
+            for Match { name, is_ranked, sides: [first, second] } in places.pair(groups) {
+                let group = by_group.entry(name.clone()).or_default();
+                let series = group.first().map_or_else(|| of_group(&axes, &name), |pair| pair.series.clone());
+                group.push(Pair { series, bytes, first, second, is_ranked });
+            }
+        }
+        pairs.extend(by_group.into_values().flatten());
     }
     let (varied, disjoint_axes) = survey(&pairs);
-    Ok(Matched {
-        versions: chosen.map(|both| both.map(String::from)),
-        pairs,
-        varied,
-        disjoint_axes,
-        is_by_slowest,
-    })
+    Ok(Matched { versions: chosen.map(|both| both.map(String::from)), pairs, varied, disjoint_axes })
 }
 
-/// Whether a group of one number is on other nodes in each run.
-fn have_other_groups(runs: [&Run; 2]) -> bool {
-    let [first, second] = runs.map(|run| {
-        let rows = run.rows.iter().filter(|row| row.cell.split != Split::None);
-        BTreeMap::from_iter(rows.map(|row| ((row.cell.split, row.cell.group), &row.venue.nodes)))
-    });
-    first.iter().any(|(group, nodes)| second.get(group).is_some_and(|other| other != nodes))
+/// It leaves the group empty.
+fn series(cell: &Cell, split: Split, keeps_version: bool) -> Vec<String> {
+    let value = |(axis, value)| match axis {
+        "split" => split.to_string(),
+        "bytes" | "group" => String::new(),
+        "nccl_version" if !keeps_version => String::new(),
+        _ => value,
+    };
+    Cell::AXES.into_iter().zip(cell.axes()).map(value).collect()
 }
 
-fn series(cell: &Cell, keeps_version: bool, is_by_slowest: bool) -> Vec<String> {
-    let is_kept = |axis| axis != "bytes" && (axis != "nccl_version" || keeps_version);
-    Cell::AXES
-        .into_iter()
-        .zip(if is_by_slowest { cell.axes_of_slowest() } else { cell.axes().into() })
-        .map(|(axis, value)| if is_kept(axis) { value } else { String::new() })
-        .collect()
+fn of_group(axes: &[String], group: &str) -> Series {
+    let axes = Cell::AXES.into_iter().zip(axes);
+    axes.map(|(axis, value)| if axis == "group" { group } else { value }.to_owned()).collect()
 }
 
-/// In the order of the rows, which is that of `--nccl-lib OLD,NEW`.
+/// The oldest first.
 fn versions_in(run: &Run) -> Vec<&str> {
-    let mut seen = BTreeSet::new();
-    run.rows
-        .iter()
-        .filter_map(|row| row.cell.nccl_version.as_deref())
-        .filter(|version| seen.insert(*version))
-        .collect()
+    let versions = BTreeSet::from_iter(run.rows.iter().filter_map(|row| row.cell.nccl_version.as_deref()));
+    let mut versions = Vec::from_iter(versions);
+    versions.sort_by_key(|version| {
+        Vec::from_iter(
+            version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse::<u64>().ok()),
+        )
+    });
+    versions
 }
 
 /// The version to take from each run. `None` takes all rows.
@@ -136,11 +148,10 @@ fn choose_versions<'a>(
             None => Ok(Some([&asked[0], &asked[1]])),
         };
     }
-    let are_alike = BTreeSet::from_iter(&known[0]) == BTreeSet::from_iter(&known[1]);
     match (&known[0][..], known.iter().position(|versions| versions.len() > 1)) {
         (&[old, new], _) if is_one_run => Ok(Some([old, new])),
         (_, None) if is_one_run => refuse(0, "name a second run, or one run with two NCCL versions"),
-        (_, Some(side)) if is_one_run || !are_alike => {
+        (_, Some(side)) if is_one_run || known[0] != known[1] => {
             refuse(side, "say what to compare with --versions OLD,NEW")
         }
         _ => Ok(None),

@@ -1,16 +1,18 @@
 //! The real differences between two runs. `docs/compare.md` gives the method.
 
 mod context;
+mod groups;
 mod matching;
 mod noise;
 mod outcomes;
+mod pools;
 mod search;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
-use super::wording::{hosts, phrase};
+use super::wording::{hosts, phrase, size_range};
 use crate::collective::Backend;
 use crate::collective::names::counted;
 use crate::error::Result;
@@ -53,8 +55,10 @@ pub struct Comparison {
     pub faster: Vec<Change>,
     /// Cells that were `ok` and no longer are.
     pub lost: Vec<Event>,
-    /// Cells that went wrong in the second run, and that the first did not run.
+    /// Cells that went wrong in the second run, and were not `ok` in the first.
     pub faults: Vec<Event>,
+    /// What should be among the rows of either run and is not, and rows that cannot be compared.
+    pub left_out: Vec<String>,
     pub used_changes: Vec<Event>,
     /// In hosts, devices, versions and settings.
     pub differences: Vec<Difference>,
@@ -76,7 +80,7 @@ pub struct Span {
     pub cells: usize,
 }
 
-/// Cells whose time changed together. Times are weighted geometric means.
+/// Cells whose time changed together. Times are geometric means.
 #[derive(Debug, Serialize)]
 pub struct Change {
     #[serde(flatten)]
@@ -84,25 +88,28 @@ pub struct Change {
     pub first_us: f64,
     pub second_us: f64,
     pub change_percent: f64,
+    pub fails_gate: bool,
 }
 
 /// Without a second run, the two NCCL versions of the first are compared.
 pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<Comparison> {
     let matched = matching::match_cells(first, second, options.versions.as_ref())?;
     let threshold_percent = options.fail_above_percent.unwrap_or(f64::INFINITY).min(SHOWN_FROM_PERCENT);
-    let readings: Vec<Reading> = matched.pairs.iter().filter_map(Reading::of).collect();
-    let outcome = search::search(&readings, threshold_percent / 100.0);
+    let readings = noise::readings(&matched.pairs);
+    let limit = options.fail_above_percent.map(|percent| percent / 100.0);
+    let outcome = search::search(&readings, threshold_percent / 100.0, limit);
     let mut changes: Vec<Change> =
         outcome.found.iter().map(|found| change(found, &readings, &matched)).collect();
     changes.sort_by(|a, b| b.change_percent.abs().total_cmp(&a.change_percent.abs()));
     let (slower, faster) = changes.into_iter().partition(|change| change.change_percent > 0.0);
     let total: f64 = readings.iter().map(|reading| reading.log_ratio).sum();
+    let new_cells = matched.pairs.iter().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count();
     let mut comparison = Comparison {
         first: first.name(),
         second: second.unwrap_or(first).name(),
         versions: matched.versions.clone(),
         shared_cells: readings.len(),
-        new_cells: matched.pairs.iter().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count(),
+        new_cells,
         threshold_percent,
         overall_percent: (!readings.is_empty()).then(|| percent(total / readings.len() as f64)),
         resolution_percent: outcome.resolution.map(|least| percent(least).max(threshold_percent)),
@@ -111,12 +118,20 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
         faster,
         lost: outcomes::lost(&matched),
         faults: outcomes::faults(&matched),
+        left_out: left_out(first, second, &matched, new_cells),
         used_changes: outcomes::used_changes(&matched),
         differences: second.map(|second| context::differences(first, second)).unwrap_or_default(),
         notes: notes(&matched, &readings),
         failures: Vec::new(),
     };
-    comparison.failures = options.fail_above_percent.map(|limit| comparison.gate(limit)).unwrap_or_default();
+    if let Some(limit) = options.fail_above_percent {
+        comparison.failures = comparison.gate(limit);
+        let near =
+            comparison.slower.iter().filter(|change| change.change_percent >= limit && !change.fails_gate);
+        let near: usize = near.map(|change| change.span.cells).sum();
+        let note = format!("{} reached the limit, but by less than the noise.", counted(near, "cell"));
+        comparison.notes.extend((near > 0).then_some(note));
+    }
     Ok(comparison)
 }
 
@@ -145,13 +160,16 @@ impl Comparison {
     }
 
     fn gate(&self, limit_percent: f64) -> Vec<String> {
-        let too_slow = self.slower.iter().filter(|change| change.change_percent >= limit_percent);
+        let too_slow = self.slower.iter().filter(|change| change.fails_gate);
         let too_slow: usize = too_slow.map(|change| change.span.cells).sum();
-        let lost: usize = self.lost.iter().map(|event| event.span.cells).sum();
+        let [lost, faults]: [usize; 2] =
+            [&self.lost, &self.faults].map(|events| events.iter().map(|event| event.span.cells).sum());
         let reasons = [
             (too_slow > 0)
                 .then(|| format!("{} slower by {limit_percent}% or more", counted(too_slow, "cell"))),
             (lost > 0).then(|| format!("{} lost", counted(lost, "cell"))),
+            (faults > 0).then(|| format!("{} went wrong", counted(faults, "cell"))),
+            (!self.left_out.is_empty()).then(|| "some results are left out".into()),
             (self.shared_cells == 0).then(|| "no cell has a time in both runs".into()),
         ];
         reasons.into_iter().flatten().collect()
@@ -168,13 +186,12 @@ impl Span {
         let sizes = || pairs.iter().map(|pair| pair.bytes);
         let telling =
             common.iter().copied().filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis));
-        let is_one_group = !matched.is_by_slowest
-            && ["split", "group"].iter().all(|axis| common.iter().any(|it| it.0 == *axis));
-        let row =
-            pairs[0].first.rows.iter().chain(&pairs[0].second.rows).find(|row| row.cell.split != Split::None);
-        let place = row
-            .filter(|_| is_one_group)
-            .map_or(String::new(), |row| format!(" ({})", hosts(&row.venue.nodes)));
+        let rows = pairs.iter().filter_map(|pair| pair.second.rows.first().or(pair.first.rows.first()));
+        let places = BTreeSet::from_iter(rows.map(|row| &row.venue.nodes));
+        let is_split =
+            common.iter().any(|&(axis, value)| axis == "split" && value != Split::None.to_string());
+        let place = places.first().filter(|nodes| is_split && places.len() == 1 && !nodes.is_empty());
+        let place = place.map_or(String::new(), |nodes| format!(" ({})", hosts(nodes)));
         Self {
             what: phrase(telling) + &place,
             axes: common.into_iter().map(|(axis, value)| (axis, value.to_owned())).collect(),
@@ -192,10 +209,20 @@ fn change(found: &Found, readings: &[Reading], matched: &Matched) -> Change {
         first_us: found.first_us,
         second_us: found.first_us * found.log_ratio.exp(),
         change_percent: percent(found.log_ratio),
+        fails_gate: found.is_over_limit,
     }
 }
 
-/// Rounded, so that a change of exactly the limit is not taken for a hair less.
+/// What the first run lacks matters only if it leaves cells of the second with nothing to stand against.
+fn left_out(first: &Run, second: Option<&Run>, matched: &Matched, new_cells: usize) -> Vec<String> {
+    let runs = [Some(first).filter(|_| second.is_none() || new_cells > 0), second];
+    let missing = runs.into_iter().flatten().flat_map(|run| run.missing.iter().cloned());
+    let untimed = outcomes::untimed(matched).into_iter().map(|Event { span, outcome, .. }| {
+        format!("{}, {}: {outcome}", span.what, size_range(span.min_bytes, span.max_bytes))
+    });
+    missing.chain(untimed).collect()
+}
+
 fn percent(log_ratio: f64) -> f64 {
     (log_ratio.exp_m1() * 1e5).round() / 1e3
 }
@@ -205,8 +232,8 @@ fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
     let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", counted(number, "cell")));
     let notes = [
         about(
-            number(|reading| reading.own_deviation.is_none()),
-            "came without an interval, so the noise is judged from neighbouring sizes alone.",
+            number(|reading| !reading.has_intervals),
+            "came without an interval, so the noise is taken to be at least what is usual in logs.",
         ),
         about(
             number(|reading| reading.launch_slack > 0.0),
@@ -224,9 +251,10 @@ fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
             number(|reading| reading.pair.second.rows.iter().all(|row| row.wrong.is_none())),
             "had no check of the result in the second run.",
         ),
-        matched.is_by_slowest.then(|| {
-            "The groups ran on other nodes in each run, so only the slowest of each split is compared.".into()
-        }),
+        about(
+            number(|reading| reading.pair.is_ranked),
+            "ran on other hosts than before. Their groups are ranked by time, and the slowest stands against the slowest.",
+        ),
         matched
             .disjoint_axes
             .first()

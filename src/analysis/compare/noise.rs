@@ -1,19 +1,31 @@
 //! How far two runs' times lie apart when nothing has changed. Deviations are of the logarithm of a time, so
 //! 0.01 is 1%.
+//!
+//! No figure here grows when a row of the second run becomes slower. Otherwise a loss could pass as its own noise.
+
+use std::rc::Rc;
 
 use super::matching::{Pair, Side};
 use crate::run::{Launch, Timing};
 
 /// The chance that noise alone is reported, in either direction, anywhere in a comparison.
 const FALSE_ALARM_RATE: f64 = 0.05;
-/// No cell is trusted to repeat better than this.
-const LEAST_DEVIATION: f64 = 0.01;
-/// For a cell with no interval, in runs too small to show their own noise.
-const ASSUMED_DEVIATION: f64 = 0.02;
-/// Beyond this, neighbouring sizes that disagree are taken to have really changed.
+/// No interval shows how processes differ. That is this much time, as a share of the cell's within these bounds.
+const LEAST_DEVIATION_US: f64 = 0.5;
+const LEAST_DEVIATION: (f64, f64) = (0.01, 0.03);
+/// However noisy a cell is, a change of several times this is real.
 const MOST_DEVIATION: f64 = 0.12;
-/// Noise is estimated from at least this many pairs of neighbours, and in bands of twice as many.
-const LEAST_NEIGHBOURS: usize = 12;
+/// A log's time is the mean of a few calls, which one late call moves. These are the deviation of a small size, and
+/// how far all small sizes may drift together.
+const LOG_DEVIATION: f64 = 0.065;
+const LOG_DRIFT: f64 = 0.02;
+/// Between these sizes they fall to `LOG_LARGE_SHARE` of that, as bandwidth takes over from latency.
+const LOG_SIZES: (f64, f64) = ((2u64 << 20) as f64, (1u64 << 30) as f64);
+const LOG_LARGE_SHARE: f64 = 0.2;
+/// A test's first size also pays for warming up.
+const LOG_FIRST_SIZE_FACTOR: f64 = 1.5;
+/// Scatter is estimated from at least this many sizes, and in bands of twice as many.
+const LEAST_SIZES: usize = 12;
 const MOST_BANDS: usize = 6;
 /// By how much the cost of an eager launch on a shared GPU differs between processes, for each rank.
 pub const LAUNCH_SLACK_US: f64 = 0.5;
@@ -23,10 +35,21 @@ pub struct Reading<'a> {
     pub pair: &'a Pair<'a>,
     pub first_us: f64,
     pub log_ratio: f64,
-    /// What the intervals or the repeats give.
-    pub own_deviation: Option<f64>,
-    /// The part of `log_ratio` that launching may explain. All cells share it, so averaging does not lessen it.
+    pub has_intervals: bool,
+    /// What the intervals give, or else what is usual in a log.
+    pub deviation: f64,
+    /// A change that it may share with its neighbours, so that averaging does not lessen it.
+    pub drift: f64,
+    /// The parts of `log_ratio` that launching, and the spread of the first run's repeats, may explain.
     pub launch_slack: f64,
+    pub repeat_slack: f64,
+}
+
+/// One size of a series, or of a pool of series.
+pub struct Sample {
+    pub bytes: u64,
+    pub first_us: f64,
+    pub log_ratio: f64,
 }
 
 /// The noise that the runs themselves show, in bands of time, since short operations vary more.
@@ -35,70 +58,117 @@ pub struct Scatter(Vec<Band>);
 struct Band {
     up_to_us: f64,
     deviation: f64,
-    neighbours: usize,
+    sizes: usize,
+}
+
+/// Those of the pairs that have a time in both runs.
+pub fn readings<'a>(pairs: &'a [Pair<'a>]) -> Vec<Reading<'a>> {
+    let of_series = |series: &'a [Pair<'a>]| {
+        series
+            .iter()
+            .enumerate()
+            .filter_map(|(index, pair)| Reading::of(pair, index == 0 && series.len() > 1))
+    };
+    pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series).collect()
 }
 
 impl<'a> Reading<'a> {
-    pub fn of(pair: &'a Pair<'a>) -> Option<Self> {
-        let ((first_us, first), (second_us, second)) = (estimate(&pair.first)?, estimate(&pair.second)?);
+    fn of(pair: &'a Pair<'a>, is_first_size: bool) -> Option<Self> {
+        let (first_us, second_us) = (pair.first.time_us()?, pair.second.time_us()?);
         let row = pair.second.rows[0];
         let launches_vary = row.shared_gpu && row.cell.launch == Launch::Eager;
         let slack_us = if launches_vary { LAUNCH_SLACK_US * f64::from(row.cell.ranks) } else { 0.0 };
+        let stated = stated_deviation(pair);
+        let log_share = if stated.is_some() { 0.0 } else { log_share(pair.bytes) };
+        let repeats = pair.first.rows.len().min(pair.second.rows.len()) as f64;
+        let usual = LOG_DEVIATION * log_share * if is_first_size { LOG_FIRST_SIZE_FACTOR } else { 1.0 };
+        let least = (LEAST_DEVIATION_US / first_us).clamp(LEAST_DEVIATION.0, LEAST_DEVIATION.1);
         Some(Self {
             pair,
             first_us,
             log_ratio: (second_us / first_us).ln(),
-            own_deviation: first.zip(second).map(|(first, second)| first.hypot(second)),
+            has_intervals: stated.is_some(),
+            deviation: (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION),
+            drift: LOG_DRIFT * log_share,
             launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
+            repeat_slack: spread(&pair.first, first_us),
         })
     }
 
-    /// The part of the change that launching cannot explain.
-    pub fn evidence(&self) -> f64 {
-        self.log_ratio - self.log_ratio.clamp(-self.launch_slack, self.launch_slack)
+    pub fn slack(&self) -> f64 {
+        self.launch_slack + self.repeat_slack
     }
 
-    /// An interval covers only the noise within a run, so the scatter between the runs counts if it is larger.
-    pub fn deviation(&self, scatter: &Scatter, critical: f64) -> f64 {
-        let seen = scatter.band(self.first_us).map(|band| band.cautious(critical));
-        match (self.own_deviation, seen) {
-            (None, None) => ASSUMED_DEVIATION,
-            (own, seen) => own.unwrap_or(0.0).max(seen.unwrap_or(0.0)).max(LEAST_DEVIATION),
-        }
+    /// The part of the change that the slack cannot explain.
+    pub fn evidence(&self) -> f64 {
+        self.log_ratio - self.log_ratio.clamp(-self.slack(), self.slack())
     }
 }
 
-/// A cell's time in one run, and that time's deviation if anything shows it.
-fn estimate(side: &Side) -> Option<(f64, Option<f64>)> {
-    let timings = side.rows.iter().filter_map(|row| row.timing).filter(|timing| timing.median_us > 0.0);
-    let mut timings: Vec<Timing> = timings.collect();
-    timings.sort_by(|a, b| a.median_us.total_cmp(&b.median_us));
-    let (count, upper) = (timings.len(), timings.get(timings.len() / 2).filter(|_| side.is_ok())?);
-    let median_us = f64::midpoint(timings[(count - 1) / 2].median_us, upper.median_us);
-    if count == 1 {
-        let interval = upper.interval_us().filter(|&(low_us, high_us)| low_us > 0.0 && high_us.is_finite());
-        return Some((median_us, interval.map(|(low_us, high_us)| (high_us / low_us).ln() / (2.0 * 1.96))));
-    }
-    let squares: f64 = timings.iter().map(|timing| (timing.median_us / median_us).ln().powi(2)).sum();
-    // A median varies a quarter more than a mean.
-    Some((median_us, Some(1.25 * (squares / (count * (count - 1)) as f64).sqrt())))
+/// The deviation of one repeat's change, if both runs have intervals.
+fn stated_deviation(pair: &Pair) -> Option<f64> {
+    let deviation = |timing: Timing| {
+        let (low_us, high_us) =
+            timing.interval_us().filter(|&(low_us, high_us)| low_us > 0.0 && high_us.is_finite())?;
+        Some((high_us / low_us).ln() / (2.0 * 1.96))
+    };
+    let variance = |deviations: Option<Vec<f64>>| {
+        deviations.map(|all| all.iter().map(|each| each * each).sum::<f64>() / all.len() as f64)
+    };
+    let first = variance(pair.first.timings().map(deviation).collect())?;
+    // A sweep's row whose time has been edited beyond its interval is not a log's.
+    let or_edited = |timing: Timing| deviation(timing).or((timing.samples > 0).then_some(0.0));
+    let second = variance(pair.second.timings().map(or_edited).collect())?;
+    // Which group's interval a ranked pair has depends on the second run's times.
+    Some((first + if pair.is_ranked { first } else { second }).sqrt())
+}
+
+fn log_share(bytes: u64) -> f64 {
+    let progress = (bytes as f64 / LOG_SIZES.0).ln() / (LOG_SIZES.1 / LOG_SIZES.0).ln();
+    1.0 - (1.0 - LOG_LARGE_SHARE) * progress.clamp(0.0, 1.0)
+}
+
+/// How far the repeats lie from their median, but for a few that lie much further than the rest.
+fn spread(side: &Side, median_us: f64) -> f64 {
+    let mut distances =
+        Vec::from_iter(side.timings().map(|timing| (timing.median_us / median_us).ln().abs()));
+    distances.sort_by(f64::total_cmp);
+    distances[distances.len() / 2]
 }
 
 impl Scatter {
-    /// Takes sequences of (time, change) by rising size. A real change is much the same at neighbouring sizes and
-    /// noise is not, so the steps between neighbours show the noise even if everything has become slower.
-    pub fn of(sequences: impl Iterator<Item = Vec<(f64, f64)>>) -> Self {
-        let mut steps = Vec::new();
-        for sequence in sequences {
-            let step = |two: &[(f64, f64)]| (two[0].0.min(two[1].0), (two[1].1 - two[0].1).powi(2) / 2.0);
-            steps.extend(sequence.windows(2).map(step));
+    /// Takes sequences by rising size. Noise shows in two ways: the first run's times depart from the line between their
+    /// neighbours, and the second run is faster here and there. A change of protocol also does the first, and a real
+    /// gain the second, so the lesser counts.
+    pub fn of(sequences: &[Vec<Sample>]) -> Self {
+        let mut sizes = Vec::new();
+        for three in sequences.iter().flat_map(|sequence| sequence.windows(3)) {
+            let [below, size, above] = three else { continue };
+            let share = (size.bytes - below.bytes) as f64 / (above.bytes - below.bytes) as f64;
+            let parts = [(1.0 - share) * below.first_us, share * above.first_us];
+            let line_us = parts[0] + parts[1];
+            // The neighbours' noise is in it too, and a change has the noise of two runs.
+            let runs = 1.0 + (parts[0].hypot(parts[1]) / line_us).powi(2);
+            let bend = (size.first_us / line_us).ln().powi(2) * 2.0 / runs;
+            // Banded by its own time, a size that was fast by chance would join others that then all look slower.
+            sizes.push((line_us, bend, size.log_ratio.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2)));
         }
-        if steps.len() < LEAST_NEIGHBOURS {
+        if sizes.len() < LEAST_SIZES {
             return Self(Vec::new());
         }
-        steps.sort_by(|a, b| a.0.total_cmp(&b.0));
-        let bands = (steps.len() / (2 * LEAST_NEIGHBOURS)).clamp(1, MOST_BANDS);
-        Self(steps.chunks(steps.len().div_ceil(bands)).map(Band::of).collect())
+        sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let bands = (sizes.len() / (2 * LEAST_SIZES)).clamp(1, MOST_BANDS);
+        let band = |sizes: &[(f64, f64, f64)]| {
+            let bends = trimmed_variance(sizes.iter().map(|size| size.1).collect());
+            // Half of all noise is a gain.
+            let gains = 2.0 * sizes.iter().map(|size| size.2).sum::<f64>() / sizes.len() as f64;
+            Band {
+                up_to_us: sizes[sizes.len() - 1].0,
+                deviation: bends.min(gains).sqrt(),
+                sizes: sizes.len(),
+            }
+        };
+        Self(sizes.chunks(sizes.len().div_ceil(bands)).map(band).collect())
     }
 
     /// The deviation at a time, or 0 if the runs are too small to show it.
@@ -106,31 +176,31 @@ impl Scatter {
         self.band(time_us).map_or(0.0, |band| band.deviation.min(MOST_DEVIATION))
     }
 
+    /// The same, widened for having been estimated from few sizes.
+    pub fn cautious(&self, time_us: f64, critical: f64) -> f64 {
+        let widened = |band: &Band| band.deviation * student_factor(band.sizes, critical);
+        self.band(time_us).map_or(0.0, widened).min(MOST_DEVIATION)
+    }
+
     fn band(&self, time_us: f64) -> Option<&Band> {
         self.0.iter().find(|band| time_us <= band.up_to_us).or(self.0.last())
     }
 }
 
-impl Band {
-    /// Takes (time, squared step). The largest fifth may be the edges of real changes, and is left out.
-    fn of(steps: &[(f64, f64)]) -> Self {
-        /// The mean square of the smallest four fifths of a standard normal variable.
-        const KEPT_SHARE: f64 = 0.4377;
-        let mut squares: Vec<f64> = steps.iter().map(|&(_, square)| square).collect();
-        squares.sort_by(f64::total_cmp);
-        squares.truncate(steps.len() * 4 / 5);
-        let variance = squares.iter().sum::<f64>() / squares.len() as f64 / KEPT_SHARE;
-        Self { up_to_us: steps[steps.len() - 1].0, deviation: variance.sqrt(), neighbours: steps.len() }
-    }
+/// The largest fifth of the squares may be real steps, and is left out.
+fn trimmed_variance(mut squares: Vec<f64>) -> f64 {
+    /// The mean square of the smallest four fifths of a standard normal variable.
+    const KEPT_SHARE: f64 = 0.4377;
+    squares.sort_by(f64::total_cmp);
+    squares.truncate(squares.len() * 4 / 5);
+    squares.iter().sum::<f64>() / squares.len() as f64 / KEPT_SHARE
+}
 
-    /// The deviation, widened as Student's distribution is for an estimate from so few values.
-    fn cautious(&self, critical: f64) -> f64 {
-        // Trimming, and that each size is in two steps, leave about half the degrees of freedom.
-        let freedom = self.neighbours as f64 / 2.0;
-        let student =
-            (freedom * (critical.powi(2) * (freedom - 1.5) / (freedom - 1.0).powi(2)).exp_m1()).sqrt();
-        (self.deviation * student / critical).min(MOST_DEVIATION)
-    }
+/// How much wider Student's distribution is than the normal one, for a deviation from so few sizes.
+fn student_factor(sizes: usize, critical: f64) -> f64 {
+    // Trimming, or taking only the gains, leaves about half the degrees of freedom.
+    let freedom = sizes as f64 / 2.0;
+    (freedom * (critical.powi(2) * (freedom - 1.5) / (freedom - 1.0).powi(2)).exp_m1()).sqrt() / critical
 }
 
 /// How many deviations a change must exceed, so that among `tests` all noise stays below (Bonferroni).

@@ -37,6 +37,15 @@ pub fn faults(matched: &Matched) -> Vec<Event> {
     })
 }
 
+/// Cells that are `ok` in both runs, and still cannot be compared.
+pub fn untimed(matched: &Matched) -> Vec<Event> {
+    events(matched, |pair| {
+        let sides = [&pair.first, &pair.second];
+        (sides.iter().all(|side| side.is_ok()) && sides.iter().any(|side| side.time_us().is_none()))
+            .then(|| "a time is 0".into())
+    })
+}
+
 pub fn used_changes(matched: &Matched) -> Vec<Event> {
     events(matched, |pair| {
         let (first, second) =

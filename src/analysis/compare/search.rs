@@ -1,19 +1,18 @@
-//! Finds the ranges of sizes whose change is beyond the noise. A loss too slight to show in one cell shows in
-//! the mean of its neighbours, or of all the series that share a protocol, so those are searched too.
+//! Finds the ranges of sizes whose mean change is beyond the noise, in each series and each pool.
+//!
+//! A range is over the limit or not by its own mean and noise, and if any is, one is reported. A slower row only raises
+//! means, so it cannot turn a failed gate into a pass.
 
-use std::collections::BTreeMap;
-use std::ops::Range;
-use std::rc::Rc;
+use super::noise::{self, Reading, Sample, Scatter};
+use super::pools::{self, Sequence};
 
-use super::noise::{self, Reading, Scatter};
-use crate::run::Cell;
-
-/// Series that agree on these axes are pooled,
-const FAMILY: [&str; 7] = ["engine", "backend", "collective", "ranks", "nodes", "launch", "nccl_version"];
-/// and so are those that also agree on one of these.
-const SUBFAMILIES: [&str; 6] = ["algorithm", "protocol", "channels", "placement", "dtype", "buffers"];
 /// A longer range is reported in parts. This keeps the search linear in the number of sizes.
 const MOST_SIZES: usize = 40;
+/// Two runs may differ as a whole by this share of the least change that is reported. It is 3% by default.
+const RUN_DRIFT_SHARE: f64 = 0.6;
+/// A size that is this many deviations from its range's mean, held within these bounds, is reported by itself.
+const EVEN_DEVIATIONS: f64 = 3.0;
+const EVEN_DISTANCE: (f64, f64) = (0.04, 0.12);
 
 pub struct Outcome {
     pub found: Vec<Found>,
@@ -29,48 +28,62 @@ pub struct Found {
     pub members: Vec<usize>,
     pub first_us: f64,
     pub log_ratio: f64,
+    pub is_over_limit: bool,
 }
 
 /// The cells of a series or a pool at one size.
 struct Point {
     members: Vec<usize>,
+    total: Total,
+}
+
+/// Sums over cells.
+#[derive(Clone, Copy)]
+struct Total {
+    cells: f64,
     evidence: f64,
-    /// One over the variance.
-    weight: f64,
+    variance: f64,
+    drift: f64,
+    /// The least and the greatest mean that describes them all fairly.
+    fair: (f64, f64),
+}
+
+/// Of overlapping ranges, the greatest is reported.
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+struct Merit {
+    is_over_limit: bool,
+    is_even: bool,
+    /// The part of the changes' sum of squares that the mean explains.
+    explained: f64,
 }
 
 struct Search<'a> {
     readings: &'a [Reading<'a>],
-    deviations: Vec<f64>,
     critical: f64,
     threshold: f64,
+    limit: Option<f64>,
 }
 
-/// `threshold` is the least change that matters, as a share of the first time.
-pub fn search(readings: &[Reading], threshold: f64) -> Outcome {
-    let levels = levels(readings);
+/// `threshold` is the least change that is reported, and `limit` is the gate's. Both are shares of the first time.
+pub fn search(readings: &[Reading], threshold: f64, limit: Option<f64>) -> Outcome {
+    let levels = pools::levels(readings);
     let ranges = |sizes: usize| (1..=sizes).map(|end| end.min(MOST_SIZES)).sum::<usize>();
     let critical =
         noise::critical_value(levels.iter().flatten().map(|sequence| ranges(sequence.len())).sum());
-    let changes = |series: &Sequence| {
-        Vec::from_iter(series.iter().map(|at| (readings[at[0]].first_us, readings[at[0]].log_ratio)))
-    };
-    let scatter = Scatter::of(levels[0].iter().map(changes));
-    let deviations = readings.iter().map(|reading| reading.deviation(&scatter, critical)).collect();
-    let search = Search { readings, deviations, critical, threshold };
+    let search = Search { readings, critical, threshold, limit };
+    let scatter = search.scatter(&levels[0]);
+    let cells = Vec::from_iter(readings.iter().map(|reading| Total::of(reading, &scatter, critical)));
 
-    let sequences: Vec<Vec<Point>> = levels.into_iter().flat_map(|level| search.points(level)).collect();
+    let sequences = Vec::from_iter(levels.into_iter().flat_map(|level| search.points(level, &cells)));
     let mut taken = vec![false; readings.len()];
     let mut found = Vec::new();
-    // A range that overlapped a stronger one may still have a part that stands by itself.
+    // A range that overlapped a better one may still have a part that stands by itself.
     while search.take_ranges(&sequences, &mut taken, &mut found) {}
 
     let is_undecided = |index: &usize| !taken[*index] && search.matters(readings[*index].log_ratio);
-    let mut least: Vec<f64> = readings
-        .iter()
-        .zip(&search.deviations)
-        .map(|(each, deviation)| critical * deviation + each.launch_slack)
-        .collect();
+    let least =
+        readings.iter().zip(&cells).map(|(reading, cell)| search.least_change(cell) + reading.slack());
+    let mut least = Vec::from_iter(least);
     least.sort_by(f64::total_cmp);
     Outcome {
         found,
@@ -79,150 +92,139 @@ pub fn search(readings: &[Reading], threshold: f64) -> Outcome {
     }
 }
 
-/// The indices of the readings at each size, rising.
-type Sequence = Vec<Vec<usize>>;
+impl Total {
+    const NONE: Self = Self {
+        cells: 0.0,
+        evidence: 0.0,
+        variance: 0.0,
+        drift: 0.0,
+        fair: (f64::NEG_INFINITY, f64::INFINITY),
+    };
 
-/// The single series, and then each way of pooling them. No set of series comes twice.
-fn levels(readings: &[Reading]) -> Vec<Vec<Sequence>> {
-    let indices = Vec::from_iter(0..readings.len());
-    let series = Vec::from_iter(
-        indices.chunk_by(|&a, &b| Rc::ptr_eq(&readings[a].pair.series, &readings[b].pair.series)),
-    );
-    let mut levels =
-        vec![series.iter().map(|series| series.iter().map(|&index| vec![index]).collect()).collect()];
-    let mut seen = std::collections::HashSet::new();
-    for extra in [None].into_iter().chain(SUBFAMILIES.map(Some)) {
-        let mut pools: BTreeMap<Vec<&String>, Vec<usize>> = BTreeMap::new();
-        for (number, members) in series.iter().enumerate() {
-            let axes = Cell::AXES.iter().zip(&readings[members[0]].pair.series[..]);
-            let key =
-                axes.filter(|(axis, _)| FAMILY.contains(axis) || extra == Some(axis)).map(|(_, value)| value);
-            pools.entry(key.collect()).or_default().push(number);
-        }
-        let by_size = |pool: Vec<usize>| {
-            let mut sizes: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
-            for &index in pool.iter().flat_map(|&number| series[number]) {
-                sizes.entry(readings[index].pair.bytes).or_default().push(index);
-            }
-            sizes.into_values().collect()
-        };
-        levels.push(
-            pools
-                .into_values()
-                .filter(|pool| pool.len() > 1 && seen.insert(pool.clone()))
-                .map(by_size)
-                .collect(),
-        );
+    /// An interval covers only the noise within a run, so the scatter counts if it is larger.
+    fn of(reading: &Reading, scatter: &Scatter, critical: f64) -> Self {
+        let deviation = reading.deviation.max(scatter.cautious(reading.first_us, critical));
+        let (evidence, drift) = (reading.evidence(), reading.drift);
+        let cell = Self { cells: 1.0, evidence, variance: deviation.powi(2), drift, ..Self::NONE };
+        cell.fair_within(critical * deviation)
     }
-    levels
+
+    fn plus(self, other: Self) -> Self {
+        Self {
+            cells: self.cells + other.cells,
+            evidence: self.evidence + other.evidence,
+            variance: self.variance + other.variance,
+            drift: self.drift + other.drift,
+            fair: (self.fair.0.max(other.fair.0), self.fair.1.min(other.fair.1)),
+        }
+    }
+
+    fn fair_within(self, distance: f64) -> Self {
+        self.plus(Self { fair: (self.mean() - distance, self.mean() + distance), ..Self::NONE })
+    }
+
+    fn mean(&self) -> f64 {
+        self.evidence / self.cells
+    }
+
+    /// That of the mean.
+    fn deviation(&self) -> f64 {
+        self.variance.sqrt() / self.cells
+    }
 }
 
-impl<'a> Search<'a> {
-    fn weight(&self, index: usize) -> f64 {
-        self.deviations[index].powi(-2)
+impl Search<'_> {
+    fn sample(&self, members: &[usize]) -> Sample {
+        let mean = |value: fn(&Reading) -> f64| {
+            members.iter().map(|&index| value(&self.readings[index])).sum::<f64>() / members.len() as f64
+        };
+        Sample {
+            bytes: self.readings[members[0]].pair.bytes,
+            first_us: mean(|reading| reading.first_us.ln()).exp(),
+            log_ratio: mean(|reading| reading.log_ratio),
+        }
     }
 
-    fn mean(&self, members: &[usize], value: impl Fn(&Reading<'a>) -> f64) -> f64 {
-        let sum: f64 = members.iter().map(|&index| self.weight(index) * value(&self.readings[index])).sum();
-        sum / members.iter().map(|&index| self.weight(index)).sum::<f64>()
+    fn scatter(&self, level: &[Sequence]) -> Scatter {
+        let samples = |sequence: &Sequence| sequence.iter().map(|members| self.sample(members)).collect();
+        Scatter::of(&Vec::from_iter(level.iter().map(samples)))
     }
 
-    fn time_us(&self, members: &[usize]) -> f64 {
-        self.mean(members, |reading| reading.first_us.ln()).exp()
+    /// The least mean that is beyond the noise.
+    fn least_change(&self, total: &Total) -> f64 {
+        RUN_DRIFT_SHARE * self.threshold + total.drift / total.cells + self.critical * total.deviation()
     }
 
     fn matters(&self, log_ratio: f64) -> bool {
         log_ratio.exp_m1().abs() >= self.threshold - 1e-9
     }
 
-    /// Rivals are timed together and share the machine's moods, so a pool's own scatter limits its weight.
-    fn points(&self, level: Vec<Sequence>) -> Vec<Vec<Point>> {
-        let change =
-            |members: &Vec<usize>| (self.time_us(members), self.mean(members, |reading| reading.log_ratio));
-        let scatter = Scatter::of(level.iter().map(|sequence| sequence.iter().map(change).collect()));
+    /// Settings that are timed together share some noise, so a pool is trusted no more than its own scatter allows.
+    fn points(&self, level: Vec<Sequence>, cells: &[Total]) -> Vec<Vec<Point>> {
+        let scatter = self.scatter(&level);
         let point = |members: Vec<usize>| {
-            let own: f64 = members.iter().map(|&index| self.weight(index)).sum();
-            let weight = own.min(scatter.at(self.time_us(&members)).powi(-2));
-            Point { evidence: self.mean(&members, Reading::evidence), weight, members }
+            let mut total = members.iter().map(|&index| cells[index]).fold(Total::NONE, Total::plus);
+            total.variance =
+                total.variance.max((total.cells * scatter.at(self.sample(&members).first_us)).powi(2));
+            Point {
+                members,
+                total: total.fair_within(
+                    (EVEN_DEVIATIONS * total.deviation()).clamp(EVEN_DISTANCE.0, EVEN_DISTANCE.1),
+                ),
+            }
         };
         level.into_iter().map(|sequence| sequence.into_iter().map(point).collect()).collect()
     }
 
-    /// Takes ranges from among the cells that are left, the best supported first. False if there was none.
+    /// `None` if the range is not worth reporting.
+    fn merit(&self, total: &Total) -> Option<Merit> {
+        let (mean, deviation) = (total.mean(), total.deviation());
+        if mean.abs() < self.least_change(total) || !self.matters(mean) {
+            return None;
+        }
+        // Without a margin, the noisiest of many cells that are a little under the limit would exceed it.
+        let is_over_limit = self.limit.is_some_and(|limit| mean - deviation >= limit.ln_1p());
+        let is_even = (total.fair.0..=total.fair.1).contains(&mean);
+        (is_over_limit || is_even).then_some(Merit {
+            is_over_limit,
+            is_even,
+            explained: mean * total.evidence,
+        })
+    }
+
+    /// The best of the ranges that start at the first point.
+    fn best_range<'p>(&self, points: &'p [Point]) -> Option<(Merit, &'p [Point])> {
+        let (mut best, mut total) = (None, Total::NONE);
+        for (last, point) in points.iter().enumerate().take(MOST_SIZES) {
+            total = total.plus(point.total);
+            if let Some(merit) = self.merit(&total).filter(|&merit| best.is_none_or(|(best, _)| merit > best))
+            {
+                best = Some((merit, &points[..=last]));
+            }
+        }
+        best
+    }
+
+    /// Takes ranges from among the cells that are left, the best first. False if there was none.
     fn take_ranges(&self, sequences: &[Vec<Point>], taken: &mut [bool], found: &mut Vec<Found>) -> bool {
         let is_taken = |point: &Point| point.members.iter().any(|&index| taken[index]);
         let stretches = sequences.iter().flat_map(|points| points.split(is_taken));
-        let mut candidates = Vec::from_iter(stretches.flat_map(|points| even_ranges(points, self.critical)));
-        candidates.sort_by(|a, b| b.0.total_cmp(&a.0));
-        let before = found.len();
-        for (_, points) in candidates {
-            let mut members: Vec<usize> = points.iter().flat_map(|point| &point.members).copied().collect();
-            members.sort_unstable();
-            let evidence = self.mean(&members, Reading::evidence);
-            let is_free = members.iter().all(|&index| !taken[index]);
-            if is_free
-                && self.matters(evidence)
-                && (members.len() == points.len() || self.agree(&members, evidence))
-            {
+        let tails = stretches.flat_map(|points| (0..points.len()).map(|start| &points[start..]));
+        let mut candidates = Vec::from_iter(tails.filter_map(|points| self.best_range(points)));
+        candidates.sort_by(|a, b| b.0.partial_cmp(&a.0).unwrap_or(std::cmp::Ordering::Equal));
+        // The lesser kinds wait, since the best range from a point may have hidden another of the best kind.
+        let kind = |merit: &Merit| (merit.is_over_limit, merit.is_even);
+        for (merit, points) in
+            candidates.iter().take_while(|(merit, _)| kind(merit) == kind(&candidates[0].0))
+        {
+            let members = || points.iter().flat_map(|point| &point.members).copied();
+            if members().all(|index| !taken[index]) {
+                let members = Vec::from_iter(members());
                 members.iter().for_each(|&index| taken[index] = true);
-                let log_ratio = self.mean(&members, |reading| reading.log_ratio);
-                found.push(Found { first_us: self.time_us(&members), log_ratio, members });
+                let Sample { first_us, log_ratio, .. } = self.sample(&members);
+                found.push(Found { members, first_us, log_ratio, is_over_limit: merit.is_over_limit });
             }
         }
-        found.len() > before
+        !candidates.is_empty()
     }
-
-    /// Whether no cell and no series departs from a pool's mean, which would otherwise hide it.
-    fn agree(&self, members: &[usize], evidence: f64) -> bool {
-        let series = members
-            .chunk_by(|&a, &b| Rc::ptr_eq(&self.readings[a].pair.series, &self.readings[b].pair.series));
-        series.chain(members.chunks(1)).all(|part| {
-            let weight: f64 = part.iter().map(|&index| self.weight(index)).sum();
-            (self.mean(part, Reading::evidence) - evidence).abs() * weight.sqrt() < self.critical
-        })
-    }
-}
-
-/// The best ranges, cut at any point that departs from its range, which would otherwise hide it.
-fn even_ranges(points: &[Point], critical: f64) -> Vec<(f64, &[Point])> {
-    let mut ranges = Vec::new();
-    for (score, range) in best_ranges(points, critical) {
-        let points = &points[range];
-        let sum: f64 = points.iter().map(|point| point.evidence * point.weight).sum();
-        let mean = sum / points.iter().map(|point| point.weight).sum::<f64>();
-        match points.iter().position(|point| (point.evidence - mean).abs() * point.weight.sqrt() > critical) {
-            Some(at) => {
-                let parts = [&points[..at], &points[at..=at], &points[at + 1..]];
-                ranges.extend(parts.into_iter().flat_map(|part| even_ranges(part, critical)));
-            }
-            None => ranges.push((score, points)),
-        }
-    }
-    ranges
-}
-
-/// The ranges that best explain the points, each with the square of its mean in deviations. Each range costs
-/// the critical value's square, so it must be beyond the noise, and is split only where its parts differ by as much.
-fn best_ranges(points: &[Point], critical: f64) -> Vec<(f64, Range<usize>)> {
-    // For each prefix: its best total, and the start and score of a range that ends it.
-    let mut best: Vec<(f64, Option<(usize, f64)>)> = vec![(0.0, None)];
-    for end in 1..=points.len() {
-        let (mut choice, mut sum, mut weight) = ((best[end - 1].0, None), 0.0, 0.0);
-        for start in (end.saturating_sub(MOST_SIZES)..end).rev() {
-            sum += points[start].evidence * points[start].weight;
-            weight += points[start].weight;
-            let score = sum * sum / weight;
-            let total = best[start].0 + score - critical * critical;
-            if total > choice.0 {
-                choice = (total, Some((start, score)));
-            }
-        }
-        best.push(choice);
-    }
-    let (mut ranges, mut end) = (Vec::new(), points.len());
-    while end > 0 {
-        ranges.extend(best[end].1.map(|(start, score)| (score, start..end)));
-        end = best[end].1.map_or(end - 1, |(start, _)| start);
-    }
-    ranges
 }

@@ -1,7 +1,7 @@
 //! Made-up runs with a known truth, and real repeat runs.
 
 use super::{Comparison, Options, compare};
-use crate::collective::{Collective, Protocol};
+use crate::collective::{Collective, Placement, Protocol};
 use crate::run::samples::measured;
 use crate::run::{Cell, Engine, Launch, Row, Run, Split, Status, Timing};
 
@@ -33,7 +33,8 @@ fn normal(random: &mut fastrand::Rng) -> f64 {
 
 /// 1,020 cells: 2 collectives, 2 algorithms, 3 protocols, 5 channel counts and 17 sizes.
 fn rows(seed: u64, noise: Noise, factor: impl Fn(&Cell) -> f64) -> Vec<Row> {
-    let (mut random, template) = (fastrand::Rng::with_seed(seed), measured(0, vec![]).row);
+    // The streams of neighbouring seeds are not independent.
+    let (mut random, template) = (fastrand::Rng::with_seed(seed).fork(), measured(0, vec![]).row);
     let mut rows = Vec::new();
     for (collective, power) in [Collective::AllReduce, Collective::Reduce]
         .into_iter()
@@ -126,11 +127,11 @@ fn a_loss_is_named_once_by_what_its_cells_share() {
 #[test]
 fn a_general_loss_is_neither_noise_nor_a_cover() {
     assert_eq!(failures(5, NOISES[4], |_| 1.15), 5);
-    assert_eq!(failures(20, NOISES[0], |_| 1.06), 0);
+    assert_eq!(failures(20, QUIET, |_| 1.06), 0);
     assert!(gate(rows(1, QUIET, |_| 1.0), rows(2, QUIET, |_| 1.03)).slower.is_empty());
     let one_cell =
         |cell: &Cell| if in_range(cell) && is_one_series(cell) && cell.bytes == MIB { 1.4 } else { 1.06 };
-    assert_eq!(failures(5, NOISES[0], one_cell), 5);
+    assert_eq!(failures(5, QUIET, one_cell), 5);
 }
 
 #[test]
@@ -188,7 +189,7 @@ fn lost_cells_faults_and_other_choices_are_listed() {
     assert_eq!(listed(&comparison.lost), ["2 wrong", "1 skipped", "1 missing"]);
     assert_eq!(listed(&comparison.faults), ["1 timeout"]);
     assert_eq!(listed(&comparison.used_changes), ["1 channels 2 -> 8"]);
-    assert_eq!(comparison.failures, ["4 cells lost"]);
+    assert_eq!(comparison.failures, ["4 cells lost", "1 cell went wrong"]);
 }
 
 #[test]
@@ -209,7 +210,7 @@ fn nccl_versions_are_compared_within_a_run_and_across_runs() {
         rows
     };
     let (old, new) = (Run::of_rows(of("2.9.9", 1.0)), Run::of_rows(of("2.30.7", 2.0)));
-    let both = Run::of_rows([old.rows.clone(), new.rows.clone(), rows(5, QUIET, |_| 1.0)].concat());
+    let both = Run::of_rows([new.rows.clone(), old.rows.clone(), rows(5, QUIET, |_| 1.0)].concat());
     let overall = |first, second, versions: Option<[&str; 2]>| {
         let options = Options { versions: versions.map(|both| both.map(String::from)), ..Options::default() };
         let comparison = compare(first, second, &options).map_err(|error| error.to_string())?;
@@ -267,35 +268,131 @@ fn recorded_repeats_pass_and_a_loss_planted_in_them_fails() {
         let comparison = gate(first.clone(), second.clone());
         assert!(comparison.shared_cells == first.len() && comparison.failures.is_empty(), "{comparison:#?}");
 
-        for timing in
-            second.iter_mut().filter(|row| row.cell.bytes >= MIB).filter_map(|row| row.timing.as_mut())
-        {
-            [&mut timing.median_us, &mut timing.low_us, &mut timing.high_us]
-                .into_iter()
-                .for_each(|time_us| *time_us *= 1.15);
-        }
+        second.iter_mut().filter(|row| row.cell.bytes >= MIB).for_each(|row| slow_down(row, 1.15));
         let comparison = gate(first, second);
         assert!(!comparison.failures.is_empty(), "{comparison:#?}");
     }
 }
 
 #[test]
-fn groups_are_compared_one_by_one_only_on_the_same_nodes() {
-    let run = |groups: [(&str, f64); 2]| {
-        let row = |(group, (host, time_us)): (u32, (&str, f64))| {
+fn groups_match_by_their_hosts_and_else_by_their_ranks() {
+    let run = |groups: &[(&str, f64)]| {
+        let row = |(group, &(host, time_us)): (u32, &(&str, f64))| {
             let mut row = measured(0, vec![]).row;
             (row.cell.split, row.cell.group, row.venue.nodes) = (Split::Node, group, vec![host.into()]);
             Row { timing: Some(Timing::without_samples(time_us)), ..row }
         };
-        Run::of_rows((0..).zip(groups).map(row).collect())
+        Vec::from_iter((0..).zip(groups).map(row))
     };
-    let slower = |groups| {
-        let comparison = compare(&run([("a", 10.0), ("b", 20.0)]), Some(&run(groups)), &Options::default());
-        Vec::from_iter(
-            comparison.unwrap().slower.iter().map(|it| format!("{} +{}%", it.span.what, it.change_percent)),
-        )
+    let named = |groups: &[(&str, f64)]| {
+        let comparison = gate(run(&[("a", 10.0), ("b", 20.0), ("c", 10.0)]), run(groups));
+        let slower = comparison.slower.iter().map(|it| format!("{} +{}%", it.span.what, it.change_percent));
+        let named =
+            Vec::from_iter(slower.chain(comparison.lost.iter().map(|it| format!("{} lost", it.span.what))));
+        assert_eq!(named.is_empty(), comparison.failures.is_empty());
+        named.join("; ")
     };
-    assert_eq!(slower([("a", 20.0), ("b", 20.0)]), ["allreduce, group 0 (a) +100%"]);
-    assert_eq!(slower([("c", 20.0), ("d", 10.0)]), [""; 0]);
-    assert_eq!(slower([("c", 30.0), ("d", 10.0)]), ["allreduce +50%"]);
+    for (groups, expected) in [
+        (&[("b", 20.0), ("c", 10.0), ("a", 10.0)][..], ""),
+        (&[("b", 10.0), ("c", 10.0), ("a", 20.0)], "allreduce, group 0 (a) +100%"),
+        (&[("a", 10.0), ("b", 20.0), ("d", 10.0)], ""),
+        (&[("a", 10.0), ("b", 20.0), ("d", 15.0)], "allreduce, the slowest group (d) +50%"),
+        (&[("d", 20.0), ("e", 10.0), ("f", 10.0)], ""),
+        (&[("d", 20.0), ("e", 10.0), ("f", 16.0)], "allreduce, group ranked 2 (f) +60%"),
+        (&[("a", 10.0), ("b", 20.0), ("c", 10.0), ("d", 10.0)], ""),
+        (&[("a", 10.0), ("b", 20.0), ("c", 10.0), ("d", 20.0)], "allreduce, the slowest group (d) +100%"),
+        (&[("b", 20.0), ("c", 10.0)], "allreduce, group 0 (a) lost"),
+    ] {
+        assert_eq!(named(groups), expected, "{groups:?}");
+    }
+}
+
+fn slow_down(row: &mut Row, factor: f64) {
+    let Some(Timing { median_us, low_us, high_us, .. }) = &mut row.timing else { return };
+    [median_us, low_us, high_us].into_iter().for_each(|time_us| *time_us *= factor);
+}
+
+/// Two runs of a random shape, which differ by noise and perhaps by their hosts.
+fn random_runs(random: &mut fastrand::Rng) -> [Vec<Row>; 2] {
+    let (sizes, placements, repeats) = (random.u32(1..22), random.usize(1..3), random.usize(1..4));
+    let (groups, swapped) = (random.u32(1..4), random.u32(0..4));
+    let (noise, has_intervals, shares_gpu) =
+        (0.06 * random.f64().powi(2), random.bool(), random.u8(..4) == 0);
+    let mut runs = [Vec::new(), Vec::new()];
+    for (side, rows) in runs.iter_mut().enumerate() {
+        for (group, size) in (0..groups).flat_map(|group| (0..sizes).map(move |size| (group, size))) {
+            for placement in Placement::ALL[..placements].repeat(repeats) {
+                let mut row = measured(0, vec![]).row;
+                (row.cell.split, row.cell.group, row.cell.bytes) = (Split::Node, group, 1024 << size);
+                (row.cell.placement, row.shared_gpu) = (placement, shares_gpu);
+                row.venue.nodes = vec![format!("host{group}-{}", if group < swapped { side } else { 0 })];
+                let time_us = (20.0 + row.cell.bytes as f64 / 1e5) * (noise * normal(random)).exp();
+                let spread = if has_intervals { 1.0 + 0.06 * random.f64() } else { f64::NAN };
+                let (low_us, high_us) = (time_us / spread, time_us * spread);
+                row.timing = Some(Timing { low_us, high_us, ..Timing::without_samples(time_us) });
+                rows.push(row);
+            }
+        }
+    }
+    runs
+}
+
+#[test]
+fn making_a_row_slower_never_turns_a_failure_into_a_pass() {
+    let mut random = fastrand::Rng::with_seed(7);
+    for trial in 0..150 {
+        let [first, mut second] = random_runs(&mut random);
+        // Gains count as noise, so some runs start with them.
+        second.iter_mut().filter(|_| trial % 3 == 0 && random.bool()).for_each(|row| slow_down(row, 0.8));
+        let mut since_failure = 0;
+        while since_failure < 12 {
+            // Small steps stay near the edge, where a failure is most easily undone.
+            let (start, factor) = (random.usize(..second.len()), 1.0 + 0.5 * random.f64().powi(3));
+            second[start..].iter_mut().take(random.usize(1..5)).for_each(|row| slow_down(row, factor));
+            let fails = !gate(first.clone(), second.clone()).failures.is_empty();
+            assert!(fails || since_failure == 0, "trial {trial}");
+            since_failure += u32::from(fails);
+        }
+    }
+}
+
+#[test]
+fn the_order_of_rows_decides_nothing() {
+    let mut random = fastrand::Rng::with_seed(8);
+    for _ in 0..40 {
+        let mut runs = random_runs(&mut random);
+        runs[1].iter_mut().filter(|row| row.cell.bytes == 4096).for_each(|row| slow_down(row, 1.3));
+        let verdict = |[first, second]: [Vec<Row>; 2]| {
+            let comparison = gate(first, second);
+            (comparison.summary(), comparison.failures)
+        };
+        let expected = verdict(runs.clone());
+        runs.iter_mut().for_each(|rows| random.shuffle(rows));
+        assert_eq!(verdict(runs), expected);
+    }
+}
+
+#[test]
+fn noisy_repeats_and_gains_elsewhere_hide_no_loss() {
+    let logged = |times_us: &[f64]| {
+        let row =
+            |&time_us| Row { timing: Some(Timing::without_samples(time_us)), ..measured(0, vec![]).row };
+        Vec::from_iter(times_us.iter().map(row))
+    };
+    for (first, second) in [([10.0, 10.1, 9.9], [20.0, 80.0, 40.0]), ([10.0, 45.0, 9.9], [14.0, 14.1, 13.9])]
+    {
+        assert_eq!(gate(logged(&first), logged(&second)).failures, ["1 cell slower by 10% or more"]);
+    }
+    let one_cell = |cell: &Cell| in_range(cell) && is_one_series(cell) && cell.bytes == MIB;
+    assert_eq!(failures(5, QUIET, |cell| if one_cell(cell) { 1.15 } else { 0.6 }), 5);
+}
+
+#[test]
+fn a_time_of_0_cannot_be_judged() {
+    let first = Vec::from_iter((0..2).map(|number| measured(number, vec![]).row));
+    let mut second = first.clone();
+    slow_down(&mut second[1], 0.0);
+    let comparison = gate(first, second);
+    assert_eq!(comparison.left_out, ["allreduce, 2 KiB: a time is 0"]);
+    assert_eq!(comparison.failures, ["some results are left out"]);
 }

@@ -17,7 +17,7 @@ pub fn section(runs: &[Run], names: &[String]) -> String {
         Some(versions) => versions.clone(),
         None => [names[0].clone(), names[names.len() - 1].clone()],
     };
-    let change = |Change { span, first_us, second_us, change_percent }: &Change| {
+    let change = |Change { span, first_us, second_us, change_percent, .. }: &Change| {
         let sizes = size_range(span.min_bytes, span.max_bytes);
         vec![
             span.what.clone(),

@@ -1,24 +1,33 @@
-//! Tests on different sets of hosts become the groups of a split, so that they are never taken for repeats.
+//! Rows from different sets of hosts become the groups of a split, so that they are never taken for repeats.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::num::NonZeroU32;
 
 use crate::run::{Row, Split};
 
-/// Numbers the sets of hosts in the order in which they first come. The only set of its size is not a split.
-pub fn assign(rows: &mut [Row]) {
-    let mut groups: HashMap<Vec<String>, u32> = HashMap::new();
-    for row in rows.iter_mut() {
-        let next = groups.len() as u32;
-        row.cell.group = *groups.entry(row.venue.nodes.clone()).or_insert(next);
+/// Numbers the groups anew, in the order in which they come, if any is on several sets of hosts. Rows without a split
+/// get one, unless their set is the only one of its size.
+pub fn separate_hosts(rows: &mut [Row]) {
+    let key =
+        |row: &Row| (row.cell.split, row.cell.group, BTreeSet::from_iter(row.venue.nodes.iter().cloned()));
+    let mut numbers = HashMap::new();
+    for row in rows.iter().filter(|row| !row.venue.nodes.is_empty()) {
+        let next = numbers.len() as u32;
+        numbers.entry(key(row)).or_insert(next);
     }
-    let mut sets_of_size: HashMap<usize, u32> = HashMap::new();
-    groups.keys().for_each(|hosts| *sets_of_size.entry(hosts.len()).or_default() += 1);
-    for row in rows {
-        row.cell.split = match row.venue.nodes.len() {
-            hosts if sets_of_size[&hosts] == 1 => Split::None,
-            1 => Split::Node,
-            2 => Split::Pairs,
+    if HashSet::<_>::from_iter(numbers.keys().map(|(split, group, _)| (split, group))).len() == numbers.len()
+    {
+        return;
+    }
+    let mut sets_of_size: HashMap<(Split, usize), u32> = HashMap::new();
+    numbers.keys().for_each(|(split, _, hosts)| *sets_of_size.entry((*split, hosts.len())).or_default() += 1);
+    for row in rows.iter_mut().filter(|row| !row.venue.nodes.is_empty()) {
+        let key = key(row);
+        row.cell.group = numbers[&key];
+        row.cell.split = match (key.0, key.2.len()) {
+            (split, hosts) if split != Split::None || sets_of_size[&(split, hosts)] == 1 => split,
+            (_, 1) => Split::Node,
+            (_, 2) => Split::Pairs,
             _ => NonZeroU32::new(row.cell.ranks).map_or(Split::None, Split::Div),
         };
     }

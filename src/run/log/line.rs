@@ -63,9 +63,21 @@ pub struct Rank {
 
 /// Text from NCCL or from an error handler, which can land in the middle of a row.
 pub enum Interruption<'a> {
-    Setting { name: &'a str, value: &'a str },
+    Setting {
+        name: &'a str,
+        value: &'a str,
+    },
     Version(&'static str, &'a str),
-    Failure { status: Status, host: &'a str, message: &'a str },
+    Failure {
+        status: Status,
+        host: &'a str,
+        message: &'a str,
+    },
+    /// A communicator's size as NCCL counts it, for which an NVLink domain is one node.
+    Communicator {
+        ranks: u32,
+        nodes: u32,
+    },
     Other,
 }
 
@@ -209,10 +221,21 @@ fn debug_message(text: &str) -> Option<(&str, Interruption<'_>)> {
     let head = head.rsplit_once(" [").and_then(|(head, _)| head.rsplitn(3, ':').nth(2)).unwrap_or_default();
     let interruption = if let Some((name, value)) = message.split_once(" set by environment to") {
         Interruption::Setting { name: name.trim(), value: value.trim().trim_end_matches('.') }
+    } else if let Some(communicator) = communicator(message) {
+        communicator
     } else {
         version(message).map_or(Interruption::Other, |(name, number)| Interruption::Version(name, number))
     };
     Some((head, interruption))
+}
+
+/// `comm 0x48db1ff0 rank 2 nRanks 4 nNodes 1 localRanks 4`
+fn communicator(message: &str) -> Option<Interruption<'_>> {
+    let words = Vec::from_iter(message[message.find("nRanks ")?..].split_whitespace());
+    Some(Interruption::Communicator {
+        ranks: number_after(&words, "nRanks")?,
+        nodes: number_after(&words, "nNodes")?,
+    })
 }
 
 /// `HOST: Test NCCL failure common.cu:1102 'unhandled system error'` or `HOST: Test timeout (60s) common.cu:250`

@@ -12,8 +12,9 @@ use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
 use super::manifest::{StoredDevice, StoredSetting};
-use super::{Row, RunInfo, redact_url};
+use super::{Row, RunInfo, redact_text};
 use crate::error::{Error, Result};
+pub use groups::separate_hosts;
 use scan::Test;
 pub use table::algorithm_name;
 
@@ -48,7 +49,10 @@ pub fn read(path: &Path, text: &str) -> Result<Option<Log>> {
     for (row, number) in log.rows.iter_mut().zip(0..) {
         row.cell.number = number;
     }
-    groups::assign(&mut log.rows);
+    separate_hosts(&mut log.rows);
+    // These quote the log, and reach pages that people pass on.
+    let notes = log.rows.iter_mut().map(|row| &mut row.note);
+    notes.chain(&mut log.missing).for_each(|text| *text = redact_text(text));
     let timed = Vec::from_iter(log.rows.iter().filter(|row| row.timing.is_some()).map(|row| row.cell.axes()));
     let repeats = timed.len() - HashSet::<_>::from_iter(&timed).len();
     if tests.len() > 1 && repeats > 0 {
@@ -86,11 +90,11 @@ fn describe(tests: &[Test]) -> RunInfo {
     let settings: BTreeSet<_> = tests.iter().flat_map(|test| &test.settings).collect();
     let setting = |(name, value): (&String, &String)| StoredSetting {
         name: name.clone(),
-        value: redact_url(value),
+        value: value.clone(),
         origin: "NCCL's debug output".into(),
     };
     info.settings = settings.into_iter().map(setting).collect();
-    info
+    info.redacted()
 }
 
 #[cfg(test)]

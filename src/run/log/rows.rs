@@ -164,7 +164,7 @@ impl<'a> Shared<'a> {
         let ending = match entries.last().filter(|_| has_stopped) {
             Some(last) => self.add_stop(header, last, &mut rows),
             None => (test.check_failed == Some(true) && rows.iter().all(|row| row.status == Status::Ok))
-                .then(|| "failed its check, at a size that the log does not show".into()),
+                .then(|| "has a footer that says FAILED, for a size that the log does not show".into()),
         };
         (rows, ending)
     }
@@ -225,7 +225,7 @@ impl<'a> Shared<'a> {
             row.status = Status::Wrong;
         }
         row.timing = (row.status == Status::Ok).then(|| Timing::without_samples(half.time_us.value));
-        row.used = entry.used.clone();
+        row.used = Used { nccl_nodes: self.test.nccl_nodes.get(&self.ranks).copied(), ..entry.used.clone() };
         row
     }
 

@@ -37,6 +37,8 @@ pub struct Test {
     pub ranks: Vec<Rank>,
     pub versions: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<String, String>,
+    /// NCCL's own count of nodes, by the ranks of its communicator.
+    pub nccl_nodes: BTreeMap<u32, u32>,
     pub in_place_only: bool,
     pub header: Option<Header>,
     /// Each row's line number and fields.
@@ -238,6 +240,7 @@ impl Test {
             Interruption::Failure { status, host, message } => {
                 self.failure.get_or_insert_with(|| (status, format!("{host}: {message}")));
             }
+            Interruption::Communicator { ranks, nodes } => drop(self.nccl_nodes.insert(ranks, nodes)),
             Interruption::Other => {}
         }
     }

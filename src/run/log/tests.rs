@@ -143,6 +143,16 @@ fn settings_come_from_debug_lines() {
 }
 
 #[test]
+fn debug_lines_give_nccls_own_node_count() {
+    let nodes = |ranks: u32| {
+        let line =
+            format!("node2:1:2 [0] NCCL INFO comm 0x4 rank 2 nRanks {ranks} nNodes 1 localRanks 4 MNNVL 1\n");
+        open(&RECENT.replace("# Using devices\n", &line)).rows[0].used.nccl_nodes
+    };
+    assert_eq!([nodes(4), nodes(2)], [Some(1), None]);
+}
+
+#[test]
 fn older_layouts_are_known_by_their_figures() {
     let halves = "time algbw busbw error time algbw busbw error";
     for (columns, row, collective) in [
@@ -349,7 +359,7 @@ fn a_failed_check_is_never_passed_over() {
     };
     assert_eq!(wrong("asterisk-a"), (14, vec![16], 0));
     assert_eq!(wrong("old-footer-a"), (8, vec![4, 4, 16, 16], 0));
-    assert!(open(&RECENT.replace("0 OK", "2 FAILED")).missing[0].contains("failed its check"));
+    assert!(open(&RECENT.replace("0 OK", "2 FAILED")).missing[0].contains("a footer that says FAILED"));
 }
 
 #[test]
