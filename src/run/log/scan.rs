@@ -52,7 +52,7 @@ pub struct Test {
 }
 
 /// The parts of a test's output, in order. A part that comes too late starts another test.
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Stage {
     #[default]
     Nothing,
@@ -77,7 +77,7 @@ pub fn tests(text: &str) -> Result<Vec<Test>, String> {
     let mut scanner = Scanner::default();
     let separator = if text.contains('\n') { '\n' } else { '\r' };
     for (text, number) in text.split(separator).zip(1..).filter(|(text, _)| text.len() <= MAX_LINE_BYTES) {
-        for piece in split_at_tags(&without_colours(text)) {
+        for piece in split_at_tags(&without_colours(text)).flat_map(split_at_next_test) {
             let (own, interruption) = line::split_interruption(piece, &scanner.hosts);
             if let Some((prefix, line)) = line::parse(own) {
                 scanner.take(number, prefix, line);
@@ -111,7 +111,7 @@ impl Scanner {
             _ => current,
         };
         if let Some(test) = index.map(|index| &mut self.tests[index]) {
-            test.stage = stage.unwrap_or(test.stage);
+            test.stage = test.stage.max(stage.unwrap_or_default());
             test.take(number, line);
         }
         if stage == Some(Stage::Table) {
@@ -183,6 +183,10 @@ impl Test {
     fn has_passed(&self, stage: Stage, line: &Line) -> bool {
         match line {
             _ if self.failure.is_some() && stage < Stage::Table && self.stage == Stage::Nothing => true,
+            // The first layout lets each rank print its own line, which may come after the header.
+            Line::Rank(rank) if self.stage == Stage::Table && self.rows.is_empty() => {
+                self.ranks.iter().any(|known| known.rank == rank.rank)
+            }
             Line::Rank(rank) if self.stage == Stage::Ranks => rank.rank == 0,
             _ => self.stage > stage || (self.stage == stage && stage != Stage::Table),
         }
@@ -251,6 +255,13 @@ fn split_at_tags(text: &str) -> impl Iterator<Item = &str> {
     let starts = text.match_indices("]<std").filter_map(|(end, _)| text[..end].rfind('[')).skip(1);
     let mut from = 0;
     starts.chain([text.len()]).map(move |to| &text[std::mem::replace(&mut from, to)..to])
+}
+
+/// A test that is killed leaves its line open, and the next test's first line goes on from there.
+fn split_at_next_test(text: &str) -> impl Iterator<Item = &str> {
+    let is_after_row = |&at: &usize| matches!(line::parse(&text[..at]), Some((_, Line::Row(_))));
+    let (row, rest) = text.split_at(text.find("# ").filter(is_after_row).unwrap_or(0));
+    [row, rest].into_iter().filter(|piece| !piece.is_empty())
 }
 
 fn without_colours(text: &str) -> Cow<'_, str> {

@@ -351,6 +351,30 @@ fn a_failure_belongs_to_the_test_on_its_host() {
 }
 
 #[test]
+fn a_launcher_tells_of_a_test_that_died_without_a_word() {
+    let started = &RECENT[..RECENT.find("#\n#      ").unwrap()];
+    for error in [
+        "srun: error: node2: task 1: Segmentation fault",
+        "*** STEP 7.0 ON node2 CANCELLED AT 2025-01-02T03:04:05 DUE TO TIME LIMIT ***",
+        "mpirun noticed that process rank 2 with PID 0 on node node2 exited on signal 9 (Killed).",
+    ] {
+        assert_eq!(open(&format!("{started}{error}\n")).rows[0].note, format!("node2: {error}"));
+        assert!(open(&format!("{error}\n")).missing[0].ends_with(error));
+    }
+}
+
+#[test]
+fn lines_out_of_place_make_up_no_dead_test() {
+    let rank = RECENT.lines().find(|line| line.contains("Rank  3")).unwrap().to_owned() + "\n";
+    let late = RECENT.replace(&rank, "").replace("           0             0", &format!("{rank}0 0"));
+    assert_eq!(spelled(&open(&late)), spelled(&open(RECENT)));
+
+    let run = open(&format!("{}{RECENT}", &RECENT[..RECENT.find("    40.00").unwrap()]));
+    assert_eq!((times(&run), run.missing.len()), ([&TIMES[..2], &TIMES].concat(), 1));
+    assert_eq!((run.rows[2].status, run.rows[2].cell.bytes), (Status::Failed, 1_000_000));
+}
+
+#[test]
 fn a_failed_check_is_never_passed_over() {
     let wrong = |name: &str| {
         let run = Run::open(format!("tests/data/faults/{name}.log").as_ref()).unwrap();
