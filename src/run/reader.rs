@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::settings::read_text_up_to;
 
 /// Those of a sweep with the most cells.
-const MAX_METRICS_BYTES: u64 = 1 << 30;
+const MAX_METRICS_BYTES: u64 = 4 << 30;
 
 const DATA_FILES: [&str; 6] =
     [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, CLOCKS_FILE, METRICS_FILE];

@@ -47,7 +47,7 @@ fn a_dead_log_is_listed_in_the_report_of_the_others() {
 
 #[test]
 fn wrong_results_fail_wherever_they_show() {
-    assert_gate("footer-failed-a-before.log", "footer-failed-a.log", 1, &["a footer that says FAILED"]);
+    assert_gate("footer-failed-a-before.log", "footer-failed-a.log", 1, &["its footer says FAILED"]);
     let parts = ["in place 4 MiB to 16 MiB 2 cells wrong", "FAILED: 4 cells lost."];
     assert_gate("old-footer-a-before.log", "old-footer-a.log", 1, &parts);
     assert_gate(
@@ -86,7 +86,12 @@ fn scattered_losses_are_not_noise() {
 #[test]
 fn a_slow_first_row_or_a_cut_row_fails_nothing() {
     assert_gate("first-row-a-1.log", "first-row-a-2.log", 0, &["Passed"]);
-    assert_gate("first-row-a-1.log", "first-row-a-slow.log", 1, &["1 MiB to 1 GiB 22 cells"]);
+    assert_gate(
+        "first-row-a-1.log",
+        "first-row-a-slow.log",
+        1,
+        &["1 MiB to 512 MiB 20 cells +18.4%", "FAILED: 22 cells slower"],
+    );
     assert_gate("cut-row-a-clean.log", "cut-row-a.log", 0, &["Of 14 cells", "changed by +0.0%"]);
 }
 

@@ -164,7 +164,9 @@ impl<'a> Shared<'a> {
         let ending = match entries.last().filter(|_| has_stopped) {
             Some(last) => self.add_stop(header, last, &mut rows),
             None => (test.check_failed == Some(true) && rows.iter().all(|row| row.status == Status::Ok))
-                .then(|| "has a footer that says FAILED, for a size that the log does not show".into()),
+                .then(|| {
+                    "failed its check: its footer says FAILED, for a size that the log does not show".into()
+                }),
         };
         (rows, ending)
     }

@@ -383,7 +383,7 @@ fn a_failed_check_is_never_passed_over() {
     };
     assert_eq!(wrong("asterisk-a"), (14, vec![16], 0));
     assert_eq!(wrong("old-footer-a"), (8, vec![4, 4, 16, 16], 0));
-    assert!(open(&RECENT.replace("0 OK", "2 FAILED")).missing[0].contains("a footer that says FAILED"));
+    assert!(open(&RECENT.replace("0 OK", "2 FAILED")).missing[0].contains("its footer says FAILED"));
 }
 
 #[test]
