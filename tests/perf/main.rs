@@ -175,7 +175,7 @@ fn a_link_named_for_the_collective_writes_json_without_secrets() {
     let counted = iterations["times_us"].as_array().unwrap()[1..].iter().map(|time| time.as_f64().unwrap());
     assert_eq!(Some(counted.fold(0.0, f64::max)), iterations["max_us"].as_f64());
     let figure = |name: &str| last["out_of_place"][name].as_f64().unwrap();
-    assert!((figure("time") * figure("alg_bw") / 1.024 - 1.0).abs() < 1e-3, "{last}");
+    assert!((figure("time") * figure("alg_bw") / 2.048 - 1.0).abs() < 1e-3, "{last}");
     let moment = |name: &str| humantime::parse_rfc3339_weak(json[name].as_str().unwrap()).unwrap();
     assert!(moment("start_time") <= moment("end_time"));
 }
