@@ -47,7 +47,7 @@ fn main() -> ExitCode {
         let (trial, scratch) = (Trial::draw(seed, &program), tempfile::tempdir().unwrap());
         let folder = keep.as_deref().unwrap_or(scratch.path()).join(seed.to_string());
         if !folder.exists() {
-            trial.sweep(&program, 2, &folder);
+            trial.sweep(&program, &folder);
         }
         let suspects = program.suspects(&folder);
         let is_right = suspects.first().copied() == trial.cause;

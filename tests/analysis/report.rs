@@ -86,7 +86,7 @@ fn real_browser_draws_every_part_of_a_sweep() {
     let seen = browse(&dir.path().join("report.html"));
     let (first, charts) = (&seen["first"], &seen["first"]["charts"]);
     for chart in ["latency", "bandwidth", "map", "kernel", "proxy", "timeline"] {
-        assert!(charts[chart].is_array(), "{chart} was not drawn");
+        assert!(charts[chart][0].is_object(), "{chart} was not drawn");
     }
     assert_eq!(
         first["legend"],

@@ -31,6 +31,17 @@ fn recorded(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/explain/recorded").join(name)
 }
 
+/// Keeps this thread and its children to one core. Cores can really differ in speed by half, as when another machine
+/// uses a core's second thread, and `explain` would then rightly find more than was planted.
+fn use_one_core() {
+    // SAFETY: an empty set is all zeros, and the calls only read and write that set.
+    unsafe {
+        let mut cores: libc::cpu_set_t = std::mem::zeroed();
+        libc::CPU_SET(libc::sched_getcpu().try_into().unwrap(), &mut cores);
+        assert_eq!(libc::sched_setaffinity(0, size_of_val(&cores), &cores), 0);
+    }
+}
+
 fn sum(parts: &Value) -> u64 {
     parts.as_object().unwrap().values().map(|time_ns| time_ns.as_u64().unwrap()).sum()
 }
@@ -42,7 +53,7 @@ fn recorded_trials_give_the_planted_cause_and_no_other() {
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let names = Vec::from_iter(names.filter(|name| name != "README.md"));
-    assert!(names.len() >= 8, "{names:?}");
+    assert_eq!(names.len(), 10, "{names:?}");
     for name in names {
         let planted = match name.split('-').collect::<Vec<_>>()[..] {
             [.., "rank", rank] => vec![(rank.parse().unwrap(), None)],
@@ -55,31 +66,42 @@ fn recorded_trials_give_the_planted_cause_and_no_other() {
 }
 
 #[test]
-fn a_seeded_trial_finds_a_link_inside_a_node() {
-    let (trial, folder) = (Trial::draw(7, &program()), tempfile::tempdir().unwrap());
-    assert_eq!((trial.kind, trial.cause), ("link in a node", Some((1, Some(0)))));
-    // Twice as slow is found at a rate, which the benchmark measures and the recorded trials sample.
-    trial.sweep(&program(), 10, folder.path());
-    let first = program().suspects(folder.path()).first().copied();
-    assert_eq!(first, trial.cause, "{}", program().run("explain", folder.path()));
+fn seeded_trials_name_what_is_twice_as_slow_and_nothing_else() {
+    use_one_core();
+    for (seed, kind, cause) in
+        [(7, "link in a node", Some((1, Some(0)))), (13, "rank", Some((2, None))), (0, "healthy", None)]
+    {
+        let (trial, folder) = (Trial::draw(seed, &program()), tempfile::tempdir().unwrap());
+        assert_eq!((trial.kind, trial.cause), (kind, cause));
+        trial.sweep(&program(), folder.path());
+        let found = program().suspects(folder.path());
+        assert_eq!(found, Vec::from_iter(cause), "{}", program().run("explain", folder.path()));
+    }
 }
 
 #[test]
-fn a_slow_rank_is_named_with_its_host_and_holds_the_critical_path() {
-    let run = swept("--ranks 4 --sizes 64K,128K --algorithms ring --channels 1 --slow-rank 2 --slow-by 10");
+fn a_slow_rank_holds_the_critical_path() {
+    let explanation = explained(&recorded("h200-ring-rank-3"));
+    let mut moving_ns = std::collections::BTreeMap::<u64, u64>::new();
+    for cell in explanation["cells"].as_array().unwrap() {
+        for stay in cell["critical_path"]["stays"].as_array().unwrap() {
+            *moving_ns.entry(stay["rank"].as_u64().unwrap()).or_default() +=
+                stay["parts_ns"]["moving"].as_u64().unwrap_or(0);
+        }
+    }
+    let own_ns = moving_ns.remove(&3).unwrap();
+    assert!(own_ns > moving_ns.values().sum(), "{own_ns} against {moving_ns:?}");
+}
+
+#[test]
+fn a_slow_rank_is_named_with_its_host() {
+    use_one_core();
+    let run = swept("--ranks 4 --sizes 64K,256K,1M --algorithms ring --channels 1 --slow-rank 2");
     let host = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     let explanation = explained(run.path());
-    let suspect = &explanation["suspects"][0];
-    assert_eq!(json!([suspect["rank"], suspect["host"], suspect["peer"]]), json!([2, host.trim(), null]));
-    let cells = explanation["cells"].as_array().unwrap();
-    let moving_ns = |rank: u64| {
-        let stays = cells.iter().flat_map(|cell| cell["critical_path"]["stays"].as_array().unwrap());
-        stays
-            .filter(|stay| stay["rank"] == rank)
-            .filter_map(|stay| stay["parts_ns"]["moving"].as_u64())
-            .sum::<u64>()
-    };
-    assert!([0, 1, 3].into_iter().all(|rank| moving_ns(rank) < moving_ns(2)), "{cells:?}");
+    let suspects = explanation["suspects"].as_array().unwrap().iter();
+    let found = Vec::from_iter(suspects.map(|it| json!([it["rank"], it["host"], it["peer"]])));
+    assert_eq!(found, [json!([2, host.trim(), null])]);
 
     let page = program().run("explain --cell 4", run.path());
     for words in
@@ -96,14 +118,14 @@ fn the_parts_of_every_algorithm_add_up_and_the_path_crosses_ranks_and_nodes() {
     let explanation = explained(run.path());
     let timed = explanation["cells"].as_array().unwrap().iter().filter(|cell| !cell["time_us"].is_null());
     let paths = Vec::from_iter(timed.map(|cell| &cell["critical_path"]));
-    assert!(paths.len() > 20);
+    assert_eq!(paths.len(), 32);
     for path in &paths {
         let stays = path["stays"].as_array().unwrap();
         assert_eq!(path["length_ns"], sum(&path["parts_ns"]), "{path}");
         assert_eq!(path["length_ns"], stays.iter().map(|stay| sum(&stay["parts_ns"])).sum::<u64>(), "{path}");
     }
     for part in ["launch_skew", "peer_wait", "moving", "network"] {
-        assert!(paths.iter().any(|path| path["parts_ns"][part] != 0), "{part}");
+        assert!(paths.iter().any(|path| path["parts_ns"][part].as_u64().unwrap() > 0), "{part}");
     }
 }
 

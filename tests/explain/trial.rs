@@ -92,11 +92,11 @@ impl Trial {
         through_proxy.into_keys().collect()
     }
 
-    /// Sweeps into `folder` with the cause `factor` times as slow, and then removes every mention of what was planted.
-    pub fn sweep(&self, program: &Program, factor: u32, folder: &Path) {
+    /// Sweeps into `folder` with the cause twice as slow, and then removes every mention of what was planted.
+    pub fn sweep(&self, program: &Program, folder: &Path) {
         let plant = match self.cause {
-            Some((rank, Some(peer))) => format!("--slow-link {rank}:{peer} --slow-by {factor}"),
-            Some((rank, None)) => format!("--slow-rank {rank} --slow-by {factor}"),
+            Some((rank, Some(peer))) => format!("--slow-link {rank}:{peer} --slow-by 2"),
+            Some((rank, None)) => format!("--slow-rank {rank} --slow-by 2"),
             None => String::new(),
         };
         let sizes = if program.backend == "cpu" { "64K,256K,1M" } else { "256K,1M,4M" };

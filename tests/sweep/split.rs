@@ -123,7 +123,8 @@ fn the_acceptance_test_runs_and_a_search_follows_its_split() {
     let advice: Value = serde_json::from_str(&run.stdout).unwrap();
     let rule = &advice["rules"][0];
     assert_eq!(json!([rule["ranks"], rule["protocol"]]), json!([2, "simple"]), "{advice}");
-    assert!(rule["confirmed"].is_object(), "{advice}");
+    let gain = ["low", "speedup", "high"].map(|key| rule["confirmed"][key].as_f64().unwrap());
+    assert!(gain[0] > 1.0 && gain.is_sorted(), "{advice}");
 }
 
 #[test]

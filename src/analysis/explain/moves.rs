@@ -1,17 +1,21 @@
 //! How long each rank takes to move data, against ranks that ran the same steps in the same cell.
 //!
-//! Waits are left out, so a rank that only waits for a slow one looks healthy. Medians leave out the steps
-//! during which a host's thread lost its core.
+//! Waits are left out, so a rank that only waits for a slow one looks healthy.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::evidence::{Comparison, median};
+use super::evidence::{Comparison, median, quantile};
 use super::index::Index;
 use crate::collective::Backend;
 use crate::event::{Direction, KernelPhase, KernelStep, Operands, Store};
 
 /// The least allowance for a step that has to be compared with one that writes to other places.
 const UNLIKE_ALLOWANCE: f64 = 4.0 / 3.0;
+/// On the host, a FIFO's slots are often out of the cache, so writing to one may take longer than to a buffer.
+const HOST_FIFO_ALLOWANCE: f64 = 2.0;
+/// On the host, a step's time includes any for which its thread lost the core. On a busy machine that hits most of the
+/// longer steps, so only the quickest share shows what the move itself takes.
+const HOST_QUANTILE: f64 = 0.1;
 
 /// Where a step's data goes. Inside a node, a slow link shows as slow moves of its sender.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -50,13 +54,14 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, Compari
             times_ns.entry(work).or_default().entry(doer).or_default().push(time_ns);
         }
     }
-    let mut comparisons = Vec::new();
+    let (mut comparisons, share) = (Vec::new(), if backend == Backend::Cpu { HOST_QUANTILE } else { 0.5 });
     for doers in times_ns.into_values() {
-        let typical =
-            |(doer, times_ns): (Doer, Vec<f64>)| Some((doer, times_ns.len() as u64, median(times_ns)?));
+        let typical = |(doer, times_ns): (Doer, Vec<f64>)| {
+            Some((doer, times_ns.len() as u64, quantile(times_ns, share)?))
+        };
         let doers: Vec<(Doer, u64, f64)> = doers.into_iter().filter_map(typical).collect();
         for &(doer, samples, time_ns) in &doers {
-            if let Some(usual_ns) = usual_time_ns(doer, &doers).filter(|&usual_ns| usual_ns > 0.0) {
+            if let Some(usual_ns) = usual_time_ns(doer, &doers, backend).filter(|&usual_ns| usual_ns > 0.0) {
                 let (ratio, time_ns) = (time_ns / usual_ns, time_ns * samples as f64);
                 comparisons.push((doer.rank, doer.target, Comparison { ratio, samples, time_ns }));
             }
@@ -67,13 +72,16 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, Compari
 
 /// What other ranks take for the same step. A tree's root and leaf may have no equal. They are held against
 /// steps that write no more, with an allowance for the difference.
-fn usual_time_ns(own: Doer, doers: &[(Doer, u64, f64)]) -> Option<f64> {
+fn usual_time_ns(own: Doer, doers: &[(Doer, u64, f64)], backend: Backend) -> Option<f64> {
     let others = || doers.iter().filter(|(other, ..)| other.rank != own.rank);
     let equals = others().filter(|(other, ..)| other.operands == own.operands);
     median(equals.map(|&(.., time_ns)| time_ns)).or_else(|| {
         median(others().filter_map(|&(other, _, time_ns)| {
             let more_work = count(own.operands) / count(other.operands);
-            (more_work >= 1.0).then(|| time_ns * more_work.max(UNLIKE_ALLOWANCE))
+            let writes_fifo = |doer: Doer| doer.operands.writes[Store::Message as usize] > 0;
+            let is_colder = backend == Backend::Cpu && writes_fifo(own) && !writes_fifo(other);
+            let least = if is_colder { HOST_FIFO_ALLOWANCE } else { UNLIKE_ALLOWANCE };
+            (more_work >= 1.0).then(|| time_ns * more_work.max(least))
         }))
     })
 }

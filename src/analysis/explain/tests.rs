@@ -215,6 +215,31 @@ fn on_the_host_a_rank_must_be_slow_in_nearly_all_cells() {
 }
 
 #[test]
+fn on_the_host_steps_that_lost_their_core_neither_accuse_a_rank_nor_hide_one() {
+    // Three in four steps of ranks 0 and 1 are interrupted.
+    let lost_ns = |rank, index| if rank < 2 && index % 4 != 1 { 50_000 } else { 0 };
+    for (slow_ns, expected) in [(1000, vec![]), (2000, vec![(2, None)])] {
+        let ring =
+            || simulated_ring(|rank, index| lost_ns(rank, index) + if rank == 2 { slow_ns } else { 1000 });
+        let suspects = suspects_in(Engine::Native, [ring(), ring(), ring()]);
+        assert_eq!(Vec::from_iter(suspects.iter().map(|it| (it.0, it.1))), expected);
+    }
+}
+
+#[test]
+fn on_the_host_a_write_to_a_fifo_may_take_twice_that_to_a_buffer() {
+    for (own_ns, expected) in [(2400, 0), (4000, 1)] {
+        let mut ring = simulated_ring(|rank, _| if rank == 3 { own_ns } else { 1000 });
+        ring.kernel.retain(|step| step.sent.is_some());
+        ring.kernel
+            .iter_mut()
+            .filter(|step| step.rank != 3)
+            .for_each(|step| step.operands.writes = [0, 1, 0]);
+        assert_eq!(suspects_in(Engine::Native, vec![ring; 3]).len(), expected);
+    }
+}
+
+#[test]
 fn stalls_count_only_if_one_rank_has_them_again_and_again() {
     let stalling = |staller| {
         simulated_ring(move |rank, index| if (rank, index) == (staller, 7) { 5_000_000 } else { 1000 })

@@ -72,7 +72,7 @@ impl FaultyCell {
                 collective: cell.collective,
                 bytes: cell.bytes,
                 placement: cell.placement,
-                hosts: hosts(row, &run.info.hosts).to_vec(),
+                hosts: hosts(run, row).to_vec(),
                 wrong: row.wrong,
                 note: row.note.clone(),
                 setting: phrase(axes.filter(|(axis, value)| SHOWN.contains(axis) && *value != "auto")),
@@ -83,8 +83,8 @@ impl FaultyCell {
 }
 
 /// Where a row ran. A bare table may not tell.
-pub fn hosts<'a>(row: &'a Row, all_hosts: &'a [String]) -> &'a [String] {
-    if row.venue.nodes.is_empty() { all_hosts } else { &row.venue.nodes }
+pub fn hosts<'a>(run: &'a Run, row: &'a Row) -> &'a [String] {
+    if row.venue.nodes.is_empty() { &run.info.hosts } else { &row.venue.nodes }
 }
 
 impl fmt::Display for FaultyCell {

@@ -97,7 +97,7 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
     if floors.is_empty() {
         return Vec::new();
     }
-    let mut bests = bests(floors, &run.rows, &run.info.hosts);
+    let mut bests = bests(floors, run);
     let missing = [run.missing.clone(), unused_floors(floors, &bests), untested(&bests, run)].concat();
     bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
     bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
@@ -108,9 +108,9 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
 
 /// Of every group that has a floor. A cell that was repeated counts with its slowest time, or a good test would hide a
 /// slow one.
-fn bests(floors: &[Floor], rows: &[Row], all_hosts: &[String]) -> Vec<Best> {
+fn bests(floors: &[Floor], run: &Run) -> Vec<Best> {
     let mut groups = BTreeMap::<_, (&Row, BTreeMap<_, f64>)>::new();
-    for row in rows {
+    for row in &run.rows {
         let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
         let key = (engine, nccl_version, split, collective, group, ranks, &row.venue.nodes);
         let (_, cells) = groups.entry(key).or_insert((row, BTreeMap::new()));
@@ -120,7 +120,7 @@ fn bests(floors: &[Floor], rows: &[Row], all_hosts: &[String]) -> Vec<Best> {
     }
     let best = |(row, cells): (&Row, BTreeMap<_, f64>)| {
         let Cell { engine, nccl_version, split, collective, group, ranks, .. } = row.cell.clone();
-        let (floor_gb_s, hosts) = (Floor::of(floors, split)?.gb_s, faults::hosts(row, all_hosts).to_vec());
+        let (floor_gb_s, hosts) = (Floor::of(floors, split)?.gb_s, faults::hosts(run, row).to_vec());
         let busbw_gb_s = cells.into_values().fold(0.0, f64::max) / 1e9;
         Some(Best { floor_gb_s, split, engine, nccl_version, collective, group, ranks, hosts, busbw_gb_s })
     };
@@ -179,26 +179,5 @@ impl fmt::Display for Best {
             true => write!(formatter, "at most {busbw_gb_s:.3} GB/s, below {floor_gb_s}"),
             false => write!(formatter, "no cell has a time, so nothing reached {floor_gb_s} GB/s"),
         }
-    }
-}
-
-pub fn shortfalls(floors: &[Floor], rows: &[Row]) -> Vec<Shortfall> {
-    let bests = bests(floors, rows, &[]).into_iter();
-    bests.filter(|best| best.busbw_gb_s < best.floor_gb_s).map(Shortfall::Slow).collect()
-}
-
-pub struct Bests<'a>(&'a [Floor], Vec<Row>);
-
-impl<'a> Bests<'a> {
-    pub fn new(floors: &'a [Floor]) -> Self {
-        Self(floors, Vec::new())
-    }
-
-    pub fn add(&mut self, row: &Row) {
-        self.1.extend((!self.0.is_empty()).then(|| row.clone()));
-    }
-
-    pub fn shortfalls(self) -> Vec<Shortfall> {
-        shortfalls(self.0, &self.1)
     }
 }

@@ -45,6 +45,20 @@ impl Reading {
     }
 }
 
+/// Raises each workload's noise to that which shows between workloads, where a group should read the same in each. With
+/// few groups and no intervals nothing else shows it, and each further workload would be a chance of a false alarm.
+pub fn share_noise(workloads: &mut [BTreeMap<u32, Reading>]) {
+    // Faults make some of the differences, so the lowest third tells. For normal noise, it ends at 0.6 of its size.
+    const LOWEST_THIRD: f64 = 0.6;
+    let differences = workloads.windows(2).flat_map(|two| {
+        two[0].iter().filter_map(|(group, own)| Some((own.median / two[1].get(group)?.median).ln().abs()))
+    });
+    let noise = quantile(differences, 1.0 / 3.0).unwrap_or(0.0) / LOWEST_THIRD;
+    for reading in workloads.iter_mut().flat_map(BTreeMap::values_mut) {
+        reading.noise = reading.noise.max(noise.min(MAX_SCATTER));
+    }
+}
+
 /// Reads the groups' rows of one size. The median would not do, since two bad nodes in eight slow half of all pairs.
 pub fn against_fast_quartile(rows: &BTreeMap<u32, &Row>) -> BTreeMap<u32, Reading> {
     let costs = Vec::from_iter(rows.iter().filter_map(|(&group, row)| {

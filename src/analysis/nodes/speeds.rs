@@ -66,23 +66,33 @@ impl Speeds {
         let workloads = workloads(rows, groups);
         let largest = workloads.iter().filter_map(|sizes| sizes.keys().last()).max().copied().unwrap_or(0);
         let (mut speeds, mut found) = (Self::default(), HashMap::new());
-        for sizes in &workloads {
-            speeds.add(sizes, MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR), groups, &mut found);
+        let min_large_bytes = MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR);
+        let each =
+            workloads.iter().filter_map(|sizes| speeds.add_sizes(sizes, min_large_bytes, groups, &mut found));
+        let (collectives, mut readings): (Vec<_>, Vec<_>) = each.unzip();
+        grade::share_noise(&mut readings);
+        for (collective, readings) in collectives.into_iter().zip(&readings) {
+            let (grades, scope) =
+                (grade::all(readings, WORKLOAD_SHARE, groups), Scope { collective, bytes: None });
+            speeds.note_leader(grades.leader, scope);
+            speeds.slow_below = Some(speeds.slow_below.unwrap_or(1.0).min(grades.grave_below));
+            for (group, speed) in grades.speeds {
+                found.entry(group).or_default().in_workloads.push((speed, scope));
+            }
         }
         speeds.by_group = found.into_iter().filter_map(|(group, own)| Some((group, own.worst()?))).collect();
         speeds
     }
 
-    fn add(
+    /// Judges a workload's sizes one by one, and gives each group's typical reading at the large ones, if it has any.
+    fn add_sizes(
         &mut self,
         sizes: &Workload,
         min_large_bytes: u64,
         groups: &BTreeMap<u32, &Row>,
         found: &mut HashMap<u32, Found>,
-    ) {
-        let Some(any) = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last() else {
-            return;
-        };
+    ) -> Option<(Collective, BTreeMap<u32, Reading>)> {
+        let any = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last()?;
         let (collective, nodes) = (any.cell.collective, any.cell.nodes);
         let large_bytes = min_large_bytes.max(any.cell.bytes / LARGE_SIZE_DIVISOR);
         let mut at_large_sizes = BTreeMap::<u32, Vec<Reading>>::new();
@@ -120,15 +130,7 @@ impl Speeds {
             }
         }
         let typical = at_large_sizes.iter().filter_map(|(&group, own)| Some((group, Reading::typical(own)?)));
-        let (grades, scope) =
-            (grade::all(&typical.collect(), WORKLOAD_SHARE, groups), Scope { collective, bytes: None });
-        self.note_leader(grades.leader, scope);
-        if !grades.speeds.is_empty() {
-            self.slow_below = Some(self.slow_below.unwrap_or(1.0).min(grades.grave_below));
-        }
-        for (group, speed) in grades.speeds {
-            found.entry(group).or_default().in_workloads.push((speed, scope));
-        }
+        (!at_large_sizes.is_empty()).then(|| (collective, typical.collect()))
     }
 
     /// A whole workload says more than one of its sizes.

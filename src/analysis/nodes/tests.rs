@@ -425,3 +425,19 @@ fn a_node_that_was_not_measured_like_the_others_is_not_cleared() {
     });
     assert!(unsteady.starts_with("gpu4.example under `--split node`: far slower"), "{unsteady}");
 }
+
+#[test]
+fn more_collectives_at_one_size_are_no_more_chances_of_a_false_alarm() {
+    for seed in 0..100 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let mut run = Cluster { noise: 0.0, ..Cluster::new(8, 2, &[]) }.run("node", 0);
+        for group in std::mem::take(&mut run.rows).into_iter().filter(|row| row.cell.bytes == 1 << 30) {
+            for &collective in Collective::ALL {
+                let mut row = Row { cell: Cell { collective, ..group.cell.clone() }, ..group.clone() };
+                slow_down(&mut row, 0.88 + 0.24 * rng.f64());
+                run.rows.push(row);
+            }
+        }
+        assert_eq!(verdict(&run), (vec![], true), "seed {seed}");
+    }
+}
