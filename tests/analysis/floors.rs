@@ -47,7 +47,7 @@ fn slow_crashed_cut_and_wrong_tests_fail_by_name() {
             ],
         ),
         ("asterisk-a.log", "1", &["at 16 MiB, out of place"]),
-        ("footer-failed-a.log", "1", &["failed its check"]),
+        ("footer-failed-a.log", "1", &["FAILED"]),
         ("old-footer-a.log", "1", &["4 MiB, out of", "4 MiB, in", "16 MiB, out of", "16 MiB, in"]),
         ("nodes-all-wrong.csv", "100", &["on gpu00", "on gpu01", "on gpu02", "on gpu03"]),
         ("interrupted-run", "0.3", &["only 4 of 10 planned cells ran, and none of --split pairs"]),
