@@ -146,6 +146,7 @@ fn overview(explanation: &Explanation) -> Vec<String> {
             accounts[at] = account;
         }
     }
+    tables.iter_mut().for_each(|(_, accounts)| accounts.sort_by_key(|account| account.row.cell.bytes));
     let ending = if tables.is_empty() {
         "No cell was timed.\n"
     } else {

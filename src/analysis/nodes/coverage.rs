@@ -10,6 +10,9 @@ use super::words::{self, listed};
 use crate::collective::names::counted;
 use crate::run::Run;
 
+/// Times that would not show a group at this share of the median clear nothing.
+const MIN_VISIBLE_SHARE: f64 = 0.25;
+
 /// A sentence for each gap.
 pub fn gaps(
     run: &Run,
@@ -26,6 +29,7 @@ pub fn gaps(
     gaps.extend(
         tables.iter().filter(|table| !is_alone(table)).flat_map(|table| unjudged_nodes(table, &nodes)),
     );
+    gaps.extend(tables.iter().filter_map(too_noisy));
 
     let accounted =
         BTreeSet::from_iter(tables.iter().flat_map(|it| &it.faults.shared).map(|row| row.cell.number));
@@ -37,6 +41,15 @@ pub fn gaps(
         gaps.push(format!("No node is known to be the cause of {} that went wrong", counted(open, "cell")));
     }
     gaps
+}
+
+fn too_noisy(table: &Table) -> Option<String> {
+    let percent = 100.0 * table.slow_below.filter(|&share| share < MIN_VISIBLE_SHARE)?;
+    Some(format!(
+        "every node under `--split {}`: the times are so unsteady that only a group below {percent:.0}% of the median \
+         would show. Measure again, with a longer --cell-time",
+        table.split
+    ))
 }
 
 /// Those of `nodes` that are in no good group of the table, by cause.

@@ -424,6 +424,14 @@ fn a_node_that_was_not_measured_like_the_others_is_not_cleared() {
         }
     });
     assert!(unsteady.starts_with("gpu4.example under `--split node`: far slower"), "{unsteady}");
+    let noisy = gaps(&|rows| {
+        for timing in
+            rows.iter_mut().filter(|row| row.cell.split == Split::Pairs).flat_map(|row| &mut row.timing)
+        {
+            (timing.low_us, timing.high_us) = (timing.median_us / 2.0, timing.median_us * 2.0);
+        }
+    });
+    assert!(noisy.starts_with("every node under `--split pairs`: the times are so unsteady"), "{noisy}");
 }
 
 #[test]
