@@ -2,6 +2,7 @@
 
 pub mod compare;
 pub mod explain;
+pub mod neighbours;
 pub mod nodes;
 pub mod report;
 pub mod tune;

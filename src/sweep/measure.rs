@@ -5,10 +5,12 @@
 
 mod beside;
 mod tracing_cost;
+mod trend;
 
 use std::time::Duration;
 
 use tracing_cost::{Comparisons, Turn};
+use trend::Trends;
 
 use super::company::Company;
 use super::plan::Planned;
@@ -40,6 +42,7 @@ pub struct Measurer<'a> {
     /// Counts the times that inputs have been made.
     salt: u64,
     comparisons: Comparisons,
+    trends: Trends,
 }
 
 /// A cell that has passed its check.
@@ -50,6 +53,8 @@ struct Rival<'a> {
     is_quick: bool,
     samples_us: Vec<f64>,
     spent: Duration,
+    /// Whether its first samples were thrown away.
+    is_repeat: bool,
 }
 
 /// The error that left the communicator unusable, and the position of the cell that met it.
@@ -58,7 +63,15 @@ type Mishap = (usize, Error);
 impl<'a> Measurer<'a> {
     pub fn new(stations: Stations<'a>, company: Company<'a>) -> Self {
         let comparisons = Comparisons::new(stations.plan.census.cells);
-        Self { comparisons, plan: stations.plan, job: stations.job, stations, company, salt: 0 }
+        Self {
+            comparisons,
+            plan: stations.plan,
+            job: stations.job,
+            stations,
+            company,
+            salt: 0,
+            trends: Trends::default(),
+        }
     }
 
     /// The group's rows, with their traces on rank 0. The error says why the sweep cannot go on.
@@ -91,6 +104,7 @@ impl<'a> Measurer<'a> {
                 return (measured, Err(error));
             }
         }
+        measured.iter().for_each(|each| self.trends.add(&each.row));
         (measured, Ok(()))
     }
 
@@ -169,7 +183,14 @@ impl<'a> Measurer<'a> {
         if batch_length > 1 || planned.cell.launch == Launch::Graph || traced {
             self.time(planned, None)?;
         }
-        Ok(Some(Rival { planned, batch_length, is_quick, samples_us: Vec::new(), spent: Duration::ZERO }))
+        Ok(Some(Rival {
+            planned,
+            batch_length,
+            is_quick,
+            samples_us: Vec::new(),
+            spent: Duration::ZERO,
+            is_repeat: false,
+        }))
     }
 
     /// Fills in what ran, and notes where that is not what was asked for.
@@ -230,7 +251,12 @@ impl<'a> Measurer<'a> {
                 || rival.spent >= self.plan.request.cell_time
                 || rival.samples_us.len() == MAX_SAMPLES;
             if enough && judge(&self.order(planned, Order::Verify)?, " in the last timed operation", row) {
-                row.timing = Some(timing);
+                // A time that the smaller sizes contradict is measured once more, and the second one stands.
+                if !rival.is_repeat && self.trends.contradict(&row.cell, timing.median_us) {
+                    (rival.samples_us, rival.spent, rival.is_repeat) = (Vec::new(), Duration::ZERO, true);
+                } else {
+                    row.timing = Some(timing);
+                }
             }
         }
         Ok(())

@@ -5,6 +5,7 @@
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
 // With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one. STAND_IN_DELAYS gives every call 10 ms, and
 // names by their entries in the table of costs the pairs that take 40: `3:0:4096` is ring LL up to 4 KiB.
+// With STAND_IN_HICCUP, each rank's first 8 calls of that many bytes take 200 ms more.
 // STAND_IN_SHARP has it report calls as on SHARP. STAND_IN_ONE_DOMAIN makes all hosts one NVLink domain.
 // STAND_IN_VENDOR names a tuner that it loads unless NCCL_TUNER_PLUGIN names another, as a network plugin may.
 // The file STAND_IN_LOG gets the count and the output's address of each of rank 0's all-reduces.
@@ -313,6 +314,8 @@ static Event choose(Call *call, int *channels) {
   best = best < 0 ? RING * PROTOCOLS : best;
   if (best == RING * PROTOCOLS && bytes >= 1024 && setting("STAND_IN_SLOW_RING_LL")) usleep(50000);
   if (bytes >= 1024 && setting("STAND_IN_DELAYS")) usleep(is_delayed(best, bytes) ? 40000 : 10000);
+  static _Atomic int hiccups[MAX_RANKS];
+  if (bytes == (size_t)number("STAND_IN_HICCUP", -1) && hiccups[comm->rank]++ < 8) usleep(200000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;
   if (useful < (size_t)call->floor) useful = call->floor;
   *channels = useful < (size_t)comm->channels ? (int)useful : comm->channels;

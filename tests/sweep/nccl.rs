@@ -147,6 +147,15 @@ fn a_call_on_sharp_keeps_its_algorithm_and_has_its_kernels_counted() {
 }
 
 #[test]
+fn a_row_that_the_smaller_sizes_contradict_is_measured_again() {
+    // The hiccup lasts for the check, the warm-up and the first 6 samples.
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K..8K --trace off --batch 1";
+    let rows = on(&[NEWEST], flags, &[("STAND_IN_DELAYS", "none"), ("STAND_IN_HICCUP", "8192")]).rows(0);
+    assert_eq!(columns(&rows, "status samples"), ["ok 6"; 4]);
+    assert!(rows[3]["time_us"].parse::<f64>().unwrap() < 200_000.0, "{rows:?}");
+}
+
+#[test]
 fn each_release_gives_what_it_has() {
     let flags = "--ranks 2 --algorithms tree --protocols simple --channels 2 --sizes 64K";
     let run = on(&[21903, 22203, 22304, 22403, 22602, 22703], flags, &[]);

@@ -36,7 +36,9 @@ fn both_engines_pass_every_collective_on_a_gpu() {
                 steps.iter().filter(|step| step["cell"] == row["cell"] && step["phase"] == "unsplit");
             let longest_us =
                 kernels.map(|step| step["max_ns"].parse::<f64>().unwrap() / 1e3).fold(0.0, f64::max);
-            assert!(!row["channels_used"].is_empty() && longest_us > 0.0, "{row:?}");
+            let channels: u32 = row["channels_used"].parse().unwrap();
+            assert!((1..=64).contains(&channels) && longest_us > 0.0, "{row:?}");
+            assert_eq!([&row["nccl_nodes"], &row["tuner"]], ["1", ""], "{row:?}");
         }
     }
 }
@@ -85,7 +87,7 @@ fn a_count_runs_what_the_nchannels_pair_does_on_a_gpu() {
 fn virtual_nodes_give_proxy_steps_on_a_gpu() {
     let flags = "--engine nccl --ranks 2 --virtual-nodes 2 --algorithms ring --protocols simple --channels 2 --sizes 4M";
     let run = on_gpu(flags, &[]);
-    all_ok(&run);
+    assert_eq!(columns(&all_ok(&run), "nodes nccl_nodes"), ["2 2"]);
     let steps = run.table("steps.csv");
     let total = |phase: &str, column: &str| -> u64 {
         steps.iter().filter(|row| row["phase"] == phase).map(|row| row[column].parse::<u64>().unwrap()).sum()
