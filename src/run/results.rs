@@ -8,6 +8,7 @@ use std::str::FromStr;
 use super::overlap::{self, Overlap};
 use super::table::{self, Line};
 use super::{Buffers, Cell, Row, Status, Timing, Used, Venue};
+use crate::collective::names::nearest;
 use crate::collective::{Collective, DataType};
 use crate::error::Result;
 
@@ -176,6 +177,7 @@ pub fn read(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<Vec<R
     let mut rows = Vec::new();
     table::read_saved(path, text, &KEY_COLUMNS, |line| {
         if rows.is_empty() {
+            warnings.extend(unknown_columns(line).map(|names| format!("{}: {names}", path.display())));
             let missing = ASSUMED.iter().filter(|(column, _)| !line.has_column(column));
             let assumed =
                 Vec::from_iter(missing.map(|(column, value)| format!("{column} is {value}"))).join(", ");
@@ -188,6 +190,25 @@ pub fn read(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<Vec<R
         Ok(())
     })?;
     Ok(rows)
+}
+
+/// A misspelt axis would make rows that differ in it pass for repeats.
+fn unknown_columns(line: &Line) -> Option<String> {
+    let known = || {
+        ["cell"]
+            .into_iter()
+            .chain(Cell::AXES)
+            .chain(OUTCOME_COLUMNS)
+            .chain(overlap::COLUMNS)
+            .chain(VENUE_COLUMNS)
+    };
+    let describe = |name: &str| match nearest(name, known().filter(|column| !line.has_column(column))) {
+        Some(meant) => format!("`{name}` (did you mean `{meant}`?)"),
+        None => format!("`{name}`"),
+    };
+    let unknown =
+        Vec::from_iter(line.column_names().filter(|&name| known().all(|it| it != name)).map(describe));
+    (!unknown.is_empty()).then(|| format!("unknown columns are ignored: {}", unknown.join(", ")))
 }
 
 /// Hands each row of a file that collbench wrote to `visit`, holding one at a time.
