@@ -27,6 +27,7 @@ struct table {
 // Volatile, so that the compiler does not build the empty table's contents into the code.
 static const volatile struct table table = {.marker = "collbench rules", .format = 1};
 
+enum { REDUCE = 1, REDUCE_SCATTER = 3, ALL_REDUCE = 4, RING = 1 };
 enum { SUCCESS = 0, LOG_INFO = 3, LOG_INIT = 1, LOG_TUNING = 64 };
 typedef void (*logger)(int level, unsigned long flags, const char *file, int line, const char *format, ...);
 
@@ -52,10 +53,24 @@ static int init_v5(void **context, uint64_t id, size_t ranks, size_t nodes, logg
   return init_v3(ranks, nodes, log, context);
 }
 
+// A ring rounds at every hop, so above 8 ranks NCCL keeps fp8 reductions off it, by making rings 1,024 times as costly.
+// A tuner is not told the data type, and sees only that. No ring that is worth a rule comes near the square root.
+static int shuns_rings(void *context, int collective, const float *costs, int algorithms, int protocols) {
+  int reduces = collective == REDUCE || collective == REDUCE_SCATTER || collective == ALL_REDUCE;
+  if (!reduces || (uintptr_t)context >> 32 <= 8) return 0;
+  float ring = -1, other = -1;
+  for (int entry = 0; entry < algorithms * protocols; entry++) {
+    float *least = entry / protocols == RING ? &ring : &other;
+    if (costs[entry] >= 0 && (*least < 0 || costs[entry] < *least)) *least = costs[entry];
+  }
+  return other >= 0 && ring > 32 * other;
+}
+
 // `costs` is declared float** by NCCL, and is a flat array. NCCL runs its cheapest entry that is not negative.
 static int choose_v3(void *context, int collective, size_t bytes, int calls, float *costs, int algorithms,
                      int protocols, int *channels) {
   (void)calls;
+  int chosen = -1, chosen_channels = 0;
   for (uint32_t at = 0; at < table.count; at++) {
     const volatile struct rule *rule = &table.rules[at];
     if (rule->collective != collective || bytes < rule->min_bytes || bytes > rule->max_bytes ||
@@ -64,11 +79,14 @@ static int choose_v3(void *context, int collective, size_t bytes, int calls, flo
     }
     // NCCL does not check again, so a pair that it has ruled out must stay so.
     int entry = rule->algorithm * protocols + rule->protocol;
-    if (rule->algorithm < algorithms && rule->protocol < protocols && costs[entry] >= 0) {
-      costs[entry] = 0;
-      *channels = rule->channels;
-    }
-    break;
+    if (rule->algorithm >= algorithms || rule->protocol >= protocols || costs[entry] < 0) continue;
+    if (rule->algorithm == RING && shuns_rings(context, collective, costs, algorithms, protocols)) continue;
+    // Rules overlap where a site's tuner changes its choice. NCCL's costs decide there, and then the larger size's rule.
+    if (chosen < 0 || costs[entry] <= costs[chosen]) chosen = entry, chosen_channels = rule->channels;
+  }
+  if (chosen >= 0) {
+    costs[chosen] = 0;
+    *channels = chosen_channels;
   }
   return SUCCESS;
 }

@@ -5,12 +5,11 @@ use std::path::{Path, PathBuf};
 
 use super::{Verdict, columns, open_run, print};
 use crate::analysis::tune::{
-    self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, Workload, files,
+    self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, SiteFile, Workload, files,
 };
 use crate::collective::{Placement, size};
 use crate::error::{Error, Result};
 use crate::run::Engine;
-use crate::settings;
 
 pub const EXAMPLES: &str = "Examples:
   collbench tune results/h100 --out tuned
@@ -24,9 +23,9 @@ pub struct TuneFlags {
     /// Write nccl.conf, the tuner's rules and the tuner plugin here
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// How much slower than the best a setting may be, in percent
-    #[arg(long, value_name = "PERCENT", default_value = "3", value_parser = tolerance)]
-    tolerance: f64,
+    /// How much slower than the best a setting may be, in percent [default: 3]
+    #[arg(long, value_name = "PERCENT", value_parser = tolerance)]
+    tolerance: Option<f64>,
     /// Recommend no more channels than this
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_channels: Option<u32>,
@@ -48,10 +47,25 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
     }
     let workload = workload.as_deref().map(Workload::read).transpose()?;
     let runs = runs.iter().map(|path| open_run(path)).collect::<Result<Vec<_>>>()?;
-    let advice = tune::recommend(&runs, &Options { tolerance, max_channels, workload, engine, msccl })?;
-    out.as_deref().map(|dir| files::Files::of(&advice)?.write(dir)).transpose()?;
-    show(&advice, out.as_deref(), json)?;
-    Ok(Verdict::Sound)
+    let is_plain = tolerance.is_none() && max_channels.is_none() && workload.is_none();
+    let confirmed = match &runs[..] {
+        [run] if is_plain => {
+            tune::confirmed(run)?.filter(|it| engine.is_none_or(|engine| engine == it.basis.engine))
+        }
+        _ => None,
+    };
+    let defaults = Options::default();
+    let tolerance = tolerance.unwrap_or(defaults.tolerance);
+    let (advice, used) = match confirmed {
+        Some(advice) => (advice, vec![&runs[0].info]),
+        None => {
+            tune::recommend(&runs, &Options { tolerance, max_channels, workload, engine, msccl, ..defaults })?
+        }
+    };
+    let site =
+        if advice.is_for_nccl() && out.is_some() { SiteFile::read(&used)? } else { SiteFile::default() };
+    out.as_deref().map(|dir| files::Files::of(&advice, &site)?.write(dir)).transpose()?;
+    show(&advice, &site, out.as_deref(), json)
 }
 
 /// A percentage, with or without its sign, as a fraction.
@@ -62,24 +76,29 @@ pub fn tolerance(text: &str) -> Result<f64> {
 }
 
 /// Prints the advice, whose files are in `dir` if they were written.
-pub fn show(advice: &Recommendation, dir: Option<&Path>, json: bool) -> Result<()> {
+pub fn show(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>, json: bool) -> Result<Verdict> {
+    let verdict = if advice.wrong_defaults.is_some() { Verdict::Fault } else { Verdict::Sound };
     if json {
         let mut document =
             serde_json::to_value(advice).map_err(|cause| Error::failed("encoding the advice", cause))?;
         document["warnings"] = advice.all_warnings().into();
-        return print(format_args!("{document:#}"));
+        document["headline"] = advice.headline().into();
+        return print(format_args!("{document:#}")).map(|()| verdict);
     }
     let opening =
         [advice.headline()].into_iter().chain(advice.gain_sentences()).chain(advice.basis.caveat.clone());
     let mut sections = vec![opening.map(|sentence| sentence + "\n").collect()];
     let by_subject = advice.rules.chunk_by(|a, b| (a.shape, a.collective) == (b.shape, b.collective));
-    sections.extend(by_subject.map(|rules| rule_table(rules, advice.confirmation.is_some())));
-    sections.extend(curves(advice));
+    if advice.wrong_defaults.is_none() {
+        let tables = by_subject.filter(|_| advice.inconclusive.is_none());
+        sections.extend(tables.map(|rules| rule_table(rules, advice.confirmation.is_some())));
+        sections.extend(curves(advice));
+    }
     sections.extend(advice.msccl.iter().map(msccl_section));
     sections.push(advice.all_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
-    sections.push(how_to_apply(advice, dir));
+    sections.push(how_to_apply(advice, site, dir));
     sections.retain(|section: &String| !section.is_empty());
-    print(sections.join("\n").trim_end())
+    print(sections.join("\n").trim_end()).map(|()| verdict)
 }
 
 fn rule_table(rules: &[Rule], is_confirmed: bool) -> String {
@@ -108,6 +127,9 @@ fn curves(advice: &Recommendation) -> Vec<String> {
     let mut sections = vec![curve_table(&title, &advice.curve, advice.max_nchannels)];
     for shape in advice.shapes.iter().filter(|_| advice.shapes.len() > 1) {
         let title = match shape.max_nchannels {
+            Some(limit) if !advice.is_for_nccl() => {
+                format!("For {} alone, use {limit} channels", shape.shape)
+            }
             Some(limit) => format!(
                 "For {} alone, set maxCTAs to {limit}, and minCTAs too if NCCL builds fewer",
                 shape.shape
@@ -171,34 +193,52 @@ fn msccl_section(file: &MscclAdvice) -> String {
     text + &String::from_iter(file.notes.iter().map(|note| format!("  Note: {note}.\n")))
 }
 
-fn how_to_apply(advice: &Recommendation, dir: Option<&Path>) -> String {
+fn how_to_apply(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>) -> String {
     let has_rules = advice.forced_rules().next().is_some();
-    let variables = [
-        (advice.has_limits(), settings::CONF_FILE, files::CONF_FILE),
-        (
-            advice.forced_rules().count() > files::native_only(advice),
-            settings::TUNER_PLUGIN,
-            files::PLUGIN_FILE,
-        ),
-        (has_rules && advice.basis.engine == Engine::Native, settings::TUNER_CONFIG_FILE, files::RULES_FILE),
-        (advice.msccl.iter().any(|file| !file.loads.is_empty()), "MSCCL_CONFIG", files::MSCCL_FILE),
-    ];
-    let needed: Vec<_> = variables.into_iter().filter(|(is_needed, ..)| *is_needed).collect();
-    match dir.map(|dir| std::path::absolute(dir).unwrap_or(dir.into())) {
-        _ if needed.is_empty() => String::new(),
-        None => "Add --out DIR to write the files that apply this.\n".into(),
-        Some(dir) => {
-            let export = |(_, name, file)| format!("  export {name}={}\n", quoted(&dir.join(file)));
-            format!("To apply this, on every node:\n{}", String::from_iter(needed.into_iter().map(export)))
+    let has_loads = advice.msccl.iter().any(|file| !file.loads.is_empty());
+    let Some(dir) = dir.map(|dir| std::path::absolute(dir).unwrap_or(dir.into())) else {
+        let has_files = has_rules || has_loads || advice.has_limits() && advice.is_for_nccl();
+        return if has_files {
+            "Add --out DIR to write the files that apply this.\n".into()
+        } else {
+            String::new()
+        };
+    };
+    let path = |file| quoted(&dir.join(file).display().to_string());
+    let mut text = match files::foreign_processor(advice) {
+        _ if advice.keeps_defaults() => String::new(),
+        _ if !advice.is_for_nccl() => {
+            let limit = format!(" --channels {}", count_or_auto(advice.max_nchannels));
+            let rules =
+                if has_rules { format!(" --tuner {}", path(files::RULES_FILE)) } else { String::new() };
+            format!(
+                "To run the native engine with this:\n  collbench sweep --engine native --algorithms auto{limit}{rules}\n"
+            )
         }
-    }
+        Some(processor) if has_rules => format!(
+            "No plugin was written: the measured hosts are {processor}, where one from this {} build would not load. \
+             Run this command on one of them.\n",
+            std::env::consts::ARCH
+        ),
+        _ => {
+            let export = |(name, value): (String, String)| format!("  export {name}={}\n", quoted(&value));
+            format!(
+                "To apply this, on every node:\n{}",
+                String::from_iter(files::environment(advice, site, &dir).into_iter().map(export))
+            )
+        }
+    };
+    text.extend(
+        has_loads
+            .then(|| format!("For MSCCL's runtime:\n  export MSCCL_CONFIG={}\n", path(files::MSCCL_FILE))),
+    );
+    text
 }
 
-/// A path as one word of the shell.
-fn quoted(path: &Path) -> String {
-    let text = path.display().to_string();
+/// As one word of the shell.
+fn quoted(text: &str) -> String {
     let is_plain = text.chars().all(|each| each.is_ascii_alphanumeric() || "/._-+:".contains(each));
-    if is_plain { text } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 fn count_or_auto(channels: Option<u32>) -> String {

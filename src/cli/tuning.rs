@@ -11,17 +11,20 @@ use super::sweep::{announce, manifest};
 use super::{Verdict, summary, tell, tune};
 use crate::analysis::tune::files::{self, Files};
 use crate::analysis::tune::search::{Bench, Probe, Search};
-use crate::analysis::tune::{Options, Recommendation, about_evidence};
+use crate::analysis::tune::{Options, Recommendation, SiteFile, add_circumstances};
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::export::{self, Exporters};
 use crate::job::Job;
-use crate::run::{Manifest, Measured, Row, Run, RunWriter, Status, slowest_and_faulty};
+use crate::run::{Engine, Manifest, Measured, Row, Run, RunWriter, Status, slowest_and_faulty};
 use crate::sweep::Sweep;
 use crate::sweep::stages::{Stage, Stages};
 
 /// The folders of a round of confirming, in the order of its sweeps.
 const SIDES: [&str; 2] = ["defaults", "files"];
+
+/// In a round's folder, the files that it tries. Only what has held goes to `tuned/`.
+const CANDIDATE: &str = "candidate";
 
 /// What `sweep` was told about where the results go.
 pub struct Outputs {
@@ -40,8 +43,9 @@ struct Tuning<'a> {
     /// One for each of `SIDES`, once confirming has begun.
     confirming: Vec<RunWriter>,
     rounds: u32,
-    /// Where the files go.
-    dir: &'a Path,
+    /// The run folder's absolute path.
+    out: &'a Path,
+    site: &'a SiteFile,
     progress: ProgressBar,
     cells: usize,
     verdict: Verdict,
@@ -69,8 +73,8 @@ pub fn run(
     };
     conclude(processes, || {
         announce(stages.first()?, &exporters);
-        let dir = out.join(files::FOLDER);
-        let dir = std::path::absolute(&dir).unwrap_or(dir);
+        let out = std::path::absolute(&out).unwrap_or(out);
+        let site = SiteFile::read(&[writer.info()])?;
         let tuning = Tuning {
             stages,
             describe: &describe,
@@ -78,15 +82,18 @@ pub fn run(
             exporters: &mut exporters,
             confirming: Vec::new(),
             rounds: 0,
-            dir: &dir,
+            out: &out,
+            site: &site,
             progress: ProgressBar::new_spinner(),
             cells: 0,
             verdict: Verdict::Sound,
         };
         let tuned = tuning.run(options);
         drop(guard);
-        let shown =
-            tuned.and_then(|(advice, verdict)| tune::show(&advice, Some(&dir), json).map(|()| verdict));
+        let shown = tuned.and_then(|(advice, verdict)| {
+            let shown = tune::show(&advice, &site, Some(&out.join(files::FOLDER)), json)?;
+            Ok(if verdict == Verdict::Sound { shown } else { verdict })
+        });
         exporters.finish(&writer)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
         super::report::add_to_folder(&out, Run::open(&out));
         shown.inspect(|_| exporters.linger())
@@ -99,8 +106,8 @@ impl Tuning<'_> {
         self.progress.finish_and_clear();
         let finished = self.stages.finish();
         let mut advice = advice?;
-        advice.warnings.extend(about_evidence(&advice, &[self.search.info()]));
-        Files::of(&advice)?.write(self.dir)?;
+        add_circumstances(&mut advice, &[self.search.info()]);
+        Files::of(&advice, self.site)?.write(&self.out.join(files::FOLDER))?;
         finished.map(|()| (advice, self.verdict))
     }
 
@@ -119,7 +126,11 @@ impl Tuning<'_> {
                  them at crossovers. For all, sweep without --tune and give that run to `tune`"
             ));
         }
-        let search = Search::new(cells(), &self.stages.sizes, options);
+        let mut options = options.clone();
+        if plan.request.engines == [Engine::Nccl] {
+            options.constraints.settings = plan.request.settings.clone();
+        }
+        let search = Search::new(cells(), &self.stages.sizes, &options);
         let advice = search.run(self)?;
         let folder = self.search.dir().display();
         self.progress.suspend(|| {
@@ -166,13 +177,13 @@ impl Bench for Tuning<'_> {
     }
 
     fn apply(&mut self, advice: &Recommendation, collectives: &[Collective], sizes: &[u64]) -> Result<()> {
-        let (dir, files) = (self.dir.to_owned(), Files::of(advice)?);
-        let has_rules = advice.forced_rules().next().is_some();
-        let stage =
-            Stage::Apply { dir, files, has_rules, collectives: collectives.into(), sizes: sizes.into() };
-        self.stages.lead(&stage, |_| Ok(()))?;
         self.rounds += 1;
-        let round = self.search.dir().join(format!("confirm-{}", self.rounds));
+        let round = self.out.join(format!("confirm-{}", self.rounds));
+        let (dir, files) = (round.join(CANDIDATE), Files::of(advice, self.site)?);
+        let variables = files::environment(advice, self.site, &dir);
+        let stage =
+            Stage::Apply { dir, files, variables, collectives: collectives.into(), sizes: sizes.into() };
+        self.stages.lead(&stage, |_| Ok(()))?;
         let create = |(sweep, side)| RunWriter::create(&round.join(side), (self.describe)(sweep)?);
         self.confirming = self.stages.sweeps().zip(SIDES).map(create).collect::<Result<_>>()?;
         Ok(())

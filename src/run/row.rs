@@ -150,6 +150,12 @@ impl Timing {
     }
 }
 
+impl Cell {
+    pub fn is_msccl(&self) -> bool {
+        self.algorithm.starts_with("msccl:")
+    }
+}
+
 impl Row {
     /// The time that tuning lowers: until both have finished if a product ran beside it, and else the operation's.
     pub fn cost(&self) -> Option<Timing> {

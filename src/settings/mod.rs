@@ -22,7 +22,7 @@ pub use text::{read_config, read_text, read_text_up_to};
 use crate::collective::size;
 use crate::error::{Error, Result};
 
-const SYSTEM_CONF_FILE: &str = "/etc/nccl.conf";
+pub const SYSTEM_CONF_FILE: &str = "/etc/nccl.conf";
 /// With more, it is some other kind of file, and the first warnings show that.
 const MAX_LOST_LINES: usize = 20;
 
@@ -61,11 +61,11 @@ impl Settings {
     /// Gives the places of the lines that NCCL would silently lose.
     pub fn read_conf_files(&mut self) -> Result<Vec<String>> {
         let mut lost = Vec::new();
-        let in_home = || Some(std::env::home_dir()?.join(".nccl.conf")).filter(|path| path.exists());
         let system = Some(PathBuf::from(SYSTEM_CONF_FILE)).filter(|path| path.exists());
         let named = self.file(CONF_FILE, |path| Ok((path.to_path_buf(), read_config(path)?)))?;
         named.iter().for_each(|(path, text)| lost.extend(self.fill_from(path, text)));
-        for path in in_home().filter(|_| named.is_none()).into_iter().chain(system) {
+        for path in home_conf_file().filter(|path| named.is_none() && path.exists()).into_iter().chain(system)
+        {
             lost.extend(self.fill_from(&path, &read_config(&path)?));
         }
         Ok(lost)
@@ -73,13 +73,9 @@ impl Settings {
 
     fn fill_from(&mut self, path: &Path, text: &str) -> Vec<String> {
         let mut lost = Vec::new();
-        for (line, number) in sheet::lines(text) {
-            if line.trim().is_empty() || line.trim_start().starts_with('#') {
-                continue;
-            }
+        for (number, setting) in conf_lines(text) {
             let origin = format!("{}:{number}", path.display());
-            // NCCL takes spaces as part of the name.
-            match line.split_once('=').filter(|(name, _)| !name.contains(char::is_whitespace)) {
+            match setting {
                 Some((name, _)) if self.0.contains_key(name) => {}
                 Some((name, value)) => self.set(name, value, &origin),
                 None => lost.push(origin),
@@ -160,6 +156,31 @@ impl Settings {
         pairs.iter().for_each(|(name, value)| settings.set(name, value, "environment"));
         settings
     }
+}
+
+/// The one file that NCCL would read in this process, besides the system's.
+pub fn user_conf_file() -> Option<PathBuf> {
+    std::env::var_os(CONF_FILE).filter(|path| !path.is_empty()).map(PathBuf::from).or_else(home_conf_file)
+}
+
+fn home_conf_file() -> Option<PathBuf> {
+    Some(std::env::home_dir()?.join(".nccl.conf"))
+}
+
+/// The configuration file in a setting's origin, if it is from one.
+pub fn conf_file_of(origin: &str) -> Option<&str> {
+    origin.rsplit_once(':').filter(|(_, line)| line.parse::<u32>().is_ok()).map(|(file, _)| file)
+}
+
+/// The lines of a configuration file that are meant to set something: each one's number, and what NCCL takes from it.
+pub fn conf_lines(text: &str) -> impl Iterator<Item = (u32, Option<(&str, &str)>)> {
+    let is_meant = |(line, _): &(&str, u32)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
+    sheet::lines(text).filter(is_meant).map(|(line, number)| (number, conf_line(line)))
+}
+
+/// The name and value in a line of a configuration file. NCCL takes spaces as part of the name, so it loses those.
+pub fn conf_line(line: &str) -> Option<(&str, &str)> {
+    line.split_once('=').filter(|(name, _)| !name.starts_with('#') && !name.contains(char::is_whitespace))
 }
 
 /// An integer as C writes it: hexadecimal after `0x`, and octal after `0`.

@@ -1,17 +1,16 @@
 //! Runs `sweep --tune` as stages of ordinary plans. Process 0 announces each stage, and every process runs it.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Turn, numbered};
 use super::{Contender, Layout, Plan, Request, Sweep, TraceMode};
-use crate::analysis::tune::files::{self, Files};
+use crate::analysis::tune::files::Files;
 use crate::analysis::tune::is_limit;
 use crate::analysis::tune::search::{Probe, Rival, possible_sizes, searched_sizes};
 use crate::collective::{Algorithm, Collective};
 use crate::comm::Config;
-use crate::engine::nccl;
 use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::run::{Engine, Measured};
@@ -28,7 +27,8 @@ pub enum Stage {
     Apply {
         dir: PathBuf,
         files: Files,
-        has_rules: bool,
+        /// What a job that follows the advice has in its environment.
+        variables: Vec<(String, String)>,
         collectives: Vec<Collective>,
         sizes: Vec<u64>,
     },
@@ -79,8 +79,7 @@ impl Request {
             return Err(Error::invalid(ORIGIN, cause));
         }
         let algorithms = self.algorithms.get_or_insert_with(|| {
-            let switched = [nccl::Algorithm::Nvls, nccl::Algorithm::NvlsTree].map(Contender::NcclOnly);
-            let switched = switched.into_iter().filter(|_| self.engines == [Engine::Nccl]);
+            let switched = Contender::NCCL_ONLY.into_iter().filter(|_| self.engines == [Engine::Nccl]);
             let built_in = [Algorithm::Ring, Algorithm::Tree, Algorithm::Pat, Algorithm::Direct];
             built_in.map(Contender::BuiltIn).into_iter().chain(switched).collect()
         });
@@ -172,12 +171,12 @@ impl<'a> Stages<'a> {
                 &Probe { collective, size, rivals: vec![Rival::own(None)] },
                 record,
             ),
-            Stage::Apply { dir, files, has_rules, collectives, sizes } => {
+            Stage::Apply { dir, files, variables, collectives, sizes } => {
                 // This ends NCCL's workers, and frees their memory for the new ones.
                 self.sweeps.clear();
                 let defaults = self.request.own_choice(collectives, sizes);
                 // A host that does not share the run folder gets a copy of the files at the same path.
-                let applied = files.write(dir).and_then(|()| with_files(&defaults, dir, *has_rules));
+                let applied = files.write(dir).and_then(|()| with_variables(&defaults, variables));
                 let applied = self.processes.all_ok(applied.map_err(|error| self.processes.blame(error)))?;
                 [defaults, applied].into_iter().try_for_each(|request| self.start(request))
             }
@@ -218,27 +217,18 @@ fn out_of_turn() -> Error {
     Error::Failed("a stage came out of turn".into())
 }
 
-/// The request as a job would make it that follows the advice: it names the files, and keeps its other settings.
-fn with_files(request: &Request, dir: &Path, has_rules: bool) -> Result<Request> {
+/// The request as a job would make it that exports these variables, and has removed any limits of its own.
+fn with_variables(request: &Request, variables: &[(String, String)]) -> Result<Request> {
     let (own, mut settings) = (&request.settings, Settings::default());
-    // The written file takes the place of the user's, so what that held goes into the environment.
-    for (name, setting) in own.iter().filter(|(name, _)| !is_limit(name)) {
-        settings.set(
-            name,
-            &setting.value,
-            if setting.origin == "environment" { &setting.origin } else { ORIGIN },
-        );
-    }
-    let mut name_file = |name, file| settings.set(name, &dir.join(file).to_string_lossy(), ORIGIN);
-    name_file(settings::CONF_FILE, files::CONF_FILE);
-    match (has_rules, &request.engines[..]) {
-        (false, _) => {}
-        (true, [Engine::Nccl]) => name_file(settings::TUNER_PLUGIN, files::PLUGIN_FILE),
-        (true, _) => name_file(settings::TUNER_CONFIG_FILE, files::RULES_FILE),
-    }
+    let has_limits = variables.iter().any(|(name, _)| is_limit(name) || name == settings::CONF_FILE);
+    let is_exported = |setting: &settings::Setting| settings::conf_file_of(&setting.origin).is_none();
+    let (replaced, kept): (Vec<_>, Vec<_>) =
+        own.iter().filter(|(_, it)| is_exported(it)).partition(|(name, _)| has_limits && is_limit(name));
+    kept.iter().for_each(|(name, setting)| settings.set(name, &setting.value, &setting.origin));
+    variables.iter().for_each(|(name, value)| settings.set(name, value, ORIGIN));
     settings.read_conf_files()?;
     // A limit that workers inherit would win over the file's. An empty value means the default.
-    for (name, _) in own.iter().filter(|(name, setting)| is_limit(name) && setting.origin == "environment") {
+    for (name, _) in replaced {
         let value = settings.get(name).map(|setting| setting.value.clone()).unwrap_or_default();
         settings.set(name, &value, ORIGIN);
     }

@@ -1,1 +1,150 @@
 //! `tune` on rows that invite wrong advice.
+
+use serde_json::{Value, json};
+
+use crate::{collbench, faults};
+
+fn advice(arguments: &str) -> Value {
+    serde_json::from_str(&collbench(&faults(), &format!("tune --json {arguments}")).expect(0)).unwrap()
+}
+
+/// The limit, and each forced rule as `ranks nodes algorithm protocol channels gain`.
+fn settings(advice: &Value) -> (Option<u64>, Vec<String>) {
+    let forced = advice["rules"].as_array().unwrap().iter().filter(|rule| rule["algorithm"] != "auto");
+    let describe = |rule: &Value| {
+        let keys = ["ranks", "nodes", "algorithm", "protocol", "channels"].map(|key| rule[key].to_string());
+        format!(
+            "{} {:.2}",
+            keys.join(" ").replace('"', ""),
+            rule["gain"]["rules"]["speedup"].as_f64().unwrap()
+        )
+    };
+    (advice["max_nchannels"].as_u64(), forced.map(describe).collect())
+}
+
+/// `tune` on a table that is one of the faults, changed line by line.
+fn edited(name: &str, edit: impl Fn(&str) -> String) -> crate::Outcome {
+    let (dir, text) = (tempfile::tempdir().unwrap(), std::fs::read_to_string(faults().join(name)).unwrap());
+    std::fs::write(dir.path().join(name), String::from_iter(text.lines().map(|line| edit(line) + "\n")))
+        .unwrap();
+    collbench(dir.path(), &format!("tune {name}"))
+}
+
+#[test]
+fn the_defaults_are_kept_where_nothing_safe_is_faster_and_the_reason_is_given() {
+    for (arguments, reason) in [
+        ("lost-baseline-a.csv", "The defaults gave no time in 1 cell (timeout in cell 0: allreduce of 1 MiB"),
+        ("impossible-row-a.csv", "ring ll on 4 channels took 3.0 us for allreduce of 64 MiB"),
+        ("hiccup-baseline-a.csv", "sweep with `--collectives allreduce --sizes 4194304 --algorithms auto"),
+        ("tune-outlier-a.csv", "auto took 304.9 us for allreduce of 1 MiB"),
+        ("limit-hides-loss-a.csv", "1.33 times slower at 1 GiB"),
+        ("dtype-loser.csv", "1.60 times slower than the defaults with bf16"),
+        ("wrong-column.csv", "Never recommended: tree ll (wrong in cell 2"),
+        ("short-allreduce.csv", "allreduce on 16 ranks on 2 nodes was measured only to 4 KiB"),
+        ("workload-run.csv --workload workload-big-calls-unmeasured.csv", "(99.98% of the bytes)"),
+    ] {
+        let text = collbench(&faults(), &format!("tune {arguments}")).expect(0);
+        assert!(text.starts_with("Keep the defaults.\n") && text.contains(reason), "{arguments}: {text}");
+        let advice = advice(arguments);
+        assert_eq!((settings(&advice), &advice["gain"]["rules"]["speedup"]), ((None, vec![]), &json!(1.0)));
+    }
+}
+
+#[test]
+fn only_the_stray_row_is_set_aside() {
+    for (name, cell) in
+        [("impossible-row-a.csv", 152), ("hiccup-baseline-a.csv", 132), ("tune-outlier-a.csv", 8)]
+    {
+        let advice = advice(name);
+        let cells = Vec::from_iter(advice["set_aside"].as_array().unwrap().iter().map(|row| &row["cell"]));
+        assert_eq!(cells, [cell], "{name}");
+    }
+}
+
+#[test]
+fn a_slow_range_of_several_sizes_still_gets_its_rule() {
+    let slow_at_2_mib = |line: &str| line.replace(",40.972,40.562,41.381", ",409.72,405.62,413.81");
+    let text = edited("tune-outlier-a.csv", slow_at_2_mib).expect(0);
+    assert!(
+        text.starts_with("Keep the default channel limits, and apply 1 rule.") && !text.contains("Set aside")
+    );
+    assert!(text.contains("8.33x"), "{text}");
+}
+
+#[test]
+fn real_gains_are_advised_with_the_channels_and_nodes_that_nccl_will_have() {
+    for (arguments, limit, rule) in [
+        ("nvlink-domain-a.csv", None, "72 1 nvls simple 24 2.14"),
+        ("nvls-channels-a.csv", Some(24), "8 1 nvls simple 24 1.29"),
+        ("second-shape.csv", None, "16 2 tree ll 8 2.00"),
+        ("false-keep-defaults-a.csv", None, "8 1 ring simple 8 2.00"),
+        ("run-h100", None, "8 1 tree simple 16 1.25"),
+        ("run-h100 run-a100", None, "8 1 tree simple 16 1.25"),
+        ("run-a100 run-h100", None, "8 1 tree simple 16 1.25"),
+    ] {
+        assert_eq!(settings(&advice(arguments)), (limit, vec![rule.into()]), "{arguments}");
+    }
+    assert!(advice("nvls-channels-a.csv")["headline"].as_str().unwrap().contains("NCCL_MIN_CTAS=24"));
+    assert!(
+        advice("run-a100 run-h100")["warnings"].to_string().contains("run-a100, which ran on NVIDIA A100")
+    );
+}
+
+#[test]
+fn runs_with_other_settings_are_not_pooled() {
+    let dir = tempfile::tempdir().unwrap();
+    let slow = dir.path().join("slow");
+    std::fs::create_dir(&slow).unwrap();
+    std::fs::copy(faults().join("run-a100/results.csv"), slow.join("results.csv")).unwrap();
+    let mut info: Value =
+        serde_json::from_slice(&std::fs::read(faults().join("run-h100/run.json")).unwrap()).unwrap();
+    info["settings"] = json!([{"name": "NCCL_P2P_DISABLE", "value": "1", "origin": "environment"}]);
+    std::fs::write(slow.join("run.json"), info.to_string()).unwrap();
+    let advice = advice(&format!("{} run-h100", slow.display()));
+    assert_eq!(settings(&advice), (None, vec!["8 1 tree simple 16 1.25".into()]));
+    assert!(advice["warnings"].to_string().contains("NCCL_P2P_DISABLE is 1 there, and unset in"));
+}
+
+#[test]
+fn rows_that_cannot_tell_say_so_and_what_to_run() {
+    for (arguments, code, words) in [
+        (
+            "default.log",
+            0,
+            "This run cannot tell: it measured only the defaults. Run `collbench sweep --tune`",
+        ),
+        ("one-crashed-a-1.log one-crashed-a-2.log one-crashed-a-3.log", 0, "it measured only the defaults"),
+        ("default.log algo-tree.log", 0, "NCCL_ALGO=Tree is 2.00 times as fast"),
+        ("default.log algo-tree.log", 0, "Measure it again with NCCL_PROTO set as well"),
+        ("nothing-comparable-a.csv", 2, "no rows can be compared"),
+        ("run-a100/results.csv run-h100/results.csv", 2, "cannot tell: its repeats differ 10.0-fold"),
+        ("column-nchannels.csv", 2, "`nchannels` (did you mean `channels`?)"),
+    ] {
+        let outcome = collbench(&faults(), &format!("tune {arguments}"));
+        let said = outcome.stderr.clone() + &outcome.expect(code);
+        assert!(said.contains(words) && !said.contains("Keep the defaults"), "{arguments}: {said}");
+    }
+    let text = edited("column-nchannels.csv", |line| line.replace("nchannels", "channels")).expect(0);
+    assert!(text.starts_with("Set NCCL_MIN_NCHANNELS=32") && text.contains("1.80x"), "{text}");
+}
+
+#[test]
+fn wrong_data_from_the_defaults_is_the_headline() {
+    let text = collbench(&faults(), "tune floor-wrong-a.log").expect(1);
+    assert!(
+        text.starts_with("NCCL's own choice gave wrong data (wrong in cell 2: allreduce of 4 MiB"),
+        "{text}"
+    );
+    let wrong_at_4_kib = |line: &str| line.replace("auto,16,2,2.27.5,4096,ok", "auto,16,2,2.27.5,4096,wrong");
+    let text = edited("second-shape.csv", wrong_at_4_kib).expect(1);
+    assert!(text.starts_with("NCCL's own choice gave wrong data") && !text.contains("tree"), "{text}");
+}
+
+#[test]
+fn a_workload_counts_the_calls_of_one_rank() {
+    for log in ["workload-a.log", "workload-a-rank0.log"] {
+        let time_us =
+            advice(&format!("workload-a-run.log --workload {log}"))["curve"][0]["limits_time_us"].as_f64();
+        assert_eq!(format!("{:.1}", time_us.unwrap()), "1757.8");
+    }
+}

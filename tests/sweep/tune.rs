@@ -1,8 +1,10 @@
 //! `collbench tune` and `sweep --tune`, and engines that follow what they write.
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -115,10 +117,11 @@ fn a_published_run_gives_marked_advice_and_bad_flags_are_refused() {
         "Not measured for NCCL on a cluster",
         "direct",
         "Time against channels",
-        "NCCL cannot run",
+        "collbench sweep --engine native",
     ] {
         assert!(output.contains(part), "{part}: {output}");
     }
+    assert!(!output.contains("NCCL_") && !output.contains("export"), "{output}");
     for (flags, cause) in [
         ("--tolerance 300", "not a percentage"),
         ("--max-channels 2", "no limit of 2 or fewer channels was measured"),
@@ -201,6 +204,8 @@ fn tuning_nccl_ends_with_the_plugin_in_force_and_a_confirmed_gain() {
     assert!(rows.iter().enumerate().all(|(number, row)| row["cell"] == number.to_string()));
     let advice: Value = serde_json::from_str(&run.stdout).unwrap();
     let confirmation = &advice["confirmation"];
+    // The defaults take 50 ms more in every call, which is many times what a call takes.
+    assert!(confirmation["gain"]["speedup"].as_f64() > Some(5.0), "{advice:#}");
     assert!(confirmation["gain"]["low"].as_f64() > Some(1.0), "{advice:#}");
     assert_eq!(["sizes_between", "withdrawn"].map(|key| &confirmation[key]), [&json!(1), &json!([])]);
     assert_eq!(confirmation["sizes_in_force"], confirmation["sizes"]);
@@ -212,12 +217,112 @@ fn tuning_nccl_ends_with_the_plugin_in_force_and_a_confirmed_gain() {
     assert_eq!(stored["rules"], advice["rules"]);
 }
 
+/// `sweep --tune` on the stand-in, from 4 to 64 KiB.
+fn tuning_flags() -> String {
+    let flags = "--tune --json --backend cpu --ranks 2 --sizes 4K..64K --channels 4 --cell-time 1ms --trace off --batch 1";
+    format!(
+        "{flags} --algorithms ring,tree --protocols ll,simple --engine nccl --nccl-lib {}",
+        stand_in_nccl(23207)
+    )
+}
+
+#[test]
+fn where_a_vendors_tuner_is_right_the_plugin_repeats_it() {
+    let always_tree: [Rival; 2] = [("nccl,auto,auto,auto", |_| 2.0), ("nccl,tree,simple,auto", |_| 1.0)];
+    let vendor = tune_made_up("allreduce,2,out", &always_tree, "");
+    let vendor = vendor.file("libnccl-tuner-collbench.so").display().to_string();
+    // Only trees are fast: LL up to 16 KiB and Simple above. Without a tuner, NCCL takes rings.
+    let delays = "3:0:999999 5:0:999999 0:16385:999999 2:0:16384";
+    let run = sweep_with(&tuning_flags(), &[("STAND_IN_VENDOR", &vendor), ("STAND_IN_DELAYS", delays)]);
+    let tuners = BTreeSet::from_iter(columns(&run.rows(0), "algorithm tuner"));
+    assert_eq!(Vec::from_iter(tuners), ["auto libnccl-tuner-collbench.so", "ring ", "tree "]);
+    let ran = columns(&run.table("confirm-1/files/results.csv"), "bytes algorithm_used protocol_used");
+    for expected in ["4096 tree ll", "65536 tree simple"] {
+        assert!(ran.iter().any(|it| it == expected) && ran.iter().all(|it| it.contains("tree")), "{ran:?}");
+    }
+}
+
+#[test]
+fn what_confirming_withdrew_is_not_written_again() {
+    // The defaults take ring LL, then ring Simple. Tree LL alone is fast, except between two of the grid's sizes.
+    let delays = "3:0:8192 3:16384:999999 5:0:999999 2:0:999999 0:8193:16383";
+    let run = sweep_with(&tuning_flags(), &[("STAND_IN_DELAYS", delays)]);
+    let confirmed: Value = serde_json::from_str(&run.stdout).unwrap();
+    assert!(confirmed["confirmation"]["withdrawn"][0].as_str().unwrap().starts_with("tree ll for allreduce"));
+    let algorithms = |advice: &Value| {
+        [4096, 12288, 65536].map(|bytes| {
+            let mut rules = advice["rules"].as_array().unwrap().iter();
+            rules.find(|rule| rule["max_bytes"].as_u64() >= Some(bytes)).unwrap()["algorithm"].clone()
+        })
+    };
+    let again = tune(&run.folder(), "--json");
+    assert_eq!(again.json()["rules"], confirmed["rules"]);
+    let plugin = |dir: PathBuf| std::fs::read(dir.join("libnccl-tuner-collbench.so")).unwrap();
+    assert!(plugin(again.file("")) == plugin(run.folder().join("tuned")));
+    for path in [run.folder(), run.folder().join("results.csv")] {
+        assert_eq!(algorithms(&tune(&path, "--json --tolerance 20").json()), ["tree", "auto", "tree"]);
+    }
+}
+
+#[test]
+fn a_search_that_is_interrupted_while_confirming_leaves_no_advice() {
+    let scratch = tempfile::tempdir().unwrap();
+    let (out, mut command) = (scratch.path().join("run"), Command::new(env!("CARGO_BIN_EXE_collbench")));
+    command
+        .arg("sweep")
+        .args(tuning_flags().split(' '))
+        .arg("--out")
+        .arg(&out)
+        .env("STAND_IN_SLOW_RING_LL", "1");
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    while !out.join("confirm-1/files").exists() && child.try_wait().unwrap().is_none() {
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    child.kill().and_then(|()| child.wait()).unwrap();
+    assert!(!out.join("tuned").exists());
+    let candidate = std::fs::read_to_string(out.join("confirm-1/candidate/nccl.conf")).unwrap();
+    assert!(candidate.starts_with("# Written by collbench tune, format 1. Not confirmed."), "{candidate}");
+}
+
+#[test]
+fn the_written_file_keeps_the_settings_of_the_one_that_it_replaces() {
+    let flags = "--tune --backend cpu --ranks 2 --sizes 64K --channels 2 --max-channels 2 --algorithms auto";
+    let flags = format!("{flags} --cell-time 1ms --engine nccl --nccl-lib {}", stand_in_nccl(23207));
+    let site = tempfile::NamedTempFile::new().unwrap();
+    let with_site = |more: &str| {
+        std::fs::write(&site, format!("NCCL_ALGO=Tree\nFI_PROVIDER=efa\nNCCL_MAX_NCHANNELS=3\n{more}"))
+            .unwrap();
+        let run = sweep_with(&flags, &[("NCCL_CONF_FILE", site.path().to_str().unwrap())]);
+        let rows = run.table("confirm-1/files/results.csv");
+        assert_eq!(columns(&rows[..1], USED), ["65536 tree simple 2"], "{}", run.stderr);
+        run
+    };
+    let settings = |path: PathBuf| {
+        let text = std::fs::read_to_string(path).unwrap();
+        Vec::from_iter(text.lines().filter(|line| !line.starts_with('#'))).join(" ")
+    };
+    let (run, expected) = (with_site(""), "NCCL_MIN_NCHANNELS=2 NCCL_MAX_NCHANNELS=2 NCCL_ALGO=Tree");
+    assert_eq!(
+        settings(run.folder().join("confirm-1/candidate/nccl.conf")),
+        format!("{expected} FI_PROVIDER=efa")
+    );
+    // Where the file is not at hand, the run still says which of NCCL's settings it held.
+    std::fs::remove_dir_all(run.folder().join("tuned")).unwrap();
+    assert_eq!(settings(tune(&run.folder(), "--max-channels 2").file("nccl.conf")), expected);
+
+    let run = with_site("NCCL_PLUGIN_API_TOKEN=FAKE123\n");
+    assert!(!settings(run.folder().join("confirm-1/candidate/nccl.conf")).contains("FAKE123"));
+}
+
 #[test]
 fn tuning_the_native_engine_confirms_its_rules_through_the_same_file() {
     let flags = "--tune --json --backend cpu --ranks 2 --sizes 4K,16K,64K --channels 1,2 --max-channels 1 --cell-time 1ms";
     // A budget below the defaults' count makes a limit certain, whatever the times are.
     let run = sweep_with(flags, &[("NCCL_MIN_NCHANNELS", "4")]);
-    assert!(run.rows(0).iter().all(|row| row["channels"] != "2"));
+    assert_eq!(
+        BTreeSet::from_iter(columns(&run.rows(0), "channels")),
+        ["1", "auto"].map(String::from).into()
+    );
     let most = |side| {
         columns(&run.table(&format!("confirm-1/{side}/results.csv")), "channels_used").into_iter().max()
     };

@@ -53,7 +53,11 @@ pub fn section(advice: &Result<Recommendation>, runs: usize) -> String {
         shapes(&advice.shapes),
         msccl(&advice.msccl),
         tiles(advice),
-        sentence("`collbench tune RUN --out DIR` writes these settings as files that NCCL reads.")
+        sentence(match advice.is_for_nccl() {
+            true => "`collbench tune RUN --out DIR` writes these settings as files that NCCL reads.",
+            false =>
+                "These are not NCCL's settings. For those, run `collbench sweep --engine nccl --tune` on GPUs.",
+        })
     )
 }
 

@@ -6,9 +6,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::readings::Subject;
 use crate::collective::names::counted;
 use crate::collective::{Backend, Collective, Placement, ProductShape, Protocol, size};
-use crate::run::Engine;
+use crate::run::{Engine, Row};
 
 /// The version of `tune.json`, and of the comments that collbench reads in the other files.
 pub const FORMAT: u32 = 1;
@@ -26,10 +27,16 @@ pub struct Recommendation {
     pub p2p_nchannels: Option<u32>,
     /// Whether kernels ran that only the `CTAS` variables limit.
     pub needs_ctas: bool,
+    /// Whether symmetric kernels were measured.
+    #[serde(default)]
+    pub has_symmetric: bool,
     /// Every measured range, in order of shape, collective and size. Some may be left to the engine.
     pub rules: Vec<Rule>,
     /// What the engine itself chose under the limits, for a plugin that cannot leave a size alone.
     pub own_choices: Vec<Rule>,
+    /// What a site's tuner chose, which the plugin repeats since it displaces that tuner. The ranges overlap.
+    #[serde(default)]
+    pub site_choices: Vec<Rule>,
     /// Predicted from the rows that the advice was chosen by.
     pub gain: Gains,
     /// Time against channels, over all shapes.
@@ -38,6 +45,18 @@ pub struct Recommendation {
     pub msccl: Vec<MscclAdvice>,
     /// The settings that went wrong, and so were not considered.
     pub barred: Vec<Barred>,
+    /// The rows that were not believed.
+    #[serde(default)]
+    pub set_aside: Vec<SetAside>,
+    /// Sentences about what measured better than the advice, and why it is not advised.
+    #[serde(default)]
+    pub passed_over: Vec<String>,
+    /// Why the rows cannot tell whether the defaults are best, and what to run.
+    #[serde(default)]
+    pub inconclusive: Option<String>,
+    /// The cell in which the engine's own choice gave wrong data. Nothing is then advised.
+    #[serde(default)]
+    pub wrong_defaults: Option<String>,
     pub warnings: Vec<String>,
     /// Present once fresh processes have run with the written files.
     pub confirmation: Option<Confirmation>,
@@ -60,6 +79,17 @@ pub struct Basis {
     pub max_channels: Option<u32>,
     /// The file that weighted the sizes.
     pub workload: Option<String>,
+    /// The share of its bytes that is in calls that were measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workload_measured: Option<f64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub gpu: Option<String>,
+    /// The architecture of the hosts' CPUs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub processor: Option<String>,
+    /// The site's or vendor's tuner that the defaults ran with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub tuner: Option<String>,
     /// The matrix product that ran beside each call. Every time is then that until both had finished.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub overlap: Option<ProductShape>,
@@ -69,6 +99,7 @@ pub struct Basis {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Shape {
     pub ranks: u32,
+    /// As NCCL counts them for a tuner: an NVLink domain is one.
     pub nodes: u32,
 }
 
@@ -175,6 +206,16 @@ pub struct Barred {
     pub reason: String,
 }
 
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SetAside {
+    pub cell: u32,
+    pub collective: Collective,
+    pub bytes: u64,
+    pub reason: String,
+    /// The flags of `sweep` that measure it again. `None` if a repeat has taken its place.
+    pub again: Option<String>,
+}
+
 /// What fresh processes measured with the written files, in turns with the defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Confirmation {
@@ -202,6 +243,17 @@ impl Recommendation {
         self.max_nchannels.or(self.p2p_nchannels).is_some()
     }
 
+    /// Only NCCL's rows say anything of NCCL's settings.
+    pub fn is_for_nccl(&self) -> bool {
+        self.basis.engine == Engine::Nccl
+    }
+
+    /// Leaves every range to the engine.
+    pub fn drop_rules(&mut self) {
+        let limit = self.max_nchannels;
+        self.rules = Rule::merge_own(self.rules.drain(..).map(|rule| rule.left_to_engine(limit)).collect());
+    }
+
     pub fn keeps_defaults(&self) -> bool {
         !self.has_limits() && self.forced_rules().next().is_none()
     }
@@ -210,6 +262,46 @@ impl Recommendation {
 impl Rule {
     pub fn is_forced(&self) -> bool {
         self.algorithm != AUTO
+    }
+
+    pub fn covers(&self, bytes: u64) -> bool {
+        (self.min_bytes..=self.max_bytes).contains(&bytes)
+    }
+
+    pub(super) fn is_of(&self, subject: Subject) -> bool {
+        (self.collective, self.shape) == (subject.collective, subject.shape)
+    }
+
+    /// The part of it that lies in another's range.
+    pub fn within(&self, range: &Self) -> Option<Self> {
+        let (min_bytes, max_bytes) =
+            (self.min_bytes.max(range.min_bytes), self.max_bytes.min(range.max_bytes));
+        let meets =
+            (self.collective, self.shape) == (range.collective, range.shape) && min_bytes <= max_bytes;
+        meets.then(|| Self { min_bytes, max_bytes, ..self.clone() })
+    }
+
+    pub fn left_to_engine(self, limit: Option<u32>) -> Self {
+        if !self.is_forced() {
+            return self;
+        }
+        let gain = Gains { rules: self.gain.limits, ..self.gain };
+        Self { algorithm: AUTO.into(), protocol: AUTO.into(), channels: limit.unwrap_or(0), gain, ..self }
+    }
+
+    /// Joins neighbours that are both left to the engine. What was predicted for either does not hold for both.
+    pub fn merge_own(mut rules: Vec<Self>) -> Vec<Self> {
+        rules.dedup_by(|next, last| {
+            let meet = (next.collective, next.shape) == (last.collective, last.shape)
+                && Some(next.min_bytes) == last.max_bytes.checked_add(1);
+            let is_joined = meet && !next.is_forced() && !last.is_forced();
+            if is_joined {
+                last.max_bytes = next.max_bytes;
+                last.gain = if last.channels == 0 { last.gain } else { Gains::default() };
+            }
+            is_joined
+        });
+        rules
     }
 
     /// Its sizes, such as `up to 64 KiB` or `over 64 KiB to 4 MiB`.
@@ -224,6 +316,12 @@ impl Rule {
             first if first % 2 == 1 => format!("over {} to {last}", size::format(first - 1)),
             first => format!("{} to {last}", size::format(first)),
         }
+    }
+}
+
+impl Shape {
+    pub fn of(row: &Row) -> Self {
+        Self { ranks: row.cell.ranks, nodes: row.used.nccl_nodes.unwrap_or(row.cell.nodes) }
     }
 }
 

@@ -30,7 +30,9 @@ pub fn choose<'a>(
     for &row in rows.iter().filter(|row| engine.is_none_or(|engine| engine == row.cell.engine)) {
         platforms.entry(Platform::of(row)).or_default().push(row);
     }
-    let timed = platforms.iter().filter(|(_, rows)| rows.iter().any(|row| row.status == Status::Ok));
+    // Wrong data must not be passed over for a platform that has none.
+    let has_run = |row: &&Row| matches!(row.status, Status::Ok | Status::Wrong);
+    let timed = platforms.iter().filter(|(_, rows)| rows.iter().any(has_run));
     let chosen = timed.map(|(&platform, _)| platform).max_by_key(Platform::preference).ok_or_else(|| {
         let whose = engine.map_or(String::new(), |engine| format!(" of the {engine} engine"));
         Error::Invalid(format!("no row{whose} is `ok`, so there is nothing to tune from"))

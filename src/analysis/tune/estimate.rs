@@ -46,6 +46,18 @@ impl Estimate {
         Self::weighted(parts.into_iter().map(|part| (1.0, part)))
     }
 
+    /// One ratio to the defaults for calls that a setting cannot tell apart. It is their mean, unless that would hide
+    /// a loss of more than the tolerance in one.
+    pub fn of_variants(ratios: impl Iterator<Item = Self> + Clone, tolerance: f64) -> Option<Self> {
+        let worst = ratios.clone().max_by(|a, b| a.log.total_cmp(&b.log))?;
+        if worst.log > tolerance.ln_1p() { Some(worst) } else { Self::mean(ratios) }
+    }
+
+    /// The reciprocal of a ratio.
+    pub fn inverse(self) -> Self {
+        Self { log: -self.log, ..self }
+    }
+
     /// This time over another. A measurement does not differ from itself, however noisy it is.
     pub fn over(self, other: Self) -> Self {
         if self == other {

@@ -8,10 +8,12 @@ use serde::{Deserialize, Serialize};
 
 use super::advice::{FORMAT, Recommendation, Rule};
 use super::basis::Platform;
-use super::plugin;
+use super::replace::Folder;
+use super::{SiteFile, is_limit, plugin};
 use crate::collective::Protocol;
 use crate::error::{Error, Result};
 use crate::schedule::msccl::configured_name;
+use crate::settings;
 use crate::settings::tuner::{self, FALLBACK_LINE, NATIVE_PREFIX, RuleAlgorithm};
 
 /// Where `sweep --tune` writes them, in its run folder.
@@ -23,7 +25,9 @@ pub const MSCCL_FILE: &str = "msccl_algos.xml";
 pub const ADVICE_FILE: &str = "tune.json";
 
 /// Every file that `tune` writes holds this, which is how it knows what it may replace.
-const SIGNATURE: &str = "collbench tune, format";
+pub(super) const SIGNATURE: &str = "collbench tune, format";
+/// The comments with which `nccl.conf` starts.
+pub(super) const HEADER_LINES: usize = 3;
 /// Where nothing was measured, the example plugin gets LL up to this size.
 const FALLBACK_LL_BYTES: u64 = 64 << 10;
 
@@ -32,39 +36,60 @@ const FALLBACK_LL_BYTES: u64 = 64 << 10;
 pub struct Files(Vec<(String, Option<Vec<u8>>)>);
 
 impl Files {
-    pub fn of(advice: &Recommendation) -> Result<Self> {
+    pub fn of(advice: &Recommendation, site: &SiteFile) -> Result<Self> {
         let json = serde_json::to_string_pretty(advice).map_err(|cause| Error::failed(ADVICE_FILE, cause))?;
-        let for_nccl: Vec<_> = rows(advice.forced_rules())?.into_iter().filter(nccl_can_run).collect();
+        let is_for_nccl = advice.is_for_nccl();
+        let rules = if is_for_nccl { example_plugin_rules(advice)? } else { native_rules(advice)? };
+        let plugin = (is_for_nccl && foreign_processor(advice).is_none()).then(|| plugin_of(advice));
         let files = [
-            (CONF_FILE, Some(conf(advice).into_bytes())),
-            (RULES_FILE, Some(tuner_conf(advice)?.into_bytes())),
-            (PLUGIN_FILE, Some(plugin::build(&for_nccl, &provenance(advice).join(" "))?)),
+            (CONF_FILE, is_for_nccl.then(|| conf(advice, site).into_bytes())),
+            (RULES_FILE, Some(rules.into_bytes())),
+            (PLUGIN_FILE, plugin.transpose()?),
             (MSCCL_FILE, msccl_algos(advice).map(String::into_bytes)),
             (ADVICE_FILE, Some((json + "\n").into_bytes())),
         ];
         Ok(Self(files.map(|(name, contents)| (name.into(), contents)).into()))
     }
 
-    /// Replaces only files that `tune` wrote, and leaves alone those that are already right.
+    /// Replaces only what `tune` wrote, and changes nothing if that would lose anything else.
     pub fn write(&self, dir: &Path) -> Result<()> {
-        let files = || self.0.iter().map(|(name, contents)| (dir.join(name), contents));
-        if let Some((path, _)) = files().find(|(path, contents)| contents.is_some() && is_foreign(path)) {
-            let cause = "`tune` did not write this file. Move it, or choose another --out";
-            return Err(Error::invalid(path.display(), cause));
-        }
+        let folder = Folder::open(dir);
+        let settle = |(name, new): &(String, Option<Vec<u8>>)| {
+            Ok((dir.join(name), folder.contents(name, new.as_deref())?))
+        };
+        let files = self.0.iter().map(settle).collect::<Result<Vec<_>>>()?;
         std::fs::create_dir_all(dir).map_err(|cause| Error::invalid(dir.display(), cause))?;
-        for (path, contents) in files().filter(|(path, contents)| std::fs::read(path).ok() != **contents) {
+        for (path, contents) in files.iter().filter(|(path, contents)| std::fs::read(path).ok() != *contents)
+        {
             match contents {
                 // A running job may have the old plugin mapped, so a file is never changed in place.
-                Some(contents) => crate::settings::save(&path, contents),
-                None if is_foreign(&path) => Ok(()),
-                // Left from earlier advice, it would pass for a part of this.
-                None => std::fs::remove_file(&path),
+                Some(contents) => settings::save(path, contents),
+                None => std::fs::remove_file(path),
             }
             .map_err(|cause| Error::invalid(path.display(), cause))?;
         }
         Ok(())
     }
+}
+
+/// The variables with which the advice's engine follows it, once its files are in `dir`.
+pub fn environment(advice: &Recommendation, site: &SiteFile, dir: &Path) -> Vec<(String, String)> {
+    let file = |name: &str, file: &str| (name.into(), dir.join(file).display().to_string());
+    let limits = advice.limit_variables().into_iter().map(|(name, count)| (name.into(), count.to_string()));
+    let mut variables = match advice.has_limits() && advice.is_for_nccl() && !site.has_secret {
+        true => vec![file(settings::CONF_FILE, CONF_FILE)],
+        false => limits.collect(),
+    };
+    variables.extend(advice.forced_rules().next().map(|_| match advice.is_for_nccl() {
+        true => file(settings::TUNER_PLUGIN, PLUGIN_FILE),
+        false => file(settings::TUNER_CONFIG_FILE, RULES_FILE),
+    }));
+    variables
+}
+
+/// The architecture of the measured hosts, if this build's plugin would not load there.
+pub fn foreign_processor(advice: &Recommendation) -> Option<&str> {
+    advice.basis.processor.as_deref().filter(|&processor| processor != std::env::consts::ARCH)
 }
 
 /// Reads a `tune.json`.
@@ -80,32 +105,62 @@ pub fn read(path: &Path) -> Result<Recommendation> {
     serde_json::from_value(json).map_err(malformed)
 }
 
-fn is_foreign(path: &Path) -> bool {
-    let is_signed = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).contains(SIGNATURE);
-    path.exists() && !std::fs::read(path).is_ok_and(is_signed) && read(path).is_err()
-}
-
 /// Who wrote a file, and what it can be trusted for.
 fn provenance(advice: &Recommendation) -> [String; 2] {
     let basis = &advice.basis;
     let measured = || format!("Measured on {}.", Platform::of_basis(basis).name());
     let plain = |text: String| text.replace(char::is_control, " ");
-    [format!("Written by {SIGNATURE} {FORMAT}."), plain(basis.caveat.clone().unwrap_or_else(measured))]
+    let tried = if advice.confirmation.is_some() { " Tried in fresh processes." } else { " Not confirmed." };
+    let tried = if advice.keeps_defaults() { "" } else { tried };
+    [format!("Written by {SIGNATURE} {FORMAT}.{tried}"), plain(basis.caveat.clone().unwrap_or_else(measured))]
 }
 
 fn comment(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     lines.into_iter().map(|line| format!("# {}\n", line.as_ref())).collect()
 }
 
-fn conf(advice: &Recommendation) -> String {
-    let mut text = comment(provenance(advice));
-    text += &comment([if advice.has_limits() {
-        "Name this file in NCCL_CONF_FILE, or add its lines to the file that you have. The environment wins over both."
-    } else {
-        "The default channel limits are best, so this file sets nothing."
-    }]);
-    advice.variables().iter().for_each(|(name, value)| _ = writeln!(text, "{name}={value}"));
+fn conf(advice: &Recommendation, site: &SiteFile) -> String {
+    let [author, basis] = provenance(advice);
+    let purpose = match (advice.has_limits(), site.has_secret) {
+        (true, false) => "Name this file in NCCL_CONF_FILE. The environment wins over it.",
+        (true, true) => {
+            "Add these limits to the file that you have, which holds a secret that is not copied here."
+        }
+        (false, _) => "No channel limit is advised.",
+    };
+    let header: [&str; HEADER_LINES] = [&author, &basis, purpose];
+    let mut text = comment(header);
+    advice.limit_variables().iter().for_each(|(name, value)| _ = writeln!(text, "{name}={value}"));
+    let kept = Vec::from_iter(site.settings.iter().filter(|it| !(advice.has_limits() && is_limit(&it.name))));
+    for settings in kept.chunk_by(|a, b| a.file == b.file) {
+        text += &comment([format!(
+            "From {}, which NCCL no longer reads once it is given this file:",
+            settings[0].file
+        )]);
+        settings.iter().for_each(|it| _ = writeln!(text, "{}={}", it.name, it.value));
+    }
     text
+}
+
+fn plugin_of(advice: &Recommendation) -> Result<Vec<u8>> {
+    let mut repeated = Vec::new();
+    for (at, range) in advice.rules.iter().enumerate() {
+        let is_last = advice
+            .rules
+            .get(at + 1)
+            .is_none_or(|next| (next.collective, next.shape) != (range.collective, range.shape));
+        let beyond = is_last.then(|| Rule {
+            min_bytes: range.max_bytes.saturating_add(1),
+            max_bytes: u64::MAX,
+            ..range.clone()
+        });
+        for range in beyond.iter().chain((!range.is_forced()).then_some(range)) {
+            repeated.extend(advice.site_choices.iter().filter_map(|choice| choice.within(range)));
+        }
+    }
+    let rules =
+        Vec::from_iter(rows(advice.forced_rules().chain(&repeated))?.into_iter().filter(nccl_can_run));
+    plugin::build(&rules, &provenance(advice).join(" "))
 }
 
 fn rows<'a>(rules: impl Iterator<Item = &'a Rule>) -> Result<Vec<tuner::Rule>> {
@@ -126,20 +181,25 @@ fn rows<'a>(rules: impl Iterator<Item = &'a Rule>) -> Result<Vec<tuner::Rule>> {
     rules.map(row).collect()
 }
 
-/// How many of the rules NCCL's files leave out.
-pub fn native_only(advice: &Recommendation) -> usize {
-    rows(advice.forced_rules()).map_or(0, |rows| rows.iter().filter(|row| !nccl_can_run(row)).count())
-}
-
 fn nccl_can_run(rule: &tuner::Rule) -> bool {
     let has_flag_protocols = matches!(rule.algorithm, RuleAlgorithm::Ring | RuleAlgorithm::Tree);
     rule.suits_nccl() && (has_flag_protocols || rule.protocol == Protocol::Simple)
 }
 
-fn tuner_conf(advice: &Recommendation) -> Result<String> {
+/// NVIDIA's plugin takes every line for a comment.
+fn native_rules(advice: &Recommendation) -> Result<String> {
+    let mut text =
+        comment(provenance(advice)) + &comment(["For the native engine alone: collbench sweep --tuner FILE"]);
+    text += &tuner::write(&[]);
+    rows(advice.forced_rules())?.iter().for_each(|row| _ = writeln!(text, "{NATIVE_PREFIX}{row}"));
+    Ok(text)
+}
+
+pub(super) fn example_plugin_rules(advice: &Recommendation) -> Result<String> {
     let mut text = comment(provenance(advice));
     text += &comment([
         "For NCCL_TUNER_CONFIG_FILE: NVIDIA's example plugin, from NCCL 2.30.3, or collbench's native engine.",
+        "That plugin forces a ring even for fp8, which NCCL keeps off rings above 8 ranks. collbench's plugin does not.",
     ]);
     text += &tuner::write(&[]);
     for row in rows(advice.forced_rules())? {
@@ -188,12 +248,12 @@ fn catch_all(advice: &Recommendation) -> Vec<tuner::Rule> {
 }
 
 /// MSCCL's parser takes only the plainest XML, and comments only before the root.
-fn msccl_algos(advice: &Recommendation) -> Option<String> {
+pub(super) fn msccl_algos(advice: &Recommendation) -> Option<String> {
     let mut loads = advice.msccl.iter().flat_map(|file| &file.loads).peekable();
     loads.peek()?;
     let mut text = format!(
         "<!-- {} Not measured for NCCL on a cluster, nor on MSCCL: these ranges come from the native engine. -->\n<msccl_algos>\n",
-        provenance(advice)[0]
+        format_args!("Written by {SIGNATURE} {FORMAT}.")
     );
     for load in loads {
         let (path, protocol) = (escape(&load.path), configured_name(load.protocol));

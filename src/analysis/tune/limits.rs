@@ -2,10 +2,14 @@
 //! the fewest channels.
 
 use super::CurvePoint;
+use super::curves::Curve;
 use super::estimate::{Estimate, Margin};
-use super::ranges::{Cover, Z_CHANNELS};
-use super::series::{Curve, Series};
+use super::ranges::Cover;
+use super::series::Series;
 use super::setting::{Limit, Setting};
+
+/// The standard errors by which a limit must be behind another to lose to it.
+const Z_LIMIT: f64 = 2.2;
 
 /// Some series, each run in the best way under one limit.
 pub struct Offer<'a> {
@@ -15,8 +19,7 @@ pub struct Offer<'a> {
 
 /// `offers` are for the same series. `None` if none is within the budget.
 pub fn choose<'a>(offers: &'a [Offer<'a>], budget: Option<u32>, tolerance: f64) -> Option<&'a Offer<'a>> {
-    let is_affordable =
-        |offer: &&Offer| budget.is_none_or(|budget| offer.channels().is_some_and(|used| used <= budget));
+    let is_affordable = |offer: &&Offer| offer.is_within(budget);
     // A limit reaches every size, so one that some sizes were not measured under is a last resort.
     let fewest_gaps = offers.iter().filter(is_affordable).map(Offer::gaps).min()?;
     let offers: Vec<&Offer> =
@@ -24,12 +27,16 @@ pub fn choose<'a>(offers: &'a [Offer<'a>], budget: Option<u32>, tolerance: f64) 
     let fastest = offers.iter().copied().reduce(|best, next| {
         if next.over(best).is_some_and(|ratio| ratio.log < 0.0) { next } else { best }
     })?;
-    let margin = Margin::new(tolerance, Z_CHANNELS).among(offers.len() as f64);
+    let margin = Margin::new(tolerance, Z_LIMIT).among(offers.len() as f64);
     let mut good: Vec<&Offer> =
         offers.iter().copied().filter(|offer| offer.keeps_up_with(fastest, margin)).collect();
     let best: Vec<Best> = fastest.covers.iter().map(|cover| Best::of(cover.series, &offers)).collect();
     if !fastest.has_workload() && good.iter().any(|offer| offer.stays_near(&best, margin)) {
         good.retain(|offer| offer.stays_near(&best, margin));
+    }
+    // A limit that builds a rule's channels is surer than defaults that may or may not have them.
+    if good.len() > 1 {
+        good.retain(|offer| offer.assumed_channels().is_none());
     }
     // A rule that luck has added under one limit, or hidden under another, must not cost channels.
     let fewest_rules = good.iter().map(|offer| offer.rules()).min()?;
@@ -80,11 +87,28 @@ pub fn overall_ratio<'a>(
 impl Offer<'_> {
     /// The most channels that it takes. For the engine's own count, that may be unknown.
     fn channels(&self) -> Option<u32> {
-        self.limit.or_else(|| self.covers.iter().map(|cover| cover.series.own_channels).max()?)
+        self.limit.or_else(|| {
+            self.covers.iter().map(|cover| cover.series.own_channels.values().copied().max()).max()?
+        })
     }
 
+    pub fn is_within(&self, budget: Option<u32>) -> bool {
+        budget.is_none_or(|budget| self.channels().is_some_and(|used| used <= budget))
+    }
+
+    /// The most channels that its rules name, where the defaults were not seen to have them.
+    pub fn assumed_channels(&self) -> Option<u32> {
+        let of_cover = |cover: &&Cover| {
+            let settings = cover.stretches.iter().map(|stretch| stretch.curve.setting);
+            settings.filter(|&setting| cover.series.assumes_channels(setting)).map(|it| it.channels).max()?
+        };
+        self.covers.iter().filter(|_| self.limit.is_none()).filter_map(of_cover).max()
+    }
+
+    /// The sizes that count and that it has no time for.
     pub fn gaps(&self) -> usize {
-        self.covers.iter().flat_map(|cover| &cover.curves).filter(|curve| curve.is_none()).count()
+        let is_gap = |cover: &Cover, at: usize| cover.curves[at].is_none() && cover.series.has_time(at);
+        self.covers.iter().map(|cover| cover.series.sent().filter(|&at| is_gap(cover, at)).count()).sum()
     }
 
     fn rules(&self) -> usize {
@@ -135,10 +159,8 @@ impl Offer<'_> {
     fn time_us(&self, time: impl Fn(usize, usize) -> Option<Estimate>) -> Option<f64> {
         let mut parts = Vec::new();
         for (which, cover) in self.covers.iter().enumerate() {
-            for (at, &weight) in
-                cover.series.weights().iter().enumerate().filter(|(_, weight)| **weight > 0.0)
-            {
-                parts.push((weight, time(which, at)?));
+            for at in cover.series.sent().filter(|&at| cover.series.has_time(at)) {
+                parts.push((cover.series.weights()[at], time(which, at)?));
             }
         }
         let mean = Estimate::weighted(parts.iter().copied())?;

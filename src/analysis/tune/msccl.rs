@@ -10,6 +10,7 @@ use super::estimate::{Estimate, Margin};
 use super::faults::Faults;
 use super::readings::{Subject, Variant};
 use super::setting::Setting;
+use super::strays;
 use crate::collective::{Placement, Protocol, size};
 use crate::run::{Engine, Row, Status};
 use crate::schedule::msccl::Served;
@@ -47,6 +48,7 @@ pub fn advise(rows: &[&Row], paths: &[PathBuf], tolerance: f64, noise: f64) -> V
     let beside: Vec<&Row> = rows.iter().copied().filter(is_beside).collect();
     let nccl =
         basis::choose(&beside, Some(Engine::Nccl), &mut Vec::new()).map_or(Vec::new(), |(_, rows)| rows);
+    let [native, nccl] = [native, nccl].map(|rows| strays::without(&rows, &strays::find(&rows, noise)));
     let entrants = entrants(&native, &fastest(&native, noise), &fastest(&nccl, noise), noise);
     let margin = Margin::new(tolerance, Z_WIN);
     let mut advice: Vec<MscclAdvice> =
@@ -66,9 +68,8 @@ fn fastest(rows: &[&Row], noise: f64) -> Fastest {
         let is_sound = Setting::of(row).is_some_and(|setting| !faults.taints(row, setting));
         if let Some(timing) = row.timing.filter(|timing| is_sound && !ran_a_file && timing.median_us > 0.0) {
             let time = Estimate::of(&timing, noise);
-            let best = fastest
-                .entry((Subject::of(&row.cell), Variant::of(&row.cell), row.cell.bytes))
-                .or_insert(time);
+            let best =
+                fastest.entry((Subject::of(row), Variant::of(&row.cell), row.cell.bytes)).or_insert(time);
             *best = if time.log < best.log { time } else { *best };
         }
     }
@@ -89,7 +90,7 @@ fn entrants<'a>(
     for (row, name) in of_files().filter(|(row, _)| row.cell.aggregate == 1) {
         let (Some(timing), Some(protocol)) = (row.timing, protocol(row)) else { continue };
         let (cell, time) = (&row.cell, Estimate::of(&timing, noise));
-        let key = (Subject::of(cell), Variant::of(cell), cell.bytes);
+        let key = (Subject::of(row), Variant::of(cell), cell.bytes);
         let ways = ratios.entry((key.0, cell.placement, name)).or_default();
         let is_sound = [Some(protocol), None].iter().all(|&protocol| !barred.contains(&(name, protocol)));
         if let (Some(rival), Some(channels), true) =

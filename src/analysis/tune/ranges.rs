@@ -6,15 +6,16 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::curves::Curve;
 use super::estimate::{Estimate, Margin, Sums, window_lengths};
-use super::series::{Curve, Series};
+use super::series::Series;
 use super::setting::Limit;
 
 /// The standard errors by which a rival must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.
-const Z_RANGE: f64 = 2.0;
-const Z_RULE: f64 = 3.0;
-pub const Z_CHANNELS: f64 = 2.0;
+const Z_RANGE: f64 = 2.2;
+const Z_RULE: f64 = 2.75;
+const Z_CHANNELS: f64 = 2.0;
 /// A rule is sure if it would still be made with this many more.
 const Z_DOUBT: f64 = 3.0;
 
@@ -45,7 +46,16 @@ struct Candidate<'a> {
 
 impl<'a> Cover<'a> {
     pub fn new(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
-        let stretches = stretches(series, limit, tolerance, 0.0);
+        Self::with_doubt(series, limit, tolerance, 0.0)
+    }
+
+    /// With only the rules that are far beyond the noise.
+    pub fn doubting(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
+        Self::with_doubt(series, limit, tolerance, Z_DOUBT)
+    }
+
+    fn with_doubt(series: &'a Series, limit: Limit, tolerance: f64, doubt: f64) -> Self {
+        let stretches = stretches(series, limit, tolerance, doubt);
         let mut curves = vec![None; series.sizes.len()];
         stretches.iter().for_each(|stretch| curves[stretch.sizes.clone()].fill(Some(stretch.curve)));
         let rules = rules_that_matter(series, &stretches, tolerance);
@@ -54,8 +64,11 @@ impl<'a> Cover<'a> {
 
     /// How many of its rules are far beyond the noise.
     pub fn sure_rules(&self, limit: Limit, tolerance: f64) -> usize {
-        let doubting = stretches(self.series, limit, tolerance, Z_DOUBT);
-        rules_that_matter(self.series, &doubting, tolerance).min(self.rules)
+        Self::doubting(self.series, limit, tolerance).rules.min(self.rules)
+    }
+
+    pub fn has_rules(&self) -> bool {
+        self.stretches.iter().any(|stretch| stretch.curve.setting.pair.is_some())
     }
 
     pub fn time(&self, at: usize) -> Option<Estimate> {

@@ -2,15 +2,17 @@
 
 use std::ops::Range;
 
+use super::curves::Curve;
 use super::estimate::Estimate;
 use super::limits::overall_ratio;
 use super::ranges::{Cover, Stretch};
-use super::series::{Curve, Series};
+use super::safety::SATURATING_BYTES;
+use super::series::Series;
 use super::setting::{Limit, Setting};
 use super::{Gains, Rule};
 
 /// Up to this size, time is all latency, so what holds there holds below it.
-const LATENCY_BYTES: u64 = 4 << 10;
+pub const LATENCY_BYTES: u64 = 4 << 10;
 
 /// A cover's rules. They end at the largest size measured, since a crossover may lie just beyond it.
 pub fn rules(cover: &Cover, limit: Limit) -> Vec<Rule> {
@@ -47,6 +49,28 @@ pub fn own_choices(series: &Series, limit: Limit) -> Vec<Rule> {
     rules
 }
 
+/// What a site's tuner chose under a limit, with its channels. It may change its choice anywhere between two sizes, so
+/// there both are given.
+pub fn site_choices(series: &Series, limit: Limit) -> Vec<Rule> {
+    let Some(own) = series.curve(Setting::own(limit)) else { return Vec::new() };
+    let ran = |at: usize| {
+        let point = own.points[at]?;
+        Some((at, Setting { pair: Some(point.pair_used?), channels: point.channels_used }))
+    };
+    let chosen = Vec::from_iter((0..series.sizes.len()).filter_map(ran));
+    let runs = Vec::from_iter(chosen.chunk_by(|a, b| a.1 == b.1));
+    let rule = |(position, run): (usize, &&[(usize, Setting)])| {
+        let rule = bare_rule(series, run[0].1, &(run[0].0..run[run.len() - 1].0 + 1));
+        let before = runs[..position].last().and_then(|run| run.last());
+        let min_bytes = before.map_or(rule.min_bytes, |&(at, _)| series.sizes[at] + 1);
+        // Once the links are full, it is taken to keep its last choice.
+        let last = if rule.max_bytes < SATURATING_BYTES { rule.max_bytes } else { u64::MAX };
+        let max_bytes = runs.get(position + 1).map_or(last, |next| series.sizes[next[0].0] - 1);
+        Rule { min_bytes, max_bytes, ..rule }
+    };
+    runs.iter().enumerate().map(rule).collect()
+}
+
 /// The gains over all series, each under its limit.
 pub fn overall_gains(chosen: &[(&Cover, Limit)]) -> Gains {
     let own = |limit_of: fn(Limit) -> Limit| -> Vec<_> {
@@ -54,7 +78,11 @@ pub fn overall_gains(chosen: &[(&Cover, Limit)]) -> Gains {
     };
     let (defaults, limited) = (own(|_| None), own(|limit| limit));
     let gain = |advised: &dyn Fn(usize, usize) -> Option<Estimate>| {
-        let times = |which: usize, at| defaults[which]?.measured(at).zip(advised(which, at));
+        let times = |which: usize, at| match defaults[which]?.time(at) {
+            Some(default) => Some((default, advised(which, at)?)),
+            // No rule reaches such a size.
+            None => Some(Default::default()),
+        };
         overall_ratio(chosen.iter().map(|(cover, _)| cover.series), times).map(Estimate::gain)
     };
     Gains {
@@ -80,10 +108,9 @@ fn bare_rule(series: &Series, setting: Setting, sizes: &Range<usize>) -> Rule {
 }
 
 fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> Option<super::Gain> {
-    let (default, advised) = (series.curve(Setting::own(None))?, advised?);
-    let ratios = sizes
-        .clone()
-        .filter_map(|at| Some((series.spans[at], default.measured(at)?.over(advised.time(at)?))));
+    let (default, advised) = (series.baseline()?, advised?);
+    let ratios =
+        sizes.clone().filter_map(|at| Some((series.spans[at], default.time(at)?.over(advised.time(at)?))));
     Estimate::weighted(ratios).map(Estimate::gain)
 }
 

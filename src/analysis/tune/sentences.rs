@@ -6,72 +6,111 @@ use crate::collective::names::counted;
 use crate::settings;
 use crate::settings::version::{Feature, Version};
 
+/// The variables that `tune` may set.
+pub const LIMIT_VARIABLES: [&str; 8] = [
+    settings::MIN_NCHANNELS,
+    settings::MAX_NCHANNELS,
+    settings::MIN_CTAS,
+    settings::MAX_CTAS,
+    settings::NVLS_NCHANNELS,
+    settings::SYM_CTAS,
+    settings::MIN_P2P_NCHANNELS,
+    settings::MAX_P2P_NCHANNELS,
+];
+
 impl Recommendation {
-    /// What to do, in one sentence.
+    /// What to do, or why that cannot be said.
     pub fn headline(&self) -> String {
+        if let Some(wrong) = &self.wrong_defaults {
+            return format!("{wrong}. Find the cause before running jobs here. Nothing is advised.");
+        }
+        if let Some(cause) = &self.inconclusive {
+            return format!("This run cannot tell: {cause}.");
+        }
         let rules = self.forced_rules().count();
-        let limits = self.variables().into_iter().map(|(name, value)| format!("{name}={value}"));
+        let limits = match self.max_nchannels.filter(|_| !self.is_for_nccl()) {
+            Some(limit) => format!("Give the native engine {}", counted(limit, "channel")),
+            None => {
+                let limits =
+                    self.limit_variables().into_iter().map(|(name, value)| format!("{name}={value}"));
+                format!("Set {}", Vec::from_iter(limits).join(" "))
+            }
+        };
+        let whose = if self.is_for_nccl() { "" } else { " to the native engine" };
         match (self.has_limits(), rules) {
             (false, 0) => "Keep the defaults.".into(),
-            (false, _) => format!("Keep the default channel limits, and apply {}.", counted(rules, "rule")),
-            (true, 0) => format!("Set {}. No rule is needed.", limits.collect::<Vec<_>>().join(" ")),
-            (true, _) => {
-                format!("Set {}, and apply {}.", limits.collect::<Vec<_>>().join(" "), counted(rules, "rule"))
+            (false, _) => {
+                format!("Keep the default channel limits, and apply {}{whose}.", counted(rules, "rule"))
             }
+            (true, 0) => format!("{limits}. No rule is needed."),
+            (true, _) => format!("{limits}, and apply {}.", counted(rules, "rule")),
         }
     }
 
     /// The variables that set the limits.
-    pub fn variables(&self) -> Vec<(&'static str, u32)> {
+    pub fn limit_variables(&self) -> Vec<(&'static str, u32)> {
         let as_ctas = |limit: Option<u32>| limit.filter(|_| self.needs_ctas);
         // As a floor, `NCCL_MIN_CTAS` would give small calls and rules more channels than were measured.
         let version = self.basis.nccl_version.as_deref().and_then(Version::parse);
         let is_floor = version.is_some_and(|version| version.has(Feature::CALL_BOUNDS));
         let least = as_ctas(self.min_nchannels);
-        let variables = [
-            (settings::MIN_NCHANNELS, self.min_nchannels),
-            (settings::MAX_NCHANNELS, self.max_nchannels),
-            (settings::MIN_CTAS, least.filter(|_| !is_floor)),
-            (settings::MAX_CTAS, as_ctas(self.max_nchannels)),
-            (settings::NVLS_NCHANNELS, least.filter(|_| is_floor)),
-            (settings::SYM_CTAS, least.filter(|_| is_floor)),
-            (settings::MIN_P2P_NCHANNELS, self.p2p_nchannels),
-            (settings::MAX_P2P_NCHANNELS, self.p2p_nchannels),
+        let values = [
+            self.min_nchannels,
+            self.max_nchannels,
+            least.filter(|_| !is_floor),
+            as_ctas(self.max_nchannels),
+            least.filter(|_| is_floor),
+            least.filter(|_| is_floor && self.has_symmetric),
+            self.p2p_nchannels,
+            self.p2p_nchannels,
         ];
-        variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+        LIMIT_VARIABLES.into_iter().zip(values).filter_map(|(name, value)| Some((name, value?))).collect()
     }
 
     /// What it gains, and how that is known.
     pub fn gain_sentences(&self) -> Vec<String> {
         // The prediction was for all that was then advised.
         let still_holds = self.confirmation.as_ref().is_none_or(|each| each.withdrawn.is_empty());
-        let mut sentences = Vec::from_iter(still_holds.then(|| self.prediction()));
+        let mut sentences = Vec::from_iter(self.prediction().filter(|_| still_holds));
         sentences.extend(self.confirmation.iter().flat_map(Confirmation::sentences));
+        sentences.extend(self.passed_over.iter().filter(|_| self.wrong_defaults.is_none()).cloned());
         sentences.extend(self.basis.overlap.map(|shape| {
             format!("Times and gains are for a call and the product {shape}, from their start until both have finished.")
         }));
         sentences
     }
 
-    fn prediction(&self) -> String {
-        let percent = (self.basis.tolerance * 1e4).round() / 1e2;
-        let over = match &self.basis.workload {
-            Some(name) => format!("on the calls of {name}"),
-            None => "on average over the sizes".into(),
-        };
-        let has_rules = self.forced_rules().next().is_some();
-        match (self.gain.limits.filter(|_| self.has_limits()), self.gain.rules) {
-            _ if self.keeps_defaults() && self.curve.len() == 1 => {
-                "No limit and no rule that was measured is faster. Sweep `--channels` to try more.".into()
-            }
-            _ if self.keeps_defaults() => {
+    fn prediction(&self) -> Option<String> {
+        if self.keeps_defaults() {
+            let is_best =
+                self.wrong_defaults.is_none() && self.inconclusive.is_none() && self.passed_over.is_empty();
+            let is_whole = self.barred.is_empty() && self.set_aside.is_empty();
+            let nothing = if is_whole {
+                "Nothing measured"
+            } else {
+                "Apart from rows that went wrong, nothing measured"
+            };
+            let percent = (self.basis.tolerance * 1e4).round() / 1e2;
+            return is_best.then(|| match self.curve.len() {
+                1 => "No rule that was measured is faster. Sweep `--channels` to try limits.".into(),
+                _ => format!(
+                    "{nothing} is over {percent}% faster beyond the noise, or as fast on fewer channels."
+                ),
+            });
+        }
+        let over = match (&self.basis.workload, self.basis.workload_measured) {
+            (Some(name), Some(share)) if share < 0.999 => {
                 format!(
-                    "Nothing measured is over {percent}% faster beyond the noise, or as fast on fewer channels."
+                    "on the calls of {name} that were measured, which move {:.2}% of its bytes",
+                    100.0 * share
                 )
             }
-            (_, None) => {
-                "The gain is unknown: the engine's own choice was not measured. Sweep `auto` too.".into()
-            }
+            (Some(name), _) => format!("on the calls of {name}"),
+            (None, _) => "on average over the sizes".into(),
+        };
+        let has_rules = self.forced_rules().next().is_some();
+        Some(match (self.gain.limits.filter(|_| self.has_limits()), self.gain.rules) {
+            (_, None) => "The gain is unknown, and may be a loss: the engine's own choice was not measured. Sweep `auto` too.".into(),
             (Some(limits), Some(_)) if !has_rules => {
                 format!("Expected gain over the defaults, {over}: {limits}.")
             }
@@ -84,7 +123,7 @@ impl Recommendation {
                 "Expected gain over the defaults, {over}: {rules} with the rules. With the limits alone it is unknown."
             ),
             (None, Some(rules)) => format!("Expected gain over the defaults, {over}: {rules}."),
-        }
+        })
     }
 
     /// What its curve shows against channels.

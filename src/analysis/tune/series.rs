@@ -2,76 +2,111 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::estimate::Estimate;
+use super::Options;
+use super::curves::{Builder, Conflict, Curve, place};
+use super::estimate::{Estimate, Margin};
 use super::faults::Faults;
-use super::readings::{AtSize, Reading, Subject};
-use super::setting::{Limit, Pair, Setting};
-use crate::settings::is_tunable;
-
-/// A gap in a curve is bridged if the sizes on either side are no further apart than this.
-const MAX_BRIDGED_RATIO: f64 = 17.0;
+use super::readings::{Readings, Subject};
+use super::setting::{Family, Limit, Setting};
+use crate::settings::{Restriction, is_tunable};
 
 pub struct Series {
     pub subject: Subject,
+    /// They start and end with a size that has a time.
     pub sizes: Vec<u64>,
     /// Each size's share of the logarithmic axis, so that measuring finely somewhere does not weigh it more.
     pub spans: Vec<f64>,
     /// With a workload, how often the job makes each call.
     pub calls: Option<Vec<f64>>,
-    /// The most channels that the engine uses when nothing limits it.
-    pub own_channels: Option<u32>,
+    /// The most channels that the engine was seen to use when nothing limited it.
+    pub own_channels: BTreeMap<Family, u32>,
+    /// Where the rows do not say how many channels rings and trees have by default, the most that a rule may name.
+    assumed_channels: u32,
+    /// What the job's `NCCL_ALGO` and `NCCL_PROTO` leave to a rule.
+    restriction: Restriction,
     pub curves: Vec<Curve>,
-}
-
-pub struct Curve {
-    pub setting: Setting,
-    pub points: Vec<Option<Point>>,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Point {
-    pub time: Estimate,
-    /// False where it was bridged from its neighbours.
-    pub is_measured: bool,
-    pub pair_used: Option<Pair>,
+    pub conflicts: Vec<Conflict>,
 }
 
 impl Series {
+    /// `None` if no time can be used.
     pub fn new(
         subject: Subject,
-        readings: &BTreeMap<u64, AtSize>,
-        own_channels: Option<u32>,
+        all: &Readings,
         noise: f64,
         faults: &Faults,
-    ) -> Self {
-        let all = readings.values().flat_map(|at| at.variants.values().flatten());
-        let settings: BTreeSet<Setting> = all.map(|reading| reading.setting).collect();
-        let usable = settings.into_iter().filter(|&setting| !faults.bars(setting));
-        let mut curves: Vec<Curve> = usable.map(|setting| Curve { setting, points: Vec::new() }).collect();
-        for at in readings.values() {
-            let variants = telling_variants(at);
-            for curve in &mut curves {
-                curve.points.push(point(&variants, curve.setting, noise));
+        options: &Options,
+    ) -> Option<Self> {
+        let readings = &all.subjects[&subject];
+        let measured = readings.values().flat_map(|at| at.variants.values().flatten());
+        let settings: BTreeSet<Setting> = measured.map(|reading| reading.setting).collect();
+        let settings = settings.into_iter().filter(|&setting| !faults.bars(setting)).collect();
+        let (tolerance, has_baseline) = (options.tolerance, all.has_baseline);
+        let (mut curves, conflicts) = Builder { readings, settings, noise, tolerance, has_baseline }.build();
+
+        let is_timed = |at: &usize| curves.iter().any(|curve| curve.points[*at].is_some());
+        let timed = (0..readings.len()).find(is_timed)?..(0..readings.len()).rfind(is_timed)? + 1;
+        let sizes = Vec::from_iter(readings.keys().copied())[timed.clone()].to_vec();
+        for curve in &mut curves {
+            curve.points = curve.points[timed.clone()].to_vec();
+            let Some(_) = curve.setting.pair else { continue };
+            for (point, &bytes) in curve.points.iter_mut().zip(&sizes) {
+                point.take_if(|_| options.constraints.forbids_rule(subject, bytes));
             }
         }
-        let sizes: Vec<u64> = readings.keys().copied().collect();
-        let mut series = Self { subject, spans: spans(&sizes), sizes, calls: None, own_channels, curves };
-        series.bridge_gaps(&Vec::from_iter(readings.values().map(|at| &at.refused)));
-        series
+        Some(Self {
+            subject,
+            spans: spans(&sizes),
+            calls: None,
+            own_channels: all.own_channels.get(&subject.shape).cloned().unwrap_or_default(),
+            assumed_channels: assumed_channels(&curves, sizes.len() - 1, tolerance),
+            restriction: Restriction::read(&options.constraints.settings, subject.collective)
+                .unwrap_or_default(),
+            sizes,
+            curves,
+            conflicts,
+        })
     }
 
     pub fn curve(&self, setting: Setting) -> Option<&Curve> {
         self.curves.iter().find(|curve| curve.setting == setting)
     }
 
+    /// The defaults' curve.
+    pub fn baseline(&self) -> Option<&Curve> {
+        self.curve(Setting::own(None))
+    }
+
+    pub fn has_time(&self, at: usize) -> bool {
+        self.curves.iter().any(|curve| curve.points[at].is_some())
+    }
+
     /// Whether a job can run a setting under a limit.
     pub fn allows(&self, setting: Setting, limit: Limit) -> bool {
-        match setting {
-            Setting { pair: Some(_), channels: Some(channels) } => {
-                limit.or(self.own_channels).is_some_and(|most| channels <= most)
+        let has_channels = match (setting.family(), setting.channels) {
+            (Some(family), Some(channels)) => {
+                let assumed = (family == Family::Ring).then_some(self.assumed_channels);
+                limit
+                    .or(self.own_channels.get(&family).copied())
+                    .or(assumed)
+                    .is_some_and(|most| channels <= most)
             }
-            Setting { channels, .. } => channels == limit,
-        }
+            (_, channels) => channels == limit,
+        };
+        has_channels && !self.is_ruled_out(setting)
+    }
+
+    /// Whether a rule without a limit would name channels that the defaults were not seen to have.
+    pub fn assumes_channels(&self, setting: Setting) -> bool {
+        setting.channels.is_some() && setting.family().is_some_and(|it| !self.own_channels.contains_key(&it))
+    }
+
+    /// A tuner cannot bring back what the job's environment has ruled out.
+    pub fn is_ruled_out(&self, setting: Setting) -> bool {
+        setting.pair.is_some_and(|(algorithm, protocol)| {
+            !self.restriction.allows_named(algorithm.name())
+                || self.restriction.on_protocol(protocol) == Some(false)
+        })
     }
 
     /// Whether NCCL makes the collective from sends and receives.
@@ -89,79 +124,27 @@ impl Series {
         self.calls.as_ref().unwrap_or(&self.spans)
     }
 
-    /// Sizes that only some rivals ran at must not cut the others' ranges in two. A setting is taken to be as
-    /// far behind the best there as it is on either side, so it can never win by not being measured.
-    fn bridge_gaps(&mut self, refused: &[&BTreeSet<Pair>]) {
-        let best_at = |at: usize| {
-            self.curves.iter().filter_map(|curve| Some(curve.time(at)?.log)).fold(f64::INFINITY, f64::min)
-        };
-        let best: Vec<f64> = (0..self.sizes.len()).map(best_at).collect();
-        let places: Vec<f64> = self.sizes.iter().map(|&bytes| place(bytes)).collect();
-        for curve in &mut self.curves {
-            let known: Vec<_> = (0..best.len()).filter_map(|at| Some((at, curve.time(at)?))).collect();
-            for (&(low, below), &(high, above)) in known.iter().zip(known.iter().skip(1)) {
-                let width = places[high] - places[low];
-                for at in
-                    (low + 1..high).filter(|&at| width <= MAX_BRIDGED_RATIO.ln() && best[at].is_finite())
-                {
-                    let share = (places[at] - places[low]) / width;
-                    let behind = (below.log - best[low]) * (1.0 - share) + (above.log - best[high]) * share;
-                    let time = Estimate { log: best[at] + behind, variance: below.variance + above.variance };
-                    let can_run = curve.setting.pair.is_none_or(|pair| !refused[at].contains(&pair));
-                    curve.points[at] = can_run.then_some(Point { time, is_measured: false, pair_used: None });
-                }
-            }
-        }
+    /// The positions of the sizes that count for something.
+    pub fn sent(&self) -> impl DoubleEndedIterator<Item = usize> {
+        (0..self.sizes.len()).filter(|&at| self.weights()[at] > 0.0)
     }
 }
 
-impl Curve {
-    pub fn time(&self, at: usize) -> Option<Estimate> {
-        Some(self.points[at]?.time)
-    }
-
-    pub fn measured(&self, at: usize) -> Option<Estimate> {
-        Some(self.points[at].filter(|point| point.is_measured)?.time)
-    }
-}
-
-/// A rule serves every variant, so a setting needs a time in each. One with few rivals would only veto the rest.
-fn telling_variants(at: &AtSize) -> Vec<Vec<Reading>> {
-    let by_setting = |rivals: &Vec<Reading>| {
-        let mut sorted = rivals.clone();
-        sorted.sort_by_key(|reading| reading.setting);
-        (sorted.chunk_by(|a, b| a.setting == b.setting).count(), sorted)
+/// A count that beats the engine's own at the largest size may be more than the engine builds.
+fn assumed_channels(curves: &[Curve], largest: usize, tolerance: f64) -> u32 {
+    let beats_own = |curve: &&Curve| {
+        let own = curves.iter().find(|own| own.setting == Setting { channels: None, ..curve.setting });
+        let times = own.and_then(|own| own.time(largest)).zip(curve.time(largest));
+        times.is_some_and(|(own, time): (Estimate, _)| {
+            Margin::new(tolerance, 2.0).is_exceeded_by(own.over(time))
+        })
     };
-    let variants: Vec<_> = at.variants.values().map(by_setting).collect();
-    let most = variants.iter().map(|(settings, _)| *settings).max().unwrap_or(0);
-    variants.into_iter().filter(|(settings, _)| 2 * settings > most).map(|(_, rivals)| rivals).collect()
-}
-
-/// The readings of each variant must be in order of setting.
-fn point(variants: &[Vec<Reading>], setting: Setting, noise: f64) -> Option<Point> {
-    let mut pair_used = None;
-    let mut time_in = |rivals: &Vec<Reading>| {
-        let repeats = repeats_of(rivals, setting)?;
-        pair_used = pair_used.or(repeats[0].pair_used);
-        Estimate::mean(repeats.iter().map(|reading| Estimate::of(&reading.timing, noise)))
-    };
-    let times = variants.iter().map(&mut time_in).collect::<Option<Vec<_>>>()?;
-    Some(Point { time: Estimate::mean(times)?, is_measured: true, pair_used })
-}
-
-/// The readings of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.
-fn repeats_of(rivals: &[Reading], setting: Setting) -> Option<&[Reading]> {
-    let up_to = &rivals[..rivals.partition_point(|reading| reading.setting <= setting)];
-    let nearest = up_to.last()?.setting;
-    let repeats = &up_to[up_to.partition_point(|reading| reading.setting < nearest)..];
-    let is_same =
-        nearest.pair == setting.pair && repeats.iter().any(|reading| reading.asked >= setting.channels);
-    is_same.then_some(repeats)
-}
-
-/// A size's place on the logarithmic axis.
-fn place(bytes: u64) -> f64 {
-    (bytes as f64).max(0.5).ln()
+    curves
+        .iter()
+        .filter(beats_own)
+        .filter_map(|curve| curve.setting.channels)
+        .min()
+        .map_or(u32::MAX, |it| it - 1)
 }
 
 pub fn spans(sizes: &[u64]) -> Vec<f64> {

@@ -1,52 +1,39 @@
 //! What else the advice would change, and what it cannot know.
 
-use super::advice::{AUTO, Recommendation};
-use super::files::native_only;
+use super::advice::{Recommendation, SetAside};
+use super::safety::SATURATING_BYTES;
+use super::setting::Setting;
 use crate::collective::names::counted;
 use crate::collective::{Collective, size};
 use crate::run::RunInfo;
 
-/// Below this size, few machines need all the channels that their largest calls do.
-const SATURATING_BYTES: u64 = 64 << 20;
-/// Above this many ranks, NCCL keeps fp8 reductions off the ring, which rounds at every hop.
-const MAX_FP8_RING_RANKS: u32 = 8;
+/// No more stray rows than this are named in words.
+const MOST_SET_ASIDE: usize = 8;
 
 /// The side effects of the advice as it stands. They change when a rule is withdrawn, so they are not stored
 /// with the warnings about the measurements.
 pub fn side_effects(advice: &Recommendation) -> Vec<String> {
     let mut effects = Vec::new();
-    if advice.has_limits() {
+    if advice.has_limits() && advice.is_for_nccl() {
         effects.push(
             "Limits in the environment or in nccl.conf reach every communicator of the job, measured or not, and \
              override a framework's own minCTAs and maxCTAs."
                 .into(),
         );
-        effects.push(
-            "NCCL_CONF_FILE takes the place of ~/.nccl.conf. If you have one, add the limits to it instead."
-                .into(),
-        );
         effects.extend(all_to_all(advice));
-        effects.extend(short_sweep(advice));
     }
-    if advice.forced_rules().next().is_some() {
-        effects.push(
-            "NCCL loads one tuner, so this plugin displaces a vendor's, even one that comes inside a network \
-             plugin. Sizes and shapes without a rule then get NCCL's choice, not the vendor's."
+    effects.extend(short_sweep(advice).filter(|_| advice.has_limits() && advice.basis.workload.is_none()));
+    if advice.forced_rules().next().is_some() && advice.is_for_nccl() {
+        effects.push(match &advice.basis.tuner {
+            Some(tuner) => format!(
+                "NCCL loads one tuner, so this plugin displaces {tuner}. It repeats that tuner's choices for the \
+                 collectives and shapes that were measured, and the others get NCCL's own."
+            ),
+            None => "NCCL loads one tuner, so this plugin displaces a vendor's, even one that comes inside a network \
+                     plugin. Tune in the job's own environment."
                 .into(),
-        );
+        });
     }
-    effects.extend(Some(native_only(advice)).filter(|&count| count > 0).map(|count| {
-        format!("NCCL cannot run {}. Its files leave those sizes to its own choice.", counted(count, "rule"))
-    }));
-    let mut rings =
-        advice.forced_rules().filter(|rule| rule.algorithm == "ring" && rule.collective.reduces());
-    effects.extend(rings.find(|rule| rule.shape.ranks > MAX_FP8_RING_RANKS).map(|rule| {
-        format!(
-            "A ring rule for {} on {} ranks defeats NCCL's fp8 precision guard, which avoids rings above \
-             {MAX_FP8_RING_RANKS} ranks: a tuner is not told the data type. Do not use it in a job that reduces fp8.",
-            rule.collective, rule.shape.ranks
-        )
-    }));
     effects
 }
 
@@ -75,17 +62,21 @@ fn short_sweep(advice: &Recommendation) -> Option<String> {
 pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String> {
     let mut warnings = Vec::new();
     for barred in &advice.barred {
-        let channels = barred.channels.map(|channels| counted(channels as usize, "channel"));
-        let setting = match (barred.algorithm == AUTO, channels) {
-            (true, None) => "The engine's own choice".into(),
-            (true, Some(channels)) => format!("A limit of {channels}"),
-            (false, None) => format!("{} {}", barred.algorithm, barred.protocol),
-            (false, Some(channels)) => format!("{} {} on {channels}", barred.algorithm, barred.protocol),
-        };
-        warnings.push(format!("{setting} is never recommended ({}).", barred.reason));
+        let setting = Setting::named(&barred.algorithm, &barred.protocol, barred.channels);
+        warnings.push(format!("Never recommended: {setting} ({}).", barred.reason));
     }
-    warnings.extend(hidden_by_noise(advice));
-    warnings.extend(inherited_limits(runs).filter(|_| advice.has_limits()));
+    let named = |SetAside { cell, reason, again, .. }: &SetAside| {
+        let cure = again
+            .as_ref()
+            .map(|flags| format!(" To measure it again, sweep with `{flags}` and give `tune` both runs."));
+        format!("Set aside cell {cell}: {reason}.{}", cure.unwrap_or_default())
+    };
+    warnings.extend(advice.set_aside.iter().take(MOST_SET_ASIDE).map(named));
+    let more = advice.set_aside.len().saturating_sub(MOST_SET_ASIDE);
+    warnings
+        .extend((more > 0).then(|| format!("Set aside {} more, which --json lists.", counted(more, "row"))));
+    warnings.extend(hidden_by_noise(advice).filter(|_| advice.passed_over.is_empty()));
+    warnings.extend(inherited_limits(runs).filter(|_| advice.has_limits() && advice.is_for_nccl()));
     warnings
 }
 
@@ -114,7 +105,8 @@ pub fn is_limit(name: &str) -> bool {
 }
 
 fn inherited_limits(runs: &[&RunInfo]) -> Option<String> {
-    let settings = runs.iter().flat_map(|run| &run.settings);
+    // In a log, limits are what was tried.
+    let settings = runs.iter().filter(|run| !run.plan.is_null()).flat_map(|run| &run.settings);
     let mut inherited: Vec<String> = (settings.filter(|setting| is_limit(&setting.name)))
         .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
         .collect();

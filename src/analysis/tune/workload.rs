@@ -1,12 +1,14 @@
 //! What a job really sends, from a CSV or from NCCL's log, and the weight that this gives each size.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use super::advice::Shape;
+use super::rules::LATENCY_BYTES;
 use super::series::Series;
+use crate::analysis::wording::size_range;
+use crate::collective::Collective;
 use crate::collective::names::counted;
-use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
 use crate::run::table;
 use crate::settings::{read_text_up_to, sheet};
@@ -14,6 +16,8 @@ use crate::settings::{read_text_up_to, sheet};
 /// The size of each of NCCL's data types, by its number.
 const TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
 const COLUMNS: [&str; 4] = ["collective", "ranks", "bytes", "calls"];
+/// Calls with less of the bytes than this cost a job little, even if a limit slows them 30-fold.
+const NEGLIGIBLE_SHARE: f64 = 0.001;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Workload {
@@ -23,7 +27,7 @@ pub struct Workload {
     garbled: Vec<u32>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Call {
     pub collective: Collective,
     pub ranks: u32,
@@ -31,6 +35,27 @@ pub struct Call {
     pub nodes: Option<u32>,
     /// The larger buffer.
     pub bytes: u64,
+}
+
+/// How much of a workload the rows cover.
+#[derive(Default)]
+pub struct Coverage {
+    /// Of its bytes.
+    pub measured_share: f64,
+    /// The calls that were not measured, in words.
+    unmeasured: String,
+    /// The sizes of the communicators on which a limit could slow those calls.
+    at_risk: BTreeSet<u32>,
+    pub warnings: Vec<String>,
+}
+
+impl Coverage {
+    /// The unmeasured calls, if a limit could slow them: on communicators of some size, or on any.
+    pub fn at_risk(&self, ranks: Option<u32>) -> Option<&str> {
+        ranks
+            .map_or(!self.at_risk.is_empty(), |ranks| self.at_risk.contains(&ranks))
+            .then_some(&self.unmeasured)
+    }
 }
 
 impl Workload {
@@ -55,37 +80,33 @@ impl Workload {
         self.calls.iter().map(|(&call, &count)| (call, count))
     }
 
-    /// Gives every series its calls, and returns warnings about those that were not measured.
-    pub(super) fn weigh(&self, series: &mut [Series]) -> Result<Vec<String>> {
+    /// Gives every series its calls, and says which were not measured.
+    pub(super) fn weigh(&self, series: &mut [Series]) -> Result<Coverage> {
         let mut weights: Vec<Vec<f64>> = series.iter().map(|series| vec![0.0; series.sizes.len()]).collect();
-        let (mut unmeasured, mut too_large) = (BTreeMap::new(), 0);
+        let mut unmeasured = Vec::new();
         for (call, count) in self.calls() {
-            let serving: Vec<usize> = (0..series.len())
-                .filter(|&which| call.is_of(series[which].subject.collective, series[which].subject.shape))
-                .collect();
-            if serving.is_empty() {
-                *unmeasured.entry((call.collective, call.ranks)).or_default() += count;
-            }
-            for &which in &serving {
-                let sizes = &series[which].sizes;
-                share_out(&mut weights[which], sizes, call.bytes, count / serving.len() as f64);
-                too_large = too_large.max(if sizes.last() < Some(&call.bytes) { call.bytes } else { 0 });
+            let shares = |(which, series): (usize, &Series)| {
+                let is_of = call.is_of(series.subject.collective, series.subject.shape);
+                let shares = is_of.then(|| shares(&series.sizes, call.bytes))??;
+                shares.iter().all(|&(at, _)| series.has_time(at)).then_some((which, shares))
+            };
+            let serving = Vec::from_iter(series.iter().enumerate().filter_map(shares));
+            unmeasured.extend(serving.is_empty().then_some((call, count)));
+            for (which, shares) in &serving {
+                shares
+                    .iter()
+                    .for_each(|&(at, share)| weights[*which][at] += share * count / serving.len() as f64);
             }
         }
+        let described = self.describe(&unmeasured);
         if weights.iter().flatten().all(|&weight| weight == 0.0) {
-            let cause = format!("none of its calls was measured: {}", self.describe(&unmeasured));
-            return Err(Error::invalid(&self.name, cause));
+            return Err(Error::invalid(&self.name, format!("none of its calls was measured: {described}")));
         }
         series.iter_mut().zip(weights).for_each(|(series, weights)| series.calls = Some(weights));
-        let unmeasured = (!unmeasured.is_empty()).then(|| {
-            format!("The limits also reach calls that were not measured: {}.", self.describe(&unmeasured))
-        });
-        let too_large = (too_large > 0).then(|| {
-            format!(
-                "The workload sends up to {}, beyond the sizes measured. No rule reaches that far.",
-                size::format(too_large)
-            )
-        });
+        // The smallest calls run on one channel under any limit.
+        let large = || unmeasured.iter().copied().filter(|(call, _)| call.bytes > LATENCY_BYTES);
+        let is_at_risk = self.share_of(large()) > NEGLIGIBLE_SHARE;
+        let warning = (!unmeasured.is_empty()).then(|| format!("Calls that were not measured: {described}."));
         let garbled = self.garbled.first().map(|first| {
             format!(
                 "{}: {} could not be read, first line {first}.",
@@ -93,24 +114,43 @@ impl Workload {
                 counted(self.garbled.len(), "call")
             )
         });
-        Ok(unmeasured.into_iter().chain(too_large).chain(garbled).collect())
+        Ok(Coverage {
+            measured_share: 1.0 - self.share_of(unmeasured.iter().copied()),
+            at_risk: large().filter(|_| is_at_risk).map(|(call, _)| call.ranks).collect(),
+            unmeasured: described,
+            warnings: warning.into_iter().chain(garbled).collect(),
+        })
     }
 
     /// How often the job makes one collective's calls, as calls at these sizes.
     pub(super) fn calls_at(&self, collective: Collective, shape: Shape, sizes: &[u64]) -> Vec<f64> {
         let mut weights = vec![0.0; sizes.len()];
         for (call, count) in self.calls().filter(|(call, _)| call.is_of(collective, shape)) {
-            share_out(&mut weights, sizes, call.bytes, count);
+            shares(sizes, call.bytes)
+                .into_iter()
+                .flatten()
+                .for_each(|(at, share)| weights[at] += share * count);
         }
         weights
     }
 
-    fn describe(&self, kinds: &BTreeMap<(Collective, u32), f64>) -> String {
-        let total: f64 = self.calls.values().sum();
-        let kind = |((collective, ranks), count): (&(Collective, u32), &f64)| {
-            format!("{collective} on {ranks} ranks ({:.0}% of the calls)", 100.0 * count / total)
+    /// The share of all bytes that some calls move.
+    fn share_of(&self, calls: impl Iterator<Item = (Call, f64)>) -> f64 {
+        let bytes = |(call, count): (Call, f64)| call.bytes.max(1) as f64 * count;
+        calls.map(bytes).sum::<f64>() / self.calls().map(bytes).sum::<f64>()
+    }
+
+    /// `calls` are in order.
+    fn describe(&self, calls: &[(Call, f64)]) -> String {
+        let kind = |calls: &[(Call, f64)]| {
+            let (Call { collective, ranks, .. }, sizes) =
+                (calls[0].0, || calls.iter().map(|(call, _)| call.bytes));
+            let sizes = size_range(sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
+            let percent = 100.0 * self.share_of(calls.iter().copied());
+            format!("{collective} of {sizes} on {ranks} ranks ({percent:.2}% of the bytes)")
         };
-        kinds.iter().map(kind).collect::<Vec<_>>().join(", ")
+        let kinds = calls.chunk_by(|(a, _), (b, _)| (a.collective, a.ranks) == (b.collective, b.ranks));
+        Vec::from_iter(kinds.map(kind)).join(", ")
     }
 }
 
@@ -121,26 +161,22 @@ impl Call {
     }
 }
 
-/// Time is nearly a straight line in size, so a call counts as parts of calls at the sizes on either side.
-fn share_out(weights: &mut [f64], sizes: &[u64], bytes: u64, count: f64) {
-    match sizes.partition_point(|&size| size < bytes) {
-        0 => weights[0] += count,
-        above if above == sizes.len() => {
-            weights[above - 1] += count * bytes as f64 / sizes[above - 1].max(1) as f64
-        }
-        above => {
-            let share = (bytes - sizes[above - 1]) as f64 / (sizes[above] - sizes[above - 1]) as f64;
-            weights[above - 1] += count * (1.0 - share);
-            weights[above] += count * share;
-        }
+/// Time is nearly a straight line in size, so a call counts as parts of calls at the sizes on either side. `None` if it
+/// lies outside them.
+fn shares(sizes: &[u64], bytes: u64) -> Option<[(usize, f64); 2]> {
+    let above = sizes.partition_point(|&size| size < bytes);
+    let high = *sizes.get(above)?;
+    if high == bytes || above == 0 {
+        return (high == bytes || high <= LATENCY_BYTES).then_some([(above, 1.0), (above, 0.0)]);
     }
+    let share = (bytes - sizes[above - 1]) as f64 / (high - sizes[above - 1]) as f64;
+    Some([(above - 1, 1.0 - share), (above, share)])
 }
 
 fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
     let mut calls = BTreeMap::new();
     table::read_saved(path, text, &COLUMNS, |line| {
-        let bytes =
-            size::parse(&line.required::<String>("bytes")?).map_err(|cause| line.fault("bytes", cause))?;
+        let bytes = line.size("bytes")?;
         let (collective, ranks) = (line.required("collective")?, line.required("ranks")?);
         let count: f64 = line.required("calls")?;
         if !(0.0..1e18).contains(&count) {
@@ -152,10 +188,10 @@ fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
     Ok(calls)
 }
 
-/// Every rank logs its own calls, and each counts, so a log of one rank or of all gives the same proportions.
+/// Every rank logs its own calls, so each kind of call counts as often as the rank that made it most often did.
 /// The text is in lower case.
 fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> {
-    let (mut calls, mut nodes_of) = (BTreeMap::new(), HashMap::new());
+    let (mut by_rank, mut nodes_of, mut gpu_of) = (HashMap::<_, f64>::new(), HashMap::new(), HashMap::new());
     let mut garbled = Vec::new();
     for (line, number) in sheet::lines(text) {
         if let Some((before, fields)) =
@@ -166,15 +202,25 @@ fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> 
                 fields,
             ) {
                 Some(Some(call)) => {
-                    let nodes = communicator(line).and_then(|key| nodes_of.get(&key).copied());
-                    *calls.entry(Call { nodes, ..call }).or_default() += 1.0;
+                    let key = communicator(line);
+                    let nodes = key.and_then(|key| nodes_of.get(&key).copied());
+                    // One thread may drive several GPUs, and its lines all show its own.
+                    let gpu = key.and_then(|key| gpu_of.get(&key).copied()).or_else(|| current_gpu(line));
+                    *by_rank.entry((process(line), gpu, Call { nodes, ..call })).or_default() += 1.0;
                 }
                 Some(None) => {}
                 None => garbled.push(number),
             }
-        } else if let Some(nodes) = word_after(line, "nnodes").and_then(|nodes| nodes.parse::<u32>().ok()) {
-            nodes_of.extend(communicator(line).map(|key| (key, nodes)));
+        } else if line.contains("nnodes") || line.contains("cudadev") {
+            let number = |key| communicator(line).zip(word_after(line, key)?.parse::<u32>().ok());
+            nodes_of.extend(number("nnodes"));
+            gpu_of.extend(number("cudadev"));
         }
+    }
+    let mut calls = BTreeMap::<Call, f64>::new();
+    for ((.., call), count) in by_rank {
+        let most = calls.entry(call).or_default();
+        *most = count.max(*most);
     }
     // Ranks that share a file garble a few of each other's lines, so only a log with no good line is refused.
     match garbled.first().filter(|_| calls.is_empty()) {
@@ -204,11 +250,22 @@ fn logged_call(name: &str, fields: &str) -> Option<Option<Call>> {
     Some((ranks > 1).then_some(Call { collective, ranks, nodes: None, bytes }))
 }
 
-/// The process, as `host:pid`, and the address of the communicator that a line is about.
+/// The process, and the address of the communicator that a line is about.
 fn communicator(line: &str) -> Option<(&str, &str)> {
-    let prefix = line.split_whitespace().take_while(|&word| word != "nccl");
-    let thread = prefix.filter(|word| word.contains(':')).last()?;
-    Some((thread.rsplit_once(':')?.0, word_after(line, "comm")?))
+    Some((process(line)?, word_after(line, "comm")?))
+}
+
+/// As `host:pid`, from a line that starts `host:pid:thread [gpu] nccl info`.
+fn process(line: &str) -> Option<&str> {
+    Some(prefix(line).filter(|word| word.contains(':')).last()?.rsplit_once(':')?.0)
+}
+
+fn current_gpu(line: &str) -> Option<u32> {
+    prefix(line).last()?.strip_prefix('[')?.strip_suffix(']')?.parse().ok()
+}
+
+fn prefix(line: &str) -> impl Iterator<Item = &str> {
+    line.split_whitespace().take_while(|&word| word != "nccl")
 }
 
 fn word_after<'a>(text: &'a str, key: &str) -> Option<&'a str> {

@@ -6,40 +6,63 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::Bench;
-use super::trial::{Trial, trials};
+use super::trial::{Trial, drop_strays, trials, with_strays};
 use crate::analysis::tune::estimate::{Estimate, Margin};
 use crate::analysis::tune::series::spans;
-use crate::analysis::tune::{AUTO, Barred, Confirmation, Gains, Options, Recommendation, Rule, Shape};
+use crate::analysis::tune::{Barred, Confirmation, Options, Recommendation, Rule, Shape};
 use crate::collective::{Collective, size};
 use crate::error::Result;
-use crate::run::Row;
+use crate::run::{Row, Status};
 
 /// The standard errors by which a size must be slower. It is tested twice, and there are many.
 const Z_SLOWER: f64 = 3.0;
 /// How often a size that seems slower is measured again before anything is withdrawn.
 const REPEATS: usize = 2;
+
+/// What calls for new advice, and not just for less of it.
+pub enum Setback {
+    /// Why they are withdrawn.
+    Limits(String),
+    WrongDefaults(Box<Row>),
+}
+
 struct Judge<'a> {
     options: &'a Options,
     noise: f64,
 }
 
-/// `tuned` has the sizes at which the search measured each collective.
+/// `tuned` has the sizes at which the search measured each collective, and `earlier` is what has been withdrawn so far.
 pub fn confirm(
     advice: &mut Recommendation,
     grid: &[u64],
     tuned: &BTreeMap<Collective, BTreeSet<u64>>,
     options: &Options,
+    earlier: &[String],
     bench: &mut impl Bench,
-) -> Result<()> {
+) -> Result<Option<Setback>> {
     let mut trials = trials(advice, grid, tuned);
     let judge = Judge { options, noise: advice.basis.noise };
-    let mut withdrawn = Vec::new();
-    // Each round after the first has fewer rules or no limits, and measures only the sizes that this changed.
+    let mut withdrawn = earlier.to_vec();
+    // Each round after the first has fewer rules, and measures only the sizes that this changed.
     while !advice.keeps_defaults() && trials.iter().any(|trial| trial.with_files.is_empty()) {
-        let collectives = Vec::from_iter(BTreeSet::from_iter(trials.iter().map(|trial| trial.collective)));
-        bench.apply(advice, &collectives, &Vec::from_iter(trials.iter().map(|trial| trial.size)))?;
-        judge.measure(&mut trials, bench)?;
-        let reasons = judge.withdraw(advice, &mut trials);
+        judge.measure(advice, &mut trials, bench)?;
+        if let Some(row) =
+            trials.iter().flat_map(|trial| &trial.defaults).find(|row| row.status == Status::Wrong)
+        {
+            return Ok(Some(Setback::WrongDefaults(row.clone().into())));
+        }
+        let faults = faults(advice, &trials);
+        advice.barred.extend(faults.iter().cloned());
+        if let Some(loss) = judge.loss_without_a_rule(advice, &trials) {
+            if judge.are_limits_to_blame(advice, &trials, bench)? {
+                return Ok(Some(Setback::Limits(format!("the limits, which {loss}"))));
+            }
+            withdrawn.push(format!("all rules, since their plugin, in place of the site's tuner, {loss}"));
+            advice.drop_rules();
+            trials.iter_mut().for_each(Trial::forget);
+            continue;
+        }
+        let reasons = judge.withdraw_rules(advice, &faults, &mut trials);
         if reasons.is_empty() {
             break;
         }
@@ -48,25 +71,35 @@ pub fn confirm(
     if advice.keeps_defaults() {
         trials.clear();
     }
+    if let Some(loss) = judge.loss_to_workload(&trials).filter(|_| advice.has_limits()) {
+        return Ok(Some(Setback::Limits(format!("the limits, which {loss}"))));
+    }
     for rule in &mut advice.rules {
         rule.confirmed = Estimate::mean(judge.gains_in(rule, &trials)).map(Estimate::gain);
     }
     advice.confirmation = Some(judge.sum_up(advice, &trials, withdrawn));
-    Ok(())
+    Ok(None)
 }
 
 impl Judge<'_> {
-    fn measure(&self, trials: &mut [Trial], bench: &mut impl Bench) -> Result<()> {
-        for (turn, trial) in trials.iter_mut().filter(|trial| trial.with_files.is_empty()).enumerate() {
-            trial.run(turn, bench)?;
+    /// Starts afresh with some advice, and runs the trials that have no rows.
+    fn measure(&self, advice: &Recommendation, trials: &mut [Trial], bench: &mut impl Bench) -> Result<()> {
+        let collectives = Vec::from_iter(BTreeSet::from_iter(trials.iter().map(|trial| trial.collective)));
+        bench.apply(advice, &collectives, &Vec::from_iter(trials.iter().map(|trial| trial.size)))?;
+        let new = Vec::from_iter((0..trials.len()).filter(|&at| trials[at].with_files.is_empty()));
+        for (turn, &at) in new.iter().enumerate() {
+            trials[at].run(turn, bench)?;
             for repeat in 1..=REPEATS {
-                if self.gain(trial).is_some_and(|gain| self.falls_short(gain, 1.0, 0.0))
-                    && !self.accepts_losses()
-                {
-                    trial.run(turn + repeat, bench)?;
+                let is_slower = self.gain(&trials[at]).is_some_and(|gain| self.falls_short(gain, 1.0, 0.0));
+                if is_slower && !self.accepts_losses() {
+                    trials[at].run(turn + repeat, bench)?;
                 }
             }
         }
+        for at in with_strays(trials, self.noise).into_iter().filter(|at| new.contains(at)) {
+            trials[at].run(at + 1, bench)?;
+        }
+        drop_strays(trials, self.noise);
         Ok(())
     }
 
@@ -75,12 +108,8 @@ impl Judge<'_> {
         self.options.max_channels.is_some() || self.options.workload.is_some()
     }
 
-    fn time(&self, rows: &[Row]) -> Option<Estimate> {
-        Estimate::mean(rows.iter().filter_map(|row| Some(Estimate::of(&row.cost()?, self.noise))))
-    }
-
     fn gain(&self, trial: &Trial) -> Option<Estimate> {
-        Some(self.time(&trial.defaults)?.over(self.time(&trial.with_files)?))
+        Some(trial.times(self.noise, self.options.tolerance)?.1)
     }
 
     fn gains_in(&self, rule: &Rule, trials: &[Trial]) -> Vec<Estimate> {
@@ -92,19 +121,13 @@ impl Judge<'_> {
         Margin::new(self.options.tolerance, z).is_exceeded_by(loss)
     }
 
-    /// Takes out what did not hold, forgets the trials that this changes, and says what it was.
-    fn withdraw(&self, advice: &mut Recommendation, trials: &mut [Trial]) -> Vec<String> {
-        if let Some(reason) = self.against_limits(advice, trials) {
-            (advice.min_nchannels, advice.max_nchannels, advice.p2p_nchannels) = (None, None, None);
-            advice.rules.iter_mut().filter(|rule| !rule.is_forced()).for_each(|rule| rule.channels = 0);
-            advice
-                .shapes
-                .iter_mut()
-                .for_each(|shape| (shape.min_nchannels, shape.max_nchannels) = (None, None));
-            trials.iter_mut().for_each(Trial::forget);
-            return vec![format!("the limits, which {reason}")];
-        }
-        let faults = faults(advice, trials);
+    /// Takes out the rules that did not hold, forgets the trials that this changes, and says what they were.
+    fn withdraw_rules(
+        &self,
+        advice: &mut Recommendation,
+        faults: &[Barred],
+        trials: &mut [Trial],
+    ) -> Vec<String> {
         let (mut rules, mut reasons) = (Vec::new(), Vec::new());
         for rule in &advice.rules {
             let is_same =
@@ -125,36 +148,68 @@ impl Judge<'_> {
                     part.sizes()
                 ));
                 inside.iter_mut().filter(|trial| trial.is_in(&part)).for_each(|trial| trial.forget());
-                rules.push(left_to_engine(part, advice.max_nchannels));
+                rules.push(part.left_to_engine(advice.max_nchannels));
             }
         }
-        advice.rules = merged(rules);
-        advice.barred.extend(faults);
+        advice.rules = Rule::merge_own(rules);
         reasons
     }
 
-    /// What speaks against the limits: the ranges that have nothing else.
-    fn against_limits(&self, advice: &Recommendation, trials: &[Trial]) -> Option<String> {
+    /// What went wrong or was slower at the sizes that no rule covers.
+    fn loss_without_a_rule(&self, advice: &Recommendation, trials: &[Trial]) -> Option<String> {
         let forced = |trial: &Trial| advice.forced_rules().any(|rule| trial.is_in(rule));
         let faulty = trials.iter().filter(|trial| !forced(trial)).find_map(|trial| {
-            Some(format!(
-                "gave a `{}` row for {} of {}",
-                trial.fault()?,
-                trial.collective,
-                size::format(trial.bytes())
-            ))
+            let bytes = size::format(trial.bytes());
+            Some(format!("gave a `{}` row for {} of {bytes}", trial.fault()?, trial.collective))
         });
-        let slower = || {
-            advice.rules.iter().filter(|rule| !rule.is_forced()).find_map(|rule| {
-                let counts =
-                    |trial: &&Trial| trial.is_in(rule) && (self.accepts_losses() || !trial.changes_nothing());
-                let changed = trials.iter().filter(counts);
-                let gain = Estimate::mean(changed.filter_map(|trial| self.gain(trial)))?;
+        if self.accepts_losses() {
+            let below_prediction = |rule: &Rule| {
+                let gain = Estimate::mean(self.gains_in(rule, trials))?;
                 let reason = || format!("ran {}, {}, at {}", rule.collective, rule.sizes(), speed(gain));
                 self.falls_short(gain, self.least_gain(rule)?, Z_SLOWER).then(reason)
-            })
+            };
+            return faulty
+                .or_else(|| advice.rules.iter().filter(|rule| !rule.is_forced()).find_map(below_prediction));
+        }
+        let slower = |trials: &[Trial]| {
+            let changed = trials.iter().filter(|trial| !forced(trial) && !trial.changes_nothing());
+            let gains = Vec::from_iter(changed.filter_map(|trial| Some((trial, self.gain(trial)?))));
+            let &(worst, gain) = gains.iter().min_by(|a, b| a.1.log.total_cmp(&b.1.log))?;
+            let losses = gains.iter().map(|(_, gain)| gain.inverse());
+            let reason =
+                || format!("ran {} of {} at {}", worst.collective, size::format(worst.bytes()), speed(gain));
+            Margin::new(self.options.tolerance, Z_SLOWER).is_exceeded_along(losses).then(reason)
         };
-        faulty.or_else(slower).filter(|_| advice.has_limits())
+        faulty.or_else(|| trials.chunk_by(|a, b| a.collective == b.collective).find_map(slower))
+    }
+
+    /// The plugin displaces a site's tuner, so a loss may be its doing. Those sizes are then tried without it.
+    fn are_limits_to_blame(
+        &self,
+        advice: &Recommendation,
+        trials: &[Trial],
+        bench: &mut impl Bench,
+    ) -> Result<bool> {
+        if !advice.has_limits() || advice.forced_rules().next().is_none() {
+            return Ok(advice.has_limits());
+        }
+        let mut limits_alone = advice.clone();
+        limits_alone.drop_rules();
+        let is_open = |trial: &&Trial| !advice.forced_rules().any(|rule| trial.is_in(rule));
+        let mut again = Vec::from_iter(trials.iter().filter(is_open).cloned());
+        again.iter_mut().for_each(Trial::forget);
+        self.measure(&limits_alone, &mut again, bench)?;
+        Ok(self.loss_without_a_rule(advice, &again).is_some())
+    }
+
+    /// A workload may lose at some sizes, but not in all.
+    fn loss_to_workload(&self, trials: &[Trial]) -> Option<String> {
+        let timed =
+            Vec::from_iter(trials.iter().filter(|trial| trial.is_tuned && self.gain(trial).is_some()));
+        let is_promised = self.options.workload.is_some() && self.options.max_channels.is_none();
+        let gain =
+            self.overall_gain(&timed).filter(|&gain| is_promised && self.falls_short(gain, 1.0, 2.0))?;
+        Some(format!("ran the workload at {}", speed(gain)))
     }
 
     /// The gain below which a range has not held. `None` if a loss is accepted there and none was predicted.
@@ -204,15 +259,17 @@ impl Judge<'_> {
         let mut parts = Vec::new();
         for trials in trials.chunk_by(|a, b| a.collective == b.collective) {
             let sizes: Vec<u64> = trials.iter().map(|trial| trial.bytes()).collect();
-            let cell = &trials[0].with_files[0].cell;
             let weights = match &self.options.workload {
                 Some(workload) => {
-                    workload.calls_at(cell.collective, Shape { ranks: cell.ranks, nodes: cell.nodes }, &sizes)
+                    workload.calls_at(trials[0].collective, Shape::of(&trials[0].with_files[0]), &sizes)
                 }
                 None => spans(&sizes),
             };
             for (trial, weight) in trials.iter().zip(weights) {
-                parts.push((weight, self.time(&trial.defaults)?, self.time(&trial.with_files)?));
+                let (default, gain) = trial.times(self.noise, self.options.tolerance)?;
+                // The gain's variance is that of both sides.
+                let default = Estimate { variance: 0.0, ..default };
+                parts.push((weight, default, Estimate { log: default.log - gain.log, ..gain }));
             }
         }
         // Two processes differ even where they run the same thing, and more sizes do not average that out.
@@ -263,22 +320,4 @@ fn cut(rule: &Rule, trials: &[(u64, Option<String>)]) -> Vec<(Rule, Option<Strin
         parts.push((Rule { min_bytes, max_bytes, ..rule.clone() }, objection.clone()));
     }
     parts
-}
-
-fn left_to_engine(rule: Rule, limit: Option<u32>) -> Rule {
-    let gain = Gains { rules: rule.gain.limits, ..rule.gain };
-    Rule { algorithm: AUTO.into(), protocol: AUTO.into(), channels: limit.unwrap_or(0), gain, ..rule }
-}
-
-/// Joins neighbours that are both left to the engine. What was predicted for either does not hold for both.
-fn merged(mut rules: Vec<Rule>) -> Vec<Rule> {
-    rules.dedup_by(|next, last| {
-        let meet = next.collective == last.collective && next.min_bytes == last.max_bytes + 1;
-        let is_joined = meet && !next.is_forced() && !last.is_forced();
-        if is_joined {
-            (last.max_bytes, last.gain) = (next.max_bytes, Gains::default());
-        }
-        is_joined
-    });
-    rules
 }

@@ -8,13 +8,15 @@ mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use confirm::Setback;
 use serde::{Deserialize, Serialize};
 use sizes::between;
 pub use sizes::{possible_sizes, searched_sizes};
 use track::Track;
 
+pub use super::setting::Rival;
 use super::{Options, Recommendation, Rule, from_rows};
-use crate::collective::{Collective, Protocol};
+use crate::collective::Collective;
 use crate::error::Result;
 use crate::run::{Cell, Row};
 
@@ -39,43 +41,21 @@ pub struct Probe {
     pub rivals: Vec<Rival>,
 }
 
-/// The axes that tell rivals apart, as a cell has them.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Rival {
-    pub algorithm: String,
-    pub protocol: Option<Protocol>,
-    pub channels: Option<u32>,
-}
-
-impl Rival {
-    pub fn of(cell: &Cell) -> Self {
-        Self { algorithm: cell.algorithm.clone(), protocol: cell.protocol, channels: cell.channels }
-    }
-
-    pub fn own(channels: Option<u32>) -> Self {
-        Self { algorithm: super::AUTO.into(), protocol: None, channels }
-    }
-
-    fn on(&self, channels: u32) -> Self {
-        Self { channels: Some(channels), ..self.clone() }
-    }
-}
-
-pub struct Search<'a> {
+pub struct Search {
     grid: Vec<u64>,
     tracks: Vec<Track>,
-    options: &'a Options,
+    options: Options,
 }
 
-impl<'a> Search<'a> {
+impl Search {
     /// `cells` are those of the full grid that can run, and `grid` is the sizes to search.
-    pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &'a Options) -> Self {
+    pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &Options) -> Self {
         let mut rivals = BTreeMap::<Collective, BTreeSet<Rival>>::new();
         for cell in cells {
             rivals.entry(cell.collective).or_default().insert(Rival::of(&cell));
         }
         let track = |(collective, rivals)| Track::new(collective, &rivals, options.max_channels);
-        Self { grid: grid.into(), tracks: rivals.into_iter().map(track).collect(), options }
+        Self { grid: grid.into(), tracks: rivals.into_iter().map(track).collect(), options: options.clone() }
     }
 
     /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.
@@ -83,6 +63,7 @@ impl<'a> Search<'a> {
         for track in &mut self.tracks {
             track.scout(&self.grid, bench)?;
             track.fill_in(&self.grid, bench)?;
+            track.measure_strays_again(bench)?;
             track.lower_channels(&self.grid, self.options.tolerance + track::SLACK, bench)?;
         }
         self.try_limits(bench)?;
@@ -91,16 +72,33 @@ impl<'a> Search<'a> {
         }
         // Finer sizes may have moved the choice to a limit that has not been tried alone.
         self.settle_limits(bench)?;
-        let mut advice = self.advice()?;
-        if !advice.keeps_defaults() {
-            let tuned = self.tracks.iter().map(|track| (track.collective, track.sizes_measured())).collect();
-            confirm::confirm(&mut advice, &self.grid, &tuned, self.options, bench)?;
-        }
-        Ok(advice)
+        self.confirm(bench)
     }
 
-    fn advice(&self) -> Result<Recommendation> {
-        from_rows(&Vec::from_iter(self.tracks.iter().flat_map(|track| &track.rows)), self.options)
+    /// If the limits do not hold, the rules that went with them give way to those that need none.
+    fn confirm(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
+        let tuned = self.tracks.iter().map(|track| (track.collective, track.sizes_measured())).collect();
+        let mut withdrawn = Vec::new();
+        loop {
+            let mut advice = self.advice(bench)?;
+            if advice.keeps_defaults() && withdrawn.is_empty() {
+                return Ok(advice);
+            }
+            match confirm::confirm(&mut advice, &self.grid, &tuned, &self.options, &withdrawn, bench)? {
+                None => return Ok(advice),
+                Some(Setback::Limits(reason)) => {
+                    withdrawn.push(reason);
+                    self.options.constraints.without_limits = true;
+                    self.options.constraints.barred = advice.barred;
+                }
+                Some(Setback::WrongDefaults(row)) => self.tracks[0].rows.push(*row),
+            }
+        }
+    }
+
+    fn advice(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
+        self.tracks.iter_mut().try_for_each(|track| track.measure_strays_again(bench))?;
+        from_rows(&Vec::from_iter(self.tracks.iter().flat_map(|track| &track.rows)), &self.options)
     }
 
     /// The lowest count that is within `slack` of the best everywhere: for sends and receives, and for the rest.
@@ -132,7 +130,7 @@ impl<'a> Search<'a> {
     /// Measures every size under the limits that are advised, until that no longer changes them.
     fn settle_limits(&mut self, bench: &mut impl Bench) -> Result<()> {
         loop {
-            let advice = self.advice()?;
+            let advice = self.advice(bench)?;
             let before: usize = self.tracks.iter().map(Track::cells).sum();
             let needs = self.needs(self.options.tolerance + track::SLACK);
             for track in &mut self.tracks {
@@ -154,7 +152,7 @@ impl<'a> Search<'a> {
 
     /// Measures the two sides of each crossover halfway between the sizes that enclose it.
     fn refine(&mut self, bench: &mut impl Bench) -> Result<()> {
-        let advice = self.advice()?;
+        let advice = self.advice(bench)?;
         let meet = |two: &&[Rule]| {
             two[0].collective == two[1].collective && two[0].max_bytes + 1 == two[1].min_bytes
         };

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Bench, Probe, Rival, between};
-use crate::analysis::tune::{AUTO, Rule};
+use crate::analysis::tune::{AUTO, Rule, strays};
 use crate::collective::Collective;
 use crate::error::Result;
 use crate::run::{Row, Status};
@@ -28,6 +28,8 @@ pub struct Track {
     counts: Vec<u32>,
     sizes: BTreeMap<u64, AtSize>,
     pub rows: Vec<Row>,
+    /// What has been measured a second time.
+    repeated: BTreeSet<(u64, Rival)>,
 }
 
 #[derive(Default)]
@@ -57,7 +59,14 @@ impl Track {
             .filter_map(|rival| rival.channels)
             .filter(|&count| count <= budget.unwrap_or(count));
         let counts = BTreeSet::from_iter(counts).into_iter().rev().collect();
-        Self { collective, pairs, counts, sizes: BTreeMap::new(), rows: Vec::new() }
+        Self {
+            collective,
+            pairs,
+            counts,
+            sizes: BTreeMap::new(),
+            rows: Vec::new(),
+            repeated: BTreeSet::new(),
+        }
     }
 
     pub fn has_pairs(&self) -> bool {
@@ -96,6 +105,7 @@ impl Track {
                 continue;
             }
             self.measure_on_most(size, &racing, bench)?;
+            self.measure_strays_again(bench)?;
             racing.retain(|pair| last.is_none_or(|last| !self.is_hopeless(pair, last, size)));
             last = Some(size);
         }
@@ -227,7 +237,24 @@ impl Track {
         self.measure(size, vec![Rival::own(None)], bench)
     }
 
-    /// Measures the rivals that have not been measured at this size, nor gone wrong at any.
+    /// Measures once more each lone row that the sizes next to it contradict. The new row bears it out or replaces it.
+    pub fn measure_strays_again(&mut self, bench: &mut impl Bench) -> Result<()> {
+        let mut again = BTreeMap::<u64, Vec<Rival>>::new();
+        for stray in strays::among(&Vec::from_iter(&self.rows)) {
+            let (cell, rival) = (&stray.row.cell, Rival::of(&stray.row.cell));
+            // Sizes are rounded down, to whole elements.
+            let mut above = self.sizes.range(cell.bytes..).filter(|(_, at)| at.results.contains_key(&rival));
+            if let Some((&size, _)) =
+                above.next().filter(|&(&size, _)| self.repeated.insert((size, rival.clone())))
+            {
+                again.entry(size).or_default().push(rival);
+            }
+        }
+        again.into_iter().try_for_each(|(size, rivals)| self.probe(size, rivals, bench))
+    }
+
+    /// Measures the rivals that have not been measured at this size, nor gone wrong at any. The defaults are measured
+    /// whatever they did elsewhere, since every gain rests on them.
     fn measure(&mut self, size: u64, mut rivals: Vec<Rival>, bench: &mut impl Bench) -> Result<()> {
         let faulty = self.rows.iter().filter(|row| !matches!(row.status, Status::Ok | Status::Skipped));
         let faulty: Vec<_> = faulty.map(|row| (Rival::of(&row.cell), row.status == Status::Wrong)).collect();
@@ -236,13 +263,15 @@ impl Track {
             let is_barred = |(bad, is_wrong): &(Rival, bool)| {
                 bad == rival || *is_wrong && bad.algorithm != AUTO && bad.on(0) == rival.on(0)
             };
-            !at.results.contains_key(rival) && !faulty.iter().any(is_barred)
+            !at.results.contains_key(rival) && (*rival == Rival::own(None) || !faulty.iter().any(is_barred))
         });
-        if rivals.is_empty() {
-            return Ok(());
-        }
+        if rivals.is_empty() { Ok(()) } else { self.probe(size, rivals, bench) }
+    }
+
+    fn probe(&mut self, size: u64, rivals: Vec<Rival>, bench: &mut impl Bench) -> Result<()> {
         let probe = Probe { collective: self.collective, size, rivals };
         let rows = bench.measure(&probe)?;
+        let at = self.sizes.entry(size).or_default();
         at.bytes = rows.iter().map(|row| row.cell.bytes).fold(at.bytes, u64::max);
         for rival in probe.rivals {
             let outcome = outcome(rows.iter().filter(|row| Rival::of(&row.cell) == rival));

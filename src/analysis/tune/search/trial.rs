@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::{Bench, between};
-use crate::analysis::tune::{Recommendation, Rule};
+use crate::analysis::tune::estimate::Estimate;
+use crate::analysis::tune::readings::Variant;
+use crate::analysis::tune::{Recommendation, Rule, strays};
 use crate::collective::Collective;
 use crate::error::Result;
 use crate::run::{Buffers, Row, Status};
@@ -14,6 +16,7 @@ const ALL_TO_ALL_STRIDE: usize = 4;
 const BETWEEN_SHARE: f64 = 0.6;
 
 /// One size of one collective, both ways.
+#[derive(Clone)]
 pub struct Trial {
     pub collective: Collective,
     pub size: u64,
@@ -59,6 +62,34 @@ pub fn trials(
     trials
 }
 
+/// The positions of the trials with a lone row that the sizes next to it contradict.
+pub fn with_strays(trials: &[Trial], noise: f64) -> Vec<usize> {
+    let strays = stray_rows(trials, noise);
+    let has_stray =
+        |trial: &Trial| trial.defaults.iter().chain(&trial.with_files).any(|row| strays.contains(row));
+    (0..trials.len()).filter(|&at| has_stray(&trials[at])).collect()
+}
+
+/// Removes the stray rows that a repeat has replaced.
+pub fn drop_strays(trials: &mut [Trial], noise: f64) {
+    let strays = stray_rows(trials, noise);
+    for rows in trials.iter_mut().flat_map(|trial| [&mut trial.defaults, &mut trial.with_files]) {
+        if !rows.iter().all(|row| strays.contains(row)) {
+            rows.retain(|row| !strays.contains(row));
+        }
+    }
+}
+
+fn stray_rows(trials: &[Trial], noise: f64) -> Vec<Row> {
+    let defaults = Vec::from_iter(trials.iter().flat_map(|trial| &trial.defaults));
+    let with_files = Vec::from_iter(trials.iter().flat_map(|trial| &trial.with_files));
+    [defaults, with_files]
+        .iter()
+        .flat_map(|rows| strays::find(rows, noise))
+        .map(|it| it.row.clone())
+        .collect()
+}
+
 impl Trial {
     /// Both ways once. Which goes first alternates, so that drift favours neither.
     pub fn run(&mut self, turn: usize, bench: &mut impl Bench) -> Result<()> {
@@ -75,14 +106,16 @@ impl Trial {
     }
 
     pub fn is_in(&self, rule: &Rule) -> bool {
-        self.collective == rule.collective && (rule.min_bytes..=rule.max_bytes).contains(&self.bytes())
+        self.collective == rule.collective && rule.covers(self.bytes())
     }
 
+    /// What went wrong with the files. A size that fails without them too is none of their doing.
     pub fn fault(&self) -> Option<Status> {
-        self.with_files
-            .iter()
-            .map(|row| row.status)
-            .find(|status| !matches!(status, Status::Ok | Status::Skipped))
+        let fails_anyway = self.defaults.iter().any(Row::is_fault);
+        let faults = self.with_files.iter().filter(|row| row.is_fault()).map(|row| row.status);
+        faults
+            .min_by_key(|&status| status != Status::Wrong)
+            .filter(|&it| it == Status::Wrong || !fails_anyway)
     }
 
     /// Whether the engine ran the rule, if it reported what it ran.
@@ -97,8 +130,29 @@ impl Trial {
 
     /// Whether the engine ran just what it runs by default. Then a difference in time is none of the files' doing.
     pub fn changes_nothing(&self) -> bool {
-        let mut both = self.defaults.iter().zip(&self.with_files);
-        both.all(|(default, other)| default.used.channels.is_some() && default.used == other.used)
+        let ran =
+            |Row { used, .. }: &Row| (used.algorithm.clone(), used.protocol, used.channels, used.threads);
+        let is_same = |row: &Row| {
+            let mut defaults =
+                self.defaults.iter().filter(|it| Variant::of(&it.cell) == Variant::of(&row.cell));
+            row.used.channels.is_some() && defaults.all(|default| ran(default) == ran(row))
+        };
+        self.with_files.iter().all(is_same)
+    }
+
+    /// The defaults' time, and that time over the one with the files.
+    pub fn times(&self, noise: f64, tolerance: f64) -> Option<(Estimate, Estimate)> {
+        let time = |rows: &[Row], variant| {
+            let rows = rows.iter().filter(|row| Variant::of(&row.cell) == variant);
+            Estimate::mean(rows.filter_map(|row| Some(Estimate::of(&row.cost()?, noise))))
+        };
+        let variants = BTreeSet::from_iter(self.defaults.iter().map(|row| Variant::of(&row.cell)));
+        let both =
+            variants.into_iter().filter_map(|it| time(&self.defaults, it).zip(time(&self.with_files, it)));
+        let both = Vec::from_iter(both);
+        let loss =
+            Estimate::of_variants(both.iter().map(|&(default, other)| other.over(default)), tolerance)?;
+        Some((Estimate::mean(both.iter().map(|&(default, _)| default))?, loss.inverse()))
     }
 
     pub fn forget(&mut self) {

@@ -1,10 +1,11 @@
 //! What the advice chooses, and what it refuses to, on exact times.
 
-use super::machine::{add_noise, grid, row, sizes};
+use super::machine::{add_noise, grid, row, scale, sizes};
 use super::{advise, advise_with, from_rows, settings, warns};
-use crate::analysis::tune::{Options, Shape, about_evidence, recommend};
+use crate::analysis::tune::{Options, Shape, add_circumstances, recommend};
 use crate::collective::{Backend, Collective, DataType, Protocol};
 use crate::run::{Buffers, Engine, Row, Run, Split, Status};
+use crate::settings::Settings;
 
 /// Tree LL and ring Simple cross at 1.5 MiB on 8 channels, which fill the links. The engine's own choice takes
 /// 1.25 times the best.
@@ -22,16 +23,9 @@ pub fn two_regimes() -> Vec<Row> {
     })
 }
 
-fn changed(mut rows: Vec<Row>, change: impl Fn(&mut Row)) -> Vec<Row> {
+pub fn changed(mut rows: Vec<Row>, change: impl Fn(&mut Row)) -> Vec<Row> {
     rows.iter_mut().for_each(change);
     rows
-}
-
-fn scale(row: &mut Row, factor: f64) {
-    let timing = row.timing.as_mut().unwrap();
-    [&mut timing.median_us, &mut timing.low_us, &mut timing.high_us]
-        .into_iter()
-        .for_each(|time| *time *= factor);
 }
 
 fn is(row: &Row, algorithm: &str, protocol: Protocol) -> bool {
@@ -48,7 +42,7 @@ fn rules_change_where_the_times_cross_and_end_at_the_largest_size() {
     let gains = [advice.gain.limits, advice.gain.rules, advice.rules[0].gain.rules];
     assert_eq!(gains.map(|gain| format!("{:.3}", gain.unwrap().speedup)), ["1.000", "1.250", "1.250"]);
     assert_eq!(advice.basis.caveat, None);
-    for effect in ["every communicator", "framework's own", "cap all-to-all", "displaces a vendor's", "fp8"] {
+    for effect in ["every communicator", "framework's own", "cap all-to-all", "displaces a vendor's"] {
         assert!(warns(&advice, effect), "{effect}");
     }
 }
@@ -59,7 +53,10 @@ fn a_sweep_of_large_sizes_says_nothing_about_small_ones() {
     rows.retain(|row| (4 << 20..=16 << 20).contains(&row.cell.bytes));
     let advice = advise(&rows);
     assert_eq!((advice.rules[0].min_bytes, advice.rules[0].max_bytes), (4 << 20, 16 << 20));
-    assert!(warns(&advice, "Nothing above 16 MiB was measured"));
+    assert_eq!((settings(&advice), advice.max_nchannels), (vec!["ring simple 8".into()], None));
+    assert!(advice.passed_over[0].starts_with(
+        "A limit of 8 channels is not advised: allreduce on 16 ranks on 2 nodes was measured only to 16 MiB"
+    ));
 }
 
 #[test]
@@ -89,17 +86,23 @@ fn defaults_that_are_good_enough_are_kept() {
 }
 
 #[test]
-fn a_limit_that_only_noise_excuses_is_warned_of() {
+fn noise_is_no_excuse_for_a_limit() {
     let mut rows = grid(|bytes, pair, channels| {
         row(bytes, pair, channels, if channels == Some(1) { 11.0 } else { 10.0 })
     });
-    let warnings = |rows: &[Row]| about_evidence(&advise(rows), &[]).concat();
-    assert_eq!(warnings(&rows), "");
-    add_noise(&mut rows, 0.0, 0.5, &mut fastrand::Rng::with_seed(0));
+    assert_eq!(advise(&rows).max_nchannels, Some(2));
+    add_noise(&mut rows, 1e-6, 0.5, &mut fastrand::Rng::with_seed(0));
+    let advice = advise(&rows);
     assert!(
-        warnings(&rows)
-            .contains("measured 10% slower than the best, which rows with 50% noise cannot confirm")
+        advice.keeps_defaults()
+            && advice.headline().starts_with("This run cannot tell: its rows vary by 50%.")
     );
+
+    // Any limit beats these defaults, and noise only hides which does so best.
+    let mut advice =
+        advise(&changed(rows, |row| scale(row, if row.cell.channels.is_none() { 3.0 } else { 1.0 })));
+    add_circumstances(&mut advice, &[]);
+    assert!(warns(&advice, "measured 10% slower than the best, which rows with 50% noise cannot confirm"));
 }
 
 #[test]
@@ -179,7 +182,9 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
     let rows =
         [two_regimes(), changed(all_to_all, |row| row.cell.collective = Collective::AllToAll)].concat();
     let values = |rows: &[Row]| {
-        Vec::from_iter(advise(rows).variables().iter().map(|(name, value)| format!("{}={value}", &name[5..])))
+        Vec::from_iter(
+            advise(rows).limit_variables().iter().map(|(name, value)| format!("{}={value}", &name[5..])),
+        )
     };
     assert_eq!(
         values(&rows),
@@ -189,7 +194,7 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
         row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "nvls"))
     });
     let symmetric = changed(rows, |row| row.cell.buffers = Buffers::Symmetric);
-    for rows in [with_nvls, symmetric] {
+    for (rows, last) in [(with_nvls, "MIN_P2P_NCHANNELS=16"), (symmetric, "SYM_CTAS=16")] {
         let of = |version: &str| {
             values(&changed(rows.clone(), |row| row.cell.nccl_version = Some(version.into())))
         };
@@ -197,10 +202,7 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
             of("2.30.7")[1..5],
             ["MAX_NCHANNELS=16", "MIN_CTAS=16", "MAX_CTAS=16", "MIN_P2P_NCHANNELS=16"]
         );
-        assert_eq!(
-            of("2.31.2")[1..5],
-            ["MAX_NCHANNELS=16", "MAX_CTAS=16", "NVLS_NCHANNELS=16", "SYM_CTAS=16"]
-        );
+        assert_eq!(of("2.31.2")[1..5], ["MAX_NCHANNELS=16", "MAX_CTAS=16", "NVLS_NCHANNELS=16", last]);
     }
 }
 
@@ -230,8 +232,27 @@ fn the_slowest_group_of_a_split_decides_and_a_lost_one_bars_nothing() {
     let lost = changed(group(4), |row| {
         (row.status, row.timing, row.venue.lost) = (Status::Failed, None, vec!["n".into()])
     });
-    let advice = |rows: Vec<Row>| settings(&recommend(&[Run::of_rows(rows)], &Options::default()).unwrap());
+    let advice = |rows: Vec<Row>| settings(&recommend(&[Run::of_rows(rows)], &Options::default()).unwrap().0);
     assert_eq!(advice([group(0), group(1), group(2), lost].concat()), ["tree ll 8", "ring simple 8"]);
     let rules = advice([group(0), group(1), group(2), suffers].concat());
     assert!(!rules.iter().any(|rule| rule.starts_with("tree ll ")), "{rules:?}");
+}
+
+#[test]
+fn a_rule_is_not_made_of_what_the_jobs_environment_rules_out() {
+    let mut options = Options::default();
+    options.constraints.settings = Settings::of(&[("NCCL_ALGO", "^Tree")]);
+    let advice = advise_with(&two_regimes(), &options);
+    assert_eq!(settings(&advice), ["auto auto 8", "ring simple 8"]);
+    assert!(advice.passed_over[0].contains("but NCCL_ALGO or NCCL_PROTO rules it out"));
+}
+
+#[test]
+fn a_variant_with_few_settings_still_speaks_against_a_rule() {
+    let mut halves = changed(two_regimes(), |row| {
+        row.cell.dtype = DataType::Bf16;
+        scale(row, if is(row, "tree", Protocol::Ll) { 1.4 } else { 1.0 });
+    });
+    halves.retain(|row| row.cell.channels.is_none() || is(row, "tree", Protocol::Ll));
+    assert_eq!(settings(&advise(&[two_regimes(), halves].concat())), ["auto auto 8", "ring simple 8"]);
 }

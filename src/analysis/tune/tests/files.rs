@@ -6,10 +6,11 @@ use std::ptr::null_mut;
 
 use tempfile::TempDir;
 
-use super::advise;
-use super::choices::two_regimes;
-use crate::analysis::tune::Recommendation;
+use super::choices::{changed, two_regimes};
+use super::machine::scale;
+use super::{advise, advise_with};
 use crate::analysis::tune::files::{self, Files};
+use crate::analysis::tune::{Options, Recommendation, SiteFile};
 use crate::collective::Collective;
 use crate::run::Engine;
 use crate::settings::tuner;
@@ -17,6 +18,7 @@ use crate::settings::tuner;
 const ALL_REDUCE: c_int = 4;
 /// Positions in NCCL's table of costs.
 const TREE_LL: usize = 0;
+const TREE_SIMPLE: usize = 2;
 const RING_SIMPLE: usize = 5;
 
 type InitV3 = unsafe extern "C" fn(usize, usize, *mut c_void, *mut *mut c_void) -> c_int;
@@ -46,14 +48,24 @@ struct Tuner<Init, Choose> {
 /// Calls each version of the plugin as NCCL would, and gives the entry made cheapest and the channels.
 fn ask(
     dir: &Path,
-    (ranks, nodes): (usize, usize),
+    shape: (usize, usize),
     collective: c_int,
     bytes: usize,
     ruled_out: &[usize],
 ) -> Option<(usize, c_int)> {
+    let costs = std::array::from_fn(|entry| if ruled_out.contains(&entry) { -1.0 } else { 9.0 });
+    ask_with(dir, shape, collective, bytes, costs)
+}
+
+fn ask_with(
+    dir: &Path,
+    (ranks, nodes): (usize, usize),
+    collective: c_int,
+    bytes: usize,
+    given: [f32; 21],
+) -> Option<(usize, c_int)> {
     let answer = |version: u32| {
-        let (mut context, mut channels, mut costs) = (null_mut(), 0, [9.0f32; 21]);
-        ruled_out.iter().for_each(|&entry| costs[entry] = -1.0);
+        let (mut context, mut channels, mut costs) = (null_mut(), 0, given);
         let (name, table) = (format!("ncclTunerPlugin_v{version}"), costs.as_mut_ptr());
         // SAFETY: The library is our own plugin, the types are those of NCCL's headers, and the table is 7 by 3.
         let result = unsafe {
@@ -73,7 +85,10 @@ fn ask(
                 }
         };
         let cheapest = costs.iter().position(|&cost| cost == 0.0);
-        assert!(result == 0 && ruled_out.iter().all(|&entry| costs[entry] == -1.0));
+        assert!(
+            result == 0
+                && (0..21).all(|at| costs[at] == given[at] || Some(at) == cheapest && given[at] > 0.0)
+        );
         assert_eq!(cheapest.is_some(), channels != 0);
         cheapest.map(|entry| (entry, channels))
     };
@@ -83,7 +98,7 @@ fn ask(
 
 fn written(advice: &Recommendation) -> TempDir {
     let dir = tempfile::tempdir().unwrap();
-    Files::of(advice).unwrap().write(dir.path()).unwrap();
+    Files::of(advice, &SiteFile::default()).unwrap().write(dir.path()).unwrap();
     dir
 }
 
@@ -131,22 +146,141 @@ fn the_example_plugin_finds_a_row_for_every_call_and_the_native_engine_only_the_
 }
 
 #[test]
-fn nccls_files_hold_only_what_it_can_run_and_say_where_the_advice_comes_from() {
-    let mut rows = [two_regimes(), two_regimes()].concat();
-    for (position, row) in rows.iter_mut().enumerate() {
-        row.cell.engine = Engine::Native;
-        row.cell.collective = if position < 903 { Collective::AllReduce } else { Collective::AllToAll };
-        row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "direct"));
-    }
-    let dir = written(&advise(&rows));
-    assert!(example_rows(&dir).iter().all(|row| row[0] != "alltoall" && row[3] != "direct"));
+fn a_ring_rule_gives_way_to_nccls_guard_for_fp8() {
+    // What NCCL 2.32.7 hands a tuner for 160 MiB on 10 ranks: the costs of three trees and three rings.
+    let costs = |ring_factor: f32| {
+        let known =
+            [10068.0, 3446.0, 3017.0, 4401.0 * ring_factor, 2438.0 * ring_factor, 2299.0 * ring_factor];
+        std::array::from_fn(|entry| known.get(entry).copied().unwrap_or(-1.0))
+    };
+    let of = |ranks: u32, collective| {
+        written(&advise(&changed(two_regimes(), |row| {
+            (row.cell.ranks, row.cell.collective) = (ranks, collective)
+        })))
+    };
+    let (dir, ring) = (of(10, Collective::AllReduce), Some((RING_SIMPLE, 8)));
+    let on_10_ranks = |bytes, costs| ask_with(dir.path(), (10, 2), ALL_REDUCE, bytes, costs);
+    assert_eq!([1.0, 8.0, 1024.0].map(|factor| on_10_ranks(160 << 20, costs(factor))), [ring, ring, None]);
+    assert_eq!(on_10_ranks(1024, costs(1024.0)), Some((TREE_LL, 8)));
+    // With only rings, NCCL takes one too.
+    let mut only_rings = costs(1024.0);
+    only_rings[..3].fill(-1.0);
+    assert_eq!(on_10_ranks(160 << 20, only_rings), ring);
     assert_eq!(
-        [1024, 1 << 30].map(|bytes| ask(dir.path(), (16, 2), ALL_REDUCE, bytes, &[])),
-        [None, Some((RING_SIMPLE, 8))]
+        ask_with(of(8, Collective::AllReduce).path(), (8, 2), ALL_REDUCE, 160 << 20, costs(1024.0)),
+        ring
     );
-    assert_eq!(tuner::read(&dir.path().join(files::RULES_FILE)).unwrap().rules.len(), 4);
-    for name in [files::CONF_FILE, files::RULES_FILE, files::PLUGIN_FILE, files::ADVICE_FILE] {
-        assert!(text(&dir, name).contains("Not measured for NCCL on a cluster"), "{name}");
+    assert_eq!(ask_with(of(10, Collective::AllGather).path(), (10, 2), 2, 160 << 20, costs(1024.0)), ring);
+}
+
+#[test]
+fn rules_are_for_the_nodes_that_nccl_counts() {
+    // Before NCCL 2.27, only forced rows have the count.
+    let rows = changed(two_regimes(), |row| row.used.nccl_nodes = row.cell.protocol.map(|_| 1));
+    let (advice, dir) = (advise(&rows), written(&advise(&rows)));
+    assert_eq!(
+        [1, 2].map(|nodes| ask(dir.path(), (16, nodes), ALL_REDUCE, 1024, &[])),
+        [Some((TREE_LL, 8)), None]
+    );
+    assert_eq!(format!("{:.3}", advice.gain.rules.unwrap().speedup), "1.250");
+}
+
+#[test]
+fn the_plugin_repeats_the_tuner_that_it_displaces() {
+    // The site's tuner is right from 4 MiB, with a tree at first and from 64 MiB a ring.
+    let sweep = |tuner: Option<&str>| {
+        changed(two_regimes(), |row| {
+            if row.cell.algorithm == "auto" && row.cell.bytes >= 4 << 20 {
+                scale(row, 0.7);
+                row.used.algorithm = Some(if row.cell.bytes < 64 << 20 { "tree" } else { "ring" }.into());
+                row.used.tuner = tuner.map(String::from);
+            }
+        })
+    };
+    let (plain, with_tuner) =
+        (written(&advise(&sweep(None))), written(&advise(&sweep(Some("libnccl-net.so")))));
+    let sizes = [1024, 8 << 20, 32 << 20, 64 << 20, 8 << 30];
+    let answers =
+        |dir: &TempDir| sizes.map(|bytes| ask(dir.path(), (16, 2), ALL_REDUCE, bytes, &[]).map(|it| it.0));
+    assert_eq!(answers(&plain), [Some(TREE_LL), None, None, None, None]);
+    assert_eq!(answers(&with_tuner), [TREE_LL, TREE_SIMPLE, TREE_SIMPLE, RING_SIMPLE, RING_SIMPLE].map(Some));
+    for cheaper in [TREE_SIMPLE, RING_SIMPLE] {
+        let costs = std::array::from_fn(|entry| {
+            [9.0, 5.0, 1.0][usize::from(entry == cheaper) + 2 * usize::from(entry == 0)]
+        });
+        assert_eq!(ask_with(with_tuner.path(), (16, 2), ALL_REDUCE, 48 << 20, costs), Some((cheaper, 8)));
+    }
+}
+
+fn native_advice() -> Recommendation {
+    advise(&changed(two_regimes(), |row| {
+        row.cell.engine = Engine::Native;
+        row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "direct"));
+    }))
+}
+
+#[test]
+fn the_native_engines_rows_give_nccl_nothing() {
+    let (advice, dir) = (native_advice(), written(&native_advice()));
+    let mut names = Vec::from_iter(dir.path().read_dir().unwrap().map(|file| file.unwrap().file_name()));
+    names.sort();
+    assert_eq!(names, [files::RULES_FILE, files::ADVICE_FILE]);
+    assert!(example_rows(&dir).is_empty());
+    assert_eq!(tuner::read(&dir.path().join(files::RULES_FILE)).unwrap().rules.len(), 2);
+    assert_eq!(advice.headline(), "Give the native engine 8 channels, and apply 2 rules.");
+    assert_eq!(advice.all_warnings(), [""; 0]);
+
+    let for_nccl = written(&advise(&two_regimes()));
+    let refusal = Files::of(&advice, &SiteFile::default()).unwrap().write(for_nccl.path()).unwrap_err();
+    assert!(
+        refusal.to_string().contains("it holds settings for NCCL")
+            && for_nccl.path().join(files::PLUGIN_FILE).exists()
+    );
+}
+
+#[test]
+fn each_file_says_what_it_was_measured_on_and_that_it_is_not_confirmed() {
+    let dir = written(&advise(&changed(two_regimes(), |row| row.shared_gpu = true)));
+    for name in [files::CONF_FILE, files::RULES_FILE, files::PLUGIN_FILE] {
+        let text = text(&dir, name);
+        assert!(
+            text.contains("Not measured for NCCL on a cluster") && text.contains("Not confirmed."),
+            "{name}"
+        );
+    }
+}
+
+#[test]
+fn a_plugin_that_the_measured_hosts_could_not_load_is_not_written() {
+    let mut advice = advise(&two_regimes());
+    advice.basis.processor = Some("riscv64".into());
+    assert!(!written(&advice).path().join(files::PLUGIN_FILE).exists());
+}
+
+#[test]
+fn what_the_user_has_added_is_kept_or_else_nothing_is_written() {
+    let on_4 = advise_with(&two_regimes(), &Options { max_channels: Some(4), ..Options::default() });
+    let after_adding = |name: &str, lines: &str| {
+        let dir = written(&advise(&two_regimes()));
+        std::fs::write(dir.path().join(name), text(&dir, name) + lines).unwrap();
+        let write = || Files::of(&on_4, &SiteFile::default()).unwrap().write(dir.path());
+        let outcome = write().and_then(|()| write()).map_err(|error| error.to_string());
+        (outcome, Vec::from_iter(text(&dir, files::CONF_FILE).lines().skip(3)).join("|"))
+    };
+    assert_eq!(
+        after_adding(files::CONF_FILE, "# ours\r\nNCCL_IB_HCA=mlx5\r\nNCCL_MAX_P2P_NCHANNELS=8"),
+        (
+            Ok(()),
+            "NCCL_MIN_NCHANNELS=4|NCCL_MAX_NCHANNELS=4|# ours|NCCL_IB_HCA=mlx5|NCCL_MAX_P2P_NCHANNELS=8"
+                .into()
+        )
+    );
+    for (name, line) in
+        [(files::CONF_FILE, "NCCL_MAX_NCHANNELS=6"), (files::RULES_FILE, "reduce,0,9,ring,ll,1,1,8")]
+    {
+        let (outcome, conf) = after_adding(name, line);
+        assert!(outcome.unwrap_err().contains(&format!("did not write its line `{line}`")));
+        assert!(conf.starts_with("NCCL_MIN_NCHANNELS=8|"));
     }
 }
 
@@ -154,9 +288,10 @@ fn nccls_files_hold_only_what_it_can_run_and_say_where_the_advice_comes_from() {
 fn only_its_own_files_are_replaced() {
     let advice = advise(&two_regimes());
     let dir = written(&advice);
-    Files::of(&advice).unwrap().write(dir.path()).unwrap();
+    Files::of(&advice, &SiteFile::default()).unwrap().write(dir.path()).unwrap();
     std::fs::write(dir.path().join(files::CONF_FILE), "NCCL_IB_HCA=mlx5\n").unwrap();
-    let refusal = Files::of(&advice).unwrap().write(dir.path()).unwrap_err().to_string();
+    let refusal =
+        Files::of(&advice, &SiteFile::default()).unwrap().write(dir.path()).unwrap_err().to_string();
     assert!(refusal.contains("nccl.conf: `tune` did not write this file"), "{refusal}");
     assert_eq!(text(&dir, files::CONF_FILE), "NCCL_IB_HCA=mlx5\n");
 }

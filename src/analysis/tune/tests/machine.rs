@@ -4,6 +4,7 @@ use std::f64::consts::TAU;
 
 use fastrand::Rng;
 
+use crate::analysis::tune::Recommendation;
 use crate::collective::{Backend, Protocol};
 use crate::run::{Engine, Row, Timing, Used, samples};
 
@@ -42,6 +43,13 @@ fn timing(median_us: f64, error: f64) -> Timing {
     Timing { samples: 9, median_us, low_us, high_us, min_us: low_us, max_us: high_us }
 }
 
+pub fn scale(row: &mut Row, factor: f64) {
+    let timing = row.timing.as_mut().unwrap();
+    [&mut timing.median_us, &mut timing.low_us, &mut timing.high_us]
+        .into_iter()
+        .for_each(|time| *time *= factor);
+}
+
 /// Multiplies each time by normal noise of standard deviation `real`, and gives intervals that claim `stated`.
 pub fn add_noise(rows: &mut [Row], real: f64, stated: f64, rng: &mut Rng) {
     for each in rows.iter_mut().filter_map(|row| row.timing.as_mut()) {
@@ -68,7 +76,7 @@ pub struct Machine {
     pairs: Vec<(f64, f64)>,
     pub saturating_channels: u32,
     /// The engine takes every size for this many times as large, and so changes protocol at the wrong ones.
-    misjudgement: f64,
+    pub misjudgement: f64,
     /// Whether small sizes leave channels idle.
     pub drops_channels: bool,
 }
@@ -120,12 +128,19 @@ impl Machine {
         grid(|bytes, pair, channels| self.row(bytes, pair, channels))
     }
 
+    /// The time of a job that follows some advice.
+    pub fn advised_us(&self, advice: &Recommendation, bytes: u64) -> f64 {
+        match advice.forced_rules().find(|rule| rule.covers(bytes)) {
+            Some(rule) => {
+                let pair = (rule.algorithm.as_str(), rule.protocol.parse().unwrap());
+                self.time_us(bytes, Some(pair), Some(rule.channels).filter(|&channels| channels > 0))
+            }
+            None => self.time_us(bytes, None, advice.max_nchannels),
+        }
+    }
+
     /// How much longer than the true best some advice takes at a size.
-    pub fn loss(&self, advice: &crate::analysis::tune::Recommendation, bytes: u64) -> f64 {
-        let rule =
-            advice.rules.iter().find(|rule| (rule.min_bytes..=rule.max_bytes).contains(&bytes)).unwrap();
-        let pair = rule.is_forced().then(|| (rule.algorithm.as_str(), rule.protocol.parse().unwrap()));
-        self.time_us(bytes, pair, Some(rule.channels).filter(|&channels| channels > 0)) / self.best(bytes).1
-            - 1.0
+    pub fn loss(&self, advice: &Recommendation, bytes: u64) -> f64 {
+        self.advised_us(advice, bytes) / self.best(bytes).1 - 1.0
     }
 }

@@ -1,6 +1,7 @@
 //! The advice, on sweeps whose truth is known.
 
 mod choices;
+mod damaged;
 mod files;
 pub mod machine;
 mod overlap;

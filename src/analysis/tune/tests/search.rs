@@ -11,18 +11,23 @@ use crate::analysis::tune::series::spans;
 use crate::analysis::tune::{Options, Recommendation, Rule, Workload};
 use crate::collective::Collective;
 use crate::error::Result;
-use crate::run::{Row, Status};
+use crate::run::{Cell, Row, Status};
 
 const NOISE: f64 = 0.01;
 
 /// What goes amiss once the files are applied, given the rule that covers a row.
 type Mishap = fn(&mut Row, Option<&Rule>);
 
+type Hiccup = fn(&mut Row, usize);
+
 struct Simulation {
     machine: Machine,
     rng: Rng,
     applied: Option<Recommendation>,
     mishap: Mishap,
+    /// Strikes each row of the search, given how often its cell has been measured before.
+    hiccup: Hiccup,
+    seen: Vec<Cell>,
     cells: usize,
     /// The sizes at which all-reduce was confirmed.
     confirmed: BTreeSet<u64>,
@@ -30,12 +35,18 @@ struct Simulation {
 
 impl Simulation {
     fn run(seed: u64, options: &Options, mishap: Mishap) -> (Self, Recommendation) {
+        Self::run_with(seed, options, mishap, |_, _| {})
+    }
+
+    fn run_with(seed: u64, options: &Options, mishap: Mishap, hiccup: Hiccup) -> (Self, Recommendation) {
         let mut rng = Rng::with_seed(seed);
         let mut bench = Self {
             machine: Machine::new(&mut rng),
             rng,
             applied: None,
             mishap,
+            hiccup,
+            seen: Vec::new(),
             cells: 0,
             confirmed: BTreeSet::new(),
         };
@@ -58,7 +69,12 @@ impl Bench for Simulation {
         let rows = rivals.map(|rival| {
             self.machine.row(probe.size, rival.protocol.map(|each| (&*rival.algorithm, each)), rival.channels)
         });
-        self.record(rows.collect())
+        let mut rows = Vec::from_iter(rows);
+        for row in &mut rows {
+            (self.hiccup)(row, self.seen.iter().filter(|&cell| *cell == row.cell).count());
+            self.seen.push(row.cell.clone());
+        }
+        self.record(rows)
     }
 
     fn apply(&mut self, advice: &Recommendation, _: &[Collective], _: &[u64]) -> Result<()> {
@@ -170,10 +186,47 @@ fn limits_that_slow_everything_are_withdrawn() {
 }
 
 #[test]
+fn limits_that_do_not_hold_give_way_to_rules_that_need_none() {
+    let slow_all_to_all: Mishap =
+        |row, _| slow_down(row, if row.cell.collective == Collective::AllToAll { 1.5 } else { 1.0 });
+    let (bench, advice) = Simulation::run(1, &Options::default(), slow_all_to_all);
+    assert!(withdrawn(&advice).starts_with("the limits, which ran alltoall of"), "{}", withdrawn(&advice));
+    assert!(!advice.has_limits() && bench.applied.unwrap().rules.len() == advice.rules.len());
+    assert!(advice.confirmation.unwrap().gain.unwrap().low > 1.05);
+}
+
+#[test]
+fn a_stray_row_is_measured_again_and_a_lost_one_costs_no_other() {
+    let is_struck = |cell: &Cell| (cell.bytes, cell.channels) == (4 << 20, None);
+    let (_, sound) = Simulation::run(1, &Options::default(), |_, _| {});
+    let stray: Hiccup = |row, before| {
+        slow_down(
+            row,
+            if (row.cell.bytes, row.cell.channels, before) == (4 << 20, None, 0) { 20.0 } else { 1.0 },
+        )
+    };
+    let lost: Hiccup = |row, _| {
+        if (row.cell.bytes, row.cell.channels) == (8 << 10, None) {
+            (row.status, row.timing) = (Status::Timeout, None);
+        }
+    };
+    for (hiccup, measured, set_aside) in [(stray, 2, 1), (lost, 1, 0)] {
+        let (bench, advice) = Simulation::run_with(1, &Options::default(), |_, _| {}, hiccup);
+        assert_eq!(bench.seen.iter().filter(|cell| is_struck(cell)).count(), measured);
+        assert_eq!((advice.set_aside.len(), advice.max_nchannels), (set_aside, sound.max_nchannels));
+        assert!((advice.gain.rules.unwrap().speedup / sound.gain.rules.unwrap().speedup - 1.0).abs() < 0.02);
+    }
+}
+
+#[test]
 fn a_budget_or_a_workload_may_slow_large_sizes_on_purpose() {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, "collective,ranks,bytes,calls\nallreduce,16,1K,1e7\nallreduce,16,64M,1\n").unwrap();
-    let small_calls = Options { workload: Some(Workload::read(file.path()).unwrap()), ..Options::default() };
+    let small_calls = Options {
+        workload: Some(Workload::read(file.path()).unwrap()),
+        tolerance: 0.1,
+        ..Options::default()
+    };
     for (options, limit) in [(Options { max_channels: Some(2), ..Options::default() }, 2), (small_calls, 1)] {
         let (_, advice) = Simulation::run(1, &options, |_, _| {});
         assert_eq!(advice.max_nchannels, Some(limit), "{}", withdrawn(&advice));

@@ -39,7 +39,7 @@ fn with_five_percent_noise_the_rules_lose_under_three_percent() {
         println!(
             "stated {stated}, auto {has_auto}: mean {mean:.4}, 90% {high:.4}, worst {worst:.4}, limits {right_limits}"
         );
-        assert!(mean < 0.015 && high < 0.035 && right_limits >= SWEEPS * 85 / 100);
+        assert!(mean < 0.015 && high < 0.03 && right_limits >= SWEEPS * 85 / 100);
     }
 }
 
@@ -71,6 +71,6 @@ fn equal_rivals_make_one_rule() {
         println!(
             "stated {stated}, auto {has_auto}: single {single}, leanest {leanest}, overruled {overruled}"
         );
-        assert!(single >= SWEEPS * 97 / 100 && leanest >= SWEEPS * 9 / 10 && overruled <= SWEEPS / 20);
+        assert!(single >= SWEEPS * 98 / 100 && leanest >= SWEEPS * 9 / 10 && overruled <= SWEEPS / 50);
     }
 }

@@ -52,13 +52,20 @@ fn a_size_between_two_measured_ones_takes_a_time_between_theirs() {
 }
 
 #[test]
-fn calls_that_were_not_measured_are_named() {
-    let advice = advise_with(&two_regimes(), &options("allreduce,16,4G,1\nallgather,64,1M,3"));
-    assert!(
-        warns(&advice, "allgather on 64 ranks (75% of the calls)") && warns(&advice, "sends up to 4 GiB")
-    );
+fn calls_that_were_not_measured_are_named_and_keep_the_default_limits() {
+    let with = |calls: &str| advise_with(&two_regimes(), &options(&format!("allreduce,16,1K,1e6\n{calls}")));
+    for (calls, named) in [
+        ("allreduce,16,4G,1", "allreduce of 4 GiB on 16 ranks (80.75% of the bytes)"),
+        ("allgather,64,1M,3", "allgather of 1 MiB on 64 ranks (0.31% of the bytes)"),
+    ] {
+        let advice = with(calls);
+        assert!(advice.max_nchannels.is_none() && warns(&advice, named), "{:?}", advice.all_warnings());
+        assert!(advice.passed_over[0].contains("it would reach calls that were not measured"));
+    }
+    // No limit can slow these.
+    assert_eq!(with("broadcast,64,8,1e9").max_nchannels, Some(1));
     let refusal = from_rows(&Vec::from_iter(&two_regimes()), &options("allreduce,8,1M,1")).unwrap_err();
-    assert!(refusal.to_string().contains("none of its calls was measured: allreduce on 8 ranks"));
+    assert!(refusal.to_string().contains("none of its calls was measured: allreduce of 1 MiB on 8 ranks"));
 }
 
 #[test]
@@ -93,10 +100,35 @@ fn a_log_gives_the_larger_buffer_and_the_communicators_nodes() {
 }
 
 #[test]
+fn a_log_of_all_ranks_counts_as_one_ranks() {
+    let line = |process: &str, gpu: u32, comm: u32| {
+        format!(
+            "{process}:9 [{gpu}] NCCL INFO AllReduce: opCount 0 count 256 datatype 7 comm {comm:#x} [nranks=4] stream 0x5\n"
+        )
+    };
+    let of_ranks = |each: &dyn Fn(u32) -> String| calls(&String::from_iter((0..4).map(each)));
+    let init = |rank: u32| {
+        format!(
+            "a:1:9 [{rank}] NCCL INFO comm {rank:#x} rank {rank} nranks 4 cudaDev {rank} busId 1 - Init COMPLETE\n"
+        )
+    };
+    let three = ["3 allreduce 4 None 1024"];
+    assert_eq!(of_ranks(&|rank| line(&format!("a:{rank}"), 0, 7).repeat(3)), three);
+    assert_eq!(of_ranks(&|rank| line(&format!("host{rank}:1"), 0, 7).repeat(3 - rank as usize % 2)), three);
+    assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(3)), three);
+    assert_eq!(of_ranks(&|rank| init(rank) + &line("a:1", 0, rank).repeat(3)), three);
+    // Each rank has two communicators of that size.
+    assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(2) + &line("a:1", rank, rank + 8)), three);
+}
+
+#[test]
 fn a_spreadsheets_table_is_read_and_a_bad_file_is_refused_with_its_place() {
     let saved = "\u{feff}Our job\r\nCalls;Bytes;Ranks;Collective;Nodes\r\n;;;;\r\n2,5;64K;8;All_Reduce;1\r\n";
     assert_eq!(calls(saved), ["2.5 allreduce 8 Some(1) 65536"]);
+    assert_eq!(calls("collective;ranks;bytes;calls\nreduce;8;1,5M;2\n"), ["2 reduce 8 None 1572864"]);
+    assert_eq!(calls("collective,ranks,bytes,calls\nreduce,8,\"1,024\",2\n"), ["2 reduce 8 None 1024"]);
     for (text, cause) in [
+        ("collective,ranks,bytes,calls\nreduce,8,1.07E+09,2\n", "lost digits"),
         ("collective,ranks,bytes,calls\nallreduce,8,1,-4\n", "line 2, column `calls`"),
         ("collective,ranks,bytes,calls\nalreduce,8,1,4\n", "Did you mean `allreduce`?"),
         ("collective,ranks,bytes,calls\n", "it lists no calls"),

@@ -1,0 +1,227 @@
+//! Builds each setting's curve of time against size from the readings of one collective on one shape.
+//!
+//! A setting is compared with the defaults within each variant, such as a data type. A rule cannot tell variants apart,
+//! so the ratios are then combined into one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::estimate::Estimate;
+use super::readings::{AtSize, Reading, Variant};
+use super::setting::{Pair, Setting};
+
+/// A gap in a curve is bridged if the sizes on either side are no further apart than this.
+const MAX_BRIDGED_RATIO: f64 = 17.0;
+/// The least relative standard error of the defaults' time where it is bridged.
+const LEAST_DOUBT: f64 = 0.04;
+
+pub struct Curve {
+    pub setting: Setting,
+    pub points: Vec<Option<Point>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Point {
+    pub time: Estimate,
+    /// Whether the time comes from the sizes on either side.
+    pub is_bridged: bool,
+    /// What the engine reported running.
+    pub pair_used: Option<Pair>,
+    pub channels_used: Option<u32>,
+}
+
+/// A setting that at one size is faster than the defaults for one variant, and slower for another.
+pub struct Conflict {
+    pub setting: Setting,
+    pub bytes: u64,
+    /// Each with its time over that of the defaults.
+    pub fast: (Variant, Estimate),
+    pub slow: (Variant, Estimate),
+}
+
+pub struct Builder<'a> {
+    pub readings: &'a BTreeMap<u64, AtSize>,
+    /// In order.
+    pub settings: Vec<Setting>,
+    pub noise: f64,
+    pub tolerance: f64,
+    /// Whether the defaults were swept. A time then counts only beside theirs.
+    pub has_baseline: bool,
+}
+
+/// A variant's points, by setting and size.
+type Grid = Vec<Vec<Option<Point>>>;
+
+impl Curve {
+    pub fn time(&self, at: usize) -> Option<Estimate> {
+        Some(self.points[at]?.time)
+    }
+}
+
+impl Builder<'_> {
+    pub fn build(&self) -> (Vec<Curve>, Vec<Conflict>) {
+        let variants = BTreeSet::from_iter(self.readings.values().flat_map(|at| at.variants.keys().copied()));
+        let grids = Vec::from_iter(variants.into_iter().map(|variant| (variant, self.grid(variant))));
+        let mut conflicts = Vec::new();
+        let mut curves =
+            Vec::from_iter(self.settings.iter().map(|&setting| Curve { setting, points: Vec::new() }));
+        let ever_ran =
+            |grid: &Grid| Vec::from_iter(grid.iter().map(|points| points.iter().any(Option::is_some)));
+        let ran = Vec::from_iter(grids.iter().map(|(_, grid)| ever_ran(grid)));
+        for (at, (&bytes, readings)) in self.readings.iter().enumerate() {
+            let baselines = self.baselines(&grids, at);
+            let baseline = Estimate::mean(baselines.iter().map(|&(_, time)| time)).unwrap_or_default();
+            for (which, curve) in curves.iter_mut().enumerate() {
+                let is_refused = curve.setting.pair.is_some_and(|pair| readings.refused.contains(&pair));
+                let counts = |&&(variant, _): &&(usize, Estimate)| {
+                    let is_timed = grids[variant].1[which][at].is_some();
+                    is_timed || !self.has_baseline || ran[variant][which] && !is_refused
+                };
+                let ratio = |&(variant, baseline): &(usize, Estimate)| {
+                    let (variant, point) = (grids[variant].0, grids[variant].1[which][at]?);
+                    Some((variant, Estimate { log: point.time.log - baseline.log, ..point.time }, point))
+                };
+                let ratios = baselines.iter().filter(counts).map(ratio).collect::<Option<Vec<_>>>();
+                let ratios = ratios.unwrap_or_default();
+                let tolerance = if self.has_baseline { self.tolerance } else { f64::INFINITY };
+                let combined = Estimate::of_variants(ratios.iter().map(|&(_, ratio, _)| ratio), tolerance);
+                let point = combined.map(|ratio| Point {
+                    time: Estimate { log: baseline.log + ratio.log, ..ratio },
+                    ..ratios[0].2
+                });
+                curve.points.push(point);
+                conflicts.extend(conflict(curve.setting, bytes, &ratios, tolerance));
+            }
+        }
+        (curves, conflicts)
+    }
+
+    /// The positions of the variants that count at a size, each with the defaults' time.
+    fn baselines(&self, grids: &[(Variant, Grid)], at: usize) -> Vec<(usize, Estimate)> {
+        if self.has_baseline {
+            let Ok(own) = self.settings.binary_search(&Setting::own(None)) else { return Vec::new() };
+            let baseline = |(variant, (_, grid)): (usize, &(_, Grid))| Some((variant, grid[own][at]?.time));
+            return grids.iter().enumerate().filter_map(baseline).collect();
+        }
+        // A setting then needs a time in each variant, and one with few settings would only veto the rest.
+        let timed = |(_, grid): &(_, Grid)| grid.iter().filter(|points| points[at].is_some()).count();
+        let most = grids.iter().map(timed).max().unwrap_or(0);
+        (0..grids.len())
+            .filter(|&variant| 2 * timed(&grids[variant]) > most)
+            .map(|it| (it, Estimate::default()))
+            .collect()
+    }
+
+    fn grid(&self, variant: Variant) -> Grid {
+        let mut grid: Grid = vec![Vec::new(); self.settings.len()];
+        for at in self.readings.values() {
+            let mut rivals = at.variants.get(&variant).cloned().unwrap_or_default();
+            rivals.sort_by_key(|reading| reading.setting);
+            for (points, &setting) in grid.iter_mut().zip(&self.settings) {
+                points.push(repeats_of(&rivals, setting).and_then(|repeats| point(repeats, self.noise)));
+            }
+        }
+        self.bridge_gaps(&mut grid, variant);
+        grid
+    }
+
+    /// Sizes that only some settings ran at must not cut the others' ranges in two.
+    fn bridge_gaps(&self, grid: &mut Grid, variant: Variant) {
+        let (sizes, readings): (Vec<u64>, Vec<&AtSize>) = self.readings.iter().unzip();
+        let mut bridges = Vec::new();
+        for (which, (points, setting)) in grid.iter().zip(&self.settings).enumerate() {
+            let known = Vec::from_iter((0..sizes.len()).filter(|&at| points[at].is_some()));
+            let is_near =
+                |two: &&[usize]| place(sizes[two[1]]) - place(sizes[two[0]]) <= MAX_BRIDGED_RATIO.ln();
+            let can_run = |&at: &usize| {
+                readings[at].variants.contains_key(&variant)
+                    && setting.pair.is_none_or(|pair| !readings[at].refused.contains(&pair))
+            };
+            for two in known.windows(2).filter(is_near) {
+                for at in (two[0] + 1..two[1]).filter(can_run) {
+                    bridges.push((which, at, self.bridge(grid, which, &sizes, [two[0], at, two[1]])));
+                }
+            }
+        }
+        for (which, at, time) in bridges {
+            grid[which][at] =
+                time.map(|time| Point { time, is_bridged: true, pair_used: None, channels_used: None });
+        }
+    }
+
+    /// A setting's time at the middle of three sizes. It is as far behind the best there as it is on either side, among
+    /// the settings that ran at all three. Without any, it lies on a straight line.
+    fn bridge(&self, grid: &Grid, which: usize, sizes: &[u64], three: [usize; 3]) -> Option<Estimate> {
+        let (below, above) = (grid[which][three[0]]?.time, grid[which][three[2]]?.time);
+        let [low, middle, high] = three.map(|at| sizes[at]);
+        let best_of = |curves: &[Vec<Option<Point>>]| {
+            let logs = |points: &Vec<Option<Point>>| {
+                Some([points[three[0]]?.time.log, points[three[1]]?.time.log, points[three[2]]?.time.log])
+            };
+            curves.iter().filter_map(logs).reduce(|a, b| [0, 1, 2].map(|at| a[at].min(b[at])))
+        };
+        // The engine's own choices come first. They change at much the same sizes under every limit.
+        let owns = self.settings.partition_point(|setting| setting.pair.is_none());
+        let like_it = best_of(&grid[..owns]).filter(|_| which < owns);
+        let variance = below.variance + above.variance;
+        let Some(best) = like_it.or_else(|| best_of(grid)) else {
+            let share = (middle - low) as f64 / (high - low) as f64;
+            return Some(Estimate {
+                log: (below.value() * (1.0 - share) + above.value() * share).ln(),
+                variance,
+            });
+        };
+        let share = (place(middle) - place(low)) / (place(high) - place(low));
+        let (before, after) = (below.log - best[0], above.log - best[2]);
+        // Every gain rests on the defaults, which may do well or badly anywhere between the two sides.
+        let doubt = if self.settings[which] == Setting::own(None) {
+            (before.abs().max(after.abs()) / 2.0).max(LEAST_DOUBT)
+        } else {
+            0.0
+        };
+        Some(Estimate {
+            log: best[1] + before * (1.0 - share) + after * share,
+            variance: variance + doubt * doubt,
+        })
+    }
+}
+
+fn conflict(
+    setting: Setting,
+    bytes: u64,
+    ratios: &[(Variant, Estimate, Point)],
+    tolerance: f64,
+) -> Option<Conflict> {
+    let ratios = || ratios.iter().map(|&(variant, ratio, _)| (variant, ratio));
+    let fast = ratios().min_by(|a, b| a.1.log.total_cmp(&b.1.log)).filter(|fast| fast.1.log < 0.0)?;
+    let slow = ratios().max_by(|a, b| a.1.log.total_cmp(&b.1.log))?;
+    (slow.1.log > tolerance.ln_1p()).then_some(Conflict { setting, bytes, fast, slow })
+}
+
+/// The mean of some repeats. It is no surer than their spread allows.
+fn point(repeats: &[Reading], noise: f64) -> Option<Point> {
+    let times = || repeats.iter().map(|reading| Estimate::of(&reading.timing, noise));
+    let (mean, count) = (Estimate::mean(times())?, repeats.len() as f64);
+    let squares: f64 = times().map(|time| (time.log - mean.log).powi(2)).sum();
+    let seen = squares / (count * (count - 1.0).max(1.0));
+    // Chance alone often spreads a few repeats to twice their noise.
+    let variance = if seen > 9.0 * mean.variance { seen } else { mean.variance };
+    let Reading { pair_used, channels_used, .. } = repeats[0];
+    Some(Point { time: Estimate { variance, ..mean }, is_bridged: false, pair_used, channels_used })
+}
+
+/// The readings of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.
+///
+/// `rivals` must be in order of setting.
+fn repeats_of(rivals: &[Reading], setting: Setting) -> Option<&[Reading]> {
+    let up_to = &rivals[..rivals.partition_point(|reading| reading.setting <= setting)];
+    let nearest = up_to.last()?.setting;
+    let repeats = &up_to[up_to.partition_point(|reading| reading.setting < nearest)..];
+    let is_same =
+        nearest.pair == setting.pair && repeats.iter().any(|reading| reading.asked >= setting.channels);
+    is_same.then_some(repeats)
+}
+
+/// A size's place on the logarithmic axis.
+pub fn place(bytes: u64) -> f64 {
+    (bytes as f64).max(0.5).ln()
+}
