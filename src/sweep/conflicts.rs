@@ -1,7 +1,9 @@
-//! Warnings about settings that contradict an axis. The axis always wins.
+//! Warnings about settings that contradict an axis. The axis wins.
 
 use super::{Contender, Request};
+use crate::collective::Protocol;
 use crate::error::Result;
+use crate::run::Engine;
 use crate::settings::{self, Restriction, Settings};
 
 const LEAST_CHANNELS: [&str; 3] = [settings::MIN_NCHANNELS, settings::MIN_NRINGS, settings::MIN_CTAS];
@@ -39,7 +41,10 @@ impl Request {
         let is_excluded = |name: &&String| restrictions.iter().any(|open| !open.allows_named(name));
         check(settings::ALGO, "algorithms", names(named.iter().filter(is_excluded)));
         // The algorithm `auto` takes no protocol from the axis.
-        let protocols = self.protocols.iter().flatten().filter(|_| !named.is_empty());
+        // NCCL's cells keep to the setting, unless they ask for Simple.
+        let overrides =
+            |&&protocol: &&Protocol| protocol == Protocol::Simple || self.engines != [Engine::Nccl];
+        let protocols = self.protocols.iter().flatten().filter(|_| !named.is_empty()).filter(overrides);
         let is_excluded =
             |protocol: &&_| restrictions.iter().any(|open| open.on_protocol(**protocol) == Some(false));
         check(settings::PROTO, "protocols", names(protocols.filter(is_excluded)));
