@@ -21,8 +21,10 @@ pub const REACH: usize = 3;
 
 /// With sizes on one side only, a bend cannot be seen coming, so the time may be this much further off.
 const ONE_SIDED: f64 = 1.1;
+/// With three sizes or fewer, a step cannot be told from a stray either.
+const FEW_SIZES: f64 = 1.3;
 
-/// Each side starts with the nearest size. `None` if there are too few to say anything.
+/// Each side starts with the nearest size. `None` if there is none.
 pub fn expected(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<Interval> {
     let predictions = match (below, above) {
         ([low, lower, ..], [high, higher, ..]) => {
@@ -35,10 +37,10 @@ pub fn expected(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<
         ([], [near, middle, far, ..]) | ([near, middle, far, ..], []) => {
             vec![near.extended(middle, bytes).widened(ONE_SIDED), middle.extended(far, bytes)]
         }
-        ([one], [other]) | ([], [one, other]) | ([one, other], []) => {
-            vec![one.possible(bytes), other.possible(bytes)]
-        }
-        _ => Vec::new(),
+        // So few sizes cannot show which of two is wrong, only that both cannot be right.
+        ([low], [high]) => vec![low.possible(bytes).overlap(high.possible(bytes)).widened(FEW_SIZES)],
+        ([], [near, ..]) | ([near, ..], []) => vec![near.possible(bytes).widened(FEW_SIZES)],
+        ([], []) => Vec::new(),
     };
     predictions.into_iter().reduce(Interval::hull)
 }
@@ -50,6 +52,11 @@ impl Interval {
 
     pub fn hull(self, other: Self) -> Self {
         Self { least_us: self.least_us.min(other.least_us), most_us: self.most_us.max(other.most_us) }
+    }
+
+    /// If they do not meet, every time lies outside it.
+    fn overlap(self, other: Self) -> Self {
+        Self { least_us: self.least_us.max(other.least_us), most_us: self.most_us.min(other.most_us) }
     }
 
     pub fn widened(self, factor: f64) -> Self {
@@ -141,7 +148,8 @@ mod tests {
     fn steps_bends_and_slow_ranges_are_not_odd() {
         let step = [68.0, 72.0, 78.0, 81.0, 82.0, 84.0, 162.0, 169.0, 179.0, 202.0, 243.0, 345.0, 637.0];
         let bend = [20.0, 20.0, 22.0, 23.0, 24.0, 25.0, 42.0, 64.0, 120.0, 177.0, 286.0, 488.0, 863.0];
-        assert_eq!([odd(&step), odd(&bend), odd(&[20.0, 900.0])], [[0usize; 0]; 3]);
+        assert_eq!([odd(&step), odd(&bend), odd(&[20.0, 45.0])], [[0usize; 0]; 3]);
+        assert_eq!(odd(&[1021.0, 2000.0, 700.0]), [1, 2]);
         for first in 0..11 {
             let slowed =
                 |at| (20.0 + f64::from(1 << at)) * if (first..first + 2).contains(&at) { 5.0 } else { 1.0 };

@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Verdict, columns, open_run, print};
+use super::{Verdict, columns, open_run, print, tell};
 use crate::analysis::tune::{
     self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, SiteFile, Workload, files,
 };
@@ -65,6 +65,10 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
     let site =
         if advice.is_for_nccl() && out.is_some() { SiteFile::read(&used)? } else { SiteFile::default() };
     out.as_deref().map(|dir| files::Files::of(&advice, &site)?.write(dir)).transpose()?;
+    if let Some(dir) = out.as_deref().filter(|_| advice.is_for_nccl()) {
+        let conflicts = site.conflicts(&advice, &dir.join(files::CONF_FILE))?;
+        conflicts.iter().for_each(|conflict| tell(format_args!("warning: {conflict}")));
+    }
     show(&advice, &site, out.as_deref(), json)
 }
 

@@ -148,3 +148,43 @@ fn a_workload_counts_the_calls_of_one_rank() {
         assert_eq!(format!("{:.1}", time_us.unwrap()), "1757.8");
     }
 }
+
+#[test]
+fn a_log_with_other_settings_is_not_taken_for_the_defaults() {
+    let dir = tempfile::tempdir().unwrap();
+    let log = |name: &str, from: &str, settings: &[&str]| {
+        let text = std::fs::read_to_string(faults().join(from)).unwrap();
+        let lines = settings
+            .iter()
+            .map(|it| format!("gpu00:1:1 [0] NCCL INFO {}\n", it.replace('=', " set by environment to ")));
+        let text = text.replace("#\n#    ", &format!("{}#\n#    ", String::from_iter(lines)));
+        std::fs::write(dir.path().join(name), text).unwrap();
+    };
+    log("tree.log", "algo-tree.log", &["NCCL_PROTO=Simple"]);
+    log("first.log", "default.log", &[]);
+    assert!(collbench(dir.path(), "tune first.log tree.log").expect(0).contains("2.00x"));
+    for setting in ["NCCL_IB_DISABLE=1", "NCCL_MAX_NCHANNELS=2", "NCCL_ALGO=^Tree"] {
+        log("first.log", "default.log", &[setting]);
+        let text = collbench(dir.path(), "tune first.log tree.log").expect(0);
+        let name = setting.split('=').next().unwrap();
+        assert!(
+            text.starts_with("This run cannot tell") && text.contains(&format!("since {name} is")),
+            "{text}"
+        );
+    }
+}
+
+#[test]
+fn a_kept_line_that_defeats_the_advice_is_named() {
+    let dir = tempfile::tempdir().unwrap();
+    let command = format!("tune {} --out .", faults().join("second-shape.csv").display());
+    assert_eq!(collbench(dir.path(), &command).stderr, "");
+    let conf = dir.path().join("nccl.conf");
+    std::fs::write(&conf, std::fs::read_to_string(&conf).unwrap() + "NCCL_ALGO=Ring\nNCCL_MAX_NCHANNELS=2\n")
+        .unwrap();
+    let stderr = collbench(dir.path(), &command).stderr;
+    assert!(
+        stderr.contains("rules out tree ll") && stderr.contains("keeps NCCL_MAX_NCHANNELS=2"),
+        "{stderr}"
+    );
+}

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::basis::{self, Platform};
-use super::is_limit;
+use super::{AUTO, is_limit};
 use crate::error::Result;
 use crate::run::{Engine, Row, Run, RunInfo, Status, slowest_and_faulty};
 use crate::settings::{self, is_per_host};
@@ -61,15 +61,20 @@ pub fn choose<'a>(
     let shape = |row: &Row| (row.cell.ranks, row.cell.nodes);
     for (ranks, nodes) in BTreeSet::from_iter(all.iter().filter(|row| counts(row)).map(|row| shape(row))) {
         let is_of_shape = |row: &Row| Platform::of(row) == platform && shape(row) == (ranks, nodes);
-        let Some(chosen) = commonest(&sources, setup, |row| is_of_shape(row) && counts(row)) else {
-            continue;
-        };
-        for Source { run, rows } in sources.iter_mut().filter(|it| it.rows.iter().any(|row| is_of_shape(row)))
-        {
-            let Some(difference) = setup(run).and_then(|own| difference(&own, &chosen)) else { continue };
-            rows.retain(|row| !is_of_shape(row));
-            warnings
-                .push(format!("Left out: the rows of {} for {ranks} ranks, since {difference}.", run.name()));
+        for setup in [nccl_settings, plan_flags] {
+            let Some(chosen) = commonest(&sources, setup, |row| is_of_shape(row) && counts(row)) else {
+                continue;
+            };
+            for Source { run, rows } in
+                sources.iter_mut().filter(|it| it.rows.iter().any(|row| is_of_shape(row)))
+            {
+                let Some(difference) = setup(run).and_then(|own| difference(&own, &chosen)) else { continue };
+                rows.retain(|row| !is_of_shape(row));
+                warnings.push(format!(
+                    "Left out: the rows of {} for {ranks} ranks, since {difference}.",
+                    run.name()
+                ));
+            }
         }
     }
     sources.retain(|source| !source.rows.is_empty());
@@ -104,21 +109,28 @@ fn commonest<T: PartialEq>(
         .map(|(value, _)| value)
 }
 
-/// The settings and flags under which a run's rows were measured, if it says.
-fn setup(run: &Run) -> Option<BTreeMap<String, String>> {
-    // In a log, these are the row's axes.
+/// Those under which a run's rows were measured. A bare table does not say.
+fn nccl_settings(run: &Run) -> Option<BTreeMap<String, String>> {
+    // A log's rows have some of them as their axes.
     let is_axis = |name: &str| {
-        !run.is_folder() && (is_limit(name) || [settings::ALGO, settings::PROTO].contains(&name))
+        run.rows.iter().any(|Row { cell, .. }| match name {
+            settings::ALGO => cell.algorithm != AUTO,
+            settings::PROTO => cell.protocol.is_some(),
+            _ => is_limit(name) && cell.channels.is_some(),
+        })
     };
-    let matters = |name: &str| !is_axis(name) && (!is_per_host(name) || NETWORK_SETTINGS.contains(&name));
+    let is_own_affair = |name: &str| is_per_host(name) && !NETWORK_SETTINGS.contains(&name);
+    let matters = |name: &str| !is_own_affair(name) && (run.is_folder() || !is_axis(name));
     let settings = run.info.settings.iter().filter(|setting| matters(&setting.name));
-    let mut setup = BTreeMap::from_iter(settings.map(|it| (it.name.clone(), it.value.trim().to_owned())));
-    if !run.is_folder() {
-        return Some(setup).filter(|setup| !setup.is_empty());
-    }
+    (!run.info.hosts.is_empty())
+        .then(|| settings.map(|it| (it.name.clone(), it.value.trim().to_owned())).collect())
+}
+
+fn plan_flags(run: &Run) -> Option<BTreeMap<String, String>> {
     let flags = PLAN_KEYS.iter().map(|key| (format!("the plan's `{key}`"), &run.info.plan[key]));
-    setup.extend(flags.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, value.to_string())));
-    Some(setup)
+    run.is_folder().then(|| {
+        flags.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, value.to_string())).collect()
+    })
 }
 
 fn difference(own: &BTreeMap<String, String>, chosen: &BTreeMap<String, String>) -> Option<String> {

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::estimate::Estimate;
+use super::estimate::{Estimate, Margin};
 use super::readings::{AtSize, Reading, Variant};
 use super::setting::{Pair, Setting};
 
@@ -13,6 +13,8 @@ use super::setting::{Pair, Setting};
 const MAX_BRIDGED_RATIO: f64 = 17.0;
 /// The least relative standard error of the defaults' time where it is bridged.
 const LEAST_DOUBT: f64 = 0.04;
+/// The standard errors by which a variant must be slower for that to count where it cannot be measured.
+const Z_VETO: f64 = 3.0;
 
 pub struct Curve {
     pub setting: Setting,
@@ -89,10 +91,32 @@ impl Builder<'_> {
                     ..ratios[0].2
                 });
                 curve.points.push(point);
-                conflicts.extend(conflict(curve.setting, bytes, &ratios, tolerance));
+                // A variant without a time of the defaults can still show a loss against the others'.
+                let unbased = (0..grids.len()).filter(|&variant| baselines.iter().all(|it| it.0 != variant));
+                let ratios =
+                    ratios.into_iter().chain(unbased.filter_map(|variant| ratio(&(variant, baseline))));
+                conflicts.extend(conflict(curve.setting, bytes, &Vec::from_iter(ratios), tolerance));
             }
         }
+        conflicts.retain(|conflict| conflict.setting != Setting::own(None));
+        conflicts.iter().for_each(|conflict| _ = self.veto(conflict, &grids, &mut curves));
         (curves, conflicts)
+    }
+
+    /// A setting that slows a variant is not used at the sizes around, until that variant can be compared again.
+    fn veto(&self, conflict: &Conflict, grids: &[(Variant, Grid)], curves: &mut [Curve]) -> Option<()> {
+        let margin = Margin::new(self.tolerance, Z_VETO);
+        let (_, grid) = grids.iter().find(|(variant, _)| *variant == conflict.slow.0)?;
+        let baseline = &grid[self.settings.binary_search(&Setting::own(None)).ok()?];
+        let points = &mut curves[self.settings.binary_search(&conflict.setting).ok()?].points;
+        if margin.is_exceeded_by(conflict.slow.1) && margin.is_exceeded_by(conflict.fast.1.inverse()) {
+            let at = self.readings.range(..conflict.bytes).count();
+            let is_unknown = |&at: &usize| baseline[at].is_none();
+            let around =
+                (0..at).rev().take_while(is_unknown).chain((at + 1..points.len()).take_while(is_unknown));
+            around.chain(Some(at).filter(is_unknown)).for_each(|at| points[at] = None);
+        }
+        Some(())
     }
 
     /// The positions of the variants that count at a size, each with the defaults' time.

@@ -107,19 +107,7 @@ impl<'a> Evidence<'a> {
         let left_out =
             |(what, &rows): (&&str, &usize)| format!("Left out: {} that {what}.", counted(rows, "row"));
         let mut warnings = Vec::from_iter(self.readings.unusable.iter().map(left_out));
-        let mut lost: BTreeMap<Subject, Vec<u64>> = BTreeMap::new();
-        let timed = self.series.iter().flat_map(|series| {
-            (0..series.sizes.len())
-                .filter(|&at| series.has_time(at))
-                .map(|at| (series.subject, series.sizes[at]))
-        });
-        let timed = BTreeSet::from_iter(timed);
-        for (subject, sizes) in self.readings.subjects.iter().filter(|_| self.readings.has_baseline) {
-            for &bytes in sizes.keys().filter(|&&bytes| !timed.contains(&(*subject, bytes))) {
-                lost.entry(*subject).or_default().push(bytes);
-            }
-        }
-        warnings.extend(lost.iter().map(|(subject, sizes)| {
+        warnings.extend(self.without_baseline().iter().map(|(subject, sizes)| {
             let (count, range) = (counted(sizes.len(), "size"), size_range(sizes[0], sizes[sizes.len() - 1]));
             format!("The defaults have no time for {subject} at {count} ({range}), so no rule reaches there.")
         }));
@@ -128,6 +116,31 @@ impl<'a> Evidence<'a> {
             self.series.iter().filter(|series| !compared.is_empty() && !compared.contains(&series.subject));
         warnings.extend(alone.map(|series| format!("Only one setting was measured for {}.", series.subject)));
         warnings
+    }
+
+    /// A call that only other settings have a time for, and that is larger than some that the defaults have.
+    pub fn unbased_call(&self) -> Option<(Subject, u64)> {
+        self.without_baseline().into_iter().find_map(|(subject, sizes)| {
+            let first =
+                self.series.iter().find(|series| series.subject == subject).map(|series| series.sizes[0]);
+            sizes.last().filter(|&&bytes| Some(bytes) > first).map(|&bytes| (subject, bytes))
+        })
+    }
+
+    /// The sizes that ran, and have no time for the defaults.
+    fn without_baseline(&self) -> BTreeMap<Subject, Vec<u64>> {
+        let timed = self.series.iter().flat_map(|series| {
+            (0..series.sizes.len())
+                .filter(|&at| series.has_time(at))
+                .map(|at| (series.subject, series.sizes[at]))
+        });
+        let (timed, mut lost) = (BTreeSet::from_iter(timed), BTreeMap::<Subject, Vec<u64>>::new());
+        for (subject, sizes) in self.readings.subjects.iter().filter(|_| self.readings.has_baseline) {
+            for &bytes in sizes.keys().filter(|&&bytes| !timed.contains(&(*subject, bytes))) {
+                lost.entry(*subject).or_default().push(bytes);
+            }
+        }
+        lost
     }
 
     /// The sizes at which two settings have a time.

@@ -146,7 +146,7 @@ fn choose(
     options: &Options,
 ) -> Result<Recommendation> {
     let Evidence { series, readings, .. } = evidence;
-    let table = Table::new(series, &readings.limits, coverage, options);
+    let table = Table::new(evidence, coverage, options);
     let needs_ctas = basis.engine == Engine::Nccl && rows.iter().any(|row| may_escape_nchannels(row));
     let (limit, p2p_limit) = table.job_limits(basis.engine, needs_ctas)?;
     let limit_of = |series: &Series| if series.is_p2p() { p2p_limit.or(limit) } else { limit };

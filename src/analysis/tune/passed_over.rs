@@ -67,7 +67,13 @@ impl Review<'_> {
         // The defaults, or a budget, are what the user has chosen to give up.
         let channels =
             setting.channels.filter(|&it| self.options.max_channels.is_none_or(|budget| it <= budget))?;
-        let (limit, obstacle) = self.table.obstacle_to(channels)?;
+        let Some((limit, obstacle)) = self.table.obstacle_to(channels) else {
+            let is_barred = self.readings.limits.last().is_none_or(|&most| most < Some(channels));
+            let sentence = format!(
+                "{is_faster}, but a limit of {channels}, which would build them, went wrong. Sweep it again."
+            );
+            return is_barred.then_some(PassedOver { lead, sentence, needs_rows: true, limit: None });
+        };
         let needs =
             if setting.pair.is_some() { format!("it needs a limit of {limit}, and ") } else { String::new() };
         let sentence = format!("{is_faster}, but {needs}{obstacle}.");

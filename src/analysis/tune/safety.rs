@@ -29,6 +29,10 @@ pub enum Obstacle {
         subject: Subject,
         bytes: u64,
     },
+    NoBaseline {
+        subject: Subject,
+        bytes: u64,
+    },
     Slower {
         subject: Subject,
         bytes: u64,
@@ -40,8 +44,8 @@ pub enum Obstacle {
     TooNoisy,
 }
 
-/// `unmeasured` describes the workload's calls that the limit would reach, and that were not measured.
-pub fn obstacle(offer: &Offer, tolerance: f64, unmeasured: Option<&str>) -> Option<Obstacle> {
+/// `unmeasured` is what the limit would reach besides the offer's series.
+pub fn obstacle(offer: &Offer, tolerance: f64, unmeasured: Option<Obstacle>) -> Option<Obstacle> {
     offer.limit?;
     let covers = || offer.covers.iter().copied();
     // A workload says which sizes matter, and only its total time counts.
@@ -50,7 +54,7 @@ pub fn obstacle(offer: &Offer, tolerance: f64, unmeasured: Option<&str>) -> Opti
     (open_ended().find_map(|cover| slower(cover, margin)))
         .or_else(|| covers().find_map(gap))
         .or_else(|| overall(offer, tolerance))
-        .or_else(|| unmeasured.map(|calls| Obstacle::UnmeasuredCalls(calls.into())))
+        .or(unmeasured)
         .or_else(|| open_ended().find_map(|cover| beyond_the_sweep(cover, offer.limit, margin)))
 }
 
@@ -135,6 +139,11 @@ impl fmt::Display for Obstacle {
             Self::Unmeasured { subject, bytes } => write!(
                 formatter,
                 "{subject} was not measured under it at {}. Sweep that with the same --channels",
+                size::format(*bytes)
+            ),
+            Self::NoBaseline { subject, bytes } => write!(
+                formatter,
+                "the defaults have no time for {subject} at {}. Sweep `auto` there again",
                 size::format(*bytes)
             ),
             Self::Slower { subject, bytes, ratio } => {

@@ -130,14 +130,21 @@ impl Series {
     }
 }
 
-/// A count that beats the engine's own at the largest size may be more than the engine builds.
+/// A count may be more than the engine builds if at the largest size it beats the engine's own count, or the defaults
+/// take just as long as the same pair does on fewer.
 fn assumed_channels(curves: &[Curve], largest: usize, tolerance: f64) -> u32 {
-    let beats_own = |curve: &&Curve| {
-        let own = curves.iter().find(|own| own.setting == Setting { channels: None, ..curve.setting });
-        let times = own.and_then(|own| own.time(largest)).zip(curve.time(largest));
-        times.is_some_and(|(own, time): (Estimate, _)| {
-            Margin::new(tolerance, 2.0).is_exceeded_by(own.over(time))
-        })
+    let time = |setting| curves.iter().find(|curve| curve.setting == setting)?.time(largest);
+    let is_slower = |one: Option<Estimate>, other: Option<Estimate>| {
+        one.zip(other).is_some_and(|(one, other)| Margin::new(tolerance, 2.0).is_exceeded_by(one.over(other)))
+    };
+    let baseline = time(Setting::own(None));
+    let beats_own = |&&Curve { setting, .. }: &&Curve| {
+        let fewer = curves.iter().filter(|it| it.setting.pair == setting.pair && it.setting < setting);
+        let is_like_baseline =
+            |&it: &Option<Estimate>| it.is_some() && !is_slower(it, baseline) && !is_slower(baseline, it);
+        let has_match = fewer.map(|curve| curve.time(largest)).any(|time| is_like_baseline(&time));
+        is_slower(time(Setting { channels: None, ..setting }), time(setting))
+            || has_match && is_slower(baseline, time(setting))
     };
     curves
         .iter()

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::is_limit;
+use super::{Recommendation, Rule, is_limit};
 use crate::error::Result;
 use crate::run::{RunInfo, is_secret};
-use crate::settings::{self, conf_file_of, conf_lines, read_config};
+use crate::settings::{self, Restriction, Settings, conf_file_of, conf_lines, read_config};
 
 #[derive(Default)]
 pub struct SiteFile {
@@ -47,6 +47,30 @@ impl SiteFile {
             let setting = setting.filter(|(name, _)| !is_limit(name));
             setting.inspect(|(name, value)| self.add(name, value, &path.display().to_string()));
         }
+    }
+
+    /// Where a written `nccl.conf`, with the lines that it kept, disagrees with the advice or with this file.
+    pub fn conflicts(&self, advice: &Recommendation, written: &Path) -> Result<Vec<String>> {
+        let (text, mut all, mut conflicts) = (read_config(written)?, Settings::default(), Vec::new());
+        let advised = advice.limit_variables();
+        for (name, value) in conf_lines(&text).filter_map(|(_, setting)| setting) {
+            all.set(name, value, "");
+            let site = self.settings.iter().find(|it| it.name == name);
+            if is_limit(name) && site.is_none() && advised.iter().all(|it| it.0 != name) {
+                conflicts.push(format!("keeps {name}={value}, which is no part of this advice"));
+            } else if let Some(site) = site.filter(|site| site.value != value && !is_limit(name)) {
+                conflicts.push(format!("keeps its own {name}, and {} has {name}={}", site.file, site.value));
+            }
+        }
+        let is_ruled_out = |rule: &&Rule| {
+            let open = Restriction::read(&all, rule.collective).unwrap_or_default();
+            !open.allows_named(&rule.algorithm)
+                || rule.protocol.parse().is_ok_and(|it| open.on_protocol(it) == Some(false))
+        };
+        conflicts.extend(advice.forced_rules().find(is_ruled_out).map(|Rule { algorithm, protocol, .. }| {
+            format!("keeps an NCCL_ALGO or NCCL_PROTO that rules out {algorithm} {protocol}, so that rule would gain nothing")
+        }));
+        Ok(conflicts.into_iter().map(|conflict| format!("{} {conflict}", written.display())).collect())
     }
 
     fn add(&mut self, name: &str, value: &str, file: &str) {

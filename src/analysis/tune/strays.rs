@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::faults::Faults;
 use super::readings::{Readings, Subject, Variant};
-use super::setting::{Rival, pair_used};
+use super::setting::{Pair, Rival, pair_used};
 use super::{SetAside, noise};
 use crate::analysis::neighbours::{self, Interval, Neighbour, REACH};
 use crate::collective::size;
@@ -20,6 +20,8 @@ const Z_NEIGHBOUR: f64 = 1.0;
 const MOST_NOISE: f64 = 0.1;
 /// Repeats that are further apart than this did not measure the same thing.
 const MOST_REPEAT_RATIO: f64 = 1.5;
+/// Of two rows that contradict each other, one is the worse only if it is this much further off.
+const TIE: f64 = 1.2;
 const MOST_PASSES: usize = 4;
 
 pub struct Stray<'a> {
@@ -114,6 +116,10 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         let sides = [below.first(), above.first()];
         let expected = neighbours::expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
             let most_us = most_us.min(without_a_peak(bytes, sides, best));
+            let twin_us = calls
+                .twin_us(repeats[0])
+                .filter(|_| !best.is_empty() && calls.twins_agree(curve, sides, slack));
+            let most_us = most_us.min(twin_us.map_or(f64::INFINITY, |time_us| time_us * slack));
             Interval { least_us: least_us.min(most_us), most_us }
         });
         let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
@@ -125,7 +131,7 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
     let mut strays = Vec::new();
     for (at, (excess, expected, lone, sound)) in sizes.iter().enumerate() {
         let near = &sizes[at.saturating_sub(2)..sizes.len().min(at + 3)];
-        if near.iter().any(|(other, ..)| other > excess) {
+        if near.iter().any(|(other, ..)| *other > excess * TIE) {
             continue;
         }
         let ratio = spread(sound).map(|times| times.most_us / times.least_us);
@@ -150,9 +156,24 @@ fn without_a_peak(bytes: u64, [below, above]: [Option<&Neighbour>; 2], best: &Be
 }
 
 impl Calls<'_> {
+    /// The longest time of the other settings that reported running the same.
+    fn twin_us(&self, row: &Row) -> Option<f64> {
+        let is_twin = |other: &&&Row| {
+            ran(row).is_some() && ran(other) == ran(row) && Rival::of(&other.cell) != Rival::of(&row.cell)
+        };
+        self.by_size[&row.cell.bytes].iter().filter(is_twin).map(|other| time_us(other)).reduce(f64::max)
+    }
+
+    /// Whether at the sizes on both sides a curve takes as long as the settings that ran the same.
+    fn twins_agree(&self, curve: &BySize, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
+        let agrees = |side: &Neighbour| {
+            self.twin_us(curve[&side.bytes][0]).is_some_and(|it| side.time.excess(it) <= slack)
+        };
+        sides.into_iter().flatten().all(agrees)
+    }
+
     /// Whether another measurement of the same work took about as long. `sides` are the row's nearest neighbours.
     fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
-        let ran = |row: &Row| pair_used(row).zip(row.used.channels);
         // Without a report of what ran, a setting is taken to run the same if it takes as long on both sides.
         let keeps_step = |theirs: &BySize| {
             sides.into_iter().flatten().all(|side| {
@@ -172,6 +193,10 @@ impl Calls<'_> {
         let is_near = |other: &Row| Interval::at(time_us(other)).excess(time_us(row)) <= slack;
         self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_twin(other))
     }
+}
+
+fn ran(row: &Row) -> Option<(Pair, u32)> {
+    pair_used(row).zip(row.used.channels)
 }
 
 fn spread(rows: &[&Row]) -> Option<Interval> {

@@ -2,8 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::evidence::Evidence;
 use super::limits::{Offer, choose};
 use super::ranges::Cover;
+use super::readings::Subject;
 use super::safety::{Obstacle, obstacle};
 use super::series::Series;
 use super::setting::Limit;
@@ -18,22 +20,21 @@ pub struct Table<'a> {
     /// Whether anything ran without a limit.
     has_unlimited: bool,
     coverage: &'a Coverage,
+    /// Without a workload, a call whose time under a limit has nothing to be set against.
+    unbased: Option<(Subject, u64)>,
     options: &'a Options,
 }
 
 impl<'a> Table<'a> {
-    pub fn new(
-        series: &'a [Series],
-        limits: &BTreeSet<Limit>,
-        coverage: &'a Coverage,
-        options: &'a Options,
-    ) -> Self {
+    pub fn new(evidence: &'a Evidence, coverage: &'a Coverage, options: &'a Options) -> Self {
+        let (series, limits) = (&evidence.series[..], &evidence.readings.limits);
+        let unbased = evidence.unbased_call().filter(|_| options.workload.is_none());
         let under =
             |limit| series.iter().map(|series| Cover::new(series, limit, options.tolerance)).collect();
         let covers = BTreeSet::from_iter(limits.iter().copied().chain([None]));
         let mut covers = covers.into_iter().map(|limit| (limit, under(limit))).collect();
         (0..series.len()).for_each(|which| drop_lucky_rules(&mut covers, which, options.tolerance));
-        Self { series, covers, has_unlimited: limits.contains(&None), coverage, options }
+        Self { series, covers, has_unlimited: limits.contains(&None), coverage, unbased, options }
     }
 
     pub fn cover(&self, series: usize, limit: Limit) -> &Cover<'a> {
@@ -124,7 +125,11 @@ impl<'a> Table<'a> {
     }
 
     fn obstacle(&self, offer: &Offer, ranks: Option<u32>) -> Option<Obstacle> {
-        obstacle(offer, self.options.tolerance, self.coverage.at_risk(ranks))
+        let calls = self.coverage.at_risk(ranks).map(|calls| Obstacle::UnmeasuredCalls(calls.into()));
+        let unbased =
+            self.unbased.filter(|(subject, _)| ranks.is_none_or(|ranks| ranks == subject.shape.ranks));
+        let unbased = unbased.map(|(subject, bytes)| Obstacle::NoBaseline { subject, bytes });
+        obstacle(offer, self.options.tolerance, calls.or(unbased))
     }
 
     /// A budget that the defaults exceed asks for a limit, whatever that costs.

@@ -256,3 +256,70 @@ fn a_variant_with_few_settings_still_speaks_against_a_rule() {
     halves.retain(|row| row.cell.channels.is_none() || is(row, "tree", Protocol::Ll));
     assert_eq!(settings(&advise(&[two_regimes(), halves].concat())), ["auto auto 8", "ring simple 8"]);
 }
+
+#[test]
+fn no_limit_is_advised_where_the_defaults_have_no_time_to_check_it_by() {
+    let lost = |is_lost: fn(&Row) -> bool, rows: Vec<Row>| {
+        advise(&changed(rows, |row| {
+            if row.cell.channels.is_none() && is_lost(row) {
+                (row.status, row.timing) = (Status::Timeout, None);
+            }
+        }))
+    };
+    let gathers = changed(two_regimes(), |row| row.cell.collective = Collective::AllGather);
+    for advice in [
+        lost(|row| row.cell.bytes >= 512 << 20, two_regimes()),
+        lost(|row| row.cell.collective == Collective::AllGather, [two_regimes(), gathers].concat()),
+    ] {
+        assert_eq!(
+            (advice.max_nchannels, settings(&advice)),
+            (None, vec!["tree ll 8".into(), "ring simple 8".into()])
+        );
+        assert!(advice.passed_over[0].contains("the defaults have no time for"), "{:?}", advice.passed_over);
+    }
+    assert_eq!(lost(|row| row.cell.bytes == 1024, two_regimes()).max_nchannels, Some(8));
+}
+
+#[test]
+fn a_variant_that_a_rule_slows_counts_between_and_beyond_its_own_sizes() {
+    let halves = changed(two_regimes(), |row| {
+        row.cell.dtype = DataType::Bf16;
+        scale(row, if is(row, "tree", Protocol::Ll) { 2.0 } else { 1.0 });
+    });
+    let parts: [fn(&Row) -> bool; 4] = [
+        |row| row.cell.bytes.ilog2() % 2 == 0,
+        |row| row.cell.bytes == 4096,
+        |row| row.cell.channels.is_some() || row.cell.bytes < 8192,
+        |row| row.cell.channels.is_some(),
+    ];
+    for (case, is_kept) in parts.into_iter().enumerate() {
+        let advice =
+            advise(&Vec::from_iter(two_regimes().into_iter().chain(halves.iter().cloned().filter(is_kept))));
+        assert!(
+            advice.forced_rules().all(|rule| rule.algorithm != "tree"),
+            "{case}: {:?}",
+            settings(&advice)
+        );
+        assert!(advice.passed_over[0].contains("with bf16"), "{case}");
+    }
+}
+
+#[test]
+fn a_rule_does_not_count_on_channels_that_the_defaults_seem_to_lack() {
+    let mut rows = grid(|bytes, pair, channels| {
+        let time_us = 10.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(16));
+        Row { used: Default::default(), ..row(bytes, pair, channels, time_us) }
+    });
+    rows.retain(|row| row.cell.algorithm != "auto" || row.cell.channels.is_none());
+    assert_eq!(advise(&rows).max_nchannels, Some(32));
+    rows.push(Row {
+        status: Status::Failed,
+        timing: None,
+        used: Default::default(),
+        ..row(1024, None, Some(32), 0.0)
+    });
+    let advice = advise(&rows);
+    assert!(
+        advice.keeps_defaults() && advice.passed_over[0].contains("a limit of 32, which would build them")
+    );
+}
