@@ -13,6 +13,9 @@ use crate::{collbench, tests_folder};
 /// Two real runs of one command.
 const REPEATS: [&str; 2] = ["repeats/graph-1.csv", "repeats/graph-2.csv"];
 
+/// Stands for the reader's own workload, on the ranks and at the size of the shrunken sweeps.
+const WORKLOAD: &str = "collective,ranks,bytes,calls\nallreduce,4,1K,100\n";
+
 /// The lines of its shell blocks, apart from cargo's.
 fn commands() -> Vec<String> {
     let text = include_str!("../../README.md").replace("\\\n", "");
@@ -46,6 +49,10 @@ fn shrink(command: &str, collector: &str) -> String {
         _ => &[],
     };
     words.extend(defaults.iter().filter(|[flag, _]| !command.contains(&format!(" {flag} "))).flatten());
+    // Pairs of nodes need more than one.
+    if command.contains("acceptance.toml") {
+        words.extend(["--virtual-nodes", "2"]);
+    }
     words.join(" ")
 }
 
@@ -94,6 +101,7 @@ fn every_command_of_the_readme_succeeds() {
     symlink(env!("CARGO_BIN_EXE_collbench"), installed.join("collbench")).unwrap();
     symlink(stand_in_nccl(23207), installed.join("libnccl.so.2")).unwrap();
     place_runs(home.path(), REPEATS);
+    std::fs::write(home.path().join("job.csv"), WORKLOAD).unwrap();
 
     let commands = Vec::from_iter(commands().iter().map(|command| shrink(command, &collector)));
     let shown = BTreeSet::from_iter(commands.iter().filter_map(|command| command.split(' ').nth(1)));
