@@ -5,28 +5,22 @@ mod ceiling;
 pub mod dry_run;
 mod winners;
 
-use std::collections::BTreeMap;
-
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::{Verdict, print, print_json};
 use crate::analysis::wording::hosts;
 use crate::collective::names::counted;
 use crate::collective::{Backend, Placement, size};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Row, RunWriter, Split, Status, StoredTopology};
+use crate::run::{Buffers, Cell, Engine, Row, Run, Split, Status, StoredTopology};
 use crate::sweep::Sweep;
-use ceiling::Leaders;
+use winners::Winners;
 
 pub struct Summary {
     /// What the figures were measured on, and so what they can say.
     setting: String,
     shared_gpu: bool,
     virtual_nodes: bool,
-    counts: BTreeMap<Status, u64>,
-    leaders: Leaders,
-    first_skip: Option<String>,
     topologies: Vec<StoredTopology>,
 }
 
@@ -53,75 +47,47 @@ impl Summary {
             setting,
             shared_gpu: plan.shared_gpu,
             virtual_nodes: plan.virtual_nodes,
-            counts: BTreeMap::new(),
-            leaders: Leaders::default(),
-            first_skip: None,
             topologies: topologies.clone(),
         }
     }
 
-    /// Takes in a run's rows. The winners are not kept, but read again for printing.
-    pub fn add(&mut self, run: &RunWriter) -> Result<()> {
-        run.for_each_row(|row| {
-            *self.counts.entry(row.status).or_default() += 1;
-            if row.status == Status::Skipped {
-                self.first_skip.get_or_insert(row.note);
-            }
-            Ok(())
-        })?;
-        winners::for_each_row(run, |row| self.leaders.add(row))
-    }
-
-    fn cells(&self) -> u64 {
-        self.counts.values().sum()
-    }
-
-    pub fn verdict(&self) -> Result<Verdict> {
-        match self.counts.keys().filter(|&&status| status != Status::Skipped).max() {
-            None => Err(Error::Unsupported(format!(
-                "no cell could run: {}",
-                self.first_skip.as_deref().unwrap_or_default()
-            ))),
-            Some(Status::Ok) => Ok(Verdict::Sound),
-            Some(_) => Ok(Verdict::Fault),
-        }
-    }
-
-    pub fn print_tables(&self, run: &RunWriter) -> Result<()> {
-        print(format_args!("{}.", self.setting))?;
-        winners::print_tables(run)?;
-        let shares =
-            String::from_iter(self.leaders.shares(&self.topologies).iter().map(|share| format!("\n{share}")));
-        let counts: Vec<String> =
-            self.counts.iter().map(|(status, count)| format!("{count} {status}")).collect();
+    pub fn print_tables(&self, run: &Run) -> Result<()> {
+        let winners = Winners::of(run);
+        let shares = ceiling::shares(winners.rows(), &self.topologies);
+        let shares = String::from_iter(shares.iter().map(|share| format!("\n{share}")));
+        let counts =
+            counts(run).filter(|(_, count)| *count > 0).map(|(status, count)| format!("{count} {status}"));
         print(format_args!(
-            "{shares}\n{}: {}. The rows are in {}.",
-            counted(self.cells(), "cell"),
-            counts.join(", "),
-            run.dir().join("results.csv").display()
+            "{}.\n{}{shares}\n{}: {}. The rows are in {}.",
+            self.setting,
+            winners.tables(),
+            counted(run.rows.len(), "cell"),
+            Vec::from_iter(counts).join(", "),
+            run.path().join("results.csv").display()
         ))
     }
 
-    pub fn print_json(&self, run: &RunWriter, suspects: Value, below_floor: Value) -> Result<()> {
-        let counts: BTreeMap<&str, u64> = Status::ALL
-            .iter()
-            .map(|status| (status.name(), self.counts.get(status).copied().unwrap_or(0)))
-            .collect();
-        let rest = json!({
-            "out": run.dir().to_string_lossy(), "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes,
-            "cells": counts, "ceilings": self.leaders.shares(&self.topologies), "suspects": suspects,
-        });
-        print_json(&Document { below_floor, best: run, rest })
+    pub fn print_json(&self, run: &Run, suspects: Value, below_floor: Value) -> Result<()> {
+        let winners = Winners::of(run);
+        let cells = Map::from_iter(counts(run).map(|(status, count)| (status.to_string(), count.into())));
+        print_json(&json!({
+            "out": run.name(), "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": cells,
+            "best": winners.json(), "ceilings": ceiling::shares(winners.rows(), &self.topologies),
+            "suspects": suspects, "below_floor": below_floor,
+        }))
     }
 }
 
-#[derive(Serialize)]
-struct Document<'a> {
-    below_floor: Value,
-    #[serde(serialize_with = "winners::serialize")]
-    best: &'a RunWriter,
-    #[serde(flatten)]
-    rest: Value,
+fn counts(run: &Run) -> impl Iterator<Item = (Status, usize)> {
+    Status::ALL.iter().map(|&status| (status, run.rows.iter().filter(|row| row.status == status).count()))
+}
+
+pub fn verdict(Run { rows, .. }: &Run) -> Result<Verdict> {
+    if rows.iter().all(|row| row.status == Status::Skipped) {
+        let cause = rows.first().map_or("", |row| &row.note);
+        return Err(Error::Unsupported(format!("no cell could run: {cause}")));
+    }
+    Ok(if rows.iter().any(Row::is_fault) { Verdict::Fault } else { Verdict::Sound })
 }
 
 /// A cell in a line.

@@ -15,7 +15,7 @@ use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::analysis::nodes::Checkup;
-use crate::analysis::nodes::floor::{self, Floor, Shortfall};
+use crate::analysis::nodes::floor::{self, Floor};
 use crate::analysis::tune;
 use crate::collective::{Backend, size};
 use crate::comm::Config;
@@ -70,7 +70,8 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
         } else {
             RunWriter::create(&out, manifest)?
         };
-        let (exporters, history) = (Exporters::start(export, &writer)?, History::of(&writer)?);
+        let history = if resume { History::of(&writer)? } else { History::default() };
+        let exporters = Exporters::start(export, &writer)?;
         Ok((writer, exporters, history))
     };
     let opened = processes.all_ok((processes.rank() == 0).then(open).transpose())?;
@@ -155,11 +156,11 @@ fn lead(
     let left = plan.turns().filter(|turn| !sweep.history.is_done(turn));
     let bar = progress_bar(left.map(|turn| plan.expected_time(&turn[0])).sum());
     // The exporters count the earlier rows once, when none of them can change any more.
-    let mut is_restored = false;
+    let mut is_restored = sweep.history.is_empty();
     let mut restore =
         |writer: &mut RunWriter, exporters: &mut Exporters| match std::mem::replace(&mut is_restored, true) {
             true => Ok(()),
-            false => writer.write_replacements().and(exporters.restore(writer)),
+            false => writer.write_replacements().and_then(|()| exporters.restore(&Run::open(writer.dir())?)),
         };
     let swept = sweep.run(|group, mut rivals| {
         if sweep.history.has_row(&group.rivals[0].cell) {
@@ -183,41 +184,34 @@ fn lead(
         Ok(())
     });
     let swept = swept.and(restore(&mut writer, &mut exporters));
-    let mut summary = Summary::new(&sweep);
+    let summary = Summary::new(&sweep);
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
     let run = Run::open(writer.dir());
-    let printed = run.as_ref().map_err(Error::clone).and_then(|run| {
-        summary.add(&writer)?;
-        print_result(&summary, &writer, run, &floor::judge(floors, run), json)
-    });
+    let printed =
+        run.as_ref().map_err(Error::clone).and_then(|run| print_result(&summary, run, floors, json));
     let finished = if writer.was_complete() { Ok(Vec::new()) } else { exporters.finish(&writer) };
     finished.iter().flatten().for_each(|warning| tell(format_args!("warning: {warning}")));
     super::report::add_to_folder(writer.dir(), run);
-    let by_floors = swept.and(printed)?;
+    let verdict = swept.and(printed)?;
     finished?;
     exporters.linger();
-    summary.verdict().map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict })
+    verdict
 }
 
-/// Prints the best choices and what stands out among the groups of `run`, and gives the floors' verdict.
-fn print_result(
-    summary: &Summary,
-    writer: &RunWriter,
-    run: &Run,
-    below: &[Shortfall],
-    json: bool,
-) -> Result<Verdict> {
-    let checkup = Checkup::of(run);
+/// Prints the best choices and what stands out among the groups of `run`. The inner result is the run's verdict.
+fn print_result(summary: &Summary, run: &Run, floors: &[Floor], json: bool) -> Result<Result<Verdict>> {
+    let (checkup, below) = (Checkup::of(run), floor::judge(floors, run));
     if json {
-        summary.print_json(writer, json!(checkup.findings), json!(below))?;
+        summary.print_json(run, json!(checkup.findings), json!(below))?;
     } else {
-        summary.print_tables(writer)?;
+        summary.print_tables(run)?;
         let suspects = nodes::suspects(&checkup);
         suspects.iter().try_for_each(|suspects| print(format_args!("\n{}", suspects.trim_end())))?;
     }
-    Ok(nodes::enforce(below))
+    let by_floors = nodes::enforce(&below);
+    Ok(summary::verdict(run).map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict }))
 }
 
 /// Says what was found amiss in the machine, and where the metrics are.

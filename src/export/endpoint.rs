@@ -1,14 +1,11 @@
 //! The Prometheus endpoint. A scrape only copies text that was rendered between timed passes.
 
 use std::convert::Infallible;
-use std::io::Read;
 use std::net::{SocketAddr, TcpListener};
-use std::pin::Pin;
-use std::task::{Context, Poll};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use hyper::body::Incoming;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -19,9 +16,6 @@ use tokio::sync::watch;
 use super::exposition::Exposition;
 use crate::error::{Error, Result};
 use crate::run::redact_url;
-
-/// A scrape holds this much of the text at a time.
-const FRAME_BYTES: u64 = 64 << 10;
 
 /// A server on one sleeping thread. Dropping it closes the port and every connection.
 pub struct Endpoint {
@@ -99,26 +93,10 @@ async fn accept(listener: tokio::net::TcpListener, latest: watch::Receiver<Expos
 fn respond(request: &Request<Incoming>, text: Exposition) -> Response<Exposition> {
     let (status, body) = match (request.method(), request.uri().path()) {
         (&Method::GET | &Method::HEAD, "/metrics" | "/") => (StatusCode::OK, text),
-        _ => (StatusCode::NOT_FOUND, Exposition::new("collbench serves GET /metrics\n".into(), [])),
+        _ => (StatusCode::NOT_FOUND, "collbench serves GET /metrics\n".to_owned().into()),
     };
     let mut response = Response::new(body);
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static(prometheus::TEXT_FORMAT));
     response
-}
-
-impl Body for Exposition {
-    type Data = Bytes;
-    type Error = std::io::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<std::io::Result<Frame<Bytes>>>> {
-        let mut frame = vec![0; self.remaining_bytes().min(FRAME_BYTES) as usize];
-        Poll::Ready(
-            (!frame.is_empty()).then(|| self.read_exact(&mut frame).map(|()| Frame::data(frame.into()))),
-        )
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.remaining_bytes())
-    }
 }

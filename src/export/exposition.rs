@@ -1,64 +1,50 @@
-//! Metrics in Prometheus's text format. The lines of cells stay on disk.
+//! Metrics in Prometheus's text format, in shared pieces so that a snapshot copies almost nothing.
 
 use std::collections::VecDeque;
+use std::convert::Infallible;
 use std::io::{self, Read};
+use std::pin::Pin;
+use std::task::{Context, Poll};
 
-use hyper::body::Bytes;
-
-use crate::run::Spool;
+use hyper::body::{Body, Bytes, Frame, SizeHint};
 
 /// A text that no longer changes. Reading consumes it, and a clone is cheap.
 #[derive(Clone, Default)]
-pub struct Exposition {
-    head: Bytes,
-    /// Each file, and how much of it has been read.
-    files: VecDeque<(Spool, u64)>,
+pub struct Exposition(VecDeque<Bytes>);
+
+impl From<String> for Exposition {
+    fn from(text: String) -> Self {
+        Self::from_iter([text.into()])
+    }
 }
 
-impl Exposition {
-    /// `head`, and then what the spools hold now.
-    pub fn new<'a>(head: String, spools: impl IntoIterator<Item = &'a Spool>) -> Self {
-        let spools = spools.into_iter().filter(|spool| spool.length() > 0);
-        Self { head: head.into(), files: spools.map(|spool| (spool.clone(), 0)).collect() }
-    }
-
-    pub fn remaining_bytes(&self) -> u64 {
-        self.head.len() as u64 + self.files.iter().map(|(spool, start)| spool.length() - start).sum::<u64>()
+impl FromIterator<Bytes> for Exposition {
+    fn from_iter<I: IntoIterator<Item = Bytes>>(pieces: I) -> Self {
+        Self(pieces.into_iter().filter(|piece| !piece.is_empty()).collect())
     }
 }
 
 impl Read for Exposition {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if !self.head.is_empty() {
-            let piece = self.head.split_to(self.head.len().min(buffer.len()));
-            buffer[..piece.len()].copy_from_slice(&piece);
-            return Ok(piece.len());
+        let Some(piece) = self.0.front_mut() else { return Ok(0) };
+        let part = piece.split_to(piece.len().min(buffer.len()));
+        buffer[..part.len()].copy_from_slice(&part);
+        if piece.is_empty() {
+            self.0.pop_front();
         }
-        let Some((spool, start)) = self.files.front_mut() else { return Ok(0) };
-        let length = (spool.length() - *start).min(buffer.len() as u64);
-        spool.read(&mut buffer[..length as usize], *start)?;
-        *start += length;
-        if *start == spool.length() {
-            self.files.pop_front();
-        }
-        Ok(length as usize)
+        Ok(part.len())
     }
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+impl Body for Exposition {
+    type Data = Bytes;
+    type Error = Infallible;
 
-    #[test]
-    fn a_snapshot_does_not_see_later_lines() {
-        let mut spools = [(); 3].map(|()| Spool::create(&std::env::temp_dir()).unwrap());
-        spools[0].append(b"b\n").unwrap();
-        spools[2].append(b"d\n").unwrap();
-        let early = Exposition::new("a\n".into(), &spools);
-        spools[0].append(&b"c\n".repeat(50_000)).unwrap();
-        let late = Exposition::new("a\n".into(), &spools);
-        assert_eq!((early.remaining_bytes(), late.remaining_bytes()), (6, 100_006));
-        assert_eq!(io::read_to_string(early).unwrap(), "a\nb\nd\n");
-        assert_eq!(io::read_to_string(late).unwrap(), format!("a\nb\n{}d\n", "c\n".repeat(50_000)));
+    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
+        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
     }
 }

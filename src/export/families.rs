@@ -1,14 +1,15 @@
 //! Families of metrics that carry the `run` label, and their text format.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::path::Path;
 
+use hyper::body::Bytes;
 use prometheus::core::Collector;
 use prometheus::{Gauge, IntCounter, Opts, Registry, TextEncoder};
 
 use crate::error::{Error, Result};
-use crate::run::Spool;
+
+/// The lines of cells are shared between snapshots in pieces of this size.
+const PIECE_BYTES: usize = 64 << 10;
 
 /// The families of one run.
 pub struct Families {
@@ -29,11 +30,12 @@ pub struct Series {
     values: BTreeMap<String, f64>,
 }
 
-/// Gauges that are each set once, and go straight to disk.
-pub struct Ledger {
+/// Gauges that are each set once, so that their lines are rendered only once.
+pub struct CellGauges {
     /// It stays empty.
     form: Series,
-    pub spool: Spool,
+    full_pieces: Vec<Bytes>,
+    last_piece: String,
 }
 
 impl Families {
@@ -70,12 +72,8 @@ impl Families {
         self.series("gauge", name, help, labels)
     }
 
-    /// Its file is made in `folder`.
-    pub fn ledger(&self, name: &str, help: &str, labels: &[&'static str], folder: &Path) -> Result<Ledger> {
-        let spool = Spool::create(folder).map_err(|cause| {
-            Error::failed(format!("making a temporary file in {}", folder.display()), cause)
-        })?;
-        Ok(Ledger { form: self.gauges(name, help, labels), spool })
+    pub fn cell_gauges(&self, name: &str, help: &str, labels: &[&'static str]) -> CellGauges {
+        CellGauges { form: self.gauges(name, help, labels), full_pieces: Vec::new(), last_piece: String::new() }
     }
 
     pub fn counters(&self, name: &str, help: &str, labels: &[&'static str]) -> Series {
@@ -125,12 +123,20 @@ impl Series {
     }
 }
 
-impl Ledger {
+impl CellGauges {
     /// No two calls may have the same labels.
-    pub fn add(&mut self, labels: &[impl AsRef<str>], value: f64) -> io::Result<()> {
-        let mut text = if self.spool.length() == 0 { self.form.header.clone() } else { String::new() };
-        self.form.push_line(&mut text, &self.form.spell(labels), value);
-        self.spool.append(text.as_bytes())
+    pub fn add(&mut self, labels: &[impl AsRef<str>], value: f64) {
+        if self.last_piece.is_empty() {
+            self.last_piece.push_str(&self.form.header);
+        } else if self.last_piece.len() >= PIECE_BYTES {
+            self.full_pieces.push(Bytes::copy_from_slice(self.last_piece.as_bytes()));
+            self.last_piece.clear();
+        }
+        self.form.push_line(&mut self.last_piece, &self.form.spell(labels), value);
+    }
+
+    pub fn text(&self) -> impl Iterator<Item = Bytes> {
+        self.full_pieces.iter().cloned().chain([self.last_piece.clone().into()])
     }
 }
 
@@ -149,6 +155,7 @@ fn push_label(text: &mut String, name: &str, value: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::export::exposition::Exposition;
 
     #[test]
     fn labels_are_kept_apart_and_escaped() {
@@ -164,5 +171,20 @@ links_total{run="r",a="12",b="3"} 0.5
 links_total{run="r",a="\"\\",b="\n"} 0.5
 "#;
         assert_eq!(families.text([&links]), expected);
+    }
+
+    #[test]
+    fn a_snapshot_has_every_earlier_line_once_and_no_later_one() {
+        let mut gauges = Families::new("r").cell_gauges("time", "Help.", &["cell"]);
+        let mut expected = "# HELP time Help.\n# TYPE time gauge\n".to_owned();
+        let mut snapshots = vec![(Exposition::from_iter(gauges.text()), String::new())];
+        for cell in 0..10_000 {
+            gauges.add(&[cell.to_string()], 2.0);
+            expected += &format!("time{{run=\"r\",cell=\"{cell}\"}} 2\n");
+            snapshots.extend((cell % 3333 == 0).then(|| (gauges.text().collect(), expected.clone())));
+        }
+        for (snapshot, expected) in snapshots {
+            assert_eq!(std::io::read_to_string(snapshot).unwrap(), expected);
+        }
     }
 }

@@ -2,20 +2,17 @@
 
 use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashMap, HashSet};
-use std::io;
-use std::path::Path;
 
 use prometheus::{Gauge, IntCounter};
-use serde::{Deserialize, Serialize};
 
 use super::exposition::Exposition;
-use super::families::{Families, Ledger, Series};
+use super::families::{Families, CellGauges, Series};
 use super::group_metrics::GroupMetrics;
 use super::step_metrics::{StepMetrics, Sum};
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
 use crate::run::{
-    Cell, Measured, Row, Run, RunInfo, RunWriter, Slowest, SlowestOnDisk, Split, Status, StepTotal,
+    Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, StepTotal,
 };
 
 const RUN_INFO: &str = "collbench_run_info";
@@ -26,11 +23,11 @@ const OUTCOME_LABELS: [&str; 6] =
 /// Every metric of one run.
 pub struct Metrics {
     families: Families,
-    operation_seconds: Ledger,
-    bus_bandwidth: Ledger,
-    traced_seconds: Ledger,
-    overlap_seconds: Ledger,
-    cell_info: Ledger,
+    operation_seconds: CellGauges,
+    bus_bandwidth: CellGauges,
+    traced_seconds: CellGauges,
+    overlap_seconds: CellGauges,
+    cell_info: CellGauges,
     cells: Series,
     tracing_cost: Series,
     tracing_cost_cells: Series,
@@ -39,7 +36,7 @@ pub struct Metrics {
     groups: GroupMetrics,
     /// Of a split's groups, only the slowest gets a cell's series. Pairs know theirs only after the last round.
     slowest_of_turn: Slowest<Reading>,
-    slowest_of_rounds: SlowestOnDisk<Reading>,
+    slowest_of_rounds: Slowest<Reading>,
     events_dropped: IntCounter,
     events_left_out: IntCounter,
     running: Gauge,
@@ -47,7 +44,6 @@ pub struct Metrics {
 }
 
 /// A row, and the median length of its traced operations.
-#[derive(Serialize, Deserialize)]
 struct Reading(Row, Option<f64>);
 
 impl Borrow<Row> for Reading {
@@ -57,9 +53,9 @@ impl Borrow<Row> for Reading {
 }
 
 impl Metrics {
-    /// The metrics of a sweep that is about to measure its first cell. Temporary files go in `folder`.
-    pub fn live(info: &RunInfo, folder: &Path) -> Result<Self> {
-        let metrics = Self::new(info, folder)?;
+    /// The metrics of a sweep that is about to measure its first cell.
+    pub fn live(info: &RunInfo) -> Result<Self> {
+        let metrics = Self::new(info)?;
         metrics.running.set(1.0);
         metrics.note_progress();
         Ok(metrics)
@@ -68,12 +64,12 @@ impl Metrics {
     /// What the rows and `steps.csv` tell of a run that has no `metrics.prom`. The histograms stay empty,
     /// because the stored events are only a part of the steps.
     pub fn rebuilt(run: &Run) -> Result<Exposition> {
-        let mut metrics = Self::new(&run.info, &std::env::temp_dir())?;
+        let mut metrics = Self::new(&run.info)?;
         metrics.families.remove(&metrics.events_dropped)?;
         metrics.families.remove(&metrics.events_left_out)?;
         metrics.families.remove(&metrics.last_progress)?;
         metrics.add_stored(run)?;
-        metrics.end_rounds().map_err(unwritten)?;
+        metrics.end_rounds();
         Ok(metrics.text())
     }
 
@@ -81,13 +77,13 @@ impl Metrics {
     pub fn stored(info: &RunInfo, text: &str) -> Result<Exposition> {
         let is_about_run =
             |line: &&str| line.strip_prefix(RUN_INFO).is_some_and(|rest| rest.starts_with('{'));
-        let own = Self::new(info, &std::env::temp_dir())?.families.text([]);
+        let own = Self::new(info)?.families.text([]);
         let about = own.split_inclusive('\n').find(is_about_run).unwrap_or_default();
         let lines = text.split_inclusive('\n').map(|line| if is_about_run(&line) { about } else { line });
-        Ok(Exposition::new(lines.collect(), []))
+        Ok(String::from_iter(lines).into())
     }
 
-    fn new(info: &RunInfo, folder: &Path) -> Result<Self> {
+    fn new(info: &RunInfo) -> Result<Self> {
         let families = Families::new(&info.id);
         let about = families.options(RUN_INFO, "Always 1. Its labels describe the run.");
         families.add(Gauge::with_opts(about.const_labels(run_labels(info)?)))?.set(1.0);
@@ -99,36 +95,31 @@ impl Metrics {
             *cells.at(&[status.name()]) = 0.0;
         }
         Ok(Self {
-            operation_seconds: families.ledger(
+            operation_seconds: families.cell_gauges(
                 "collbench_operation_seconds",
                 "The median time of one operation, with tracing off.",
                 &Cell::AXES,
-                folder,
-            )?,
-            bus_bandwidth: families.ledger(
+            ),
+            bus_bandwidth: families.cell_gauges(
                 "collbench_bus_bandwidth_bytes_per_second",
                 "Bus bandwidth at the median time, as nccl-tests defines it.",
                 &Cell::AXES,
-                folder,
-            )?,
-            traced_seconds: families.ledger(
+            ),
+            traced_seconds: families.cell_gauges(
                 "collbench_traced_operation_seconds",
                 "The median time from a traced operation's first step to the end of its last.",
                 &Cell::AXES,
-                folder,
-            )?,
-            overlap_seconds: families.ledger(
+            ),
+            overlap_seconds: families.cell_gauges(
                 "collbench_overlap_seconds",
                 "The median times of one operation and one matrix product: each alone, each beside the other, and both.",
                 &[&Cell::AXES[..], &["overlap", "part"]].concat(),
-                folder,
-            )?,
-            cell_info: families.ledger(
+            ),
+            cell_info: families.cell_gauges(
                 "collbench_cell_info",
                 "Always 1. Its labels give a cell's number, status and trace, and what ran.",
                 &[&Cell::AXES[..], &OUTCOME_LABELS].concat(),
-                folder,
-            )?,
+            ),
             cells,
             tracing_cost: families.gauges(
                 "collbench_tracing_cost_ratio",
@@ -147,7 +138,7 @@ impl Metrics {
             ),
             groups: GroupMetrics::default(),
             slowest_of_turn: Slowest::default(),
-            slowest_of_rounds: SlowestOnDisk::new(folder),
+            slowest_of_rounds: Slowest::default(),
             steps: StepMetrics::new(&families, info)?,
             events_dropped: families.counter(
                 "collbench_events_dropped_total",
@@ -166,7 +157,7 @@ impl Metrics {
         })
     }
 
-    pub fn add_measured(&mut self, Measured { row, traces, tracing_cost }: &Measured) -> io::Result<()> {
+    pub fn add_measured(&mut self, Measured { row, traces, tracing_cost }: &Measured) {
         *self.cells.at(&[row.status.name()]) += 1.0;
         self.steps.add_traces(row, traces);
         self.events_dropped.inc_by(traces.iter().map(|trace| trace.dropped).sum());
@@ -183,19 +174,19 @@ impl Metrics {
                 *self.tracing_cost.at(&[engine, estimate]) = value;
             }
         }
-        self.add_row(row, row.timing.and(median_length_ns(traces)))
+        self.add_row(row, row.timing.and(median_length_ns(traces)));
     }
 
     /// Counts the rows and `steps.csv` of a stored run. Of rows with the same axes, the last gives the gauges.
-    fn add_stored(&mut self, run: &Run) -> Result<()> {
+    pub fn add_stored(&mut self, run: &Run) -> Result<()> {
         let mut seen = HashSet::new();
         for row in run.rows.iter().rev() {
             *self.cells.at(&[row.status.name()]) += 1.0;
             if seen.insert(row.cell.axes()) {
-                self.add_row(row, None).map_err(unwritten)?;
+                self.add_row(row, None);
             }
         }
-        self.end_turn().map_err(unwritten)?;
+        self.end_turn();
         let of_pairs = run.rows.iter().filter(|row| row.cell.split.has_rounds());
         let of_pairs: HashSet<u32> = of_pairs.map(|row| row.cell.number).collect();
         if run.is_folder() {
@@ -204,71 +195,49 @@ impl Metrics {
         Ok(())
     }
 
-    /// Counts the rows and `steps.csv` that a sweep has written so far, without holding them.
-    pub fn add_written(&mut self, writer: &RunWriter) -> Result<()> {
-        let (mut last, mut of_pairs) = (None, HashMap::new());
-        writer.for_each_row(|row| {
-            let cell = &row.cell;
-            if last.replace(cell.clone()).is_some_and(|last| cell.begins_turn_after(&last)) {
-                self.end_turn().map_err(unwritten)?;
-            }
-            if cell.split.has_rounds() {
-                // A split's cells follow each other.
-                of_pairs.entry(cell.split).or_insert(cell.number..0).end = cell.number + 1;
-            }
-            *self.cells.at(&[row.status.name()]) += 1.0;
-            self.add_row(&row, None).map_err(unwritten)
-        })?;
-        self.end_turn().map_err(unwritten)?;
-        writer.for_each_step_total(|total| {
-            self.add_total(total, of_pairs.values().any(|cells| cells.contains(&total.cell)));
-        })
-    }
-
     fn add_total(&mut self, total: StepTotal, is_of_pair: bool) {
         let StepTotal { rank, peer, phase, steps, total_ns, bytes, .. } = total;
         self.steps.count(phase, Sum { rank, peer: peer.filter(|_| !is_of_pair), steps, total_ns, bytes });
     }
 
-    fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {
+    fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) {
         self.groups.add(row);
         match row.cell.split {
-            Split::None => self.write_row(row, traced_ns)?,
-            split if split.has_rounds() => self.slowest_of_rounds.add(&Reading(row.clone(), traced_ns))?,
+            Split::None => self.write_row(row, traced_ns),
+            split if split.has_rounds() => self.slowest_of_rounds.add(&Reading(row.clone(), traced_ns)),
             _ => self.slowest_of_turn.add(Reading(row.clone(), traced_ns)),
         }
-        Ok(())
     }
 
     /// Comes after the rows of all groups that ran at once.
-    pub fn end_turn(&mut self) -> io::Result<()> {
-        self.slowest_of_turn
-            .drain()
-            .iter()
-            .try_for_each(|Reading(row, traced_ns)| self.write_row(row, *traced_ns))
+    pub fn end_turn(&mut self) {
+        for Reading(row, traced_ns) in self.slowest_of_turn.drain() {
+            self.write_row(&row, traced_ns);
+        }
     }
 
     /// Comes after the last row.
-    pub fn end_rounds(&mut self) -> io::Result<()> {
-        let mut slowest = self.slowest_of_rounds.drain();
-        slowest.try_for_each(|reading| {
-            reading.and_then(|Reading(row, traced_ns)| self.write_row(&row, traced_ns))
-        })
+    pub fn end_rounds(&mut self) {
+        for Reading(row, traced_ns) in self.slowest_of_rounds.drain() {
+            self.write_row(&row, traced_ns);
+        }
     }
 
-    fn write_row(&mut self, row: &Row, traced_ns: Option<f64>) -> io::Result<()> {
+    fn write_row(&mut self, row: &Row, traced_ns: Option<f64>) {
         let axes = row.cell.axes_of_slowest();
-        traced_ns.map(|length_ns| self.traced_seconds.add(&axes, length_ns / 1e9)).transpose()?;
+        if let Some(length_ns) = traced_ns {
+            self.traced_seconds.add(&axes, length_ns / 1e9);
+        }
         if let Some(timing) = row.timing {
-            self.operation_seconds.add(&axes, timing.median_us / 1e6)?;
+            self.operation_seconds.add(&axes, timing.median_us / 1e6);
         }
         if let Some(bytes_per_second) = row.bus_bandwidth().filter(|value| value.is_finite()) {
-            self.bus_bandwidth.add(&axes, bytes_per_second)?;
+            self.bus_bandwidth.add(&axes, bytes_per_second);
         }
         for (shape, times) in row.overlap.iter().filter_map(|overlap| Some((overlap.shape, overlap.times?))) {
             for (part, time_us) in times.parts_us().into_iter().filter(|(_, time_us)| time_us.is_finite()) {
                 let labels = [&axes[..], &[shape.to_string(), part.into()]].concat();
-                self.overlap_seconds.add(&labels, time_us / 1e6)?;
+                self.overlap_seconds.add(&labels, time_us / 1e6);
             }
         }
         let used = &row.used;
@@ -280,7 +249,7 @@ impl Metrics {
             used.channels.map(|channels| channels.to_string()),
             row.trace_id.map(|id| format!("{id:032x}")),
         ];
-        self.cell_info.add(&[&axes[..], &outcome.map(Option::unwrap_or_default)].concat(), 1.0)
+        self.cell_info.add(&[&axes[..], &outcome.map(Option::unwrap_or_default)].concat(), 1.0);
     }
 
     fn note_progress(&self) {
@@ -305,19 +274,15 @@ impl Metrics {
                 .chain(self.steps.series())
                 .chain(&of_groups),
         );
-        let ledgers = [
+        let of_cells = [
             &self.operation_seconds,
             &self.bus_bandwidth,
             &self.traced_seconds,
             &self.overlap_seconds,
             &self.cell_info,
         ];
-        Exposition::new(head, ledgers.map(|ledger| &ledger.spool))
+        [head.into()].into_iter().chain(of_cells.into_iter().flat_map(CellGauges::text)).collect()
     }
-}
-
-pub fn unwritten(cause: io::Error) -> Error {
-    Error::unwritten("the cells' metrics to a temporary file", cause)
 }
 
 /// A trace that lost steps has no known length.

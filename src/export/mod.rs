@@ -29,7 +29,7 @@ pub use perfetto::write_perfetto;
 pub use replay::Replay;
 
 use crate::error::Result;
-use crate::run::{Measured, RunWriter};
+use crate::run::{Measured, Run, RunWriter};
 
 /// Where to send a run, beyond its folder.
 #[derive(Clone, Default)]
@@ -51,21 +51,18 @@ pub struct Exporters {
     gateway: Option<Gateway>,
     collector: Option<Collector>,
     linger: Duration,
-    /// The first failure to store a cell's metrics. It costs no row, so the sweep goes on.
-    failure: Option<std::io::Error>,
 }
 
 impl Exporters {
     /// Checks every destination's spelling and binds the port, so that a mistake costs no measurement.
     pub fn start(options: Options, writer: &RunWriter) -> Result<Self> {
-        let metrics = Metrics::live(writer.info(), writer.dir())?;
+        let metrics = Metrics::live(writer.info())?;
         Ok(Self {
             gateway: options.push.as_deref().map(Gateway::new).transpose()?,
             collector: Collector::configure(options.otlp.as_deref(), &otlp::variable)?,
             endpoint: options.listen.map(|address| Endpoint::bind(&address, metrics.text())).transpose()?,
             metrics,
             linger: options.linger,
-            failure: None,
         })
     }
 
@@ -75,17 +72,14 @@ impl Exporters {
 
     /// Counts the rivals of a turn, which the writer has recorded. All the work is done when it returns.
     pub fn record(&mut self, rivals: &[Measured]) {
-        for measured in rivals {
-            let outcome = self.metrics.add_measured(measured);
-            self.failure = self.failure.take().or(outcome.err());
-        }
-        self.failure = self.failure.take().or(self.metrics.end_turn().err());
+        rivals.iter().for_each(|measured| self.metrics.add_measured(measured));
+        self.metrics.end_turn();
         self.publish();
     }
 
     /// Counts the cells that a run had before it was resumed. Their steps are in no histogram.
-    pub fn restore(&mut self, writer: &RunWriter) -> Result<()> {
-        self.metrics.add_written(writer)?;
+    pub fn restore(&mut self, run: &Run) -> Result<()> {
+        self.metrics.add_stored(run)?;
         self.publish();
         Ok(())
     }
@@ -100,10 +94,9 @@ impl Exporters {
     /// failure is never an error, because the run folder has everything.
     pub fn finish(&mut self, writer: &RunWriter) -> Result<Vec<String>> {
         let (dir, left_out) = (writer.dir().display(), writer.steps_left_out());
-        self.failure = self.failure.take().or(self.metrics.end_rounds().err());
+        self.metrics.end_rounds();
         self.metrics.finish(left_out);
         let text = self.metrics.text();
-        self.failure.take().map_or(Ok(()), |cause| Err(metrics::unwritten(cause)))?;
         writer.write_metrics(text.clone())?;
         self.publish();
 
@@ -124,7 +117,7 @@ impl Exporters {
                 |error| Some(format!("{error}. To send them later: collbench export {dir} --push URL"));
             warnings.extend(gateway.push(&writer.info().id, &text).unwrap_or_else(advise));
         }
-        if let Some(Err(error)) = self.collector.take().map(|collector| collector.send_written(writer)) {
+        if let Some(Err(error)) = self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?)) {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
         }
         Ok(warnings)

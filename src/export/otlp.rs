@@ -25,7 +25,7 @@ use reqwest::{Certificate, Client, ClientBuilder, Identity, Url};
 use super::receiver::{Receiver, extend_url, parse_url};
 use super::spans::Traces;
 use crate::error::{Error, Result};
-use crate::run::{Operation, Row, Run, RunInfo, RunWriter};
+use crate::run::{Operation, Row, Run, RunInfo};
 
 /// Half of what Jaeger's queue holds by default. It drops the overflow, and still reports success.
 const SPANS_PER_REQUEST: usize = 1_000;
@@ -96,21 +96,6 @@ impl Collector {
             // A sweep that was killed may have stored a cell's steps and not its row.
             rows.get(&operation.cell).iter().for_each(|row| delivery.add(row, &operation));
         }
-        delivery.end(damage)
-    }
-
-    /// The same for a sweep's own run, of whose rows it also holds one at a time.
-    pub fn send_written(&self, writer: &RunWriter) -> Result<u64> {
-        let (mut delivery, mut damage) = (Delivery::new(self, writer.info()), None);
-        let operations =
-            writer.operations()?.map_while(|read| read.map_err(|error| damage = Some(error)).ok());
-        let mut operations = operations.peekable();
-        writer.for_each_row(|row| {
-            while let Some(operation) = operations.next_if(|operation| operation.cell == row.cell.number) {
-                delivery.add(&row, &operation);
-            }
-            Ok(())
-        })?;
         delivery.end(damage)
     }
 

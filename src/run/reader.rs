@@ -86,6 +86,10 @@ impl Run {
         Self { path: path.to_owned(), is_folder, info, rows, warnings, missing }
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     /// The path as it was given.
     pub fn name(&self) -> String {
         self.path.display().to_string()

@@ -60,7 +60,7 @@ pub fn slowest_and_faulty<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'
 
 impl Row {
     /// Any row with a time is slower than one without.
-    pub(super) fn is_slower_than(&self, other: &Self) -> bool {
+    fn is_slower_than(&self, other: &Self) -> bool {
         self.cost().map(|timing| timing.median_us) > other.cost().map(|timing| timing.median_us)
     }
 

@@ -1,6 +1,5 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
-mod recall;
 mod replace;
 mod resume;
 mod room;

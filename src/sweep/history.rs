@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Group;
 use crate::error::Result;
-use crate::run::{Cell, Row, RunWriter, Status};
+use crate::run::{Cell, Row, Run, RunWriter, Status};
 
 /// A setting's remaining sizes are skipped after this many time-outs.
 const MAX_TIMEOUTS: u32 = 2;
@@ -26,18 +26,22 @@ pub struct History {
 }
 
 impl History {
-    /// That of a run which is about to begin, or to be resumed.
-    pub fn of(run: &RunWriter) -> Result<Self> {
-        let crashes = run.info().resumed.iter().filter_map(|resumed| resumed.crashed_cell).collect();
-        let mut history = Self { crashes, unmeasured: run.unmeasured().clone(), ..Self::default() };
-        run.for_each_row(|row| {
-            history.cells_done += 1;
-            if !history.unmeasured.contains(&row.cell.number) {
-                history.count(&row);
-            }
-            Ok(())
-        })?;
+    /// That of a run which is about to be resumed.
+    pub fn of(writer: &RunWriter) -> Result<Self> {
+        let rows = Run::open(writer.dir())?.rows;
+        let (crashes, unmeasured) = (writer.info().resumed.iter().filter_map(|it| it.crashed_cell), writer.unmeasured());
+        let mut history = Self {
+            cells_done: rows.len() as u32,
+            crashes: crashes.collect(),
+            unmeasured: unmeasured.clone(),
+            ..Self::default()
+        };
+        rows.iter().filter(|row| !unmeasured.contains(&row.cell.number)).for_each(|row| history.count(row));
         Ok(history)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.cells_done == 0
     }
 
     pub fn is_done(&self, turn: &[Group]) -> bool {

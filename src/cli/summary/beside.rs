@@ -24,8 +24,8 @@ pub struct Line {
 }
 
 /// `rivals` share an engine and a size.
-pub fn lines(rivals: &[Row]) -> Vec<Line> {
-    let mut lines: Vec<Line> = rivals.iter().filter_map(Line::of).collect();
+pub fn lines(rivals: &[&Row]) -> Vec<Line> {
+    let mut lines: Vec<Line> = rivals.iter().copied().filter_map(Line::of).collect();
     lines.sort_by(|a, b| a.channels.cmp(&b.channels).then(a.both_us.total_cmp(&b.both_us)));
     lines.dedup_by_key(|line| line.channels);
     lines

@@ -1,7 +1,5 @@
 //! Sets a sweep's best bandwidth against the ceiling of its searched rings.
 
-use std::collections::BTreeMap;
-
 use serde::Serialize;
 
 use crate::collective::{Collective, size};
@@ -19,30 +17,19 @@ pub struct Share {
     share: f64,
 }
 
-/// For each engine and split, the cell with the highest bus bandwidth, and that in GB/s.
-#[derive(Default)]
-pub struct Leaders(BTreeMap<(Engine, Split), (Cell, f64)>);
-
-impl Leaders {
-    /// Only the collectives that a ring can run are bound by its ceiling.
-    pub fn add(&mut self, row: Row) {
-        let Some(rate) = row.bus_bandwidth().filter(|_| is_tunable(row.cell.collective)) else { return };
-        let (key, gb_s) = ((row.cell.engine, row.cell.split), rate / 1e9);
-        if self.0.get(&key).is_none_or(|&(_, best_gb_s)| gb_s >= best_gb_s) {
-            self.0.insert(key, (row.cell, gb_s));
-        }
-    }
-
-    /// One for each engine and split that has a ceiling.
-    pub fn shares(&self, topologies: &[StoredTopology]) -> Vec<Share> {
-        let share = |&StoredTopology { engine, split, ceiling_gb_s, .. }: &StoredTopology| {
-            let (&(Cell { collective, bytes, .. }, busbw_gb_s), ceiling_gb_s) =
-                self.0.get(&(engine, split)).zip(ceiling_gb_s)?;
-            let share = busbw_gb_s / f64::from(ceiling_gb_s);
-            Some(Share { engine, split, collective, bytes, busbw_gb_s, ceiling_gb_s, share })
-        };
-        topologies.iter().filter_map(share).collect()
-    }
+/// One for each engine and split that has a ceiling. Only the collectives that a ring can run are bound by it.
+pub fn shares<'a>(rows: impl Iterator<Item = &'a Row> + Clone, topologies: &[StoredTopology]) -> Vec<Share> {
+    let share = |&StoredTopology { engine, split, ceiling_gb_s, .. }: &StoredTopology| {
+        let is_bound =
+            |cell: &Cell| (cell.engine, cell.split) == (engine, split) && is_tunable(cell.collective);
+        let rates = rows.clone().filter(|row| is_bound(&row.cell));
+        let rates = rates.filter_map(|row| Some((&row.cell, row.bus_bandwidth()? / 1e9)));
+        let (&Cell { collective, bytes, .. }, busbw_gb_s) = rates.max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let ceiling_gb_s = ceiling_gb_s?;
+        let share = busbw_gb_s / f64::from(ceiling_gb_s);
+        Some(Share { engine, split, collective, bytes, busbw_gb_s, ceiling_gb_s, share })
+    };
+    topologies.iter().filter_map(share).collect()
 }
 
 impl std::fmt::Display for Share {
@@ -80,9 +67,8 @@ mod tests {
             warnings: Vec::new(),
             fabric: None,
         };
-        let mut leaders = Leaders::default();
-        run.rows.into_iter().for_each(|row| leaders.add(row));
-        let shares = leaders.shares(&[topology(Engine::Native, Some(360.0)), topology(Engine::Nccl, None)]);
+        let shares =
+            shares(run.rows.iter(), &[topology(Engine::Native, Some(360.0)), topology(Engine::Nccl, None)]);
         let expected = "native: the best bus bandwidth, 187.9 GB/s for allreduce at 1 GiB, is 52% of the modelled \
             ceiling of the rings, 360.0 GB/s.";
         assert_eq!(Vec::from_iter(shares.iter().map(Share::to_string)), [expected]);

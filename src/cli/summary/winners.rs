@@ -1,23 +1,23 @@
-//! The best choice for each size. It is read from the run's file as it is printed, so a long sweep holds no list.
+//! The best choice for each size.
 
 use std::fmt::Write;
 
-use serde::ser::{SerializeSeq, Serializer};
 use serde_json::{Value, json};
 
 use super::{beside, title};
 use crate::analysis::wording::hosts;
-use crate::cli::{columns, print};
+use crate::cli::columns;
 use crate::collective::{Protocol, size};
-use crate::error::Result;
-use crate::run::{Cell, Row, RunWriter, Split, Timing};
+use crate::run::{Cell, Row, Run, Split, Timing, slowest};
 
-/// After this many lines, the tables go on under their headings again.
-const PAGE_LINES: usize = 2_000;
+pub struct Winners<'a> {
+    winners: Vec<Winner<'a>>,
+    beside: Vec<beside::Line>,
+}
 
 /// The fastest cell of a group of rivals.
-struct Winner {
-    row: Row,
+struct Winner<'a> {
+    row: &'a Row,
     timing: Timing,
     /// How many other settings have an interval that overlaps its own.
     ties: usize,
@@ -27,55 +27,29 @@ struct Winner {
     gain: Option<f64>,
 }
 
-pub fn print_tables(run: &RunWriter) -> Result<()> {
-    let mut page = Page::default();
-    for_each_contest(run, |rivals| {
-        page.winners.extend(Winner::of(rivals));
-        page.beside.extend(beside::lines(rivals));
-        if page.winners.len() + page.beside.len() >= PAGE_LINES {
-            std::mem::take(&mut page).print()
-        } else {
-            Ok(())
+impl<'a> Winners<'a> {
+    /// Of a split's groups, the slowest competes.
+    pub fn of(run: &'a Run) -> Self {
+        let rows = slowest(&run.rows);
+        let sizes = || rows.chunk_by(|a, b| a.cell.bytes == b.cell.bytes && title(a) == title(b));
+        Self {
+            winners: sizes().filter_map(Winner::of).collect(),
+            beside: sizes().flat_map(beside::lines).collect(),
         }
-    })?;
-    page.print()
-}
+    }
 
-pub fn for_each_row(run: &RunWriter, mut visit: impl FnMut(Row)) -> Result<()> {
-    for_each_contest(run, |rivals| {
-        Winner::of(rivals).into_iter().for_each(|winner| visit(winner.row));
-        Ok(())
-    })
-}
+    pub fn rows(&self) -> impl Iterator<Item = &Row> + Clone {
+        self.winners.iter().map(|winner| winner.row)
+    }
 
-pub fn serialize<S: Serializer>(run: &RunWriter, serializer: S) -> Result<S::Ok, S::Error> {
-    let (mut list, mut written) = (serializer.serialize_seq(None)?, Ok(()));
-    let read = for_each_contest(run, |rivals| {
-        if let Some(winner) = Winner::of(rivals).filter(|_| written.is_ok()) {
-            written = list.serialize_element(&winner.json());
-        }
-        Ok(())
-    });
-    written.and(read.map_err(serde::ser::Error::custom)).and_then(|()| list.end())
-}
+    pub fn json(&self) -> Value {
+        self.winners.iter().map(Winner::json).collect()
+    }
 
-/// Visits the rivals of each size and table. Of a split's groups, the slowest competes.
-fn for_each_contest(run: &RunWriter, mut visit: impl FnMut(&[Row]) -> Result<()>) -> Result<()> {
-    run.for_each_size(|rows| rows.chunk_by(|a, b| title(a) == title(b)).try_for_each(&mut visit))
-}
-
-/// The lines whose columns are aligned with each other.
-#[derive(Default)]
-struct Page {
-    winners: Vec<Winner>,
-    beside: Vec<beside::Line>,
-}
-
-impl Page {
-    fn print(self) -> Result<()> {
+    pub fn tables(&self) -> String {
         let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
         for winner in &self.winners {
-            let title = title(&winner.row);
+            let title = title(winner.row);
             match sections.iter_mut().rfind(|(other, _)| *other == title) {
                 Some((_, winners)) => winners.push(winner),
                 None => sections.push((title, vec![winner])),
@@ -99,15 +73,14 @@ impl Page {
                 [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
             let _ = write!(text, "\n{title}\n{}", columns(&lines));
         }
-        text += &beside::tables(&self.beside);
-        text.strip_suffix('\n').map_or(Ok(()), print)
+        text + &beside::tables(&self.beside)
     }
 }
 
-impl Winner {
+impl<'a> Winner<'a> {
     /// `None` if no rival has a time.
-    fn of(rivals: &[Row]) -> Option<Self> {
-        let timed = || rivals.iter().filter_map(|row| Some((row, row.timing?)));
+    fn of(rivals: &[&'a Row]) -> Option<Self> {
+        let timed = || rivals.iter().filter_map(|&row| Some((row, row.timing?)));
         let (best, timing) = timed().min_by(|(_, a), (_, b)| a.median_us.total_cmp(&b.median_us))?;
         let mut tied: Vec<_> = timed()
             .filter(|(row, other)| row.used != best.used && other.low_us <= timing.high_us)
@@ -126,7 +99,7 @@ impl Winner {
             }
         });
         let auto_us = auto.map(|(_, auto)| auto.median_us);
-        Some(Self { row: best.clone(), timing, ties: tied.len(), auto_us, gain })
+        Some(Self { row: best, timing, ties: tied.len(), auto_us, gain })
     }
 
     fn json(&self) -> Value {
@@ -185,7 +158,7 @@ mod tests {
             ("ring", [19.0, 20.0, 21.0], 1.0),
         ] {
             let rivals = [row("auto", ran, auto_us), row("ring", "ring", [9.0, 10.0, 11.0])];
-            assert_eq!(Winner::of(&rivals).unwrap().gain, Some(gain));
+            assert_eq!(Winner::of(&rivals.each_ref()).unwrap().gain, Some(gain));
         }
     }
 }

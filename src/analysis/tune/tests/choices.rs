@@ -294,7 +294,7 @@ fn a_variant_that_a_rule_slows_counts_between_and_beyond_its_own_sizes() {
     ];
     for (case, is_kept) in parts.into_iter().enumerate() {
         let advice =
-            advise(&Vec::from_iter(two_regimes().into_iter().chain(halves.iter().cloned().filter(is_kept))));
+            advise(&Vec::from_iter(two_regimes().into_iter().chain(halves.iter().filter(|row| is_kept(row)).cloned())));
         assert!(
             advice.forced_rules().all(|rule| rule.algorithm != "tree"),
             "{case}: {:?}",
