@@ -3,6 +3,7 @@
 mod geometry;
 pub mod names;
 mod product;
+pub mod quantile;
 mod scalar;
 pub mod size;
 

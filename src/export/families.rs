@@ -73,7 +73,11 @@ impl Families {
     }
 
     pub fn cell_gauges(&self, name: &str, help: &str, labels: &[&'static str]) -> CellGauges {
-        CellGauges { form: self.gauges(name, help, labels), full_pieces: Vec::new(), last_piece: String::new() }
+        CellGauges {
+            form: self.gauges(name, help, labels),
+            full_pieces: Vec::new(),
+            last_piece: String::new(),
+        }
     }
 
     pub fn counters(&self, name: &str, help: &str, labels: &[&'static str]) -> Series {

@@ -6,14 +6,13 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use prometheus::{Gauge, IntCounter};
 
 use super::exposition::Exposition;
-use super::families::{Families, CellGauges, Series};
+use super::families::{CellGauges, Families, Series};
 use super::group_metrics::GroupMetrics;
 use super::step_metrics::{StepMetrics, Sum};
+use crate::collective::quantile::median;
 use crate::error::{Error, Result};
 use crate::event::{Trace, now_ns};
-use crate::run::{
-    Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, StepTotal,
-};
+use crate::run::{Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, StepTotal};
 
 const RUN_INFO: &str = "collbench_run_info";
 /// The labels of `collbench_cell_info` beyond the axes.
@@ -204,7 +203,7 @@ impl Metrics {
         self.groups.add(row);
         match row.cell.split {
             Split::None => self.write_row(row, traced_ns),
-            split if split.has_rounds() => self.slowest_of_rounds.add(&Reading(row.clone(), traced_ns)),
+            split if split.has_rounds() => self.slowest_of_rounds.add(Reading(row.clone(), traced_ns)),
             _ => self.slowest_of_turn.add(Reading(row.clone(), traced_ns)),
         }
     }
@@ -288,10 +287,7 @@ impl Metrics {
 /// A trace that lost steps has no known length.
 fn median_length_ns(traces: &[Trace]) -> Option<f64> {
     let whole = traces.iter().filter(|trace| trace.dropped == 0);
-    let mut lengths: Vec<u64> = whole.filter_map(Trace::extent_ns).map(|(start, end)| end - start).collect();
-    lengths.sort_unstable();
-    let upper = lengths.get(lengths.len() / 2)?;
-    Some((lengths[(lengths.len() - 1) / 2] + upper) as f64 / 2.0)
+    median(whole.filter_map(Trace::extent_ns).map(|(start, end)| (end - start) as f64))
 }
 
 /// The labels of `collbench_run_info`.

@@ -117,7 +117,9 @@ impl Exporters {
                 |error| Some(format!("{error}. To send them later: collbench export {dir} --push URL"));
             warnings.extend(gateway.push(&writer.info().id, &text).unwrap_or_else(advise));
         }
-        if let Some(Err(error)) = self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?)) {
+        if let Some(Err(error)) =
+            self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?))
+        {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
         }
         Ok(warnings)

@@ -29,7 +29,8 @@ impl History {
     /// That of a run which is about to be resumed.
     pub fn of(writer: &RunWriter) -> Result<Self> {
         let rows = Run::open(writer.dir())?.rows;
-        let (crashes, unmeasured) = (writer.info().resumed.iter().filter_map(|it| it.crashed_cell), writer.unmeasured());
+        let (crashes, unmeasured) =
+            (writer.info().resumed.iter().filter_map(|it| it.crashed_cell), writer.unmeasured());
         let mut history = Self {
             cells_done: rows.len() as u32,
             crashes: crashes.collect(),

@@ -1,5 +1,6 @@
 //! The median of a cell's samples, and an interval for it that assumes nothing about their distribution.
 
+use crate::collective::quantile::median;
 use crate::run::Timing;
 
 /// The fewest samples whose extremes enclose the median with 95% confidence.
@@ -26,7 +27,7 @@ pub fn summarise(samples_us: &[f64]) -> Timing {
     }
     Timing {
         samples: count as u32,
-        median_us: f64::midpoint(sorted[(count - 1) / 2], sorted[count / 2]),
+        median_us: median(sorted.iter().copied()).expect("there are samples"),
         low_us: sorted[left_out],
         high_us: sorted[count - 1 - left_out],
         min_us: sorted[0],

@@ -75,14 +75,3 @@ impl Finding {
         self.ratio < NORMAL_RATIO
     }
 }
-
-/// The value with `share` of the others below it. Between two it takes the lower, since noise only adds time.
-pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> Option<f64> {
-    let mut values: Vec<f64> = values.into_iter().collect();
-    let position = (values.len().checked_sub(1)? as f64 * share) as usize;
-    Some(*values.select_nth_unstable_by(position, f64::total_cmp).1)
-}
-
-pub fn median(values: impl IntoIterator<Item = f64>) -> Option<f64> {
-    quantile(values, 0.5)
-}

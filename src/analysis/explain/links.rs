@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 
 use super::bursts::{self, Burst};
-use super::evidence::{Comparison, Finding, median, quantile};
+use super::evidence::{Comparison, Finding};
 use super::index::{Index, departure_ns};
 use super::path::Subject;
+use crate::collective::quantile::{lower_median, quantile};
 
 /// Below this, the time of a delivery is mostly latency, which rightly differs with the distance.
 const MIN_DELIVERY_BYTES: u64 = 32 << 10;
@@ -87,7 +88,7 @@ fn compare_alike(links: &BTreeMap<Subject, Vec<Burst>>, gauge: Gauge) -> Vec<(Su
             let others = costs.iter().filter(|(other, _)| *other != link);
             Some(
                 own[assumption]
-                    / median(others.map(|(_, costs)| costs[assumption])).filter(|&cost| cost > 0.0)?,
+                    / lower_median(others.map(|(_, costs)| costs[assumption])).filter(|&cost| cost > 0.0)?,
             )
         };
         let sum = |part: fn(&Burst) -> u64| links[&link].iter().map(part).sum::<u64>();

@@ -21,7 +21,6 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-pub use evidence::quantile;
 use index::Index;
 pub use path::Part;
 pub use split::Split;

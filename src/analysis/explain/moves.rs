@@ -4,9 +4,10 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use super::evidence::{Comparison, median, quantile};
+use super::evidence::Comparison;
 use super::index::Index;
 use crate::collective::Backend;
+use crate::collective::quantile::{lower_median, quantile};
 use crate::event::{Direction, KernelPhase, KernelStep, Operands, Store};
 
 /// The least allowance for a step that has to be compared with one that writes to other places.
@@ -75,8 +76,8 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, Compari
 fn usual_time_ns(own: Doer, doers: &[(Doer, u64, f64)], backend: Backend) -> Option<f64> {
     let others = || doers.iter().filter(|(other, ..)| other.rank != own.rank);
     let equals = others().filter(|(other, ..)| other.operands == own.operands);
-    median(equals.map(|&(.., time_ns)| time_ns)).or_else(|| {
-        median(others().filter_map(|&(other, _, time_ns)| {
+    lower_median(equals.map(|&(.., time_ns)| time_ns)).or_else(|| {
+        lower_median(others().filter_map(|&(other, _, time_ns)| {
             let more_work = count(own.operands) / count(other.operands);
             let writes_fifo = |doer: Doer| doer.operands.writes[Store::Message as usize] > 0;
             let is_colder = backend == Backend::Cpu && writes_fifo(own) && !writes_fifo(other);

@@ -5,8 +5,8 @@
 
 use std::collections::BTreeMap;
 
-use super::evidence::median;
 use super::index::Index;
+use crate::collective::quantile::lower_median;
 use crate::event::KernelPhase;
 
 /// In healthy rings and trees, no rank waited in under a third as many of its steps as the middle rank did.
@@ -29,7 +29,7 @@ impl Pace {
     /// If the rank sets the pace, the share of its steps that waited, and that of the middle rank.
     pub fn set_by(&self, rank: u32) -> Option<(f64, f64)> {
         let share = |&(steps, waits): &(u64, u64)| waits as f64 / steps as f64;
-        let (own, usual) = (share(self.0.get(&rank)?), median(self.0.values().map(share))?);
+        let (own, usual) = (share(self.0.get(&rank)?), lower_median(self.0.values().map(share))?);
         (own < MOST_WAITING * usual).then_some((own, usual))
     }
 }

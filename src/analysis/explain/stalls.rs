@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use super::evidence::median;
 use super::index::{Index, departure_ns};
 use super::path::{Leg, Part, Subject};
+use crate::collective::quantile::lower_median;
 use crate::event::KernelPhase;
 
 /// A stall is a leg of the critical path that lasts this long, and this many times what such work usually takes.
@@ -39,11 +39,11 @@ impl Stalls {
         self.traced_ns += legs.iter().map(|leg| leg.length_ns).sum::<u64>();
         self.ranks = self.ranks.max(index.ranks().len());
         let moves = index.trace.kernel.iter().map(|step| step.phase_ns[KernelPhase::Move as usize] as f64);
-        let usual_move_ns = median(moves).unwrap_or(0.0);
+        let usual_move_ns = lower_median(moves).unwrap_or(0.0);
         let trips = index.proxy_sends().map(|send| {
             index.arrival_ns(send).unwrap_or(0).max(send.end_ns()).saturating_sub(departure_ns(send)) as f64
         });
-        let usual_trip_ns = median(trips).unwrap_or(0.0);
+        let usual_trip_ns = lower_median(trips).unwrap_or(0.0);
         // An outline's legs are sums, apart from the late start.
         let is_outline = legs.iter().any(|leg| leg.part == Part::Unseen);
 

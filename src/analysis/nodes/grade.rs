@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::speeds::Speed;
 use super::standings::{Health, median};
-use crate::analysis::explain::quantile;
+use crate::collective::quantile::quantile;
 use crate::run::Row;
 
 /// Below this share of the healthy groups' speed, a group is slow. It must be further below to be named by that alone.

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use super::faults::Faults;
 use super::speeds::{Scope, Speeds};
-use crate::analysis::explain::quantile;
 use crate::collective::Transport;
+use crate::collective::quantile::quantile;
 use crate::run::{Engine, Row, Split, Status, Venue};
 
 /// The groups of one split under one engine.

@@ -1,6 +1,6 @@
 //! From rows to settings: channel limits for a job, and rules by collective, shape and size.
 //!
-//! `docs/tuning.md` explains the method.
+//! `docs/tuning-reference.md` explains the method.
 
 mod advice;
 mod alike;

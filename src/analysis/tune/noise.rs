@@ -6,6 +6,7 @@ use std::f64::consts::SQRT_2;
 use super::estimate::standard_error;
 use super::readings::{AtSize, Reading, Readings};
 use super::setting::Setting;
+use crate::collective::quantile::quantile;
 
 /// Fewer differences than this say too little.
 const MIN_DIFFERENCES: usize = 16;
@@ -20,8 +21,7 @@ const LOWER_QUARTILE: (f64, f64) = (0.25, 0.3186);
 /// The least relative standard error that any row is taken to have.
 pub fn floor(readings: &Readings) -> f64 {
     let rivals = || readings.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
-    let mut stated: Vec<f64> = rivals().flatten().filter_map(|each| standard_error(&each.timing)).collect();
-    let stated = quantile(&mut stated, MEDIAN.0);
+    let stated = quantile(rivals().flatten().filter_map(|each| standard_error(&each.timing)), MEDIAN.0);
     // Real curves have kinks, which the lower quartile passes over.
     let seen = spread(rivals().flat_map(|rivals| between_repeats(rivals)).collect(), MEDIAN)
         .or_else(|| spread(readings.subjects.values().flat_map(roughness).collect(), LOWER_QUARTILE));
@@ -70,13 +70,7 @@ fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
 }
 
 /// The standard deviation of differences around 0, from a quantile, so that outliers do not count.
-fn spread(mut differences: Vec<f64>, (share, deviations): (f64, f64)) -> Option<f64> {
-    differences.iter_mut().for_each(|difference| *difference = difference.abs());
+fn spread(differences: Vec<f64>, (share, deviations): (f64, f64)) -> Option<f64> {
     let enough = differences.len() >= MIN_DIFFERENCES;
-    quantile(&mut differences, share).filter(|_| enough).map(|value| value / deviations)
-}
-
-fn quantile(values: &mut [f64], share: f64) -> Option<f64> {
-    let at = (values.len() as f64 * share) as usize;
-    (at < values.len()).then(|| *values.select_nth_unstable_by(at, f64::total_cmp).1)
+    quantile(differences.into_iter().map(f64::abs), share).filter(|_| enough).map(|value| value / deviations)
 }

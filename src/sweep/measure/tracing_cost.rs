@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use crate::collective::quantile::median;
 use crate::run::{Cell, Engine, TracingCost};
 use crate::sweep::statistics::{self, MIN_SAMPLES};
 
@@ -42,12 +43,11 @@ impl Comparisons {
 
     /// Adds a cell's times, and gives its engine's cost so far.
     pub fn add(&mut self, engine: Engine, traced: Vec<Duration>, untraced: Vec<Duration>) -> TracingCost {
-        let median = |mut times: Vec<Duration>| {
-            times.sort_unstable();
-            times[times.len() / 2]
+        let middle = |times: Vec<Duration>| {
+            Duration::from_secs_f64(median(times.iter().map(Duration::as_secs_f64)).unwrap_or_default())
         };
         let (traced, untraced, ratios) =
-            (median(traced), median(untraced), self.ratios.entry(engine).or_default());
+            (middle(traced), middle(untraced), self.ratios.entry(engine).or_default());
         ratios.push(traced.div_duration_f64(untraced));
         let summary = (ratios.len() >= MIN_SAMPLES).then(|| statistics::summarise(ratios));
         let estimates = summary.map(|it| [it.low_us, it.median_us, it.high_us].map(|ratio| ratio - 1.0));
