@@ -64,6 +64,7 @@ mod error;
 mod event;
 mod executor;
 mod export;
+mod files;
 #[cfg(test)]
 mod fuzz;
 #[cfg(test)]

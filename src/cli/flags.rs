@@ -156,16 +156,16 @@ pub struct SweepFlags {
     #[arg(long, value_name = "SEED", help_heading = "Measuring")]
     shuffle: Option<String>,
     /// Have the last rank commit a fault: flipped-byte, late-flipped-byte, dropped-contribution, overrun, stall or crash
-    #[arg(long, value_name = "FAULT", help_heading = "Measuring")]
+    #[arg(long, value_name = "FAULT", help_heading = "Planted faults", hide_short_help = true)]
     plant_fault: Option<String>,
     /// Make this rank move data more slowly, for `explain` to find
-    #[arg(long, value_name = "RANK", help_heading = "Measuring")]
+    #[arg(long, value_name = "RANK", help_heading = "Planted faults", hide_short_help = true)]
     slow_rank: Option<String>,
     /// Make the link from one rank to another slower, for `explain` to find
-    #[arg(long, value_name = "FROM:TO", help_heading = "Measuring")]
+    #[arg(long, value_name = "FROM:TO", help_heading = "Planted faults", hide_short_help = true)]
     slow_link: Option<String>,
     /// How many times as slow, from 1.01 to 100 [default: 2]
-    #[arg(long, value_name = "FACTOR", help_heading = "Measuring")]
+    #[arg(long, value_name = "FACTOR", help_heading = "Planted faults", hide_short_help = true)]
     slow_by: Option<String>,
 
     /// Search the grid for the best limits and rules, write their files, and confirm the gain with fresh processes

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::{Verdict, print};
 use crate::error::{Error, Result};
-use crate::settings::save;
+use crate::files::save;
 
 macro_rules! embedded {
     ($($path:literal,)+) => { &[$(($path, include_str!(concat!("../../", $path)))),+] };

@@ -7,6 +7,7 @@ use serde_json::json;
 use super::{Verdict, print, print_json, tell};
 use crate::collective::{Algorithm, Collective, Placement, Protocol};
 use crate::error::{Error, Result};
+use crate::files::save;
 use crate::schedule::msccl::{self, Dialect, Export, Report};
 
 pub const EXAMPLES: &str = "Examples:
@@ -156,7 +157,7 @@ fn emit(text: &str, path: Option<PathBuf>, json: bool) -> Result<()> {
     match path {
         Some(path) => {
             super::output::spare_runs(&path)?;
-            crate::settings::save(&path, text).map_err(|cause| Error::invalid(path.display(), cause))
+            save(&path, text).map_err(|cause| Error::invalid(path.display(), cause))
         }
         None if json => Ok(()),
         None => print(text.trim_end()),

@@ -22,6 +22,7 @@ use crate::comm::Config;
 use crate::device::cuda::{Cublas, Gpu, Nvrtc};
 use crate::error::{Error, Result};
 use crate::export::Exporters;
+use crate::files::load_settings;
 use crate::job::Job;
 use crate::run::{Manifest, Run, RunWriter, Setting, StoredJob};
 use crate::settings::{self, Follower, Settings};
@@ -37,7 +38,7 @@ pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
 
 fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let join = flags.join.clone();
-    let read = Settings::load().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
+    let read = load_settings().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
     let Invocation { request, out, labels, export, dry_run, resume, floors, tuning } = invocation;
     let out = out.unwrap_or_else(default_folder);

@@ -9,7 +9,7 @@ use toml::{Spanned, Value};
 use crate::collective::names::{fold, nearest};
 use crate::collective::size::MAX_RANGE_VALUES;
 use crate::error::{Error, Result};
-use crate::settings::read_config;
+use crate::files::read_config;
 
 const JOINING_FLAGS: [&str; 4] = ["rendezvous", "rank", "world", "join-timeout"];
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use crate::collective::{Algorithm, MAX_CHANNELS, Protocol, Transport};
 use crate::error::{Error, Result};
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
+use crate::files::load_settings;
 use crate::schedule::algorithm::NCCL_SLOTS_PER_SLICE;
 use crate::schedule::msccl::MscclFile;
 use crate::schedule::{FIFO_SLOTS, Slowdown};
@@ -130,7 +131,7 @@ impl Config {
     /// The defaults, and NCCL's settings from the environment and from its configuration files. They give the
     /// FIFO sizes, the topology, the bounds on the channel count and the rules of [`Choice::Auto`].
     pub fn from_environment() -> Result<Self> {
-        Self::following(&Settings::load()?.0)
+        Self::following(&load_settings()?.0)
     }
 
     pub(crate) fn following(settings: &Settings) -> Result<Self> {

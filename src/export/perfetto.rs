@@ -11,6 +11,7 @@ use serde_json::{Map, Value, json};
 use super::messages::{Step, senders};
 use crate::error::{Error, Result};
 use crate::event::Direction;
+use crate::files::save_with;
 use crate::run::{Cell, Engine, Operation, Row, Run, RunInfo};
 
 /// A step takes about 600 bytes, and a browser tab has limited memory.
@@ -65,7 +66,7 @@ pub fn write_perfetto(run: &Run, cell: Option<u32>, path: &Path) -> Result<Writt
         Timeline { file, origin_ns, threads: HashMap::new(), thread_count: 0, arrows: 0 }
             .write(&run.info, operations)
     };
-    crate::settings::save_with(path, write).map_err(|cause| Error::invalid(place, cause))?;
+    save_with(path, write).map_err(|cause| Error::invalid(place, cause))?;
     Ok(written)
 }
 

@@ -4,6 +4,7 @@ use super::{run, run_on_file};
 use crate::analysis::tune::{self, Workload};
 use crate::analysis::{compare::compare, explain::explain, nodes, report};
 use crate::collective::{Algorithm, Collective, DataType, Protocol, size};
+use crate::files::{read_conf_files, read_rules};
 use crate::run::Run;
 use crate::schedule::msccl::{self, Dialect, Export, MscclFile, Report};
 use crate::settings::{self, NameFilter, Restriction, Settings, tuner};
@@ -162,7 +163,7 @@ fn fuzz_small_tables() {
     ];
     run_on_file(&seeds, |path| {
         _ = Workload::read(path);
-        if let Ok(file) = tuner::read(path) {
+        if let Ok(file) = read_rules(path) {
             assert_eq!(tuner::parse("again", &tuner::write(&file.rules)).unwrap().rules, file.rules);
         }
         if let Some(matrix) = Matrix::read(path).ok().filter(|matrix| matrix.check(2).is_ok()) {
@@ -179,7 +180,7 @@ NCCL_CROSS_NIC=1\nNCCL_P2P_LEVEL=PIX\nNCCL_NET_GDR_LEVEL=2\nNCCL_IB_HCA=^=mlx5_0
     let machine = small_machine();
     run_on_file(&[seed], |path| {
         let mut given = Settings::of(&[(settings::CONF_FILE, path.to_str().unwrap())]);
-        _ = given.read_conf_files();
+        _ = read_conf_files(&mut given);
         _ = Restriction::read(&given, Collective::AllReduce);
         given.iter().for_each(|(_, setting)| _ = NameFilter::parse(&setting.value).admits("mlx5_0", Some(1)));
         wire(&machine, None, &given);

@@ -7,6 +7,7 @@ use std::sync::Mutex;
 
 use super::JOURNAL_FILE;
 use crate::error::{Error, Result};
+use crate::files::read_config;
 use crate::lock;
 
 #[derive(Debug)]
@@ -25,7 +26,7 @@ impl Journal {
 
     /// The cell in which the last sweep in `dir` crashed, if it did.
     pub(super) fn read(dir: &Path) -> Option<u32> {
-        crate::settings::read_config(&dir.join(JOURNAL_FILE)).ok()?.trim().parse().ok()
+        read_config(&dir.join(JOURNAL_FILE)).ok()?.trim().parse().ok()
     }
 
     pub fn note(&self, cell: Option<u32>) {

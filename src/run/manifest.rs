@@ -11,6 +11,7 @@ use super::redact::{redact_command, redact_json, redact_setting, redact_text};
 use crate::collective::Transport;
 use crate::comm::FabricOutline;
 use crate::error::{Error, Result};
+use crate::files::read_text_up_to;
 
 /// The plan may hold a matrix for 1,024 ranks.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -225,7 +226,7 @@ impl RunInfo {
         struct Version {
             format: u32,
         }
-        let text = crate::settings::read_text_up_to(path, MAX_FILE_BYTES)?;
+        let text = read_text_up_to(path, MAX_FILE_BYTES)?;
         let malformed = |cause| Error::invalid(path.display(), cause);
         // The version comes first: a later format may differ in any other field.
         let Version { format } = serde_json::from_str(&text).map_err(malformed)?;

@@ -12,7 +12,7 @@ use super::events::Operations;
 use super::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
 use crate::collective::size;
 use crate::error::{Error, Result};
-use crate::settings::save_with;
+use crate::files::save_with;
 
 /// Those of `results.csv` that a run of this format may have begun without.
 const LATER_COLUMNS: [&str; 2] = ["nccl_nodes", "tuner"];

@@ -9,7 +9,7 @@ use super::log::{self, Log};
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
 use super::{Cell, Row, RunInfo, StepTotal, results, steps, table};
 use crate::error::{Error, Result};
-use crate::settings::read_text_up_to;
+use crate::files::read_text_up_to;
 
 /// Those of a sweep with the most cells.
 const MAX_METRICS_BYTES: u64 = 4 << 30;

@@ -11,7 +11,8 @@ use csv::StringRecord;
 use super::dialect::{self, DecimalMark, MAX_COLUMNS, MAX_ROW_BYTES, Start};
 use crate::collective::size;
 use crate::error::{Error, Result};
-use crate::settings::{read_text_up_to, sheet};
+use crate::files::read_text_up_to;
+use crate::settings::sheet;
 
 /// Such rows are kept in memory.
 const MAX_SAVED_ROWS: usize = 1_000_000;

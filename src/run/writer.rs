@@ -19,7 +19,7 @@ use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE,
 use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps};
 use crate::error::{Error, Result};
 use crate::event::Trace;
-use crate::settings::save_with;
+use crate::files::save_with;
 
 /// A write survives the process at once. Making it survive the host takes longer than a small cell, so it
 /// is done only this often.

@@ -3,28 +3,22 @@
 mod filter;
 mod names;
 mod restriction;
-mod save;
 pub mod sheet;
-mod text;
 pub mod tuner;
 pub mod version;
 pub mod xml;
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 pub use filter::NameFilter;
 pub use names::*;
 pub use restriction::{Restriction, is_tunable};
-pub use save::{save, save_with};
-pub use text::{read_config, read_text, read_text_up_to};
 
 use crate::collective::size;
 use crate::error::{Error, Result};
 
 pub const SYSTEM_CONF_FILE: &str = "/etc/nccl.conf";
-/// With more, it is some other kind of file, and the first warnings show that.
-const MAX_LOST_LINES: usize = 20;
 
 /// The `NCCL_*` variables. No others are kept, since they may hold secrets.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -38,18 +32,6 @@ pub struct Setting {
 }
 
 impl Settings {
-    /// The settings that NCCL would have in this process, and warnings about the files that they came from.
-    pub fn load() -> Result<(Self, Vec<String>)> {
-        let mut settings = Self::default();
-        for (name, value) in std::env::vars_os() {
-            settings.set(&name.to_string_lossy(), &value.to_string_lossy(), "environment");
-        }
-        let warn =
-            |place| format!("{place}: NCCL ignores this line: write NAME=VALUE, with no space or `export`");
-        let warnings = settings.read_conf_files()?.into_iter().take(MAX_LOST_LINES).map(warn).collect();
-        Ok((settings, warnings))
-    }
-
     /// Replaces any earlier value.
     pub fn set(&mut self, name: &str, value: &str, origin: &str) {
         if name.starts_with("NCCL_") {
@@ -57,21 +39,8 @@ impl Settings {
         }
     }
 
-    /// Fills gaps as NCCL does: from `NCCL_CONF_FILE` or else `~/.nccl.conf`, and then from the system's file.
-    /// Gives the places of the lines that NCCL would silently lose.
-    pub fn read_conf_files(&mut self) -> Result<Vec<String>> {
-        let mut lost = Vec::new();
-        let system = Some(PathBuf::from(SYSTEM_CONF_FILE)).filter(|path| path.exists());
-        let named = self.file(CONF_FILE, |path| Ok((path.to_path_buf(), read_config(path)?)))?;
-        named.iter().for_each(|(path, text)| lost.extend(self.fill_from(path, text)));
-        for path in home_conf_file().filter(|path| named.is_none() && path.exists()).into_iter().chain(system)
-        {
-            lost.extend(self.fill_from(&path, &read_config(&path)?));
-        }
-        Ok(lost)
-    }
-
-    fn fill_from(&mut self, path: &Path, text: &str) -> Vec<String> {
+    /// Fills gaps from a configuration file, and gives the places of the lines that NCCL would silently lose.
+    pub fn fill_from(&mut self, path: &Path, text: &str) -> Vec<String> {
         let mut lost = Vec::new();
         for (number, setting) in conf_lines(text) {
             let origin = format!("{}:{number}", path.display());
@@ -156,15 +125,6 @@ impl Settings {
         pairs.iter().for_each(|(name, value)| settings.set(name, value, "environment"));
         settings
     }
-}
-
-/// The one file that NCCL would read in this process, besides the system's.
-pub fn user_conf_file() -> Option<PathBuf> {
-    std::env::var_os(CONF_FILE).filter(|path| !path.is_empty()).map(PathBuf::from).or_else(home_conf_file)
-}
-
-fn home_conf_file() -> Option<PathBuf> {
-    Some(std::env::home_dir()?.join(".nccl.conf"))
 }
 
 /// The configuration file in a setting's origin, if it is from one.

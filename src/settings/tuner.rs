@@ -3,13 +3,12 @@
 mod header;
 
 use std::fmt::{self, Write};
-use std::path::Path;
 use std::str::FromStr;
 
 use header::Header;
 use serde::{Deserialize, Serialize};
 
-use super::{read_text, sheet};
+use super::sheet;
 use crate::collective::names::named_enum;
 use crate::collective::{Algorithm, Collective, MAX_CHANNELS, Protocol};
 use crate::error::{Error, Result};
@@ -75,10 +74,6 @@ pub struct RuleFile {
     pub lines: Vec<u32>,
     /// Where NVIDIA's plugin would silently do something else than the file seems to say.
     pub warnings: Vec<String>,
-}
-
-pub fn read(path: &Path) -> Result<RuleFile> {
-    parse(&path.display().to_string(), &read_text(path)?)
 }
 
 /// `name` is the file's, for messages.

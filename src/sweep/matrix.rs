@@ -8,7 +8,8 @@ use serde::Serialize;
 use crate::collective::{DataType, size};
 use crate::comm::MAX_RANKS;
 use crate::error::{Error, Result};
-use crate::settings::{read_text, sheet};
+use crate::files::read_text;
+use crate::settings::sheet;
 
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -12,6 +12,7 @@ use crate::analysis::tune::search::{Probe, Rival, possible_sizes, searched_sizes
 use crate::collective::{Algorithm, Collective};
 use crate::comm::Config;
 use crate::error::{Error, Result};
+use crate::files::read_conf_files;
 use crate::job::Job;
 use crate::run::{Engine, Measured};
 use crate::settings::{self, Settings};
@@ -226,7 +227,7 @@ fn with_variables(request: &Request, variables: &[(String, String)]) -> Result<R
         own.iter().filter(|(_, it)| is_exported(it)).partition(|(name, _)| has_limits && is_limit(name));
     kept.iter().for_each(|(name, setting)| settings.set(name, &setting.value, &setting.origin));
     variables.iter().for_each(|(name, value)| settings.set(name, value, ORIGIN));
-    settings.read_conf_files()?;
+    read_conf_files(&mut settings)?;
     // A limit that workers inherit would win over the file's. An empty value means the default.
     for (name, _) in replaced {
         let value = settings.get(name).map(|setting| setting.value.clone()).unwrap_or_default();

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::warnings::Warnings;
 use crate::error::{Error, Result};
+use crate::files::save;
 use crate::settings::{self, Settings};
 
 /// Says whether it wrote, which it does unless `path` is an input.
@@ -15,5 +16,5 @@ pub fn write(path: &Path, text: &str, settings: &Settings, warnings: &mut Warnin
         warnings.add(format!("{} is an input, and is not written over", path.display()));
         return Ok(false);
     }
-    settings::save(path, text).map(|()| true).map_err(|cause| Error::invalid(path.display(), cause))
+    save(path, text).map(|()| true).map_err(|cause| Error::invalid(path.display(), cause))
 }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::warnings::Warnings;
 use crate::error::{Error, Result};
-use crate::settings::{parse_integer, read_text, xml};
+use crate::files::read_text;
+use crate::settings::{parse_integer, xml};
 
 const MAX_ELEMENTS: usize = 20_000;
 

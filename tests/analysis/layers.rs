@@ -19,7 +19,7 @@ fn each_folder_uses_only_those_above_it() {
         include_str!("../../docs/architecture.md").lines().filter_map(|row| row.split(" |").next());
     let layers =
         Vec::from_iter(first_fields.filter_map(|field| field.strip_prefix("| `")?.strip_suffix("/`")));
-    assert_eq!(layers.len(), 16, "{layers:?}");
+    assert_eq!(layers.len(), 17, "{layers:?}");
     for (position, layer) in layers.iter().enumerate() {
         let apart = APART.iter().filter(|(user, _)| user == layer).map(|(_, used)| used);
         let banned = Vec::from_iter(layers[position + 1..].iter().chain(apart));

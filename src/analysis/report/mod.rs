@@ -15,8 +15,8 @@ use std::path::Path;
 use super::nodes::Checkup;
 use super::tune;
 use crate::error::{Error, Result};
+use crate::files::save_with;
 use crate::run::Run;
-use crate::settings::save_with;
 use data::Data;
 use html::escape;
 

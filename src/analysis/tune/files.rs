@@ -12,6 +12,7 @@ use super::replace::Folder;
 use super::{SiteFile, is_limit, plugin};
 use crate::collective::Protocol;
 use crate::error::{Error, Result};
+use crate::files::{read_text, save};
 use crate::schedule::msccl::configured_name;
 use crate::settings;
 use crate::settings::tuner::{self, FALLBACK_LINE, NATIVE_PREFIX, RuleAlgorithm};
@@ -63,7 +64,7 @@ impl Files {
         {
             match contents {
                 // A running job may have the old plugin mapped, so a file is never changed in place.
-                Some(contents) => settings::save(path, contents),
+                Some(contents) => save(path, contents),
                 None => std::fs::remove_file(path),
             }
             .map_err(|cause| Error::invalid(path.display(), cause))?;
@@ -95,7 +96,7 @@ pub fn foreign_processor(advice: &Recommendation) -> Option<&str> {
 /// Reads a `tune.json`.
 pub fn read(path: &Path) -> Result<Recommendation> {
     let malformed = |cause| Error::invalid(path.display(), cause);
-    let text = crate::settings::read_text(path)?;
+    let text = read_text(path)?;
     let json: serde_json::Value = serde_json::from_str(&text).map_err(malformed)?;
     // The version comes first: a later format may differ in any other field.
     if json["format"] != FORMAT {

@@ -7,8 +7,9 @@ use super::Recommendation;
 use super::files::{self, ADVICE_FILE, CONF_FILE, HEADER_LINES, MSCCL_FILE, RULES_FILE, SIGNATURE};
 use super::sentences::LIMIT_VARIABLES;
 use crate::error::{Error, Result};
+use crate::files::read_text;
+use crate::settings::conf_line;
 use crate::settings::tuner::NATIVE_PREFIX;
-use crate::settings::{conf_line, read_text};
 
 const MOVE_IT: &str = "Move it, or choose another --out";
 

@@ -4,8 +4,10 @@ use std::path::Path;
 
 use super::{Recommendation, Rule, is_limit};
 use crate::error::Result;
+use crate::files::read_config;
+use crate::files::user_conf_file;
 use crate::run::{RunInfo, is_secret};
-use crate::settings::{self, Restriction, Settings, conf_file_of, conf_lines, read_config};
+use crate::settings::{self, Restriction, Settings, conf_file_of, conf_lines};
 
 #[derive(Default)]
 pub struct SiteFile {
@@ -25,7 +27,7 @@ impl SiteFile {
     /// What the runs recorded of the file, and then what this user's file has besides.
     pub fn read(runs: &[&RunInfo]) -> Result<Self> {
         let mut site = Self::recorded(runs);
-        if let Some(path) = settings::user_conf_file().filter(|path| path.exists()) {
+        if let Some(path) = user_conf_file().filter(|path| path.exists()) {
             site.add_file(&path, &read_config(&path)?);
         }
         Ok(site)

@@ -10,8 +10,9 @@ use crate::analysis::wording::size_range;
 use crate::collective::Collective;
 use crate::collective::names::counted;
 use crate::error::{Error, Result};
+use crate::files::read_text_up_to;
 use crate::run::table;
-use crate::settings::{read_text_up_to, sheet};
+use crate::settings::sheet;
 
 /// The size of each of NCCL's data types, by its number.
 const TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
 use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
+use crate::files::load_settings;
 use crate::job::Member;
 use crate::run::redact_setting;
 use crate::settings::{Settings, is_per_host};
@@ -39,7 +40,7 @@ impl Checkup {
     pub fn take(nccl: Option<&Path>) -> (Settings, Self) {
         let mut checkup = Self::default();
         let (settings, warnings) =
-            Settings::load().unwrap_or_else(|error| (Settings::default(), vec![error.to_string()]));
+            load_settings().unwrap_or_else(|error| (Settings::default(), vec![error.to_string()]));
         checkup.advice.extend(warnings);
         checkup.add("collbench", env!("CARGO_PKG_VERSION"), true);
         checkup.add(

@@ -16,6 +16,7 @@ use crate::comm::Config;
 use crate::device::Device;
 use crate::engine::nccl::{Feature, Leftovers, Library};
 use crate::error::{Error, Result};
+use crate::files::load_settings;
 use crate::job::Job;
 use crate::run::{Buffers, Engine};
 use crate::settings::{self, Settings};
@@ -90,7 +91,7 @@ pub fn run(flags: PerfFlags) -> ! {
 
 fn test(flags: PerfFlags) -> Result<Code, Failure> {
     let read = || {
-        let (settings, warnings) = Settings::load()?;
+        let (settings, warnings) = load_settings()?;
         warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
         let mut test = flags.test(&settings)?;
         let chosen = choose_engine(&flags, &mut test)?;

@@ -14,6 +14,7 @@ use serde_json::json;
 use super::{Verdict, print, tell};
 use crate::collective::{Collective, size};
 use crate::error::{Error, Result};
+use crate::files::load_settings;
 use crate::settings::{self, Settings};
 use crate::topology::{
     self, Cluster, Detector, Document, GraphFile, Host, Job, Machine, Model, Network, View, Warnings,
@@ -27,7 +28,7 @@ struct Context {
 }
 
 pub(super) fn run(command: Command, json: bool) -> Result<Verdict> {
-    let (settings, lost_lines) = Settings::load()?;
+    let (settings, lost_lines) = load_settings()?;
     let mut context = Context { settings, warnings: Warnings::default(), json };
     lost_lines.into_iter().for_each(|warning| context.warnings.add(warning));
     let result = match command {

@@ -10,6 +10,7 @@ use crate::comm::FabricOutline;
 use crate::device::Device;
 use crate::error::Result;
 use crate::event::Direction;
+use crate::files::read_rules;
 use crate::job::Job;
 use crate::settings::{self, Settings, tuner};
 use crate::topology::{
@@ -68,7 +69,7 @@ impl Selector {
 
     pub(super) fn on(job: &Job, hardware: Hardware, wiring: &Wiring, own: &Settings) -> Result<Self> {
         let read_shared =
-            || -> Result<_> { Ok((own.clone(), own.file(settings::TUNER_CONFIG_FILE, tuner::read)?)) };
+            || -> Result<_> { Ok((own.clone(), own.file(settings::TUNER_CONFIG_FILE, read_rules)?)) };
         let (settings, rules) = job.broadcast(read_shared)??;
         let mut warnings = Warnings::default();
         let surveyor =

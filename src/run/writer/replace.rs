@@ -8,9 +8,9 @@ use std::time::Instant;
 
 use super::{Encoded, Measured, NewFile, RunWriter, SYNC_PERIOD};
 use crate::error::{Error, Result};
+use crate::files::save_with;
 use crate::run::events::Operations;
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, Row, STEPS_FILE, Status};
-use crate::settings::save_with;
 
 /// The files are copied whole, so the next copy waits this many times as long as the last one took.
 const PAUSE_FACTOR: u32 = 10;

@@ -9,12 +9,12 @@ use std::time::Instant;
 use super::{NewFile, NewFolders, RunWriter, json, replace};
 use crate::error::{Error, Result};
 use crate::event::{KernelPhase, ProxyPhase};
+use crate::files::read_config;
 use crate::run::budget::Budget;
 use crate::run::manifest::StoredResumption;
 use crate::run::mend::{add_columns, mend};
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use crate::run::{FORMAT, Journal, Manifest, Phase, RunInfo, events, results, steps};
-use crate::settings::read_config;
 
 impl RunWriter {
     pub fn holds_run(dir: &Path) -> bool {

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use crate::error::Result;
-use crate::settings::read_text_up_to;
+use crate::files::read_text_up_to;
 pub use crate::settings::xml::{Element, excerpt, walk};
 
 /// About seven million steps.

@@ -293,8 +293,9 @@ fn a_variant_that_a_rule_slows_counts_between_and_beyond_its_own_sizes() {
         |row| row.cell.channels.is_some(),
     ];
     for (case, is_kept) in parts.into_iter().enumerate() {
-        let advice =
-            advise(&Vec::from_iter(two_regimes().into_iter().chain(halves.iter().filter(|row| is_kept(row)).cloned())));
+        let advice = advise(&Vec::from_iter(
+            two_regimes().into_iter().chain(halves.iter().filter(|row| is_kept(row)).cloned()),
+        ));
         assert!(
             advice.forced_rules().all(|rule| rule.algorithm != "tree"),
             "{case}: {:?}",

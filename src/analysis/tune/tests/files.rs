@@ -12,6 +12,7 @@ use super::{advise, advise_with};
 use crate::analysis::tune::files::{self, Files};
 use crate::analysis::tune::{Options, Recommendation, SiteFile};
 use crate::collective::Collective;
+use crate::files::read_rules;
 use crate::run::Engine;
 use crate::settings::tuner;
 
@@ -140,7 +141,7 @@ fn the_example_plugin_finds_a_row_for_every_call_and_the_native_engine_only_the_
         let everything = format!("{collective},0,{},ring,simple,0,-1,-1,-1,-1", u64::MAX);
         assert!(rows.iter().any(|row| row.join(",") == everything));
     }
-    let native = tuner::read(&dir.path().join(files::RULES_FILE)).unwrap();
+    let native = read_rules(&dir.path().join(files::RULES_FILE)).unwrap();
     assert_eq!((native.rules.len(), native.warnings.len()), (2, 0));
     assert!(text(&dir, files::CONF_FILE).ends_with("\nNCCL_MIN_NCHANNELS=8\nNCCL_MAX_NCHANNELS=8\n"));
 }
@@ -226,7 +227,7 @@ fn the_native_engines_rows_give_nccl_nothing() {
     names.sort();
     assert_eq!(names, [files::RULES_FILE, files::ADVICE_FILE]);
     assert!(example_rows(&dir).is_empty());
-    assert_eq!(tuner::read(&dir.path().join(files::RULES_FILE)).unwrap().rules.len(), 2);
+    assert_eq!(read_rules(&dir.path().join(files::RULES_FILE)).unwrap().rules.len(), 2);
     assert_eq!(advice.headline(), "Give the native engine 8 channels, and apply 2 rules.");
     assert_eq!(advice.all_warnings(), [""; 0]);
 
