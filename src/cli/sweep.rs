@@ -1,6 +1,6 @@
 //! `collbench sweep`: plans, measures with a progress bar, records, and prints the best choices.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
@@ -16,18 +16,13 @@ use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::analysis::nodes::Checkup;
 use crate::analysis::nodes::floor::{self, Floor};
-use crate::analysis::tune;
-use crate::collective::{Backend, size};
-use crate::comm::Config;
-use crate::device::cuda::{Cublas, Gpu, Nvrtc};
+use crate::collective::size;
 use crate::error::{Error, Result};
 use crate::export::Exporters;
 use crate::files::load_settings;
-use crate::job::Job;
-use crate::run::{Manifest, Run, RunWriter, Setting, StoredJob};
-use crate::settings::{self, Follower, Settings};
+use crate::run::{Run, RunWriter};
 use crate::sweep::stages::Stages;
-use crate::sweep::{History, Intent, Layout, Plan, Request, Sweep, inputs, rdma};
+use crate::sweep::{History, Recorder, Setup, Sweep, manifest};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
 pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
@@ -48,9 +43,12 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     let lasting = survivors.as_ref().unwrap_or(&processes);
     let guard = Guard::new(lasting, request.timeout, survivors.is_some())?;
     let resumes_without_nccl = resume && processes.rank() == 0 && resume::began_without_nccl(&out);
-    let (plan, layout) =
-        plan(&processes, request, tuning.as_ref(), resumes_without_nccl, dry_run, &warnings)?;
-    let config = processes.all_ok(config(&plan.request).map_err(|error| processes.blame(error)))?;
+    let setup = Setup::agree(&processes, request, tuning.as_ref(), resumes_without_nccl, dry_run)?;
+    if processes.rank() == 0 {
+        warnings.iter().chain(&setup.warnings).for_each(|warning| tell(format_args!("warning: {warning}")));
+        setup.notices.iter().for_each(|notice| tell(format_args!("notice: {notice}")));
+    }
+    let Setup { plan, layout, config, .. } = setup;
     if dry_run {
         return conclude(&processes, || summary::dry_run::print(&plan, json).map(|()| Verdict::Sound));
     }
@@ -72,16 +70,15 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
             RunWriter::create(&out, manifest)?
         };
         let history = if resume { History::of(&writer)? } else { History::default() };
-        let exporters = Exporters::start(export, &writer)?;
-        Ok((writer, exporters, history))
+        Ok((Recorder::start(writer, export, !history.is_empty())?, history))
     };
     let opened = processes.all_ok((processes.rank() == 0).then(open).transpose())?;
     let history = opened.as_ref().map(|(.., history)| history);
     sweep.history = processes.broadcast(|| history.cloned().unwrap_or_default())?;
     match opened {
-        Some((writer, exporters, _)) => {
-            sweep.journal = Some(writer.journal());
-            conclude(lasting, || lead(sweep, guard, writer, exporters, &floors, json))
+        Some((recorder, _)) => {
+            sweep.journal = Some(recorder.writer.journal());
+            conclude(lasting, || lead(sweep, guard, recorder, &floors, json))
         }
         None => {
             let swept = sweep.run(|_, _| Ok(()));
@@ -91,85 +88,17 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     }
 }
 
-fn plan(
-    processes: &Job,
-    mut request: Request,
-    tuning: Option<&tune::Options>,
-    resumes_without_nccl: bool,
-    dry_run: bool,
-    warnings: &[String],
-) -> Result<(Plan, Layout)> {
-    // What the processes say to each other next depends on these.
-    let facts = [
-        ("collbench's version", env!("CARGO_PKG_VERSION").to_string()),
-        ("--virtual-nodes", request.virtual_nodes.to_string()),
-        ("--dry-run", dry_run.to_string()),
-    ];
-    processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
-    let layout = Layout::agree(processes, &request)?;
-    let resumes_without_nccl = processes.broadcast(|| resumes_without_nccl)?;
-    let intent = Intent { tunes: tuning.is_some(), resumes_without_nccl };
-    let plan = || {
-        let left_out = request.choose_engines(processes, &layout, intent)?;
-        rdma::insist(&mut request)?;
-        tuning.map(|options| request.prepare_for_tuning(options.max_channels)).transpose()?;
-        Ok((Plan::new(request, &layout)?, left_out))
-    };
-    let (plan, left_out) = processes.all_ok(plan().map_err(|error| processes.blame(error)))?;
-    let conflicts = processes.all_ok(plan.request.conflicts().map_err(|error| processes.blame(error)))?;
-    if processes.rank() == 0 {
-        warnings
-            .iter()
-            .chain(&conflicts)
-            .chain(&layout.warnings)
-            .for_each(|warning| tell(format_args!("warning: {warning}")));
-        layout
-            .notices
-            .iter()
-            .chain(&left_out)
-            .chain(&plan.notices)
-            .for_each(|notice| tell(format_args!("notice: {notice}")));
-    }
-    Ok((plan, layout))
-}
-
-fn config(request: &Request) -> Result<Config> {
-    Ok(Config {
-        virtual_nodes: request.virtual_nodes,
-        timeout: request.timeout,
-        slowdown: request.slowdown,
-        transport: request.transport,
-        ..Config::following(&request.settings)?
-    })
-}
-
 /// Process 0's part: it measures as the others do, and records, exports and prints.
-fn lead(
-    sweep: Sweep,
-    guard: Guard,
-    mut writer: RunWriter,
-    mut exporters: Exporters,
-    floors: &[Floor],
-    json: bool,
-) -> Result<Verdict> {
-    announce(&sweep, &exporters);
+fn lead(sweep: Sweep, guard: Guard, mut recorder: Recorder, floors: &[Floor], json: bool) -> Result<Verdict> {
+    announce(&sweep, &recorder.exporters);
     let plan = &sweep.plan;
     let left = plan.turns().filter(|turn| !sweep.history.is_done(turn));
     let bar = progress_bar(left.map(|turn| plan.expected_time(&turn[0])).sum());
-    // The exporters count the earlier rows once, when none of them can change any more.
-    let mut is_restored = sweep.history.is_empty();
-    let mut restore =
-        |writer: &mut RunWriter, exporters: &mut Exporters| match std::mem::replace(&mut is_restored, true) {
-            true => Ok(()),
-            false => writer.write_replacements().and_then(|()| exporters.restore(&Run::open(writer.dir())?)),
-        };
     let swept = sweep.run(|group, mut rivals| {
         if sweep.history.has_row(&group.rivals[0].cell) {
-            writer.replace(&mut rivals)?;
+            recorder.writer.replace(&mut rivals)?;
         } else {
-            restore(&mut writer, &mut exporters)?;
-            writer.record(&mut rivals)?;
-            exporters.record(&rivals);
+            recorder.record(&mut rivals)?;
         }
         for row in rivals.iter().map(|each| &each.row).filter(|row| row.is_fault()) {
             bar.suspend(|| tell(summary::fault(row)));
@@ -184,20 +113,20 @@ fn lead(
         bar.inc(plan.expected_time(group).as_micros() as u64);
         Ok(())
     });
-    let swept = swept.and(restore(&mut writer, &mut exporters));
+    let swept = swept.and(recorder.end_replacing());
     let summary = Summary::new(&sweep);
     drop((sweep, guard));
     bar.finish_and_clear();
     // The table comes first, since sending the spans may take a while.
-    let run = Run::open(writer.dir());
+    let run = Run::open(recorder.writer.dir());
     let printed =
         run.as_ref().map_err(Error::clone).and_then(|run| print_result(&summary, run, floors, json));
-    let finished = if writer.was_complete() { Ok(Vec::new()) } else { exporters.finish(&writer) };
+    let finished = recorder.finish();
     finished.iter().flatten().for_each(|warning| tell(format_args!("warning: {warning}")));
-    super::report::add_to_folder(writer.dir(), run);
+    super::report::add_to_folder(recorder.writer.dir(), run);
     let verdict = swept.and(printed)?;
     finished?;
-    exporters.linger();
+    recorder.exporters.linger();
     verdict
 }
 
@@ -239,56 +168,4 @@ fn progress_bar(expected: Duration) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {percent:>3}%  {eta} left  {msg}");
     ProgressBar::new(expected.as_micros() as u64)
         .with_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()))
-}
-
-pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
-    let plan = &sweep.plan;
-    let mut versions = BTreeMap::from([("collbench".into(), env!("CARGO_PKG_VERSION").into())]);
-    if plan.backend == Backend::Cuda {
-        versions.extend([
-            ("cuda_driver".into(), Gpu::driver_version()?),
-            ("nvrtc".into(), Nvrtc::get()?.version.clone()),
-        ]);
-        if plan.product().is_some() {
-            versions.insert("cublas".into(), Cublas::get()?.version.clone());
-        }
-    }
-    let libraries = &plan.request.nccl_libraries;
-    versions.extend(plan.nccl_versions().map(|versions| ("nccl".into(), versions)));
-    let fabric = sweep.topologies.iter().find_map(|topology| topology.fabric.as_ref());
-    versions.extend(fabric.map(|it| ("libfabric".into(), format!("{} with {}", it.libfabric, it.provider))));
-    let origin = processes.origin();
-    let job = |launcher: &str| StoredJob {
-        launcher: launcher.into(),
-        processes: processes.ranks(),
-        met: origin.description.clone(),
-    };
-    let transports =
-        sweep.links.iter().map(|links| links.transport.parse()).collect::<Result<BTreeSet<_>>>()?;
-    let setting = |(name, setting): (&str, &settings::Setting)| {
-        let unused = if Follower::Engine.follows(name) || !libraries.is_empty() {
-            ""
-        } else {
-            ", not used by the native engine"
-        };
-        Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
-    };
-    let mut described = plan.describe();
-    described[inputs::KEY] = json!(sweep.input_files);
-    Ok(Manifest {
-        command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
-        plan: described,
-        versions,
-        devices: sweep.layout.ranks.clone(),
-        hosts: sweep.layout.hosts(),
-        transports: transports.into_iter().collect(),
-        links: sweep.links.clone(),
-        job: origin.launcher.map(job),
-        topologies: sweep.topologies.clone(),
-        settings: plan.request.settings.iter().map(setting).collect(),
-        labels,
-        cells: plan.census.cells,
-        shared_gpu: plan.shared_gpu,
-        virtual_nodes: plan.virtual_nodes,
-    })
 }

@@ -9,7 +9,7 @@ pub mod version;
 pub mod xml;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 pub use filter::NameFilter;
 pub use names::*;

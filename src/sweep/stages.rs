@@ -41,7 +41,7 @@ pub enum Stage {
 }
 
 pub struct Stages<'a> {
-    processes: &'a Job,
+    pub(super) processes: &'a Job,
     request: Request,
     layout: Layout,
     config: Config,

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::event::Direction;
 use crate::files::read_rules;
 use crate::job::Job;
-use crate::settings::{self, Settings, tuner};
+use crate::settings::{self, Settings};
 use crate::topology::{
     Channels, Cluster, Count, Dialect, Host, Limits, Links, Network, Surveyor, Warnings, Wiring,
 };

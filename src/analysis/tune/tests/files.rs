@@ -14,7 +14,6 @@ use crate::analysis::tune::{Options, Recommendation, SiteFile};
 use crate::collective::Collective;
 use crate::files::read_rules;
 use crate::run::Engine;
-use crate::settings::tuner;
 
 const ALL_REDUCE: c_int = 4;
 /// Positions in NCCL's table of costs.

@@ -1,0 +1,65 @@
+//! What `run.json` says about a sweep.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde_json::json;
+
+use super::{Sweep, inputs};
+use crate::collective::Backend;
+use crate::device::cuda::{Cublas, Gpu, Nvrtc};
+use crate::error::Result;
+use crate::job::Job;
+use crate::run::{Manifest, Setting, StoredJob};
+use crate::settings::{self, Follower};
+
+pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
+    let plan = &sweep.plan;
+    let mut versions = BTreeMap::from([("collbench".into(), env!("CARGO_PKG_VERSION").into())]);
+    if plan.backend == Backend::Cuda {
+        versions.extend([
+            ("cuda_driver".into(), Gpu::driver_version()?),
+            ("nvrtc".into(), Nvrtc::get()?.version.clone()),
+        ]);
+        if plan.product().is_some() {
+            versions.insert("cublas".into(), Cublas::get()?.version.clone());
+        }
+    }
+    let libraries = &plan.request.nccl_libraries;
+    versions.extend(plan.nccl_versions().map(|versions| ("nccl".into(), versions)));
+    let fabric = sweep.topologies.iter().find_map(|topology| topology.fabric.as_ref());
+    versions.extend(fabric.map(|it| ("libfabric".into(), format!("{} with {}", it.libfabric, it.provider))));
+    let origin = processes.origin();
+    let job = |launcher: &str| StoredJob {
+        launcher: launcher.into(),
+        processes: processes.ranks(),
+        met: origin.description.clone(),
+    };
+    let transports =
+        sweep.links.iter().map(|links| links.transport.parse()).collect::<Result<BTreeSet<_>>>()?;
+    let setting = |(name, setting): (&str, &settings::Setting)| {
+        let unused = if Follower::Engine.follows(name) || !libraries.is_empty() {
+            ""
+        } else {
+            ", not used by the native engine"
+        };
+        Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
+    };
+    let mut described = plan.describe();
+    described[inputs::KEY] = json!(sweep.input_files);
+    Ok(Manifest {
+        command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
+        plan: described,
+        versions,
+        devices: sweep.layout.ranks.clone(),
+        hosts: sweep.layout.hosts(),
+        transports: transports.into_iter().collect(),
+        links: sweep.links.clone(),
+        job: origin.launcher.map(job),
+        topologies: sweep.topologies.clone(),
+        settings: plan.request.settings.iter().map(setting).collect(),
+        labels,
+        cells: plan.census.cells,
+        shared_gpu: plan.shared_gpu,
+        virtual_nodes: plan.virtual_nodes,
+    })
+}
