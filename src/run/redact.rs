@@ -7,14 +7,15 @@ use crate::collective::size;
 const HIDDEN: &str = "***";
 
 /// Anywhere in a name, these make its value a secret.
-const SECRET_PARTS: [&str; 6] = ["SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "CREDENTIAL", "WEBHOOK"];
-/// These do so only as whole words, as in `DB_PASS` and not in `BYPASS`.
-const SECRET_WORDS: [&str; 15] = [
-    "PASS",
-    "PWD",
+const SECRET_PARTS: [&str; 7] =
+    ["SECRET", "PASSWORD", "PASSWD", "PASSPHRASE", "PASSCODE", "CREDENTIAL", "WEBHOOK"];
+/// So do these at the end of a word, unless it is one of `PUBLIC_WORDS`.
+const SECRET_ENDINGS: [&str; 4] = ["KEY", "PASS", "PWD", "AUTH"];
+/// These do so only as whole words.
+const SECRET_WORDS: [&str; 13] = [
     "PW",
-    "AUTH",
-    "OAUTH",
+    "OTP",
+    "TOTP",
     "AUTHORIZATION",
     "BEARER",
     "COOKIE",
@@ -26,8 +27,8 @@ const SECRET_WORDS: [&str; 15] = [
     "KEYS",
     "PRIVATE",
 ];
-/// InfiniBand's partition, queue and memory keys, which engineers need to see.
-const PUBLIC_KEYS: [&str; 4] = ["PKEY", "QKEY", "RKEY", "LKEY"];
+/// Engineers need to see these, such as InfiniBand's partition, queue and memory keys.
+const PUBLIC_WORDS: [&str; 5] = ["PKEY", "QKEY", "RKEY", "LKEY", "BYPASS"];
 /// A name that ends in one of these says where a secret is kept, and not what it is.
 const PLACE_WORDS: [&str; 3] = ["FILE", "DIR", "PATH"];
 /// Switches, and what help texts put after `KEY=`.
@@ -136,7 +137,7 @@ pub fn redact_url(text: &str) -> String {
     }
 }
 
-/// Hides well-known tokens, and the value in `NAME=VALUE` or `NAME:VALUE` where the name is that of a secret.
+/// Hides well-known tokens, and the value in `NAME=VALUE`, `NAME:VALUE` or `--NAME VALUE` where the name is that of a secret.
 fn redact_words(mut text: &str) -> String {
     let is_in_word = |each: char| each.is_ascii_alphanumeric() || matches!(each, '_' | '-' | '.');
     let mut shown = String::new();
@@ -162,10 +163,18 @@ fn secret_after(name: &str, quote: Option<char>, text: &str) -> Option<std::ops:
         let mut after_digits = rest.trim_start_matches(|each: char| each.is_ascii_digit()).chars();
         !after_digits.next().is_some_and(|next| next.is_alphanumeric() || QUOTES.contains(&next))
     };
+    // A flag's value is the next word, or the next string of a list.
+    let argument = match closed {
+        Some(rest) => rest.strip_prefix(',').map(str::trim_start).filter(|next| next.starts_with(QUOTES)),
+        None => rest.strip_prefix([' ', '\t']).map(str::trim_start),
+    };
+    let argument = argument
+        .filter(|next| name.starts_with('-') && !next.trim_start_matches(QUOTES).starts_with(['-', '=']));
     let value = match rest.strip_prefix(':') {
         Some(value) if !is_port_or_line(value) => value,
         _ if name.eq_ignore_ascii_case("bearer") && rest.starts_with(' ') => rest.trim_start_matches(' '),
-        _ => rest.trim_start_matches(' ').strip_prefix('=')?.trim_start_matches(' '),
+        _ => argument
+            .or_else(|| Some(rest.trim_start_matches(' ').strip_prefix('=')?.trim_start_matches(' ')))?,
     };
     if !is_secret_name(&words(name)) {
         return None;
@@ -192,7 +201,7 @@ fn is_secret_name(words: &[String]) -> bool {
         SECRET_WORDS.contains(&word)
             || SECRET_PARTS.iter().any(|part| word.contains(part))
             || word.contains("TOKEN") && !word.contains("TOKENI")
-            || word.ends_with("KEY") && !PUBLIC_KEYS.contains(&word)
+            || SECRET_ENDINGS.iter().any(|ending| word.ends_with(ending)) && !PUBLIC_WORDS.contains(&word)
     };
     words.iter().any(|word| is_telling(word))
         && !words.last().is_some_and(|last| PLACE_WORDS.contains(&&**last))
@@ -314,6 +323,24 @@ mod tests {
             assert!(!is_secret(name, value), "{line}");
             assert_eq!(redact_command(&[line.into()]), [line]);
         }
+    }
+
+    #[test]
+    fn a_secret_is_hidden_after_a_flag_and_under_a_joined_name() {
+        for (name, value, is_hidden) in [
+            ("NCCL_ARGS", "--token FAKE10", true),
+            ("NCCL_ARGS", "-v --api-key\t'FAKE 10' --fast", true),
+            ("NCCL_ARGS", "-password  FAKE10", true),
+            ("NCCL_ARGS", r#"["--token", "FAKE10"]"#, true),
+            ("NCCL_PASSCODE", "FAKE16", true),
+            ("NCCL_DBPASS", "FAKE16", true),
+            ("NCCL_USERPWD", "FAKE16", true),
+            ("NCCL_ARGS", "--token-file /run/token --auth --max-tokens 4096", false),
+        ] {
+            assert_eq!(redact_setting(name, value), if is_hidden { "***" } else { value }, "{name}={value}");
+        }
+        assert_eq!(redact_text("Killed ./run --token FAKE10 -b 8"), "Killed ./run --token *** -b 8");
+        assert_eq!(redact_text("argument '--token' found"), "argument '--token' found");
     }
 
     #[test]
