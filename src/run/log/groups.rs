@@ -24,11 +24,19 @@ pub fn separate_hosts(rows: &mut [Row]) {
     for row in rows.iter_mut().filter(|row| !row.venue.nodes.is_empty()) {
         let key = key(row);
         row.cell.group = numbers[&key];
-        row.cell.split = match (key.0, key.2.len()) {
-            (split, hosts) if split != Split::None || sets_of_size[&(split, hosts)] == 1 => split,
-            (_, 1) => Split::Node,
-            (_, 2) => Split::Pairs,
-            _ => NonZeroU32::new(row.cell.ranks).map_or(Split::None, Split::Div),
-        };
+        if key.0 == Split::None && sets_of_size[&(key.0, key.2.len())] > 1 {
+            row.cell.split = row.split_by_hosts();
+        }
+    }
+}
+
+impl Row {
+    /// The split that has groups on as many hosts as this row's.
+    pub fn split_by_hosts(&self) -> Split {
+        match BTreeSet::from_iter(&self.venue.nodes).len() {
+            1 => Split::Node,
+            2 => Split::Pairs,
+            _ => NonZeroU32::new(self.cell.ranks).map_or(Split::None, Split::Div),
+        }
     }
 }

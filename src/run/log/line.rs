@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::str::FromStr;
 
+use super::deaths;
 use super::sizes::{Sizes, Step};
 use super::table::Header;
 use crate::collective::{Backend, DataType};
@@ -200,8 +201,8 @@ fn spell_version(code: &str) -> Option<String> {
 /// Splits a line into what nccl-tests printed and what interrupted it. An interruption starts with a host's
 /// name or a time stamp in brackets, with no space before it.
 pub fn split_interruption<'a>(text: &'a str, hosts: &HashSet<String>) -> (&'a str, Option<Interruption<'a>>) {
-    if let Some(interruption) = launcher_error(text) {
-        return ("", Some(interruption));
+    if let Some((host, message)) = deaths::parse(text) {
+        return ("", Some(Interruption::Failure { status: Status::Failed, host, message }));
     }
     let Some((head, mut interruption)) = debug_message(text).or_else(|| failure(text)) else {
         return (text, None);
@@ -251,20 +252,6 @@ fn failure(text: &str) -> Option<(&str, Interruption<'_>)> {
         _ => return None,
     };
     Some((&text[..at], Interruption::Failure { status, host: "", message }))
-}
-
-/// What Slurm or Open MPI says of a process that died without a word: `srun: error: HOST: task 1: Killed`,
-/// `*** STEP 7.0 ON HOST CANCELLED AT …` or `mpirun noticed that process rank 1 with PID 0 on node HOST exited …`.
-fn launcher_error(text: &str) -> Option<Interruption<'_>> {
-    let between = |before: &str, after: &str| {
-        let (host, _) = text.split_once(before)?.1.split_once(after)?;
-        (!host.contains(' ')).then_some(host)
-    };
-    let host = between("srun: error: ", ": task")
-        .or_else(|| between(" ON ", " CANCELLED AT "))
-        .or_else(|| between(" on node ", " exited on signal "))?;
-    let start = ["srun: ", "*** ", "mpirun "].iter().find_map(|marker| text.find(marker)).unwrap_or(0);
-    Some(Interruption::Failure { status: Status::Failed, host, message: text[start..].trim() })
 }
 
 /// The words that follow `phrase`.

@@ -1,5 +1,6 @@
 //! The output of nccl-tests and rccl-tests, read as a run. `docs/logs.md` says what is taken from it.
 
+mod deaths;
 mod groups;
 mod identify;
 mod line;

@@ -56,6 +56,9 @@ pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
         log.missing.push(format!("{}: {cause}. It is left out{more}", place(*line)));
     }
     let about_test = |text: &str| format!("{}: {} {text}", place(test.first_line), name(test));
+    if ending.is_none() && left_out.is_empty() {
+        log.missing.extend(gaps(test, &entries).map(|text| about_test(&text)));
+    }
     match ending {
         Some(text) => log.missing.push(about_test(&text)),
         None if test.check_failed.is_none() => {
@@ -65,6 +68,17 @@ pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
     }
     log.rows.extend(rows);
     Ok(())
+}
+
+/// The sizes that a test announced and passed over, as when lines of its output were lost.
+fn gaps(test: &Test, entries: &[Entry]) -> Option<String> {
+    /// A size is rounded down by less than this for each rank.
+    const ALIGNMENT_BYTES: u64 = 16;
+    let (sizes, slack) = (test.sizes?, ALIGNMENT_BYTES * test.ranks.len().max(1) as u64);
+    // With several types or operations, the table goes through its sizes once for each.
+    let passes = entries.chunk_by(|a, b| (a.dtype, a.op, a.root) == (b.dtype, b.op, b.root));
+    let gaps = passes.flat_map(|pass| sizes.gaps(&pass.iter().map(|entry| entry.bytes).collect(), slack));
+    Some(format!("announced a size of {}, and has no row for it", size::format(gaps.min()?)))
 }
 
 fn usable_header(test: &Test) -> Result<&Header, String> {

@@ -242,7 +242,8 @@ impl Test {
             }
             Interruption::Version(name, version) => drop(self.versions.insert(name, version.to_owned())),
             Interruption::Failure { status, host, message } => {
-                self.failure.get_or_insert_with(|| (status, format!("{host}: {message}")));
+                let colon = if host.is_empty() { "" } else { ": " };
+                self.failure.get_or_insert_with(|| (status, format!("{host}{colon}{message}")));
             }
             Interruption::Communicator { ranks, nodes } => drop(self.nccl_nodes.insert(ranks, nodes)),
             Interruption::Other => {}

@@ -438,3 +438,47 @@ fn corpus_logs_give_their_own_average() {
         assert!((total / rows as f64 - average_gb_s).abs() < 0.001, "{total}");
     }
 }
+
+#[test]
+fn a_test_that_died_before_its_banner_is_missing_between_good_ones() {
+    let missing = |line: &str| {
+        let run = open(&format!("{RECENT}{line}\n{RECENT}"));
+        assert_eq!(times(&run), [TIMES, TIMES].concat(), "{line}");
+        run.missing
+    };
+    for error in [
+        "Segmentation fault (core dumped)",
+        "Killed",
+        "run.sh: line 4: 1234 Killed   ./all_reduce_perf -b 1M",
+        "run.sh: line 4: mpirun: command not found",
+        "ssh: connect to host b port 22: No route to host",
+        "ORTE was unable to reliably start one or more daemons.",
+        "srun: error: Unable to create step for job 12: Requested node configuration is not available",
+        "./all_reduce_perf: error while loading shared libraries: libnccl.so.2: cannot open shared object file",
+    ] {
+        let expected = format!("line 19: the test failed before its first result: {error}");
+        assert!(matches!(&missing(error)[..], [only] if only.ends_with(&expected)), "{:?}", missing(error));
+    }
+    for remark in [
+        "srun: error: WARNING: ignoring --mpi",
+        "run.sh: line 2: module: command not found",
+        "run.sh: line 9: 77 Killed   nvidia-smi dmon",
+        "node2:1:2 [0] NCCL INFO NET/Plugin: /opt/nccl_perf/libnccl-net.so: No such file or directory",
+    ] {
+        assert_eq!(missing(remark), [""; 0]);
+    }
+}
+
+#[test]
+fn an_announced_size_without_a_row_is_missing() {
+    let missing = |most: &str, step: &str| {
+        let sizes = format!("minBytes 1000 maxBytes {most} step: {step}");
+        open(&RECENT.replace("minBytes 1024 maxBytes 1000000 step: 2(factor)", &sizes)).missing.concat()
+    };
+    assert_eq!([missing("9000000", "1000(factor)"), missing("1000020", "999020(bytes)")], [""; 2]);
+    for (most, step, bytes) in [("1000000", "10(factor)", 10_000), ("2000000", "999000(bytes)", 1_999_000)] {
+        let expected =
+            format!("announced a size of {}, and has no row for it", crate::collective::size::format(bytes));
+        assert!(missing(most, step).ends_with(&expected), "{}", missing(most, step));
+    }
+}
