@@ -111,3 +111,16 @@ fn a_node_whose_rows_are_absent_or_skipped_fails() {
         assert_eq!(reasons(dir.path(), "rows.csv", "100"), [reason]);
     }
 }
+
+#[test]
+fn a_logs_only_test_of_its_size_takes_the_floor_of_that_split() {
+    let dir = tempfile::tempdir().unwrap();
+    let [node, pair] =
+        [4e4, 1e4].map(|bytes_per_us| log("2.27.5", |bytes| 20.0 + bytes as f64 / bytes_per_us));
+    fs::write(dir.path().join("both.log"), node.replace("two device  0", "one device  1") + &pair).unwrap();
+    assert_eq!(reasons(dir.path(), "both.log", "node=30,pairs=9"), [""; 0]);
+    for (floors, hosts) in [("node=30,pairs=11", "(one, two)"), ("node=41,pairs=9", "(one)")] {
+        let found = reasons(dir.path(), "both.log", floors);
+        assert!(found.len() == 1 && found[0].contains(hosts), "{found:?}");
+    }
+}

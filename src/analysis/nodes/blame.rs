@@ -31,6 +31,12 @@ pub fn assign<'a>(standings: &'a [Standing<'a>]) -> Blame<'a> {
     let cleared =
         BTreeSet::from_iter(pairs.iter().filter(|(_, it)| !it.is_bad()).flat_map(|&(ends, _)| ends));
     let mut blame = Blame { rounds: bad_rounds(&pairs, &cleared), ..Blame::default() };
+    // A round with no good pair may have been slow as a whole, even if too few of its nodes are cleared to show it.
+    let mut rounds = BTreeMap::<Option<u32>, Vec<&Standing>>::new();
+    pairs.iter().for_each(|&(_, it)| rounds.entry(it.venue.round).or_default().push(it));
+    rounds.retain(|round, pairs| round.is_some() && pairs.len() > 1 && pairs.iter().all(|it| it.is_bad()));
+    let is_witness =
+        |end: &End<'a>, pair: &Standing| cleared.contains(end) && !rounds.contains_key(&pair.venue.round);
     pairs.retain(|(_, it)| {
         !it.is_bad() || it.venue.round.is_none_or(|round| !blame.rounds.contains_key(&round))
     });
@@ -40,12 +46,12 @@ pub fn assign<'a>(standings: &'a [Standing<'a>]) -> Blame<'a> {
         records.entry(first).or_default().push((second, standing));
         records.entry(second).or_default().push((first, standing));
     }
-    for (&end, record) in records.iter().filter(|(_, record)| is_guilty(record, &cleared)) {
+    for (&end, record) in records.iter().filter(|(_, record)| is_guilty(record, is_witness)) {
         blame.ends.insert(end, record.iter().map(|&(_, standing)| standing).collect());
     }
     for (ends, standing) in pairs.into_iter().filter(|(_, standing)| standing.health == Health::Grave) {
         if ends.iter().all(|end| !blame.ends.contains_key(end)) {
-            let is_link = ends.iter().all(|end| cleared.contains(end));
+            let is_link = ends.iter().all(|end| is_witness(end, standing));
             if is_link { &mut blame.links } else { &mut blame.undecided }.push(standing);
         }
     }
@@ -68,8 +74,8 @@ fn bad_rounds<'a>(pairs: &[Pair<'a>], cleared: &BTreeSet<End>) -> BTreeMap<u32, 
 
 /// Only a partner that has done well with someone is a witness. An end is guilty if it is bad with all of its two or more
 /// partners and one is a witness. Otherwise it must be bad with most witnesses: three of them, or two beyond doubt.
-fn is_guilty(record: &Record, cleared: &BTreeSet<End>) -> bool {
-    let witnessed = || record.iter().filter(|(partner, _)| cleared.contains(partner));
+fn is_guilty<'a>(record: &Record<'a>, is_witness: impl Fn(&End<'a>, &Standing) -> bool) -> bool {
+    let witnessed = || record.iter().filter(|(partner, pair)| is_witness(partner, pair));
     let [bad, grave] =
         [Health::Slow, Health::Grave].map(|least| witnessed().filter(|(_, it)| it.health >= least).count());
     match record.iter().all(|(_, standing)| standing.is_bad()) {

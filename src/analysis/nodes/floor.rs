@@ -8,11 +8,18 @@ use serde::Serialize;
 
 use super::faults::{self, FaultyCell};
 use super::roster::Roster;
-use super::words::listed;
-use crate::collective::Collective;
+use super::standings;
+use super::words::{self, listed};
+use crate::analysis::wording::phrase;
 use crate::collective::names::counted;
+use crate::collective::{Collective, Placement, size};
 use crate::error::{Error, Result};
 use crate::run::{Cell, Engine, Row, Run, Split};
+
+/// A test has collapsed if its largest size has less than this share of its best bandwidth.
+const COLLAPSE_SHARE: f64 = 0.75;
+/// The axes that tell a group's tests of one collective apart. Each test must reach the floor with some setting.
+const TEST_AXES: [&str; 6] = ["dtype", "op", "root", "aggregate", "launch", "buffers"];
 
 /// `40`, or `pairs=40` for one split.
 #[derive(Clone, Copy, Debug)]
@@ -46,6 +53,8 @@ pub struct Best {
     pub hosts: Vec<String>,
     /// 0 if no cell has a time.
     pub busbw_gb_s: f64,
+    /// The test or the size that the figure is of, if the group reaches the floor elsewhere.
+    pub only_in: Option<String>,
 }
 
 impl FromStr for Floor {
@@ -79,17 +88,21 @@ impl Floor {
     /// The same for a run that has been made. If it is not whole, a split that it lacks may be no mistake.
     pub fn check_for(floors: &[Self], run: &Run) -> Result<()> {
         let perhaps_lost = floors.iter().filter_map(|floor| floor.split).filter(|_| !run.missing.is_empty());
-        Self::check_all(
-            floors,
-            &Vec::from_iter(run.rows.iter().map(|row| row.cell.split).chain(perhaps_lost)),
-        )
+        let splits = run.rows.iter().flat_map(|row| splits_of(run, row));
+        Self::check_all(floors, &Vec::from_iter(splits.chain(perhaps_lost)))
     }
 
     /// A split's own floor replaces the general one.
-    fn of(floors: &[Self], split: Split) -> Option<&Self> {
+    fn of(floors: &[Self], splits: [Split; 2]) -> Option<&Self> {
         let of = |split| floors.iter().find(|floor| floor.split == split);
-        of(Some(split)).or(of(None))
+        splits.into_iter().find_map(|split| of(Some(split))).or(of(None))
     }
+}
+
+/// A row's split, and the one whose floor it takes otherwise: a log's only test on one host is a node all the same.
+fn splits_of(run: &Run, row: &Row) -> [Split; 2] {
+    let is_lone_test = row.cell.split == Split::None && !run.is_folder() && !row.venue.nodes.is_empty();
+    [row.cell.split, if is_lone_test { row.split_by_hosts() } else { row.cell.split }]
 }
 
 /// What is missing, then the slow groups with the worst first, then the faulty cells. Without floors there is no gate.
@@ -98,7 +111,9 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
         return Vec::new();
     }
     let mut bests = bests(floors, run);
-    let missing = [run.missing.clone(), unused_floors(floors, &bests), untested(&bests, run)].concat();
+    let missing =
+        [run.missing.clone(), unused_floors(floors, &bests), untested(&bests, run), unmeasured(&bests, run)]
+            .concat();
     bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
     bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
     let missing = missing.into_iter().map(|message| Shortfall::Missing { message });
@@ -106,25 +121,110 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
     missing.chain(bests.into_iter().map(Shortfall::Slow)).chain(faulty).collect()
 }
 
-/// Of every group that has a floor. A cell that was repeated counts with its slowest time, or a good test would hide a
-/// slow one.
+/// Of every group that has a floor.
 fn bests(floors: &[Floor], run: &Run) -> Vec<Best> {
-    let mut groups = BTreeMap::<_, (&Row, BTreeMap<_, f64>)>::new();
+    let mut groups = BTreeMap::<_, Vec<&Row>>::new();
     for row in &run.rows {
         let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
         let key = (engine, nccl_version, split, collective, group, ranks, &row.venue.nodes);
-        let (_, cells) = groups.entry(key).or_insert((row, BTreeMap::new()));
-        if let Some(rate) = row.bus_bandwidth().filter(|rate| rate.is_finite()) {
-            cells.entry(row.cell.axes()).and_modify(|least| *least = least.min(rate)).or_insert(rate);
-        }
+        groups.entry(key).or_default().push(row);
     }
-    let best = |(row, cells): (&Row, BTreeMap<_, f64>)| {
-        let Cell { engine, nccl_version, split, collective, group, ranks, .. } = row.cell.clone();
-        let (floor_gb_s, hosts) = (Floor::of(floors, split)?.gb_s, faults::hosts(run, row).to_vec());
-        let busbw_gb_s = cells.into_values().fold(0.0, f64::max) / 1e9;
-        Some(Best { floor_gb_s, split, engine, nccl_version, collective, group, ranks, hosts, busbw_gb_s })
+    let best = |rows: Vec<&Row>| {
+        let Cell { engine, nccl_version, split, collective, group, ranks, .. } = rows[0].cell.clone();
+        let floor = Floor::of(floors, splits_of(run, rows[0]))?;
+        let (floor_gb_s, split, hosts) =
+            (floor.gb_s, floor.split.unwrap_or(split), faults::hosts(run, rows[0]).to_vec());
+        let rates = rates(&rows);
+        let (busbw_gb_s, only_in) =
+            slow_part(&rates, floor_gb_s).map_or((highest(&rates), None), |(gb_s, part)| (gb_s, Some(part)));
+        Some(Best {
+            floor_gb_s,
+            split,
+            engine,
+            nccl_version,
+            collective,
+            group,
+            ranks,
+            hosts,
+            busbw_gb_s,
+            only_in,
+        })
     };
     groups.into_values().filter_map(best).collect()
+}
+
+/// A cell and its GB/s.
+type Rate<'a> = (&'a Cell, f64);
+
+/// A cell that was repeated counts with its slowest time, or a good test would hide a slow one.
+fn rates<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
+    let mut cells = BTreeMap::<_, Rate>::new();
+    for row in rows {
+        if let Some(rate) = row.bus_bandwidth().filter(|rate| rate.is_finite()) {
+            let (_, least) = cells.entry(row.cell.axes()).or_insert((&row.cell, f64::INFINITY));
+            *least = least.min(rate / 1e9);
+        }
+    }
+    cells.into_values().collect()
+}
+
+fn highest<'a>(rates: impl IntoIterator<Item = &'a Rate<'a>>) -> f64 {
+    rates.into_iter().map(|&(_, gb_s)| gb_s).fold(0.0, f64::max)
+}
+
+/// In a group that reaches the floor, the slowest part that should and does not: a whole test, or its largest size in
+/// one placement. A test of only smaller sizes than those that reach the floor measures latency.
+fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
+    let least_bytes =
+        rates.iter().filter(|(_, gb_s)| *gb_s >= floor_gb_s).map(|(cell, _)| cell.bytes).min()?;
+    let mut tests = BTreeMap::<Vec<_>, Vec<Rate>>::new();
+    for &rate in rates.iter().filter(|(cell, _)| cell.bytes >= least_bytes) {
+        let axes = Cell::AXES.into_iter().zip(rate.0.axes()).filter(|(axis, _)| TEST_AXES.contains(axis));
+        tests.entry(axes.collect()).or_default().push(rate);
+    }
+    let mut parts = Vec::new();
+    for (axes, own) in &tests {
+        let is_telling = |axis: &&(&str, String)| tests.keys().any(|other| !other.contains(axis));
+        let telling = || axes.iter().filter(is_telling).map(|(axis, value)| (*axis, value.as_str()));
+        let best = highest(own);
+        if best < floor_gb_s {
+            parts.push((best, phrase(telling())));
+            continue;
+        }
+        for placement in Placement::ALL {
+            let placed = || own.iter().filter(|(cell, _)| cell.placement == *placement);
+            let Some(bytes) = placed().map(|(cell, _)| cell.bytes).max() else { continue };
+            let gb_s = highest(placed().filter(|(cell, _)| cell.bytes == bytes));
+            if gb_s < floor_gb_s.min(COLLAPSE_SHARE * best) {
+                let test = phrase(telling().chain([("placement", placement.name())]));
+                parts.push((gb_s, format!("{test}, at {}", size::format(bytes))));
+            }
+        }
+    }
+    parts.into_iter().min_by(|a, b| a.0.total_cmp(&b.0))
+}
+
+/// The groups that reach their floor, but lack a large size that like groups have. A fault speaks for itself.
+fn unmeasured(bests: &[Best], run: &Run) -> Vec<String> {
+    let passed = bests.iter().filter(|best| best.busbw_gb_s >= best.floor_gb_s);
+    let passed = BTreeSet::from_iter(passed.map(|it| (it.engine, it.split, it.group, it.collective)));
+    let faulty = run.rows.iter().filter(|row| row.is_fault());
+    let faulty = BTreeSet::from_iter(faulty.map(|row| (row.cell.split, row.cell.group)));
+    let mut sentences = Vec::new();
+    for standings::Table { engine, split, standings, .. } in standings::tables(&run.rows) {
+        for standing in standings.iter().filter(|it| !faulty.contains(&(split, it.group))) {
+            let lacks =
+                standing.lacks.filter(|it| passed.contains(&(engine, split, standing.group, it.collective)));
+            sentences.extend(lacks.map(|scope| {
+                format!(
+                    "{} under `--split {split}`: no time{}",
+                    listed(&standing.venue.nodes),
+                    words::scope(scope)
+                )
+            }));
+        }
+    }
+    sentences
 }
 
 fn unused_floors(floors: &[Floor], bests: &[Best]) -> Vec<String> {
@@ -174,7 +274,8 @@ impl fmt::Display for Best {
             split => format!(", split {split}, group {group}"),
         };
         let hosts = if hosts.is_empty() { String::new() } else { format!(" ({})", listed(hosts)) };
-        write!(formatter, "{engine} {collective}{place}{hosts}: ")?;
+        let part = self.only_in.as_ref().map_or(String::new(), |part| format!(", {part}"));
+        write!(formatter, "{engine} {collective}{place}{hosts}{part}: ")?;
         match *busbw_gb_s > 0.0 || self.ranks == 1 {
             true => write!(formatter, "at most {busbw_gb_s:.3} GB/s, below {floor_gb_s}"),
             false => write!(formatter, "no cell has a time, so nothing reached {floor_gb_s} GB/s"),

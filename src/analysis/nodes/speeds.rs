@@ -1,6 +1,6 @@
 //! How fast each group ran against the others: in each workload, and at each size.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::grade::{self, Reading};
 use super::standings::Health;
@@ -11,11 +11,19 @@ use crate::run::{Cell, Row};
 const LARGE_SIZE_DIVISOR: u64 = 4;
 /// Below this, a size is large only if the run has none that is much larger.
 const MIN_LARGE_BYTES: u64 = 1 << 20;
+/// From here up, one late call hardly moves a time.
+const MIN_MIDDLE_BYTES: u64 = 16 << 20;
 /// The shares of the healthy groups' speed below which a group is slow beyond doubt: over a workload's large sizes, at
-/// one of them, and at one small size.
+/// each size of a range, and at one large, middle or small size.
 const WORKLOAD_SHARE: f64 = 0.85;
+const RANGE_SHARE: f64 = 0.7;
 const LARGE_SIZE_SHARE: f64 = 0.6;
+const MIDDLE_SIZE_SHARE: f64 = 0.5;
 const SMALL_SIZE_SHARE: f64 = 0.25;
+/// A range is this many neighbouring sizes, from `MIN_LARGE_BYTES` up.
+const RANGE_SIZES: usize = 3;
+/// A sweep has many forced settings, and each is a chance of a false alarm. So their shares are this much lower.
+const FORCED_FACTOR: f64 = 0.5;
 /// A size is rounded down to at most this many bytes for each rank.
 const ALIGNMENT_BYTES: u64 = 16;
 
@@ -50,7 +58,7 @@ pub struct Scope {
     pub bytes: Option<u64>,
 }
 
-/// By size, placement and group, the row of the fastest setting.
+/// By size, placement and group, the slowest repeat of the fastest setting.
 type Workload<'a> = BTreeMap<u64, BTreeMap<Placement, BTreeMap<u32, &'a Row>>>;
 
 /// Each group's speeds before the worst is chosen.
@@ -63,9 +71,10 @@ struct Found {
 impl Speeds {
     /// `groups` has each group's row with the most ranks.
     pub fn of(rows: &[&Row], groups: &BTreeMap<u32, &Row>) -> Self {
-        let workloads = workloads(rows, groups);
+        let rows = slowest_repeats(rows);
+        let workloads = workloads(&rows, groups);
         let largest = workloads.iter().filter_map(|sizes| sizes.keys().last()).max().copied().unwrap_or(0);
-        let (mut speeds, mut found) = (Self::default(), HashMap::new());
+        let (mut speeds, mut found) = (Self::default(), HashMap::<u32, Found>::new());
         let min_large_bytes = MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR);
         let each =
             workloads.iter().filter_map(|sizes| speeds.add_sizes(sizes, min_large_bytes, groups, &mut found));
@@ -80,6 +89,21 @@ impl Speeds {
                 found.entry(group).or_default().in_workloads.push((speed, scope));
             }
         }
+        // A fast setting must not clear a group that is slow in another, least of all in the engine's own choice.
+        let mut by_setting = BTreeMap::<_, Vec<&Row>>::new();
+        for row in rows {
+            let Cell { ref algorithm, protocol, channels, threads, .. } = row.cell;
+            by_setting.entry((algorithm.as_str(), protocol, channels, threads)).or_default().push(row);
+        }
+        for (&setting, rows) in by_setting.iter().filter(|_| by_setting.len() > 1) {
+            let factor = if setting == ("auto", None, None, None) { 1.0 } else { FORCED_FACTOR };
+            for sizes in self::workloads(rows, groups) {
+                let slow = slow_sizes(&sizes, min_large_bytes, factor, groups);
+                for (group, speed, scope) in slow.into_iter().filter(|it| it.1.health == Health::Grave) {
+                    found.entry(group).or_default().at_sizes.push((speed, scope));
+                }
+            }
+        }
         speeds.by_group = found.into_iter().filter_map(|(group, own)| Some((group, own.worst()?))).collect();
         speeds
     }
@@ -92,45 +116,29 @@ impl Speeds {
         groups: &BTreeMap<u32, &Row>,
         found: &mut HashMap<u32, Found>,
     ) -> Option<(Collective, BTreeMap<u32, Reading>)> {
-        let any = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last()?;
-        let (collective, nodes) = (any.cell.collective, any.cell.nodes);
-        let large_bytes = min_large_bytes.max(any.cell.bytes / LARGE_SIZE_DIVISOR);
+        for (group, speed, scope) in slow_sizes(sizes, min_large_bytes, 1.0, groups) {
+            found.entry(group).or_default().at_sizes.push((speed, scope));
+        }
+        let (Cell { collective, nodes, .. }, large_bytes) = largest_cell(sizes, min_large_bytes)?;
         let mut at_large_sizes = BTreeMap::<u32, Vec<Reading>>::new();
-        for (&bytes, placements) in sizes {
-            let (scope, is_large) = (Scope { collective, bytes: Some(bytes) }, bytes >= large_bytes);
-            let mut by_placement = BTreeMap::<u32, Vec<Speed>>::new();
+        for (&bytes, placements) in sizes.range(large_bytes..) {
+            let scope = Scope { collective: *collective, bytes: Some(bytes) };
             for timed in placements.values() {
                 let readings = grade::against_fast_quartile(timed);
-                let share = if is_large { LARGE_SIZE_SHARE } else { SMALL_SIZE_SHARE };
-                let grades = grade::all(&readings, share, groups);
-                grades
-                    .speeds
+                self.note_leader(grade::all(&readings, LARGE_SIZE_SHARE, groups).leader, scope);
+                readings
                     .into_iter()
-                    .for_each(|(group, it)| by_placement.entry(group).or_default().push(it));
-                if is_large {
-                    self.note_leader(grades.leader, scope);
-                    readings
-                        .into_iter()
-                        .for_each(|(group, it)| at_large_sizes.entry(group).or_default().push(it));
-                    let lacks =
-                        |(group, row): &(&u32, &&Row)| row.cell.nodes == nodes && !timed.contains_key(group);
-                    groups
-                        .iter()
-                        .filter(lacks)
-                        .for_each(|(&group, _)| _ = self.lacking.entry(group).or_insert(scope));
-                }
-            }
-            for (group, mut own) in by_placement {
-                // A test's first row is often far too slow, so a small size must be slow in both placements.
-                own.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
-                let speed = own[if is_large { 0 } else { own.len() - 1 }];
-                if speed.health == Health::Grave || speed.is_unsteady {
-                    found.entry(group).or_default().at_sizes.push((speed, scope));
-                }
+                    .for_each(|(group, it)| at_large_sizes.entry(group).or_default().push(it));
+                let lacks =
+                    |(group, row): &(&u32, &&Row)| row.cell.nodes == *nodes && !timed.contains_key(group);
+                groups
+                    .iter()
+                    .filter(lacks)
+                    .for_each(|(&group, _)| _ = self.lacking.entry(group).or_insert(scope));
             }
         }
         let typical = at_large_sizes.iter().filter_map(|(&group, own)| Some((group, Reading::typical(own)?)));
-        (!at_large_sizes.is_empty()).then(|| (collective, typical.collect()))
+        (!at_large_sizes.is_empty()).then(|| (*collective, typical.collect()))
     }
 
     /// A whole workload says more than one of its sizes.
@@ -158,13 +166,72 @@ impl Found {
     }
 }
 
+/// A cell of the workload's largest size, and where its large sizes start.
+fn largest_cell<'a>(sizes: &Workload<'a>, min_large_bytes: u64) -> Option<(&'a Cell, u64)> {
+    let row: &Row = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last()?;
+    Some((&row.cell, min_large_bytes.max(row.cell.bytes / LARGE_SIZE_DIVISOR)))
+}
+
+/// Each group that is unsteady, or slow beyond doubt, at a size or over a range of sizes. `factor` lowers the bars.
+fn slow_sizes(
+    sizes: &Workload,
+    min_large_bytes: u64,
+    factor: f64,
+    groups: &BTreeMap<u32, &Row>,
+) -> Vec<(u32, Speed, Scope)> {
+    let Some((cell, large_bytes)) = largest_cell(sizes, min_large_bytes) else { return Vec::new() };
+    let (mut slow, mut streaks) = (Vec::new(), BTreeMap::<u32, usize>::new());
+    for (index, (&bytes, placements)) in sizes.iter().enumerate() {
+        let readings = Vec::from_iter(placements.values().map(grade::against_fast_quartile));
+        // Each group's speed in its faster placement, or in its slower.
+        let graded = |share: f64, in_both: bool| {
+            let mut chosen = BTreeMap::<u32, Speed>::new();
+            for (group, speed) in readings.iter().flat_map(|it| grade::all(it, share * factor, groups).speeds)
+            {
+                let own = chosen.entry(group).or_insert(speed);
+                if (speed.ratio > own.ratio) == in_both {
+                    *own = speed;
+                }
+            }
+            chosen
+        };
+        // A test's first row is often far too slow, and so is a short one with a late call. Both placements must agree.
+        let bars: &[(f64, bool)] = match bytes {
+            _ if bytes >= large_bytes => &[(LARGE_SIZE_SHARE, false)],
+            MIN_MIDDLE_BYTES.. => &[(MIDDLE_SIZE_SHARE, true), (SMALL_SIZE_SHARE, index == 0)],
+            _ => &[(SMALL_SIZE_SHARE, true)],
+        };
+        let mut own = Vec::from_iter(bars.iter().flat_map(|&(share, in_both)| graded(share, in_both)));
+        own.retain(|(_, speed)| speed.health == Health::Grave || speed.is_unsteady);
+        if bytes >= MIN_LARGE_BYTES {
+            for (group, speed) in graded(RANGE_SHARE, true) {
+                let streak = streaks.entry(group).or_default();
+                *streak = if speed.health == Health::Grave { *streak + 1 } else { 0 };
+                own.extend((*streak >= RANGE_SIZES).then_some((group, speed)));
+            }
+        }
+        let scope = Scope { collective: cell.collective, bytes: Some(bytes) };
+        slow.extend(own.into_iter().map(|(group, speed)| (group, speed, scope)));
+    }
+    slow
+}
+
+/// The rows that have a time. Of a cell's repeats only the slowest is kept, or one good test would clear a bad node.
+fn slowest_repeats<'a>(rows: &[&'a Row]) -> Vec<&'a Row> {
+    let mut timed = Vec::from_iter(rows.iter().filter_map(|&row| Some((row.timing?.median_us, row))));
+    timed.retain(|&(time_us, _)| time_us > 0.0);
+    timed.sort_by(|a, b| b.0.total_cmp(&a.0));
+    let mut seen = HashSet::new();
+    timed.into_iter().map(|(_, row)| row).filter(|row| seen.insert(row.cell.axes())).collect()
+}
+
 /// The times that two groups or more have. Groups on as many nodes are compared even if one lacks some ranks.
 fn workloads<'a>(rows: &[&'a Row], groups: &BTreeMap<u32, &Row>) -> Vec<Workload<'a>> {
-    let mut timed = Vec::from_iter(rows.iter().filter(|row| row.timing.is_some_and(|it| it.median_us > 0.0)));
+    let mut timed = rows.to_vec();
     timed.sort_by_key(|row| std::cmp::Reverse(row.cell.ranks));
     let most_ranks = timed.first().map_or(0, |row| row.cell.ranks);
     let mut workloads = BTreeMap::<Vec<String>, Workload>::new();
-    for &row in timed {
+    for row in timed {
         let cell = &row.cell;
         let workload = Cell {
             algorithm: String::new(),

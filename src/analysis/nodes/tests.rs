@@ -449,3 +449,110 @@ fn more_collectives_at_one_size_are_no_more_chances_of_a_false_alarm() {
         assert_eq!(verdict(&run), (vec![], true), "seed {seed}");
     }
 }
+
+/// Eight nodes by themselves, from 8 B to 8 GiB in both placements. `factor` multiplies the times of node 3.
+fn curves(algorithm: &str, factor: impl Fn(&Cell) -> f64) -> Vec<Row> {
+    let (mut rows, mut rng) = (Vec::new(), fastrand::Rng::with_seed(4));
+    for group in Cluster::new(8, 2, &[]).run("node", 0).rows.iter().filter(|row| row.cell.bytes == 1 << 30) {
+        for (power, placement) in (3..34).flat_map(|power| [(power, Placement::Out), (power, Placement::In)])
+        {
+            let (bytes, algorithm) = (1 << power, algorithm.into());
+            let cell = Cell {
+                bytes,
+                placement,
+                algorithm,
+                protocol: None,
+                channels: None,
+                threads: None,
+                ..group.cell.clone()
+            };
+            let own = if has_node(group, 3) { factor(&cell) } else { 1.0 };
+            let time_us = (20.0 + bytes as f64 / 4e5) * own * (0.98 + 0.04 * rng.f64());
+            rows.push(Row { cell, timing: Some(Timing::without_samples(time_us)), ..group.clone() });
+        }
+    }
+    rows
+}
+
+#[test]
+fn a_fast_repeat_or_setting_clears_no_slow_node() {
+    for (algorithms, factors, bad) in [
+        (["auto", "auto"], [1.0, 1.0], &[][..]),
+        (["auto", "auto"], [1.0, 10.0], &[3]),
+        (["auto", "auto"], [2.0, 1.0], &[3]),
+        (["auto", "ring"], [1.0, 1.0], &[]),
+        (["auto", "ring"], [1.6, 1.0], &[3]),
+        (["auto", "tree"], [1.0, 10.0], &[3]),
+    ] {
+        let rows = [0, 1].map(|at| curves(algorithms[at], |_| factors[at])).concat();
+        assert_eq!(verdict(&Run::of_rows(rows)), (bad.into(), true), "{algorithms:?} {factors:?}");
+    }
+}
+
+#[test]
+fn a_node_that_is_slow_below_the_largest_sizes_is_named_and_a_late_call_is_not() {
+    for (powers, is_in_both, factor, bad) in [
+        (3..=30, true, 3.5, &[3][..]),
+        (20..=22, true, 1.7, &[3]),
+        (26..=26, true, 2.5, &[3]),
+        (28..=28, false, 10.0, &[3]),
+        (28..=28, false, 2.0, &[]),
+        (12..=12, false, 10.0, &[]),
+        (21..=22, true, 1.7, &[]),
+    ] {
+        let is_hit = |cell: &Cell| {
+            powers.contains(&cell.bytes.ilog2()) && (is_in_both || cell.placement == Placement::Out)
+        };
+        let run = Run::of_rows(curves("auto", |cell| if is_hit(cell) { factor } else { 1.0 }));
+        assert_eq!(verdict(&run), (bad.into(), true), "{powers:?} {factor}");
+    }
+}
+
+#[test]
+fn a_slow_round_beside_a_bad_node_convicts_no_other_node_or_link() {
+    for (nodes, round) in (4..10).flat_map(|nodes| (0..3).map(move |round| (nodes, round))) {
+        for bad in 0..nodes {
+            let mut run = Cluster::new(nodes, 1, &[]).run("pairs", 0);
+            let is_hit = |row: &&mut Row| row.venue.round == Some(round) || has_node(row, bad);
+            run.rows.iter_mut().filter(is_hit).for_each(|row| slow_down(row, 2.0));
+            let ((found, is_complete), names) = (verdict(&run), named(&run));
+            let is_right = found == [bad] || found.is_empty() && !is_complete;
+            assert!(
+                is_right && !names.concat().contains("link"),
+                "{bad} of {nodes}, round {round}: {names:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_floor_holds_for_each_test_and_its_largest_size_but_not_for_each_setting() {
+    let below = |rows: Vec<Row>| {
+        let all = judge(&["300".parse().unwrap()], &Run::of_rows(rows));
+        let line = |it: &floor::Shortfall| {
+            it.to_string().replace("nccl allreduce, split node, group 3 (gpu3.example), ", "")
+        };
+        Vec::from_iter(all.iter().map(|it| line(it).split(": at most").next().unwrap().to_owned()))
+    };
+    let healthy = || curves("auto", |_| 1.0);
+    let with_half = |factor: f64, most_bytes: u64| {
+        let mut half = curves("auto", |_| factor);
+        half.retain(|row| row.cell.bytes <= most_bytes);
+        half.iter_mut().for_each(|row| row.cell.dtype = crate::collective::DataType::F16);
+        [healthy(), half].concat()
+    };
+    for rows in
+        [[healthy(), curves("tree", |_| 9.0)].concat(), with_half(1.2, u64::MAX), with_half(1.0, 1024)]
+    {
+        assert_eq!(below(rows), [""; 0]);
+    }
+    assert_eq!(below(with_half(1.5, u64::MAX)), ["f16"]);
+    let in_place_from = |bytes| {
+        curves("auto", |it| if it.placement == Placement::In && it.bytes >= bytes { 3.0 } else { 1.0 })
+    };
+    assert_eq!([0, 1 << 32].map(in_place_from).map(below), [["in place, at 8 GiB"]; 2]);
+
+    let mut short = healthy();
+    short.retain(|row| !has_node(row, 2) || row.cell.bytes < 1 << 33);
+    assert_eq!(below(short), ["gpu2.example under `--split node`: no time in allreduce at 8 GiB"]);
+}
