@@ -63,6 +63,7 @@ fn text(comparison: &Comparison, limit_percent: Option<f64>, most_lines: usize) 
     let lists = [
         ("Slower", Vec::from_iter(comparison.slower.iter().map(change))),
         ("Faster", comparison.faster.iter().map(change).collect()),
+        ("Slower in some repeats", comparison.slower_repeats.iter().map(event).collect()),
         ("Lost", comparison.lost.iter().map(event).collect()),
         ("Wrong, with no good result in the first run", comparison.faults.iter().map(event).collect()),
         ("Left out", comparison.left_out.iter().map(|text| vec![text.clone()]).collect()),

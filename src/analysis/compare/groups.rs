@@ -88,10 +88,17 @@ impl<'a> Places<'a> {
         let [mut old, new] = others;
         // An added group stands against a typical one.
         old.resize(old.len().max(new.len()), typical);
+        // Where most groups stay, one that was slower than all of them excuses nothing in its successor.
+        let stayed = same.values().map(|[first, _]| first).filter(|side| side.time_us().is_some());
+        let slowest = by_time(stayed.cloned().collect()).pop().filter(|_| same.len() > old.len());
+        let excused =
+            |old: Side<'a>| slowest.clone().filter(|it| it.time_us() < old.time_us()).unwrap_or(old);
         let mut new = by_time(new).into_iter();
         let count = new.len();
         let ranked = by_time(old).into_iter().enumerate().map(|(index, old)| match new.next() {
-            Some(new) => Match { name: rank_name(count - index), is_ranked: true, sides: [old, new] },
+            Some(new) => {
+                Match { name: rank_name(count - index), is_ranked: true, sides: [excused(old), new] }
+            }
             None => Match {
                 name: old.rows[0].cell.group.to_string(),
                 is_ranked: false,

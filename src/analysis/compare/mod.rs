@@ -53,6 +53,8 @@ pub struct Comparison {
     /// Both with the largest change first.
     pub slower: Vec<Change>,
     pub faster: Vec<Change>,
+    /// Cells whose slowest or fastest repeat is far slower than before.
+    pub slower_repeats: Vec<Event>,
     /// Cells that were `ok` and no longer are.
     pub lost: Vec<Event>,
     /// Cells that went wrong in the second run, and were not `ok` in the first.
@@ -116,6 +118,7 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
         undecided_cells: outcome.undecided,
         slower,
         faster,
+        slower_repeats: outcomes::slower_repeats(&matched, limit.unwrap_or(threshold_percent / 100.0)),
         lost: outcomes::lost(&matched),
         faults: outcomes::faults(&matched),
         left_out: left_out(first, second, &matched, new_cells),
@@ -167,6 +170,7 @@ impl Comparison {
         let reasons = [
             (too_slow > 0)
                 .then(|| format!("{} slower by {limit_percent}% or more", counted(too_slow, "cell"))),
+            (too_slow == 0 && !self.slower_repeats.is_empty()).then(|| "some repeats are far slower".into()),
             (lost > 0).then(|| format!("{} lost", counted(lost, "cell"))),
             (faults > 0).then(|| format!("{} went wrong", counted(faults, "cell"))),
             (!self.left_out.is_empty()).then(|| "some results are left out".into()),
@@ -220,7 +224,11 @@ fn left_out(first: &Run, second: Option<&Run>, matched: &Matched, new_cells: usi
     let untimed = outcomes::untimed(matched).into_iter().map(|Event { span, outcome, .. }| {
         format!("{}, {}: {outcome}", span.what, size_range(span.min_bytes, span.max_bytes))
     });
-    missing.chain(untimed).collect()
+    let added = outcomes::unjudged_hosts(matched);
+    let added = (!added.is_empty()).then(|| {
+        format!("{}: only in the second run, and the first has no like test to judge by", hosts(&added))
+    });
+    missing.chain(untimed).chain(added).collect()
 }
 
 fn percent(log_ratio: f64) -> f64 {

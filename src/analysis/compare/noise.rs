@@ -24,6 +24,9 @@ const LOG_SIZES: (f64, f64) = ((2u64 << 20) as f64, (1u64 << 30) as f64);
 const LOG_LARGE_SHARE: f64 = 0.2;
 /// A test's first size also pays for warming up.
 const LOG_FIRST_SIZE_FACTOR: f64 = 1.5;
+/// Healthy logs differ by less than this, but for their first size, plus so many times the first run's roughness.
+const LOG_MOST_CHANGE: f64 = 0.2;
+const LOG_ROUGHNESSES: f64 = 2.5;
 /// Scatter is estimated from at least this many sizes, and in bands of twice as many.
 const LEAST_SIZES: usize = 12;
 const MOST_BANDS: usize = 6;
@@ -36,6 +39,7 @@ pub struct Reading<'a> {
     pub first_us: f64,
     pub log_ratio: f64,
     pub has_intervals: bool,
+    is_first_size: bool,
     /// What the intervals give, or else what is usual in a log.
     pub deviation: f64,
     /// A change that it may share with its neighbours, so that averaging does not lessen it.
@@ -58,6 +62,8 @@ pub struct Scatter(Vec<Band>);
 struct Band {
     up_to_us: f64,
     deviation: f64,
+    /// The deviation that the first run's curves show by themselves.
+    roughness: f64,
     sizes: usize,
 }
 
@@ -88,6 +94,7 @@ impl<'a> Reading<'a> {
             first_us,
             log_ratio: (second_us / first_us).ln(),
             has_intervals: stated.is_some(),
+            is_first_size,
             deviation: (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION),
             drift: LOG_DRIFT * log_share,
             launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
@@ -165,6 +172,7 @@ impl Scatter {
             Band {
                 up_to_us: sizes[sizes.len() - 1].0,
                 deviation: bends.min(gains).sqrt(),
+                roughness: bends.sqrt(),
                 sizes: sizes.len(),
             }
         };
@@ -180,6 +188,12 @@ impl Scatter {
     pub fn cautious(&self, time_us: f64, critical: f64) -> f64 {
         let widened = |band: &Band| band.deviation * student_factor(band.sizes, critical);
         self.band(time_us).map_or(0.0, widened).min(MOST_DEVIATION)
+    }
+
+    /// A change that is real whatever is usual in logs, since the first run is too smooth for such noise.
+    pub fn surely_real(&self, reading: &Reading) -> f64 {
+        let band = self.band(reading.first_us).filter(|_| !reading.has_intervals && !reading.is_first_size);
+        band.map_or(f64::INFINITY, |band| LOG_MOST_CHANGE + LOG_ROUGHNESSES * band.roughness)
     }
 
     fn band(&self, time_us: f64) -> Option<&Band> {

@@ -1,5 +1,6 @@
-//! Differences other than in time: cells that were lost or went wrong, and changes in what ran.
+//! Differences other than in the median time: cells that were lost or went wrong, and changes in what ran.
 
+use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use serde::Serialize;
@@ -7,6 +8,10 @@ use serde::Serialize;
 use super::Span;
 use super::matching::{Matched, Pair, Side};
 use crate::run::{Row, Used};
+
+/// One repeat is noisier than the median of several. It must be this far over the limit, at so many sizes in a row.
+const REPEAT_MARGIN: f64 = 1.25;
+const REPEAT_SIZES: usize = 3;
 
 /// The same thing, at neighbouring sizes of one series.
 #[derive(Debug, Serialize)]
@@ -44,6 +49,38 @@ pub fn untimed(matched: &Matched) -> Vec<Event> {
         (sides.iter().all(|side| side.is_ok()) && sides.iter().any(|side| side.time_us().is_none()))
             .then(|| "a time is 0".into())
     })
+}
+
+/// Losses that a median can hide: the slowest repeat is slower than the first run's slowest, or the fastest than its
+/// fastest. `limit` is a share of the first time.
+pub fn slower_repeats(matched: &Matched, limit: f64) -> Vec<Event> {
+    let factor = REPEAT_MARGIN * (1.0 + limit);
+    let of = |name: &str, pick: fn(f64, f64) -> f64, needs_as_many: bool| {
+        events(matched, |pair| {
+            // Which groups are paired by rank depends on their medians, and with fewer repeats the fastest is slower anyway.
+            let repeats = pair.second.rows.len();
+            let is_fair =
+                !pair.is_ranked && repeats > 1 && (!needs_as_many || repeats >= pair.first.rows.len());
+            let time_us =
+                |side: &Side| side.timings().map(|it| it.median_us).reduce(pick).filter(|&us| us > 0.0);
+            (is_fair && time_us(&pair.second)? > factor * time_us(&pair.first)?).then(|| {
+                format!("the {name} repeat is over {:.0}% slower than before", 100.0 * (factor - 1.0))
+            })
+        })
+    };
+    let all = of("slowest", f64::max, false).into_iter().chain(of("fastest", f64::min, true));
+    all.filter(|event| event.span.cells >= REPEAT_SIZES).collect()
+}
+
+/// The hosts that only the second run has, and only in cells with nothing to stand against.
+pub fn unjudged_hosts<'a>(matched: &Matched<'a>) -> Vec<String> {
+    let (mut known, mut added) = (BTreeSet::new(), BTreeSet::new());
+    let hosts = |side: &Side<'a>| side.rows.first().copied().into_iter().flat_map(|row| &row.venue.nodes);
+    for Pair { first, second, .. } in &matched.pairs {
+        known.extend(hosts(first));
+        if first.rows.is_empty() { &mut added } else { &mut known }.extend(hosts(second));
+    }
+    added.difference(&known).map(|&host| host.clone()).collect()
 }
 
 pub fn used_changes(matched: &Matched) -> Vec<Event> {

@@ -44,6 +44,7 @@ struct Total {
     evidence: f64,
     variance: f64,
     drift: f64,
+    surely_real: f64,
     /// The least and the greatest mean that describes them all fairly.
     fair: (f64, f64),
 }
@@ -98,14 +99,17 @@ impl Total {
         evidence: 0.0,
         variance: 0.0,
         drift: 0.0,
+        surely_real: 0.0,
         fair: (f64::NEG_INFINITY, f64::INFINITY),
     };
 
     /// An interval covers only the noise within a run, so the scatter counts if it is larger.
     fn of(reading: &Reading, scatter: &Scatter, critical: f64) -> Self {
         let deviation = reading.deviation.max(scatter.cautious(reading.first_us, critical));
-        let (evidence, drift) = (reading.evidence(), reading.drift);
-        let cell = Self { cells: 1.0, evidence, variance: deviation.powi(2), drift, ..Self::NONE };
+        let (evidence, drift, surely_real) =
+            (reading.evidence(), reading.drift, scatter.surely_real(reading));
+        let cell =
+            Self { cells: 1.0, evidence, variance: deviation.powi(2), drift, surely_real, ..Self::NONE };
         cell.fair_within(critical * deviation)
     }
 
@@ -115,6 +119,7 @@ impl Total {
             evidence: self.evidence + other.evidence,
             variance: self.variance + other.variance,
             drift: self.drift + other.drift,
+            surely_real: self.surely_real + other.surely_real,
             fair: (self.fair.0.max(other.fair.0), self.fair.1.min(other.fair.1)),
         }
     }
@@ -152,7 +157,8 @@ impl Search<'_> {
 
     /// The least mean that is beyond the noise.
     fn least_change(&self, total: &Total) -> f64 {
-        RUN_DRIFT_SHARE * self.threshold + total.drift / total.cells + self.critical * total.deviation()
+        let drift = RUN_DRIFT_SHARE * self.threshold + total.drift / total.cells;
+        (drift + self.critical * total.deviation()).min(total.surely_real / total.cells)
     }
 
     fn matters(&self, log_ratio: f64) -> bool {

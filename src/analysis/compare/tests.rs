@@ -396,3 +396,59 @@ fn a_time_of_0_cannot_be_judged() {
     assert_eq!(comparison.left_out, ["allreduce, 2 KiB: a time is 0"]);
     assert_eq!(comparison.failures, ["some results are left out"]);
 }
+
+/// A test on one host from 8 B to 2 GiB, with no intervals and with noise of up to 1%.
+fn logged_test(host: &str, group: u32, factor: impl Fn(u32) -> f64) -> Vec<Row> {
+    let mut random = fastrand::Rng::with_seed(factor(3).to_bits() ^ u64::from(group));
+    let row = |power| {
+        let mut row = measured(0, vec![]).row;
+        (row.cell.split, row.cell.group, row.cell.bytes) = (Split::Node, group, 1u64 << power);
+        (row.shared_gpu, row.venue.nodes) = (false, vec![host.into()]);
+        let time_us = (20.0 + row.cell.bytes as f64 / 4e5) * factor(power) * (0.99 + 0.02 * random.f64());
+        Row { timing: Some(Timing::without_samples(time_us)), ..row }
+    };
+    (3..32).map(row).collect()
+}
+
+#[test]
+fn a_smooth_first_run_shows_scattered_losses_without_intervals() {
+    let failures = |first: fn(u32) -> f64, factor: f64| {
+        let second = |power| first(power) * if [10, 14, 18].contains(&power) { factor } else { 1.0 };
+        gate(logged_test("a", 0, first), logged_test("a", 0, second)).failures
+    };
+    assert_eq!(failures(|_| 1.0, 1.3), ["3 cells slower by 10% or more"]);
+    assert_eq!(failures(|_| 1.0, 1.19), [""; 0]);
+    assert_eq!(failures(|power| 1.0 + 0.1 * f64::from(power % 2), 1.3), [""; 0]);
+}
+
+#[test]
+fn a_median_hides_no_slow_repeat() {
+    let fails = |first: &[f64], second: &[f64]| {
+        let run = |factors: &[f64]| factors.iter().flat_map(|&it| logged_test("a", 0, |_| it)).collect();
+        !gate(run(first), run(second)).failures.is_empty()
+    };
+    assert!(fails(&[1.0, 1.0, 1.0], &[1.0, 3.0, 1.0]) && fails(&[1.0], &[1.0, 1.0, 1.5]));
+    assert!(fails(&[1.0, 2.0], &[2.0, 2.0]) && fails(&[1.0, 8.0], &[8.0, 8.0]));
+    assert!(!fails(&[1.0, 2.0], &[2.0, 1.0]) && !fails(&[1.0, 1.0, 1.0], &[1.0, 1.15, 1.0]));
+
+    let steady = || logged_test("a", 0, |_| 1.0);
+    let late_call = logged_test("a", 0, |power| if power == 12 { 9.0 } else { 1.0 });
+    assert_eq!(gate(steady(), [steady(), late_call, steady()].concat()).failures, [""; 0]);
+}
+
+#[test]
+fn a_new_host_is_judged_or_named() {
+    let with = |last: Vec<Row>| [logged_test("a", 0, |_| 1.0), logged_test("b", 1, |_| 1.0), last].concat();
+    let successor = |factor| gate(with(logged_test("c", 2, |_| 3.0)), with(logged_test("d", 2, |_| factor)));
+    assert_eq!(successor(2.5).failures, ["29 cells slower by 10% or more"]);
+    assert_eq!(successor(1.0).failures, [""; 0]);
+
+    let mut short = logged_test("d", 2, |_| 3.0);
+    short.iter_mut().for_each(|row| row.cell.ranks -= 1);
+    let comparison = gate(with(vec![]), with(short));
+    assert_eq!(
+        comparison.left_out,
+        ["d: only in the second run, and the first has no like test to judge by"]
+    );
+    assert_eq!(comparison.failures, ["some results are left out"]);
+}
