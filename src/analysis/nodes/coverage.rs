@@ -61,7 +61,7 @@ fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
     let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
     for &node in nodes {
         let groups = groups_of.get(node).map_or(&[][..], Vec::as_slice);
-        if !groups.iter().any(|group| group.is_good()) {
+        if !groups.iter().any(|group| group.is_good()) || is_always_bad(groups) {
             by_cause.entry(cause(groups)).or_default().push(node);
         }
     }
@@ -69,6 +69,11 @@ fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
         format!("{} under `--split {}`: {cause}", listed(&nodes), table.split)
     };
     by_cause.into_iter().map(sentence).collect()
+}
+
+/// One group may be a little slow by chance, but not each of several.
+fn is_always_bad(groups: &[&Standing]) -> bool {
+    groups.len() > 1 && groups.iter().all(|group| group.is_bad())
 }
 
 /// Why none of a node's groups clears it.
@@ -79,7 +84,7 @@ fn cause(groups: &[&Standing]) -> String {
         return "never in a group".into();
     };
     match (kindest.health, kindest.lacks) {
-        (Health::Grave, _) => "only in groups that were bad, perhaps through other nodes".into(),
+        _ if kindest.health == Health::Grave || is_always_bad(groups) => "only in groups that were bad, perhaps through other nodes".into(),
         (_, Some(scope)) => format!("no time{}", words::scope(scope)),
         (Health::Unknown, None) => "no time that a like group has too".into(),
         _ => "far slower than the others, but too unsteady to be sure. Measure again, with a longer --cell-time".into(),

@@ -556,3 +556,11 @@ fn a_floor_holds_for_each_test_and_its_largest_size_but_not_for_each_setting() {
     short.retain(|row| !has_node(row, 2) || row.cell.bytes < 1 << 33);
     assert_eq!(below(short), ["gpu2.example under `--split node`: no time in allreduce at 8 GiB"]);
 }
+
+#[test]
+fn a_node_that_is_a_little_slow_with_every_partner_is_never_cleared() {
+    let mut run = Cluster { noise: 0.0, rounds: 2, ..Cluster::new(8, 1, &[]) }.run("pairs", 0);
+    let is_hit = |row: &&mut Row| row.venue.round == Some(0) || has_node(row, 1);
+    run.rows.iter_mut().filter(is_hit).for_each(|row| slow_down(row, 1.14));
+    assert_eq!(verdict(&run), (vec![], false));
+}
