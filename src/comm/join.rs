@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::endpoint::Endpoint;
+use super::guard::Guard;
 use super::runtime::{Runtime, Switch};
 use super::{Communicator, Config, Network, Selector};
 use crate::collective::Transport;
@@ -38,14 +39,23 @@ impl Communicator {
         let ranks = devices.len().min(u32::MAX as usize) as u32;
         config.check(ranks)?;
         let jobs = Job::local(ranks, MIN_CALL_TIMEOUT);
-        on_threads(jobs.iter().zip(devices), |(job, device)| Self::join(job, device, config))
+        let each = jobs.iter().zip(devices).zip(Guard::for_ranks(ranks));
+        on_threads(each, |((job, device), guard)| Self::create(job, device, config, Some(guard)))
             .into_iter()
             .collect()
     }
 
     /// One rank's end of a new communicator of `parent`'s ranks, all of which must call this. If a link between
     /// two of them is ever cut, `parent` fails.
+    ///
+    /// The ranks may be in several processes, so their launches have no [`Guard`]. The caller must launch in the same
+    /// order on all ranks and give each buffer to one stream. After an abort, all ranks must synchronize and drop the
+    /// communicator before any uses its buffers again.
     pub(crate) fn join(parent: &Job, device: &Device, config: &Config) -> Result<Self> {
+        Self::create(parent, device, config, None)
+    }
+
+    fn create(parent: &Job, device: &Device, config: &Config, guard: Option<Guard>) -> Result<Self> {
         let (rank, ranks) = (parent.rank(), parent.ranks());
         config.check(ranks)?;
         let job = parent.duplicate(config.timeout.max(MIN_CALL_TIMEOUT))?;
@@ -73,12 +83,29 @@ impl Communicator {
             }
             endpoints.iter_mut().for_each(|endpoint| endpoint.connections.adapters = adapters.clone());
             job.on_alarm(move || abort.raise());
-            let runtime =
-                Runtime::new(&endpoints[0], job.alarm(), config.timeout, proxies.own, proxies.nearby, switch);
+            let runtime = Runtime::new(
+                &endpoints[0],
+                job.alarm(),
+                config.timeout,
+                proxies.own,
+                proxies.nearby,
+                switch,
+                guard,
+            );
             Ok((runtime, endpoints))
         };
         let (runtime, endpoints) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
-        Ok(Self { job, config: config.clone(), wiring, links, network, selector, runtime, endpoints })
+        Ok(Self {
+            job,
+            config: config.clone(),
+            wiring,
+            links,
+            network,
+            selector,
+            runtime,
+            endpoints,
+            prepared: 0,
+        })
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod call;
 mod endpoint;
+mod guard;
 mod join;
 mod network;
 mod options;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 pub use call::Call;
 pub(crate) use call::Pairing;
 use endpoint::Endpoint;
+use guard::Footprint;
 pub use join::nodes_of;
 pub use network::FabricOutline;
 use network::Network;
@@ -44,6 +46,14 @@ const MAX_UNFINISHED_RUNS: usize = 4096;
 ///
 /// Every rank must call [`Communicator::prepare`] or [`Communicator::run`] in the same order, each from its own
 /// thread, and launch in the same order. A rank with no part in a group of sends and receives passes no calls.
+///
+/// A rank cannot be cloned, so two threads cannot prepare operations for it at once:
+///
+/// ```compile_fail,E0599
+/// # use collbench::{Communicator, Config, Device};
+/// let rank = Communicator::local(&[Device::cpu()], &Config::default()).unwrap().remove(0);
+/// let second = rank.clone();
+/// ```
 pub struct Communicator {
     job: Job,
     config: Config,
@@ -54,6 +64,8 @@ pub struct Communicator {
     runtime: Arc<Runtime>,
     /// This rank's, and on rank 0 of several nodes also the CollNet switch's.
     endpoints: Vec<Endpoint>,
+    /// How many operations have been prepared.
+    prepared: u64,
 }
 
 /// The offers of one endpoint to another: from, to, and the offers.
@@ -86,7 +98,9 @@ impl Communicator {
         let usable = if stream.kept() > MAX_UNFINISHED_RUNS { stream.synchronize() } else { Ok(()) };
         // Agreed first, so that no rank launches an operation that another will not.
         self.job.all_ok(usable.and_then(|()| self.runtime.claim(stream)))?;
-        self.prepare(calls, &Options::default())?.launch(stream)
+        let operation = self.prepare(calls, &Options::default())?;
+        self.job.all_ok(prepared::reserve(std::slice::from_ref(&operation), stream))?;
+        operation.launch(stream)
     }
 
     /// Checks, connects, compiles and allocates for a group of calls, which then launch as one.
@@ -99,7 +113,9 @@ impl Communicator {
         let request = self.runtime.check_alive().and_then(|()| Request::new(calls, options, self));
         let requests = self.job.agree(request)?;
 
-        let offered = Plan::new(&requests, options, self).and_then(|plan| {
+        let plan =
+            request::check_apart(&requests, self.rank()).and_then(|()| Plan::new(&requests, options, self));
+        let offered = plan.and_then(|plan| {
             let endpoints = self.endpoints.iter_mut().zip(&plan.parts);
             let offered = endpoints
                 .map(|(endpoint, part)| endpoint.offer(part, plan.wire))
@@ -162,7 +178,15 @@ impl Communicator {
             transport: summaries.iter().map(|summary| summary.2).max().unwrap_or(Transport::None),
             note: plan.note,
         };
-        Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, used))
+        // Rank 0 launches for the switch, whose number is `ranks`.
+        let peers = loaded.iter().flat_map(|loaded| loaded.ends.keys()).map(|link| link.peer % ranks);
+        let footprint = Footprint {
+            number: self.prepared,
+            buffers: requests[self.rank() as usize].buffers(calls)?,
+            peers: peers.filter(|&peer| peer != self.rank()).collect(),
+        };
+        self.prepared += 1;
+        Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, footprint, used))
     }
 
     /// The kind of link to each other rank.
@@ -190,8 +214,6 @@ impl Communicator {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        if self.runtime.alarm.is_raised() {
-            self.runtime.proxy.iter().for_each(|proxy| proxy.withdraw());
-        }
+        self.runtime.withdraw_if_aborted();
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 
 use super::endpoint::Loaded;
+use super::guard::{Footprint, Guard};
 use super::runtime::Runtime;
 use crate::collective::{Protocol, Transport};
 use crate::device::cuda::{CudaGraph, CudaStream};
@@ -23,6 +24,7 @@ struct Operation {
     /// The rank's program, and then the switch's if this rank runs one.
     loaded: Vec<Loaded>,
     _buffers: Vec<Arc<Memory>>,
+    footprint: Footprint,
     used: Used,
 }
 
@@ -57,9 +59,10 @@ impl Prepared {
         runtime: Arc<Runtime>,
         loaded: Vec<Loaded>,
         buffers: Vec<Arc<Memory>>,
+        footprint: Footprint,
         used: Used,
     ) -> Self {
-        Self(Arc::new(Operation { runtime, loaded, _buffers: buffers, used }))
+        Self(Arc::new(Operation { runtime, loaded, _buffers: buffers, footprint, used }))
     }
 
     /// What the library chose, and how much of what was asked for it could use.
@@ -68,9 +71,15 @@ impl Prepared {
     }
 
     /// Queues the operation and returns. A communicator's launches must all be on one stream until that has
-    /// been synchronized; a launch on a second one is an error that queues nothing.
+    /// been synchronized; a launch on a second one is an error that queues nothing. So is a launch on buffers that
+    /// are [in use](crate::Buffer) elsewhere. If another communicator's launches on this stream use them, it waits
+    /// for those. A launch in another order than a peer's aborts the communicator.
     pub fn launch(&self, stream: &mut Stream) -> Result<()> {
-        self.0.runtime.claim(stream)?;
+        launch_checked(std::slice::from_ref(self), stream, |stream| self.queue(stream))
+    }
+
+    /// Only for [`launch_checked`] to call.
+    fn queue(&self, stream: &mut Stream) -> Result<()> {
         self.launch_switch()?;
         stream.keep(&self.0);
         // SAFETY: the stream keeps the operation, which keeps all that it addresses, and the claim puts the
@@ -170,16 +179,55 @@ impl Graph {
         Ok(graph)
     }
 
-    /// Queues all the operations and returns.
+    /// Queues all the operations and returns. It makes the checks of [`Prepared::launch`] for all of them at once,
+    /// so operations of different communicators cannot share a buffer that one of them writes.
     pub fn launch(&self, stream: &mut Stream) -> Result<()> {
         let operations = &self.0.operations;
-        operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
-        let Some(cuda) = &self.0.cuda else {
-            return operations.iter().try_for_each(|operation| operation.launch(stream));
-        };
-        operations.iter().try_for_each(Prepared::launch_switch)?;
-        stream.keep(&self.0);
-        // SAFETY: the stream keeps the graph and its operations.
-        unsafe { stream.cuda()?.replay(cuda) }
+        launch_checked(operations, stream, |stream| {
+            let Some(cuda) = &self.0.cuda else {
+                return operations.iter().try_for_each(|operation| operation.queue(stream));
+            };
+            operations.iter().try_for_each(Prepared::launch_switch)?;
+            stream.keep(&self.0);
+            // SAFETY: the stream keeps the graph and its operations.
+            unsafe { stream.cuda()?.replay(cuda) }
+        })
     }
+}
+
+/// Claims the operations' communicators for `stream`, and reserves their buffers.
+pub(super) fn reserve(operations: &[Prepared], stream: &mut Stream) -> Result<()> {
+    let claim = |stream: &mut Stream| operations.iter().try_for_each(|each| each.0.runtime.claim(stream));
+    let reserve =
+        || guarded(operations).try_for_each(|(guard, operation)| guard.reserve(&operation.footprint));
+    claim(stream)?;
+    match reserve() {
+        // The stream's order is not enough: if the other communicator is aborted, its peers may go on writing.
+        Err(_) if stream.watched() > 1 => {
+            stream.synchronize()?;
+            claim(stream).and_then(|()| reserve())
+        }
+        outcome => outcome,
+    }
+}
+
+/// Makes the checks for launching `operations`, and then has `queue` launch them.
+fn launch_checked(
+    operations: &[Prepared],
+    stream: &mut Stream,
+    queue: impl FnOnce(&mut Stream) -> Result<()>,
+) -> Result<()> {
+    reserve(operations, stream)?;
+    let ordered =
+        guarded(operations).try_for_each(|(guard, operation)| guard.check_order(&operation.footprint));
+    // The peers count on these launches by now, and would take the next ones for them.
+    let abort =
+        |_: &Error| guarded(operations).for_each(|(_, operation)| _ = operation.runtime.alarm.raise());
+    ordered.and_then(|()| queue(stream)).inspect_err(abort)
+}
+
+fn guarded(operations: &[Prepared]) -> impl Iterator<Item = (&Guard, &Operation)> {
+    operations
+        .iter()
+        .filter_map(|Prepared(operation)| Some((operation.runtime.guard.as_ref()?, &**operation)))
 }

@@ -1,5 +1,6 @@
 //! Checks one rank's arguments, and puts them in the form in which the other ranks are told of them.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -7,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::call::{Call, Pairing, Signature};
 use super::{Communicator, Options};
 use crate::collective::ReduceOp;
-use crate::device::{Buffer, Device, Handle, place_name};
+use crate::device::{Access, Buffer, Device, Handle, place_name};
 use crate::error::{Error, Result};
 
 const MAX_GROUP_CALLS: usize = 2048;
@@ -71,6 +72,31 @@ impl Request {
         }
         Ok(Self { options: options.describe(), calls })
     }
+
+    /// The ranges that it reads and writes. `calls` are those that it was made from.
+    pub fn buffers(&self, calls: &[Call]) -> Result<Vec<(Buffer, Access)>> {
+        let all = self.calls.iter().zip(calls).flat_map(|(checked, call)| {
+            [(checked.input, &call.input, Access::Read), (checked.output, &call.output, Access::Write)]
+        });
+        let used = all.filter_map(|(span, buffer, access)| Some((span?, buffer.as_ref()?, access)));
+        used.map(|(span, buffer, access)| Ok((buffer.slice(0, span.bytes)?, access))).collect()
+    }
+}
+
+/// Refuses a group in which `rank` writes memory that another rank was given too.
+pub fn check_apart(requests: &[Request], rank: u32) -> Result<()> {
+    let outputs = Vec::from_iter(requests[rank as usize].calls.iter().filter_map(|call| call.output));
+    let handles = BTreeSet::from_iter(outputs.iter().map(|output| output.handle));
+    let is_written = |span: Span| {
+        handles.contains(&span.handle)
+            && outputs.iter().any(|&output| output.handle == span.handle && overlap(Some(output), Some(span)))
+    };
+    for (request, other) in requests.iter().zip(0..).filter(|&(_, other)| other != rank) {
+        if request.calls.iter().flat_map(|call| [call.input, call.output]).flatten().any(is_written) {
+            return Err(Error::Invalid(format!("rank {rank} writes memory that rank {other} uses too")));
+        }
+    }
+    Ok(())
 }
 
 fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<Checked, String> {

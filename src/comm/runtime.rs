@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use super::endpoint::Endpoint;
+use super::guard::Guard;
 use crate::device::{Device, Stream, Watch};
 use crate::error::{Error, Result};
 use crate::executor::Status;
@@ -21,6 +22,8 @@ pub struct Runtime {
     pub timeout: Duration,
     pub proxy: Option<Arc<Proxy>>,
     pub switch: Option<Switch>,
+    /// Only the communicators that users make have one.
+    pub guard: Option<Guard>,
     device: Device,
     status: Arc<Status>,
     /// All of this process, which must outlive the last rank that may still be receiving from them.
@@ -48,6 +51,7 @@ impl Runtime {
         proxy: Option<Arc<Proxy>>,
         proxies: Vec<Arc<Proxy>>,
         switch: Option<Switch>,
+        guard: Option<Guard>,
     ) -> Arc<Self> {
         let (rank, device, status) = (own.rank, own.device.clone(), own.status.clone());
         Arc::new(Self {
@@ -56,6 +60,7 @@ impl Runtime {
             timeout,
             proxy,
             switch,
+            guard,
             device,
             status,
             proxies,
@@ -92,6 +97,13 @@ impl Runtime {
         })
     }
 
+    /// After an abort, keeps the proxy from using the rank's buffers again.
+    pub fn withdraw_if_aborted(&self) {
+        if self.alarm.is_raised() {
+            self.proxy.iter().for_each(|proxy| proxy.withdraw());
+        }
+    }
+
     fn proxy_failure(&self) -> Option<Error> {
         self.proxies.iter().find_map(|proxy| proxy.failure())
     }
@@ -116,6 +128,15 @@ impl Runtime {
         let lanes =
             (data.is_none() && credit.is_none() && !stalls.is_empty()).then(|| "its own lanes".into());
         [data, credit, lanes].into_iter().flatten().collect()
+    }
+}
+
+impl Drop for Runtime {
+    fn drop(&mut self) {
+        // This must come before the guard frees the buffers.
+        if self.guard.is_some() {
+            self.withdraw_if_aborted();
+        }
     }
 }
 
@@ -177,6 +198,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         self.0.switch.iter().for_each(Switch::finish);
         self.0.proxy.iter().for_each(|proxy| proxy.set_busy(false));
+        self.0.guard.iter().for_each(|guard| guard.finish(self.0.status.abort.is_raised()));
         self.0.claimed.store(false, Ordering::Release);
     }
 }

@@ -11,6 +11,7 @@ use super::Device;
 use super::cuda::{Attached, Gpu, Residence};
 use super::lending::{self, Loan, Offer};
 use super::mapping::Mapping;
+use super::reservation::{Access, Holder, Reserved};
 use crate::error::{Error, Result};
 use crate::job::random;
 use crate::lock;
@@ -31,6 +32,7 @@ pub struct Memory {
     address: u64,
     bytes: u64,
     owner: Owner,
+    reserved: Reserved,
 }
 
 enum Owner {
@@ -55,11 +57,24 @@ pub struct Handle {
 }
 
 /// A range of a device's memory. Clones and slices share the allocation, and keep it alive.
+///
+/// Any thread may hold a buffer, but a range has either one writer or any number of readers. A launch counts as a
+/// reader of its inputs and a writer of its outputs until its stream has been synchronized. A read, write or launch
+/// that would break this rule fails with [`Error::Invalid`].
+///
+/// After an abort, peers may still be using the buffers of unfinished operations. Those buffers stay in use until
+/// every rank's communicator, operations and graphs have been dropped, and their streams synchronized or dropped.
 #[derive(Clone)]
 pub struct Buffer {
     memory: Arc<Memory>,
     offset: u64,
     bytes: u64,
+}
+
+/// Ranges of buffers that nobody else may write, or in some cases read, until this is dropped.
+pub struct Reservation {
+    holder: Holder,
+    memories: BTreeMap<Handle, Arc<Memory>>,
 }
 
 impl Handle {
@@ -145,7 +160,7 @@ impl Memory {
     fn register(process: [u64; 2], address: u64, bytes: u64, owner: Owner) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         let handle = Handle { process, serial: NEXT.fetch_add(1, Ordering::Relaxed) };
-        let memory = Arc::new(Self { handle, address, bytes, owner });
+        let memory = Arc::new(Self { handle, address, bytes, owner, reserved: Reserved::default() });
         lock(&LIVE).insert(handle.serial, Arc::downgrade(&memory));
         memory
     }
@@ -287,6 +302,16 @@ impl Buffer {
     /// # Safety
     /// The range must stay valid until every clone of the buffer, every operation prepared with it on any
     /// rank, and all queued work that uses it are gone. Nothing else may touch it while such work runs.
+    /// That includes other buffers that wrap the same memory. After an abort, such work may run until all ranks
+    /// have dropped the communicator and its operations.
+    ///
+    /// Safe code cannot make a second buffer of the same memory:
+    ///
+    /// ```compile_fail,E0133
+    /// # let device = collbench::Device::cpu();
+    /// let buffer = device.alloc(8).unwrap();
+    /// let alias = collbench::Buffer::from_raw(&device, buffer.address(), 8);
+    /// ```
     pub unsafe fn from_raw(device: &Device, address: u64, bytes: u64) -> Result<Self> {
         if let Some(gpu) = device.gpu().filter(|_| bytes > 0) {
             gpu.check_owns(address)?;
@@ -322,6 +347,32 @@ impl Buffer {
     /// The GPU that holds it. Host memory has none.
     pub(crate) fn ordinal(&self) -> Option<u32> {
         self.memory.gpu().map(|gpu| gpu.ordinal)
+    }
+}
+
+impl Reservation {
+    pub fn add(&mut self, buffer: &Buffer, access: Access) -> Result<()> {
+        let Buffer { memory, offset, bytes } = buffer;
+        if !memory.reserved.try_add(self.holder, *offset..offset + bytes, access) {
+            return Err(Error::Invalid(format!(
+                "the buffer of {buffer:?} is in use: synchronize the stream that uses it or, after an abort, drop \
+                 that communicator and its operations on all ranks"
+            )));
+        }
+        self.memories.entry(memory.handle).or_insert_with(|| memory.clone());
+        Ok(())
+    }
+}
+
+impl Default for Reservation {
+    fn default() -> Self {
+        Self { holder: Holder::unique(), memories: BTreeMap::new() }
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.memories.values().for_each(|memory| memory.reserved.remove(self.holder));
     }
 }
 

@@ -10,15 +10,17 @@ mod marks;
 mod memory;
 mod pattern;
 mod product;
+mod reservation;
 mod stream;
 
 use std::sync::Arc;
 
 pub use cpu::{Advance, Task};
 pub use marks::Marks;
-pub use memory::{Buffer, Handle, Memory};
+pub use memory::{Buffer, Handle, Memory, Reservation};
 pub use pattern::{Pattern, TALLIES};
 pub use product::Product;
+pub use reservation::Access;
 pub use stream::{Stream, Watch};
 
 use crate::collective::Backend;

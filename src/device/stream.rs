@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::cuda::CudaStream;
-use super::{Buffer, Device, Kind, Task, cpu};
+use super::{Access, Buffer, Device, Kind, Reservation, Task, cpu};
 use crate::error::{Error, Result};
 
 /// How often a wait looks for signs of life.
@@ -15,6 +15,24 @@ const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 const GRACE: Duration = Duration::from_secs(60);
 
 /// A queue of operations on one device. They run in order, while the host goes on.
+///
+/// A stream can move to another thread, but two threads cannot use it at once:
+///
+/// ```compile_fail,E0499
+/// # let device = collbench::Device::cpu();
+/// let (mut stream, buffer) = (device.stream().unwrap(), device.alloc(1).unwrap());
+/// std::thread::scope(|scope| {
+///     scope.spawn(|| stream.write(&buffer, &[1]));
+///     scope.spawn(|| stream.read(&buffer));
+/// });
+/// ```
+///
+/// Nor can it be cloned:
+///
+/// ```compile_fail,E0599
+/// let stream = collbench::Device::cpu().stream().unwrap();
+/// let second = stream.clone();
+/// ```
 pub struct Stream {
     device: Device,
     queue: Queue,
@@ -86,17 +104,23 @@ impl Stream {
         self.watches.drain(..).try_for_each(|(_, watch)| watch.outcome())
     }
 
-    /// Waits for the stream, and then copies `data` to the start of `buffer`.
+    /// Waits for the stream, and then copies `data` to the start of `buffer`. It is an error if that range is
+    /// [in use](Buffer) elsewhere.
     pub fn write(&mut self, buffer: &Buffer, data: &[u8]) -> Result<()> {
         let range = buffer.slice(0, data.len() as u64)?;
         self.synchronize()?;
+        let mut reservation = Reservation::default();
+        reservation.add(&range, Access::Write)?;
         let (memory, offset) = range.memory();
         memory.write(offset, data)
     }
 
-    /// Waits for the stream, and then returns what `buffer` holds.
+    /// Waits for the stream, and then returns what `buffer` holds. It is an error if the buffer is
+    /// [being written](Buffer) elsewhere.
     pub fn read(&mut self, buffer: &Buffer) -> Result<Vec<u8>> {
         self.synchronize()?;
+        let mut reservation = Reservation::default();
+        reservation.add(buffer, Access::Read)?;
         let mut data = vec![0; buffer.bytes() as usize];
         let (memory, offset) = buffer.memory();
         memory.read(offset, &mut data)?;
@@ -125,6 +149,11 @@ impl Stream {
     /// How many things are being kept.
     pub(crate) fn kept(&self) -> usize {
         self.kept.len()
+    }
+
+    /// How many owners have work that is being watched.
+    pub(crate) fn watched(&self) -> usize {
+        self.watches.len()
     }
 
     /// Has queued work of `owner` watched, unless it already is.
@@ -175,6 +204,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         if self.synchronize().is_err() && !self.kept.is_empty() {
             // The device may still be using these.
+            self.watches.iter().for_each(|(_, watch)| watch.abort());
             std::mem::forget(std::mem::take(&mut self.kept));
         }
     }

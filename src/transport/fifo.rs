@@ -192,6 +192,10 @@ impl End {
 
     /// How many messages this end has been launched for. Its rank's stream must be idle.
     pub fn count(&self) -> Result<u64> {
+        if self.half.counts.gpu().is_none() {
+            // A worker may be storing it at this moment.
+            return Ok(self.half.counts.word(self.half.count_offset).load(Ordering::Relaxed));
+        }
         let mut bytes = [0; 8];
         self.half.counts.read(self.half.count_offset, &mut bytes)?;
         Ok(u64::from_ne_bytes(bytes))

@@ -3,6 +3,7 @@
 mod arguments;
 mod endurance;
 mod groups;
+mod races;
 mod small_floats;
 mod traces;
 

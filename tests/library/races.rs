@@ -1,0 +1,189 @@
+//! Whatever would race on a buffer is refused. One thread drives all ranks, so that the order of events is fixed.
+
+use collbench::DataType::U8;
+use collbench::ReduceOp::Sum;
+use collbench::{
+    Algorithm, Buffer, Call, Choice, Communicator, Config, Device, Error, Graph, Options, Prepared, Protocol,
+    Result, Stream,
+};
+
+use crate::gpu;
+
+const BYTES: u64 = 64;
+
+/// Two ranks, each with a stream, an input of ones and an output.
+struct Pair {
+    communicators: Vec<Communicator>,
+    streams: [Stream; 2],
+    inputs: [Buffer; 2],
+    outputs: [Buffer; 2],
+    options: Options,
+}
+
+impl Pair {
+    /// The ranks write into each other's buffers: directly on one node, and through their proxies on two.
+    fn new(device: &Device, nodes: u32) -> Self {
+        let (mut config, mut options) = (Config::default(), Options::default());
+        config.virtual_nodes = nodes;
+        options.algorithm = Choice::BuiltIn(if nodes == 1 { Algorithm::Direct } else { Algorithm::Ring });
+        (options.protocol, options.registered) = (Some(Protocol::Simple), true);
+        let mut streams = [(); 2].map(|()| device.stream().unwrap());
+        let [inputs, outputs] = [(); 2].map(|()| [(); 2].map(|()| device.alloc(BYTES).unwrap()));
+        inputs.iter().for_each(|input| streams[0].write(input, &[1; BYTES as usize]).unwrap());
+        let communicators = Communicator::local(&[device.clone(), device.clone()], &config).unwrap();
+        Self { communicators, streams, inputs, outputs, options }
+    }
+
+    fn try_prepare(&mut self) -> Vec<Result<Prepared>> {
+        let (inputs, outputs, options) = (&self.inputs, &self.outputs, &self.options);
+        std::thread::scope(|scope| {
+            let threads = Vec::from_iter(self.communicators.iter_mut().zip(0..).map(|(each, rank)| {
+                let call = Call::all_reduce(&inputs[rank], &outputs[rank], inputs[rank].bytes(), U8, Sum);
+                scope.spawn(move || each.prepare(&[call], options))
+            }));
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        })
+    }
+
+    fn prepare(&mut self) -> Vec<Prepared> {
+        self.try_prepare().into_iter().map(Result::unwrap).collect()
+    }
+
+    fn launch(&mut self, operations: &[Prepared]) {
+        operations.iter().zip(&mut self.streams).for_each(|(each, stream)| each.launch(stream).unwrap());
+    }
+
+    fn synchronize(&mut self) {
+        self.streams.iter_mut().for_each(|stream| stream.synchronize().unwrap());
+    }
+}
+
+fn in_use<T>(outcome: Result<T>) -> bool {
+    matches!(outcome, Err(Error::Invalid(message)) if message.contains("is in use"))
+}
+
+fn queued_work_has_its_buffers_to_itself(device: &Device) {
+    let (mut pair, mut other) = (Pair::new(device, 1), device.stream().unwrap());
+    let whole = device.alloc(2 * BYTES).unwrap();
+    pair.outputs[0] = whole.slice(0, BYTES).unwrap();
+    let sums = pair.prepare();
+    let graphs = [0, 1].map(|rank| Graph::capture(&sums[rank..=rank], &mut pair.streams[rank]).unwrap());
+    for as_graph in [false, true] {
+        std::thread::scope(|scope| {
+            for ((sum, graph), stream) in sums.iter().zip(&graphs).zip(&mut pair.streams) {
+                scope
+                    .spawn(move || if as_graph { graph.launch(stream) } else { sum.launch(stream) }.unwrap());
+            }
+        });
+        assert!(in_use(other.write(&pair.inputs[0], &[9])));
+        assert!(in_use(other.read(&whole)));
+        let (last, stream) = (whole.slice(BYTES - 1, 1).unwrap(), &mut other);
+        assert!(std::thread::scope(|scope| scope
+            .spawn(move || in_use(stream.write(&last, &[9])))
+            .join()
+            .unwrap()));
+        assert_eq!(other.read(&pair.inputs[0]).unwrap(), [1; BYTES as usize]);
+        other.write(&whole.slice(BYTES, BYTES).unwrap(), &[9]).unwrap();
+        pair.synchronize();
+        assert_eq!(other.read(&whole).unwrap()[BYTES as usize - 1..][..2], [2, 9]);
+    }
+}
+
+fn two_communicators_share_a_buffer_only_on_one_stream(device: &Device) {
+    let (mut first, mut second) = (Pair::new(device, 1), Pair::new(device, 1));
+    second.inputs = first.outputs.clone();
+    let (firsts, seconds) = (first.prepare(), second.prepare());
+    first.launch(&firsts);
+    assert!(in_use(seconds[0].launch(&mut second.streams[0])));
+    second.synchronize();
+    first.launch(&seconds);
+    assert_eq!(first.streams[0].read(&second.outputs[0]).unwrap(), [4; BYTES as usize]);
+}
+
+fn two_ranks_share_only_an_input(device: &Device) {
+    let mut pair = Pair::new(device, 1);
+    pair.inputs[1] = pair.inputs[0].clone();
+    let sums = pair.prepare();
+    pair.launch(&sums);
+    pair.synchronize();
+    for shared in [pair.inputs[0].clone(), pair.outputs[0].clone()] {
+        pair.inputs[1] = device.alloc(BYTES).unwrap();
+        pair.outputs[1] = shared;
+        for outcome in pair.try_prepare() {
+            assert!(matches!(outcome, Err(Error::Invalid(message)) if message.contains("uses too")));
+        }
+    }
+}
+
+fn launches_in_different_orders_abort(device: &Device) {
+    let mut pair = Pair::new(device, 1);
+    let (firsts, seconds) = (pair.prepare(), pair.prepare());
+    firsts[0].launch(&mut pair.streams[0]).unwrap();
+    let outcome = seconds[1].launch(&mut pair.streams[1]);
+    assert!(matches!(outcome, Err(Error::Failed(message)) if message.contains("different orders")));
+    assert!(pair.streams[0].synchronize().is_err());
+}
+
+fn an_abort_keeps_buffers_until_all_ranks_are_gone(device: &Device) {
+    for nodes in [1, 2] {
+        let mut pair = Pair::new(device, nodes);
+        let mut sums = pair.prepare();
+        sums[0].launch(&mut pair.streams[0]).unwrap();
+        pair.communicators[1].abort();
+        let Pair { mut communicators, streams: [mut stream, _], inputs, outputs, .. } = pair;
+        assert!(stream.synchronize().is_err());
+        assert!(in_use(stream.read(&outputs[0])) && in_use(stream.write(&inputs[0], &[9])));
+        drop((communicators.remove(0), sums.remove(0)));
+        assert!(in_use(stream.read(&outputs[0])));
+        drop(communicators);
+        assert!(in_use(stream.read(&outputs[0])));
+        drop(sums);
+        stream.write(&outputs[0], &[9]).unwrap();
+    }
+}
+
+fn races_are_refused(device: &Device) {
+    queued_work_has_its_buffers_to_itself(device);
+    two_communicators_share_a_buffer_only_on_one_stream(device);
+    two_ranks_share_only_an_input(device);
+    launches_in_different_orders_abort(device);
+    an_abort_keeps_buffers_until_all_ranks_are_gone(device);
+}
+
+#[test]
+fn races_are_refused_on_the_host() {
+    races_are_refused(&Device::cpu());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn races_are_refused_on_the_gpu() {
+    races_are_refused(&gpu());
+}
+
+#[test]
+fn a_forgotten_stream_keeps_its_buffers() {
+    let mut pair = Pair::new(&Device::cpu(), 1);
+    let sums = pair.prepare();
+    pair.launch(&sums);
+    let Pair { communicators, streams: [forgotten, mut stream], outputs, .. } = pair;
+    std::mem::forget(forgotten);
+    drop((communicators, sums));
+    assert!(in_use(stream.read(&outputs[0])));
+}
+
+#[test]
+fn run_tells_every_rank_of_a_buffer_in_use() {
+    let (mut first, mut second) = (Pair::new(&Device::cpu(), 1), Pair::new(&Device::cpu(), 1));
+    let sums = first.prepare();
+    first.launch(&sums);
+    let buffers = [&first.outputs[0], &second.outputs[1]];
+    std::thread::scope(|scope| {
+        for ((each, stream), buffer) in second.communicators.iter_mut().zip(&mut second.streams).zip(buffers)
+        {
+            scope.spawn(move || {
+                assert!(in_use(each.run(&[Call::all_reduce(buffer, buffer, 1, U8, Sum)], stream)))
+            });
+        }
+    });
+}
