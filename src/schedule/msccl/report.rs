@@ -65,7 +65,7 @@ impl Report {
             let fifo_chunks = least_depth(program, 1);
             let jams = upstream::jams(header, overrides.bounds(header), program, fifo_chunks);
             report.warnings = [upstream::limits(document), jams, upstream::misreadings(document)].concat();
-            report.notes = upstream::dialect_notes(document);
+            report.notes = upstream::dialect_notes(document).into_iter().map(|note| note.message).collect();
             report.summary = Some(Summary {
                 collective: header.collective,
                 ranks: header.ranks,

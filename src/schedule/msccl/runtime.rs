@@ -6,7 +6,7 @@ use super::bounds::Bounds;
 use super::check::{Checked, check};
 use super::document::{PROTOCOLS, spelling};
 use super::source::Source;
-use super::upstream::{self, WarningKind};
+use super::upstream::{self, NoteKind};
 use crate::collective::{Placement, Protocol};
 use crate::error::{Error, Result};
 use crate::schedule::verify::least_depth;
@@ -31,18 +31,17 @@ impl Served {
             return refuse(&format!("under {} it fails `collbench msccl check`", configured_name(protocol)));
         };
         let header = &document.header;
-        let breaches = upstream::limits(document).into_iter().filter(|each| each.message.contains("MSCCL's"));
-        let faults = breaches.chain(upstream::misreadings(document)).map(|warning| warning.message);
-        // A configuration replaces the file's own bounds.
-        let is_obstacle = |note: &String| note.starts_with("MSCCL") && !note.contains("maxBytes");
-        if let Some(cause) =
-            faults.chain(upstream::dialect_notes(document).into_iter().filter(is_obstacle)).next()
+        let warnings = [upstream::limits(document), upstream::misreadings(document)].concat();
+        let faults = warnings.into_iter().filter(|warning| warning.runtimes.include_msccl());
+        // A configuration replaces the file's own bounds, so a note about those is no obstacle.
+        let refusals =
+            upstream::dialect_notes(document).into_iter().filter(|note| note.kind == NoteKind::MscclRefuses);
+        if let Some(cause) = faults.map(|fault| fault.message).chain(refusals.map(|note| note.message)).next()
         {
             return refuse(&cause);
         }
         let jams = upstream::jams(header, Bounds::of(header), program, least_depth(program, 1));
-        let first_jam =
-            jams.iter().find(|warning| warning.kind == WarningKind::Jam && warning.message.contains("MSCCL"));
+        let first_jam = jams.iter().find(|jam| jam.runtimes.include_msccl());
         Ok(Self {
             channels: header.channels,
             placement: if header.in_place { Placement::In } else { Placement::Out },

@@ -25,9 +25,33 @@ pub enum WarningKind {
     Misread,
 }
 
+/// The runtimes that something applies to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Runtimes {
+    Msccl,
+    Rccl,
+    Both,
+}
+
+/// Why a runtime would refuse a file's dialect, or never choose the file.
+pub struct Note {
+    pub kind: NoteKind,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum NoteKind {
+    MscclRefuses,
+    /// The file's own bounds admit no size.
+    MscclNeverSelects,
+    RcclRefuses,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, serde::Serialize)]
 pub struct Warning {
     pub kind: WarningKind,
+    #[serde(skip)]
+    pub runtimes: Runtimes,
     pub message: String,
     #[serde(flatten)]
     pub site: Site,
@@ -36,9 +60,23 @@ pub struct Warning {
     pub above_bytes: Option<u64>,
 }
 
+impl Runtimes {
+    pub fn include_msccl(self) -> bool {
+        self != Self::Rccl
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Msccl => "MSCCL",
+            Self::Rccl => "RCCL",
+            Self::Both => "MSCCL and RCCL",
+        }
+    }
+}
+
 impl Warning {
-    fn new(kind: WarningKind, site: Site, cause: String) -> Self {
-        Self { kind, message: site.introduce(cause), site, above_bytes: None }
+    fn new(kind: WarningKind, runtimes: Runtimes, site: Site, cause: String) -> Self {
+        Self { kind, runtimes, message: site.introduce(cause), site, above_bytes: None }
     }
 }
 
@@ -95,13 +133,13 @@ fn breach(
     amounts: impl Iterator<Item = (Site, usize)>,
 ) -> Option<Warning> {
     let (site, amount) = amounts.reduce(|worst, next| if next.1 > worst.1 { next } else { worst })?;
-    let limits = match (amount > msccl, amount > rccl) {
+    let (runtimes, limits) = match (amount > msccl, amount > rccl) {
         (false, false) => return None,
-        (true, false) => format!("MSCCL's limit of {msccl}"),
-        (false, true) => format!("RCCL's limit of {rccl}"),
-        (true, true) => format!("MSCCL's limit of {msccl} and RCCL's of {rccl}"),
+        (true, false) => (Runtimes::Msccl, format!("MSCCL's limit of {msccl}")),
+        (false, true) => (Runtimes::Rccl, format!("RCCL's limit of {rccl}")),
+        (true, true) => (Runtimes::Both, format!("MSCCL's limit of {msccl} and RCCL's of {rccl}")),
     };
-    Some(Warning::new(WarningKind::Limit, site, format!("{amount} {what} is above {limits}")))
+    Some(Warning::new(WarningKind::Limit, runtimes, site, format!("{amount} {what} is above {limits}")))
 }
 
 /// The size above which each runtime's FIFOs jam, because a step no longer fits one message.
@@ -114,22 +152,25 @@ pub fn jams(header: &Header, bounds: Bounds, program: &Program, fifo_chunks: u32
     // Fuller messages never need deeper FIFOs, so this finds the fewest chunks a message that complete.
     let batches: Vec<u32> = (1..=MAX_COUNT).collect();
     let least_batch = batches.get(batches.partition_point(|&batch| least_depth(program, batch) > depth));
-    let runtimes: &[(&str, u64)] = match header.protocol {
-        Protocol::Simple => &[("MSCCL and RCCL", 2 << 20)],
-        Protocol::Ll => &[("MSCCL", 32 << 10), ("RCCL", 16 << 10)],
-        Protocol::Ll128 => &[("MSCCL", 576_000), ("RCCL", 50_176)],
+    let message_sizes: &[(Runtimes, u64)] = match header.protocol {
+        Protocol::Simple => &[(Runtimes::Both, 2 << 20)],
+        Protocol::Ll => &[(Runtimes::Msccl, 32 << 10), (Runtimes::Rccl, 16 << 10)],
+        Protocol::Ll128 => &[(Runtimes::Msccl, 576_000), (Runtimes::Rccl, 50_176)],
     };
-    let warnings = runtimes.iter().map(|(runtime, message_bytes)| {
-        let above = least_batch.map_or(0, |&batch| message_bytes / u64::from(batch) * u64::from(header.chunks));
+    let warnings = message_sizes.iter().map(|&(runtimes, message_bytes)| {
+        let above =
+            least_batch.map_or(0, |&batch| message_bytes / u64::from(batch) * u64::from(header.chunks));
         let selected = bounds.contains((above + u64::from(header.chunks)).max(bounds.min_bytes));
         let cause = format!(
-            "{runtime} would hang above {} under {}, where FIFOs hold {depth} messages and the file needs up to \
+            "{} would hang above {} under {}, where FIFOs hold {depth} messages and the file needs up to \
              {fifo_chunks}; the file's sizes ({bounds}) {}",
+            runtimes.name(),
             size::format(above),
             spelling(&PROTOCOLS, header.protocol),
             if selected { "include such calls" } else { "keep such calls away" },
         );
-        Warning { above_bytes: Some(above), ..Warning::new(WarningKind::Jam, Site::line(header.line), cause) }
+        let warning = Warning::new(WarningKind::Jam, runtimes, Site::line(header.line), cause);
+        Warning { above_bytes: Some(above), ..warning }
     });
     warnings.collect()
 }
@@ -172,7 +213,10 @@ pub fn misreadings(document: &Document) -> Vec<Warning> {
             }
         }
     }
-    found.into_iter().map(|(site, cause)| Warning::new(WarningKind::Misread, site, cause.into())).collect()
+    found
+        .into_iter()
+        .map(|(site, cause)| Warning::new(WarningKind::Misread, Runtimes::Both, site, cause.into()))
+        .collect()
 }
 
 fn upstream_fuses(step: &Instruction, next: &Instruction) -> bool {
@@ -182,25 +226,46 @@ fn upstream_fuses(step: &Instruction, next: &Instruction) -> bool {
         && next.dependency.is_none()
 }
 
-/// Why a runtime would refuse the file's dialect, or never choose it. Most files suit only one of the two.
-pub fn dialect_notes(document: &Document) -> Vec<String> {
+/// Most files suit only one of the two runtimes.
+pub fn dialect_notes(document: &Document) -> Vec<Note> {
+    use NoteKind::{MscclNeverSelects, MscclRefuses, RcclRefuses};
     let header = &document.header;
     let name = header.collective_name;
     let fused = |step: &Instruction| step.receives() && step.action != Action::Receive;
+    let note = |applies: bool, kind, message: &str| applies.then(|| Note { kind, message: message.into() });
     let notes = [
-        (!header.has_name).then(|| "MSCCL requires the attribute `name`".into()),
-        matches!(name, "reducescatter" | "gather" | "scatter" | "send" | "recv" | "alltoallv")
-            .then(|| format!("MSCCL does not know coll=\"{name}\"")),
-        header
-            .threads
-            .filter(|threads| threads % 32 != 0)
-            .map(|_| "MSCCL requires nthreads to be a multiple of 32".into()),
-        (header.max_bytes == Some(0)).then(|| "MSCCL never selects a file with maxBytes=\"0\"".into()),
-        (header.in_place && header.collective == Collective::AllToAll)
-            .then(|| "MSCCL refuses an all-to-all in place".into()),
-        (!header.is_rccl_dialect()).then(|| "RCCL requires `outofplace`, `minBytes` and `maxBytes`".into()),
-        matches!(name, "reduce_scatter" | "custom").then(|| format!("RCCL does not know coll=\"{name}\"")),
-        document.steps().any(fused).then(|| "RCCL 2.21.5 cannot launch rcs, rrs, rrc or rrcs steps".into()),
+        note(!header.has_name, MscclRefuses, "MSCCL requires the attribute `name`"),
+        note(
+            matches!(name, "reducescatter" | "gather" | "scatter" | "send" | "recv" | "alltoallv"),
+            MscclRefuses,
+            &format!("MSCCL does not know coll=\"{name}\""),
+        ),
+        note(
+            header.threads.is_some_and(|threads| threads % 32 != 0),
+            MscclRefuses,
+            "MSCCL requires nthreads to be a multiple of 32",
+        ),
+        note(
+            header.max_bytes == Some(0),
+            MscclNeverSelects,
+            "MSCCL never selects a file with maxBytes=\"0\"",
+        ),
+        note(
+            header.in_place && header.collective == Collective::AllToAll,
+            MscclRefuses,
+            "MSCCL refuses an all-to-all in place",
+        ),
+        note(!header.is_rccl_dialect(), RcclRefuses, "RCCL requires `outofplace`, `minBytes` and `maxBytes`"),
+        note(
+            matches!(name, "reduce_scatter" | "custom"),
+            RcclRefuses,
+            &format!("RCCL does not know coll=\"{name}\""),
+        ),
+        note(
+            document.steps().any(fused),
+            RcclRefuses,
+            "RCCL 2.21.5 cannot launch rcs, rrs, rrc or rrcs steps",
+        ),
     ];
     notes.into_iter().flatten().collect()
 }
