@@ -69,7 +69,7 @@ pub struct Communicator {
 }
 
 /// The offers of one endpoint to another: from, to, and the offers.
-type Mail = Vec<(u32, u32, Vec<Offer>)>;
+type Offers = Vec<(u32, u32, Vec<Offer>)>;
 
 impl Communicator {
     /// This rank's number, from 0.
@@ -123,18 +123,18 @@ impl Communicator {
             Ok((plan, offered))
         });
         let ranks = self.ranks();
-        let mail_for = |rank: u32| -> Result<Mail> {
+        let offers_for = |rank: u32| -> Result<Offers> {
             let (_, offered) = offered.as_ref().map_err(Error::clone)?;
-            let letters = offered.iter().zip(&self.endpoints).flat_map(|(offered, from)| {
+            let offers = offered.iter().zip(&self.endpoints).flat_map(|(offered, from)| {
                 [rank, ranks]
                     .into_iter()
                     .filter(|to| to % ranks == rank)
                     .map(|to| (from.rank, to, offered.offers[to as usize].clone()))
             });
-            Ok(letters.collect())
+            Ok(offers.collect())
         };
-        let mail = self.job.all_to_all(&(0..ranks).map(mail_for).collect::<Vec<_>>())?;
-        let mail = mail.into_iter().collect::<Result<Vec<Mail>>>()?.concat();
+        let received = self.job.all_to_all(&(0..ranks).map(offers_for).collect::<Vec<_>>())?;
+        let received = received.into_iter().collect::<Result<Vec<Offers>>>()?.concat();
         let (plan, offered) = offered?;
 
         let setup = Setup {
@@ -144,7 +144,7 @@ impl Communicator {
         };
         let load = |((endpoint, part), offered): ((&mut Endpoint, _), _)| {
             let mut theirs = vec![Vec::new(); ranks as usize + 1];
-            for (from, _, offers) in mail.iter().filter(|(_, to, _)| *to == endpoint.rank) {
+            for (from, _, offers) in received.iter().filter(|(_, to, _)| *to == endpoint.rank) {
                 theirs[*from as usize].clone_from(offers);
             }
             let traced = setup.traced && endpoint.rank < ranks;

@@ -114,9 +114,9 @@ fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
     let mut streams: Vec<Batch> = Vec::new();
     let (mut idle_rounds, mut courtesy) = (0, Courtesy::default());
     loop {
-        let mail =
+        let received =
             if streams.is_empty() { inbox.recv().map_err(TryRecvError::from) } else { inbox.try_recv() };
-        match mail {
+        match received {
             Ok(mut batch) => {
                 match streams.iter_mut().find(|stream| Arc::ptr_eq(&stream.progress, &batch.progress)) {
                     Some(stream) => stream.tasks.append(&mut batch.tasks),

@@ -1,9 +1,9 @@
-//! The coordinator's state: who has posted in each group's round, and who has gone. It does no I/O.
+//! The coordinator's state: who has contributed to each group's round, and who has gone. It does no I/O.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::message::{ABSENT, Down, Ending, GroupId, Letter, Roster, Up, encode};
+use super::message::{ABSENT, ControlMessage, Down, Ending, GroupId, Roster, Up, encode};
 use super::names::list;
 use crate::error::Error;
 use crate::event::now_ns;
@@ -31,12 +31,12 @@ struct Group {
     roster: Roster,
     processes: BTreeSet<u32>,
     round: u64,
-    posts: BTreeMap<u32, Vec<Letter>>,
+    contributions: BTreeMap<u32, Vec<ControlMessage>>,
     left: BTreeSet<u32>,
     broken: Option<Error>,
     alarmed: bool,
-    /// In a group that outlives lost processes, what stands for each lost rank's post.
-    absent: Option<BTreeMap<u32, Letter>>,
+    /// In a group that outlives lost processes, what stands for each lost rank's contribution.
+    absent: Option<BTreeMap<u32, ControlMessage>>,
 }
 
 impl Board {
@@ -48,7 +48,9 @@ impl Board {
     pub fn receive(&mut self, from: u32, message: Up, out: &mut Outbox) -> Result<(), &'static str> {
         match message {
             Up::Open { group, roster } => self.open(from, group, roster, out)?,
-            Up::Post { group, rank, letters } => self.group_of(from, group, rank)?.post(rank, letters, out),
+            Up::Contribute { group, rank, messages } => {
+                self.group_of(from, group, rank)?.contribute(rank, messages, out)
+            }
             Up::Overdue { group, rank, round, waited } => {
                 let group = self.group_of(from, group, rank)?;
                 match group.stragglers(round) {
@@ -133,13 +135,24 @@ impl Board {
 
 impl Group {
     fn new(id: GroupId, roster: Roster) -> Self {
-        let (processes, posts, left) = (roster.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
-        Self { id, roster, processes, round: 0, posts, left, broken: None, alarmed: false, absent: None }
+        let (processes, contributions, left) =
+            (roster.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
+        Self {
+            id,
+            roster,
+            processes,
+            round: 0,
+            contributions,
+            left,
+            broken: None,
+            alarmed: false,
+            absent: None,
+        }
     }
 
-    fn post(&mut self, rank: u32, letters: Vec<Letter>, out: &mut Outbox) {
+    fn contribute(&mut self, rank: u32, messages: Vec<ControlMessage>, out: &mut Outbox) {
         if !self.is_absent(rank) {
-            self.posts.insert(rank, letters);
+            self.contributions.insert(rank, messages);
             self.finish_if_whole(out);
         }
     }
@@ -150,29 +163,39 @@ impl Group {
 
     fn finish_if_whole(&mut self, out: &mut Outbox) {
         let absent = self.absent.as_ref().map_or(0, BTreeMap::len);
-        if self.broken.is_some() || self.posts.len() + absent < self.roster.len() {
+        if self.broken.is_some() || self.contributions.len() + absent < self.roster.len() {
             return;
         }
         let mut empty = vec![Vec::new(); self.roster.len()];
         self.absent.iter().flatten().for_each(|(&rank, excuse)| empty[rank as usize].push(excuse.clone()));
         let mut sorted: BTreeMap<u32, _> = self.processes.iter().map(|&to| (to, empty.clone())).collect();
-        for (from, letters) in std::mem::take(&mut self.posts) {
-            for letter in letters {
-                match letter.to {
-                    None => sorted.values_mut().for_each(|posts| posts[from as usize].push(letter.clone())),
+        for (from, messages) in std::mem::take(&mut self.contributions) {
+            for message in messages {
+                match message.to {
+                    None => sorted
+                        .values_mut()
+                        .for_each(|contributions| contributions[from as usize].push(message.clone())),
                     Some(to) => {
-                        let posts = self.roster.get(to as usize).and_then(|process| sorted.get_mut(process));
-                        posts.into_iter().for_each(|posts| posts[from as usize].push(letter.clone()));
+                        let contributions =
+                            self.roster.get(to as usize).and_then(|process| sorted.get_mut(process));
+                        contributions
+                            .into_iter()
+                            .for_each(|contributions| contributions[from as usize].push(message.clone()));
                     }
                 }
             }
         }
         self.round += 1;
-        out.extend(sorted.into_iter().map(|(to, posts)| (to, Down::Finished { group: self.id, posts })));
+        out.extend(
+            sorted
+                .into_iter()
+                .map(|(to, contributions)| (to, Down::Finished { group: self.id, contributions })),
+        );
     }
 
     fn late_ranks(&self) -> impl Iterator<Item = u32> {
-        (0..self.roster.len() as u32).filter(|&rank| !self.posts.contains_key(&rank) && !self.is_absent(rank))
+        (0..self.roster.len() as u32)
+            .filter(|&rank| !self.contributions.contains_key(&rank) && !self.is_absent(rank))
     }
 
     /// The processes that `round` waits for, if the group can do without them.
@@ -201,9 +224,9 @@ impl Group {
     fn mourn(&mut self, process: u32, departure: &Departure, out: &mut Outbox) {
         let excuse = encode(&departure.error).ok().filter(|_| departure.is_sudden);
         if let Some((absent, excuse)) = self.absent.as_mut().zip(excuse) {
-            let excuse = Letter { to: ABSENT, bytes: excuse.into() };
+            let excuse = ControlMessage { to: ABSENT, bytes: excuse.into() };
             for (rank, _) in (0..).zip(self.roster.iter()).filter(|&(_, &own)| own == process) {
-                self.posts.remove(&rank);
+                self.contributions.remove(&rank);
                 absent.insert(rank, excuse.clone());
             }
             return self.finish_if_whole(out);

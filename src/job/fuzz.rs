@@ -9,7 +9,7 @@ use std::time::Duration;
 use super::handshake::{self, Key};
 use super::launcher::Launch;
 use super::line;
-use super::message::{Down, Letter, Up, encode};
+use super::message::{ControlMessage, Down, Up, encode};
 use super::session::Session;
 use super::store::Store;
 use crate::error::Error;
@@ -20,11 +20,11 @@ const PATIENCE: Duration = Duration::from_secs(600);
 
 /// A round of two processes, and what may go wrong after it.
 fn conversation() -> Vec<(u8, Up)> {
-    let letters = |to| vec![Letter { to, bytes: [1, 2].into() }];
+    let messages = |to| vec![ControlMessage { to, bytes: [1, 2].into() }];
     vec![
         (1, Up::Open { group: 0, roster: [0, 1].into() }),
-        (0, Up::Post { group: 0, rank: 0, letters: letters(None) }),
-        (1, Up::Post { group: 0, rank: 1, letters: letters(Some(0)) }),
+        (0, Up::Contribute { group: 0, rank: 0, messages: messages(None) }),
+        (1, Up::Contribute { group: 0, rank: 1, messages: messages(Some(0)) }),
         (1, Up::Overdue { group: 0, rank: 1, round: 1, waited: Duration::from_secs(1) }),
         (1, Up::Time),
         (1, Up::Fail { group: 0, error: Error::Failed("no".into()) }),
@@ -35,7 +35,7 @@ fn conversation() -> Vec<(u8, Up)> {
 
 #[test]
 fn fuzz_control_messages() {
-    let down = [Down::Finished { group: 0, posts: vec![Vec::new(); 2] }, Down::Alarm { group: 0 }];
+    let down = [Down::Finished { group: 0, contributions: vec![Vec::new(); 2] }, Down::Alarm { group: 0 }];
     run(&[&encode(&conversation()).unwrap(), &encode(&down.to_vec()).unwrap()], |bytes| {
         let (coordinator, follower) = (Session::coordinating(3), Session::following(1, line::queue().0));
         let _groups = [&coordinator, &follower].map(|session| session.open(0, [0, 1].into()));

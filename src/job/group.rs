@@ -4,15 +4,15 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::message::{GroupId, Letter, Roster};
+use super::message::{ControlMessage, GroupId, Roster};
 use crate::error::{Error, Result};
 use crate::lock;
 
 const SPIN_TIME: Duration = Duration::from_micros(500);
 static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
-/// Each rank's letters to this process.
-pub type Posts = Arc<Vec<Vec<Letter>>>;
+/// Each rank's control messages to this process.
+pub type Contributions = Arc<Vec<Vec<ControlMessage>>>;
 
 type Listener = Box<dyn FnOnce() + Send>;
 
@@ -31,7 +31,7 @@ pub struct Group {
 struct State {
     rounds: u64,
     /// No rank can be a whole round behind, so only the last is kept.
-    finished: Posts,
+    finished: Contributions,
     broken: Option<Error>,
 }
 
@@ -55,7 +55,7 @@ impl Group {
     }
 
     /// The outcome of `round`, if it has one within `patience`.
-    pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Posts>> {
+    pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Contributions>> {
         // Waking from a sleep takes longer than most rounds do.
         let (began, has_spare_cores) = (Instant::now(), 2 * self.roster.len() <= *CORES);
         while has_spare_cores && self.rounds.load(Ordering::Relaxed) == round && began.elapsed() < SPIN_TIME {
@@ -67,12 +67,12 @@ impl Group {
         if state.rounds == round { state.broken.clone().map(Err) } else { Some(Ok(state.finished.clone())) }
     }
 
-    pub fn finish(&self, posts: Vec<Vec<Letter>>) {
-        if posts.len() != self.roster.len() {
+    pub fn finish(&self, contributions: Vec<Vec<ControlMessage>>) {
+        if contributions.len() != self.roster.len() {
             return self.break_off(Error::Failed("the ranks disagree on how many they are".into()));
         }
         let mut state = lock(&self.state);
-        (state.rounds, state.finished) = (state.rounds + 1, Arc::new(posts));
+        (state.rounds, state.finished) = (state.rounds + 1, Arc::new(contributions));
         drop(state);
         self.rounds.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_all();

@@ -14,15 +14,15 @@ pub type GroupId = u64;
 /// The process of each rank of a group.
 pub type Roster = Arc<[u32]>;
 
-/// A part of what a rank posts in a round.
+/// A part of what a rank contributes to a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Letter {
+pub struct ControlMessage {
     /// `None` is every rank.
     pub to: Option<u32>,
     pub bytes: Arc<[u8]>,
 }
 
-/// The address of the error that the coordinator posts for a lost rank.
+/// The address of the error that the coordinator sends on behalf of a lost rank.
 pub const ABSENT: Option<u32> = Some(u32::MAX);
 
 /// Ends every group of every process.
@@ -41,10 +41,10 @@ pub enum Up {
         group: GroupId,
         roster: Roster,
     },
-    Post {
+    Contribute {
         group: GroupId,
         rank: u32,
-        letters: Vec<Letter>,
+        messages: Vec<ControlMessage>,
     },
     /// A rank has run out of patience. Only the coordinator knows whom it waits for.
     Overdue {
@@ -80,10 +80,10 @@ pub enum Up {
 /// From the coordinator to a process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Down {
-    /// Each rank's letters to this process.
+    /// Each rank's control messages to this process.
     Finished {
         group: GroupId,
-        posts: Vec<Vec<Letter>>,
+        contributions: Vec<Vec<ControlMessage>>,
     },
     Broken {
         group: GroupId,

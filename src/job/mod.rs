@@ -31,11 +31,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use facts::{Facts, contrast};
-use group::{Group, Posts};
+use group::{Contributions, Group};
 pub use meeting::{Meeting, Origin, listen, silence_limit};
 use member::Whereabouts;
 pub use member::{Member, numbered};
-use message::{Ending, GroupId, Letter, Roster, Up, decode, encode};
+use message::{ControlMessage, Ending, GroupId, Roster, Up, decode, encode};
 pub use names::list;
 pub use secret::random;
 use serde::Serialize;
@@ -90,12 +90,12 @@ impl Job {
         let (mut switchboard, origin) = meeting.connect(&launch, settings)?;
         let (session, _door) = (switchboard.session().clone(), switchboard.door());
         let group = session.open(board::PROCESSES, (0..launch.processes).collect());
-        let own = vec![Letter { to: None, bytes: encode(&Whereabouts::find(settings))?.into() }];
-        let posts = round(&session, &group, launch.process, own, meeting.join_timeout);
+        let own = vec![ControlMessage { to: None, bytes: encode(&Whereabouts::find(settings))?.into() }];
+        let contributions = round(&session, &group, launch.process, own, meeting.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
-        let posts =
-            posts.inspect_err(|error| session.end(Ending { error: error.clone(), is_wanted: false }))?;
-        let members = Member::all(&read_all(&posts, None)?);
+        let contributions = contributions
+            .inspect_err(|error| session.end(Ending { error: error.clone(), is_wanted: false }))?;
+        let members = Member::all(&read_all(&contributions, None)?);
         session
             .set_names(members.iter().map(|it| format!("process {} on {}", it.process, it.host)).collect());
         let process = Arc::new(Process { session, members, origin, switchboard: Some(switchboard) });
@@ -195,19 +195,20 @@ impl Job {
 
     /// Every rank's value, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        read_all(&self.round(vec![letter(None, value)?])?, None)
+        read_all(&self.round(vec![control_message(None, value)?])?, None)
     }
 
     /// Every rank's value on rank 0, and nothing on the others.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let posts = self.round(vec![letter(Some(0), value)?])?;
-        if self.rank == 0 { read_all(&posts, Some(0)) } else { Ok(Vec::new()) }
+        let contributions = self.round(vec![control_message(Some(0), value)?])?;
+        if self.rank == 0 { read_all(&contributions, Some(0)) } else { Ok(Vec::new()) }
     }
 
     /// Gives `values[r]` to rank `r`, and returns what each rank gave this one.
     pub fn all_to_all<T: Serialize + DeserializeOwned>(&self, values: &[T]) -> Result<Vec<T>> {
-        let letters = (0..).zip(values).map(|(to, value)| letter(Some(to), value)).collect::<Result<_>>()?;
-        read_all(&self.round(letters)?, Some(self.rank))
+        let messages =
+            (0..).zip(values).map(|(to, value)| control_message(Some(to), value)).collect::<Result<_>>()?;
+        read_all(&self.round(messages)?, Some(self.rank))
     }
 
     /// The value that rank 0 makes.
@@ -225,8 +226,8 @@ impl Job {
         make: impl FnOnce() -> T,
         patience: Duration,
     ) -> Result<T> {
-        let letters = if self.rank == 0 { vec![letter(None, &make())?] } else { Vec::new() };
-        read(&round(&self.process.session, &self.group, self.rank, letters, patience)?[0], None)
+        let messages = if self.rank == 0 { vec![control_message(None, &make())?] } else { Vec::new() };
+        read(&round(&self.process.session, &self.group, self.rank, messages, patience)?[0], None)
     }
 
     /// Every rank's value if all succeeded. Otherwise all get the error of the lowest rank that failed.
@@ -274,8 +275,8 @@ impl Job {
         self.group.listen(Box::new(listener));
     }
 
-    fn round(&self, letters: Vec<Letter>) -> Result<Posts> {
-        round(&self.process.session, &self.group, self.rank, letters, self.patience)
+    fn round(&self, messages: Vec<ControlMessage>) -> Result<Contributions> {
+        round(&self.process.session, &self.group, self.rank, messages, self.patience)
     }
 }
 
@@ -332,11 +333,11 @@ fn round(
     session: &Session,
     group: &Group,
     rank: u32,
-    letters: Vec<Letter>,
+    messages: Vec<ControlMessage>,
     patience: Duration,
-) -> Result<Posts> {
+) -> Result<Contributions> {
     let round = group.round()?;
-    session.send(Up::Post { group: group.id, rank, letters });
+    session.send(Up::Contribute { group: group.id, rank, messages });
     loop {
         match group.wait(round, patience) {
             Some(outcome) => return outcome,
@@ -346,15 +347,15 @@ fn round(
     }
 }
 
-fn letter(to: Option<u32>, value: &impl Serialize) -> Result<Letter> {
-    Ok(Letter { to, bytes: encode(value)?.into() })
+fn control_message(to: Option<u32>, value: &impl Serialize) -> Result<ControlMessage> {
+    Ok(ControlMessage { to, bytes: encode(value)?.into() })
 }
 
-fn read<T: DeserializeOwned>(post: &[Letter], to: Option<u32>) -> Result<T> {
-    let found = post.binary_search_by_key(&to, |letter| letter.to);
-    decode(&post[found.map_err(|_| Error::Failed("the ranks are in different calls".into()))?].bytes)
+fn read<T: DeserializeOwned>(contribution: &[ControlMessage], to: Option<u32>) -> Result<T> {
+    let found = contribution.binary_search_by_key(&to, |message| message.to);
+    decode(&contribution[found.map_err(|_| Error::Failed("the ranks are in different calls".into()))?].bytes)
 }
 
-fn read_all<T: DeserializeOwned>(posts: &Posts, to: Option<u32>) -> Result<Vec<T>> {
-    posts.iter().map(|post| read(post, to)).collect()
+fn read_all<T: DeserializeOwned>(contributions: &Contributions, to: Option<u32>) -> Result<Vec<T>> {
+    contributions.iter().map(|contribution| read(contribution, to)).collect()
 }

@@ -118,7 +118,9 @@ impl Session {
     pub fn deliver(&self, message: Down) {
         let find = |id| lock(&self.groups).open.get(&id).and_then(Weak::upgrade);
         match message {
-            Down::Finished { group, posts } => _ = find(group).map(|group| group.finish(posts)),
+            Down::Finished { group, contributions } => {
+                _ = find(group).map(|group| group.finish(contributions))
+            }
             Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
             Down::Alarm { group } => _ = find(group).map(|group| group.raise_alarm()),
             Down::End(ending) => {

@@ -5,8 +5,8 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::message::{ABSENT, GroupId, Letter, Up, decode};
-use super::{Job, letter, read};
+use super::message::{ABSENT, ControlMessage, GroupId, Up, decode};
+use super::{Job, control_message, read};
 use crate::error::Result;
 
 impl Job {
@@ -32,13 +32,20 @@ impl Job {
 
     /// Every rank's value, or how its process was lost.
     pub fn roll_call<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<Result<T>>> {
-        self.round(vec![letter(None, value)?])?.iter().map(|post| answer(post, None)).collect()
+        self.round(vec![control_message(None, value)?])?
+            .iter()
+            .map(|contribution| answer(contribution, None))
+            .collect()
     }
 
     /// The same on rank 0, and nothing on the others.
     pub fn gather_each<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<Result<T>>> {
-        let posts = self.round(vec![letter(Some(0), value)?])?;
-        posts.iter().filter(|_| self.rank == 0).map(|post| answer(post, Some(0))).collect()
+        let contributions = self.round(vec![control_message(Some(0), value)?])?;
+        contributions
+            .iter()
+            .filter(|_| self.rank == 0)
+            .map(|contribution| answer(contribution, Some(0)))
+            .collect()
     }
 
     /// All processes run one release, so they hash alike.
@@ -49,10 +56,10 @@ impl Job {
     }
 }
 
-fn answer<T: DeserializeOwned>(post: &[Letter], to: Option<u32>) -> Result<Result<T>> {
-    match post {
-        [Letter { to: ABSENT, bytes }] => decode(bytes).map(Err),
-        _ => read(post, to).map(Ok),
+fn answer<T: DeserializeOwned>(contribution: &[ControlMessage], to: Option<u32>) -> Result<Result<T>> {
+    match contribution {
+        [ControlMessage { to: ABSENT, bytes }] => decode(bytes).map(Err),
+        _ => read(contribution, to).map(Ok),
     }
 }
 

@@ -167,7 +167,7 @@ fn a_line_trusts_neither_lengths_nor_bodies() {
     };
     assert!(verdict(&[0xff; 4]).contains("over the limit"));
     assert!(verdict(&[0, 0, 0, 0x40, 1]).contains("silent for 200ms"));
-    // A post whose list claims 2^56 letters.
+    // A contribution whose list claims 2^56 control messages.
     assert!(
         verdict(&[12, 0, 0, 0, 1, 0, 0, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 0x80, 1])
             .contains("malformed")

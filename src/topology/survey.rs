@@ -76,9 +76,9 @@ impl Surveyor<'_> {
             let detector = Detector::new(host, file.as_ref(), self.network, self.settings, &mut own)?;
             Ok((detector.sight(Some((gpu, rank)), &mut own), own.lines()))
         });
-        let mut letters = vec![None; self.job.ranks() as usize];
-        letters[self.wiring.neighbours(rank).0[0] as usize] = Some(sighting);
-        let seen = self.job.all_to_all(&letters)?.into_iter().flatten().collect::<Result<Vec<_>>>()?;
+        let mut messages = vec![None; self.job.ranks() as usize];
+        messages[self.wiring.neighbours(rank).0[0] as usize] = Some(sighting);
+        let seen = self.job.all_to_all(&messages)?.into_iter().flatten().collect::<Result<Vec<_>>>()?;
         seen.iter().flat_map(|(_, lines)| lines).for_each(|line| warnings.add(line));
         Ok(seen.into_iter().map(|(sighting, _)| sighting).reduce(Sighting::fuse))
     }

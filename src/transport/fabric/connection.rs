@@ -1,11 +1,12 @@
-//! The two ends of a connection over a fabric. Completions and letters may come in any order, and are put back in it.
+//! The two ends of a connection over a fabric. Completions and control messages may come in any order, and are put
+//! back in it.
 
 use std::collections::VecDeque;
 use std::io;
 use std::time::Instant;
 
 use super::endpoint::{Local, Peer, Remote};
-use super::port::{Letter, Port};
+use super::port::{ControlMessage, Port};
 use crate::schedule::{FIFO_SLOTS, Itinerary, Slowdown};
 use crate::transport::proxy::{Fifos, Message, Name};
 
@@ -29,7 +30,7 @@ pub struct Sender {
 struct Flight {
     message: Message,
     write: Stage,
-    /// The letter that says that it has been written.
+    /// The control message that announces the write.
     notice: Stage,
     /// Since when it has had the link to itself, if a slowdown is planted there.
     slowed_since: Option<Instant>,
@@ -52,7 +53,7 @@ pub struct Receiver {
 
 impl Path {
     pub fn send(self, port: &mut Port, is_credit: bool, message: Message) -> io::Result<bool> {
-        port.send(self.peer, Letter { secret: self.secret, is_credit: is_credit.into(), message })
+        port.send(self.peer, ControlMessage { secret: self.secret, is_credit: is_credit.into(), message })
     }
 }
 

@@ -1,4 +1,5 @@
-//! Fuzz targets for what the fabric hears from a peer: letters, and the contact that it offers. They need no libfabric.
+//! Fuzz targets for what the fabric hears from a peer: control messages, and the contact that it offers. They need no
+//! libfabric.
 
 use std::sync::atomic::Ordering;
 
@@ -32,32 +33,34 @@ fn fabric() -> Fabric {
 
 /// A receiver may publish only the unbroken run of messages of which it has been told by a holder of the secret.
 #[test]
-fn fuzz_fabric_letters() {
-    let letter = |secret, is_credit, name, number, bytes| Letter {
+fn fuzz_fabric_control_messages() {
+    let control = |secret, is_credit, name, number, bytes| ControlMessage {
         secret,
         is_credit,
         message: Message { name, number, bytes },
     };
-    let letters = [
-        letter(SECRET, 0, 0, 2, 24),
-        letter([7, 8], 0, 0, 3, 8),
-        letter(SECRET, 0, 1, 1, 48),
-        letter(SECRET, 1, 2, 12, 0),
-        letter(SECRET, 0, 0, 1, 0),
+    let controls = [
+        control(SECRET, 0, 0, 2, 24),
+        control([7, 8], 0, 0, 3, 8),
+        control(SECRET, 0, 1, 1, 48),
+        control(SECRET, 1, 2, 12, 0),
+        control(SECRET, 0, 0, 1, 0),
     ];
-    let seed: &[u8] = bytemuck::cast_slice(&letters);
+    let seed: &[u8] = bytemuck::cast_slice(&controls);
     run(&[seed], |bytes| {
         let shadowed = Site { has_shadows: true, ..site(Direction::Recv) };
         let sites = [site(Direction::Recv), shadowed, site(Direction::Send)];
         let halves = Half::allocate(&Device::cpu(), &sites).unwrap();
         let (mut fabric, mut fifos, mut told) = (fabric(), fifos(&halves), BTreeSet::new());
-        for letter in bytes.chunks_exact(size_of::<Letter>()).map(pod_read_unaligned::<Letter>) {
-            let Message { name, number, bytes } = letter.message;
-            if letter.secret == SECRET && letter.is_credit == 0 && bytes <= SLOT_BYTES {
+        for control in
+            bytes.chunks_exact(size_of::<ControlMessage>()).map(pod_read_unaligned::<ControlMessage>)
+        {
+            let Message { name, number, bytes } = control.message;
+            if control.secret == SECRET && control.is_credit == 0 && bytes <= SLOT_BYTES {
                 told.insert((name, number));
             }
-            if fabric.handle(Event::Received(letter), &mut fifos).is_err() {
-                assert_eq!(letter.secret, SECRET, "a stranger stopped the proxy");
+            if fabric.handle(Event::Received(control), &mut fifos).is_err() {
+                assert_eq!(control.secret, SECRET, "a stranger stopped the proxy");
                 break;
             }
         }

@@ -24,7 +24,7 @@ fn real_headers_have_our_layouts_and_numbers() {
         ("fi_msg", size_of::<abi::Msg>()),
         ("fi_msg_rma", size_of::<abi::RmaMsg>()),
         ("fi_rma_iov", size_of::<abi::RmaIov>()),
-        ("fi_context2", super::port::LETTER_OFFSET as usize),
+        ("fi_context2", super::port::CONTROL_OFFSET as usize),
     ];
     claims.extend(ours.map(|(name, bytes)| format!("sizeof(struct {name}) <= {bytes}")));
 

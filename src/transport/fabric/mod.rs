@@ -1,8 +1,8 @@
 //! The network of libfabric, which drives InfiniBand, RoCE, EFA and Slingshot.
 //!
-//! A message is an RDMA write into its place at the receiver, and then a short letter that says so. Credits are letters
-//! too. That needs no data in remote completions, which some providers lack. Where a letter could overtake a write, it
-//! waits until the write is confirmed.
+//! A message is an RDMA write into its place at the receiver, and then a short control message that says so. Credits
+//! are control messages too. That needs no data in remote completions, which some providers lack. Where a control
+//! message could overtake a write, it waits until the write is confirmed.
 
 mod abi;
 mod connection;
@@ -24,7 +24,7 @@ use std::time::{Duration, Instant};
 use connection::{Path, Receiver, Sender};
 use endpoint::{Local, Remote};
 pub use offering::{Demand, Offering, PROVIDER_VARIABLE};
-use port::{Event, Letter, Port, Task};
+use port::{ControlMessage, Event, Port, Task};
 use serde::{Deserialize, Serialize};
 
 use super::fifo::Half;
@@ -41,7 +41,7 @@ pub struct Fabric {
     /// By adapter. Each is opened when a connection first uses it.
     ports: BTreeMap<usize, Port>,
     offering: Arc<Offering>,
-    /// Letters that lack it are a stranger's.
+    /// Control messages that lack it are ignored.
     secret: [u64; 2],
     senders: BTreeMap<Name, Sender>,
     receivers: BTreeMap<Name, Receiver>,
@@ -144,7 +144,7 @@ impl Fabric {
 
     fn handle(&mut self, event: Event, fifos: &mut Fifos) -> Result<(), Fault> {
         match event {
-            Event::Received(letter) => return Ok(self.read(letter, fifos)?),
+            Event::Received(control) => return Ok(self.read(control, fifos)?),
             Event::Ended(task @ (Task::Write(message) | Task::Notice(message))) => {
                 let Message { name, number, .. } = message;
                 let sender = self.senders.get_mut(&name).expect("a sender stays until it is drained");
@@ -164,13 +164,18 @@ impl Fabric {
                 return Err(cause.into());
             }
             Event::Failed(None, cause) if !self.active.is_empty() => return Err(cause.into()),
-            // A peer that has shut down has no use for credits, and a letter that was lost fails at its sender.
+            // A peer that has shut down has no use for credits, and a control message that was lost fails at its
+            // sender.
             Event::Failed(..) | Event::Ended(_) => {}
         }
         Ok(())
     }
 
-    fn read(&mut self, Letter { secret, is_credit, message }: Letter, fifos: &mut Fifos) -> io::Result<()> {
+    fn read(
+        &mut self,
+        ControlMessage { secret, is_credit, message }: ControlMessage,
+        fifos: &mut Fifos,
+    ) -> io::Result<()> {
         if (secret[0] ^ self.secret[0]) | (secret[1] ^ self.secret[1]) != 0 {
             return Ok(());
         } else if is_credit != 0 {

@@ -1,4 +1,4 @@
-//! A proxy's use of one adapter: the short letters that proxies send each other, and the operations under way.
+//! A proxy's use of one adapter: the short control messages that proxies send each other, and the operations under way.
 
 use std::io;
 use std::sync::Arc;
@@ -11,12 +11,12 @@ use super::library::Entry;
 use crate::device::{Device, Memory};
 use crate::transport::proxy::{Message, Name};
 
-/// With more letters than this unread, the provider holds them or their senders back.
+/// With more control messages than this unread, the provider holds them or their senders back.
 const MAX_RECEIVES: usize = 256;
 const TRANSMITS: usize = 512;
-/// Each operation has a cell: its context, and then its letter.
+/// Each operation has a cell: its context, and then its control message.
 const CELL_BYTES: u64 = 128;
-pub const LETTER_OFFSET: u64 = 64;
+pub const CONTROL_OFFSET: u64 = 64;
 
 pub struct Port {
     pub endpoint: Endpoint,
@@ -25,16 +25,16 @@ pub struct Port {
     /// What each cell is in use for.
     tasks: Vec<Option<Task>>,
     free: Vec<usize>,
-    /// The cells for incoming letters that are not posted.
+    /// The cells for incoming control messages that are not posted.
     idle: Vec<usize>,
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct Letter {
+pub struct ControlMessage {
     /// The recipient's.
     pub secret: [u64; 2],
-    /// Without it, the letter says that the message has been written.
+    /// If it is 0, this announces that `message` has been written.
     pub is_credit: u64,
     pub message: Message,
 }
@@ -48,7 +48,7 @@ pub enum Task {
 }
 
 pub enum Event {
-    Received(Letter),
+    Received(ControlMessage),
     Ended(Task),
     /// The provider does not always say of what.
     Failed(Option<Task>, io::Error),
@@ -68,20 +68,20 @@ impl Port {
     }
 
     /// Says false if it must be tried again.
-    pub fn send(&mut self, peer: Peer, letter: Letter) -> io::Result<bool> {
-        let task = if letter.is_credit == 0 {
-            Task::Notice(letter.message)
+    pub fn send(&mut self, peer: Peer, control: ControlMessage) -> io::Result<bool> {
+        let task = if control.is_credit == 0 {
+            Task::Notice(control.message)
         } else {
-            Task::Credit(letter.message.name)
+            Task::Credit(control.message.name)
         };
         self.transmit(task, |port, cell| {
-            let offset = cell as u64 * CELL_BYTES + LETTER_OFFSET;
-            port.cells.write(offset, bytemuck::bytes_of(&letter)).map_err(io::Error::other)?;
+            let offset = cell as u64 * CELL_BYTES + CONTROL_OFFSET;
+            port.cells.write(offset, bytemuck::bytes_of(&control)).map_err(io::Error::other)?;
             // SAFETY: the cell is registered, and is not used again before its completion.
             unsafe {
                 port.endpoint.send(
                     port.registration.at(offset),
-                    size_of::<Letter>(),
+                    size_of::<ControlMessage>(),
                     peer,
                     port.context(cell),
                 )
@@ -131,7 +131,7 @@ impl Port {
             }
             events.extend(match (task, outcome) {
                 (_, Err(cause)) => Some(Event::Failed(task, cause)),
-                (Some(Task::Receive), Ok(())) => Some(take_letter(cells, cell)),
+                (Some(Task::Receive), Ok(())) => Some(take_control_message(cells, cell)),
                 (_, Ok(())) => task.map(Event::Ended),
             });
         })?;
@@ -140,9 +140,9 @@ impl Port {
 
     fn post_receives(&mut self) -> io::Result<()> {
         while let Some(&cell) = self.idle.last() {
-            let into = self.registration.at(cell as u64 * CELL_BYTES + LETTER_OFFSET);
+            let into = self.registration.at(cell as u64 * CELL_BYTES + CONTROL_OFFSET);
             // SAFETY: the cell is registered, and is not read before its completion.
-            if !unsafe { self.endpoint.receive(into, size_of::<Letter>(), self.context(cell))? } {
+            if !unsafe { self.endpoint.receive(into, size_of::<ControlMessage>(), self.context(cell))? } {
                 break;
             }
             self.idle.pop();
@@ -156,12 +156,12 @@ impl Port {
     }
 }
 
-/// Wipes the cell, or else a stranger's shorter letter would inherit the secret.
-fn take_letter(cells: &Memory, cell: usize) -> Event {
-    let (offset, mut letter) = (cell as u64 * CELL_BYTES + LETTER_OFFSET, Letter::zeroed());
-    let read = cells.read(offset, bytemuck::bytes_of_mut(&mut letter));
-    match read.and_then(|()| cells.write(offset, &[0; size_of::<Letter>()])) {
-        Ok(()) => Event::Received(letter),
+/// Wipes the cell, or else a shorter message from an unauthenticated sender would inherit the secret.
+fn take_control_message(cells: &Memory, cell: usize) -> Event {
+    let (offset, mut control) = (cell as u64 * CELL_BYTES + CONTROL_OFFSET, ControlMessage::zeroed());
+    let read = cells.read(offset, bytemuck::bytes_of_mut(&mut control));
+    match read.and_then(|()| cells.write(offset, &[0; size_of::<ControlMessage>()])) {
+        Ok(()) => Event::Received(control),
         Err(cause) => Event::Failed(None, io::Error::other(cause)),
     }
 }
