@@ -6,9 +6,9 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
+use super::connection;
 use super::handshake::{self, Key};
 use super::launcher::Launch;
-use super::line;
 use super::message::{ControlMessage, Down, Up, encode};
 use super::session::Session;
 use super::store::Store;
@@ -22,7 +22,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 fn conversation() -> Vec<(u8, Up)> {
     let messages = |to| vec![ControlMessage { to, bytes: [1, 2].into() }];
     vec![
-        (1, Up::Open { group: 0, roster: [0, 1].into() }),
+        (1, Up::Open { group: 0, process_map: [0, 1].into() }),
         (0, Up::Contribute { group: 0, rank: 0, messages: messages(None) }),
         (1, Up::Contribute { group: 0, rank: 1, messages: messages(Some(0)) }),
         (1, Up::Overdue { group: 0, rank: 1, round: 1, waited: Duration::from_secs(1) }),
@@ -37,7 +37,8 @@ fn conversation() -> Vec<(u8, Up)> {
 fn fuzz_control_messages() {
     let down = [Down::Finished { group: 0, contributions: vec![Vec::new(); 2] }, Down::Alarm { group: 0 }];
     run(&[&encode(&conversation()).unwrap(), &encode(&down.to_vec()).unwrap()], |bytes| {
-        let (coordinator, follower) = (Session::coordinating(3), Session::following(1, line::queue().0));
+        let (coordinator, follower) =
+            (Session::coordinating(3), Session::following(1, connection::queue().0));
         let _groups = [&coordinator, &follower].map(|session| session.open(0, [0, 1].into()));
         for (from, message) in postcard::from_bytes::<Vec<(u8, Up)>>(bytes).unwrap_or_default() {
             coordinator.receive(u32::from(from % 3), message);
@@ -68,7 +69,9 @@ fn fuzz_control_socket() {
                 0 => assert!(!matches!(handshake::admit(&mut socket, &key, 2, |_| true).await, Ok(Some(_)))),
                 1 => assert!(handshake::enter(&mut socket, &key, 1, 2).await.is_err()),
                 _ => assert!(
-                    line::serve(socket, line::queue::<Down>().1, PATIENCE, |_: Up| true).await.is_err()
+                    connection::serve(socket, connection::queue::<Down>().1, PATIENCE, |_: Up| true)
+                        .await
+                        .is_err()
                 ),
             }
         });

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use super::message::{ControlMessage, GroupId, Roster};
+use super::message::{ControlMessage, GroupId, ProcessMap};
 use crate::error::{Error, Result};
 use crate::lock;
 
@@ -14,17 +14,17 @@ static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallel
 /// Each rank's control messages to this process.
 pub type Contributions = Arc<Vec<Vec<ControlMessage>>>;
 
-type Listener = Box<dyn FnOnce() + Send>;
+type AbortCallback = Box<dyn FnOnce() + Send>;
 
 pub struct Group {
     pub id: GroupId,
-    pub roster: Roster,
+    pub process_map: ProcessMap,
     state: Mutex<State>,
     changed: Condvar,
     /// A copy of the number of rounds, which can be watched without the lock.
     rounds: AtomicU64,
     /// `None` once the alarm has been raised.
-    listeners: Mutex<Option<Vec<Listener>>>,
+    listeners: Mutex<Option<Vec<AbortCallback>>>,
 }
 
 #[derive(Default)]
@@ -36,11 +36,11 @@ struct State {
 }
 
 impl Group {
-    pub fn new(id: GroupId, roster: Roster) -> Self {
+    pub fn new(id: GroupId, process_map: ProcessMap) -> Self {
         let listeners = Mutex::new(Some(Vec::new()));
         Self {
             id,
-            roster,
+            process_map,
             state: Mutex::default(),
             changed: Condvar::new(),
             rounds: AtomicU64::new(0),
@@ -57,7 +57,7 @@ impl Group {
     /// The outcome of `round`, if it has one within `patience`.
     pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Contributions>> {
         // Waking from a sleep takes longer than most rounds do.
-        let (began, has_spare_cores) = (Instant::now(), 2 * self.roster.len() <= *CORES);
+        let (began, has_spare_cores) = (Instant::now(), 2 * self.process_map.len() <= *CORES);
         while has_spare_cores && self.rounds.load(Ordering::Relaxed) == round && began.elapsed() < SPIN_TIME {
             std::thread::yield_now();
         }
@@ -68,7 +68,7 @@ impl Group {
     }
 
     pub fn finish(&self, contributions: Vec<Vec<ControlMessage>>) {
-        if contributions.len() != self.roster.len() {
+        if contributions.len() != self.process_map.len() {
             return self.break_off(Error::Failed("the ranks disagree on how many they are".into()));
         }
         let mut state = lock(&self.state);
@@ -84,7 +84,7 @@ impl Group {
         self.changed.notify_all();
     }
 
-    pub fn listen(&self, listener: Listener) {
+    pub fn listen(&self, listener: AbortCallback) {
         match &mut *lock(&self.listeners) {
             Some(listeners) => listeners.push(listener),
             None => listener(),

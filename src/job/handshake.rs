@@ -53,7 +53,7 @@ const TAKEN: u32 = 3;
 
 /// Why a process was not let in.
 #[derive(Debug, PartialEq)]
-pub enum Rebuff {
+pub enum JoinError {
     /// The coordinator may not be there yet.
     Unanswered(String),
     /// Asking again would not help.
@@ -79,12 +79,12 @@ impl Key {
     }
 }
 
-/// The coordinator's side. `take_seat` says whether a process's number was still free.
+/// The coordinator's side. `register` says whether a process's number was still free.
 pub async fn admit(
     socket: &mut TcpStream,
     key: &Key,
     processes: u32,
-    take_seat: impl FnOnce(u32) -> bool,
+    register: impl FnOnce(u32) -> bool,
 ) -> io::Result<Option<u32>> {
     let greeting = Greeting { name: NAME, protocol: PROTOCOL, nonce: random().map_err(io::Error::other)? };
     socket.write_all(bytes_of(&greeting)).await?;
@@ -93,7 +93,7 @@ pub async fn admit(
         WRONG_KEY
     } else if claim.processes != processes || claim.process >= processes {
         WRONG_SIZE
-    } else if take_seat(claim.process) {
+    } else if register(claim.process) {
         WELCOME
     } else {
         TAKEN
@@ -102,29 +102,29 @@ pub async fn admit(
     let proof = key.prove(&[bytes_of(&greeting), bytes_of(&claim), bytes_of(&answer)]);
     // A stranger gets nothing against which to try guesses.
     let proof = if verdict == WRONG_KEY { &[0; size_of::<Proof>()] } else { proof.as_ref() };
-    // The seat is taken by now, so a failure here must show as the loss of its process.
+    // The number is taken by now, so a failure here must show as the loss of its process.
     let _ = socket.write_all(&[bytes_of(&answer), proof].concat()).await;
     Ok((verdict == WELCOME).then_some(claim.process))
 }
 
 /// The side of every other process.
-pub async fn enter(socket: &mut TcpStream, key: &Key, process: u32, processes: u32) -> Result<(), Rebuff> {
-    let unanswered = |cause: io::Error| Rebuff::Unanswered(cause.to_string());
+pub async fn enter(socket: &mut TcpStream, key: &Key, process: u32, processes: u32) -> Result<(), JoinError> {
+    let unanswered = |cause: io::Error| JoinError::Unanswered(cause.to_string());
     let greeting: Greeting = read(socket).await.map_err(unanswered)?;
     if greeting.name != NAME {
-        return Err(Rebuff::Refused("another program listens there".into()));
+        return Err(JoinError::Refused("another program listens there".into()));
     }
     if greeting.protocol != PROTOCOL {
-        return Err(Rebuff::Refused("process 0 is another version of collbench".into()));
+        return Err(JoinError::Refused("process 0 is another version of collbench".into()));
     }
-    let nonce = random().map_err(|cause| Rebuff::Refused(cause.to_string()))?;
+    let nonce = random().map_err(|cause| JoinError::Refused(cause.to_string()))?;
     let claim = Claim { process, processes, nonce };
     let proof = key.prove(&[bytes_of(&greeting), bytes_of(&claim)]);
     socket.write_all(&[bytes_of(&claim), proof.as_ref()].concat()).await.map_err(unanswered)?;
     let answer: Answer = read(socket).await.map_err(unanswered)?;
     let proof: Proof = read(socket).await.map_err(unanswered)?;
     let is_ours = key.accepts(&[bytes_of(&greeting), bytes_of(&claim), bytes_of(&answer)], &proof);
-    Err(Rebuff::Refused(match answer.verdict {
+    Err(JoinError::Refused(match answer.verdict {
         _ if !is_ours => "it belongs to another job, or COLLBENCH_TOKEN differs".into(),
         WELCOME => return Ok(()),
         TAKEN => format!("the job already has a process {process}"),

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use socket2::{Domain, Socket, Type};
 
+use super::control_thread::{ControlThread, Terms};
 use super::handshake::Key;
 use super::interface::Interface;
 use super::launcher::{Launch, MAX_PROCESSES, Venue, check_numbers, with_port};
 use super::secret::random;
 use super::store::Store;
-use super::switchboard::{Switchboard, Terms};
 use crate::error::{Error, Result};
 use crate::settings::Settings;
 
@@ -82,8 +82,8 @@ impl Meeting {
         Ok(launch.filter(|launch| launch.processes > 1))
     }
 
-    /// Returns once this process has a line to process 0, or is process 0 and listens.
-    pub(super) fn connect(&self, launch: &Launch, settings: &Settings) -> Result<(Switchboard, Origin)> {
+    /// Returns once this process has a connection to process 0, or is process 0 and listens.
+    pub(super) fn connect(&self, launch: &Launch, settings: &Settings) -> Result<(ControlThread, Origin)> {
         allow_many_descriptors();
         let mut notice = None;
         if let Some(store) = &launch.store {
@@ -101,14 +101,14 @@ impl Meeting {
         };
         let ports = addresses.iter().map(|address| split(address)).collect::<Result<Vec<_>>>()?;
         let terms = self.terms(launch, "");
-        let switchboard = match launch.process {
-            0 => Switchboard::host(listen_at_first_free(&ports)?, terms)?,
-            process => Switchboard::call(&addresses, process, terms, self.join_timeout)?,
+        let control_thread = match launch.process {
+            0 => ControlThread::host(listen_at_first_free(&ports)?, terms)?,
+            process => ControlThread::call(&addresses, process, terms, self.join_timeout)?,
         };
         let proof = if variable(TOKEN).is_some() { TOKEN } else { "no secret" };
         let description = format!("at {}, with {proof}", ports[0].0);
         let notice = notice.map(|cause| format!("{cause}, so the processes met {description}"));
-        Ok((switchboard, Origin { launcher: Some(launch.launcher), description, notice }))
+        Ok((control_thread, Origin { launcher: Some(launch.launcher), description, notice }))
     }
 
     fn through_store(
@@ -116,7 +116,7 @@ impl Meeting {
         launch: &Launch,
         store: &Store,
         settings: &Settings,
-    ) -> Result<(Switchboard, Origin)> {
+    ) -> Result<(ControlThread, Origin)> {
         let hosting = (launch.process == 0).then(|| {
             let address = if launch.is_on_one_host {
                 Ipv4Addr::LOCALHOST.into()
@@ -138,12 +138,12 @@ impl Meeting {
         let (secret, address) =
             text.split_once('@').ok_or(Error::Failed("process 0 could not listen".into()))?;
         let terms = self.terms(launch, secret);
-        let switchboard = match listener {
-            Some(listener) => Switchboard::host(listener, terms)?,
-            None => Switchboard::call(&[address.into()], launch.process, terms, self.join_timeout)?,
+        let control_thread = match listener {
+            Some(listener) => ControlThread::host(listener, terms)?,
+            None => ControlThread::call(&[address.into()], launch.process, terms, self.join_timeout)?,
         };
         let description = format!("through {}, with a secret from it", store.name());
-        Ok((switchboard, Origin { launcher: Some(launch.launcher), description, notice: None }))
+        Ok((control_thread, Origin { launcher: Some(launch.launcher), description, notice: None }))
     }
 
     fn terms(&self, launch: &Launch, secret: &str) -> Terms {

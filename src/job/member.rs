@@ -23,7 +23,7 @@ pub struct Member {
 
 /// What a process says of itself.
 #[derive(Serialize, Deserialize)]
-pub struct Whereabouts {
+pub struct Location {
     host: String,
     /// Containers on one kernel share this, and cloned machines share a name, so neither is enough.
     boot: String,
@@ -33,7 +33,7 @@ pub struct Whereabouts {
     interface: Result<Interface>,
 }
 
-impl Whereabouts {
+impl Location {
     pub fn find(settings: &Settings) -> Self {
         let text = |path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_string());
         let link = |path| std::fs::read_link(path).unwrap_or_default().to_string_lossy().into_owned();
@@ -49,11 +49,11 @@ impl Whereabouts {
 }
 
 impl Member {
-    pub fn all(processes: &[Whereabouts]) -> Vec<Self> {
+    pub fn all(processes: &[Location]) -> Vec<Self> {
         let machines = numbered(processes.iter().map(|it| (&it.host, &it.boot, &it.network)));
         let nodes = numbered(processes.iter().zip(&machines).map(|(it, machine)| (machine, &it.host_id)));
         let clocks = numbered(processes.iter().zip(&machines).map(|(it, machine)| (machine, &it.time)));
-        let member = |(process, it): (usize, &Whereabouts)| Self {
+        let member = |(process, it): (usize, &Location)| Self {
             process: process as u32,
             host: it.host.clone(),
             machine: machines[process],

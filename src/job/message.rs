@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 pub type GroupId = u64;
 
 /// The process of each rank of a group.
-pub type Roster = Arc<[u32]>;
+pub type ProcessMap = Arc<[u32]>;
 
 /// A part of what a rank contributes to a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -39,7 +39,7 @@ pub enum Up {
     /// Comes before anything else that the process says of the group.
     Open {
         group: GroupId,
-        roster: Roster,
+        process_map: ProcessMap,
     },
     Contribute {
         group: GroupId,

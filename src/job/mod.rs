@@ -3,8 +3,10 @@
 //! Process 0 coordinates, and every other process has one connection to it. Messages are bytes even between
 //! ranks of one process, so that nothing above this module can come to depend on shared memory.
 
-mod board;
 mod clock;
+mod connection;
+mod control_thread;
+mod coordinator;
 mod facts;
 #[cfg(test)]
 mod fuzz;
@@ -13,7 +15,6 @@ mod handshake;
 mod hostlist;
 mod interface;
 mod launcher;
-mod line;
 mod meeting;
 mod member;
 mod message;
@@ -22,7 +23,6 @@ mod secret;
 mod session;
 mod store;
 mod survivors;
-mod switchboard;
 #[cfg(test)]
 mod tests;
 
@@ -30,18 +30,18 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use control_thread::ControlThread;
 pub use facts::{Facts, contrast};
 use group::{Contributions, Group};
 pub use meeting::{Meeting, Origin, listen, silence_limit};
-use member::Whereabouts;
+use member::Location;
 pub use member::{Member, numbered};
-use message::{ControlMessage, Ending, GroupId, Roster, Up, decode, encode};
+use message::{ControlMessage, Ending, GroupId, ProcessMap, Up, decode, encode};
 pub use names::list;
 pub use secret::random;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use session::Session;
-use switchboard::Switchboard;
 
 use crate::error::{Error, Result};
 use crate::settings::Settings;
@@ -63,7 +63,7 @@ struct Process {
     session: Arc<Session>,
     members: Vec<Member>,
     origin: Origin,
-    switchboard: Option<Switchboard>,
+    control_thread: Option<ControlThread>,
 }
 
 /// Lets any thread stop what a job's ranks have under way. It does not keep the job alive.
@@ -77,20 +77,26 @@ impl Job {
     /// The members of a job whose ranks are threads of this process. No round waits longer than `patience`.
     pub fn local(ranks: u32, patience: Duration) -> Vec<Self> {
         let process = Process::alone(&Settings::default());
-        let roster: Roster = vec![0; ranks as usize].into();
-        (0..ranks).map(|rank| Self::open(&process, 1, roster.clone(), rank, patience)).collect()
+        let process_map: ProcessMap = vec![0; ranks as usize].into();
+        (0..ranks).map(|rank| Self::open(&process, 1, process_map.clone(), rank, patience)).collect()
     }
 
     /// Joins the launcher's other processes, if there are any. Each process is one rank of the result.
     pub fn join(meeting: &Meeting, settings: &Settings) -> Result<Self> {
         let patience = meeting.timeout.saturating_add(PATIENCE);
         let Some(launch) = meeting.launch()? else {
-            return Ok(Self::open(&Process::alone(settings), board::PROCESSES, [0].into(), 0, patience));
+            return Ok(Self::open(
+                &Process::alone(settings),
+                coordinator::PROCESSES,
+                [0].into(),
+                0,
+                patience,
+            ));
         };
-        let (mut switchboard, origin) = meeting.connect(&launch, settings)?;
-        let (session, _door) = (switchboard.session().clone(), switchboard.door());
-        let group = session.open(board::PROCESSES, (0..launch.processes).collect());
-        let own = vec![ControlMessage { to: None, bytes: encode(&Whereabouts::find(settings))?.into() }];
+        let (mut control_thread, origin) = meeting.connect(&launch, settings)?;
+        let (session, _listening) = (control_thread.session().clone(), control_thread.take_listener());
+        let group = session.open(coordinator::PROCESSES, (0..launch.processes).collect());
+        let own = vec![ControlMessage { to: None, bytes: encode(&Location::find(settings))?.into() }];
         let contributions = round(&session, &group, launch.process, own, meeting.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
         let contributions = contributions
@@ -98,31 +104,37 @@ impl Job {
         let members = Member::all(&read_all(&contributions, None)?);
         session
             .set_names(members.iter().map(|it| format!("process {} on {}", it.process, it.host)).collect());
-        let process = Arc::new(Process { session, members, origin, switchboard: Some(switchboard) });
+        let process = Arc::new(Process { session, members, origin, control_thread: Some(control_thread) });
         Ok(Self { rank: launch.process, patience, group, process })
     }
 
-    fn open(process: &Arc<Process>, id: GroupId, roster: Roster, rank: u32, patience: Duration) -> Self {
-        Self { rank, patience, group: process.session.open(id, roster), process: process.clone() }
+    fn open(
+        process: &Arc<Process>,
+        id: GroupId,
+        process_map: ProcessMap,
+        rank: u32,
+        patience: Duration,
+    ) -> Self {
+        Self { rank, patience, group: process.session.open(id, process_map), process: process.clone() }
     }
 
     /// A new job in which this process has `ranks` ranks, after those of the processes before it. From now on,
     /// messages about a lost process name these ranks.
     pub fn expand(&self, ranks: u32) -> Result<Vec<Self>> {
         let offers: Vec<(u32, GroupId)> = self.all_gather(&(ranks, random::<GroupId>()?))?;
-        let mut roster = Vec::new();
+        let mut process_map = Vec::new();
         let mut names: Vec<String> =
             (0..self.process.members.len() as u32).map(|it| self.process.session.name(it)).collect();
         for (rank, &(count, _)) in (0..).zip(&offers) {
-            let (member, first) = (self.member(rank), roster.len() as u32);
+            let (member, first) = (self.member(rank), process_map.len() as u32);
             names[member.process as usize] =
                 format!("{} on {}", list("rank", "ranks", first..first + count), member.host);
-            roster.extend((0..count).map(|_| member.process));
+            process_map.extend((0..count).map(|_| member.process));
         }
         self.process.session.set_names(names);
-        let (roster, first): (Roster, u32) =
-            (roster.into(), offers[..self.rank as usize].iter().map(|it| it.0).sum());
-        let open = |rank| Self::open(&self.process, offers[0].1, roster.clone(), rank, self.patience);
+        let (process_map, first): (ProcessMap, u32) =
+            (process_map.into(), offers[..self.rank as usize].iter().map(|it| it.0).sum());
+        let open = |rank| Self::open(&self.process, offers[0].1, process_map.clone(), rank, self.patience);
         Ok((first..first + ranks).map(open).collect())
     }
 
@@ -131,9 +143,9 @@ impl Job {
     pub fn split(&self, colour: u64) -> Result<Self> {
         let offers: Vec<(u64, GroupId)> = self.all_gather(&(colour, random::<GroupId>()?))?;
         let kin: Vec<usize> = (0..offers.len()).filter(|&rank| offers[rank].0 == colour).collect();
-        let roster = kin.iter().map(|&rank| self.group.roster[rank]).collect();
+        let process_map = kin.iter().map(|&rank| self.group.process_map[rank]).collect();
         let rank = kin.partition_point(|&rank| rank < self.rank as usize) as u32;
-        Ok(Self::open(&self.process, offers[kin[0]].1, roster, rank, self.patience))
+        Ok(Self::open(&self.process, offers[kin[0]].1, process_map, rank, self.patience))
     }
 
     /// A new job of the same ranks, with an alarm of its own, whose rounds wait no longer than `patience`.
@@ -148,12 +160,12 @@ impl Job {
     }
 
     pub fn ranks(&self) -> u32 {
-        self.group.roster.len() as u32
+        self.group.process_map.len() as u32
     }
 
     /// The process that runs `rank`.
     pub fn member(&self, rank: u32) -> &Member {
-        &self.process.members[self.group.roster[rank as usize] as usize]
+        &self.process.members[self.group.process_map[rank as usize] as usize]
     }
 
     /// Each rank's process, in rank order.
@@ -258,11 +270,11 @@ impl Job {
     /// Messages that are still queued would otherwise be lost, and the others would take it for dead.
     ///
     /// A `failure` ends the other processes' jobs with that error.
-    pub fn take_leave(self, failure: Option<Error>) {
+    pub fn disconnect(self, failure: Option<Error>) {
         if let Some(error) = failure {
             self.process.session.end(Ending { error: self.blame(error), is_wanted: false });
         }
-        self.process.switchboard.iter().for_each(Switchboard::take_leave);
+        self.process.control_thread.iter().for_each(ControlThread::disconnect);
     }
 
     pub fn alarm(&self) -> Alarm {
@@ -288,8 +300,8 @@ impl Drop for Job {
 
 impl Process {
     fn alone(settings: &Settings) -> Arc<Self> {
-        let (session, members) = (Session::coordinating(1), Member::all(&[Whereabouts::find(settings)]));
-        Arc::new(Self { session, members, origin: Origin::default(), switchboard: None })
+        let (session, members) = (Session::coordinating(1), Member::all(&[Location::find(settings)]));
+        Arc::new(Self { session, members, origin: Origin::default(), control_thread: None })
     }
 }
 

@@ -5,10 +5,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, Weak, mpsc};
 
-use super::board::{Board, Outbox};
+use super::connection::Sender;
+use super::coordinator::{CoordinatorState, Outbox};
 use super::group::Group;
-use super::line::Sender;
-use super::message::{Down, Ending, GroupId, Roster, Up};
+use super::message::{Down, Ending, GroupId, ProcessMap, Up};
 use crate::error::Error;
 use crate::event::now_ns;
 use crate::lock;
@@ -29,8 +29,8 @@ enum Route {
 }
 
 struct Coordinator {
-    board: Board,
-    lines: BTreeMap<u32, Sender<Down>>,
+    state: CoordinatorState,
+    connections: BTreeMap<u32, Sender<Down>>,
 }
 
 #[derive(Default)]
@@ -42,12 +42,13 @@ struct Groups {
 
 impl Session {
     pub fn coordinating(processes: u32) -> Arc<Self> {
-        let coordinator = Coordinator { board: Board::new(processes), lines: BTreeMap::new() };
+        let coordinator =
+            Coordinator { state: CoordinatorState::new(processes), connections: BTreeMap::new() };
         Self::new(0, Route::Here(Mutex::new(coordinator)))
     }
 
-    pub fn following(process: u32, line: Sender<Up>) -> Arc<Self> {
-        Self::new(process, Route::Through(line))
+    pub fn following(process: u32, connection: Sender<Up>) -> Arc<Self> {
+        Self::new(process, Route::Through(connection))
     }
 
     fn new(process: u32, route: Route) -> Arc<Self> {
@@ -56,25 +57,25 @@ impl Session {
     }
 
     /// The group with this id, which all of its ranks in this process share.
-    pub fn open(&self, id: GroupId, roster: Roster) -> Arc<Group> {
+    pub fn open(&self, id: GroupId, process_map: ProcessMap) -> Arc<Group> {
         let group = {
             let mut groups = lock(&self.groups);
             groups.open.retain(|_, group| group.strong_count() > 0);
             let known = groups.open.get(&id).and_then(Weak::upgrade);
-            let group = known.unwrap_or_else(|| Arc::new(Group::new(id, roster)));
+            let group = known.unwrap_or_else(|| Arc::new(Group::new(id, process_map)));
             groups.open.insert(id, Arc::downgrade(&group));
             groups.ended.iter().for_each(|ending| fail(&group, &ending.error));
             group
         };
         // Every rank says so, since another thread's word may not have gone out yet.
-        self.send(Up::Open { group: id, roster: group.roster.clone() });
+        self.send(Up::Open { group: id, process_map: group.process_map.clone() });
         group
     }
 
     pub fn send(&self, message: Up) {
         match &self.route {
             Route::Here(_) => self.receive(self.process, message),
-            Route::Through(line) => line.send(message),
+            Route::Through(connection) => connection.send(message),
         }
     }
 
@@ -138,42 +139,42 @@ impl Session {
 
     /// On the coordinator: takes in a process's message.
     pub fn receive(&self, from: u32, message: Up) {
-        self.coordinate(|board, out| {
-            if let Err(cause) = board.receive(from, message, out) {
-                board.lose(from, Error::Failed(format!("{} spoke of {cause}", self.name(from))), out);
+        self.coordinate(|state, out| {
+            if let Err(cause) = state.receive(from, message, out) {
+                state.lose(from, Error::Failed(format!("{} spoke of {cause}", self.name(from))), out);
             }
         });
     }
 
     /// On the coordinator: connects a process that has joined.
-    pub fn attach(&self, process: u32, line: Sender<Down>) {
+    pub fn attach(&self, process: u32, connection: Sender<Down>) {
         if let Route::Here(coordinator) = &self.route {
-            lock(coordinator).lines.insert(process, line);
+            lock(coordinator).connections.insert(process, connection);
         }
     }
 
-    /// Notes that the line to `process` is gone. Without the coordinator, nothing can go on.
+    /// Notes that the connection to `process` is gone. Without the coordinator, nothing can go on.
     pub fn lose(&self, process: u32, cause: &str) {
         let error = Error::Failed(format!("lost {}: {cause}", self.name(process)));
         match &self.route {
             Route::Here(coordinator) => {
-                self.coordinate(|board, out| board.lose(process, error, out));
-                lock(coordinator).lines.remove(&process);
+                self.coordinate(|state, out| state.lose(process, error, out));
+                lock(coordinator).connections.remove(&process);
             }
             Route::Through(_) => self.deliver(Down::End(Ending { error, is_wanted: false })),
         }
     }
 
     /// Messages go out under the lock, so that every process hears them in the same order.
-    fn coordinate(&self, change: impl FnOnce(&mut Board, &mut Outbox)) {
+    fn coordinate(&self, change: impl FnOnce(&mut CoordinatorState, &mut Outbox)) {
         let Route::Here(coordinator) = &self.route else { return };
         let (mut coordinator, mut out) = (lock(coordinator), Outbox::new());
-        change(&mut coordinator.board, &mut out);
+        change(&mut coordinator.state, &mut out);
         for (to, message) in out {
             if to == self.process {
                 self.deliver(message);
-            } else if let Some(line) = coordinator.lines.get(&to) {
-                line.send(message);
+            } else if let Some(connection) = coordinator.connections.get(&to) {
+                connection.send(message);
             }
         }
     }

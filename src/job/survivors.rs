@@ -16,8 +16,9 @@ impl Job {
     ///
     /// A job can have only one.
     pub fn of_survivors(&self) -> Self {
-        let (id, roster) = (self.child_id("survivors"), self.group.roster.clone());
-        let survivors = Self::open(&self.process, id, roster, self.rank, self.patience.saturating_mul(2));
+        let (id, process_map) = (self.child_id("survivors"), self.group.process_map.clone());
+        let survivors =
+            Self::open(&self.process, id, process_map, self.rank, self.patience.saturating_mul(2));
         self.process.session.send(Up::Outlive { group: id });
         survivors
     }
@@ -26,8 +27,8 @@ impl Job {
     /// which no other part may ever have. Nobody is waited for, so this works whoever has been lost.
     pub fn part(&self, name: impl Hash, ranks: &[u32]) -> Option<Self> {
         let rank = ranks.iter().position(|&rank| rank == self.rank)? as u32;
-        let roster = ranks.iter().map(|&rank| self.group.roster[rank as usize]).collect();
-        Some(Self::open(&self.process, self.child_id(name), roster, rank, self.patience / 2))
+        let process_map = ranks.iter().map(|&rank| self.group.process_map[rank as usize]).collect();
+        Some(Self::open(&self.process, self.child_id(name), process_map, rank, self.patience / 2))
     }
 
     /// Every rank's value, or how its process was lost.

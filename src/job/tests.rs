@@ -111,7 +111,7 @@ fn a_process_takes_leave_while_its_ranks_are_still_held() {
             if process == 1 {
                 return held.all_gather(&()).err();
             }
-            processes.take_leave(failure.clone());
+            processes.disconnect(failure.clone());
             std::mem::forget(held);
             None
         });
@@ -158,10 +158,10 @@ fn a_line_trusts_neither_lengths_nor_bodies() {
         peer.write_all(bytes).unwrap();
         let socket = listener.accept().unwrap().0;
         socket.set_nonblocking(true).unwrap();
-        let (_sender, queue) = line::queue::<message::Down>();
+        let (_sender, queue) = connection::queue::<message::Down>();
         let serve = async {
             let socket = tokio::net::TcpStream::from_std(socket).unwrap();
-            line::serve(socket, queue, Duration::from_millis(200), |_: Up| true).await
+            connection::serve(socket, queue, Duration::from_millis(200), |_: Up| true).await
         };
         runtime.block_on(serve).unwrap_err()
     };

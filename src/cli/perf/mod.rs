@@ -102,7 +102,7 @@ fn test(flags: PerfFlags) -> Result<Code, Failure> {
     let processes = flags.join.join(&settings, None)?;
     let outcome = test_in(&processes, flags, &settings, test, (backend, choice));
     // The ranks' threads may outlive this one, so dropping the job would not be enough.
-    processes.take_leave(outcome.as_ref().err().map(|Failure(_, error)| error.clone()));
+    processes.disconnect(outcome.as_ref().err().map(|Failure(_, error)| error.clone()));
     outcome
 }
 

@@ -20,7 +20,7 @@ const GROWTH_BYTES: usize = 1 << 20;
 const HEARTBEATS_IN_LIMIT: u32 = 8;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
-/// Queues messages without waiting. Those for a line that has ended are dropped.
+/// Queues messages without waiting. Those for a connection that has ended are dropped.
 pub struct Sender<T>(UnboundedSender<T>);
 
 pub struct Queue<T>(UnboundedReceiver<T>);

@@ -11,8 +11,8 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
-use super::handshake::{self, Key, Rebuff};
-use super::line;
+use super::connection;
+use super::handshake::{self, JoinError, Key};
 use super::message::Up;
 use super::session::Session;
 use crate::error::{Error, Result};
@@ -21,10 +21,10 @@ use crate::lock;
 /// How long either side of a new connection has to say who it is.
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// Connections that have not done so, beyond one for each process. The oldest makes way.
-const MAX_STRANGERS: usize = 256;
+const MAX_UNAUTHENTICATED: usize = 256;
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Once the job has been ended, how long a process stays for its last messages to be heard.
-const PARTING_TIME: Duration = Duration::from_secs(1);
+const SHUTDOWN_TIME: Duration = Duration::from_secs(1);
 
 /// What both sides must know of the job.
 #[derive(Clone)]
@@ -35,49 +35,51 @@ pub struct Terms {
     pub silence_limit: Duration,
 }
 
-/// Dropping it takes leave of the job. The coordinator stays for as long as others need it.
-pub struct Switchboard {
+/// Dropping it disconnects from the job. The coordinator stays for as long as others need it.
+pub struct ControlThread {
     session: Arc<Session>,
-    /// Disconnects when the last line has ended. `None` once leave has been taken.
-    lines_ended: Mutex<Option<mpsc::Receiver<()>>>,
+    /// Disconnects when the last connection has ended. `None` after `disconnect`.
+    connections_ended: Mutex<Option<mpsc::Receiver<()>>>,
     /// Dropping these closes the listener, and then ends the thread.
-    door: Option<oneshot::Sender<()>>,
+    listening: Option<oneshot::Sender<()>>,
     _running: oneshot::Sender<()>,
 }
 
 /// The coordinator's state while it lets processes in.
-struct Door {
+struct Listener {
     terms: Terms,
     session: Arc<Session>,
-    seated: Mutex<BTreeSet<u32>>,
-    /// Each line holds a clone.
-    line_token: mpsc::Sender<()>,
+    joined: Mutex<BTreeSet<u32>>,
+    /// Each connection holds a clone.
+    connection_token: mpsc::Sender<()>,
 }
 
-impl Switchboard {
-    /// Becomes the coordinator, and lets processes in while its door is open.
+impl ControlThread {
+    /// Becomes the coordinator, and lets processes in until its listener closes.
     pub fn host(listener: std::net::TcpListener, terms: Terms) -> Result<Self> {
         let (runtime, session) = (runtime()?, Session::coordinating(terms.processes));
         let listener = {
             let _context = runtime.enter();
             listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)).map_err(failure)?
         };
-        let ((line_token, lines_ended), (door, closed)) = (mpsc::channel(), oneshot::channel());
-        let seated = Mutex::new(BTreeSet::from([0]));
-        let accepting = runtime
-            .spawn(Arc::new(Door { terms, session: session.clone(), seated, line_token }).accept(listener));
+        let ((connection_token, connections_ended), (listening, closed)) =
+            (mpsc::channel(), oneshot::channel());
+        let joined = Mutex::new(BTreeSet::from([0]));
+        let accepting = runtime.spawn(
+            Arc::new(Listener { terms, session: session.clone(), joined, connection_token }).accept(listener),
+        );
         runtime.spawn(async move {
             let _ = closed.await;
             accepting.abort();
         });
-        Self::start(runtime, session, lines_ended, Some(door))
+        Self::start(runtime, session, connections_ended, Some(listening))
     }
 
     /// Joins the coordinator at whichever of `addresses` it turns out to be.
     pub fn call(addresses: &[String], process: u32, terms: Terms, patience: Duration) -> Result<Self> {
         let runtime = runtime()?;
         let socket = runtime.block_on(find(addresses, process, &terms, patience))?;
-        let ((sender, queue), (line_token, lines_ended)) = (line::queue(), mpsc::channel());
+        let ((sender, queue), (connection_token, connections_ended)) = (connection::queue(), mpsc::channel());
         let session = Session::following(process, sender);
         let theirs = session.clone();
         runtime.spawn(async move {
@@ -85,24 +87,29 @@ impl Switchboard {
                 theirs.deliver(message);
                 true
             };
-            if let Err(cause) = line::serve(socket, queue, terms.silence_limit, take).await {
+            if let Err(cause) = connection::serve(socket, queue, terms.silence_limit, take).await {
                 theirs.lose(0, &cause);
             }
-            drop::<mpsc::Sender<()>>(line_token);
+            drop::<mpsc::Sender<()>>(connection_token);
         });
-        Self::start(runtime, session, lines_ended, None)
+        Self::start(runtime, session, connections_ended, None)
     }
 
     fn start(
         runtime: Runtime,
         session: Arc<Session>,
-        lines_ended: mpsc::Receiver<()>,
-        door: Option<oneshot::Sender<()>>,
+        connections_ended: mpsc::Receiver<()>,
+        listening: Option<oneshot::Sender<()>>,
     ) -> Result<Self> {
         let (running, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name("collbench-job".into());
         thread.spawn(move || runtime.block_on(stopped)).map_err(failure)?;
-        Ok(Self { session, lines_ended: Mutex::new(Some(lines_ended)), door, _running: running })
+        Ok(Self {
+            session,
+            connections_ended: Mutex::new(Some(connections_ended)),
+            listening,
+            _running: running,
+        })
     }
 
     pub fn session(&self) -> &Arc<Session> {
@@ -110,15 +117,15 @@ impl Switchboard {
     }
 
     /// Hands over the coordinator's listener, which closes when the result is dropped.
-    pub fn door(&mut self) -> Option<oneshot::Sender<()>> {
-        self.door.take()
+    pub fn take_listener(&mut self) -> Option<oneshot::Sender<()>> {
+        self.listening.take()
     }
 
     /// Says goodbye, and waits until all that is queued has been heard.
-    pub fn take_leave(&self) {
-        let Some(lines_ended) = lock(&self.lines_ended).take() else { return };
+    pub fn disconnect(&self) {
+        let Some(connections_ended) = lock(&self.connections_ended).take() else { return };
         self.session.send(Up::Goodbye);
-        while lines_ended.recv_timeout(PARTING_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
+        while connections_ended.recv_timeout(SHUTDOWN_TIME) == Err(mpsc::RecvTimeoutError::Timeout) {
             if self.session.ending().is_some() {
                 return;
             }
@@ -126,14 +133,14 @@ impl Switchboard {
     }
 }
 
-impl Drop for Switchboard {
+impl Drop for ControlThread {
     fn drop(&mut self) {
-        self.door = None;
-        self.take_leave();
+        self.listening = None;
+        self.disconnect();
     }
 }
 
-/// Closes the connections that never joined, when the door closes.
+/// Closes the connections that never joined, when the listener closes.
 struct Handshake(AbortHandle);
 
 impl Drop for Handshake {
@@ -142,19 +149,19 @@ impl Drop for Handshake {
     }
 }
 
-impl Door {
+impl Listener {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
         let mut handshakes: VecDeque<Handshake> = VecDeque::new();
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => {
                     handshakes.retain(|handshake| !handshake.0.is_finished());
-                    if handshakes.len() >= MAX_STRANGERS + self.terms.processes as usize {
+                    if handshakes.len() >= MAX_UNAUTHENTICATED + self.terms.processes as usize {
                         handshakes.pop_front();
                     }
                     handshakes.push_back(Handshake(tokio::spawn(self.clone().admit(socket)).abort_handle()));
                 }
-                // The connection went away first, or strangers hold every descriptor.
+                // The connection went away first, or unauthenticated connections hold every descriptor.
                 Err(_) => {
                     handshakes.pop_front();
                     sleep(RETRY_PAUSE).await;
@@ -165,12 +172,12 @@ impl Door {
 
     async fn admit(self: Arc<Self>, mut socket: TcpStream) {
         let Terms { key, processes, silence_limit } = self.terms.clone();
-        let take_seat = |process| lock(&self.seated).insert(process);
+        let register = |process| lock(&self.joined).insert(process);
         let admitted =
-            timeout(HANDSHAKE_TIME, handshake::admit(&mut socket, &key, processes, take_seat)).await;
+            timeout(HANDSHAKE_TIME, handshake::admit(&mut socket, &key, processes, register)).await;
         let Ok(Ok(Some(process))) = admitted else { return };
-        let (session, line_token, (sender, queue)) =
-            (self.session.clone(), self.line_token.clone(), line::queue());
+        let (session, connection_token, (sender, queue)) =
+            (self.session.clone(), self.connection_token.clone(), connection::queue());
         session.attach(process, sender);
         tokio::spawn(async move {
             let take = |message| {
@@ -178,10 +185,10 @@ impl Door {
                 session.receive(process, message);
                 !is_last
             };
-            if let Err(cause) = line::serve(socket, queue, silence_limit, take).await {
+            if let Err(cause) = connection::serve(socket, queue, silence_limit, take).await {
                 session.lose(process, &cause);
             }
-            drop(line_token);
+            drop(connection_token);
         });
     }
 }
@@ -194,10 +201,10 @@ async fn find(addresses: &[String], process: u32, terms: &Terms, patience: Durat
         let mut silence = String::new();
         for address in addresses {
             let time = patience.saturating_sub(began.elapsed()).clamp(RETRY_PAUSE, HANDSHAKE_TIME);
-            match knock(address, process, terms, time).await {
+            match try_connect(address, process, terms, time).await {
                 Ok(socket) => return Ok(socket),
-                Err(Rebuff::Unanswered(cause)) => silence = cause,
-                Err(Rebuff::Refused(cause)) => {
+                Err(JoinError::Unanswered(cause)) => silence = cause,
+                Err(JoinError::Refused(cause)) => {
                     refusal =
                         Some(Error::invalid(format!("process {process} cannot join at {address}"), cause));
                 }
@@ -218,8 +225,13 @@ async fn find(addresses: &[String], process: u32, terms: &Terms, patience: Durat
     }
 }
 
-async fn knock(address: &str, process: u32, terms: &Terms, time: Duration) -> Result<TcpStream, Rebuff> {
-    let unanswered = |cause: std::io::Error| Rebuff::Unanswered(cause.to_string());
+async fn try_connect(
+    address: &str,
+    process: u32,
+    terms: &Terms,
+    time: Duration,
+) -> Result<TcpStream, JoinError> {
+    let unanswered = |cause: std::io::Error| JoinError::Unanswered(cause.to_string());
     let enter = async |address: SocketAddr| {
         let mut socket = TcpStream::connect(address).await.map_err(unanswered)?;
         // While nothing listens, the kernel may connect a socket to itself, which would keep process 0 from the port.
@@ -228,10 +240,11 @@ async fn knock(address: &str, process: u32, terms: &Terms, time: Duration) -> Re
         }
         handshake::enter(&mut socket, &terms.key, process, terms.processes).await.map(|()| socket)
     };
-    let mut outcome = Err(Rebuff::Unanswered("the name has no address".into()));
+    let mut outcome = Err(JoinError::Unanswered("the name has no address".into()));
     for address in address.to_socket_addrs().map_err(unanswered)? {
-        outcome = timeout(time, enter(address)).await.unwrap_or(Err(Rebuff::Unanswered("timed out".into())));
-        if !matches!(outcome, Err(Rebuff::Unanswered(_))) {
+        outcome =
+            timeout(time, enter(address)).await.unwrap_or(Err(JoinError::Unanswered("timed out".into())));
+        if !matches!(outcome, Err(JoinError::Unanswered(_))) {
             break;
         }
     }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::message::{ABSENT, ControlMessage, Down, Ending, GroupId, Roster, Up, encode};
+use super::message::{ABSENT, ControlMessage, Down, Ending, GroupId, ProcessMap, Up, encode};
 use super::names::list;
 use crate::error::Error;
 use crate::event::now_ns;
@@ -14,7 +14,7 @@ pub const PROCESSES: GroupId = 0;
 /// Messages to send, each with its process.
 pub type Outbox = Vec<(u32, Down)>;
 
-pub struct Board {
+pub struct CoordinatorState {
     processes: u32,
     groups: HashMap<GroupId, Group>,
     gone: BTreeMap<u32, Departure>,
@@ -28,7 +28,7 @@ struct Departure {
 
 struct Group {
     id: GroupId,
-    roster: Roster,
+    process_map: ProcessMap,
     processes: BTreeSet<u32>,
     round: u64,
     contributions: BTreeMap<u32, Vec<ControlMessage>>,
@@ -39,7 +39,7 @@ struct Group {
     absent: Option<BTreeMap<u32, ControlMessage>>,
 }
 
-impl Board {
+impl CoordinatorState {
     pub fn new(processes: u32) -> Self {
         Self { processes, groups: HashMap::new(), gone: BTreeMap::new() }
     }
@@ -47,7 +47,7 @@ impl Board {
     /// Takes in a message. The error says why no sound process would have sent it.
     pub fn receive(&mut self, from: u32, message: Up, out: &mut Outbox) -> Result<(), &'static str> {
         match message {
-            Up::Open { group, roster } => self.open(from, group, roster, out)?,
+            Up::Open { group, process_map } => self.open(from, group, process_map, out)?,
             Up::Contribute { group, rank, messages } => {
                 self.group_of(from, group, rank)?.contribute(rank, messages, out)
             }
@@ -64,7 +64,7 @@ impl Board {
                 if !group.is_absent(rank) {
                     group.break_off(&Error::Failed(format!("rank {rank} has left")), out);
                 }
-                if group.left.len() == group.roster.len() {
+                if group.left.len() == group.process_map.len() {
                     self.groups.remove(&id);
                 }
             }
@@ -111,11 +111,17 @@ impl Board {
         }
     }
 
-    fn open(&mut self, from: u32, id: GroupId, roster: Roster, out: &mut Outbox) -> Result<(), &'static str> {
-        if roster.iter().any(|&process| process >= self.processes) {
+    fn open(
+        &mut self,
+        from: u32,
+        id: GroupId,
+        process_map: ProcessMap,
+        out: &mut Outbox,
+    ) -> Result<(), &'static str> {
+        if process_map.iter().any(|&process| process >= self.processes) {
             return Err("a process that is not in the job");
         }
-        let group = self.groups.entry(id).or_insert_with(|| Group::new(id, roster));
+        let group = self.groups.entry(id).or_insert_with(|| Group::new(id, process_map));
         // The process has passed over whatever it was told before it knew the group.
         out.extend(group.broken.clone().map(|error| (from, Down::Broken { group: id, error })));
         out.extend(group.alarmed.then_some((from, Down::Alarm { group: id })));
@@ -128,18 +134,18 @@ impl Board {
     }
 
     fn group_of(&mut self, from: u32, id: GroupId, rank: u32) -> Result<&mut Group, &'static str> {
-        let owns_rank = |group: &&mut Group| group.roster.get(rank as usize) == Some(&from);
+        let owns_rank = |group: &&mut Group| group.process_map.get(rank as usize) == Some(&from);
         self.groups.get_mut(&id).filter(owns_rank).ok_or("a rank that is not its own")
     }
 }
 
 impl Group {
-    fn new(id: GroupId, roster: Roster) -> Self {
+    fn new(id: GroupId, process_map: ProcessMap) -> Self {
         let (processes, contributions, left) =
-            (roster.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
+            (process_map.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
         Self {
             id,
-            roster,
+            process_map,
             processes,
             round: 0,
             contributions,
@@ -163,10 +169,10 @@ impl Group {
 
     fn finish_if_whole(&mut self, out: &mut Outbox) {
         let absent = self.absent.as_ref().map_or(0, BTreeMap::len);
-        if self.broken.is_some() || self.contributions.len() + absent < self.roster.len() {
+        if self.broken.is_some() || self.contributions.len() + absent < self.process_map.len() {
             return;
         }
-        let mut empty = vec![Vec::new(); self.roster.len()];
+        let mut empty = vec![Vec::new(); self.process_map.len()];
         self.absent.iter().flatten().for_each(|(&rank, excuse)| empty[rank as usize].push(excuse.clone()));
         let mut sorted: BTreeMap<u32, _> = self.processes.iter().map(|&to| (to, empty.clone())).collect();
         for (from, messages) in std::mem::take(&mut self.contributions) {
@@ -177,7 +183,7 @@ impl Group {
                         .for_each(|contributions| contributions[from as usize].push(message.clone())),
                     Some(to) => {
                         let contributions =
-                            self.roster.get(to as usize).and_then(|process| sorted.get_mut(process));
+                            self.process_map.get(to as usize).and_then(|process| sorted.get_mut(process));
                         contributions
                             .into_iter()
                             .for_each(|contributions| contributions[from as usize].push(message.clone()));
@@ -194,13 +200,13 @@ impl Group {
     }
 
     fn late_ranks(&self) -> impl Iterator<Item = u32> {
-        (0..self.roster.len() as u32)
+        (0..self.process_map.len() as u32)
             .filter(|&rank| !self.contributions.contains_key(&rank) && !self.is_absent(rank))
     }
 
     /// The processes that `round` waits for, if the group can do without them.
     fn stragglers(&self, round: u64) -> Option<BTreeSet<u32>> {
-        let late = BTreeSet::from_iter(self.late_ranks().map(|rank| self.roster[rank as usize]));
+        let late = BTreeSet::from_iter(self.late_ranks().map(|rank| self.process_map[rank as usize]));
         let is_waiting = round == self.round && self.broken.is_none();
         (is_waiting && self.absent.is_some() && !late.contains(&0)).then_some(late)
     }
@@ -225,7 +231,7 @@ impl Group {
         let excuse = encode(&departure.error).ok().filter(|_| departure.is_sudden);
         if let Some((absent, excuse)) = self.absent.as_mut().zip(excuse) {
             let excuse = ControlMessage { to: ABSENT, bytes: excuse.into() };
-            for (rank, _) in (0..).zip(self.roster.iter()).filter(|&(_, &own)| own == process) {
+            for (rank, _) in (0..).zip(self.process_map.iter()).filter(|&(_, &own)| own == process) {
                 self.contributions.remove(&rank);
                 absent.insert(rank, excuse.clone());
             }
