@@ -11,7 +11,7 @@ use signal_hook::low_level::{exit, signal_name};
 
 use super::output::tell_error;
 use crate::error::{Error, Result};
-use crate::job::{Alarm, Job};
+use crate::job::{AbortFlag, Job};
 
 /// Launchers pass on a signal that the terminal has sent to everyone already. Only a later one means "now".
 const ECHO_TIME: Duration = Duration::from_secs(2);
@@ -42,35 +42,35 @@ impl Guard {
         } else {
             String::new()
         };
-        let (alarm, watched) = (processes.alarm(), Arc::downgrade(&at_work));
-        let interrupt = move |alarm: &Alarm, name: &str| {
+        let (abort_flag, watched) = (processes.abort_flag(), Arc::downgrade(&at_work));
+        let interrupt = move |abort_flag: &AbortFlag, name: &str| {
             if outlives_losses && own > 0 {
                 std::thread::sleep(SPREAD_TIME);
-                alarm.leave(&format!("it got {name}"));
+                abort_flag.leave(&format!("it got {name}"));
             } else {
-                alarm.interrupt_all(Error::Failed(format!("interrupted by {name}{whom}")));
+                abort_flag.interrupt_all(Error::Failed(format!("interrupted by {name}{whom}")));
             }
         };
-        std::thread::spawn(move || pass_on(signals, &alarm, interrupt, &watched));
+        std::thread::spawn(move || pass_on(signals, &abort_flag, interrupt, &watched));
 
-        let (alarm, grace) = (processes.alarm(), (timeout / 4).clamp(MIN_GRACE, MAX_GRACE));
+        let (abort_flag, grace) = (processes.abort_flag(), (timeout / 4).clamp(MIN_GRACE, MAX_GRACE));
         let watch = move || {
             if returned.recv_timeout(grace) == Err(RecvTimeoutError::Timeout) {
                 // A rank is held inside the driver or a library. Every finished row is on disk.
-                alarm.failure().iter().for_each(tell_error);
+                abort_flag.failure().iter().for_each(tell_error);
                 die_if_signalled(None);
                 exit(1);
             }
         };
-        processes.on_alarm(move || drop(std::thread::spawn(watch)));
+        processes.on_abort(move || drop(std::thread::spawn(watch)));
         Ok(Self { _at_work: at_work })
     }
 }
 
 fn pass_on(
     mut signals: Signals,
-    alarm: &Alarm,
-    interrupt: impl Fn(&Alarm, &str),
+    abort_flag: &AbortFlag,
+    interrupt: impl Fn(&AbortFlag, &str),
     at_work: &Weak<Sender<()>>,
 ) {
     let mut first: Option<Instant> = None;
@@ -79,9 +79,9 @@ fn pass_on(
         match first {
             Some(first) if first.elapsed() < ECHO_TIME => {}
             // After a fault elsewhere, a launcher signals this process while it writes its last files.
-            None if at_work.strong_count() > 0 || alarm.is_raised() => {
+            None if at_work.strong_count() > 0 || abort_flag.is_raised() => {
                 first = Some(Instant::now());
-                interrupt(alarm, signal_name(signal).unwrap_or("a signal"));
+                interrupt(abort_flag, signal_name(signal).unwrap_or("a signal"));
             }
             _ => die_if_signalled(None),
         }

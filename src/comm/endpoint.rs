@@ -9,7 +9,7 @@ use crate::collective::Transport;
 use crate::device::{Device, Memory};
 use crate::error::Result;
 use crate::event::Direction;
-use crate::executor::{AbortFlag, Executable, Setup, Status};
+use crate::executor::{DeviceAbortFlag, Executable, Setup, Status};
 use crate::schedule::flat::{Awaited, Program, Wire};
 use crate::schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
 use crate::topology::Links;
@@ -43,7 +43,7 @@ impl Endpoint {
         device: &Device,
         links: &Links,
         proxy: Option<Arc<Proxy>>,
-        abort: &AbortFlag,
+        abort: &DeviceAbortFlag,
         config: &Config,
     ) -> Result<Self> {
         let route = |peer| Route {

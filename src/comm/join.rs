@@ -10,7 +10,7 @@ use super::{Communicator, Config, Network, Selector};
 use crate::collective::Transport;
 use crate::device::Device;
 use crate::error::{Error, Result};
-use crate::executor::AbortFlag;
+use crate::executor::DeviceAbortFlag;
 use crate::job::{Job, numbered};
 use crate::on_threads;
 use crate::topology::{Links, Wiring};
@@ -72,7 +72,7 @@ impl Communicator {
         let adapters = network.assign(&job, device, proxies.own.as_deref(), &mut selector)?;
 
         let equip = || {
-            let abort = AbortFlag::new(device)?;
+            let abort = DeviceAbortFlag::new(device)?;
             let mut endpoints =
                 vec![Endpoint::new(rank, device, &links, proxies.own.clone(), &abort, config)?];
             let mut switch = None;
@@ -82,10 +82,10 @@ impl Communicator {
                 switch = Some(Switch::new(host, proxy));
             }
             endpoints.iter_mut().for_each(|endpoint| endpoint.connections.adapters = adapters.clone());
-            job.on_alarm(move || abort.raise());
+            job.on_abort(move || abort.raise());
             let runtime = Runtime::new(
                 &endpoints[0],
-                job.alarm(),
+                job.abort_flag(),
                 config.timeout,
                 proxies.own,
                 proxies.nearby,
@@ -160,7 +160,7 @@ impl Proxies {
 }
 
 fn start_proxy(job: &Job, parent: &Job, network: &Network, config: &Config) -> Result<Arc<Proxy>> {
-    let (alarm, parent_alarm) = (job.alarm(), parent.alarm());
+    let (abort_flag, parent_abort_flag) = (job.abort_flag(), parent.abort_flag());
     let mut names: Vec<String> = (0..job.ranks()).map(|rank| job.name(rank)).collect();
     names.push(format!("the CollNet switch, with {}", names[0]));
     let own = names[job.rank() as usize].clone();
@@ -171,12 +171,12 @@ fn start_proxy(job: &Job, parent: &Job, network: &Network, config: &Config) -> R
         };
         // After an abort, peers close their sockets with messages still under way, and before their word has come.
         let noticed = Instant::now();
-        while !alarm.is_raised() && noticed.elapsed() < NEWS_TIME {
+        while !abort_flag.is_raised() && noticed.elapsed() < NEWS_TIME {
             std::thread::sleep(Duration::from_millis(1));
         }
-        if !alarm.is_raised() {
-            parent_alarm.fail(error.clone());
-            alarm.fail(error.clone());
+        if !abort_flag.is_raised() {
+            parent_abort_flag.fail(error.clone());
+            abort_flag.fail(error.clone());
         }
         error
     };

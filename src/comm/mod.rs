@@ -90,7 +90,7 @@ impl Communicator {
     /// Ends everything under way on all ranks with an error. The communicator cannot be used again.
     /// Returns false if that had already happened.
     pub fn abort(&self) -> bool {
-        self.runtime.alarm.raise()
+        self.runtime.abort_flag.raise()
     }
 
     /// Prepares `calls` with the library's own choices, and launches them once.

@@ -222,7 +222,7 @@ fn launch_checked(
         guarded(operations).try_for_each(|(guard, operation)| guard.check_order(&operation.footprint));
     // The peers count on these launches by now, and would take the next ones for them.
     let abort =
-        |_: &Error| guarded(operations).for_each(|(_, operation)| _ = operation.runtime.alarm.raise());
+        |_: &Error| guarded(operations).for_each(|(_, operation)| _ = operation.runtime.abort_flag.raise());
     ordered.and_then(|()| queue(stream)).inspect_err(abort)
 }
 

@@ -10,7 +10,7 @@ use super::guard::Guard;
 use crate::device::{Device, Stream, Watch};
 use crate::error::{Error, Result};
 use crate::executor::Status;
-use crate::job::Alarm;
+use crate::job::AbortFlag;
 use crate::lock;
 use crate::schedule::flat::Awaited;
 use crate::transport::Proxy;
@@ -18,7 +18,7 @@ use crate::transport::Proxy;
 pub struct Runtime {
     pub rank: u32,
     /// Raises every rank's abort flag.
-    pub alarm: Alarm,
+    pub abort_flag: AbortFlag,
     pub timeout: Duration,
     pub proxy: Option<Arc<Proxy>>,
     pub switch: Option<Switch>,
@@ -46,7 +46,7 @@ struct Claim(Arc<Runtime>);
 impl Runtime {
     pub fn new(
         own: &Endpoint,
-        alarm: Alarm,
+        abort_flag: AbortFlag,
         timeout: Duration,
         proxy: Option<Arc<Proxy>>,
         proxies: Vec<Arc<Proxy>>,
@@ -56,7 +56,7 @@ impl Runtime {
         let (rank, device, status) = (own.rank, own.device.clone(), own.status.clone());
         Arc::new(Self {
             rank,
-            alarm,
+            abort_flag,
             timeout,
             proxy,
             switch,
@@ -99,7 +99,7 @@ impl Runtime {
 
     /// After an abort, keeps the proxy from using the rank's buffers again.
     pub fn withdraw_if_aborted(&self) {
-        if self.alarm.is_raised() {
+        if self.abort_flag.is_raised() {
             self.proxy.iter().for_each(|proxy| proxy.withdraw());
         }
     }
@@ -175,7 +175,7 @@ impl Watch for Claim {
     }
 
     fn abort(&self) {
-        self.0.alarm.raise();
+        self.0.abort_flag.raise();
     }
 
     fn outcome(&self) -> Result<()> {

@@ -7,7 +7,7 @@ mod timeline;
 
 use std::sync::Arc;
 
-pub use status::{AbortFlag, Status};
+pub use status::{DeviceAbortFlag, Status};
 
 use crate::device::cuda::CudaStream;
 use crate::device::{Device, Stream};

@@ -13,18 +13,18 @@ pub(super) const REPORTING_LANES: u64 = 1024;
 
 /// Ends every wait of every lane that is given it, on the host and on all GPUs. It is never lowered.
 #[derive(Clone)]
-pub struct AbortFlag(Arc<Memory>);
+pub struct DeviceAbortFlag(Arc<Memory>);
 
 /// One rank's words. The heartbeat comes first, and then two reports for each lane: what it was waiting for
 /// before a step, and what it was polling during one.
 pub struct Status {
-    pub abort: AbortFlag,
+    pub abort: DeviceAbortFlag,
     words: Arc<Memory>,
     /// Set by the first kernel that gives up.
     dead: Arc<Memory>,
 }
 
-impl AbortFlag {
+impl DeviceAbortFlag {
     pub fn new(device: &Device) -> Result<Self> {
         Ok(Self(Memory::shared_with(device, 8)?))
     }
@@ -39,7 +39,7 @@ impl AbortFlag {
 }
 
 impl Status {
-    pub fn new(device: &Device, abort: AbortFlag) -> Result<Self> {
+    pub fn new(device: &Device, abort: DeviceAbortFlag) -> Result<Self> {
         Ok(Self {
             abort,
             words: Memory::shared_with(device, 8 * (1 + 2 * REPORTING_LANES))?,

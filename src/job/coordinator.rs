@@ -34,7 +34,7 @@ struct Group {
     contributions: BTreeMap<u32, Vec<ControlMessage>>,
     left: BTreeSet<u32>,
     broken: Option<Error>,
-    alarmed: bool,
+    aborted: bool,
     /// In a group that outlives lost processes, what stands for each lost rank's contribution.
     absent: Option<BTreeMap<u32, ControlMessage>>,
 }
@@ -69,10 +69,10 @@ impl CoordinatorState {
                 }
             }
             // A process that has been put out can no longer end anything.
-            Up::Alarm { .. } | Up::Fail { .. } | Up::End(_)
+            Up::Abort { .. } | Up::Fail { .. } | Up::End(_)
                 if self.gone.get(&from).is_some_and(|it| it.is_sudden) => {}
             // These two may come from a helper thread, after the group's last rank has left.
-            Up::Alarm { group } => self.groups.get_mut(&group).into_iter().for_each(|it| it.alarm(out)),
+            Up::Abort { group } => self.groups.get_mut(&group).into_iter().for_each(|it| it.abort(out)),
             Up::Fail { group, error } => {
                 self.groups.get_mut(&group).into_iter().for_each(|group| group.fail(&error, out));
             }
@@ -124,7 +124,7 @@ impl CoordinatorState {
         let group = self.groups.entry(id).or_insert_with(|| Group::new(id, process_map));
         // The process has passed over whatever it was told before it knew the group.
         out.extend(group.broken.clone().map(|error| (from, Down::Broken { group: id, error })));
-        out.extend(group.alarmed.then_some((from, Down::Alarm { group: id })));
+        out.extend(group.aborted.then_some((from, Down::Abort { group: id })));
         for (process, departure) in &self.gone {
             if group.processes.contains(process) {
                 group.mourn(*process, departure, out);
@@ -151,7 +151,7 @@ impl Group {
             contributions,
             left,
             broken: None,
-            alarmed: false,
+            aborted: false,
             absent: None,
         }
     }
@@ -239,13 +239,13 @@ impl Group {
         }
         self.break_off(&departure.error, out);
         if departure.is_sudden {
-            self.alarm(out);
+            self.abort(out);
         }
     }
 
     fn fail(&mut self, error: &Error, out: &mut Outbox) {
         self.break_off(error, out);
-        self.alarm(out);
+        self.abort(out);
     }
 
     fn break_off(&mut self, error: &Error, out: &mut Outbox) {
@@ -255,9 +255,9 @@ impl Group {
         }
     }
 
-    fn alarm(&mut self, out: &mut Outbox) {
-        if !std::mem::replace(&mut self.alarmed, true) {
-            self.tell_all(&Down::Alarm { group: self.id }, out);
+    fn abort(&mut self, out: &mut Outbox) {
+        if !std::mem::replace(&mut self.aborted, true) {
+            self.tell_all(&Down::Abort { group: self.id }, out);
         }
     }
 

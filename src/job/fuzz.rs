@@ -35,7 +35,7 @@ fn conversation() -> Vec<(u8, Up)> {
 
 #[test]
 fn fuzz_control_messages() {
-    let down = [Down::Finished { group: 0, contributions: vec![Vec::new(); 2] }, Down::Alarm { group: 0 }];
+    let down = [Down::Finished { group: 0, contributions: vec![Vec::new(); 2] }, Down::Abort { group: 0 }];
     run(&[&encode(&conversation()).unwrap(), &encode(&down.to_vec()).unwrap()], |bytes| {
         let (coordinator, follower) =
             (Session::coordinating(3), Session::following(1, connection::queue().0));

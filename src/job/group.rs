@@ -23,7 +23,7 @@ pub struct Group {
     changed: Condvar,
     /// A copy of the number of rounds, which can be watched without the lock.
     rounds: AtomicU64,
-    /// `None` once the alarm has been raised.
+    /// `None` once the abort flag has been raised.
     listeners: Mutex<Option<Vec<AbortCallback>>>,
 }
 
@@ -91,12 +91,12 @@ impl Group {
         }
     }
 
-    pub fn is_alarmed(&self) -> bool {
+    pub fn is_aborted(&self) -> bool {
         lock(&self.listeners).is_none()
     }
 
-    /// Says whether the alarm was down. Every listener has been called when it returns, in either case.
-    pub fn raise_alarm(&self) -> bool {
+    /// Says whether this call raised the flag. Every listener has been called when it returns, in either case.
+    pub fn raise_abort_flag(&self) -> bool {
         let mut listeners = lock(&self.listeners);
         listeners.take().map(|listeners| listeners.into_iter().for_each(|listener| listener())).is_some()
     }

@@ -57,10 +57,10 @@ pub enum Up {
         group: GroupId,
         rank: u32,
     },
-    Alarm {
+    Abort {
         group: GroupId,
     },
-    /// Ends a group's rounds, and raises its alarm.
+    /// Ends a group's rounds, and raises its abort flag.
     Fail {
         group: GroupId,
         error: Error,
@@ -89,7 +89,7 @@ pub enum Down {
         group: GroupId,
         error: Error,
     },
-    Alarm {
+    Abort {
         group: GroupId,
     },
     End(Ending),

@@ -68,7 +68,7 @@ struct Process {
 
 /// Lets any thread stop what a job's ranks have under way. It does not keep the job alive.
 #[derive(Clone)]
-pub struct Alarm {
+pub struct AbortFlag {
     session: Arc<Session>,
     group: Arc<Group>,
 }
@@ -148,7 +148,7 @@ impl Job {
         Ok(Self::open(&self.process, offers[kin[0]].1, process_map, rank, self.patience))
     }
 
-    /// A new job of the same ranks, with an alarm of its own, whose rounds wait no longer than `patience`.
+    /// A new job of the same ranks, with an abort flag of its own, whose rounds wait no longer than `patience`.
     pub fn duplicate(&self, patience: Duration) -> Result<Self> {
         let mut duplicate = self.split(0)?;
         duplicate.patience = patience;
@@ -277,13 +277,13 @@ impl Job {
         self.process.control_thread.iter().for_each(ControlThread::disconnect);
     }
 
-    pub fn alarm(&self) -> Alarm {
-        Alarm { session: self.process.session.clone(), group: self.group.clone() }
+    pub fn abort_flag(&self) -> AbortFlag {
+        AbortFlag { session: self.process.session.clone(), group: self.group.clone() }
     }
 
-    /// Has `listener` called once, when the alarm is raised on any rank or a rank's process is lost.
+    /// Has `listener` called once, when the abort flag is raised on any rank or a rank's process is lost.
     /// It runs on another thread, must be quick, and must not use any job.
-    pub fn on_alarm(&self, listener: impl FnOnce() + Send + 'static) {
+    pub fn on_abort(&self, listener: impl FnOnce() + Send + 'static) {
         self.group.listen(Box::new(listener));
     }
 
@@ -305,18 +305,18 @@ impl Process {
     }
 }
 
-impl Alarm {
-    /// Calls every rank's listeners. Rounds go on. Says whether this process had not yet heard the alarm.
+impl AbortFlag {
+    /// Calls every rank's listeners. Rounds go on. Says whether this process had not yet seen the flag raised.
     pub fn raise(&self) -> bool {
-        let is_first = self.group.raise_alarm();
+        let is_first = self.group.raise_abort_flag();
         if is_first {
-            self.session.send(Up::Alarm { group: self.group.id });
+            self.session.send(Up::Abort { group: self.group.id });
         }
         is_first
     }
 
     pub fn is_raised(&self) -> bool {
-        self.group.is_alarmed()
+        self.group.is_aborted()
     }
 
     /// As [`Job::failure`].
@@ -327,7 +327,7 @@ impl Alarm {
     /// Also ends the job's rounds with `error`.
     pub fn fail(&self, error: Error) {
         self.session.send(Up::Fail { group: self.group.id, error });
-        self.group.raise_alarm();
+        self.group.raise_abort_flag();
     }
 
     /// Ends this process's part in every job. To the others it is lost, for this cause.

@@ -123,7 +123,7 @@ impl Session {
                 _ = find(group).map(|group| group.finish(contributions))
             }
             Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
-            Down::Alarm { group } => _ = find(group).map(|group| group.raise_alarm()),
+            Down::Abort { group } => _ = find(group).map(|group| group.raise_abort_flag()),
             Down::End(ending) => {
                 let mut groups = lock(&self.groups);
                 let error = groups.ended.get_or_insert(ending).error.clone();
@@ -182,5 +182,5 @@ impl Session {
 
 fn fail(group: &Group, error: &Error) {
     group.break_off(error.clone());
-    group.raise_alarm();
+    group.raise_abort_flag();
 }

@@ -95,7 +95,7 @@ mod tests {
                 assert_eq!(part.all_gather(&job.rank()), Ok(vec![0, 3]));
             }
             assert_eq!(survivors.broadcast(|| 5), Ok(5));
-            assert!(!survivors.alarm().is_raised());
+            assert!(!survivors.abort_flag().is_raised());
         });
     }
 

@@ -67,34 +67,34 @@ fn parts_of_a_job_run_and_fail_apart() {
     on_threads(spread(&[1, 2, 1]), |job| {
         let part = job.split(u64::from(job.rank() % 2)).unwrap();
         assert_eq!((part.rank(), part.ranks()), (job.rank() / 2, 2));
-        let (tell, alarmed) = mpsc::channel();
-        part.on_alarm(move || tell.send(()).unwrap());
+        let (tell, aborted) = mpsc::channel();
+        part.on_abort(move || tell.send(()).unwrap());
         let planted = Error::Failed("planted".into());
         if job.rank() == 3 {
-            part.alarm().fail(planted.clone());
+            part.abort_flag().fail(planted.clone());
         }
         if job.rank() % 2 == 1 {
-            alarmed.recv_timeout(LONG).unwrap();
+            aborted.recv_timeout(LONG).unwrap();
             assert_eq!(part.all_gather(&()), Err(planted));
         }
         job.all_gather(&()).unwrap();
         if job.rank() % 2 == 0 {
             assert_eq!(part.all_gather(&job.rank()).unwrap(), [0, 2]);
-            assert!(alarmed.try_recv().is_err());
+            assert!(aborted.try_recv().is_err());
         }
     });
 }
 
 #[test]
-fn an_alarm_reaches_every_rank_and_rounds_go_on() {
+fn an_abort_reaches_every_rank_and_rounds_go_on() {
     on_threads(spread(&[2, 2]), |job| {
-        let (tell, alarmed) = mpsc::channel();
-        job.on_alarm(move || tell.send(()).unwrap());
+        let (tell, aborted) = mpsc::channel();
+        job.on_abort(move || tell.send(()).unwrap());
         if job.rank() == 3 {
-            assert!(job.alarm().raise());
+            assert!(job.abort_flag().raise());
         }
-        alarmed.recv_timeout(LONG).unwrap();
-        assert!(!job.alarm().raise());
+        aborted.recv_timeout(LONG).unwrap();
+        assert!(!job.abort_flag().raise());
         job.all_gather(&()).unwrap();
     });
 }

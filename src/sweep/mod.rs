@@ -229,7 +229,7 @@ fn on_ranks<T: Send>(jobs: &[Job], work: impl Fn(usize, &Job) -> Result<T> + Syn
     let run = |(at, job): (usize, &Job)| {
         let outcome = catch_unwind(AssertUnwindSafe(|| work(at, job)))
             .unwrap_or_else(|_| Err(Error::Failed(format!("rank {} has panicked", job.rank()))));
-        outcome.inspect_err(|error| job.alarm().fail(error.clone()))
+        outcome.inspect_err(|error| job.abort_flag().fail(error.clone()))
     };
     on_threads(jobs.iter().enumerate(), run).into_iter().collect()
 }
@@ -273,7 +273,7 @@ fn native_station(
 }
 
 /// The workers of a communicator's ranks in this process. Each of those is its position here, its rank in the whole job,
-/// and its end of the communicator's job, whose alarm kills them.
+/// and its end of the communicator's job, whose abort flag kills them.
 fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Option<Fault>) -> Arc<Workers> {
     let (request, (.., job)) = (&plan.request, ranks[0]);
     let seat = |&(at, in_whole, job): &(usize, u32, &Job)| Seat {
@@ -285,7 +285,7 @@ fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Op
     let workers = Arc::new(Workers::new(seats, job.ranks(), plan.census.arena_bytes, request.timeout, fault));
     let watched = Arc::downgrade(&workers);
     // On a thread of its own, since killing may have to wait for a worker that is being started.
-    job.on_alarm(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
+    job.on_abort(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
     workers
 }
 

@@ -85,7 +85,7 @@ impl Berth {
 
     /// Ends the team's work in this round, and the waits of its other ranks.
     pub fn fail(&mut self, error: Error) {
-        self.job.alarm().fail(error.clone());
+        self.job.abort_flag().fail(error.clone());
         self.failure.get_or_insert(error);
     }
 

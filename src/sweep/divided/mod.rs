@@ -189,7 +189,7 @@ impl<'a> Player<'a> {
             None => self.measurer.measure(group, |cell| self.history.objection(cell)),
         };
         if let Err(error) = usable {
-            self.job.alarm().fail(error.clone());
+            self.job.abort_flag().fail(error.clone());
             *self.failure = Some(error);
         }
         measured.iter_mut().for_each(|each| self.history.settle(&mut each.row));

@@ -91,7 +91,7 @@ impl Test {
         let (sender, news) = channel();
         let jobs = processes.expand(places.devices.len() as u32)?;
         let (lost, tables) = (sender.clone(), Arc::new(Tables::default()));
-        processes.on_alarm(move || _ = lost.send(News::ProcessLost));
+        processes.on_abort(move || _ = lost.send(News::ProcessLost));
         let turns = (0..self.threads).flat_map(|_| Turn::deal(self.gpus_per_thread));
         for (at, ((world, device), turn)) in jobs.into_iter().zip(&places.devices).zip(turns).enumerate() {
             let rank = Rank {
