@@ -9,7 +9,7 @@ pub struct Mapping {
     pub address: u64,
     /// At least 1.
     pub bytes: u64,
-    /// Kept only by the process that made it, in order to lend it.
+    /// Kept only by the process that made it, in order to export it.
     pub file: Option<OwnedFd>,
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 use super::cuda::{Attached, Gpu, Residence};
-use super::lending::{self, Loan, Offer};
+use super::ipc::{self, Export, Import};
 use super::mapping::Mapping;
 use super::reservation::{Access, Holder, Reserved};
 use crate::error::{Error, Result};
@@ -19,7 +19,7 @@ use crate::lock;
 /// Every live allocation, so that a rank can turn a peer's handle into a reference that keeps it alive.
 static LIVE: Mutex<BTreeMap<u64, Weak<Memory>>> = Mutex::new(BTreeMap::new());
 /// Other processes' allocations that are mapped here.
-static BORROWED: Mutex<BTreeMap<HandleOnDevice, Weak<Memory>>> = Mutex::new(BTreeMap::new());
+static IMPORTED: Mutex<BTreeMap<HandleOnDevice, Weak<Memory>>> = Mutex::new(BTreeMap::new());
 /// This process's name, which anyone can see in its socket's, and its secret.
 static PROCESS: LazyLock<Result<[u64; 2]>> = LazyLock::new(random);
 
@@ -43,12 +43,12 @@ enum Owner {
     },
     Gpu(&'static Gpu, Residence),
     /// Another process's GPU memory.
-    Lender(Attached),
+    Imported(Attached),
     /// The user's own memory, on this GPU or on the host.
     User(Option<&'static Gpu>),
 }
 
-/// Names an allocation to another rank, and entitles that rank's process to borrow it.
+/// Names an allocation to another rank, and entitles that rank's process to import it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
 pub struct Handle {
@@ -112,7 +112,7 @@ impl Memory {
     }
 
     /// Host memory that the device and the machine's other processes can address too.
-    pub fn lendable(device: &Device, bytes: u64) -> Result<Arc<Self>> {
+    pub fn exportable(device: &Device, bytes: u64) -> Result<Arc<Self>> {
         Self::of_pages(
             device,
             Mapping::shareable(bytes).map_err(|cause| no_host_memory(bytes, cause))?,
@@ -120,10 +120,10 @@ impl Memory {
         )
     }
 
-    /// The device's own memory, which other processes can borrow if this one lends. All GPU memory is such.
+    /// The device's own memory, which other processes can import if this one exports. All GPU memory is such.
     pub(super) fn for_buffer(device: &Device, bytes: u64) -> Result<Arc<Self>> {
-        if device.gpu().is_none() && lending::has_started() {
-            Self::lendable(device, bytes)
+        if device.gpu().is_none() && ipc::has_started() {
+            Self::exportable(device, bytes)
         } else {
             Self::on(device, bytes)
         }
@@ -175,29 +175,29 @@ impl Memory {
             return Self::find(handle)
                 .ok_or_else(|| Error::Failed("a peer freed memory that it had offered".into()));
         }
-        let (mut borrowed, key) = (lock(&BORROWED), (handle, device.ordinal()));
-        if let Some(memory) = borrowed.get(&key).and_then(Weak::upgrade) {
+        let (mut imported, key) = (lock(&IMPORTED), (handle, device.ordinal()));
+        if let Some(memory) = imported.get(&key).and_then(Weak::upgrade) {
             return Ok(memory);
         }
-        let memory = Self::borrow(handle, device)?;
-        borrowed.retain(|_, memory| memory.strong_count() > 0);
-        borrowed.insert(key, Arc::downgrade(&memory));
+        let memory = Self::import_from_process(handle, device)?;
+        imported.retain(|_, memory| memory.strong_count() > 0);
+        imported.insert(key, Arc::downgrade(&memory));
         Ok(memory)
     }
 
-    fn borrow(handle: Handle, device: &Device) -> Result<Arc<Self>> {
+    fn import_from_process(handle: Handle, device: &Device) -> Result<Arc<Self>> {
         let failure = |cause| Error::failed("mapping another process's memory", cause);
-        match (lending::borrow(handle).map_err(failure)?, device.gpu()) {
-            (Loan::Host(file), _) => {
+        match (ipc::import(handle).map_err(failure)?, device.gpu()) {
+            (Import::Host(file), _) => {
                 let pages = Mapping::of_file(&file.into()).map_err(failure)?;
                 let bytes = pages.bytes;
                 Self::of_pages(device, pages, bytes)
             }
-            (Loan::Gpu { name, bytes, lease }, Some(gpu)) => {
-                let attached = gpu.import(name, lease)?;
-                Ok(Self::register(PROCESS.clone()?, attached.address, bytes, Owner::Lender(attached)))
+            (Import::Gpu { name, bytes, connection }, Some(gpu)) => {
+                let attached = gpu.import(name, connection)?;
+                Ok(Self::register(PROCESS.clone()?, attached.address, bytes, Owner::Imported(attached)))
             }
-            (Loan::Gpu { .. }, None) => {
+            (Import::Gpu { .. }, None) => {
                 Err(Error::Invalid("a rank on the host cannot address GPU memory".into()))
             }
         }
@@ -209,13 +209,13 @@ impl Memory {
         found.filter(|memory| memory.handle == handle)
     }
 
-    pub(super) fn offer(&self) -> Result<Offer<'_>> {
-        let offer = match &self.owner {
-            Owner::Mapping { pages, .. } => pages.file.as_ref().map(Offer::Host),
-            Owner::Gpu(gpu, Residence::Device) => Some(Offer::Gpu(gpu.export(self.address)?)),
+    pub(super) fn export(&self) -> Result<Export<'_>> {
+        let export = match &self.owner {
+            Owner::Mapping { pages, .. } => pages.file.as_ref().map(Export::Host),
+            Owner::Gpu(gpu, Residence::Device) => Some(Export::Gpu(gpu.export(self.address)?)),
             _ => None,
         };
-        offer.ok_or_else(|| Error::Unsupported("this memory cannot be lent".into()))
+        export.ok_or_else(|| Error::Unsupported("this memory cannot be exported".into()))
     }
 
     /// Checks a range that a peer has named.
@@ -242,7 +242,7 @@ impl Memory {
         match self.owner {
             Owner::Gpu(gpu, Residence::Device)
             | Owner::User(Some(gpu))
-            | Owner::Lender(Attached { gpu, .. }) => Some(gpu),
+            | Owner::Imported(Attached { gpu, .. }) => Some(gpu),
             _ => None,
         }
     }

@@ -3,7 +3,7 @@
 mod cpu;
 pub mod cuda;
 mod free_memory;
-pub mod lending;
+pub mod ipc;
 pub mod libraries;
 mod mapping;
 mod marks;

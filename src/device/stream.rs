@@ -128,7 +128,7 @@ impl Stream {
     }
 
     /// Makes the stream's GPU the thread's, and gives the `CUstream` to another library. On the host it is null.
-    pub(crate) fn lend(&self) -> Result<*mut std::ffi::c_void> {
+    pub(crate) fn begin_external_work(&self) -> Result<*mut std::ffi::c_void> {
         let Queue::Cuda(stream) = &self.queue else { return Ok(std::ptr::null_mut()) };
         stream.begin_work().map(|()| stream.handle())
     }

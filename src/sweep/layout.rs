@@ -10,7 +10,7 @@ use super::steering::Seating;
 use crate::collective::Backend;
 use crate::comm::{MAX_RANKS, nodes_of};
 use crate::device::cuda::{Gpu, Uuid};
-use crate::device::{Device, lending};
+use crate::device::{Device, ipc};
 use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
 use crate::job::{Job, list};
@@ -242,7 +242,7 @@ fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device
     let own = processes.member(processes.rank());
     // Before any buffer is allocated, so that the node's other processes can address them all.
     if processes.members().any(|other| other.node == own.node && other.process != own.process) {
-        lending::start()?;
+        ipc::start()?;
     }
     let host = request.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
     seats

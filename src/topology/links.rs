@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::Wiring;
 use crate::collective::Transport;
 use crate::device::cuda::{Gpu, PeerPath, Uuid};
-use crate::device::{Device, Handle, Memory, lending};
+use crate::device::{Device, Handle, Memory, ipc};
 use crate::error::{Error, Result};
 use crate::job::Job;
 
@@ -83,15 +83,15 @@ impl Links {
         let network = forced.filter(|kind| kind.uses_proxy()).unwrap_or(Transport::Tcp);
         let forced = forced.filter(|&kind| kind != Transport::Fabric || wiring.nodes().len() == 1);
         let is_all_network = forced == Some(network);
-        let lends = !is_all_network && neighbours.iter().any(|&other| job.member(other).process != process);
+        let exports = !is_all_network && neighbours.iter().any(|&other| job.member(other).process != process);
         let introduce = || {
-            lends.then(lending::start).transpose()?;
+            exports.then(ipc::start).transpose()?;
             let place = Place {
                 node: wiring.node_of(rank),
                 process,
                 gpu: device.gpu().map(|gpu| GpuPlace::of(gpu, tenants)).transpose()?,
             };
-            Ok((place, (lends && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
+            Ok((place, (exports && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
         };
         let own = introduce().map_err(|error| job.blame(error));
         let told = own.clone().map(|(place, sample)| (place, sample.map(|sample| sample.handle())));

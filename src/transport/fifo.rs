@@ -76,7 +76,7 @@ impl Half {
         let host = match total(true) {
             0 => counts.clone(),
             bytes if sites.iter().any(|site| site.on_host && site.is_lent) => {
-                Memory::lendable(device, bytes)?
+                Memory::exportable(device, bytes)?
             }
             bytes => Memory::shared_with(device, bytes)?,
         };

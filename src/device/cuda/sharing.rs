@@ -51,11 +51,11 @@ impl Gpu {
         Ok(bytemuck::cast(query(|out| unsafe { driver!(cuIpcGetMemHandle(out, address)) })?.reserved))
     }
 
-    /// Maps another process's allocation. `lease` is dropped once it is unmapped again.
+    /// Maps another process's allocation. `connection` is dropped once it is unmapped again.
     pub(in crate::device) fn import(
         &'static self,
         name: IpcName,
-        lease: impl Send + Sync + 'static,
+        connection: impl Send + Sync + 'static,
     ) -> Result<Attached> {
         self.tidy()?;
         let handle = sys::CUipcMemHandle { reserved: bytemuck::cast(name) };
@@ -63,7 +63,7 @@ impl Gpu {
         // SAFETY: the driver checks the handle, and the other arguments are an out-pointer and flags.
         let address = query(|out| unsafe { driver!(cuIpcOpenMemHandle_v2(out, handle, flags)) })?;
         // SAFETY: the address was opened above, and its last user has let go of it by then.
-        let detach = move || unsafe { driver!(cuIpcCloseMemHandle(address)) }.map(|()| drop(lease));
+        let detach = move || unsafe { driver!(cuIpcCloseMemHandle(address)) }.map(|()| drop(connection));
         Ok(Attached { gpu: self, address, detach: Some(Box::new(detach)) })
     }
 

@@ -120,7 +120,7 @@ impl Nccl {
             return Err(Error::Unsupported(format!("this NCCL cannot run on {device:?}")));
         }
         let (stream, line_up_buffer) = (device.stream()?, device.alloc(LINE_UP_BYTES)?);
-        stream.lend()?;
+        stream.begin_external_work()?;
         let arena = match source {
             Source::Driver => device.alloc(arena_bytes)?,
             Source::Nccl => allocate(&api, device, arena_bytes)?,
@@ -149,7 +149,7 @@ impl Nccl {
     /// What rank 0 makes, and every rank passes to [`Nccl::connect`].
     pub fn invitation(&self) -> Result<Vec<u8>> {
         let mut id = abi::UniqueId([0; 128]);
-        self.stream.lend()?;
+        self.stream.begin_external_work()?;
         // SAFETY: the argument is an out-pointer.
         self.api.check("open its meeting point", unsafe { (self.api.unique_id)(&mut id) })?;
         Ok(id.0.to_vec())
@@ -158,7 +158,7 @@ impl Nccl {
     /// Makes the communicator for operations of this shape. All ranks must call this.
     pub fn connect(&mut self, shape: Shape, invitation: &[u8]) -> Result<()> {
         let id = invitation.try_into().map_err(|cause| Error::failed("NCCL's unique id", cause))?;
-        self.stream.lend()?;
+        self.stream.begin_external_work()?;
         let communicator = Communicator::new(
             self.api.clone(),
             abi::UniqueId(id),
@@ -200,7 +200,7 @@ impl Nccl {
             tuner::set(last.options.rule);
             profiler::listen(last.detail, self.api.library.version);
         }
-        let stream = self.stream.lend()?;
+        let stream = self.stream.begin_external_work()?;
         for (position, operation) in batch.operations.iter().enumerate() {
             let before = tuner::tally();
             // SAFETY: the stream is the rank's, and the buffers lie in memory that lives as long as the engine.

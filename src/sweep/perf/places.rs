@@ -8,7 +8,7 @@ use super::Test;
 use crate::collective::Backend;
 use crate::comm::MAX_RANKS;
 use crate::device::cuda::Identity;
-use crate::device::{Device, lending};
+use crate::device::{Device, ipc};
 use crate::engine::nccl::resident_channels;
 use crate::error::{Error, Result};
 use crate::job::Job;
@@ -99,7 +99,7 @@ fn open(
     let neighbours =
         || processes.members().filter(|other| other.machine == own.machine && other.process != own.process);
     if test.library.is_none() && neighbours().next().is_some() {
-        lending::start()?;
+        ipc::start()?;
     }
     let place = |device: Device, ordinal, bus: &str| {
         let place = RankPlace {

@@ -1,7 +1,7 @@
-//! Lends memory to the other processes of this machine, over a socket that has no file.
+//! Exports memory to the other processes of this machine, over a socket that has no file.
 //!
-//! A borrower sends a handle, which holds this process's secret. It gets a descriptor of host memory, or CUDA's
-//! name for GPU memory. The loan lasts until the borrower closes the connection, or dies.
+//! An importer sends a handle, which holds this process's secret. It gets a descriptor of host memory, or CUDA's
+//! name for GPU memory. The import lasts until the importer closes the connection, or dies.
 
 use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -23,16 +23,16 @@ const PATIENCE: Duration = Duration::from_secs(60);
 
 static STARTED: OnceLock<Result<()>> = OnceLock::new();
 
-/// What a borrower gets.
-pub enum Loan {
+/// What an importer gets.
+pub enum Import {
     /// The kernel keeps it for as long as anyone maps it.
     Host(OwnedFd),
-    /// The lender would reuse it if `lease` were closed.
-    Gpu { name: IpcName, bytes: u64, lease: UnixStream },
+    /// The exporter would reuse it if `connection` were closed.
+    Gpu { name: IpcName, bytes: u64, connection: UnixStream },
 }
 
-/// How an allocation can be lent.
-pub enum Offer<'a> {
+/// How an allocation can be exported.
+pub enum Export<'a> {
     Host(&'a OwnedFd),
     Gpu(IpcName),
 }
@@ -45,7 +45,7 @@ struct Reply {
     name: IpcName,
 }
 
-/// Starts lending, if that has not been done. Host buffers that are allocated from now on can be lent.
+/// Starts exporting, if that has not been done. Host buffers that are allocated from now on can be exported.
 pub fn start() -> Result<()> {
     let start = || -> io::Result<()> {
         let listener = UnixListener::bind_addr(&address(Handle::own_process().map_err(io::Error::other)?)?)?;
@@ -53,7 +53,7 @@ pub fn start() -> Result<()> {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
         std::thread::Builder::new()
-            .name("collbench-lender".into())
+            .name("collbench-ipc".into())
             .spawn(move || runtime.block_on(serve(listener)))?;
         Ok(())
     };
@@ -73,33 +73,33 @@ fn address(process: u64) -> io::Result<SocketAddr> {
 async fn serve(listener: tokio::net::UnixListener) {
     loop {
         match listener.accept().await {
-            Ok((borrower, _)) => drop(tokio::spawn(lend(borrower))),
+            Ok((importer, _)) => drop(tokio::spawn(export(importer))),
             Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
         }
     }
 }
 
 /// A request that cannot be met gets no reply.
-async fn lend(mut borrower: tokio::net::UnixStream) -> io::Result<()> {
+async fn export(mut importer: tokio::net::UnixStream) -> io::Result<()> {
     let mut handle = Handle::zeroed();
-    tokio::time::timeout(PATIENCE, borrower.read_exact(bytes_of_mut(&mut handle))).await??;
+    tokio::time::timeout(PATIENCE, importer.read_exact(bytes_of_mut(&mut handle))).await??;
     let memory = Memory::find(handle).ok_or(io::ErrorKind::NotFound)?;
-    let (name, descriptors) = match memory.offer().map_err(io::Error::other)? {
-        Offer::Host(file) => (IpcName::zeroed(), vec![file.as_raw_fd()]),
-        Offer::Gpu(name) => (name, Vec::new()),
+    let (name, descriptors) = match memory.export().map_err(io::Error::other)? {
+        Export::Host(file) => (IpcName::zeroed(), vec![file.as_raw_fd()]),
+        Export::Gpu(name) => (name, Vec::new()),
     };
-    let borrower = borrower.into_std()?;
-    borrower.send_with_fd(bytes_of(&Reply { bytes: memory.bytes(), name }), &descriptors)?;
-    tokio::net::UnixStream::from_std(borrower)?.read_u8().await.map(drop)
+    let importer = importer.into_std()?;
+    importer.send_with_fd(bytes_of(&Reply { bytes: memory.bytes(), name }), &descriptors)?;
+    tokio::net::UnixStream::from_std(importer)?.read_u8().await.map(drop)
 }
 
-pub fn borrow(handle: Handle) -> io::Result<Loan> {
-    let mut lender = UnixStream::connect_addr(&address(handle.process())?)?;
-    lender.set_read_timeout(Some(PATIENCE))?;
-    lender.write_all(bytes_of(&handle))?;
+pub fn import(handle: Handle) -> io::Result<Import> {
+    let mut exporter = UnixStream::connect_addr(&address(handle.process())?)?;
+    exporter.set_read_timeout(Some(PATIENCE))?;
+    exporter.write_all(bytes_of(&handle))?;
     let (mut reply, mut descriptors) = (Reply::zeroed(), [-1]);
     let (bytes, received) = loop {
-        match lender.recv_with_fd(bytes_of_mut(&mut reply), &mut descriptors) {
+        match exporter.recv_with_fd(bytes_of_mut(&mut reply), &mut descriptors) {
             Err(cause) if cause.kind() == io::ErrorKind::Interrupted => {}
             outcome => break outcome?,
         }
@@ -109,8 +109,8 @@ pub fn borrow(handle: Handle) -> io::Result<Loan> {
     }
     if received == 1 {
         // SAFETY: the kernel has just made this descriptor for us.
-        return Ok(Loan::Host(unsafe { OwnedFd::from_raw_fd(descriptors[0]) }));
+        return Ok(Import::Host(unsafe { OwnedFd::from_raw_fd(descriptors[0]) }));
     }
-    lender.read_exact(&mut bytes_of_mut(&mut reply)[bytes..])?;
-    Ok(Loan::Gpu { name: reply.name, bytes: reply.bytes, lease: lender })
+    exporter.read_exact(&mut bytes_of_mut(&mut reply)[bytes..])?;
+    Ok(Import::Gpu { name: reply.name, bytes: reply.bytes, connection: exporter })
 }
