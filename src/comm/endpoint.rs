@@ -62,7 +62,7 @@ impl Endpoint {
     }
 
     pub fn offer(&mut self, part: &Part, wire: Wire) -> Result<Offered> {
-        self.connections.offer(&part.schedule.links(), &part.parcels, wire)
+        self.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, wire)
     }
 
     /// `theirs` are the offers that each peer made to this endpoint.

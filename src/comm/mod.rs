@@ -200,12 +200,12 @@ impl Communicator {
     }
 
     /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well
-    /// inside the budget and the network's limit. With `parcels`, it is also the size of a ring's slices.
-    fn slot_bytes(&self, protocol: Protocol, connections: u64, parcels: bool) -> u64 {
+    /// inside the budget and the network's limit. With `is_zero_copy`, it is also the size of a ring's slices.
+    fn slot_bytes(&self, protocol: Protocol, connections: u64, is_zero_copy: bool) -> u64 {
         const MIN_SHRUNK_BYTES: u64 = 4096;
         let affordable = self.config.fifo_budget_bytes / 4 / connections.max(1) / crate::schedule::FIFO_SLOTS;
-        let wanted = match parcels {
-            true => self.config.parcel_slice_bytes(),
+        let wanted = match is_zero_copy {
+            true => self.config.zero_copy_slice_bytes(),
             false => self.config.slot_bytes(protocol, self.links.blocks(), connections.max(1)),
         };
         wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).min(self.network.message_bytes).ilog2())

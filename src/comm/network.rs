@@ -168,7 +168,7 @@ fn one_period(mut list: Vec<usize>) -> Vec<usize> {
     list
 }
 
-/// Whether parcels in this device's memory need a flush, or else why there can be none.
+/// Whether zero-copy transfers in this device's memory need a flush, or else why there can be none.
 fn try_gpu_memory(device: &Device, proxy: &Proxy, adapters: &Adapters) -> Result<Result<bool, String>> {
     let Some(gpu) = device.gpu() else { return Ok(Ok(false)) };
     let sample = Memory::on(device, 1 << 16)?;

@@ -160,7 +160,7 @@ impl Config {
     }
 
     /// As in NCCL, it follows the size of Simple's FIFO.
-    pub(super) fn parcel_slice_bytes(&self) -> u64 {
+    pub(super) fn zero_copy_slice_bytes(&self) -> u64 {
         let slot_bytes = self.simple_fifo_bytes.unwrap_or(NCCL_SIMPLE_FIFO_BYTES) / FIFO_SLOTS;
         slot_bytes / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES * NCCL_SLOTS_PER_SLICE
     }

@@ -34,8 +34,8 @@ pub struct Plan {
 pub struct Part {
     pub schedule: Schedule,
     pub calls: Vec<CallAddresses>,
-    /// Where the messages of each link that carries parcels lie.
-    pub parcels: BTreeMap<Link, Arc<Places>>,
+    /// Where the messages of each link that carries zero-copy transfers lie.
+    pub zero_copy_transfers: BTreeMap<Link, Arc<Places>>,
 }
 
 /// One of this rank's calls, with its counterpart on each rank that has one.
@@ -94,7 +94,7 @@ impl Plan {
             Some(file) => scheduler.of_file(file, &calls)?,
             None => scheduler.of_kinds(&kinds, rank)?,
         };
-        // What the schedule says of FIFOs would not hold for parcels.
+        // What the schedule says of FIFOs would not hold for zero-copy transfers.
         let form = schedule.note.clone().filter(|_| registered.is_none());
         let note = form
             .into_iter()
@@ -104,10 +104,11 @@ impl Plan {
         let mut parts = Vec::new();
         if uses_switch && rank == 0 {
             let schedule = scheduler.of_kinds(&kinds, ranks)?;
-            parts.push(Part { schedule, calls: addresses.clone(), parcels: BTreeMap::new() });
+            parts.push(Part { schedule, calls: addresses.clone(), zero_copy_transfers: BTreeMap::new() });
         }
-        let parcels = registered::places(&schedule, &requests[rank as usize].calls, communicator.device())?;
-        parts.insert(0, Part { schedule, calls: addresses, parcels });
+        let zero_copy_transfers =
+            registered::places(&schedule, &requests[rank as usize].calls, communicator.device())?;
+        parts.insert(0, Part { schedule, calls: addresses, zero_copy_transfers });
 
         let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
         names.dedup();

@@ -66,7 +66,7 @@ impl Passage {
     }
 }
 
-/// Finds the schedule's parcels in the buffers of this rank's `calls`.
+/// Finds the schedule's zero-copy transfers in the buffers of this rank's `calls`.
 pub fn places(
     schedule: &Schedule,
     calls: &[Checked],
@@ -74,9 +74,12 @@ pub fn places(
 ) -> Result<BTreeMap<Link, Arc<Places>>> {
     let locate = |(call, buffer): (usize, BufferKind)| {
         let span = if buffer == BufferKind::Input { calls[call].input } else { calls[call].output };
-        let span = span.ok_or_else(|| Error::Failed(format!("call {call} has no buffer for a parcel")))?;
+        let span =
+            span.ok_or_else(|| Error::Failed(format!("call {call} has no buffer for a zero-copy transfer")))?;
         Ok((Memory::import(span.handle, device)?, span.offset))
     };
-    let itineraries = schedule.itineraries().into_iter();
-    itineraries.map(|(link, itinerary)| Ok((link, Arc::new(Places::new(&itinerary, locate)?)))).collect()
+    let address_tables = schedule.address_tables().into_iter();
+    address_tables
+        .map(|(link, address_table)| Ok((link, Arc::new(Places::new(&address_table, locate)?))))
+        .collect()
 }

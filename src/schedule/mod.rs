@@ -10,25 +10,25 @@
 //!   was computed from the value that the other read.
 //! - Different passes, loops and slices touch different bytes, except in scratch whose pass stride is 0,
 //!   which is private to a lane.
-//! - A message that is a [`Parcel`] is a signal too, and has the further rules of that module.
+//! - A message that is a [`ZeroCopyTransfer`] is a signal too, and has the further rules of that module.
 
+mod address_table;
 pub mod algorithm;
 pub mod flat;
 mod group;
-mod itinerary;
 pub mod lower;
 pub mod msccl;
-mod parcel;
 mod shape;
 mod slowdown;
 pub mod verify;
+mod zero_copy;
 
 use std::sync::Arc;
 
-pub use itinerary::{Itinerary, Stop};
-pub use parcel::{MAX_MESSAGE_BYTES, Parcel};
+pub use address_table::{AddressEntry, AddressTable};
 pub use shape::{Shape, Stretch};
 pub use slowdown::Slowdown;
+pub use zero_copy::{MAX_MESSAGE_BYTES, ZeroCopyTransfer};
 
 use crate::collective::Protocol;
 use crate::event::Direction;
@@ -84,8 +84,8 @@ pub struct Layout {
     pub length: u64,
     /// Clips a ragged pass: laid end to end, the extents of the moves stop after this many bytes.
     pub end: Option<u64>,
-    /// Slices each step by its own length, so a step's moves and parcels must have one extent. Without it, all
-    /// steps are sliced as a full one is.
+    /// Slices each step by its own length, so a step's moves and zero-copy transfers must have one extent. Without
+    /// it, all steps are sliced as a full one is.
     pub cut: Option<Cut>,
 }
 
@@ -116,7 +116,7 @@ pub struct Step {
     pub sends: Vec<u32>,
     pub moves: Vec<Move>,
     /// Those of its messages that bypass the FIFO between nodes.
-    pub parcels: Vec<Parcel>,
+    pub zero_copy_transfers: Vec<ZeroCopyTransfer>,
 }
 
 /// A step of another lane of the same copy that must have ended, in the loop of the same index and in the
@@ -165,7 +165,7 @@ impl Loop {
     fn slice_bytes(&self, step: &Step, protocol: Protocol) -> u64 {
         let share = |bytes: u64| bytes.div_ceil(u64::from(self.slices));
         if let Some(Cut { grain_bytes, least_bytes }) = self.layout.cut {
-            let extent = step.parcels.first().map(|parcel| parcel.extent);
+            let extent = step.zero_copy_transfers.first().map(|transfer| transfer.extent);
             let extent = extent.or(step.moves.first().map(|each| each.extent)).unwrap_or(0);
             return share(self.layout.move_bytes(extent)).next_multiple_of(grain_bytes).max(least_bytes);
         }

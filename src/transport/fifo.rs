@@ -9,12 +9,12 @@ use crate::device::{Device, Memory};
 use crate::error::Result;
 use crate::event::Direction;
 use crate::schedule::lower::EndAddresses;
-use crate::schedule::{FIFO_SLOTS, Itinerary, Stop};
+use crate::schedule::{AddressEntry, AddressTable, FIFO_SLOTS};
 
 /// Offsets in a half. Each counter has a cache line of its own, since different threads write them.
 const TAIL: u64 = 0;
 const HEAD: u64 = 128;
-const LEAVE: u64 = HEAD + 8;
+const CLEAR_TO_SEND: u64 = HEAD + 8;
 const SLOTS: u64 = 256;
 /// The room for an end's count, which is always in the device's own memory.
 const COUNT_BYTES: u64 = 128;
@@ -43,8 +43,8 @@ pub struct Half {
     pub site: Site,
     pub memory: Arc<Memory>,
     pub offset: u64,
-    /// Where its messages lie, if they are parcels.
-    pub parcels: Option<Arc<Places>>,
+    /// Where its messages lie, if they are zero-copy transfers.
+    pub zero_copy_transfers: Option<Arc<Places>>,
     counts: Arc<Memory>,
     count_offset: u64,
 }
@@ -90,7 +90,7 @@ impl Half {
                 site,
                 memory,
                 offset: *used - site.bytes(),
-                parcels: None,
+                zero_copy_transfers: None,
                 counts: counts.clone(),
                 count_offset: first_count + index * COUNT_BYTES,
             }
@@ -123,18 +123,19 @@ impl Half {
         self.slot(number).wrapping_add((FIFO_SLOTS * self.site.slot_bytes) as usize)
     }
 
-    /// The last message that the receiving kernel has let in. A FIFO needs no leave.
-    pub fn leave(&self) -> u64 {
-        self.parcels
+    /// The last message that the receiving kernel is ready for. A FIFO has no such limit.
+    pub fn clear_to_send(&self) -> u64 {
+        self.zero_copy_transfers
             .as_ref()
-            .map_or(u64::MAX, |_| self.memory.word(self.offset + LEAVE).load(Ordering::Acquire))
+            .map_or(u64::MAX, |_| self.memory.word(self.offset + CLEAR_TO_SEND).load(Ordering::Acquire))
     }
 
-    /// Where a message of this length lies, unless it is too long for its slot or is not the parcel that is due.
+    /// Where a message of this length lies, unless it is too long for its slot or is not the zero-copy transfer that
+    /// is due.
     pub fn place(&self, number: u64, bytes: u64) -> Option<*mut u8> {
-        match &self.parcels {
-            Some(parcels) => {
-                Some(parcels.of(number).filter(|place| place.bytes == bytes)?.address as *mut u8)
+        match &self.zero_copy_transfers {
+            Some(zero_copy_transfers) => {
+                Some(zero_copy_transfers.of(number).filter(|place| place.bytes == bytes)?.address as *mut u8)
             }
             None => (bytes <= self.site.slot_bytes).then(|| self.slot(number)),
         }
@@ -142,15 +143,15 @@ impl Half {
 
     /// All that a network which addresses memory itself reads or writes.
     pub fn places(&self) -> Arc<Places> {
-        self.parcels.clone().unwrap_or_else(|| {
-            let stop = |number| {
+        self.zero_copy_transfers.clone().unwrap_or_else(|| {
+            let entry = |number| {
                 let start = if self.site.has_shadows { self.shadow(number) } else { self.slot(number) };
                 let offset = start as u64 - self.memory.address();
-                Stop { buffer: 0, offset, bytes: self.site.slot_bytes, pass_stride: 0 }
+                AddressEntry { buffer: 0, offset, bytes: self.site.slot_bytes, pass_stride: 0 }
             };
-            let mut itinerary = Itinerary::default();
-            itinerary.push((1..=FIFO_SLOTS).map(stop).collect(), 1);
-            Arc::new(Places { memories: vec![self.memory.clone()], itinerary })
+            let mut address_table = AddressTable::default();
+            address_table.push((1..=FIFO_SLOTS).map(entry).collect(), 1);
+            Arc::new(Places { memories: vec![self.memory.clone()], address_table })
         })
     }
 
@@ -160,7 +161,7 @@ impl Half {
             count: self.counts.address() + self.count_offset,
             tail: receiver + TAIL,
             head: sender + HEAD,
-            leave: sender + LEAVE,
+            clear_to_send: sender + CLEAR_TO_SEND,
             proxied: self.site.proxied,
         }
     }

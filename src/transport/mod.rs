@@ -2,7 +2,7 @@
 //!
 //! Each end allocates what it polls. A receiver holds the slots and the tail, and a sender the head. Toward a
 //! proxy, an end has a whole FIFO of its own in host memory, and the proxy plays the peer. A connection that
-//! carries parcels has no slots, and belongs to the one operation in whose buffers they lie.
+//! carries zero-copy transfers has no slots, and belongs to the one operation in whose buffers they lie.
 
 pub mod fabric;
 mod fifo;
@@ -131,14 +131,14 @@ impl Connections {
     pub fn offer(
         &mut self,
         links: &BTreeMap<Link, bool>,
-        parcels: &BTreeMap<Link, Arc<Places>>,
+        zero_copy_transfers: &BTreeMap<Link, Arc<Places>>,
         wire: Wire,
     ) -> Result<Offered> {
         let mut known = HashMap::new();
         let mut wanted = Vec::new();
         for (&link, &has_slots) in links {
             let key = Key { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
-            match self.ends.get(&key).filter(|_| !parcels.contains_key(&link)) {
+            match self.ends.get(&key).filter(|_| !zero_copy_transfers.contains_key(&link)) {
                 Some(end) => drop(known.insert(link, end.clone())),
                 None => wanted.push(key),
             }
@@ -147,7 +147,7 @@ impl Connections {
         let mut offered =
             Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.routes.len()] };
         for (key, mut half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
-            half.parcels = parcels.get(&key.link).cloned();
+            half.zero_copy_transfers = zero_copy_transfers.get(&key.link).cloned();
             self.made += 1;
             let name = u64::from(self.rank) << 40 | self.made;
             let reach = match self.proxy.as_ref().filter(|_| half.site.proxied) {
@@ -228,7 +228,7 @@ impl Connections {
     }
 
     pub fn keep(&mut self, offered: &Offered, ends: &HashMap<Link, Arc<End>>) {
-        let shared = offered.new.iter().filter(|(_, half, _)| half.parcels.is_none());
+        let shared = offered.new.iter().filter(|(_, half, _)| half.zero_copy_transfers.is_none());
         self.ends.extend(shared.filter_map(|(key, ..)| Some((*key, ends.get(&key.link)?.clone()))));
     }
 }

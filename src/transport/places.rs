@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use crate::device::Memory;
 use crate::error::Result;
-use crate::schedule::{Itinerary, Stop};
+use crate::schedule::{AddressEntry, AddressTable};
 
 pub struct Places {
     pub memories: Vec<Arc<Memory>>,
-    /// Its buffers are positions in `memories`, and each of its stops lies inside its own.
-    pub itinerary: Itinerary<usize>,
+    /// Its buffers are positions in `memories`, and each of its entries lies inside its own.
+    pub address_table: AddressTable<usize>,
 }
 
 /// Where one message lies.
@@ -22,22 +22,22 @@ pub struct Place<'a> {
 impl Places {
     /// `locate` gives each buffer's allocation, and its offset there.
     pub fn new<B: Copy>(
-        itinerary: &Itinerary<B>,
+        address_table: &AddressTable<B>,
         locate: impl Fn(B) -> Result<(Arc<Memory>, u64)>,
     ) -> Result<Self> {
         let mut memories: Vec<Arc<Memory>> = Vec::new();
-        let itinerary = itinerary.relocated(|buffer, bytes| {
+        let address_table = address_table.relocated(|buffer, bytes| {
             let (memory, offset) = locate(buffer)?;
             memory.check_holds(offset, bytes)?;
             let known = memories.iter().position(|known| Arc::ptr_eq(known, &memory));
             memories.extend(known.is_none().then_some(memory));
             Result::<_>::Ok((known.unwrap_or(memories.len() - 1), offset))
         })?;
-        Ok(Self { memories, itinerary })
+        Ok(Self { memories, address_table })
     }
 
     pub fn of(&self, number: u64) -> Option<Place<'_>> {
-        let Stop { buffer, offset, bytes, .. } = self.itinerary.stop(number)?;
+        let AddressEntry { buffer, offset, bytes, .. } = self.address_table.entry(number)?;
         let memory = &self.memories[buffer];
         Some(Place { memory, address: memory.address() + offset, bytes })
     }

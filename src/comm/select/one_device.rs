@@ -142,13 +142,13 @@ impl Crowd {
 
     fn ring_hops(self, demand: &Demand, protocol: Protocol, laps: f32) -> f32 {
         let (collective, links) = (demand.collective, self.ranks as f32 - 1.0);
-        let asks_leave = demand.zero_copy
+        let needs_handshake = demand.zero_copy
             && protocol == Protocol::Simple
             && !collective.reduces()
             && demand.bytes / collective.most_blocks(self.ranks) >= MIN_BYPASS_BYTES;
         // Nothing comes back to a root, so operations that follow each other overlap on the way.
         let hops = if collective.has_root() { 1.0 + (links - 1.0) / 3.0 } else { laps * links };
-        hops + f32::from(asks_leave)
+        hops + f32::from(needs_handshake)
     }
 
     /// Turns the work of all pairs through FIFOs into that of the form that would run.

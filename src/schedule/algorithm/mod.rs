@@ -24,7 +24,7 @@ use crate::topology::Channels;
 
 /// A channel is dropped unless it gets this much of each chunk.
 const MIN_CHUNK_BYTES: u64 = 2 << 10;
-/// From this size, writing into a peer's output saves more than first asking its leave costs.
+/// From this size, writing into a peer's output saves more than the handshake before it costs.
 pub const MIN_BYPASS_BYTES: u64 = 64 << 10;
 /// The length of a pass that no FIFO limits. It sets how finely a trace sees the operation.
 const FREE_PASS_BYTES: u64 = 256 << 10;
@@ -36,7 +36,8 @@ pub struct Builder<'a> {
     pub channels: &'a Channels,
     /// Whether the ranks of a node may read and write each other's buffers.
     pub zero_copy: bool,
-    /// Makes parcels of the messages between nodes. It is for calls that do not [need slots](Algorithm::needs_slots).
+    /// Sends the messages between nodes without copies. It is for calls that do not [need
+    /// slots](Algorithm::needs_slots).
     pub registered: Option<Registered>,
     /// The call's channels are `shape.channels` of these, from the `first_channel`-th on and round again.
     pub channel_pool: Range<u32>,
@@ -121,7 +122,7 @@ impl<'a> Builder<'a> {
             Algorithm::CollNetChain => self.collnet_chain(),
             Algorithm::Direct => self.direct(),
         };
-        Ok(self.packed(schedule?))
+        Ok(self.with_zero_copy(schedule?))
     }
 
     /// With one rank, every collective is a copy, scaled if the operation scales.

@@ -60,9 +60,9 @@ impl Builder<'_> {
                     channels.entry(self.channel((distance + index) % self.shape.channels)).or_default();
                 let peer = transfer.peer;
                 let bypass = peer == rank || self.addresses(peer);
-                let most_bytes = match self.parcel_bytes(peer) {
+                let most_bytes = match self.zero_copy_bytes(peer) {
                     _ if bypass => FREE_PASS_BYTES,
-                    Some(parcel_bytes) => parcel_bytes,
+                    Some(zero_copy_bytes) => zero_copy_bytes,
                     None => self.shape.piece_bytes(1)?,
                 };
                 let stretches = Stretch::cover(part, most_bytes);
@@ -86,7 +86,7 @@ impl Builder<'_> {
             let roles = lanes.into_roles().into_iter().zip(0..).filter(|(loops, _)| !loops.is_empty());
             schedule.lanes.extend(roles.map(|(loops, role)| Lane { channel, copy: channel, role, loops }));
         }
-        Ok(self.packed(schedule))
+        Ok(self.with_zero_copy(schedule))
     }
 }
 

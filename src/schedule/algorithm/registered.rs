@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::Builder;
 use crate::collective::{Algorithm, Collective, Placement};
-use crate::schedule::parcel::Packer;
+use crate::schedule::zero_copy::ZeroCopyRewriter;
 use crate::schedule::{Cut, Grid, Layout, Loop, Schedule, Step, Stretch};
 
 /// A full slice is one of our slots, which must then be this many of NCCL's.
@@ -41,17 +41,17 @@ impl Algorithm {
 }
 
 impl Builder<'_> {
-    /// The longest parcel for `peer`, if messages to and from it are parcels.
-    pub(super) fn parcel_bytes(&self, peer: u32) -> Option<u64> {
+    /// The longest message to or from `peer`, if that link uses zero copy.
+    pub(super) fn zero_copy_bytes(&self, peer: u32) -> Option<u64> {
         let (rank, wiring) = (self.shape.rank, &self.channels.wiring);
         let is_remote = |terms: &Registered| terms.everywhere || wiring.node_of(peer) != wiring.node_of(rank);
         self.registered.filter(is_remote).map(|terms| terms.message_bytes)
     }
 
-    pub(super) fn packed(&self, schedule: Schedule) -> Schedule {
+    pub(super) fn with_zero_copy(&self, schedule: Schedule) -> Schedule {
         let Some(Registered { scales, .. }) = self.registered else { return schedule };
-        let is_remote = &|peer| self.parcel_bytes(peer).is_some();
-        Packer { rank: self.shape.rank, is_remote, scales }.pack(schedule)
+        let is_remote = &|peer| self.zero_copy_bytes(peer).is_some();
+        ZeroCopyRewriter { rank: self.shape.rank, is_remote, scales }.rewrite(schedule)
     }
 
     /// The loops of a ring over one channel's `part`.

@@ -7,7 +7,7 @@ use crate::collective::{Algorithm, Collective, Placement, Protocol};
 use crate::event::Direction;
 use crate::golden::{self, GoldenRow};
 use crate::schedule::verify::prove_schedules;
-use crate::schedule::{BufferKind, Lane, MAX_MESSAGE_BYTES, Parcel, Place, Schedule, Shape, Step};
+use crate::schedule::{BufferKind, Lane, MAX_MESSAGE_BYTES, Place, Schedule, Shape, Step, ZeroCopyTransfer};
 use crate::topology::Channels;
 
 /// A message's buffer, offset and length.
@@ -62,10 +62,11 @@ fn schedule_of(case: &GoldenRow) -> Schedule {
 
 /// The messages of two launches, as a proxy looks them up.
 fn addresses(schedule: &Schedule, direction: Direction) -> Vec<Address> {
-    let mut itineraries = schedule.itineraries().into_iter().filter(|(link, _)| link.direction == direction);
-    let Some((_, itinerary)) = itineraries.next() else { return Vec::new() };
-    let stops = (1..=2 * itinerary.messages()).map(|number| itinerary.stop(number).unwrap());
-    stops.map(|stop| (stop.buffer.1, stop.offset, stop.bytes)).collect()
+    let mut address_tables =
+        schedule.address_tables().into_iter().filter(|(link, _)| link.direction == direction);
+    let Some((_, address_table)) = address_tables.next() else { return Vec::new() };
+    let entries = (1..=2 * address_table.messages()).map(|number| address_table.entry(number).unwrap());
+    entries.map(|entry| (entry.buffer.1, entry.offset, entry.bytes)).collect()
 }
 
 #[test]
@@ -92,16 +93,21 @@ fn corpus_ring_addresses_are_nccls() {
     assert_eq!((cases.len(), rows.len()), (110, 1336));
 }
 
-/// Spells a lane's parcels out for the verifier: leave is asked, and each is a write into the peer's output and a signal.
-fn spell_out(lane: &mut Lane, rank: u32, asks_leave: bool) {
+/// Spells out a lane's zero-copy transfers for the verifier. A handshake comes first, and then each transfer is a
+/// write into the peer's output and a signal.
+fn spell_out(lane: &mut Lane, rank: u32, needs_handshake: bool) {
     let peers = |direction| {
-        let parcels = lane.loops.iter().flat_map(|each| each.steps.iter()).flat_map(|step| &step.parcels);
+        let zero_copy_transfers =
+            lane.loops.iter().flat_map(|each| each.steps.iter()).flat_map(|step| &step.zero_copy_transfers);
         Vec::from_iter(
-            parcels.filter(|parcel| parcel.direction == direction).map(|parcel| parcel.peer).take(1),
+            zero_copy_transfers
+                .filter(|transfer| transfer.direction == direction)
+                .map(|transfer| transfer.peer)
+                .take(1),
         )
     };
-    let leave = handshake(peers(Direction::Recv), peers(Direction::Send));
-    let write = |&Parcel { peer, buffer, index, extent, .. }: &Parcel| {
+    let opening = handshake(peers(Direction::Recv), peers(Direction::Send));
+    let write = |&ZeroCopyTransfer { peer, buffer, index, extent, .. }: &ZeroCopyTransfer| {
         let target = Place::Chunk { rank: peer, buffer: BufferKind::Output, index: extent };
         let source = Place::Chunk { rank, buffer, index };
         let source = if buffer == BufferKind::Input { source.scaled() } else { source.plain() };
@@ -112,28 +118,32 @@ fn spell_out(lane: &mut Lane, rank: u32, asks_leave: bool) {
         }
     };
     let steps = |step: &Step| {
-        let nearby = step.sends.iter().copied().filter(|&peer| step.parcel(Direction::Send, peer).is_none());
-        let sent = step.parcels.iter().filter(|parcel| parcel.direction == Direction::Send);
+        let nearby = step
+            .sends
+            .iter()
+            .copied()
+            .filter(|&peer| step.zero_copy_transfer(Direction::Send, peer).is_none());
+        let sent = step.zero_copy_transfers.iter().filter(|transfer| transfer.direction == Direction::Send);
         Vec::from_iter([Step { sends: nearby.collect(), ..step.clone() }].into_iter().chain(sent.map(write)))
     };
     for each in &mut lane.loops {
         each.steps = Arc::from_iter(each.steps.iter().flat_map(steps));
     }
-    lane.loops.splice(..0, asks_leave.then_some(leave));
+    lane.loops.splice(..0, needs_handshake.then_some(opening));
 }
 
-fn is_proven(shape: Shape, nodes: u32, zero_copy: bool, asks_leave: bool) -> bool {
+fn is_proven(shape: Shape, nodes: u32, zero_copy: bool, needs_handshake: bool) -> bool {
     let (channels, scales) = (Channels::even(shape.ranks, nodes), zero_copy && shape.collective.reduces());
     let schedule = |rank| {
         let mut schedule = ring(Shape { rank, ..shape }, &channels, zero_copy, scales);
-        schedule.lanes.iter_mut().for_each(|lane| spell_out(lane, rank, asks_leave));
+        schedule.lanes.iter_mut().for_each(|lane| spell_out(lane, rank, needs_handshake));
         schedule
     };
     prove_schedules(&Vec::from_iter((0..shape.ranks).map(schedule)), &shape, scales).is_ok()
 }
 
 #[test]
-fn rings_of_parcels_hold_with_any_mix_of_links() {
+fn zero_copy_rings_hold_with_any_mix_of_links() {
     for collective in [Collective::AllReduce, Collective::AllGather, Collective::Broadcast] {
         for (ranks, nodes) in [(2, 1), (2, 2), (3, 2), (4, 2), (5, 3), (6, 6)] {
             for (&placement, zero_copy) in Placement::ALL.iter().flat_map(|it| [(it, false), (it, true)]) {

@@ -25,8 +25,8 @@ impl Builder<'_> {
     pub(super) fn ring(&self) -> Result<Schedule> {
         let shape = &self.shape;
         // A sum that holds the next rank's input proves that its output may be written. A copy proves nothing.
-        let asks_leave = !shape.collective.reduces() && shape.block_bytes >= MIN_BYPASS_BYTES;
-        let bypass = asks_leave || shape.collective == Collective::AllReduce;
+        let needs_handshake = !shape.collective.reduces() && shape.block_bytes >= MIN_BYPASS_BYTES;
+        let bypass = needs_handshake || shape.collective == Collective::AllReduce;
         let chunks = if shape.collective == Collective::AllReduce { shape.ranks } else { 1 };
         // Copies of a ring share their steps.
         let mut rings: BTreeMap<usize, (Ring, Arc<[Step]>)> = BTreeMap::new();
@@ -45,7 +45,9 @@ impl Builder<'_> {
                 }
                 _ => self.loops(&shape.stretches(part, 1, 2)?, steps),
             };
-            Ok(vec![asks_leave.then(|| ring.ask_leave(steps)).into_iter().chain(loops).collect()])
+            Ok(vec![
+                needs_handshake.then(|| ring.opening_handshake(steps)).into_iter().chain(loops).collect(),
+            ])
         })
     }
 }
@@ -141,7 +143,7 @@ impl<'a> Ring<'a> {
     }
 
     /// Tells the rank that will write this one's output that it may, and waits to hear the same.
-    fn ask_leave(&self, steps: &[Step]) -> Loop {
+    fn opening_handshake(&self, steps: &[Step]) -> Loop {
         let addressed =
             |peers: &[u32]| peers.iter().copied().filter(|&peer| self.builder.addresses(peer)).collect();
         handshake(addressed(&steps[steps.len() - 1].receives), addressed(&steps[0].sends))

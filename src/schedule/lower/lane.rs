@@ -23,8 +23,8 @@ pub(super) struct LaneLowering<'a> {
     in_pass: Vec<u32>,
     /// Whether the lane has done anything since its last system fence that a signal must order.
     pub unfenced: bool,
-    /// The ends that carry parcels, by port.
-    pub parcel_ends: BTreeMap<u16, (Direction, EndAddresses)>,
+    /// The ends that carry zero-copy transfers, by port.
+    pub zero_copy_ends: BTreeMap<u16, (Direction, EndAddresses)>,
 }
 
 impl Lowering<'_> {
@@ -39,13 +39,13 @@ impl Lowering<'_> {
             port_of: HashMap::new(),
             in_pass: vec![0; 2],
             unfenced: false,
-            parcel_ends: BTreeMap::new(),
+            zero_copy_ends: BTreeMap::new(),
         };
         let mut loops =
             (0..lane.loops.len()).map(|at| lowering.lower_loop(at)).collect::<Result<Vec<_>>>()?;
         loops.retain(|each| each.passes > 0 && !each.steps.is_empty());
-        loops.splice(..0, lowering.parcel_loop(Direction::Recv)?);
-        loops.extend(lowering.parcel_loop(Direction::Send)?);
+        loops.splice(..0, lowering.zero_copy_loop(Direction::Recv)?);
+        loops.extend(lowering.zero_copy_loop(Direction::Send)?);
         let flat = FlatLane { channel: lane.channel, ports: lowering.ports, loops };
         if flat.step_count().max(steps_before(lane, lane.loops.len())) >= 1 << 31 {
             return Err(too_many_steps());
@@ -96,13 +96,14 @@ impl LaneLowering<'_> {
         Ok(flat)
     }
 
-    /// The step with which the lane lets in all the parcels of a launch, or waits until all its own have gone.
-    fn parcel_loop(&self, direction: Direction) -> Result<Option<FlatLoop>> {
+    /// The step in which the lane says that it is ready for a launch's zero-copy transfers, or waits until its own
+    /// have been sent.
+    fn zero_copy_loop(&self, direction: Direction) -> Result<Option<FlatLoop>> {
         let mut draft = Draft::default();
-        for (&port, (_, end)) in self.parcel_ends.iter().filter(|(_, (own, _))| *own == direction) {
+        for (&port, (_, end)) in self.zero_copy_ends.iter().filter(|(_, (own, _))| *own == direction) {
             let last = Item { first: self.ports[usize::from(port)].advance, port, ..Item::default() };
             match direction {
-                Direction::Recv => draft.posts.push(Item { address: end.leave, ..last }),
+                Direction::Recv => draft.posts.push(Item { address: end.clear_to_send, ..last }),
                 Direction::Send => {
                     draft.waits.push(Item { address: end.head, kind: ITEM_WAIT_CREDIT, ..last })
                 }

@@ -33,8 +33,8 @@ pub struct EndAddresses {
     pub tail: u64,
     /// The last message released.
     pub head: u64,
-    /// The last parcel that a proxy may put into the receiver's buffers.
-    pub leave: u64,
+    /// The last zero-copy transfer that a proxy may put into the receiver's buffers.
+    pub clear_to_send: u64,
     pub proxied: bool,
 }
 

@@ -77,10 +77,12 @@ impl LaneLowering<'_> {
             for &peer in peers {
                 let own = lengths.range((direction, peer, 0)..=(direction, peer, u32::MAX));
                 let own: Vec<(u32, u64)> = own.map(|(&(_, _, index), &bytes)| (index, bytes)).collect();
-                let parcel_bytes = step.parcel(direction, peer).map(|parcel| slice.bytes_at(parcel.extent));
-                // Both ends know that a parcel, or all of a message's pieces, are empty, so both leave it out.
-                if parcel_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
-                    self.lower_message(direction, peer, &own, parcel_bytes, &mut handshakes, &mut pieces)?;
+                let zero_copy_bytes =
+                    step.zero_copy_transfer(direction, peer).map(|transfer| slice.bytes_at(transfer.extent));
+                // Both ends know that a zero-copy transfer, or all of a message's pieces, are empty, so both leave it
+                // out.
+                if zero_copy_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
+                    self.lower_message(direction, peer, &own, zero_copy_bytes, &mut handshakes, &mut pieces)?;
                 }
             }
         }
@@ -115,13 +117,13 @@ impl LaneLowering<'_> {
         direction: Direction,
         peer: u32,
         lengths: &[(u32, u64)],
-        parcel_bytes: Option<u64>,
+        zero_copy_bytes: Option<u64>,
         draft: &mut Draft,
         pieces: &mut Pieces,
     ) -> Result<()> {
         let wire = self.lowering.bindings.wire;
         let (message, end) = self.next_message(direction, peer)?;
-        self.parcel_ends.extend(parcel_bytes.map(|_| (message.port, (direction, end))));
+        self.zero_copy_ends.extend(zero_copy_bytes.map(|_| (message.port, (direction, end))));
         // Numbers start at 1, so that counters and slots can start zeroed.
         let counter =
             |address| Item { address, first: message.first + 1, port: message.port, ..Item::default() };
@@ -171,7 +173,7 @@ impl LaneLowering<'_> {
                 if end.proxied {
                     draft.posts.push(Item {
                         stride: 8,
-                        extra: parcel_bytes.unwrap_or(wire_bytes) as u32,
+                        extra: zero_copy_bytes.unwrap_or(wire_bytes) as u32,
                         kind: ITEM_NOTICE,
                         ..counter(end.tail)
                     });

@@ -252,7 +252,8 @@ impl MscclFile {
                     .flatten();
                 plan.schedule(
                     shape,
-                    landing.filter(|landing| !landing.asks_leave || shape.block_bytes >= MIN_BYPASS_BYTES),
+                    landing
+                        .filter(|landing| !landing.needs_handshake || shape.block_bytes >= MIN_BYPASS_BYTES),
                 )
             }
             None if shape.placement == Placement::In => refuse("only runs out of place".into()),

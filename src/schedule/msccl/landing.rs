@@ -21,7 +21,7 @@ const MAX_MOVES: usize = 100_000;
 pub struct Landing {
     pub ranks: Vec<RankSteps>,
     /// Whether a lane must first hear that the rank it writes to has begun.
-    pub asks_leave: bool,
+    pub needs_handshake: bool,
 }
 
 impl Landing {
@@ -34,9 +34,9 @@ impl Landing {
         {
             return None;
         }
-        let mut landing = Self { ranks: land(&plan.ranks)?, asks_leave: false };
+        let mut landing = Self { ranks: land(&plan.ranks)?, needs_handshake: false };
         if !landing.is_proven(plan, root) {
-            landing.asks_leave = true;
+            landing.needs_handshake = true;
             return landing.is_proven(plan, root).then_some(landing);
         }
         Some(landing)
@@ -60,7 +60,7 @@ impl Landing {
         schedules.is_ok_and(|schedules| prove_schedules(&schedules, &shape(0), false).is_ok())
     }
 
-    /// The loop with which a lane begins, if leave must be asked. Every lane gets one, to keep loops level.
+    /// The loop with which a lane begins, if it needs a handshake. Every lane gets one, to keep loops level.
     pub fn opening(&self, lane: &LaneSteps) -> Option<Loop> {
         let signal = |peers: fn(&Step) -> &[u32]| {
             let is_piece = |step: &Step, peer: u32| {
@@ -73,7 +73,7 @@ impl Landing {
                 .iter()
                 .find_map(|step| peers(step).first().copied().filter(|&peer| !is_piece(step, peer)))
         };
-        self.asks_leave.then(|| {
+        self.needs_handshake.then(|| {
             handshake(
                 Vec::from_iter(signal(|step| &step.receives)),
                 Vec::from_iter(signal(|step| &step.sends)),

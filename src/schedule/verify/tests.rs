@@ -95,7 +95,7 @@ fn algorithms_hold_for_empty_ragged_and_long_calls() {
                     flagged(Protocol::Ll, 2064),
                     flagged(Protocol::Ll128, 4080),
                 ];
-                // The last two are sliced, and long enough for the forms that ask leave to write.
+                // The last two are sliced, and long enough for the forms that write after a handshake.
                 for (block_bytes, channels, slot_bytes) in [
                     (0, 2, 4096),
                     (4, 2, 4096),

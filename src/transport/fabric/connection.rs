@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use super::endpoint::{Local, Peer, Remote};
 use super::port::{ControlMessage, Port};
-use crate::schedule::{FIFO_SLOTS, Itinerary, Slowdown};
+use crate::schedule::{AddressTable, FIFO_SLOTS, Slowdown};
 use crate::transport::proxy::{Fifos, Message, Name};
 
 /// The way to the other end.
@@ -21,8 +21,8 @@ pub struct Path {
 
 pub struct Sender {
     pub path: Path,
-    sources: Itinerary<Local>,
-    targets: Itinerary<Remote>,
+    sources: AddressTable<Local>,
+    targets: AddressTable<Remote>,
     /// The messages that are not finished, oldest first.
     flights: VecDeque<Flight>,
 }
@@ -58,7 +58,7 @@ impl Path {
 }
 
 impl Sender {
-    pub fn new(path: Path, sources: Itinerary<Local>, targets: Itinerary<Remote>) -> Self {
+    pub fn new(path: Path, sources: AddressTable<Local>, targets: AddressTable<Remote>) -> Self {
         Self { path, sources, targets, flights: VecDeque::new() }
     }
 
@@ -77,7 +77,7 @@ impl Sender {
         for flight in &mut self.flights {
             let message = flight.message;
             if flight.write == Stage::Due {
-                let places = self.sources.stop(message.number).zip(self.targets.stop(message.number));
+                let places = self.sources.entry(message.number).zip(self.targets.entry(message.number));
                 let (from, to) =
                     places.filter(|(from, to)| message.bytes <= from.bytes.min(to.bytes)).ok_or_else(
                         || io::Error::other(format!("a message of {} bytes has no place", message.bytes)),

@@ -8,7 +8,7 @@ use bytemuck::pod_read_unaligned;
 use super::*;
 use crate::device::Device;
 use crate::fuzz::run;
-use crate::schedule::{FIFO_SLOTS, Stop};
+use crate::schedule::{AddressEntry, FIFO_SLOTS};
 use crate::transport::fifo::Site;
 use crate::transport::proxy::fuzz::{SLOT_BYTES, fifos, site};
 
@@ -76,15 +76,15 @@ fn fuzz_fabric_control_messages() {
 
 #[test]
 fn fuzz_fabric_contact() {
-    let stop = |offset| Stop { buffer: Remote::default(), offset, bytes: 64, pass_stride: 128 };
-    let mut targets = Itinerary::default();
-    targets.push(vec![stop(0), stop(64)], 3);
-    targets.push(vec![stop(384)], 1);
+    let entry = |offset| AddressEntry { buffer: Remote::default(), offset, bytes: 64, pass_stride: 128 };
+    let mut targets = AddressTable::default();
+    targets.push(vec![entry(0), entry(64)], 3);
+    targets.push(vec![entry(384)], 1);
     let seed = postcard::to_stdvec(&Contact { address: vec![2; 16], secret: SECRET, targets }).unwrap();
     run(&[&seed], |bytes| {
         let Ok(Contact { targets, .. }) = postcard::from_bytes(bytes) else { return };
-        let stops = (0..8).chain([targets.messages(), u64::MAX]).filter_map(|number| targets.stop(number));
-        let places = Vec::from_iter(stops.map(|stop| stop.buffer.at(stop.offset).address));
+        let entries = (0..8).chain([targets.messages(), u64::MAX]).filter_map(|number| targets.entry(number));
+        let places = Vec::from_iter(entries.map(|entry| entry.buffer.at(entry.offset).address));
         assert!(bytes != seed || places[..7] == [0, 64, 128, 192, 256, 320, 384]);
     });
 }

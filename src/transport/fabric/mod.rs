@@ -33,7 +33,7 @@ use crate::device::{Handle, Memory};
 use crate::error::Result;
 use crate::event::Direction;
 use crate::job::random;
-use crate::schedule::Itinerary;
+use crate::schedule::AddressTable;
 
 const ACCESS: u64 = abi::FI_WRITE | abi::FI_REMOTE_WRITE;
 
@@ -59,7 +59,7 @@ struct Contact {
     address: Vec<u8>,
     secret: [u64; 2],
     /// Only a receiver has any.
-    targets: Itinerary<Remote>,
+    targets: AddressTable<Remote>,
 }
 
 /// That of libfabric. The error says why there is none.
@@ -97,11 +97,15 @@ impl Fabric {
     }
 
     /// Registers the memory of an end's messages, and names their places with one of the two forms of that.
-    fn places<B: Copy>(&mut self, half: &Half, form: fn((Local, Remote)) -> B) -> io::Result<Itinerary<B>> {
+    fn places<B: Copy>(
+        &mut self,
+        half: &Half,
+        form: fn((Local, Remote)) -> B,
+    ) -> io::Result<AddressTable<B>> {
         let (places, endpoint) = (half.places(), &mut self.port(half.site.adapter)?.endpoint);
         let registered = places.memories.iter().map(|memory| endpoint.register(memory, ACCESS).map(form));
         let registered = registered.collect::<io::Result<Vec<B>>>()?;
-        places.itinerary.relocated(|buffer, _| Ok((registered[buffer], 0)))
+        places.address_table.relocated(|buffer, _| Ok((registered[buffer], 0)))
     }
 
     /// Registering is slow, so memory stays registered until the ports are all that keep it alive.
@@ -192,7 +196,7 @@ impl Network for Fabric {
         self.release_unused();
         let targets = match half.site.direction {
             Direction::Recv => self.places(half, |(_, remote)| remote)?,
-            Direction::Send => Itinerary::default(),
+            Direction::Send => AddressTable::default(),
         };
         let address = self.port(half.site.adapter)?.endpoint.address.clone();
         postcard::to_stdvec(&Contact { address, secret: self.secret, targets }).map_err(io::Error::other)
@@ -262,7 +266,7 @@ impl Network for Fabric {
 
 /// Whether a kernel is waiting for what a credit on this connection lets in.
 fn is_awaited(name: Name, fifos: &Fifos) -> bool {
-    fifos.receiver(name).is_some_and(|receiver| receiver.awaits_parcel())
+    fifos.receiver(name).is_some_and(|receiver| receiver.awaits_transfer())
 }
 
 fn extra_percent(name: Name, fifos: &Fifos) -> u16 {

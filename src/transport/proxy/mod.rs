@@ -115,12 +115,13 @@ impl Proxy {
         self.shared.failure.get().cloned()
     }
 
-    /// After an abort, closes the network if parcels could still land in buffers that their owner will use again.
+    /// After an abort, closes the network if zero-copy transfers could still land in buffers that their owner will
+    /// use again.
     pub fn withdraw(&self) {
-        lock(&self.shared.service).take_if(|service| service.fifos.has_parcels());
+        lock(&self.shared.service).take_if(|service| service.fifos.uses_zero_copy());
     }
 
-    /// Why an adapter cannot carry parcels in a GPU's memory like `sample`, if it cannot.
+    /// Why an adapter cannot carry zero-copy transfers in a GPU's memory like `sample`, if it cannot.
     pub fn gpu_memory_obstacle(&self, sample: &Arc<Memory>, adapter: usize) -> Result<Option<String>> {
         let tried = self.change(None, |service| Ok(service.network.try_gpu_memory(sample, adapter)))?;
         Ok(tried.err().map(|cause| cause.to_string()))
@@ -206,9 +207,9 @@ impl Shared {
                 }
             };
             let is_idle = !moved && !is_busy && service.fifos.senders.values().all(Sending::is_drained);
-            // A network may say nothing of a long parcel until all of it has come.
+            // A network may report no progress until a long transfer has ended.
             let spins =
-                !moved && (last_move.elapsed() < SPIN_TIME || is_busy && service.fifos.has_parcels_due());
+                !moved && (last_move.elapsed() < SPIN_TIME || is_busy && service.fifos.has_transfers_due());
             drop(guard);
             if moved {
                 self.moves.fetch_add(1, Ordering::Relaxed);
@@ -265,13 +266,14 @@ impl Fifos {
         self.receivers.get(&name)
     }
 
-    fn has_parcels(&self) -> bool {
-        self.receivers.values().any(Receiving::has_parcels) || self.senders.values().any(Sending::has_parcels)
+    fn uses_zero_copy(&self) -> bool {
+        self.receivers.values().any(Receiving::uses_zero_copy)
+            || self.senders.values().any(Sending::uses_zero_copy)
     }
 
-    fn has_parcels_due(&self) -> bool {
-        self.receivers.values().any(Receiving::awaits_parcel)
-            || self.senders.values().any(|sender| sender.has_parcels() && !sender.is_drained())
+    fn has_transfers_due(&self) -> bool {
+        self.receivers.values().any(Receiving::awaits_transfer)
+            || self.senders.values().any(|sender| sender.uses_zero_copy() && !sender.is_drained())
     }
 
     /// Where a message that the network has been told of must go. Nothing about it is trusted.
@@ -287,7 +289,7 @@ impl Fifos {
     }
 }
 
-/// The messages that may be sent before any credit has come. Parcels wait for their receiver's leave.
+/// The messages that may be sent before any credit has come. Zero-copy transfers wait until their receiver is ready.
 fn first_credit(half: &Half) -> u64 {
-    if half.parcels.is_some() { 0 } else { FIFO_SLOTS }
+    if half.zero_copy_transfers.is_some() { 0 } else { FIFO_SLOTS }
 }

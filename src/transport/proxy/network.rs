@@ -40,7 +40,7 @@ pub trait Network: Send {
     /// Completes this end of a connection with what the other end offered.
     fn join(&mut self, name: Name, half: &Half, theirs: &[u8]) -> io::Result<()>;
 
-    /// Tries whether an adapter can carry parcels in memory like `sample`, which is a GPU's.
+    /// Tries whether an adapter can carry zero-copy transfers in memory like `sample`, which is a GPU's.
     fn try_gpu_memory(&mut self, sample: &Arc<Memory>, adapter: usize) -> io::Result<()>;
 
     /// Releases an end that has nothing under way.

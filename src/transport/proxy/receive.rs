@@ -43,13 +43,13 @@ impl Receiving {
         self.stopwatch.is_abandoned()
     }
 
-    pub(super) fn has_parcels(&self) -> bool {
-        self.half.parcels.is_some()
+    pub(super) fn uses_zero_copy(&self) -> bool {
+        self.half.zero_copy_transfers.is_some()
     }
 
-    /// Whether a kernel has let in a parcel that has not come.
-    pub fn awaits_parcel(&self) -> bool {
-        self.has_parcels() && self.credited > self.published
+    /// Whether a kernel is ready for a zero-copy transfer that has not arrived.
+    pub fn awaits_transfer(&self) -> bool {
+        self.uses_zero_copy() && self.credited > self.published
     }
 
     /// `None` unless `message` is the next, and its place is free and suits its size.
@@ -60,17 +60,17 @@ impl Receiving {
     }
 
     pub(super) fn notice_consumed(&mut self, name: Name, network: &mut dyn Network) -> bool {
-        if self.consumed == self.published && !self.has_parcels() {
+        if self.consumed == self.published && !self.uses_zero_copy() {
             return false;
         }
-        let (before, leave) = ((self.consumed, self.credited), self.half.leave());
+        let (before, clear_to_send) = ((self.consumed, self.credited), self.half.clear_to_send());
         let head = self.half.head().load(Ordering::Acquire);
         while self.consumed < head.min(self.published) {
             self.consumed += 1;
             self.stopwatch.end_phase(self.consumed, 2);
         }
-        let room = leave.min(self.consumed + FIFO_SLOTS);
-        if room >= self.credited + SLOTS_PER_CREDIT || room == leave && room > self.credited {
+        let room = clear_to_send.min(self.consumed + FIFO_SLOTS);
+        if room >= self.credited + SLOTS_PER_CREDIT || room == clear_to_send && room > self.credited {
             self.credited = room;
             network.credit(name, room);
         }
@@ -101,7 +101,11 @@ impl Landing<'_> {
     pub fn publish_written(mut self) -> io::Result<()> {
         self.note_arrival();
         let (half, Message { number, bytes, .. }) = (&self.connection.half, self.message);
-        if let Some(gpu) = half.parcels.as_ref().and_then(|parcels| parcels.of(number)?.memory.gpu()) {
+        if let Some(gpu) = half
+            .zero_copy_transfers
+            .as_ref()
+            .and_then(|zero_copy_transfers| zero_copy_transfers.of(number)?.memory.gpu())
+        {
             gpu.flush_rdma_writes().map_err(io::Error::other)?;
         }
         // SAFETY: a shadow is aligned and as long as its slot, and is not written again before the next credit.

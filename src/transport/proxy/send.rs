@@ -65,8 +65,8 @@ impl Sending {
         self.done == self.ready && self.announced().is_none()
     }
 
-    pub(super) fn has_parcels(&self) -> bool {
-        self.half.parcels.is_some()
+    pub(super) fn uses_zero_copy(&self) -> bool {
+        self.half.zero_copy_transfers.is_some()
     }
 
     pub(super) fn is_abandoned(&self) -> bool {

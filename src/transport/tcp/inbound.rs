@@ -20,7 +20,7 @@ pub struct Listener {
     sockets: Vec<Inbound>,
     /// The id of the proxy that sends on each connection.
     senders: BTreeMap<Name, u64>,
-    /// By that id. The credit for a first parcel may be due before its socket has been accepted.
+    /// By that id. The credit for a first zero-copy transfer may be due before its socket has been accepted.
     unsent_credits: BTreeMap<u64, Vec<u8>>,
 }
 

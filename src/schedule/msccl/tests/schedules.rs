@@ -85,7 +85,7 @@ fn copies_land_only_where_the_verifier_allows() {
         assert!(prove_schedules(&schedules(&swap, shape), &shape, false).is_ok());
         schedules(&swap, shape)[0].links().values().all(|&has_pieces| !has_pieces)
     };
-    // In place, a sender would overwrite what its peer has yet to send. A small call is not worth asking leave.
+    // In place, a sender would overwrite what its peer has yet to send. A small call is not worth a handshake.
     assert_eq!(
         [lands(Placement::Out, 8192), lands(Placement::In, 8192), lands(Placement::Out, 8)],
         [true, false, false]
