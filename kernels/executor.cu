@@ -1,9 +1,10 @@
-// Runs one rank's flat program. A block holds one or more lanes, and a lane is a scout, a poster and workers.
+// Runs one rank's flat program. A block holds one or more lanes, and a lane is a prefetch warp, a signal warp and
+// workers.
 //
 // The host defines PROTOCOL, REDUCTIONS and TRACED for each variant.
-#include "poster.cuh"
+#include "signal.cuh"
 #include "protocol.cuh"
-#include "scout.cuh"
+#include "prefetch.cuh"
 #include "worker.cuh"
 
 extern __shared__ Word shared_words[];
@@ -37,13 +38,13 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   const Lane lane = {arguments, shared, head, queues + slot * QUEUE_DEPTH * arguments.entry_bytes};
   const u32 role = __shfl_sync(ALL_THREADS, warp - lane.head().first_warp, 0);
   if (role == 0) {
-    const Scout<PROTOCOL> scout = {lane, lane.counts(), lane.posted(), thread_in_warp()};
-    scout.open_ports();
-    if (lane.head().items_staged) scout.run(in_shared<Item>(shared + lane.head().items_offset));
-    else scout.run((const Item*)(image + lane.head().items_offset));
-    scout.close_ports();
+    const PrefetchWarp<PROTOCOL> prefetch_warp = {lane, lane.counts(), lane.posted(), thread_in_warp()};
+    prefetch_warp.open_ports();
+    if (lane.head().items_staged) prefetch_warp.run(in_shared<Item>(shared + lane.head().items_offset));
+    else prefetch_warp.run((const Item*)(image + lane.head().items_offset));
+    prefetch_warp.close_ports();
   } else if (role == 1) {
-    Poster<PROTOCOL>{lane, thread_in_warp()}.run();
+    SignalWarp<PROTOCOL>{lane, thread_in_warp()}.run();
   } else {
     Worker<PROTOCOL>{lane, lane.head().workers, role - 2, 0, {}}.run<REDUCTIONS>();
   }

@@ -47,7 +47,7 @@ struct Lane {
   DEVICE Entry& entry(u32 step) const { return *in_shared<Entry>(queue_address + step % QUEUE_DEPTH * arguments.entry_bytes); }
   static DEVICE Word* words(Entry& entry) { return (Word*)(&entry + 1); }
 
-  // The steps that the poster is done with. It lives in the `seen` of the port that polls nothing.
+  // The steps that the signal warp is done with. It lives in the `seen` of the port that polls nothing.
   DEVICE volatile u32& posted() const { return *(volatile u32*)&counts()[OWN_PORT].seen; }
 
   // Waits for another warp of the lane. Only a poll can be stuck, and it sets `stopped` when it gives up.

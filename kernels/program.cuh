@@ -98,7 +98,7 @@ struct alignas(16) Stamps {
 
 // A place in a lane's queue. The step's words follow it.
 struct alignas(16) Entry {
-  // The scout has written the words; the step's waits are over; the workers have moved its data.
+  // The prefetch warp has written the words; the step's waits are over; the workers have moved its data.
   Barrier resolved, cleared, moved, unused;
   Stamps stamps;
 };

@@ -8,8 +8,8 @@
 
 struct Simple {
   static constexpr bool FLAGGED = false, FLAGS_WRAP = false;
-  // The scout waits for every message, so the workers get a step before that and decode it meanwhile.
-  // Under the other protocols the scout is far ahead, and hands a step over once, when it is cleared.
+  // The prefetch warp waits for every message, so the workers get a step before that and decode it meanwhile.
+  // Under the other protocols the prefetch warp is far ahead, and hands a step over once, when it is cleared.
   static constexpr bool RESOLVES_EARLY = true;
   static constexpr int PACKS = 1, WORDS = 1;
   static constexpr u32 ROW_BYTES = 512;

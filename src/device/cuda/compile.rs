@@ -14,12 +14,12 @@ const SOURCES: &[(&str, &str)] = sources![
     "executor.cu",
     "lane.cuh",
     "polling.cuh",
-    "poster.cuh",
+    "prefetch.cuh",
     "program.cuh",
     "protocol.cuh",
     "ptx.cuh",
     "reduce.cuh",
-    "scout.cuh",
+    "signal.cuh",
     "support.cu",
     "worker.cuh"
 ];

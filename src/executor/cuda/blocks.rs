@@ -13,7 +13,7 @@ use crate::schedule::flat::{FlatLane, Program};
 pub const WARP: u32 = 32;
 /// At this size a thread has 96 registers, which hold sixteen 16-byte loads.
 pub const MAX_THREADS: u32 = 640;
-/// A lane is a scout, a poster and at least one worker.
+/// A lane is a prefetch warp, a signal warp and at least one worker.
 pub const HELPER_WARPS: u32 = 2;
 pub const MIN_THREADS: u32 = (HELPER_WARPS + 1) * WARP;
 pub const MAX_LANES_PER_BLOCK: u32 = MAX_THREADS / MIN_THREADS;

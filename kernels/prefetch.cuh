@@ -1,10 +1,10 @@
-// The scout warp: it runs ahead of the workers, works out each step's addresses and does its waiting.
+// The prefetch warp: it runs ahead of the workers, works out each step's addresses and does its waiting.
 #pragma once
 #include "lane.cuh"
 
 DEVICE bool reached(u64 counter, u64 wanted) { return (i64)(counter - wanted) >= 0; }
 
-template <class Protocol> struct Scout {
+template <class Protocol> struct PrefetchWarp {
   const Lane& lane;
   Counts* const counts;
   volatile u32& posted;

@@ -1,11 +1,11 @@
-// The poster warp: it pays for the fence and moves the counters, while the workers go on to the next step.
+// The signal warp: it pays for the fence and moves the counters, while the workers go on to the next step.
 #pragma once
 #include "lane.cuh"
 
 // The host's time-out counts from the last beat. Launches count too, so that short ones also beat.
 constexpr u32 STEPS_PER_HEARTBEAT = 256;
 
-template <class Protocol> struct Poster {
+template <class Protocol> struct SignalWarp {
   const Lane& lane;
   const u32 thread;
 
