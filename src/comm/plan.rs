@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::call::{Pairing, Signature};
-use super::registered::{self, Passage};
+use super::registered::{self, NetworkMode};
 use super::request::{Checked, Request, Span};
 use super::select::{Demand, Selection, Selector};
 use super::{Choice, Communicator, Options};
@@ -73,8 +73,8 @@ impl Plan {
         };
         let forms =
             kinds.iter().flat_map(|(&kind, calls)| calls.iter().map(move |call| (kind, call.placement())));
-        let passage = Passage::choose(communicator, options, protocol, file.is_some(), forms);
-        let registered = passage.terms();
+        let network_mode = NetworkMode::choose(communicator, options, protocol, file.is_some(), forms);
+        let registered = network_mode.terms();
         let slot_bytes = communicator.slot_bytes(protocol, connections.into(), registered.is_some());
         let wire = Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.ll_flag_bits) - 1 };
 
@@ -98,7 +98,7 @@ impl Plan {
         let form = schedule.note.clone().filter(|_| registered.is_none());
         let note = form
             .into_iter()
-            .chain(passage.note())
+            .chain(network_mode.note())
             .chain(notes)
             .reduce(|first, next| format!("{first}; {next}"));
         let mut parts = Vec::new();

@@ -119,9 +119,9 @@ impl Prepared {
         for (link, messages, recording) in &loaded.recordings {
             let last = loaded.ends[link].count()?;
             let (first, began) = (last.saturating_sub(*messages), Instant::now());
-            let passages = loop {
-                match recording.passages(first, last) {
-                    Some(passages) => break passages,
+            let message_times = loop {
+                match recording.message_times(first, last) {
+                    Some(message_times) => break message_times,
                     None if began.elapsed() > self.0.runtime.timeout => {
                         return Err(Error::Timeout(format!(
                             "rank {rank} waited for its proxy to finish with rank {}",
@@ -131,17 +131,17 @@ impl Prepared {
                     None => std::thread::sleep(Duration::from_micros(50)),
                 }
             };
-            trace.dropped += messages - passages.len() as u64;
-            trace.proxy.extend(passages.into_iter().map(|passage| {
+            trace.dropped += messages - message_times.len() as u64;
+            trace.proxy.extend(message_times.into_iter().map(|times| {
                 // A slot that was free all along is waited on only from the launch.
-                let mut times_ns = passage.times_ns;
+                let mut times_ns = times.times_ns;
                 times_ns[0] = times_ns[0].max(launched_ns).min(times_ns[1]);
                 ProxyStep {
                     rank,
                     channel: link.channel,
                     direction: link.direction,
-                    message: Message { peer: link.peer, number: (passage.number - first - 1) as u32 },
-                    bytes: passage.bytes,
+                    message: Message { peer: link.peer, number: (times.number - first - 1) as u32 },
+                    bytes: times.bytes,
                     start_ns: times_ns[0],
                     phase_ns: [0, 1, 2].map(|phase| times_ns[phase + 1].saturating_sub(times_ns[phase])),
                 }

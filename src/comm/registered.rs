@@ -14,7 +14,7 @@ use crate::schedule::{BufferKind, Schedule};
 use crate::transport::Places;
 
 /// How an operation uses the network. It is the same on every rank, and for all calls of a group.
-pub enum Passage {
+pub enum NetworkMode {
     /// Nobody asked for registered buffers.
     Plain,
     /// There is no network to register them with.
@@ -24,7 +24,7 @@ pub enum Passage {
     ZeroCopy(Registered),
 }
 
-impl Passage {
+impl NetworkMode {
     /// `calls` are this rank's. Those that not every rank has are transfers between pairs, which never need slots.
     pub fn choose(
         communicator: &Communicator,

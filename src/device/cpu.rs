@@ -61,11 +61,14 @@ impl Workers {
         Self { most, seed, started: Mutex::default() }
     }
 
-    /// Seats are dealt to the workers in turn. A stream without one goes to the least busy.
-    pub fn queue(&self, seat: Option<usize>) -> Result<Queue> {
+    /// Local ranks are assigned to the workers in turn. A stream without one goes to the least busy.
+    pub fn queue(&self, local_rank: Option<usize>) -> Result<Queue> {
         let mut started = lock(&self.started);
         let load = |at: &usize| started.get(*at).map_or(1, Arc::strong_count);
-        let at = seat.map_or_else(|| (0..self.most).min_by_key(load).unwrap_or(0), |seat| seat % self.most);
+        let at = local_rank.map_or_else(
+            || (0..self.most).min_by_key(load).unwrap_or(0),
+            |local_rank| local_rank % self.most,
+        );
         while started.len() <= at {
             let ((sender, inbox), shuffle) = (channel(), self.seed.map(Rng::with_seed));
             let thread = std::thread::Builder::new().name("collbench-worker".into());
@@ -168,9 +171,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_seat_decides_the_worker_in_whatever_order_streams_are_made() {
+    fn a_local_rank_decides_the_worker_in_whatever_order_streams_are_made() {
         let workers = Workers::new(3, None);
-        let queues = [Some(4), Some(0), Some(1), None, Some(3)].map(|seat| workers.queue(seat).unwrap());
+        let queues =
+            [Some(4), Some(0), Some(1), None, Some(3)].map(|local_rank| workers.queue(local_rank).unwrap());
         let position =
             |queue: &Queue| lock(&workers.started).iter().position(|it| Arc::ptr_eq(it, &queue.worker));
         assert_eq!(queues.each_ref().map(position), [1, 0, 1, 2, 0].map(Some));

@@ -32,7 +32,7 @@ pub struct Device(Kind);
 
 #[derive(Clone)]
 enum Kind {
-    /// With the seat that decides its worker, if it has one.
+    /// With the local rank that decides its worker, if it has one.
     Cpu(Arc<cpu::Workers>, Option<usize>),
     Cuda(&'static cuda::Gpu),
 }
@@ -76,9 +76,9 @@ impl Device {
 
     /// The host for the rank at this position in its process. Neighbours get different workers, and the same in every
     /// run. Data that stays on one core moves up to three times as fast, so chance would make ranks look unequal.
-    pub(crate) fn seated(&self, seat: usize) -> Self {
+    pub(crate) fn for_local_rank(&self, local_rank: usize) -> Self {
         match &self.0 {
-            Kind::Cpu(workers, _) => Self(Kind::Cpu(workers.clone(), Some(seat))),
+            Kind::Cpu(workers, _) => Self(Kind::Cpu(workers.clone(), Some(local_rank))),
             Kind::Cuda(_) => self.clone(),
         }
     }

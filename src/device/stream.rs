@@ -61,7 +61,7 @@ pub trait Watch: Send {
 impl Stream {
     pub(super) fn new(device: &Device) -> Result<Self> {
         let queue = match &device.0 {
-            Kind::Cpu(workers, seat) => Queue::Cpu(workers.queue(*seat)?),
+            Kind::Cpu(workers, local_rank) => Queue::Cpu(workers.queue(*local_rank)?),
             Kind::Cuda(gpu) => Queue::Cuda(CudaStream::new(gpu)?),
         };
         Ok(Self { device: device.clone(), queue, kept: HashMap::new(), watches: Vec::new() })

@@ -248,7 +248,7 @@ fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device
     seats
         .iter()
         .enumerate()
-        .map(|(at, (_, ordinal))| ordinal.map_or(Ok(host.seated(at)), Device::cuda))
+        .map(|(at, (_, ordinal))| ordinal.map_or(Ok(host.for_local_rank(at)), Device::cuda))
         .collect()
 }
 

@@ -41,9 +41,9 @@ impl Plan {
             .for_each(|name| settings.set(name, "", "NCCL"));
         let (wiring, mut warnings) =
             (nodes_of(job.members().map(|member| member.node), 1)?, Warnings::default());
-        let seat = Some((Host::this(), ordinal));
+        let own_gpu = Some((Host::this(), ordinal));
         let surveyor =
-            Surveyor { job, wiring: &wiring, seat, network: Network::Fastest, settings: &settings };
+            Surveyor { job, wiring: &wiring, own_gpu, network: Network::Fastest, settings: &settings };
         let cluster = match surveyor.survey(&settings, &mut warnings) {
             Err(Error::Invalid(cause)) => {
                 warnings.add(format!("NCCL's ceiling is unknown: {cause}"));

@@ -4,7 +4,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
-use super::detect::{Detector, Host, Network, Sighting, topology_file};
+use super::detect::{Detection, Detector, Host, Network, topology_file};
 use super::dump;
 use super::graph::GraphFile;
 use super::load::load;
@@ -23,7 +23,7 @@ pub struct Surveyor<'a> {
     pub job: &'a Job,
     pub wiring: &'a Wiring,
     /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
-    pub seat: Option<(&'a Host, u32)>,
+    pub own_gpu: Option<(&'a Host, u32)>,
     pub network: Network<'a>,
     pub settings: &'a Settings,
 }
@@ -43,12 +43,12 @@ impl Surveyor<'_> {
     pub fn survey(&self, shared: &Settings, warnings: &mut Warnings) -> Result<Option<Cluster>> {
         let (rank, mut own) = (self.job.rank(), Warnings::default());
         let leads = self.wiring.neighbours(rank).1 == 0;
-        let sighting = self.seat.map(|(host, ordinal)| self.fuse(host, ordinal, &mut own));
-        let find = |sighting: Option<Sighting>| {
-            let node = if leads { self.search(sighting, &mut own)? } else { None };
+        let detection = self.own_gpu.map(|(host, ordinal)| self.fuse(host, ordinal, &mut own));
+        let find = |detection: Option<Detection>| {
+            let node = if leads { self.search(detection, &mut own)? } else { None };
             Ok(Findings { node, warnings: own.lines() })
         };
-        let mut findings = self.job.agree(sighting.transpose().map(Option::flatten).and_then(find))?;
+        let mut findings = self.job.agree(detection.transpose().map(Option::flatten).and_then(find))?;
 
         let mut nodes = Vec::new();
         for (ranks, number) in self.wiring.nodes().iter().zip(0..) {
@@ -67,27 +67,29 @@ impl Surveyor<'_> {
     }
 
     /// What the node's ranks saw, on the first of them.
-    fn fuse(&self, host: &Host, ordinal: u32, warnings: &mut Warnings) -> Result<Option<Sighting>> {
+    fn fuse(&self, host: &Host, ordinal: u32, warnings: &mut Warnings) -> Result<Option<Detection>> {
         let (rank, mut own) = (self.job.rank(), Warnings::default());
-        let sighting = topology_file(&host.root, self.settings).and_then(|file| {
+        let detection = topology_file(&host.root, self.settings).and_then(|file| {
             let gpu = host.gpus.get(ordinal as usize).filter(|gpu| gpu.cuda.is_some());
             let gpu =
                 gpu.ok_or_else(|| Error::Failed(format!("CUDA does not say where GPU {ordinal} is")))?;
             let detector = Detector::new(host, file.as_ref(), self.network, self.settings, &mut own)?;
-            Ok((detector.sight(Some((gpu, rank)), &mut own), own.lines()))
+            Ok((detector.detect(Some((gpu, rank)), &mut own), own.lines()))
         });
         let mut messages = vec![None; self.job.ranks() as usize];
-        messages[self.wiring.neighbours(rank).0[0] as usize] = Some(sighting);
+        messages[self.wiring.neighbours(rank).0[0] as usize] = Some(detection);
         let seen = self.job.all_to_all(&messages)?.into_iter().flatten().collect::<Result<Vec<_>>>()?;
         seen.iter().flat_map(|(_, lines)| lines).for_each(|line| warnings.add(line));
-        Ok(seen.into_iter().map(|(sighting, _)| sighting).reduce(Sighting::fuse))
+        Ok(seen.into_iter().map(|(detection, _)| detection).reduce(Detection::fuse))
     }
 
-    fn search(&self, sighting: Option<Sighting>, warnings: &mut Warnings) -> Result<Option<Node>> {
+    fn search(&self, detection: Option<Detection>, warnings: &mut Warnings) -> Result<Option<Node>> {
         let (settings, ranks) = (self.settings, self.wiring.neighbours(self.job.rank()).0.len());
         let graph_file = settings.file(settings::GRAPH_FILE, |path| GraphFile::read(path, warnings))?;
-        let (document, machine) = match sighting {
-            Some(sighting) => (Some(sighting.document.clone()), self.detected(&sighting, ranks, warnings)?),
+        let (document, machine) = match detection {
+            Some(detection) => {
+                (Some(detection.document.clone()), self.detected(&detection, ranks, warnings)?)
+            }
             None => self.stand_in(ranks, graph_file.is_some(), warnings)?,
         };
         let node = |machine: Machine| {
@@ -125,11 +127,11 @@ impl Surveyor<'_> {
     /// A machine that cannot be made sense of can still run, unless a file was meant to describe it.
     fn detected(
         &self,
-        sighting: &Sighting,
+        detection: &Detection,
         ranks: usize,
         warnings: &mut Warnings,
     ) -> Result<Option<Machine>> {
-        let cause = match sighting.machine(warnings) {
+        let cause = match detection.machine(warnings) {
             Ok(machine) if machine.gpus.len() == ranks => return Ok(Some(machine)),
             Ok(machine) => format!("{ranks} ranks are on {} PCI devices", machine.gpus.len()),
             Err(cause) if self.settings.get(settings::TOPO_FILE).is_some() => {

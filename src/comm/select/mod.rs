@@ -10,7 +10,7 @@ mod thresholds;
 
 use std::collections::BTreeMap;
 
-use one_device::{Crowd, Rates};
+use one_device::{JobSize, Rates};
 use policy::Policy;
 pub use setup::Outline;
 use thresholds::USUAL_THREADS;
@@ -37,8 +37,8 @@ const ALGORITHMS: [Algorithm; 6] = [
 
 pub struct Selector {
     policy: Policy,
-    ground: Ground,
-    crowd: Crowd,
+    cost_model: CostModel,
+    job_size: JobSize,
     has_ll128: bool,
     /// The rings and trees within the settings' bounds on the count, and those for a count that a caller gives.
     bounded: Channels,
@@ -54,7 +54,7 @@ pub struct Selector {
 }
 
 /// Which cost model holds.
-enum Ground {
+enum CostModel {
     Gpus(Box<Cluster>),
     OneDevice(&'static Rates),
 }
@@ -171,7 +171,7 @@ impl Selector {
     fn ways(&self, collective: Collective, protocols: &[Protocol], options: &Options) -> Result<Vec<Way>> {
         let algorithms = match options.algorithm {
             Choice::BuiltIn(given) => {
-                let refusal = given.refusal(collective, options.protocol, self.crowd.nodes);
+                let refusal = given.refusal(collective, options.protocol, self.job_size.nodes);
                 refusal.map_or(Ok(vec![given]), |reason| Err(Error::Unsupported(reason)))?
             }
             _ => ALGORITHMS
@@ -183,7 +183,7 @@ impl Selector {
             .into_iter()
             .flat_map(|algorithm| protocols.iter().map(move |&protocol| (algorithm, protocol)));
         let runs = |&(algorithm, protocol): &Way| {
-            algorithm.refusal(collective, Some(protocol), self.crowd.nodes).is_none()
+            algorithm.refusal(collective, Some(protocol), self.job_size.nodes).is_none()
         };
         let ways = Vec::from_iter(ways.filter(runs));
         match (ways.is_empty(), collective) {
@@ -198,7 +198,7 @@ impl Selector {
     }
 
     fn by_tuner(&self, demand: &Demand, ways: &[Way], options: &Options) -> Option<Pick> {
-        self.policy.rules(demand, self.crowd).find_map(|(rule, place)| {
+        self.policy.rules(demand, self.job_size).find_map(|(rule, place)| {
             let way = Some((rule.algorithm.built_in()?, rule.protocol)).filter(|way| ways.contains(way))?;
             let own =
                 || self.by_model(demand, &[way], options.channels.unwrap_or(self.outline.channels)).channels;
@@ -211,8 +211,12 @@ impl Selector {
     /// The rule dates from when rings were all that there was.
     fn by_thresholds(&self, demand: &Demand, ways: &[Way], count: u32, options: &Options) -> Option<Pick> {
         let rule = self.policy.thresholds.filter(|_| is_tunable(demand.collective))?;
-        let given =
-            rule.resources(demand.bytes, self.crowd.ranks, options.threads.unwrap_or(USUAL_THREADS), count);
+        let given = rule.resources(
+            demand.bytes,
+            self.job_size.ranks,
+            options.threads.unwrap_or(USUAL_THREADS),
+            count,
+        );
         let ways = Vec::from_iter(ways.iter().copied().filter(|&(_, protocol)| protocol == given.protocol));
         let ring = ways.iter().copied().find(|&(algorithm, _)| algorithm == Algorithm::Ring);
         Some(Pick {
@@ -224,9 +228,9 @@ impl Selector {
     }
 
     fn by_model(&self, demand: &Demand, ways: &[Way], count: u32) -> Pick {
-        let costed = ways
-            .iter()
-            .map(|&way| (self.is_last_resort(way.0), self.ground.cost(self.crowd, demand, way, count), way));
+        let costed = ways.iter().map(|&way| {
+            (self.is_last_resort(way.0), self.cost_model.cost(self.job_size, demand, way, count), way)
+        });
         let best =
             costed.min_by(|first, second| first.0.cmp(&second.0).then(first.1.0.total_cmp(&second.1.0)));
         let (_, (_, channels), way) = best.expect("there is a way");
@@ -235,16 +239,16 @@ impl Selector {
 
     /// The software switch is for study, and all pairs are too many connections beyond a node of moderate size.
     fn is_last_resort(&self, algorithm: Algorithm) -> bool {
-        let Crowd { ranks, nodes, .. } = self.crowd;
+        let JobSize { ranks, nodes, .. } = self.job_size;
         algorithm.uses_switch() || algorithm == Algorithm::Direct && (nodes > 1 || ranks > MAX_DIRECT_RANKS)
     }
 }
 
-impl Ground {
+impl CostModel {
     /// The time in µs, and how many of `count` channels to use.
-    fn cost(&self, crowd: Crowd, demand: &Demand, (algorithm, protocol): Way, count: u32) -> (f32, u32) {
+    fn cost(&self, job_size: JobSize, demand: &Demand, (algorithm, protocol): Way, count: u32) -> (f32, u32) {
         match self {
-            Self::OneDevice(rates) => (rates.time_us(crowd, demand, algorithm, protocol, count), count),
+            Self::OneDevice(rates) => (rates.time_us(job_size, demand, algorithm, protocol, count), count),
             Self::Gpus(cluster) => {
                 let model = Model::bare(cluster, demand.collective);
                 // What NCCL's model leaves out is never preferred to a ring, but it takes the ring's protocol.

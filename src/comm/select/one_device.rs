@@ -42,7 +42,7 @@ const SOCKET_GB_S: f32 = 1.2;
 
 /// How ranks lie on nodes and devices.
 #[derive(Clone, Copy)]
-pub struct Crowd {
+pub struct JobSize {
     pub ranks: u32,
     pub nodes: u32,
     /// The most ranks on one device.
@@ -66,19 +66,19 @@ struct Work {
 impl Rates {
     pub fn time_us(
         &self,
-        crowd: Crowd,
+        job_size: JobSize,
         demand: &Demand,
         algorithm: Algorithm,
         protocol: Protocol,
         channels: u32,
     ) -> f32 {
-        let (work, index) = (crowd.work(demand, algorithm, protocol), protocol as usize);
+        let (work, index) = (job_size.work(demand, algorithm, protocol), protocol as usize);
         let (payload, wire) = protocol.frame();
         let (kilobytes, padding) = (demand.bytes as f32 / 1000.0, wire as f32 / payload as f32);
         let traffic = kilobytes * (work.touched + 2.0 * work.sent * padding);
         let transfers_us = [
             traffic / channels as f32 / self.channel_gb_s[index],
-            traffic * crowd.sharing as f32 / self.device_gb_s[index],
+            traffic * job_size.sharing as f32 / self.device_gb_s[index],
             kilobytes * work.exported * padding / SOCKET_GB_S,
         ];
         let hops_us =
@@ -87,7 +87,7 @@ impl Rates {
     }
 }
 
-impl Crowd {
+impl JobSize {
     fn work(self, demand: &Demand, algorithm: Algorithm, protocol: Protocol) -> Work {
         let (ranks, nodes, local) =
             (self.ranks as f32, self.nodes as f32, self.ranks.div_ceil(self.nodes) as f32);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::Demand;
-use super::one_device::Crowd;
+use super::one_device::JobSize;
 use super::thresholds::Thresholds;
 use crate::collective::Collective;
 use crate::error::Result;
@@ -32,12 +32,12 @@ impl Policy {
     }
 
     /// The tuner's rules for a demand, in order, each with its file and line.
-    pub fn rules(&self, demand: &Demand, crowd: Crowd) -> impl Iterator<Item = (&Rule, String)> {
+    pub fn rules(&self, demand: &Demand, job_size: JobSize) -> impl Iterator<Item = (&Rule, String)> {
         let matches = move |rule: &Rule| {
             rule.collective == demand.collective
                 && (rule.min_bytes..=rule.max_bytes).contains(&demand.bytes)
-                && rule.nodes.is_none_or(|nodes| nodes == crowd.nodes)
-                && rule.ranks.is_none_or(|ranks| ranks == crowd.ranks)
+                && rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
+                && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
                 && rule.calls.is_none_or(|calls| calls == demand.calls)
                 && rule.registered.is_none_or(|registered| registered == demand.zero_copy)
         };
@@ -50,18 +50,21 @@ impl Policy {
     }
 
     /// Why the tuner's file will do less than it seems to, if it will.
-    pub fn doubts(&self, crowd: Crowd) -> Vec<String> {
+    pub fn doubts(&self, job_size: JobSize) -> Vec<String> {
         let RuleFile { name, rules, lines, warnings } = &self.tuner;
         let fits = |rule: &Rule| {
-            rule.nodes.is_none_or(|nodes| nodes == crowd.nodes)
-                && rule.ranks.is_none_or(|ranks| ranks == crowd.ranks)
+            rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
+                && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
         };
         let mut doubts = warnings.clone();
         if !name.is_empty() && !rules.iter().any(fits) {
-            doubts.push(format!("{name} has no rule for nRanks {} and nNodes {}", crowd.ranks, crowd.nodes));
+            doubts.push(format!(
+                "{name} has no rule for nRanks {} and nNodes {}",
+                job_size.ranks, job_size.nodes
+            ));
         }
         let obstacle = |rule: &Rule| match rule.algorithm.built_in() {
-            Some(algorithm) => algorithm.refusal(rule.collective, Some(rule.protocol), crowd.nodes),
+            Some(algorithm) => algorithm.refusal(rule.collective, Some(rule.protocol), job_size.nodes),
             None => Some(format!("it has no {}", rule.algorithm)),
         };
         let unusable = |(rule, line): (&Rule, &u32)| {

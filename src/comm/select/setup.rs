@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::one_device::{Crowd, HOST, SHARED_GPU};
+use super::one_device::{HOST, JobSize, SHARED_GPU};
 use super::policy::Policy;
-use super::{Ground, Selector};
+use super::{CostModel, Selector};
 use crate::collective::MAX_CHANNELS;
 use crate::comm::FabricOutline;
 use crate::device::Device;
@@ -32,11 +32,11 @@ pub struct Outline {
     pub fabric: Option<FabricOutline>,
 }
 
-/// What the ranks run on. Only `seat` and `network` differ between them.
+/// What the ranks run on. Only `own_gpu` and `network` differ between them.
 #[derive(Clone, Copy)]
 pub(super) struct Hardware<'a> {
     /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
-    pub seat: Option<(&'a Host, u32)>,
+    pub own_gpu: Option<(&'a Host, u32)>,
     /// The most ranks on one device.
     pub sharing: u32,
     /// The most blocks that a rank may launch. The host has none.
@@ -56,9 +56,9 @@ impl Selector {
         settings: &Settings,
     ) -> Result<Self> {
         let sharing = job.all_gather(&links.sharing(job.rank()))?.into_iter().max().unwrap_or(1);
-        let seat = device.ordinal().filter(|_| sharing == 1).map(|ordinal| (Host::this(), ordinal));
+        let own_gpu = device.ordinal().filter(|_| sharing == 1).map(|ordinal| (Host::this(), ordinal));
         let hardware = Hardware {
-            seat,
+            own_gpu,
             sharing,
             blocks: links.blocks(),
             has_ll128: links.ll128_hazard().is_none(),
@@ -73,19 +73,19 @@ impl Selector {
         let (settings, rules) = job.broadcast(read_shared)??;
         let mut warnings = Warnings::default();
         let surveyor =
-            Surveyor { job, wiring, seat: hardware.seat, network: hardware.network, settings: own };
+            Surveyor { job, wiring, own_gpu: hardware.own_gpu, network: hardware.network, settings: own };
         let cluster = surveyor.survey(&settings, &mut warnings)?;
 
-        let crowd =
-            Crowd { ranks: job.ranks(), nodes: wiring.nodes().len() as u32, sharing: hardware.sharing };
+        let job_size =
+            JobSize { ranks: job.ranks(), nodes: wiring.nodes().len() as u32, sharing: hardware.sharing };
         let dialect = cluster.as_ref().map_or(Dialect::Nccl, |cluster| cluster.first().dialect);
         let policy = Policy::new(&settings, rules.unwrap_or_default(), dialect)?;
-        policy.doubts(crowd).into_iter().for_each(|doubt| warnings.add(doubt));
+        policy.doubts(job_size).into_iter().for_each(|doubt| warnings.add(doubt));
         let limits = Limits::new(&settings, dialect, &mut warnings)?;
-        let count = hardware.count(cluster.as_ref().map(|cluster| &cluster.count), crowd.nodes, &limits);
+        let count = hardware.count(cluster.as_ref().map(|cluster| &cluster.count), job_size.nodes, &limits);
         let no_limits = Limits::new(&Settings::default(), dialect, &mut warnings)?;
         let own_count =
-            hardware.count(cluster.as_ref().map(|cluster| &cluster.unbounded), crowd.nodes, &no_limits);
+            hardware.count(cluster.as_ref().map(|cluster| &cluster.unbounded), job_size.nodes, &no_limits);
         let channels = count.sources.len() as u32;
         let (bounded, unbounded) = match &cluster {
             Some(cluster) => {
@@ -97,16 +97,16 @@ impl Selector {
         let nics = nics(Direction::Send).zip(nics(Direction::Recv)).map(Into::into);
         // The host's one channel is a preference, which a tuner may overrule.
         let is_open = cluster.is_none() && hardware.blocks.is_none();
-        let cluster = cluster.filter(|_| hardware.seat.is_some() && crowd.ranks > 1);
+        let cluster = cluster.filter(|_| hardware.own_gpu.is_some() && job_size.ranks > 1);
         let ceiling_gb_s = cluster.as_ref().map(Cluster::ring_ceiling_gb_s);
         Ok(Self {
             policy,
-            ground: match (cluster, hardware.blocks) {
-                (Some(cluster), _) => Ground::Gpus(Box::new(cluster)),
-                (None, Some(_)) => Ground::OneDevice(&SHARED_GPU),
-                (None, None) => Ground::OneDevice(&HOST),
+            cost_model: match (cluster, hardware.blocks) {
+                (Some(cluster), _) => CostModel::Gpus(Box::new(cluster)),
+                (None, Some(_)) => CostModel::OneDevice(&SHARED_GPU),
+                (None, None) => CostModel::OneDevice(&HOST),
             },
-            crowd,
+            job_size,
             has_ll128: hardware.has_ll128,
             bounded,
             unbounded,

@@ -14,7 +14,7 @@ use Collective::{AllGather, AllReduce, AllToAll, Broadcast};
 use Protocol::{Ll, Ll128, Simple};
 
 const SHARED: Hardware =
-    Hardware { seat: None, sharing: 8, blocks: Some(16), has_ll128: true, network: Network::Sockets };
+    Hardware { own_gpu: None, sharing: 8, blocks: Some(16), has_ll128: true, network: Network::Sockets };
 
 /// Each rank's selector. Only rank 0 has the `settings`.
 fn selectors<'a>(
@@ -37,7 +37,7 @@ fn shared(settings: &[(&str, &str)]) -> Selector {
 /// The last rank's, on copies of the made-up host. `ordinals` are each rank's GPU.
 fn separate(made_up: &MadeUp, nodes: u32, ordinals: &[u32], settings: &[(&str, &str)]) -> Selector {
     let hardware = |rank: u32| Hardware {
-        seat: Some((&made_up.host, ordinals[rank as usize])),
+        own_gpu: Some((&made_up.host, ordinals[rank as usize])),
         sharing: 1,
         blocks: Some(132),
         ..SHARED
@@ -167,7 +167,7 @@ fn over_a_fabric_each_ring_leaves_and_enters_by_the_card_beside_its_gpu() {
     let (made_up, wiring) = (MadeUp::new(9), Wiring::even(8, 2));
     let adapters = ["mlx5_0", "mlx5_1"].map(|name| Adapter { name: name.into(), bus_id: None, mbit_s: None });
     let hardware = |rank: u32| Hardware {
-        seat: Some((&made_up.host, rank % 4)),
+        own_gpu: Some((&made_up.host, rank % 4)),
         sharing: 1,
         network: Network::Adapters(&adapters),
         ..SHARED

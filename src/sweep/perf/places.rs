@@ -117,7 +117,7 @@ fn open(
     };
     if backend == Backend::Cpu {
         let host = Device::cpu();
-        return Ok((0..count as usize).map(|at| place(host.seated(at), 0, "0000:00:00")).collect());
+        return Ok((0..count as usize).map(|at| place(host.for_local_rank(at), 0, "0000:00:00")).collect());
     }
     let gpus = Identity::of_all()?;
     let found = gpus.len() as u32;

@@ -25,7 +25,7 @@ const DAEMON_FILE: &str = "var/run/nvidia-topologyd/virtualTopology.xml";
 
 /// What one rank sees, or several together.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Sighting {
+pub struct Detection {
     pub document: Document,
     /// The pairs of GPUs, by index, between which the driver refuses P2P.
     without_p2p: Vec<(u32, u32)>,
@@ -67,13 +67,13 @@ impl<'a> Detector<'a> {
     }
 
     /// What a job with a rank on every GPU sees.
-    pub fn whole_host(&self, warnings: &mut Warnings) -> Sighting {
-        let each = self.host.gpus.iter().zip(0..).map(|(gpu, rank)| self.sight(Some((gpu, rank)), warnings));
-        each.reduce(Sighting::fuse).unwrap_or_else(|| self.sight(None, warnings))
+    pub fn whole_host(&self, warnings: &mut Warnings) -> Detection {
+        let each = self.host.gpus.iter().zip(0..).map(|(gpu, rank)| self.detect(Some((gpu, rank)), warnings));
+        each.reduce(Detection::fuse).unwrap_or_else(|| self.detect(None, warnings))
     }
 
     /// What a rank sees: the ports, and its GPU if it has one.
-    pub fn sight(&self, own: Option<(&HostGpu, u32)>, warnings: &mut Warnings) -> Sighting {
+    pub fn detect(&self, own: Option<(&HostGpu, u32)>, warnings: &mut Warnings) -> Detection {
         let empty = || Element::new("system", &[("version", "1".into())], Vec::new());
         let mut system = self.file.map_or_else(empty, |file| file.root.clone());
         // A file that was dumped elsewhere names that host.
@@ -94,11 +94,11 @@ impl<'a> Detector<'a> {
         self.ports.iter().enumerate().for_each(|(dev, port)| completer.add_port(port, dev));
         trim(&mut completer.system);
         let name = self.file.map_or("this machine", |file| &file.name);
-        Sighting { document: Document::of(name, completer.system), without_p2p }
+        Detection { document: Document::of(name, completer.system), without_p2p }
     }
 }
 
-impl Sighting {
+impl Detection {
     /// Adds what a later rank saw.
     pub fn fuse(mut self, later: Self) -> Self {
         fuse(&mut self.document.root, later.document.root);

@@ -115,9 +115,9 @@ impl MadeUp {
             &Settings::of(settings),
             &mut warnings,
         );
-        let sighting = detector.unwrap().whole_host(&mut warnings);
-        let machine = sighting.machine(&mut warnings).unwrap();
-        (sighting.document.root.to_xml(), machine, warnings.lines().join("\n"))
+        let detection = detector.unwrap().whole_host(&mut warnings);
+        let machine = detection.machine(&mut warnings).unwrap();
+        (detection.document.root.to_xml(), machine, warnings.lines().join("\n"))
     }
 }
 
@@ -135,7 +135,7 @@ fn a_rank_sees_its_own_gpu_and_every_port() {
     let mut warnings = Warnings::default();
     let settings = Settings::of(&[(settings::IB_HCA, "=mlx5_0")]);
     let detector = Detector::new(&made_up.host, None, Network::Fastest, &settings, &mut warnings).unwrap();
-    let sighting = detector.sight(Some((&made_up.host.gpus[1], 5)), &mut warnings);
+    let detection = detector.detect(Some((&made_up.host.gpus[1], 5)), &mut warnings);
     let link = r#"vendor="0x10de" link_speed="32.0 GT/s PCIe" link_width="16""#;
     let expected = format!(
         r#"<system version="1">
@@ -157,7 +157,7 @@ fn a_rank_sees_its_own_gpu_and_every_port() {
 </system>
 "#
     );
-    assert_eq!((sighting.document.root.to_xml(), warnings.lines()), (expected, Vec::new()));
+    assert_eq!((detection.document.root.to_xml(), warnings.lines()), (expected, Vec::new()));
 }
 
 #[test]

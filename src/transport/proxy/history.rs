@@ -12,12 +12,12 @@ use crate::schedule::FIFO_SLOTS;
 pub struct History {
     recordings: AtomicU32,
     /// Never grows in the proxy's hands: the oldest makes way.
-    latest: Mutex<VecDeque<Passage>>,
+    latest: Mutex<VecDeque<MessageTimes>>,
 }
 
 /// One message's way through a proxy.
 #[derive(Clone, Copy, Default)]
-pub struct Passage {
+pub struct MessageTimes {
     pub number: u64,
     pub bytes: u64,
     /// When its slot became free, or 0 if that was before recording began; then when each phase ended.
@@ -30,7 +30,7 @@ pub struct Recording(Arc<History>);
 /// The proxy's notes on the messages that are in a FIFO.
 pub(super) struct Stopwatch {
     history: Arc<History>,
-    slots: [Passage; FIFO_SLOTS as usize],
+    slots: [MessageTimes; FIFO_SLOTS as usize],
 }
 
 impl History {
@@ -45,9 +45,9 @@ impl History {
 
 impl Recording {
     /// The messages after `first`, once message `last` has left the proxy. The oldest may be missing.
-    pub fn passages(&self, first: u64, last: u64) -> Option<Vec<Passage>> {
+    pub fn message_times(&self, first: u64, last: u64) -> Option<Vec<MessageTimes>> {
         let latest = lock(&self.0.latest);
-        let wanted = latest.iter().filter(|passage| (first + 1..=last).contains(&passage.number));
+        let wanted = latest.iter().filter(|times| (first + 1..=last).contains(&times.number));
         (first == last || latest.back()?.number >= last).then(|| wanted.copied().collect())
     }
 }
@@ -81,15 +81,15 @@ impl Stopwatch {
         if self.history.recordings.load(Ordering::Acquire) == 0 {
             return;
         }
-        let (passage, now) = (&mut self.slots[(number % FIFO_SLOTS) as usize], now_ns());
-        passage.times_ns[phase + 1] = now;
+        let (times, now) = (&mut self.slots[(number % FIFO_SLOTS) as usize], now_ns());
+        times.times_ns[phase + 1] = now;
         if phase == 2 {
             let mut latest = lock(&self.history.latest);
             if latest.len() == latest.capacity() {
                 latest.pop_front();
             }
-            latest.push_back(Passage { number, ..*passage });
-            passage.times_ns = [now, 0, 0, 0];
+            latest.push_back(MessageTimes { number, ..*times });
+            times.times_ns = [now, 0, 0, 0];
         }
     }
 }

@@ -11,8 +11,8 @@ use crate::schedule::FIFO_SLOTS;
 use crate::transport::proxy::{Fifos, Message, Name};
 
 /// The most sockets that may stay open without having presented the secret, and for how long.
-const MAX_STRANGERS: usize = 256;
-const STRANGERS_TIME: Duration = Duration::from_secs(10);
+const MAX_UNAUTHENTICATED: usize = 256;
+const AUTHENTICATION_TIME: Duration = Duration::from_secs(10);
 
 pub struct Listener {
     listener: TcpListener,
@@ -27,7 +27,7 @@ pub struct Listener {
 struct Inbound {
     socket: TcpStream,
     /// `None` once it has presented the secret.
-    stranger_since: Option<Instant>,
+    unauthenticated_since: Option<Instant>,
     is_closed: bool,
     /// The id of the proxy at the other end, once it has presented the secret.
     sender: Option<u64>,
@@ -77,11 +77,12 @@ impl Listener {
             }
             if readable.next() == Some(true) {
                 inbound.read(self.secret, fifos)?;
-                moved |= inbound.stranger_since.is_none();
+                moved |= inbound.unauthenticated_since.is_none();
             }
         }
-        let has_overstayed =
-            |inbound: &Inbound| inbound.stranger_since.is_some_and(|since| since.elapsed() > STRANGERS_TIME);
+        let has_overstayed = |inbound: &Inbound| {
+            inbound.unauthenticated_since.is_some_and(|since| since.elapsed() > AUTHENTICATION_TIME)
+        };
         self.sockets.retain(|inbound| !inbound.is_closed && !has_overstayed(inbound));
         if readable.next() == Some(true) {
             self.accept(fifos)?;
@@ -91,7 +92,7 @@ impl Listener {
 
     /// Takes a limited number at a time, so that a flood cannot keep messages from moving.
     fn accept(&mut self, fifos: &mut Fifos) -> io::Result<()> {
-        for _ in 0..MAX_STRANGERS / 4 {
+        for _ in 0..MAX_UNAUTHENTICATED / 4 {
             let socket = match unless_blocked(self.listener.accept()) {
                 Ok(Some((socket, _))) if socket::configure(&socket).is_ok() => socket,
                 Ok(None) => break,
@@ -99,9 +100,11 @@ impl Listener {
                 // It has gone already, as a port scan's does.
                 _ => continue,
             };
-            let is_stranger = |inbound: &Inbound| inbound.stranger_since.is_some();
-            if self.sockets.iter().filter(|inbound| is_stranger(inbound)).count() >= MAX_STRANGERS {
-                self.sockets.iter().position(is_stranger).map(|oldest| self.sockets.remove(oldest));
+            let is_unauthenticated = |inbound: &Inbound| inbound.unauthenticated_since.is_some();
+            if self.sockets.iter().filter(|inbound| is_unauthenticated(inbound)).count()
+                >= MAX_UNAUTHENTICATED
+            {
+                self.sockets.iter().position(is_unauthenticated).map(|oldest| self.sockets.remove(oldest));
             }
             let mut inbound = Inbound::new(socket);
             inbound.read(self.secret, fifos)?;
@@ -114,8 +117,17 @@ impl Listener {
 impl Inbound {
     fn new(socket: TcpStream) -> Self {
         let (sender, headers, lines) = Default::default();
-        let stranger_since = Some(Instant::now());
-        Self { socket, stranger_since, is_closed: false, sender, headers, message: None, filled: 0, lines }
+        let unauthenticated_since = Some(Instant::now());
+        Self {
+            socket,
+            unauthenticated_since,
+            is_closed: false,
+            sender,
+            headers,
+            message: None,
+            filled: 0,
+            lines,
+        }
     }
 
     fn write_credits(&mut self, credits: &mut Vec<u8>) {
@@ -143,9 +155,9 @@ impl Inbound {
 
     fn read_header(&mut self, secret: [u64; 2]) -> Option<Message> {
         match self.headers.read(&mut self.socket) {
-            Ok(Some(header)) if self.stranger_since.is_none() => return Some(header),
+            Ok(Some(header)) if self.unauthenticated_since.is_none() => return Some(header),
             Ok(Some(header)) if (header.name ^ secret[0]) | (header.number ^ secret[1]) == 0 => {
-                (self.stranger_since, self.sender) = (None, Some(header.bytes));
+                (self.unauthenticated_since, self.sender) = (None, Some(header.bytes));
                 return self.read_header(secret);
             }
             Ok(None) => {}
