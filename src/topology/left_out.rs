@@ -1,6 +1,5 @@
 //! Names the GPUs and NICs that a topology file has and the machine made from it lacks.
 
-use super::load::undescribed;
 use super::warnings::Warnings;
 use super::xml::{Document, Element};
 
@@ -21,7 +20,7 @@ pub fn warn_of_unread(document: &Document, read: &[&Element], warnings: &mut War
             _ => continue,
         };
         warnings.at(
-            document,
+            &document.name,
             element.line,
             format!("{device} is left out, since NCCL does not look for one there"),
         );
@@ -31,7 +30,7 @@ pub fn warn_of_unread(document: &Document, read: &[&Element], warnings: &mut War
         let subject =
             if sharing.len() == 1 { format!("rank {ranks} is") } else { format!("ranks {ranks} are") };
         let cause = "only the first <gpu> of a slot is modelled, though NCCL may use them all";
-        warnings.at(document, first.line, format!("{subject} left out: {cause}"));
+        warnings.at(&document.name, first.line, format!("{subject} left out: {cause}"));
     }
 }
 
@@ -52,7 +51,7 @@ pub fn warn_of_absent(file: &Document, detected: &Document, warnings: &mut Warni
         if !is_found(element, key) {
             let device = format!("{what} {:.40}", element.get(key).unwrap_or("?"));
             warnings.at(
-                file,
+                &file.name,
                 element.line,
                 format!("{device} is left out: here it is absent, or not in use"),
             );
@@ -70,4 +69,20 @@ fn is_bare_device(element: &Element) -> bool {
 /// Every element below `root` with its parent, in the order of the file.
 fn pairs(root: &Element) -> Vec<(&Element, &Element)> {
     root.children.iter().flat_map(|child| [(root, child)].into_iter().chain(pairs(child))).collect()
+}
+
+pub fn is_gpu_class(class: &str) -> bool {
+    class.starts_with("0x03") || class.starts_with("0x120000")
+}
+
+/// What a `pci` without a `gpu` or `nic` stands for, unless it is a switch.
+pub fn undescribed(element: &Element) -> Option<&'static str> {
+    let class = element.get("class").unwrap_or_default();
+    if is_gpu_class(class) {
+        Some("GPU")
+    } else if class.starts_with("0x02") {
+        Some("NIC")
+    } else {
+        (class.is_empty() && element.children.is_empty()).then_some("device")
+    }
 }

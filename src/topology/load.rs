@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::hardware::{self, DEFAULT_PCI_GB_S};
-use super::left_out::warn_of_unread;
+use super::left_out::{is_gpu_class, undescribed, warn_of_unread};
 use super::machine::{Cpu, Dialect, Gpu, Kind, LinkKind, Machine, Make, Net, UNLIMITED_GB_S};
 use super::siblings;
 use super::warnings::Warnings;
@@ -76,7 +76,7 @@ fn bus_id(text: &str) -> Option<u64> {
 
 impl<'a> Loader<'a> {
     fn warn(&mut self, element: &Element, message: impl Into<String>) {
-        self.warnings.at(self.document, element.line, message);
+        self.warnings.at(&self.document.name, element.line, message);
     }
 
     /// An integer whose absence changes results, and so draws a warning.
@@ -372,21 +372,5 @@ impl<'a> Loader<'a> {
 
     fn cpu_above(&self, vertex: usize) -> usize {
         self.machine.vertices[vertex].parent.map_or(vertex, |parent| self.cpu_above(parent))
-    }
-}
-
-fn is_gpu_class(class: &str) -> bool {
-    class.starts_with("0x03") || class.starts_with("0x120000")
-}
-
-/// What a `pci` without a `gpu` or `nic` stands for, unless it is a switch.
-pub fn undescribed(element: &Element) -> Option<&'static str> {
-    let class = element.get("class").unwrap_or_default();
-    if is_gpu_class(class) {
-        Some("GPU")
-    } else if class.starts_with("0x02") {
-        Some("NIC")
-    } else {
-        (class.is_empty() && element.children.is_empty()).then_some("device")
     }
 }

@@ -4,7 +4,6 @@ use serde::{Deserialize, Serialize};
 
 use super::graph::{Graph, Pattern};
 use super::machine::Net;
-use super::node::Node;
 use super::paths::Paths;
 use crate::event::Direction;
 
@@ -26,20 +25,19 @@ impl Nets {
             nearest: machine.ranked_gpus().into_iter().map(nearest).collect(),
         }
     }
-}
 
-impl Node {
-    /// The name of the net that the `local`-th rank uses on `channel`, which has these searched ring and tree. All
-    /// algorithms share a connection, so a ring's net comes before a tree's, and that before the nearest.
-    pub(super) fn nic(
+    /// The name of the net that the `local`-th rank uses on `channel`. Its GPU is `own`, and the channel has this
+    /// ring and this tree of the searched graphs. All algorithms share a connection, so a ring's net comes before a
+    /// tree's, and that before the nearest.
+    pub fn nic(
         &self,
         local: usize,
+        own: u32,
         direction: Direction,
         channel: usize,
-        [ring, tree]: [usize; 2],
+        [ring, tree]: [(&Graph, usize); 2],
     ) -> Option<&str> {
-        let own = self.devs[local];
-        let of_graph = |graph: &Graph, searched: usize| {
+        let of_graph = |(graph, searched): (&Graph, usize)| {
             let found = graph.channels.get(searched)?;
             let ([entry, exit], position) = (found.nets?, found.gpus.iter().position(|&gpu| gpu == own)?);
             match (graph.pattern, direction) {
@@ -49,9 +47,9 @@ impl Node {
                 _ => [entry, exit].get(position).copied(),
             }
         };
-        let nearest = &self.nets.nearest[local];
+        let nearest = &self.nearest[local];
         let in_turn = || Some(nearest[channel.checked_rem(nearest.len())?]);
-        let dev = of_graph(&self.ring, ring).or(of_graph(&self.tree, tree)).or_else(in_turn)?;
-        self.nets.names.iter().find(|(other, _)| *other == dev).map(|(_, name)| name.as_str())
+        let dev = of_graph(ring).or(of_graph(tree)).or_else(in_turn)?;
+        self.names.iter().find(|(other, _)| *other == dev).map(|(_, name)| name.as_str())
     }
 }

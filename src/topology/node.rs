@@ -10,6 +10,7 @@ use super::paths::{Paths, Rules};
 use super::search::Search;
 use super::warnings::Warnings;
 use crate::error::Result;
+use crate::event::Direction;
 use crate::settings::{self, Settings};
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,6 +34,17 @@ pub struct Node {
 }
 
 impl Node {
+    /// The name of the net that the `local`-th rank uses on `channel`, which has these searched ring and tree.
+    pub(super) fn nic(
+        &self,
+        local: usize,
+        direction: Direction,
+        channel: usize,
+        [ring, tree]: [usize; 2],
+    ) -> Option<&str> {
+        self.nets.nic(local, self.devs[local], direction, channel, [(&self.ring, ring), (&self.tree, tree)])
+    }
+
     /// Searches for the graphs that `file` does not give.
     pub fn new(
         machine: &Machine,

@@ -1,7 +1,5 @@
 //! What the user should know about their machine or their files. A message that recurs is given once.
 
-use super::xml::Document;
-
 #[derive(Default)]
 pub struct Warnings(Vec<Warning>);
 
@@ -13,8 +11,8 @@ struct Warning {
 
 impl Warnings {
     /// Line 0 stands for an element that was detected.
-    pub fn at(&mut self, document: &Document, line: u32, message: impl Into<String>) {
-        let place = if line == 0 { "as detected".into() } else { format!("{}:{line}", document.name) };
+    pub fn at(&mut self, file: &str, line: u32, message: impl Into<String>) {
+        let place = if line == 0 { "as detected".into() } else { format!("{file}:{line}") };
         self.push(Some(place), message.into());
     }
 

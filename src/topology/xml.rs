@@ -94,10 +94,14 @@ impl Document {
             return Err(self.error(&self.root, format!("the root should be <{name}>")));
         }
         for (line, what) in &self.refused_by_nccl {
-            warnings.at(self, *line, format!("NCCL refuses a file with {what}"));
+            warnings.at(&self.name, *line, format!("NCCL refuses a file with {what}"));
         }
         if let Some(line) = self.capitals_line {
-            warnings.at(self, line, "NCCL passes over an element or an attribute with capitals in its name");
+            warnings.at(
+                &self.name,
+                line,
+                "NCCL passes over an element or an attribute with capitals in its name",
+            );
         }
         Ok(())
     }

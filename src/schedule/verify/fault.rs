@@ -1,10 +1,12 @@
 //! What can be wrong with a program, and a list that keeps the first few faults of each kind.
 
-use super::StepId;
 use crate::collective::names::named_enum;
 
 /// One mistake often has thousands of symptoms, and the first few show it.
 const KEPT_PER_KIND: usize = 8;
+
+/// Steps are numbered in the order in which they were added, so those of a lane are consecutive.
+pub type StepId = u32;
 
 named_enum! {
     /// A kind of fault, in the order in which they are checked.

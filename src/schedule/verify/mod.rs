@@ -17,9 +17,9 @@ mod tests;
 mod values;
 
 pub use built_in::built_in;
-pub use fault::{Fault, FaultKind, Faults};
+pub use fault::{Fault, FaultKind, Faults, StepId};
 pub use memory::Memory;
-pub use program::{Lane, Operand, Program, StepId};
+pub use program::{Lane, Operand, Program};
 pub use progress::least_depth;
 pub use races::{Conflict, Ordering};
 pub use schedules::prove_schedules;

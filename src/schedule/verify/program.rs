@@ -3,10 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{FaultKind, Faults, Memory, Rules};
-
-/// Steps are numbered in the order in which they were added, so those of a lane are consecutive.
-pub type StepId = u32;
+use super::{FaultKind, Faults, Memory, Rules, StepId};
 
 /// Built by adding a lane, then a step of it, then what the step does.
 pub struct Program {
