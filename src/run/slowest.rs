@@ -11,7 +11,7 @@ use super::{Cell, Row, Split, Status};
 pub struct Slowest<R> {
     rows: Vec<R>,
     /// The position in `rows` for each value of the other axes.
-    places: HashMap<Vec<String>, usize>,
+    places: HashMap<String, usize>,
 }
 
 impl<R> Default for Slowest<R> {
@@ -26,7 +26,7 @@ impl<R: Borrow<Row>> Slowest<R> {
         if cell.split == Split::None {
             return self.rows.push(row);
         }
-        match self.places.entry(cell.axes_of_slowest()) {
+        match self.places.entry(cell.axes_of_slowest().join("\0")) {
             Entry::Vacant(place) => {
                 place.insert(self.rows.len());
                 self.rows.push(row);
