@@ -64,6 +64,15 @@ fn every_group_of_every_split_has_rows_under_both_engines() {
         .filter(|it| it["split"] == "node" && it["engine"] == "native");
     assert_eq!(Vec::from_iter(best.map(|best| best["cell"].to_string())), [slowest.unwrap()["cell"].clone()]);
 
+    // Splits of one shape are repeats, and `tune` would set aside those that a busy machine slowed.
+    let path = run.folder().join("results.csv");
+    let mut steady = csv::Writer::from_path(path).unwrap();
+    steady.write_record(rows[0].keys()).unwrap();
+    for row in &rows {
+        let field = |column: &String| if column.ends_with("_us") { "10" } else { &row[column] };
+        steady.write_record(rows[0].keys().map(field)).unwrap();
+    }
+    drop(steady);
     let shapes = document("tune", &[&run])["shapes"].as_array().unwrap().clone();
     let shapes = Vec::from_iter(shapes.iter().map(|shape| json!([shape["ranks"], shape["nodes"]])));
     assert_eq!(json!(shapes), json!([[2, 1], [2, 2], [3, 3], [4, 2], [6, 3]]));
