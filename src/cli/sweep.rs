@@ -126,7 +126,7 @@ fn lead(sweep: Sweep, guard: Guard, mut recorder: Recorder, floors: &[Floor], js
     super::report::add_to_folder(recorder.writer.dir(), run);
     let verdict = swept.and(printed)?;
     finished?;
-    recorder.exporters.linger();
+    recorder.linger();
     verdict
 }
 

@@ -59,7 +59,7 @@ pub fn run(
         recorder.finish()?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
         super::report::add_to_folder(&out, Run::open(&out));
         let verdict = shown?;
-        recorder.exporters.linger();
+        recorder.linger();
         Ok(if spinner.has_fault { Verdict::Fault } else { verdict })
     })
 }

@@ -22,6 +22,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use endpoint::Endpoint;
+use exposition::Exposition;
 pub use gateway::Gateway;
 use metrics::Metrics;
 use otlp::Collector;
@@ -93,7 +94,7 @@ impl Exporters {
     /// Writes `metrics.prom`, pushes it and sends the spans. It returns warnings: a receiver's
     /// failure is never an error, because the run folder has everything.
     pub fn finish(&mut self, writer: &RunWriter) -> Result<Vec<String>> {
-        let (dir, left_out) = (writer.dir().display(), writer.steps_left_out());
+        let left_out = writer.steps_left_out();
         self.metrics.end_rounds();
         self.metrics.finish(left_out);
         let text = self.metrics.text();
@@ -112,17 +113,29 @@ impl Exporters {
                 writer.steps_traced()
             ));
         }
+        warnings.extend(self.send(writer, &text));
+        Ok(warnings)
+    }
+
+    /// Sends a run that has its `metrics.prom` already, and gives the warnings.
+    pub fn send_stored(&mut self, writer: &RunWriter) -> Result<Vec<String>> {
+        let stored = Run::open(writer.dir())?.final_metrics()?.unwrap_or_default();
+        Ok(self.send(writer, &Metrics::stored(writer.info(), &stored)?))
+    }
+
+    fn send(&mut self, writer: &RunWriter, text: &Exposition) -> Vec<String> {
+        let (dir, mut warnings) = (writer.dir().display(), Vec::new());
         if let Some(gateway) = self.gateway.take() {
             let advise =
                 |error| Some(format!("{error}. To send them later: collbench export {dir} --push URL"));
-            warnings.extend(gateway.push(&writer.info().id, &text).unwrap_or_else(advise));
+            warnings.extend(gateway.push(&writer.info().id, text).unwrap_or_else(advise));
         }
         if let Some(Err(error)) =
             self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?))
         {
             warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
         }
-        Ok(warnings)
+        warnings
     }
 
     /// Keeps the endpoint up for a last scrape.

@@ -1,4 +1,4 @@
-//! The file `running`, which names the cell at work. If it outlives a sweep, the sweep crashed in that cell.
+//! The file `running`, which names the cell at work. If it outlives a sweep, the sweep was killed or crashed there.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -45,7 +45,7 @@ impl Journal {
 impl Drop for Journal {
     fn drop(&mut self) {
         if !self.names_a_cell() {
-            // One that stays names no cell, and so means nothing.
+            // One that stays only has a resumed sweep send its spans again.
             let _ = std::fs::remove_file(&self.path);
         }
     }

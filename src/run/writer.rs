@@ -59,6 +59,7 @@ pub struct RunWriter {
     journal: Arc<Journal>,
     /// Whether it was resumed with nothing left to do.
     was_complete: bool,
+    was_killed: bool,
     unmeasured: BTreeSet<u32>,
     /// By cell, what waits to take the place of an old row, and when it is to be written.
     replacements: BTreeMap<u32, Encoded>,
@@ -97,6 +98,7 @@ impl RunWriter {
             clocks: None,
             journal: Arc::new(Journal::create(dir)?),
             was_complete: false,
+            was_killed: false,
             unmeasured: BTreeSet::new(),
             replacements: BTreeMap::new(),
             next_replacing: Instant::now(),

@@ -33,8 +33,18 @@ impl Recorder {
         Ok(())
     }
 
-    /// Delivers the run, unless it was complete before, and gives the warnings.
+    /// Ends and sends the run, unless an earlier sweep has done so, and gives the warnings.
     pub fn finish(&mut self) -> Result<Vec<String>> {
-        if self.writer.was_complete() { Ok(Vec::new()) } else { self.exporters.finish(&self.writer) }
+        match (self.writer.was_complete(), self.writer.was_killed()) {
+            (false, _) => self.exporters.finish(&self.writer),
+            (true, true) => self.exporters.send_stored(&self.writer),
+            (true, false) => Ok(Vec::new()),
+        }
+    }
+
+    /// Keeps the endpoint up for a last scrape. A signal meanwhile leaves the run marked as sent.
+    pub fn linger(self) {
+        drop(self.writer);
+        self.exporters.linger();
     }
 }

@@ -14,7 +14,9 @@ use crate::run::budget::Budget;
 use crate::run::manifest::StoredResumption;
 use crate::run::mend::{add_columns, mend};
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use crate::run::{FORMAT, Journal, Manifest, Phase, RunInfo, events, results, steps};
+use crate::run::{
+    FORMAT, JOURNAL_FILE, Journal, Manifest, Phase, REPORT_FILE, RunInfo, events, results, steps,
+};
 
 impl RunWriter {
     pub fn holds_run(dir: &Path) -> bool {
@@ -81,9 +83,10 @@ impl RunWriter {
                 devices,
             });
             replace(&dir.join(MANIFEST_FILE), &json(&info)?[..])?;
-            // It would say that the run has ended. If it cannot go, neither can the new one be written.
-            let _ = std::fs::remove_file(dir.join(METRICS_FILE));
+            // They would tell of the run as it was. If they cannot go, neither can new ones be written.
+            [METRICS_FILE, REPORT_FILE].iter().for_each(|name| _ = std::fs::remove_file(dir.join(name)));
         }
+        let was_killed = dir.join(JOURNAL_FILE).exists();
         let journal = Arc::new(Journal::create(dir)?);
         let mut budget = Budget::new(info.cells);
         budget.spend(mended.cells - unmeasured.len() as u32, mended.steps_kept);
@@ -100,6 +103,7 @@ impl RunWriter {
             results,
             journal,
             was_complete,
+            was_killed,
             unmeasured,
             replacements: BTreeMap::new(),
             next_replacing: Instant::now(),
@@ -109,9 +113,14 @@ impl RunWriter {
         Ok((writer, mended.cells))
     }
 
-    /// Whether the run had ended before it was resumed, so that there is nothing to write or to send.
+    /// Whether the run had ended before it was resumed, so that there is nothing to write.
     pub fn was_complete(&self) -> bool {
         self.was_complete
+    }
+
+    /// Whether the sweep before this one was killed, perhaps while it sent its metrics and spans.
+    pub fn was_killed(&self) -> bool {
+        self.was_killed
     }
 }
 
