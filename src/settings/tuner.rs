@@ -301,8 +301,17 @@ mod tests {
             parse("t.conf", &text).map(|file| file.rules[0].to_string()).map_err(|error| error.to_string())
         };
         assert_eq!(read("channels,hosts,nRanks", "").unwrap(), "allreduce,0,8,ring,ll,4,2,16,-1,-1");
+        assert_eq!(read("channels,gpus,hosts", "").unwrap(), "allreduce,0,8,ring,ll,4,16,2,-1,-1");
+        for sizes in ["min_KiB,max_KiB", "min_bytes (KiB),max_bytes (KiB)"] {
+            let header = format!("# collective,{sizes},algorithm,protocol,channels,nNodes,nRanks");
+            let error = parse("t.conf", &format!("{header}\nallreduce,0,8,ring,ll,4,2,16")).unwrap_err();
+            assert!(error.to_string().contains("lacks `min_bytes`"), "{error}");
+        }
         for (end, more, cause) in [
-            ("channels,nRanks,hosts", "", "t.conf:1: the header lacks `nNodes`"),
+            ("channels,nNodes,ranks_per_node", "", "t.conf:1: the header lacks `nRanks`"),
+            ("channels,nNodes,nRanksPerNode", "", "t.conf:1: the header lacks `nRanks`"),
+            ("channels,racks,nRanks", "", "t.conf:1: the header lacks `nNodes`"),
+            ("channels,nRanks,racks", "", "t.conf:1: the header lacks `nNodes`"),
             ("channels,nRanks,numPipeOps", "", "t.conf:1: the header lacks `nNodes`"),
             ("channels,nNodes,nRanks,channels", ",1", "t.conf:1: the header repeats `channels`"),
             ("channels,nNodes,nRanks", ",1,1,1", "t.conf:2: it has 11 fields"),

@@ -13,8 +13,8 @@ const ALIASES: [&[&str]; COLUMNS.len()] = [
     &["algo"],
     &["proto"],
     &["nchannels", "numchannels"],
-    &["nodes", "numnodes"],
-    &["ranks", "numranks"],
+    &["nodes", "numnodes", "hosts"],
+    &["ranks", "numranks", "gpus", "ngpus", "worldsize"],
     &["pipeops"],
     &["registered"],
 ];
@@ -67,9 +67,11 @@ impl Header {
             match *at {
                 Some(at) if names[at + 1..].contains(&names[at]) => return refuse("repeats", column),
                 Some(_) => {}
-                None if column < REQUIRED_COLUMNS && !is_in_order => return refuse("lacks", column),
-                // A header may stop short of the optional columns, and the rows still have them.
-                None => *at = (column < REQUIRED_COLUMNS || column >= names.len()).then_some(column),
+                None if column < REQUIRED_COLUMNS && (column < names.len() || !is_in_order) => {
+                    return refuse("lacks", column);
+                }
+                // A header may stop short of the last columns, and the rows still have them.
+                None => *at = (column >= names.len()).then_some(column),
             }
         }
         Ok(Self { positions, width: names.len().max(COLUMNS.len()) })
@@ -106,5 +108,11 @@ fn position(names: &[String], column: usize) -> Option<usize> {
     let own = plain(COLUMNS[column]);
     let exact = names.iter().position(|name| *name == own);
     let alias = || names.iter().position(|name| ALIASES[column].contains(&name.as_str()));
-    exact.or_else(|| names.iter().position(|name| name.starts_with(&own))).or_else(alias)
+    // A unit or a ratio, as in `max_bytes (KiB)` and `nRanksPerNode`, makes it another quantity.
+    let means_the_same = |rest: &str| match own.ends_with("bytes") {
+        true => ["(bytes)", "(b)", "(inclusive)"].contains(&rest),
+        false => !rest.trim_start_matches('(').starts_with("per") && !rest.starts_with('/'),
+    };
+    let alike = || names.iter().position(|name| name.strip_prefix(&own).is_some_and(means_the_same));
+    exact.or_else(alike).or_else(alias)
 }
