@@ -56,6 +56,19 @@ impl Request {
             .flatten()
             .filter(|&&count| threads.is_some_and(|set| set != i64::from(count)));
         check(settings::THREADS, "threads", names(other_threads));
+
+        for name in MOST_CHANNELS.into_iter().filter(|&name| !is_replaced(name)) {
+            let Some(most) = settings.integer(name, i64::MIN..=i64::MAX)? else { continue };
+            conflicts.extend(self.files.iter().filter(|file| i64::from(file.channels()) > most).map(
+                |file| {
+                    format!(
+                        "{} needs {} channels, so its cells override {name}={most}",
+                        file.name(),
+                        file.channels()
+                    )
+                },
+            ));
+        }
         Ok(conflicts)
     }
 }

@@ -256,6 +256,9 @@ impl<'a> Loader<'a> {
 
     fn nets(&mut self, nic_element: &'a Element, nic: usize) -> Result<()> {
         self.warn_of_strangers(nic_element, &["net"]);
+        if nic_element.named("net").next().is_none() {
+            self.warn(nic_element, "a <nic> without a <net> is left out");
+        }
         for element in nic_element.named("net") {
             self.read.push(element);
             if element.get("dev").is_none() {
