@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::advice::{FORMAT, Recommendation, Rule};
 use super::basis::Platform;
 use super::replace::Folder;
+use super::site::SiteSetting;
 use super::{SiteFile, is_limit, plugin};
 use crate::collective::Protocol;
 use crate::error::{Error, Result};
@@ -27,8 +28,15 @@ pub const ADVICE_FILE: &str = "tune.json";
 
 /// Every file that `tune` writes holds this, which is how it knows what it may replace.
 pub(super) const SIGNATURE: &str = "collbench tune, format";
-/// The comments with which `nccl.conf` starts.
-pub(super) const HEADER_LINES: usize = 3;
+pub(super) const MEASURED_ON: &str = "Measured on";
+/// How the line starts that says what to do with `nccl.conf`.
+const PURPOSES: [&str; 4] = [
+    "Name this file in NCCL_CONF_FILE",
+    "Add these limits to the file",
+    "No channel limit",
+    "The default channel limits",
+];
+const COPIED: &str = "which NCCL no longer reads once it is given this file:";
 /// Where nothing was measured, the example plugin gets LL up to this size.
 const FALLBACK_LL_BYTES: u64 = 64 << 10;
 
@@ -36,15 +44,26 @@ const FALLBACK_LL_BYTES: u64 = 64 << 10;
 #[derive(Serialize, Deserialize)]
 pub struct Files(Vec<(String, Option<Vec<u8>>)>);
 
+/// `tune.json`.
+#[derive(Serialize, Deserialize)]
+struct Stored<A> {
+    #[serde(flatten)]
+    advice: A,
+    /// A later `tune` replaces these lines of `nccl.conf`, and keeps those that the user added.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    copied_settings: Vec<SiteSetting>,
+}
+
 impl Files {
     pub fn of(advice: &Recommendation, site: &SiteFile) -> Result<Self> {
-        let json = serde_json::to_string_pretty(advice).map_err(|cause| Error::failed(ADVICE_FILE, cause))?;
+        let stored = Stored { advice, copied_settings: copied(advice, site) };
+        let json =
+            serde_json::to_string_pretty(&stored).map_err(|cause| Error::failed(ADVICE_FILE, cause))?;
         let is_for_nccl = advice.is_for_nccl();
-        let rules = if is_for_nccl { example_plugin_rules(advice)? } else { native_rules(advice)? };
         let plugin = (is_for_nccl && foreign_processor(advice).is_none()).then(|| plugin_of(advice));
         let files = [
             (CONF_FILE, is_for_nccl.then(|| conf(advice, site).into_bytes())),
-            (RULES_FILE, Some(rules.into_bytes())),
+            (RULES_FILE, Some(rules(advice)?.into_bytes())),
             (PLUGIN_FILE, plugin.transpose()?),
             (MSCCL_FILE, msccl_algos(advice).map(String::into_bytes)),
             (ADVICE_FILE, Some((json + "\n").into_bytes())),
@@ -106,10 +125,15 @@ pub fn read(path: &Path) -> Result<Recommendation> {
     serde_json::from_value(json).map_err(malformed)
 }
 
+pub(super) fn copied_settings(path: &Path) -> Option<Vec<SiteSetting>> {
+    let stored: Stored<serde_json::Value> = serde_json::from_str(&read_text(path).ok()?).ok()?;
+    Some(stored.copied_settings)
+}
+
 /// Who wrote a file, and what it can be trusted for.
 fn provenance(advice: &Recommendation) -> [String; 2] {
     let basis = &advice.basis;
-    let measured = || format!("Measured on {}.", Platform::of_basis(basis).name());
+    let measured = || format!("{MEASURED_ON} {}.", Platform::of_basis(basis).name());
     let plain = |text: String| text.replace(char::is_control, " ");
     let tried = if advice.confirmation.is_some() { " Tried in fresh processes." } else { " Not confirmed." };
     let tried = if advice.keeps_defaults() { "" } else { tried };
@@ -129,18 +153,28 @@ fn conf(advice: &Recommendation, site: &SiteFile) -> String {
         }
         (false, _) => "No channel limit is advised.",
     };
-    let header: [&str; HEADER_LINES] = [&author, &basis, purpose];
-    let mut text = comment(header);
+    let mut text = comment([&author, &basis, purpose]);
     advice.limit_variables().iter().for_each(|(name, value)| _ = writeln!(text, "{name}={value}"));
-    let kept = Vec::from_iter(site.settings.iter().filter(|it| !(advice.has_limits() && is_limit(&it.name))));
-    for settings in kept.chunk_by(|a, b| a.file == b.file) {
-        text += &comment([format!(
-            "From {}, which NCCL no longer reads once it is given this file:",
-            settings[0].file
-        )]);
+    for settings in copied(advice, site).chunk_by(|a, b| a.file == b.file) {
+        text += &comment([format!("From {}, {COPIED}", settings[0].file)]);
         settings.iter().for_each(|it| _ = writeln!(text, "{}={}", it.name, it.value));
     }
     text
+}
+
+fn copied(advice: &Recommendation, site: &SiteFile) -> Vec<SiteSetting> {
+    let is_kept = |it: &&SiteSetting| advice.is_for_nccl() && !(advice.has_limits() && is_limit(&it.name));
+    site.settings.iter().filter(is_kept).cloned().collect()
+}
+
+/// Whether `tune` writes such a comment into `nccl.conf`, below the provenance.
+pub(super) fn is_conf_comment(line: &str) -> bool {
+    line.strip_prefix("# ")
+        .is_some_and(|it| it.ends_with(COPIED) || PURPOSES.iter().any(|start| it.starts_with(start)))
+}
+
+pub(super) fn rules(advice: &Recommendation) -> Result<String> {
+    if advice.is_for_nccl() { example_plugin_rules(advice) } else { native_rules(advice) }
 }
 
 fn plugin_of(advice: &Recommendation) -> Result<Vec<u8>> {

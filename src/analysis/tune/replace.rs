@@ -1,11 +1,11 @@
 //! Replaces the files of earlier advice, without losing what the user has put into them.
 
-use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::Recommendation;
-use super::files::{self, ADVICE_FILE, CONF_FILE, HEADER_LINES, MSCCL_FILE, RULES_FILE, SIGNATURE};
+use super::files::{self, ADVICE_FILE, CONF_FILE, MEASURED_ON, PLUGIN_FILE, RULES_FILE, SIGNATURE};
 use super::sentences::LIMIT_VARIABLES;
+use super::site::SiteSetting;
 use crate::error::{Error, Result};
 use crate::files::read_text;
 use crate::settings::conf_line;
@@ -18,11 +18,19 @@ pub struct Folder<'a> {
     dir: &'a Path,
     /// The advice that its files were written from.
     earlier: Option<Recommendation>,
+    /// What was then copied into its `nccl.conf` from another file.
+    copied: Vec<SiteSetting>,
 }
 
 impl<'a> Folder<'a> {
     pub fn open(dir: &'a Path) -> Self {
-        Self { dir, earlier: files::read(&dir.join(ADVICE_FILE)).ok() }
+        let path = dir.join(ADVICE_FILE);
+        let mut copied = files::copied_settings(&path).unwrap_or_default();
+        // What a job read from this very file may be the user's own.
+        let own = dir.join(CONF_FILE).canonicalize().ok();
+        copied
+            .retain(|setting| Path::new(&setting.file).canonicalize().ok().is_none_or(|it| Some(it) != own));
+        Self { dir, earlier: files::read(&path).ok(), copied }
     }
 
     /// What a file is to hold, given the new advice's contents for it. `None` is no file.
@@ -36,79 +44,95 @@ impl<'a> Folder<'a> {
         };
         let is_ours = String::from_utf8_lossy(&old).contains(SIGNATURE)
             || name == ADVICE_FILE && self.earlier.is_some();
-        match (is_ours, new) {
-            (false, None) => Ok(Some(old)),
-            (false, Some(_)) => refuse("`tune` did not write this file".into()),
-            (true, _) if name == CONF_FILE => {
-                let old = read_text(&path)?;
-                self.merge_conf(&old, new.map(String::from_utf8_lossy).as_deref()).or_else(refuse)
-            }
-            (true, _) => match self.added_line(name, &path)? {
-                Some(line) => refuse(format!("`tune` did not write its line `{line}`, which would be lost")),
-                // Left from earlier advice, a file would pass for a part of this.
-                None => Ok(new.map(Vec::from)),
-            },
+        if !is_ours {
+            return if new.is_none() {
+                Ok(Some(old))
+            } else {
+                refuse("`tune` did not write this file".into())
+            };
+        } else if [ADVICE_FILE, PLUGIN_FILE].contains(&name) {
+            // Left from earlier advice, a file would pass for a part of this.
+            return Ok(new.map(Vec::from));
+        }
+        let Some(earlier) = &self.earlier else {
+            return refuse(format!("without its {ADVICE_FILE}, `tune` cannot tell its own lines from yours"));
+        };
+        let (old, new_text) = (read_text(&path)?, String::from_utf8_lossy(new.unwrap_or_default()));
+        if name != CONF_FILE {
+            return lost_edit(earlier, name, &old, &new_text)?.map_or(Ok(new.map(Vec::from)), refuse);
+        } else if old.contains(char::REPLACEMENT_CHARACTER) {
+            return refuse("it has a line that is not UTF-8, which would be changed".into());
+        }
+        match self.merge_conf(earlier, &old, &new_text) {
+            Ok(merged) if new.is_some() => Ok(Some(merged)),
+            Ok(added) if added.is_empty() && !earlier.is_for_nccl() => Ok(None),
+            Ok(_) => refuse("it holds settings for NCCL, and this advice has none".into()),
+            Err(cause) => refuse(cause),
         }
     }
 
     /// The new text, with the lines that the user has added to the old.
-    fn merge_conf(&self, old: &str, new: Option<&str>) -> Result<Option<Vec<u8>>, String> {
-        let start = old.lines().position(|line| line.contains(SIGNATURE)).unwrap_or_default();
-        let is_header =
-            |at: usize, line: &str| (start..start + HEADER_LINES).contains(&at) && line.starts_with('#');
-        let is_added = |&(at, line): &(usize, &str)| !is_header(at, line) && !self.is_earlier_limit(line);
-        let added = Vec::from_iter(old.lines().enumerate().filter(is_added).map(|(_, line)| line));
-        let Some(new) = new else {
-            let is_needed =
-                self.earlier.as_ref().is_some_and(Recommendation::is_for_nccl) || !added.is_empty();
-            return if is_needed {
-                Err("it holds settings for NCCL, and this advice has none".into())
-            } else {
-                Ok(None)
-            };
+    fn merge_conf(&self, earlier: &Recommendation, old: &str, new: &str) -> Result<Vec<u8>, String> {
+        // Format 1 sets the symmetric kernels' count, measured or not.
+        let limits = Recommendation { has_symmetric: true, ..earlier.clone() }.limit_variables();
+        let is_ours = |line: &str| match conf_line(line) {
+            Some((name, value)) => {
+                limits.iter().any(|&(known, count)| known == name && value.trim().parse() == Ok(count))
+                    || self.copied.iter().any(|it| it.name == name && it.value == value)
+            }
+            None => is_provenance(line, earlier) || files::is_conf_comment(line),
         };
-        let setting_in =
-            |name: &str| added.iter().find(|line| conf_line(line).is_some_and(|it| it.0 == name));
+        let added = Vec::from_iter(old.lines().filter(|line| !is_ours(line)));
+        let was_removed = |name: &str| {
+            earlier.limit_variables().iter().any(|it| it.0 == name) && setting(old.lines(), name).is_none()
+        };
         let mut lines = Vec::new();
         for line in new.lines().filter(|line| !added.contains(line)) {
-            match conf_line(line).and_then(|(name, _)| Some((name, setting_in(name)?))) {
-                Some((name, theirs)) if LIMIT_VARIABLES.contains(&name) => {
+            let name = conf_line(line).map_or("", |(name, _)| name);
+            match setting(added.iter().copied(), name) {
+                Some(theirs) if LIMIT_VARIABLES.contains(&name) => {
                     return Err(format!(
                         "`tune` did not write its line `{theirs}`, and now advises `{line}`"
                     ));
                 }
+                None if was_removed(name) => return Err(taken_out(line)),
                 Some(_) => {}
                 None => lines.push(line),
             }
         }
-        Ok(Some(String::from_iter(lines.iter().chain(&added).flat_map(|&line| [line, "\n"])).into_bytes()))
+        Ok(String::from_iter(lines.iter().chain(&added).flat_map(|&line| [line, "\n"])).into_bytes())
     }
+}
 
-    fn is_earlier_limit(&self, line: &str) -> bool {
-        conf_line(line).is_some_and(|(name, value)| match &self.earlier {
-            Some(earlier) => {
-                // Format 1 sets the symmetric kernels' count, measured or not.
-                let written = Recommendation { has_symmetric: true, ..earlier.clone() }.limit_variables();
-                written.iter().any(|&(known, count)| known == name && value.trim().parse() == Ok(count))
-            }
-            None => LIMIT_VARIABLES.contains(&name),
-        })
-    }
+fn setting<'a>(mut lines: impl Iterator<Item = &'a str>, name: &str) -> Option<&'a str> {
+    lines.find(|line| conf_line(line).is_some_and(|it| it.0 == name))
+}
 
-    /// The first rule or range in a file that the earlier advice does not account for.
-    fn added_line(&self, name: &str, path: &Path) -> Result<Option<String>> {
-        let written = match (name, &self.earlier) {
-            (RULES_FILE, Some(earlier)) => files::example_plugin_rules(earlier)?,
-            (MSCCL_FILE, Some(earlier)) => files::msccl_algos(earlier).unwrap_or_default(),
-            _ => return Ok(None),
-        };
-        let active = |text: &str| {
-            let lines = text.lines().map(|line| line.strip_prefix(NATIVE_PREFIX).unwrap_or(line).trim());
-            let is_active =
-                |line: &&str| !line.is_empty() && !line.starts_with('#') && !line.starts_with("<!--");
-            Vec::from_iter(lines.filter(is_active).map(String::from))
-        };
-        let known = BTreeSet::from_iter(active(&written));
-        Ok(active(&read_text(path)?).into_iter().find(|line| !known.contains(line)))
-    }
+fn is_provenance(line: &str, earlier: &Recommendation) -> bool {
+    let is_caveat = |comment: &str| earlier.basis.caveat.as_deref() == Some(comment);
+    line.contains(SIGNATURE)
+        || line.strip_prefix("# ").is_some_and(|it| it.starts_with(MEASURED_ON) || is_caveat(it))
+}
+
+fn taken_out(line: &str) -> String {
+    format!("its line `{line}` was taken out, and `tune` would put it back")
+}
+
+/// What the user has changed in a file of rules or ranges, and would lose if `new` replaced it.
+fn lost_edit(earlier: &Recommendation, name: &str, old: &str, new: &str) -> Result<Option<String>> {
+    let written = match name {
+        RULES_FILE => files::rules(earlier)?,
+        _ => files::msccl_algos(earlier).unwrap_or_default(),
+    };
+    let known = written.clone() + &files::example_plugin_rules(earlier)?;
+    let lines = |text| {
+        let lines = str::lines(text).map(|line| line.strip_prefix(NATIVE_PREFIX).unwrap_or(line).trim());
+        Vec::from_iter(lines.filter(|line| !line.is_empty() && !is_provenance(line, earlier)))
+    };
+    let [old, new, written, known] = [old, new, &written, &known].map(lines);
+    let removed =
+        written.iter().find(|line| !line.starts_with('#') && !old.contains(line) && new.contains(line));
+    let added = old.iter().find(|line| !known.contains(line));
+    let lost = |line| format!("`tune` did not write its line `{line}`, which would be lost");
+    Ok(removed.map(|line| taken_out(line)).or(added.map(lost)))
 }

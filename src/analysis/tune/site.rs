@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use super::{Recommendation, Rule, is_limit};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::files::read_config;
 use crate::files::user_conf_file;
 use crate::run::{RunInfo, is_secret};
@@ -17,6 +17,7 @@ pub struct SiteFile {
     pub has_secret: bool,
 }
 
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub struct SiteSetting {
     pub name: String,
     pub value: String,
@@ -30,7 +31,12 @@ impl SiteFile {
         if let Some(path) = user_conf_file().filter(|path| path.exists()) {
             site.add_file(&path, &read_config(&path)?);
         }
-        Ok(site)
+        match site.settings.iter().find(|it| it.value.contains(char::REPLACEMENT_CHARACTER)) {
+            Some(SiteSetting { name, file, .. }) => {
+                Err(Error::invalid(file, format!("the value of {name} is not UTF-8, so it cannot be copied")))
+            }
+            None => Ok(site),
+        }
     }
 
     pub fn recorded(runs: &[&RunInfo]) -> Self {

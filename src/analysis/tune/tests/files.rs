@@ -305,3 +305,54 @@ fn stored_advice_is_read_back_unless_its_format_is_newer() {
     std::fs::write(&path, r#"{"format": 2}"#).unwrap();
     assert!(files::read(&path).unwrap_err().to_string().contains("its format is 2"));
 }
+
+#[test]
+fn no_edit_is_undone_in_silence() {
+    let advice = advise(&two_regimes());
+    let after = |name: &str, edit: &dyn Fn(String) -> Vec<u8>, has_advice: bool| {
+        let dir = written(&advice);
+        let edited = edit(text(&dir, name));
+        std::fs::write(dir.path().join(name), &edited).unwrap();
+        if !has_advice {
+            std::fs::remove_file(dir.path().join(files::ADVICE_FILE)).unwrap();
+        }
+        let outcome = Files::of(&advice, &SiteFile::default()).unwrap().write(dir.path());
+        outcome.map(|()| text(&dir, name)).map_err(|error| {
+            assert_eq!(std::fs::read(dir.path().join(name)).unwrap(), edited);
+            error.to_string()
+        })
+    };
+    for (name, old, new, has_advice, cause) in [
+        (files::RULES_FILE, "\nallreduce", "\n# allreduce", true, "was taken out"),
+        (files::RULES_FILE, "\n", "\n# hangs here\n", true, "`# hangs here`, which would be lost"),
+        (files::RULES_FILE, "\n", "\nreduce,0,9,ring,ll,1,1,8\n", false, "without its tune.json"),
+        (files::CONF_FILE, "NCCL_MIN", "#NCCL_MIN", true, "`NCCL_MIN_NCHANNELS=8` was taken out"),
+        (files::CONF_FILE, "MAX_NCHANNELS=8", "MAX_NCHANNELS=6", false, "without its tune.json"),
+    ] {
+        let error = after(name, &|text| text.replacen(old, new, 1).into(), has_advice).unwrap_err();
+        assert!(error.contains(cause), "{error}");
+    }
+    let latin1 = |text: String| [text.as_bytes(), b"NCCL_TOPO_FILE=/caf\xe9\n"].concat();
+    assert!(after(files::CONF_FILE, &latin1, true).unwrap_err().contains("not UTF-8"));
+    let noted = after(files::CONF_FILE, &|text| text.replacen('\n', "\n# keep\n", 1).into(), true);
+    assert_eq!(noted.unwrap(), text(&written(&advice), files::CONF_FILE) + "# keep\n");
+}
+
+#[test]
+fn copied_settings_follow_the_file_that_they_came_from() {
+    let (advice, dir) = (advise(&two_regimes()), tempfile::tempdir().unwrap());
+    let conf = dir.path().join(files::CONF_FILE);
+    let write = |path: &std::path::Path, lines: &str| {
+        let mut site = SiteFile::default();
+        site.add_file(path, lines);
+        Files::of(&advice, &site).unwrap().write(dir.path()).unwrap();
+        let all = text(&dir, files::CONF_FILE);
+        Vec::from_iter(all.lines().filter(|line| line.starts_with("NCCL_IB"))).join(" ")
+    };
+    write("site.conf".as_ref(), "NCCL_IB_TC=106\nNCCL_IB_DISABLE=1\n");
+    std::fs::write(&conf, text(&dir, files::CONF_FILE) + "NCCL_IB_HCA=ours\n").unwrap();
+    assert_eq!(write("site.conf".as_ref(), "NCCL_IB_TC=160\n"), "NCCL_IB_TC=160 NCCL_IB_HCA=ours");
+    // Once jobs are given this file, it is the only home of its settings.
+    write(&conf, &text(&dir, files::CONF_FILE));
+    assert_eq!(write("site.conf".as_ref(), ""), "NCCL_IB_TC=160 NCCL_IB_HCA=ours");
+}
