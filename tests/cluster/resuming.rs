@@ -267,3 +267,33 @@ fn a_run_that_is_being_written_cannot_be_resumed() {
     site.wait_for_rows(1);
     run(&sweep).assert(2, "another sweep is writing it");
 }
+
+#[test]
+fn a_sweep_that_was_killed_while_sending_sends_when_it_is_resumed_and_only_then() {
+    for flag in ["--otlp", "--push"] {
+        let (site, receiver) = (Site::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
+        let flags = format!("{SMALL} --ranks 2 --resume {flag} http://{}", receiver.local_addr().unwrap());
+        let process = site.start(&flags, &[""]).remove(0);
+        let _stalled = receiver.accept().unwrap();
+        process.signal(SIGKILL);
+        process.wait();
+        let metrics = std::fs::read(site.out().join("metrics.prom")).unwrap();
+
+        // With the receiver gone, each attempt to send shows as a warning.
+        drop(receiver);
+        let has_tried = || site.run(&flags, &[""])[0].stderr.contains("To send them later");
+        assert_eq!([has_tried(), has_tried()], [true, false], "{flag}");
+        assert!(std::fs::read(site.out().join("metrics.prom")).unwrap() == metrics);
+    }
+}
+
+#[test]
+fn a_report_of_the_run_as_it_was_does_not_outlast_resuming() {
+    let site = Site::new();
+    all_succeed(&site.run(&format!("{SMALL} --ranks 2"), &[""]));
+    std::fs::remove_file(site.out().join("metrics.prom")).unwrap();
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let flags = format!("{SMALL} --ranks 2 --resume --listen {}", taken.local_addr().unwrap());
+    assert!(!site.run(&flags, &[""])[0].status.success());
+    assert!(!site.out().join("report.html").exists());
+}

@@ -312,6 +312,10 @@ fn a_file_that_cannot_have_the_channels_asked_for_says_so() {
         let note = format!("the file needs 4 channels, and {asked} were asked for");
         assert_eq!(rows[0]["note"].contains(&note), refused == asked, "{rows:?}");
     }
+    for most in ["2", "4"] {
+        let sweep = sweep_with(&format!("{BRIEF} {file} --channels auto"), &[("NCCL_MAX_NCHANNELS", most)]);
+        assert_eq!(sweep.stderr.contains("needs 4 channels, so its cells override NCCL_MAX"), most == "2");
+    }
 }
 
 #[test]

@@ -347,3 +347,15 @@ fn what_cannot_be_tuned_is_refused_before_measuring() {
     }
     assert_eq!(sweep("--backend cpu --config configs/tune.toml --dry-run").code, 0);
 }
+
+#[test]
+fn an_unfinished_run_never_says_to_keep_the_defaults() {
+    let run =
+        sweep_with(&tuning_flags(), &[("STAND_IN_DELAYS", "3:0:999999 5:0:999999 2:0:999999 0:0:999999")]);
+    std::fs::remove_dir_all(run.folder().join("tuned")).unwrap();
+    let headline = tune(&run.folder(), "--json --tolerance 100").json()["headline"].to_string();
+    assert!(
+        headline.starts_with("\"This run cannot tell") && headline.contains("search stopped"),
+        "{headline}"
+    );
+}

@@ -71,6 +71,7 @@ fn every_device_is_in_the_machine_or_named_in_a_warning() {
     let astray = "is left out, since NCCL does not look for one there";
     for (text, nets, last_warning) in [
         (small_host(&nic(0), ""), 1, String::new()),
+        (small_host("<nic/>", ""), 0, "a <nic> without a <net> is left out".into()),
         (small_host(&gpu(1), ""), 0, format!("rank 1 is {sharing}")),
         (small_host(&(gpu(1) + &gpu(5)), ""), 0, format!("ranks 1, 5 are {sharing}")),
         (small_host(&gpu(1), "").replace(r#" rank="0""#, ""), 0, format!("rank 1 is {sharing}")),
