@@ -24,7 +24,7 @@ from panels import (
 SECONDS = "operation_seconds"
 BANDWIDTH = "bus_bandwidth_bytes_per_second"
 RUN = 'run="$run"'
-# Cells are rivals only if they agree on these, so each has a variable with one value.
+# Cells are candidates only if they agree on these, so each has a variable with one value.
 WORKLOAD = [
     "collective",
     "engine",
@@ -136,7 +136,7 @@ def tuning() -> Json:
     panels = [
         table(
             "Best choice by size",
-            "The lowest median. A rival may be within its 95% interval, which results.csv gives.",
+            "The lowest median. A candidate may be within its 95% interval, which results.csv gives.",
             with_outcome(f"bottomk by (bytes) (1, {seconds})"),
             ["bytes", "algorithm_used", "protocol_used", "channels_used", "cell", "trace_id"],
             ("time", "s"),

@@ -156,7 +156,7 @@ fn overview(explanation: &Explanation) -> Vec<String> {
     tables.chain([ending.to_owned()]).collect()
 }
 
-/// What a cell has in common with its rivals at every size.
+/// What a cell has in common with its candidates at every size.
 fn workload(cell: &Cell) -> String {
     const VARIED: [&str; 5] = ["algorithm", "protocol", "channels", "threads", "bytes"];
     const USUAL: [(&str, &str); 4] =

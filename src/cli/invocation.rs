@@ -10,7 +10,7 @@ use crate::analysis::nodes::floor::Floor;
 use crate::analysis::tune::{self, Workload};
 use crate::collective::names::{self, fold};
 use crate::collective::{
-    Algorithm, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, Transport, size,
+    Algorithm, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, Transport, size,
 };
 use crate::comm::{MAX_RANKS, Options};
 use crate::engine::nccl::Library;
@@ -20,7 +20,7 @@ use crate::run::{Buffers, Engine, Split};
 use crate::schedule::Slowdown;
 use crate::schedule::msccl::MscclFile;
 use crate::settings::{self, Settings};
-use crate::sweep::{Contender, MAX_BATCH, Matrix, Request, inputs};
+use crate::sweep::{AlgorithmChoice, MAX_BATCH, Matrix, Request, inputs};
 
 pub const MAX_AGGREGATE: u32 = 1024;
 
@@ -84,7 +84,7 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
     let real_collectives: Vec<Collective> =
         Collective::ALL.iter().copied().filter(|&each| each != Collective::Custom).collect();
     let engines = engines(values)?;
-    let algorithms = values.list("algorithms", |text| Ok(vec![contenders(text)?]))?;
+    let algorithms = values.list("algorithms", |text| Ok(vec![algorithm_choices(text)?]))?;
     let mut threads =
         values.list("threads", |text| or_auto(text, |text| counts(text, Options::check_threads)))?;
     if threads.is_empty() {
@@ -98,7 +98,7 @@ fn request(values: &Values, settings: &Settings) -> Result<Request> {
         splits,
         collectives: values.list("collectives", |text| names(text, &real_collectives))?,
         sizes: values.list("sizes", size::parse_range)?,
-        algorithms: (!algorithms.is_empty()).then(|| distinct_contenders(algorithms.concat())),
+        algorithms: (!algorithms.is_empty()).then(|| distinct_choices(algorithms.concat())),
         all_algorithms: values.list("algorithms", |text| Ok(vec![fold(text) == "all"]))?.contains(&true),
         files: values.paths("msccl", MscclFile::load_all)?.concat(),
         protocols: values.list("protocols", |text| or_auto(text, |text| names(text, Protocol::ALL)))?,
@@ -239,7 +239,7 @@ fn transport(text: &str) -> Result<Option<Transport>> {
     crate::collective::names::find("transport", text, &choices)
 }
 
-fn overlap(text: &str) -> Result<Option<Option<ProductShape>>> {
+fn overlap(text: &str) -> Result<Option<Option<GemmShape>>> {
     if text.contains(':') {
         return Ok(Some(Some(text.parse()?)));
     }
@@ -269,15 +269,15 @@ fn or_auto<T>(text: &str, parse: impl Fn(&str) -> Result<Vec<T>>) -> Result<Vec<
     if fold(text) == "auto" { Ok(vec![None]) } else { Ok(parse(text)?.into_iter().map(Some).collect()) }
 }
 
-fn contenders(text: &str) -> Result<Vec<Contender>> {
-    let built_in = Algorithm::ALL.iter().copied().map(Contender::BuiltIn);
+fn algorithm_choices(text: &str) -> Result<Vec<AlgorithmChoice>> {
+    let built_in = Algorithm::ALL.iter().copied().map(AlgorithmChoice::BuiltIn);
     match fold(text).as_str() {
         "none" => Ok(Vec::new()),
         "all" => Ok(built_in.collect()),
         _ => {
-            let known: Vec<Contender> =
-                built_in.chain(Contender::NCCL_ONLY).chain([Contender::Auto]).collect();
-            let names: Vec<String> = known.iter().map(Contender::name).collect();
+            let known: Vec<AlgorithmChoice> =
+                built_in.chain(AlgorithmChoice::NCCL_ONLY).chain([AlgorithmChoice::Auto]).collect();
+            let names: Vec<String> = known.iter().map(AlgorithmChoice::name).collect();
             let names: Vec<[&str; 1]> = names.iter().map(|name| [name.as_str()]).collect();
             let spellings: Vec<_> = known.iter().zip(&names).map(|(each, name)| (each, &name[..])).collect();
             Ok(vec![names::find("algorithm", text, &spellings)?.clone()])
@@ -302,10 +302,10 @@ fn nccl_libraries(values: &Values, engines: &[Engine]) -> Result<Vec<Library>> {
     }
 }
 
-fn distinct_contenders(mut contenders: Vec<Contender>) -> Vec<Contender> {
+fn distinct_choices(mut algorithm_choices: Vec<AlgorithmChoice>) -> Vec<AlgorithmChoice> {
     let mut seen = std::collections::HashSet::new();
-    contenders.retain(|contender| seen.insert(contender.name()));
-    contenders
+    algorithm_choices.retain(|choice| seen.insert(choice.name()));
+    algorithm_choices
 }
 
 fn counts(text: &str, check: impl Fn(u64) -> Result<u32>) -> Result<Vec<u32>> {

@@ -20,7 +20,7 @@ pub fn open(out: &Path, manifest: Manifest, plan: &Plan) -> Result<RunWriter> {
         tell(format_args!("notice: {} holds no run, so this one starts from the beginning", out.display()));
         return RunWriter::create(out, manifest);
     }
-    let ends = plan.turns().filter_map(|turn| Some(turn.last()?.rivals.last()?.cell.number + 1));
+    let ends = plan.turns().filter_map(|turn| Some(turn.last()?.candidates.last()?.cell.number + 1));
     let (writer, rows) = RunWriter::resume(out, manifest, ends, check_resumable)?;
     let info = writer.info();
     let again = match writer.unmeasured().len() {

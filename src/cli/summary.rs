@@ -1,8 +1,8 @@
 //! What `sweep` prints: the best choice for each size and what the cells came to, or the plan of a dry run.
 
-mod beside;
 mod ceiling;
 pub mod dry_run;
+mod overlap;
 mod winners;
 
 use serde_json::{Map, Value, json};
@@ -37,7 +37,7 @@ impl Summary {
             ),
             (_, false) => format!("{ranks} on {}", devices[0].name()),
         };
-        match (plan.virtual_nodes, layout.seating.is_one_host) {
+        match (plan.virtual_nodes, layout.colocation.is_one_host) {
             (true, true) => setting += &format!("; {nodes} virtual nodes on one machine"),
             (true, false) => setting += &format!("; {nodes} virtual nodes on {hosts} hosts"),
             (false, false) => setting += &format!("; {nodes} nodes"),
@@ -115,8 +115,11 @@ pub fn describe(cell: &Cell) -> String {
 
 /// A row that went wrong, in a line.
 pub fn fault(row: &Row) -> String {
-    let place =
-        if row.cell.split == Split::None { String::new() } else { format!(" ({})", hosts(&row.venue.nodes)) };
+    let place = if row.cell.split == Split::None {
+        String::new()
+    } else {
+        format!(" ({})", hosts(&row.location.nodes))
+    };
     format!("{}: {}{place}: {}", row.status, describe(&row.cell), row.note)
 }
 
@@ -138,7 +141,7 @@ fn runner(cell: &Cell) -> String {
     text
 }
 
-/// What a cell has in common with its rivals at every size.
+/// What a cell has in common with its candidates at every size.
 fn workload(cell: &Cell) -> String {
     let mut text = format!("{} {}", cell.collective, cell.dtype);
     text.extend(cell.op.map(|op| format!(" {op}")));

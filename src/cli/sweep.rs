@@ -52,7 +52,7 @@ fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
     if dry_run {
         return conclude(&processes, || summary::dry_run::print(&plan, json).map(|()| Verdict::Sound));
     }
-    if plan.census.cells == 0 {
+    if plan.totals.cells == 0 {
         return Err(Error::Invalid("the plan has no cells".into()));
     }
     if let Some(options) = tuning {
@@ -94,19 +94,19 @@ fn lead(sweep: Sweep, guard: Guard, mut recorder: Recorder, floors: &[Floor], js
     let plan = &sweep.plan;
     let left = plan.turns().filter(|turn| !sweep.history.is_done(turn));
     let bar = progress_bar(left.map(|turn| plan.expected_time(&turn[0])).sum());
-    let swept = sweep.run(|group, mut rivals| {
-        if sweep.history.has_row(&group.rivals[0].cell) {
-            recorder.writer.replace(&mut rivals)?;
+    let swept = sweep.run(|group, mut candidates| {
+        if sweep.history.has_row(&group.candidates[0].cell) {
+            recorder.writer.replace(&mut candidates)?;
         } else {
-            recorder.record(&mut rivals)?;
+            recorder.record(&mut candidates)?;
         }
-        for row in rivals.iter().map(|each| &each.row).filter(|row| row.is_fault()) {
+        for row in candidates.iter().map(|each| &each.row).filter(|row| row.is_fault()) {
             bar.suspend(|| tell(summary::fault(row)));
         }
         bar.set_message(format!(
             "{} of {} cells, at {} {}",
-            rivals.last().map_or(group.rivals[0].cell.number, |last| last.row.cell.number + 1),
-            plan.census.cells,
+            candidates.last().map_or(group.candidates[0].cell.number, |last| last.row.cell.number + 1),
+            plan.totals.cells,
             group.workload.collective,
             size::format(group.workload.bytes())
         ));

@@ -8,7 +8,7 @@ mod scalar;
 pub mod size;
 
 use names::named_enum;
-pub use product::ProductShape;
+pub use product::GemmShape;
 
 /// NCCL's limit, which is the native engine's too.
 pub const MAX_CHANNELS: u32 = 64;

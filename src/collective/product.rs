@@ -11,13 +11,13 @@ use crate::error::{Error, Result};
 /// An `m` by `k` matrix times a `k` by `n` one, in bf16. It is spelled `gemm:MxNxK`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct ProductShape {
+pub struct GemmShape {
     pub m: u32,
     pub n: u32,
     pub k: u32,
 }
 
-impl ProductShape {
+impl GemmShape {
     /// Up to this length, sums of the inputs that the check uses are exact in f32.
     pub const MAX_SIDE: u32 = 1 << 17;
     pub const ELEMENT_BYTES: u64 = 2;
@@ -35,13 +35,13 @@ impl ProductShape {
     }
 }
 
-impl fmt::Display for ProductShape {
+impl fmt::Display for GemmShape {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "gemm:{}x{}x{}", self.m, self.n, self.k)
     }
 }
 
-impl FromStr for ProductShape {
+impl FromStr for GemmShape {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
@@ -61,13 +61,13 @@ impl FromStr for ProductShape {
     }
 }
 
-impl From<ProductShape> for String {
-    fn from(shape: ProductShape) -> Self {
+impl From<GemmShape> for String {
+    fn from(shape: GemmShape) -> Self {
         shape.to_string()
     }
 }
 
-impl TryFrom<String> for ProductShape {
+impl TryFrom<String> for GemmShape {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self> {
@@ -82,9 +82,9 @@ mod tests {
     #[test]
     fn shapes_are_read_as_people_write_them() {
         for text in ["gemm:8192x64x1024", " GEMM : 8K X 64 x 1k", "gemm:8192×64×1024"] {
-            assert_eq!(text.parse::<ProductShape>().unwrap().to_string(), "gemm:8192x64x1024");
+            assert_eq!(text.parse::<GemmShape>().unwrap().to_string(), "gemm:8192x64x1024");
         }
-        let refusal = |text: &str| text.parse::<ProductShape>().unwrap_err().to_string();
+        let refusal = |text: &str| text.parse::<GemmShape>().unwrap_err().to_string();
         for text in ["gemm:1x2", "gemm:1x2x3x4", "conv:1x2x3", "gemm:ax2x3", "gemm:"] {
             assert!(refusal(text).contains("is not gemm:MxNxK"), "{text}");
         }

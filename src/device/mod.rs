@@ -19,7 +19,7 @@ pub use cpu::{Advance, Task};
 pub use marks::Marks;
 pub use memory::{Buffer, Handle, Memory, Reservation};
 pub use pattern::{Pattern, TALLIES};
-pub use product::Product;
+pub use product::Gemm;
 pub use reservation::Access;
 pub use stream::{Stream, Watch};
 

@@ -11,19 +11,19 @@ use half::bf16;
 
 use super::cuda::Multiplier;
 use super::{Advance, Buffer, Device, Marks, Pattern, Stream, Task};
-use crate::collective::ProductShape;
+use crate::collective::GemmShape;
 use crate::error::Result;
 
 /// The lengths of the inputs' tables. They are primes, so that rows differ in nearly every shape.
 const PERIODS: [usize; 2] = [31, 29];
-/// Its square times [`ProductShape::MAX_SIDE`] is below 2²⁴.
+/// Its square times [`GemmShape::MAX_SIDE`] is below 2²⁴.
 const LARGEST_INPUT: i8 = 7;
 /// On the host, lanes that share the worker get a turn after about this many multiplications.
 const TURN_LENGTH: usize = 4096;
 const START: usize = 0;
 const END: usize = 1;
 
-pub struct Product {
+pub struct Gemm {
     stream: Stream,
     matrices: Arc<Matrices>,
     expected: Pattern,
@@ -33,7 +33,7 @@ pub struct Product {
 }
 
 struct Matrices {
-    shape: ProductShape,
+    shape: GemmShape,
     a: Buffer,
     b: Buffer,
     c: Buffer,
@@ -48,9 +48,9 @@ pub struct Multiplied {
     pub first_wrong: Option<u64>,
 }
 
-impl Product {
+impl Gemm {
     /// It may wait for running kernels, since cuBLAS loads its own here.
-    pub fn new(device: &Device, shape: ProductShape) -> Result<Self> {
+    pub fn new(device: &Device, shape: GemmShape) -> Result<Self> {
         let mut stream = device.stream()?;
         let [a, b, c] = shape.matrix_bytes().map(|bytes| device.alloc(bytes));
         let matrices = Matrices { shape, a: a?, b: b?, c: c? };
@@ -78,7 +78,7 @@ impl Product {
         self.stream.synchronize()
     }
 
-    /// Queues a product that starts with [`Product::finish`], so that queueing it costs it no time.
+    /// Queues a product that starts with [`Gemm::finish`], so that queueing it costs it no time.
     pub fn queue_alone(&mut self) -> Result<()> {
         self.stream.hold()?;
         self.queue()
@@ -95,7 +95,7 @@ impl Product {
         let result = [(self.matrices.c.clone(), self.expected.clone(), 0)];
         let [wrong_elements, ..] = self.stream.compare(&result)?;
         let address = if wrong_elements > 0 { self.stream.first_difference(&result)? } else { None };
-        let first_wrong = address.map(|at| (at - self.matrices.c.address()) / ProductShape::ELEMENT_BYTES);
+        let first_wrong = address.map(|at| (at - self.matrices.c.address()) / GemmShape::ELEMENT_BYTES);
         let span_ns = self.marks.time_ns(START)..self.marks.time_ns(END);
         Ok(Multiplied { span_ns, wrong_elements, first_wrong })
     }
@@ -110,7 +110,7 @@ impl Product {
                 multiplier.queue(self.stream.cuda()?, *shape, [a, b, c].map(Buffer::address))?
             },
             None => {
-                self.stream.push(Arc::new(HostProduct { matrices: self.matrices.clone(), done: 0.into() }))?
+                self.stream.push(Arc::new(HostGemm { matrices: self.matrices.clone(), done: 0.into() }))?
             }
         }
         self.marks.queue(END, &mut self.stream)
@@ -123,7 +123,7 @@ fn input_table(period: usize) -> Vec<f32> {
 }
 
 /// The result's first columns, after which it repeats.
-fn result_table(shape: ProductShape, left: &[f32], right: &[f32]) -> Vec<f32> {
+fn result_table(shape: GemmShape, left: &[f32], right: &[f32]) -> Vec<f32> {
     fn line(table: &[f32], start: usize) -> impl Iterator<Item = &f32> {
         table.iter().cycle().skip(start % table.len())
     }
@@ -140,17 +140,17 @@ fn pattern(values: &[f32], stream: &mut Stream) -> Result<Pattern> {
     let bytes: Vec<u8> = values.iter().flat_map(|&value| bf16::from_f32(value).to_ne_bytes()).collect();
     let table = stream.device().alloc(bytes.len() as u64)?;
     stream.write(&table, &bytes)?;
-    Ok(Pattern { table, element_bytes: ProductShape::ELEMENT_BYTES, phase: 0, inverted: false })
+    Ok(Pattern { table, element_bytes: GemmShape::ELEMENT_BYTES, phase: 0, inverted: false })
 }
 
 /// The host's compute loop.
-struct HostProduct {
+struct HostGemm {
     matrices: Arc<Matrices>,
     /// Elements of the result.
     done: AtomicUsize,
 }
 
-impl Task for HostProduct {
+impl Task for HostGemm {
     fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
         let Matrices { shape, a, b, c } = &*self.matrices;
         let [m, n, k] = [shape.m, shape.n, shape.k].map(|side| side as usize);
@@ -179,7 +179,7 @@ mod tests {
 
     fn results_are_checked(device: &Device, shapes: &[[u32; 3]]) {
         for &[m, n, k] in shapes {
-            let mut product = Product::new(device, ProductShape { m, n, k }).unwrap();
+            let mut product = Gemm::new(device, GemmShape { m, n, k }).unwrap();
             product.poison().unwrap();
             assert_eq!(product.finish().unwrap().wrong_elements, u64::from(m * n));
             product.queue_alone().unwrap();
@@ -202,14 +202,14 @@ mod tests {
     #[test]
     #[ignore = "needs a GPU and cuBLAS"]
     fn a_gpu_multiplies_exactly() {
-        let shapes = [[8192, 8192, 8192], [33, 70, 5], [128, 128, ProductShape::MAX_SIDE], [4097, 1000, 777]];
+        let shapes = [[8192, 8192, 8192], [33, 70, 5], [128, 128, GemmShape::MAX_SIDE], [4097, 1000, 777]];
         results_are_checked(&Device::cuda(0).unwrap(), &shapes);
     }
 
     #[test]
     fn a_product_starts_at_another_streams_mark() {
         let device = Device::cpu();
-        let mut product = Product::new(&device, ProductShape { m: 8, n: 8, k: 8 }).unwrap();
+        let mut product = Gemm::new(&device, GemmShape { m: 8, n: 8, k: 8 }).unwrap();
         let marks = Marks::new(&device, 1).unwrap();
         marks.pass(0);
         marks.clear(0);

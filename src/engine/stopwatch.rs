@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::device::{Device, Marks, Product};
+use crate::device::{Device, Gemm, Marks};
 use crate::error::{Error, Result};
 
 const START: usize = 0;
@@ -49,7 +49,7 @@ impl Stopwatch {
     }
 
     /// Queues a product that starts when this does.
-    pub fn start_with(&self, product: &mut Product) -> Result<()> {
+    pub fn start_with(&self, product: &mut Gemm) -> Result<()> {
         product.queue_after(&self.marks, START)
     }
 }

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 
 use super::families::{Families, Series};
-use crate::run::{Engine, Row, Split, Venue};
+use crate::run::{Engine, Location, Row, Split};
 
 /// All pairs of 90 nodes. Of more, the slowest are kept.
 const MOST_PAIRS: usize = 4096;
 
 /// Each group's place, and its highest bus bandwidth in bytes a second. That is 0 while it has only faults.
 #[derive(Default)]
-pub struct GroupMetrics(BTreeMap<(Engine, Split, u32), (Venue, f64)>);
+pub struct GroupMetrics(BTreeMap<(Engine, Split, u32), (Location, f64)>);
 
 impl GroupMetrics {
     pub fn add(&mut self, row: &Row) {
@@ -18,7 +18,7 @@ impl GroupMetrics {
         let is_about_nodes = cell.ranks > 1 && (cell.split == Split::Node || cell.split.has_rounds());
         if is_about_nodes && (rate.is_some() || row.is_fault()) {
             let key = (cell.engine, cell.split, cell.group);
-            let (_, best) = self.0.entry(key).or_insert_with(|| (row.venue.clone(), 0.0));
+            let (_, best) = self.0.entry(key).or_insert_with(|| (row.location.clone(), 0.0));
             *best = best.max(rate.unwrap_or(0.0));
         }
     }
@@ -33,10 +33,10 @@ impl GroupMetrics {
             "The highest bus bandwidth of a node or one of its rails, alone or with its best partner.",
             &["engine", "split", "host", "rail"],
         );
-        for ((engine, split, _), (venue, rate)) in &self.0 {
+        for ((engine, split, _), (location, rate)) in &self.0 {
             let (split, rail) =
-                (split.to_string(), venue.rail.map(|rail| rail.to_string()).unwrap_or_default());
-            for node in &venue.nodes {
+                (split.to_string(), location.rail.map(|rail| rail.to_string()).unwrap_or_default());
+            for node in &location.nodes {
                 let best = series.at(&[engine.name(), &split, node, &rail]);
                 *best = best.max(*rate);
             }
@@ -51,8 +51,8 @@ impl GroupMetrics {
             &["engine", "split", "host", "peer"],
         );
         let mut pairs = BTreeMap::new();
-        for (&(engine, split, _), (venue, rate)) in &self.0 {
-            if let [host, peer] = &venue.nodes[..] {
+        for (&(engine, split, _), (location, rate)) in &self.0 {
+            if let [host, peer] = &location.nodes[..] {
                 let least = pairs.entry((engine, split, host, peer)).or_insert(*rate);
                 *least = least.min(*rate);
             }
@@ -80,7 +80,10 @@ mod tests {
             let row = measured(0, Vec::new()).row;
             Row {
                 cell: Cell { number: group, split: Split::Pairs, group, ..row.cell.clone() },
-                venue: Venue { nodes: nodes.map(|node| format!("n{node}")).into(), ..Venue::default() },
+                location: Location {
+                    nodes: nodes.map(|node| format!("n{node}")).into(),
+                    ..Location::default()
+                },
                 timing: Some(Timing::without_samples(if nodes[1] == 127 { 16.0 } else { 8.0 })),
                 ..row
             }

@@ -71,9 +71,9 @@ impl Exporters {
         self.endpoint.as_ref().map(Endpoint::address)
     }
 
-    /// Counts the rivals of a turn, which the writer has recorded. All the work is done when it returns.
-    pub fn record(&mut self, rivals: &[Measured]) {
-        rivals.iter().for_each(|measured| self.metrics.add_measured(measured));
+    /// Counts the candidates of a turn, which the writer has recorded. All the work is done when it returns.
+    pub fn record(&mut self, candidates: &[Measured]) {
+        candidates.iter().for_each(|measured| self.metrics.add_measured(measured));
         self.metrics.end_turn();
         self.publish();
     }

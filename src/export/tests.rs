@@ -27,9 +27,9 @@ fn start(manifest: Manifest, options: Options) -> (TempDir, RunWriter, Result<Ex
 /// Sweeps one cell, and returns its folder and the warnings.
 fn sweep(options: Options, traces: Vec<Trace>) -> (TempDir, Vec<String>) {
     let (dir, mut writer, exporters) = start(manifest(1), options);
-    let (mut exporters, mut rivals) = (exporters.unwrap(), [measured(0, traces)]);
-    writer.record(&mut rivals).unwrap();
-    exporters.record(&rivals);
+    let (mut exporters, mut candidates) = (exporters.unwrap(), [measured(0, traces)]);
+    writer.record(&mut candidates).unwrap();
+    exporters.record(&candidates);
     (dir, exporters.finish(&writer).unwrap())
 }
 
@@ -120,10 +120,11 @@ fn the_endpoint_follows_the_sweep_and_closes_with_it() {
     assert_eq!(sample(&get(address, "/metrics"), "collbench_cells_total", &["\"ok\""]), 0.0);
     assert!(get(address, "/other").starts_with("HTTP/1.0 404"));
 
-    let mut rivals = [measured(0, vec![Trace { dropped: 5, ..ring_trace(4, 2, 3) }]), measured(1, vec![])];
-    (rivals[1].row.status, rivals[1].row.timing) = (Status::Wrong, None);
-    writer.record(&mut rivals).unwrap();
-    exporters.record(&rivals);
+    let mut candidates =
+        [measured(0, vec![Trace { dropped: 5, ..ring_trace(4, 2, 3) }]), measured(1, vec![])];
+    (candidates[1].row.status, candidates[1].row.timing) = (Status::Wrong, None);
+    writer.record(&mut candidates).unwrap();
+    exporters.record(&candidates);
     let text = get(address, "/metrics");
     for (name, labels, value) in [
         ("running", &[][..], 1.0),
@@ -492,10 +493,10 @@ fn a_kernel_of_nccl_is_nowhere_called_moving() {
     for step in &mut trace.kernel {
         (step.sent, step.phase_ns) = (None, [0, 0, 0, 5000]);
     }
-    let (mut exporters, mut rivals) = (exporters.unwrap(), [measured(0, vec![trace])]);
-    rivals[0].row.cell.engine = Engine::Nccl;
-    writer.record(&mut rivals).unwrap();
-    exporters.record(&rivals);
+    let (mut exporters, mut candidates) = (exporters.unwrap(), [measured(0, vec![trace])]);
+    candidates[0].row.cell.engine = Engine::Nccl;
+    writer.record(&mut candidates).unwrap();
+    exporters.record(&candidates);
     exporters.finish(&writer).unwrap();
     let run = Run::open(dir.path()).unwrap();
     write_perfetto(&run, None, &dir.path().join("trace.json")).unwrap();

@@ -20,11 +20,11 @@ pub struct Launch {
     /// The best way to meet, since it gives a secret too.
     pub store: Option<Store>,
     /// The way to meet without a store.
-    pub venue: Option<Venue>,
+    pub rendezvous: Option<Rendezvous>,
 }
 
 #[derive(Debug, PartialEq)]
-pub enum Venue {
+pub enum Rendezvous {
     /// `HOST:PORT`
     Address(String),
     /// Process 0's host, with a port that follows from the job's identity.
@@ -43,8 +43,8 @@ impl Launch {
     }
 
     pub fn by_hand(process: u32, processes: u32) -> Self {
-        let (identity, store, venue) = Default::default();
-        Self { launcher: "hand", process, processes, identity, is_on_one_host: false, store, venue }
+        let (identity, store, rendezvous) = Default::default();
+        Self { launcher: "hand", process, processes, identity, is_on_one_host: false, store, rendezvous }
     }
 
     /// `names` are the variables of the number, the count, and the count on this host.
@@ -91,7 +91,7 @@ fn torchrun(variable: Variables) -> Result<Option<Launch>> {
     if variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|text| text.eq_ignore_ascii_case("true")) {
         launch.store = address.map(|address| Store::Torch { address });
     } else {
-        launch.venue = address.map(Venue::Address);
+        launch.rendezvous = address.map(Rendezvous::Address);
     }
     Ok(Some(launch))
 }
@@ -101,7 +101,7 @@ fn open_mpi(variable: Variables) -> Result<Option<Launch>> {
     let Some(mut launch) = Launch::counted("Open MPI", variable, names)? else { return Ok(None) };
     launch.identity = identity(variable, &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
     launch.store = Some(Store::Pmix);
-    launch.venue = first_host(&launch, variable, "SLURM_JOB_NODELIST")?;
+    launch.rendezvous = first_host(&launch, variable, "SLURM_JOB_NODELIST")?;
     Ok(Some(launch))
 }
 
@@ -134,7 +134,7 @@ fn srun(variable: Variables) -> Result<Option<Launch>> {
     let Some(mut launch) = Launch::counted("srun", variable, names)? else { return Ok(None) };
     launch.identity = identity(variable, &["SLURM_JOB_UID", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
     launch.store = pmi_store(variable).or(variable("PMIX_RANK").map(|_| Store::Pmix));
-    launch.venue = first_host(&launch, variable, "SLURM_STEP_NODELIST")?;
+    launch.rendezvous = first_host(&launch, variable, "SLURM_STEP_NODELIST")?;
     Ok(Some(launch))
 }
 
@@ -161,15 +161,15 @@ fn pmi_store(variable: Variables) -> Option<Store> {
     Some(Store::Pmi { descriptor: variable("PMI_FD")?.parse().ok()? })
 }
 
-fn first_host(launch: &Launch, variable: Variables, list: &str) -> Result<Option<Venue>> {
+fn first_host(launch: &Launch, variable: Variables, list: &str) -> Result<Option<Rendezvous>> {
     if launch.is_on_one_host {
-        return Ok(Some(Venue::Host("127.0.0.1".into())));
+        return Ok(Some(Rendezvous::Host("127.0.0.1".into())));
     }
     let first = |text: String| {
         hostlist::first(&text)
             .ok_or_else(|| Error::invalid(list, format!("{text:.60?} is not a list of hosts")))
     };
-    Ok(variable(list).map(first).transpose()?.map(Venue::Host))
+    Ok(variable(list).map(first).transpose()?.map(Rendezvous::Host))
 }
 
 fn identity(variable: Variables, names: &[&str]) -> String {
@@ -234,13 +234,14 @@ mod tests {
 
     #[test]
     fn each_launcher_says_where_to_meet() {
-        let ways = |environment: &str| detect(environment).unwrap().map(|it| (it.store, it.venue)).unwrap();
-        let first_node = || Some(Venue::Host("gpu08".into()));
+        let ways =
+            |environment: &str| detect(environment).unwrap().map(|it| (it.store, it.rendezvous)).unwrap();
+        let first_node = || Some(Rendezvous::Host("gpu08".into()));
         assert_eq!(ways(STEP), (None, first_node()));
         assert_eq!(ways(&format!("{STEP} PMIX_RANK=1")), (Some(Store::Pmix), first_node()));
         assert_eq!(ways(&format!("{STEP} PMI_FD=9")), (Some(Store::Pmi { descriptor: 9 }), first_node()));
         let torch = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=29500";
-        assert_eq!(ways(torch), (None, Some(Venue::Address("[::1]:29500".into()))));
+        assert_eq!(ways(torch), (None, Some(Rendezvous::Address("[::1]:29500".into()))));
         let store = Store::Torch { address: "[::1]:29500".into() };
         assert_eq!(ways(&format!("{torch} TORCHELASTIC_USE_AGENT_STORE=True")), (Some(store), None));
     }

@@ -9,7 +9,7 @@ use socket2::{Domain, Socket, Type};
 use super::control_thread::{ControlThread, Terms};
 use super::handshake::Key;
 use super::interface::Interface;
-use super::launcher::{Launch, MAX_PROCESSES, Venue, check_numbers, with_port};
+use super::launcher::{Launch, MAX_PROCESSES, Rendezvous, check_numbers, with_port};
 use super::secret::random;
 use super::store::Store;
 use crate::error::{Error, Result};
@@ -75,7 +75,7 @@ impl Meeting {
                 return Err(Error::invalid("--rendezvous", "it needs --rank and --world, or a launcher"));
             }
             (Some(launch), Some(address)) => {
-                Some(Launch { store: None, venue: Some(Venue::Address(address.clone())), ..launch })
+                Some(Launch { store: None, rendezvous: Some(Rendezvous::Address(address.clone())), ..launch })
             }
             (launch, None) => launch,
         };
@@ -92,9 +92,9 @@ impl Meeting {
                 outcome => return outcome,
             }
         }
-        let addresses = match &launch.venue {
-            Some(Venue::Address(address)) => vec![address.clone()],
-            Some(Venue::Host(host)) => {
+        let addresses = match &launch.rendezvous {
+            Some(Rendezvous::Address(address)) => vec![address.clone()],
+            Some(Rendezvous::Host(host)) => {
                 derived_ports(&launch.identity).map(|port| with_port(host, port)).collect()
             }
             None => return Err(nowhere_to_meet(launch, notice)),

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::Timing;
 use super::results::{decimal, read_timing};
 use super::table::Line;
-use crate::collective::ProductShape;
+use crate::collective::GemmShape;
 use crate::error::Result;
 
 /// They end the lines of a sweep with `--overlap`, and of no other.
@@ -27,7 +27,7 @@ pub const COLUMNS: [&str; 13] = [
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Overlap {
-    pub shape: ProductShape,
+    pub shape: GemmShape,
     /// Only `ok` rows have them.
     pub times: Option<OverlapTimes>,
 }

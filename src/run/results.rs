@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use super::overlap::{self, Overlap};
 use super::table::{self, Line};
-use super::{Buffers, Cell, Row, Status, Timing, Used, Venue};
+use super::{Buffers, Cell, Location, Row, Status, Timing, Used};
 use crate::collective::names::nearest;
 use crate::collective::{Collective, DataType};
 use crate::error::Result;
@@ -39,7 +39,7 @@ const OUTCOME_COLUMNS: [&str; 22] = [
 ];
 
 /// The last columns of a sweep with `--split`.
-const VENUE_COLUMNS: [&str; 4] = ["round", "rail", "hosts", "lost_hosts"];
+const LOCATION_COLUMNS: [&str; 4] = ["round", "rail", "hosts", "lost_hosts"];
 
 impl Cell {
     /// The names that columns, metric labels and span attributes give to what was asked for.
@@ -95,7 +95,7 @@ impl Cell {
 
 pub fn write_header(out: &mut Vec<u8>, has_overlap: bool, is_split: bool) -> Result<()> {
     let overlap = overlap::COLUMNS.into_iter().filter(|_| has_overlap);
-    let optional = overlap.chain(VENUE_COLUMNS.into_iter().filter(|_| is_split));
+    let optional = overlap.chain(LOCATION_COLUMNS.into_iter().filter(|_| is_split));
     table::write_line(out, ["cell"].into_iter().chain(Cell::AXES).chain(OUTCOME_COLUMNS).chain(optional))
 }
 
@@ -127,12 +127,12 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         note(used.tuner.as_deref().unwrap_or_default()),
     ];
     let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
-    let Venue { round, rail, nodes, lost } = &row.venue;
-    let venue = (!nodes.is_empty())
+    let Location { round, rail, nodes, lost } = &row.location;
+    let location = (!nodes.is_empty())
         .then(|| [spell(*round, ""), spell(*rail, ""), note(&nodes.join(" ")), note(&lost.join(" "))]);
     table::write_line(
         out,
-        fields.chain(row.overlap.iter().flat_map(Overlap::fields)).chain(venue.into_iter().flatten()),
+        fields.chain(row.overlap.iter().flat_map(Overlap::fields)).chain(location.into_iter().flatten()),
     )
 }
 
@@ -200,7 +200,7 @@ fn unknown_columns(line: &Line) -> Option<String> {
             .chain(Cell::AXES)
             .chain(OUTCOME_COLUMNS)
             .chain(overlap::COLUMNS)
-            .chain(VENUE_COLUMNS)
+            .chain(LOCATION_COLUMNS)
     };
     let describe = |name: &str| match nearest(name, known().filter(|column| !line.has_column(column))) {
         Some(meant) => format!("`{name}` (did you mean `{meant}`?)"),
@@ -233,7 +233,7 @@ fn read_row(line: &Line, position: u32) -> Result<Row> {
     let trace_id = line.optional::<String>("trace_id")?.map(|text| u128::from_str_radix(&text, 16));
     Ok(Row {
         cell: read_cell(line, position)?,
-        venue: read_venue(line)?,
+        location: read_location(line)?,
         shared_gpu: read_flag(line, "shared_gpu")?,
         virtual_nodes: read_flag(line, "virtual_nodes")?,
         used: read_used(line)?,
@@ -251,11 +251,11 @@ fn read_note(line: &Line, column: &str) -> Result<String> {
     Ok(note.strip_prefix('\'').filter(|rest| is_formula(rest)).map_or(note.clone(), str::to_owned))
 }
 
-fn read_venue(line: &Line) -> Result<Venue> {
+fn read_location(line: &Line) -> Result<Location> {
     let names =
         |column| read_note(line, column).map(|text| text.split_whitespace().map(String::from).collect());
     let (round, rail) = (line.optional("round")?, line.optional("rail")?);
-    Ok(Venue { round, rail, nodes: names("hosts")?, lost: names("lost_hosts")? })
+    Ok(Location { round, rail, nodes: names("hosts")?, lost: names("lost_hosts")? })
 }
 
 fn read_flag(line: &Line, column: &str) -> Result<bool> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Overlap, Split, Venue};
+use super::{Location, Overlap, Split};
 use crate::collective::names::named_enum;
 use crate::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 
@@ -49,7 +49,7 @@ pub struct Cell {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Row {
     pub cell: Cell,
-    pub venue: Venue,
+    pub location: Location,
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub used: Used,

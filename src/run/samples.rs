@@ -58,7 +58,7 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
     let (protocol, transport) = (Protocol::Ll, Transport::Tcp);
     let row = Row {
         cell,
-        venue: Default::default(),
+        location: Default::default(),
         shared_gpu: false,
         virtual_nodes: true,
         used: Used {

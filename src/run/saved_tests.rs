@@ -154,11 +154,11 @@ fn joined_tables_keep_their_hosts_apart() {
 #[test]
 fn a_note_stays_text_in_a_spreadsheet() {
     let dir = tempfile::tempdir().unwrap();
-    let mut rivals = [measured(0, vec![])];
-    rivals[0].row.note = "=1+1.xml is not for this size".into();
-    RunWriter::create(dir.path(), manifest(1)).unwrap().record(&mut rivals).unwrap();
+    let mut candidates = [measured(0, vec![])];
+    candidates[0].row.note = "=1+1.xml is not for this size".into();
+    RunWriter::create(dir.path(), manifest(1)).unwrap().record(&mut candidates).unwrap();
     assert!(std::fs::read_to_string(dir.path().join(RESULTS_FILE)).unwrap().contains(",'=1+1.xml"));
-    assert_eq!(Run::open(dir.path()).unwrap().rows[0].note, rivals[0].row.note);
+    assert_eq!(Run::open(dir.path()).unwrap().rows[0].note, candidates[0].row.note);
 }
 
 #[test]

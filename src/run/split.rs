@@ -34,7 +34,7 @@ pub enum Split {
 
 /// Where a group ran. It is empty for a job that is one communicator.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Venue {
+pub struct Location {
     /// Only pairs have rounds.
     pub round: Option<u32>,
     /// The position of its ranks on their nodes, if the split is by that.

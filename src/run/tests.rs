@@ -7,8 +7,8 @@ use super::samples::{manifest, measured, ring_trace};
 use super::*;
 use crate::error::{Error, Result};
 
-fn write_run(dir: &Path, rivals: &mut [Measured]) {
-    RunWriter::create(dir, manifest(rivals.len() as u32)).unwrap().record(rivals).unwrap();
+fn write_run(dir: &Path, candidates: &mut [Measured]) {
+    RunWriter::create(dir, manifest(candidates.len() as u32)).unwrap().record(candidates).unwrap();
 }
 
 fn text(dir: &Path, name: &str) -> String {
@@ -25,23 +25,23 @@ fn refusal<T>(result: Result<T>) -> String {
 #[test]
 fn rows_and_events_come_back_unchanged() {
     let dir = tempfile::tempdir().unwrap();
-    let mut rivals = [measured(0, vec![ring_trace(4, 2, 3), ring_trace(4, 1, 5)]), measured(1, vec![])];
-    let skipped = &mut rivals[1].row;
+    let mut candidates = [measured(0, vec![ring_trace(4, 2, 3), ring_trace(4, 1, 5)]), measured(1, vec![])];
+    let skipped = &mut candidates[1].row;
     (skipped.status, skipped.used, skipped.timing, skipped.wrong) =
         (Status::Skipped, Used::default(), None, None);
     (skipped.cell.protocol, skipped.cell.op, skipped.cell.root) = (None, None, Some(3));
     skipped.note = "no \"tree\", sorry".into();
-    write_run(dir.path(), &mut rivals);
+    write_run(dir.path(), &mut candidates);
 
     let run = Run::open(dir.path()).unwrap();
-    assert_eq!(run.rows, [rivals[0].row.clone(), rivals[1].row.clone()]);
+    assert_eq!(run.rows, [candidates[0].row.clone(), candidates[1].row.clone()]);
     assert_eq!(run.rows[0].trace_id, Some(run.info.trace_id(0, 0, 0)));
     assert_eq!(run.rows[1].trace_id, None);
     let traces: Vec<_> = run.operations().unwrap().map(|operation| operation.unwrap().trace).collect();
-    assert_eq!(traces, rivals[0].traces);
+    assert_eq!(traces, candidates[0].traces);
     let mut totals = Vec::new();
     run.for_each_step_total(|total| totals.push(total)).unwrap();
-    assert_eq!(totals, steps::summarise(&rivals[0].row.cell, &rivals[0].traces));
+    assert_eq!(totals, steps::summarise(&candidates[0].row.cell, &candidates[0].traces));
 }
 
 #[test]

@@ -112,10 +112,10 @@ impl RunWriter {
         })
     }
 
-    /// Stores the rivals of one size, and gives each traced row its `trace_id`.
-    pub fn record(&mut self, rivals: &mut [Measured]) -> Result<()> {
+    /// Stores the candidates of one size, and gives each traced row its `trace_id`.
+    pub fn record(&mut self, candidates: &mut [Measured]) -> Result<()> {
         let mut encoded = Encoded::default();
-        rivals.iter_mut().try_for_each(|measured| self.encode(measured, &mut encoded))?;
+        candidates.iter_mut().try_for_each(|measured| self.encode(measured, &mut encoded))?;
         // Rows go last, so that whoever sees a row finds its steps.
         self.events.append(&encoded.frames)?;
         self.steps.append(&encoded.totals)?;

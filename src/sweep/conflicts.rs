@@ -1,6 +1,6 @@
 //! Warnings about settings that contradict an axis. The axis wins.
 
-use super::{Contender, Request};
+use super::{AlgorithmChoice, Request};
 use crate::collective::Protocol;
 use crate::error::Result;
 use crate::run::Engine;
@@ -35,9 +35,10 @@ impl Request {
         let restrictions = self.collectives.iter().map(|&collective| Restriction::read(settings, collective));
         let restrictions = restrictions.collect::<Result<Vec<_>>>()?;
         let named =
-            self.algorithms.iter().flatten().filter(|contender| !matches!(contender, Contender::Auto));
-        let named =
-            Vec::from_iter(named.map(Contender::name).chain(self.files.first().map(|_| "msccl".into())));
+            self.algorithms.iter().flatten().filter(|choice| !matches!(choice, AlgorithmChoice::Auto));
+        let named = Vec::from_iter(
+            named.map(AlgorithmChoice::name).chain(self.files.first().map(|_| "msccl".into())),
+        );
         let is_excluded = |name: &&String| restrictions.iter().any(|open| !open.allows_named(name));
         check(settings::ALGO, "algorithms", names(named.iter().filter(is_excluded)));
         // The algorithm `auto` takes no protocol from the axis.

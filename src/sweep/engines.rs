@@ -1,6 +1,6 @@
 //! `--engine auto`: the native engine, and NCCL too where it can run.
 
-use super::{Contender, Layout, Request, TraceMode, rdma};
+use super::{AlgorithmChoice, Layout, Request, TraceMode, rdma};
 use crate::collective::Backend;
 use crate::engine::nccl::{self, Feature, Library};
 use crate::error::{Error, Result};
@@ -26,12 +26,13 @@ impl Request {
         layout: &Layout,
         intent: Intent,
     ) -> Result<Option<String>> {
-        let ranks_per_gpu = (layout.backend == Backend::Cuda).then_some(layout.seating.ranks_per_gpu);
+        let ranks_per_gpu = (layout.backend == Backend::Cuda).then_some(layout.colocation.ranks_per_gpu);
         let notice = self.choose_among(processes, ranks_per_gpu, intent, Library::find)?;
         if self.all_algorithms && self.engines.contains(&Engine::Nccl) {
             let algorithms = self.algorithms.get_or_insert_default();
-            let named = Vec::from_iter(algorithms.iter().map(Contender::name));
-            algorithms.extend(Contender::NCCL_ONLY.into_iter().filter(|each| !named.contains(&each.name())));
+            let named = Vec::from_iter(algorithms.iter().map(AlgorithmChoice::name));
+            algorithms
+                .extend(AlgorithmChoice::NCCL_ONLY.into_iter().filter(|each| !named.contains(&each.name())));
         }
         Ok(notice)
     }
@@ -101,8 +102,8 @@ impl Request {
     /// A flag that shows the sweep to be about the native engine, although NCCL may be named beside it.
     fn flag_for_native_in_auto(&self, intent: Intent) -> Option<&'static str> {
         let is_flag = |name| self.settings.get(name).is_some_and(|setting| setting.origin.starts_with("--"));
-        let nccl_has = |contender: &Contender| match contender {
-            Contender::BuiltIn(algorithm) => algorithm.name().parse::<nccl::Algorithm>().is_ok(),
+        let nccl_has = |choice: &AlgorithmChoice| match choice {
+            AlgorithmChoice::BuiltIn(algorithm) => algorithm.name().parse::<nccl::Algorithm>().is_ok(),
             _ => true,
         };
         first_given([
@@ -220,7 +221,8 @@ mod tests {
             request.settings.set(name, "file", origin);
             request
         };
-        let only = |algorithm| Request { algorithms: Some(vec![Contender::BuiltIn(algorithm)]), ..plain() };
+        let only =
+            |algorithm| Request { algorithms: Some(vec![AlgorithmChoice::BuiltIn(algorithm)]), ..plain() };
         for (request, flag) in [
             (Request { transport: Some(Transport::Tcp), ..plain() }, "--transport"),
             (

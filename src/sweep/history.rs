@@ -46,7 +46,7 @@ impl History {
     }
 
     pub fn is_done(&self, turn: &[Group]) -> bool {
-        let mut cells = turn.iter().flat_map(|group| &group.rivals).map(|planned| &planned.cell);
+        let mut cells = turn.iter().flat_map(|group| &group.candidates).map(|planned| &planned.cell);
         cells.all(|cell| self.has_row(cell) && !self.unmeasured.contains(&cell.number))
     }
 

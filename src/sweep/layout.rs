@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::Request;
+use super::overrides::Colocation;
 use super::request::Requirement;
-use super::steering::Seating;
 use crate::collective::Backend;
 use crate::comm::{MAX_RANKS, nodes_of};
 use crate::device::cuda::{Gpu, Uuid};
@@ -30,7 +30,7 @@ pub struct Layout {
     pub ranks: Vec<RankDevice>,
     /// For each of `devices`, how many ranks of any process take memory from it.
     pub sharing: Vec<u32>,
-    pub seating: Seating,
+    pub colocation: Colocation,
     pub nodes: u32,
     pub shared_gpu: bool,
     /// Whether some nodes are parts of one machine.
@@ -49,7 +49,7 @@ struct Stock {
 }
 
 /// A rank's process, and its GPU's ordinal there.
-type Seat = (u32, Option<u32>);
+type Assignment = (u32, Option<u32>);
 
 impl Layout {
     /// Every process calls this, with the job in which each is one rank.
@@ -57,32 +57,37 @@ impl Layout {
         let stocks =
             processes.agree(Stock::take(processes, request).map_err(|error| processes.blame(error)))?;
         check_backends(processes, &stocks)?;
-        let seats = seat(&stocks);
-        if seats.len() > MAX_RANKS as usize {
-            return Err(Error::Invalid(format!("{} ranks are over the limit of {MAX_RANKS}", seats.len())));
+        let assigned = assign(&stocks);
+        if assigned.len() > MAX_RANKS as usize {
+            return Err(Error::Invalid(format!(
+                "{} ranks are over the limit of {MAX_RANKS}",
+                assigned.len()
+            )));
         }
         // Ranks on the CPU take memory from their machine.
-        let device_of = |&(process, ordinal): &Seat| {
+        let device_of = |&(process, ordinal): &Assignment| {
             let stock = &stocks[process as usize];
             ordinal.map(|ordinal| stock.uuids()[ordinal as usize]).ok_or(stock.machine)
         };
-        let distinct: BTreeSet<_> = seats.iter().map(device_of).collect();
+        let distinct: BTreeSet<_> = assigned.iter().map(device_of).collect();
         let backend = if stocks[0].gpus.is_ok() { Backend::Cuda } else { Backend::Cpu };
-        let shared_gpu = backend == Backend::Cuda && distinct.len() < seats.len();
+        let shared_gpu = backend == Backend::Cuda && distinct.len() < assigned.len();
         if shared_gpu && request.requirements.contains(&Requirement::SeparateGpus) {
-            let cause = format!("{} ranks have {} GPUs", seats.len(), distinct.len());
+            let cause = format!("{} ranks have {} GPUs", assigned.len(), distinct.len());
             return Err(Error::invalid("--require separate-gpus", cause));
         }
 
-        let own: Vec<Seat> = seats.iter().copied().filter(|seat| seat.0 == processes.rank()).collect();
+        let own: Vec<Assignment> =
+            assigned.iter().copied().filter(|assign| assign.0 == processes.rank()).collect();
         let devices =
             processes.all_ok(open(processes, &own, request).map_err(|error| processes.blame(error)))?;
         let model = |device: &Device| (device.name(), device.gpu().map(|gpu| gpu.multiprocessors));
         let models = processes.all_gather(&Vec::from_iter(devices.iter().map(model)))?.concat();
         let (names, multiprocessors): (Vec<String>, Vec<Option<u32>>) = models.into_iter().unzip();
         let nics = processes.all_gather(&nics(&devices, request))?.concat();
-        let wiring = nodes_of(seats.iter().map(|seat| processes.member(seat.0).node), request.virtual_nodes)?;
-        let describe = |((&(process, ordinal), name), rank): ((&Seat, String), u32)| {
+        let wiring =
+            nodes_of(assigned.iter().map(|assign| processes.member(assign.0).node), request.virtual_nodes)?;
+        let describe = |((&(process, ordinal), name), rank): ((&Assignment, String), u32)| {
             let host = processes.member(process).host.clone();
             RankDevice {
                 rank,
@@ -93,20 +98,21 @@ impl Layout {
                 nic: nics[rank as usize].clone(),
             }
         };
-        let sharing =
-            |seat: &Seat| seats.iter().filter(|other| device_of(other) == device_of(seat)).count() as u32;
+        let sharing = |assign: &Assignment| {
+            assigned.iter().filter(|other| device_of(other) == device_of(assign)).count() as u32
+        };
         let mut on_node: BTreeMap<_, u32> = BTreeMap::new();
-        seats.iter().zip(0..).for_each(|(seat, rank)| {
-            *on_node.entry((wiring.node_of(rank), device_of(seat))).or_default() += 1
+        assigned.iter().zip(0..).for_each(|(assign, rank)| {
+            *on_node.entry((wiring.node_of(rank), device_of(assign))).or_default() += 1
         });
         let machines: BTreeSet<u32> = stocks.iter().map(|stock| stock.machine).collect();
         let fallback = stocks[0].gpus.as_ref().err().filter(|_| request.backend.is_none());
         Ok(Self {
             backend,
             devices,
-            ranks: seats.iter().zip(names).zip(0..).map(describe).collect(),
+            ranks: assigned.iter().zip(names).zip(0..).map(describe).collect(),
             sharing: own.iter().map(sharing).collect(),
-            seating: Seating {
+            colocation: Colocation {
                 ranks_per_gpu: on_node
                     .values()
                     .filter(|_| backend == Backend::Cuda)
@@ -124,7 +130,7 @@ impl Layout {
                 .into_iter()
                 .chain(crowding(processes))
                 .collect(),
-            warnings: Vec::from_iter(unused(&stocks, &seats).map(|(process, count)| {
+            warnings: Vec::from_iter(unused(&stocks, &assigned).map(|(process, count)| {
                 let host = &processes.member(process).host;
                 format!("{count} GPUs that the job can see have no rank, the first on {host}")
             })),
@@ -184,13 +190,13 @@ fn check_backends(processes: &Job, stocks: &[Stock]) -> Result<()> {
     }
 }
 
-/// Every rank's seat. The processes of a machine that see the same GPUs divide them, in order.
-fn seat(stocks: &[Stock]) -> Vec<Seat> {
+/// Every rank's device. The processes of a machine that see the same GPUs divide them, in order.
+fn assign(stocks: &[Stock]) -> Vec<Assignment> {
     let mut sharers: BTreeMap<_, Vec<usize>> = BTreeMap::new();
     for (process, stock) in stocks.iter().enumerate() {
         sharers.entry((stock.machine, stock.uuids())).or_default().push(process);
     }
-    let mut seats = Vec::new();
+    let mut assigned = Vec::new();
     for ((_, uuids), processes) in sharers {
         let gpus = uuids.len();
         let share = |at: usize| ((at + 1) * gpus / processes.len() - at * gpus / processes.len()).max(1);
@@ -204,16 +210,16 @@ fn seat(stocks: &[Stock]) -> Vec<Seat> {
             .flat_map(|(process, count)| vec![process; count])
             .collect();
         let ordinal = |at: usize| (gpus > 0).then(|| (at * gpus.min(owners.len()) / owners.len()) as u32);
-        seats.extend(owners.iter().enumerate().map(|(at, &process)| (process as u32, ordinal(at))));
+        assigned.extend(owners.iter().enumerate().map(|(at, &process)| (process as u32, ordinal(at))));
     }
-    seats.sort_unstable();
-    seats
+    assigned.sort_unstable();
+    assigned
 }
 
 /// The first process that sees a GPU which has no rank, and how many such GPUs there are.
-fn unused(stocks: &[Stock], seats: &[Seat]) -> Option<(u32, usize)> {
-    let uuid = |&(process, ordinal): &Seat| Some(&stocks[process as usize].uuids()[ordinal? as usize]);
-    let used: BTreeSet<&Uuid> = seats.iter().filter_map(uuid).collect();
+fn unused(stocks: &[Stock], assigned: &[Assignment]) -> Option<(u32, usize)> {
+    let uuid = |&(process, ordinal): &Assignment| Some(&stocks[process as usize].uuids()[ordinal? as usize]);
+    let used: BTreeSet<&Uuid> = assigned.iter().filter_map(uuid).collect();
     let idle: BTreeSet<&Uuid> =
         stocks.iter().flat_map(Stock::uuids).filter(|uuid| !used.contains(uuid)).collect();
     let first = stocks.iter().position(|stock| stock.uuids().iter().any(|uuid| idle.contains(uuid)))?;
@@ -238,14 +244,14 @@ fn nics(devices: &[Device], request: &Request) -> Vec<Option<String>> {
     devices.iter().map(|device| by_gpu.as_ref()?.get(device.ordinal()? as usize)?.clone()).collect()
 }
 
-fn open(processes: &Job, seats: &[Seat], request: &Request) -> Result<Vec<Device>> {
+fn open(processes: &Job, assigned: &[Assignment], request: &Request) -> Result<Vec<Device>> {
     let own = processes.member(processes.rank());
     // Before any buffer is allocated, so that the node's other processes can address them all.
     if processes.members().any(|other| other.node == own.node && other.process != own.process) {
         ipc::start()?;
     }
     let host = request.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
-    seats
+    assigned
         .iter()
         .enumerate()
         .map(|(at, (_, ordinal))| ordinal.map_or(Ok(host.for_local_rank(at)), Device::cuda))
@@ -267,16 +273,16 @@ mod tests {
     }
 
     /// Each rank as `process:ordinal`.
-    fn seating(stocks: &[Stock]) -> String {
-        let show = |(process, ordinal): Seat| {
+    fn colocation(stocks: &[Stock]) -> String {
+        let show = |(process, ordinal): Assignment| {
             format!("{process}:{}", ordinal.map_or("cpu".into(), |it| it.to_string()))
         };
-        Vec::from_iter(seat(stocks).into_iter().map(show)).join(" ")
+        Vec::from_iter(assign(stocks).into_iter().map(show)).join(" ")
     }
 
     #[test]
     fn a_nodes_processes_divide_its_gpus() {
-        for (processes, seats) in [
+        for (processes, assigned) in [
             (&[(0, 0..2, None), (1, 2..6, None)][..], "0:0 0:1 1:0 1:1 1:2 1:3"),
             (&[(0, 0..4, None), (1, 4..5, None), (0, 0..4, None), (0, 0..4, None)], "0:0 1:0 2:1 3:2 3:3"),
             (&[(0, 0..1, None), (0, 1..2, None)], "0:0 1:0"),
@@ -284,7 +290,7 @@ mod tests {
             (&[(0, 0..0, None), (0, 0..0, Some(2))], "0:cpu 1:cpu 1:cpu"),
         ] {
             let stocks = stocks(processes);
-            assert_eq!((seating(&stocks).as_str(), unused(&stocks, &seat(&stocks))), (seats, None));
+            assert_eq!((colocation(&stocks).as_str(), unused(&stocks, &assign(&stocks))), (assigned, None));
         }
     }
 
@@ -292,7 +298,7 @@ mod tests {
     fn gpus_without_a_rank_are_counted() {
         let stocks = stocks(&[(0, 0..1, Some(1)), (1, 8..16, Some(1)), (1, 8..16, Some(1))]);
         assert_eq!(
-            (seating(&stocks).as_str(), unused(&stocks, &seat(&stocks))),
+            (colocation(&stocks).as_str(), unused(&stocks, &assign(&stocks))),
             ("0:0 1:0 2:1", Some((1, 6)))
         );
     }

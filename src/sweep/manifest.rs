@@ -58,7 +58,7 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         topologies: sweep.topologies.clone(),
         settings: plan.request.settings.iter().map(setting).collect(),
         labels,
-        cells: plan.census.cells,
+        cells: plan.totals.cells,
         shared_gpu: plan.shared_gpu,
         virtual_nodes: plan.virtual_nodes,
     })

@@ -1,9 +1,9 @@
-//! The three passes over a group of rivals, as one rank runs them: check, time and trace.
+//! The three passes over a group of candidates, as one rank runs them: check, time and trace.
 //!
 //! Every step ends with the ranks sharing what they saw. So they all take the same decisions, and a rank that
 //! has failed is never waited for.
 
-mod beside;
+mod overlap;
 mod tracing_cost;
 mod trend;
 
@@ -12,13 +12,13 @@ use std::time::Duration;
 use tracing_cost::{Comparisons, Turn};
 use trend::Trends;
 
-use super::company::Company;
+use super::lockstep::Lockstep;
 use super::plan::Planned;
-use super::station::{Order, Reply};
-use super::stations::Stations;
+use super::runner::{Order, Reply};
+use super::runners::Runners;
 use super::statistics::{self, MIN_SAMPLES};
 use super::workload::{FINDINGS, Workload};
-use super::{Contender, Group, Plan, TraceMode};
+use super::{AlgorithmChoice, Group, Plan, TraceMode};
 use crate::engine::Report;
 use crate::error::{Error, Result};
 use crate::event::Trace;
@@ -37,8 +37,8 @@ const QUOTED_RANKS: usize = 8;
 pub struct Measurer<'a> {
     plan: &'a Plan,
     job: &'a Job,
-    stations: Stations<'a>,
-    company: Company<'a>,
+    runners: Runners<'a>,
+    lockstep: Lockstep<'a>,
     /// Counts the times that inputs have been made.
     salt: u64,
     comparisons: Comparisons,
@@ -46,7 +46,7 @@ pub struct Measurer<'a> {
 }
 
 /// A cell that has passed its check.
-struct Rival<'a> {
+struct Candidate<'a> {
     planned: &'a Planned,
     batch_length: u64,
     /// Whether several operations fit in the time of a sample.
@@ -61,14 +61,14 @@ struct Rival<'a> {
 type Mishap = (usize, Error);
 
 impl<'a> Measurer<'a> {
-    pub fn new(stations: Stations<'a>, company: Company<'a>) -> Self {
-        let comparisons = Comparisons::new(stations.plan.census.cells);
+    pub fn new(runners: Runners<'a>, lockstep: Lockstep<'a>) -> Self {
+        let comparisons = Comparisons::new(runners.plan.totals.cells);
         Self {
             comparisons,
-            plan: stations.plan,
-            job: stations.job,
-            stations,
-            company,
+            plan: runners.plan,
+            job: runners.job,
+            runners,
+            lockstep,
             salt: 0,
             trends: Trends::default(),
         }
@@ -84,15 +84,15 @@ impl<'a> Measurer<'a> {
     ) -> (Vec<Measured>, Result<()>) {
         let plan = self.plan;
         let blank = |planned: &Planned| blank(plan, group, planned, given_up(&planned.cell));
-        let mut measured: Vec<Measured> = group.rivals.iter().map(blank).collect();
-        self.company.begin();
+        let mut measured: Vec<Measured> = group.candidates.iter().map(blank).collect();
+        self.lockstep.begin();
         // The survivors start again on a new communicator, so that their samples are still interleaved.
         while let Err((at, error)) = self.attempt(group, &mut measured) {
             end(&mut measured[at], &error);
-            self.company.before_work();
-            let reconnected = self.stations.recover(&group.rivals[at]);
+            self.lockstep.before_work();
+            let reconnected = self.runners.recover(&group.candidates[at]);
             for (each, planned) in
-                measured.iter_mut().zip(&group.rivals).filter(|(each, _)| each.row.status == Status::Ok)
+                measured.iter_mut().zip(&group.candidates).filter(|(each, _)| each.row.status == Status::Ok)
             {
                 *each = blank(planned);
             }
@@ -110,43 +110,50 @@ impl<'a> Measurer<'a> {
 
     fn attempt(&mut self, group: &Group, measured: &mut [Measured]) -> Result<(), Mishap> {
         let workload = &group.workload;
-        let mut rivals = Vec::new();
-        for (at, planned) in group.rivals.iter().enumerate() {
+        let mut candidates = Vec::new();
+        for (at, planned) in group.candidates.iter().enumerate() {
             if measured[at].row.status == Status::Ok {
-                self.company.before_work();
+                self.lockstep.before_work();
                 match self.check(planned, workload, &mut measured[at].row) {
-                    Ok(rival) => rivals.extend(rival.map(|rival| (at, rival))),
+                    Ok(candidate) => candidates.extend(candidate.map(|candidate| (at, candidate))),
                     Err(error @ Error::Unsupported(_)) => end(&mut measured[at], &error),
                     Err(error) => return Err((at, error)),
                 }
             }
         }
-        self.sample_all(&mut rivals, measured)?;
-        for (at, rival) in rivals.iter().filter(|(_, rival)| self.plan.is_traced(rival.planned)) {
+        self.sample_all(&mut candidates, measured)?;
+        for (at, candidate) in
+            candidates.iter().filter(|(_, candidate)| self.plan.is_traced(candidate.planned))
+        {
             if measured[*at].row.status == Status::Ok {
-                self.company.before_work();
-                self.trace(rival, &mut measured[*at]).map_err(|error| (*at, error))?;
+                self.lockstep.before_work();
+                self.trace(candidate, &mut measured[*at]).map_err(|error| (*at, error))?;
             }
         }
-        let sound = rivals.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
-        let sound = sound.map(|(at, rival)| (*at, rival.planned)).collect();
+        let sound = candidates.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
+        let sound = sound.map(|(at, candidate)| (*at, candidate.planned)).collect();
         self.plan.product().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
     }
 
-    /// The second pass. `rivals` ascend by their position in `measured`.
-    fn sample_all(&mut self, rivals: &mut [(usize, Rival)], measured: &mut [Measured]) -> Result<(), Mishap> {
+    /// The second pass. `candidates` ascend by their position in `measured`.
+    fn sample_all(
+        &mut self,
+        candidates: &mut [(usize, Candidate)],
+        measured: &mut [Measured],
+    ) -> Result<(), Mishap> {
         let is_unfinished = |row: &Row| row.status == Status::Ok && row.timing.is_none();
         loop {
-            let unfinished = rivals.iter().map(|(at, _)| *at).filter(|&at| is_unfinished(&measured[at].row));
-            let Some(at) = self.company.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
-            let Ok(own) = rivals.binary_search_by_key(&at, |(at, _)| *at) else { continue };
-            let (rival, row) = (&mut rivals[own].1, &mut measured[at].row);
+            let unfinished =
+                candidates.iter().map(|(at, _)| *at).filter(|&at| is_unfinished(&measured[at].row));
+            let Some(at) = self.lockstep.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
+            let Ok(own) = candidates.binary_search_by_key(&at, |(at, _)| *at) else { continue };
+            let (candidate, row) = (&mut candidates[own].1, &mut measured[at].row);
             let outcome = match (row.status, row.timing) {
-                (Status::Ok, None) => self.sample(rival, row),
+                (Status::Ok, None) => self.sample(candidate, row),
                 // Another communicator needs more samples, and must find the network as busy as before.
                 (Status::Ok, Some(_)) => {
                     let salt = self.fresh_salt();
-                    self.time(rival.planned, Some(salt)).map(drop)
+                    self.time(candidate.planned, Some(salt)).map(drop)
                 }
                 _ => Ok(()),
             };
@@ -160,10 +167,10 @@ impl<'a> Measurer<'a> {
         planned: &'p Planned,
         workload: &Workload,
         row: &mut Row,
-    ) -> Result<Option<Rival<'p>>> {
+    ) -> Result<Option<Candidate<'p>>> {
         row.note = self.planted().join("; ");
-        self.stations.connect(planned)?;
-        let prepared = self.stations.prepare(planned, workload);
+        self.runners.connect(planned)?;
+        let prepared = self.runners.prepare(planned, workload);
         self.share(planned, prepared.map(|()| Reply::default()))?;
         let salt = self.fresh_salt();
         let replies = self.order(planned, Order::Check { salt })?;
@@ -183,7 +190,7 @@ impl<'a> Measurer<'a> {
         if batch_length > 1 || planned.cell.launch == Launch::Graph || traced {
             self.time(planned, None)?;
         }
-        Ok(Some(Rival {
+        Ok(Some(Candidate {
             planned,
             batch_length,
             is_quick,
@@ -204,8 +211,8 @@ impl<'a> Measurer<'a> {
 
         let mut notes = Vec::from_iter(note.clone());
         if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran < asked) {
-            notes.push(match planned.contender {
-                Contender::Auto => format!("auto takes {ran} of the {asked} channels that it may"),
+            notes.push(match planned.choice {
+                AlgorithmChoice::Auto => format!("auto takes {ran} of the {asked} channels that it may"),
                 _ => format!("this size fills {ran} of {asked} channels"),
             });
         }
@@ -213,15 +220,17 @@ impl<'a> Measurer<'a> {
             notes.push(format!("the engine raised {asked} channels to {ran}"));
         }
         let asked = &self.plan.request.channels;
-        if let (Contender::File(file), false) = (&planned.contender, asked.contains(&cell.channels)) {
+        if let (AlgorithmChoice::File(file), false) = (&planned.choice, asked.contains(&cell.channels)) {
             let asked = Vec::from_iter(asked.iter().flatten().map(u32::to_string)).join(",");
             notes.push(format!("the file needs {} channels, and {asked} were asked for", file.channels()));
         }
         if cell.engine == Engine::Native && cell.threads.is_some() && used.threads.is_none() {
             notes.push("the CPU has no thread blocks".into());
         }
-        let file =
-            used.algorithm.as_ref().and_then(|name| Contender::file_named(&self.plan.request.files, name));
+        let file = used
+            .algorithm
+            .as_ref()
+            .and_then(|name| AlgorithmChoice::file_named(&self.plan.request.files, name));
         if let Some((file, protocol)) = file.zip(used.protocol) {
             notes.extend(file.caveats(protocol, workload.bytes(), workload.dtype.bytes()));
         }
@@ -237,23 +246,24 @@ impl<'a> Measurer<'a> {
     }
 
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.
-    fn sample(&mut self, rival: &mut Rival, row: &mut Row) -> Result<()> {
-        let planned = rival.planned;
+    fn sample(&mut self, candidate: &mut Candidate, row: &mut Row) -> Result<()> {
+        let planned = candidate.planned;
         // Only a sample that may be the last needs inputs by which its output can be checked.
-        let salt = (rival.samples_us.len() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
+        let salt = (candidate.samples_us.len() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
         let elapsed = self.time(planned, salt)?;
-        let operations = rival.batch_length * u64::from(planned.cell.aggregate);
-        rival.spent += elapsed;
-        rival.samples_us.push(elapsed.as_secs_f64() * 1e6 / operations as f64);
-        if rival.samples_us.len() >= MIN_SAMPLES {
-            let timing = statistics::summarise(&rival.samples_us);
+        let operations = candidate.batch_length * u64::from(planned.cell.aggregate);
+        candidate.spent += elapsed;
+        candidate.samples_us.push(elapsed.as_secs_f64() * 1e6 / operations as f64);
+        if candidate.samples_us.len() >= MIN_SAMPLES {
+            let timing = statistics::summarise(&candidate.samples_us);
             let enough = statistics::is_precise(&timing)
-                || rival.spent >= self.plan.request.cell_time
-                || rival.samples_us.len() == MAX_SAMPLES;
+                || candidate.spent >= self.plan.request.cell_time
+                || candidate.samples_us.len() == MAX_SAMPLES;
             if enough && judge(&self.order(planned, Order::Verify)?, " in the last timed operation", row) {
                 // A time that the smaller sizes contradict is measured once more, and the second one stands.
-                if !rival.is_repeat && self.trends.contradict(&row.cell, timing.median_us) {
-                    (rival.samples_us, rival.spent, rival.is_repeat) = (Vec::new(), Duration::ZERO, true);
+                if !candidate.is_repeat && self.trends.contradict(&row.cell, timing.median_us) {
+                    (candidate.samples_us, candidate.spent, candidate.is_repeat) =
+                        (Vec::new(), Duration::ZERO, true);
                 } else {
                     row.timing = Some(timing);
                 }
@@ -263,9 +273,9 @@ impl<'a> Measurer<'a> {
     }
 
     /// The third pass.
-    fn trace(&mut self, rival: &Rival, measured: &mut Measured) -> Result<()> {
-        let planned = rival.planned;
-        let (warm_ups, operations) = if rival.is_quick { (1, TRACED_OPERATIONS) } else { (0, 1) };
+    fn trace(&mut self, candidate: &Candidate, measured: &mut Measured) -> Result<()> {
+        let planned = candidate.planned;
+        let (warm_ups, operations) = if candidate.is_quick { (1, TRACED_OPERATIONS) } else { (0, 1) };
         let turn = self.comparisons.turn(&planned.cell);
         let mut untraced = Vec::new();
         if turn == Some(Turn::Before) {
@@ -311,7 +321,7 @@ impl<'a> Measurer<'a> {
     fn traced_operation(&mut self, planned: &Planned) -> Result<(Duration, Trace)> {
         let salt = self.fresh_salt();
         let elapsed = self.time(planned, Some(salt))?;
-        let mut own = self.stations.obey(planned, Order::Trace);
+        let mut own = self.runners.obey(planned, Order::Trace);
         // Only rank 0 needs the others' steps, so they stay out of the round.
         let trace = own.as_mut().map(|reply| std::mem::take(&mut reply.trace)).unwrap_or_default();
         self.share(planned, own).map(|_| (elapsed, trace))
@@ -329,7 +339,7 @@ impl<'a> Measurer<'a> {
     }
 
     fn order(&mut self, planned: &Planned, order: Order) -> Result<Vec<Reply>> {
-        let own = self.stations.obey(planned, order);
+        let own = self.runners.obey(planned, order);
         self.share(planned, own)
     }
 
@@ -338,7 +348,7 @@ impl<'a> Measurer<'a> {
         let own = own.map_err(|error| match error {
             // A refusal leaves nobody waiting.
             Error::Unsupported(_) => (false, error),
-            _ => self.stations.abort(planned, error),
+            _ => self.runners.abort(planned, error),
         });
         let outcomes = self.job.all_gather(&own)?;
         match cause(&outcomes, self.plan.request.timeout) {
@@ -353,7 +363,7 @@ fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String
     let skip = planned.skip.clone().or(objection);
     let row = Row {
         cell: planned.cell.clone(),
-        venue: plan.team_of(group).map(|team| team.venue.clone()).unwrap_or_default(),
+        location: plan.subcomm_of(group).map(|subcomm| subcomm.location.clone()).unwrap_or_default(),
         shared_gpu: plan.shared_gpu,
         virtual_nodes: plan.virtual_nodes,
         used: Used::default(),
@@ -367,9 +377,9 @@ fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String
     Measured { row, traces: Vec::new(), tracing_cost: None }
 }
 
-/// The rows of rivals that `error` has kept from running.
+/// The rows of candidates that `error` has kept from running.
 pub fn abandoned(plan: &Plan, group: &Group, error: &Error) -> Vec<Measured> {
-    let mut rows = Vec::from_iter(group.rivals.iter().map(|planned| blank(plan, group, planned, None)));
+    let mut rows = Vec::from_iter(group.candidates.iter().map(|planned| blank(plan, group, planned, None)));
     rows.iter_mut().filter(|each| each.row.status == Status::Ok).for_each(|each| end(each, error));
     rows
 }

@@ -1,31 +1,31 @@
 //! The sweep: it plans cells, and then checks, times and traces each on all ranks.
 
 pub mod agreement;
-mod company;
 mod conflicts;
-mod divided;
 mod engines;
 mod expected;
 mod fault;
 mod history;
 pub mod inputs;
 mod layout;
+mod lockstep;
 mod manifest;
 mod matrix;
 mod measure;
 mod outline;
 mod overlap;
+mod overrides;
 pub mod perf;
 mod plan;
 pub mod rdma;
 mod recorder;
 mod request;
+mod runner;
+mod runners;
 mod setup;
+mod split_job;
 pub mod stages;
-mod station;
-mod stations;
 mod statistics;
-mod steering;
 mod tables;
 #[cfg(test)]
 mod tests;
@@ -37,14 +37,11 @@ mod workload;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use company::Company;
-use divided::Divided;
-#[cfg(test)]
-pub use divided::{DEFAULT_ROUNDS, Nodes, Team};
 pub use fault::Fault;
 pub use history::History;
 use inputs::InputFiles;
 pub use layout::Layout;
+use lockstep::Lockstep;
 pub use manifest::manifest;
 pub use matrix::Matrix;
 pub use measure::MAX_BATCH;
@@ -52,13 +49,16 @@ use measure::Measurer;
 use plan::{COPYING, Turn};
 pub use plan::{Group, Plan};
 pub use recorder::Recorder;
-pub use request::{Contender, Request, TraceMode};
+pub use request::{AlgorithmChoice, Request, TraceMode};
+use runner::{Runner, RunnerResources};
+use runners::Runners;
 pub use setup::Setup;
-use station::{Outfit, Station};
-use stations::Stations;
+use split_job::SplitJob;
+#[cfg(test)]
+pub use split_job::{DEFAULT_ROUNDS, Nodes, Subcomm};
 use tables::Tables;
 use timeline::Timeline;
-use worker::{Seat, Workers};
+use worker::{WorkerRank, Workers};
 
 use crate::collective::{Protocol, size};
 use crate::comm::Config;
@@ -90,13 +90,13 @@ pub struct Sweep {
 
 enum Ranks {
     Whole(Whole),
-    Divided(Box<Divided>),
+    SplitJob(Box<SplitJob>),
 }
 
 /// This process's ranks of a job that is one communicator.
 struct Whole {
     /// One for each rank. There are none if the plan has no native cell.
-    natives: Vec<Mutex<Station<Native>>>,
+    natives: Vec<Mutex<Runner<Native>>>,
     workers: Arc<Workers>,
     jobs: Vec<Job>,
 }
@@ -109,7 +109,7 @@ impl Sweep {
         processes.compare(&plan.facts())?;
         let input_files = inputs::gather(processes, &plan.request)?;
         processes.all_ok(check_memory(&plan, &layout).map_err(|error| processes.blame(error)))?;
-        let gpu = layout.devices[0].gpu().filter(|_| plan.census.needs_native());
+        let gpu = layout.devices[0].gpu().filter(|_| plan.totals.needs_native());
         let compiled = gpu.map(|gpu| precompile(&plan.kernels(), gpu.architecture)).transpose();
         processes.all_ok(compiled.map_err(|error| processes.blame(error)))?;
         let cublas = layout.devices[0].gpu().and(plan.product()).map(|_| Cublas::get()).transpose();
@@ -117,8 +117,8 @@ impl Sweep {
 
         let mut links = Vec::new();
         let (topologies, ranks) = if plan.request.is_split() {
-            let divided = Divided::new(&jobs, config);
-            (divided.survey(&plan, &layout)?, Ranks::Divided(divided.into()))
+            let split_job = SplitJob::new(&jobs, config);
+            (split_job.survey(&plan, &layout)?, Ranks::SplitJob(split_job.into()))
         } else {
             let whole = Whole::connect(&plan, &layout, jobs, config, &mut links)?;
             (whole.survey(&plan, &layout)?, Ranks::Whole(whole))
@@ -135,14 +135,14 @@ impl Sweep {
         })
     }
 
-    /// Measures every cell. On process 0, `record` gets the rivals of each turn when it ends, while nothing is being
+    /// Measures every cell. On process 0, `record` gets the candidates of each turn when it ends, while nothing is being
     /// timed. A turn during which the job failed is not recorded, since its rows would only describe the failure.
     pub fn run(&self, record: impl FnMut(&Group, Vec<Measured>) -> Result<()> + Send) -> Result<()> {
         let record = Mutex::new(record);
         let record = |group: &Group, measured| lock(&record)(group, measured);
         match &self.ranks {
             Ranks::Whole(whole) => whole.run(self, &record),
-            Ranks::Divided(divided) => divided.run(self, &record),
+            Ranks::SplitJob(split_job) => split_job.run(self, &record),
         }
     }
 
@@ -178,20 +178,20 @@ impl Whole {
         links: &mut Vec<StoredLinks>,
     ) -> Result<Self> {
         let (mut natives, tables, fault) = (Vec::new(), Arc::default(), plan.request.fault);
-        if plan.census.needs_native() {
+        if plan.totals.needs_native() {
             let equip =
-                |at: usize, job: &Job| native_station(plan, job, &layout.devices[at], config, &tables, fault);
-            for (station, gathered) in on_ranks(&jobs, equip)? {
-                natives.push(Mutex::new(station));
+                |at: usize, job: &Job| native_runner(plan, job, &layout.devices[at], config, &tables, fault);
+            for (runner, gathered) in on_ranks(&jobs, equip)? {
+                natives.push(Mutex::new(runner));
                 links.extend(gathered);
             }
         }
-        let seats = Vec::from_iter(jobs.iter().enumerate().map(|(at, job)| (at, job.rank(), job)));
-        Ok(Self { natives, workers: workers(plan, layout, &seats, fault), jobs })
+        let worker_ranks = Vec::from_iter(jobs.iter().enumerate().map(|(at, job)| (at, job.rank(), job)));
+        Ok(Self { natives, workers: workers(plan, layout, &worker_ranks, fault), jobs })
     }
 
     fn survey(&self, plan: &Plan, layout: &Layout) -> Result<Vec<StoredTopology>> {
-        let outline = self.natives.first().map(|station| lock(station).engine.outline()).transpose()?;
+        let outline = self.natives.first().map(|runner| lock(runner).engine.outline()).transpose()?;
         let of_nccl =
             on_ranks(&self.jobs, |at, job| plan.nccl_topology(job, &layout.devices[at]))?.swap_remove(0);
         Ok(outline.map(|outline| plan.native_topology(outline)).into_iter().chain(of_nccl).collect())
@@ -207,7 +207,7 @@ impl Whole {
             let (plan, native, workers) = (&sweep.plan, native.as_deref_mut(), &*self.workers);
             let (gpu, at_cell) = (sweep.layout.devices[at].ordinal(), &|cell| sweep.note(job, Some(cell)));
             let mut measurer =
-                Measurer::new(Stations { plan, job, native, workers, gpu, at_cell }, Company::default());
+                Measurer::new(Runners { plan, job, native, workers, gpu, at_cell }, Lockstep::default());
             let (mut history, mut timeline) = (sweep.history.clone(), sweep.start_timeline(job)?);
             for group in sweep.turns_left(0).flatten() {
                 let (mut measured, usable) = measurer.measure(&group, |cell| history.objection(cell));
@@ -237,8 +237,8 @@ fn on_ranks<T: Send>(jobs: &[Job], work: impl Fn(usize, &Job) -> Result<T> + Syn
 fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
     let product_bytes: u64 = plan.product().iter().flat_map(|shape| shape.matrix_bytes()).sum();
     for (device, &sharing) in layout.devices.iter().zip(&layout.sharing) {
-        let needed = (plan.census.arena_bytes + product_bytes / u64::from(sharing))
-            .saturating_mul(plan.census.arenas());
+        let needed = (plan.totals.arena_bytes + product_bytes / u64::from(sharing))
+            .saturating_mul(plan.totals.arenas());
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
             let beside = plan.product().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
@@ -251,38 +251,39 @@ fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
     Ok(())
 }
 
-/// A rank's station, and on rank 0 every rank's links.
-fn native_station(
+/// A rank's runner, and on rank 0 every rank's links.
+fn native_runner(
     plan: &Plan,
     job: &Job,
     device: &Device,
     config: &Config,
     tables: &Arc<Tables>,
     fault: Option<Fault>,
-) -> Result<(Station<Native>, Vec<StoredLinks>)> {
+) -> Result<(Runner<Native>, Vec<StoredLinks>)> {
     let (engine, request) = (Native::new(job, device, config)?, &plan.request);
     let links = job.gather(&StoredLinks::of(job.rank(), engine.transports()))?.concat();
-    let outfit = Outfit {
+    let resources = RunnerResources {
         rank: job.rank(),
-        arena: job.all_ok(device.alloc(plan.census.arena_bytes).map_err(|error| job.blame(error)))?,
+        arena: job.all_ok(device.alloc(plan.totals.arena_bytes).map_err(|error| job.blame(error)))?,
         tables: tables.clone(),
         files: request.files.clone(),
         fault: fault.filter(|_| job.rank() + 1 == job.ranks()),
     };
-    Ok((Station::new(engine, outfit), links))
+    Ok((Runner::new(engine, resources), links))
 }
 
 /// The workers of a communicator's ranks in this process. Each of those is its position here, its rank in the whole job,
 /// and its end of the communicator's job, whose abort flag kills them.
 fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Option<Fault>) -> Arc<Workers> {
     let (request, (.., job)) = (&plan.request, ranks[0]);
-    let seat = |&(at, in_whole, job): &(usize, u32, &Job)| Seat {
+    let worker_rank = |&(at, in_whole, job): &(usize, u32, &Job)| WorkerRank {
         rank: job.rank(),
         gpu: layout.devices[at].ordinal(),
         virtual_node: (request.virtual_nodes > 1).then(|| layout.ranks[in_whole as usize].node),
     };
-    let seats = ranks.iter().map(seat).collect();
-    let workers = Arc::new(Workers::new(seats, job.ranks(), plan.census.arena_bytes, request.timeout, fault));
+    let worker_ranks = ranks.iter().map(worker_rank).collect();
+    let workers =
+        Arc::new(Workers::new(worker_ranks, job.ranks(), plan.totals.arena_bytes, request.timeout, fault));
     let watched = Arc::downgrade(&workers);
     // On a thread of its own, since killing may have to wait for a worker that is being started.
     job.on_abort(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
@@ -296,7 +297,7 @@ impl Plan {
         let each = |&(protocol, reduction)| tracings.iter().map(move |&traced| (protocol, reduction, traced));
         [(Protocol::Ll, COPYING, false)]
             .into_iter()
-            .chain(self.census.kernels.iter().flat_map(each))
+            .chain(self.totals.kernels.iter().flat_map(each))
             .collect()
     }
 }

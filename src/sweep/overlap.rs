@@ -5,14 +5,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::collective::Backend;
-use crate::device::Product;
+use crate::device::Gemm;
 use crate::engine::{Engine, Stopwatch};
 use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Parts {
     Collective,
-    Product,
+    Gemm,
     Both,
 }
 
@@ -48,27 +48,27 @@ impl Lap {
 pub fn time<E: Engine>(
     engine: &mut E,
     batch: &E::Batch,
-    mut product: Option<&mut Product>,
+    mut product: Option<&mut Gemm>,
     parts: Parts,
 ) -> Result<Lap> {
     // Also before the collective alone, which must find the caches in the same state.
-    product.as_deref_mut().map(Product::poison).transpose()?;
+    product.as_deref_mut().map(Gemm::poison).transpose()?;
     match (product, parts) {
         (Some(product), Parts::Both) => together(engine, batch, product),
-        (Some(product), Parts::Product) => {
+        (Some(product), Parts::Gemm) => {
             product.queue_alone()?;
             let multiplied = product.finish()?;
             let product = between(multiplied.span_ns.start, multiplied.span_ns.end);
             let (wrong_elements, first_wrong) = (multiplied.wrong_elements, multiplied.first_wrong);
             Ok(Lap { product, both: product, wrong_elements, first_wrong, ..Lap::default() })
         }
-        (None, Parts::Product) => Ok(Lap::default()),
+        (None, Parts::Gemm) => Ok(Lap::default()),
         _ => engine.time(batch).map(|collective| Lap { collective, both: collective, ..Lap::default() }),
     }
 }
 
 /// The product waits for the mark at which the collective starts, and so finds its blocks in place.
-fn together<E: Engine>(engine: &mut E, batch: &E::Batch, product: &mut Product) -> Result<Lap> {
+fn together<E: Engine>(engine: &mut E, batch: &E::Batch, product: &mut Gemm) -> Result<Lap> {
     let stopwatch = Stopwatch::of(E::stopwatch(batch))?;
     stopwatch.reset();
     engine.stream().hold()?;

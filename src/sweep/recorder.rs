@@ -17,10 +17,10 @@ impl Recorder {
     }
 
     /// Adds a turn's new rows.
-    pub fn record(&mut self, rivals: &mut [Measured]) -> Result<()> {
+    pub fn record(&mut self, candidates: &mut [Measured]) -> Result<()> {
         self.end_replacing()?;
-        self.writer.record(rivals)?;
-        self.exporters.record(rivals);
+        self.writer.record(candidates)?;
+        self.exporters.record(candidates);
         Ok(())
     }
 

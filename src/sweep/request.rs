@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
-use super::divided::DEFAULT_ROUNDS;
+use super::split_job::DEFAULT_ROUNDS;
 use super::{Fault, Matrix};
 use crate::collective::names::named_enum;
 use crate::collective::{
-    Algorithm, Backend, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, Transport,
+    Algorithm, Backend, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, Transport,
 };
 use crate::engine::nccl;
 use crate::run::{Buffers, Engine, Launch, Split};
@@ -20,7 +20,7 @@ pub struct Request {
     pub collectives: Vec<Collective>,
     pub sizes: Vec<u64>,
     /// Without the files, which are always swept. `None` takes the default, since an empty list is a choice.
-    pub algorithms: Option<Vec<Contender>>,
+    pub algorithms: Option<Vec<AlgorithmChoice>>,
     /// Whether `algorithms` was given as `all`, which with NCCL includes those that only it has.
     pub all_algorithms: bool,
     pub files: Vec<MscclFile>,
@@ -68,12 +68,12 @@ pub struct Request {
     pub tune: bool,
     pub slowdown: Slowdown,
     /// Whether a matrix product also runs beside each cell. An inner `None` takes the back end's default shape.
-    pub overlap: Option<Option<ProductShape>>,
+    pub overlap: Option<Option<GemmShape>>,
 }
 
 /// A value of the algorithm axis.
 #[derive(Clone)]
-pub enum Contender {
+pub enum AlgorithmChoice {
     Auto,
     BuiltIn(Algorithm),
     NcclOnly(nccl::Algorithm),
@@ -142,11 +142,11 @@ impl Default for Request {
     }
 }
 
-impl Contender {
+impl AlgorithmChoice {
     pub const NCCL_ONLY: [Self; 2] =
         [Self::NcclOnly(nccl::Algorithm::Nvls), Self::NcclOnly(nccl::Algorithm::NvlsTree)];
 
-    /// The file whose contender has this name.
+    /// The file whose algorithm choice has this name.
     pub fn file_named<'a>(files: &'a [MscclFile], name: &str) -> Option<&'a MscclFile> {
         files.iter().find(|file| name.strip_prefix("msccl:") == Some(file.name()))
     }

@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::plan::{Turn, numbered};
-use super::{Contender, Layout, Plan, Request, Sweep, TraceMode};
+use super::{AlgorithmChoice, Layout, Plan, Request, Sweep, TraceMode};
 use crate::analysis::tune::files::Files;
 use crate::analysis::tune::is_limit;
-use crate::analysis::tune::search::{Probe, Rival, possible_sizes, searched_sizes};
+use crate::analysis::tune::search::{Candidate, Probe, possible_sizes, searched_sizes};
 use crate::collective::{Algorithm, Collective};
 use crate::comm::Config;
 use crate::error::{Error, Result};
@@ -80,12 +80,12 @@ impl Request {
             return Err(Error::invalid(ORIGIN, cause));
         }
         let algorithms = self.algorithms.get_or_insert_with(|| {
-            let switched = Contender::NCCL_ONLY.into_iter().filter(|_| self.engines == [Engine::Nccl]);
+            let switched = AlgorithmChoice::NCCL_ONLY.into_iter().filter(|_| self.engines == [Engine::Nccl]);
             let built_in = [Algorithm::Ring, Algorithm::Tree, Algorithm::Pat, Algorithm::Direct];
-            built_in.map(Contender::BuiltIn).into_iter().chain(switched).collect()
+            built_in.map(AlgorithmChoice::BuiltIn).into_iter().chain(switched).collect()
         });
-        if !algorithms.iter().any(|each| matches!(each, Contender::Auto)) {
-            algorithms.insert(0, Contender::Auto);
+        if !algorithms.iter().any(|each| matches!(each, AlgorithmChoice::Auto)) {
+            algorithms.insert(0, AlgorithmChoice::Auto);
         }
         self.tune = true;
         Ok(())
@@ -93,7 +93,7 @@ impl Request {
 
     /// The engine's own choice alone, untraced.
     fn own_choice(&self, collectives: &[Collective], sizes: &[u64]) -> Self {
-        let (algorithms, channels) = (Some(vec![Contender::Auto]), vec![None]);
+        let (algorithms, channels) = (Some(vec![AlgorithmChoice::Auto]), vec![None]);
         let (collectives, sizes) = (collectives.into(), sizes.into());
         Self { collectives, sizes, algorithms, channels, trace: TraceMode::Off, tune: false, ..self.clone() }
     }
@@ -107,11 +107,11 @@ impl Plan {
         let largest = Vec::from_iter(request.sizes.last().copied());
         let largest = Self::new(Request { sizes: largest, ..request.clone() }, layout)?;
         // The search holds only the slowest of a split's groups.
-        let can_run = |turn: Turn| turn[0].rivals.iter().filter(|each| each.skip.is_none()).count();
+        let can_run = |turn: Turn| turn[0].candidates.iter().filter(|each| each.skip.is_none()).count();
         let sizes = searched_sizes(&request.sizes, largest.turns().map(can_run).sum())
             .map_err(|cause| Error::invalid(ORIGIN, cause))?;
         let finer = request.own_choice(&request.collectives, &possible_sizes(&sizes));
-        self.census.arena_bytes = self.census.arena_bytes.max(Self::new(finer, layout)?.census.arena_bytes);
+        self.totals.arena_bytes = self.totals.arena_bytes.max(Self::new(finer, layout)?.totals.arena_bytes);
         Ok(sizes)
     }
 }
@@ -119,7 +119,11 @@ impl Plan {
 impl<'a> Stages<'a> {
     /// Does what [`Sweep::new`] does for the full grid, of which the search then measures parts.
     pub fn new(processes: &'a Job, mut plan: Plan, layout: Layout, config: Config) -> Result<Self> {
-        if plan.rounds.iter().any(|teams| teams.iter().any(|team| team.shape() != teams[0].shape())) {
+        if plan
+            .rounds
+            .iter()
+            .any(|subcomms| subcomms.iter().any(|subcomm| subcomm.shape() != subcomms[0].shape()))
+        {
             return Err(Error::invalid(ORIGIN, ONE_SHAPE));
         }
         let sizes = processes.all_ok(plan.prepare_search(&layout))?;
@@ -137,7 +141,7 @@ impl<'a> Stages<'a> {
         self.sweeps.iter().map(|(sweep, _)| sweep)
     }
 
-    /// On process 0, has all processes run a stage. `record` gets each group of rivals.
+    /// On process 0, has all processes run a stage. `record` gets each group of candidates.
     pub fn lead(
         &mut self,
         stage: &Stage,
@@ -169,7 +173,7 @@ impl<'a> Stages<'a> {
             Stage::Search(probe) => self.measure(0, probe, record),
             &Stage::Confirm { collective, size, with_files } => self.measure(
                 with_files.into(),
-                &Probe { collective, size, rivals: vec![Rival::own(None)] },
+                &Probe { collective, size, candidates: vec![Candidate::own(None)] },
                 record,
             ),
             Stage::Apply { dir, files, variables, collectives, sizes } => {
@@ -205,12 +209,12 @@ impl<'a> Stages<'a> {
         };
         let narrow = |mut turn: Turn| {
             for group in &mut turn {
-                group.rivals.retain(|planned| probe.rivals.contains(&Rival::of(&planned.cell)));
+                group.candidates.retain(|planned| probe.candidates.contains(&Candidate::of(&planned.cell)));
             }
             numbered(turn, number)
         };
         sweep.plan.chosen = Some(Plan::new(request, &self.layout)?.turns().map(narrow).collect());
-        sweep.run(|_, rivals| record(rivals))
+        sweep.run(|_, candidates| record(candidates))
     }
 }
 

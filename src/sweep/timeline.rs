@@ -1,4 +1,4 @@
-//! Moves every rank's steps onto process 0's clock, which is compared with the others' around each group of rivals.
+//! Moves every rank's steps onto process 0's clock, which is compared with the others' around each group of candidates.
 
 use std::collections::BTreeSet;
 

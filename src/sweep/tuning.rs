@@ -93,12 +93,12 @@ impl<'a> Tuning<'a> {
     fn measure_stage(&mut self, stage: &Stage, side: Option<usize>) -> Result<Vec<Row>> {
         let (mut confirming, mut rows) = (side.and_then(|side| self.confirming.get_mut(side)), Vec::new());
         let search = &mut *self.search;
-        self.stages.lead(stage, |mut rivals: Vec<Measured>| {
+        self.stages.lead(stage, |mut candidates: Vec<Measured>| {
             match &mut confirming {
-                Some(writer) => writer.record(&mut rivals)?,
-                None => search.record(&mut rivals)?,
+                Some(writer) => writer.record(&mut candidates)?,
+                None => search.record(&mut candidates)?,
             }
-            rows.extend(rivals.into_iter().map(|each| each.row));
+            rows.extend(candidates.into_iter().map(|each| each.row));
             Ok(())
         })?;
         for row in rows.iter().filter(|row| row.status != Status::Skipped) {

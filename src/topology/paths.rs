@@ -140,13 +140,13 @@ impl<'a> Paths<'a> {
     pub fn local_nets(&self, gpu: &Gpu) -> Vec<usize> {
         let nets = self.best(gpu.vertex, self.machine.nets.iter().map(|net| net.vertex));
         let Some(&first) = nets.first() else { return Vec::new() };
-        let rivals = self.best_gpus(&self.machine.nets[first]).len().max(1);
+        let candidates = self.best_gpus(&self.machine.nets[first]).len().max(1);
         // Mirrored bits spread neighbouring GPUs over distant nets.
         let start = match nets.len() {
             count @ 2.. if count.is_power_of_two() => gpu.dev.reverse_bits() >> (32 - count.ilog2()),
             _ => gpu.dev,
         };
-        (0..nets.len().div_ceil(rivals)).map(|turn| nets[(start as usize + turn) % nets.len()]).collect()
+        (0..nets.len().div_ceil(candidates)).map(|turn| nets[(start as usize + turn) % nets.len()]).collect()
     }
 
     fn best_gpus(&self, net: &Net) -> Vec<usize> {

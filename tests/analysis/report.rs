@@ -101,9 +101,9 @@ fn real_browser_draws_every_part_of_a_sweep() {
     let mut table = csv::Reader::from_path(dir.path().join("run/results.csv")).unwrap();
     let rows = table.deserialize::<std::collections::HashMap<String, String>>().map(Result::unwrap);
     let wanted = [("collective", "allreduce"), ("algorithm", "ring"), ("protocol", "ll"), ("bytes", "65536")];
-    let rivals = rows.filter(|row| wanted.iter().all(|(column, value)| row[*column] == *value));
+    let candidates = rows.filter(|row| wanted.iter().all(|(column, value)| row[*column] == *value));
     let fastest =
-        rivals.map(|row| ["time_us", "busbw_gb_s"].map(|column| row[column].parse::<f64>().unwrap()));
+        candidates.map(|row| ["time_us", "busbw_gb_s"].map(|column| row[column].parse::<f64>().unwrap()));
     let fastest = fastest.min_by(|a, b| a[0].total_cmp(&b[0])).unwrap();
     for (chart, expected) in ["latency", "bandwidth"].into_iter().zip(fastest) {
         assert!((charts[chart][2]["y"][1].as_f64().unwrap() / expected - 1.0).abs() < 1e-5, "{chart}");

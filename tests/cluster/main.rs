@@ -28,7 +28,7 @@ use tempfile::TempDir;
 
 type Row = HashMap<String, String>;
 
-/// Two sizes of three rivals.
+/// Two sizes of three candidates.
 const SMALL: &str = "--backend cpu --sizes 1K,32K --algorithms ring --channels 2 --cell-time 1ms";
 /// It takes minutes, so it is still running when a test strikes.
 const ENDLESS: &str = "--backend cpu --sizes 4096..400000:+16 --algorithms ring --channels 1 --cell-time 1ms";

@@ -10,7 +10,7 @@ use crate::process::Process;
 use crate::stand_in::stand_in_nccl;
 use crate::{SMALL, Site, all_succeed, binary, command, config, run};
 
-/// 40 sizes of three rivals.
+/// 40 sizes of three candidates.
 const LONG: &str =
     "--backend cpu --sizes 4096..4720:+16 --algorithms ring --channels 1 --cell-time 1ms --resume";
 const CELLS: usize = 120;

@@ -244,9 +244,10 @@ fn real_prometheus_and_grafana_fill_every_panel() {
     let rows = runs.iter().min_by_key(|run| run.id()).unwrap().table("results.csv");
     let time = |row: &&std::collections::BTreeMap<String, String>| row["time_us"].parse::<f64>().unwrap();
     for (position, bytes) in ["512", "4096", "65536"].into_iter().enumerate() {
-        let rivals = || rows.iter().filter(|row| row["bytes"] == bytes);
-        let best_us = rivals().map(|row| time(&row)).fold(f64::MAX, f64::min);
-        let default = rivals().find(|row| row["algorithm"] == "auto" && row["channels"] == "auto").unwrap();
+        let candidates = || rows.iter().filter(|row| row["bytes"] == bytes);
+        let best_us = candidates().map(|row| time(&row)).fold(f64::MAX, f64::min);
+        let default =
+            candidates().find(|row| row["algorithm"] == "auto" && row["channels"] == "auto").unwrap();
         let number = |panel: &str, field: &str| shown[panel][field][position].as_f64().unwrap();
         assert_close(number("collbench-tuning/Best choice by size", "Value") * 1e6, best_us);
         assert_close(number("collbench-tuning/Loss of the default", "auto") + 1.0, time(&default) / best_us);

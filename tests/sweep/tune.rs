@@ -46,19 +46,20 @@ fn tune(run: &Path, flags: &str) -> Tuned {
     Tuned { code: ended.status.code().unwrap(), output, scratch }
 }
 
-/// A rival's engine, algorithm, protocol and channels, and its time at a size.
-type Rival<'a> = (&'a str, fn(f64) -> f64);
+/// A candidate's engine, algorithm, protocol and channels, and its time at a size.
+type Candidate<'a> = (&'a str, fn(f64) -> f64);
 
 /// Tunes from made-up rows of 1 KiB to 64 MiB. `what` is the collective, the ranks and the placement.
-fn tune_made_up(what: &str, rivals: &[Rival], flags: &str) -> Tuned {
+fn tune_made_up(what: &str, candidates: &[Candidate], flags: &str) -> Tuned {
     let mut text =
         String::from("collective,ranks,placement,engine,algorithm,protocol,channels,bytes,time_us,");
     text += "time_low_us,time_high_us,backend,nodes,dtype,launch,status\n";
-    for (bytes, (rival, time_us)) in
-        (10..=26).flat_map(|shift| rivals.iter().map(move |rival| (1u64 << shift, rival)))
+    for (bytes, (candidate, time_us)) in
+        (10..=26).flat_map(|shift| candidates.iter().map(move |candidate| (1u64 << shift, candidate)))
     {
         let time_us = time_us(bytes as f64);
-        writeln!(text, "{what},{rival},{bytes},{time_us},{time_us},{time_us},cuda,1,f32,graph,ok").unwrap();
+        writeln!(text, "{what},{candidate},{bytes},{time_us},{time_us},{time_us},cuda,1,f32,graph,ok")
+            .unwrap();
     }
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
@@ -67,12 +68,12 @@ fn tune_made_up(what: &str, rivals: &[Rival], flags: &str) -> Tuned {
 
 /// Tree Simple up to 48 KiB and ring LL above, on 2 channels: what no engine would choose by itself.
 fn odd_advice() -> Tuned {
-    let rivals: [Rival; 3] = [
+    let candidates: [Candidate; 3] = [
         ("nccl,auto,auto,auto", |bytes| 99.0 + bytes),
         ("nccl,tree,simple,2", |bytes| 1.0 + bytes / 1024.0),
         ("nccl,ring,ll,2", |bytes| 37.0 + bytes / 4096.0),
     ];
-    tune_made_up("allreduce,2,out", &rivals, "--json")
+    tune_made_up("allreduce,2,out", &candidates, "--json")
 }
 
 #[test]
@@ -136,14 +137,14 @@ fn a_published_run_gives_marked_advice_and_bad_flags_are_refused() {
 
 #[test]
 fn an_msccl_file_wins_only_where_it_beats_the_same_executor() {
-    let rivals: [Rival; 4] = [
+    let candidates: [Candidate; 4] = [
         ("native,ring,simple,1", |bytes| 20.0 + bytes / 4096.0),
         ("native,msccl:allreduce-allpairs-4n,ll,1", |bytes| 10.0 + bytes / 3500.0),
         ("native,msccl:allreduce-allpairs-4n,ll,2", |bytes| 10.0 + bytes / 4000.0),
         ("nccl,auto,auto,auto", |bytes| 3.0 * (10.0 + bytes / 4000.0)),
     ];
     let flags = format!("--json --msccl {}/configs", env!("CARGO_MANIFEST_DIR"));
-    let tuned = tune_made_up("allreduce,4,in", &rivals, &flags);
+    let tuned = tune_made_up("allreduce,4,in", &candidates, &flags);
     let file = &tuned.json()["msccl"][0];
     let (win, load) = (&file["wins"][0], &file["loads"][0]);
     assert_eq!([&win["min_bytes"], &win["max_bytes"], &win["channels"]], [1024, 512 << 10, 2]);
@@ -162,7 +163,7 @@ fn an_msccl_file_wins_only_where_it_beats_the_same_executor() {
     for (placement, flags, note) in
         [("out", &*flags, "only calls that are in place"), ("in", "--json", "name it with --msccl")]
     {
-        let tuned = tune_made_up(&format!("allreduce,4,{placement}"), &rivals, flags);
+        let tuned = tune_made_up(&format!("allreduce,4,{placement}"), &candidates, flags);
         assert!(
             tuned.json()["msccl"][0]["notes"].to_string().contains(note)
                 && !tuned.file("msccl_algos.xml").exists()
@@ -184,12 +185,12 @@ fn a_run_says_where_its_msccl_files_are() {
 #[test]
 #[ignore = "needs the corpus"]
 fn corpus_msccl_gets_no_size_at_which_it_would_jam() {
-    let rivals: [Rival; 2] = [
+    let candidates: [Candidate; 2] = [
         ("native,ring,simple,1", |bytes| 20.0 + bytes / 2048.0),
         ("native,msccl:tools-allgather-doubling-16n-simple,simple,1", |bytes| 10.0 + bytes / 4096.0),
     ];
     let flags = format!("--json --msccl {}", corpus().join("msccl").display());
-    let file = &tune_made_up("allgather,16,in", &rivals, &flags).json()["msccl"][0];
+    let file = &tune_made_up("allgather,16,in", &candidates, &flags).json()["msccl"][0];
     assert_eq!([&file["wins"][0]["max_bytes"], &file["loads"][0]["max_bytes"]], [64 << 20, 8 << 20]);
     assert!(file["notes"].to_string().contains("would jam above 8 MiB"));
 }
@@ -228,7 +229,7 @@ fn tuning_flags() -> String {
 
 #[test]
 fn where_a_vendors_tuner_is_right_the_plugin_repeats_it() {
-    let always_tree: [Rival; 2] = [("nccl,auto,auto,auto", |_| 2.0), ("nccl,tree,simple,auto", |_| 1.0)];
+    let always_tree: [Candidate; 2] = [("nccl,auto,auto,auto", |_| 2.0), ("nccl,tree,simple,auto", |_| 1.0)];
     let vendor = tune_made_up("allreduce,2,out", &always_tree, "");
     let vendor = vendor.file("libnccl-tuner-collbench.so").display().to_string();
     // Only trees are fast: LL up to 16 KiB and Simple above. Without a tuner, NCCL takes rings.

@@ -43,13 +43,13 @@ impl<'a> Places<'a> {
 
     /// A log's only test of its shape is no split. It becomes one if the other run has several groups of that shape.
     fn site(&self, side: usize, row: &'a Row) -> Place<'a> {
-        let Row { cell, venue, .. } = row;
-        let is_lone_test = cell.split == Split::None && !venue.nodes.is_empty();
+        let Row { cell, location, .. } = row;
+        let is_lone_test = cell.split == Split::None && !location.nodes.is_empty();
         let other = self.splits[1 - side].get(&(cell.ranks, cell.nodes)).and_then(BTreeSet::first);
         match other.copied().filter(|_| is_lone_test).unwrap_or(cell.split) {
             Split::None => (Split::None, None, BTreeSet::new(), 0),
-            split if venue.nodes.is_empty() => (split, venue.rail, BTreeSet::new(), cell.group),
-            split => (split, venue.rail, venue.nodes.iter().collect(), 0),
+            split if location.nodes.is_empty() => (split, location.rail, BTreeSet::new(), cell.group),
+            split => (split, location.rail, location.nodes.iter().collect(), 0),
         }
     }
 

@@ -191,7 +191,7 @@ impl Span {
         let telling =
             common.iter().copied().filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis));
         let rows = pairs.iter().filter_map(|pair| pair.second.rows.first().or(pair.first.rows.first()));
-        let places = BTreeSet::from_iter(rows.map(|row| &row.venue.nodes));
+        let places = BTreeSet::from_iter(rows.map(|row| &row.location.nodes));
         let is_split =
             common.iter().any(|&(axis, value)| axis == "split" && value != Split::None.to_string());
         let place = places.first().filter(|nodes| is_split && places.len() == 1 && !nodes.is_empty());

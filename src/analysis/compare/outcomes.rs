@@ -75,7 +75,7 @@ pub fn slower_repeats(matched: &Matched, limit: f64) -> Vec<Event> {
 /// The hosts that only the second run has, and only in cells with nothing to stand against.
 pub fn unjudged_hosts<'a>(matched: &Matched<'a>) -> Vec<String> {
     let (mut known, mut added) = (BTreeSet::new(), BTreeSet::new());
-    let hosts = |side: &Side<'a>| side.rows.first().copied().into_iter().flat_map(|row| &row.venue.nodes);
+    let hosts = |side: &Side<'a>| side.rows.first().copied().into_iter().flat_map(|row| &row.location.nodes);
     for Pair { first, second, .. } in &matched.pairs {
         known.extend(hosts(first));
         if first.rows.is_empty() { &mut added } else { &mut known }.extend(hosts(second));

@@ -12,7 +12,7 @@ const MIB: u64 = 1 << 20;
 struct Noise {
     /// The deviation of each cell's median.
     cell: f64,
-    /// The deviation that all rivals of a size share.
+    /// The deviation that all candidates of a size share.
     size: f64,
     /// The deviation that its interval admits to. `None` is a log.
     stated: Option<f64>,
@@ -41,13 +41,14 @@ fn rows(seed: u64, noise: Noise, factor: impl Fn(&Cell) -> f64) -> Vec<Row> {
         .flat_map(|each| (10..27).map(move |power| (each, power)))
     {
         let shared = noise.size * normal(&mut random);
-        for rival in 0..30 {
+        for candidate in 0..30 {
             let mut row = template.clone();
             let cell = &mut row.cell;
-            (cell.collective, cell.bytes, cell.channels) = (collective, 1 << power, Some(1 << (rival % 5)));
+            (cell.collective, cell.bytes, cell.channels) =
+                (collective, 1 << power, Some(1 << (candidate % 5)));
             (cell.algorithm, cell.protocol) =
-                (["ring", "tree"][rival / 15].into(), Some(Protocol::ALL[rival / 5 % 3]));
-            let true_us = (10.0 + cell.bytes as f64 / 2e4 / (1 + rival % 5) as f64) * factor(cell);
+                (["ring", "tree"][candidate / 15].into(), Some(Protocol::ALL[candidate / 5 % 3]));
+            let true_us = (10.0 + cell.bytes as f64 / 2e4 / (1 + candidate % 5) as f64) * factor(cell);
             let timing = Timing::without_samples(true_us * (shared + noise.cell * normal(&mut random)).exp());
             let spread = noise.stated.map_or(f64::NAN, |stated| (1.96 * stated * (0.5 + random.f64())).exp());
             row.timing = Some(Timing {
@@ -279,7 +280,7 @@ fn groups_match_by_their_hosts_and_else_by_their_ranks() {
     let run = |groups: &[(&str, f64)]| {
         let row = |(group, &(host, time_us)): (u32, &(&str, f64))| {
             let mut row = measured(0, vec![]).row;
-            (row.cell.split, row.cell.group, row.venue.nodes) = (Split::Node, group, vec![host.into()]);
+            (row.cell.split, row.cell.group, row.location.nodes) = (Split::Node, group, vec![host.into()]);
             Row { timing: Some(Timing::without_samples(time_us)), ..row }
         };
         Vec::from_iter((0..).zip(groups).map(row))
@@ -325,7 +326,7 @@ fn random_runs(random: &mut fastrand::Rng) -> [Vec<Row>; 2] {
                 let mut row = measured(0, vec![]).row;
                 (row.cell.split, row.cell.group, row.cell.bytes) = (Split::Node, group, 1024 << size);
                 (row.cell.placement, row.shared_gpu) = (placement, shares_gpu);
-                row.venue.nodes = vec![format!("host{group}-{}", if group < swapped { side } else { 0 })];
+                row.location.nodes = vec![format!("host{group}-{}", if group < swapped { side } else { 0 })];
                 let time_us = (20.0 + row.cell.bytes as f64 / 1e5) * (noise * normal(random)).exp();
                 let spread = if has_intervals { 1.0 + 0.06 * random.f64() } else { f64::NAN };
                 let (low_us, high_us) = (time_us / spread, time_us * spread);
@@ -403,7 +404,7 @@ fn logged_test(host: &str, group: u32, factor: impl Fn(u32) -> f64) -> Vec<Row> 
     let row = |power| {
         let mut row = measured(0, vec![]).row;
         (row.cell.split, row.cell.group, row.cell.bytes) = (Split::Node, group, 1u64 << power);
-        (row.shared_gpu, row.venue.nodes) = (false, vec![host.into()]);
+        (row.shared_gpu, row.location.nodes) = (false, vec![host.into()]);
         let time_us = (20.0 + row.cell.bytes as f64 / 4e5) * factor(power) * (0.99 + 0.02 * random.f64());
         Row { timing: Some(Timing::without_samples(time_us)), ..row }
     };

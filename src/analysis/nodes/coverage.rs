@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::Finding;
 use super::faults::FaultyCell;
-use super::roster::Roster;
-use super::standings::{Health, Standing, Table};
+use super::node_list::NodeList;
+use super::scores::{Health, Score, Table};
 use super::words::{self, listed};
 use crate::collective::names::counted;
 use crate::run::Run;
@@ -19,13 +19,14 @@ pub fn gaps(
     tables: &[Table],
     findings: &[Finding],
     faults: &[FaultyCell],
-    roster: &Roster,
+    node_list: &NodeList,
 ) -> Vec<String> {
     let mut gaps = run.missing.clone();
     let named = BTreeSet::from_iter(findings.iter().filter_map(Finding::bad_node));
-    let nodes = BTreeSet::from_iter(roster.nodes.iter().map(String::as_str).filter(|it| !named.contains(it)));
+    let nodes =
+        BTreeSet::from_iter(node_list.nodes.iter().map(String::as_str).filter(|it| !named.contains(it)));
     // The only group of its kind has no like in any run, so its nodes are judged by their other groups.
-    let is_alone = |table: &&Table| matches!(&table.standings[..], [only] if only.busbw_gb_s.is_some());
+    let is_alone = |table: &&Table| matches!(&table.scores[..], [only] if only.busbw_gb_s.is_some());
     gaps.extend(
         tables.iter().filter(|table| !is_alone(table)).flat_map(|table| unjudged_nodes(table, &nodes)),
     );
@@ -54,9 +55,9 @@ fn too_noisy(table: &Table) -> Option<String> {
 
 /// Those of `nodes` that are in no good group of the table, by cause.
 fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
-    let mut groups_of = BTreeMap::<&str, Vec<&Standing>>::new();
-    for standing in &table.standings {
-        standing.venue.nodes.iter().for_each(|node| groups_of.entry(node).or_default().push(standing));
+    let mut groups_of = BTreeMap::<&str, Vec<&Score>>::new();
+    for score in &table.scores {
+        score.location.nodes.iter().for_each(|node| groups_of.entry(node).or_default().push(score));
     }
     let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
     for &node in nodes {
@@ -72,12 +73,12 @@ fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
 }
 
 /// One group may be a little slow by chance, but not each of several.
-fn is_always_bad(groups: &[&Standing]) -> bool {
+fn is_always_bad(groups: &[&Score]) -> bool {
     groups.len() > 1 && groups.iter().all(|group| group.is_bad())
 }
 
 /// Why none of a node's groups clears it.
-fn cause(groups: &[&Standing]) -> String {
+fn cause(groups: &[&Score]) -> String {
     let Some(kindest) =
         groups.iter().min_by_key(|it| (it.health == Health::Grave, it.health == Health::Unknown))
     else {

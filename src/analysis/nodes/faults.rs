@@ -40,7 +40,7 @@ impl<'a> Faults<'a> {
     pub fn of(rows: &[&'a Row]) -> Self {
         let (mut ran, mut by_setting) =
             (BTreeMap::<_, BTreeSet<u32>>::new(), BTreeMap::<_, Vec<&Row>>::new());
-        for row in rows.iter().filter(|row| row.venue.lost.is_empty() && row.status != Status::Skipped) {
+        for row in rows.iter().filter(|row| row.location.lost.is_empty() && row.status != Status::Skipped) {
             ran.entry(row.cell.collective).or_default().insert(row.cell.group);
             if row.is_fault() {
                 let setting = Cell { bytes: 0, ranks: 0, nodes: 0, ..row.cell.clone() };
@@ -84,7 +84,7 @@ impl FaultyCell {
 
 /// Where a row ran. A bare table may not tell.
 pub fn hosts<'a>(run: &'a Run, row: &'a Row) -> &'a [String] {
-    if row.venue.nodes.is_empty() { &run.info.hosts } else { &row.venue.nodes }
+    if row.location.nodes.is_empty() { &run.info.hosts } else { &row.location.nodes }
 }
 
 impl fmt::Display for FaultyCell {

@@ -7,8 +7,8 @@ use std::str::FromStr;
 use serde::Serialize;
 
 use super::faults::{self, FaultyCell};
-use super::roster::Roster;
-use super::standings;
+use super::node_list::NodeList;
+use super::scores;
 use super::words::{self, listed};
 use crate::analysis::wording::phrase;
 use crate::collective::names::counted;
@@ -101,7 +101,7 @@ impl Floor {
 
 /// A row's split, and the one whose floor it takes otherwise: a log's only test on one host is a node all the same.
 fn splits_of(run: &Run, row: &Row) -> [Split; 2] {
-    let is_lone_test = row.cell.split == Split::None && !run.is_folder() && !row.venue.nodes.is_empty();
+    let is_lone_test = row.cell.split == Split::None && !run.is_folder() && !row.location.nodes.is_empty();
     [row.cell.split, if is_lone_test { row.split_by_hosts() } else { row.cell.split }]
 }
 
@@ -126,7 +126,7 @@ fn bests(floors: &[Floor], run: &Run) -> Vec<Best> {
     let mut groups = BTreeMap::<_, Vec<&Row>>::new();
     for row in &run.rows {
         let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
-        let key = (engine, nccl_version, split, collective, group, ranks, &row.venue.nodes);
+        let key = (engine, nccl_version, split, collective, group, ranks, &row.location.nodes);
         groups.entry(key).or_default().push(row);
     }
     let best = |rows: Vec<&Row>| {
@@ -211,14 +211,14 @@ fn unmeasured(bests: &[Best], run: &Run) -> Vec<String> {
     let faulty = run.rows.iter().filter(|row| row.is_fault());
     let faulty = BTreeSet::from_iter(faulty.map(|row| (row.cell.split, row.cell.group)));
     let mut sentences = Vec::new();
-    for standings::Table { engine, split, standings, .. } in standings::tables(&run.rows) {
-        for standing in standings.iter().filter(|it| !faulty.contains(&(split, it.group))) {
+    for scores::Table { engine, split, scores, .. } in scores::tables(&run.rows) {
+        for score in scores.iter().filter(|it| !faulty.contains(&(split, it.group))) {
             let lacks =
-                standing.lacks.filter(|it| passed.contains(&(engine, split, standing.group, it.collective)));
+                score.lacks.filter(|it| passed.contains(&(engine, split, score.group, it.collective)));
             sentences.extend(lacks.map(|scope| {
                 format!(
                     "{} under `--split {split}`: no time{}",
-                    listed(&standing.venue.nodes),
+                    listed(&score.location.nodes),
                     words::scope(scope)
                 )
             }));
@@ -243,7 +243,7 @@ fn untested(bests: &[Best], run: &Run) -> Vec<String> {
     if bests.iter().all(|best| best.split == Split::None) && run.is_folder() || tested.is_empty() {
         return Vec::new();
     }
-    let (all, any) = (Roster::of(run).nodes, BTreeSet::from_iter(tested.values().flatten().copied()));
+    let (all, any) = (NodeList::of(run).nodes, BTreeSet::from_iter(tested.values().flatten().copied()));
     let never = Vec::from_iter(all.iter().filter(|node| !any.contains(node)));
     let lacking =
         tested.iter().filter(|(_, nodes)| 2 * nodes.len() > any.len()).filter_map(|(collective, nodes)| {

@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::scores::{Health, median};
 use super::speeds::Speed;
-use super::standings::{Health, median};
 use crate::collective::quantile::quantile;
 use crate::run::Row;
 
@@ -93,7 +93,7 @@ pub fn all(readings: &BTreeMap<u32, Reading>, grave_share: f64, groups: &BTreeMa
         leads.then_some((*group, own.median))
     }));
     let nodes = |of: &mut dyn Iterator<Item = &u32>| {
-        BTreeSet::from_iter(of.flat_map(|group| &groups[group].venue.nodes)).len()
+        BTreeSet::from_iter(of.flat_map(|group| &groups[group].location.nodes)).len()
     };
     let are_enough = leaders.len() > 1
         && 4 * nodes(&mut leaders.iter().map(|(group, _)| group)) >= nodes(&mut readings.keys());

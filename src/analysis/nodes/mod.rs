@@ -8,9 +8,9 @@ mod coverage;
 mod faults;
 pub mod floor;
 mod grade;
-mod roster;
+mod node_list;
+mod scores;
 mod speeds;
-mod standings;
 #[cfg(test)]
 mod tests;
 mod words;
@@ -21,8 +21,8 @@ use serde::Serialize;
 
 use case::Case;
 pub use faults::FaultyCell;
-use roster::Roster;
-pub use standings::{Health, Standing, Table};
+use node_list::NodeList;
+pub use scores::{Health, Score, Table};
 
 use crate::collective::names::named_enum;
 use crate::run::{Engine, Run, host_of};
@@ -78,16 +78,16 @@ pub struct Finding {
 
 impl<'a> Checkup<'a> {
     pub fn of(run: &'a Run) -> Self {
-        let (tables, roster) = (standings::tables(&run.rows), Roster::of(run));
-        let lost = BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.venue.lost));
+        let (tables, node_list) = (scores::tables(&run.rows), NodeList::of(run));
+        let lost = BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.location.lost));
         let mut findings = Vec::from_iter(lost.into_iter().map(|node| {
-            roster.finding(Kind::Node, &[node], None, 0.0, "a process on it died or fell silent".into())
+            node_list.finding(Kind::Node, &[node], None, 0.0, "a process on it died or fell silent".into())
         }));
         // NCCL comes first, since its word on a node is the one that jobs will feel.
         let engines = Vec::from_iter(BTreeSet::from_iter(tables.iter().map(|table| table.engine)));
         for &engine in engines.iter().rev() {
             let own = Vec::from_iter(tables.iter().filter(|table| table.engine == engine));
-            let mut found = Case::new(&own, &roster).conclude();
+            let mut found = Case::new(&own, &node_list).conclude();
             for finding in found.iter_mut().filter(|_| engines.len() > 1) {
                 finding.evidence +=
                     if engine == Engine::Nccl { ", under NCCL" } else { ", under the native engine" };
@@ -98,9 +98,9 @@ impl<'a> Checkup<'a> {
         findings.retain(|finding| seen.insert((finding.nodes.clone(), finding.rail, finding.name.clone())));
         findings.sort_by(|a, b| a.share_of_median.total_cmp(&b.share_of_median));
         let faulty_cells = FaultyCell::all(run);
-        let not_judged = coverage::gaps(run, &tables, &findings, &faulty_cells, &roster);
+        let not_judged = coverage::gaps(run, &tables, &findings, &faulty_cells, &node_list);
         Self {
-            caveats: words::caveats(&tables, &findings, &roster),
+            caveats: words::caveats(&tables, &findings, &node_list),
             tables,
             findings,
             faulty_cells,

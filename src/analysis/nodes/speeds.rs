@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::grade::{self, Reading};
-use super::standings::Health;
+use super::scores::Health;
 use crate::collective::{Collective, Placement};
 use crate::run::{Cell, Row};
 

@@ -5,7 +5,7 @@ use super::*;
 use crate::collective::{Collective, Placement, Transport};
 use crate::run::samples::measured;
 use crate::run::{Cell, RankDevice, Row, RunInfo, Split, Status, StoredDevice, Timing};
-use crate::sweep::{DEFAULT_ROUNDS, Nodes, Team};
+use crate::sweep::{DEFAULT_ROUNDS, Nodes, Subcomm};
 
 const ALL_SPLITS: &str = "node rail pairs rail-pairs";
 
@@ -57,9 +57,9 @@ impl Cluster {
     }
 
     /// A ring moves at the pace of the worst thing that it uses.
-    fn speed(&self, team: &Team) -> f64 {
+    fn speed(&self, team: &Subcomm) -> f64 {
         let has = |node: u32| team.ranks.iter().any(|rank| rank / self.gpus == node);
-        let (nodes, rail) = (team.venue.nodes.len(), team.venue.rail);
+        let (nodes, rail) = (team.location.nodes.len(), team.location.rail);
         let share = |fault: &Fault| match *fault {
             Fault::Uplink(node, share) if has(node) && nodes > 1 => share,
             Fault::Inside(node, share) if has(node) && rail.is_none() => share,
@@ -104,9 +104,9 @@ impl Cluster {
     }
 }
 
-fn row(team: &Team, bytes: u64, time_us: Option<f64>, noise: f64) -> Row {
+fn row(team: &Subcomm, bytes: u64, time_us: Option<f64>, noise: f64) -> Row {
     let mut row = measured(0, Vec::new()).row;
-    let (ranks, nodes) = (team.ranks.len() as u32, team.venue.nodes.len() as u32);
+    let (ranks, nodes) = (team.ranks.len() as u32, team.location.nodes.len() as u32);
     row.cell =
         Cell { split: team.split, group: team.group, engine: Engine::Nccl, ranks, nodes, bytes, ..row.cell };
     (row.used.transport, row.virtual_nodes) = (None, false);
@@ -116,7 +116,7 @@ fn row(team: &Team, bytes: u64, time_us: Option<f64>, noise: f64) -> Row {
         ..Timing::without_samples(time_us)
     };
     let status = if time_us.is_some() { Status::Ok } else { Status::Timeout };
-    Row { venue: team.venue.clone(), timing: time_us.map(timing), status, ..row }
+    Row { location: team.location.clone(), timing: time_us.map(timing), status, ..row }
 }
 
 fn named(run: &Run) -> Vec<String> {
@@ -132,7 +132,7 @@ fn verdict(run: &Run) -> (Vec<u32>, bool) {
 }
 
 fn has_node(row: &Row, node: u32) -> bool {
-    row.venue.nodes.contains(&format!("gpu{node}.example"))
+    row.location.nodes.contains(&format!("gpu{node}.example"))
 }
 
 fn slow_down(row: &mut Row, factor: f64) {
@@ -265,8 +265,8 @@ fn a_lost_node_is_named_from_one_row_and_a_bad_setting_names_no_host() {
     run.rows.extend(Vec::from_iter(run.rows.iter().map(wrong)));
     assert_eq!((named(&run), verdict(&run)), (vec!["shared every node".into()], (vec![], false)));
     let last = run.rows.iter_mut().rfind(|row| row.timing.is_some()).unwrap();
-    (last.status, last.timing, last.venue.lost) = (Status::Failed, None, last.venue.nodes[1..].into());
-    let lost = format!("node {}", last.venue.lost[0].replace(".example", ""));
+    (last.status, last.timing, last.location.lost) = (Status::Failed, None, last.location.nodes[1..].into());
+    let lost = format!("node {}", last.location.lost[0].replace(".example", ""));
     assert_eq!(named(&run), [&lost, "shared every node"]);
 }
 
@@ -366,7 +366,7 @@ fn slow_rounds_convict_nobody_and_do_not_hide_a_slow_node() {
         [4, 7, 8, 32].into_iter().flat_map(|it| [(it, &[0][..]), (it, &[2]), (it, &[0, 1])])
     {
         let mut run = Cluster::new(nodes, 1, &[]).run("pairs", 0);
-        let is_hit = |row: &&mut Row| rounds.contains(&row.venue.round.unwrap());
+        let is_hit = |row: &&mut Row| rounds.contains(&row.location.round.unwrap());
         run.rows.iter_mut().filter(is_hit).for_each(|row| slow_down(row, 2.0));
         let mut expected =
             Vec::from_iter(rounds.iter().map(|round| format!("round round {round} of --split pairs")));
@@ -513,7 +513,7 @@ fn a_slow_round_beside_a_bad_node_convicts_no_other_node_or_link() {
     for (nodes, round) in (4..10).flat_map(|nodes| (0..3).map(move |round| (nodes, round))) {
         for bad in 0..nodes {
             let mut run = Cluster::new(nodes, 1, &[]).run("pairs", 0);
-            let is_hit = |row: &&mut Row| row.venue.round == Some(round) || has_node(row, bad);
+            let is_hit = |row: &&mut Row| row.location.round == Some(round) || has_node(row, bad);
             run.rows.iter_mut().filter(is_hit).for_each(|row| slow_down(row, 2.0));
             let ((found, is_complete), names) = (verdict(&run), named(&run));
             let is_right = found == [bad] || found.is_empty() && !is_complete;
@@ -560,7 +560,7 @@ fn a_floor_holds_for_each_test_and_its_largest_size_but_not_for_each_setting() {
 #[test]
 fn a_node_that_is_a_little_slow_with_every_partner_is_never_cleared() {
     let mut run = Cluster { noise: 0.0, rounds: 2, ..Cluster::new(8, 1, &[]) }.run("pairs", 0);
-    let is_hit = |row: &&mut Row| row.venue.round == Some(0) || has_node(row, 1);
+    let is_hit = |row: &&mut Row| row.location.round == Some(0) || has_node(row, 1);
     run.rows.iter_mut().filter(is_hit).for_each(|row| slow_down(row, 1.14));
     assert_eq!(verdict(&run), (vec![], false));
 }

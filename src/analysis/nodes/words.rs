@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::roster::Roster;
+use super::node_list::NodeList;
+use super::scores::{Score, Table, median};
 use super::speeds::Scope;
-use super::standings::{Standing, Table, median};
 use super::{Finding, Kind};
 use crate::analysis::wording::size_range;
 use crate::collective::names::counted;
 use crate::collective::size;
-use crate::run::{Row, Status, Venue};
+use crate::run::{Location, Row, Status};
 
 /// A sentence lists this many nodes.
 const LISTED_NODES: usize = 16;
@@ -28,14 +28,14 @@ pub fn scope(Scope { collective, bytes }: Scope) -> String {
 }
 
 /// The typical speed of the bad ones among `groups`, over the median. A fault counts as 0.
-pub fn share(groups: &[&Standing]) -> f64 {
+pub fn share(groups: &[&Score]) -> f64 {
     let bad = groups.iter().filter(|group| group.is_bad());
     median(bad.map(|group| group.ratio.filter(|_| group.fault.is_none()).unwrap_or(0.0)).collect())
         .unwrap_or(1.0)
 }
 
 /// Such as `52% of the median`, or how the first of them went wrong.
-fn state(groups: &[&Standing]) -> String {
+fn state(groups: &[&Score]) -> String {
     if let Some(status) = groups.iter().find_map(|group| group.fault) {
         return fault(status).into();
     }
@@ -51,18 +51,18 @@ fn fault(status: Status) -> &'static str {
     }
 }
 
-pub fn of_end(pairs: &[&Standing]) -> String {
+pub fn of_end(pairs: &[&Score]) -> String {
     let (bad, all) = (pairs.iter().filter(|pair| pair.is_bad()).count(), pairs.len());
     let how = if pairs.iter().any(|pair| pair.fault.is_some()) { "bad" } else { "slow" };
     let which = if bad == all { "each".into() } else { bad.to_string() };
     format!("{}, {how} with {which} of {all} partners", state(pairs))
 }
 
-pub fn of_rails(pairs: &[&Standing], rails: usize) -> String {
+pub fn of_rails(pairs: &[&Score], rails: usize) -> String {
     format!("{} on {}, with several partners", state(pairs), counted(rails, "rail"))
 }
 
-pub fn of_inside(group: &Standing) -> String {
+pub fn of_inside(group: &Score) -> String {
     format!("{} among its own ranks", state(&[group]))
 }
 
@@ -83,12 +83,12 @@ pub fn of_few_rails(rails: &[u32], may_be_nic: bool) -> Option<String> {
     (!rails.is_empty()).then(|| format!("it shows on {noun} {numbers}, so suspect {cause}"))
 }
 
-pub fn of_size(node: &str, roster: &Roster) -> Option<String> {
-    let (&own, usual) = (roster.sizes.get(node)?, roster.usual_size()?);
+pub fn of_size(node: &str, node_list: &NodeList) -> Option<String> {
+    let (&own, usual) = (node_list.sizes.get(node)?, node_list.usual_size()?);
     (own != usual).then(|| format!("it has {}, and most nodes have {usual}", counted(own, "rank")))
 }
 
-pub fn of_round(pairs: &[&Standing]) -> String {
+pub fn of_round(pairs: &[&Score]) -> String {
     let bad = pairs.iter().filter(|pair| pair.is_bad()).count();
     let how = if pairs.iter().any(|pair| pair.fault.is_some()) { "bad" } else { "slow" };
     format!(
@@ -99,12 +99,12 @@ pub fn of_round(pairs: &[&Standing]) -> String {
     )
 }
 
-pub fn of_leader(venue: &Venue, ratio: f64, only_in: Scope) -> String {
-    let rail = venue.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
+pub fn of_leader(location: &Location, ratio: f64, only_in: Scope) -> String {
+    let rail = location.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
     format!(
         "groups differ {ratio:.1}-fold{}. Most are slower than that of {}{rail}, and too few are as fast to set the standard",
         scope(only_in),
-        listed(&venue.nodes)
+        listed(&location.nodes)
     )
 }
 
@@ -118,8 +118,8 @@ pub fn of_shared_faults(table: &Table) -> Option<(String, String)> {
     };
     let kinds = BTreeSet::from_iter(rows.iter().map(|row: &&Row| (row.status, row.cell.collective)));
     let what = kinds.into_iter().filter_map(describe).reduce(|all, next| format!("{all}, {next}"))?;
-    let nodes = Vec::from_iter(BTreeSet::from_iter(rows.iter().flat_map(|row| &row.venue.nodes)));
-    let all = BTreeSet::from_iter(table.standings.iter().flat_map(|it| &it.venue.nodes)).len();
+    let nodes = Vec::from_iter(BTreeSet::from_iter(rows.iter().flat_map(|row| &row.location.nodes)));
+    let all = BTreeSet::from_iter(table.scores.iter().flat_map(|it| &it.location.nodes)).len();
     let name =
         if nodes.len() == all { "every node".into() } else { format!("{} of {all} nodes", nodes.len()) };
     Some((
@@ -128,8 +128,8 @@ pub fn of_shared_faults(table: &Table) -> Option<(String, String)> {
     ))
 }
 
-pub fn of_pair(kind: Kind, pair: &Standing) -> String {
-    let rail = pair.venue.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
+pub fn of_pair(kind: Kind, pair: &Score) -> String {
+    let rail = pair.location.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
     let verdict = match kind {
         Kind::Link => "though each of them is normal with other partners",
         _ => "and too few other partners tell which of them is the cause. More --rounds may",
@@ -137,21 +137,20 @@ pub fn of_pair(kind: Kind, pair: &Standing) -> String {
     format!("{}{rail}, {verdict}", state(&[pair]))
 }
 
-pub fn of_group(group: &Standing, has_pairs: bool) -> String {
+pub fn of_group(group: &Score, has_pairs: bool) -> String {
     let advice = match has_pairs {
         true => "though its nodes are normal in pairs, so suspect the switches between them",
         false => "and --split pairs tells which node is the cause",
     };
-    format!("{} on {}, {advice}", state(&[group]), counted(group.venue.nodes.len(), "node"))
+    format!("{} on {}, {advice}", state(&[group]), counted(group.location.nodes.len(), "node"))
 }
 
 /// It clears only the kinds of parts that were compared, and only if nothing is left open.
 pub fn headline(tables: &[Table], findings: &[Finding], has_gaps: bool) -> String {
     let judged = || tables.iter().filter(|table| table.has_judged() || !findings.is_empty());
-    let standings = || judged().flat_map(|table| &table.standings);
-    let nodes =
-        counted(BTreeSet::from_iter(standings().flat_map(|standing| &standing.venue.nodes)).len(), "node");
-    let groups = counted(standings().count(), "group");
+    let scores = || judged().flat_map(|table| &table.scores);
+    let nodes = counted(BTreeSet::from_iter(scores().flat_map(|score| &score.location.nodes)).len(), "node");
+    let groups = counted(scores().count(), "group");
     if !findings.is_empty() {
         return format!("Suspects in {groups} on {nodes}, worst first:");
     }
@@ -160,7 +159,7 @@ pub fn headline(tables: &[Table], findings: &[Finding], has_gaps: bool) -> Strin
             "The run cannot tell whether its nodes are healthy. It compares {groups} on {nodes}."
         );
     }
-    let (parts, rest) = match standings().any(|standing| standing.venue.nodes.len() > 1) {
+    let (parts, rest) = match scores().any(|score| score.location.nodes.len() > 1) {
         true => ("node, NIC or link", ""),
         false => ("node", " The network was not compared."),
     };
@@ -172,13 +171,13 @@ pub fn headline(tables: &[Table], findings: &[Finding], has_gaps: bool) -> Strin
     )
 }
 
-pub fn caveats(tables: &[Table], findings: &[Finding], roster: &Roster) -> Vec<String> {
+pub fn caveats(tables: &[Table], findings: &[Finding], node_list: &NodeList) -> Vec<String> {
     let unjudged = BTreeSet::from_iter(tables.iter().filter(|it| !it.has_judged()).map(|table| table.split));
     let mut caveats = Vec::from_iter(unjudged.iter().map(|split| {
         format!("Under `--split {split}`, no two like groups have times, so none can be compared.")
     }));
     caveats.extend(tables.iter().find(|table| table.split.has_rounds()).and_then(untried_links));
-    caveats.extend(odd_nodes(roster).filter(|_| !tables.is_empty()));
+    caveats.extend(odd_nodes(node_list).filter(|_| !tables.is_empty()));
     if findings.iter().any(|finding| finding.bad_node().is_none()) {
         caveats
             .push("`--bad-hosts` lists the hosts of nodes and NICs, and not those of other suspects.".into());
@@ -187,7 +186,7 @@ pub fn caveats(tables: &[Table], findings: &[Finding], roster: &Roster) -> Vec<S
 }
 
 fn untried_links(table: &Table) -> Option<String> {
-    let pairs = BTreeSet::from_iter(table.standings.iter().map(|standing| &standing.venue.nodes));
+    let pairs = BTreeSet::from_iter(table.scores.iter().map(|score| &score.location.nodes));
     let nodes = BTreeSet::from_iter(pairs.iter().copied().flatten()).len();
     let all = nodes * nodes.saturating_sub(1) / 2;
     (pairs.len() < all).then(|| {
@@ -199,9 +198,9 @@ fn untried_links(table: &Table) -> Option<String> {
 }
 
 /// Such as a node that has lost a GPU.
-fn odd_nodes(roster: &Roster) -> Option<String> {
-    let usual = roster.usual_size()?;
-    let odd = roster.sizes.iter().filter(|&(_, &ranks)| ranks != usual);
+fn odd_nodes(node_list: &NodeList) -> Option<String> {
+    let usual = node_list.usual_size()?;
+    let odd = node_list.sizes.iter().filter(|&(_, &ranks)| ranks != usual);
     let odd = Vec::from_iter(odd.map(|(node, ranks)| format!("{node} has {ranks}")));
     (!odd.is_empty()).then(|| {
         format!(

@@ -11,7 +11,7 @@ use super::steps::Timeline;
 use crate::analysis::wording::phrase;
 use crate::run::{Cell, Row, Run, Timing, slowest};
 
-/// The axes on which rivals differ.
+/// The axes on which candidates differ.
 const SETTING_AXES: [&str; 4] = ["algorithm", "protocol", "channels", "threads"];
 /// The axes that, like runs, are drawn over each other. The rest, but for the size, make a workload.
 const SOURCE_AXES: [&str; 5] = ["engine", "nccl_version", "backend", "launch", "buffers"];
@@ -144,7 +144,7 @@ fn medians(mut points: Vec<Point>) -> Vec<Point> {
 }
 
 impl Point<'_> {
-    /// What it shares with its rivals.
+    /// What it shares with its candidates.
     pub fn size(&self) -> (usize, usize, u64) {
         (self.workload, self.source, self.row.cell.bytes)
     }

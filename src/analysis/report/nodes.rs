@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::Serialize;
 
 use super::html::{list, paragraph, table};
-use crate::analysis::nodes::{Checkup, Health, Standing, Table};
+use crate::analysis::nodes::{Checkup, Health, Score, Table};
 use crate::run::{Split, Status};
 
 /// The pairs of one split under one engine, with each node alone on the diagonal.
@@ -70,27 +70,27 @@ pub fn matrices<'a>(checkups: &'a [Checkup], names: &[String]) -> Vec<Matrix<'a>
 }
 
 fn squares<'a>(tables: impl Iterator<Item = &'a Table<'a>>) -> (Vec<&'a str>, Vec<Square>) {
-    let standings = Vec::from_iter(tables.flat_map(|table| &table.standings));
+    let scores = Vec::from_iter(tables.flat_map(|table| &table.scores));
     // So that gpu9 comes before gpu10.
     let order = |node: &'a String| (node.len(), node.as_str());
     let nodes =
-        Vec::from_iter(BTreeSet::from_iter(standings.iter().flat_map(|it| &it.venue.nodes).map(order)));
+        Vec::from_iter(BTreeSet::from_iter(scores.iter().flat_map(|it| &it.location.nodes).map(order)));
     let index = |node: &'a String| nodes.partition_point(|&other| other < order(node));
-    let speed = |it: &Standing| if it.fault.is_some() { -1.0 } else { it.ratio.unwrap_or(f64::INFINITY) };
-    let mut worst: BTreeMap<[usize; 2], &Standing> = BTreeMap::new();
-    for standing in standings {
+    let speed = |it: &Score| if it.fault.is_some() { -1.0 } else { it.ratio.unwrap_or(f64::INFINITY) };
+    let mut worst: BTreeMap<[usize; 2], &Score> = BTreeMap::new();
+    for score in scores {
         let ends =
-            [standing.venue.nodes.first(), standing.venue.nodes.last()].map(|node| node.map_or(0, index));
-        let kept = worst.entry(ends).or_insert(standing);
-        *kept = if speed(standing) < speed(kept) { standing } else { kept };
+            [score.location.nodes.first(), score.location.nodes.last()].map(|node| node.map_or(0, index));
+        let kept = worst.entry(ends).or_insert(score);
+        *kept = if speed(score) < speed(kept) { score } else { kept };
     }
-    let square = |([first, second], it): ([usize; 2], &Standing)| {
-        let is_lost = it.health == Health::Unknown && !it.venue.lost.is_empty();
+    let square = |([first, second], it): ([usize; 2], &Score)| {
+        let is_lost = it.health == Health::Unknown && !it.location.lost.is_empty();
         let [ratio, busbw_gb_s] = [it.ratio, it.busbw_gb_s].map(|value| value.map(|value| value as f32));
         Square(
             first,
             second,
-            it.venue.rail,
+            it.location.rail,
             ratio,
             busbw_gb_s,
             it.fault.or(is_lost.then_some(Status::Failed)),

@@ -134,7 +134,11 @@ fn setting(row: &Row) -> String {
     let setting = phrase(
         named.filter(|(axis, _)| ["engine", "algorithm", "protocol", "channels", "split"].contains(axis)),
     );
-    if row.venue.nodes.is_empty() { setting } else { format!("{setting} on {}", hosts(&row.venue.nodes)) }
+    if row.location.nodes.is_empty() {
+        setting
+    } else {
+        format!("{setting} on {}", hosts(&row.location.nodes))
+    }
 }
 
 pub fn details(runs: &[Run], names: &[String]) -> String {

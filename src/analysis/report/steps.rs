@@ -71,8 +71,12 @@ pub fn add(data: &mut Data, runs: &[Run], named_cells: &[u32]) -> Result<Vec<Str
 fn timeline_budgets(points: &[Point], named_cells: &[u32]) -> HashMap<usize, usize> {
     let is_default = |point: &Point| point.row.cell.algorithm == "auto" && point.row.cell.channels.is_none();
     let traced = Vec::from_iter((0..points.len()).filter(|&index| points[index].row.trace_id.is_some()));
-    let of_size = |rivals: &[usize]| -> Vec<usize> {
-        rivals.iter().copied().filter(|&index| index == rivals[0] || is_default(&points[index])).collect()
+    let of_size = |candidates: &[usize]| -> Vec<usize> {
+        candidates
+            .iter()
+            .copied()
+            .filter(|&index| index == candidates[0] || is_default(&points[index]))
+            .collect()
     };
     let sizes = Vec::from_iter(traced.chunk_by(|&a, &b| points[a].size() == points[b].size()).map(of_size));
     let stride = sizes.iter().map(Vec::len).sum::<usize>().div_ceil(MOST_TIMELINES).max(1);

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::readings::Subject;
 use crate::collective::names::counted;
-use crate::collective::{Backend, Collective, Placement, ProductShape, Protocol, size};
+use crate::collective::{Backend, Collective, GemmShape, Placement, Protocol, size};
 use crate::run::{Engine, Row};
 
 /// The version of `tune.json`, and of the comments that collbench reads in the other files.
@@ -92,7 +92,7 @@ pub struct Basis {
     pub tuner: Option<String>,
     /// The matrix product that ran beside each call. Every time is then that until both had finished.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub overlap: Option<ProductShape>,
+    pub overlap: Option<GemmShape>,
 }
 
 /// A communicator's size. Advice holds only for the shapes that were measured.

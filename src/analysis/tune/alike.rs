@@ -30,7 +30,7 @@ impl<'a> Source<'a> {
             !row.cell.is_msccl() && row.used.algorithm.as_ref().is_some_and(|it| files.contains(it))
         };
         // A lost process says nothing against a setting.
-        let rows = run.rows.iter().filter(|row| row.venue.lost.is_empty() && !is_mislabelled(row));
+        let rows = run.rows.iter().filter(|row| row.location.lost.is_empty() && !is_mislabelled(row));
         Self { run, rows: slowest_and_faulty(rows) }
     }
 }

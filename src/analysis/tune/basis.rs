@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 
 use super::advice::Basis;
 use crate::collective::names::counted;
-use crate::collective::{Backend, ProductShape};
+use crate::collective::{Backend, GemmShape};
 use crate::error::{Error, Result};
 use crate::run::{Engine, Row, Status};
 
-/// What rows must share to be rivals.
+/// What rows must share to be candidates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Platform<'a> {
     pub engine: Engine,
@@ -17,7 +17,7 @@ pub struct Platform<'a> {
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub nccl_version: Option<&'a str>,
-    pub overlap: Option<ProductShape>,
+    pub overlap: Option<GemmShape>,
 }
 
 /// The rows of the platform that is most like a production job, and a warning for each that is left out.

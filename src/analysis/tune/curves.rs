@@ -138,10 +138,10 @@ impl Builder<'_> {
     fn grid(&self, variant: Variant) -> Grid {
         let mut grid: Grid = vec![Vec::new(); self.settings.len()];
         for at in self.readings.values() {
-            let mut rivals = at.variants.get(&variant).cloned().unwrap_or_default();
-            rivals.sort_by_key(|reading| reading.setting);
+            let mut candidates = at.variants.get(&variant).cloned().unwrap_or_default();
+            candidates.sort_by_key(|reading| reading.setting);
             for (points, &setting) in grid.iter_mut().zip(&self.settings) {
-                points.push(repeats_of(&rivals, setting).and_then(|repeats| point(repeats, self.noise)));
+                points.push(repeats_of(&candidates, setting).and_then(|repeats| point(repeats, self.noise)));
             }
         }
         self.bridge_gaps(&mut grid, variant);
@@ -235,9 +235,9 @@ fn point(repeats: &[Reading], noise: f64) -> Option<Point> {
 
 /// The readings of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.
 ///
-/// `rivals` must be in order of setting.
-fn repeats_of(rivals: &[Reading], setting: Setting) -> Option<&[Reading]> {
-    let up_to = &rivals[..rivals.partition_point(|reading| reading.setting <= setting)];
+/// `candidates` must be in order of setting.
+fn repeats_of(candidates: &[Reading], setting: Setting) -> Option<&[Reading]> {
+    let up_to = &candidates[..candidates.partition_point(|reading| reading.setting <= setting)];
     let nearest = up_to.last()?.setting;
     let repeats = &up_to[up_to.partition_point(|reading| reading.setting < nearest)..];
     let is_same =

@@ -67,7 +67,7 @@ impl<'a> Evidence<'a> {
                     )
                 }
             }
-        } else if self.compared().is_empty() && self.readings.has_baseline && self.readings.has_rivals() {
+        } else if self.compared().is_empty() && self.readings.has_baseline && self.readings.has_candidates() {
             "no rows can be compared: no other setting has the size, data type, placement and launch mode of a sound \
              `auto` row. Sweep `auto` with the others"
                 .into()

@@ -51,17 +51,17 @@ pub fn choose<'a>(offers: &'a [Offer<'a>], budget: Option<u32>, tolerance: f64) 
 /// A series' best time at each size under any offer, and how many settings it is the best of.
 struct Best {
     times: Vec<Option<Estimate>>,
-    rivals: usize,
+    candidates: usize,
 }
 
 impl Best {
     fn of(series: &Series, offers: &[&Offer]) -> Self {
         let is_offered =
             |curve: &&Curve| offers.iter().any(|offer| series.allows(curve.setting, offer.limit));
-        let rivals: Vec<&Curve> = series.curves.iter().filter(is_offered).collect();
+        let candidates: Vec<&Curve> = series.curves.iter().filter(is_offered).collect();
         let best =
-            |at| rivals.iter().filter_map(|curve| curve.time(at)).min_by(|a, b| a.log.total_cmp(&b.log));
-        Self { times: (0..series.sizes.len()).map(best).collect(), rivals: rivals.len() }
+            |at| candidates.iter().filter_map(|curve| curve.time(at)).min_by(|a, b| a.log.total_cmp(&b.log));
+        Self { times: (0..series.sizes.len()).map(best).collect(), candidates: candidates.len() }
     }
 }
 
@@ -138,7 +138,7 @@ impl Offer<'_> {
     fn stays_near(&self, best: &[Best], margin: Margin) -> bool {
         self.covers.iter().zip(best).all(|(cover, best)| {
             // The best of many is lucky at every size, so here sizes are not taken together.
-            let margin = margin.among((best.rivals * best.times.len() * self.covers.len()) as f64);
+            let margin = margin.among((best.candidates * best.times.len() * self.covers.len()) as f64);
             let mut ratios =
                 best.times.iter().enumerate().filter_map(|(at, &best)| Some(cover.time(at)?.over(best?)));
             !ratios.any(|ratio| margin.is_exceeded_by(ratio))

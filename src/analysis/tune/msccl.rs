@@ -1,4 +1,4 @@
-//! Where each MSCCL file wins. Its rivals are the native engine's own algorithms, which run on the same executor:
+//! Where each MSCCL file wins. Its candidates are the native engine's own algorithms, which run on the same executor:
 //! against NCCL, a faster executor would pass for a better schedule.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -93,11 +93,11 @@ fn entrants<'a>(
         let key = (Subject::of(row), Variant::of(cell), cell.bytes);
         let ways = ratios.entry((key.0, cell.placement, name)).or_default();
         let is_sound = [Some(protocol), None].iter().all(|&protocol| !barred.contains(&(name, protocol)));
-        if let (Some(rival), Some(channels), true) =
+        if let (Some(candidate), Some(channels), true) =
             (native.get(&key), row.used.channels.or(cell.channels), is_sound)
         {
             let beside = nccl.get(&key).map(|nccl| nccl.over(time));
-            ways.entry((cell.bytes, protocol, channels)).or_default().push((rival.over(time), beside));
+            ways.entry((cell.bytes, protocol, channels)).or_default().push((candidate.over(time), beside));
         }
     }
     let outcomes = |ways: BTreeMap<_, Vec<(Estimate, Option<Estimate>)>>| {
@@ -221,10 +221,11 @@ fn share_out(
     let lead = |which: usize, bytes| Some(all[which].get(&bytes)?.as_ref()?.over_native.log);
     let mut loads = Vec::new();
     for (which, &(subject, placement, _)) in entrants.iter().enumerate() {
-        let rivals = (0..entrants.len())
+        let candidates = (0..entrants.len())
             .filter(|&other| (entrants[other].0, entrants[other].1) == (subject, placement));
-        let is_first =
-            |bytes| rivals.clone().all(|other| (lead(other, bytes), which) <= (lead(which, bytes), other));
+        let is_first = |bytes| {
+            candidates.clone().all(|other| (lead(other, bytes), which) <= (lead(which, bytes), other))
+        };
         let own: Vec<_> =
             all[which].iter().map(|(&bytes, outcome)| (bytes, outcome.filter(|_| is_first(bytes)))).collect();
         loads.extend(ranges(&own).into_iter().map(|win| (which, win)));

@@ -20,32 +20,35 @@ const LOWER_QUARTILE: (f64, f64) = (0.25, 0.3186);
 
 /// The least relative standard error that any row is taken to have.
 pub fn floor(readings: &Readings) -> f64 {
-    let rivals = || readings.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
-    let stated = quantile(rivals().flatten().filter_map(|each| standard_error(&each.timing)), MEDIAN.0);
+    let candidates =
+        || readings.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
+    let stated = quantile(candidates().flatten().filter_map(|each| standard_error(&each.timing)), MEDIAN.0);
     // Real curves have kinks, which the lower quartile passes over.
-    let seen = spread(rivals().flat_map(|rivals| between_repeats(rivals)).collect(), MEDIAN)
+    let seen = spread(candidates().flat_map(|candidates| between_repeats(candidates)).collect(), MEDIAN)
         .or_else(|| spread(readings.subjects.values().flat_map(roughness).collect(), LOWER_QUARTILE));
     stated.into_iter().chain(seen).reduce(f64::max).unwrap_or(ASSUMED)
 }
 
 /// Differences between rows that ran the same thing, scaled to the noise of one.
-fn between_repeats(rivals: &[Reading]) -> Vec<f64> {
+fn between_repeats(candidates: &[Reading]) -> Vec<f64> {
     let mut last: BTreeMap<Setting, f64> = BTreeMap::new();
     let difference = |reading: &Reading| {
         let log = reading.timing.median_us.ln();
         Some((log - last.insert(reading.setting, log)?) / SQRT_2)
     };
     // An exact repeat is one measurement that was given twice.
-    rivals.iter().filter_map(difference).filter(|&difference| difference != 0.0).collect()
+    candidates.iter().filter_map(difference).filter(|&difference| difference != 0.0).collect()
 }
 
-/// How far times lie from the line through their neighbours. What rivals have in common is no noise between
+/// How far times lie from the line through their neighbours. What candidates have in common is no noise between
 /// them, so each is set against the next.
 fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
     let times = |at: &AtSize| -> BTreeMap<_, f64> {
-        let rivals =
-            at.variants.iter().flat_map(|(&variant, rivals)| rivals.iter().map(move |each| (variant, each)));
-        rivals
+        let candidates = at
+            .variants
+            .iter()
+            .flat_map(|(&variant, candidates)| candidates.iter().map(move |each| (variant, each)));
+        candidates
             .map(|(variant, each)| ((variant, each.setting.pair, each.asked), each.timing.median_us))
             .collect()
     };

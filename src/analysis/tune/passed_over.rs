@@ -8,7 +8,7 @@ use super::ranges::Cover;
 use super::readings::{Partial, Readings};
 use super::safety::Obstacle;
 use super::series::Series;
-use super::setting::{Limit, Rival, Setting};
+use super::setting::{Candidate, Limit, Setting};
 use super::table::Table;
 use super::{AUTO, Options};
 use crate::collective::names::counted;
@@ -83,26 +83,28 @@ impl Review<'_> {
     /// Rows that forced an algorithm or a protocol alone, and do not say what ran with it.
     fn partial(&self, cover: &Cover, margin: Margin) -> Vec<PassedOver> {
         let series = cover.series;
-        let mut leads: BTreeMap<&Rival, Vec<(u64, Estimate)>> = BTreeMap::new();
-        for partial @ Partial { rival, bytes, timing, .. } in
+        let mut leads: BTreeMap<&Candidate, Vec<(u64, Estimate)>> = BTreeMap::new();
+        for partial @ Partial { candidate, bytes, timing, .. } in
             self.readings.partial.get(&series.subject).into_iter().flatten()
         {
             let baseline = self.readings.baseline(series.subject, partial.variant, *bytes);
             let ratio =
                 baseline.map(|own| Estimate::of(timing, self.noise).over(Estimate::of(&own, self.noise)));
             leads
-                .entry(rival)
+                .entry(candidate)
                 .or_default()
                 .extend(ratio.and_then(|ratio| Some((*bytes, lead(cover, *bytes, ratio)?))));
         }
-        let describe = |(rival, mut leads): (&Rival, Vec<(u64, Estimate)>)| {
+        let describe = |(candidate, mut leads): (&Candidate, Vec<(u64, Estimate)>)| {
             leads.sort_by_key(|&(bytes, _)| bytes);
             let (bytes, lead) = greatest(leads, margin)?;
-            let (set, lacking, unset) = match rival.protocol {
-                Some(protocol) if rival.algorithm == AUTO => {
+            let (set, lacking, unset) = match candidate.protocol {
+                Some(protocol) if candidate.algorithm == AUTO => {
                     (format!("NCCL_PROTO={}", nccl_spelling(protocol.name())), "an algorithm", "NCCL_ALGO")
                 }
-                _ => (format!("NCCL_ALGO={}", nccl_spelling(&rival.algorithm)), "a protocol", "NCCL_PROTO"),
+                _ => {
+                    (format!("NCCL_ALGO={}", nccl_spelling(&candidate.algorithm)), "a protocol", "NCCL_PROTO")
+                }
             };
             let is_faster = is_faster(&set, series, bytes, lead);
             let sentence = format!(

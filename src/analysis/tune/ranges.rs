@@ -1,6 +1,6 @@
 //! Cuts a series' sizes into the fewest ranges that one setting each can serve.
 //!
-//! A setting *holds* over a range unless a rival beats it, by more than the tolerance and beyond the noise, at
+//! A setting *holds* over a range unless a candidate beats it, by more than the tolerance and beyond the noise, at
 //! one size or on average over a run of sizes. Runs matter because they show what noise hides at any one size.
 
 use std::collections::VecDeque;
@@ -11,7 +11,7 @@ use super::estimate::{Estimate, Margin, Sums, window_lengths};
 use super::series::Series;
 use super::setting::Limit;
 
-/// The standard errors by which a rival must win: to end a range, to overrule the engine, and to earn more
+/// The standard errors by which a candidate must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.
 const Z_RANGE: f64 = 2.2;
 const Z_RULE: f64 = 2.75;
@@ -76,7 +76,7 @@ impl<'a> Cover<'a> {
     }
 }
 
-/// `doubt` is added to the standard errors by which a rival must win.
+/// `doubt` is added to the standard errors by which a candidate must win.
 fn stretches(series: &Series, limit: Limit, tolerance: f64, doubt: f64) -> Vec<Stretch<'_>> {
     let curves = series.curves.iter().filter(|curve| series.allows(curve.setting, limit)).collect();
     let candidates = candidates(series, curves, Margin::new(tolerance, Z_RANGE + doubt));

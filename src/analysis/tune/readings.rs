@@ -5,7 +5,7 @@ use std::fmt;
 
 use super::Shape;
 use super::faults::Faults;
-use super::setting::{Family, Limit, Pair, Rival, Setting, pair_used};
+use super::setting::{Candidate, Family, Limit, Pair, Setting, pair_used};
 use crate::analysis::wording::phrase;
 use crate::collective::{Collective, DataType, Placement, ReduceOp};
 use crate::run::{Buffers, Cell, Engine, Launch, Row, Status, Timing};
@@ -47,7 +47,7 @@ pub struct Reading {
 
 /// A time with an algorithm or a protocol forced, but not both, and with no report of what ran.
 pub struct Partial {
-    pub rival: Rival,
+    pub candidate: Candidate,
     pub variant: Variant,
     pub bytes: u64,
     pub timing: Timing,
@@ -98,8 +98,8 @@ impl Readings {
                     readings.at(subject, row.cell.bytes).refused.insert(pair);
                 }
                 (None, Some(timing)) if row.cell.aggregate == 1 && Setting::of(row).is_none() => {
-                    let (rival, variant) = (Rival::of(&row.cell), Variant::of(&row.cell));
-                    let partial = Partial { rival, variant, bytes: row.cell.bytes, timing };
+                    let (candidate, variant) = (Candidate::of(&row.cell), Variant::of(&row.cell));
+                    let partial = Partial { candidate, variant, bytes: row.cell.bytes, timing };
                     readings.partial.entry(subject).or_default().push(partial);
                     *readings
                         .unusable
@@ -122,7 +122,7 @@ impl Readings {
     }
 
     /// Whether anything but the defaults has a reading.
-    pub fn has_rivals(&self) -> bool {
+    pub fn has_candidates(&self) -> bool {
         let mut all =
             self.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values().flatten());
         all.any(|reading| reading.setting != Setting::own(None))
@@ -130,8 +130,8 @@ impl Readings {
 
     /// A time of the defaults for one call.
     pub fn baseline(&self, subject: Subject, variant: Variant, bytes: u64) -> Option<Timing> {
-        let rivals = self.subjects.get(&subject)?.get(&bytes)?.variants.get(&variant)?;
-        Some(rivals.iter().find(|reading| reading.setting == Setting::own(None))?.timing)
+        let candidates = self.subjects.get(&subject)?.get(&bytes)?.variants.get(&variant)?;
+        Some(candidates.iter().find(|reading| reading.setting == Setting::own(None))?.timing)
     }
 
     fn at(&mut self, subject: Subject, bytes: u64) -> &mut AtSize {

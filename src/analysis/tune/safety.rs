@@ -63,8 +63,8 @@ fn over_baseline(cover: &Cover, at: usize) -> Option<Estimate> {
     let baseline = cover.series.baseline()?.points[at]?;
     let measured =
         cover.series.curves.iter().filter_map(|curve| curve.points[at]).filter(|it| !it.is_bridged);
-    let rivals = measured.filter(|_| baseline.is_bridged).chain([baseline]).map(|point| point.time);
-    Some(cover.time(at)?.over(rivals.min_by(|a, b| a.log.total_cmp(&b.log))?))
+    let candidates = measured.filter(|_| baseline.is_bridged).chain([baseline]).map(|point| point.time);
+    Some(cover.time(at)?.over(candidates.min_by(|a, b| a.log.total_cmp(&b.log))?))
 }
 
 fn slower(cover: &Cover, margin: Margin) -> Option<Obstacle> {

@@ -24,9 +24,9 @@ pub struct Setting {
     pub channels: Limit,
 }
 
-/// The axes that tell rivals apart, as a cell has them.
+/// The axes that tell candidates apart, as a cell has them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Rival {
+pub struct Candidate {
     pub algorithm: String,
     pub protocol: Option<Protocol>,
     pub channels: Option<u32>,
@@ -64,7 +64,7 @@ impl Family {
     }
 }
 
-impl Rival {
+impl Candidate {
     pub fn of(cell: &Cell) -> Self {
         Self { algorithm: cell.algorithm.clone(), protocol: cell.protocol, channels: cell.channels }
     }
@@ -78,7 +78,7 @@ impl Rival {
     }
 }
 
-impl fmt::Display for Rival {
+impl fmt::Display for Candidate {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&self.algorithm)?;
         self.protocol.iter().try_for_each(|protocol| write!(formatter, " {protocol}"))?;
@@ -94,7 +94,7 @@ impl fmt::Display for Setting {
             (None, None) => formatter.write_str("the engine's own choice"),
             (None, Some(limit)) => write!(formatter, "a limit of {}", counted(limit, "channel")),
             (Some((_, protocol)), channels) => {
-                Rival { algorithm: self.names().0, protocol: Some(protocol), channels }.fmt(formatter)
+                Candidate { algorithm: self.names().0, protocol: Some(protocol), channels }.fmt(formatter)
             }
         }
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::faults::Faults;
 use super::readings::{Readings, Subject, Variant};
-use super::setting::{Pair, Rival, pair_used};
+use super::setting::{Candidate, Pair, pair_used};
 use super::{SetAside, noise};
 use crate::analysis::neighbours::{self, Interval, Neighbour, REACH};
 use crate::collective::size;
@@ -44,7 +44,7 @@ type Best = BTreeMap<u64, f64>;
 /// The rows of one kind of call.
 #[derive(Default)]
 struct Calls<'a> {
-    by_rival: BTreeMap<Rival, BySize<'a>>,
+    by_candidate: BTreeMap<Candidate, BySize<'a>>,
     by_size: BySize<'a>,
 }
 
@@ -71,7 +71,13 @@ fn one_pass<'a>(rows: &[&'a Row], noise: f64) -> Vec<Stray<'a>> {
     let mut kinds: BTreeMap<_, Calls> = BTreeMap::new();
     for &row in rows.iter().filter(|row| time_us(row) > 0.0) {
         let calls = kinds.entry((Subject::of(row), Variant::of(&row.cell), row.cell.aggregate)).or_default();
-        calls.by_rival.entry(Rival::of(&row.cell)).or_default().entry(row.cell.bytes).or_default().push(row);
+        calls
+            .by_candidate
+            .entry(Candidate::of(&row.cell))
+            .or_default()
+            .entry(row.cell.bytes)
+            .or_default()
+            .push(row);
         calls.by_size.entry(row.cell.bytes).or_default().push(row);
     }
     let (mut strays, noise) = (Vec::new(), noise.min(MOST_NOISE));
@@ -79,7 +85,7 @@ fn one_pass<'a>(rows: &[&'a Row], noise: f64) -> Vec<Stray<'a>> {
         let mut found = Vec::new();
         // The defaults come last, since they are also set against the others' sound rows.
         let (baseline, others): (Vec<_>, Vec<_>) =
-            calls.by_rival.iter().partition(|it| *it.0 == Rival::own(None));
+            calls.by_candidate.iter().partition(|it| *it.0 == Candidate::own(None));
         others.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &Best::new(), noise)));
         let sound =
             without(&Vec::from_iter(others.iter().flat_map(|it| it.1.values().flatten().copied())), &found);
@@ -159,7 +165,9 @@ impl Calls<'_> {
     /// The longest time of the other settings that reported running the same.
     fn twin_us(&self, row: &Row) -> Option<f64> {
         let is_twin = |other: &&&Row| {
-            ran(row).is_some() && ran(other) == ran(row) && Rival::of(&other.cell) != Rival::of(&row.cell)
+            ran(row).is_some()
+                && ran(other) == ran(row)
+                && Candidate::of(&other.cell) != Candidate::of(&row.cell)
         };
         self.by_size[&row.cell.bytes].iter().filter(is_twin).map(|other| time_us(other)).reduce(f64::max)
     }
@@ -184,11 +192,11 @@ impl Calls<'_> {
                     .any(|row| side.time.excess(time_us(row)) <= slack)
             })
         };
-        let is_twin = |other: &Row| match Rival::of(&other.cell) {
+        let is_twin = |other: &Row| match Candidate::of(&other.cell) {
             // An exact repeat is one row that was given twice.
-            rival if rival == Rival::of(&row.cell) => time_us(other) != time_us(row),
+            candidate if candidate == Candidate::of(&row.cell) => time_us(other) != time_us(row),
             _ if ran(row).is_some() => ran(other) == ran(row),
-            rival => keeps_step(&self.by_rival[&rival]),
+            candidate => keeps_step(&self.by_candidate[&candidate]),
         };
         let is_near = |other: &Row| Interval::at(time_us(other)).excess(time_us(row)) <= slack;
         self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_twin(other))
@@ -210,7 +218,7 @@ fn time_us(row: &Row) -> f64 {
 impl Stray<'_> {
     pub fn describe(&self) -> SetAside {
         let cell = &self.row.cell;
-        let rival = Rival::of(cell);
+        let candidate = Candidate::of(cell);
         let why = match self.cause {
             Cause::Neighbours { expected_us } => {
                 format!("the sizes next to it give about {expected_us:.1} us")
@@ -219,7 +227,7 @@ impl Stray<'_> {
         };
         let (collective, bytes) = (cell.collective, size::format(cell.bytes));
         let reason =
-            format!("{rival} took {:.1} us for {collective} of {bytes}, and {why}", time_us(self.row));
+            format!("{candidate} took {:.1} us for {collective} of {bytes}, and {why}", time_us(self.row));
         let again = (!self.is_replaced).then(|| {
             let protocol = cell.protocol.map_or(String::new(), |protocol| format!(" --protocols {protocol}"));
             let channels = cell.channels.map_or("auto".into(), |channels| channels.to_string());

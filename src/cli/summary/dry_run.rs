@@ -19,7 +19,7 @@ struct Document<'a> {
 }
 
 pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
-    let (seconds, memory) = (plan.census.expected_time.as_secs_f64().ceil(), plan.census.arena_bytes);
+    let (seconds, memory) = (plan.totals.expected_time.as_secs_f64().ceil(), plan.totals.arena_bytes);
     if as_json {
         return cli::print_json(&Document {
             buffer_bytes_per_rank: memory,
@@ -33,7 +33,7 @@ pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
     }
     cli::print(format_args!(
         "{} on {}, {} of buffers for each rank, roughly {seconds} s.",
-        counted(plan.census.cells, "cell"),
+        counted(plan.totals.cells, "cell"),
         counted(plan.ranks, "rank"),
         size::format(memory.next_multiple_of(1 << 20))
     ))

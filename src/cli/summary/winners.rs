@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use serde_json::{Value, json};
 
-use super::{beside, title};
+use super::{overlap, title};
 use crate::analysis::wording::hosts;
 use crate::cli::columns;
 use crate::collective::{Protocol, size};
@@ -12,10 +12,10 @@ use crate::run::{Cell, Row, Run, Split, Timing, slowest};
 
 pub struct Winners<'a> {
     winners: Vec<Winner<'a>>,
-    beside: Vec<beside::Line>,
+    overlap: Vec<overlap::Line>,
 }
 
-/// The fastest cell of a group of rivals.
+/// The fastest cell of a group of candidates.
 struct Winner<'a> {
     row: &'a Row,
     timing: Timing,
@@ -34,7 +34,7 @@ impl<'a> Winners<'a> {
         let sizes = || rows.chunk_by(|a, b| a.cell.bytes == b.cell.bytes && title(a) == title(b));
         Self {
             winners: sizes().filter_map(Winner::of).collect(),
-            beside: sizes().flat_map(beside::lines).collect(),
+            overlap: sizes().flat_map(overlap::lines).collect(),
         }
     }
 
@@ -73,14 +73,14 @@ impl<'a> Winners<'a> {
                 [header].into_iter().chain(winners.into_iter().map(Winner::fields)).collect();
             let _ = write!(text, "\n{title}\n{}", columns(&lines));
         }
-        text + &beside::tables(&self.beside)
+        text + &overlap::tables(&self.overlap)
     }
 }
 
 impl<'a> Winner<'a> {
-    /// `None` if no rival has a time.
-    fn of(rivals: &[&'a Row]) -> Option<Self> {
-        let timed = || rivals.iter().filter_map(|&row| Some((row, row.timing?)));
+    /// `None` if no candidate has a time.
+    fn of(candidates: &[&'a Row]) -> Option<Self> {
+        let timed = || candidates.iter().filter_map(|&row| Some((row, row.timing?)));
         let (best, timing) = timed().min_by(|(_, a), (_, b)| a.median_us.total_cmp(&b.median_us))?;
         let mut tied: Vec<_> = timed()
             .filter(|(row, other)| row.used != best.used && other.low_us <= timing.high_us)
@@ -132,7 +132,7 @@ impl<'a> Winner<'a> {
             if cell.split == Split::None {
                 String::new()
             } else {
-                format!("{} ({})", cell.group, hosts(&self.row.venue.nodes))
+                format!("{} ({})", cell.group, hosts(&self.row.location.nodes))
             },
         ]
     }
@@ -157,8 +157,8 @@ mod tests {
             ("tree", [10.5, 20.0, 90.0], 1.0),
             ("ring", [19.0, 20.0, 21.0], 1.0),
         ] {
-            let rivals = [row("auto", ran, auto_us), row("ring", "ring", [9.0, 10.0, 11.0])];
-            assert_eq!(Winner::of(&rivals.each_ref()).unwrap().gain, Some(gain));
+            let candidates = [row("auto", ran, auto_us), row("ring", "ring", [9.0, 10.0, 11.0])];
+            assert_eq!(Winner::of(&candidates.each_ref()).unwrap().gain, Some(gain));
         }
     }
 }

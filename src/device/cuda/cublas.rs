@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use libloading::Library;
 
 use super::{CudaStream, Raw};
-use crate::collective::ProductShape;
+use crate::collective::GemmShape;
 use crate::device::libraries::{self, function};
 use crate::error::{Error, Result};
 
@@ -125,7 +125,7 @@ impl Multiplier {
     /// # Safety
     /// `stream` must be the one that it was made for. The addresses must be those of the shape's three matrices,
     /// which must outlive the launch.
-    pub unsafe fn queue(&self, stream: &CudaStream, shape: ProductShape, [a, b, c]: [u64; 3]) -> Result<()> {
+    pub unsafe fn queue(&self, stream: &CudaStream, shape: GemmShape, [a, b, c]: [u64; 3]) -> Result<()> {
         stream.begin_work()?;
         let [m, n, k] = [shape.m, shape.n, shape.k].map(|side| side as c_int);
         // SAFETY: the caller vouches for the matrices, and the two factors are read before the call returns.

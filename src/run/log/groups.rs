@@ -9,9 +9,9 @@ use crate::run::{Row, Split};
 /// get one, unless their set is the only one of its size.
 pub fn separate_hosts(rows: &mut [Row]) {
     let key =
-        |row: &Row| (row.cell.split, row.cell.group, BTreeSet::from_iter(row.venue.nodes.iter().cloned()));
+        |row: &Row| (row.cell.split, row.cell.group, BTreeSet::from_iter(row.location.nodes.iter().cloned()));
     let mut numbers = HashMap::new();
-    for row in rows.iter().filter(|row| !row.venue.nodes.is_empty()) {
+    for row in rows.iter().filter(|row| !row.location.nodes.is_empty()) {
         let next = numbers.len() as u32;
         numbers.entry(key(row)).or_insert(next);
     }
@@ -21,7 +21,7 @@ pub fn separate_hosts(rows: &mut [Row]) {
     }
     let mut sets_of_size: HashMap<(Split, usize), u32> = HashMap::new();
     numbers.keys().for_each(|(split, _, hosts)| *sets_of_size.entry((*split, hosts.len())).or_default() += 1);
-    for row in rows.iter_mut().filter(|row| !row.venue.nodes.is_empty()) {
+    for row in rows.iter_mut().filter(|row| !row.location.nodes.is_empty()) {
         let key = key(row);
         row.cell.group = numbers[&key];
         if key.0 == Split::None && sets_of_size[&(key.0, key.2.len())] > 1 {
@@ -33,7 +33,7 @@ pub fn separate_hosts(rows: &mut [Row]) {
 impl Row {
     /// The split that has groups on as many hosts as this row's.
     pub fn split_by_hosts(&self) -> Split {
-        match BTreeSet::from_iter(&self.venue.nodes).len() {
+        match BTreeSet::from_iter(&self.location.nodes).len() {
             1 => Split::Node,
             2 => Split::Pairs,
             _ => NonZeroU32::new(self.cell.ranks).map_or(Split::None, Split::Div),

@@ -9,7 +9,7 @@ use super::scan::Test;
 use super::table::{Entry, Half, Header, algorithm_name};
 use crate::collective::{Backend, Collective, DataType, Placement, ReduceOp, size};
 use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used, Venue};
+use crate::run::{Buffers, Cell, Engine, Launch, Location, Row, Status, Timing, Used};
 use crate::settings;
 
 /// What all of a test's rows share.
@@ -280,7 +280,7 @@ impl<'a> Shared<'a> {
         };
         Row {
             cell,
-            venue: Venue { nodes: self.hosts.clone(), ..Venue::default() },
+            location: Location { nodes: self.hosts.clone(), ..Location::default() },
             shared_gpu: self.shared_gpu,
             virtual_nodes: false,
             used: Used::default(),

@@ -303,7 +303,7 @@ fn each_set_of_hosts_is_a_group() {
     let groups = |texts: &[String]| {
         let rows = open(&texts.concat()).rows;
         Vec::from_iter(
-            rows.iter().step_by(4).map(|row| (row.cell.split, row.cell.group, row.venue.nodes.join(" "))),
+            rows.iter().step_by(4).map(|row| (row.cell.split, row.cell.group, row.location.nodes.join(" "))),
         )
     };
     assert_eq!(

@@ -28,7 +28,7 @@ impl Row {
             && self.used.algorithm.as_ref().is_some_and(is_file);
         took_a_file
             || self.status == Status::Failed
-            || self.status == Status::Timeout && !self.venue.lost.is_empty()
+            || self.status == Status::Timeout && !self.location.lost.is_empty()
     }
 }
 
@@ -38,13 +38,13 @@ impl RunWriter {
         &self.unmeasured
     }
 
-    /// Takes the rivals of a turn that has rows already, and leaves in `rivals` those that replace their old rows: the
+    /// Takes the candidates of a turn that has rows already, and leaves in `candidates` those that replace their old rows: the
     /// unmeasured ones, and any that is wrong now. The others ran only to keep the network as busy as before.
-    pub fn replace(&mut self, rivals: &mut Vec<Measured>) -> Result<()> {
-        rivals.retain(|Measured { row, .. }| {
+    pub fn replace(&mut self, candidates: &mut Vec<Measured>) -> Result<()> {
+        candidates.retain(|Measured { row, .. }| {
             self.unmeasured.contains(&row.cell.number) || row.status == Status::Wrong
         });
-        for measured in rivals {
+        for measured in candidates {
             let mut encoded = Encoded::default();
             self.encode(measured, &mut encoded)?;
             self.replacements.insert(measured.row.cell.number, encoded);

@@ -12,7 +12,7 @@ use crate::event::{KernelPhase, ProxyPhase};
 use crate::files::read_config;
 use crate::run::budget::Budget;
 use crate::run::manifest::StoredResumption;
-use crate::run::mend::{add_columns, mend};
+use crate::run::repair::{add_columns, repair};
 use crate::run::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use crate::run::{
     FORMAT, JOURNAL_FILE, Journal, Manifest, Phase, REPORT_FILE, RunInfo, events, results, steps,
@@ -49,7 +49,7 @@ impl RunWriter {
 
     /// Also gives the number of rows that the run has. Nothing is changed unless `check` accepts the stored description and the new.
     ///
-    /// `group_ends` gives the number after the last cell of each group of rivals.
+    /// `group_ends` gives the number after the last cell of each group of candidates.
     pub fn resume(
         dir: &Path,
         manifest: Manifest,
@@ -59,7 +59,7 @@ impl RunWriter {
         let mut results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
         let (mut info, new) = (Self::stored_info(dir)?, RunInfo::new(manifest));
         check(&info, &new)?;
-        let mended = mend(dir, info.max_results_bytes(), group_ends)?;
+        let repaired = repair(dir, info.max_results_bytes(), group_ends)?;
         results.measure()?;
         remove_drafts(dir);
         let mut unmeasured = BTreeSet::new();
@@ -69,7 +69,7 @@ impl RunWriter {
         })?;
 
         let was_complete =
-            mended.cells == info.cells && unmeasured.is_empty() && dir.join(METRICS_FILE).exists();
+            repaired.cells == info.cells && unmeasured.is_empty() && dir.join(METRICS_FILE).exists();
         if !was_complete {
             if add_columns(&results.path)? {
                 results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
@@ -78,7 +78,7 @@ impl RunWriter {
             let crashed_cell = Journal::read(dir);
             info.resumed.push(StoredResumption {
                 started: new.started,
-                first_cell: unmeasured.first().copied().unwrap_or(mended.cells),
+                first_cell: unmeasured.first().copied().unwrap_or(repaired.cells),
                 crashed_cell,
                 devices,
             });
@@ -89,14 +89,14 @@ impl RunWriter {
         let was_killed = dir.join(JOURNAL_FILE).exists();
         let journal = Arc::new(Journal::create(dir)?);
         let mut budget = Budget::new(info.cells);
-        budget.spend(mended.cells - unmeasured.len() as u32, mended.steps_kept);
+        budget.spend(repaired.cells - unmeasured.len() as u32, repaired.steps_kept);
         let writer = Self {
             manifest: NewFile::reopen(dir, MANIFEST_FILE)?,
             steps: NewFile::reopen(dir, STEPS_FILE)?,
             events: NewFile::reopen(dir, EVENTS_FILE)?,
             clocks: dir.join(CLOCKS_FILE).exists().then(|| NewFile::reopen(dir, CLOCKS_FILE)).transpose()?,
-            steps_traced: steps_traced(dir)?.max(mended.steps_kept),
-            steps_kept: mended.steps_kept,
+            steps_traced: steps_traced(dir)?.max(repaired.steps_kept),
+            steps_kept: repaired.steps_kept,
             dir: dir.to_owned(),
             synced: Instant::now(),
             _made: NewFolders(Vec::new()),
@@ -110,7 +110,7 @@ impl RunWriter {
             info,
             budget,
         };
-        Ok((writer, mended.cells))
+        Ok((writer, repaired.cells))
     }
 
     /// Whether the run had ended before it was resumed, so that there is nothing to write.

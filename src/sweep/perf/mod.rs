@@ -15,7 +15,7 @@ use std::time::Duration;
 pub use places::{Places, RankPlace};
 pub use split::Split;
 pub use timing::{Average, Blocking, Half, Line};
-use timing::{Outfit, Tester};
+use timing::{Resources, Tester};
 pub use traffic::Traffic;
 use turns::Turn;
 
@@ -196,15 +196,15 @@ impl Rank {
         let group = world.split(places.ranks[world.rank() as usize].group)?;
         let (variants, arena_bytes) =
             (test.variants(places.smallest_group()), test.arena_bytes(group.ranks()));
-        let outfit =
-            |arena| Outfit { test, world, group: &group, arena, tables: &self.tables, turn: &self.turn };
+        let resources =
+            |arena| Resources { test, world, group: &group, arena, tables: &self.tables, turn: &self.turn };
         // Sending fails only when the process is ending anyway.
         let report =
             |line| _ = self.reporter.as_ref().map(|reporter| reporter.send(News::Line(Box::new(line))));
         let Some(api) = &self.api else {
             let engine = Native::new(&group, &self.device, &self.config)?;
             let arena = world.all_ok(self.device.alloc(arena_bytes))?;
-            return Tester::new(engine, Options::default(), outfit(arena))?.run(&variants, report);
+            return Tester::new(engine, Options::default(), resources(arena))?.run(&variants, report);
         };
         let engine =
             Nccl::new(api.clone(), &self.device, group.rank(), group.ranks(), arena_bytes, Source::Nccl);
@@ -220,6 +220,6 @@ impl Rank {
         };
         engine.connect(shape, &group.broadcast(|| engine.invitation())??)?;
         let arena = engine.arena().clone();
-        Tester::new(engine, nccl::Options { shape, rule: None }, outfit(arena))?.run(&variants, report)
+        Tester::new(engine, nccl::Options { shape, rule: None }, resources(arena))?.run(&variants, report)
     }
 }

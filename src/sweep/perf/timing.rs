@@ -75,7 +75,7 @@ struct Sample {
     wrong: u64,
 }
 
-pub struct Outfit<'a> {
+pub struct Resources<'a> {
     pub test: &'a Test,
     /// All groups start together, and their times are combined.
     pub world: &'a Job,
@@ -90,7 +90,7 @@ pub struct Tester<'a, E: Engine> {
     line_up: E::Batch,
     engine: E,
     options: E::Options,
-    outfit: Outfit<'a>,
+    resources: Resources<'a>,
     salt: u64,
 }
 
@@ -103,22 +103,22 @@ struct Loaded<E: Engine> {
 }
 
 impl<'a, E: Engine> Tester<'a, E> {
-    pub fn new(mut engine: E, options: E::Options, outfit: Outfit<'a>) -> Result<Self> {
+    pub fn new(mut engine: E, options: E::Options, resources: Resources<'a>) -> Result<Self> {
         // nccl-tests times a graph's first launch, which uploads it.
         if let Ok(stream) = engine.stream().cuda() {
             stream.defer_uploads();
         }
-        let byte = outfit.world.all_ok(engine.stream().device().alloc(1))?;
+        let byte = resources.world.all_ok(engine.stream().device().alloc(1))?;
         let line_up = engine.prepare(
             &[Call::all_reduce(&byte, &byte, 1, DataType::U8, ReduceOp::Sum)],
             &options,
             false,
         )?;
-        Ok(Self { line_up: engine.batch(vec![line_up], Launch::Eager)?, engine, options, outfit, salt: 0 })
+        Ok(Self { line_up: engine.batch(vec![line_up], Launch::Eager)?, engine, options, resources, salt: 0 })
     }
 
     pub fn run(mut self, variants: &[Variant], mut report: impl FnMut(Line)) -> Result<()> {
-        let (test, ranks) = (self.outfit.test, self.outfit.group.ranks());
+        let (test, ranks) = (self.resources.test, self.resources.group.ranks());
         for &variant in variants {
             self.warm_up(variant)?;
             let cycles = 0..test.cycles.map_or(u64::MAX, u64::from);
@@ -135,11 +135,11 @@ impl<'a, E: Engine> Tester<'a, E> {
 
     /// NCCL connects when a size first needs it, so every doubling is run.
     fn warm_up(&mut self, variant: Variant) -> Result<()> {
-        let test = self.outfit.test;
+        let test = self.resources.test;
         let doublings = std::iter::successors(Some(test.min_bytes.max(1)), |size| size.checked_mul(2));
         for size in doublings.take_while(|&size| size <= test.max_bytes && test.warm_ups > 0) {
             let loaded =
-                self.load(&test.workload(variant, size, Placement::Out, self.outfit.group.ranks()), 1)?;
+                self.load(&test.workload(variant, size, Placement::Out, self.resources.group.ranks()), 1)?;
             (0..test.warm_ups).try_for_each(|_| self.engine.launch(&loaded.launches[0]))?;
             self.wait()?;
         }
@@ -147,7 +147,7 @@ impl<'a, E: Engine> Tester<'a, E> {
     }
 
     fn measure(&mut self, workload: &Workload) -> Result<Half> {
-        let test = self.outfit.test;
+        let test = self.resources.test;
         let loaded = self.load(workload, test.iterations.into())?;
         self.engine.launch(&loaded.launches[0])?;
         self.wait()?;
@@ -157,11 +157,11 @@ impl<'a, E: Engine> Tester<'a, E> {
         if is_checked {
             sample.wrong = self.check(&loaded)?;
         }
-        Ok(combine(&self.outfit.world.all_gather(&sample)?, test, workload, is_checked))
+        Ok(combine(&self.resources.world.all_gather(&sample)?, test, workload, is_checked))
     }
 
     fn load(&mut self, workload: &Workload, iterations: u64) -> Result<Loaded<E>> {
-        let Outfit { world, group, arena, tables, .. } = &self.outfit;
+        let Resources { world, group, arena, tables, .. } = &self.resources;
         let (engine, rank) = (&mut self.engine, group.rank());
         // No rank may allocate while another's kernel waits for it.
         world.all_ok(Ok(()))?;
@@ -187,7 +187,7 @@ impl<'a, E: Engine> Tester<'a, E> {
     }
 
     fn time_loop(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
-        let test = self.outfit.test;
+        let test = self.resources.test;
         let marked = if test.times_each_iteration { test.iterations as usize } else { 0 };
         let marks = Marks::new(self.engine.stream().device(), 2 * marked)?;
         let (began, mut untimed) = (self.start_together()?, Duration::ZERO);
@@ -213,13 +213,13 @@ impl<'a, E: Engine> Tester<'a, E> {
     }
 
     fn time_graph(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
-        let test = self.outfit.test;
+        let test = self.resources.test;
         self.barrier()?;
         let operations = loaded.operations.iter().cycle().take(test.iterations as usize).cloned().collect();
         let graph = self.engine.batch(operations, Launch::Graph)?;
         let began = self.start_together()?;
         for _ in 0..test.graph_launches {
-            self.outfit.turn.take(test.timeout, || self.engine.launch(&graph))?;
+            self.resources.turn.take(test.timeout, || self.engine.launch(&graph))?;
         }
         self.finish(began, u64::from(test.iterations) * u64::from(test.graph_launches))
     }
@@ -233,7 +233,7 @@ impl<'a, E: Engine> Tester<'a, E> {
 
     /// Waits for the iterations that have just been queued.
     fn finish(&mut self, began: Instant, iterations: u64) -> Result<Sample> {
-        let operations = iterations as f64 * f64::from(self.outfit.test.aggregate);
+        let operations = iterations as f64 * f64::from(self.resources.test.aggregate);
         let so_far_us = || began.elapsed().as_secs_f64() * 1e6 / operations;
         let enqueue_us = so_far_us();
         self.wait()?;
@@ -243,7 +243,7 @@ impl<'a, E: Engine> Tester<'a, E> {
     /// The wrong elements of the first check that finds any.
     fn check(&mut self, loaded: &Loaded<E>) -> Result<u64> {
         let mut wrong = 0;
-        for _ in 0..self.outfit.test.checks {
+        for _ in 0..self.resources.test.checks {
             self.salt += 1;
             self.barrier()?;
             let expectation = loaded.checker.arm(&loaded.first_set, self.salt, self.engine.stream())?;
@@ -265,7 +265,7 @@ impl<'a, E: Engine> Tester<'a, E> {
     }
 
     fn barrier(&self) -> Result<()> {
-        self.outfit.world.all_ok(Ok(()))
+        self.resources.world.all_ok(Ok(()))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Crosses the axes into groups of rivals. Each is made when its turn comes, so a long plan takes no more memory
+//! Crosses the axes into groups of candidates. Each is made when its turn comes, so a long plan takes no more memory
 //! than a short one.
 
 use super::{Group, Plan, Planned, distinct};
@@ -6,14 +6,14 @@ use crate::collective::{Collective, DataType, Placement, ReduceOp};
 use crate::engine::nccl::Library;
 use crate::error::{Error, Result};
 use crate::run::{Buffers, Cell, Engine, Launch, Split};
-use crate::sweep::Contender;
+use crate::sweep::AlgorithmChoice;
 use crate::sweep::workload::Workload;
 
 const MAX_WORKS: usize = 10_000_000;
 /// Each size of an all-to-all-v has a block for every pair of ranks.
 const MAX_BLOCKS: usize = 1 << 28;
 
-/// What the rivals of a turn do, in whichever communicator.
+/// What the candidates of a turn do, in whichever communicator.
 #[derive(Clone, Copy)]
 pub struct Work {
     collective: Collective,
@@ -68,7 +68,7 @@ impl Plan {
         Ok(())
     }
 
-    /// The rivals of a plan of one communicator, not yet numbered. `None` if it has none for this work.
+    /// The candidates of a plan of one communicator, not yet numbered. `None` if it has none for this work.
     pub(in crate::sweep) fn group(&self, work: Work) -> Option<Group> {
         let is_its_own = self.request.collectives.contains(&work.collective) && work.root < Some(self.ranks);
         let workload = is_its_own.then(|| self.workload(work))?;
@@ -77,8 +77,8 @@ impl Plan {
         if smaller.is_some_and(|smaller| smaller.bytes() == workload.bytes()) {
             return None;
         }
-        let rivals = self.rivals(&workload, work.launch);
-        (!rivals.is_empty()).then_some(Group { workload, rivals, slot: None })
+        let candidates = self.candidates(&workload, work.launch);
+        (!candidates.is_empty()).then_some(Group { workload, candidates, slot: None })
     }
 
     fn workload(
@@ -102,43 +102,45 @@ impl Plan {
         libraries.flat_map(|library| request.buffers.iter().map(move |&buffers| (library, buffers))).collect()
     }
 
-    fn rivals(&self, workload: &Workload, launch: Launch) -> Vec<Planned> {
+    fn candidates(&self, workload: &Workload, launch: Launch) -> Vec<Planned> {
         let request = &self.request;
-        let contenders: Vec<_> = self.contenders().filter(|each| self.takes_part(each, workload)).collect();
-        let mut rivals = Vec::new();
-        for (&(library, buffers), contender) in cross(&self.runners(), &contenders) {
+        let choices: Vec<_> = self.choices().filter(|each| self.takes_part(each, workload)).collect();
+        let mut candidates = Vec::new();
+        for (&(library, buffers), choice) in cross(&self.runners(), &choices) {
             // A file is for the native engine, and NCCL only stands beside it.
-            if library.is_some() && matches!(contender, Contender::File(_)) && request.engines.len() > 1 {
+            if library.is_some() && matches!(choice, AlgorithmChoice::File(_)) && request.engines.len() > 1 {
                 continue;
             }
             let protocols =
-                if matches!(contender, Contender::Auto) { &[None][..] } else { &request.protocols };
-            for (&protocol, &channels) in cross(protocols, &contender.channels(&request.channels)) {
+                if matches!(choice, AlgorithmChoice::Auto) { &[None][..] } else { &request.protocols };
+            for (&protocol, &channels) in cross(protocols, &choice.channels(&request.channels)) {
                 for &threads in &request.threads {
                     let cell = Cell {
                         engine: if library.is_some() { Engine::Nccl } else { Engine::Native },
                         nccl_version: library.map(|library| library.version.to_string()),
-                        algorithm: contender.name(),
+                        algorithm: choice.name(),
                         protocol,
                         channels,
                         threads,
                         buffers,
                         ..self.plain_cell(workload, launch)
                     };
-                    let steered = match obstacle(&cell, contender) {
+                    let planned_overrides = match obstacle(&cell, choice) {
                         Some(reason) => Err(reason),
-                        None => library.map(|library| self.helm.steer(&cell, contender, library)).transpose(),
+                        None => {
+                            library.map(|library| self.planner.overrides(&cell, choice, library)).transpose()
+                        }
                     };
-                    let (steering, skip) =
-                        steered.map_or_else(|reason| (None, Some(reason)), |steering| (steering, None));
-                    rivals.push(Planned { cell, contender: contender.clone(), skip, steering });
+                    let (overrides, skip) = planned_overrides
+                        .map_or_else(|reason| (None, Some(reason)), |overrides| (overrides, None));
+                    candidates.push(Planned { cell, choice: choice.clone(), skip, overrides });
                 }
             }
         }
-        rivals
+        candidates
     }
 
-    /// What the rivals at a workload have in common.
+    /// What the candidates at a workload have in common.
     fn plain_cell(&self, workload: &Workload, launch: Launch) -> Cell {
         let Workload { collective, dtype, op, root, placement, aggregate, ranks, .. } = *workload;
         let has_own_counts = workload.matrix.is_some() && self.request.matrix.own_size().is_some();
@@ -146,7 +148,7 @@ impl Plan {
             number: 0,
             engine: Engine::Native,
             backend: self.backend,
-            algorithm: Contender::Auto.name(),
+            algorithm: AlgorithmChoice::Auto.name(),
             protocol: None,
             channels: None,
             threads: None,
@@ -168,16 +170,16 @@ impl Plan {
         }
     }
 
-    /// Whether a contender gets a row. It gets one for whatever was asked for by name, even if that is a skip.
-    fn takes_part(&self, contender: &Contender, workload: &Workload) -> bool {
-        !matches!(contender, Contender::File(file) if file.collective() != workload.collective)
-            && (!self.request.placements.is_empty() || workload.placement == contender.default_placement())
+    /// Whether an algorithm choice gets a row. It gets one for whatever was asked for by name, even if that is a skip.
+    fn takes_part(&self, choice: &AlgorithmChoice, workload: &Workload) -> bool {
+        !matches!(choice, AlgorithmChoice::File(file) if file.collective() != workload.collective)
+            && (!self.request.placements.is_empty() || workload.placement == choice.default_placement())
             && (!self.request.roots.is_empty()
-                || workload.root.is_none_or(|root| root == contender.default_root()))
+                || workload.root.is_none_or(|root| root == choice.default_root()))
     }
 }
 
-impl Contender {
+impl AlgorithmChoice {
     pub(super) fn default_placement(&self) -> Placement {
         if matches!(self, Self::File(file) if !file.supports(Placement::Out)) {
             Placement::In
@@ -207,9 +209,9 @@ impl Contender {
 }
 
 /// Why a cell cannot run, as far as the plan can tell.
-fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
+fn obstacle(cell: &Cell, choice: &AlgorithmChoice) -> Option<String> {
     let pairwise = matches!(cell.collective, Collective::SendRecv | Collective::AllToAllV);
-    match contender {
+    match choice {
         _ if pairwise && cell.placement == Placement::In => {
             Some(format!("{} cannot run in place", cell.collective))
         }
@@ -217,17 +219,17 @@ fn obstacle(cell: &Cell, contender: &Contender) -> Option<String> {
         _ if cell.buffers == Buffers::Symmetric => {
             Some(format!("the native engine has no {} buffers", cell.buffers))
         }
-        Contender::NcclOnly(algorithm) => Some(format!("only NCCL has {algorithm}")),
-        Contender::BuiltIn(algorithm) => algorithm.refusal(cell.collective, cell.protocol, cell.nodes),
-        Contender::File(file) if !file.supports(cell.placement) => Some(format!(
+        AlgorithmChoice::NcclOnly(algorithm) => Some(format!("only NCCL has {algorithm}")),
+        AlgorithmChoice::BuiltIn(algorithm) => algorithm.refusal(cell.collective, cell.protocol, cell.nodes),
+        AlgorithmChoice::File(file) if !file.supports(cell.placement) => Some(format!(
             "the file does not run {} place",
             if cell.placement == Placement::In { "in" } else { "out of" }
         )),
-        Contender::File(file) => file
+        AlgorithmChoice::File(file) => file
             .root()
             .filter(|&root| Some(root) != cell.root)
             .map(|root| format!("the file's root is {root}")),
-        Contender::Auto => None,
+        AlgorithmChoice::Auto => None,
     }
 }
 

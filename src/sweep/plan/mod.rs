@@ -1,24 +1,24 @@
-//! A sweep's plan: its axes with their defaults, and its turns, in each of which rivals do the same work.
+//! A sweep's plan: its axes with their defaults, and its turns, in each of which candidates do the same work.
 
-mod census;
 mod crossing;
+mod totals;
 
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use census::COPYING;
-use census::Census;
 pub use crossing::Work;
 use serde_json::json;
+pub use totals::COPYING;
+use totals::PlanTotals;
 
-use super::divided::{Slot, Team};
-use super::steering::{Helm, Steering};
+use super::overrides::{CellOverrides, OverridePlanner};
+use super::split_job::{Slot, Subcomm};
 use super::workload::Workload;
-use super::{Contender, Layout, Request, TraceMode};
+use super::{AlgorithmChoice, Layout, Request, TraceMode};
 use crate::collective::{
-    Algorithm, Backend, Collective, DataType, Placement, ProductShape, Protocol, ReduceOp, size,
+    Algorithm, Backend, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, size,
 };
 use crate::comm::{Choice, Options};
 use crate::engine::nccl::Feature;
@@ -29,23 +29,23 @@ use crate::schedule::msccl::MscclFile;
 const MAX_SIZE_BYTES: u64 = 1 << 40;
 
 pub struct Plan {
-    /// With its defaults filled in, except for placements and roots, whose defaults depend on the contender.
+    /// With its defaults filled in, except for placements and roots, whose defaults depend on the algorithm choice.
     pub request: Request,
     pub backend: Backend,
     pub ranks: u32,
     pub nodes: u32,
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
-    pub census: Census,
+    pub totals: PlanTotals,
     /// The communicators that run at once, split by split and round by round. Empty if the job is one communicator.
-    pub rounds: Vec<Vec<Arc<Team>>>,
+    pub rounds: Vec<Vec<Arc<Subcomm>>>,
     /// What the user should hear before the sweep begins.
     pub notices: Vec<String>,
     /// The turns that a search measures in place of all.
     pub chosen: Option<Vec<Turn>>,
     /// In a job that is split, the plan of each shape of communicator.
     pub(super) shapes: BTreeMap<Shape, Self>,
-    helm: Arc<Helm>,
+    planner: Arc<OverridePlanner>,
 }
 
 /// The groups that run at the same time: at least one, and in a job that is not split only one.
@@ -55,7 +55,7 @@ pub type Turn = Vec<Group>;
 #[derive(Clone)]
 pub struct Group {
     pub workload: Workload,
-    pub rivals: Vec<Planned>,
+    pub candidates: Vec<Planned>,
     /// Only in a job that is split.
     pub slot: Option<Slot>,
 }
@@ -63,11 +63,11 @@ pub struct Group {
 #[derive(Clone)]
 pub struct Planned {
     pub cell: Cell,
-    pub contender: Contender,
+    pub choice: AlgorithmChoice,
     /// Why it cannot run, if that is already known.
     pub skip: Option<String>,
     /// An NCCL cell that can run has one.
-    pub steering: Option<Steering>,
+    pub overrides: Option<CellOverrides>,
 }
 
 /// The size of a communicator.
@@ -86,16 +86,21 @@ impl Shape {
 
 impl Plan {
     pub fn new(request: Request, layout: &Layout) -> Result<Self> {
-        let helm = Arc::new(Helm::new(request.settings.clone(), layout.seating));
+        let planner = Arc::new(OverridePlanner::new(request.settings.clone(), layout.colocation));
         let mut plan = match request.is_split() {
-            true => Self::divided(request, layout, &helm)?,
-            false => Self::of_shape(request, layout, Shape::of(layout), &helm)?,
+            true => Self::split_job(request, layout, &planner)?,
+            false => Self::of_shape(request, layout, Shape::of(layout), &planner)?,
         };
-        plan.notices.extend(helm.notices(&plan.request));
-        Ok(Self { census: Census::of(&plan)?, ..plan })
+        plan.notices.extend(planner.notices(&plan.request));
+        Ok(Self { totals: PlanTotals::of(&plan)?, ..plan })
     }
 
-    pub(super) fn empty(request: Request, layout: &Layout, shape: Shape, helm: &Arc<Helm>) -> Self {
+    pub(super) fn empty(
+        request: Request,
+        layout: &Layout,
+        shape: Shape,
+        planner: &Arc<OverridePlanner>,
+    ) -> Self {
         Self {
             request,
             backend: layout.backend,
@@ -103,23 +108,23 @@ impl Plan {
             nodes: shape.nodes,
             shared_gpu: layout.shared_gpu,
             virtual_nodes: layout.virtual_nodes,
-            census: Census::default(),
+            totals: PlanTotals::default(),
             rounds: Vec::new(),
             notices: Vec::new(),
             chosen: None,
             shapes: BTreeMap::new(),
-            helm: helm.clone(),
+            planner: planner.clone(),
         }
     }
 
-    /// The plan of one communicator, without its census.
+    /// The plan of one communicator, without its totals.
     pub(super) fn of_shape(
         request: Request,
         layout: &Layout,
         shape: Shape,
-        helm: &Arc<Helm>,
+        planner: &Arc<OverridePlanner>,
     ) -> Result<Self> {
-        let mut plan = Self::empty(request, layout, shape, helm);
+        let mut plan = Self::empty(request, layout, shape, planner);
         plan.fill_defaults();
         plan.check().map(|()| plan)
     }
@@ -138,31 +143,32 @@ impl Plan {
             let is_in_round = move |turn: &&Turn| turn[0].slot.as_ref().map_or(0, |slot| slot.round) == round;
             return Box::new(chosen.iter().filter(is_in_round).cloned());
         }
-        let mut next = self.census.first_cells[round];
+        let mut next = self.totals.first_cells[round];
         Box::new(self.unnumbered_turns(round).map(move |turn| numbered(turn, &mut next)))
     }
 
     fn unnumbered_turns(&self, round: usize) -> impl Iterator<Item = Turn> {
         let turn = move |work| match self.rounds.is_empty() {
             true => Vec::from_iter(self.group(work)),
-            false => self.groups_of_teams(round, work),
+            false => self.groups_of_subcomms(round, work),
         };
         self.works().map(turn).filter(|turn| !turn.is_empty())
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Planned> {
-        self.turns().flatten().flat_map(|group| group.rivals)
+        self.turns().flatten().flat_map(|group| group.candidates)
     }
 
     /// The matrix product that runs beside each cell, if one does.
-    pub fn product(&self) -> Option<ProductShape> {
-        Some(self.request.overlap?.unwrap_or(ProductShape::default_for(self.backend)))
+    pub fn product(&self) -> Option<GemmShape> {
+        Some(self.request.overlap?.unwrap_or(GemmShape::default_for(self.backend)))
     }
 
     /// Whether a cell gets the third pass.
     pub fn is_traced(&self, planned: &Planned) -> bool {
-        let has_steps = |steering: &Steering| steering.profile.library.version.has(Feature::STEP_TIMES);
-        self.request.trace == TraceMode::Steps && planned.steering.as_ref().is_none_or(has_steps)
+        let has_steps =
+            |overrides: &CellOverrides| overrides.profile.library.version.has(Feature::STEP_TIMES);
+        self.request.trace == TraceMode::Steps && planned.overrides.as_ref().is_none_or(has_steps)
     }
 
     /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
@@ -178,18 +184,18 @@ impl Plan {
         let operations = Duration::from_secs_f64(
             runs as f64 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
         );
-        let running = group.rivals.iter().filter(|planned| planned.skip.is_none()).count() as u32;
+        let running = group.candidates.iter().filter(|planned| planned.skip.is_none()).count() as u32;
         let passes = if self.request.overlap.is_some() { 3 } else { 1 };
         (self.request.cell_time + operations).saturating_mul(passes * running)
     }
 
     /// The options with which the native engine runs a cell.
     pub fn options(&self, planned: &Planned) -> Options {
-        let algorithm = match &planned.contender {
+        let algorithm = match &planned.choice {
             // The baseline is what the engine does without the swept files.
-            Contender::Auto | Contender::NcclOnly(_) => Choice::Auto(Vec::new()),
-            Contender::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
-            Contender::File(file) => Choice::Msccl(file.clone()),
+            AlgorithmChoice::Auto | AlgorithmChoice::NcclOnly(_) => Choice::Auto(Vec::new()),
+            AlgorithmChoice::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
+            AlgorithmChoice::File(file) => Choice::Msccl(file.clone()),
         };
         let Cell { protocol, channels, threads, .. } = planned.cell;
         let (zero_copy, registered) = (self.request.zero_copy, planned.cell.buffers == Buffers::Registered);
@@ -210,10 +216,10 @@ impl Plan {
             "msccl": serde_json::Map::from_iter(request.files.iter().map(|file| (file.name().into(), json!(format!("{:08x}", file.checksum()))))),
             "msccl-paths": Vec::from_iter(request.files.iter().map(|file| file.path().to_string_lossy())),
             "split": request.is_split().then_some(&request.splits),
-            "rounds": self.rounds.iter().filter_map(|teams| Some(teams[0].venue.round? + 1)).max(),
+            "rounds": self.rounds.iter().filter_map(|subcomms| Some(subcomms[0].location.round? + 1)).max(),
             "tune": request.tune.then_some(true),
             "collectives": request.collectives, "sizes": request.sizes,
-            "algorithms": Vec::from_iter(self.contenders().map(|contender| contender.name())),
+            "algorithms": Vec::from_iter(self.choices().map(|choice| choice.name())),
             "protocols": Vec::from_iter(request.protocols.iter().map(|protocol| protocol.map_or("auto", Protocol::name))),
             "channels": or_auto(&request.channels), "threads": or_auto(&request.threads), "aggregate": request.aggregates,
             "dtypes": request.dtypes, "ops": request.ops, "placements": self.placements(), "roots": self.roots(),
@@ -261,7 +267,9 @@ impl Plan {
         fill(&mut request.launches, [Launch::Eager]);
         request.engines = distinct(std::mem::take(&mut request.engines));
         fill(&mut request.buffers, [Buffers::Plain]);
-        request.algorithms.get_or_insert(vec![Contender::Auto, Contender::BuiltIn(Algorithm::Ring)]);
+        request
+            .algorithms
+            .get_or_insert(vec![AlgorithmChoice::Auto, AlgorithmChoice::BuiltIn(Algorithm::Ring)]);
 
         let collectives = &request.collectives;
         request.files.retain(|file| {
@@ -276,7 +284,7 @@ impl Plan {
         for file in &request.files {
             let misfits = asked_channels.iter().filter(|asked| !asked.is_multiple_of(file.channels()));
             let misfits = Vec::from_iter(misfits.map(u32::to_string)).join(",");
-            let counts = Contender::File(file.clone()).channels(&request.channels);
+            let counts = AlgorithmChoice::File(file.clone()).channels(&request.channels);
             let counts =
                 Vec::from_iter(counts.iter().map(|count| count.unwrap_or(file.channels()).to_string()));
             self.notices.extend((!misfits.is_empty()).then(|| {
@@ -328,15 +336,20 @@ impl Plan {
         }
     }
 
-    fn contenders(&self) -> impl Iterator<Item = Contender> {
+    fn choices(&self) -> impl Iterator<Item = AlgorithmChoice> {
         let request = &self.request;
-        request.algorithms.iter().flatten().cloned().chain(request.files.iter().cloned().map(Contender::File))
+        request
+            .algorithms
+            .iter()
+            .flatten()
+            .cloned()
+            .chain(request.files.iter().cloned().map(AlgorithmChoice::File))
     }
 
     fn placements(&self) -> Vec<Placement> {
         let given = &self.request.placements;
         distinct(if given.is_empty() {
-            self.contenders().map(|each| each.default_placement()).collect()
+            self.choices().map(|each| each.default_placement()).collect()
         } else {
             given.clone()
         })
@@ -346,14 +359,14 @@ impl Plan {
         let given =
             self.request.roots.iter().flat_map(|root| root.map_or(0..self.ranks, |root| root..root + 1));
         let defaults =
-            self.contenders().filter(|_| self.request.roots.is_empty()).map(|each| each.default_root());
+            self.choices().filter(|_| self.request.roots.is_empty()).map(|each| each.default_root());
         distinct(given.chain(defaults).collect())
     }
 }
 
 /// Numbers a turn's cells from `next` on.
 pub(super) fn numbered(mut turn: Turn, next: &mut u32) -> Turn {
-    for planned in turn.iter_mut().flat_map(|group| &mut group.rivals) {
+    for planned in turn.iter_mut().flat_map(|group| &mut group.candidates) {
         planned.cell.number = *next;
         *next += 1;
     }

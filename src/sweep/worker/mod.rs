@@ -13,10 +13,10 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 pub use serve::serve;
-pub use supervise::{Profile, Seat, Workers};
+pub use supervise::{Profile, WorkerRank, Workers};
 
 use super::Fault;
-use super::station::Order;
+use super::runner::Order;
 use super::workload::Workload;
 use crate::engine::nccl::{Options, Shape, Source};
 
@@ -31,7 +31,7 @@ struct Brief {
     arena_bytes: u64,
     source: Source,
     /// Each of its ranks, with the socket that it has inherited for it.
-    seats: Vec<(Seat, RawFd)>,
+    worker_ranks: Vec<(WorkerRank, RawFd)>,
     /// The last rank commits it.
     fault: Option<Fault>,
 }

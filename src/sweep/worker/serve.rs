@@ -1,14 +1,14 @@
-//! The worker's side: a station for each rank, which answers the sweep's messages.
+//! The worker's side: a runner for each rank, which answers the sweep's messages.
 
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use super::{Brief, Message, Seat, receive, send};
+use super::{Brief, Message, WorkerRank, receive, send};
 use crate::device::Device;
 use crate::engine::nccl::{Api, Leftovers, Nccl};
 use crate::error::{Error, Result};
-use crate::sweep::station::{Outfit, Station};
+use crate::sweep::runner::{Runner, RunnerResources};
 use crate::sweep::tables::Tables;
 
 /// Runs as a worker. It returns only if it was not started by a sweep.
@@ -24,11 +24,13 @@ pub fn serve() -> Error {
     }
     let (api, tables, host) = (Api::open(&brief.library).map(Arc::new), Arc::default(), Device::cpu());
     std::thread::scope(|scope| {
-        for &(seat, socket) in &brief.seats {
+        for &(worker_rank, socket) in &brief.worker_ranks {
             let (api, brief, tables, host) = (api.clone(), &brief, &tables, &host);
             // SAFETY: the sweep passed this descriptor down for this rank alone.
             let socket = unsafe { UnixStream::from_raw_fd(socket) };
-            scope.spawn(move || answer(socket, api.and_then(|api| station(api, brief, seat, tables, host))));
+            scope.spawn(move || {
+                answer(socket, api.and_then(|api| runner(api, brief, worker_rank, tables, host)))
+            });
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
         let _ = std::io::copy(&mut lifeline, &mut std::io::sink());
@@ -38,39 +40,39 @@ pub fn serve() -> Error {
     })
 }
 
-fn station(
+fn runner(
     api: Arc<Api>,
     brief: &Brief,
-    seat: Seat,
+    worker_rank: WorkerRank,
     tables: &Arc<Tables>,
     host: &Device,
-) -> Result<Station<Nccl>> {
-    let device = seat.gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
-    let engine = Nccl::new(api, &device, seat.rank, brief.ranks, brief.arena_bytes, brief.source)?;
-    let outfit = Outfit {
-        rank: seat.rank,
+) -> Result<Runner<Nccl>> {
+    let device = worker_rank.gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
+    let engine = Nccl::new(api, &device, worker_rank.rank, brief.ranks, brief.arena_bytes, brief.source)?;
+    let resources = RunnerResources {
+        rank: worker_rank.rank,
         arena: engine.arena().clone(),
         tables: tables.clone(),
         files: Vec::new(),
-        fault: brief.fault.filter(|_| seat.rank + 1 == brief.ranks),
+        fault: brief.fault.filter(|_| worker_rank.rank + 1 == brief.ranks),
     };
-    Ok(Station::new(engine, outfit))
+    Ok(Runner::new(engine, resources))
 }
 
-/// A station that could not be made answers everything with the reason.
-fn answer(mut socket: UnixStream, mut station: Result<Station<Nccl>>) {
+/// A runner that could not be made answers everything with the reason.
+fn answer(mut socket: UnixStream, mut runner: Result<Runner<Nccl>>) {
     while let Ok(message) = receive(&mut socket) {
-        let station = station.as_mut().map_err(|error| error.clone());
+        let runner = runner.as_mut().map_err(|error| error.clone());
         let sent = match message {
-            Message::Invite => send(&mut socket, &station.and_then(|station| station.engine.invitation())),
+            Message::Invite => send(&mut socket, &runner.and_then(|runner| runner.engine.invitation())),
             Message::Connect { shape, invitation } => {
-                send(&mut socket, &station.and_then(|station| station.engine.connect(shape, &invitation)))
+                send(&mut socket, &runner.and_then(|runner| runner.engine.connect(shape, &invitation)))
             }
             Message::Prepare { cell, workload, options } => {
-                send(&mut socket, &station.and_then(|station| station.prepare(cell, &workload, options)))
+                send(&mut socket, &runner.and_then(|runner| runner.prepare(cell, &workload, options)))
             }
             Message::Obey { cell, order } => {
-                send(&mut socket, &station.and_then(|station| station.obey(cell, order)))
+                send(&mut socket, &runner.and_then(|runner| runner.obey(cell, order)))
             }
         };
         if sent.is_err() {

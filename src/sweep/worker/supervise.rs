@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::job::Job;
 use crate::lock;
 use crate::sweep::Fault;
-use crate::sweep::station::{Order, Reply};
+use crate::sweep::runner::{Order, Reply};
 use crate::sweep::workload::Workload;
 
 /// The least time allowed for starting and connecting, which take long on a large cluster.
@@ -39,7 +39,7 @@ pub struct Profile {
 
 /// A rank of this process.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Seat {
+pub struct WorkerRank {
     pub rank: u32,
     /// `None` is the host.
     pub gpu: Option<u32>,
@@ -49,7 +49,7 @@ pub struct Seat {
 
 /// The workers of this process's ranks.
 pub struct Workers {
-    seats: Vec<Seat>,
+    worker_ranks: Vec<WorkerRank>,
     ranks: u32,
     arena_bytes: u64,
     timeout: Duration,
@@ -69,7 +69,7 @@ struct Crew {
     leftovers: Mutex<Leftovers>,
 }
 
-/// A rank's way to its station.
+/// A rank's way to its runner.
 struct Line {
     socket: UnixStream,
     process: usize,
@@ -78,14 +78,14 @@ struct Line {
 
 impl Workers {
     pub fn new(
-        seats: Vec<Seat>,
+        worker_ranks: Vec<WorkerRank>,
         ranks: u32,
         arena_bytes: u64,
         timeout: Duration,
         fault: Option<Fault>,
     ) -> Self {
         Self {
-            seats,
+            worker_ranks,
             ranks,
             arena_bytes,
             timeout,
@@ -130,7 +130,7 @@ impl Workers {
         }
         lock(&crew.lines[&rank]).connected.insert(shape);
         // Now as well as before a kill, since a worker that crashes takes its list with it.
-        if rank == self.seats[0].rank {
+        if rank == self.worker_ranks[0].rank {
             crew.note_leftovers();
         }
         Ok(())
@@ -192,32 +192,33 @@ impl Workers {
             is_killed: AtomicBool::new(false),
             leftovers: Mutex::default(),
         };
-        for seats in self.seats.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
-            self.spawn(profile, seats, &mut crew)
+        for worker_ranks in self.worker_ranks.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
+            self.spawn(profile, worker_ranks, &mut crew)
                 .map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
         }
         Ok(crews.entry(profile.clone()).or_insert(Arc::new(crew)).clone())
     }
 
-    fn spawn(&self, profile: &Profile, seats: &[Seat], crew: &mut Crew) -> std::io::Result<()> {
-        let pairs = seats.iter().map(|_| UnixStream::pair()).collect::<std::io::Result<Vec<_>>>()?;
+    fn spawn(&self, profile: &Profile, worker_ranks: &[WorkerRank], crew: &mut Crew) -> std::io::Result<()> {
+        let pairs = worker_ranks.iter().map(|_| UnixStream::pair()).collect::<std::io::Result<Vec<_>>>()?;
         let inherited: Vec<RawFd> = pairs.iter().map(|(_, theirs)| theirs.as_raw_fd()).collect();
         let brief = Brief {
             library: profile.library.path.clone(),
             ranks: self.ranks,
             arena_bytes: self.arena_bytes,
             source: profile.source,
-            seats: seats.iter().copied().zip(inherited.iter().copied()).collect(),
+            worker_ranks: worker_ranks.iter().copied().zip(inherited.iter().copied()).collect(),
             fault: self.fault,
         };
         let mut environment = profile.environment.clone();
-        seats[0].virtual_node.inspect(|&node| environment.act_as_node(node));
+        worker_ranks[0].virtual_node.inspect(|&node| environment.act_as_node(node));
         let mut child = command(&environment, inherited).spawn()?;
         let briefed = child.stdin.as_mut().map_or(Ok(()), |lifeline| send(lifeline, &brief));
         let process = crew.processes.len();
         crew.processes.push(Mutex::new(child));
-        for (seat, (socket, _)) in seats.iter().zip(pairs) {
-            crew.lines.insert(seat.rank, Mutex::new(Line { socket, process, connected: HashSet::new() }));
+        for (worker_rank, (socket, _)) in worker_ranks.iter().zip(pairs) {
+            crew.lines
+                .insert(worker_rank.rank, Mutex::new(Line { socket, process, connected: HashSet::new() }));
         }
         briefed
     }

@@ -16,9 +16,9 @@ function drawMap(shown) {
   const counts = valuesOf(shown, "channels");
   // For each channel count and size: the fastest point, and its loss against the best of that size.
   const grid = counts.map((count) =>
-    columns.map((rivals) => {
-      const point = rivals.find((rival) => rival.channels === count);
-      return point && { point, loss: point.time / rivals[0].time - 1 };
+    columns.map((candidates) => {
+      const point = candidates.find((candidate) => candidate.channels === count);
+      return point && { point, loss: point.time / candidates[0].time - 1 };
     }),
   );
   const each = (value) => grid.map((line) => line.map((cell) => (cell ? value(cell) : null)));
@@ -78,7 +78,7 @@ function drawBest(shown, all) {
     const className = own(best).time > 1.05 * best.time && own(best).low > best.high ? "gain" : "";
     return element("span", { className }, `${(own(best).time / best.time).toFixed(2)}×`);
   };
-  // A heading, whether it is one of numbers, and a field from the rivals of a size.
+  // A heading, whether it is one of numbers, and a field from the candidates of a size.
   const columns = [
     ["Size", true, ([best]) => sizeText(best.bytes)],
     ["Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
@@ -92,7 +92,7 @@ function drawBest(shown, all) {
     ["", false, ([best]) => timelineButton(best)],
   ];
   const sizes = bySize(shown);
-  const rows = sizes.slice(0, MOST_TABLE_ROWS).map((rivals) => columns.map(([, , field]) => field(rivals)));
+  const rows = sizes.slice(0, MOST_TABLE_ROWS).map((candidates) => columns.map(([, , field]) => field(candidates)));
   const filled = [...columns.keys()].filter((column) => rows.some((row) => row[column] !== ""));
   const line = (tag, fields) =>
     element("tr", {}, ...filled.map((column) => element(tag, { className: columns[column][1] ? "number" : "" }, fields[column])));

@@ -35,8 +35,8 @@ function linesOf(all, grouping) {
     const [color, dash] = style(members[0]);
     const { source, isDefault } = members[0];
     // A source's fastest cell may be its defaults.
-    const rivals = grouping === "source" && !isDefault ? shown.filter((point) => point.source === source) : members;
-    return { text, color, dash: dash % DASHES.length, points: fastestBySize(rivals), source, isDefault };
+    const candidates = grouping === "source" && !isDefault ? shown.filter((point) => point.source === source) : members;
+    return { text, color, dash: dash % DASHES.length, points: fastestBySize(candidates), source, isDefault };
   });
   return lines.sort((a, b) => a.source - b.source || b.isDefault - a.isDefault || inOrder(a.text, b.text));
 }

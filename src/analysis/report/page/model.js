@@ -35,10 +35,10 @@ const valuesOf = (items, axis) => [...new Set(items.map((item) => item[axis]))].
 // The points of each size, rising, with the fastest first.
 function bySize(items) {
   const sizes = [...groupBy(items, (point) => point.bytes).values()];
-  return sizes.map((rivals) => rivals.sort((a, b) => a.time - b.time)).sort((a, b) => a[0].bytes - b[0].bytes);
+  return sizes.map((candidates) => candidates.sort((a, b) => a.time - b.time)).sort((a, b) => a[0].bytes - b[0].bytes);
 }
 
-const fastestBySize = (items) => bySize(items).map((rivals) => rivals[0]);
+const fastestBySize = (items) => bySize(items).map((candidates) => candidates[0]);
 
 const threeDigits = new Intl.NumberFormat("en", { minimumSignificantDigits: 3, maximumSignificantDigits: 3 });
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });

@@ -1,6 +1,6 @@
 //! Runs the written files in turns with the defaults, and withdraws what does not hold.
 //!
-//! The gain that the search predicts is a little too high, since each rule is the luckiest of its rivals. These
+//! The gain that the search predicts is a little too high, since each rule is the luckiest of its candidates. These
 //! rows played no part in the choice.
 
 use std::collections::{BTreeMap, BTreeSet};

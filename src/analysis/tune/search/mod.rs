@@ -14,7 +14,7 @@ use sizes::between;
 pub use sizes::{possible_sizes, searched_sizes};
 use track::Track;
 
-pub use super::setting::Rival;
+pub use super::setting::Candidate;
 use super::{Options, Recommendation, Rule, from_rows};
 use crate::collective::Collective;
 use crate::error::Result;
@@ -33,12 +33,12 @@ pub trait Bench {
     fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>>;
 }
 
-/// Rivals to measure together, for every data type, placement and so on of the plan.
+/// Candidates to measure together, for every data type, placement and so on of the plan.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
     pub collective: Collective,
     pub size: u64,
-    pub rivals: Vec<Rival>,
+    pub candidates: Vec<Candidate>,
 }
 
 pub struct Search {
@@ -50,12 +50,16 @@ pub struct Search {
 impl Search {
     /// `cells` are those of the full grid that can run, and `grid` is the sizes to search.
     pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &Options) -> Self {
-        let mut rivals = BTreeMap::<Collective, BTreeSet<Rival>>::new();
+        let mut candidates = BTreeMap::<Collective, BTreeSet<Candidate>>::new();
         for cell in cells {
-            rivals.entry(cell.collective).or_default().insert(Rival::of(&cell));
+            candidates.entry(cell.collective).or_default().insert(Candidate::of(&cell));
         }
-        let track = |(collective, rivals)| Track::new(collective, &rivals, options.max_channels);
-        Self { grid: grid.into(), tracks: rivals.into_iter().map(track).collect(), options: options.clone() }
+        let track = |(collective, candidates)| Track::new(collective, &candidates, options.max_channels);
+        Self {
+            grid: grid.into(),
+            tracks: candidates.into_iter().map(track).collect(),
+            options: options.clone(),
+        }
     }
 
     /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.

@@ -1,8 +1,8 @@
-//! The search for one collective: what has been measured, and which rivals are still worth measuring.
+//! The search for one collective: what has been measured, and which candidates are still worth measuring.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{Bench, Probe, Rival, between};
+use super::{Bench, Candidate, Probe, between};
 use crate::analysis::tune::{AUTO, Rule, strays};
 use crate::collective::Collective;
 use crate::error::Result;
@@ -23,21 +23,21 @@ pub const SLACK: f64 = 0.05;
 pub struct Track {
     pub collective: Collective,
     /// Without channels. The engine's own choice stands in if it has no pairs to choose from.
-    pairs: Vec<Rival>,
+    pairs: Vec<Candidate>,
     /// From the most.
     counts: Vec<u32>,
     sizes: BTreeMap<u64, AtSize>,
     pub rows: Vec<Row>,
     /// What has been measured a second time.
-    repeated: BTreeSet<(u64, Rival)>,
+    repeated: BTreeSet<(u64, Candidate)>,
 }
 
 #[derive(Default)]
 struct AtSize {
     /// What the size came to, once rounded.
     bytes: u64,
-    /// `None` for a rival that gave no time.
-    results: BTreeMap<Rival, Option<Outcome>>,
+    /// `None` for a candidate that gave no time.
+    results: BTreeMap<Candidate, Option<Outcome>>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,16 +47,16 @@ struct Outcome {
 }
 
 impl Track {
-    /// `rivals` are those of the collective that can run at some size.
-    pub fn new(collective: Collective, rivals: &BTreeSet<Rival>, budget: Option<u32>) -> Self {
-        let forced = rivals.iter().filter(|rival| rival.algorithm != AUTO);
+    /// `candidates` are those of the collective that can run at some size.
+    pub fn new(collective: Collective, candidates: &BTreeSet<Candidate>, budget: Option<u32>) -> Self {
+        let forced = candidates.iter().filter(|candidate| candidate.algorithm != AUTO);
         let mut pairs = Vec::from_iter(BTreeSet::from_iter(
-            forced.map(|rival| Rival { channels: None, ..rival.clone() }),
+            forced.map(|candidate| Candidate { channels: None, ..candidate.clone() }),
         ));
-        pairs.extend(pairs.is_empty().then(|| Rival::own(None)));
-        let counts = rivals
+        pairs.extend(pairs.is_empty().then(|| Candidate::own(None)));
+        let counts = candidates
             .iter()
-            .filter_map(|rival| rival.channels)
+            .filter_map(|candidate| candidate.channels)
             .filter(|&count| count <= budget.unwrap_or(count));
         let counts = BTreeSet::from_iter(counts).into_iter().rev().collect();
         Self {
@@ -70,7 +70,7 @@ impl Track {
     }
 
     pub fn has_pairs(&self) -> bool {
-        self.pairs != [Rival::own(None)]
+        self.pairs != [Candidate::own(None)]
     }
 
     pub fn cells(&self) -> usize {
@@ -83,7 +83,7 @@ impl Track {
 
     /// The most channels that the defaults were seen to use.
     pub fn own_channels(&self) -> Option<u32> {
-        self.sizes.keys().filter_map(|&size| self.result(size, &Rival::own(None))?.channels).max()
+        self.sizes.keys().filter_map(|&size| self.result(size, &Candidate::own(None))?.channels).max()
     }
 
     pub fn count_below(&self, count: Option<u32>) -> Option<u32> {
@@ -113,7 +113,7 @@ impl Track {
     }
 
     /// Judged by two sizes. A pair that ran at neither cannot run.
-    fn is_hopeless(&self, pair: &Rival, smaller: u64, larger: u64) -> bool {
+    fn is_hopeless(&self, pair: &Candidate, smaller: u64, larger: u64) -> bool {
         match [smaller, larger].map(|size| self.pair_best_us(size, pair, u32::MAX)) {
             [Some(before_us), Some(now_us)] => {
                 let is_bound = now_us / before_us >= BANDWIDTH_BOUND * larger as f64 / smaller as f64;
@@ -132,7 +132,7 @@ impl Track {
             let expected: Vec<_> = self.pairs.iter().map(|pair| self.expected_us(size, pair)).collect();
             let best_us = expected.iter().flatten().copied().fold(f64::INFINITY, f64::min);
             let neighbours = [self.sizes.range(..size).next_back(), self.sizes.range(size..).next()];
-            let is_promising = |(pair, expected): &(&Rival, &Option<f64>)| {
+            let is_promising = |(pair, expected): &(&Candidate, &Option<f64>)| {
                 let was_close =
                     |(&size, _): (&u64, _)| self.behind(size, pair).is_some_and(|behind| behind <= CLOSE);
                 expected.is_some_and(|time_us| time_us <= PROMISING * best_us)
@@ -191,10 +191,10 @@ impl Track {
                 .iter()
                 .copied()
                 .rfind(|&count| count >= limit && self.best_us(size, count).is_some());
-            let mut rivals =
+            let mut candidates =
                 above.map_or(Vec::new(), |above| self.leaders_lacking(size, above, limit, CLOSE));
-            rivals.push(Rival::own(Some(limit)));
-            self.measure(size, rivals, bench)?;
+            candidates.push(Candidate::own(Some(limit)));
+            self.measure(size, candidates, bench)?;
         }
         Ok(())
     }
@@ -207,86 +207,89 @@ impl Track {
         else {
             return Ok(());
         };
-        let rivals = [lower, upper].into_iter().filter_map(|rule| self.rival_for(rule)).collect();
-        self.measure(size, rivals, bench)
+        let candidates = [lower, upper].into_iter().filter_map(|rule| self.candidate_for(rule)).collect();
+        self.measure(size, candidates, bench)
     }
 
-    /// The rival that a rule was written from: its pair, under the lowest count that allowed its channels.
-    fn rival_for(&self, rule: &Rule) -> Option<Rival> {
+    /// The candidate that a rule was written from: its pair, under the lowest count that allowed its channels.
+    fn candidate_for(&self, rule: &Rule) -> Option<Candidate> {
         if !rule.is_forced() && rule.channels == 0 {
-            return Some(Rival::own(None));
+            return Some(Candidate::own(None));
         }
-        let is_source = |rival: &&Rival| {
-            rival.algorithm == rule.algorithm
-                && rival.protocol.is_none_or(|protocol| protocol.name() == rule.protocol)
-                && rival.channels >= Some(rule.channels)
+        let is_source = |candidate: &&Candidate| {
+            candidate.algorithm == rule.algorithm
+                && candidate.protocol.is_none_or(|protocol| protocol.name() == rule.protocol)
+                && candidate.channels >= Some(rule.channels)
         };
         let measured = self.sizes.values().flat_map(|at| at.results.keys());
-        measured.filter(is_source).min_by_key(|rival| rival.channels).cloned()
+        measured.filter(is_source).min_by_key(|candidate| candidate.channels).cloned()
     }
 
     /// The engine may refuse a count only when a size first fills it. The next lower one then takes its place.
-    fn measure_on_most(&mut self, size: u64, pairs: &[Rival], bench: &mut impl Bench) -> Result<()> {
+    fn measure_on_most(&mut self, size: u64, pairs: &[Candidate], bench: &mut impl Bench) -> Result<()> {
         for count in self.counts.clone() {
-            let rivals = pairs.iter().map(|pair| pair.on(count)).chain([Rival::own(None)]);
-            self.measure(size, rivals.collect(), bench)?;
+            let candidates = pairs.iter().map(|pair| pair.on(count)).chain([Candidate::own(None)]);
+            self.measure(size, candidates.collect(), bench)?;
             if self.best_us(size, count).is_some() || self.sizes[&size].bytes == 0 {
                 return Ok(());
             }
         }
-        self.measure(size, vec![Rival::own(None)], bench)
+        self.measure(size, vec![Candidate::own(None)], bench)
     }
 
     /// Measures once more each lone row that the sizes next to it contradict. The new row bears it out or replaces it.
     pub fn measure_strays_again(&mut self, bench: &mut impl Bench) -> Result<()> {
-        let mut again = BTreeMap::<u64, Vec<Rival>>::new();
+        let mut again = BTreeMap::<u64, Vec<Candidate>>::new();
         for stray in strays::among(&Vec::from_iter(&self.rows)) {
-            let (cell, rival) = (&stray.row.cell, Rival::of(&stray.row.cell));
+            let (cell, candidate) = (&stray.row.cell, Candidate::of(&stray.row.cell));
             // Sizes are rounded down, to whole elements.
-            let mut above = self.sizes.range(cell.bytes..).filter(|(_, at)| at.results.contains_key(&rival));
+            let mut above =
+                self.sizes.range(cell.bytes..).filter(|(_, at)| at.results.contains_key(&candidate));
             if let Some((&size, _)) =
-                above.next().filter(|&(&size, _)| self.repeated.insert((size, rival.clone())))
+                above.next().filter(|&(&size, _)| self.repeated.insert((size, candidate.clone())))
             {
-                again.entry(size).or_default().push(rival);
+                again.entry(size).or_default().push(candidate);
             }
         }
-        again.into_iter().try_for_each(|(size, rivals)| self.probe(size, rivals, bench))
+        again.into_iter().try_for_each(|(size, candidates)| self.probe(size, candidates, bench))
     }
 
-    /// Measures the rivals that have not been measured at this size, nor gone wrong at any. The defaults are measured
+    /// Measures the candidates that have not been measured at this size, nor gone wrong at any. The defaults are measured
     /// whatever they did elsewhere, since every gain rests on them.
-    fn measure(&mut self, size: u64, mut rivals: Vec<Rival>, bench: &mut impl Bench) -> Result<()> {
+    fn measure(&mut self, size: u64, mut candidates: Vec<Candidate>, bench: &mut impl Bench) -> Result<()> {
         let faulty = self.rows.iter().filter(|row| !matches!(row.status, Status::Ok | Status::Skipped));
-        let faulty: Vec<_> = faulty.map(|row| (Rival::of(&row.cell), row.status == Status::Wrong)).collect();
+        let faulty: Vec<_> =
+            faulty.map(|row| (Candidate::of(&row.cell), row.status == Status::Wrong)).collect();
         let at = self.sizes.entry(size).or_default();
-        rivals.retain(|rival| {
-            let is_barred = |(bad, is_wrong): &(Rival, bool)| {
-                bad == rival || *is_wrong && bad.algorithm != AUTO && bad.on(0) == rival.on(0)
+        candidates.retain(|candidate| {
+            let is_barred = |(bad, is_wrong): &(Candidate, bool)| {
+                bad == candidate || *is_wrong && bad.algorithm != AUTO && bad.on(0) == candidate.on(0)
             };
-            !at.results.contains_key(rival) && (*rival == Rival::own(None) || !faulty.iter().any(is_barred))
+            !at.results.contains_key(candidate)
+                && (*candidate == Candidate::own(None) || !faulty.iter().any(is_barred))
         });
-        if rivals.is_empty() { Ok(()) } else { self.probe(size, rivals, bench) }
+        if candidates.is_empty() { Ok(()) } else { self.probe(size, candidates, bench) }
     }
 
-    fn probe(&mut self, size: u64, rivals: Vec<Rival>, bench: &mut impl Bench) -> Result<()> {
-        let probe = Probe { collective: self.collective, size, rivals };
+    fn probe(&mut self, size: u64, candidates: Vec<Candidate>, bench: &mut impl Bench) -> Result<()> {
+        let probe = Probe { collective: self.collective, size, candidates };
         let rows = bench.measure(&probe)?;
         let at = self.sizes.entry(size).or_default();
         at.bytes = rows.iter().map(|row| row.cell.bytes).fold(at.bytes, u64::max);
-        for rival in probe.rivals {
-            let outcome = outcome(rows.iter().filter(|row| Rival::of(&row.cell) == rival));
-            at.results.insert(rival, outcome);
+        for candidate in probe.candidates {
+            let outcome = outcome(rows.iter().filter(|row| Candidate::of(&row.cell) == candidate));
+            at.results.insert(candidate, outcome);
         }
         self.rows.extend(rows);
         Ok(())
     }
 
-    fn result(&self, size: u64, rival: &Rival) -> Option<Outcome> {
-        *self.sizes.get(&size)?.results.get(rival)?
+    fn result(&self, size: u64, candidate: &Candidate) -> Option<Outcome> {
+        *self.sizes.get(&size)?.results.get(candidate)?
     }
 
     /// A pair's time under a count: measured there, or under a higher count that this size did not fill.
-    fn time_us(&self, size: u64, pair: &Rival, count: u32) -> Option<f64> {
+    fn time_us(&self, size: u64, pair: &Candidate, count: u32) -> Option<f64> {
         let same = |&asked: &u32| {
             let outcome = self.result(size, &pair.on(asked))?;
             (asked == count || outcome.channels.is_some_and(|used| used <= count)).then_some(outcome.time_us)
@@ -295,7 +298,7 @@ impl Track {
     }
 
     /// A pair's best time under any count up to `most`.
-    fn pair_best_us(&self, size: u64, pair: &Rival, most: u32) -> Option<f64> {
+    fn pair_best_us(&self, size: u64, pair: &Candidate, most: u32) -> Option<f64> {
         let counts = self.counts.iter().filter(|&&count| count <= most);
         counts.filter_map(|&count| self.time_us(size, pair, count)).reduce(f64::min)
     }
@@ -310,7 +313,7 @@ impl Track {
     }
 
     /// A pair's time over the best.
-    fn behind(&self, size: u64, pair: &Rival) -> Option<f64> {
+    fn behind(&self, size: u64, pair: &Candidate) -> Option<f64> {
         Some(self.pair_best_us(size, pair, u32::MAX)? / self.best_us(size, u32::MAX)?)
     }
 
@@ -320,9 +323,9 @@ impl Track {
     }
 
     /// The pairs within `reach` of the best under one count, and have no time under another.
-    fn leaders_lacking(&self, size: u64, known: u32, wanted: u32, reach: f64) -> Vec<Rival> {
+    fn leaders_lacking(&self, size: u64, known: u32, wanted: u32, reach: f64) -> Vec<Candidate> {
         let best_us = self.best_us(size, known).unwrap_or(0.0);
-        let leads = |pair: &&Rival| {
+        let leads = |pair: &&Candidate| {
             self.pair_best_us(size, pair, known).is_some_and(|time_us| time_us <= reach * best_us)
         };
         let lacking =
@@ -331,7 +334,7 @@ impl Track {
     }
 
     /// A pair's time on the straight line between its nearest times on either side.
-    fn expected_us(&self, size: u64, pair: &Rival) -> Option<f64> {
+    fn expected_us(&self, size: u64, pair: &Candidate) -> Option<f64> {
         let point = |(&size, _): (&u64, _)| Some((size as f64, self.pair_best_us(size, pair, u32::MAX)?));
         let (low, low_us) = self.sizes.range(..size).rev().find_map(point)?;
         let (high, high_us) = self.sizes.range(size..).find_map(point)?;
@@ -339,7 +342,7 @@ impl Track {
     }
 }
 
-/// The geometric mean over a rival's data types, placements and so on. One that went wrong has no time.
+/// The geometric mean over a candidate's data types, placements and so on. One that went wrong has no time.
 fn outcome<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<Outcome> {
     let ran: Vec<&Row> = rows.filter(|row| row.status != Status::Skipped).collect();
     let logs = ran.iter().map(|row| Some(row.cost()?.median_us.ln())).sum::<Option<f64>>()?;

@@ -164,7 +164,7 @@ fn a_rule_must_serve_every_data_type() {
 }
 
 #[test]
-fn sizes_that_only_some_rivals_ran_at_cut_no_rule() {
+fn sizes_that_only_some_candidates_ran_at_cut_no_rule() {
     let extra = |bytes| row(bytes / 2 * 3, None, None, 1.25 * (55.0 + 15.0 * (bytes >> 20) as f64));
     let extras = sizes().filter(|bytes| (4 << 20..1 << 30).contains(bytes)).map(extra);
     assert_eq!(
@@ -230,7 +230,7 @@ fn the_slowest_group_of_a_split_decides_and_a_lost_one_bars_nothing() {
     // On average tree would still win, since only one group in four suffers.
     let suffers = changed(group(3), |row| scale(row, if is(row, "tree", Protocol::Ll) { 1.3 } else { 1.0 }));
     let lost = changed(group(4), |row| {
-        (row.status, row.timing, row.venue.lost) = (Status::Failed, None, vec!["n".into()])
+        (row.status, row.timing, row.location.lost) = (Status::Failed, None, vec!["n".into()])
     });
     let advice = |rows: Vec<Row>| settings(&recommend(&[Run::of_rows(rows)], &Options::default()).unwrap().0);
     assert_eq!(advice([group(0), group(1), group(2), lost].concat()), ["tree ll 8", "ring simple 8"]);

@@ -2,7 +2,7 @@
 
 use super::machine::{grid, row};
 use super::{advise, warns};
-use crate::collective::ProductShape;
+use crate::collective::GemmShape;
 use crate::run::{Overlap, OverlapTimes, Row, Slowed, Timing};
 
 const PRODUCT_US: f64 = 1500.0;
@@ -20,7 +20,7 @@ pub fn beside(bytes: u64, pair: Option<(&str, crate::collective::Protocol)>, cha
         product: Slowed { alone_us: PRODUCT_US, beside_us: product_us },
         collective: Slowed { alone_us: collective_us, beside_us: collective_us },
     };
-    Row { overlap: Some(Overlap { shape: ProductShape { m: 8, n: 8, k: 8 }, times: Some(times) }), ..row }
+    Row { overlap: Some(Overlap { shape: GemmShape { m: 8, n: 8, k: 8 }, times: Some(times) }), ..row }
 }
 
 #[test]

@@ -65,9 +65,13 @@ impl Simulation {
 impl Bench for Simulation {
     fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>> {
         assert!(possible_sizes(&Vec::from_iter(sizes())).contains(&probe.size));
-        let rivals = probe.rivals.iter();
-        let rows = rivals.map(|rival| {
-            self.machine.row(probe.size, rival.protocol.map(|each| (&*rival.algorithm, each)), rival.channels)
+        let candidates = probe.candidates.iter();
+        let rows = candidates.map(|candidate| {
+            self.machine.row(
+                probe.size,
+                candidate.protocol.map(|each| (&*candidate.algorithm, each)),
+                candidate.channels,
+            )
         });
         let mut rows = Vec::from_iter(rows);
         for row in &mut rows {

@@ -55,7 +55,7 @@ fn without_noise_every_size_is_within_the_tolerance_on_the_fewest_channels() {
 }
 
 #[test]
-fn equal_rivals_make_one_rule() {
+fn equal_candidates_make_one_rule() {
     for ((real, stated), has_auto) in NOISES.into_iter().flat_map(|noise| [(noise, true), (noise, false)]) {
         let (mut single, mut leanest, mut overruled) = (0, 0, 0);
         for seed in 0..SWEEPS {

@@ -1,6 +1,6 @@
 //! One rank's buffers and operations on one engine, and the orders that the sweep gives it.
 //!
-//! A station never talks to the other ranks' stations, so it works the same in the sweep's own process and in a
+//! A runner never talks to the other ranks' runners, so it works the same in the sweep's own process and in a
 //! worker's.
 
 use std::collections::HashMap;
@@ -12,9 +12,9 @@ use serde::{Deserialize, Serialize};
 use super::overlap::{self, Lap, Parts};
 use super::tables::Tables;
 use super::workload::{Checker, Expectation, Site, Workload};
-use super::{Contender, Fault};
-use crate::collective::ProductShape;
-use crate::device::{Buffer, Product, TALLIES};
+use super::{AlgorithmChoice, Fault};
+use crate::collective::GemmShape;
+use crate::device::{Buffer, Gemm, TALLIES};
 use crate::engine::{Engine, Report};
 use crate::error::{Error, Result};
 use crate::event::Trace;
@@ -46,8 +46,8 @@ pub enum Order {
     /// Hand over the steps of the operation just timed.
     Trace,
     /// From now on, this rank has such a matrix product, or none. No kernel may be waiting meanwhile.
-    LoadProduct {
-        shape: Option<ProductShape>,
+    LoadGemm {
+        shape: Option<GemmShape>,
     },
     /// Time the single operation, the product, or both together.
     Lap {
@@ -74,24 +74,24 @@ pub struct Tally {
     pub first: Option<String>,
 }
 
-pub struct Station<E: Engine> {
+pub struct Runner<E: Engine> {
     /// Declared first, so that the operations end before their engine.
-    rivals: HashMap<u32, Rival<E>>,
-    /// What is timed in place of a rival's batch, from `LoadTraced` until another is loaded or prepared. While it
+    candidates: HashMap<u32, Candidate<E>>,
+    /// What is timed in place of a candidate's batch, from `LoadTraced` until another is loaded or prepared. While it
     /// exists, proxies time every message on its connections.
     traced: Option<(E::Operation, E::Batch)>,
     pub engine: E,
-    outfit: Outfit,
-    /// The work that the rivals share, and the buffers of each of its sets.
+    resources: RunnerResources,
+    /// The work that the candidates share, and the buffers of each of its sets.
     work: Option<(Workload, Vec<Vec<Site>>)>,
     /// Whether the sets that are only timed have been given inputs.
     is_filled: bool,
     /// A run has only one shape, so it is kept from cell to cell.
-    product: Option<Product>,
+    product: Option<Gemm>,
 }
 
-/// What a station needs apart from its engine.
-pub struct Outfit {
+/// What a runner needs apart from its engine.
+pub struct RunnerResources {
     pub rank: u32,
     pub arena: Buffer,
     pub tables: Arc<Tables>,
@@ -99,7 +99,7 @@ pub struct Outfit {
     pub fault: Option<Fault>,
 }
 
-struct Rival<E: Engine> {
+struct Candidate<E: Engine> {
     options: E::Options,
     checker: Checker,
     /// On the first set of buffers.
@@ -109,13 +109,13 @@ struct Rival<E: Engine> {
     expectation: Expectation,
 }
 
-impl<E: Engine> Station<E> {
-    pub fn new(engine: E, outfit: Outfit) -> Self {
+impl<E: Engine> Runner<E> {
+    pub fn new(engine: E, resources: RunnerResources) -> Self {
         Self {
-            rivals: HashMap::new(),
+            candidates: HashMap::new(),
             traced: None,
             engine,
-            outfit,
+            resources,
             work: None,
             is_filled: false,
             product: None,
@@ -124,7 +124,7 @@ impl<E: Engine> Station<E> {
 
     /// Drops every prepared cell.
     pub fn clear(&mut self) {
-        self.rivals.clear();
+        self.candidates.clear();
         self.traced = None;
         (self.work, self.is_filled) = (None, false);
     }
@@ -133,7 +133,7 @@ impl<E: Engine> Station<E> {
     pub fn prepare(&mut self, cell: u32, workload: &Workload, options: E::Options) -> Result<()> {
         self.traced = None;
         self.work.take_if(|(other, _)| other != workload).inspect(|_| self.clear());
-        let Outfit { rank, arena, tables, files, .. } = &self.outfit;
+        let RunnerResources { rank, arena, tables, files, .. } = &self.resources;
         let (_, sets) = match &self.work {
             Some(work) => work,
             None => {
@@ -143,23 +143,23 @@ impl<E: Engine> Station<E> {
         };
         let engine = &mut self.engine;
         let operation = engine.prepare(&workload.calls(&sets[0], *rank), &options, false)?;
-        let file = E::schedule_name(&operation).and_then(|name| Contender::file_named(files, name));
-        let rival = Rival {
+        let file = E::schedule_name(&operation).and_then(|name| AlgorithmChoice::file_named(files, name));
+        let candidate = Candidate {
             checker: workload.checker(*rank, file, tables, engine.stream())?,
             batch: engine.reported(&operation)?,
             expectation: Expectation::new(),
             options,
             operation,
         };
-        self.rivals.insert(cell, rival);
+        self.candidates.insert(cell, candidate);
         Ok(())
     }
 
     pub fn obey(&mut self, cell: u32, order: Order) -> Result<Reply> {
-        let (Some(rival), Some((workload, sets))) = (self.rivals.get_mut(&cell), &self.work) else {
+        let (Some(candidate), Some((workload, sets))) = (self.candidates.get_mut(&cell), &self.work) else {
             return Err(Error::Failed(format!("cell {cell} has not been prepared")));
         };
-        let Outfit { rank, fault, .. } = self.outfit;
+        let RunnerResources { rank, fault, .. } = self.resources;
         let (engine, mut reply) = (&mut self.engine, Reply::default());
         if matches!(order, Order::LoadSingle | Order::LoadBatch { .. } | Order::LoadTraced) {
             self.traced = None;
@@ -168,70 +168,73 @@ impl<E: Engine> Station<E> {
             Order::Check { salt } => {
                 // The other sets are only timed, but not on zeros or on whatever the last size left.
                 if !std::mem::replace(&mut self.is_filled, true) {
-                    sets[1..]
-                        .iter()
-                        .try_for_each(|sites| rival.checker.arm(sites, salt, engine.stream()).map(drop))?;
+                    sets[1..].iter().try_for_each(|sites| {
+                        candidate.checker.arm(sites, salt, engine.stream()).map(drop)
+                    })?;
                 }
-                rival.arm(engine, &sets[0], salt, fault)?;
+                candidate.arm(engine, &sets[0], salt, fault)?;
                 // An engine may have queued the operation before it found that it must refuse the cell.
-                let launched = if fault == Some(Fault::Stall) { Ok(()) } else { engine.launch(&rival.batch) };
+                let launched =
+                    if fault == Some(Fault::Stall) { Ok(()) } else { engine.launch(&candidate.batch) };
                 if matches!(launched, Ok(()) | Err(Error::Unsupported(_))) {
                     engine.wait()?;
                 }
-                let report = engine.report(&rival.operation);
+                let report = engine.report(&candidate.operation);
                 reply.report = launched.and(report)?;
-                reply.tallies = rival.compare(engine, workload, &sets[0], false, fault)?;
+                reply.tallies = candidate.compare(engine, workload, &sets[0], false, fault)?;
             }
-            Order::LoadSingle => rival.batch = engine.single(&rival.operation)?,
+            Order::LoadSingle => candidate.batch = engine.single(&candidate.operation)?,
             Order::LoadBatch { length, launch, traced } => {
-                let mut prepare =
-                    |sites: &Vec<Site>| engine.prepare(&workload.calls(sites, rank), &rival.options, traced);
+                let mut prepare = |sites: &Vec<Site>| {
+                    engine.prepare(&workload.calls(sites, rank), &candidate.options, traced)
+                };
                 let others = sets[1..]
                     .iter()
                     .take(length as usize - 1)
                     .map(&mut prepare)
                     .collect::<Result<Vec<_>>>()?;
-                let last = if traced { prepare(&sets[0])? } else { rival.operation.clone() };
+                let last = if traced { prepare(&sets[0])? } else { candidate.operation.clone() };
                 // Ranks leave the line-up unevenly. Among quick operations that matters, so one more goes first.
                 let untimed = usize::from(length > workload.rotation());
                 let earlier = if others.is_empty() { std::slice::from_ref(&last) } else { &others };
                 let operations = earlier.iter().cycle().take(untimed + length as usize - 1).chain([&last]);
-                rival.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
+                candidate.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
             }
             Order::LoadTraced => {
-                let operation = engine.prepare(&workload.calls(&sets[0], rank), &rival.options, true)?;
+                let operation = engine.prepare(&workload.calls(&sets[0], rank), &candidate.options, true)?;
                 let batch = engine.single(&operation)?;
                 self.traced = Some((operation, batch));
             }
             Order::Time { salt } => {
-                salt.map(|salt| rival.arm(engine, &sets[0], salt, fault)).transpose()?;
-                reply.elapsed = engine.time(self.traced.as_ref().map_or(&rival.batch, |(_, batch)| batch))?;
+                salt.map(|salt| candidate.arm(engine, &sets[0], salt, fault)).transpose()?;
+                reply.elapsed =
+                    engine.time(self.traced.as_ref().map_or(&candidate.batch, |(_, batch)| batch))?;
             }
-            Order::Verify => reply.tallies = rival.compare(engine, workload, &sets[0], true, fault)?,
-            Order::LoadProduct { shape: None } => self.product = None,
-            Order::LoadProduct { shape: Some(shape) } if self.product.is_none() => {
-                self.product = Some(Product::new(engine.stream().device(), shape)?);
+            Order::Verify => reply.tallies = candidate.compare(engine, workload, &sets[0], true, fault)?,
+            Order::LoadGemm { shape: None } => self.product = None,
+            Order::LoadGemm { shape: Some(shape) } if self.product.is_none() => {
+                self.product = Some(Gemm::new(engine.stream().device(), shape)?);
             }
-            Order::LoadProduct { .. } => {}
+            Order::LoadGemm { .. } => {}
             Order::Lap { salt, parts } => {
                 // Writing the inputs would run beside a product alone, and slow it.
-                if parts != Parts::Product {
-                    rival.arm(engine, &sets[0], salt, fault)?;
+                if parts != Parts::Gemm {
+                    candidate.arm(engine, &sets[0], salt, fault)?;
                 }
-                reply.lap = overlap::time(engine, &rival.batch, self.product.as_mut(), parts)?;
+                reply.lap = overlap::time(engine, &candidate.batch, self.product.as_mut(), parts)?;
             }
             Order::Trace => {
                 reply.trace =
-                    engine.trace(self.traced.as_ref().map_or(&rival.operation, |(traced, _)| traced))?;
+                    engine.trace(self.traced.as_ref().map_or(&candidate.operation, |(traced, _)| traced))?;
                 let gpu = engine.stream().device().gpu();
-                reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(self.outfit.rank)));
+                reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(self.resources.rank)));
             }
         }
         Ok(reply)
     }
 }
 
-impl<E: Engine> Rival<E> {
+impl<E: Engine> Candidate<E> {
     fn arm(&mut self, engine: &mut E, sites: &[Site], salt: u64, fault: Option<Fault>) -> Result<()> {
         self.expectation = self.checker.arm(sites, salt, engine.stream())?;
         fault.map_or(Ok(()), |fault| fault.before_launch(&sites[0], engine.stream()))

@@ -1,42 +1,42 @@
-//! The pass that `--overlap` adds: each rival and a matrix product, alone and then together, in rounds.
+//! The pass that `--overlap` adds: each candidate and a matrix product, alone and then together, in rounds.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{MAX_SAMPLES, Measurer, Mishap, judge, prefixed};
-use crate::collective::ProductShape;
+use crate::collective::GemmShape;
 use crate::error::Result;
 use crate::run::{Measured, Overlap, OverlapTimes, Row, Slowed, Status};
 use crate::sweep::overlap::{Lap, Parts};
 use crate::sweep::plan::Planned;
-use crate::sweep::station::Order;
+use crate::sweep::runner::Order;
 use crate::sweep::statistics::{self, MIN_SAMPLES};
 
 /// A product that starts this late, and after half of the collective, has not really run beside it.
 const NOTABLE_LAG_US: f64 = 50.0;
-const PARTS: [Parts; 3] = [Parts::Collective, Parts::Product, Parts::Both];
+const PARTS: [Parts; 3] = [Parts::Collective, Parts::Gemm, Parts::Both];
 
 /// A lap for each of `PARTS`.
 type Sample = [Lap; 3];
 
 impl Measurer<'_> {
-    /// `rivals` are the cells that are still `ok`, with their positions.
+    /// `candidates` are the cells that are still `ok`, with their positions.
     pub(super) fn overlap(
         &mut self,
-        shape: ProductShape,
-        rivals: Vec<(usize, &Planned)>,
+        shape: GemmShape,
+        candidates: Vec<(usize, &Planned)>,
         measured: &mut [Measured],
     ) -> Result<(), Mishap> {
         let mut samples = BTreeMap::new();
-        for (at, planned) in rivals {
-            self.company.before_work();
-            self.load_product(planned, shape).map_err(|error| (at, error))?;
+        for (at, planned) in candidates {
+            self.lockstep.before_work();
+            self.load_gemm(planned, shape).map_err(|error| (at, error))?;
             samples.insert(at, (planned, Vec::new()));
         }
         let is_unfinished = |row: &Row| row.status == Status::Ok && row.cost().is_none();
         loop {
             let unfinished = samples.keys().copied().filter(|&at| is_unfinished(&measured[at].row));
-            let Some(at) = self.company.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
+            let Some(at) = self.lockstep.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
             let outcome = match samples.get_mut(&at).filter(|_| measured[at].row.status == Status::Ok) {
                 Some((planned, samples)) if is_unfinished(&measured[at].row) => {
                     self.sample_beside(planned, samples, &mut measured[at])
@@ -52,11 +52,11 @@ impl Measurer<'_> {
     }
 
     /// A GPU computes for one model, however many ranks share it. So only its first rank gets a product.
-    fn load_product(&mut self, planned: &Planned, shape: ProductShape) -> Result<()> {
+    fn load_gemm(&mut self, planned: &Planned, shape: GemmShape) -> Result<()> {
         let (job, rank) = (self.job, self.job.rank() as usize);
-        let places = job.all_gather(&(job.member(job.rank()).process, self.stations.gpu))?;
+        let places = job.all_gather(&(job.member(job.rank()).process, self.runners.gpu))?;
         let is_first = !places[..rank].contains(&places[rank]);
-        self.order(planned, Order::LoadProduct { shape: is_first.then_some(shape) })?;
+        self.order(planned, Order::LoadGemm { shape: is_first.then_some(shape) })?;
         self.order(planned, Order::LoadSingle)?;
         self.lap(planned, Parts::Both).map(drop)
     }
@@ -80,7 +80,7 @@ impl Measurer<'_> {
         }
         samples.push(sample);
         let row = &mut measured.row;
-        if judge_product(&sample, row)
+        if judge_gemm(&sample, row)
             && let Some(times) = times_if_enough(samples, self.plan.request.cell_time)
             && judge(&self.order(planned, Order::Verify)?, " beside the product", row)
         {
@@ -95,7 +95,7 @@ impl Measurer<'_> {
 }
 
 /// Whether every product was right. If not, the row becomes `wrong`.
-fn judge_product(sample: &Sample, row: &mut Row) -> bool {
+fn judge_gemm(sample: &Sample, row: &mut Row) -> bool {
     let wrong: u64 = sample.iter().map(|lap| lap.wrong_elements).sum();
     if wrong > 0 {
         (row.status, row.timing, row.wrong) = (Status::Wrong, None, Some(wrong));
@@ -183,7 +183,7 @@ mod tests {
             note_lag(&samples, &times_if_enough(&samples, Duration::MAX).unwrap(), &mut row);
             assert_eq!(row.note, note);
         }
-        assert!(judge_product(&sample(0, 0), &mut row) && !judge_product(&sample(0, 7), &mut row));
+        assert!(judge_gemm(&sample(0, 0), &mut row) && !judge_gemm(&sample(0, 7), &mut row));
         assert_eq!((row.status, row.timing, row.wrong), (Status::Wrong, None, Some(7)));
         assert!(row.note.starts_with("7 wrong elements in the matrix product, first at element offset 40;"));
     }

@@ -4,16 +4,16 @@ use serde::Serialize;
 
 use super::title;
 use crate::cli::columns;
-use crate::collective::{ProductShape, Protocol, size};
+use crate::collective::{GemmShape, Protocol, size};
 use crate::run::{OverlapTimes, Row};
 
-/// The rival that finishes first with its product, among those that asked for one channel count.
+/// The candidate that finishes first with its product, among those that asked for one channel count.
 #[derive(Serialize)]
 pub struct Line {
     #[serde(skip)]
     title: String,
     cell: u32,
-    overlap: ProductShape,
+    overlap: GemmShape,
     bytes: u64,
     channels: Option<u32>,
     algorithm: String,
@@ -23,9 +23,9 @@ pub struct Line {
     collective_slowdown: f64,
 }
 
-/// `rivals` share an engine and a size.
-pub fn lines(rivals: &[&Row]) -> Vec<Line> {
-    let mut lines: Vec<Line> = rivals.iter().copied().filter_map(Line::of).collect();
+/// `candidates` share an engine and a size.
+pub fn lines(candidates: &[&Row]) -> Vec<Line> {
+    let mut lines: Vec<Line> = candidates.iter().copied().filter_map(Line::of).collect();
     lines.sort_by(|a, b| a.channels.cmp(&b.channels).then(a.both_us.total_cmp(&b.both_us)));
     lines.dedup_by_key(|line| line.channels);
     lines

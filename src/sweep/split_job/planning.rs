@@ -1,28 +1,28 @@
-//! The plan of a job that is split: each team gets the cells of its shape, and teams do the same work in each turn.
+//! The plan of a job that is split: each sub-communicator gets the cells of its shape, and sub-communicators do the same work in each turn.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use super::teams::{Nodes, Team};
+use super::subcomms::{Nodes, Subcomm};
 use crate::error::{Error, Result};
 use crate::run::Split;
 use crate::schedule::Slowdown;
+use crate::sweep::overrides::OverridePlanner;
 use crate::sweep::plan::{Planned, Shape, Work, distinct};
-use crate::sweep::steering::Helm;
 use crate::sweep::{Group, Layout, Plan, Request};
 
-/// Where a group of rivals stands in a plan that is split.
+/// Where a group of candidates stands in a plan that is split.
 #[derive(Clone)]
 pub struct Slot {
-    /// The position in [`Plan::rounds`], and there of its team.
+    /// The position in [`Plan::rounds`], and there of its sub-communicator.
     pub round: usize,
-    pub team: usize,
+    pub subcomm: usize,
 }
 
-impl Team {
+impl Subcomm {
     pub fn shape(&self) -> Shape {
-        Shape { ranks: self.ranks.len() as u32, nodes: self.venue.nodes.len() as u32 }
+        Shape { ranks: self.ranks.len() as u32, nodes: self.location.nodes.len() as u32 }
     }
 }
 
@@ -33,7 +33,11 @@ impl Request {
 }
 
 impl Plan {
-    pub(in crate::sweep) fn divided(mut request: Request, layout: &Layout, helm: &Arc<Helm>) -> Result<Self> {
+    pub(in crate::sweep) fn split_job(
+        mut request: Request,
+        layout: &Layout,
+        planner: &Arc<OverridePlanner>,
+    ) -> Result<Self> {
         request.splits = distinct(request.splits);
         request.slowdown.check(layout.ranks.len() as u32)?;
         if request.overlap.is_some() && layout.shared_gpu {
@@ -42,20 +46,20 @@ impl Plan {
         }
         let (nodes, mut rounds) = (Nodes::of(&layout.ranks), Vec::new());
         for &split in &request.splits {
-            let teams = nodes.divide(split, request.rounds)?.into_iter();
-            rounds.extend(teams.map(|teams| Vec::from_iter(teams.into_iter().map(Arc::new))));
+            let subcomms = nodes.divide(split, request.rounds)?.into_iter();
+            rounds.extend(subcomms.map(|subcomms| Vec::from_iter(subcomms.into_iter().map(Arc::new))));
         }
         // A slow rank is named by its number in the job, which a shape knows nothing of.
         let unslowed = Request { slowdown: Slowdown::default(), ..request.clone() };
         let mut shapes: BTreeMap<Shape, (Split, Self)> = BTreeMap::new();
-        for team in rounds.iter().flatten() {
-            if let Entry::Vacant(entry) = shapes.entry(team.shape()) {
-                let plan = Self::of_shape(unslowed.clone(), layout, team.shape(), helm);
-                let place = format!("--split {}", team.split);
-                entry.insert((team.split, plan.map_err(|cause| Error::invalid(place, cause))?));
+        for subcomm in rounds.iter().flatten() {
+            if let Entry::Vacant(entry) = shapes.entry(subcomm.shape()) {
+                let plan = Self::of_shape(unslowed.clone(), layout, subcomm.shape(), planner);
+                let place = format!("--split {}", subcomm.split);
+                entry.insert((subcomm.split, plan.map_err(|cause| Error::invalid(place, cause))?));
             }
         }
-        let mut plan = Self::empty(request, layout, Shape::of(layout), helm);
+        let mut plan = Self::empty(request, layout, Shape::of(layout), planner);
         plan.take_defaults(&Vec::from_iter(shapes.values()));
         plan.check_engines()?;
         plan.notices.extend(plan.notice_of_sharing(layout));
@@ -86,15 +90,15 @@ impl Plan {
         (layout.shared_gpu && !self.request.nccl_libraries.is_empty()).then(|| notice.into())
     }
 
-    /// The rivals of each team of a round that has any for this work, not yet numbered.
-    pub(in crate::sweep) fn groups_of_teams(&self, round: usize, work: Work) -> Vec<Group> {
+    /// The candidates of each sub-communicator of a round that has any for this work, not yet numbered.
+    pub(in crate::sweep) fn groups_of_subcomms(&self, round: usize, work: Work) -> Vec<Group> {
         let mut by_shape = BTreeMap::new();
-        let own_group = |(position, team): (usize, &Arc<Team>)| {
+        let own_group = |(position, subcomm): (usize, &Arc<Subcomm>)| {
             let common =
-                by_shape.entry(team.shape()).or_insert_with_key(|shape| self.shapes[shape].group(work));
-            let mut group = Group { slot: Some(Slot { round, team: position }), ..common.clone()? };
-            for Planned { cell, .. } in &mut group.rivals {
-                (cell.split, cell.group) = (team.split, team.group);
+                by_shape.entry(subcomm.shape()).or_insert_with_key(|shape| self.shapes[shape].group(work));
+            let mut group = Group { slot: Some(Slot { round, subcomm: position }), ..common.clone()? };
+            for Planned { cell, .. } in &mut group.candidates {
+                (cell.split, cell.group) = (subcomm.split, subcomm.group);
             }
             Some(group)
         };
@@ -102,7 +106,7 @@ impl Plan {
     }
 
     /// `None` in a job that is not split.
-    pub fn team_of(&self, group: &Group) -> Option<&Arc<Team>> {
-        group.slot.as_ref().map(|slot| &self.rounds[slot.round][slot.team])
+    pub fn subcomm_of(&self, group: &Group) -> Option<&Arc<Subcomm>> {
+        group.slot.as_ref().map(|slot| &self.rounds[slot.round][slot.subcomm])
     }
 }

@@ -20,9 +20,9 @@ fn results(rows: u32) -> Vec<u8> {
 }
 
 /// The cells that are left, and the files.
-fn mended(dir: &Path, files: [&[u8]; 4]) -> (Result<u32>, [Vec<u8>; 4]) {
+fn repaired(dir: &Path, files: [&[u8]; 4]) -> (Result<u32>, [Vec<u8>; 4]) {
     NAMES.iter().zip(files).for_each(|(name, bytes)| fs::write(dir.join(name), bytes).unwrap());
-    let cells = mend(dir, u64::MAX, GROUP_ENDS).map(|mended| mended.cells);
+    let cells = repair(dir, u64::MAX, GROUP_ENDS).map(|repaired| repaired.cells);
     (cells, NAMES.map(|name| fs::read(dir.join(name)).unwrap()))
 }
 
@@ -34,7 +34,7 @@ fn a_table_that_was_edited_is_refused_and_kept() {
         (b"cell,rank\n1,0\n0,0\n", "its line 3 is out of order"),
     ] {
         let files = [&rows, steps, CLOCKS, EVENTS];
-        let (cells, after) = mended(folder.path(), files);
+        let (cells, after) = repaired(folder.path(), files);
         assert!(cells.unwrap_err().to_string().contains(&format!("steps.csv: {cause}")));
         assert_eq!(after, files);
     }
@@ -43,7 +43,7 @@ fn a_table_that_was_edited_is_refused_and_kept() {
 #[test]
 fn the_zeros_that_a_power_cut_leaves_are_cut_off() {
     let (folder, steps) = (tempfile::tempdir().unwrap(), b"cell,rank\n0,0\n\0\0\0,1\n2,0\n");
-    let (cells, after) = mended(folder.path(), [&results(2), steps, CLOCKS, EVENTS]);
+    let (cells, after) = repaired(folder.path(), [&results(2), steps, CLOCKS, EVENTS]);
     assert_eq!((cells, &after[0], &after[1][..]), (Ok(1), &results(1), &b"cell,rank\n0,0\n"[..]));
 }
 
@@ -56,11 +56,11 @@ fn fuzz_resume() {
     crate::fuzz::run(&[&seeds[0], &seeds[1]], |bytes| {
         let mut parts = bytes.splitn(NAMES.len(), |&byte| byte == MARKER);
         let before = NAMES.map(|_| parts.next().unwrap_or_default());
-        let (cells, after) = mended(folder.path(), before);
+        let (cells, after) = repaired(folder.path(), before);
         assert!(bytes != seeds[0] || cells == Ok(4));
         let Ok(cells) = cells else { return assert_eq!(after, before) };
         assert!(before.iter().zip(&after).all(|(before, after)| before.starts_with(after)));
         assert_eq!(csv::Reader::from_reader(&after[0][..]).byte_records().count(), cells as usize);
-        assert_eq!(mended(folder.path(), after.each_ref().map(Vec::as_slice)), (Ok(cells), after));
+        assert_eq!(repaired(folder.path(), after.each_ref().map(Vec::as_slice)), (Ok(cells), after));
     });
 }

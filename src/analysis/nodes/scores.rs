@@ -6,25 +6,25 @@ use super::faults::Faults;
 use super::speeds::{Scope, Speeds};
 use crate::collective::Transport;
 use crate::collective::quantile::quantile;
-use crate::run::{Engine, Row, Split, Status, Venue};
+use crate::run::{Engine, Location, Row, Split, Status};
 
 /// The groups of one split under one engine.
 pub struct Table<'a> {
     pub engine: Engine,
     pub split: Split,
-    pub standings: Vec<Standing<'a>>,
+    pub scores: Vec<Score<'a>>,
     pub(super) faults: Faults<'a>,
     /// Where a group ran that most others are far slower than, and its speed over theirs.
-    pub(super) leader: Option<(&'a Venue, f64, Scope)>,
+    pub(super) leader: Option<(&'a Location, f64, Scope)>,
     /// The share of the median below which a group is slow beyond doubt. `None` if no times were compared.
     pub slow_below: Option<f64>,
     /// Whether its data went through each GPU's own NIC, as far as the rows tell.
     pub uses_nics: bool,
 }
 
-pub struct Standing<'a> {
+pub struct Score<'a> {
     pub group: u32,
-    pub venue: &'a Venue,
+    pub location: &'a Location,
     /// Its speed over the median of the groups that are not slow. `None` without a time, or without a like group.
     pub ratio: Option<f64>,
     /// Where it had that speed, if it was not slow throughout.
@@ -52,7 +52,7 @@ pub enum Health {
 pub fn tables(rows: &[Row]) -> Vec<Table<'_>> {
     let mut by_split: BTreeMap<(Engine, Split), Vec<&Row>> = BTreeMap::new();
     let is_group =
-        |row: &&Row| row.cell.split != Split::None && row.cell.ranks > 1 && !row.venue.nodes.is_empty();
+        |row: &&Row| row.cell.split != Split::None && row.cell.ranks > 1 && !row.location.nodes.is_empty();
     for row in rows.iter().filter(is_group) {
         by_split.entry((row.cell.engine, row.cell.split)).or_default().push(row);
     }
@@ -68,12 +68,12 @@ impl<'a> Table<'a> {
         };
         let groups = BTreeMap::from_iter(by_group.iter().filter_map(widest));
         let (speeds, faults) = (Speeds::of(rows, &groups), Faults::of(rows));
-        let standing = |(group, rows): (u32, Vec<&'a Row>)| {
+        let score = |(group, rows): (u32, Vec<&'a Row>)| {
             let (speed, fault) = (speeds.by_group.get(&group), faults.own.get(&group).copied());
-            Standing {
+            Score {
                 group,
                 // Only the rows after a loss name it.
-                venue: &rows.iter().find(|row| !row.venue.lost.is_empty()).unwrap_or(&rows[0]).venue,
+                location: &rows.iter().find(|row| !row.location.lost.is_empty()).unwrap_or(&rows[0]).location,
                 ratio: speed.map(|speed| speed.ratio),
                 only_in: speed.and_then(|speed| speed.only_in),
                 lacks: speeds.lacking.get(&group).copied(),
@@ -87,19 +87,19 @@ impl<'a> Table<'a> {
                 },
             }
         };
-        let standings = by_group.into_iter().map(standing).collect();
-        let leader = speeds.leader.map(|(group, ratio, scope)| (&groups[&group].venue, ratio, scope));
+        let scores = by_group.into_iter().map(score).collect();
+        let leader = speeds.leader.map(|(group, ratio, scope)| (&groups[&group].location, ratio, scope));
         let uses_nics =
             rows.iter().all(|row| row.used.transport != Some(Transport::Tcp) && !row.virtual_nodes);
-        Self { engine, split, standings, faults, leader, slow_below: speeds.slow_below, uses_nics }
+        Self { engine, split, scores, faults, leader, slow_below: speeds.slow_below, uses_nics }
     }
 
     pub fn has_judged(&self) -> bool {
-        self.standings.iter().any(|standing| standing.health != Health::Unknown)
+        self.scores.iter().any(|score| score.health != Health::Unknown)
     }
 }
 
-impl Standing<'_> {
+impl Score<'_> {
     pub fn is_bad(&self) -> bool {
         self.health >= Health::Slow
     }

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::{Finding, Kind};
 use crate::run::{Run, Split, StoredDevice, host_of, node_names};
 
-pub struct Roster<'a> {
+pub struct NodeList<'a> {
     /// It is empty for a bare table.
     devices: HashMap<String, Vec<&'a StoredDevice>>,
     /// Those that have rows, and those of the job, which should.
@@ -14,7 +14,7 @@ pub struct Roster<'a> {
     pub sizes: BTreeMap<String, usize>,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> NodeList<'a> {
     /// A resumed run may have moved to other hosts, which are all known here.
     pub fn of(run: &'a Run) -> Self {
         let (mut devices, mut nodes) = (HashMap::new(), BTreeSet::new());
@@ -27,11 +27,11 @@ impl<'a> Roster<'a> {
             nodes = names.into_values().collect();
         }
         nodes.extend(
-            BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.venue.nodes)).into_iter().cloned(),
+            BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.location.nodes)).into_iter().cloned(),
         );
         let mut sizes = BTreeMap::from_iter(devices.iter().map(|(node, own)| (node.clone(), own.len())));
         for row in run.rows.iter().filter(|row| row.cell.split == Split::Node) {
-            for node in &row.venue.nodes {
+            for node in &row.location.nodes {
                 let size = sizes.entry(node.clone()).or_default();
                 *size = (*size).max(row.cell.ranks as usize);
             }

@@ -18,16 +18,20 @@ use crate::files::save_with;
 const LATER_COLUMNS: [&str; 2] = ["nccl_nodes", "tuner"];
 
 /// What is left of a run.
-pub struct Mended {
+pub struct Repaired {
     /// The cells before this one have their rows.
     pub cells: u32,
     /// The steps in `events.bin`.
     pub steps_kept: u64,
 }
 
-/// `group_ends` gives the number after the last cell of each group of rivals, in order. Rivals were sampled in turns,
+/// `group_ends` gives the number after the last cell of each group of candidates, in order. Candidates were sampled in turns,
 /// so a group whose rows are not all there is measured again.
-pub fn mend(dir: &Path, max_results_bytes: u64, group_ends: impl IntoIterator<Item = u32>) -> Result<Mended> {
+pub fn repair(
+    dir: &Path,
+    max_results_bytes: u64,
+    group_ends: impl IntoIterator<Item = u32>,
+) -> Result<Repaired> {
     let path = dir.join(RESULTS_FILE);
     if path.metadata().is_ok_and(|file| file.len() > max_results_bytes) {
         return Err(edited(&path, &format!("it is larger than {}", size::format(max_results_bytes))));
@@ -41,7 +45,7 @@ pub fn mend(dir: &Path, max_results_bytes: u64, group_ends: impl IntoIterator<It
     }
     // No file is cut until all have been accepted.
     lengths.iter().try_for_each(|(bytes, path)| cut(path, *bytes))?;
-    Ok(Mended { cells, steps_kept })
+    Ok(Repaired { cells, steps_kept })
 }
 
 /// How many rows the whole groups have, and where the last ends. Only the last line may be damaged, as a crash

@@ -16,7 +16,7 @@ const MAX_CELLS: u32 = 1_000_000;
 pub const COPYING: Reduction = Reduction { dtype: DataType::F32, op: ReduceOp::Sum };
 
 #[derive(Default)]
-pub struct Census {
+pub struct PlanTotals {
     pub cells: u32,
     /// The room that a rank needs for the buffers of the largest cell.
     pub arena_bytes: u64,
@@ -28,28 +28,28 @@ pub struct Census {
     profiles: HashSet<Arc<Profile>>,
 }
 
-impl Census {
+impl PlanTotals {
     pub(super) fn of(plan: &Plan) -> Result<Self> {
-        let mut census = Self::default();
+        let mut totals = Self::default();
         for round in plan.round_numbers() {
-            census.first_cells.push(census.cells);
+            totals.first_cells.push(totals.cells);
             for turn in plan.unnumbered_turns(round) {
-                census.expected_time = census.expected_time.saturating_add(plan.expected_time(&turn[0]));
+                totals.expected_time = totals.expected_time.saturating_add(plan.expected_time(&turn[0]));
                 for group in &turn {
-                    census.arena_bytes = census.arena_bytes.max(group.workload.arena_bytes());
-                    group.rivals.iter().for_each(|planned| census.add(planned));
+                    totals.arena_bytes = totals.arena_bytes.max(group.workload.arena_bytes());
+                    group.candidates.iter().for_each(|planned| totals.add(planned));
                 }
-                if census.cells > MAX_CELLS {
+                if totals.cells > MAX_CELLS {
                     return Err(Error::Invalid(format!("the axes cross into more than {MAX_CELLS} cells")));
                 }
             }
         }
-        Ok(census)
+        Ok(totals)
     }
 
-    fn add(&mut self, Planned { cell, skip, steering, .. }: &Planned) {
+    fn add(&mut self, Planned { cell, skip, overrides, .. }: &Planned) {
         self.cells += 1;
-        self.profiles.extend(steering.as_ref().map(|steering| steering.profile.clone()));
+        self.profiles.extend(overrides.as_ref().map(|overrides| overrides.profile.clone()));
         if cell.engine == Engine::Native && skip.is_none() {
             let reduction = cell.op.map_or(COPYING, |op| Reduction { dtype: cell.dtype, op });
             for &protocol in Protocol::ALL.iter().filter(|&&each| cell.protocol.is_none_or(|own| own == each))

@@ -3,19 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::{Error, Result};
-use crate::run::{RankDevice, Split, Venue, node_names};
+use crate::run::{Location, RankDevice, Split, node_names};
 
 /// With two bad nodes, each of them still meets two good ones, and no good one meets only bad ones.
 pub const DEFAULT_ROUNDS: u32 = 3;
 
 /// One communicator of a split. Users call it a group.
 #[derive(Debug)]
-pub struct Team {
+pub struct Subcomm {
     pub split: Split,
     pub group: u32,
     /// The job's, ascending.
     pub ranks: Vec<u32>,
-    pub venue: Venue,
+    pub location: Location,
 }
 
 /// The job's ranks by node.
@@ -37,16 +37,16 @@ impl<'a> Nodes<'a> {
         &self.names[&self.devices[rank as usize].node]
     }
 
-    /// The teams of each round. Pairs take up to `most_rounds`, and any other split takes one.
-    pub fn divide(&self, split: Split, most_rounds: u32) -> Result<Vec<Vec<Team>>> {
+    /// The sub-communicators of each round. Pairs take up to `most_rounds`, and any other split takes one.
+    pub fn divide(&self, split: Split, most_rounds: u32) -> Result<Vec<Vec<Subcomm>>> {
         let by = |colour: &dyn Fn(&RankDevice) -> u32| {
             let mut groups: BTreeMap<u32, Vec<u32>> = BTreeMap::new();
             self.devices
                 .iter()
                 .for_each(|device| groups.entry(colour(device)).or_default().push(device.rank));
             let rail = |group| (split == Split::Rail).then_some(group);
-            let team = |(group, ranks)| self.team(split, group, ranks, None, rail(group));
-            vec![groups.into_iter().map(team).collect()]
+            let subcomm = |(group, ranks)| self.subcomm(split, group, ranks, None, rail(group));
+            vec![groups.into_iter().map(subcomm).collect()]
         };
         Ok(match split {
             Split::None => by(&|_| 0),
@@ -61,40 +61,42 @@ impl<'a> Nodes<'a> {
                 return Err(Error::invalid(format!("--split {split}"), cause));
             }
             Split::Pairs | Split::RailPairs => {
-                let teams = |(pairs, round): (Vec<[u32; 2]>, u32)| {
-                    Vec::from_iter(pairs.into_iter().flat_map(|pair| self.teams_of_pair(split, pair, round)))
+                let subcomms = |(pairs, round): (Vec<[u32; 2]>, u32)| {
+                    Vec::from_iter(
+                        pairs.into_iter().flat_map(|pair| self.subcomms_of_pair(split, pair, round)),
+                    )
                 };
-                tournament(self.ranks.len() as u32).zip(0..most_rounds).map(teams).collect()
+                tournament(self.ranks.len() as u32).zip(0..most_rounds).map(subcomms).collect()
             }
         })
     }
 
     /// A pair's number depends on nothing but its nodes, so that runs with different rounds can be compared.
-    fn teams_of_pair(&self, split: Split, [low, high]: [u32; 2], round: u32) -> Vec<Team> {
+    fn subcomms_of_pair(&self, split: Split, [low, high]: [u32; 2], round: u32) -> Vec<Subcomm> {
         let number = high * (high - 1) / 2 + low;
         let [first, second] = [low, high].map(|node| &self.ranks[node as usize]);
         if split == Split::Pairs {
-            return vec![self.team(split, number, [&first[..], second].concat(), Some(round), None)];
+            return vec![self.subcomm(split, number, [&first[..], second].concat(), Some(round), None)];
         }
         let rails = self.ranks.iter().map(Vec::len).max().unwrap_or(0) as u32;
-        let team = |((&one, &other), rail)| {
-            self.team(split, number * rails + rail, vec![one, other], Some(round), Some(rail))
+        let subcomm = |((&one, &other), rail)| {
+            self.subcomm(split, number * rails + rail, vec![one, other], Some(round), Some(rail))
         };
-        first.iter().zip(second).zip(0..).map(team).collect()
+        first.iter().zip(second).zip(0..).map(subcomm).collect()
     }
 
-    fn team(
+    fn subcomm(
         &self,
         split: Split,
         group: u32,
         mut ranks: Vec<u32>,
         round: Option<u32>,
         rail: Option<u32>,
-    ) -> Team {
+    ) -> Subcomm {
         ranks.sort_unstable();
         let nodes = BTreeSet::from_iter(ranks.iter().map(|&rank| self.devices[rank as usize].node));
         let nodes = nodes.iter().map(|node| self.names[node].clone()).collect();
-        Team { split, group, ranks, venue: Venue { round, rail, nodes, lost: Vec::new() } }
+        Subcomm { split, group, ranks, location: Location { round, rail, nodes, lost: Vec::new() } }
     }
 }
 
@@ -119,8 +121,8 @@ fn tournament(nodes: u32) -> impl Iterator<Item = Vec<[u32; 2]>> {
 mod tests {
     use super::*;
 
-    /// The ranks of each team of each round, for ranks on these nodes.
-    fn divided(nodes: &[u32], split: &str) -> Vec<Vec<Vec<u32>>> {
+    /// The ranks of each sub-communicator of each round, for ranks on these nodes.
+    fn split_job(nodes: &[u32], split: &str) -> Vec<Vec<Vec<u32>>> {
         let device = |(rank, &node): (u32, &u32)| RankDevice {
             rank,
             node,
@@ -131,12 +133,15 @@ mod tests {
         };
         let devices = Vec::from_iter((0..).zip(nodes).map(device));
         let rounds = Nodes::of(&devices).divide(split.parse().unwrap(), DEFAULT_ROUNDS).unwrap();
-        rounds.into_iter().map(|teams| teams.into_iter().map(|team| team.ranks).collect()).collect()
+        rounds
+            .into_iter()
+            .map(|subcomms| subcomms.into_iter().map(|subcomm| subcomm.ranks).collect())
+            .collect()
     }
 
     #[test]
     fn splits_follow_the_nodes_in_any_order_of_ranks() {
-        let of = |split| divided(&[0, 1, 0, 1, 0], split).concat();
+        let of = |split| split_job(&[0, 1, 0, 1, 0], split).concat();
         assert_eq!(of("node"), [vec![0, 2, 4], vec![1, 3]]);
         assert_eq!(of("rail"), [vec![0, 1], vec![2, 3], vec![4]]);
         assert_eq!(of("div:3"), [vec![0, 1, 2], vec![3, 4]]);
@@ -163,9 +168,9 @@ mod tests {
     #[test]
     fn the_default_rounds_do_not_grow_and_spread_a_nodes_partners() {
         for nodes in [4, 8, 63, 512, 1024] {
-            assert_eq!(divided(&Vec::from_iter(0..nodes), "pairs").len(), 3);
+            assert_eq!(split_job(&Vec::from_iter(0..nodes), "pairs").len(), 3);
         }
-        let pairs = divided(&Vec::from_iter(0..512), "pairs").concat();
+        let pairs = split_job(&Vec::from_iter(0..512), "pairs").concat();
         for node in 0..512 {
             let partners =
                 pairs.iter().filter(|pair| pair.contains(&node)).map(|pair| pair[0] + pair[1] - node);

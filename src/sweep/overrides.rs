@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::worker::Profile;
-use super::{Contender, Request};
+use super::{AlgorithmChoice, Request};
 use crate::collective::{Collective, DataType, Placement, Protocol};
 use crate::engine::nccl::{
     self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
@@ -15,14 +15,14 @@ use crate::settings::{self, Restriction, Settings, parse_integer};
 const MAX_THREADS: u32 = 512;
 
 #[derive(Clone)]
-pub struct Steering {
+pub struct CellOverrides {
     pub profile: Arc<Profile>,
     pub options: Options,
 }
 
 /// What NCCL has to be told about where the ranks are.
 #[derive(Clone, Copy)]
-pub struct Seating {
+pub struct Colocation {
     /// The most ranks that one node has on one GPU.
     pub ranks_per_gpu: u32,
     /// The fewest that any GPU has. The host has none.
@@ -31,14 +31,14 @@ pub struct Seating {
 }
 
 /// Steers the cells of a plan.
-pub struct Helm {
+pub struct OverridePlanner {
     settings: Settings,
-    seating: Seating,
+    colocation: Colocation,
 }
 
-impl Helm {
-    pub fn new(settings: Settings, seating: Seating) -> Self {
-        Self { settings, seating }
+impl OverridePlanner {
+    pub fn new(settings: Settings, colocation: Colocation) -> Self {
+        Self { settings, colocation }
     }
 
     /// What the user should hear about each library before the sweep begins.
@@ -47,27 +47,32 @@ impl Helm {
             [Feature::TUNER, Feature::PROFILER, Feature::STEP_TIMES]
                 .map(|feature| library.version.lack(feature))
         });
-        let cap = self.seating.most_channels().filter(|_| !request.nccl_libraries.is_empty());
+        let cap = self.colocation.most_channels().filter(|_| !request.nccl_libraries.is_empty());
         let cap =
             cap.map(|most| format!("NCCL gets at most {most} channels, so that all ranks fit on their GPU"));
         lacks.chain([cap]).flatten().collect()
     }
 
     /// The error says why NCCL cannot run the cell.
-    pub fn steer(&self, cell: &Cell, contender: &Contender, library: &Library) -> Result<Steering, String> {
-        let rule = rule(cell, contender)?;
+    pub fn overrides(
+        &self,
+        cell: &Cell,
+        choice: &AlgorithmChoice,
+        library: &Library,
+    ) -> Result<CellOverrides, String> {
+        let rule = rule(cell, choice)?;
         let features = [
             (rule.is_some(), Feature::TUNER),
             (matches!(cell.dtype, DataType::F8E4M3 | DataType::F8E5M2), Feature::FP8),
             (cell.channels.is_some_and(|channels| channels > 32), Feature::MANY_CHANNELS),
             (cell.buffers == Buffers::Symmetric, Feature::WINDOWS),
-            (self.seating.ranks_per_gpu > 1, Feature::SHARED_GPU),
+            (self.colocation.ranks_per_gpu > 1, Feature::SHARED_GPU),
         ];
         library.version.first_lack(features).or_else(|| self.obstacle(cell)).map_or(Ok(()), Err)?;
 
         let shape = Shape {
             least_channels: cell.channels,
-            most_channels: cell.channels.or(self.seating.most_channels()),
+            most_channels: cell.channels.or(self.colocation.most_channels()),
             buffers: cell.buffers,
             launch: cell.launch,
             cta_policy: None,
@@ -77,17 +82,17 @@ impl Helm {
         let environment = self.environment(cell, rule.is_some(), library);
         let source = if cell.buffers == Buffers::Plain { Source::Driver } else { Source::Nccl };
         let profile = Arc::new(Profile { library: library.clone(), environment, source });
-        Ok(Steering { profile, options: Options { shape, rule } })
+        Ok(CellOverrides { profile, options: Options { shape, rule } })
     }
 
-    /// The user's environment, changed only as far as the cell's axes and the seating demand.
+    /// The user's environment, changed only as far as the cell's axes and the colocation demand.
     fn environment(&self, cell: &Cell, is_forced: bool, library: &Library) -> Environment {
         let user = &self.settings;
         let mut environment = Environment::new(user, library.version);
-        if self.seating.is_one_host {
+        if self.colocation.is_one_host {
             environment.stay_on_loopback(user);
         }
-        if self.seating.ranks_per_gpu > 1 {
+        if self.colocation.ranks_per_gpu > 1 {
             environment.share_gpu();
         }
         if cell.channels.is_some() {
@@ -122,7 +127,7 @@ impl Helm {
             let cause = format!("it rules out {protocol}, which is not safe on every network");
             return Some(self.settings.blame(settings::PROTO, cause).to_string());
         }
-        let most = self.seating.most_channels()?;
+        let most = self.colocation.most_channels()?;
         let asked = match cell.channels {
             Some(channels) => (channels > most).then(|| format!("{channels} channels")),
             None => LEAST_CHANNELS.into_iter().find_map(|name| {
@@ -130,7 +135,7 @@ impl Helm {
                 Some(format!("the channels of {name}={value}"))
             }),
         };
-        let ranks = self.seating.ranks_per_gpu;
+        let ranks = self.colocation.ranks_per_gpu;
         Some(format!(
             "{} would not all be resident: with {ranks} ranks on a GPU, NCCL can have {most}",
             asked?
@@ -148,19 +153,19 @@ impl Helm {
     }
 }
 
-impl Seating {
+impl Colocation {
     fn most_channels(&self) -> Option<u32> {
         nccl::resident_channels(self.multiprocessors?, self.ranks_per_gpu)
     }
 }
 
 /// What the tuner must force, if anything.
-fn rule(cell: &Cell, contender: &Contender) -> Result<Option<Rule>, String> {
-    let algorithm = match contender {
-        Contender::Auto => return Ok(None),
-        Contender::File(_) => return Err("NCCL does not run MSCCL files".into()),
-        Contender::NcclOnly(algorithm) => *algorithm,
-        Contender::BuiltIn(algorithm) => {
+fn rule(cell: &Cell, choice: &AlgorithmChoice) -> Result<Option<Rule>, String> {
+    let algorithm = match choice {
+        AlgorithmChoice::Auto => return Ok(None),
+        AlgorithmChoice::File(_) => return Err("NCCL does not run MSCCL files".into()),
+        AlgorithmChoice::NcclOnly(algorithm) => *algorithm,
+        AlgorithmChoice::BuiltIn(algorithm) => {
             algorithm.name().parse().map_err(|_| format!("NCCL has no algorithm {algorithm}: use auto"))?
         }
     };
