@@ -7,7 +7,7 @@ use clap::Args;
 
 use super::{Verdict, tell};
 use crate::error::{Error, Result};
-use crate::job::{Job, Meeting};
+use crate::job::{Job, JoinOptions};
 use crate::settings::Settings;
 
 /// A wait for the others that lasts this long is mentioned.
@@ -35,15 +35,15 @@ pub struct JoinFlags {
 impl JoinFlags {
     /// The job in which each process is one rank. A lost process ends the others' waits within `timeout`.
     pub fn join(&self, settings: &Settings, timeout: Option<Duration>) -> Result<Job> {
-        let meeting = self.meeting(timeout);
+        let options = self.options(timeout);
         let (joining, joined) = channel::<()>();
-        let limit = humantime::format_duration(meeting.join_timeout);
+        let limit = humantime::format_duration(options.join_timeout);
         std::thread::spawn(move || {
             if joined.recv_timeout(QUIET_TIME) == Err(RecvTimeoutError::Timeout) {
                 tell(format_args!("notice: waiting for the job's other processes, for up to {limit}"));
             }
         });
-        let processes = Job::join(&meeting, settings)?;
+        let processes = Job::join(&options, settings)?;
         drop(joining);
         processes.all_ok(Ok(()))?;
         if let Some(notice) = processes.origin().notice.as_ref().filter(|_| processes.rank() == 0) {
@@ -54,17 +54,17 @@ impl JoinFlags {
 
     /// Tells the processes that are in [`JoinFlags::join`] why this one cannot start, and gives the error back.
     pub fn withdraw(&self, error: Error) -> Error {
-        let mut meeting = self.meeting(None);
-        meeting.join_timeout = meeting.join_timeout.min(APOLOGY_TIME);
-        if let Ok(processes) = Job::join(&meeting, &Settings::default()) {
+        let mut options = self.options(None);
+        options.join_timeout = options.join_timeout.min(APOLOGY_TIME);
+        if let Ok(processes) = Job::join(&options, &Settings::default()) {
             let _ = processes.all_ok::<()>(Err(processes.blame(error.clone())));
         }
         error
     }
 
-    fn meeting(&self, timeout: Option<Duration>) -> Meeting {
-        let defaults = Meeting::default();
-        Meeting {
+    fn options(&self, timeout: Option<Duration>) -> JoinOptions {
+        let defaults = JoinOptions::default();
+        JoinOptions {
             rendezvous: self.rendezvous.clone(),
             process: self.rank,
             processes: self.world,

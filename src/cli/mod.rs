@@ -31,7 +31,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use output::{columns, print, print_json, tell};
 
 use crate::error::{Error, Result};
-use crate::job::Meeting;
+use crate::job::JoinOptions;
 use crate::run::Run;
 use crate::sweep::worker;
 
@@ -143,10 +143,11 @@ fn owes_document(arguments: &[OsString]) -> bool {
     let flags = arguments.take_while(|argument| *argument != "--");
     let words = Vec::from_iter(flags.flat_map(|argument| argument.splitn(2, '=')));
     let number = |flag| words.windows(2).find(|pair| pair[0] == flag)?[1].parse().ok();
-    let meeting = Meeting { process: number("--rank"), processes: number("--world"), ..Meeting::default() };
+    let options =
+        JoinOptions { process: number("--rank"), processes: number("--world"), ..JoinOptions::default() };
     let command = words.iter().find(|word| **word != "--json");
     let joins_a_job = matches!(command, Some(&("sweep" | "perf" | "doctor")));
-    words.contains(&"--json") && (!joins_a_job || meeting.own_process() == 0)
+    words.contains(&"--json") && (!joins_a_job || options.own_process() == 0)
 }
 
 fn exit_code(outcome: Result<Verdict>) -> ExitCode {

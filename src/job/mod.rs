@@ -15,10 +15,10 @@ mod handshake;
 mod hostlist;
 mod interface;
 mod launcher;
-mod meeting;
 mod member;
 mod message;
 mod names;
+mod rendezvous;
 mod secret;
 mod session;
 mod store;
@@ -33,11 +33,11 @@ use std::time::Duration;
 use control_thread::ControlThread;
 pub use facts::{Facts, contrast};
 use group::{Contributions, Group};
-pub use meeting::{Meeting, Origin, listen, silence_limit};
 use member::Location;
 pub use member::{Member, numbered};
 use message::{ControlMessage, Ending, GroupId, ProcessMap, Up, decode, encode};
 pub use names::list;
+pub use rendezvous::{JoinOptions, Origin, listen, silence_limit};
 pub use secret::random;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -82,9 +82,9 @@ impl Job {
     }
 
     /// Joins the launcher's other processes, if there are any. Each process is one rank of the result.
-    pub fn join(meeting: &Meeting, settings: &Settings) -> Result<Self> {
-        let patience = meeting.timeout.saturating_add(PATIENCE);
-        let Some(launch) = meeting.launch()? else {
+    pub fn join(options: &JoinOptions, settings: &Settings) -> Result<Self> {
+        let patience = options.timeout.saturating_add(PATIENCE);
+        let Some(launch) = options.launch()? else {
             return Ok(Self::open(
                 &Process::alone(settings),
                 coordinator::PROCESSES,
@@ -93,11 +93,11 @@ impl Job {
                 patience,
             ));
         };
-        let (mut control_thread, origin) = meeting.connect(&launch, settings)?;
+        let (mut control_thread, origin) = options.connect(&launch, settings)?;
         let (session, _listening) = (control_thread.session().clone(), control_thread.take_listener());
         let group = session.open(coordinator::PROCESSES, (0..launch.processes).collect());
         let own = vec![ControlMessage { to: None, bytes: encode(&Location::find(settings))?.into() }];
-        let contributions = round(&session, &group, launch.process, own, meeting.join_timeout);
+        let contributions = round(&session, &group, launch.process, own, options.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
         let contributions = contributions
             .inspect_err(|error| session.end(Ending { error: error.clone(), is_wanted: false }))?;

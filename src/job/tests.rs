@@ -16,7 +16,10 @@ fn free_address() -> String {
 
 fn join(address: &str, process: u32, processes: u32, join_timeout: Duration) -> Result<Job> {
     let (rendezvous, process, processes) = (Some(address.into()), Some(process), Some(processes));
-    Job::join(&Meeting { rendezvous, process, processes, join_timeout, timeout: LONG }, &Settings::default())
+    Job::join(
+        &JoinOptions { rendezvous, process, processes, join_timeout, timeout: LONG },
+        &Settings::default(),
+    )
 }
 
 /// The ranks of a job whose processes have these numbers of them.

@@ -41,7 +41,7 @@ pub struct Layout {
 
 /// What a process has and wants.
 #[derive(Clone, Serialize, Deserialize)]
-struct Stock {
+struct Inventory {
     machine: u32,
     /// The error says why the process is on the CPU.
     gpus: Result<Vec<Uuid>>,
@@ -54,10 +54,10 @@ type Assignment = (u32, Option<u32>);
 impl Layout {
     /// Every process calls this, with the job in which each is one rank.
     pub fn agree(processes: &Job, request: &Request) -> Result<Self> {
-        let stocks =
-            processes.agree(Stock::take(processes, request).map_err(|error| processes.blame(error)))?;
-        check_backends(processes, &stocks)?;
-        let assigned = assign(&stocks);
+        let inventories =
+            processes.agree(Inventory::take(processes, request).map_err(|error| processes.blame(error)))?;
+        check_backends(processes, &inventories)?;
+        let assigned = assign(&inventories);
         if assigned.len() > MAX_RANKS as usize {
             return Err(Error::Invalid(format!(
                 "{} ranks are over the limit of {MAX_RANKS}",
@@ -66,11 +66,11 @@ impl Layout {
         }
         // Ranks on the CPU take memory from their machine.
         let device_of = |&(process, ordinal): &Assignment| {
-            let stock = &stocks[process as usize];
-            ordinal.map(|ordinal| stock.uuids()[ordinal as usize]).ok_or(stock.machine)
+            let inventory = &inventories[process as usize];
+            ordinal.map(|ordinal| inventory.uuids()[ordinal as usize]).ok_or(inventory.machine)
         };
         let distinct: BTreeSet<_> = assigned.iter().map(device_of).collect();
-        let backend = if stocks[0].gpus.is_ok() { Backend::Cuda } else { Backend::Cpu };
+        let backend = if inventories[0].gpus.is_ok() { Backend::Cuda } else { Backend::Cpu };
         let shared_gpu = backend == Backend::Cuda && distinct.len() < assigned.len();
         if shared_gpu && request.requirements.contains(&Requirement::SeparateGpus) {
             let cause = format!("{} ranks have {} GPUs", assigned.len(), distinct.len());
@@ -105,8 +105,8 @@ impl Layout {
         assigned.iter().zip(0..).for_each(|(assign, rank)| {
             *on_node.entry((wiring.node_of(rank), device_of(assign))).or_default() += 1
         });
-        let machines: BTreeSet<u32> = stocks.iter().map(|stock| stock.machine).collect();
-        let fallback = stocks[0].gpus.as_ref().err().filter(|_| request.backend.is_none());
+        let machines: BTreeSet<u32> = inventories.iter().map(|inventory| inventory.machine).collect();
+        let fallback = inventories[0].gpus.as_ref().err().filter(|_| request.backend.is_none());
         Ok(Self {
             backend,
             devices,
@@ -130,7 +130,7 @@ impl Layout {
                 .into_iter()
                 .chain(crowding(processes))
                 .collect(),
-            warnings: Vec::from_iter(unused(&stocks, &assigned).map(|(process, count)| {
+            warnings: Vec::from_iter(unused(&inventories, &assigned).map(|(process, count)| {
                 let host = &processes.member(process).host;
                 format!("{count} GPUs that the job can see have no rank, the first on {host}")
             })),
@@ -144,7 +144,7 @@ impl Layout {
     }
 }
 
-impl Stock {
+impl Inventory {
     fn take(processes: &Job, request: &Request) -> Result<Self> {
         let gpus = match request.backend {
             Some(Backend::Cpu) => Err(Error::Unsupported("the back end is cpu".into())),
@@ -177,11 +177,11 @@ impl Stock {
 }
 
 /// One node without its driver must not drag the others onto the CPU.
-fn check_backends(processes: &Job, stocks: &[Stock]) -> Result<()> {
+fn check_backends(processes: &Job, inventories: &[Inventory]) -> Result<()> {
     let lacking: Vec<(u32, &Error)> =
-        (0..).zip(stocks).filter_map(|(at, it)| Some((at, it.gpus.as_ref().err()?))).collect();
+        (0..).zip(inventories).filter_map(|(at, it)| Some((at, it.gpus.as_ref().err()?))).collect();
     match lacking.first() {
-        Some((first, cause)) if lacking.len() < stocks.len() => Err(Error::Invalid(format!(
+        Some((first, cause)) if lacking.len() < inventories.len() => Err(Error::Invalid(format!(
             "other processes have GPUs, but not {}. On {}, {cause}",
             list("process", "processes", lacking.iter().map(|each| each.0)),
             processes.member(*first).host
@@ -191,17 +191,17 @@ fn check_backends(processes: &Job, stocks: &[Stock]) -> Result<()> {
 }
 
 /// Every rank's device. The processes of a machine that see the same GPUs divide them, in order.
-fn assign(stocks: &[Stock]) -> Vec<Assignment> {
+fn assign(inventories: &[Inventory]) -> Vec<Assignment> {
     let mut sharers: BTreeMap<_, Vec<usize>> = BTreeMap::new();
-    for (process, stock) in stocks.iter().enumerate() {
-        sharers.entry((stock.machine, stock.uuids())).or_default().push(process);
+    for (process, inventory) in inventories.iter().enumerate() {
+        sharers.entry((inventory.machine, inventory.uuids())).or_default().push(process);
     }
     let mut assigned = Vec::new();
     for ((_, uuids), processes) in sharers {
         let gpus = uuids.len();
         let share = |at: usize| ((at + 1) * gpus / processes.len() - at * gpus / processes.len()).max(1);
         let count = |(at, &process): (usize, &usize)| {
-            (process, stocks[process].ranks.map_or(share(at), |it| it as usize))
+            (process, inventories[process].ranks.map_or(share(at), |it| it as usize))
         };
         let owners: Vec<usize> = processes
             .iter()
@@ -217,12 +217,14 @@ fn assign(stocks: &[Stock]) -> Vec<Assignment> {
 }
 
 /// The first process that sees a GPU which has no rank, and how many such GPUs there are.
-fn unused(stocks: &[Stock], assigned: &[Assignment]) -> Option<(u32, usize)> {
-    let uuid = |&(process, ordinal): &Assignment| Some(&stocks[process as usize].uuids()[ordinal? as usize]);
+fn unused(inventories: &[Inventory], assigned: &[Assignment]) -> Option<(u32, usize)> {
+    let uuid =
+        |&(process, ordinal): &Assignment| Some(&inventories[process as usize].uuids()[ordinal? as usize]);
     let used: BTreeSet<&Uuid> = assigned.iter().filter_map(uuid).collect();
     let idle: BTreeSet<&Uuid> =
-        stocks.iter().flat_map(Stock::uuids).filter(|uuid| !used.contains(uuid)).collect();
-    let first = stocks.iter().position(|stock| stock.uuids().iter().any(|uuid| idle.contains(uuid)))?;
+        inventories.iter().flat_map(Inventory::uuids).filter(|uuid| !used.contains(uuid)).collect();
+    let first =
+        inventories.iter().position(|inventory| inventory.uuids().iter().any(|uuid| idle.contains(uuid)))?;
     Some((first as u32, idle.len()))
 }
 
@@ -263,21 +265,21 @@ mod tests {
     use super::*;
 
     /// Each process is its machine, the GPUs that it sees, and its `--ranks`.
-    fn stocks(processes: &[(u32, std::ops::Range<u8>, Option<u32>)]) -> Vec<Stock> {
-        let stock = |(machine, gpus, ranks): (u32, std::ops::Range<u8>, _)| Stock {
+    fn inventories(processes: &[(u32, std::ops::Range<u8>, Option<u32>)]) -> Vec<Inventory> {
+        let inventory = |(machine, gpus, ranks): (u32, std::ops::Range<u8>, _)| Inventory {
             machine,
             gpus: Ok(gpus.map(|gpu| [gpu; 16]).collect()),
             ranks,
         };
-        processes.iter().cloned().map(stock).collect()
+        processes.iter().cloned().map(inventory).collect()
     }
 
     /// Each rank as `process:ordinal`.
-    fn colocation(stocks: &[Stock]) -> String {
+    fn colocation(inventories: &[Inventory]) -> String {
         let show = |(process, ordinal): Assignment| {
             format!("{process}:{}", ordinal.map_or("cpu".into(), |it| it.to_string()))
         };
-        Vec::from_iter(assign(stocks).into_iter().map(show)).join(" ")
+        Vec::from_iter(assign(inventories).into_iter().map(show)).join(" ")
     }
 
     #[test]
@@ -289,16 +291,19 @@ mod tests {
             (&[(0, 0..2, None), (0, 0..2, None), (0, 0..2, None)], "0:0 1:0 2:1"),
             (&[(0, 0..0, None), (0, 0..0, Some(2))], "0:cpu 1:cpu 1:cpu"),
         ] {
-            let stocks = stocks(processes);
-            assert_eq!((colocation(&stocks).as_str(), unused(&stocks, &assign(&stocks))), (assigned, None));
+            let inventories = inventories(processes);
+            assert_eq!(
+                (colocation(&inventories).as_str(), unused(&inventories, &assign(&inventories))),
+                (assigned, None)
+            );
         }
     }
 
     #[test]
     fn gpus_without_a_rank_are_counted() {
-        let stocks = stocks(&[(0, 0..1, Some(1)), (1, 8..16, Some(1)), (1, 8..16, Some(1))]);
+        let inventories = inventories(&[(0, 0..1, Some(1)), (1, 8..16, Some(1)), (1, 8..16, Some(1))]);
         assert_eq!(
-            (colocation(&stocks).as_str(), unused(&stocks, &assign(&stocks))),
+            (colocation(&inventories).as_str(), unused(&inventories, &assign(&inventories))),
             ("0:0 1:0 2:1", Some((1, 6)))
         );
     }

@@ -25,7 +25,7 @@ pub const COMMAND: &str = "nccl-worker";
 
 /// What a worker reads from its standard input.
 #[derive(Serialize, Deserialize)]
-struct Brief {
+struct WorkerConfig {
     library: PathBuf,
     ranks: u32,
     arena_bytes: u64,

@@ -4,7 +4,7 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
-use super::{Brief, Message, WorkerRank, receive, send};
+use super::{Message, WorkerConfig, WorkerRank, receive, send};
 use crate::device::Device;
 use crate::engine::nccl::{Api, Leftovers, Nccl};
 use crate::error::{Error, Result};
@@ -14,7 +14,7 @@ use crate::sweep::tables::Tables;
 /// Runs as a worker. It returns only if it was not started by a sweep.
 pub fn serve() -> Error {
     let mut lifeline = std::io::stdin().lock();
-    let Ok(brief) = receive::<Brief>(&mut lifeline) else {
+    let Ok(worker_config) = receive::<WorkerConfig>(&mut lifeline) else {
         return Error::Invalid("only a sweep can start a worker".into());
     };
     // A launcher or a terminal signals every process. The sweep decides what that means, and then ends this one.
@@ -22,14 +22,15 @@ pub fn serve() -> Error {
         // SAFETY: ignoring a signal installs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    let (api, tables, host) = (Api::open(&brief.library).map(Arc::new), Arc::default(), Device::cpu());
+    let (api, tables, host) =
+        (Api::open(&worker_config.library).map(Arc::new), Arc::default(), Device::cpu());
     std::thread::scope(|scope| {
-        for &(worker_rank, socket) in &brief.worker_ranks {
-            let (api, brief, tables, host) = (api.clone(), &brief, &tables, &host);
+        for &(worker_rank, socket) in &worker_config.worker_ranks {
+            let (api, worker_config, tables, host) = (api.clone(), &worker_config, &tables, &host);
             // SAFETY: the sweep passed this descriptor down for this rank alone.
             let socket = unsafe { UnixStream::from_raw_fd(socket) };
             scope.spawn(move || {
-                answer(socket, api.and_then(|api| runner(api, brief, worker_rank, tables, host)))
+                answer(socket, api.and_then(|api| runner(api, worker_config, worker_rank, tables, host)))
             });
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
@@ -42,19 +43,26 @@ pub fn serve() -> Error {
 
 fn runner(
     api: Arc<Api>,
-    brief: &Brief,
+    worker_config: &WorkerConfig,
     worker_rank: WorkerRank,
     tables: &Arc<Tables>,
     host: &Device,
 ) -> Result<Runner<Nccl>> {
     let device = worker_rank.gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
-    let engine = Nccl::new(api, &device, worker_rank.rank, brief.ranks, brief.arena_bytes, brief.source)?;
+    let engine = Nccl::new(
+        api,
+        &device,
+        worker_rank.rank,
+        worker_config.ranks,
+        worker_config.arena_bytes,
+        worker_config.source,
+    )?;
     let resources = RunnerResources {
         rank: worker_rank.rank,
         arena: engine.arena().clone(),
         tables: tables.clone(),
         files: Vec::new(),
-        fault: brief.fault.filter(|_| worker_rank.rank + 1 == brief.ranks),
+        fault: worker_config.fault.filter(|_| worker_rank.rank + 1 == worker_config.ranks),
     };
     Ok(Runner::new(engine, resources))
 }

@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::{Brief, COMMAND, Message, receive, send};
+use super::{COMMAND, Message, WorkerConfig, receive, send};
 use crate::engine::nccl::{Environment, Leftovers, Library, Options, Shape, Source};
 use crate::error::{Error, Result};
 use crate::job::Job;
@@ -54,7 +54,7 @@ pub struct Workers {
     arena_bytes: u64,
     timeout: Duration,
     fault: Option<Fault>,
-    crews: Mutex<HashMap<Profile, Arc<Crew>>>,
+    worker_sets: Mutex<HashMap<Profile, Arc<WorkerSet>>>,
     failed_connects: Mutex<FailedConnects>,
 }
 
@@ -62,15 +62,15 @@ pub struct Workers {
 type FailedConnects = HashMap<(u32, Profile, Shape), (u32, Error)>;
 
 /// The workers with one profile: one for each virtual node.
-struct Crew {
+struct WorkerSet {
     processes: Vec<Mutex<Child>>,
-    lines: HashMap<u32, Mutex<Line>>,
+    lines: HashMap<u32, Mutex<Connection>>,
     is_killed: AtomicBool,
     leftovers: Mutex<Leftovers>,
 }
 
 /// A rank's way to its runner.
-struct Line {
+struct Connection {
     socket: UnixStream,
     process: usize,
     connected: HashSet<Shape>,
@@ -90,7 +90,7 @@ impl Workers {
             arena_bytes,
             timeout,
             fault,
-            crews: Mutex::default(),
+            worker_sets: Mutex::default(),
             failed_connects: Mutex::default(),
         }
     }
@@ -99,8 +99,9 @@ impl Workers {
     /// get the same outcome.
     pub fn connect(&self, job: &Job, profile: &Profile, shape: Shape) -> Result<()> {
         let rank = job.rank();
-        let is_connected = |crew: &Arc<Crew>| lock(&crew.lines[&rank]).connected.contains(&shape);
-        if self.crew(profile).is_some_and(|crew| is_connected(&crew)) {
+        let is_connected =
+            |worker_set: &Arc<WorkerSet>| lock(&worker_set.lines[&rank]).connected.contains(&shape);
+        if self.worker_set(profile).is_some_and(|worker_set| is_connected(&worker_set)) {
             return Ok(());
         }
         let key = (rank, profile.clone(), shape);
@@ -118,20 +119,20 @@ impl Workers {
 
     fn start_and_connect(&self, job: &Job, profile: &Profile, shape: Shape) -> Result<()> {
         let (rank, patience) = (job.rank(), self.timeout.max(SETUP_TIME));
-        let crew = job.all_ok(self.start(profile))?;
-        let invitation = job.broadcast(|| crew.ask::<Vec<u8>>(rank, &Message::Invite, patience))??;
-        let own = crew.ask::<()>(rank, &Message::Connect { shape, invitation }, patience);
+        let worker_set = job.all_ok(self.start(profile))?;
+        let invitation = job.broadcast(|| worker_set.ask::<Vec<u8>>(rank, &Message::Invite, patience))??;
+        let own = worker_set.ask::<()>(rank, &Message::Connect { shape, invitation }, patience);
         // The others would wait for this rank. The first to give up has the cause, and the rest only its effect.
-        let own = own.map_err(|error| (!matches!(error, Error::Unsupported(_)) && crew.kill(), error));
+        let own = own.map_err(|error| (!matches!(error, Error::Unsupported(_)) && worker_set.kill(), error));
         let failures: Vec<(bool, Error)> =
             job.all_gather(&own)?.into_iter().filter_map(Result::err).collect();
         if let Some((_, cause)) = failures.iter().find(|(is_first, _)| *is_first).or(failures.first()) {
             return Err(cause.clone());
         }
-        lock(&crew.lines[&rank]).connected.insert(shape);
+        lock(&worker_set.lines[&rank]).connected.insert(shape);
         // Now as well as before a kill, since a worker that crashes takes its list with it.
         if rank == self.worker_ranks[0].rank {
-            crew.note_leftovers();
+            worker_set.note_leftovers();
         }
         Ok(())
     }
@@ -157,52 +158,57 @@ impl Workers {
     ///
     /// NCCL's own abort is not tried, since it can hang too.
     pub fn kill(&self, profile: &Profile) -> bool {
-        self.crew(profile).is_some_and(|crew| crew.kill())
+        self.worker_set(profile).is_some_and(|worker_set| worker_set.kill())
     }
 
     pub fn kill_all(&self) {
-        for crew in lock(&self.crews).values() {
-            crew.kill();
+        for worker_set in lock(&self.worker_sets).values() {
+            worker_set.kill();
         }
     }
 
     /// Discards a worker, so that the next cell gets a fresh one. All ranks must call this.
     pub fn dismiss(&self, job: &Job, profile: &Profile) -> Result<()> {
-        let crew = lock(&self.crews).remove(profile);
-        drop(crew);
+        let worker_set = lock(&self.worker_sets).remove(profile);
+        drop(worker_set);
         job.all_ok(Ok(()))
     }
 
-    fn crew(&self, profile: &Profile) -> Option<Arc<Crew>> {
-        lock(&self.crews).get(profile).cloned()
+    fn worker_set(&self, profile: &Profile) -> Option<Arc<WorkerSet>> {
+        lock(&self.worker_sets).get(profile).cloned()
     }
 
-    fn running(&self, profile: &Profile) -> Result<Arc<Crew>> {
-        self.crew(profile).ok_or_else(|| Error::Failed("NCCL's worker is not running".into()))
+    fn running(&self, profile: &Profile) -> Result<Arc<WorkerSet>> {
+        self.worker_set(profile).ok_or_else(|| Error::Failed("NCCL's worker is not running".into()))
     }
 
-    fn start(&self, profile: &Profile) -> Result<Arc<Crew>> {
-        let mut crews = lock(&self.crews);
-        if let Some(crew) = crews.get(profile) {
-            return Ok(crew.clone());
+    fn start(&self, profile: &Profile) -> Result<Arc<WorkerSet>> {
+        let mut worker_sets = lock(&self.worker_sets);
+        if let Some(worker_set) = worker_sets.get(profile) {
+            return Ok(worker_set.clone());
         }
-        let mut crew = Crew {
+        let mut worker_set = WorkerSet {
             processes: Vec::new(),
             lines: HashMap::new(),
             is_killed: AtomicBool::new(false),
             leftovers: Mutex::default(),
         };
         for worker_ranks in self.worker_ranks.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
-            self.spawn(profile, worker_ranks, &mut crew)
+            self.spawn(profile, worker_ranks, &mut worker_set)
                 .map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
         }
-        Ok(crews.entry(profile.clone()).or_insert(Arc::new(crew)).clone())
+        Ok(worker_sets.entry(profile.clone()).or_insert(Arc::new(worker_set)).clone())
     }
 
-    fn spawn(&self, profile: &Profile, worker_ranks: &[WorkerRank], crew: &mut Crew) -> std::io::Result<()> {
+    fn spawn(
+        &self,
+        profile: &Profile,
+        worker_ranks: &[WorkerRank],
+        worker_set: &mut WorkerSet,
+    ) -> std::io::Result<()> {
         let pairs = worker_ranks.iter().map(|_| UnixStream::pair()).collect::<std::io::Result<Vec<_>>>()?;
         let inherited: Vec<RawFd> = pairs.iter().map(|(_, theirs)| theirs.as_raw_fd()).collect();
-        let brief = Brief {
+        let worker_config = WorkerConfig {
             library: profile.library.path.clone(),
             ranks: self.ranks,
             arena_bytes: self.arena_bytes,
@@ -213,12 +219,14 @@ impl Workers {
         let mut environment = profile.environment.clone();
         worker_ranks[0].virtual_node.inspect(|&node| environment.act_as_node(node));
         let mut child = command(&environment, inherited).spawn()?;
-        let briefed = child.stdin.as_mut().map_or(Ok(()), |lifeline| send(lifeline, &brief));
-        let process = crew.processes.len();
-        crew.processes.push(Mutex::new(child));
+        let briefed = child.stdin.as_mut().map_or(Ok(()), |lifeline| send(lifeline, &worker_config));
+        let process = worker_set.processes.len();
+        worker_set.processes.push(Mutex::new(child));
         for (worker_rank, (socket, _)) in worker_ranks.iter().zip(pairs) {
-            crew.lines
-                .insert(worker_rank.rank, Mutex::new(Line { socket, process, connected: HashSet::new() }));
+            worker_set.lines.insert(
+                worker_rank.rank,
+                Mutex::new(Connection { socket, process, connected: HashSet::new() }),
+            );
         }
         briefed
     }
@@ -247,9 +255,9 @@ fn command(environment: &Environment, inherited: Vec<RawFd>) -> Command {
     command
 }
 
-impl Crew {
+impl WorkerSet {
     fn ask<T: DeserializeOwned>(&self, rank: u32, message: &Message, patience: Duration) -> Result<T> {
-        let Line { socket, process, .. } = &mut *lock(&self.lines[&rank]);
+        let Connection { socket, process, .. } = &mut *lock(&self.lines[&rank]);
         let answer = socket
             .set_read_timeout(Some(patience))
             .and_then(|()| socket.set_write_timeout(Some(patience)))
@@ -303,7 +311,7 @@ impl Crew {
     }
 }
 
-impl Drop for Crew {
+impl Drop for WorkerSet {
     fn drop(&mut self) {
         self.kill();
         for process in 0..self.processes.len() {

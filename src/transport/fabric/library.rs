@@ -32,7 +32,7 @@ unsafe impl Sync for Entry {}
 
 /// What is asked of an endpoint beyond messages and RDMA writes.
 #[derive(Clone, Copy, Default)]
-pub struct Wishes<'a> {
+pub struct Requirements<'a> {
     pub provider: Option<&'a str>,
     /// The address to which it is bound.
     pub source: Option<IpAddr>,
@@ -70,7 +70,7 @@ impl Library {
             return Err(Error::Unsupported(format!("libfabric {found} is older than {oldest}")));
         }
         // The first question loads the providers that are libraries of their own.
-        loaded.ask(Wishes::default()).map(|list| loaded.free(list))?;
+        loaded.ask(Requirements::default()).map(|list| loaded.free(list))?;
         Ok(loaded)
     }
 
@@ -79,8 +79,8 @@ impl Library {
     }
 
     /// The entries that `FI_PROVIDER` admits, best first.
-    pub fn entries(&'static self, wishes: Wishes) -> Result<Vec<Entry>> {
-        let (list, mut entries) = (self.ask(wishes)?, Vec::new());
+    pub fn entries(&'static self, requirements: Requirements) -> Result<Vec<Entry>> {
+        let (list, mut entries) = (self.ask(requirements)?, Vec::new());
         let mut next = list;
         while !next.is_null() {
             // SAFETY: it is a member of the list, which is freed only afterwards.
@@ -93,10 +93,10 @@ impl Library {
     }
 
     /// A list that must be freed. It is null if nothing suits.
-    fn ask(&self, wishes: Wishes) -> Result<*mut Info> {
-        let provider = wishes.provider.map(CString::new).transpose();
+    fn ask(&self, requirements: Requirements) -> Result<*mut Info> {
+        let provider = requirements.provider.map(CString::new).transpose();
         let provider = provider.map_err(|cause| Error::invalid("the provider's name", cause))?;
-        let source = wishes.source.and_then(|address| CString::new(address.to_string()).ok());
+        let source = requirements.source.and_then(|address| CString::new(address.to_string()).ok());
         let (node, flags) =
             source.as_ref().map_or((null(), 0), |it| (it.as_ptr(), abi::FI_SOURCE | abi::FI_NUMERICHOST));
         // SAFETY: given nothing to copy, it allocates empty hints.
@@ -104,13 +104,13 @@ impl Library {
         let hints = hints.ok_or_else(|| Error::Failed("fi_dupinfo has no memory".into()))?;
         hints.caps = abi::FI_MSG | abi::FI_SEND | abi::FI_RECV | abi::FI_REMOTE_COMM;
         hints.caps |= abi::FI_RMA | abi::FI_WRITE | abi::FI_REMOTE_WRITE;
-        hints.caps |= if wishes.gpu_memory { abi::FI_HMEM } else { 0 };
+        hints.caps |= if requirements.gpu_memory { abi::FI_HMEM } else { 0 };
         hints.mode = abi::FI_CONTEXT | abi::FI_CONTEXT2;
         let (mut list, version) = (null_mut(), self.version.min(abi::VERSION));
         // SAFETY: the hints come with all their parts, and freeing them frees the name with the C library.
         let code = unsafe {
             let (domain, order) =
-                (&mut *hints.domain_attr, if wishes.ordered { abi::FI_ORDER_SAW } else { 0 });
+                (&mut *hints.domain_attr, if requirements.ordered { abi::FI_ORDER_SAW } else { 0 });
             ((*hints.tx_attr).msg_order, (*hints.rx_attr).msg_order) = (order, order);
             (*hints.ep_attr).r#type = abi::FI_EP_RDM;
             (*hints.fabric_attr).prov_name = provider.map_or(null_mut(), |name| libc::strdup(name.as_ptr()));

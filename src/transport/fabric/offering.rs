@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::abi;
-use super::library::{Entry, Library, Wishes};
+use super::library::{Entry, Library, Requirements};
 use crate::error::{Error, Result};
 use crate::schedule::MAX_MESSAGE_BYTES;
 use crate::settings::{self, NameFilter, Settings};
@@ -55,24 +55,26 @@ impl Offering {
     pub fn find(demand: Demand) -> Result<Self> {
         let library = Library::get()?;
         let named = demand.provider.map(String::from).or(std::env::var(PROVIDER_VARIABLE).ok());
-        let mut entries = library.entries(Wishes { provider: demand.provider, ..Wishes::default() })?;
+        let mut entries =
+            library.entries(Requirements { provider: demand.provider, ..Requirements::default() })?;
         let providers = Vec::from_iter(entries.iter().map(Entry::provider));
         let provider = choose_provider(&providers, named.as_deref().filter(|name| !name.trim().is_empty()))?;
         let is_rdma = is_rdma(provider);
 
         // Each wish is made apart, lest it favour a slower provider. Others reach a GPU's memory only by copying.
-        let mut wishes = Wishes { provider: Some(provider), ..Wishes::default() };
+        let mut requirements = Requirements { provider: Some(provider), ..Requirements::default() };
         for (ordered, gpu_memory) in [(false, demand.gpu_memory && is_rdma), (true, false)] {
-            let more = Wishes { ordered, gpu_memory: gpu_memory || wishes.gpu_memory, ..wishes };
+            let more =
+                Requirements { ordered, gpu_memory: gpu_memory || requirements.gpu_memory, ..requirements };
             let mut granted = library.entries(more)?;
             granted.retain(|entry| entry.provider() == provider);
             if !granted.is_empty() {
-                (wishes, entries) = (more, granted);
+                (requirements, entries) = (more, granted);
             }
         }
         if let Some(address) = demand.address.filter(|_| !is_rdma) {
             // libfabric 2 lists loopback only when it is asked for that address.
-            entries.extend(library.entries(Wishes { source: Some(address), ..wishes })?);
+            entries.extend(library.entries(Requirements { source: Some(address), ..requirements })?);
         }
         let is_down =
             |entry: &Entry| is_rdma && entry.link().is_some_and(|link| link.state == abi::FI_LINK_DOWN);
@@ -90,8 +92,8 @@ impl Offering {
             version: library.version(),
             provider: provider.into(),
             is_rdma,
-            is_ordered: wishes.ordered,
-            has_gpu_memory: wishes.gpu_memory,
+            is_ordered: requirements.ordered,
+            has_gpu_memory: requirements.gpu_memory,
             message_bytes: entries.iter().map(Entry::message_bytes).fold(MAX_MESSAGE_BYTES, u64::min),
             adapters: chosen.iter().zip(&entries).map(describe).collect(),
             entries,

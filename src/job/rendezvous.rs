@@ -25,7 +25,7 @@ const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
 /// What the user said about joining. The default asks the launcher's variables for everything.
 #[derive(Clone, Debug)]
-pub struct Meeting {
+pub struct JoinOptions {
     /// Where process 0 listens, as `HOST:PORT`.
     pub rendezvous: Option<String>,
     pub process: Option<u32>,
@@ -46,14 +46,14 @@ pub struct Origin {
     pub notice: Option<String>,
 }
 
-impl Default for Meeting {
+impl Default for JoinOptions {
     fn default() -> Self {
         let (join_timeout, timeout) = (Duration::from_secs(300), Duration::from_secs(30));
         Self { rendezvous: None, process: None, processes: None, join_timeout, timeout }
     }
 }
 
-impl Meeting {
+impl JoinOptions {
     /// This process's number in its job. It is 0 where there is no job, or where the numbers make no sense.
     pub fn own_process(&self) -> u32 {
         self.launch().ok().flatten().map_or(0, |launch| launch.process)
