@@ -88,7 +88,7 @@ impl Neighbour {
     }
 
     /// The straight line from `far` through this size, as far as that is possible.
-    fn extended(&self, far: &Self, bytes: u64) -> Interval {
+    pub fn extended(&self, far: &Self, bytes: u64) -> Interval {
         let steps = (bytes as f64 - self.bytes as f64) / (self.bytes as f64 - far.bytes as f64);
         let bounds = self.possible(bytes);
         let line = |near_us: f64, far_us: f64| {

@@ -157,7 +157,11 @@ fn choose(
         let tunable = chosen.iter().filter(|(cover, _)| !cover.series.subject.symmetric);
         Vec::from_iter(tunable.flat_map(|&(cover, limit)| rules_of(cover, limit)))
     };
-    let review = Review { table: &table, readings, options, noise: evidence.noise };
+    let single_calls = rows.iter().filter(|row| row.status == Status::Ok && row.cell.aggregate == 1);
+    let asked = single_calls.filter_map(|&row| Some((setting::Setting::of(row)?, row)));
+    let barred = asked.filter(|&(setting, row)| evidence.faults.taints(row, setting)).collect();
+    let has_wrong_data = rows.iter().any(|row| row.status == Status::Wrong);
+    let review = Review { table: &table, readings, options, noise: evidence.noise, barred, has_wrong_data };
     let mut faster = Vec::from_iter(chosen.iter().filter_map(|&(cover, limit)| review.fastest(cover, limit)));
     // Beside other advice, a slight lead is not worth a sentence.
     let advises = limit.is_some() || chosen.iter().any(|(cover, _)| cover.has_rules());

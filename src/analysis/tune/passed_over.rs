@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::curves::Conflict;
 use super::estimate::{Estimate, Margin};
 use super::ranges::Cover;
-use super::readings::{Partial, Readings};
+use super::readings::{Partial, Readings, Subject, Variant};
 use super::safety::Obstacle;
 use super::series::Series;
 use super::setting::{Candidate, Limit, Setting};
@@ -13,6 +13,7 @@ use super::table::Table;
 use super::{AUTO, Options};
 use crate::collective::names::counted;
 use crate::collective::size;
+use crate::run::Row;
 
 /// It is the best of many settings, so its lead must be far beyond the noise.
 const Z_FASTER: f64 = 3.0;
@@ -32,6 +33,9 @@ pub struct Review<'a> {
     pub readings: &'a Readings,
     pub options: &'a Options,
     pub noise: f64,
+    /// The sound rows of settings that went wrong elsewhere.
+    pub barred: Vec<(Setting, &'a Row)>,
+    pub has_wrong_data: bool,
 }
 
 impl Review<'_> {
@@ -47,7 +51,8 @@ impl Review<'_> {
                 self.out_of_reach(series, curve.setting, greatest(leads.collect(), margin)?)
             });
         let conflicts = series.conflicts.iter().filter_map(|conflict| in_conflict(cover, conflict, margin));
-        whole.chain(conflicts).chain(self.partial(cover, margin)).max_by(|a, b| a.lead.total_cmp(&b.lead))
+        let others = self.partial(cover, margin).into_iter().chain(self.barred(cover, margin));
+        whole.chain(conflicts).chain(others).max_by(|a, b| a.lead.total_cmp(&b.lead))
     }
 
     /// A setting that needs another limit, or that the job's environment rules out.
@@ -78,6 +83,31 @@ impl Review<'_> {
             if setting.pair.is_some() { format!("it needs a limit of {limit}, and ") } else { String::new() };
         let sentence = format!("{is_faster}, but {needs}{obstacle}.");
         Some(PassedOver { lead, sentence, needs_rows: obstacle.needs_rows(), limit: Some(limit) })
+    }
+
+    fn barred(&self, cover: &Cover, margin: Margin) -> Vec<PassedOver> {
+        let subject = cover.series.subject;
+        let mut leads: BTreeMap<Setting, Vec<(u64, Estimate)>> = BTreeMap::new();
+        for &(setting, row) in self.barred.iter().filter(|(_, row)| Subject::of(row) == subject) {
+            let (bytes, estimate) = (row.cell.bytes, |timing| Estimate::of(&timing, self.noise));
+            let times = row.cost().zip(self.readings.baseline(subject, Variant::of(&row.cell), bytes));
+            let lead =
+                times.and_then(|(own, baseline)| lead(cover, bytes, estimate(own).over(estimate(baseline))));
+            leads.entry(setting).or_default().extend(lead.map(|lead| (bytes, lead)));
+        }
+        let describe = |(setting, mut leads): (Setting, Vec<(u64, Estimate)>)| {
+            leads.sort_by_key(|&(bytes, _)| bytes);
+            let (bytes, lead) = greatest(leads, margin)?;
+            // A time-out may not come again, but no further row makes up for wrong data.
+            let needs_rows = !self.has_wrong_data;
+            let sentence = format!(
+                "{}, but it went wrong in another cell.{}",
+                is_faster(&setting.to_string(), cover.series, bytes, lead),
+                if needs_rows { " Sweep it again." } else { "" }
+            );
+            Some(PassedOver { lead, sentence, needs_rows, limit: None })
+        };
+        leads.into_iter().filter_map(describe).collect()
     }
 
     /// Rows that forced an algorithm or a protocol alone, and do not say what ran with it.

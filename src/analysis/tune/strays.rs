@@ -121,7 +121,7 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
             (Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied()), &neighbours[at + 1..]);
         let sides = [below.first(), above.first()];
         let expected = neighbours::expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
-            let most_us = most_us.min(without_a_peak(bytes, sides, best));
+            let most_us = most_us.min(without_a_peak(bytes, &below, above, best));
             let twin_us = calls
                 .twin_us(repeats[0])
                 .filter(|_| !best.is_empty() && calls.twins_agree(curve, sides, slack));
@@ -152,11 +152,15 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
 
 /// The most that a size takes unless it alone falls behind: both behind the line through its neighbours, and further
 /// behind the `best` than they are. Such a peak in the defaults would pass for a gain, however sparse their sizes.
-fn without_a_peak(bytes: u64, [below, above]: [Option<&Neighbour>; 2], best: &Best) -> f64 {
+fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &Best) -> f64 {
     let most_us = || {
-        let behind = |side: &Neighbour| Some(side.time.most_us / best.get(&side.bytes)?);
-        let as_far_behind_us = behind(below?)?.max(behind(above?)?) * best.get(&bytes)?;
-        Some(as_far_behind_us.max(below?.between(above?, bytes).most_us))
+        let (line, sides) = match (below, above) {
+            ([low, ..], [high, ..]) => (low.between(high, bytes), [low, high]),
+            ([], [near, far, ..]) | ([near, far, ..], []) => (near.extended(far, bytes), [near, far]),
+            _ => return None,
+        };
+        let [one, other] = sides.map(|side| Some(side.time.most_us / best.get(&side.bytes)?));
+        Some((one?.max(other?) * best.get(&bytes)?).max(line.most_us))
     };
     most_us().unwrap_or(f64::INFINITY)
 }

@@ -324,3 +324,44 @@ fn a_rule_does_not_count_on_channels_that_the_defaults_seem_to_lack() {
         advice.keeps_defaults() && advice.passed_over[0].contains("a limit of 32, which would build them")
     );
 }
+
+/// The engine's own choice is as fast as any other.
+fn well_chosen() -> Vec<Row> {
+    changed(two_regimes(), |row| scale(row, if row.cell.algorithm == "auto" { 0.8 } else { 1.0 }))
+}
+
+#[test]
+fn a_stray_baseline_at_either_end_is_no_gain() {
+    for (least, most) in [(1 << 10, 1 << 30), (4 << 20, 1 << 30), (1 << 10, 64 << 20), (64 << 10, 256 << 20)]
+    {
+        for (bytes, factor) in [least, most].into_iter().flat_map(|bytes| [1.5, 3.0].map(|it| (bytes, it))) {
+            let is_stray = |row: &Row| {
+                (row.cell.bytes, &*row.cell.algorithm, row.cell.channels) == (bytes, "auto", None)
+            };
+            let mut rows = changed(well_chosen(), |row| scale(row, if is_stray(row) { factor } else { 1.0 }));
+            rows.retain(|row| (least..=most).contains(&row.cell.bytes));
+            let advice = advise(&rows);
+            let gain = advice.gain.rules.unwrap().speedup;
+            assert!(
+                gain < 1.005 && advice.set_aside.len() == 1,
+                "{bytes} {factor}: {gain} {:?}",
+                advice.set_aside
+            );
+        }
+    }
+}
+
+#[test]
+fn a_fast_setting_that_timed_out_once_is_named() {
+    let advice = advise(&changed(well_chosen(), |row| {
+        if is(row, "ring", Protocol::Simple) {
+            scale(row, 0.5);
+            if row.cell.bytes == 8 << 20 {
+                (row.status, row.timing) = (Status::Timeout, None);
+            }
+        }
+    }));
+    let reason = &advice.passed_over[0];
+    assert!(reason.contains("ring simple") && reason.contains("2.00 times as fast"), "{reason}");
+    assert!(reason.ends_with("went wrong in another cell. Sweep it again."), "{reason}");
+}
