@@ -63,6 +63,12 @@ impl Run {
             // Tables that were joined number their groups alike.
             log::separate_hosts(&mut table.rows);
             ("csv", table)
+        } else if text.trim().is_empty() {
+            let missing = vec![format!(
+                "{}: it is empty, as if its job died before it printed anything",
+                path.display()
+            )];
+            ("log", Log { missing, ..Log::default() })
         } else {
             let cause = format!(
                 "it is neither a table with the columns {}, nor what nccl-tests prints",

@@ -124,3 +124,20 @@ fn a_logs_only_test_of_its_size_takes_the_floor_of_that_split() {
         assert!(found.len() == 1 && found[0].contains(hosts), "{found:?}");
     }
 }
+
+#[test]
+fn a_collapse_at_one_size_fails_if_both_placements_show_it() {
+    let dir = tempfile::tempdir().unwrap();
+    for (slow, expected) in [(&["out"][..], 0), (&["out", "in"], 1)] {
+        let mut text = "collective,ranks,bytes,placement,time_us\n".to_owned();
+        for (shift, placement) in (20..33).flat_map(|shift| [(shift, "out"), (shift, "in")]) {
+            let (bytes, factor) =
+                (1u64 << shift, if shift == 30 && slow.contains(&placement) { 10.0 } else { 1.0 });
+            text += &format!("allreduce,2,{bytes},{placement},{:.2}\n", factor * (30.0 + bytes as f64 / 4e5));
+        }
+        fs::write(dir.path().join("run.csv"), text).unwrap();
+        let reasons = reasons(dir.path(), "run.csv", "330");
+        assert_eq!(reasons.len(), expected, "{reasons:?}");
+        assert!(reasons.iter().all(|reason| reason.contains("ranks, at 1 GiB: at most 39.5")), "{reasons:?}");
+    }
+}

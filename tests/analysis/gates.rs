@@ -138,3 +138,47 @@ fn small_sizes_of_healthy_logs_may_differ_by_more_than_the_limit() {
         assert_eq!(codes(|bytes| if sizes.contains(&bytes) { factor } else { 1.0 }), [1, 0], "{sizes:?}");
     }
 }
+
+#[test]
+fn an_empty_log_is_a_test_that_died() {
+    let dir = tempfile::tempdir().unwrap();
+    fs::copy(faults().join("one-crashed-a-1.log"), dir.path().join("good.log")).unwrap();
+    fs::write(dir.path().join("empty.log"), "").unwrap();
+    for (command, code) in [
+        ("report good.log empty.log", 0),
+        ("tune good.log empty.log", 0),
+        ("compare good.log empty.log --fail-above 10", 1),
+        ("compare empty.log good.log --fail-above 10", 1),
+        ("compare empty.log empty.log --fail-above 10", 1),
+        ("explain empty.log --min-busbw 1", 1),
+        ("tune empty.log", 2),
+    ] {
+        let outcome = collbench(dir.path(), command);
+        assert!(outcome.stderr.contains("empty.log: it is empty"), "{command}: {}", outcome.stderr);
+        assert_eq!(outcome.code, code, "{command}: {}", outcome.stderr);
+    }
+}
+
+#[test]
+fn a_first_size_fails_only_if_the_other_placement_or_the_next_size_agrees() {
+    let dir = tempfile::tempdir().unwrap();
+    let write = |name: &str, slow: &[(u32, &str)]| {
+        let mut text = "collective,ranks,bytes,placement,time_us\n".to_owned();
+        for (shift, placement) in (3..30).flat_map(|shift| [(shift, "out"), (shift, "in")]) {
+            let factor = if slow.contains(&(shift, placement)) { 3.0 } else { 1.0 };
+            let time_us = factor * (30.0 + f64::from(1 << shift) / 1e5);
+            text += &format!("allreduce,8,{},{placement},{time_us:.2}\n", 1 << shift);
+        }
+        fs::write(dir.path().join(name), text).unwrap();
+    };
+    write("old.csv", &[]);
+    for (slow, code) in [
+        (&[(3, "out")][..], 0),
+        (&[(3, "in")], 0),
+        (&[(3, "out"), (3, "in")], 1),
+        (&[(3, "out"), (4, "out")], 1),
+    ] {
+        write("new.csv", slow);
+        collbench(dir.path(), "compare old.csv new.csv --fail-above 10").expect(code);
+    }
+}

@@ -3,10 +3,12 @@
 //!
 //! No figure here grows when a row of the second run becomes slower. Otherwise a loss could pass as its own noise.
 
+use std::collections::HashMap;
 use std::rc::Rc;
 
 use super::matching::{Pair, Side};
-use crate::run::{Launch, Timing};
+use crate::collective::Placement;
+use crate::run::{Cell, Launch, Timing};
 
 /// The chance that noise alone is reported, in either direction, anywhere in a comparison.
 const FALSE_ALARM_RATE: f64 = 0.05;
@@ -40,6 +42,8 @@ pub struct Reading<'a> {
     pub log_ratio: f64,
     pub has_intervals: bool,
     is_first_size: bool,
+    /// The most of `log_ratio` that counts.
+    most_evidence: f64,
     /// What the intervals give, or else what is usual in a log.
     pub deviation: f64,
     /// A change that it may share with its neighbours, so that averaging does not lessen it.
@@ -75,7 +79,30 @@ pub fn readings<'a>(pairs: &'a [Pair<'a>]) -> Vec<Reading<'a>> {
             .enumerate()
             .filter_map(|(index, pair)| Reading::of(pair, index == 0 && series.len() > 1))
     };
-    pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series).collect()
+    let mut readings =
+        Vec::from_iter(pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series));
+    discount_warming_up(&mut readings);
+    readings
+}
+
+/// Warming up can slow a log's small first size by any amount. So it counts only as far as the next size or the other
+/// placement is slower too.
+fn discount_warming_up(readings: &mut [Reading]) {
+    let cell = |at: usize| &readings[at].pair.second.rows[0].cell;
+    let is_exposed = |it: &Reading| it.is_first_size && !it.has_intervals && log_share(it.pair.bytes) == 1.0;
+    let firsts = Vec::from_iter((0..readings.len()).filter(|&at| is_exposed(&readings[at])));
+    let by_axes = HashMap::<_, _>::from_iter(firsts.iter().map(|&at| (cell(at).axes(), at)));
+    let most_evidence = |&at: &usize| {
+        let placement = if cell(at).placement == Placement::In { Placement::Out } else { Placement::In };
+        let other =
+            by_axes.get(&Cell { placement, ..cell(at).clone() }.axes()).map(|&other| &readings[other]);
+        let next =
+            readings.get(at + 1).filter(|next| Rc::ptr_eq(&next.pair.series, &readings[at].pair.series));
+        (at, other.into_iter().chain(next).map(|it| it.log_ratio).fold(0.0, f64::max))
+    };
+    for (at, most) in Vec::from_iter(firsts.iter().map(most_evidence)) {
+        readings[at].most_evidence = most;
+    }
 }
 
 impl<'a> Reading<'a> {
@@ -95,6 +122,7 @@ impl<'a> Reading<'a> {
             log_ratio: (second_us / first_us).ln(),
             has_intervals: stated.is_some(),
             is_first_size,
+            most_evidence: f64::INFINITY,
             deviation: (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION),
             drift: LOG_DRIFT * log_share,
             launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
@@ -108,7 +136,7 @@ impl<'a> Reading<'a> {
 
     /// The part of the change that the slack cannot explain.
     pub fn evidence(&self) -> f64 {
-        self.log_ratio - self.log_ratio.clamp(-self.slack(), self.slack())
+        (self.log_ratio - self.log_ratio.clamp(-self.slack(), self.slack())).min(self.most_evidence)
     }
 }
 

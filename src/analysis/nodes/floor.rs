@@ -18,6 +18,8 @@ use crate::run::{Cell, Engine, Row, Run, Split};
 
 /// A test has collapsed if its largest size has less than this share of its best bandwidth.
 const COLLAPSE_SHARE: f64 = 0.75;
+/// So has one that reaches the floor, and then has less than this share of it at a larger size in every placement.
+const DIP_SHARE: f64 = 0.5;
 /// The axes that tell a group's tests of one collective apart. Each test must reach the floor with some setting.
 const TEST_AXES: [&str; 6] = ["dtype", "op", "root", "aggregate", "launch", "buffers"];
 
@@ -172,8 +174,8 @@ fn highest<'a>(rates: impl IntoIterator<Item = &'a Rate<'a>>) -> f64 {
     rates.into_iter().map(|&(_, gb_s)| gb_s).fold(0.0, f64::max)
 }
 
-/// In a group that reaches the floor, the slowest part that should and does not: a whole test, or its largest size in
-/// one placement. A test of only smaller sizes than those that reach the floor measures latency.
+/// In a group that reaches the floor, the slowest part that should and does not: a whole test, one size, or its largest
+/// size in one placement. A test of only smaller sizes than those that reach the floor measures latency.
 fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
     let least_bytes =
         rates.iter().filter(|(_, gb_s)| *gb_s >= floor_gb_s).map(|(cell, _)| cell.bytes).min()?;
@@ -190,6 +192,15 @@ fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
         if best < floor_gb_s {
             parts.push((best, phrase(telling())));
             continue;
+        }
+        let mut by_size = BTreeMap::<u64, Vec<&Rate>>::new();
+        own.iter().for_each(|rate| by_size.entry(rate.0.bytes).or_default().push(rate));
+        let sizes = by_size.into_iter().map(|(bytes, rates)| (bytes, highest(rates)));
+        for (bytes, gb_s) in
+            sizes.skip_while(|it| it.1 < floor_gb_s).filter(|it| it.1 < DIP_SHARE * floor_gb_s)
+        {
+            let test = telling().next().map_or(String::new(), |_| phrase(telling()) + ", ");
+            parts.push((gb_s, format!("{test}at {}", size::format(bytes))));
         }
         for placement in Placement::ALL {
             let placed = || own.iter().filter(|(cell, _)| cell.placement == *placement);
