@@ -188,3 +188,20 @@ fn a_kept_line_that_defeats_the_advice_is_named() {
         "{stderr}"
     );
 }
+
+#[test]
+fn a_slow_last_baseline_is_not_borne_out_by_a_setting_that_is_merely_close() {
+    let outcome = edited("impossible-row-a.csv", |line| {
+        let fields = Vec::from_iter(line.split(','));
+        match (fields[0], fields[3].parse::<u64>()) {
+            (_, Ok(bytes)) if bytes > 64 << 20 => String::new(),
+            ("ring", Ok(0x400_0000)) if fields[1] == "ll" => String::new(),
+            ("auto", Ok(0x400_0000)) => {
+                line.replace("460.49", "690.7").replace("451.28", "676.9").replace("469.7", "704.5")
+            }
+            _ => line.into(),
+        }
+    });
+    let text = outcome.expect(0);
+    assert!(text.contains("auto took 690.7 us") && !text.contains("Expected gain"), "{text}");
+}

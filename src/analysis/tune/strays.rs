@@ -186,14 +186,15 @@ impl Calls<'_> {
 
     /// Whether another measurement of the same work took about as long. `sides` are the row's nearest neighbours.
     fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
-        // Without a report of what ran, a setting is taken to run the same if it takes as long on both sides.
+        // Without a report of what ran, a setting is taken to run the same if it takes as long on both sides. Among
+        // many settings some come close by chance, so it gets half the slack.
         let keeps_step = |theirs: &BySize| {
             sides.into_iter().flatten().all(|side| {
                 theirs
                     .get(&side.bytes)
                     .into_iter()
                     .flatten()
-                    .any(|row| side.time.excess(time_us(row)) <= slack)
+                    .any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
             })
         };
         let is_twin = |other: &Row| match Candidate::of(&other.cell) {
