@@ -205,3 +205,19 @@ fn a_slow_last_baseline_is_not_borne_out_by_a_setting_that_is_merely_close() {
     let text = outcome.expect(0);
     assert!(text.contains("auto took 690.7 us") && !text.contains("Expected gain"), "{text}");
 }
+
+#[test]
+fn a_first_baseline_that_matches_the_best_setting_is_not_blamed_for_a_slow_second() {
+    let outcome = edited("impossible-row-a.csv", |line| {
+        let fields = Vec::from_iter(line.split(','));
+        match (fields[0], fields[3].parse::<u64>()) {
+            (_, Ok(bytes)) if bytes < 4 << 20 => String::new(),
+            ("auto", Ok(0x100_0000)) => {
+                line.replace("151.9", "227.9").replace("148.86", "223.3").replace("154.94", "232.4")
+            }
+            _ => line.into(),
+        }
+    });
+    let text = outcome.expect(0);
+    assert!(text.contains("auto took 227.9 us") && !text.contains("Expected gain"), "{text}");
+}

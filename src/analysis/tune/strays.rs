@@ -126,7 +126,11 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
                 .twin_us(repeats[0])
                 .filter(|_| !best.is_empty() && calls.twins_agree(curve, sides, slack));
             let most_us = most_us.min(twin_us.map_or(f64::INFINITY, |time_us| time_us * slack));
-            Interval { least_us: least_us.min(most_us), most_us }
+            // The defaults are not too fast if they take just what the best setting does.
+            let is_matched =
+                |&best_us: &f64| Interval::at(best_us).excess(time_us(repeats[0])) <= slack.sqrt();
+            let matched_us = best.get(&bytes).copied().filter(is_matched).unwrap_or(f64::INFINITY);
+            Interval { least_us: least_us.min(most_us).min(matched_us), most_us }
         });
         let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
         let is_lone = |row: &&Row| excess(row) > slack && !calls.bear_out(row, sides, slack);
