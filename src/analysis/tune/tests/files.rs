@@ -248,6 +248,7 @@ fn each_file_says_what_it_was_measured_on_and_that_it_is_not_confirmed() {
             "{name}"
         );
     }
+    assert!(text(&dir, files::ADVICE_FILE).contains("Not measured for NCCL on a cluster"));
 }
 
 #[test]
@@ -355,4 +356,12 @@ fn copied_settings_follow_the_file_that_they_came_from() {
     // Once jobs are given this file, it is the only home of its settings.
     write(&conf, &text(&dir, files::CONF_FILE));
     assert_eq!(write("site.conf".as_ref(), ""), "NCCL_IB_TC=160 NCCL_IB_HCA=ours");
+}
+
+#[test]
+fn nccls_rules_name_no_collective_that_a_tuner_never_sees() {
+    let exchanges = changed(two_regimes(), |row| row.cell.collective = Collective::AllToAll);
+    let rows = example_rows(&written(&advise(&[two_regimes(), exchanges].concat())));
+    assert!(rows.iter().any(|row| row[0] == "allreduce" && row[3] == "tree"));
+    assert!(rows.iter().all(|row| row[0] != "alltoall"));
 }
