@@ -54,36 +54,17 @@
 
 #![warn(missing_docs)]
 
-mod analysis;
 mod cli;
-mod collective;
-mod comm;
-mod device;
 mod engine;
-mod error;
-mod event;
-mod executor;
-mod export;
-mod files;
 #[cfg(test)]
 mod fuzz;
-#[cfg(test)]
-mod golden;
-mod job;
-mod run;
-mod schedule;
-mod settings;
 mod sweep;
-mod threads;
-mod topology;
-mod transport;
 
 #[doc(hidden)]
 pub use cli::main;
-pub use collective::{Algorithm, Backend, DataType, Protocol, ReduceOp, Transport};
-pub use comm::{Call, Choice, Communicator, Config, Graph, Options, Prepared, Used};
-pub use device::{Buffer, Device, Stream};
-pub use error::{Error, Result};
-pub use event::{Direction, KernelStep, Message, ProxyStep, Trace};
-pub use schedule::msccl::MscclFile;
-use threads::{lock, on_threads};
+pub use collbench_comm::device::{Buffer, Device, Stream};
+pub use collbench_comm::{Call, Choice, Communicator, Config, Graph, Options, Prepared, Used};
+pub use collbench_core::collective::{Algorithm, Backend, DataType, Protocol, ReduceOp, Transport};
+pub use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
+pub use collbench_core::{Error, Result};
+pub use collbench_schedule::msccl::MscclFile;

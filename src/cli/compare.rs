@@ -2,11 +2,12 @@
 
 use std::path::PathBuf;
 
+use collbench_analysis::compare::{Change, Comparison, Difference, Event, Options, Span, compare};
+use collbench_analysis::wording::size_range;
+use collbench_core::Result;
+use collbench_core::collective::names::counted;
+
 use super::{Verdict, open_run, print};
-use crate::analysis::compare::{Change, Comparison, Difference, Event, Options, Span, compare};
-use crate::analysis::wording::size_range;
-use crate::collective::names::counted;
-use crate::error::Result;
 
 pub const EXAMPLES: &str = "Examples:
   collbench compare results/before results/after --fail-above 10

@@ -6,16 +6,16 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
 
+use collbench_analysis::explain::{Account, Explanation, Part, Split, Suspect, duration, explain};
+use collbench_analysis::nodes::floor::{self, Floor};
+use collbench_analysis::wording::phrase;
+use collbench_core::collective::size;
+use collbench_core::{Error, Result};
+use collbench_run::{Cell, Row, slowest};
 use serde_json::json;
 
 use super::summary::describe;
 use super::{Verdict, columns, open_run, print};
-use crate::analysis::explain::{Account, Explanation, Part, Split, Suspect, duration, explain};
-use crate::analysis::nodes::floor::{self, Floor};
-use crate::analysis::wording::phrase;
-use crate::collective::size;
-use crate::error::{Error, Result};
-use crate::run::{Cell, Row, slowest};
 
 pub const EXAMPLES: &str = "Examples:
   collbench sweep --sizes 64K..1M:x4 --algorithms ring --slow-rank 2 --out results/slow

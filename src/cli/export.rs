@@ -3,13 +3,13 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use collbench_core::collective::names::counted;
+use collbench_core::{Error, Result};
+use collbench_export::{Gateway, Options, Replay, write_perfetto};
+use collbench_run::Run;
 use serde_json::{Map, Value, json};
 
 use super::{Verdict, open_run, print, tell};
-use crate::collective::names::counted;
-use crate::error::{Error, Result};
-use crate::export::{Gateway, Options, Replay, write_perfetto};
-use crate::run::Run;
 
 pub const EXAMPLES: &str = "Examples:
   collbench export results/first --listen 127.0.0.1:9464

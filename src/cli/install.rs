@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use clap::Args;
+use collbench_core::{Error, Result};
+use collbench_files::save;
 use serde_json::json;
 
 use super::{Verdict, print};
-use crate::error::{Error, Result};
-use crate::files::save;
 
 macro_rules! embedded {
     ($($path:literal,)+) => { &[$(($path, include_str!(concat!("../../", $path)))),+] };

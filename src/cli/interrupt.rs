@@ -5,13 +5,13 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
+use collbench_comm::job::{AbortFlag, Job};
+use collbench_core::{Error, Result};
 use signal_hook::consts::{SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{exit, signal_name};
 
 use super::output::tell_error;
-use crate::error::{Error, Result};
-use crate::job::{AbortFlag, Job};
 
 /// Launchers pass on a signal that the terminal has sent to everyone already. Only a later one means "now".
 const ECHO_TIME: Duration = Duration::from_secs(2);

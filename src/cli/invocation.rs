@@ -4,22 +4,22 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::flags::SweepFlags;
-use super::values::Values;
-use crate::analysis::nodes::floor::Floor;
-use crate::analysis::tune::{self, Workload};
-use crate::collective::names::{self, fold};
-use crate::collective::{
+use collbench_analysis::nodes::floor::Floor;
+use collbench_analysis::tune::{self, Workload};
+use collbench_comm::{MAX_RANKS, Options};
+use collbench_core::collective::names::{self, fold};
+use collbench_core::collective::{
     Algorithm, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, Transport, size,
 };
-use crate::comm::{MAX_RANKS, Options};
+use collbench_core::settings::{self, Settings};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Engine, Split};
+use collbench_schedule::Slowdown;
+use collbench_schedule::msccl::MscclFile;
+
+use super::flags::SweepFlags;
+use super::values::Values;
 use crate::engine::nccl::Library;
-use crate::error::{Error, Result};
-use crate::export;
-use crate::run::{Buffers, Engine, Split};
-use crate::schedule::Slowdown;
-use crate::schedule::msccl::MscclFile;
-use crate::settings::{self, Settings};
 use crate::sweep::{AlgorithmChoice, MAX_BATCH, Matrix, Request, inputs};
 
 pub const MAX_AGGREGATE: u32 = 1024;
@@ -29,7 +29,7 @@ pub struct Invocation {
     pub request: Request,
     pub out: Option<PathBuf>,
     pub labels: BTreeMap<String, String>,
-    pub export: export::Options,
+    pub export: collbench_export::Options,
     pub dry_run: bool,
     /// `None` measures the whole grid.
     pub tuning: Option<tune::Options>,
@@ -54,7 +54,7 @@ impl SweepFlags {
             request,
             out: text("out")?.map(PathBuf::from),
             labels: values.each("label", label)?.into_iter().collect(),
-            export: export::Options {
+            export: collbench_export::Options {
                 listen: text("listen")?,
                 push: text("push")?,
                 otlp: text("otlp")?,
@@ -236,7 +236,7 @@ fn transport(text: &str) -> Result<Option<Transport>> {
         (Some(Tcp), &["tcp"]),
         (Some(Fabric), &["fabric"]),
     ];
-    crate::collective::names::find("transport", text, &choices)
+    collbench_core::collective::names::find("transport", text, &choices)
 }
 
 fn overlap(text: &str) -> Result<Option<Option<GemmShape>>> {
@@ -338,7 +338,7 @@ fn not_zero(time: Duration) -> Result<Duration> {
 }
 
 fn switch(text: &str) -> Result<bool> {
-    crate::collective::names::find(
+    collbench_core::collective::names::find(
         "value",
         text,
         &[(true, &["on", "true", "yes", "1"]), (false, &["off", "false", "no", "0"])],

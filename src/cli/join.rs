@@ -4,11 +4,11 @@ use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::Duration;
 
 use clap::Args;
+use collbench_comm::job::{Job, JoinOptions};
+use collbench_core::settings::Settings;
+use collbench_core::{Error, Result};
 
 use super::{Verdict, tell};
-use crate::error::{Error, Result};
-use crate::job::{Job, JoinOptions};
-use crate::settings::Settings;
 
 /// A wait for the others that lasts this long is mentioned.
 const QUIET_TIME: Duration = Duration::from_secs(10);

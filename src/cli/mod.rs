@@ -28,12 +28,12 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use output::{columns, print, print_json, tell};
+use collbench_comm::job::JoinOptions;
+use collbench_core::{Error, Result};
+use collbench_run::Run;
 
-use crate::error::{Error, Result};
-use crate::job::JoinOptions;
-use crate::run::Run;
 use crate::sweep::worker;
+use output::{columns, print, print_json, tell};
 
 const EXAMPLES: &str = "Examples:
   collbench doctor

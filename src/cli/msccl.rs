@@ -2,13 +2,13 @@
 
 use std::path::PathBuf;
 
+use collbench_core::collective::{Algorithm, Collective, Placement, Protocol};
+use collbench_core::{Error, Result};
+use collbench_files::save;
+use collbench_schedule::msccl::{self, Dialect, Export, Report};
 use serde_json::json;
 
 use super::{Verdict, print, print_json, tell};
-use crate::collective::{Algorithm, Collective, Placement, Protocol};
-use crate::error::{Error, Result};
-use crate::files::save;
-use crate::schedule::msccl::{self, Dialect, Export, Report};
 
 pub const EXAMPLES: &str = "Examples:
   collbench msccl export --collective allreduce --algorithm ring --ranks 8 --out ring.xml

@@ -6,8 +6,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::error::{Error, Result};
-use crate::run::{Run, redact_text};
+use collbench_core::{Error, Result};
+use collbench_run::{Run, redact_text};
 
 /// A longer line of a message quotes something that was never meant as input, and loses its middle.
 const MAX_LINE_CHARS: usize = 4000;

@@ -2,12 +2,12 @@
 
 use std::path::{Path, PathBuf};
 
+use collbench_analysis::report;
+use collbench_core::Result;
+use collbench_run::{REPORT_FILE, Run};
 use serde_json::json;
 
 use super::{Verdict, open_run, print, tell};
-use crate::analysis::report;
-use crate::error::Result;
-use crate::run::{REPORT_FILE, Run};
 
 pub const EXAMPLES: &str = "Examples:
   collbench report results/h100 --out h100.html

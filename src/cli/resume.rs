@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
+use collbench_core::Result;
+use collbench_run::{Manifest, RunWriter};
+
 use super::tell;
-use crate::error::Result;
-use crate::run::{Manifest, RunWriter};
 use crate::sweep::Plan;
 use crate::sweep::agreement::check_resumable;
 

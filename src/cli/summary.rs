@@ -5,14 +5,14 @@ pub mod dry_run;
 mod overlap;
 mod winners;
 
+use collbench_analysis::wording::hosts;
+use collbench_core::collective::names::counted;
+use collbench_core::collective::{Backend, Placement, size};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Cell, Engine, Row, Run, Split, Status, StoredTopology};
 use serde_json::{Map, Value, json};
 
 use super::{Verdict, print, print_json};
-use crate::analysis::wording::hosts;
-use crate::collective::names::counted;
-use crate::collective::{Backend, Placement, size};
-use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Row, Run, Split, Status, StoredTopology};
 use crate::sweep::Sweep;
 use winners::Winners;
 

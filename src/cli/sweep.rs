@@ -4,6 +4,13 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use collbench_analysis::nodes::Checkup;
+use collbench_analysis::nodes::floor::{self, Floor};
+use collbench_core::collective::size;
+use collbench_core::{Error, Result};
+use collbench_export::Exporters;
+use collbench_files::load_settings;
+use collbench_run::{Run, RunWriter};
 use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
@@ -14,13 +21,6 @@ use super::invocation::Invocation;
 use super::join::conclude;
 use super::summary::{self, Summary};
 use super::{Verdict, print, resume, tell, tuning};
-use crate::analysis::nodes::Checkup;
-use crate::analysis::nodes::floor::{self, Floor};
-use crate::collective::size;
-use crate::error::{Error, Result};
-use crate::export::Exporters;
-use crate::files::load_settings;
-use crate::run::{Run, RunWriter};
 use crate::sweep::stages::Stages;
 use crate::sweep::{History, Recorder, Setup, Sweep, manifest};
 

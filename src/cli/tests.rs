@@ -1,9 +1,9 @@
 //! The commands in help texts and in the manual parse, and no configuration file causes a panic.
 
 use clap::{CommandFactory, Parser};
+use collbench_core::settings::Settings;
 
 use super::{Arguments, Command};
-use crate::settings::Settings;
 
 /// How many of the lines start with `collbench`. Each must parse.
 fn check_calls(text: &str) -> usize {
@@ -64,7 +64,7 @@ overlap = "gemm:8Kx64x4096"
 transport = "fabric"
 buffers = "plain,registered"
 "#;
-    crate::fuzz::run_on_file(&[seed, groups], |path| {
+    collbench_testing::fuzz::run_on_file(&[seed, groups], |path| {
         let arguments = Arguments::parse_from(["collbench", "sweep", "--config", path.to_str().unwrap()]);
         let Command::Sweep(flags) = arguments.command else { unreachable!("the command is `sweep`") };
         let outcome = flags.read(&Settings::default());

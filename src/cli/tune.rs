@@ -3,13 +3,14 @@
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
-use super::{Verdict, columns, open_run, print, tell};
-use crate::analysis::tune::{
+use collbench_analysis::tune::{
     self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, SiteFile, Workload, files,
 };
-use crate::collective::{Placement, size};
-use crate::error::{Error, Result};
-use crate::run::Engine;
+use collbench_core::collective::{Placement, size};
+use collbench_core::{Error, Result};
+use collbench_run::Engine;
+
+use super::{Verdict, columns, open_run, print, tell};
 
 pub const EXAMPLES: &str = "Examples:
   collbench tune results/h100 --out tuned

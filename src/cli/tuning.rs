@@ -3,18 +3,17 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use collbench_analysis::tune::{Options, SiteFile, files};
+use collbench_comm::job::Job;
+use collbench_core::Result;
+use collbench_core::collective::size;
+use collbench_run::{Run, RunWriter};
 use indicatif::ProgressBar;
 
 use super::interrupt::Guard;
 use super::join::conclude;
 use super::sweep::announce;
 use super::{Verdict, summary, tell, tune};
-use crate::analysis::tune::{Options, SiteFile, files};
-use crate::collective::size;
-use crate::error::Result;
-use crate::export;
-use crate::job::Job;
-use crate::run::{Run, RunWriter};
 use crate::sweep::stages::Stages;
 use crate::sweep::tuning::{Progress, Tuning};
 use crate::sweep::{Recorder, manifest};
@@ -23,7 +22,7 @@ use crate::sweep::{Recorder, manifest};
 pub struct Outputs {
     pub out: PathBuf,
     pub labels: BTreeMap<String, String>,
-    pub export: export::Options,
+    pub export: collbench_export::Options,
     pub json: bool,
 }
 

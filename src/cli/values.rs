@@ -3,13 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+use collbench_core::collective::names::{fold, nearest};
+use collbench_core::collective::size::MAX_RANGE_VALUES;
+use collbench_core::{Error, Result};
+use collbench_files::read_config;
 use serde::Serialize;
 use toml::{Spanned, Value};
-
-use crate::collective::names::{fold, nearest};
-use crate::collective::size::MAX_RANGE_VALUES;
-use crate::error::{Error, Result};
-use crate::files::read_config;
 
 const JOINING_FLAGS: [&str; 4] = ["rendezvous", "rank", "world", "join-timeout"];
 

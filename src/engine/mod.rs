@@ -10,11 +10,11 @@ pub use native::Native;
 use serde::{Deserialize, Serialize};
 pub use stopwatch::Stopwatch;
 
-use crate::comm::Call;
-use crate::device::Stream;
-use crate::error::Result;
-use crate::event::Trace;
-use crate::run::{Launch, Used};
+use collbench_comm::Call;
+use collbench_comm::device::Stream;
+use collbench_core::Result;
+use collbench_core::event::Trace;
+use collbench_run::{Launch, Used};
 
 /// One rank of a collective library. All ranks make the same calls in the same order.
 pub trait Engine {

@@ -2,15 +2,16 @@
 //!
 //! It reaches the collectives only through the library's public interface.
 
+use collbench_comm::device::{Device, Stream};
+use collbench_comm::job::Job;
+use collbench_comm::{Call, Choice, Communicator, Config, Graph, Options, Outline, Prepared};
+use collbench_core::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
+use collbench_core::event::Trace;
+use collbench_core::{Error, Result};
+use collbench_run::{Launch, Used};
+
 use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
-use crate::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
-use crate::comm::{Call, Choice, Communicator, Config, Graph, Options, Outline, Prepared};
-use crate::device::{Device, Stream};
-use crate::error::{Error, Result};
-use crate::event::Trace;
-use crate::job::Job;
-use crate::run::{Launch, Used};
 
 /// Up to this many ranks are lined up by an all-pairs exchange, from which they leave most evenly.
 const MAX_ALL_PAIRS_RANKS: u32 = 16;

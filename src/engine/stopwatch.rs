@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use crate::device::{Device, Gemm, Marks};
-use crate::error::{Error, Result};
+use collbench_comm::device::{Device, Gemm, Marks};
+use collbench_core::{Error, Result};
 
 const START: usize = 0;
 const END: usize = 1;

@@ -1,15 +1,16 @@
 //! Fuzz targets for the files and settings that users hand us. What is accepted is then put to use.
 
-use super::{run, run_on_file};
-use crate::analysis::tune::{self, Workload};
-use crate::analysis::{compare::compare, explain::explain, nodes, report};
-use crate::collective::{Algorithm, Collective, DataType, Protocol, size};
-use crate::files::{read_conf_files, read_rules};
-use crate::run::Run;
-use crate::schedule::msccl::{self, Dialect, Export, MscclFile, Report};
-use crate::settings::{self, NameFilter, Restriction, Settings, tuner};
+use collbench_analysis::tune::{self, Workload};
+use collbench_analysis::{compare::compare, explain::explain, nodes, report};
+use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, size};
+use collbench_core::settings::{self, NameFilter, Restriction, Settings, tuner};
+use collbench_files::{read_conf_files, read_rules};
+use collbench_run::Run;
+use collbench_schedule::msccl::{self, Dialect, Export, MscclFile, Report};
+use collbench_testing::fuzz::{run, run_on_file};
+use collbench_topology::{Cluster, Document, GraphFile, Job, Machine, View, Warnings};
+
 use crate::sweep::Matrix;
-use crate::topology::{self, Cluster, Document, GraphFile, Job, Machine, View, Warnings};
 
 const TOPOLOGY: &[u8] = br#"<system version="1"><cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="85">
 <pci busid="0000:01:00.0" class="0x060400" link_speed="16 GT/s" link_width="16">
@@ -48,7 +49,7 @@ fn wire(machine: &Machine, graph_file: Option<&GraphFile>, settings: &Settings) 
 
 fn small_machine() -> Machine {
     let document = Document::parse("host.xml", str::from_utf8(TOPOLOGY).unwrap()).unwrap();
-    topology::load(&document, &mut Warnings::default()).unwrap()
+    collbench_topology::load(&document, &mut Warnings::default()).unwrap()
 }
 
 fn analyse(path: &std::path::Path) {
@@ -96,9 +97,10 @@ fn fuzz_topology() {
     let settings = Settings::default();
     run_on_file(&[TOPOLOGY], |path| {
         if let Ok(machine) =
-            Document::read(path).and_then(|file| topology::load(&file, &mut Warnings::default()))
+            Document::read(path).and_then(|file| collbench_topology::load(&file, &mut Warnings::default()))
         {
-            _ = View::new(&machine, &settings).map(|view| (view.to_string(), topology::draw(&view)));
+            _ = View::new(&machine, &settings)
+                .map(|view| (view.to_string(), collbench_topology::draw(&view)));
             wire(&machine, None, &settings);
         }
     });
@@ -199,11 +201,15 @@ fn fuzz_sizes_and_urls() {
         |bytes| {
             let text = String::from_utf8_lossy(bytes);
             assert!(size::parse_range(&text).unwrap_or_default().is_sorted());
-            let redacted = crate::run::redact_url(&format!("http://me:{text}\u{1}@host"));
+            let redacted = collbench_run::redact_url(&format!("http://me:{text}\u{1}@host"));
             assert!(!redacted.contains('\u{1}'));
-            let shown = crate::run::redact_setting("NCCL_X", &text);
-            assert_eq!(crate::run::redact_setting("NCCL_X", &shown), shown, "a stored run would not resume");
-            _ = (crate::run::redact_text(&text), crate::run::redact_command(&[text.to_string()]));
+            let shown = collbench_run::redact_setting("NCCL_X", &text);
+            assert_eq!(
+                collbench_run::redact_setting("NCCL_X", &shown),
+                shown,
+                "a stored run would not resume"
+            );
+            _ = (collbench_run::redact_text(&text), collbench_run::redact_command(&[text.to_string()]));
         },
     );
 }

@@ -2,10 +2,10 @@
 
 use std::path::Path;
 
-use super::run;
-use crate::analysis::{explain::explain, report, tune};
-use crate::export::write_perfetto;
-use crate::run::Run;
+use collbench_analysis::{explain::explain, report, tune};
+use collbench_export::write_perfetto;
+use collbench_run::Run;
+use collbench_testing::fuzz::run;
 
 const FIXTURE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/format-1");
 

@@ -1,11 +1,12 @@
 //! What all processes of a job, and all parts of a resumed run, must have in common.
 
+use collbench_comm::job::{Facts, contrast};
+use collbench_core::settings::{self, is_per_host};
+use collbench_core::{Error, Result};
+use collbench_run::{RunInfo, redact_setting};
+
 use super::Plan;
 use super::inputs::{self, InputFiles};
-use crate::error::{Error, Result};
-use crate::job::{Facts, contrast};
-use crate::run::{RunInfo, redact_setting};
-use crate::settings::{self, is_per_host};
 
 /// Hosts may differ in these, but on the same host a change picks another network.
 const NETWORK_SETTINGS: [&str; 4] =

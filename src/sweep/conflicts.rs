@@ -1,10 +1,11 @@
 //! Warnings about settings that contradict an axis. The axis wins.
 
+use collbench_core::Result;
+use collbench_core::collective::Protocol;
+use collbench_core::settings::{self, Restriction, Settings};
+use collbench_run::Engine;
+
 use super::{AlgorithmChoice, Request};
-use crate::collective::Protocol;
-use crate::error::Result;
-use crate::run::Engine;
-use crate::settings::{self, Restriction, Settings};
 
 const LEAST_CHANNELS: [&str; 3] = [settings::MIN_NCHANNELS, settings::MIN_NRINGS, settings::MIN_CTAS];
 const MOST_CHANNELS: [&str; 3] = [settings::MAX_NCHANNELS, settings::MAX_NRINGS, settings::MAX_CTAS];

@@ -1,12 +1,12 @@
 //! `--engine auto`: the native engine, and NCCL too where it can run.
 
+use collbench_comm::job::Job;
+use collbench_core::collective::Backend;
+use collbench_core::{Error, Result, settings};
+use collbench_run::Engine;
+
 use super::{AlgorithmChoice, Layout, Request, TraceMode, rdma};
-use crate::collective::Backend;
 use crate::engine::nccl::{self, Feature, Library};
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::run::Engine;
-use crate::settings;
 
 /// What bears on the choice, apart from the request and the machine.
 #[derive(Clone, Copy, Default)]
@@ -148,11 +148,11 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::collective::{Algorithm, Transport};
     use crate::engine::nccl::Version;
-    use crate::on_threads;
-    use crate::schedule::Slowdown;
     use crate::sweep::request::Requirement;
+    use collbench_core::collective::{Algorithm, Transport};
+    use collbench_core::threads::on_threads;
+    use collbench_schedule::Slowdown;
 
     const SWEEP: Intent = Intent { tunes: false, resumes_without_nccl: false };
     const TUNE: Intent = Intent { tunes: true, ..SWEEP };

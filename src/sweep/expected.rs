@@ -3,9 +3,8 @@
 //! The arithmetic here is on whole numbers and `f64`, with an encoder of its own. It shares nothing with the
 //! executors, so that a mistake there cannot hide by being made twice.
 
+use collbench_core::collective::{DataType, ReduceOp};
 use fastrand::Rng;
-
-use crate::collective::{DataType, ReduceOp};
 
 /// What the inputs are for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,9 +1,9 @@
 //! Faults that the last rank commits on request, to show that the sweep catches them.
 
+use collbench_comm::device::{Buffer, Stream};
+use collbench_core::{Error, Result, named_enum};
+
 use super::workload::Site;
-use crate::collective::names::named_enum;
-use crate::device::{Buffer, Stream};
-use crate::error::{Error, Result};
 
 named_enum! {
     pub enum Fault as "fault" {

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use collbench_core::Result;
+use collbench_run::{Cell, Row, Run, RunWriter, Status};
 use serde::{Deserialize, Serialize};
 
 use super::Group;
-use crate::error::Result;
-use crate::run::{Cell, Row, Run, RunWriter, Status};
 
 /// A setting's remaining sizes are skipped after this many time-outs.
 const MAX_TIMEOUTS: u32 = 2;

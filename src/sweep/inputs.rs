@@ -3,12 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use collbench_comm::job::Job;
+use collbench_core::{Result, settings};
 use serde::{Deserialize, Serialize};
 
 use super::Request;
-use crate::error::Result;
-use crate::job::Job;
-use crate::settings;
 
 /// Their key in a stored plan.
 pub const KEY: &str = "input-files";

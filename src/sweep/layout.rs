@@ -2,21 +2,21 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use collbench_comm::device::cuda::{Gpu, Uuid};
+use collbench_comm::device::{Device, ipc};
+use collbench_comm::job::{Job, list};
+use collbench_comm::{MAX_RANKS, nodes_of, this_host};
+use collbench_core::collective::Backend;
+use collbench_core::{Error, Result};
+use collbench_run::RankDevice;
+use collbench_schedule::msccl::MscclFile;
+use collbench_topology::nics_by_gpu;
 use serde::{Deserialize, Serialize};
 
 use super::Request;
 use super::overrides::Colocation;
 use super::request::Requirement;
-use crate::collective::Backend;
-use crate::comm::{MAX_RANKS, nodes_of};
-use crate::device::cuda::{Gpu, Uuid};
-use crate::device::{Device, ipc};
 use crate::engine::nccl::Library;
-use crate::error::{Error, Result};
-use crate::job::{Job, list};
-use crate::run::RankDevice;
-use crate::schedule::msccl::MscclFile;
-use crate::topology::{Host, nics_by_gpu};
 
 /// The ranks of a lone process on one device, unless something says otherwise.
 const DEFAULT_RANKS: u32 = 4;
@@ -232,7 +232,7 @@ fn unused(inventories: &[Inventory], assigned: &[Assignment]) -> Option<(u32, us
 fn crowding(processes: &Job) -> Option<String> {
     let own = processes.member(processes.rank());
     let count = processes.members().filter(|other| other.machine == own.machine).count();
-    let cores = crate::threads::share_machine(count)?;
+    let cores = collbench_core::threads::share_machine(count)?;
     Some(format!(
         "{count} processes share the {cores} cores of {}, so times include their waits for a core",
         own.host
@@ -242,7 +242,7 @@ fn crowding(processes: &Job) -> Option<String> {
 /// Each device's nearest ports, by which a slow rail can be named. Where they are unknown, its GPU names it.
 fn nics(devices: &[Device], request: &Request) -> Vec<Option<String>> {
     let is_wanted = request.is_split() && devices.iter().any(|device| device.gpu().is_some());
-    let by_gpu = is_wanted.then(|| nics_by_gpu(Host::this(), &request.settings).ok()).flatten();
+    let by_gpu = is_wanted.then(|| nics_by_gpu(this_host(), &request.settings).ok()).flatten();
     devices.iter().map(|device| by_gpu.as_ref()?.get(device.ordinal()? as usize)?.clone()).collect()
 }
 

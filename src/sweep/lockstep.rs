@@ -3,9 +3,8 @@
 //! They share links and switches, so a time means most while all do the same. Every sample starts from a round of the
 //! whole job, and a communicator that has enough samples keeps running for as long as another needs more.
 
+use collbench_comm::job::Job;
 use serde::{Deserialize, Serialize};
-
-use crate::job::Job;
 
 /// A rank's place among the communicators that run at once. The default is that of a job which is one communicator.
 #[derive(Default)]
@@ -86,7 +85,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::{lock, on_threads};
+    use collbench_core::threads::{lock, on_threads};
 
     #[test]
     fn all_sample_the_same_candidate_until_nobody_wants_more() {

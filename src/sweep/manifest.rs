@@ -2,15 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use collbench_comm::device::cuda::{Cublas, Gpu, Nvrtc};
+use collbench_comm::job::Job;
+use collbench_core::Result;
+use collbench_core::collective::Backend;
+use collbench_core::settings::{self, Follower};
+use collbench_run::{Manifest, Setting, StoredJob};
 use serde_json::json;
 
 use super::{Sweep, inputs};
-use crate::collective::Backend;
-use crate::device::cuda::{Cublas, Gpu, Nvrtc};
-use crate::error::Result;
-use crate::job::Job;
-use crate::run::{Manifest, Setting, StoredJob};
-use crate::settings::{self, Follower};
 
 pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
     let plan = &sweep.plan;

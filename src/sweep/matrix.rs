@@ -3,13 +3,12 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use collbench_comm::MAX_RANKS;
+use collbench_core::collective::{DataType, size};
+use collbench_core::settings::sheet;
+use collbench_core::{Error, Result};
+use collbench_files::read_text;
 use serde::Serialize;
-
-use crate::collective::{DataType, size};
-use crate::comm::MAX_RANKS;
-use crate::error::{Error, Result};
-use crate::files::read_text;
-use crate::settings::sheet;
 
 #[derive(Clone, Serialize)]
 #[serde(rename_all = "lowercase")]

@@ -9,8 +9,10 @@ mod trend;
 
 use std::time::Duration;
 
-use tracing_cost::{Comparisons, Turn};
-use trend::Trends;
+use collbench_comm::job::Job;
+use collbench_core::event::Trace;
+use collbench_core::{Error, Result};
+use collbench_run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, Used};
 
 use super::lockstep::Lockstep;
 use super::plan::Planned;
@@ -20,10 +22,8 @@ use super::statistics::{self, MIN_SAMPLES};
 use super::workload::{FINDINGS, Workload};
 use super::{AlgorithmChoice, Group, Plan, TraceMode};
 use crate::engine::Report;
-use crate::error::{Error, Result};
-use crate::event::Trace;
-use crate::job::Job;
-use crate::run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, Used};
+use tracing_cost::{Comparisons, Turn};
+use trend::Trends;
 
 /// A batch aims to last this long, so that starting and ending it cost about 1%.
 const SAMPLE_TIME: Duration = Duration::from_micros(500);

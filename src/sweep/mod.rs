@@ -37,6 +37,16 @@ mod workload;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
+use collbench_comm::Config;
+use collbench_comm::device::Device;
+use collbench_comm::device::cuda::Cublas;
+use collbench_comm::executor::cuda::precompile;
+use collbench_comm::job::Job;
+use collbench_core::collective::{Protocol, size};
+use collbench_core::threads::{lock, on_threads};
+use collbench_core::{Error, Result};
+use collbench_run::{Journal, Measured, StoredLinks, StoredTopology};
+use collbench_schedule::flat::Reduction;
 pub use fault::Fault;
 pub use history::History;
 use inputs::InputFiles;
@@ -53,24 +63,12 @@ pub use request::{AlgorithmChoice, Request, TraceMode};
 use runner::{Runner, RunnerResources};
 use runners::Runners;
 pub use setup::Setup;
+
+use crate::engine::Native;
 use split_job::SplitJob;
-#[cfg(test)]
-pub use split_job::{DEFAULT_ROUNDS, Nodes, Subcomm};
 use tables::Tables;
 use timeline::Timeline;
 use worker::{WorkerRank, Workers};
-
-use crate::collective::{Protocol, size};
-use crate::comm::Config;
-use crate::device::Device;
-use crate::device::cuda::Cublas;
-use crate::engine::Native;
-use crate::error::{Error, Result};
-use crate::executor::cuda::precompile;
-use crate::job::Job;
-use crate::run::{Journal, Measured, StoredLinks, StoredTopology};
-use crate::schedule::flat::Reduction;
-use crate::{lock, on_threads};
 
 /// A plan, and this process's share of the ranks that will measure it.
 pub struct Sweep {

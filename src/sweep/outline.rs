@@ -1,14 +1,14 @@
 //! What each engine's topology comes to: its channel count, and the ceiling that its bandwidth is set against.
 
+use collbench_comm::device::Device;
+use collbench_comm::job::Job;
+use collbench_comm::{Outline, nodes_of, survey, this_host};
+use collbench_core::collective::Backend;
+use collbench_core::{Error, Result, settings};
+use collbench_run::{Engine, Split, StoredTopology};
+use collbench_topology::{Network, Surveyor, Warnings};
+
 use super::Plan;
-use crate::collective::Backend;
-use crate::comm::{Outline, nodes_of};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::run::{Engine, Split, StoredTopology};
-use crate::settings;
-use crate::topology::{Host, Network, Surveyor, Warnings};
 
 impl Plan {
     /// Whether the ranks have the GPUs and the network that a survey would find.
@@ -41,10 +41,15 @@ impl Plan {
             .for_each(|name| settings.set(name, "", "NCCL"));
         let (wiring, mut warnings) =
             (nodes_of(job.members().map(|member| member.node), 1)?, Warnings::default());
-        let own_gpu = Some((Host::this(), ordinal));
-        let surveyor =
-            Surveyor { job, wiring: &wiring, own_gpu, network: Network::Fastest, settings: &settings };
-        let cluster = match surveyor.survey(&settings, &mut warnings) {
+        let own_gpu = Some((this_host(), ordinal));
+        let surveyor = Surveyor {
+            rank: job.rank(),
+            wiring: &wiring,
+            own_gpu,
+            network: Network::Fastest,
+            settings: &settings,
+        };
+        let cluster = match survey(job, &surveyor, &settings, &mut warnings) {
             Err(Error::Invalid(cause)) => {
                 warnings.add(format!("NCCL's ceiling is unknown: {cause}"));
                 None

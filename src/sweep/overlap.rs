@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
+use collbench_comm::device::Gemm;
+use collbench_core::Result;
+use collbench_core::collective::Backend;
 use serde::{Deserialize, Serialize};
 
-use crate::collective::Backend;
-use crate::device::Gemm;
 use crate::engine::{Engine, Stopwatch};
-use crate::error::Result;
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Parts {

@@ -2,14 +2,15 @@
 
 use std::sync::Arc;
 
+use collbench_core::collective::{Collective, DataType, Placement, Protocol};
+use collbench_core::settings::{self, Restriction, Settings, parse_integer};
+use collbench_run::{Buffers, Cell};
+
 use super::worker::Profile;
 use super::{AlgorithmChoice, Request};
-use crate::collective::{Collective, DataType, Placement, Protocol};
 use crate::engine::nccl::{
     self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
 };
-use crate::run::{Buffers, Cell};
-use crate::settings::{self, Restriction, Settings, parse_integer};
 
 /// The most threads that NCCL accepts for LL and Simple.
 const MAX_THREADS: u32 = 512;

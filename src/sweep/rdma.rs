@@ -2,13 +2,14 @@
 
 use std::path::{Path, PathBuf};
 
+use collbench_comm::transport::fabric::{Demand, Offering};
+use collbench_core::collective::Transport;
+use collbench_core::settings::{self, Settings};
+use collbench_core::{Error, Result};
+use collbench_run::Engine;
+
 use super::Request;
 use super::request::Requirement;
-use crate::collective::Transport;
-use crate::error::{Error, Result};
-use crate::run::Engine;
-use crate::settings::{self, Settings};
-use crate::transport::fabric::{Demand, Offering};
 
 const NET: &str = settings::NET;
 /// NCCL's name for its own transport over InfiniBand and RoCE.

@@ -1,8 +1,8 @@
 //! Where process 0 puts what was measured: the run folder, and then the exporters.
 
-use crate::error::Result;
-use crate::export::{self, Exporters};
-use crate::run::{Measured, Run, RunWriter};
+use collbench_core::Result;
+use collbench_export::Exporters;
+use collbench_run::{Measured, Run, RunWriter};
 
 pub struct Recorder {
     pub writer: RunWriter,
@@ -12,7 +12,11 @@ pub struct Recorder {
 }
 
 impl Recorder {
-    pub fn start(writer: RunWriter, export: export::Options, has_earlier_rows: bool) -> Result<Self> {
+    pub fn start(
+        writer: RunWriter,
+        export: collbench_export::Options,
+        has_earlier_rows: bool,
+    ) -> Result<Self> {
         Ok(Self { exporters: Exporters::start(export, &writer)?, writer, has_earlier_rows })
     }
 

@@ -2,17 +2,17 @@
 
 use std::time::Duration;
 
-use super::split_job::DEFAULT_ROUNDS;
-use super::{Fault, Matrix};
-use crate::collective::names::named_enum;
-use crate::collective::{
+use collbench_core::collective::{
     Algorithm, Backend, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, Transport,
 };
+use collbench_core::named_enum;
+use collbench_core::settings::Settings;
+use collbench_run::{Buffers, DEFAULT_ROUNDS, Engine, Launch, Split};
+use collbench_schedule::Slowdown;
+use collbench_schedule::msccl::MscclFile;
+
+use super::{Fault, Matrix};
 use crate::engine::nccl;
-use crate::run::{Buffers, Engine, Launch, Split};
-use crate::schedule::Slowdown;
-use crate::schedule::msccl::MscclFile;
-use crate::settings::Settings;
 
 /// An empty axis takes its default. In the axes of `Option`s, `None` is `auto`.
 #[derive(Clone)]

@@ -7,19 +7,19 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use collbench_comm::device::{Buffer, Gemm, TALLIES};
+use collbench_core::collective::GemmShape;
+use collbench_core::event::Trace;
+use collbench_core::{Error, Result};
+use collbench_run::Launch;
+use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
 use super::overlap::{self, Lap, Parts};
 use super::tables::Tables;
 use super::workload::{Checker, Expectation, Site, Workload};
 use super::{AlgorithmChoice, Fault};
-use crate::collective::GemmShape;
-use crate::device::{Buffer, Gemm, TALLIES};
 use crate::engine::{Engine, Report};
-use crate::error::{Error, Result};
-use crate::event::Trace;
-use crate::run::Launch;
-use crate::schedule::msccl::MscclFile;
 
 /// What to do with a prepared cell. A salt gives its first set of buffers inputs that they have not had before.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -1,13 +1,14 @@
 //! A rank's way to whichever runner runs a cell: its own for the native engine, or a worker's for NCCL.
 
+use collbench_comm::job::Job;
+use collbench_core::{Error, Result};
+
 use super::Plan;
 use super::plan::Planned;
 use super::runner::{Order, Reply, Runner};
 use super::worker::Workers;
 use super::workload::Workload;
 use crate::engine::Native;
-use crate::error::{Error, Result};
-use crate::job::Job;
 
 pub struct Runners<'a> {
     pub plan: &'a Plan,

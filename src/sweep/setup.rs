@@ -1,11 +1,12 @@
 //! Takes every process of a job from a request to the same plan.
 
+use collbench_analysis::tune;
+use collbench_comm::Config;
+use collbench_comm::job::Job;
+use collbench_core::Result;
+
 use super::engines::Intent;
 use super::{Layout, Plan, Request, rdma};
-use crate::analysis::tune;
-use crate::comm::Config;
-use crate::error::Result;
-use crate::job::Job;
 
 pub struct Setup {
     pub plan: Plan,

@@ -2,20 +2,21 @@
 
 use std::path::PathBuf;
 
+use collbench_analysis::tune::files::Files;
+use collbench_analysis::tune::is_limit;
+use collbench_analysis::tune::search::{Candidate, Probe, possible_sizes, searched_sizes};
+use collbench_comm::Config;
+use collbench_comm::job::Job;
+use collbench_core::collective::{Algorithm, Collective};
+use collbench_core::settings::{self, Settings};
+use collbench_core::{Error, Result};
+use collbench_files::read_conf_files;
+use collbench_run::{Engine, Measured};
 use serde::{Deserialize, Serialize};
 
+use super::plan::Shape;
 use super::plan::{Turn, numbered};
 use super::{AlgorithmChoice, Layout, Plan, Request, Sweep, TraceMode};
-use crate::analysis::tune::files::Files;
-use crate::analysis::tune::is_limit;
-use crate::analysis::tune::search::{Candidate, Probe, possible_sizes, searched_sizes};
-use crate::collective::{Algorithm, Collective};
-use crate::comm::Config;
-use crate::error::{Error, Result};
-use crate::files::read_conf_files;
-use crate::job::Job;
-use crate::run::{Engine, Measured};
-use crate::settings::{self, Settings};
 
 const ORIGIN: &str = "--tune";
 const ONE_SHAPE: &str = "it takes one --split, with groups of one shape and no pairs. Sweep others without it, and give that \
@@ -119,11 +120,9 @@ impl Plan {
 impl<'a> Stages<'a> {
     /// Does what [`Sweep::new`] does for the full grid, of which the search then measures parts.
     pub fn new(processes: &'a Job, mut plan: Plan, layout: Layout, config: Config) -> Result<Self> {
-        if plan
-            .rounds
-            .iter()
-            .any(|subcomms| subcomms.iter().any(|subcomm| subcomm.shape() != subcomms[0].shape()))
-        {
+        if plan.rounds.iter().any(|subcomms| {
+            subcomms.iter().any(|subcomm| Shape::of_subcomm(subcomm) != Shape::of_subcomm(&subcomms[0]))
+        }) {
             return Err(Error::invalid(ORIGIN, ONE_SHAPE));
         }
         let sizes = processes.all_ok(plan.prepare_search(&layout))?;

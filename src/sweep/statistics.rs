@@ -1,7 +1,7 @@
 //! The median of a cell's samples, and an interval for it that assumes nothing about their distribution.
 
-use crate::collective::quantile::median;
-use crate::run::Timing;
+use collbench_core::collective::quantile::median;
+use collbench_run::Timing;
 
 /// The fewest samples whose extremes enclose the median with 95% confidence.
 pub const MIN_SAMPLES: usize = 6;

@@ -7,13 +7,13 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use collbench_comm::device::{Buffer, Device, Pattern};
+use collbench_core::Result;
+use collbench_core::collective::DataType;
+use collbench_core::threads::lock;
 use fastrand::Rng;
 
 use super::expected::{self, Purpose};
-use crate::collective::DataType;
-use crate::device::{Buffer, Device, Pattern};
-use crate::error::Result;
-use crate::lock;
 
 /// Short buffers get short tables, which are quicker to make.
 const PERIODS: [u64; 4] = [251, 4093, 65521, 65519];

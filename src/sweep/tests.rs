@@ -2,19 +2,19 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use collbench_comm::device::Device;
+use collbench_comm::executor::cuda::precompile;
+use collbench_comm::job::Job;
+use collbench_comm::{Choice, Communicator, Config, Graph, Options};
+use collbench_core::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
+use collbench_core::threads::on_threads;
+use collbench_core::{Error, Result};
+use collbench_schedule::flat::Reduction;
 use fastrand::Rng;
 
 use super::Matrix;
 use super::tables::Tables;
 use super::workload::Workload;
-use crate::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
-use crate::comm::{Choice, Communicator, Config, Graph, Options};
-use crate::device::Device;
-use crate::error::{Error, Result};
-use crate::executor::cuda::precompile;
-use crate::job::Job;
-use crate::on_threads;
-use crate::schedule::flat::Reduction;
 
 #[derive(Clone)]
 struct Trial {
@@ -106,7 +106,7 @@ impl Trial {
         &self,
         communicator: &mut Communicator,
         job: &Job,
-        stream: &mut crate::Stream,
+        stream: &mut collbench_comm::device::Stream,
         tables: &Tables,
         salt: u64,
     ) -> Result<u64> {

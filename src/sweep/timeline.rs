@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use crate::error::Result;
-use crate::event::{Clock, Comparison, Correction, Trace, now_ns};
-use crate::job::Job;
+use collbench_comm::job::Job;
+use collbench_core::Result;
+use collbench_core::event::{Clock, Comparison, Correction, Trace, now_ns};
 
 /// Rank 0 has a comparison for each rank, and the others have none.
 pub struct Timeline {

@@ -2,14 +2,15 @@
 
 use std::path::Path;
 
+use collbench_analysis::tune::files::{self, Files};
+use collbench_analysis::tune::search::{Bench, Probe, Search};
+use collbench_analysis::tune::{Options, Recommendation, SiteFile, add_circumstances};
+use collbench_core::collective::Collective;
+use collbench_core::{Error, Result};
+use collbench_run::{Engine, Measured, Row, RunWriter, Status, slowest_and_faulty};
+
 use super::stages::{Stage, Stages};
 use super::{Recorder, manifest};
-use crate::analysis::tune::files::{self, Files};
-use crate::analysis::tune::search::{Bench, Probe, Search};
-use crate::analysis::tune::{Options, Recommendation, SiteFile, add_circumstances};
-use crate::collective::Collective;
-use crate::error::{Error, Result};
-use crate::run::{Engine, Measured, Row, RunWriter, Status, slowest_and_faulty};
 
 /// The folders of a round of confirming, in the order of its sweeps.
 const SIDES: [&str; 2] = ["defaults", "files"];

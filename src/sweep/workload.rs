@@ -3,16 +3,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use collbench_comm::Call;
+use collbench_comm::device::{Buffer, Pattern, Stream};
+use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
+use collbench_core::{Error, Result};
+use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
 use super::expected::{self, Purpose};
 use super::matrix::largest_total;
 use super::tables::{self, Key, Table, Tables};
-use crate::collective::{Collective, DataType, Placement, ReduceOp};
-use crate::comm::Call;
-use crate::device::{Buffer, Pattern, Stream};
-use crate::error::{Error, Result};
-use crate::schedule::msccl::MscclFile;
 
 const GUARD_BYTES: u64 = 256;
 /// Timed operations rotate through enough sets of buffers to outgrow a cache of this size, over all ranks.

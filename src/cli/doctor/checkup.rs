@@ -3,18 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
+use collbench_comm::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
+use collbench_comm::job::Member;
+use collbench_comm::this_host;
+use collbench_comm::transport::fabric::{self, Offering};
+use collbench_core::settings::{Settings, is_per_host};
+use collbench_core::{Error, Result};
+use collbench_files::load_settings;
+use collbench_run::redact_setting;
+use collbench_topology::{Detector, Network, Warnings, topology_file};
 use serde::{Deserialize, Serialize};
 
-use crate::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
 use crate::engine::nccl::Library;
-use crate::error::{Error, Result};
-use crate::files::load_settings;
-use crate::job::Member;
-use crate::run::redact_setting;
-use crate::settings::{Settings, is_per_host};
 use crate::sweep::rdma;
-use crate::topology::{Detector, Host, Network, Warnings, topology_file};
-use crate::transport::fabric::{self, Offering};
 
 const MISSING: &str = "missing";
 const GPUS: &str = "GPUs";
@@ -112,7 +113,7 @@ impl Checkup {
             let limit = locked_memory_limit();
             self.add(
                 "locked memory",
-                limit.map_or("unlimited".into(), crate::collective::size::format),
+                limit.map_or("unlimited".into(), collbench_core::collective::size::format),
                 true,
             );
             self.advice
@@ -144,7 +145,7 @@ impl Checkup {
         let mut detect = || {
             let file = topology_file(Path::new("/"), settings)?;
             let detector =
-                Detector::new(Host::this(), file.as_ref(), Network::Fastest, settings, &mut warnings)?;
+                Detector::new(this_host(), file.as_ref(), Network::Fastest, settings, &mut warnings)?;
             detector.whole_host(&mut warnings).machine(&mut warnings)
         };
         if !self.gpus.is_empty() {

@@ -6,14 +6,14 @@ mod table;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use checkup::{Checkup, Item};
 use clap::Args;
+use collbench_comm::job::{Job, numbered};
+use collbench_core::Result;
 use serde::Serialize;
 
 use super::join::{JoinFlags, conclude};
 use super::{Verdict, print};
-use crate::error::Result;
-use crate::job::{Job, numbered};
+use checkup::{Checkup, Item};
 
 pub const EXAMPLES: &str = "Examples:
   collbench doctor

@@ -1,13 +1,13 @@
 //! What `sweep` and `explain` print of a split run's nodes, and of `--min-busbw`.
 
+use collbench_analysis::nodes::Checkup;
+use collbench_analysis::nodes::floor::Shortfall;
+use collbench_core::collective::names::counted;
+use collbench_core::{Error, Result};
+use collbench_run::Run;
 use serde_json::json;
 
-use crate::analysis::nodes::Checkup;
-use crate::analysis::nodes::floor::Shortfall;
 use crate::cli::{Verdict, print, tell};
-use crate::collective::names::counted;
-use crate::error::{Error, Result};
-use crate::run::Run;
 
 /// A list has this many lines at most. JSON has them all.
 const MOST_LINES: usize = 200;

@@ -4,15 +4,15 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use collbench_core::collective::names::fold;
+use collbench_core::collective::{Backend, Collective, DataType, ReduceOp, size};
+use collbench_core::settings::{self, Settings, parse_integer};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Engine};
 
 use super::{Code, Failure};
 use crate::cli::invocation::MAX_AGGREGATE;
 use crate::cli::join::JoinFlags;
-use crate::collective::names::fold;
-use crate::collective::{Backend, Collective, DataType, ReduceOp, size};
-use crate::error::{Error, Result};
-use crate::run::{Buffers, Engine};
-use crate::settings::{self, Settings, parse_integer};
 use crate::sweep::perf::{Average, Blocking, Split, Test, Traffic};
 
 const EXAMPLES: &str = "Examples:
@@ -314,7 +314,7 @@ mod tests {
             b"alltoallv -b 1K -e 1K -g 2\n\n0x7\n0 64\n32 16\n",
         ];
         let matrix = tempfile::NamedTempFile::new().unwrap();
-        crate::fuzz::run(&seeds, |bytes| {
+        collbench_testing::fuzz::run(&seeds, |bytes| {
             let text = String::from_utf8_lossy(bytes);
             let [words, split, mask, rows] = text.splitn(4, '\n').collect::<Vec<_>>()[..] else { return };
             let parsed = Arguments::try_parse_from(["collbench", "perf"].into_iter().chain(words.split(' ')));

@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use collbench_core::settings::Settings;
+use collbench_core::{Error, Result};
+use collbench_run::{redact_command, redact_setting};
 use serde_json::{Value, json};
 
 use super::table::{Spread, op_name, root_field, type_name};
 use super::{Session, Totals, local_time};
-use crate::error::{Error, Result};
-use crate::run::{redact_command, redact_setting};
-use crate::settings::Settings;
 use crate::sweep::perf::{Blocking, Line};
 
 pub struct Document {

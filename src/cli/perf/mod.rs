@@ -10,16 +10,17 @@ use std::path::Path;
 
 pub use flags::PerfFlags;
 
+use collbench_comm::Config;
+use collbench_comm::device::Device;
+use collbench_comm::job::Job;
+use collbench_core::collective::{Backend, Collective, DataType};
+use collbench_core::settings::{self, Settings};
+use collbench_core::{Error, Result};
+use collbench_files::load_settings;
+use collbench_run::{Buffers, Engine};
+
 use super::{print, tell};
-use crate::collective::{Backend, Collective, DataType};
-use crate::comm::Config;
-use crate::device::Device;
 use crate::engine::nccl::{Feature, Leftovers, Library};
-use crate::error::{Error, Result};
-use crate::files::load_settings;
-use crate::job::Job;
-use crate::run::{Buffers, Engine};
-use crate::settings::{self, Settings};
 use crate::sweep::perf::{Half, Places, Test};
 
 /// The share of `NCCL_TESTS_MIN_BW` that the mean must reach.

@@ -5,8 +5,9 @@
 
 use std::fmt::Write;
 
+use collbench_core::collective::{Collective, DataType, ReduceOp};
+
 use super::{Session, Totals, local_time};
-use crate::collective::{Collective, DataType, ReduceOp};
 use crate::sweep::perf::{Half, Line};
 
 const HALF_WIDTHS: [usize; 4] = [7, 6, 6, 6];

@@ -1,10 +1,9 @@
 //! Sets a sweep's best bandwidth against the ceiling of its searched rings.
 
+use collbench_core::collective::{Collective, size};
+use collbench_core::settings::is_tunable;
+use collbench_run::{Cell, Engine, Row, Split, StoredTopology};
 use serde::Serialize;
-
-use crate::collective::{Collective, size};
-use crate::run::{Cell, Engine, Row, Split, StoredTopology};
-use crate::settings::is_tunable;
 
 #[derive(Serialize)]
 pub struct Share {
@@ -48,7 +47,7 @@ impl std::fmt::Display for Share {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::Run;
+    use collbench_run::Run;
 
     #[test]
     fn the_best_ring_collective_of_each_engine_is_set_against_its_own_ceiling() {

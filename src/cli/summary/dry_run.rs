@@ -1,13 +1,13 @@
 //! `sweep --dry-run`: the plan's cells, each made as it is printed.
 
+use collbench_core::Result;
+use collbench_core::collective::names::counted;
+use collbench_core::collective::size;
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use super::describe;
 use crate::cli;
-use crate::collective::names::counted;
-use crate::collective::size;
-use crate::error::Result;
 use crate::sweep::Plan;
 
 #[derive(Serialize)]

@@ -1,11 +1,11 @@
 //! The table of `--overlap`: what each channel count costs the matrix product, and the time for both.
 
+use collbench_core::collective::{GemmShape, Protocol, size};
+use collbench_run::{OverlapTimes, Row};
 use serde::Serialize;
 
 use super::title;
 use crate::cli::columns;
-use crate::collective::{GemmShape, Protocol, size};
-use crate::run::{OverlapTimes, Row};
 
 /// The candidate that finishes first with its product, among those that asked for one channel count.
 #[derive(Serialize)]

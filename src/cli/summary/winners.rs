@@ -2,13 +2,13 @@
 
 use std::fmt::Write;
 
+use collbench_analysis::wording::hosts;
+use collbench_core::collective::{Protocol, size};
+use collbench_run::{Cell, Row, Run, Split, Timing, slowest};
 use serde_json::{Value, json};
 
 use super::{overlap, title};
-use crate::analysis::wording::hosts;
 use crate::cli::columns;
-use crate::collective::{Protocol, size};
-use crate::run::{Cell, Row, Run, Split, Timing, slowest};
 
 pub struct Winners<'a> {
     winners: Vec<Winner<'a>>,
@@ -141,7 +141,7 @@ impl<'a> Winner<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::samples::measured;
+    use collbench_run::samples::measured;
 
     #[test]
     fn a_gain_is_shown_only_if_the_run_can_tell_it() {

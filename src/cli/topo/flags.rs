@@ -2,8 +2,8 @@
 
 use std::path::PathBuf;
 
-use crate::collective::Collective;
-use crate::error::{Error, Result};
+use collbench_core::collective::Collective;
+use collbench_core::{Error, Result};
 
 pub const EXAMPLES: &str = "Examples:
   collbench topo show    # this machine

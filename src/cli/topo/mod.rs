@@ -5,20 +5,21 @@ mod results;
 
 use std::path::{Path, PathBuf};
 
+use collbench_comm::this_host;
+use collbench_core::collective::{Collective, size};
+use collbench_core::settings::{self, Settings};
+use collbench_core::{Error, Result};
+use collbench_files::load_settings;
+use collbench_topology::{
+    Cluster, Detector, Document, GraphFile, Job, Machine, Model, Network, View, Warnings,
+};
 pub use flags::{Command, EXAMPLES};
-use flags::{HostArgs, JobArgs};
-use results::{count_line, graph_json, graph_lines, list, plain, shape};
 use serde::Serialize;
 use serde_json::json;
 
 use super::{Verdict, print, tell};
-use crate::collective::{Collective, size};
-use crate::error::{Error, Result};
-use crate::files::load_settings;
-use crate::settings::{self, Settings};
-use crate::topology::{
-    self, Cluster, Detector, Document, GraphFile, Host, Job, Machine, Model, Network, View, Warnings,
-};
+use flags::{HostArgs, JobArgs};
+use results::{count_line, graph_json, graph_lines, list, plain, shape};
 
 /// What every command works with.
 struct Context {
@@ -47,9 +48,11 @@ impl Context {
     fn show(&mut self, args: &HostArgs, svg: Option<Option<PathBuf>>) -> Result<String> {
         let view = View::new(&self.machine(args)?, &self.settings)?;
         match svg {
-            Some(Some(path)) => self.write(&path, &topology::draw(&view))?,
-            Some(None) if self.json => return self.document(&json!({ "svg": topology::draw(&view) })),
-            Some(None) => return Ok(topology::draw(&view)),
+            Some(Some(path)) => self.write(&path, &collbench_topology::draw(&view))?,
+            Some(None) if self.json => {
+                return self.document(&json!({ "svg": collbench_topology::draw(&view) }));
+            }
+            Some(None) => return Ok(collbench_topology::draw(&view)),
             None => {}
         }
         if self.json { self.document(&view) } else { Ok(self.page(vec![view.to_string().trim_end().into()])) }
@@ -148,10 +151,10 @@ impl Context {
         if !ignored.is_empty() {
             self.warnings.add(format!("set, but not taken into account here: {ignored}"));
         }
-        let (machine, document) = match topology::topology_file(Path::new("/"), &self.settings)? {
+        let (machine, document) = match collbench_topology::topology_file(Path::new("/"), &self.settings)? {
             // A file with ranks describes a whole host, and one without can be completed only where there are GPUs.
-            Some(file) if file.has_ranks() || Host::this().gpus.is_empty() => {
-                (topology::load(&file, &mut self.warnings)?, file)
+            Some(file) if file.has_ranks() || this_host().gpus.is_empty() => {
+                (collbench_topology::load(&file, &mut self.warnings)?, file)
             }
             file => self.detect(file)?,
         };
@@ -162,13 +165,13 @@ impl Context {
     }
 
     fn detect(&mut self, file: Option<Document>) -> Result<(Machine, Document)> {
-        let (host, warnings) = (Host::this(), &mut self.warnings);
+        let (host, warnings) = (this_host(), &mut self.warnings);
         if host.gpus.is_empty() {
             warnings.add("neither CUDA nor NVML finds a GPU on this machine");
         }
         let detector = Detector::new(host, file.as_ref(), Network::Fastest, &self.settings, warnings)?;
         let sighting = detector.whole_host(warnings);
-        file.iter().for_each(|file| topology::warn_of_absent(file, &sighting.document, warnings));
+        file.iter().for_each(|file| collbench_topology::warn_of_absent(file, &sighting.document, warnings));
         Ok((sighting.machine(warnings)?, sighting.document))
     }
 
@@ -204,7 +207,7 @@ impl Context {
 
     fn write(&mut self, path: &Path, text: &str) -> Result<()> {
         super::output::spare_runs(path)?;
-        if topology::dump::write(path, text, &self.settings, &mut self.warnings)? {
+        if collbench_topology::dump::write(path, text, &self.settings, &mut self.warnings)? {
             tell(format_args!("wrote {}", path.display()));
         }
         Ok(())

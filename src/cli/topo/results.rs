@@ -1,10 +1,9 @@
 //! Graphs and channels, as lines of text and as JSON.
 
+use collbench_core::collective::names::counted;
+use collbench_topology::{Channels, Cluster, Graph};
 use serde::Serialize;
 use serde_json::{Value, json};
-
-use crate::collective::names::counted;
-use crate::topology::{Channels, Cluster, Graph};
 
 /// A ring in a table is shortened to this many ranks.
 const LISTED_RANKS: usize = 24;

@@ -2,8 +2,9 @@
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
+use collbench_core::collective::{DataType, ReduceOp};
+
 use super::{Feature, Version};
-use crate::collective::{DataType, ReduceOp};
 
 pub const SUCCESS: c_int = 0;
 pub const IN_PROGRESS: c_int = 7;

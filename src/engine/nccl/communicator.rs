@@ -3,16 +3,16 @@
 use std::ffi::c_int;
 use std::sync::Arc;
 
+use collbench_comm::device::Buffer;
+use collbench_comm::{Call, Pairing};
+use collbench_core::collective::{Collective, DataType};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Launch};
 use serde::{Deserialize, Serialize};
 
 use super::abi::{self, CallConfig, Config, UniqueId};
 use super::library::{Api, Raw};
 use super::{Feature, Version};
-use crate::collective::{Collective, DataType};
-use crate::comm::{Call, Pairing};
-use crate::device::Buffer;
-use crate::error::{Error, Result};
-use crate::run::{Buffers, Launch};
 
 /// What is fixed when a communicator is made. Cells that differ in it cannot share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use collbench_core::settings::{self, Settings};
+
 use super::{Feature, Version};
-use crate::settings::{self, Settings};
 
 /// Settings that can give NCCL more channels than its communicator's limit.
 pub const LEAST_CHANNELS: [&str; 5] = [

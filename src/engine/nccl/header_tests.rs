@@ -5,9 +5,10 @@ use std::mem::offset_of;
 use std::path::PathBuf;
 use std::process::Command;
 
+use collbench_core::collective::{DataType, ReduceOp};
+
 use super::abi::{self, CallConfig, Config, UniqueId};
 use super::{Api, Library, Version};
-use crate::collective::{DataType, ReduceOp};
 
 fn wheel() -> PathBuf {
     std::env::var_os("COLLBENCH_NCCL").expect("COLLBENCH_NCCL is not set").into()

@@ -4,12 +4,12 @@ use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use collbench_comm::device::libraries;
+use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Version;
 use super::abi::{self, CallConfig, Config, UniqueId};
-use crate::device::libraries;
-use crate::error::{Error, Result};
 
 /// A library that exports this takes host memory, and has finished when a call returns. The tests' does.
 const HOST_MARKER: &[u8] = b"collbenchRunsOnHost";

@@ -26,16 +26,17 @@ use profiler::Detail;
 use serde::{Deserialize, Serialize};
 pub use tuner::{Algorithm, Rule, covers as is_tunable};
 
+use collbench_comm::Call;
+use collbench_comm::device::cuda::CudaGraph;
+use collbench_comm::device::{Buffer, Device, Stream};
+use collbench_core::collective::{DataType, MAX_CHANNELS, ReduceOp};
+use collbench_core::event::Trace;
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Launch, Used};
+
 use super::stopwatch::Stopwatch;
 use super::{Engine, Report};
-use crate::collective::{DataType, MAX_CHANNELS, ReduceOp};
-use crate::comm::Call;
-use crate::device::cuda::CudaGraph;
-use crate::device::{Buffer, Device, Stream};
-use crate::error::{Error, Result};
-use crate::event::Trace;
-use crate::run::{Buffers, Launch, Used};
-pub use crate::settings::version::{Feature, Version};
+pub use collbench_core::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);

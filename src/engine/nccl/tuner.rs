@@ -7,13 +7,12 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
+use collbench_core::collective::{Collective, Protocol};
+use collbench_core::threads::lock;
+use collbench_core::{Error, Result, named_enum};
 use serde::{Deserialize, Serialize};
 
 use super::abi::SUCCESS;
-use crate::collective::names::named_enum;
-use crate::collective::{Collective, Protocol};
-use crate::error::{Error, Result};
-use crate::lock;
 
 /// The cost of a pair that must not be chosen.
 const RULED_OUT: f32 = -1.0;

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use collbench_core::Result;
+use collbench_core::collective::GemmShape;
+use collbench_run::{Measured, Overlap, OverlapTimes, Row, Slowed, Status};
+
 use super::{MAX_SAMPLES, Measurer, Mishap, judge, prefixed};
-use crate::collective::GemmShape;
-use crate::error::Result;
-use crate::run::{Measured, Overlap, OverlapTimes, Row, Slowed, Status};
 use crate::sweep::overlap::{Lap, Parts};
 use crate::sweep::plan::Planned;
 use crate::sweep::runner::Order;
@@ -144,7 +145,7 @@ fn median_us(samples: &[Sample], pick: fn(&Sample) -> Duration) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::samples::measured;
+    use collbench_run::samples::measured;
 
     fn sample(lag_us: u64, wrong_elements: u64) -> Sample {
         let lap = |times_us: [u64; 4], wrong_elements| {

@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::collective::quantile::median;
-use crate::run::{Cell, Engine, TracingCost};
+use collbench_core::collective::quantile::median;
+use collbench_run::{Cell, Engine, TracingCost};
+
 use crate::sweep::statistics::{self, MIN_SAMPLES};
 
 /// About this many of a plan's cells are compared, so that a long sweep hardly pays for it.
@@ -58,7 +59,7 @@ impl Comparisons {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::run::samples::measured;
+    use collbench_run::samples::measured;
 
     #[test]
     fn the_cost_is_the_median_over_a_bounded_sample_of_cells() {

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use crate::analysis::neighbours::{self, Interval, Neighbour, REACH};
-use crate::run::{Cell, Row};
+use collbench_analysis::neighbours::{self, Interval, Neighbour, REACH};
+use collbench_run::{Cell, Row};
 
 /// A time is measured again if it is this many times as long or as short as the smaller sizes predict.
 const RATIO: f64 = 1.5;

@@ -12,23 +12,23 @@ use std::sync::Arc;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 
+use collbench_comm::device::Device;
+use collbench_comm::job::Job;
+use collbench_comm::{Config, Options};
+use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Launch};
 pub use places::{Places, RankPlace};
 pub use split::Split;
 pub use timing::{Average, Blocking, Half, Line};
 use timing::{Resources, Tester};
 pub use traffic::Traffic;
-use turns::Turn;
 
 use super::tables::Tables;
 use super::workload::Workload;
-use crate::collective::{Collective, DataType, Placement, ReduceOp};
-use crate::comm::{Config, Options};
-use crate::device::Device;
 use crate::engine::Native;
 use crate::engine::nccl::{self, Api, Library, Nccl, Shape, Source};
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::run::{Buffers, Launch};
+use turns::Turn;
 
 /// After a process is lost, the ranks here get this long to end by themselves.
 const LAST_WORDS: Duration = Duration::from_secs(1);

@@ -2,16 +2,15 @@
 
 use std::collections::BTreeMap;
 
+use collbench_comm::MAX_RANKS;
+use collbench_comm::device::{Device, cuda, ipc};
+use collbench_comm::job::Job;
+use collbench_core::collective::Backend;
+use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::Test;
-use crate::collective::Backend;
-use crate::comm::MAX_RANKS;
-use crate::device::cuda::Identity;
-use crate::device::{Device, ipc};
 use crate::engine::nccl::resident_channels;
-use crate::error::{Error, Result};
-use crate::job::Job;
 
 const GIB: u64 = 1 << 30;
 
@@ -119,7 +118,7 @@ fn open(
         let host = Device::cpu();
         return Ok((0..count as usize).map(|at| place(host.for_local_rank(at), 0, "0000:00:00")).collect());
     }
-    let gpus = Identity::of_all()?;
+    let gpus = cuda::identities()?;
     let found = gpus.len() as u32;
     let earlier = neighbours().filter(|other| other.process < own.process).count() as u32;
     let first = first_gpu.unwrap_or(earlier * count);

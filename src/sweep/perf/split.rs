@@ -1,6 +1,6 @@
 //! `NCCL_TESTS_SPLIT`: which processes form a communicator.
 
-use crate::error::{Error, Result};
+use collbench_core::{Error, Result};
 
 /// Gives each process's number a group.
 #[derive(Clone, Copy, Debug, PartialEq)]

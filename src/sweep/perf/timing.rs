@@ -2,17 +2,17 @@
 
 use std::time::{Duration, Instant};
 
+use collbench_comm::Call;
+use collbench_comm::device::{Buffer, Marks};
+use collbench_comm::job::Job;
+use collbench_core::Result;
+use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
+use collbench_run::Launch;
 use serde::{Deserialize, Serialize};
 
 use super::turns::Turn;
 use super::{Test, Variant};
-use crate::collective::{Collective, DataType, Placement, ReduceOp};
-use crate::comm::Call;
-use crate::device::{Buffer, Marks};
 use crate::engine::Engine;
-use crate::error::Result;
-use crate::job::Job;
-use crate::run::Launch;
 use crate::sweep::tables::Tables;
 use crate::sweep::workload::{Checker, Site, Workload};
 

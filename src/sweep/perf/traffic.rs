@@ -3,9 +3,9 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use crate::collective::DataType;
-use crate::error::{Error, Result};
-use crate::settings;
+use collbench_core::collective::DataType;
+use collbench_core::{Error, Result, settings};
+
 use crate::sweep::Matrix;
 use crate::sweep::matrix::largest_total;
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use crate::error::{Error, Result};
+use collbench_core::{Error, Result};
 
 /// A rank's place in a circle of ranks that act one after another.
 pub struct Turn {

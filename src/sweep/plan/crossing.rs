@@ -1,11 +1,12 @@
 //! Crosses the axes into groups of candidates. Each is made when its turn comes, so a long plan takes no more memory
 //! than a short one.
 
+use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Cell, Engine, Launch, Split};
+
 use super::{Group, Plan, Planned, distinct};
-use crate::collective::{Collective, DataType, Placement, ReduceOp};
 use crate::engine::nccl::Library;
-use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Launch, Split};
 use crate::sweep::AlgorithmChoice;
 use crate::sweep::workload::Workload;
 

@@ -8,23 +8,23 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use collbench_comm::{Choice, Options};
+use collbench_core::collective::{
+    Algorithm, Backend, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, size,
+};
+use collbench_core::{Error, Result};
+use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm};
+use collbench_schedule::msccl::MscclFile;
 pub use crossing::Work;
 use serde_json::json;
 pub use totals::COPYING;
-use totals::PlanTotals;
 
 use super::overrides::{CellOverrides, OverridePlanner};
-use super::split_job::{Slot, Subcomm};
+use super::split_job::Slot;
 use super::workload::Workload;
 use super::{AlgorithmChoice, Layout, Request, TraceMode};
-use crate::collective::{
-    Algorithm, Backend, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, size,
-};
-use crate::comm::{Choice, Options};
 use crate::engine::nccl::Feature;
-use crate::error::{Error, Result};
-use crate::run::{Buffers, Cell, Engine, Launch};
-use crate::schedule::msccl::MscclFile;
+use totals::PlanTotals;
 
 const MAX_SIZE_BYTES: u64 = 1 << 40;
 

@@ -4,11 +4,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
+use collbench_core::collective::{DataType, Protocol, ReduceOp};
+use collbench_core::{Error, Result};
+use collbench_run::Engine;
+use collbench_schedule::flat::Reduction;
+
 use super::{Plan, Planned};
-use crate::collective::{DataType, Protocol, ReduceOp};
-use crate::error::{Error, Result};
-use crate::run::Engine;
-use crate::schedule::flat::Reduction;
 use crate::sweep::worker::Profile;
 
 const MAX_CELLS: u32 = 1_000_000;

@@ -3,25 +3,23 @@
 
 mod planning;
 mod rank_state;
-mod subcomms;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
+use collbench_comm::Config;
+use collbench_comm::job::Job;
+use collbench_core::event::Trace;
+use collbench_core::threads::lock;
+use collbench_core::{Error, Result};
+use collbench_run::{Measured, Nodes, StoredTopology, Subcomm};
 pub use planning::Slot;
-use rank_state::RankState;
-pub use subcomms::{DEFAULT_ROUNDS, Nodes, Subcomm};
 
 use super::lockstep::Lockstep;
 use super::measure::{Measurer, abandoned};
 use super::runners::Runners;
 use super::{Group, History, Layout, Plan, Sweep, on_ranks};
-use crate::comm::Config;
-use crate::error::{Error, Result};
-use crate::event::Trace;
-use crate::job::Job;
-use crate::lock;
-use crate::run::{Measured, StoredTopology};
+use rank_state::RankState;
 
 /// This process's ranks of a split job.
 pub struct SplitJob {

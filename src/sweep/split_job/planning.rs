@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
-use super::subcomms::{Nodes, Subcomm};
-use crate::error::{Error, Result};
-use crate::run::Split;
-use crate::schedule::Slowdown;
+use collbench_core::{Error, Result};
+use collbench_run::{Nodes, Split, Subcomm};
+use collbench_schedule::Slowdown;
+
 use crate::sweep::overrides::OverridePlanner;
 use crate::sweep::plan::{Planned, Shape, Work, distinct};
 use crate::sweep::{Group, Layout, Plan, Request};
@@ -20,9 +20,9 @@ pub struct Slot {
     pub subcomm: usize,
 }
 
-impl Subcomm {
-    pub fn shape(&self) -> Shape {
-        Shape { ranks: self.ranks.len() as u32, nodes: self.location.nodes.len() as u32 }
+impl Shape {
+    pub fn of_subcomm(subcomm: &Subcomm) -> Self {
+        Self { ranks: subcomm.ranks.len() as u32, nodes: subcomm.location.nodes.len() as u32 }
     }
 }
 
@@ -53,8 +53,8 @@ impl Plan {
         let unslowed = Request { slowdown: Slowdown::default(), ..request.clone() };
         let mut shapes: BTreeMap<Shape, (Split, Self)> = BTreeMap::new();
         for subcomm in rounds.iter().flatten() {
-            if let Entry::Vacant(entry) = shapes.entry(subcomm.shape()) {
-                let plan = Self::of_shape(unslowed.clone(), layout, subcomm.shape(), planner);
+            if let Entry::Vacant(entry) = shapes.entry(Shape::of_subcomm(subcomm)) {
+                let plan = Self::of_shape(unslowed.clone(), layout, Shape::of_subcomm(subcomm), planner);
                 let place = format!("--split {}", subcomm.split);
                 entry.insert((subcomm.split, plan.map_err(|cause| Error::invalid(place, cause))?));
             }
@@ -94,8 +94,9 @@ impl Plan {
     pub(in crate::sweep) fn groups_of_subcomms(&self, round: usize, work: Work) -> Vec<Group> {
         let mut by_shape = BTreeMap::new();
         let own_group = |(position, subcomm): (usize, &Arc<Subcomm>)| {
-            let common =
-                by_shape.entry(subcomm.shape()).or_insert_with_key(|shape| self.shapes[shape].group(work));
+            let common = by_shape
+                .entry(Shape::of_subcomm(subcomm))
+                .or_insert_with_key(|shape| self.shapes[shape].group(work));
             let mut group = Group { slot: Some(Slot { round, subcomm: position }), ..common.clone()? };
             for Planned { cell, .. } in &mut group.candidates {
                 (cell.split, cell.group) = (subcomm.split, subcomm.group);

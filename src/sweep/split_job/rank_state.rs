@@ -2,19 +2,17 @@
 
 use std::sync::Arc;
 
-use super::subcomms::Subcomm;
-use crate::comm::{Config, Surroundings};
+use collbench_comm::job::Job;
+use collbench_comm::{Config, Surroundings, Tenants};
+use collbench_core::{Error, Result, settings};
+use collbench_run::{StoredTopology, Subcomm};
+use collbench_schedule::Slowdown;
+
 use crate::engine::Native;
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::run::StoredTopology;
-use crate::schedule::Slowdown;
-use crate::settings;
 use crate::sweep::runner::Runner;
 use crate::sweep::tables::Tables;
 use crate::sweep::worker::Workers;
 use crate::sweep::{Fault, Layout, Plan, native_runner, workers};
-use crate::topology::Tenants;
 
 pub struct RankState {
     /// Its sub-communicator's position in the round.
@@ -51,7 +49,7 @@ impl RankState {
             }
             let worker_ranks = Vec::from_iter(parts.iter().map(|(at, part)| (*at, jobs[*at].rank(), part)));
             let (workers, tables) =
-                (workers(plan, layout, &worker_ranks, subcomm.fault(plan)), Arc::<Tables>::default());
+                (workers(plan, layout, &worker_ranks, fault_in(subcomm, plan)), Arc::<Tables>::default());
             for (at, job) in parts {
                 let (subcomm, workers, tables) = (subcomm.clone(), workers.clone(), tables.clone());
                 rank_states[at] =
@@ -64,7 +62,7 @@ impl RankState {
     /// Connects the native engine, if the plan needs it. All ranks of the sub-communicator must call this.
     pub fn connect(&mut self, plan: &Plan, layout: &Layout, config: &Config) {
         if plan.totals.needs_native() {
-            let (config, fault) = (self.config(layout, config), self.subcomm.fault(plan));
+            let (config, fault) = (self.config(layout, config), fault_in(&self.subcomm, plan));
             match native_runner(plan, &self.job, &layout.devices[self.at], &config, &self.tables, fault) {
                 Ok((runner, _)) => self.native = Some(runner),
                 Err(error) => self.fail(error),
@@ -110,9 +108,7 @@ impl RankState {
     }
 }
 
-impl Subcomm {
-    /// Only the job's last rank commits a planted fault.
-    fn fault(&self, plan: &Plan) -> Option<Fault> {
-        plan.request.fault.filter(|_| self.ranks.last() == Some(&(plan.ranks - 1)))
-    }
+/// Only the job's last rank commits a planted fault.
+fn fault_in(subcomm: &Subcomm, plan: &Plan) -> Option<Fault> {
+    plan.request.fault.filter(|_| subcomm.ranks.last() == Some(&(plan.ranks - 1)))
 }

@@ -4,10 +4,11 @@ use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
 
+use collbench_comm::device::Device;
+use collbench_core::{Error, Result};
+
 use super::{Message, WorkerConfig, WorkerRank, receive, send};
-use crate::device::Device;
 use crate::engine::nccl::{Api, Leftovers, Nccl};
-use crate::error::{Error, Result};
 use crate::sweep::runner::{Runner, RunnerResources};
 use crate::sweep::tables::Tables;
 

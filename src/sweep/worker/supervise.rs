@@ -10,14 +10,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use collbench_comm::job::Job;
+use collbench_core::threads::lock;
+use collbench_core::{Error, Result};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{COMMAND, Message, WorkerConfig, receive, send};
 use crate::engine::nccl::{Environment, Leftovers, Library, Options, Shape, Source};
-use crate::error::{Error, Result};
-use crate::job::Job;
-use crate::lock;
 use crate::sweep::Fault;
 use crate::sweep::runner::{Order, Reply};
 use crate::sweep::workload::Workload;

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use crate::event::Direction;
-use crate::lock;
-use crate::run::Used;
+use collbench_core::event::Direction;
+use collbench_core::threads::lock;
+use collbench_run::Used;
 
 /// Proxy steps beyond this many are counted and not kept.
 const MAX_EVENTS: usize = 1 << 21;

@@ -7,10 +7,11 @@ mod plugin;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use collbench_core::event::{KernelStep, Message, Operands, ProxyStep, Trace};
+use collbench_run::Used;
+
 use self::log::{Event, Link, What, with_log};
 use super::{Feature, Version};
-use crate::event::{KernelStep, Message, Operands, ProxyStep, Trace};
-use crate::run::Used;
 
 /// NCCL's threads report a kernel after it has ended. They are given up on after this much silence.
 const PATIENCE: Duration = Duration::from_millis(500);

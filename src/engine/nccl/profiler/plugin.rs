@@ -5,6 +5,9 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
+use collbench_core::event::{Direction, now_ns};
+use collbench_run::Used;
+
 use super::abi::{
     self, Body4, Choice, Collective1, Collective2, Collective3, Descriptor, Handle, Init1, Init4, Plugin,
 };
@@ -13,8 +16,6 @@ use crate::engine::nccl::NODES;
 use crate::engine::nccl::abi::SUCCESS;
 use crate::engine::nccl::library::text;
 use crate::engine::nccl::tuner::{Algorithm, PROTOCOLS};
-use crate::event::{Direction, now_ns};
-use crate::run::Used;
 
 /// NCCL's activation mask, of which a process has one.
 static MASK: AtomicPtr<c_int> = AtomicPtr::new(std::ptr::null_mut());

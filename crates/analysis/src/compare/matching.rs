@@ -1,0 +1,183 @@
+//! Pairs the cells of two runs by their axes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::rc::Rc;
+
+use collbench_core::{Error, Result};
+use collbench_run::{Cell, Engine, Row, Run, Split, Status, Timing};
+
+use super::groups::{Groups, Match, Places};
+
+/// A cell's axes, with those that matching passes over left empty. Cells that share it differ only in size.
+pub type Series = Rc<[String]>;
+
+pub struct Matched<'a> {
+    /// The version taken from each run, if they were chosen.
+    pub versions: Option<[String; 2]>,
+    /// Series by series, with sizes rising.
+    pub pairs: Vec<Pair<'a>>,
+    /// The axes that have more than one value.
+    pub varied: Vec<&'static str>,
+    /// Each axis on which the runs share no value, with their values.
+    pub disjoint_axes: Vec<String>,
+}
+
+/// One combination of the axes, in both runs.
+pub struct Pair<'a> {
+    pub series: Series,
+    pub bytes: u64,
+    pub first: Side<'a>,
+    pub second: Side<'a>,
+    /// Whether its groups ran on different hosts, and are paired by their ranks in time.
+    pub is_ranked: bool,
+}
+
+/// A cell's rows in one run: none, one, or several repeats.
+#[derive(Clone, Default)]
+pub struct Side<'a> {
+    pub rows: Vec<&'a Row>,
+}
+
+impl Side<'_> {
+    /// The worst of the repeats.
+    pub fn fault(&self) -> Option<&Row> {
+        self.rows.iter().copied().find(|row| !matches!(row.status, Status::Ok | Status::Skipped))
+    }
+
+    pub fn is_ok(&self) -> bool {
+        self.fault().is_none() && self.rows.iter().any(|row| row.status == Status::Ok)
+    }
+
+    pub fn timings(&self) -> impl Iterator<Item = Timing> {
+        self.rows.iter().filter_map(|row| row.timing)
+    }
+
+    /// The median of the repeats, if they are all sound.
+    pub fn time_us(&self) -> Option<f64> {
+        let mut times_us = Vec::from_iter(self.timings().map(|timing| timing.median_us));
+        times_us.sort_by(f64::total_cmp);
+        let is_sound = self.is_ok() && times_us.first().is_some_and(|&least| least > 0.0);
+        is_sound.then(|| f64::midpoint(times_us[(times_us.len() - 1) / 2], times_us[times_us.len() / 2]))
+    }
+}
+
+pub fn match_cells<'a>(
+    first: &'a Run,
+    second: Option<&'a Run>,
+    versions: Option<&[String; 2]>,
+) -> Result<Matched<'a>> {
+    let runs = [first, second.unwrap_or(first)];
+    let known = runs.map(versions_in);
+    let chosen = choose_versions(runs, &known, versions, second.is_none())?;
+    let keeps_version = chosen.is_none() && known[0].len() > 1;
+    let rows = [0, 1].map(|side| {
+        let version = chosen.map(|chosen| chosen[side]);
+        let is_wanted = |row: &&Row| match (version, row.cell.engine) {
+            (Some(_), Engine::Nccl) => row.cell.nccl_version.as_deref() == version,
+            // Within one run, other rows would be compared with themselves.
+            _ => second.is_some(),
+        };
+        Vec::from_iter(runs[side].rows.iter().filter(is_wanted))
+    });
+    let places = Places::new(&rows);
+    let mut table: BTreeMap<Vec<String>, BTreeMap<u64, [Groups; 2]>> = BTreeMap::new();
+    for (side, rows) in rows.into_iter().enumerate() {
+        for row in rows {
+            let place = places.of(side, row);
+            let sizes = table.entry(series(&row.cell, place.0, keeps_version)).or_default();
+            sizes.entry(row.cell.bytes).or_default()[side].entry(place).or_default().rows.push(row);
+        }
+    }
+    let mut pairs = Vec::new();
+    for (axes, sizes) in table {
+        let mut by_group: BTreeMap<String, Vec<Pair>> = BTreeMap::new();
+        for (bytes, groups) in sizes {
+            for Match { name, is_ranked, sides: [first, second] } in places.pair(groups) {
+                let group = by_group.entry(name.clone()).or_default();
+                let series = group.first().map_or_else(|| of_group(&axes, &name), |pair| pair.series.clone());
+                group.push(Pair { series, bytes, first, second, is_ranked });
+            }
+        }
+        pairs.extend(by_group.into_values().flatten());
+    }
+    let (varied, disjoint_axes) = survey(&pairs);
+    Ok(Matched { versions: chosen.map(|both| both.map(String::from)), pairs, varied, disjoint_axes })
+}
+
+/// It leaves the group empty.
+fn series(cell: &Cell, split: Split, keeps_version: bool) -> Vec<String> {
+    let value = |(axis, value)| match axis {
+        "split" => split.to_string(),
+        "bytes" | "group" => String::new(),
+        "nccl_version" if !keeps_version => String::new(),
+        _ => value,
+    };
+    Cell::AXES.into_iter().zip(cell.axes()).map(value).collect()
+}
+
+fn of_group(axes: &[String], group: &str) -> Series {
+    let axes = Cell::AXES.into_iter().zip(axes);
+    axes.map(|(axis, value)| if axis == "group" { group } else { value }.to_owned()).collect()
+}
+
+/// The oldest first.
+fn versions_in(run: &Run) -> Vec<&str> {
+    let versions = BTreeSet::from_iter(run.rows.iter().filter_map(|row| row.cell.nccl_version.as_deref()));
+    let mut versions = Vec::from_iter(versions);
+    versions.sort_by_key(|version| {
+        Vec::from_iter(
+            version.split(|c: char| !c.is_ascii_digit()).filter_map(|part| part.parse::<u64>().ok()),
+        )
+    });
+    versions
+}
+
+/// The version to take from each run. `None` takes all rows.
+fn choose_versions<'a>(
+    runs: [&Run; 2],
+    known: &[Vec<&'a str>; 2],
+    asked: Option<&'a [String; 2]>,
+    is_one_run: bool,
+) -> Result<Option<[&'a str; 2]>> {
+    let refuse = |side: usize, advice: &str| {
+        let held = if known[side].is_empty() { "none".into() } else { known[side].join(", ") };
+        Err(Error::invalid(runs[side].name(), format!("{advice}. Its NCCL versions: {held}")))
+    };
+    if let Some(asked) = asked {
+        return match (0..2).find(|&side| !known[side].contains(&asked[side].as_str())) {
+            Some(side) => refuse(side, &format!("it has no rows of version {}", asked[side])),
+            None => Ok(Some([&asked[0], &asked[1]])),
+        };
+    }
+    match (&known[0][..], known.iter().position(|versions| versions.len() > 1)) {
+        (&[old, new], _) if is_one_run => Ok(Some([old, new])),
+        (_, None) if is_one_run => refuse(0, "name a second run, or one run with two NCCL versions"),
+        (_, Some(side)) if is_one_run || known[0] != known[1] => {
+            refuse(side, "say what to compare with --versions OLD,NEW")
+        }
+        _ => Ok(None),
+    }
+}
+
+/// The axes that vary, and a description of those on which the runs have nothing in common.
+fn survey(pairs: &[Pair]) -> (Vec<&'static str>, Vec<String>) {
+    let (mut varied, mut disjoint) = (Vec::new(), Vec::new());
+    let all_series: Vec<&[Pair]> = pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).collect();
+    for (index, axis) in Cell::AXES.into_iter().enumerate() {
+        let values = |has: fn(&Pair) -> bool| -> BTreeSet<&str> {
+            all_series
+                .iter()
+                .filter(|pairs| pairs.iter().any(has))
+                .map(|pairs| pairs[0].series[index].as_str())
+                .collect()
+        };
+        let (first, second) =
+            (values(|pair| !pair.first.rows.is_empty()), values(|pair| !pair.second.rows.is_empty()));
+        varied.extend((first.union(&second).count() > 1).then_some(axis));
+        if first.is_disjoint(&second) && !first.is_empty() && !second.is_empty() {
+            let [first, second] = [first, second].map(|values| Vec::from_iter(values).join(", "));
+            disjoint.push(format!("{axis} ({first} against {second})"));
+        }
+    }
+    (varied, disjoint)
+}

@@ -1,0 +1,275 @@
+//! The real differences between two runs. `docs/compare.md` gives the method.
+
+mod context;
+mod groups;
+mod matching;
+mod noise;
+mod outcomes;
+mod pools;
+mod search;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_core::Result;
+use collbench_core::collective::Backend;
+use collbench_core::collective::names::counted;
+use collbench_run::{Cell, Run, Split};
+use serde::Serialize;
+
+use super::wording::{hosts, phrase, size_range};
+pub use context::Difference;
+use matching::{Matched, Pair};
+use noise::Reading;
+pub use outcomes::Event;
+use search::Found;
+
+/// Smaller differences are not shown, unless the gate is stricter.
+const SHOWN_FROM_PERCENT: f64 = 5.0;
+
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    /// The values of `nccl_version` to take from the first run and from the second.
+    pub versions: Option<[String; 2]>,
+    pub fail_above_percent: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    pub first: String,
+    pub second: String,
+    /// The NCCL version that was taken from each, if they were chosen.
+    pub versions: Option<[String; 2]>,
+    /// Cells with a time in both runs.
+    pub shared_cells: usize,
+    /// Cells with a time in the second run only.
+    pub new_cells: usize,
+    pub threshold_percent: f64,
+    /// The geometric mean of all shared cells' changes, real or not.
+    pub overall_percent: Option<f64>,
+    /// How much the median cell would have to change to be reported by itself.
+    pub resolution_percent: Option<f64>,
+    /// Cells that changed by more than the threshold, but within the noise.
+    pub undecided_cells: usize,
+    /// Both with the largest change first.
+    pub slower: Vec<Change>,
+    pub faster: Vec<Change>,
+    /// Cells whose slowest or fastest repeat is far slower than before.
+    pub slower_repeats: Vec<Event>,
+    /// Cells that were `ok` and no longer are.
+    pub lost: Vec<Event>,
+    /// Cells that went wrong in the second run, and were not `ok` in the first.
+    pub faults: Vec<Event>,
+    /// What should be among the rows of either run and is not, and rows that cannot be compared.
+    pub left_out: Vec<String>,
+    pub used_changes: Vec<Event>,
+    /// In hosts, devices, versions and settings.
+    pub differences: Vec<Difference>,
+    /// What the comparison cannot see.
+    pub notes: Vec<String>,
+    /// Why the gate fails. Empty if it passes, or if there is none.
+    pub failures: Vec<String>,
+}
+
+/// Cells at neighbouring sizes.
+#[derive(Debug, Serialize)]
+pub struct Span {
+    /// Of `axes`, those that tell these cells from the others.
+    pub what: String,
+    /// The axes on which the cells agree.
+    pub axes: BTreeMap<&'static str, String>,
+    pub min_bytes: u64,
+    pub max_bytes: u64,
+    pub cells: usize,
+}
+
+/// Cells whose time changed together. Times are geometric means.
+#[derive(Debug, Serialize)]
+pub struct Change {
+    #[serde(flatten)]
+    pub span: Span,
+    pub first_us: f64,
+    pub second_us: f64,
+    pub change_percent: f64,
+    pub fails_gate: bool,
+}
+
+/// Without a second run, the two NCCL versions of the first are compared.
+pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<Comparison> {
+    let matched = matching::match_cells(first, second, options.versions.as_ref())?;
+    let threshold_percent = options.fail_above_percent.unwrap_or(f64::INFINITY).min(SHOWN_FROM_PERCENT);
+    let readings = noise::readings(&matched.pairs);
+    let limit = options.fail_above_percent.map(|percent| percent / 100.0);
+    let outcome = search::search(&readings, threshold_percent / 100.0, limit);
+    let mut changes: Vec<Change> =
+        outcome.found.iter().map(|found| change(found, &readings, &matched)).collect();
+    changes.sort_by(|a, b| b.change_percent.abs().total_cmp(&a.change_percent.abs()));
+    let (slower, faster) = changes.into_iter().partition(|change| change.change_percent > 0.0);
+    let total: f64 = readings.iter().map(|reading| reading.log_ratio).sum();
+    let new_cells = matched.pairs.iter().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count();
+    let mut comparison = Comparison {
+        first: first.name(),
+        second: second.unwrap_or(first).name(),
+        versions: matched.versions.clone(),
+        shared_cells: readings.len(),
+        new_cells,
+        threshold_percent,
+        overall_percent: (!readings.is_empty()).then(|| percent(total / readings.len() as f64)),
+        resolution_percent: outcome.resolution.map(|least| percent(least).max(threshold_percent)),
+        undecided_cells: outcome.undecided,
+        slower,
+        faster,
+        slower_repeats: outcomes::slower_repeats(&matched, limit.unwrap_or(threshold_percent / 100.0)),
+        lost: outcomes::lost(&matched),
+        faults: outcomes::faults(&matched),
+        left_out: left_out(first, second, &matched, new_cells),
+        used_changes: outcomes::used_changes(&matched),
+        differences: second.map(|second| context::differences(first, second)).unwrap_or_default(),
+        notes: notes(&matched, &readings),
+        failures: Vec::new(),
+    };
+    if let Some(limit) = options.fail_above_percent {
+        comparison.failures = comparison.gate(limit);
+        let near =
+            comparison.slower.iter().filter(|change| change.change_percent >= limit && !change.fails_gate);
+        let near: usize = near.map(|change| change.span.cells).sum();
+        let note = format!("{} reached the limit, but by less than the noise.", counted(near, "cell"));
+        comparison.notes.extend((near > 0).then_some(note));
+    }
+    Ok(comparison)
+}
+
+impl Comparison {
+    /// The whole in a few sentences, with what the noise leaves open.
+    pub fn summary(&self) -> String {
+        let (Some(overall), Some(resolution)) = (self.overall_percent, self.resolution_percent) else {
+            return "No cell has a time in both runs.".into();
+        };
+        let cells = |changes: &[Change]| changes.iter().map(|change| change.span.cells).sum::<usize>();
+        let mut text = format!(
+            "Of {} in both runs, {} slower and {} faster by {}% or more and beyond the noise. The mean time \
+             changed by {overall:+.1}%. A typical cell must change by {resolution:.0}% to show by itself.",
+            counted(self.shared_cells, "cell"),
+            cells(&self.slower),
+            cells(&self.faster),
+            self.threshold_percent
+        );
+        if self.undecided_cells > 0 {
+            text += &format!(" {} more changed, but within the noise.", self.undecided_cells);
+        }
+        if self.new_cells > 0 {
+            text += &format!(" The second run adds {}.", counted(self.new_cells, "cell"));
+        }
+        text
+    }
+
+    fn gate(&self, limit_percent: f64) -> Vec<String> {
+        let too_slow = self.slower.iter().filter(|change| change.fails_gate);
+        let too_slow: usize = too_slow.map(|change| change.span.cells).sum();
+        let [lost, faults]: [usize; 2] =
+            [&self.lost, &self.faults].map(|events| events.iter().map(|event| event.span.cells).sum());
+        let reasons = [
+            (too_slow > 0)
+                .then(|| format!("{} slower by {limit_percent}% or more", counted(too_slow, "cell"))),
+            (too_slow == 0 && !self.slower_repeats.is_empty()).then(|| "some repeats are far slower".into()),
+            (lost > 0).then(|| format!("{} lost", counted(lost, "cell"))),
+            (faults > 0).then(|| format!("{} went wrong", counted(faults, "cell"))),
+            (!self.left_out.is_empty()).then(|| "some results are left out".into()),
+            (self.shared_cells == 0).then(|| "no cell has a time in both runs".into()),
+        ];
+        reasons.into_iter().flatten().collect()
+    }
+}
+
+impl Span {
+    /// There must be a pair.
+    fn of(pairs: &[&Pair], matched: &Matched) -> Self {
+        let agree = |index: &usize| pairs.iter().all(|pair| pair.series[*index] == pairs[0].series[*index]);
+        let common =
+            (0..Cell::AXES.len()).filter(agree).map(|index| (Cell::AXES[index], &*pairs[0].series[index]));
+        let common: Vec<(&str, &str)> = common.filter(|(_, value)| !value.is_empty()).collect();
+        let sizes = || pairs.iter().map(|pair| pair.bytes);
+        let telling =
+            common.iter().copied().filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis));
+        let rows = pairs.iter().filter_map(|pair| pair.second.rows.first().or(pair.first.rows.first()));
+        let places = BTreeSet::from_iter(rows.map(|row| &row.location.nodes));
+        let is_split =
+            common.iter().any(|&(axis, value)| axis == "split" && value != Split::None.to_string());
+        let place = places.first().filter(|nodes| is_split && places.len() == 1 && !nodes.is_empty());
+        let place = place.map_or(String::new(), |nodes| format!(" ({})", hosts(nodes)));
+        Self {
+            what: phrase(telling) + &place,
+            axes: common.into_iter().map(|(axis, value)| (axis, value.to_owned())).collect(),
+            min_bytes: sizes().min().unwrap_or_default(),
+            max_bytes: sizes().max().unwrap_or_default(),
+            cells: pairs.len(),
+        }
+    }
+}
+
+fn change(found: &Found, readings: &[Reading], matched: &Matched) -> Change {
+    let pairs: Vec<&Pair> = found.members.iter().map(|&index| readings[index].pair).collect();
+    Change {
+        span: Span::of(&pairs, matched),
+        first_us: found.first_us,
+        second_us: found.first_us * found.log_ratio.exp(),
+        change_percent: percent(found.log_ratio),
+        fails_gate: found.is_over_limit,
+    }
+}
+
+/// What the first run lacks matters only if it leaves cells of the second with nothing to stand against.
+fn left_out(first: &Run, second: Option<&Run>, matched: &Matched, new_cells: usize) -> Vec<String> {
+    let runs = [Some(first).filter(|_| second.is_none() || new_cells > 0), second];
+    let missing = runs.into_iter().flatten().flat_map(|run| run.missing.iter().cloned());
+    let untimed = outcomes::untimed(matched).into_iter().map(|Event { span, outcome, .. }| {
+        format!("{}, {}: {outcome}", span.what, size_range(span.min_bytes, span.max_bytes))
+    });
+    let added = outcomes::unjudged_hosts(matched);
+    let added = (!added.is_empty()).then(|| {
+        format!("{}: only in the second run, and the first has no like test to judge by", hosts(&added))
+    });
+    missing.chain(untimed).chain(added).collect()
+}
+
+fn percent(log_ratio: f64) -> f64 {
+    (log_ratio.exp_m1() * 1e5).round() / 1e3
+}
+
+fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
+    let number = |test: fn(&Reading) -> bool| readings.iter().filter(|reading| test(reading)).count();
+    let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", counted(number, "cell")));
+    let notes = [
+        about(
+            number(|reading| !reading.has_intervals),
+            "came without an interval, so the noise is taken to be at least what is usual in logs.",
+        ),
+        about(
+            number(|reading| reading.launch_slack > 0.0),
+            &format!(
+                "used eager launches on a shared GPU, whose cost differs from process to process. Up to {} us for \
+                 each rank is put down to that. Use --launch graph to see less.",
+                noise::LAUNCH_SLACK_US
+            ),
+        ),
+        about(
+            number(|reading| reading.pair.second.rows[0].cell.backend == Backend::Cpu),
+            "ran on the CPU, where other load on the host during one run looks like a real change.",
+        ),
+        about(
+            number(|reading| reading.pair.second.rows.iter().all(|row| row.wrong.is_none())),
+            "had no check of the result in the second run.",
+        ),
+        about(
+            number(|reading| reading.pair.is_ranked),
+            "ran on other hosts than before. Their groups are ranked by time, and the slowest stands against the slowest.",
+        ),
+        matched
+            .disjoint_axes
+            .first()
+            .map(|_| format!("The runs have no value in common for: {}.", matched.disjoint_axes.join("; "))),
+    ];
+    notes.into_iter().flatten().collect()
+}
+
+#[cfg(test)]
+mod tests;

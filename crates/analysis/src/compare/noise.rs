@@ -1,0 +1,254 @@
+//! How far two runs' times lie apart when nothing has changed. Deviations are of the logarithm of a time, so
+//! 0.01 is 1%.
+//!
+//! No figure here grows when a row of the second run becomes slower. Otherwise a loss could pass as its own noise.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+
+use collbench_core::collective::Placement;
+use collbench_run::{Cell, Launch, Timing};
+
+use super::matching::{Pair, Side};
+
+/// The chance that noise alone is reported, in either direction, anywhere in a comparison.
+const FALSE_ALARM_RATE: f64 = 0.05;
+/// No interval shows how processes differ. That is this much time, as a share of the cell's within these bounds.
+const LEAST_DEVIATION_US: f64 = 0.5;
+const LEAST_DEVIATION: (f64, f64) = (0.01, 0.03);
+/// However noisy a cell is, a change of several times this is real.
+const MOST_DEVIATION: f64 = 0.12;
+/// A log's time is the mean of a few calls, which one late call moves. These are the deviation of a small size, and
+/// how far all small sizes may drift together.
+const LOG_DEVIATION: f64 = 0.065;
+const LOG_DRIFT: f64 = 0.02;
+/// Between these sizes they fall to `LOG_LARGE_SHARE` of that, as bandwidth takes over from latency.
+const LOG_SIZES: (f64, f64) = ((2u64 << 20) as f64, (1u64 << 30) as f64);
+const LOG_LARGE_SHARE: f64 = 0.2;
+/// A test's first size also pays for warming up.
+const LOG_FIRST_SIZE_FACTOR: f64 = 1.5;
+/// Healthy logs differ by less than this, but for their first size, plus so many times the first run's roughness.
+const LOG_MOST_CHANGE: f64 = 0.2;
+const LOG_ROUGHNESSES: f64 = 2.5;
+/// Scatter is estimated from at least this many sizes, and in bands of twice as many.
+const LEAST_SIZES: usize = 12;
+const MOST_BANDS: usize = 6;
+/// By how much the cost of an eager launch on a shared GPU differs between processes, for each rank.
+pub const LAUNCH_SLACK_US: f64 = 0.5;
+
+/// A cell with a time in both runs.
+pub struct Reading<'a> {
+    pub pair: &'a Pair<'a>,
+    pub first_us: f64,
+    pub log_ratio: f64,
+    pub has_intervals: bool,
+    is_first_size: bool,
+    /// The most of `log_ratio` that counts.
+    most_evidence: f64,
+    /// What the intervals give, or else what is usual in a log.
+    pub deviation: f64,
+    /// A change that it may share with its neighbours, so that averaging does not lessen it.
+    pub drift: f64,
+    /// The parts of `log_ratio` that launching, and the spread of the first run's repeats, may explain.
+    pub launch_slack: f64,
+    pub repeat_slack: f64,
+}
+
+/// One size of a series, or of a pool of series.
+pub struct Sample {
+    pub bytes: u64,
+    pub first_us: f64,
+    pub log_ratio: f64,
+}
+
+/// The noise that the runs themselves show, in bands of time, since short operations vary more.
+pub struct Scatter(Vec<Band>);
+
+struct Band {
+    up_to_us: f64,
+    deviation: f64,
+    /// The deviation that the first run's curves show by themselves.
+    roughness: f64,
+    sizes: usize,
+}
+
+/// Those of the pairs that have a time in both runs.
+pub fn readings<'a>(pairs: &'a [Pair<'a>]) -> Vec<Reading<'a>> {
+    let of_series = |series: &'a [Pair<'a>]| {
+        series
+            .iter()
+            .enumerate()
+            .filter_map(|(index, pair)| Reading::of(pair, index == 0 && series.len() > 1))
+    };
+    let mut readings =
+        Vec::from_iter(pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series));
+    discount_warming_up(&mut readings);
+    readings
+}
+
+/// Warming up can slow a log's small first size by any amount. So it counts only as far as the next size or the other
+/// placement is slower too.
+fn discount_warming_up(readings: &mut [Reading]) {
+    let cell = |at: usize| &readings[at].pair.second.rows[0].cell;
+    let is_exposed = |it: &Reading| it.is_first_size && !it.has_intervals && log_share(it.pair.bytes) == 1.0;
+    let firsts = Vec::from_iter((0..readings.len()).filter(|&at| is_exposed(&readings[at])));
+    let by_axes = HashMap::<_, _>::from_iter(firsts.iter().map(|&at| (cell(at).axes(), at)));
+    let most_evidence = |&at: &usize| {
+        let placement = if cell(at).placement == Placement::In { Placement::Out } else { Placement::In };
+        let other =
+            by_axes.get(&Cell { placement, ..cell(at).clone() }.axes()).map(|&other| &readings[other]);
+        let next =
+            readings.get(at + 1).filter(|next| Rc::ptr_eq(&next.pair.series, &readings[at].pair.series));
+        (at, other.into_iter().chain(next).map(|it| it.log_ratio).fold(0.0, f64::max))
+    };
+    for (at, most) in Vec::from_iter(firsts.iter().map(most_evidence)) {
+        readings[at].most_evidence = most;
+    }
+}
+
+impl<'a> Reading<'a> {
+    fn of(pair: &'a Pair<'a>, is_first_size: bool) -> Option<Self> {
+        let (first_us, second_us) = (pair.first.time_us()?, pair.second.time_us()?);
+        let row = pair.second.rows[0];
+        let launches_vary = row.shared_gpu && row.cell.launch == Launch::Eager;
+        let slack_us = if launches_vary { LAUNCH_SLACK_US * f64::from(row.cell.ranks) } else { 0.0 };
+        let stated = stated_deviation(pair);
+        let log_share = if stated.is_some() { 0.0 } else { log_share(pair.bytes) };
+        let repeats = pair.first.rows.len().min(pair.second.rows.len()) as f64;
+        let usual = LOG_DEVIATION * log_share * if is_first_size { LOG_FIRST_SIZE_FACTOR } else { 1.0 };
+        let least = (LEAST_DEVIATION_US / first_us).clamp(LEAST_DEVIATION.0, LEAST_DEVIATION.1);
+        Some(Self {
+            pair,
+            first_us,
+            log_ratio: (second_us / first_us).ln(),
+            has_intervals: stated.is_some(),
+            is_first_size,
+            most_evidence: f64::INFINITY,
+            deviation: (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION),
+            drift: LOG_DRIFT * log_share,
+            launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
+            repeat_slack: spread(&pair.first, first_us),
+        })
+    }
+
+    pub fn slack(&self) -> f64 {
+        self.launch_slack + self.repeat_slack
+    }
+
+    /// The part of the change that the slack cannot explain.
+    pub fn evidence(&self) -> f64 {
+        (self.log_ratio - self.log_ratio.clamp(-self.slack(), self.slack())).min(self.most_evidence)
+    }
+}
+
+/// The deviation of one repeat's change, if both runs have intervals.
+fn stated_deviation(pair: &Pair) -> Option<f64> {
+    let deviation = |timing: Timing| {
+        let (low_us, high_us) =
+            timing.interval_us().filter(|&(low_us, high_us)| low_us > 0.0 && high_us.is_finite())?;
+        Some((high_us / low_us).ln() / (2.0 * 1.96))
+    };
+    let variance = |deviations: Option<Vec<f64>>| {
+        deviations.map(|all| all.iter().map(|each| each * each).sum::<f64>() / all.len() as f64)
+    };
+    let first = variance(pair.first.timings().map(deviation).collect())?;
+    // A sweep's row whose time has been edited beyond its interval is not a log's.
+    let or_edited = |timing: Timing| deviation(timing).or((timing.samples > 0).then_some(0.0));
+    let second = variance(pair.second.timings().map(or_edited).collect())?;
+    // Which group's interval a ranked pair has depends on the second run's times.
+    Some((first + if pair.is_ranked { first } else { second }).sqrt())
+}
+
+fn log_share(bytes: u64) -> f64 {
+    let progress = (bytes as f64 / LOG_SIZES.0).ln() / (LOG_SIZES.1 / LOG_SIZES.0).ln();
+    1.0 - (1.0 - LOG_LARGE_SHARE) * progress.clamp(0.0, 1.0)
+}
+
+/// How far the repeats lie from their median, but for a few that lie much further than the rest.
+fn spread(side: &Side, median_us: f64) -> f64 {
+    let mut distances =
+        Vec::from_iter(side.timings().map(|timing| (timing.median_us / median_us).ln().abs()));
+    distances.sort_by(f64::total_cmp);
+    distances[distances.len() / 2]
+}
+
+impl Scatter {
+    /// Takes sequences by rising size. Noise shows in two ways: the first run's times depart from the line between their
+    /// neighbours, and the second run is faster here and there. A change of protocol also does the first, and a real
+    /// gain the second, so the lesser counts.
+    pub fn of(sequences: &[Vec<Sample>]) -> Self {
+        let mut sizes = Vec::new();
+        for three in sequences.iter().flat_map(|sequence| sequence.windows(3)) {
+            let [below, size, above] = three else { continue };
+            let share = (size.bytes - below.bytes) as f64 / (above.bytes - below.bytes) as f64;
+            let parts = [(1.0 - share) * below.first_us, share * above.first_us];
+            let line_us = parts[0] + parts[1];
+            // The neighbours' noise is in it too, and a change has the noise of two runs.
+            let runs = 1.0 + (parts[0].hypot(parts[1]) / line_us).powi(2);
+            let bend = (size.first_us / line_us).ln().powi(2) * 2.0 / runs;
+            // Banded by its own time, a size that was fast by chance would join others that then all look slower.
+            sizes.push((line_us, bend, size.log_ratio.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2)));
+        }
+        if sizes.len() < LEAST_SIZES {
+            return Self(Vec::new());
+        }
+        sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
+        let bands = (sizes.len() / (2 * LEAST_SIZES)).clamp(1, MOST_BANDS);
+        let band = |sizes: &[(f64, f64, f64)]| {
+            let bends = trimmed_variance(sizes.iter().map(|size| size.1).collect());
+            // Half of all noise is a gain.
+            let gains = 2.0 * sizes.iter().map(|size| size.2).sum::<f64>() / sizes.len() as f64;
+            Band {
+                up_to_us: sizes[sizes.len() - 1].0,
+                deviation: bends.min(gains).sqrt(),
+                roughness: bends.sqrt(),
+                sizes: sizes.len(),
+            }
+        };
+        Self(sizes.chunks(sizes.len().div_ceil(bands)).map(band).collect())
+    }
+
+    /// The deviation at a time, or 0 if the runs are too small to show it.
+    pub fn at(&self, time_us: f64) -> f64 {
+        self.band(time_us).map_or(0.0, |band| band.deviation.min(MOST_DEVIATION))
+    }
+
+    /// The same, widened for having been estimated from few sizes.
+    pub fn cautious(&self, time_us: f64, critical: f64) -> f64 {
+        let widened = |band: &Band| band.deviation * student_factor(band.sizes, critical);
+        self.band(time_us).map_or(0.0, widened).min(MOST_DEVIATION)
+    }
+
+    /// A change that is real whatever is usual in logs, since the first run is too smooth for such noise.
+    pub fn surely_real(&self, reading: &Reading) -> f64 {
+        let band = self.band(reading.first_us).filter(|_| !reading.has_intervals && !reading.is_first_size);
+        band.map_or(f64::INFINITY, |band| LOG_MOST_CHANGE + LOG_ROUGHNESSES * band.roughness)
+    }
+
+    fn band(&self, time_us: f64) -> Option<&Band> {
+        self.0.iter().find(|band| time_us <= band.up_to_us).or(self.0.last())
+    }
+}
+
+/// The largest fifth of the squares may be real steps, and is left out.
+fn trimmed_variance(mut squares: Vec<f64>) -> f64 {
+    /// The mean square of the smallest four fifths of a standard normal variable.
+    const KEPT_SHARE: f64 = 0.4377;
+    squares.sort_by(f64::total_cmp);
+    squares.truncate(squares.len() * 4 / 5);
+    squares.iter().sum::<f64>() / squares.len() as f64 / KEPT_SHARE
+}
+
+/// How much wider Student's distribution is than the normal one, for a deviation from so few sizes.
+fn student_factor(sizes: usize, critical: f64) -> f64 {
+    // Trimming, or taking only the gains, leaves about half the degrees of freedom.
+    let freedom = sizes as f64 / 2.0;
+    (freedom * (critical.powi(2) * (freedom - 1.5) / (freedom - 1.0).powi(2)).exp_m1()).sqrt() / critical
+}
+
+/// How many deviations a change must exceed, so that among `tests` all noise stays below (Bonferroni).
+pub fn critical_value(tests: usize) -> f64 {
+    // Both tails beyond z hold less than 2 φ(z) / z.
+    let scale = tests.max(1) as f64 * (2.0 / std::f64::consts::PI).sqrt() / FALSE_ALARM_RATE;
+    (0..20).fold(2.0, |z: f64, _| (2.0 * (scale / z).ln()).sqrt())
+}

@@ -1,0 +1,94 @@
+//! What a run leaves open: whatever was neither named as bad, nor measured and found good.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_core::collective::names::counted;
+use collbench_run::Run;
+
+use super::Finding;
+use super::faults::FaultyCell;
+use super::node_list::NodeList;
+use super::scores::{Health, Score, Table};
+use super::words::{self, listed};
+
+/// Times that would not show a group at this share of the median clear nothing.
+const MIN_VISIBLE_SHARE: f64 = 0.25;
+
+/// A sentence for each gap.
+pub fn gaps(
+    run: &Run,
+    tables: &[Table],
+    findings: &[Finding],
+    faults: &[FaultyCell],
+    node_list: &NodeList,
+) -> Vec<String> {
+    let mut gaps = run.missing.clone();
+    let named = BTreeSet::from_iter(findings.iter().filter_map(Finding::bad_node));
+    let nodes =
+        BTreeSet::from_iter(node_list.nodes.iter().map(String::as_str).filter(|it| !named.contains(it)));
+    // The only group of its kind has no like in any run, so its nodes are judged by their other groups.
+    let is_alone = |table: &&Table| matches!(&table.scores[..], [only] if only.busbw_gb_s.is_some());
+    gaps.extend(
+        tables.iter().filter(|table| !is_alone(table)).flat_map(|table| unjudged_nodes(table, &nodes)),
+    );
+    gaps.extend(tables.iter().filter_map(too_noisy));
+
+    let accounted =
+        BTreeSet::from_iter(tables.iter().flat_map(|it| &it.faults.shared).map(|row| row.cell.number));
+    let is_open = |it: &&FaultyCell| {
+        !accounted.contains(&it.cell) && it.hosts.iter().all(|node| !named.contains(node.as_str()))
+    };
+    let open = faults.iter().filter(is_open).count();
+    if open > 0 && !tables.is_empty() {
+        gaps.push(format!("No node is known to be the cause of {} that went wrong", counted(open, "cell")));
+    }
+    gaps
+}
+
+fn too_noisy(table: &Table) -> Option<String> {
+    let percent = 100.0 * table.slow_below.filter(|&share| share < MIN_VISIBLE_SHARE)?;
+    Some(format!(
+        "every node under `--split {}`: the times are so unsteady that only a group below {percent:.0}% of the median \
+         would show. Measure again, with a longer --cell-time",
+        table.split
+    ))
+}
+
+/// Those of `nodes` that are in no good group of the table, by cause.
+fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
+    let mut groups_of = BTreeMap::<&str, Vec<&Score>>::new();
+    for score in &table.scores {
+        score.location.nodes.iter().for_each(|node| groups_of.entry(node).or_default().push(score));
+    }
+    let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
+    for &node in nodes {
+        let groups = groups_of.get(node).map_or(&[][..], Vec::as_slice);
+        if !groups.iter().any(|group| group.is_good()) || is_always_bad(groups) {
+            by_cause.entry(cause(groups)).or_default().push(node);
+        }
+    }
+    let sentence = |(cause, nodes): (String, Vec<&str>)| {
+        format!("{} under `--split {}`: {cause}", listed(&nodes), table.split)
+    };
+    by_cause.into_iter().map(sentence).collect()
+}
+
+/// One group may be a little slow by chance, but not each of several.
+fn is_always_bad(groups: &[&Score]) -> bool {
+    groups.len() > 1 && groups.iter().all(|group| group.is_bad())
+}
+
+/// Why none of a node's groups clears it.
+fn cause(groups: &[&Score]) -> String {
+    let Some(kindest) =
+        groups.iter().min_by_key(|it| (it.health == Health::Grave, it.health == Health::Unknown))
+    else {
+        return "never in a group".into();
+    };
+    match (kindest.health, kindest.lacks) {
+        _ if kindest.health == Health::Grave || is_always_bad(groups) => "only in groups that were bad, perhaps through other nodes".into(),
+        (_, Some(scope)) => format!("no time{}", words::scope(scope)),
+        (Health::Unknown, None) => "no time that a like group has too".into(),
+        _ => "far slower than the others, but too unsteady to be sure. Measure again, with a longer --cell-time".into(),
+    }
+}

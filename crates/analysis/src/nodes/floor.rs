@@ -1,0 +1,295 @@
+//! `--min-busbw`: a gate that a run passes only if it is whole, has no fault, and every group reaches its floor.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::str::FromStr;
+
+use collbench_core::collective::names::counted;
+use collbench_core::collective::{Collective, Placement, size};
+use collbench_core::{Error, Result};
+use collbench_run::{Cell, Engine, Row, Run, Split};
+use serde::Serialize;
+
+use super::faults::{self, FaultyCell};
+use super::node_list::NodeList;
+use super::scores;
+use super::words::{self, listed};
+use crate::wording::phrase;
+
+/// A test has collapsed if its largest size has less than this share of its best bandwidth.
+const COLLAPSE_SHARE: f64 = 0.75;
+/// So has one that reaches the floor, and then has less than this share of it at a larger size in every placement.
+const DIP_SHARE: f64 = 0.5;
+/// The axes that tell a group's tests of one collective apart. Each test must reach the floor with some setting.
+const TEST_AXES: [&str; 6] = ["dtype", "op", "root", "aggregate", "launch", "buffers"];
+
+/// `40`, or `pairs=40` for one split.
+#[derive(Clone, Copy, Debug)]
+pub struct Floor {
+    pub split: Option<Split>,
+    gb_s: f64,
+}
+
+/// A reason for which a run fails the gate.
+#[derive(Debug, Serialize)]
+#[serde(tag = "kind", rename_all = "lowercase")]
+pub enum Shortfall {
+    /// What was left out, or could not be held against a floor.
+    Missing {
+        message: String,
+    },
+    Slow(Best),
+    Faulty(FaultyCell),
+}
+
+/// A group's best cell of a collective.
+#[derive(Debug, Serialize)]
+pub struct Best {
+    pub floor_gb_s: f64,
+    pub split: Split,
+    pub engine: Engine,
+    pub nccl_version: Option<String>,
+    pub collective: Collective,
+    pub group: u32,
+    pub ranks: u32,
+    pub hosts: Vec<String>,
+    /// 0 if no cell has a time.
+    pub busbw_gb_s: f64,
+    /// The test or the size that the figure is of, if the group reaches the floor elsewhere.
+    pub only_in: Option<String>,
+}
+
+impl FromStr for Floor {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let (split, rate) = text.split_once('=').map_or((None, text), |(split, rate)| (Some(split), rate));
+        let gb_s = rate.trim().parse().ok().filter(|gb_s: &f64| gb_s.is_finite() && *gb_s > 0.0);
+        let refusal =
+            || Error::Invalid(format!("`{}` is not GB/s above 0, such as 40 or pairs=40", text.trim()));
+        Ok(Self { gb_s: gb_s.ok_or_else(refusal)?, split: split.map(str::parse).transpose()? })
+    }
+}
+
+impl Floor {
+    /// Refuses floors that could not mean what they say for a run with these `splits`.
+    pub fn check_all(floors: &[Self], splits: &[Split]) -> Result<()> {
+        for (at, floor) in floors.iter().enumerate() {
+            let cause = match floor.split {
+                _ if floors[..at].iter().any(|other| other.split == floor.split) => {
+                    "it has two values for the same groups. Decimals take a point, as in 37.5".into()
+                }
+                Some(split) if !splits.contains(&split) => format!("the run has no --split {split}"),
+                _ => continue,
+            };
+            return Err(Error::invalid("--min-busbw", cause));
+        }
+        Ok(())
+    }
+
+    /// The same for a run that has been made. If it is not whole, a split that it lacks may be no mistake.
+    pub fn check_for(floors: &[Self], run: &Run) -> Result<()> {
+        let perhaps_lost = floors.iter().filter_map(|floor| floor.split).filter(|_| !run.missing.is_empty());
+        let splits = run.rows.iter().flat_map(|row| splits_of(run, row));
+        Self::check_all(floors, &Vec::from_iter(splits.chain(perhaps_lost)))
+    }
+
+    /// A split's own floor replaces the general one.
+    fn of(floors: &[Self], splits: [Split; 2]) -> Option<&Self> {
+        let of = |split| floors.iter().find(|floor| floor.split == split);
+        splits.into_iter().find_map(|split| of(Some(split))).or(of(None))
+    }
+}
+
+/// A row's split, and the one whose floor it takes otherwise: a log's only test on one host is a node all the same.
+fn splits_of(run: &Run, row: &Row) -> [Split; 2] {
+    let is_lone_test = row.cell.split == Split::None && !run.is_folder() && !row.location.nodes.is_empty();
+    [row.cell.split, if is_lone_test { row.split_by_hosts() } else { row.cell.split }]
+}
+
+/// What is missing, then the slow groups with the worst first, then the faulty cells. Without floors there is no gate.
+pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
+    if floors.is_empty() {
+        return Vec::new();
+    }
+    let mut bests = bests(floors, run);
+    let missing =
+        [run.missing.clone(), unused_floors(floors, &bests), untested(&bests, run), unmeasured(&bests, run)]
+            .concat();
+    bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
+    bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
+    let missing = missing.into_iter().map(|message| Shortfall::Missing { message });
+    let faulty = FaultyCell::all(run).into_iter().map(Shortfall::Faulty);
+    missing.chain(bests.into_iter().map(Shortfall::Slow)).chain(faulty).collect()
+}
+
+/// Of every group that has a floor.
+fn bests(floors: &[Floor], run: &Run) -> Vec<Best> {
+    let mut groups = BTreeMap::<_, Vec<&Row>>::new();
+    for row in &run.rows {
+        let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
+        let key = (engine, nccl_version, split, collective, group, ranks, &row.location.nodes);
+        groups.entry(key).or_default().push(row);
+    }
+    let best = |rows: Vec<&Row>| {
+        let Cell { engine, nccl_version, split, collective, group, ranks, .. } = rows[0].cell.clone();
+        let floor = Floor::of(floors, splits_of(run, rows[0]))?;
+        let (floor_gb_s, split, hosts) =
+            (floor.gb_s, floor.split.unwrap_or(split), faults::hosts(run, rows[0]).to_vec());
+        let rates = rates(&rows);
+        let (busbw_gb_s, only_in) =
+            slow_part(&rates, floor_gb_s).map_or((highest(&rates), None), |(gb_s, part)| (gb_s, Some(part)));
+        Some(Best {
+            floor_gb_s,
+            split,
+            engine,
+            nccl_version,
+            collective,
+            group,
+            ranks,
+            hosts,
+            busbw_gb_s,
+            only_in,
+        })
+    };
+    groups.into_values().filter_map(best).collect()
+}
+
+/// A cell and its GB/s.
+type Rate<'a> = (&'a Cell, f64);
+
+/// A cell that was repeated counts with its slowest time, or a good test would hide a slow one.
+fn rates<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
+    let mut cells = BTreeMap::<_, Rate>::new();
+    for row in rows {
+        if let Some(rate) = row.bus_bandwidth().filter(|rate| rate.is_finite()) {
+            let (_, least) = cells.entry(row.cell.axes()).or_insert((&row.cell, f64::INFINITY));
+            *least = least.min(rate / 1e9);
+        }
+    }
+    cells.into_values().collect()
+}
+
+fn highest<'a>(rates: impl IntoIterator<Item = &'a Rate<'a>>) -> f64 {
+    rates.into_iter().map(|&(_, gb_s)| gb_s).fold(0.0, f64::max)
+}
+
+/// In a group that reaches the floor, the slowest part that should and does not: a whole test, one size, or its largest
+/// size in one placement. A test of only smaller sizes than those that reach the floor measures latency.
+fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
+    let least_bytes =
+        rates.iter().filter(|(_, gb_s)| *gb_s >= floor_gb_s).map(|(cell, _)| cell.bytes).min()?;
+    let mut tests = BTreeMap::<Vec<_>, Vec<Rate>>::new();
+    for &rate in rates.iter().filter(|(cell, _)| cell.bytes >= least_bytes) {
+        let axes = Cell::AXES.into_iter().zip(rate.0.axes()).filter(|(axis, _)| TEST_AXES.contains(axis));
+        tests.entry(axes.collect()).or_default().push(rate);
+    }
+    let mut parts = Vec::new();
+    for (axes, own) in &tests {
+        let is_telling = |axis: &&(&str, String)| tests.keys().any(|other| !other.contains(axis));
+        let telling = || axes.iter().filter(is_telling).map(|(axis, value)| (*axis, value.as_str()));
+        let best = highest(own);
+        if best < floor_gb_s {
+            parts.push((best, phrase(telling())));
+            continue;
+        }
+        let mut by_size = BTreeMap::<u64, Vec<&Rate>>::new();
+        own.iter().for_each(|rate| by_size.entry(rate.0.bytes).or_default().push(rate));
+        let sizes = by_size.into_iter().map(|(bytes, rates)| (bytes, highest(rates)));
+        for (bytes, gb_s) in
+            sizes.skip_while(|it| it.1 < floor_gb_s).filter(|it| it.1 < DIP_SHARE * floor_gb_s)
+        {
+            let test = telling().next().map_or(String::new(), |_| phrase(telling()) + ", ");
+            parts.push((gb_s, format!("{test}at {}", size::format(bytes))));
+        }
+        for placement in Placement::ALL {
+            let placed = || own.iter().filter(|(cell, _)| cell.placement == *placement);
+            let Some(bytes) = placed().map(|(cell, _)| cell.bytes).max() else { continue };
+            let gb_s = highest(placed().filter(|(cell, _)| cell.bytes == bytes));
+            if gb_s < floor_gb_s.min(COLLAPSE_SHARE * best) {
+                let test = phrase(telling().chain([("placement", placement.name())]));
+                parts.push((gb_s, format!("{test}, at {}", size::format(bytes))));
+            }
+        }
+    }
+    parts.into_iter().min_by(|a, b| a.0.total_cmp(&b.0))
+}
+
+/// The groups that reach their floor, but lack a large size that like groups have. A fault speaks for itself.
+fn unmeasured(bests: &[Best], run: &Run) -> Vec<String> {
+    let passed = bests.iter().filter(|best| best.busbw_gb_s >= best.floor_gb_s);
+    let passed = BTreeSet::from_iter(passed.map(|it| (it.engine, it.split, it.group, it.collective)));
+    let faulty = run.rows.iter().filter(|row| row.is_fault());
+    let faulty = BTreeSet::from_iter(faulty.map(|row| (row.cell.split, row.cell.group)));
+    let mut sentences = Vec::new();
+    for scores::Table { engine, split, scores, .. } in scores::tables(&run.rows) {
+        for score in scores.iter().filter(|it| !faulty.contains(&(split, it.group))) {
+            let lacks =
+                score.lacks.filter(|it| passed.contains(&(engine, split, score.group, it.collective)));
+            sentences.extend(lacks.map(|scope| {
+                format!(
+                    "{} under `--split {split}`: no time{}",
+                    listed(&score.location.nodes),
+                    words::scope(scope)
+                )
+            }));
+        }
+    }
+    sentences
+}
+
+fn unused_floors(floors: &[Floor], bests: &[Best]) -> Vec<String> {
+    let is_unused = |floor: &&Floor| !bests.iter().any(|best| floor.split.is_none_or(|it| it == best.split));
+    let sentence = |floor: &Floor| {
+        let under = floor.split.map_or(String::new(), |split| format!(" under --split {split}"));
+        format!("no cell ran{under}, so nothing reached {} GB/s", floor.gb_s)
+    };
+    floors.iter().filter(is_unused).map(sentence).collect()
+}
+
+/// The nodes that met no floor, and those that lack a collective that most others have.
+fn untested(bests: &[Best], run: &Run) -> Vec<String> {
+    let mut tested = BTreeMap::<Collective, BTreeSet<&String>>::new();
+    bests.iter().for_each(|best| tested.entry(best.collective).or_default().extend(&best.hosts));
+    if bests.iter().all(|best| best.split == Split::None) && run.is_folder() || tested.is_empty() {
+        return Vec::new();
+    }
+    let (all, any) = (NodeList::of(run).nodes, BTreeSet::from_iter(tested.values().flatten().copied()));
+    let never = Vec::from_iter(all.iter().filter(|node| !any.contains(node)));
+    let lacking =
+        tested.iter().filter(|(_, nodes)| 2 * nodes.len() > any.len()).filter_map(|(collective, nodes)| {
+            let others = Vec::from_iter(any.difference(nodes));
+            (!others.is_empty())
+                .then(|| format!("{collective} ran on most nodes, but not on {}", listed(&others)))
+        });
+    let never = (!never.is_empty()).then(|| format!("no group with a floor ran on {}", listed(&never)));
+    never.into_iter().chain(lacking).collect()
+}
+
+impl fmt::Display for Shortfall {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Missing { message } => message.fmt(formatter),
+            Self::Slow(best) => best.fmt(formatter),
+            Self::Faulty(cell) => cell.fmt(formatter),
+        }
+    }
+}
+
+impl fmt::Display for Best {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        let Self { floor_gb_s, split, engine, nccl_version, collective, group, hosts, busbw_gb_s, .. } = self;
+        let engine = nccl_version.as_ref().map_or(engine.to_string(), |version| format!("NCCL {version}"));
+        let place = match split {
+            Split::None => format!(", {}", counted(self.ranks as usize, "rank")),
+            split => format!(", split {split}, group {group}"),
+        };
+        let hosts = if hosts.is_empty() { String::new() } else { format!(" ({})", listed(hosts)) };
+        let part = self.only_in.as_ref().map_or(String::new(), |part| format!(", {part}"));
+        write!(formatter, "{engine} {collective}{place}{hosts}{part}: ")?;
+        match *busbw_gb_s > 0.0 || self.ranks == 1 {
+            true => write!(formatter, "at most {busbw_gb_s:.3} GB/s, below {floor_gb_s}"),
+            false => write!(formatter, "no cell has a time, so nothing reached {floor_gb_s} GB/s"),
+        }
+    }
+}

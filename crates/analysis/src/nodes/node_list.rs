@@ -1,0 +1,73 @@
+//! The ranks and NICs of each node, by which findings are named.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use collbench_run::{Run, Split, StoredDevice, host_of, node_names};
+
+use super::{Finding, Kind};
+
+pub struct NodeList<'a> {
+    /// It is empty for a bare table.
+    devices: HashMap<String, Vec<&'a StoredDevice>>,
+    /// Those that have rows, and those of the job, which should.
+    pub nodes: BTreeSet<String>,
+    /// Each node's number of ranks, as far as it is known.
+    pub sizes: BTreeMap<String, usize>,
+}
+
+impl<'a> NodeList<'a> {
+    /// A resumed run may have moved to other hosts, which are all known here.
+    pub fn of(run: &'a Run) -> Self {
+        let (mut devices, mut nodes) = (HashMap::new(), BTreeSet::new());
+        let parts = [&run.info.devices].into_iter().chain(run.info.resumed.iter().map(|part| &part.devices));
+        for part in parts.filter(|part| !part.is_empty()) {
+            let names = node_names(part.iter().map(|device| (device.node, device.host.as_str())));
+            let mut by_node: BTreeMap<u32, Vec<&StoredDevice>> = BTreeMap::new();
+            part.iter().for_each(|device| by_node.entry(device.node).or_default().push(device));
+            devices.extend(by_node.into_iter().map(|(node, devices)| (names[&node].clone(), devices)));
+            nodes = names.into_values().collect();
+        }
+        nodes.extend(
+            BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.location.nodes)).into_iter().cloned(),
+        );
+        let mut sizes = BTreeMap::from_iter(devices.iter().map(|(node, own)| (node.clone(), own.len())));
+        for row in run.rows.iter().filter(|row| row.cell.split == Split::Node) {
+            for node in &row.location.nodes {
+                let size = sizes.entry(node.clone()).or_default();
+                *size = (*size).max(row.cell.ranks as usize);
+            }
+        }
+        Self { devices, nodes, sizes }
+    }
+
+    /// The number of ranks that most nodes have.
+    pub fn usual_size(&self) -> Option<usize> {
+        let mut nodes_of_size = BTreeMap::<usize, usize>::new();
+        self.sizes.values().for_each(|&size| *nodes_of_size.entry(size).or_default() += 1);
+        nodes_of_size.into_iter().max_by_key(|&(_, nodes)| nodes).map(|(size, _)| size)
+    }
+
+    /// A finding about one node or two.
+    pub fn finding(
+        &self,
+        kind: Kind,
+        nodes: &[impl AsRef<str>],
+        rail: Option<u32>,
+        share_of_median: f64,
+        evidence: String,
+    ) -> Finding {
+        let nodes = Vec::from_iter(nodes.iter().map(|node| node.as_ref().to_owned()));
+        let device = |end: usize| self.devices.get(nodes.get(end)?)?.get(rail.unwrap_or(0) as usize);
+        let host = |end: usize| nodes.get(end).map(|node| host_of(node).to_owned());
+        let nic = device(0).and_then(|device| device.nic.clone()).filter(|_| kind == Kind::Nic);
+        let name = match (kind, rail) {
+            (Kind::Link, _) => format!("the link between {}", nodes.join(" and ")),
+            (Kind::Nic, Some(rail)) => {
+                format!("{}, {}", nodes[0], nic.clone().unwrap_or(format!("rail {rail}")))
+            }
+            _ => nodes.join(" and "),
+        };
+        let ([rank, peer], [host, peer_host]) = ([0, 1].map(|end| Some(device(end)?.rank)), [0, 1].map(host));
+        Finding { kind, name, host, rank, rail, nic, peer_host, peer, share_of_median, evidence, nodes }
+    }
+}

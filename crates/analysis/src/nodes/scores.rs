@@ -1,0 +1,117 @@
+//! How each group of a split did against the others.
+
+use std::collections::BTreeMap;
+
+use collbench_core::collective::Transport;
+use collbench_core::collective::quantile::quantile;
+use collbench_run::{Engine, Location, Row, Split, Status};
+
+use super::faults::Faults;
+use super::speeds::{Scope, Speeds};
+
+/// The groups of one split under one engine.
+pub struct Table<'a> {
+    pub engine: Engine,
+    pub split: Split,
+    pub scores: Vec<Score<'a>>,
+    pub(super) faults: Faults<'a>,
+    /// Where a group ran that most others are far slower than, and its speed over theirs.
+    pub(super) leader: Option<(&'a Location, f64, Scope)>,
+    /// The share of the median below which a group is slow beyond doubt. `None` if no times were compared.
+    pub slow_below: Option<f64>,
+    /// Whether its data went through each GPU's own NIC, as far as the rows tell.
+    pub uses_nics: bool,
+}
+
+pub struct Score<'a> {
+    pub group: u32,
+    pub location: &'a Location,
+    /// Its speed over the median of the groups that are not slow. `None` without a time, or without a like group.
+    pub ratio: Option<f64>,
+    /// Where it had that speed, if it was not slow throughout.
+    pub(super) only_in: Option<Scope>,
+    /// A large size that it has no time for, although others do.
+    pub(super) lacks: Option<Scope>,
+    is_unsteady: bool,
+    /// The highest of any of its cells.
+    pub busbw_gb_s: Option<f64>,
+    /// How a cell went wrong that did not for most groups.
+    pub fault: Option<Status>,
+    pub health: Health,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Health {
+    Unknown,
+    Normal,
+    Slow,
+    /// Slow beyond doubt, or faulty.
+    Grave,
+}
+
+/// A table for each engine and split. Groups of one rank are left out, since they do not communicate.
+pub fn tables(rows: &[Row]) -> Vec<Table<'_>> {
+    let mut by_split: BTreeMap<(Engine, Split), Vec<&Row>> = BTreeMap::new();
+    let is_group =
+        |row: &&Row| row.cell.split != Split::None && row.cell.ranks > 1 && !row.location.nodes.is_empty();
+    for row in rows.iter().filter(is_group) {
+        by_split.entry((row.cell.engine, row.cell.split)).or_default().push(row);
+    }
+    by_split.into_iter().map(|((engine, split), rows)| Table::new(engine, split, &rows)).collect()
+}
+
+impl<'a> Table<'a> {
+    fn new(engine: Engine, split: Split, rows: &[&'a Row]) -> Self {
+        let mut by_group: BTreeMap<u32, Vec<&Row>> = BTreeMap::new();
+        rows.iter().for_each(|row| by_group.entry(row.cell.group).or_default().push(row));
+        let widest = |(&group, rows): (&u32, &Vec<&'a Row>)| {
+            Some((group, *rows.iter().max_by_key(|row| row.cell.ranks)?))
+        };
+        let groups = BTreeMap::from_iter(by_group.iter().filter_map(widest));
+        let (speeds, faults) = (Speeds::of(rows, &groups), Faults::of(rows));
+        let score = |(group, rows): (u32, Vec<&'a Row>)| {
+            let (speed, fault) = (speeds.by_group.get(&group), faults.own.get(&group).copied());
+            Score {
+                group,
+                // Only the rows after a loss name it.
+                location: &rows.iter().find(|row| !row.location.lost.is_empty()).unwrap_or(&rows[0]).location,
+                ratio: speed.map(|speed| speed.ratio),
+                only_in: speed.and_then(|speed| speed.only_in),
+                lacks: speeds.lacking.get(&group).copied(),
+                is_unsteady: speed.is_some_and(|speed| speed.is_unsteady),
+                busbw_gb_s: rows.iter().filter_map(|row| Some(row.bus_bandwidth()? / 1e9)).reduce(f64::max),
+                fault,
+                health: if fault.is_some() {
+                    Health::Grave
+                } else {
+                    speed.map_or(Health::Unknown, |it| it.health)
+                },
+            }
+        };
+        let scores = by_group.into_iter().map(score).collect();
+        let leader = speeds.leader.map(|(group, ratio, scope)| (&groups[&group].location, ratio, scope));
+        let uses_nics =
+            rows.iter().all(|row| row.used.transport != Some(Transport::Tcp) && !row.virtual_nodes);
+        Self { engine, split, scores, faults, leader, slow_below: speeds.slow_below, uses_nics }
+    }
+
+    pub fn has_judged(&self) -> bool {
+        self.scores.iter().any(|score| score.health != Health::Unknown)
+    }
+}
+
+impl Score<'_> {
+    pub fn is_bad(&self) -> bool {
+        self.health >= Health::Slow
+    }
+
+    /// Whether it was measured like the others, and is as fast as far as noise lets one tell.
+    pub fn is_good(&self) -> bool {
+        matches!(self.health, Health::Normal | Health::Slow) && self.lacks.is_none() && !self.is_unsteady
+    }
+}
+
+/// Between two speeds it takes the higher, since noise only adds time.
+pub fn median(speeds: Vec<f64>) -> Option<f64> {
+    quantile(speeds.into_iter().map(|speed| -speed), 0.5).map(|speed| -speed)
+}

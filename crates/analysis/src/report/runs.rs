@@ -1,0 +1,169 @@
+//! The parts of the page that describe the runs: where they ran, what went wrong, and their settings.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+use collbench_core::collective::Backend;
+use collbench_core::collective::names::counted;
+use collbench_run::{Cell, Engine, Row, Run, Status};
+
+use super::html::{escape, list, paragraph, table};
+use crate::wording::{hosts, phrase, size_range};
+
+/// As few of each path's last parts as tell the runs apart, since a page that is passed on needs no more.
+pub fn short_names(runs: &[Run]) -> Vec<String> {
+    let parts = |run: &Run| {
+        let path = std::path::absolute(run.name()).unwrap_or_else(|_| run.name().into());
+        let path: &Path = path.parent().filter(|_| path.ends_with("results.csv")).unwrap_or(&path);
+        Vec::from_iter(path.iter().skip(1).map(|part| part.to_string_lossy().into_owned()))
+    };
+    let paths: Vec<Vec<String>> = runs.iter().map(parts).collect();
+    let endings = |length: usize| {
+        Vec::from_iter(paths.iter().map(|parts| parts[parts.len().saturating_sub(length)..].join("/")))
+    };
+    let longest = paths.iter().map(Vec::len).max().unwrap_or(0);
+    let distinct = (1..=longest).map(endings).find(|names| BTreeSet::from_iter(names).len() == names.len());
+    distinct.unwrap_or_else(|| {
+        endings(1).iter().zip(1..).map(|(name, number)| format!("{name} ({number})")).collect()
+    })
+}
+
+/// A line for each run, and what limits the worth of its figures.
+pub fn overview(runs: &[Run], names: &[String]) -> String {
+    let mut html = String::new();
+    for (run, name) in runs.iter().zip(names) {
+        let name = if runs.len() > 1 { format!("<b>{}</b> ", escape(name)) } else { String::new() };
+        let tags: String = cautions(run)
+            .iter()
+            .map(|text| format!(r#" <span class="tag">{}</span>"#, escape(text)))
+            .collect();
+        html += &format!(r#"<p class="run">{name}{}{tags}</p>"#, escape(&facts(run).join(" · ")));
+    }
+    let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count();
+    if faults > 0 {
+        let text = format!("{} gave a wrong result, failed or timed out.", counted(faults, "cell"));
+        html += &format!(r##"<p class="alarm">{text} <a href="#problems">See which</a></p>"##);
+    }
+    html
+}
+
+fn distinct<T: Ord>(values: impl IntoIterator<Item = T>, spell: impl Fn(T) -> String) -> String {
+    Vec::from_iter(BTreeSet::from_iter(values).into_iter().map(spell)).join(", ")
+}
+
+fn facts(run: &Run) -> Vec<String> {
+    let cells = || run.rows.iter().map(|row| &row.cell);
+    let engine = |(engine, version): (Engine, Option<&str>)| match (engine, version) {
+        (Engine::Native, _) => "Native engine".into(),
+        (_, Some(version)) if version.starts_with("rccl") => version.replace('-', " ").to_uppercase(),
+        (_, version) => format!("NCCL {}", version.unwrap_or_default()).trim_end().into(),
+    };
+    let shape = |(ranks, nodes): (u32, u32)| {
+        format!("{} on {}", counted(ranks as usize, "rank"), counted(nodes as usize, "node"))
+    };
+    let gpus = run.info.devices.iter().filter(|device| device.ordinal.is_some());
+    let facts = [
+        distinct(cells().map(|cell| (cell.engine, cell.nccl_version.as_deref())), engine),
+        distinct(cells().map(|cell| (cell.ranks, cell.nodes)), shape),
+        distinct(gpus.map(|device| &device.name), String::clone),
+        match run.info.cells as usize {
+            planned if planned > run.rows.len() => format!("{} of {planned} planned cells", run.rows.len()),
+            _ => counted(run.rows.len(), "cell"),
+        },
+        run.info.started.get(..16).map(|minute| minute.replace('T', " ") + " UTC").unwrap_or_default(),
+    ];
+    facts.into_iter().filter(|fact| !fact.is_empty()).collect()
+}
+
+fn cautions(run: &Run) -> Vec<String> {
+    let timed = || run.rows.iter().filter_map(|row| Some((row, row.timing?)));
+    let cautions = [
+        (run.rows.iter().any(|row| row.cell.backend == Backend::Cpu), "Ran on the CPU"),
+        (run.info.shared_gpu, "Ranks shared a GPU: no link is measured"),
+        (run.info.virtual_nodes, "Virtual nodes on one host"),
+        (run.rows.iter().any(|row| row.cell.ranks == 1), "One rank: no communication is measured"),
+        (timed().any(|(_, timing)| timing.interval_us().is_none()), "Times without intervals"),
+        (timed().any(|(row, _)| row.wrong.is_none()), "Some results were not checked"),
+        (run.is_unfinished(), "The sweep did not finish"),
+    ];
+    cautions.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()
+}
+
+/// The cells without a time, and what could not be read. Nothing if all is well.
+pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> String {
+    let mut groups: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
+    for (run, row) in
+        runs.iter().enumerate().flat_map(|(index, run)| run.rows.iter().map(move |row| (index, row)))
+    {
+        // A fault's note is its own, but skipped cells share theirs.
+        let own = row.is_fault().then(|| setting(row));
+        if row.status != Status::Ok {
+            groups
+                .entry((row.status, run, row.cell.collective, own, (!row.is_fault()).then_some(&row.note)))
+                .or_default()
+                .push(row);
+        }
+    }
+    let lines = groups.into_iter().map(|((status, run, collective, _, _), rows)| {
+        let run = if runs.len() > 1 { format!("{}: ", names[run]) } else { String::new() };
+        let what = if status == Status::Skipped {
+            distinct(rows.iter().map(|row| &row.cell.algorithm), String::clone)
+        } else {
+            setting(rows[0])
+        };
+        let sizes = || rows.iter().map(|row| row.cell.bytes);
+        let sizes = size_range(sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
+        vec![
+            status.to_string(),
+            format!("{run}{collective}, {what}"),
+            sizes,
+            rows.len().to_string(),
+            rows[0].note.clone(),
+        ]
+    });
+    let warnings: Vec<String> =
+        runs.iter().flat_map(|run| &run.warnings).chain(more_warnings).cloned().collect();
+    match table("", &["Status", "What", "Sizes", ">Cells", "Why"], lines) + &list(&warnings) {
+        body if body.is_empty() => body,
+        body => format!(r#"<section id="problems"><h2>Faults and gaps</h2>{body}</section>"#),
+    }
+}
+
+fn setting(row: &Row) -> String {
+    let axes = row.cell.axes();
+    let named = Cell::AXES.into_iter().zip(axes.iter().map(String::as_str));
+    let setting = phrase(
+        named.filter(|(axis, _)| ["engine", "algorithm", "protocol", "channels", "split"].contains(axis)),
+    );
+    if row.location.nodes.is_empty() {
+        setting
+    } else {
+        format!("{setting} on {}", hosts(&row.location.nodes))
+    }
+}
+
+pub fn details(runs: &[Run], names: &[String]) -> String {
+    let of_run = |(run, name): (&Run, &String)| {
+        let info = &run.info;
+        let mut lines = vec![
+            ("Command".to_owned(), info.command.join(" ")),
+            ("Id".into(), info.id.clone()),
+            ("Hosts".into(), info.hosts.join(", ")),
+            ("Transports".into(), info.transports.join(", ")),
+        ];
+        lines
+            .extend(info.versions.iter().map(|(name, version)| (format!("{name} version"), version.clone())));
+        lines.extend(info.labels.iter().map(|(key, value)| (format!("Label {key}"), value.clone())));
+        lines.extend(
+            info.settings.iter().map(|each| (each.name.clone(), format!("{} ({})", each.value, each.origin))),
+        );
+        let known = lines.into_iter().filter(|(_, value)| !value.is_empty());
+        let items: String = known
+            .map(|(name, value)| format!("<dt>{}</dt><dd>{}</dd>", escape(&name), escape(&value)))
+            .collect();
+        format!("<h3>{}</h3><dl>{items}</dl>", escape(name))
+    };
+    let method = "A sweep's time is the median of its samples, and a log's is the mean that it printed. An interval is the \
+                  median's 95% interval within one run. Bus bandwidth is as nccl-tests defines it.";
+    paragraph("hint", method) + &runs.iter().zip(names).map(of_run).collect::<String>()
+}

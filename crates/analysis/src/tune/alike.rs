@@ -1,0 +1,141 @@
+//! Chooses the runs that can be pooled: those of one GPU model, and for each shape those with the same settings.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_core::Result;
+use collbench_core::settings::{self, is_per_host};
+use collbench_run::{Engine, Row, Run, RunInfo, Status, slowest_and_faulty};
+
+use super::basis::{self, Platform};
+use super::{AUTO, is_limit};
+
+/// The keys of a plan that change times and are no column of its rows.
+const PLAN_KEYS: [&str; 7] =
+    ["transport", "zero-copy", "rotate", "batch", "unalign", "planted-slowdown", "alltoallv"];
+/// They differ between hosts, and still decide which network a job gets.
+const NETWORK_SETTINGS: [&str; 2] = [settings::SOCKET_IFNAME, settings::IB_HCA];
+
+/// A run, and those of its rows that count.
+pub struct Source<'a> {
+    pub run: &'a Run,
+    pub rows: Vec<&'a Row>,
+}
+
+impl<'a> Source<'a> {
+    fn of(run: &'a Run) -> Self {
+        let files = BTreeSet::from_iter(
+            run.rows.iter().filter(|row| row.cell.is_msccl()).map(|row| &row.cell.algorithm),
+        );
+        // Where `auto` ran a file that was being swept, the row is not what a job gets by default.
+        let is_mislabelled = |row: &Row| {
+            !row.cell.is_msccl() && row.used.algorithm.as_ref().is_some_and(|it| files.contains(it))
+        };
+        // A lost process says nothing against a setting.
+        let rows = run.rows.iter().filter(|row| row.location.lost.is_empty() && !is_mislabelled(row));
+        Self { run, rows: slowest_and_faulty(rows) }
+    }
+}
+
+/// What a run did not record is taken to be as in the others.
+pub fn choose<'a>(
+    runs: &'a [Run],
+    engine: Option<Engine>,
+    warnings: &mut Vec<String>,
+) -> Result<Vec<Source<'a>>> {
+    let mut sources = Vec::from_iter(runs.iter().map(Source::of));
+    let all = Vec::from_iter(sources.iter().flat_map(|source| source.rows.iter().copied()));
+    let (platform, _) = basis::choose(&all, engine, &mut Vec::new())?;
+    let counts = |row: &Row| Platform::of(row) == platform && row.status == Status::Ok;
+
+    if let Some(chosen) = commonest(&sources, |run| gpu_model(&run.info), counts) {
+        sources.retain(|Source { run, .. }| match gpu_model(&run.info).filter(|model| *model != chosen) {
+            Some(model) => {
+                warnings.push(format!(
+                    "Left out: {}, which ran on {model}. The advice is for {chosen}.",
+                    run.name()
+                ));
+                false
+            }
+            None => true,
+        });
+    }
+    let shape = |row: &Row| (row.cell.ranks, row.cell.nodes);
+    for (ranks, nodes) in BTreeSet::from_iter(all.iter().filter(|row| counts(row)).map(|row| shape(row))) {
+        let is_of_shape = |row: &Row| Platform::of(row) == platform && shape(row) == (ranks, nodes);
+        for setup in [nccl_settings, plan_flags] {
+            let Some(chosen) = commonest(&sources, setup, |row| is_of_shape(row) && counts(row)) else {
+                continue;
+            };
+            for Source { run, rows } in
+                sources.iter_mut().filter(|it| it.rows.iter().any(|row| is_of_shape(row)))
+            {
+                let Some(difference) = setup(run).and_then(|own| difference(&own, &chosen)) else { continue };
+                rows.retain(|row| !is_of_shape(row));
+                warnings.push(format!(
+                    "Left out: the rows of {} for {ranks} ranks, since {difference}.",
+                    run.name()
+                ));
+            }
+        }
+    }
+    sources.retain(|source| !source.rows.is_empty());
+    Ok(sources)
+}
+
+pub fn gpu_model(run: &RunInfo) -> Option<String> {
+    let gpus = run.devices.iter().filter(|device| device.ordinal.is_some() && !device.name.is_empty());
+    let models = Vec::from_iter(BTreeSet::from_iter(gpus.map(|device| device.name.as_str())));
+    (!models.is_empty()).then(|| models.join(" and "))
+}
+
+/// The value that most rows have, and of equals the first run's.
+fn commonest<T: PartialEq>(
+    sources: &[Source],
+    value_of: impl Fn(&Run) -> Option<T>,
+    counts: impl Fn(&Row) -> bool,
+) -> Option<T> {
+    let mut totals: Vec<(T, usize)> = Vec::new();
+    for (source, value) in sources.iter().filter_map(|source| Some((source, value_of(source.run)?))) {
+        let rows = source.rows.iter().filter(|row| counts(row)).count();
+        match totals.iter_mut().find(|(known, _)| *known == value) {
+            Some((_, total)) => *total += rows,
+            None => totals.push((value, rows)),
+        }
+    }
+    totals
+        .into_iter()
+        .rev()
+        .filter(|&(_, rows)| rows > 0)
+        .max_by_key(|&(_, rows)| rows)
+        .map(|(value, _)| value)
+}
+
+/// Those under which a run's rows were measured. A bare table does not say.
+fn nccl_settings(run: &Run) -> Option<BTreeMap<String, String>> {
+    // A log's rows have some of them as their axes.
+    let is_axis = |name: &str| {
+        run.rows.iter().any(|Row { cell, .. }| match name {
+            settings::ALGO => cell.algorithm != AUTO,
+            settings::PROTO => cell.protocol.is_some(),
+            _ => is_limit(name) && cell.channels.is_some(),
+        })
+    };
+    let is_own_affair = |name: &str| is_per_host(name) && !NETWORK_SETTINGS.contains(&name);
+    let matters = |name: &str| !is_own_affair(name) && (run.is_folder() || !is_axis(name));
+    let settings = run.info.settings.iter().filter(|setting| matters(&setting.name));
+    (!run.info.hosts.is_empty())
+        .then(|| settings.map(|it| (it.name.clone(), it.value.trim().to_owned())).collect())
+}
+
+fn plan_flags(run: &Run) -> Option<BTreeMap<String, String>> {
+    let flags = PLAN_KEYS.iter().map(|key| (format!("the plan's `{key}`"), &run.info.plan[key]));
+    run.is_folder().then(|| {
+        flags.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, value.to_string())).collect()
+    })
+}
+
+fn difference(own: &BTreeMap<String, String>, chosen: &BTreeMap<String, String>) -> Option<String> {
+    let name = own.keys().chain(chosen.keys()).find(|&name| own.get(name) != chosen.get(name))?;
+    let [own, chosen] = [own, chosen].map(|setup| setup.get(name).map_or("unset", String::as_str));
+    Some(format!("{name} is {own} there, and {chosen} in the rows that the advice is from"))
+}

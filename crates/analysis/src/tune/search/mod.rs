@@ -1,0 +1,171 @@
+//! Decides what `sweep --tune` measures: few of the grid's cells, some sizes between them, and then the
+//! written files against the defaults.
+
+mod confirm;
+mod sizes;
+mod track;
+mod trial;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use confirm::Setback;
+use serde::{Deserialize, Serialize};
+use sizes::between;
+pub use sizes::{possible_sizes, searched_sizes};
+use track::Track;
+
+pub use super::setting::Candidate;
+use collbench_core::Result;
+use collbench_core::collective::Collective;
+use collbench_run::{Cell, Row};
+
+use super::{Options, Recommendation, Rule, from_rows};
+
+/// How often the sizes around each crossover are halved.
+const REFINEMENTS: usize = 2;
+
+/// Whatever measures for the search.
+pub trait Bench {
+    fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>>;
+    /// Writes the advice's files, and starts afresh both with them and without. Each of `collectives` will be
+    /// asked for at no other sizes than `sizes`.
+    fn apply(&mut self, advice: &Recommendation, collectives: &[Collective], sizes: &[u64]) -> Result<()>;
+    /// The engine's own choice at one size, with the files or with the defaults.
+    fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>>;
+}
+
+/// Candidates to measure together, for every data type, placement and so on of the plan.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Probe {
+    pub collective: Collective,
+    pub size: u64,
+    pub candidates: Vec<Candidate>,
+}
+
+pub struct Search {
+    grid: Vec<u64>,
+    tracks: Vec<Track>,
+    options: Options,
+}
+
+impl Search {
+    /// `cells` are those of the full grid that can run, and `grid` is the sizes to search.
+    pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &Options) -> Self {
+        let mut candidates = BTreeMap::<Collective, BTreeSet<Candidate>>::new();
+        for cell in cells {
+            candidates.entry(cell.collective).or_default().insert(Candidate::of(&cell));
+        }
+        let track = |(collective, candidates)| Track::new(collective, &candidates, options.max_channels);
+        Self {
+            grid: grid.into(),
+            tracks: candidates.into_iter().map(track).collect(),
+            options: options.clone(),
+        }
+    }
+
+    /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.
+    pub fn run(mut self, bench: &mut impl Bench) -> Result<Recommendation> {
+        for track in &mut self.tracks {
+            track.scout(&self.grid, bench)?;
+            track.fill_in(&self.grid, bench)?;
+            track.measure_strays_again(bench)?;
+            track.lower_channels(&self.grid, self.options.tolerance + track::SLACK, bench)?;
+        }
+        self.try_limits(bench)?;
+        for _ in 0..REFINEMENTS {
+            self.refine(bench)?;
+        }
+        // Finer sizes may have moved the choice to a limit that has not been tried alone.
+        self.settle_limits(bench)?;
+        self.confirm(bench)
+    }
+
+    /// If the limits do not hold, the rules that went with them give way to those that need none.
+    fn confirm(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
+        let tuned = self.tracks.iter().map(|track| (track.collective, track.sizes_measured())).collect();
+        let mut withdrawn = Vec::new();
+        loop {
+            let mut advice = self.advice(bench)?;
+            if advice.keeps_defaults() && withdrawn.is_empty() {
+                return Ok(advice);
+            }
+            match confirm::confirm(&mut advice, &self.grid, &tuned, &self.options, &withdrawn, bench)? {
+                None => return Ok(advice),
+                Some(Setback::Limits(reason)) => {
+                    withdrawn.push(reason);
+                    self.options.constraints.without_limits = true;
+                    self.options.constraints.barred = advice.barred;
+                }
+                Some(Setback::WrongDefaults(row)) => self.tracks[0].rows.push(*row),
+            }
+        }
+    }
+
+    fn advice(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
+        self.tracks.iter_mut().try_for_each(|track| track.measure_strays_again(bench))?;
+        from_rows(&Vec::from_iter(self.tracks.iter().flat_map(|track| &track.rows)), &self.options)
+    }
+
+    /// The lowest count that is within `slack` of the best everywhere: for sends and receives, and for the rest.
+    fn needs(&self, slack: f64) -> [Option<u32>; 2] {
+        [false, true].map(|has_pairs| {
+            let alike = self.tracks.iter().filter(|track| track.has_pairs() == has_pairs);
+            alike.filter_map(|track| track.fewest_channels(&self.grid, slack)).max()
+        })
+    }
+
+    /// Measures the engine's own choice under each limit that the job might get.
+    fn try_limits(&mut self, bench: &mut impl Bench) -> Result<()> {
+        let tolerance = self.options.tolerance;
+        let limits = [self.needs(tolerance), self.needs(tolerance + track::SLACK)];
+        for limit in BTreeSet::from_iter(limits.into_iter().flatten().flatten()) {
+            // The defaults stand for a limit that they use anyway.
+            if self.tracks.iter().all(|track| track.own_channels() == Some(limit)) {
+                continue;
+            }
+            for track in &mut self.tracks {
+                if track.fewest_channels(&self.grid, tolerance + track::SLACK) <= Some(limit) {
+                    track.complete(&self.grid, limit, bench)?;
+                }
+            }
+        }
+        self.settle_limits(bench)
+    }
+
+    /// Measures every size under the limits that are advised, until that no longer changes them.
+    fn settle_limits(&mut self, bench: &mut impl Bench) -> Result<()> {
+        loop {
+            let advice = self.advice(bench)?;
+            let before: usize = self.tracks.iter().map(Track::cells).sum();
+            let needs = self.needs(self.options.tolerance + track::SLACK);
+            for track in &mut self.tracks {
+                let limit = advice.p2p_nchannels.filter(|_| !track.has_pairs()).or(advice.max_nchannels);
+                // A workload can do with a count that is far too slow at the sizes that it seldom sends.
+                let may_do = |&lower: &u32| {
+                    self.options.workload.is_some() || needs[usize::from(track.has_pairs())] <= Some(lower)
+                };
+                let lower = track.count_below(limit.or(track.own_channels())).filter(may_do);
+                for limit in limit.and_then(|limit| track.count_for(limit)).into_iter().chain(lower) {
+                    track.complete(&self.grid, limit, bench)?;
+                }
+            }
+            if self.tracks.iter().map(Track::cells).sum::<usize>() == before {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Measures the two sides of each crossover halfway between the sizes that enclose it.
+    fn refine(&mut self, bench: &mut impl Bench) -> Result<()> {
+        let advice = self.advice(bench)?;
+        let meet = |two: &&[Rule]| {
+            two[0].collective == two[1].collective && two[0].max_bytes + 1 == two[1].min_bytes
+        };
+        for two in advice.rules.windows(2).filter(meet) {
+            if let Some(track) = self.tracks.iter_mut().find(|track| track.collective == two[0].collective) {
+                track.split_crossover(&two[0], &two[1], bench)?;
+            }
+        }
+        Ok(())
+    }
+}

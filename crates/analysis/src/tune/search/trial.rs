@@ -1,0 +1,163 @@
+//! The sizes at which advice is confirmed, and their rows with the files and without.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_core::Result;
+use collbench_core::collective::Collective;
+use collbench_run::{Buffers, Row, Status};
+
+use super::{Bench, between};
+use crate::tune::estimate::Estimate;
+use crate::tune::readings::Variant;
+use crate::tune::{Recommendation, Rule, strays};
+
+/// All-to-all, if it was not tuned, is tried at every this many sizes.
+const ALL_TO_ALL_STRIDE: usize = 4;
+/// Crossovers are measured halfway between the grid's sizes, so confirming takes another place.
+const BETWEEN_SHARE: f64 = 0.6;
+
+/// One size of one collective, both ways.
+#[derive(Clone)]
+pub struct Trial {
+    pub collective: Collective,
+    pub size: u64,
+    /// False for an all-to-all that only shows what the limits do to it.
+    pub is_tuned: bool,
+    pub is_between: bool,
+    pub defaults: Vec<Row>,
+    pub with_files: Vec<Row>,
+}
+
+/// A size for each step of the grid, by turns on it and off it, and one for any rule that these would miss.
+pub fn trials(
+    advice: &Recommendation,
+    grid: &[u64],
+    tuned: &BTreeMap<Collective, BTreeSet<u64>>,
+) -> Vec<Trial> {
+    let off_grid = |at: usize| between(grid[at], *grid.get(at + 1)?, BETWEEN_SHARE);
+    let starts_off = usize::from(grid.len() > 2);
+    let stepped: Vec<u64> =
+        (0..grid.len()).map(|at| off_grid(at).filter(|_| at % 2 == starts_off).unwrap_or(grid[at])).collect();
+    let trial = |collective, size, is_tuned, is_between| Trial {
+        collective,
+        size,
+        is_tuned,
+        is_between,
+        defaults: Vec::new(),
+        with_files: Vec::new(),
+    };
+    let mut trials = Vec::new();
+    for (&collective, measured) in tuned {
+        let mut sizes = BTreeSet::from_iter(stepped.iter().copied());
+        for rule in advice.rules.iter().filter(|rule| rule.collective == collective) {
+            let range = rule.min_bytes..=rule.max_bytes;
+            let is_missed = sizes.range(range.clone()).next().is_none();
+            sizes.extend(measured.range(range).next_back().filter(|_| is_missed));
+        }
+        trials.extend(sizes.into_iter().map(|size| trial(collective, size, true, !measured.contains(&size))));
+    }
+    if advice.has_limits() && !tuned.contains_key(&Collective::AllToAll) {
+        let sizes = grid.iter().rev().step_by(ALL_TO_ALL_STRIDE).rev();
+        trials.extend(sizes.map(|&size| trial(Collective::AllToAll, size, false, false)));
+    }
+    trials
+}
+
+/// The positions of the trials with a lone row that the sizes next to it contradict.
+pub fn with_strays(trials: &[Trial], noise: f64) -> Vec<usize> {
+    let strays = stray_rows(trials, noise);
+    let has_stray =
+        |trial: &Trial| trial.defaults.iter().chain(&trial.with_files).any(|row| strays.contains(row));
+    (0..trials.len()).filter(|&at| has_stray(&trials[at])).collect()
+}
+
+/// Removes the stray rows that a repeat has replaced.
+pub fn drop_strays(trials: &mut [Trial], noise: f64) {
+    let strays = stray_rows(trials, noise);
+    for rows in trials.iter_mut().flat_map(|trial| [&mut trial.defaults, &mut trial.with_files]) {
+        if !rows.iter().all(|row| strays.contains(row)) {
+            rows.retain(|row| !strays.contains(row));
+        }
+    }
+}
+
+fn stray_rows(trials: &[Trial], noise: f64) -> Vec<Row> {
+    let defaults = Vec::from_iter(trials.iter().flat_map(|trial| &trial.defaults));
+    let with_files = Vec::from_iter(trials.iter().flat_map(|trial| &trial.with_files));
+    [defaults, with_files]
+        .iter()
+        .flat_map(|rows| strays::find(rows, noise))
+        .map(|it| it.row.clone())
+        .collect()
+}
+
+impl Trial {
+    /// Both ways once. Which goes first alternates, so that drift favours neither.
+    pub fn run(&mut self, turn: usize, bench: &mut impl Bench) -> Result<()> {
+        let files_first = turn.is_multiple_of(2);
+        for with_files in [files_first, !files_first] {
+            let rows = bench.confirm(self.collective, self.size, with_files)?;
+            if with_files { &mut self.with_files } else { &mut self.defaults }.extend(rows);
+        }
+        Ok(())
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.with_files.first().map_or(self.size, |row| row.cell.bytes)
+    }
+
+    pub fn is_in(&self, rule: &Rule) -> bool {
+        self.collective == rule.collective && rule.covers(self.bytes())
+    }
+
+    /// What went wrong with the files. A size that fails without them too is none of their doing.
+    pub fn fault(&self) -> Option<Status> {
+        let fails_anyway = self.defaults.iter().any(Row::is_fault);
+        let faults = self.with_files.iter().filter(|row| row.is_fault()).map(|row| row.status);
+        faults
+            .min_by_key(|&status| status != Status::Wrong)
+            .filter(|&it| it == Status::Wrong || !fails_anyway)
+    }
+
+    /// Whether the engine ran the rule, if it reported what it ran.
+    pub fn follows(&self, rule: &Rule) -> Option<bool> {
+        let follows = |row: &Row| {
+            let (algorithm, protocol) = (row.used.algorithm.as_ref()?, row.used.protocol?);
+            let is_within = rule.channels == 0 || row.used.channels.is_none_or(|used| used <= rule.channels);
+            Some(*algorithm == rule.algorithm && protocol.name() == rule.protocol && is_within)
+        };
+        self.with_files.iter().filter(|row| row.cell.buffers != Buffers::Symmetric).filter_map(follows).min()
+    }
+
+    /// Whether the engine ran just what it runs by default. Then a difference in time is none of the files' doing.
+    pub fn changes_nothing(&self) -> bool {
+        let ran =
+            |Row { used, .. }: &Row| (used.algorithm.clone(), used.protocol, used.channels, used.threads);
+        let is_same = |row: &Row| {
+            let mut defaults =
+                self.defaults.iter().filter(|it| Variant::of(&it.cell) == Variant::of(&row.cell));
+            row.used.channels.is_some() && defaults.all(|default| ran(default) == ran(row))
+        };
+        self.with_files.iter().all(is_same)
+    }
+
+    /// The defaults' time, and that time over the one with the files.
+    pub fn times(&self, noise: f64, tolerance: f64) -> Option<(Estimate, Estimate)> {
+        let time = |rows: &[Row], variant| {
+            let rows = rows.iter().filter(|row| Variant::of(&row.cell) == variant);
+            Estimate::mean(rows.filter_map(|row| Some(Estimate::of(&row.cost()?, noise))))
+        };
+        let variants = BTreeSet::from_iter(self.defaults.iter().map(|row| Variant::of(&row.cell)));
+        let both =
+            variants.into_iter().filter_map(|it| time(&self.defaults, it).zip(time(&self.with_files, it)));
+        let both = Vec::from_iter(both);
+        let loss =
+            Estimate::of_variants(both.iter().map(|&(default, other)| other.over(default)), tolerance)?;
+        Some((Estimate::mean(both.iter().map(|&(default, _)| default))?, loss.inverse()))
+    }
+
+    pub fn forget(&mut self) {
+        self.defaults.clear();
+        self.with_files.clear();
+    }
+}

@@ -1,0 +1,162 @@
+//! The recommendation in words, for the terminal and the report alike.
+
+use collbench_core::collective::names::counted;
+use collbench_core::settings;
+use collbench_core::settings::version::{Feature, Version};
+
+use super::advice::{Confirmation, Recommendation};
+use super::warnings::side_effects;
+
+/// The variables that `tune` may set.
+pub const LIMIT_VARIABLES: [&str; 8] = [
+    settings::MIN_NCHANNELS,
+    settings::MAX_NCHANNELS,
+    settings::MIN_CTAS,
+    settings::MAX_CTAS,
+    settings::NVLS_NCHANNELS,
+    settings::SYM_CTAS,
+    settings::MIN_P2P_NCHANNELS,
+    settings::MAX_P2P_NCHANNELS,
+];
+
+impl Recommendation {
+    /// What to do, or why that cannot be said.
+    pub fn headline(&self) -> String {
+        if let Some(wrong) = &self.wrong_defaults {
+            return format!("{wrong}. Find the cause before running jobs here. Nothing is advised.");
+        }
+        if let Some(cause) = &self.inconclusive {
+            return format!("This run cannot tell: {cause}.");
+        }
+        let rules = self.forced_rules().count();
+        let limits = match self.max_nchannels.filter(|_| !self.is_for_nccl()) {
+            Some(limit) => format!("Give the native engine {}", counted(limit, "channel")),
+            None => {
+                let limits =
+                    self.limit_variables().into_iter().map(|(name, value)| format!("{name}={value}"));
+                format!("Set {}", Vec::from_iter(limits).join(" "))
+            }
+        };
+        let whose = if self.is_for_nccl() { "" } else { " to the native engine" };
+        match (self.has_limits(), rules) {
+            (false, 0) => "Keep the defaults.".into(),
+            (false, _) => {
+                format!("Keep the default channel limits, and apply {}{whose}.", counted(rules, "rule"))
+            }
+            (true, 0) => format!("{limits}. No rule is needed."),
+            (true, _) => format!("{limits}, and apply {}.", counted(rules, "rule")),
+        }
+    }
+
+    /// The variables that set the limits.
+    pub fn limit_variables(&self) -> Vec<(&'static str, u32)> {
+        let as_ctas = |limit: Option<u32>| limit.filter(|_| self.needs_ctas);
+        // As a floor, `NCCL_MIN_CTAS` would give small calls and rules more channels than were measured.
+        let version = self.basis.nccl_version.as_deref().and_then(Version::parse);
+        let is_floor = version.is_some_and(|version| version.has(Feature::CALL_BOUNDS));
+        let least = as_ctas(self.min_nchannels);
+        let values = [
+            self.min_nchannels,
+            self.max_nchannels,
+            least.filter(|_| !is_floor),
+            as_ctas(self.max_nchannels),
+            least.filter(|_| is_floor),
+            least.filter(|_| is_floor && self.has_symmetric),
+            self.p2p_nchannels,
+            self.p2p_nchannels,
+        ];
+        LIMIT_VARIABLES.into_iter().zip(values).filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+
+    /// What it gains, and how that is known.
+    pub fn gain_sentences(&self) -> Vec<String> {
+        // The prediction was for all that was then advised.
+        let still_holds = self.confirmation.as_ref().is_none_or(|each| each.withdrawn.is_empty());
+        let mut sentences = Vec::from_iter(self.prediction().filter(|_| still_holds));
+        sentences.extend(self.confirmation.iter().flat_map(Confirmation::sentences));
+        sentences.extend(self.passed_over.iter().filter(|_| self.wrong_defaults.is_none()).cloned());
+        sentences.extend(self.basis.overlap.map(|shape| {
+            format!("Times and gains are for a call and the product {shape}, from their start until both have finished.")
+        }));
+        sentences
+    }
+
+    fn prediction(&self) -> Option<String> {
+        if self.keeps_defaults() {
+            let is_best =
+                self.wrong_defaults.is_none() && self.inconclusive.is_none() && self.passed_over.is_empty();
+            let is_whole = self.barred.is_empty() && self.set_aside.is_empty();
+            let nothing = if is_whole {
+                "Nothing measured"
+            } else {
+                "Apart from rows that went wrong, nothing measured"
+            };
+            let percent = (self.basis.tolerance * 1e4).round() / 1e2;
+            return is_best.then(|| match self.curve.len() {
+                1 => "No rule that was measured is faster. Sweep `--channels` to try limits.".into(),
+                _ => format!(
+                    "{nothing} is over {percent}% faster beyond the noise, or as fast on fewer channels."
+                ),
+            });
+        }
+        let over = match (&self.basis.workload, self.basis.workload_measured) {
+            (Some(name), Some(share)) if share < 0.999 => {
+                format!(
+                    "on the calls of {name} that were measured, which move {:.2}% of its bytes",
+                    100.0 * share
+                )
+            }
+            (Some(name), _) => format!("on the calls of {name}"),
+            (None, _) => "on average over the sizes".into(),
+        };
+        let has_rules = self.forced_rules().next().is_some();
+        Some(match (self.gain.limits.filter(|_| self.has_limits()), self.gain.rules) {
+            (_, None) => "The gain is unknown, and may be a loss: the engine's own choice was not measured. Sweep `auto` too.".into(),
+            (Some(limits), Some(_)) if !has_rules => {
+                format!("Expected gain over the defaults, {over}: {limits}.")
+            }
+            (Some(limits), Some(rules)) => {
+                format!(
+                    "Expected gain over the defaults, {over}: {limits} with the limits alone, {rules} with the rules."
+                )
+            }
+            (None, Some(rules)) if self.has_limits() => format!(
+                "Expected gain over the defaults, {over}: {rules} with the rules. With the limits alone it is unknown."
+            ),
+            (None, Some(rules)) => format!("Expected gain over the defaults, {over}: {rules}."),
+        })
+    }
+
+    /// What its curve shows against channels.
+    pub fn measure(&self) -> &'static str {
+        if self.basis.overlap.is_some() { "Time for both" } else { "Time" }
+    }
+
+    /// The side effects of following it, and then the warnings about its evidence.
+    pub fn all_warnings(&self) -> Vec<String> {
+        side_effects(self).into_iter().chain(self.warnings.iter().cloned()).collect()
+    }
+}
+
+impl Confirmation {
+    fn sentences(&self) -> Vec<String> {
+        let gain = self.gain.map(|gain| {
+            let verdict = if gain.low > 1.0 { "Confirmed gain" } else { "No gain is confirmed" };
+            format!(
+                "{verdict}: {gain} with the written files, at {}, {} of them between those tuned.",
+                counted(self.sizes, "size"),
+                self.sizes_between
+            )
+        });
+        let in_force = (self.sizes_ruled > 0).then(|| {
+            format!(
+                "The engine reported running the rule at {} of the {} that have one.",
+                self.sizes_in_force,
+                counted(self.sizes_ruled, "size")
+            )
+        });
+        let alltoall = self.alltoall.map(|gain| format!("All-to-all under the same files: {gain}."));
+        let withdrawn = self.withdrawn.iter().map(|what| format!("Withdrawn: {what}."));
+        gain.into_iter().chain(in_force).chain(alltoall).chain(withdrawn).collect()
+    }
+}

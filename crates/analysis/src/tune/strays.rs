@@ -1,0 +1,252 @@
+//! Rows that cannot be believed: a lone one that the sizes next to it contradict, and repeats that contradict each
+//! other.
+
+use std::collections::{BTreeMap, HashSet};
+
+use collbench_core::collective::size;
+use collbench_run::Row;
+
+use super::faults::Faults;
+use super::readings::{Readings, Subject, Variant};
+use super::setting::{Candidate, Pair, pair_used};
+use super::{SetAside, noise};
+use crate::neighbours::{self, Interval, Neighbour, REACH};
+
+/// A time strays if it is this many times as long or as short as expected, and beyond the noise.
+const LEAST_RATIO: f64 = 1.15;
+/// The standard errors allowed to a row, and to each neighbour.
+const Z_ROW: f64 = 3.0;
+const Z_NEIGHBOUR: f64 = 1.0;
+/// Noise above this comes from the strays themselves.
+const MOST_NOISE: f64 = 0.1;
+/// Repeats that are further apart than this did not measure the same thing.
+const MOST_REPEAT_RATIO: f64 = 1.5;
+/// Of two rows that contradict each other, one is the worse only if it is this much further off.
+const TIE: f64 = 1.2;
+const MOST_PASSES: usize = 4;
+
+pub struct Stray<'a> {
+    pub row: &'a Row,
+    pub cause: Cause,
+    /// Whether another row of its setting and size stands in for it.
+    pub is_replaced: bool,
+}
+
+#[derive(Clone, Copy)]
+pub enum Cause {
+    Neighbours { expected_us: f64 },
+    Repeats { ratio: f64 },
+}
+
+type BySize<'a> = BTreeMap<u64, Vec<&'a Row>>;
+/// The least time at each size.
+type Best = BTreeMap<u64, f64>;
+
+/// The rows of one kind of call.
+#[derive(Default)]
+struct Calls<'a> {
+    by_candidate: BTreeMap<Candidate, BySize<'a>>,
+    by_size: BySize<'a>,
+}
+
+/// Like [`find`], with the noise that the rows themselves show.
+pub fn among<'a>(rows: &[&'a Row]) -> Vec<Stray<'a>> {
+    find(rows, noise::floor(&Readings::of(rows, &Faults::default())))
+}
+
+/// `noise` is a row's relative standard error.
+pub fn find<'a>(rows: &[&'a Row], noise: f64) -> Vec<Stray<'a>> {
+    let mut strays = Vec::new();
+    // A stray row misleads about those beside it, so they are judged again without it.
+    for _ in 0..MOST_PASSES {
+        let found = one_pass(&without(rows, &strays), noise);
+        if found.is_empty() {
+            break;
+        }
+        strays.extend(found);
+    }
+    strays
+}
+
+fn one_pass<'a>(rows: &[&'a Row], noise: f64) -> Vec<Stray<'a>> {
+    let mut kinds: BTreeMap<_, Calls> = BTreeMap::new();
+    for &row in rows.iter().filter(|row| time_us(row) > 0.0) {
+        let calls = kinds.entry((Subject::of(row), Variant::of(&row.cell), row.cell.aggregate)).or_default();
+        calls
+            .by_candidate
+            .entry(Candidate::of(&row.cell))
+            .or_default()
+            .entry(row.cell.bytes)
+            .or_default()
+            .push(row);
+        calls.by_size.entry(row.cell.bytes).or_default().push(row);
+    }
+    let (mut strays, noise) = (Vec::new(), noise.min(MOST_NOISE));
+    for calls in kinds.values() {
+        let mut found = Vec::new();
+        // The defaults come last, since they are also set against the others' sound rows.
+        let (baseline, others): (Vec<_>, Vec<_>) =
+            calls.by_candidate.iter().partition(|it| *it.0 == Candidate::own(None));
+        others.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &Best::new(), noise)));
+        let sound =
+            without(&Vec::from_iter(others.iter().flat_map(|it| it.1.values().flatten().copied())), &found);
+        baseline.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &best(&sound), noise)));
+        strays.append(&mut found);
+    }
+    strays
+}
+
+pub fn without<'a>(rows: &[&'a Row], strays: &[Stray]) -> Vec<&'a Row> {
+    let strays: HashSet<*const Row> = strays.iter().map(|stray| std::ptr::from_ref(stray.row)).collect();
+    rows.iter().copied().filter(|&row| !strays.contains(&std::ptr::from_ref(row))).collect()
+}
+
+fn best(rows: &[&Row]) -> Best {
+    let mut best = Best::new();
+    for row in rows {
+        let least_us = best.entry(row.cell.bytes).or_insert(f64::INFINITY);
+        *least_us = time_us(row).min(*least_us);
+    }
+    best
+}
+
+/// Of strays that are next to each other, it gives only the worst.
+fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> Vec<Stray<'a>> {
+    let neighbour = |(&bytes, repeats): (&u64, &Vec<&Row>)| {
+        Some(Neighbour { bytes, time: spread(repeats)?.widened((Z_NEIGHBOUR * noise).exp()) })
+    };
+    let neighbours = Vec::from_iter(curve.iter().filter_map(neighbour));
+    let slack = LEAST_RATIO.max((Z_ROW * noise).exp());
+    let judge = |(at, (&bytes, repeats)): (usize, (&u64, &Vec<&'a Row>))| {
+        let (below, above) =
+            (Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied()), &neighbours[at + 1..]);
+        let sides = [below.first(), above.first()];
+        let expected = neighbours::expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
+            let most_us = most_us.min(without_a_peak(bytes, &below, above, best));
+            let twin_us = calls
+                .twin_us(repeats[0])
+                .filter(|_| !best.is_empty() && calls.twins_agree(curve, sides, slack));
+            let most_us = most_us.min(twin_us.map_or(f64::INFINITY, |time_us| time_us * slack));
+            // The defaults are not too fast if they take just what the best setting does.
+            let is_matched =
+                |&best_us: &f64| Interval::at(best_us).excess(time_us(repeats[0])) <= slack.sqrt();
+            let matched_us = best.get(&bytes).copied().filter(is_matched).unwrap_or(f64::INFINITY);
+            Interval { least_us: least_us.min(most_us).min(matched_us), most_us }
+        });
+        let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
+        let is_lone = |row: &&Row| excess(row) > slack && !calls.bear_out(row, sides, slack);
+        let (lone, sound): (Vec<&Row>, Vec<&Row>) = repeats.iter().copied().partition(is_lone);
+        (lone.iter().map(|row| excess(row)).fold(1.0, f64::max), expected, lone, sound)
+    };
+    let sizes = Vec::from_iter(curve.iter().enumerate().map(judge));
+    let mut strays = Vec::new();
+    for (at, (excess, expected, lone, sound)) in sizes.iter().enumerate() {
+        let near = &sizes[at.saturating_sub(2)..sizes.len().min(at + 3)];
+        if near.iter().any(|(other, ..)| *other > excess * TIE) {
+            continue;
+        }
+        let ratio = spread(sound).map(|times| times.most_us / times.least_us);
+        let is_replaced = ratio.is_some_and(|ratio| ratio <= MOST_REPEAT_RATIO);
+        let mut add =
+            |rows: &[&'a Row], cause| strays.extend(rows.iter().map(|row| Stray { row, cause, is_replaced }));
+        expected.inspect(|expected| add(lone, Cause::Neighbours { expected_us: expected.middle_us() }));
+        ratio.filter(|_| !is_replaced).inspect(|&ratio| add(sound, Cause::Repeats { ratio }));
+    }
+    strays
+}
+
+/// The most that a size takes unless it alone falls behind: both behind the line through its neighbours, and further
+/// behind the `best` than they are. Such a peak in the defaults would pass for a gain, however sparse their sizes.
+fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &Best) -> f64 {
+    let most_us = || {
+        let (line, sides) = match (below, above) {
+            ([low, ..], [high, ..]) => (low.between(high, bytes), [low, high]),
+            ([], [near, far, ..]) | ([near, far, ..], []) => (near.extended(far, bytes), [near, far]),
+            _ => return None,
+        };
+        let [one, other] = sides.map(|side| Some(side.time.most_us / best.get(&side.bytes)?));
+        Some((one?.max(other?) * best.get(&bytes)?).max(line.most_us))
+    };
+    most_us().unwrap_or(f64::INFINITY)
+}
+
+impl Calls<'_> {
+    /// The longest time of the other settings that reported running the same.
+    fn twin_us(&self, row: &Row) -> Option<f64> {
+        let is_twin = |other: &&&Row| {
+            ran(row).is_some()
+                && ran(other) == ran(row)
+                && Candidate::of(&other.cell) != Candidate::of(&row.cell)
+        };
+        self.by_size[&row.cell.bytes].iter().filter(is_twin).map(|other| time_us(other)).reduce(f64::max)
+    }
+
+    /// Whether at the sizes on both sides a curve takes as long as the settings that ran the same.
+    fn twins_agree(&self, curve: &BySize, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
+        let agrees = |side: &Neighbour| {
+            self.twin_us(curve[&side.bytes][0]).is_some_and(|it| side.time.excess(it) <= slack)
+        };
+        sides.into_iter().flatten().all(agrees)
+    }
+
+    /// Whether another measurement of the same work took about as long. `sides` are the row's nearest neighbours.
+    fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
+        // Without a report of what ran, a setting is taken to run the same if it takes as long on both sides. Among
+        // many settings some come close by chance, so it gets half the slack.
+        let keeps_step = |theirs: &BySize| {
+            sides.into_iter().flatten().all(|side| {
+                theirs
+                    .get(&side.bytes)
+                    .into_iter()
+                    .flatten()
+                    .any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
+            })
+        };
+        let is_twin = |other: &Row| match Candidate::of(&other.cell) {
+            // An exact repeat is one row that was given twice.
+            candidate if candidate == Candidate::of(&row.cell) => time_us(other) != time_us(row),
+            _ if ran(row).is_some() => ran(other) == ran(row),
+            candidate => keeps_step(&self.by_candidate[&candidate]),
+        };
+        let is_near = |other: &Row| Interval::at(time_us(other)).excess(time_us(row)) <= slack;
+        self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_twin(other))
+    }
+}
+
+fn ran(row: &Row) -> Option<(Pair, u32)> {
+    pair_used(row).zip(row.used.channels)
+}
+
+fn spread(rows: &[&Row]) -> Option<Interval> {
+    rows.iter().map(|row| Interval::at(time_us(row))).reduce(Interval::hull)
+}
+
+fn time_us(row: &Row) -> f64 {
+    row.cost().map_or(0.0, |timing| timing.median_us)
+}
+
+impl Stray<'_> {
+    pub fn describe(&self) -> SetAside {
+        let cell = &self.row.cell;
+        let candidate = Candidate::of(cell);
+        let why = match self.cause {
+            Cause::Neighbours { expected_us } => {
+                format!("the sizes next to it give about {expected_us:.1} us")
+            }
+            Cause::Repeats { ratio } => format!("its repeats differ {ratio:.1}-fold"),
+        };
+        let (collective, bytes) = (cell.collective, size::format(cell.bytes));
+        let reason =
+            format!("{candidate} took {:.1} us for {collective} of {bytes}, and {why}", time_us(self.row));
+        let again = (!self.is_replaced).then(|| {
+            let protocol = cell.protocol.map_or(String::new(), |protocol| format!(" --protocols {protocol}"));
+            let channels = cell.channels.map_or("auto".into(), |channels| channels.to_string());
+            let algorithm = if cell.algorithm.contains(':') { "none" } else { &cell.algorithm };
+            format!(
+                "--collectives {collective} --sizes {} --algorithms {algorithm}{protocol} --channels {channels}",
+                cell.bytes
+            )
+        });
+        SetAside { cell: cell.number, collective, bytes: cell.bytes, reason, again }
+    }
+}

@@ -1,0 +1,368 @@
+//! What the advice chooses, and what it refuses to, on exact times.
+
+use collbench_core::collective::{Backend, Collective, DataType, Protocol};
+use collbench_core::settings::Settings;
+use collbench_run::{Buffers, Engine, Row, Run, Split, Status};
+
+use super::machine::{add_noise, grid, row, scale, sizes};
+use super::{advise, advise_with, from_rows, settings, warns};
+use crate::tune::{Options, Shape, add_circumstances, recommend};
+
+/// Tree LL and ring Simple cross at 1.5 MiB on 8 channels, which fill the links. The engine's own choice takes
+/// 1.25 times the best.
+pub fn two_regimes() -> Vec<Row> {
+    grid(|bytes, pair, channels| {
+        let megabytes = bytes as f64 / f64::from(1 << 20) * 8.0 / f64::from(channels.unwrap_or(32).min(8));
+        let (small, large) = (10.0 + 40.0 * megabytes, 55.0 + 10.0 * megabytes);
+        let time_us = match pair {
+            Some(("tree", Protocol::Ll)) => small,
+            Some(("ring", Protocol::Simple)) => large,
+            Some(_) => 1.5 * small.min(large),
+            None => 1.25 * small.min(large),
+        };
+        row(bytes, pair, channels, time_us)
+    })
+}
+
+pub fn changed(mut rows: Vec<Row>, change: impl Fn(&mut Row)) -> Vec<Row> {
+    rows.iter_mut().for_each(change);
+    rows
+}
+
+fn is(row: &Row, algorithm: &str, protocol: Protocol) -> bool {
+    row.cell.algorithm == algorithm && row.cell.protocol == Some(protocol)
+}
+
+#[test]
+fn rules_change_where_the_times_cross_and_end_at_the_largest_size() {
+    let advice = advise(&two_regimes());
+    assert_eq!(settings(&advice), ["tree ll 8", "ring simple 8"]);
+    let bounds: Vec<_> = advice.rules.iter().map(|rule| (rule.min_bytes, rule.max_bytes)).collect();
+    assert_eq!(bounds, [(0, 3 << 19), ((3 << 19) + 1, 1 << 30)]);
+    assert_eq!(advice.headline(), "Set NCCL_MIN_NCHANNELS=8 NCCL_MAX_NCHANNELS=8, and apply 2 rules.");
+    let gains = [advice.gain.limits, advice.gain.rules, advice.rules[0].gain.rules];
+    assert_eq!(gains.map(|gain| format!("{:.3}", gain.unwrap().speedup)), ["1.000", "1.250", "1.250"]);
+    assert_eq!(advice.basis.caveat, None);
+    for effect in ["every communicator", "framework's own", "cap all-to-all", "displaces a vendor's"] {
+        assert!(warns(&advice, effect), "{effect}");
+    }
+}
+
+#[test]
+fn a_sweep_of_large_sizes_says_nothing_about_small_ones() {
+    let mut rows = two_regimes();
+    rows.retain(|row| (4 << 20..=16 << 20).contains(&row.cell.bytes));
+    let advice = advise(&rows);
+    assert_eq!((advice.rules[0].min_bytes, advice.rules[0].max_bytes), (4 << 20, 16 << 20));
+    assert_eq!((settings(&advice), advice.max_nchannels), (vec!["ring simple 8".into()], None));
+    assert!(advice.passed_over[0].starts_with(
+        "A limit of 8 channels is not advised: allreduce on 16 ranks on 2 nodes was measured only to 16 MiB"
+    ));
+}
+
+#[test]
+fn a_budget_and_a_tolerance_both_save_channels() {
+    let within = advise_with(&two_regimes(), &Options { max_channels: Some(5), ..Options::default() });
+    assert_eq!(settings(&within), ["tree ll 4", "ring simple 4"]);
+    let time_us = |at: usize| within.curve[at].rules_time_us.unwrap();
+    assert_eq!((within.curve[3].channels, within.curve.len()), (Some(4), 7));
+    assert!(time_us(3) > 1.2 * time_us(4) && (time_us(4) / time_us(6) - 1.0).abs() < 1e-9);
+    let lenient = advise_with(&two_regimes(), &Options { tolerance: 0.3, ..Options::default() });
+    assert_eq!(settings(&lenient), ["auto auto 8"]);
+
+    let mut rows = two_regimes();
+    rows.retain(|row| row.cell.channels != Some(1));
+    let refusal = from_rows(&Vec::from_iter(&rows), &Options { max_channels: Some(1), ..Options::default() });
+    assert!(refusal.unwrap_err().to_string().contains("no limit of 1 or fewer channels was measured"));
+}
+
+#[test]
+fn defaults_that_are_good_enough_are_kept() {
+    let advice = advise(&grid(|bytes, pair, channels| {
+        let time_us = 10.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(32));
+        row(bytes, pair, channels, time_us * if pair.is_none() { 1.02 } else { 1.0 })
+    }));
+    assert_eq!((advice.headline().as_str(), advice.max_nchannels), ("Keep the defaults.", None));
+    assert_eq!((settings(&advice), advice.all_warnings().len()), (vec!["auto auto 0".into()], 0));
+}
+
+#[test]
+fn noise_is_no_excuse_for_a_limit() {
+    let mut rows = grid(|bytes, pair, channels| {
+        row(bytes, pair, channels, if channels == Some(1) { 11.0 } else { 10.0 })
+    });
+    assert_eq!(advise(&rows).max_nchannels, Some(2));
+    add_noise(&mut rows, 1e-6, 0.5, &mut fastrand::Rng::with_seed(0));
+    let advice = advise(&rows);
+    assert!(
+        advice.keeps_defaults()
+            && advice.headline().starts_with("This run cannot tell: its rows vary by 50%.")
+    );
+
+    // Any limit beats these defaults, and noise only hides which does so best.
+    let mut advice =
+        advise(&changed(rows, |row| scale(row, if row.cell.channels.is_none() { 3.0 } else { 1.0 })));
+    add_circumstances(&mut advice, &[]);
+    assert!(warns(&advice, "measured 10% slower than the best, which rows with 50% noise cannot confirm"));
+}
+
+#[test]
+fn without_auto_rows_the_gain_is_unknown() {
+    let mut rows = two_regimes();
+    rows.retain(|row| row.cell.algorithm != "auto");
+    let advice = advise(&rows);
+    assert_eq!((advice.gain.rules, advice.max_nchannels), (None, Some(8)));
+    assert!(advice.gain_sentences()[0].starts_with("The gain is unknown"));
+}
+
+#[test]
+fn a_setting_that_went_wrong_anywhere_is_never_recommended() {
+    let with_fault = |status, pair, channels| {
+        let mut faulty = Row { status, timing: None, ..row(64, pair, channels, 0.0) };
+        (faulty.cell.collective, faulty.used) = (Collective::AllGather, Default::default());
+        advise(&[two_regimes(), vec![faulty]].concat())
+    };
+    let wrong = with_fault(Status::Wrong, Some(("tree", Protocol::Ll)), Some(1));
+    assert!(wrong.rules.iter().all(|rule| rule.algorithm != "tree" || rule.protocol != "ll"));
+    assert!(wrong.barred[0].reason.contains("wrong in cell 0: allgather of 64 B"));
+    let hung = with_fault(Status::Timeout, Some(("ring", Protocol::Simple)), Some(8));
+    assert_eq!(settings(&hung), ["tree ll 8", "ring simple 16"]);
+    assert_eq!(with_fault(Status::Failed, None, Some(8)).max_nchannels, Some(16));
+    assert_eq!(with_fault(Status::Skipped, None, Some(8)).max_nchannels, Some(8));
+}
+
+#[test]
+fn rules_and_limits_name_the_channels_that_ran() {
+    let mut rows =
+        changed(two_regimes(), |row| row.used.channels = Some(if row.cell.bytes < 2 << 20 { 3 } else { 12 }));
+    rows.retain(|row| row.cell.channels == Some(32));
+    let advice = advise(&rows);
+    assert_eq!(
+        (settings(&advice), advice.max_nchannels),
+        (vec!["tree ll 3".into(), "ring simple 12".into()], Some(12))
+    );
+}
+
+#[test]
+fn each_shape_has_its_own_rules_and_limits() {
+    let mut small = changed(two_regimes(), |row| (row.cell.ranks, row.cell.nodes) = (8, 1));
+    for row in small.iter_mut().filter(|row| row.cell.channels.is_none_or(|channels| channels > 2)) {
+        scale(row, 5.0);
+    }
+    let advice = advise(&[small, two_regimes()].concat());
+    let limits: Vec<_> = advice.shapes.iter().map(|each| (each.shape, each.max_nchannels)).collect();
+    assert_eq!(limits, [(Shape { ranks: 8, nodes: 1 }, Some(2)), (Shape { ranks: 16, nodes: 2 }, Some(8))]);
+    assert_eq!(settings(&advice), ["tree ll 2", "ring simple 2", "tree ll 8", "ring simple 8"]);
+}
+
+#[test]
+fn a_rule_must_serve_every_data_type() {
+    let halves = changed(two_regimes(), |row| {
+        row.cell.dtype = DataType::Bf16;
+        scale(row, if is(row, "tree", Protocol::Ll) { 3.0 } else { 1.0 });
+    });
+    assert_eq!(settings(&advise(&[two_regimes(), halves].concat())), ["auto auto 8", "ring simple 8"]);
+}
+
+#[test]
+fn sizes_that_only_some_candidates_ran_at_cut_no_rule() {
+    let extra = |bytes| row(bytes / 2 * 3, None, None, 1.25 * (55.0 + 15.0 * (bytes >> 20) as f64));
+    let extras = sizes().filter(|bytes| (4 << 20..1 << 30).contains(bytes)).map(extra);
+    assert_eq!(
+        settings(&advise(&[two_regimes(), extras.collect()].concat())),
+        ["tree ll 8", "ring simple 8"]
+    );
+}
+
+#[test]
+fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
+    let mut all_to_all = grid(|bytes, pair, channels| {
+        row(bytes, pair, channels, 9.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(32).min(16)))
+    });
+    all_to_all.retain(|row| row.cell.algorithm == "auto");
+    let rows =
+        [two_regimes(), changed(all_to_all, |row| row.cell.collective = Collective::AllToAll)].concat();
+    let values = |rows: &[Row]| {
+        Vec::from_iter(
+            advise(rows).limit_variables().iter().map(|(name, value)| format!("{}={value}", &name[5..])),
+        )
+    };
+    assert_eq!(
+        values(&rows),
+        ["MIN_NCHANNELS=8", "MAX_NCHANNELS=8", "MIN_P2P_NCHANNELS=16", "MAX_P2P_NCHANNELS=16"]
+    );
+    let with_nvls = changed(rows.clone(), |row| {
+        row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "nvls"))
+    });
+    let symmetric = changed(rows, |row| row.cell.buffers = Buffers::Symmetric);
+    for (rows, last) in [(with_nvls, "MIN_P2P_NCHANNELS=16"), (symmetric, "SYM_CTAS=16")] {
+        let of = |version: &str| {
+            values(&changed(rows.clone(), |row| row.cell.nccl_version = Some(version.into())))
+        };
+        assert_eq!(
+            of("2.30.7")[1..5],
+            ["MAX_NCHANNELS=16", "MIN_CTAS=16", "MAX_CTAS=16", "MIN_P2P_NCHANNELS=16"]
+        );
+        assert_eq!(of("2.31.2")[1..5], ["MAX_NCHANNELS=16", "MAX_CTAS=16", "NVLS_NCHANNELS=16", last]);
+    }
+}
+
+#[test]
+fn nccl_rows_win_over_others_and_anything_less_than_a_cluster_is_marked() {
+    let native = changed(two_regimes(), |row| {
+        (row.cell.engine, row.cell.backend) = (Engine::Native, Backend::Cpu);
+        scale(row, if is(row, "ring", Protocol::Ll128) { 0.1 } else { 1.0 });
+    });
+    let rows = [native, changed(two_regimes(), |row| row.shared_gpu = true)].concat();
+    let advice = advise(&rows);
+    assert_eq!(settings(&advice), ["tree ll 8", "ring simple 8"]);
+    assert!(warns(&advice, "leave out 903 rows of the native engine on the CPU"));
+    assert!(
+        advice.basis.caveat.unwrap().ends_with("on a cluster: this advice comes from NCCL on a shared GPU.")
+    );
+    let advice = advise_with(&rows, &Options { engine: Some(Engine::Native), ..Options::default() });
+    assert_eq!(settings(&advice), ["ring ll128 8"]);
+}
+
+#[test]
+fn the_slowest_group_of_a_split_decides_and_a_lost_one_bars_nothing() {
+    let group =
+        |number| changed(two_regimes(), |row| (row.cell.split, row.cell.group) = (Split::Rail, number));
+    // On average tree would still win, since only one group in four suffers.
+    let suffers = changed(group(3), |row| scale(row, if is(row, "tree", Protocol::Ll) { 1.3 } else { 1.0 }));
+    let lost = changed(group(4), |row| {
+        (row.status, row.timing, row.location.lost) = (Status::Failed, None, vec!["n".into()])
+    });
+    let advice = |rows: Vec<Row>| settings(&recommend(&[Run::of_rows(rows)], &Options::default()).unwrap().0);
+    assert_eq!(advice([group(0), group(1), group(2), lost].concat()), ["tree ll 8", "ring simple 8"]);
+    let rules = advice([group(0), group(1), group(2), suffers].concat());
+    assert!(!rules.iter().any(|rule| rule.starts_with("tree ll ")), "{rules:?}");
+}
+
+#[test]
+fn a_rule_is_not_made_of_what_the_jobs_environment_rules_out() {
+    let mut options = Options::default();
+    options.constraints.settings = Settings::of(&[("NCCL_ALGO", "^Tree")]);
+    let advice = advise_with(&two_regimes(), &options);
+    assert_eq!(settings(&advice), ["auto auto 8", "ring simple 8"]);
+    assert!(advice.passed_over[0].contains("but NCCL_ALGO or NCCL_PROTO rules it out"));
+}
+
+#[test]
+fn a_variant_with_few_settings_still_speaks_against_a_rule() {
+    let mut halves = changed(two_regimes(), |row| {
+        row.cell.dtype = DataType::Bf16;
+        scale(row, if is(row, "tree", Protocol::Ll) { 1.4 } else { 1.0 });
+    });
+    halves.retain(|row| row.cell.channels.is_none() || is(row, "tree", Protocol::Ll));
+    assert_eq!(settings(&advise(&[two_regimes(), halves].concat())), ["auto auto 8", "ring simple 8"]);
+}
+
+#[test]
+fn no_limit_is_advised_where_the_defaults_have_no_time_to_check_it_by() {
+    let lost = |is_lost: fn(&Row) -> bool, rows: Vec<Row>| {
+        advise(&changed(rows, |row| {
+            if row.cell.channels.is_none() && is_lost(row) {
+                (row.status, row.timing) = (Status::Timeout, None);
+            }
+        }))
+    };
+    let gathers = changed(two_regimes(), |row| row.cell.collective = Collective::AllGather);
+    for advice in [
+        lost(|row| row.cell.bytes >= 512 << 20, two_regimes()),
+        lost(|row| row.cell.collective == Collective::AllGather, [two_regimes(), gathers].concat()),
+    ] {
+        assert_eq!(
+            (advice.max_nchannels, settings(&advice)),
+            (None, vec!["tree ll 8".into(), "ring simple 8".into()])
+        );
+        assert!(advice.passed_over[0].contains("the defaults have no time for"), "{:?}", advice.passed_over);
+    }
+    assert_eq!(lost(|row| row.cell.bytes == 1024, two_regimes()).max_nchannels, Some(8));
+}
+
+#[test]
+fn a_variant_that_a_rule_slows_counts_between_and_beyond_its_own_sizes() {
+    let halves = changed(two_regimes(), |row| {
+        row.cell.dtype = DataType::Bf16;
+        scale(row, if is(row, "tree", Protocol::Ll) { 2.0 } else { 1.0 });
+    });
+    let parts: [fn(&Row) -> bool; 4] = [
+        |row| row.cell.bytes.ilog2() % 2 == 0,
+        |row| row.cell.bytes == 4096,
+        |row| row.cell.channels.is_some() || row.cell.bytes < 8192,
+        |row| row.cell.channels.is_some(),
+    ];
+    for (case, is_kept) in parts.into_iter().enumerate() {
+        let advice = advise(&Vec::from_iter(
+            two_regimes().into_iter().chain(halves.iter().filter(|row| is_kept(row)).cloned()),
+        ));
+        assert!(
+            advice.forced_rules().all(|rule| rule.algorithm != "tree"),
+            "{case}: {:?}",
+            settings(&advice)
+        );
+        assert!(advice.passed_over[0].contains("with bf16"), "{case}");
+    }
+}
+
+#[test]
+fn a_rule_does_not_count_on_channels_that_the_defaults_seem_to_lack() {
+    let mut rows = grid(|bytes, pair, channels| {
+        let time_us = 10.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(16));
+        Row { used: Default::default(), ..row(bytes, pair, channels, time_us) }
+    });
+    rows.retain(|row| row.cell.algorithm != "auto" || row.cell.channels.is_none());
+    assert_eq!(advise(&rows).max_nchannels, Some(32));
+    rows.push(Row {
+        status: Status::Failed,
+        timing: None,
+        used: Default::default(),
+        ..row(1024, None, Some(32), 0.0)
+    });
+    let advice = advise(&rows);
+    assert!(
+        advice.keeps_defaults() && advice.passed_over[0].contains("a limit of 32, which would build them")
+    );
+}
+
+/// The engine's own choice is as fast as any other.
+fn well_chosen() -> Vec<Row> {
+    changed(two_regimes(), |row| scale(row, if row.cell.algorithm == "auto" { 0.8 } else { 1.0 }))
+}
+
+#[test]
+fn a_stray_baseline_at_either_end_is_no_gain() {
+    for (least, most) in [(1 << 10, 1 << 30), (4 << 20, 1 << 30), (1 << 10, 64 << 20), (64 << 10, 256 << 20)]
+    {
+        for (bytes, factor) in [least, most].into_iter().flat_map(|bytes| [1.5, 3.0].map(|it| (bytes, it))) {
+            let is_stray = |row: &Row| {
+                (row.cell.bytes, &*row.cell.algorithm, row.cell.channels) == (bytes, "auto", None)
+            };
+            let mut rows = changed(well_chosen(), |row| scale(row, if is_stray(row) { factor } else { 1.0 }));
+            rows.retain(|row| (least..=most).contains(&row.cell.bytes));
+            let advice = advise(&rows);
+            let gain = advice.gain.rules.unwrap().speedup;
+            assert!(
+                gain < 1.005 && advice.set_aside.len() == 1,
+                "{bytes} {factor}: {gain} {:?}",
+                advice.set_aside
+            );
+        }
+    }
+}
+
+#[test]
+fn a_fast_setting_that_timed_out_once_is_named() {
+    let advice = advise(&changed(well_chosen(), |row| {
+        if is(row, "ring", Protocol::Simple) {
+            scale(row, 0.5);
+            if row.cell.bytes == 8 << 20 {
+                (row.status, row.timing) = (Status::Timeout, None);
+            }
+        }
+    }));
+    let reason = &advice.passed_over[0];
+    assert!(reason.contains("ring simple") && reason.contains("2.00 times as fast"), "{reason}");
+    assert!(reason.ends_with("went wrong in another cell. Sweep it again."), "{reason}");
+}

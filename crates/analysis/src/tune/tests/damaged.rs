@@ -1,0 +1,85 @@
+//! The advice on made-up machines whose sweeps have lost, failed and stray rows. The seeds are fixed.
+
+use collbench_run::{Row, Status, Used};
+use fastrand::Rng;
+
+use super::from_rows;
+use super::machine::{CHANNELS, Machine, add_noise, scale};
+use crate::tune::Options;
+use crate::tune::series::spans;
+
+const SWEEPS: u64 = 400;
+const TOLERANCE: f64 = 0.03;
+
+/// A sweep as it might come back from a cluster: of some settings and sizes, and not always with what ran.
+fn damaged_sweep(machine: &Machine, noise: f64, rng: &mut Rng) -> Vec<Row> {
+    let mut rows = machine.sweep();
+    rows.iter_mut().zip(0..).for_each(|(row, number)| row.cell.number = number);
+    let (stride, largest) = (rng.u32(1..=2), [20, 26, 30, 30][rng.usize(..4)]);
+    let counts = Vec::from_iter(CHANNELS.into_iter().filter(|_| rng.f64() < 0.7));
+    rows.retain(|Row { cell, .. }| {
+        cell.bytes.ilog2() % stride == 0
+            && cell.bytes.ilog2() <= largest
+            && cell.channels.is_none_or(|count| counts.contains(&count))
+    });
+    add_noise(&mut rows, noise, noise, rng);
+    let is_reported = rng.f64() < 0.7;
+    rows.retain_mut(|row| {
+        row.used = if is_reported { row.used.clone() } else { Used::default() };
+        // The defaults' rows matter most, so they suffer most.
+        let rate = if row.cell.channels.is_none() { 0.04 } else { 0.005 };
+        match (rng.f64() / rate) as u32 {
+            0 | 1 => return false,
+            2 => (row.status, row.timing) = ([Status::Timeout, Status::Failed][rng.usize(..2)], None),
+            3 => scale(row, (1.5 * 100f64.powf(rng.f64().powi(2))).powi(if rng.bool() { 1 } else { -1 })),
+            _ => {}
+        }
+        true
+    });
+    rows
+}
+
+#[test]
+fn the_advice_is_never_slower_than_the_defaults_and_its_interval_holds_the_true_gain() {
+    let (mut advised, mut covered, mut worst_size) = (0, 0, 0.0f64);
+    for seed in 0..SWEEPS {
+        let mut rng = Rng::with_seed(seed);
+        let mut machine = Machine::new(&mut rng);
+        // On these there is nothing to gain, and every channel is needed.
+        if seed % 3 == 0 {
+            (machine.misjudgement, machine.saturating_channels) = (1.0, 32);
+        }
+        let noise = [0.002, 0.01, 0.02][rng.usize(..3)];
+        let rows = damaged_sweep(&machine, noise, &mut rng);
+        let advice = from_rows(&Vec::from_iter(&rows), &Options::default()).unwrap();
+
+        // Also where nothing was measured, up to 16 GiB.
+        let slowdown = |bytes: u64| machine.advised_us(&advice, bytes) / machine.time_us(bytes, None, None);
+        let everywhere = Vec::from_iter((10..=34).map(|shift| slowdown(1 << shift)));
+        let mean = (everywhere.iter().map(|ratio| ratio.ln()).sum::<f64>() / everywhere.len() as f64).exp();
+        assert!(mean <= 1.0 + TOLERANCE, "seed {seed}: {mean} with {:#?}", advice.rules);
+
+        let mut sizes = Vec::from_iter(rows.iter().map(|row| row.cell.bytes));
+        sizes.dedup();
+        let worst = sizes.iter().copied().chain([1 << 34]).map(slowdown).fold(0.0, f64::max);
+        // One size cannot be known more closely than its own rows' noise.
+        assert!(worst <= 1.0 + TOLERANCE + 3.0 * noise, "seed {seed}: {worst} with {:#?}", advice.rules);
+        worst_size = worst_size.max(worst);
+
+        // The gain is stated from the first size at which the defaults have a time to the last.
+        let is_set_aside = |row: &Row| advice.set_aside.iter().any(|it| it.cell == row.cell.number);
+        let believed = rows
+            .iter()
+            .filter(|row| row.cell.channels.is_none() && row.timing.is_some() && !is_set_aside(row));
+        let believed = Vec::from_iter(believed.map(|row| row.cell.bytes));
+        sizes.retain(|bytes| (believed[0]..=believed[believed.len() - 1]).contains(bytes));
+        let truth = sizes.iter().zip(spans(&sizes)).map(|(&bytes, span)| -span * slowdown(bytes).ln());
+        let truth = truth.sum::<f64>().exp();
+        if let Some(gain) = advice.gain.rules.filter(|_| !advice.keeps_defaults()) {
+            advised += 1;
+            covered += u32::from((gain.low..=gain.high).contains(&truth));
+        }
+    }
+    println!("{covered} of {advised} intervals hold the true gain; the worst size takes {worst_size:.3}");
+    assert!(advised >= 200 && covered * 100 >= advised * 92);
+}

@@ -1,0 +1,238 @@
+//! The search of `sweep --tune`, on the made-up machine.
+
+use std::collections::BTreeSet;
+
+use collbench_core::Result;
+use collbench_core::collective::Collective;
+use collbench_run::{Cell, Row, Status};
+use fastrand::Rng;
+
+use super::advise;
+use super::machine::{Machine, add_noise, sizes};
+use crate::tune::search::{Bench, Probe, Search, possible_sizes};
+use crate::tune::series::spans;
+use crate::tune::{Options, Recommendation, Rule, Workload};
+
+const NOISE: f64 = 0.01;
+
+/// What goes amiss once the files are applied, given the rule that covers a row.
+type Mishap = fn(&mut Row, Option<&Rule>);
+
+type Hiccup = fn(&mut Row, usize);
+
+struct Simulation {
+    machine: Machine,
+    rng: Rng,
+    applied: Option<Recommendation>,
+    mishap: Mishap,
+    /// Strikes each row of the search, given how often its cell has been measured before.
+    hiccup: Hiccup,
+    seen: Vec<Cell>,
+    cells: usize,
+    /// The sizes at which all-reduce was confirmed.
+    confirmed: BTreeSet<u64>,
+}
+
+impl Simulation {
+    fn run(seed: u64, options: &Options, mishap: Mishap) -> (Self, Recommendation) {
+        Self::run_with(seed, options, mishap, |_, _| {})
+    }
+
+    fn run_with(seed: u64, options: &Options, mishap: Mishap, hiccup: Hiccup) -> (Self, Recommendation) {
+        let mut rng = Rng::with_seed(seed);
+        let mut bench = Self {
+            machine: Machine::new(&mut rng),
+            rng,
+            applied: None,
+            mishap,
+            hiccup,
+            seen: Vec::new(),
+            cells: 0,
+            confirmed: BTreeSet::new(),
+        };
+        let cells = bench.machine.sweep().into_iter().map(|row| row.cell);
+        let advice = Search::new(cells, &Vec::from_iter(sizes()), options).run(&mut bench).unwrap();
+        (bench, advice)
+    }
+
+    fn record(&mut self, mut rows: Vec<Row>) -> Result<Vec<Row>> {
+        add_noise(&mut rows, NOISE, NOISE, &mut self.rng);
+        self.cells += rows.len();
+        Ok(rows)
+    }
+}
+
+impl Bench for Simulation {
+    fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>> {
+        assert!(possible_sizes(&Vec::from_iter(sizes())).contains(&probe.size));
+        let candidates = probe.candidates.iter();
+        let rows = candidates.map(|candidate| {
+            self.machine.row(
+                probe.size,
+                candidate.protocol.map(|each| (&*candidate.algorithm, each)),
+                candidate.channels,
+            )
+        });
+        let mut rows = Vec::from_iter(rows);
+        for row in &mut rows {
+            (self.hiccup)(row, self.seen.iter().filter(|&cell| *cell == row.cell).count());
+            self.seen.push(row.cell.clone());
+        }
+        self.record(rows)
+    }
+
+    fn apply(&mut self, advice: &Recommendation, _: &[Collective], _: &[u64]) -> Result<()> {
+        self.applied = Some(advice.clone());
+        Ok(())
+    }
+
+    fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>> {
+        let advice = self.applied.as_ref().filter(|_| with_files);
+        let covers =
+            |rule: &&Rule| rule.collective == collective && (rule.min_bytes..=rule.max_bytes).contains(&size);
+        let rule = advice.and_then(|advice| advice.forced_rules().find(covers));
+        let pair = rule.map(|rule| (&*rule.algorithm, rule.protocol.parse().unwrap()));
+        let channels = rule.map(|rule| rule.channels).or(advice.and_then(|advice| advice.max_nchannels));
+        let mut row = self.machine.row(size, pair, channels);
+        row.cell.collective = collective;
+        self.confirmed.extend((collective == Collective::AllReduce).then_some(size));
+        if with_files {
+            (self.mishap)(&mut row, rule);
+        }
+        self.record(vec![row])
+    }
+}
+
+fn slow_down(row: &mut Row, factor: f64) {
+    row.timing.as_mut().unwrap().median_us *= factor;
+}
+
+fn withdrawn(advice: &Recommendation) -> String {
+    advice.confirmation.as_ref().unwrap().withdrawn.join("\n")
+}
+
+#[test]
+fn a_third_of_the_grids_cells_come_within_three_percent_of_its_answer() {
+    let (mut shares, mut worst_loss, mut right_limits, mut right_intervals) = (Vec::new(), 0.0f64, 0, 0);
+    let all_sizes = possible_sizes(&Vec::from_iter(sizes()));
+    for seed in 0..100 {
+        let (mut bench, advice) = Simulation::run(seed, &Options::default(), |_, _| {});
+        let grid = bench.machine.sweep();
+        shares.push(bench.cells as f64 / grid.len() as f64);
+        let from_grid = advise(&bench.record(grid).unwrap());
+        let machine = &bench.machine;
+        let behind =
+            |&bytes: &u64| machine.loss(&advice, bytes).ln_1p() - machine.loss(&from_grid, bytes).ln_1p();
+        worst_loss = worst_loss.max(all_sizes.iter().map(behind).sum::<f64>() / all_sizes.len() as f64);
+        right_limits += u32::from(advice.max_nchannels == Some(machine.saturating_channels));
+
+        let confirmation = advice.confirmation.as_ref().unwrap();
+        assert!(confirmation.sizes_between >= 8 && confirmation.alltoall.is_some() == advice.has_limits());
+        assert_eq!(confirmation.sizes_in_force, confirmation.sizes_ruled);
+        let confirmed = Vec::from_iter(bench.confirmed);
+        let advised_us = |bytes| machine.best(bytes).1 * (1.0 + machine.loss(&advice, bytes));
+        let weighted = |(&bytes, span): (&u64, f64)| {
+            span * (machine.time_us(bytes, None, None) / advised_us(bytes)).ln()
+        };
+        let true_gain = confirmed.iter().zip(spans(&confirmed)).map(weighted).sum::<f64>().exp();
+        right_intervals +=
+            u32::from(confirmation.gain.is_some_and(|gain| (gain.low..=gain.high).contains(&true_gain)));
+    }
+    let (share, most) = (shares.iter().sum::<f64>() / 100.0, shares.iter().copied().fold(0.0, f64::max));
+    println!(
+        "cells {share:.3}, at most {most:.3}; {worst_loss:.4} behind; limits {right_limits}; intervals {right_intervals}"
+    );
+    assert!(share <= 1.0 / 3.0 && worst_loss < 0.03 && right_limits >= 90 && right_intervals >= 90);
+}
+
+#[test]
+fn a_rule_that_is_not_followed_or_goes_wrong_is_withdrawn() {
+    let (_, sound) = Simulation::run(1, &Options::default(), |_, _| {});
+    assert!(sound.forced_rules().count() > 0 && withdrawn(&sound).is_empty());
+    let deaf: Mishap = |row, _| row.used.algorithm = Some("nvls".into());
+    let wrong: Mishap = |row, rule| {
+        if rule.is_some() {
+            (row.status, row.timing) = (Status::Wrong, None);
+        }
+    };
+    for (mishap, reason) in
+        [(deaf, "which the engine did not follow at"), (wrong, "which gave a `wrong` row at")]
+    {
+        let (bench, advice) = Simulation::run(1, &Options::default(), mishap);
+        assert!(withdrawn(&advice).contains(reason), "{}", withdrawn(&advice));
+        assert_eq!((advice.rules.len(), advice.forced_rules().count()), (1, 0));
+        // What is left has been confirmed too.
+        assert_eq!(bench.applied.unwrap().forced_rules().count(), 0);
+    }
+}
+
+#[test]
+fn a_rule_loses_only_the_sizes_at_which_it_is_slower() {
+    let (_, sound) = Simulation::run(1, &Options::default(), |_, _| {});
+    let slow_at_4_mib: Mishap =
+        |row, rule| slow_down(row, if rule.is_some() && row.cell.bytes == 4 << 20 { 1.5 } else { 1.0 });
+    let (_, advice) = Simulation::run(1, &Options::default(), slow_at_4_mib);
+    let is_forced = |advice: &Recommendation, bytes| {
+        advice.forced_rules().any(|rule| (rule.min_bytes..=rule.max_bytes).contains(&bytes))
+    };
+    assert!(withdrawn(&advice).contains("which ran 4 MiB at 0."), "{}", withdrawn(&advice));
+    let changed: Vec<u64> =
+        sizes().filter(|&bytes| is_forced(&sound, bytes) != is_forced(&advice, bytes)).collect();
+    assert!(changed.contains(&(4 << 20)) && changed.len() <= 2, "{changed:?}");
+    assert!(advice.rules.windows(2).all(|two| two[0].max_bytes + 1 == two[1].min_bytes));
+}
+
+#[test]
+fn limits_that_slow_everything_are_withdrawn() {
+    let (_, advice) = Simulation::run(1, &Options::default(), |row, _| slow_down(row, 2.0));
+    assert!(withdrawn(&advice).contains("the limits, which ran allreduce"), "{}", withdrawn(&advice));
+    assert_eq!((advice.headline().as_str(), advice.confirmation.unwrap().gain), ("Keep the defaults.", None));
+}
+
+#[test]
+fn limits_that_do_not_hold_give_way_to_rules_that_need_none() {
+    let slow_all_to_all: Mishap =
+        |row, _| slow_down(row, if row.cell.collective == Collective::AllToAll { 1.5 } else { 1.0 });
+    let (bench, advice) = Simulation::run(1, &Options::default(), slow_all_to_all);
+    assert!(withdrawn(&advice).starts_with("the limits, which ran alltoall of"), "{}", withdrawn(&advice));
+    assert!(!advice.has_limits() && bench.applied.unwrap().rules.len() == advice.rules.len());
+    assert!(advice.confirmation.unwrap().gain.unwrap().low > 1.05);
+}
+
+#[test]
+fn a_stray_row_is_measured_again_and_a_lost_one_costs_no_other() {
+    let is_struck = |cell: &Cell| (cell.bytes, cell.channels) == (4 << 20, None);
+    let (_, sound) = Simulation::run(1, &Options::default(), |_, _| {});
+    let stray: Hiccup = |row, before| {
+        slow_down(
+            row,
+            if (row.cell.bytes, row.cell.channels, before) == (4 << 20, None, 0) { 20.0 } else { 1.0 },
+        )
+    };
+    let lost: Hiccup = |row, _| {
+        if (row.cell.bytes, row.cell.channels) == (8 << 10, None) {
+            (row.status, row.timing) = (Status::Timeout, None);
+        }
+    };
+    for (hiccup, measured, set_aside) in [(stray, 2, 1), (lost, 1, 0)] {
+        let (bench, advice) = Simulation::run_with(1, &Options::default(), |_, _| {}, hiccup);
+        assert_eq!(bench.seen.iter().filter(|cell| is_struck(cell)).count(), measured);
+        assert_eq!((advice.set_aside.len(), advice.max_nchannels), (set_aside, sound.max_nchannels));
+        assert!((advice.gain.rules.unwrap().speedup / sound.gain.rules.unwrap().speedup - 1.0).abs() < 0.02);
+    }
+}
+
+#[test]
+fn a_budget_or_a_workload_may_slow_large_sizes_on_purpose() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, "collective,ranks,bytes,calls\nallreduce,16,1K,1e7\nallreduce,16,64M,1\n").unwrap();
+    let small_calls = Options {
+        workload: Some(Workload::read(file.path()).unwrap()),
+        tolerance: 0.1,
+        ..Options::default()
+    };
+    for (options, limit) in [(Options { max_channels: Some(2), ..Options::default() }, 2), (small_calls, 1)] {
+        let (_, advice) = Simulation::run(1, &options, |_, _| {});
+        assert_eq!(advice.max_nchannels, Some(limit), "{}", withdrawn(&advice));
+    }
+}

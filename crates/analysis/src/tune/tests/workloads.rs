@@ -1,0 +1,143 @@
+//! Workload files, and what they change.
+
+use collbench_core::Result;
+use collbench_core::collective::Collective;
+
+use super::choices::two_regimes;
+use super::{advise_with, from_rows, warns};
+use crate::tune::{Options, Workload};
+
+fn read(text: &str) -> Result<Workload> {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    Workload::read(file.path())
+}
+
+fn options(rows: &str) -> Options {
+    Options {
+        workload: Some(read(&format!("collective,ranks,bytes,calls\n{rows}")).unwrap()),
+        ..Options::default()
+    }
+}
+
+fn calls(text: &str) -> Vec<String> {
+    let workload = read(text).unwrap();
+    let calls = workload.calls();
+    calls
+        .map(|(call, count)| {
+            format!("{count} {} {} {:?} {}", call.collective, call.ranks, call.nodes, call.bytes)
+        })
+        .collect()
+}
+
+#[test]
+fn the_limit_follows_where_the_jobs_time_goes() {
+    let limit = |rows| advise_with(&two_regimes(), &options(rows)).max_nchannels;
+    assert_eq!(limit("allreduce,16,1024,1000000\nallreduce,16,1M,1"), Some(1));
+    assert_eq!(limit("allreduce,16,1024,1000\nallreduce,16,1G,1"), Some(8));
+}
+
+#[test]
+fn sends_that_the_job_never_makes_get_no_limit_of_their_own() {
+    let mut all_to_all = two_regimes();
+    all_to_all.iter_mut().for_each(|row| row.cell.collective = Collective::AllToAll);
+    let advice = advise_with(&[two_regimes(), all_to_all].concat(), &options("allreduce,16,1G,1"));
+    assert_eq!((advice.max_nchannels, advice.p2p_nchannels), (Some(8), None));
+}
+
+#[test]
+fn a_size_between_two_measured_ones_takes_a_time_between_theirs() {
+    let advice = advise_with(&two_regimes(), &options("allreduce,16,5M,10"));
+    assert!((advice.curve[4].rules_time_us.unwrap() - 10.0 * (55.0 + 50.0)).abs() < 1e-6);
+    assert!((advice.gain.rules.unwrap().speedup - 1.25).abs() < 1e-9);
+}
+
+#[test]
+fn calls_that_were_not_measured_are_named_and_keep_the_default_limits() {
+    let with = |calls: &str| advise_with(&two_regimes(), &options(&format!("allreduce,16,1K,1e6\n{calls}")));
+    for (calls, named) in [
+        ("allreduce,16,4G,1", "allreduce of 4 GiB on 16 ranks (80.75% of the bytes)"),
+        ("allgather,64,1M,3", "allgather of 1 MiB on 64 ranks (0.31% of the bytes)"),
+    ] {
+        let advice = with(calls);
+        assert!(advice.max_nchannels.is_none() && warns(&advice, named), "{:?}", advice.all_warnings());
+        assert!(advice.passed_over[0].contains("it would reach calls that were not measured"));
+    }
+    // No limit can slow these.
+    assert_eq!(with("broadcast,64,8,1e9").max_nchannels, Some(1));
+    let refusal = from_rows(&Vec::from_iter(&two_regimes()), &options("allreduce,8,1M,1")).unwrap_err();
+    assert!(refusal.to_string().contains("none of its calls was measured: allreduce of 1 MiB on 8 ranks"));
+}
+
+#[test]
+fn a_log_gives_the_larger_buffer_and_the_communicators_nodes() {
+    let line = |name: &str, count: u32, datatype: u32, comm: &str, ranks: u32| {
+        format!(
+            "3: gpu7:41:58 [3] NCCL INFO {name}: opCount 1f sendbuff 0x7f01 recvbuff 0x7f02 count {count} \
+             datatype {datatype} op 0 root 0 comm {comm} [nranks={ranks}] stream 0x55\r\n"
+        )
+    };
+    let log = [
+        "step 1, loss 2.5\n3: gpu7:41:41 [3] NCCL INFO comm 0xa0 rank 3 nRanks 16 nNodes 2 localRanks 8\n"
+            .into(),
+        line("AllReduce", 256, 7, "0xa0", 16).repeat(2),
+        line("AllGather", 100, 9, "0xb0", 8),
+        line("Send", 5, 1, "0xb0", 8),
+        line("Recv", 5, 1, "0xb0", 8),
+        line("AllReduce", 1, 7, "0xc0", 1),
+        "gpu7:41:58 [3] NCCL INFO AllReduce: opCount 20 sendbuff 0x7f".into(),
+    ];
+    let workload = Some(read(&log.concat()).unwrap());
+    let advice = advise_with(&two_regimes(), &Options { workload, ..Options::default() });
+    assert!(warns(&advice, "1 call could not be read, first line 9"));
+    let plain = log.concat();
+    for saved in [plain.replace("\r\n", "\r"), plain.replace(' ', "\u{a0}\t"), plain.to_uppercase()] {
+        assert_eq!(calls(&saved), calls(&plain));
+    }
+    assert_eq!(
+        calls(&log.concat()),
+        ["2 allreduce 16 Some(2) 1024", "1 allgather 8 None 1600", "1 sendrecv 8 None 5"]
+    );
+}
+
+#[test]
+fn a_log_of_all_ranks_counts_as_one_ranks() {
+    let line = |process: &str, gpu: u32, comm: u32| {
+        format!(
+            "{process}:9 [{gpu}] NCCL INFO AllReduce: opCount 0 count 256 datatype 7 comm {comm:#x} [nranks=4] stream 0x5\n"
+        )
+    };
+    let of_ranks = |each: &dyn Fn(u32) -> String| calls(&String::from_iter((0..4).map(each)));
+    let init = |rank: u32| {
+        format!(
+            "a:1:9 [{rank}] NCCL INFO comm {rank:#x} rank {rank} nranks 4 cudaDev {rank} busId 1 - Init COMPLETE\n"
+        )
+    };
+    let three = ["3 allreduce 4 None 1024"];
+    assert_eq!(of_ranks(&|rank| line(&format!("a:{rank}"), 0, 7).repeat(3)), three);
+    assert_eq!(of_ranks(&|rank| line(&format!("host{rank}:1"), 0, 7).repeat(3 - rank as usize % 2)), three);
+    assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(3)), three);
+    assert_eq!(of_ranks(&|rank| init(rank) + &line("a:1", 0, rank).repeat(3)), three);
+    // Each rank has two communicators of that size.
+    assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(2) + &line("a:1", rank, rank + 8)), three);
+}
+
+#[test]
+fn a_spreadsheets_table_is_read_and_a_bad_file_is_refused_with_its_place() {
+    let saved = "\u{feff}Our job\r\nCalls;Bytes;Ranks;Collective;Nodes\r\n;;;;\r\n2,5;64K;8;All_Reduce;1\r\n";
+    assert_eq!(calls(saved), ["2.5 allreduce 8 Some(1) 65536"]);
+    assert_eq!(calls("collective;ranks;bytes;calls\nreduce;8;1,5M;2\n"), ["2 reduce 8 None 1572864"]);
+    assert_eq!(calls("collective,ranks,bytes,calls\nreduce,8,\"1,024\",2\n"), ["2 reduce 8 None 1024"]);
+    for (text, cause) in [
+        ("collective,ranks,bytes,calls\nreduce,8,1.07E+09,2\n", "lost digits"),
+        ("collective,ranks,bytes,calls\nallreduce,8,1,-4\n", "line 2, column `calls`"),
+        ("collective,ranks,bytes,calls\nalreduce,8,1,4\n", "Did you mean `allreduce`?"),
+        ("collective,ranks,bytes,calls\n", "it lists no calls"),
+        ("h:1:1 [0] NCCL INFO Init COMPLETE\n", "NCCL_DEBUG_SUBSYS=COLL"),
+        ("\nh:1:1 [0] NCCL INFO AllReduce: opCount 0 count 4 datatype 99 [nranks=2]\n", ":2: a call needs"),
+        ("hello", "no header with the columns collective, ranks, bytes, calls"),
+    ] {
+        let message = read(text).unwrap_err().to_string();
+        assert!(message.contains(cause), "{message}");
+    }
+}

@@ -1,0 +1,122 @@
+//! What else the advice would change, and what it cannot know.
+
+use collbench_core::collective::names::counted;
+use collbench_core::collective::{Collective, size};
+use collbench_run::RunInfo;
+
+use super::advice::{Recommendation, SetAside};
+use super::safety::SATURATING_BYTES;
+use super::setting::Setting;
+
+/// No more stray rows than this are named in words.
+const MOST_SET_ASIDE: usize = 8;
+
+/// The side effects of the advice as it stands. They change when a rule is withdrawn, so they are not stored
+/// with the warnings about the measurements.
+pub fn side_effects(advice: &Recommendation) -> Vec<String> {
+    let mut effects = Vec::new();
+    if advice.has_limits() && advice.is_for_nccl() {
+        effects.push(
+            "Limits in the environment or in nccl.conf reach every communicator of the job, measured or not, and \
+             override a framework's own minCTAs and maxCTAs."
+                .into(),
+        );
+        effects.extend(all_to_all(advice));
+    }
+    effects.extend(short_sweep(advice).filter(|_| advice.has_limits() && advice.basis.workload.is_none()));
+    if advice.forced_rules().next().is_some() && advice.is_for_nccl() {
+        effects.push(match &advice.basis.tuner {
+            Some(tuner) => format!(
+                "NCCL loads one tuner, so this plugin displaces {tuner}. It repeats that tuner's choices for the \
+                 collectives and shapes that were measured, and the others get NCCL's own."
+            ),
+            None => "NCCL loads one tuner, so this plugin displaces a vendor's, even one that comes inside a network \
+                     plugin. Tune in the job's own environment."
+                .into(),
+        });
+    }
+    effects
+}
+
+fn all_to_all(advice: &Recommendation) -> Option<String> {
+    let limit = advice.max_nchannels?;
+    let is_measured = advice.rules.iter().any(|rule| rule.collective == Collective::AllToAll)
+        || advice.confirmation.as_ref().is_some_and(|confirmation| confirmation.alltoall.is_some());
+    Some(match advice.p2p_nchannels.filter(|&own| own != limit) {
+        Some(own) => format!("The limits also cap all-to-all, so nccl.conf gives sends and receives their own: {own}."),
+        None if is_measured => "The limits also cap all-to-all, and every other send and receive.".into(),
+        None => "The limits also cap all-to-all, which was not measured. If the job uses it, sweep `alltoall` too.".into(),
+    })
+}
+
+fn short_sweep(advice: &Recommendation) -> Option<String> {
+    let largest = advice.rules.iter().map(|rule| rule.max_bytes).max()?;
+    (largest < SATURATING_BYTES).then(|| {
+        format!(
+            "Nothing above {} was measured. The limits reach larger calls too, and may slow them.",
+            size::format(largest)
+        )
+    })
+}
+
+/// What the reader should know about the rows behind the advice.
+pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String> {
+    let mut warnings = Vec::new();
+    for barred in &advice.barred {
+        let setting = Setting::named(&barred.algorithm, &barred.protocol, barred.channels);
+        warnings.push(format!("Never recommended: {setting} ({}).", barred.reason));
+    }
+    let named = |SetAside { cell, reason, again, .. }: &SetAside| {
+        let cure = again
+            .as_ref()
+            .map(|flags| format!(" To measure it again, sweep with `{flags}` and give `tune` both runs."));
+        format!("Set aside cell {cell}: {reason}.{}", cure.unwrap_or_default())
+    };
+    warnings.extend(advice.set_aside.iter().take(MOST_SET_ASIDE).map(named));
+    let more = advice.set_aside.len().saturating_sub(MOST_SET_ASIDE);
+    warnings
+        .extend((more > 0).then(|| format!("Set aside {} more, which --json lists.", counted(more, "row"))));
+    warnings.extend(hidden_by_noise(advice).filter(|_| advice.passed_over.is_empty()));
+    warnings.extend(inherited_limits(runs).filter(|_| advice.has_limits() && advice.is_for_nccl()));
+    warnings
+}
+
+/// Noise can make a limit pass for as fast as the best when it is not.
+fn hidden_by_noise(advice: &Recommendation) -> Option<String> {
+    let basis = &advice.basis;
+    let affordable = advice.curve.iter().filter(|point| {
+        basis.max_channels.is_none() || point.channels.is_some() && point.channels <= basis.max_channels
+    });
+    let best_us = affordable.filter_map(|point| point.rules_time_us).reduce(f64::min)?;
+    let chosen = advice.curve.iter().find(|point| point.channels == advice.max_nchannels)?;
+    let behind = chosen.rules_time_us? / best_us - 1.0;
+    (behind > basis.tolerance).then(|| {
+        format!(
+            "The chosen limit measured {:.0}% slower than the best, which rows with {:.0}% noise cannot confirm. \
+             Repeat the sweep, or raise --cell-time.",
+            100.0 * behind,
+            100.0 * basis.noise
+        )
+    })
+}
+
+/// Whether a setting bounds the channels of some kind of kernel.
+pub fn is_limit(name: &str) -> bool {
+    ["NCHANNELS", "NRINGS", "_CTAS"].iter().any(|end| name.ends_with(end))
+}
+
+fn inherited_limits(runs: &[&RunInfo]) -> Option<String> {
+    // In a log, limits are what was tried.
+    let settings = runs.iter().filter(|run| !run.plan.is_null()).flat_map(|run| &run.settings);
+    let mut inherited: Vec<String> = (settings.filter(|setting| is_limit(&setting.name)))
+        .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
+        .collect();
+    inherited.sort();
+    inherited.dedup();
+    (!inherited.is_empty()).then(|| {
+        format!(
+            "The defaults were measured with {}. Remove that from the job: a variable in the environment wins over nccl.conf.",
+            inherited.join(", ")
+        )
+    })
+}

@@ -1,0 +1,128 @@
+//! What a rank, or the CollNet switch, needs in order to turn its part of a plan into something launchable.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use collbench_core::Result;
+use collbench_core::collective::Transport;
+use collbench_core::event::Direction;
+use collbench_schedule::flat::{Awaited, Program, Wire};
+use collbench_schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
+
+use super::Config;
+use super::Links;
+use super::plan::Part;
+use crate::device::{Device, Memory};
+use crate::executor::{DeviceAbortFlag, Executable, Setup, Status};
+use crate::transport::{Connections, End, Offer, Offered, Proxy, Recording, Route};
+
+pub struct Endpoint {
+    pub rank: u32,
+    pub device: Device,
+    pub status: Arc<Status>,
+    pub connections: Connections,
+    ranks: u32,
+    /// Launches never overlap, so they share this. It is replaced when one needs more.
+    scratch: Option<Arc<Memory>>,
+}
+
+/// A program, with everything of the library's that it points to.
+pub struct Loaded {
+    pub executable: Executable,
+    pub ends: HashMap<Link, Arc<End>>,
+    /// The slowest link.
+    pub transport: Transport,
+    pub traced: bool,
+    /// For each link through a proxy, if the program is traced: its messages in a launch, and their times.
+    pub recordings: Vec<(Link, u64, Recording)>,
+    _memory: [Option<Arc<Memory>>; 2],
+}
+
+impl Endpoint {
+    pub fn new(
+        rank: u32,
+        device: &Device,
+        links: &Links,
+        proxy: Option<Arc<Proxy>>,
+        abort: &DeviceAbortFlag,
+        config: &Config,
+    ) -> Result<Self> {
+        let route = |peer| Route {
+            transport: links.between(rank, peer).transport,
+            is_apart: links.are_apart(rank, peer),
+        };
+        let routes = (0..=links.ranks()).map(route).collect();
+        Ok(Self {
+            rank,
+            device: device.clone(),
+            status: Arc::new(Status::new(device, abort.clone())?),
+            connections: Connections::new(rank, device.clone(), routes, proxy, config.slowdown),
+            ranks: links.ranks(),
+            scratch: None,
+        })
+    }
+
+    pub fn offer(&mut self, part: &Part, wire: Wire) -> Result<Offered> {
+        self.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, wire)
+    }
+
+    /// `theirs` are the offers that each peer made to this endpoint.
+    pub fn load(
+        &mut self,
+        part: &Part,
+        wire: Wire,
+        offered: &Offered,
+        theirs: &[Vec<Offer>],
+        setup: Setup,
+    ) -> Result<Loaded> {
+        let Part { schedule, calls, .. } = part;
+        let ends = self.connections.accept(offered, theirs)?;
+        if self.scratch.as_ref().map_or(0, |scratch| scratch.bytes()) < schedule.scratch_bytes {
+            self.scratch = None;
+            self.scratch = Some(Memory::on(&self.device, schedule.scratch_bytes)?);
+        }
+        let scratch = self.scratch.clone().filter(|_| schedule.scratch_bytes > 0);
+        let lane_state = Memory::on(&self.device, schedule.lanes.len() as u64 * LANE_STATE_BYTES)?;
+        let mut program = schedule.lower(&Bindings {
+            rank: self.rank,
+            ranks: self.ranks,
+            wire,
+            calls,
+            ends: &ends.iter().map(|(&link, end)| (link, end.addresses)).collect(),
+            scratch: scratch.as_ref().map_or(0, |scratch| scratch.address()),
+            lane_state: lane_state.address(),
+        })?;
+        let is_direct = |peer| !self.connections.transport(peer).uses_proxy();
+        self.connections.slowdown.mark(&mut program, self.rank, is_direct);
+        let record =
+            |(link, messages): (Link, u64)| Some((link, messages, ends[&link].record(messages as usize)?));
+        let recordings = messages(&program).filter(|_| setup.traced).filter_map(record).collect();
+        Ok(Loaded {
+            executable: Executable::load(program, &self.device, &self.status, setup)?,
+            transport: ends
+                .keys()
+                .map(|link| self.connections.transport(link.peer))
+                .max()
+                .unwrap_or(Transport::None),
+            ends,
+            traced: setup.traced,
+            recordings,
+            _memory: [scratch, Some(lane_state)],
+        })
+    }
+}
+
+/// How many messages a launch has on each link.
+fn messages(program: &Program) -> impl Iterator<Item = (Link, u64)> {
+    program.lanes.iter().flat_map(|lane| &lane.ports).filter_map(|port| {
+        match Awaited::from_code(port.stall_code)? {
+            Awaited::Data { peer, channel } => {
+                Some((Link { direction: Direction::Recv, peer, channel }, port.advance))
+            }
+            Awaited::Credit { peer, channel } => {
+                Some((Link { direction: Direction::Send, peer, channel }, port.advance))
+            }
+            Awaited::Lane { .. } => None,
+        }
+    })
+}

@@ -1,0 +1,351 @@
+//! The kind of link between each pair of ranks, found by asking the driver and by trying.
+
+use std::collections::BTreeMap;
+
+use collbench_core::collective::Transport;
+use collbench_core::{Error, Result};
+use collbench_topology::Wiring;
+use serde::{Deserialize, Serialize};
+
+use crate::device::cuda::{Gpu, PeerPath, Uuid};
+use crate::device::{Device, Handle, Memory, ipc};
+use crate::job::Job;
+
+/// The hardware queues that CUDA uses unless it is told otherwise, and the most it can have.
+const DEFAULT_QUEUES: u32 = 8;
+const MAX_QUEUES: u32 = 32;
+const THROUGH_HOST: Path = Path { transport: Transport::Shm, tears_lines: Some("goes through host memory") };
+
+pub struct Links {
+    places: Vec<Place>,
+    /// Between the ranks of a node, the higher first, if they are on GPUs and use no proxy.
+    between_gpus: BTreeMap<(u32, u32), Path>,
+    /// What joins nodes.
+    network: Transport,
+    /// Whether even the ranks of one node talk through it.
+    is_all_network: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Path {
+    pub transport: Transport,
+    /// Why LL128 could corrupt data here, if it could.
+    pub tears_lines: Option<&'static str>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Place {
+    node: u32,
+    process: u32,
+    gpu: Option<GpuPlace>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct GpuPlace {
+    uuid: Uuid,
+    /// In its own process.
+    ordinal: u32,
+    architecture: u32,
+    multiprocessors: u32,
+    tenants: Tenants,
+}
+
+/// How many ranks use a GPU, with those of communicators that run beside this one. 0 counts only this one's.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Tenants {
+    pub all: u32,
+    pub of_this_process: u32,
+}
+
+/// How a rank's GPU reaches the memory of another rank of its node, from the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Reach {
+    None,
+    /// It does, but the other GPU is hidden from this process, so the kind of link is unknown.
+    Unseen,
+    Pcie,
+    NvLink,
+    SameGpu,
+}
+
+impl Links {
+    /// All ranks of `job` call this. It enables peer access between the GPUs of a node. With `forced`, every
+    /// link inside a node is of that kind. But a fabric is for the links between nodes, if there are any.
+    pub fn agree(
+        job: &Job,
+        device: &Device,
+        wiring: &Wiring,
+        tenants: Tenants,
+        forced: Option<Transport>,
+    ) -> Result<Self> {
+        let (rank, process) = (job.rank(), job.member(job.rank()).process);
+        let neighbours = wiring.neighbours(rank).0;
+        let network = forced.filter(|kind| kind.uses_proxy()).unwrap_or(Transport::Tcp);
+        let forced = forced.filter(|&kind| kind != Transport::Fabric || wiring.nodes().len() == 1);
+        let is_all_network = forced == Some(network);
+        let exports = !is_all_network && neighbours.iter().any(|&other| job.member(other).process != process);
+        let introduce = || {
+            exports.then(ipc::start).transpose()?;
+            let place = Place {
+                node: wiring.node_of(rank),
+                process,
+                gpu: device.gpu().map(|gpu| GpuPlace::of(gpu, tenants)).transpose()?,
+            };
+            Ok((place, (exports && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
+        };
+        let own = introduce().map_err(|error| job.blame(error));
+        let told = own.clone().map(|(place, sample)| (place, sample.map(|sample| sample.handle())));
+        let (places, samples): (Vec<Place>, Vec<Option<Handle>>) = job.agree(told)?.into_iter().unzip();
+        if places.iter().any(|place| place.gpu.is_some() != device.gpu().is_some()) {
+            return Err(Error::Invalid("the ranks must be all on GPUs or all on the host".into()));
+        }
+
+        let mut links = Self { places, between_gpus: BTreeMap::new(), network, is_all_network };
+        if device.gpu().is_some() {
+            let tried = neighbours.iter().filter(|_| !is_all_network);
+            let reaches =
+                tried.map(|&other| links.reach(rank, device, other, samples[other as usize])).collect();
+            let reaches =
+                job.agree(links.check_queues(rank).and(reaches).map_err(|error| job.blame(error)))?;
+            links.join_gpus(wiring, &reaches, forced == Some(Transport::Shm));
+        }
+        forced.map(|forced| links.check_forced(wiring, forced)).transpose()?;
+        Ok(links)
+    }
+
+    /// Containers and control groups can forbid what the hardware allows, so another process's `sample` is opened.
+    fn reach(&self, rank: u32, device: &Device, other: u32, sample: Option<Handle>) -> Result<Reach> {
+        let (own, theirs) = (&self.places[rank as usize], &self.places[other as usize]);
+        let Some((gpu, peer)) = device.gpu().zip(theirs.gpu) else { return Ok(Reach::None) };
+        let is_apart = own.process != theirs.process;
+        if is_apart && sample.is_none_or(|sample| Memory::import(sample, device).is_err()) {
+            return Ok(Reach::None);
+        }
+        if gpu.uuid()? == peer.uuid {
+            return Ok(Reach::SameGpu);
+        }
+        Ok(
+            match if is_apart { gpu.path_to(peer.uuid)? } else { Some(gpu.reach(Gpu::open(peer.ordinal)?)?) }
+            {
+                None => Reach::Unseen,
+                Some(PeerPath::None) => Reach::None,
+                Some(PeerPath::Pcie) => Reach::Pcie,
+                Some(PeerPath::NvLink) => Reach::NvLink,
+            },
+        )
+    }
+
+    /// `reaches` has each rank's reach to each rank of its node.
+    fn join_gpus(&mut self, wiring: &Wiring, reaches: &[Vec<Reach>], through_host: bool) {
+        let reach = |from: u32, to: u32| reaches[from as usize].get(wiring.neighbours(to).1).copied();
+        for (first, second) in pairs(wiring) {
+            if let Some(reach) = reach(first, second).min(reach(second, first)) {
+                let [first_place, second_place] = [first, second].map(|rank| &self.places[rank as usize]);
+                let path =
+                    if through_host { THROUGH_HOST } else { Path::of(reach, first_place, second_place) };
+                self.between_gpus.insert((first, second), path);
+            }
+        }
+    }
+
+    fn check_forced(&self, wiring: &Wiring, forced: Transport) -> Result<()> {
+        let kinds =
+            pairs(wiring).map(|(first, second)| (first, second, self.between(first, second).transport));
+        let refusal = |cause| Err(Error::invalid(format!("--transport {forced}"), cause));
+        match kinds.clone().find(|&(.., kind)| kind != forced) {
+            Some((first, second, kind)) => {
+                refusal(format!("ranks {second} and {first} are joined by {kind}, and cannot use it"))
+            }
+            None if !forced.uses_proxy() && kinds.count() == 0 => refusal("no two ranks share a node".into()),
+            None => Ok(()),
+        }
+    }
+
+    /// Kernels in one hardware queue wait for each other, so ranks that shared one would deadlock.
+    fn check_queues(&self, rank: u32) -> Result<()> {
+        let set = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|text| text.parse().ok());
+        let queues = set.unwrap_or(DEFAULT_QUEUES).min(MAX_QUEUES);
+        let process = self.places[rank as usize].process;
+        let own = self.on_device_of(rank).filter(|place| place.process == process).count() as u32;
+        // The null stream takes one.
+        match own.max(self.tenants(rank).of_this_process) {
+            sharing if sharing >= MAX_QUEUES => Err(Error::Unsupported(format!(
+                "{sharing} ranks cannot share a GPU: the limit is {}",
+                MAX_QUEUES - 1
+            ))),
+            sharing if sharing > 1 && sharing >= queues => Err(Error::Unsupported(format!(
+                "{sharing} ranks on one GPU need CUDA_DEVICE_MAX_CONNECTIONS={MAX_QUEUES}, and it is {queues}"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
+    pub fn ranks(&self) -> u32 {
+        self.places.len() as u32
+    }
+
+    /// The rank after the last is the CollNet switch, which is a node of its own.
+    pub fn between(&self, first: u32, second: u32) -> Path {
+        let whole = |transport| Path { transport, tears_lines: None };
+        match (self.places.get(first as usize), self.places.get(second as usize)) {
+            (Some(place), _) if first == second => {
+                whole(place.gpu.map_or(Transport::Shm, |_| Transport::Device))
+            }
+            (Some(place), Some(other)) if place.node == other.node && !self.is_all_network => {
+                let between_gpus = self.between_gpus.get(&(first.max(second), first.min(second)));
+                between_gpus.copied().unwrap_or(whole(Transport::Shm))
+            }
+            _ => whole(self.network),
+        }
+    }
+
+    pub fn is_all_network(&self) -> bool {
+        self.is_all_network
+    }
+
+    /// Whether two ranks are in different processes. The switch is in rank 0's.
+    pub fn are_apart(&self, first: u32, second: u32) -> bool {
+        let process = |rank: u32| self.places[(rank % self.ranks()) as usize].process;
+        process(first) != process(second)
+    }
+
+    /// How many ranks use `rank`'s device.
+    pub fn sharing(&self, rank: u32) -> u32 {
+        (self.on_device_of(rank).count() as u32).max(self.tenants(rank).all)
+    }
+
+    fn tenants(&self, rank: u32) -> Tenants {
+        self.places[rank as usize].gpu.map(|gpu| gpu.tenants).unwrap_or_default()
+    }
+
+    fn on_device_of(&self, rank: u32) -> impl Iterator<Item = &Place> {
+        let uuid = |place: &Place| place.gpu.map(|gpu| gpu.uuid);
+        let own = uuid(&self.places[rank as usize]);
+        self.places.iter().filter(move |place| uuid(place) == own)
+    }
+
+    /// The most blocks that every rank may launch. The host has none.
+    pub fn blocks(&self) -> Option<u32> {
+        let mut shares: BTreeMap<Uuid, (GpuPlace, u32)> = BTreeMap::new();
+        for gpu in self.places.iter().filter_map(|place| place.gpu) {
+            shares.entry(gpu.uuid).or_insert((gpu, 0)).1 += 1;
+        }
+        shares.values().map(|&(gpu, ranks)| gpu.multiprocessors / ranks.max(gpu.tenants.all)).min()
+    }
+
+    /// Whether every rank can address the buffers of all ranks of its node.
+    pub fn allows_zero_copy(&self) -> bool {
+        !self.is_all_network && self.between_gpus.values().all(|path| path.transport != Transport::Shm)
+    }
+
+    /// Why LL128 is not safe between some two ranks, if it is not.
+    pub fn ll128_hazard(&self) -> Option<String> {
+        self.between_gpus.iter().find_map(|((first, second), path)| {
+            Some(format!(
+                "the path from rank {second} to rank {first} {}, which may tear LL128's 128-byte stores",
+                path.tears_lines?
+            ))
+        })
+    }
+}
+
+/// Each two ranks of a node, the higher first.
+fn pairs(wiring: &Wiring) -> impl Iterator<Item = (u32, u32)> + Clone {
+    wiring.nodes().iter().flat_map(|local| {
+        (0..local.len()).flat_map(move |at| local[..at].iter().map(move |&lower| (local[at], lower)))
+    })
+}
+
+impl GpuPlace {
+    fn of(gpu: &Gpu, tenants: Tenants) -> Result<Self> {
+        let Gpu { ordinal, architecture, multiprocessors, .. } = *gpu;
+        Ok(Self { uuid: gpu.uuid()?, ordinal, architecture, multiprocessors, tenants })
+    }
+}
+
+impl Path {
+    fn of(reach: Reach, first: &Place, second: &Place) -> Self {
+        let architecture = |place: &Place| place.gpu.map(|gpu| gpu.architecture);
+        let tears_lines = match reach {
+            Reach::None => return THROUGH_HOST,
+            Reach::Unseen => Some("is unknown, since their processes cannot see each other's GPU"),
+            Reach::Pcie => Some("is PCIe"),
+            Reach::NvLink => (architecture(first) != architecture(second)).then_some("joins unlike GPUs"),
+            Reach::SameGpu => None,
+        };
+        let transport = match reach {
+            _ if first.process != second.process => Transport::Ipc,
+            Reach::SameGpu => Transport::Device,
+            _ => Transport::Peer,
+        };
+        Self { transport, tears_lines }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Ranks 0 and 1 share a process, rank 2 has another on their node, and rank 3 is on a second node.
+    fn links(from_last: [Reach; 3], through_host: bool) -> (Links, Wiring) {
+        let wiring = Wiring::of_nodes(vec![vec![0, 1, 2], vec![3]]);
+        let place = |(process, rank): (u32, u32)| {
+            let gpu = GpuPlace {
+                uuid: [rank as u8; 16],
+                ordinal: rank,
+                architecture: 90,
+                multiprocessors: 132,
+                tenants: Tenants::default(),
+            };
+            Place { node: wiring.node_of(rank), process, gpu: Some(gpu) }
+        };
+        let places = [0, 0, 1, 2].into_iter().zip(0..).map(place).collect();
+        let mut links =
+            Links { places, between_gpus: BTreeMap::new(), network: Transport::Tcp, is_all_network: false };
+        let reaches =
+            [vec![Reach::NvLink; 3], vec![Reach::NvLink; 3], from_last.into(), vec![Reach::SameGpu]];
+        links.join_gpus(&wiring, &reaches, through_host);
+        (links, wiring)
+    }
+
+    fn kinds(links: &Links) -> [Transport; 5] {
+        [(0, 1), (2, 0), (1, 2), (2, 3), (0, 4)].map(|(first, second)| links.between(first, second).transport)
+    }
+
+    #[test]
+    fn each_link_gets_the_best_transport_that_works_both_ways() {
+        use Transport::{Ipc, Peer, Shm, Tcp};
+        let (nvlink, _) = links([Reach::NvLink; 3], false);
+        assert_eq!(kinds(&nvlink), [Peer, Ipc, Ipc, Tcp, Tcp]);
+        assert!(nvlink.ll128_hazard().is_none() && nvlink.allows_zero_copy());
+        let (confined, _) = links([Reach::None, Reach::NvLink, Reach::SameGpu], false);
+        assert_eq!(kinds(&confined), [Peer, Shm, Ipc, Tcp, Tcp]);
+        assert!(!confined.allows_zero_copy());
+        assert_eq!(kinds(&links([Reach::NvLink; 3], true).0), [Shm, Shm, Shm, Tcp, Tcp]);
+    }
+
+    #[test]
+    fn ranks_of_other_communicators_take_their_share_of_a_gpu() {
+        let (mut links, _) = links([Reach::NvLink; 3], false);
+        assert_eq!((links.sharing(1), links.blocks()), (1, Some(132)));
+        links.places[1].gpu.as_mut().unwrap().tenants = Tenants { all: 40, of_this_process: 32 };
+        assert_eq!((links.sharing(0), links.sharing(1), links.blocks()), (1, 40, Some(3)));
+        assert!(links.check_queues(0).is_ok() && links.check_queues(1).is_err());
+    }
+
+    #[test]
+    fn a_path_that_can_tear_lines_rules_out_ll128() {
+        let hazard = |reach| links([reach; 3], false).0.ll128_hazard().unwrap();
+        assert!(hazard(Reach::None).contains("rank 0 to rank 2 goes through host memory"));
+        assert!(hazard(Reach::Pcie).contains("is PCIe") && hazard(Reach::Unseen).contains("is unknown"));
+    }
+
+    #[test]
+    fn a_forced_transport_that_a_link_lacks_is_refused() {
+        let (links, wiring) = links([Reach::None; 3], false);
+        assert_eq!(
+            links.check_forced(&wiring, Transport::Peer).unwrap_err().to_string(),
+            "--transport peer: ranks 0 and 2 are joined by shm, and cannot use it"
+        );
+    }
+}

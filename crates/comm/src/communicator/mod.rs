@@ -1,0 +1,225 @@
+//! The library's public face: communicators, calls, and operations prepared for launching.
+
+mod call;
+mod endpoint;
+mod guard;
+mod join;
+mod links;
+mod network;
+mod options;
+mod plan;
+mod prepared;
+mod registered;
+mod request;
+mod runtime;
+mod select;
+mod survey;
+
+use std::sync::Arc;
+
+pub use call::Call;
+pub use call::Pairing;
+use collbench_core::collective::{Protocol, Transport};
+use collbench_core::{Error, Result};
+use collbench_topology::Wiring;
+
+use endpoint::Endpoint;
+use guard::Footprint;
+pub use join::nodes_of;
+use links::Links;
+pub use links::Tenants;
+use network::Network;
+pub use options::Surroundings;
+pub use options::{Choice, Config, MAX_RANKS, Options};
+use plan::Plan;
+pub use prepared::{Graph, Prepared, Used};
+use request::Request;
+use runtime::Runtime;
+pub use select::Outline;
+pub use survey::{survey, this_host};
+
+use crate::device::{Device, Stream};
+use crate::executor::Setup;
+use crate::job::Job;
+use crate::transport::Offer;
+use select::Selector;
+
+/// [`Communicator::run`] waits for its stream once this many operations have piled up there.
+const MAX_UNFINISHED_RUNS: usize = 4096;
+
+/// One rank's end of a set of ranks that run collectives together.
+///
+/// Every rank must call [`Communicator::prepare`] or [`Communicator::run`] in the same order, each from its own
+/// thread, and launch in the same order. A rank with no part in a group of sends and receives passes no calls.
+///
+/// A rank cannot be cloned, so two threads cannot prepare operations for it at once:
+///
+/// ```compile_fail,E0599
+/// # use collbench::{Communicator, Config, Device};
+/// let rank = Communicator::local(&[Device::cpu()], &Config::default()).unwrap().remove(0);
+/// let second = rank.clone();
+/// ```
+pub struct Communicator {
+    job: Job,
+    config: Config,
+    wiring: Arc<Wiring>,
+    links: Arc<Links>,
+    network: Network,
+    selector: Selector,
+    runtime: Arc<Runtime>,
+    /// This rank's, and on rank 0 of several nodes also the CollNet switch's.
+    endpoints: Vec<Endpoint>,
+    /// How many operations have been prepared.
+    prepared: u64,
+}
+
+/// The offers of one endpoint to another: from, to, and the offers.
+type Offers = Vec<(u32, u32, Vec<Offer>)>;
+
+impl Communicator {
+    /// This rank's number, from 0.
+    pub fn rank(&self) -> u32 {
+        self.job.rank()
+    }
+
+    /// How many ranks there are.
+    pub fn ranks(&self) -> u32 {
+        self.job.ranks()
+    }
+
+    /// Where this rank's buffers and streams must be.
+    pub fn device(&self) -> &Device {
+        &self.endpoints[0].device
+    }
+
+    /// Ends everything under way on all ranks with an error. The communicator cannot be used again.
+    /// Returns false if that had already happened.
+    pub fn abort(&self) -> bool {
+        self.runtime.abort_flag.raise()
+    }
+
+    /// Prepares `calls` with the library's own choices, and launches them once.
+    pub fn run(&mut self, calls: &[Call], stream: &mut Stream) -> Result<()> {
+        let usable = if stream.kept() > MAX_UNFINISHED_RUNS { stream.synchronize() } else { Ok(()) };
+        // Agreed first, so that no rank launches an operation that another will not.
+        self.job.all_ok(usable.and_then(|()| self.runtime.claim(stream)))?;
+        let operation = self.prepare(calls, &Options::default())?;
+        self.job.all_ok(prepared::reserve(std::slice::from_ref(&operation), stream))?;
+        operation.launch(stream)
+    }
+
+    /// Checks, connects, compiles and allocates for a group of calls, which then launch as one.
+    ///
+    /// The calls of a group may run in any order, so none may write what another uses. If any rank's
+    /// arguments are wrong, every rank gets that error, nothing is queued and the communicator stays usable.
+    pub fn prepare(&mut self, calls: &[Call], options: &Options) -> Result<Prepared> {
+        // Once this round ends, every rank has made its earlier launches. So no kernel can be left spinning
+        // for one while allocating or loading a module waits for that kernel.
+        let request = self.runtime.check_alive().and_then(|()| Request::new(calls, options, self));
+        let requests = self.job.agree(request)?;
+
+        let plan =
+            request::check_apart(&requests, self.rank()).and_then(|()| Plan::new(&requests, options, self));
+        let offered = plan.and_then(|plan| {
+            let endpoints = self.endpoints.iter_mut().zip(&plan.parts);
+            let offered = endpoints
+                .map(|(endpoint, part)| endpoint.offer(part, plan.wire))
+                .collect::<Result<Vec<_>>>()?;
+            Ok((plan, offered))
+        });
+        let ranks = self.ranks();
+        let offers_for = |rank: u32| -> Result<Offers> {
+            let (_, offered) = offered.as_ref().map_err(Error::clone)?;
+            let offers = offered.iter().zip(&self.endpoints).flat_map(|(offered, from)| {
+                [rank, ranks]
+                    .into_iter()
+                    .filter(|to| to % ranks == rank)
+                    .map(|to| (from.rank, to, offered.offers[to as usize].clone()))
+            });
+            Ok(offers.collect())
+        };
+        let received = self.job.all_to_all(&(0..ranks).map(offers_for).collect::<Vec<_>>())?;
+        let received = received.into_iter().collect::<Result<Vec<Offers>>>()?.concat();
+        let (plan, offered) = offered?;
+
+        let setup = Setup {
+            traced: options.traced,
+            threads: plan.threads,
+            sharing_ranks: self.links.sharing(self.rank()),
+        };
+        let load = |((endpoint, part), offered): ((&mut Endpoint, _), _)| {
+            let mut theirs = vec![Vec::new(); ranks as usize + 1];
+            for (from, _, offers) in received.iter().filter(|(_, to, _)| *to == endpoint.rank) {
+                theirs[*from as usize].clone_from(offers);
+            }
+            let traced = setup.traced && endpoint.rank < ranks;
+            endpoint.load(part, plan.wire, offered, &theirs, Setup { traced, ..setup })
+        };
+        let loaded =
+            self.endpoints.iter_mut().zip(&plan.parts).zip(&offered).map(load).collect::<Result<Vec<_>>>();
+        let summary = loaded.as_ref().map_err(Error::clone).map(|loaded| {
+            (
+                plan.parts[0].schedule.channels,
+                loaded[0].executable.threads(),
+                loaded[0].transport,
+                self.endpoints[0].connections.bytes(),
+            )
+        });
+        let summaries = self.job.agree(summary)?;
+        let loaded = loaded?;
+
+        let over_budget = summaries.iter().any(|summary| summary.3 > self.config.fifo_budget_bytes);
+        for ((endpoint, offered), loaded) in self.endpoints.iter_mut().zip(&offered).zip(&loaded) {
+            if over_budget {
+                endpoint.connections.forget();
+            }
+            endpoint.connections.keep(offered, &loaded.ends);
+        }
+        let used = Used {
+            algorithm: plan.algorithm,
+            protocol: plan.wire.protocol,
+            channels: summaries.iter().map(|summary| summary.0).max().unwrap_or(0),
+            threads: summaries.iter().filter_map(|summary| summary.1).max(),
+            transport: summaries.iter().map(|summary| summary.2).max().unwrap_or(Transport::None),
+            note: plan.note,
+        };
+        // Rank 0 launches for the switch, whose number is `ranks`.
+        let peers = loaded.iter().flat_map(|loaded| loaded.ends.keys()).map(|link| link.peer % ranks);
+        let footprint = Footprint {
+            number: self.prepared,
+            buffers: requests[self.rank() as usize].buffers(calls)?,
+            peers: peers.filter(|&peer| peer != self.rank()).collect(),
+        };
+        self.prepared += 1;
+        Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, footprint, used))
+    }
+
+    /// The kind of link to each other rank.
+    pub fn transports(&self) -> impl Iterator<Item = (u32, Transport)> {
+        let peers = (0..self.ranks()).filter(|&peer| peer != self.rank());
+        peers.map(|peer| (peer, self.links.between(self.rank(), peer).transport))
+    }
+
+    pub fn outline(&self) -> &Outline {
+        &self.selector.outline
+    }
+
+    /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well
+    /// inside the budget and the network's limit. With `is_zero_copy`, it is also the size of a ring's slices.
+    fn slot_bytes(&self, protocol: Protocol, connections: u64, is_zero_copy: bool) -> u64 {
+        const MIN_SHRUNK_BYTES: u64 = 4096;
+        let affordable =
+            self.config.fifo_budget_bytes / 4 / connections.max(1) / collbench_schedule::FIFO_SLOTS;
+        let wanted = match is_zero_copy {
+            true => self.config.zero_copy_slice_bytes(),
+            false => self.config.slot_bytes(protocol, self.links.blocks(), connections.max(1)),
+        };
+        wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).min(self.network.message_bytes).ilog2())
+    }
+}
+
+impl Drop for Communicator {
+    fn drop(&mut self) {
+        self.runtime.withdraw_if_aborted();
+    }
+}

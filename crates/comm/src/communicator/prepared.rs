@@ -1,0 +1,233 @@
+//! Operations that are ready to launch, alone or as a graph, and their traces.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use collbench_core::collective::{Protocol, Transport};
+use collbench_core::event::{Message, ProxyStep, Trace};
+use collbench_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::endpoint::Loaded;
+use super::guard::{Footprint, Guard};
+use super::runtime::Runtime;
+use crate::device::cuda::{CudaGraph, CudaStream};
+use crate::device::{Memory, Stream};
+
+/// A group of calls that can be launched any number of times, on the buffers that it was prepared with.
+/// It keeps those alive. Clones are the same operation.
+#[derive(Clone)]
+pub struct Prepared(Arc<Operation>);
+
+struct Operation {
+    runtime: Arc<Runtime>,
+    /// The rank's program, and then the switch's if this rank runs one.
+    loaded: Vec<Loaded>,
+    _buffers: Vec<Arc<Memory>>,
+    footprint: Footprint,
+    used: Used,
+}
+
+/// What an operation really runs with. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Used {
+    /// A built-in algorithm's name, several joined by `+`, or `msccl:` and a file's name.
+    pub algorithm: String,
+    /// The protocol.
+    pub protocol: Protocol,
+    /// The most channels on any rank.
+    pub channels: u32,
+    /// The most threads in any block. The host has no blocks.
+    pub threads: Option<u32>,
+    /// The slowest kind of link.
+    pub transport: Transport,
+    /// Which form of the algorithm it is, if there are several, and which settings had a say in the choice.
+    pub note: Option<String>,
+}
+
+/// A sequence of operations that is queued with one call. On a GPU it is a CUDA graph.
+pub struct Graph(Arc<Recorded>);
+
+struct Recorded {
+    cuda: Option<CudaGraph>,
+    operations: Vec<Prepared>,
+}
+
+impl Prepared {
+    pub(super) fn new(
+        runtime: Arc<Runtime>,
+        loaded: Vec<Loaded>,
+        buffers: Vec<Arc<Memory>>,
+        footprint: Footprint,
+        used: Used,
+    ) -> Self {
+        Self(Arc::new(Operation { runtime, loaded, _buffers: buffers, footprint, used }))
+    }
+
+    /// What the library chose, and how much of what was asked for it could use.
+    pub fn used(&self) -> &Used {
+        &self.0.used
+    }
+
+    /// Queues the operation and returns. A communicator's launches must all be on one stream until that has
+    /// been synchronized; a launch on a second one is an error that queues nothing. So is a launch on buffers that
+    /// are [in use](crate::Buffer) elsewhere. If another communicator's launches on this stream use them, it waits
+    /// for those. A launch in another order than a peer's aborts the communicator.
+    pub fn launch(&self, stream: &mut Stream) -> Result<()> {
+        launch_checked(std::slice::from_ref(self), stream, |stream| self.queue(stream))
+    }
+
+    /// Only for [`launch_checked`] to call.
+    fn queue(&self, stream: &mut Stream) -> Result<()> {
+        self.launch_switch()?;
+        stream.keep(&self.0);
+        // SAFETY: the stream keeps the operation, which keeps all that it addresses, and the claim puts the
+        // communicator's launches on this one stream.
+        unsafe { self.0.loaded[0].executable.launch(stream) }
+    }
+
+    fn launch_switch(&self) -> Result<()> {
+        let Some((switch, loaded)) = self.0.runtime.switch.as_ref().zip(self.0.loaded.get(1)) else {
+            return Ok(());
+        };
+        switch.launch(|stream| {
+            stream.keep(&self.0);
+            // SAFETY: as in `launch`. The switch has one stream.
+            unsafe { loaded.executable.launch(stream) }
+        })
+    }
+
+    /// This rank's timed steps. The operation must have been prepared as traced, have been the communicator's
+    /// last launch, and have ended.
+    pub fn trace(&self) -> Result<Trace> {
+        let Operation { runtime, loaded, .. } = &*self.0;
+        if !loaded[0].traced {
+            return Err(Error::Invalid("the operation was not prepared as traced".into()));
+        }
+        let mut trace = loaded[0].executable.trace(runtime.rank)?;
+        // The proxy may not yet have seen the last slots released.
+        runtime.proxy.iter().for_each(|proxy| proxy.set_busy(true));
+        let added = self.add_proxy_steps(&mut trace);
+        runtime.proxy.iter().for_each(|proxy| proxy.set_busy(false));
+        added.map(|()| trace)
+    }
+
+    fn add_proxy_steps(&self, trace: &mut Trace) -> Result<()> {
+        let (rank, loaded) = (self.0.runtime.rank, &self.0.loaded[0]);
+        let launched_ns = trace.kernel.iter().map(|step| step.start_ns).min().unwrap_or(0);
+        for (link, messages, recording) in &loaded.recordings {
+            let last = loaded.ends[link].count()?;
+            let (first, began) = (last.saturating_sub(*messages), Instant::now());
+            let message_times = loop {
+                match recording.message_times(first, last) {
+                    Some(message_times) => break message_times,
+                    None if began.elapsed() > self.0.runtime.timeout => {
+                        return Err(Error::Timeout(format!(
+                            "rank {rank} waited for its proxy to finish with rank {}",
+                            link.peer
+                        )));
+                    }
+                    None => std::thread::sleep(Duration::from_micros(50)),
+                }
+            };
+            trace.dropped += messages - message_times.len() as u64;
+            trace.proxy.extend(message_times.into_iter().map(|times| {
+                // A slot that was free all along is waited on only from the launch.
+                let mut times_ns = times.times_ns;
+                times_ns[0] = times_ns[0].max(launched_ns).min(times_ns[1]);
+                ProxyStep {
+                    rank,
+                    channel: link.channel,
+                    direction: link.direction,
+                    message: Message { peer: link.peer, number: (times.number - first - 1) as u32 },
+                    bytes: times.bytes,
+                    start_ns: times_ns[0],
+                    phase_ns: [0, 1, 2].map(|phase| times_ns[phase + 1].saturating_sub(times_ns[phase])),
+                }
+            }));
+        }
+        Ok(())
+    }
+}
+
+impl Graph {
+    /// Records launches of `operations`, in order, without running them.
+    ///
+    /// On a shared GPU this may wait for running kernels, so no other rank may be ahead with its launches.
+    pub fn capture(operations: &[Prepared], stream: &mut Stream) -> Result<Self> {
+        Self::capture_with(operations, stream, |_, _| Ok(()))
+    }
+
+    /// The same, where on a GPU `after` may add to the graph behind the operation at each position.
+    pub fn capture_with(
+        operations: &[Prepared],
+        stream: &mut Stream,
+        after: impl Fn(usize, &CudaStream) -> Result<()>,
+    ) -> Result<Self> {
+        operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
+        let capture = |cuda| {
+            operations.iter().enumerate().try_for_each(|(position, each)| {
+                // SAFETY: nothing runs now, and a replay keeps the operations alive.
+                unsafe { each.0.loaded[0].executable.launch_on(cuda)? };
+                after(position, cuda)
+            })
+        };
+        let cuda = stream.cuda().ok().map(|cuda| cuda.capture(|| capture(cuda))).transpose()?;
+        let graph = Self(Arc::new(Recorded { cuda, operations: operations.to_vec() }));
+        stream.keep(&graph.0);
+        Ok(graph)
+    }
+
+    /// Queues all the operations and returns. It makes the checks of [`Prepared::launch`] for all of them at once,
+    /// so operations of different communicators cannot share a buffer that one of them writes.
+    pub fn launch(&self, stream: &mut Stream) -> Result<()> {
+        let operations = &self.0.operations;
+        launch_checked(operations, stream, |stream| {
+            let Some(cuda) = &self.0.cuda else {
+                return operations.iter().try_for_each(|operation| operation.queue(stream));
+            };
+            operations.iter().try_for_each(Prepared::launch_switch)?;
+            stream.keep(&self.0);
+            // SAFETY: the stream keeps the graph and its operations.
+            unsafe { stream.cuda()?.replay(cuda) }
+        })
+    }
+}
+
+/// Claims the operations' communicators for `stream`, and reserves their buffers.
+pub(super) fn reserve(operations: &[Prepared], stream: &mut Stream) -> Result<()> {
+    let claim = |stream: &mut Stream| operations.iter().try_for_each(|each| each.0.runtime.claim(stream));
+    let reserve =
+        || guarded(operations).try_for_each(|(guard, operation)| guard.reserve(&operation.footprint));
+    claim(stream)?;
+    match reserve() {
+        // The stream's order is not enough: if the other communicator is aborted, its peers may go on writing.
+        Err(_) if stream.watched() > 1 => {
+            stream.synchronize()?;
+            claim(stream).and_then(|()| reserve())
+        }
+        outcome => outcome,
+    }
+}
+
+/// Makes the checks for launching `operations`, and then has `queue` launch them.
+fn launch_checked(
+    operations: &[Prepared],
+    stream: &mut Stream,
+    queue: impl FnOnce(&mut Stream) -> Result<()>,
+) -> Result<()> {
+    reserve(operations, stream)?;
+    let ordered =
+        guarded(operations).try_for_each(|(guard, operation)| guard.check_order(&operation.footprint));
+    // The peers count on these launches by now, and would take the next ones for them.
+    let abort =
+        |_: &Error| guarded(operations).for_each(|(_, operation)| _ = operation.runtime.abort_flag.raise());
+    ordered.and_then(|()| queue(stream)).inspect_err(abort)
+}
+
+fn guarded(operations: &[Prepared]) -> impl Iterator<Item = (&Guard, &Operation)> {
+    operations
+        .iter()
+        .filter_map(|Prepared(operation)| Some((operation.runtime.guard.as_ref()?, &**operation)))
+}

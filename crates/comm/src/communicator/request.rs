@@ -1,0 +1,175 @@
+//! Checks one rank's arguments, and puts them in the form in which the other ranks are told of them.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use collbench_core::collective::ReduceOp;
+use collbench_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+use super::call::{Call, Pairing, Signature};
+use super::{Communicator, Options};
+use crate::device::{Access, Buffer, Device, Handle, place_name};
+
+const MAX_GROUP_CALLS: usize = 2048;
+
+#[derive(Serialize, Deserialize)]
+pub struct Request {
+    pub options: String,
+    pub calls: Vec<Checked>,
+}
+
+/// A call whose arguments are sound.
+#[derive(Serialize, Deserialize)]
+pub struct Checked {
+    pub signature: Signature,
+    pub pairing: Pairing,
+    pub input: Option<Span>,
+    pub output: Option<Span>,
+    pub in_place: bool,
+    /// The bits by which the input is multiplied, if the operation scales.
+    pub scalar: Option<u64>,
+}
+
+/// The part of an allocation that a call uses.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Span {
+    pub handle: Handle,
+    pub offset: u64,
+    pub bytes: u64,
+    address: u64,
+}
+
+impl Request {
+    pub fn new(calls: &[Call], options: &Options, communicator: &Communicator) -> Result<Self> {
+        let (rank, ranks) = (communicator.rank(), communicator.ranks());
+        options.check().map_err(|cause| Error::invalid(format!("rank {rank}"), cause))?;
+        if calls.len() > MAX_GROUP_CALLS {
+            return Err(Error::Invalid(format!(
+                "rank {rank}: a group of {} calls is over the limit of {MAX_GROUP_CALLS}",
+                calls.len()
+            )));
+        }
+        let place =
+            |index: usize| format!("rank {rank}, call {index} ({})", calls[index].signature.collective);
+        let check = |(index, call)| {
+            check(call, rank, ranks, communicator.device())
+                .map_err(|cause| Error::invalid(place(index), cause))
+        };
+        let calls = calls.iter().enumerate().map(check).collect::<Result<Vec<_>>>()?;
+        for (index, call) in calls.iter().enumerate() {
+            let clashes = |other: &Checked| {
+                overlap(call.output, other.output)
+                    || overlap(call.output, other.input)
+                    || overlap(call.input, other.output)
+            };
+            if let Some(other) = calls[..index].iter().position(clashes) {
+                return Err(Error::invalid(
+                    place(index),
+                    format!("it and call {other} use the same memory, and one writes it"),
+                ));
+            }
+        }
+        Ok(Self { options: options.describe(), calls })
+    }
+
+    /// The ranges that it reads and writes. `calls` are those that it was made from.
+    pub fn buffers(&self, calls: &[Call]) -> Result<Vec<(Buffer, Access)>> {
+        let all = self.calls.iter().zip(calls).flat_map(|(checked, call)| {
+            [(checked.input, &call.input, Access::Read), (checked.output, &call.output, Access::Write)]
+        });
+        let used = all.filter_map(|(span, buffer, access)| Some((span?, buffer.as_ref()?, access)));
+        used.map(|(span, buffer, access)| Ok((buffer.slice(0, span.bytes)?, access))).collect()
+    }
+}
+
+/// Refuses a group in which `rank` writes memory that another rank was given too.
+pub fn check_apart(requests: &[Request], rank: u32) -> Result<()> {
+    let outputs = Vec::from_iter(requests[rank as usize].calls.iter().filter_map(|call| call.output));
+    let handles = BTreeSet::from_iter(outputs.iter().map(|output| output.handle));
+    let is_written = |span: Span| {
+        handles.contains(&span.handle)
+            && outputs.iter().any(|&output| output.handle == span.handle && overlap(Some(output), Some(span)))
+    };
+    for (request, other) in requests.iter().zip(0..).filter(|&(_, other)| other != rank) {
+        if request.calls.iter().flat_map(|call| [call.input, call.output]).flatten().any(is_written) {
+            return Err(Error::Invalid(format!("rank {rank} writes memory that rank {other} uses too")));
+        }
+    }
+    Ok(())
+}
+
+fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<Checked, String> {
+    let Signature { collective, count, dtype, op, root } = call.signature;
+    let in_range = |what, value| {
+        if value < ranks { Ok(()) } else { Err(format!("{what} {value} is outside 0 to {}", ranks - 1)) }
+    };
+    in_range("root", root)?;
+    let (input_blocks, output_blocks) = collective.blocks(ranks);
+    let (mut counts, mut used) = (
+        [input_blocks, output_blocks].map(|blocks| count.checked_mul(blocks)),
+        collective.buffers_used(rank == root),
+    );
+    match &call.pairing {
+        Pairing::None => {}
+        Pairing::SendTo(peer) | Pairing::ReceiveFrom(peer) => {
+            in_range("peer", *peer)?;
+            used = (call.input.is_some(), call.output.is_some());
+        }
+        Pairing::Counts { sends, receives }
+            if sends.len() == ranks as usize && receives.len() == ranks as usize =>
+        {
+            counts = [sends, receives]
+                .map(|each| each.iter().try_fold(0u64, |sum, &count| sum.checked_add(count)));
+        }
+        Pairing::Counts { .. } => {
+            return Err(format!("it needs a send count and a receive count for each of {ranks} ranks"));
+        }
+    }
+    let [input_bytes, output_bytes] = counts.map(|count| count?.checked_mul(dtype.bytes()));
+    let (input_bytes, output_bytes) =
+        input_bytes.zip(output_bytes).ok_or("its size in bytes overflows 64 bits")?;
+    let input = used.0.then(|| span("input", call.input.as_ref(), input_bytes, device)).transpose()?;
+    let output = used.1.then(|| span("output", call.output.as_ref(), output_bytes, device)).transpose()?;
+
+    // Empty buffers cannot overlap, but they can still start at the same address.
+    let in_place = overlap(input, output)
+        || count == 0
+            && matches!(call.pairing, Pairing::None)
+            && input.zip(output).is_some_and(|(a, b)| a.address == b.address);
+    if let Some((input, output)) = input.zip(output).filter(|_| in_place) {
+        let (input_block, output_block) = collective.in_place_blocks(rank);
+        let block_bytes = call.signature.block_bytes();
+        let aligned =
+            input.address + output_block * block_bytes == output.address + input_block * block_bytes;
+        if !aligned || matches!(call.pairing, Pairing::Counts { .. }) {
+            return Err("its input and output overlap, but not as an in-place call's do".into());
+        }
+    }
+    let scalar = match (op, call.scalar) {
+        (Some(ReduceOp::PreMulSum), None) => return Err("premulsum needs a scalar".into()),
+        (Some(ReduceOp::PreMulSum), Some(scalar)) => Some(scalar),
+        (_, Some(_)) => return Err("only premulsum takes a scalar".into()),
+        (Some(ReduceOp::Avg), None) if !dtype.is_integer() => Some(1.0 / f64::from(ranks)),
+        (_, None) => None,
+    };
+    let scalar = scalar.map(|scalar| dtype.repeated_bits(scalar));
+    Ok(Checked { signature: call.signature, pairing: call.pairing.clone(), input, output, in_place, scalar })
+}
+
+fn span(what: &str, buffer: Option<&Buffer>, bytes: u64, device: &Device) -> Result<Span, String> {
+    let buffer = buffer.ok_or_else(|| format!("the root needs an {what}"))?;
+    if buffer.ordinal() != device.ordinal() {
+        return Err(format!("its {what} is on {}, and the rank on {device:?}", place_name(buffer.ordinal())));
+    }
+    if buffer.bytes() < bytes {
+        return Err(format!("its {what} has {} bytes, and needs {bytes}", buffer.bytes()));
+    }
+    let (memory, offset) = buffer.memory();
+    Ok(Span { handle: memory.handle(), offset, bytes, address: buffer.address() })
+}
+
+fn overlap(first: Option<Span>, second: Option<Span>) -> bool {
+    let range = |span: Span| -> Range<u64> { span.address..span.address + span.bytes };
+    first.map(range).zip(second.map(range)).is_some_and(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
+}

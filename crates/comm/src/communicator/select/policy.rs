@@ -1,0 +1,80 @@
+//! What the settings say about `auto`. Every rank follows rank 0's, so that all choose alike.
+
+use std::collections::BTreeMap;
+
+use collbench_core::Result;
+use collbench_core::collective::Collective;
+use collbench_core::settings::tuner::{Rule, RuleFile};
+use collbench_core::settings::{Restriction, Settings};
+use collbench_topology::Dialect;
+
+use super::Demand;
+use super::one_device::JobSize;
+use super::thresholds::Thresholds;
+
+pub struct Policy {
+    restrictions: BTreeMap<Collective, Restriction>,
+    tuner: RuleFile,
+    pub thresholds: Option<Thresholds>,
+}
+
+impl Policy {
+    pub fn new(settings: &Settings, tuner: RuleFile, dialect: Dialect) -> Result<Self> {
+        let restriction = |&collective| Ok((collective, Restriction::read(settings, collective)?));
+        Ok(Self {
+            restrictions: Collective::ALL.iter().map(restriction).collect::<Result<_>>()?,
+            tuner,
+            thresholds: Thresholds::read(settings, dialect)?,
+        })
+    }
+
+    pub fn restriction(&self, collective: Collective) -> &Restriction {
+        &self.restrictions[&collective]
+    }
+
+    /// The tuner's rules for a demand, in order, each with its file and line.
+    pub fn rules(&self, demand: &Demand, job_size: JobSize) -> impl Iterator<Item = (&Rule, String)> {
+        let matches = move |rule: &Rule| {
+            rule.collective == demand.collective
+                && (rule.min_bytes..=rule.max_bytes).contains(&demand.bytes)
+                && rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
+                && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
+                && rule.calls.is_none_or(|calls| calls == demand.calls)
+                && rule.registered.is_none_or(|registered| registered == demand.zero_copy)
+        };
+        let RuleFile { name, rules, lines, .. } = &self.tuner;
+        rules
+            .iter()
+            .zip(lines)
+            .filter(move |(rule, _)| matches(rule))
+            .map(move |(rule, line)| (rule, format!("{name}:{line}")))
+    }
+
+    /// Why the tuner's file will do less than it seems to, if it will.
+    pub fn doubts(&self, job_size: JobSize) -> Vec<String> {
+        let RuleFile { name, rules, lines, warnings } = &self.tuner;
+        let fits = |rule: &Rule| {
+            rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
+                && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
+        };
+        let mut doubts = warnings.clone();
+        if !name.is_empty() && !rules.iter().any(fits) {
+            doubts.push(format!(
+                "{name} has no rule for nRanks {} and nNodes {}",
+                job_size.ranks, job_size.nodes
+            ));
+        }
+        let obstacle = |rule: &Rule| match rule.algorithm.built_in() {
+            Some(algorithm) => algorithm.refusal(rule.collective, Some(rule.protocol), job_size.nodes),
+            None => Some(format!("it has no {}", rule.algorithm)),
+        };
+        let unusable = |(rule, line): (&Rule, &u32)| {
+            Some(format!(
+                "{name}:{line}: the native engine passes over this rule: {}",
+                obstacle(rule).filter(|_| fits(rule))?
+            ))
+        };
+        doubts.extend(rules.iter().zip(lines).find_map(unusable));
+        doubts
+    }
+}

@@ -1,0 +1,47 @@
+//! What a network adapter needs of the driver in order to write into a GPU's memory. None of it has met an adapter.
+
+use collbench_core::{Error, Result};
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use super::{Gpu, driver, query};
+
+const OWNER: sys::CUflushGPUDirectRDMAWritesScope =
+    sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+
+impl Gpu {
+    /// Whether a running kernel may miss an adapter's finished writes until they are flushed. The error says why no
+    /// adapter may write here.
+    pub fn needs_rdma_flush(&self) -> Result<bool> {
+        // SAFETY: the device is valid, and the other argument is an out-pointer.
+        let attribute =
+            |which| query(|out| unsafe { driver!(cuDeviceGetAttribute(out, which, self.device)) });
+        let refuse = |cause| Err(Error::Unsupported(format!("{} {cause}", self.name)));
+        let from_host =
+            sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST as i32;
+        if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? == 0 {
+            refuse("has no GPUDirect RDMA")
+        } else if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= OWNER as i32 {
+            Ok(false)
+        } else if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)? & from_host
+            == 0
+        {
+            refuse("needs RDMA writes flushed, and the driver cannot do that")
+        } else {
+            Ok(true)
+        }
+    }
+
+    /// Makes this the thread's GPU, so that a library can register its memory, and gives its `CUdevice`.
+    pub fn bind_for_rdma(&self) -> Result<u64> {
+        self.bind().map(|()| self.device as u64)
+    }
+
+    /// Returns when kernels can see the RDMA writes that have arrived. The driver does nothing if they already can.
+    pub fn flush_rdma_writes(&self) -> Result<()> {
+        self.bind()?;
+        let target =
+            sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        // SAFETY: the context is current, and the arguments are plain values.
+        unsafe { driver!(cuFlushGPUDirectRDMAWrites(target, OWNER)) }
+    }
+}

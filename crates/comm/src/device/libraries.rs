@@ -1,0 +1,80 @@
+//! Where NVIDIA's libraries may be installed, and how they are loaded at run time.
+
+use std::cmp::Reverse;
+use std::error::Error as _;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use collbench_core::{Error, Result};
+use libloading::Library;
+
+/// The paths to try, best first: the loader's own search, CUDA toolkits, and then Python's packages.
+///
+/// `wheel_folders` are where a wheel puts the library, below `nvidia/`. Python is started only if it comes to that.
+pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item = PathBuf> {
+    let in_wheels =
+        |packages: PathBuf| wheel_folders.iter().map(move |folder| packages.join("nvidia").join(folder));
+    let environments =
+        ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).flat_map(move |root| {
+            let pythons = std::fs::read_dir(root.join("lib")).into_iter().flatten().flatten();
+            pythons
+                .flat_map(move |python| in_wheels(python.path().join("site-packages")))
+                .chain([root.join("lib")])
+        });
+    let installed = toolkits()
+        .flat_map(|toolkit| ["lib64", "lib"].map(|folder| toolkit.join(folder)))
+        .chain(environments)
+        .chain(std::iter::once_with(python_path).flatten().flat_map(in_wheels))
+        .filter(|folder| folder.is_dir());
+    [PathBuf::new()]
+        .into_iter()
+        .chain(installed)
+        .flat_map(|folder| names.iter().map(move |name| folder.join(name)))
+}
+
+fn variable(name: &str) -> Option<PathBuf> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
+/// Those that a variable or `nvcc` on the path points to, as after `module load`, and then those in the usual places.
+fn toolkits() -> impl Iterator<Item = PathBuf> {
+    let named = ["NCCL_HOME", "CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable);
+    let path = variable("PATH").unwrap_or_default();
+    let nvcc = std::env::split_paths(&path).find_map(|folder| folder.join("nvcc").canonicalize().ok());
+    let local = std::fs::read_dir("/usr/local").into_iter().flatten().flatten();
+    let mut numbered = Vec::from_iter(local.filter_map(|entry| {
+        let name = entry.file_name();
+        let release = name.to_str()?.strip_prefix("cuda-")?.split('.').map(|part| part.parse().ok());
+        Some((Reverse(release.collect::<Option<Vec<u32>>>()?), entry.path()))
+    }));
+    numbered.sort();
+    named
+        .chain(nvcc.and_then(|nvcc| nvcc.ancestors().nth(2).map(PathBuf::from)))
+        .chain(["/usr/local/cuda", "/opt/cuda"].map(PathBuf::from))
+        .chain(numbered.into_iter().map(|(_, folder)| folder))
+}
+
+/// The folders in which `python3` looks for packages.
+fn python_path() -> Vec<PathBuf> {
+    let script = "import sys; print(*sys.path, sep='\\n')";
+    let output = Command::new("python3").args(["-c", script]).stdin(Stdio::null()).output();
+    let listed =
+        output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
+    listed.lines().map(PathBuf::from).filter(|folder| folder.is_absolute()).collect()
+}
+
+/// The error is the loader's own.
+pub fn load(path: &Path) -> Result<Library> {
+    // SAFETY: loading runs only the initialisers of a library that the user has installed or named.
+    unsafe { Library::new(path) }.map_err(|cause| {
+        Error::Invalid(cause.source().map_or_else(|| cause.to_string(), ToString::to_string))
+    })
+}
+
+/// # Safety
+/// `F` must be the function's signature, and must not be called once the library is unloaded.
+pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
+    // SAFETY: the caller vouches for the type.
+    let symbol = unsafe { library.get::<F>(name.as_bytes()) };
+    symbol.map(|symbol| *symbol).map_err(|_| Error::Invalid(format!("the library has no function {name}")))
+}

@@ -1,0 +1,101 @@
+//! Points in a stream whose times are taken on its device.
+//!
+//! On a GPU a mark is a tiny kernel and not an event. It can stand inside a graph, and it follows the kernel before
+//! it as closely as that one's successor would.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use collbench_core::Result;
+use collbench_core::event::now_ns;
+
+use super::cuda::CudaStream;
+use super::{Advance, Device, Memory, Stream, Task};
+
+/// A host stream that waits for a mark goes on by itself after this, in case the other stream has failed.
+const WAIT_LIMIT: Duration = Duration::from_secs(10);
+
+/// The times of a fixed number of marks. Each can be passed any number of times, and keeps the last.
+#[derive(Clone)]
+pub struct Marks(Arc<Memory>);
+
+struct HostMark(Marks, usize);
+
+struct HostWait {
+    marks: Marks,
+    mark: usize,
+    since: Instant,
+}
+
+impl Marks {
+    pub fn new(device: &Device, count: usize) -> Result<Self> {
+        Memory::shared_with(device, 8 * count as u64).map(Self)
+    }
+
+    /// Queues a mark.
+    pub fn queue(&self, mark: usize, stream: &mut Stream) -> Result<()> {
+        self.keep_for(stream);
+        match stream.cuda() {
+            // SAFETY: the stream now keeps the marks.
+            Ok(cuda) => unsafe { self.launch(mark, cuda) },
+            Err(_) => stream.push(Arc::new(HostMark(self.clone(), mark))),
+        }
+    }
+
+    /// # Safety
+    /// The marks must outlive the launch, or every replay of the graph that captures it.
+    pub unsafe fn launch(&self, mark: usize, stream: &CudaStream) -> Result<()> {
+        let address = self.0.word(8 * mark as u64).as_ptr() as u64;
+        // SAFETY: this is the kernel's parameter, and the caller vouches for what it points to.
+        unsafe { stream.launch(stream.gpu().support()?.mark, 1, 1, 0, &[&address.to_ne_bytes()]) }
+    }
+
+    /// Keeps the marks alive until the stream is next found idle.
+    pub fn keep_for(&self, stream: &mut Stream) {
+        stream.keep(&self.0);
+    }
+
+    /// Takes a mark's time now, from the host's clock.
+    pub fn pass(&self, mark: usize) {
+        self.0.word(8 * mark as u64).store(now_ns(), Ordering::Relaxed);
+    }
+
+    /// The time from one mark to another, once their stream is idle.
+    pub fn between(&self, earlier: usize, later: usize) -> Duration {
+        Duration::from_nanos(self.time_ns(later).saturating_sub(self.time_ns(earlier)))
+    }
+
+    /// When a mark was last passed, once its stream is idle. A cleared one gives 0.
+    pub fn time_ns(&self, mark: usize) -> u64 {
+        self.0.word(8 * mark as u64).load(Ordering::Relaxed)
+    }
+
+    pub fn clear(&self, mark: usize) {
+        self.0.word(8 * mark as u64).store(0, Ordering::Relaxed);
+    }
+
+    /// Keeps a stream's later work from starting until another has passed a cleared mark.
+    pub fn queue_wait(&self, mark: usize, stream: &mut Stream) -> Result<()> {
+        self.keep_for(stream);
+        match stream.cuda() {
+            // SAFETY: the stream now keeps the marks.
+            Ok(cuda) => unsafe { cuda.hold_until(self.0.word(8 * mark as u64).as_ptr() as u64, 1) },
+            Err(_) => stream.push(Arc::new(HostWait { marks: self.clone(), mark, since: Instant::now() })),
+        }
+    }
+}
+
+impl Task for HostWait {
+    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
+        let is_over = self.marks.time_ns(self.mark) > 0 || self.since.elapsed() > WAIT_LIMIT;
+        if is_over { Advance::Done } else { Advance::Blocked }
+    }
+}
+
+impl Task for HostMark {
+    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
+        self.0.pass(self.1);
+        Advance::Done
+    }
+}

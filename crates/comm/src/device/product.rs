@@ -1,0 +1,221 @@
+//! A bf16 matrix product on a stream of its own, whose result is known exactly.
+//!
+//! The inputs repeat two short tables of small integers. So the result has only a few hundred distinct values, and
+//! every sum is exact in f32, in whatever order it is taken.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use collbench_core::Result;
+use collbench_core::collective::GemmShape;
+use half::bf16;
+
+use super::cuda::Multiplier;
+use super::{Advance, Buffer, Device, Marks, Pattern, Stream, Task};
+
+/// The lengths of the inputs' tables. They are primes, so that rows differ in nearly every shape.
+const PERIODS: [usize; 2] = [31, 29];
+/// Its square times [`GemmShape::MAX_SIDE`] is below 2²⁴.
+const LARGEST_INPUT: i8 = 7;
+/// On the host, lanes that share the worker get a turn after about this many multiplications.
+const TURN_LENGTH: usize = 4096;
+const START: usize = 0;
+const END: usize = 1;
+
+pub struct Gemm {
+    stream: Stream,
+    matrices: Arc<Matrices>,
+    expected: Pattern,
+    marks: Marks,
+    /// The host has none.
+    multiplier: Option<Multiplier>,
+}
+
+struct Matrices {
+    shape: GemmShape,
+    a: Buffer,
+    b: Buffer,
+    c: Buffer,
+}
+
+/// A product that has ended.
+pub struct Multiplied {
+    /// By the clock of the device's marks.
+    pub span_ns: Range<u64>,
+    pub wrong_elements: u64,
+    /// The offset of the first of them in the result, in elements.
+    pub first_wrong: Option<u64>,
+}
+
+impl Gemm {
+    /// It may wait for running kernels, since cuBLAS loads its own here.
+    pub fn new(device: &Device, shape: GemmShape) -> Result<Self> {
+        let mut stream = device.stream()?;
+        let [a, b, c] = shape.matrix_bytes().map(|bytes| device.alloc(bytes));
+        let matrices = Matrices { shape, a: a?, b: b?, c: c? };
+        let (left, right) = (input_table(PERIODS[0]), input_table(PERIODS[1]));
+        let inputs = [
+            (matrices.a.clone(), pattern(&left, &mut stream)?),
+            (matrices.b.clone(), pattern(&right, &mut stream)?),
+        ];
+        stream.fill(&inputs)?;
+        let mut product = Self {
+            expected: pattern(&result_table(shape, &left, &right), &mut stream)?,
+            multiplier: stream.cuda().ok().map(Multiplier::new).transpose()?,
+            marks: Marks::new(device, 2)?,
+            matrices: Arc::new(matrices),
+            stream,
+        };
+        product.queue()?;
+        product.finish().map(|_| product)
+    }
+
+    /// Makes every element of the result wrong, so that a product that does not run cannot pass.
+    pub fn poison(&mut self) -> Result<()> {
+        self.stream
+            .fill(&[(self.matrices.c.clone(), Pattern { inverted: true, ..self.expected.clone() })])?;
+        self.stream.synchronize()
+    }
+
+    /// Queues a product that starts with [`Gemm::finish`], so that queueing it costs it no time.
+    pub fn queue_alone(&mut self) -> Result<()> {
+        self.stream.hold()?;
+        self.queue()
+    }
+
+    /// Queues a product that starts when another stream passes a mark, which must have been cleared.
+    pub fn queue_after(&mut self, marks: &Marks, mark: usize) -> Result<()> {
+        marks.queue_wait(mark, &mut self.stream)?;
+        self.queue()
+    }
+
+    /// Waits for the product, and checks it.
+    pub fn finish(&mut self) -> Result<Multiplied> {
+        let result = [(self.matrices.c.clone(), self.expected.clone(), 0)];
+        let [wrong_elements, ..] = self.stream.compare(&result)?;
+        let address = if wrong_elements > 0 { self.stream.first_difference(&result)? } else { None };
+        let first_wrong = address.map(|at| (at - self.matrices.c.address()) / GemmShape::ELEMENT_BYTES);
+        let span_ns = self.marks.time_ns(START)..self.marks.time_ns(END);
+        Ok(Multiplied { span_ns, wrong_elements, first_wrong })
+    }
+
+    fn queue(&mut self) -> Result<()> {
+        self.marks.queue(START, &mut self.stream)?;
+        self.stream.keep(&self.matrices);
+        let Matrices { shape, a, b, c } = &*self.matrices;
+        match &self.multiplier {
+            // SAFETY: the multiplier was made for this stream, which now keeps the matrices of this shape.
+            Some(multiplier) => unsafe {
+                multiplier.queue(self.stream.cuda()?, *shape, [a, b, c].map(Buffer::address))?
+            },
+            None => {
+                self.stream.push(Arc::new(HostGemm { matrices: self.matrices.clone(), done: 0.into() }))?
+            }
+        }
+        self.marks.queue(END, &mut self.stream)
+    }
+}
+
+fn input_table(period: usize) -> Vec<f32> {
+    let mut random = fastrand::Rng::with_seed(period as u64);
+    (0..period).map(|_| random.i8(-LARGEST_INPUT..=LARGEST_INPUT).into()).collect()
+}
+
+/// The result's first columns, after which it repeats.
+fn result_table(shape: GemmShape, left: &[f32], right: &[f32]) -> Vec<f32> {
+    fn line(table: &[f32], start: usize) -> impl Iterator<Item = &f32> {
+        table.iter().cycle().skip(start % table.len())
+    }
+    let (m, k) = (shape.m as usize, shape.k as usize);
+    let sum = |row: usize, column: usize| {
+        line(left, row * k).zip(line(right, column * k)).take(k).fold(0.0, |sum, (a, b)| sum + a * b)
+    };
+    let column =
+        |column| Vec::from_iter((0..left.len()).map(|row| sum(row, column))).into_iter().cycle().take(m);
+    (0..right.len()).flat_map(column).collect()
+}
+
+fn pattern(values: &[f32], stream: &mut Stream) -> Result<Pattern> {
+    let bytes: Vec<u8> = values.iter().flat_map(|&value| bf16::from_f32(value).to_ne_bytes()).collect();
+    let table = stream.device().alloc(bytes.len() as u64)?;
+    stream.write(&table, &bytes)?;
+    Ok(Pattern { table, element_bytes: GemmShape::ELEMENT_BYTES, phase: 0, inverted: false })
+}
+
+/// The host's compute loop.
+struct HostGemm {
+    matrices: Arc<Matrices>,
+    /// Elements of the result.
+    done: AtomicUsize,
+}
+
+impl Task for HostGemm {
+    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
+        let Matrices { shape, a, b, c } = &*self.matrices;
+        let [m, n, k] = [shape.m, shape.n, shape.k].map(|side| side as usize);
+        // SAFETY: these are whole host allocations of this shape, and only this stream's one worker is using them.
+        let (a, b, c) = unsafe {
+            (
+                std::slice::from_raw_parts(a.address() as *const bf16, m * k),
+                std::slice::from_raw_parts(b.address() as *const bf16, n * k),
+                std::slice::from_raw_parts_mut(c.address() as *mut bf16, m * n),
+            )
+        };
+        let count = TURN_LENGTH.div_ceil(k);
+        let first = self.done.fetch_add(count, Ordering::Relaxed);
+        for (at, element) in c.iter_mut().enumerate().skip(first).take(count) {
+            let (row, column) = (&a[at % m * k..][..k], &b[at / m * k..][..k]);
+            let sum = row.iter().zip(column).fold(0.0, |sum, (a, b)| sum + a.to_f32() * b.to_f32());
+            *element = bf16::from_f32(sum);
+        }
+        if first + count < m * n { Advance::Moved } else { Advance::Done }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn results_are_checked(device: &Device, shapes: &[[u32; 3]]) {
+        for &[m, n, k] in shapes {
+            let mut product = Gemm::new(device, GemmShape { m, n, k }).unwrap();
+            product.poison().unwrap();
+            assert_eq!(product.finish().unwrap().wrong_elements, u64::from(m * n));
+            product.queue_alone().unwrap();
+            let multiplied = product.finish().unwrap();
+            assert!(multiplied.wrong_elements == 0 && !multiplied.span_ns.is_empty(), "{m}x{n}x{k}");
+
+            // One input is changed, which spoils a row of the result and nothing else.
+            product.stream.write(&product.matrices.a, &bf16::from_f32(4096.0).to_ne_bytes()).unwrap();
+            product.queue_alone().unwrap();
+            let wrong = product.finish().unwrap().wrong_elements;
+            assert!((u64::from(n / 2)..=n.into()).contains(&wrong), "{m}x{n}x{k}: {wrong}");
+        }
+    }
+
+    #[test]
+    fn the_host_multiplies_exactly() {
+        results_are_checked(&Device::cpu(), &[[64, 64, 64], [33, 70, 5], [1, 40, 5000], [70, 30, 31]]);
+    }
+
+    #[test]
+    #[ignore = "needs a GPU and cuBLAS"]
+    fn a_gpu_multiplies_exactly() {
+        let shapes = [[8192, 8192, 8192], [33, 70, 5], [128, 128, GemmShape::MAX_SIDE], [4097, 1000, 777]];
+        results_are_checked(&Device::cuda(0).unwrap(), &shapes);
+    }
+
+    #[test]
+    fn a_product_starts_at_another_streams_mark() {
+        let device = Device::cpu();
+        let mut product = Gemm::new(&device, GemmShape { m: 8, n: 8, k: 8 }).unwrap();
+        let marks = Marks::new(&device, 1).unwrap();
+        marks.pass(0);
+        marks.clear(0);
+        product.queue_after(&marks, 0).unwrap();
+        assert!(!product.stream.is_idle(std::time::Duration::from_millis(5)).unwrap());
+        marks.pass(0);
+        assert!(product.finish().unwrap().span_ns.start >= marks.time_ns(0));
+    }
+}

@@ -1,0 +1,179 @@
+//! The CUDA executor's host side: it picks a kernel variant, uploads a program and launches it.
+
+mod blocks;
+mod image;
+mod variant;
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+pub use blocks::{MAX_THREADS, MIN_THREADS};
+pub use variant::precompile;
+
+use collbench_core::{Error, Result};
+use collbench_schedule::flat::Program;
+
+use super::timeline::{Stamps, Timeline};
+use super::{Setup, Status};
+use crate::device::cuda::{CudaStream, Gpu, Kernel, Overlap};
+use crate::device::{Device, Memory};
+
+/// Recorded times count 2^this nanoseconds, which is the resolution of the GPU's clock.
+const TICK_SHIFT: u32 = 5;
+
+pub struct Executable {
+    program: Program,
+    gpu: &'static Gpu,
+    kernel: Kernel,
+    blocks: u32,
+    threads: u32,
+    shared_bytes: u32,
+    arguments: Arguments,
+    _image: Arc<Memory>,
+    _status: Arc<Status>,
+    /// For each lane, a record that holds its start time, and then one for each of its traced steps.
+    records: Option<Arc<Memory>>,
+    traced_steps: Vec<u64>,
+}
+
+/// Mirrors `Arguments` in `kernels/program.cuh`.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Arguments {
+    image_address: u64,
+    block_stride: u32,
+    staged_bytes: u32,
+    status_addresses: [u64; 3],
+    flag_mask: u32,
+    slot_bytes: u32,
+    ranks: u16,
+    hands_over: u16,
+    lanes_per_block: u16,
+    entry_bytes: u16,
+}
+
+/// Mirrors `Stamps` in `kernels/program.cuh`.
+type Record = [u32; 8];
+
+impl Executable {
+    pub fn load(
+        program: Program,
+        device: &Device,
+        gpu: &'static Gpu,
+        status: &Arc<Status>,
+        setup: Setup,
+    ) -> Result<Self> {
+        let blocks = blocks::arrange(&program, gpu.multiprocessors, setup)?;
+        let mut variant =
+            variant::of(program.wire.protocol, &program.reductions, setup.traced, gpu.architecture)?;
+        variant.defines.extend(program.is_slowed().then(variant::slowed));
+        let hands_over = 2 * blocks.lanes.len() as u32 <= gpu.multiprocessors / setup.sharing_ranks;
+        let overlap = if hands_over { Overlap::StartsAndHandsOver } else { Overlap::Starts };
+        let kernel = gpu.overlapping(gpu.kernel(&variant, "execute")?, overlap)?;
+
+        let traced_steps = super::traced_steps(&program, setup.traced);
+        let record_bytes = |steps: u64| (1 + steps) * size_of::<Record>() as u64;
+        let records =
+            setup.traced.then(|| Memory::on(device, traced_steps.iter().copied().map(record_bytes).sum()));
+        let records = records.transpose()?;
+        let mut traces = Vec::new();
+        let mut address = records.as_ref().map_or(0, |records| records.address());
+        for &steps in &traced_steps {
+            traces.push((address, steps));
+            address += record_bytes(steps);
+        }
+        if setup.traced {
+            gpu.compare_clocks()?;
+        }
+
+        let image = image::build(&program, &blocks, &traces);
+        let threads = blocks.threads;
+        if threads > 0 && !gpu.fits(kernel, threads, image.shared_bytes)? {
+            let shape = format!("{threads} threads and {} bytes of shared memory", image.shared_bytes);
+            return Err(Error::Unsupported(format!("a block of {shape} does not fit on {}", gpu.name)));
+        }
+        let memory = Memory::holding(gpu, &image.bytes)?;
+        let arguments = Arguments {
+            image_address: memory.address(),
+            block_stride: image.block_stride,
+            staged_bytes: image.staged_bytes,
+            status_addresses: status.addresses(),
+            flag_mask: program.wire.flag_mask,
+            slot_bytes: program.wire.slot_bytes as u32,
+            ranks: program.ranks as u16,
+            hands_over: hands_over.into(),
+            lanes_per_block: image.lanes_per_block,
+            // Eight entries fit in shared memory, so one is short enough.
+            entry_bytes: image.entry_bytes as u16,
+        };
+        let (blocks, shared_bytes) = (blocks.lanes.len() as u32, image.shared_bytes as u32);
+        Ok(Self {
+            program,
+            gpu,
+            kernel,
+            blocks,
+            threads,
+            shared_bytes,
+            arguments,
+            _image: memory,
+            _status: status.clone(),
+            records,
+            traced_steps,
+        })
+    }
+
+    pub fn program(&self) -> &Program {
+        &self.program
+    }
+
+    pub fn threads(&self) -> u32 {
+        self.threads
+    }
+
+    /// # Safety
+    /// As for [`super::Executable::launch`].
+    pub unsafe fn launch(&self, stream: &CudaStream) -> Result<()> {
+        if self.blocks == 0 {
+            return Ok(());
+        }
+        // SAFETY: the argument is the kernel's, and the caller keeps alive what it points to.
+        unsafe {
+            stream.launch(
+                self.kernel,
+                self.blocks,
+                self.threads,
+                self.shared_bytes,
+                &[bytemuck::bytes_of(&self.arguments)],
+            )
+        }
+    }
+
+    pub fn timelines(&self) -> Result<Vec<Timeline>> {
+        let Some(memory) = &self.records else { return Ok(Vec::new()) };
+        let mut records = vec![Record::default(); memory.bytes() as usize / size_of::<Record>()];
+        memory.read(0, bytemuck::cast_slice_mut(&mut records))?;
+        let (mut records, offset_ns) = (records.into_iter(), self.gpu.clock_offset_ns());
+        let stamps = |record: Record| {
+            let [dependency_ns, receive_ns, credit_ns, end_ns, polled_ns, arrival_ns, ..] =
+                record.map(|ticks| u64::from(ticks) << TICK_SHIFT);
+            Stamps {
+                dependency_ns,
+                receive_ns,
+                credit_ns,
+                end_ns,
+                polled_ns,
+                arrival_ns,
+                late_port: record[6] as u16,
+            }
+        };
+        let timeline = |&steps: &u64| {
+            let [start_ns, ..]: [u64; 4] = bytemuck::cast(records.next().unwrap_or_default());
+            Timeline {
+                start_ns: start_ns.wrapping_add(offset_ns),
+                steps: records.by_ref().take(steps as usize).map(stamps).collect(),
+            }
+        };
+        Ok(self.traced_steps.iter().map(timeline).collect())
+    }
+}

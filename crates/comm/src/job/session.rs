@@ -1,0 +1,187 @@
+//! A process's part in a job: it carries its ranks' messages to the coordinator, and the answers to its groups.
+//!
+//! Process 0 is the coordinator. Its own messages take the same way as the others', without a socket.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, Weak, mpsc};
+
+use collbench_core::Error;
+use collbench_core::event::now_ns;
+use collbench_core::threads::lock;
+
+use super::connection::Sender;
+use super::coordinator::{CoordinatorState, Outbox};
+use super::group::Group;
+use super::message::{Down, Ending, GroupId, ProcessMap, Up};
+
+pub struct Session {
+    pub process: u32,
+    route: Route,
+    groups: Mutex<Groups>,
+    /// What messages call each process, once more is known than its number.
+    names: Mutex<Vec<String>>,
+    /// Who waits for the coordinator's clock. It gets that, and this process's at the moment of arrival.
+    time_asker: Mutex<Option<mpsc::Sender<[u64; 2]>>>,
+}
+
+enum Route {
+    Here(Mutex<Coordinator>),
+    Through(Sender<Up>),
+}
+
+struct Coordinator {
+    state: CoordinatorState,
+    connections: BTreeMap<u32, Sender<Down>>,
+}
+
+#[derive(Default)]
+struct Groups {
+    open: HashMap<GroupId, Weak<Group>>,
+    /// Why the whole job has ended, if it has.
+    ended: Option<Ending>,
+}
+
+impl Session {
+    pub fn coordinating(processes: u32) -> Arc<Self> {
+        let coordinator =
+            Coordinator { state: CoordinatorState::new(processes), connections: BTreeMap::new() };
+        Self::new(0, Route::Here(Mutex::new(coordinator)))
+    }
+
+    pub fn following(process: u32, connection: Sender<Up>) -> Arc<Self> {
+        Self::new(process, Route::Through(connection))
+    }
+
+    fn new(process: u32, route: Route) -> Arc<Self> {
+        let (groups, names, time_asker) = Default::default();
+        Arc::new(Self { process, route, groups, names, time_asker })
+    }
+
+    /// The group with this id, which all of its ranks in this process share.
+    pub fn open(&self, id: GroupId, process_map: ProcessMap) -> Arc<Group> {
+        let group = {
+            let mut groups = lock(&self.groups);
+            groups.open.retain(|_, group| group.strong_count() > 0);
+            let known = groups.open.get(&id).and_then(Weak::upgrade);
+            let group = known.unwrap_or_else(|| Arc::new(Group::new(id, process_map)));
+            groups.open.insert(id, Arc::downgrade(&group));
+            groups.ended.iter().for_each(|ending| fail(&group, &ending.error));
+            group
+        };
+        // Every rank says so, since another thread's word may not have gone out yet.
+        self.send(Up::Open { group: id, process_map: group.process_map.clone() });
+        group
+    }
+
+    pub fn send(&self, message: Up) {
+        match &self.route {
+            Route::Here(_) => self.receive(self.process, message),
+            Route::Through(connection) => connection.send(message),
+        }
+    }
+
+    /// Ends every group here at once, and on the other processes as soon as they hear.
+    pub fn end(&self, ending: Ending) {
+        self.send(Up::End(ending.clone()));
+        self.deliver(Down::End(ending));
+    }
+
+    /// Ends every group here, and has the coordinator take this process for lost. After an ending it changes nothing.
+    pub fn leave(&self, cause: &str) {
+        if self.ending().is_none() {
+            let error = Error::Failed(format!("lost {}: {cause}", self.name(self.process)));
+            self.send(Up::Leave(error.clone()));
+            self.deliver(Down::End(Ending { error, is_wanted: true }));
+        }
+    }
+
+    pub fn ending(&self) -> Option<Ending> {
+        lock(&self.groups).ended.clone()
+    }
+
+    /// Where the answer to [`Up::Time`] will come.
+    pub fn expect_time(&self) -> mpsc::Receiver<[u64; 2]> {
+        let (asker, answers) = mpsc::channel();
+        if self.ending().is_none() {
+            *lock(&self.time_asker) = Some(asker);
+        }
+        answers
+    }
+
+    pub fn set_names(&self, names: Vec<String>) {
+        *lock(&self.names) = names;
+    }
+
+    pub fn name(&self, process: u32) -> String {
+        lock(&self.names).get(process as usize).cloned().unwrap_or_else(|| format!("process {process}"))
+    }
+
+    /// Takes in what the coordinator says.
+    pub fn deliver(&self, message: Down) {
+        let find = |id| lock(&self.groups).open.get(&id).and_then(Weak::upgrade);
+        match message {
+            Down::Finished { group, contributions } => {
+                _ = find(group).map(|group| group.finish(contributions))
+            }
+            Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
+            Down::Abort { group } => _ = find(group).map(|group| group.raise_abort_flag()),
+            Down::End(ending) => {
+                let mut groups = lock(&self.groups);
+                let error = groups.ended.get_or_insert(ending).error.clone();
+                groups.open.values().filter_map(Weak::upgrade).for_each(|group| fail(&group, &error));
+                lock(&self.time_asker).take();
+            }
+            Down::Time { now_ns: theirs_ns } => {
+                let times_ns = [theirs_ns, now_ns()];
+                lock(&self.time_asker).iter().for_each(|asker| _ = asker.send(times_ns));
+            }
+        }
+    }
+
+    /// On the coordinator: takes in a process's message.
+    pub fn receive(&self, from: u32, message: Up) {
+        self.coordinate(|state, out| {
+            if let Err(cause) = state.receive(from, message, out) {
+                state.lose(from, Error::Failed(format!("{} spoke of {cause}", self.name(from))), out);
+            }
+        });
+    }
+
+    /// On the coordinator: connects a process that has joined.
+    pub fn attach(&self, process: u32, connection: Sender<Down>) {
+        if let Route::Here(coordinator) = &self.route {
+            lock(coordinator).connections.insert(process, connection);
+        }
+    }
+
+    /// Notes that the connection to `process` is gone. Without the coordinator, nothing can go on.
+    pub fn lose(&self, process: u32, cause: &str) {
+        let error = Error::Failed(format!("lost {}: {cause}", self.name(process)));
+        match &self.route {
+            Route::Here(coordinator) => {
+                self.coordinate(|state, out| state.lose(process, error, out));
+                lock(coordinator).connections.remove(&process);
+            }
+            Route::Through(_) => self.deliver(Down::End(Ending { error, is_wanted: false })),
+        }
+    }
+
+    /// Messages go out under the lock, so that every process hears them in the same order.
+    fn coordinate(&self, change: impl FnOnce(&mut CoordinatorState, &mut Outbox)) {
+        let Route::Here(coordinator) = &self.route else { return };
+        let (mut coordinator, mut out) = (lock(coordinator), Outbox::new());
+        change(&mut coordinator.state, &mut out);
+        for (to, message) in out {
+            if to == self.process {
+                self.deliver(message);
+            } else if let Some(connection) = coordinator.connections.get(&to) {
+                connection.send(message);
+            }
+        }
+    }
+}
+
+fn fail(group: &Group, error: &Error) {
+    group.break_off(error.clone());
+    group.raise_abort_flag();
+}

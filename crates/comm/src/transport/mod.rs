@@ -1,0 +1,235 @@
+//! Connections: one-way FIFOs between two ranks, made on demand, in shared memory or through proxies.
+//!
+//! Each end allocates what it polls. A receiver holds the slots and the tail, and a sender the head. Toward a
+//! proxy, an end has a whole FIFO of its own in host memory, and the proxy plays the peer. A connection that
+//! carries zero-copy transfers has no slots, and belongs to the one operation in whose buffers they lie.
+
+pub mod fabric;
+mod fifo;
+mod places;
+mod proxy;
+mod tcp;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+pub use fifo::End;
+use fifo::{Half, Site};
+pub use places::Places;
+pub use proxy::{Network, Proxy, ProxyId, Recording};
+pub use tcp::Tcp;
+
+use collbench_core::collective::{Protocol, Transport};
+use collbench_core::event::Direction;
+use collbench_core::{Error, Result};
+use collbench_schedule::Slowdown;
+use collbench_schedule::flat::Wire;
+use collbench_schedule::lower::Link;
+
+use crate::device::{Device, Handle, Memory};
+
+/// One rank's connections.
+pub struct Connections {
+    rank: u32,
+    device: Device,
+    /// The way to each rank.
+    routes: Vec<Route>,
+    proxy: Option<Arc<Proxy>>,
+    ends: HashMap<Key, Arc<End>>,
+    made: u64,
+    pub slowdown: Slowdown,
+    pub adapters: Adapters,
+}
+
+/// The position of each channel's adapter among the proxy's. Further channels start again, and none means the first.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Adapters {
+    pub sending: Vec<usize>,
+    pub receiving: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Route {
+    pub transport: Transport,
+    /// Whether the peer is in another process.
+    pub is_apart: bool,
+}
+
+/// Connections that carry only signals have no wire format, and so serve every protocol.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    link: Link,
+    slots: Option<(Protocol, u64)>,
+}
+
+/// What one end tells the other about a new connection.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Offer {
+    direction: Direction,
+    channel: u32,
+    reach: Reach,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+enum Reach {
+    Memory {
+        handle: Handle,
+        offset: u64,
+    },
+    Proxy {
+        /// Only the network can read it.
+        contact: Vec<u8>,
+        name: u64,
+    },
+}
+
+/// The ends that a program needs, of which the new ones have not yet met their peers.
+pub struct Offered {
+    wire: Wire,
+    known: HashMap<Link, Arc<End>>,
+    new: Vec<(Key, Half, u64)>,
+    /// For each peer.
+    pub offers: Vec<Vec<Offer>>,
+}
+
+impl Connections {
+    pub fn new(
+        rank: u32,
+        device: Device,
+        routes: Vec<Route>,
+        proxy: Option<Arc<Proxy>>,
+        slowdown: Slowdown,
+    ) -> Self {
+        Self {
+            rank,
+            device,
+            routes,
+            proxy,
+            ends: HashMap::new(),
+            made: 0,
+            slowdown,
+            adapters: Adapters::default(),
+        }
+    }
+
+    pub fn transport(&self, peer: u32) -> Transport {
+        self.routes[peer as usize].transport
+    }
+
+    /// The memory that the remembered FIFOs take on this rank.
+    pub fn bytes(&self) -> u64 {
+        self.ends.values().map(|end| end.own_bytes()).sum()
+    }
+
+    /// Forgets every connection, which all ranks must do together. Programs keep those that they use.
+    pub fn forget(&mut self) {
+        self.ends.clear();
+    }
+
+    /// Allocates this rank's half of each of `links` that is new. A link's flag says whether it needs slots.
+    pub fn offer(
+        &mut self,
+        links: &BTreeMap<Link, bool>,
+        zero_copy_transfers: &BTreeMap<Link, Arc<Places>>,
+        wire: Wire,
+    ) -> Result<Offered> {
+        let mut known = HashMap::new();
+        let mut wanted = Vec::new();
+        for (&link, &has_slots) in links {
+            let key = Key { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
+            match self.ends.get(&key).filter(|_| !zero_copy_transfers.contains_key(&link)) {
+                Some(end) => drop(known.insert(link, end.clone())),
+                None => wanted.push(key),
+            }
+        }
+        let sites: Vec<Site> = wanted.iter().map(|key| self.site(key)).collect();
+        let mut offered =
+            Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.routes.len()] };
+        for (key, mut half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
+            half.zero_copy_transfers = zero_copy_transfers.get(&key.link).cloned();
+            self.made += 1;
+            let name = u64::from(self.rank) << 40 | self.made;
+            let reach = match self.proxy.as_ref().filter(|_| half.site.proxied) {
+                Some(proxy) => Reach::Proxy { contact: proxy.offer(&half)?, name },
+                None => Reach::Memory { handle: half.memory.handle(), offset: half.offset },
+            };
+            let Link { direction, peer, channel } = key.link;
+            offered.offers[peer as usize].push(Offer { direction, channel, reach });
+            offered.new.push((key, half, name));
+        }
+        Ok(offered)
+    }
+
+    fn site(&self, key: &Key) -> Site {
+        let Route { transport, is_apart } = self.routes[key.link.peer as usize];
+        let proxied = transport.uses_proxy();
+        let Link { direction, channel, .. } = key.link;
+        let holds_slots = proxied || direction == Direction::Recv;
+        let adapters =
+            if direction == Direction::Send { &self.adapters.sending } else { &self.adapters.receiving };
+        let is_written_ll = transport == Transport::Fabric && matches!(key.slots, Some((Protocol::Ll, _)));
+        Site {
+            direction,
+            proxied,
+            adapter: (channel as usize).checked_rem(adapters.len()).map_or(0, |at| adapters[at]),
+            has_shadows: is_written_ll && direction == Direction::Recv,
+            on_host: proxied || transport == Transport::Shm,
+            is_lent: is_apart && !proxied,
+            has_slots: key.slots.is_some(),
+            slot_bytes: key.slots.filter(|_| holds_slots).map_or(0, |(_, bytes)| bytes),
+        }
+    }
+
+    /// Joins the new halves with those that each peer offered. The ends are remembered only by
+    /// [`Connections::keep`], once every rank has succeeded.
+    pub fn accept(&self, offered: &Offered, theirs: &[Vec<Offer>]) -> Result<HashMap<Link, Arc<End>>> {
+        let mut ends = offered.known.clone();
+        for (Key { link, slots }, half, own_name) in &offered.new {
+            let matches = |offer: &&Offer| offer.channel == link.channel && offer.direction != link.direction;
+            let offer = theirs[link.peer as usize].iter().find(matches).ok_or_else(|| {
+                let (rank, Link { direction, peer, channel }) = (self.rank, link);
+                Error::Failed(format!(
+                    "rank {rank} has a {direction} on channel {channel} that rank {peer} does not match"
+                ))
+            })?;
+            let end = match (&offer.reach, &self.proxy) {
+                (&Reach::Memory { handle, offset }, _) => {
+                    let slot_bytes =
+                        slots.filter(|_| link.direction == Direction::Send).map_or(0, |(_, bytes)| bytes);
+                    let peer = Memory::import(handle, &self.device)?;
+                    peer.check_holds(offset, Site { slot_bytes, ..half.site }.bytes())?;
+                    End::joined(link.direction, half.clone(), peer, offset)
+                }
+                (Reach::Proxy { contact, name }, Some(proxy)) => End::proxied(
+                    half.clone(),
+                    match link.direction {
+                        Direction::Send => {
+                            let extra_percent = self.slowdown.of_link(self.rank, link.peer);
+                            proxy.add_sender(
+                                *own_name,
+                                half.clone(),
+                                offered.wire,
+                                contact,
+                                link.peer,
+                                extra_percent,
+                            )?
+                        }
+                        Direction::Recv => proxy.add_receiver(*name, half.clone(), offered.wire, contact)?,
+                    },
+                ),
+                (Reach::Proxy { .. }, None) => {
+                    return Err(Error::Failed(format!("rank {} has no proxy", self.rank)));
+                }
+            };
+            ends.insert(*link, Arc::new(end));
+        }
+        Ok(ends)
+    }
+
+    pub fn keep(&mut self, offered: &Offered, ends: &HashMap<Link, Arc<End>>) {
+        let shared = offered.new.iter().filter(|(_, half, _)| half.zero_copy_transfers.is_none());
+        self.ends.extend(shared.filter_map(|(key, ..)| Some((*key, ends.get(&key.link)?.clone()))));
+    }
+}

@@ -1,0 +1,294 @@
+//! The proxy: a thread that moves messages between a network and FIFOs in host memory, or the users' buffers.
+//!
+//! It knows nothing of operations. Kernels announce each message in the FIFO, so a replayed CUDA graph needs
+//! no help from the host.
+
+#[cfg(test)]
+pub(super) mod fuzz;
+mod history;
+mod network;
+mod receive;
+mod send;
+
+use std::collections::BTreeMap;
+use std::io;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use collbench_core::event::Direction;
+use collbench_core::threads::{Courtesy, lock};
+use collbench_core::{Error, Result};
+use collbench_schedule::FIFO_SLOTS;
+use collbench_schedule::flat::Wire;
+pub(super) use history::History;
+pub use history::Recording;
+pub use network::{Fault, Message, Name, Network};
+
+use super::fifo::Half;
+use crate::device::Memory;
+use receive::{Landing, Receiving};
+use send::Sending;
+
+/// With launches under way but nothing moving for this long, the proxy stops spinning.
+const SPIN_TIME: Duration = Duration::from_millis(200);
+const NAP: Duration = Duration::from_millis(1);
+const IDLE_NAP: Duration = Duration::from_millis(100);
+
+/// This process's proxies, so that the rank which starts one can name it to the others.
+static LIVE: Mutex<BTreeMap<ProxyId, Weak<Proxy>>> = Mutex::new(BTreeMap::new());
+
+pub type ProxyId = u64;
+
+/// Is told of a failure and the rank at fault, if that is known, and puts it into words.
+pub type OnFailure = Box<dyn Fn(Option<u32>, &io::Error) -> Error + Send + Sync>;
+
+pub struct Proxy {
+    id: ProxyId,
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+struct Shared {
+    /// The thread holds it for one round at a time, and ranks take it to add connections.
+    /// There is none once the proxy has withdrawn.
+    service: Mutex<Option<Service>>,
+    /// The ranks that have launches under way.
+    busy_ranks: AtomicU32,
+    /// Counts the rounds in which something moved.
+    moves: AtomicU64,
+    stop: AtomicBool,
+    on_failure: OnFailure,
+    failure: OnceLock<Error>,
+}
+
+struct Service {
+    network: Box<dyn Network>,
+    fifos: Fifos,
+}
+
+/// The ends that a proxy serves.
+#[derive(Default)]
+pub struct Fifos {
+    senders: BTreeMap<Name, Sending>,
+    receivers: BTreeMap<Name, Receiving>,
+}
+
+impl Proxy {
+    pub fn start(network: Box<dyn Network>, on_failure: OnFailure) -> Result<Arc<Self>> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        let service = Mutex::new(Some(Service { network, fifos: Fifos::default() }));
+        let (busy_ranks, moves, stop, failure) = Default::default();
+        let shared = Arc::new(Shared { service, busy_ranks, moves, stop, on_failure, failure });
+        let theirs = shared.clone();
+        let thread = std::thread::Builder::new().name("collbench-proxy".into()).spawn(move || theirs.serve());
+        let thread = Some(thread.map_err(|cause| Error::failed("starting a proxy", cause))?);
+        let proxy = Arc::new(Self { id: NEXT.fetch_add(1, Ordering::Relaxed), shared, thread });
+        lock(&LIVE).insert(proxy.id, Arc::downgrade(&proxy));
+        Ok(proxy)
+    }
+
+    pub fn id(&self) -> ProxyId {
+        self.id
+    }
+
+    /// A proxy of this process.
+    pub fn find(id: ProxyId) -> Option<Arc<Self>> {
+        lock(&LIVE).get(&id)?.upgrade()
+    }
+
+    /// Says that a rank has begun or ended its launches. The proxy spins only while some have.
+    pub fn set_busy(&self, busy: bool) {
+        self.shared.busy_ranks.fetch_add(if busy { 1 } else { u32::MAX }, Ordering::AcqRel);
+        self.wake();
+    }
+
+    /// A number that changes as long as messages move.
+    pub fn heartbeat(&self) -> u64 {
+        self.shared.moves.load(Ordering::Relaxed)
+    }
+
+    /// Why it can no longer be used, if it cannot.
+    pub fn failure(&self) -> Option<Error> {
+        self.shared.failure.get().cloned()
+    }
+
+    /// After an abort, closes the network if zero-copy transfers could still land in buffers that their owner will
+    /// use again.
+    pub fn withdraw(&self) {
+        lock(&self.shared.service).take_if(|service| service.fifos.uses_zero_copy());
+    }
+
+    /// Why an adapter cannot carry zero-copy transfers in a GPU's memory like `sample`, if it cannot.
+    pub fn gpu_memory_obstacle(&self, sample: &Arc<Memory>, adapter: usize) -> Result<Option<String>> {
+        let tried = self.change(None, |service| Ok(service.network.try_gpu_memory(sample, adapter)))?;
+        Ok(tried.err().map(|cause| cause.to_string()))
+    }
+
+    pub(super) fn offer(&self, half: &Half) -> Result<Vec<u8>> {
+        self.change(None, |service| {
+            service.forget_abandoned();
+            service.network.offer(half)
+        })
+    }
+
+    pub(super) fn add_sender(
+        &self,
+        name: Name,
+        half: Half,
+        wire: Wire,
+        theirs: &[u8],
+        peer: u32,
+        extra_percent: u16,
+    ) -> Result<Arc<History>> {
+        let history = Arc::new(History::default());
+        self.change(Some(peer), |service| {
+            service.network.join(name, &half, theirs)?;
+            service
+                .fifos
+                .senders
+                .insert(name, Sending::new(half, wire, history.clone(), peer, extra_percent));
+            Ok(history)
+        })
+    }
+
+    pub(super) fn add_receiver(
+        &self,
+        name: Name,
+        half: Half,
+        wire: Wire,
+        theirs: &[u8],
+    ) -> Result<Arc<History>> {
+        let history = Arc::new(History::default());
+        self.change(None, |service| {
+            service.network.join(name, &half, theirs)?;
+            service.fifos.receivers.insert(name, Receiving::new(half, wire, history.clone()));
+            Ok(history)
+        })
+    }
+
+    fn change<T>(&self, peer: Option<u32>, change: impl FnOnce(&mut Service) -> io::Result<T>) -> Result<T> {
+        let mut service = lock(&self.shared.service);
+        self.failure().map_or(Ok(()), Err)?;
+        let service =
+            service.as_mut().ok_or_else(|| Error::Failed("the communicator has been aborted".into()))?;
+        change(service).map_err(|cause| self.shared.fail(peer, &cause))
+    }
+
+    fn wake(&self) {
+        self.thread.iter().for_each(|thread| thread.thread().unpark());
+    }
+}
+
+impl Drop for Proxy {
+    fn drop(&mut self) {
+        lock(&LIVE).remove(&self.id);
+        self.shared.stop.store(true, Ordering::Release);
+        self.wake();
+        self.thread.take().map(JoinHandle::join);
+    }
+}
+
+impl Shared {
+    fn serve(&self) {
+        let (mut last_move, mut courtesy) = (Instant::now(), Courtesy::default());
+        while !self.stop.load(Ordering::Acquire) {
+            // Read before the round, so that the round sees all that a rank did before it became idle.
+            let is_busy = self.busy_ranks.load(Ordering::Acquire) > 0;
+            let mut guard = lock(&self.service);
+            let Some(service) = &mut *guard else { return };
+            let moved = match service.round() {
+                Ok(moved) => moved,
+                Err(Fault { sender, cause }) => {
+                    self.fail(sender.and_then(|name| Some(service.fifos.sender(name)?.peer)), &cause);
+                    return;
+                }
+            };
+            let is_idle = !moved && !is_busy && service.fifos.senders.values().all(Sending::is_drained);
+            // A network may report no progress until a long transfer has ended.
+            let spins =
+                !moved && (last_move.elapsed() < SPIN_TIME || is_busy && service.fifos.has_transfers_due());
+            drop(guard);
+            if moved {
+                self.moves.fetch_add(1, Ordering::Relaxed);
+                last_move = Instant::now();
+            } else if is_idle {
+                std::thread::park_timeout(IDLE_NAP);
+                last_move = Instant::now();
+            } else if spins {
+                courtesy.give_way();
+            } else {
+                std::thread::park_timeout(NAP);
+            }
+        }
+    }
+
+    fn fail(&self, peer: Option<u32>, cause: &io::Error) -> Error {
+        self.failure.get_or_init(|| (self.on_failure)(peer, cause)).clone()
+    }
+}
+
+impl Service {
+    /// Advances every connection as far as it goes without blocking, and says whether any moved.
+    fn round(&mut self) -> Result<bool, Fault> {
+        let mut moved = false;
+        for (&name, receiver) in &mut self.fifos.receivers {
+            moved |= receiver.notice_consumed(name, &mut *self.network);
+        }
+        for (&name, sender) in &mut self.fifos.senders {
+            moved |= sender.advance(name, &mut *self.network)?;
+        }
+        Ok(self.network.progress(&mut self.fifos)? || moved)
+    }
+
+    fn forget_abandoned(&mut self) {
+        let mut stays = |name, direction, is_abandoned: bool| {
+            is_abandoned.then(|| self.network.forget(name, direction)).is_none()
+        };
+        self.fifos.senders.retain(|&name, sender| stays(name, Direction::Send, sender.is_abandoned()));
+        self.fifos.receivers.retain(|&name, receiver| stays(name, Direction::Recv, receiver.is_abandoned()));
+    }
+}
+
+impl Fifos {
+    /// A sender stays until all its messages are finished, but a credit may come later than that.
+    pub fn sender(&self, name: Name) -> Option<&Sending> {
+        self.senders.get(&name)
+    }
+
+    pub fn sender_mut(&mut self, name: Name) -> Option<&mut Sending> {
+        self.senders.get_mut(&name)
+    }
+
+    pub fn receiver(&self, name: Name) -> Option<&Receiving> {
+        self.receivers.get(&name)
+    }
+
+    fn uses_zero_copy(&self) -> bool {
+        self.receivers.values().any(Receiving::uses_zero_copy)
+            || self.senders.values().any(Sending::uses_zero_copy)
+    }
+
+    fn has_transfers_due(&self) -> bool {
+        self.receivers.values().any(Receiving::awaits_transfer)
+            || self.senders.values().any(|sender| sender.uses_zero_copy() && !sender.is_drained())
+    }
+
+    /// Where a message that the network has been told of must go. Nothing about it is trusted.
+    pub fn landing(&mut self, message: Message) -> io::Result<Landing<'_>> {
+        self.receivers.get_mut(&message.name).and_then(|receiver| receiver.landing(message)).ok_or_else(
+            || {
+                io::Error::other(format!(
+                    "message {} of {} bytes was not expected",
+                    message.number, message.bytes
+                ))
+            },
+        )
+    }
+}
+
+/// The messages that may be sent before any credit has come. Zero-copy transfers wait until their receiver is ready.
+fn first_credit(half: &Half) -> u64 {
+    if half.zero_copy_transfers.is_some() { 0 } else { FIFO_SLOTS }
+}

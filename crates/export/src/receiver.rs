@@ -1,0 +1,148 @@
+//! Sending to a server over HTTP, with deadlines and retries.
+
+use std::cell::Cell;
+use std::io::{self, ErrorKind};
+use std::time::Duration;
+
+use collbench_core::{Error, Result};
+use collbench_run::redact_url;
+use reqwest::header::{HeaderMap, RETRY_AFTER};
+use reqwest::{Client, ClientBuilder, Method, RequestBuilder, StatusCode, Url, redirect};
+use tokio::runtime::Runtime;
+
+use super::secrets::Secrets;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+/// The pauses before each further try, unless a busy server names one itself.
+const PAUSES_MS: [u64; 4] = [100, 400, 1000, 2000];
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// A server that takes data at one URL.
+pub struct Receiver {
+    url: Url,
+    /// Given a streamed body, the blocking client would report a closed stream in place of a refusal's cause.
+    client: Client,
+    runtime: Runtime,
+    pub secrets: Secrets,
+    /// Whether the server has ever taken a connection.
+    was_reached: Cell<bool>,
+}
+
+/// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
+pub fn parse_url(origin: &str, text: &str) -> Result<Url> {
+    let expected = "expected a URL that starts with http:// or https://";
+    match Url::parse(text) {
+        Ok(url) if matches!(url.scheme(), "http" | "https") => Ok(url),
+        Ok(_) => Err(Error::invalid(origin, expected)),
+        Err(cause) => Err(Error::invalid(origin, format!("{expected} ({cause})"))),
+    }
+}
+
+/// `url` with `segments` added to its path.
+pub fn extend_url(mut url: Url, segments: &[&str]) -> Url {
+    if let Ok(mut path) = url.path_segments_mut() {
+        path.pop_if_empty().extend(segments);
+    }
+    url
+}
+
+impl Receiver {
+    /// `origin` is the flag or variable that gave the URL.
+    pub fn new(origin: &str, url: Url, headers: HeaderMap, mut builder: ClientBuilder) -> Result<Self> {
+        #[expect(
+            deprecated,
+            reason = "ring lacks post-quantum key exchange, but AWS-LC is a far larger C build"
+        )]
+        let provider = rustls::crypto::ring::default_provider();
+        // It fails only if a provider is already installed, which serves as well.
+        let _ = provider.install_default();
+        if url.scheme() == "http" {
+            // Plain HTTP must work on a host that has no certificate store.
+            builder = builder.tls_certs_only([]);
+        }
+        // Clusters often set `http_proxy` and forget to exempt the host itself.
+        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            builder = builder.no_proxy();
+        }
+        let refuse = |cause: reqwest::Error| Error::invalid(origin, root_cause(&cause.without_url()));
+        let client = builder
+            .default_headers(headers.clone())
+            .connect_timeout(CONNECT_TIMEOUT)
+            // A redirect to a login page would turn into a GET, and look like success.
+            .redirect(redirect::Policy::none())
+            // Between requests nothing runs that would notice a connection being closed.
+            .pool_max_idle_per_host(0)
+            .user_agent(concat!("collbench/", env!("CARGO_PKG_VERSION")))
+            .build()
+            .map_err(refuse)?;
+        let secrets = Secrets::of(&url, &client.post(url.clone()).build().map_err(refuse)?, &headers);
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(|cause| Error::failed(origin, cause))?;
+        Ok(Self { url, client, secrets, runtime, was_reached: Cell::new(false) })
+    }
+
+    /// The URL without its credentials.
+    pub fn name(&self) -> String {
+        redact_url(self.url.as_str())
+    }
+
+    pub fn post(&self) -> RequestBuilder {
+        self.client.post(self.url.clone())
+    }
+
+    /// A request to a path below the server's URL.
+    pub fn request(&self, method: Method, segments: &[&str]) -> RequestBuilder {
+        self.client.request(method, extend_url(self.url.clone(), segments))
+    }
+
+    /// Sends a request and returns the reply's body, or the cause of failure. A server that is busy, breaks the
+    /// connection or has gone away is tried again. One that was never there should cost no time, and a silent one
+    /// may have taken the data.
+    pub fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, String> {
+        let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
+        loop {
+            let reply = self.runtime.block_on(exchange(request()));
+            if !reply.as_ref().is_err_and(|error| error.is_connect() && !is_broken_connection(error)) {
+                self.was_reached.set(true);
+            }
+            let (cause, may_pass, asked_pause) = match reply {
+                Ok((status, _, body)) if status.is_success() => return Ok(body),
+                Ok((status, asked_pause, body)) => {
+                    let cause = format!("it answered {status} {}", self.secrets.quote(&body));
+                    (cause.trim_end().into(), matches!(status.as_u16(), 429 | 502..=504), asked_pause)
+                }
+                Err(error) => {
+                    let may_pass = self.was_reached.get() && (error.is_connect() || !error.is_timeout());
+                    (root_cause(&error.without_url()), may_pass, None)
+                }
+            };
+            let pause = pauses.next().filter(|_| may_pass).ok_or(cause)?;
+            std::thread::sleep(asked_pause.unwrap_or(pause).min(LONGEST_PAUSE));
+        }
+    }
+}
+
+/// A connection that breaks in the TLS handshake counts as a failure to connect, although the server is there.
+fn is_broken_connection(error: &(dyn std::error::Error + 'static)) -> bool {
+    use ErrorKind::{BrokenPipe, ConnectionAborted, ConnectionReset, UnexpectedEof};
+    let Some(error) = error.downcast_ref::<io::Error>() else {
+        return error.source().is_some_and(is_broken_connection);
+    };
+    matches!(error.kind(), BrokenPipe | ConnectionAborted | ConnectionReset | UnexpectedEof)
+        || error.get_ref().is_some_and(|inner| is_broken_connection(inner))
+}
+
+/// The reply's status, the pause that it asks for, and its body.
+async fn exchange(request: RequestBuilder) -> reqwest::Result<(StatusCode, Option<Duration>, Vec<u8>)> {
+    let response = request.send().await?;
+    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+    Ok((response.status(), seconds.map(Duration::from_secs), response.bytes().await?.into()))
+}
+
+/// The outer errors only say that a request failed.
+fn root_cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}

@@ -1,0 +1,71 @@
+//! Sends a stored run to the destinations that a sweep can have.
+
+use std::net::SocketAddr;
+
+use collbench_core::Result;
+use collbench_run::Run;
+
+use super::Options;
+use super::endpoint::Endpoint;
+use super::exposition::Exposition;
+use super::gateway::Gateway;
+use super::metrics::Metrics;
+use super::otlp::{self, Collector};
+
+/// The destinations of a stored run. Its endpoint serves until it is dropped.
+pub struct Replay<'a> {
+    run: &'a Run,
+    metrics: Exposition,
+    lacks_histograms: bool,
+    endpoint: Option<Endpoint>,
+    gateway: Option<Gateway>,
+    collector: Option<Collector>,
+}
+
+impl<'a> Replay<'a> {
+    /// Checks every destination and binds the port. Nothing is sent yet. With `use_variables`, the `OTEL_*`
+    /// variables may name the collector.
+    pub fn new(run: &'a Run, options: &Options, use_variables: bool) -> Result<Self> {
+        let (mut metrics, mut lacks_histograms) = (Exposition::default(), false);
+        if options.listen.is_some() || options.push.is_some() {
+            let stored = run.final_metrics()?;
+            lacks_histograms = stored.is_none();
+            metrics =
+                stored.map_or_else(|| Metrics::rebuilt(run), |text| Metrics::stored(&run.info, &text))?;
+        }
+        let mut collector = None;
+        if options.otlp.is_some() || use_variables {
+            collector = Collector::configure(options.otlp.as_deref(), &otlp::variable)?;
+        }
+        if collector.is_some() {
+            run.operations()?;
+        }
+        let gateway = options.push.as_deref().map(Gateway::new).transpose()?;
+        let endpoint =
+            options.listen.as_ref().map(|address| Endpoint::bind(address, metrics.clone())).transpose()?;
+        Ok(Self { run, metrics, lacks_histograms, endpoint, gateway, collector })
+    }
+
+    pub fn listening_on(&self) -> Option<SocketAddr> {
+        self.endpoint.as_ref().map(Endpoint::address)
+    }
+
+    /// Whether the metrics were rebuilt, because the run has no `metrics.prom`.
+    pub fn lacks_histograms(&self) -> bool {
+        self.lacks_histograms
+    }
+
+    pub fn has_collector(&self) -> bool {
+        self.collector.is_some()
+    }
+
+    /// `None` without a Pushgateway. A push that succeeds may give a warning.
+    pub fn push(&self) -> Option<Result<Option<String>>> {
+        self.gateway.as_ref().map(|gateway| gateway.push(&self.run.info.id, &self.metrics))
+    }
+
+    /// The number of spans, if all arrived. `None` without a collector.
+    pub fn send_spans(&self) -> Option<Result<u64>> {
+        self.collector.as_ref().map(|collector| collector.send(self.run))
+    }
+}

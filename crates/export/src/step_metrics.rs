@@ -1,0 +1,191 @@
+//! The metrics of steps: histograms by engine, algorithm and protocol, and counters by rank and by link.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_core::Result;
+use collbench_core::event::{KernelPhase, ProxyPhase, Trace};
+use collbench_run::{Engine, Phase, Row, RunInfo, for_each_phase};
+use prometheus::local::LocalHistogram;
+use prometheus::{HistogramOpts, HistogramVec};
+
+use super::families::{Families, Series};
+
+const BUCKETS_SECONDS: [f64; 22] = [
+    1e-7, 2e-7, 5e-7, 1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02,
+    0.05, 0.1, 0.2, 0.5, 1.0,
+];
+
+/// An engine's algorithm and protocol take 250 series. Further algorithms share the name `other`, so that
+/// a folder of MSCCL files cannot flood Prometheus.
+const MOST_ALGORITHMS: usize = 24;
+
+const PHASES: usize = KernelPhase::ALL.len() + 1 + ProxyPhase::ALL.len();
+
+pub struct StepMetrics {
+    kernel_seconds: HistogramVec,
+    proxy_seconds: HistogramVec,
+    rank_seconds: Series,
+    link_wait_seconds: Series,
+    link_wire_seconds: Series,
+    link_wire_bytes: Series,
+    link_wire_messages: Series,
+    algorithms: BTreeSet<(Engine, String)>,
+    hosts: BTreeMap<u32, String>,
+}
+
+impl StepMetrics {
+    pub fn new(families: &Families, info: &RunInfo) -> Result<Self> {
+        let histograms = |name, help| {
+            let options = HistogramOpts::from(families.options(name, help)).buckets(BUCKETS_SECONDS.into());
+            // No engine or phase starts with another and no protocol ends with another, so the crate tells these apart.
+            families.add(HistogramVec::new(options, &["engine", "phase", "algorithm", "protocol"]))
+        };
+        Ok(Self {
+            kernel_seconds: histograms(
+                "collbench_kernel_step_seconds",
+                "The time of a kernel step in a phase.",
+            )?,
+            proxy_seconds: histograms(
+                "collbench_proxy_step_seconds",
+                "The time of a proxy step in a phase.",
+            )?,
+            rank_seconds: families.counters(
+                "collbench_rank_step_seconds_total",
+                "The time of a rank's traced steps in a phase. Steps that overlap all count.",
+                &["rank", "host", "source", "phase"],
+            ),
+            link_wait_seconds: families.counters(
+                "collbench_link_wait_seconds_total",
+                "The time that a rank's kernel waited for a peer's data or for its credit.",
+                &["rank", "peer", "phase"],
+            ),
+            link_wire_seconds: families.counters(
+                "collbench_link_wire_seconds_total",
+                "The time that the network took to accept a rank's messages to a peer.",
+                &["rank", "peer"],
+            ),
+            link_wire_bytes: families.counters(
+                "collbench_link_wire_bytes_total",
+                "The bytes of those messages, flags included.",
+                &["rank", "peer"],
+            ),
+            link_wire_messages: families.counters(
+                "collbench_link_wire_messages_total",
+                "The number of those messages.",
+                &["rank", "peer"],
+            ),
+            algorithms: BTreeSet::new(),
+            hosts: info.devices.iter().map(|device| (device.rank, device.host.clone())).collect(),
+        })
+    }
+
+    pub fn series(&self) -> [&Series; 5] {
+        [
+            &self.rank_seconds,
+            &self.link_wait_seconds,
+            &self.link_wire_seconds,
+            &self.link_wire_bytes,
+            &self.link_wire_messages,
+        ]
+    }
+
+    /// Counts every step of a cell, under the algorithm and protocol that ran.
+    pub fn add_traces(&mut self, row: &Row, traces: &[Trace]) {
+        if traces.is_empty() {
+            return;
+        }
+        let (algorithm, protocol) = (
+            row.used.algorithm.as_deref().unwrap_or_default(),
+            row.used.protocol.map_or("", |protocol| protocol.name()),
+        );
+        let (engine, key) = (row.cell.engine, (row.cell.engine, algorithm.to_owned()));
+        if self.algorithms.len() < MOST_ALGORITHMS {
+            self.algorithms.insert(key.clone());
+        }
+        let algorithm = if self.algorithms.contains(&key) { algorithm } else { "other" };
+
+        // A series is looked up once a cell, not once a step. Local histograms flush when dropped.
+        let mut histograms: [Option<LocalHistogram>; PHASES] = Default::default();
+        let mut sums: [Vec<Sum>; PHASES] = Default::default();
+        for trace in traces {
+            for_each_phase(trace, engine, |time| {
+                let (slot, family) = match time.phase {
+                    Phase::Kernel(phase) => (phase as usize, &self.kernel_seconds),
+                    Phase::Unsplit => (KernelPhase::ALL.len(), &self.kernel_seconds),
+                    Phase::Proxy(phase) => (KernelPhase::ALL.len() + 1 + phase as usize, &self.proxy_seconds),
+                };
+                histograms[slot]
+                    .get_or_insert_with(|| {
+                        family
+                            .with_label_values(&[engine.name(), time.phase.name(), algorithm, protocol])
+                            .local()
+                    })
+                    .observe(time.length_ns as f64 / 1e9);
+                // Pairs would give every two ranks a series.
+                let (rank, peer, bytes) =
+                    (time.rank, time.peer.filter(|_| !row.cell.split.has_rounds()), time.bytes);
+                let sum = Sum { rank, peer, steps: 1, total_ns: time.length_ns, bytes };
+                match sums[slot].last_mut() {
+                    Some(last) if last.link() == sum.link() => last.add(&sum),
+                    _ => sums[slot].push(sum),
+                }
+            });
+        }
+        let kernel_phases = KernelPhase::ALL.iter().copied().map(Phase::Kernel).chain([Phase::Unsplit]);
+        for (phase, mut sums) in
+            kernel_phases.chain(ProxyPhase::ALL.iter().copied().map(Phase::Proxy)).zip(sums)
+        {
+            sums.sort_by_key(Sum::link);
+            sums.dedup_by(|next, kept| {
+                let same = next.link() == kept.link();
+                if same {
+                    kept.add(next);
+                }
+                same
+            });
+            for sum in sums {
+                self.count(phase, sum);
+            }
+        }
+    }
+
+    /// Adds a sum of steps to the counters of its rank and link.
+    pub fn count(&mut self, phase: Phase, Sum { rank, peer, steps, total_ns, bytes }: Sum) {
+        let host = self.hosts.get(&rank).map_or("", String::as_str);
+        let (rank, seconds) = (rank.to_string(), total_ns as f64 / 1e9);
+        *self.rank_seconds.at(&[&rank, host, phase.source(), phase.name()]) += seconds;
+        let Some(peer) = peer.map(|peer| peer.to_string()) else { return };
+        match phase {
+            Phase::Kernel(wait) => {
+                *self.link_wait_seconds.at(&[&rank, &peer, wait.name()]) += seconds;
+            }
+            Phase::Proxy(ProxyPhase::SendWire) => {
+                *self.link_wire_seconds.at(&[&rank, &peer]) += seconds;
+                *self.link_wire_bytes.at(&[&rank, &peer]) += bytes as f64;
+                *self.link_wire_messages.at(&[&rank, &peer]) += steps as f64;
+            }
+            Phase::Unsplit | Phase::Proxy(_) => {}
+        }
+    }
+}
+
+/// The steps of one rank in one phase that have the same peer.
+pub struct Sum {
+    pub rank: u32,
+    pub peer: Option<u32>,
+    pub steps: u64,
+    pub total_ns: u64,
+    pub bytes: u64,
+}
+
+impl Sum {
+    fn link(&self) -> (u32, Option<u32>) {
+        (self.rank, self.peer)
+    }
+
+    fn add(&mut self, other: &Self) {
+        self.steps += other.steps;
+        self.total_ns += other.total_ns;
+        self.bytes += other.bytes;
+    }
+}

@@ -1,0 +1,288 @@
+//! `events.bin`: the raw steps of traced operations, in checksummed frames that are read one at a time.
+
+use std::fs::File;
+use std::io::{BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use collbench_core::event::{Direction, FurtherSend, KernelStep, Message, Operands, ProxyStep, Trace};
+use collbench_core::{Error, Result};
+use serde::{Deserialize, Serialize};
+
+/// The file's first bytes. The number is the version of the stored types below.
+pub const HEADER: &[u8] = b"collbench events 1\n";
+/// As nanoseconds it is 13 days, and as bytes a pebibyte.
+const MAX_FIGURE: u64 = 1 << 50;
+
+/// One traced operation, with the steps that the run kept.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Operation {
+    pub cell: u32,
+    /// Its position among the cell's traced operations.
+    pub index: u16,
+    /// The extent of all its steps, kept or not.
+    pub start_ns: u64,
+    pub end_ns: u64,
+    /// Steps that count in the summaries, but are not in `trace`.
+    pub left_out: u64,
+    pub trace: Trace,
+}
+
+/// Postcard stores fields by position, so any change to these four types needs a new `HEADER`.
+#[derive(Serialize, Deserialize)]
+struct StoredOperation {
+    cell: u32,
+    index: u16,
+    start_ns: u64,
+    length_ns: u64,
+    left_out: u64,
+    dropped: u64,
+    kernel: Vec<StoredKernelStep>,
+    proxy: Vec<StoredProxyStep>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredKernelStep {
+    rank: u32,
+    channel: u32,
+    lane: u32,
+    index: u32,
+    /// (peer, number)
+    received: Option<(u32, u32)>,
+    sent: Option<(u32, u32)>,
+    bytes: u64,
+    /// From the operation's start, which takes a third of the bytes of a full time.
+    offset_ns: u64,
+    phase_ns: [u64; 4],
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredProxyStep {
+    rank: u32,
+    channel: u32,
+    sends: bool,
+    message: (u32, u32),
+    bytes: u64,
+    offset_ns: u64,
+    phase_ns: [u64; 3],
+}
+
+/// May follow a `StoredOperation` in its frame.
+#[derive(Serialize, Deserialize)]
+struct StoredDetails {
+    /// Each kernel step's (reads, writes).
+    operands: Vec<([u8; 3], [u8; 3])>,
+    /// Rank, channel, lane, index, peer and number.
+    further_sends: Vec<[u32; 6]>,
+}
+
+impl StoredDetails {
+    fn of(trace: &Trace) -> Self {
+        let send = |&FurtherSend { rank, channel, lane, index, message }| {
+            [rank, channel, lane, index, message.peer, message.number]
+        };
+        Self {
+            operands: trace.kernel.iter().map(|step| (step.operands.reads, step.operands.writes)).collect(),
+            further_sends: trace.further_sends.iter().map(send).collect(),
+        }
+    }
+
+    fn add_to(self, trace: &mut Trace) {
+        for (step, (reads, writes)) in trace.kernel.iter_mut().zip(self.operands) {
+            step.operands = Operands { reads, writes };
+        }
+        let send = |[rank, channel, lane, index, peer, number]: [u32; 6]| FurtherSend {
+            rank,
+            channel,
+            lane,
+            index,
+            message: Message { peer, number },
+        };
+        trace.further_sends = self.further_sends.into_iter().map(send).collect();
+    }
+}
+
+impl StoredOperation {
+    /// Whether readers can add its figures up. A checksum shows only that they are as they were written.
+    fn is_plausible(&self) -> bool {
+        let kernel =
+            self.kernel.iter().flat_map(|step| step.phase_ns.into_iter().chain([step.offset_ns, step.bytes]));
+        let proxy =
+            self.proxy.iter().flat_map(|step| step.phase_ns.into_iter().chain([step.offset_ns, step.bytes]));
+        let mut figures = kernel.chain(proxy).chain([self.length_ns, self.left_out, self.dropped]);
+        i64::try_from(self.start_ns).is_ok() && figures.all(|figure| figure < MAX_FIGURE)
+    }
+}
+
+impl From<&Operation> for StoredOperation {
+    fn from(operation: &Operation) -> Self {
+        let pair = |message: Message| (message.peer, message.number);
+        let kernel = operation.trace.kernel.iter().map(|step| StoredKernelStep {
+            rank: step.rank,
+            channel: step.channel,
+            lane: step.lane,
+            index: step.index,
+            received: step.received.map(pair),
+            sent: step.sent.map(pair),
+            bytes: step.bytes,
+            offset_ns: step.start_ns - operation.start_ns,
+            phase_ns: step.phase_ns,
+        });
+        let proxy = operation.trace.proxy.iter().map(|step| StoredProxyStep {
+            rank: step.rank,
+            channel: step.channel,
+            sends: step.direction == Direction::Send,
+            message: pair(step.message),
+            bytes: step.bytes,
+            offset_ns: step.start_ns - operation.start_ns,
+            phase_ns: step.phase_ns,
+        });
+        Self {
+            cell: operation.cell,
+            index: operation.index,
+            start_ns: operation.start_ns,
+            length_ns: operation.end_ns - operation.start_ns,
+            left_out: operation.left_out,
+            dropped: operation.trace.dropped,
+            kernel: kernel.collect(),
+            proxy: proxy.collect(),
+        }
+    }
+}
+
+impl From<StoredOperation> for Operation {
+    fn from(stored: StoredOperation) -> Self {
+        let message = |(peer, number)| Message { peer, number };
+        let kernel = stored.kernel.iter().map(|step| KernelStep {
+            rank: step.rank,
+            channel: step.channel,
+            lane: step.lane,
+            index: step.index,
+            received: step.received.map(message),
+            sent: step.sent.map(message),
+            bytes: step.bytes,
+            start_ns: stored.start_ns + step.offset_ns,
+            phase_ns: step.phase_ns,
+            operands: Operands::default(),
+        });
+        let proxy = stored.proxy.iter().map(|step| ProxyStep {
+            rank: step.rank,
+            channel: step.channel,
+            direction: if step.sends { Direction::Send } else { Direction::Recv },
+            message: message(step.message),
+            bytes: step.bytes,
+            start_ns: stored.start_ns + step.offset_ns,
+            phase_ns: step.phase_ns,
+        });
+        Self {
+            cell: stored.cell,
+            index: stored.index,
+            start_ns: stored.start_ns,
+            end_ns: stored.start_ns + stored.length_ns,
+            left_out: stored.left_out,
+            trace: Trace {
+                kernel: kernel.collect(),
+                proxy: proxy.collect(),
+                dropped: stored.dropped,
+                ..Trace::default()
+            },
+        }
+    }
+}
+
+/// Adds one frame to `out`: the body's length and CRC-32, both little-endian, and the body.
+pub fn write(out: &mut Vec<u8>, operation: &Operation) -> Result<()> {
+    let what = "encoding step events";
+    let stored = (StoredOperation::from(operation), StoredDetails::of(&operation.trace));
+    let body = postcard::to_stdvec(&stored).map_err(|cause| Error::failed(what, cause))?;
+    let length = u32::try_from(body.len()).map_err(|cause| Error::failed(what, cause))?;
+    out.extend_from_slice(&length.to_le_bytes());
+    out.extend_from_slice(&crc32fast::hash(&body).to_le_bytes());
+    out.extend_from_slice(&body);
+    Ok(())
+}
+
+/// The operations in a file. It ends after the first error.
+pub struct Operations {
+    path: PathBuf,
+    file: Option<BufReader<File>>,
+    offset: u64,
+}
+
+impl Operations {
+    pub(super) fn open(path: &Path) -> Result<Self> {
+        let file = File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?;
+        let mut operations = Self { path: path.to_owned(), file: Some(BufReader::new(file)), offset: 0 };
+        if operations.read_up_to(HEADER.len() as u64)? != HEADER {
+            return Err(Error::invalid(path.display(), "it is not an event file that this release can read"));
+        }
+        Ok(operations)
+    }
+
+    /// The length of what has been read.
+    pub(super) fn offset(&self) -> u64 {
+        self.offset
+    }
+
+    /// The buffer grows with what is there, so a damaged length cannot exhaust memory.
+    fn read_up_to(&mut self, length: u64) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        if let Some(file) = &mut self.file {
+            let read = file.take(length).read_to_end(&mut bytes);
+            self.offset += read.map_err(|cause| Error::invalid(self.path.display(), cause))? as u64;
+        }
+        Ok(bytes)
+    }
+
+    fn read_frame(&mut self) -> Result<Option<Operation>> {
+        let place = format!("{}, byte {}", self.path.display(), self.offset);
+        let cut_short = || Error::invalid(&place, "the file ends inside an operation");
+        let (length, checksum) = match self.read_up_to(8)?.as_chunks() {
+            ([], []) => return Ok(None),
+            (&[length, checksum], _) => (u32::from_le_bytes(length), u32::from_le_bytes(checksum)),
+            _ => return Err(cut_short()),
+        };
+        let body = self.read_up_to(length.into())?;
+        if body.len() < length as usize {
+            return Err(cut_short());
+        }
+        if crc32fast::hash(&body) != checksum {
+            return Err(Error::invalid(&place, "an operation does not match its checksum"));
+        }
+        let malformed = |cause| Error::invalid(&place, cause);
+        let (stored, rest) = postcard::take_from_bytes::<StoredOperation>(&body).map_err(malformed)?;
+        if !stored.is_plausible() {
+            return Err(Error::invalid(&place, "an operation has an impossible time or size"));
+        }
+        let mut operation = Operation::from(stored);
+        if !rest.is_empty() {
+            postcard::from_bytes::<StoredDetails>(rest).map_err(malformed)?.add_to(&mut operation.trace);
+        }
+        Ok(Some(operation))
+    }
+}
+
+impl Iterator for Operations {
+    type Item = Result<Operation>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.read_frame().inspect_err(|_| self.file = None).transpose()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_impossible_time_is_refused_despite_its_checksum() {
+        let (file, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), HEADER.to_vec());
+        for end_ns in [1000, u64::MAX] {
+            let operation =
+                Operation { cell: 0, index: 0, start_ns: 0, end_ns, left_out: 0, trace: Trace::default() };
+            write(&mut bytes, &operation).unwrap();
+        }
+        std::fs::write(&file, bytes).unwrap();
+        let read = Vec::from_iter(Operations::open(file.path()).unwrap());
+        assert!(read[0].is_ok() && read[1].as_ref().unwrap_err().to_string().contains("impossible time"));
+    }
+}

@@ -1,0 +1,57 @@
+//! Runs: cells, rows, stored events and nccl-tests' logs. `docs/run-folder.md` describes its formats.
+
+mod budget;
+mod clocks;
+mod dialect;
+mod events;
+mod journal;
+mod log;
+mod manifest;
+mod overlap;
+mod reader;
+mod redact;
+mod repair;
+mod results;
+mod row;
+mod slowest;
+mod split;
+mod steps;
+mod subcomms;
+pub mod table;
+mod writer;
+
+pub use events::Operation;
+pub use journal::Journal;
+pub use manifest::{
+    Manifest, RankDevice, RunInfo, Setting, StoredDevice, StoredJob, StoredLinks, StoredTopology,
+};
+pub use overlap::{Overlap, OverlapTimes, Slowed};
+pub use reader::Run;
+pub use redact::{is_secret, redact_command, redact_setting, redact_text, redact_url};
+pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
+pub use slowest::{Slowest, slowest, slowest_and_faulty};
+pub use split::{Location, Split, host_of, node_names};
+pub use steps::{Phase, StepTotal, for_each_phase};
+pub use subcomms::{DEFAULT_ROUNDS, Nodes, Subcomm};
+pub use writer::{Measured, RunWriter, TracingCost};
+
+/// The version of the folder's layout and of every file in it.
+const FORMAT: u32 = 1;
+
+const MANIFEST_FILE: &str = "run.json";
+const RESULTS_FILE: &str = "results.csv";
+const STEPS_FILE: &str = "steps.csv";
+const EVENTS_FILE: &str = "events.bin";
+const CLOCKS_FILE: &str = "clocks.csv";
+const JOURNAL_FILE: &str = "running";
+const METRICS_FILE: &str = "metrics.prom";
+pub const REPORT_FILE: &str = "report.html";
+/// Where `sweep --tune` writes its advice.
+pub const TUNED_FOLDER: &str = "tuned";
+
+#[cfg(any(test, feature = "samples"))]
+pub mod samples;
+#[cfg(test)]
+mod saved_tests;
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,305 @@
+//! Turns one test of a log into rows. What the log does not say stays empty.
+
+use std::collections::HashSet;
+use std::path::Path;
+
+use collbench_core::collective::{Backend, Collective, DataType, Placement, ReduceOp, size};
+use collbench_core::{Error, Result, settings};
+
+use super::Log;
+use super::identify;
+use super::scan::Test;
+use super::table::{Entry, Half, Header, algorithm_name};
+use crate::{Buffers, Cell, Engine, Launch, Location, Row, Status, Timing, Used};
+
+/// What all of a test's rows share.
+struct Shared<'a> {
+    test: &'a Test,
+    collective: Collective,
+    ranks: u32,
+    nodes: u32,
+    hosts: Vec<String>,
+    shared_gpu: bool,
+    has_stars: bool,
+    note: String,
+}
+
+/// Adds a test's rows to `log`, and what they lack. The error says why its table cannot be read at all.
+pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
+    let place = |line| format!("{}, line {line}", path.display());
+    let refuse = |cause: String| Error::invalid(place(test.first_line), cause);
+    let mut left_out =
+        Vec::from_iter(test.stray_rows.iter().map(|&line| (line, "this row is under no header".into())));
+    let mut entries = Vec::new();
+    // A size that rounds down to nothing times no communication.
+    for (line, fields) in test.rows.iter().filter(|(_, fields)| fields[0] != "0") {
+        match usable_header(test).map_err(refuse)?.entry(*line, fields) {
+            Ok(entry) => entries.push(entry),
+            Err(cause) => left_out.push((*line, cause)),
+        }
+    }
+    let has_figures = entries.iter().any(|entry| !entry.halves.is_empty());
+    let (rows, ending) = match (&test.header, &left_out[..]) {
+        (Some(header), _) if has_figures => {
+            let ranks = test.members().count() as u32;
+            let collective = identify::collective(path, test, &entries, ranks).map_err(refuse)?;
+            Shared::new(test, collective, &entries).rows(header, &entries, &mut left_out)
+        }
+        (_, [(line, cause), ..]) if test.check_failed.is_some() => {
+            return Err(Error::invalid(place(*line), cause));
+        }
+        _ => without_results(path, test, &entries),
+    };
+    if let Some((line, cause)) = left_out.iter().min() {
+        let more =
+            if left_out.len() > 1 { format!(", as are {} more", left_out.len() - 1) } else { String::new() };
+        log.missing.push(format!("{}: {cause}. It is left out{more}", place(*line)));
+    }
+    let about_test = |text: &str| format!("{}: {} {text}", place(test.first_line), name(test));
+    if ending.is_none() && left_out.is_empty() {
+        log.missing.extend(gaps(test, &entries).map(|text| about_test(&text)));
+    }
+    match ending {
+        Some(text) => log.missing.push(about_test(&text)),
+        None if test.check_failed.is_none() => {
+            log.warnings.push(about_test("has no footer, so it may have ended early"))
+        }
+        None => {}
+    }
+    log.rows.extend(rows);
+    Ok(())
+}
+
+/// The sizes that a test announced and passed over, as when lines of its output were lost.
+fn gaps(test: &Test, entries: &[Entry]) -> Option<String> {
+    /// A size is rounded down by less than this for each rank.
+    const ALIGNMENT_BYTES: u64 = 16;
+    let (sizes, slack) = (test.sizes?, ALIGNMENT_BYTES * test.ranks.len().max(1) as u64);
+    // With several types or operations, the table goes through its sizes once for each.
+    let passes = entries.chunk_by(|a, b| (a.dtype, a.op, a.root) == (b.dtype, b.op, b.root));
+    let gaps = passes.flat_map(|pass| sizes.gaps(&pass.iter().map(|entry| entry.bytes).collect(), slack));
+    Some(format!("announced a size of {}, and has no row for it", size::format(gaps.min()?)))
+}
+
+fn usable_header(test: &Test) -> Result<&Header, String> {
+    match &test.header {
+        None => Err("its table has no header".into()),
+        Some(header) if header.has_enqueue_time => {
+            Err("it ran with -C 1, so its times are those of enqueueing, and not of the operations".into())
+        }
+        _ if test.ranks.is_empty() => {
+            Err("it lacks the `# Rank` lines above the table, which say how many ranks and nodes ran".into())
+        }
+        Some(header) => Ok(header),
+    }
+}
+
+/// Such as `all_reduce_perf on gpu01, gpu02`.
+fn name(test: &Test) -> String {
+    let program = test.program.as_deref().unwrap_or("the test");
+    match &test.hosts()[..] {
+        [] => program.into(),
+        [first, _, _, _, .., last] => format!("{program} on {first} to {last}"),
+        hosts => format!("{program} on {}", hosts.join(", ")),
+    }
+}
+
+/// Why a test stopped before its end.
+fn stop(test: &Test) -> (Status, String) {
+    test.failure.clone().unwrap_or_else(|| (Status::Failed, "its output ends, with no error message".into()))
+}
+
+/// The one row of a test that timed nothing, if its collective and ranks are known, and what became of the test.
+fn without_results(path: &Path, test: &Test, entries: &[Entry]) -> (Vec<Row>, Option<String>) {
+    let row = identify::by_name(path, test).filter(|_| !test.ranks.is_empty()).map(|collective| {
+        // No row shows the type, the operation or the root, so they are nccl-tests' defaults.
+        let assumed = Entry {
+            line: test.first_line,
+            bytes: 0,
+            count: 0,
+            dtype: DataType::F32,
+            op: Some(ReduceOp::Sum),
+            root: Some(0),
+            halves: Vec::new(),
+            used: Used::default(),
+        };
+        let first_bytes =
+            entries.first().map(|entry| entry.bytes).or(test.sizes.map(|sizes| sizes.min_bytes));
+        let shared = Shared::new(test, collective, entries);
+        shared.stopped(entries.first().unwrap_or(&assumed), first_bytes.unwrap_or(0), shared.placement(0))
+    });
+    (Vec::from_iter(row), Some(format!("failed before its first result: {}", stop(test).1)))
+}
+
+impl<'a> Shared<'a> {
+    fn new(test: &'a Test, collective: Collective, entries: &[Entry]) -> Self {
+        let groups = test.ranks.iter().map(|rank| rank.group).collect::<HashSet<_>>().len();
+        let gpus: HashSet<_> = test.ranks.iter().map(|rank| (&rank.host, rank.ordinal, &rank.bus)).collect();
+        let on_gpu = test.engine.is_none_or(|(_, backend)| backend != Backend::Cpu);
+        let mut notes = Vec::from_iter((groups > 1).then(|| format!("{groups} groups ran at once")));
+        let steering = test.settings.iter().filter(|(name, _)| {
+            ["_ALGO", "_PROTO", "_NCHANNELS", "_CTAS"].iter().any(|ending| name.ends_with(ending))
+        });
+        notes.extend(steering.map(|(name, value)| format!("{name}={value}")));
+        Self {
+            test,
+            collective,
+            ranks: test.members().count() as u32,
+            nodes: test.members().map(|rank| &rank.host).collect::<HashSet<_>>().len() as u32,
+            hosts: test.hosts(),
+            shared_gpu: on_gpu && gpus.len() < test.ranks.len(),
+            has_stars: entries.iter().flat_map(|entry| &entry.halves).any(|half| half.is_starred),
+            note: notes.join("; "),
+        }
+    }
+
+    /// The table's rows, and what went wrong at its end. `left_out` gets the line and the cause of what gave no row.
+    fn rows(
+        &self,
+        header: &Header,
+        entries: &[Entry],
+        left_out: &mut Vec<(usize, String)>,
+    ) -> (Vec<Row>, Option<String>) {
+        let (test, mut rows) = (self.test, Vec::new());
+        let has_stopped = test.check_failed.is_none();
+        let last_line = test.rows.last().map(|(line, _)| *line);
+        for entry in entries {
+            let fits = |half| identify::bandwidth_fits(self.collective, entry.bytes, half, self.ranks);
+            if !entry.halves.iter().all(fits) {
+                left_out.push((entry.line, "this row's size, time and bandwidth disagree".into()));
+                continue;
+            }
+            let halves = entry.halves.iter().enumerate();
+            rows.extend(halves.map(|(index, half)| self.row(header, entry, half, self.placement(index))));
+            if entry.halves.len() < header.halves && !(has_stopped && Some(entry.line) == last_line) {
+                left_out.push((entry.line, "the rest of this row is missing".into()));
+            }
+        }
+        let ending = match entries.last().filter(|_| has_stopped) {
+            Some(last) => self.add_stop(header, last, &mut rows),
+            None => (test.check_failed == Some(true) && rows.iter().all(|row| row.status == Status::Ok))
+                .then(|| {
+                    "failed its check: its footer says FAILED, for a size that the log does not show".into()
+                }),
+        };
+        (rows, ending)
+    }
+
+    /// For a test with no footer, adds the row at which it stopped. `None` if nothing shows that it ended early.
+    fn add_stop(&self, header: &Header, last: &Entry, rows: &mut Vec<Row>) -> Option<String> {
+        let (test, (_, cause)) = (self.test, stop(self.test));
+        let after = |bytes| test.sizes.and_then(|sizes| sizes.after(bytes));
+        let row = match after(last.bytes) {
+            _ if last.halves.len() < header.halves => {
+                self.stopped(last, last.bytes, self.placement(last.halves.len()))
+            }
+            Some(bytes) => self.stopped(last, bytes, self.placement(0)),
+            None => return test.failure.is_some().then(|| format!("failed after its last row: {cause}")),
+        };
+        let rest = after(row.cell.bytes).zip(test.sizes).map_or(String::new(), |(next, sizes)| {
+            format!(
+                ", and the sizes from {} to {} never ran",
+                size::format(next),
+                size::format(sizes.max_bytes)
+            )
+        });
+        let text = format!("failed at {}{rest}: {cause}", size::format(row.cell.bytes));
+        rows.push(row);
+        Some(text)
+    }
+
+    /// That of a half of the table.
+    fn placement(&self, half: usize) -> Placement {
+        if half == 0 && !self.test.in_place_only { Placement::Out } else { Placement::In }
+    }
+
+    /// The row at which the test stopped. It is like `entry`, but for its size.
+    fn stopped(&self, entry: &Entry, bytes: u64, placement: Placement) -> Row {
+        let (row, (status, note)) = (self.untimed(entry, placement), stop(self.test));
+        let count = bytes / entry.dtype.bytes() / self.collective.most_blocks(self.ranks);
+        Row { cell: Cell { bytes, count, ..row.cell }, status, note, ..row }
+    }
+
+    fn row(&self, header: &Header, entry: &Entry, half: &Half, placement: Placement) -> Row {
+        let mut row = self.untimed(entry, placement);
+        let differs = half.check.is_some_and(|check| check != 0.0);
+        match self.test.check_failed {
+            _ if header.counts_wrong => row.wrong = half.check.map(|count| count as u64),
+            // The old layouts print the largest difference. Only a star or the footer says that it was too large.
+            _ if half.is_starred => {
+                row.status = Status::Wrong;
+                row.note = "the test marks this row's difference as too large".into();
+            }
+            Some(true) if !self.has_stars && differs => {
+                row.status = Status::Wrong;
+                row.note = "the test's check failed, and this row is among those with a difference".into();
+            }
+            failed if self.has_stars || failed == Some(false) => row.wrong = half.check.map(|_| 0),
+            _ => {}
+        }
+        if header.counts_wrong && differs {
+            row.status = Status::Wrong;
+        }
+        row.timing = (row.status == Status::Ok).then(|| Timing::without_samples(half.time_us.value));
+        row.used = Used { nccl_nodes: self.test.nccl_nodes.get(&self.ranks).copied(), ..entry.used.clone() };
+        row
+    }
+
+    fn untimed(&self, entry: &Entry, placement: Placement) -> Row {
+        let (test, collective) = (self.test, self.collective);
+        let setting = |name: &str| test.settings.get(name);
+        let limit = |name| setting(name).and_then(|value| value.parse::<u32>().ok());
+        let pinned = |least, most| limit(least).filter(|&least| Some(least) == limit(most));
+        let (engine, backend) = test.engine.unwrap_or((Engine::Nccl, Backend::Cuda));
+        let cell = Cell {
+            number: 0,
+            engine,
+            backend,
+            collective,
+            algorithm: setting(settings::ALGO)
+                .and_then(|name| algorithm_name(name))
+                .unwrap_or_else(|| "auto".into()),
+            protocol: setting(settings::PROTO).and_then(|name| name.parse().ok()),
+            channels: pinned(settings::MIN_NCHANNELS, settings::MAX_NCHANNELS)
+                .or(pinned(settings::MIN_CTAS, settings::MAX_CTAS)),
+            threads: None,
+            aggregate: test.aggregate.unwrap_or(1),
+            ranks: self.ranks,
+            nodes: self.nodes,
+            dtype: entry.dtype,
+            op: entry.op.filter(|_| collective.reduces()),
+            root: entry.root.filter(|_| collective.has_root()),
+            placement,
+            launch: if test.graph { Launch::Graph } else { Launch::Eager },
+            buffers: Buffers::Plain,
+            nccl_version: library_version(test).filter(|_| engine == Engine::Nccl),
+            split: Default::default(),
+            group: 0,
+            bytes: entry.bytes,
+            count: entry.count,
+        };
+        Row {
+            cell,
+            location: Location { nodes: self.hosts.clone(), ..Location::default() },
+            shared_gpu: self.shared_gpu,
+            virtual_nodes: false,
+            used: Used::default(),
+            status: Status::Ok,
+            note: self.note.clone(),
+            timing: None,
+            wrong: None,
+            trace_id: None,
+            overlap: None,
+        }
+    }
+}
+
+/// RCCL is named, so that its figures are never taken for NCCL's.
+fn library_version(test: &Test) -> Option<String> {
+    let is_amd = test.versions.contains_key("rccl_tests") || test.ranks[0].model.starts_with("AMD");
+    match test.versions.get("rccl") {
+        Some(version) => Some(format!("rccl-{version}")),
+        None if is_amd => Some("rccl".into()),
+        None => test.versions.get("nccl").cloned(),
+    }
+}

@@ -1,0 +1,273 @@
+//! Sorts a log's lines into tests, and joins the rows that other output has cut.
+
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use collbench_core::collective::Backend;
+
+use super::line::{self, Interruption, Line, Rank};
+use super::sizes::Sizes;
+use super::table::Header;
+use crate::{Engine, Status};
+
+/// How far back a line's test is looked for, and so how many jobs may write at once.
+const MAX_CONCURRENT_TESTS: usize = 1024;
+/// How far back a row is looked for that comes again after its table.
+const MAX_SUMMARISED_ROWS: usize = 256;
+/// Debug lines do not count. This bounds the memory that rows take.
+const MAX_LINES: usize = 500_000;
+/// A longer line is something else's.
+const MAX_LINE_BYTES: usize = 8192;
+
+/// One start of one of nccl-tests' programs.
+#[derive(Default)]
+pub struct Test {
+    pub first_line: usize,
+    /// What the launcher puts before its lines.
+    prefix: String,
+    stage: Stage,
+    /// The program's name, from its own output.
+    pub program: Option<String>,
+    /// A program's name from an earlier line, which may or may not be this test's.
+    pub echoed_program: Option<String>,
+    /// Set if `collbench perf` wrote the test.
+    pub engine: Option<(Engine, Backend)>,
+    pub aggregate: Option<u32>,
+    pub graph: bool,
+    pub sizes: Option<Sizes>,
+    pub ranks: Vec<Rank>,
+    pub versions: BTreeMap<&'static str, String>,
+    pub settings: BTreeMap<String, String>,
+    /// NCCL's own count of nodes, by the ranks of its communicator.
+    pub nccl_nodes: BTreeMap<u32, u32>,
+    pub in_place_only: bool,
+    pub header: Option<Header>,
+    /// Each row's line number and fields.
+    pub rows: Vec<(usize, Vec<String>)>,
+    /// The lines of rows that are under no header, and that repeat none of `rows`.
+    pub stray_rows: Vec<usize>,
+    /// What the footer says, if there is one.
+    pub check_failed: Option<bool>,
+    /// The first error, after the name of the host that reported it.
+    pub failure: Option<(Status, String)>,
+}
+
+/// The parts of a test's output, in order. A part that comes too late starts another test.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    #[default]
+    Nothing,
+    Release,
+    Starting,
+    Options,
+    Ranks,
+    Table,
+    Footer,
+}
+
+#[derive(Default)]
+struct Scanner {
+    tests: Vec<Test>,
+    hosts: HashSet<String>,
+    echoed_program: Option<String>,
+    lines_taken: usize,
+}
+
+/// The error is the cause.
+pub fn tests(text: &str) -> Result<Vec<Test>, String> {
+    let mut scanner = Scanner::default();
+    let separator = if text.contains('\n') { '\n' } else { '\r' };
+    for (text, number) in text.split(separator).zip(1..).filter(|(text, _)| text.len() <= MAX_LINE_BYTES) {
+        for piece in split_at_tags(&without_colours(text)).flat_map(split_at_next_test) {
+            let (own, interruption) = line::split_interruption(piece, &scanner.hosts);
+            if let Some((prefix, line)) = line::parse(own) {
+                scanner.take(number, prefix, line);
+                scanner.lines_taken += 1;
+            }
+            if let Some(interruption) = interruption {
+                scanner.note(number, interruption);
+            }
+        }
+        if scanner.lines_taken > MAX_LINES {
+            return Err(format!("it has more than {MAX_LINES} lines of nccl-tests' own"));
+        }
+    }
+    Ok(scanner.tests)
+}
+
+impl Scanner {
+    fn take(&mut self, number: usize, prefix: String, line: Line) {
+        match &line {
+            Line::Command(program) => return self.echoed_program = Some((*program).to_owned()),
+            Line::Rank(rank) => drop(self.hosts.insert(rank.host.clone())),
+            _ => {}
+        }
+        let stage = Stage::of(&line);
+        let current = self.current(&prefix);
+        let index = match stage {
+            Some(stage) if current.is_none_or(|index| self.tests[index].has_passed(stage, &line)) => {
+                self.start(number, prefix);
+                Some(self.tests.len() - 1)
+            }
+            _ => current,
+        };
+        if let Some(test) = index.map(|index| &mut self.tests[index]) {
+            test.stage = test.stage.max(stage.unwrap_or_default());
+            test.take(number, line);
+        }
+        if stage == Some(Stage::Table) {
+            // Whatever named a program since this test began was not the next test's command.
+            self.echoed_program = None;
+        }
+    }
+
+    /// A failure is that of the latest unfinished test on its host. If no test can have it, one died before it printed
+    /// anything.
+    fn note(&mut self, number: usize, interruption: Interruption) {
+        let mut index = self.tests.len().checked_sub(1);
+        if let Interruption::Failure { host, .. } = interruption {
+            let could_fail = |test: &Test| {
+                test.stage != Stage::Footer
+                    && (test.ranks.is_empty() || test.ranks.iter().any(|rank| rank.host == host))
+            };
+            let mut recent = self.tests.iter().enumerate().rev().take(MAX_CONCURRENT_TESTS);
+            let own = recent.find(|(_, test)| could_fail(test)).map(|(index, _)| index);
+            index = own.or(index.filter(|&last| self.tests[last].check_failed != Some(false)));
+            if index.is_none() {
+                self.start(number, String::new());
+                index = Some(self.tests.len() - 1);
+            }
+        }
+        if let Some(index) = index {
+            self.tests[index].note(interruption);
+        }
+    }
+
+    fn start(&mut self, first_line: usize, prefix: String) {
+        let echoed_program = self.echoed_program.take();
+        self.tests.push(Test { first_line, prefix, echoed_program, ..Test::default() });
+    }
+
+    /// The unfinished test with this prefix. Failing that the latest, since some prefixes never repeat.
+    fn current(&self, prefix: &str) -> Option<usize> {
+        let mut recent = self.tests.iter().enumerate().rev().take(MAX_CONCURRENT_TESTS);
+        let own =
+            recent.find(|(_, test)| test.prefix == prefix).filter(|(_, test)| test.stage != Stage::Footer);
+        own.map(|(index, _)| index).or(self.tests.len().checked_sub(1))
+    }
+}
+
+impl Stage {
+    fn of(line: &Line) -> Option<Self> {
+        match line {
+            Line::Release { .. } | Line::Collbench { .. } => Some(Self::Release),
+            Line::Starting(_) => Some(Self::Starting),
+            Line::Options { .. } => Some(Self::Options),
+            Line::Rank(_) => Some(Self::Ranks),
+            Line::Placements { .. } | Line::Header(_) => Some(Self::Table),
+            _ => None,
+        }
+    }
+}
+
+impl Test {
+    /// Those of rank 0's group, which are all unless `NCCL_TESTS_SPLIT` is set.
+    pub fn members(&self) -> impl Iterator<Item = &Rank> {
+        self.ranks.iter().filter(|rank| rank.group == self.ranks[0].group)
+    }
+
+    /// Those of all groups, since the log has one time for all. They are sorted.
+    pub fn hosts(&self) -> Vec<String> {
+        BTreeSet::from_iter(self.ranks.iter().map(|rank| &rank.host)).into_iter().cloned().collect()
+    }
+
+    fn has_passed(&self, stage: Stage, line: &Line) -> bool {
+        match line {
+            _ if self.failure.is_some() && stage < Stage::Table && self.stage == Stage::Nothing => true,
+            // The first layout lets each rank print its own line, which may come after the header.
+            Line::Rank(rank) if self.stage == Stage::Table && self.rows.is_empty() => {
+                self.ranks.iter().any(|known| known.rank == rank.rank)
+            }
+            Line::Rank(rank) if self.stage == Stage::Ranks => rank.rank == 0,
+            _ => self.stage > stage || (self.stage == stage && stage != Stage::Table),
+        }
+    }
+
+    fn take(&mut self, number: usize, line: Line) {
+        let owned = |fields: Vec<&str>| fields.into_iter().map(str::to_owned).collect::<Vec<_>>();
+        match line {
+            Line::Release { tests, nccl } => {
+                self.versions.insert("nccl_tests", tests.to_owned());
+                self.versions.extend(nccl.map(|version| ("nccl", version)));
+            }
+            Line::Starting(program) => self.program = Some(program.to_owned()),
+            Line::Options { aggregate, graph, sizes } => {
+                (self.aggregate, self.graph, self.sizes) = (Some(aggregate), graph, sizes);
+            }
+            Line::MaxBytes(bytes) => self.sizes.iter_mut().for_each(|sizes| sizes.max_bytes = bytes),
+            Line::Rank(rank) => self.ranks.push(rank),
+            Line::Placements { in_place_only } => self.in_place_only = in_place_only,
+            Line::Header(header) => self.header = Some(header),
+            Line::Row(fields) if self.stage == Stage::Table => self.rows.push((number, owned(fields))),
+            // A script may print a row again as its summary.
+            Line::Row(fields)
+                if self.rows.iter().rev().take(MAX_SUMMARISED_ROWS).all(|(_, row)| *row != fields) =>
+            {
+                self.stray_rows.push(number);
+            }
+            Line::Figures(figures) => {
+                if let Some((header, (_, fields))) = self.header.as_ref().zip(self.rows.last_mut())
+                    && !header.is_complete(fields)
+                {
+                    fields.extend(owned(figures));
+                }
+            }
+            Line::Footer { failed } => (self.stage, self.check_failed) = (Stage::Footer, Some(failed)),
+            Line::Collbench { version, engine, backend } => {
+                self.versions.insert("collbench", version.to_owned());
+                self.engine = Some((engine, backend));
+            }
+            Line::Version(name, version) => self.note(Interruption::Version(name, version)),
+            Line::Row(_) | Line::Command(_) => {}
+        }
+    }
+
+    fn note(&mut self, interruption: Interruption) {
+        match interruption {
+            _ if self.stage == Stage::Footer => {}
+            Interruption::Setting { name, value } => {
+                // Only NCCL's own variables are kept, since others may hold secrets.
+                if name.starts_with("NCCL_") || name.starts_with("RCCL_") {
+                    self.settings.insert(name.to_owned(), value.to_owned());
+                }
+            }
+            Interruption::Version(name, version) => drop(self.versions.insert(name, version.to_owned())),
+            Interruption::Failure { status, host, message } => {
+                let colon = if host.is_empty() { "" } else { ": " };
+                self.failure.get_or_insert_with(|| (status, format!("{host}{colon}{message}")));
+            }
+            Interruption::Communicator { ranks, nodes } => drop(self.nccl_nodes.insert(ranks, nodes)),
+            Interruption::Other => {}
+        }
+    }
+}
+
+/// Open MPI puts its tag, such as `[1,0]<stdout>:`, before every write, even in the middle of a line.
+fn split_at_tags(text: &str) -> impl Iterator<Item = &str> {
+    let starts = text.match_indices("]<std").filter_map(|(end, _)| text[..end].rfind('[')).skip(1);
+    let mut from = 0;
+    starts.chain([text.len()]).map(move |to| &text[std::mem::replace(&mut from, to)..to])
+}
+
+/// A test that is killed leaves its line open, and the next test's first line goes on from there.
+fn split_at_next_test(text: &str) -> impl Iterator<Item = &str> {
+    let is_after_row = |&at: &usize| matches!(line::parse(&text[..at]), Some((_, Line::Row(_))));
+    let (row, rest) = text.split_at(text.find("# ").filter(is_after_row).unwrap_or(0));
+    [row, rest].into_iter().filter(|piece| !piece.is_empty())
+}
+
+fn without_colours(text: &str) -> Cow<'_, str> {
+    let Some((start, rest)) = text.split_once("\x1b[") else { return text.into() };
+    let after_code = |part| str::split_once(part, char::is_alphabetic).map_or("", |(_, rest)| rest);
+    [start].into_iter().chain(rest.split("\x1b[").map(after_code)).collect()
+}

@@ -1,0 +1,223 @@
+//! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv` or a log.
+
+use std::collections::HashSet;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use collbench_core::{Error, Result};
+use collbench_files::read_text_up_to;
+
+use super::events::Operations;
+use super::log::{self, Log};
+use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
+use super::{Cell, Row, RunInfo, StepTotal, results, steps, table};
+
+/// Those of a sweep with the most cells.
+const MAX_METRICS_BYTES: u64 = 4 << 30;
+
+const DATA_FILES: [&str; 6] =
+    [MANIFEST_FILE, RESULTS_FILE, STEPS_FILE, EVENTS_FILE, CLOCKS_FILE, METRICS_FILE];
+
+/// A stored run. Its rows are in memory; its steps are read on demand.
+#[derive(Debug)]
+pub struct Run {
+    path: PathBuf,
+    is_folder: bool,
+    /// A single file has an id made from its contents, and only what it tells.
+    pub info: RunInfo,
+    /// Several may have the same axes, as when a log repeats a test.
+    pub rows: Vec<Row>,
+    /// What was assumed in reading it, and then all of `missing`.
+    pub warnings: Vec<String>,
+    /// A sentence for each result that should be among the rows and is not, such as a line that could not be read or
+    /// the cells that a killed sweep never reached. Each of them fails a gate.
+    pub missing: Vec<String>,
+}
+
+impl Run {
+    /// Opens a run folder, a bare `results.csv`, or the output of nccl-tests or rccl-tests.
+    pub fn open(path: &Path) -> Result<Self> {
+        if !path.is_dir() {
+            return Self::open_file(path);
+        }
+        let (manifest, results) = (path.join(MANIFEST_FILE), path.join(RESULTS_FILE));
+        match (manifest.exists(), results.exists()) {
+            (true, _) => {}
+            (false, true) => return Self::open_file(&results),
+            (false, false) => {
+                let cause =
+                    format!("it is not a run folder: it has neither {MANIFEST_FILE} nor {RESULTS_FILE}");
+                return Err(Error::invalid(path.display(), cause));
+            }
+        }
+        let info = RunInfo::read(&manifest)?;
+        let table = read_table(&results, &read_text_up_to(&results, info.max_results_bytes())?)?;
+        let mut log = Log { info, ..table };
+        log.missing.extend(unreached(path, &log).map(|cause| format!("{}: {cause}", path.display())));
+        Ok(Self::new(path, true, log))
+    }
+
+    fn open_file(path: &Path) -> Result<Self> {
+        let text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
+        let (kind, mut log) = if table::has_header(&text, &results::KEY_COLUMNS) {
+            let mut table = read_table(path, &text)?;
+            // Tables that were joined number their groups alike.
+            log::separate_hosts(&mut table.rows);
+            ("csv", table)
+        } else if text.trim().is_empty() {
+            let missing = vec![format!(
+                "{}: it is empty, as if its job died before it printed anything",
+                path.display()
+            )];
+            ("log", Log { missing, ..Log::default() })
+        } else {
+            let cause = format!(
+                "it is neither a table with the columns {}, nor what nccl-tests prints",
+                results::KEY_COLUMNS.join(", ")
+            );
+            ("log", log::read(path, &text)?.ok_or_else(|| Error::invalid(path.display(), cause))?)
+        };
+        let Log { info, rows, missing, .. } = &mut log;
+        if rows.is_empty() && missing.is_empty() {
+            return Err(Error::invalid(path.display(), "it holds no rows of results"));
+        }
+        info.id = format!("{kind}-{:08x}", crc32fast::hash(text.as_bytes()));
+        info.cells = rows.len() as u32;
+        info.shared_gpu = rows.iter().any(|row| row.shared_gpu);
+        info.virtual_nodes = rows.iter().any(|row| row.virtual_nodes);
+        Ok(Self::new(path, false, log))
+    }
+
+    fn new(path: &Path, is_folder: bool, Log { info, rows, mut warnings, missing }: Log) -> Self {
+        warnings.extend(missing.iter().cloned());
+        Self { path: path.to_owned(), is_folder, info, rows, warnings, missing }
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The path as it was given.
+    pub fn name(&self) -> String {
+        self.path.display().to_string()
+    }
+
+    /// Whether there is more than the rows.
+    pub fn is_folder(&self) -> bool {
+        self.is_folder
+    }
+
+    /// Whether its sweep was killed, or is still running.
+    pub fn is_unfinished(&self) -> bool {
+        self.is_folder && !self.path.join(METRICS_FILE).exists()
+    }
+
+    /// Whether writing to `path` would destroy a part of this run.
+    pub fn owns(&self, path: &Path) -> bool {
+        let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+        let own = DATA_FILES.map(|name| self.path.join(name));
+        own.iter().chain([&self.path]).filter_map(|own| identity(own)).any(|own| Some(own) == identity(path))
+    }
+
+    /// Whether `path` is one of the files in which any run folder keeps its measurements.
+    pub fn is_data_file(path: &Path) -> bool {
+        let path = path.canonicalize().unwrap_or_default();
+        DATA_FILES.iter().any(|name| path.ends_with(name)) && path.with_file_name(MANIFEST_FILE).exists()
+    }
+
+    /// Hands each line of `steps.csv` to `visit`.
+    pub fn for_each_step_total(&self, visit: impl FnMut(StepTotal)) -> Result<()> {
+        steps::read(&self.step_file(STEPS_FILE)?, visit)
+    }
+
+    /// By cell, the most by which the steps of two ranks may be off against each other.
+    pub fn clock_errors_ns(&self) -> Result<std::collections::HashMap<u32, u64>> {
+        super::clocks::read_errors_ns(&self.path)
+    }
+
+    /// The traced operations, in the order in which they were recorded.
+    pub fn operations(&self) -> Result<Operations> {
+        Operations::open(&self.step_file(EVENTS_FILE)?)
+    }
+
+    /// The text of `metrics.prom`. `None` for a bare file, and for a sweep that has not ended.
+    pub fn final_metrics(&self) -> Result<Option<String>> {
+        if !self.is_folder {
+            return Ok(None);
+        }
+        let path = self.path.join(METRICS_FILE);
+        path.exists().then(|| read_text_up_to(&path, MAX_METRICS_BYTES)).transpose()
+    }
+
+    fn step_file(&self, name: &str) -> Result<PathBuf> {
+        if !self.is_folder {
+            return Err(Error::invalid(
+                self.name(),
+                "a log or a bare results file has no steps. Only a run folder does",
+            ));
+        }
+        Ok(self.path.join(name))
+    }
+}
+
+/// A table of results, without a last line that a cut may have changed.
+fn read_table(path: &Path, text: &str) -> Result<Log> {
+    let (mut log, mut whole) = (Log::default(), text);
+    if let Some(last) = table::unended_line(text, &results::KEY_COLUMNS) {
+        let doubt =
+            format!("{}, line {}: the last line has no line end and may be cut", path.display(), last.number);
+        // A word that is cut is refused, and a number that keeps a part of its fraction hardly changes.
+        let may_have_changed =
+            last.end.is_none_or(|table::LastField { column, value, length_above }| match column.as_str() {
+                "hosts" => value.len() < length_above,
+                "time_us" => !value.trim_end_matches(['.', ',']).contains(['.', ',']) || value.len() < 4,
+                column => Cell::AXES.contains(&column) && !value.contains(char::is_alphabetic),
+            });
+        if may_have_changed {
+            log.missing.push(format!("{doubt}, so it is left out. If it is whole, end it"));
+            whole = &text[..last.offset];
+        } else {
+            log.warnings.push(doubt);
+        }
+    }
+    log.rows = results::read(path, whole, &mut log.warnings)?;
+    Ok(log)
+}
+
+/// What a folder's sweep planned and has no row for.
+fn unreached(folder: &Path, Log { info, rows, .. }: &Log) -> Option<String> {
+    let ran = HashSet::<u32>::from_iter(rows.iter().map(|row| row.cell.number)).len();
+    if info.plan["tune"] == true {
+        // A search measures only a part of its grid.
+        let has_ended = [METRICS_FILE, TUNED_FOLDER].iter().all(|name| folder.join(name).exists());
+        return (!has_ended).then(|| format!("its search stopped after {ran} cells"));
+    }
+    let absent = |key: &str, value_of: fn(&Cell) -> String| {
+        let present = HashSet::<String>::from_iter(rows.iter().map(|row| value_of(&row.cell)));
+        let planned = info.plan[key].as_array().into_iter().flatten().filter_map(|value| value.as_str());
+        let absent = Vec::from_iter(planned.filter(|value| !present.contains(*value)));
+        if absent.is_empty() { String::new() } else { format!(", and none of --{key} {}", absent.join(",")) }
+    };
+    (ran < info.cells as usize).then(|| {
+        format!(
+            "only {ran} of {} planned cells ran{}{}",
+            info.cells,
+            absent("split", |cell| cell.split.to_string()),
+            absent("collectives", |cell| cell.collective.to_string())
+        )
+    })
+}
+
+impl Run {
+    /// A run that is in no file.
+    pub fn of_rows(rows: Vec<Row>) -> Self {
+        Self {
+            path: "made-up".into(),
+            is_folder: false,
+            info: RunInfo::default(),
+            rows,
+            warnings: Vec::new(),
+            missing: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,174 @@
+//! A cell, which is one combination of the axes, and the row that measuring it gives.
+
+use collbench_core::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
+use collbench_core::named_enum;
+use serde::{Deserialize, Serialize};
+
+use super::{Location, Overlap, Split};
+
+/// What was asked for.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Cell {
+    /// Its position in the plan.
+    pub number: u32,
+    pub engine: Engine,
+    pub backend: Backend,
+    pub collective: Collective,
+    /// `auto`, a built-in algorithm's name, or `msccl:` and a file's stem.
+    pub algorithm: String,
+    /// `None` is `auto`.
+    pub protocol: Option<Protocol>,
+    /// `None` is `auto`.
+    pub channels: Option<u32>,
+    /// Threads in a block. `None` is `auto`.
+    pub threads: Option<u32>,
+    /// Operations timed as one group.
+    pub aggregate: u32,
+    pub ranks: u32,
+    pub nodes: u32,
+    pub dtype: DataType,
+    /// `None` if the collective reduces nothing.
+    pub op: Option<ReduceOp>,
+    /// `None` if the collective has no root.
+    pub root: Option<u32>,
+    pub placement: Placement,
+    pub launch: Launch,
+    pub buffers: Buffers,
+    /// The version of the libnccl that ran it, such as `2.27.5`, if that is the engine and the version is known.
+    pub nccl_version: Option<String>,
+    pub split: Split,
+    /// Which of the split's communicators.
+    pub group: u32,
+    /// The larger buffer.
+    pub bytes: u64,
+    /// The API's element count.
+    pub count: u64,
+}
+
+/// The outcome of one cell.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Row {
+    pub cell: Cell,
+    pub location: Location,
+    pub shared_gpu: bool,
+    pub virtual_nodes: bool,
+    pub used: Used,
+    pub status: Status,
+    pub note: String,
+    /// Only `ok` rows have one.
+    pub timing: Option<Timing>,
+    /// Wrong elements over all ranks. `None` if nothing was checked.
+    pub wrong: Option<u64>,
+    /// The trace of the cell's first traced operation.
+    pub trace_id: Option<u128>,
+    /// Every row of a sweep with `--overlap` has one.
+    pub overlap: Option<Overlap>,
+}
+
+/// What ran. What the engine did not report is `None`, and never a guess.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Used {
+    pub algorithm: Option<String>,
+    pub protocol: Option<Protocol>,
+    pub channels: Option<u32>,
+    /// The CPU has no thread blocks.
+    pub threads: Option<u32>,
+    /// The slowest kind of link.
+    pub transport: Option<Transport>,
+    /// The node count that NCCL gives a tuner, in which an NVLink domain is one node.
+    pub nccl_nodes: Option<u32>,
+    /// The file name of a site's or a vendor's tuner plugin that was loaded when NCCL chose.
+    pub tuner: Option<String>,
+}
+
+/// The time of one operation over a cell's samples.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Timing {
+    pub samples: u32,
+    pub median_us: f64,
+    /// The ends of the median's 95% interval.
+    pub low_us: f64,
+    pub high_us: f64,
+    pub min_us: f64,
+    pub max_us: f64,
+}
+
+named_enum! {
+    /// Whose collectives are measured.
+    pub enum Engine as "engine" {
+        Native = "native",
+        Nccl = "nccl",
+    }
+}
+
+named_enum! {
+    /// What the engine is told about the buffers beforehand.
+    pub enum Buffers as "kind of buffer" {
+        Plain = "plain",
+        /// Each rank has registered its own.
+        Registered = "registered",
+        /// They lie in a window that all ranks have registered together.
+        Symmetric = "symmetric",
+    }
+}
+
+named_enum! {
+    /// How operations reach the device.
+    pub enum Launch as "launch mode" {
+        Eager = "eager",
+        Graph = "graph",
+    }
+}
+
+named_enum! {
+    pub enum Status as "status" {
+        Ok = "ok",
+        Wrong = "wrong",
+        Timeout = "timeout",
+        Failed = "failed",
+        Skipped = "skipped",
+    }
+}
+
+impl Timing {
+    /// A time of which nothing else is known, as in a log. No comparison can take its NaN bounds for a narrow
+    /// interval.
+    pub const fn without_samples(median_us: f64) -> Self {
+        Self {
+            samples: 0,
+            median_us,
+            low_us: f64::NAN,
+            high_us: f64::NAN,
+            min_us: f64::NAN,
+            max_us: f64::NAN,
+        }
+    }
+
+    /// The ends of the median's 95% interval, if the run has them.
+    pub fn interval_us(&self) -> Option<(f64, f64)> {
+        (self.low_us..=self.high_us).contains(&self.median_us).then_some((self.low_us, self.high_us))
+    }
+}
+
+impl Cell {
+    pub fn is_msccl(&self) -> bool {
+        self.algorithm.starts_with("msccl:")
+    }
+}
+
+impl Row {
+    /// The time that tuning lowers: until both have finished if a product ran beside it, and else the operation's.
+    pub fn cost(&self) -> Option<Timing> {
+        self.overlap.map_or(self.timing, |overlap| Some(overlap.times?.both))
+    }
+
+    /// Algorithm bandwidth in bytes a second.
+    pub fn algorithm_bandwidth(&self) -> Option<f64> {
+        self.timing.map(|timing| self.cell.bytes as f64 / (timing.median_us * 1e-6))
+    }
+
+    /// Bus bandwidth in bytes a second.
+    pub fn bus_bandwidth(&self) -> Option<f64> {
+        Some(self.algorithm_bandwidth()? * self.cell.collective.bus_factor(self.cell.ranks))
+    }
+}

@@ -1,0 +1,137 @@
+//! The one lowering, from a schedule and the addresses of its buffers and connections to a flat program.
+
+mod lane;
+mod step;
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use collbench_core::Result;
+use collbench_core::collective::{DataType, ReduceOp};
+use collbench_core::event::Direction;
+
+use super::flat::{Program, Reduction, Wire};
+use super::{Lane, Move, Place, Schedule};
+
+/// The room that each lane needs for its launch count and its progress counter.
+pub const LANE_STATE_BYTES: u64 = 256;
+
+/// One end of a connection, as its rank names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Link {
+    pub direction: Direction,
+    pub peer: u32,
+    pub channel: u32,
+}
+
+/// Where the executor finds one end of a connection.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct EndAddresses {
+    /// `None` if the connection carries only signals.
+    pub slots: Option<u64>,
+    /// The messages that this end has been launched for.
+    pub count: u64,
+    /// The last message published. Toward a proxy, a notice for each slot instead.
+    pub tail: u64,
+    /// The last message released.
+    pub head: u64,
+    /// The last zero-copy transfer that a proxy may put into the receiver's buffers.
+    pub clear_to_send: u64,
+    pub proxied: bool,
+}
+
+/// The buffers and the arithmetic of one call. Lists are indexed by rank.
+#[derive(Clone, Debug, Default)]
+pub struct CallAddresses {
+    pub inputs: Vec<Option<u64>>,
+    pub outputs: Vec<Option<u64>>,
+    /// Each rank's scalar, repeated to fill 8 bytes. Empty if the operation scales nothing.
+    pub scalars: Vec<u64>,
+    pub reduction: Option<Reduction>,
+}
+
+/// Everything that a schedule leaves open.
+pub struct Bindings<'a> {
+    pub rank: u32,
+    pub ranks: u32,
+    pub wire: Wire,
+    pub calls: &'a [CallAddresses],
+    pub ends: &'a HashMap<Link, EndAddresses>,
+    pub scratch: u64,
+    /// Zeroed memory of this program's own, `LANE_STATE_BYTES` for each lane.
+    pub lane_state: u64,
+}
+
+impl Schedule {
+    /// The connection ends that it uses, each with whether any of its messages has pieces.
+    pub fn links(&self) -> BTreeMap<Link, bool> {
+        let mut links = BTreeMap::new();
+        for lane in &self.lanes {
+            let link = |direction, peer| Link { direction, peer, channel: lane.channel };
+            for step in lane.loops.iter().flat_map(|each| each.steps.iter()) {
+                for (direction, peers) in [(Direction::Recv, &step.receives), (Direction::Send, &step.sends)]
+                {
+                    for &peer in peers {
+                        links.entry(link(direction, peer)).or_insert(false);
+                    }
+                }
+                for (direction, place) in step.moves.iter().flat_map(Move::places) {
+                    if let Place::Piece { peer, .. } = place {
+                        links.insert(link(direction, peer), true);
+                    }
+                }
+            }
+        }
+        links
+    }
+
+    pub fn lower(&self, bindings: &Bindings) -> Result<Program> {
+        let mut reductions: Vec<Reduction> = Vec::new();
+        for reduction in bindings.calls.iter().filter_map(|call| call.reduction) {
+            if !reductions.contains(&reduction) {
+                reductions.push(reduction);
+            }
+        }
+        if reductions.is_empty() {
+            // Copies never combine, so they can share the commonest kernel.
+            reductions.push(Reduction { dtype: DataType::F32, op: ReduceOp::Sum });
+        }
+        let lowering = Lowering::new(&self.lanes, bindings, &reductions);
+        let mut lanes =
+            (0..self.lanes.len()).map(|index| lowering.lane(index)).collect::<Result<Vec<_>>>()?;
+        lanes.retain(|lane| !lane.loops.is_empty());
+        let (wire, ranks) = (bindings.wire, bindings.ranks);
+        Ok(Program { lanes, wire, ranks, reductions, block_per_lane: self.block_per_lane })
+    }
+}
+
+/// What the lanes of one schedule need to know about each other.
+struct Lowering<'a> {
+    lanes: &'a [Lane],
+    bindings: &'a Bindings<'a>,
+    reductions: &'a [Reduction],
+    /// A lane's index, by copy and role.
+    index_of: HashMap<(u32, u32), usize>,
+    /// The steps that another lane waits for, by copy, role, loop and step.
+    awaited: HashSet<(u32, u32, usize, u32)>,
+}
+
+impl<'a> Lowering<'a> {
+    fn new(lanes: &'a [Lane], bindings: &'a Bindings, reductions: &'a [Reduction]) -> Self {
+        let index_of =
+            lanes.iter().enumerate().map(|(index, lane)| ((lane.copy, lane.role), index)).collect();
+        let mut awaited = HashSet::new();
+        for lane in lanes {
+            for (index, each) in lane.loops.iter().enumerate() {
+                let afters = each.steps.iter().flat_map(|step| &step.after);
+                awaited.extend(afters.map(|after| (lane.copy, after.role, index, after.step)));
+            }
+        }
+        Self { lanes, bindings, reductions, index_of, awaited }
+    }
+
+    /// The addresses of a lane's launch count and progress counter.
+    fn lane_state(&self, index: usize) -> (u64, u64) {
+        let count = self.bindings.lane_state + index as u64 * LANE_STATE_BYTES;
+        (count, count + LANE_STATE_BYTES / 2)
+    }
+}

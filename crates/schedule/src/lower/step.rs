@@ -1,0 +1,370 @@
+//! Lowers one slice of one step: what each protocol waits for, where its pieces lie, and what it posts.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use collbench_core::collective::Protocol;
+use collbench_core::event::{Direction, Operands, Store};
+use collbench_core::{Error, Result};
+
+use super::lane::LaneLowering;
+use crate::flat::{
+    FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR,
+    FORM_PAIR_FLAGGED, FORM_RAGGED, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item, MoveHead,
+    NO_PORT, Numbered, PORT_SHIFT, StepHead, TAG_FLAGGED, TAG_SCALED,
+};
+use crate::{BufferKind, FIFO_SLOTS, Loop, Move, Place};
+
+/// A step with more words of moves than this is split, to keep the executor's queue small.
+const MOVE_WORDS_PER_STEP: usize = 64;
+/// A move this long is worth splitting into an aligned body and a ragged tail.
+const LONG_MOVE_BYTES: u64 = 4096;
+
+pub(super) struct Slice<'a> {
+    pub each: &'a Loop,
+    /// The loop's index in its lane.
+    pub at: usize,
+    pub step: u32,
+    pub number: u32,
+    pub most_bytes: u64,
+}
+
+/// A flat step whose lag is not yet known.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub waits: Vec<Item>,
+    move_items: Vec<Item>,
+    pub moves: u16,
+    pub posts: Vec<Item>,
+    fence: u16,
+    reads: Vec<Range<u64>>,
+    writes: Vec<Range<u64>>,
+    pub reuses_scratch: bool,
+    pub bytes: u64,
+    pub receives: Vec<Numbered>,
+    pub sends: Vec<Numbered>,
+    pub operands: Operands,
+}
+
+/// Each piece's operand, by direction, peer and index.
+type Pieces = BTreeMap<(Direction, u32, u32), Item>;
+
+impl Slice<'_> {
+    fn offset(&self) -> u64 {
+        u64::from(self.number) * self.most_bytes
+    }
+
+    fn bytes(&self, each: &Move) -> u64 {
+        self.bytes_at(each.extent)
+    }
+
+    fn bytes_at(&self, extent: u32) -> u64 {
+        self.each.layout.move_bytes(extent).saturating_sub(self.offset()).min(self.most_bytes)
+    }
+}
+
+impl LaneLowering<'_> {
+    /// The flat steps for one slice: none if it is empty, and several if it has many moves.
+    pub(super) fn lower_step(&mut self, slice: &Slice) -> Result<Vec<Draft>> {
+        let step = &slice.each.steps[slice.step as usize];
+        let mut handshakes = Draft::default();
+        for &after in &step.after {
+            handshakes.waits.push(self.wait_for_lane(after, slice)?);
+        }
+        self.unfenced |= !(step.moves.is_empty() && step.receives.is_empty() && step.after.is_empty());
+        let lengths = piece_lengths(slice, &step.moves);
+        let mut pieces = Pieces::new();
+        for (direction, peers) in [(Direction::Recv, &step.receives), (Direction::Send, &step.sends)] {
+            for &peer in peers {
+                let own = lengths.range((direction, peer, 0)..=(direction, peer, u32::MAX));
+                let own: Vec<(u32, u64)> = own.map(|(&(_, _, index), &bytes)| (index, bytes)).collect();
+                let zero_copy_bytes =
+                    step.zero_copy_transfer(direction, peer).map(|transfer| slice.bytes_at(transfer.extent));
+                // Both ends know that a zero-copy transfer, or all of a message's pieces, are empty, so both leave it
+                // out.
+                if zero_copy_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
+                    self.lower_message(direction, peer, &own, zero_copy_bytes, &mut handshakes, &mut pieces)?;
+                }
+            }
+        }
+        self.unfenced &= handshakes.fence != FENCE_SYSTEM;
+        if let Some(post) = self.progress_post(slice) {
+            handshakes.posts.push(post);
+            handshakes.fence = handshakes.fence.max(FENCE_DEVICE);
+        }
+
+        let Draft { waits, posts, fence, receives, sends, .. } = handshakes;
+        let mut drafts = Vec::new();
+        let mut draft = Draft { waits, receives: receives.clone(), ..Draft::default() };
+        for each in step.moves.iter().filter(|each| slice.bytes(each) > 0) {
+            if draft.moves > 0
+                && draft.move_items.len() + each.sources.len() + each.destinations.len()
+                    >= MOVE_WORDS_PER_STEP
+            {
+                drafts.push(std::mem::replace(
+                    &mut draft,
+                    Draft { receives: receives.clone(), ..Draft::default() },
+                ));
+            }
+            self.lower_move(slice, each, &pieces, &mut draft)?;
+        }
+        drafts.push(Draft { posts, fence, sends, ..draft });
+        drafts.retain(|draft| draft.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty());
+        Ok(drafts)
+    }
+
+    fn lower_message(
+        &mut self,
+        direction: Direction,
+        peer: u32,
+        lengths: &[(u32, u64)],
+        zero_copy_bytes: Option<u64>,
+        draft: &mut Draft,
+        pieces: &mut Pieces,
+    ) -> Result<()> {
+        let wire = self.lowering.bindings.wire;
+        let (message, end) = self.next_message(direction, peer)?;
+        self.zero_copy_ends.extend(zero_copy_bytes.map(|_| (message.port, (direction, end))));
+        // Numbers start at 1, so that counters and slots can start zeroed.
+        let counter =
+            |address| Item { address, first: message.first + 1, port: message.port, ..Item::default() };
+        let tags = if wire.protocol == Protocol::Simple {
+            0
+        } else {
+            TAG_FLAGGED | u64::from(message.port) << PORT_SHIFT
+        };
+        let slot =
+            |address| Item { stride: wire.slot_bytes as u32, kind: ITEM_SLOT, ..counter(address | tags) };
+
+        let mut wire_bytes = 0;
+        for &(index, bytes) in lengths {
+            pieces.insert((direction, peer, index), slot(end.slots.unwrap_or_default() + wire_bytes));
+            wire_bytes += wire.protocol.wire_bytes(bytes);
+        }
+        if wire_bytes > end.slots.map_or(0, |_| wire.slot_bytes) {
+            return Err(Error::Failed(format!(
+                "a message of {wire_bytes} bytes for rank {peer} overflows its slot"
+            )));
+        }
+
+        // No path through a proxy keeps a 128-byte store whole, so there LL128 waits for the counter too.
+        let counted = lengths.is_empty()
+            || wire.protocol == Protocol::Simple
+            || end.proxied && wire.protocol == Protocol::Ll128;
+        let takes_slot = end.slots.is_some() || end.proxied;
+        match direction {
+            Direction::Recv => {
+                if counted {
+                    draft.waits.push(Item { kind: ITEM_WAIT_DATA, ..counter(end.tail) });
+                }
+                if let (Some(slots), Protocol::Ll) = (end.slots, wire.protocol) {
+                    // First, so that it precedes the release however many posts there are.
+                    draft.posts.insert(0, slot(slots));
+                }
+                if takes_slot {
+                    draft.posts.push(counter(end.head));
+                }
+                draft.receives.push(message);
+            }
+            Direction::Send => {
+                if takes_slot {
+                    let first = (message.first + 1).wrapping_sub(FIFO_SLOTS);
+                    draft.waits.push(Item { first, kind: ITEM_WAIT_CREDIT, ..counter(end.head) });
+                }
+                if end.proxied {
+                    draft.posts.push(Item {
+                        stride: 8,
+                        extra: zero_copy_bytes.unwrap_or(wire_bytes) as u32,
+                        kind: ITEM_NOTICE,
+                        ..counter(end.tail)
+                    });
+                } else if counted {
+                    draft.posts.push(counter(end.tail));
+                }
+                draft.fence =
+                    draft.fence.max(if counted && self.unfenced { FENCE_SYSTEM } else { FENCE_NONE });
+                draft.sends.push(message);
+            }
+        }
+        Ok(())
+    }
+
+    fn lower_move(&self, slice: &Slice, each: &Move, pieces: &Pieces, draft: &mut Draft) -> Result<()> {
+        let call = &self.lowering.bindings.calls[slice.each.call];
+        let mut operands = Vec::with_capacity(each.sources.len() + each.destinations.len());
+        let mut counts = draft.operands;
+        for source in &each.sources {
+            let mut item = self.operand(slice, Direction::Recv, source.place, pieces, draft)?;
+            if let Place::Chunk { rank, .. } = source.place
+                && let Some(&scalar) = call.scalars.get(rank as usize).filter(|_| source.scale)
+            {
+                item = Item { address: item.address | TAG_SCALED, first: scalar, ..item };
+            }
+            operands.push(item);
+            counts.add_read(self.store(source.place));
+        }
+        let divide = each.divide && call.reduction.is_some_and(|reduction| reduction.divides());
+        let sources = operands.len();
+        for &place in &each.destinations {
+            let item = self.operand(slice, Direction::Send, place, pieces, draft)?;
+            // In place, a rank's own block is already where it belongs.
+            if sources > 1 || divide || item.port != NO_PORT || item.address != operands[0].address {
+                operands.push(item);
+                counts.add_write(self.store(place));
+            }
+        }
+        if operands.len() == sources && operands.iter().all(|item| item.port == NO_PORT) {
+            return Ok(());
+        }
+
+        draft.operands = counts;
+        let bytes = slice.bytes(each);
+        for (position, item) in operands.iter().enumerate().filter(|(_, item)| item.port == NO_PORT) {
+            let start = item.address & !TAG_SCALED;
+            if position < sources { &mut draft.reads } else { &mut draft.writes }.push(start..start + bytes);
+        }
+        let head = MoveHead {
+            bytes: 0,
+            sources: sources as u16,
+            destinations: (operands.len() - sources) as u16,
+            form: FORM_RAGGED,
+            divide: divide.into(),
+            reduction: self
+                .lowering
+                .reductions
+                .iter()
+                .position(|&each| Some(each) == call.reduction)
+                .unwrap_or(0) as u32,
+        };
+        draft.push_move(head, &operands, bytes, slice.each.passes, self.lowering.bindings.wire.protocol)
+    }
+
+    fn store(&self, place: Place) -> Store {
+        match place {
+            Place::Piece { .. } => Store::Message,
+            Place::Chunk { rank, .. } if rank == self.lowering.bindings.rank => Store::OwnBuffer,
+            Place::Chunk { .. } => Store::PeerBuffer,
+        }
+    }
+
+    fn operand(
+        &self,
+        slice: &Slice,
+        direction: Direction,
+        place: Place,
+        pieces: &Pieces,
+        draft: &mut Draft,
+    ) -> Result<Item> {
+        let bindings = self.lowering.bindings;
+        let absent = || Error::Failed(format!("rank {} cannot reach {place:?}", bindings.rank));
+        let (rank, buffer, index) = match place {
+            Place::Piece { peer, index } => {
+                return pieces.get(&(direction, peer, index)).copied().ok_or_else(absent);
+            }
+            Place::Chunk { rank, buffer, index } => (rank, buffer, index),
+        };
+        let call = &bindings.calls[slice.each.call];
+        let base = match buffer {
+            BufferKind::Input => call.inputs.get(rank as usize).copied().flatten(),
+            BufferKind::Output => call.outputs.get(rank as usize).copied().flatten(),
+            BufferKind::Scratch => (rank == bindings.rank).then_some(bindings.scratch),
+        };
+        let grid = slice.each.layout.grid(buffer);
+        draft.reuses_scratch |= buffer == BufferKind::Scratch && grid.pass_stride == 0;
+        let address = base.ok_or_else(absent)? + grid.offset(index) + slice.offset();
+        let stride = if slice.each.passes > 1 { narrow(grid.pass_stride, "a pass")? } else { 0 };
+        Ok(Item { address, stride, ..Item::default() })
+    }
+}
+
+impl Draft {
+    fn push_move(
+        &mut self,
+        head: MoveHead,
+        operands: &[Item],
+        bytes: u64,
+        passes: u64,
+        protocol: Protocol,
+    ) -> Result<()> {
+        let strides = |item: &Item| if passes > 1 { u64::from(item.stride) } else { 0 };
+        let address_bits = operands.iter().fold(0, |bits, item| bits | item.address | strides(item));
+        let flagged = |source: &Item| source.address & TAG_FLAGGED != 0;
+        let aligned_form = match &operands[..usize::from(head.sources)] {
+            [only] => {
+                if flagged(only) {
+                    FORM_COPY_FLAGGED
+                } else {
+                    FORM_COPY
+                }
+            }
+            [first, last] if !flagged(first) => {
+                if flagged(last) {
+                    FORM_PAIR_FLAGGED
+                } else {
+                    FORM_PAIR
+                }
+            }
+            _ => FORM_ALIGNED,
+        };
+        let splits = address_bits.is_multiple_of(16) && !bytes.is_multiple_of(16) && bytes > LONG_MOVE_BYTES;
+        let body = if splits { bytes - bytes % protocol.frame().0 } else { bytes };
+        for (offset, bytes) in [(0, body), (body, bytes - body)].into_iter().filter(|&(_, bytes)| bytes > 0) {
+            let form = if (address_bits | bytes).is_multiple_of(16) { aligned_form } else { FORM_RAGGED };
+            self.move_items.push(Item::literal(MoveHead { bytes: narrow(bytes, "a move")?, form, ..head }));
+            self.move_items.extend(operands.iter().map(|item| {
+                let offset = if item.port == NO_PORT { offset } else { protocol.wire_bytes(offset) };
+                Item { address: item.address + offset, ..*item }
+            }));
+            self.moves += 1;
+        }
+        self.bytes += bytes;
+        Ok(())
+    }
+
+    pub fn conflicts_with(&self, other: &Self) -> bool {
+        let meet = |these: &[Range<u64>], those: &[Range<u64>]| {
+            these.iter().any(|this| those.iter().any(|that| this.start < that.end && that.start < this.end))
+        };
+        meet(&self.writes, &other.writes)
+            || meet(&self.writes, &other.reads)
+            || meet(&self.reads, &other.writes)
+    }
+
+    pub fn write(&self, lag: u32, items: &mut Vec<Item>) -> Result<()> {
+        let first_post = 1 + self.move_items.len();
+        let words = u16::try_from(first_post + self.posts.len() + self.waits.len())
+            .map_err(|_| Error::Unsupported("a step has too many peers".into()))?;
+        let (first_post, posts) = (first_post as u16, self.posts.len() as u16);
+        items.push(Item::literal(StepHead {
+            words,
+            moves: self.moves,
+            first_post,
+            posts,
+            lag,
+            fence: self.fence,
+            extra_percent: 0,
+        }));
+        items.extend(self.move_items.iter().chain(&self.posts).chain(&self.waits));
+        Ok(())
+    }
+}
+
+/// The length of every piece that the moves name, by direction, peer and index.
+fn piece_lengths(slice: &Slice, moves: &[Move]) -> BTreeMap<(Direction, u32, u32), u64> {
+    let mut lengths = BTreeMap::new();
+    for each in moves {
+        for (direction, place) in each.places() {
+            if let Place::Piece { peer, index } = place {
+                lengths.insert((direction, peer, index), slice.bytes(each));
+            }
+        }
+    }
+    lengths
+}
+
+fn narrow(bytes: u64, what: &str) -> Result<u32> {
+    u32::try_from(bytes)
+        .ok()
+        .filter(|&bytes| bytes <= 1 << 31)
+        .ok_or_else(|| Error::Unsupported(format!("{what} spans more than 2 GiB")))
+}

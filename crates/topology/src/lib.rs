@@ -1,0 +1,52 @@
+//! NCCL's view of a machine: its links and paths, the rings and trees that join its ranks, and their cost.
+//!
+//! The stages are `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels` and `model`. `cluster` runs them
+//! for copies of one host, and `survey` for the ranks of a running job.
+
+mod channels;
+mod cluster;
+mod collnet;
+mod count;
+mod detect;
+pub mod dump;
+mod graph;
+mod hardware;
+mod left_out;
+mod load;
+mod machine;
+mod model;
+mod nets;
+mod nics;
+mod node;
+mod paths;
+#[cfg(any(test, feature = "samples"))]
+mod samples;
+mod search;
+mod show;
+mod siblings;
+mod survey;
+mod svg;
+#[cfg(test)]
+mod tests;
+mod warnings;
+mod wiring;
+mod xml;
+
+pub use channels::Channels;
+pub use cluster::{Cluster, Job};
+pub use count::{Count, Limits};
+#[cfg(any(test, feature = "samples"))]
+pub use detect::made_up::MadeUp;
+pub use detect::{Adapter, CudaIdentity, Detector, Host, Network, topology_file};
+pub use graph::{Graph, GraphFile};
+pub use left_out::warn_of_absent;
+pub use load::load;
+pub use machine::{Dialect, Machine};
+pub use model::Model;
+pub use nics::nics_by_gpu;
+pub use show::View;
+pub use survey::{NodeFindings, Surveyor};
+pub use svg::draw;
+pub use warnings::Warnings;
+pub use wiring::{TreeNode, Wiring};
+pub use xml::Document;

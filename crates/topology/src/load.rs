@@ -1,0 +1,380 @@
+//! Builds a machine from topology XML, and warns wherever NCCL would fall back in silence.
+
+use std::collections::HashMap;
+
+use collbench_core::Result;
+
+use super::hardware::{self, DEFAULT_PCI_GB_S};
+use super::left_out::{is_gpu_class, undescribed, warn_of_unread};
+use super::machine::{Cpu, Dialect, Gpu, Kind, LinkKind, Machine, Make, Net, UNLIMITED_GB_S};
+use super::siblings;
+use super::warnings::Warnings;
+use super::xml::{Document, Element, amount, hexadecimal};
+
+/// Limits that keep the search short. No host comes near them.
+const MAX_GPUS: usize = 64;
+const MAX_NETS: usize = 64;
+const MAX_VERTICES: usize = 1024;
+const DEFAULT_NET_MBIT_S: i32 = 10_000;
+/// RCCL treats every GPU as this compute capability.
+const AMD_SM: u32 = 60;
+
+pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
+    document.expect_root("system", warnings)?;
+    let dialect = match document.count(&document.root, "version")? {
+        1 => Dialect::Nccl,
+        2 => Dialect::Rccl,
+        other => {
+            return Err(
+                document.error(&document.root, format!("version {other} is neither NCCL's 1 nor RCCL's 2"))
+            );
+        }
+    };
+    let machine = Machine { dialect, ..Machine::default() };
+    let (by_bus_id, linked, read) = Default::default();
+    let mut loader = Loader { document, warnings, machine, by_bus_id, linked, read };
+    loader.warn_of_strangers(&document.root, &["cpu"]);
+    let mut host = None;
+    for cpu in document.root.named("cpu") {
+        if let Some(hash) = document.optional(cpu, "host_hash", "hexadecimal", hexadecimal)?
+            && *host.get_or_insert(hash) != hash
+        {
+            return Err(document.error(cpu, "a second `host_hash`: NVLink between hosts is not modelled"));
+        }
+        loader.cpu(cpu)?;
+    }
+    if loader.machine.cpus.is_empty() {
+        return Err(document.error(&document.root, "there is no <cpu> in it"));
+    }
+    warn_of_unread(document, &loader.read, loader.warnings);
+    loader.side_links()?;
+    let mut machine = loader.machine;
+    let cpus = machine.cpus.clone();
+    for (from, to) in cpus.iter().flat_map(|from| cpus.iter().map(move |to| (from, to))) {
+        if from.vertex != to.vertex {
+            machine.connect(from.vertex, to.vertex, LinkKind::BetweenCpus, from.gb_s);
+        }
+    }
+    machine.sort_links();
+    siblings::compare(&machine, warnings);
+    Ok(machine)
+}
+
+struct Loader<'a> {
+    document: &'a Document,
+    warnings: &'a mut Warnings,
+    machine: Machine,
+    by_bus_id: HashMap<u64, usize>,
+    /// GPUs and switches, whose other links can be made only once every device is known.
+    linked: Vec<(usize, &'a Element)>,
+    /// The slots, GPUs and nets that were either added or warned of.
+    read: Vec<&'a Element>,
+}
+
+fn bus_id(text: &str) -> Option<u64> {
+    hexadecimal(&text.replace([':', '.'], ""))
+}
+
+impl<'a> Loader<'a> {
+    fn warn(&mut self, element: &Element, message: impl Into<String>) {
+        self.warnings.at(&self.document.name, element.line, message);
+    }
+
+    /// An integer whose absence changes results, and so draws a warning.
+    fn integer_or(&mut self, element: &Element, name: &str, default: i32) -> Result<i32> {
+        let found = self.document.integer(element, name)?;
+        if found.is_none() {
+            self.warn(element, format!("<{}> has no `{name}`; {default} is assumed", element.name));
+        }
+        Ok(found.unwrap_or(default))
+    }
+
+    /// Call it before adding a vertex for `element`.
+    fn check_room(&self, element: &Element) -> Result<()> {
+        match self.machine.vertices.len() {
+            ..MAX_VERTICES => Ok(()),
+            _ => Err(self.document.error(element, format!("there are more than {MAX_VERTICES} devices"))),
+        }
+    }
+
+    /// NCCL skips elements that it does not know, so a misspelt one loses a device.
+    fn warn_of_strangers(&mut self, element: &Element, known: &[&str]) {
+        for child in element.children.iter().filter(|child| !known.contains(&child.name.as_str())) {
+            self.warn(child, format!("<{}> inside <{}> is ignored", child.name, element.name));
+        }
+    }
+
+    fn cpu(&mut self, element: &'a Element) -> Result<()> {
+        self.check_room(element)?;
+        self.warn_of_strangers(element, &["pci", "nic"]);
+        let numa = self.integer_or(element, "numaid", -1)?;
+        let [arch, vendor] = ["arch", "vendor"].map(|name| element.get(name).unwrap_or_default());
+        let (family, model) = match arch.starts_with("x86_64") {
+            true => (self.integer_or(element, "familyid", 0)?, self.integer_or(element, "modelid", 0)?),
+            false => (0, 0),
+        };
+        let (make, gb_s) = hardware::cpu(arch, vendor, family, model).unwrap_or_else(|| {
+            let cpu = format!("arch={arch:.40?} vendor={vendor:.40?}");
+            self.warn(element, format!("{cpu} is no known CPU; links between CPUs are taken as unlimited"));
+            (Make::Other, UNLIMITED_GB_S)
+        });
+        let vertex = self.machine.add(
+            Kind::Cpu,
+            format!("CPU {numa}"),
+            format!("{arch} {vendor}").trim().into(),
+            None,
+        );
+        self.machine.cpus.push(Cpu { vertex, make, gb_s });
+        let mut virtual_nic = None;
+        for child in &element.children {
+            if child.name == "pci" {
+                self.pci(child, vertex)?;
+            } else if child.name == "nic" {
+                let nic = *virtual_nic.get_or_insert_with(|| {
+                    let nic = self.machine.add(Kind::Nic, "NIC".into(), "not on PCI".into(), Some(vertex));
+                    self.machine.connect_both(vertex, nic, LinkKind::Pci, UNLIMITED_GB_S);
+                    nic
+                });
+                self.nets(child, nic)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pci(&mut self, element: &'a Element, parent: usize) -> Result<()> {
+        self.check_room(element)?;
+        self.warn_of_strangers(element, &["pci", "gpu", "nic", "pcilink"]);
+        let id = self.document.required(element, "busid", "a bus id", bus_id)?;
+        let bus = element.get("busid").unwrap_or_default().to_string();
+        let (gpu, nic) = (element.named("gpu").next(), element.named("nic").next());
+        self.read.extend([element].into_iter().chain(gpu));
+        if let Some(gpu) = gpu {
+            if gpu.get("rank").is_none() {
+                self.warn(gpu, "a <gpu> without `rank` is left out");
+                self.machine.add(Kind::Unused, "GPU".into(), format!("{bus}, no rank"), Some(parent));
+                return Ok(());
+            }
+            if self.by_bus_id.contains_key(&id) {
+                return Err(self.document.error(element, format!("the bus id {bus} is used twice")));
+            }
+            let vertex = self.gpu(gpu, &bus, parent)?;
+            self.plug_in(element, id, vertex, parent)?;
+        }
+        if let Some(nic) = nic {
+            let same_card = |&known: &usize| self.machine.vertices[known].kind == Kind::Nic;
+            if let Some(known) = self.by_bus_id.get(&id).copied().filter(same_card) {
+                return self.nets(nic, known);
+            }
+            let vertex = self.machine.add(Kind::Nic, "NIC".into(), bus, Some(parent));
+            self.nets(nic, vertex)?;
+            self.plug_in(element, id, vertex, parent)
+        } else if gpu.is_some() {
+            Ok(())
+        } else if let Some(what) = undescribed(element) {
+            self.warn(
+                element,
+                "a device without a <gpu> or <nic> is left out; NCCL would detect it on the machine",
+            );
+            self.machine.add(Kind::Unused, what.into(), format!("{bus}, not described"), Some(parent));
+            Ok(())
+        } else {
+            let vertex = self.switch(element, bus, parent)?;
+            self.plug_in(element, id, vertex, parent)
+        }
+    }
+
+    /// Of two devices with one bus id, links lead to the first.
+    fn plug_in(&mut self, slot: &Element, id: u64, vertex: usize, parent: usize) -> Result<()> {
+        self.by_bus_id.entry(id).or_insert(vertex);
+        let gb_s = self.pci_gb_s(slot)?;
+        self.machine.connect_both(vertex, parent, LinkKind::Pci, gb_s);
+        Ok(())
+    }
+
+    fn switch(&mut self, element: &'a Element, bus: String, parent: usize) -> Result<usize> {
+        let vertex = self.machine.add(Kind::Switch, "PCI switch".into(), bus, Some(parent));
+        self.linked.push((vertex, element));
+        for child in element.named("pci") {
+            if hardware::is_one_switch(self.pci_ids(element)?, self.pci_ids(child)?) {
+                child.named("pci").try_for_each(|grandchild| self.pci(grandchild, vertex))?;
+            } else {
+                self.pci(child, vertex)?;
+            }
+        }
+        Ok(vertex)
+    }
+
+    fn pci_ids(&self, element: &Element) -> Result<[i32; 4]> {
+        let id = |name| self.document.integer(element, name).map(Option::unwrap_or_default);
+        Ok([id("vendor")?, id("device")?, id("subsystem_vendor")?, id("subsystem_device")?])
+    }
+
+    fn pci_gb_s(&mut self, element: &Element) -> Result<f32> {
+        let speed = element.get("link_speed");
+        let full_gb_s = speed.and_then(hardware::pci_gb_s).unwrap_or_else(|| {
+            let fault = speed.map_or("<pci> has no `link_speed`".into(), |speed| {
+                format!("link_speed={speed:.40?} is not a spelling that NCCL knows")
+            });
+            self.warn(element, format!("{fault}; {DEFAULT_PCI_GB_S} GB/s for 16 lanes is assumed"));
+            DEFAULT_PCI_GB_S
+        });
+        let lanes = match self.integer_or(element, "link_width", 16)? {
+            ..0 => return Err(self.document.error(element, "`link_width` is negative")),
+            0 => {
+                self.warn(element, "`link_width` is 0; 16 is assumed");
+                16
+            }
+            lanes => lanes,
+        };
+        Ok(full_gb_s * lanes as f32 / 16.0)
+    }
+
+    fn gpu(&mut self, element: &'a Element, bus: &str, parent: usize) -> Result<usize> {
+        let count = |name| self.document.count(element, name);
+        let (dev, rank) = (count("dev")?, count("rank")?);
+        let (sm, chip) = match self.machine.dialect {
+            Dialect::Nccl => count("sm").map(|sm| (sm, format!("sm {sm}")))?,
+            Dialect::Rccl => {
+                (AMD_SM, self.document.required(element, "gcn", "text", |gcn| Some(format!("gcn {gcn}")))?)
+            }
+        };
+        if self.machine.gpus.iter().any(|other| other.dev == dev || other.rank == rank) {
+            return Err(self.document.error(element, format!("another GPU has dev {dev} or rank {rank}")));
+        } else if self.machine.gpus.len() == MAX_GPUS {
+            return Err(self.document.error(element, format!("there are more than {MAX_GPUS} GPUs")));
+        }
+        let gdr = self.integer_or(element, "gdr", 0)? != 0;
+        let vertex = self.machine.add(
+            Kind::Gpu,
+            format!("GPU {dev}"),
+            format!("{bus}, rank {rank}, {chip}"),
+            Some(parent),
+        );
+        self.machine.gpus.push(Gpu { vertex, dev, rank, sm, gdr });
+        self.linked.push((vertex, element));
+        Ok(vertex)
+    }
+
+    fn nets(&mut self, nic_element: &'a Element, nic: usize) -> Result<()> {
+        self.warn_of_strangers(nic_element, &["net"]);
+        if nic_element.named("net").next().is_none() {
+            self.warn(nic_element, "a <nic> without a <net> is left out");
+        }
+        for element in nic_element.named("net") {
+            self.read.push(element);
+            if element.get("dev").is_none() {
+                self.warn(element, "a <net> without `dev` is left out");
+                continue;
+            } else if self.machine.nets.len() == MAX_NETS {
+                return Err(self.document.error(element, format!("there are more than {MAX_NETS} nets")));
+            }
+            let dev = self.document.count(element, "dev")?;
+            let mbit_s =
+                self.document.integer(element, "speed")?.filter(|&speed| speed > 0).unwrap_or_else(|| {
+                    self.warn(
+                        element,
+                        format!("<net> has no `speed` above 0; {DEFAULT_NET_MBIT_S} Mbit/s is assumed"),
+                    );
+                    DEFAULT_NET_MBIT_S
+                });
+            let guid =
+                self.document.optional(element, "guid", "hexadecimal", hexadecimal)?.unwrap_or(dev.into());
+            let port = (guid, self.document.integer(element, "port")?.unwrap_or(0));
+            let latency_us =
+                self.document.optional(element, "latency", "a time in µs", amount)?.unwrap_or(0.0);
+            let gdr = self.integer_or(element, "gdr", 0)? != 0;
+            let name = element.get("name").unwrap_or("unnamed");
+            let detail = format!("{name}, {}GPUDirect", if gdr { "" } else { "no " });
+            let vertex = self.machine.add(Kind::Net, format!("NET {dev}"), detail, Some(nic));
+            let gb_s = mbit_s as f32 / 8000.0;
+            // NCCL counts a repeated net, but files every path under the first.
+            if self.machine.nets.iter().any(|other| other.dev == dev) {
+                self.warn(element, format!("net {dev} is listed again; only its first place is used"));
+            } else {
+                self.machine.connect_both(nic, vertex, LinkKind::Port, gb_s);
+            }
+            self.machine.nets.push(Net { vertex, name: name.into(), dev, port, gb_s, latency_us, gdr });
+        }
+        Ok(())
+    }
+
+    /// NVLink, xGMI, C2C, and direct links between switches.
+    fn side_links(&mut self) -> Result<()> {
+        let gpu_link = if self.machine.dialect == Dialect::Nccl { "nvlink" } else { "xgmi" };
+        let linked = std::mem::take(&mut self.linked);
+        for &(vertex, element) in &linked {
+            if element.name == "gpu" {
+                self.warn_of_strangers(element, &[gpu_link, "c2c"]);
+                element.named(gpu_link).try_for_each(|link| self.gpu_link(vertex, element, link))?;
+            }
+            for link in element.named("c2c") {
+                let mb_s =
+                    self.document.count(link, "bw")? as f32 * self.document.count(link, "count")? as f32;
+                self.machine.connect_both(vertex, self.cpu_above(vertex), LinkKind::C2c, mb_s / 1000.0);
+            }
+            for link in element.named("pcilink") {
+                match self.target(link, Kind::Switch)? {
+                    Some(other) => self.machine.connect(vertex, other, LinkKind::Pci, UNLIMITED_GB_S),
+                    None => self.warn(link, "a <pcilink> to a switch that is not in the file is ignored"),
+                }
+            }
+        }
+        for (vertex, element) in linked {
+            let one_way = self.machine.links_of(vertex).find(|link| {
+                self.machine.vertices[link.to].kind != Kind::Cpu
+                    && self.machine.link(link.to, vertex, link.kind).is_none()
+            });
+            if let Some(link) = one_way {
+                let other = &self.machine.vertices[link.to];
+                let cause = format!("it links to {} ({}), which has no link back", other.name, other.detail);
+                return Err(self.document.error(element, cause));
+            }
+        }
+        Ok(())
+    }
+
+    fn gpu_link(&mut self, vertex: usize, gpu: &Element, link: &Element) -> Result<()> {
+        let each_gb_s = match self.machine.dialect {
+            Dialect::Nccl => hardware::nvlink_gb_s(self.document.count(gpu, "sm")?),
+            Dialect::Rccl => hardware::xgmi_gb_s(gpu.get("gcn").unwrap_or_default()),
+        };
+        let gb_s = self.document.count(link, "count")? as f32 * each_gb_s;
+        let class = self.document.required(link, "tclass", "text", |class| Some(class.to_string()))?;
+        if is_gpu_class(&class) {
+            match self.target(link, Kind::Gpu)? {
+                Some(other) => {
+                    if other == vertex {
+                        self.warn(link, format!("an <{}> that names its own GPU leads nowhere", link.name));
+                    }
+                    self.machine.connect(vertex, other, LinkKind::NvLink, gb_s);
+                }
+                None => {
+                    self.warn(link, format!("an <{}> to a GPU that is not in the file is ignored", link.name))
+                }
+            }
+            return Ok(());
+        }
+        let other = if class.starts_with("0x068001") {
+            self.cpu_above(vertex)
+        } else {
+            if !class.starts_with("0x068000") {
+                self.warn(link, format!("tclass={class:.40?} is unknown; an NVSwitch is assumed"));
+            }
+            let known = self.machine.nvswitch;
+            let nvswitch = known
+                .unwrap_or_else(|| self.machine.add(Kind::NvSwitch, "NVSwitch".into(), String::new(), None));
+            *self.machine.nvswitch.insert(nvswitch)
+        };
+        self.machine.connect_both(vertex, other, LinkKind::NvLink, gb_s);
+        Ok(())
+    }
+
+    fn target(&self, link: &Element, kind: Kind) -> Result<Option<usize>> {
+        let id = self.document.required(link, "target", "a bus id", bus_id)?;
+        Ok(self.by_bus_id.get(&id).copied().filter(|&vertex| self.machine.vertices[vertex].kind == kind))
+    }
+
+    fn cpu_above(&self, vertex: usize) -> usize {
+        self.machine.vertices[vertex].parent.map_or(vertex, |parent| self.cpu_above(parent))
+    }
+}
