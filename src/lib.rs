@@ -51,6 +51,66 @@
 //! assert_eq!(values, [1, 2, 3, 0]);
 //! # Ok::<(), collbench::Error>(())
 //! ```
+//!
+//! # What the compiler refuses
+//!
+//! A launch, read or write that would race on a [`Buffer`] is an error. The ways round that check do not compile.
+//! Two threads cannot use one stream, and neither a stream nor a rank can be cloned:
+//!
+//! ```compile_fail,E0499
+//! # let device = collbench::Device::cpu();
+//! let (mut stream, buffer) = (device.stream().unwrap(), device.alloc(1).unwrap());
+//! std::thread::scope(|scope| {
+//!     scope.spawn(|| stream.write(&buffer, &[1]));
+//!     scope.spawn(|| stream.read(&buffer));
+//! });
+//! ```
+//!
+//! ```compile_fail,E0599
+//! let stream = collbench::Device::cpu().stream().unwrap();
+//! let second = stream.clone();
+//! ```
+//!
+//! ```compile_fail,E0599
+//! # use collbench::{Communicator, Config, Device};
+//! let rank = Communicator::local(&[Device::cpu()], &Config::default()).unwrap().remove(0);
+//! let second = rank.clone();
+//! ```
+//!
+//! A second buffer of the same memory needs `unsafe`, and the memory behind a buffer is private:
+//!
+//! ```compile_fail,E0133
+//! # let device = collbench::Device::cpu();
+//! let buffer = device.alloc(8).unwrap();
+//! let alias = collbench::Buffer::from_raw(&device, buffer.address(), 8);
+//! ```
+//!
+//! ```compile_fail,E0624
+//! let buffer = collbench::Device::cpu().alloc(8).unwrap();
+//! let memory = buffer.memory();
+//! ```
+//!
+//! A call cannot be changed into one that its constructors would not make:
+//!
+//! ```compile_fail,E0616
+//! # use collbench::{Call, DataType, Device, ReduceOp};
+//! # let buffer = Device::cpu().alloc(8).unwrap();
+//! let mut call = Call::all_reduce(&buffer, &buffer, 8, DataType::U8, ReduceOp::Sum);
+//! call.signature.op = None;
+//! ```
+//!
+//! The benchmark's own shortcuts reserve no buffers, so they need `unsafe` too:
+//!
+//! ```compile_fail,E0133
+//! # use collbench::{Communicator, Config, Device};
+//! # let job = collbench_comm::job::Job::local(1, std::time::Duration::MAX).remove(0);
+//! let unchecked = Communicator::join(&job, &Device::cpu(), &Config::default());
+//! ```
+//!
+//! ```compile_fail,E0133
+//! # let mut stream = collbench::Device::cpu().stream().unwrap();
+//! collbench_comm::device::Pattern::fill(&mut stream, &[]);
+//! ```
 
 #![warn(missing_docs)]
 

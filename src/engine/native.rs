@@ -45,7 +45,10 @@ impl Native {
         // The stream can only report the error that led here.
         let _ = self.stream.synchronize();
         self.connected = None;
-        let mut communicator = Communicator::join(job, self.stream.device(), &self.config)?;
+        // SAFETY: the processes have agreed on the configuration, and every rank of an `Engine` makes the same calls in
+        // the same order, on buffers that only its own stream uses. After an abort, each rank synchronizes and drops
+        // its communicator above, and `join` returns only once all have come here.
+        let mut communicator = unsafe { Communicator::join(job, self.stream.device(), &self.config)? };
 
         let count = 4 * u64::from(job.ranks());
         let buffer = job.all_ok(self.stream.device().alloc(count * DataType::F32.bytes()))?;
@@ -77,19 +80,11 @@ impl Native {
         stopwatch: Option<Stopwatch>,
         launch: Launch,
     ) -> Result<Batch> {
-        let mark = |position, cuda: &_| {
-            let Some((watch, mark)) =
-                stopwatch.as_ref().and_then(|watch| Some((watch, watch.mark_after(position)?)))
-            else {
-                return Ok(());
-            };
-            // SAFETY: the batch holds the marks beside the graph, and its launch has the stream keep them.
-            unsafe { watch.marks.launch(mark, cuda) }
-        };
+        let mark = |position| stopwatch.as_ref().and_then(|it| Some((&it.marks, it.mark_after(position)?)));
         // On the host, a graph is only a list.
-        let is_captured = launch == Launch::Graph && self.stream.cuda().is_ok();
+        let is_captured = launch == Launch::Graph && self.stream.device().gpu().is_some();
         let graph =
-            is_captured.then(|| Graph::capture_with(&operations, &mut self.stream, mark)).transpose()?;
+            is_captured.then(|| Graph::capture_marked(&operations, &mut self.stream, mark)).transpose()?;
         Ok(Batch { operations, graph, stopwatch })
     }
 
@@ -139,7 +134,6 @@ impl Engine for Native {
     fn launch(&mut self, batch: &Batch) -> Result<()> {
         let (stream, stopwatch) = (&mut self.stream, batch.stopwatch.as_ref());
         if let Some(graph) = &batch.graph {
-            stopwatch.inspect(|watch| watch.marks.keep_for(stream));
             return graph.launch(stream);
         }
         for (position, operation) in batch.operations.iter().enumerate() {

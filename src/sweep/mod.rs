@@ -37,11 +37,10 @@ mod workload;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex};
 
-use collbench_comm::Config;
 use collbench_comm::device::Device;
 use collbench_comm::device::cuda::Cublas;
-use collbench_comm::executor::cuda::precompile;
 use collbench_comm::job::Job;
+use collbench_comm::{Config, precompile};
 use collbench_core::collective::{Protocol, size};
 use collbench_core::threads::{lock, on_threads};
 use collbench_core::{Error, Result};

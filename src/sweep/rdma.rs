@@ -2,10 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use collbench_comm::transport::fabric::{Demand, Offering};
+use collbench_comm::fabric::Provider;
 use collbench_core::collective::Transport;
-use collbench_core::settings::{self, Settings};
-use collbench_core::{Error, Result};
+use collbench_core::{Error, Result, settings};
 use collbench_run::Engine;
 
 use super::Request;
@@ -54,11 +53,6 @@ pub fn obstacle() -> Option<String> {
     Some(format!("{cause}, so NCCL would use sockets"))
 }
 
-/// What `--transport fabric` would use.
-pub fn fabric(settings: &Settings) -> Result<Offering> {
-    Offering::find(Demand { settings, provider: None, address: None, gpu_memory: false })
-}
-
 /// Refuses engines that would use sockets, if RDMA is required. Told which network to use, NCCL fails where it would
 /// otherwise fall back. A user's choice, such as a plugin, stays.
 pub fn insist(request: &mut Request) -> Result<()> {
@@ -99,9 +93,9 @@ fn unmet_by_native(request: &Request) -> Option<String> {
     if let Some(other) = request.transport.filter(|&transport| transport != Transport::Fabric) {
         return Some(format!("with --transport {other}, the native engine's links between nodes use TCP"));
     }
-    match fabric(&request.settings) {
-        Ok(offering) => {
-            (!offering.is_rdma).then(|| format!("libfabric's provider {} is not RDMA", offering.provider))
+    match Provider::detect(&request.settings) {
+        Ok(provider) => {
+            (!provider.is_rdma).then(|| format!("libfabric's provider {} is not RDMA", provider.name))
         }
         Err(cause) => Some(cause.to_string()),
     }

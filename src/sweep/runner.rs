@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collbench_comm::device::{Buffer, Gemm, TALLIES};
+use collbench_comm::device::{Buffer, Gemm, Pattern, TALLIES};
 use collbench_core::collective::GemmShape;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
@@ -249,11 +249,13 @@ impl<E: Engine> Candidate<E> {
         fault: Option<Fault>,
     ) -> Result<[Tally; TALLIES]> {
         fault.map(|fault| fault.after_launch(&sites[0], timed, engine.stream())).transpose()?;
-        let mut tallies =
-            engine.stream().compare(&self.expectation)?.map(|count| Tally { count, first: None });
+        // SAFETY: the expectation is what `Checker::arm` filled on this stream.
+        let counts = unsafe { Pattern::compare(engine.stream(), &self.expectation)? };
+        let mut tallies = counts.map(|count| Tally { count, first: None });
         for (at, tally) in tallies.iter_mut().enumerate().filter(|(_, tally)| tally.count > 0) {
             let own = Vec::from_iter(self.expectation.iter().filter(|(.., own)| *own == at).cloned());
-            let address = engine.stream().first_difference(&own)?;
+            // SAFETY: as above.
+            let address = unsafe { Pattern::first_difference(engine.stream(), &own)? };
             tally.first = address.and_then(|address| workload.place(sites, at, address));
         }
         Ok(tallies)

@@ -108,7 +108,5 @@ impl Table {
 fn upload(bits: &[u64], dtype: DataType, device: &Device) -> Result<Buffer> {
     let bytes: Vec<u8> =
         bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.bytes() as usize)).collect();
-    let buffer = device.alloc(bytes.len() as u64)?;
-    buffer.memory().0.write(0, &bytes)?;
-    Ok(buffer)
+    device.upload(&bytes)
 }

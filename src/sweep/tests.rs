@@ -2,10 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use collbench_comm::device::Device;
-use collbench_comm::executor::cuda::precompile;
+use collbench_comm::device::{Device, Pattern};
 use collbench_comm::job::Job;
-use collbench_comm::{Choice, Communicator, Config, Graph, Options};
+use collbench_comm::{Choice, Communicator, Config, Graph, Options, TestHooks, precompile};
 use collbench_core::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 use collbench_core::threads::on_threads;
 use collbench_core::{Error, Result};
@@ -124,7 +123,8 @@ impl Trial {
                 Some(graph) => graph.launch(stream)?,
                 None => prepared.launch(stream)?,
             }
-            differences += stream.compare(&expectation)?.iter().sum::<u64>();
+            // SAFETY: the expectation is what `Checker::arm` filled on this stream.
+            differences += unsafe { Pattern::compare(stream, &expectation)? }.iter().sum::<u64>();
         }
         if self.options.traced {
             let trace = prepared.trace()?;
@@ -187,7 +187,7 @@ fn random_cells_are_exact_under_shuffled_lanes_and_small_slots() {
                 ll128_fifo_bytes: Some(fifo_bytes),
                 simple_fifo_bytes: Some(fifo_bytes),
                 fifo_budget_bytes: pick(&mut rng, &[1 << 18, 1 << 30]),
-                ll_flag_bits: 4,
+                test_hooks: TestHooks { ll_flag_bits: 4, ..TestHooks::default() },
                 ..Config::default()
             };
             // The work grows with the square of the ranks, so the long counts and many channels go to the few.
@@ -226,7 +226,7 @@ fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trial
             ll_fifo_bytes: fifo_bytes,
             ll128_fifo_bytes: fifo_bytes,
             simple_fifo_bytes: fifo_bytes,
-            ll_flag_bits: 4,
+            test_hooks: TestHooks { ll_flag_bits: 4, ..config.test_hooks },
             ..config.clone()
         };
         let draw = || {
@@ -245,8 +245,8 @@ fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trial
 }
 
 fn on_fabric(trusts_fabric_order: bool) -> Config {
-    let (transport, fabric_provider) = (Some(Transport::Fabric), Some("tcp".into()));
-    Config { transport, fabric_provider, trusts_fabric_order, ..Config::default() }
+    let test_hooks = TestHooks { fabric_provider: Some("tcp"), trusts_fabric_order, ..TestHooks::default() };
+    Config { transport: Some(Transport::Fabric), test_hooks, ..Config::default() }
 }
 
 #[test]
@@ -278,7 +278,7 @@ fn gpu_cells_are_exact_over_a_fabric() {
 #[test]
 #[ignore = "needs a GPU, and an adapter that can address it"]
 fn gpu_direct_cells_are_exact_over_a_fabric() {
-    let config = Config { fabric_provider: None, virtual_nodes: 2, ..on_fabric(true) };
+    let config = Config { test_hooks: TestHooks::default(), virtual_nodes: 2, ..on_fabric(true) };
     let gpu = Device::cuda(0).unwrap();
     let fabric =
         Communicator::local(&[gpu.clone(), gpu.clone()], &config).unwrap()[0].outline().fabric.clone();
@@ -393,7 +393,7 @@ fn gpu_cells_are_exact_for_every_pair_of_values() {
     for (trials, (ranks, nodes)) in batches.iter().zip(shapes) {
         let config = Config {
             virtual_nodes: nodes,
-            ll_flag_bits: 5,
+            test_hooks: TestHooks { ll_flag_bits: 5, ..TestHooks::default() },
             timeout: std::time::Duration::from_secs(10),
             ..Config::default()
         };

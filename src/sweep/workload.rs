@@ -348,8 +348,12 @@ impl Checker {
                 expectation.push((guard.clone(), self.table.guard()?, GUARD));
             }
         }
-        stream.fill(&fills)?;
-        stream.fill(&overlays)?;
+        // SAFETY: the sites are separate, whole elements of the rank's arena, which only its stream uses. The tables
+        // are on its device, and are never written.
+        unsafe {
+            Pattern::fill(stream, &fills)?;
+            Pattern::fill(stream, &overlays)?;
+        }
         Ok(expectation)
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use collbench::DataType::{U8, U32};
 use collbench::ReduceOp::{PreMulSum, Sum};
-use collbench::{Buffer, Call, Communicator, Config, Device, Error, Options};
+use collbench::{Buffer, Call, Choice, Communicator, Config, Device, Error, MscclFile, Options};
 
 use crate::{Rank, gpu, on_ranks};
 
@@ -147,5 +147,23 @@ fn a_caller_s_own_memory_can_be_a_buffer() {
         rank.communicator.run(&[Call::all_reduce(&buffer, &buffer, 5, U32, Sum)], &mut rank.stream).unwrap();
         still_works(rank);
         assert_eq!(values, [3; 5]);
+    });
+}
+
+#[test]
+fn different_files_of_one_name_are_refused() {
+    let text = include_str!("../../configs/allreduce-allpairs-4n.xml");
+    on_ranks(&Device::cpu(), 4, &Config::default(), |rank| {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("sum.xml");
+        let own = text.replace("minBytes=\"0\"", &format!("minBytes=\"{}\"", rank.number / 3));
+        std::fs::write(&path, own).unwrap();
+        let options =
+            Options { algorithm: Choice::Msccl(MscclFile::load(&path).unwrap()), ..Options::default() };
+        let buffer = rank.buffer(&[1u32; 4]);
+        let outcome = rank.communicator.prepare(&[Call::all_reduce(&buffer, &buffer, 4, U32, Sum)], &options);
+        assert!(
+            matches!(outcome, Err(Error::Invalid(message)) if message.contains("asks for msccl:sum (checksum"))
+        );
     });
 }

@@ -34,7 +34,7 @@ fn wanted(collective: u32, round: u32, rank: u32, first: usize, count: usize, at
 
 fn every_result_is_exact(device: &Device, nodes: u32, rounds: u32) {
     let mut config = Config::default();
-    (config.virtual_nodes, config.ll_flag_bits) = (nodes, 4);
+    (config.virtual_nodes, config.test_hooks.ll_flag_bits) = (nodes, 4);
     on_ranks(device, RANKS as usize, &config, |rank| {
         let mut rng = Rng::with_seed(100_000);
         // Long messages leave flags in lines that the many short ones do not overwrite.

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use collbench_comm::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
+use collbench_comm::fabric::{self, Provider};
 use collbench_comm::job::Member;
 use collbench_comm::this_host;
-use collbench_comm::transport::fabric::{self, Offering};
 use collbench_core::settings::{Settings, is_per_host};
 use collbench_core::{Error, Result};
 use collbench_files::load_settings;
@@ -124,9 +124,9 @@ impl Checkup {
     /// Its absence draws advice only where there is a sign that it is wanted.
     fn add_fabric(&mut self, settings: &Settings) {
         self.add("libfabric", fabric::version().as_deref().unwrap_or(MISSING), true);
-        match rdma::fabric(settings) {
-            Ok(Offering { provider, adapters, .. }) => {
-                self.add("fabric", counted(adapters.iter().map(|_| &provider)), true);
+        match Provider::detect(settings) {
+            Ok(Provider { name, adapters, .. }) => {
+                self.add("fabric", counted(adapters.iter().map(|_| &name)), true);
                 let names = Vec::from_iter(adapters.iter().map(|adapter| adapter.name.as_str()));
                 self.add("fabric's adapters", names.join(", "), false);
             }

@@ -131,11 +131,11 @@ impl Communicator {
 
     /// The number of a call's reduction. One that had to be made is added to `made`.
     fn operation(&self, call: &Call, made: &mut Vec<c_int>) -> Result<c_int> {
-        let dtype = call.signature.dtype;
-        if let Some(fixed) = call.signature.op.map_or(Some(0), abi::reduce_op) {
+        let dtype = call.signature().dtype;
+        if let Some(fixed) = call.signature().op.map_or(Some(0), abi::reduce_op) {
             return Ok(fixed);
         }
-        let (mut op, mut scalar) = (0, dtype.repeated_bits(call.scalar.unwrap_or(1.0)));
+        let (mut op, mut scalar) = (0, dtype.repeated_bits(call.scalar().unwrap_or(1.0)));
         let scalar = std::ptr::from_mut(&mut scalar).cast();
         // SAFETY: NCCL reads one element from the scalar before it returns.
         let code = unsafe {
@@ -153,7 +153,7 @@ impl Communicator {
     /// As for [`Communicator::enqueue`].
     unsafe fn add_without_floor(&self, call: &Call, op: c_int, stream: Raw) -> Option<Result<()>> {
         let (api, comm, signature, config) =
-            (&*self.api, self.raw, &call.signature, &CallConfig::ANY_CHANNELS);
+            (&*self.api, self.raw, call.signature(), &CallConfig::ANY_CHANNELS);
         let (input, output, count, dtype, root) = arguments(call);
         // SAFETY: the caller vouches for the stream and the buffers, and the configuration is a constant.
         let code = unsafe {
@@ -182,7 +182,7 @@ impl Communicator {
     /// # Safety
     /// As for [`Communicator::enqueue`].
     unsafe fn add(&self, call: &Call, op: c_int, stream: Raw) -> Result<()> {
-        let (api, comm, signature) = (&*self.api, self.raw, &call.signature);
+        let (api, comm, signature) = (&*self.api, self.raw, call.signature());
         let (input, output, count, dtype, root) = arguments(call);
         // SAFETY: the caller vouches for the stream and the buffers.
         let code = unsafe {
@@ -230,7 +230,7 @@ impl Communicator {
 
     /// A call as sends and receives, for what NCCL has no function for.
     fn pieces(&self, call: &Call) -> [Vec<Piece>; 2] {
-        let ([input, output], signature) = (addresses(call), &call.signature);
+        let ([input, output], signature) = (addresses(call), call.signature());
         let one = |peer, address| vec![Piece { peer, address, count: signature.count }];
         let blocks = |address, present: bool| {
             end_to_end(
@@ -240,7 +240,7 @@ impl Communicator {
             )
         };
         let is_root = signature.root == self.rank;
-        match (&call.pairing, signature.collective) {
+        match (call.pairing(), signature.collective) {
             (Pairing::SendTo(peer), _) => [one(*peer, input), Vec::new()],
             (Pairing::ReceiveFrom(peer), _) => [Vec::new(), one(*peer, output)],
             (Pairing::Counts { sends, receives }, _) => {
@@ -271,12 +271,12 @@ fn end_to_end(mut address: u64, counts: &[u64], dtype: DataType) -> Vec<Piece> {
 
 /// A call's input, output, count, data type and root, as NCCL takes them.
 fn arguments(call: &Call) -> (Raw, Raw, usize, c_int, c_int) {
-    let ([input, output], signature) = (addresses(call).map(|address| address as Raw), &call.signature);
+    let ([input, output], signature) = (addresses(call).map(|address| address as Raw), call.signature());
     (input, output, signature.count as usize, abi::data_type(signature.dtype), signature.root as c_int)
 }
 
 /// A call's input and output. A missing one, which NCCL does not touch but may check, is given as the other.
 fn addresses(call: &Call) -> [u64; 2] {
-    let (input, output) = (call.input.as_ref(), call.output.as_ref());
+    let [input, output] = call.buffers();
     [input.or(output), output.or(input)].map(|buffer| buffer.map_or(0, Buffer::address))
 }

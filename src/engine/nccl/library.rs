@@ -171,7 +171,8 @@ fn detail(message: &str) -> String {
 }
 
 fn load(path: &Path) -> Result<&'static libloading::Library> {
-    Ok(Box::leak(Box::new(libraries::load(path)?)))
+    // SAFETY: the user has installed or named the library.
+    Ok(Box::leak(Box::new(unsafe { libraries::load(path)? })))
 }
 
 /// The file that the loader took a function from.

@@ -189,8 +189,8 @@ impl Nccl {
         launch: Launch,
     ) -> Result<Batch> {
         let mut batch = Batch { operations, graph: None, stopwatch };
-        if let Some(stream) = self.stream.cuda().ok().filter(|_| launch == Launch::Graph) {
-            batch.graph = Some(stream.capture(|| self.enqueue(&batch))?);
+        if launch == Launch::Graph && self.stream.device().gpu().is_some() {
+            batch.graph = Some(CudaGraph::capture(&self.stream, || self.enqueue(&batch))?);
         }
         Ok(batch)
     }
@@ -208,11 +208,9 @@ impl Nccl {
             unsafe { operation.communicator.enqueue(&operation.calls, stream)? };
             operation.options.rule.map(|rule| rule.confirm(before)).transpose()?;
             let Some(watch) = &batch.stopwatch else { continue };
-            match (watch.mark_after(position), self.stream.cuda()) {
+            if let Some(mark) = watch.mark_after(position) {
                 // SAFETY: the batch holds the marks, and its launch has the stream keep them.
-                (Some(mark), Ok(cuda)) => unsafe { watch.marks.launch(mark, cuda)? },
-                (Some(mark), Err(_)) => watch.marks.pass(mark),
-                (None, _) => {}
+                unsafe { watch.marks.launch(mark, &self.stream)? };
             }
         }
         Ok(())
@@ -268,7 +266,7 @@ impl Engine for Nccl {
         match &batch.graph {
             // SAFETY: NCCL keeps what its kernels use until they have ended, the stream keeps the marks, and the
             // buffers live as long as the engine.
-            Some(graph) => unsafe { self.stream.cuda()?.replay(graph) },
+            Some(graph) => unsafe { graph.replay(&self.stream) },
             None => self.enqueue(batch),
         }
     }

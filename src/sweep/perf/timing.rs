@@ -3,7 +3,8 @@
 use std::time::{Duration, Instant};
 
 use collbench_comm::Call;
-use collbench_comm::device::{Buffer, Marks};
+use collbench_comm::device::cuda::CudaGraph;
+use collbench_comm::device::{Buffer, Marks, Pattern};
 use collbench_comm::job::Job;
 use collbench_core::Result;
 use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
@@ -105,9 +106,7 @@ struct Loaded<E: Engine> {
 impl<'a, E: Engine> Tester<'a, E> {
     pub fn new(mut engine: E, options: E::Options, resources: Resources<'a>) -> Result<Self> {
         // nccl-tests times a graph's first launch, which uploads it.
-        if let Ok(stream) = engine.stream().cuda() {
-            stream.defer_uploads();
-        }
+        CudaGraph::defer_uploads(engine.stream());
         let byte = resources.world.all_ok(engine.stream().device().alloc(1))?;
         let line_up = engine.prepare(
             &[Call::all_reduce(&byte, &byte, 1, DataType::U8, ReduceOp::Sum)],
@@ -249,7 +248,8 @@ impl<'a, E: Engine> Tester<'a, E> {
             let expectation = loaded.checker.arm(&loaded.first_set, self.salt, self.engine.stream())?;
             self.engine.launch(&loaded.launches[0])?;
             self.wait()?;
-            let found = self.engine.stream().compare(&expectation)?.iter().sum();
+            // SAFETY: the expectation is what `Checker::arm` filled on this stream.
+            let found = unsafe { Pattern::compare(self.engine.stream(), &expectation)? }.iter().sum();
             wrong = if wrong > 0 { wrong } else { found };
         }
         Ok(wrong)
@@ -258,7 +258,10 @@ impl<'a, E: Engine> Tester<'a, E> {
     fn wait(&mut self) -> Result<()> {
         let (stream, began) = (self.engine.stream(), Instant::now());
         // On the host, spinning would take a core from the work.
-        while stream.cuda().is_ok() && began.elapsed() < SPIN_TIME && !stream.is_idle(Duration::ZERO)? {
+        while stream.device().gpu().is_some()
+            && began.elapsed() < SPIN_TIME
+            && !stream.is_idle(Duration::ZERO)?
+        {
             std::thread::yield_now();
         }
         self.engine.wait()

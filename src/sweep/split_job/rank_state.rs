@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use collbench_comm::job::Job;
-use collbench_comm::{Config, Surroundings, Tenants};
+use collbench_comm::{Config, GpuSharing, SplitContext};
 use collbench_core::{Error, Result, settings};
 use collbench_run::{StoredTopology, Subcomm};
 use collbench_schedule::Slowdown;
@@ -91,15 +91,15 @@ impl RankState {
         let (ranks, ordinal) = (&self.subcomm.ranks, layout.devices[self.at].ordinal());
         let of_this_process =
             layout.devices.iter().filter(|device| device.ordinal() == ordinal).count() as u32;
-        let surroundings = Surroundings {
+        let split = SplitContext {
             nodes: Some(ranks.iter().map(|&rank| layout.ranks[rank as usize].node).collect()),
-            tenants: Tenants { all: layout.sharing[self.at], of_this_process },
+            gpu_sharing: GpuSharing { all: layout.sharing[self.at], of_this_process },
         };
         let own = |rank: u32| ranks.binary_search(&rank).ok().map(|position| position as u32);
         let Slowdown { rank, link, extra_percent } = whole.slowdown;
         let link = link.and_then(|(sender, receiver)| own(sender).zip(own(receiver)));
         let slowdown = Slowdown { rank: rank.and_then(own), link, extra_percent };
-        let mut config = Config { virtual_nodes: 1, surroundings, slowdown, ..whole.clone() };
+        let mut config = Config { virtual_nodes: 1, split, slowdown, ..whole.clone() };
         // Otherwise every sub-communicator would write the same files.
         for name in [settings::TOPO_DUMP_FILE, settings::GRAPH_DUMP_FILE].iter().filter(|_| ranks[0] > 0) {
             config.settings.set(name, "", "--split");

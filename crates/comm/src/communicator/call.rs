@@ -12,30 +12,44 @@ use crate::device::Buffer;
 /// one, or if the two are the same. Buffers may be longer than the call needs, but may overlap in no other way.
 #[derive(Clone, Debug)]
 pub struct Call {
-    pub signature: Signature,
-    pub input: Option<Buffer>,
-    pub output: Option<Buffer>,
-    pub scalar: Option<f64>,
-    pub pairing: Pairing,
+    pub(super) signature: Signature,
+    pub(super) input: Option<Buffer>,
+    pub(super) output: Option<Buffer>,
+    pub(super) scalar: Option<f64>,
+    pub(super) pairing: Pairing,
 }
 
 /// What every rank's call of a collective must have in common.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Signature {
+    /// Sends and receives are [`Collective::SendRecv`].
     pub collective: Collective,
+    /// In elements, as [`Call`] describes.
     pub count: u64,
+    /// The type of an element.
     pub dtype: DataType,
+    /// `None` if the collective does not reduce.
     pub op: Option<ReduceOp>,
+    /// 0 if the collective has no root.
     pub root: u32,
 }
 
 /// What differs between the ranks of a point-to-point call.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Pairing {
+    /// The call is a collective with one count.
     None,
+    /// A send to this rank.
     SendTo(u32),
+    /// A receive from this rank.
     ReceiveFrom(u32),
-    Counts { sends: Vec<u64>, receives: Vec<u64> },
+    /// All-to-all-v.
+    Counts {
+        /// The elements for each rank.
+        sends: Vec<u64>,
+        /// The elements from each rank.
+        receives: Vec<u64>,
+    },
 }
 
 impl Call {
@@ -136,6 +150,26 @@ impl Call {
         Self { scalar: Some(scalar), ..self }
     }
 
+    /// The collective and its arguments.
+    pub fn signature(&self) -> Signature {
+        self.signature
+    }
+
+    /// The input and the output, where this rank has them.
+    pub fn buffers(&self) -> [Option<&Buffer>; 2] {
+        [self.input.as_ref(), self.output.as_ref()]
+    }
+
+    /// What [`Call::with_scalar`] gave.
+    pub fn scalar(&self) -> Option<f64> {
+        self.scalar
+    }
+
+    /// Its peer, or its count for each peer.
+    pub fn pairing(&self) -> &Pairing {
+        &self.pairing
+    }
+
     fn new(
         collective: Collective,
         input: Option<&Buffer>,
@@ -165,7 +199,7 @@ impl Call {
 }
 
 impl Signature {
-    pub fn block_bytes(&self) -> u64 {
+    pub(crate) fn block_bytes(&self) -> u64 {
         self.count * self.dtype.bytes()
     }
 }

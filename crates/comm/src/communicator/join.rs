@@ -50,10 +50,14 @@ impl Communicator {
     /// One rank's end of a new communicator of `parent`'s ranks, all of which must call this. If a link between
     /// two of them is ever cut, `parent` fails.
     ///
-    /// The ranks may be in several processes, so their launches have no [`Guard`]. The caller must launch in the same
-    /// order on all ranks and give each buffer to one stream. After an abort, all ranks must synchronize and drop the
-    /// communicator before any uses its buffers again.
-    pub fn join(parent: &Job, device: &Device, config: &Config) -> Result<Self> {
+    /// # Safety
+    /// The ranks may be in several processes, so their launches reserve no buffers and their order is not checked.
+    /// - All ranks must give the same `config`, apart from [`Config::split`] and the settings that are a host's own.
+    /// - All ranks must launch the same operations in the same order.
+    /// - From a launch until its stream is synchronized, only that stream may use the operation's outputs, and
+    ///   nothing else may write its inputs.
+    /// - After an abort, all ranks must synchronize and drop the communicator before any uses those buffers again.
+    pub unsafe fn join(parent: &Job, device: &Device, config: &Config) -> Result<Self> {
         Self::create(parent, device, config, None)
     }
 
@@ -61,13 +65,13 @@ impl Communicator {
         let (rank, ranks) = (parent.rank(), parent.ranks());
         config.check(ranks)?;
         let job = parent.duplicate(config.timeout.max(MIN_CALL_TIMEOUT))?;
-        let nodes = config.surroundings.nodes.clone();
+        let nodes = config.split.nodes.clone();
         let nodes = nodes.unwrap_or_else(|| job.members().map(|member| member.node).collect());
         let wiring = Arc::new(nodes_of(nodes.into_iter(), config.virtual_nodes)?);
         // A fabric joins the ranks of a node only if that node is the whole job.
-        let is_inside_node = config.surroundings.nodes.is_some() && wiring.nodes().len() == 1;
+        let is_inside_node = config.split.nodes.is_some() && wiring.nodes().len() == 1;
         let forced = config.transport.filter(|&kind| !(kind == Transport::Fabric && is_inside_node));
-        let links = Arc::new(Links::agree(&job, device, &wiring, config.surroundings.tenants, forced)?);
+        let links = Arc::new(Links::agree(&job, device, &wiring, config.split.gpu_sharing, forced)?);
         let mut network = Network::agree(&job, device, &links, config)?;
         let mut selector = Selector::agree(&job, device, &wiring, &links, network.nets(), &config.settings)?;
         let proxies = Proxies::start(&job, parent, &wiring, &links, &network, config)?;

@@ -47,13 +47,15 @@ struct GpuPlace {
     ordinal: u32,
     architecture: u32,
     multiprocessors: u32,
-    tenants: Tenants,
+    gpu_sharing: GpuSharing,
 }
 
 /// How many ranks use a GPU, with those of communicators that run beside this one. 0 counts only this one's.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub struct Tenants {
+pub struct GpuSharing {
+    /// In all processes.
     pub all: u32,
+    /// In this rank's process.
     pub of_this_process: u32,
 }
 
@@ -75,7 +77,7 @@ impl Links {
         job: &Job,
         device: &Device,
         wiring: &Wiring,
-        tenants: Tenants,
+        gpu_sharing: GpuSharing,
         forced: Option<Transport>,
     ) -> Result<Self> {
         let (rank, process) = (job.rank(), job.member(job.rank()).process);
@@ -89,7 +91,7 @@ impl Links {
             let place = Place {
                 node: wiring.node_of(rank),
                 process,
-                gpu: device.gpu().map(|gpu| GpuPlace::of(gpu, tenants)).transpose()?,
+                gpu: device.gpu().map(|gpu| GpuPlace::of(gpu, gpu_sharing)).transpose()?,
             };
             Ok((place, (exports && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
         };
@@ -168,7 +170,7 @@ impl Links {
         let process = self.places[rank as usize].process;
         let own = self.on_device_of(rank).filter(|place| place.process == process).count() as u32;
         // The null stream takes one.
-        match own.max(self.tenants(rank).of_this_process) {
+        match own.max(self.gpu_sharing(rank).of_this_process) {
             sharing if sharing >= MAX_QUEUES => Err(Error::Unsupported(format!(
                 "{sharing} ranks cannot share a GPU: the limit is {}",
                 MAX_QUEUES - 1
@@ -211,11 +213,11 @@ impl Links {
 
     /// How many ranks use `rank`'s device.
     pub fn sharing(&self, rank: u32) -> u32 {
-        (self.on_device_of(rank).count() as u32).max(self.tenants(rank).all)
+        (self.on_device_of(rank).count() as u32).max(self.gpu_sharing(rank).all)
     }
 
-    fn tenants(&self, rank: u32) -> Tenants {
-        self.places[rank as usize].gpu.map(|gpu| gpu.tenants).unwrap_or_default()
+    fn gpu_sharing(&self, rank: u32) -> GpuSharing {
+        self.places[rank as usize].gpu.map(|gpu| gpu.gpu_sharing).unwrap_or_default()
     }
 
     fn on_device_of(&self, rank: u32) -> impl Iterator<Item = &Place> {
@@ -230,7 +232,7 @@ impl Links {
         for gpu in self.places.iter().filter_map(|place| place.gpu) {
             shares.entry(gpu.uuid).or_insert((gpu, 0)).1 += 1;
         }
-        shares.values().map(|&(gpu, ranks)| gpu.multiprocessors / ranks.max(gpu.tenants.all)).min()
+        shares.values().map(|&(gpu, ranks)| gpu.multiprocessors / ranks.max(gpu.gpu_sharing.all)).min()
     }
 
     /// Whether every rank can address the buffers of all ranks of its node.
@@ -257,9 +259,9 @@ fn pairs(wiring: &Wiring) -> impl Iterator<Item = (u32, u32)> + Clone {
 }
 
 impl GpuPlace {
-    fn of(gpu: &Gpu, tenants: Tenants) -> Result<Self> {
+    fn of(gpu: &Gpu, gpu_sharing: GpuSharing) -> Result<Self> {
         let Gpu { ordinal, architecture, multiprocessors, .. } = *gpu;
-        Ok(Self { uuid: gpu.uuid()?, ordinal, architecture, multiprocessors, tenants })
+        Ok(Self { uuid: gpu.uuid()?, ordinal, architecture, multiprocessors, gpu_sharing })
     }
 }
 
@@ -295,7 +297,7 @@ mod tests {
                 ordinal: rank,
                 architecture: 90,
                 multiprocessors: 132,
-                tenants: Tenants::default(),
+                gpu_sharing: GpuSharing::default(),
             };
             Place { node: wiring.node_of(rank), process, gpu: Some(gpu) }
         };
@@ -328,7 +330,7 @@ mod tests {
     fn ranks_of_other_communicators_take_their_share_of_a_gpu() {
         let (mut links, _) = links([Reach::NvLink; 3], false);
         assert_eq!((links.sharing(1), links.blocks()), (1, Some(132)));
-        links.places[1].gpu.as_mut().unwrap().tenants = Tenants { all: 40, of_this_process: 32 };
+        links.places[1].gpu.as_mut().unwrap().gpu_sharing = GpuSharing { all: 40, of_this_process: 32 };
         assert_eq!((links.sharing(0), links.sharing(1), links.blocks()), (1, 40, Some(3)));
         assert!(links.check_queues(0).is_ok() && links.check_queues(1).is_err());
     }

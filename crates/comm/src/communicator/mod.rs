@@ -17,20 +17,20 @@ mod survey;
 
 use std::sync::Arc;
 
-pub use call::Call;
-pub use call::Pairing;
 use collbench_core::collective::{Protocol, Transport};
 use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 
+pub use call::{Call, Pairing, Signature};
 use endpoint::Endpoint;
 use guard::Footprint;
 pub use join::nodes_of;
+pub use links::GpuSharing;
 use links::Links;
-pub use links::Tenants;
 use network::Network;
-pub use options::Surroundings;
-pub use options::{Choice, Config, MAX_RANKS, Options};
+#[cfg(feature = "test-hooks")]
+pub use options::TestHooks;
+pub use options::{Choice, Config, MAX_RANKS, Options, SplitContext};
 use plan::Plan;
 pub use prepared::{Graph, Prepared, Used};
 use request::Request;
@@ -51,14 +51,6 @@ const MAX_UNFINISHED_RUNS: usize = 4096;
 ///
 /// Every rank must call [`Communicator::prepare`] or [`Communicator::run`] in the same order, each from its own
 /// thread, and launch in the same order. A rank with no part in a group of sends and receives passes no calls.
-///
-/// A rank cannot be cloned, so two threads cannot prepare operations for it at once:
-///
-/// ```compile_fail,E0599
-/// # use collbench::{Communicator, Config, Device};
-/// let rank = Communicator::local(&[Device::cpu()], &Config::default()).unwrap().remove(0);
-/// let second = rank.clone();
-/// ```
 pub struct Communicator {
     job: Job,
     config: Config,
@@ -200,6 +192,7 @@ impl Communicator {
         peers.map(|peer| (peer, self.links.between(self.rank(), peer).transport))
     }
 
+    /// What it found of the topology and the network.
     pub fn outline(&self) -> &Outline {
         &self.selector.outline
     }

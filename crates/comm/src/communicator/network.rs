@@ -12,13 +12,13 @@ use super::Links;
 use super::select::Selector;
 use crate::device::{Device, Memory};
 use crate::job::{Job, silence_limit};
-use crate::transport::fabric::{Demand, Fabric, Offering};
+use crate::transport::fabric::{Demand, Fabric, Provider};
 use crate::transport::{self, Adapters, Proxy, Tcp};
 
 pub struct Network {
     /// `None` if no link uses a proxy.
     pub transport: Option<Transport>,
-    offering: Option<Arc<Offering>>,
+    provider: Option<Arc<Provider>>,
     /// The longest message that every rank's adapters take.
     pub message_bytes: u64,
     /// Why the proxies cannot use the ranks' buffers, if they cannot.
@@ -31,19 +31,19 @@ impl Network {
         let transport =
             (1..job.ranks()).map(|peer| links.between(0, peer).transport).find(|it| it.uses_proxy());
         let mut network =
-            Self { transport, offering: None, message_bytes: MAX_MESSAGE_BYTES, obstacle: None };
+            Self { transport, provider: None, message_bytes: MAX_MESSAGE_BYTES, obstacle: None };
         if transport != Some(Transport::Fabric) {
             network.obstacle = device.gpu().map(|_| "TCP reaches only host memory".into());
             return Ok(network);
         }
         let find = |address| {
-            let (settings, provider) = (&config.settings, config.fabric_provider.as_deref());
+            let (settings, provider) = (&config.settings, config.hooks().fabric_provider);
             let demand =
                 Demand { settings, provider, address: Some(address), gpu_memory: device.gpu().is_some() };
-            Offering::find(demand).map_err(|cause| job.blame(Error::invalid("--transport fabric", cause)))
+            Provider::find(demand).map_err(|cause| job.blame(Error::invalid("--transport fabric", cause)))
         };
         let own = job.address().and_then(find);
-        let told = own.as_ref().map(|own| (own.provider.clone(), own.is_ordered, own.message_bytes));
+        let told = own.as_ref().map(|own| (own.name.clone(), own.is_ordered, own.message_bytes));
         let (all, mut own) = (job.agree(told.map_err(Error::clone))?, own?);
         if let Some(other) = all.iter().position(|(provider, ..)| *provider != all[0].0) {
             let [first, second] =
@@ -53,14 +53,15 @@ impl Network {
                 format!("{first}, and {second}. FI_PROVIDER chooses one"),
             ));
         }
-        own.is_ordered = config.trusts_fabric_order && all.iter().all(|&(_, is_ordered, _)| is_ordered);
+        own.is_ordered =
+            config.hooks().trusts_fabric_order && all.iter().all(|&(_, is_ordered, _)| is_ordered);
         network.message_bytes = all.iter().map(|&(.., bytes)| bytes).fold(MAX_MESSAGE_BYTES, u64::min);
-        Ok(Self { offering: Some(Arc::new(own)), ..network })
+        Ok(Self { provider: Some(Arc::new(own)), ..network })
     }
 
     /// The nets that the topology is searched with.
     pub fn nets(&self) -> collbench_topology::Network<'_> {
-        self.offering.as_ref().map_or(collbench_topology::Network::Sockets, |it| {
+        self.provider.as_ref().map_or(collbench_topology::Network::Sockets, |it| {
             collbench_topology::Network::Adapters(&it.adapters)
         })
     }
@@ -68,8 +69,8 @@ impl Network {
     /// One for each proxy.
     pub fn open(&self, job: &Job, config: &Config) -> Result<Box<dyn transport::Network>> {
         let limit = silence_limit(config.timeout);
-        Ok(match &self.offering {
-            Some(offering) => Box::new(Fabric::new(offering.clone(), limit)?),
+        Ok(match &self.provider {
+            Some(provider) => Box::new(Fabric::new(provider.clone(), limit)?),
             None => Box::new(Tcp::listen(job.address()?, limit).map_err(|error| job.blame(error))?),
         })
     }
@@ -83,10 +84,10 @@ impl Network {
         proxy: Option<&Proxy>,
         selector: &mut Selector,
     ) -> Result<Adapters> {
-        let Some((offering, proxy)) = self.offering.clone().zip(proxy) else {
+        let Some((provider, proxy)) = self.provider.clone().zip(proxy) else {
             return Ok(Adapters::default());
         };
-        let names = Vec::from_iter(offering.adapters.iter().map(|adapter| adapter.name.as_str()));
+        let names = Vec::from_iter(provider.adapters.iter().map(|adapter| adapter.name.as_str()));
         let (adapters, warning) = choose(&names, selector.nics.as_ref());
         let named = |positions: &[usize]| Vec::from_iter(positions.iter().map(|&at| names[at].to_string()));
         let own = RankAdapters { send: named(&adapters.sending), receive: named(&adapters.receiving) };
@@ -99,16 +100,16 @@ impl Network {
             None if all.iter().any(|(.., tried)| *tried == Ok(true)) => "registered, with a flush".into(),
             None => "registered".into(),
         });
-        let (provider, outline) = (offering.provider.clone(), &mut selector.outline);
+        let (name, outline) = (provider.name.clone(), &mut selector.outline);
         outline.warnings.extend(all.iter().find_map(|(_, warning, _)| warning.clone()));
         outline
             .warnings
-            .extend((!offering.is_rdma).then(|| format!("libfabric's provider {provider} is not RDMA")));
+            .extend((!provider.is_rdma).then(|| format!("libfabric's provider {name} is not RDMA")));
         outline.fabric = Some(FabricOutline {
-            libfabric: offering.version.clone(),
-            provider,
-            rdma: offering.is_rdma,
-            ordered: offering.is_ordered,
+            libfabric: provider.version.clone(),
+            provider: name,
+            rdma: provider.is_rdma,
+            ordered: provider.is_ordered,
             max_message_bytes: self.message_bytes,
             gpu_memory,
             adapters: all.into_iter().map(|(adapters, ..)| adapters).collect(),

@@ -10,8 +10,10 @@ use collbench_schedule::algorithm::NCCL_SLOTS_PER_SLICE;
 use collbench_schedule::msccl::MscclFile;
 use collbench_schedule::{FIFO_SLOTS, Slowdown};
 
+use super::links::GpuSharing;
 use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
 
+/// The most ranks in a communicator.
 pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
@@ -35,27 +37,38 @@ pub struct Config {
     pub simple_fifo_bytes: Option<u64>,
     /// The FIFO memory that a rank keeps for reuse. Operations with many connections get smaller slots.
     pub fifo_budget_bytes: u64,
-    /// LL's flags come round after 2^this messages. Tests lower it from 31, to no less than 4.
-    pub ll_flag_bits: u32,
+    /// A rank or a link that is made slow on purpose. The default slows nothing.
     pub slowdown: Slowdown,
     /// The kind of every link inside a node. `None` takes the best of each, and TCP between nodes.
     /// [`Transport::Fabric`] is for the links between nodes instead, if there are any.
     pub transport: Option<Transport>,
-    /// For tests: what stands in for `FI_PROVIDER`, and whether to rely on the order that a provider promises.
-    pub fabric_provider: Option<String>,
-    pub trusts_fabric_order: bool,
     /// NCCL's settings for the topology, the channel count and `auto`.
     pub settings: Settings,
-    pub surroundings: Surroundings,
+    /// What it needs to know if it is one of several sub-communicators that run at once.
+    pub split: SplitContext,
+    /// Ways to reach rare cases in a test.
+    #[cfg(feature = "test-hooks")]
+    pub test_hooks: TestHooks,
+}
+
+/// What only tests may change.
+#[derive(Clone, Copy, Debug)]
+pub struct TestHooks {
+    /// LL's flags come round after 2^this messages. From 4 to 31.
+    pub ll_flag_bits: u32,
+    /// Stands in for `FI_PROVIDER`.
+    pub fabric_provider: Option<&'static str>,
+    /// Whether to rely on the order that a provider promises.
+    pub trusts_fabric_order: bool,
 }
 
 /// What a communicator that is a part of a job cannot learn from its own ranks. The default is a whole job's.
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
+pub struct SplitContext {
     /// Each rank's node, real or virtual.
     pub nodes: Option<Vec<u32>>,
-    /// Those of this rank's GPU.
-    pub tenants: super::Tenants,
+    /// How many ranks of the whole job use this rank's GPU.
+    pub gpu_sharing: GpuSharing,
 }
 
 /// How to run one operation. What is left at its default is the library's choice.
@@ -101,14 +114,19 @@ impl Default for Config {
             ll128_fifo_bytes: None,
             simple_fifo_bytes: None,
             fifo_budget_bytes: 1 << 30,
-            ll_flag_bits: 31,
             slowdown: Slowdown::default(),
             transport: None,
-            fabric_provider: None,
-            trusts_fabric_order: true,
             settings: Settings::default(),
-            surroundings: Surroundings::default(),
+            split: SplitContext::default(),
+            #[cfg(feature = "test-hooks")]
+            test_hooks: TestHooks::default(),
         }
+    }
+}
+
+impl Default for TestHooks {
+    fn default() -> Self {
+        Self { ll_flag_bits: 31, fabric_provider: None, trusts_fabric_order: true }
     }
 }
 
@@ -133,6 +151,7 @@ impl Config {
         Self::following(&load_settings()?.0)
     }
 
+    /// The same, from settings that have been read already.
     pub fn following(settings: &Settings) -> Result<Self> {
         let fifo_bytes = |name| settings.number(name, |bytes| Self::check_fifo_bytes(bytes).map(|()| bytes));
         Ok(Self {
@@ -147,11 +166,21 @@ impl Config {
     pub(crate) fn check(&self, ranks: u32) -> Result<()> {
         within("ranks", ranks.into(), 1, MAX_RANKS.into())?;
         within("virtual nodes", self.virtual_nodes.into(), 1, ranks.into())?;
-        within("LL flag bits", self.ll_flag_bits.into(), 4, 31)?;
+        within("LL flag bits", self.hooks().ll_flag_bits.into(), 4, 31)?;
+        if let Some(nodes) = self.split.nodes.as_ref().filter(|nodes| nodes.len() != ranks as usize) {
+            return Err(Error::Invalid(format!("the nodes of {} ranks are given, for {ranks}", nodes.len())));
+        }
         [self.ll_fifo_bytes, self.ll128_fifo_bytes, self.simple_fifo_bytes]
             .into_iter()
             .flatten()
             .try_for_each(Self::check_fifo_bytes)
+    }
+
+    pub(super) fn hooks(&self) -> TestHooks {
+        #[cfg(feature = "test-hooks")]
+        return self.test_hooks;
+        #[cfg(not(feature = "test-hooks"))]
+        TestHooks::default()
     }
 
     fn check_fifo_bytes(bytes: u64) -> Result<()> {
@@ -184,10 +213,12 @@ impl Options {
         self.threads.map(|threads| Self::check_threads(threads.into())).transpose().map(drop)
     }
 
+    /// The value for [`Options::channels`], if it is within the limits.
     pub fn check_channels(channels: u64) -> Result<u32> {
         within("channels", channels, 1, MAX_CHANNELS.into()).map(|()| channels as u32)
     }
 
+    /// The value for [`Options::threads`], if it is within the limits.
     pub fn check_threads(threads: u64) -> Result<u32> {
         within("threads", threads, MIN_THREADS.into(), MAX_THREADS.into())?;
         if !threads.is_multiple_of(32) {
@@ -198,12 +229,14 @@ impl Options {
 
     /// Everything on which the ranks must agree, as a message would show it.
     pub(super) fn describe(&self) -> String {
+        // Different files can have one name.
+        let name = |file: &MscclFile| format!("msccl:{} (checksum {:08x})", file.name(), file.checksum());
         let algorithm = match &self.algorithm {
             Choice::Auto(files) => {
-                files.iter().fold("auto".into(), |text, file| format!("{text} or msccl:{}", file.name()))
+                files.iter().fold("auto".into(), |text, file| format!("{text} or {}", name(file)))
             }
             Choice::BuiltIn(algorithm) => algorithm.to_string(),
-            Choice::Msccl(file) => format!("msccl:{}", file.name()),
+            Choice::Msccl(file) => name(file),
         };
         let Self { protocol, channels, threads, zero_copy, registered, traced, .. } = self;
         format!(

@@ -77,7 +77,8 @@ impl Plan {
         let network_mode = NetworkMode::choose(communicator, options, protocol, file.is_some(), forms);
         let registered = network_mode.terms();
         let slot_bytes = communicator.slot_bytes(protocol, connections.into(), registered.is_some());
-        let wire = Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.ll_flag_bits) - 1 };
+        let wire =
+            Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.hooks().ll_flag_bits) - 1 };
 
         let zero_copy = may_zero_copy && (file.is_none() || nodes == 1) && protocol == Protocol::Simple;
         let scheduler = Scheduler {

@@ -11,8 +11,8 @@ use serde::{Deserialize, Serialize};
 use super::endpoint::Loaded;
 use super::guard::{Footprint, Guard};
 use super::runtime::Runtime;
-use crate::device::cuda::{CudaGraph, CudaStream};
-use crate::device::{Memory, Stream};
+use crate::device::cuda::CudaGraph;
+use crate::device::{Marks, Memory, Stream};
 
 /// A group of calls that can be launched any number of times, on the buffers that it was prepared with.
 /// It keeps those alive. Clones are the same operation.
@@ -52,6 +52,7 @@ pub struct Graph(Arc<Recorded>);
 struct Recorded {
     cuda: Option<CudaGraph>,
     operations: Vec<Prepared>,
+    _marks: Vec<Marks>,
 }
 
 impl Prepared {
@@ -156,25 +157,29 @@ impl Graph {
     ///
     /// On a shared GPU this may wait for running kernels, so no other rank may be ahead with its launches.
     pub fn capture(operations: &[Prepared], stream: &mut Stream) -> Result<Self> {
-        Self::capture_with(operations, stream, |_, _| Ok(()))
+        Self::capture_marked(operations, stream, |_| None)
     }
 
-    /// The same, where on a GPU `after` may add to the graph behind the operation at each position.
-    pub fn capture_with(
+    /// The same, where on a GPU each operation is followed by the mark that `mark_after` gives for its position.
+    pub fn capture_marked<'a>(
         operations: &[Prepared],
         stream: &mut Stream,
-        after: impl Fn(usize, &CudaStream) -> Result<()>,
+        mark_after: impl Fn(usize) -> Option<(&'a Marks, usize)>,
     ) -> Result<Self> {
         operations.iter().try_for_each(|operation| operation.0.runtime.claim(stream))?;
+        let marked = Vec::from_iter((0..operations.len()).map(mark_after));
         let capture = |cuda| {
-            operations.iter().enumerate().try_for_each(|(position, each)| {
-                // SAFETY: nothing runs now, and a replay keeps the operations alive.
-                unsafe { each.0.loaded[0].executable.launch_on(cuda)? };
-                after(position, cuda)
+            operations.iter().zip(&marked).try_for_each(|(each, mark)| {
+                // SAFETY: nothing runs now, and a replay keeps the operations and the marks alive.
+                unsafe {
+                    each.0.loaded[0].executable.launch_on(cuda)?;
+                    mark.map_or(Ok(()), |(marks, mark)| marks.launch(mark, stream))
+                }
             })
         };
         let cuda = stream.cuda().ok().map(|cuda| cuda.capture(|| capture(cuda))).transpose()?;
-        let graph = Self(Arc::new(Recorded { cuda, operations: operations.to_vec() }));
+        let _marks = marked.into_iter().flatten().map(|(marks, _)| marks.clone()).collect();
+        let graph = Self(Arc::new(Recorded { cuda, operations: operations.to_vec(), _marks }));
         stream.keep(&graph.0);
         Ok(graph)
     }

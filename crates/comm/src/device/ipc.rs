@@ -24,7 +24,7 @@ const PATIENCE: Duration = Duration::from_secs(60);
 static STARTED: OnceLock<Result<()>> = OnceLock::new();
 
 /// What an importer gets.
-pub enum Import {
+pub(super) enum Import {
     /// The kernel keeps it for as long as anyone maps it.
     Host(OwnedFd),
     /// The exporter would reuse it if `connection` were closed.
@@ -32,7 +32,7 @@ pub enum Import {
 }
 
 /// How an allocation can be exported.
-pub enum Export<'a> {
+pub(super) enum Export<'a> {
     Host(&'a OwnedFd),
     Gpu(IpcName),
 }
@@ -62,7 +62,7 @@ pub fn start() -> Result<()> {
         .clone()
 }
 
-pub fn has_started() -> bool {
+pub(super) fn has_started() -> bool {
     matches!(STARTED.get(), Some(Ok(())))
 }
 
@@ -93,7 +93,7 @@ async fn export(mut importer: tokio::net::UnixStream) -> io::Result<()> {
     tokio::net::UnixStream::from_std(importer)?.read_u8().await.map(drop)
 }
 
-pub fn import(handle: Handle) -> io::Result<Import> {
+pub(super) fn import(handle: Handle) -> io::Result<Import> {
     let mut exporter = UnixStream::connect_addr(&address(handle.process())?)?;
     exporter.set_read_timeout(Some(PATIENCE))?;
     exporter.write_all(bytes_of(&handle))?;

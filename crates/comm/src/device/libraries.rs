@@ -64,13 +64,18 @@ fn python_path() -> Vec<PathBuf> {
 }
 
 /// The error is the loader's own.
-pub fn load(path: &Path) -> Result<Library> {
-    // SAFETY: loading runs only the initialisers of a library that the user has installed or named.
+///
+/// # Safety
+/// Loading runs the library's initialisers, so it must be one that the user has installed or named.
+pub unsafe fn load(path: &Path) -> Result<Library> {
+    // SAFETY: the caller vouches for the library.
     unsafe { Library::new(path) }.map_err(|cause| {
         Error::Invalid(cause.source().map_or_else(|| cause.to_string(), ToString::to_string))
     })
 }
 
+/// The function of this name.
+///
 /// # Safety
 /// `F` must be the function's signature, and must not be called once the library is unloaded.
 pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {

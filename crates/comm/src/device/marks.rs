@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 use collbench_core::Result;
 use collbench_core::event::now_ns;
 
-use super::cuda::CudaStream;
 use super::{Advance, Device, Memory, Stream, Task};
 
 /// A host stream that waits for a mark goes on by itself after this, in case the other stream has failed.
@@ -29,8 +28,9 @@ struct HostWait {
 }
 
 impl Marks {
+    /// `count` cleared marks. Naming one beyond them panics.
     pub fn new(device: &Device, count: usize) -> Result<Self> {
-        Memory::shared_with(device, 8 * count as u64).map(Self)
+        Memory::shared_with(device, (count as u64).saturating_mul(8)).map(Self)
     }
 
     /// Queues a mark.
@@ -38,14 +38,21 @@ impl Marks {
         self.keep_for(stream);
         match stream.cuda() {
             // SAFETY: the stream now keeps the marks.
-            Ok(cuda) => unsafe { self.launch(mark, cuda) },
+            Ok(_) => unsafe { self.launch(mark, stream) },
             Err(_) => stream.push(Arc::new(HostMark(self.clone(), mark))),
         }
     }
 
+    /// Queues a mark behind another library's work, which may be under capture. On the host such work has ended
+    /// when its call returns, so the mark is passed at once.
+    ///
     /// # Safety
     /// The marks must outlive the launch, or every replay of the graph that captures it.
-    pub unsafe fn launch(&self, mark: usize, stream: &CudaStream) -> Result<()> {
+    pub unsafe fn launch(&self, mark: usize, stream: &Stream) -> Result<()> {
+        let Ok(stream) = stream.cuda() else {
+            self.pass(mark);
+            return Ok(());
+        };
         let address = self.0.word(8 * mark as u64).as_ptr() as u64;
         // SAFETY: this is the kernel's parameter, and the caller vouches for what it points to.
         unsafe { stream.launch(stream.gpu().support()?.mark, 1, 1, 0, &[&address.to_ne_bytes()]) }
@@ -57,7 +64,7 @@ impl Marks {
     }
 
     /// Takes a mark's time now, from the host's clock.
-    pub fn pass(&self, mark: usize) {
+    pub(super) fn pass(&self, mark: usize) {
         self.0.word(8 * mark as u64).store(now_ns(), Ordering::Relaxed);
     }
 
@@ -71,12 +78,13 @@ impl Marks {
         self.0.word(8 * mark as u64).load(Ordering::Relaxed)
     }
 
+    /// Forgets that a mark was passed.
     pub fn clear(&self, mark: usize) {
         self.0.word(8 * mark as u64).store(0, Ordering::Relaxed);
     }
 
     /// Keeps a stream's later work from starting until another has passed a cleared mark.
-    pub fn queue_wait(&self, mark: usize, stream: &mut Stream) -> Result<()> {
+    pub(super) fn queue_wait(&self, mark: usize, stream: &mut Stream) -> Result<()> {
         self.keep_for(stream);
         match stream.cuda() {
             // SAFETY: the stream now keeps the marks.

@@ -249,7 +249,7 @@ impl Memory {
 
     /// The word at `offset` of host memory.
     pub fn word(&self, offset: u64) -> &AtomicU64 {
-        assert!(self.gpu().is_none() && offset.is_multiple_of(8) && offset + 8 <= self.bytes);
+        assert!(self.gpu().is_none() && offset.is_multiple_of(8) && offset / 8 < self.bytes / 8);
         // SAFETY: the word is aligned, inside host memory that lives as long as `self`, and only used atomically.
         unsafe { AtomicU64::from_ptr((self.address + offset) as *mut u64) }
     }
@@ -304,14 +304,6 @@ impl Buffer {
     /// rank, and all queued work that uses it are gone. Nothing else may touch it while such work runs.
     /// That includes other buffers that wrap the same memory. After an abort, such work may run until all ranks
     /// have dropped the communicator and its operations.
-    ///
-    /// Safe code cannot make a second buffer of the same memory:
-    ///
-    /// ```compile_fail,E0133
-    /// # let device = collbench::Device::cpu();
-    /// let buffer = device.alloc(8).unwrap();
-    /// let alias = collbench::Buffer::from_raw(&device, buffer.address(), 8);
-    /// ```
     pub unsafe fn from_raw(device: &Device, address: u64, bytes: u64) -> Result<Self> {
         if let Some(gpu) = device.gpu().filter(|_| bytes > 0) {
             gpu.check_owns(address)?;
@@ -340,7 +332,7 @@ impl Buffer {
         self.memory.address + self.offset
     }
 
-    pub fn memory(&self) -> (&Arc<Memory>, u64) {
+    pub(crate) fn memory(&self) -> (&Arc<Memory>, u64) {
         (&self.memory, self.offset)
     }
 

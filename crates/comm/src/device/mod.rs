@@ -3,28 +3,30 @@
 mod cpu;
 pub mod cuda;
 mod free_memory;
+mod gemm;
 pub mod ipc;
 pub mod libraries;
 mod mapping;
 mod marks;
 mod memory;
 mod pattern;
-mod product;
 mod reservation;
 mod stream;
 
 use std::sync::Arc;
 
-pub use cpu::{Advance, Task};
-pub use marks::Marks;
-pub use memory::{Buffer, Handle, Memory, Reservation};
-pub use pattern::{Pattern, TALLIES};
-pub use product::Gemm;
-pub use reservation::Access;
-pub use stream::{Stream, Watch};
-
 use collbench_core::Result;
 use collbench_core::collective::Backend;
+
+pub(crate) use cpu::{Advance, Task};
+pub use gemm::{Gemm, GemmOutcome};
+pub use marks::Marks;
+pub use memory::Buffer;
+pub(crate) use memory::{Handle, Memory, Reservation};
+pub use pattern::{Pattern, TALLIES};
+pub(crate) use reservation::Access;
+pub use stream::Stream;
+pub(crate) use stream::Watch;
 
 /// Where a rank's buffers lie and its operations run. Clones are the same device.
 #[derive(Clone)]
@@ -69,6 +71,13 @@ impl Device {
         Ok(Buffer::whole(Memory::for_buffer(self, bytes)?))
     }
 
+    /// A buffer that holds `data`.
+    pub fn upload(&self, data: &[u8]) -> Result<Buffer> {
+        let memory = Memory::for_buffer(self, data.len() as u64)?;
+        memory.write(0, data)?;
+        Ok(Buffer::whole(memory))
+    }
+
     /// A new queue of work.
     pub fn stream(&self) -> Result<Stream> {
         Stream::new(self)
@@ -83,6 +92,7 @@ impl Device {
         }
     }
 
+    /// The GPU, unless this is the host.
     pub fn gpu(&self) -> Option<&'static cuda::Gpu> {
         match self.0 {
             Kind::Cuda(gpu) => Some(gpu),
@@ -95,6 +105,7 @@ impl Device {
         self.gpu().map(|gpu| gpu.ordinal)
     }
 
+    /// The GPU's model, or `cpu`.
     pub fn name(&self) -> String {
         self.gpu().map_or_else(|| "cpu".into(), |gpu| gpu.name.clone())
     }
@@ -112,6 +123,6 @@ impl std::fmt::Debug for Device {
 }
 
 /// How messages name the GPU with this ordinal, or the host.
-pub fn place_name(ordinal: Option<u32>) -> String {
+pub(crate) fn place_name(ordinal: Option<u32>) -> String {
     ordinal.map_or_else(|| "the host".into(), |ordinal| format!("GPU {ordinal}"))
 }

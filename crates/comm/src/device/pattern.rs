@@ -1,5 +1,7 @@
 //! Fills a buffer with a repeating table, or counts where it differs from one, without leaving the device.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use collbench_core::Result;
 
@@ -12,10 +14,18 @@ const PATTERNS_PER_LAUNCH: usize = 16;
 const THREADS: u32 = 512;
 
 /// The elements of `table`, from the `phase`-th on and round again.
+///
+/// Its functions run between timed launches, so they check and reserve nothing. They share this contract:
+/// - Every buffer and table is on the stream's device, and starts at a multiple of the element's size.
+/// - A table has at least one element, and fewer than 2³².
+/// - Until the stream is next synchronized, nothing on another stream writes the buffers or the tables.
 #[derive(Clone)]
 pub struct Pattern {
+    /// One period.
     pub table: Buffer,
+    /// 1, 2, 4 or 8.
     pub element_bytes: u64,
+    /// The table's element that comes first.
     pub phase: u64,
     /// Whether every bit is flipped.
     pub inverted: bool,
@@ -36,39 +46,51 @@ struct PatternArguments {
     blocks: u32,
 }
 
-impl Stream {
-    /// Queues the filling of buffers that do not overlap. On the host it waits for the stream, and then fills.
-    pub fn fill(&mut self, pairs: &[(Buffer, Pattern)]) -> Result<()> {
-        if self.cuda().is_ok() {
-            return self.launch_patterns(pairs.iter().map(|(buffer, pattern)| (buffer, pattern, 0)), None);
+impl Pattern {
+    /// Queues the filling of buffers. On the host it waits for the stream, and then fills.
+    ///
+    /// # Safety
+    /// The contract of [`Pattern`] must hold. Also, nothing on another stream may read the buffers, and none may
+    /// overlap another or a table.
+    pub unsafe fn fill(stream: &mut Stream, pairs: &[(Buffer, Pattern)]) -> Result<()> {
+        if stream.cuda().is_ok() {
+            return Self::launch(stream, pairs.iter().map(|(buffer, pattern)| (buffer, pattern, 0)), None);
         }
-        self.synchronize()?;
+        stream.synchronize()?;
         for (buffer, pattern) in pairs {
-            pattern.each_run(buffer, |run, wanted| match pattern.inverted {
-                true => run.iter_mut().zip(wanted).for_each(|(byte, wanted)| *byte = !wanted),
-                false => run.copy_from_slice(wanted),
+            // SAFETY: the stream is idle, and the caller vouches that nothing else uses the buffer.
+            let bytes = unsafe { &mut *host_bytes(buffer) };
+            pattern.each_run(bytes.len(), |at, wanted| match (&mut bytes[at], pattern.inverted) {
+                (run, true) => run.iter_mut().zip(wanted).for_each(|(byte, wanted)| *byte = !wanted),
+                (run, false) => run.copy_from_slice(wanted),
             });
         }
         Ok(())
     }
 
     /// Counts the elements that differ, for each `(buffer, pattern, tally)`, and returns the tallies.
-    pub fn compare(&mut self, pairs: &[(Buffer, Pattern, usize)]) -> Result<[u64; TALLIES]> {
+    ///
+    /// # Safety
+    /// The contract of [`Pattern`] must hold, and every tally must be below [`TALLIES`].
+    pub unsafe fn compare(stream: &mut Stream, pairs: &[(Buffer, Pattern, usize)]) -> Result<[u64; TALLIES]> {
         let mut tallies = [0; TALLIES];
         // Allocating may wait for running kernels, so those of this stream must have ended.
-        self.synchronize()?;
-        if self.cuda().is_ok() {
-            let counts = Memory::shared_with(self.device(), size_of_val(&tallies) as u64)?;
-            self.keep(&counts);
+        stream.synchronize()?;
+        if stream.cuda().is_ok() {
+            let counts = Memory::shared_with(stream.device(), size_of_val(&tallies) as u64)?;
+            stream.keep(&counts);
             let triples = pairs.iter().map(|(buffer, pattern, tally)| (buffer, pattern, *tally));
-            self.launch_patterns(triples, Some(counts.address()))?;
-            self.synchronize()?;
+            Self::launch(stream, triples, Some(counts.address()))?;
+            stream.synchronize()?;
             counts.read(0, bytemuck::cast_slice_mut(&mut tallies))?;
             return Ok(tallies);
         }
         for (buffer, pattern, tally) in pairs {
             let (size, flip) = (pattern.element_bytes as usize, if pattern.inverted { 0xff } else { 0 });
-            pattern.each_run(buffer, |run, wanted| {
+            // SAFETY: the stream is idle, and the caller vouches that nothing else writes the buffer.
+            let bytes = unsafe { &*host_bytes(buffer) };
+            pattern.each_run(bytes.len(), |at, wanted| {
+                let run = &bytes[at];
                 if pattern.inverted || run != wanted {
                     let differs = |(found, wanted): &(&[u8], &[u8])| {
                         found.iter().zip(*wanted).any(|(a, b)| *a != b ^ flip)
@@ -82,10 +104,18 @@ impl Stream {
     }
 
     /// The address of the first element that differs, in the first buffer that has one. It halves the range with
-    /// [`Stream::compare`], so buffers that are right cost no more for it.
-    pub fn first_difference(&mut self, mut pairs: &[(Buffer, Pattern, usize)]) -> Result<Option<u64>> {
-        let mut differ =
-            |pairs: &[(Buffer, Pattern, usize)]| Result::<_>::Ok(self.compare(pairs)? != [0; TALLIES]);
+    /// [`Pattern::compare`], so buffers that are right cost no more for it.
+    ///
+    /// # Safety
+    /// As for [`Pattern::compare`].
+    pub unsafe fn first_difference(
+        stream: &mut Stream,
+        mut pairs: &[(Buffer, Pattern, usize)],
+    ) -> Result<Option<u64>> {
+        let mut differ = |pairs: &[(Buffer, Pattern, usize)]| {
+            // SAFETY: these are parts of what the caller vouches for.
+            unsafe { Self::compare(stream, pairs) }.map(|tallies| tallies != [0; TALLIES])
+        };
         while pairs.len() > 1 {
             let (front, back) = pairs.split_at(pairs.len() / 2);
             pairs = if differ(front)? { front } else { back };
@@ -106,19 +136,19 @@ impl Stream {
     }
 
     /// Compares if there are `tallies` to count in, and otherwise fills.
-    fn launch_patterns<'a>(
-        &mut self,
+    fn launch<'a>(
+        stream: &mut Stream,
         triples: impl Iterator<Item = (&'a Buffer, &'a Pattern, usize)>,
         tallies: Option<u64>,
     ) -> Result<()> {
-        let gpu = self.cuda()?.gpu();
+        let gpu = stream.cuda()?.gpu();
         let mut described = Vec::new();
         for (buffer, pattern, tally) in triples.filter(|(buffer, ..)| buffer.bytes() > 0) {
-            self.keep(buffer.memory().0);
-            self.keep(pattern.table.memory().0);
+            stream.keep(buffer.memory().0);
+            stream.keep(pattern.table.memory().0);
             described.push(pattern.arguments(buffer, tally, 4 * gpu.multiprocessors));
         }
-        let (stream, support) = (self.cuda()?, gpu.support()?);
+        let (stream, support) = (stream.cuda()?, gpu.support()?);
         for some in described.chunks(PATTERNS_PER_LAUNCH) {
             let mut patterns = [PatternArguments::zeroed(); PATTERNS_PER_LAUNCH];
             patterns[..some.len()].copy_from_slice(some);
@@ -136,9 +166,7 @@ impl Stream {
         }
         Ok(())
     }
-}
 
-impl Pattern {
     fn period(&self) -> u64 {
         self.table.bytes() / self.element_bytes
     }
@@ -158,22 +186,22 @@ impl Pattern {
         }
     }
 
-    /// Pairs each run of a host buffer with the part of the table that belongs there.
-    fn each_run(&self, buffer: &Buffer, mut visit: impl FnMut(&mut [u8], &[u8])) {
-        assert!(buffer.ordinal().is_none() && self.table.ordinal().is_none());
-        // SAFETY: both are live host allocations, the table is no part of the buffer, and the stream that
-        // uses the buffer is idle.
-        let (bytes, table) = unsafe {
-            (
-                std::slice::from_raw_parts_mut(buffer.address() as *mut u8, buffer.bytes() as usize),
-                std::slice::from_raw_parts(self.table.address() as *const u8, self.table.bytes() as usize),
-            )
-        };
-        let start = (self.phase % self.period() * self.element_bytes) as usize;
-        let (first, rest) = bytes.split_at_mut(bytes.len().min(table.len() - start));
-        visit(first, &table[start..start + first.len()]);
-        rest.chunks_mut(table.len()).for_each(|run| visit(run, &table[..run.len()]));
+    /// Cuts `bytes` of a host buffer into runs, each with the part of the table that belongs there.
+    fn each_run(&self, bytes: usize, mut visit: impl FnMut(Range<usize>, &[u8])) {
+        // SAFETY: the callers vouch that nothing writes the table.
+        let table = unsafe { &*host_bytes(&self.table) };
+        let (mut at, mut rest) = (0, &table[(self.phase % self.period() * self.element_bytes) as usize..]);
+        while at < bytes {
+            let length = rest.len().min(bytes - at);
+            visit(at..at + length, &rest[..length]);
+            (at, rest) = (at + length, table);
+        }
     }
+}
+
+fn host_bytes(buffer: &Buffer) -> *mut [u8] {
+    assert!(buffer.ordinal().is_none());
+    std::ptr::slice_from_raw_parts_mut(buffer.address() as *mut u8, buffer.bytes() as usize)
 }
 
 #[cfg(test)]
@@ -197,9 +225,13 @@ mod tests {
                     Pattern { table: table.clone(), element_bytes, phase: rng.u64(..999), inverted: false },
                 )
             });
-            stream.fill(&pairs).unwrap();
+            // SAFETY: only this stream uses the buffers and the table, which are separate and whole elements.
+            unsafe { Pattern::fill(&mut stream, &pairs) }.unwrap();
             let triples = pairs.map(|(buffer, pattern)| (buffer, pattern, 0));
-            assert_eq!(stream.first_difference(&triples), Ok(None));
+            // SAFETY: as above.
+            let first_difference =
+                |stream: &mut Stream| unsafe { Pattern::first_difference(stream, &triples) };
+            assert_eq!(first_difference(&mut stream), Ok(None));
 
             let spoiled = BTreeSet::from_iter((0..3).map(|_| rng.u64(..whole.bytes())));
             for &at in &spoiled {
@@ -208,7 +240,7 @@ mod tests {
                 stream.write(&byte, &[!old]).unwrap();
             }
             let first = spoiled.first().map(|at| whole.address() + at / element_bytes * element_bytes);
-            assert_eq!(stream.first_difference(&triples), Ok(first));
+            assert_eq!(first_difference(&mut stream), Ok(first));
         }
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use collbench_core::{Error, Result};
 
-use super::cuda::CudaStream;
+use super::cuda::{CudaGraph, CudaStream};
 use super::{Access, Buffer, Device, Kind, Reservation, Task, cpu};
 
 /// How often a wait looks for signs of life.
@@ -17,23 +17,7 @@ const GRACE: Duration = Duration::from_secs(60);
 
 /// A queue of operations on one device. They run in order, while the host goes on.
 ///
-/// A stream can move to another thread, but two threads cannot use it at once:
-///
-/// ```compile_fail,E0499
-/// # let device = collbench::Device::cpu();
-/// let (mut stream, buffer) = (device.stream().unwrap(), device.alloc(1).unwrap());
-/// std::thread::scope(|scope| {
-///     scope.spawn(|| stream.write(&buffer, &[1]));
-///     scope.spawn(|| stream.read(&buffer));
-/// });
-/// ```
-///
-/// Nor can it be cloned:
-///
-/// ```compile_fail,E0599
-/// let stream = collbench::Device::cpu().stream().unwrap();
-/// let second = stream.clone();
-/// ```
+/// A stream can move to another thread, but two threads cannot use it at once.
 pub struct Stream {
     device: Device,
     queue: Queue,
@@ -176,7 +160,7 @@ impl Stream {
         }
     }
 
-    pub fn cuda(&self) -> Result<&CudaStream> {
+    pub(crate) fn cuda(&self) -> Result<&CudaStream> {
         match &self.queue {
             Queue::Cuda(stream) => Ok(stream),
             Queue::Cpu(_) => Err(Error::Invalid("GPU work cannot run on a host stream".into())),
@@ -192,12 +176,35 @@ impl Stream {
         Ok(())
     }
 
+    /// Lets held work start. [`Stream::synchronize`] does so too.
     pub fn release(&mut self) -> Result<()> {
         match &mut self.queue {
             Queue::Cpu(queue) => queue.release()?,
             Queue::Cuda(stream) => stream.release(),
         }
         Ok(())
+    }
+}
+
+impl CudaGraph {
+    /// Records what `launches` has another library queue on a GPU's stream, instead of running it.
+    pub fn capture(stream: &Stream, launches: impl FnOnce() -> Result<()>) -> Result<Self> {
+        stream.cuda()?.capture(launches)
+    }
+
+    /// Queues what was recorded.
+    ///
+    /// # Safety
+    /// The graph, and everything that its kernels use, must outlive the replay. Nothing else may use what they
+    /// write meanwhile.
+    pub unsafe fn replay(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { stream.cuda()?.replay(self) }
+    }
+
+    /// Makes each graph that is captured on `stream` from now on pay for its upload in its first replay.
+    pub fn defer_uploads(stream: &Stream) {
+        stream.cuda().into_iter().for_each(CudaStream::defer_uploads);
     }
 }
 

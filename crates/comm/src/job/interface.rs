@@ -7,14 +7,17 @@ use collbench_core::settings::{self, NameFilter, Settings};
 use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
+/// A network interface.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Interface {
+    /// Such as `eth0`.
     pub name: String,
+    /// The one of its addresses that is used.
     pub address: IpAddr,
 }
 
 impl Interface {
-    pub fn find(settings: &Settings) -> Result<Self> {
+    pub(crate) fn find(settings: &Settings) -> Result<Self> {
         let all =
             if_addrs::get_if_addrs().map_err(|cause| Error::failed("listing network interfaces", cause))?;
         // A link-local IPv6 address means nothing without the peer's own name for the link.

@@ -9,7 +9,9 @@ use super::interface::Interface;
 /// A process. Its numbers count from 0, in the order of the processes.
 #[derive(Clone, Debug)]
 pub struct Member {
+    /// Its own number.
     pub process: u32,
+    /// Its host's name.
     pub host: String,
     /// Processes of one machine reach each other over loopback, and can share memory.
     pub machine: u32,
@@ -49,7 +51,7 @@ impl Location {
 }
 
 impl Member {
-    pub fn all(processes: &[Location]) -> Vec<Self> {
+    pub(crate) fn all(processes: &[Location]) -> Vec<Self> {
         let machines = numbered(processes.iter().map(|it| (&it.host, &it.boot, &it.network)));
         let nodes = numbered(processes.iter().zip(&machines).map(|(it, machine)| (machine, &it.host_id)));
         let clocks = numbered(processes.iter().zip(&machines).map(|(it, machine)| (machine, &it.time)));

@@ -36,12 +36,14 @@ use collbench_core::{Error, Result};
 use control_thread::ControlThread;
 pub use facts::{Facts, contrast};
 use group::{Contributions, Group};
+pub use interface::Interface;
 use member::Location;
 pub use member::{Member, numbered};
 use message::{ControlMessage, Ending, GroupId, ProcessMap, Up, decode, encode};
 pub use names::list;
-pub use rendezvous::{JoinOptions, Origin, listen, silence_limit};
-pub use secret::random;
+pub use rendezvous::{JoinOptions, Origin};
+pub(crate) use rendezvous::{listen, silence_limit};
+pub(crate) use secret::random;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -150,16 +152,18 @@ impl Job {
     }
 
     /// A new job of the same ranks, with an abort flag of its own, whose rounds wait no longer than `patience`.
-    pub fn duplicate(&self, patience: Duration) -> Result<Self> {
+    pub(crate) fn duplicate(&self, patience: Duration) -> Result<Self> {
         let mut duplicate = self.split(0)?;
         duplicate.patience = patience;
         Ok(duplicate)
     }
 
+    /// This rank's number, from 0.
     pub fn rank(&self) -> u32 {
         self.rank
     }
 
+    /// How many ranks there are.
     pub fn ranks(&self) -> u32 {
         self.group.process_map.len() as u32
     }
@@ -174,6 +178,7 @@ impl Job {
         (0..self.ranks()).map(|rank| self.member(rank))
     }
 
+    /// How the processes met.
     pub fn origin(&self) -> &Origin {
         &self.process.origin
     }
@@ -278,6 +283,7 @@ impl Job {
         self.process.control_thread.iter().for_each(ControlThread::disconnect);
     }
 
+    /// A handle on the job's abort flag, for any thread.
     pub fn abort_flag(&self) -> AbortFlag {
         AbortFlag { session: self.process.session.clone(), group: self.group.clone() }
     }
@@ -316,6 +322,7 @@ impl AbortFlag {
         is_first
     }
 
+    /// Whether this process has seen the flag raised.
     pub fn is_raised(&self) -> bool {
         self.group.is_aborted()
     }

@@ -28,7 +28,9 @@ const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(1);
 pub struct JoinOptions {
     /// Where process 0 listens, as `HOST:PORT`.
     pub rendezvous: Option<String>,
+    /// This process's number.
     pub process: Option<u32>,
+    /// How many processes there are.
     pub processes: Option<u32>,
     /// How long to wait for every process to come.
     pub join_timeout: Duration,
@@ -43,6 +45,7 @@ pub struct Origin {
     pub launcher: Option<&'static str>,
     /// Where the processes met, and how they proved that they belong.
     pub description: String,
+    /// Why the launcher's key store was not used, if it was tried.
     pub notice: Option<String>,
 }
 

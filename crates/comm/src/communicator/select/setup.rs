@@ -24,12 +24,15 @@ const SOCKET_CHANNELS: usize = 4;
 /// What a communicator found, for its user. It is the same on every rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Outline {
-    /// The most channels that `auto` uses, and why.
+    /// The most channels that `auto` uses.
     pub channels: u32,
+    /// Why it uses that many.
     pub why: String,
     /// The bus bandwidth of all searched rings, if the ranks have the GPUs and links that were searched.
     pub ceiling_gb_s: Option<f32>,
+    /// What is amiss with the topology or the network.
     pub warnings: Vec<String>,
+    /// `None` unless the links between nodes use libfabric.
     pub fabric: Option<FabricOutline>,
 }
 

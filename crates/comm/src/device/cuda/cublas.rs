@@ -45,6 +45,7 @@ type GemmEx = unsafe extern "C" fn(
     algorithm: c_int,
 ) -> c_int;
 
+/// NVIDIA's library of matrix products.
 pub struct Cublas {
     create: unsafe extern "C" fn(*mut RawHandle) -> c_int,
     set_stream: unsafe extern "C" fn(RawHandle, *mut c_void) -> c_int,
@@ -84,9 +85,10 @@ impl Cublas {
     }
 
     fn open(path: &Path) -> Result<Self> {
-        let library = libraries::load(path)?;
-        // SAFETY: the signatures are those of cublas_api.h, and the library stays loaded beside its functions.
+        // SAFETY: the user has installed or named the library, which stays loaded beside its functions. The
+        // signatures are those of cublas_api.h.
         unsafe {
+            let library = libraries::load(path)?;
             let property: unsafe extern "C" fn(c_int, *mut c_int) -> c_int =
                 function(&library, "cublasGetProperty")?;
             let mut parts = [0; 3];

@@ -14,32 +14,37 @@ use std::collections::{BTreeMap, HashMap};
 use std::ffi::{CStr, CString};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use collbench_core::threads::lock;
+use collbench_core::{Error, Result};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-pub use compile::Variant;
-pub use cublas::{Cublas, Multiplier};
+pub(crate) use compile::Variant;
+pub use cublas::Cublas;
+pub(crate) use cublas::Multiplier;
 pub use identity::identities;
 pub use nvrtc::Nvrtc;
-pub use pool::Residence;
-pub use sharing::{Attached, IpcName, Uuid};
-pub use stream::{CudaGraph, CudaStream};
-
-use collbench_core::threads::lock;
-use collbench_core::{Error, Result};
+pub(crate) use pool::Residence;
+pub use sharing::Uuid;
+pub(crate) use sharing::{Attached, IpcName};
+pub use stream::CudaGraph;
+pub(crate) use stream::CudaStream;
 
 /// The kernels use barriers in shared memory, which came with Ampere.
 const LEAST_ARCHITECTURE: u32 = 80;
 
 /// An open GPU. Like its primary context, it lasts as long as the process.
 pub struct Gpu {
+    /// CUDA's number for it in this process.
     pub ordinal: u32,
+    /// Its model.
     pub name: String,
     /// The compute capability, as 10 × major + minor.
     pub architecture: u32,
+    /// How many streaming multiprocessors it has.
     pub multiprocessors: u32,
     /// The most shared memory that a block may ask for.
-    pub shared_bytes: u32,
+    pub(crate) shared_bytes: u32,
     device: sys::CUdevice,
     context: Raw<sys::CUcontext>,
     pool: Mutex<pool::Pool>,
@@ -53,14 +58,14 @@ type Loading = Arc<OnceLock<Result<Kernel>>>;
 
 /// A loaded kernel. Modules are never unloaded.
 #[derive(Clone, Copy)]
-pub struct Kernel {
+pub(crate) struct Kernel {
     function: Raw<sys::CUfunction>,
     overlap: Overlap,
 }
 
 /// How a kernel overlaps its neighbours in a stream. All but the first call `wait_for_earlier_kernels`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Overlap {
+pub(crate) enum Overlap {
     None,
     /// It may start once the blocks before it have ended, without waiting for their writes.
     Starts,
@@ -70,7 +75,7 @@ pub enum Overlap {
 
 /// The kernels of `kernels/support.cu`.
 #[derive(Clone, Copy)]
-pub struct Support {
+pub(crate) struct Support {
     pub fill: Kernel,
     pub compare: Kernel,
     pub mark: Kernel,
@@ -80,7 +85,7 @@ pub struct Support {
 
 /// How one GPU reaches another's memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PeerPath {
+pub(crate) enum PeerPath {
     None,
     Pcie,
     NvLink,
@@ -132,7 +137,7 @@ fn name(device: sys::CUdevice) -> Result<String> {
 }
 
 impl Gpu {
-    pub fn count() -> Result<u32> {
+    pub(crate) fn count() -> Result<u32> {
         static COUNT: OnceLock<Result<u32>> = OnceLock::new();
         // SAFETY: loading the driver runs only its own initialisers, and the calls take a flag and an out-pointer.
         let find = || unsafe {
@@ -159,7 +164,7 @@ impl Gpu {
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 
-    pub fn open(ordinal: u32) -> Result<&'static Self> {
+    pub(crate) fn open(ordinal: u32) -> Result<&'static Self> {
         static OPEN: Mutex<BTreeMap<u32, &'static Gpu>> = Mutex::new(BTreeMap::new());
         let count = Self::count()?;
         if ordinal >= count {
@@ -207,7 +212,7 @@ impl Gpu {
     }
 
     /// Lets this GPU's kernels address `peer`'s memory, if the hardware allows it.
-    pub fn reach(&self, peer: &Self) -> Result<PeerPath> {
+    pub(crate) fn reach(&self, peer: &Self) -> Result<PeerPath> {
         self.bind()?;
         // SAFETY: both devices and contexts are valid, and the other arguments are out-pointers and flags.
         unsafe {
@@ -232,7 +237,7 @@ impl Gpu {
     }
 
     /// Compiles and loads a kernel, once. Loading may wait for running kernels.
-    pub fn kernel(&self, variant: &Variant, name: &'static str) -> Result<Kernel> {
+    pub(crate) fn kernel(&self, variant: &Variant, name: &'static str) -> Result<Kernel> {
         let slot = lock(&self.kernels).entry((variant.clone(), name)).or_default().clone();
         slot.get_or_init(|| self.load(&variant.compile(self.architecture)?, name)).clone()
     }
@@ -255,7 +260,7 @@ impl Gpu {
     }
 
     /// The kernel, launched with this overlap if the GPU and its driver can do that.
-    pub fn overlapping(&self, kernel: Kernel, overlap: Overlap) -> Result<Kernel> {
+    pub(crate) fn overlapping(&self, kernel: Kernel, overlap: Overlap) -> Result<Kernel> {
         /// The first version whose graphs can hold such a launch.
         const LEAST_DRIVER: i32 = 12_030;
         // SAFETY: the driver is loaded, and the argument is an out-pointer.
@@ -267,7 +272,7 @@ impl Gpu {
         })
     }
 
-    pub fn support(&self) -> Result<Support> {
+    pub(crate) fn support(&self) -> Result<Support> {
         let load = || {
             let kernel = |name| self.kernel(&Variant::support(), name);
             Ok(Support {
@@ -282,7 +287,7 @@ impl Gpu {
     }
 
     /// Whether one block of this shape fits on a multiprocessor.
-    pub fn fits(&self, kernel: Kernel, threads: u32, shared_bytes: u64) -> Result<bool> {
+    pub(crate) fn fits(&self, kernel: Kernel, threads: u32, shared_bytes: u64) -> Result<bool> {
         self.bind()?;
         let (threads, bytes) = (threads as i32, shared_bytes as usize);
         if shared_bytes >= u64::from(self.shared_bytes) {

@@ -15,6 +15,7 @@ const NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
 type Program = *mut c_void;
 type Texts = *const *const c_char;
 
+/// NVIDIA's run-time compiler.
 pub struct Nvrtc {
     library: Library,
     /// NVRTC opens this by name, which finds it only if it is loaded already or on the loader's path.
@@ -58,7 +59,12 @@ impl Nvrtc {
     }
 
     /// Compiles `source` to a cubin. `headers` are names and contents.
-    pub fn compile(&self, source: &str, headers: &[(&str, &str)], options: &[String]) -> Result<Vec<u8>> {
+    pub(crate) fn compile(
+        &self,
+        source: &str,
+        headers: &[(&str, &str)],
+        options: &[String],
+    ) -> Result<Vec<u8>> {
         let texts = |texts: Vec<&str>| -> Result<(Vec<*const c_char>, Vec<CString>)> {
             let owned: Result<Vec<_>, _> = texts.into_iter().map(CString::new).collect();
             let owned = owned.map_err(|cause| Error::failed("a kernel's source", cause))?;

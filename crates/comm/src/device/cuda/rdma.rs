@@ -11,7 +11,7 @@ const OWNER: sys::CUflushGPUDirectRDMAWritesScope =
 impl Gpu {
     /// Whether a running kernel may miss an adapter's finished writes until they are flushed. The error says why no
     /// adapter may write here.
-    pub fn needs_rdma_flush(&self) -> Result<bool> {
+    pub(crate) fn needs_rdma_flush(&self) -> Result<bool> {
         // SAFETY: the device is valid, and the other argument is an out-pointer.
         let attribute =
             |which| query(|out| unsafe { driver!(cuDeviceGetAttribute(out, which, self.device)) });
@@ -32,12 +32,12 @@ impl Gpu {
     }
 
     /// Makes this the thread's GPU, so that a library can register its memory, and gives its `CUdevice`.
-    pub fn bind_for_rdma(&self) -> Result<u64> {
+    pub(crate) fn bind_for_rdma(&self) -> Result<u64> {
         self.bind().map(|()| self.device as u64)
     }
 
     /// Returns when kernels can see the RDMA writes that have arrived. The driver does nothing if they already can.
-    pub fn flush_rdma_writes(&self) -> Result<()> {
+    pub(crate) fn flush_rdma_writes(&self) -> Result<()> {
         self.bind()?;
         let target =
             sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;

@@ -35,12 +35,12 @@ impl Gpu {
         Self::uuids()?.into_iter().zip(0..).map(|(uuid, ordinal)| Ok((uuid, name(ordinal)?))).collect()
     }
 
-    pub fn uuid(&self) -> Result<Uuid> {
+    pub(crate) fn uuid(&self) -> Result<Uuid> {
         Ok(bytemuck::cast(uuid(self.device)?.bytes))
     }
 
     /// The kind of link to a GPU that this one is known to reach. `None` if this process cannot see that GPU.
-    pub fn path_to(&self, peer: Uuid) -> Result<Option<PeerPath>> {
+    pub(crate) fn path_to(&self, peer: Uuid) -> Result<Option<PeerPath>> {
         let ordinal = Self::uuids()?.iter().position(|&uuid| uuid == peer);
         ordinal.map(|ordinal| self.link_kind(device(ordinal as u32)?)).transpose()
     }

@@ -29,6 +29,7 @@ pub struct CudaStream {
     holds: u64,
 }
 
+/// Recorded work of a GPU. This library's own operations are recorded in a [`Graph`](crate::Graph).
 pub struct CudaGraph {
     gpu: &'static Gpu,
     raw: Raw<sys::CUgraphExec>,

@@ -16,9 +16,9 @@ const SECRET: [u64; 2] = [7, 9];
 
 /// It has no adapter, and receives on connections 0 and 1.
 fn fabric() -> Fabric {
-    let offering = Offering {
+    let provider = Provider {
         version: String::new(),
-        provider: String::new(),
+        name: String::new(),
         is_rdma: false,
         is_ordered: false,
         has_gpu_memory: false,
@@ -28,7 +28,7 @@ fn fabric() -> Fabric {
     };
     let path = Path { adapter: 0, peer: endpoint::Peer::default(), secret: SECRET };
     let receivers = BTreeMap::from([0, 1].map(|name| (name, Receiver::new(path))));
-    Fabric { secret: SECRET, receivers, ..Fabric::new(Arc::new(offering), Duration::MAX).unwrap() }
+    Fabric { secret: SECRET, receivers, ..Fabric::new(Arc::new(provider), Duration::MAX).unwrap() }
 }
 
 /// A receiver may publish only the unbroken run of messages of which it has been told by a holder of the secret.

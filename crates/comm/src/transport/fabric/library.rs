@@ -50,8 +50,9 @@ impl Library {
 
     fn load() -> Result<Self> {
         let advice = "Install libfabric (libfabric1 in Debian), or add its folder to LD_LIBRARY_PATH";
-        let library =
-            load(Path::new(FILE)).map_err(|cause| Error::Unsupported(format!("{cause}. {advice}")))?;
+        // SAFETY: it is the libfabric that the user has installed.
+        let library = unsafe { load(Path::new(FILE)) }
+            .map_err(|cause| Error::Unsupported(format!("{cause}. {advice}")))?;
         let library = Box::leak(Box::new(library));
         // SAFETY: the signatures are those of `rdma/fabric.h`, and the library stays loaded.
         let api = unsafe {

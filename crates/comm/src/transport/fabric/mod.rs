@@ -12,8 +12,8 @@ mod fuzz;
 #[cfg(test)]
 mod header_tests;
 mod library;
-mod offering;
 mod port;
+mod provider;
 
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
@@ -27,7 +27,7 @@ use collbench_schedule::AddressTable;
 
 use connection::{Path, Receiver, Sender};
 use endpoint::{Local, Remote};
-pub use offering::{Demand, Offering, PROVIDER_VARIABLE};
+pub use provider::{Demand, PROVIDER_VARIABLE, Provider};
 use serde::{Deserialize, Serialize};
 
 use super::fifo::Half;
@@ -41,7 +41,7 @@ const ACCESS: u64 = abi::FI_WRITE | abi::FI_REMOTE_WRITE;
 pub struct Fabric {
     /// By adapter. Each is opened when a connection first uses it.
     ports: BTreeMap<usize, Port>,
-    offering: Arc<Offering>,
+    provider: Arc<Provider>,
     /// Control messages that lack it are ignored.
     secret: [u64; 2],
     senders: BTreeMap<Name, Sender>,
@@ -69,11 +69,11 @@ pub fn version() -> Result<String> {
 }
 
 impl Fabric {
-    pub fn new(offering: Arc<Offering>, silence_limit: Duration) -> Result<Self> {
+    pub fn new(provider: Arc<Provider>, silence_limit: Duration) -> Result<Self> {
         let (ports, senders, receivers, active, unsent_credits, events, refused_since) = Default::default();
         let secret = random()?;
         Ok(Self {
-            offering,
+            provider,
             ports,
             secret,
             senders,
@@ -87,7 +87,7 @@ impl Fabric {
     }
 
     fn port(&mut self, adapter: usize) -> io::Result<&mut Port> {
-        let Offering { entries, adapters, has_gpu_memory, .. } = &*self.offering;
+        let Provider { entries, adapters, has_gpu_memory, .. } = &*self.provider;
         let name_adapter = |cause| io::Error::other(format!("opening {}: {cause}", adapters[adapter].name));
         Ok(match self.ports.entry(adapter) {
             Entry::Occupied(open) => open.into_mut(),
@@ -139,7 +139,7 @@ impl Fabric {
         for &name in &self.active {
             let sender = self.senders.get_mut(&name).expect("a sender stays until it is drained");
             let port = self.ports.get_mut(&sender.path.adapter).expect("its offer opened it");
-            let posted = sender.post(port, self.offering.is_ordered, extra_percent(name, fifos) > 0);
+            let posted = sender.post(port, self.provider.is_ordered, extra_percent(name, fifos) > 0);
             if !posted.map_err(|cause| Fault { sender: Some(name), cause })? {
                 refused = Some(Some(name));
             }
@@ -217,11 +217,8 @@ impl Network for Fabric {
     }
 
     fn try_gpu_memory(&mut self, sample: &Arc<Memory>, adapter: usize) -> io::Result<()> {
-        if !self.offering.has_gpu_memory {
-            return Err(io::Error::other(format!(
-                "{} cannot address GPU memory here",
-                self.offering.provider
-            )));
+        if !self.provider.has_gpu_memory {
+            return Err(io::Error::other(format!("{} cannot address GPU memory here", self.provider.name)));
         }
         let endpoint = &mut self.port(adapter)?.endpoint;
         endpoint.gpu_obstacle.clone().map_or(Ok(()), |obstacle| Err(io::Error::other(obstacle)))?;
@@ -258,7 +255,7 @@ impl Network for Fabric {
             refused.filter(|_| !moved).map(|_| self.refused_since.unwrap_or_else(Instant::now));
         if self.refused_since.is_some_and(|since| since.elapsed() > self.silence_limit) {
             let limit = humantime::format_duration(self.silence_limit);
-            let cause = format!("{} has not reached a peer for {limit}", self.offering.provider);
+            let cause = format!("{} has not reached a peer for {limit}", self.provider.name);
             return Err(Fault { sender: refused.flatten(), cause: io::Error::other(cause) });
         }
         Ok(moved)

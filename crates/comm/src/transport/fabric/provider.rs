@@ -10,6 +10,7 @@ use collbench_topology::Adapter;
 use super::abi;
 use super::library::{Entry, Library, Requirements};
 
+/// libfabric's variable that names the providers to use.
 pub const PROVIDER_VARIABLE: &str = "FI_PROVIDER";
 /// The providers whose adapters write to remote memory themselves.
 const RDMA_PROVIDERS: [&str; 7] = ["verbs", "efa", "cxi", "opx", "psm2", "psm", "gni"];
@@ -19,21 +20,24 @@ const DATAGRAM_LAYER: &str = "ofi_rxd";
 const DOMAIN_ENDINGS: [&str; 4] = ["-rdm", "-dgrm", "-dgram", "-xrc"];
 
 /// One provider, and the adapters of it that the settings admit.
-pub struct Offering {
-    pub version: String,
-    pub provider: String,
+pub struct Provider {
+    /// That of libfabric.
+    pub(crate) version: String,
+    /// With its layers, such as `verbs;ofi_rxm`.
+    pub name: String,
+    /// Whether its adapters write to remote memory themselves.
     pub is_rdma: bool,
     /// Whether a message never overtakes an earlier write.
-    pub is_ordered: bool,
-    pub has_gpu_memory: bool,
-    pub message_bytes: u64,
+    pub(crate) is_ordered: bool,
+    pub(crate) has_gpu_memory: bool,
+    pub(crate) message_bytes: u64,
     /// There is one at least.
     pub adapters: Vec<Adapter>,
     /// One for each adapter.
     pub(super) entries: Vec<Entry>,
 }
 
-/// What an [`Offering`] is chosen for.
+/// What a [`Provider`] is chosen for.
 #[derive(Clone, Copy)]
 pub struct Demand<'a> {
     pub settings: &'a Settings,
@@ -52,8 +56,13 @@ struct Candidate {
     address: Option<IpAddr>,
 }
 
-impl Offering {
-    pub fn find(demand: Demand) -> Result<Self> {
+impl Provider {
+    /// The one that [`Transport::Fabric`](collbench_core::collective::Transport::Fabric) would use on this host.
+    pub fn detect(settings: &Settings) -> Result<Self> {
+        Self::find(Demand { settings, provider: None, address: None, gpu_memory: false })
+    }
+
+    pub(crate) fn find(demand: Demand) -> Result<Self> {
         let library = Library::get()?;
         let named = demand.provider.map(String::from).or(std::env::var(PROVIDER_VARIABLE).ok());
         let mut entries =
@@ -62,7 +71,7 @@ impl Offering {
         let provider = choose_provider(&providers, named.as_deref().filter(|name| !name.trim().is_empty()))?;
         let is_rdma = is_rdma(provider);
 
-        // Each wish is made apart, lest it favour a slower provider. Others reach a GPU's memory only by copying.
+        // Each capability is asked for apart, lest it favour a slower provider. Others reach a GPU's memory only by copying.
         let mut requirements = Requirements { provider: Some(provider), ..Requirements::default() };
         for (ordered, gpu_memory) in [(false, demand.gpu_memory && is_rdma), (true, false)] {
             let more =
@@ -91,7 +100,7 @@ impl Offering {
         };
         Ok(Self {
             version: library.version(),
-            provider: provider.into(),
+            name: provider.into(),
             is_rdma,
             is_ordered: requirements.ordered,
             has_gpu_memory: requirements.gpu_memory,

@@ -7,8 +7,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use collbench_core::Result;
 use collbench_core::collective::GemmShape;
+use collbench_core::{Error, Result};
 use half::bf16;
 
 use super::cuda::Multiplier;
@@ -23,6 +23,7 @@ const TURN_LENGTH: usize = 4096;
 const START: usize = 0;
 const END: usize = 1;
 
+/// A GEMM with its own stream and matrices, which can be run and checked any number of times.
 pub struct Gemm {
     stream: Stream,
     matrices: Arc<Matrices>,
@@ -40,9 +41,10 @@ struct Matrices {
 }
 
 /// A product that has ended.
-pub struct Multiplied {
+pub struct GemmOutcome {
     /// By the clock of the device's marks.
     pub span_ns: Range<u64>,
+    /// How many elements of the result are wrong.
     pub wrong_elements: u64,
     /// The offset of the first of them in the result, in elements.
     pub first_wrong: Option<u64>,
@@ -51,17 +53,19 @@ pub struct Multiplied {
 impl Gemm {
     /// It may wait for running kernels, since cuBLAS loads its own here.
     pub fn new(device: &Device, shape: GemmShape) -> Result<Self> {
+        if [shape.m, shape.n, shape.k].iter().any(|side| !(1..=GemmShape::MAX_SIDE).contains(side)) {
+            return Err(Error::invalid(shape, format!("a side is outside 1 to {}", GemmShape::MAX_SIDE)));
+        }
         let mut stream = device.stream()?;
         let [a, b, c] = shape.matrix_bytes().map(|bytes| device.alloc(bytes));
         let matrices = Matrices { shape, a: a?, b: b?, c: c? };
         let (left, right) = (input_table(PERIODS[0]), input_table(PERIODS[1]));
-        let inputs = [
-            (matrices.a.clone(), pattern(&left, &mut stream)?),
-            (matrices.b.clone(), pattern(&right, &mut stream)?),
-        ];
-        stream.fill(&inputs)?;
+        let inputs =
+            [(matrices.a.clone(), pattern(&left, device)?), (matrices.b.clone(), pattern(&right, device)?)];
+        // SAFETY: these are separate, whole allocations of the device, which only this stream uses.
+        unsafe { Pattern::fill(&mut stream, &inputs)? };
         let mut product = Self {
-            expected: pattern(&result_table(shape, &left, &right), &mut stream)?,
+            expected: pattern(&result_table(shape, &left, &right), device)?,
             multiplier: stream.cuda().ok().map(Multiplier::new).transpose()?,
             marks: Marks::new(device, 2)?,
             matrices: Arc::new(matrices),
@@ -73,8 +77,9 @@ impl Gemm {
 
     /// Makes every element of the result wrong, so that a product that does not run cannot pass.
     pub fn poison(&mut self) -> Result<()> {
-        self.stream
-            .fill(&[(self.matrices.c.clone(), Pattern { inverted: true, ..self.expected.clone() })])?;
+        let poison = [(self.matrices.c.clone(), Pattern { inverted: true, ..self.expected.clone() })];
+        // SAFETY: as in `new`.
+        unsafe { Pattern::fill(&mut self.stream, &poison)? };
         self.stream.synchronize()
     }
 
@@ -91,13 +96,18 @@ impl Gemm {
     }
 
     /// Waits for the product, and checks it.
-    pub fn finish(&mut self) -> Result<Multiplied> {
+    pub fn finish(&mut self) -> Result<GemmOutcome> {
         let result = [(self.matrices.c.clone(), self.expected.clone(), 0)];
-        let [wrong_elements, ..] = self.stream.compare(&result)?;
-        let address = if wrong_elements > 0 { self.stream.first_difference(&result)? } else { None };
+        // SAFETY: as in `new`.
+        let (wrong_elements, address) = unsafe {
+            match Pattern::compare(&mut self.stream, &result)?[0] {
+                0 => (0, None),
+                wrong => (wrong, Pattern::first_difference(&mut self.stream, &result)?),
+            }
+        };
         let first_wrong = address.map(|at| (at - self.matrices.c.address()) / GemmShape::ELEMENT_BYTES);
         let span_ns = self.marks.time_ns(START)..self.marks.time_ns(END);
-        Ok(Multiplied { span_ns, wrong_elements, first_wrong })
+        Ok(GemmOutcome { span_ns, wrong_elements, first_wrong })
     }
 
     fn queue(&mut self) -> Result<()> {
@@ -136,10 +146,9 @@ fn result_table(shape: GemmShape, left: &[f32], right: &[f32]) -> Vec<f32> {
     (0..right.len()).flat_map(column).collect()
 }
 
-fn pattern(values: &[f32], stream: &mut Stream) -> Result<Pattern> {
+fn pattern(values: &[f32], device: &Device) -> Result<Pattern> {
     let bytes: Vec<u8> = values.iter().flat_map(|&value| bf16::from_f32(value).to_ne_bytes()).collect();
-    let table = stream.device().alloc(bytes.len() as u64)?;
-    stream.write(&table, &bytes)?;
+    let table = device.upload(&bytes)?;
     Ok(Pattern { table, element_bytes: GemmShape::ELEMENT_BYTES, phase: 0, inverted: false })
 }
 
@@ -204,6 +213,13 @@ mod tests {
     fn a_gpu_multiplies_exactly() {
         let shapes = [[8192, 8192, 8192], [33, 70, 5], [128, 128, GemmShape::MAX_SIDE], [4097, 1000, 777]];
         results_are_checked(&Device::cuda(0).unwrap(), &shapes);
+    }
+
+    #[test]
+    fn a_side_that_is_empty_or_too_long_is_refused() {
+        for [m, n, k] in [[4, 4, 0], [u32::MAX, u32::MAX, 1]] {
+            assert!(matches!(Gemm::new(&Device::cpu(), GemmShape { m, n, k }), Err(Error::Invalid(_))));
+        }
     }
 
     #[test]
