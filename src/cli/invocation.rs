@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use collbench_analysis::nodes::floor::Floor;
-use collbench_analysis::tune::{self, Workload};
+use collbench_analysis::tune;
 use collbench_comm::{MAX_RANKS, Options};
 use collbench_core::collective::names::{self, fold};
 use collbench_core::collective::{
@@ -159,7 +159,7 @@ fn tuning(values: &Values) -> Result<Option<tune::Options>> {
     let defaults = tune::Options::default();
     let tolerance = values.one("tolerance", super::tune::tolerance)?;
     let max_channels = values.one("max-channels", |text| within(size::parse(text)?, 1, u32::MAX.into()))?;
-    let workload = values.paths("workload", Workload::read)?.pop();
+    let workload = values.paths("workload", super::read_workload)?.pop();
     let given = [
         ("--tolerance", tolerance.is_some()),
         ("--max-channels", max_channels.is_some()),

@@ -28,6 +28,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
+use collbench_analysis::tune::Workload;
 use collbench_comm::job::JoinOptions;
 use collbench_core::{Error, Result};
 use collbench_run::Run;
@@ -172,4 +173,8 @@ fn open_run(path: &Path) -> Result<Run> {
         tell(format_args!("warning: {part}{} has one rank, so it measures no communication", run.name()));
     }
     Ok(run)
+}
+
+fn read_workload(path: &Path) -> Result<Workload> {
+    Workload::parse(path, collbench_files::read_data(path)?)
 }

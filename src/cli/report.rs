@@ -2,8 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-use collbench_analysis::report;
-use collbench_core::Result;
+use collbench_analysis::report::Page;
+use collbench_core::{Error, Result};
+use collbench_files::save_with;
 use collbench_run::{REPORT_FILE, Run};
 use serde_json::json;
 
@@ -48,6 +49,11 @@ pub fn add_to_folder(folder: &Path, run: Result<Run>) {
 }
 
 fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<()> {
-    report::write(runs, cells, out)?.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    if let Some(run) = runs.iter().find(|run| run.owns(out)) {
+        return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
+    }
+    let page = Page::new(runs, cells)?;
+    save_with(out, |file| page.write(file)).map_err(|cause| Error::invalid(out.display(), cause))?;
+    page.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     Ok(())
 }

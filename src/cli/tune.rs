@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use collbench_analysis::tune::{
-    self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, SiteFile, Workload, files,
+    self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, SiteFile, files,
 };
 use collbench_core::collective::{Placement, size};
 use collbench_core::{Error, Result};
@@ -46,7 +46,7 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
     if let Some(missing) = msccl.iter().find(|path| !path.exists()) {
         return Err(Error::invalid("--msccl", format!("{} does not exist", missing.display())));
     }
-    let workload = workload.as_deref().map(Workload::read).transpose()?;
+    let workload = workload.as_deref().map(super::read_workload).transpose()?;
     let runs = runs.iter().map(|path| open_run(path)).collect::<Result<Vec<_>>>()?;
     let is_plain = tolerance.is_none() && max_channels.is_none() && workload.is_none();
     let confirmed = match &runs[..] {

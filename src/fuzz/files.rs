@@ -4,7 +4,7 @@ use collbench_analysis::tune::{self, Workload};
 use collbench_analysis::{compare::compare, explain::explain, nodes, report};
 use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, size};
 use collbench_core::settings::{self, NameFilter, Restriction, Settings, tuner};
-use collbench_files::{read_conf_files, read_rules};
+use collbench_files::{read_conf_files, read_rules, read_text};
 use collbench_run::Run;
 use collbench_schedule::msccl::{self, Dialect, Export, MscclFile, Report};
 use collbench_testing::fuzz::{run, run_on_file};
@@ -145,7 +145,7 @@ allreduce,2,1024,2,4,gemm:8x8x8,6,7,6,8,6,8,3,4,4,6
         let Ok(run) = Run::open(path) else { return };
         _ = nodes::Checkup::of(&run).bad_hosts();
         nodes::floor::judge(&["pairs=1".parse().unwrap()], &run);
-        report::write(&[run], &[], "/dev/null".as_ref()).unwrap();
+        report::Page::new(&[run], &[]).unwrap().write(&mut std::io::sink()).unwrap();
     });
 }
 
@@ -164,7 +164,7 @@ fn fuzz_small_tables() {
         b"Sizes\n0;1.024\n8;1K\n",
     ];
     run_on_file(&seeds, |path| {
-        _ = Workload::read(path);
+        _ = read_text(path).and_then(|text| Workload::parse(path, text));
         if let Ok(file) = read_rules(path) {
             assert_eq!(tuner::parse("again", &tuner::write(&file.rules)).unwrap().rules, file.rules);
         }

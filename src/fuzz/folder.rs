@@ -63,6 +63,6 @@ fn fuzz_advice() {
     let fixture = [Run::open(Path::new(FIXTURE)).unwrap()];
     let advice = serde_json::to_vec(&tune::for_report(&fixture).unwrap()).unwrap();
     run_on(&["tuned/tune.json"], &[&advice], <[u8]>::to_vec, |run| {
-        report::write(std::slice::from_ref(run), &[], Path::new("/dev/null")).unwrap();
+        report::Page::new(std::slice::from_ref(run), &[]).unwrap().write(&mut std::io::sink()).unwrap();
     });
 }

@@ -44,6 +44,7 @@ fn a_sweep_leaves_a_report_that_starts_with_the_recommendation() {
     let headline = page.split_once(r#"class="headline">"#).unwrap().1.split_once('<').unwrap().0;
     assert!(collbench(dir.path(), "tune run").expect(0).contains(headline), "{headline}");
     assert!(page.find(headline) < page.find("Time and bandwidth"));
+    assert!(page.contains("<title>run · collbench</title>") && page.contains("<h1>run</h1>"));
     assert!(page.contains("Ran on the CPU") && page.contains("<td>skipped</td>") && !page.contains("<b/id"));
 
     let rows = fs::read_to_string(dir.path().join("run/results.csv")).unwrap();

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::Result;
-use collbench_core::event::{KernelPhase, ProxyPhase, Trace};
+use collbench_core::event::{ProxyPhase, Trace};
 use collbench_run::{Engine, Phase, Row, RunInfo, for_each_phase};
 use prometheus::local::LocalHistogram;
 use prometheus::{HistogramOpts, HistogramVec};
@@ -18,8 +18,6 @@ const BUCKETS_SECONDS: [f64; 22] = [
 /// An engine's algorithm and protocol take 250 series. Further algorithms share the name `other`, so that
 /// a folder of MSCCL files cannot flood Prometheus.
 const MOST_ALGORITHMS: usize = 24;
-
-const PHASES: usize = KernelPhase::ALL.len() + 1 + ProxyPhase::ALL.len();
 
 pub struct StepMetrics {
     kernel_seconds: HistogramVec,
@@ -105,14 +103,14 @@ impl StepMetrics {
         let algorithm = if self.algorithms.contains(&key) { algorithm } else { "other" };
 
         // A series is looked up once a cell, not once a step. Local histograms flush when dropped.
-        let mut histograms: [Option<LocalHistogram>; PHASES] = Default::default();
-        let mut sums: [Vec<Sum>; PHASES] = Default::default();
+        let mut histograms: [Option<LocalHistogram>; Phase::COUNT] = Default::default();
+        let mut sums: [Vec<Sum>; Phase::COUNT] = Default::default();
         for trace in traces {
             for_each_phase(trace, engine, |time| {
-                let (slot, family) = match time.phase {
-                    Phase::Kernel(phase) => (phase as usize, &self.kernel_seconds),
-                    Phase::Unsplit => (KernelPhase::ALL.len(), &self.kernel_seconds),
-                    Phase::Proxy(phase) => (KernelPhase::ALL.len() + 1 + phase as usize, &self.proxy_seconds),
+                let slot = time.phase.index();
+                let family = match time.phase {
+                    Phase::Kernel(_) | Phase::Unsplit => &self.kernel_seconds,
+                    Phase::Proxy(_) => &self.proxy_seconds,
                 };
                 histograms[slot]
                     .get_or_insert_with(|| {
@@ -131,10 +129,7 @@ impl StepMetrics {
                 }
             });
         }
-        let kernel_phases = KernelPhase::ALL.iter().copied().map(Phase::Kernel).chain([Phase::Unsplit]);
-        for (phase, mut sums) in
-            kernel_phases.chain(ProxyPhase::ALL.iter().copied().map(Phase::Proxy)).zip(sums)
-        {
+        for (phase, mut sums) in Phase::all().zip(sums) {
             sums.sort_by_key(Sum::link);
             sums.dedup_by(|next, kept| {
                 let same = next.link() == kept.link();

@@ -6,4 +6,4 @@ mod text;
 
 pub use nccl::{load_settings, read_conf_files, read_rules, user_conf_file};
 pub use save::{save, save_with};
-pub use text::{read_config, read_text, read_text_up_to};
+pub use text::{MAX_DATA_BYTES, read_config, read_data, read_text, read_text_up_to};

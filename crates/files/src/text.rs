@@ -7,6 +7,9 @@ use collbench_core::collective::size;
 use collbench_core::{Error, Result};
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
+/// Of a table or a log.
+pub const MAX_DATA_BYTES: u64 = 512 << 20;
+
 /// The text of a file of settings.
 pub fn read_config(path: &Path) -> Result<String> {
     read_text_up_to(path, 1 << 20)
@@ -15,6 +18,11 @@ pub fn read_config(path: &Path) -> Result<String> {
 /// The text of a file that is never large, such as a topology.
 pub fn read_text(path: &Path) -> Result<String> {
     read_text_up_to(path, 16 << 20)
+}
+
+/// The text of a table or a log.
+pub fn read_data(path: &Path) -> Result<String> {
+    read_text_up_to(path, MAX_DATA_BYTES)
 }
 
 /// A file's text, from UTF-8, or from UTF-16 with a byte-order mark. Every name and value that matters is ASCII, so a

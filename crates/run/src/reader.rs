@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use collbench_core::{Error, Result};
-use collbench_files::read_text_up_to;
+use collbench_files::{read_data, read_text_up_to};
 
 use super::events::Operations;
 use super::log::{self, Log};
@@ -58,7 +58,7 @@ impl Run {
     }
 
     fn open_file(path: &Path) -> Result<Self> {
-        let text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
+        let text = read_data(path)?;
         let (kind, mut log) = if table::has_header(&text, &results::KEY_COLUMNS) {
             let mut table = read_table(path, &text)?;
             // Tables that were joined number their groups alike.

@@ -49,6 +49,22 @@ pub struct StepTotal {
 }
 
 impl Phase {
+    pub const COUNT: usize = KernelPhase::ALL.len() + 1 + ProxyPhase::ALL.len();
+
+    pub fn all() -> impl Iterator<Item = Self> {
+        let kernel = KernelPhase::ALL.iter().copied().map(Self::Kernel);
+        kernel.chain([Self::Unsplit]).chain(ProxyPhase::ALL.iter().copied().map(Self::Proxy))
+    }
+
+    /// Its position in [`Phase::all`].
+    pub const fn index(self) -> usize {
+        match self {
+            Self::Kernel(phase) => phase as usize,
+            Self::Unsplit => KernelPhase::ALL.len(),
+            Self::Proxy(phase) => KernelPhase::ALL.len() + 1 + phase as usize,
+        }
+    }
+
     pub const fn source(self) -> &'static str {
         match self {
             Self::Kernel(_) | Self::Unsplit => "kernel",

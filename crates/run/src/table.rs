@@ -9,15 +9,13 @@ use std::str::FromStr;
 use collbench_core::collective::size;
 use collbench_core::settings::sheet;
 use collbench_core::{Error, Result};
-use collbench_files::read_text_up_to;
+use collbench_files::read_data;
 use csv::StringRecord;
 
 use super::dialect::{self, DecimalMark, MAX_COLUMNS, MAX_ROW_BYTES, Start};
 
 /// Such rows are kept in memory.
 const MAX_SAVED_ROWS: usize = 1_000_000;
-/// Of any table or log that is read whole.
-pub const MAX_FILE_BYTES: u64 = 512 << 20;
 
 /// One line of a CSV file.
 pub struct Line<'a> {
@@ -41,7 +39,7 @@ pub fn read(path: &Path, mut visit: impl FnMut(&Line) -> Result<()>) -> Result<(
     let mut file = BufReader::new(File::open(path).map_err(unreadable)?);
     let start = file.fill_buf().map_err(unreadable)?;
     if !start.is_empty() && !start.starts_with(b"cell,") {
-        return read_saved(path, &read_text_up_to(path, MAX_FILE_BYTES)?, &["cell"], visit);
+        return read_saved(path, &read_data(path)?, &["cell"], visit);
     }
     let reader = csv::ReaderBuilder::new().flexible(true).from_reader(file.take(MAX_ROW_BYTES as u64));
     Table::new(path, 0).visit(reader, |line| match line.fields.len() == line.table.width {

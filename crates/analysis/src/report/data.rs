@@ -6,9 +6,9 @@ use std::hash::Hash;
 use collbench_run::{Cell, Row, Run, Timing, slowest};
 use serde::Serialize;
 
-use super::advice::Limits;
-use super::nodes::Matrix;
-use super::steps::Timeline;
+use super::advice::LimitCurve;
+use super::nodes::PairMatrix;
+use super::timeline::Timeline;
 use crate::wording::phrase;
 
 /// The axes on which candidates differ.
@@ -17,7 +17,7 @@ const SETTING_AXES: [&str; 4] = ["algorithm", "protocol", "channels", "threads"]
 const SOURCE_AXES: [&str; 5] = ["engine", "nccl_version", "backend", "launch", "buffers"];
 
 #[derive(Default, Serialize)]
-pub struct Data<'a> {
+pub struct ChartData<'a> {
     /// Each as its axes and their values in words.
     workloads: Vec<Vec<(&'static str, String)>>,
     sources: Vec<String>,
@@ -31,8 +31,8 @@ pub struct Data<'a> {
     /// By point: the nanoseconds in each phase.
     pub phase_ns: BTreeMap<usize, Vec<u64>>,
     pub timelines: BTreeMap<usize, Timeline>,
-    pub limits: Option<Limits>,
-    pub matrices: Vec<Matrix<'a>>,
+    pub limits: Option<LimitCurve>,
+    pub matrices: Vec<PairMatrix>,
 }
 
 /// A cell with a time. Of repeats, it is the median one, and of a split's groups the slowest.
@@ -51,7 +51,7 @@ pub struct Point<'a> {
 /// Gives each distinct value the next index.
 struct Indexed<T>(HashMap<T, usize>);
 
-impl<'a> Data<'a> {
+impl<'a> ChartData<'a> {
     pub fn of(runs: &'a [Run], names: &[String]) -> Self {
         let (mut workloads, mut sources) = (Indexed::new(), Indexed::new());
         let (mut settings, mut used) = (Indexed::new(), Indexed::new());

@@ -1,25 +1,25 @@
-//! One HTML page that works offline. Its text and tables are written here, so they read without scripts.
-//! `page/` draws the charts from the data that the page carries.
+//! One HTML page that works offline. The templates in `page/` hold its text and tables, which read without scripts, and
+//! escape all that they are given. The scripts there draw the charts from the data that the page carries.
 
 mod advice;
 mod data;
-mod differences;
-mod html;
 mod nodes;
 mod runs;
 mod steps;
+mod timeline;
 
 use std::io::{self, Write};
-use std::path::Path;
 
-use collbench_core::{Error, Result};
-use collbench_files::save_with;
+use askama::Template;
+use collbench_core::Result;
+use collbench_core::collective::names::counted;
 use collbench_run::Run;
 
-use super::nodes::Checkup;
-use super::tune;
-use data::Data;
-use html::escape;
+use crate::compare::{Comparison, compare};
+use crate::nodes::Checkup;
+use crate::tune::{self, Recommendation};
+use crate::wording::size_range;
+use data::ChartData;
 
 /// plotly.js, gzipped and in base64 by `build.rs`.
 const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js.gz.base64"));
@@ -33,50 +33,61 @@ const SCRIPT: &str = concat!(
     include_str!("page/nodes.js"),
     include_str!("page/main.js"),
 );
-/// `{{name}}` marks where a part goes.
-const TEMPLATE: &str = include_str!("page/page.html");
+/// Rows of a table that show before it is cut short.
+const MOST_ROWS: usize = 200;
 
-/// Writes the page, with the timelines of `cells` in full. The result says what had to be left out.
-pub fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<Vec<String>> {
-    if let Some(run) = runs.iter().find(|run| run.owns(out)) {
-        return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
-    }
-    let names = runs::short_names(runs);
-    let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
-    let (advice, mut data) = std::thread::scope(|scope| {
-        let advice = scope.spawn(|| tune::for_report(runs));
-        let data = Data::of(runs, &names);
-        (advice.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), data)
-    });
-    let warnings = steps::add(&mut data, runs, cells)?;
-    data.limits = advice.as_ref().ok().map(advice::Limits::of);
-    data.matrices = nodes::matrices(&checkups, &names);
-    let write_part = |file: &mut dyn Write, name: &str| {
-        let text: &str = match name {
-            "title" => &escape(&names.join(", ")),
-            "style" => STYLE,
-            "overview" => &runs::overview(runs, &names),
-            "nodes" => &nodes::section(&checkups, &names),
-            "advice" => &advice::section(&advice, runs.len()),
-            "differences" => &differences::section(runs, &names),
-            "problems" => &runs::problems(runs, &names, &warnings),
-            "details" => &runs::details(runs, &names),
-            "version" => env!("CARGO_PKG_VERSION"),
-            "data" => return html::write_json(file, &data),
-            "plotly" => PLOTLY,
-            "script" => SCRIPT,
-            _ => unreachable!("the template has no part `{name}`"),
-        };
-        file.write_all(text.as_bytes())
-    };
-    save_with(out, |file| fill(file, write_part)).map_err(|cause| Error::invalid(out.display(), cause))?;
-    Ok(warnings)
+/// The report on some runs, ready to be written.
+#[derive(Template)]
+#[template(path = "page.html")]
+pub struct Page<'a> {
+    runs: &'a [Run],
+    names: Vec<String>,
+    checkups: Vec<Checkup<'a>>,
+    recommendation: Result<Recommendation>,
+    /// Of two runs, or of the two NCCL versions in one, if they have a cell in common.
+    comparison: Option<Comparison>,
+    data: ChartData<'a>,
+    /// What had to be left out.
+    pub warnings: Vec<String>,
 }
 
-/// Writes the template, with each part in its place.
-fn fill(file: &mut dyn Write, write_part: impl Fn(&mut dyn Write, &str) -> io::Result<()>) -> io::Result<()> {
-    TEMPLATE.split("{{").try_for_each(|piece| match piece.split_once("}}") {
-        Some((name, rest)) => write_part(file, name).and_then(|()| file.write_all(rest.as_bytes())),
-        None => file.write_all(piece.as_bytes()),
-    })
+impl<'a> Page<'a> {
+    /// The timelines of `cells` are given in full.
+    pub fn new(runs: &'a [Run], cells: &[u32]) -> Result<Self> {
+        let names = runs::short_names(runs);
+        let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
+        let (recommendation, mut data) = std::thread::scope(|scope| {
+            let advice = scope.spawn(|| tune::for_report(runs));
+            let data = ChartData::of(runs, &names);
+            (advice.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), data)
+        });
+        let warnings = steps::add(&mut data, runs, cells)?;
+        data.limits = recommendation.as_ref().ok().map(advice::LimitCurve::of);
+        data.matrices = nodes::matrices(&checkups, &names);
+        let comparison = match runs {
+            [first] | [first, _] => compare(first, runs.get(1), &Default::default()).ok(),
+            _ => None,
+        };
+        let comparison = comparison.filter(|comparison| comparison.shared_cells > 0);
+        Ok(Self { runs, names, checkups, recommendation, comparison, data, warnings })
+    }
+
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        self.write_into(out)
+    }
+
+    fn faulty_cells(&self) -> usize {
+        self.runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count()
+    }
+
+    fn all_warnings(&self) -> Vec<&String> {
+        self.runs.iter().flat_map(|run| &run.warnings).chain(&self.warnings).collect()
+    }
+
+    fn tells_of_nodes(&self) -> bool {
+        self.checkups.iter().any(|checkup| {
+            let has_unjudged = !checkup.tables.is_empty() && !checkup.not_judged.is_empty();
+            checkup.has_evidence() || has_unjudged || !checkup.caveats.is_empty()
+        })
+    }
 }

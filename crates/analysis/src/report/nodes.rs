@@ -1,18 +1,17 @@
-//! The part of the page about a split run's nodes: what stands out, and the node-by-node matrix.
+//! The node-by-node matrices of a split run.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_run::{Split, Status};
 use serde::Serialize;
 
-use super::html::{list, paragraph, table};
 use crate::nodes::{Checkup, Health, Score, Table};
 
 /// The pairs of one split under one engine, with each node alone on the diagonal.
 #[derive(Serialize)]
-pub struct Matrix<'a> {
+pub struct PairMatrix {
     name: String,
-    nodes: Vec<&'a str>,
+    nodes: Vec<String>,
     /// Those that are named as bad, or one of whose NICs is.
     bad: Vec<bool>,
     squares: Vec<Square>,
@@ -23,53 +22,23 @@ pub struct Matrix<'a> {
 #[derive(Serialize)]
 struct Square(usize, usize, Option<u32>, Option<f32>, Option<f32>, Option<Status>);
 
-/// Nothing if no run was split. The script draws into it.
-pub fn section(checkups: &[Checkup], names: &[String]) -> String {
-    let mut html = String::new();
-    for (checkup, name) in checkups.iter().zip(names) {
-        let run = if names.len() > 1 { format!("{name}: ") } else { String::new() };
-        html += &checkup.headline().map_or(String::new(), |headline| paragraph("", &(run + &headline)));
-        let lines = checkup.findings.iter().map(|it| vec![it.name.clone(), it.evidence.clone()]);
-        html += &table("", &["What", "Evidence"], lines);
-        let hosts = checkup.bad_hosts().join(",");
-        if !hosts.is_empty() {
-            html += &paragraph("", &format!("To keep jobs off them: `sbatch --exclude={hosts}`"));
-        }
-        if !checkup.tables.is_empty() && !checkup.not_judged.is_empty() {
-            html += &(paragraph("", "Not judged:") + &list(&checkup.not_judged));
-        }
-        html += &list(&checkup.caveats);
-    }
-    if html.is_empty() {
-        html
-    } else {
-        format!(r#"<section id="nodes"><h2>Nodes</h2>{html}{CHARTS}</section>"#)
-    }
-}
-
-const CHARTS: &str = r#"<div id="node-charts" class="scripted"><label>Show <select id="matrix-of"></select></label>
-<div class="pair"><div><h3>Each pair, against the median</h3><div id="matrix" class="chart"></div></div>
-<div><h3 id="ranking-title"></h3><div id="ranking" class="chart"></div></div></div>
-<p class="hint">A bad node colours its row and its column, and a bad link one square and its mirror. The diagonal is each node
-alone, if <code>--split node</code> ran. Blank pairs did not meet.</p></div>"#;
-
-pub fn matrices<'a>(checkups: &'a [Checkup], names: &[String]) -> Vec<Matrix<'a>> {
+pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
     let mut matrices = Vec::new();
     for (checkup, name) in checkups.iter().zip(names) {
-        let is_bad = |node: &&str| checkup.findings.iter().any(|it| it.bad_node() == Some(node));
+        let is_bad = |node: &String| checkup.findings.iter().any(|it| it.bad_node() == Some(node.as_str()));
         for pairs in checkup.tables.iter().filter(|table| table.split.has_rounds()) {
             let alone =
                 checkup.tables.iter().filter(|it| (it.engine, it.split) == (pairs.engine, Split::Node));
             let (nodes, squares) = squares(alone.chain([pairs]));
             let run = if names.len() > 1 { format!("{name}: ") } else { String::new() };
             let name = format!("{run}{}, {}", pairs.engine, pairs.split);
-            matrices.push(Matrix { name, bad: nodes.iter().map(is_bad).collect(), nodes, squares });
+            matrices.push(PairMatrix { name, bad: nodes.iter().map(is_bad).collect(), nodes, squares });
         }
     }
     matrices
 }
 
-fn squares<'a>(tables: impl Iterator<Item = &'a Table<'a>>) -> (Vec<&'a str>, Vec<Square>) {
+fn squares<'a>(tables: impl Iterator<Item = &'a Table<'a>>) -> (Vec<String>, Vec<Square>) {
     let scores = Vec::from_iter(tables.flat_map(|table| &table.scores));
     // So that gpu9 comes before gpu10.
     let order = |node: &'a String| (node.len(), node.as_str());
@@ -96,5 +65,5 @@ fn squares<'a>(tables: impl Iterator<Item = &'a Table<'a>>) -> (Vec<&'a str>, Ve
             it.fault.or(is_lost.then_some(Status::Failed)),
         )
     };
-    (nodes.iter().map(|&(_, node)| node).collect(), worst.into_iter().map(square).collect())
+    (nodes.iter().map(|&(_, node)| node.into()).collect(), worst.into_iter().map(square).collect())
 }

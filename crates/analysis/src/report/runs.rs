@@ -1,4 +1,4 @@
-//! The parts of the page that describe the runs: where they ran, what went wrong, and their settings.
+//! What the page says of the runs: where they ran, what went wrong, and their settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -7,7 +7,6 @@ use collbench_core::collective::Backend;
 use collbench_core::collective::names::counted;
 use collbench_run::{Cell, Engine, Row, Run, Status};
 
-use super::html::{escape, list, paragraph, table};
 use crate::wording::{hosts, phrase, size_range};
 
 /// As few of each path's last parts as tell the runs apart, since a page that is passed on needs no more.
@@ -28,30 +27,11 @@ pub fn short_names(runs: &[Run]) -> Vec<String> {
     })
 }
 
-/// A line for each run, and what limits the worth of its figures.
-pub fn overview(runs: &[Run], names: &[String]) -> String {
-    let mut html = String::new();
-    for (run, name) in runs.iter().zip(names) {
-        let name = if runs.len() > 1 { format!("<b>{}</b> ", escape(name)) } else { String::new() };
-        let tags: String = cautions(run)
-            .iter()
-            .map(|text| format!(r#" <span class="tag">{}</span>"#, escape(text)))
-            .collect();
-        html += &format!(r#"<p class="run">{name}{}{tags}</p>"#, escape(&facts(run).join(" · ")));
-    }
-    let faults = runs.iter().flat_map(|run| &run.rows).filter(|row| row.is_fault()).count();
-    if faults > 0 {
-        let text = format!("{} gave a wrong result, failed or timed out.", counted(faults, "cell"));
-        html += &format!(r##"<p class="alarm">{text} <a href="#problems">See which</a></p>"##);
-    }
-    html
-}
-
 fn distinct<T: Ord>(values: impl IntoIterator<Item = T>, spell: impl Fn(T) -> String) -> String {
     Vec::from_iter(BTreeSet::from_iter(values).into_iter().map(spell)).join(", ")
 }
 
-fn facts(run: &Run) -> Vec<String> {
+pub fn facts(run: &Run) -> Vec<String> {
     let cells = || run.rows.iter().map(|row| &row.cell);
     let engine = |(engine, version): (Engine, Option<&str>)| match (engine, version) {
         (Engine::Native, _) => "Native engine".into(),
@@ -75,7 +55,8 @@ fn facts(run: &Run) -> Vec<String> {
     facts.into_iter().filter(|fact| !fact.is_empty()).collect()
 }
 
-fn cautions(run: &Run) -> Vec<String> {
+/// What limits the worth of its figures.
+pub fn cautions(run: &Run) -> Vec<&'static str> {
     let timed = || run.rows.iter().filter_map(|row| Some((row, row.timing?)));
     let cautions = [
         (run.rows.iter().any(|row| row.cell.backend == Backend::Cpu), "Ran on the CPU"),
@@ -86,11 +67,19 @@ fn cautions(run: &Run) -> Vec<String> {
         (timed().any(|(row, _)| row.wrong.is_none()), "Some results were not checked"),
         (run.is_unfinished(), "The sweep did not finish"),
     ];
-    cautions.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect()
+    cautions.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
 }
 
-/// The cells without a time, and what could not be read. Nothing if all is well.
-pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> String {
+/// Cells that have no time, for one reason.
+pub struct Problem<'a> {
+    pub status: Status,
+    pub what: String,
+    pub sizes: String,
+    pub cells: usize,
+    pub note: &'a str,
+}
+
+pub fn problems<'a>(runs: &'a [Run], names: &[String]) -> Vec<Problem<'a>> {
     let mut groups: BTreeMap<_, Vec<&Row>> = BTreeMap::new();
     for (run, row) in
         runs.iter().enumerate().flat_map(|(index, run)| run.rows.iter().map(move |row| (index, row)))
@@ -104,7 +93,7 @@ pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> Str
                 .push(row);
         }
     }
-    let lines = groups.into_iter().map(|((status, run, collective, _, _), rows)| {
+    let problems = groups.into_iter().map(|((status, run, collective, _, _), rows)| {
         let run = if runs.len() > 1 { format!("{}: ", names[run]) } else { String::new() };
         let what = if status == Status::Skipped {
             distinct(rows.iter().map(|row| &row.cell.algorithm), String::clone)
@@ -113,20 +102,15 @@ pub fn problems(runs: &[Run], names: &[String], more_warnings: &[String]) -> Str
         };
         let sizes = || rows.iter().map(|row| row.cell.bytes);
         let sizes = size_range(sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
-        vec![
-            status.to_string(),
-            format!("{run}{collective}, {what}"),
+        Problem {
+            status,
+            what: format!("{run}{collective}, {what}"),
             sizes,
-            rows.len().to_string(),
-            rows[0].note.clone(),
-        ]
+            cells: rows.len(),
+            note: &rows[0].note,
+        }
     });
-    let warnings: Vec<String> =
-        runs.iter().flat_map(|run| &run.warnings).chain(more_warnings).cloned().collect();
-    match table("", &["Status", "What", "Sizes", ">Cells", "Why"], lines) + &list(&warnings) {
-        body if body.is_empty() => body,
-        body => format!(r#"<section id="problems"><h2>Faults and gaps</h2>{body}</section>"#),
-    }
+    problems.collect()
 }
 
 fn setting(row: &Row) -> String {
@@ -142,28 +126,19 @@ fn setting(row: &Row) -> String {
     }
 }
 
-pub fn details(runs: &[Run], names: &[String]) -> String {
-    let of_run = |(run, name): (&Run, &String)| {
-        let info = &run.info;
-        let mut lines = vec![
-            ("Command".to_owned(), info.command.join(" ")),
-            ("Id".into(), info.id.clone()),
-            ("Hosts".into(), info.hosts.join(", ")),
-            ("Transports".into(), info.transports.join(", ")),
-        ];
-        lines
-            .extend(info.versions.iter().map(|(name, version)| (format!("{name} version"), version.clone())));
-        lines.extend(info.labels.iter().map(|(key, value)| (format!("Label {key}"), value.clone())));
-        lines.extend(
-            info.settings.iter().map(|each| (each.name.clone(), format!("{} ({})", each.value, each.origin))),
-        );
-        let known = lines.into_iter().filter(|(_, value)| !value.is_empty());
-        let items: String = known
-            .map(|(name, value)| format!("<dt>{}</dt><dd>{}</dd>", escape(&name), escape(&value)))
-            .collect();
-        format!("<h3>{}</h3><dl>{items}</dl>", escape(name))
-    };
-    let method = "A sweep's time is the median of its samples, and a log's is the mean that it printed. An interval is the \
-                  median's 95% interval within one run. Bus bandwidth is as nccl-tests defines it.";
-    paragraph("hint", method) + &runs.iter().zip(names).map(of_run).collect::<String>()
+/// Each term and its value.
+pub fn details(Run { info, .. }: &Run) -> Vec<(String, String)> {
+    let mut lines = vec![
+        ("Command".to_owned(), info.command.join(" ")),
+        ("Id".into(), info.id.clone()),
+        ("Hosts".into(), info.hosts.join(", ")),
+        ("Transports".into(), info.transports.join(", ")),
+    ];
+    lines.extend(info.versions.iter().map(|(name, version)| (format!("{name} version"), version.clone())));
+    lines.extend(info.labels.iter().map(|(key, value)| (format!("Label {key}"), value.clone())));
+    lines.extend(
+        info.settings.iter().map(|each| (each.name.clone(), format!("{} ({})", each.value, each.origin))),
+    );
+    lines.retain(|(_, value)| !value.is_empty());
+    lines
 }

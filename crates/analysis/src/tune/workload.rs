@@ -7,7 +7,6 @@ use collbench_core::collective::Collective;
 use collbench_core::collective::names::counted;
 use collbench_core::settings::sheet;
 use collbench_core::{Error, Result};
-use collbench_files::read_text_up_to;
 use collbench_run::table;
 
 use super::advice::Shape;
@@ -61,8 +60,8 @@ impl Coverage {
 }
 
 impl Workload {
-    pub fn read(path: &Path) -> Result<Self> {
-        let mut text = read_text_up_to(path, table::MAX_FILE_BYTES)?;
+    /// `path` is only for messages.
+    pub fn parse(path: &Path, mut text: String) -> Result<Self> {
         text.make_ascii_lowercase();
         let (mut calls, garbled) = if text.contains("nccl info") || text.contains("[nranks=") {
             read_log(path, &text)?

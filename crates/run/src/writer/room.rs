@@ -5,8 +5,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use collbench_core::{Error, Result};
+use collbench_files::MAX_DATA_BYTES;
 
-use crate::table::MAX_FILE_BYTES;
 use crate::{CLOCKS_FILE, JOURNAL_FILE, MANIFEST_FILE, METRICS_FILE, REPORT_FILE, RunInfo, TUNED_FOLDER};
 
 /// Less than any run takes, so that none which would fit is refused. The report is most of the fixed part.
@@ -21,7 +21,7 @@ impl RunInfo {
     pub(crate) fn max_results_bytes(&self) -> u64 {
         // A row names a node in `hosts` and in `lost_hosts`, with a number if its host has several.
         let names: u64 = self.devices.iter().map(|device| 2 * (device.host.len() as u64 + 6)).sum();
-        MAX_FILE_BYTES.max(u64::from(self.cells).saturating_mul(MOST_BYTES_PER_CELL + names))
+        MAX_DATA_BYTES.max(u64::from(self.cells).saturating_mul(MOST_BYTES_PER_CELL + names))
     }
 }
 

@@ -224,10 +224,9 @@ fn a_stray_row_is_measured_again_and_a_lost_one_costs_no_other() {
 
 #[test]
 fn a_budget_or_a_workload_may_slow_large_sizes_on_purpose() {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, "collective,ranks,bytes,calls\nallreduce,16,1K,1e7\nallreduce,16,64M,1\n").unwrap();
+    let text = "collective,ranks,bytes,calls\nallreduce,16,1K,1e7\nallreduce,16,64M,1\n";
     let small_calls = Options {
-        workload: Some(Workload::read(file.path()).unwrap()),
+        workload: Some(Workload::parse("workload.csv".as_ref(), text.into()).unwrap()),
         tolerance: 0.1,
         ..Options::default()
     };

@@ -8,9 +8,7 @@ use super::{advise_with, from_rows, warns};
 use crate::tune::{Options, Workload};
 
 fn read(text: &str) -> Result<Workload> {
-    let file = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&file, text).unwrap();
-    Workload::read(file.path())
+    Workload::parse("workload.csv".as_ref(), text.into())
 }
 
 fn options(rows: &str) -> Options {
