@@ -210,7 +210,7 @@ fn shown_parts<'a>(splits: impl IntoIterator<Item = &'a Split> + Clone) -> Vec<P
 /// What ran, or else what was asked for.
 fn setting(row: &Row) -> String {
     let (cell, used) = (&row.cell, &row.used);
-    let mut text = used.algorithm.clone().unwrap_or_else(|| cell.algorithm.clone());
+    let mut text = used.algorithm.as_ref().unwrap_or(&cell.algorithm).to_string();
     text.extend(used.protocol.or(cell.protocol).map(|protocol| format!(" {protocol}")));
     text.extend(used.channels.or(cell.channels).map(|channels| format!(" x{channels}")));
     text

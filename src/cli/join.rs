@@ -28,7 +28,7 @@ pub struct JoinFlags {
     #[arg(long, value_name = "N")]
     world: Option<u32>,
     /// How long to wait for all processes to come [default: 5m]
-    #[arg(long, value_name = "TIME", value_parser = super::invocation::duration)]
+    #[arg(long, value_name = "TIME", value_parser = super::values::duration)]
     join_timeout: Option<Duration>,
 }
 

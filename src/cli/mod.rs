@@ -4,10 +4,8 @@ mod compare;
 mod doctor;
 mod explain;
 mod export;
-mod flags;
 mod install;
 mod interrupt;
-mod invocation;
 mod join;
 mod msccl;
 mod output;
@@ -16,6 +14,7 @@ mod report;
 mod resume;
 mod summary;
 mod sweep;
+mod sweep_flags;
 #[cfg(test)]
 mod tests;
 mod topo;
@@ -58,8 +57,8 @@ struct Arguments {
 #[derive(Subcommand)]
 enum Command {
     /// Measure cells and write a run folder
-    #[command(after_help = flags::EXAMPLES)]
-    Sweep(Box<flags::SweepFlags>),
+    #[command(after_help = sweep_flags::EXAMPLES)]
+    Sweep(Box<sweep_flags::SweepArguments>),
     /// Take nccl-tests' flags and print its table
     Perf(Box<perf::PerfFlags>),
     /// Recommend channel limits and rules, and write the files that apply them

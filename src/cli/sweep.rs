@@ -15,33 +15,33 @@ use indicatif::{ProgressBar, ProgressStyle};
 use serde_json::json;
 
 use super::explain::nodes;
-use super::flags::SweepFlags;
 use super::interrupt::{self, Guard};
-use super::invocation::Invocation;
 use super::join::conclude;
 use super::summary::{self, Summary};
+use super::sweep_flags::{Invocation, Outputs, SweepArguments};
 use super::{Verdict, print, resume, tell, tuning};
 use crate::sweep::stages::Stages;
 use crate::sweep::{History, Recorder, Setup, Sweep, manifest};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
-pub fn run(flags: SweepFlags, json: bool) -> Result<Verdict> {
+pub fn run(flags: SweepArguments, json: bool) -> Result<Verdict> {
     let outcome = take_part(flags, json);
     interrupt::die_if_signalled(outcome.as_ref().err());
     outcome
 }
 
-fn take_part(flags: SweepFlags, json: bool) -> Result<Verdict> {
+fn take_part(flags: SweepArguments, json: bool) -> Result<Verdict> {
     let join = flags.join.clone();
     let read = load_settings().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
-    let Invocation { request, out, labels, export, dry_run, resume, floors, tuning } = invocation;
+    let Invocation { request, tuning, outputs } = invocation;
+    let Outputs { out, labels, export, dry_run, resume, floors } = outputs;
     let out = out.unwrap_or_else(default_folder);
-    let processes = join.join(&request.settings, Some(request.timeout))?;
+    let processes = join.join(&request.settings, Some(request.method.timeout))?;
     // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
     let survivors = (request.is_split() && tuning.is_none()).then(|| processes.of_survivors());
     let lasting = survivors.as_ref().unwrap_or(&processes);
-    let guard = Guard::new(lasting, request.timeout, survivors.is_some())?;
+    let guard = Guard::new(lasting, request.method.timeout, survivors.is_some())?;
     let resumes_without_nccl = resume && processes.rank() == 0 && resume::began_without_nccl(&out);
     let setup = Setup::agree(&processes, request, tuning.as_ref(), resumes_without_nccl, dry_run)?;
     if processes.rank() == 0 {

@@ -77,6 +77,6 @@ buffers = "plain,registered"
 
 #[test]
 fn times_ignore_case() {
-    let times_ms = ["200MS", " 2M"].map(|text| super::invocation::duration(text).unwrap().as_millis());
+    let times_ms = ["200MS", " 2M"].map(|text| super::values::duration(text).unwrap().as_millis());
     assert_eq!(times_ms, [200, 120_000]);
 }

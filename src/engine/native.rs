@@ -157,7 +157,7 @@ impl Engine for Native {
         let used = operation.used();
         Ok(Report {
             used: Used {
-                algorithm: Some(used.algorithm.clone()),
+                algorithm: Some(used.algorithm.as_str().into()),
                 protocol: Some(used.protocol),
                 channels: Some(used.channels),
                 threads: used.threads,

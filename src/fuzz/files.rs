@@ -5,12 +5,10 @@ use collbench_analysis::{compare::compare, explain::explain, nodes, report};
 use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, size};
 use collbench_core::settings::{self, NameFilter, Restriction, Settings, tuner};
 use collbench_files::{read_conf_files, read_rules, read_text};
-use collbench_run::Run;
+use collbench_run::{Matrix, Run};
 use collbench_schedule::msccl::{self, Dialect, Export, MscclFile, Report};
 use collbench_testing::fuzz::{run, run_on_file};
 use collbench_topology::{Cluster, Document, GraphFile, Job, Machine, View, Warnings};
-
-use crate::sweep::Matrix;
 
 const TOPOLOGY: &[u8] = br#"<system version="1"><cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="85">
 <pci busid="0000:01:00.0" class="0x060400" link_speed="16 GT/s" link_width="16">

@@ -3,18 +3,19 @@
 use collbench_comm::job::{Facts, contrast};
 use collbench_core::settings::{self, is_per_host};
 use collbench_core::{Error, Result};
-use collbench_run::{RunInfo, redact_setting};
+use collbench_run::{Axis, RunInfo, StoredPlan, redact_setting};
 
 use super::Plan;
-use super::inputs::{self, InputFiles};
+use super::inputs;
 
 /// Hosts may differ in these, but on the same host a change picks another network.
 const NETWORK_SETTINGS: [&str; 4] =
     [settings::SOCKET_IFNAME, settings::IB_HCA, "NCCL_IB_GID_INDEX", "NCCL_IB_ADDR_RANGE"];
+const MATRIX_ITEM: &str = "the effect of --alltoallv-matrix, --alltoallv-skew and --alltoallv-seed";
 
-/// The facts of a plan as [`Plan::describe`] gives it, with the NCCL version and the settings that it runs under.
+/// The facts of a plan, with the NCCL version and the settings that it runs under.
 fn facts<'a>(
-    plan: &serde_json::Value,
+    plan: &StoredPlan,
     nccl_version: Option<&str>,
     settings: impl Iterator<Item = (&'a str, &'a str)>,
 ) -> Facts {
@@ -23,24 +24,19 @@ fn facts<'a>(
         .map(|(name, value)| (name.into(), redact_setting(name, value.trim())))
         .collect();
     facts.extend(nccl_version.map(|version| ("NCCL's version".into(), version.into())));
-    for (key, value) in plan.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-        match (key.as_str(), value) {
-            // A version or a checksum counts, and not where a host keeps the file.
-            ("nccl-lib" | "msccl-paths", _) => {}
-            ("msccl", serde_json::Value::Object(files)) => {
-                facts.extend(
-                    files
-                        .iter()
-                        .map(|(name, sum)| (format!("the checksum of the MSCCL file {name}"), text(sum))),
-                );
-            }
-            (inputs::KEY, _) => facts.extend(
-                input_files(value)
-                    .into_iter()
-                    .map(|(name, file)| (checksum_item(&name), Vec::from_iter(file.checksums).join(","))),
-            ),
-            _ => drop(facts.insert(item(key), text(value))),
-        }
+    facts.extend(plan.flags.spelt().into_iter().map(|(key, value)| (item(&key), value)));
+    facts.extend(plan.alltoallv.as_ref().map(|matrix| (MATRIX_ITEM.into(), matrix.to_string())));
+    for (axis, flag) in Axis::with_flags() {
+        // A run may have begun before an axis existed.
+        let values = Some(plan.grid.values(axis).join(",")).filter(|values| !values.is_empty());
+        facts.insert(item(flag.name), values.unwrap_or_else(|| axis.usual().into()));
+    }
+    // A version or a checksum counts, and not where a host keeps the file.
+    for (name, checksum) in &plan.msccl {
+        facts.insert(format!("the checksum of the MSCCL file {name}"), checksum.clone());
+    }
+    for (name, file) in &plan.input_files {
+        facts.insert(checksum_item(name), Vec::from_iter(file.checksums.iter().cloned()).join(","));
     }
     facts
 }
@@ -50,13 +46,8 @@ fn item(key: &str) -> String {
     match key {
         "nodes" => "the number of nodes".into(),
         "planted-slowdown" => "the effect of --slow-rank, --slow-link and --slow-by".into(),
-        "alltoallv" => "the effect of --alltoallv-matrix, --alltoallv-skew and --alltoallv-seed".into(),
         flag => format!("--{flag}"),
     }
-}
-
-fn input_files(stored: &serde_json::Value) -> InputFiles {
-    serde_json::from_value(stored.clone()).unwrap_or_default()
 }
 
 fn checksum_item(setting: &str) -> String {
@@ -73,9 +64,9 @@ fn file_name(setting: &str) -> String {
 
 /// Refuses to add rows to a `stored` run that could not be compared with those that it has.
 pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
-    let mut files = input_files(&new.plan[inputs::KEY]).into_iter();
+    let mut files = new.plan.input_files.iter();
     if let Some((name, _)) = files.find(|(_, file)| file.checksums.contains(inputs::UNKNOWN)) {
-        let cause = format!("{} is not a regular file, so a change could not be seen", file_name(&name));
+        let cause = format!("{} is not a regular file, so a change could not be seen", file_name(name));
         return Err(Error::invalid("--resume", cause));
     }
     let is_same_host = stored.hosts.first() == new.hosts.first();
@@ -119,19 +110,10 @@ fn facts_of_run(info: &RunInfo, is_same_host: bool) -> Facts {
     facts
 }
 
-/// A value as a flag would give it.
-fn text(value: &serde_json::Value) -> String {
-    match value {
-        serde_json::Value::String(text) => text.clone(),
-        serde_json::Value::Array(values) => Vec::from_iter(values.iter().map(text)).join(","),
-        value => value.to_string(),
-    }
-}
-
 impl Plan {
     pub fn facts(&self) -> Facts {
         let settings = self.request.settings.iter().map(|(name, setting)| (name, setting.value.as_str()));
-        facts(&self.describe(), self.nccl_versions().as_deref(), settings)
+        facts(&self.stored(Default::default()), self.nccl_versions().as_deref(), settings)
     }
 
     /// Those of the libraries that are swept, if any is.

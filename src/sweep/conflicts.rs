@@ -5,7 +5,7 @@ use collbench_core::collective::Protocol;
 use collbench_core::settings::{self, Restriction, Settings};
 use collbench_run::Engine;
 
-use super::{AlgorithmChoice, Request};
+use super::Request;
 
 const LEAST_CHANNELS: [&str; 3] = [settings::MIN_NCHANNELS, settings::MIN_NRINGS, settings::MIN_CTAS];
 const MOST_CHANNELS: [&str; 3] = [settings::MAX_NCHANNELS, settings::MAX_NRINGS, settings::MAX_CTAS];
@@ -29,30 +29,40 @@ impl Request {
             check(
                 name,
                 "channels",
-                names(self.channels.iter().flatten().filter(|&&count| is_outside(count.into()))),
+                names(self.grid.channels.iter().flatten().filter(|&&count| is_outside(count.into()))),
             );
         }
 
-        let restrictions = self.collectives.iter().map(|&collective| Restriction::read(settings, collective));
+        let restrictions =
+            self.grid.collective.iter().map(|&collective| Restriction::read(settings, collective));
         let restrictions = restrictions.collect::<Result<Vec<_>>>()?;
-        let named =
-            self.algorithms.iter().flatten().filter(|choice| !matches!(choice, AlgorithmChoice::Auto));
-        let named = Vec::from_iter(
-            named.map(AlgorithmChoice::name).chain(self.files.first().map(|_| "msccl".into())),
+        let named = Vec::from_iter(self.grid.algorithm.iter().filter_map(|each| each.built_in()));
+        let excluded =
+            named.iter().filter(|&&each| restrictions.iter().any(|open| !open.allows_algorithm(each)));
+        let excludes_files = !self.files.is_empty() && restrictions.iter().any(|open| !open.allows_msccl());
+        check(
+            settings::ALGO,
+            "algorithms",
+            names(excluded.map(|each| each.name()).chain(excludes_files.then_some("msccl"))),
         );
-        let is_excluded = |name: &&String| restrictions.iter().any(|open| !open.allows_named(name));
-        check(settings::ALGO, "algorithms", names(named.iter().filter(is_excluded)));
         // The algorithm `auto` takes no protocol from the axis.
         // NCCL's cells keep to the setting, unless they ask for Simple.
         let overrides =
-            |&&protocol: &&Protocol| protocol == Protocol::Simple || self.engines != [Engine::Nccl];
-        let protocols = self.protocols.iter().flatten().filter(|_| !named.is_empty()).filter(overrides);
+            |&&protocol: &&Protocol| protocol == Protocol::Simple || self.grid.engine != [Engine::Nccl];
+        let protocols = self
+            .grid
+            .protocol
+            .iter()
+            .flatten()
+            .filter(|_| !named.is_empty() || !self.files.is_empty())
+            .filter(overrides);
         let is_excluded =
             |protocol: &&_| restrictions.iter().any(|open| open.on_protocol(**protocol) == Some(false));
         check(settings::PROTO, "protocols", names(protocols.filter(is_excluded)));
 
         let threads = settings.integer(settings::THREADS, i64::MIN..=i64::MAX).unwrap_or_default();
         let other_threads = self
+            .grid
             .threads
             .iter()
             .flatten()

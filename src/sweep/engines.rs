@@ -1,12 +1,12 @@
 //! `--engine auto`: the native engine, and NCCL too where it can run.
 
 use collbench_comm::job::Job;
-use collbench_core::collective::Backend;
+use collbench_core::collective::{Algorithm, AlgorithmId, Backend};
 use collbench_core::{Error, Result, settings};
-use collbench_run::Engine;
+use collbench_run::{Engine, TraceMode};
 
-use super::{AlgorithmChoice, Layout, Request, TraceMode, rdma};
-use crate::engine::nccl::{self, Feature, Library};
+use super::{AlgorithmSet, Layout, Request, rdma};
+use crate::engine::nccl::{Feature, Library};
 
 /// What bears on the choice, apart from the request and the machine.
 #[derive(Clone, Copy, Default)]
@@ -28,11 +28,8 @@ impl Request {
     ) -> Result<Option<String>> {
         let ranks_per_gpu = (layout.backend == Backend::Cuda).then_some(layout.colocation.ranks_per_gpu);
         let notice = self.choose_among(processes, ranks_per_gpu, intent, Library::find)?;
-        if self.all_algorithms && self.engines.contains(&Engine::Nccl) {
-            let algorithms = self.algorithms.get_or_insert_default();
-            let named = Vec::from_iter(algorithms.iter().map(AlgorithmChoice::name));
-            algorithms
-                .extend(AlgorithmChoice::NCCL_ONLY.into_iter().filter(|each| !named.contains(&each.name())));
+        if self.algorithm_set == Some(AlgorithmSet::All) && self.grid.engine.contains(&Engine::Nccl) {
+            self.grid.algorithm.extend(Algorithm::NCCL_ONLY.map(AlgorithmId::BuiltIn));
         }
         Ok(notice)
     }
@@ -45,14 +42,14 @@ impl Request {
         intent: Intent,
         find: impl FnOnce() -> Result<Library>,
     ) -> Result<Option<String>> {
-        let is_auto = self.engines.is_empty();
+        let is_auto = self.grid.engine.is_empty();
         let own = ranks_per_gpu.filter(|_| is_auto).map(|ranks| self.usable_libraries(ranks, intent, find));
         let obstacle = first_obstacle(processes, processes.all_gather(&own)?);
         if !is_auto {
             return Ok(None);
         }
         if let (Some(Ok(libraries)), None) = (own, &obstacle) {
-            self.engines = if intent.tunes { vec![Engine::Nccl] } else { Engine::ALL.to_vec() };
+            self.grid.engine = if intent.tunes { vec![Engine::Nccl] } else { Engine::ALL.to_vec() };
             self.nccl_libraries = libraries;
             return Ok(None);
         }
@@ -60,7 +57,7 @@ impl Request {
             let on_cpu = || "it needs --engine nccl, since auto takes NCCL only on a GPU".into();
             return Err(Error::invalid("--nccl-lib", obstacle.unwrap_or_else(on_cpu)));
         }
-        self.engines = vec![Engine::Native];
+        self.grid.engine = vec![Engine::Native];
         Ok(obstacle.map(|cause| format!("only the native engine is measured: {cause}")))
     }
 
@@ -92,26 +89,23 @@ impl Request {
     /// A flag that was given and that NCCL cannot obey.
     pub(super) fn native_flag(&self) -> Option<&'static str> {
         first_given([
-            ("--transport", self.transport.is_some() && !rdma::implies_transport(self)),
-            ("--slow-rank", self.slowdown.rank.is_some()),
-            ("--slow-link", self.slowdown.link.is_some()),
-            ("--trace timed", self.trace == TraceMode::Timed),
+            ("--transport", self.machine.transport.is_some() && !rdma::implies_transport(self)),
+            ("--slow-rank", self.planted.slowdown.rank.is_some()),
+            ("--slow-link", self.planted.slowdown.link.is_some()),
+            ("--trace timed", self.method.trace == TraceMode::Timed),
         ])
     }
 
     /// A flag that shows the sweep to be about the native engine, although NCCL may be named beside it.
     fn flag_for_native_in_auto(&self, intent: Intent) -> Option<&'static str> {
         let is_flag = |name| self.settings.get(name).is_some_and(|setting| setting.origin.starts_with("--"));
-        let nccl_has = |choice: &AlgorithmChoice| match choice {
-            AlgorithmChoice::BuiltIn(algorithm) => algorithm.name().parse::<nccl::Algorithm>().is_ok(),
-            _ => true,
-        };
+        let nccl_has = |algorithm: &AlgorithmId| algorithm.built_in().is_none_or(Algorithm::is_in_nccl);
         first_given([
             ("--tuner", is_flag(settings::TUNER_CONFIG_FILE)),
-            ("--zero-copy off", !self.zero_copy),
+            ("--zero-copy off", !self.method.zero_copy),
             (
                 "this list of --algorithms",
-                self.algorithms.as_ref().is_some_and(|all| !all.iter().any(nccl_has)),
+                !self.has_default_algorithms() && !self.grid.algorithm.iter().any(nccl_has),
             ),
             // Two engines would write the same file.
             ("the file of --dump-topology", !intent.tunes && is_flag(settings::TOPO_DUMP_FILE)),
@@ -173,8 +167,8 @@ mod tests {
             let mut request = request.clone();
             let find = || found.clone().ok_or(Error::Unsupported("no library".into()));
             let notice = request.choose_among(job, ranks_per_gpu, intent, find)?;
-            assert_eq!(request.nccl_libraries.is_empty(), !request.engines.contains(&Engine::Nccl));
-            let engines = Vec::from_iter(request.engines.iter().map(Engine::to_string)).join(",");
+            assert_eq!(request.nccl_libraries.is_empty(), !request.grid.engine.contains(&Engine::Nccl));
+            let engines = Vec::from_iter(request.grid.engine.iter().map(Engine::to_string)).join(",");
             Ok(notice
                 .map_or(engines.clone(), |it| it.replace("only the native engine is measured", &engines)))
         });
@@ -213,24 +207,25 @@ mod tests {
         }
     }
 
+    fn changed(change: impl FnOnce(&mut Request)) -> Request {
+        let mut request = Request::default();
+        change(&mut request);
+        request
+    }
+
     #[test]
     fn a_flag_for_one_engine_gets_that_engine() {
         let (plain, found) = (Request::default, [Some(library(30))]);
-        let with = |name, origin| {
-            let mut request = plain();
-            request.settings.set(name, "file", origin);
-            request
-        };
-        let only =
-            |algorithm| Request { algorithms: Some(vec![AlgorithmChoice::BuiltIn(algorithm)]), ..plain() };
+        let with = |name, origin| changed(|it| it.settings.set(name, "file", origin));
+        let only = |algorithm: Algorithm| changed(|it| it.grid.algorithm = vec![algorithm.into()]);
         for (request, flag) in [
-            (Request { transport: Some(Transport::Tcp), ..plain() }, "--transport"),
+            (changed(|it| it.machine.transport = Some(Transport::Tcp)), "--transport"),
             (
-                Request { slowdown: Slowdown { rank: Some(1), ..Slowdown::default() }, ..plain() },
+                changed(|it| it.planted.slowdown = Slowdown { rank: Some(1), ..Slowdown::default() }),
                 "--slow-rank",
             ),
-            (Request { trace: TraceMode::Timed, ..plain() }, "--trace timed"),
-            (Request { zero_copy: false, ..plain() }, "--zero-copy off"),
+            (changed(|it| it.method.trace = TraceMode::Timed), "--trace timed"),
+            (changed(|it| it.method.zero_copy = false), "--zero-copy off"),
             (with(settings::TUNER_CONFIG_FILE, "--tuner"), "--tuner"),
             (only(Algorithm::Direct), "this list of --algorithms"),
         ] {
@@ -242,11 +237,12 @@ mod tests {
             }
         }
         let named = Request { nccl_libraries: vec![library(29)], ..plain() };
-        let over_sockets = Request { requirements: vec![Requirement::Rdma], virtual_nodes: 2, ..plain() };
+        let over_sockets =
+            changed(|it| (it.machine.requirements, it.machine.virtual_nodes) = (vec![Requirement::Rdma], 2));
         for (request, ranks_per_gpu, expected) in [
             (&with(settings::TUNER_CONFIG_FILE, "environment"), Some(1), "native,nccl"),
             (&only(Algorithm::Tree), Some(1), "native,nccl"),
-            (&Request { engines: vec![Engine::Native], ..plain() }, Some(1), "native"),
+            (&changed(|it| it.grid.engine = vec![Engine::Native]), Some(1), "native"),
             (&over_sockets, Some(1), "native: --require rdma: NCCL's virtual nodes use TCP"),
             (&named, Some(1), "native,nccl"),
             (

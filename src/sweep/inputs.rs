@@ -1,16 +1,13 @@
 //! The files that settings name and that change times. A run is resumed only with the same contents.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use collbench_comm::job::Job;
 use collbench_core::{Result, settings};
-use serde::{Deserialize, Serialize};
+use collbench_run::{InputFile, InputFiles};
 
 use super::Request;
 
-/// Their key in a stored plan.
-pub const KEY: &str = "input-files";
 /// The checksum of what can be read only once, such as a pipe.
 pub const UNKNOWN: &str = "unknown";
 /// Each flag that names a file, and the setting that it stands for.
@@ -21,17 +18,6 @@ pub const FLAGS: [(&str, &str); 3] = [
 ];
 /// Builds of NCCL with MSCCL read these. The native engine takes files only from `--msccl`.
 const MSCCL_VARIABLES: [&str; 2] = ["MSCCL_CONFIG", "MSCCL_XML_FILES"];
-
-/// By the name of the setting.
-pub type InputFiles = BTreeMap<String, InputFile>;
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct InputFile {
-    /// As the first process that has the file was given it.
-    pub path: String,
-    /// Hosts may have files of their own.
-    pub checksums: BTreeSet<String>,
-}
 
 /// Every process calls this. Process 0 gets the files of all.
 pub fn gather(processes: &Job, request: &Request) -> Result<InputFiles> {

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_comm::device::cuda::{Gpu, Uuid};
 use collbench_comm::device::{Device, ipc};
 use collbench_comm::job::{Job, list};
-use collbench_comm::{MAX_RANKS, nodes_of, this_host};
+use collbench_comm::{nodes_of, this_host};
 use collbench_core::collective::Backend;
+use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::{Error, Result};
 use collbench_run::RankDevice;
 use collbench_schedule::msccl::MscclFile;
@@ -72,7 +73,7 @@ impl Layout {
         let distinct: BTreeSet<_> = assigned.iter().map(device_of).collect();
         let backend = if inventories[0].gpus.is_ok() { Backend::Cuda } else { Backend::Cpu };
         let shared_gpu = backend == Backend::Cuda && distinct.len() < assigned.len();
-        if shared_gpu && request.requirements.contains(&Requirement::SeparateGpus) {
+        if shared_gpu && request.machine.requirements.contains(&Requirement::SeparateGpus) {
             let cause = format!("{} ranks have {} GPUs", assigned.len(), distinct.len());
             return Err(Error::invalid("--require separate-gpus", cause));
         }
@@ -85,8 +86,10 @@ impl Layout {
         let models = processes.all_gather(&Vec::from_iter(devices.iter().map(model)))?.concat();
         let (names, multiprocessors): (Vec<String>, Vec<Option<u32>>) = models.into_iter().unzip();
         let nics = processes.all_gather(&nics(&devices, request))?.concat();
-        let wiring =
-            nodes_of(assigned.iter().map(|assign| processes.member(assign.0).node), request.virtual_nodes)?;
+        let wiring = nodes_of(
+            assigned.iter().map(|assign| processes.member(assign.0).node),
+            request.machine.virtual_nodes,
+        )?;
         let describe = |((&(process, ordinal), name), rank): ((&Assignment, String), u32)| {
             let host = processes.member(process).host.clone();
             RankDevice {
@@ -106,7 +109,7 @@ impl Layout {
             *on_node.entry((wiring.node_of(rank), device_of(assign))).or_default() += 1
         });
         let machines: BTreeSet<u32> = inventories.iter().map(|inventory| inventory.machine).collect();
-        let fallback = inventories[0].gpus.as_ref().err().filter(|_| request.backend.is_none());
+        let fallback = inventories[0].gpus.as_ref().err().filter(|_| request.machine.backend.is_none());
         Ok(Self {
             backend,
             devices,
@@ -146,12 +149,13 @@ impl Layout {
 
 impl Inventory {
     fn take(processes: &Job, request: &Request) -> Result<Self> {
-        let gpus = match request.backend {
+        let gpus = match request.machine.backend {
             Some(Backend::Cpu) => Err(Error::Unsupported("the back end is cpu".into())),
             Some(_) => Ok(Gpu::uuids().map_err(|cause| Error::invalid("--backend cuda", cause))?),
             None => Gpu::uuids(),
         };
-        let of_gpus = request.requirements.iter().find(|&&requirement| requirement != Requirement::Rdma);
+        let of_gpus =
+            request.machine.requirements.iter().find(|&&requirement| requirement != Requirement::Rdma);
         if let Some((requirement, cause)) = of_gpus.zip(gpus.as_ref().err()) {
             return Err(Error::invalid(format!("--require {requirement}"), cause));
         }
@@ -162,12 +166,12 @@ impl Inventory {
                 |cause| format!("NCCL needs an NVIDIA GPU and its driver, but {cause}"),
             )));
         }
-        if gpus.is_ok() && request.shuffle.is_some() {
+        if gpus.is_ok() && request.method.shuffle.is_some() {
             return Err(Error::Invalid("--shuffle needs --backend cpu".into()));
         }
         let several_gpus = gpus.as_ref().ok().map(|gpus| gpus.len() as u32).filter(|&gpus| gpus > 1);
         let alone = request.files.first().map(MscclFile::ranks).or(several_gpus).unwrap_or(DEFAULT_RANKS);
-        let ranks = request.ranks.or((processes.ranks() == 1).then_some(alone));
+        let ranks = request.machine.ranks.or((processes.ranks() == 1).then_some(alone));
         Ok(Self { machine: processes.member(processes.rank()).machine, gpus, ranks })
     }
 
@@ -252,7 +256,7 @@ fn open(processes: &Job, assigned: &[Assignment], request: &Request) -> Result<V
     if processes.members().any(|other| other.node == own.node && other.process != own.process) {
         ipc::start()?;
     }
-    let host = request.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
+    let host = request.method.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
     assigned
         .iter()
         .enumerate()

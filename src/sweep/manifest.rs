@@ -8,9 +8,8 @@ use collbench_core::Result;
 use collbench_core::collective::Backend;
 use collbench_core::settings::{self, Follower};
 use collbench_run::{Manifest, Setting, StoredJob};
-use serde_json::json;
 
-use super::{Sweep, inputs};
+use super::Sweep;
 
 pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
     let plan = &sweep.plan;
@@ -44,11 +43,9 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         };
         Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
     };
-    let mut described = plan.describe();
-    described[inputs::KEY] = json!(sweep.input_files);
     Ok(Manifest {
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
-        plan: described,
+        plan: plan.stored(sweep.input_files.clone()),
         versions,
         devices: sweep.layout.ranks.clone(),
         hosts: sweep.layout.hosts(),

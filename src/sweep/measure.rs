@@ -12,7 +12,7 @@ use std::time::Duration;
 use collbench_comm::job::Job;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, Used};
+use collbench_run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, TraceMode, Used};
 
 use super::lockstep::Lockstep;
 use super::plan::Planned;
@@ -20,7 +20,7 @@ use super::runner::{Order, Reply};
 use super::runners::Runners;
 use super::statistics::{self, MIN_SAMPLES};
 use super::workload::{FINDINGS, Workload};
-use super::{AlgorithmChoice, Group, Plan, TraceMode};
+use super::{Group, Plan};
 use crate::engine::Report;
 use tracing_cost::{Comparisons, Turn};
 use trend::Trends;
@@ -183,8 +183,8 @@ impl<'a> Measurer<'a> {
         let single = self.time(planned, None)?;
         let fitting = (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
         let (batch_length, is_quick) =
-            (self.plan.request.batch_length.unwrap_or(fitting), fitting > workload.rotation());
-        let traced = self.plan.request.trace == TraceMode::Timed;
+            (self.plan.request.method.batch_length.unwrap_or(fitting), fitting > workload.rotation());
+        let traced = self.plan.request.method.trace == TraceMode::Timed;
         self.order(planned, Order::LoadBatch { length: batch_length, launch: planned.cell.launch, traced })?;
         // The single operation above has warmed up all that a batch of one uses.
         if batch_length > 1 || planned.cell.launch == Launch::Graph || traced {
@@ -211,26 +211,23 @@ impl<'a> Measurer<'a> {
 
         let mut notes = Vec::from_iter(note.clone());
         if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran < asked) {
-            notes.push(match planned.choice {
-                AlgorithmChoice::Auto => format!("auto takes {ran} of the {asked} channels that it may"),
-                _ => format!("this size fills {ran} of {asked} channels"),
+            notes.push(match cell.algorithm.is_auto() {
+                true => format!("auto takes {ran} of the {asked} channels that it may"),
+                false => format!("this size fills {ran} of {asked} channels"),
             });
         }
         if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran > asked) {
             notes.push(format!("the engine raised {asked} channels to {ran}"));
         }
-        let asked = &self.plan.request.channels;
-        if let (AlgorithmChoice::File(file), false) = (&planned.choice, asked.contains(&cell.channels)) {
+        let asked = &self.plan.request.grid.channels;
+        if let (Some(file), false) = (self.plan.file(&cell.algorithm), asked.contains(&cell.channels)) {
             let asked = Vec::from_iter(asked.iter().flatten().map(u32::to_string)).join(",");
             notes.push(format!("the file needs {} channels, and {asked} were asked for", file.channels()));
         }
         if cell.engine == Engine::Native && cell.threads.is_some() && used.threads.is_none() {
             notes.push("the CPU has no thread blocks".into());
         }
-        let file = used
-            .algorithm
-            .as_ref()
-            .and_then(|name| AlgorithmChoice::file_named(&self.plan.request.files, name));
+        let file = used.algorithm.as_ref().and_then(|algorithm| self.plan.file(algorithm));
         if let Some((file, protocol)) = file.zip(used.protocol) {
             notes.extend(file.caveats(protocol, workload.bytes(), workload.dtype.bytes()));
         }
@@ -239,10 +236,10 @@ impl<'a> Measurer<'a> {
 
     fn planted(&self) -> Vec<String> {
         let request = &self.plan.request;
-        let fault = request.fault.map(|fault| format!("{fault} was planted"));
-        let tracing = (request.trace == TraceMode::Timed).then(|| "timed with tracing on".into());
-        let reuse = (!request.rotates).then(|| "timed without rotating the buffers".into());
-        fault.into_iter().chain(request.slowdown.describe()).chain(tracing).chain(reuse).collect()
+        let fault = request.planted.fault.map(|fault| format!("{fault} was planted"));
+        let tracing = (request.method.trace == TraceMode::Timed).then(|| "timed with tracing on".into());
+        let reuse = (!request.method.rotates).then(|| "timed without rotating the buffers".into());
+        fault.into_iter().chain(request.planted.slowdown.describe()).chain(tracing).chain(reuse).collect()
     }
 
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.
@@ -257,7 +254,7 @@ impl<'a> Measurer<'a> {
         if candidate.samples_us.len() >= MIN_SAMPLES {
             let timing = statistics::summarise(&candidate.samples_us);
             let enough = statistics::is_precise(&timing)
-                || candidate.spent >= self.plan.request.cell_time
+                || candidate.spent >= self.plan.request.method.cell_time
                 || candidate.samples_us.len() == MAX_SAMPLES;
             if enough && judge(&self.order(planned, Order::Verify)?, " in the last timed operation", row) {
                 // A time that the smaller sizes contradict is measured once more, and the second one stands.
@@ -351,7 +348,7 @@ impl<'a> Measurer<'a> {
             _ => self.runners.abort(planned, error),
         });
         let outcomes = self.job.all_gather(&own)?;
-        match cause(&outcomes, self.plan.request.timeout) {
+        match cause(&outcomes, self.plan.request.method.timeout) {
             Some(cause) => Err(cause),
             None => Ok(outcomes.into_iter().flatten().collect()),
         }

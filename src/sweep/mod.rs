@@ -10,7 +10,6 @@ pub mod inputs;
 mod layout;
 mod lockstep;
 mod manifest;
-mod matrix;
 mod measure;
 mod outline;
 mod overlap;
@@ -44,21 +43,19 @@ use collbench_comm::{Config, precompile};
 use collbench_core::collective::{Protocol, size};
 use collbench_core::threads::{lock, on_threads};
 use collbench_core::{Error, Result};
-use collbench_run::{Journal, Measured, StoredLinks, StoredTopology};
+use collbench_run::{InputFiles, Journal, Measured, StoredLinks, StoredTopology, TraceMode};
 use collbench_schedule::flat::Reduction;
 pub use fault::Fault;
 pub use history::History;
-use inputs::InputFiles;
 pub use layout::Layout;
 use lockstep::Lockstep;
 pub use manifest::manifest;
-pub use matrix::Matrix;
 pub use measure::MAX_BATCH;
 use measure::Measurer;
 use plan::{COPYING, Turn};
 pub use plan::{Group, Plan};
 pub use recorder::Recorder;
-pub use request::{AlgorithmChoice, Request, TraceMode};
+pub use request::{AlgorithmSet, MachineRequest, Method, PlantedFaults, Request, Requirement};
 use runner::{Runner, RunnerResources};
 use runners::Runners;
 pub use setup::Setup;
@@ -162,7 +159,7 @@ impl Sweep {
     }
 
     fn start_timeline(&self, job: &Job) -> Result<Option<Timeline>> {
-        if self.plan.request.trace == TraceMode::Steps { Timeline::start(job) } else { Ok(None) }
+        if self.plan.request.method.trace == TraceMode::Steps { Timeline::start(job) } else { Ok(None) }
     }
 }
 
@@ -174,7 +171,7 @@ impl Whole {
         config: &Config,
         links: &mut Vec<StoredLinks>,
     ) -> Result<Self> {
-        let (mut natives, tables, fault) = (Vec::new(), Arc::default(), plan.request.fault);
+        let (mut natives, tables, fault) = (Vec::new(), Arc::default(), plan.request.planted.fault);
         if plan.totals.needs_native() {
             let equip =
                 |at: usize, job: &Job| native_runner(plan, job, &layout.devices[at], config, &tables, fault);
@@ -239,7 +236,8 @@ fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
             let beside = plan.product().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
-            let advice = if plan.request.engines.len() > 1 { ". One --engine alone needs less" } else { "" };
+            let advice =
+                if plan.request.grid.engine.len() > 1 { ". One --engine alone needs less" } else { "" };
             return Err(Error::Invalid(format!(
                 "the largest size{beside} needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free{advice}"
             )));
@@ -276,11 +274,16 @@ fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Op
     let worker_rank = |&(at, in_whole, job): &(usize, u32, &Job)| WorkerRank {
         rank: job.rank(),
         gpu: layout.devices[at].ordinal(),
-        virtual_node: (request.virtual_nodes > 1).then(|| layout.ranks[in_whole as usize].node),
+        virtual_node: (request.machine.virtual_nodes > 1).then(|| layout.ranks[in_whole as usize].node),
     };
     let worker_ranks = ranks.iter().map(worker_rank).collect();
-    let workers =
-        Arc::new(Workers::new(worker_ranks, job.ranks(), plan.totals.arena_bytes, request.timeout, fault));
+    let workers = Arc::new(Workers::new(
+        worker_ranks,
+        job.ranks(),
+        plan.totals.arena_bytes,
+        request.method.timeout,
+        fault,
+    ));
     let watched = Arc::downgrade(&workers);
     // On a thread of its own, since killing may have to wait for a worker that is being started.
     job.on_abort(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));
@@ -290,7 +293,8 @@ fn workers(plan: &Plan, layout: &Layout, ranks: &[(usize, u32, &Job)], fault: Op
 impl Plan {
     /// The kernels that the cells may need, as protocol, reduction and whether traced.
     fn kernels(&self) -> Vec<(Protocol, Reduction, bool)> {
-        let tracings: &[bool] = if self.request.trace == TraceMode::Off { &[false] } else { &[false, true] };
+        let tracings: &[bool] =
+            if self.request.method.trace == TraceMode::Off { &[false] } else { &[false, true] };
         let each = |&(protocol, reduction)| tracings.iter().map(move |&traced| (protocol, reduction, traced));
         [(Protocol::Ll, COPYING, false)]
             .into_iter()

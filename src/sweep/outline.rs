@@ -18,7 +18,7 @@ impl Plan {
 
     pub(super) fn native_topology(&self, outline: Outline) -> StoredTopology {
         let Outline { channels, why, ceiling_gb_s, warnings, fabric } = outline;
-        let is_searched = self.request.transport.is_none() || fabric.is_some() && self.nodes > 1;
+        let is_searched = self.request.machine.transport.is_none() || fabric.is_some() && self.nodes > 1;
         let ceiling_gb_s = ceiling_gb_s.filter(|_| self.has_ceiling() && is_searched);
         StoredTopology {
             engine: Engine::Native,
@@ -33,7 +33,7 @@ impl Plan {
 
     /// All ranks must call this. NCCL does its own search, so a fault in this one costs only the ceiling.
     pub(super) fn nccl_topology(&self, job: &Job, device: &Device) -> Result<Option<StoredTopology>> {
-        let is_wanted = self.has_ceiling() && self.request.engines.contains(&Engine::Nccl);
+        let is_wanted = self.has_ceiling() && self.request.grid.engine.contains(&Engine::Nccl);
         let Some(ordinal) = device.ordinal().filter(|_| is_wanted) else { return Ok(None) };
         let mut settings = self.request.settings.clone();
         [settings::TOPO_DUMP_FILE, settings::GRAPH_DUMP_FILE]

@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use collbench_core::collective::{Collective, DataType, Placement, Protocol};
+use collbench_core::collective::{AlgorithmId, Collective, DataType, Placement, Protocol};
 use collbench_core::settings::{self, Restriction, Settings, parse_integer};
 use collbench_run::{Buffers, Cell};
 
+use super::Request;
 use super::worker::Profile;
-use super::{AlgorithmChoice, Request};
 use crate::engine::nccl::{
     self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
 };
@@ -55,13 +55,8 @@ impl OverridePlanner {
     }
 
     /// The error says why NCCL cannot run the cell.
-    pub fn overrides(
-        &self,
-        cell: &Cell,
-        choice: &AlgorithmChoice,
-        library: &Library,
-    ) -> Result<CellOverrides, String> {
-        let rule = rule(cell, choice)?;
+    pub fn overrides(&self, cell: &Cell, library: &Library) -> Result<CellOverrides, String> {
+        let rule = rule(cell)?;
         let features = [
             (rule.is_some(), Feature::TUNER),
             (matches!(cell.dtype, DataType::F8E4M3 | DataType::F8E5M2), Feature::FP8),
@@ -161,14 +156,12 @@ impl Colocation {
 }
 
 /// What the tuner must force, if anything.
-fn rule(cell: &Cell, choice: &AlgorithmChoice) -> Result<Option<Rule>, String> {
-    let algorithm = match choice {
-        AlgorithmChoice::Auto => return Ok(None),
-        AlgorithmChoice::File(_) => return Err("NCCL does not run MSCCL files".into()),
-        AlgorithmChoice::NcclOnly(algorithm) => *algorithm,
-        AlgorithmChoice::BuiltIn(algorithm) => {
-            algorithm.name().parse().map_err(|_| format!("NCCL has no algorithm {algorithm}: use auto"))?
-        }
+fn rule(cell: &Cell) -> Result<Option<Rule>, String> {
+    let algorithm = match &cell.algorithm {
+        AlgorithmId::Auto => return Ok(None),
+        AlgorithmId::Msccl(_) => return Err("NCCL does not run MSCCL files".into()),
+        AlgorithmId::BuiltIn(algorithm) if algorithm.is_in_nccl() => *algorithm,
+        algorithm => return Err(format!("NCCL has no algorithm {algorithm}: use auto")),
     };
     let collective = cell.collective;
     if !nccl::is_tunable(collective) {

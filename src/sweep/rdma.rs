@@ -59,25 +59,25 @@ pub fn insist(request: &mut Request) -> Result<()> {
     if !is_required(request) {
         return Ok(());
     }
-    if let Some(cause) = request.engines.iter().find_map(|&engine| unmet_by(engine, request)) {
+    if let Some(cause) = request.grid.engine.iter().find_map(|&engine| unmet_by(engine, request)) {
         return Err(Error::invalid("--require rdma", cause));
     }
-    if request.engines.contains(&Engine::Nccl) && request.settings.get(NET).is_none() {
+    if request.grid.engine.contains(&Engine::Nccl) && request.settings.get(NET).is_none() {
         request.settings.set(NET, VERBS_NET, "--require rdma");
     }
-    if request.engines.contains(&Engine::Native) {
-        request.transport = Some(Transport::Fabric);
+    if request.grid.engine.contains(&Engine::Native) {
+        request.machine.transport = Some(Transport::Fabric);
     }
     Ok(())
 }
 
 fn is_required(request: &Request) -> bool {
-    request.requirements.contains(&Requirement::Rdma)
+    request.machine.requirements.contains(&Requirement::Rdma)
 }
 
 /// Whether the request's transport says no more than `--require rdma` does.
 pub fn implies_transport(request: &Request) -> bool {
-    is_required(request) && request.transport == Some(Transport::Fabric)
+    is_required(request) && request.machine.transport == Some(Transport::Fabric)
 }
 
 /// Why an engine would use sockets although RDMA is required, if it would.
@@ -90,7 +90,7 @@ pub fn unmet_by(engine: Engine, request: &Request) -> Option<String> {
 }
 
 fn unmet_by_native(request: &Request) -> Option<String> {
-    if let Some(other) = request.transport.filter(|&transport| transport != Transport::Fabric) {
+    if let Some(other) = request.machine.transport.filter(|&transport| transport != Transport::Fabric) {
         return Some(format!("with --transport {other}, the native engine's links between nodes use TCP"));
     }
     match Provider::detect(&request.settings) {
@@ -104,7 +104,7 @@ fn unmet_by_native(request: &Request) -> Option<String> {
 fn unmet_by_nccl(request: &Request) -> Option<String> {
     let setting = |name| request.settings.get(name).map(|setting| setting.value.trim().to_lowercase());
     let net = setting(NET).unwrap_or(VERBS_NET.into());
-    if request.virtual_nodes > 1 {
+    if request.machine.virtual_nodes > 1 {
         Some("NCCL's virtual nodes use TCP".into())
     } else if net == "socket" {
         Some(format!("{NET} chooses sockets"))

@@ -15,10 +15,11 @@ use collbench_run::Launch;
 use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
+use super::Fault;
 use super::overlap::{self, Lap, Parts};
+use super::request::file_of;
 use super::tables::Tables;
 use super::workload::{Checker, Expectation, Site, Workload};
-use super::{AlgorithmChoice, Fault};
 use crate::engine::{Engine, Report};
 
 /// What to do with a prepared cell. A salt gives its first set of buffers inputs that they have not had before.
@@ -143,7 +144,7 @@ impl<E: Engine> Runner<E> {
         };
         let engine = &mut self.engine;
         let operation = engine.prepare(&workload.calls(&sets[0], *rank), &options, false)?;
-        let file = E::schedule_name(&operation).and_then(|name| AlgorithmChoice::file_named(files, name));
+        let file = E::schedule_name(&operation).and_then(|name| file_of(files, &name.into()));
         let candidate = Candidate {
             checker: workload.checker(*rank, file, tables, engine.stream())?,
             batch: engine.reported(&operation)?,

@@ -28,7 +28,7 @@ impl Setup {
         // What the processes say to each other next depends on these.
         let facts = [
             ("collbench's version", env!("CARGO_PKG_VERSION").to_string()),
-            ("--virtual-nodes", request.virtual_nodes.to_string()),
+            ("--virtual-nodes", request.machine.virtual_nodes.to_string()),
             ("--dry-run", dry_run.to_string()),
         ];
         processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
@@ -53,10 +53,10 @@ impl Setup {
 
 fn config(request: &Request) -> Result<Config> {
     Ok(Config {
-        virtual_nodes: request.virtual_nodes,
-        timeout: request.timeout,
-        slowdown: request.slowdown,
-        transport: request.transport,
+        virtual_nodes: request.machine.virtual_nodes,
+        timeout: request.method.timeout,
+        slowdown: request.planted.slowdown,
+        transport: request.machine.transport,
         ..Config::following(&request.settings)?
     })
 }

@@ -7,16 +7,16 @@ use collbench_analysis::tune::is_limit;
 use collbench_analysis::tune::search::{Candidate, Probe, possible_sizes, searched_sizes};
 use collbench_comm::Config;
 use collbench_comm::job::Job;
-use collbench_core::collective::{Algorithm, Collective};
+use collbench_core::collective::{Algorithm, AlgorithmId, Collective};
 use collbench_core::settings::{self, Settings};
 use collbench_core::{Error, Result};
 use collbench_files::read_conf_files;
-use collbench_run::{Engine, Measured};
+use collbench_run::{Engine, Measured, TraceMode};
 use serde::{Deserialize, Serialize};
 
 use super::plan::Shape;
 use super::plan::{Turn, numbered};
-use super::{AlgorithmChoice, Layout, Plan, Request, Sweep, TraceMode};
+use super::{Layout, Plan, Request, Sweep};
 
 const ORIGIN: &str = "--tune";
 const ONE_SHAPE: &str = "it takes one --split, with groups of one shape and no pairs. Sweep others without it, and give that \
@@ -59,7 +59,7 @@ impl Request {
         let is_affordable = |count: &Option<u32>| count.is_some_and(|count| count <= budget.unwrap_or(count));
         let obstacles = [
             (
-                self.engines.len() > 1 || self.nccl_libraries.len() > 1,
+                self.grid.engine.len() > 1 || self.nccl_libraries.len() > 1,
                 "it takes one engine, and one --nccl-lib",
             ),
             (
@@ -67,26 +67,27 @@ impl Request {
                 "it takes no MSCCL files. Sweep them without it, and give that run to `tune`",
             ),
             (
-                self.aggregates.iter().any(|&calls| calls > 1),
+                self.grid.aggregate.iter().any(|&calls| calls > 1),
                 "rules are made from single calls, so it takes no --aggregate",
             ),
             (
-                !self.channels.is_empty() && !self.channels.iter().any(is_affordable),
+                !self.grid.channels.is_empty() && !self.grid.channels.iter().any(is_affordable),
                 "it needs counts in --channels, within --max-channels",
             ),
         ];
-        let is_searchable = self.splits.len() <= 1 && !self.splits.iter().any(|split| split.has_rounds());
+        let is_searchable =
+            self.grid.split.len() <= 1 && !self.grid.split.iter().any(|split| split.has_rounds());
         let splits = (!is_searchable, ONE_SHAPE);
         if let Some((_, cause)) = obstacles.into_iter().chain([splits]).find(|(is_met, _)| *is_met) {
             return Err(Error::invalid(ORIGIN, cause));
         }
-        let algorithms = self.algorithms.get_or_insert_with(|| {
-            let switched = AlgorithmChoice::NCCL_ONLY.into_iter().filter(|_| self.engines == [Engine::Nccl]);
-            let built_in = [Algorithm::Ring, Algorithm::Tree, Algorithm::Pat, Algorithm::Direct];
-            built_in.map(AlgorithmChoice::BuiltIn).into_iter().chain(switched).collect()
-        });
-        if !algorithms.iter().any(|each| matches!(each, AlgorithmChoice::Auto)) {
-            algorithms.insert(0, AlgorithmChoice::Auto);
+        if self.has_default_algorithms() {
+            let switched = Algorithm::NCCL_ONLY.into_iter().filter(|_| self.grid.engine == [Engine::Nccl]);
+            let usual = [Algorithm::Ring, Algorithm::Tree, Algorithm::Pat, Algorithm::Direct];
+            self.grid.algorithm = usual.into_iter().chain(switched).map(AlgorithmId::BuiltIn).collect();
+        }
+        if !self.grid.algorithm.contains(&AlgorithmId::Auto) {
+            self.grid.algorithm.insert(0, AlgorithmId::Auto);
         }
         self.tune = true;
         Ok(())
@@ -94,9 +95,11 @@ impl Request {
 
     /// The engine's own choice alone, untraced.
     fn own_choice(&self, collectives: &[Collective], sizes: &[u64]) -> Self {
-        let (algorithms, channels) = (Some(vec![AlgorithmChoice::Auto]), vec![None]);
-        let (collectives, sizes) = (collectives.into(), sizes.into());
-        Self { collectives, sizes, algorithms, channels, trace: TraceMode::Off, tune: false, ..self.clone() }
+        let mut request = Self { tune: false, ..self.clone() };
+        (request.grid.algorithm, request.grid.channels) = (vec![AlgorithmId::Auto], vec![None]);
+        (request.grid.collective, request.grid.bytes) = (collectives.into(), sizes.into());
+        request.method.trace = TraceMode::Off;
+        request
     }
 }
 
@@ -105,13 +108,14 @@ impl Plan {
     /// rotates through more buffers.
     fn prepare_search(&mut self, layout: &Layout) -> Result<Vec<u64>> {
         let request = &self.request;
-        let largest = Vec::from_iter(request.sizes.last().copied());
-        let largest = Self::new(Request { sizes: largest, ..request.clone() }, layout)?;
+        let mut largest = request.clone();
+        largest.grid.bytes = Vec::from_iter(request.grid.bytes.last().copied());
+        let largest = Self::new(largest, layout)?;
         // The search holds only the slowest of a split's groups.
         let can_run = |turn: Turn| turn[0].candidates.iter().filter(|each| each.skip.is_none()).count();
-        let sizes = searched_sizes(&request.sizes, largest.turns().map(can_run).sum())
+        let sizes = searched_sizes(&request.grid.bytes, largest.turns().map(can_run).sum())
             .map_err(|cause| Error::invalid(ORIGIN, cause))?;
-        let finer = request.own_choice(&request.collectives, &possible_sizes(&sizes));
+        let finer = request.own_choice(&request.grid.collective, &possible_sizes(&sizes));
         self.totals.arena_bytes = self.totals.arena_bytes.max(Self::new(finer, layout)?.totals.arena_bytes);
         Ok(sizes)
     }
@@ -201,11 +205,8 @@ impl<'a> Stages<'a> {
         mut record: impl FnMut(Vec<Measured>) -> Result<()> + Send,
     ) -> Result<()> {
         let (sweep, number) = self.sweeps.get_mut(which).ok_or_else(out_of_turn)?;
-        let request = Request {
-            collectives: vec![probe.collective],
-            sizes: vec![probe.size],
-            ..sweep.plan.request.clone()
-        };
+        let mut request = sweep.plan.request.clone();
+        (request.grid.collective, request.grid.bytes) = (vec![probe.collective], vec![probe.size]);
         let narrow = |mut turn: Turn| {
             for group in &mut turn {
                 group.candidates.retain(|planned| probe.candidates.contains(&Candidate::of(&planned.cell)));

@@ -8,10 +8,10 @@ use collbench_comm::{Choice, Communicator, Config, Graph, Options, TestHooks, pr
 use collbench_core::collective::{Algorithm, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
 use collbench_core::threads::on_threads;
 use collbench_core::{Error, Result};
+use collbench_run::Matrix;
 use collbench_schedule::flat::Reduction;
 use fastrand::Rng;
 
-use super::Matrix;
 use super::tables::Tables;
 use super::workload::Workload;
 
@@ -27,7 +27,7 @@ impl Trial {
     /// A trial that the algorithm serves, with a count from `counts`.
     fn random(rng: &mut Rng, ranks: u32, nodes: u32, counts: &[u64], channels: &[u32]) -> Self {
         let (collective, algorithm, protocol) = loop {
-            let drawn = (pick(rng, Collective::ALL), pick(rng, Algorithm::ALL), pick(rng, Protocol::ALL));
+            let drawn = (pick(rng, Collective::ALL), pick(rng, &Algorithm::NATIVE), pick(rng, Protocol::ALL));
             if drawn.1.refusal(drawn.0, Some(drawn.2), nodes).is_none() {
                 break drawn;
             }

@@ -76,12 +76,12 @@ impl<'a> Tuning<'a> {
             let reason = plan.cells().find_map(|each| each.skip).unwrap_or_default();
             return Err(Error::Unsupported(format!("no cell could run: {reason}")));
         }
-        let (searched, asked) = (self.stages.sizes.len(), plan.request.sizes.len());
+        let (searched, asked) = (self.stages.sizes.len(), plan.request.grid.bytes.len());
         if searched < asked {
             (self.show)(Progress::FewerSizes { searched, asked });
         }
         let mut options = options.clone();
-        if plan.request.engines == [Engine::Nccl] {
+        if plan.request.grid.engine == [Engine::Nccl] {
             options.constraints.settings = plan.request.settings.clone();
         }
         let search = Search::new(cells(), &self.stages.sizes, &options);

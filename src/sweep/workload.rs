@@ -7,11 +7,11 @@ use collbench_comm::Call;
 use collbench_comm::device::{Buffer, Pattern, Stream};
 use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
 use collbench_core::{Error, Result};
+use collbench_run::largest_total;
 use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
 use super::expected::{self, Purpose};
-use super::matrix::largest_total;
 use super::tables::{self, Key, Table, Tables};
 
 const GUARD_BYTES: u64 = 256;

@@ -208,12 +208,22 @@ fn a_refusal_names_only_real_flags() {
     run(&format!("{sweep} --slow-rank 1")).assert(2, "--slow-rank");
     let (info, help) = (site.info(), run(&format!("{} sweep --help", binary())).stdout);
     let free = ["timeout", "nccl-lib", "msccl-paths", "input-files"];
+    let others = serde_json::json!({
+        "engine": ["nccl"], "collectives": ["gather"], "algorithms": ["pat"], "protocols": ["ll128"], "channels": [63],
+        "threads": [128], "aggregate": [63], "dtypes": ["f64"], "ops": ["max"], "roots": [63], "placements": ["in"],
+        "launch": ["graph"], "buffers": ["symmetric"], "split": ["rail"], "sizes": [63], "backend": "cuda", "ranks": 63,
+        "nodes": 63, "virtual-nodes": 63, "transport": "ipc", "rounds": 63, "tune": true, "zero-copy": false,
+        "unalign": 63, "rotate": false, "batch": 63, "cell-time": "63s", "trace": "timed", "shuffle": 63,
+        "overlap": "gemm:1x2x3", "plant-fault": "stall", "planted-slowdown": "another", "msccl": {"ring": "another"},
+        "alltoallv": {"bytes": [[63]]},
+    });
     for key in info["plan"].as_object().unwrap().keys().filter(|key| !free.contains(&key.as_str())) {
-        let mut changed = info.clone();
-        changed["plan"][key] = "another".into();
+        let (mut changed, other) = (info.clone(), &others[key]);
+        changed["plan"][key] = other.clone();
         std::fs::write(site.out().join("run.json"), changed.to_string()).unwrap();
         let ended = run(&sweep);
-        ended.assert(2, "but was `another`");
+        let shown = other.get(0).or(other.get("ring")).unwrap_or(other);
+        ended.assert(2, &format!("but was `{}`", shown.as_str().map_or(shown.to_string(), String::from)));
         for flag in ended.stderr.split([' ', ',', ':', '\n']).filter(|word| word.starts_with("--")) {
             assert!(help.split_whitespace().any(|word| word == flag), "{}", ended.stderr);
         }

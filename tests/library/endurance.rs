@@ -59,7 +59,7 @@ fn every_result_is_exact(device: &Device, nodes: u32, rounds: u32) {
             };
             let prepared = loop {
                 let mut options = Options::default();
-                options.algorithm = Choice::BuiltIn(*rng.choice(Algorithm::ALL).unwrap());
+                options.algorithm = Choice::BuiltIn(*rng.choice(&Algorithm::NATIVE).unwrap());
                 (options.protocol, options.channels, options.zero_copy) =
                     (rng.choice(Protocol::ALL).copied(), Some(rng.u32(1..=4)), rng.bool());
                 match rank.communicator.prepare(std::slice::from_ref(&call), &options) {

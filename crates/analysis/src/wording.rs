@@ -1,27 +1,12 @@
 //! Cells and sizes in words, for `compare` and the report.
 
 use collbench_core::collective::size;
+use collbench_run::Axis;
 
 /// Axes and their values as a phrase, such as `allreduce, ring, ll, 4 channels, in place`.
 pub fn phrase<'a>(axes: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    Vec::from_iter(axes.into_iter().filter_map(|(axis, value)| word(axis, value))).join(", ")
-}
-
-/// `None` for a value that says only that the axis does not apply.
-fn word(axis: &str, value: &str) -> Option<String> {
-    Some(match (axis, value) {
-        (_, "") | ("op" | "split", "none") | ("root", "-1") | ("protocol" | "threads", "auto") => {
-            return None;
-        }
-        ("placement", "in") => "in place".into(),
-        ("placement", _) => "out of place".into(),
-        ("channels" | "ranks" | "nodes", "1") => format!("1 {}", axis.trim_end_matches('s')),
-        ("channels" | "ranks" | "nodes" | "threads" | "buffers", _) => format!("{value} {axis}"),
-        ("aggregate", _) => format!("groups of {value}"),
-        ("group", "slowest") => "the slowest group".into(),
-        ("root" | "split" | "group", _) => format!("{axis} {value}"),
-        _ => value.into(),
-    })
+    let words = |(name, value)| Axis::ALL.into_iter().find(|axis| axis.name() == name)?.words(value);
+    Vec::from_iter(axes.into_iter().filter_map(words)).join(", ")
 }
 
 /// Where a group ran, briefly.

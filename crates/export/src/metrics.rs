@@ -243,7 +243,7 @@ impl Metrics {
         let outcome: [Option<String>; OUTCOME_LABELS.len()] = [
             Some(row.cell.number.to_string()),
             Some(row.status.to_string()),
-            used.algorithm.clone(),
+            used.algorithm.clone().map(String::from),
             used.protocol.map(|protocol| protocol.to_string()),
             used.channels.map(|channels| channels.to_string()),
             row.trace_id.map(|id| format!("{id:032x}")),

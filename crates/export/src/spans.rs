@@ -136,7 +136,7 @@ impl<'a> Traces<'a> {
         ]);
         let used = &row.used;
         let reported = [
-            used.algorithm.clone().map(|algorithm| attribute("algorithm_used", algorithm)),
+            used.algorithm.clone().map(|algorithm| attribute("algorithm_used", algorithm.to_string())),
             used.protocol.map(|protocol| attribute("protocol_used", protocol.name())),
             used.channels.map(|channels| number("channels_used", channels)),
             used.transport.map(|transport| attribute("transport", transport.name())),

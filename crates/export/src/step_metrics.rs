@@ -93,7 +93,7 @@ impl StepMetrics {
             return;
         }
         let (algorithm, protocol) = (
-            row.used.algorithm.as_deref().unwrap_or_default(),
+            &row.used.algorithm.clone().map(String::from).unwrap_or_default(),
             row.used.protocol.map_or("", |protocol| protocol.name()),
         );
         let (engine, key) = (row.cell.engine, (row.cell.engine, algorithm.to_owned()));

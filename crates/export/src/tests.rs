@@ -229,7 +229,7 @@ fn a_thousand_cells_at_64_ranks_stay_under_50_000_series() {
     for number in 0..1000 {
         let mut cell = measured(number, vec![if number == 0 { all_pairs.clone() } else { one_link.clone() }]);
         let used = &mut cell.row.used;
-        used.algorithm = Some(format!("msccl:{}", number / 3));
+        used.algorithm = Some(format!("msccl:{}", number / 3).into());
         used.protocol = Some(collbench_core::collective::Protocol::ALL[number as usize % 3]);
         metrics.add_measured(&cell);
     }

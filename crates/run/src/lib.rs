@@ -1,5 +1,6 @@
 //! Runs: cells, rows, stored events and nccl-tests' logs. `docs/run-folder.md` describes its formats.
 
+pub mod axes;
 mod budget;
 mod clocks;
 mod dialect;
@@ -7,7 +8,9 @@ mod events;
 mod journal;
 mod log;
 mod manifest;
+mod matrix;
 mod overlap;
+mod plan;
 mod reader;
 mod redact;
 mod repair;
@@ -20,15 +23,18 @@ mod subcomms;
 pub mod table;
 mod writer;
 
+pub use axes::{Axis, Cell, Grid, Role};
 pub use events::Operation;
 pub use journal::Journal;
 pub use manifest::{
     Manifest, RankDevice, RunInfo, Setting, StoredDevice, StoredJob, StoredLinks, StoredTopology,
 };
+pub use matrix::{Matrix, largest_total};
 pub use overlap::{Overlap, OverlapTimes, Slowed};
+pub use plan::{InputFile, InputFiles, PlanFlags, StoredPlan, TraceMode};
 pub use reader::Run;
 pub use redact::{is_secret, redact_command, redact_setting, redact_text, redact_url};
-pub use row::{Buffers, Cell, Engine, Launch, Row, Status, Timing, Used};
+pub use row::{Buffers, Engine, Launch, Row, Status, Timing, Used};
 pub use slowest::{Slowest, slowest, slowest_and_faulty};
 pub use split::{Location, Split, host_of, node_names};
 pub use steps::{Phase, StepTotal, for_each_phase};

@@ -10,8 +10,8 @@ use collbench_core::{Error, Result};
 use collbench_files::read_text_up_to;
 use serde::{Deserialize, Serialize};
 
-use super::FORMAT;
-use super::redact::{redact_command, redact_json, redact_setting, redact_text};
+use super::redact::{redact_argument, redact_command, redact_setting, redact_text};
+use super::{FORMAT, StoredPlan};
 
 /// The plan may hold a matrix for 1,024 ranks.
 const MAX_FILE_BYTES: u64 = 64 << 20;
@@ -20,7 +20,7 @@ const MAX_FILE_BYTES: u64 = 64 << 20;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Manifest {
     pub command: Vec<String>,
-    pub plan: serde_json::Value,
+    pub plan: StoredPlan,
     /// By component: `collbench`, `cuda_driver`, `nvrtc`.
     pub versions: BTreeMap<String, String>,
     pub hosts: Vec<String>,
@@ -87,7 +87,7 @@ pub struct RunInfo {
     pub topologies: Vec<StoredTopology>,
     pub devices: Vec<StoredDevice>,
     pub settings: Vec<StoredSetting>,
-    pub plan: serde_json::Value,
+    pub plan: StoredPlan,
     #[serde(default)]
     pub resumed: Vec<StoredResumption>,
 }
@@ -210,7 +210,7 @@ impl RunInfo {
     /// Every description passes through here, whether it is new or was read from a file.
     pub(super) fn redacted(mut self) -> Self {
         self.command = redact_command(&self.command);
-        redact_json(&mut self.plan);
+        self.plan.paths_mut().for_each(|path| *path = redact_argument(path));
         let settings = self.settings.iter_mut().map(|setting| (&setting.name, &mut setting.value));
         for (name, value) in settings.chain(&mut self.labels) {
             *value = redact_setting(name, value);

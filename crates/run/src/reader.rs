@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use collbench_core::{Error, Result};
 use collbench_files::{read_data, read_text_up_to};
 
+use super::Axis;
 use super::events::Operations;
 use super::log::{self, Log};
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
@@ -187,23 +188,24 @@ fn read_table(path: &Path, text: &str) -> Result<Log> {
 /// What a folder's sweep planned and has no row for.
 fn unreached(folder: &Path, Log { info, rows, .. }: &Log) -> Option<String> {
     let ran = HashSet::<u32>::from_iter(rows.iter().map(|row| row.cell.number)).len();
-    if info.plan["tune"] == true {
+    if info.plan.is_search() {
         // A search measures only a part of its grid.
         let has_ended = [METRICS_FILE, TUNED_FOLDER].iter().all(|name| folder.join(name).exists());
         return (!has_ended).then(|| format!("its search stopped after {ran} cells"));
     }
-    let absent = |key: &str, value_of: fn(&Cell) -> String| {
-        let present = HashSet::<String>::from_iter(rows.iter().map(|row| value_of(&row.cell)));
-        let planned = info.plan[key].as_array().into_iter().flatten().filter_map(|value| value.as_str());
-        let absent = Vec::from_iter(planned.filter(|value| !present.contains(*value)));
-        if absent.is_empty() { String::new() } else { format!(", and none of --{key} {}", absent.join(",")) }
+    let absent = |axis: Axis| {
+        let present = HashSet::<String>::from_iter(rows.iter().map(|row| row.cell.value(axis)));
+        let absent =
+            Vec::from_iter(info.plan.grid.values(axis).into_iter().filter(|it| !present.contains(it)));
+        let flag = axis.flag().filter(|_| !absent.is_empty());
+        flag.map_or(String::new(), |flag| format!(", and none of --{} {}", flag.name, absent.join(",")))
     };
     (ran < info.cells as usize).then(|| {
         format!(
             "only {ran} of {} planned cells ran{}{}",
             info.cells,
-            absent("split", |cell| cell.split.to_string()),
-            absent("collectives", |cell| cell.collective.to_string())
+            absent(Axis::Split),
+            absent(Axis::Collective)
         )
     })
 }

@@ -1,7 +1,6 @@
 //! Keeps secrets out of files and messages. `docs/limits.md` says what counts as one.
 
 use collbench_core::collective::size;
-use serde_json::Value;
 
 const HIDDEN: &str = "***";
 
@@ -90,7 +89,7 @@ pub fn redact_command(arguments: &[String]) -> Vec<String> {
     flags.zip(arguments).map(redact).collect()
 }
 
-fn redact_argument(argument: &str) -> String {
+pub(super) fn redact_argument(argument: &str) -> String {
     match argument.split_once('=').filter(|(name, _)| !name.contains("://")) {
         Some((flag, value)) if flag.starts_with('-') && !is_named_secret(flag, value) => {
             format!("{flag}={}", redact_argument(value))
@@ -107,16 +106,6 @@ pub fn redact_text(text: &str) -> String {
         redact_url(url) + &word[url.len()..]
     };
     redact_words(&String::from_iter(text.split_inclusive([' ', '\n']).map(without_credentials)))
-}
-
-/// Redacts every string in a JSON document.
-pub(super) fn redact_json(value: &mut Value) {
-    match value {
-        Value::String(text) => *text = redact_argument(text),
-        Value::Array(items) => items.iter_mut().for_each(redact_json),
-        Value::Object(fields) => fields.values_mut().for_each(redact_json),
-        _ => {}
-    }
 }
 
 /// `text` with the user, password, query and fragment of a URL in it replaced by `***`.

@@ -13,9 +13,12 @@ use collbench_files::save_with;
 
 use super::dialect::MAX_ROW_BYTES;
 use super::events::Operations;
-use super::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
+use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
 
-/// Those of `results.csv` that a run of this format may have begun without.
+/// The axes that every run of this format has. It may have begun without any other.
+const FIRST_AXES: &str = "engine backend collective algorithm protocol channels threads aggregate ranks nodes dtype op root \
+                          placement launch buffers nccl_version split group bytes";
+/// The further columns of `results.csv` that it may have begun without.
 const LATER_COLUMNS: [&str; 2] = ["nccl_nodes", "tuner"];
 
 /// What is left of a run.
@@ -81,9 +84,10 @@ fn header(path: &Path) -> Result<(u64, String)> {
         .map_err(|cause| Error::invalid(path.display(), cause))?;
     let first_columns = |header: &[u8]| {
         let header = String::from_utf8_lossy(header);
-        LATER_COLUMNS
-            .iter()
-            .fold(header.to_string(), |header, name| header.replacen(&format!(",{name}"), "", 1))
+        let later_axes =
+            Cell::AXES.into_iter().filter(|axis| !FIRST_AXES.split(' ').any(|first| first == *axis));
+        let later = Vec::from_iter(later_axes.chain(LATER_COLUMNS));
+        Vec::from_iter(header.split([',', '\n']).filter(|name| !later.contains(name))).join(",")
     };
     let own = |(has_overlap, is_split)| {
         let mut own = Vec::new();

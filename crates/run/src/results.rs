@@ -3,15 +3,14 @@
 use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::path::Path;
-use std::str::FromStr;
 
 use collbench_core::Result;
 use collbench_core::collective::names::nearest;
-use collbench_core::collective::{Collective, DataType};
 
+use super::axes::IfMissing;
 use super::overlap::{self, Overlap};
 use super::table::{self, Line};
-use super::{Buffers, Cell, Location, Row, Status, Timing, Used};
+use super::{Axis, Cell, Location, Row, Status, Timing, Used};
 
 /// The columns between the axes and the end of the line.
 const OUTCOME_COLUMNS: [&str; 22] = [
@@ -41,58 +40,6 @@ const OUTCOME_COLUMNS: [&str; 22] = [
 
 /// The last columns of a sweep with `--split`.
 const LOCATION_COLUMNS: [&str; 4] = ["round", "rail", "hosts", "lost_hosts"];
-
-impl Cell {
-    /// The names that columns, metric labels and span attributes give to what was asked for.
-    pub const AXES: [&str; 20] = [
-        "engine",
-        "backend",
-        "collective",
-        "algorithm",
-        "protocol",
-        "channels",
-        "threads",
-        "aggregate",
-        "ranks",
-        "nodes",
-        "dtype",
-        "op",
-        "root",
-        "placement",
-        "launch",
-        "buffers",
-        "nccl_version",
-        "split",
-        "group",
-        "bytes",
-    ];
-
-    /// The value of each of `AXES`.
-    pub fn axes(&self) -> [String; 20] {
-        [
-            self.engine.to_string(),
-            self.backend.to_string(),
-            self.collective.to_string(),
-            self.algorithm.clone(),
-            spell(self.protocol, "auto"),
-            spell(self.channels, "auto"),
-            spell(self.threads, "auto"),
-            self.aggregate.to_string(),
-            self.ranks.to_string(),
-            self.nodes.to_string(),
-            self.dtype.to_string(),
-            spell(self.op, "none"),
-            spell(self.root, "-1"),
-            self.placement.to_string(),
-            self.launch.to_string(),
-            self.buffers.to_string(),
-            spell(self.nccl_version.as_ref(), ""),
-            self.split.to_string(),
-            self.group.to_string(),
-            self.bytes.to_string(),
-        ]
-    }
-}
 
 pub fn write_header(out: &mut Vec<u8>, has_overlap: bool, is_split: bool) -> Result<()> {
     let overlap = overlap::COLUMNS.into_iter().filter(|_| has_overlap);
@@ -161,25 +108,15 @@ pub(super) fn decimal(value: Option<f64>) -> String {
 /// The columns that every table of results needs.
 pub const KEY_COLUMNS: [&str; 4] = ["collective", "ranks", "bytes", "time_us"];
 
-/// What a table without one of these columns is taken to mean: a sweep's defaults.
-const ASSUMED: [(&str, &str); 8] = [
-    ("engine", "native"),
-    ("backend", "cuda"),
-    ("algorithm", "auto"),
-    ("nodes", "1"),
-    ("dtype", "f32"),
-    ("placement", "out"),
-    ("launch", "eager"),
-    ("status", "ok"),
-];
-
 /// Reads the text of a `results.csv`, and says in `warnings` what it had to assume.
 pub fn read(path: &Path, text: &str, warnings: &mut Vec<String>) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     table::read_saved(path, text, &KEY_COLUMNS, |line| {
         if rows.is_empty() {
             warnings.extend(unknown_columns(line).map(|names| format!("{}: {names}", path.display())));
-            let missing = ASSUMED.iter().filter(|(column, _)| !line.has_column(column));
+            let doubtful = Axis::ALL.into_iter().filter(|axis| axis.if_missing() == IfMissing::Warn);
+            let doubtful = doubtful.map(|axis| (axis.name(), axis.usual())).chain([("status", "ok")]);
+            let missing = doubtful.filter(|(column, _)| !line.has_column(column));
             let assumed =
                 Vec::from_iter(missing.map(|(column, value)| format!("{column} is {value}"))).join(", ");
             if !assumed.is_empty() {
@@ -217,17 +154,10 @@ pub fn for_each_row(path: &Path, mut visit: impl FnMut(Row) -> Result<()>) -> Re
     table::read(path, |line| visit(read_row(line, line.required("cell")?)?))
 }
 
-/// The value in a column that must be filled if it is there.
-fn or_assumed<T: FromStr<Err: Display>>(line: &Line, column: &str) -> Result<T> {
-    match ASSUMED.iter().find(|(name, _)| *name == column && !line.has_column(column)) {
-        Some((_, value)) => value.parse().map_err(|cause| line.fault(column, cause)),
-        None => line.required(column),
-    }
-}
-
 fn read_row(line: &Line, position: u32) -> Result<Row> {
     let wrong: Option<u64> = line.optional("wrong")?;
-    let status = match or_assumed(line, "status")? {
+    let status = if line.has_column("status") { line.required("status")? } else { Status::Ok };
+    let status = match status {
         Status::Ok if wrong.is_some_and(|wrong| wrong > 0) => Status::Wrong,
         status => status,
     };
@@ -267,47 +197,19 @@ fn read_flag(line: &Line, column: &str) -> Result<bool> {
     }
 }
 
-/// Our spelling of an algorithm. An MSCCL file's stem keeps its case.
-fn algorithm(name: String) -> String {
-    match name.split_once(':') {
-        Some((kind, stem)) => format!("{}:{stem}", kind.to_lowercase()),
-        None => super::log::algorithm_name(&name).unwrap_or(name),
-    }
-}
-
 fn read_cell(line: &Line, position: u32) -> Result<Cell> {
-    let (collective, dtype): (Collective, DataType) =
-        (line.required("collective")?, or_assumed(line, "dtype")?);
-    let (ranks, bytes) = (line.required::<NonZeroU32>("ranks")?.get(), line.required("bytes")?);
+    let cell = Cell::read_axes(line)?;
+    let blocks = cell.collective.most_blocks(line.required::<NonZeroU32>("ranks")?.get());
     Ok(Cell {
         number: line.optional("cell")?.unwrap_or(position),
-        engine: or_assumed(line, "engine")?,
-        backend: or_assumed(line, "backend")?,
-        collective,
-        algorithm: algorithm(or_assumed(line, "algorithm")?),
-        protocol: line.unless("protocol", "auto")?,
-        channels: line.unless("channels", "auto")?,
-        threads: line.unless("threads", "auto")?,
-        aggregate: line.optional("aggregate")?.unwrap_or(1),
-        ranks,
-        nodes: or_assumed(line, "nodes")?,
-        dtype,
-        op: line.unless("op", "none")?,
-        root: line.unless("root", "-1")?,
-        placement: or_assumed(line, "placement")?,
-        launch: or_assumed(line, "launch")?,
-        buffers: line.optional("buffers")?.unwrap_or(Buffers::Plain),
-        nccl_version: line.optional("nccl_version")?,
-        split: line.optional("split")?.unwrap_or_default(),
-        group: line.optional("group")?.unwrap_or(0),
-        bytes,
-        count: line.optional("count")?.unwrap_or(bytes / dtype.bytes() / collective.most_blocks(ranks)),
+        count: line.optional("count")?.unwrap_or(cell.bytes / cell.dtype.bytes() / blocks),
+        ..cell
     })
 }
 
 fn read_used(line: &Line) -> Result<Used> {
     Ok(Used {
-        algorithm: line.optional("algorithm_used")?.map(algorithm),
+        algorithm: line.optional("algorithm_used")?,
         protocol: line.optional("protocol_used")?,
         channels: line.optional("channels_used")?,
         threads: line.optional("threads_used")?,

@@ -1,49 +1,10 @@
-//! A cell, which is one combination of the axes, and the row that measuring it gives.
+//! The row that measuring a cell gives.
 
-use collbench_core::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
+use collbench_core::collective::{AlgorithmId, Protocol, Transport};
 use collbench_core::named_enum;
 use serde::{Deserialize, Serialize};
 
-use super::{Location, Overlap, Split};
-
-/// What was asked for.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Cell {
-    /// Its position in the plan.
-    pub number: u32,
-    pub engine: Engine,
-    pub backend: Backend,
-    pub collective: Collective,
-    /// `auto`, a built-in algorithm's name, or `msccl:` and a file's stem.
-    pub algorithm: String,
-    /// `None` is `auto`.
-    pub protocol: Option<Protocol>,
-    /// `None` is `auto`.
-    pub channels: Option<u32>,
-    /// Threads in a block. `None` is `auto`.
-    pub threads: Option<u32>,
-    /// Operations timed as one group.
-    pub aggregate: u32,
-    pub ranks: u32,
-    pub nodes: u32,
-    pub dtype: DataType,
-    /// `None` if the collective reduces nothing.
-    pub op: Option<ReduceOp>,
-    /// `None` if the collective has no root.
-    pub root: Option<u32>,
-    pub placement: Placement,
-    pub launch: Launch,
-    pub buffers: Buffers,
-    /// The version of the libnccl that ran it, such as `2.27.5`, if that is the engine and the version is known.
-    pub nccl_version: Option<String>,
-    pub split: Split,
-    /// Which of the split's communicators.
-    pub group: u32,
-    /// The larger buffer.
-    pub bytes: u64,
-    /// The API's element count.
-    pub count: u64,
-}
+use super::{Cell, Location, Overlap};
 
 /// The outcome of one cell.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,7 +29,7 @@ pub struct Row {
 /// What ran. What the engine did not report is `None`, and never a guess.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Used {
-    pub algorithm: Option<String>,
+    pub algorithm: Option<AlgorithmId>,
     pub protocol: Option<Protocol>,
     pub channels: Option<u32>,
     /// The CPU has no thread blocks.
@@ -152,7 +113,7 @@ impl Timing {
 
 impl Cell {
     pub fn is_msccl(&self) -> bool {
-        self.algorithm.starts_with("msccl:")
+        self.algorithm.msccl().is_some()
     }
 }
 

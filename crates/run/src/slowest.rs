@@ -1,5 +1,6 @@
 //! The row that stands for all groups of a split: a job moves at the pace of its slowest communicator.
 
+use super::Axis;
 use std::borrow::Borrow;
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
@@ -73,9 +74,8 @@ impl Row {
 impl Cell {
     /// Its axes as the slowest of its split's groups, whichever that is.
     pub fn axes_of_slowest(&self) -> Vec<String> {
-        let is_hidden = |axis| axis == "group" && self.split != Split::None;
-        let axes = Self::AXES.into_iter().zip(self.axes());
-        axes.map(|(axis, value)| if is_hidden(axis) { "slowest".into() } else { value }).collect()
+        let is_hidden = |axis| axis == Axis::Group && self.split != Split::None;
+        Axis::ALL.map(|axis| if is_hidden(axis) { "slowest".into() } else { self.value(axis) }).into()
     }
 }
 

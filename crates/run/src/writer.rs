@@ -88,7 +88,11 @@ impl RunWriter {
         let info = RunInfo::new(manifest);
         room::check(dir, info.cells)?;
         let mut header = Vec::new();
-        results::write_header(&mut header, info.plan["overlap"].is_string(), info.plan["split"].is_array())?;
+        results::write_header(
+            &mut header,
+            info.plan.flags.overlap.is_some(),
+            !info.plan.grid.split.is_empty(),
+        )?;
         Ok(Self {
             // Of two sweeps that race for a folder, only one can create this first file.
             manifest: NewFile::create(dir, MANIFEST_FILE, &json(&info)?)?,

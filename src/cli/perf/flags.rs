@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Args;
+use collbench_core::collective::limits::MAX_AGGREGATE;
 use collbench_core::collective::names::fold;
 use collbench_core::collective::{Backend, Collective, DataType, ReduceOp, size};
 use collbench_core::settings::{self, Settings, parse_integer};
@@ -11,7 +12,6 @@ use collbench_core::{Error, Result};
 use collbench_run::{Buffers, Engine};
 
 use super::{Code, Failure};
-use crate::cli::invocation::MAX_AGGREGATE;
 use crate::cli::join::JoinFlags;
 use crate::sweep::perf::{Average, Blocking, Split, Test, Traffic};
 

@@ -54,7 +54,7 @@ impl Line {
             overlap: overlap.shape,
             bytes: cell.bytes,
             channels: cell.channels,
-            algorithm: row.used.algorithm.as_ref().unwrap_or(&cell.algorithm).clone(),
+            algorithm: row.used.algorithm.as_ref().unwrap_or(&cell.algorithm).to_string(),
             protocol: row.used.protocol.or(cell.protocol),
             both_us: both.median_us,
             product_slowdown: product.slowdown(),

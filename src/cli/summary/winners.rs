@@ -88,7 +88,7 @@ impl<'a> Winner<'a> {
             .collect();
         tied.sort();
         tied.dedup();
-        let is_auto = |cell: &Cell| cell.algorithm == "auto" && cell.channels.is_none();
+        let is_auto = |cell: &Cell| cell.algorithm.is_auto() && cell.channels.is_none();
         let auto = timed().find(|(row, _)| is_auto(&row.cell));
         let gain = auto.map(|(row, auto)| {
             let ran_the_same = row.used == best.used && row.used.algorithm.is_some();
@@ -122,7 +122,7 @@ impl<'a> Winner<'a> {
         let (cell, used) = (&self.row.cell, &self.row.used);
         [
             size::format(self.row.cell.bytes),
-            used.algorithm.as_ref().unwrap_or(&cell.algorithm).clone(),
+            used.algorithm.as_ref().unwrap_or(&cell.algorithm).to_string(),
             used.protocol.or(cell.protocol).map_or("auto", Protocol::name).into(),
             used.channels.or(cell.channels).map_or("auto".into(), |channels| channels.to_string()),
             format!("{:.2}", self.timing.median_us),

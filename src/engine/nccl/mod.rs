@@ -24,7 +24,7 @@ pub use leftovers::Leftovers;
 pub use library::{Api, Library};
 use profiler::Detail;
 use serde::{Deserialize, Serialize};
-pub use tuner::{Algorithm, Rule, covers as is_tunable};
+pub use tuner::{Rule, covers as is_tunable};
 
 use collbench_comm::Call;
 use collbench_comm::device::cuda::CudaGraph;
@@ -298,9 +298,11 @@ impl Engine for Nccl {
             ..profiler::collect(self.rank, has_kernels).used()
         };
         if let Some(rule) = operation.options.rule {
-            let other_algorithm = used.algorithm.as_deref().is_some_and(|name| name != rule.algorithm.name());
+            let other_algorithm =
+                used.algorithm.as_ref().is_some_and(|ran| ran.built_in() != Some(rule.algorithm));
             if other_algorithm || rule.protocol.zip(used.protocol).is_some_and(|(asked, ran)| asked != ran) {
-                let ran = [used.algorithm.as_deref(), used.protocol.map(|protocol| protocol.name())];
+                let ran =
+                    [used.algorithm.map(String::from), used.protocol.map(|protocol| protocol.to_string())];
                 let ran = ran.into_iter().flatten().collect::<Vec<_>>().join(" with ");
                 return Err(Error::Failed(format!("NCCL ran {ran} although {rule} was forced")));
             }

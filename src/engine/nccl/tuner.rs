@@ -7,16 +7,16 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::Mutex;
 use std::sync::atomic::Ordering;
 
-use collbench_core::collective::{Collective, Protocol};
+use collbench_core::collective::{Algorithm, Collective, Protocol};
 use collbench_core::threads::lock;
-use collbench_core::{Error, Result, named_enum};
+use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::abi::SUCCESS;
 
 /// The cost of a pair that must not be chosen.
 const RULED_OUT: f32 = -1.0;
-/// In NCCL's order, as are the algorithms below.
+/// In NCCL's order.
 const COLLECTIVES: [Collective; 5] = [
     Collective::Broadcast,
     Collective::Reduce,
@@ -25,18 +25,6 @@ const COLLECTIVES: [Collective; 5] = [
     Collective::AllReduce,
 ];
 pub const PROTOCOLS: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
-
-named_enum! {
-    pub enum Algorithm as "NCCL algorithm" {
-        Tree = "tree",
-        Ring = "ring",
-        CollNetDirect = "collnet-direct",
-        CollNetChain = "collnet-chain",
-        Nvls = "nvls",
-        NvlsTree = "nvls-tree",
-        Pat = "pat",
-    }
-}
 
 /// What to force.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -89,7 +77,7 @@ impl Rule {
     /// Rules out all else, if something that it allows is available. Says whether it was.
     fn apply(&self, costs: &mut [f32], protocols: usize) -> bool {
         let allows = |at: usize| {
-            at / protocols == self.algorithm as usize
+            Algorithm::NCCL.get(at / protocols) == Some(&self.algorithm)
                 && self.protocol.is_none_or(|protocol| PROTOCOLS.get(at % protocols) == Some(&protocol))
         };
         if !costs.iter().enumerate().any(|(at, &cost)| allows(at) && cost >= 0.0) {

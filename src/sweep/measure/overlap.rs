@@ -82,7 +82,7 @@ impl Measurer<'_> {
         samples.push(sample);
         let row = &mut measured.row;
         if judge_gemm(&sample, row)
-            && let Some(times) = times_if_enough(samples, self.plan.request.cell_time)
+            && let Some(times) = times_if_enough(samples, self.plan.request.method.cell_time)
             && judge(&self.order(planned, Order::Verify)?, " beside the product", row)
         {
             row.overlap = row.overlap.map(|overlap| Overlap { times: Some(times), ..overlap });

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use collbench_comm::MAX_RANKS;
 use collbench_comm::device::{Device, cuda, ipc};
 use collbench_comm::job::Job;
 use collbench_core::collective::Backend;
+use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 

@@ -5,9 +5,7 @@ use std::sync::Arc;
 
 use collbench_core::collective::DataType;
 use collbench_core::{Error, Result, settings};
-
-use crate::sweep::Matrix;
-use crate::sweep::matrix::largest_total;
+use collbench_run::{Matrix, largest_total};
 
 /// Every pair's size is rounded down to a multiple of this.
 const GRAIN_BYTES: u64 = 16;

@@ -1,218 +1,212 @@
 //! Crosses the axes into groups of candidates. Each is made when its turn comes, so a long plan takes no more memory
 //! than a short one.
 
-use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
+use collbench_core::collective::{AlgorithmId, Collective, Placement, distinct};
 use collbench_core::{Error, Result};
-use collbench_run::{Buffers, Cell, Engine, Launch, Split};
+use collbench_run::axes::Crossing;
+use collbench_run::{Axis, Buffers, Cell, Engine};
+use collbench_schedule::msccl::MscclFile;
 
-use super::{Group, Plan, Planned, distinct};
-use crate::engine::nccl::Library;
-use crate::sweep::AlgorithmChoice;
+use super::{Group, Plan, Planned};
+use crate::sweep::request::file_of;
 use crate::sweep::workload::Workload;
 
-const MAX_WORKS: usize = 10_000_000;
+const MAX_WORKS: u128 = 10_000_000;
 /// Each size of an all-to-all-v has a block for every pair of ranks.
-const MAX_BLOCKS: usize = 1 << 28;
+const MAX_BLOCKS: u128 = 1 << 28;
 
-/// What the candidates of a turn do, in whichever communicator.
-#[derive(Clone, Copy)]
-pub struct Work {
-    collective: Collective,
-    dtype: DataType,
-    op: Option<ReduceOp>,
-    root: Option<u32>,
-    placement: Placement,
-    aggregate: u32,
-    /// The position in the request's sizes.
-    size: usize,
-    launch: Launch,
+/// What the candidates of a turn do, in whichever communicator: the axes that are crossed into turns. Its size is the
+/// one that was asked for.
+pub struct Work(Cell);
+
+fn axes_of_turns() -> impl Iterator<Item = Axis> {
+    Axis::by_crossing().filter(|axis| matches!(axis.crossing(), Crossing::Turns(_)))
+}
+
+fn axes_of_candidates() -> impl Iterator<Item = Axis> {
+    Axis::by_crossing().filter(|axis| matches!(axis.crossing(), Crossing::Candidates(_)))
 }
 
 impl Plan {
     pub(super) fn works(&self) -> impl Iterator<Item = Work> {
-        let request = &self.request;
-        request.collectives.iter().flat_map(move |&collective| {
-            let ops = if collective.reduces() {
-                request.ops.iter().copied().map(Some).collect()
-            } else {
-                vec![None]
-            };
-            let roots =
-                if collective.has_root() { self.roots().into_iter().map(Some).collect() } else { vec![None] };
-            let kinds = cross(cross(request.dtypes.clone(), ops), roots);
-            let forms = cross(cross(kinds, self.placements()), request.aggregates.iter().copied());
-            cross(cross(forms, 0..request.sizes.len()), request.launches.iter().copied()).map(
-                move |((((((dtype, op), root), placement), aggregate), size), launch)| Work {
-                    collective,
-                    dtype,
-                    op,
-                    root,
-                    placement,
-                    aggregate,
-                    size,
-                    launch,
-                },
-            )
+        self.cross(axes_of_turns(), Cell::default()).map(Work)
+    }
+
+    /// Copies of `cell` with every combination of the axes' values. The last axis changes fastest.
+    fn cross(&self, axes: impl Iterator<Item = Axis>, cell: Cell) -> Box<dyn Iterator<Item = Cell> + '_> {
+        axes.fold(Box::new(std::iter::once(cell)), |cells, axis| {
+            Box::new(cells.flat_map(move |cell| self.vary(axis, cell)))
         })
+    }
+
+    /// Copies of `cell`, one for each value of an axis. These are the grid's, unless the axes before decide otherwise.
+    fn vary(&self, axis: Axis, cell: Cell) -> Vec<Cell> {
+        let (grid, copy) = (&self.request.grid, || cell.clone());
+        match axis {
+            Axis::Op if !cell.collective.reduces() => vec![cell],
+            Axis::Root if !cell.collective.has_root() => vec![cell],
+            Axis::Root => self.roots().into_iter().map(|root| Cell { root: Some(root), ..copy() }).collect(),
+            Axis::Placement => {
+                self.placements().into_iter().map(|placement| Cell { placement, ..copy() }).collect()
+            }
+            Axis::Engine => {
+                self.engines().map(|(engine, nccl_version)| Cell { engine, nccl_version, ..copy() }).collect()
+            }
+            Axis::Algorithm => {
+                let cells = self.algorithms().map(|algorithm| Cell { algorithm, ..copy() });
+                cells.filter(|cell| self.gets_a_row(cell)).collect()
+            }
+            Axis::Protocol if cell.algorithm.is_auto() => vec![cell],
+            Axis::Channels => self
+                .channels(&cell.algorithm)
+                .into_iter()
+                .map(|channels| Cell { channels, ..copy() })
+                .collect(),
+            _ => grid.cross(axis, &cell),
+        }
     }
 
     /// Refuses axes that would take minutes to count, whether or not they make too many cells.
     pub(super) fn check_crossing(&self) -> Result<()> {
         let refuse = |most, what| Err(Error::Invalid(format!("the axes cross into more than {most} {what}")));
-        if self.works().nth(MAX_WORKS).is_some() {
+        let works = |&collective: &Collective| {
+            let others = axes_of_turns().filter(|&axis| axis != Axis::Collective);
+            others
+                .map(|axis| self.vary(axis, Cell { collective, ..Cell::default() }).len() as u128)
+                .product::<u128>()
+        };
+        let collectives = self.request.grid.collective.iter();
+        if collectives.clone().map(works).sum::<u128>() > MAX_WORKS {
             return refuse(MAX_WORKS, "combinations");
         }
-        let matrices = self.works().filter(|work| work.collective == Collective::AllToAllV).count();
-        if matrices * (self.ranks as usize).pow(2) > MAX_BLOCKS {
+        let matrices: u128 = collectives.filter(|&&each| each == Collective::AllToAllV).map(works).sum();
+        if matrices * u128::from(self.ranks).pow(2) > MAX_BLOCKS {
             return refuse(MAX_BLOCKS, "blocks of all-to-all-v");
         }
         Ok(())
     }
 
     /// The candidates of a plan of one communicator, not yet numbered. `None` if it has none for this work.
-    pub(in crate::sweep) fn group(&self, work: Work) -> Option<Group> {
-        let is_its_own = self.request.collectives.contains(&work.collective) && work.root < Some(self.ranks);
-        let workload = is_its_own.then(|| self.workload(work))?;
+    pub(in crate::sweep) fn group(&self, Work(work): &Work) -> Option<Group> {
+        let grid = &self.request.grid;
+        let is_its_own = grid.collective.contains(&work.collective) && work.root < Some(self.ranks);
+        let workload = is_its_own.then(|| self.workload(work, work.bytes))?;
         // Sizes that round to the same work would be the same cell twice.
-        let smaller = work.size.checked_sub(1).map(|size| self.workload(Work { size, ..work }));
-        if smaller.is_some_and(|smaller| smaller.bytes() == workload.bytes()) {
+        let smaller = grid.bytes[..grid.bytes.partition_point(|&bytes| bytes < work.bytes)].last();
+        if smaller.is_some_and(|&smaller| self.workload(work, smaller).bytes() == workload.bytes()) {
             return None;
         }
-        let candidates = self.candidates(&workload, work.launch);
-        (!candidates.is_empty()).then_some(Group { workload, candidates, slot: None })
-    }
-
-    fn workload(
-        &self,
-        Work { collective, dtype, op, root, placement, aggregate, size, .. }: Work,
-    ) -> Workload {
-        let (request, ranks) = (&self.request, self.ranks);
-        let (size, rotates, unalign) = (request.sizes[size], request.rotates, request.unalign);
-        let count = collective.count_for_size(size, dtype, ranks);
-        let matrix = (collective == Collective::AllToAllV).then(|| request.matrix.counts(ranks, size, dtype));
-        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, rotates, unalign }
-    }
-
-    /// Each engine with each kind of buffer. NCCL counts once for each of its libraries.
-    fn runners(&self) -> Vec<(Option<&Library>, Buffers)> {
-        let request = &self.request;
-        let libraries = request.engines.iter().flat_map(|engine| match engine {
-            Engine::Native => vec![None],
-            Engine::Nccl => request.nccl_libraries.iter().map(Some).collect(),
-        });
-        libraries.flat_map(|library| request.buffers.iter().map(move |&buffers| (library, buffers))).collect()
-    }
-
-    fn candidates(&self, workload: &Workload, launch: Launch) -> Vec<Planned> {
-        let request = &self.request;
-        let choices: Vec<_> = self.choices().filter(|each| self.takes_part(each, workload)).collect();
-        let mut candidates = Vec::new();
-        for (&(library, buffers), choice) in cross(&self.runners(), &choices) {
-            // A file is for the native engine, and NCCL only stands beside it.
-            if library.is_some() && matches!(choice, AlgorithmChoice::File(_)) && request.engines.len() > 1 {
-                continue;
-            }
-            let protocols =
-                if matches!(choice, AlgorithmChoice::Auto) { &[None][..] } else { &request.protocols };
-            for (&protocol, &channels) in cross(protocols, &choice.channels(&request.channels)) {
-                for &threads in &request.threads {
-                    let cell = Cell {
-                        engine: if library.is_some() { Engine::Nccl } else { Engine::Native },
-                        nccl_version: library.map(|library| library.version.to_string()),
-                        algorithm: choice.name(),
-                        protocol,
-                        channels,
-                        threads,
-                        buffers,
-                        ..self.plain_cell(workload, launch)
-                    };
-                    let planned_overrides = match obstacle(&cell, choice) {
-                        Some(reason) => Err(reason),
-                        None => {
-                            library.map(|library| self.planner.overrides(&cell, choice, library)).transpose()
-                        }
-                    };
-                    let (overrides, skip) = planned_overrides
-                        .map_or_else(|reason| (None, Some(reason)), |overrides| (overrides, None));
-                    candidates.push(Planned { cell, choice: choice.clone(), skip, overrides });
-                }
-            }
-        }
-        candidates
-    }
-
-    /// What the candidates at a workload have in common.
-    fn plain_cell(&self, workload: &Workload, launch: Launch) -> Cell {
-        let Workload { collective, dtype, op, root, placement, aggregate, ranks, .. } = *workload;
-        let has_own_counts = workload.matrix.is_some() && self.request.matrix.own_size().is_some();
-        Cell {
-            number: 0,
-            engine: Engine::Native,
+        let has_own_counts = workload.matrix.is_some() && self.request.method.matrix.own_size().is_some();
+        let common = Cell {
             backend: self.backend,
-            algorithm: AlgorithmChoice::Auto.name(),
-            protocol: None,
-            channels: None,
-            threads: None,
-            buffers: Buffers::Plain,
-            nccl_version: None,
-            split: Split::None,
-            group: 0,
+            ranks: self.ranks,
             nodes: self.nodes,
             bytes: workload.bytes(),
             count: if has_own_counts { 0 } else { workload.count },
-            collective,
-            aggregate,
-            ranks,
-            dtype,
-            op,
-            root,
-            placement,
-            launch,
+            ..work.clone()
+        };
+        let candidates =
+            Vec::from_iter(self.cross(axes_of_candidates(), common).map(|cell| self.planned(cell)));
+        (!candidates.is_empty()).then_some(Group { workload, candidates, slot: None })
+    }
+
+    fn workload(&self, work: &Cell, size_bytes: u64) -> Workload {
+        let &Cell { collective, dtype, op, root, placement, aggregate, .. } = work;
+        let (method, ranks) = (&self.request.method, self.ranks);
+        let (count, rotates, unalign) =
+            (collective.count_for_size(size_bytes, dtype, ranks), method.rotates, method.unalign);
+        let matrix =
+            (collective == Collective::AllToAllV).then(|| method.matrix.counts(ranks, size_bytes, dtype));
+        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, rotates, unalign }
+    }
+
+    fn planned(&self, cell: Cell) -> Planned {
+        let mut libraries = self.request.nccl_libraries.iter();
+        let library =
+            cell.nccl_version.as_ref().and_then(|own| libraries.find(|it| it.version.to_string() == *own));
+        let overrides = match obstacle(&cell, self.file(&cell.algorithm)) {
+            Some(reason) => Err(reason),
+            None => library.map(|library| self.planner.overrides(&cell, library)).transpose(),
+        };
+        let (overrides, skip) =
+            overrides.map_or_else(|reason| (None, Some(reason)), |overrides| (overrides, None));
+        Planned { cell, skip, overrides }
+    }
+
+    /// The MSCCL file that an algorithm stands for.
+    pub fn file(&self, algorithm: &AlgorithmId) -> Option<&MscclFile> {
+        file_of(&self.request.files, algorithm)
+    }
+
+    /// NCCL counts once for each of its versions.
+    fn engines(&self) -> impl Iterator<Item = (Engine, Option<String>)> {
+        self.request.grid.engine.iter().flat_map(|&engine| match engine {
+            Engine::Native => vec![(engine, None)],
+            Engine::Nccl => {
+                self.request.nccl_libraries.iter().map(|it| (engine, Some(it.version.to_string()))).collect()
+            }
+        })
+    }
+
+    /// Those of the grid, and then the files.
+    pub(super) fn algorithms(&self) -> impl Iterator<Item = AlgorithmId> {
+        let files = self.request.files.iter().map(|file| AlgorithmId::Msccl(file.name().into()));
+        self.request.grid.algorithm.iter().cloned().chain(files)
+    }
+
+    /// An algorithm gets a row for whatever was asked for by name, even if that is a skip.
+    fn gets_a_row(&self, cell: &Cell) -> bool {
+        let (grid, file) = (&self.request.grid, self.file(&cell.algorithm));
+        // A file is for the native engine, and NCCL only stands beside it.
+        let stands_beside = cell.engine == Engine::Nccl && grid.engine.len() > 1;
+        file.is_none_or(|file| file.collective() == cell.collective && !stands_beside)
+            && (!grid.placement.is_empty() || cell.placement == default_placement(file))
+            && (!grid.root.is_empty() || cell.root.is_none_or(|root| root == default_root(file)))
+    }
+
+    pub(super) fn placements(&self) -> Vec<Placement> {
+        match &self.request.grid.placement[..] {
+            [] => distinct(self.algorithms().map(|each| default_placement(self.file(&each)))),
+            given => given.into(),
         }
     }
 
-    /// Whether an algorithm choice gets a row. It gets one for whatever was asked for by name, even if that is a skip.
-    fn takes_part(&self, choice: &AlgorithmChoice, workload: &Workload) -> bool {
-        !matches!(choice, AlgorithmChoice::File(file) if file.collective() != workload.collective)
-            && (!self.request.placements.is_empty() || workload.placement == choice.default_placement())
-            && (!self.request.roots.is_empty()
-                || workload.root.is_none_or(|root| root == choice.default_root()))
-    }
-}
-
-impl AlgorithmChoice {
-    pub(super) fn default_placement(&self) -> Placement {
-        if matches!(self, Self::File(file) if !file.supports(Placement::Out)) {
-            Placement::In
-        } else {
-            Placement::Out
+    pub(super) fn roots(&self) -> Vec<u32> {
+        match &self.request.grid.root[..] {
+            [] => distinct(self.algorithms().map(|each| default_root(self.file(&each)))),
+            given => {
+                distinct(given.iter().flat_map(|root| root.map_or(0..self.ranks, |root| root..root + 1)))
+            }
         }
     }
 
-    pub(super) fn default_root(&self) -> u32 {
-        if let Self::File(file) = self { file.root().unwrap_or(0) } else { 0 }
-    }
-
-    /// Its values of the channel axis.
-    pub(super) fn channels(&self, requested: &[Option<u32>]) -> Vec<Option<u32>> {
-        match self {
-            Self::Auto => distinct([None].into_iter().chain(requested.iter().copied()).collect()),
-            Self::BuiltIn(_) | Self::NcclOnly(_) => requested.to_vec(),
-            Self::File(file) => {
-                let fits = |channels: &Option<u32>| {
-                    channels.is_none_or(|channels| channels.is_multiple_of(file.channels()))
-                };
-                let multiples: Vec<_> = requested.iter().copied().filter(fits).collect();
+    /// An algorithm's values of the channel axis.
+    pub(super) fn channels(&self, algorithm: &AlgorithmId) -> Vec<Option<u32>> {
+        let asked = self.request.grid.channels.iter().copied();
+        match self.file(algorithm) {
+            None if algorithm.is_auto() => distinct([None].into_iter().chain(asked)),
+            None => asked.collect(),
+            Some(file) => {
+                let multiples =
+                    Vec::from_iter(asked.filter(|it| it.is_none_or(|it| it.is_multiple_of(file.channels()))));
                 if multiples.is_empty() { vec![Some(file.channels())] } else { multiples }
             }
         }
     }
 }
 
+fn default_placement(file: Option<&MscclFile>) -> Placement {
+    if file.is_none_or(|file| file.supports(Placement::Out)) { Placement::Out } else { Placement::In }
+}
+
+fn default_root(file: Option<&MscclFile>) -> u32 {
+    file.and_then(MscclFile::root).unwrap_or(0)
+}
+
 /// Why a cell cannot run, as far as the plan can tell.
-fn obstacle(cell: &Cell, choice: &AlgorithmChoice) -> Option<String> {
+fn obstacle(cell: &Cell, file: Option<&MscclFile>) -> Option<String> {
     let pairwise = matches!(cell.collective, Collective::SendRecv | Collective::AllToAllV);
-    match choice {
+    match file {
         _ if pairwise && cell.placement == Placement::In => {
             Some(format!("{} cannot run in place", cell.collective))
         }
@@ -220,23 +214,14 @@ fn obstacle(cell: &Cell, choice: &AlgorithmChoice) -> Option<String> {
         _ if cell.buffers == Buffers::Symmetric => {
             Some(format!("the native engine has no {} buffers", cell.buffers))
         }
-        AlgorithmChoice::NcclOnly(algorithm) => Some(format!("only NCCL has {algorithm}")),
-        AlgorithmChoice::BuiltIn(algorithm) => algorithm.refusal(cell.collective, cell.protocol, cell.nodes),
-        AlgorithmChoice::File(file) if !file.supports(cell.placement) => Some(format!(
+        Some(file) if !file.supports(cell.placement) => Some(format!(
             "the file does not run {} place",
             if cell.placement == Placement::In { "in" } else { "out of" }
         )),
-        AlgorithmChoice::File(file) => file
+        Some(file) => file
             .root()
             .filter(|&root| Some(root) != cell.root)
             .map(|root| format!("the file's root is {root}")),
-        AlgorithmChoice::Auto => None,
+        None => cell.algorithm.built_in()?.refusal(cell.collective, cell.protocol, cell.nodes),
     }
-}
-
-fn cross<A: Clone, B>(
-    first: impl IntoIterator<Item = A>,
-    second: impl IntoIterator<Item = B> + Clone,
-) -> impl Iterator<Item = (A, B)> {
-    first.into_iter().flat_map(move |a| second.clone().into_iter().map(move |b| (a.clone(), b)))
 }

@@ -1,6 +1,7 @@
 //! A sweep's plan: its axes with their defaults, and its turns, in each of which candidates do the same work.
 
 mod crossing;
+mod stored;
 mod totals;
 
 use std::collections::BTreeMap;
@@ -9,20 +10,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use collbench_comm::{Choice, Options};
-use collbench_core::collective::{
-    Algorithm, Backend, Collective, DataType, GemmShape, Placement, Protocol, ReduceOp, size,
-};
+use collbench_core::collective::{AlgorithmId, Backend, GemmShape, distinct, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm};
+use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm, TraceMode};
 use collbench_schedule::msccl::MscclFile;
 pub use crossing::Work;
-use serde_json::json;
 pub use totals::COPYING;
 
 use super::overrides::{CellOverrides, OverridePlanner};
 use super::split_job::Slot;
 use super::workload::Workload;
-use super::{AlgorithmChoice, Layout, Request, TraceMode};
+use super::{Layout, Request};
 use crate::engine::nccl::Feature;
 use totals::PlanTotals;
 
@@ -63,7 +61,6 @@ pub struct Group {
 #[derive(Clone)]
 pub struct Planned {
     pub cell: Cell,
-    pub choice: AlgorithmChoice,
     /// Why it cannot run, if that is already known.
     pub skip: Option<String>,
     /// An NCCL cell that can run has one.
@@ -149,8 +146,8 @@ impl Plan {
 
     fn unnumbered_turns(&self, round: usize) -> impl Iterator<Item = Turn> {
         let turn = move |work| match self.rounds.is_empty() {
-            true => Vec::from_iter(self.group(work)),
-            false => self.groups_of_subcomms(round, work),
+            true => Vec::from_iter(self.group(&work)),
+            false => self.groups_of_subcomms(round, &work),
         };
         self.works().map(turn).filter(|turn| !turn.is_empty())
     }
@@ -161,14 +158,14 @@ impl Plan {
 
     /// The matrix product that runs beside each cell, if one does.
     pub fn product(&self) -> Option<GemmShape> {
-        Some(self.request.overlap?.unwrap_or(GemmShape::default_for(self.backend)))
+        Some(self.request.method.overlap?.unwrap_or(GemmShape::default_for(self.backend)))
     }
 
     /// Whether a cell gets the third pass.
     pub fn is_traced(&self, planned: &Planned) -> bool {
         let has_steps =
             |overrides: &CellOverrides| overrides.profile.library.version.has(Feature::STEP_TIMES);
-        self.request.trace == TraceMode::Steps && planned.overrides.as_ref().is_none_or(has_steps)
+        self.request.method.trace == TraceMode::Steps && planned.overrides.as_ref().is_none_or(has_steps)
     }
 
     /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
@@ -180,98 +177,61 @@ impl Plan {
             _ => 20e9,
         };
         // A check, a trace and some six samples.
-        let runs = 5 + 7 * self.request.batch_length.unwrap_or(1);
+        let runs = 5 + 7 * self.request.method.batch_length.unwrap_or(1);
         let operations = Duration::from_secs_f64(
             runs as f64 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
         );
         let running = group.candidates.iter().filter(|planned| planned.skip.is_none()).count() as u32;
-        let passes = if self.request.overlap.is_some() { 3 } else { 1 };
-        (self.request.cell_time + operations).saturating_mul(passes * running)
+        let passes = if self.request.method.overlap.is_some() { 3 } else { 1 };
+        (self.request.method.cell_time + operations).saturating_mul(passes * running)
     }
 
     /// The options with which the native engine runs a cell.
     pub fn options(&self, planned: &Planned) -> Options {
-        let algorithm = match &planned.choice {
+        let algorithm = match (planned.cell.algorithm.built_in(), self.file(&planned.cell.algorithm)) {
+            (Some(algorithm), _) => Choice::BuiltIn(algorithm),
+            (_, Some(file)) => Choice::Msccl(file.clone()),
             // The baseline is what the engine does without the swept files.
-            AlgorithmChoice::Auto | AlgorithmChoice::NcclOnly(_) => Choice::Auto(Vec::new()),
-            AlgorithmChoice::BuiltIn(algorithm) => Choice::BuiltIn(*algorithm),
-            AlgorithmChoice::File(file) => Choice::Msccl(file.clone()),
+            _ => Choice::Auto(Vec::new()),
         };
         let Cell { protocol, channels, threads, .. } = planned.cell;
-        let (zero_copy, registered) = (self.request.zero_copy, planned.cell.buffers == Buffers::Registered);
+        let (zero_copy, registered) =
+            (self.request.method.zero_copy, planned.cell.buffers == Buffers::Registered);
         Options { algorithm, protocol, channels, threads, zero_copy, registered, traced: false }
     }
 
-    /// The resolved plan, for `run.json`. Its keys are the flags' names.
-    pub fn describe(&self) -> serde_json::Value {
-        let request = &self.request;
-        let or_auto = |values: &[Option<u32>]| {
-            Vec::from_iter(values.iter().map(|value| value.map_or(json!("auto"), |value| json!(value))))
-        };
-        json!({
-            "engine": request.engines, "buffers": request.buffers,
-            "nccl-lib": Vec::from_iter(request.nccl_libraries.iter().map(|library| library.path.to_string_lossy())),
-            "backend": self.backend, "ranks": self.ranks, "virtual-nodes": request.virtual_nodes,
-            "nodes": self.nodes, "transport": request.transport,
-            "msccl": serde_json::Map::from_iter(request.files.iter().map(|file| (file.name().into(), json!(format!("{:08x}", file.checksum()))))),
-            "msccl-paths": Vec::from_iter(request.files.iter().map(|file| file.path().to_string_lossy())),
-            "split": request.is_split().then_some(&request.splits),
-            "rounds": self.rounds.iter().filter_map(|subcomms| Some(subcomms[0].location.round? + 1)).max(),
-            "tune": request.tune.then_some(true),
-            "collectives": request.collectives, "sizes": request.sizes,
-            "algorithms": Vec::from_iter(self.choices().map(|choice| choice.name())),
-            "protocols": Vec::from_iter(request.protocols.iter().map(|protocol| protocol.map_or("auto", Protocol::name))),
-            "channels": or_auto(&request.channels), "threads": or_auto(&request.threads), "aggregate": request.aggregates,
-            "dtypes": request.dtypes, "ops": request.ops, "placements": self.placements(), "roots": self.roots(),
-            "launch": request.launches, "alltoallv": request.matrix, "zero-copy": request.zero_copy, "unalign": request.unalign,
-            "rotate": request.rotates, "batch": request.batch_length,
-            "cell-time": humantime::format_duration(request.cell_time).to_string(),
-            "timeout": humantime::format_duration(request.timeout).to_string(),
-            "trace": request.trace, "shuffle": request.shuffle, "plant-fault": request.fault,
-            "planted-slowdown": request.slowdown.describe(), "overlap": self.product(),
-        })
-    }
-
+    /// The table of axes has the defaults that do not depend on the machine or the files.
     fn fill_defaults(&mut self) {
-        fn fill<T: PartialEq + Clone>(axis: &mut Vec<T>, default: impl IntoIterator<Item = T>) {
-            *axis =
-                distinct(if axis.is_empty() { default.into_iter().collect() } else { std::mem::take(axis) });
-        }
         let (request, ranks) = (&mut self.request, self.ranks);
-        let own_files = request.files.iter().filter(|file| file.ranks() == ranks);
-        fill(&mut request.collectives, own_files.map(MscclFile::collective));
-        fill(&mut request.collectives, [Collective::AllReduce]);
-        let largest = if self.backend == Backend::Cpu {
-            22
-        } else if self.shared_gpu {
-            26
-        } else {
-            30
-        };
-        if request.sizes.is_empty() {
-            request.sizes = request
-                .matrix
-                .own_size()
-                .map_or_else(|| (10..=largest).map(|shift| 1 << shift).collect(), |size| vec![size]);
+        let (has_no_algorithm, grid) =
+            (request.algorithm_set.is_some() && request.grid.algorithm.is_empty(), &mut request.grid);
+        let has_separate_gpus = self.backend == Backend::Cuda && !self.shared_gpu;
+        let asked_channels = Vec::from_iter(grid.channels.iter().flatten().copied());
+        if grid.collective.is_empty() {
+            grid.collective
+                .extend(request.files.iter().filter(|file| file.ranks() == ranks).map(MscclFile::collective));
         }
-        request.sizes.sort_unstable();
-        request.sizes.dedup();
-        fill(&mut request.protocols, Protocol::ALL.iter().copied().map(Some));
-        let asked_channels = Vec::from_iter(request.channels.iter().flatten().copied());
-        let most_channels = if self.backend == Backend::Cuda && !self.shared_gpu { 5 } else { 2 };
-        fill(&mut request.channels, (0..=most_channels).map(|shift| Some(1 << shift)));
-        fill(&mut request.threads, [None]);
-        fill(&mut request.aggregates, [1]);
-        fill(&mut request.dtypes, [DataType::F32]);
-        fill(&mut request.ops, [ReduceOp::Sum]);
-        fill(&mut request.launches, [Launch::Eager]);
-        request.engines = distinct(std::mem::take(&mut request.engines));
-        fill(&mut request.buffers, [Buffers::Plain]);
-        request
-            .algorithms
-            .get_or_insert(vec![AlgorithmChoice::Auto, AlgorithmChoice::BuiltIn(Algorithm::Ring)]);
+        if grid.bytes.is_empty() {
+            let largest = if has_separate_gpus {
+                30
+            } else if self.backend == Backend::Cuda {
+                26
+            } else {
+                22
+            };
+            let doubling = || (10..=largest).map(|shift| 1 << shift).collect();
+            grid.bytes = request.method.matrix.own_size().map_or_else(doubling, |size| vec![size]);
+        }
+        if grid.channels.is_empty() && has_separate_gpus {
+            grid.channels.extend([1, 2, 4, 8, 16, 32].map(Some));
+        }
+        grid.fill_defaults();
+        grid.bytes.sort_unstable();
+        if has_no_algorithm {
+            grid.algorithm.clear();
+        }
 
-        let collectives = &request.collectives;
+        let collectives = &request.grid.collective;
         request.files.retain(|file| {
             let fits = file.ranks() == ranks && collectives.contains(&file.collective());
             let (name, collective) = (file.name(), file.collective());
@@ -281,10 +241,11 @@ impl Plan {
                 }));
             fits
         });
+        let request = &self.request;
         for file in &request.files {
             let misfits = asked_channels.iter().filter(|asked| !asked.is_multiple_of(file.channels()));
             let misfits = Vec::from_iter(misfits.map(u32::to_string)).join(",");
-            let counts = AlgorithmChoice::File(file.clone()).channels(&request.channels);
+            let counts = self.channels(&AlgorithmId::Msccl(file.name().into()));
             let counts =
                 Vec::from_iter(counts.iter().map(|count| count.unwrap_or(file.channels()).to_string()));
             self.notices.extend((!misfits.is_empty()).then(|| {
@@ -292,7 +253,7 @@ impl Plan {
                 format!("{name} needs {own} channels or a multiple, so it runs on {counts}, and not on the {misfits} asked for")
             }));
         }
-        if self.shared_gpu && request.launches.contains(&Launch::Eager) {
+        if self.shared_gpu && request.grid.launch.contains(&Launch::Eager) {
             let notice = "on a shared GPU, eager launches add microseconds that vary between runs; --launch graph avoids that";
             self.notices.push(notice.into());
         }
@@ -303,10 +264,10 @@ impl Plan {
 
     fn check(&self) -> Result<()> {
         let (request, ranks) = (&self.request, self.ranks);
-        if let Some(root) = request.roots.iter().flatten().find(|&&root| root >= ranks) {
+        if let Some(root) = request.grid.root.iter().flatten().find(|&&root| root >= ranks) {
             return Err(Error::invalid("--roots", format!("{root} is outside 0 to {}", ranks - 1)));
         }
-        if let Some(&bytes) = request.sizes.iter().find(|&&bytes| bytes > MAX_SIZE_BYTES) {
+        if let Some(&bytes) = request.grid.bytes.iter().find(|&&bytes| bytes > MAX_SIZE_BYTES) {
             return Err(Error::invalid(
                 "--sizes",
                 format!("{} is over the limit of {}", size::format(bytes), size::format(MAX_SIZE_BYTES)),
@@ -321,46 +282,19 @@ impl Plan {
         }
         self.check_engines()?;
         self.check_crossing()?;
-        request.slowdown.check(ranks)?;
-        request.matrix.check(ranks)
+        request.planted.slowdown.check(ranks)?;
+        request.method.matrix.check(ranks)
     }
 
     pub(super) fn check_engines(&self) -> Result<()> {
-        let hint = match self.request.transport {
+        let hint = match self.request.machine.transport {
             Some(_) => ". NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE",
             None => "",
         };
-        match self.request.native_flag().filter(|_| self.request.engines.contains(&Engine::Nccl)) {
+        match self.request.native_flag().filter(|_| self.request.grid.engine.contains(&Engine::Nccl)) {
             Some(flag) => Err(Error::invalid(flag, format!("it steers only the native engine{hint}"))),
             None => Ok(()),
         }
-    }
-
-    fn choices(&self) -> impl Iterator<Item = AlgorithmChoice> {
-        let request = &self.request;
-        request
-            .algorithms
-            .iter()
-            .flatten()
-            .cloned()
-            .chain(request.files.iter().cloned().map(AlgorithmChoice::File))
-    }
-
-    fn placements(&self) -> Vec<Placement> {
-        let given = &self.request.placements;
-        distinct(if given.is_empty() {
-            self.choices().map(|each| each.default_placement()).collect()
-        } else {
-            given.clone()
-        })
-    }
-
-    fn roots(&self) -> Vec<u32> {
-        let given =
-            self.request.roots.iter().flat_map(|root| root.map_or(0..self.ranks, |root| root..root + 1));
-        let defaults =
-            self.choices().filter(|_| self.request.roots.is_empty()).map(|each| each.default_root());
-        distinct(given.chain(defaults).collect())
     }
 }
 
@@ -371,14 +305,4 @@ pub(super) fn numbered(mut turn: Turn, next: &mut u32) -> Turn {
         *next += 1;
     }
     turn
-}
-
-/// Drops repeats, and keeps the order.
-pub(super) fn distinct<T: PartialEq>(values: Vec<T>) -> Vec<T> {
-    values.into_iter().fold(Vec::new(), |mut kept, value| {
-        if !kept.contains(&value) {
-            kept.push(value);
-        }
-        kept
-    })
 }

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use collbench_core::collective::distinct;
 use collbench_core::{Error, Result};
 use collbench_run::{Nodes, Split, Subcomm};
 use collbench_schedule::Slowdown;
 
 use crate::sweep::overrides::OverridePlanner;
-use crate::sweep::plan::{Planned, Shape, Work, distinct};
+use crate::sweep::plan::{Planned, Shape, Work};
 use crate::sweep::{Group, Layout, Plan, Request};
 
 /// Where a group of candidates stands in a plan that is split.
@@ -28,29 +29,29 @@ impl Shape {
 
 impl Request {
     pub fn is_split(&self) -> bool {
-        self.splits.iter().any(|&split| split != Split::None)
+        self.grid.split.iter().any(|&split| split != Split::None)
     }
 }
 
 impl Plan {
     pub(in crate::sweep) fn split_job(
-        mut request: Request,
+        request: Request,
         layout: &Layout,
         planner: &Arc<OverridePlanner>,
     ) -> Result<Self> {
-        request.splits = distinct(request.splits);
-        request.slowdown.check(layout.ranks.len() as u32)?;
-        if request.overlap.is_some() && layout.shared_gpu {
+        request.planted.slowdown.check(layout.ranks.len() as u32)?;
+        if request.method.overlap.is_some() && layout.shared_gpu {
             let cause = "with --split it needs a GPU for each rank, or every group would add a product to the same GPU";
             return Err(Error::invalid("--overlap", cause));
         }
         let (nodes, mut rounds) = (Nodes::of(&layout.ranks), Vec::new());
-        for &split in &request.splits {
-            let subcomms = nodes.divide(split, request.rounds)?.into_iter();
+        for &split in &request.grid.split {
+            let subcomms = nodes.divide(split, request.machine.rounds)?.into_iter();
             rounds.extend(subcomms.map(|subcomms| Vec::from_iter(subcomms.into_iter().map(Arc::new))));
         }
         // A slow rank is named by its number in the job, which a shape knows nothing of.
-        let unslowed = Request { slowdown: Slowdown::default(), ..request.clone() };
+        let mut unslowed = request.clone();
+        unslowed.planted.slowdown = Slowdown::default();
         let mut shapes: BTreeMap<Shape, (Split, Self)> = BTreeMap::new();
         for subcomm in rounds.iter().flatten() {
             if let Entry::Vacant(entry) = shapes.entry(Shape::of_subcomm(subcomm)) {
@@ -70,18 +71,18 @@ impl Plan {
 
     /// Takes the axes as the shapes' plans have filled them in, and what those have to say.
     fn take_defaults(&mut self, shapes: &[&(Split, Self)]) {
-        let (mut files, slowdown) = (std::mem::take(&mut self.request.files), self.request.slowdown);
+        let (mut files, planted) = (std::mem::take(&mut self.request.files), self.request.planted);
         let requests = || shapes.iter().map(|(_, plan)| &plan.request);
         files.retain(|file| requests().flat_map(|it| &it.files).any(|kept| kept.path() == file.path()));
-        let collectives = distinct(requests().flat_map(|it| it.collectives.clone()).collect());
-        self.request = Request { files, collectives, slowdown, ..shapes[0].1.request.clone() };
+        self.request = Request { files, planted, ..shapes[0].1.request.clone() };
+        self.request.grid.collective = distinct(requests().flat_map(|it| it.grid.collective.clone()));
         let notices = shapes.iter().flat_map(|(split, plan)| {
             plan.notices.iter().map(move |notice| {
                 let is_general = shapes.iter().all(|(_, other)| other.notices.contains(notice));
                 if is_general { notice.clone() } else { format!("under --split {split}, {notice}") }
             })
         });
-        self.notices = distinct(notices.collect());
+        self.notices = distinct(notices);
     }
 
     fn notice_of_sharing(&self, layout: &Layout) -> Option<String> {
@@ -91,7 +92,7 @@ impl Plan {
     }
 
     /// The candidates of each sub-communicator of a round that has any for this work, not yet numbered.
-    pub(in crate::sweep) fn groups_of_subcomms(&self, round: usize, work: Work) -> Vec<Group> {
+    pub(in crate::sweep) fn groups_of_subcomms(&self, round: usize, work: &Work) -> Vec<Group> {
         let mut by_shape = BTreeMap::new();
         let own_group = |(position, subcomm): (usize, &Arc<Subcomm>)| {
             let common = by_shape

@@ -110,5 +110,5 @@ impl RankState {
 
 /// Only the job's last rank commits a planted fault.
 fn fault_in(subcomm: &Subcomm, plan: &Plan) -> Option<Fault> {
-    plan.request.fault.filter(|_| subcomm.ranks.last() == Some(&(plan.ranks - 1)))
+    plan.request.planted.fault.filter(|_| subcomm.ranks.last() == Some(&(plan.ranks - 1)))
 }

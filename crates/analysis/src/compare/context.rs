@@ -23,7 +23,7 @@ pub fn differences(first: &Run, second: &Run) -> Vec<Difference> {
     if [first, second].iter().all(|run| run.is_folder() || !run.info.settings.is_empty()) {
         differences.extend(differing(&settings(first), &settings(second), Some("unset")));
     }
-    differences.extend(differing(&flags(first), &flags(second), None));
+    differences.extend(differing(&first.info.plan.flags.spelt(), &second.info.plan.flags.spelt(), None));
     differences
 }
 
@@ -72,15 +72,6 @@ fn settings(run: &Run) -> Facts {
     let settings = run.info.settings.iter().map(|setting| (setting.name.clone(), setting.value.clone()));
     settings
         .chain(run.info.labels.iter().map(|(key, value)| (format!("label {key}"), value.clone())))
-        .collect()
-}
-
-/// The plan's single values, such as `unalign`. Its lists are axes, which the cells show.
-fn flags(run: &Run) -> Facts {
-    let entries = run.info.plan.as_object().into_iter().flatten();
-    let single = entries.filter(|(_, value)| value.is_string() || value.is_number() || value.is_boolean());
-    single
-        .map(|(key, value)| (key.clone(), value.as_str().map_or_else(|| value.to_string(), str::to_owned)))
         .collect()
 }
 

@@ -101,7 +101,7 @@ pub fn used_changes(matched: &Matched) -> Vec<Event> {
 
 fn columns(used: &Used) -> [(&'static str, Option<String>); 5] {
     [
-        ("algorithm", used.algorithm.clone()),
+        ("algorithm", used.algorithm.clone().map(String::from)),
         ("protocol", used.protocol.map(|protocol| protocol.to_string())),
         ("channels", used.channels.map(|channels| channels.to_string())),
         ("threads", used.threads.map(|threads| threads.to_string())),

@@ -83,7 +83,7 @@ fn in_range(cell: &Cell) -> bool {
 }
 
 fn is_one_series(cell: &Cell) -> bool {
-    (cell.algorithm.as_str(), cell.protocol, cell.channels) == ("ring", Some(Protocol::Ll), Some(4))
+    (&cell.algorithm, cell.protocol, cell.channels) == (&"ring".into(), Some(Protocol::Ll), Some(4))
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use collbench_core::collective::{Collective, Placement};
+use collbench_core::collective::{AlgorithmId, Collective, Placement};
 use collbench_run::{Cell, Row};
 
 use super::grade::{self, Reading};
@@ -94,10 +94,10 @@ impl Speeds {
         let mut by_setting = BTreeMap::<_, Vec<&Row>>::new();
         for row in rows {
             let Cell { ref algorithm, protocol, channels, threads, .. } = row.cell;
-            by_setting.entry((algorithm.as_str(), protocol, channels, threads)).or_default().push(row);
+            by_setting.entry((algorithm, protocol, channels, threads)).or_default().push(row);
         }
         for (&setting, rows) in by_setting.iter().filter(|_| by_setting.len() > 1) {
-            let factor = if setting == ("auto", None, None, None) { 1.0 } else { FORCED_FACTOR };
+            let factor = if setting == (&AlgorithmId::Auto, None, None, None) { 1.0 } else { FORCED_FACTOR };
             for sizes in self::workloads(rows, groups) {
                 let slow = slow_sizes(&sizes, min_large_bytes, factor, groups);
                 for (group, speed, scope) in slow.into_iter().filter(|it| it.1.health == Health::Grave) {
@@ -235,7 +235,7 @@ fn workloads<'a>(rows: &[&'a Row], groups: &BTreeMap<u32, &Row>) -> Vec<Workload
     for row in timed {
         let cell = &row.cell;
         let workload = Cell {
-            algorithm: String::new(),
+            algorithm: AlgorithmId::Auto,
             protocol: None,
             channels: None,
             threads: None,

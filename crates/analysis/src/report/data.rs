@@ -69,7 +69,7 @@ impl<'a> ChartData<'a> {
             let [workload, source, setting] = split_axes(&row.cell);
             let ran = &row.used;
             let ran = [
-                ran.algorithm.clone(),
+                ran.algorithm.clone().map(String::from),
                 ran.protocol.map(|each| each.to_string()),
                 ran.channels.map(|each| each.to_string()),
             ];

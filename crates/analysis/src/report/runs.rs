@@ -96,7 +96,7 @@ pub fn problems<'a>(runs: &'a [Run], names: &[String]) -> Vec<Problem<'a>> {
     let problems = groups.into_iter().map(|((status, run, collective, _, _), rows)| {
         let run = if runs.len() > 1 { format!("{}: ", names[run]) } else { String::new() };
         let what = if status == Status::Skipped {
-            distinct(rows.iter().map(|row| &row.cell.algorithm), String::clone)
+            distinct(rows.iter().map(|row| &row.cell.algorithm), ToString::to_string)
         } else {
             setting(rows[0])
         };

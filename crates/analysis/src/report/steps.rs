@@ -39,7 +39,7 @@ pub fn add(data: &mut ChartData, runs: &[Run], named_cells: &[u32]) -> Result<Ve
 /// The points that get a timeline, and whether `--cell` named each. The fastest cell of a size and the engine's own choice get
 /// one, at evenly spread sizes if there are too many.
 fn choose_timelines(points: &[Point], named_cells: &[u32]) -> HashMap<usize, bool> {
-    let is_default = |point: &Point| point.row.cell.algorithm == "auto" && point.row.cell.channels.is_none();
+    let is_default = |point: &Point| point.row.cell.algorithm.is_auto() && point.row.cell.channels.is_none();
     let traced = Vec::from_iter((0..points.len()).filter(|&index| points[index].row.trace_id.is_some()));
     let of_size = |candidates: &[usize]| -> Vec<usize> {
         candidates

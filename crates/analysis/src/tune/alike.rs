@@ -7,11 +7,10 @@ use collbench_core::settings::{self, is_per_host};
 use collbench_run::{Engine, Row, Run, RunInfo, Status, slowest_and_faulty};
 
 use super::basis::{self, Platform};
-use super::{AUTO, is_limit};
+use super::is_limit;
 
 /// The keys of a plan that change times and are no column of its rows.
-const PLAN_KEYS: [&str; 7] =
-    ["transport", "zero-copy", "rotate", "batch", "unalign", "planted-slowdown", "alltoallv"];
+const PLAN_KEYS: [&str; 6] = ["transport", "zero-copy", "rotate", "batch", "unalign", "planted-slowdown"];
 /// They differ between hosts, and still decide which network a job gets.
 const NETWORK_SETTINGS: [&str; 2] = [settings::SOCKET_IFNAME, settings::IB_HCA];
 
@@ -115,7 +114,7 @@ fn nccl_settings(run: &Run) -> Option<BTreeMap<String, String>> {
     // A log's rows have some of them as their axes.
     let is_axis = |name: &str| {
         run.rows.iter().any(|Row { cell, .. }| match name {
-            settings::ALGO => cell.algorithm != AUTO,
+            settings::ALGO => !cell.algorithm.is_auto(),
             settings::PROTO => cell.protocol.is_some(),
             _ => is_limit(name) && cell.channels.is_some(),
         })
@@ -128,10 +127,11 @@ fn nccl_settings(run: &Run) -> Option<BTreeMap<String, String>> {
 }
 
 fn plan_flags(run: &Run) -> Option<BTreeMap<String, String>> {
-    let flags = PLAN_KEYS.iter().map(|key| (format!("the plan's `{key}`"), &run.info.plan[key]));
-    run.is_folder().then(|| {
-        flags.filter(|(_, value)| !value.is_null()).map(|(key, value)| (key, value.to_string())).collect()
-    })
+    let plan = &run.info.plan;
+    let matrix = plan.alltoallv.as_ref().map(|matrix| ("alltoallv".into(), matrix.to_string()));
+    let flags =
+        plan.flags.spelt().into_iter().filter(|(key, _)| PLAN_KEYS.contains(&key.as_str())).chain(matrix);
+    run.is_folder().then(|| flags.map(|(key, value)| (format!("the plan's `{key}`"), value)).collect())
 }
 
 fn difference(own: &BTreeMap<String, String>, chosen: &BTreeMap<String, String>) -> Option<String> {

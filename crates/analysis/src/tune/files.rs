@@ -3,8 +3,8 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use collbench_core::collective::Protocol;
-use collbench_core::settings::tuner::{self, FALLBACK_LINE, NATIVE_PREFIX, RuleAlgorithm};
+use collbench_core::collective::{Algorithm, Protocol};
+use collbench_core::settings::tuner::{self, FALLBACK_LINE, NATIVE_PREFIX};
 use collbench_core::{Error, Result, settings};
 use collbench_files::{read_text, save};
 use collbench_schedule::msccl::configured_name;
@@ -216,7 +216,7 @@ fn rows<'a>(rules: impl Iterator<Item = &'a Rule>) -> Result<Vec<tuner::Rule>> {
 }
 
 fn nccl_can_run(rule: &tuner::Rule) -> bool {
-    let has_flag_protocols = matches!(rule.algorithm, RuleAlgorithm::Ring | RuleAlgorithm::Tree);
+    let has_flag_protocols = matches!(rule.algorithm, Algorithm::Ring | Algorithm::Tree);
     rule.suits_nccl() && (has_flag_protocols || rule.protocol == Protocol::Simple)
 }
 
@@ -266,7 +266,7 @@ fn catch_all(advice: &Recommendation) -> Vec<tuner::Rule> {
         collective,
         min_bytes: 0,
         max_bytes,
-        algorithm: RuleAlgorithm::Ring,
+        algorithm: Algorithm::Ring,
         protocol,
         channels: None,
         nodes: None,

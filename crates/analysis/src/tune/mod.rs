@@ -37,6 +37,8 @@ mod workload;
 use std::collections::HashMap;
 use std::path::PathBuf;
 
+use collbench_core::collective::Algorithm;
+
 pub use advice::*;
 pub use constraints::Constraints;
 use evidence::Evidence;
@@ -248,5 +250,7 @@ fn may_escape_nchannels(row: &Row) -> bool {
     let algorithm = row.used.algorithm.as_ref().unwrap_or(&row.cell.algorithm);
     row.status == Status::Ok
         && is_tunable(row.cell.collective)
-        && (row.cell.buffers == Buffers::Symmetric || algorithm.starts_with("nvls") || algorithm == AUTO)
+        && (row.cell.buffers == Buffers::Symmetric
+            || algorithm.built_in().is_some_and(|it| Algorithm::NCCL_ONLY.contains(&it))
+            || algorithm.is_auto())
 }

@@ -16,7 +16,6 @@ use super::readings::{Subject, Variant};
 use super::setting::Setting;
 use super::strays;
 
-const PREFIX: &str = "msccl:";
 const Z_WIN: f64 = 2.0;
 /// MSCCL loads no more files than this.
 const MAX_LOADS: usize = 4;
@@ -38,7 +37,7 @@ type Fastest = BTreeMap<(Subject, Variant, u64), Estimate>;
 pub fn advise(rows: &[&Row], paths: &[PathBuf], tolerance: f64, noise: f64) -> Vec<MscclAdvice> {
     let Some((platform, native)) = rows
         .iter()
-        .any(|row| row.cell.algorithm.starts_with(PREFIX))
+        .any(|row| row.cell.is_msccl())
         .then(|| basis::choose(rows, Some(Engine::Native), &mut Vec::new()).ok())
         .flatten()
     else {
@@ -65,7 +64,7 @@ pub fn advise(rows: &[&Row], paths: &[PathBuf], tolerance: f64, noise: f64) -> V
 fn fastest(rows: &[&Row], noise: f64) -> Fastest {
     let (faults, mut fastest) = (Faults::of(rows), Fastest::new());
     for row in rows.iter().filter(|row| row.cell.aggregate == 1) {
-        let ran_a_file = row.used.algorithm.as_ref().is_some_and(|used| used.starts_with(PREFIX));
+        let ran_a_file = row.used.algorithm.as_ref().is_some_and(|used| used.msccl().is_some());
         let is_sound = Setting::of(row).is_some_and(|setting| !faults.taints(row, setting));
         if let Some(timing) = row.timing.filter(|timing| is_sound && !ran_a_file && timing.median_us > 0.0) {
             let time = Estimate::of(&timing, noise);
@@ -83,7 +82,7 @@ fn entrants<'a>(
     nccl: &Fastest,
     noise: f64,
 ) -> BTreeMap<Entrant<'a>, Outcomes> {
-    let of_files = || rows.iter().filter_map(|&row| Some((row, row.cell.algorithm.strip_prefix(PREFIX)?)));
+    let of_files = || rows.iter().filter_map(|&row| Some((row, row.cell.algorithm.msccl()?)));
     let protocol = |row: &Row| row.used.protocol.or(row.cell.protocol);
     let faulty = of_files().filter(|(row, _)| !matches!(row.status, Status::Ok | Status::Skipped));
     let barred: BTreeSet<_> = faulty.map(|(row, name)| (name, protocol(row))).collect();

@@ -6,6 +6,7 @@ use collbench_core::collective::names::counted;
 use collbench_core::collective::size;
 use collbench_run::Row;
 
+use super::Options;
 use super::curves::Conflict;
 use super::estimate::{Estimate, Margin};
 use super::ranges::Cover;
@@ -14,7 +15,6 @@ use super::safety::Obstacle;
 use super::series::Series;
 use super::setting::{Candidate, Limit, Setting};
 use super::table::Table;
-use super::{AUTO, Options};
 
 /// It is the best of many settings, so its lead must be far beyond the noise.
 const Z_FASTER: f64 = 3.0;
@@ -130,12 +130,14 @@ impl Review<'_> {
             leads.sort_by_key(|&(bytes, _)| bytes);
             let (bytes, lead) = greatest(leads, margin)?;
             let (set, lacking, unset) = match candidate.protocol {
-                Some(protocol) if candidate.algorithm == AUTO => {
+                Some(protocol) if candidate.algorithm.is_auto() => {
                     (format!("NCCL_PROTO={}", nccl_spelling(protocol.name())), "an algorithm", "NCCL_ALGO")
                 }
-                _ => {
-                    (format!("NCCL_ALGO={}", nccl_spelling(&candidate.algorithm)), "a protocol", "NCCL_PROTO")
-                }
+                _ => (
+                    format!("NCCL_ALGO={}", nccl_spelling(&candidate.algorithm.to_string())),
+                    "a protocol",
+                    "NCCL_PROTO",
+                ),
             };
             let is_faster = is_faster(&set, series, bytes, lead);
             let sentence = format!(

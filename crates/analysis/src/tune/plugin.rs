@@ -1,7 +1,7 @@
 //! The tuner plugin: a compiled copy of `plugin.c`, with the rules written into its table.
 
-use collbench_core::collective::{Collective, Protocol};
-use collbench_core::settings::tuner::{Rule, RuleAlgorithm};
+use collbench_core::collective::{Algorithm, Collective, Protocol};
+use collbench_core::settings::tuner::Rule;
 use collbench_core::{Error, Result};
 
 const EMPTY_PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tuner.so"));
@@ -17,15 +17,6 @@ pub const COLLECTIVES: [Collective; 5] = [
     Collective::AllGather,
     Collective::ReduceScatter,
     Collective::AllReduce,
-];
-const ALGORITHMS: [RuleAlgorithm; 7] = [
-    RuleAlgorithm::Tree,
-    RuleAlgorithm::Ring,
-    RuleAlgorithm::CollNetDirect,
-    RuleAlgorithm::CollNetChain,
-    RuleAlgorithm::Nvls,
-    RuleAlgorithm::NvlsTree,
-    RuleAlgorithm::Pat,
 ];
 const PROTOCOLS: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
 
@@ -57,7 +48,7 @@ pub fn build(rules: &[Rule], note: &str) -> Result<Vec<u8>> {
 fn encode(rule: &Rule) -> Option<Vec<u8>> {
     let numbers = [
         COLLECTIVES.iter().position(|&each| each == rule.collective)?,
-        ALGORITHMS.iter().position(|&each| each == rule.algorithm)?,
+        Algorithm::NCCL.iter().position(|&each| each == rule.algorithm)?,
         PROTOCOLS.iter().position(|&each| each == rule.protocol)?,
         rule.channels.unwrap_or(0) as usize,
     ];

@@ -42,12 +42,12 @@ pub fn recommend<'a>(runs: &'a [Run], options: &Options) -> Result<(Recommendati
     advice.warnings.splice(..0, left_out);
     let unfinished = used.iter().find(|run| run.is_folder() && !run.missing.is_empty());
     if let Some(run) = unfinished.filter(|_| advice.keeps_defaults() && advice.wrong_defaults.is_none()) {
-        let cure = if run.info.plan["tune"] == true { "Run it again" } else { "Complete it with --resume" };
+        let cure = if run.info.plan.is_search() { "Run it again" } else { "Complete it with --resume" };
         advice.inconclusive = Some(format!("{}. {cure}", run.missing[0]));
     }
 
-    let swept = runs.iter().filter_map(|run| run.info.plan["msccl-paths"].as_array()).flatten();
-    options.msccl.extend(swept.filter_map(|path| path.as_str().map(PathBuf::from)));
+    let swept = runs.iter().flat_map(|run| &run.info.plan.msccl_paths);
+    options.msccl.extend(swept.map(PathBuf::from));
     advice.msccl = msccl::advise(&rows, &options.msccl, options.tolerance, advice.basis.noise);
     let used = Vec::from_iter(used.iter().map(|run| &run.info));
     add_circumstances(&mut advice, &used);

@@ -105,7 +105,7 @@ impl Series {
     /// A tuner cannot bring back what the job's environment has ruled out.
     pub fn is_ruled_out(&self, setting: Setting) -> bool {
         setting.pair.is_some_and(|(algorithm, protocol)| {
-            !self.restriction.allows_named(algorithm.name())
+            !self.restriction.allows_algorithm(algorithm)
                 || self.restriction.on_protocol(protocol) == Some(false)
         })
     }

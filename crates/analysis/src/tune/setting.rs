@@ -2,16 +2,15 @@
 
 use std::fmt;
 
-use collbench_core::collective::Protocol;
 use collbench_core::collective::names::counted;
+use collbench_core::collective::{Algorithm, AlgorithmId, Protocol};
 use collbench_core::settings::is_tunable;
-use collbench_core::settings::tuner::RuleAlgorithm;
 use collbench_run::{Buffers, Cell, Engine, Row};
 use serde::{Deserialize, Serialize};
 
 use super::advice::AUTO;
 
-pub type Pair = (RuleAlgorithm, Protocol);
+pub type Pair = (Algorithm, Protocol);
 
 /// A channel limit. `None` is the engine's own.
 pub type Limit = Option<u32>;
@@ -27,7 +26,7 @@ pub struct Setting {
 /// The axes that tell candidates apart, as a cell has them.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Candidate {
-    pub algorithm: String,
+    pub algorithm: AlgorithmId,
     pub protocol: Option<Protocol>,
     pub channels: Option<u32>,
 }
@@ -44,17 +43,17 @@ pub enum Family {
 }
 
 impl Family {
-    fn of(algorithm: RuleAlgorithm) -> Self {
+    fn of(algorithm: Algorithm) -> Self {
         match algorithm {
-            RuleAlgorithm::Nvls | RuleAlgorithm::NvlsTree => Self::Nvls,
-            RuleAlgorithm::CollNetDirect | RuleAlgorithm::CollNetChain => Self::CollNet,
+            Algorithm::Nvls | Algorithm::NvlsTree => Self::Nvls,
+            Algorithm::CollNetDirect | Algorithm::CollNetChain => Self::CollNet,
             _ => Self::Ring,
         }
     }
 
     /// Those whose channels a row's count says something about.
     pub fn shown_by(row: &Row) -> Vec<Self> {
-        let algorithm = algorithm_named(row.used.algorithm.as_ref().unwrap_or(&row.cell.algorithm));
+        let algorithm = row.used.algorithm.as_ref().unwrap_or(&row.cell.algorithm).built_in();
         match row.cell.engine {
             Engine::Native => vec![Self::Ring, Self::CollNet],
             Engine::Nccl if row.cell.buffers == Buffers::Symmetric => vec![Self::Symmetric],
@@ -70,7 +69,7 @@ impl Candidate {
     }
 
     pub fn own(channels: Option<u32>) -> Self {
-        Self { algorithm: AUTO.into(), protocol: None, channels }
+        Self { algorithm: AlgorithmId::Auto, protocol: None, channels }
     }
 
     pub fn on(&self, channels: u32) -> Self {
@@ -80,7 +79,7 @@ impl Candidate {
 
 impl fmt::Display for Candidate {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.algorithm)?;
+        write!(formatter, "{}", self.algorithm)?;
         self.protocol.iter().try_for_each(|protocol| write!(formatter, " {protocol}"))?;
         self.channels
             .iter()
@@ -93,8 +92,8 @@ impl fmt::Display for Setting {
         match (self.pair, self.channels) {
             (None, None) => formatter.write_str("the engine's own choice"),
             (None, Some(limit)) => write!(formatter, "a limit of {}", counted(limit, "channel")),
-            (Some((_, protocol)), channels) => {
-                Candidate { algorithm: self.names().0, protocol: Some(protocol), channels }.fmt(formatter)
+            (Some((algorithm, protocol)), channels) => {
+                Candidate { algorithm: algorithm.into(), protocol: Some(protocol), channels }.fmt(formatter)
             }
         }
     }
@@ -108,17 +107,17 @@ impl Setting {
     /// What a row asked for. `None` if no rule could ask for it: an MSCCL file, or half of a pair.
     pub fn of(row: &Row) -> Option<Self> {
         let cell = &row.cell;
-        if cell.algorithm == AUTO && cell.protocol.is_none() {
+        if cell.algorithm.is_auto() && cell.protocol.is_none() {
             return Some(Self::own(cell.channels));
         }
         let algorithm = row.used.algorithm.as_ref().unwrap_or(&cell.algorithm);
-        let pair = (algorithm_named(algorithm)?, row.used.protocol.or(cell.protocol)?);
+        let pair = (algorithm.built_in()?, row.used.protocol.or(cell.protocol)?);
         Some(Self { pair: Some(pair), channels: cell.channels })
     }
 
     /// The reverse of [`Setting::names`].
     pub fn named(algorithm: &str, protocol: &str, channels: Limit) -> Self {
-        Self { pair: algorithm_named(algorithm).zip(protocol.parse().ok()), channels }
+        Self { pair: AlgorithmId::from(algorithm).built_in().zip(protocol.parse().ok()), channels }
     }
 
     /// `None` for the engine's own choice.
@@ -128,18 +127,12 @@ impl Setting {
 
     /// The algorithm and protocol, as `results.csv` spells them.
     pub fn names(self) -> (String, String) {
-        let spell = |(algorithm, protocol): Pair| (algorithm.name().replace('_', "-"), protocol.to_string());
+        let spell = |(algorithm, protocol): Pair| (algorithm.to_string(), protocol.to_string());
         self.pair.map_or((AUTO.into(), AUTO.into()), spell)
     }
 }
 
 /// The pair that the engine reported running.
 pub fn pair_used(row: &Row) -> Option<Pair> {
-    Some((algorithm_named(row.used.algorithm.as_ref()?)?, row.used.protocol?))
-}
-
-/// This is called for every row, so the lenient parser, which allocates, comes last.
-fn algorithm_named(name: &str) -> Option<RuleAlgorithm> {
-    let exact = RuleAlgorithm::ALL.iter().copied().find(|algorithm| algorithm.name() == name);
-    exact.or_else(|| (name != AUTO && !name.contains(':')).then(|| name.parse().ok())?)
+    Some((row.used.algorithm.as_ref()?.built_in()?, row.used.protocol?))
 }

@@ -72,7 +72,7 @@ impl SiteFile {
         }
         let is_ruled_out = |rule: &&Rule| {
             let open = Restriction::read(&all, rule.collective).unwrap_or_default();
-            !open.allows_named(&rule.algorithm)
+            rule.algorithm.parse().is_ok_and(|algorithm| !open.allows_algorithm(algorithm))
                 || rule.protocol.parse().is_ok_and(|it| open.on_protocol(it) == Some(false))
         };
         conflicts.extend(advice.forced_rules().find(is_ruled_out).map(|Rule { algorithm, protocol, .. }| {

@@ -241,7 +241,7 @@ impl Stray<'_> {
         let again = (!self.is_replaced).then(|| {
             let protocol = cell.protocol.map_or(String::new(), |protocol| format!(" --protocols {protocol}"));
             let channels = cell.channels.map_or("auto".into(), |channels| channels.to_string());
-            let algorithm = if cell.algorithm.contains(':') { "none" } else { &cell.algorithm };
+            let algorithm = if cell.is_msccl() { "none".into() } else { cell.algorithm.to_string() };
             format!(
                 "--collectives {collective} --sizes {} --algorithms {algorithm}{protocol} --channels {channels}",
                 cell.bytes

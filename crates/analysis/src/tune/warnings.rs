@@ -107,7 +107,7 @@ pub fn is_limit(name: &str) -> bool {
 
 fn inherited_limits(runs: &[&RunInfo]) -> Option<String> {
     // In a log, limits are what was tried.
-    let settings = runs.iter().filter(|run| !run.plan.is_null()).flat_map(|run| &run.settings);
+    let settings = runs.iter().filter(|run| run.format > 0).flat_map(|run| &run.settings);
     let mut inherited: Vec<String> = (settings.filter(|setting| is_limit(&setting.name)))
         .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
         .collect();

@@ -30,7 +30,7 @@ use links::Links;
 use network::Network;
 #[cfg(feature = "test-hooks")]
 pub use options::TestHooks;
-pub use options::{Choice, Config, MAX_RANKS, Options, SplitContext};
+pub use options::{Choice, Config, Options, SplitContext};
 use plan::Plan;
 pub use prepared::{Graph, Prepared, Used};
 use request::Request;

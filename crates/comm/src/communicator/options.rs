@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use collbench_core::collective::{Algorithm, MAX_CHANNELS, Protocol, Transport};
+use collbench_core::collective::limits::{MAX_RANKS, check_channels, check_threads, within};
+use collbench_core::collective::{Algorithm, Protocol, Transport};
 use collbench_core::settings::{self, Settings};
 use collbench_core::{Error, Result};
 use collbench_files::load_settings;
@@ -11,10 +12,7 @@ use collbench_schedule::msccl::MscclFile;
 use collbench_schedule::{FIFO_SLOTS, Slowdown};
 
 use super::links::GpuSharing;
-use crate::executor::cuda::{MAX_THREADS, MIN_THREADS};
 
-/// The most ranks in a communicator.
-pub const MAX_RANKS: u32 = 1024;
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
 const SIMPLE_FIFO_BYTES: std::ops::RangeInclusive<u64> = 512 << 10..=8 << 20;
@@ -209,22 +207,8 @@ impl Config {
 
 impl Options {
     pub(super) fn check(&self) -> Result<()> {
-        self.channels.map(|channels| Self::check_channels(channels.into())).transpose()?;
-        self.threads.map(|threads| Self::check_threads(threads.into())).transpose().map(drop)
-    }
-
-    /// The value for [`Options::channels`], if it is within the limits.
-    pub fn check_channels(channels: u64) -> Result<u32> {
-        within("channels", channels, 1, MAX_CHANNELS.into()).map(|()| channels as u32)
-    }
-
-    /// The value for [`Options::threads`], if it is within the limits.
-    pub fn check_threads(threads: u64) -> Result<u32> {
-        within("threads", threads, MIN_THREADS.into(), MAX_THREADS.into())?;
-        if !threads.is_multiple_of(32) {
-            return Err(Error::Invalid(format!("{threads} threads are not whole warps of 32")));
-        }
-        Ok(threads as u32)
+        self.channels.map(|channels| check_channels(channels.into())).transpose()?;
+        self.threads.map(|threads| check_threads(threads.into())).transpose().map(drop)
     }
 
     /// Everything on which the ranks must agree, as a message would show it.
@@ -243,11 +227,4 @@ impl Options {
             "{algorithm}, protocol {protocol:?}, channels {channels:?}, threads {threads:?}, zero copy {zero_copy}, registered {registered}, traced {traced}"
         )
     }
-}
-
-fn within(what: &str, value: u64, least: u64, most: u64) -> Result<()> {
-    if !(least..=most).contains(&value) {
-        return Err(Error::Invalid(format!("{value} {what} are outside the limits of {least} to {most}")));
-    }
-    Ok(())
 }

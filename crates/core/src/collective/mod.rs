@@ -2,19 +2,26 @@
 
 mod algorithm;
 mod geometry;
+pub mod limits;
 pub mod names;
 mod product;
 pub mod quantile;
 mod scalar;
 pub mod size;
 
-pub use algorithm::Algorithm;
+pub use algorithm::{Algorithm, AlgorithmId};
 pub use product::GemmShape;
 
 use crate::named_enum;
 
 /// NCCL's limit, which is the native engine's too.
 pub const MAX_CHANNELS: u32 = 64;
+
+/// Drops repeats, and keeps the order.
+pub fn distinct<T: Ord + Clone>(values: impl IntoIterator<Item = T>) -> Vec<T> {
+    let mut seen = std::collections::BTreeSet::new();
+    values.into_iter().filter(|value| seen.insert(value.clone())).collect()
+}
 
 named_enum! {
     /// A pattern of communication among all ranks.

@@ -39,11 +39,14 @@ impl Restriction {
     }
 
     pub fn allows_nvls(&self) -> bool {
-        self.allows_named("nvls") || self.allows_named("nvls-tree")
+        Algorithm::NCCL_ONLY.into_iter().any(|algorithm| self.allows_algorithm(algorithm))
     }
 
-    /// `name` is spelt in any of the ways that the algorithm axis takes.
-    pub fn allows_named(&self, name: &str) -> bool {
+    pub fn allows_msccl(&self) -> bool {
+        self.allows_named("msccl")
+    }
+
+    fn allows_named(&self, name: &str) -> bool {
         self.algorithms.as_ref().is_none_or(|open| open.iter().any(|each| fold(each) == fold(name)))
     }
 

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 use super::sheet;
 use crate::collective::{Algorithm, Collective, MAX_CHANNELS, Protocol};
-use crate::named_enum;
 use crate::{Error, Result};
 
 const COLUMNS: [&str; 10] = [
@@ -31,20 +30,6 @@ pub const NATIVE_PREFIX: &str = "#native ";
 /// Ends the rules. The rows below it only keep NVIDIA's plugin from running other calls on one channel.
 pub const FALLBACK_LINE: &str = "#fallback";
 
-named_enum! {
-    /// An algorithm of either engine, as the file spells it.
-    pub enum RuleAlgorithm as "algorithm" {
-        Tree = "tree",
-        Ring = "ring",
-        CollNetDirect = "collnet_direct",
-        CollNetChain = "collnet_chain",
-        Nvls = "nvls",
-        NvlsTree = "nvls_tree",
-        Pat = "pat",
-        Direct = "direct",
-    }
-}
-
 /// One row. The first that matches a call, and that can run, decides.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Rule {
@@ -52,7 +37,7 @@ pub struct Rule {
     /// Inclusive bounds on the larger buffer.
     pub min_bytes: u64,
     pub max_bytes: u64,
-    pub algorithm: RuleAlgorithm,
+    pub algorithm: Algorithm,
     pub protocol: Protocol,
     /// `None` leaves the count to the engine.
     pub channels: Option<u32>,
@@ -109,7 +94,8 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
             fields.iter().copied().map(sheet::whole_number).collect::<Result<_>>().map_err(refuse)?;
         let fields = Vec::from_iter(plain.iter().map(AsRef::as_ref));
         let rule = Rule::from_fields(&fields).map_err(refuse)?;
-        let names = [(0, rule.collective.name()), (3, rule.algorithm.name()), (4, rule.protocol.name())];
+        let algorithm = rule.algorithm.name_in_rules();
+        let names = [(0, rule.collective.name()), (3, &algorithm), (4, rule.protocol.name())];
         if line.contains([';', '"']) && !line.contains('#')
             || !line.contains(',')
             || fields != written
@@ -158,17 +144,10 @@ pub fn write(rules: &[Rule]) -> String {
     text
 }
 
-impl RuleAlgorithm {
-    /// The native engine's algorithm of this name, if it has one.
-    pub fn built_in(self) -> Option<Algorithm> {
-        self.name().parse().ok()
-    }
-}
-
 impl Rule {
     /// Whether NCCL has the algorithm, and asks a tuner about the collective.
     pub fn suits_nccl(&self) -> bool {
-        self.algorithm != RuleAlgorithm::Direct && super::is_tunable(self.collective)
+        self.algorithm.is_in_nccl() && super::is_tunable(self.collective)
     }
 
     fn from_fields(fields: &[&str]) -> Result<Self> {
@@ -217,8 +196,8 @@ fn named<T: FromStr<Err = Error>>(fields: &[&str], column: usize) -> Result<T> {
 impl fmt::Display for Rule {
     /// The row, with all ten columns.
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, min_bytes, max_bytes, algorithm, protocol, .. } = self;
-        let channels = self.channels.unwrap_or(0);
+        let Self { collective, min_bytes, max_bytes, protocol, .. } = self;
+        let (algorithm, channels) = (self.algorithm.name_in_rules(), self.channels.unwrap_or(0));
         write!(formatter, "{collective},{min_bytes},{max_bytes},{algorithm},{protocol},{channels}")?;
         [self.nodes, self.ranks, self.calls, self.registered.map(u32::from)]
             .into_iter()
@@ -245,8 +224,8 @@ mod tests {
         assert_eq!(parse("t.conf", &written).unwrap().rules, file.rules);
         assert_eq!((file.lines, file.warnings.len()), (vec![2, 4], 0));
         assert_eq!([0, 1].map(|rule| file.rules[rule].suits_nccl()), [true, false]);
-        assert_eq!(file.rules[0].algorithm.built_in(), Some(Algorithm::CollNetDirect));
-        assert_eq!("nvls-tree".parse::<RuleAlgorithm>().unwrap().built_in(), None);
+        assert_eq!(file.rules[0].algorithm, Algorithm::CollNetDirect);
+        assert_eq!(Algorithm::NvlsTree.name_in_rules(), "nvls_tree");
     }
 
     #[test]

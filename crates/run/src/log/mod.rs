@@ -18,7 +18,6 @@ use super::manifest::{StoredDevice, StoredSetting};
 use super::{Row, RunInfo, redact_text};
 pub use groups::separate_hosts;
 use scan::Test;
-pub use table::algorithm_name;
 
 /// What a log says.
 #[derive(Default)]

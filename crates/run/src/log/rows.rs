@@ -256,9 +256,7 @@ impl<'a> Shared<'a> {
             engine,
             backend,
             collective,
-            algorithm: setting(settings::ALGO)
-                .and_then(|name| algorithm_name(name))
-                .unwrap_or_else(|| "auto".into()),
+            algorithm: setting(settings::ALGO).and_then(|name| algorithm_name(name)).unwrap_or_default(),
             protocol: setting(settings::PROTO).and_then(|name| name.parse().ok()),
             channels: pinned(settings::MIN_NCHANNELS, settings::MAX_NCHANNELS)
                 .or(pinned(settings::MIN_CTAS, settings::MAX_CTAS)),

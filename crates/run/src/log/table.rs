@@ -1,6 +1,6 @@
 //! The columns of nccl-tests' table, which have changed over the years, and the values in one row.
 
-use collbench_core::collective::{DataType, Protocol, ReduceOp};
+use collbench_core::collective::{AlgorithmId, DataType, Protocol, ReduceOp};
 
 use crate::Used;
 
@@ -135,15 +135,9 @@ fn used(fields: &[String]) -> Used {
 }
 
 /// Our spelling of one of NCCL's algorithms. `None` for a list, an exclusion or `N/A`.
-pub fn algorithm_name(text: &str) -> Option<String> {
+pub fn algorithm_name(text: &str) -> Option<AlgorithmId> {
     let name = collbench_core::collective::names::fold(text);
-    let is_word = !name.is_empty() && name.chars().all(char::is_alphanumeric);
-    is_word.then(|| match name.as_str() {
-        "collnetdirect" => "collnet-direct".into(),
-        "collnetchain" => "collnet-chain".into(),
-        "nvlstree" => "nvls-tree".into(),
-        _ => name,
-    })
+    (!name.is_empty() && name.chars().all(char::is_alphanumeric)).then(|| name.into())
 }
 
 impl Rounded {

@@ -65,7 +65,7 @@ fn a_log_gives_what_it_says_and_no_more() {
     assert_eq!((cell.number, cell.engine, cell.collective), (3, Engine::Nccl, Collective::AllReduce));
     assert_eq!((cell.ranks, cell.nodes, cell.bytes, cell.count), (4, 2, 1_000_000, 250_000));
     assert_eq!((cell.placement, cell.launch, cell.aggregate), (Placement::In, Launch::Graph, 2));
-    assert_eq!((cell.algorithm.as_str(), cell.protocol, cell.channels), ("auto", None, None));
+    assert_eq!((cell.algorithm.is_auto(), cell.protocol, cell.channels), (true, None, None));
     assert_eq!((cell.nccl_version.as_deref(), *wrong, *shared_gpu), (Some("2.30.7"), Some(0), false));
     assert_eq!((used, timing.unwrap().samples, timing.unwrap().interval_us()), (&Used::default(), 0, None));
     assert_eq!(run.info.hosts, ["7a9e1", "node2"]);
@@ -225,7 +225,7 @@ fn added_columns_are_followed() {
     ));
     let [Row { cell, used, .. }] = &run.rows[..] else { panic!("{:?}", run.rows) };
     assert_eq!((cell.placement, cell.nccl_version.as_deref()), (Placement::In, Some("rccl-2.27.7")));
-    assert_eq!((used.algorithm.as_deref(), used.channels, cell.channels), (Some("ring"), Some(32), None));
+    assert_eq!((used.algorithm.clone(), used.channels, cell.channels), (Some("ring".into()), Some(32), None));
 }
 
 #[test]

@@ -22,11 +22,10 @@ type Span = (Option<u32>, u64);
 impl Row {
     /// Whether it stands for a measurement that was not made. Wrong data and a hang among live processes are findings.
     pub(super) fn is_unmeasured(&self) -> bool {
-        let is_file = |name: &String| name.starts_with("msccl:");
         // Such a row timed the file, and not the baseline.
         let took_a_file = self.status == Status::Ok
-            && self.cell.algorithm == "auto"
-            && self.used.algorithm.as_ref().is_some_and(is_file);
+            && self.cell.algorithm.is_auto()
+            && self.used.algorithm.as_ref().is_some_and(|used| used.msccl().is_some());
         took_a_file
             || self.status == Status::Failed
             || self.status == Status::Timeout && !self.location.lost.is_empty()

@@ -74,6 +74,7 @@ impl<'a> Builder<'a> {
             Algorithm::CollNetDirect => self.collnet_direct(),
             Algorithm::CollNetChain => self.collnet_chain(),
             Algorithm::Direct => self.direct(),
+            Algorithm::Nvls | Algorithm::NvlsTree => unreachable!("{algorithm} has been refused"),
         };
         Ok(self.with_zero_copy(schedule?))
     }

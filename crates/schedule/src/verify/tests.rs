@@ -53,7 +53,7 @@ fn prove_all(algorithm: Algorithm, channels: &Channels, vary: impl Fn(Shape) -> 
 
 #[test]
 fn algorithms_hold_for_many_rank_and_node_counts() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in &Algorithm::NATIVE {
         let mut proven = 0;
         for ranks in (1..=13).chain([16, 17, 24, 33]) {
             for nodes in [1, 2, 3, 5, ranks].into_iter().filter(|&nodes| nodes <= ranks) {
@@ -71,7 +71,7 @@ fn algorithms_hold_for_many_rank_and_node_counts() {
 
 #[test]
 fn algorithms_hold_when_every_node_and_channel_has_its_own_order() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in &Algorithm::NATIVE {
         let mut proven = 0;
         for (ranks, nodes, seed) in [(5, 1, 0), (8, 2, 1), (7, 3, 2), (11, 4, 3), (9, 6, 4)] {
             proven += prove_all(algorithm, &Channels::shuffled(ranks, nodes, seed), |shape| {
@@ -85,7 +85,7 @@ fn algorithms_hold_when_every_node_and_channel_has_its_own_order() {
 
 #[test]
 fn algorithms_hold_for_empty_ragged_and_long_calls() {
-    for &algorithm in Algorithm::ALL {
+    for &algorithm in &Algorithm::NATIVE {
         let mut proven = 0;
         for (ranks, nodes) in [(1, 1), (2, 1), (3, 1), (4, 2), (7, 3)] {
             proven += prove_all(algorithm, &Channels::even(ranks, nodes), |shape| {

@@ -5,6 +5,7 @@
 use std::ffi::{c_char, c_int, c_void};
 use std::sync::atomic::{AtomicI32, AtomicPtr, Ordering};
 
+use collbench_core::collective::{Algorithm, AlgorithmId};
 use collbench_core::event::{Direction, now_ns};
 use collbench_run::Used;
 
@@ -15,7 +16,7 @@ use super::log::{Id, Link, with_log};
 use crate::engine::nccl::NODES;
 use crate::engine::nccl::abi::SUCCESS;
 use crate::engine::nccl::library::text;
-use crate::engine::nccl::tuner::{Algorithm, PROTOCOLS};
+use crate::engine::nccl::tuner::PROTOCOLS;
 
 /// NCCL's activation mask, of which a process has one.
 static MASK: AtomicPtr<c_int> = AtomicPtr::new(std::ptr::null_mut());
@@ -77,7 +78,8 @@ unsafe extern "C" fn start_event_1(
     event: *const Descriptor<Collective1>,
 ) -> c_int {
     let numbered = |body: &Collective1| {
-        let algorithm = Algorithm::ALL.get(usize::from(body.choice.algorithm)).map_or("", |each| each.name());
+        let algorithm =
+            Algorithm::NCCL.get(usize::from(body.choice.algorithm)).map_or("", |each| each.name());
         let protocol = PROTOCOLS.get(usize::from(body.choice.protocol)).map_or("", |each| each.name());
         (body.input, used(&body.choice, algorithm, protocol))
     };
@@ -199,19 +201,19 @@ unsafe fn named(choice: &Choice<*const c_char>) -> Used {
 
 fn used<Name>(choice: &Choice<Name>, algorithm: &str, protocol: &str) -> Used {
     use Algorithm::{CollNetChain, CollNetDirect, Nvls};
-    let known = algorithm.parse::<Algorithm>();
+    let known = AlgorithmId::from(algorithm).built_in().filter(|known| known.is_in_nccl());
     // NCCL gives no channels for what runs on SHARP. Otherwise, a record without them is a symmetric kernel's, in
     // which some releases fill in nothing.
-    if choice.channels == 0 && !matches!(known, Ok(CollNetDirect | CollNetChain | Nvls)) {
+    if choice.channels == 0 && !matches!(known, Some(CollNetDirect | CollNetChain | Nvls)) {
         return Used::default();
     }
-    let spelled = match known {
-        Ok(known) => known.to_string(),
-        Err(_) if protocol.is_empty() && !algorithm.is_empty() => format!("symmetric:{algorithm}"),
-        Err(_) => algorithm.to_lowercase(),
+    let ran = match known {
+        Some(known) => known.into(),
+        None if protocol.is_empty() => AlgorithmId::Other(format!("symmetric:{algorithm}")),
+        None => algorithm.into(),
     };
     Used {
-        algorithm: Some(spelled).filter(|name| !name.is_empty()),
+        algorithm: (!algorithm.is_empty()).then_some(ran),
         protocol: protocol.parse().ok(),
         channels: Some(choice.channels.into()).filter(|&channels| channels > 0),
         threads: (choice.warps > 0).then(|| 32 * u32::from(choice.warps)),

@@ -7,7 +7,7 @@ use collbench_core::collective::Collective;
 use collbench_run::{Row, Status};
 
 use super::{Bench, Candidate, Probe, between};
-use crate::tune::{AUTO, Rule, strays};
+use crate::tune::{Rule, strays};
 
 /// Every pair is first measured at sizes this far apart.
 const SCOUTING_RATIO: u64 = 8;
@@ -50,7 +50,7 @@ struct Outcome {
 impl Track {
     /// `candidates` are those of the collective that can run at some size.
     pub fn new(collective: Collective, candidates: &BTreeSet<Candidate>, budget: Option<u32>) -> Self {
-        let forced = candidates.iter().filter(|candidate| candidate.algorithm != AUTO);
+        let forced = candidates.iter().filter(|candidate| !candidate.algorithm.is_auto());
         let mut pairs = Vec::from_iter(BTreeSet::from_iter(
             forced.map(|candidate| Candidate { channels: None, ..candidate.clone() }),
         ));
@@ -218,7 +218,7 @@ impl Track {
             return Some(Candidate::own(None));
         }
         let is_source = |candidate: &&Candidate| {
-            candidate.algorithm == rule.algorithm
+            candidate.algorithm == rule.algorithm.as_str().into()
                 && candidate.protocol.is_none_or(|protocol| protocol.name() == rule.protocol)
                 && candidate.channels >= Some(rule.channels)
         };
@@ -264,7 +264,7 @@ impl Track {
         let at = self.sizes.entry(size).or_default();
         candidates.retain(|candidate| {
             let is_barred = |(bad, is_wrong): &(Candidate, bool)| {
-                bad == candidate || *is_wrong && bad.algorithm != AUTO && bad.on(0) == candidate.on(0)
+                bad == candidate || *is_wrong && !bad.algorithm.is_auto() && bad.on(0) == candidate.on(0)
             };
             !at.results.contains_key(candidate)
                 && (*candidate == Candidate::own(None) || !faulty.iter().any(is_barred))

@@ -124,7 +124,9 @@ impl Trial {
         let follows = |row: &Row| {
             let (algorithm, protocol) = (row.used.algorithm.as_ref()?, row.used.protocol?);
             let is_within = rule.channels == 0 || row.used.channels.is_none_or(|used| used <= rule.channels);
-            Some(*algorithm == rule.algorithm && protocol.name() == rule.protocol && is_within)
+            Some(
+                *algorithm == rule.algorithm.as_str().into() && protocol.name() == rule.protocol && is_within,
+            )
         };
         self.with_files.iter().filter(|row| row.cell.buffers != Buffers::Symmetric).filter_map(follows).min()
     }

@@ -30,7 +30,7 @@ pub fn changed(mut rows: Vec<Row>, change: impl Fn(&mut Row)) -> Vec<Row> {
 }
 
 fn is(row: &Row, algorithm: &str, protocol: Protocol) -> bool {
-    row.cell.algorithm == algorithm && row.cell.protocol == Some(protocol)
+    row.cell.algorithm == algorithm.into() && row.cell.protocol == Some(protocol)
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn noise_is_no_excuse_for_a_limit() {
 #[test]
 fn without_auto_rows_the_gain_is_unknown() {
     let mut rows = two_regimes();
-    rows.retain(|row| row.cell.algorithm != "auto");
+    rows.retain(|row| !row.cell.algorithm.is_auto());
     let advice = advise(&rows);
     assert_eq!((advice.gain.rules, advice.max_nchannels), (None, Some(8)));
     assert!(advice.gain_sentences()[0].starts_with("The gain is unknown"));
@@ -179,7 +179,7 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
     let mut all_to_all = grid(|bytes, pair, channels| {
         row(bytes, pair, channels, 9.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(32).min(16)))
     });
-    all_to_all.retain(|row| row.cell.algorithm == "auto");
+    all_to_all.retain(|row| row.cell.algorithm.is_auto());
     let rows =
         [two_regimes(), changed(all_to_all, |row| row.cell.collective = Collective::AllToAll)].concat();
     let values = |rows: &[Row]| {
@@ -192,7 +192,8 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
         ["MIN_NCHANNELS=8", "MAX_NCHANNELS=8", "MIN_P2P_NCHANNELS=16", "MAX_P2P_NCHANNELS=16"]
     );
     let with_nvls = changed(rows.clone(), |row| {
-        row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "nvls"))
+        row.used.algorithm =
+            row.used.algorithm.take().map(|used| used.to_string().replace("tree", "nvls").into())
     });
     let symmetric = changed(rows, |row| row.cell.buffers = Buffers::Symmetric);
     for (rows, last) in [(with_nvls, "MIN_P2P_NCHANNELS=16"), (symmetric, "SYM_CTAS=16")] {
@@ -312,7 +313,7 @@ fn a_rule_does_not_count_on_channels_that_the_defaults_seem_to_lack() {
         let time_us = 10.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(16));
         Row { used: Default::default(), ..row(bytes, pair, channels, time_us) }
     });
-    rows.retain(|row| row.cell.algorithm != "auto" || row.cell.channels.is_none());
+    rows.retain(|row| !row.cell.algorithm.is_auto() || row.cell.channels.is_none());
     assert_eq!(advise(&rows).max_nchannels, Some(32));
     rows.push(Row {
         status: Status::Failed,
@@ -328,7 +329,7 @@ fn a_rule_does_not_count_on_channels_that_the_defaults_seem_to_lack() {
 
 /// The engine's own choice is as fast as any other.
 fn well_chosen() -> Vec<Row> {
-    changed(two_regimes(), |row| scale(row, if row.cell.algorithm == "auto" { 0.8 } else { 1.0 }))
+    changed(two_regimes(), |row| scale(row, if row.cell.algorithm.is_auto() { 0.8 } else { 1.0 }))
 }
 
 #[test]
@@ -337,7 +338,7 @@ fn a_stray_baseline_at_either_end_is_no_gain() {
     {
         for (bytes, factor) in [least, most].into_iter().flat_map(|bytes| [1.5, 3.0].map(|it| (bytes, it))) {
             let is_stray = |row: &Row| {
-                (row.cell.bytes, &*row.cell.algorithm, row.cell.channels) == (bytes, "auto", None)
+                (row.cell.bytes, row.cell.algorithm.is_auto(), row.cell.channels) == (bytes, true, None)
             };
             let mut rows = changed(well_chosen(), |row| scale(row, if is_stray(row) { factor } else { 1.0 }));
             rows.retain(|row| (least..=most).contains(&row.cell.bytes));

@@ -190,7 +190,7 @@ fn the_plugin_repeats_the_tuner_that_it_displaces() {
     // The site's tuner is right from 4 MiB, with a tree at first and from 64 MiB a ring.
     let sweep = |tuner: Option<&str>| {
         changed(two_regimes(), |row| {
-            if row.cell.algorithm == "auto" && row.cell.bytes >= 4 << 20 {
+            if row.cell.algorithm.is_auto() && row.cell.bytes >= 4 << 20 {
                 scale(row, 0.7);
                 row.used.algorithm = Some(if row.cell.bytes < 64 << 20 { "tree" } else { "ring" }.into());
                 row.used.tuner = tuner.map(String::from);
@@ -215,7 +215,8 @@ fn the_plugin_repeats_the_tuner_that_it_displaces() {
 fn native_advice() -> Recommendation {
     advise(&changed(two_regimes(), |row| {
         row.cell.engine = Engine::Native;
-        row.used.algorithm = row.used.algorithm.take().map(|used| used.replace("tree", "direct"));
+        row.used.algorithm =
+            row.used.algorithm.take().map(|used| used.to_string().replace("tree", "direct").into());
     }))
 }
 

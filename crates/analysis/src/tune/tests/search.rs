@@ -69,7 +69,7 @@ impl Bench for Simulation {
         let rows = candidates.map(|candidate| {
             self.machine.row(
                 probe.size,
-                candidate.protocol.map(|each| (&*candidate.algorithm, each)),
+                candidate.protocol.map(|each| (candidate.algorithm.built_in().unwrap().name(), each)),
                 candidate.channels,
             )
         });

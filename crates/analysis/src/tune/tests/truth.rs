@@ -23,7 +23,7 @@ fn with_five_percent_noise_the_rules_lose_under_three_percent() {
             let mut rng = Rng::with_seed(seed);
             let machine = Machine::new(&mut rng);
             let mut rows = machine.sweep();
-            rows.retain(|row| has_auto || row.cell.algorithm != "auto");
+            rows.retain(|row| has_auto || !row.cell.algorithm.is_auto());
             add_noise(&mut rows, real, stated, &mut rng);
             let advice = advise(&rows);
             assert!(advice.rules.len() <= true_rules(&machine) + 2, "seed {seed}: {:#?}", advice.rules);
@@ -61,7 +61,7 @@ fn equal_candidates_make_one_rule() {
         for seed in 0..SWEEPS {
             let mut rows =
                 grid(|bytes, pair, channels| row(bytes, pair, channels, 20.0 + bytes as f64 / 1e5));
-            rows.retain(|row| has_auto || row.cell.algorithm != "auto");
+            rows.retain(|row| has_auto || !row.cell.algorithm.is_auto());
             add_noise(&mut rows, real, stated, &mut Rng::with_seed(seed));
             let advice = advise(&rows);
             single += u64::from(advice.rules.len() == 1);

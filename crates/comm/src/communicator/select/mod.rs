@@ -20,8 +20,9 @@ use one_device::{JobSize, Rates};
 use policy::Policy;
 pub use setup::Outline;
 
+use collbench_core::collective::limits::MIN_THREADS;
+
 use super::{Choice, Options};
-use crate::executor::cuda::MIN_THREADS;
 use thresholds::USUAL_THREADS;
 
 /// All-pairs connections grow with the square of this.
@@ -115,7 +116,7 @@ impl Selector {
     /// Whether the settings and the options let `auto` take a file.
     pub fn admits(&self, file: &MscclFile, options: &Options) -> bool {
         let open = self.policy.restriction(file.collective());
-        open.allows_named("msccl")
+        open.allows_msccl()
             && (options.protocol.is_some() || open.on_protocol(file.protocol()) != Some(false))
             && file.channels() <= options.channels.unwrap_or(self.most_file_channels)
     }
@@ -200,7 +201,7 @@ impl Selector {
 
     fn by_tuner(&self, demand: &Demand, ways: &[Way], options: &Options) -> Option<Pick> {
         self.policy.rules(demand, self.job_size).find_map(|(rule, place)| {
-            let way = Some((rule.algorithm.built_in()?, rule.protocol)).filter(|way| ways.contains(way))?;
+            let way = Some((rule.algorithm, rule.protocol)).filter(|way| ways.contains(way))?;
             let own =
                 || self.by_model(demand, &[way], options.channels.unwrap_or(self.outline.channels)).channels;
             let most = options.channels.unwrap_or(self.most_channels);

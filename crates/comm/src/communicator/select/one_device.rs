@@ -120,6 +120,7 @@ impl JobSize {
                 exported: (nodes - 1.0).min(2.0),
                 ..usual
             },
+            Algorithm::Nvls | Algorithm::NvlsTree => unreachable!("only NCCL has {algorithm}"),
             Algorithm::Pat => Work {
                 hops: levels(self.ranks),
                 peers: (ranks - 1.0) / levels(self.ranks).max(1.0) - 1.0,

@@ -64,10 +64,8 @@ impl Policy {
                 job_size.ranks, job_size.nodes
             ));
         }
-        let obstacle = |rule: &Rule| match rule.algorithm.built_in() {
-            Some(algorithm) => algorithm.refusal(rule.collective, Some(rule.protocol), job_size.nodes),
-            None => Some(format!("it has no {}", rule.algorithm)),
-        };
+        let obstacle =
+            |rule: &Rule| rule.algorithm.refusal(rule.collective, Some(rule.protocol), job_size.nodes);
         let unusable = |(rule, line): (&Rule, &u32)| {
             Some(format!(
                 "{name}:{line}: the native engine passes over this rule: {}",

@@ -6,17 +6,16 @@
 
 use std::collections::BTreeMap;
 
+use collbench_core::collective::limits::{MAX_THREADS, MIN_THREADS};
 use collbench_core::{Error, Result};
 use collbench_schedule::flat::{FlatLane, Program};
 
 use crate::executor::Setup;
 
 pub const WARP: u32 = 32;
-/// At this size a thread has 96 registers, which hold sixteen 16-byte loads.
-pub const MAX_THREADS: u32 = 640;
 /// A lane is a prefetch warp, a signal warp and at least one worker.
 pub const HELPER_WARPS: u32 = 2;
-pub const MIN_THREADS: u32 = (HELPER_WARPS + 1) * WARP;
+const _: () = assert!(MIN_THREADS == (HELPER_WARPS + 1) * WARP);
 pub const MAX_LANES_PER_BLOCK: u32 = MAX_THREADS / MIN_THREADS;
 /// A worker warp is worth having for each of these in a lane's longest step.
 const BYTES_PER_WORKER: u64 = 512;

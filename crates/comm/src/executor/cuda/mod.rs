@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-pub use blocks::{MAX_THREADS, MIN_THREADS};
 pub use variant::precompile;
 
 use collbench_core::{Error, Result};

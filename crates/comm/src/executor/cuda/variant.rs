@@ -2,6 +2,7 @@
 
 use std::sync::Mutex;
 
+use collbench_core::collective::limits::MAX_THREADS;
 use collbench_core::collective::{DataType, Protocol, ReduceOp};
 use collbench_core::{Error, Result};
 use collbench_schedule::FIFO_SLOTS;
@@ -12,7 +13,6 @@ use collbench_schedule::flat::{
 };
 
 use super::TICK_SHIFT;
-use super::blocks::MAX_THREADS;
 use crate::device::cuda::Variant;
 
 /// The first architecture that converts fp8.

@@ -26,7 +26,7 @@ pub fn request(collective: Collective, algorithm: Algorithm, ranks: u32) -> Expo
 pub fn exportable() -> Vec<(Collective, Algorithm)> {
     let pairs = Collective::ALL
         .iter()
-        .flat_map(|&collective| Algorithm::ALL.iter().map(move |&each| (collective, each)));
+        .flat_map(|&collective| Algorithm::NATIVE.iter().map(move |&each| (collective, each)));
     let holds = |&(collective, algorithm): &(Collective, Algorithm)| {
         algorithm.refusal(collective, None, 1).is_none()
             && !matches!(collective, Collective::SendRecv | Collective::AllToAllV)

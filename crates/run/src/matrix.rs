@@ -3,14 +3,14 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use collbench_comm::MAX_RANKS;
+use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::collective::{DataType, size};
 use collbench_core::settings::sheet;
 use collbench_core::{Error, Result};
 use collbench_files::read_text;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Matrix {
     /// Each pair's weight is drawn evenly from `1 - skew` to `1 + skew`.
@@ -84,6 +84,13 @@ impl Matrix {
             .iter()
             .map(|&weight| (u128::from(weight) * u128::from(size_bytes) / total) as u64 / dtype.bytes())
             .collect()
+    }
+}
+
+/// As `run.json` has it.
+impl std::fmt::Display for Matrix {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "{}", serde_json::json!(self))
     }
 }
 

@@ -1,0 +1,90 @@
+//! The flags of `sweep`, which are also the keys of its configuration file. Each group turns into a part of the request.
+
+mod axes;
+mod config;
+mod machine;
+mod method;
+mod outputs;
+
+use clap::{Args, Parser};
+use collbench_analysis::tune;
+use collbench_core::Result;
+use collbench_core::settings::Settings;
+pub use outputs::Outputs;
+
+use super::join::JoinFlags;
+use crate::sweep::Request;
+
+pub const EXAMPLES: &str = "Axes take comma-separated lists. Names ignore case, `_` and `-`.
+
+Examples:
+  collbench sweep --config configs/quick.toml
+  collbench sweep --collectives allreduce,allgather --sizes 1K..64M:x4 --algorithms ring,tree --channels 2,4,8
+  collbench sweep --engine nccl --algorithms auto,ring,tree --channels 4..32
+  collbench sweep --engine nccl --split node,rail,pairs --sizes 1G
+  collbench sweep --msccl my-allreduce.xml --placements in --listen 127.0.0.1:9464";
+
+/// A sweep's command line. Only the flags for joining are read at once, so that a process can tell the others in its job
+/// of a mistake in the rest.
+#[derive(Args)]
+pub struct SweepArguments {
+    /// A TOML file whose keys are these flags' names. Flags override it
+    #[arg(long, value_name = "FILE")]
+    config: Option<std::path::PathBuf>,
+    #[command(flatten)]
+    given: config::GivenFlags,
+    #[command(flatten)]
+    pub join: JoinFlags,
+}
+
+#[derive(Parser)]
+#[command(no_binary_name = true, disable_help_flag = true)]
+struct SweepFlags {
+    #[command(flatten, next_help_heading = "Axes")]
+    grid: axes::GridFlags,
+    #[command(flatten)]
+    axis_files: axes::AxisFileFlags,
+    #[command(flatten, next_help_heading = "Ranks")]
+    machine: machine::MachineFlags,
+    #[command(flatten, next_help_heading = "Topology and auto")]
+    topology: machine::TopologyFlags,
+    #[command(flatten, next_help_heading = "Measuring")]
+    method: method::MethodFlags,
+    #[command(flatten, next_help_heading = "Planted faults")]
+    planted: method::FaultFlags,
+    #[command(flatten, next_help_heading = "Tuning")]
+    tuning: outputs::TuningFlags,
+    #[command(flatten, next_help_heading = "Output")]
+    outputs: outputs::OutputFlags,
+}
+
+/// Everything that `sweep` was told.
+pub struct Invocation {
+    pub request: Request,
+    /// `None` measures the whole grid.
+    pub tuning: Option<tune::Options>,
+    pub outputs: Outputs,
+}
+
+impl SweepArguments {
+    /// Checks the flags and the configuration file, and opens the files that they name.
+    pub fn read(self, settings: &Settings) -> Result<Invocation> {
+        let flags = self.given.parse_with(self.config.as_deref())?;
+        let settings = flags.topology.apply_to(settings.clone());
+        let (grid, algorithm_set) = flags.grid.read(&settings)?;
+        let request = Request {
+            files: flags.axis_files.msccl_files()?,
+            nccl_libraries: flags.axis_files.nccl_libraries(&grid.engine)?,
+            machine: flags.machine.read(&grid.split)?,
+            method: flags.method.read()?,
+            planted: flags.planted.read()?,
+            grid,
+            algorithm_set,
+            settings,
+            tune: false,
+        };
+        let tuning = flags.tuning.read()?;
+        let outputs = flags.outputs.read(&request.grid.split, tuning.is_some())?;
+        Ok(Invocation { request, tuning, outputs })
+    }
+}
