@@ -3,38 +3,42 @@
 //! An importer sends a handle, which holds this process's secret. It gets a descriptor of host memory, or CUDA's
 //! name for GPU memory. The import lasts until the importer closes the connection, or dies.
 
+use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
-use std::sync::OnceLock;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
+use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use sendfd::{RecvWithFd, SendWithFd};
 use tokio::io::AsyncReadExt;
 
-use super::cuda::IpcName;
-use super::{Handle, Memory};
+use super::Device;
+use super::cuda::{IpcName, Residence};
+use super::mapping::Mapping;
+use super::memory::{Handle, Memory, Owner};
 
 /// How long either side waits for the other's one message.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 static STARTED: OnceLock<Result<()>> = OnceLock::new();
+/// Other processes' allocations that are mapped here.
+static IMPORTED: Mutex<BTreeMap<HandleOnDevice, Weak<Memory>>> = Mutex::new(BTreeMap::new());
+
+/// An allocation, and the ordinal of the GPU for which it was mapped.
+type HandleOnDevice = (Handle, Option<u32>);
 
 /// What an importer gets.
-pub(super) enum Import {
+enum Import {
     /// The kernel keeps it for as long as anyone maps it.
-    Host(OwnedFd),
+    Host(File),
     /// The exporter would reuse it if `connection` were closed.
     Gpu { name: IpcName, bytes: u64, connection: UnixStream },
-}
-
-/// How an allocation can be exported.
-pub(super) enum Export<'a> {
-    Host(&'a OwnedFd),
-    Gpu(IpcName),
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -62,8 +66,49 @@ pub fn start() -> Result<()> {
         .clone()
 }
 
-pub(super) fn has_started() -> bool {
-    matches!(STARTED.get(), Some(Ok(())))
+impl Memory {
+    /// The device's own memory, which other processes can import if this one exports. All GPU memory is such.
+    pub(super) fn for_buffer(device: &Device, bytes: u64) -> Result<Arc<Self>> {
+        if device.gpu().is_none() && matches!(STARTED.get(), Some(Ok(()))) {
+            Self::exportable(device, bytes)
+        } else {
+            Self::on(device, bytes)
+        }
+    }
+
+    /// A peer's allocation, where `device` can address it. The peer may be another process of this machine.
+    pub fn import(handle: Handle, device: &Device) -> Result<Arc<Self>> {
+        if handle.process() == Handle::own_process()? {
+            return Self::find(handle)
+                .ok_or_else(|| Error::Failed("a peer freed memory that it had offered".into()));
+        }
+        let (mut imported, key) = (lock(&IMPORTED), (handle, device.ordinal()));
+        if let Some(memory) = imported.get(&key).and_then(Weak::upgrade) {
+            return Ok(memory);
+        }
+        let memory = Self::import_from_process(handle, device)?;
+        imported.retain(|_, memory| memory.strong_count() > 0);
+        imported.insert(key, Arc::downgrade(&memory));
+        Ok(memory)
+    }
+
+    fn import_from_process(handle: Handle, device: &Device) -> Result<Arc<Self>> {
+        let failure = |cause| Error::failed("mapping another process's memory", cause);
+        match (request(handle).map_err(failure)?, device.gpu()) {
+            (Import::Host(file), _) => {
+                let pages = Mapping::of_file(&file).map_err(failure)?;
+                let bytes = pages.bytes;
+                Self::of_pages(device, pages, bytes)
+            }
+            (Import::Gpu { name, bytes, connection }, Some(gpu)) => {
+                let attached = gpu.import(name, connection)?;
+                Self::register(attached.address, bytes, Owner::Imported(attached))
+            }
+            (Import::Gpu { .. }, None) => {
+                Err(Error::Invalid("a rank on the host cannot address GPU memory".into()))
+            }
+        }
+    }
 }
 
 fn address(process: u64) -> io::Result<SocketAddr> {
@@ -84,16 +129,21 @@ async fn export(mut importer: tokio::net::UnixStream) -> io::Result<()> {
     let mut handle = Handle::zeroed();
     tokio::time::timeout(PATIENCE, importer.read_exact(bytes_of_mut(&mut handle))).await??;
     let memory = Memory::find(handle).ok_or(io::ErrorKind::NotFound)?;
-    let (name, descriptors) = match memory.export().map_err(io::Error::other)? {
-        Export::Host(file) => (IpcName::zeroed(), vec![file.as_raw_fd()]),
-        Export::Gpu(name) => (name, Vec::new()),
+    let (name, descriptors) = match &memory.owner {
+        Owner::Mapping { pages, .. } => {
+            (IpcName::zeroed(), vec![pages.file.as_ref().ok_or(io::ErrorKind::Unsupported)?.as_raw_fd()])
+        }
+        Owner::Gpu(gpu, Residence::Device) => {
+            (gpu.export(memory.address()).map_err(io::Error::other)?, Vec::new())
+        }
+        _ => return Err(io::ErrorKind::Unsupported.into()),
     };
     let importer = importer.into_std()?;
     importer.send_with_fd(bytes_of(&Reply { bytes: memory.bytes(), name }), &descriptors)?;
     tokio::net::UnixStream::from_std(importer)?.read_u8().await.map(drop)
 }
 
-pub(super) fn import(handle: Handle) -> io::Result<Import> {
+fn request(handle: Handle) -> io::Result<Import> {
     let mut exporter = UnixStream::connect_addr(&address(handle.process())?)?;
     exporter.set_read_timeout(Some(PATIENCE))?;
     exporter.write_all(bytes_of(&handle))?;
@@ -109,7 +159,7 @@ pub(super) fn import(handle: Handle) -> io::Result<Import> {
     }
     if received == 1 {
         // SAFETY: the kernel has just made this descriptor for us.
-        return Ok(Import::Host(unsafe { OwnedFd::from_raw_fd(descriptors[0]) }));
+        return Ok(Import::Host(unsafe { File::from_raw_fd(descriptors[0]) }));
     }
     exporter.read_exact(&mut bytes_of_mut(&mut reply)[bytes..])?;
     Ok(Import::Gpu { name: reply.name, bytes: reply.bytes, connection: exporter })

@@ -11,31 +11,25 @@ use serde::{Deserialize, Serialize};
 
 use super::Device;
 use super::cuda::{Attached, Gpu, Residence};
-use super::ipc::{self, Export, Import};
 use super::mapping::Mapping;
 use super::reservation::{Access, Holder, Reserved};
 use crate::job::random;
 
 /// Every live allocation, so that a rank can turn a peer's handle into a reference that keeps it alive.
 static LIVE: Mutex<BTreeMap<u64, Weak<Memory>>> = Mutex::new(BTreeMap::new());
-/// Other processes' allocations that are mapped here.
-static IMPORTED: Mutex<BTreeMap<HandleOnDevice, Weak<Memory>>> = Mutex::new(BTreeMap::new());
 /// This process's name, which anyone can see in its socket's, and its secret.
 static PROCESS: LazyLock<Result<[u64; 2]>> = LazyLock::new(random);
-
-/// An allocation, and the ordinal of the GPU for which it was mapped.
-type HandleOnDevice = (Handle, Option<u32>);
 
 /// One allocation, zeroed at first and aligned to at least 256 bytes.
 pub struct Memory {
     handle: Handle,
     address: u64,
     bytes: u64,
-    owner: Owner,
+    pub(super) owner: Owner,
     reserved: Reserved,
 }
 
-enum Owner {
+pub(super) enum Owner {
     /// Pages of the host, which are pinned if a GPU addresses them.
     Mapping {
         pages: Arc<Mapping>,
@@ -97,12 +91,7 @@ impl Memory {
     /// A GPU's own memory, with `data` in it. That is quicker than zeroing it first.
     pub fn holding(gpu: &'static Gpu, data: &[u8]) -> Result<Arc<Self>> {
         let (residence, bytes) = (Residence::Device, data.len() as u64);
-        let memory = Self::register(
-            PROCESS.clone()?,
-            gpu.reserve(residence, bytes)?,
-            bytes,
-            Owner::Gpu(gpu, residence),
-        );
+        let memory = Self::register(gpu.reserve(residence, bytes)?, bytes, Owner::Gpu(gpu, residence))?;
         memory.write(0, data).map(|()| memory)
     }
 
@@ -120,23 +109,9 @@ impl Memory {
         )
     }
 
-    /// The device's own memory, which other processes can import if this one exports. All GPU memory is such.
-    pub(super) fn for_buffer(device: &Device, bytes: u64) -> Result<Arc<Self>> {
-        if device.gpu().is_none() && ipc::has_started() {
-            Self::exportable(device, bytes)
-        } else {
-            Self::on(device, bytes)
-        }
-    }
-
     fn allocate(device: &Device, residence: Residence, bytes: u64) -> Result<Arc<Self>> {
         match device.gpu() {
-            Some(gpu) => Ok(Self::register(
-                PROCESS.clone()?,
-                gpu.allocate(residence, bytes)?,
-                bytes,
-                Owner::Gpu(gpu, residence),
-            )),
+            Some(gpu) => Self::register(gpu.allocate(residence, bytes)?, bytes, Owner::Gpu(gpu, residence)),
             None => Self::of_pages(
                 device,
                 Mapping::private(bytes).map_err(|cause| no_host_memory(bytes, cause))?,
@@ -145,77 +120,29 @@ impl Memory {
         }
     }
 
-    fn of_pages(device: &Device, pages: Mapping, bytes: u64) -> Result<Arc<Self>> {
+    pub(super) fn of_pages(device: &Device, pages: Mapping, bytes: u64) -> Result<Arc<Self>> {
         let pages = Arc::new(pages);
         // SAFETY: the range is that of `pages`.
         let pinned = device.gpu().map(|gpu| unsafe { gpu.pin(pages.address, pages.bytes, pages.clone()) });
-        Ok(Self::register(
-            PROCESS.clone()?,
-            pages.address,
-            bytes,
-            Owner::Mapping { pages, _pinned: pinned.transpose()? },
-        ))
+        Self::register(pages.address, bytes, Owner::Mapping { pages, _pinned: pinned.transpose()? })
     }
 
-    fn register(process: [u64; 2], address: u64, bytes: u64, owner: Owner) -> Arc<Self> {
+    pub(super) fn register(address: u64, bytes: u64, owner: Owner) -> Result<Arc<Self>> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let handle = Handle { process, serial: NEXT.fetch_add(1, Ordering::Relaxed) };
+        let handle = Handle { process: PROCESS.clone()?, serial: NEXT.fetch_add(1, Ordering::Relaxed) };
         let memory = Arc::new(Self { handle, address, bytes, owner, reserved: Reserved::default() });
         lock(&LIVE).insert(handle.serial, Arc::downgrade(&memory));
-        memory
+        Ok(memory)
     }
 
     pub fn handle(&self) -> Handle {
         self.handle
     }
 
-    /// A peer's allocation, where `device` can address it. The peer may be another process of this machine.
-    pub fn import(handle: Handle, device: &Device) -> Result<Arc<Self>> {
-        if handle.process == PROCESS.clone()? {
-            return Self::find(handle)
-                .ok_or_else(|| Error::Failed("a peer freed memory that it had offered".into()));
-        }
-        let (mut imported, key) = (lock(&IMPORTED), (handle, device.ordinal()));
-        if let Some(memory) = imported.get(&key).and_then(Weak::upgrade) {
-            return Ok(memory);
-        }
-        let memory = Self::import_from_process(handle, device)?;
-        imported.retain(|_, memory| memory.strong_count() > 0);
-        imported.insert(key, Arc::downgrade(&memory));
-        Ok(memory)
-    }
-
-    fn import_from_process(handle: Handle, device: &Device) -> Result<Arc<Self>> {
-        let failure = |cause| Error::failed("mapping another process's memory", cause);
-        match (ipc::import(handle).map_err(failure)?, device.gpu()) {
-            (Import::Host(file), _) => {
-                let pages = Mapping::of_file(&file.into()).map_err(failure)?;
-                let bytes = pages.bytes;
-                Self::of_pages(device, pages, bytes)
-            }
-            (Import::Gpu { name, bytes, connection }, Some(gpu)) => {
-                let attached = gpu.import(name, connection)?;
-                Ok(Self::register(PROCESS.clone()?, attached.address, bytes, Owner::Imported(attached)))
-            }
-            (Import::Gpu { .. }, None) => {
-                Err(Error::Invalid("a rank on the host cannot address GPU memory".into()))
-            }
-        }
-    }
-
     /// An allocation of this process.
     pub(super) fn find(handle: Handle) -> Option<Arc<Self>> {
         let found = lock(&LIVE).get(&handle.serial).and_then(Weak::upgrade);
         found.filter(|memory| memory.handle == handle)
-    }
-
-    pub(super) fn export(&self) -> Result<Export<'_>> {
-        let export = match &self.owner {
-            Owner::Mapping { pages, .. } => pages.file.as_ref().map(Export::Host),
-            Owner::Gpu(gpu, Residence::Device) => Some(Export::Gpu(gpu.export(self.address)?)),
-            _ => None,
-        };
-        export.ok_or_else(|| Error::Unsupported("this memory cannot be exported".into()))
     }
 
     /// Checks a range that a peer has named.
@@ -308,7 +235,7 @@ impl Buffer {
         if let Some(gpu) = device.gpu().filter(|_| bytes > 0) {
             gpu.check_owns(address)?;
         }
-        Ok(Self::whole(Memory::register(PROCESS.clone()?, address, bytes, Owner::User(device.gpu()))))
+        Memory::register(address, bytes, Owner::User(device.gpu())).map(Self::whole)
     }
 
     /// The part of `bytes` that starts at `offset`.

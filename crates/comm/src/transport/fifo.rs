@@ -9,7 +9,7 @@ use collbench_schedule::lower::EndAddresses;
 use collbench_schedule::{AddressEntry, AddressTable, FIFO_SLOTS};
 
 use super::Places;
-use super::proxy::{History, Recording};
+use super::history::{History, Recording};
 use crate::device::{Device, Memory};
 
 /// Offsets in a half. Each counter has a cache line of its own, since different threads write them.

@@ -6,6 +6,7 @@
 
 pub mod fabric;
 mod fifo;
+mod history;
 mod places;
 mod proxy;
 mod tcp;
@@ -17,8 +18,9 @@ use serde::{Deserialize, Serialize};
 
 pub use fifo::End;
 use fifo::{Half, Site};
+pub use history::Recording;
 pub use places::Places;
-pub use proxy::{Network, Proxy, ProxyId, Recording};
+pub use proxy::{Network, Proxy, ProxyId};
 pub use tcp::Tcp;
 
 use collbench_core::collective::{Protocol, Transport};

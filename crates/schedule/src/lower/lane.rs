@@ -1,47 +1,17 @@
-//! Lowers one lane: its ports, and its loops with their slices, message numbers and overlaps.
-
-use std::collections::{BTreeMap, HashMap};
+//! Lowers one lane: its loops, with their slices and the overlaps of their steps.
 
 use collbench_core::event::Direction;
 use collbench_core::{Error, Result};
 
-use super::step::{Draft, Slice};
-use super::{EndAddresses, Link, Lowering};
-use crate::flat::{
-    Awaited, FlatLane, FlatLoop, FlatStep, ITEM_WAIT_CREDIT, ITEM_WAIT_LANE, Item, LAUNCH_TICKS, MAX_PORTS,
-    Numbered, OWN_PORT, Port, QUEUE_DEPTH,
-};
-use crate::{After, Lane};
-
-pub(super) struct LaneLowering<'a> {
-    pub lowering: &'a Lowering<'a>,
-    pub lane: &'a Lane,
-    index: usize,
-    /// A connection's `advance` counts its messages in the loops so far.
-    ports: Vec<Port>,
-    port_of: HashMap<Awaited, u16>,
-    /// Each port's messages in the pass so far.
-    in_pass: Vec<u32>,
-    /// Whether the lane has done anything since its last system fence that a signal must order.
-    pub unfenced: bool,
-    /// The ends that carry zero-copy transfers, by port.
-    pub zero_copy_ends: BTreeMap<u16, (Direction, EndAddresses)>,
-}
+use super::ports::{LaneLowering, steps_before};
+use super::step::Draft;
+use super::{Lowering, Slice};
+use crate::flat::{FlatLane, FlatLoop, FlatStep, ITEM_WAIT_CREDIT, Item, Numbered, QUEUE_DEPTH};
 
 impl Lowering<'_> {
     pub(super) fn lane(&self, index: usize) -> Result<FlatLane> {
         let lane = &self.lanes[index];
-        let own = Port { count_address: self.lane_state(index).0, advance: LAUNCH_TICKS, ..Port::default() };
-        let mut lowering = LaneLowering {
-            lowering: self,
-            lane,
-            index,
-            ports: vec![Port::default(), own],
-            port_of: HashMap::new(),
-            in_pass: vec![0; 2],
-            unfenced: false,
-            zero_copy_ends: BTreeMap::new(),
-        };
+        let mut lowering = LaneLowering::new(self, index);
         let mut loops =
             (0..lane.loops.len()).map(|at| lowering.lower_loop(at)).collect::<Result<Vec<_>>>()?;
         loops.retain(|each| each.passes > 0 && !each.steps.is_empty());
@@ -118,71 +88,6 @@ impl LaneLowering<'_> {
         let steps = vec![FlatStep { items: 0..items.len(), ..FlatStep::default() }];
         Ok(Some(FlatLoop { passes: 1, items, steps }))
     }
-
-    /// Takes the next number on the connection with `peer`.
-    pub(super) fn next_message(
-        &mut self,
-        direction: Direction,
-        peer: u32,
-    ) -> Result<(Numbered, EndAddresses)> {
-        let channel = self.lane.channel;
-        let end = *self.lowering.bindings.ends.get(&Link { direction, peer, channel }).ok_or_else(|| {
-            Error::Failed(format!("no connection to {direction} with rank {peer} on channel {channel}"))
-        })?;
-        let port = match direction {
-            Direction::Recv => self.port(Awaited::Data { peer, channel }, end.count, end.tail)?,
-            Direction::Send => self.port(Awaited::Credit { peer, channel }, end.count, end.head)?,
-        };
-        let at = usize::from(port);
-        let first = self.ports[at].advance + u64::from(self.in_pass[at]);
-        self.in_pass[at] += 1;
-        Ok((Numbered { port, peer, first, per_pass: 0 }, end))
-    }
-
-    /// The wait for another lane's step, in the same slice.
-    pub(super) fn wait_for_lane(&mut self, after: After, slice: &Slice) -> Result<Item> {
-        let lowering = self.lowering;
-        let paired = |&&index: &&usize| {
-            lowering.lanes[index].loops.get(slice.at).is_some_and(|other| {
-                (other.passes, other.slices) == (slice.each.passes, slice.each.slices)
-                    && (after.step as usize) < other.steps.len()
-            })
-        };
-        let &other =
-            lowering.index_of.get(&(self.lane.copy, after.role)).filter(paired).ok_or_else(|| {
-                Error::Failed(format!(
-                    "lane {} waits for a step that lane {} lacks",
-                    self.lane.role, after.role
-                ))
-            })?;
-        // All lanes have had the same number of launches, so this lane's own count serves as the other's.
-        let (count, progress) = (lowering.lane_state(self.index).0, lowering.lane_state(other).1);
-        let port = self.port(Awaited::Lane { role: after.role }, count, progress)?;
-        let reached = progress_item(&lowering.lanes[other], slice.at, after.step, slice.number);
-        Ok(Item { address: progress, port, kind: ITEM_WAIT_LANE, ..reached })
-    }
-
-    /// The post of this lane's progress, if another lane waits for this step.
-    pub(super) fn progress_post(&self, slice: &Slice) -> Option<Item> {
-        self.lowering.awaited.contains(&(self.lane.copy, self.lane.role, slice.at, slice.step)).then(|| {
-            Item {
-                address: self.lowering.lane_state(self.index).1,
-                port: OWN_PORT,
-                ..progress_item(self.lane, slice.at, slice.step, slice.number)
-            }
-        })
-    }
-
-    fn port(&mut self, awaited: Awaited, count_address: u64, poll_address: u64) -> Result<u16> {
-        if self.ports.len() == MAX_PORTS {
-            return Err(Error::Unsupported(format!("a lane has more than {MAX_PORTS} connections")));
-        }
-        Ok(*self.port_of.entry(awaited).or_insert_with(|| {
-            self.ports.push(Port { count_address, poll_address, advance: 0, stall_code: awaited.code() });
-            self.in_pass.push(0);
-            self.ports.len() as u16 - 1
-        }))
-    }
 }
 
 /// How many steps back lies the latest one that `draft` must not overlap. Older ones have left the queue.
@@ -194,17 +99,6 @@ fn lag(draft: &Draft, earlier: &[Draft]) -> u32 {
         None if draft.reuses_scratch && earlier.len() < QUEUE_DEPTH - 1 => earlier.len() as u32 + 1,
         None => 0,
     }
-}
-
-/// The value of a lane's progress counter once a slice of a step has ended.
-fn progress_item(lane: &Lane, at: usize, step: u32, slice: u32) -> Item {
-    let each = &lane.loops[at];
-    let first = steps_before(lane, at) + u64::from(step * each.slices + slice) + 1;
-    Item { first, per_pass: each.steps.len() as u32 * each.slices, ..Item::default() }
-}
-
-fn steps_before(lane: &Lane, at: usize) -> u64 {
-    lane.loops[..at].iter().map(|each| each.passes * each.steps.len() as u64 * u64::from(each.slices)).sum()
 }
 
 fn too_many_steps() -> Error {

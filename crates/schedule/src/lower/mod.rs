@@ -1,6 +1,7 @@
 //! The one lowering, from a schedule and the addresses of its buffers and connections to a flat program.
 
 mod lane;
+mod ports;
 mod step;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -10,7 +11,7 @@ use collbench_core::collective::{DataType, ReduceOp};
 use collbench_core::event::Direction;
 
 use super::flat::{Program, Reduction, Wire};
-use super::{Lane, Move, Place, Schedule};
+use super::{Lane, Loop, Move, Place, Schedule};
 
 /// The room that each lane needs for its launch count and its progress counter.
 pub const LANE_STATE_BYTES: u64 = 256;
@@ -113,6 +114,16 @@ struct Lowering<'a> {
     index_of: HashMap<(u32, u32), usize>,
     /// The steps that another lane waits for, by copy, role, loop and step.
     awaited: HashSet<(u32, u32, usize, u32)>,
+}
+
+/// One slice of one step.
+struct Slice<'a> {
+    each: &'a Loop,
+    /// The loop's index in its lane.
+    at: usize,
+    step: u32,
+    number: u32,
+    most_bytes: u64,
 }
 
 impl<'a> Lowering<'a> {

@@ -7,27 +7,19 @@ use collbench_core::collective::Protocol;
 use collbench_core::event::{Direction, Operands, Store};
 use collbench_core::{Error, Result};
 
-use super::lane::LaneLowering;
+use super::Slice;
+use super::ports::LaneLowering;
 use crate::flat::{
     FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR,
     FORM_PAIR_FLAGGED, FORM_RAGGED, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item, MoveHead,
     NO_PORT, Numbered, PORT_SHIFT, StepHead, TAG_FLAGGED, TAG_SCALED,
 };
-use crate::{BufferKind, FIFO_SLOTS, Loop, Move, Place};
+use crate::{BufferKind, FIFO_SLOTS, Move, Place};
 
 /// A step with more words of moves than this is split, to keep the executor's queue small.
 const MOVE_WORDS_PER_STEP: usize = 64;
 /// A move this long is worth splitting into an aligned body and a ragged tail.
 const LONG_MOVE_BYTES: u64 = 4096;
-
-pub(super) struct Slice<'a> {
-    pub each: &'a Loop,
-    /// The loop's index in its lane.
-    pub at: usize,
-    pub step: u32,
-    pub number: u32,
-    pub most_bytes: u64,
-}
 
 /// A flat step whose lag is not yet known.
 #[derive(Default)]

@@ -11,8 +11,7 @@ use collbench_core::{Error, Result};
 use super::bounds::Bounds;
 use super::check::{Checked, check};
 use super::document::{Document, Header, PROTOCOLS, spelling};
-use super::landing::Landing;
-use super::layout::{Cut, Plan};
+use super::layout::{Cut, DirectWrites, Plan};
 use super::source::{self, Source};
 use super::translate::translate;
 use crate::algorithm::MIN_BYPASS_BYTES;
@@ -41,7 +40,7 @@ pub struct MscclFile {
     /// One for each placement. The outputs are empty if the collective states the result.
     plans: Arc<[(Plan, Outputs)]>,
     /// For each placement, found when it is first wanted.
-    landings: Arc<[OnceLock<Option<Landing>>; 2]>,
+    direct_writes: Arc<[OnceLock<Option<DirectWrites>>; 2]>,
 }
 
 impl MscclFile {
@@ -98,7 +97,7 @@ impl MscclFile {
                 .into(),
             path: std::path::absolute(&path).unwrap_or(path.clone()).into(),
             checksum,
-            landings: Arc::default(),
+            direct_writes: Arc::default(),
             bounds: overrides.bounds(&document.header),
             root: proofs.first().and_then(|(_, proof)| proof.root),
             connections: connections(&document),
@@ -247,14 +246,13 @@ impl MscclFile {
         }
         match self.plan(shape.placement) {
             Some((plan, _)) => {
-                let landing = &self.landings[shape.placement as usize];
-                let landing = zero_copy
-                    .then(|| landing.get_or_init(|| Landing::find(plan, shape.root)).as_ref())
+                let direct = &self.direct_writes[shape.placement as usize];
+                let direct = zero_copy
+                    .then(|| direct.get_or_init(|| DirectWrites::find(plan, shape.root)).as_ref())
                     .flatten();
                 plan.schedule(
                     shape,
-                    landing
-                        .filter(|landing| !landing.needs_handshake || shape.block_bytes >= MIN_BYPASS_BYTES),
+                    direct.filter(|direct| !direct.needs_handshake || shape.block_bytes >= MIN_BYPASS_BYTES),
                 )
             }
             None if shape.placement == Placement::In => refuse("only runs out of place".into()),

@@ -9,10 +9,10 @@ use std::sync::Arc;
 
 use collbench_core::Result;
 
-use super::landing::Landing;
-use super::translate::RankSteps;
+use super::translate::{LaneSteps, RankSteps};
+use crate::algorithm::handshake;
 use crate::verify::Memory;
-use crate::{BufferKind, Grid, Lane, Layout, Loop, Place, Schedule, Shape, Step};
+use crate::{BufferKind, Grid, Lane, Layout, Loop, Move, Place, Schedule, Shape, Step};
 
 /// A copy with less of each chunk than this costs more in steps than it gains in bandwidth.
 const LEAST_COPY_BYTES: u64 = 2 << 10;
@@ -30,6 +30,14 @@ pub struct Plan {
     pub pieces: u32,
     /// The least FIFO depth that completes.
     pub fifo_depth: u32,
+}
+
+/// A plan's steps with every plain copy written straight to its receiver.
+#[derive(Debug)]
+pub struct DirectWrites {
+    pub ranks: Vec<RankSteps>,
+    /// Whether a lane must first hear that the rank it writes to has begun.
+    pub needs_handshake: bool,
 }
 
 /// How a block is cut into chunks.
@@ -69,10 +77,10 @@ impl Cut {
 }
 
 impl Plan {
-    /// The remainder never lands, since its chunks may lie in scratch.
-    pub fn schedule(&self, shape: &Shape, landing: Option<&Landing>) -> Result<Schedule> {
+    /// The remainder always takes the FIFO, since its chunks may lie in scratch.
+    pub fn schedule(&self, shape: &Shape, direct: Option<&DirectWrites>) -> Result<Schedule> {
         let own = &self.ranks[shape.rank as usize];
-        let main = landing.map_or(own, |landing| &landing.ranks[shape.rank as usize]);
+        let main = direct.map_or(own, |direct| &direct.ranks[shape.rank as usize]);
         let cut = Cut::new(self.memory.block_cells, shape.block_bytes, shape.element_bytes);
         let mut parts =
             Shape::parts(cut.chunk_bytes, (shape.channels / self.channels).max(1), LEAST_COPY_BYTES);
@@ -92,7 +100,7 @@ impl Plan {
                     Loop { call: 0, layout: Layout { scratch, ..user }, passes, slices, steps }
                 });
                 let channel = copy * self.channels + lane.channel;
-                let opening = landing.and_then(|landing| landing.opening(lane));
+                let opening = direct.and_then(|direct| direct.opening(lane));
                 lanes.push(Lane {
                     channel,
                     copy,
@@ -120,7 +128,7 @@ impl Plan {
             scratch_bytes,
             block_per_lane: true,
             channels,
-            note: landing.map(|_| "zero-copy".into()),
+            note: direct.map(|_| "zero-copy".into()),
         })
     }
 
@@ -140,5 +148,28 @@ impl Plan {
             }
         }
         steps.into()
+    }
+}
+
+impl DirectWrites {
+    /// The loop with which a lane begins, if it needs a handshake. Every lane gets one, to keep loops level.
+    fn opening(&self, lane: &LaneSteps) -> Option<Loop> {
+        let signal = |peers: fn(&Step) -> &[u32]| {
+            let is_piece = |step: &Step, peer: u32| {
+                step.moves
+                    .iter()
+                    .flat_map(Move::places)
+                    .any(|(_, place)| matches!(place, Place::Piece { peer: other, .. } if other == peer))
+            };
+            lane.steps
+                .iter()
+                .find_map(|step| peers(step).first().copied().filter(|&peer| !is_piece(step, peer)))
+        };
+        self.needs_handshake.then(|| {
+            handshake(
+                Vec::from_iter(signal(|step| &step.receives)),
+                Vec::from_iter(signal(|step| &step.sends)),
+            )
+        })
     }
 }

@@ -3,11 +3,11 @@
 mod blocks;
 mod bounds;
 mod check;
+mod direct;
 mod document;
 mod draw;
 mod export;
 mod file;
-mod landing;
 mod layout;
 mod parse;
 mod report;

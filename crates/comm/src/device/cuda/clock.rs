@@ -8,8 +8,8 @@ use collbench_core::Result;
 use collbench_core::event::{Clock, Comparison, Correction, Offset, now_ns};
 use collbench_core::threads::lock;
 
+use super::pool::PinnedWords;
 use super::{Gpu, driver};
-use crate::device::{Device, Kind, Memory};
 
 /// The clocks drift by some microseconds a second.
 const LIFETIME_NS: u64 = 200_000_000;
@@ -56,8 +56,9 @@ impl Gpu {
     /// The host sees each of the GPU's times after it was taken, and the GPU takes its last after the host has told
     /// it to stop. The first bound is the best of many readings, so it is the estimate; the second gives the error.
     fn measure_offset(&'static self) -> Result<Offset> {
-        let words = Memory::shared_with(&Device(Kind::Cuda(self)), 16)?;
-        let mut arguments = [words.address(), TELLING_TIME.as_nanos() as u64];
+        let words = PinnedWords::new(self)?;
+        let [time, stop] = words.get();
+        let mut arguments = [words.address, TELLING_TIME.as_nanos() as u64];
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
         let (kernel, pointers, null) =
             (self.support()?.tell_time.function.0, pointers.as_mut_ptr(), std::ptr::null_mut());
@@ -67,14 +68,14 @@ impl Gpu {
         unsafe {
             driver!(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, null, pointers, std::ptr::null_mut()))?
         };
-        let told_ns = || words.word(0).load(Ordering::Acquire);
+        let told_ns = || time.load(Ordering::Acquire);
         let read = || {
             Some(told_ns()).filter(|&gpu_ns| gpu_ns != 0).map(|gpu_ns| now_ns().wrapping_sub(gpu_ns) as i64)
         };
         let readings = std::iter::repeat_with(read).take_while(|_| began.elapsed() < TELLING_TIME);
         let most = readings.flatten().take(READINGS).min();
         let stopped_ns = now_ns();
-        words.word(8).store(1, Ordering::Release);
+        stop.store(1, Ordering::Release);
         // SAFETY: the null stream always exists.
         unsafe { driver!(cuStreamSynchronize(null))? };
         let most = most.or_else(read).unwrap_or_default();

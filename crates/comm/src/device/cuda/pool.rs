@@ -2,6 +2,7 @@
 //! the freeing thread has yet to make. So released memory is kept for reuse, and freed only on an idle GPU.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
 
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
@@ -29,6 +30,12 @@ pub(super) struct Pool {
     chores: Vec<Chore>,
     /// The streams that have been given work since they were last found idle.
     pub busy_streams: u32,
+}
+
+/// Words of host memory, zero at first, through which the host and a running kernel talk.
+pub(super) struct PinnedWords<const N: usize> {
+    gpu: &'static Gpu,
+    pub address: u64,
 }
 
 /// Sizes are rounded up by at most an eighth, so that similar requests find each other's memory.
@@ -131,5 +138,22 @@ impl Pool {
             }
         }
         Ok(())
+    }
+}
+
+impl<const N: usize> PinnedWords<N> {
+    pub fn new(gpu: &'static Gpu) -> Result<Self> {
+        Ok(Self { gpu, address: gpu.allocate(Residence::Pinned, 8 * N as u64)? })
+    }
+
+    pub fn get(&self) -> &[AtomicU64; N] {
+        // SAFETY: the allocation is aligned host memory of this size, and lives as long as `self`.
+        unsafe { &*(self.address as *const _) }
+    }
+}
+
+impl<const N: usize> Drop for PinnedWords<N> {
+    fn drop(&mut self) {
+        self.gpu.release(Residence::Pinned, self.address, 8 * N as u64);
     }
 }

@@ -2,7 +2,6 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
@@ -10,8 +9,8 @@ use collbench_core::Result;
 use collbench_core::threads::lock;
 use cudarc::driver::sys;
 
+use super::pool::PinnedWords;
 use super::{Gpu, Kernel, Overlap, Raw, check, driver, query};
-use crate::device::{Device, Kind, Memory};
 
 /// A held stream goes on by itself after this, in case the driver makes the host wait for it.
 const HOLD_LIMIT_NS: u64 = 1_000_000_000;
@@ -25,7 +24,7 @@ pub struct CudaStream {
     /// Whether a graph goes to the GPU when it is captured, rather than in its first replay.
     uploads_graphs: Cell<bool>,
     /// The last hold that has been released.
-    gate: Arc<Memory>,
+    gate: PinnedWords<1>,
     holds: u64,
 }
 
@@ -39,7 +38,7 @@ impl CudaStream {
     pub(in crate::device) fn new(gpu: &'static Gpu) -> Result<Self> {
         // Loaded now, while it cannot wait for a spinning kernel.
         gpu.support()?;
-        let gate = Memory::shared_with(&Device(Kind::Cuda(gpu)), 8)?;
+        let gate = PinnedWords::new(gpu)?;
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: allocating has bound the context, and the arguments are an out-pointer and flags.
         let raw = Raw(query(|out| unsafe { driver!(cuStreamCreate(out, flags)) })?);
@@ -131,7 +130,7 @@ impl CudaStream {
     pub(in crate::device) fn hold(&mut self) -> Result<()> {
         self.holds += 1;
         // SAFETY: the gate lives as long as the stream.
-        unsafe { self.hold_until(self.gate.address(), self.holds) }
+        unsafe { self.hold_until(self.gate.address, self.holds) }
     }
 
     /// Keeps later work from starting until the word at `address` is at least `ticket`.
@@ -145,7 +144,7 @@ impl CudaStream {
     }
 
     pub(in crate::device) fn release(&mut self) {
-        self.gate.word(0).store(self.holds, Ordering::Release);
+        self.gate.get()[0].store(self.holds, Ordering::Release);
     }
 
     /// Makes each later graph's first replay pay for its upload.

@@ -5,7 +5,6 @@
 
 #[cfg(test)]
 pub(super) mod fuzz;
-mod history;
 mod network;
 mod receive;
 mod send;
@@ -22,11 +21,10 @@ use collbench_core::threads::{Courtesy, lock};
 use collbench_core::{Error, Result};
 use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::Wire;
-pub(super) use history::History;
-pub use history::Recording;
 pub use network::{Fault, Message, Name, Network};
 
 use super::fifo::Half;
+use super::history::History;
 use crate::device::Memory;
 use receive::{Landing, Receiving};
 use send::Sending;

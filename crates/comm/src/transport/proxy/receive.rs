@@ -9,9 +9,9 @@ use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::Wire;
 
 use super::first_credit;
-use super::history::{History, Stopwatch};
 use super::network::{Message, Name, Network};
 use crate::transport::fifo::Half;
+use crate::transport::history::{History, Stopwatch};
 
 /// Credits go back in batches. The sender's own FIFO more than makes up for those held back.
 const SLOTS_PER_CREDIT: u64 = FIFO_SLOTS / 2;

@@ -9,9 +9,9 @@ use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::Wire;
 
 use super::first_credit;
-use super::history::{History, Stopwatch};
 use super::network::{Message, Name, Network};
 use crate::transport::fifo::Half;
+use crate::transport::history::{History, Stopwatch};
 
 pub struct Sending {
     /// The rank that receives.

@@ -8,25 +8,16 @@ use std::collections::HashMap;
 
 use collbench_core::collective::{Collective, Protocol};
 
-use super::layout::{Plan, SCRATCH_ALIGNMENT_BYTES};
+use super::layout::{DirectWrites, Plan, SCRATCH_ALIGNMENT_BYTES};
 use super::translate::{LaneSteps, RankSteps};
-use crate::algorithm::handshake;
 use crate::verify::prove_schedules;
-use crate::{BufferKind, Loop, Move, Place, Shape, Step};
+use crate::{BufferKind, Move, Place, Shape, Step};
 
 /// Larger files would take too long to prove again.
 const MAX_MOVES: usize = 100_000;
 
-/// A plan's steps with every copy landed.
-#[derive(Debug)]
-pub struct Landing {
-    pub ranks: Vec<RankSteps>,
-    /// Whether a lane must first hear that the rank it writes to has begun.
-    pub needs_handshake: bool,
-}
-
-impl Landing {
-    /// The landing that the verifier accepts for `plan`, if there is one.
+impl DirectWrites {
+    /// The form of `plan` that the verifier accepts, if there is one.
     pub fn find(plan: &Plan, root: u32) -> Option<Self> {
         let steps = plan.ranks.iter().flat_map(|rank| &rank.lanes).flat_map(|lane| lane.steps.iter());
         // A file that states no result gives the verifier nothing to compare a reordering with.
@@ -35,12 +26,12 @@ impl Landing {
         {
             return None;
         }
-        let mut landing = Self { ranks: land(&plan.ranks)?, needs_handshake: false };
-        if !landing.is_proven(plan, root) {
-            landing.needs_handshake = true;
-            return landing.is_proven(plan, root).then_some(landing);
+        let mut direct = Self { ranks: rewrite(&plan.ranks)?, needs_handshake: false };
+        if !direct.is_proven(plan, root) {
+            direct.needs_handshake = true;
+            return direct.is_proven(plan, root).then_some(direct);
         }
-        Some(landing)
+        Some(direct)
     }
 
     fn is_proven(&self, plan: &Plan, root: u32) -> bool {
@@ -60,27 +51,6 @@ impl Landing {
             (0..plan.memory.ranks).map(|rank| plan.schedule(&shape(rank), Some(self))).collect();
         schedules.is_ok_and(|schedules| prove_schedules(&schedules, &shape(0), false).is_ok())
     }
-
-    /// The loop with which a lane begins, if it needs a handshake. Every lane gets one, to keep loops level.
-    pub fn opening(&self, lane: &LaneSteps) -> Option<Loop> {
-        let signal = |peers: fn(&Step) -> &[u32]| {
-            let is_piece = |step: &Step, peer: u32| {
-                step.moves
-                    .iter()
-                    .flat_map(Move::places)
-                    .any(|(_, place)| matches!(place, Place::Piece { peer: other, .. } if other == peer))
-            };
-            lane.steps
-                .iter()
-                .find_map(|step| peers(step).first().copied().filter(|&peer| !is_piece(step, peer)))
-        };
-        self.needs_handshake.then(|| {
-            handshake(
-                Vec::from_iter(signal(|step| &step.receives)),
-                Vec::from_iter(signal(|step| &step.sends)),
-            )
-        })
-    }
 }
 
 /// Where a move puts the piece that it receives, if it only copies that into a buffer that a peer can address.
@@ -92,11 +62,11 @@ fn target(each: &Move) -> Option<Place> {
     each.destinations.first().copied().filter(|place| is_copy && addressable(place))
 }
 
-/// Where each piece of a message lands, if all of them can.
+/// Where each piece of a message is written, if all of them can skip the FIFO.
 type Targets = Option<Vec<Place>>;
 
-/// `None` if there is nothing to land.
-fn land(ranks: &[RankSteps]) -> Option<Vec<RankSteps>> {
+/// `None` if no message can skip the FIFO.
+fn rewrite(ranks: &[RankSteps]) -> Option<Vec<RankSteps>> {
     // For each (sender, receiver, channel), the targets of each message.
     let mut messages: HashMap<(u32, u32, u32), Vec<Targets>> = HashMap::new();
     let targets = |step: &Step| step.moves.iter().map(target).collect::<Option<Vec<Place>>>();
@@ -110,10 +80,10 @@ fn land(ranks: &[RankSteps]) -> Option<Vec<RankSteps>> {
     }
     messages.values().flatten().flatten().next()?;
 
-    let land_lane = |lane: &LaneSteps, rank: u32| {
+    let rewrite_lane = |lane: &LaneSteps, rank: u32| {
         let (mut steps, mut sent) = (lane.steps.to_vec(), 0);
         for step in &mut steps {
-            let landed_here = targets(step);
+            let written_here = targets(step);
             if let Some(&peer) = step.sends.first() {
                 for place in step.moves.iter_mut().flat_map(|each| &mut each.destinations) {
                     if let (Place::Piece { index, .. }, Some(targets)) =
@@ -124,16 +94,16 @@ fn land(ranks: &[RankSteps]) -> Option<Vec<RankSteps>> {
                 }
                 sent += 1;
             }
-            for each in step.moves.iter_mut().filter(|_| landed_here.is_some()) {
+            for each in step.moves.iter_mut().filter(|_| written_here.is_some()) {
                 each.sources[0].place = each.destinations.remove(0);
             }
             step.moves.retain(|each| !each.destinations.is_empty());
         }
         LaneSteps { steps: steps.into(), ..*lane }
     };
-    let land_rank = |(own, rank): (&RankSteps, u32)| RankSteps {
-        lanes: own.lanes.iter().map(|lane| land_lane(lane, rank)).collect(),
+    let rewrite_rank = |(own, rank): (&RankSteps, u32)| RankSteps {
+        lanes: own.lanes.iter().map(|lane| rewrite_lane(lane, rank)).collect(),
         ..*own
     };
-    Some(ranks.iter().zip(0..).map(land_rank).collect())
+    Some(ranks.iter().zip(0..).map(rewrite_rank).collect())
 }

@@ -34,7 +34,7 @@ pub(super) struct Stopwatch {
 }
 
 impl History {
-    pub(in crate::transport) fn record(self: &Arc<Self>, messages: usize) -> Recording {
+    pub(super) fn record(self: &Arc<Self>, messages: usize) -> Recording {
         let mut latest = lock(&self.latest);
         let held = latest.len();
         latest.reserve(messages.max(1).saturating_sub(held));
