@@ -38,6 +38,7 @@ int nvmlDeviceGetCudaComputeCapability(uintptr_t gpu, unsigned *major, unsigned 
 
 int nvmlDeviceGetPciInfo_v3(uintptr_t gpu, pci_info *pci) {
   snprintf(pci->short_bus_id, sizeof pci->short_bus_id, "FFF0:A%u:00.0", (unsigned)gpu);
+  snprintf(pci->bus_id, sizeof pci->bus_id, "0000FFF0:A%u:00.0", (unsigned)gpu);
   pci->ids = 0x233010de;
   pci->subsystem = 0x16c110de;
   return 0;
