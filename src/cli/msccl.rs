@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use collbench_core::collective::{Algorithm, Collective, Placement, Protocol};
 use collbench_core::{Error, Result};
 use collbench_files::save;
-use collbench_schedule::msccl::{self, Dialect, Export, Report};
+use collbench_schedule::msccl::{self, CheckReport, Dialect, Export};
 use serde_json::json;
 
 use super::{Verdict, print, print_json, tell};
@@ -104,7 +104,7 @@ pub(super) fn run(command: Command, json: bool) -> Result<Verdict> {
 fn check(args: &CheckArgs, json: bool) -> Result<Verdict> {
     let (mut reports, mut unreadable) = (Vec::new(), Vec::new());
     for path in &args.files {
-        match Report::all(path) {
+        match CheckReport::all(path) {
             Ok(found) => reports.extend(found),
             Err(error) => unreadable.push(error.to_string()),
         }

@@ -6,9 +6,9 @@ use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, size
 use collbench_core::settings::{self, NameFilter, Restriction, Settings, tuner};
 use collbench_files::{read_conf_files, read_rules, read_text};
 use collbench_run::{Matrix, Run};
-use collbench_schedule::msccl::{self, Dialect, Export, MscclFile, Report};
+use collbench_schedule::msccl::{self, CheckReport, Dialect, Export, MscclFile};
 use collbench_testing::fuzz::{run, run_on_file};
-use collbench_topology::{Cluster, Document, GraphFile, Job, Machine, View, Warnings};
+use collbench_topology::{Cluster, ClusterSpec, Document, GraphFile, Machine, View, Warnings};
 
 const TOPOLOGY: &[u8] = br#"<system version="1"><cpu numaid="0" arch="x86_64" vendor="GenuineIntel" familyid="6" modelid="85">
 <pci busid="0000:01:00.0" class="0x060400" link_speed="16 GT/s" link_width="16">
@@ -39,7 +39,7 @@ a:10:10 [0] NCCL INFO NCCL_ALGO set by environment to Ring
 /// Searches and wires two nodes.
 fn wire(machine: &Machine, graph_file: Option<&GraphFile>, settings: &Settings) {
     let gpus_per_host = vec![machine.gpus.len(); 2];
-    let job = Job { machine, gpus_per_host, settings, graph_file, multiplier: None };
+    let job = ClusterSpec { machine, gpus_per_host, settings, graph_file, multiplier: None };
     if !machine.gpus.is_empty() {
         _ = Cluster::new(job, &mut Warnings::default()).and_then(|cluster| cluster.wire());
     }
@@ -82,7 +82,7 @@ fn fuzz_msccl() {
     .map(|export| export.write().unwrap().0);
     let config = br#"<msccl_algos><load path="input" minbytes="1" maxbytes="9" proto="LL"/></msccl_algos>"#;
     run_on_file(&[ring.as_bytes(), direct.as_bytes(), config], |path| {
-        let reports = Report::all(path).unwrap_or_default();
+        let reports = CheckReport::all(path).unwrap_or_default();
         if !reports.is_empty() && reports.iter().all(|report| report.valid) {
             _ = MscclFile::load_all(path);
         }

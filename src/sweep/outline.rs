@@ -6,7 +6,7 @@ use collbench_comm::{Outline, nodes_of, survey, this_host};
 use collbench_core::collective::Backend;
 use collbench_core::{Error, Result, settings};
 use collbench_run::{Engine, Split, StoredTopology};
-use collbench_topology::{Network, Surveyor, Warnings};
+use collbench_topology::{NetworkKind, Surveyor, Warnings};
 
 use super::Plan;
 
@@ -46,7 +46,7 @@ impl Plan {
             rank: job.rank(),
             wiring: &wiring,
             own_gpu,
-            network: Network::Fastest,
+            network: NetworkKind::Fastest,
             settings: &settings,
         };
         let cluster = match survey(job, &surveyor, &settings, &mut warnings) {

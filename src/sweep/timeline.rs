@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use collbench_comm::job::Job;
 use collbench_core::Result;
-use collbench_core::event::{Clock, Comparison, Correction, Trace, now_ns};
+use collbench_core::event::{Clock, ClockSample, Correction, Trace, now_ns};
 
 /// Rank 0 has a comparison for each rank, and the others have none.
 pub struct Timeline {
-    first: Vec<Comparison>,
-    last: Vec<Comparison>,
+    first: Vec<ClockSample>,
+    last: Vec<ClockSample>,
 }
 
 impl Timeline {
@@ -31,7 +31,7 @@ impl Timeline {
     }
 
     /// All steps of a rank move by the same amount, so that they still follow each other exactly.
-    fn correct(&self, trace: &mut Trace, before: &[Comparison]) {
+    fn correct(&self, trace: &mut Trace, before: &[ClockSample]) {
         let Some(step) = trace
             .kernel
             .first()
@@ -65,12 +65,12 @@ impl Timeline {
 }
 
 /// A lost rank keeps its comparison from `before`. Without one it has no steps, so any will do.
-fn compare(job: &Job, before: &[Comparison]) -> Result<Vec<Comparison>> {
+fn compare(job: &Job, before: &[ClockSample]) -> Result<Vec<ClockSample>> {
     let offsets = job.clock_offsets()?;
     let at_ns = now_ns();
     let comparison = |(rank, offset): (usize, Option<_>)| match (offset, before.get(rank)) {
         (None, Some(&before)) => before,
-        _ => Comparison { at_ns, offset: offset.unwrap_or_default() },
+        _ => ClockSample { at_ns, offset: offset.unwrap_or_default() },
     };
     Ok(offsets.into_iter().enumerate().map(comparison).collect())
 }

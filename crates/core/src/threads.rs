@@ -43,13 +43,13 @@ pub fn share_machine(processes: usize) -> Option<usize> {
 /// Yielding is quickest among threads that yield too. But a thread that does not, such as a compiler on the
 /// same core, keeps the core for its whole time slice, whereas a sleeper takes it back when it wakes.
 #[derive(Default)]
-pub struct Courtesy {
+pub struct Backoff {
     slow_yields: u32,
     sleep_until: Option<Instant>,
 }
 
-impl Courtesy {
-    pub fn give_way(&mut self) {
+impl Backoff {
+    pub fn snooze(&mut self) {
         const SLOW_YIELD: Duration = Duration::from_micros(700);
         const SLEEPING_TIME: Duration = Duration::from_millis(100);
         if let nap_us @ 1.. = CROWDED_NAP_US.load(Ordering::Relaxed) {

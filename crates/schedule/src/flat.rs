@@ -55,7 +55,7 @@ pub const FORM_PAIR_FLAGGED: u16 = 5;
 
 /// One rank's launch.
 #[derive(Debug)]
-pub struct Program {
+pub struct FlatProgram {
     pub lanes: Vec<FlatLane>,
     pub wire: Wire,
     pub ranks: u32,

@@ -66,7 +66,7 @@ pub struct Lane {
 pub struct Loop {
     /// Which call of a group supplies the buffers and the reduction.
     pub call: usize,
-    pub layout: Layout,
+    pub layout: ChunkLayout,
     pub passes: u64,
     /// Each step is cut into this many, which take turns, so that one travels while the next is moved.
     /// It multiplies the messages in flight.
@@ -76,7 +76,7 @@ pub struct Loop {
 
 /// Where a loop's chunks lie, in bytes.
 #[derive(Clone, Copy, Debug)]
-pub struct Layout {
+pub struct ChunkLayout {
     pub input: Grid,
     pub output: Grid,
     pub scratch: Grid,
@@ -86,12 +86,12 @@ pub struct Layout {
     pub end: Option<u64>,
     /// Slices each step by its own length, so a step's moves and zero-copy transfers must have one extent. Without
     /// it, all steps are sliced as a full one is.
-    pub cut: Option<Cut>,
+    pub cut: Option<Slicing>,
 }
 
 /// Slices are equal shares that are rounded up to the grain, and no shorter than the least.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut {
+pub struct Slicing {
     pub grain_bytes: u64,
     pub least_bytes: u64,
 }
@@ -132,7 +132,7 @@ pub struct After {
 pub struct Move {
     pub sources: Vec<Source>,
     pub destinations: Vec<Place>,
-    /// Its position in a ragged pass, which decides its length. See [`Layout::end`].
+    /// Its position in a ragged pass, which decides its length. See [`ChunkLayout::end`].
     pub extent: u32,
     /// The result is final, so an integer average is divided here.
     pub divide: bool,
@@ -164,7 +164,7 @@ impl Loop {
     /// The length of a step's slices, of which the last ones may be short or empty.
     fn slice_bytes(&self, step: &Step, protocol: Protocol) -> u64 {
         let share = |bytes: u64| bytes.div_ceil(u64::from(self.slices));
-        if let Some(Cut { grain_bytes, least_bytes }) = self.layout.cut {
+        if let Some(Slicing { grain_bytes, least_bytes }) = self.layout.cut {
             let extent = step.zero_copy_transfers.first().map(|transfer| transfer.extent);
             let extent = extent.or(step.moves.first().map(|each| each.extent)).unwrap_or(0);
             return share(self.layout.move_bytes(extent)).next_multiple_of(grain_bytes).max(least_bytes);
@@ -175,7 +175,7 @@ impl Loop {
     }
 }
 
-impl Layout {
+impl ChunkLayout {
     /// A layout in which all three buffers have the same grid, and nothing is clipped.
     pub fn uniform(grid: Grid, length: u64) -> Self {
         Self { input: grid, output: grid, scratch: grid, length, end: None, cut: None }

@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use collbench_core::{Error, Result};
 
-use super::flat::{FlatStep, Item, Program, StepHead};
+use super::flat::{FlatProgram, FlatStep, Item, StepHead};
 
 /// What is slowed, and by how much. The default slows nothing.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -53,7 +53,7 @@ impl Slowdown {
     }
 
     /// Marks the steps of `rank` that are to take longer. `is_direct` says that no proxy serves a peer.
-    pub fn mark(self, program: &mut Program, rank: u32, is_direct: impl Fn(u32) -> bool) {
+    pub fn mark(self, program: &mut FlatProgram, rank: u32, is_direct: impl Fn(u32) -> bool) {
         let is_slowed = |step: &FlatStep| {
             self.rank == Some(rank)
                 || step.sends.iter().any(|sent| self.link == Some((rank, sent.peer)) && is_direct(sent.peer))
@@ -75,7 +75,7 @@ impl Slowdown {
     }
 }
 
-impl Program {
+impl FlatProgram {
     /// Whether any step is marked to take longer.
     pub fn is_slowed(&self) -> bool {
         self.lanes.iter().flat_map(|lane| &lane.loops).any(|each| {

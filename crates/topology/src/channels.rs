@@ -8,8 +8,8 @@ use std::sync::Arc;
 use collbench_core::{Error, Result};
 
 use super::collnet::CollNetPlace;
-use super::count::{Count, Source};
-use super::graph::Pattern;
+use super::count::{ChannelSource, Count};
+use super::graph::GraphPattern;
 use super::wiring::{TreeNode, Wiring};
 
 /// Without a graph for it, CollNet direct takes up to this many of a node's first ranks as heads.
@@ -19,7 +19,7 @@ const DEFAULT_HEADS: usize = 8;
 pub struct Orders {
     pub rings: Vec<Vec<usize>>,
     pub trees: Vec<Vec<usize>>,
-    pub tree_pattern: Pattern,
+    pub tree_pattern: GraphPattern,
     /// Only a graph file gives these. Each order of the second starts with another head.
     pub collnet_chains: Vec<Vec<usize>>,
     pub collnet_heads: Vec<Vec<usize>>,
@@ -31,7 +31,7 @@ pub struct Channels {
     pub wiring: Wiring,
     /// One for each node.
     orders: Vec<Arc<Orders>>,
-    sources: Vec<Source>,
+    sources: Vec<ChannelSource>,
     /// Whether odd nodes swap each pair of rings, which keeps traffic on one rail.
     swaps_rings: bool,
     /// How many CollNet heads every node has.
@@ -39,7 +39,7 @@ pub struct Channels {
 }
 
 impl Orders {
-    pub fn new(rings: Vec<Vec<usize>>, trees: Vec<Vec<usize>>, tree_pattern: Pattern) -> Self {
+    pub fn new(rings: Vec<Vec<usize>>, trees: Vec<Vec<usize>>, tree_pattern: GraphPattern) -> Self {
         Self { rings, trees, tree_pattern, collnet_chains: Vec::new(), collnet_heads: Vec::new() }
     }
 
@@ -63,7 +63,7 @@ impl Channels {
     pub fn new(
         wiring: Wiring,
         orders: Vec<Arc<Orders>>,
-        sources: Vec<Source>,
+        sources: Vec<ChannelSource>,
         swaps_rings: bool,
     ) -> Result<Self> {
         let channels = Self::unchecked(wiring, orders, sources, swaps_rings);
@@ -77,10 +77,10 @@ impl Channels {
     pub fn in_rank_order(wiring: Wiring) -> Self {
         let in_order = |ranks: &Vec<u32>| {
             let order = vec![Vec::from_iter(0..ranks.len())];
-            Arc::new(Orders::new(order.clone(), order, Pattern::BalancedTree))
+            Arc::new(Orders::new(order.clone(), order, GraphPattern::BalancedTree))
         };
         let orders = wiring.nodes().iter().map(in_order).collect();
-        let sources = [false, true].map(|second_tree| Source { searched: 0, second_tree });
+        let sources = [false, true].map(|second_tree| ChannelSource { searched: 0, second_tree });
         Self::unchecked(wiring, orders, sources.into(), false)
     }
 
@@ -89,7 +89,12 @@ impl Channels {
         Self::in_rank_order(Wiring::even(ranks, nodes))
     }
 
-    fn unchecked(wiring: Wiring, orders: Vec<Arc<Orders>>, sources: Vec<Source>, swaps_rings: bool) -> Self {
+    fn unchecked(
+        wiring: Wiring,
+        orders: Vec<Arc<Orders>>,
+        sources: Vec<ChannelSource>,
+        swaps_rings: bool,
+    ) -> Self {
         let heads = orders.iter().map(|orders| orders.heads()).min().unwrap_or(0);
         Self { wiring, orders, sources, swaps_rings, heads }
     }
@@ -103,7 +108,7 @@ impl Channels {
         self.sources.len()
     }
 
-    fn source(&self, channel: usize) -> Source {
+    fn source(&self, channel: usize) -> ChannelSource {
         self.sources[channel % self.sources.len()]
     }
 
@@ -155,7 +160,7 @@ impl Channels {
     }
 
     pub fn tree(&self, channel: usize, rank: u32) -> TreeNode {
-        let Source { searched, second_tree } = self.source(channel);
+        let ChannelSource { searched, second_tree } = self.source(channel);
         let order = |node: u32| &self.orders[node as usize].trees[searched];
         self.wiring.join(
             rank,

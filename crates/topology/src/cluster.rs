@@ -10,7 +10,7 @@ use collbench_core::{Error, Result};
 use super::channels::{Channels, Orders};
 use super::collnet::CollNetPlace;
 use super::count::{Count, Growth, Limits};
-use super::graph::{Graph, GraphFile};
+use super::graph::{GraphFile, TopoGraph};
 use super::machine::{Dialect, Machine};
 use super::node::Node;
 use super::paths::{PathType, Paths, Rules};
@@ -23,7 +23,7 @@ const MAX_WIRED_RANKS: u32 = 1 << 16;
 const MAX_COLLNET_RANKS: usize = 8;
 
 /// A job on copies of one host.
-pub struct Job<'a> {
+pub struct ClusterSpec<'a> {
     pub machine: &'a Machine,
     /// How many GPUs each host uses: those of lowest rank.
     pub gpus_per_host: Vec<usize>,
@@ -41,15 +41,15 @@ pub struct Cluster {
     pub ranks: u32,
     pub nodes: u32,
     /// The lowest speeds and worst types of any node, with as many channels as all have, in the first's orders.
-    pub ring: Graph,
-    pub tree: Graph,
+    pub ring: TopoGraph,
+    pub tree: TopoGraph,
     pub count: Count,
     /// The count if no setting bounded it.
     pub unbounded: Count,
 }
 
 impl Cluster {
-    pub fn new(job: Job, warnings: &mut Warnings) -> Result<Self> {
+    pub fn new(job: ClusterSpec, warnings: &mut Warnings) -> Result<Self> {
         let (mut kinds, mut members, mut first_rank) = (Vec::new(), Vec::new(), 0);
         // A host is several nodes if its GPUs prefer the network to each other.
         let mut by_gpus: BTreeMap<usize, Vec<(usize, Vec<u32>)>> = BTreeMap::new();
@@ -149,7 +149,7 @@ impl Cluster {
         self.total_gb_s(&self.ring)
     }
 
-    pub(super) fn total_gb_s(&self, graph: &Graph) -> f32 {
+    pub(super) fn total_gb_s(&self, graph: &TopoGraph) -> f32 {
         graph.channels.len() as f32 * if self.nodes <= 2 { graph.intra_gb_s } else { graph.inter_gb_s }
     }
 
@@ -189,9 +189,9 @@ impl Cluster {
     }
 }
 
-fn agree(mut agreed: Graph, other: &Graph) -> Graph {
+fn agree(mut agreed: TopoGraph, other: &TopoGraph) -> TopoGraph {
     agreed.channels.truncate(other.channels.len());
-    Graph {
+    TopoGraph {
         intra_gb_s: agreed.intra_gb_s.min(other.intra_gb_s),
         inter_gb_s: agreed.inter_gb_s.min(other.inter_gb_s),
         intra_type: agreed.intra_type.max(other.intra_type),
@@ -202,7 +202,7 @@ fn agree(mut agreed: Graph, other: &Graph) -> Graph {
     }
 }
 
-impl Job<'_> {
+impl ClusterSpec<'_> {
     /// Each node, and the positions of its ranks among those of the host.
     fn nodes_of_host(&self, gpus: usize, warnings: &mut Warnings) -> Result<Vec<(Node, Vec<u32>)>> {
         let devs: Vec<u32> = self.machine.ranked_gpus().iter().take(gpus).map(|gpu| gpu.dev).collect();

@@ -8,7 +8,7 @@ use super::warnings::Warnings;
 
 /// What a final channel is a copy of.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Source {
+pub struct ChannelSource {
     pub searched: usize,
     pub second_tree: bool,
 }
@@ -80,7 +80,7 @@ impl Limits {
 #[derive(Clone)]
 pub struct Count {
     /// One for each final channel.
-    pub sources: Vec<Source>,
+    pub sources: Vec<ChannelSource>,
     /// Such as "searched 12, doubled to 24, cut to 16 by NCCL_MAX_NCHANNELS".
     pub why: String,
 }
@@ -88,7 +88,8 @@ pub struct Count {
 impl Count {
     /// `how` says where the `searched` channels came from.
     pub fn new(searched: usize, how: String, growth: Growth, limits: &Limits) -> Self {
-        let source = |channel: usize, second_tree| Source { searched: channel % searched, second_tree };
+        let source =
+            |channel: usize, second_tree| ChannelSource { searched: channel % searched, second_tree };
         let mut count = if 2 * searched <= limits.capacity {
             let sources = (0..2 * searched).map(|channel| source(channel, channel >= searched)).collect();
             Self { sources, why: format!("{how}, doubled to {}", 2 * searched) }
@@ -107,7 +108,8 @@ impl Count {
 
     /// The count of ranks that have no topology to search. `why` is the reason for starting from `channels`.
     pub fn plain(channels: usize, why: &str, limits: &Limits) -> Self {
-        let sources = (0..channels).map(|channel| Source { searched: 0, second_tree: channel % 2 == 1 });
+        let sources =
+            (0..channels).map(|channel| ChannelSource { searched: 0, second_tree: channel % 2 == 1 });
         Self { sources: sources.collect(), why: format!("{channels} {why}") }.bounded(limits, 0)
     }
 

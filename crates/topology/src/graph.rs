@@ -21,7 +21,7 @@ pub const COLLNET_DIRECT: u32 = 4;
 
 named_enum! {
     /// Which GPUs of a channel talk to the network. Graph files number these from 1.
-    pub enum Pattern as "pattern" {
+    pub enum GraphPattern as "pattern" {
         BalancedTree = "balanced tree" | "balanced_tree",
         SplitTree = "split tree" | "split_tree",
         Tree = "plain tree" | "tree",
@@ -31,16 +31,16 @@ named_enum! {
     }
 }
 
-impl Pattern {
+impl GraphPattern {
     pub fn number(self) -> u32 {
         self as u32 + 1
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Graph {
+pub struct TopoGraph {
     pub id: u32,
-    pub pattern: Pattern,
+    pub pattern: GraphPattern,
     /// 0: a channel leaves by the port that it entered by. 1: by any. 2: channels swap ports in pairs.
     pub cross_nic: u32,
     /// Each channel's bandwidth inside the node and to the network.
@@ -65,7 +65,7 @@ pub struct Channel {
 /// The graphs of one file.
 pub struct GraphFile {
     pub name: String,
-    pub graphs: Vec<Graph>,
+    pub graphs: Vec<TopoGraph>,
 }
 
 impl GraphFile {
@@ -78,9 +78,9 @@ impl GraphFile {
         if document.count(&document.root, "version")? != 1 {
             return Err(document.error(&document.root, "the version should be 1"));
         }
-        let mut graphs: Vec<Graph> = Vec::new();
+        let mut graphs: Vec<TopoGraph> = Vec::new();
         for element in document.root.named("graph") {
-            let graph = Graph::load(document, element)?;
+            let graph = TopoGraph::load(document, element)?;
             if graphs.iter().any(|other| other.id == graph.id) {
                 return Err(document.error(element, format!("there is already a graph with id {}", graph.id)));
             }
@@ -90,12 +90,12 @@ impl GraphFile {
     }
 
     /// A graph without channels is searched as usual.
-    fn usable(&self, id: u32) -> Option<&Graph> {
+    fn usable(&self, id: u32) -> Option<&TopoGraph> {
         self.graphs.iter().find(|graph| graph.id == id && !graph.channels.is_empty())
     }
 
     /// The graph `id` if the file has channels for it. They must fit `machine`.
-    pub fn graph(&self, id: u32, machine: &Machine, warnings: &mut Warnings) -> Result<Option<Graph>> {
+    pub fn graph(&self, id: u32, machine: &Machine, warnings: &mut Warnings) -> Result<Option<TopoGraph>> {
         let Some(graph) = self.usable(id) else { return Ok(None) };
         let sorted = |mut devs: Vec<u32>| {
             devs.sort_unstable();
@@ -124,23 +124,28 @@ impl GraphFile {
 }
 
 /// A graph file, laid out as NCCL writes it.
-pub fn graphs_to_xml<'a>(graphs: impl IntoIterator<Item = &'a Graph>) -> String {
-    Element::new("graphs", &[("version", "1".into())], graphs.into_iter().map(Graph::to_element).collect())
-        .to_xml()
+pub fn graphs_to_xml<'a>(graphs: impl IntoIterator<Item = &'a TopoGraph>) -> String {
+    Element::new(
+        "graphs",
+        &[("version", "1".into())],
+        graphs.into_iter().map(TopoGraph::to_element).collect(),
+    )
+    .to_xml()
 }
 
-impl Graph {
+impl TopoGraph {
     fn load(document: &Document, element: &Element) -> Result<Self> {
         let count = |name| document.count(element, name);
         let speed = |name| document.required(element, name, "a bandwidth in GB/s", amount);
         let path_type = |name| document.required(element, name, "a path type", |text| text.parse().ok());
         let (id, number, stated) = (count("id")?, count("pattern")?, count("nchannels")? as usize);
-        let fits = |pattern: &Pattern| match id {
-            RING => *pattern == Pattern::Ring,
-            TREE => *pattern <= Pattern::Tree,
+        let fits = |pattern: &GraphPattern| match id {
+            RING => *pattern == GraphPattern::Ring,
+            TREE => *pattern <= GraphPattern::Tree,
             _ => true,
         };
-        let pattern = Pattern::ALL.iter().copied().filter(fits).find(|pattern| pattern.number() == number);
+        let pattern =
+            GraphPattern::ALL.iter().copied().filter(fits).find(|pattern| pattern.number() == number);
         let pattern = pattern
             .ok_or_else(|| document.error(element, format!("graph {id} cannot have pattern {number}")))?;
         let listed = element.named("channel").count();

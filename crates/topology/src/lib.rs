@@ -33,12 +33,12 @@ mod wiring;
 mod xml;
 
 pub use channels::Channels;
-pub use cluster::{Cluster, Job};
+pub use cluster::{Cluster, ClusterSpec};
 pub use count::{Count, Limits};
 #[cfg(any(test, feature = "samples"))]
 pub use detect::made_up::MadeUp;
-pub use detect::{Adapter, CudaIdentity, Detector, Host, Network, topology_file};
-pub use graph::{Graph, GraphFile};
+pub use detect::{Adapter, CudaIdentity, Detector, Host, NetworkKind, topology_file};
+pub use graph::{GraphFile, TopoGraph};
 pub use left_out::warn_of_absent;
 pub use load::load;
 pub use machine::{Dialect, Machine};

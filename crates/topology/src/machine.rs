@@ -17,7 +17,7 @@ pub enum Dialect {
 pub struct Machine {
     pub dialect: Dialect,
     pub vertices: Vec<Vertex>,
-    pub links: Vec<Link>,
+    pub links: Vec<TopoLink>,
     /// These three are in the order of the file, which the search depends on.
     pub gpus: Vec<Gpu>,
     pub nets: Vec<Net>,
@@ -64,7 +64,7 @@ pub enum LinkKind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Link {
+pub struct TopoLink {
     pub to: usize,
     pub kind: LinkKind,
     pub gb_s: f32,
@@ -121,7 +121,7 @@ impl Machine {
             Some(link) => self.links[link].gb_s += gb_s,
             None => {
                 self.vertices[from].links.push(self.links.len());
-                self.links.push(Link { to, kind, gb_s });
+                self.links.push(TopoLink { to, kind, gb_s });
             }
         }
     }
@@ -134,7 +134,7 @@ impl Machine {
     /// Puts each vertex's links in the order that breaks ties between paths.
     pub fn sort_links(&mut self) {
         for Vertex { links, parent, .. } in &mut self.vertices {
-            let upward = |link: &Link| link.kind == LinkKind::Pci && Some(link.to) == *parent;
+            let upward = |link: &TopoLink| link.kind == LinkKind::Pci && Some(link.to) == *parent;
             links.sort_by(|&first, &second| {
                 let (first, second) = (&self.links[first], &self.links[second]);
                 upward(first).cmp(&upward(second)).then(second.gb_s.total_cmp(&first.gb_s))
@@ -147,7 +147,7 @@ impl Machine {
         self.vertices[from].links.iter().copied().find(matches)
     }
 
-    pub fn links_of(&self, vertex: usize) -> impl Iterator<Item = &Link> {
+    pub fn links_of(&self, vertex: usize) -> impl Iterator<Item = &TopoLink> {
         self.vertices[vertex].links.iter().map(|&link| &self.links[link])
     }
 
@@ -158,7 +158,7 @@ impl Machine {
 
     /// The bandwidth of the link to a vertex's parent, if it has one.
     pub fn uplink_gb_s(&self, vertex: usize) -> Option<f32> {
-        let upward = |link: &&Link| {
+        let upward = |link: &&TopoLink| {
             Some(link.to) == self.vertices[vertex].parent
                 && matches!(link.kind, LinkKind::Pci | LinkKind::Port)
         };

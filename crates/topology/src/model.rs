@@ -7,7 +7,7 @@ use collbench_core::settings::{self, Restriction, Settings};
 use collbench_core::{Error, Result};
 
 use super::cluster::Cluster;
-use super::graph::{Graph, Pattern};
+use super::graph::{GraphPattern, TopoGraph};
 use super::machine::{Dialect, Make};
 use super::paths::PathType;
 use super::warnings::Warnings;
@@ -231,7 +231,7 @@ impl<'a> Model<'a> {
         )
     }
 
-    fn inside_us(&self, algorithm: Algorithm, graph: &Graph) -> [f32; 3] {
+    fn inside_us(&self, algorithm: Algorithm, graph: &TopoGraph) -> [f32; 3] {
         match (algorithm, graph.intra_type) {
             (Algorithm::Ring, PathType::Nvl) => RING_US.nvlink,
             (Algorithm::Ring, _) => RING_US.pci,
@@ -320,6 +320,6 @@ impl<'a> Model<'a> {
         let total = (0.92 * self.cluster.total_gb_s(tree)).min(channels * caps.tree);
         let ll128_share = if self.cluster.nodes == 1 { 7.0 / 9.0 } else { 15.0 / 16.0 };
         let bus = [caps.ll.min(total / 3.8), (total * ll128_share).min(channels * caps.tree_ll128), total];
-        bus[protocol as usize] * 0.5 * if tree.pattern == Pattern::Tree { 0.85 } else { 1.0 }
+        bus[protocol as usize] * 0.5 * if tree.pattern == GraphPattern::Tree { 0.85 } else { 1.0 }
     }
 }

@@ -3,7 +3,7 @@
 use collbench_core::event::Direction;
 use serde::{Deserialize, Serialize};
 
-use super::graph::{Graph, Pattern};
+use super::graph::{GraphPattern, TopoGraph};
 use super::machine::Net;
 use super::paths::Paths;
 
@@ -35,15 +35,15 @@ impl Nets {
         own: u32,
         direction: Direction,
         channel: usize,
-        [ring, tree]: [(&Graph, usize); 2],
+        [ring, tree]: [(&TopoGraph, usize); 2],
     ) -> Option<&str> {
-        let of_graph = |(graph, searched): (&Graph, usize)| {
+        let of_graph = |(graph, searched): (&TopoGraph, usize)| {
             let found = graph.channels.get(searched)?;
             let ([entry, exit], position) = (found.nets?, found.gpus.iter().position(|&gpu| gpu == own)?);
             match (graph.pattern, direction) {
-                (Pattern::Ring, Direction::Recv) => (position == 0).then_some(entry),
-                (Pattern::Ring, Direction::Send) => (position + 1 == found.gpus.len()).then_some(exit),
-                (Pattern::Tree, _) => (position == 0).then_some(entry),
+                (GraphPattern::Ring, Direction::Recv) => (position == 0).then_some(entry),
+                (GraphPattern::Ring, Direction::Send) => (position + 1 == found.gpus.len()).then_some(exit),
+                (GraphPattern::Tree, _) => (position == 0).then_some(entry),
                 _ => [entry, exit].get(position).copied(),
             }
         };

@@ -3,7 +3,7 @@
 use collbench_core::Result;
 use collbench_core::settings::Settings;
 
-use super::detect::{Detector, Host, Network, topology_file};
+use super::detect::{Detector, Host, NetworkKind, topology_file};
 use super::machine::Gpu;
 use super::paths::{Paths, Rules};
 use super::warnings::Warnings;
@@ -12,7 +12,7 @@ use super::warnings::Warnings;
 pub fn nics_by_gpu(host: &Host, settings: &Settings) -> Result<Vec<Option<String>>> {
     // The survey of the ranks gives the same warnings.
     let (file, warnings) = (topology_file(&host.root, settings)?, &mut Warnings::default());
-    let detector = Detector::new(host, file.as_ref(), Network::Fastest, settings, warnings)?;
+    let detector = Detector::new(host, file.as_ref(), NetworkKind::Fastest, settings, warnings)?;
     let machine = detector.whole_host(warnings).machine(warnings)?;
     let paths = Paths::new(&machine, Rules::new(settings)?);
     let names = |gpu: &Gpu| {

@@ -6,7 +6,7 @@ use collbench_core::settings::{self, Settings};
 use serde::{Deserialize, Serialize};
 
 use super::channels::Orders;
-use super::graph::{self, Graph, GraphFile};
+use super::graph::{self, GraphFile, TopoGraph};
 use super::machine::{Dialect, Machine, Make, UNLIMITED_GB_S};
 use super::nets::Nets;
 use super::paths::{Paths, Rules};
@@ -17,10 +17,10 @@ use super::warnings::Warnings;
 pub struct Node {
     /// Its GPUs' indexes, by rank.
     pub devs: Vec<u32>,
-    pub ring: Graph,
-    pub tree: Graph,
-    pub collnet_chain: Option<Graph>,
-    pub collnet_direct: Option<Graph>,
+    pub ring: TopoGraph,
+    pub tree: TopoGraph,
+    pub collnet_chain: Option<TopoGraph>,
+    pub collnet_direct: Option<TopoGraph>,
     /// Whether its rings come from a graph file.
     pub is_read: bool,
     pub dialect: Dialect,
@@ -90,7 +90,7 @@ impl Node {
     }
 
     /// A graph's channels, with each GPU named by its position among the node's ranks.
-    pub fn orders(&self, graph: &Graph) -> Vec<Vec<usize>> {
+    pub fn orders(&self, graph: &TopoGraph) -> Vec<Vec<usize>> {
         let local = |dev: &u32| self.devs.iter().position(|own| own == dev).expect("graphs fit their node");
         graph.channels.iter().map(|channel| channel.gpus.iter().map(local).collect()).collect()
     }
@@ -102,7 +102,8 @@ impl Node {
     }
 
     pub fn all_orders(&self) -> Orders {
-        let optional = |graph: &Option<Graph>| graph.as_ref().map_or(Vec::new(), |graph| self.orders(graph));
+        let optional =
+            |graph: &Option<TopoGraph>| graph.as_ref().map_or(Vec::new(), |graph| self.orders(graph));
         Orders {
             rings: self.orders(&self.ring),
             trees: self.orders(&self.tree),

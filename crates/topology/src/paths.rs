@@ -64,7 +64,7 @@ impl Rules {
 }
 
 #[derive(Clone, Debug)]
-pub struct Path {
+pub struct TopoPath {
     pub links: Vec<usize>,
     /// Of the narrowest link.
     pub gb_s: f32,
@@ -74,7 +74,7 @@ pub struct Path {
 pub struct Paths<'a> {
     pub machine: &'a Machine,
     /// By destination and then source. Only CPUs, GPUs and nets are destinations.
-    towards: Vec<Vec<Path>>,
+    towards: Vec<Vec<TopoPath>>,
 }
 
 impl<'a> Paths<'a> {
@@ -100,7 +100,7 @@ impl<'a> Paths<'a> {
         paths
     }
 
-    pub fn get(&self, from: usize, to: usize) -> &Path {
+    pub fn get(&self, from: usize, to: usize) -> &TopoPath {
         &self.towards[to][from]
     }
 
@@ -155,8 +155,8 @@ impl<'a> Paths<'a> {
 
     /// The positions of the targets that are reached with the most bandwidth, and then the best type.
     fn best(&self, from: usize, targets: impl Iterator<Item = usize>) -> Vec<usize> {
-        let paths: Vec<&Path> = targets.map(|to| self.get(from, to)).collect();
-        let order = |first: &Path, second: &Path| {
+        let paths: Vec<&TopoPath> = targets.map(|to| self.get(from, to)).collect();
+        let order = |first: &TopoPath, second: &TopoPath| {
             second.gb_s.total_cmp(&first.gb_s).then(first.kind.cmp(&second.kind))
         };
         let Some(best) = paths.iter().min_by(|first, second| order(first, second)) else { return Vec::new() };
@@ -222,7 +222,7 @@ impl<'a> Paths<'a> {
 
     fn reroute(&mut self, from: usize, through: usize, to: usize) {
         let (first, second) = (self.get(from, through), self.get(through, to));
-        self.towards[to][from] = Path {
+        self.towards[to][from] = TopoPath {
             links: [&first.links[..], &second.links].concat(),
             gb_s: first.gb_s.min(second.gb_s),
             kind: first.kind.max(second.kind),
@@ -231,10 +231,11 @@ impl<'a> Paths<'a> {
 }
 
 /// Every vertex's path to `goal`: the fewest hops, then the widest, then the first found.
-fn shortest_paths(machine: &Machine, goal: usize) -> Vec<Path> {
+fn shortest_paths(machine: &Machine, goal: usize) -> Vec<TopoPath> {
     let kind_of = |vertex: usize| machine.vertices[vertex].kind;
-    let mut paths = vec![Path { links: Vec::new(), gb_s: 0.0, kind: PathType::Dis }; machine.vertices.len()];
-    paths[goal] = Path { links: Vec::new(), gb_s: UNLIMITED_GB_S, kind: PathType::Loc };
+    let mut paths =
+        vec![TopoPath { links: Vec::new(), gb_s: 0.0, kind: PathType::Dis }; machine.vertices.len()];
+    paths[goal] = TopoPath { links: Vec::new(), gb_s: UNLIMITED_GB_S, kind: PathType::Loc };
     let mut frontier = vec![goal];
     while !frontier.is_empty() {
         for near in std::mem::take(&mut frontier) {
@@ -263,7 +264,7 @@ fn shortest_paths(machine: &Machine, goal: usize) -> Vec<Path> {
                     (LinkKind::Pci, ..) => PathType::Pix,
                 };
                 paths[far] =
-                    Path { links: [&[back], &rest.links[..]].concat(), gb_s, kind: kind.max(rest.kind) };
+                    TopoPath { links: [&[back], &rest.links[..]].concat(), gb_s, kind: kind.max(rest.kind) };
                 if !frontier.contains(&far) {
                     frontier.push(far);
                 }

@@ -11,20 +11,20 @@ use super::paths::{PathType, Paths, Rules};
 
 #[derive(Serialize)]
 pub struct View {
-    pub cpus: Vec<Device>,
+    pub cpus: Vec<DeviceView>,
     /// From each GPU by rank: to each GPU, and then to each net.
     pub paths: Vec<Vec<PathView>>,
 }
 
 #[derive(Serialize)]
-pub struct Device {
+pub struct DeviceView {
     pub name: String,
     pub detail: String,
     /// Of the link to its parent, unless that has no limit.
     pub link_gb_s: Option<f32>,
     /// The links that are not part of the tree.
     pub links: Vec<SideLink>,
-    pub children: Vec<Device>,
+    pub children: Vec<DeviceView>,
     #[serde(skip)]
     pub(super) kind: Kind,
 }
@@ -58,7 +58,7 @@ impl View {
         };
         let targets = || gpus.iter().copied().chain(nets.iter().map(|net| net.vertex));
         Ok(Self {
-            cpus: machine.cpus.iter().map(|cpu| Device::new(machine, cpu.vertex)).collect(),
+            cpus: machine.cpus.iter().map(|cpu| DeviceView::new(machine, cpu.vertex)).collect(),
             paths: gpus.iter().map(|&from| targets().map(|to| view(from, to)).collect()).collect(),
         })
     }
@@ -69,7 +69,7 @@ fn rounded(gb_s: f32) -> f32 {
     (gb_s * 1000.0).round() / 1000.0
 }
 
-impl Device {
+impl DeviceView {
     fn new(machine: &Machine, index: usize) -> Self {
         let vertex = &machine.vertices[index];
         let is_child = |other: &usize| machine.vertices[*other].parent == Some(index);

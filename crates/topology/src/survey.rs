@@ -6,7 +6,7 @@ use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
-use super::detect::{Detection, Detector, Host, Network, topology_file};
+use super::detect::{Detection, Detector, Host, NetworkKind, topology_file};
 use super::dump;
 use super::graph::GraphFile;
 use super::load::load;
@@ -23,7 +23,7 @@ pub struct Surveyor<'a> {
     pub wiring: &'a Wiring,
     /// The rank's host and the ordinal of its GPU, if every rank has a GPU to itself.
     pub own_gpu: Option<(&'a Host, u32)>,
-    pub network: Network<'a>,
+    pub network: NetworkKind<'a>,
     pub settings: &'a Settings,
 }
 
@@ -102,9 +102,9 @@ impl Surveyor<'_> {
         let node = |machine: Machine| {
             let devs = Vec::from_iter(machine.ranked_gpus().iter().take(ranks).map(|gpu| gpu.dev));
             let rules = match self.network {
-                Network::Fastest => Rules::new(settings)?,
+                NetworkKind::Fastest => Rules::new(settings)?,
                 // No setting changes the native engine's links, so none may change their paths.
-                Network::Sockets | Network::Adapters(_) => Rules::new(&Settings::default())?,
+                NetworkKind::Sockets | NetworkKind::Adapters(_) => Rules::new(&Settings::default())?,
             };
             let rules = rules.without_network_inside_host();
             let machine = machine.trimmed(&devs, self.wiring.nodes().len() > 1);

@@ -3,7 +3,7 @@
 use quick_xml::escape::escape;
 
 use super::machine::Kind;
-use super::show::{Device, View};
+use super::show::{DeviceView, View};
 
 const BOX_WIDTH: f32 = 200.0;
 const BOX_HEIGHT: f32 = 36.0;
@@ -18,7 +18,7 @@ const DETAIL_CHARS: usize = 36;
 
 /// A device, the middle of its box's left edge, and the same for its parent.
 struct Placed<'a> {
-    device: &'a Device,
+    device: &'a DeviceView,
     at: (f32, f32),
     parent_at: Option<(f32, f32)>,
 }
@@ -54,13 +54,13 @@ pub fn draw(view: &View) -> String {
     parts.join("\n") + "\n</svg>\n"
 }
 
-fn height(device: &Device) -> usize {
+fn height(device: &DeviceView) -> usize {
     device.children.iter().map(|child| height(child) + 1).max().unwrap_or(0)
 }
 
 /// Gives each leaf a row, and puts a parent level with the middle of its children.
 fn place<'a>(
-    device: &'a Device,
+    device: &'a DeviceView,
     column: usize,
     last_column: usize,
     rows: &mut f32,

@@ -1,6 +1,6 @@
 //! The ranks of each node, and the double binary trees that join nodes.
 
-use super::graph::Pattern;
+use super::graph::GraphPattern;
 
 /// The nodes of a communicator.
 #[derive(Clone, Debug)]
@@ -58,14 +58,14 @@ impl Wiring {
         rank: u32,
         mut place: TreeNode,
         second: bool,
-        pattern_of: impl Fn(u32) -> Pattern,
+        pattern_of: impl Fn(u32) -> GraphPattern,
         rank_at: impl Fn(u32, usize) -> u32,
     ) -> TreeNode {
         let tree = |node| double_binary_tree(self.nodes.len() as u32, node, second);
         let link_to_child = |node: u32, child: usize| {
             let position = match pattern_of(node) {
-                Pattern::BalancedTree => 1 - child,
-                Pattern::SplitTree => 1,
+                GraphPattern::BalancedTree => 1 - child,
+                GraphPattern::SplitTree => 1,
                 _ => 0,
             };
             rank_at(node, position.min(self.nodes[node as usize].len() - 1))

@@ -1,6 +1,6 @@
 //! `collbench doctor`: what each node has, side by side, and how to mend what is missing.
 
-mod checkup;
+mod inventory;
 mod table;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use super::join::{JoinFlags, conclude};
 use super::{Verdict, print};
-use checkup::{Checkup, Item};
+use inventory::{Inventory, Item};
 
 pub const EXAMPLES: &str = "Examples:
   collbench doctor
@@ -35,38 +35,39 @@ struct Diagnosis {
     processes: u32,
     met: String,
     /// Nodes that are alike share a group. The smallest groups come first.
-    groups: Vec<Kind>,
+    groups: Vec<NodeGroup>,
     /// The items in which nodes differ, though they should not.
     differences: Vec<String>,
 }
 
 /// Nodes that have the same values.
 #[derive(Serialize)]
-struct Kind {
+struct NodeGroup {
     hosts: Vec<String>,
     items: Vec<Item>,
     advice: BTreeSet<String>,
 }
 
 pub fn run(flags: DoctorFlags, json: bool) -> Result<Verdict> {
-    let (settings, own) = Checkup::take(flags.nccl_lib.as_deref());
+    let (settings, own) = Inventory::take(flags.nccl_lib.as_deref());
     let processes = flags.join.join(&settings, None)?;
-    let checkups = processes.gather(&own.with_interface(processes.member(processes.rank())))?;
+    let inventories = processes.gather(&own.with_interface(processes.member(processes.rank())))?;
     conclude(&processes, || {
-        let diagnosis = Diagnosis::new(&processes, checkups);
+        let diagnosis = Diagnosis::new(&processes, inventories);
         print(if json { format!("{:#}", serde_json::json!(diagnosis)) } else { table::show(&diagnosis) })?;
         Ok(if diagnosis.differences.is_empty() { Verdict::Sound } else { Verdict::Fault })
     })
 }
 
 impl Diagnosis {
-    fn new(processes: &Job, checkups: Vec<Checkup>) -> Self {
-        let mut nodes: BTreeMap<u32, (String, Vec<Checkup>)> = BTreeMap::new();
-        for (member, checkup) in processes.members().zip(checkups) {
-            nodes.entry(member.node).or_insert((member.host.clone(), Vec::new())).1.push(checkup);
+    fn new(processes: &Job, inventories: Vec<Inventory>) -> Self {
+        let mut nodes: BTreeMap<u32, (String, Vec<Inventory>)> = BTreeMap::new();
+        for (member, inventory) in processes.members().zip(inventories) {
+            nodes.entry(member.node).or_insert((member.host.clone(), Vec::new())).1.push(inventory);
         }
-        let groups =
-            group(nodes.into_values().map(|(host, checkups)| (host, Checkup::merge(&checkups))).collect());
+        let groups = group(
+            nodes.into_values().map(|(host, inventories)| (host, Inventory::merge(&inventories))).collect(),
+        );
         let origin = processes.origin();
         let (launcher, met) = (origin.launcher, origin.description.clone());
         Self { launcher, processes: processes.ranks(), met, differences: differences(&groups), groups }
@@ -74,26 +75,27 @@ impl Diagnosis {
 }
 
 /// Values that are a host's own do not set it apart.
-fn group(nodes: Vec<(String, Checkup)>) -> Vec<Kind> {
-    let shared =
-        |checkup: &Checkup| Vec::from_iter(checkup.items.iter().filter(|item| item.must_agree).cloned());
-    let kinds = numbered(nodes.iter().map(|(_, checkup)| (shared(checkup), checkup.advice.clone())));
-    let mut members: BTreeMap<u32, (Vec<String>, Vec<Checkup>)> = BTreeMap::new();
-    for (kind, (host, checkup)) in kinds.into_iter().zip(nodes) {
-        let (hosts, checkups) = members.entry(kind).or_default();
-        hosts.push(host);
-        checkups.push(checkup);
-    }
-    let describe = |(hosts, checkups): (Vec<String>, Vec<Checkup>)| {
-        let Checkup { items, advice, .. } = Checkup::merge(&checkups);
-        Kind { hosts, items, advice }
+fn group(nodes: Vec<(String, Inventory)>) -> Vec<NodeGroup> {
+    let shared = |inventory: &Inventory| {
+        Vec::from_iter(inventory.items.iter().filter(|item| item.must_agree).cloned())
     };
-    let mut groups: Vec<Kind> = members.into_values().map(describe).collect();
+    let kinds = numbered(nodes.iter().map(|(_, inventory)| (shared(inventory), inventory.advice.clone())));
+    let mut members: BTreeMap<u32, (Vec<String>, Vec<Inventory>)> = BTreeMap::new();
+    for (kind, (host, inventory)) in kinds.into_iter().zip(nodes) {
+        let (hosts, inventories) = members.entry(kind).or_default();
+        hosts.push(host);
+        inventories.push(inventory);
+    }
+    let describe = |(hosts, inventories): (Vec<String>, Vec<Inventory>)| {
+        let Inventory { items, advice, .. } = Inventory::merge(&inventories);
+        NodeGroup { hosts, items, advice }
+    };
+    let mut groups: Vec<NodeGroup> = members.into_values().map(describe).collect();
     groups.sort_by_key(|group| group.hosts.len());
     groups
 }
 
-fn differences(groups: &[Kind]) -> Vec<String> {
+fn differences(groups: &[NodeGroup]) -> Vec<String> {
     let differs = |item: &&Item| {
         item.must_agree && (item.values.len() > 1 || groups.iter().any(|group| !group.items.contains(item)))
     };

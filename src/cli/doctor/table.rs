@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
-use super::{Diagnosis, Kind};
+use super::{Diagnosis, NodeGroup};
 
 /// More kinds than this go into further tables.
 const COLUMNS: usize = 4;
@@ -43,7 +43,7 @@ pub fn show(diagnosis: &Diagnosis) -> String {
     }
 }
 
-fn table(groups: &[Kind], names: &[&String], differences: &[String]) -> String {
+fn table(groups: &[NodeGroup], names: &[&String], differences: &[String]) -> String {
     let mark = |name: &String| format!("{} {name}", if differences.contains(name) { '!' } else { ' ' });
     let mut columns =
         vec![Vec::from_iter([String::new()].into_iter().chain(names.iter().map(|name| mark(name))))];

@@ -11,7 +11,7 @@ use collbench_core::settings::{self, Settings};
 use collbench_core::{Error, Result};
 use collbench_files::load_settings;
 use collbench_topology::{
-    Cluster, Detector, Document, GraphFile, Job, Machine, Model, Network, View, Warnings,
+    Cluster, ClusterSpec, Detector, Document, GraphFile, Machine, Model, NetworkKind, View, Warnings,
 };
 pub use flags::{Command, EXAMPLES};
 use serde::Serialize;
@@ -169,10 +169,10 @@ impl Context {
         if host.gpus.is_empty() {
             warnings.add("neither CUDA nor NVML finds a GPU on this machine");
         }
-        let detector = Detector::new(host, file.as_ref(), Network::Fastest, &self.settings, warnings)?;
-        let sighting = detector.whole_host(warnings);
-        file.iter().for_each(|file| collbench_topology::warn_of_absent(file, &sighting.document, warnings));
-        Ok((sighting.machine(warnings)?, sighting.document))
+        let detector = Detector::new(host, file.as_ref(), NetworkKind::Fastest, &self.settings, warnings)?;
+        let detection = detector.whole_host(warnings);
+        file.iter().for_each(|file| collbench_topology::warn_of_absent(file, &detection.document, warnings));
+        Ok((detection.machine(warnings)?, detection.document))
     }
 
     fn cluster(&mut self, args: &JobArgs) -> Result<Cluster> {
@@ -191,7 +191,7 @@ impl Context {
         }
         let graph_file =
             self.settings.file(settings::GRAPH_FILE, |path| GraphFile::read(path, &mut self.warnings))?;
-        let job = Job {
+        let job = ClusterSpec {
             machine: &machine,
             gpus_per_host: args.gpus_per_host(machine.gpus.len())?,
             settings: &self.settings,

@@ -1,7 +1,7 @@
 //! Graphs and channels, as lines of text and as JSON.
 
 use collbench_core::collective::names::counted;
-use collbench_topology::{Channels, Cluster, Graph};
+use collbench_topology::{Channels, Cluster, TopoGraph};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -81,7 +81,7 @@ pub fn plain(value: &impl Serialize) -> Value {
         .expect("numbers and names are JSON")
 }
 
-pub fn graph_json(graph: &Graph) -> Value {
+pub fn graph_json(graph: &TopoGraph) -> Value {
     let orders = graph.channels.iter().map(|channel| json!({ "gpus": channel.gpus, "nets": channel.nets }));
     json!({
         "channels": graph.channels.len(), "pattern": graph.pattern.number(),
@@ -91,8 +91,8 @@ pub fn graph_json(graph: &Graph) -> Value {
     })
 }
 
-pub fn graph_lines(graph: &Graph) -> Vec<String> {
-    let Graph { pattern, intra_gb_s, intra_type, inter_gb_s, inter_type, channels, .. } = graph;
+pub fn graph_lines(graph: &TopoGraph) -> Vec<String> {
+    let TopoGraph { pattern, intra_gb_s, intra_type, inter_gb_s, inter_type, channels, .. } = graph;
     let mut title = format!(
         "\n{pattern}: {}, each {intra_gb_s} GB/s over {intra_type}",
         counted(channels.len(), "channel")

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use collbench_core::collective::Backend;
 use collbench_core::collective::quantile::{lower_median, quantile};
-use collbench_core::event::{Direction, KernelPhase, KernelStep, Operands, Store};
+use collbench_core::event::{Direction, KernelPhase, KernelStep, OperandKind, Operands};
 
 use super::evidence::Comparison;
 use super::index::Index;
@@ -80,7 +80,7 @@ fn usual_time_ns(own: Doer, doers: &[(Doer, u64, f64)], backend: Backend) -> Opt
     lower_median(equals.map(|&(.., time_ns)| time_ns)).or_else(|| {
         lower_median(others().filter_map(|&(other, _, time_ns)| {
             let more_work = count(own.operands) / count(other.operands);
-            let writes_fifo = |doer: Doer| doer.operands.writes[Store::Message as usize] > 0;
+            let writes_fifo = |doer: Doer| doer.operands.writes[OperandKind::Message as usize] > 0;
             let is_colder = backend == Backend::Cpu && writes_fifo(own) && !writes_fifo(other);
             let least = if is_colder { HOST_FIFO_ALLOWANCE } else { UNLIKE_ALLOWANCE };
             (more_work >= 1.0).then(|| time_ns * more_work.max(least))
@@ -94,10 +94,10 @@ fn count(operands: Operands) -> f64 {
 
 fn describe(step: &KernelStep, proxied: &Proxied, backend: Backend) -> (Work, Doer) {
     let Operands { reads, writes } = step.operands;
-    let sent_copies =
-        u32::from(writes[Store::PeerBuffer as usize]) + u32::from(writes[Store::Message as usize]);
+    let sent_copies = u32::from(writes[OperandKind::PeerBuffer as usize])
+        + u32::from(writes[OperandKind::Message as usize]);
     let host_fifos = [
-        proxied.count(step, Direction::Recv, reads[Store::Message as usize].into()),
+        proxied.count(step, Direction::Recv, reads[OperandKind::Message as usize].into()),
         proxied.count(step, Direction::Send, sent_copies),
     ];
     let target = match (sent_copies, step.sent) {

@@ -23,7 +23,7 @@ pub struct Footprint {
 }
 
 /// One rank's checks.
-pub struct Guard {
+pub struct RaceGuard {
     rank: u32,
     shared: Arc<Shared>,
     unfinished: Mutex<Unfinished>,
@@ -44,14 +44,14 @@ struct Shared {
     aborted: Mutex<Vec<Reservation>>,
 }
 
-impl Guard {
+impl RaceGuard {
     /// One for each rank of a communicator.
     pub fn for_ranks(ranks: u32) -> impl Iterator<Item = Self> {
         let shared = Arc::<Shared>::default();
         (0..ranks).map(move |rank| Self { rank, shared: shared.clone(), unfinished: Mutex::default() })
     }
 
-    /// Reserves the operation's buffers until [`Guard::finish`].
+    /// Reserves the operation's buffers until [`RaceGuard::finish`].
     pub fn reserve(&self, operation: &Footprint) -> Result<()> {
         let mut unfinished = lock(&self.unfinished);
         if !unfinished.numbers.contains(&operation.number) {

@@ -9,10 +9,10 @@ use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 
 use super::Links;
-use super::endpoint::Endpoint;
-use super::guard::Guard;
+use super::context::RankContext;
+use super::guard::RaceGuard;
 use super::runtime::{Runtime, Switch};
-use super::{Communicator, Config, Network, Selector};
+use super::{Communicator, Config, NetworkSetup, Selector};
 use crate::device::Device;
 use crate::executor::DeviceAbortFlag;
 use crate::job::{Job, numbered};
@@ -41,7 +41,7 @@ impl Communicator {
         let ranks = devices.len().min(u32::MAX as usize) as u32;
         config.check(ranks)?;
         let jobs = Job::local(ranks, MIN_CALL_TIMEOUT);
-        let each = jobs.iter().zip(devices).zip(Guard::for_ranks(ranks));
+        let each = jobs.iter().zip(devices).zip(RaceGuard::for_ranks(ranks));
         on_threads(each, |((job, device), guard)| Self::create(job, device, config, Some(guard)))
             .into_iter()
             .collect()
@@ -61,7 +61,7 @@ impl Communicator {
         Self::create(parent, device, config, None)
     }
 
-    fn create(parent: &Job, device: &Device, config: &Config, guard: Option<Guard>) -> Result<Self> {
+    fn create(parent: &Job, device: &Device, config: &Config, guard: Option<RaceGuard>) -> Result<Self> {
         let (rank, ranks) = (parent.rank(), parent.ranks());
         config.check(ranks)?;
         let job = parent.duplicate(config.timeout.max(MIN_CALL_TIMEOUT))?;
@@ -72,25 +72,25 @@ impl Communicator {
         let is_inside_node = config.split.nodes.is_some() && wiring.nodes().len() == 1;
         let forced = config.transport.filter(|&kind| !(kind == Transport::Fabric && is_inside_node));
         let links = Arc::new(Links::agree(&job, device, &wiring, config.split.gpu_sharing, forced)?);
-        let mut network = Network::agree(&job, device, &links, config)?;
+        let mut network = NetworkSetup::agree(&job, device, &links, config)?;
         let mut selector = Selector::agree(&job, device, &wiring, &links, network.nets(), &config.settings)?;
         let proxies = Proxies::start(&job, parent, &wiring, &links, &network, config)?;
         let adapters = network.assign(&job, device, proxies.own.as_deref(), &mut selector)?;
 
         let equip = || {
             let abort = DeviceAbortFlag::new(device)?;
-            let mut endpoints =
-                vec![Endpoint::new(rank, device, &links, proxies.own.clone(), &abort, config)?];
+            let mut contexts =
+                vec![RankContext::new(rank, device, &links, proxies.own.clone(), &abort, config)?];
             let mut switch = None;
             if let Some(proxy) = proxies.switch {
                 let host = Device::cpu();
-                endpoints.push(Endpoint::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
+                contexts.push(RankContext::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
                 switch = Some(Switch::new(host, proxy));
             }
-            endpoints.iter_mut().for_each(|endpoint| endpoint.connections.adapters = adapters.clone());
+            contexts.iter_mut().for_each(|context| context.connections.adapters = adapters.clone());
             job.on_abort(move || abort.raise());
             let runtime = Runtime::new(
-                &endpoints[0],
+                &contexts[0],
                 job.abort_flag(),
                 config.timeout,
                 proxies.own,
@@ -98,9 +98,9 @@ impl Communicator {
                 switch,
                 guard,
             );
-            Ok((runtime, endpoints))
+            Ok((runtime, contexts))
         };
-        let (runtime, endpoints) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
+        let (runtime, contexts) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
         Ok(Self {
             job,
             config: config.clone(),
@@ -109,7 +109,7 @@ impl Communicator {
             network,
             selector,
             runtime,
-            endpoints,
+            contexts,
             prepared: 0,
         })
     }
@@ -145,7 +145,7 @@ impl Proxies {
         parent: &Job,
         wiring: &Wiring,
         links: &Links,
-        network: &Network,
+        network: &NetworkSetup,
         config: &Config,
     ) -> Result<Self> {
         let (rank, has_nodes) = (job.rank(), wiring.nodes().len() > 1);
@@ -165,7 +165,7 @@ impl Proxies {
     }
 }
 
-fn start_proxy(job: &Job, parent: &Job, network: &Network, config: &Config) -> Result<Arc<Proxy>> {
+fn start_proxy(job: &Job, parent: &Job, network: &NetworkSetup, config: &Config) -> Result<Arc<Proxy>> {
     let (abort_flag, parent_abort_flag) = (job.abort_flag(), parent.abort_flag());
     let mut names: Vec<String> = (0..job.ranks()).map(|rank| job.name(rank)).collect();
     names.push(format!("the CollNet switch, with {}", names[0]));

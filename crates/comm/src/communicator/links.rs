@@ -8,18 +8,19 @@ use collbench_topology::Wiring;
 use serde::{Deserialize, Serialize};
 
 use crate::device::cuda::{Gpu, PeerPath, Uuid};
-use crate::device::{Device, Handle, Memory, ipc};
+use crate::device::{Device, Memory, MemoryHandle, ipc};
 use crate::job::Job;
 
 /// The hardware queues that CUDA uses unless it is told otherwise, and the most it can have.
 const DEFAULT_QUEUES: u32 = 8;
 const MAX_QUEUES: u32 = 32;
-const THROUGH_HOST: Path = Path { transport: Transport::Shm, tears_lines: Some("goes through host memory") };
+const THROUGH_HOST: PeerLink =
+    PeerLink { transport: Transport::Shm, tears_lines: Some("goes through host memory") };
 
 pub struct Links {
-    places: Vec<Place>,
+    places: Vec<RankLocation>,
     /// Between the ranks of a node, the higher first, if they are on GPUs and use no proxy.
-    between_gpus: BTreeMap<(u32, u32), Path>,
+    between_gpus: BTreeMap<(u32, u32), PeerLink>,
     /// What joins nodes.
     network: Transport,
     /// Whether even the ranks of one node talk through it.
@@ -27,21 +28,21 @@ pub struct Links {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Path {
+pub struct PeerLink {
     pub transport: Transport,
     /// Why LL128 could corrupt data here, if it could.
     pub tears_lines: Option<&'static str>,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-struct Place {
+struct RankLocation {
     node: u32,
     process: u32,
-    gpu: Option<GpuPlace>,
+    gpu: Option<GpuInfo>,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
-struct GpuPlace {
+struct GpuInfo {
     uuid: Uuid,
     /// In its own process.
     ordinal: u32,
@@ -61,7 +62,7 @@ pub struct GpuSharing {
 
 /// How a rank's GPU reaches the memory of another rank of its node, from the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum Reach {
+enum PeerAccess {
     None,
     /// It does, but the other GPU is hidden from this process, so the kind of link is unknown.
     Unseen,
@@ -88,16 +89,17 @@ impl Links {
         let exports = !is_all_network && neighbours.iter().any(|&other| job.member(other).process != process);
         let introduce = || {
             exports.then(ipc::start).transpose()?;
-            let place = Place {
+            let place = RankLocation {
                 node: wiring.node_of(rank),
                 process,
-                gpu: device.gpu().map(|gpu| GpuPlace::of(gpu, gpu_sharing)).transpose()?,
+                gpu: device.gpu().map(|gpu| GpuInfo::of(gpu, gpu_sharing)).transpose()?,
             };
             Ok((place, (exports && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
         };
         let own = introduce().map_err(|error| job.blame(error));
         let told = own.clone().map(|(place, sample)| (place, sample.map(|sample| sample.handle())));
-        let (places, samples): (Vec<Place>, Vec<Option<Handle>>) = job.agree(told)?.into_iter().unzip();
+        let (places, samples): (Vec<RankLocation>, Vec<Option<MemoryHandle>>) =
+            job.agree(told)?.into_iter().unzip();
         if places.iter().any(|place| place.gpu.is_some() != device.gpu().is_some()) {
             return Err(Error::Invalid("the ranks must be all on GPUs or all on the host".into()));
         }
@@ -116,35 +118,41 @@ impl Links {
     }
 
     /// Containers and control groups can forbid what the hardware allows, so another process's `sample` is opened.
-    fn reach(&self, rank: u32, device: &Device, other: u32, sample: Option<Handle>) -> Result<Reach> {
+    fn reach(
+        &self,
+        rank: u32,
+        device: &Device,
+        other: u32,
+        sample: Option<MemoryHandle>,
+    ) -> Result<PeerAccess> {
         let (own, theirs) = (&self.places[rank as usize], &self.places[other as usize]);
-        let Some((gpu, peer)) = device.gpu().zip(theirs.gpu) else { return Ok(Reach::None) };
+        let Some((gpu, peer)) = device.gpu().zip(theirs.gpu) else { return Ok(PeerAccess::None) };
         let is_apart = own.process != theirs.process;
         if is_apart && sample.is_none_or(|sample| Memory::import(sample, device).is_err()) {
-            return Ok(Reach::None);
+            return Ok(PeerAccess::None);
         }
         if gpu.uuid()? == peer.uuid {
-            return Ok(Reach::SameGpu);
+            return Ok(PeerAccess::SameGpu);
         }
         Ok(
             match if is_apart { gpu.path_to(peer.uuid)? } else { Some(gpu.reach(Gpu::open(peer.ordinal)?)?) }
             {
-                None => Reach::Unseen,
-                Some(PeerPath::None) => Reach::None,
-                Some(PeerPath::Pcie) => Reach::Pcie,
-                Some(PeerPath::NvLink) => Reach::NvLink,
+                None => PeerAccess::Unseen,
+                Some(PeerPath::None) => PeerAccess::None,
+                Some(PeerPath::Pcie) => PeerAccess::Pcie,
+                Some(PeerPath::NvLink) => PeerAccess::NvLink,
             },
         )
     }
 
     /// `reaches` has each rank's reach to each rank of its node.
-    fn join_gpus(&mut self, wiring: &Wiring, reaches: &[Vec<Reach>], through_host: bool) {
+    fn join_gpus(&mut self, wiring: &Wiring, reaches: &[Vec<PeerAccess>], through_host: bool) {
         let reach = |from: u32, to: u32| reaches[from as usize].get(wiring.neighbours(to).1).copied();
         for (first, second) in pairs(wiring) {
             if let Some(reach) = reach(first, second).min(reach(second, first)) {
                 let [first_place, second_place] = [first, second].map(|rank| &self.places[rank as usize]);
                 let path =
-                    if through_host { THROUGH_HOST } else { Path::of(reach, first_place, second_place) };
+                    if through_host { THROUGH_HOST } else { PeerLink::of(reach, first_place, second_place) };
                 self.between_gpus.insert((first, second), path);
             }
         }
@@ -187,8 +195,8 @@ impl Links {
     }
 
     /// The rank after the last is the CollNet switch, which is a node of its own.
-    pub fn between(&self, first: u32, second: u32) -> Path {
-        let whole = |transport| Path { transport, tears_lines: None };
+    pub fn between(&self, first: u32, second: u32) -> PeerLink {
+        let whole = |transport| PeerLink { transport, tears_lines: None };
         match (self.places.get(first as usize), self.places.get(second as usize)) {
             (Some(place), _) if first == second => {
                 whole(place.gpu.map_or(Transport::Shm, |_| Transport::Device))
@@ -220,15 +228,15 @@ impl Links {
         self.places[rank as usize].gpu.map(|gpu| gpu.gpu_sharing).unwrap_or_default()
     }
 
-    fn on_device_of(&self, rank: u32) -> impl Iterator<Item = &Place> {
-        let uuid = |place: &Place| place.gpu.map(|gpu| gpu.uuid);
+    fn on_device_of(&self, rank: u32) -> impl Iterator<Item = &RankLocation> {
+        let uuid = |place: &RankLocation| place.gpu.map(|gpu| gpu.uuid);
         let own = uuid(&self.places[rank as usize]);
         self.places.iter().filter(move |place| uuid(place) == own)
     }
 
     /// The most blocks that every rank may launch. The host has none.
     pub fn blocks(&self) -> Option<u32> {
-        let mut shares: BTreeMap<Uuid, (GpuPlace, u32)> = BTreeMap::new();
+        let mut shares: BTreeMap<Uuid, (GpuInfo, u32)> = BTreeMap::new();
         for gpu in self.places.iter().filter_map(|place| place.gpu) {
             shares.entry(gpu.uuid).or_insert((gpu, 0)).1 += 1;
         }
@@ -258,26 +266,28 @@ fn pairs(wiring: &Wiring) -> impl Iterator<Item = (u32, u32)> + Clone {
     })
 }
 
-impl GpuPlace {
+impl GpuInfo {
     fn of(gpu: &Gpu, gpu_sharing: GpuSharing) -> Result<Self> {
         let Gpu { ordinal, architecture, multiprocessors, .. } = *gpu;
         Ok(Self { uuid: gpu.uuid()?, ordinal, architecture, multiprocessors, gpu_sharing })
     }
 }
 
-impl Path {
-    fn of(reach: Reach, first: &Place, second: &Place) -> Self {
-        let architecture = |place: &Place| place.gpu.map(|gpu| gpu.architecture);
+impl PeerLink {
+    fn of(reach: PeerAccess, first: &RankLocation, second: &RankLocation) -> Self {
+        let architecture = |place: &RankLocation| place.gpu.map(|gpu| gpu.architecture);
         let tears_lines = match reach {
-            Reach::None => return THROUGH_HOST,
-            Reach::Unseen => Some("is unknown, since their processes cannot see each other's GPU"),
-            Reach::Pcie => Some("is PCIe"),
-            Reach::NvLink => (architecture(first) != architecture(second)).then_some("joins unlike GPUs"),
-            Reach::SameGpu => None,
+            PeerAccess::None => return THROUGH_HOST,
+            PeerAccess::Unseen => Some("is unknown, since their processes cannot see each other's GPU"),
+            PeerAccess::Pcie => Some("is PCIe"),
+            PeerAccess::NvLink => {
+                (architecture(first) != architecture(second)).then_some("joins unlike GPUs")
+            }
+            PeerAccess::SameGpu => None,
         };
         let transport = match reach {
             _ if first.process != second.process => Transport::Ipc,
-            Reach::SameGpu => Transport::Device,
+            PeerAccess::SameGpu => Transport::Device,
             _ => Transport::Peer,
         };
         Self { transport, tears_lines }
@@ -289,23 +299,27 @@ mod tests {
     use super::*;
 
     /// Ranks 0 and 1 share a process, rank 2 has another on their node, and rank 3 is on a second node.
-    fn links(from_last: [Reach; 3], through_host: bool) -> (Links, Wiring) {
+    fn links(from_last: [PeerAccess; 3], through_host: bool) -> (Links, Wiring) {
         let wiring = Wiring::of_nodes(vec![vec![0, 1, 2], vec![3]]);
         let place = |(process, rank): (u32, u32)| {
-            let gpu = GpuPlace {
+            let gpu = GpuInfo {
                 uuid: [rank as u8; 16],
                 ordinal: rank,
                 architecture: 90,
                 multiprocessors: 132,
                 gpu_sharing: GpuSharing::default(),
             };
-            Place { node: wiring.node_of(rank), process, gpu: Some(gpu) }
+            RankLocation { node: wiring.node_of(rank), process, gpu: Some(gpu) }
         };
         let places = [0, 0, 1, 2].into_iter().zip(0..).map(place).collect();
         let mut links =
             Links { places, between_gpus: BTreeMap::new(), network: Transport::Tcp, is_all_network: false };
-        let reaches =
-            [vec![Reach::NvLink; 3], vec![Reach::NvLink; 3], from_last.into(), vec![Reach::SameGpu]];
+        let reaches = [
+            vec![PeerAccess::NvLink; 3],
+            vec![PeerAccess::NvLink; 3],
+            from_last.into(),
+            vec![PeerAccess::SameGpu],
+        ];
         links.join_gpus(&wiring, &reaches, through_host);
         (links, wiring)
     }
@@ -317,18 +331,18 @@ mod tests {
     #[test]
     fn each_link_gets_the_best_transport_that_works_both_ways() {
         use Transport::{Ipc, Peer, Shm, Tcp};
-        let (nvlink, _) = links([Reach::NvLink; 3], false);
+        let (nvlink, _) = links([PeerAccess::NvLink; 3], false);
         assert_eq!(kinds(&nvlink), [Peer, Ipc, Ipc, Tcp, Tcp]);
         assert!(nvlink.ll128_hazard().is_none() && nvlink.allows_zero_copy());
-        let (confined, _) = links([Reach::None, Reach::NvLink, Reach::SameGpu], false);
+        let (confined, _) = links([PeerAccess::None, PeerAccess::NvLink, PeerAccess::SameGpu], false);
         assert_eq!(kinds(&confined), [Peer, Shm, Ipc, Tcp, Tcp]);
         assert!(!confined.allows_zero_copy());
-        assert_eq!(kinds(&links([Reach::NvLink; 3], true).0), [Shm, Shm, Shm, Tcp, Tcp]);
+        assert_eq!(kinds(&links([PeerAccess::NvLink; 3], true).0), [Shm, Shm, Shm, Tcp, Tcp]);
     }
 
     #[test]
     fn ranks_of_other_communicators_take_their_share_of_a_gpu() {
-        let (mut links, _) = links([Reach::NvLink; 3], false);
+        let (mut links, _) = links([PeerAccess::NvLink; 3], false);
         assert_eq!((links.sharing(1), links.blocks()), (1, Some(132)));
         links.places[1].gpu.as_mut().unwrap().gpu_sharing = GpuSharing { all: 40, of_this_process: 32 };
         assert_eq!((links.sharing(0), links.sharing(1), links.blocks()), (1, 40, Some(3)));
@@ -338,13 +352,15 @@ mod tests {
     #[test]
     fn a_path_that_can_tear_lines_rules_out_ll128() {
         let hazard = |reach| links([reach; 3], false).0.ll128_hazard().unwrap();
-        assert!(hazard(Reach::None).contains("rank 0 to rank 2 goes through host memory"));
-        assert!(hazard(Reach::Pcie).contains("is PCIe") && hazard(Reach::Unseen).contains("is unknown"));
+        assert!(hazard(PeerAccess::None).contains("rank 0 to rank 2 goes through host memory"));
+        assert!(
+            hazard(PeerAccess::Pcie).contains("is PCIe") && hazard(PeerAccess::Unseen).contains("is unknown")
+        );
     }
 
     #[test]
     fn a_forced_transport_that_a_link_lacks_is_refused() {
-        let (links, wiring) = links([Reach::None; 3], false);
+        let (links, wiring) = links([PeerAccess::None; 3], false);
         assert_eq!(
             links.check_forced(&wiring, Transport::Peer).unwrap_err().to_string(),
             "--transport peer: ranks 0 and 2 are joined by shm, and cannot use it"

@@ -1,7 +1,7 @@
 //! The library's public face: communicators, calls, and operations prepared for launching.
 
 mod call;
-mod endpoint;
+mod context;
 mod guard;
 mod join;
 mod links;
@@ -22,24 +22,24 @@ use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 
 pub use call::{Call, Pairing, Signature};
-use endpoint::Endpoint;
+use context::RankContext;
 use guard::Footprint;
 pub use join::nodes_of;
 pub use links::GpuSharing;
 use links::Links;
-use network::Network;
+use network::NetworkSetup;
 #[cfg(feature = "test-hooks")]
 pub use options::TestHooks;
 pub use options::{Choice, Config, Options, SplitContext};
-use plan::Plan;
+use plan::KernelPlan;
 pub use prepared::{Graph, Prepared, Used};
-use request::Request;
+use request::GroupRequest;
 use runtime::Runtime;
 pub use select::Outline;
 pub use survey::{survey, this_host};
 
 use crate::device::{Device, Stream};
-use crate::executor::Setup;
+use crate::executor::LaunchConfig;
 use crate::job::Job;
 use crate::transport::Offer;
 use select::Selector;
@@ -56,11 +56,11 @@ pub struct Communicator {
     config: Config,
     wiring: Arc<Wiring>,
     links: Arc<Links>,
-    network: Network,
+    network: NetworkSetup,
     selector: Selector,
     runtime: Arc<Runtime>,
     /// This rank's, and on rank 0 of several nodes also the CollNet switch's.
-    endpoints: Vec<Endpoint>,
+    contexts: Vec<RankContext>,
     /// How many operations have been prepared.
     prepared: u64,
 }
@@ -81,7 +81,7 @@ impl Communicator {
 
     /// Where this rank's buffers and streams must be.
     pub fn device(&self) -> &Device {
-        &self.endpoints[0].device
+        &self.contexts[0].device
     }
 
     /// Ends everything under way on all ranks with an error. The communicator cannot be used again.
@@ -107,22 +107,21 @@ impl Communicator {
     pub fn prepare(&mut self, calls: &[Call], options: &Options) -> Result<Prepared> {
         // Once this round ends, every rank has made its earlier launches. So no kernel can be left spinning
         // for one while allocating or loading a module waits for that kernel.
-        let request = self.runtime.check_alive().and_then(|()| Request::new(calls, options, self));
+        let request = self.runtime.check_alive().and_then(|()| GroupRequest::new(calls, options, self));
         let requests = self.job.agree(request)?;
 
-        let plan =
-            request::check_apart(&requests, self.rank()).and_then(|()| Plan::new(&requests, options, self));
+        let plan = request::check_apart(&requests, self.rank())
+            .and_then(|()| KernelPlan::new(&requests, options, self));
         let offered = plan.and_then(|plan| {
-            let endpoints = self.endpoints.iter_mut().zip(&plan.parts);
-            let offered = endpoints
-                .map(|(endpoint, part)| endpoint.offer(part, plan.wire))
-                .collect::<Result<Vec<_>>>()?;
+            let contexts = self.contexts.iter_mut().zip(&plan.parts);
+            let offered =
+                contexts.map(|(context, part)| context.offer(part, plan.wire)).collect::<Result<Vec<_>>>()?;
             Ok((plan, offered))
         });
         let ranks = self.ranks();
         let offers_for = |rank: u32| -> Result<Offers> {
             let (_, offered) = offered.as_ref().map_err(Error::clone)?;
-            let offers = offered.iter().zip(&self.endpoints).flat_map(|(offered, from)| {
+            let offers = offered.iter().zip(&self.contexts).flat_map(|(offered, from)| {
                 [rank, ranks]
                     .into_iter()
                     .filter(|to| to % ranks == rank)
@@ -134,38 +133,38 @@ impl Communicator {
         let received = received.into_iter().collect::<Result<Vec<Offers>>>()?.concat();
         let (plan, offered) = offered?;
 
-        let setup = Setup {
+        let setup = LaunchConfig {
             traced: options.traced,
             threads: plan.threads,
             sharing_ranks: self.links.sharing(self.rank()),
         };
-        let load = |((endpoint, part), offered): ((&mut Endpoint, _), _)| {
+        let load = |((context, part), offered): ((&mut RankContext, _), _)| {
             let mut theirs = vec![Vec::new(); ranks as usize + 1];
-            for (from, _, offers) in received.iter().filter(|(_, to, _)| *to == endpoint.rank) {
+            for (from, _, offers) in received.iter().filter(|(_, to, _)| *to == context.rank) {
                 theirs[*from as usize].clone_from(offers);
             }
-            let traced = setup.traced && endpoint.rank < ranks;
-            endpoint.load(part, plan.wire, offered, &theirs, Setup { traced, ..setup })
+            let traced = setup.traced && context.rank < ranks;
+            context.load(part, plan.wire, offered, &theirs, LaunchConfig { traced, ..setup })
         };
         let loaded =
-            self.endpoints.iter_mut().zip(&plan.parts).zip(&offered).map(load).collect::<Result<Vec<_>>>();
+            self.contexts.iter_mut().zip(&plan.parts).zip(&offered).map(load).collect::<Result<Vec<_>>>();
         let summary = loaded.as_ref().map_err(Error::clone).map(|loaded| {
             (
                 plan.parts[0].schedule.channels,
                 loaded[0].executable.threads(),
                 loaded[0].transport,
-                self.endpoints[0].connections.bytes(),
+                self.contexts[0].connections.bytes(),
             )
         });
         let summaries = self.job.agree(summary)?;
         let loaded = loaded?;
 
         let over_budget = summaries.iter().any(|summary| summary.3 > self.config.fifo_budget_bytes);
-        for ((endpoint, offered), loaded) in self.endpoints.iter_mut().zip(&offered).zip(&loaded) {
+        for ((context, offered), loaded) in self.contexts.iter_mut().zip(&offered).zip(&loaded) {
             if over_budget {
-                endpoint.connections.forget();
+                context.connections.forget();
             }
-            endpoint.connections.keep(offered, &loaded.ends);
+            context.connections.keep(offered, &loaded.ends);
         }
         let used = Used {
             algorithm: plan.algorithm,

@@ -6,16 +6,17 @@ use collbench_core::collective::Transport;
 use collbench_core::fabric::{FabricOutline, RankAdapters};
 use collbench_core::{Error, Result};
 use collbench_schedule::MAX_MESSAGE_BYTES;
+use collbench_topology::NetworkKind;
 
 use super::Config;
 use super::Links;
 use super::select::Selector;
 use crate::device::{Device, Memory};
 use crate::job::{Job, silence_limit};
-use crate::transport::fabric::{Demand, Fabric, Provider};
+use crate::transport::fabric::{Fabric, Provider, ProviderQuery};
 use crate::transport::{self, Adapters, Proxy, Tcp};
 
-pub struct Network {
+pub struct NetworkSetup {
     /// `None` if no link uses a proxy.
     pub transport: Option<Transport>,
     provider: Option<Arc<Provider>>,
@@ -25,7 +26,7 @@ pub struct Network {
     pub obstacle: Option<String>,
 }
 
-impl Network {
+impl NetworkSetup {
     /// All ranks must call this.
     pub fn agree(job: &Job, device: &Device, links: &Links, config: &Config) -> Result<Self> {
         let transport =
@@ -38,9 +39,13 @@ impl Network {
         }
         let find = |address| {
             let (settings, provider) = (&config.settings, config.hooks().fabric_provider);
-            let demand =
-                Demand { settings, provider, address: Some(address), gpu_memory: device.gpu().is_some() };
-            Provider::find(demand).map_err(|cause| job.blame(Error::invalid("--transport fabric", cause)))
+            let query = ProviderQuery {
+                settings,
+                provider,
+                address: Some(address),
+                gpu_memory: device.gpu().is_some(),
+            };
+            Provider::find(query).map_err(|cause| job.blame(Error::invalid("--transport fabric", cause)))
         };
         let own = job.address().and_then(find);
         let told = own.as_ref().map(|own| (own.name.clone(), own.is_ordered, own.message_bytes));
@@ -60,10 +65,8 @@ impl Network {
     }
 
     /// The nets that the topology is searched with.
-    pub fn nets(&self) -> collbench_topology::Network<'_> {
-        self.provider.as_ref().map_or(collbench_topology::Network::Sockets, |it| {
-            collbench_topology::Network::Adapters(&it.adapters)
-        })
+    pub fn nets(&self) -> NetworkKind<'_> {
+        self.provider.as_ref().map_or(NetworkKind::Sockets, |it| NetworkKind::Adapters(&it.adapters))
     }
 
     /// One for each proxy.

@@ -14,44 +14,44 @@ use collbench_topology::Channels;
 
 use super::call::{Pairing, Signature};
 use super::registered::{self, NetworkMode};
-use super::request::{Checked, Request, Span};
-use super::select::{Demand, Selection, Selector};
+use super::request::{BufferRange, CheckedCall, GroupRequest};
+use super::select::{CallTotals, Selection, Selector};
 use super::{Choice, Communicator, Options};
 use crate::device::Memory;
-use crate::transport::Places;
+use crate::transport::MessageBuffers;
 
-pub struct Plan {
+pub struct KernelPlan {
     /// The name of what runs.
     pub algorithm: String,
     pub wire: Wire,
     pub threads: Option<u32>,
     pub note: Option<String>,
     /// This rank's, and then the switch's if this rank runs one.
-    pub parts: Vec<Part>,
+    pub parts: Vec<RankPlan>,
     /// The users' memory that the parts address, this rank's and its peers'.
     pub buffers: Vec<Arc<Memory>>,
 }
 
-pub struct Part {
+pub struct RankPlan {
     pub schedule: Schedule,
     pub calls: Vec<CallAddresses>,
     /// Where the messages of each link that carries zero-copy transfers lie.
-    pub zero_copy_transfers: BTreeMap<Link, Arc<Places>>,
+    pub zero_copy_transfers: BTreeMap<Link, Arc<MessageBuffers>>,
 }
 
 /// One of this rank's calls, with its counterpart on each rank that has one.
 struct Matched<'a> {
     index: usize,
-    own: &'a Checked,
-    by_rank: Vec<Option<&'a Checked>>,
+    own: &'a CheckedCall,
+    by_rank: Vec<Option<&'a CheckedCall>>,
 }
 
 /// Calls that have the same lanes, and so can follow each other on a channel. Point-to-point calls are all
 /// of the kind `(Direct, SendRecv)`.
-type Kind = (Algorithm, Collective);
+type CallKind = (Algorithm, Collective);
 
-impl Plan {
-    pub fn new(requests: &[Request], options: &Options, communicator: &Communicator) -> Result<Self> {
+impl KernelPlan {
+    pub fn new(requests: &[GroupRequest], options: &Options, communicator: &Communicator) -> Result<Self> {
         let (rank, ranks, nodes) =
             (communicator.rank(), communicator.ranks(), communicator.wiring.nodes().len() as u32);
         let calls = match_calls(requests, rank)?;
@@ -61,7 +61,7 @@ impl Plan {
         let may_zero_copy = options.zero_copy && communicator.links.allows_zero_copy();
         let Selection { algorithms, protocol, channels, threads, notes } = match file {
             Some(file) => Selection::of_file(file, options),
-            None => selector.select(&demands(requests, may_zero_copy), options)?,
+            None => selector.select(&call_totals(requests, may_zero_copy), options)?,
         };
         if let Some(hazard) = communicator.links.ll128_hazard().filter(|_| protocol == Protocol::Ll128) {
             return Err(Error::Unsupported(hazard));
@@ -106,11 +106,11 @@ impl Plan {
         let mut parts = Vec::new();
         if uses_switch && rank == 0 {
             let schedule = scheduler.of_kinds(&kinds, ranks)?;
-            parts.push(Part { schedule, calls: addresses.clone(), zero_copy_transfers: BTreeMap::new() });
+            parts.push(RankPlan { schedule, calls: addresses.clone(), zero_copy_transfers: BTreeMap::new() });
         }
         let zero_copy_transfers =
             registered::places(&schedule, &requests[rank as usize].calls, communicator.device())?;
-        parts.insert(0, Part { schedule, calls: addresses, zero_copy_transfers });
+        parts.insert(0, RankPlan { schedule, calls: addresses, zero_copy_transfers });
 
         let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
         names.dedup();
@@ -126,8 +126,8 @@ impl Plan {
 }
 
 /// For each collective, the most that any rank asks of it.
-fn demands(requests: &[Request], zero_copy: bool) -> Vec<Demand> {
-    let mut most: BTreeMap<Collective, Demand> = BTreeMap::new();
+fn call_totals(requests: &[GroupRequest], zero_copy: bool) -> Vec<CallTotals> {
+    let mut most: BTreeMap<Collective, CallTotals> = BTreeMap::new();
     for request in requests {
         let mut sums: BTreeMap<Collective, (u64, u32)> = BTreeMap::new();
         // A receive is some rank's send over again.
@@ -135,15 +135,15 @@ fn demands(requests: &[Request], zero_copy: bool) -> Vec<Demand> {
             let collective = call.signature.collective;
             let (bytes, calls) = sums.entry(collective).or_default();
             (*bytes, *calls) = (bytes.saturating_add(call.bytes()), *calls + 1);
-            let demand = most.entry(collective).or_insert(Demand {
+            let totals = most.entry(collective).or_insert(CallTotals {
                 collective,
                 bytes: 0,
                 calls: 0,
                 in_place: false,
                 zero_copy,
             });
-            (demand.bytes, demand.calls) = (demand.bytes.max(*bytes), demand.calls.max(*calls));
-            demand.in_place |= call.in_place;
+            (totals.bytes, totals.calls) = (totals.bytes.max(*bytes), totals.calls.max(*calls));
+            totals.in_place |= call.in_place;
         }
     }
     most.into_values().collect()
@@ -153,7 +153,7 @@ fn demands(requests: &[Request], zero_copy: bool) -> Vec<Demand> {
 fn sort_into_kinds<'a>(
     calls: &'a [Matched],
     algorithms: &BTreeMap<Collective, Algorithm>,
-) -> BTreeMap<Kind, Vec<&'a Matched<'a>>> {
+) -> BTreeMap<CallKind, Vec<&'a Matched<'a>>> {
     let pooled = |collective: Collective| {
         if collective.is_point_to_point() { Collective::SendRecv } else { collective }
     };
@@ -164,7 +164,7 @@ fn sort_into_kinds<'a>(
 }
 
 /// Pairs this rank's calls with the other ranks', and finds where they disagree.
-fn match_calls(requests: &[Request], rank: u32) -> Result<Vec<Matched<'_>>> {
+fn match_calls(requests: &[GroupRequest], rank: u32) -> Result<Vec<Matched<'_>>> {
     let own = &requests[rank as usize];
     if let Some(other) = requests.iter().position(|request| request.options != own.options) {
         return Err(Error::Invalid(format!(
@@ -179,12 +179,12 @@ fn match_calls(requests: &[Request], rank: u32) -> Result<Vec<Matched<'_>>> {
         To(u32),
         From(u32),
     }
-    let queue_of = |call: &Checked| match call.pairing {
+    let queue_of = |call: &CheckedCall| match call.pairing {
         Pairing::SendTo(peer) => Queue::To(peer),
         Pairing::ReceiveFrom(peer) => Queue::From(peer),
         _ => Queue::Collectives,
     };
-    let mut queues: BTreeMap<(u32, Queue), Vec<&Checked>> = BTreeMap::new();
+    let mut queues: BTreeMap<(u32, Queue), Vec<&CheckedCall>> = BTreeMap::new();
     for (request, other) in requests.iter().zip(0..) {
         request.calls.iter().for_each(|call| queues.entry((other, queue_of(call))).or_default().push(call));
     }
@@ -205,7 +205,7 @@ fn match_calls(requests: &[Request], rank: u32) -> Result<Vec<Matched<'_>>> {
                 (None, _) => Some("nothing to match it".to_string()),
                 (Some(theirs), _) if theirs.signature != call.signature => Some(theirs.signature.to_string()),
                 (
-                    Some(Checked { pairing: Pairing::Counts { receives, .. }, .. }),
+                    Some(CheckedCall { pairing: Pairing::Counts { receives, .. }, .. }),
                     Pairing::Counts { sends, .. },
                 ) => {
                     let (sent, expected) = (sends[other as usize], receives[rank as usize]);
@@ -299,7 +299,7 @@ impl Scheduler<'_> {
     }
 
     /// Each kind gets channels of its own, and its calls share those by size.
-    fn of_kinds(&self, kinds: &BTreeMap<Kind, Vec<&Matched>>, rank: u32) -> Result<Schedule> {
+    fn of_kinds(&self, kinds: &BTreeMap<CallKind, Vec<&Matched>>, rank: u32) -> Result<Schedule> {
         let mut schedule = Schedule::default();
         let pool = (self.channels / kinds.len().max(1) as u32).max(1);
         for ((&(algorithm, collective), calls), position) in kinds.iter().zip(0..) {
@@ -332,8 +332,8 @@ impl Scheduler<'_> {
     /// The buffers that this rank may address, whose memory is added to `kept`.
     fn addresses(&self, call: &Matched, kept: &mut Vec<Arc<Memory>>) -> Result<CallAddresses> {
         let (rank, wiring) = (self.communicator.rank(), &self.communicator.wiring);
-        let mut list = |span_of: fn(&Checked) -> Option<Span>| {
-            let address = |(theirs, other): (&Option<&Checked>, u32)| {
+        let mut list = |span_of: fn(&CheckedCall) -> Option<BufferRange>| {
+            let address = |(theirs, other): (&Option<&CheckedCall>, u32)| {
                 let reachable =
                     other == rank || self.zero_copy && wiring.node_of(other) == wiring.node_of(rank);
                 // A send to the rank itself has its own input and the matching receive's output.
@@ -357,7 +357,7 @@ impl Scheduler<'_> {
     }
 }
 
-impl Checked {
+impl CheckedCall {
     fn bytes(&self) -> u64 {
         self.input.iter().chain(&self.output).map(|span| span.bytes).max().unwrap_or(0)
     }
@@ -385,8 +385,8 @@ impl Matched<'_> {
                 (Collective::Scatter, ..) => (from == root).then_some((u64::from(to) * block, 0, block)),
                 (
                     _,
-                    Some(Checked { pairing: Pairing::Counts { sends, .. }, .. }),
-                    Some(Checked { pairing: Pairing::Counts { receives, .. }, .. }),
+                    Some(CheckedCall { pairing: Pairing::Counts { sends, .. }, .. }),
+                    Some(CheckedCall { pairing: Pairing::Counts { receives, .. }, .. }),
                 ) => {
                     let before = |counts: &[u64], peer: u32| {
                         counts[..peer as usize].iter().sum::<u64>() * dtype.bytes()

@@ -8,8 +8,8 @@ use collbench_core::event::{Message, ProxyStep, Trace};
 use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::endpoint::Loaded;
-use super::guard::{Footprint, Guard};
+use super::context::LoadedProgram;
+use super::guard::{Footprint, RaceGuard};
 use super::runtime::Runtime;
 use crate::device::cuda::CudaGraph;
 use crate::device::{Marks, Memory, Stream};
@@ -22,7 +22,7 @@ pub struct Prepared(Arc<Operation>);
 struct Operation {
     runtime: Arc<Runtime>,
     /// The rank's program, and then the switch's if this rank runs one.
-    loaded: Vec<Loaded>,
+    loaded: Vec<LoadedProgram>,
     _buffers: Vec<Arc<Memory>>,
     footprint: Footprint,
     used: Used,
@@ -58,7 +58,7 @@ struct Recorded {
 impl Prepared {
     pub(super) fn new(
         runtime: Arc<Runtime>,
-        loaded: Vec<Loaded>,
+        loaded: Vec<LoadedProgram>,
         buffers: Vec<Arc<Memory>>,
         footprint: Footprint,
         used: Used,
@@ -231,7 +231,7 @@ fn launch_checked(
     ordered.and_then(|()| queue(stream)).inspect_err(abort)
 }
 
-fn guarded(operations: &[Prepared]) -> impl Iterator<Item = (&Guard, &Operation)> {
+fn guarded(operations: &[Prepared]) -> impl Iterator<Item = (&RaceGuard, &Operation)> {
     operations
         .iter()
         .filter_map(|Prepared(operation)| Some((operation.runtime.guard.as_ref()?, &**operation)))

@@ -9,10 +9,10 @@ use collbench_schedule::algorithm::Registered;
 use collbench_schedule::lower::Link;
 use collbench_schedule::{BufferKind, Schedule};
 
-use super::request::Checked;
+use super::request::CheckedCall;
 use super::{Communicator, Options};
 use crate::device::{Device, Memory};
-use crate::transport::Places;
+use crate::transport::MessageBuffers;
 
 /// How an operation uses the network. It is the same on every rank, and for all calls of a group.
 pub enum NetworkMode {
@@ -70,9 +70,9 @@ impl NetworkMode {
 /// Finds the schedule's zero-copy transfers in the buffers of this rank's `calls`.
 pub fn places(
     schedule: &Schedule,
-    calls: &[Checked],
+    calls: &[CheckedCall],
     device: &Device,
-) -> Result<BTreeMap<Link, Arc<Places>>> {
+) -> Result<BTreeMap<Link, Arc<MessageBuffers>>> {
     let locate = |(call, buffer): (usize, BufferKind)| {
         let span = if buffer == BufferKind::Input { calls[call].input } else { calls[call].output };
         let span =
@@ -81,6 +81,6 @@ pub fn places(
     };
     let address_tables = schedule.address_tables().into_iter();
     address_tables
-        .map(|(link, address_table)| Ok((link, Arc::new(Places::new(&address_table, locate)?))))
+        .map(|(link, address_table)| Ok((link, Arc::new(MessageBuffers::new(&address_table, locate)?))))
         .collect()
 }

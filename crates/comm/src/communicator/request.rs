@@ -9,23 +9,23 @@ use serde::{Deserialize, Serialize};
 
 use super::call::{Call, Pairing, Signature};
 use super::{Communicator, Options};
-use crate::device::{Access, Buffer, Device, Handle, place_name};
+use crate::device::{Access, Buffer, Device, MemoryHandle, place_name};
 
 const MAX_GROUP_CALLS: usize = 2048;
 
 #[derive(Serialize, Deserialize)]
-pub struct Request {
+pub struct GroupRequest {
     pub options: String,
-    pub calls: Vec<Checked>,
+    pub calls: Vec<CheckedCall>,
 }
 
 /// A call whose arguments are sound.
 #[derive(Serialize, Deserialize)]
-pub struct Checked {
+pub struct CheckedCall {
     pub signature: Signature,
     pub pairing: Pairing,
-    pub input: Option<Span>,
-    pub output: Option<Span>,
+    pub input: Option<BufferRange>,
+    pub output: Option<BufferRange>,
     pub in_place: bool,
     /// The bits by which the input is multiplied, if the operation scales.
     pub scalar: Option<u64>,
@@ -33,14 +33,14 @@ pub struct Checked {
 
 /// The part of an allocation that a call uses.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Span {
-    pub handle: Handle,
+pub struct BufferRange {
+    pub handle: MemoryHandle,
     pub offset: u64,
     pub bytes: u64,
     address: u64,
 }
 
-impl Request {
+impl GroupRequest {
     pub fn new(calls: &[Call], options: &Options, communicator: &Communicator) -> Result<Self> {
         let (rank, ranks) = (communicator.rank(), communicator.ranks());
         options.check().map_err(|cause| Error::invalid(format!("rank {rank}"), cause))?;
@@ -58,7 +58,7 @@ impl Request {
         };
         let calls = calls.iter().enumerate().map(check).collect::<Result<Vec<_>>>()?;
         for (index, call) in calls.iter().enumerate() {
-            let clashes = |other: &Checked| {
+            let clashes = |other: &CheckedCall| {
                 overlap(call.output, other.output)
                     || overlap(call.output, other.input)
                     || overlap(call.input, other.output)
@@ -84,10 +84,10 @@ impl Request {
 }
 
 /// Refuses a group in which `rank` writes memory that another rank was given too.
-pub fn check_apart(requests: &[Request], rank: u32) -> Result<()> {
+pub fn check_apart(requests: &[GroupRequest], rank: u32) -> Result<()> {
     let outputs = Vec::from_iter(requests[rank as usize].calls.iter().filter_map(|call| call.output));
     let handles = BTreeSet::from_iter(outputs.iter().map(|output| output.handle));
-    let is_written = |span: Span| {
+    let is_written = |span: BufferRange| {
         handles.contains(&span.handle)
             && outputs.iter().any(|&output| output.handle == span.handle && overlap(Some(output), Some(span)))
     };
@@ -99,7 +99,7 @@ pub fn check_apart(requests: &[Request], rank: u32) -> Result<()> {
     Ok(())
 }
 
-fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<Checked, String> {
+fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<CheckedCall, String> {
     let Signature { collective, count, dtype, op, root } = call.signature;
     let in_range = |what, value| {
         if value < ranks { Ok(()) } else { Err(format!("{what} {value} is outside 0 to {}", ranks - 1)) }
@@ -154,10 +154,17 @@ fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<Checked,
         (_, None) => None,
     };
     let scalar = scalar.map(|scalar| dtype.repeated_bits(scalar));
-    Ok(Checked { signature: call.signature, pairing: call.pairing.clone(), input, output, in_place, scalar })
+    Ok(CheckedCall {
+        signature: call.signature,
+        pairing: call.pairing.clone(),
+        input,
+        output,
+        in_place,
+        scalar,
+    })
 }
 
-fn span(what: &str, buffer: Option<&Buffer>, bytes: u64, device: &Device) -> Result<Span, String> {
+fn span(what: &str, buffer: Option<&Buffer>, bytes: u64, device: &Device) -> Result<BufferRange, String> {
     let buffer = buffer.ok_or_else(|| format!("the root needs an {what}"))?;
     if buffer.ordinal() != device.ordinal() {
         return Err(format!("its {what} is on {}, and the rank on {device:?}", place_name(buffer.ordinal())));
@@ -166,10 +173,10 @@ fn span(what: &str, buffer: Option<&Buffer>, bytes: u64, device: &Device) -> Res
         return Err(format!("its {what} has {} bytes, and needs {bytes}", buffer.bytes()));
     }
     let (memory, offset) = buffer.memory();
-    Ok(Span { handle: memory.handle(), offset, bytes, address: buffer.address() })
+    Ok(BufferRange { handle: memory.handle(), offset, bytes, address: buffer.address() })
 }
 
-fn overlap(first: Option<Span>, second: Option<Span>) -> bool {
-    let range = |span: Span| -> Range<u64> { span.address..span.address + span.bytes };
+fn overlap(first: Option<BufferRange>, second: Option<BufferRange>) -> bool {
+    let range = |span: BufferRange| -> Range<u64> { span.address..span.address + span.bytes };
     first.map(range).zip(second.map(range)).is_some_and(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
 }

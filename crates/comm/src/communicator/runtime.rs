@@ -9,10 +9,10 @@ use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use collbench_schedule::flat::Awaited;
 
-use super::endpoint::Endpoint;
-use super::guard::Guard;
+use super::context::RankContext;
+use super::guard::RaceGuard;
 use crate::device::{Device, Stream, Watch};
-use crate::executor::Status;
+use crate::executor::DeviceStatus;
 use crate::job::AbortFlag;
 use crate::transport::Proxy;
 
@@ -24,9 +24,9 @@ pub struct Runtime {
     pub proxy: Option<Arc<Proxy>>,
     pub switch: Option<Switch>,
     /// Only the communicators that users make have one.
-    pub guard: Option<Guard>,
+    pub guard: Option<RaceGuard>,
     device: Device,
-    status: Arc<Status>,
+    status: Arc<DeviceStatus>,
     /// All of this process, which must outlive the last rank that may still be receiving from them.
     proxies: Vec<Arc<Proxy>>,
     /// Whether a stream has launches that it has not been seen to finish.
@@ -46,13 +46,13 @@ struct Claim(Arc<Runtime>);
 
 impl Runtime {
     pub fn new(
-        own: &Endpoint,
+        own: &RankContext,
         abort_flag: AbortFlag,
         timeout: Duration,
         proxy: Option<Arc<Proxy>>,
         proxies: Vec<Arc<Proxy>>,
         switch: Option<Switch>,
-        guard: Option<Guard>,
+        guard: Option<RaceGuard>,
     ) -> Arc<Self> {
         let (rank, device, status) = (own.rank, own.device.clone(), own.status.clone());
         Arc::new(Self {

@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use collbench_core::threads::{Courtesy, lock};
+use collbench_core::threads::{Backoff, lock};
 use collbench_core::{Error, Result};
 use fastrand::Rng;
 
@@ -26,7 +26,7 @@ pub enum Advance {
     Done,
 }
 
-pub struct Workers {
+pub struct WorkerPool {
     most: usize,
     seed: Option<u64>,
     /// A worker's streams each hold a clone of its sender, so the reference count is its load.
@@ -54,7 +54,7 @@ struct Batch {
     finished: u64,
 }
 
-impl Workers {
+impl WorkerPool {
     pub fn new(most: usize, seed: Option<u64>) -> Self {
         Self { most, seed, started: Mutex::default() }
     }
@@ -113,7 +113,7 @@ impl Queue {
 /// Runs until every stream and the device itself are gone.
 fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
     let mut streams: Vec<Batch> = Vec::new();
-    let (mut idle_rounds, mut courtesy) = (0, Courtesy::default());
+    let (mut idle_rounds, mut backoff) = (0, Backoff::default());
     loop {
         let received =
             if streams.is_empty() { inbox.recv().map_err(TryRecvError::from) } else { inbox.try_recv() };
@@ -139,7 +139,7 @@ fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
         match idle_rounds {
             0 => {}
             1..ROUNDS_BEFORE_YIELD => std::hint::spin_loop(),
-            ROUNDS_BEFORE_YIELD..ROUNDS_BEFORE_NAP => courtesy.give_way(),
+            ROUNDS_BEFORE_YIELD..ROUNDS_BEFORE_NAP => backoff.snooze(),
             _ => std::thread::sleep(Duration::from_micros(50)),
         }
     }
@@ -170,7 +170,7 @@ mod tests {
 
     #[test]
     fn a_local_rank_decides_the_worker_in_whatever_order_streams_are_made() {
-        let workers = Workers::new(3, None);
+        let workers = WorkerPool::new(3, None);
         let queues =
             [Some(4), Some(0), Some(1), None, Some(3)].map(|local_rank| workers.queue(local_rank).unwrap());
         let position =

@@ -11,7 +11,7 @@ use collbench_core::collective::GemmShape;
 use collbench_core::{Error, Result};
 use half::bf16;
 
-use super::cuda::Multiplier;
+use super::cuda::CublasHandle;
 use super::{Advance, Buffer, Device, Marks, Pattern, Stream, Task};
 
 /// The lengths of the inputs' tables. They are primes, so that rows differ in nearly every shape.
@@ -30,7 +30,7 @@ pub struct Gemm {
     expected: Pattern,
     marks: Marks,
     /// The host has none.
-    multiplier: Option<Multiplier>,
+    cublas: Option<CublasHandle>,
 }
 
 struct Matrices {
@@ -64,15 +64,15 @@ impl Gemm {
             [(matrices.a.clone(), pattern(&left, device)?), (matrices.b.clone(), pattern(&right, device)?)];
         // SAFETY: these are separate, whole allocations of the device, which only this stream uses.
         unsafe { Pattern::fill(&mut stream, &inputs)? };
-        let mut product = Self {
+        let mut gemm = Self {
             expected: pattern(&result_table(shape, &left, &right), device)?,
-            multiplier: stream.cuda().ok().map(Multiplier::new).transpose()?,
+            cublas: stream.cuda().ok().map(CublasHandle::new).transpose()?,
             marks: Marks::new(device, 2)?,
             matrices: Arc::new(matrices),
             stream,
         };
-        product.queue()?;
-        product.finish().map(|_| product)
+        gemm.queue()?;
+        gemm.finish().map(|_| gemm)
     }
 
     /// Makes every element of the result wrong, so that a product that does not run cannot pass.
@@ -114,10 +114,10 @@ impl Gemm {
         self.marks.queue(START, &mut self.stream)?;
         self.stream.keep(&self.matrices);
         let Matrices { shape, a, b, c } = &*self.matrices;
-        match &self.multiplier {
+        match &self.cublas {
             // SAFETY: the multiplier was made for this stream, which now keeps the matrices of this shape.
-            Some(multiplier) => unsafe {
-                multiplier.queue(self.stream.cuda()?, *shape, [a, b, c].map(Buffer::address))?
+            Some(cublas) => unsafe {
+                cublas.queue(self.stream.cuda()?, *shape, [a, b, c].map(Buffer::address))?
             },
             None => {
                 self.stream.push(Arc::new(HostGemm { matrices: self.matrices.clone(), done: 0.into() }))?
@@ -188,17 +188,17 @@ mod tests {
 
     fn results_are_checked(device: &Device, shapes: &[[u32; 3]]) {
         for &[m, n, k] in shapes {
-            let mut product = Gemm::new(device, GemmShape { m, n, k }).unwrap();
-            product.poison().unwrap();
-            assert_eq!(product.finish().unwrap().wrong_elements, u64::from(m * n));
-            product.queue_alone().unwrap();
-            let multiplied = product.finish().unwrap();
-            assert!(multiplied.wrong_elements == 0 && !multiplied.span_ns.is_empty(), "{m}x{n}x{k}");
+            let mut gemm = Gemm::new(device, GemmShape { m, n, k }).unwrap();
+            gemm.poison().unwrap();
+            assert_eq!(gemm.finish().unwrap().wrong_elements, u64::from(m * n));
+            gemm.queue_alone().unwrap();
+            let outcome = gemm.finish().unwrap();
+            assert!(outcome.wrong_elements == 0 && !outcome.span_ns.is_empty(), "{m}x{n}x{k}");
 
             // One input is changed, which spoils a row of the result and nothing else.
-            product.stream.write(&product.matrices.a, &bf16::from_f32(4096.0).to_ne_bytes()).unwrap();
-            product.queue_alone().unwrap();
-            let wrong = product.finish().unwrap().wrong_elements;
+            gemm.stream.write(&gemm.matrices.a, &bf16::from_f32(4096.0).to_ne_bytes()).unwrap();
+            gemm.queue_alone().unwrap();
+            let wrong = gemm.finish().unwrap().wrong_elements;
             assert!((u64::from(n / 2)..=n.into()).contains(&wrong), "{m}x{n}x{k}: {wrong}");
         }
     }
@@ -225,13 +225,13 @@ mod tests {
     #[test]
     fn a_product_starts_at_another_streams_mark() {
         let device = Device::cpu();
-        let mut product = Gemm::new(&device, GemmShape { m: 8, n: 8, k: 8 }).unwrap();
+        let mut gemm = Gemm::new(&device, GemmShape { m: 8, n: 8, k: 8 }).unwrap();
         let marks = Marks::new(&device, 1).unwrap();
         marks.pass(0);
         marks.clear(0);
-        product.queue_after(&marks, 0).unwrap();
-        assert!(!product.stream.is_idle(std::time::Duration::from_millis(5)).unwrap());
+        gemm.queue_after(&marks, 0).unwrap();
+        assert!(!gemm.stream.is_idle(std::time::Duration::from_millis(5)).unwrap());
         marks.pass(0);
-        assert!(product.finish().unwrap().span_ns.start >= marks.time_ns(0));
+        assert!(gemm.finish().unwrap().span_ns.start >= marks.time_ns(0));
     }
 }

@@ -21,7 +21,7 @@ use tokio::io::AsyncReadExt;
 use super::Device;
 use super::cuda::{IpcName, Residence};
 use super::mapping::Mapping;
-use super::memory::{Handle, Memory, Owner};
+use super::memory::{Memory, MemoryHandle, Owner};
 
 /// How long either side waits for the other's one message.
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -31,7 +31,7 @@ static STARTED: OnceLock<Result<()>> = OnceLock::new();
 static IMPORTED: Mutex<BTreeMap<HandleOnDevice, Weak<Memory>>> = Mutex::new(BTreeMap::new());
 
 /// An allocation, and the ordinal of the GPU for which it was mapped.
-type HandleOnDevice = (Handle, Option<u32>);
+type HandleOnDevice = (MemoryHandle, Option<u32>);
 
 /// What an importer gets.
 enum Import {
@@ -52,7 +52,8 @@ struct Reply {
 /// Starts exporting, if that has not been done. Host buffers that are allocated from now on can be exported.
 pub fn start() -> Result<()> {
     let start = || -> io::Result<()> {
-        let listener = UnixListener::bind_addr(&address(Handle::own_process().map_err(io::Error::other)?)?)?;
+        let listener =
+            UnixListener::bind_addr(&address(MemoryHandle::own_process().map_err(io::Error::other)?)?)?;
         listener.set_nonblocking(true)?;
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         let listener = runtime.block_on(async { tokio::net::UnixListener::from_std(listener) })?;
@@ -77,8 +78,8 @@ impl Memory {
     }
 
     /// A peer's allocation, where `device` can address it. The peer may be another process of this machine.
-    pub fn import(handle: Handle, device: &Device) -> Result<Arc<Self>> {
-        if handle.process() == Handle::own_process()? {
+    pub fn import(handle: MemoryHandle, device: &Device) -> Result<Arc<Self>> {
+        if handle.process() == MemoryHandle::own_process()? {
             return Self::find(handle)
                 .ok_or_else(|| Error::Failed("a peer freed memory that it had offered".into()));
         }
@@ -92,7 +93,7 @@ impl Memory {
         Ok(memory)
     }
 
-    fn import_from_process(handle: Handle, device: &Device) -> Result<Arc<Self>> {
+    fn import_from_process(handle: MemoryHandle, device: &Device) -> Result<Arc<Self>> {
         let failure = |cause| Error::failed("mapping another process's memory", cause);
         match (request(handle).map_err(failure)?, device.gpu()) {
             (Import::Host(file), _) => {
@@ -126,7 +127,7 @@ async fn serve(listener: tokio::net::UnixListener) {
 
 /// A request that cannot be met gets no reply.
 async fn export(mut importer: tokio::net::UnixStream) -> io::Result<()> {
-    let mut handle = Handle::zeroed();
+    let mut handle = MemoryHandle::zeroed();
     tokio::time::timeout(PATIENCE, importer.read_exact(bytes_of_mut(&mut handle))).await??;
     let memory = Memory::find(handle).ok_or(io::ErrorKind::NotFound)?;
     let (name, descriptors) = match &memory.owner {
@@ -143,7 +144,7 @@ async fn export(mut importer: tokio::net::UnixStream) -> io::Result<()> {
     tokio::net::UnixStream::from_std(importer)?.read_u8().await.map(drop)
 }
 
-fn request(handle: Handle) -> io::Result<Import> {
+fn request(handle: MemoryHandle) -> io::Result<Import> {
     let mut exporter = UnixStream::connect_addr(&address(handle.process())?)?;
     exporter.set_read_timeout(Some(PATIENCE))?;
     exporter.write_all(bytes_of(&handle))?;

@@ -22,7 +22,7 @@ static PROCESS: LazyLock<Result<[u64; 2]>> = LazyLock::new(random);
 
 /// One allocation, zeroed at first and aligned to at least 256 bytes.
 pub struct Memory {
-    handle: Handle,
+    handle: MemoryHandle,
     address: u64,
     bytes: u64,
     pub(super) owner: Owner,
@@ -45,7 +45,7 @@ pub(super) enum Owner {
 /// Names an allocation to another rank, and entitles that rank's process to import it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable, Serialize, Deserialize)]
 #[repr(C)]
-pub struct Handle {
+pub struct MemoryHandle {
     process: [u64; 2],
     serial: u64,
 }
@@ -68,10 +68,10 @@ pub struct Buffer {
 /// Ranges of buffers that nobody else may write, or in some cases read, until this is dropped.
 pub struct Reservation {
     holder: Holder,
-    memories: BTreeMap<Handle, Arc<Memory>>,
+    memories: BTreeMap<MemoryHandle, Arc<Memory>>,
 }
 
-impl Handle {
+impl MemoryHandle {
     /// The public name of this process.
     pub(super) fn own_process() -> Result<u64> {
         Ok(PROCESS.clone()?[0])
@@ -129,18 +129,18 @@ impl Memory {
 
     pub(super) fn register(address: u64, bytes: u64, owner: Owner) -> Result<Arc<Self>> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        let handle = Handle { process: PROCESS.clone()?, serial: NEXT.fetch_add(1, Ordering::Relaxed) };
+        let handle = MemoryHandle { process: PROCESS.clone()?, serial: NEXT.fetch_add(1, Ordering::Relaxed) };
         let memory = Arc::new(Self { handle, address, bytes, owner, reserved: Reserved::default() });
         lock(&LIVE).insert(handle.serial, Arc::downgrade(&memory));
         Ok(memory)
     }
 
-    pub fn handle(&self) -> Handle {
+    pub fn handle(&self) -> MemoryHandle {
         self.handle
     }
 
     /// An allocation of this process.
-    pub(super) fn find(handle: Handle) -> Option<Arc<Self>> {
+    pub(super) fn find(handle: MemoryHandle) -> Option<Arc<Self>> {
         let found = lock(&LIVE).get(&handle.serial).and_then(Weak::upgrade);
         found.filter(|memory| memory.handle == handle)
     }

@@ -22,7 +22,7 @@ pub(crate) use cpu::{Advance, Task};
 pub use gemm::{Gemm, GemmOutcome};
 pub use marks::Marks;
 pub use memory::Buffer;
-pub(crate) use memory::{Handle, Memory, Reservation};
+pub(crate) use memory::{Memory, MemoryHandle, Reservation};
 pub use pattern::{Pattern, TALLIES};
 pub(crate) use reservation::Access;
 pub use stream::Stream;
@@ -35,7 +35,7 @@ pub struct Device(Kind);
 #[derive(Clone)]
 enum Kind {
     /// With the local rank that decides its worker, if it has one.
-    Cpu(Arc<cpu::Workers>, Option<usize>),
+    Cpu(Arc<cpu::WorkerPool>, Option<usize>),
     Cuda(&'static cuda::Gpu),
 }
 
@@ -43,12 +43,12 @@ impl Device {
     /// The host. Its streams share as many worker threads as there are cores.
     pub fn cpu() -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        Self(Kind::Cpu(Arc::new(cpu::Workers::new(cores, None)), None))
+        Self(Kind::Cpu(Arc::new(cpu::WorkerPool::new(cores, None)), None))
     }
 
     /// The host, with one worker that runs single steps in an order drawn from `seed`. It exposes races.
     pub fn cpu_shuffled(seed: u64) -> Self {
-        Self(Kind::Cpu(Arc::new(cpu::Workers::new(1, Some(seed))), None))
+        Self(Kind::Cpu(Arc::new(cpu::WorkerPool::new(1, Some(seed))), None))
     }
 
     /// The GPU with this CUDA ordinal.

@@ -7,11 +7,11 @@ mod timeline;
 
 use std::sync::Arc;
 
-pub use status::{DeviceAbortFlag, Status};
+pub use status::{DeviceAbortFlag, DeviceStatus};
 
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_schedule::flat::Program;
+use collbench_schedule::flat::FlatProgram;
 
 use crate::device::cuda::CudaStream;
 use crate::device::{Device, Stream};
@@ -27,7 +27,7 @@ pub enum Executable {
 
 /// How a program is to run.
 #[derive(Clone, Copy)]
-pub struct Setup {
+pub struct LaunchConfig {
     pub traced: bool,
     /// The threads of a GPU block. `None` suits them to the size of the steps.
     pub threads: Option<u32>,
@@ -36,7 +36,12 @@ pub struct Setup {
 }
 
 impl Executable {
-    pub fn load(program: Program, device: &Device, status: &Arc<Status>, setup: Setup) -> Result<Self> {
+    pub fn load(
+        program: FlatProgram,
+        device: &Device,
+        status: &Arc<DeviceStatus>,
+        setup: LaunchConfig,
+    ) -> Result<Self> {
         Ok(match device.gpu() {
             Some(gpu) => Self::Cuda(Box::new(cuda::Executable::load(program, device, gpu, status, setup)?)),
             None => Self::Cpu(Arc::new(cpu::Executable::new(program, status.clone(), setup.traced))),
@@ -85,7 +90,7 @@ impl Executable {
 }
 
 /// How many steps of each lane are recorded.
-fn traced_steps(program: &Program, traced: bool) -> Vec<u64> {
+fn traced_steps(program: &FlatProgram, traced: bool) -> Vec<u64> {
     let most = if traced { MAX_TRACED_STEPS / program.lanes.len().max(1) as u64 } else { 0 };
     program.lanes.iter().map(|lane| lane.step_count().min(most)).collect()
 }

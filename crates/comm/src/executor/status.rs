@@ -18,7 +18,7 @@ pub struct DeviceAbortFlag(Arc<Memory>);
 
 /// One rank's words. The heartbeat comes first, and then two reports for each lane: what it was waiting for
 /// before a step, and what it was polling during one.
-pub struct Status {
+pub struct DeviceStatus {
     pub abort: DeviceAbortFlag,
     words: Arc<Memory>,
     /// Set by the first kernel that gives up.
@@ -39,7 +39,7 @@ impl DeviceAbortFlag {
     }
 }
 
-impl Status {
+impl DeviceStatus {
     pub fn new(device: &Device, abort: DeviceAbortFlag) -> Result<Self> {
         Ok(Self {
             abort,

@@ -4,7 +4,7 @@
 //! was hidden behind earlier work costs nothing, and a lane's steps add up to its whole time.
 
 use collbench_core::event::{FurtherSend, KernelStep, Message, Trace};
-use collbench_schedule::flat::{Numbered, Program};
+use collbench_schedule::flat::{FlatProgram, Numbered};
 
 /// One lane's launch, on the host's clock.
 #[derive(Clone, Default)]
@@ -27,7 +27,7 @@ pub struct Stamps {
     pub late_port: u16,
 }
 
-pub fn trace(rank: u32, program: &Program, timelines: &[Timeline]) -> Trace {
+pub fn trace(rank: u32, program: &FlatProgram, timelines: &[Timeline]) -> Trace {
     let mut trace = Trace::default();
     for ((lane, timeline), lane_index) in program.lanes.iter().zip(timelines).zip(0..) {
         trace.dropped += lane.step_count() - timeline.steps.len() as u64;

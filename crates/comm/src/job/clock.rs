@@ -16,13 +16,13 @@ const QUESTIONS: usize = 12;
 
 /// A number that lies between these two.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-struct Bounds(i64, i64);
+struct Interval(i64, i64);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 struct Reading {
-    offset_ns: Bounds,
+    offset_ns: Interval,
     /// The process's clock minus its machine's monotonic one, which never changes.
-    base_ns: Bounds,
+    base_ns: Interval,
 }
 
 impl Job {
@@ -45,21 +45,21 @@ impl Job {
 
     fn read_clock(&self) -> Result<Reading> {
         let session = &self.process.session;
-        let base_ns = Bounds::tightest(|| {
+        let base_ns = Interval::tightest(|| {
             let (before, own, after) = (monotonic_ns(), now_ns() as i64, monotonic_ns());
-            Ok(Bounds(own - after, own - before))
+            Ok(Interval(own - after, own - before))
         })?;
         if session.process == 0 {
-            return Ok(Reading { offset_ns: Bounds(0, 0), base_ns });
+            return Ok(Reading { offset_ns: Interval(0, 0), base_ns });
         }
         let answers = session.expect_time();
-        let offset_ns = Bounds::tightest(|| {
+        let offset_ns = Interval::tightest(|| {
             let sent = now_ns() as i64;
             session.send(Up::Time);
             // Either the answer comes, or the coordinator's silence ends the job.
             let ended = |_| self.failure().unwrap_or(Error::Failed("the job has ended".into()));
             let [theirs, received] = answers.recv().map_err(ended)?.map(|time| time as i64);
-            Ok(Bounds(theirs.wrapping_sub(received), theirs.wrapping_sub(sent)))
+            Ok(Interval(theirs.wrapping_sub(received), theirs.wrapping_sub(sent)))
         })?;
         Ok(Reading { offset_ns, base_ns })
     }
@@ -68,21 +68,21 @@ impl Job {
 /// Each process's offset, from its clock's number and its reading. Processes that read one clock pool their
 /// readings, so that they agree with each other far better than with process 0.
 fn pool(readings: &BTreeMap<u32, (u32, Reading)>) -> BTreeMap<u32, Offset> {
-    let mut clocks: BTreeMap<u32, Bounds> = BTreeMap::new();
+    let mut clocks: BTreeMap<u32, Interval> = BTreeMap::new();
     for &(clock, Reading { offset_ns, base_ns }) in readings.values() {
-        let monotonic = Bounds(offset_ns.0.wrapping_add(base_ns.0), offset_ns.1.wrapping_add(base_ns.1));
+        let monotonic = Interval(offset_ns.0.wrapping_add(base_ns.0), offset_ns.1.wrapping_add(base_ns.1));
         clocks.entry(clock).and_modify(|known| *known = known.and(monotonic)).or_insert(monotonic);
     }
     let offset = |(&process, &(clock, Reading { offset_ns, base_ns })): (&u32, &(u32, Reading))| {
-        let Bounds(low, high) = clocks[&clock];
+        let Interval(low, high) = clocks[&clock];
         // Readings that contradict each other were not of one clock after all.
-        let pooled = Bounds(low.wrapping_sub(base_ns.1), high.wrapping_sub(base_ns.0));
+        let pooled = Interval(low.wrapping_sub(base_ns.1), high.wrapping_sub(base_ns.0));
         (process, if low <= high { pooled.and(offset_ns) } else { offset_ns }.middle())
     };
     readings.iter().map(offset).collect()
 }
 
-impl Bounds {
+impl Interval {
     fn tightest(mut measure: impl FnMut() -> Result<Self>) -> Result<Self> {
         let first = measure()?;
         // If the clock drifts by more than the bounds' width meanwhile, the later ones hold.
@@ -114,7 +114,7 @@ mod tests {
     /// Each process is its clock's number, its bounds and its base.
     fn pooled(processes: &[(u32, i64, i64, i64)]) -> Vec<(i64, u64)> {
         let reading = |&(clock, low, high, base): &(u32, i64, i64, i64)| {
-            (clock, Reading { offset_ns: Bounds(low, high), base_ns: Bounds(base, base) })
+            (clock, Reading { offset_ns: Interval(low, high), base_ns: Interval(base, base) })
         };
         let offsets = pool(&(0..).zip(processes.iter().map(reading)).collect());
         offsets.values().map(|offset| (offset.ns, offset.error_ns)).collect()

@@ -14,7 +14,7 @@ use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
 
 use super::connection;
-use super::handshake::{self, JoinError, Key};
+use super::handshake::{self, JobKey, JoinError};
 use super::message::Up;
 use super::session::Session;
 
@@ -28,8 +28,8 @@ const SHUTDOWN_TIME: Duration = Duration::from_secs(1);
 
 /// What both sides must know of the job.
 #[derive(Clone)]
-pub struct Terms {
-    pub key: Key,
+pub struct JoinTerms {
+    pub key: JobKey,
     pub processes: u32,
     /// A process that is silent for this long is lost.
     pub silence_limit: Duration,
@@ -47,7 +47,7 @@ pub struct ControlThread {
 
 /// The coordinator's state while it lets processes in.
 struct Listener {
-    terms: Terms,
+    terms: JoinTerms,
     session: Arc<Session>,
     joined: Mutex<BTreeSet<u32>>,
     /// Each connection holds a clone.
@@ -56,7 +56,7 @@ struct Listener {
 
 impl ControlThread {
     /// Becomes the coordinator, and lets processes in until its listener closes.
-    pub fn host(listener: std::net::TcpListener, terms: Terms) -> Result<Self> {
+    pub fn host(listener: std::net::TcpListener, terms: JoinTerms) -> Result<Self> {
         let (runtime, session) = (runtime()?, Session::coordinating(terms.processes));
         let listener = {
             let _context = runtime.enter();
@@ -76,7 +76,7 @@ impl ControlThread {
     }
 
     /// Joins the coordinator at whichever of `addresses` it turns out to be.
-    pub fn call(addresses: &[String], process: u32, terms: Terms, patience: Duration) -> Result<Self> {
+    pub fn call(addresses: &[String], process: u32, terms: JoinTerms, patience: Duration) -> Result<Self> {
         let runtime = runtime()?;
         let socket = runtime.block_on(find(addresses, process, &terms, patience))?;
         let ((sender, queue), (connection_token, connections_ended)) = (connection::queue(), mpsc::channel());
@@ -171,7 +171,7 @@ impl Listener {
     }
 
     async fn admit(self: Arc<Self>, mut socket: TcpStream) {
-        let Terms { key, processes, silence_limit } = self.terms.clone();
+        let JoinTerms { key, processes, silence_limit } = self.terms.clone();
         let register = |process| lock(&self.joined).insert(process);
         let admitted =
             timeout(HANDSHAKE_TIME, handshake::admit(&mut socket, &key, processes, register)).await;
@@ -194,7 +194,12 @@ impl Listener {
 }
 
 /// Tries until the coordinator answers. Names are looked up each time, since a pod's appears only when it starts.
-async fn find(addresses: &[String], process: u32, terms: &Terms, patience: Duration) -> Result<TcpStream> {
+async fn find(
+    addresses: &[String],
+    process: u32,
+    terms: &JoinTerms,
+    patience: Duration,
+) -> Result<TcpStream> {
     let (began, mut pause) = (Instant::now(), RETRY_PAUSE);
     let mut refusal = None;
     loop {
@@ -228,7 +233,7 @@ async fn find(addresses: &[String], process: u32, terms: &Terms, patience: Durat
 async fn try_connect(
     address: &str,
     process: u32,
-    terms: &Terms,
+    terms: &JoinTerms,
     time: Duration,
 ) -> Result<TcpStream, JoinError> {
     let unanswered = |cause: std::io::Error| JoinError::Unanswered(cause.to_string());

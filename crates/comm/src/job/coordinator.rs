@@ -17,7 +17,7 @@ pub type Outbox = Vec<(u32, Down)>;
 
 pub struct CoordinatorState {
     processes: u32,
-    groups: HashMap<GroupId, Group>,
+    groups: HashMap<GroupId, GroupState>,
     gone: BTreeMap<u32, Departure>,
 }
 
@@ -27,7 +27,7 @@ struct Departure {
     is_sudden: bool,
 }
 
-struct Group {
+struct GroupState {
     id: GroupId,
     process_map: ProcessMap,
     processes: BTreeSet<u32>,
@@ -122,7 +122,7 @@ impl CoordinatorState {
         if process_map.iter().any(|&process| process >= self.processes) {
             return Err("a process that is not in the job");
         }
-        let group = self.groups.entry(id).or_insert_with(|| Group::new(id, process_map));
+        let group = self.groups.entry(id).or_insert_with(|| GroupState::new(id, process_map));
         // The process has passed over whatever it was told before it knew the group.
         out.extend(group.broken.clone().map(|error| (from, Down::Broken { group: id, error })));
         out.extend(group.aborted.then_some((from, Down::Abort { group: id })));
@@ -134,13 +134,13 @@ impl CoordinatorState {
         Ok(())
     }
 
-    fn group_of(&mut self, from: u32, id: GroupId, rank: u32) -> Result<&mut Group, &'static str> {
-        let owns_rank = |group: &&mut Group| group.process_map.get(rank as usize) == Some(&from);
+    fn group_of(&mut self, from: u32, id: GroupId, rank: u32) -> Result<&mut GroupState, &'static str> {
+        let owns_rank = |group: &&mut GroupState| group.process_map.get(rank as usize) == Some(&from);
         self.groups.get_mut(&id).filter(owns_rank).ok_or("a rank that is not its own")
     }
 }
 
-impl Group {
+impl GroupState {
     fn new(id: GroupId, process_map: ProcessMap) -> Self {
         let (processes, contributions, left) =
             (process_map.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());

@@ -10,11 +10,11 @@ use collbench_core::Error;
 use collbench_testing::fuzz::{run, say};
 
 use super::connection;
-use super::handshake::{self, Key};
-use super::launcher::Launch;
+use super::handshake::{self, JobKey};
+use super::launcher::LauncherInfo;
 use super::message::{ControlMessage, Down, Up, encode};
 use super::session::Session;
-use super::store::Store;
+use super::store::KeyStore;
 
 /// Every peer here has said all that it will say, so only a hang lasts this long.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -57,7 +57,7 @@ fn fuzz_control_socket() {
     };
     let frames = Vec::from_iter([2].into_iter().chain(conversation().iter().flat_map(frame)));
     let greeting = [&b"\x01collbench\0\0\0\x01\0\0\0"[..], &[0; 56]].concat();
-    let (listener, key) = (TcpListener::bind("127.0.0.1:0").unwrap(), Key::new(&[b"secret"]));
+    let (listener, key) = (TcpListener::bind("127.0.0.1:0").unwrap(), JobKey::new(&[b"secret"]));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     run(&[&[0; 57], &greeting, &frames], |bytes| {
         let Some((role, said)) = bytes.split_first() else { return };
@@ -88,19 +88,19 @@ fn fuzz_launchers() {
         b"\x01\0\0\0\0\0\0\0\0\x02\0\0\0\0\0\0\0ab",
     ];
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let torch = Store::Torch { address: listener.local_addr().unwrap().to_string() };
+    let torch = KeyStore::Torch { address: listener.local_addr().unwrap().to_string() };
     let is_answered =
-        |store: &Store| !matches!(store.share(1, "job", None, PATIENCE), Err(Error::Timeout(_)));
+        |store: &KeyStore| !matches!(store.share(1, "job", None, PATIENCE), Err(Error::Timeout(_)));
     run(&seeds, |bytes| {
         let text = String::from_utf8_lossy(bytes);
         let variable =
             |name: &str| text.split(' ').find_map(|pair| pair.strip_prefix(name)?.strip_prefix('='));
-        if let Ok(Some(launch)) = Launch::detect(&|name| variable(name).map(String::from)) {
+        if let Ok(Some(launch)) = LauncherInfo::detect(&|name| variable(name).map(String::from)) {
             assert!(launch.process < launch.processes);
         }
         let (ours, mut theirs) = UnixStream::pair().unwrap();
         theirs.write_all(bytes).and_then(|()| theirs.shutdown(Shutdown::Write)).unwrap();
-        assert!(is_answered(&Store::Pmi { descriptor: ours.into_raw_fd() }));
+        assert!(is_answered(&KeyStore::Pmi { descriptor: ours.into_raw_fd() }));
         std::thread::scope(|scope| {
             let _server = scope.spawn(|| say(&listener, bytes));
             assert!(is_answered(&torch));

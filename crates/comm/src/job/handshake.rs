@@ -21,7 +21,7 @@ type Proof = [u8; 32];
 
 /// What shows that a process belongs to a job.
 #[derive(Clone)]
-pub struct Key(hmac::Key);
+pub struct JobKey(hmac::Key);
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -33,7 +33,7 @@ struct Greeting {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Claim {
+struct JoinRequest {
     process: u32,
     processes: u32,
     nonce: [u8; 16],
@@ -60,7 +60,7 @@ pub enum JoinError {
     Refused(String),
 }
 
-impl Key {
+impl JobKey {
     pub fn new(parts: &[&[u8]]) -> Self {
         let mut digest = ring::digest::Context::new(&ring::digest::SHA256);
         for part in parts {
@@ -82,13 +82,13 @@ impl Key {
 /// The coordinator's side. `register` says whether a process's number was still free.
 pub async fn admit(
     socket: &mut TcpStream,
-    key: &Key,
+    key: &JobKey,
     processes: u32,
     register: impl FnOnce(u32) -> bool,
 ) -> io::Result<Option<u32>> {
     let greeting = Greeting { name: NAME, protocol: PROTOCOL, nonce: random().map_err(io::Error::other)? };
     socket.write_all(bytes_of(&greeting)).await?;
-    let (claim, proof): (Claim, Proof) = (read(socket).await?, read(socket).await?);
+    let (claim, proof): (JoinRequest, Proof) = (read(socket).await?, read(socket).await?);
     let verdict = if !key.accepts(&[bytes_of(&greeting), bytes_of(&claim)], &proof) {
         WRONG_KEY
     } else if claim.processes != processes || claim.process >= processes {
@@ -108,7 +108,12 @@ pub async fn admit(
 }
 
 /// The side of every other process.
-pub async fn enter(socket: &mut TcpStream, key: &Key, process: u32, processes: u32) -> Result<(), JoinError> {
+pub async fn enter(
+    socket: &mut TcpStream,
+    key: &JobKey,
+    process: u32,
+    processes: u32,
+) -> Result<(), JoinError> {
     let unanswered = |cause: io::Error| JoinError::Unanswered(cause.to_string());
     let greeting: Greeting = read(socket).await.map_err(unanswered)?;
     if greeting.name != NAME {
@@ -118,7 +123,7 @@ pub async fn enter(socket: &mut TcpStream, key: &Key, process: u32, processes: u
         return Err(JoinError::Refused("process 0 is another version of collbench".into()));
     }
     let nonce = random().map_err(|cause| JoinError::Refused(cause.to_string()))?;
-    let claim = Claim { process, processes, nonce };
+    let claim = JoinRequest { process, processes, nonce };
     let proof = key.prove(&[bytes_of(&greeting), bytes_of(&claim)]);
     socket.write_all(&[bytes_of(&claim), proof.as_ref()].concat()).await.map_err(unanswered)?;
     let answer: Answer = read(socket).await.map_err(unanswered)?;

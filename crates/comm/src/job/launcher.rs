@@ -3,7 +3,7 @@
 use collbench_core::{Error, Result};
 
 use super::hostlist;
-use super::store::Store;
+use super::store::KeyStore;
 
 pub const MAX_PROCESSES: u32 = 1024;
 
@@ -11,7 +11,7 @@ pub const MAX_PROCESSES: u32 = 1024;
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
 
 #[derive(Debug, PartialEq)]
-pub struct Launch {
+pub struct LauncherInfo {
     pub launcher: &'static str,
     pub process: u32,
     pub processes: u32,
@@ -19,7 +19,7 @@ pub struct Launch {
     pub identity: String,
     pub is_on_one_host: bool,
     /// The best way to meet, since it gives a secret too.
-    pub store: Option<Store>,
+    pub store: Option<KeyStore>,
     /// The way to meet without a store.
     pub rendezvous: Option<Rendezvous>,
 }
@@ -32,7 +32,7 @@ pub enum Rendezvous {
     Host(String),
 }
 
-impl Launch {
+impl LauncherInfo {
     /// The innermost launcher of this process. An outer one's variables are inherited, and wrong for it.
     pub fn detect(variable: Variables) -> Result<Option<Self>> {
         for detect in [torchrun, open_mpi, pmi, mvapich, srun] {
@@ -81,47 +81,47 @@ pub fn check_numbers(process: u32, processes: u32, process_name: &str, count_nam
     Ok(())
 }
 
-fn torchrun(variable: Variables) -> Result<Option<Launch>> {
-    let launch = Launch::counted("torchrun", variable, ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"])?;
+fn torchrun(variable: Variables) -> Result<Option<LauncherInfo>> {
+    let launch = LauncherInfo::counted("torchrun", variable, ["RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"])?;
     // Images and shells set WORLD_SIZE=1 as a default, which must not hide a real launcher.
-    let is_real = |launch: &Launch| launch.processes > 1 || variable("TORCHELASTIC_RUN_ID").is_some();
+    let is_real = |launch: &LauncherInfo| launch.processes > 1 || variable("TORCHELASTIC_RUN_ID").is_some();
     let Some(mut launch) = launch.filter(is_real) else { return Ok(None) };
     launch.identity = identity(variable, &["TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"]);
     let address =
         variable("MASTER_ADDR").zip(variable("MASTER_PORT")).map(|(host, port)| with_port(&host, port));
     if variable("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|text| text.eq_ignore_ascii_case("true")) {
-        launch.store = address.map(|address| Store::Torch { address });
+        launch.store = address.map(|address| KeyStore::Torch { address });
     } else {
         launch.rendezvous = address.map(Rendezvous::Address);
     }
     Ok(Some(launch))
 }
 
-fn open_mpi(variable: Variables) -> Result<Option<Launch>> {
+fn open_mpi(variable: Variables) -> Result<Option<LauncherInfo>> {
     let names = ["OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"];
-    let Some(mut launch) = Launch::counted("Open MPI", variable, names)? else { return Ok(None) };
+    let Some(mut launch) = LauncherInfo::counted("Open MPI", variable, names)? else { return Ok(None) };
     launch.identity = identity(variable, &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"]);
-    launch.store = Some(Store::Pmix);
+    launch.store = Some(KeyStore::Pmix);
     launch.rendezvous = first_host(&launch, variable, "SLURM_JOB_NODELIST")?;
     Ok(Some(launch))
 }
 
-fn pmi(variable: Variables) -> Result<Option<Launch>> {
+fn pmi(variable: Variables) -> Result<Option<LauncherInfo>> {
     // srun sets these too, and says more.
     if is_slurm_step(variable) && variable("MPI_LOCALRANKID").is_none() {
         return Ok(None);
     }
-    let launch = Launch::counted("MPICH", variable, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"])?;
-    Ok(launch.map(|launch| Launch { store: pmi_store(variable), ..launch }))
+    let launch = LauncherInfo::counted("MPICH", variable, ["PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"])?;
+    Ok(launch.map(|launch| LauncherInfo { store: pmi_store(variable), ..launch }))
 }
 
 /// `mpirun_rsh`, whose way of meeting is its own.
-fn mvapich(variable: Variables) -> Result<Option<Launch>> {
+fn mvapich(variable: Variables) -> Result<Option<LauncherInfo>> {
     let names = ["MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE"];
-    Launch::counted("MVAPICH", variable, names)
+    LauncherInfo::counted("MVAPICH", variable, names)
 }
 
-fn srun(variable: Variables) -> Result<Option<Launch>> {
+fn srun(variable: Variables) -> Result<Option<LauncherInfo>> {
     let is_set = |name| variable(name).is_some();
     // A wrapper may pass on only the job's variables. The shell of a batch script or of salloc is always task 0.
     let is_task = variable("SLURM_PROCID").is_some_and(|number| number.trim() != "0")
@@ -132,9 +132,9 @@ fn srun(variable: Variables) -> Result<Option<Launch>> {
         false => return Ok(None),
     };
     let names = ["SLURM_PROCID", count, "SLURM_STEP_TASKS_PER_NODE"];
-    let Some(mut launch) = Launch::counted("srun", variable, names)? else { return Ok(None) };
+    let Some(mut launch) = LauncherInfo::counted("srun", variable, names)? else { return Ok(None) };
     launch.identity = identity(variable, &["SLURM_JOB_UID", "SLURM_JOB_ID", "SLURM_STEP_ID"]);
-    launch.store = pmi_store(variable).or(variable("PMIX_RANK").map(|_| Store::Pmix));
+    launch.store = pmi_store(variable).or(variable("PMIX_RANK").map(|_| KeyStore::Pmix));
     launch.rendezvous = first_host(&launch, variable, "SLURM_STEP_NODELIST")?;
     Ok(Some(launch))
 }
@@ -158,11 +158,11 @@ fn is_slurm_step(variable: Variables) -> bool {
     variable("SLURM_STEP_ID").is_some()
 }
 
-fn pmi_store(variable: Variables) -> Option<Store> {
-    Some(Store::Pmi { descriptor: variable("PMI_FD")?.parse().ok()? })
+fn pmi_store(variable: Variables) -> Option<KeyStore> {
+    Some(KeyStore::Pmi { descriptor: variable("PMI_FD")?.parse().ok()? })
 }
 
-fn first_host(launch: &Launch, variable: Variables, list: &str) -> Result<Option<Rendezvous>> {
+fn first_host(launch: &LauncherInfo, variable: Variables, list: &str) -> Result<Option<Rendezvous>> {
     if launch.is_on_one_host {
         return Ok(Some(Rendezvous::Host("127.0.0.1".into())));
     }
@@ -189,9 +189,9 @@ mod tests {
     const STEP: &str = "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=4 \
                         SLURM_STEP_TASKS_PER_NODE=3,1 SLURM_STEP_NODELIST=gpu[08-09]";
 
-    fn detect(environment: &str) -> Result<Option<Launch>> {
+    fn detect(environment: &str) -> Result<Option<LauncherInfo>> {
         let pairs = || environment.split_whitespace().filter_map(|pair| pair.split_once('='));
-        Launch::detect(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
+        LauncherInfo::detect(&|name| pairs().find(|pair| pair.0 == name).map(|pair| pair.1.into()))
     }
 
     fn summary(environment: &str) -> (&'static str, u32, u32) {
@@ -239,11 +239,11 @@ mod tests {
             |environment: &str| detect(environment).unwrap().map(|it| (it.store, it.rendezvous)).unwrap();
         let first_node = || Some(Rendezvous::Host("gpu08".into()));
         assert_eq!(ways(STEP), (None, first_node()));
-        assert_eq!(ways(&format!("{STEP} PMIX_RANK=1")), (Some(Store::Pmix), first_node()));
-        assert_eq!(ways(&format!("{STEP} PMI_FD=9")), (Some(Store::Pmi { descriptor: 9 }), first_node()));
+        assert_eq!(ways(&format!("{STEP} PMIX_RANK=1")), (Some(KeyStore::Pmix), first_node()));
+        assert_eq!(ways(&format!("{STEP} PMI_FD=9")), (Some(KeyStore::Pmi { descriptor: 9 }), first_node()));
         let torch = "RANK=0 WORLD_SIZE=2 MASTER_ADDR=::1 MASTER_PORT=29500";
         assert_eq!(ways(torch), (None, Some(Rendezvous::Address("[::1]:29500".into()))));
-        let store = Store::Torch { address: "[::1]:29500".into() };
+        let store = KeyStore::Torch { address: "[::1]:29500".into() };
         assert_eq!(ways(&format!("{torch} TORCHELASTIC_USE_AGENT_STORE=True")), (Some(store), None));
     }
 

@@ -25,7 +25,7 @@ pub struct Member {
 
 /// What a process says of itself.
 #[derive(Serialize, Deserialize)]
-pub struct Location {
+pub struct HostInfo {
     host: String,
     /// Containers on one kernel share this, and cloned machines share a name, so neither is enough.
     boot: String,
@@ -35,7 +35,7 @@ pub struct Location {
     interface: Result<Interface>,
 }
 
-impl Location {
+impl HostInfo {
     pub fn find(settings: &Settings) -> Self {
         let text = |path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_string());
         let link = |path| std::fs::read_link(path).unwrap_or_default().to_string_lossy().into_owned();
@@ -51,11 +51,11 @@ impl Location {
 }
 
 impl Member {
-    pub(crate) fn all(processes: &[Location]) -> Vec<Self> {
+    pub(crate) fn all(processes: &[HostInfo]) -> Vec<Self> {
         let machines = numbered(processes.iter().map(|it| (&it.host, &it.boot, &it.network)));
         let nodes = numbered(processes.iter().zip(&machines).map(|(it, machine)| (machine, &it.host_id)));
         let clocks = numbered(processes.iter().zip(&machines).map(|(it, machine)| (machine, &it.time)));
-        let member = |(process, it): (usize, &Location)| Self {
+        let member = |(process, it): (usize, &HostInfo)| Self {
             process: process as u32,
             host: it.host.clone(),
             machine: machines[process],

@@ -37,7 +37,7 @@ use control_thread::ControlThread;
 pub use facts::{Facts, contrast};
 use group::{Contributions, Group};
 pub use interface::Interface;
-use member::Location;
+use member::HostInfo;
 pub use member::{Member, numbered};
 use message::{ControlMessage, Ending, GroupId, ProcessMap, Up, decode, encode};
 pub use names::list;
@@ -99,7 +99,7 @@ impl Job {
         let (mut control_thread, origin) = options.connect(&launch, settings)?;
         let (session, _listening) = (control_thread.session().clone(), control_thread.take_listener());
         let group = session.open(coordinator::PROCESSES, (0..launch.processes).collect());
-        let own = vec![ControlMessage { to: None, bytes: encode(&Location::find(settings))?.into() }];
+        let own = vec![ControlMessage { to: None, bytes: encode(&HostInfo::find(settings))?.into() }];
         let contributions = round(&session, &group, launch.process, own, options.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
         let contributions = contributions
@@ -145,10 +145,10 @@ impl Job {
     /// apart, and one fails only by its own ranks or by the loss of process 0.
     pub fn split(&self, colour: u64) -> Result<Self> {
         let offers: Vec<(u64, GroupId)> = self.all_gather(&(colour, random::<GroupId>()?))?;
-        let kin: Vec<usize> = (0..offers.len()).filter(|&rank| offers[rank].0 == colour).collect();
-        let process_map = kin.iter().map(|&rank| self.group.process_map[rank]).collect();
-        let rank = kin.partition_point(|&rank| rank < self.rank as usize) as u32;
-        Ok(Self::open(&self.process, offers[kin[0]].1, process_map, rank, self.patience))
+        let same_colour: Vec<usize> = (0..offers.len()).filter(|&rank| offers[rank].0 == colour).collect();
+        let process_map = same_colour.iter().map(|&rank| self.group.process_map[rank]).collect();
+        let rank = same_colour.partition_point(|&rank| rank < self.rank as usize) as u32;
+        Ok(Self::open(&self.process, offers[same_colour[0]].1, process_map, rank, self.patience))
     }
 
     /// A new job of the same ranks, with an abort flag of its own, whose rounds wait no longer than `patience`.
@@ -307,7 +307,7 @@ impl Drop for Job {
 
 impl Process {
     fn alone(settings: &Settings) -> Arc<Self> {
-        let (session, members) = (Session::coordinating(1), Member::all(&[Location::find(settings)]));
+        let (session, members) = (Session::coordinating(1), Member::all(&[HostInfo::find(settings)]));
         Arc::new(Self { session, members, origin: Origin::default(), control_thread: None })
     }
 }

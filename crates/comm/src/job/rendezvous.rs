@@ -8,12 +8,12 @@ use collbench_core::settings::Settings;
 use collbench_core::{Error, Result};
 use socket2::{Domain, Socket, Type};
 
-use super::control_thread::{ControlThread, Terms};
-use super::handshake::Key;
+use super::control_thread::{ControlThread, JoinTerms};
+use super::handshake::JobKey;
 use super::interface::Interface;
-use super::launcher::{Launch, MAX_PROCESSES, Rendezvous, check_numbers, with_port};
+use super::launcher::{LauncherInfo, MAX_PROCESSES, Rendezvous, check_numbers, with_port};
 use super::secret::random;
-use super::store::Store;
+use super::store::KeyStore;
 
 const TOKEN: &str = "COLLBENCH_TOKEN";
 /// Derived ports lie below those that Linux gives to outgoing connections, and those of Kubernetes' nodes.
@@ -63,13 +63,13 @@ impl JoinOptions {
     }
 
     /// The job of several processes that this one belongs to, if there is one.
-    pub(super) fn launch(&self) -> Result<Option<Launch>> {
+    pub(super) fn launch(&self) -> Result<Option<LauncherInfo>> {
         let launch = match (self.process, self.processes) {
-            (None, None) => Launch::detect(&variable)?,
+            (None, None) => LauncherInfo::detect(&variable)?,
             (None, Some(1)) => return Ok(None),
             (Some(process), Some(processes)) => {
                 check_numbers(process, processes, "--rank", "--world")?;
-                Some(Launch::by_hand(process, processes))
+                Some(LauncherInfo::by_hand(process, processes))
             }
             _ => return Err(Error::Invalid("--rank and --world go together".into())),
         };
@@ -77,16 +77,22 @@ impl JoinOptions {
             (None, Some(_)) => {
                 return Err(Error::invalid("--rendezvous", "it needs --rank and --world, or a launcher"));
             }
-            (Some(launch), Some(address)) => {
-                Some(Launch { store: None, rendezvous: Some(Rendezvous::Address(address.clone())), ..launch })
-            }
+            (Some(launch), Some(address)) => Some(LauncherInfo {
+                store: None,
+                rendezvous: Some(Rendezvous::Address(address.clone())),
+                ..launch
+            }),
             (launch, None) => launch,
         };
         Ok(launch.filter(|launch| launch.processes > 1))
     }
 
     /// Returns once this process has a connection to process 0, or is process 0 and listens.
-    pub(super) fn connect(&self, launch: &Launch, settings: &Settings) -> Result<(ControlThread, Origin)> {
+    pub(super) fn connect(
+        &self,
+        launch: &LauncherInfo,
+        settings: &Settings,
+    ) -> Result<(ControlThread, Origin)> {
         allow_many_descriptors();
         let mut notice = None;
         if let Some(store) = &launch.store {
@@ -116,8 +122,8 @@ impl JoinOptions {
 
     fn through_store(
         &self,
-        launch: &Launch,
-        store: &Store,
+        launch: &LauncherInfo,
+        store: &KeyStore,
         settings: &Settings,
     ) -> Result<(ControlThread, Origin)> {
         let hosting = (launch.process == 0).then(|| {
@@ -149,11 +155,11 @@ impl JoinOptions {
         Ok((control_thread, Origin { launcher: Some(launch.launcher), description, notice: None }))
     }
 
-    fn terms(&self, launch: &Launch, secret: &str) -> Terms {
+    fn terms(&self, launch: &LauncherInfo, secret: &str) -> JoinTerms {
         // A file that holds a token mostly ends in a line break, on some nodes only.
         let token = variable(TOKEN).unwrap_or_default();
-        let key = Key::new(&[launch.identity.as_str(), secret, token.trim()].map(str::as_bytes));
-        Terms { key, processes: launch.processes, silence_limit: silence_limit(self.timeout) }
+        let key = JobKey::new(&[launch.identity.as_str(), secret, token.trim()].map(str::as_bytes));
+        JoinTerms { key, processes: launch.processes, silence_limit: silence_limit(self.timeout) }
     }
 }
 
@@ -166,7 +172,7 @@ fn variable(name: &str) -> Option<String> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())
 }
 
-fn nowhere_to_meet(launch: &Launch, cause: Option<String>) -> Error {
+fn nowhere_to_meet(launch: &LauncherInfo, cause: Option<String>) -> Error {
     let told = match launch.launcher {
         "hand" => "--world says".into(),
         launcher => format!("{launcher}'s variables say"),

@@ -21,7 +21,7 @@ pub struct Session {
     /// What messages call each process, once more is known than its number.
     names: Mutex<Vec<String>>,
     /// Who waits for the coordinator's clock. It gets that, and this process's at the moment of arrival.
-    time_asker: Mutex<Option<mpsc::Sender<[u64; 2]>>>,
+    time_replies: Mutex<Option<mpsc::Sender<[u64; 2]>>>,
 }
 
 enum Route {
@@ -53,8 +53,8 @@ impl Session {
     }
 
     fn new(process: u32, route: Route) -> Arc<Self> {
-        let (groups, names, time_asker) = Default::default();
-        Arc::new(Self { process, route, groups, names, time_asker })
+        let (groups, names, time_replies) = Default::default();
+        Arc::new(Self { process, route, groups, names, time_replies })
     }
 
     /// The group with this id, which all of its ranks in this process share.
@@ -101,9 +101,9 @@ impl Session {
 
     /// Where the answer to [`Up::Time`] will come.
     pub fn expect_time(&self) -> mpsc::Receiver<[u64; 2]> {
-        let (asker, answers) = mpsc::channel();
+        let (sender, answers) = mpsc::channel();
         if self.ending().is_none() {
-            *lock(&self.time_asker) = Some(asker);
+            *lock(&self.time_replies) = Some(sender);
         }
         answers
     }
@@ -129,11 +129,11 @@ impl Session {
                 let mut groups = lock(&self.groups);
                 let error = groups.ended.get_or_insert(ending).error.clone();
                 groups.open.values().filter_map(Weak::upgrade).for_each(|group| fail(&group, &error));
-                lock(&self.time_asker).take();
+                lock(&self.time_replies).take();
             }
             Down::Time { now_ns: theirs_ns } => {
                 let times_ns = [theirs_ns, now_ns()];
-                lock(&self.time_asker).iter().for_each(|asker| _ = asker.send(times_ns));
+                lock(&self.time_replies).iter().for_each(|sender| _ = sender.send(times_ns));
             }
         }
     }

@@ -8,7 +8,7 @@ use collbench_core::event::Direction;
 use collbench_schedule::lower::EndAddresses;
 use collbench_schedule::{AddressEntry, AddressTable, FIFO_SLOTS};
 
-use super::Places;
+use super::MessageBuffers;
 use super::history::{History, Recording};
 use crate::device::{Device, Memory};
 
@@ -22,14 +22,14 @@ const COUNT_BYTES: u64 = 128;
 
 /// What kind of half an end needs.
 #[derive(Clone, Copy)]
-pub struct Site {
+pub struct HalfSpec {
     pub direction: Direction,
     pub proxied: bool,
     /// The position, among its proxy's, of the adapter that it uses.
     pub adapter: usize,
     pub on_host: bool,
     /// Whether another process addresses it.
-    pub is_lent: bool,
+    pub is_exported: bool,
     /// Whether the connection has slots, at either end.
     pub has_slots: bool,
     /// The size of the slots that this end holds, or 0.
@@ -41,11 +41,11 @@ pub struct Site {
 /// One end's own memory.
 #[derive(Clone)]
 pub struct Half {
-    pub site: Site,
+    pub spec: HalfSpec,
     pub memory: Arc<Memory>,
     pub offset: u64,
     /// Where its messages lie, if they are zero-copy transfers.
-    pub zero_copy_transfers: Option<Arc<Places>>,
+    pub zero_copy_transfers: Option<Arc<MessageBuffers>>,
     counts: Arc<Memory>,
     count_offset: u64,
 }
@@ -59,7 +59,7 @@ pub struct End {
     history: Option<Arc<History>>,
 }
 
-impl Site {
+impl HalfSpec {
     pub fn bytes(&self) -> u64 {
         (SLOTS + FIFO_SLOTS * self.slot_bytes * (1 + u64::from(self.has_shadows))).next_multiple_of(SLOTS)
     }
@@ -67,36 +67,36 @@ impl Site {
 
 impl Half {
     /// Allocates many at once, because each call to the driver is slow.
-    pub fn allocate(device: &Device, sites: &[Site]) -> Result<Vec<Self>> {
-        if sites.is_empty() {
+    pub fn allocate(device: &Device, specs: &[HalfSpec]) -> Result<Vec<Self>> {
+        if specs.is_empty() {
             return Ok(Vec::new());
         }
         let total =
-            |on_host| sites.iter().filter(|site| site.on_host == on_host).map(Site::bytes).sum::<u64>();
-        let counts = Memory::on(device, total(false) + sites.len() as u64 * COUNT_BYTES)?;
+            |on_host| specs.iter().filter(|spec| spec.on_host == on_host).map(HalfSpec::bytes).sum::<u64>();
+        let counts = Memory::on(device, total(false) + specs.len() as u64 * COUNT_BYTES)?;
         let host = match total(true) {
             0 => counts.clone(),
-            bytes if sites.iter().any(|site| site.on_host && site.is_lent) => {
+            bytes if specs.iter().any(|spec| spec.on_host && spec.is_exported) => {
                 Memory::exportable(device, bytes)?
             }
             bytes => Memory::shared_with(device, bytes)?,
         };
         let mut used = [0, 0];
         let first_count = total(false);
-        let half = |(&site, index): (&Site, u64)| {
-            let used = &mut used[usize::from(site.on_host)];
-            *used += site.bytes();
-            let memory = if site.on_host { host.clone() } else { counts.clone() };
+        let half = |(&spec, index): (&HalfSpec, u64)| {
+            let used = &mut used[usize::from(spec.on_host)];
+            *used += spec.bytes();
+            let memory = if spec.on_host { host.clone() } else { counts.clone() };
             Self {
-                site,
+                spec,
                 memory,
-                offset: *used - site.bytes(),
+                offset: *used - spec.bytes(),
                 zero_copy_transfers: None,
                 counts: counts.clone(),
                 count_offset: first_count + index * COUNT_BYTES,
             }
         };
-        Ok(sites.iter().zip(0..).map(half).collect())
+        Ok(specs.iter().zip(0..).map(half).collect())
     }
 
     fn address(&self) -> u64 {
@@ -117,11 +117,11 @@ impl Half {
     }
 
     pub fn slot(&self, number: u64) -> *mut u8 {
-        (self.address() + SLOTS + number % FIFO_SLOTS * self.site.slot_bytes) as *mut u8
+        (self.address() + SLOTS + number % FIFO_SLOTS * self.spec.slot_bytes) as *mut u8
     }
 
     pub fn shadow(&self, number: u64) -> *const u8 {
-        self.slot(number).wrapping_add((FIFO_SLOTS * self.site.slot_bytes) as usize)
+        self.slot(number).wrapping_add((FIFO_SLOTS * self.spec.slot_bytes) as usize)
     }
 
     /// The last message that the receiving kernel is ready for. A FIFO has no such limit.
@@ -138,32 +138,32 @@ impl Half {
             Some(zero_copy_transfers) => {
                 Some(zero_copy_transfers.of(number).filter(|place| place.bytes == bytes)?.address as *mut u8)
             }
-            None => (bytes <= self.site.slot_bytes).then(|| self.slot(number)),
+            None => (bytes <= self.spec.slot_bytes).then(|| self.slot(number)),
         }
     }
 
     /// All that a network which addresses memory itself reads or writes.
-    pub fn places(&self) -> Arc<Places> {
+    pub fn places(&self) -> Arc<MessageBuffers> {
         self.zero_copy_transfers.clone().unwrap_or_else(|| {
             let entry = |number| {
-                let start = if self.site.has_shadows { self.shadow(number) } else { self.slot(number) };
+                let start = if self.spec.has_shadows { self.shadow(number) } else { self.slot(number) };
                 let offset = start as u64 - self.memory.address();
-                AddressEntry { buffer: 0, offset, bytes: self.site.slot_bytes, pass_stride: 0 }
+                AddressEntry { buffer: 0, offset, bytes: self.spec.slot_bytes, pass_stride: 0 }
             };
             let mut address_table = AddressTable::default();
             address_table.push((1..=FIFO_SLOTS).map(entry).collect(), 1);
-            Arc::new(Places { memories: vec![self.memory.clone()], address_table })
+            Arc::new(MessageBuffers { memories: vec![self.memory.clone()], address_table })
         })
     }
 
     fn addresses(&self, sender: u64, receiver: u64) -> EndAddresses {
         EndAddresses {
-            slots: self.site.has_slots.then_some(receiver + SLOTS),
+            slots: self.spec.has_slots.then_some(receiver + SLOTS),
             count: self.counts.address() + self.count_offset,
             tail: receiver + TAIL,
             head: sender + HEAD,
             clear_to_send: sender + CLEAR_TO_SEND,
-            proxied: self.site.proxied,
+            proxied: self.spec.proxied,
         }
     }
 }
@@ -189,7 +189,7 @@ impl End {
     }
 
     pub(super) fn own_bytes(&self) -> u64 {
-        self.half.site.bytes()
+        self.half.spec.bytes()
     }
 
     /// How many messages this end has been launched for. Its rank's stream must be idle.

@@ -28,7 +28,7 @@ pub struct MessageTimes {
 pub struct Recording(Arc<History>);
 
 /// The proxy's notes on the messages that are in a FIFO.
-pub(super) struct Stopwatch {
+pub(super) struct PhaseTimer {
     history: Arc<History>,
     slots: [MessageTimes; FIFO_SLOTS as usize],
 }
@@ -58,7 +58,7 @@ impl Drop for Recording {
     }
 }
 
-impl Stopwatch {
+impl PhaseTimer {
     pub fn new(history: Arc<History>) -> Self {
         Self { history, slots: Default::default() }
     }

@@ -17,9 +17,9 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use fifo::End;
-use fifo::{Half, Site};
+use fifo::{Half, HalfSpec};
 pub use history::Recording;
-pub use places::Places;
+pub use places::MessageBuffers;
 pub use proxy::{Network, Proxy, ProxyId};
 pub use tcp::Tcp;
 
@@ -30,7 +30,7 @@ use collbench_schedule::Slowdown;
 use collbench_schedule::flat::Wire;
 use collbench_schedule::lower::Link;
 
-use crate::device::{Device, Handle, Memory};
+use crate::device::{Device, Memory, MemoryHandle};
 
 /// One rank's connections.
 pub struct Connections {
@@ -39,7 +39,7 @@ pub struct Connections {
     /// The way to each rank.
     routes: Vec<Route>,
     proxy: Option<Arc<Proxy>>,
-    ends: HashMap<Key, Arc<End>>,
+    ends: HashMap<EndKey, Arc<End>>,
     made: u64,
     pub slowdown: Slowdown,
     pub adapters: Adapters,
@@ -61,7 +61,7 @@ pub struct Route {
 
 /// Connections that carry only signals have no wire format, and so serve every protocol.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
+struct EndKey {
     link: Link,
     slots: Option<(Protocol, u64)>,
 }
@@ -71,13 +71,13 @@ struct Key {
 pub struct Offer {
     direction: Direction,
     channel: u32,
-    reach: Reach,
+    address: OfferAddress,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-enum Reach {
+enum OfferAddress {
     Memory {
-        handle: Handle,
+        handle: MemoryHandle,
         offset: u64,
     },
     Proxy {
@@ -91,7 +91,7 @@ enum Reach {
 pub struct Offered {
     wire: Wire,
     known: HashMap<Link, Arc<End>>,
-    new: Vec<(Key, Half, u64)>,
+    new: Vec<(EndKey, Half, u64)>,
     /// For each peer.
     pub offers: Vec<Vec<Offer>>,
 }
@@ -134,37 +134,37 @@ impl Connections {
     pub fn offer(
         &mut self,
         links: &BTreeMap<Link, bool>,
-        zero_copy_transfers: &BTreeMap<Link, Arc<Places>>,
+        zero_copy_transfers: &BTreeMap<Link, Arc<MessageBuffers>>,
         wire: Wire,
     ) -> Result<Offered> {
         let mut known = HashMap::new();
         let mut wanted = Vec::new();
         for (&link, &has_slots) in links {
-            let key = Key { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
+            let key = EndKey { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
             match self.ends.get(&key).filter(|_| !zero_copy_transfers.contains_key(&link)) {
                 Some(end) => drop(known.insert(link, end.clone())),
                 None => wanted.push(key),
             }
         }
-        let sites: Vec<Site> = wanted.iter().map(|key| self.site(key)).collect();
+        let specs: Vec<HalfSpec> = wanted.iter().map(|key| self.spec(key)).collect();
         let mut offered =
             Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.routes.len()] };
-        for (key, mut half) in wanted.into_iter().zip(Half::allocate(&self.device, &sites)?) {
+        for (key, mut half) in wanted.into_iter().zip(Half::allocate(&self.device, &specs)?) {
             half.zero_copy_transfers = zero_copy_transfers.get(&key.link).cloned();
             self.made += 1;
             let name = u64::from(self.rank) << 40 | self.made;
-            let reach = match self.proxy.as_ref().filter(|_| half.site.proxied) {
-                Some(proxy) => Reach::Proxy { contact: proxy.offer(&half)?, name },
-                None => Reach::Memory { handle: half.memory.handle(), offset: half.offset },
+            let address = match self.proxy.as_ref().filter(|_| half.spec.proxied) {
+                Some(proxy) => OfferAddress::Proxy { contact: proxy.offer(&half)?, name },
+                None => OfferAddress::Memory { handle: half.memory.handle(), offset: half.offset },
             };
             let Link { direction, peer, channel } = key.link;
-            offered.offers[peer as usize].push(Offer { direction, channel, reach });
+            offered.offers[peer as usize].push(Offer { direction, channel, address });
             offered.new.push((key, half, name));
         }
         Ok(offered)
     }
 
-    fn site(&self, key: &Key) -> Site {
+    fn spec(&self, key: &EndKey) -> HalfSpec {
         let Route { transport, is_apart } = self.routes[key.link.peer as usize];
         let proxied = transport.uses_proxy();
         let Link { direction, channel, .. } = key.link;
@@ -172,13 +172,13 @@ impl Connections {
         let adapters =
             if direction == Direction::Send { &self.adapters.sending } else { &self.adapters.receiving };
         let is_written_ll = transport == Transport::Fabric && matches!(key.slots, Some((Protocol::Ll, _)));
-        Site {
+        HalfSpec {
             direction,
             proxied,
             adapter: (channel as usize).checked_rem(adapters.len()).map_or(0, |at| adapters[at]),
             has_shadows: is_written_ll && direction == Direction::Recv,
             on_host: proxied || transport == Transport::Shm,
-            is_lent: is_apart && !proxied,
+            is_exported: is_apart && !proxied,
             has_slots: key.slots.is_some(),
             slot_bytes: key.slots.filter(|_| holds_slots).map_or(0, |(_, bytes)| bytes),
         }
@@ -188,7 +188,7 @@ impl Connections {
     /// [`Connections::keep`], once every rank has succeeded.
     pub fn accept(&self, offered: &Offered, theirs: &[Vec<Offer>]) -> Result<HashMap<Link, Arc<End>>> {
         let mut ends = offered.known.clone();
-        for (Key { link, slots }, half, own_name) in &offered.new {
+        for (EndKey { link, slots }, half, own_name) in &offered.new {
             let matches = |offer: &&Offer| offer.channel == link.channel && offer.direction != link.direction;
             let offer = theirs[link.peer as usize].iter().find(matches).ok_or_else(|| {
                 let (rank, Link { direction, peer, channel }) = (self.rank, link);
@@ -196,15 +196,15 @@ impl Connections {
                     "rank {rank} has a {direction} on channel {channel} that rank {peer} does not match"
                 ))
             })?;
-            let end = match (&offer.reach, &self.proxy) {
-                (&Reach::Memory { handle, offset }, _) => {
+            let end = match (&offer.address, &self.proxy) {
+                (&OfferAddress::Memory { handle, offset }, _) => {
                     let slot_bytes =
                         slots.filter(|_| link.direction == Direction::Send).map_or(0, |(_, bytes)| bytes);
                     let peer = Memory::import(handle, &self.device)?;
-                    peer.check_holds(offset, Site { slot_bytes, ..half.site }.bytes())?;
+                    peer.check_holds(offset, HalfSpec { slot_bytes, ..half.spec }.bytes())?;
                     End::joined(link.direction, half.clone(), peer, offset)
                 }
-                (Reach::Proxy { contact, name }, Some(proxy)) => End::proxied(
+                (OfferAddress::Proxy { contact, name }, Some(proxy)) => End::proxied(
                     half.clone(),
                     match link.direction {
                         Direction::Send => {
@@ -221,7 +221,7 @@ impl Connections {
                         Direction::Recv => proxy.add_receiver(*name, half.clone(), offered.wire, contact)?,
                     },
                 ),
-                (Reach::Proxy { .. }, None) => {
+                (OfferAddress::Proxy { .. }, None) => {
                     return Err(Error::Failed(format!("rank {} has no proxy", self.rank)));
                 }
             };

@@ -7,20 +7,20 @@ use collbench_schedule::{AddressEntry, AddressTable};
 
 use crate::device::Memory;
 
-pub struct Places {
+pub struct MessageBuffers {
     pub memories: Vec<Arc<Memory>>,
     /// Its buffers are positions in `memories`, and each of its entries lies inside its own.
     pub address_table: AddressTable<usize>,
 }
 
 /// Where one message lies.
-pub struct Place<'a> {
+pub struct MessageBuffer<'a> {
     pub memory: &'a Memory,
     pub address: u64,
     pub bytes: u64,
 }
 
-impl Places {
+impl MessageBuffers {
     /// `locate` gives each buffer's allocation, and its offset there.
     pub fn new<B: Copy>(
         address_table: &AddressTable<B>,
@@ -37,9 +37,9 @@ impl Places {
         Ok(Self { memories, address_table })
     }
 
-    pub fn of(&self, number: u64) -> Option<Place<'_>> {
+    pub fn of(&self, number: u64) -> Option<MessageBuffer<'_>> {
         let AddressEntry { buffer, offset, bytes, .. } = self.address_table.entry(number)?;
         let memory = &self.memories[buffer];
-        Some(Place { memory, address: memory.address() + offset, bytes })
+        Some(MessageBuffer { memory, address: memory.address() + offset, bytes })
     }
 }

@@ -26,7 +26,7 @@ pub struct Offset {
 
 /// An offset as it was at one moment.
 #[derive(Clone, Copy, Debug)]
-pub struct Comparison {
+pub struct ClockSample {
     pub at_ns: u64,
     pub offset: Offset,
 }
@@ -47,7 +47,7 @@ pub struct Correction {
     pub drift: Option<Drift>,
 }
 
-impl Comparison {
+impl ClockSample {
     /// `None` until the two are far enough apart to tell more than is known of any clock.
     pub fn drift_since(self, earlier: Self) -> Option<Drift> {
         let ppm = |ns: f64| ns * 1e6 / self.at_ns.saturating_sub(earlier.at_ns) as f64;
@@ -80,8 +80,8 @@ impl Offset {
 mod tests {
     use super::*;
 
-    fn at(seconds: u64, ns: i64, error_ns: u64) -> Comparison {
-        Comparison { at_ns: seconds * 1_000_000_000, offset: Offset { ns, error_ns } }
+    fn at(seconds: u64, ns: i64, error_ns: u64) -> ClockSample {
+        ClockSample { at_ns: seconds * 1_000_000_000, offset: Offset { ns, error_ns } }
     }
 
     #[test]

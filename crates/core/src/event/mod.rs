@@ -5,7 +5,7 @@ mod clock;
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
-pub use clock::{Clock, Comparison, Correction, Offset};
+pub use clock::{Clock, ClockSample, Correction, Offset};
 use serde::{Deserialize, Serialize};
 
 use crate::named_enum;
@@ -48,7 +48,7 @@ pub struct KernelStep {
     pub operands: Operands,
 }
 
-/// How many sources and destinations a step's moves have in each kind of [`Store`]. Steps that agree in this
+/// How many sources and destinations a step's moves have in each kind of [`OperandKind`]. Steps that agree in this
 /// and in their length do the same work. All are 0 if that is not known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Operands {
@@ -58,7 +58,7 @@ pub struct Operands {
 
 /// Where an operand lies.
 #[derive(Clone, Copy)]
-pub enum Store {
+pub enum OperandKind {
     OwnBuffer,
     PeerBuffer,
     Message,
@@ -156,12 +156,12 @@ impl Direction {
 }
 
 impl Operands {
-    pub fn add_read(&mut self, store: Store) {
-        self.reads[store as usize] = self.reads[store as usize].saturating_add(1);
+    pub fn add_read(&mut self, kind: OperandKind) {
+        self.reads[kind as usize] = self.reads[kind as usize].saturating_add(1);
     }
 
-    pub fn add_write(&mut self, store: Store) {
-        self.writes[store as usize] = self.writes[store as usize].saturating_add(1);
+    pub fn add_write(&mut self, kind: OperandKind) {
+        self.writes[kind as usize] = self.writes[kind as usize].saturating_add(1);
     }
 }
 

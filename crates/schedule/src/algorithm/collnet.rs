@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use collbench_core::Result;
 
-use super::{Builder, MIN_CHUNK_BYTES, Origin, piece, reduce};
+use super::{Builder, ChunkOrigin, MIN_CHUNK_BYTES, piece, reduce};
 use crate::{Schedule, Step};
 
 impl Builder<'_> {
@@ -47,7 +47,7 @@ impl Builder<'_> {
                 .into_iter()
                 .chain(place.down.iter().map(|&peer| piece(peer).plain()));
             steps.push(Step::of(vec![reduce(sum, [piece(switch)]).of_extent(own)]));
-            steps.push(self.spread(own, Origin::Peer(switch), &place.down, |_| false));
+            steps.push(self.spread(own, ChunkOrigin::Peer(switch), &place.down, |_| false));
         }
         steps.push(Step::of(place.other_heads().map(gather).collect()));
         steps.into()

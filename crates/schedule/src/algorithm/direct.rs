@@ -9,7 +9,7 @@ use std::sync::Arc;
 use collbench_core::Result;
 use collbench_core::collective::{Collective, Placement};
 
-use super::{Builder, FREE_PASS_BYTES, Origin, handshake, piece, reduce};
+use super::{Builder, ChunkOrigin, FREE_PASS_BYTES, handshake, piece, reduce};
 use crate::{BufferKind, Move, Place, Schedule, Source, Step, Stretch};
 
 /// A one-shot all-reduce saves a hop, but each rank reads every whole input. This is the most it may read.
@@ -95,7 +95,7 @@ impl Builder<'_> {
             (0..self.shape.ranks).map(source).collect()
         };
         let finish = |index| Step::of(vec![reduce(sum(index), [self.output(0)]).dividing()]);
-        let share = |sources| self.spread(own, Origin::Local(sources), &peers, |_| false);
+        let share = |sources| self.spread(own, ChunkOrigin::Local(sources), &peers, |_| false);
         match self.shape.collective {
             Collective::AllReduce if two_shot => vec![scatter, share(sum(own)), gather],
             Collective::AllReduce => {

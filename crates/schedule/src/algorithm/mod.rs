@@ -21,7 +21,7 @@ use collbench_core::collective::{Algorithm, Protocol};
 use collbench_core::{Error, Result};
 use collbench_topology::Channels;
 
-use super::{BufferKind, Grid, Lane, Layout, Loop, Move, Place, Schedule, Shape, Source, Step, Stretch};
+use super::{BufferKind, ChunkLayout, Grid, Lane, Loop, Move, Place, Schedule, Shape, Source, Step, Stretch};
 
 /// A channel is dropped unless it gets this much of each chunk.
 const MIN_CHUNK_BYTES: u64 = 2 << 10;
@@ -117,7 +117,7 @@ impl<'a> Builder<'a> {
     /// Loops in which chunk `k` is a stretch of block `k`.
     fn loops(&self, stretches: &[Stretch], steps: &Arc<[Step]>) -> Vec<Loop> {
         let of = |&Stretch { offset, length, passes, slices }| {
-            let layout = Layout::uniform(Grid::even(offset, self.shape.block_bytes, length), length);
+            let layout = ChunkLayout::uniform(Grid::even(offset, self.shape.block_bytes, length), length);
             Loop { call: 0, layout, passes, slices, steps: steps.clone() }
         };
         stretches.iter().map(of).collect()
@@ -130,8 +130,10 @@ impl<'a> Builder<'a> {
         let of = |Stretch { offset, length: span, passes, slices }| {
             let share = span.div_ceil(chunks);
             let length = share.next_multiple_of(if share > 1024 { 128 } else { 16 }).min(most_bytes);
-            let layout =
-                Layout { end: Some(span), ..Layout::uniform(Grid::even(offset, length, span), length) };
+            let layout = ChunkLayout {
+                end: Some(span),
+                ..ChunkLayout::uniform(Grid::even(offset, length, span), length)
+            };
             Loop { call: 0, layout, passes, slices, steps: steps.clone() }
         };
         Stretch::cover(part, chunks * most_bytes).into_iter().map(of).collect()
@@ -168,28 +170,28 @@ impl<'a> Builder<'a> {
 
     /// A step that spreads a finished chunk: from `from`, or else reduced from `sources`, into the output and
     /// on to `to`. Over a link for which `bypass` holds, the chunk lands in the output and a signal follows.
-    fn spread(&self, index: u32, origin: Origin, to: &[u32], bypass: impl Fn(u32) -> bool) -> Step {
-        let (sources, landed) = match origin {
-            Origin::Peer(peer) if bypass(peer) => (vec![self.output(index).plain()], Some(peer)),
-            Origin::Peer(peer) => (vec![piece(peer).plain()], None),
-            Origin::Local(sources) => (sources, None),
+    fn spread(&self, index: u32, origin: ChunkOrigin, to: &[u32], bypass: impl Fn(u32) -> bool) -> Step {
+        let (sources, written_by) = match origin {
+            ChunkOrigin::Peer(peer) if bypass(peer) => (vec![self.output(index).plain()], Some(peer)),
+            ChunkOrigin::Peer(peer) => (vec![piece(peer).plain()], None),
+            ChunkOrigin::Local(sources) => (sources, None),
         };
         let target = |&peer: &u32| match bypass(peer) {
             true => Place::Chunk { rank: peer, buffer: BufferKind::Output, index },
             false => piece(peer),
         };
-        let destinations = to.iter().map(target).chain(landed.is_none().then(|| self.output(index)));
+        let destinations = to.iter().map(target).chain(written_by.is_none().then(|| self.output(index)));
         let divide = sources.len() > 1;
         let mut step = Step::of(vec![Move { divide, ..reduce(sources, destinations).of_extent(index) }]);
         step.moves.retain(|each| !each.destinations.is_empty());
-        step.receives.extend(landed);
+        step.receives.extend(written_by);
         step.sends = to.to_vec();
         step
     }
 }
 
 /// Where a finished chunk comes from.
-enum Origin {
+enum ChunkOrigin {
     Peer(u32),
     Local(Vec<Source>),
 }
@@ -207,7 +209,7 @@ fn reduce(sources: impl IntoIterator<Item = Source>, destinations: impl IntoIter
 /// Signals `sends`, and then waits for a signal from each of `receives`.
 pub fn handshake(sends: Vec<u32>, receives: Vec<u32>) -> Loop {
     let steps = Arc::from([Step { sends, ..Step::default() }, Step { receives, ..Step::default() }]);
-    Loop { call: 0, layout: Layout::uniform(Grid::even(0, 0, 0), 0), passes: 1, slices: 1, steps }
+    Loop { call: 0, layout: ChunkLayout::uniform(Grid::even(0, 0, 0), 0), passes: 1, slices: 1, steps }
 }
 
 impl Move {

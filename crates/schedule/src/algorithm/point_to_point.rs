@@ -6,7 +6,7 @@ use std::sync::Arc;
 use collbench_core::Result;
 
 use super::{Builder, FREE_PASS_BYTES, handshake, piece, reduce};
-use crate::{BufferKind, Grid, Lane, Layout, Loop, Place, Schedule, Shape, Step, Stretch};
+use crate::{BufferKind, ChunkLayout, Grid, Lane, Loop, Place, Schedule, Shape, Step, Stretch};
 
 /// A transfer is spread over one more channel for each of these.
 const MIN_PART_BYTES: u64 = 16 << 10;
@@ -96,9 +96,9 @@ impl Transfer {
         let steps: Arc<[Step]> = Arc::from([Step::of(vec![reduce([from.plain()], [to])])]);
         let of = |Stretch { offset, length, passes, slices }| {
             let grid = |base| Grid::even(base + offset, 0, length);
-            let layout = Layout {
+            let layout = ChunkLayout {
                 output: grid(self.output_offset),
-                ..Layout::uniform(grid(self.input_offset), length)
+                ..ChunkLayout::uniform(grid(self.input_offset), length)
             };
             Loop { call: self.call, layout, passes, slices, steps: steps.clone() }
         };

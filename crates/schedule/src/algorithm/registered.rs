@@ -9,7 +9,7 @@ use collbench_core::collective::Collective;
 
 use super::Builder;
 use crate::zero_copy::ZeroCopyRewriter;
-use crate::{Cut, Grid, Layout, Loop, Schedule, Step, Stretch};
+use crate::{ChunkLayout, Grid, Loop, Schedule, Slicing, Step, Stretch};
 
 /// A full slice is one of our slots, which must then be this many of NCCL's.
 pub const NCCL_SLOTS_PER_SLICE: u64 = 2;
@@ -44,13 +44,18 @@ impl Builder<'_> {
     pub(super) fn registered_ring_loops(&self, part: Range<u64>, steps: &Arc<[Step]>) -> Vec<Loop> {
         let (ranks, slice_bytes) = (u64::from(self.shape.ranks), self.shape.slot_bytes);
         let chunk_bytes = slice_bytes * u64::from(SLICES_PER_CHUNK);
-        let cut = Some(Cut { grain_bytes: 16 * self.shape.element_bytes, least_bytes: slice_bytes / 32 });
-        let sliced =
-            |each: Loop| Loop { layout: Layout { cut, ..each.layout }, slices: SLICES_PER_CHUNK, ..each };
+        let cut = Some(Slicing { grain_bytes: 16 * self.shape.element_bytes, least_bytes: slice_bytes / 32 });
+        let sliced = |each: Loop| Loop {
+            layout: ChunkLayout { cut, ..each.layout },
+            slices: SLICES_PER_CHUNK,
+            ..each
+        };
         let woven = |Stretch { offset, length: span, passes, slices }| {
             let length = span.div_ceil(ranks).next_multiple_of(16);
-            let layout =
-                Layout { end: Some(span), ..Layout::uniform(Grid::even(offset, length, span), length) };
+            let layout = ChunkLayout {
+                end: Some(span),
+                ..ChunkLayout::uniform(Grid::even(offset, length, span), length)
+            };
             Loop { call: 0, layout, passes, slices, steps: steps.clone() }
         };
         match self.shape.collective {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use collbench_core::Result;
 use collbench_core::collective::Collective;
 
-use super::{Builder, MIN_BYPASS_BYTES, MIN_CHUNK_BYTES, Origin, handshake, piece, reduce};
+use super::{Builder, ChunkOrigin, MIN_BYPASS_BYTES, MIN_CHUNK_BYTES, handshake, piece, reduce};
 use crate::{Loop, Schedule, Source, Step};
 
 /// A channel's ring as one rank sees it.
@@ -81,13 +81,13 @@ impl<'a> Ring<'a> {
     fn all_reduce(&self) -> Vec<Step> {
         let own = self.chunks[0];
         let mut steps = self.pass_partial_sums();
-        steps.push(self.spread(own, Origin::Local(self.sum(own)), true));
+        steps.push(self.spread(own, ChunkOrigin::Local(self.sum(own)), true));
         steps.extend(self.pass_finished_chunks());
         steps
     }
 
     fn all_gather(&self) -> Vec<Step> {
-        let own = self.spread(self.behind[0], Origin::Local(vec![self.builder.input(0).plain()]), true);
+        let own = self.spread(self.behind[0], ChunkOrigin::Local(vec![self.builder.input(0).plain()]), true);
         [own].into_iter().chain(self.pass_finished_chunks()).collect()
     }
 
@@ -100,8 +100,8 @@ impl<'a> Ring<'a> {
     fn broadcast(&self) -> Step {
         let root = self.builder.shape.root;
         let origin = match self.behind[0] == root {
-            true => Origin::Local(vec![self.builder.input(0).plain()]),
-            false => Origin::Peer(self.previous),
+            true => ChunkOrigin::Local(vec![self.builder.input(0).plain()]),
+            false => ChunkOrigin::Peer(self.previous),
         };
         self.spread(0, origin, self.next != root)
     }
@@ -131,14 +131,14 @@ impl<'a> Ring<'a> {
     /// Takes every other rank's chunk, and hands on all but the one that started at the next rank.
     fn pass_finished_chunks(&self) -> impl Iterator<Item = Step> {
         let others = self.behind.iter().zip(&self.chunks).skip(1);
-        others.map(|(&rank, &chunk)| self.spread(chunk, Origin::Peer(self.previous), rank != self.next))
+        others.map(|(&rank, &chunk)| self.spread(chunk, ChunkOrigin::Peer(self.previous), rank != self.next))
     }
 
     fn sum(&self, chunk: u32) -> Vec<Source> {
         vec![self.builder.input(chunk).scaled(), piece(self.previous).plain()]
     }
 
-    fn spread(&self, chunk: u32, origin: Origin, forwards: bool) -> Step {
+    fn spread(&self, chunk: u32, origin: ChunkOrigin, forwards: bool) -> Step {
         let to = if forwards { &[self.next][..] } else { &[] };
         self.builder.spread(chunk, origin, to, |peer| self.bypass && self.builder.addresses(peer))
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use collbench_core::Result;
 use collbench_topology::TreeNode;
 
-use super::{Builder, MIN_CHUNK_BYTES, Origin, piece, reduce};
+use super::{Builder, ChunkOrigin, MIN_CHUNK_BYTES, piece, reduce};
 use crate::{Loop, Schedule, Step};
 
 impl Builder<'_> {
@@ -24,8 +24,10 @@ impl Builder<'_> {
         // A child has read a chunk of its input by the time that chunk's result comes back.
         let spread = |origin| self.spread(0, origin, &place.down, |peer| self.addresses(peer));
         let steps = match place.up {
-            None => vec![spread(Origin::Local(sum))],
-            Some(parent) => vec![Step::of(vec![reduce(sum, [piece(parent)])]), spread(Origin::Peer(parent))],
+            None => vec![spread(ChunkOrigin::Local(sum))],
+            Some(parent) => {
+                vec![Step::of(vec![reduce(sum, [piece(parent)])]), spread(ChunkOrigin::Peer(parent))]
+            }
         };
         Ok(steps.into_iter().map(|step| self.loops(&stretches, &Arc::from([step]))).collect())
     }

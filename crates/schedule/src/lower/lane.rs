@@ -4,7 +4,7 @@ use collbench_core::event::Direction;
 use collbench_core::{Error, Result};
 
 use super::ports::{LaneLowering, steps_before};
-use super::step::Draft;
+use super::step::StepDraft;
 use super::{Lowering, Slice};
 use crate::flat::{FlatLane, FlatLoop, FlatStep, ITEM_WAIT_CREDIT, Item, Numbered, QUEUE_DEPTH};
 
@@ -70,7 +70,7 @@ impl LaneLowering<'_> {
     /// The step in which the lane says that it is ready for a launch's zero-copy transfers, or waits until its own
     /// have been sent.
     fn zero_copy_loop(&self, direction: Direction) -> Result<Option<FlatLoop>> {
-        let mut draft = Draft::default();
+        let mut draft = StepDraft::default();
         for (&port, (_, end)) in self.zero_copy_ends.iter().filter(|(_, (own, _))| *own == direction) {
             let last = Item { first: self.ports[usize::from(port)].advance, port, ..Item::default() };
             match direction {
@@ -91,7 +91,7 @@ impl LaneLowering<'_> {
 }
 
 /// How many steps back lies the latest one that `draft` must not overlap. Older ones have left the queue.
-fn lag(draft: &Draft, earlier: &[Draft]) -> u32 {
+fn lag(draft: &StepDraft, earlier: &[StepDraft]) -> u32 {
     let recent = earlier.iter().rev().take(QUEUE_DEPTH - 1);
     match recent.into_iter().position(|other| draft.conflicts_with(other)) {
         Some(back) => back as u32 + 1,

@@ -10,7 +10,7 @@ use collbench_core::Result;
 use collbench_core::collective::{DataType, ReduceOp};
 use collbench_core::event::Direction;
 
-use super::flat::{Program, Reduction, Wire};
+use super::flat::{FlatProgram, Reduction, Wire};
 use super::{Lane, Loop, Move, Place, Schedule};
 
 /// The room that each lane needs for its launch count and its progress counter.
@@ -85,7 +85,7 @@ impl Schedule {
         links
     }
 
-    pub fn lower(&self, bindings: &Bindings) -> Result<Program> {
+    pub fn lower(&self, bindings: &Bindings) -> Result<FlatProgram> {
         let mut reductions: Vec<Reduction> = Vec::new();
         for reduction in bindings.calls.iter().filter_map(|call| call.reduction) {
             if !reductions.contains(&reduction) {
@@ -101,7 +101,7 @@ impl Schedule {
             (0..self.lanes.len()).map(|index| lowering.lane(index)).collect::<Result<Vec<_>>>()?;
         lanes.retain(|lane| !lane.loops.is_empty());
         let (wire, ranks) = (bindings.wire, bindings.ranks);
-        Ok(Program { lanes, wire, ranks, reductions, block_per_lane: self.block_per_lane })
+        Ok(FlatProgram { lanes, wire, ranks, reductions, block_per_lane: self.block_per_lane })
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use collbench_core::collective::Protocol;
-use collbench_core::event::{Direction, Operands, Store};
+use collbench_core::event::{Direction, OperandKind, Operands};
 use collbench_core::{Error, Result};
 
 use super::Slice;
@@ -23,7 +23,7 @@ const LONG_MOVE_BYTES: u64 = 4096;
 
 /// A flat step whose lag is not yet known.
 #[derive(Default)]
-pub(super) struct Draft {
+pub(super) struct StepDraft {
     pub waits: Vec<Item>,
     move_items: Vec<Item>,
     pub moves: u16,
@@ -57,9 +57,9 @@ impl Slice<'_> {
 
 impl LaneLowering<'_> {
     /// The flat steps for one slice: none if it is empty, and several if it has many moves.
-    pub(super) fn lower_step(&mut self, slice: &Slice) -> Result<Vec<Draft>> {
+    pub(super) fn lower_step(&mut self, slice: &Slice) -> Result<Vec<StepDraft>> {
         let step = &slice.each.steps[slice.step as usize];
-        let mut handshakes = Draft::default();
+        let mut handshakes = StepDraft::default();
         for &after in &step.after {
             handshakes.waits.push(self.wait_for_lane(after, slice)?);
         }
@@ -85,9 +85,9 @@ impl LaneLowering<'_> {
             handshakes.fence = handshakes.fence.max(FENCE_DEVICE);
         }
 
-        let Draft { waits, posts, fence, receives, sends, .. } = handshakes;
+        let StepDraft { waits, posts, fence, receives, sends, .. } = handshakes;
         let mut drafts = Vec::new();
-        let mut draft = Draft { waits, receives: receives.clone(), ..Draft::default() };
+        let mut draft = StepDraft { waits, receives: receives.clone(), ..StepDraft::default() };
         for each in step.moves.iter().filter(|each| slice.bytes(each) > 0) {
             if draft.moves > 0
                 && draft.move_items.len() + each.sources.len() + each.destinations.len()
@@ -95,12 +95,12 @@ impl LaneLowering<'_> {
             {
                 drafts.push(std::mem::replace(
                     &mut draft,
-                    Draft { receives: receives.clone(), ..Draft::default() },
+                    StepDraft { receives: receives.clone(), ..StepDraft::default() },
                 ));
             }
             self.lower_move(slice, each, &pieces, &mut draft)?;
         }
-        drafts.push(Draft { posts, fence, sends, ..draft });
+        drafts.push(StepDraft { posts, fence, sends, ..draft });
         drafts.retain(|draft| draft.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty());
         Ok(drafts)
     }
@@ -111,7 +111,7 @@ impl LaneLowering<'_> {
         peer: u32,
         lengths: &[(u32, u64)],
         zero_copy_bytes: Option<u64>,
-        draft: &mut Draft,
+        draft: &mut StepDraft,
         pieces: &mut Pieces,
     ) -> Result<()> {
         let wire = self.lowering.bindings.wire;
@@ -181,7 +181,7 @@ impl LaneLowering<'_> {
         Ok(())
     }
 
-    fn lower_move(&self, slice: &Slice, each: &Move, pieces: &Pieces, draft: &mut Draft) -> Result<()> {
+    fn lower_move(&self, slice: &Slice, each: &Move, pieces: &Pieces, draft: &mut StepDraft) -> Result<()> {
         let call = &self.lowering.bindings.calls[slice.each.call];
         let mut operands = Vec::with_capacity(each.sources.len() + each.destinations.len());
         let mut counts = draft.operands;
@@ -193,7 +193,7 @@ impl LaneLowering<'_> {
                 item = Item { address: item.address | TAG_SCALED, first: scalar, ..item };
             }
             operands.push(item);
-            counts.add_read(self.store(source.place));
+            counts.add_read(self.operand_kind(source.place));
         }
         let divide = each.divide && call.reduction.is_some_and(|reduction| reduction.divides());
         let sources = operands.len();
@@ -202,7 +202,7 @@ impl LaneLowering<'_> {
             // In place, a rank's own block is already where it belongs.
             if sources > 1 || divide || item.port != NO_PORT || item.address != operands[0].address {
                 operands.push(item);
-                counts.add_write(self.store(place));
+                counts.add_write(self.operand_kind(place));
             }
         }
         if operands.len() == sources && operands.iter().all(|item| item.port == NO_PORT) {
@@ -231,11 +231,11 @@ impl LaneLowering<'_> {
         draft.push_move(head, &operands, bytes, slice.each.passes, self.lowering.bindings.wire.protocol)
     }
 
-    fn store(&self, place: Place) -> Store {
+    fn operand_kind(&self, place: Place) -> OperandKind {
         match place {
-            Place::Piece { .. } => Store::Message,
-            Place::Chunk { rank, .. } if rank == self.lowering.bindings.rank => Store::OwnBuffer,
-            Place::Chunk { .. } => Store::PeerBuffer,
+            Place::Piece { .. } => OperandKind::Message,
+            Place::Chunk { rank, .. } if rank == self.lowering.bindings.rank => OperandKind::OwnBuffer,
+            Place::Chunk { .. } => OperandKind::PeerBuffer,
         }
     }
 
@@ -245,7 +245,7 @@ impl LaneLowering<'_> {
         direction: Direction,
         place: Place,
         pieces: &Pieces,
-        draft: &mut Draft,
+        draft: &mut StepDraft,
     ) -> Result<Item> {
         let bindings = self.lowering.bindings;
         let absent = || Error::Failed(format!("rank {} cannot reach {place:?}", bindings.rank));
@@ -269,7 +269,7 @@ impl LaneLowering<'_> {
     }
 }
 
-impl Draft {
+impl StepDraft {
     fn push_move(
         &mut self,
         head: MoveHead,

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::document::{Action, Address, Block, Gpu, Instruction};
 use crate::BufferKind;
-use crate::verify::{Lane, Memory, Operand, Program};
+use crate::verify::{CellMap, Operand, Program, ProgramLane};
 
 /// An operand that a step does not use. RCCL's loader checks it all the same, and lets -1 pass.
 const UNUSED: Address = Address { buffer: BufferKind::Input, offset: -1 };
@@ -14,7 +14,7 @@ const UNUSED: Address = Address { buffer: BufferKind::Input, offset: -1 };
 type Position = (usize, usize);
 
 /// A move of one chunk.
-struct Transfer {
+struct ChunkMove {
     local: Option<Address>,
     from: Vec<i32>,
     stores: Vec<Address>,
@@ -25,8 +25,8 @@ struct Transfer {
 /// placement in which the most chunks coincide, so that the dependencies serve every placement.
 pub fn gpu(
     program: &Program,
-    lanes: &[Lane],
-    aliasing: &Memory,
+    lanes: &[ProgramLane],
+    aliasing: &CellMap,
     rank: u32,
     serves_out_of_place: bool,
 ) -> Result<Gpu, String> {
@@ -36,7 +36,7 @@ pub fn gpu(
     for lane in lanes {
         let moves = lane.steps.clone().flat_map(|step| program.moves(step));
         let moves = moves.filter(|&number| !program.sources(number).is_empty());
-        let transfers: Vec<Transfer> =
+        let transfers: Vec<ChunkMove> =
             moves.map(|number| transfer(program, rank, number)).collect::<Result<_, _>>()?;
         let mut spreader = Spreader {
             first_block: gpu.blocks.len(),
@@ -58,7 +58,7 @@ pub fn gpu(
     Ok(gpu)
 }
 
-fn transfer(program: &Program, rank: u32, number: usize) -> Result<Transfer, String> {
+fn transfer(program: &Program, rank: u32, number: usize) -> Result<ChunkMove, String> {
     let split = |operands: &[Operand]| {
         let (mut addresses, mut peers) = (Vec::new(), Vec::new());
         for &operand in operands {
@@ -82,7 +82,7 @@ fn transfer(program: &Program, rank: u32, number: usize) -> Result<Transfer, Str
     let ((locals, from), (stores, to)) =
         (split(program.sources(number))?, split(program.destinations(number))?);
     match locals[..] {
-        [] | [_] => Ok(Transfer { local: locals.first().copied(), from, stores, to }),
+        [] | [_] => Ok(ChunkMove { local: locals.first().copied(), from, stores, to }),
         _ => Err("it reduces several local chunks in one move".into()),
     }
 }
@@ -90,7 +90,7 @@ fn transfer(program: &Program, rank: u32, number: usize) -> Result<Transfer, Str
 /// Adds the blocks of one lane.
 struct Spreader<'a> {
     gpu: &'a mut Gpu,
-    aliasing: &'a Memory,
+    aliasing: &'a CellMap,
     serves_out_of_place: bool,
     channel: i32,
     first_block: usize,
@@ -103,7 +103,7 @@ struct Spreader<'a> {
 impl Spreader<'_> {
     /// Gives each peer's connections a block: together where a move forwards from one to the other, and
     /// then, with `pair_peers`, where both lead to the same peer.
-    fn open_blocks(&mut self, transfers: &[Transfer], pair_peers: bool) {
+    fn open_blocks(&mut self, transfers: &[ChunkMove], pair_peers: bool) {
         for transfer in transfers {
             if let Some(&from) = transfer.from.last().filter(|&&from| self.receiver(from).is_none())
                 && let Some(&to) = transfer.to.iter().find(|&&to| self.sender(to).is_none())
@@ -143,7 +143,7 @@ impl Spreader<'_> {
         (self.first_block..self.gpu.blocks.len()).find(|&block| self.gpu.blocks[block].receive == peer)
     }
 
-    fn add(&mut self, transfer: &Transfer) {
+    fn add(&mut self, transfer: &ChunkMove) {
         // Where the value so far lies, the peers that still need it, and the block of the last step.
         let (mut held, mut unserved, mut block) = (transfer.local, transfer.to.clone(), self.first_block);
         let mut store = transfer.stores.first().copied();

@@ -2,14 +2,14 @@
 
 use collbench_core::collective::{Placement, Protocol};
 
-use super::document::{ACTIONS, Address, Document, FileFault, Instruction, Site, spelling};
+use super::document::{ACTIONS, Address, Document, FileFault, FileLocation, Instruction, spelling};
 use super::{parse, structure};
 use crate::verify::{
-    self, Fault, FaultKind, Faults, Memory, Operand, Ordering, Program, Proof, Rules, StepId,
+    self, CellMap, Fault, FaultKind, Faults, Operand, Ordering, Program, Proof, Rules, StepId,
 };
 
 /// All that checking a file found.
-pub struct Checked {
+pub struct CheckedFile {
     /// Present if the attributes and ids are right.
     pub document: Option<Document>,
     pub faults: Faults<FileFault>,
@@ -23,7 +23,7 @@ pub fn upstream_depth(protocol: Protocol) -> u32 {
 }
 
 /// Checks a file, under `protocol` if a configuration overrides its own.
-pub fn check(text: String, protocol: Option<Protocol>) -> Checked {
+pub fn check(text: String, protocol: Option<Protocol>) -> CheckedFile {
     let mut faults = Faults::default();
     let mut document = parse::parse(&text, &mut faults).filter(|it| structure::check_ids(it, &mut faults));
     drop(text);
@@ -42,7 +42,7 @@ pub fn check(text: String, protocol: Option<Protocol>) -> Checked {
     if !faults.is_empty() {
         proofs.clear();
     }
-    Checked { document, faults, proofs }
+    CheckedFile { document, faults, proofs }
 }
 
 fn prove(
@@ -58,7 +58,7 @@ fn prove(
         Err(cause) => {
             faults.at(
                 FaultKind::BadValue,
-                Site::line(header.line),
+                FileLocation::line(header.line),
                 format_args!("too large to check: {cause}"),
             );
             return None;
@@ -74,7 +74,8 @@ fn prove(
     let proof = verify::verify(&mut program, rules, &mut found);
     faults.absorb(found, |Fault { kind, message, steps: ids, rank }| {
         let mut sites = ids.iter().map(|&id| steps.find(id).0);
-        let fallback = rank.map_or(Site::line(header.line), |rank| document.gpus[rank as usize].site());
+        let fallback =
+            rank.map_or(FileLocation::line(header.line), |rank| document.gpus[rank as usize].site());
         let message = match (kind, placement) {
             (FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult, Placement::In) => {
                 format!("in place, {message}")
@@ -100,8 +101,10 @@ fn program(document: &Document, placement: Placement, steps: &Steps) -> Result<P
     }
     let scratch: Vec<u64> = document.gpus.iter().map(|gpu| gpu.scratch_used().into()).collect();
     let memory =
-        Memory::new(header.collective, placement, header.ranks, header.block_chunks().into(), &scratch)
-            .ok_or_else(|| format!("the buffers of all ranks hold more than {} chunks", Memory::MAX_CELLS))?;
+        CellMap::new(header.collective, placement, header.ranks, header.block_chunks().into(), &scratch)
+            .ok_or_else(|| {
+                format!("the buffers of all ranks hold more than {} chunks", CellMap::MAX_CELLS)
+            })?;
     let mut program = Program::new(memory.clone());
     for (gpu, block) in document.blocks() {
         let rank = gpu.id as u32;
@@ -147,7 +150,7 @@ impl<'a> Steps<'a> {
         self.first_steps[self.first_blocks[gpu as usize] + block as usize] + step as u32
     }
 
-    pub fn find(&self, id: StepId) -> (Site, &'a Instruction) {
+    pub fn find(&self, id: StepId) -> (FileLocation, &'a Instruction) {
         let lane = self.first_steps.partition_point(|&first| first <= id) - 1;
         let rank = self.first_blocks.partition_point(|&first| first <= lane) - 1;
         let gpu = &self.document.gpus[rank];

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use collbench_core::collective::{Collective, Protocol};
 
-use super::layout::{DirectWrites, Plan, SCRATCH_ALIGNMENT_BYTES};
+use super::layout::{DirectWrites, FilePlan, SCRATCH_ALIGNMENT_BYTES};
 use super::translate::{LaneSteps, RankSteps};
 use crate::verify::prove_schedules;
 use crate::{BufferKind, Move, Place, Shape, Step};
@@ -18,7 +18,7 @@ const MAX_MOVES: usize = 100_000;
 
 impl DirectWrites {
     /// The form of `plan` that the verifier accepts, if there is one.
-    pub fn find(plan: &Plan, root: u32) -> Option<Self> {
+    pub fn find(plan: &FilePlan, root: u32) -> Option<Self> {
         let steps = plan.ranks.iter().flat_map(|rank| &rank.lanes).flat_map(|lane| lane.steps.iter());
         // A file that states no result gives the verifier nothing to compare a reordering with.
         if plan.memory.collective == Collective::Custom
@@ -34,7 +34,7 @@ impl DirectWrites {
         Some(direct)
     }
 
-    fn is_proven(&self, plan: &Plan, root: u32) -> bool {
+    fn is_proven(&self, plan: &FilePlan, root: u32) -> bool {
         let shape = |rank| Shape {
             collective: plan.memory.collective,
             rank,

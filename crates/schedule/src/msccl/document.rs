@@ -135,7 +135,7 @@ pub enum Action {
 
 /// A place in a file, as far as it is known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-pub struct Site {
+pub struct FileLocation {
     pub line: u32,
     pub gpu: Option<i32>,
     pub block: Option<i32>,
@@ -148,9 +148,9 @@ pub struct FileFault {
     pub kind: FaultKind,
     pub message: String,
     #[serde(flatten)]
-    pub site: Site,
+    pub site: FileLocation,
     /// The other steps of a race, a mismatch or a cycle.
-    pub related: Vec<Site>,
+    pub related: Vec<FileLocation>,
 }
 
 impl Header {
@@ -188,16 +188,16 @@ impl Document {
 }
 
 impl Gpu {
-    pub fn site(&self) -> Site {
-        Site { gpu: Some(self.id), ..Site::line(self.line) }
+    pub fn site(&self) -> FileLocation {
+        FileLocation { gpu: Some(self.id), ..FileLocation::line(self.line) }
     }
 
-    pub fn block_site(&self, block: &Block) -> Site {
-        Site { line: block.line, block: Some(block.id), ..self.site() }
+    pub fn block_site(&self, block: &Block) -> FileLocation {
+        FileLocation { line: block.line, block: Some(block.id), ..self.site() }
     }
 
-    pub fn step_site(&self, block: &Block, step: &Instruction) -> Site {
-        Site { line: step.line, step: Some(step.number), ..self.block_site(block) }
+    pub fn step_site(&self, block: &Block, step: &Instruction) -> FileLocation {
+        FileLocation { line: step.line, step: Some(step.number), ..self.block_site(block) }
     }
 
     /// The scratch chunks up to the last that a step uses. The bounds must have been checked.
@@ -239,7 +239,7 @@ impl Instruction {
     }
 }
 
-impl Site {
+impl FileLocation {
     pub fn line(line: u32) -> Self {
         Self { line, ..Self::default() }
     }
@@ -251,7 +251,7 @@ impl Site {
 }
 
 impl Faults<FileFault> {
-    pub fn at(&mut self, kind: FaultKind, site: Site, cause: impl fmt::Display) {
+    pub fn at(&mut self, kind: FaultKind, site: FileLocation, cause: impl fmt::Display) {
         self.add(kind, || FileFault { kind, message: site.introduce(cause), site, related: Vec::new() });
     }
 
@@ -273,7 +273,7 @@ impl Faults<FileFault> {
     }
 }
 
-impl fmt::Display for Site {
+impl fmt::Display for FileLocation {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let parts = [("gpu", self.gpu), (" tb", self.block), (" step", self.step)];
         parts.iter().try_for_each(|(name, id)| id.map_or(Ok(()), |id| write!(formatter, "{name} {id}")))

@@ -9,12 +9,12 @@ use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
 use quick_xml::escape::escape;
 
-use super::check::{Checked, Steps, check};
+use super::check::{CheckedFile, Steps, check};
 use super::document::{
-    ACTIONS, Action, BUFFERS, Block, Document, FileFault, Gpu, Instruction, Site, spelling,
+    ACTIONS, Action, BUFFERS, Block, Document, FileFault, FileLocation, Gpu, Instruction, spelling,
 };
-use super::source::Source;
-use super::timeline::{Link, Timeline};
+use super::source::SourceFile;
+use super::timeline::{Edge, Timeline};
 use crate::verify::{FaultKind, StepId};
 
 /// Viewers give up on much more than this.
@@ -48,12 +48,12 @@ pub struct Drawing {
 
 /// Draws the file at `path`: the blocks of `gpus`, or all if that is empty.
 pub fn draw(path: &Path, gpus: &[u32]) -> Result<Drawing> {
-    draw_source(Source::read(path)?, gpus)
+    draw_source(SourceFile::read(path)?, gpus)
 }
 
-pub(super) fn draw_source(source: Source, gpus: &[u32]) -> Result<Drawing> {
-    let Source { path, text, .. } = source;
-    let Checked { document, faults, .. } = check(text, None);
+pub(super) fn draw_source(source: SourceFile, gpus: &[u32]) -> Result<Drawing> {
+    let SourceFile { path, text, .. } = source;
+    let CheckedFile { document, faults, .. } = check(text, None);
     let Some(document) = document else { return Ok(Drawing { svg: None, faults: faults.lines(&path) }) };
     if let Some(gpu) = gpus.iter().find(|&&gpu| gpu >= document.header.ranks) {
         return Err(Error::invalid("--gpus", format_args!("{} has no gpu {gpu}", path.display())));
@@ -86,7 +86,7 @@ struct Picture<'a> {
     marked: HashSet<StepId>,
     marked_links: HashSet<(StepId, StepId)>,
     /// A block or GPU that is at fault as a whole.
-    marked_site: Option<Site>,
+    marked_site: Option<FileLocation>,
     /// The top of each step's box, if it is drawn.
     tops: Vec<Option<u32>>,
 }
@@ -117,7 +117,7 @@ impl<'a> Picture<'a> {
         let stuck =
             if fault.is_some_and(|fault| fault.kind == FaultKind::Deadlock) { &faulty[..] } else { &[] };
         let timeline =
-            Timeline::of(document, stuck, box_width, |link| if link == Link::Block { 8 } else { 36 });
+            Timeline::of(document, stuck, box_width, |link| if link == Edge::Block { 8 } else { 36 });
         let (mark, marked) =
             if fault.is_some() { ("fault", &faulty) } else { ("critical", &timeline.critical_path) };
         let marked_links = marked.windows(2).map(|pair| (pair[0], pair[1])).collect();
@@ -261,14 +261,14 @@ impl<'a> Picture<'a> {
                 continue;
             };
             let class = match link {
-                Link::Block => "block",
-                Link::Dependency => "wait",
-                Link::Message => "message",
+                Edge::Block => "block",
+                Edge::Dependency => "wait",
+                Edge::Message => "message",
             };
             // A cycle enters a block at a step that is still to come, so every link into a faulty step from
             // a block with another one is part of the fault.
             let is_marked = match self.mark {
-                "fault" => link != Link::Block && self.marked.contains(&id) && self.follows_marked(cause),
+                "fault" => link != Edge::Block && self.marked.contains(&id) && self.follows_marked(cause),
                 _ => self.marked_links.contains(&(cause, id)),
             };
             if is_marked == marked {

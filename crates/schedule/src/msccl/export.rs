@@ -8,8 +8,8 @@ use collbench_topology::Channels;
 
 use super::blocks;
 use super::document::{COLLECTIVES, Document, Header, spelling};
-use super::report::Report;
-use super::source::Source;
+use super::report::CheckReport;
+use super::source::SourceFile;
 use super::write::Xml;
 use crate::Shape;
 use crate::verify;
@@ -48,13 +48,13 @@ pub struct Export {
 
 impl Export {
     /// The XML, and the verdict on it with what the runtimes would object to.
-    pub fn write(&self) -> Result<(String, Report)> {
+    pub fn write(&self) -> Result<(String, CheckReport)> {
         self.check_request()?;
         let document = self.document()?;
         let name = format!("{}-{}-{}n", self.collective, self.algorithm, self.ranks);
         let xml = Xml(&document, &name).to_string();
         drop(document);
-        let report = Report::of(Source::new(Path::new(&name), xml.clone()));
+        let report = CheckReport::of(SourceFile::new(Path::new(&name), xml.clone()));
         match report.faults.first() {
             Some(fault) => Err(self.cannot_hold(&fault.message)),
             None => Ok((xml, report)),

@@ -9,13 +9,13 @@ use collbench_core::collective::{Collective, Placement, Protocol, ReduceOp};
 use collbench_core::{Error, Result};
 
 use super::bounds::Bounds;
-use super::check::{Checked, check};
+use super::check::{CheckedFile, check};
 use super::document::{Document, Header, PROTOCOLS, spelling};
-use super::layout::{Cut, DirectWrites, Plan};
-use super::source::{self, Source};
+use super::layout::{Chunking, DirectWrites, FilePlan};
+use super::source::{self, SourceFile};
 use super::translate::translate;
 use crate::algorithm::MIN_BYPASS_BYTES;
-use crate::verify::{Memory, Values};
+use crate::verify::{CellMap, Values};
 use crate::{BufferKind, Schedule, Shape};
 
 /// The most terms in all outputs of a file that states no result. Each is computed again to check a run.
@@ -38,7 +38,7 @@ pub struct MscclFile {
     root: Option<u32>,
     connections: u32,
     /// One for each placement. The outputs are empty if the collective states the result.
-    plans: Arc<[(Plan, Outputs)]>,
+    plans: Arc<[(FilePlan, Outputs)]>,
     /// For each placement, found when it is first wanted.
     direct_writes: Arc<[OnceLock<Option<DirectWrites>>; 2]>,
 }
@@ -46,7 +46,7 @@ pub struct MscclFile {
 impl MscclFile {
     /// Reads and verifies a file. The error lists its faults.
     pub fn load(path: &Path) -> Result<Self> {
-        Self::from_source(Source::read(path)?)
+        Self::from_source(SourceFile::read(path)?)
     }
 
     /// Loads a file, a folder's files in the order of their names, or the files of an `msccl_algos`
@@ -72,9 +72,9 @@ impl MscclFile {
         if errors.is_empty() { Ok(files) } else { Err(Error::Invalid(errors.join("\n"))) }
     }
 
-    pub(super) fn from_source(Source { path, text, overrides }: Source) -> Result<Self> {
+    pub(super) fn from_source(SourceFile { path, text, overrides }: SourceFile) -> Result<Self> {
         let checksum = crc32fast::hash(format!("{text}{overrides:?}").as_bytes());
-        let Checked { document, faults, proofs } = check(text, overrides.protocol);
+        let CheckedFile { document, faults, proofs } = check(text, overrides.protocol);
         let Some(document) = document.filter(|_| faults.is_empty()) else {
             return Err(Error::Invalid(faults.lines(&path).join("\n")));
         };
@@ -85,7 +85,7 @@ impl MscclFile {
             let outputs =
                 outputs(&memory, &proof.values).map_err(|cause| Error::invalid(path.display(), cause))?;
             let (channels, fifo_depth) = (document.header.channels, proof.fifo_depth);
-            Ok((Plan { memory, ranks, channels, pieces, fifo_depth }, outputs))
+            Ok((FilePlan { memory, ranks, channels, pieces, fifo_depth }, outputs))
         });
         Ok(Self {
             // It goes into rows, tables and labels, each of which is one line.
@@ -218,7 +218,7 @@ impl MscclFile {
         element_bytes: u64,
     ) -> Vec<OutputRange> {
         let chunks = self.plan(placement).and_then(|(_, outputs)| outputs.get(rank as usize));
-        let cut = Cut::new(self.block_chunks(), block_bytes, element_bytes);
+        let cut = Chunking::new(self.block_chunks(), block_bytes, element_bytes);
         let mut ranges = Vec::new();
         for (grid, length, is_tail) in
             [(cut.main(0, 0), cut.chunk_bytes, false), (cut.tail(), element_bytes, true)]
@@ -260,7 +260,7 @@ impl MscclFile {
         }
     }
 
-    fn plan(&self, placement: Placement) -> Option<&(Plan, Outputs)> {
+    fn plan(&self, placement: Placement) -> Option<&(FilePlan, Outputs)> {
         self.plans.iter().find(|(plan, _)| plan.memory.placement == placement)
     }
 }
@@ -273,7 +273,7 @@ fn connections(document: &Document) -> u32 {
     incoming.max().unwrap_or(0)
 }
 
-fn outputs(memory: &Memory, values: &Values) -> Result<Outputs, String> {
+fn outputs(memory: &CellMap, values: &Values) -> Result<Outputs, String> {
     if memory.collective != Collective::Custom {
         return Ok(Vec::new());
     }

@@ -11,8 +11,8 @@ use collbench_core::Result;
 
 use super::translate::{LaneSteps, RankSteps};
 use crate::algorithm::handshake;
-use crate::verify::Memory;
-use crate::{BufferKind, Grid, Lane, Layout, Loop, Move, Place, Schedule, Shape, Step};
+use crate::verify::CellMap;
+use crate::{BufferKind, ChunkLayout, Grid, Lane, Loop, Move, Place, Schedule, Shape, Step};
 
 /// A copy with less of each chunk than this costs more in steps than it gains in bandwidth.
 const LEAST_COPY_BYTES: u64 = 2 << 10;
@@ -21,8 +21,8 @@ pub const SCRATCH_ALIGNMENT_BYTES: u64 = 16;
 
 /// What a file does under one placement.
 #[derive(Debug)]
-pub struct Plan {
-    pub memory: Memory,
+pub struct FilePlan {
+    pub memory: CellMap,
     pub ranks: Vec<RankSteps>,
     /// The channels of one copy.
     pub channels: u32,
@@ -42,7 +42,7 @@ pub struct DirectWrites {
 
 /// How a block is cut into chunks.
 #[derive(Clone, Copy)]
-pub struct Cut {
+pub struct Chunking {
     pub block_chunks: u32,
     pub block_bytes: u64,
     pub element_bytes: u64,
@@ -51,7 +51,7 @@ pub struct Cut {
     pub remainder: u32,
 }
 
-impl Cut {
+impl Chunking {
     pub fn new(block_chunks: u32, block_bytes: u64, element_bytes: u64) -> Self {
         let (count, chunks) = (block_bytes / element_bytes, u64::from(block_chunks));
         let (chunk_bytes, remainder) = (count / chunks * element_bytes, (count % chunks) as u32);
@@ -76,12 +76,12 @@ impl Cut {
     }
 }
 
-impl Plan {
+impl FilePlan {
     /// The remainder always takes the FIFO, since its chunks may lie in scratch.
     pub fn schedule(&self, shape: &Shape, direct: Option<&DirectWrites>) -> Result<Schedule> {
         let own = &self.ranks[shape.rank as usize];
         let main = direct.map_or(own, |direct| &direct.ranks[shape.rank as usize]);
-        let cut = Cut::new(self.memory.block_cells, shape.block_bytes, shape.element_bytes);
+        let cut = Chunking::new(self.memory.block_cells, shape.block_bytes, shape.element_bytes);
         let mut parts =
             Shape::parts(cut.chunk_bytes, (shape.channels / self.channels).max(1), LEAST_COPY_BYTES);
         if parts.is_empty() && cut.remainder > 0 {
@@ -95,9 +95,9 @@ impl Plan {
             for lane in &main.lanes {
                 let loops = stretches.iter().map(|stretch| {
                     let scratch = Grid::even(stretch.offset, scratch_stride, stretch.length);
-                    let user = Layout::uniform(cut.main(stretch.offset, stretch.length), stretch.length);
+                    let user = ChunkLayout::uniform(cut.main(stretch.offset, stretch.length), stretch.length);
                     let (passes, slices, steps) = (stretch.passes, stretch.slices, lane.steps.clone());
-                    Loop { call: 0, layout: Layout { scratch, ..user }, passes, slices, steps }
+                    Loop { call: 0, layout: ChunkLayout { scratch, ..user }, passes, slices, steps }
                 });
                 let channel = copy * self.channels + lane.channel;
                 let opening = direct.and_then(|direct| direct.opening(lane));
@@ -114,7 +114,7 @@ impl Plan {
             let scratch = Grid::even(main_scratch_bytes, cut.element_bytes, 0);
             // One pass never reuses its scratch, which a stride of 0 would declare private to a lane.
             let scratch = Grid { pass_stride: cut.element_bytes, ..scratch };
-            let layout = Layout { scratch, ..Layout::uniform(cut.tail(), cut.element_bytes) };
+            let layout = ChunkLayout { scratch, ..ChunkLayout::uniform(cut.tail(), cut.element_bytes) };
             for (lane, steps) in lanes.iter_mut().zip(&own.lanes) {
                 let steps = self.padded(&steps.steps, cut, own.scratch_chunks);
                 lane.loops.push(Loop { call: 0, layout, passes: 1, slices: 1, steps });
@@ -133,7 +133,7 @@ impl Plan {
     }
 
     /// `steps` with the chunks beyond the remainder moved to scratch, after the file's own.
-    fn padded(&self, steps: &[Step], cut: Cut, scratch_chunks: u32) -> Arc<[Step]> {
+    fn padded(&self, steps: &[Step], cut: Chunking, scratch_chunks: u32) -> Arc<[Step]> {
         let mut steps = steps.to_vec();
         for each in steps.iter_mut().flat_map(|step| &mut step.moves) {
             for place in each.sources.iter_mut().map(|source| &mut source.place).chain(&mut each.destinations)

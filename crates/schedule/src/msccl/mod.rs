@@ -25,5 +25,5 @@ mod xml;
 pub use draw::draw;
 pub use export::{Dialect, Export};
 pub use file::MscclFile;
-pub use report::Report;
+pub use report::CheckReport;
 pub use runtime::{Served, configured_name};

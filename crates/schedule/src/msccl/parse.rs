@@ -3,8 +3,8 @@
 use std::ops::RangeInclusive;
 
 use super::document::{
-    ACTIONS, Action, Address, BUFFERS, Block, COLLECTIVES, Document, FileFault, Gpu, Header, Instruction,
-    PROTOCOLS, Quirks, Site,
+    ACTIONS, Action, Address, BUFFERS, Block, COLLECTIVES, Document, FileFault, FileLocation, Gpu, Header,
+    Instruction, PROTOCOLS, Quirks,
 };
 use super::xml::{self, Element, excerpt};
 use crate::verify::{FaultKind, Faults};
@@ -23,7 +23,7 @@ pub fn parse(text: &str, faults: &mut Faults<FileFault>) -> Option<Document> {
     let mut start_tags = text.split('<').skip(1).filter(|tag| !tag.starts_with('/'));
     if text.len() > 4 * MAX_ELEMENTS && start_tags.nth(MAX_ELEMENTS).is_some() {
         let cause = format!("too large to check: there are more than {MAX_ELEMENTS} elements");
-        faults.at(FaultKind::BadValue, Site::line(1), cause);
+        faults.at(FaultKind::BadValue, FileLocation::line(1), cause);
         return None;
     }
     let mut parser =
@@ -33,7 +33,7 @@ pub fn parse(text: &str, faults: &mut Faults<FileFault>) -> Option<Document> {
     if let Err(malformed) = outcome {
         // What seemed wrong with attributes may only be the effect of a lost quote.
         *faults = Faults::default();
-        faults.at(FaultKind::Malformed, Site::line(malformed.line), malformed.cause);
+        faults.at(FaultKind::Malformed, FileLocation::line(malformed.line), malformed.cause);
     }
     gpus.sort_by_key(|gpu| gpu.id);
     gpus.iter_mut().for_each(|gpu| gpu.blocks.sort_by_key(|block| block.id));
@@ -52,7 +52,7 @@ struct Parser<'a> {
 impl Parser<'_> {
     /// Returns whether to read on.
     fn visit(&mut self, element: &Element) -> bool {
-        let site = Site::line(element.line);
+        let site = FileLocation::line(element.line);
         self.known_depth = self.known_depth.min(element.depth);
         let expected = NESTING.get(element.depth).copied().unwrap_or_default();
         if self.known_depth < element.depth || !expected.eq_ignore_ascii_case(element.name) {
@@ -75,7 +75,7 @@ impl Parser<'_> {
             }
             (3, Some(gpu)) => {
                 if let Some(block) = gpu.blocks.last_mut() {
-                    attributes.site = Site { gpu: Some(gpu.id), block: Some(block.id), ..site };
+                    attributes.site = FileLocation { gpu: Some(gpu.id), block: Some(block.id), ..site };
                     block.steps.push(attributes.step());
                 }
             }
@@ -88,7 +88,7 @@ impl Parser<'_> {
 /// Reads one element. A bad attribute is reported and gives a stand-in, so that the rest is still read.
 struct Attributes<'a> {
     element: &'a Element<'a>,
-    site: Site,
+    site: FileLocation,
     faults: &'a mut Faults<FileFault>,
     quirks: &'a mut Quirks,
 }

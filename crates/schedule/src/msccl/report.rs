@@ -7,15 +7,15 @@ use collbench_core::Result;
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, Placement, Protocol};
 
-use super::check::{Checked, check};
+use super::check::{CheckedFile, check};
 use super::document::{FileFault, PROTOCOLS, spelling};
-use super::source::{self, Source};
+use super::source::{self, SourceFile};
 use super::upstream::{self, Warning};
 use crate::verify::least_depth;
 
 /// The fields are those of the JSON result.
 #[derive(Debug, serde::Serialize)]
-pub struct Report {
+pub struct CheckReport {
     pub file: String,
     pub valid: bool,
     /// The first few of each kind, causes before effects.
@@ -43,14 +43,14 @@ pub struct Summary {
     pub fifo_chunks: u32,
 }
 
-impl Report {
+impl CheckReport {
     /// Checks a file, a folder's files or a configuration's. An error means that something was unreadable.
     pub fn all(path: &Path) -> Result<Vec<Self>> {
         source::each(path, Self::of)
     }
 
-    pub(super) fn of(Source { path, text, overrides }: Source) -> Self {
-        let Checked { document, faults, proofs } = check(text, overrides.protocol);
+    pub(super) fn of(SourceFile { path, text, overrides }: SourceFile) -> Self {
+        let CheckedFile { document, faults, proofs } = check(text, overrides.protocol);
         let mut report = Self {
             file: path.display().to_string(),
             valid: faults.is_empty(),
@@ -82,7 +82,7 @@ impl Report {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for CheckReport {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let file = &self.file;
         match &self.summary {

@@ -6,9 +6,9 @@ use collbench_core::collective::{Placement, Protocol};
 use collbench_core::{Error, Result};
 
 use super::bounds::Bounds;
-use super::check::{Checked, check};
+use super::check::{CheckedFile, check};
 use super::document::{PROTOCOLS, spelling};
-use super::source::Source;
+use super::source::SourceFile;
 use super::upstream::{self, NoteKind};
 use crate::verify::least_depth;
 
@@ -27,7 +27,7 @@ impl Served {
     /// The error says why MSCCL would refuse or misread the file.
     pub fn of(path: &Path, protocol: Protocol) -> Result<Self> {
         let refuse = |cause: &str| Err(Error::Unsupported(cause.into()));
-        let Checked { document, proofs, .. } = check(Source::read(path)?.text, Some(protocol));
+        let CheckedFile { document, proofs, .. } = check(SourceFile::read(path)?.text, Some(protocol));
         let (Some(document), Some((program, _))) = (&document, proofs.first()) else {
             return refuse(&format!("under {} it fails `collbench msccl check`", configured_name(protocol)));
         };

@@ -14,7 +14,7 @@ const CONFIG_ROOT: &str = "msccl_algos";
 const MAX_CONFIG_FILES: usize = 1024;
 
 /// A file that has been read and not yet parsed.
-pub struct Source {
+pub struct SourceFile {
     pub path: PathBuf,
     pub text: String,
     pub overrides: Overrides,
@@ -28,7 +28,7 @@ pub struct Overrides {
     max_bytes: Option<u64>,
 }
 
-impl Source {
+impl SourceFile {
     pub fn read(path: &Path) -> Result<Self> {
         Ok(Self::new(path, xml::read(path)?))
     }
@@ -61,25 +61,25 @@ impl Overrides {
 
 /// Applies `take` to each file, in order, holding one in memory at a time.
 /// A configuration inside a folder is passed over, since its files are usually beside it.
-pub fn each<T>(path: &Path, mut take: impl FnMut(Source) -> T) -> Result<Vec<T>> {
+pub fn each<T>(path: &Path, mut take: impl FnMut(SourceFile) -> T) -> Result<Vec<T>> {
     let mut taken = Vec::new();
     if path.is_dir() {
         for path in xml_files(path)? {
-            taken.extend(Some(Source::read(&path)?).filter(|source| !source.is_config()).map(&mut take));
+            taken.extend(Some(SourceFile::read(&path)?).filter(|source| !source.is_config()).map(&mut take));
         }
         if taken.is_empty() {
             return Err(Error::invalid(path.display(), "the folder has no MSCCL algorithm named *.xml"));
         }
         return Ok(taken);
     }
-    let source = Source::read(path)?;
+    let source = SourceFile::read(path)?;
     if !source.is_config() {
         return Ok(vec![take(source)]);
     }
     for (line, listed, overrides) in listed_files(&source)? {
         let place = format_args!("{}:{line}", path.display());
-        let source = Source::read(&listed).map_err(|cause| Error::invalid(place, cause))?;
-        taken.push(take(Source { overrides, ..source }));
+        let source = SourceFile::read(&listed).map_err(|cause| Error::invalid(place, cause))?;
+        taken.push(take(SourceFile { overrides, ..source }));
     }
     Ok(taken)
 }
@@ -97,7 +97,7 @@ fn xml_files(folder: &Path) -> Result<Vec<PathBuf>> {
 }
 
 /// The line, path and overrides of each `load`.
-fn listed_files(config: &Source) -> Result<Vec<(u32, PathBuf, Overrides)>> {
+fn listed_files(config: &SourceFile) -> Result<Vec<(u32, PathBuf, Overrides)>> {
     let at =
         |line: u32, cause: String| Error::invalid(format_args!("{}:{line}", config.path.display()), cause);
     let mut files = Vec::new();

@@ -1,6 +1,6 @@
 //! Checks what a document refers to: ids, peers, channels, chunks and dependencies.
 
-use super::document::{Action, Block, Document, FileFault, Gpu, Header, Instruction, Site};
+use super::document::{Action, Block, Document, FileFault, FileLocation, Gpu, Header, Instruction};
 use crate::BufferKind;
 use crate::verify::{FaultKind, Faults};
 
@@ -11,7 +11,7 @@ pub fn check_ids(document: &Document, faults: &mut Faults<FileFault>) -> bool {
     let count_up = ids_count_up("gpu", gpus.iter().map(|gpu| (gpu.id, gpu.site())), faults);
     if count_up && gpus.len() != header.ranks as usize {
         let cause = format_args!("ngpus is {}, but the file has {} <gpu>", header.ranks, gpus.len());
-        faults.at(FaultKind::BadId, Site::line(header.line), cause);
+        faults.at(FaultKind::BadId, FileLocation::line(header.line), cause);
     }
     for gpu in gpus {
         ids_count_up("tb", gpu.blocks.iter().map(|block| (block.id, gpu.block_site(block))), faults);
@@ -30,7 +30,7 @@ pub fn check_ids(document: &Document, faults: &mut Faults<FileFault>) -> bool {
 /// Reports the first of the sorted ids that breaks the sequence from 0.
 fn ids_count_up(
     element: &str,
-    ids: impl Iterator<Item = (i32, Site)>,
+    ids: impl Iterator<Item = (i32, FileLocation)>,
     faults: &mut Faults<FileFault>,
 ) -> bool {
     let Some(((id, site), position)) = ids.zip(0..).find(|((id, _), position)| id != position) else {
@@ -84,7 +84,13 @@ fn check_peers(header: &Header, gpu: &Gpu, block: &Block, faults: &mut Faults<Fi
     }
 }
 
-fn check_bounds(header: &Header, gpu: &Gpu, step: &Instruction, site: Site, faults: &mut Faults<FileFault>) {
+fn check_bounds(
+    header: &Header,
+    gpu: &Gpu,
+    step: &Instruction,
+    site: FileLocation,
+    faults: &mut Faults<FileFault>,
+) {
     let (input_blocks, output_blocks) = header.collective.blocks(header.ranks);
     for address in step.addresses() {
         let declared = i64::from(gpu.chunks[address.buffer as usize]);

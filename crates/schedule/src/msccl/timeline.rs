@@ -9,7 +9,7 @@ use crate::verify::StepId;
 
 /// Every table is indexed by [`StepId`].
 pub struct Timeline {
-    pub causes: Vec<Vec<(StepId, Link)>>,
+    pub causes: Vec<Vec<(StepId, Edge)>>,
     pub starts: Vec<u32>,
     /// The chain with the most steps other than `nop`s, and of those the most messages, first step first.
     pub critical_path: Vec<StepId>,
@@ -19,7 +19,7 @@ pub struct Timeline {
 
 /// Why a step comes after another.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Link {
+pub enum Edge {
     Block,
     Dependency,
     Message,
@@ -40,7 +40,7 @@ impl Timeline {
         document: &Document,
         stuck: &[StepId],
         duration: impl Fn(&Instruction) -> u32,
-        delay: impl Fn(Link) -> u32,
+        delay: impl Fn(Edge) -> u32,
     ) -> Self {
         let steps: Vec<&Instruction> = document.steps().collect();
         let causes = causes(document);
@@ -52,7 +52,7 @@ impl Timeline {
                 let Some(chain) = chains[cause as usize] else { continue };
                 starts[id] =
                     starts[id].max(starts[cause as usize] + duration(steps[cause as usize]) + delay(link));
-                let messages = chain.messages + usize::from(link == Link::Message);
+                let messages = chain.messages + usize::from(link == Edge::Message);
                 longest = longest.max(Chain { messages, previous: Some(cause), ..chain });
             }
             longest.steps += usize::from(steps[id].action != Action::Nop);
@@ -68,7 +68,7 @@ impl Timeline {
     }
 }
 
-fn causes(document: &Document) -> Vec<Vec<(StepId, Link)>> {
+fn causes(document: &Document) -> Vec<Vec<(StepId, Edge)>> {
     let ids = Steps::of(document);
     let mut causes = Vec::new();
     // For each (sender, receiver, channel), its (sends, receives).
@@ -82,10 +82,10 @@ fn causes(document: &Document) -> Vec<Vec<(StepId, Link)>> {
             let dependency = step
                 .dependency
                 .filter(exists)
-                .map(|(block, step)| (ids.id(gpu.id, block, step), Link::Dependency));
+                .map(|(block, step)| (ids.id(gpu.id, block, step), Edge::Dependency));
             causes.push(
                 (step.number > 0)
-                    .then(|| (id - 1, Link::Block))
+                    .then(|| (id - 1, Edge::Block))
                     .into_iter()
                     .chain(dependency)
                     .collect::<Vec<_>>(),
@@ -101,14 +101,14 @@ fn causes(document: &Document) -> Vec<Vec<(StepId, Link)>> {
     for (send, receive) in
         connections.into_values().flat_map(|(sends, receives)| sends.into_iter().zip(receives))
     {
-        causes[receive as usize].push((send, Link::Message));
+        causes[receive as usize].push((send, Edge::Message));
     }
     causes
 }
 
 /// Every step after its causes. If only cycles remain, a stuck step or else the first step left goes
 /// next, which keeps the order within each block.
-fn causes_first(causes: &[Vec<(StepId, Link)>], stuck: &[StepId]) -> Vec<usize> {
+fn causes_first(causes: &[Vec<(StepId, Edge)>], stuck: &[StepId]) -> Vec<usize> {
     let mut effects = vec![Vec::new(); causes.len()];
     for (id, own) in causes.iter().enumerate() {
         own.iter().for_each(|&(cause, _)| effects[cause as usize].push(id));

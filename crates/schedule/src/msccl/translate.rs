@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 
 use super::document::{Action, Address, Block, Document, Gpu, Instruction};
-use crate::verify::{Memory, Program, Proof, StepId};
+use crate::verify::{CellMap, Program, Proof, StepId};
 use crate::{After, BufferKind, Move, Place, Source, Step};
 
 /// The most sources of a fused reduce, its destination included.
@@ -166,7 +166,7 @@ fn has_room(fused: &Step) -> bool {
 
 /// Finds a place for each chunk that a rank names.
 struct Chunks<'a> {
-    memory: &'a Memory,
+    memory: &'a CellMap,
     rank: u32,
     /// A buffer that only the root has, if this is not the root. A file may still keep things there.
     absent: Option<BufferKind>,
@@ -176,7 +176,7 @@ struct Chunks<'a> {
 }
 
 impl<'a> Chunks<'a> {
-    fn new(memory: &'a Memory, rank: u32, root: Option<u32>) -> Self {
+    fn new(memory: &'a CellMap, rank: u32, root: Option<u32>) -> Self {
         let absent = match memory.collective.buffers_used(root == Some(rank)) {
             (false, _) => Some(BufferKind::Input),
             (_, false) => Some(BufferKind::Output),

@@ -6,7 +6,7 @@ use collbench_core::collective::{Collective, Protocol, size};
 
 use super::bounds::Bounds;
 use super::check::upstream_depth;
-use super::document::{Action, Block, Document, Gpu, Header, Instruction, PROTOCOLS, Site, spelling};
+use super::document::{Action, Block, Document, FileLocation, Gpu, Header, Instruction, PROTOCOLS, spelling};
 use crate::verify::{Program, least_depth};
 
 /// The most chunks of a step, and so of a message.
@@ -54,7 +54,7 @@ pub struct Warning {
     pub runtimes: Runtimes,
     pub message: String,
     #[serde(flatten)]
-    pub site: Site,
+    pub site: FileLocation,
     /// For a jam, the size of the larger buffer above which it happens.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub above_bytes: Option<u64>,
@@ -75,7 +75,7 @@ impl Runtimes {
 }
 
 impl Warning {
-    fn new(kind: WarningKind, runtimes: Runtimes, site: Site, cause: String) -> Self {
+    fn new(kind: WarningKind, runtimes: Runtimes, site: FileLocation, cause: String) -> Self {
         Self { kind, runtimes, message: site.introduce(cause), site, above_bytes: None }
     }
 }
@@ -105,7 +105,11 @@ pub fn limits(document: &Document) -> Vec<Warning> {
     let offset =
         |step: &Instruction| step.addresses().map(|address| address.offset as usize).max().unwrap_or(0);
     [
-        breach("channels", [32, 128], [(Site::line(header.line), header.channels as usize)].into_iter()),
+        breach(
+            "channels",
+            [32, 128],
+            [(FileLocation::line(header.line), header.channels as usize)].into_iter(),
+        ),
         breach("blocks", [216, 64], gpus().map(|gpu| (gpu.site(), gpu.blocks.len()))),
         breach(
             "steps",
@@ -130,7 +134,7 @@ pub fn limits(document: &Document) -> Vec<Warning> {
 fn breach(
     what: &str,
     [msccl, rccl]: [usize; 2],
-    amounts: impl Iterator<Item = (Site, usize)>,
+    amounts: impl Iterator<Item = (FileLocation, usize)>,
 ) -> Option<Warning> {
     let (site, amount) = amounts.reduce(|worst, next| if next.1 > worst.1 { next } else { worst })?;
     let (runtimes, limits) = match (amount > msccl, amount > rccl) {
@@ -169,7 +173,7 @@ pub fn jams(header: &Header, bounds: Bounds, program: &Program, fifo_chunks: u32
             spelling(&PROTOCOLS, header.protocol),
             if selected { "include such calls" } else { "keep such calls away" },
         );
-        let warning = Warning::new(WarningKind::Jam, runtimes, Site::line(header.line), cause);
+        let warning = Warning::new(WarningKind::Jam, runtimes, FileLocation::line(header.line), cause);
         Warning { above_bytes: Some(above), ..warning }
     });
     warnings.collect()
@@ -181,8 +185,9 @@ pub fn misreadings(document: &Document) -> Vec<Warning> {
         (document.header.quirks.octal_line, "the runtimes read a leading 0 as octal"),
         (document.header.quirks.other_case_line, "the runtimes do not know a name in this letter case"),
     ];
-    let mut found =
-        Vec::from_iter(quirks.into_iter().filter_map(|(line, cause)| Some((Site::line(line?), cause))));
+    let mut found = Vec::from_iter(
+        quirks.into_iter().filter_map(|(line, cause)| Some((FileLocation::line(line?), cause))),
+    );
     for (gpu, block) in document.blocks() {
         let mut fused = 1;
         for (position, step) in block.steps.iter().enumerate() {

@@ -5,7 +5,7 @@ use collbench_core::collective::{Collective, Placement};
 use crate::BufferKind;
 
 #[derive(Clone, Debug)]
-pub struct Memory {
+pub struct CellMap {
     pub collective: Collective,
     pub placement: Placement,
     /// The ranks of the collective. Further ranks, such as a switch, have scratch alone.
@@ -16,7 +16,7 @@ pub struct Memory {
     starts: Vec<u32>,
 }
 
-impl Memory {
+impl CellMap {
     /// The most cells, which keeps a check within about a gibibyte.
     pub const MAX_CELLS: u64 = 1 << 25;
 

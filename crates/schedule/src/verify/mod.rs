@@ -18,8 +18,8 @@ mod values;
 
 pub use built_in::built_in;
 pub use fault::{Fault, FaultKind, Faults, StepId};
-pub use memory::Memory;
-pub use program::{Lane, Operand, Program};
+pub use memory::CellMap;
+pub use program::{Operand, Program, ProgramLane};
 pub use progress::least_depth;
 pub use races::{Conflict, Ordering};
 pub use schedules::prove_schedules;

@@ -3,26 +3,26 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{FaultKind, Faults, Memory, Rules, StepId};
+use super::{CellMap, FaultKind, Faults, Rules, StepId};
 
 /// Built by adding a lane, then a step of it, then what the step does.
 pub struct Program {
-    pub memory: Memory,
-    pub lanes: Vec<Lane>,
+    pub memory: CellMap,
+    pub lanes: Vec<ProgramLane>,
     pub(super) connections: Vec<Connection>,
     /// For each rank, the empty moves that stand for the (start, end) of its call. Another rank may touch
     /// its buffers only between the two. Empty if ranks keep to their own buffers.
     pub(super) calls: Vec<(u32, u32)>,
-    steps: Vec<Step>,
+    steps: Vec<ProgramStep>,
     waits: Vec<StepId>,
-    ports: Vec<Port>,
-    moves: Vec<Move>,
+    ports: Vec<MessageEnd>,
+    moves: Vec<ProgramMove>,
     operands: Vec<Operand>,
     pieces: u32,
     connection_numbers: HashMap<(u32, u32, u32), u32>,
 }
 
-pub struct Lane {
+pub struct ProgramLane {
     pub rank: u32,
     pub channel: u32,
     pub role: u32,
@@ -31,7 +31,7 @@ pub struct Lane {
 
 /// Its parts of the tables end where those of the next step start.
 #[derive(Clone, Copy)]
-struct Step {
+struct ProgramStep {
     lane: u32,
     first_wait: u32,
     first_port: u32,
@@ -40,7 +40,7 @@ struct Step {
 
 /// One end of one message.
 #[derive(Clone, Copy)]
-pub struct Port {
+pub struct MessageEnd {
     pub(super) sends: bool,
     pub(super) connection: u32,
     pub(super) step: StepId,
@@ -62,7 +62,7 @@ pub(super) struct Connection {
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Move {
+pub(super) struct ProgramMove {
     pub step: StepId,
     pub divide: bool,
     first_source: u32,
@@ -85,7 +85,7 @@ impl Program {
     /// The most moves of one cell each, which keeps a check within a few gibibytes.
     pub const MAX_MOVES: u64 = 1 << 25;
 
-    pub fn new(memory: Memory) -> Self {
+    pub fn new(memory: CellMap) -> Self {
         Self {
             memory,
             lanes: Vec::new(),
@@ -103,14 +103,14 @@ impl Program {
 
     pub fn add_lane(&mut self, rank: u32, channel: u32, role: u32) {
         let first = self.step_count();
-        self.lanes.push(Lane { rank, channel, role, steps: first..first });
+        self.lanes.push(ProgramLane { rank, channel, role, steps: first..first });
     }
 
     /// Adds a step that waits for the end of others, which may be added later.
     pub fn add_step(&mut self, waits: impl IntoIterator<Item = StepId>) {
         let lane = self.lanes.len() - 1;
         self.lanes[lane].steps.end += 1;
-        self.steps.push(Step {
+        self.steps.push(ProgramStep {
             lane: lane as u32,
             first_wait: self.waits.len() as u32,
             first_port: self.ports.len() as u32,
@@ -130,14 +130,21 @@ impl Program {
     }
 
     fn add_port(&mut self, sends: bool, peer: u32, pieces: u32) -> u32 {
-        let Lane { rank, channel, .. } = self.lanes[self.lanes.len() - 1];
+        let ProgramLane { rank, channel, .. } = self.lanes[self.lanes.len() - 1];
         let (from, to) = if sends { (rank, peer) } else { (peer, rank) };
         let connection = *self.connection_numbers.entry((from, to, channel)).or_insert_with(|| {
             self.connections.push(Connection { from, to, channel, sends: Vec::new(), receives: Vec::new() });
             self.connections.len() as u32 - 1
         });
         let (port, step) = (self.ports.len() as u32, self.step_count() - 1);
-        self.ports.push(Port { sends, connection, step, pieces, partner: step, first_piece: self.pieces });
+        self.ports.push(MessageEnd {
+            sends,
+            connection,
+            step,
+            pieces,
+            partner: step,
+            first_piece: self.pieces,
+        });
         let ends = &mut self.connections[connection as usize];
         if sends {
             ends.sends.push(port);
@@ -160,7 +167,7 @@ impl Program {
         let first_destination = self.operands.len() as u32;
         self.operands.extend(destinations);
         let (step, end) = (self.step_count() - 1, self.operands.len() as u32);
-        self.moves.push(Move { step, divide, first_source, first_destination, end });
+        self.moves.push(ProgramMove { step, divide, first_source, first_destination, end });
     }
 
     pub fn step_count(&self) -> u32 {
@@ -184,7 +191,7 @@ impl Program {
         step.checked_sub(1).filter(|&previous| self.lane_of(previous) == self.lane_of(step))
     }
 
-    fn span(&self, step: StepId, first: impl Fn(&Step) -> u32, table_length: usize) -> Range<usize> {
+    fn span(&self, step: StepId, first: impl Fn(&ProgramStep) -> u32, table_length: usize) -> Range<usize> {
         let end = self.steps.get(step as usize + 1).map_or(table_length, |next| first(next) as usize);
         first(&self.steps[step as usize]) as usize..end
     }
@@ -193,7 +200,7 @@ impl Program {
         &self.waits[self.span(step, |step| step.first_wait, self.waits.len())]
     }
 
-    pub fn ports(&self, step: StepId) -> &[Port] {
+    pub fn ports(&self, step: StepId) -> &[MessageEnd] {
         &self.ports[self.span(step, |step| step.first_port, self.ports.len())]
     }
 
@@ -202,7 +209,7 @@ impl Program {
         self.span(step, |step| step.first_move, self.moves.len())
     }
 
-    pub(super) fn move_at(&self, number: usize) -> Move {
+    pub(super) fn move_at(&self, number: usize) -> ProgramMove {
         self.moves[number]
     }
 
@@ -223,7 +230,7 @@ impl Program {
 
     /// The rank at the other end of a port.
     pub fn peer(&self, port: u32) -> u32 {
-        let Port { sends, connection, .. } = self.ports[port as usize];
+        let MessageEnd { sends, connection, .. } = self.ports[port as usize];
         let connection = &self.connections[connection as usize];
         if sends { connection.to } else { connection.from }
     }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use collbench_core::collective::Collective;
 
 use super::values::{Stage, input_at};
-use super::{Fault, FaultKind, Faults, Memory, Rules, Values};
+use super::{CellMap, Fault, FaultKind, Faults, Rules, Values};
 use crate::BufferKind::{Input, Output};
 
 /// A message lists this many terms.
@@ -19,14 +19,14 @@ struct Required {
 }
 
 /// Reports every wrong output cell. Returns the root, if the collective has one.
-pub fn check(memory: &Memory, values: &Values, rules: Rules, faults: &mut Faults) -> Option<u32> {
-    let mut judge = Judge { memory, values, proven: HashSet::new() };
-    let root = memory.collective.has_root().then(|| rules.root.unwrap_or_else(|| judge.likeliest_root()));
+pub fn check(memory: &CellMap, values: &Values, rules: Rules, faults: &mut Faults) -> Option<u32> {
+    let mut checker = ResultChecker { memory, values, proven: HashSet::new() };
+    let root = memory.collective.has_root().then(|| rules.root.unwrap_or_else(|| checker.likeliest_root()));
     for rank in 0..memory.ranks {
         for index in 0..memory.len(rank, Output) {
             let Some(required) = required(memory, root.unwrap_or(0), rank, index) else { break };
             let cell = memory.cell(rank, Output, index);
-            let right = judge.holds(cell, &required);
+            let right = checker.holds(cell, &required);
             // Dividing by one rank changes nothing.
             let averaged = match values.at(cell).stage {
                 Stage::Divided => true,
@@ -38,7 +38,7 @@ pub fn check(memory: &Memory, values: &Values, rules: Rules, faults: &mut Faults
             faults.add(FaultKind::WrongResult, || {
                 let cause = match right {
                     true => "is not scaled once on each rank and then divided once".into(),
-                    false => judge.difference(cell, &required),
+                    false => checker.difference(cell, &required),
                 };
                 let writer = values.writer(cell);
                 let origin = writer.map_or("no step writes it".into(), |step| {
@@ -53,7 +53,7 @@ pub fn check(memory: &Memory, values: &Values, rules: Rules, faults: &mut Faults
 }
 
 /// What a cell of a rank's output must hold, if anything.
-fn required(memory: &Memory, root: u32, rank: u32, index: u32) -> Option<Required> {
+fn required(memory: &CellMap, root: u32, rank: u32, index: u32) -> Option<Required> {
     let (block, within) = (index / memory.block_cells, index % memory.block_cells);
     let own = rank * memory.block_cells + within;
     let all = |index| Some(Required { ranks: 0..memory.ranks, index });
@@ -71,14 +71,14 @@ fn required(memory: &Memory, root: u32, rank: u32, index: u32) -> Option<Require
     }
 }
 
-struct Judge<'a> {
-    memory: &'a Memory,
+struct ResultChecker<'a> {
+    memory: &'a CellMap,
     values: &'a Values,
     /// The (node, input index) of sums over all ranks. Most outputs are copies of a few of them.
     proven: HashSet<(u32, u32)>,
 }
 
-impl Judge<'_> {
+impl ResultChecker<'_> {
     fn holds(&mut self, cell: u32, required: &Required) -> bool {
         let (value, index) = (self.values.at(cell), required.index);
         if value.terms as usize != required.ranks.len() {

@@ -5,7 +5,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{FaultKind, Faults, Memory, Operand, Ordering, Program, Rules, StepId, verify};
+use super::{CellMap, FaultKind, Faults, Operand, Ordering, Program, Rules, StepId, verify};
 use crate::{After, BufferKind, FIFO_SLOTS, Lane, Loop, Place, Schedule, Shape, Step};
 
 /// Proves one call's schedules, which are in rank order, and returns them unrolled. `shape.rank` does not
@@ -15,7 +15,7 @@ pub fn prove_schedules(schedules: &[Schedule], shape: &Shape, scaling: bool) -> 
     let cell_bytes = cell_bytes(schedules, shape);
     let scratch: Vec<u64> = schedules.iter().map(|schedule| schedule.scratch_bytes / cell_bytes).collect();
     let block_cells = shape.block_bytes / cell_bytes;
-    let Some(memory) = Memory::new(shape.collective, shape.placement, shape.ranks, block_cells, &scratch)
+    let Some(memory) = CellMap::new(shape.collective, shape.placement, shape.ranks, block_cells, &scratch)
     else {
         faults.report(FaultKind::BadValue, &[], || "the call is too large to verify".into());
         return Err(faults.into());
@@ -28,8 +28,8 @@ pub fn prove_schedules(schedules: &[Schedule], shape: &Shape, scaling: bool) -> 
     let Unroller { mut program, origins, mut faults, .. } = unroller;
     if faults.is_empty() {
         let step_name = |step: StepId| match origins[step as usize] {
-            Origin::Turn(turn) => turn.name(),
-            Origin::Caller { rank, side } => format!("the caller {side} the call of rank {rank}"),
+            StepOrigin::Turn(turn) => turn.name(),
+            StepOrigin::Caller { rank, side } => format!("the caller {side} the call of rank {rank}"),
         };
         let (ordering, fifo_depth) = (Ordering::Signals, FIFO_SLOTS as u32);
         let rules = Rules { ordering, fifo_depth, root: Some(shape.root), scaling, step_name: &step_name };
@@ -53,7 +53,7 @@ fn cell_bytes(schedules: &[Schedule], shape: &Shape) -> u64 {
 }
 
 /// What a step of the program stands for.
-enum Origin<'a> {
+enum StepOrigin<'a> {
     Turn(Turn<'a>),
     /// The work that comes before or after a rank's call, which may use all its buffers.
     Caller {
@@ -101,7 +101,7 @@ struct Unroller<'a> {
     program: Program,
     shape: &'a Shape,
     cell_bytes: u64,
-    origins: Vec<Origin<'a>>,
+    origins: Vec<StepOrigin<'a>>,
     faults: Faults,
 }
 
@@ -128,7 +128,7 @@ impl<'a> Unroller<'a> {
             self.program.add_lane(rank, lane.channel, lane.role);
             let mut start = Some(start);
             for turn in Turn::all(rank, lane) {
-                self.origins.push(Origin::Turn(turn));
+                self.origins.push(StepOrigin::Turn(turn));
                 let step = &turn.own_loop().steps[turn.step];
                 let target = |after: &After| awaited(turn, after.step, *lanes.get(&(lane.copy, after.role))?);
                 self.program.add_step(step.after.iter().filter_map(target).chain(start.take()));
@@ -149,7 +149,7 @@ impl<'a> Unroller<'a> {
 
     /// Adds a lane with one empty move, and returns that move.
     fn add_caller(&mut self, rank: u32, side: &'static str, waits: Vec<StepId>) -> u32 {
-        self.origins.push(Origin::Caller { rank, side });
+        self.origins.push(StepOrigin::Caller { rank, side });
         self.program.add_lane(rank, 0, u32::MAX);
         self.program.add_step(waits);
         self.program.add_move([], [], false);

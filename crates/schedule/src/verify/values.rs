@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use collbench_core::collective::Placement;
 
-use super::{FaultKind, Faults, Memory, Operand, Program, Rules, StepId};
+use super::{CellMap, FaultKind, Faults, Operand, Program, Rules, StepId};
 use crate::BufferKind;
 
 /// What every cell holds at the end.
@@ -124,7 +124,7 @@ impl Values {
         Self { writers: vec![None; cells.len()], cells, sums: Vec::new(), facts }
     }
 
-    fn scaled(&self, memory: &Memory, cell: u32) -> Value {
+    fn scaled(&self, memory: &CellMap, cell: u32) -> Value {
         let value = self.cells[cell as usize];
         let own = value.terms == 1 && memory.rank_of(value.node) == memory.rank_of(cell);
         Value {
@@ -162,7 +162,7 @@ impl Values {
 
     /// The (rank, input index) of every term of a cell, repeats included, in order. Takes time in
     /// proportion to [`Self::term_count`].
-    pub fn terms(&self, memory: &Memory, cell: u32) -> Vec<(u32, u32)> {
+    pub fn terms(&self, memory: &CellMap, cell: u32) -> Vec<(u32, u32)> {
         let value = self.at(cell);
         let mut nodes = if value.terms == 0 { Vec::new() } else { vec![value.node] };
         let mut terms = Vec::with_capacity(value.terms as usize);
@@ -177,7 +177,7 @@ impl Values {
     }
 
     /// How often each (rank, input index) occurs in a cell, saturating. Safe for sums that double.
-    pub(super) fn multiset(&self, memory: &Memory, cell: u32) -> BTreeMap<(u32, u32), u64> {
+    pub(super) fn multiset(&self, memory: &CellMap, cell: u32) -> BTreeMap<(u32, u32), u64> {
         let value = self.at(cell);
         let mut nodes = BTreeMap::from_iter((value.terms > 0).then_some((value.node, 1u64)));
         let mut terms = BTreeMap::new();
@@ -202,7 +202,7 @@ impl Values {
 }
 
 /// The (rank, input index) of a cell, if it is part of an input.
-pub(super) fn input_at(memory: &Memory, cell: u32) -> Option<(u32, u32)> {
+pub(super) fn input_at(memory: &CellMap, cell: u32) -> Option<(u32, u32)> {
     let rank = memory.rank_of(cell);
     Some((rank, memory.index_in(rank, BufferKind::Input, cell)?))
 }

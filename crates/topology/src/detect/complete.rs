@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::host::{Host, HostGpu, is_bus_id, last_name, line, names_in};
 use super::pcie;
-use super::ports::Port;
+use super::ports::NetPort;
 use crate::warnings::Warnings;
 use crate::xml::Element;
 
@@ -51,7 +51,7 @@ impl Completer<'_> {
     }
 
     /// `dev` is its number among the ports in use.
-    pub fn add_port(&mut self, port: &Port, dev: usize) {
+    pub fn add_port(&mut self, port: &NetPort, dev: usize) {
         // The ports of an older card share one name, and each needs an element of its own.
         let is_free =
             |net: &Element| net.name == "net" && net.get("name") == Some(&port.name) && !net.is_marked;

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::nvml::{self, Report};
+use super::nvml::{self, GpuReport};
 
 #[derive(Clone, Debug, Default)]
 pub struct Host {
@@ -20,7 +20,7 @@ pub struct Host {
 
 #[derive(Clone, Debug, Default)]
 pub struct HostGpu {
-    pub report: Report,
+    pub report: GpuReport,
     /// What CUDA adds, if it is there.
     pub cuda: Option<CudaIdentity>,
 }
@@ -91,7 +91,7 @@ fn gpus(cuda_gpus: Option<Vec<CudaIdentity>>, warnings: &mut Vec<String>) -> Vec
         let report = report.unwrap_or_else(|| {
             let cause = reports.as_ref().err().map_or("NVML does not list it".into(), ToString::to_string);
             warnings.push(format!("{cause}, so the NVLinks of GPU {ordinal} are unknown"));
-            Report { index: ordinal, bus_id, architecture, ..Report::default() }
+            GpuReport { index: ordinal, bus_id, architecture, ..GpuReport::default() }
         });
         HostGpu { report, cuda: Some(identity) }
     };

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use tempfile::TempDir;
 
-use super::nvml::Report;
+use super::nvml::GpuReport;
 use super::{CudaIdentity, Host, HostGpu};
 
 const GEN5: &str = "32.0 GT/s PCIe";
@@ -22,12 +22,12 @@ impl MadeUp {
     pub fn new(nvlinks: usize) -> Self {
         let root = TempDir::new().unwrap();
         let gpu = |(bus_id, index): (&str, u32)| HostGpu {
-            report: Report {
+            report: GpuReport {
                 index,
                 bus_id: bus_id.into(),
                 architecture: 90,
                 nvlinks: (0..2 * nvlinks).map(|link| format!("0000:c{}:00.0", link % 2)).collect(),
-                ..Report::default()
+                ..GpuReport::default()
             },
             cuda: Some(CudaIdentity {
                 bus_id: bus_id.into(),

@@ -16,7 +16,7 @@ use collbench_core::settings::{self, Settings};
 
 use complete::{Completer, find_pci};
 pub use host::{CudaIdentity, Host, HostGpu};
-pub use ports::{Adapter, Network};
+pub use ports::{Adapter, NetworkKind};
 use serde::{Deserialize, Serialize};
 
 use super::load::load;
@@ -38,7 +38,7 @@ pub struct Detection {
 pub struct Detector<'a> {
     host: &'a Host,
     file: Option<&'a Document>,
-    ports: Vec<ports::Port>,
+    ports: Vec<ports::NetPort>,
 }
 
 /// The file that detection starts from, if there is one.
@@ -56,7 +56,7 @@ impl<'a> Detector<'a> {
     pub fn new(
         host: &'a Host,
         file: Option<&'a Document>,
-        network: Network,
+        network: NetworkKind,
         settings: &Settings,
         warnings: &mut Warnings,
     ) -> Result<Self> {

@@ -12,7 +12,7 @@ const HIDDEN_SWITCH: &str = "fffffff:ffff:ff";
 
 /// One GPU. What NVML declines to say is `None` or empty.
 #[derive(Clone, Debug, Default)]
-pub struct Report {
+pub struct GpuReport {
     pub index: u32,
     /// In sysfs's spelling, such as `0000:3b:00.0`.
     pub bus_id: String,
@@ -40,7 +40,7 @@ pub struct PcieLink {
 }
 
 /// Every GPU that this process may see, whatever `CUDA_VISIBLE_DEVICES` says.
-pub fn reports() -> Result<Vec<Report>> {
+pub fn reports() -> Result<Vec<GpuReport>> {
     let missing = |cause| {
         let is_absent = matches!(cause, NvmlError::LibloadingError(_));
         let cause = if is_absent { "was not found" } else { "could not reach the driver" };
@@ -54,7 +54,7 @@ pub fn reports() -> Result<Vec<Report>> {
     Ok(gpus.iter().filter_map(|(index, gpu)| report(*index, gpu, &gpus)).collect())
 }
 
-fn report(index: u32, gpu: &Device, all: &[(u32, Device)]) -> Option<Report> {
+fn report(index: u32, gpu: &Device, all: &[(u32, Device)]) -> Option<GpuReport> {
     let (pci, capability) = (gpu.pci_info().ok()?, gpu.cuda_compute_capability().ok()?);
     let (ids, subsystem) = (pci.pci_device_id, pci.pci_sub_system_id.unwrap_or(0));
     let architecture = (10 * capability.major + capability.minor) as u32;
@@ -63,7 +63,7 @@ fn report(index: u32, gpu: &Device, all: &[(u32, Device)]) -> Option<Report> {
         .filter(|&link| field(gpu, field_id::NVML_FI_DEV_C2C_LINK_GET_STATUS, link) == Some(1))
         .filter_map(|link| field(gpu, field_id::NVML_FI_DEV_C2C_LINK_GET_MAX_BW, link));
     let denied = all.iter().filter(|(other, peer)| *other != index && !allows_p2p(gpu, peer));
-    Some(Report {
+    Some(GpuReport {
         index,
         bus_id: sysfs_bus_id(&pci.bus_id)?,
         pci_ids: Some([ids & 0xffff, ids >> 16, subsystem & 0xffff, subsystem >> 16]),

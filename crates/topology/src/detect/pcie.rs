@@ -3,12 +3,12 @@
 use std::path::Path;
 
 use super::host::line;
-use super::nvml::{PcieLink, Report};
+use super::nvml::{GpuReport, PcieLink};
 
 const GENERATIONS_GT_S: [f32; 6] = [2.5, 5.0, 8.0, 16.0, 32.0, 64.0];
 
 /// The `link_speed` and `link_width` of the device in `folder`. NVML fills in for a GPU that sysfs is silent on.
-pub fn attributes(folder: Option<&Path>, gpu: Option<&Report>) -> [(&'static str, String); 2] {
+pub fn attributes(folder: Option<&Path>, gpu: Option<&GpuReport>) -> [(&'static str, String); 2] {
     let reported = gpu.and_then(|gpu| gpu.best_link);
     let speed = folder.and_then(best_speed).filter(|speed| gt_s(speed).is_some() || reported.is_none());
     let lanes = folder.map(best_lanes).filter(|&lanes| lanes > 0 || reported.is_none());
@@ -23,7 +23,7 @@ pub fn attributes(folder: Option<&Path>, gpu: Option<&Report>) -> [(&'static str
 }
 
 /// How the link falls short of its maximum, if it does.
-pub fn shortfall(folder: Option<&Path>, gpu: Option<&Report>) -> Option<String> {
+pub fn shortfall(folder: Option<&Path>, gpu: Option<&GpuReport>) -> Option<String> {
     let in_sysfs = |folder: &Path| {
         let now = (gt_s(&line(folder.join("current_link_speed"))?)?, lanes(folder, "current_link_width"));
         Some((now, (gt_s(&best_speed(folder)?)?, best_lanes(folder)))).filter(|_| now.1 > 0)

@@ -20,7 +20,7 @@ const PEER_MEMORY_FILES: [&str; 3] = [
 
 /// Whose network is meant.
 #[derive(Clone, Copy)]
-pub enum Network<'a> {
+pub enum NetworkKind<'a> {
     /// NCCL's, which prefers RDMA.
     Fastest,
     /// The native engine's, over TCP.
@@ -36,7 +36,7 @@ pub struct Adapter {
     pub mbit_s: Option<u32>,
 }
 
-pub struct Port {
+pub struct NetPort {
     pub name: String,
     /// Its card, if that is on PCI.
     pub bus_id: Option<String>,
@@ -46,18 +46,18 @@ pub struct Port {
 
 pub fn find(
     host: &Host,
-    network: Network,
+    network: NetworkKind,
     settings: &Settings,
     warnings: &mut Warnings,
-) -> Result<Vec<Port>> {
+) -> Result<Vec<NetPort>> {
     let filter = |name| settings.parsed(name, |text| Ok(NameFilter::parse(text)));
-    if let Network::Adapters(adapters) = network {
+    if let NetworkKind::Adapters(adapters) = network {
         return Ok(adapters
             .iter()
             .enumerate()
             .map(|(dev, each)| adapter(host, each, dev, warnings))
             .collect());
-    } else if matches!(network, Network::Fastest) && !settings.is_on(settings::IB_DISABLE)? {
+    } else if matches!(network, NetworkKind::Fastest) && !settings.is_on(settings::IB_DISABLE)? {
         let ports = rdma_ports(host, &filter(settings::IB_HCA)?.unwrap_or(NameFilter::parse("")), warnings);
         if !ports.is_empty() {
             return Ok(ports);
@@ -83,23 +83,23 @@ pub fn find(
 }
 
 /// Sysfs knows more than a fabric does, but lists only InfiniBand, RoCE and IP.
-fn adapter(host: &Host, adapter: &Adapter, dev: usize, warnings: &mut Warnings) -> Port {
+fn adapter(host: &Host, adapter: &Adapter, dev: usize, warnings: &mut Warnings) -> NetPort {
     let Adapter { name, bus_id, mbit_s } = adapter;
     let listed = rdma_ports(host, &NameFilter::parse(&format!("={name}")), warnings).into_iter().next();
     listed.unwrap_or_else(|| match mbit_s {
-        Some(mbit_s) => Port {
+        Some(mbit_s) => NetPort {
             name: name.clone(),
             bus_id: bus_id.clone(),
             attributes: attributes(*mbit_s, 1, dev as u64, false),
         },
         None => {
             let port = interface(host, name, dev, warnings);
-            Port { bus_id: bus_id.clone().or(port.bus_id), ..port }
+            NetPort { bus_id: bus_id.clone().or(port.bus_id), ..port }
         }
     })
 }
 
-fn interface(host: &Host, name: &str, dev: usize, warnings: &mut Warnings) -> Port {
+fn interface(host: &Host, name: &str, dev: usize, warnings: &mut Warnings) -> NetPort {
     let folder = host.path("sys/class/net").join(name);
     let mbit_s = line(folder.join("speed")).and_then(|text| text.parse().ok()).filter(|&speed| speed > 0);
     if mbit_s.is_none() {
@@ -107,17 +107,17 @@ fn interface(host: &Host, name: &str, dev: usize, warnings: &mut Warnings) -> Po
     }
     let mut attributes = attributes(mbit_s.unwrap_or(DEFAULT_MBIT_S), 0, dev as u64, false);
     attributes.push(("maxconn", "65536".into()));
-    Port {
+    NetPort {
         name: name.into(),
         bus_id: card(&folder).as_deref().and_then(last_name).map(Into::into),
         attributes,
     }
 }
 
-fn rdma_ports(host: &Host, filter: &NameFilter, warnings: &mut Warnings) -> Vec<Port> {
+fn rdma_ports(host: &Host, filter: &NameFilter, warnings: &mut Warnings) -> Vec<NetPort> {
     let has_gdr = PEER_MEMORY_FILES.iter().any(|file| host.path(file).exists())
         || host.gpus.iter().any(|gpu| gpu.cuda.as_ref().is_some_and(|cuda| cuda.has_dma_buf));
-    let mut ports: Vec<Port> = Vec::new();
+    let mut ports: Vec<NetPort> = Vec::new();
     for name in names_in(host.path("sys/class/infiniband")) {
         let folder = host.path("sys/class/infiniband").join(&name);
         // The functions of one card share its link, so all count as function 0.
@@ -139,7 +139,7 @@ fn rdma_ports(host: &Host, filter: &NameFilter, warnings: &mut Warnings) -> Vec<
             // NCCL prints the id as it lies in memory, in the network's byte order.
             let guid = guid.map_or(ports.len() as u64, u64::to_be);
             let attributes = attributes((gbit_s * 1000.0) as u32, number + earlier as u32, guid, has_gdr);
-            ports.push(Port { name: name.clone(), bus_id: bus_id.clone(), attributes });
+            ports.push(NetPort { name: name.clone(), bus_id: bus_id.clone(), attributes });
         }
     }
     ports

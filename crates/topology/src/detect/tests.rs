@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use super::made_up::{GPUS, MadeUp};
-use super::nvml::{PcieLink, Report};
+use super::nvml::{GpuReport, PcieLink};
 use super::*;
 use crate::paths::{PathType, Paths, Rules};
 
@@ -16,7 +16,7 @@ impl MadeUp {
         let detector = Detector::new(
             &self.host,
             file.as_ref(),
-            Network::Fastest,
+            NetworkKind::Fastest,
             &Settings::of(settings),
             &mut warnings,
         );
@@ -39,7 +39,8 @@ fn a_rank_sees_its_own_gpu_and_every_port() {
     let made_up = MadeUp::new(9);
     let mut warnings = Warnings::default();
     let settings = Settings::of(&[(settings::IB_HCA, "=mlx5_0")]);
-    let detector = Detector::new(&made_up.host, None, Network::Fastest, &settings, &mut warnings).unwrap();
+    let detector =
+        Detector::new(&made_up.host, None, NetworkKind::Fastest, &settings, &mut warnings).unwrap();
     let detection = detector.detect(Some((&made_up.host.gpus[1], 5)), &mut warnings);
     let link = r#"vendor="0x10de" link_speed="32.0 GT/s PCIe" link_width="16""#;
     let expected = format!(
@@ -215,7 +216,7 @@ fn every_partial_file_of_the_corpus_is_completed() {
         let mut made_up = MadeUp::new(9);
         let model = made_up.host.gpus[0].clone();
         let gpu = |(bus_id, index)| HostGpu {
-            report: Report { bus_id, index, ..model.report.clone() },
+            report: GpuReport { bus_id, index, ..model.report.clone() },
             ..model.clone()
         };
         made_up.host.gpus = bus_ids.iter().cloned().zip(0..).map(gpu).collect();
@@ -248,7 +249,7 @@ fn fuzz_sysfs() {
     collbench_testing::fuzz::run(&[&seed], |bytes| {
         let lines = bytes.split(|&byte| byte == b'\n').chain(std::iter::repeat(&[][..]));
         files.iter().zip(lines).for_each(|(file, line)| fs::write(file, line).unwrap());
-        for network in [Network::Fastest, Network::Sockets] {
+        for network in [NetworkKind::Fastest, NetworkKind::Sockets] {
             let warnings = &mut Warnings::default();
             let detector = Detector::new(&made_up.host, None, network, &settings, warnings).unwrap();
             let machine = detector.whole_host(warnings).machine(warnings);

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::routes::{Route, Routes};
-use crate::graph::Pattern;
+use crate::graph::GraphPattern;
 use crate::machine::Machine;
 use crate::paths::PathType;
 
@@ -13,7 +13,7 @@ const FILE_ORDER_STEPS: u32 = 1 << 10;
 /// What an attempt holds fixed.
 #[derive(Clone, Copy)]
 pub struct Terms {
-    pub pattern: Pattern,
+    pub pattern: GraphPattern,
     pub intra_gb_s: f32,
     pub inter_gb_s: f32,
     pub intra_type: PathType,
@@ -121,13 +121,13 @@ impl<'a> Attempt<'a> {
     /// The nets of the channel before, if this one must use them the other way round.
     fn partner(&self) -> Option<[usize; 2]> {
         let Terms { pattern, cross_nic, .. } = self.current.terms;
-        (pattern == Pattern::Ring && cross_nic == 2 && self.finished % 2 == 1)
+        (pattern == GraphPattern::Ring && cross_nic == 2 && self.finished % 2 == 1)
             .then(|| self.current.nets[self.finished - 1])
     }
 
     /// Runs `then` with the route's bandwidth reserved, if the terms and the links allow it.
     fn cross(&mut self, route: &Route, worst: PathType, gb_s: f32, then: impl FnOnce(&mut Self)) {
-        let both_ways = self.current.terms.pattern != Pattern::Ring;
+        let both_ways = self.current.terms.pattern != GraphPattern::Ring;
         let is_allowed = route.kind <= worst && (!both_ways || route.back_kind <= worst);
         if is_allowed && !self.is_over() && route.reserve(&mut self.spare_gb_s, gb_s) {
             self.current.hops += route.hops;
@@ -197,7 +197,7 @@ impl<'a> Attempt<'a> {
 
     fn enter_at(&mut self, net: usize, gpu: usize, order: Order) {
         let Terms { pattern, inter_type, inter_gb_s, .. } = self.current.terms;
-        let exit_at = if pattern == Pattern::Ring { self.machine.gpus.len() - 1 } else { 0 };
+        let exit_at = if pattern == GraphPattern::Ring { self.machine.gpus.len() - 1 } else { 0 };
         let routes = self.routes;
         self.cross(&routes.from_nets[net][gpu], inter_type, inter_gb_s, |this| {
             this.place(gpu, Some(exit_at), order)
@@ -233,7 +233,7 @@ impl<'a> Attempt<'a> {
                     }
                 }
             }
-        } else if pattern == Pattern::Ring && self.machine.nets.is_empty() {
+        } else if pattern == GraphPattern::Ring && self.machine.nets.is_empty() {
             self.cross(&onward[self.placed()[0]], intra_type, intra_gb_s, Self::finish_channel);
         } else {
             self.finish_channel();
@@ -245,12 +245,12 @@ impl<'a> Attempt<'a> {
         let (nets, routes, exits) = (&self.machine.nets, self.routes, self.exits);
         let [entry, first_exit] = self.current.nets[self.finished];
         // A balanced tree's first two GPUs each send half, to one net.
-        let is_balanced = pattern == Pattern::BalancedTree;
+        let is_balanced = pattern == GraphPattern::BalancedTree;
         let gb_s = if is_balanced { inter_gb_s / 2.0 } else { inter_gb_s };
         let next_exit_at = (is_balanced && position == 0).then_some(1);
         let only = match pattern {
-            Pattern::Tree => Some(entry),
-            Pattern::BalancedTree if position > 0 => Some(first_exit),
+            GraphPattern::Tree => Some(entry),
+            GraphPattern::BalancedTree if position > 0 => Some(first_exit),
             _ => self.partner().map(|[entry, _]| entry),
         };
         for &net in &exits[gpu] {
@@ -271,8 +271,8 @@ impl<'a> Attempt<'a> {
         if self.machine.nvswitch.is_some() {
             let (next, previous) = (ahead(1), ahead(onward.len() - 1));
             let mut neighbours = match self.current.terms.pattern {
-                Pattern::Ring => vec![previous, next],
-                Pattern::BalancedTree => vec![next, previous],
+                GraphPattern::Ring => vec![previous, next],
+                GraphPattern::BalancedTree => vec![next, previous],
                 _ => vec![next],
             };
             neighbours.dedup();

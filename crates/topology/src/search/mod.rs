@@ -8,7 +8,7 @@ mod routes;
 use attempt::{Budget, Found, Terms};
 use routes::Routes;
 
-use super::graph::{self, Channel, Graph, MAX_SEARCHED, Pattern};
+use super::graph::{self, Channel, GraphPattern, MAX_SEARCHED, TopoGraph};
 use super::machine::{LinkKind, Machine, Make, UNLIMITED_GB_S};
 use super::paths::{PathType, Paths};
 use super::warnings::Warnings;
@@ -64,25 +64,26 @@ impl<'a> Search<'a> {
         }
     }
 
-    pub fn rings(&self, warnings: &mut Warnings) -> Graph {
+    pub fn rings(&self, warnings: &mut Warnings) -> TopoGraph {
         // One ring would leave one direction between two NVLink islands idle.
         let islands = self.paths.groups(PathType::Nvl);
         let is_split = islands.len() == 2 && islands.iter().all(|island| island.len() > 1);
-        self.find(graph::RING, Pattern::Ring, [if is_split { 2 } else { 1 }, MAX_SEARCHED], warnings)
+        self.find(graph::RING, GraphPattern::Ring, [if is_split { 2 } else { 1 }, MAX_SEARCHED], warnings)
     }
 
-    pub fn trees(&self, channels: usize, warnings: &mut Warnings) -> Graph {
-        let pattern = if self.machine.gpus.len() == 1 { Pattern::Tree } else { Pattern::BalancedTree };
+    pub fn trees(&self, channels: usize, warnings: &mut Warnings) -> TopoGraph {
+        let pattern =
+            if self.machine.gpus.len() == 1 { GraphPattern::Tree } else { GraphPattern::BalancedTree };
         self.find(graph::TREE, pattern, [channels, channels], warnings)
     }
 
     fn find(
         &self,
         id: u32,
-        pattern: Pattern,
+        pattern: GraphPattern,
         [min_channels, max_channels]: [usize; 2],
         warnings: &mut Warnings,
-    ) -> Graph {
+    ) -> TopoGraph {
         let terms = Terms {
             pattern,
             intra_gb_s: 0.0,
@@ -90,7 +91,7 @@ impl<'a> Search<'a> {
             intra_type: self.intra_types[0],
             inter_type: self.inter_types[0],
             same_channels: true,
-            cross_nic: u32::from(self.cross_nic == 1 && pattern != Pattern::Tree),
+            cross_nic: u32::from(self.cross_nic == 1 && pattern != GraphPattern::Tree),
             min_channels,
             max_channels,
         };
@@ -126,7 +127,7 @@ impl<'a> Search<'a> {
     fn loosen(&self, best: &mut Found) {
         let (start, gpus) = (best.terms, self.machine.gpus.len() as f64);
         // A chain has one hop fewer than a ring.
-        let share = if start.pattern != Pattern::Ring && gpus > 1.0 { gpus / (gpus - 1.0) } else { 1.0 };
+        let share = if start.pattern != GraphPattern::Ring && gpus > 1.0 { gpus / (gpus - 1.0) } else { 1.0 };
         let room_gb_s = (f64::from(self.total_gb_s) * share) as f32;
         let mut speed = self
             .first_speed(|speed| speed <= self.widest_gb_s && speed * start.min_channels as f32 <= room_gb_s);
@@ -161,8 +162,8 @@ impl<'a> Search<'a> {
     /// Loosens the pattern, a path type or the choice of nets. If none can be, all are back at their start.
     fn loosen_shape(&self, terms: &mut Terms, start: &Terms, best: &Found) -> bool {
         let (has_nets, is_empty) = (!self.machine.nets.is_empty(), best.channels() == 0);
-        if self.machine.lowest_sm() >= 90 && terms.pattern == Pattern::BalancedTree {
-            terms.pattern = Pattern::Tree;
+        if self.machine.lowest_sm() >= 90 && terms.pattern == GraphPattern::BalancedTree {
+            terms.pattern = GraphPattern::Tree;
             return true;
         }
         terms.pattern = best.terms.pattern;
@@ -184,7 +185,7 @@ impl<'a> Search<'a> {
         }
         terms.inter_type = start.inter_type;
 
-        let may_cross = self.cross_nic == 2 && terms.cross_nic == 0 && terms.pattern != Pattern::Tree;
+        let may_cross = self.cross_nic == 2 && terms.cross_nic == 0 && terms.pattern != GraphPattern::Tree;
         terms.cross_nic = if may_cross { 2 } else { start.cross_nic };
         may_cross
     }
@@ -213,7 +214,7 @@ impl<'a> Search<'a> {
         // NCCL goes on counting from the first pass's hops, so a tie never replaces that result.
         let base_hops = best.hops;
         for &faster in self.speeds[..speed].iter().rev() {
-            if terms.pattern == Pattern::Ring {
+            if terms.pattern == GraphPattern::Ring {
                 terms.inter_gb_s = faster;
             } else if terms.intra_gb_s != best.terms.intra_gb_s || terms.intra_gb_s >= 2.0 * terms.inter_gb_s
             {
@@ -226,7 +227,7 @@ impl<'a> Search<'a> {
         }
     }
 
-    fn to_graph(&self, id: u32, found: &Found) -> Graph {
+    fn to_graph(&self, id: u32, found: &Found) -> TopoGraph {
         let Machine { gpus, nets, .. } = self.machine;
         let Terms {
             pattern, intra_gb_s, inter_gb_s, intra_type, inter_type, same_channels, cross_nic, ..
@@ -236,7 +237,7 @@ impl<'a> Search<'a> {
             nets: (!nets.is_empty()).then(|| ends.map(|net| nets[net].dev)),
         };
         let last_entry = found.nets.last().and_then(|&[entry, _]| nets.get(entry));
-        Graph {
+        TopoGraph {
             id,
             pattern,
             cross_nic,

@@ -9,8 +9,8 @@ use collbench_core::settings;
 use collbench_testing::golden::{self, GoldenRow};
 
 use super::super::channels::{Channels, Orders};
-use super::super::count::{Count, Growth, Limits, Source};
-use super::super::graph::{Pattern, graphs_to_xml};
+use super::super::count::{ChannelSource, Count, Growth, Limits};
+use super::super::graph::{GraphPattern, graphs_to_xml};
 use super::super::machine::Dialect;
 use super::super::paths::{Paths, Rules};
 use super::*;
@@ -246,10 +246,10 @@ fn collnet_heads_match_the_corpus() {
     for row in rows {
         let nodes = row.number("nodes") as u32;
         let (ranks, heads) = (nodes * row.number("ranks_per_node") as u32, orders(row.text("head_orders")));
-        let others = Orders::new(heads.clone(), heads.clone(), Pattern::Tree);
+        let others = Orders::new(heads.clone(), heads.clone(), GraphPattern::Tree);
         let orders = Arc::new(Orders { collnet_heads: heads, ..others });
         let orders = vec![orders; nodes as usize];
-        let sources = vec![Source { searched: 0, second_tree: false }];
+        let sources = vec![ChannelSource { searched: 0, second_tree: false }];
         let channels = Channels::new(Wiring::even(ranks, nodes), orders, sources, false).unwrap();
         let place = channels.collnet_direct(row.number("rank") as u32);
         let found = [

@@ -20,7 +20,12 @@ fn parse(text: &str) -> Result<(Machine, String)> {
 
 fn cluster(machine: &Machine, gpus_per_host: &[usize], settings: &[(&str, &str)]) -> Cluster {
     let settings = &Settings::of(settings);
-    let job =
-        Job { machine, gpus_per_host: gpus_per_host.into(), settings, graph_file: None, multiplier: None };
+    let job = ClusterSpec {
+        machine,
+        gpus_per_host: gpus_per_host.into(),
+        settings,
+        graph_file: None,
+        multiplier: None,
+    };
     Cluster::new(job, &mut Warnings::default()).unwrap()
 }

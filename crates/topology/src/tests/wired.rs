@@ -6,8 +6,8 @@ use collbench_core::settings::{MAX_CTAS, MAX_NCHANNELS, MAX_NRINGS, MIN_CTAS, MI
 
 use super::super::channels::{Channels, Orders};
 use super::super::collnet::CollNetPlace;
-use super::super::count::{Count, Growth, Limits, Source};
-use super::super::graph::Pattern;
+use super::super::count::{ChannelSource, Count, Growth, Limits};
+use super::super::graph::GraphPattern;
 use super::super::machine::Dialect;
 use super::*;
 
@@ -35,7 +35,10 @@ fn the_count_names_the_setting_that_decided_it() {
     let lengths = [Dialect::Nccl, Dialect::Rccl]
         .map(|dialect| count(4, dialect, false, &[(MAX_NCHANNELS, "1")]).sources.len());
     assert_eq!(lengths, [1, 2]);
-    assert_eq!(count(17, Dialect::Rccl, false, &[]).sources[16], Source { searched: 16, second_tree: true });
+    assert_eq!(
+        count(17, Dialect::Rccl, false, &[]).sources[16],
+        ChannelSource { searched: 16, second_tree: true }
+    );
 }
 
 #[test]
@@ -66,8 +69,8 @@ fn nodes_of_any_sizes_get_whole_rings_and_trees() {
 }
 
 fn two_nodes(rings: Vec<Vec<usize>>, swaps_rings: bool) -> Result<Channels> {
-    let sources = (0..rings.len()).map(|searched| Source { searched, second_tree: false }).collect();
-    let orders = Arc::new(Orders::new(rings.clone(), rings, Pattern::Tree));
+    let sources = (0..rings.len()).map(|searched| ChannelSource { searched, second_tree: false }).collect();
+    let orders = Arc::new(Orders::new(rings.clone(), rings, GraphPattern::Tree));
     Channels::new(Wiring::even(6, 2), vec![orders; 2], sources, swaps_rings)
 }
 
@@ -88,7 +91,7 @@ fn collnet_drops_repeated_heads_and_ranks_start_at_different_ones() {
     let mut node = cluster(&parse(SAMPLE).unwrap().0, &[4], &[]).first().clone();
     let channel = |gpus: [u32; 4]| super::super::graph::Channel { gpus: gpus.into(), nets: None };
     let channels = [[0, 1, 2, 3], [0, 2, 1, 3], [2, 0, 3, 1], [3, 2, 1, 0]].map(channel).into();
-    node.collnet_direct = Some(Graph { channels, ..node.ring.clone() });
+    node.collnet_direct = Some(TopoGraph { channels, ..node.ring.clone() });
     let (wiring, settings) = (Wiring::even(8, 2), Settings::default());
     let cluster = Cluster::of_nodes(vec![node; 2], &wiring, &settings, &mut Warnings::default()).unwrap();
     let channels = cluster.wire().unwrap();

@@ -63,7 +63,7 @@ enum CostModel {
 
 /// A group's calls of one collective.
 #[derive(Clone, Copy)]
-pub struct Demand {
+pub struct CallTotals {
     pub collective: Collective,
     /// The sum of their larger buffers.
     pub bytes: u64,
@@ -84,11 +84,11 @@ pub struct Selection {
 }
 
 /// A way to run a demand.
-type Way = (Algorithm, Protocol);
+type AlgoProto = (Algorithm, Protocol);
 
 /// A way, and what its chooser adds.
 struct Pick {
-    way: Way,
+    way: AlgoProto,
     channels: u32,
     threads: Option<u32>,
     note: Option<String>,
@@ -122,34 +122,34 @@ impl Selector {
     }
 
     /// A launch has one protocol and one set of channels, which its largest demand decides.
-    pub fn select(&self, demands: &[Demand], options: &Options) -> Result<Selection> {
-        let nothing = Demand {
+    pub fn select(&self, all_totals: &[CallTotals], options: &Options) -> Result<Selection> {
+        let nothing = CallTotals {
             collective: Collective::SendRecv,
             bytes: 0,
             calls: 1,
             in_place: false,
             zero_copy: false,
         };
-        let largest = demands.iter().max_by_key(|demand| demand.bytes).unwrap_or(&nothing);
+        let largest = all_totals.iter().max_by_key(|totals| totals.bytes).unwrap_or(&nothing);
         let is_open = |&protocol: &Protocol| {
-            let allows = |demand: &Demand| {
-                self.policy.restriction(demand.collective).on_protocol(protocol) != Some(false)
+            let allows = |totals: &CallTotals| {
+                self.policy.restriction(totals.collective).on_protocol(protocol) != Some(false)
             };
-            demands.iter().all(allows) && (protocol != Protocol::Ll128 || self.has_ll128)
+            all_totals.iter().all(allows) && (protocol != Protocol::Ll128 || self.has_ll128)
         };
         let protocols = options
             .protocol
             .map_or_else(|| Protocol::ALL.iter().copied().filter(is_open).collect(), |given| vec![given]);
         let Pick { way: (_, protocol), channels, threads, note } = self.pick(largest, &protocols, options)?;
         let algorithm =
-            |demand: &Demand| Ok((demand.collective, self.pick(demand, &[protocol], options)?.way.0));
+            |totals: &CallTotals| Ok((totals.collective, self.pick(totals, &[protocol], options)?.way.0));
 
         let is_forced = !matches!(options.algorithm, Choice::Auto(_));
         let Outline { channels: count, why, .. } = &self.outline;
         let bound =
             (self.is_bounded && options.channels.is_none()).then(|| format!("up to {count} channels: {why}"));
         Ok(Selection {
-            algorithms: demands.iter().map(algorithm).collect::<Result<_>>()?,
+            algorithms: all_totals.iter().map(algorithm).collect::<Result<_>>()?,
             protocol,
             channels: options.channels.filter(|_| is_forced).unwrap_or(channels),
             threads: options.threads.or(threads),
@@ -157,20 +157,25 @@ impl Selector {
         })
     }
 
-    fn pick(&self, demand: &Demand, protocols: &[Protocol], options: &Options) -> Result<Pick> {
-        let ways = self.ways(demand.collective, protocols, options)?;
+    fn pick(&self, totals: &CallTotals, protocols: &[Protocol], options: &Options) -> Result<Pick> {
+        let ways = self.ways(totals.collective, protocols, options)?;
         let count = options.channels.unwrap_or(self.outline.channels);
         let is_all_given =
             ways.len() == 1 && options.channels.is_some() && !matches!(options.algorithm, Choice::Auto(_));
         let by_settings = || {
-            self.by_tuner(demand, &ways, options)
-                .or_else(|| self.by_thresholds(demand, &ways, count, options))
+            self.by_tuner(totals, &ways, options)
+                .or_else(|| self.by_thresholds(totals, &ways, count, options))
         };
-        Ok((!is_all_given).then(by_settings).flatten().unwrap_or_else(|| self.by_model(demand, &ways, count)))
+        Ok((!is_all_given).then(by_settings).flatten().unwrap_or_else(|| self.by_model(totals, &ways, count)))
     }
 
     /// There is one at least.
-    fn ways(&self, collective: Collective, protocols: &[Protocol], options: &Options) -> Result<Vec<Way>> {
+    fn ways(
+        &self,
+        collective: Collective,
+        protocols: &[Protocol],
+        options: &Options,
+    ) -> Result<Vec<AlgoProto>> {
         let algorithms = match options.algorithm {
             Choice::BuiltIn(given) => {
                 let refusal = given.refusal(collective, options.protocol, self.job_size.nodes);
@@ -184,7 +189,7 @@ impl Selector {
         let ways = algorithms
             .into_iter()
             .flat_map(|algorithm| protocols.iter().map(move |&protocol| (algorithm, protocol)));
-        let runs = |&(algorithm, protocol): &Way| {
+        let runs = |&(algorithm, protocol): &AlgoProto| {
             algorithm.refusal(collective, Some(protocol), self.job_size.nodes).is_none()
         };
         let ways = Vec::from_iter(ways.filter(runs));
@@ -199,11 +204,11 @@ impl Selector {
         }
     }
 
-    fn by_tuner(&self, demand: &Demand, ways: &[Way], options: &Options) -> Option<Pick> {
-        self.policy.rules(demand, self.job_size).find_map(|(rule, place)| {
+    fn by_tuner(&self, totals: &CallTotals, ways: &[AlgoProto], options: &Options) -> Option<Pick> {
+        self.policy.rules(totals, self.job_size).find_map(|(rule, place)| {
             let way = Some((rule.algorithm, rule.protocol)).filter(|way| ways.contains(way))?;
             let own =
-                || self.by_model(demand, &[way], options.channels.unwrap_or(self.outline.channels)).channels;
+                || self.by_model(totals, &[way], options.channels.unwrap_or(self.outline.channels)).channels;
             let most = options.channels.unwrap_or(self.most_channels);
             let channels = rule.channels.map_or_else(own, |asked| asked.min(most));
             Some(Pick { way, channels, threads: None, note: Some(format!("chosen by {place}")) })
@@ -211,10 +216,16 @@ impl Selector {
     }
 
     /// The rule dates from when rings were all that there was.
-    fn by_thresholds(&self, demand: &Demand, ways: &[Way], count: u32, options: &Options) -> Option<Pick> {
-        let rule = self.policy.thresholds.filter(|_| is_tunable(demand.collective))?;
+    fn by_thresholds(
+        &self,
+        totals: &CallTotals,
+        ways: &[AlgoProto],
+        count: u32,
+        options: &Options,
+    ) -> Option<Pick> {
+        let rule = self.policy.thresholds.filter(|_| is_tunable(totals.collective))?;
         let given = rule.resources(
-            demand.bytes,
+            totals.bytes,
             self.job_size.ranks,
             options.threads.unwrap_or(USUAL_THREADS),
             count,
@@ -222,16 +233,16 @@ impl Selector {
         let ways = Vec::from_iter(ways.iter().copied().filter(|&(_, protocol)| protocol == given.protocol));
         let ring = ways.iter().copied().find(|&(algorithm, _)| algorithm == Algorithm::Ring);
         Some(Pick {
-            way: ring.or_else(|| (!ways.is_empty()).then(|| self.by_model(demand, &ways, count).way))?,
+            way: ring.or_else(|| (!ways.is_empty()).then(|| self.by_model(totals, &ways, count).way))?,
             channels: given.rings,
             threads: Some(given.threads.max(MIN_THREADS)),
             note: Some("chosen by the rule of NCCL_LL_THRESHOLD and NCCL_THREAD_THRESHOLD".into()),
         })
     }
 
-    fn by_model(&self, demand: &Demand, ways: &[Way], count: u32) -> Pick {
+    fn by_model(&self, totals: &CallTotals, ways: &[AlgoProto], count: u32) -> Pick {
         let costed = ways.iter().map(|&way| {
-            (self.is_last_resort(way.0), self.cost_model.cost(self.job_size, demand, way, count), way)
+            (self.is_last_resort(way.0), self.cost_model.cost(self.job_size, totals, way, count), way)
         });
         let best =
             costed.min_by(|first, second| first.0.cmp(&second.0).then(first.1.0.total_cmp(&second.1.0)));
@@ -248,16 +259,22 @@ impl Selector {
 
 impl CostModel {
     /// The time in µs, and how many of `count` channels to use.
-    fn cost(&self, job_size: JobSize, demand: &Demand, (algorithm, protocol): Way, count: u32) -> (f32, u32) {
+    fn cost(
+        &self,
+        job_size: JobSize,
+        totals: &CallTotals,
+        (algorithm, protocol): AlgoProto,
+        count: u32,
+    ) -> (f32, u32) {
         match self {
-            Self::OneDevice(rates) => (rates.time_us(job_size, demand, algorithm, protocol, count), count),
+            Self::OneDevice(rates) => (rates.time_us(job_size, totals, algorithm, protocol, count), count),
             Self::Gpus(cluster) => {
-                let model = Model::bare(cluster, demand.collective);
+                let model = Model::bare(cluster, totals.collective);
                 // What NCCL's model leaves out is never preferred to a ring, but it takes the ring's protocol.
                 let (own, ring) = (model.cost(algorithm, protocol), model.cost(Algorithm::Ring, protocol));
                 let cost = own.or(ring).expect("rings have a cost");
                 let handicap = if own.is_some() { 1.0 } else { 2.0 };
-                (handicap * model.time_us(&cost, demand.bytes), model.channels(&cost, demand.bytes, count))
+                (handicap * model.time_us(&cost, totals.bytes), model.channels(&cost, totals.bytes, count))
             }
         }
     }

@@ -6,7 +6,7 @@
 use collbench_core::collective::{Algorithm, Collective, Protocol};
 use collbench_schedule::algorithm::{MIN_BYPASS_BYTES, is_one_shot};
 
-use super::Demand;
+use super::CallTotals;
 
 /// Arrays hold the figures for LL, LL128 and Simple.
 pub struct Rates {
@@ -68,14 +68,14 @@ impl Rates {
     pub fn time_us(
         &self,
         job_size: JobSize,
-        demand: &Demand,
+        totals: &CallTotals,
         algorithm: Algorithm,
         protocol: Protocol,
         channels: u32,
     ) -> f32 {
-        let (work, index) = (job_size.work(demand, algorithm, protocol), protocol as usize);
+        let (work, index) = (job_size.work(totals, algorithm, protocol), protocol as usize);
         let (payload, wire) = protocol.frame();
-        let (kilobytes, padding) = (demand.bytes as f32 / 1000.0, wire as f32 / payload as f32);
+        let (kilobytes, padding) = (totals.bytes as f32 / 1000.0, wire as f32 / payload as f32);
         let traffic = kilobytes * (work.touched + 2.0 * work.sent * padding);
         let transfers_us = [
             traffic / channels as f32 / self.channel_gb_s[index],
@@ -89,13 +89,13 @@ impl Rates {
 }
 
 impl JobSize {
-    fn work(self, demand: &Demand, algorithm: Algorithm, protocol: Protocol) -> Work {
+    fn work(self, totals: &CallTotals, algorithm: Algorithm, protocol: Protocol) -> Work {
         let (ranks, nodes, local) =
             (self.ranks as f32, self.nodes as f32, self.ranks.div_ceil(self.nodes) as f32);
         let levels = |count: u32| count.next_power_of_two().ilog2() as f32;
         let between_nodes = |value: f32| if self.nodes > 1 { value } else { 0.0 };
         let others = (ranks - 1.0) / ranks;
-        let (laps, sent, touched) = match demand.collective {
+        let (laps, sent, touched) = match totals.collective {
             Collective::AllReduce => (2.0, 2.0 * others, 2.0),
             Collective::AllGather | Collective::ReduceScatter => (1.0, others, 1.0 + 1.0 / ranks),
             Collective::Broadcast | Collective::Reduce => (1.0, 1.0, 1.0),
@@ -107,7 +107,7 @@ impl JobSize {
         let all_pairs_exported = local * laps * (ranks - local) / ranks;
         match algorithm {
             Algorithm::Ring => Work {
-                hops: self.ring_hops(demand, protocol, laps),
+                hops: self.ring_hops(totals, protocol, laps),
                 crossings: between_nodes(laps * nodes.min(ranks - 1.0)),
                 exported: between_nodes(sent),
                 ..usual
@@ -132,33 +132,33 @@ impl JobSize {
             Algorithm::Direct => {
                 let work = Work {
                     hops: laps,
-                    peers: if demand.collective == Collective::SendRecv { 0.0 } else { ranks - 2.0 },
+                    peers: if totals.collective == Collective::SendRecv { 0.0 } else { ranks - 2.0 },
                     crossings: between_nodes(laps),
                     exported: all_pairs_exported,
                     ..usual
                 };
-                self.direct(demand, protocol, work)
+                self.direct(totals, protocol, work)
             }
         }
     }
 
-    fn ring_hops(self, demand: &Demand, protocol: Protocol, laps: f32) -> f32 {
-        let (collective, links) = (demand.collective, self.ranks as f32 - 1.0);
-        let needs_handshake = demand.zero_copy
+    fn ring_hops(self, totals: &CallTotals, protocol: Protocol, laps: f32) -> f32 {
+        let (collective, links) = (totals.collective, self.ranks as f32 - 1.0);
+        let needs_handshake = totals.zero_copy
             && protocol == Protocol::Simple
             && !collective.reduces()
-            && demand.bytes / collective.most_blocks(self.ranks) >= MIN_BYPASS_BYTES;
+            && totals.bytes / collective.most_blocks(self.ranks) >= MIN_BYPASS_BYTES;
         // Nothing comes back to a root, so operations that follow each other overlap on the way.
         let hops = if collective.has_root() { 1.0 + (links - 1.0) / 3.0 } else { laps * links };
         hops + f32::from(needs_handshake)
     }
 
     /// Turns the work of all pairs through FIFOs into that of the form that would run.
-    fn direct(self, demand: &Demand, protocol: Protocol, mut work: Work) -> Work {
+    fn direct(self, totals: &CallTotals, protocol: Protocol, mut work: Work) -> Work {
         let ranks = self.ranks as f32;
-        let zero_copy = demand.zero_copy && protocol == Protocol::Simple && self.nodes == 1;
-        if demand.collective == Collective::AllReduce
-            && is_one_shot(demand.bytes, self.ranks, zero_copy, demand.in_place)
+        let zero_copy = totals.zero_copy && protocol == Protocol::Simple && self.nodes == 1;
+        if totals.collective == Collective::AllReduce
+            && is_one_shot(totals.bytes, self.ranks, zero_copy, totals.in_place)
         {
             (work.hops, work.crossings) = (1.0, work.crossings / 2.0);
             (work.sent, work.exported) = (ranks - 1.0, work.exported * ranks / 2.0);

@@ -8,7 +8,7 @@ use collbench_core::settings::tuner::{Rule, RuleFile};
 use collbench_core::settings::{Restriction, Settings};
 use collbench_topology::Dialect;
 
-use super::Demand;
+use super::CallTotals;
 use super::one_device::JobSize;
 use super::thresholds::Thresholds;
 
@@ -33,14 +33,14 @@ impl Policy {
     }
 
     /// The tuner's rules for a demand, in order, each with its file and line.
-    pub fn rules(&self, demand: &Demand, job_size: JobSize) -> impl Iterator<Item = (&Rule, String)> {
+    pub fn rules(&self, totals: &CallTotals, job_size: JobSize) -> impl Iterator<Item = (&Rule, String)> {
         let matches = move |rule: &Rule| {
-            rule.collective == demand.collective
-                && (rule.min_bytes..=rule.max_bytes).contains(&demand.bytes)
+            rule.collective == totals.collective
+                && (rule.min_bytes..=rule.max_bytes).contains(&totals.bytes)
                 && rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
                 && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
-                && rule.calls.is_none_or(|calls| calls == demand.calls)
-                && rule.registered.is_none_or(|registered| registered == demand.zero_copy)
+                && rule.calls.is_none_or(|calls| calls == totals.calls)
+                && rule.registered.is_none_or(|registered| registered == totals.zero_copy)
         };
         let RuleFile { name, rules, lines, .. } = &self.tuner;
         rules

@@ -7,7 +7,7 @@ use collbench_core::fabric::FabricOutline;
 use collbench_core::settings::{self, Settings};
 use collbench_files::read_rules;
 use collbench_topology::{
-    Channels, Cluster, Count, Dialect, Host, Limits, Network, Surveyor, Warnings, Wiring,
+    Channels, Cluster, Count, Dialect, Host, Limits, NetworkKind, Surveyor, Warnings, Wiring,
 };
 use serde::{Deserialize, Serialize};
 
@@ -46,7 +46,7 @@ pub(super) struct Hardware<'a> {
     /// The most blocks that a rank may launch. The host has none.
     pub blocks: Option<u32>,
     pub has_ll128: bool,
-    pub network: Network<'a>,
+    pub network: NetworkKind<'a>,
 }
 
 impl Selector {
@@ -56,7 +56,7 @@ impl Selector {
         device: &Device,
         wiring: &Wiring,
         links: &Links,
-        network: Network,
+        network: NetworkKind,
         settings: &Settings,
     ) -> Result<Self> {
         let sharing = job.all_gather(&links.sharing(job.rank()))?.into_iter().max().unwrap_or(1);
@@ -136,7 +136,8 @@ impl Selector {
 
 impl Hardware<'_> {
     fn count(&self, searched: Option<&Count>, nodes: u32, limits: &Limits) -> Count {
-        let network = if matches!(self.network, Network::Sockets) { "over sockets" } else { "over a fabric" };
+        let network =
+            if matches!(self.network, NetworkKind::Sockets) { "over sockets" } else { "over a fabric" };
         let mut count = match (searched, self.blocks) {
             (Some(searched), _) => searched.clone(),
             (None, Some(_)) if nodes > 1 => Count::plain(SOCKET_CHANNELS, network, limits),

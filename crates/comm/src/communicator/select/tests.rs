@@ -7,14 +7,14 @@ use Collective::{AllGather, AllReduce, AllToAll, Broadcast};
 use Protocol::{Ll, Ll128, Simple};
 use collbench_core::settings::{self, Settings};
 use collbench_core::threads::on_threads;
-use collbench_topology::{Adapter, MadeUp, Network, Wiring};
+use collbench_topology::{Adapter, MadeUp, NetworkKind, Wiring};
 
 use super::setup::Hardware;
 use super::*;
 use crate::job::Job;
 
 const SHARED: Hardware =
-    Hardware { own_gpu: None, sharing: 8, blocks: Some(16), has_ll128: true, network: Network::Sockets };
+    Hardware { own_gpu: None, sharing: 8, blocks: Some(16), has_ll128: true, network: NetworkKind::Sockets };
 
 /// Each rank's selector. Only rank 0 has the `settings`.
 fn selectors<'a>(
@@ -45,12 +45,12 @@ fn separate(made_up: &MadeUp, nodes: u32, ordinals: &[u32], settings: &[(&str, &
     selectors(&Wiring::even(ordinals.len() as u32, nodes), hardware, settings).unwrap().pop().unwrap()
 }
 
-fn demand(collective: Collective, bytes: u64) -> Demand {
-    Demand { collective, bytes, calls: 1, in_place: false, zero_copy: true }
+fn totals(collective: Collective, bytes: u64) -> CallTotals {
+    CallTotals { collective, bytes, calls: 1, in_place: false, zero_copy: true }
 }
 
 fn choice(selector: &Selector, collective: Collective, bytes: u64) -> (Algorithm, Protocol, u32) {
-    let selection = selector.select(&[demand(collective, bytes)], &Options::default()).unwrap();
+    let selection = selector.select(&[totals(collective, bytes)], &Options::default()).unwrap();
     (selection.algorithms[&collective], selection.protocol, selection.channels)
 }
 
@@ -75,9 +75,9 @@ fn a_tuner_comes_before_the_thresholds_and_those_before_the_model() {
     assert_eq!(choice(&shared(&[]), AllReduce, 1 << 30), (Direct, Simple, 16));
 
     let pair =
-        selector.select(&[Demand { calls: 2, ..demand(AllReduce, 8192) }], &Options::default()).unwrap();
+        selector.select(&[CallTotals { calls: 2, ..totals(AllReduce, 8192) }], &Options::default()).unwrap();
     assert_eq!((pair.protocol, pair.channels, pair.notes), (Simple, 16, vec![format!("chosen by {name}:4")]));
-    let narrow = selector.select(&[demand(AllGather, 8)], &Options::default()).unwrap();
+    let narrow = selector.select(&[totals(AllGather, 8)], &Options::default()).unwrap();
     assert_eq!((narrow.protocol, narrow.threads), (Ll, Some(MIN_THREADS)));
     assert!(
         selector.outline.warnings[0].ends_with(":1: the native engine passes over this rule: it has no nvls")
@@ -90,7 +90,7 @@ fn what_the_caller_gives_stands() {
     let selector = shared(&[(settings::TUNER_CONFIG_FILE, &name), (settings::ALGO, "^ring")]);
     let select = |algorithm, protocol, channels| {
         let options = Options { algorithm, protocol, channels, ..Options::default() };
-        let selection = selector.select(&[demand(AllReduce, 1 << 30)], &options).unwrap();
+        let selection = selector.select(&[totals(AllReduce, 1 << 30)], &options).unwrap();
         (selection.algorithms[&AllReduce], selection.protocol, selection.channels, selection.notes.len())
     };
     assert_eq!(select(Choice::BuiltIn(Ring), None, None), (Ring, Simple, 16, 0));
@@ -107,10 +107,10 @@ fn restrictions_hold_for_each_collective_and_for_groups() {
     assert!(matches!(choice(&selector, AllGather, 8), (algorithm, Ll, _) if algorithm != Direct));
     assert!(matches!(choice(&selector, AllToAll, 8), (Direct, Ll, _)));
     let group =
-        selector.select(&[demand(AllGather, 8), demand(AllReduce, 1 << 30)], &Options::default()).unwrap();
+        selector.select(&[totals(AllGather, 8), totals(AllReduce, 1 << 30)], &Options::default()).unwrap();
     assert_eq!((group.protocol, group.algorithms[&AllReduce]), (Ll128, Tree));
 
-    let refusal = shared(&[(settings::ALGO, "Tree")]).select(&[demand(Broadcast, 8)], &Options::default());
+    let refusal = shared(&[(settings::ALGO, "Tree")]).select(&[totals(Broadcast, 8)], &Options::default());
     assert!(matches!(refusal, Err(Error::Unsupported(cause)) if cause.contains("no way to run broadcast")));
     let unsafe_ll128 = selectors(
         &Wiring::even(2, 1),
@@ -169,7 +169,7 @@ fn over_a_fabric_each_ring_leaves_and_enters_by_the_card_beside_its_gpu() {
     let hardware = |rank: u32| Hardware {
         own_gpu: Some((&made_up.host, rank % 4)),
         sharing: 1,
-        network: Network::Adapters(&adapters),
+        network: NetworkKind::Adapters(&adapters),
         ..SHARED
     };
     let selectors = selectors(&wiring, hardware, &[]).unwrap();

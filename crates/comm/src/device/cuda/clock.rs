@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use collbench_core::Result;
-use collbench_core::event::{Clock, Comparison, Correction, Offset, now_ns};
+use collbench_core::event::{Clock, ClockSample, Correction, Offset, now_ns};
 use collbench_core::threads::lock;
 
 use super::pool::PinnedWords;
@@ -20,9 +20,9 @@ const TELLING_TIME: Duration = Duration::from_secs(1);
 const TICK_NS: u64 = 1024;
 
 #[derive(Clone, Copy)]
-pub(super) struct Comparisons {
-    first: Comparison,
-    last: Comparison,
+pub(super) struct ClockSamples {
+    first: ClockSample,
+    last: ClockSample,
 }
 
 impl Gpu {
@@ -33,7 +33,7 @@ impl Gpu {
 
     /// That offset, with the error that it has by now.
     pub fn clock_correction(&self, rank: u32) -> Option<Correction> {
-        let Comparisons { first, last } = (*lock(&self.clock))?;
+        let ClockSamples { first, last } = (*lock(&self.clock))?;
         let drift = last.drift_since(first);
         Some(Correction {
             rank,
@@ -47,8 +47,8 @@ impl Gpu {
     pub fn compare_clocks(&'static self) -> Result<()> {
         let mut known = lock(&self.clock);
         if known.is_none_or(|known| now_ns() - known.last.at_ns >= LIFETIME_NS) {
-            let last = Comparison { offset: self.measure_offset()?, at_ns: now_ns() };
-            *known = Some(Comparisons { first: known.map_or(last, |known| known.first), last });
+            let last = ClockSample { offset: self.measure_offset()?, at_ns: now_ns() };
+            *known = Some(ClockSamples { first: known.map_or(last, |known| known.first), last });
         }
         Ok(())
     }

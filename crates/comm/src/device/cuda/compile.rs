@@ -27,12 +27,12 @@ const SOURCES: &[(&str, &str)] = sources![
 
 /// A file of `kernels/`, with the definitions that specialise it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Variant {
+pub struct KernelVariant {
     pub file: &'static str,
     pub defines: Vec<(&'static str, String)>,
 }
 
-impl Variant {
+impl KernelVariant {
     pub fn support() -> Self {
         Self { file: "support.cu", defines: Vec::new() }
     }

@@ -57,7 +57,7 @@ pub struct Cublas {
 }
 
 /// cuBLAS's state for one stream. It is never destroyed, since that would wait for every rank's kernels.
-pub struct Multiplier {
+pub struct CublasHandle {
     cublas: &'static Cublas,
     handle: Raw<RawHandle>,
 }
@@ -107,7 +107,7 @@ impl Cublas {
     }
 }
 
-impl Multiplier {
+impl CublasHandle {
     /// It may wait for running kernels.
     pub fn new(stream: &CudaStream) -> Result<Self> {
         let (cublas, mut handle) = (Cublas::get()?, std::ptr::null_mut());

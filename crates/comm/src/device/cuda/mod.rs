@@ -19,9 +19,9 @@ use collbench_core::{Error, Result};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-pub(crate) use compile::Variant;
+pub(crate) use compile::KernelVariant;
 pub use cublas::Cublas;
-pub(crate) use cublas::Multiplier;
+pub(crate) use cublas::CublasHandle;
 pub use identity::identities;
 pub use nvrtc::Nvrtc;
 pub(crate) use pool::Residence;
@@ -48,9 +48,9 @@ pub struct Gpu {
     device: sys::CUdevice,
     context: Raw<sys::CUcontext>,
     pool: Mutex<pool::Pool>,
-    kernels: Mutex<HashMap<(Variant, &'static str), Loading>>,
+    kernels: Mutex<HashMap<(KernelVariant, &'static str), Loading>>,
     support: OnceLock<Result<Support>>,
-    clock: Mutex<Option<clock::Comparisons>>,
+    clock: Mutex<Option<clock::ClockSamples>>,
 }
 
 /// The first rank to want a kernel loads it, and the others wait here.
@@ -60,12 +60,12 @@ type Loading = Arc<OnceLock<Result<Kernel>>>;
 #[derive(Clone, Copy)]
 pub(crate) struct Kernel {
     function: Raw<sys::CUfunction>,
-    overlap: Overlap,
+    overlap: KernelOverlap,
 }
 
 /// How a kernel overlaps its neighbours in a stream. All but the first call `wait_for_earlier_kernels`.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Overlap {
+pub(crate) enum KernelOverlap {
     None,
     /// It may start once the blocks before it have ended, without waiting for their writes.
     Starts,
@@ -237,7 +237,7 @@ impl Gpu {
     }
 
     /// Compiles and loads a kernel, once. Loading may wait for running kernels.
-    pub(crate) fn kernel(&self, variant: &Variant, name: &'static str) -> Result<Kernel> {
+    pub(crate) fn kernel(&self, variant: &KernelVariant, name: &'static str) -> Result<Kernel> {
         let slot = lock(&self.kernels).entry((variant.clone(), name)).or_default().clone();
         slot.get_or_init(|| self.load(&variant.compile(self.architecture)?, name)).clone()
     }
@@ -255,12 +255,12 @@ impl Gpu {
             })?;
             let dynamic = Function::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
             driver!(cuFuncSetAttribute(function, dynamic, self.shared_bytes as i32 - fixed))?;
-            Ok(Kernel { function: Raw(function), overlap: Overlap::None })
+            Ok(Kernel { function: Raw(function), overlap: KernelOverlap::None })
         }
     }
 
     /// The kernel, launched with this overlap if the GPU and its driver can do that.
-    pub(crate) fn overlapping(&self, kernel: Kernel, overlap: Overlap) -> Result<Kernel> {
+    pub(crate) fn overlapping(&self, kernel: Kernel, overlap: KernelOverlap) -> Result<Kernel> {
         /// The first version whose graphs can hold such a launch.
         const LEAST_DRIVER: i32 = 12_030;
         // SAFETY: the driver is loaded, and the argument is an out-pointer.
@@ -274,11 +274,11 @@ impl Gpu {
 
     pub(crate) fn support(&self) -> Result<Support> {
         let load = || {
-            let kernel = |name| self.kernel(&Variant::support(), name);
+            let kernel = |name| self.kernel(&KernelVariant::support(), name);
             Ok(Support {
                 fill: kernel("fill")?,
                 compare: kernel("compare")?,
-                mark: self.overlapping(kernel("mark")?, Overlap::Starts)?,
+                mark: self.overlapping(kernel("mark")?, KernelOverlap::Starts)?,
                 hold: kernel("hold")?,
                 tell_time: kernel("tell_time")?,
             })

@@ -12,7 +12,7 @@ use crate::device::libraries::{self, function};
 const WHEEL_FOLDERS: [&str; 2] = ["cu13/lib", "cuda_nvrtc/lib"];
 const NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
 
-type Program = *mut c_void;
+type RawProgram = *mut c_void;
 type Texts = *const *const c_char;
 
 /// NVIDIA's run-time compiler.
@@ -76,16 +76,16 @@ impl Nvrtc {
         let options = texts(options.iter().map(String::as_str).collect())?;
 
         type Create =
-            unsafe extern "C" fn(*mut Program, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
+            unsafe extern "C" fn(*mut RawProgram, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
         let library = &self.library;
         let mut program = std::ptr::null_mut();
         // SAFETY: the signatures are those of nvrtc.h, every string ends in a zero and outlives the calls, and
         // each output buffer has the size that NVRTC asked for.
         unsafe {
             let create: Create = function(library, "nvrtcCreateProgram")?;
-            let compile: unsafe extern "C" fn(Program, c_int, Texts) -> c_int =
+            let compile: unsafe extern "C" fn(RawProgram, c_int, Texts) -> c_int =
                 function(library, "nvrtcCompileProgram")?;
-            let destroy: unsafe extern "C" fn(*mut Program) -> c_int =
+            let destroy: unsafe extern "C" fn(*mut RawProgram) -> c_int =
                 function(library, "nvrtcDestroyProgram")?;
             let count = headers.len() as c_int;
             let mut code = create(
@@ -101,12 +101,12 @@ impl Nvrtc {
             }
             let fetch = |name: &str| -> Result<Vec<u8>> {
                 let mut size = 0;
-                function::<unsafe extern "C" fn(Program, *mut usize) -> c_int>(
+                function::<unsafe extern "C" fn(RawProgram, *mut usize) -> c_int>(
                     library,
                     &format!("{name}Size"),
                 )?(program, &mut size);
                 let mut bytes = vec![0; size];
-                function::<unsafe extern "C" fn(Program, *mut u8) -> c_int>(library, name)?(
+                function::<unsafe extern "C" fn(RawProgram, *mut u8) -> c_int>(library, name)?(
                     program,
                     bytes.as_mut_ptr(),
                 );

@@ -21,13 +21,13 @@ pub enum Residence {
 }
 
 /// Something that would wait for running kernels, as freeing does.
-pub(super) type Chore = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
+pub(super) type Cleanup = Box<dyn FnOnce() -> Result<()> + Send + Sync>;
 
 #[derive(Default)]
 pub(super) struct Pool {
     released: HashMap<(Residence, u64), Vec<u64>>,
     released_bytes: u64,
-    chores: Vec<Chore>,
+    cleanups: Vec<Cleanup>,
     /// The streams that have been given work since they were last found idle.
     pub busy_streams: u32,
 }
@@ -100,15 +100,15 @@ impl Gpu {
         pool.released_bytes += class;
     }
 
-    pub(super) fn when_idle(&self, chore: Chore) {
-        lock(&self.pool).chores.push(chore);
+    pub(super) fn when_idle(&self, cleanup: Cleanup) {
+        lock(&self.pool).cleanups.push(cleanup);
     }
 
     /// Binds the GPU, and does its chores if it is idle.
     pub(super) fn tidy(&self) -> Result<()> {
         self.bind()?;
         let mut pool = lock(&self.pool);
-        if pool.busy_streams > 0 { Ok(()) } else { pool.chores.drain(..).try_for_each(|chore| chore()) }
+        if pool.busy_streams > 0 { Ok(()) } else { pool.cleanups.drain(..).try_for_each(|cleanup| cleanup()) }
     }
 
     pub(in crate::device) fn free_bytes(&self) -> Result<u64> {

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use collbench_core::{Error, Result};
 use cudarc::driver::sys;
 
-use super::pool::Chore;
+use super::pool::Cleanup;
 use super::{Gpu, PeerPath, driver, query};
 
 /// Names a GPU in every process, whatever `CUDA_VISIBLE_DEVICES` says.
@@ -20,7 +20,7 @@ pub struct IpcName([u64; 8]);
 pub struct Attached {
     pub gpu: &'static Gpu,
     pub address: u64,
-    detach: Option<Chore>,
+    detach: Option<Cleanup>,
 }
 
 impl Gpu {

@@ -10,7 +10,7 @@ use collbench_core::threads::lock;
 use cudarc::driver::sys;
 
 use super::pool::PinnedWords;
-use super::{Gpu, Kernel, Overlap, Raw, check, driver, query};
+use super::{Gpu, Kernel, KernelOverlap, Raw, check, driver, query};
 
 /// A held stream goes on by itself after this, in case the driver makes the host wait for it.
 const HOLD_LIMIT_NS: u64 = 1_000_000_000;
@@ -83,12 +83,13 @@ impl CudaStream {
         for (pointer, argument) in pointers.iter_mut().zip(arguments) {
             *pointer = argument.as_ptr() as *mut c_void;
         }
-        let is_beside_another = self.has_handed_over.replace(kernel.overlap == Overlap::StartsAndHandsOver);
+        let is_beside_another =
+            self.has_handed_over.replace(kernel.overlap == KernelOverlap::StartsAndHandsOver);
         let starts_early = match kernel.overlap {
-            Overlap::None => false,
+            KernelOverlap::None => false,
             // Beside another kernel, it could take the multiprocessors that a different rank is waiting for.
-            Overlap::Starts => !is_beside_another || blocks * threads == 1,
-            Overlap::StartsAndHandsOver => true,
+            KernelOverlap::Starts => !is_beside_another || blocks * threads == 1,
+            KernelOverlap::StartsAndHandsOver => true,
         };
         let mut early_start = sys::CUlaunchAttribute {
             id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,

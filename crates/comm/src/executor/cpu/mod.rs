@@ -13,18 +13,18 @@ use collbench_core::event::now_ns;
 use collbench_core::threads::lock;
 use collbench_schedule::Slowdown;
 use collbench_schedule::flat::{
-    FlatLane, ITEM_WAIT_DATA, ITEM_WAIT_LANE, Item, MoveHead, Program, StepHead, Word,
+    FlatLane, FlatProgram, ITEM_WAIT_DATA, ITEM_WAIT_LANE, Item, MoveHead, StepHead, Word,
 };
 use fastrand::Rng;
 
-use super::Status;
+use super::DeviceStatus;
 use super::timeline::{Stamps, Timeline};
 use crate::device::{Advance, Task};
 use moves::Mover;
 
 pub struct Executable {
-    program: Program,
-    status: Arc<Status>,
+    program: FlatProgram,
+    status: Arc<DeviceStatus>,
     mover: Mover,
     /// Launches of one program never overlap, so they all use this.
     launch: Mutex<Launch>,
@@ -61,7 +61,7 @@ unsafe fn counter<'a>(address: u64) -> &'a AtomicU64 {
 }
 
 impl Executable {
-    pub fn new(program: Program, status: Arc<Status>, traced: bool) -> Self {
+    pub fn new(program: FlatProgram, status: Arc<DeviceStatus>, traced: bool) -> Self {
         let cursor = |(lane, traced_steps): (&FlatLane, u64)| Cursor {
             bases: vec![0; lane.ports.len()],
             words: Vec::with_capacity(
@@ -82,7 +82,7 @@ impl Executable {
         Self { mover: Mover::new(&program), program, status, launch }
     }
 
-    pub fn program(&self) -> &Program {
+    pub fn program(&self) -> &FlatProgram {
         &self.program
     }
 

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use collbench_schedule::flat::{MoveHead, Program, Wire, Word};
+use collbench_schedule::flat::{FlatProgram, MoveHead, Wire, Word};
 
 use super::protocol;
 use super::reduce::Arithmetic;
@@ -25,7 +25,7 @@ pub struct Mover {
 }
 
 impl Mover {
-    pub fn new(program: &Program) -> Self {
+    pub fn new(program: &FlatProgram) -> Self {
         Self {
             wire: program.wire,
             ranks: program.ranks,

@@ -8,9 +8,9 @@ use std::collections::BTreeMap;
 
 use collbench_core::collective::limits::{MAX_THREADS, MIN_THREADS};
 use collbench_core::{Error, Result};
-use collbench_schedule::flat::{FlatLane, Program};
+use collbench_schedule::flat::{FlatLane, FlatProgram};
 
-use crate::executor::Setup;
+use crate::executor::LaunchConfig;
 
 pub const WARP: u32 = 32;
 /// A lane is a prefetch warp, a signal warp and at least one worker.
@@ -32,7 +32,7 @@ pub struct Placed {
     pub workers: u32,
 }
 
-pub fn arrange(program: &Program, multiprocessors: u32, setup: Setup) -> Result<Blocks> {
+pub fn arrange(program: &FlatProgram, multiprocessors: u32, setup: LaunchConfig) -> Result<Blocks> {
     let groups = group(program, multiprocessors, setup.sharing_ranks)?;
     let warps = setup.threads.unwrap_or(MAX_THREADS) / WARP;
     let mut lanes = Vec::new();
@@ -66,7 +66,7 @@ pub fn arrange(program: &Program, multiprocessors: u32, setup: Setup) -> Result<
 }
 
 /// The lanes of each block.
-fn group(program: &Program, multiprocessors: u32, sharing_ranks: u32) -> Result<Vec<Vec<usize>>> {
+fn group(program: &FlatProgram, multiprocessors: u32, sharing_ranks: u32) -> Result<Vec<Vec<usize>>> {
     let share = (multiprocessors / sharing_ranks) as usize;
     let mut groups: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
     for (index, lane) in program.lanes.iter().enumerate() {
@@ -109,14 +109,14 @@ mod tests {
             }
         };
         let wire = Wire { protocol: Protocol::Simple, slot_bytes: 0, flag_mask: 0 };
-        let program = Program {
+        let program = FlatProgram {
             lanes: lanes.iter().map(lane).collect(),
             wire,
             ranks: 8,
             reductions: Vec::new(),
             block_per_lane,
         };
-        arrange(&program, 132, Setup { traced: false, threads, sharing_ranks: 8 })
+        arrange(&program, 132, LaunchConfig { traced: false, threads, sharing_ranks: 8 })
     }
 
     #[test]

@@ -2,7 +2,7 @@
 //! shared memory in one go: its head, its lanes' heads and ports, and as many lanes' items as fit.
 
 use bytemuck::{Pod, Zeroable};
-use collbench_schedule::flat::{FlatLane, Program, QUEUE_DEPTH, Word};
+use collbench_schedule::flat::{FlatLane, FlatProgram, QUEUE_DEPTH, Word};
 
 use super::blocks::{Blocks, HELPER_WARPS, Placed};
 use crate::executor::status::REPORTING_LANES;
@@ -50,7 +50,7 @@ struct Draft {
 }
 
 /// `traces` gives each lane's address for records, and how many steps it may record.
-pub fn build(program: &Program, blocks: &Blocks, traces: &[(u64, u64)]) -> Image {
+pub fn build(program: &FlatProgram, blocks: &Blocks, traces: &[(u64, u64)]) -> Image {
     let drafts: Vec<Draft> = blocks.lanes.iter().map(|lanes| draft(program, lanes, traces)).collect();
     let block_stride = drafts.iter().map(|draft| draft.bytes.len()).max().unwrap_or(0).next_multiple_of(128);
     let staged_bytes = drafts.iter().map(|draft| draft.staged_bytes).max().unwrap_or(0) as u32;
@@ -83,7 +83,7 @@ pub fn build(program: &Program, blocks: &Blocks, traces: &[(u64, u64)]) -> Image
     image
 }
 
-fn draft(program: &Program, lanes: &[Placed], traces: &[(u64, u64)]) -> Draft {
+fn draft(program: &FlatProgram, lanes: &[Placed], traces: &[(u64, u64)]) -> Draft {
     let mut bytes = vec![u8::MAX; size_of::<BlockHead>() + lanes.len() * size_of::<LaneHead>()];
     let mut heads = Vec::new();
     let mut first_warp = 0;

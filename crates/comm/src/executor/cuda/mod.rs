@@ -11,18 +11,18 @@ use bytemuck::{Pod, Zeroable};
 pub use variant::precompile;
 
 use collbench_core::{Error, Result};
-use collbench_schedule::flat::Program;
+use collbench_schedule::flat::FlatProgram;
 
 use super::timeline::{Stamps, Timeline};
-use super::{Setup, Status};
-use crate::device::cuda::{CudaStream, Gpu, Kernel, Overlap};
+use super::{DeviceStatus, LaunchConfig};
+use crate::device::cuda::{CudaStream, Gpu, Kernel, KernelOverlap};
 use crate::device::{Device, Memory};
 
 /// Recorded times count 2^this nanoseconds, which is the resolution of the GPU's clock.
 const TICK_SHIFT: u32 = 5;
 
 pub struct Executable {
-    program: Program,
+    program: FlatProgram,
     gpu: &'static Gpu,
     kernel: Kernel,
     blocks: u32,
@@ -30,7 +30,7 @@ pub struct Executable {
     shared_bytes: u32,
     arguments: Arguments,
     _image: Arc<Memory>,
-    _status: Arc<Status>,
+    _status: Arc<DeviceStatus>,
     /// For each lane, a record that holds its start time, and then one for each of its traced steps.
     records: Option<Arc<Memory>>,
     traced_steps: Vec<u64>,
@@ -57,18 +57,18 @@ type Record = [u32; 8];
 
 impl Executable {
     pub fn load(
-        program: Program,
+        program: FlatProgram,
         device: &Device,
         gpu: &'static Gpu,
-        status: &Arc<Status>,
-        setup: Setup,
+        status: &Arc<DeviceStatus>,
+        setup: LaunchConfig,
     ) -> Result<Self> {
         let blocks = blocks::arrange(&program, gpu.multiprocessors, setup)?;
         let mut variant =
             variant::of(program.wire.protocol, &program.reductions, setup.traced, gpu.architecture)?;
         variant.defines.extend(program.is_slowed().then(variant::slowed));
         let hands_over = 2 * blocks.lanes.len() as u32 <= gpu.multiprocessors / setup.sharing_ranks;
-        let overlap = if hands_over { Overlap::StartsAndHandsOver } else { Overlap::Starts };
+        let overlap = if hands_over { KernelOverlap::StartsAndHandsOver } else { KernelOverlap::Starts };
         let kernel = gpu.overlapping(gpu.kernel(&variant, "execute")?, overlap)?;
 
         let traced_steps = super::traced_steps(&program, setup.traced);
@@ -122,7 +122,7 @@ impl Executable {
         })
     }
 
-    pub fn program(&self) -> &Program {
+    pub fn program(&self) -> &FlatProgram {
         &self.program
     }
 

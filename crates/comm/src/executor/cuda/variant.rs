@@ -13,7 +13,7 @@ use collbench_schedule::flat::{
 };
 
 use super::TICK_SHIFT;
-use crate::device::cuda::Variant;
+use crate::device::cuda::KernelVariant;
 
 /// The first architecture that converts fp8.
 const FP8_ARCHITECTURE: u32 = 89;
@@ -24,7 +24,12 @@ macro_rules! constants {
     ($($name:ident),+) => { [$((stringify!($name), format!("{:#x}", $name))),+] };
 }
 
-pub fn of(protocol: Protocol, reductions: &[Reduction], traced: bool, architecture: u32) -> Result<Variant> {
+pub fn of(
+    protocol: Protocol,
+    reductions: &[Reduction],
+    traced: bool,
+    architecture: u32,
+) -> Result<KernelVariant> {
     let is_fp8 = |reduction: &&Reduction| matches!(reduction.dtype, DataType::F8E4M3 | DataType::F8E5M2);
     if let Some(reduction) = reductions.iter().find(is_fp8).filter(|_| architecture < FP8_ARCHITECTURE) {
         return Err(Error::Unsupported(format!("reducing {} needs compute capability 8.9", reduction.dtype)));
@@ -63,7 +68,7 @@ pub fn of(protocol: Protocol, reductions: &[Reduction], traced: bool, architectu
         TAG_SCALED,
         TICK_SHIFT
     ));
-    Ok(Variant { file: "executor.cu", defines })
+    Ok(KernelVariant { file: "executor.cu", defines })
 }
 
 /// The further definition of a kernel whose marked steps take longer.
@@ -86,7 +91,7 @@ fn type_name(Reduction { dtype, op }: Reduction) -> String {
 /// Fills the kernel cache on all cores, so that preparing does not compile one variant at a time.
 /// What the architecture cannot run is passed over.
 pub fn precompile(wanted: &[(Protocol, Reduction, bool)], architecture: u32) -> Result<()> {
-    let mut variants = vec![Variant::support()];
+    let mut variants = vec![KernelVariant::support()];
     for variant in wanted
         .iter()
         .filter_map(|&(protocol, reduction, traced)| of(protocol, &[reduction], traced, architecture).ok())

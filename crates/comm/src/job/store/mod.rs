@@ -14,7 +14,7 @@ use collbench_core::{Error, Result};
 const KEY: &str = "collbench";
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Store {
+pub enum KeyStore {
     /// PMI-1, on a socket that the launcher left open.
     Pmi { descriptor: i32 },
     /// PMIx, through its library.
@@ -24,14 +24,14 @@ pub enum Store {
 }
 
 /// Who asks a store, and what it has to tell.
-struct Asker {
+struct StoreClient {
     process: u32,
     identity: String,
     /// Only process 0 has one. It holds no spaces.
     text: Option<String>,
 }
 
-impl Store {
+impl KeyStore {
     pub fn name(&self) -> &'static str {
         match self {
             Self::Pmi { .. } => "PMI",
@@ -48,14 +48,14 @@ impl Store {
         text: Option<String>,
         patience: Duration,
     ) -> Result<String> {
-        let (store, asker) = (self.clone(), Asker { process, identity: identity.into(), text });
+        let (store, client) = (self.clone(), StoreClient { process, identity: identity.into(), text });
         let (tell, outcome) = mpsc::channel();
         // A store's barrier has no deadline, so its thread may have to be left behind.
         std::thread::spawn(move || {
             tell.send(match store {
-                Self::Pmi { descriptor } => pmi::share(descriptor, &asker),
-                Self::Pmix => pmix::share(&asker),
-                Self::Torch { address } => torch::share(&address, &asker),
+                Self::Pmi { descriptor } => pmi::share(descriptor, &client),
+                Self::Pmix => pmix::share(&client),
+                Self::Torch { address } => torch::share(&address, &client),
             })
         });
         match outcome.recv_timeout(patience) {

@@ -6,11 +6,11 @@ use std::os::fd::FromRawFd;
 use std::os::unix::fs::FileTypeExt;
 use std::os::unix::net::UnixStream;
 
-use super::{Asker, KEY, unusable};
+use super::{KEY, StoreClient, unusable};
 
 const MAX_LINE_BYTES: u64 = 4096;
 
-pub fn share(descriptor: i32, asker: &Asker) -> io::Result<String> {
+pub fn share(descriptor: i32, client: &StoreClient) -> io::Result<String> {
     // A wrapper or a container may have closed it.
     let is_socket =
         std::fs::metadata(format!("/proc/self/fd/{descriptor}")).map(|it| it.file_type().is_socket());
@@ -21,7 +21,7 @@ pub fn share(descriptor: i32, asker: &Asker) -> io::Result<String> {
     let mut server = Server(BufReader::new(unsafe { UnixStream::from_raw_fd(descriptor) }));
     server.ask("init pmi_version=1 pmi_subversion=1")?;
     let space = server.fetch("get_my_kvsname", "kvsname")?;
-    if let Some(text) = &asker.text {
+    if let Some(text) = &client.text {
         server.ask(&format!("put kvsname={space} key={KEY} value={text}"))?;
     }
     server.ask("barrier_in")?;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use libloading::os::unix::{Library, RTLD_GLOBAL, RTLD_NOW};
 
-use super::{Asker, KEY, unusable};
+use super::{KEY, StoreClient, unusable};
 
 const LIBRARY: &str = "libpmix.so.2";
 
@@ -44,28 +44,28 @@ type Fence = unsafe extern "C" fn(*const Process, usize, *const Info, usize) -> 
 type Get = unsafe extern "C" fn(*const Process, *const c_char, *const Info, usize, *mut *mut Value) -> c_int;
 type Finalize = unsafe extern "C" fn(*const Info, usize) -> c_int;
 
-pub fn share(asker: &Asker) -> io::Result<String> {
+pub fn share(client: &StoreClient) -> io::Result<String> {
     let library = load()?;
     let mut own = Process { namespace: [0; 256], rank: 0 };
     // SAFETY: the signatures are those of pmix.h, `own` is an out-pointer, and the lists of options are empty.
     unsafe {
         let (init, finalize): (Init, Finalize) = (function(library, "Init")?, function(library, "Finalize")?);
         check("Init", init(&mut own, std::ptr::null(), 0)).map_err(unusable)?;
-        let text = exchange(library, own, asker);
+        let text = exchange(library, own, client);
         // Open MPI takes an exit without this for a crash.
         let finalized = check("Finalize", finalize(std::ptr::null(), 0));
         text.and_then(|text| finalized.map(|()| text))
     }
 }
 
-fn exchange(library: &Library, own: Process, asker: &Asker) -> io::Result<String> {
+fn exchange(library: &Library, own: Process, client: &StoreClient) -> io::Result<String> {
     let key = CString::new(KEY)?;
     let mut collect = Info { key: [0; 512], flags: 0, value: Value { kind: BOOL, data: [1, 0, 0] } };
     collect.key[..COLLECT_DATA.len()].copy_from_slice(COLLECT_DATA);
     // SAFETY: the signatures are those of pmix.h, and the library copies what it is given before it returns.
     // The value that it returns is read only if it says that it is a string, and is never freed.
     unsafe {
-        if let Some(text) = &asker.text {
+        if let Some(text) = &client.text {
             let text = CString::new(text.as_str())?;
             let mut value = Value { kind: STRING, data: [text.as_ptr() as usize, 0, 0] };
             check("Put", function::<Put>(library, "Put")?(GLOBAL_SCOPE, key.as_ptr(), &mut value))?;

@@ -5,7 +5,7 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 
-use super::{Asker, KEY};
+use super::{KEY, StoreClient};
 
 const VALIDATE: u8 = 0;
 const SET: u8 = 1;
@@ -15,15 +15,15 @@ const WAIT: u8 = 6;
 const MAGIC: u32 = 0x3C85_F7CE;
 const MAX_TEXT_BYTES: u64 = 1024;
 
-pub fn share(address: &str, asker: &Asker) -> io::Result<String> {
+pub fn share(address: &str, client: &StoreClient) -> io::Result<String> {
     let connected = TcpStream::connect(address);
     let mut store = connected.map_err(|cause| io::Error::other(format!("{address}: {cause}")))?;
-    let prefix = format!("/{KEY}/{}", asker.identity);
+    let prefix = format!("/{KEY}/{}", client.identity);
     ask(&mut store, VALIDATE, &[&MAGIC.to_ne_bytes()])?;
     // The store outlives us, and a script may run collbench again, so each time has a key of its own.
-    ask(&mut store, ADD, &[&text(&format!("{prefix}/visits/{}", asker.process)), &1i64.to_ne_bytes()])?;
+    ask(&mut store, ADD, &[&text(&format!("{prefix}/visits/{}", client.process)), &1i64.to_ne_bytes()])?;
     let key = text(&format!("{prefix}/{}", i64::from_ne_bytes(read(&mut store)?)));
-    if let Some(own) = &asker.text {
+    if let Some(own) = &client.text {
         ask(&mut store, SET, &[&key, &text(own)])?;
     }
     ask(&mut store, WAIT, &[&1u64.to_ne_bytes(), &key])?;

@@ -8,12 +8,12 @@ use std::time::Instant;
 use collbench_schedule::{AddressTable, FIFO_SLOTS, Slowdown};
 
 use super::endpoint::{Local, Peer, Remote};
-use super::port::{ControlMessage, Port};
-use crate::transport::proxy::{Fifos, Message, Name};
+use super::port::{Notification, Port};
+use crate::transport::proxy::{ConnectionId, Fifos, MessageHeader};
 
 /// The way to the other end.
 #[derive(Clone, Copy)]
-pub struct Path {
+pub struct RemoteEnd {
     /// The position of this end's adapter.
     pub adapter: usize,
     pub peer: Peer,
@@ -21,7 +21,7 @@ pub struct Path {
 }
 
 pub struct Sender {
-    pub path: Path,
+    pub path: RemoteEnd,
     sources: AddressTable<Local>,
     targets: AddressTable<Remote>,
     /// The messages that are not finished, oldest first.
@@ -29,7 +29,7 @@ pub struct Sender {
 }
 
 struct Flight {
-    message: Message,
+    message: MessageHeader,
     write: Stage,
     /// The control message that announces the write.
     notice: Stage,
@@ -45,25 +45,25 @@ enum Stage {
 }
 
 pub struct Receiver {
-    pub path: Path,
+    pub path: RemoteEnd,
     /// The number of the last message that has been published.
     published: u64,
     /// The notices of later ones, by slot.
-    early: [Option<Message>; FIFO_SLOTS as usize],
+    early: [Option<MessageHeader>; FIFO_SLOTS as usize],
 }
 
-impl Path {
-    pub fn send(self, port: &mut Port, is_credit: bool, message: Message) -> io::Result<bool> {
-        port.send(self.peer, ControlMessage { secret: self.secret, is_credit: is_credit.into(), message })
+impl RemoteEnd {
+    pub fn send(self, port: &mut Port, is_credit: bool, message: MessageHeader) -> io::Result<bool> {
+        port.send(self.peer, Notification { secret: self.secret, is_credit: is_credit.into(), message })
     }
 }
 
 impl Sender {
-    pub fn new(path: Path, sources: AddressTable<Local>, targets: AddressTable<Remote>) -> Self {
+    pub fn new(path: RemoteEnd, sources: AddressTable<Local>, targets: AddressTable<Remote>) -> Self {
         Self { path, sources, targets, flights: VecDeque::new() }
     }
 
-    pub fn queue(&mut self, message: Message) {
+    pub fn queue(&mut self, message: MessageHeader) {
         let write = if message.bytes == 0 { Stage::Ended } else { Stage::Due };
         self.flights.push_back(Flight { message, write, notice: Stage::Due, slowed_since: None });
     }
@@ -116,7 +116,7 @@ impl Sender {
     }
 
     /// Tells the proxy of the messages for which the fabric has no more use.
-    pub fn finish(&mut self, name: Name, fifos: &mut Fifos) {
+    pub fn finish(&mut self, name: ConnectionId, fifos: &mut Fifos) {
         while self.flights.front().is_some_and(|flight| [flight.write, flight.notice] == [Stage::Ended; 2]) {
             self.flights.pop_front();
             fifos.sender_mut(name).into_iter().for_each(|sender| sender.finish());
@@ -129,18 +129,18 @@ impl Sender {
 }
 
 impl Receiver {
-    pub fn new(path: Path) -> Self {
+    pub fn new(path: RemoteEnd) -> Self {
         Self { path, published: 0, early: Default::default() }
     }
 
     /// Takes in a notice, and publishes the messages whose turn it then is.
-    pub fn notice(&mut self, message: Message, fifos: &mut Fifos) -> io::Result<()> {
+    pub fn notice(&mut self, message: MessageHeader, fifos: &mut Fifos) -> io::Result<()> {
         let slot = |number: u64| (number % FIFO_SLOTS) as usize;
         if self.early[slot(message.number)].replace(message).is_some() {
             return Err(io::Error::other(format!("message {} was not expected", message.number)));
         }
         while let Some(next) = self.early[slot(self.published + 1)].take() {
-            fifos.landing(next)?.publish_written()?;
+            fifos.incoming(next)?.publish_written()?;
             self.published += 1;
         }
         Ok(())

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::abi::{self, Raw};
 use super::library::{Entry, Library, text};
-use crate::device::{Handle, Memory};
+use crate::device::{Memory, MemoryHandle};
 use crate::job::random;
 
 /// The completions that one call takes.
@@ -21,7 +21,7 @@ const MAX_ADDRESS_BYTES: usize = 256;
 /// The fields are in the order in which they must be closed.
 pub struct Endpoint {
     ep: Object<abi::Ep>,
-    regions: BTreeMap<Handle, Region>,
+    regions: BTreeMap<MemoryHandle, Region>,
     cq: Object<abi::Cq>,
     av: Object<abi::Av>,
     domain: Object<abi::Domain>,
@@ -225,7 +225,7 @@ impl Endpoint {
     }
 
     /// No operation may be using the memory.
-    pub fn release(&mut self, memory: Handle) {
+    pub fn release(&mut self, memory: MemoryHandle) {
         self.regions.remove(&memory);
     }
 

@@ -9,8 +9,8 @@ use collbench_testing::fuzz::run;
 
 use super::*;
 use crate::device::Device;
-use crate::transport::fifo::Site;
-use crate::transport::proxy::fuzz::{SLOT_BYTES, fifos, site};
+use crate::transport::fifo::HalfSpec;
+use crate::transport::proxy::fuzz::{SLOT_BYTES, fifos, spec};
 
 const SECRET: [u64; 2] = [7, 9];
 
@@ -26,7 +26,7 @@ fn fabric() -> Fabric {
         adapters: Vec::new(),
         entries: Vec::new(),
     };
-    let path = Path { adapter: 0, peer: endpoint::Peer::default(), secret: SECRET };
+    let path = RemoteEnd { adapter: 0, peer: endpoint::Peer::default(), secret: SECRET };
     let receivers = BTreeMap::from([0, 1].map(|name| (name, Receiver::new(path))));
     Fabric { secret: SECRET, receivers, ..Fabric::new(Arc::new(provider), Duration::MAX).unwrap() }
 }
@@ -34,10 +34,10 @@ fn fabric() -> Fabric {
 /// A receiver may publish only the unbroken run of messages of which it has been told by a holder of the secret.
 #[test]
 fn fuzz_fabric_control_messages() {
-    let control = |secret, is_credit, name, number, bytes| ControlMessage {
+    let control = |secret, is_credit, name, number, bytes| Notification {
         secret,
         is_credit,
-        message: Message { name, number, bytes },
+        message: MessageHeader { name, number, bytes },
     };
     let controls = [
         control(SECRET, 0, 0, 2, 24),
@@ -48,18 +48,16 @@ fn fuzz_fabric_control_messages() {
     ];
     let seed: &[u8] = bytemuck::cast_slice(&controls);
     run(&[seed], |bytes| {
-        let shadowed = Site { has_shadows: true, ..site(Direction::Recv) };
-        let sites = [site(Direction::Recv), shadowed, site(Direction::Send)];
-        let halves = Half::allocate(&Device::cpu(), &sites).unwrap();
+        let shadowed = HalfSpec { has_shadows: true, ..spec(Direction::Recv) };
+        let specs = [spec(Direction::Recv), shadowed, spec(Direction::Send)];
+        let halves = Half::allocate(&Device::cpu(), &specs).unwrap();
         let (mut fabric, mut fifos, mut told) = (fabric(), fifos(&halves), BTreeSet::new());
-        for control in
-            bytes.chunks_exact(size_of::<ControlMessage>()).map(pod_read_unaligned::<ControlMessage>)
-        {
-            let Message { name, number, bytes } = control.message;
+        for control in bytes.chunks_exact(size_of::<Notification>()).map(pod_read_unaligned::<Notification>) {
+            let MessageHeader { name, number, bytes } = control.message;
             if control.secret == SECRET && control.is_credit == 0 && bytes <= SLOT_BYTES {
                 told.insert((name, number));
             }
-            if fabric.handle(Event::Received(control), &mut fifos).is_err() {
+            if fabric.handle(Completion::Received(control), &mut fifos).is_err() {
                 assert_eq!(control.secret, SECRET, "a stranger stopped the proxy");
                 break;
             }

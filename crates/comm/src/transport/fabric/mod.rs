@@ -25,16 +25,16 @@ use collbench_core::Result;
 use collbench_core::event::Direction;
 use collbench_schedule::AddressTable;
 
-use connection::{Path, Receiver, Sender};
+use connection::{Receiver, RemoteEnd, Sender};
 use endpoint::{Local, Remote};
-pub use provider::{Demand, PROVIDER_VARIABLE, Provider};
+pub use provider::{PROVIDER_VARIABLE, Provider, ProviderQuery};
 use serde::{Deserialize, Serialize};
 
 use super::fifo::Half;
-use super::proxy::{Fault, Fifos, Message, Name, Network};
-use crate::device::{Handle, Memory};
+use super::proxy::{ConnectionId, Fifos, MessageHeader, Network, NetworkError};
+use crate::device::{Memory, MemoryHandle};
 use crate::job::random;
-use port::{ControlMessage, Event, Port, Task};
+use port::{Completion, Notification, Port, WorkRequest};
 
 const ACCESS: u64 = abi::FI_WRITE | abi::FI_REMOTE_WRITE;
 
@@ -44,12 +44,12 @@ pub struct Fabric {
     provider: Arc<Provider>,
     /// Control messages that lack it are ignored.
     secret: [u64; 2],
-    senders: BTreeMap<Name, Sender>,
-    receivers: BTreeMap<Name, Receiver>,
+    senders: BTreeMap<ConnectionId, Sender>,
+    receivers: BTreeMap<ConnectionId, Receiver>,
     /// The senders with messages under way.
-    active: BTreeSet<Name>,
-    unsent_credits: BTreeMap<Name, u64>,
-    events: Vec<Event>,
+    active: BTreeSet<ConnectionId>,
+    unsent_credits: BTreeMap<ConnectionId, u64>,
+    events: Vec<Completion>,
     /// A provider that cannot reach a peer may ask for ever to be tried again. It is given this long.
     silence_limit: Duration,
     refused_since: Option<Instant>,
@@ -103,7 +103,7 @@ impl Fabric {
         half: &Half,
         form: fn((Local, Remote)) -> B,
     ) -> io::Result<AddressTable<B>> {
-        let (places, endpoint) = (half.places(), &mut self.port(half.site.adapter)?.endpoint);
+        let (places, endpoint) = (half.places(), &mut self.port(half.spec.adapter)?.endpoint);
         let registered = places.memories.iter().map(|memory| endpoint.register(memory, ACCESS).map(form));
         let registered = registered.collect::<io::Result<Vec<B>>>()?;
         places.address_table.relocated(|buffer, _| Ok((registered[buffer], 0)))
@@ -111,7 +111,7 @@ impl Fabric {
 
     /// Registering is slow, so memory stays registered until the ports are all that keep it alive.
     fn release_unused(&mut self) {
-        let mut other_holders: BTreeMap<Handle, usize> = BTreeMap::new();
+        let mut other_holders: BTreeMap<MemoryHandle, usize> = BTreeMap::new();
         for memory in self.ports.values().flat_map(|port| port.endpoint.registered()) {
             let holders = other_holders.entry(memory.handle()).or_insert(Arc::strong_count(memory));
             *holders -= 1;
@@ -121,13 +121,13 @@ impl Fabric {
         }
     }
 
-    /// Posts what is due. If the provider refuses something that is waited for, gives the [`Fault::sender`] of that.
-    fn post(&mut self, fifos: &Fifos) -> Result<Option<Option<Name>>, Fault> {
+    /// Posts what is due. If the provider refuses something that is waited for, gives the [`NetworkError::sender`] of that.
+    fn post(&mut self, fifos: &Fifos) -> Result<Option<Option<ConnectionId>>, NetworkError> {
         let (mut refused, mut failure) = (None, None);
         self.unsent_credits.retain(|&name, &mut number| {
             let path = self.receivers[&name].path;
             let port = self.ports.get_mut(&path.adapter).expect("its offer opened it");
-            let sent = path.send(port, true, Message { name, number, bytes: 0 });
+            let sent = path.send(port, true, MessageHeader { name, number, bytes: 0 });
             let must_retry = matches!(sent, Ok(false));
             if is_awaited(name, fifos) {
                 refused = refused.or(must_retry.then_some(None));
@@ -140,21 +140,21 @@ impl Fabric {
             let sender = self.senders.get_mut(&name).expect("a sender stays until it is drained");
             let port = self.ports.get_mut(&sender.path.adapter).expect("its offer opened it");
             let posted = sender.post(port, self.provider.is_ordered, extra_percent(name, fifos) > 0);
-            if !posted.map_err(|cause| Fault { sender: Some(name), cause })? {
+            if !posted.map_err(|cause| NetworkError { sender: Some(name), cause })? {
                 refused = Some(Some(name));
             }
         }
         Ok(refused)
     }
 
-    fn handle(&mut self, event: Event, fifos: &mut Fifos) -> Result<(), Fault> {
+    fn handle(&mut self, event: Completion, fifos: &mut Fifos) -> Result<(), NetworkError> {
         match event {
-            Event::Received(control) => return Ok(self.read(control, fifos)?),
-            Event::Ended(task @ (Task::Write(message) | Task::Notice(message))) => {
-                let Message { name, number, .. } = message;
+            Completion::Received(control) => return Ok(self.read(control, fifos)?),
+            Completion::Ended(task @ (WorkRequest::Write(message) | WorkRequest::Notice(message))) => {
+                let MessageHeader { name, number, .. } = message;
                 let sender = self.senders.get_mut(&name).expect("a sender stays until it is drained");
                 match task {
-                    Task::Write(_) => sender.end_write(number, extra_percent(name, fifos)),
+                    WorkRequest::Write(_) => sender.end_write(number, extra_percent(name, fifos)),
                     _ => sender.end_notice(number),
                 }
                 sender.finish(name, fifos);
@@ -162,23 +162,23 @@ impl Fabric {
                     self.active.remove(&name);
                 }
             }
-            Event::Failed(Some(Task::Write(message) | Task::Notice(message)), cause) => {
-                return Err(Fault { sender: Some(message.name), cause });
+            Completion::Failed(Some(WorkRequest::Write(message) | WorkRequest::Notice(message)), cause) => {
+                return Err(NetworkError { sender: Some(message.name), cause });
             }
-            Event::Failed(Some(Task::Credit(name)), cause) if is_awaited(name, fifos) => {
+            Completion::Failed(Some(WorkRequest::Credit(name)), cause) if is_awaited(name, fifos) => {
                 return Err(cause.into());
             }
-            Event::Failed(None, cause) if !self.active.is_empty() => return Err(cause.into()),
+            Completion::Failed(None, cause) if !self.active.is_empty() => return Err(cause.into()),
             // A peer that has shut down has no use for credits, and a control message that was lost fails at its
             // sender.
-            Event::Failed(..) | Event::Ended(_) => {}
+            Completion::Failed(..) | Completion::Ended(_) => {}
         }
         Ok(())
     }
 
     fn read(
         &mut self,
-        ControlMessage { secret, is_credit, message }: ControlMessage,
+        Notification { secret, is_credit, message }: Notification,
         fifos: &mut Fifos,
     ) -> io::Result<()> {
         if (secret[0] ^ self.secret[0]) | (secret[1] ^ self.secret[1]) != 0 {
@@ -195,19 +195,19 @@ impl Fabric {
 impl Network for Fabric {
     fn offer(&mut self, half: &Half) -> io::Result<Vec<u8>> {
         self.release_unused();
-        let targets = match half.site.direction {
+        let targets = match half.spec.direction {
             Direction::Recv => self.places(half, |(_, remote)| remote)?,
             Direction::Send => AddressTable::default(),
         };
-        let address = self.port(half.site.adapter)?.endpoint.address.clone();
+        let address = self.port(half.spec.adapter)?.endpoint.address.clone();
         postcard::to_stdvec(&Contact { address, secret: self.secret, targets }).map_err(io::Error::other)
     }
 
-    fn join(&mut self, name: Name, half: &Half, theirs: &[u8]) -> io::Result<()> {
+    fn join(&mut self, name: ConnectionId, half: &Half, theirs: &[u8]) -> io::Result<()> {
         let Contact { address, secret, targets } = postcard::from_bytes(theirs).map_err(io::Error::other)?;
-        let adapter = half.site.adapter;
-        let path = Path { adapter, peer: self.port(adapter)?.endpoint.peer(&address)?, secret };
-        if half.site.direction == Direction::Recv {
+        let adapter = half.spec.adapter;
+        let path = RemoteEnd { adapter, peer: self.port(adapter)?.endpoint.peer(&address)?, secret };
+        if half.spec.direction == Direction::Recv {
             self.receivers.insert(name, Receiver::new(path));
         } else {
             let sources = self.places(half, |(local, _)| local)?;
@@ -225,7 +225,7 @@ impl Network for Fabric {
         endpoint.register(sample, ACCESS).map(|_| endpoint.release(sample.handle()))
     }
 
-    fn forget(&mut self, name: Name, direction: Direction) {
+    fn forget(&mut self, name: ConnectionId, direction: Direction) {
         if direction == Direction::Recv {
             self.receivers.remove(&name);
             self.unsent_credits.remove(&name);
@@ -234,20 +234,20 @@ impl Network for Fabric {
         }
     }
 
-    fn send(&mut self, message: Message) {
+    fn send(&mut self, message: MessageHeader) {
         self.senders.get_mut(&message.name).expect("it has been joined").queue(message);
         self.active.insert(message.name);
     }
 
-    fn credit(&mut self, name: Name, number: u64) {
+    fn credit(&mut self, name: ConnectionId, number: u64) {
         self.unsent_credits.insert(name, number);
     }
 
-    fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, Fault> {
+    fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, NetworkError> {
         let refused = self.post(fifos)?;
         let mut events = std::mem::take(&mut self.events);
         self.ports.values_mut().try_for_each(|port| port.poll(&mut events))?;
-        let moved = events.iter().any(|event| !matches!(event, Event::Failed(..)));
+        let moved = events.iter().any(|event| !matches!(event, Completion::Failed(..)));
         events.drain(..).try_for_each(|event| self.handle(event, fifos))?;
         self.events = events;
 
@@ -256,17 +256,17 @@ impl Network for Fabric {
         if self.refused_since.is_some_and(|since| since.elapsed() > self.silence_limit) {
             let limit = humantime::format_duration(self.silence_limit);
             let cause = format!("{} has not reached a peer for {limit}", self.provider.name);
-            return Err(Fault { sender: refused.flatten(), cause: io::Error::other(cause) });
+            return Err(NetworkError { sender: refused.flatten(), cause: io::Error::other(cause) });
         }
         Ok(moved)
     }
 }
 
 /// Whether a kernel is waiting for what a credit on this connection lets in.
-fn is_awaited(name: Name, fifos: &Fifos) -> bool {
+fn is_awaited(name: ConnectionId, fifos: &Fifos) -> bool {
     fifos.receiver(name).is_some_and(|receiver| receiver.awaits_transfer())
 }
 
-fn extra_percent(name: Name, fifos: &Fifos) -> u16 {
+fn extra_percent(name: ConnectionId, fifos: &Fifos) -> u16 {
     fifos.sender(name).map_or(0, |sender| sender.extra_percent)
 }

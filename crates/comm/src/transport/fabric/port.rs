@@ -9,7 +9,7 @@ use super::abi;
 use super::endpoint::{Context, Endpoint, Local, Peer, Remote};
 use super::library::Entry;
 use crate::device::{Device, Memory};
-use crate::transport::proxy::{Message, Name};
+use crate::transport::proxy::{ConnectionId, MessageHeader};
 
 /// With more control messages than this unread, the provider holds them or their senders back.
 const MAX_RECEIVES: usize = 256;
@@ -23,7 +23,7 @@ pub struct Port {
     cells: Arc<Memory>,
     registration: Local,
     /// What each cell is in use for.
-    tasks: Vec<Option<Task>>,
+    tasks: Vec<Option<WorkRequest>>,
     free: Vec<usize>,
     /// The cells for incoming control messages that are not posted.
     idle: Vec<usize>,
@@ -31,27 +31,27 @@ pub struct Port {
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-pub struct ControlMessage {
+pub struct Notification {
     /// The recipient's.
     pub secret: [u64; 2],
     /// If it is 0, this announces that `message` has been written.
     pub is_credit: u64,
-    pub message: Message,
+    pub message: MessageHeader,
 }
 
 #[derive(Clone, Copy)]
-pub enum Task {
+pub enum WorkRequest {
     Receive,
-    Write(Message),
-    Notice(Message),
-    Credit(Name),
+    Write(MessageHeader),
+    Notice(MessageHeader),
+    Credit(ConnectionId),
 }
 
-pub enum Event {
-    Received(ControlMessage),
-    Ended(Task),
+pub enum Completion {
+    Received(Notification),
+    Ended(WorkRequest),
     /// The provider does not always say of what.
-    Failed(Option<Task>, io::Error),
+    Failed(Option<WorkRequest>, io::Error),
 }
 
 impl Port {
@@ -68,11 +68,11 @@ impl Port {
     }
 
     /// Says false if it must be tried again.
-    pub fn send(&mut self, peer: Peer, control: ControlMessage) -> io::Result<bool> {
+    pub fn send(&mut self, peer: Peer, control: Notification) -> io::Result<bool> {
         let task = if control.is_credit == 0 {
-            Task::Notice(control.message)
+            WorkRequest::Notice(control.message)
         } else {
-            Task::Credit(control.message.name)
+            WorkRequest::Credit(control.message.name)
         };
         self.transmit(task, |port, cell| {
             let offset = cell as u64 * CELL_BYTES + CONTROL_OFFSET;
@@ -81,7 +81,7 @@ impl Port {
             unsafe {
                 port.endpoint.send(
                     port.registration.at(offset),
-                    size_of::<ControlMessage>(),
+                    size_of::<Notification>(),
                     peer,
                     port.context(cell),
                 )
@@ -93,20 +93,20 @@ impl Port {
     /// The message must lie in its registration, and be left alone until the write has ended.
     pub unsafe fn write(
         &mut self,
-        message: Message,
+        message: MessageHeader,
         from: Local,
         to: (Peer, Remote),
         is_confirmed: bool,
     ) -> io::Result<bool> {
         // SAFETY: the caller vouches for the bytes, and the cell is not used again before its completion.
-        self.transmit(Task::Write(message), |port, cell| unsafe {
+        self.transmit(WorkRequest::Write(message), |port, cell| unsafe {
             port.endpoint.write((from, message.bytes as usize), to, is_confirmed, port.context(cell))
         })
     }
 
     fn transmit(
         &mut self,
-        task: Task,
+        task: WorkRequest,
         post: impl FnOnce(&mut Self, usize) -> io::Result<bool>,
     ) -> io::Result<bool> {
         let Some(&cell) = self.free.last() else { return Ok(false) };
@@ -119,20 +119,20 @@ impl Port {
     }
 
     /// Lets the provider make progress, and adds what has happened to `events`.
-    pub fn poll(&mut self, events: &mut Vec<Event>) -> io::Result<()> {
+    pub fn poll(&mut self, events: &mut Vec<Completion>) -> io::Result<()> {
         let Self { endpoint, cells, tasks, free, idle, .. } = self;
         endpoint.poll(|context, outcome| {
             let cell = (context.wrapping_sub(cells.address()) / CELL_BYTES) as usize;
             let task = tasks.get_mut(cell).and_then(Option::take);
             match task {
-                Some(Task::Receive) => idle.push(cell),
+                Some(WorkRequest::Receive) => idle.push(cell),
                 Some(_) => free.push(cell),
                 None => {}
             }
             events.extend(match (task, outcome) {
-                (_, Err(cause)) => Some(Event::Failed(task, cause)),
-                (Some(Task::Receive), Ok(())) => Some(take_control_message(cells, cell)),
-                (_, Ok(())) => task.map(Event::Ended),
+                (_, Err(cause)) => Some(Completion::Failed(task, cause)),
+                (Some(WorkRequest::Receive), Ok(())) => Some(take_control_message(cells, cell)),
+                (_, Ok(())) => task.map(Completion::Ended),
             });
         })?;
         self.post_receives()
@@ -142,11 +142,11 @@ impl Port {
         while let Some(&cell) = self.idle.last() {
             let into = self.registration.at(cell as u64 * CELL_BYTES + CONTROL_OFFSET);
             // SAFETY: the cell is registered, and is not read before its completion.
-            if !unsafe { self.endpoint.receive(into, size_of::<ControlMessage>(), self.context(cell))? } {
+            if !unsafe { self.endpoint.receive(into, size_of::<Notification>(), self.context(cell))? } {
                 break;
             }
             self.idle.pop();
-            self.tasks[cell] = Some(Task::Receive);
+            self.tasks[cell] = Some(WorkRequest::Receive);
         }
         Ok(())
     }
@@ -157,11 +157,11 @@ impl Port {
 }
 
 /// Wipes the cell, or else a shorter message from an unauthenticated sender would inherit the secret.
-fn take_control_message(cells: &Memory, cell: usize) -> Event {
-    let (offset, mut control) = (cell as u64 * CELL_BYTES + CONTROL_OFFSET, ControlMessage::zeroed());
+fn take_control_message(cells: &Memory, cell: usize) -> Completion {
+    let (offset, mut control) = (cell as u64 * CELL_BYTES + CONTROL_OFFSET, Notification::zeroed());
     let read = cells.read(offset, bytemuck::bytes_of_mut(&mut control));
-    match read.and_then(|()| cells.write(offset, &[0; size_of::<ControlMessage>()])) {
-        Ok(()) => Event::Received(control),
-        Err(cause) => Event::Failed(None, io::Error::other(cause)),
+    match read.and_then(|()| cells.write(offset, &[0; size_of::<Notification>()])) {
+        Ok(()) => Completion::Received(control),
+        Err(cause) => Completion::Failed(None, io::Error::other(cause)),
     }
 }

@@ -39,7 +39,7 @@ pub struct Provider {
 
 /// What a [`Provider`] is chosen for.
 #[derive(Clone, Copy)]
-pub struct Demand<'a> {
+pub struct ProviderQuery<'a> {
     pub settings: &'a Settings,
     /// Stands in for `FI_PROVIDER`.
     pub provider: Option<&'a str>,
@@ -59,21 +59,21 @@ struct Candidate {
 impl Provider {
     /// The one that [`Transport::Fabric`](collbench_core::collective::Transport::Fabric) would use on this host.
     pub fn detect(settings: &Settings) -> Result<Self> {
-        Self::find(Demand { settings, provider: None, address: None, gpu_memory: false })
+        Self::find(ProviderQuery { settings, provider: None, address: None, gpu_memory: false })
     }
 
-    pub(crate) fn find(demand: Demand) -> Result<Self> {
+    pub(crate) fn find(query: ProviderQuery) -> Result<Self> {
         let library = Library::get()?;
-        let named = demand.provider.map(String::from).or(std::env::var(PROVIDER_VARIABLE).ok());
+        let named = query.provider.map(String::from).or(std::env::var(PROVIDER_VARIABLE).ok());
         let mut entries =
-            library.entries(Requirements { provider: demand.provider, ..Requirements::default() })?;
+            library.entries(Requirements { provider: query.provider, ..Requirements::default() })?;
         let providers = Vec::from_iter(entries.iter().map(Entry::provider));
         let provider = choose_provider(&providers, named.as_deref().filter(|name| !name.trim().is_empty()))?;
         let is_rdma = is_rdma(provider);
 
         // Each capability is asked for apart, lest it favour a slower provider. Others reach a GPU's memory only by copying.
         let mut requirements = Requirements { provider: Some(provider), ..Requirements::default() };
-        for (ordered, gpu_memory) in [(false, demand.gpu_memory && is_rdma), (true, false)] {
+        for (ordered, gpu_memory) in [(false, query.gpu_memory && is_rdma), (true, false)] {
             let more =
                 Requirements { ordered, gpu_memory: gpu_memory || requirements.gpu_memory, ..requirements };
             let mut granted = library.entries(more)?;
@@ -82,7 +82,7 @@ impl Provider {
                 (requirements, entries) = (more, granted);
             }
         }
-        if let Some(address) = demand.address.filter(|_| !is_rdma) {
+        if let Some(address) = query.address.filter(|_| !is_rdma) {
             // libfabric 2 lists loopback only when it is asked for that address.
             entries.extend(library.entries(Requirements { source: Some(address), ..requirements })?);
         }
@@ -91,7 +91,7 @@ impl Provider {
         entries.retain(|entry| entry.provider() == provider && !is_down(entry));
         let candidates = Vec::from_iter(entries.iter().map(Candidate::of));
         let mut entries = Vec::from_iter(entries.into_iter().map(Some));
-        let chosen = choose_adapters(&candidates, provider, demand)?;
+        let chosen = choose_adapters(&candidates, provider, query)?;
         let entries = Vec::from_iter(chosen.iter().filter_map(|&at| entries[at].take()));
         let describe = |(&at, entry): (&usize, &Entry)| Adapter {
             name: candidates[at].name.clone(),
@@ -140,13 +140,13 @@ fn choose_provider<'a>(providers: &'a [String], named: Option<&str>) -> Result<&
 }
 
 /// The position of one candidate for each adapter, in the order of their names.
-fn choose_adapters(candidates: &[Candidate], provider: &str, demand: Demand) -> Result<Vec<usize>> {
+fn choose_adapters(candidates: &[Candidate], provider: &str, query: ProviderQuery) -> Result<Vec<usize>> {
     let is_rdma = is_rdma(provider);
     let setting = if is_rdma { settings::IB_HCA } else { settings::SOCKET_IFNAME };
-    let filter = demand.settings.parsed(setting, |text| Ok(NameFilter::parse(text)))?;
+    let filter = query.settings.parsed(setting, |text| Ok(NameFilter::parse(text)))?;
     let is_admitted = |&Candidate { ref name, port, address }: &Candidate| {
         let is_named = filter.as_ref().map(|filter| filter.admits(name, port));
-        match address.zip(demand.address).filter(|_| !is_rdma) {
+        match address.zip(query.address).filter(|_| !is_rdma) {
             Some((own, job)) if own == job => true,
             Some((own, job)) => is_named == Some(true) && !job.is_loopback() && reaches_alike(own, job),
             None => is_named.unwrap_or(true),
@@ -164,10 +164,10 @@ fn choose_adapters(candidates: &[Candidate], provider: &str, demand: Demand) -> 
     }
     let names = std::collections::BTreeSet::from_iter(candidates.iter().map(|each| each.name.as_str()));
     let names = Vec::from_iter(names).join(", ");
-    Err(match demand.address.filter(|_| !is_rdma) {
+    Err(match query.address.filter(|_| !is_rdma) {
         _ if candidates.is_empty() => Error::Unsupported(format!("no adapter of {provider} has its link up")),
         Some(job) => Error::Unsupported(format!("{provider} has no endpoint at {job}, but only on {names}")),
-        None => demand.settings.blame(setting, format!("it admits no adapter of {provider} ({names})")),
+        None => query.settings.blame(setting, format!("it admits no adapter of {provider} ({names})")),
     })
 }
 
@@ -220,8 +220,8 @@ mod tests {
             Candidate { name: name.into(), port: port.parse().ok(), address: address.parse().ok() }
         };
         let (words, settings) = (Vec::from_iter(offered.split(' ')), &Settings::of(pairs));
-        let demand = Demand { settings, provider: None, address: job.parse().ok(), gpu_memory: false };
-        match choose_adapters(&Vec::from_iter(words.iter().copied().map(candidate)), provider, demand) {
+        let query = ProviderQuery { settings, provider: None, address: job.parse().ok(), gpu_memory: false };
+        match choose_adapters(&Vec::from_iter(words.iter().copied().map(candidate)), provider, query) {
             Ok(chosen) => Vec::from_iter(chosen.into_iter().map(|at| words[at])).join(" "),
             Err(error) => error.to_string(),
         }

@@ -11,10 +11,10 @@ use collbench_core::event::Direction;
 use collbench_schedule::flat::Wire;
 use collbench_testing::fuzz::say;
 
-use super::{Fifos, Message, Receiving, Sending, Service};
+use super::{Fifos, MessageHeader, Receiving, Sending, Service};
 use crate::device::Device;
 use crate::transport::Tcp;
-use crate::transport::fifo::{Half, Site};
+use crate::transport::fifo::{Half, HalfSpec};
 
 pub const SLOT_BYTES: u64 = 64;
 const PATIENCE: Duration = Duration::from_secs(60);
@@ -23,13 +23,13 @@ const ROUNDS: usize = 8;
 /// What TCP offers: an address, a secret and an id.
 type Contact = (SocketAddr, [u64; 2], u64);
 
-pub fn site(direction: Direction) -> Site {
-    Site {
+pub fn spec(direction: Direction) -> HalfSpec {
+    HalfSpec {
         direction,
         proxied: true,
         adapter: 0,
         on_host: true,
-        is_lent: false,
+        is_exported: false,
         has_slots: true,
         slot_bytes: SLOT_BYTES,
         has_shadows: false,
@@ -65,19 +65,19 @@ fn serve(halves: &[Half], peer: SocketAddr) -> (Service, Contact) {
 #[test]
 fn fuzz_proxy() {
     let message = |name, number, bytes| {
-        [bytemuck::bytes_of(&Message { name, number, bytes }), &vec![7; bytes as usize]].concat()
+        [bytemuck::bytes_of(&MessageHeader { name, number, bytes }), &vec![7; bytes as usize]].concat()
     };
     let seed = [message(0, 1, 24), message(1, 1, 48), message(0, 2, 0), message(2, 1, 0)].concat();
     let peer = TcpListener::bind("127.0.0.1:0").unwrap();
     collbench_testing::fuzz::run(&[&seed], |bytes| {
-        let sites = [Direction::Recv, Direction::Recv, Direction::Send].map(site);
-        let halves = Half::allocate(&Device::cpu(), &sites).unwrap();
+        let specs = [Direction::Recv, Direction::Recv, Direction::Send].map(spec);
+        let halves = Half::allocate(&Device::cpu(), &specs).unwrap();
         let (mut service, (address, [name, number], _)) = serve(&halves, peer.local_addr().unwrap());
         let _credits = say(&peer, bytes);
         let mut messages = TcpStream::connect(address).unwrap();
         socket2::SockRef::from(&messages).set_linger(Some(Duration::ZERO)).unwrap();
         messages
-            .write_all(&[bytemuck::bytes_of(&Message { name, number, bytes: 0 }), bytes].concat())
+            .write_all(&[bytemuck::bytes_of(&MessageHeader { name, number, bytes: 0 }), bytes].concat())
             .unwrap();
         // The seed must arrive, however slow the machine is.
         let (began, is_due) =

@@ -17,16 +17,16 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use collbench_core::event::Direction;
-use collbench_core::threads::{Courtesy, lock};
+use collbench_core::threads::{Backoff, lock};
 use collbench_core::{Error, Result};
 use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::Wire;
-pub use network::{Fault, Message, Name, Network};
+pub use network::{ConnectionId, MessageHeader, Network, NetworkError};
 
 use super::fifo::Half;
 use super::history::History;
 use crate::device::Memory;
-use receive::{Landing, Receiving};
+use receive::{Incoming, Receiving};
 use send::Sending;
 
 /// With launches under way but nothing moving for this long, the proxy stops spinning.
@@ -69,8 +69,8 @@ struct Service {
 /// The ends that a proxy serves.
 #[derive(Default)]
 pub struct Fifos {
-    senders: BTreeMap<Name, Sending>,
-    receivers: BTreeMap<Name, Receiving>,
+    senders: BTreeMap<ConnectionId, Sending>,
+    receivers: BTreeMap<ConnectionId, Receiving>,
 }
 
 impl Proxy {
@@ -133,7 +133,7 @@ impl Proxy {
 
     pub(super) fn add_sender(
         &self,
-        name: Name,
+        name: ConnectionId,
         half: Half,
         wire: Wire,
         theirs: &[u8],
@@ -153,7 +153,7 @@ impl Proxy {
 
     pub(super) fn add_receiver(
         &self,
-        name: Name,
+        name: ConnectionId,
         half: Half,
         wire: Wire,
         theirs: &[u8],
@@ -190,7 +190,7 @@ impl Drop for Proxy {
 
 impl Shared {
     fn serve(&self) {
-        let (mut last_move, mut courtesy) = (Instant::now(), Courtesy::default());
+        let (mut last_move, mut backoff) = (Instant::now(), Backoff::default());
         while !self.stop.load(Ordering::Acquire) {
             // Read before the round, so that the round sees all that a rank did before it became idle.
             let is_busy = self.busy_ranks.load(Ordering::Acquire) > 0;
@@ -198,7 +198,7 @@ impl Shared {
             let Some(service) = &mut *guard else { return };
             let moved = match service.round() {
                 Ok(moved) => moved,
-                Err(Fault { sender, cause }) => {
+                Err(NetworkError { sender, cause }) => {
                     self.fail(sender.and_then(|name| Some(service.fifos.sender(name)?.peer)), &cause);
                     return;
                 }
@@ -215,7 +215,7 @@ impl Shared {
                 std::thread::park_timeout(IDLE_NAP);
                 last_move = Instant::now();
             } else if spins {
-                courtesy.give_way();
+                backoff.snooze();
             } else {
                 std::thread::park_timeout(NAP);
             }
@@ -229,7 +229,7 @@ impl Shared {
 
 impl Service {
     /// Advances every connection as far as it goes without blocking, and says whether any moved.
-    fn round(&mut self) -> Result<bool, Fault> {
+    fn round(&mut self) -> Result<bool, NetworkError> {
         let mut moved = false;
         for (&name, receiver) in &mut self.fifos.receivers {
             moved |= receiver.notice_consumed(name, &mut *self.network);
@@ -251,15 +251,15 @@ impl Service {
 
 impl Fifos {
     /// A sender stays until all its messages are finished, but a credit may come later than that.
-    pub fn sender(&self, name: Name) -> Option<&Sending> {
+    pub fn sender(&self, name: ConnectionId) -> Option<&Sending> {
         self.senders.get(&name)
     }
 
-    pub fn sender_mut(&mut self, name: Name) -> Option<&mut Sending> {
+    pub fn sender_mut(&mut self, name: ConnectionId) -> Option<&mut Sending> {
         self.senders.get_mut(&name)
     }
 
-    pub fn receiver(&self, name: Name) -> Option<&Receiving> {
+    pub fn receiver(&self, name: ConnectionId) -> Option<&Receiving> {
         self.receivers.get(&name)
     }
 
@@ -274,8 +274,8 @@ impl Fifos {
     }
 
     /// Where a message that the network has been told of must go. Nothing about it is trusted.
-    pub fn landing(&mut self, message: Message) -> io::Result<Landing<'_>> {
-        self.receivers.get_mut(&message.name).and_then(|receiver| receiver.landing(message)).ok_or_else(
+    pub fn incoming(&mut self, message: MessageHeader) -> io::Result<Incoming<'_>> {
+        self.receivers.get_mut(&message.name).and_then(|receiver| receiver.incoming(message)).ok_or_else(
             || {
                 io::Error::other(format!(
                     "message {} of {} bytes was not expected",

@@ -14,21 +14,21 @@ use crate::device::Memory;
 use crate::transport::fifo::Half;
 
 /// Both proxies know a connection by the name that its sender gives it.
-pub type Name = u64;
+pub type ConnectionId = u64;
 
 /// Message `number` of a connection, counted from 1. Each end knows from the number where it lies.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
-pub struct Message {
-    pub name: Name,
+pub struct MessageHeader {
+    pub name: ConnectionId,
     pub number: u64,
     pub bytes: u64,
 }
 
 /// What stops a proxy for good.
-pub struct Fault {
+pub struct NetworkError {
     /// A connection that sends to the peer at fault, if that is known.
-    pub sender: Option<Name>,
+    pub sender: Option<ConnectionId>,
     pub cause: io::Error,
 }
 
@@ -38,25 +38,25 @@ pub trait Network: Send {
     fn offer(&mut self, half: &Half) -> io::Result<Vec<u8>>;
 
     /// Completes this end of a connection with what the other end offered.
-    fn join(&mut self, name: Name, half: &Half, theirs: &[u8]) -> io::Result<()>;
+    fn join(&mut self, name: ConnectionId, half: &Half, theirs: &[u8]) -> io::Result<()>;
 
     /// Tries whether an adapter can carry zero-copy transfers in memory like `sample`, which is a GPU's.
     fn try_gpu_memory(&mut self, sample: &Arc<Memory>, adapter: usize) -> io::Result<()>;
 
     /// Releases an end that has nothing under way.
-    fn forget(&mut self, name: Name, direction: Direction);
+    fn forget(&mut self, name: ConnectionId, direction: Direction);
 
     /// Queues a message. Those of one connection must arrive, and be reported as sent, in order.
-    fn send(&mut self, message: Message);
+    fn send(&mut self, message: MessageHeader);
 
     /// Queues word to a connection's sender that it may send the messages up to `number`.
-    fn credit(&mut self, name: Name, number: u64);
+    fn credit(&mut self, name: ConnectionId, number: u64);
 
     /// Does what can be done without waiting, tells `fifos` what has finished, and says whether anything moved.
-    fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, Fault>;
+    fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, NetworkError>;
 }
 
-impl From<io::Error> for Fault {
+impl From<io::Error> for NetworkError {
     fn from(cause: io::Error) -> Self {
         Self { sender: None, cause }
     }

@@ -9,9 +9,9 @@ use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::Wire;
 
 use super::first_credit;
-use super::network::{Message, Name, Network};
+use super::network::{ConnectionId, MessageHeader, Network};
 use crate::transport::fifo::Half;
-use crate::transport::history::{History, Stopwatch};
+use crate::transport::history::{History, PhaseTimer};
 
 /// Credits go back in batches. The sender's own FIFO more than makes up for those held back.
 const SLOTS_PER_CREDIT: u64 = FIFO_SLOTS / 2;
@@ -19,7 +19,7 @@ const SLOTS_PER_CREDIT: u64 = FIFO_SLOTS / 2;
 pub struct Receiving {
     half: Half,
     wire: Wire,
-    stopwatch: Stopwatch,
+    timer: PhaseTimer,
     /// The last message that has reached each state.
     published: u64,
     consumed: u64,
@@ -28,20 +28,20 @@ pub struct Receiving {
 }
 
 /// The free place of a message that a connection expects.
-pub struct Landing<'a> {
+pub struct Incoming<'a> {
     connection: &'a mut Receiving,
-    message: Message,
+    message: MessageHeader,
     start: *mut u8,
 }
 
 impl Receiving {
     pub(super) fn new(half: Half, wire: Wire, history: Arc<History>) -> Self {
-        let (stopwatch, credited) = (Stopwatch::new(history), first_credit(&half));
-        Self { half, wire, stopwatch, published: 0, consumed: 0, credited }
+        let (timer, credited) = (PhaseTimer::new(history), first_credit(&half));
+        Self { half, wire, timer, published: 0, consumed: 0, credited }
     }
 
     pub(super) fn is_abandoned(&self) -> bool {
-        self.stopwatch.is_abandoned()
+        self.timer.is_abandoned()
     }
 
     pub(super) fn uses_zero_copy(&self) -> bool {
@@ -54,13 +54,13 @@ impl Receiving {
     }
 
     /// `None` unless `message` is the next, and its place is free and suits its size.
-    pub(super) fn landing(&mut self, message: Message) -> Option<Landing<'_>> {
+    pub(super) fn incoming(&mut self, message: MessageHeader) -> Option<Incoming<'_>> {
         let is_due = message.number == self.published + 1 && message.number <= self.credited;
         let start = self.half.place(message.number, message.bytes).filter(|_| is_due)?;
-        Some(Landing { connection: self, message, start })
+        Some(Incoming { connection: self, message, start })
     }
 
-    pub(super) fn notice_consumed(&mut self, name: Name, network: &mut dyn Network) -> bool {
+    pub(super) fn notice_consumed(&mut self, name: ConnectionId, network: &mut dyn Network) -> bool {
         if self.consumed == self.published && !self.uses_zero_copy() {
             return false;
         }
@@ -68,7 +68,7 @@ impl Receiving {
         let head = self.half.head().load(Ordering::Acquire);
         while self.consumed < head.min(self.published) {
             self.consumed += 1;
-            self.stopwatch.end_phase(self.consumed, 2);
+            self.timer.end_phase(self.consumed, 2);
         }
         let room = clear_to_send.min(self.consumed + FIFO_SLOTS);
         if room >= self.credited + SLOTS_PER_CREDIT || room == clear_to_send && room > self.credited {
@@ -79,7 +79,7 @@ impl Receiving {
     }
 }
 
-impl Landing<'_> {
+impl Incoming<'_> {
     /// Whether the kernel polls flags inside the slot, so that each word must appear there whole.
     pub fn needs_whole_words(&self) -> bool {
         self.connection.wire.protocol == Protocol::Ll
@@ -101,7 +101,7 @@ impl Landing<'_> {
     /// Hands the kernel a message that an adapter has written into the half's [places](Half::places).
     pub fn publish_written(mut self) -> io::Result<()> {
         self.note_arrival();
-        let (half, Message { number, bytes, .. }) = (&self.connection.half, self.message);
+        let (half, MessageHeader { number, bytes, .. }) = (&self.connection.half, self.message);
         if let Some(gpu) = half
             .zero_copy_transfers
             .as_ref()
@@ -111,18 +111,18 @@ impl Landing<'_> {
         }
         // SAFETY: a shadow is aligned and as long as its slot, and is not written again before the next credit.
         let words = || unsafe { std::slice::from_raw_parts(half.shadow(number).cast(), bytes as usize / 8) };
-        let staged = half.site.has_shadows.then(words);
+        let staged = half.spec.has_shadows.then(words);
         self.hand_over(staged);
         Ok(())
     }
 
     fn note_arrival(&mut self) {
-        self.connection.stopwatch.set_bytes(self.message.number, self.message.bytes);
-        self.connection.stopwatch.end_phase(self.message.number, 0);
+        self.connection.timer.set_bytes(self.message.number, self.message.bytes);
+        self.connection.timer.end_phase(self.message.number, 0);
     }
 
     fn hand_over(self, staged: Option<&[u64]>) {
-        let (connection, Message { number, bytes, .. }) = (self.connection, self.message);
+        let (connection, MessageHeader { number, bytes, .. }) = (self.connection, self.message);
         if let Some(staged) = staged {
             // SAFETY: the words are aligned and inside the slot, and the kernel only reads them.
             let words =
@@ -131,6 +131,6 @@ impl Landing<'_> {
         }
         connection.published = number;
         connection.half.tail().store(number, Ordering::Release);
-        connection.stopwatch.end_phase(number, 1);
+        connection.timer.end_phase(number, 1);
     }
 }

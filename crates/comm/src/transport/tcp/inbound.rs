@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use collbench_schedule::FIFO_SLOTS;
 
 use super::socket::{self, HeaderReader, unless_blocked};
-use crate::transport::proxy::{Fifos, Message, Name};
+use crate::transport::proxy::{ConnectionId, Fifos, MessageHeader};
 
 /// The most sockets that may stay open without having presented the secret, and for how long.
 const MAX_UNAUTHENTICATED: usize = 256;
@@ -20,7 +20,7 @@ pub struct Listener {
     secret: [u64; 2],
     sockets: Vec<Inbound>,
     /// The id of the proxy that sends on each connection.
-    senders: BTreeMap<Name, u64>,
+    senders: BTreeMap<ConnectionId, u64>,
     /// By that id. The credit for a first zero-copy transfer may be due before its socket has been accepted.
     unsent_credits: BTreeMap<u64, Vec<u8>>,
 }
@@ -34,7 +34,7 @@ struct Inbound {
     sender: Option<u64>,
     headers: HeaderReader,
     /// The message being read, and how much of it has come.
-    message: Option<Message>,
+    message: Option<MessageHeader>,
     filled: usize,
     /// LL lines wait here, because a socket may write a flag before the data beside it.
     lines: Vec<u64>,
@@ -46,7 +46,7 @@ impl Listener {
         Self { listener, secret, sockets, senders, unsent_credits }
     }
 
-    pub fn expect(&mut self, name: Name, sender: u64) {
+    pub fn expect(&mut self, name: ConnectionId, sender: u64) {
         self.senders.insert(name, sender);
     }
 
@@ -54,14 +54,14 @@ impl Listener {
         self.sockets.iter().map(|inbound| inbound.socket.as_raw_fd()).chain([self.listener.as_raw_fd()])
     }
 
-    pub fn credit(&mut self, credit: Message) {
+    pub fn credit(&mut self, credit: MessageHeader) {
         self.unsent_credits
             .entry(self.senders[&credit.name])
             .or_default()
             .extend(bytemuck::bytes_of(&credit));
     }
 
-    pub fn forget(&mut self, name: Name) {
+    pub fn forget(&mut self, name: ConnectionId) {
         self.senders.remove(&name);
     }
 
@@ -154,7 +154,7 @@ impl Inbound {
         Ok(())
     }
 
-    fn read_header(&mut self, secret: [u64; 2]) -> Option<Message> {
+    fn read_header(&mut self, secret: [u64; 2]) -> Option<MessageHeader> {
         match self.headers.read(&mut self.socket) {
             Ok(Some(header)) if self.unauthenticated_since.is_none() => return Some(header),
             Ok(Some(header)) if (header.name ^ secret[0]) | (header.number ^ secret[1]) == 0 => {
@@ -168,14 +168,14 @@ impl Inbound {
         None
     }
 
-    fn read_payload(&mut self, message: Message, fifos: &mut Fifos) -> io::Result<bool> {
-        let mut landing = fifos.landing(message)?;
-        let (bytes, is_staged) = (message.bytes as usize, landing.needs_whole_words());
+    fn read_payload(&mut self, message: MessageHeader, fifos: &mut Fifos) -> io::Result<bool> {
+        let mut incoming = fifos.incoming(message)?;
+        let (bytes, is_staged) = (message.bytes as usize, incoming.needs_whole_words());
         let target = if is_staged {
             self.lines.resize(self.lines.len().max(bytes.div_ceil(8)), 0);
             &mut bytemuck::cast_slice_mut(&mut self.lines)[..bytes]
         } else {
-            landing.place()
+            incoming.place()
         };
         // If the socket fails, the sender or the job says so, and they know whose it was.
         let is_whole =
@@ -183,7 +183,7 @@ impl Inbound {
         if !is_whole.unwrap_or(false) {
             return Ok(false);
         }
-        landing.publish(is_staged.then_some(&self.lines[..]));
+        incoming.publish(is_staged.then_some(&self.lines[..]));
         Ok(true)
     }
 }

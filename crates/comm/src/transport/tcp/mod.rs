@@ -1,6 +1,6 @@
 //! The network of TCP sockets. All connections from one proxy to another share a socket.
 //!
-//! A socket starts with a [`Message`] that holds the listener's secret and the caller's id. Then each message is its
+//! A socket starts with a [`MessageHeader`] that holds the listener's secret and the caller's id. Then each message is its
 //! header and its bytes. A header that comes back alone is a credit.
 
 mod inbound;
@@ -18,7 +18,7 @@ use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
 use super::fifo::Half;
-use super::proxy::{Fault, Fifos, Message, Name, Network};
+use super::proxy::{ConnectionId, Fifos, MessageHeader, Network, NetworkError};
 use crate::device::Memory;
 use crate::job::{listen, random};
 use inbound::Listener;
@@ -41,7 +41,7 @@ pub struct Tcp {
     listener: Listener,
     outbound: Vec<Outbound>,
     /// Each sender's place in `outbound`.
-    routes: BTreeMap<Name, usize>,
+    routes: BTreeMap<ConnectionId, usize>,
     poller: Poller,
 }
 
@@ -69,9 +69,9 @@ impl Network for Tcp {
         postcard::to_stdvec(&self.contact).map_err(io::Error::other)
     }
 
-    fn join(&mut self, name: Name, half: &Half, theirs: &[u8]) -> io::Result<()> {
+    fn join(&mut self, name: ConnectionId, half: &Half, theirs: &[u8]) -> io::Result<()> {
         let peer: Contact = postcard::from_bytes(theirs).map_err(io::Error::other)?;
-        if half.site.direction == Direction::Recv {
+        if half.spec.direction == Direction::Recv {
             self.listener.expect(name, peer.id);
             return Ok(());
         }
@@ -88,7 +88,7 @@ impl Network for Tcp {
         Err(io::Error::other("TCP reaches only host memory"))
     }
 
-    fn forget(&mut self, name: Name, direction: Direction) {
+    fn forget(&mut self, name: ConnectionId, direction: Direction) {
         if direction == Direction::Recv {
             self.listener.forget(name);
         } else if let Some(at) = self.routes.remove(&name) {
@@ -96,21 +96,22 @@ impl Network for Tcp {
         }
     }
 
-    fn send(&mut self, message: Message) {
+    fn send(&mut self, message: MessageHeader) {
         self.outbound[self.routes[&message.name]].queue.push_back(message);
     }
 
-    fn credit(&mut self, name: Name, number: u64) {
-        self.listener.credit(Message { name, number, bytes: 0 });
+    fn credit(&mut self, name: ConnectionId, number: u64) {
+        self.listener.credit(MessageHeader { name, number, bytes: 0 });
     }
 
-    fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, Fault> {
+    fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, NetworkError> {
         self.poller
             .poll(self.outbound.iter().map(Outbound::descriptor).chain(self.listener.descriptors()))?;
         let (mut readable, mut moved) = (self.poller.readable(), false);
         for outbound in &mut self.outbound {
             let advanced = outbound.advance(readable.next() == Some(true), fifos);
-            moved |= advanced.map_err(|cause| Fault { sender: outbound.senders.first().copied(), cause })?;
+            moved |= advanced
+                .map_err(|cause| NetworkError { sender: outbound.senders.first().copied(), cause })?;
         }
         Ok(self.listener.advance(readable, fifos)? || moved)
     }

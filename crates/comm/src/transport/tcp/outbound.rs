@@ -11,7 +11,7 @@ use socket2::{SockRef, TcpKeepalive};
 
 use super::Contact;
 use super::socket::{self, HeaderReader, unless_blocked};
-use crate::transport::proxy::{Fifos, Message, Name};
+use crate::transport::proxy::{ConnectionId, Fifos, MessageHeader};
 
 /// How often an idle link is probed. The kernel allows nothing shorter.
 const PROBE_PERIOD: Duration = Duration::from_secs(1);
@@ -19,9 +19,9 @@ const MESSAGES_PER_CALL: usize = 16;
 
 pub struct Outbound {
     pub peer: Contact,
-    pub senders: Vec<Name>,
+    pub senders: Vec<ConnectionId>,
     /// Messages in the order in which they go out.
-    pub queue: VecDeque<Message>,
+    pub queue: VecDeque<MessageHeader>,
     /// How much of the first has been written, its header included.
     written: usize,
     /// `None` once the peer has closed it.
@@ -36,7 +36,7 @@ impl Outbound {
             format!("connecting to {}: {cause}. NCCL_SOCKET_IFNAME chooses the interface", peer.address)
         };
         let mut socket = connected.map_err(|cause| io::Error::other(advise(cause)))?;
-        socket.write_all(bytemuck::bytes_of(&Message {
+        socket.write_all(bytemuck::bytes_of(&MessageHeader {
             name: peer.secret[0],
             number: peer.secret[1],
             bytes: own_id,
@@ -66,7 +66,7 @@ impl Outbound {
             }
             outcome => outcome?,
         }
-        let has_more = |&name: &Name| fifos.sender(name).is_some_and(|sender| !sender.is_drained());
+        let has_more = |&name: &ConnectionId| fifos.sender(name).is_some_and(|sender| !sender.is_drained());
         if self.socket.is_none() && self.senders.iter().any(has_more) {
             return Err(io::Error::other("the other end closed it"));
         }
@@ -102,7 +102,8 @@ impl Outbound {
         }
         self.written += bytes;
         while let Some(&header) = self.queue.front() {
-            let Some(rest) = self.written.checked_sub(size_of::<Message>() + header.bytes as usize) else {
+            let Some(rest) = self.written.checked_sub(size_of::<MessageHeader>() + header.bytes as usize)
+            else {
                 break;
             };
             self.written = rest;

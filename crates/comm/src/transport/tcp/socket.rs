@@ -4,17 +4,17 @@ use std::io::{self, ErrorKind, Read};
 use std::net::TcpStream;
 use std::os::fd::RawFd;
 
-use crate::transport::proxy::Message;
+use crate::transport::proxy::MessageHeader;
 
 /// A header that may arrive in pieces.
 #[derive(Default)]
 pub struct HeaderReader {
-    header: Message,
+    header: MessageHeader,
     filled: usize,
 }
 
 impl HeaderReader {
-    pub fn read(&mut self, socket: &mut TcpStream) -> io::Result<Option<Message>> {
+    pub fn read(&mut self, socket: &mut TcpStream) -> io::Result<Option<MessageHeader>> {
         let whole = fill(socket, bytemuck::bytes_of_mut(&mut self.header), &mut self.filled)?;
         Ok(whole.then_some(self.header))
     }

@@ -6,7 +6,7 @@ use collbench_core::collective::{Collective, Placement, Protocol, ReduceOp};
 
 use super::schedules::assert_schedules_hold;
 use super::{ALL_PAIRS, file, header, load, report};
-use crate::msccl::{MscclFile, Report};
+use crate::msccl::{CheckReport, MscclFile};
 
 #[test]
 fn every_way_of_saving_reads_the_same() {
@@ -29,7 +29,7 @@ fn every_way_of_saving_reads_the_same() {
     let path = folder.path().join("saved.xml");
     for (bytes, number) in edited.chain([utf16(u16::to_le_bytes), utf16(u16::to_be_bytes), latin1]).zip(0..) {
         fs::write(&path, bytes).unwrap();
-        let report = Report::all(&path).unwrap().remove(0);
+        let report = CheckReport::all(&path).unwrap().remove(0);
         assert_eq!(report.summary.map(|it| it.steps), Some(72), "{number}: {:?}", report.faults);
     }
 }

@@ -11,21 +11,21 @@ mod upstream;
 
 use std::path::Path;
 
-use super::source::Source;
-use super::{MscclFile, Report};
+use super::source::SourceFile;
+use super::{CheckReport, MscclFile};
 
 const ALL_PAIRS: &str = include_str!("../../../../../configs/allreduce-allpairs-4n.xml");
 
-fn source(text: &str) -> Source {
-    Source::new(Path::new("test.xml"), text.into())
+fn source(text: &str) -> SourceFile {
+    SourceFile::new(Path::new("test.xml"), text.into())
 }
 
 fn load(text: &str) -> MscclFile {
     MscclFile::from_source(source(text)).unwrap()
 }
 
-fn report(text: &str) -> Report {
-    Report::of(source(text))
+fn report(text: &str) -> CheckReport {
+    CheckReport::of(source(text))
 }
 
 /// A file from a shorthand. Each GPU is its blocks, separated by `|`. A block is `send recv chan:` and its

@@ -81,14 +81,14 @@ fn copies_land_only_where_the_verifier_allows() {
         header,
         &["1 1 0: s i1 - 1, r - o1 1, cpy i0 o0 1", "0 0 0: s i0 - 1, r - o0 1, cpy i1 o1 1"],
     ));
-    let lands = |placement, count| {
+    let is_direct = |placement, count| {
         let shape = shape(&swap, placement, count, 1);
         assert!(prove_schedules(&schedules(&swap, shape), &shape, false).is_ok());
         schedules(&swap, shape)[0].links().values().all(|&has_pieces| !has_pieces)
     };
     // In place, a sender would overwrite what its peer has yet to send. A small call is not worth a handshake.
     assert_eq!(
-        [lands(Placement::Out, 8192), lands(Placement::In, 8192), lands(Placement::Out, 8)],
+        [is_direct(Placement::Out, 8192), is_direct(Placement::In, 8192), is_direct(Placement::Out, 8)],
         [true, false, false]
     );
 }

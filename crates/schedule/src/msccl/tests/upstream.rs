@@ -1,7 +1,7 @@
 //! Warnings about what MSCCL's and RCCL's runtimes would do with a valid file.
 
 use super::{ALL_PAIRS, corpus, file, header, report};
-use crate::msccl::Report;
+use crate::msccl::CheckReport;
 
 fn warnings(text: &str) -> Vec<String> {
     let report = report(text);
@@ -61,7 +61,7 @@ fn patterns_that_the_loaders_misread_are_named() {
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
 fn corpus_files_jam_where_their_verdicts_say() {
     for (path, row) in corpus::verdicts("msccl") {
-        let jam = Report::all(&path).unwrap()[0].warnings.iter().find_map(|warning| warning.above_bytes);
+        let jam = CheckReport::all(&path).unwrap()[0].warnings.iter().find_map(|warning| warning.above_bytes);
         let depth = if row["protocol"] == "Simple" { 2 } else { 8 };
         assert_eq!(jam.is_some(), row["fifo_chunks"].parse::<u32>().unwrap() > depth, "{path:?}");
         if row["file"] == "tools-allgather-doubling-16n-simple.xml" {

@@ -11,7 +11,7 @@ use collbench_core::settings::{Settings, is_per_host};
 use collbench_core::{Error, Result};
 use collbench_files::load_settings;
 use collbench_run::redact_setting;
-use collbench_topology::{Detector, Network, Warnings, topology_file};
+use collbench_topology::{Detector, NetworkKind, Warnings, topology_file};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::nccl::Library;
@@ -21,7 +21,7 @@ const MISSING: &str = "missing";
 const GPUS: &str = "GPUs";
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Checkup {
+pub struct Inventory {
     pub items: Vec<Item>,
     pub advice: BTreeSet<String>,
     /// The model of each GPU, since a node's processes may each see only some.
@@ -36,31 +36,31 @@ pub struct Item {
     pub must_agree: bool,
 }
 
-impl Checkup {
+impl Inventory {
     /// Also gives the settings, as far as they could be read. Nothing that it finds is an error.
     pub fn take(nccl: Option<&Path>) -> (Settings, Self) {
-        let mut checkup = Self::default();
+        let mut inventory = Self::default();
         let (settings, warnings) =
             load_settings().unwrap_or_else(|error| (Settings::default(), vec![error.to_string()]));
-        checkup.advice.extend(warnings);
-        checkup.add("collbench", env!("CARGO_PKG_VERSION"), true);
-        checkup.add(
+        inventory.advice.extend(warnings);
+        inventory.add("collbench", env!("CARGO_PKG_VERSION"), true);
+        inventory.add(
             "kernel",
             std::fs::read_to_string("/proc/sys/kernel/osrelease").unwrap_or_default().trim(),
             true,
         );
-        checkup.add_gpus();
-        checkup.add_cuda_libraries();
+        inventory.add_gpus();
+        inventory.add_cuda_libraries();
         let library = nccl.map_or_else(Library::find, Library::at);
-        checkup.add_found("NCCL", library.clone().map(|library| library.version.to_string()));
-        library.iter().for_each(|library| checkup.add("NCCL's path", library.path.display(), false));
-        checkup.add_rdma();
-        checkup.add_fabric(&settings);
-        checkup.add_topology(&settings);
+        inventory.add_found("NCCL", library.clone().map(|library| library.version.to_string()));
+        library.iter().for_each(|library| inventory.add("NCCL's path", library.path.display(), false));
+        inventory.add_rdma();
+        inventory.add_fabric(&settings);
+        inventory.add_topology(&settings);
         for (name, setting) in settings.iter() {
-            checkup.add(name, redact_setting(name, setting.value.trim()), !is_per_host(name));
+            inventory.add(name, redact_setting(name, setting.value.trim()), !is_per_host(name));
         }
-        (settings, checkup)
+        (settings, inventory)
     }
 
     pub fn with_interface(mut self, member: &Member) -> Self {
@@ -145,7 +145,7 @@ impl Checkup {
         let mut detect = || {
             let file = topology_file(Path::new("/"), settings)?;
             let detector =
-                Detector::new(this_host(), file.as_ref(), Network::Fastest, settings, &mut warnings)?;
+                Detector::new(this_host(), file.as_ref(), NetworkKind::Fastest, settings, &mut warnings)?;
             detector.whole_host(&mut warnings).machine(&mut warnings)
         };
         if !self.gpus.is_empty() {
@@ -157,21 +157,21 @@ impl Checkup {
     /// One checkup that stands for several processes of a node, or for several such nodes.
     pub fn merge(all: &[Self]) -> Self {
         let mut merged = Self::default();
-        for item in all.iter().flat_map(|checkup| &checkup.items) {
+        for item in all.iter().flat_map(|inventory| &inventory.items) {
             match merged.items.iter_mut().find(|known| known.name == item.name) {
                 Some(known) => known.values.extend(item.values.iter().cloned()),
                 None => merged.items.push(item.clone()),
             }
         }
-        let gpus: BTreeMap<_, _> = all.iter().flat_map(|checkup| &checkup.gpus).collect();
+        let gpus: BTreeMap<_, _> = all.iter().flat_map(|inventory| &inventory.gpus).collect();
         for item in &mut merged.items {
             if item.name == GPUS && !gpus.is_empty() {
                 item.values = [counted(gpus.values())].into();
-            } else if all.iter().any(|checkup| checkup.items.iter().all(|own| own.name != item.name)) {
+            } else if all.iter().any(|inventory| inventory.items.iter().all(|own| own.name != item.name)) {
                 item.values.insert("-".into());
             }
         }
-        merged.advice = all.iter().flat_map(|checkup| checkup.advice.iter().cloned()).collect();
+        merged.advice = all.iter().flat_map(|inventory| inventory.advice.iter().cloned()).collect();
         merged
     }
 }

@@ -6,20 +6,20 @@ use std::sync::Arc;
 use collbench_core::Result;
 use collbench_core::collective::Transport;
 use collbench_core::event::Direction;
-use collbench_schedule::flat::{Awaited, Program, Wire};
+use collbench_schedule::flat::{Awaited, FlatProgram, Wire};
 use collbench_schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
 
 use super::Config;
 use super::Links;
-use super::plan::Part;
+use super::plan::RankPlan;
 use crate::device::{Device, Memory};
-use crate::executor::{DeviceAbortFlag, Executable, Setup, Status};
+use crate::executor::{DeviceAbortFlag, DeviceStatus, Executable, LaunchConfig};
 use crate::transport::{Connections, End, Offer, Offered, Proxy, Recording, Route};
 
-pub struct Endpoint {
+pub struct RankContext {
     pub rank: u32,
     pub device: Device,
-    pub status: Arc<Status>,
+    pub status: Arc<DeviceStatus>,
     pub connections: Connections,
     ranks: u32,
     /// Launches never overlap, so they share this. It is replaced when one needs more.
@@ -27,7 +27,7 @@ pub struct Endpoint {
 }
 
 /// A program, with everything of the library's that it points to.
-pub struct Loaded {
+pub struct LoadedProgram {
     pub executable: Executable,
     pub ends: HashMap<Link, Arc<End>>,
     /// The slowest link.
@@ -38,7 +38,7 @@ pub struct Loaded {
     _memory: [Option<Arc<Memory>>; 2],
 }
 
-impl Endpoint {
+impl RankContext {
     pub fn new(
         rank: u32,
         device: &Device,
@@ -55,27 +55,27 @@ impl Endpoint {
         Ok(Self {
             rank,
             device: device.clone(),
-            status: Arc::new(Status::new(device, abort.clone())?),
+            status: Arc::new(DeviceStatus::new(device, abort.clone())?),
             connections: Connections::new(rank, device.clone(), routes, proxy, config.slowdown),
             ranks: links.ranks(),
             scratch: None,
         })
     }
 
-    pub fn offer(&mut self, part: &Part, wire: Wire) -> Result<Offered> {
+    pub fn offer(&mut self, part: &RankPlan, wire: Wire) -> Result<Offered> {
         self.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, wire)
     }
 
     /// `theirs` are the offers that each peer made to this endpoint.
     pub fn load(
         &mut self,
-        part: &Part,
+        part: &RankPlan,
         wire: Wire,
         offered: &Offered,
         theirs: &[Vec<Offer>],
-        setup: Setup,
-    ) -> Result<Loaded> {
-        let Part { schedule, calls, .. } = part;
+        setup: LaunchConfig,
+    ) -> Result<LoadedProgram> {
+        let RankPlan { schedule, calls, .. } = part;
         let ends = self.connections.accept(offered, theirs)?;
         if self.scratch.as_ref().map_or(0, |scratch| scratch.bytes()) < schedule.scratch_bytes {
             self.scratch = None;
@@ -97,7 +97,7 @@ impl Endpoint {
         let record =
             |(link, messages): (Link, u64)| Some((link, messages, ends[&link].record(messages as usize)?));
         let recordings = messages(&program).filter(|_| setup.traced).filter_map(record).collect();
-        Ok(Loaded {
+        Ok(LoadedProgram {
             executable: Executable::load(program, &self.device, &self.status, setup)?,
             transport: ends
                 .keys()
@@ -113,7 +113,7 @@ impl Endpoint {
 }
 
 /// How many messages a launch has on each link.
-fn messages(program: &Program) -> impl Iterator<Item = (Link, u64)> {
+fn messages(program: &FlatProgram) -> impl Iterator<Item = (Link, u64)> {
     program.lanes.iter().flat_map(|lane| &lane.ports).filter_map(|port| {
         match Awaited::from_code(port.stall_code)? {
             Awaited::Data { peer, channel } => {
