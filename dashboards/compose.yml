@@ -21,7 +21,7 @@ services:
       COLLECTOR_OTLP_HTTP_HOST_PORT: 0.0.0.0:4318
       # Jaeger drops what overflows its queue, and still reports success. This holds a whole run of 1,000 cells.
       COLLECTOR_QUEUE_SIZE: "3000000"
-      # It keeps traces in memory, and beyond this many forgets the oldest. A cell has about three.
+      # It keeps traces in memory, and beyond this many forgets the oldest. A cell has one to three.
       MEMORY_MAX_TRACES: "30000"
     ports: ["127.0.0.1:4318:4318", "127.0.0.1:16686:16686"]
   grafana:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -24,24 +25,15 @@ from panels import (
 SECONDS = "operation_seconds"
 BANDWIDTH = "bus_bandwidth_bytes_per_second"
 RUN = 'run="$run"'
-# Cells are candidates only if they agree on these, so each has a variable with one value.
-WORKLOAD = [
-    "collective",
-    "engine",
-    "dtype",
-    "op",
-    "root",
-    "placement",
-    "launch",
-    "buffers",
-    "threads",
-    "aggregate",
-    "split",
-    "group",
-]
 CHOICES = ["algorithm", "protocol", "channels"]
 # The native engine's cells lack this label, so its variable must allow all values.
 VERSION = "nccl_version"
+AXES_TABLE = Path(__file__).parent.parent / "crates/run/src/axes/mod.rs"
+AXES: list[str] = re.findall(r"^    \w+ => (\w+):", AXES_TABLE.read_text(), re.MULTILINE)
+# The run gives some, and the size is the charts' horizontal axis.
+WITHOUT_VARIABLE = ["backend", "ranks", "nodes", "bytes"]
+# Cells are candidates only if they agree on these, so each has a variable with one value.
+WORKLOAD = ["collective", *(axis for axis in AXES if axis not in ["collective", VERSION, *CHOICES, *WITHOUT_VARIABLE])]
 OUTCOME = ["cell", "status", "algorithm_used", "protocol_used", "channels_used", "trace_id"]
 UNSPLIT = "NCCL reports only whole kernels, as `unsplit`: there, waiting cannot be told from moving data."
 TRACE_URL = text_variable("trace_url", "http://localhost:16686/trace/", "What comes before a trace's id in its link.")

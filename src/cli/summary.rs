@@ -7,14 +7,17 @@ mod winners;
 
 use collbench_analysis::wording::hosts;
 use collbench_core::collective::names::counted;
-use collbench_core::collective::{Backend, Placement, size};
+use collbench_core::collective::{Backend, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Buffers, Cell, Engine, Row, Run, Split, Status, StoredTopology};
+use collbench_run::axes::Crossing;
+use collbench_run::{Axis, Cell, Role, Row, Run, Split, Status, StoredTopology};
 use serde_json::{Map, Value, json};
 
 use super::{Verdict, print, print_json};
 use crate::sweep::Sweep;
 use winners::Winners;
+
+const NATIVE_ENGINE: &str = "Native engine";
 
 pub struct Summary {
     /// What the figures were measured on, and so what they can say.
@@ -92,25 +95,16 @@ pub fn verdict(Run { rows, .. }: &Run) -> Result<Verdict> {
 
 /// A cell in a line.
 pub fn describe(cell: &Cell) -> String {
-    let protocol = cell.protocol.map_or("auto", |protocol| protocol.name());
-    let channels = cell.channels.map_or("auto".into(), |channels| channels.to_string());
-    let threads = cell.threads.map_or(String::new(), |threads| format!(", {threads} threads"));
-    let engine = if cell.engine == Engine::Native && cell.buffers == Buffers::Plain {
-        String::new()
-    } else {
-        format!("{}: ", runner(cell))
-    };
+    let runner = Some(runner(cell)).filter(|runner| runner != NATIVE_ENGINE);
+    let runner = runner.map_or(String::new(), |runner| runner + ": ");
+    let (size, protocol) = (size::format(cell.bytes), cell.value(Axis::Protocol));
+    let channels = counted(cell.value(Axis::Channels), "channel");
+    let setting = phrases(cell, |axis| axis.role() == Role::Setting && axis > Axis::Channels);
     let group = match cell.split {
         Split::None => String::new(),
         split => format!(", split {split}, group {}", cell.group),
     };
-    format!(
-        "{engine}{}, {}, {} {protocol}, {}{threads}{group}",
-        workload(cell),
-        size::format(cell.bytes),
-        cell.algorithm,
-        counted(channels, "channel")
-    )
+    format!("{runner}{}, {size}, {} {protocol}, {channels}{setting}{group}", workload(cell), cell.algorithm)
 }
 
 /// A row that went wrong, in a line.
@@ -133,20 +127,25 @@ fn title(Row { cell, .. }: &Row) -> String {
     }
 }
 
-/// A cell's engine, with its version and kind of buffer. Each has its own best choice.
+/// A cell's engine, with its version and what else sets it up, such as the kind of buffer. Each has its own best choice.
 fn runner(cell: &Cell) -> String {
-    let mut text =
-        cell.nccl_version.as_ref().map_or("Native engine".into(), |version| format!("NCCL {version}"));
-    text.extend((cell.buffers != Buffers::Plain).then(|| format!(", {} buffers", cell.buffers)));
-    text
+    let engine = cell.nccl_version.as_ref().map_or(NATIVE_ENGINE.into(), |version| format!("NCCL {version}"));
+    let sets_it_up =
+        |axis: Axis| axis.role() != Role::Setting && matches!(axis.crossing(), Crossing::Candidates(_));
+    engine + &phrases(cell, |axis| axis != Axis::Engine && sets_it_up(axis))
 }
 
 /// What a cell has in common with its candidates at every size.
 fn workload(cell: &Cell) -> String {
-    let mut text = format!("{} {}", cell.collective, cell.dtype);
-    text.extend(cell.op.map(|op| format!(" {op}")));
-    text.extend(cell.root.map(|root| format!(", root {root}")));
-    text += if cell.placement == Placement::In { ", in place" } else { ", out of place" };
-    text.extend((cell.aggregate > 1).then(|| format!(", groups of {}", cell.aggregate)));
-    text + &format!(", {}", cell.launch)
+    const NAMED_APART: [Axis; 4] = [Axis::Collective, Axis::Dtype, Axis::Op, Axis::Bytes];
+    let op = cell.op.map_or(String::new(), |op| format!(" {op}"));
+    let rest =
+        phrases(cell, |axis| matches!(axis.crossing(), Crossing::Turns(_)) && !NAMED_APART.contains(&axis));
+    format!("{} {}{op}{rest}", cell.collective, cell.dtype)
+}
+
+/// Those of the chosen axes that are worth saying, each after a comma.
+fn phrases(cell: &Cell, is_chosen: impl Fn(Axis) -> bool) -> String {
+    let axes = Axis::by_crossing().filter(|&axis| is_chosen(axis) && !cell.goes_without_saying(axis));
+    axes.filter_map(|axis| axis.words(&cell.value(axis))).flat_map(|words| [", ".into(), words]).collect()
 }

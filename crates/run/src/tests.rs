@@ -137,11 +137,7 @@ fn credentials_stay_out_of_the_manifest() {
     let url = "https://me:hunter2@gateway:9091";
     let manifest = Manifest {
         command: vec![format!("--push={url}")],
-        plan: StoredPlan {
-            nccl_lib: vec![url.into()],
-            msccl_paths: vec![url.into()],
-            ..StoredPlan::default()
-        },
+        plan: StoredPlan { nccl_lib: vec![url.into()], ..StoredPlan::default() },
         labels: [("source".into(), url.into())].into(),
         settings: vec![Setting { name: "NCCL_X".into(), value: url.into(), origin: "environment".into() }],
         ..manifest(1)

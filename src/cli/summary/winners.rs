@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use collbench_analysis::wording::hosts;
 use collbench_core::collective::{Protocol, size};
-use collbench_run::{Cell, Row, Run, Split, Timing, slowest};
+use collbench_run::{Axis, Cell, Role, Row, Run, Split, Timing, slowest};
 use serde_json::{Value, json};
 
 use super::{overlap, title};
@@ -31,7 +31,8 @@ impl<'a> Winners<'a> {
     /// Of a split's groups, the slowest competes.
     pub fn of(run: &'a Run) -> Self {
         let rows = slowest(&run.rows);
-        let sizes = || rows.chunk_by(|a, b| a.cell.bytes == b.cell.bytes && title(a) == title(b));
+        let contest = |row: &Row| row.cell.only(|axis| axis.role() != Role::Setting && axis != Axis::Group);
+        let sizes = || rows.chunk_by(|a, b| contest(a) == contest(b));
         Self {
             winners: sizes().filter_map(Winner::of).collect(),
             overlap: sizes().flat_map(overlap::lines).collect(),
@@ -104,17 +105,16 @@ impl<'a> Winner<'a> {
 
     fn json(&self) -> Value {
         let Self { row, timing, ties, auto_us, .. } = self;
-        let Cell { number, collective, dtype, op, root, placement, aggregate, launch, bytes, .. } = row.cell;
-        let used = &row.used;
-        json!({
-            "engine": row.cell.engine, "nccl_version": row.cell.nccl_version, "buffers": row.cell.buffers,
-            "cell": number, "collective": collective, "dtype": dtype, "op": op, "root": root, "placement": placement,
-            "aggregate": aggregate, "launch": launch, "bytes": bytes,
-            "split": row.cell.split, "group": row.cell.group, "ranks": row.cell.ranks, "nodes": row.cell.nodes,
-            "algorithm": used.algorithm, "protocol": used.protocol,
+        let (cell, used) = (json!(row.cell), &row.used);
+        let mut winner = json!({
+            "cell": row.cell.number, "algorithm": used.algorithm, "protocol": used.protocol,
             "channels": used.channels, "time_us": timing.median_us,
             "busbw_gb_s": row.bus_bandwidth().map(|rate| rate / 1e9), "auto_time_us": auto_us, "ties": ties,
-        })
+        });
+        for axis in Axis::ALL.into_iter().filter(|axis| axis.role() != Role::Setting) {
+            winner[axis.name()] = cell[axis.name()].clone();
+        }
+        winner
     }
 
     fn fields(&self) -> [String; 9] {

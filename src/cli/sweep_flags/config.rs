@@ -7,6 +7,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use clap::builder::ValueParser;
+use clap::error::ErrorKind;
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command, CommandFactory, FromArgMatches, Parser, ValueHint};
 use collbench_core::collective::names::{fold, nearest};
@@ -72,7 +73,12 @@ impl GivenFlags {
 }
 
 fn refused(place: impl std::fmt::Display, refusal: &clap::Error) -> Error {
-    Error::invalid(place, refusal.source().map_or_else(|| refusal.kind().to_string(), ToString::to_string))
+    match (refusal.source(), refusal.kind()) {
+        (Some(cause), _) => Error::invalid(place, cause),
+        // This is how clap refuses an empty path.
+        (None, ErrorKind::InvalidValue) => Error::invalid(place, "it is empty"),
+        (None, kind) => Error::invalid(place, kind),
+    }
 }
 
 fn name(flag: &Arg) -> &str {

@@ -40,9 +40,9 @@ impl Plan {
     }
 
     /// Copies of `cell`, one for each value of an axis. These are the grid's, unless the axes before decide otherwise.
-    fn vary(&self, axis: Axis, cell: Cell) -> Vec<Cell> {
-        let (grid, copy) = (&self.request.grid, || cell.clone());
-        match axis {
+    fn vary(&self, axis: Axis, cell: Cell) -> Box<dyn Iterator<Item = Cell> + '_> {
+        let copy = || cell.clone();
+        let cells: Vec<Cell> = match axis {
             Axis::Op if !cell.collective.reduces() => vec![cell],
             Axis::Root if !cell.collective.has_root() => vec![cell],
             Axis::Root => self.roots().into_iter().map(|root| Cell { root: Some(root), ..copy() }).collect(),
@@ -62,8 +62,9 @@ impl Plan {
                 .into_iter()
                 .map(|channels| Cell { channels, ..copy() })
                 .collect(),
-            _ => grid.cross(axis, &cell),
-        }
+            _ => return self.request.grid.cross(axis, cell),
+        };
+        Box::new(cells.into_iter())
     }
 
     /// Refuses axes that would take minutes to count, whether or not they make too many cells.
@@ -72,7 +73,7 @@ impl Plan {
         let works = |&collective: &Collective| {
             let others = axes_of_turns().filter(|&axis| axis != Axis::Collective);
             others
-                .map(|axis| self.vary(axis, Cell { collective, ..Cell::default() }).len() as u128)
+                .map(|axis| self.vary(axis, Cell { collective, ..Cell::default() }).count() as u128)
                 .product::<u128>()
         };
         let collectives = self.request.grid.collective.iter();

@@ -182,9 +182,11 @@ macro_rules! axes {
             }
 
             /// Copies of `cell`, one with each of an axis's values.
-            pub fn cross(&self, axis: Axis, cell: &Cell) -> Vec<Cell> {
+            pub fn cross(&self, axis: Axis, cell: Cell) -> Box<dyn Iterator<Item = Cell> + '_> {
                 match axis {
-                    $(Axis::$axis => self.$field.iter().cloned().map(|$field| Cell { $field, ..cell.clone() }).collect(),)+
+                    $(Axis::$axis => {
+                        Box::new(self.$field.iter().cloned().map(move |$field| Cell { $field, ..cell.clone() }))
+                    })+
                 }
             }
 

@@ -7,7 +7,7 @@ use collbench_core::{Error, Result};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 use serde_json::Value;
 
-use super::{Axis, Flag, Grid, parse};
+use super::{Axis, Cell, Flag, Grid, parse};
 
 impl Axis {
     /// The axes that a sweep takes a list for.
@@ -31,7 +31,9 @@ impl Grid {
     /// Gives each empty axis its flag's default, and drops repeated values.
     pub fn fill_defaults(&mut self) {
         let mut defaults = Self::default();
-        for (axis, flag) in Axis::with_flags().filter(|&(axis, _)| self.values(axis).is_empty()) {
+        for (axis, flag) in
+            Axis::with_flags().filter(|&(axis, _)| self.cross(axis, Cell::default()).next().is_none())
+        {
             for item in flag.default.split_terminator(',') {
                 defaults.add_item(axis, item).expect("a flag takes its own default");
             }
@@ -69,7 +71,6 @@ impl<'de> Deserialize<'de> for Grid {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Cell;
 
     #[test]
     fn every_usual_value_is_spelt_as_the_table_has_it() {

@@ -80,7 +80,8 @@ fn a_tuner_comes_before_the_thresholds_and_those_before_the_model() {
     let narrow = selector.select(&[totals(AllGather, 8)], &Options::default()).unwrap();
     assert_eq!((narrow.protocol, narrow.threads), (Ll, Some(MIN_THREADS)));
     assert!(
-        selector.outline.warnings[0].ends_with(":1: the native engine passes over this rule: it has no nvls")
+        selector.outline.warnings[0]
+            .ends_with(":1: the native engine passes over this rule: only NCCL has nvls")
     );
 }
 
