@@ -6,8 +6,8 @@ use collbench_core::{Error, Result};
 use reqwest::header::{CONTENT_TYPE, HeaderMap};
 use reqwest::{Body, Client, Method};
 
+use super::client::{HttpClient, parse_url};
 use super::exposition::Exposition;
-use super::receiver::{Receiver, parse_url};
 
 /// A gateway checks each push against all that it holds, so a full one answers slowly.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -18,12 +18,12 @@ const SCRAPED_AFTER: Duration = Duration::from_secs(600);
 /// How the gateway starts the line that gives the time of a run's push.
 const PUSH_TIME: &str = r#"push_time_seconds{instance="",job="collbench",run=""#;
 
-pub struct Gateway(Receiver);
+pub struct Gateway(HttpClient);
 
 impl Gateway {
     pub fn new(base_url: &str) -> Result<Self> {
         let url = parse_url("--push", base_url)?;
-        Receiver::new("--push", url, HeaderMap::new(), Client::builder().timeout(TIMEOUT)).map(Self)
+        HttpClient::new("--push", url, HeaderMap::new(), Client::builder().timeout(TIMEOUT)).map(Self)
     }
 
     /// Replaces the run's own group, so that pushing twice is harmless, and then deletes the groups of old runs.

@@ -10,9 +10,9 @@ use collbench_run::{Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, S
 use prometheus::{Gauge, IntCounter};
 
 use super::exposition::Exposition;
-use super::families::{CellGauges, Families, Series};
+use super::families::{CellGauges, Families, Family};
 use super::group_metrics::GroupMetrics;
-use super::step_metrics::{StepMetrics, Sum};
+use super::step_metrics::{StepMetrics, StepSum};
 
 const RUN_INFO: &str = "collbench_run_info";
 /// The labels of `collbench_cell_info` beyond the axes.
@@ -27,15 +27,15 @@ pub struct Metrics {
     traced_seconds: CellGauges,
     overlap_seconds: CellGauges,
     cell_info: CellGauges,
-    cells: Series,
-    tracing_cost: Series,
-    tracing_cost_cells: Series,
-    tracing_cost_seconds: Series,
+    cells: Family,
+    tracing_cost: Family,
+    tracing_cost_cells: Family,
+    tracing_cost_seconds: Family,
     steps: StepMetrics,
     groups: GroupMetrics,
     /// Of a split's groups, only the slowest gets a cell's series. Pairs know theirs only after the last round.
-    slowest_of_turn: Slowest<Reading>,
-    slowest_of_rounds: Slowest<Reading>,
+    slowest_of_turn: Slowest<TracedRow>,
+    slowest_of_rounds: Slowest<TracedRow>,
     events_dropped: IntCounter,
     events_left_out: IntCounter,
     running: Gauge,
@@ -43,9 +43,9 @@ pub struct Metrics {
 }
 
 /// A row, and the median length of its traced operations.
-struct Reading(Row, Option<f64>);
+struct TracedRow(Row, Option<f64>);
 
-impl Borrow<Row> for Reading {
+impl Borrow<Row> for TracedRow {
     fn borrow(&self) -> &Row {
         &self.0
     }
@@ -196,28 +196,28 @@ impl Metrics {
 
     fn add_total(&mut self, total: StepTotal, is_of_pair: bool) {
         let StepTotal { rank, peer, phase, steps, total_ns, bytes, .. } = total;
-        self.steps.count(phase, Sum { rank, peer: peer.filter(|_| !is_of_pair), steps, total_ns, bytes });
+        self.steps.count(phase, StepSum { rank, peer: peer.filter(|_| !is_of_pair), steps, total_ns, bytes });
     }
 
     fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) {
         self.groups.add(row);
         match row.cell.split {
             Split::None => self.write_row(row, traced_ns),
-            split if split.has_rounds() => self.slowest_of_rounds.add(Reading(row.clone(), traced_ns)),
-            _ => self.slowest_of_turn.add(Reading(row.clone(), traced_ns)),
+            split if split.has_rounds() => self.slowest_of_rounds.add(TracedRow(row.clone(), traced_ns)),
+            _ => self.slowest_of_turn.add(TracedRow(row.clone(), traced_ns)),
         }
     }
 
     /// Comes after the rows of all groups that ran at once.
     pub fn end_turn(&mut self) {
-        for Reading(row, traced_ns) in self.slowest_of_turn.drain() {
+        for TracedRow(row, traced_ns) in self.slowest_of_turn.drain() {
             self.write_row(&row, traced_ns);
         }
     }
 
     /// Comes after the last row.
     pub fn end_rounds(&mut self) {
-        for Reading(row, traced_ns) in self.slowest_of_rounds.drain() {
+        for TracedRow(row, traced_ns) in self.slowest_of_rounds.drain() {
             self.write_row(&row, traced_ns);
         }
     }

@@ -24,7 +24,7 @@ use prost::Message;
 use reqwest::header::{CONTENT_ENCODING, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 use reqwest::{Certificate, Client, ClientBuilder, Identity, Url};
 
-use super::receiver::{Receiver, extend_url, parse_url};
+use super::client::{HttpClient, SendError, extend_url, parse_url};
 use super::spans::Traces;
 
 /// Half of what Jaeger's queue holds by default. It drops the overflow, and still reports success.
@@ -44,16 +44,16 @@ pub fn variable(name: &str) -> Option<String> {
         .filter(|value| !value.is_empty())
 }
 
-/// A server that takes spans.
-pub struct Collector {
-    receiver: Receiver,
+/// Sends spans to one collector.
+pub struct OtlpExporter {
+    client: HttpClient,
     gzip: bool,
     service_name: Option<String>,
 }
 
 /// The spans of one run on their way to a collector.
 struct Delivery<'a> {
-    collector: &'a Collector,
+    collector: &'a OtlpExporter,
     info: &'a RunInfo,
     resource: Resource,
     batch: Vec<Span>,
@@ -62,9 +62,11 @@ struct Delivery<'a> {
     /// Why the latest spans that were lost did not arrive.
     failure: Option<String>,
     failures_in_a_row: u32,
+    /// Spans that the collector took, in answers whose count of rejected ones was cut off.
+    unconfirmed: u64,
 }
 
-impl Collector {
+impl OtlpExporter {
     /// The collector that `--otlp` names, or else the variables. `None` if neither does.
     pub fn configure(flag: Option<&str>, variables: Variables) -> Result<Option<Self>> {
         let (origin, url) = match flag {
@@ -83,8 +85,8 @@ impl Collector {
         };
         let headers =
             setting(variables, "HEADERS").map(|(name, list)| parse_headers(&name, &list)).transpose()?;
-        let receiver = Receiver::new(&origin, url, headers.unwrap_or_default(), client(variables)?)?;
-        Ok(Some(Self { receiver, gzip, service_name: variables("OTEL_SERVICE_NAME") }))
+        let client = HttpClient::new(&origin, url, headers.unwrap_or_default(), client_builder(variables)?)?;
+        Ok(Some(Self { client, gzip, service_name: variables("OTEL_SERVICE_NAME") }))
     }
 
     /// Sends every stored operation, holding one at a time, and returns the number of spans. If any did not
@@ -99,7 +101,7 @@ impl Collector {
         delivery.end(damage)
     }
 
-    fn post(&self, resource: &Resource, spans: Vec<Span>) -> Result<ExportTraceServiceResponse, String> {
+    fn post(&self, resource: &Resource, spans: Vec<Span>) -> Result<ExportTraceServiceResponse, SendError> {
         let (name, version) = ("collbench".to_owned(), env!("CARGO_PKG_VERSION").to_owned());
         let scope = Some(InstrumentationScope { name, version, ..Default::default() });
         let scope_spans = vec![ScopeSpans { scope, spans, ..Default::default() }];
@@ -111,14 +113,15 @@ impl Collector {
             body = encoder
                 .write_all(&body)
                 .and_then(|()| encoder.finish())
-                .map_err(|cause| cause.to_string())?;
+                .map_err(|cause| SendError::Failed(cause.to_string()))?;
         }
-        let reply = self.receiver.send(|| {
+        let reply = self.client.send(|| {
             let request =
-                self.receiver.post().header(CONTENT_TYPE, "application/x-protobuf").body(body.clone());
+                self.client.post().header(CONTENT_TYPE, "application/x-protobuf").body(body.clone());
             if self.gzip { request.header(CONTENT_ENCODING, "gzip") } else { request }
         })?;
-        ExportTraceServiceResponse::decode(reply.as_slice()).map_err(|_| "its answer is not OTLP".to_owned())
+        ExportTraceServiceResponse::decode(reply.as_slice())
+            .map_err(|_| SendError::Failed("its answer is not OTLP".into()))
     }
 
     /// Later attributes override earlier ones, so the user's variables win.
@@ -144,10 +147,10 @@ impl Collector {
 }
 
 impl<'a> Delivery<'a> {
-    fn new(collector: &'a Collector, info: &'a RunInfo) -> Self {
-        let (batch, spans, delivered, failure, failures_in_a_row) = Default::default();
+    fn new(collector: &'a OtlpExporter, info: &'a RunInfo) -> Self {
+        let (batch, spans, delivered, failure, failures_in_a_row, unconfirmed) = Default::default();
         let resource = collector.resource(info);
-        Self { collector, info, resource, batch, spans, delivered, failure, failures_in_a_row }
+        Self { collector, info, resource, batch, spans, delivered, failure, failures_in_a_row, unconfirmed }
     }
 
     fn add(&mut self, row: &Row, operation: &Operation) {
@@ -173,31 +176,37 @@ impl<'a> Delivery<'a> {
             return;
         }
         let reply = self.collector.post(&self.resource, spans);
-        self.failures_in_a_row = if reply.is_ok() { 0 } else { self.failures_in_a_row + 1 };
+        let has_failed = matches!(reply, Err(SendError::Failed(_)));
+        self.failures_in_a_row = if has_failed { self.failures_in_a_row + 1 } else { 0 };
         match reply.map(|reply| reply.partial_success.unwrap_or_default()) {
             Ok(partial) if partial.rejected_spans > 0 => {
                 self.delivered += count.saturating_sub(partial.rejected_spans.unsigned_abs());
-                let said = self.collector.receiver.secrets.quote(partial.error_message.as_bytes());
+                let said = self.collector.client.secrets.quote(partial.error_message.as_bytes());
                 self.failure = Some(format!("it rejected them, saying {said:?}"));
             }
             Ok(_) => self.delivered += count,
-            Err(cause) => self.failure = Some(cause),
+            Err(SendError::CutOff(_)) => self.unconfirmed += count,
+            Err(SendError::Failed(cause)) => self.failure = Some(cause),
         }
     }
 
     /// `damage` is what ended the stored operations early.
     fn end(mut self, damage: Option<Error>) -> Result<u64> {
         self.flush();
-        let Self { collector, spans, delivered, failure, .. } = self;
-        let name = collector.receiver.name();
+        let Self { collector, spans, delivered, failure, unconfirmed, .. } = self;
+        let name = collector.client.name();
         match (failure, damage) {
             (Some(cause), _) => Err(Error::failed(
-                format!("{} of {spans} spans were not delivered to {name}", spans - delivered),
+                format!("{} of {spans} spans were not delivered to {name}", spans - delivered - unconfirmed),
                 cause,
             )),
             (None, Some(error)) => {
                 Err(Error::Invalid(format!("{error}. The {spans} spans before it were delivered")))
             }
+            (None, None) if unconfirmed > 0 => Err(Error::failed(
+                format!("{name} did not confirm {unconfirmed} of {spans} spans"),
+                "it took them, but its answer was cut off before it said whether it rejects any",
+            )),
             (None, None) => Ok(spans),
         }
     }
@@ -234,7 +243,7 @@ fn url_from_variables(variables: Variables) -> Result<Option<(String, Url)>> {
 }
 
 /// A client with the time-out and certificates that the variables ask for.
-fn client(variables: Variables) -> Result<ClientBuilder> {
+fn client_builder(variables: Variables) -> Result<ClientBuilder> {
     let mut builder = Client::builder().timeout(TIMEOUT);
     if let Some((name, value)) = setting(variables, "TIMEOUT") {
         let Ok(timeout_ms @ 1..) = value.parse::<u32>() else {

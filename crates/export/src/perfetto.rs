@@ -12,7 +12,7 @@ use collbench_run::{Cell, Engine, Operation, Row, Run, RunInfo};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::messages::{Step, senders};
+use super::steps::{AnyStep, senders};
 
 /// A step takes about 600 bytes, and a browser tab has limited memory.
 const MOST_STEPS_OF_A_RUN: u64 = 200_000;
@@ -63,7 +63,7 @@ pub fn write_perfetto(run: &Run, cell: Option<u32>, path: &Path) -> Result<Writt
     let origin_ns = first.start_ns;
     let operations = operations.iter().map(|operation| (&rows[&operation.cell].cell, operation));
     let write = |file: &mut dyn Write| {
-        Timeline { file, origin_ns, threads: HashMap::new(), thread_count: 0, arrows: 0 }
+        TraceWriter { file, origin_ns, threads: HashMap::new(), thread_count: 0, arrows: 0 }
             .write(&run.info, operations)
     };
     save_with(path, write).map_err(|cause| Error::invalid(place, cause))?;
@@ -72,7 +72,7 @@ pub fn write_perfetto(run: &Run, cell: Option<u32>, path: &Path) -> Result<Writt
 
 /// What a group of tracks shows. Within a rank they are listed in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-enum Subject {
+enum TrackGroup {
     Operations,
     Lane { rank: u32, channel: u32, lane: u32 },
     Proxy { rank: u32, channel: u32, direction: Direction, peer: u32 },
@@ -81,22 +81,22 @@ enum Subject {
 /// Chrome's (process, thread).
 type Track = (u64, usize);
 
-struct Timeline<'file> {
+struct TraceWriter<'file> {
     file: &'file mut dyn Write,
     /// Times count from here, because a double has no room for nanoseconds since 1970.
     origin_ns: u64,
     /// Each subject's threads, and when the last slice on each ends.
-    threads: HashMap<Subject, Vec<(usize, u64)>>,
+    threads: HashMap<TrackGroup, Vec<(usize, u64)>>,
     thread_count: usize,
     arrows: u64,
 }
 
-impl Subject {
-    fn of(step: Step) -> Self {
+impl TrackGroup {
+    fn of(step: AnyStep) -> Self {
         let (rank, channel) = (step.rank(), step.channel());
         match step {
-            Step::Kernel(step) => Self::Lane { rank, channel, lane: step.lane },
-            Step::Proxy(step) => {
+            AnyStep::Kernel(step) => Self::Lane { rank, channel, lane: step.lane },
+            AnyStep::Proxy(step) => {
                 Self::Proxy { rank, channel, direction: step.direction, peer: step.message.peer }
             }
         }
@@ -121,17 +121,17 @@ impl Subject {
     }
 }
 
-impl Timeline<'_> {
+impl TraceWriter<'_> {
     fn write<'a>(
         mut self,
         info: &RunInfo,
         operations: impl Iterator<Item = (&'a Cell, &'a Operation)>,
     ) -> io::Result<()> {
-        let title = process_name(Subject::Operations, format!("run {}", info.id));
+        let title = process_name(TrackGroup::Operations, format!("run {}", info.id));
         write!(self.file, "{{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{title}")?;
         for device in &info.devices {
             let (rank, host, name) = (device.rank, &device.host, &device.name);
-            let lane = Subject::Lane { rank, channel: 0, lane: 0 };
+            let lane = TrackGroup::Lane { rank, channel: 0, lane: 0 };
             self.event(&process_name(lane, format!("rank {rank} on {host} ({name})")))?;
         }
         for (cell, operation) in operations {
@@ -153,7 +153,7 @@ impl Timeline<'_> {
 
     /// A track of `subject` that is free from `start_ns` on. Perfetto drops a slice that partly overlaps
     /// another on its track, and proxy steps do overlap.
-    fn free_track(&mut self, subject: Subject, start_ns: u64, end_ns: u64) -> Track {
+    fn free_track(&mut self, subject: TrackGroup, start_ns: u64, end_ns: u64) -> Track {
         let threads = self.threads.entry(subject).or_default();
         let at = threads.iter().position(|&(_, busy_to_ns)| busy_to_ns <= start_ns).unwrap_or_else(|| {
             self.thread_count += 1;
@@ -185,10 +185,10 @@ impl Timeline<'_> {
         args.insert("steps_left_out".to_owned(), operation.left_out.into());
         args.insert("steps_dropped".to_owned(), operation.trace.dropped.into());
         let name = format!("cell {}: {} {} {} B", cell.number, cell.collective, cell.algorithm, cell.bytes);
-        let track = self.free_track(Subject::Operations, start_ns, end_ns);
+        let track = self.free_track(TrackGroup::Operations, start_ns, end_ns);
         self.slice(track, &name, (start_ns, end_ns - start_ns), args.into())?;
 
-        let steps = Step::all(&operation.trace);
+        let steps = AnyStep::all(&operation.trace);
         let tracks =
             steps.iter().map(|&step| self.step(step, cell.engine)).collect::<io::Result<Vec<_>>>()?;
         for (to, from) in senders(&operation.trace, &steps).into_iter().enumerate() {
@@ -199,9 +199,9 @@ impl Timeline<'_> {
         Ok(())
     }
 
-    fn step(&mut self, step: Step, engine: Engine) -> io::Result<Track> {
+    fn step(&mut self, step: AnyStep, engine: Engine) -> io::Result<Track> {
         let mut start_ns = step.start_ns();
-        let track = self.free_track(Subject::of(step), start_ns, step.end_ns());
+        let track = self.free_track(TrackGroup::of(step), start_ns, step.end_ns());
         let (from, to) =
             (step.received().map(|message| message.peer), step.sent().map(|message| message.peer));
         let mut args = json!({"bytes": step.bytes()});
@@ -218,8 +218,12 @@ impl Timeline<'_> {
 
     /// An arrow from the phase that sends to the phase after the wait for it. Its ends bind to the slices
     /// around them and it cannot point backwards, so a coarse clock may leave no place for one.
-    fn arrow(&mut self, (sender, from): (Step, Track), (receiver, to): (Step, Track)) -> io::Result<()> {
-        let last_instant_ns = |step: Step| (step.end_ns() > step.start_ns()).then(|| step.end_ns() - 1);
+    fn arrow(
+        &mut self,
+        (sender, from): (AnyStep, Track),
+        (receiver, to): (AnyStep, Track),
+    ) -> io::Result<()> {
+        let last_instant_ns = |step: AnyStep| (step.end_ns() > step.start_ns()).then(|| step.end_ns() - 1);
         let (Some(sender_last_ns), Some(receiver_last_ns)) =
             (last_instant_ns(sender), last_instant_ns(receiver))
         else {
@@ -259,6 +263,6 @@ impl Timeline<'_> {
     }
 }
 
-fn process_name(subject: Subject, name: String) -> Value {
+fn process_name(subject: TrackGroup, name: String) -> Value {
     json!({"ph": "M", "name": "process_name", "pid": subject.process(), "args": {"name": name}})
 }

@@ -6,20 +6,20 @@ use collbench_core::Result;
 use collbench_run::Run;
 
 use super::Options;
-use super::endpoint::Endpoint;
 use super::exposition::Exposition;
 use super::gateway::Gateway;
 use super::metrics::Metrics;
-use super::otlp::{self, Collector};
+use super::otlp::{self, OtlpExporter};
+use super::server::MetricsServer;
 
 /// The destinations of a stored run. Its endpoint serves until it is dropped.
 pub struct Replay<'a> {
     run: &'a Run,
     metrics: Exposition,
     lacks_histograms: bool,
-    endpoint: Option<Endpoint>,
+    server: Option<MetricsServer>,
     gateway: Option<Gateway>,
-    collector: Option<Collector>,
+    collector: Option<OtlpExporter>,
 }
 
 impl<'a> Replay<'a> {
@@ -35,19 +35,22 @@ impl<'a> Replay<'a> {
         }
         let mut collector = None;
         if options.otlp.is_some() || use_variables {
-            collector = Collector::configure(options.otlp.as_deref(), &otlp::variable)?;
+            collector = OtlpExporter::configure(options.otlp.as_deref(), &otlp::variable)?;
         }
         if collector.is_some() {
             run.operations()?;
         }
         let gateway = options.push.as_deref().map(Gateway::new).transpose()?;
-        let endpoint =
-            options.listen.as_ref().map(|address| Endpoint::bind(address, metrics.clone())).transpose()?;
-        Ok(Self { run, metrics, lacks_histograms, endpoint, gateway, collector })
+        let server = options
+            .listen
+            .as_ref()
+            .map(|address| MetricsServer::bind(address, metrics.clone()))
+            .transpose()?;
+        Ok(Self { run, metrics, lacks_histograms, server, gateway, collector })
     }
 
     pub fn listening_on(&self) -> Option<SocketAddr> {
-        self.endpoint.as_ref().map(Endpoint::address)
+        self.server.as_ref().map(MetricsServer::address)
     }
 
     /// Whether the metrics were rebuilt, because the run has no `metrics.prom`.

@@ -9,7 +9,7 @@ use opentelemetry_proto::tonic::trace::v1::span::{Link, SpanKind};
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status as SpanStatus};
 
-use super::messages::{Step, senders};
+use super::steps::{AnyStep, senders};
 
 /// By default Tempo refuses a trace over 5 MB, and Jaeger reads 10,000 spans of one from Elasticsearch.
 /// A larger operation continues in further traces, so that nothing is lost.
@@ -20,20 +20,20 @@ pub struct Traces<'a> {
     info: &'a RunInfo,
     row: &'a Row,
     operation: &'a Operation,
-    steps: Vec<Step<'a>>,
+    steps: Vec<AnyStep<'a>>,
     /// For each trace, the steps under each of its `channel` spans.
     parts: Vec<Vec<Range<usize>>>,
 }
 
 /// Where a span is.
 #[derive(Clone, Copy)]
-struct Place {
+struct SpanKey {
     trace_id: u128,
     /// 0 for the root, odd for a step, and even for a channel.
     serial: usize,
 }
 
-impl Place {
+impl SpanKey {
     /// Some servers need span ids to differ between traces too.
     fn span_id(self) -> Vec<u8> {
         (self.trace_id as u64).wrapping_add(self.serial as u64).max(1).to_be_bytes().into()
@@ -59,7 +59,7 @@ impl Place {
 
 impl<'a> Traces<'a> {
     pub fn new(info: &'a RunInfo, row: &'a Row, operation: &'a Operation) -> Self {
-        let steps = Step::all(&operation.trace);
+        let steps = AnyStep::all(&operation.trace);
         let (mut parts, mut part, mut spans, mut next) = (Vec::new(), Vec::new(), 1, 0);
         let channels = steps.chunk_by(|a, b| (a.channel(), a.rank()) == (b.channel(), b.rank()));
         for piece in channels.flat_map(|channel| channel.chunks(MOST_SPANS_PER_TRACE - 2)) {
@@ -86,11 +86,11 @@ impl<'a> Traces<'a> {
             let root = self.root(part);
             visit(self.operation_span(part));
             for range in channels {
-                let channel = Place { serial: 2 * range.start + 2, ..root };
+                let channel = SpanKey { serial: 2 * range.start + 2, ..root };
                 visit(self.channel_span(channel, root, &self.steps[range.clone()]));
                 for at in range.clone() {
                     let mut span = step_span(
-                        Place { serial: 2 * at + 1, ..root },
+                        SpanKey { serial: 2 * at + 1, ..root },
                         channel,
                         self.steps[at],
                         self.row.cell.engine,
@@ -102,16 +102,16 @@ impl<'a> Traces<'a> {
         }
     }
 
-    fn root(&self, part: usize) -> Place {
-        Place {
+    fn root(&self, part: usize) -> SpanKey {
+        SpanKey {
             trace_id: self.info.trace_id(self.operation.cell, self.operation.index, part as u16),
             serial: 0,
         }
     }
 
-    fn place_of_step(&self, at: usize) -> Place {
+    fn place_of_step(&self, at: usize) -> SpanKey {
         let part = self.parts.partition_point(|channels| channels.last().is_some_and(|last| last.end <= at));
-        Place { serial: 2 * at + 1, ..self.root(part) }
+        SpanKey { serial: 2 * at + 1, ..self.root(part) }
     }
 
     fn operation_span(&self, part: usize) -> Span {
@@ -152,7 +152,7 @@ impl<'a> Traces<'a> {
     }
 
     /// `steps` is never empty, and is in order of time.
-    fn channel_span(&self, place: Place, root: Place, steps: &[Step]) -> Span {
+    fn channel_span(&self, place: SpanKey, root: SpanKey, steps: &[AnyStep]) -> Span {
         let first = steps[0];
         let end_ns = steps.iter().map(|step| step.end_ns()).fold(first.end_ns(), u64::max);
         let mut span = place.span("channel", Some(root), (first.start_ns(), end_ns));
@@ -163,10 +163,10 @@ impl<'a> Traces<'a> {
     }
 }
 
-fn step_span(place: Place, channel: Place, step: Step, engine: Engine) -> Span {
+fn step_span(place: SpanKey, channel: SpanKey, step: AnyStep, engine: Engine) -> Span {
     let own = match step {
-        Step::Kernel(step) => [number("lane", step.lane), number("step", step.index)],
-        Step::Proxy(step) => {
+        AnyStep::Kernel(step) => [number("lane", step.lane), number("step", step.index)],
+        AnyStep::Proxy(step) => {
             [attribute("direction", step.direction.name()), number("message", step.message.number)]
         }
     };

@@ -8,7 +8,7 @@ use collbench_run::{Engine, Phase, Row, RunInfo, for_each_phase};
 use prometheus::local::LocalHistogram;
 use prometheus::{HistogramOpts, HistogramVec};
 
-use super::families::{Families, Series};
+use super::families::{Families, Family};
 
 const BUCKETS_SECONDS: [f64; 22] = [
     1e-7, 2e-7, 5e-7, 1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02,
@@ -22,11 +22,11 @@ const MOST_ALGORITHMS: usize = 24;
 pub struct StepMetrics {
     kernel_seconds: HistogramVec,
     proxy_seconds: HistogramVec,
-    rank_seconds: Series,
-    link_wait_seconds: Series,
-    link_wire_seconds: Series,
-    link_wire_bytes: Series,
-    link_wire_messages: Series,
+    rank_seconds: Family,
+    link_wait_seconds: Family,
+    link_wire_seconds: Family,
+    link_wire_bytes: Family,
+    link_wire_messages: Family,
     algorithms: BTreeSet<(Engine, String)>,
     hosts: BTreeMap<u32, String>,
 }
@@ -77,7 +77,7 @@ impl StepMetrics {
         })
     }
 
-    pub fn series(&self) -> [&Series; 5] {
+    pub fn series(&self) -> [&Family; 5] {
         [
             &self.rank_seconds,
             &self.link_wait_seconds,
@@ -104,7 +104,7 @@ impl StepMetrics {
 
         // A series is looked up once a cell, not once a step. Local histograms flush when dropped.
         let mut histograms: [Option<LocalHistogram>; Phase::COUNT] = Default::default();
-        let mut sums: [Vec<Sum>; Phase::COUNT] = Default::default();
+        let mut sums: [Vec<StepSum>; Phase::COUNT] = Default::default();
         for trace in traces {
             for_each_phase(trace, engine, |time| {
                 let slot = time.phase.index();
@@ -122,7 +122,7 @@ impl StepMetrics {
                 // Pairs would give every two ranks a series.
                 let (rank, peer, bytes) =
                     (time.rank, time.peer.filter(|_| !row.cell.split.has_rounds()), time.bytes);
-                let sum = Sum { rank, peer, steps: 1, total_ns: time.length_ns, bytes };
+                let sum = StepSum { rank, peer, steps: 1, total_ns: time.length_ns, bytes };
                 match sums[slot].last_mut() {
                     Some(last) if last.link() == sum.link() => last.add(&sum),
                     _ => sums[slot].push(sum),
@@ -130,7 +130,7 @@ impl StepMetrics {
             });
         }
         for (phase, mut sums) in Phase::all().zip(sums) {
-            sums.sort_by_key(Sum::link);
+            sums.sort_by_key(StepSum::link);
             sums.dedup_by(|next, kept| {
                 let same = next.link() == kept.link();
                 if same {
@@ -145,7 +145,7 @@ impl StepMetrics {
     }
 
     /// Adds a sum of steps to the counters of its rank and link.
-    pub fn count(&mut self, phase: Phase, Sum { rank, peer, steps, total_ns, bytes }: Sum) {
+    pub fn count(&mut self, phase: Phase, StepSum { rank, peer, steps, total_ns, bytes }: StepSum) {
         let host = self.hosts.get(&rank).map_or("", String::as_str);
         let (rank, seconds) = (rank.to_string(), total_ns as f64 / 1e9);
         *self.rank_seconds.at(&[&rank, host, phase.source(), phase.name()]) += seconds;
@@ -165,7 +165,7 @@ impl StepMetrics {
 }
 
 /// The steps of one rank in one phase that have the same peer.
-pub struct Sum {
+pub struct StepSum {
     pub rank: u32,
     pub peer: Option<u32>,
     pub steps: u64,
@@ -173,7 +173,7 @@ pub struct Sum {
     pub bytes: u64,
 }
 
-impl Sum {
+impl StepSum {
     fn link(&self) -> (u32, Option<u32>) {
         (self.rank, self.peer)
     }

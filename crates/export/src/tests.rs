@@ -5,16 +5,19 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::mpsc;
 
-use collbench_core::Error;
 use collbench_core::event::Trace;
+use collbench_core::{Error, Result};
 use collbench_run::samples::{START_NS, manifest, measured, ring_trace};
-use collbench_run::{Engine, Manifest, Run, Status};
+use collbench_run::{Engine, Manifest, Run, RunWriter, Status};
 use opentelemetry_proto::tonic::collector::trace::v1 as wire;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use tempfile::TempDir;
 
+use super::metrics::Metrics;
+use super::otlp::OtlpExporter;
+use super::server::MetricsServer;
 use super::*;
 
 fn start(manifest: Manifest, options: Options) -> (TempDir, RunWriter, Result<Exporters>) {
@@ -52,6 +55,8 @@ fn get(address: SocketAddr, path: &str) -> String {
 /// In place of a status, these make a server close or reset the connection once it has read the request.
 const CLOSE: u16 = 0;
 const RESET: u16 = 1;
+/// Added to a status, it makes a server close the connection before the last byte of its answer.
+const CUT: u16 = 1000;
 
 /// A server that gives `replies` in turn and then repeats the last. It reports each request's head and body.
 fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<u8>)>) {
@@ -71,10 +76,9 @@ fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<
                 socket2::SockRef::from(reader.get_ref()).set_linger(linger).unwrap();
                 continue;
             }
-            let head = format!(
-                "HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
-                reply.len()
-            );
+            let (length, status) = (reply.len() + usize::from(status / CUT), status % CUT);
+            let head =
+                format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {length}\r\n\r\n");
             reader.get_mut().write_all(&[head.as_bytes(), reply].concat()).unwrap();
         }
     });
@@ -103,11 +107,11 @@ fn integer(span: &Span, name: &str) -> i64 {
     }
 }
 
-fn configure(flag: Option<&str>, variables: &[(&str, &str)]) -> Result<Option<Collector>> {
+fn configure(flag: Option<&str>, variables: &[(&str, &str)]) -> Result<Option<OtlpExporter>> {
     let lookup = |name: &str| {
         variables.iter().find(|(key, _)| name.ends_with(key)).map(|(_, value)| value.to_string())
     };
-    Collector::configure(flag, &lookup)
+    OtlpExporter::configure(flag, &lookup)
 }
 
 #[test]
@@ -160,7 +164,7 @@ fn the_endpoint_follows_the_sweep_and_closes_with_it() {
 #[test]
 fn a_port_without_an_address_is_on_loopback() {
     for port in [":0", "0"] {
-        let endpoint = Endpoint::bind(port, Default::default()).unwrap();
+        let endpoint = MetricsServer::bind(port, Default::default()).unwrap();
         assert_eq!(endpoint.address().ip(), std::net::Ipv4Addr::LOCALHOST);
     }
 }
@@ -337,6 +341,25 @@ fn no_request_overflows_the_default_queue_of_jaeger_and_no_broken_connection_los
 }
 
 #[test]
+fn an_answer_that_is_cut_off_counts_by_its_status_and_doubles_no_span() {
+    let fine = || (200, vec![]);
+    for (replies, batches, expected) in [
+        (vec![fine(), (CUT + 200, vec![]), fine()], 5, "did not confirm 1000 of 4805 spans"),
+        (vec![(CUT + 200, vec![])], 5, "did not confirm 4805 of 4805 spans"),
+        (vec![(CUT + 200, vec![]), (CUT + 400, vec![]), fine()], 5, "1000 of 4805 spans were not delivered"),
+        (vec![(CUT + 503, vec![]), (CUT + 200, vec![]), fine()], 6, "did not confirm 1000 of 4805 spans"),
+    ] {
+        let (address, requests) = server(replies);
+        let (_, warnings) = sweep(to_collector(&address), vec![ring_trace(4, 1, 600)]);
+        assert!(matches!(&warnings[..], [only] if only.contains(expected)), "{warnings:?}");
+        assert_eq!(requests.try_iter().count(), batches, "{expected}");
+    }
+    let (warnings, requests) = pushed(vec![(CUT + 200, vec![]), fine()]);
+    assert_eq!(warnings, [""; 0]);
+    assert_eq!(requests, ["PUT ID", "PUT ID", "GET /metrics"]);
+}
+
+#[test]
 fn a_collector_that_keeps_failing_is_given_up() {
     let (address, requests) = server(vec![(500, vec![])]);
     let (_, warnings) = sweep(to_collector(&address), vec![ring_trace(4, 1, 600)]);
@@ -351,7 +374,7 @@ fn a_connection_that_breaks_in_the_tls_handshake_is_tried_again() {
     let (report, connections) = mpsc::channel();
     std::thread::spawn(move || listener.incoming().try_for_each(|stream| report.send(stream.is_ok())));
     let client = reqwest::Client::builder().tls_certs_only([]);
-    let receiver = receiver::Receiver::new("--otlp", url, Default::default(), client).unwrap();
+    let receiver = client::HttpClient::new("--otlp", url, Default::default(), client).unwrap();
     assert!(receiver.send(|| receiver.post()).is_err());
     assert_eq!(connections.try_iter().count(), 5);
 }
@@ -567,7 +590,7 @@ fn fuzz_otlp_variables() {
             let (_, value) = suffixes.iter().zip(text.lines()).find(|(each, _)| **each == suffix)?;
             Some(if suffix == "HEADERS" { format!("{value}hidden") } else { value.into() })
         };
-        match super::otlp::Collector::configure(None, &variable) {
+        match super::otlp::OtlpExporter::configure(None, &variable) {
             Ok(collector) => assert!(collector.is_some() || text.is_empty()),
             Err(refusal) => assert!(bytes != seed && !refusal.to_string().contains("hidden")),
         }

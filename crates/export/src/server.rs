@@ -18,13 +18,13 @@ use tokio::sync::watch;
 use super::exposition::Exposition;
 
 /// A server on one sleeping thread. Dropping it closes the port and every connection.
-pub struct Endpoint {
+pub struct MetricsServer {
     address: SocketAddr,
     snapshot: watch::Sender<Exposition>,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Endpoint {
+impl MetricsServer {
     pub fn bind(address: &str, text: Exposition) -> Result<Self> {
         // The endpoint has no password, so other hosts reach it only at an address that the user wrote out.
         let port = address.strip_prefix(':').unwrap_or(address).parse::<u16>();
@@ -61,7 +61,7 @@ impl Endpoint {
     }
 }
 
-impl Drop for Endpoint {
+impl Drop for MetricsServer {
     fn drop(&mut self) {
         // The thread ends when the sender that it listens to is gone.
         self.snapshot = watch::Sender::default();

@@ -7,7 +7,7 @@ use std::time::Duration;
 use collbench_core::{Error, Result};
 use collbench_run::redact_url;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
-use reqwest::{Client, ClientBuilder, Method, RequestBuilder, StatusCode, Url, redirect};
+use reqwest::{Client, ClientBuilder, Method, Request, RequestBuilder, StatusCode, Url, redirect};
 use tokio::runtime::Runtime;
 
 use super::secrets::Secrets;
@@ -17,8 +17,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 const PAUSES_MS: [u64; 4] = [100, 400, 1000, 2000];
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
-/// A server that takes data at one URL.
-pub struct Receiver {
+/// Sends data to one server.
+pub struct HttpClient {
     url: Url,
     /// Given a streamed body, the blocking client would report a closed stream in place of a refusal's cause.
     client: Client,
@@ -26,6 +26,21 @@ pub struct Receiver {
     pub secrets: Secrets,
     /// Whether the server has ever taken a connection.
     was_reached: Cell<bool>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum SendError {
+    /// The server has taken the request, so another copy would double its data.
+    #[error("its answer was cut off after `{0}`")]
+    CutOff(StatusCode),
+    #[error("{0}")]
+    Failed(String),
+}
+
+struct Reply {
+    status: StatusCode,
+    retry_after: Option<Duration>,
+    body: reqwest::Result<Vec<u8>>,
 }
 
 /// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
@@ -46,7 +61,7 @@ pub fn extend_url(mut url: Url, segments: &[&str]) -> Url {
     url
 }
 
-impl Receiver {
+impl HttpClient {
     /// `origin` is the flag or variable that gave the URL.
     pub fn new(origin: &str, url: Url, headers: HeaderMap, mut builder: ClientBuilder) -> Result<Self> {
         #[expect(
@@ -64,7 +79,7 @@ impl Receiver {
         if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
             builder = builder.no_proxy();
         }
-        let refuse = |cause: reqwest::Error| Error::invalid(origin, root_cause(&cause.without_url()));
+        let refuse = |cause| Error::invalid(origin, root_cause(cause));
         let client = builder
             .default_headers(headers.clone())
             .connect_timeout(CONNECT_TIMEOUT)
@@ -95,30 +110,43 @@ impl Receiver {
         self.client.request(method, extend_url(self.url.clone(), segments))
     }
 
-    /// Sends a request and returns the reply's body, or the cause of failure. A server that is busy, breaks the
-    /// connection or has gone away is tried again. One that was never there should cost no time, and a silent one
-    /// may have taken the data.
-    pub fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, String> {
+    /// Sends a request and returns the reply's body. A server that is busy, breaks the connection or has gone away is
+    /// tried again. One that was never there should cost no time, and a silent one may have taken the data.
+    pub fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, SendError> {
         let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
         loop {
-            let reply = self.runtime.block_on(exchange(request()));
+            let request = request().build().map_err(|error| SendError::Failed(root_cause(error)))?;
+            let may_repeat = request.method().is_idempotent();
+            let reply = self.runtime.block_on(self.exchange(request));
             if !reply.as_ref().is_err_and(|error| error.is_connect() && !is_broken_connection(error)) {
                 self.was_reached.set(true);
             }
-            let (cause, may_pass, asked_pause) = match reply {
-                Ok((status, _, body)) if status.is_success() => return Ok(body),
-                Ok((status, asked_pause, body)) => {
-                    let cause = format!("it answered {status} {}", self.secrets.quote(&body));
-                    (cause.trim_end().into(), matches!(status.as_u16(), 429 | 502..=504), asked_pause)
+            let (may_pass, cause, asked_pause) = match reply {
+                Ok(Reply { status, body, .. }) if status.is_success() => match body {
+                    Ok(body) => return Ok(body),
+                    Err(_) if !may_repeat => return Err(SendError::CutOff(status)),
+                    Err(error) => (!error.is_timeout(), root_cause(error), None),
+                },
+                Ok(Reply { status, retry_after, body }) => {
+                    let cause =
+                        format!("it answered {status} {}", self.secrets.quote(&body.unwrap_or_default()));
+                    (matches!(status.as_u16(), 429 | 502..=504), cause.trim_end().into(), retry_after)
                 }
                 Err(error) => {
                     let may_pass = self.was_reached.get() && (error.is_connect() || !error.is_timeout());
-                    (root_cause(&error.without_url()), may_pass, None)
+                    (may_pass, root_cause(error), None)
                 }
             };
-            let pause = pauses.next().filter(|_| may_pass).ok_or(cause)?;
+            let pause = pauses.next().filter(|_| may_pass).ok_or(SendError::Failed(cause))?;
             std::thread::sleep(asked_pause.unwrap_or(pause).min(LONGEST_PAUSE));
         }
+    }
+
+    async fn exchange(&self, request: Request) -> reqwest::Result<Reply> {
+        let response = self.client.execute(request).await?;
+        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        let (status, retry_after) = (response.status(), seconds.map(Duration::from_secs));
+        Ok(Reply { status, retry_after, body: response.bytes().await.map(Vec::from) })
     }
 }
 
@@ -132,17 +160,12 @@ fn is_broken_connection(error: &(dyn std::error::Error + 'static)) -> bool {
         || error.get_ref().is_some_and(|inner| is_broken_connection(inner))
 }
 
-/// The reply's status, the pause that it asks for, and its body.
-async fn exchange(request: RequestBuilder) -> reqwest::Result<(StatusCode, Option<Duration>, Vec<u8>)> {
-    let response = request.send().await?;
-    let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-    Ok((response.status(), seconds.map(Duration::from_secs), response.bytes().await?.into()))
-}
-
 /// The outer errors only say that a request failed.
-fn root_cause(mut error: &dyn std::error::Error) -> String {
-    while let Some(source) = error.source() {
-        error = source;
+fn root_cause(error: reqwest::Error) -> String {
+    let error = error.without_url();
+    let mut cause: &dyn std::error::Error = &error;
+    while let Some(source) = cause.source() {
+        cause = source;
     }
-    error.to_string()
+    cause.to_string()
 }

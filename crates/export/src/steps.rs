@@ -7,12 +7,12 @@ use collbench_run::{Engine, Phase};
 
 /// A step of either kind.
 #[derive(Clone, Copy)]
-pub enum Step<'a> {
+pub enum AnyStep<'a> {
     Kernel(&'a KernelStep),
     Proxy(&'a ProxyStep),
 }
 
-impl<'a> Step<'a> {
+impl<'a> AnyStep<'a> {
     /// A trace's steps, by channel, rank and time.
     pub fn all(trace: &'a Trace) -> Vec<Self> {
         let mut steps: Vec<_> =
@@ -110,16 +110,16 @@ impl<'a> Step<'a> {
 }
 
 /// For each of a trace's `steps`, the position of the step of the same kind that sent what it received.
-pub fn senders(trace: &Trace, steps: &[Step]) -> Vec<Option<usize>> {
-    let key = |step: &Step, from: u32, to: u32, number: u32| {
-        (matches!(step, Step::Kernel(_)), step.channel(), from, to, number)
+pub fn senders(trace: &Trace, steps: &[AnyStep]) -> Vec<Option<usize>> {
+    let key = |step: &AnyStep, from: u32, to: u32, number: u32| {
+        (matches!(step, AnyStep::Kernel(_)), step.channel(), from, to, number)
     };
     let mut sends: HashMap<_, usize> = (steps.iter().zip(0..))
         .filter_map(|(step, at)| step.sent().map(|sent| (key(step, step.rank(), sent.peer, sent.number), at)))
         .collect();
-    let lane_step = |(step, at): (&Step, usize)| match step {
-        Step::Kernel(step) => Some(((step.rank, step.lane, step.index), at)),
-        Step::Proxy(_) => None,
+    let lane_step = |(step, at): (&AnyStep, usize)| match step {
+        AnyStep::Kernel(step) => Some(((step.rank, step.lane, step.index), at)),
+        AnyStep::Proxy(_) => None,
     };
     let positions: HashMap<_, usize> = steps.iter().zip(0..).filter_map(lane_step).collect();
     for sent in &trace.further_sends {
@@ -127,7 +127,7 @@ pub fn senders(trace: &Trace, steps: &[Step]) -> Vec<Option<usize>> {
             sends.insert(key(&steps[at], sent.rank, sent.message.peer, sent.message.number), at);
         }
     }
-    let sender = |step: &Step| {
+    let sender = |step: &AnyStep| {
         let received = step.received()?;
         sends.get(&key(step, received.peer, step.rank(), received.number)).copied()
     };
