@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
-use collbench_export::{Gateway, Options, Replay, write_perfetto};
+use collbench_export::{Destinations, Gateway, Replay, write_perfetto};
 use collbench_run::Run;
 use serde_json::{Map, Value, json};
 
@@ -89,7 +89,7 @@ pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
         return outcome.print(&run, as_json);
     }
     let no_flag = listen.is_none() && push.is_none() && otlp.is_none() && perfetto.is_none();
-    let replay = Replay::new(&run, &Options { listen, push, otlp, ..Options::default() }, no_flag)?;
+    let replay = Replay::new(&run, &Destinations { listen, push, otlp, ..Destinations::default() }, no_flag)?;
     if no_flag && !replay.has_collector() {
         return Err(Error::Invalid("name a destination: --listen, --push, --otlp or --perfetto".into()));
     }

@@ -22,7 +22,7 @@ use crate::sweep::{Recorder, manifest};
 pub struct Outputs {
     pub out: PathBuf,
     pub labels: BTreeMap<String, String>,
-    pub export: collbench_export::Options,
+    pub export: collbench_export::Destinations,
     pub json: bool,
 }
 

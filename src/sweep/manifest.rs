@@ -7,7 +7,7 @@ use collbench_comm::job::Job;
 use collbench_core::Result;
 use collbench_core::collective::Backend;
 use collbench_core::settings::{self, Follower};
-use collbench_run::{Manifest, Setting, StoredJob};
+use collbench_run::{Manifest, StoredJob, StoredSetting};
 
 use super::Sweep;
 
@@ -41,7 +41,11 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         } else {
             ", not used by the native engine"
         };
-        Setting { name: name.into(), value: setting.value.clone(), origin: setting.origin.clone() + unused }
+        StoredSetting {
+            name: name.into(),
+            value: setting.value.clone(),
+            origin: setting.origin.clone() + unused,
+        }
     };
     Ok(Manifest {
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),

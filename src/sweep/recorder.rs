@@ -14,7 +14,7 @@ pub struct Recorder {
 impl Recorder {
     pub fn start(
         writer: RunWriter,
-        export: collbench_export::Options,
+        export: collbench_export::Destinations,
         has_earlier_rows: bool,
     ) -> Result<Self> {
         Ok(Self { exporters: Exporters::start(export, &writer)?, writer, has_earlier_rows })

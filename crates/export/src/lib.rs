@@ -33,7 +33,7 @@ pub use replay::Replay;
 
 /// Where to send a run, beyond its folder.
 #[derive(Clone, Default)]
-pub struct Options {
+pub struct Destinations {
     /// The address of the Prometheus endpoint.
     pub listen: Option<String>,
     /// A Pushgateway's base URL.

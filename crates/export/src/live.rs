@@ -6,7 +6,7 @@ use std::time::Duration;
 use collbench_core::Result;
 use collbench_run::{Measured, Run, RunWriter};
 
-use super::Options;
+use super::Destinations;
 use super::exposition::Exposition;
 use super::gateway::Gateway;
 use super::metrics::Metrics;
@@ -23,17 +23,17 @@ pub struct Exporters {
 
 impl Exporters {
     /// Checks every destination's spelling and binds the port, so that a mistake costs no measurement.
-    pub fn start(options: Options, writer: &RunWriter) -> Result<Self> {
+    pub fn start(destinations: Destinations, writer: &RunWriter) -> Result<Self> {
         let metrics = Metrics::live(writer.info())?;
         Ok(Self {
-            gateway: options.push.as_deref().map(Gateway::new).transpose()?,
-            collector: OtlpExporter::configure(options.otlp.as_deref(), &otlp::variable)?,
-            server: options
+            gateway: destinations.push.as_deref().map(Gateway::new).transpose()?,
+            collector: OtlpExporter::configure(destinations.otlp.as_deref(), &otlp::variable)?,
+            server: destinations
                 .listen
                 .map(|address| MetricsServer::bind(&address, metrics.text()))
                 .transpose()?,
             metrics,
-            linger: options.linger,
+            linger: destinations.linger,
         })
     }
 

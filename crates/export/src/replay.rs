@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use collbench_core::Result;
 use collbench_run::Run;
 
-use super::Options;
+use super::Destinations;
 use super::exposition::Exposition;
 use super::gateway::Gateway;
 use super::metrics::Metrics;
@@ -25,23 +25,23 @@ pub struct Replay<'a> {
 impl<'a> Replay<'a> {
     /// Checks every destination and binds the port. Nothing is sent yet. With `use_variables`, the `OTEL_*`
     /// variables may name the collector.
-    pub fn new(run: &'a Run, options: &Options, use_variables: bool) -> Result<Self> {
+    pub fn new(run: &'a Run, destinations: &Destinations, use_variables: bool) -> Result<Self> {
         let (mut metrics, mut lacks_histograms) = (Exposition::default(), false);
-        if options.listen.is_some() || options.push.is_some() {
+        if destinations.listen.is_some() || destinations.push.is_some() {
             let stored = run.final_metrics()?;
             lacks_histograms = stored.is_none();
             metrics =
                 stored.map_or_else(|| Metrics::rebuilt(run), |text| Metrics::stored(&run.info, &text))?;
         }
         let mut collector = None;
-        if options.otlp.is_some() || use_variables {
-            collector = OtlpExporter::configure(options.otlp.as_deref(), &otlp::variable)?;
+        if destinations.otlp.is_some() || use_variables {
+            collector = OtlpExporter::configure(destinations.otlp.as_deref(), &otlp::variable)?;
         }
         if collector.is_some() {
             run.operations()?;
         }
-        let gateway = options.push.as_deref().map(Gateway::new).transpose()?;
-        let server = options
+        let gateway = destinations.push.as_deref().map(Gateway::new).transpose()?;
+        let server = destinations
             .listen
             .as_ref()
             .map(|address| MetricsServer::bind(address, metrics.clone()))

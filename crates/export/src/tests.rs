@@ -20,7 +20,7 @@ use super::otlp::OtlpExporter;
 use super::server::MetricsServer;
 use super::*;
 
-fn start(manifest: Manifest, options: Options) -> (TempDir, RunWriter, Result<Exporters>) {
+fn start(manifest: Manifest, options: Destinations) -> (TempDir, RunWriter, Result<Exporters>) {
     let dir = tempfile::tempdir().unwrap();
     let writer = RunWriter::create(dir.path(), manifest).unwrap();
     let exporters = Exporters::start(options, &writer);
@@ -28,7 +28,7 @@ fn start(manifest: Manifest, options: Options) -> (TempDir, RunWriter, Result<Ex
 }
 
 /// Sweeps one cell, and returns its folder and the warnings.
-fn sweep(options: Options, traces: Vec<Trace>) -> (TempDir, Vec<String>) {
+fn sweep(options: Destinations, traces: Vec<Trace>) -> (TempDir, Vec<String>) {
     let (dir, mut writer, exporters) = start(manifest(1), options);
     let (mut exporters, mut candidates) = (exporters.unwrap(), [measured(0, traces)]);
     writer.record(&mut candidates).unwrap();
@@ -85,8 +85,8 @@ fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<
     (address, requests)
 }
 
-fn to_collector(address: &str) -> Options {
-    Options { otlp: Some(format!("http://{address}")), ..Options::default() }
+fn to_collector(address: &str) -> Destinations {
+    Destinations { otlp: Some(format!("http://{address}")), ..Destinations::default() }
 }
 
 fn spans_in(body: &[u8]) -> Vec<Span> {
@@ -116,7 +116,7 @@ fn configure(flag: Option<&str>, variables: &[(&str, &str)]) -> Result<Option<Ot
 
 #[test]
 fn the_endpoint_follows_the_sweep_and_closes_with_it() {
-    let options = Options { listen: Some("127.0.0.1:0".into()), ..Options::default() };
+    let options = Destinations { listen: Some("127.0.0.1:0".into()), ..Destinations::default() };
     let (dir, mut writer, exporters) = start(manifest(2), options);
     let mut exporters = exporters.unwrap();
     let address = exporters.listening_on().unwrap();
@@ -173,9 +173,15 @@ fn a_port_without_an_address_is_on_loopback() {
 fn a_bad_destination_names_its_flag_and_no_password() {
     let busy = TcpListener::bind("127.0.0.1:0").unwrap();
     for (flag, options) in [
-        ("--listen", Options { listen: Some(busy.local_addr().unwrap().to_string()), ..Options::default() }),
-        ("--listen", Options { listen: Some(":65536".into()), ..Options::default() }),
-        ("--push", Options { push: Some("me:hunter2@127.0.0.1:9091".into()), ..Options::default() }),
+        (
+            "--listen",
+            Destinations { listen: Some(busy.local_addr().unwrap().to_string()), ..Destinations::default() },
+        ),
+        ("--listen", Destinations { listen: Some(":65536".into()), ..Destinations::default() }),
+        (
+            "--push",
+            Destinations { push: Some("me:hunter2@127.0.0.1:9091".into()), ..Destinations::default() },
+        ),
         ("--otlp", to_collector("me:hunter2@127.0.0.1:port")),
     ] {
         let Err(Error::Invalid(message)) = start(manifest(1), options).2 else {
@@ -189,7 +195,7 @@ fn a_bad_destination_names_its_flag_and_no_password() {
 fn labels_get_names_that_prometheus_accepts() {
     let text = |keys: &[&str]| {
         let labels = keys.iter().map(|key| (key.to_string(), "a \"b\"".to_owned())).collect();
-        start(Manifest { labels, ..manifest(1) }, Options::default())
+        start(Manifest { labels, ..manifest(1) }, Destinations::default())
             .2
             .map(|exporters| std::io::read_to_string(exporters.metrics.text()).unwrap())
     };
@@ -229,7 +235,7 @@ fn a_thousand_cells_at_64_ranks_stay_under_50_000_series() {
     }
     let mut one_link = ring_trace(2, 1, 2);
     one_link.kernel[0].phase_ns = [1; 4];
-    let mut metrics = start(manifest(1000), Options::default()).2.unwrap().metrics;
+    let mut metrics = start(manifest(1000), Destinations::default()).2.unwrap().metrics;
     for number in 0..1000 {
         let mut cell = measured(number, vec![if number == 0 { all_pairs.clone() } else { one_link.clone() }]);
         let used = &mut cell.row.used;
@@ -308,7 +314,7 @@ fn what_a_collector_does_not_take_is_counted() {
 
 #[test]
 fn credentials_that_a_server_repeats_are_hidden() {
-    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 1, 1)]);
+    let (dir, _) = sweep(Destinations::default(), vec![ring_trace(4, 1, 1)]);
     let echo = "Denied /?k=top%2Dsecret top-secret me:hunter2\nBasic bWU6aHVudGVyMg== x-key%3Dhunter3. Try some more";
     let partial = wire::ExportTracePartialSuccess { rejected_spans: 1, error_message: echo.into() };
     let rejection = wire::ExportTraceServiceResponse { partial_success: Some(partial) }.encode_to_vec();
@@ -385,7 +391,7 @@ fn absent_and_silent_receivers_cost_only_a_warning() {
     let absent = tokio::net::TcpSocket::new_v4().unwrap();
     absent.bind(([127, 0, 0, 1], 0).into()).unwrap();
     let address = absent.local_addr().unwrap().to_string();
-    let options = Options { push: Some(format!("http://{address}")), ..to_collector(&address) };
+    let options = Destinations { push: Some(format!("http://{address}")), ..to_collector(&address) };
     let (dir, warnings) = sweep(options, vec![ring_trace(4, 1, 1)]);
     assert!(warnings[0].contains("not pushed") && warnings[0].contains("refused"), "{warnings:?}");
     assert!(warnings[1].starts_with("13 of 13 spans") && warnings[1].contains("--otlp"), "{warnings:?}");
@@ -400,7 +406,8 @@ fn absent_and_silent_receivers_cost_only_a_warning() {
 #[test]
 fn a_push_replaces_the_run_s_group() {
     let (address, requests) = server(vec![(200, vec![])]);
-    let options = Options { push: Some(format!("http://me:pass@{address}/base/")), ..Options::default() };
+    let options =
+        Destinations { push: Some(format!("http://me:pass@{address}/base/")), ..Destinations::default() };
     let (dir, _) = sweep(options, vec![]);
     let ((head, body), run) = (requests.try_recv().unwrap(), Run::open(dir.path()).unwrap());
     assert!(head.starts_with(&format!("PUT /base/metrics/job/collbench/run/{} ", run.info.id)), "{head}");
@@ -412,7 +419,7 @@ fn a_push_replaces_the_run_s_group() {
 fn pushed(replies: Vec<(u16, Vec<u8>)>) -> (Vec<String>, Vec<String>) {
     let (address, requests) = server(replies);
     let (dir, warnings) =
-        sweep(Options { push: Some(format!("http://{address}")), ..Options::default() }, vec![]);
+        sweep(Destinations { push: Some(format!("http://{address}")), ..Destinations::default() }, vec![]);
     let id = Run::open(dir.path()).unwrap().info.id;
     let line = |head: String| head.split(" HTTP").next().unwrap().replace(&id, "ID");
     (
@@ -445,7 +452,7 @@ fn a_push_deletes_only_its_own_kind_of_group_beyond_the_latest_50_and_once_scrap
 
 #[test]
 fn variables_choose_the_endpoint_headers_and_compression() {
-    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 1, 1)]);
+    let (dir, _) = sweep(Destinations::default(), vec![ring_trace(4, 1, 1)]);
     let (address, requests) = server(vec![(200, vec![])]);
     let url = format!("http://{address}/custom");
     for (variable, path) in [("OTLP_ENDPOINT", "/custom/v1/traces"), ("TRACES_ENDPOINT", "/custom")] {
@@ -485,10 +492,10 @@ fn a_bad_variable_is_named() {
 
 #[test]
 fn a_killed_sweep_is_served_without_what_it_cannot_know() {
-    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 2, 3)]);
+    let (dir, _) = sweep(Destinations::default(), vec![ring_trace(4, 2, 3)]);
     let (run, options) = (
         Run::open(dir.path()).unwrap(),
-        Options { listen: Some("127.0.0.1:0".into()), ..Options::default() },
+        Destinations { listen: Some("127.0.0.1:0".into()), ..Destinations::default() },
     );
     let served = || {
         let replay = Replay::new(&run, &options, false).unwrap();
@@ -536,7 +543,7 @@ fn a_kernel_of_nccl_is_nowhere_called_moving() {
 
 #[test]
 fn rows_with_the_same_axes_give_one_series() {
-    let (dir, _) = sweep(Options::default(), vec![]);
+    let (dir, _) = sweep(Destinations::default(), vec![]);
     let mut run = Run::open(dir.path()).unwrap();
     run.rows.push(run.rows[0].clone());
     run.rows[1].timing.as_mut().unwrap().median_us = 2.0;
@@ -547,7 +554,7 @@ fn rows_with_the_same_axes_give_one_series() {
 
 #[test]
 fn perfetto_tracks_never_overlap_and_arrows_point_forwards() {
-    let (dir, _) = sweep(Options::default(), vec![ring_trace(4, 2, 5)]);
+    let (dir, _) = sweep(Destinations::default(), vec![ring_trace(4, 2, 5)]);
     let (run, path) = (Run::open(dir.path()).unwrap(), dir.path().join("trace.json"));
     assert_eq!(write_perfetto(&run, Some(0), &path).unwrap().steps, 80);
     let document: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();

@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+const DRAFT_PREFIX: &str = ".collbench-";
+
 pub fn save(path: &Path, contents: impl AsRef<[u8]>) -> io::Result<()> {
     save_with(path, |file| file.write_all(contents.as_ref()))
 }
@@ -20,7 +22,7 @@ pub fn save_with(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<(
         Ok(old) if old.permissions().readonly() => return Err(io::Error::other("the file is read-only")),
         old => old.ok().map(|old| old.permissions()),
     };
-    let draft_path = path.with_file_name(format!(".collbench-{:016x}.tmp", fastrand::u64(..)));
+    let draft_path = path.with_file_name(format!("{DRAFT_PREFIX}{:016x}.tmp", fastrand::u64(..)));
     let draft = File::create_new(&draft_path)?;
     // Some shared file systems have no permissions to set.
     let _ = permissions.map(|permissions| draft.set_permissions(permissions));
@@ -28,6 +30,12 @@ pub fn save_with(path: &Path, write: impl FnOnce(&mut dyn Write) -> io::Result<(
         .and_then(|()| draft.sync_data())
         .and_then(|()| std::fs::rename(&draft_path, path))
         .inspect_err(|_| _ = std::fs::remove_file(&draft_path))
+}
+
+/// Whether it is a file that [`save_with`] has not finished.
+pub fn is_draft(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    name.starts_with(DRAFT_PREFIX) && name.ends_with(".tmp")
 }
 
 #[cfg(test)]

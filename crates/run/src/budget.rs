@@ -13,12 +13,12 @@ const FEWEST_CELLS: u64 = 1_000;
 
 /// The room that is left. What a cell does not use goes to the later ones, which tend to be larger.
 #[derive(Debug)]
-pub struct Budget {
+pub struct EventBudget {
     steps: u64,
     cells: u64,
 }
 
-impl Budget {
+impl EventBudget {
     pub fn new(cells: u32) -> Self {
         let cells = u64::from(cells);
         Self { steps: cells.max(FEWEST_CELLS) * STEPS_PER_CELL, cells }
@@ -98,7 +98,7 @@ mod tests {
     fn kept(steps: u64) -> Vec<(u64, u64)> {
         let traces = vec![ring_trace(4, 3, 10); 3];
         assert_eq!(traces[0].steps(), 240);
-        let operations = Budget { steps, cells: 1 }.keep(0, &traces);
+        let operations = EventBudget { steps, cells: 1 }.keep(0, &traces);
         operations.iter().map(|operation| (operation.trace.steps(), operation.left_out)).collect()
     }
 
@@ -113,7 +113,7 @@ mod tests {
     #[test]
     fn an_unused_share_goes_to_later_cells() {
         let traces = [ring_trace(4, 3, 10)];
-        let mut budget = Budget { steps: 330, cells: 3 };
+        let mut budget = EventBudget { steps: 330, cells: 3 };
         assert_eq!(budget.keep(0, &traces)[0].trace.steps(), 80);
         assert_eq!(budget.keep(1, &[]), []);
         assert_eq!(budget.keep(2, &traces)[0].trace.steps(), 240);

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
-use collbench_core::Result;
 use collbench_core::event::{Correction, Trace};
+use collbench_core::{Result, table};
+use collbench_files::read_long_table;
 
-use super::{CLOCKS_FILE, table};
+use super::CLOCKS_FILE;
 
 pub const HEADER: &str = "cell,rank,clock,offset_ns,error_ns,drift_ppm,drift_error_ppm\n";
 
@@ -32,9 +33,9 @@ pub fn read_errors_ns(folder: &Path) -> Result<HashMap<u32, u64>> {
     let (path, mut worst_ns) = (folder.join(CLOCKS_FILE), HashMap::new());
     let mut ranks_ns = HashMap::<(u32, u32), u64>::new();
     if path.exists() {
-        table::read(&path, |line| {
-            let error_ns = ranks_ns.entry((line.required("cell")?, line.required("rank")?)).or_default();
-            *error_ns += u64::from(line.required::<u64>("error_ns")?.try_into().unwrap_or(u32::MAX));
+        read_long_table(&path, "cell", |record| {
+            let error_ns = ranks_ns.entry((record.required("cell")?, record.required("rank")?)).or_default();
+            *error_ns += u64::from(record.required::<u64>("error_ns")?.try_into().unwrap_or(u32::MAX));
             Ok(())
         })?;
     }

@@ -1,9 +1,14 @@
-//! Runs: cells, rows, stored events and nccl-tests' logs. `docs/run-folder.md` describes its formats.
+//! Run folders, and readers of what other programs print. Nothing here invents what a file does not say.
+//!
+//! [`Run::open`] reads a run folder, a bare `results.csv` or an nccl-tests log into [`Row`]s, and [`RunWriter`] writes a
+//! folder as a sweep goes. A row is the outcome of a [`Cell`], whose axes are declared in [`axes`].
+//!
+//! Each file of a folder has a module: `manifest`, `results`, `steps`, `events`, `clocks` and `journal`.
+//! `docs/run-folder.md` describes their formats.
 
 pub mod axes;
 mod budget;
 mod clocks;
-mod dialect;
 mod events;
 mod journal;
 mod log;
@@ -20,25 +25,26 @@ mod slowest;
 mod split;
 mod steps;
 mod subcomms;
-pub mod table;
+mod timing;
 mod writer;
 
-pub use axes::{Axis, Cell, Grid, Role};
+pub use axes::{Axis, Buffers, Cell, Engine, Grid, Launch, Role};
 pub use events::Operation;
 pub use journal::Journal;
 pub use manifest::{
-    Manifest, RankDevice, RunInfo, Setting, StoredDevice, StoredJob, StoredLinks, StoredTopology,
+    Manifest, RankDevice, RunInfo, StoredDevice, StoredJob, StoredLinks, StoredSetting, StoredTopology,
 };
 pub use matrix::{Matrix, largest_total};
 pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use plan::{InputFile, InputFiles, PlanFlags, StoredPlan, TraceMode};
 pub use reader::Run;
 pub use redact::{is_secret, redact_command, redact_setting, redact_text, redact_url};
-pub use row::{Buffers, Engine, Launch, Row, Status, Timing, Used};
+pub use row::{Row, Status, Used};
 pub use slowest::{Slowest, slowest, slowest_and_faulty};
 pub use split::{Location, Split, host_of, node_names};
 pub use steps::{Phase, StepTotal, for_each_phase};
 pub use subcomms::{DEFAULT_ROUNDS, Nodes, Subcomm};
+pub use timing::Timing;
 pub use writer::{Measured, RunWriter, TracingCost};
 
 /// The version of the folder's layout and of every file in it.

@@ -29,7 +29,7 @@ pub struct Manifest {
     pub links: Vec<StoredLinks>,
     pub job: Option<StoredJob>,
     pub topologies: Vec<StoredTopology>,
-    pub settings: Vec<Setting>,
+    pub settings: Vec<StoredSetting>,
     pub labels: BTreeMap<String, String>,
     /// The number of cells in the plan.
     pub cells: u32,
@@ -48,14 +48,6 @@ pub struct RankDevice {
     pub ordinal: Option<u32>,
     /// The ports nearest to its GPU. They are looked up only for a job that is split.
     pub nic: Option<String>,
-}
-
-/// A setting in effect, and where its value came from.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Setting {
-    pub name: String,
-    pub value: String,
-    pub origin: String,
 }
 
 /// The contents of `run.json`. The types from here down are the stored format: fields may be added,
@@ -114,6 +106,7 @@ pub struct StoredDevice {
     pub nic: Option<String>,
 }
 
+/// A setting in effect, and where its value came from.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct StoredSetting {
     pub name: String,
@@ -182,7 +175,6 @@ impl RunInfo {
             ordinal,
             nic,
         };
-        let setting = |Setting { name, value, origin }| StoredSetting { name, value, origin };
         Self {
             format: FORMAT,
             id,
@@ -200,7 +192,7 @@ impl RunInfo {
             job: manifest.job,
             topologies: manifest.topologies,
             devices: manifest.devices.into_iter().map(device).collect(),
-            settings: manifest.settings.into_iter().map(setting).collect(),
+            settings: manifest.settings,
             plan: manifest.plan,
             resumed: Vec::new(),
         }

@@ -5,8 +5,7 @@ use std::sync::Arc;
 
 use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::collective::{DataType, size};
-use collbench_core::settings::sheet;
-use collbench_core::{Error, Result};
+use collbench_core::{Error, Result, table};
 use collbench_files::read_text;
 use serde::{Deserialize, Serialize};
 
@@ -35,13 +34,13 @@ impl Matrix {
     /// Reads a square table of sizes, set apart by spaces, commas or semicolons. `#` starts a comment.
     fn parse(path: &Path, text: &str) -> Result<Self> {
         let is_title =
-            |fields: &[&str]| !fields.iter().any(|field| field.starts_with(|c: char| c.is_ascii_digit()));
-        let lines = sheet::lines(text).map(|(line, number)| (number, sheet::fields(line)));
+            |fields: &[String]| !fields.iter().any(|field| field.starts_with(|c: char| c.is_ascii_digit()));
+        let lines = table::lines(text).map(|(line, number)| (number, table::fields(line)));
         let mut rows: Vec<(u32, Vec<u64>)> = Vec::new();
         for (number, fields) in lines.skip_while(|(_, fields)| is_title(fields)) {
             let refuse = |cause| Error::invalid(format!("{}:{number}", path.display()), cause);
             let sizes = fields.iter().flat_map(|field| field.trim_end_matches(',').split_ascii_whitespace());
-            let row = sizes.map(|field| size::parse(&sheet::whole_number(field)?));
+            let row = sizes.map(|field| size::parse(&table::whole_number(field)?));
             let row = row.collect::<Result<Vec<_>>>().map_err(refuse)?;
             if row.len().max(rows.len() + row.len().min(1)) > MAX_RANKS as usize {
                 return Err(refuse(Error::Invalid(format!("the matrix is for more than {MAX_RANKS} ranks"))));

@@ -1,12 +1,12 @@
-//! What a collective and a matrix product cost each other, and the columns that hold it.
+//! What a collective and a GEMM cost each other, and the columns that hold it.
 
 use collbench_core::Result;
 use collbench_core::collective::GemmShape;
+use collbench_core::table::Record;
 use serde::{Deserialize, Serialize};
 
 use super::Timing;
-use super::results::{decimal, read_timing};
-use super::table::Line;
+use super::timing::decimal;
 
 /// They end the lines of a sweep with `--overlap`, and of no other.
 pub const COLUMNS: [&str; 13] = [
@@ -32,7 +32,7 @@ pub struct Overlap {
     pub times: Option<OverlapTimes>,
 }
 
-/// Those of one product and one operation.
+/// Those of one GEMM and one operation.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct OverlapTimes {
     /// From their common start until both have finished.
@@ -66,8 +66,8 @@ impl Slowed {
         self.beside_us / self.alone_us
     }
 
-    fn read(line: &Line, part: &str) -> Result<Self> {
-        let time = |when| Ok(line.optional(&format!("{part}_{when}_us"))?.unwrap_or(f64::NAN));
+    fn read(record: &Record, part: &str) -> Result<Self> {
+        let time = |when| Ok(record.optional(&format!("{part}_{when}_us"))?.unwrap_or(f64::NAN));
         Ok(Self { alone_us: time("alone")?, beside_us: time("beside")? })
     }
 }
@@ -93,13 +93,13 @@ impl Overlap {
         ]
     }
 
-    pub(super) fn read(line: &Line, is_ok: bool) -> Result<Option<Self>> {
-        let Some(shape) = line.unless("overlap", "none")? else { return Ok(None) };
+    pub(super) fn read(record: &Record, is_ok: bool) -> Result<Option<Self>> {
+        let Some(shape) = record.unless("overlap", "none")? else { return Ok(None) };
         let times = || {
             Ok(OverlapTimes {
-                both: read_timing(line, "both_samples", "both")?,
-                product: Slowed::read(line, "product")?,
-                collective: Slowed::read(line, "collective")?,
+                both: Timing::read(record, "both_samples", "both")?,
+                product: Slowed::read(record, "product")?,
+                collective: Slowed::read(record, "collective")?,
             })
         };
         Ok(Some(Self { shape, times: is_ok.then(times).transpose()? }))

@@ -4,14 +4,14 @@ use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use collbench_core::{Error, Result};
+use collbench_core::{Error, Result, table};
 use collbench_files::{read_data, read_text_up_to};
 
 use super::Axis;
 use super::events::Operations;
 use super::log::{self, Log};
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
-use super::{Cell, Row, RunInfo, StepTotal, results, steps, table};
+use super::{Cell, Row, RunInfo, StepTotal, results, steps};
 
 /// Those of a sweep with the most cells.
 const MAX_METRICS_BYTES: u64 = 4 << 30;

@@ -8,10 +8,10 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::path::Path;
 
 use collbench_core::collective::size;
+use collbench_core::table::MAX_ROW_BYTES;
 use collbench_core::{Error, Result};
 use collbench_files::save_with;
 
-use super::dialect::MAX_ROW_BYTES;
 use super::events::Operations;
 use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
 
@@ -40,7 +40,7 @@ pub fn repair(
     if path.metadata().is_ok_and(|file| file.len() > max_results_bytes) {
         return Err(edited(&path, &format!("it is larger than {}", size::format(max_results_bytes))));
     }
-    let (cells, results_bytes) = whole_groups(&path, group_ends.into_iter())?;
+    let (cells, results_bytes) = whole_groups(&path, &read(&path)?, group_ends.into_iter())?;
     let (events_bytes, steps_kept) = events_before(&dir.join(EVENTS_FILE), cells)?;
     let mut lengths = vec![(results_bytes, path), (events_bytes, dir.join(EVENTS_FILE))];
     for path in [STEPS_FILE, CLOCKS_FILE].map(|name| dir.join(name)).into_iter().filter(|path| path.exists())
@@ -54,19 +54,17 @@ pub fn repair(
 
 /// How many rows the whole groups have, and where the last ends. Only the last line may be damaged, as a crash
 /// leaves it.
-fn whole_groups(path: &Path, group_ends: impl Iterator<Item = u32>) -> Result<(u32, u64)> {
-    let unreadable = |cause| Error::invalid(path.display(), cause);
-    let (header_bytes, whole_bytes) = (header(path)?.0, whole_lines_bytes(path).map_err(unreadable)?);
-    let mut reader = csv::Reader::from_reader(File::open(path).map_err(unreadable)?.take(whole_bytes));
-    let (mut whole, mut group_ends) = ((0, header_bytes), group_ends.peekable());
+fn whole_groups(path: &Path, text: &[u8], group_ends: impl Iterator<Item = u32>) -> Result<(u32, u64)> {
+    let whole_lines = &text[..text.iter().rposition(|&byte| byte == b'\n').map_or(0, |last| last + 1)];
+    let mut reader = csv::Reader::from_reader(whole_lines);
+    let (mut whole, mut group_ends) = ((0, header(path, text)?.0), group_ends.peekable());
     let mut row = csv::ByteRecord::new();
     for cell in 0.. {
         match reader.read_byte_record(&mut row) {
             Ok(true) if row[0] == *cell.to_string().as_bytes() => {}
             Ok(false) => break,
-            Err(cause) if cause.is_io_error() => return Err(Error::invalid(path.display(), cause)),
             // A note may hold a line break, inside which the file can end.
-            Err(_) if reader.position().byte() == whole_bytes => break,
+            Err(_) if reader.position().byte() == whole_lines.len() as u64 => break,
             _ => return Err(edited(path, &format!("its row {} is not cell {cell}", cell + 1))),
         }
         if let Some(cells) = group_ends.next_if_eq(&(cell + 1)) {
@@ -77,11 +75,11 @@ fn whole_groups(path: &Path, group_ends: impl Iterator<Item = u32>) -> Result<(u
 }
 
 /// The length of a file's header, and the one that this release would write in its place.
-fn header(path: &Path) -> Result<(u64, String)> {
-    let mut line = Vec::new();
-    File::open(path)
-        .and_then(|file| BufReader::new(file.take(MAX_ROW_BYTES as u64)).read_until(b'\n', &mut line))
-        .map_err(|cause| Error::invalid(path.display(), cause))?;
+fn header(path: &Path, text: &[u8]) -> Result<(u64, String)> {
+    let line = text[..text.len().min(MAX_ROW_BYTES)]
+        .split_inclusive(|&byte| byte == b'\n')
+        .next()
+        .unwrap_or_default();
     let first_columns = |header: &[u8]| {
         let header = String::from_utf8_lossy(header);
         let later_axes =
@@ -92,18 +90,18 @@ fn header(path: &Path) -> Result<(u64, String)> {
     let own = |(has_overlap, is_split)| {
         let mut own = Vec::new();
         results::write_header(&mut own, has_overlap, is_split).ok()?;
-        (first_columns(&own) == first_columns(&line)).then(|| String::from_utf8_lossy(&own).into())
+        (first_columns(&own) == first_columns(line)).then(|| String::from_utf8_lossy(&own).into())
     };
     let own = [(false, false), (true, false), (false, true), (true, true)].into_iter().find_map(own);
     Ok((line.len() as u64, own.ok_or_else(|| edited(path, "its header is not one that collbench writes"))?))
 }
 
-/// Gives a mended `results.csv` the columns that have been added since its run began, and says whether it lacked any.
+/// Gives a repaired `results.csv` the columns that have been added since its run began, and says whether it lacked any.
 pub fn add_columns(path: &Path) -> Result<bool> {
-    let (_, own) = header(path)?;
-    let unreadable = |cause| Error::invalid(path.display(), cause);
-    let mut reader = csv::Reader::from_path(path).map_err(unreadable)?;
-    let old = reader.headers().map_err(unreadable)?;
+    let text = read(path)?;
+    let (_, own) = header(path, &text)?;
+    let mut reader = csv::Reader::from_reader(&text[..]);
+    let old = reader.headers().map_err(|cause| Error::invalid(path.display(), cause))?;
     let places = Vec::from_iter(own.trim_end().split(',').map(|name| old.iter().position(|old| old == name)));
     if places.iter().copied().eq((0..old.len()).map(Some)) {
         return Ok(false);
@@ -120,15 +118,9 @@ pub fn add_columns(path: &Path) -> Result<bool> {
     save_with(path, copy).map(|()| true).map_err(|cause| Error::unwritten(path.display(), cause))
 }
 
-/// The length of a file up to its last line end.
-fn whole_lines_bytes(path: &Path) -> std::io::Result<u64> {
-    let (mut file, mut piece) = (File::open(path)?, [0; 8192]);
-    let (mut read, mut whole) = (0, 0);
-    while let length @ 1.. = file.read(&mut piece)? {
-        whole = piece[..length].iter().rposition(|&byte| byte == b'\n').map_or(whole, |last| read + last + 1);
-        read += length;
-    }
-    Ok(whole as u64)
+/// As bytes, since a crash may have cut a character.
+fn read(path: &Path) -> Result<Vec<u8>> {
+    std::fs::read(path).map_err(|cause| Error::invalid(path.display(), cause))
 }
 
 /// The length of the operations of the cells before `cells`, and their steps.

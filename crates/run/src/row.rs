@@ -4,7 +4,7 @@ use collbench_core::collective::{AlgorithmId, Protocol, Transport};
 use collbench_core::named_enum;
 use serde::{Deserialize, Serialize};
 
-use super::{Cell, Location, Overlap};
+use super::{Cell, Location, Overlap, Timing};
 
 /// The outcome of one cell.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -42,45 +42,6 @@ pub struct Used {
     pub tuner: Option<String>,
 }
 
-/// The time of one operation over a cell's samples.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Timing {
-    pub samples: u32,
-    pub median_us: f64,
-    /// The ends of the median's 95% interval.
-    pub low_us: f64,
-    pub high_us: f64,
-    pub min_us: f64,
-    pub max_us: f64,
-}
-
-named_enum! {
-    /// Whose collectives are measured.
-    pub enum Engine as "engine" {
-        Native = "native",
-        Nccl = "nccl",
-    }
-}
-
-named_enum! {
-    /// What the engine is told about the buffers beforehand.
-    pub enum Buffers as "kind of buffer" {
-        Plain = "plain",
-        /// Each rank has registered its own.
-        Registered = "registered",
-        /// They lie in a window that all ranks have registered together.
-        Symmetric = "symmetric",
-    }
-}
-
-named_enum! {
-    /// How operations reach the device.
-    pub enum Launch as "launch mode" {
-        Eager = "eager",
-        Graph = "graph",
-    }
-}
-
 named_enum! {
     pub enum Status as "status" {
         Ok = "ok",
@@ -88,26 +49,6 @@ named_enum! {
         Timeout = "timeout",
         Failed = "failed",
         Skipped = "skipped",
-    }
-}
-
-impl Timing {
-    /// A time of which nothing else is known, as in a log. No comparison can take its NaN bounds for a narrow
-    /// interval.
-    pub const fn without_samples(median_us: f64) -> Self {
-        Self {
-            samples: 0,
-            median_us,
-            low_us: f64::NAN,
-            high_us: f64::NAN,
-            min_us: f64::NAN,
-            max_us: f64::NAN,
-        }
-    }
-
-    /// The ends of the median's 95% interval, if the run has them.
-    pub fn interval_us(&self) -> Option<(f64, f64)> {
-        (self.low_us..=self.high_us).contains(&self.median_us).then_some((self.low_us, self.high_us))
     }
 }
 

@@ -105,48 +105,6 @@ fn a_folder_names_the_cells_that_its_sweep_never_reached() {
 }
 
 #[test]
-fn a_size_is_read_whole_or_refused() {
-    let size = |separator: &str, row: &str| {
-        let (text, mut bytes) = (format!("bytes{separator}calls\n{row}\n"), 0);
-        super::table::read_saved("w.csv".as_ref(), &text, &["bytes", "calls"], |line| {
-            assert_eq!(Vec::from_iter(line.column_names()), ["bytes", "calls"]);
-            line.size("bytes").map(|size| bytes = size)
-        })
-        .map(|()| bytes)
-        .map_err(|error| error.to_string())
-    };
-    for (separator, row, bytes) in [
-        (",", "64K,1", 65_536),
-        (",", "1.5 MiB,1", 1_572_864),
-        (",", "\"1,024\",1", 1024),
-        (",", "\"1,048,576\",1", 1_048_576),
-        (",", "1.048576E+06,1", 1_048_576),
-        (",", "4096.0,1", 4096),
-        (";", "1,5M;1", 1_572_864),
-        (";", "1.5M;1", 1_572_864),
-        (";", "1.024;1", 1024),
-        (";", "1.000;0,5", 1000),
-        (";", "1 048 576;1", 1_048_576),
-        ("\t", "1,024 B\t0.5", 1024),
-    ] {
-        assert_eq!(size(separator, row), Ok(bytes), "{row}");
-    }
-    for (separator, row, cause) in [
-        (",", "1.07E+09,1", "lost digits"),
-        (",", "1E+09,1", "lost digits"),
-        (";", "1,07E+09;1", "lost digits"),
-        (",", "1.024,1", "not a whole number"),
-        (";", "1,500M;1", "a decimal mark or a thousands separator"),
-        (";", "1,000;1", "a decimal mark or a thousands separator"),
-        (",", ",1", "it is empty"),
-        (",", "many,1", "not a number"),
-    ] {
-        let message = size(separator, row).unwrap_err();
-        assert!(message.contains("line 2, column `bytes`") && message.contains(cause), "{row}: {message}");
-    }
-}
-
-#[test]
 fn joined_tables_keep_their_hosts_apart() {
     let text = "collective,ranks,hosts,bytes,time_us\nallreduce,8,a,64,1.5\nallreduce,8,b,64,2.5\nallreduce,8,a,64,1.5\n";
     let rows = open_as("joined.csv", text).unwrap().rows;

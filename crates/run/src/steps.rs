@@ -6,8 +6,9 @@ use std::path::Path;
 
 use collbench_core::event::{KernelPhase, ProxyPhase, Trace};
 use collbench_core::{Error, Result};
+use collbench_files::read_long_table;
 
-use super::{Cell, Engine, table};
+use super::{Cell, Engine};
 
 pub const HEADER: &str = "cell,rank,channel,source,phase,peer,steps,bytes,total_ns,busy_ns,max_ns\n";
 
@@ -120,14 +121,14 @@ pub fn for_each_phase(trace: &Trace, engine: Engine, mut visit: impl FnMut(Phase
 }
 
 /// A total in the making, with the (start, end) of each stay.
-struct Sum {
+struct PartialTotal {
     total: StepTotal,
     stays_ns: Vec<(u64, u64)>,
 }
 
 /// Sums all the steps of a cell's traced operations.
 pub fn summarise(cell: &Cell, traces: &[Trace]) -> Vec<StepTotal> {
-    let mut channels: BTreeMap<(u32, u32), Vec<Sum>> = BTreeMap::new();
+    let mut channels: BTreeMap<(u32, u32), Vec<PartialTotal>> = BTreeMap::new();
     // Steps come in long runs from one channel, whose sums stay out of the map meanwhile.
     let (mut key, mut sums) = ((0, 0), Vec::new());
     for trace in traces {
@@ -139,17 +140,17 @@ pub fn summarise(cell: &Cell, traces: &[Trace]) -> Vec<StepTotal> {
             }
             match sums.iter_mut().find(|sum| sum.total.phase == time.phase && sum.total.peer == time.peer) {
                 Some(sum) => sum.add(time),
-                None => sums.push(Sum::new(cell.number, time)),
+                None => sums.push(PartialTotal::new(cell.number, time)),
             }
         });
     }
     channels.insert(key, sums);
-    let mut totals: Vec<StepTotal> = channels.into_values().flatten().map(Sum::finish).collect();
+    let mut totals: Vec<StepTotal> = channels.into_values().flatten().map(PartialTotal::finish).collect();
     totals.sort_by_key(|total| (total.rank, total.channel, total.phase, total.peer));
     totals
 }
 
-impl Sum {
+impl PartialTotal {
     fn new(cell: u32, time: PhaseTime) -> Self {
         let PhaseTime { rank, channel, phase, peer, .. } = time;
         let (steps, bytes, total_ns, busy_ns, max_ns) = Default::default();
@@ -194,26 +195,26 @@ pub fn write(out: &mut Vec<u8>, totals: &[StepTotal]) -> Result<()> {
 }
 
 pub fn read(path: &Path, mut visit: impl FnMut(StepTotal)) -> Result<()> {
-    table::read(path, |line| {
-        let phase = match line.required::<String>("source")?.to_ascii_lowercase().as_str() {
-            "kernel" if line.required::<String>("phase")?.eq_ignore_ascii_case(Phase::Unsplit.name()) => {
+    read_long_table(path, "cell", |record| {
+        let phase = match record.required::<String>("source")?.to_ascii_lowercase().as_str() {
+            "kernel" if record.required::<String>("phase")?.eq_ignore_ascii_case(Phase::Unsplit.name()) => {
                 Phase::Unsplit
             }
-            "kernel" => Phase::Kernel(line.required("phase")?),
-            "proxy" => Phase::Proxy(line.required("phase")?),
-            other => return Err(line.fault("source", format!("`{other}` is neither `kernel` nor `proxy`"))),
+            "kernel" => Phase::Kernel(record.required("phase")?),
+            "proxy" => Phase::Proxy(record.required("phase")?),
+            other => return Err(record.fault("source", format!("`{other}` is neither `kernel` nor `proxy`"))),
         };
         visit(StepTotal {
-            cell: line.required("cell")?,
-            rank: line.required("rank")?,
-            channel: line.required("channel")?,
+            cell: record.required("cell")?,
+            rank: record.required("rank")?,
+            channel: record.required("channel")?,
             phase,
-            peer: line.unless("peer", "-1")?,
-            steps: line.required("steps")?,
-            bytes: line.required("bytes")?,
-            total_ns: line.required("total_ns")?,
-            busy_ns: line.required("busy_ns")?,
-            max_ns: line.required("max_ns")?,
+            peer: record.unless("peer", "-1")?,
+            steps: record.required("steps")?,
+            bytes: record.required("bytes")?,
+            total_ns: record.required("total_ns")?,
+            busy_ns: record.required("busy_ns")?,
+            max_ns: record.required("max_ns")?,
         });
         Ok(())
     })

@@ -139,7 +139,11 @@ fn credentials_stay_out_of_the_manifest() {
         command: vec![format!("--push={url}")],
         plan: StoredPlan { nccl_lib: vec![url.into()], ..StoredPlan::default() },
         labels: [("source".into(), url.into())].into(),
-        settings: vec![Setting { name: "NCCL_X".into(), value: url.into(), origin: "environment".into() }],
+        settings: vec![StoredSetting {
+            name: "NCCL_X".into(),
+            value: url.into(),
+            origin: "environment".into(),
+        }],
         ..manifest(1)
     };
     let _writer = RunWriter::create(dir.path(), manifest).unwrap();

@@ -7,7 +7,6 @@ mod room;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
-use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,9 +14,11 @@ use std::time::{Duration, Instant};
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_files::save_with;
+use rustix::fs::{FlockOperation, flock};
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::budget::Budget;
+use super::budget::EventBudget;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps};
 
@@ -64,7 +65,7 @@ pub struct RunWriter {
     /// By cell, what waits to take the place of an old row, and when it is to be written.
     replacements: BTreeMap<u32, Encoded>,
     next_replacing: Instant,
-    budget: Budget,
+    budget: EventBudget,
     steps_traced: u64,
     steps_kept: u64,
     synced: Instant,
@@ -107,7 +108,7 @@ impl RunWriter {
             replacements: BTreeMap::new(),
             next_replacing: Instant::now(),
             dir: dir.to_owned(),
-            budget: Budget::new(info.cells),
+            budget: EventBudget::new(info.cells),
             info,
             steps_traced: 0,
             steps_kept: 0,
@@ -249,9 +250,7 @@ impl NewFile {
 
     /// Keeps other sweeps out for as long as this process has it open. Some network file systems have no locks.
     fn locked(self) -> Result<Self> {
-        // SAFETY: the descriptor is open.
-        let is_refused = unsafe { libc::flock(self.file.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) } != 0;
-        if is_refused && std::io::Error::last_os_error().kind() == ErrorKind::WouldBlock {
+        if flock(&self.file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
             return Err(Error::invalid(self.path.display(), "another sweep is writing it"));
         }
         Ok(self)

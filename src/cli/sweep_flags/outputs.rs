@@ -17,7 +17,7 @@ pub struct Outputs {
     pub resume: bool,
     pub floors: Vec<Floor>,
     pub labels: BTreeMap<String, String>,
-    pub export: collbench_export::Options,
+    pub export: collbench_export::Destinations,
     pub dry_run: bool,
 }
 
@@ -73,7 +73,8 @@ impl OutputFlags {
             return Err(Error::invalid(flag, cause));
         }
         Floor::check_all(&floors, if splits.is_empty() { &[Split::None] } else { splits })?;
-        let export = collbench_export::Options { listen, push, otlp, linger: linger.unwrap_or_default() };
+        let export =
+            collbench_export::Destinations { listen, push, otlp, linger: linger.unwrap_or_default() };
         Ok(Outputs { out, resume, floors, labels: label.into_iter().collect(), export, dry_run })
     }
 }

@@ -5,9 +5,7 @@ use std::path::Path;
 
 use collbench_core::collective::Collective;
 use collbench_core::collective::names::counted;
-use collbench_core::settings::sheet;
-use collbench_core::{Error, Result};
-use collbench_run::table;
+use collbench_core::{Error, Result, table};
 
 use super::advice::Shape;
 use super::rules::LATENCY_BYTES;
@@ -176,14 +174,15 @@ fn shares(sizes: &[u64], bytes: u64) -> Option<[(usize, f64); 2]> {
 
 fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
     let mut calls = BTreeMap::new();
-    table::read_saved(path, text, &COLUMNS, |line| {
-        let bytes = line.size("bytes")?;
-        let (collective, ranks) = (line.required("collective")?, line.required("ranks")?);
-        let count: f64 = line.required("calls")?;
+    table::read(path, text, &COLUMNS, |record| {
+        let bytes = record.size("bytes")?;
+        let (collective, ranks) = (record.required("collective")?, record.required("ranks")?);
+        let count: f64 = record.required("calls")?;
         if !(0.0..1e18).contains(&count) {
-            return Err(line.fault("calls", format!("{count} is not a number of calls")));
+            return Err(record.fault("calls", format!("{count} is not a number of calls")));
         }
-        *calls.entry(Call { collective, ranks, nodes: line.optional("nodes")?, bytes }).or_default() += count;
+        *calls.entry(Call { collective, ranks, nodes: record.optional("nodes")?, bytes }).or_default() +=
+            count;
         Ok(())
     })?;
     Ok(calls)
@@ -194,7 +193,7 @@ fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
 fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> {
     let (mut by_rank, mut nodes_of, mut gpu_of) = (HashMap::<_, f64>::new(), HashMap::new(), HashMap::new());
     let mut garbled = Vec::new();
-    for (line, number) in sheet::lines(text) {
+    for (line, number) in table::lines(text) {
         if let Some((before, fields)) =
             line.split_once("opcount").filter(|(before, _)| before.trim_end().ends_with(':'))
         {

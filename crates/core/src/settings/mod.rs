@@ -3,7 +3,6 @@
 mod filter;
 mod names;
 mod restriction;
-pub mod sheet;
 pub mod tuner;
 pub mod version;
 pub mod xml;
@@ -16,7 +15,7 @@ pub use names::*;
 pub use restriction::{Restriction, is_tunable};
 
 use crate::collective::size;
-use crate::{Error, Result};
+use crate::{Error, Result, table};
 
 pub const SYSTEM_CONF_FILE: &str = "/etc/nccl.conf";
 
@@ -134,7 +133,7 @@ pub fn conf_file_of(origin: &str) -> Option<&str> {
 /// The lines of a configuration file that are meant to set something: each one's number, and what NCCL takes from it.
 pub fn conf_lines(text: &str) -> impl Iterator<Item = (u32, Option<(&str, &str)>)> {
     let is_meant = |(line, _): &(&str, u32)| !line.trim().is_empty() && !line.trim_start().starts_with('#');
-    sheet::lines(text).filter(is_meant).map(|(line, number)| (number, conf_line(line)))
+    table::lines(text).filter(is_meant).map(|(line, number)| (number, conf_line(line)))
 }
 
 /// The name and value in a line of a configuration file. NCCL takes spaces as part of the name, so it loses those.

@@ -3,14 +3,12 @@
 mod header;
 
 use std::fmt::{self, Write};
-use std::str::FromStr;
 
-use header::Header;
+use header::RuleColumns;
 use serde::{Deserialize, Serialize};
 
-use super::sheet;
 use crate::collective::{Algorithm, Collective, MAX_CHANNELS, Protocol};
-use crate::{Error, Result};
+use crate::{Error, Result, table};
 
 const COLUMNS: [&str; 10] = [
     "collective",
@@ -65,20 +63,20 @@ pub struct RuleFile {
 pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
     let mut file = RuleFile { name: name.into(), ..RuleFile::default() };
     let (mut misspelt, mut on_one_channel, mut title) = (None, None, None);
-    let mut top = sheet::lines(text).take(sheet::MAX_TITLE_LINES);
-    let has_header = top.any(|(line, _)| Header::of(line).is_some());
+    let mut top = table::lines(text).take(table::MAX_TITLE_LINES);
+    let has_header = top.any(|(line, _)| RuleColumns::of(line).is_some());
     let mut header = None;
-    for (line, number) in sheet::lines(text) {
+    for (line, number) in table::lines(text) {
         if line.trim_end_matches([',', ';', ' ', '\t']) == FALLBACK_LINE {
             break;
         }
         let refuse = |cause| Error::invalid(format!("{name}:{number}"), cause);
         let row = line.strip_prefix(NATIVE_PREFIX).unwrap_or(line);
-        if let Some(found) = Header::of(row) {
+        if let Some(found) = RuleColumns::of(row) {
             header = Some(found.map_err(refuse)?);
             continue;
         }
-        let written = sheet::fields(row);
+        let written = table::fields(row);
         let Some(first) = written.first() else { continue };
         let may_be_rule = first.parse::<Collective>().is_ok() || has_figures(&written);
         let fields = match &header {
@@ -88,10 +86,10 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
                 continue;
             }
             Some(header) => header.arrange(&written).map_err(refuse)?,
-            None => written.clone(),
+            None => written.iter().map(String::as_str).collect(),
         };
         let plain: Vec<_> =
-            fields.iter().copied().map(sheet::whole_number).collect::<Result<_>>().map_err(refuse)?;
+            fields.iter().copied().map(table::whole_number).collect::<Result<_>>().map_err(refuse)?;
         let fields = Vec::from_iter(plain.iter().map(AsRef::as_ref));
         let rule = Rule::from_fields(&fields).map_err(refuse)?;
         let algorithm = rule.algorithm.name_in_rules();
@@ -126,13 +124,13 @@ pub fn parse(name: &str, text: &str) -> Result<RuleFile> {
 }
 
 /// Whether a line's fields are too few to be a rule gone wrong, and neither start nor read like one.
-fn is_title(fields: &[&str]) -> bool {
+fn is_title(fields: &[String]) -> bool {
     let first_word = fields[0].split_whitespace().next().unwrap_or_default();
     fields.len() <= 2 && first_word.parse::<Collective>().is_err() && !has_figures(fields)
 }
 
 /// Whether a line holds four of a rule's five numbers, whatever sets them apart.
-fn has_figures(fields: &[&str]) -> bool {
+fn has_figures(fields: &[String]) -> bool {
     let words = fields.iter().flat_map(|field| field.split([',', ';', ' ', '\t']));
     words.filter(|word| word.parse::<i128>().is_ok()).count() >= 4
 }
@@ -171,11 +169,11 @@ impl Rule {
             }
         };
         let rule = Self {
-            collective: named(fields, 0)?,
+            collective: fields[0].parse()?,
             min_bytes: bytes(1)?,
             max_bytes: bytes(2)?,
-            algorithm: named(fields, 3)?,
-            protocol: named(fields, 4)?,
+            algorithm: fields[3].parse()?,
+            protocol: fields[4].parse()?,
             channels: or_any(5, 0, MAX_CHANNELS)?.filter(|&channels| channels > 0),
             nodes: or_any(6, 1, i32::MAX as u32)?,
             ranks: or_any(7, 1, i32::MAX as u32)?,
@@ -187,10 +185,6 @@ impl Rule {
         }
         Ok(rule)
     }
-}
-
-fn named<T: FromStr<Err = Error>>(fields: &[&str], column: usize) -> Result<T> {
-    fields[column].parse()
 }
 
 impl fmt::Display for Rule {

@@ -6,9 +6,9 @@ use std::sync::LazyLock;
 
 use collbench_core::Result;
 use collbench_core::collective::{AlgorithmId, Backend, Collective, DataType, Placement};
+use collbench_core::table::Record;
 
 use super::{Axis, Cell};
-use crate::table::Line;
 use crate::{Buffers, Engine, Launch, Split};
 
 /// A row of the table, without its type and its flag.
@@ -144,8 +144,8 @@ macro_rules! axes {
             }
 
             /// The axes in a line of a table. The number and the count are 0.
-            pub(crate) fn read_axes(line: &crate::table::Line) -> collbench_core::Result<Self> {
-                Ok(Self { number: 0, $($field: declare::Value::read(line, Axis::$axis)?,)+ count: 0 })
+            pub(crate) fn read_axes(record: &collbench_core::table::Record) -> collbench_core::Result<Self> {
+                Ok(Self { number: 0, $($field: declare::Value::read(record, Axis::$axis)?,)+ count: 0 })
             }
 
             fn of_usual_values() -> std::result::Result<Self, String> {
@@ -273,7 +273,7 @@ impl Default for Cell {
 pub trait Value: Sized {
     fn spell(&self, axis: Axis) -> String;
     fn parse(text: &str, axis: Axis) -> Result<Self, String>;
-    fn read(line: &Line, axis: Axis) -> Result<Self>;
+    fn read(record: &Record, axis: Axis) -> Result<Self>;
 }
 
 /// The types of the axes that always have a value.
@@ -300,12 +300,12 @@ impl<T: Plain> Value for T {
         text.parse().map_err(|cause: T::Err| cause.to_string())
     }
 
-    fn read(line: &Line, axis: Axis) -> Result<Self> {
-        let usual = || Self::parse(axis.usual(), axis).map_err(|cause| line.fault(axis.name(), cause));
+    fn read(record: &Record, axis: Axis) -> Result<Self> {
+        let usual = || Self::parse(axis.usual(), axis).map_err(|cause| record.fault(axis.name(), cause));
         match axis.if_missing() {
-            IfMissing::Assume => line.optional(axis.name())?.map_or_else(usual, Ok),
-            IfMissing::Warn if !line.has_column(axis.name()) => usual(),
-            IfMissing::Warn | IfMissing::Refuse => line.required(axis.name()),
+            IfMissing::Assume => record.optional(axis.name())?.map_or_else(usual, Ok),
+            IfMissing::Warn if !record.has_column(axis.name()) => usual(),
+            IfMissing::Warn | IfMissing::Refuse => record.required(axis.name()),
         }
     }
 }
@@ -319,7 +319,7 @@ impl<T: Display + FromStr<Err: Display>> Value for Option<T> {
         (text != axis.usual()).then(|| text.parse().map_err(|cause: T::Err| cause.to_string())).transpose()
     }
 
-    fn read(line: &Line, axis: Axis) -> Result<Self> {
-        line.unless(axis.name(), axis.usual())
+    fn read(record: &Record, axis: Axis) -> Result<Self> {
+        record.unless(axis.name(), axis.usual())
     }
 }

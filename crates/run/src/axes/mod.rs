@@ -6,6 +6,7 @@
 mod declare;
 mod grid;
 pub mod parse;
+mod values;
 
 use collbench_core::collective::limits::{self, MAX_AGGREGATE};
 use collbench_core::collective::names::counted;
@@ -13,8 +14,9 @@ use collbench_core::collective::{
     AlgorithmId, Backend, Collective, DataType, Placement, Protocol, ReduceOp, size,
 };
 pub use declare::{Crossing, Flag, IfMissing, Role};
+pub use values::{Buffers, Engine, Launch};
 
-use super::{Buffers, Engine, Launch, Split};
+use super::Split;
 
 declare::axes! {
     /// Whose collectives ran.

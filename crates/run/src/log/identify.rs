@@ -5,13 +5,13 @@ use std::path::Path;
 use collbench_core::collective::Collective;
 use collbench_core::collective::names::fold;
 
+use super::columns::{Half, TableRow};
 use super::scan::Test;
-use super::table::{Entry, Half};
 
 /// The error is the cause.
-pub fn collective(path: &Path, test: &Test, entries: &[Entry], ranks: u32) -> Result<Collective, String> {
+pub fn collective(path: &Path, test: &Test, entries: &[TableRow], ranks: u32) -> Result<Collective, String> {
     // The highest bandwidth is printed with the most digits.
-    let best_rate = |entry: &&Entry| entry.halves.first().map_or(0.0, |half| half.busbw_gb_s.value);
+    let best_rate = |entry: &&TableRow| entry.halves.first().map_or(0.0, |half| half.busbw_gb_s.value);
     let entry =
         entries.iter().max_by(|a, b| best_rate(a).total_cmp(&best_rate(b))).ok_or("it has no rows")?;
     if let Some(program) = &test.program {
@@ -54,13 +54,13 @@ pub fn bandwidth_fits(collective: Collective, bytes: u64, half: &Half, ranks: u3
         && busbw_gb_s.value - busbw_gb_s.slack <= most * 1.001
 }
 
-fn figures_fit(collective: Collective, entry: &Entry, ranks: u32) -> bool {
+fn figures_fit(collective: Collective, entry: &TableRow, ranks: u32) -> bool {
     let bytes = entry.count.checked_mul(entry.dtype.bytes() * collective.most_blocks(ranks));
     (bytes == Some(entry.bytes) || collective == Collective::AllToAllV)
         && entry.halves.iter().all(|half| bandwidth_fits(collective, entry.bytes, half, ranks))
 }
 
-fn columns_fit(collective: Collective, entry: &Entry) -> bool {
+fn columns_fit(collective: Collective, entry: &TableRow) -> bool {
     use Collective::{AllToAll, AllToAllV, SendRecv};
     let never_checks_in_place = matches!(collective, AllToAll | AllToAllV | SendRecv);
     let checks_fit = match &entry.halves[..] {

@@ -5,13 +5,13 @@ use std::str::FromStr;
 
 use collbench_core::collective::{Backend, DataType};
 
+use super::columns::Columns;
 use super::deaths;
-use super::sizes::{Sizes, Step};
-use super::table::Header;
+use super::sizes::{SizeRange, SizeStep};
 use crate::{Engine, Status};
 
 /// A line's meaning.
-pub enum Line<'a> {
+pub enum LogLine<'a> {
     /// `# nccl-tests version 2.19.6 nccl-headers=22803 nccl-library=23207`
     Release {
         tests: &'a str,
@@ -23,16 +23,16 @@ pub enum Line<'a> {
     Options {
         aggregate: u32,
         graph: bool,
-        sizes: Option<Sizes>,
+        sizes: Option<SizeRange>,
     },
     /// `# Reducing maxBytes to 25769803776 due to memory limitation`
     MaxBytes(u64),
-    Rank(Rank),
+    Rank(RankLine),
     /// The line that says `out-of-place`, `in-place` or both.
     Placements {
         in_place_only: bool,
     },
-    Header(Header),
+    Header(Columns),
     /// A row of the table, or its start.
     Row(Vec<&'a str>),
     /// Figures with no size before them: the rest of a row that another line cut.
@@ -54,7 +54,7 @@ pub enum Line<'a> {
 
 /// `#  Rank  0 Group  0 Pid 4100 on node1 device  0 [0000:18:00] NVIDIA H100 80GB HBM3`
 #[derive(Clone)]
-pub struct Rank {
+pub struct RankLine {
     pub rank: u32,
     pub group: u32,
     pub host: String,
@@ -84,7 +84,7 @@ pub enum Interruption<'a> {
 }
 
 /// The line's meaning, and the words before it, which tell apart jobs that write at the same time.
-pub fn parse(text: &str) -> Option<(String, Line<'_>)> {
+pub fn parse(text: &str) -> Option<(String, LogLine<'_>)> {
     let comment = text.split_once('#').and_then(|(prefix, rest)| Some((prefix, comment(rest)?)));
     let (prefix, line) = comment
         .or_else(|| unmarked_comment(text))
@@ -95,49 +95,49 @@ pub fn parse(text: &str) -> Option<(String, Line<'_>)> {
 }
 
 /// The first layout has no `#` before its options and its footer.
-fn unmarked_comment(text: &str) -> Option<(&str, Line<'_>)> {
+fn unmarked_comment(text: &str) -> Option<(&str, LogLine<'_>)> {
     let (prefix, rest) = text.split_at(text.find("nThread ").or_else(|| text.find("Out of bounds values"))?);
     Some((prefix, comment(rest)?))
 }
 
-fn comment(text: &str) -> Option<Line<'_>> {
+fn comment(text: &str) -> Option<LogLine<'_>> {
     // Releases differ in where they put colons.
     let words = text.split_whitespace().map(|word| word.trim_end_matches(':'));
     let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
     let value = |name| Some(words.iter().find_map(|word| strip_prefix(word, name))?.trim());
     if let Some([tests, ..]) = after(&words, "nccl-tests version") {
-        Some(Line::Release { tests, nccl: value("nccl-library=").and_then(spell_version) })
+        Some(LogLine::Release { tests, nccl: value("nccl-library=").and_then(spell_version) })
     } else if let Some([program, ..]) = after(&words, "Collective test starting") {
-        Some(Line::Starting(program))
+        Some(LogLine::Starting(program))
     } else if let Some([count, ..]) = after(&words, "Out of bounds values") {
-        Some(Line::Footer { failed: *count != "0" })
+        Some(LogLine::Footer { failed: *count != "0" })
     } else if let Some([version, ..]) = after(&words, "collbench") {
         let (engine, backend) = (value("engine=")?.parse().ok()?, value("backend=")?.parse().ok()?);
-        Some(Line::Collbench { version, engine, backend })
+        Some(LogLine::Collbench { version, engine, backend })
     } else if after(&words, "nThread").is_some() {
         let aggregate = number_after(&words, "agg iters").unwrap_or(1);
         let graph = number_after::<u32>(&words, "graph").is_some_and(|runs| runs > 0);
-        Some(Line::Options { aggregate, graph, sizes: sizes(&words) })
+        Some(LogLine::Options { aggregate, graph, sizes: sizes(&words) })
     } else if let Some(bytes) = number_after(&words, "Reducing maxBytes to") {
-        Some(Line::MaxBytes(bytes))
+        Some(LogLine::MaxBytes(bytes))
     } else if after(&words, "out-of-place").is_some() || after(&words, "in-place").is_some() {
-        Some(Line::Placements { in_place_only: after(&words, "out-of-place").is_none() })
+        Some(LogLine::Placements { in_place_only: after(&words, "out-of-place").is_none() })
     } else {
-        rank(&words).map(Line::Rank).or_else(|| Header::parse(&words).map(Line::Header))
+        rank(&words).map(LogLine::Rank).or_else(|| Columns::parse(&words).map(LogLine::Header))
     }
 }
 
-fn sizes(words: &[&str]) -> Option<Sizes> {
-    Some(Sizes {
+fn sizes(words: &[&str]) -> Option<SizeRange> {
+    Some(SizeRange {
         min_bytes: number_after(words, "minBytes")?,
         max_bytes: number_after(words, "maxBytes")?,
-        step: Step::parse(after(words, "step")?.first()?)?,
+        step: SizeStep::parse(after(words, "step")?.first()?)?,
     })
 }
 
-fn rank(words: &[&str]) -> Option<Rank> {
+fn rank(words: &[&str]) -> Option<RankLine> {
     let [host, _device, ordinal, bus, model @ ..] = after(words, "on")? else { return None };
-    Some(Rank {
+    Some(RankLine {
         rank: number_after(words, "Rank")?,
         group: number_after(words, "Group").unwrap_or(0),
         host: (*host).to_owned(),
@@ -149,7 +149,7 @@ fn rank(words: &[&str]) -> Option<Rank> {
 
 /// A row starts with two whole numbers and a data type. A line with a type and figures is a row too, so that damage
 /// to its start gets a warning.
-fn row(text: &str) -> Option<(&str, Line<'_>)> {
+fn row(text: &str) -> Option<(&str, LogLine<'_>)> {
     let words: Vec<&str> = text.split_whitespace().collect();
     let is_type = |word: &&str| word.starts_with(char::is_alphabetic) && word.parse::<DataType>().is_ok();
     let sound = words.windows(3).enumerate().find_map(|(index, three)| {
@@ -166,19 +166,19 @@ fn row(text: &str) -> Option<(&str, Line<'_>)> {
     let prefix = &text[..size.as_ptr().addr() - text.as_ptr().addr()];
     let fields = [size].into_iter().chain(words[start + 1..].iter().copied());
     // Somebody has commented such a row out.
-    (!prefix.trim_end().ends_with('#')).then(|| (prefix, Line::Row(fields.collect())))
+    (!prefix.trim_end().ends_with('#')).then(|| (prefix, LogLine::Row(fields.collect())))
 }
 
-fn remark(text: &str) -> Option<Line<'_>> {
+fn remark(text: &str) -> Option<LogLine<'_>> {
     let words: Vec<&str> = text.split_whitespace().collect();
     if let Some((name, version)) = version(text) {
-        return Some(Line::Version(name, version));
+        return Some(LogLine::Version(name, version));
     }
     if let Some(program) = words.iter().find(|word| word.to_ascii_lowercase().contains("_perf")) {
-        return Some(Line::Command(program));
+        return Some(LogLine::Command(program));
     }
     let figures = &words[words.iter().position(|word| is_figure(word))?..];
-    (figures.len() >= 4 && has_figures(&figures[..3])).then(|| Line::Figures(figures.to_vec()))
+    (figures.len() >= 4 && has_figures(&figures[..3])).then(|| LogLine::Figures(figures.to_vec()))
 }
 
 /// `NCCL version 2.32.7+cuda13.5`, `RCCL version : 2.27.7-develop:29e1567` or `rccl-tests: Version HEAD:e1b8a3a`

@@ -1,5 +1,6 @@
 //! The output of nccl-tests and rccl-tests, read as a run. `docs/logs.md` says what is taken from it.
 
+mod columns;
 mod deaths;
 mod groups;
 mod identify;
@@ -7,7 +8,6 @@ mod line;
 mod rows;
 mod scan;
 mod sizes;
-mod table;
 
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
@@ -73,7 +73,7 @@ fn describe(tests: &[Test]) -> RunInfo {
     info.hosts = hosts.filter(|host| known_hosts.insert(*host)).cloned().collect();
 
     let largest = tests.iter().rev().max_by_key(|test| test.ranks.len());
-    let device = |rank: &line::Rank| StoredDevice {
+    let device = |rank: &line::RankLine| StoredDevice {
         rank: rank.rank,
         node: info.hosts.iter().position(|host| *host == rank.host).unwrap_or_default() as u32,
         host: rank.host.clone(),

@@ -7,13 +7,13 @@ use collbench_core::collective::{Backend, Collective, DataType, Placement, Reduc
 use collbench_core::{Error, Result, settings};
 
 use super::Log;
+use super::columns::{Columns, Half, TableRow, algorithm_name};
 use super::identify;
 use super::scan::Test;
-use super::table::{Entry, Half, Header, algorithm_name};
 use crate::{Buffers, Cell, Engine, Launch, Location, Row, Status, Timing, Used};
 
-/// What all of a test's rows share.
-struct Shared<'a> {
+/// Holds what all of a test's rows share.
+struct RowBuilder<'a> {
     test: &'a Test,
     collective: Collective,
     ranks: u32,
@@ -43,7 +43,7 @@ pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
         (Some(header), _) if has_figures => {
             let ranks = test.members().count() as u32;
             let collective = identify::collective(path, test, &entries, ranks).map_err(refuse)?;
-            Shared::new(test, collective, &entries).rows(header, &entries, &mut left_out)
+            RowBuilder::new(test, collective, &entries).rows(header, &entries, &mut left_out)
         }
         (_, [(line, cause), ..]) if test.check_failed.is_some() => {
             return Err(Error::invalid(place(*line), cause));
@@ -59,6 +59,7 @@ pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
     if ending.is_none() && left_out.is_empty() {
         log.missing.extend(gaps(test, &entries).map(|text| about_test(&text)));
     }
+    log.warnings.extend(late_start(test).map(|text| about_test(&text)));
     match ending {
         Some(text) => log.missing.push(about_test(&text)),
         None if test.check_failed.is_none() => {
@@ -71,7 +72,7 @@ pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
 }
 
 /// The sizes that a test announced and passed over, as when lines of its output were lost.
-fn gaps(test: &Test, entries: &[Entry]) -> Option<String> {
+fn gaps(test: &Test, entries: &[TableRow]) -> Option<String> {
     /// A size is rounded down by less than this for each rank.
     const ALIGNMENT_BYTES: u64 = 16;
     let (sizes, slack) = (test.sizes?, ALIGNMENT_BYTES * test.ranks.len().max(1) as u64);
@@ -81,7 +82,18 @@ fn gaps(test: &Test, entries: &[Entry]) -> Option<String> {
     Some(format!("announced a size of {}, and has no row for it", size::format(gaps.min()?)))
 }
 
-fn usable_header(test: &Test) -> Result<&Header, String> {
+/// Published logs often lack their first rows, with no mark in their place, so this cannot count as a loss.
+fn late_start(test: &Test) -> Option<String> {
+    let (min_bytes, first_bytes) = (test.sizes?.min_bytes, test.rows.first()?.1[0].parse::<u64>().ok()?);
+    (first_bytes > min_bytes).then(|| {
+        let [announced, first] = [min_bytes, first_bytes].map(size::format);
+        format!(
+            "announced sizes from {announced}, and its rows start at {first}. The smaller ones are not judged"
+        )
+    })
+}
+
+fn usable_header(test: &Test) -> Result<&Columns, String> {
     match &test.header {
         None => Err("its table has no header".into()),
         Some(header) if header.has_enqueue_time => {
@@ -110,10 +122,10 @@ fn stop(test: &Test) -> (Status, String) {
 }
 
 /// The one row of a test that timed nothing, if its collective and ranks are known, and what became of the test.
-fn without_results(path: &Path, test: &Test, entries: &[Entry]) -> (Vec<Row>, Option<String>) {
+fn without_results(path: &Path, test: &Test, entries: &[TableRow]) -> (Vec<Row>, Option<String>) {
     let row = identify::by_name(path, test).filter(|_| !test.ranks.is_empty()).map(|collective| {
         // No row shows the type, the operation or the root, so they are nccl-tests' defaults.
-        let assumed = Entry {
+        let assumed = TableRow {
             line: test.first_line,
             bytes: 0,
             count: 0,
@@ -125,22 +137,22 @@ fn without_results(path: &Path, test: &Test, entries: &[Entry]) -> (Vec<Row>, Op
         };
         let first_bytes =
             entries.first().map(|entry| entry.bytes).or(test.sizes.map(|sizes| sizes.min_bytes));
-        let shared = Shared::new(test, collective, entries);
-        shared.stopped(entries.first().unwrap_or(&assumed), first_bytes.unwrap_or(0), shared.placement(0))
+        let builder = RowBuilder::new(test, collective, entries);
+        builder.stopped(entries.first().unwrap_or(&assumed), first_bytes.unwrap_or(0), builder.placement(0))
     });
     (Vec::from_iter(row), Some(format!("failed before its first result: {}", stop(test).1)))
 }
 
-impl<'a> Shared<'a> {
-    fn new(test: &'a Test, collective: Collective, entries: &[Entry]) -> Self {
+impl<'a> RowBuilder<'a> {
+    fn new(test: &'a Test, collective: Collective, entries: &[TableRow]) -> Self {
         let groups = test.ranks.iter().map(|rank| rank.group).collect::<HashSet<_>>().len();
         let gpus: HashSet<_> = test.ranks.iter().map(|rank| (&rank.host, rank.ordinal, &rank.bus)).collect();
         let on_gpu = test.engine.is_none_or(|(_, backend)| backend != Backend::Cpu);
         let mut notes = Vec::from_iter((groups > 1).then(|| format!("{groups} groups ran at once")));
-        let steering = test.settings.iter().filter(|(name, _)| {
+        let overrides = test.settings.iter().filter(|(name, _)| {
             ["_ALGO", "_PROTO", "_NCHANNELS", "_CTAS"].iter().any(|ending| name.ends_with(ending))
         });
-        notes.extend(steering.map(|(name, value)| format!("{name}={value}")));
+        notes.extend(overrides.map(|(name, value)| format!("{name}={value}")));
         Self {
             test,
             collective,
@@ -156,8 +168,8 @@ impl<'a> Shared<'a> {
     /// The table's rows, and what went wrong at its end. `left_out` gets the line and the cause of what gave no row.
     fn rows(
         &self,
-        header: &Header,
-        entries: &[Entry],
+        header: &Columns,
+        entries: &[TableRow],
         left_out: &mut Vec<(usize, String)>,
     ) -> (Vec<Row>, Option<String>) {
         let (test, mut rows) = (self.test, Vec::new());
@@ -186,7 +198,7 @@ impl<'a> Shared<'a> {
     }
 
     /// For a test with no footer, adds the row at which it stopped. `None` if nothing shows that it ended early.
-    fn add_stop(&self, header: &Header, last: &Entry, rows: &mut Vec<Row>) -> Option<String> {
+    fn add_stop(&self, header: &Columns, last: &TableRow, rows: &mut Vec<Row>) -> Option<String> {
         let (test, (_, cause)) = (self.test, stop(self.test));
         let after = |bytes| test.sizes.and_then(|sizes| sizes.after(bytes));
         let row = match after(last.bytes) {
@@ -214,13 +226,13 @@ impl<'a> Shared<'a> {
     }
 
     /// The row at which the test stopped. It is like `entry`, but for its size.
-    fn stopped(&self, entry: &Entry, bytes: u64, placement: Placement) -> Row {
+    fn stopped(&self, entry: &TableRow, bytes: u64, placement: Placement) -> Row {
         let (row, (status, note)) = (self.untimed(entry, placement), stop(self.test));
         let count = bytes / entry.dtype.bytes() / self.collective.most_blocks(self.ranks);
         Row { cell: Cell { bytes, count, ..row.cell }, status, note, ..row }
     }
 
-    fn row(&self, header: &Header, entry: &Entry, half: &Half, placement: Placement) -> Row {
+    fn row(&self, header: &Columns, entry: &TableRow, half: &Half, placement: Placement) -> Row {
         let mut row = self.untimed(entry, placement);
         let differs = half.check.is_some_and(|check| check != 0.0);
         match self.test.check_failed {
@@ -245,7 +257,7 @@ impl<'a> Shared<'a> {
         row
     }
 
-    fn untimed(&self, entry: &Entry, placement: Placement) -> Row {
+    fn untimed(&self, entry: &TableRow, placement: Placement) -> Row {
         let (test, collective) = (self.test, self.collective);
         let setting = |name: &str| test.settings.get(name);
         let limit = |name| setting(name).and_then(|value| value.parse::<u32>().ok());

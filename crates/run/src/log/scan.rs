@@ -5,9 +5,9 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use collbench_core::collective::Backend;
 
-use super::line::{self, Interruption, Line, Rank};
-use super::sizes::Sizes;
-use super::table::Header;
+use super::columns::Columns;
+use super::line::{self, Interruption, LogLine, RankLine};
+use super::sizes::SizeRange;
 use crate::{Engine, Status};
 
 /// How far back a line's test is looked for, and so how many jobs may write at once.
@@ -25,7 +25,7 @@ pub struct Test {
     pub first_line: usize,
     /// What the launcher puts before its lines.
     prefix: String,
-    stage: Stage,
+    section: Section,
     /// The program's name, from its own output.
     pub program: Option<String>,
     /// A program's name from an earlier line, which may or may not be this test's.
@@ -34,14 +34,14 @@ pub struct Test {
     pub engine: Option<(Engine, Backend)>,
     pub aggregate: Option<u32>,
     pub graph: bool,
-    pub sizes: Option<Sizes>,
-    pub ranks: Vec<Rank>,
+    pub sizes: Option<SizeRange>,
+    pub ranks: Vec<RankLine>,
     pub versions: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<String, String>,
     /// NCCL's own count of nodes, by the ranks of its communicator.
     pub nccl_nodes: BTreeMap<u32, u32>,
     pub in_place_only: bool,
-    pub header: Option<Header>,
+    pub header: Option<Columns>,
     /// Each row's line number and fields.
     pub rows: Vec<(usize, Vec<String>)>,
     /// The lines of rows that are under no header, and that repeat none of `rows`.
@@ -54,7 +54,7 @@ pub struct Test {
 
 /// The parts of a test's output, in order. A part that comes too late starts another test.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Stage {
+enum Section {
     #[default]
     Nothing,
     Release,
@@ -96,26 +96,26 @@ pub fn tests(text: &str) -> Result<Vec<Test>, String> {
 }
 
 impl Scanner {
-    fn take(&mut self, number: usize, prefix: String, line: Line) {
+    fn take(&mut self, number: usize, prefix: String, line: LogLine) {
         match &line {
-            Line::Command(program) => return self.echoed_program = Some((*program).to_owned()),
-            Line::Rank(rank) => drop(self.hosts.insert(rank.host.clone())),
+            LogLine::Command(program) => return self.echoed_program = Some((*program).to_owned()),
+            LogLine::Rank(rank) => drop(self.hosts.insert(rank.host.clone())),
             _ => {}
         }
-        let stage = Stage::of(&line);
+        let section = Section::of(&line);
         let current = self.current(&prefix);
-        let index = match stage {
-            Some(stage) if current.is_none_or(|index| self.tests[index].has_passed(stage, &line)) => {
+        let index = match section {
+            Some(section) if current.is_none_or(|index| self.tests[index].has_passed(section, &line)) => {
                 self.start(number, prefix);
                 Some(self.tests.len() - 1)
             }
             _ => current,
         };
         if let Some(test) = index.map(|index| &mut self.tests[index]) {
-            test.stage = test.stage.max(stage.unwrap_or_default());
+            test.section = test.section.max(section.unwrap_or_default());
             test.take(number, line);
         }
-        if stage == Some(Stage::Table) {
+        if section == Some(Section::Table) {
             // Whatever named a program since this test began was not the next test's command.
             self.echoed_program = None;
         }
@@ -127,7 +127,7 @@ impl Scanner {
         let mut index = self.tests.len().checked_sub(1);
         if let Interruption::Failure { host, .. } = interruption {
             let could_fail = |test: &Test| {
-                test.stage != Stage::Footer
+                test.section != Section::Footer
                     && (test.ranks.is_empty() || test.ranks.iter().any(|rank| rank.host == host))
             };
             let mut recent = self.tests.iter().enumerate().rev().take(MAX_CONCURRENT_TESTS);
@@ -151,20 +151,21 @@ impl Scanner {
     /// The unfinished test with this prefix. Failing that the latest, since some prefixes never repeat.
     fn current(&self, prefix: &str) -> Option<usize> {
         let mut recent = self.tests.iter().enumerate().rev().take(MAX_CONCURRENT_TESTS);
-        let own =
-            recent.find(|(_, test)| test.prefix == prefix).filter(|(_, test)| test.stage != Stage::Footer);
+        let own = recent
+            .find(|(_, test)| test.prefix == prefix)
+            .filter(|(_, test)| test.section != Section::Footer);
         own.map(|(index, _)| index).or(self.tests.len().checked_sub(1))
     }
 }
 
-impl Stage {
-    fn of(line: &Line) -> Option<Self> {
+impl Section {
+    fn of(line: &LogLine) -> Option<Self> {
         match line {
-            Line::Release { .. } | Line::Collbench { .. } => Some(Self::Release),
-            Line::Starting(_) => Some(Self::Starting),
-            Line::Options { .. } => Some(Self::Options),
-            Line::Rank(_) => Some(Self::Ranks),
-            Line::Placements { .. } | Line::Header(_) => Some(Self::Table),
+            LogLine::Release { .. } | LogLine::Collbench { .. } => Some(Self::Release),
+            LogLine::Starting(_) => Some(Self::Starting),
+            LogLine::Options { .. } => Some(Self::Options),
+            LogLine::Rank(_) => Some(Self::Ranks),
+            LogLine::Placements { .. } | LogLine::Header(_) => Some(Self::Table),
             _ => None,
         }
     }
@@ -172,7 +173,7 @@ impl Stage {
 
 impl Test {
     /// Those of rank 0's group, which are all unless `NCCL_TESTS_SPLIT` is set.
-    pub fn members(&self) -> impl Iterator<Item = &Rank> {
+    pub fn members(&self) -> impl Iterator<Item = &RankLine> {
         self.ranks.iter().filter(|rank| rank.group == self.ranks[0].group)
     }
 
@@ -181,60 +182,62 @@ impl Test {
         BTreeSet::from_iter(self.ranks.iter().map(|rank| &rank.host)).into_iter().cloned().collect()
     }
 
-    fn has_passed(&self, stage: Stage, line: &Line) -> bool {
+    fn has_passed(&self, section: Section, line: &LogLine) -> bool {
         match line {
-            _ if self.failure.is_some() && stage < Stage::Table && self.stage == Stage::Nothing => true,
+            _ if self.failure.is_some() && section < Section::Table && self.section == Section::Nothing => {
+                true
+            }
             // The first layout lets each rank print its own line, which may come after the header.
-            Line::Rank(rank) if self.stage == Stage::Table && self.rows.is_empty() => {
+            LogLine::Rank(rank) if self.section == Section::Table && self.rows.is_empty() => {
                 self.ranks.iter().any(|known| known.rank == rank.rank)
             }
-            Line::Rank(rank) if self.stage == Stage::Ranks => rank.rank == 0,
-            _ => self.stage > stage || (self.stage == stage && stage != Stage::Table),
+            LogLine::Rank(rank) if self.section == Section::Ranks => rank.rank == 0,
+            _ => self.section > section || (self.section == section && section != Section::Table),
         }
     }
 
-    fn take(&mut self, number: usize, line: Line) {
+    fn take(&mut self, number: usize, line: LogLine) {
         let owned = |fields: Vec<&str>| fields.into_iter().map(str::to_owned).collect::<Vec<_>>();
         match line {
-            Line::Release { tests, nccl } => {
+            LogLine::Release { tests, nccl } => {
                 self.versions.insert("nccl_tests", tests.to_owned());
                 self.versions.extend(nccl.map(|version| ("nccl", version)));
             }
-            Line::Starting(program) => self.program = Some(program.to_owned()),
-            Line::Options { aggregate, graph, sizes } => {
+            LogLine::Starting(program) => self.program = Some(program.to_owned()),
+            LogLine::Options { aggregate, graph, sizes } => {
                 (self.aggregate, self.graph, self.sizes) = (Some(aggregate), graph, sizes);
             }
-            Line::MaxBytes(bytes) => self.sizes.iter_mut().for_each(|sizes| sizes.max_bytes = bytes),
-            Line::Rank(rank) => self.ranks.push(rank),
-            Line::Placements { in_place_only } => self.in_place_only = in_place_only,
-            Line::Header(header) => self.header = Some(header),
-            Line::Row(fields) if self.stage == Stage::Table => self.rows.push((number, owned(fields))),
+            LogLine::MaxBytes(bytes) => self.sizes.iter_mut().for_each(|sizes| sizes.max_bytes = bytes),
+            LogLine::Rank(rank) => self.ranks.push(rank),
+            LogLine::Placements { in_place_only } => self.in_place_only = in_place_only,
+            LogLine::Header(header) => self.header = Some(header),
+            LogLine::Row(fields) if self.section == Section::Table => self.rows.push((number, owned(fields))),
             // A script may print a row again as its summary.
-            Line::Row(fields)
+            LogLine::Row(fields)
                 if self.rows.iter().rev().take(MAX_SUMMARISED_ROWS).all(|(_, row)| *row != fields) =>
             {
                 self.stray_rows.push(number);
             }
-            Line::Figures(figures) => {
+            LogLine::Figures(figures) => {
                 if let Some((header, (_, fields))) = self.header.as_ref().zip(self.rows.last_mut())
                     && !header.is_complete(fields)
                 {
                     fields.extend(owned(figures));
                 }
             }
-            Line::Footer { failed } => (self.stage, self.check_failed) = (Stage::Footer, Some(failed)),
-            Line::Collbench { version, engine, backend } => {
+            LogLine::Footer { failed } => (self.section, self.check_failed) = (Section::Footer, Some(failed)),
+            LogLine::Collbench { version, engine, backend } => {
                 self.versions.insert("collbench", version.to_owned());
                 self.engine = Some((engine, backend));
             }
-            Line::Version(name, version) => self.note(Interruption::Version(name, version)),
-            Line::Row(_) | Line::Command(_) => {}
+            LogLine::Version(name, version) => self.note(Interruption::Version(name, version)),
+            LogLine::Row(_) | LogLine::Command(_) => {}
         }
     }
 
     fn note(&mut self, interruption: Interruption) {
         match interruption {
-            _ if self.stage == Stage::Footer => {}
+            _ if self.section == Section::Footer => {}
             Interruption::Setting { name, value } => {
                 // Only NCCL's own variables are kept, since others may hold secrets.
                 if name.starts_with("NCCL_") || name.starts_with("RCCL_") {
@@ -261,7 +264,7 @@ fn split_at_tags(text: &str) -> impl Iterator<Item = &str> {
 
 /// A test that is killed leaves its line open, and the next test's first line goes on from there.
 fn split_at_next_test(text: &str) -> impl Iterator<Item = &str> {
-    let is_after_row = |&at: &usize| matches!(line::parse(&text[..at]), Some((_, Line::Row(_))));
+    let is_after_row = |&at: &usize| matches!(line::parse(&text[..at]), Some((_, LogLine::Row(_))));
     let (row, rest) = text.split_at(text.find("# ").filter(is_after_row).unwrap_or(0));
     [row, rest].into_iter().filter(|piece| !piece.is_empty())
 }

@@ -4,19 +4,19 @@ use std::collections::BTreeSet;
 
 /// `minBytes 8 maxBytes 1024 step: 2(factor)`
 #[derive(Clone, Copy)]
-pub struct Sizes {
+pub struct SizeRange {
     pub min_bytes: u64,
     pub max_bytes: u64,
-    pub step: Step,
+    pub step: SizeStep,
 }
 
 #[derive(Clone, Copy)]
-pub enum Step {
+pub enum SizeStep {
     Factor(u64),
     Bytes(u64),
 }
 
-impl Step {
+impl SizeStep {
     /// `2(factor)` or `1048576(bytes)`
     pub fn parse(word: &str) -> Option<Self> {
         let (number, kind) = word.split_once('(')?;
@@ -29,7 +29,7 @@ impl Step {
     }
 }
 
-impl Sizes {
+impl SizeRange {
     /// The size that follows a row. A row's own size may have been rounded down to whole elements.
     pub fn after(&self, row_bytes: u64) -> Option<u64> {
         self.at_least(self.at_least(row_bytes)?.checked_add(1)?)
@@ -48,11 +48,11 @@ impl Sizes {
 
     fn at_least(&self, bytes: u64) -> Option<u64> {
         let size = match self.step {
-            Step::Factor(factor) => {
+            SizeStep::Factor(factor) => {
                 std::iter::successors(Some(self.min_bytes.max(1)), |size| size.checked_mul(factor))
                     .find(|&size| size >= bytes)
             }
-            Step::Bytes(step) => bytes
+            SizeStep::Bytes(step) => bytes
                 .saturating_sub(self.min_bytes)
                 .div_ceil(step)
                 .checked_mul(step)?

@@ -485,3 +485,14 @@ fn an_announced_size_without_a_row_is_missing() {
         assert!(missing(most, step).ends_with(&expected), "{}", missing(most, step));
     }
 }
+
+#[test]
+fn a_log_that_lacks_its_first_rows_gets_a_warning_and_fails_no_gate() {
+    let run = open(&String::from_iter(
+        RECENT.split_inclusive('\n').filter(|line| !line.contains("0.20") && !line.contains("0.15")),
+    ));
+    assert_eq!((times(&run), run.missing.len()), (TIMES[2..].into(), 0));
+    let expected =
+        "line 1: all_reduce_perf on 7a9e1, node2 announced sizes from 1 KiB, and its rows start at";
+    assert!(matches!(&run.warnings[..], [only] if only.contains(expected)), "{:?}", run.warnings);
+}

@@ -1,4 +1,4 @@
-//! Mending either refuses and changes nothing, or only shortens files.
+//! Repairing either refuses and changes nothing, or only shortens files.
 
 use std::fs;
 

@@ -17,7 +17,7 @@ use crate::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, Row, STEPS_FILE, Status};
 const PAUSE_FACTOR: u32 = 10;
 
 /// A line or a frame of a file: its cell, which a header lacks, and its length.
-type Span = (Option<u32>, u64);
+type Extent = (Option<u32>, u64);
 
 impl Row {
     /// Whether it stands for a measurement that was not made. Wrong data and a hang among live processes are findings.
@@ -60,10 +60,10 @@ impl RunWriter {
         }
         self.keep();
         let dir = &self.dir;
-        let rewrite = |name, spans: fn(&Path) -> Result<Vec<Span>>, part: fn(&Encoded) -> &[u8]| {
+        let rewrite = |name, extents: fn(&Path) -> Result<Vec<Extent>>, part: fn(&Encoded) -> &[u8]| {
             let (path, new) = (dir.join(name), replacements.iter().map(|(&cell, new)| (cell, part(new))));
-            let spans = spans(&path)?;
-            save_with(&path, |out| splice(BufReader::new(File::open(&path)?), spans, new, out))
+            let extents = extents(&path)?;
+            save_with(&path, |out| splice(BufReader::new(File::open(&path)?), extents, new, out))
                 .map_err(|cause| Error::unwritten(path.display(), cause))?;
             NewFile::reopen(dir, name)
         };
@@ -82,48 +82,48 @@ impl RunWriter {
 /// Copies `old`, with the `new` bytes of some cells instead of whatever it has of them. Both ascend by cell.
 fn splice<'a>(
     mut old: impl Read,
-    spans: Vec<Span>,
+    extents: Vec<Extent>,
     new: impl Iterator<Item = (u32, &'a [u8])>,
     out: &mut dyn Write,
 ) -> io::Result<()> {
     let (mut new, mut replaced) = (new.peekable(), None);
-    for (cell, length) in spans {
+    for (cell, length) in extents {
         while let Some((number, bytes)) = new.next_if(|&(number, _)| Some(number) <= cell) {
             out.write_all(bytes)?;
             replaced = Some(number);
         }
-        let mut span = old.by_ref().take(length);
+        let mut extent = old.by_ref().take(length);
         match cell.is_some() && cell == replaced {
-            true => io::copy(&mut span, &mut io::sink())?,
-            false => io::copy(&mut span, out)?,
+            true => io::copy(&mut extent, &mut io::sink())?,
+            false => io::copy(&mut extent, out)?,
         };
     }
     new.try_for_each(|(_, bytes)| out.write_all(bytes))
 }
 
-fn lines(path: &Path) -> Result<Vec<Span>> {
+fn lines(path: &Path) -> Result<Vec<Extent>> {
     let unreadable = |cause| Error::invalid(path.display(), cause);
-    let mut spans: Vec<Span> = Vec::new();
+    let mut extents: Vec<Extent> = Vec::new();
     for line in BufReader::new(File::open(path).map_err(unreadable)?).split(b'\n') {
         let line = line.map_err(unreadable)?;
         let cell = String::from_utf8_lossy(&line).split(',').next().and_then(|cell| cell.parse().ok());
-        match spans.last_mut() {
+        match extents.last_mut() {
             Some((last, length)) if *last == cell => *length += line.len() as u64 + 1,
-            _ => spans.push((cell, line.len() as u64 + 1)),
+            _ => extents.push((cell, line.len() as u64 + 1)),
         }
     }
-    Ok(spans)
+    Ok(extents)
 }
 
-fn frames(path: &Path) -> Result<Vec<Span>> {
+fn frames(path: &Path) -> Result<Vec<Extent>> {
     let mut operations = Operations::open(path)?;
     let mut start = operations.offset();
-    let mut spans = vec![(None, start)];
+    let mut extents = vec![(None, start)];
     while let Some(operation) = operations.next().transpose()? {
-        spans.push((Some(operation.cell), operations.offset() - start));
+        extents.push((Some(operation.cell), operations.offset() - start));
         start = operations.offset();
     }
-    Ok(spans)
+    Ok(extents)
 }
 
 #[cfg(test)]

@@ -8,10 +8,10 @@ use std::time::Instant;
 
 use collbench_core::event::{KernelPhase, ProxyPhase};
 use collbench_core::{Error, Result};
-use collbench_files::read_config;
+use collbench_files::{is_draft, read_config, read_text_up_to};
 
 use super::{NewFile, NewFolders, RunWriter, json, replace};
-use crate::budget::Budget;
+use crate::budget::EventBudget;
 use crate::manifest::StoredResumption;
 use crate::repair::{add_columns, repair};
 use crate::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
@@ -61,11 +61,7 @@ impl RunWriter {
         let repaired = repair(dir, info.max_results_bytes(), group_ends)?;
         results.measure()?;
         remove_drafts(dir);
-        let mut unmeasured = BTreeSet::new();
-        results::for_each_row(&results.path, |row| {
-            unmeasured.extend(row.is_unmeasured().then_some(row.cell.number));
-            Ok(())
-        })?;
+        let unmeasured = unmeasured_cells(&results.path, &info)?;
 
         let was_complete =
             repaired.cells == info.cells && unmeasured.is_empty() && dir.join(METRICS_FILE).exists();
@@ -87,7 +83,7 @@ impl RunWriter {
         }
         let was_killed = dir.join(JOURNAL_FILE).exists();
         let journal = Arc::new(Journal::create(dir)?);
-        let mut budget = Budget::new(info.cells);
+        let mut budget = EventBudget::new(info.cells);
         budget.spend(repaired.cells - unmeasured.len() as u32, repaired.steps_kept);
         let writer = Self {
             manifest: NewFile::reopen(dir, MANIFEST_FILE)?,
@@ -123,17 +119,15 @@ impl RunWriter {
     }
 }
 
+fn unmeasured_cells(path: &Path, info: &RunInfo) -> Result<BTreeSet<u32>> {
+    let rows = results::read(path, &read_text_up_to(path, info.max_results_bytes())?, &mut Vec::new())?;
+    Ok(rows.iter().filter(|row| row.is_unmeasured()).map(|row| row.cell.number).collect())
+}
+
 /// A sweep that is killed while it replaces a file leaves the draft. One that stays does no harm.
 fn remove_drafts(dir: &Path) {
-    for entry in dir.read_dir().into_iter().flatten().flatten() {
-        if entry
-            .file_name()
-            .to_str()
-            .is_some_and(|name| name.starts_with(".collbench-") && name.ends_with(".tmp"))
-        {
-            let _ = std::fs::remove_file(entry.path());
-        }
-    }
+    let paths = dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    paths.filter(|path| is_draft(path)).for_each(|path| _ = std::fs::remove_file(path));
 }
 
 /// Every step goes through exactly one of these phases.

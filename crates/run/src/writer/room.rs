@@ -1,7 +1,5 @@
 //! Whether a folder can take a run, found out before anything is measured.
 
-use std::ffi::CString;
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use collbench_core::{Error, Result};
@@ -56,13 +54,8 @@ fn check_space(dir: &Path, needed: u64) -> Result<()> {
 
 /// `None` where the file system does not say, as some mounts of object stores do not.
 fn free_bytes(dir: &Path) -> Option<u64> {
-    let path = CString::new(dir.as_os_str().as_bytes()).ok()?;
-    // SAFETY: the path ends in a zero, and the record is plain data that the call fills.
-    let (status, disk) = unsafe {
-        let mut disk: libc::statvfs = std::mem::zeroed();
-        (libc::statvfs(path.as_ptr(), &mut disk), disk)
-    };
-    (status == 0 && disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+    let disk = rustix::fs::statvfs(dir).ok().filter(|disk| disk.f_blocks > 0)?;
+    Some(disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 #[cfg(test)]

@@ -2,8 +2,7 @@
 
 use super::{COLUMNS, REQUIRED_COLUMNS, has_figures};
 use crate::collective::names::fold;
-use crate::settings::sheet;
-use crate::{Error, Result};
+use crate::{Error, Result, table};
 
 /// What else people call each of `COLUMNS`.
 const ALIASES: [&[&str]; COLUMNS.len()] = [
@@ -22,27 +21,28 @@ const ALIASES: [&[&str]; COLUMNS.len()] = [
 const FEWEST_NAMES: usize = 5;
 
 /// Where a header puts each of `COLUMNS`.
-pub struct Header {
+pub struct RuleColumns {
     positions: [Option<usize>; COLUMNS.len()],
     /// The most fields that a row may have.
     width: usize,
 }
 
-impl Header {
+impl RuleColumns {
     /// `None` if the line is no header, and an error if it is one that leaves a column in doubt.
     pub fn of(line: &str) -> Option<Result<Self>> {
-        let fields = sheet::fields(line);
+        let fields = table::fields(line);
         if has_figures(&fields) {
             return None;
         }
         // A spreadsheet quotes and pads the comment, and moves its `#` with the column.
         let uncommented = line.replace(['#', '"'], "");
-        let uncommented = sheet::fields(uncommented.trim_end_matches([',', ';', ' ', '\t']));
-        let by_spaces = Vec::from_iter(uncommented.iter().flat_map(|field| field.split_whitespace()));
-        let is_list = |words: &Vec<&str>| words.len() <= COLUMNS.len() && words.len() >= REQUIRED_COLUMNS;
+        let uncommented = table::fields(uncommented.trim_end_matches([',', ';', ' ', '\t']));
+        let by_spaces =
+            Vec::from_iter(uncommented.iter().flat_map(|field| field.split_whitespace()).map(String::from));
+        let is_list = |words: &Vec<String>| words.len() <= COLUMNS.len() && words.len() >= REQUIRED_COLUMNS;
         let by_spaces = Some(by_spaces).filter(|words| uncommented.len() == 1 && is_list(words));
         let readings = [by_spaces.unwrap_or_default(), uncommented, fields]
-            .map(|fields| Vec::from_iter(fields.into_iter().map(plain)));
+            .map(|fields| Vec::from_iter(fields.iter().map(|name| plain(name))));
         let named =
             |names: &Vec<String>| (0..COLUMNS.len()).filter_map(|column| position(names, column)).count();
         readings
@@ -78,7 +78,7 @@ impl Header {
     }
 
     /// A row's fields in the order of `COLUMNS`.
-    pub fn arrange<'a>(&self, written: &[&'a str]) -> Result<Vec<&'a str>> {
+    pub fn arrange<'a>(&self, written: &'a [String]) -> Result<Vec<&'a str>> {
         if written.len() > self.width {
             return Err(Error::Invalid(format!(
                 "it has {} fields, more than the header names",
@@ -86,7 +86,7 @@ impl Header {
             )));
         }
         let mut fields =
-            Vec::from(self.positions.map(|at| at.and_then(|at| written.get(at).copied()).unwrap_or("")));
+            Vec::from(self.positions.map(|at| at.and_then(|at| written.get(at)).map_or("", String::as_str)));
         while fields.len() > REQUIRED_COLUMNS && fields.last() == Some(&"") {
             fields.pop();
         }

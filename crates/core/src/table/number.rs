@@ -1,46 +1,54 @@
-//! Small tables of names and whole numbers, as people type them or a spreadsheet saves them.
+//! Numbers as spreadsheets save them: with thousands separators, either decimal mark, or an exponent.
 
 use std::borrow::Cow;
 
 use crate::{Error, Result};
 
-/// How many title lines may stand above a header.
-pub const MAX_TITLE_LINES: usize = 100;
-/// Further fields of a line are passed over.
-const MAX_FIELDS: usize = 2048;
-
-/// The lines of a text with any line ends, each with its number.
-pub fn lines(text: &str) -> impl Iterator<Item = (&str, u32)> {
-    text.lines().flat_map(|line| line.split('\r')).zip(1..)
+/// What separates a number's whole part from its fraction.
+#[derive(Clone, Copy, PartialEq)]
+pub enum DecimalMark {
+    Point,
+    Comma,
+    /// No number in the file shows which.
+    Unknown,
 }
 
-/// A line's fields, without its `#` comment and its empty fields at the end. The first of `;`, a tab and `,` that
-/// stands outside quotes separates them, but tabs beside a comma or at the line's ends are only padding.
-pub fn fields(line: &str) -> Vec<&str> {
-    let data = line.split('#').next().unwrap_or_default();
-    let by_tabs = || Vec::from_iter(split(data, '\t').filter(|part| !part.is_empty()));
-    let separator = if split(data, ';').nth(1).is_some() {
-        ';'
-    } else if by_tabs().windows(2).any(|pair| !pair[0].ends_with(',') && !pair[1].starts_with(',')) {
-        '\t'
-    } else {
-        ','
-    };
-    let mut fields = Vec::from_iter(split(data, separator).map(|field| field.trim_matches('"').trim()));
-    while fields.last() == Some(&"") {
-        fields.pop();
+impl DecimalMark {
+    /// The mark that a field must be using, if it is a number in only one of the two conventions.
+    pub fn shown_by(field: &str) -> Option<Self> {
+        if !field.contains(['.', ',']) {
+            return None;
+        }
+        match (plain(field, '.', ',').is_some(), plain(field, ',', '.').is_some()) {
+            (true, false) => Some(Self::Point),
+            (false, true) => Some(Self::Comma),
+            _ => None,
+        }
     }
-    fields
+
+    /// A number as Rust reads it, and other text unchanged. `None` if it could be either of two numbers.
+    pub fn normalise(self, field: &str) -> Option<Cow<'_, str>> {
+        // Nearly every field is a word, or a number as collbench writes it.
+        let is_word = field.bytes().all(|byte| byte.is_ascii_alphanumeric());
+        let is_fraction =
+            || !field.ends_with('0') && field.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'.'));
+        if is_word || (self == Self::Point && is_fraction()) {
+            return Some(field.into());
+        }
+        let number = match self {
+            Self::Point => plain(field, '.', ','),
+            Self::Comma => plain(field, ',', '.'),
+            Self::Unknown => match (plain(field, '.', ','), plain(field, ',', '.')) {
+                (Some(one), Some(other)) if one != other => return None,
+                (one, other) => one.or(other),
+            },
+        };
+        Some(number.unwrap_or(field.into()))
+    }
 }
 
-/// The trimmed parts between those separators that stand outside quotes.
-fn split(data: &str, separator: char) -> impl Iterator<Item = &str> {
-    let mut in_quotes = false;
-    let separates = move |each: char| {
-        in_quotes ^= each == '"';
-        !in_quotes && each == separator
-    };
-    data.split(separates).take(MAX_FIELDS).map(str::trim)
+pub fn is_number(field: &str) -> bool {
+    plain(field, '.', ',').or_else(|| plain(field, ',', '.')).is_some()
 }
 
 /// A whole number in plain digits, if the field is one with thousands separators, a zero fraction or an exponent.
@@ -66,7 +74,7 @@ fn keep_if_whole(number: Cow<str>) -> Option<Cow<str>> {
 
 /// The number without its thousands separators, and whole if it is. `None` if the field is not a number in
 /// this convention.
-pub fn plain(field: &str, decimal: char, thousands: char) -> Option<Cow<'_, str>> {
+fn plain(field: &str, decimal: char, thousands: char) -> Option<Cow<'_, str>> {
     let are_digits = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     let (sign, unsigned) = field.strip_prefix(['-', '−']).map_or(("", field), |unsigned| ("-", unsigned));
     if !unsigned.starts_with(|c: char| c.is_ascii_digit()) {
@@ -101,22 +109,6 @@ pub fn plain(field: &str, decimal: char, thousands: char) -> Option<Cow<'_, str>
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn fields_are_split_at_the_lines_own_separator() {
-        assert_eq!(fields(" a , \"1,024\",,b,, # c; d"), ["a", "1,024", "", "b"]);
-        assert_eq!(fields("1,024;2,048"), ["1,024", "2,048"]);
-        assert_eq!(fields("\"1,024\""), ["1,024"]);
-        assert!(fields("\"# a, b\",,").is_empty());
-    }
-
-    #[test]
-    fn tabs_that_pad_a_line_do_not_separate_its_fields() {
-        for line in ["a,1,b\t", "\ta,1,b", "a,1,b\t\t# c", "a,\t1 \t,\t\tb"] {
-            assert_eq!(fields(line), ["a", "1", "b"], "{line:?}");
-        }
-        assert_eq!(fields("\t1,024\t\t\"2,048\"\t"), ["", "1,024", "", "2,048"]);
-    }
 
     #[test]
     fn whole_numbers_lose_their_formatting_unless_it_is_ambiguous() {

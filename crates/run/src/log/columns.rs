@@ -5,7 +5,7 @@ use collbench_core::collective::{AlgorithmId, DataType, Protocol, ReduceOp};
 use crate::Used;
 
 /// The layout that a header line announces.
-pub struct Header {
+pub struct Columns {
     has_root: bool,
     /// 2 with both placements.
     pub halves: usize,
@@ -22,7 +22,7 @@ pub struct Header {
 }
 
 /// A row. It has fewer halves than its header if the test ended while it ran.
-pub struct Entry {
+pub struct TableRow {
     pub line: usize,
     pub bytes: u64,
     pub count: u64,
@@ -50,7 +50,7 @@ pub struct Rounded {
     pub slack: f64,
 }
 
-impl Header {
+impl Columns {
     pub fn parse(words: &[&str]) -> Option<Self> {
         let names: Vec<String> = words.iter().map(|word| word.to_ascii_lowercase()).collect();
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
@@ -87,14 +87,14 @@ impl Header {
     }
 
     /// The error is the cause.
-    pub fn entry(&self, line: usize, fields: &[String]) -> Result<Entry, String> {
+    pub fn entry(&self, line: usize, fields: &[String]) -> Result<TableRow, String> {
         let whole = |text: &String| text.parse::<u64>().map_err(|cause| format!("`{text}`: {cause}"));
         let (start, figures) =
             fields.split_at_checked(self.first_figure(fields)).ok_or("the row is cut short")?;
         let op = operation(fields).filter(|name| !name.eq_ignore_ascii_case("none"));
         let root = start.last().filter(|root| self.has_root && *root != "-1");
         let halves = figures.chunks_exact(self.half_width).take(self.halves);
-        Ok(Entry {
+        Ok(TableRow {
             line,
             bytes: whole(&start[0])?,
             count: whole(&start[1])?,
