@@ -1,9 +1,19 @@
-//! What a run means: settings to use, causes, differences and the report. Nothing here needs a GPU.
+//! What a run means. Each module answers one question from the rows of a [`collbench_run::Run`], and needs no GPU.
+//!
+//! | Question | Start at |
+//! |---|---|
+//! | Which settings should a job use? | [`tune::recommend`], or [`tune::search::Search`] to choose what to measure too |
+//! | Did anything get slower? | [`compare::compare`] |
+//! | Which nodes are bad? | [`nodes::Checkup::of`], and [`nodes::floor::judge`] for `--min-busbw` |
+//! | Where did the time go? | [`explain::explain`] |
+//! | All of that on one page | [`report::write`] |
+//!
+//! They tell noise from real differences by [`statistics`].
 
 pub mod compare;
 pub mod explain;
-pub mod neighbours;
 pub mod nodes;
 pub mod report;
+pub mod statistics;
 pub mod tune;
 pub mod wording;

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use collbench_analysis::neighbours::{self, Interval, Neighbour, REACH};
+use collbench_analysis::statistics::curve::{self, Interval, Neighbour, REACH};
 use collbench_run::{Cell, Row};
 
 /// A time is measured again if it is this many times as long or as short as the smaller sizes predict.
@@ -23,7 +23,7 @@ impl Trends {
 
     pub fn contradict(&self, cell: &Cell, time_us: f64) -> bool {
         let smaller = self.0.get(&key(cell)).filter(|earlier| earlier[0].bytes < cell.bytes);
-        let expected = smaller.and_then(|smaller| neighbours::expected(cell.bytes, smaller, &[]));
+        let expected = smaller.and_then(|smaller| curve::expected(cell.bytes, smaller, &[]));
         expected.is_some_and(|expected| expected.excess(time_us) > RATIO)
     }
 }

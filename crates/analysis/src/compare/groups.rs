@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_run::{Row, Split};
 
-use super::matching::Side;
+use super::side::Side;
 
 /// A group's split, rail and hosts, and its position among the groups that have the same.
 pub type Place<'a> = (Split, Option<u32>, BTreeSet<&'a String>, u32);

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Engine, Row, Run, Split, Status, Timing};
+use collbench_run::{Cell, Engine, Row, Run, Split};
 
 use super::groups::{Groups, Match, Places};
+use super::side::Side;
 
 /// A cell's axes, with those that matching passes over left empty. Cells that share it differ only in size.
 pub type Series = Rc<[String]>;
@@ -30,35 +31,6 @@ pub struct Pair<'a> {
     pub second: Side<'a>,
     /// Whether its groups ran on different hosts, and are paired by their ranks in time.
     pub is_ranked: bool,
-}
-
-/// A cell's rows in one run: none, one, or several repeats.
-#[derive(Clone, Default)]
-pub struct Side<'a> {
-    pub rows: Vec<&'a Row>,
-}
-
-impl Side<'_> {
-    /// The worst of the repeats.
-    pub fn fault(&self) -> Option<&Row> {
-        self.rows.iter().copied().find(|row| !matches!(row.status, Status::Ok | Status::Skipped))
-    }
-
-    pub fn is_ok(&self) -> bool {
-        self.fault().is_none() && self.rows.iter().any(|row| row.status == Status::Ok)
-    }
-
-    pub fn timings(&self) -> impl Iterator<Item = Timing> {
-        self.rows.iter().filter_map(|row| row.timing)
-    }
-
-    /// The median of the repeats, if they are all sound.
-    pub fn time_us(&self) -> Option<f64> {
-        let mut times_us = Vec::from_iter(self.timings().map(|timing| timing.median_us));
-        times_us.sort_by(f64::total_cmp);
-        let is_sound = self.is_ok() && times_us.first().is_some_and(|&least| least > 0.0);
-        is_sound.then(|| f64::midpoint(times_us[(times_us.len() - 1) / 2], times_us[times_us.len() / 2]))
-    }
 }
 
 pub fn match_cells<'a>(

@@ -6,22 +6,23 @@ mod matching;
 mod noise;
 mod outcomes;
 mod pools;
-mod search;
-
-use std::collections::{BTreeMap, BTreeSet};
+mod ranges;
+mod side;
+mod span;
 
 use collbench_core::Result;
 use collbench_core::collective::Backend;
 use collbench_core::collective::names::counted;
-use collbench_run::{Cell, Run, Split};
+use collbench_run::Run;
 use serde::Serialize;
 
-use super::wording::{hosts, phrase, size_range};
+use super::wording::{hosts, size_range};
 pub use context::Difference;
 use matching::{Matched, Pair};
-use noise::Reading;
+use noise::CellChange;
 pub use outcomes::Event;
-use search::Found;
+use ranges::ChangedRange;
+pub use span::Span;
 
 /// Smaller differences are not shown, unless the gate is stricter.
 const SHOWN_FROM_PERCENT: f64 = 5.0;
@@ -70,18 +71,6 @@ pub struct Comparison {
     pub failures: Vec<String>,
 }
 
-/// Cells at neighbouring sizes.
-#[derive(Debug, Serialize)]
-pub struct Span {
-    /// Of `axes`, those that tell these cells from the others.
-    pub what: String,
-    /// The axes on which the cells agree.
-    pub axes: BTreeMap<&'static str, String>,
-    pub min_bytes: u64,
-    pub max_bytes: u64,
-    pub cells: usize,
-}
-
 /// Cells whose time changed together. Times are geometric means.
 #[derive(Debug, Serialize)]
 pub struct Change {
@@ -97,25 +86,25 @@ pub struct Change {
 pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<Comparison> {
     let matched = matching::match_cells(first, second, options.versions.as_ref())?;
     let threshold_percent = options.fail_above_percent.unwrap_or(f64::INFINITY).min(SHOWN_FROM_PERCENT);
-    let readings = noise::readings(&matched.pairs);
+    let cells = noise::cell_changes(&matched.pairs);
     let limit = options.fail_above_percent.map(|percent| percent / 100.0);
-    let outcome = search::search(&readings, threshold_percent / 100.0, limit);
+    let ranges = ranges::find(&cells, threshold_percent / 100.0, limit);
     let mut changes: Vec<Change> =
-        outcome.found.iter().map(|found| change(found, &readings, &matched)).collect();
+        ranges.changed.iter().map(|found| change(found, &cells, &matched)).collect();
     changes.sort_by(|a, b| b.change_percent.abs().total_cmp(&a.change_percent.abs()));
     let (slower, faster) = changes.into_iter().partition(|change| change.change_percent > 0.0);
-    let total: f64 = readings.iter().map(|reading| reading.log_ratio).sum();
+    let total: f64 = cells.iter().map(|cell| cell.log_ratio).sum();
     let new_cells = matched.pairs.iter().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count();
     let mut comparison = Comparison {
         first: first.name(),
         second: second.unwrap_or(first).name(),
         versions: matched.versions.clone(),
-        shared_cells: readings.len(),
+        shared_cells: cells.len(),
         new_cells,
         threshold_percent,
-        overall_percent: (!readings.is_empty()).then(|| percent(total / readings.len() as f64)),
-        resolution_percent: outcome.resolution.map(|least| percent(least).max(threshold_percent)),
-        undecided_cells: outcome.undecided,
+        overall_percent: (!cells.is_empty()).then(|| percent(total / cells.len() as f64)),
+        resolution_percent: ranges.resolution.map(|least| percent(least).max(threshold_percent)),
+        undecided_cells: ranges.undecided,
         slower,
         faster,
         slower_repeats: outcomes::slower_repeats(&matched, limit.unwrap_or(threshold_percent / 100.0)),
@@ -124,7 +113,7 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
         left_out: left_out(first, second, &matched, new_cells),
         used_changes: outcomes::used_changes(&matched),
         differences: second.map(|second| context::differences(first, second)).unwrap_or_default(),
-        notes: notes(&matched, &readings),
+        notes: notes(&matched, &cells),
         failures: Vec::new(),
     };
     if let Some(limit) = options.fail_above_percent {
@@ -180,34 +169,8 @@ impl Comparison {
     }
 }
 
-impl Span {
-    /// There must be a pair.
-    fn of(pairs: &[&Pair], matched: &Matched) -> Self {
-        let agree = |index: &usize| pairs.iter().all(|pair| pair.series[*index] == pairs[0].series[*index]);
-        let common =
-            (0..Cell::AXES.len()).filter(agree).map(|index| (Cell::AXES[index], &*pairs[0].series[index]));
-        let common: Vec<(&str, &str)> = common.filter(|(_, value)| !value.is_empty()).collect();
-        let sizes = || pairs.iter().map(|pair| pair.bytes);
-        let telling =
-            common.iter().copied().filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis));
-        let rows = pairs.iter().filter_map(|pair| pair.second.rows.first().or(pair.first.rows.first()));
-        let places = BTreeSet::from_iter(rows.map(|row| &row.location.nodes));
-        let is_split =
-            common.iter().any(|&(axis, value)| axis == "split" && value != Split::None.to_string());
-        let place = places.first().filter(|nodes| is_split && places.len() == 1 && !nodes.is_empty());
-        let place = place.map_or(String::new(), |nodes| format!(" ({})", hosts(nodes)));
-        Self {
-            what: phrase(telling) + &place,
-            axes: common.into_iter().map(|(axis, value)| (axis, value.to_owned())).collect(),
-            min_bytes: sizes().min().unwrap_or_default(),
-            max_bytes: sizes().max().unwrap_or_default(),
-            cells: pairs.len(),
-        }
-    }
-}
-
-fn change(found: &Found, readings: &[Reading], matched: &Matched) -> Change {
-    let pairs: Vec<&Pair> = found.members.iter().map(|&index| readings[index].pair).collect();
+fn change(found: &ChangedRange, changes: &[CellChange], matched: &Matched) -> Change {
+    let pairs: Vec<&Pair> = found.members.iter().map(|&index| changes[index].pair).collect();
     Change {
         span: Span::of(&pairs, matched),
         first_us: found.first_us,
@@ -235,16 +198,16 @@ fn percent(log_ratio: f64) -> f64 {
     (log_ratio.exp_m1() * 1e5).round() / 1e3
 }
 
-fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
-    let number = |test: fn(&Reading) -> bool| readings.iter().filter(|reading| test(reading)).count();
+fn notes(matched: &Matched, changes: &[CellChange]) -> Vec<String> {
+    let number = |test: fn(&CellChange) -> bool| changes.iter().filter(|change| test(change)).count();
     let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", counted(number, "cell")));
     let notes = [
         about(
-            number(|reading| !reading.has_intervals),
+            number(|change| !change.has_intervals),
             "came without an interval, so the noise is taken to be at least what is usual in logs.",
         ),
         about(
-            number(|reading| reading.launch_slack > 0.0),
+            number(|change| change.launch_slack > 0.0),
             &format!(
                 "used eager launches on a shared GPU, whose cost differs from process to process. Up to {} us for \
                  each rank is put down to that. Use --launch graph to see less.",
@@ -252,15 +215,15 @@ fn notes(matched: &Matched, readings: &[Reading]) -> Vec<String> {
             ),
         ),
         about(
-            number(|reading| reading.pair.second.rows[0].cell.backend == Backend::Cpu),
+            number(|change| change.pair.second.rows[0].cell.backend == Backend::Cpu),
             "ran on the CPU, where other load on the host during one run looks like a real change.",
         ),
         about(
-            number(|reading| reading.pair.second.rows.iter().all(|row| row.wrong.is_none())),
+            number(|change| change.pair.second.rows.iter().all(|row| row.wrong.is_none())),
             "had no check of the result in the second run.",
         ),
         about(
-            number(|reading| reading.pair.is_ranked),
+            number(|change| change.pair.is_ranked),
             "ran on other hosts than before. Their groups are ranked by time, and the slowest stands against the slowest.",
         ),
         matched

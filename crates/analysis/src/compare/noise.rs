@@ -9,10 +9,10 @@ use std::rc::Rc;
 use collbench_core::collective::Placement;
 use collbench_run::{Cell, Launch, Timing};
 
-use super::matching::{Pair, Side};
+use super::matching::Pair;
+use crate::statistics::curve::{Residual, residual};
+use crate::statistics::{spread_of_repeats, standard_error, student_factor, trimmed_variance};
 
-/// The chance that noise alone is reported, in either direction, anywhere in a comparison.
-const FALSE_ALARM_RATE: f64 = 0.05;
 /// No interval shows how processes differ. That is this much time, as a share of the cell's within these bounds.
 const LEAST_DEVIATION_US: f64 = 0.5;
 const LEAST_DEVIATION: (f64, f64) = (0.01, 0.03);
@@ -37,7 +37,7 @@ const MOST_BANDS: usize = 6;
 pub const LAUNCH_SLACK_US: f64 = 0.5;
 
 /// A cell with a time in both runs.
-pub struct Reading<'a> {
+pub struct CellChange<'a> {
     pub pair: &'a Pair<'a>,
     pub first_us: f64,
     pub log_ratio: f64,
@@ -55,7 +55,7 @@ pub struct Reading<'a> {
 }
 
 /// One size of a series, or of a pool of series.
-pub struct Sample {
+pub struct SizeChange {
     pub bytes: u64,
     pub first_us: f64,
     pub log_ratio: f64,
@@ -73,40 +73,39 @@ struct Band {
 }
 
 /// Those of the pairs that have a time in both runs.
-pub fn readings<'a>(pairs: &'a [Pair<'a>]) -> Vec<Reading<'a>> {
+pub fn cell_changes<'a>(pairs: &'a [Pair<'a>]) -> Vec<CellChange<'a>> {
     let of_series = |series: &'a [Pair<'a>]| {
         series
             .iter()
             .enumerate()
-            .filter_map(|(index, pair)| Reading::of(pair, index == 0 && series.len() > 1))
+            .filter_map(|(index, pair)| CellChange::of(pair, index == 0 && series.len() > 1))
     };
-    let mut readings =
+    let mut changes =
         Vec::from_iter(pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series));
-    discount_warming_up(&mut readings);
-    readings
+    discount_warming_up(&mut changes);
+    changes
 }
 
 /// Warming up can slow a log's small first size by any amount. So it counts only as far as the next size or the other
 /// placement is slower too.
-fn discount_warming_up(readings: &mut [Reading]) {
-    let cell = |at: usize| &readings[at].pair.second.rows[0].cell;
-    let is_exposed = |it: &Reading| it.is_first_size && !it.has_intervals && log_share(it.pair.bytes) == 1.0;
-    let firsts = Vec::from_iter((0..readings.len()).filter(|&at| is_exposed(&readings[at])));
+fn discount_warming_up(changes: &mut [CellChange]) {
+    let cell = |at: usize| &changes[at].pair.second.rows[0].cell;
+    let is_exposed =
+        |it: &CellChange| it.is_first_size && !it.has_intervals && log_share(it.pair.bytes) == 1.0;
+    let firsts = Vec::from_iter((0..changes.len()).filter(|&at| is_exposed(&changes[at])));
     let by_axes = HashMap::<_, _>::from_iter(firsts.iter().map(|&at| (cell(at).axes(), at)));
     let most_evidence = |&at: &usize| {
         let placement = if cell(at).placement == Placement::In { Placement::Out } else { Placement::In };
-        let other =
-            by_axes.get(&Cell { placement, ..cell(at).clone() }.axes()).map(|&other| &readings[other]);
-        let next =
-            readings.get(at + 1).filter(|next| Rc::ptr_eq(&next.pair.series, &readings[at].pair.series));
+        let other = by_axes.get(&Cell { placement, ..cell(at).clone() }.axes()).map(|&other| &changes[other]);
+        let next = changes.get(at + 1).filter(|next| Rc::ptr_eq(&next.pair.series, &changes[at].pair.series));
         (at, other.into_iter().chain(next).map(|it| it.log_ratio).fold(0.0, f64::max))
     };
     for (at, most) in Vec::from_iter(firsts.iter().map(most_evidence)) {
-        readings[at].most_evidence = most;
+        changes[at].most_evidence = most;
     }
 }
 
-impl<'a> Reading<'a> {
+impl<'a> CellChange<'a> {
     fn of(pair: &'a Pair<'a>, is_first_size: bool) -> Option<Self> {
         let (first_us, second_us) = (pair.first.time_us()?, pair.second.time_us()?);
         let row = pair.second.rows[0];
@@ -127,7 +126,7 @@ impl<'a> Reading<'a> {
             deviation: (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION),
             drift: LOG_DRIFT * log_share,
             launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
-            repeat_slack: spread(&pair.first, first_us),
+            repeat_slack: spread_of_repeats(pair.first.timings().map(|timing| timing.median_us), first_us),
         })
     }
 
@@ -143,11 +142,7 @@ impl<'a> Reading<'a> {
 
 /// The deviation of one repeat's change, if both runs have intervals.
 fn stated_deviation(pair: &Pair) -> Option<f64> {
-    let deviation = |timing: Timing| {
-        let (low_us, high_us) =
-            timing.interval_us().filter(|&(low_us, high_us)| low_us > 0.0 && high_us.is_finite())?;
-        Some((high_us / low_us).ln() / (2.0 * 1.96))
-    };
+    let deviation = |timing: Timing| timing.interval_us().and(standard_error(&timing));
     let variance = |deviations: Option<Vec<f64>>| {
         deviations.map(|all| all.iter().map(|each| each * each).sum::<f64>() / all.len() as f64)
     };
@@ -164,28 +159,18 @@ fn log_share(bytes: u64) -> f64 {
     1.0 - (1.0 - LOG_LARGE_SHARE) * progress.clamp(0.0, 1.0)
 }
 
-/// How far the repeats lie from their median, but for a few that lie much further than the rest.
-fn spread(side: &Side, median_us: f64) -> f64 {
-    let mut distances =
-        Vec::from_iter(side.timings().map(|timing| (timing.median_us / median_us).ln().abs()));
-    distances.sort_by(f64::total_cmp);
-    distances[distances.len() / 2]
-}
-
 impl Scatter {
     /// Takes sequences by rising size. Noise shows in two ways: the first run's times depart from the line between their
     /// neighbours, and the second run is faster here and there. A change of protocol also does the first, and a real
     /// gain the second, so the lesser counts.
-    pub fn of(sequences: &[Vec<Sample>]) -> Self {
+    pub fn of(sequences: &[Vec<SizeChange>]) -> Self {
         let mut sizes = Vec::new();
         for three in sequences.iter().flat_map(|sequence| sequence.windows(3)) {
-            let [below, size, above] = three else { continue };
-            let share = (size.bytes - below.bytes) as f64 / (above.bytes - below.bytes) as f64;
-            let parts = [(1.0 - share) * below.first_us, share * above.first_us];
-            let line_us = parts[0] + parts[1];
-            // The neighbours' noise is in it too, and a change has the noise of two runs.
-            let runs = 1.0 + (parts[0].hypot(parts[1]) / line_us).powi(2);
-            let bend = (size.first_us / line_us).ln().powi(2) * 2.0 / runs;
+            let size = &three[1];
+            let Residual { line_us, log_ratio, inflation } =
+                residual([0, 1, 2].map(|at| (three[at].bytes, three[at].first_us)));
+            // A change has the noise of two runs.
+            let bend = log_ratio.powi(2) * 2.0 / inflation;
             // Banded by its own time, a size that was fast by chance would join others that then all look slower.
             sizes.push((line_us, bend, size.log_ratio.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2)));
         }
@@ -220,35 +205,12 @@ impl Scatter {
     }
 
     /// A change that is real whatever is usual in logs, since the first run is too smooth for such noise.
-    pub fn surely_real(&self, reading: &Reading) -> f64 {
-        let band = self.band(reading.first_us).filter(|_| !reading.has_intervals && !reading.is_first_size);
+    pub fn surely_real(&self, change: &CellChange) -> f64 {
+        let band = self.band(change.first_us).filter(|_| !change.has_intervals && !change.is_first_size);
         band.map_or(f64::INFINITY, |band| LOG_MOST_CHANGE + LOG_ROUGHNESSES * band.roughness)
     }
 
     fn band(&self, time_us: f64) -> Option<&Band> {
         self.0.iter().find(|band| time_us <= band.up_to_us).or(self.0.last())
     }
-}
-
-/// The largest fifth of the squares may be real steps, and is left out.
-fn trimmed_variance(mut squares: Vec<f64>) -> f64 {
-    /// The mean square of the smallest four fifths of a standard normal variable.
-    const KEPT_SHARE: f64 = 0.4377;
-    squares.sort_by(f64::total_cmp);
-    squares.truncate(squares.len() * 4 / 5);
-    squares.iter().sum::<f64>() / squares.len() as f64 / KEPT_SHARE
-}
-
-/// How much wider Student's distribution is than the normal one, for a deviation from so few sizes.
-fn student_factor(sizes: usize, critical: f64) -> f64 {
-    // Trimming, or taking only the gains, leaves about half the degrees of freedom.
-    let freedom = sizes as f64 / 2.0;
-    (freedom * (critical.powi(2) * (freedom - 1.5) / (freedom - 1.0).powi(2)).exp_m1()).sqrt() / critical
-}
-
-/// How many deviations a change must exceed, so that among `tests` all noise stays below (Bonferroni).
-pub fn critical_value(tests: usize) -> f64 {
-    // Both tails beyond z hold less than 2 φ(z) / z.
-    let scale = tests.max(1) as f64 * (2.0 / std::f64::consts::PI).sqrt() / FALSE_ALARM_RATE;
-    (0..20).fold(2.0, |z: f64, _| (2.0 * (scale / z).ln()).sqrt())
 }

@@ -6,8 +6,9 @@ use std::rc::Rc;
 use collbench_run::{Row, Used};
 use serde::Serialize;
 
-use super::Span;
-use super::matching::{Matched, Pair, Side};
+use super::matching::{Matched, Pair};
+use super::side::Side;
+use super::span::Span;
 
 /// One repeat is noisier than the median of several. It must be this far over the limit, at so many sizes in a row.
 const REPEAT_MARGIN: f64 = 1.25;

@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use collbench_run::Cell;
 
-use super::noise::Reading;
+use super::noise::CellChange;
 
 /// Series that agree on these axes are pooled,
 const FAMILY: [&str; 7] = ["engine", "backend", "collective", "ranks", "nodes", "launch", "nccl_version"];
@@ -14,19 +14,19 @@ const FAMILY: [&str; 7] = ["engine", "backend", "collective", "ranks", "nodes", 
 const SUBFAMILIES: [&str; 7] =
     ["algorithm", "protocol", "channels", "placement", "dtype", "buffers", "group"];
 
-/// The indices of the readings at each size, rising.
+/// The indices of the changes at each size, rising.
 pub type Sequence = Vec<Vec<usize>>;
 
 /// The single series, and then each way of pooling them. No set of series comes twice.
-pub fn levels(readings: &[Reading]) -> Vec<Vec<Sequence>> {
-    let indices = Vec::from_iter(0..readings.len());
+pub fn levels(changes: &[CellChange]) -> Vec<Vec<Sequence>> {
+    let indices = Vec::from_iter(0..changes.len());
     let series = Vec::from_iter(
-        indices.chunk_by(|&a, &b| Rc::ptr_eq(&readings[a].pair.series, &readings[b].pair.series)),
+        indices.chunk_by(|&a, &b| Rc::ptr_eq(&changes[a].pair.series, &changes[b].pair.series)),
     );
     let by_size = |pool: Vec<usize>| {
         let mut sizes: BTreeMap<u64, Vec<usize>> = BTreeMap::new();
         for &index in pool.iter().flat_map(|&number| series[number]) {
-            sizes.entry(readings[index].pair.bytes).or_default().push(index);
+            sizes.entry(changes[index].pair.bytes).or_default().push(index);
         }
         sizes.into_values().collect()
     };
@@ -39,7 +39,7 @@ pub fn levels(readings: &[Reading]) -> Vec<Vec<Sequence>> {
     for is_shared in families.chain([both_placements]) {
         let mut pools: BTreeMap<Vec<&String>, Vec<usize>> = BTreeMap::new();
         for (number, members) in series.iter().enumerate() {
-            let values = readings[members[0]].pair.series.iter().zip(is_shared);
+            let values = changes[members[0]].pair.series.iter().zip(is_shared);
             let key = values.filter_map(|(value, is_shared)| is_shared.then_some(value));
             pools.entry(key.collect()).or_default().push(number);
         }

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use collbench_core::collective::quantile::lower_median;
 use collbench_core::event::KernelPhase;
 
 use super::index::{Index, departure_ns};
 use super::path::{Leg, Part, Subject};
+use crate::statistics::{chance_of_at_least, lower_median};
 
 /// A stall is a leg of the critical path that lasts this long, and this many times what such work usually takes.
 pub const MIN_STALL_NS: u64 = 1_000_000;
@@ -108,14 +108,4 @@ impl Stalls {
     fn luck(&self) -> f64 {
         (2.0 / self.ranks as f64).min(0.5)
     }
-}
-
-/// A bound on the tail of the binomial distribution (Chernoff's), which is exact when all trials succeed.
-fn chance_of_at_least(successes: usize, trials: usize, chance: f64) -> f64 {
-    let share = successes as f64 / trials as f64;
-    if share <= chance {
-        return 1.0;
-    }
-    let term = |seen: f64, expected: f64| if seen > 0.0 { seen * (seen / expected).ln() } else { 0.0 };
-    (-(trials as f64) * (term(share, chance) + term(1.0 - share, 1.0 - chance))).exp()
 }

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use collbench_core::collective::quantile::quantile;
 use collbench_run::Row;
 
-use super::scores::{Health, median};
+use super::scores::Health;
 use super::speeds::Speed;
+use crate::statistics::{MOST_NOISE, NoiseQuantile, quantile, robust_deviation, upper_median};
 
 /// Below this share of the healthy groups' speed, a group is slow. It must be further below to be named by that alone.
 const SLOW_SHARE: f64 = 0.9;
@@ -15,8 +15,6 @@ const SLOW_NOISES: f64 = 1.0;
 const GRAVE_NOISES: f64 = 3.0;
 /// A median below this part of the share for a grave case is never called good, however noisy it is.
 const UNSTEADY_PART: f64 = 0.8;
-/// A wider scatter is more likely to come from many bad nodes than from noise.
-const MAX_SCATTER: f64 = 0.1;
 
 /// A group's bus bandwidth over the fast quartile's.
 #[derive(Clone, Copy)]
@@ -38,10 +36,10 @@ pub struct Grades {
 
 impl Reading {
     pub fn typical(readings: &[Self]) -> Option<Self> {
-        let of = |pick: fn(&Self) -> f64| median(readings.iter().map(pick).collect());
+        let of = |pick: fn(&Self) -> f64| upper_median(readings.iter().map(pick));
         let typical = of(|it| it.median)?;
         let deviations = readings.iter().map(|it| (it.median / typical).ln().abs());
-        let spread = (deviations.sum::<f64>() / readings.len() as f64).min(MAX_SCATTER);
+        let spread = (deviations.sum::<f64>() / readings.len() as f64).min(MOST_NOISE);
         Some(Self { median: typical, at_best: of(|it| it.at_best)?, noise: of(|it| it.noise)?.max(spread) })
     }
 }
@@ -49,14 +47,13 @@ impl Reading {
 /// Raises each workload's noise to that which shows between workloads, where a group should read the same in each. With
 /// few groups and no intervals nothing else shows it, and each further workload would be a chance of a false alarm.
 pub fn share_noise(workloads: &mut [BTreeMap<u32, Reading>]) {
-    // Faults make some of the differences, so the lowest third tells. For normal noise, it ends at 0.6 of its size.
-    const LOWEST_THIRD: f64 = 0.6;
     let differences = workloads.windows(2).flat_map(|two| {
-        two[0].iter().filter_map(|(group, own)| Some((own.median / two[1].get(group)?.median).ln().abs()))
+        two[0].iter().filter_map(|(group, own)| Some((own.median / two[1].get(group)?.median).ln()))
     });
-    let noise = quantile(differences, 1.0 / 3.0).unwrap_or(0.0) / LOWEST_THIRD;
+    // Faults make some of the differences, so the lowest third tells.
+    let noise = robust_deviation(differences, NoiseQuantile::LOWEST_THIRD_OF_PAIRS).unwrap_or(0.0);
     for reading in workloads.iter_mut().flat_map(BTreeMap::values_mut) {
-        reading.noise = reading.noise.max(noise.min(MAX_SCATTER));
+        reading.noise = reading.noise.max(noise.min(MOST_NOISE));
     }
 }
 
@@ -99,7 +96,7 @@ pub fn all(readings: &BTreeMap<u32, Reading>, grave_share: f64, groups: &BTreeMa
     let are_enough = leaders.len() > 1
         && 4 * nodes(&mut leaders.iter().map(|(group, _)| group)) >= nodes(&mut readings.keys());
     let standard =
-        median(leaders.iter().map(|&(_, speed)| speed).collect()).filter(|_| are_enough).unwrap_or(1.0);
+        upper_median(leaders.iter().map(|&(_, speed)| speed)).filter(|_| are_enough).unwrap_or(1.0);
 
     let health = |own: &Reading| match own.at_best / standard {
         speed if speed < grave_below(own.noise) => Health::Grave,
@@ -107,7 +104,7 @@ pub fn all(readings: &BTreeMap<u32, Reading>, grave_share: f64, groups: &BTreeMa
         _ => Health::Normal,
     };
     let normal = readings.values().filter(|own| health(own) == Health::Normal);
-    let usual = median(normal.map(|own| own.median).collect()).unwrap_or(1.0);
+    let usual = upper_median(normal.map(|own| own.median)).unwrap_or(1.0);
     let speed = |(&group, own): (&u32, &Reading)| {
         let (ratio, health) = (own.median / usual, health(own));
         let is_unsteady = health != Health::Grave && ratio < UNSTEADY_PART * grave_share;
@@ -130,5 +127,5 @@ fn scatter(mut speeds: Vec<f64>) -> f64 {
     speeds.sort_by(|a, b| b.total_cmp(a));
     let at = |eighths: usize| speeds[eighths * speeds.len() / 8];
     let [fast, middle, slow] = [1, 3, 5].map(|from| (at(from) / at(from + 2)).ln());
-    fast.min(middle.max(slow)).min(MAX_SCATTER)
+    fast.min(middle.max(slow)).min(MOST_NOISE)
 }

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use collbench_core::collective::Transport;
-use collbench_core::collective::quantile::quantile;
 use collbench_run::{Engine, Location, Row, Split, Status};
 
 use super::faults::Faults;
@@ -109,9 +108,4 @@ impl Score<'_> {
     pub fn is_good(&self) -> bool {
         matches!(self.health, Health::Normal | Health::Slow) && self.lacks.is_none() && !self.is_unsteady
     }
-}
-
-/// Between two speeds it takes the higher, since noise only adds time.
-pub fn median(speeds: Vec<f64>) -> Option<f64> {
-    quantile(speeds.into_iter().map(|speed| -speed), 0.5).map(|speed| -speed)
 }

@@ -7,9 +7,10 @@ use collbench_core::collective::size;
 use collbench_run::{Location, Row, Status};
 
 use super::node_list::NodeList;
-use super::scores::{Score, Table, median};
+use super::scores::{Score, Table};
 use super::speeds::Scope;
 use super::{Finding, Kind};
+use crate::statistics::upper_median;
 use crate::wording::size_range;
 
 /// A sentence lists this many nodes.
@@ -31,8 +32,7 @@ pub fn scope(Scope { collective, bytes }: Scope) -> String {
 /// The typical speed of the bad ones among `groups`, over the median. A fault counts as 0.
 pub fn share(groups: &[&Score]) -> f64 {
     let bad = groups.iter().filter(|group| group.is_bad());
-    median(bad.map(|group| group.ratio.filter(|_| group.fault.is_none()).unwrap_or(0.0)).collect())
-        .unwrap_or(1.0)
+    upper_median(bad.map(|group| group.ratio.filter(|_| group.fault.is_none()).unwrap_or(0.0))).unwrap_or(1.0)
 }
 
 /// Such as `52% of the median`, or how the first of them went wrong.

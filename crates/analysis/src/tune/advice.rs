@@ -10,6 +10,7 @@ use collbench_run::{Engine, Row};
 use serde::{Deserialize, Serialize};
 
 use super::readings::Subject;
+use crate::statistics::{Estimate, Z_95};
 
 /// The version of `tune.json`, and of the comments that collbench reads in the other files.
 pub const FORMAT: u32 = 1;
@@ -333,6 +334,13 @@ impl fmt::Display for Shape {
             counted(self.ranks as usize, "rank"),
             counted(self.nodes as usize, "node")
         )
+    }
+}
+
+impl From<Estimate> for Gain {
+    fn from(ratio: Estimate) -> Self {
+        let reach = Z_95 * ratio.variance.sqrt();
+        Self { speedup: ratio.value(), low: (ratio.log - reach).exp(), high: (ratio.log + reach).exp() }
     }
 }
 

@@ -5,9 +5,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::estimate::{Estimate, Margin};
 use super::readings::{AtSize, Reading, Variant};
 use super::setting::{Pair, Setting};
+use crate::statistics::{Estimate, Margin};
 
 /// A gap in a curve is bridged if the sizes on either side are no further apart than this.
 const MAX_BRIDGED_RATIO: f64 = 17.0;

@@ -12,10 +12,9 @@ use super::series::Series;
 use super::setting::Setting;
 use super::strays::{self, Cause, Stray};
 use super::{Options, noise};
+use crate::statistics::MOST_NOISE;
 use crate::wording::size_range;
 
-/// With noisier rows than this, finding nothing faster proves nothing.
-const MOST_NOISE: f64 = 0.1;
 const SWEEP_MORE: &str =
     "Run `collbench sweep --tune`, or sweep `--algorithms auto,ring,tree` with several `--channels`";
 const SWEEP_AGAIN: &str = "Sweep again on idle nodes, and give `tune` only runs of the same hardware";

@@ -3,10 +3,10 @@
 
 use super::CurvePoint;
 use super::curves::Curve;
-use super::estimate::{Estimate, Margin};
 use super::ranges::Cover;
 use super::series::Series;
 use super::setting::{Limit, Setting};
+use crate::statistics::{Estimate, Margin};
 
 /// The standard errors by which a limit must be behind another to lose to it.
 const Z_LIMIT: f64 = 2.2;

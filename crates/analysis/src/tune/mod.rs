@@ -7,7 +7,6 @@ mod alike;
 mod basis;
 mod constraints;
 mod curves;
-mod estimate;
 mod evidence;
 mod faults;
 pub mod files;

@@ -10,11 +10,11 @@ use collbench_schedule::msccl::Served;
 
 use super::advice::{MscclAdvice, MscclLoad, MscclWin};
 use super::basis::{self, Platform};
-use super::estimate::{Estimate, Margin};
 use super::faults::Faults;
 use super::readings::{Subject, Variant};
 use super::setting::Setting;
 use super::strays;
+use crate::statistics::{Estimate, Margin};
 
 const Z_WIN: f64 = 2.0;
 /// MSCCL loads no more files than this.

@@ -3,11 +3,10 @@
 use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
 
-use collbench_core::collective::quantile::quantile;
-
-use super::estimate::standard_error;
 use super::readings::{AtSize, Reading, Readings};
 use super::setting::Setting;
+use crate::statistics::curve::residual;
+use crate::statistics::{NoiseQuantile, lower_median, robust_deviation, standard_error};
 
 /// Fewer differences than this say too little.
 const MIN_DIFFERENCES: usize = 16;
@@ -15,18 +14,23 @@ const MIN_DIFFERENCES: usize = 16;
 const ASSUMED: f64 = 0.02;
 /// A straight line says nothing about sizes that are further apart than this.
 const MAX_SIZE_RATIO: f64 = 4.5;
-/// A quantile of a normal variable's magnitude, and its value in standard deviations.
-const MEDIAN: (f64, f64) = (0.5, 0.6745);
-const LOWER_QUARTILE: (f64, f64) = (0.25, 0.3186);
 
 /// The least relative standard error that any row is taken to have.
 pub fn floor(readings: &Readings) -> f64 {
     let candidates =
         || readings.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
-    let stated = quantile(candidates().flatten().filter_map(|each| standard_error(&each.timing)), MEDIAN.0);
+    let stated = lower_median(candidates().flatten().filter_map(|each| standard_error(&each.timing)));
+    let spread = |differences: Vec<f64>, at| {
+        (differences.len() >= MIN_DIFFERENCES).then(|| robust_deviation(differences, at))?
+    };
     // Real curves have kinks, which the lower quartile passes over.
-    let seen = spread(candidates().flat_map(|candidates| between_repeats(candidates)).collect(), MEDIAN)
-        .or_else(|| spread(readings.subjects.values().flat_map(roughness).collect(), LOWER_QUARTILE));
+    let seen = spread(
+        candidates().flat_map(|candidates| between_repeats(candidates)).collect(),
+        NoiseQuantile::MEDIAN,
+    )
+    .or_else(|| {
+        spread(readings.subjects.values().flat_map(roughness).collect(), NoiseQuantile::LOWER_QUARTILE)
+    });
     stated.into_iter().chain(seen).reduce(f64::max).unwrap_or(ASSUMED)
 }
 
@@ -53,28 +57,21 @@ fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
             .map(|(variant, each)| ((variant, each.setting.pair, each.asked), each.timing.median_us))
             .collect()
     };
-    let sizes: Vec<_> = sizes.iter().map(|(&bytes, at)| (bytes as f64, times(at))).collect();
+    let sizes: Vec<_> = sizes.iter().map(|(&bytes, at)| (bytes, times(at))).collect();
     let mut differences = Vec::new();
     for window in sizes.windows(3) {
         let [(low, below), (middle, here), (high, above)] = window else { continue };
-        if (middle / low).max(high / middle) > MAX_SIZE_RATIO {
+        if (*middle as f64 / *low as f64).max(*high as f64 / *middle as f64) > MAX_SIZE_RATIO {
             continue;
         }
-        let share = (middle - low) / (high - low);
-        let residual = |(key, time): (_, &f64)| {
-            let (from_below, from_above) = (below.get(key)? * (1.0 - share), above.get(key)? * share);
-            let line = from_below + from_above;
-            Some(((time / line).ln(), 1.0 + (from_below.hypot(from_above) / line).powi(2)))
-        };
-        let residuals: Vec<(f64, f64)> = here.iter().filter_map(residual).collect();
-        differences
-            .extend(residuals.windows(2).map(|two| (two[0].0 - two[1].0) / (two[0].1 + two[1].1).sqrt()));
+        let residuals = Vec::from_iter(here.iter().filter_map(|(key, &time_us)| {
+            Some(residual([(*low, *below.get(key)?), (*middle, time_us), (*high, *above.get(key)?)]))
+        }));
+        differences.extend(
+            residuals.windows(2).map(|two| {
+                (two[0].log_ratio - two[1].log_ratio) / (two[0].inflation + two[1].inflation).sqrt()
+            }),
+        );
     }
     differences
-}
-
-/// The standard deviation of differences around 0, from a quantile, so that outliers do not count.
-fn spread(differences: Vec<f64>, (share, deviations): (f64, f64)) -> Option<f64> {
-    let enough = differences.len() >= MIN_DIFFERENCES;
-    quantile(differences.into_iter().map(f64::abs), share).filter(|_| enough).map(|value| value / deviations)
 }

@@ -8,13 +8,13 @@ use collbench_run::Row;
 
 use super::Options;
 use super::curves::Conflict;
-use super::estimate::{Estimate, Margin};
 use super::ranges::Cover;
 use super::readings::{Partial, Readings, Subject, Variant};
 use super::safety::Obstacle;
 use super::series::Series;
 use super::setting::{Candidate, Limit, Setting};
 use super::table::Table;
+use crate::statistics::{Estimate, Margin};
 
 /// It is the best of many settings, so its lead must be far beyond the noise.
 const Z_FASTER: f64 = 3.0;

@@ -7,9 +7,9 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::curves::Curve;
-use super::estimate::{Estimate, Margin, Sums, window_lengths};
 use super::series::Series;
 use super::setting::Limit;
+use crate::statistics::{Estimate, Margin, Sums, window_lengths};
 
 /// The standard errors by which a candidate must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.

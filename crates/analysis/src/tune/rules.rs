@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use super::curves::Curve;
-use super::estimate::Estimate;
 use super::limits::overall_ratio;
 use super::ranges::{Cover, Stretch};
 use super::safety::SATURATING_BYTES;
 use super::series::Series;
 use super::setting::{Limit, Setting};
-use super::{Gains, Rule};
+use super::{Gain, Gains, Rule};
+use crate::statistics::Estimate;
 
 /// Up to this size, time is all latency, so what holds there holds below it.
 pub const LATENCY_BYTES: u64 = 4 << 10;
@@ -83,7 +83,7 @@ pub fn overall_gains(chosen: &[(&Cover, Limit)]) -> Gains {
             // No rule reaches such a size.
             None => Some(Default::default()),
         };
-        overall_ratio(chosen.iter().map(|(cover, _)| cover.series), times).map(Estimate::gain)
+        overall_ratio(chosen.iter().map(|(cover, _)| cover.series), times).map(Gain::from)
     };
     Gains {
         limits: gain(&|which, at| limited[which]?.time(at)),
@@ -107,11 +107,11 @@ fn bare_rule(series: &Series, setting: Setting, sizes: &Range<usize>) -> Rule {
     }
 }
 
-fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> Option<super::Gain> {
+fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> Option<Gain> {
     let (default, advised) = (series.baseline()?, advised?);
     let ratios =
         sizes.clone().filter_map(|at| Some((series.spans[at], default.time(at)?.over(advised.time(at)?))));
-    Estimate::weighted(ratios).map(Estimate::gain)
+    Estimate::weighted(ratios).map(Gain::from)
 }
 
 /// The last size of the lower stretch: where the two settings' times cross, taking each as a straight line.

@@ -4,11 +4,12 @@ use std::fmt;
 
 use collbench_core::collective::size;
 
-use super::estimate::{Estimate, Margin};
+use super::advice::Gain;
 use super::limits::{Offer, overall_ratio};
 use super::ranges::Cover;
 use super::readings::Subject;
 use super::setting::{Limit, Setting};
+use crate::statistics::{Estimate, Margin};
 
 /// Below this size, few machines need all the channels that their largest calls do.
 pub const SATURATING_BYTES: u64 = 64 << 20;
@@ -93,7 +94,7 @@ fn overall(offer: &Offer, tolerance: f64) -> Option<Obstacle> {
     if Margin::new(tolerance, 0.0).is_exceeded_by(ratio) {
         return Some(Obstacle::SlowerOverall { ratio: ratio.value() });
     }
-    (ratio.gain().high > 1.0 + tolerance + HIDDEN_LOSS).then_some(Obstacle::TooNoisy)
+    (Gain::from(ratio).high > 1.0 + tolerance + HIDDEN_LOSS).then_some(Obstacle::TooNoisy)
 }
 
 /// Rules end at the largest size measured, and the limit does not.

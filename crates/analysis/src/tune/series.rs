@@ -6,10 +6,10 @@ use collbench_core::settings::{Restriction, is_tunable};
 
 use super::Options;
 use super::curves::{Builder, Conflict, Curve, place};
-use super::estimate::{Estimate, Margin};
 use super::faults::Faults;
 use super::readings::{Readings, Subject};
 use super::setting::{Family, Limit, Setting};
+use crate::statistics::{Estimate, Margin};
 
 pub struct Series {
     pub subject: Subject,

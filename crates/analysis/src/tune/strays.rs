@@ -10,15 +10,14 @@ use super::faults::Faults;
 use super::readings::{Readings, Subject, Variant};
 use super::setting::{Candidate, Pair, pair_used};
 use super::{SetAside, noise};
-use crate::neighbours::{self, Interval, Neighbour, REACH};
+use crate::statistics::MOST_NOISE;
+use crate::statistics::curve::{Interval, Neighbour, REACH, expected};
 
 /// A time strays if it is this many times as long or as short as expected, and beyond the noise.
 const LEAST_RATIO: f64 = 1.15;
 /// The standard errors allowed to a row, and to each neighbour.
 const Z_ROW: f64 = 3.0;
 const Z_NEIGHBOUR: f64 = 1.0;
-/// Noise above this comes from the strays themselves.
-const MOST_NOISE: f64 = 0.1;
 /// Repeats that are further apart than this did not measure the same thing.
 const MOST_REPEAT_RATIO: f64 = 1.5;
 /// Of two rows that contradict each other, one is the worse only if it is this much further off.
@@ -121,7 +120,7 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         let (below, above) =
             (Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied()), &neighbours[at + 1..]);
         let sides = [below.first(), above.first()];
-        let expected = neighbours::expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
+        let expected = expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
             let most_us = most_us.min(without_a_peak(bytes, &below, above, best));
             let twin_us = calls
                 .twin_us(repeats[0])

@@ -11,9 +11,9 @@ use collbench_run::{Row, Status};
 
 use super::Bench;
 use super::trial::{Trial, drop_strays, trials, with_strays};
-use crate::tune::estimate::{Estimate, Margin};
+use crate::statistics::{Estimate, Margin};
 use crate::tune::series::spans;
-use crate::tune::{Barred, Confirmation, Options, Recommendation, Rule, Shape};
+use crate::tune::{Barred, Confirmation, Gain, Options, Recommendation, Rule, Shape};
 
 /// The standard errors by which a size must be slower. It is tested twice, and there are many.
 const Z_SLOWER: f64 = 3.0;
@@ -76,7 +76,7 @@ pub fn confirm(
         return Ok(Some(Setback::Limits(format!("the limits, which {loss}"))));
     }
     for rule in &mut advice.rules {
-        rule.confirmed = Estimate::mean(judge.gains_in(rule, &trials)).map(Estimate::gain);
+        rule.confirmed = Estimate::mean(judge.gains_in(rule, &trials)).map(Gain::from);
     }
     advice.confirmation = Some(judge.sum_up(advice, &trials, withdrawn));
     Ok(None)
@@ -246,8 +246,8 @@ impl Judge<'_> {
         let ruled: Vec<_> = tuned.iter().filter_map(|trial| Some(trial.follows(rule_of(trial)?))).collect();
         let all_to_all = timed.iter().filter(|trial| trial.collective == Collective::AllToAll);
         Confirmation {
-            gain: self.overall_gain(&tuned).map(Estimate::gain),
-            alltoall: Estimate::mean(all_to_all.filter_map(|trial| self.gain(trial))).map(Estimate::gain),
+            gain: self.overall_gain(&tuned).map(Gain::from),
+            alltoall: Estimate::mean(all_to_all.filter_map(|trial| self.gain(trial))).map(Gain::from),
             sizes: tuned.len(),
             sizes_between: tuned.iter().filter(|trial| trial.is_between).count(),
             sizes_ruled: ruled.len(),

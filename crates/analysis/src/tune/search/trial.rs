@@ -7,7 +7,7 @@ use collbench_core::collective::Collective;
 use collbench_run::{Buffers, Row, Status};
 
 use super::{Bench, between};
-use crate::tune::estimate::Estimate;
+use crate::statistics::Estimate;
 use crate::tune::readings::Variant;
 use crate::tune::{Recommendation, Rule, strays};
 

@@ -3,8 +3,9 @@
 //! A range is over the limit or not by its own mean and noise, and if any is, one is reported. A slower row only raises
 //! means, so it cannot turn a failed gate into a pass.
 
-use super::noise::{self, Reading, Sample, Scatter};
+use super::noise::{CellChange, Scatter, SizeChange};
 use super::pools::{self, Sequence};
+use crate::statistics::{critical_value, upper_median};
 
 /// A longer range is reported in parts. This keeps the search linear in the number of sizes.
 const MOST_SIZES: usize = 40;
@@ -14,17 +15,17 @@ const RUN_DRIFT_SHARE: f64 = 0.6;
 const EVEN_DEVIATIONS: f64 = 3.0;
 const EVEN_DISTANCE: (f64, f64) = (0.04, 0.12);
 
-pub struct Outcome {
-    pub found: Vec<Found>,
-    /// Cells outside `found` that changed by more than the threshold.
+pub struct Ranges {
+    pub changed: Vec<ChangedRange>,
+    /// Cells outside `changed` that changed by more than the threshold.
     pub undecided: usize,
     /// The log ratio at which the median cell would be found by itself.
     pub resolution: Option<f64>,
 }
 
 /// Cells that changed together.
-pub struct Found {
-    /// Indices of readings.
+pub struct ChangedRange {
+    /// Indices of changes.
     pub members: Vec<usize>,
     pub first_us: f64,
     pub log_ratio: f64,
@@ -58,38 +59,34 @@ struct Merit {
     explained: f64,
 }
 
-struct Search<'a> {
-    readings: &'a [Reading<'a>],
+struct Test<'a> {
+    changes: &'a [CellChange<'a>],
     critical: f64,
     threshold: f64,
     limit: Option<f64>,
 }
 
 /// `threshold` is the least change that is reported, and `limit` is the gate's. Both are shares of the first time.
-pub fn search(readings: &[Reading], threshold: f64, limit: Option<f64>) -> Outcome {
-    let levels = pools::levels(readings);
+pub fn find(changes: &[CellChange], threshold: f64, limit: Option<f64>) -> Ranges {
+    let levels = pools::levels(changes);
     let ranges = |sizes: usize| (1..=sizes).map(|end| end.min(MOST_SIZES)).sum::<usize>();
-    let critical =
-        noise::critical_value(levels.iter().flatten().map(|sequence| ranges(sequence.len())).sum());
-    let search = Search { readings, critical, threshold, limit };
-    let scatter = search.scatter(&levels[0]);
-    let cells = Vec::from_iter(readings.iter().map(|reading| Total::of(reading, &scatter, critical)));
+    let critical = critical_value(levels.iter().flatten().map(|sequence| ranges(sequence.len())).sum());
+    let test = Test { changes, critical, threshold, limit };
+    let scatter = test.scatter(&levels[0]);
+    let cells = Vec::from_iter(changes.iter().map(|change| Total::of(change, &scatter, critical)));
 
-    let sequences = Vec::from_iter(levels.into_iter().flat_map(|level| search.points(level, &cells)));
-    let mut taken = vec![false; readings.len()];
+    let sequences = Vec::from_iter(levels.into_iter().flat_map(|level| test.points(level, &cells)));
+    let mut taken = vec![false; changes.len()];
     let mut found = Vec::new();
     // A range that overlapped a better one may still have a part that stands by itself.
-    while search.take_ranges(&sequences, &mut taken, &mut found) {}
+    while test.take_ranges(&sequences, &mut taken, &mut found) {}
 
-    let is_undecided = |index: &usize| !taken[*index] && search.matters(readings[*index].log_ratio);
-    let least =
-        readings.iter().zip(&cells).map(|(reading, cell)| search.least_change(cell) + reading.slack());
-    let mut least = Vec::from_iter(least);
-    least.sort_by(f64::total_cmp);
-    Outcome {
-        found,
-        undecided: (0..readings.len()).filter(is_undecided).count(),
-        resolution: least.get(least.len() / 2).copied(),
+    let is_undecided = |index: &usize| !taken[*index] && test.matters(changes[*index].log_ratio);
+    let least = changes.iter().zip(&cells).map(|(change, cell)| test.least_change(cell) + change.slack());
+    Ranges {
+        changed: found,
+        undecided: (0..changes.len()).filter(is_undecided).count(),
+        resolution: upper_median(least),
     }
 }
 
@@ -104,10 +101,9 @@ impl Total {
     };
 
     /// An interval covers only the noise within a run, so the scatter counts if it is larger.
-    fn of(reading: &Reading, scatter: &Scatter, critical: f64) -> Self {
-        let deviation = reading.deviation.max(scatter.cautious(reading.first_us, critical));
-        let (evidence, drift, surely_real) =
-            (reading.evidence(), reading.drift, scatter.surely_real(reading));
+    fn of(change: &CellChange, scatter: &Scatter, critical: f64) -> Self {
+        let deviation = change.deviation.max(scatter.cautious(change.first_us, critical));
+        let (evidence, drift, surely_real) = (change.evidence(), change.drift, scatter.surely_real(change));
         let cell =
             Self { cells: 1.0, evidence, variance: deviation.powi(2), drift, surely_real, ..Self::NONE };
         cell.fair_within(critical * deviation)
@@ -138,15 +134,15 @@ impl Total {
     }
 }
 
-impl Search<'_> {
-    fn sample(&self, members: &[usize]) -> Sample {
-        let mean = |value: fn(&Reading) -> f64| {
-            members.iter().map(|&index| value(&self.readings[index])).sum::<f64>() / members.len() as f64
+impl Test<'_> {
+    fn sample(&self, members: &[usize]) -> SizeChange {
+        let mean = |value: fn(&CellChange) -> f64| {
+            members.iter().map(|&index| value(&self.changes[index])).sum::<f64>() / members.len() as f64
         };
-        Sample {
-            bytes: self.readings[members[0]].pair.bytes,
-            first_us: mean(|reading| reading.first_us.ln()).exp(),
-            log_ratio: mean(|reading| reading.log_ratio),
+        SizeChange {
+            bytes: self.changes[members[0]].pair.bytes,
+            first_us: mean(|change| change.first_us.ln()).exp(),
+            log_ratio: mean(|change| change.log_ratio),
         }
     }
 
@@ -212,7 +208,12 @@ impl Search<'_> {
     }
 
     /// Takes ranges from among the cells that are left, the best first. False if there was none.
-    fn take_ranges(&self, sequences: &[Vec<Point>], taken: &mut [bool], found: &mut Vec<Found>) -> bool {
+    fn take_ranges(
+        &self,
+        sequences: &[Vec<Point>],
+        taken: &mut [bool],
+        found: &mut Vec<ChangedRange>,
+    ) -> bool {
         let is_taken = |point: &Point| point.members.iter().any(|&index| taken[index]);
         let stretches = sequences.iter().flat_map(|points| points.split(is_taken));
         let tails = stretches.flat_map(|points| (0..points.len()).map(|start| &points[start..]));
@@ -227,8 +228,8 @@ impl Search<'_> {
             if members().all(|index| !taken[index]) {
                 let members = Vec::from_iter(members());
                 members.iter().for_each(|&index| taken[index] = true);
-                let Sample { first_us, log_ratio, .. } = self.sample(&members);
-                found.push(Found { members, first_us, log_ratio, is_over_limit: merit.is_over_limit });
+                let SizeChange { first_us, log_ratio, .. } = self.sample(&members);
+                found.push(ChangedRange { members, first_us, log_ratio, is_over_limit: merit.is_over_limit });
             }
         }
         !candidates.is_empty()

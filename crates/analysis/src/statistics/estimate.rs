@@ -4,10 +4,7 @@
 
 use collbench_run::Timing;
 
-use super::Gain;
-
-/// The standard errors on either side of a 95% interval.
-const Z_95: f64 = 1.96;
+use super::noise::standard_error;
 
 /// The logarithm of a time in microseconds, or of a ratio of times.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -82,17 +79,6 @@ impl Estimate {
     pub fn value(self) -> f64 {
         self.log.exp()
     }
-
-    pub fn gain(self) -> Gain {
-        let reach = Z_95 * self.variance.sqrt();
-        Gain { speedup: self.value(), low: (self.log - reach).exp(), high: (self.log + reach).exp() }
-    }
-}
-
-/// The relative standard error that a row's interval stands for, if it has one.
-pub fn standard_error(timing: &Timing) -> Option<f64> {
-    Some((timing.high_us / timing.low_us).ln() / (2.0 * Z_95))
-        .filter(|error| error.is_finite() && *error >= 0.0)
 }
 
 impl Margin {

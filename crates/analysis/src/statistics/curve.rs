@@ -45,6 +45,41 @@ pub fn expected(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<
     predictions.into_iter().reduce(Interval::hull)
 }
 
+/// How far a time lies from the straight line between the sizes on either side.
+pub struct Residual {
+    pub line_us: f64,
+    pub log_ratio: f64,
+    /// Its variance over that of one time, since the line has noise too.
+    pub inflation: f64,
+}
+
+/// That of the middle one of three rising sizes, each in bytes and microseconds.
+pub fn residual([(low, below_us), (middle, time_us), (high, above_us)]: [(u64, f64); 3]) -> Residual {
+    let share = (middle - low) as f64 / (high - low) as f64;
+    let parts_us = [(1.0 - share) * below_us, share * above_us];
+    let line_us = parts_us[0] + parts_us[1];
+    let inflation = 1.0 + (parts_us[0].hypot(parts_us[1]) / line_us).powi(2);
+    Residual { line_us, log_ratio: (time_us / line_us).ln(), inflation }
+}
+
+/// The share by which chance has lengthened the time at position `at`, going by a straight line fitted to all the
+/// sizes. It shrinks to 0 where they lie further from the line than `noise` explains, as at a real bend or step.
+pub fn chance_error(sizes: &[(u64, f64)], at: usize, noise: f64) -> f64 {
+    const LEAST_SIZES: usize = 5;
+    // Least squares of relative errors: `latency * u + rate * v` should be 1 at each size.
+    let terms = Vec::from_iter(sizes.iter().map(|&(bytes, time_us)| (1.0 / time_us, bytes as f64 / time_us)));
+    let sum = |term: &dyn Fn(f64, f64) -> f64| terms.iter().map(|&(u, v)| term(u, v)).sum::<f64>();
+    let (uu, uv, vv) = (sum(&|u, _| u * u), sum(&|u, v| u * v), sum(&|_, v| v * v));
+    let (us, vs, determinant) = (sum(&|u, _| u), sum(&|_, v| v), uu * vv - uv * uv);
+    let (latency, rate) = ((us * vv - vs * uv) / determinant, (vs * uu - us * uv) / determinant);
+    let error = |u: f64, v: f64| 1.0 - latency * u - rate * v;
+    // Chance alone seldom gives more than twice the expected sum of squares.
+    let explained = 2.0 * (sizes.len() as f64 - 2.0) * noise * noise;
+    let weight = (explained / sum(&|u, v| error(u, v).powi(2))).min(1.0);
+    let error = weight * error(terms[at].0, terms[at].1);
+    if sizes.len() >= LEAST_SIZES && error.is_finite() { error } else { 0.0 }
+}
+
 impl Interval {
     pub fn at(time_us: f64) -> Self {
         Self { least_us: time_us, most_us: time_us }
@@ -142,6 +177,17 @@ mod tests {
             times_us[at] *= factor;
             assert_eq!(odd(&times_us), [at], "{factor}");
         }
+    }
+
+    #[test]
+    fn a_dip_within_the_noise_is_put_down_to_chance_and_a_real_one_is_not() {
+        let error = |factor: f64, noise| {
+            let time_us = |at| (20.0 + f64::from(1 << at)) * if at == 4 { factor } else { 1.0 };
+            chance_error(&Vec::from_iter((0..9).map(|at| (1024 << at, time_us(at)))), 4, noise)
+        };
+        assert!(error(1.0, 0.02).abs() < 1e-9);
+        assert!((-0.04..-0.03).contains(&error(0.96, 0.02)));
+        assert!(error(0.96, 0.002).abs() < 0.002 && error(0.5, 0.02).abs() < 0.01);
     }
 
     #[test]

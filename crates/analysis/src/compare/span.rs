@@ -1,0 +1,47 @@
+//! Names some cells by what they have in common.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_run::{Cell, Split};
+use serde::Serialize;
+
+use super::matching::{Matched, Pair};
+use crate::wording::{hosts, phrase};
+
+/// Cells at neighbouring sizes.
+#[derive(Debug, Serialize)]
+pub struct Span {
+    /// Of `axes`, those that tell these cells from the others.
+    pub what: String,
+    /// The axes on which the cells agree.
+    pub axes: BTreeMap<&'static str, String>,
+    pub min_bytes: u64,
+    pub max_bytes: u64,
+    pub cells: usize,
+}
+
+impl Span {
+    /// There must be a pair.
+    pub(super) fn of(pairs: &[&Pair], matched: &Matched) -> Self {
+        let agree = |index: &usize| pairs.iter().all(|pair| pair.series[*index] == pairs[0].series[*index]);
+        let common =
+            (0..Cell::AXES.len()).filter(agree).map(|index| (Cell::AXES[index], &*pairs[0].series[index]));
+        let common: Vec<(&str, &str)> = common.filter(|(_, value)| !value.is_empty()).collect();
+        let sizes = || pairs.iter().map(|pair| pair.bytes);
+        let telling =
+            common.iter().copied().filter(|(axis, _)| *axis == "collective" || matched.varied.contains(axis));
+        let rows = pairs.iter().filter_map(|pair| pair.second.rows.first().or(pair.first.rows.first()));
+        let places = BTreeSet::from_iter(rows.map(|row| &row.location.nodes));
+        let is_split =
+            common.iter().any(|&(axis, value)| axis == "split" && value != Split::None.to_string());
+        let place = places.first().filter(|nodes| is_split && places.len() == 1 && !nodes.is_empty());
+        let place = place.map_or(String::new(), |nodes| format!(" ({})", hosts(nodes)));
+        Self {
+            what: phrase(telling) + &place,
+            axes: common.into_iter().map(|(axis, value)| (axis, value.to_owned())).collect(),
+            min_bytes: sizes().min().unwrap_or_default(),
+            max_bytes: sizes().max().unwrap_or_default(),
+            cells: pairs.len(),
+        }
+    }
+}
