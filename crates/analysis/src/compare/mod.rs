@@ -203,7 +203,7 @@ fn notes(matched: &Matched, changes: &[CellChange]) -> Vec<String> {
     let about = |number, remark: &str| (number > 0).then(|| format!("{} {remark}", counted(number, "cell")));
     let notes = [
         about(
-            number(|change| !change.has_intervals),
+            number(|change| change.stated.is_none()),
             "came without an interval, so the noise is taken to be at least what is usual in logs.",
         ),
         about(

@@ -10,8 +10,9 @@ use collbench_core::collective::Placement;
 use collbench_run::{Cell, Launch, Timing};
 
 use super::matching::Pair;
-use crate::statistics::curve::{Residual, residual};
-use crate::statistics::{spread_of_repeats, standard_error, student_factor, trimmed_variance};
+use super::side::Side;
+use crate::statistics::curve::{Residual, chance_error, residual};
+use crate::statistics::{lower_median, spread_of_repeats, standard_error, student_factor, trimmed_variance};
 
 /// No interval shows how processes differ. That is this much time, as a share of the cell's within these bounds.
 const LEAST_DEVIATION_US: f64 = 0.5;
@@ -33,6 +34,9 @@ const LOG_ROUGHNESSES: f64 = 2.5;
 /// Scatter is estimated from at least this many sizes, and in bands of twice as many.
 const LEAST_SIZES: usize = 12;
 const MOST_BANDS: usize = 6;
+/// The first run's curve is fitted to this many sizes on either side, and moves a time by at most so many of its errors.
+const FIT_REACH: usize = 8;
+const MOST_CHANCE_ERRORS: f64 = 3.0;
 /// By how much the cost of an eager launch on a shared GPU differs between processes, for each rank.
 pub const LAUNCH_SLACK_US: f64 = 0.5;
 
@@ -41,7 +45,10 @@ pub struct CellChange<'a> {
     pub pair: &'a Pair<'a>,
     pub first_us: f64,
     pub log_ratio: f64,
-    pub has_intervals: bool,
+    /// The deviation that the intervals give, if both runs have them.
+    pub stated: Option<f64>,
+    /// The share by which chance has lengthened `first_us`, going by the first run's other sizes.
+    pub first_error: f64,
     is_first_size: bool,
     /// The most of `log_ratio` that counts.
     most_evidence: f64,
@@ -59,6 +66,7 @@ pub struct SizeChange {
     pub bytes: u64,
     pub first_us: f64,
     pub log_ratio: f64,
+    pub stated: f64,
 }
 
 /// The noise that the runs themselves show, in bands of time, since short operations vary more.
@@ -69,6 +77,8 @@ struct Band {
     deviation: f64,
     /// The deviation that the first run's curves show by themselves.
     roughness: f64,
+    /// The median of the deviations that the intervals give.
+    stated: f64,
     sizes: usize,
 }
 
@@ -82,8 +92,23 @@ pub fn cell_changes<'a>(pairs: &'a [Pair<'a>]) -> Vec<CellChange<'a>> {
     };
     let mut changes =
         Vec::from_iter(pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series));
+    changes.chunk_by_mut(|a, b| Rc::ptr_eq(&a.pair.series, &b.pair.series)).for_each(fit_first_run);
     discount_warming_up(&mut changes);
     changes
+}
+
+/// Half of a change's noise is the first run's, and most of that shows against its own curve.
+fn fit_first_run(series: &mut [CellChange]) {
+    let sizes = Vec::from_iter(series.iter().map(|change| (change.pair.bytes, change.first_us)));
+    let error =
+        |Pair { first, .. }: &Pair| Some((stated_variance(first, None)? / first.rows.len() as f64).sqrt());
+    let errors = Vec::from_iter(series.iter().map(|change| error(change.pair).unwrap_or(0.0)));
+    for (at, change) in series.iter_mut().enumerate() {
+        let near = at.saturating_sub(FIT_REACH)..sizes.len().min(at + FIT_REACH + 1);
+        let noise = lower_median(errors[near.clone()].iter().copied()).unwrap_or(0.0);
+        let most = MOST_CHANCE_ERRORS * errors[at];
+        change.first_error = chance_error(&sizes[near.clone()], at - near.start, noise).clamp(-most, most);
+    }
 }
 
 /// Warming up can slow a log's small first size by any amount. So it counts only as far as the next size or the other
@@ -91,7 +116,7 @@ pub fn cell_changes<'a>(pairs: &'a [Pair<'a>]) -> Vec<CellChange<'a>> {
 fn discount_warming_up(changes: &mut [CellChange]) {
     let cell = |at: usize| &changes[at].pair.second.rows[0].cell;
     let is_exposed =
-        |it: &CellChange| it.is_first_size && !it.has_intervals && log_share(it.pair.bytes) == 1.0;
+        |it: &CellChange| it.is_first_size && it.stated.is_none() && log_share(it.pair.bytes) == 1.0;
     let firsts = Vec::from_iter((0..changes.len()).filter(|&at| is_exposed(&changes[at])));
     let by_axes = HashMap::<_, _>::from_iter(firsts.iter().map(|&at| (cell(at).axes(), at)));
     let most_evidence = |&at: &usize| {
@@ -115,15 +140,16 @@ impl<'a> CellChange<'a> {
         let log_share = if stated.is_some() { 0.0 } else { log_share(pair.bytes) };
         let repeats = pair.first.rows.len().min(pair.second.rows.len()) as f64;
         let usual = LOG_DEVIATION * log_share * if is_first_size { LOG_FIRST_SIZE_FACTOR } else { 1.0 };
-        let least = (LEAST_DEVIATION_US / first_us).clamp(LEAST_DEVIATION.0, LEAST_DEVIATION.1);
         Some(Self {
             pair,
             first_us,
             log_ratio: (second_us / first_us).ln(),
-            has_intervals: stated.is_some(),
+            stated: stated.map(|stated| stated / repeats.sqrt()),
+            first_error: 0.0,
             is_first_size,
             most_evidence: f64::INFINITY,
-            deviation: (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION),
+            deviation: (stated.unwrap_or(usual) / repeats.sqrt())
+                .clamp(between_processes(first_us), MOST_DEVIATION),
             drift: LOG_DRIFT * log_share,
             launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
             repeat_slack: spread_of_repeats(pair.first.timings().map(|timing| timing.median_us), first_us),
@@ -142,16 +168,23 @@ impl<'a> CellChange<'a> {
 
 /// The deviation of one repeat's change, if both runs have intervals.
 fn stated_deviation(pair: &Pair) -> Option<f64> {
-    let deviation = |timing: Timing| timing.interval_us().and(standard_error(&timing));
-    let variance = |deviations: Option<Vec<f64>>| {
-        deviations.map(|all| all.iter().map(|each| each * each).sum::<f64>() / all.len() as f64)
-    };
-    let first = variance(pair.first.timings().map(deviation).collect())?;
     // A sweep's row whose time has been edited beyond its interval is not a log's.
-    let or_edited = |timing: Timing| deviation(timing).or((timing.samples > 0).then_some(0.0));
-    let second = variance(pair.second.timings().map(or_edited).collect())?;
+    let (first, second) = (stated_variance(&pair.first, None)?, stated_variance(&pair.second, Some(0.0))?);
     // Which group's interval a ranked pair has depends on the second run's times.
     Some((first + if pair.is_ranked { first } else { second }).sqrt())
+}
+
+/// The mean over the repeats, if all have intervals. `if_edited` is the error of a time outside its interval.
+fn stated_variance(side: &Side, if_edited: Option<f64>) -> Option<f64> {
+    let error = |timing: Timing| {
+        timing.interval_us().and(standard_error(&timing)).or(if_edited.filter(|_| timing.samples > 0))
+    };
+    let errors = side.timings().map(error).collect::<Option<Vec<f64>>>()?;
+    Some(errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64)
+}
+
+pub fn between_processes(time_us: f64) -> f64 {
+    (LEAST_DEVIATION_US / time_us).clamp(LEAST_DEVIATION.0, LEAST_DEVIATION.1)
 }
 
 fn log_share(bytes: u64) -> f64 {
@@ -172,14 +205,19 @@ impl Scatter {
             // A change has the noise of two runs.
             let bend = log_ratio.powi(2) * 2.0 / inflation;
             // Banded by its own time, a size that was fast by chance would join others that then all look slower.
-            sizes.push((line_us, bend, size.log_ratio.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2)));
+            sizes.push((
+                line_us,
+                bend,
+                size.log_ratio.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2),
+                size.stated,
+            ));
         }
         if sizes.len() < LEAST_SIZES {
             return Self(Vec::new());
         }
         sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
         let bands = (sizes.len() / (2 * LEAST_SIZES)).clamp(1, MOST_BANDS);
-        let band = |sizes: &[(f64, f64, f64)]| {
+        let band = |sizes: &[(f64, f64, f64, f64)]| {
             let bends = trimmed_variance(sizes.iter().map(|size| size.1).collect());
             // Half of all noise is a gain.
             let gains = 2.0 * sizes.iter().map(|size| size.2).sum::<f64>() / sizes.len() as f64;
@@ -187,6 +225,7 @@ impl Scatter {
                 up_to_us: sizes[sizes.len() - 1].0,
                 deviation: bends.min(gains).sqrt(),
                 roughness: bends.sqrt(),
+                stated: lower_median(sizes.iter().map(|size| size.3)).unwrap_or(0.0),
                 sizes: sizes.len(),
             }
         };
@@ -204,9 +243,14 @@ impl Scatter {
         self.band(time_us).map_or(0.0, widened).min(MOST_DEVIATION)
     }
 
+    /// The deviation that the intervals usually give at a time. One cell's own may be too small by chance.
+    pub fn stated(&self, time_us: f64) -> f64 {
+        self.band(time_us).map_or(0.0, |band| band.stated.min(MOST_DEVIATION))
+    }
+
     /// A change that is real whatever is usual in logs, since the first run is too smooth for such noise.
     pub fn surely_real(&self, change: &CellChange) -> f64 {
-        let band = self.band(change.first_us).filter(|_| !change.has_intervals && !change.is_first_size);
+        let band = self.band(change.first_us).filter(|_| change.stated.is_none() && !change.is_first_size);
         band.map_or(f64::INFINITY, |band| LOG_MOST_CHANGE + LOG_ROUGHNESSES * band.roughness)
     }
 

@@ -3,7 +3,7 @@
 //! A range is over the limit or not by its own mean and noise, and if any is, one is reported. A slower row only raises
 //! means, so it cannot turn a failed gate into a pass.
 
-use super::noise::{CellChange, Scatter, SizeChange};
+use super::noise::{CellChange, Scatter, SizeChange, between_processes};
 use super::pools::{self, Sequence};
 use crate::statistics::{critical_value, upper_median};
 
@@ -11,6 +11,10 @@ use crate::statistics::{critical_value, upper_median};
 const MOST_SIZES: usize = 40;
 /// Two runs may differ as a whole by this share of the least change that is reported. It is 3% by default.
 const RUN_DRIFT_SHARE: f64 = 0.6;
+/// A gate should pass a run that is slower everywhere by this share of its limit, however many ranges it has.
+const PASSING_SHARE: f64 = 0.6;
+/// About this share of a range's deviation is left once the first run's chance errors are taken out.
+const CORRECTED_SHARE: f64 = 2.0 / 3.0;
 /// A size that is this many deviations from its range's mean, held within these bounds, is reported by itself.
 const EVEN_DEVIATIONS: f64 = 3.0;
 const EVEN_DISTANCE: (f64, f64) = (0.04, 0.12);
@@ -44,6 +48,9 @@ struct Total {
     cells: f64,
     evidence: f64,
     variance: f64,
+    first_error: f64,
+    /// What the intervals usually give, and what differs between processes.
+    usual_variance: f64,
     drift: f64,
     surely_real: f64,
     /// The least and the greatest mean that describes them all fairly.
@@ -95,6 +102,8 @@ impl Total {
         cells: 0.0,
         evidence: 0.0,
         variance: 0.0,
+        first_error: 0.0,
+        usual_variance: 0.0,
         drift: 0.0,
         surely_real: 0.0,
         fair: (f64::NEG_INFINITY, f64::INFINITY),
@@ -103,9 +112,17 @@ impl Total {
     /// An interval covers only the noise within a run, so the scatter counts if it is larger.
     fn of(change: &CellChange, scatter: &Scatter, critical: f64) -> Self {
         let deviation = change.deviation.max(scatter.cautious(change.first_us, critical));
-        let (evidence, drift, surely_real) = (change.evidence(), change.drift, scatter.surely_real(change));
-        let cell =
-            Self { cells: 1.0, evidence, variance: deviation.powi(2), drift, surely_real, ..Self::NONE };
+        let cell = Self {
+            cells: 1.0,
+            evidence: change.evidence(),
+            variance: deviation.powi(2),
+            first_error: change.first_error,
+            usual_variance: scatter.stated(change.first_us).powi(2)
+                + between_processes(change.first_us).powi(2),
+            drift: change.drift,
+            surely_real: scatter.surely_real(change),
+            ..Self::NONE
+        };
         cell.fair_within(critical * deviation)
     }
 
@@ -114,6 +131,8 @@ impl Total {
             cells: self.cells + other.cells,
             evidence: self.evidence + other.evidence,
             variance: self.variance + other.variance,
+            first_error: self.first_error + other.first_error,
+            usual_variance: self.usual_variance + other.usual_variance,
             drift: self.drift + other.drift,
             surely_real: self.surely_real + other.surely_real,
             fair: (self.fair.0.max(other.fair.0), self.fair.1.min(other.fair.1)),
@@ -143,6 +162,7 @@ impl Test<'_> {
             bytes: self.changes[members[0]].pair.bytes,
             first_us: mean(|change| change.first_us.ln()).exp(),
             log_ratio: mean(|change| change.log_ratio),
+            stated: mean(|change| change.stated.unwrap_or(0.0)),
         }
     }
 
@@ -180,18 +200,24 @@ impl Test<'_> {
 
     /// `None` if the range is not worth reporting.
     fn merit(&self, total: &Total) -> Option<Merit> {
-        let (mean, deviation) = (total.mean(), total.deviation());
-        if mean.abs() < self.least_change(total) || !self.matters(mean) {
-            return None;
-        }
-        // Without a margin, the noisiest of many cells that are a little under the limit would exceed it.
-        let is_over_limit = self.limit.is_some_and(|limit| mean - deviation >= limit.ln_1p());
+        let (mean, is_over_limit) = (total.mean(), self.is_over_limit(total));
+        let is_real = mean.abs() >= self.least_change(total) && self.matters(mean);
         let is_even = (total.fair.0..=total.fair.1).contains(&mean);
-        (is_over_limit || is_even).then_some(Merit {
+        (is_over_limit || is_real && is_even).then_some(Merit {
             is_over_limit,
             is_even,
             explained: mean * total.evidence,
         })
+    }
+
+    /// Without margins, the noisiest of many ranges that are under the limit would exceed it.
+    fn is_over_limit(&self, total: &Total) -> bool {
+        let Some(limit) = self.limit.map(f64::ln_1p).filter(|&limit| total.mean() >= limit) else {
+            return false;
+        };
+        let corrected = total.mean() + total.first_error / total.cells;
+        let luck = self.critical * CORRECTED_SHARE * total.usual_variance.sqrt() / total.cells;
+        corrected >= self.least_change(total).max(limit + total.deviation()).max(PASSING_SHARE * limit + luck)
     }
 
     /// The best of the ranges that start at the first point.

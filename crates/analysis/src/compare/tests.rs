@@ -129,7 +129,7 @@ fn a_loss_is_named_once_by_what_its_cells_share() {
 #[test]
 fn a_general_loss_is_neither_noise_nor_a_cover() {
     assert_eq!(failures(5, NOISES[4], |_| 1.15), 5);
-    assert_eq!(failures(20, QUIET, |_| 1.06), 0);
+    assert_eq!(failures(20, NOISES[0], |_| 1.06), 0);
     assert!(gate(rows(1, QUIET, |_| 1.0), rows(2, QUIET, |_| 1.03)).slower.is_empty());
     let one_cell =
         |cell: &Cell| if in_range(cell) && is_one_series(cell) && cell.bytes == MIB { 1.4 } else { 1.06 };
