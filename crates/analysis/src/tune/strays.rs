@@ -121,7 +121,7 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
             (Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied()), &neighbours[at + 1..]);
         let sides = [below.first(), above.first()];
         let expected = expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
-            let most_us = most_us.min(without_a_peak(bytes, &below, above, best));
+            let most_us = most_us.min(without_a_peak(bytes, &below, above, best).unwrap_or(f64::INFINITY));
             let twin_us = calls
                 .twin_us(repeats[0])
                 .filter(|_| !best.is_empty() && calls.twins_agree(curve, sides, slack));
@@ -133,7 +133,13 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
             Interval { least_us: least_us.min(most_us).min(matched_us), most_us }
         });
         let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
-        let is_lone = |row: &&Row| excess(row) > slack && !calls.bear_out(row, sides, slack);
+        let is_lone = |row: &&Row| {
+            // Beyond the last size that it is known to follow, some setting is as slow as the defaults by chance.
+            let is_slow_end = !best.is_empty()
+                && sides.iter().any(Option::is_none)
+                && expected.is_some_and(|it| time_us(row) > it.most_us);
+            excess(row) > slack && !calls.bear_out(row, sides, slack, !is_slow_end)
+        };
         let (lone, sound): (Vec<&Row>, Vec<&Row>) = repeats.iter().copied().partition(is_lone);
         (lone.iter().map(|row| excess(row)).fold(1.0, f64::max), expected, lone, sound)
     };
@@ -154,19 +160,17 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
     strays
 }
 
-/// The most that a size takes unless it alone falls behind: both behind the line through its neighbours, and further
-/// behind the `best` than they are. Such a peak in the defaults would pass for a gain, however sparse their sizes.
-fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &Best) -> f64 {
-    let most_us = || {
-        let (line, sides) = match (below, above) {
-            ([low, ..], [high, ..]) => (low.between(high, bytes), [low, high]),
-            ([], [near, far, ..]) | ([near, far, ..], []) => (near.extended(far, bytes), [near, far]),
-            _ => return None,
-        };
-        let [one, other] = sides.map(|side| Some(side.time.most_us / best.get(&side.bytes)?));
-        Some((one?.max(other?) * best.get(&bytes)?).max(line.most_us))
+/// The most that a size takes unless it alone falls behind: further behind the `best` than its neighbours are, and behind
+/// the line between them if it has one on each side. Such a peak in the defaults would pass for a gain.
+fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &Best) -> Option<f64> {
+    let (line_us, sides) = match (below, above) {
+        ([low, ..], [high, ..]) => (low.between(high, bytes).most_us, [low, high]),
+        ([], [near, far, ..]) | ([near, far, ..], []) => (0.0, [near, far]),
+        ([], [only]) | ([only], []) => (0.0, [only, only]),
+        ([], []) => return None,
     };
-    most_us().unwrap_or(f64::INFINITY)
+    let [one, other] = sides.map(|side| Some(side.time.most_us / best.get(&side.bytes)?));
+    Some((one?.max(other?) * best.get(&bytes)?).max(line_us))
 }
 
 impl Calls<'_> {
@@ -189,7 +193,7 @@ impl Calls<'_> {
     }
 
     /// Whether another measurement of the same work took about as long. `sides` are the row's nearest neighbours.
-    fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
+    fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], slack: f64, guess: bool) -> bool {
         // Without a report of what ran, a setting is taken to run the same if it takes as long on both sides. Among
         // many settings some come close by chance, so it gets half the slack.
         let keeps_step = |theirs: &BySize| {
@@ -205,7 +209,7 @@ impl Calls<'_> {
             // An exact repeat is one row that was given twice.
             candidate if candidate == Candidate::of(&row.cell) => time_us(other) != time_us(row),
             _ if ran(row).is_some() => ran(other) == ran(row),
-            candidate => keeps_step(&self.by_candidate[&candidate]),
+            candidate => guess && keeps_step(&self.by_candidate[&candidate]),
         };
         let is_near = |other: &Row| Interval::at(time_us(other)).excess(time_us(row)) <= slack;
         self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_twin(other))

@@ -4,7 +4,7 @@ use collbench_core::collective::{Backend, Collective, DataType, Protocol};
 use collbench_core::settings::Settings;
 use collbench_run::{Buffers, Engine, Row, Run, Split, Status};
 
-use super::machine::{add_noise, grid, row, scale, sizes};
+use super::machine::{CHANNELS, Machine, add_noise, grid, row, scale, sizes};
 use super::{advise, advise_with, from_rows, settings, warns};
 use crate::tune::{Options, Shape, add_circumstances, recommend};
 
@@ -366,4 +366,35 @@ fn a_fast_setting_that_timed_out_once_is_named() {
     let reason = &advice.passed_over[0];
     assert!(reason.contains("ring simple") && reason.contains("2.00 times as fast"), "{reason}");
     assert!(reason.ends_with("went wrong in another cell. Sweep it again."), "{reason}");
+}
+
+#[test]
+fn no_gain_rests_on_the_first_or_last_row_of_the_defaults() {
+    for seed in 0..1000 {
+        let mut rng = fastrand::Rng::with_seed(seed).fork();
+        let mut machine = Machine::new(&mut rng);
+        machine.misjudgement = 1.0;
+        let (stride, first) = (rng.u32(1..=3), rng.u32(10..=24));
+        let shifts = Vec::from_iter((first..=30).step_by(stride as usize).take(rng.usize(3..12)));
+        let counts = Vec::from_iter(CHANNELS.into_iter().filter(|&count| count == 32 || rng.bool()));
+        let (is_reported, noise) = (rng.bool(), [0.002, 0.01, 0.02][rng.usize(..3)]);
+        let end = if rng.bool() { shifts[0] } else { shifts[shifts.len() - 1] };
+        let mut rows = machine.sweep();
+        rows.retain(|Row { cell, .. }| {
+            shifts.contains(&cell.bytes.ilog2()) && cell.channels.is_none_or(|count| counts.contains(&count))
+        });
+        add_noise(&mut rows, noise, noise, &mut rng);
+        let is_end = |row: &Row| (row.cell.bytes, row.cell.channels) == (1 << end, None);
+        let mut rows = changed(rows, |row| {
+            scale(row, if is_end(row) { 1.5 } else { 1.0 });
+            row.cell.number = is_end(row).into();
+            row.used = if is_reported { row.used.clone() } else { Default::default() };
+        });
+        let advice = advise(&rows);
+        assert!(advice.set_aside.iter().any(|it| it.cell == 1), "seed {seed}");
+        rows.retain(|row| !is_end(row));
+        let [with, without] =
+            [advice, advise(&rows)].map(|it| it.gain.rules.map_or(1.0, |gain| gain.speedup));
+        assert!(with < 1.02 * without, "seed {seed}: {with} against {without}");
+    }
 }
