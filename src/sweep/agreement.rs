@@ -28,7 +28,7 @@ fn facts<'a>(
     facts.extend(plan.alltoallv.as_ref().map(|matrix| (MATRIX_ITEM.into(), matrix.to_string())));
     for (axis, flag) in Axis::with_flags() {
         // A run may have begun before an axis existed.
-        let values = Some(plan.grid.values(axis).join(",")).filter(|values| !values.is_empty());
+        let values = plan.grid.values(axis).reduce(|list, value| list + "," + &value);
         facts.insert(item(flag.name), values.unwrap_or_else(|| axis.usual().into()));
     }
     // A version or a checksum counts, and not where a host keeps the file.

@@ -195,8 +195,7 @@ fn unreached(folder: &Path, Log { info, rows, .. }: &Log) -> Option<String> {
     }
     let absent = |axis: Axis| {
         let present = HashSet::<String>::from_iter(rows.iter().map(|row| row.cell.value(axis)));
-        let absent =
-            Vec::from_iter(info.plan.grid.values(axis).into_iter().filter(|it| !present.contains(it)));
+        let absent = Vec::from_iter(info.plan.grid.values(axis).filter(|it| !present.contains(it)));
         let flag = axis.flag().filter(|_| !absent.is_empty());
         flag.map_or(String::new(), |flag| format!(", and none of --{} {}", flag.name, absent.join(",")))
     };

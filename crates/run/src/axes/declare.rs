@@ -174,13 +174,6 @@ macro_rules! axes {
                 Ok(())
             }
 
-            /// An axis's values, as columns and labels spell them.
-            pub fn values(&self, axis: Axis) -> Vec<String> {
-                match axis {
-                    $(Axis::$axis => self.$field.iter().map(|value| declare::Value::spell(value, axis)).collect(),)+
-                }
-            }
-
             /// Copies of `cell`, one with each of an axis's values.
             pub fn cross(&self, axis: Axis, cell: Cell) -> Box<dyn Iterator<Item = Cell> + '_> {
                 match axis {

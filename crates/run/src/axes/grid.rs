@@ -28,12 +28,15 @@ impl Grid {
         Ok(grid)
     }
 
+    /// An axis's values, as columns and labels spell them.
+    pub fn values(&self, axis: Axis) -> impl Iterator<Item = String> {
+        self.cross(axis, Cell::default()).map(move |cell| cell.value(axis))
+    }
+
     /// Gives each empty axis its flag's default, and drops repeated values.
     pub fn fill_defaults(&mut self) {
         let mut defaults = Self::default();
-        for (axis, flag) in
-            Axis::with_flags().filter(|&(axis, _)| self.cross(axis, Cell::default()).next().is_none())
-        {
+        for (axis, flag) in Axis::with_flags().filter(|&(axis, _)| self.values(axis).next().is_none()) {
             for item in flag.default.split_terminator(',') {
                 defaults.add_item(axis, item).expect("a flag takes its own default");
             }
@@ -46,9 +49,7 @@ impl Grid {
 impl Serialize for Grid {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let stored = |text: String| text.parse::<u64>().map_or_else(|_| text.into(), Value::from);
-        let list = |axis| {
-            Some(Vec::from_iter(self.values(axis).into_iter().map(stored))).filter(|it| !it.is_empty())
-        };
+        let list = |axis| Some(Vec::from_iter(self.values(axis).map(stored))).filter(|it| !it.is_empty());
         serializer.collect_map(Axis::with_flags().map(|(axis, flag)| (flag.name, list(axis))))
     }
 }
