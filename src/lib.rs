@@ -119,6 +119,7 @@ mod engine;
 #[cfg(test)]
 mod fuzz;
 mod sweep;
+mod verdict;
 
 #[doc(hidden)]
 pub use cli::main;

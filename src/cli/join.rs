@@ -8,7 +8,7 @@ use collbench_comm::job::{Job, JoinOptions};
 use collbench_core::settings::Settings;
 use collbench_core::{Error, Result};
 
-use super::{Verdict, tell};
+use super::tell;
 
 /// A wait for the others that lasts this long is mentioned.
 const QUIET_TIME: Duration = Duration::from_secs(10);
@@ -71,16 +71,5 @@ impl JoinFlags {
             join_timeout: self.join_timeout.unwrap_or(defaults.join_timeout),
             timeout: timeout.unwrap_or(defaults.timeout),
         }
-    }
-}
-
-/// Runs `finish` on process 0, and gives every process its outcome. The others wait for it, because a launcher that
-/// sees one process fail kills the rest.
-pub fn conclude(processes: &Job, finish: impl FnOnce() -> Result<Verdict>) -> Result<Verdict> {
-    let own = (processes.rank() == 0).then(finish);
-    let is_sound = |outcome: &Result<Verdict>| outcome.clone().map(|verdict| verdict == Verdict::Sound);
-    match (&own, processes.announce(|| own.as_ref().map(is_sound))) {
-        (Some(own), _) => own.clone(),
-        (None, told) => Ok(if told?.transpose()? == Some(true) { Verdict::Sound } else { Verdict::Fault }),
     }
 }

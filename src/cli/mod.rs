@@ -10,8 +10,8 @@ mod join;
 mod msccl;
 mod output;
 mod perf;
+mod progress;
 mod report;
-mod resume;
 mod summary;
 mod sweep;
 mod sweep_flags;
@@ -19,7 +19,6 @@ mod sweep_flags;
 mod tests;
 mod topo;
 mod tune;
-mod tuning;
 mod values;
 
 use std::ffi::OsString;
@@ -33,6 +32,7 @@ use collbench_core::{Error, Result};
 use collbench_run::Run;
 
 use crate::sweep::worker;
+use crate::verdict::Verdict;
 use output::{columns, print, print_json, tell};
 
 const EXAMPLES: &str = "Examples:
@@ -91,14 +91,6 @@ enum Command {
     Completions(install::CompletionsFlags),
     /// Print the man page, or write one for every command
     Man(install::ManFlags),
-}
-
-/// What a command that ran found.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Verdict {
-    Sound,
-    /// A wrong, failed or timed-out cell, or an invalid file.
-    Fault,
 }
 
 /// Runs the `collbench` command. It is public only for the binary's sake.

@@ -36,18 +36,6 @@ pub fn run(flags: ReportFlags, as_json: bool) -> Result<Verdict> {
     Ok(Verdict::Sound)
 }
 
-/// Adds the report to a sweep's folder. The rows are safe by now, so a failure is only a warning.
-pub fn add_to_folder(folder: &Path, run: Result<Run>) {
-    // Without a row, the folder is about to be removed.
-    let written = run.and_then(|run| match run.rows.is_empty() {
-        true => Ok(()),
-        false => write(&[run], &[], &folder.join(REPORT_FILE)),
-    });
-    if let Err(error) = written {
-        tell(format_args!("warning: the run has no report: {error}"));
-    }
-}
-
 fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<()> {
     if let Some(run) = runs.iter().find(|run| run.owns(out)) {
         return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));

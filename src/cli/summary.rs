@@ -14,7 +14,7 @@ use collbench_run::{Axis, Cell, Role, Row, Run, Split, Status, StoredTopology};
 use serde_json::{Map, Value, json};
 
 use super::{Verdict, print, print_json};
-use crate::sweep::Sweep;
+use crate::sweep::{Layout, Plan};
 use winners::Winners;
 
 const NATIVE_ENGINE: &str = "Native engine";
@@ -28,7 +28,7 @@ pub struct Summary {
 }
 
 impl Summary {
-    pub fn new(Sweep { plan, layout, topologies, .. }: &Sweep) -> Self {
+    pub fn new(plan: &Plan, layout: &Layout, topologies: &[StoredTopology]) -> Self {
         let (nodes, hosts, devices) = (plan.nodes, layout.hosts().len(), &layout.devices);
         let ranks = counted(plan.ranks, "rank");
         let mut setting = match (plan.backend, plan.shared_gpu) {
@@ -50,7 +50,7 @@ impl Summary {
             setting,
             shared_gpu: plan.shared_gpu,
             virtual_nodes: plan.virtual_nodes,
-            topologies: topologies.clone(),
+            topologies: topologies.into(),
         }
     }
 

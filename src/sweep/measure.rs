@@ -7,17 +7,19 @@ mod overlap;
 mod tracing_cost;
 mod trend;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use collbench_comm::job::Job;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Engine, Launch, Measured, Overlap, Row, Status, TraceMode, Used};
+use collbench_run::{Engine, Journal, Launch, Location, Measured, Overlap, Row, Status, TraceMode, Used};
 
+use super::history::History;
 use super::lockstep::Lockstep;
 use super::plan::Planned;
+use super::rank::RankState;
 use super::runner::{Order, Reply};
-use super::runners::Runners;
 use super::statistics::{self, MIN_SAMPLES};
 use super::workload::{FINDINGS, Workload};
 use super::{Group, Plan};
@@ -36,9 +38,13 @@ const QUOTED_RANKS: usize = 8;
 
 pub struct Measurer<'a> {
     plan: &'a Plan,
-    job: &'a Job,
-    runners: Runners<'a>,
+    pub rank: &'a mut RankState,
+    /// That of the rank's sub-communicator.
+    job: Arc<Job>,
     lockstep: Lockstep<'a>,
+    history: History,
+    /// Is told which cell is about to do something.
+    journal: Option<&'a Journal>,
     /// Counts the times that inputs have been made.
     salt: u64,
     comparisons: Comparisons,
@@ -61,51 +67,56 @@ struct Candidate<'a> {
 type Mishap = (usize, Error);
 
 impl<'a> Measurer<'a> {
-    pub fn new(runners: Runners<'a>, lockstep: Lockstep<'a>) -> Self {
-        let comparisons = Comparisons::new(runners.plan.totals.cells);
-        Self {
-            comparisons,
-            plan: runners.plan,
-            job: runners.job,
-            runners,
-            lockstep,
-            salt: 0,
-            trends: Trends::default(),
-        }
+    pub fn new(
+        plan: &'a Plan,
+        rank: &'a mut RankState,
+        lockstep: Lockstep<'a>,
+        history: History,
+        journal: Option<&'a Journal>,
+    ) -> Self {
+        let (job, comparisons) = (rank.runners.job.clone(), Comparisons::new(plan.totals.cells));
+        Self { plan, rank, job, lockstep, history, journal, salt: 0, comparisons, trends: Trends::default() }
     }
 
-    /// The group's rows, with their traces on rank 0. The error says why the sweep cannot go on.
-    ///
-    /// `given_up` gives the reason to skip a cell that the plan would run.
-    pub fn measure(
-        &mut self,
-        group: &Group,
-        given_up: impl Fn(&Cell) -> Option<String>,
-    ) -> (Vec<Measured>, Result<()>) {
-        let plan = self.plan;
-        let blank = |planned: &Planned| blank(plan, group, planned, given_up(&planned.cell));
-        let mut measured: Vec<Measured> = group.candidates.iter().map(blank).collect();
+    /// Measures the sub-communicator's part of a turn, if it has one. Its first rank gets the rows and their traces.
+    pub fn measure(&mut self, turn: &[Group]) -> Option<Vec<Measured>> {
+        let group = turn.iter().find(|group| group.subcomm.group == self.rank.subcomm.group)?;
+        let mut measured = match &self.rank.failure {
+            Some(error) => abandoned(self.plan, group, error),
+            None => self.measure_group(group),
+        };
+        measured.iter_mut().for_each(|each| self.history.settle(&mut each.row));
+        (self.job.rank() == 0).then_some(measured)
+    }
+
+    fn measure_group(&mut self, group: &Group) -> Vec<Measured> {
+        let blank = |this: &Self, planned: &Planned| {
+            blank(this.plan, group, planned, this.history.objection(&planned.cell))
+        };
+        let mut measured: Vec<Measured> =
+            group.candidates.iter().map(|planned| blank(self, planned)).collect();
         self.lockstep.begin();
         // The survivors start again on a new communicator, so that their samples are still interleaved.
         while let Err((at, error)) = self.attempt(group, &mut measured) {
             end(&mut measured[at], &error);
             self.lockstep.before_work();
-            let reconnected = self.runners.recover(&group.candidates[at]);
+            let reconnected = self.rank.runners.recover(&group.candidates[at]);
             for (each, planned) in
                 measured.iter_mut().zip(&group.candidates).filter(|(each, _)| each.row.status == Status::Ok)
             {
-                *each = blank(planned);
+                *each = blank(self, planned);
             }
             if let Err(error) = reconnected {
                 measured
                     .iter_mut()
                     .filter(|each| each.row.status == Status::Ok)
                     .for_each(|each| end(each, &error));
-                return (measured, Err(error));
+                self.rank.fail(error);
+                return measured;
             }
         }
         measured.iter().for_each(|each| self.trends.add(&each.row));
-        (measured, Ok(()))
+        measured
     }
 
     fn attempt(&mut self, group: &Group, measured: &mut [Measured]) -> Result<(), Mishap> {
@@ -169,8 +180,9 @@ impl<'a> Measurer<'a> {
         row: &mut Row,
     ) -> Result<Option<Candidate<'p>>> {
         row.note = self.planted().join("; ");
-        self.runners.connect(planned)?;
-        let prepared = self.runners.prepare(planned, workload);
+        self.note_in_journal(planned);
+        self.rank.runners.connect(planned)?;
+        let prepared = self.rank.runners.prepare(self.plan, planned, workload);
         self.share(planned, prepared.map(|()| Reply::default()))?;
         let salt = self.fresh_salt();
         let replies = self.order(planned, Order::Check { salt })?;
@@ -318,10 +330,14 @@ impl<'a> Measurer<'a> {
     fn traced_operation(&mut self, planned: &Planned) -> Result<(Duration, Trace)> {
         let salt = self.fresh_salt();
         let elapsed = self.time(planned, Some(salt))?;
-        let mut own = self.runners.obey(planned, Order::Trace);
+        let mut own = self.rank.runners.obey(planned, Order::Trace);
         // Only rank 0 needs the others' steps, so they stay out of the round.
         let trace = own.as_mut().map(|reply| std::mem::take(&mut reply.trace)).unwrap_or_default();
         self.share(planned, own).map(|_| (elapsed, trace))
+    }
+
+    fn note_in_journal(&self, planned: &Planned) {
+        self.journal.inspect(|journal| journal.note(Some(planned.cell.number)));
     }
 
     fn fresh_salt(&mut self) -> u64 {
@@ -336,7 +352,8 @@ impl<'a> Measurer<'a> {
     }
 
     fn order(&mut self, planned: &Planned, order: Order) -> Result<Vec<Reply>> {
-        let own = self.runners.obey(planned, order);
+        self.note_in_journal(planned);
+        let own = self.rank.runners.obey(planned, order);
         self.share(planned, own)
     }
 
@@ -345,7 +362,7 @@ impl<'a> Measurer<'a> {
         let own = own.map_err(|error| match error {
             // A refusal leaves nobody waiting.
             Error::Unsupported(_) => (false, error),
-            _ => self.runners.abort(planned, error),
+            _ => self.rank.runners.abort(planned, error),
         });
         let outcomes = self.job.all_gather(&own)?;
         match cause(&outcomes, self.plan.request.method.timeout) {
@@ -360,7 +377,7 @@ fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String
     let skip = planned.skip.clone().or(objection);
     let row = Row {
         cell: planned.cell.clone(),
-        location: plan.subcomm_of(group).map(|subcomm| subcomm.location.clone()).unwrap_or_default(),
+        location: if plan.request.is_split() { group.subcomm.location.clone() } else { Location::default() },
         shared_gpu: plan.shared_gpu,
         virtual_nodes: plan.virtual_nodes,
         used: Used::default(),

@@ -1,5 +1,8 @@
 //! A rank's way to whichever runner runs a cell: its own for the native engine, or a worker's for NCCL.
 
+use std::sync::Arc;
+
+use collbench_comm::device::Device;
 use collbench_comm::job::Job;
 use collbench_core::{Error, Result};
 
@@ -10,30 +13,26 @@ use super::worker::Workers;
 use super::workload::Workload;
 use crate::engine::Native;
 
-pub struct Runners<'a> {
-    pub plan: &'a Plan,
-    pub job: &'a Job,
+pub struct Runners {
     /// `None` if the plan has no native cell.
-    pub native: Option<&'a mut Runner<Native>>,
-    pub workers: &'a Workers,
-    /// The ordinal of the rank's GPU. The host has none.
-    pub gpu: Option<u32>,
-    /// Is told which cell is about to do something.
-    pub at_cell: &'a dyn Fn(u32),
+    pub native: Option<Runner<Native>>,
+    pub workers: Arc<Workers>,
+    /// That of the rank's sub-communicator.
+    pub job: Arc<Job>,
+    pub device: Device,
 }
 
-impl Runners<'_> {
+impl Runners {
     /// Makes the communicators that a cell needs, if they are not there. All ranks get the same outcome.
     pub fn connect(&mut self, planned: &Planned) -> Result<()> {
-        (self.at_cell)(planned.cell.number);
         let Some(overrides) = &planned.overrides else { return Ok(()) };
         let (profile, shape) = (&overrides.profile, overrides.options.shape);
-        self.workers.connect(self.job, profile, shape)?;
-        self.workers.connect(self.job, profile, shape.profiled(profile.library.version))
+        self.workers.connect(&self.job, profile, shape)?;
+        self.workers.connect(&self.job, profile, shape.profiled(profile.library.version))
     }
 
-    pub fn prepare(&mut self, planned: &Planned, workload: &Workload) -> Result<()> {
-        let (plan, cell) = (self.plan, planned.cell.number);
+    pub fn prepare(&mut self, plan: &Plan, planned: &Planned, workload: &Workload) -> Result<()> {
+        let cell = planned.cell.number;
         match &planned.overrides {
             Some(overrides) => {
                 self.workers.prepare(self.job.rank(), &overrides.profile, cell, workload, overrides.options)
@@ -43,7 +42,6 @@ impl Runners<'_> {
     }
 
     pub fn obey(&mut self, planned: &Planned, order: Order) -> Result<Reply> {
-        (self.at_cell)(planned.cell.number);
         match &planned.overrides {
             Some(overrides) => {
                 self.workers.obey(self.job.rank(), &overrides.profile, planned.cell.number, order)
@@ -55,7 +53,7 @@ impl Runners<'_> {
     /// Ends the other ranks' waits after `error`. Gives whether this rank was the first to do so, and the best
     /// account of what happened to it.
     pub fn abort(&mut self, planned: &Planned, error: Error) -> (bool, Error) {
-        match (&planned.overrides, self.native.as_deref_mut()) {
+        match (&planned.overrides, &mut self.native) {
             (Some(overrides), _) => (self.workers.kill(&overrides.profile), error),
             (None, Some(Runner { engine, .. })) => {
                 let is_first = engine.abort();
@@ -68,7 +66,7 @@ impl Runners<'_> {
 
     /// Replaces whatever a cell's failure has left unusable. All ranks must call this.
     pub fn recover(&mut self, planned: &Planned) -> Result<()> {
-        let job = self.job;
+        let job = &self.job.clone();
         match &planned.overrides {
             Some(overrides) => self.workers.dismiss(job, &overrides.profile),
             None => {
@@ -80,8 +78,6 @@ impl Runners<'_> {
     }
 
     fn native(&mut self) -> Result<&mut Runner<Native>> {
-        self.native
-            .as_deref_mut()
-            .ok_or_else(|| Error::Failed("the native engine has not been started".into()))
+        self.native.as_mut().ok_or_else(|| Error::Failed("the native engine has not been started".into()))
     }
 }

@@ -1,11 +1,16 @@
-//! Takes every process of a job from a request to the same plan.
+//! Takes every process of a job from a request to the same plan, and readies its devices for that plan.
 
 use collbench_analysis::tune;
-use collbench_comm::Config;
+use collbench_comm::device::cuda::Cublas;
 use collbench_comm::job::Job;
-use collbench_core::Result;
+use collbench_comm::{Config, precompile};
+use collbench_core::collective::{Protocol, size};
+use collbench_core::{Error, Result};
+use collbench_run::TraceMode;
+use collbench_schedule::flat::Reduction;
 
 use super::engines::Intent;
+use super::plan::COPYING;
 use super::{Layout, Plan, Request, rdma};
 
 pub struct Setup {
@@ -59,4 +64,40 @@ fn config(request: &Request) -> Result<Config> {
         transport: request.machine.transport,
         ..Config::following(&request.settings)?
     })
+}
+
+/// Checks the memory, compiles the kernels and loads cuBLAS. Every process calls this.
+pub fn prepare_devices(processes: &Job, plan: &Plan, layout: &Layout) -> Result<()> {
+    let agree = |outcome: Result<()>| processes.all_ok(outcome.map_err(|error| processes.blame(error)));
+    agree(check_memory(plan, layout))?;
+    let gpu = layout.devices[0].gpu();
+    let compiles_for = gpu.filter(|_| plan.totals.needs_native());
+    agree(compiles_for.map_or(Ok(()), |gpu| precompile(&kernels(plan), gpu.architecture)))?;
+    agree(gpu.and(plan.product()).map_or(Ok(()), |_| Cublas::get().map(drop)))
+}
+
+fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
+    let product_bytes: u64 = plan.product().iter().flat_map(|shape| shape.matrix_bytes()).sum();
+    for (device, &sharing) in layout.devices.iter().zip(&layout.sharing) {
+        let needed = (plan.totals.arena_bytes + product_bytes / u64::from(sharing))
+            .saturating_mul(plan.totals.arenas());
+        if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
+            let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
+            let beside = plan.product().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
+            let advice =
+                if plan.request.grid.engine.len() > 1 { ". One --engine alone needs less" } else { "" };
+            return Err(Error::Invalid(format!(
+                "the largest size{beside} needs {needed} for each of {sharing} ranks on {device:?}, which has {free} free{advice}"
+            )));
+        }
+    }
+    Ok(())
+}
+
+/// The kernels that the cells may need, as protocol, reduction and whether traced.
+fn kernels(plan: &Plan) -> Vec<(Protocol, Reduction, bool)> {
+    let tracings: &[bool] =
+        if plan.request.method.trace == TraceMode::Off { &[false] } else { &[false, true] };
+    let each = |&(protocol, reduction)| tracings.iter().map(move |&traced| (protocol, reduction, traced));
+    [(Protocol::Ll, COPYING, false)].into_iter().chain(plan.totals.kernels.iter().flat_map(each)).collect()
 }

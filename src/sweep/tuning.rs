@@ -1,16 +1,18 @@
 //! Process 0's part of `sweep --tune`: it measures what the search asks for, and writes the advice.
 
-use std::path::Path;
+use std::path::PathBuf;
 
 use collbench_analysis::tune::files::{self, Files};
-use collbench_analysis::tune::search::{Bench, Probe, Search};
+use collbench_analysis::tune::search::{Bench, Candidate, Probe, Search};
 use collbench_analysis::tune::{Options, Recommendation, SiteFile, add_circumstances};
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
-use collbench_run::{Engine, Measured, Row, RunWriter, Status, slowest_and_faulty};
+use collbench_run::{Engine, Row, RunWriter, Status, slowest_and_faulty};
 
+use super::manifest::manifest;
+use super::observer::{Observer, Progress, Tuned};
+use super::recorder::Recorder;
 use super::stages::{Stage, Stages};
-use super::{Recorder, manifest};
 
 /// The folders of a round of confirming, in the order of its sweeps.
 const SIDES: [&str; 2] = ["defaults", "files"];
@@ -18,124 +20,128 @@ const SIDES: [&str; 2] = ["defaults", "files"];
 /// In a round's folder, the files that it tries. Only what has held goes to `tuned/`.
 const CANDIDATE: &str = "candidate";
 
-pub enum Progress<'a> {
-    /// The search takes only some of the grid's sizes.
-    FewerSizes {
-        searched: usize,
-        asked: usize,
-    },
-    Measuring {
-        doing: &'static str,
-        collective: Collective,
-        bytes: u64,
-    },
-    /// A cell that was not skipped has ended.
-    Measured(&'a Row),
-    Advised {
-        grid_cells: usize,
-    },
-}
-
-pub struct Tuning<'a> {
-    stages: Stages<'a>,
-    search: &'a mut Recorder,
+/// Measures for the search.
+struct Tuning<'a, 'job> {
+    stages: &'a mut Stages<'job>,
+    recorder: &'a mut Recorder,
+    observer: &'a mut dyn Observer,
     /// One for each of `SIDES`, once confirming has begun.
     confirming: Vec<RunWriter>,
     rounds: u32,
     /// The run folder's absolute path.
-    out: &'a Path,
-    site: &'a SiteFile,
-    show: &'a mut dyn FnMut(Progress),
+    out: PathBuf,
+    site: SiteFile,
+    /// Those that were not skipped.
+    cells_done: usize,
+    has_fault: bool,
 }
 
-impl<'a> Tuning<'a> {
-    pub fn new(
-        stages: Stages<'a>,
-        search: &'a mut Recorder,
-        out: &'a Path,
-        site: &'a SiteFile,
-        show: &'a mut dyn FnMut(Progress),
-    ) -> Self {
-        Self { stages, search, confirming: Vec::new(), rounds: 0, out, site, show }
+/// Searches the grid of the first sweep at `sizes`, and confirms the advice.
+pub fn tune(
+    stages: &mut Stages,
+    options: &Options,
+    sizes: &[u64],
+    recorder: &mut Recorder,
+    observer: &mut dyn Observer,
+) -> Result<Tuned> {
+    let (plan, site) = (stages.first()?.plan.clone(), SiteFile::read(&[recorder.writer.info()])?);
+    let cells = || plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
+    let grid_cells = cells().count();
+    if grid_cells == 0 {
+        let reason = plan.cells().find_map(|each| each.skip).unwrap_or_default();
+        return Err(Error::Unsupported(format!("no cell could run: {reason}")));
+    }
+    let (searched, asked) = (sizes.len(), plan.request.grid.bytes.len());
+    if searched < asked {
+        observer.progress(Progress::Notice(&format!(
+            "to bound its memory, the search takes {searched} of the {asked} sizes, and measures between them at \
+             crossovers. For all, sweep without --tune and give that run to `tune`"
+        )));
+    }
+    let mut options = options.clone();
+    if plan.request.grid.engine == [Engine::Nccl] {
+        options.constraints.settings = plan.request.settings.clone();
     }
 
-    pub fn run(mut self, options: &Options) -> Result<Recommendation> {
-        let advice = self.advise(options);
-        let finished = self.stages.finish();
-        let mut advice = advice?;
-        add_circumstances(&mut advice, &[self.search.writer.info()]);
-        Files::of(&advice, self.site)?.write(&self.out.join(files::FOLDER))?;
-        finished.map(|()| advice)
-    }
+    observer.progress(Progress::Searching);
+    let out = std::path::absolute(recorder.writer.dir()).unwrap_or(recorder.writer.dir().into());
+    let confirming = Vec::new();
+    let mut tuning = Tuning {
+        stages,
+        recorder,
+        observer,
+        confirming,
+        rounds: 0,
+        out,
+        site,
+        cells_done: 0,
+        has_fault: false,
+    };
+    let mut advice = Search::new(cells(), sizes, &options).run(&mut tuning)?;
+    let Tuning { out, site, cells_done, has_fault, .. } = tuning;
+    observer.progress(Progress::Tuned { cells_done, grid_cells, folder: recorder.writer.dir() });
 
-    fn advise(&mut self, options: &Options) -> Result<Recommendation> {
-        let plan = &self.stages.first()?.plan;
-        let cells = || plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
-        let grid_cells = cells().count();
-        if grid_cells == 0 {
-            let reason = plan.cells().find_map(|each| each.skip).unwrap_or_default();
-            return Err(Error::Unsupported(format!("no cell could run: {reason}")));
-        }
-        let (searched, asked) = (self.stages.sizes.len(), plan.request.grid.bytes.len());
-        if searched < asked {
-            (self.show)(Progress::FewerSizes { searched, asked });
-        }
-        let mut options = options.clone();
-        if plan.request.grid.engine == [Engine::Nccl] {
-            options.constraints.settings = plan.request.settings.clone();
-        }
-        let search = Search::new(cells(), &self.stages.sizes, &options);
-        let advice = search.run(self)?;
-        (self.show)(Progress::Advised { grid_cells });
-        Ok(advice)
-    }
+    add_circumstances(&mut advice, &[recorder.writer.info()]);
+    let folder = out.join(files::FOLDER);
+    Files::of(&advice, &site)?.write(&folder)?;
+    Ok(Tuned { advice, site, folder, has_fault })
+}
 
-    /// Runs a stage that measures. Its rows go to one side of the confirming round, or else to the search's folder.
-    fn measure_stage(&mut self, stage: &Stage, side: Option<usize>) -> Result<Vec<Row>> {
+impl Tuning<'_, '_> {
+    /// The rows go to one `side` of the confirming round, or else to the search's folder.
+    fn probe(&mut self, probe: Probe, side: Option<usize>) -> Result<Vec<Row>> {
+        self.observer.progress(Progress::Tuning {
+            cells_done: self.cells_done,
+            doing: if side.is_some() { "confirming" } else { "searching" },
+            collective: probe.collective,
+            bytes: probe.size,
+        });
         let (mut confirming, mut rows) = (side.and_then(|side| self.confirming.get_mut(side)), Vec::new());
-        let search = &mut *self.search;
-        self.stages.lead(stage, |mut candidates: Vec<Measured>| {
-            match &mut confirming {
-                Some(writer) => writer.record(&mut candidates)?,
-                None => search.record(&mut candidates)?,
-            }
-            rows.extend(candidates.into_iter().map(|each| each.row));
-            Ok(())
-        })?;
-        for row in rows.iter().filter(|row| row.status != Status::Skipped) {
-            (self.show)(Progress::Measured(row));
+        self.stages.lead(
+            Stage::Probe { sweep: side.unwrap_or(0), probe },
+            None,
+            &mut |_, mut measured| {
+                match &mut confirming {
+                    Some(writer) => writer.record(&mut measured)?,
+                    None => self.recorder.record(&mut measured)?,
+                }
+                rows.extend(measured.into_iter().map(|each| each.row));
+                Ok(())
+            },
+        )?;
+        self.cells_done += rows.iter().filter(|row| row.status != Status::Skipped).count();
+        for row in rows.iter().filter(|row| row.is_fault()) {
+            self.has_fault = true;
+            self.observer.progress(Progress::Fault(row));
         }
         Ok(slowest_and_faulty(&rows).into_iter().cloned().collect())
     }
 }
 
-impl Bench for Tuning<'_> {
+impl Bench for Tuning<'_, '_> {
     fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>> {
-        (self.show)(Progress::Measuring {
-            doing: "searching",
-            collective: probe.collective,
-            bytes: probe.size,
-        });
-        self.measure_stage(&Stage::Search(probe.clone()), None)
+        self.probe(probe.clone(), None)
     }
 
     fn apply(&mut self, advice: &Recommendation, collectives: &[Collective], sizes: &[u64]) -> Result<()> {
         self.rounds += 1;
         let round = self.out.join(format!("confirm-{}", self.rounds));
-        let (dir, files) = (round.join(CANDIDATE), Files::of(advice, self.site)?);
-        let variables = files::environment(advice, self.site, &dir);
+        let (dir, files) = (round.join(CANDIDATE), Files::of(advice, &self.site)?);
+        let variables = files::environment(advice, &self.site, &dir);
         let stage =
             Stage::Apply { dir, files, variables, collectives: collectives.into(), sizes: sizes.into() };
-        self.stages.lead(&stage, |_| Ok(()))?;
+        self.stages.lead(stage, None, &mut |_, _| Ok(()))?;
         let describe =
-            |sweep| manifest(self.stages.processes, sweep, self.search.writer.info().labels.clone());
+            |sweep| manifest(self.stages.processes, sweep, self.recorder.writer.info().labels.clone());
         let create = |(sweep, side)| RunWriter::create(&round.join(side), describe(sweep)?);
         self.confirming = self.stages.sweeps().zip(SIDES).map(create).collect::<Result<_>>()?;
         Ok(())
     }
 
     fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>> {
-        (self.show)(Progress::Measuring { doing: "confirming", collective, bytes: size });
-        self.measure_stage(&Stage::Confirm { collective, size, with_files }, Some(with_files.into()))
+        self.probe(
+            Probe { collective, size, candidates: vec![Candidate::own(None)] },
+            Some(with_files.into()),
+        )
     }
 }

@@ -11,8 +11,9 @@ use collbench_comm::job::{Job, numbered};
 use collbench_core::Result;
 use serde::Serialize;
 
-use super::join::{JoinFlags, conclude};
+use super::join::JoinFlags;
 use super::{Verdict, print};
+use crate::verdict::conclude;
 use inventory::{Inventory, Item};
 
 pub const EXAMPLES: &str = "Examples:

@@ -54,8 +54,8 @@ impl Measurer<'_> {
 
     /// A GPU computes for one model, however many ranks share it. So only its first rank gets a product.
     fn load_gemm(&mut self, planned: &Planned, shape: GemmShape) -> Result<()> {
-        let (job, rank) = (self.job, self.job.rank() as usize);
-        let places = job.all_gather(&(job.member(job.rank()).process, self.runners.gpu))?;
+        let (job, rank) = (&self.job, self.job.rank() as usize);
+        let places = job.all_gather(&(job.member(job.rank()).process, self.rank.runners.device.ordinal()))?;
         let is_first = !places[..rank].contains(&places[rank]);
         self.order(planned, Order::LoadGemm { shape: is_first.then_some(shape) })?;
         self.order(planned, Order::LoadSingle)?;

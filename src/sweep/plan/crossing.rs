@@ -1,10 +1,12 @@
 //! Crosses the axes into groups of candidates. Each is made when its turn comes, so a long plan takes no more memory
 //! than a short one.
 
+use std::sync::Arc;
+
 use collbench_core::collective::{AlgorithmId, Collective, Placement, distinct};
 use collbench_core::{Error, Result};
 use collbench_run::axes::Crossing;
-use collbench_run::{Axis, Buffers, Cell, Engine};
+use collbench_run::{Axis, Buffers, Cell, Engine, Subcomm};
 use collbench_schedule::msccl::MscclFile;
 
 use super::{Group, Plan, Planned};
@@ -88,7 +90,7 @@ impl Plan {
     }
 
     /// The candidates of a plan of one communicator, not yet numbered. `None` if it has none for this work.
-    pub(in crate::sweep) fn group(&self, Work(work): &Work) -> Option<Group> {
+    pub(super) fn group(&self, Work(work): &Work, subcomm: &Arc<Subcomm>) -> Option<Group> {
         let grid = &self.request.grid;
         let is_its_own = grid.collective.contains(&work.collective) && work.root < Some(self.ranks);
         let workload = is_its_own.then(|| self.workload(work, work.bytes))?;
@@ -108,7 +110,7 @@ impl Plan {
         };
         let candidates =
             Vec::from_iter(self.cross(axes_of_candidates(), common).map(|cell| self.planned(cell)));
-        (!candidates.is_empty()).then_some(Group { workload, candidates, slot: None })
+        (!candidates.is_empty()).then(|| Group { workload, candidates, subcomm: subcomm.clone() })
     }
 
     fn workload(&self, work: &Cell, size_bytes: u64) -> Workload {

@@ -1,6 +1,7 @@
 //! A sweep's plan: its axes with their defaults, and its turns, in each of which candidates do the same work.
 
 mod crossing;
+mod split;
 mod stored;
 mod totals;
 
@@ -14,11 +15,11 @@ use collbench_core::collective::{AlgorithmId, Backend, GemmShape, distinct, size
 use collbench_core::{Error, Result};
 use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm, TraceMode};
 use collbench_schedule::msccl::MscclFile;
-pub use crossing::Work;
+
+use crossing::Work;
 pub use totals::COPYING;
 
 use super::overrides::{CellOverrides, OverridePlanner};
-use super::split_job::Slot;
 use super::workload::Workload;
 use super::{Layout, Request};
 use crate::engine::nccl::Feature;
@@ -35,14 +36,12 @@ pub struct Plan {
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
     pub totals: PlanTotals,
-    /// The communicators that run at once, split by split and round by round. Empty if the job is one communicator.
+    /// The communicators that run at once, split by split and round by round. A job that is not split has one of each.
     pub rounds: Vec<Vec<Arc<Subcomm>>>,
     /// What the user should hear before the sweep begins.
     pub notices: Vec<String>,
-    /// The turns that a search measures in place of all.
-    pub chosen: Option<Vec<Turn>>,
-    /// In a job that is split, the plan of each shape of communicator.
-    pub(super) shapes: BTreeMap<Shape, Self>,
+    /// The plan of each shape of communicator.
+    shapes: BTreeMap<Shape, Self>,
     planner: Arc<OverridePlanner>,
 }
 
@@ -54,8 +53,7 @@ pub type Turn = Vec<Group>;
 pub struct Group {
     pub workload: Workload,
     pub candidates: Vec<Planned>,
-    /// Only in a job that is split.
-    pub slot: Option<Slot>,
+    pub subcomm: Arc<Subcomm>,
 }
 
 #[derive(Clone)]
@@ -84,10 +82,7 @@ impl Shape {
 impl Plan {
     pub fn new(request: Request, layout: &Layout) -> Result<Self> {
         let planner = Arc::new(OverridePlanner::new(request.settings.clone(), layout.colocation));
-        let mut plan = match request.is_split() {
-            true => Self::split_job(request, layout, &planner)?,
-            false => Self::of_shape(request, layout, Shape::of(layout), &planner)?,
-        };
+        let mut plan = Self::of_job(request, layout, &planner)?;
         plan.notices.extend(planner.notices(&plan.request));
         Ok(Self { totals: PlanTotals::of(&plan)?, ..plan })
     }
@@ -108,7 +103,6 @@ impl Plan {
             totals: PlanTotals::default(),
             rounds: Vec::new(),
             notices: Vec::new(),
-            chosen: None,
             shapes: BTreeMap::new(),
             planner: planner.clone(),
         }
@@ -126,30 +120,21 @@ impl Plan {
         plan.check().map(|()| plan)
     }
 
-    /// A job that is not split has one round.
     pub fn round_numbers(&self) -> Range<usize> {
-        0..self.rounds.len().max(1)
+        0..self.rounds.len()
     }
 
     pub fn turns(&self) -> impl Iterator<Item = Turn> {
         self.round_numbers().flat_map(|round| self.turns_of(round))
     }
 
-    pub fn turns_of(&self, round: usize) -> Box<dyn Iterator<Item = Turn> + '_> {
-        if let Some(chosen) = &self.chosen {
-            let is_in_round = move |turn: &&Turn| turn[0].slot.as_ref().map_or(0, |slot| slot.round) == round;
-            return Box::new(chosen.iter().filter(is_in_round).cloned());
-        }
+    pub fn turns_of(&self, round: usize) -> impl Iterator<Item = Turn> {
         let mut next = self.totals.first_cells[round];
-        Box::new(self.unnumbered_turns(round).map(move |turn| numbered(turn, &mut next)))
+        self.unnumbered_turns(round).map(move |turn| numbered(turn, &mut next))
     }
 
     fn unnumbered_turns(&self, round: usize) -> impl Iterator<Item = Turn> {
-        let turn = move |work| match self.rounds.is_empty() {
-            true => Vec::from_iter(self.group(&work)),
-            false => self.groups_of_subcomms(round, &work),
-        };
-        self.works().map(turn).filter(|turn| !turn.is_empty())
+        self.works().map(move |work| self.turn(round, &work)).filter(|turn| !turn.is_empty())
     }
 
     pub fn cells(&self) -> impl Iterator<Item = Planned> {

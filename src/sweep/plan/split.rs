@@ -1,4 +1,4 @@
-//! The plan of a job that is split: each sub-communicator gets the cells of its shape, and sub-communicators do the same work in each turn.
+//! The plan of a whole job: each sub-communicator gets the cells of its shape, and all do the same work in each turn.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -9,17 +9,9 @@ use collbench_core::{Error, Result};
 use collbench_run::{Nodes, Split, Subcomm};
 use collbench_schedule::Slowdown;
 
+use super::{Group, Plan, Planned, Shape, Turn, Work};
 use crate::sweep::overrides::OverridePlanner;
-use crate::sweep::plan::{Planned, Shape, Work};
-use crate::sweep::{Group, Layout, Plan, Request};
-
-/// Where a group of candidates stands in a plan that is split.
-#[derive(Clone)]
-pub struct Slot {
-    /// The position in [`Plan::rounds`], and there of its sub-communicator.
-    pub round: usize,
-    pub subcomm: usize,
-}
+use crate::sweep::{Layout, Request};
 
 impl Shape {
     pub fn of_subcomm(subcomm: &Subcomm) -> Self {
@@ -34,13 +26,16 @@ impl Request {
 }
 
 impl Plan {
-    pub(in crate::sweep) fn split_job(
-        request: Request,
+    pub(super) fn of_job(
+        mut request: Request,
         layout: &Layout,
         planner: &Arc<OverridePlanner>,
     ) -> Result<Self> {
+        if !request.is_split() {
+            request.grid.split = vec![Split::None];
+        }
         request.planted.slowdown.check(layout.ranks.len() as u32)?;
-        if request.method.overlap.is_some() && layout.shared_gpu {
+        if request.is_split() && request.method.overlap.is_some() && layout.shared_gpu {
             let cause = "with --split it needs a GPU for each rank, or every group would add a product to the same GPU";
             return Err(Error::invalid("--overlap", cause));
         }
@@ -57,7 +52,12 @@ impl Plan {
             if let Entry::Vacant(entry) = shapes.entry(Shape::of_subcomm(subcomm)) {
                 let plan = Self::of_shape(unslowed.clone(), layout, Shape::of_subcomm(subcomm), planner);
                 let place = format!("--split {}", subcomm.split);
-                entry.insert((subcomm.split, plan.map_err(|cause| Error::invalid(place, cause))?));
+                entry.insert((
+                    subcomm.split,
+                    plan.map_err(
+                        |cause| if request.is_split() { Error::invalid(place, cause) } else { cause },
+                    )?,
+                ));
             }
         }
         let mut plan = Self::empty(request, layout, Shape::of(layout), planner);
@@ -88,27 +88,23 @@ impl Plan {
     fn notice_of_sharing(&self, layout: &Layout) -> Option<String> {
         let notice = "each group has its own NCCL workers, and processes take turns on a GPU that they share, which \
                       adds milliseconds to every operation";
-        (layout.shared_gpu && !self.request.nccl_libraries.is_empty()).then(|| notice.into())
+        (self.request.is_split() && layout.shared_gpu && !self.request.nccl_libraries.is_empty())
+            .then(|| notice.into())
     }
 
     /// The candidates of each sub-communicator of a round that has any for this work, not yet numbered.
-    pub(in crate::sweep) fn groups_of_subcomms(&self, round: usize, work: &Work) -> Vec<Group> {
+    pub(super) fn turn(&self, round: usize, work: &Work) -> Turn {
         let mut by_shape = BTreeMap::new();
-        let own_group = |(position, subcomm): (usize, &Arc<Subcomm>)| {
+        let own_group = |subcomm: &Arc<Subcomm>| {
             let common = by_shape
                 .entry(Shape::of_subcomm(subcomm))
-                .or_insert_with_key(|shape| self.shapes[shape].group(work));
-            let mut group = Group { slot: Some(Slot { round, subcomm: position }), ..common.clone()? };
+                .or_insert_with_key(|shape| self.shapes[shape].group(work, subcomm));
+            let mut group = Group { subcomm: subcomm.clone(), ..common.clone()? };
             for Planned { cell, .. } in &mut group.candidates {
                 (cell.split, cell.group) = (subcomm.split, subcomm.group);
             }
             Some(group)
         };
-        self.rounds[round].iter().enumerate().filter_map(own_group).collect()
-    }
-
-    /// `None` in a job that is not split.
-    pub fn subcomm_of(&self, group: &Group) -> Option<&Arc<Subcomm>> {
-        group.slot.as_ref().map(|slot| &self.rounds[slot.round][slot.subcomm])
+        self.rounds[round].iter().filter_map(own_group).collect()
     }
 }
