@@ -44,20 +44,18 @@ impl Plan {
             let subcomms = nodes.divide(split, request.machine.rounds)?.into_iter();
             rounds.extend(subcomms.map(|subcomms| Vec::from_iter(subcomms.into_iter().map(Arc::new))));
         }
-        // A slow rank is named by its number in the job, which a shape knows nothing of.
-        let mut unslowed = request.clone();
-        unslowed.planted.slowdown = Slowdown::default();
         let mut shapes: BTreeMap<Shape, (Split, Self)> = BTreeMap::new();
         for subcomm in rounds.iter().flatten() {
             if let Entry::Vacant(entry) = shapes.entry(Shape::of_subcomm(subcomm)) {
-                let plan = Self::of_shape(unslowed.clone(), layout, Shape::of_subcomm(subcomm), planner);
-                let place = format!("--split {}", subcomm.split);
-                entry.insert((
-                    subcomm.split,
-                    plan.map_err(
-                        |cause| if request.is_split() { Error::invalid(place, cause) } else { cause },
-                    )?,
-                ));
+                // A slow rank is named by its number in the job, which a shape knows nothing of.
+                let mut unslowed = request.clone();
+                unslowed.planted.slowdown = Slowdown::default();
+                let blame = |cause| match request.is_split() {
+                    true => Error::invalid(format!("--split {}", subcomm.split), cause),
+                    false => cause,
+                };
+                let plan = Self::of_shape(unslowed, layout, *entry.key(), planner).map_err(blame)?;
+                entry.insert((subcomm.split, plan));
             }
         }
         let mut plan = Self::empty(request, layout, Shape::of(layout), planner);
