@@ -114,6 +114,7 @@
 
 #![warn(missing_docs)]
 
+mod advice;
 mod cli;
 mod engine;
 #[cfg(test)]

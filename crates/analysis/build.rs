@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use base64::Engine;
 
-const SOURCE: &str = "src/tune/plugin.c";
+const SOURCE: &str = "src/tune/files/plugin.c";
 /// No library is linked, so the plugin loads whatever C library a job's container has.
 const FLAGS: [&str; 8] =
     ["-shared", "-fPIC", "-O2", "-s", "-nostdlib", "-ffreestanding", "-fno-stack-protector", "-Wl,-z,defs"];

@@ -6,12 +6,14 @@ use std::collections::{HashMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use collbench_analysis::explain::{Account, Explanation, Part, Split, Suspect, duration, explain};
+use collbench_analysis::explain::{
+    Breakdown, CellExplanation, Explanation, Part, Suspect, duration, explain,
+};
 use collbench_analysis::nodes::floor::{self, Floor};
 use collbench_analysis::wording::phrase;
 use collbench_core::collective::size;
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Row, slowest};
+use collbench_run::{Axis, Cell, Role, Row, slowest};
 use serde_json::json;
 
 use super::summary::describe;
@@ -93,31 +95,34 @@ fn suspects(explanation: &Explanation) -> Option<String> {
     Some(heading + &String::from_iter(explanation.suspects.iter().zip(1..).map(entry)))
 }
 
-fn cell_page(account: &Account) -> String {
-    let mut text = format!("Cell {}: {}\n{}\n", account.cell, describe(&account.row.cell), account.limit);
-    let Some(split) = &account.critical_path else { return text };
-    let line =
-        |name: &str, time_ns| [name.to_owned(), duration(time_ns), format!("{:.1}%", split.percent(time_ns))];
-    let parts = shown_parts([split]).into_iter().map(|part| line(part.title(), split.parts_ns[&part]));
-    let parts: Vec<_> = parts.chain([line("traced operation", split.length_ns)]).collect();
+fn cell_page(explained: &CellExplanation) -> String {
+    let mut text =
+        format!("Cell {}: {}\n{}\n", explained.cell, describe(&explained.row.cell), explained.limit);
+    let Some(breakdown) = &explained.critical_path else { return text };
+    let line = |name: &str, time_ns| {
+        [name.to_owned(), duration(time_ns), format!("{:.1}%", breakdown.percent(time_ns))]
+    };
+    let parts =
+        shown_parts([breakdown]).into_iter().map(|part| line(part.title(), breakdown.parts_ns[&part]));
+    let parts: Vec<_> = parts.chain([line("traced operation", breakdown.length_ns)]).collect();
     let _ = write!(text, "\n{}", columns(&parts));
-    let _ = writeln!(text, "Untraced and back to back, it takes {}.", duration(split.untraced_ns));
-    if split.clock_error_ns > 0 {
+    let _ = writeln!(text, "Untraced and back to back, it takes {}.", duration(breakdown.untraced_ns));
+    if breakdown.clock_error_ns > 0 {
         let _ = writeln!(
             text,
             "The clocks of hosts and GPUs agree to within {}.",
-            duration(split.clock_error_ns)
+            duration(breakdown.clock_error_ns)
         );
     }
-    if split.steps_missing > 0 {
+    if breakdown.steps_missing > 0 {
         let _ = writeln!(
             text,
             "The path is that of the stored steps. {} more were not stored.",
-            split.steps_missing
+            breakdown.steps_missing
         );
     }
-    if !split.parts_ns.contains_key(&Part::Unseen) {
-        let stays = split.stays.iter().take(LISTED_STAYS).map(|stay| line(&stay.name(), stay.length_ns));
+    if !breakdown.parts_ns.contains_key(&Part::Unseen) {
+        let stays = breakdown.stays.iter().take(LISTED_STAYS).map(|stay| line(&stay.name(), stay.length_ns));
         let _ = write!(text, "\nThe path stays longest on:\n{}", columns(&Vec::from_iter(stays)));
     }
     text
@@ -125,60 +130,59 @@ fn cell_page(account: &Account) -> String {
 
 /// A table for each workload, with the fastest cell of each size.
 fn overview(explanation: &Explanation) -> Vec<String> {
-    let mut tables: Vec<(String, Vec<&Account>)> = Vec::new();
+    let mut tables: Vec<(String, Vec<&CellExplanation>)> = Vec::new();
     let mut places = HashMap::new();
-    let timed = || explanation.cells.iter().filter(|account| account.time_us.is_some());
+    let timed = || explanation.cells.iter().filter(|explained| explained.time_us.is_some());
     let shown: HashSet<u32> =
-        slowest(timed().map(|account| account.row)).iter().map(|row| row.cell.number).collect();
-    for account in timed().filter(|account| shown.contains(&account.cell)) {
-        let cell = &account.row.cell;
+        slowest(timed().map(|explained| explained.row)).iter().map(|row| row.cell.number).collect();
+    for explained in timed().filter(|explained| shown.contains(&explained.cell)) {
+        let cell = &explained.row.cell;
         let title = workload(cell);
         let table = tables.iter().rposition(|(other, _)| *other == title).unwrap_or_else(|| {
             tables.push((title, Vec::new()));
             tables.len() - 1
         });
-        let accounts = &mut tables[table].1;
+        let cells = &mut tables[table].1;
         let at = *places.entry((table, cell.bytes)).or_insert_with(|| {
-            accounts.push(account);
-            accounts.len() - 1
+            cells.push(explained);
+            cells.len() - 1
         });
-        if account.time_us < accounts[at].time_us {
-            accounts[at] = account;
+        if explained.time_us < cells[at].time_us {
+            cells[at] = explained;
         }
     }
-    tables.iter_mut().for_each(|(_, accounts)| accounts.sort_by_key(|account| account.row.cell.bytes));
+    tables.iter_mut().for_each(|(_, cells)| cells.sort_by_key(|explained| explained.row.cell.bytes));
     let ending = if tables.is_empty() {
         "No cell was timed.\n"
     } else {
         "Each size shows its fastest cell. For more on any cell, add --cell N.\n"
     };
-    let tables = tables.iter().map(|(title, accounts)| format!("{title}\n{}", table(accounts)));
+    let tables = tables.iter().map(|(title, cells)| format!("{title}\n{}", table(cells)));
     tables.chain([ending.to_owned()]).collect()
 }
 
 /// What a cell has in common with its candidates at every size.
 fn workload(cell: &Cell) -> String {
-    const VARIED: [&str; 5] = ["algorithm", "protocol", "channels", "threads", "bytes"];
-    const USUAL: [(&str, &str); 4] =
-        [("aggregate", "1"), ("nodes", "1"), ("buffers", "plain"), ("group", "0")];
-    let values = cell.axes_of_slowest();
-    let axes = Cell::AXES.into_iter().zip(values.iter().map(String::as_str));
-    phrase(axes.filter(|axis| !VARIED.contains(&axis.0) && !USUAL.contains(axis)))
+    let is_told = |(axis, value): &(Axis, String)| {
+        let is_usual = value == axis.usual() && (*axis == Axis::Nodes || cell.goes_without_saying(*axis));
+        !is_usual && !matches!(axis.role(), Role::Setting | Role::Size)
+    };
+    phrase(Axis::ALL.into_iter().zip(cell.axes_of_slowest()).filter(is_told))
 }
 
-fn table(accounts: &[&Account]) -> String {
-    let parts = shown_parts(accounts.iter().filter_map(|account| account.critical_path.as_ref()));
-    let has_paths = accounts.iter().any(|account| account.critical_path.is_some());
+fn table(cells: &[&CellExplanation]) -> String {
+    let parts = shown_parts(cells.iter().filter_map(|explained| explained.critical_path.as_ref()));
+    let has_paths = cells.iter().any(|explained| explained.critical_path.is_some());
     let last_heading = if has_paths { headings(&parts) } else { String::new() };
     let mut lines = vec![(["size", "cell", "setting", "time (us)"].map(String::from), last_heading)];
-    for account in accounts {
-        let Cell { bytes, number, .. } = account.row.cell;
-        let time = format!("{:.2}", account.time_us.unwrap_or_default());
-        let rest = account
+    for explained in cells {
+        let Cell { bytes, number, .. } = explained.row.cell;
+        let time = format!("{:.2}", explained.time_us.unwrap_or_default());
+        let rest = explained
             .critical_path
             .as_ref()
-            .map_or_else(|| account.limit.clone(), |split| shares(split, &parts));
-        lines.push(([size::format(bytes), number.to_string(), setting(account.row), time], rest));
+            .map_or_else(|| explained.limit.clone(), |breakdown| shares(breakdown, &parts));
+        lines.push(([size::format(bytes), number.to_string(), setting(explained.row), time], rest));
     }
     let (fields, rests): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
     let line = |(fields, rest): (&str, String)| format!("{fields}  {rest}").trim_end().to_owned() + "\n";
@@ -189,17 +193,23 @@ fn headings(parts: &[Part]) -> String {
     parts.iter().map(|part| format!("{part}  ")).collect::<String>() + "limited by"
 }
 
-fn shares(split: &Split, parts: &[Part]) -> String {
-    let share =
-        |part: &Part| format!("{:>1$.0}%  ", split.percent(split.parts_ns[part]), part.name().len() - 1);
-    parts.iter().map(share).collect::<String>() + split.limited_by.title()
+fn shares(breakdown: &Breakdown, parts: &[Part]) -> String {
+    let share = |part: &Part| {
+        format!("{:>1$.0}%  ", breakdown.percent(breakdown.parts_ns[part]), part.name().len() - 1)
+    };
+    parts.iter().map(share).collect::<String>() + breakdown.limited_by.title()
 }
 
 /// The parts that these paths can have. A part that cannot be seen is not shown as 0.
-fn shown_parts<'a>(splits: impl IntoIterator<Item = &'a Split> + Clone) -> Vec<Part> {
-    let has =
-        |part| splits.clone().into_iter().any(|split| split.parts_ns.get(&part).is_some_and(|&ns| ns > 0));
-    let is_known = |part| splits.clone().into_iter().any(|split| split.parts_ns.contains_key(&part));
+fn shown_parts<'a>(breakdowns: impl IntoIterator<Item = &'a Breakdown> + Clone) -> Vec<Part> {
+    let has = |part| {
+        breakdowns
+            .clone()
+            .into_iter()
+            .any(|breakdown| breakdown.parts_ns.get(&part).is_some_and(|&ns| ns > 0))
+    };
+    let is_known =
+        |part| breakdowns.clone().into_iter().any(|breakdown| breakdown.parts_ns.contains_key(&part));
     Part::ALL
         .iter()
         .copied()

@@ -40,7 +40,7 @@ fn write(runs: &[Run], cells: &[u32], out: &Path) -> Result<()> {
     if let Some(run) = runs.iter().find(|run| run.owns(out)) {
         return Err(Error::invalid(out.display(), format!("it is a part of the run {}", run.name())));
     }
-    let page = Page::new(runs, cells)?;
+    let page = Page::new(runs, cells, crate::advice::for_report)?;
     save_with(out, |file| page.write(file)).map_err(|cause| Error::invalid(out.display(), cause))?;
     page.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     Ok(())

@@ -4,13 +4,15 @@ use std::fmt::Write;
 use std::path::{Path, PathBuf};
 
 use collbench_analysis::tune::{
-    self, CurvePoint, Gain, MscclAdvice, Options, Recommendation, Rule, SiteFile, files,
+    AdvisedRule, CurvePoint, Gain, MscclAdvice, Options, Recommendation, SiteFile, files,
 };
 use collbench_core::collective::{Placement, size};
 use collbench_core::{Error, Result};
+use collbench_files::read_config;
 use collbench_run::Engine;
 
 use super::{Verdict, columns, open_run, print, tell};
+use crate::advice;
 
 pub const EXAMPLES: &str = "Examples:
   collbench tune results/h100 --out tuned
@@ -51,7 +53,7 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
     let is_plain = tolerance.is_none() && max_channels.is_none() && workload.is_none();
     let confirmed = match &runs[..] {
         [run] if is_plain => {
-            tune::confirmed(run)?.filter(|it| engine.is_none_or(|engine| engine == it.basis.engine))
+            advice::confirmed(run)?.filter(|it| engine.is_none_or(|engine| engine == it.basis.engine))
         }
         _ => None,
     };
@@ -59,16 +61,19 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
     let tolerance = tolerance.unwrap_or(defaults.tolerance);
     let (advice, used) = match confirmed {
         Some(advice) => (advice, vec![&runs[0].info]),
-        None => {
-            tune::recommend(&runs, &Options { tolerance, max_channels, workload, engine, msccl, ..defaults })?
-        }
+        None => advice::recommend(
+            &runs,
+            &Options { tolerance, max_channels, workload, engine, ..defaults },
+            &msccl,
+        )?,
     };
     let site =
-        if advice.is_for_nccl() && out.is_some() { SiteFile::read(&used)? } else { SiteFile::default() };
-    out.as_deref().map(|dir| files::Files::of(&advice, &site)?.write(dir)).transpose()?;
+        if advice.is_for_nccl() && out.is_some() { advice::site_file(&used)? } else { SiteFile::default() };
+    out.as_deref().map(|dir| advice::write(&files::Files::of(&advice, &site)?, dir)).transpose()?;
     if let Some(dir) = out.as_deref().filter(|_| advice.is_for_nccl()) {
-        let conflicts = site.conflicts(&advice, &dir.join(files::CONF_FILE))?;
-        conflicts.iter().for_each(|conflict| tell(format_args!("warning: {conflict}")));
+        let conf = dir.join(files::CONF_FILE);
+        let conflicts = site.conflicts(&advice, &read_config(&conf)?);
+        conflicts.iter().for_each(|conflict| tell(format_args!("warning: {} {conflict}", conf.display())));
     }
     show(&advice, &site, out.as_deref(), json)
 }
@@ -93,7 +98,7 @@ pub fn show(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>, json: 
     let opening =
         [advice.headline()].into_iter().chain(advice.gain_sentences()).chain(advice.basis.caveat.clone());
     let mut sections = vec![opening.map(|sentence| sentence + "\n").collect()];
-    let by_subject = advice.rules.chunk_by(|a, b| (a.shape, a.collective) == (b.shape, b.collective));
+    let by_subject = advice.rules.chunk_by(AdvisedRule::shares_calls_with);
     if advice.wrong_defaults.is_none() {
         let tables = by_subject.filter(|_| advice.inconclusive.is_none());
         sections.extend(tables.map(|rules| rule_table(rules, advice.confirmation.is_some())));
@@ -106,13 +111,13 @@ pub fn show(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>, json: 
     print(sections.join("\n").trim_end()).map(|()| verdict)
 }
 
-fn rule_table(rules: &[Rule], is_confirmed: bool) -> String {
+fn rule_table(rules: &[AdvisedRule], is_confirmed: bool) -> String {
     let speedup = |gain: Option<Gain>| gain.map_or("unknown".into(), |gain| format!("{:.2}x", gain.speedup));
-    let line = |rule: &Rule| {
+    let line = |rule: &AdvisedRule| {
         [
             rule.sizes(),
-            rule.algorithm.clone(),
-            rule.protocol.clone(),
+            rule.names()[0].into(),
+            rule.names()[1].into(),
             count_or_auto(Some(rule.channels).filter(|&channels| channels > 0)),
             speedup(rule.gain.limits),
             speedup(rule.gain.rules),
@@ -199,7 +204,7 @@ fn msccl_section(file: &MscclAdvice) -> String {
 }
 
 fn how_to_apply(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>) -> String {
-    let has_rules = advice.forced_rules().next().is_some();
+    let has_rules = advice.has_rules();
     let has_loads = advice.msccl.iter().any(|file| !file.loads.is_empty());
     let Some(dir) = dir.map(|dir| std::path::absolute(dir).unwrap_or(dir.into())) else {
         let has_files = has_rules || has_loads || advice.has_limits() && advice.is_for_nccl();

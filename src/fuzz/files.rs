@@ -1,6 +1,6 @@
 //! Fuzz targets for the files and settings that users hand us. What is accepted is then put to use.
 
-use collbench_analysis::tune::{self, Workload};
+use collbench_analysis::tune::Workload;
 use collbench_analysis::{compare::compare, explain::explain, nodes, report};
 use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, size};
 use collbench_core::settings::{self, NameFilter, Restriction, Settings, tuner};
@@ -55,7 +55,7 @@ fn analyse(path: &std::path::Path) {
         _ = explain(&run, None);
         _ = compare(&run, Some(&run), &Default::default()).map(|comparison| comparison.summary());
         _ = nodes::Checkup::of(&run).headline();
-        _ = tune::for_report(&[run]);
+        _ = crate::advice::for_report(&[run]);
     }
 }
 
@@ -143,7 +143,10 @@ allreduce,2,1024,2,4,gemm:8x8x8,6,7,6,8,6,8,3,4,4,6
         let Ok(run) = Run::open(path) else { return };
         _ = nodes::Checkup::of(&run).bad_hosts();
         nodes::floor::judge(&["pairs=1".parse().unwrap()], &run);
-        report::Page::new(&[run], &[]).unwrap().write(&mut std::io::sink()).unwrap();
+        report::Page::new(&[run], &[], crate::advice::for_report)
+            .unwrap()
+            .write(&mut std::io::sink())
+            .unwrap();
     });
 }
 

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use collbench_analysis::{explain::explain, report, tune};
+use collbench_analysis::{explain::explain, report};
 use collbench_export::write_perfetto;
 use collbench_run::Run;
 use collbench_testing::fuzz::run;
@@ -61,8 +61,11 @@ fn fuzz_step_tables() {
 #[test]
 fn fuzz_advice() {
     let fixture = [Run::open(Path::new(FIXTURE)).unwrap()];
-    let advice = serde_json::to_vec(&tune::for_report(&fixture).unwrap()).unwrap();
+    let advice = serde_json::to_vec(&crate::advice::for_report(&fixture).unwrap()).unwrap();
     run_on(&["tuned/tune.json"], &[&advice], <[u8]>::to_vec, |run| {
-        report::Page::new(std::slice::from_ref(run), &[]).unwrap().write(&mut std::io::sink()).unwrap();
+        report::Page::new(std::slice::from_ref(run), &[], crate::advice::for_report)
+            .unwrap()
+            .write(&mut std::io::sink())
+            .unwrap();
     });
 }

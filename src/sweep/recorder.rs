@@ -103,7 +103,7 @@ impl Recorder {
             return Ok(Vec::new());
         }
         let (runs, path) = ([run], self.writer.dir().join(REPORT_FILE));
-        let page = Page::new(&runs, &[])?;
+        let page = Page::new(&runs, &[], crate::advice::for_report)?;
         save_with(&path, |file| page.write(file)).map_err(|cause| Error::invalid(path.display(), cause))?;
         Ok(page.warnings)
     }

@@ -98,7 +98,8 @@ impl<'a> Stages<'a> {
                 // This ends NCCL's workers, and frees their memory for the new ones.
                 self.sweeps.clear();
                 // A host that does not share the run folder gets a copy of the files at the same path.
-                let applied = files.write(&dir).and_then(|()| with_variables(&defaults, &variables));
+                let applied =
+                    crate::advice::write(&files, &dir).and_then(|()| with_variables(&defaults, &variables));
                 let applied = processes.all_ok(applied.map_err(|error| processes.blame(error)))?;
                 for request in [defaults, applied] {
                     let config = Config { settings: request.settings.clone(), ..config.clone() };

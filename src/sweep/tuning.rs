@@ -44,7 +44,7 @@ pub fn tune(
     recorder: &mut Recorder,
     observer: &mut dyn Observer,
 ) -> Result<Tuned> {
-    let (plan, site) = (stages.first()?.plan.clone(), SiteFile::read(&[recorder.writer.info()])?);
+    let (plan, site) = (stages.first()?.plan.clone(), crate::advice::site_file(&[recorder.writer.info()])?);
     let cells = || plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
     let grid_cells = cells().count();
     if grid_cells == 0 {
@@ -83,7 +83,7 @@ pub fn tune(
 
     add_circumstances(&mut advice, &[recorder.writer.info()]);
     let folder = out.join(files::FOLDER);
-    Files::of(&advice, &site)?.write(&folder)?;
+    crate::advice::write(&Files::of(&advice, &site)?, &folder)?;
     Ok(Tuned { advice, site, folder, has_fault })
 }
 
@@ -139,9 +139,6 @@ impl Bench for Tuning<'_, '_> {
     }
 
     fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>> {
-        self.probe(
-            Probe { collective, size, candidates: vec![Candidate::own(None)] },
-            Some(with_files.into()),
-        )
+        self.probe(Probe { collective, size, candidates: vec![Candidate::DEFAULTS] }, Some(with_files.into()))
     }
 }

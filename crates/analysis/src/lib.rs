@@ -1,4 +1,5 @@
 //! What a run means. Each module answers one question from the rows of a [`collbench_run::Run`], and needs no GPU.
+//! The caller opens the runs, reads any other file, and saves or prints what comes back.
 //!
 //! | Question | Start at |
 //! |---|---|
@@ -6,7 +7,7 @@
 //! | Did anything get slower? | [`compare::compare`] |
 //! | Which nodes are bad? | [`nodes::Checkup::of`], and [`nodes::floor::judge`] for `--min-busbw` |
 //! | Where did the time go? | [`explain::explain`] |
-//! | All of that on one page | [`report::write`] |
+//! | All of that on one page | [`report::Page`] |
 //!
 //! They tell noise from real differences by [`statistics`].
 
@@ -17,3 +18,12 @@ pub mod report;
 pub mod statistics;
 pub mod tune;
 pub mod wording;
+
+use std::collections::BTreeMap;
+
+/// The values of each key, in the order in which they came.
+fn grouped<K: Ord, V>(items: impl IntoIterator<Item = (K, V)>) -> BTreeMap<K, Vec<V>> {
+    let mut groups = BTreeMap::<K, Vec<V>>::new();
+    items.into_iter().for_each(|(key, value)| groups.entry(key).or_default().push(value));
+    groups
+}

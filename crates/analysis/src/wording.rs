@@ -1,12 +1,22 @@
-//! Cells and sizes in words, for `compare` and the report.
+//! Cells, hosts and sizes in words.
 
 use collbench_core::collective::size;
 use collbench_run::Axis;
 
+/// A sentence lists this many names.
+const MOST_LISTED: usize = 16;
+
 /// Axes and their values as a phrase, such as `allreduce, ring, ll, 4 channels, in place`.
-pub fn phrase<'a>(axes: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
-    let words = |(name, value)| Axis::ALL.into_iter().find(|axis| axis.name() == name)?.words(value);
-    Vec::from_iter(axes.into_iter().filter_map(words)).join(", ")
+pub fn phrase(axes: impl IntoIterator<Item = (Axis, impl AsRef<str>)>) -> String {
+    Vec::from_iter(axes.into_iter().filter_map(|(axis, value)| axis.words(value.as_ref()))).join(", ")
+}
+
+pub fn listed(names: &[impl AsRef<str>]) -> String {
+    let text = Vec::from_iter(names.iter().take(MOST_LISTED).map(AsRef::as_ref)).join(", ");
+    match names.len().saturating_sub(MOST_LISTED) {
+        0 => text,
+        more => format!("{text} and {more} more"),
+    }
 }
 
 /// Where a group ran, briefly.

@@ -33,8 +33,7 @@ pub use zero_copy::{MAX_MESSAGE_BYTES, ZeroCopyTransfer};
 use collbench_core::collective::Protocol;
 use collbench_core::event::Direction;
 
-/// The messages that a connection holds before its sender must wait.
-pub const FIFO_SLOTS: u64 = 8;
+pub use collbench_core::event::FIFO_SLOTS;
 
 /// One rank's part in an operation, or in a group of them.
 #[derive(Clone, Debug, Default)]

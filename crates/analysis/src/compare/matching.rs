@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Engine, Row, Run, Split};
+use collbench_run::{Axis, Cell, Engine, Row, Run, Split};
 
 use super::groups::{Groups, Match, Places};
 use super::side::Side;
@@ -18,7 +18,7 @@ pub struct Matched<'a> {
     /// Series by series, with sizes rising.
     pub pairs: Vec<Pair<'a>>,
     /// The axes that have more than one value.
-    pub varied: Vec<&'static str>,
+    pub varied: Vec<Axis>,
     /// Each axis on which the runs share no value, with their values.
     pub disjoint_axes: Vec<String>,
 }
@@ -31,6 +31,13 @@ pub struct Pair<'a> {
     pub second: Side<'a>,
     /// Whether its groups ran on different hosts, and are paired by their ranks in time.
     pub is_ranked: bool,
+}
+
+impl Pair<'_> {
+    /// Whether they differ only in size.
+    pub fn shares_series_with(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.series, &other.series)
+    }
 }
 
 pub fn match_cells<'a>(
@@ -78,18 +85,17 @@ pub fn match_cells<'a>(
 
 /// It leaves the group empty.
 fn series(cell: &Cell, split: Split, keeps_version: bool) -> Vec<String> {
-    let value = |(axis, value)| match axis {
-        "split" => split.to_string(),
-        "bytes" | "group" => String::new(),
-        "nccl_version" if !keeps_version => String::new(),
-        _ => value,
+    let value = |axis| match axis {
+        Axis::Split => split.to_string(),
+        Axis::Bytes | Axis::Group => String::new(),
+        Axis::NcclVersion if !keeps_version => String::new(),
+        _ => cell.value(axis),
     };
-    Cell::AXES.into_iter().zip(cell.axes()).map(value).collect()
+    Axis::ALL.map(value).into()
 }
 
 fn of_group(axes: &[String], group: &str) -> Series {
-    let axes = Cell::AXES.into_iter().zip(axes);
-    axes.map(|(axis, value)| if axis == "group" { group } else { value }.to_owned()).collect()
+    Axis::ALL.map(|axis| if axis == Axis::Group { group } else { &axes[axis as usize] }.to_owned()).into()
 }
 
 /// The oldest first.
@@ -132,15 +138,15 @@ fn choose_versions<'a>(
 }
 
 /// The axes that vary, and a description of those on which the runs have nothing in common.
-fn survey(pairs: &[Pair]) -> (Vec<&'static str>, Vec<String>) {
+fn survey(pairs: &[Pair]) -> (Vec<Axis>, Vec<String>) {
     let (mut varied, mut disjoint) = (Vec::new(), Vec::new());
-    let all_series: Vec<&[Pair]> = pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).collect();
-    for (index, axis) in Cell::AXES.into_iter().enumerate() {
+    let all_series: Vec<&[Pair]> = pairs.chunk_by(Pair::shares_series_with).collect();
+    for axis in Axis::ALL {
         let values = |has: fn(&Pair) -> bool| -> BTreeSet<&str> {
             all_series
                 .iter()
                 .filter(|pairs| pairs.iter().any(has))
-                .map(|pairs| pairs[0].series[index].as_str())
+                .map(|pairs| pairs[0].series[axis as usize].as_str())
                 .collect()
         };
         let (first, second) =

@@ -90,7 +90,7 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
     let limit = options.fail_above_percent.map(|percent| percent / 100.0);
     let ranges = ranges::find(&cells, threshold_percent / 100.0, limit);
     let mut changes: Vec<Change> =
-        ranges.changed.iter().map(|found| change(found, &cells, &matched)).collect();
+        ranges.changed.iter().map(|found| change_of(found, &cells, &matched)).collect();
     changes.sort_by(|a, b| b.change_percent.abs().total_cmp(&a.change_percent.abs()));
     let (slower, faster) = changes.into_iter().partition(|change| change.change_percent > 0.0);
     let total: f64 = cells.iter().map(|cell| cell.log_ratio).sum();
@@ -169,7 +169,7 @@ impl Comparison {
     }
 }
 
-fn change(found: &ChangedRange, changes: &[CellChange], matched: &Matched) -> Change {
+fn change_of(found: &ChangedRange, changes: &[CellChange], matched: &Matched) -> Change {
     let pairs: Vec<&Pair> = found.members.iter().map(|&index| changes[index].pair).collect();
     Change {
         span: Span::of(&pairs, matched),

@@ -4,7 +4,6 @@
 //! No figure here grows when a row of the second run becomes slower. Otherwise a loss could pass as its own noise.
 
 use std::collections::HashMap;
-use std::rc::Rc;
 
 use collbench_core::collective::Placement;
 use collbench_run::{Cell, Launch, Timing};
@@ -90,9 +89,8 @@ pub fn cell_changes<'a>(pairs: &'a [Pair<'a>]) -> Vec<CellChange<'a>> {
             .enumerate()
             .filter_map(|(index, pair)| CellChange::of(pair, index == 0 && series.len() > 1))
     };
-    let mut changes =
-        Vec::from_iter(pairs.chunk_by(|a, b| Rc::ptr_eq(&a.series, &b.series)).flat_map(of_series));
-    changes.chunk_by_mut(|a, b| Rc::ptr_eq(&a.pair.series, &b.pair.series)).for_each(fit_first_run);
+    let mut changes = Vec::from_iter(pairs.chunk_by(Pair::shares_series_with).flat_map(of_series));
+    changes.chunk_by_mut(|a, b| a.pair.shares_series_with(b.pair)).for_each(fit_first_run);
     discount_warming_up(&mut changes);
     changes
 }
@@ -122,7 +120,7 @@ fn discount_warming_up(changes: &mut [CellChange]) {
     let most_evidence = |&at: &usize| {
         let placement = if cell(at).placement == Placement::In { Placement::Out } else { Placement::In };
         let other = by_axes.get(&Cell { placement, ..cell(at).clone() }.axes()).map(|&other| &changes[other]);
-        let next = changes.get(at + 1).filter(|next| Rc::ptr_eq(&next.pair.series, &changes[at].pair.series));
+        let next = changes.get(at + 1).filter(|next| next.pair.shares_series_with(changes[at].pair));
         (at, other.into_iter().chain(next).map(|it| it.log_ratio).fold(0.0, f64::max))
     };
     for (at, most) in Vec::from_iter(firsts.iter().map(most_evidence)) {

@@ -1,7 +1,6 @@
 //! Differences other than in the median time: cells that were lost or went wrong, and changes in what ran.
 
 use std::collections::BTreeSet;
-use std::rc::Rc;
 
 use collbench_run::{Row, Used};
 use serde::Serialize;
@@ -117,7 +116,7 @@ fn culprit<'a>(side: &'a Side) -> Option<&'a Row> {
 fn events(matched: &Matched, outcome: impl Fn(&Pair) -> Option<String>) -> Vec<Event> {
     let outcomes: Vec<(&Pair, Option<String>)> =
         matched.pairs.iter().map(|pair| (pair, outcome(pair))).collect();
-    let alike = outcomes.chunk_by(|(a, one), (b, other)| Rc::ptr_eq(&a.series, &b.series) && one == other);
+    let alike = outcomes.chunk_by(|(a, one), (b, other)| a.shares_series_with(b) && one == other);
     let event = |alike: &[(&Pair, Option<String>)]| {
         let outcome = alike[0].1.clone()?;
         let pairs: Vec<&Pair> = alike.iter().map(|&(pair, _)| pair).collect();

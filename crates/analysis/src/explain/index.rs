@@ -6,7 +6,7 @@ use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
 
 /// One message of an operation.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct MessageKey {
     pub channel: u32,
     pub sender: u32,
     pub receiver: u32,
@@ -16,14 +16,14 @@ pub struct Key {
 /// Steps are named by their position in the trace, which lists them lane by lane.
 pub struct Index<'a> {
     pub trace: &'a Trace,
-    senders: HashMap<Key, usize>,
-    receivers: HashMap<Key, usize>,
-    proxies: HashMap<(Key, Direction), &'a ProxyStep>,
+    senders: HashMap<MessageKey, usize>,
+    receivers: HashMap<MessageKey, usize>,
+    proxies: HashMap<(MessageKey, Direction), &'a ProxyStep>,
     /// Each rank's (end, step), in order.
     ends_ns: BTreeMap<u32, Vec<(u64, usize)>>,
 }
 
-impl Key {
+impl MessageKey {
     /// The message that `rank` has as its end of a connection.
     pub fn new(rank: u32, channel: u32, direction: Direction, Message { peer, number }: Message) -> Self {
         let (sender, receiver) = if direction == Direction::Send { (rank, peer) } else { (peer, rank) };
@@ -37,12 +37,13 @@ impl Key {
 
 impl<'a> Index<'a> {
     pub fn new(trace: &'a Trace) -> Self {
-        let proxies = trace.proxy.iter().map(|step| ((Key::of(step), step.direction), step)).collect();
+        let proxies = trace.proxy.iter().map(|step| ((MessageKey::of(step), step.direction), step)).collect();
         let (senders, receivers, ends_ns) = Default::default();
         let mut index = Self { trace, senders, receivers, proxies, ends_ns };
         let mut positions = HashMap::new();
         for (at, step) in trace.kernel.iter().enumerate() {
-            let entry = |direction, message| (Key::new(step.rank, step.channel, direction, message), at);
+            let entry =
+                |direction, message| (MessageKey::new(step.rank, step.channel, direction, message), at);
             index.senders.extend(step.sent.map(|sent| entry(Direction::Send, sent)));
             index.receivers.extend(step.received.map(|received| entry(Direction::Recv, received)));
             index.ends_ns.entry(step.rank).or_default().push((step.end_ns(), at));
@@ -51,7 +52,7 @@ impl<'a> Index<'a> {
             }
         }
         for sent in &trace.further_sends {
-            let key = Key::new(sent.rank, sent.channel, Direction::Send, sent.message);
+            let key = MessageKey::new(sent.rank, sent.channel, Direction::Send, sent.message);
             index.senders.extend(positions.get(&(sent.rank, sent.lane, sent.index)).map(|&at| (key, at)));
         }
         index.ends_ns.values_mut().for_each(|ends_ns| ends_ns.sort_unstable());
@@ -68,16 +69,16 @@ impl<'a> Index<'a> {
         at.checked_sub(1).filter(|&previous| lane(previous) == lane(at))
     }
 
-    pub fn sender(&self, key: Key) -> Option<usize> {
+    pub fn sender(&self, key: MessageKey) -> Option<usize> {
         self.senders.get(&key).copied()
     }
 
     /// A step that took several messages is found only by the one that came last.
-    pub fn receiver(&self, key: Key) -> Option<usize> {
+    pub fn receiver(&self, key: MessageKey) -> Option<usize> {
         self.receivers.get(&key).copied()
     }
 
-    pub fn proxy(&self, key: Key, direction: Direction) -> Option<&'a ProxyStep> {
+    pub fn proxy(&self, key: MessageKey, direction: Direction) -> Option<&'a ProxyStep> {
         self.proxies.get(&(key, direction)).copied()
     }
 
@@ -96,7 +97,8 @@ impl<'a> Index<'a> {
 
     /// When a send's message had all reached the receiver's proxy.
     pub fn arrival_ns(&self, send: &ProxyStep) -> Option<u64> {
-        self.proxy(Key::of(send), Direction::Recv).map(|receive| receive.start_ns + receive.phase_ns[0])
+        self.proxy(MessageKey::of(send), Direction::Recv)
+            .map(|receive| receive.start_ns + receive.phase_ns[0])
     }
 
     pub fn proxy_sends(&self) -> impl Iterator<Item = &'a ProxyStep> + use<'a> {

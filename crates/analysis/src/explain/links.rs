@@ -2,12 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use collbench_core::collective::quantile::{lower_median, quantile};
-
 use super::bursts::{self, Burst};
-use super::evidence::{Comparison, Finding};
 use super::index::{Index, departure_ns};
-use super::path::Subject;
+use super::path::RankOrLink;
+use super::ratios::{CostRatio, Quartiles};
+use crate::statistics::{lower_median, quantile};
 
 /// Below this, the time of a delivery is mostly latency, which rightly differs with the distance.
 const MIN_DELIVERY_BYTES: u64 = 32 << 10;
@@ -19,7 +18,7 @@ const STEADY_DELIVERY_RATIO: f64 = 1.5;
 
 /// Where a message's time ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Gauge {
+pub enum LinkTime {
     /// When the network has taken it. This needs one clock, but a socket's buffer can hide a slow wire.
     Sending,
     /// When it has arrived. This sees behind the buffer, but also sees a receiving proxy that waits for a core.
@@ -34,15 +33,15 @@ pub struct Network<'a> {
     pub clock_error_ns: u64,
 }
 
-impl Gauge {
-    pub fn convicts(self, finding: &Finding) -> bool {
+impl LinkTime {
+    pub fn shows_slow(self, quartiles: &Quartiles) -> bool {
         let is_steady = match self {
-            Self::Sending => finding.ratio_low >= STEADY_SENDING_RATIO,
+            Self::Sending => quartiles.ratio_low >= STEADY_SENDING_RATIO,
             Self::Delivery => {
-                finding.comparisons >= MIN_DELIVERY_CELLS && finding.ratio_low >= STEADY_DELIVERY_RATIO
+                quartiles.comparisons >= MIN_DELIVERY_CELLS && quartiles.ratio_low >= STEADY_DELIVERY_RATIO
             }
         };
-        finding.is_slow() && is_steady
+        quartiles.is_slow() && is_steady
     }
 
     fn bursts(self, index: &Index, network: &Network) -> Vec<Burst> {
@@ -58,33 +57,36 @@ impl Gauge {
 }
 
 /// Compares the links of one cell's operations.
-pub fn compare(indexes: &[Index], gauge: Gauge, network: &Network) -> Vec<(Subject, Comparison)> {
-    let mut classes = BTreeMap::<u32, BTreeMap<Subject, Vec<Burst>>>::new();
-    for burst in indexes.iter().flat_map(|index| gauge.bursts(index, network)) {
+pub fn compare(indexes: &[Index], link_time: LinkTime, network: &Network) -> Vec<(RankOrLink, CostRatio)> {
+    let mut classes = BTreeMap::<u32, BTreeMap<RankOrLink, Vec<Burst>>>::new();
+    for burst in indexes.iter().flat_map(|index| link_time.bursts(index, network)) {
         // A short burst has a lower rate. But a slow delivery makes bursts long, so those are not told apart.
-        let class = match gauge {
-            Gauge::Sending => (burst.batch_bytes as f64).log2().round() as u32,
-            Gauge::Delivery if burst.bytes < MIN_DELIVERY_BYTES => continue,
-            Gauge::Delivery => 0,
+        let class = match link_time {
+            LinkTime::Sending => (burst.batch_bytes as f64).log2().round() as u32,
+            LinkTime::Delivery if burst.bytes < MIN_DELIVERY_BYTES => continue,
+            LinkTime::Delivery => 0,
         };
         classes.entry(class).or_default().entry(burst.link).or_default().push(burst);
     }
-    classes.values().flat_map(|links| compare_alike(links, gauge)).collect()
+    classes.values().flat_map(|links| compare_alike(links, link_time)).collect()
 }
 
 /// Links may share a network adapter or have one each. One is slow only as far as it is under both assumptions.
-fn compare_alike(links: &BTreeMap<Subject, Vec<Burst>>, gauge: Gauge) -> Vec<(Subject, Comparison)> {
+fn compare_alike(
+    links: &BTreeMap<RankOrLink, Vec<Burst>>,
+    link_time: LinkTime,
+) -> Vec<(RankOrLink, CostRatio)> {
     // A busy host makes some bursts slow, and a slow link makes all of them so.
-    let best_share = if gauge == Gauge::Sending { 0.25 } else { 0.0 };
+    let best_share = if link_time == LinkTime::Sending { 0.25 } else { 0.0 };
     let ns_per_byte = |bursts: &[Burst]| {
         [0, 1].map(|assumption| {
             let costs = bursts.iter().map(|burst| burst.times_ns[assumption] / burst.bytes as f64);
             quantile(costs, best_share).unwrap_or(0.0)
         })
     };
-    let costs: Vec<(Subject, [f64; 2])> =
+    let costs: Vec<(RankOrLink, [f64; 2])> =
         links.iter().map(|(&link, bursts)| (link, ns_per_byte(bursts))).collect();
-    let compare = |&(link, own): &(Subject, [f64; 2])| {
+    let compare = |&(link, own): &(RankOrLink, [f64; 2])| {
         let ratio = |assumption: usize| {
             let others = costs.iter().filter(|(other, _)| *other != link);
             Some(
@@ -94,7 +96,7 @@ fn compare_alike(links: &BTreeMap<Subject, Vec<Burst>>, gauge: Gauge) -> Vec<(Su
         };
         let sum = |part: fn(&Burst) -> u64| links[&link].iter().map(part).sum::<u64>();
         let (samples, time_ns) = (sum(|burst| burst.messages), own[1] * sum(|burst| burst.bytes) as f64);
-        Some((link, Comparison { ratio: ratio(0)?.min(ratio(1)?), samples, time_ns }))
+        Some((link, CostRatio { ratio: ratio(0)?.min(ratio(1)?), samples, time_ns }))
     };
     costs.iter().filter_map(compare).collect()
 }

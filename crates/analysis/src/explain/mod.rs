@@ -3,14 +3,14 @@
 //! It judges by the steps and by where the ranks ran. It never judges by the command, the plan or the rows' notes,
 //! which say what was planted.
 
+mod breakdown;
 mod bursts;
-mod evidence;
 mod index;
 mod links;
 mod moves;
 mod pace;
 mod path;
-mod split;
+mod ratios;
 mod stalls;
 mod suspects;
 #[cfg(test)]
@@ -21,10 +21,10 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
+pub use breakdown::Breakdown;
 use index::Index;
 pub use path::Part;
-pub use split::Split;
-use suspects::Detective;
+use suspects::Evidence;
 pub use suspects::{Measure, Suspect};
 pub use words::duration;
 
@@ -49,14 +49,14 @@ pub struct Explanation<'a> {
     pub suspects: Vec<Suspect>,
     /// What cannot be seen in this run, in sentences.
     pub caveats: Vec<String>,
-    pub cells: Vec<Account<'a>>,
+    pub cells: Vec<CellExplanation<'a>>,
     /// Every rank and link against the others, whether suspect or not.
     pub measures: Vec<Measure>,
 }
 
 /// What is known of one cell.
 #[derive(Debug, Serialize)]
-pub struct Account<'a> {
+pub struct CellExplanation<'a> {
     #[serde(skip)]
     pub row: &'a Row,
     pub cell: u32,
@@ -65,7 +65,7 @@ pub struct Account<'a> {
     /// What limits the cell, in a sentence.
     pub limit: String,
     /// Of the stored operation with the median length.
-    pub critical_path: Option<Split>,
+    pub critical_path: Option<Breakdown>,
 }
 
 /// Explains every cell, or only `chosen`. Suspects always rest on the whole run.
@@ -78,39 +78,38 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         ));
     }
     let clock_errors_ns = run.clock_errors_ns()?;
-    let mut study = Study {
-        detective: Detective::new(&run.info),
-        splits: BTreeMap::new(),
-        operations: 0,
-        judged_operations: 0,
-    };
-    let damage = for_each_cell(run, |operations| {
+    let (mut evidence, mut breakdowns) = (Evidence::new(&run.info), BTreeMap::new());
+    let (mut operations, mut judged_operations) = (0, 0);
+    let damage = for_each_cell(run, |stored| {
         // A killed sweep may have stored a cell's steps and not its row.
-        if let Some(row) = rows.get(&operations[0].cell).filter(|row| row.status == Status::Ok) {
-            study.add(row, operations, clock_errors_ns.get(&row.cell.number).copied().unwrap_or(0));
-        }
+        let Some(row) = rows.get(&stored[0].cell).filter(|row| row.status == Status::Ok) else { return };
+        let clock_error_ns = clock_errors_ns.get(&row.cell.number).copied().unwrap_or(0);
+        let is_judged = !row.cell.split.has_rounds();
+        breakdowns
+            .insert(row.cell.number, study(row, stored, clock_error_ns, is_judged.then_some(&mut evidence)));
+        operations += stored.len() as u64;
+        judged_operations += if is_judged { stored.len() as u64 } else { 0 };
     });
 
-    let Study { detective, mut splits, operations, judged_operations } = study;
     let nodes = Checkup::of(run);
     let mut caveats = nodes.caveats.clone();
     // Nobody misses the steps of a run that was made to compare nodes.
     if nodes.headline().is_none() || operations > 0 || damage.is_err() && run.is_folder() {
-        caveats.extend(words::caveats(run, operations, damage.err(), &detective.unjudged_ranks()));
+        caveats.extend(words::caveats(run, operations, damage.err(), &evidence.unjudged_ranks()));
     }
-    let floors = words::Floors::new(&run.rows);
+    let smallest = words::SmallestSizes::new(&run.rows);
     let wanted = run.rows.iter().filter(|row| chosen.is_none_or(|cell| cell == row.cell.number));
     let cells = wanted.map(|row| {
-        let critical_path = splits.remove(&row.cell.number);
-        Account {
+        let critical_path = breakdowns.remove(&row.cell.number);
+        CellExplanation {
             row,
             cell: row.cell.number,
             time_us: row.timing.map(|timing| timing.median_us),
-            limit: words::limit(row, critical_path.as_ref(), &floors),
+            limit: words::limit(row, critical_path.as_ref(), &smallest),
             critical_path,
         }
     });
-    let (suspects, measures) = detective.conclude();
+    let (suspects, measures) = evidence.conclude();
     let (run, cells) = (&run.info.id, cells.collect());
     Ok(Explanation { run, operations, judged_operations, nodes, suspects, caveats, cells, measures })
 }
@@ -127,36 +126,24 @@ impl Explanation<'_> {
     }
 }
 
-/// What has been learnt from the cells so far.
-struct Study<'a> {
-    detective: Detective<'a>,
-    splits: BTreeMap<u32, Split>,
-    operations: u64,
-    judged_operations: u64,
-}
-
-impl Study<'_> {
-    fn add(&mut self, row: &Row, operations: &[Operation], clock_error_ns: u64) {
-        let indexes: Vec<Index> = operations.iter().map(|operation| Index::new(&operation.trace)).collect();
-        let (mut splits, is_judged) = (Vec::new(), !row.cell.split.has_rounds());
-        for (operation, index) in operations.iter().zip(&indexes) {
-            let legs = match row.cell.engine {
-                Engine::Native => path::follow(index),
-                Engine::Nccl => path::outline(index),
-            };
-            if is_judged {
-                self.detective.add_path(index, &legs);
-            }
-            splits.push(Split { clock_error_ns, ..Split::new(operation, row, &legs) });
-        }
-        if is_judged {
-            self.detective.add_cell(row, &indexes, clock_error_ns);
-            self.judged_operations += operations.len() as u64;
-        }
-        self.operations += operations.len() as u64;
-        splits.sort_by_key(|split| split.length_ns);
-        self.splits.insert(row.cell.number, splits.swap_remove((splits.len() - 1) / 2));
-    }
+/// The critical path of a cell's operation with the median length. What its steps show of ranks and links is added to
+/// `evidence`.
+fn study(
+    row: &Row,
+    operations: &[Operation],
+    clock_error_ns: u64,
+    evidence: Option<&mut Evidence>,
+) -> Breakdown {
+    let indexes = Vec::from_iter(operations.iter().map(|operation| Index::new(&operation.trace)));
+    let path_of =
+        |index| if row.cell.engine == Engine::Native { path::follow(index) } else { path::outline(index) };
+    let paths = Vec::from_iter(indexes.iter().map(path_of));
+    evidence.into_iter().for_each(|evidence| evidence.add_cell(row, &indexes, &paths, clock_error_ns));
+    let breakdown =
+        |(operation, segments): (_, &Vec<_>)| Breakdown::new(operation, row, segments, clock_error_ns);
+    let mut breakdowns = Vec::from_iter(operations.iter().zip(&paths).map(breakdown));
+    breakdowns.sort_by_key(|breakdown| breakdown.length_ns);
+    breakdowns.swap_remove((breakdowns.len() - 1) / 2)
 }
 
 /// Visits the operations that have kernel steps, a cell at a time. What precedes any damage is still visited.

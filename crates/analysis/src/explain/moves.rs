@@ -5,11 +5,11 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use collbench_core::collective::Backend;
-use collbench_core::collective::quantile::{lower_median, quantile};
 use collbench_core::event::{Direction, KernelPhase, KernelStep, OperandKind, Operands};
 
-use super::evidence::Comparison;
 use super::index::Index;
+use super::ratios::CostRatio;
+use crate::statistics::{lower_median, quantile};
 
 /// The least allowance for a step that has to be compared with one that writes to other places.
 const UNLIKE_ALLOWANCE: f64 = 4.0 / 3.0;
@@ -39,33 +39,34 @@ struct Work {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Doer {
+struct Mover {
     rank: u32,
     target: Target,
     operands: Operands,
 }
 
 /// Compares the steps of one cell's operations.
-pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, Comparison)> {
-    let mut times_ns = BTreeMap::<Work, BTreeMap<Doer, Vec<f64>>>::new();
+pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, CostRatio)> {
+    let mut times_ns = BTreeMap::<Work, BTreeMap<Mover, Vec<f64>>>::new();
     for index in indexes {
         let proxied = Proxied::new(index);
         for step in index.trace.kernel.iter().filter(|step| step.bytes > 0 && count(step.operands) > 0.0) {
-            let (work, doer) = describe(step, &proxied, backend);
+            let (work, mover) = describe(step, &proxied, backend);
             let time_ns = step.phase_ns[KernelPhase::Move as usize] as f64;
-            times_ns.entry(work).or_default().entry(doer).or_default().push(time_ns);
+            times_ns.entry(work).or_default().entry(mover).or_default().push(time_ns);
         }
     }
     let (mut comparisons, share) = (Vec::new(), if backend == Backend::Cpu { HOST_QUANTILE } else { 0.5 });
-    for doers in times_ns.into_values() {
-        let typical = |(doer, times_ns): (Doer, Vec<f64>)| {
-            Some((doer, times_ns.len() as u64, quantile(times_ns, share)?))
+    for movers in times_ns.into_values() {
+        let typical = |(mover, times_ns): (Mover, Vec<f64>)| {
+            Some((mover, times_ns.len() as u64, quantile(times_ns, share)?))
         };
-        let doers: Vec<(Doer, u64, f64)> = doers.into_iter().filter_map(typical).collect();
-        for &(doer, samples, time_ns) in &doers {
-            if let Some(usual_ns) = usual_time_ns(doer, &doers, backend).filter(|&usual_ns| usual_ns > 0.0) {
+        let movers: Vec<(Mover, u64, f64)> = movers.into_iter().filter_map(typical).collect();
+        for &(mover, samples, time_ns) in &movers {
+            if let Some(usual_ns) = usual_time_ns(mover, &movers, backend).filter(|&usual_ns| usual_ns > 0.0)
+            {
                 let (ratio, time_ns) = (time_ns / usual_ns, time_ns * samples as f64);
-                comparisons.push((doer.rank, doer.target, Comparison { ratio, samples, time_ns }));
+                comparisons.push((mover.rank, mover.target, CostRatio { ratio, samples, time_ns }));
             }
         }
     }
@@ -74,13 +75,13 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, Compari
 
 /// What other ranks take for the same step. A tree's root and leaf may have no equal. They are held against
 /// steps that write no more, with an allowance for the difference.
-fn usual_time_ns(own: Doer, doers: &[(Doer, u64, f64)], backend: Backend) -> Option<f64> {
-    let others = || doers.iter().filter(|(other, ..)| other.rank != own.rank);
+fn usual_time_ns(own: Mover, movers: &[(Mover, u64, f64)], backend: Backend) -> Option<f64> {
+    let others = || movers.iter().filter(|(other, ..)| other.rank != own.rank);
     let equals = others().filter(|(other, ..)| other.operands == own.operands);
     lower_median(equals.map(|&(.., time_ns)| time_ns)).or_else(|| {
         lower_median(others().filter_map(|&(other, _, time_ns)| {
             let more_work = count(own.operands) / count(other.operands);
-            let writes_fifo = |doer: Doer| doer.operands.writes[OperandKind::Message as usize] > 0;
+            let writes_fifo = |mover: Mover| mover.operands.writes[OperandKind::Message as usize] > 0;
             let is_colder = backend == Backend::Cpu && writes_fifo(own) && !writes_fifo(other);
             let least = if is_colder { HOST_FIFO_ALLOWANCE } else { UNLIKE_ALLOWANCE };
             (more_work >= 1.0).then(|| time_ns * more_work.max(least))
@@ -92,7 +93,7 @@ fn count(operands: Operands) -> f64 {
     operands.reads.into_iter().chain(operands.writes).map(f64::from).sum()
 }
 
-fn describe(step: &KernelStep, proxied: &Proxied, backend: Backend) -> (Work, Doer) {
+fn describe(step: &KernelStep, proxied: &Proxied, backend: Backend) -> (Work, Mover) {
     let Operands { reads, writes } = step.operands;
     let sent_copies = u32::from(writes[OperandKind::PeerBuffer as usize])
         + u32::from(writes[OperandKind::Message as usize]);
@@ -109,7 +110,7 @@ fn describe(step: &KernelStep, proxied: &Proxied, backend: Backend) -> (Work, Do
     let host_fifos = if backend == Backend::Cpu { [0; 2] } else { host_fifos };
     (
         Work { bytes: step.bytes, reads, sent_copies, host_fifos },
-        Doer { rank: step.rank, target, operands: step.operands },
+        Mover { rank: step.rank, target, operands: step.operands },
     )
 }
 

@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
-use collbench_core::collective::quantile::lower_median;
 use collbench_core::event::KernelPhase;
 
 use super::index::Index;
+use crate::statistics::lower_median;
 
 /// In healthy rings and trees, no rank waited in under a third as many of its steps as the middle rank did.
 const MOST_WAITING: f64 = 1.0 / 8.0;

@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use collbench_core::event::KernelPhase;
 
 use super::index::{Index, departure_ns};
-use super::path::{Leg, Part, Subject};
+use super::path::{Part, RankOrLink, Segment};
 use crate::statistics::{chance_of_at_least, lower_median};
 
-/// A stall is a leg of the critical path that lasts this long, and this many times what such work usually takes.
+/// A stall is a segment of the critical path that lasts this long, and this many times what such work usually takes.
 pub const MIN_STALL_NS: u64 = 1_000_000;
 const MIN_STALL_FACTOR: f64 = 10.0;
 /// A suspect's stalls are at least this share of everyone's, and this share of all traced time.
@@ -20,14 +20,14 @@ const MAX_CHANCE: f64 = 1e-3;
 #[derive(Default)]
 pub struct Stalls {
     /// For each operation that had any, each subject's stalled time.
-    operations: Vec<BTreeMap<Subject, u64>>,
+    operations: Vec<BTreeMap<RankOrLink, u64>>,
     traced_ns: u64,
     ranks: usize,
 }
 
 /// The evidence against the one that stalled most.
 pub struct Staller {
-    pub subject: Subject,
+    pub subject: RankOrLink,
     pub stalled_ns: u64,
     pub traced_ns: u64,
     pub others_ns: u64,
@@ -36,8 +36,8 @@ pub struct Staller {
 }
 
 impl Stalls {
-    pub fn add(&mut self, index: &Index, legs: &[Leg]) {
-        self.traced_ns += legs.iter().map(|leg| leg.length_ns).sum::<u64>();
+    pub fn add(&mut self, index: &Index, segments: &[Segment]) {
+        self.traced_ns += segments.iter().map(|segment| segment.length_ns).sum::<u64>();
         self.ranks = self.ranks.max(index.ranks().len());
         let moves = index.trace.kernel.iter().map(|step| step.phase_ns[KernelPhase::Move as usize] as f64);
         let usual_move_ns = lower_median(moves).unwrap_or(0.0);
@@ -45,18 +45,18 @@ impl Stalls {
             index.arrival_ns(send).unwrap_or(0).max(send.end_ns()).saturating_sub(departure_ns(send)) as f64
         });
         let usual_trip_ns = lower_median(trips).unwrap_or(0.0);
-        // An outline's legs are sums, apart from the late start.
-        let is_outline = legs.iter().any(|leg| leg.part == Part::Unseen);
+        // An outline's segments are sums, apart from the late start.
+        let is_outline = segments.iter().any(|segment| segment.part == Part::Unseen);
 
         let mut stalled_ns = BTreeMap::new();
-        for leg in legs.iter().filter(|leg| !is_outline || leg.part == Part::LaunchSkew) {
-            let usual_ns = match leg.part {
-                _ if leg.subject.peer.is_some() => usual_trip_ns,
+        for segment in segments.iter().filter(|segment| !is_outline || segment.part == Part::LaunchSkew) {
+            let usual_ns = match segment.part {
+                _ if segment.subject.peer.is_some() => usual_trip_ns,
                 Part::Moving => usual_move_ns,
                 _ => 0.0,
             };
-            if leg.length_ns >= MIN_STALL_NS.max((MIN_STALL_FACTOR * usual_ns) as u64) {
-                *stalled_ns.entry(leg.subject).or_default() += leg.length_ns;
+            if segment.length_ns >= MIN_STALL_NS.max((MIN_STALL_FACTOR * usual_ns) as u64) {
+                *stalled_ns.entry(segment.subject).or_default() += segment.length_ns;
             }
         }
         self.operations.extend((!stalled_ns.is_empty()).then_some(stalled_ns));
@@ -65,11 +65,11 @@ impl Stalls {
     /// A stopped process also stops its proxy, and so its links. A link is blamed alone only if neither of its
     /// ranks stalls much by itself.
     pub fn staller(&self) -> Option<Staller> {
-        let mut totals_ns = BTreeMap::<Subject, u64>::new();
+        let mut totals_ns = BTreeMap::<RankOrLink, u64>::new();
         for (&subject, stalled_ns) in self.operations.iter().flatten() {
             *totals_ns.entry(subject).or_default() += stalled_ns;
         }
-        let judge = |(&subject, &own_ns): (&Subject, &u64)| {
+        let judge = |(&subject, &own_ns): (&RankOrLink, &u64)| {
             let staller = self.judge(subject)?;
             (own_ns >= staller.stalled_ns / 5).then_some(staller)
         };
@@ -79,8 +79,8 @@ impl Stalls {
             .max_by_key(|staller| (staller.subject.peer.is_none(), staller.stalled_ns))
     }
 
-    fn judge(&self, subject: Subject) -> Option<Staller> {
-        let is_its = |other: &Subject| {
+    fn judge(&self, subject: RankOrLink) -> Option<Staller> {
+        let is_its = |other: &RankOrLink| {
             *other == subject
                 || subject.peer.is_none() && [Some(other.rank), other.peer].contains(&Some(subject.rank))
         };

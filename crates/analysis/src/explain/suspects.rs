@@ -6,12 +6,12 @@ use collbench_core::collective::{Backend, Transport};
 use collbench_run::{Engine, Row, RunInfo, node_names};
 use serde::Serialize;
 
-use super::evidence::{Comparison, Finding};
 use super::index::Index;
-use super::links::{self, Gauge, Network};
+use super::links::{self, LinkTime, Network};
 use super::moves::{self, Target};
 use super::pace::Pace;
-use super::path::{Leg, Subject};
+use super::path::{RankOrLink, Segment};
+use super::ratios::{CostRatio, Quartiles};
 use super::stalls::{MIN_STALL_NS, Staller, Stalls};
 use super::words::duration;
 
@@ -44,35 +44,32 @@ pub struct Measure {
     /// `moves`, `sending` or `delivery`.
     pub of: &'static str,
     #[serde(flatten)]
-    pub finding: Finding,
+    pub quartiles: Quartiles,
 }
 
-pub struct Detective<'a> {
+pub struct Evidence<'a> {
     info: &'a RunInfo,
     /// The ranks that ran the native engine's steps.
     ranks: BTreeSet<u32>,
-    moves: BTreeMap<u32, BTreeMap<Target, Vec<Comparison>>>,
-    links: BTreeMap<(Subject, Gauge), Vec<Comparison>>,
+    moves: BTreeMap<u32, BTreeMap<Target, Vec<CostRatio>>>,
+    links: BTreeMap<(RankOrLink, LinkTime), Vec<CostRatio>>,
     stalls: Stalls,
     /// Of the native engine on GPUs.
     pace: Pace,
     is_on_host: bool,
 }
 
-/// Who is blamed, the ratio, and why.
-type Charge = (Subject, f64, String);
+/// A suspect, its ratio, and the evidence.
+type Suspicion = (RankOrLink, f64, String);
 
-impl<'a> Detective<'a> {
+impl<'a> Evidence<'a> {
     pub fn new(info: &'a RunInfo) -> Self {
         let (ranks, moves, links, stalls, pace) = Default::default();
         Self { info, ranks, moves, links, stalls, pace, is_on_host: false }
     }
 
-    pub fn add_path(&mut self, index: &Index, legs: &[Leg]) {
-        self.stalls.add(index, legs);
-    }
-
-    pub fn add_cell(&mut self, row: &Row, indexes: &[Index], clock_error_ns: u64) {
+    pub fn add_cell(&mut self, row: &Row, indexes: &[Index], paths: &[Vec<Segment>], clock_error_ns: u64) {
+        indexes.iter().zip(paths).for_each(|(index, segments)| self.stalls.add(index, segments));
         if row.cell.engine == Engine::Native {
             self.is_on_host = row.cell.backend == Backend::Cpu;
             self.ranks.extend(indexes.iter().flat_map(Index::ranks));
@@ -86,56 +83,58 @@ impl<'a> Detective<'a> {
             row.cell.engine == Engine::Native && row.used.transport != Some(Transport::Fabric);
         let network = Network { sends_in_turn, node_of: &node_of, clock_error_ns };
         // Loopback has no wire behind its buffer, so there a late delivery is only a proxy's wait for a core.
-        for gauge in [Gauge::Sending].into_iter().chain((!row.virtual_nodes).then_some(Gauge::Delivery)) {
-            for (link, comparison) in links::compare(indexes, gauge, &network) {
-                self.links.entry((link, gauge)).or_default().push(comparison);
+        for link_time in
+            [LinkTime::Sending].into_iter().chain((!row.virtual_nodes).then_some(LinkTime::Delivery))
+        {
+            for (link, comparison) in links::compare(indexes, link_time, &network) {
+                self.links.entry((link, link_time)).or_default().push(comparison);
             }
         }
     }
 
     /// The ranks with too few moves like another rank's to be judged.
     pub fn unjudged_ranks(&self) -> Vec<u32> {
-        self.ranks.iter().copied().filter(|&rank| self.finding(rank, |_| true).is_none()).collect()
+        self.ranks.iter().copied().filter(|&rank| self.quartiles(rank, |_| true).is_none()).collect()
     }
 
     pub fn conclude(self) -> (Vec<Suspect>, Vec<Measure>) {
-        let (mut charges, mut measures) = (Vec::new(), Vec::new());
+        let (mut suspicions, mut measures) = (Vec::new(), Vec::new());
         for &rank in self.moves.keys() {
-            measures.extend(self.finding(rank, |_| true).map(|finding| Measure {
+            measures.extend(self.quartiles(rank, |_| true).map(|quartiles| Measure {
                 rank,
                 peer: None,
                 of: "moves",
-                finding,
+                quartiles,
             }));
-            charges.extend(self.charges_for_moves(rank));
+            suspicions.extend(self.suspicions_of_moves(rank));
         }
         let has_slow_delivery = self
             .links
             .keys()
             .filter_map(|&(link, _)| self.delivery(link))
-            .any(|it| Gauge::Delivery.convicts(&it));
+            .any(|it| LinkTime::Delivery.shows_slow(&it));
         let mut of_links = Vec::new();
-        for (&(link, gauge), comparisons) in &self.links {
-            let Some(finding) = Finding::of(comparisons) else { continue };
-            let (of, what) = match gauge {
-                Gauge::Sending => ("sending", "The network takes its data in"),
-                Gauge::Delivery => ("delivery", "Even at its best, its data arrives in"),
+        for (&(link, link_time), comparisons) in &self.links {
+            let Some(quartiles) = Quartiles::of(comparisons) else { continue };
+            let (of, what) = match link_time {
+                LinkTime::Sending => ("sending", "The network takes its data in"),
+                LinkTime::Delivery => ("delivery", "Even at its best, its data arrives in"),
             };
-            measures.push(Measure { rank: link.rank, peer: link.peer, of, finding });
+            measures.push(Measure { rank: link.rank, peer: link.peer, of, quartiles });
             // On a healthy link, the time of a write also depends on how much of the sending it does itself. So
             // where deliveries tell links apart, one that delivers on time is not slow, however long its writes.
             let is_cleared = has_slow_delivery && self.delivery(link).is_some_and(|it| it.is_normal());
-            if gauge.convicts(&finding) && !is_cleared {
-                of_links.push((link, finding.ratio, sentence(what, finding, "other links", "messages")));
+            if link_time.shows_slow(&quartiles) && !is_cleared {
+                of_links.push((link, quartiles.ratio, sentence(what, quartiles, "other links", "messages")));
             }
         }
         let slow_links = BTreeSet::from_iter(of_links.iter().map(|&(link, ..)| link));
-        charges.extend(of_links);
-        charges.extend(self.stalls.staller().map(charge_for_stalls));
+        suspicions.extend(of_links);
+        suspicions.extend(self.stalls.staller().map(suspicion_of_stalls));
 
-        charges.sort_by(|(_, a, _), (_, b, _)| b.total_cmp(a));
+        suspicions.sort_by(|(_, a, _), (_, b, _)| b.total_cmp(a));
         let mut suspects: Vec<Suspect> = Vec::new();
-        for (subject, ratio, evidence) in charges {
+        for (subject, ratio, evidence) in suspicions {
             match suspects.iter_mut().find(|known| (known.rank, known.peer) == (subject.rank, subject.peer)) {
                 Some(known) => known.evidence.extend([" ", &evidence]),
                 None => suspects.push(self.suspect(subject, ratio, evidence)),
@@ -143,7 +142,7 @@ impl<'a> Detective<'a> {
         }
         if let Some(node) = self.common_node(&slow_links) {
             let is_slow_link =
-                |it: &&mut Suspect| slow_links.contains(&Subject { rank: it.rank, peer: it.peer });
+                |it: &&mut Suspect| slow_links.contains(&RankOrLink { rank: it.rank, peer: it.peer });
             for suspect in suspects.iter_mut().filter(is_slow_link) {
                 suspect.evidence +=
                     &format!(" Every slow link has an end on {node}, so look at its adapter and cable.");
@@ -154,62 +153,62 @@ impl<'a> Detective<'a> {
 
     /// The one node that all these links touch. A slow cable shows both ways, even if only its sending is slow, since
     /// the acknowledgements for what arrives then wait behind what leaves.
-    fn common_node(&self, links: &BTreeSet<Subject>) -> Option<String> {
+    fn common_node(&self, links: &BTreeSet<RankOrLink>) -> Option<String> {
         let devices = &self.info.devices;
         let node_of = |rank: Option<u32>| Some(devices.get(rank? as usize)?.node);
-        let ends = |link: &Subject| Some([node_of(Some(link.rank))?, node_of(link.peer)?]);
+        let ends = |link: &RankOrLink| Some([node_of(Some(link.rank))?, node_of(link.peer)?]);
         let ends = links.iter().map(ends).collect::<Option<Vec<_>>>()?;
         let is_common = |node: &u32| ends.iter().all(|ends| ends.contains(node));
         let [node] = Vec::from_iter(ends.first()?.iter().copied().filter(is_common))[..] else { return None };
         node_names(devices.iter().map(|device| (device.node, device.host.as_str()))).remove(&node)
     }
 
-    fn delivery(&self, link: Subject) -> Option<Finding> {
-        Finding::of(self.links.get(&(link, Gauge::Delivery))?)
+    fn delivery(&self, link: RankOrLink) -> Option<Quartiles> {
+        Quartiles::of(self.links.get(&(link, LinkTime::Delivery))?)
     }
 
-    fn finding(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
-        Finding::of(self.comparisons(rank, wanted))
+    fn quartiles(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Quartiles> {
+        Quartiles::of(self.comparisons(rank, wanted))
     }
 
-    fn comparisons(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> impl Iterator<Item = &Comparison> {
+    fn comparisons(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> impl Iterator<Item = &CostRatio> {
         let targets = self.moves.get(&rank).into_iter().flatten();
         targets.filter(move |&(&target, _)| wanted(target)).flat_map(|(_, comparisons)| comparisons)
     }
 
-    fn slow_moves(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Finding> {
-        self.finding(rank, wanted).filter(|it| match self.is_on_host {
+    fn slow_moves(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Quartiles> {
+        self.quartiles(rank, wanted).filter(|it| match self.is_on_host {
             true => it.is_slow() && it.ratio_low >= STEADY_HOST_RATIO,
             false => it.is_slow() || it.is_somewhat_slow() && self.pace.set_by(rank).is_some(),
         })
     }
 
     /// Links are to blame if the moves that write to them stand out from the rank's others, and otherwise the rank.
-    fn charges_for_moves(&self, rank: u32) -> Vec<Charge> {
+    fn suspicions_of_moves(&self, rank: u32) -> Vec<Suspicion> {
         let slow_peer = |target: &Target| match *target {
             Target::Peer(peer) => Some((peer, self.slow_moves(rank, |other| other == *target)?)),
             _ => None,
         };
-        let mut slow_peers: Vec<(u32, Finding)> = self.moves[&rank].keys().filter_map(slow_peer).collect();
+        let mut slow_peers: Vec<(u32, Quartiles)> = self.moves[&rank].keys().filter_map(slow_peer).collect();
         slow_peers.sort_by(|(_, a), (_, b)| b.ratio.total_cmp(&a.ratio));
         let mut slowest = (1..=slow_peers.len()).rev().map(|count| &slow_peers[..count]);
-        if let Some(charges) = slowest.find_map(|peers| self.charges_for_links(rank, peers)) {
-            return charges;
+        if let Some(suspicions) = slowest.find_map(|peers| self.suspicions_of_links(rank, peers)) {
+            return suspicions;
         }
         let only_peer = slow_peers
             .first()
             .filter(|_| slow_peers.len() == 1 && self.other_moves(rank, &slow_peers).is_none());
         let all = self.slow_moves(rank, |_| true);
-        let Some(finding) = all.or(only_peer.map(|&(_, finding)| finding)) else { return Vec::new() };
-        let mut evidence = about_moves("Its moves take", finding);
+        let Some(quartiles) = all.or(only_peer.map(|&(_, quartiles)| quartiles)) else { return Vec::new() };
+        let mut evidence = about_moves("Its moves take", quartiles);
         if let Some((own, usual)) = self.pace.set_by(rank) {
             let [own, usual] = [own, usual].map(|share| 100.0 * share);
             evidence += &format!(
                 " It sets the pace: {own:.0}% of its steps had to wait, against {usual:.0}% on most ranks."
             );
         }
-        let takes_nearly_all = |(_, own): &&(u32, Finding)| {
-            !self.is_on_host && own.samples as f64 >= NEARLY_ALL * finding.samples as f64
+        let takes_nearly_all = |(_, own): &&(u32, Quartiles)| {
+            !self.is_on_host && own.samples as f64 >= NEARLY_ALL * quartiles.samples as f64
         };
         if let Some((peer, _)) = only_peer.or(slow_peers.iter().find(takes_nearly_all)) {
             evidence += &format!(
@@ -217,32 +216,37 @@ impl<'a> Detective<'a> {
                  tree tells the two apart."
             );
         }
-        vec![(Subject::rank(rank), finding.ratio, evidence)]
+        vec![(RankOrLink::rank(rank), quartiles.ratio, evidence)]
     }
 
     /// `None` unless the rank's other moves are normal, or far quicker than those to each of `peers`. Then a rank that
     /// is itself somewhat slow, as on a core that is shared, does not hide a link that is much slower.
-    fn charges_for_links(&self, rank: u32, peers: &[(u32, Finding)]) -> Option<Vec<Charge>> {
-        let stand_out = |rest: &Finding| peers.iter().all(|(_, finding)| finding.is_far_slower_than(rest));
+    fn suspicions_of_links(&self, rank: u32, peers: &[(u32, Quartiles)]) -> Option<Vec<Suspicion>> {
+        let stand_out =
+            |rest: &Quartiles| peers.iter().all(|(_, quartiles)| quartiles.is_far_slower_than(rest));
         let rest = self.other_moves(rank, peers).filter(|rest| rest.is_normal() || stand_out(rest))?;
-        let of_link = |&(peer, finding): &(u32, Finding)| {
-            let slow = about_moves("The moves that write to it take", finding);
+        let of_link = |&(peer, quartiles): &(u32, Quartiles)| {
+            let slow = about_moves("The moves that write to it take", quartiles);
             let evidence = format!("{slow} The other moves of rank {rank} take {:.2} times.", rest.ratio);
-            (Subject::link(rank, peer), finding.ratio, evidence)
+            (RankOrLink::link(rank, peer), quartiles.ratio, evidence)
         };
-        let of_rank = self.slow_moves(rank, |target| is_other(target, peers)).map(|finding| {
-            (Subject::rank(rank), finding.ratio, about_moves("Its moves that use no slow link take", finding))
+        let of_rank = self.slow_moves(rank, |target| is_other(target, peers)).map(|quartiles| {
+            (
+                RankOrLink::rank(rank),
+                quartiles.ratio,
+                about_moves("Its moves that use no slow link take", quartiles),
+            )
         });
         Some(peers.iter().map(of_link).chain(of_rank).collect())
     }
 
     /// Those that write to none of `peers`.
-    fn other_moves(&self, rank: u32, peers: &[(u32, Finding)]) -> Option<Finding> {
-        let rest = Finding::however_few(self.comparisons(rank, |target| is_other(target, peers)));
+    fn other_moves(&self, rank: u32, peers: &[(u32, Quartiles)]) -> Option<Quartiles> {
+        let rest = Quartiles::however_few(self.comparisons(rank, |target| is_other(target, peers)));
         rest.filter(|rest| rest.samples >= MIN_OTHER_MOVES)
     }
 
-    fn suspect(&self, Subject { rank, peer }: Subject, ratio: f64, evidence: String) -> Suspect {
+    fn suspect(&self, RankOrLink { rank, peer }: RankOrLink, ratio: f64, evidence: String) -> Suspect {
         let place = |rank: Option<u32>| {
             let device = self.info.devices.get(rank? as usize)?;
             let name = device
@@ -255,23 +259,23 @@ impl<'a> Detective<'a> {
     }
 }
 
-fn is_other(target: Target, peers: &[(u32, Finding)]) -> bool {
+fn is_other(target: Target, peers: &[(u32, Quartiles)]) -> bool {
     target != Target::Several && peers.iter().all(|&(peer, _)| target != Target::Peer(peer))
 }
 
-fn about_moves(what: &str, finding: Finding) -> String {
-    sentence(what, finding, "the same steps on other ranks", "steps")
+fn about_moves(what: &str, quartiles: Quartiles) -> String {
+    sentence(what, quartiles, "the same steps on other ranks", "steps")
 }
 
-fn sentence(what: &str, finding: Finding, others: &str, unit: &str) -> String {
-    let Finding { ratio, ratio_low, ratio_high, samples, comparisons } = finding;
+fn sentence(what: &str, quartiles: Quartiles, others: &str, unit: &str) -> String {
+    let Quartiles { ratio, ratio_low, ratio_high, samples, comparisons } = quartiles;
     format!(
         "{what} {ratio:.2} times the time of {others} ({samples} {unit}; the middle half of {comparisons} \
          comparisons give {ratio_low:.2} to {ratio_high:.2})."
     )
 }
 
-fn charge_for_stalls(staller: Staller) -> Charge {
+fn suspicion_of_stalls(staller: Staller) -> Suspicion {
     let Staller { subject, stalled_ns, traced_ns, others_ns, worst_in: (worst, operations) } = staller;
     let evidence = format!(
         "It stalls: it held up the critical path for {} of the {} traced, in stretches of {} or more, against {} for \

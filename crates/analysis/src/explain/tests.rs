@@ -4,7 +4,7 @@ use collbench_core::event::{Direction, KernelStep, Message, Operands, ProxyStep,
 use collbench_run::RunWriter;
 use collbench_run::samples::{START_NS, manifest, measured, ring_trace};
 
-use super::path::{Leg, Subject};
+use super::path::{RankOrLink, Segment};
 use super::*;
 
 /// A step of lane 0, from `start_ns` after the operation's start.
@@ -30,9 +30,10 @@ fn proxy(
 }
 
 /// (part, rank, peer, length), from the operation's start.
-fn in_order(legs: Vec<Leg>) -> Vec<(Part, u32, Option<u32>, u64)> {
-    let flat = |Leg { part, subject: Subject { rank, peer }, length_ns }| (part, rank, peer, length_ns);
-    legs.into_iter().rev().map(flat).collect()
+fn in_order(segments: Vec<Segment>) -> Vec<(Part, u32, Option<u32>, u64)> {
+    let flat =
+        |Segment { part, subject: RankOrLink { rank, peer }, length_ns }| (part, rank, peer, length_ns);
+    segments.into_iter().rev().map(flat).collect()
 }
 
 fn path_of(kernel: Vec<KernelStep>, proxy: Vec<ProxyStep>) -> Vec<(Part, u32, Option<u32>, u64)> {
@@ -155,8 +156,12 @@ fn the_parts_add_up_whatever_the_clocks_say_and_whichever_steps_are_missing() {
         trace.kernel.retain(|_| rng.u8(..20) > 0);
         trace.proxy.retain(|_| rng.u8(..20) > 0);
         let (start_ns, end_ns) = Trace { proxy: vec![], ..trace.clone() }.extent_ns().unwrap();
-        for legs in [path::follow(&Index::new(&trace)), path::outline(&Index::new(&trace))] {
-            assert_eq!(legs.iter().map(|leg| leg.length_ns).sum::<u64>(), end_ns - start_ns, "seed {seed}");
+        for segments in [path::follow(&Index::new(&trace)), path::outline(&Index::new(&trace))] {
+            assert_eq!(
+                segments.iter().map(|segment| segment.length_ns).sum::<u64>(),
+                end_ns - start_ns,
+                "seed {seed}"
+            );
         }
     }
 }
@@ -324,8 +329,8 @@ fn launch_skew_is_the_limit_only_if_the_untraced_time_has_it_too() {
             kernel: vec![step(0, 0, [0, 0, 0, 10]), step(1, skew_ns, [0, 0, 0, 3_000])],
             ..Trace::default()
         };
-        let legs = path::follow(&Index::new(&trace));
+        let segments = path::follow(&Index::new(&trace));
         let operation = Operation { cell: 0, index: 0, start_ns: 0, end_ns: 0, left_out: 0, trace };
-        assert_eq!(Split::new(&operation, &measured(0, Vec::new()).row, &legs).limited_by, limit);
+        assert_eq!(Breakdown::new(&operation, &measured(0, Vec::new()).row, &segments, 0).limited_by, limit);
     }
 }

@@ -5,10 +5,10 @@ use std::fmt;
 
 use collbench_core::Error;
 use collbench_core::collective::{Backend, size};
-use collbench_run::{Cell, Engine, Row, Run, Status};
+use collbench_run::{Axis, Cell, Engine, Row, Run, Status};
 
-use super::path::{Part, Subject};
-use super::split::Split;
+use super::breakdown::Breakdown;
+use super::path::{Part, RankOrLink};
 
 /// A caveat lists this many ranks.
 const LISTED_RANKS: usize = 8;
@@ -27,7 +27,7 @@ impl Part {
     }
 }
 
-impl fmt::Display for Subject {
+impl fmt::Display for RankOrLink {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self.peer {
             Some(peer) => write!(formatter, "the link from rank {} to rank {peer}", self.rank),
@@ -46,24 +46,29 @@ pub fn duration(time_ns: u64) -> String {
 }
 
 /// What limits a cell, in a sentence.
-pub fn limit(row: &Row, split: Option<&Split>, floors: &Floors) -> String {
+pub fn limit(row: &Row, breakdown: Option<&Breakdown>, smallest: &SmallestSizes) -> String {
     if row.status != Status::Ok {
         return format!("It has no time to explain: its status is {}.", row.status);
     }
-    let Some(split) = split else { return floors.limit(row) };
-    let mut text =
-        if row.cell.engine == Engine::Nccl { limit_of_outline(split) } else { limit_of_path(row, split) };
-    if split.parts_ns[&Part::LaunchSkew] > split.parts_ns[&split.limited_by] {
+    let Some(breakdown) = breakdown else { return smallest.limit(row) };
+    let mut text = if row.cell.engine == Engine::Nccl {
+        limit_of_outline(breakdown)
+    } else {
+        limit_of_path(row, breakdown)
+    };
+    if breakdown.parts_ns[&Part::LaunchSkew] > breakdown.parts_ns[&breakdown.limited_by] {
         text += " Launch skew took longer, but most of it is absent from operations that run back to back.";
     }
     text
 }
 
-fn limit_of_path(row: &Row, split: &Split) -> String {
-    let part = split.limited_by;
-    let time_ns = split.parts_ns[&part];
-    let holder =
-        split.stays.iter().find(|stay| stay.parts_ns.get(&part).is_some_and(|&own_ns| 2 * own_ns > time_ns));
+fn limit_of_path(row: &Row, breakdown: &Breakdown) -> String {
+    let part = breakdown.limited_by;
+    let time_ns = breakdown.parts_ns[&part];
+    let holder = breakdown
+        .stays
+        .iter()
+        .find(|stay| stay.parts_ns.get(&part).is_some_and(|&own_ns| 2 * own_ns > time_ns));
     let place = holder.map_or(String::new(), |stay| format!(", mostly on {}", stay.name()));
     let meaning = match (part, row.cell.backend) {
         (Part::Moving, _) => "the ranks' speed at copying and reducing sets the pace",
@@ -77,14 +82,15 @@ fn limit_of_path(row: &Row, split: &Split) -> String {
     format!(
         "It is limited by {} ({:.0}% of the critical path{place}): {meaning}.",
         part.title(),
-        split.percent(time_ns)
+        breakdown.percent(time_ns)
     )
 }
 
-fn limit_of_outline(split: &Split) -> String {
-    let part = split.limited_by;
-    let percent = split.percent(split.parts_ns[&part]);
-    let holder = split.stays.iter().find(|stay| stay.parts_ns.contains_key(&part)).map(|stay| stay.name());
+fn limit_of_outline(breakdown: &Breakdown) -> String {
+    let part = breakdown.limited_by;
+    let percent = breakdown.percent(breakdown.parts_ns[&part]);
+    let holder =
+        breakdown.stays.iter().find(|stay| stay.parts_ns.contains_key(&part)).map(|stay| stay.name());
     match (part, holder) {
         (Part::LaunchSkew, Some(rank)) => {
             format!("It is limited by launch skew: {rank} started {percent:.0}% of the way in.")
@@ -102,31 +108,31 @@ fn limit_of_outline(split: &Split) -> String {
 }
 
 /// The (bytes, time) of each setting's smallest size, which is all that hints at a limit when there are no steps.
-pub struct Floors(HashMap<String, (u64, f64)>);
+pub struct SmallestSizes(HashMap<Cell, (u64, f64)>);
 
-impl Floors {
+impl SmallestSizes {
     pub fn new(rows: &[Row]) -> Self {
-        let mut floors = HashMap::new();
+        let mut smallest = HashMap::new();
         // An empty operation may return without communicating.
         for (row, timing) in
             rows.iter().filter(|row| row.cell.bytes > 0).filter_map(|row| Some((row, row.timing?)))
         {
-            let floor = floors.entry(setting(&row.cell)).or_insert((row.cell.bytes, timing.median_us));
-            if row.cell.bytes < floor.0 {
-                *floor = (row.cell.bytes, timing.median_us);
+            let known = smallest.entry(setting(&row.cell)).or_insert((row.cell.bytes, timing.median_us));
+            if row.cell.bytes < known.0 {
+                *known = (row.cell.bytes, timing.median_us);
             }
         }
-        Self(floors)
+        Self(smallest)
     }
 
     fn limit(&self, row: &Row) -> String {
         let is_far_below = |&&(bytes, time_us): &&(u64, f64)| bytes <= row.cell.bytes / 4 && time_us > 0.0;
-        let Some((&(bytes, floor_us), timing)) =
+        let Some((&(bytes, smallest_us), timing)) =
             self.0.get(&setting(&row.cell)).filter(is_far_below).zip(row.timing)
         else {
             return "Without steps, and without a much smaller size to compare with, its limit cannot be seen.".into();
         };
-        let (ratio, small) = (timing.median_us / floor_us, size::format(bytes));
+        let (ratio, small) = (timing.median_us / smallest_us, size::format(bytes));
         match ratio {
             ..1.05 => format!("It is no slower than at {small}, so fixed costs limit it."),
             ..2.0 => {
@@ -139,8 +145,8 @@ impl Floors {
     }
 }
 
-fn setting(cell: &Cell) -> String {
-    format!("{:?}", Cell { number: 0, bytes: 0, count: 0, ..cell.clone() })
+fn setting(cell: &Cell) -> Cell {
+    cell.only(|axis| axis != Axis::Bytes)
 }
 
 /// What cannot be seen in a run. `damage` is why its steps could not all be read.

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::scores::{Health, Score};
+use super::grade::Health;
+use super::scores::Score;
+use crate::grouped;
 
 /// A node, or one rail of it.
 pub type End<'a> = (&'a str, Option<u32>);
@@ -11,7 +13,7 @@ pub type End<'a> = (&'a str, Option<u32>);
 type Pair<'a> = ([End<'a>; 2], &'a Score<'a>);
 
 /// The pairs that an end was in, each with its partner.
-type Record<'a> = Vec<(End<'a>, &'a Score<'a>)>;
+type Partners<'a> = Vec<(End<'a>, &'a Score<'a>)>;
 
 #[derive(Default)]
 pub struct Blame<'a> {
@@ -32,26 +34,21 @@ pub fn assign<'a>(scores: &'a [Score<'a>]) -> Blame<'a> {
         BTreeSet::from_iter(pairs.iter().filter(|(_, it)| !it.is_bad()).flat_map(|&(ends, _)| ends));
     let mut blame = Blame { rounds: bad_rounds(&pairs, &cleared), ..Blame::default() };
     // A round with no good pair may have been slow as a whole, even if too few of its nodes are cleared to show it.
-    let mut rounds = BTreeMap::<Option<u32>, Vec<&Score>>::new();
-    pairs.iter().for_each(|&(_, it)| rounds.entry(it.location.round).or_default().push(it));
+    let mut rounds = grouped(pairs.iter().map(|&(_, it)| (it.location.round, it)));
     rounds.retain(|round, pairs| round.is_some() && pairs.len() > 1 && pairs.iter().all(|it| it.is_bad()));
-    let is_witness =
+    let is_reference =
         |end: &End<'a>, pair: &Score| cleared.contains(end) && !rounds.contains_key(&pair.location.round);
     pairs.retain(|(_, it)| {
         !it.is_bad() || it.location.round.is_none_or(|round| !blame.rounds.contains_key(&round))
     });
 
-    let mut records: BTreeMap<End, Record> = BTreeMap::new();
-    for &([first, second], score) in &pairs {
-        records.entry(first).or_default().push((second, score));
-        records.entry(second).or_default().push((first, score));
+    let partners_of = grouped(pairs.iter().flat_map(|&([a, b], score)| [(a, (b, score)), (b, (a, score))]));
+    for (&end, partners) in partners_of.iter().filter(|(_, partners)| is_at_fault(partners, is_reference)) {
+        blame.ends.insert(end, partners.iter().map(|&(_, score)| score).collect());
     }
-    for (&end, record) in records.iter().filter(|(_, record)| is_guilty(record, is_witness)) {
-        blame.ends.insert(end, record.iter().map(|&(_, score)| score).collect());
-    }
-    for (ends, score) in pairs.into_iter().filter(|(_, score)| score.health == Health::Grave) {
+    for (ends, score) in pairs.into_iter().filter(|(_, score)| score.health == Health::Severe) {
         if ends.iter().all(|end| !blame.ends.contains_key(end)) {
-            let is_link = ends.iter().all(|end| is_witness(end, score));
+            let is_link = ends.iter().all(|end| is_reference(end, score));
             if is_link { &mut blame.links } else { &mut blame.undecided }.push(score);
         }
     }
@@ -60,27 +57,25 @@ pub fn assign<'a>(scores: &'a [Score<'a>]) -> Blame<'a> {
 
 /// The rounds in which most pairs of ends that did well at some time are bad, and two of them beyond doubt.
 fn bad_rounds<'a>(pairs: &[Pair<'a>], cleared: &BTreeSet<End>) -> BTreeMap<u32, Vec<&'a Score<'a>>> {
-    let mut rounds = BTreeMap::<u32, Vec<&Score>>::new();
-    for &(_, score) in pairs.iter().filter(|(ends, _)| ends.iter().all(|end| cleared.contains(end))) {
-        score.location.round.into_iter().for_each(|round| rounds.entry(round).or_default().push(score));
-    }
+    let of_cleared = pairs.iter().filter(|(ends, _)| ends.iter().all(|end| cleared.contains(end)));
+    let mut rounds = grouped(of_cleared.filter_map(|&(_, score)| Some((score.location.round?, score))));
     rounds.retain(|_, pairs| {
-        let [bad, grave] =
-            [Health::Slow, Health::Grave].map(|least| pairs.iter().filter(|it| it.health >= least).count());
-        2 * bad > pairs.len() && grave >= 2
+        let [bad, severe] =
+            [Health::Slow, Health::Severe].map(|least| pairs.iter().filter(|it| it.health >= least).count());
+        2 * bad > pairs.len() && severe >= 2
     });
     rounds
 }
 
-/// Only a partner that has done well with someone is a witness. An end is guilty if it is bad with all of its two or more
-/// partners and one is a witness. Otherwise it must be bad with most witnesses: three of them, or two beyond doubt.
-fn is_guilty<'a>(record: &Record<'a>, is_witness: impl Fn(&End<'a>, &Score) -> bool) -> bool {
-    let witnessed = || record.iter().filter(|(partner, pair)| is_witness(partner, pair));
-    let [bad, grave] =
-        [Health::Slow, Health::Grave].map(|least| witnessed().filter(|(_, it)| it.health >= least).count());
-    match record.iter().all(|(_, score)| score.is_bad()) {
-        true => record.len() >= 2 && bad >= 1,
-        false => (bad >= 3 || grave >= 2) && 2 * bad > witnessed().count(),
+/// Only a partner that has done well with someone is a reference. An end is at fault if it is bad with all of its two
+/// or more partners and one is a reference. Otherwise it must be bad with most references: three, or two beyond doubt.
+fn is_at_fault<'a>(partners: &Partners<'a>, is_reference: impl Fn(&End<'a>, &Score) -> bool) -> bool {
+    let with_references = || partners.iter().filter(|(partner, pair)| is_reference(partner, pair));
+    let [bad, severe] = [Health::Slow, Health::Severe]
+        .map(|least| with_references().filter(|(_, it)| it.health >= least).count());
+    match partners.iter().all(|(_, score)| score.is_bad()) {
+        true => partners.len() >= 2 && bad >= 1,
+        false => (bad >= 3 || severe >= 2) && 2 * bad > with_references().count(),
     }
 }
 

@@ -1,15 +1,18 @@
 //! What a run leaves open: whatever was neither named as bad, nor measured and found good.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use collbench_core::collective::names::counted;
 use collbench_run::Run;
 
 use super::Finding;
 use super::faults::FaultyCell;
+use super::grade::Health;
 use super::node_list::NodeList;
-use super::scores::{Health, Score, Table};
-use super::words::{self, listed};
+use super::scores::{Score, Table};
+use super::words;
+use crate::grouped;
+use crate::wording::listed;
 
 /// Times that would not show a group at this share of the median clear nothing.
 const MIN_VISIBLE_SHARE: f64 = 0.25;
@@ -56,17 +59,13 @@ fn too_noisy(table: &Table) -> Option<String> {
 
 /// Those of `nodes` that are in no good group of the table, by cause.
 fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
-    let mut groups_of = BTreeMap::<&str, Vec<&Score>>::new();
-    for score in &table.scores {
-        score.location.nodes.iter().for_each(|node| groups_of.entry(node).or_default().push(score));
-    }
-    let mut by_cause = BTreeMap::<String, Vec<&str>>::new();
-    for &node in nodes {
+    let members =
+        table.scores.iter().flat_map(|it| it.location.nodes.iter().map(move |node| (node.as_str(), it)));
+    let groups_of = grouped(members);
+    let by_cause = grouped(nodes.iter().filter_map(|&node| {
         let groups = groups_of.get(node).map_or(&[][..], Vec::as_slice);
-        if !groups.iter().any(|group| group.is_good()) || is_always_bad(groups) {
-            by_cause.entry(cause(groups)).or_default().push(node);
-        }
-    }
+        (!groups.iter().any(|group| group.is_good()) || is_always_bad(groups)).then(|| (cause(groups), node))
+    }));
     let sentence = |(cause, nodes): (String, Vec<&str>)| {
         format!("{} under `--split {}`: {cause}", listed(&nodes), table.split)
     };
@@ -80,13 +79,13 @@ fn is_always_bad(groups: &[&Score]) -> bool {
 
 /// Why none of a node's groups clears it.
 fn cause(groups: &[&Score]) -> String {
-    let Some(kindest) =
-        groups.iter().min_by_key(|it| (it.health == Health::Grave, it.health == Health::Unknown))
+    let Some(mildest) =
+        groups.iter().min_by_key(|it| (it.health == Health::Severe, it.health == Health::Unknown))
     else {
         return "never in a group".into();
     };
-    match (kindest.health, kindest.lacks) {
-        _ if kindest.health == Health::Grave || is_always_bad(groups) => "only in groups that were bad, perhaps through other nodes".into(),
+    match (mildest.health, mildest.lacks) {
+        _ if mildest.health == Health::Severe || is_always_bad(groups) => "only in groups that were bad, perhaps through other nodes".into(),
         (_, Some(scope)) => format!("no time{}", words::scope(scope)),
         (Health::Unknown, None) => "no time that a like group has too".into(),
         _ => "far slower than the others, but too unsteady to be sure. Measure again, with a longer --cell-time".into(),

@@ -5,15 +5,14 @@ use std::fmt;
 
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, Placement, size};
-use collbench_run::{Cell, Row, Run, Status};
+use collbench_run::{Axis, Cell, Row, Run, Status};
 use serde::Serialize;
 
-use super::words::listed;
-use crate::wording::phrase;
+use crate::wording::{listed, phrase};
 
 /// The faults of one split's groups.
 #[derive(Default)]
-pub struct Faults<'a> {
+pub struct GroupFaults<'a> {
     /// Each group's first that most others do not have.
     pub own: HashMap<u32, Status>,
     /// Those of the settings in which more than three quarters of the groups have one. They point to no node.
@@ -35,7 +34,7 @@ pub struct FaultyCell {
     setting: String,
 }
 
-impl<'a> Faults<'a> {
+impl<'a> GroupFaults<'a> {
     /// One that came from a lost process says nothing of the group's other nodes.
     pub fn of(rows: &[&'a Row]) -> Self {
         let (mut ran, mut by_setting) =
@@ -63,9 +62,9 @@ impl<'a> Faults<'a> {
 impl FaultyCell {
     pub fn all(run: &Run) -> Vec<Self> {
         let of = |row: &Row| {
-            const SHOWN: [&str; 5] = ["algorithm", "protocol", "channels", "dtype", "op"];
-            let (cell, values) = (&row.cell, row.cell.axes());
-            let axes = Cell::AXES.into_iter().zip(values.iter().map(String::as_str));
+            let cell = &row.cell;
+            let shown = [Axis::Algorithm, Axis::Protocol, Axis::Channels, Axis::Dtype, Axis::Op];
+            let shown = shown.into_iter().map(|axis| (axis, cell.value(axis)));
             Self {
                 cell: cell.number,
                 status: row.status,
@@ -75,7 +74,7 @@ impl FaultyCell {
                 hosts: hosts(run, row).to_vec(),
                 wrong: row.wrong,
                 note: row.note.clone(),
-                setting: phrase(axes.filter(|(axis, value)| SHOWN.contains(axis) && *value != "auto")),
+                setting: phrase(shown.filter(|(_, value)| value != "auto")),
             }
         };
         run.rows.iter().filter(|row| row.is_fault()).map(of).collect()
@@ -90,7 +89,8 @@ pub fn hosts<'a>(run: &'a Run, row: &'a Row) -> &'a [String] {
 impl fmt::Display for FaultyCell {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { status, collective, setting, .. } = self;
-        let (size, placement) = (size::format(self.bytes), phrase([("placement", self.placement.name())]));
+        let (size, placement) =
+            (size::format(self.bytes), phrase([(Axis::Placement, self.placement.name())]));
         write!(formatter, "{status}: {collective}, {setting}, at {size}, {placement}")?;
         if !self.hosts.is_empty() {
             write!(formatter, ", on {}", listed(&self.hosts))?;

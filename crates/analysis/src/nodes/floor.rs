@@ -7,21 +7,20 @@ use std::str::FromStr;
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, Placement, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Engine, Row, Run, Split};
+use collbench_run::{Axis, Cell, Engine, Role, Row, Run, Split};
 use serde::Serialize;
 
 use super::faults::{self, FaultyCell};
 use super::node_list::NodeList;
 use super::scores;
-use super::words::{self, listed};
-use crate::wording::phrase;
+use super::words;
+use crate::grouped;
+use crate::wording::{listed, phrase};
 
 /// A test has collapsed if its largest size has less than this share of its best bandwidth.
 const COLLAPSE_SHARE: f64 = 0.75;
 /// So has one that reaches the floor, and then has less than this share of it at a larger size in every placement.
 const DIP_SHARE: f64 = 0.5;
-/// The axes that tell a group's tests of one collective apart. Each test must reach the floor with some setting.
-const TEST_AXES: [&str; 6] = ["dtype", "op", "root", "aggregate", "launch", "buffers"];
 
 /// `40`, or `pairs=40` for one split.
 #[derive(Clone, Copy, Debug)]
@@ -38,13 +37,13 @@ pub enum Shortfall {
     Missing {
         message: String,
     },
-    Slow(Best),
+    Slow(BestRate),
     Faulty(FaultyCell),
 }
 
 /// A group's best cell of a collective.
 #[derive(Debug, Serialize)]
-pub struct Best {
+pub struct BestRate {
     pub floor_gb_s: f64,
     pub split: Split,
     pub engine: Engine,
@@ -124,13 +123,11 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
 }
 
 /// Of every group that has a floor.
-fn bests(floors: &[Floor], run: &Run) -> Vec<Best> {
-    let mut groups = BTreeMap::<_, Vec<&Row>>::new();
-    for row in &run.rows {
+fn bests(floors: &[Floor], run: &Run) -> Vec<BestRate> {
+    let groups = grouped(run.rows.iter().map(|row| {
         let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
-        let key = (engine, nccl_version, split, collective, group, ranks, &row.location.nodes);
-        groups.entry(key).or_default().push(row);
-    }
+        ((engine, nccl_version, split, collective, group, ranks, &row.location.nodes), row)
+    }));
     let best = |rows: Vec<&Row>| {
         let Cell { engine, nccl_version, split, collective, group, ranks, .. } = rows[0].cell.clone();
         let floor = Floor::of(floors, splits_of(run, rows[0]))?;
@@ -139,7 +136,7 @@ fn bests(floors: &[Floor], run: &Run) -> Vec<Best> {
         let rates = rates(&rows);
         let (busbw_gb_s, only_in) =
             slow_part(&rates, floor_gb_s).map_or((highest(&rates), None), |(gb_s, part)| (gb_s, Some(part)));
-        Some(Best {
+        Some(BestRate {
             floor_gb_s,
             split,
             engine,
@@ -163,7 +160,7 @@ fn rates<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
     let mut cells = BTreeMap::<_, Rate>::new();
     for row in rows {
         if let Some(rate) = row.bus_bandwidth().filter(|rate| rate.is_finite()) {
-            let (_, least) = cells.entry(row.cell.axes()).or_insert((&row.cell, f64::INFINITY));
+            let (_, least) = cells.entry(row.cell.only(|_| true)).or_insert((&row.cell, f64::INFINITY));
             *least = least.min(rate / 1e9);
         }
     }
@@ -179,22 +176,24 @@ fn highest<'a>(rates: impl IntoIterator<Item = &'a Rate<'a>>) -> f64 {
 fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
     let least_bytes =
         rates.iter().filter(|(_, gb_s)| *gb_s >= floor_gb_s).map(|(cell, _)| cell.bytes).min()?;
-    let mut tests = BTreeMap::<Vec<_>, Vec<Rate>>::new();
-    for &rate in rates.iter().filter(|(cell, _)| cell.bytes >= least_bytes) {
-        let axes = Cell::AXES.into_iter().zip(rate.0.axes()).filter(|(axis, _)| TEST_AXES.contains(axis));
-        tests.entry(axes.collect()).or_default().push(rate);
-    }
+    // Each test must reach the floor with some setting, in either placement.
+    let tells_tests =
+        |axis: &Axis| matches!(axis.role(), Role::Workload | Role::Source) && *axis != Axis::Placement;
+    let test = |cell: &Cell| {
+        Vec::from_iter(Axis::ALL.into_iter().filter(tells_tests).map(|axis| (axis, cell.value(axis))))
+    };
+    let tests =
+        grouped(rates.iter().filter(|(cell, _)| cell.bytes >= least_bytes).map(|&rate| (test(rate.0), rate)));
     let mut parts = Vec::new();
     for (axes, own) in &tests {
-        let is_telling = |axis: &&(&str, String)| tests.keys().any(|other| !other.contains(axis));
+        let is_telling = |axis: &&(Axis, String)| tests.keys().any(|other| !other.contains(axis));
         let telling = || axes.iter().filter(is_telling).map(|(axis, value)| (*axis, value.as_str()));
         let best = highest(own);
         if best < floor_gb_s {
             parts.push((best, phrase(telling())));
             continue;
         }
-        let mut by_size = BTreeMap::<u64, Vec<&Rate>>::new();
-        own.iter().for_each(|rate| by_size.entry(rate.0.bytes).or_default().push(rate));
+        let by_size = grouped(own.iter().map(|rate| (rate.0.bytes, rate)));
         let sizes = by_size.into_iter().map(|(bytes, rates)| (bytes, highest(rates)));
         for (bytes, gb_s) in
             sizes.skip_while(|it| it.1 < floor_gb_s).filter(|it| it.1 < DIP_SHARE * floor_gb_s)
@@ -207,7 +206,7 @@ fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
             let Some(bytes) = placed().map(|(cell, _)| cell.bytes).max() else { continue };
             let gb_s = highest(placed().filter(|(cell, _)| cell.bytes == bytes));
             if gb_s < floor_gb_s.min(COLLAPSE_SHARE * best) {
-                let test = phrase(telling().chain([("placement", placement.name())]));
+                let test = phrase(telling().chain([(Axis::Placement, placement.name())]));
                 parts.push((gb_s, format!("{test}, at {}", size::format(bytes))));
             }
         }
@@ -216,7 +215,7 @@ fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
 }
 
 /// The groups that reach their floor, but lack a large size that like groups have. A fault speaks for itself.
-fn unmeasured(bests: &[Best], run: &Run) -> Vec<String> {
+fn unmeasured(bests: &[BestRate], run: &Run) -> Vec<String> {
     let passed = bests.iter().filter(|best| best.busbw_gb_s >= best.floor_gb_s);
     let passed = BTreeSet::from_iter(passed.map(|it| (it.engine, it.split, it.group, it.collective)));
     let faulty = run.rows.iter().filter(|row| row.is_fault());
@@ -238,7 +237,7 @@ fn unmeasured(bests: &[Best], run: &Run) -> Vec<String> {
     sentences
 }
 
-fn unused_floors(floors: &[Floor], bests: &[Best]) -> Vec<String> {
+fn unused_floors(floors: &[Floor], bests: &[BestRate]) -> Vec<String> {
     let is_unused = |floor: &&Floor| !bests.iter().any(|best| floor.split.is_none_or(|it| it == best.split));
     let sentence = |floor: &Floor| {
         let under = floor.split.map_or(String::new(), |split| format!(" under --split {split}"));
@@ -248,7 +247,7 @@ fn unused_floors(floors: &[Floor], bests: &[Best]) -> Vec<String> {
 }
 
 /// The nodes that met no floor, and those that lack a collective that most others have.
-fn untested(bests: &[Best], run: &Run) -> Vec<String> {
+fn untested(bests: &[BestRate], run: &Run) -> Vec<String> {
     let mut tested = BTreeMap::<Collective, BTreeSet<&String>>::new();
     bests.iter().for_each(|best| tested.entry(best.collective).or_default().extend(&best.hosts));
     if bests.iter().all(|best| best.split == Split::None) && run.is_folder() || tested.is_empty() {
@@ -276,7 +275,7 @@ impl fmt::Display for Shortfall {
     }
 }
 
-impl fmt::Display for Best {
+impl fmt::Display for BestRate {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         let Self { floor_gb_s, split, engine, nccl_version, collective, group, hosts, busbw_gb_s, .. } = self;
         let engine = nccl_version.as_ref().map_or(engine.to_string(), |version| format!("NCCL {version}"));

@@ -3,9 +3,9 @@
 //! It judges by times, statuses and where the groups ran, and never by what a note says was planted.
 
 mod blame;
-mod case;
 mod coverage;
 mod faults;
+mod findings;
 pub mod floor;
 mod grade;
 mod node_list;
@@ -16,13 +16,16 @@ mod tests;
 mod words;
 
 use std::collections::{BTreeSet, HashSet};
+use std::net::IpAddr;
+use std::str::FromStr;
 
 use serde::Serialize;
 
-use case::Case;
 pub use faults::FaultyCell;
+use findings::Diagnosis;
+pub use grade::Health;
 use node_list::NodeList;
-pub use scores::{Health, Score, Table};
+pub use scores::{Score, Table};
 
 use collbench_core::named_enum;
 use collbench_run::{Engine, Run, host_of};
@@ -87,7 +90,7 @@ impl<'a> Checkup<'a> {
         let engines = Vec::from_iter(BTreeSet::from_iter(tables.iter().map(|table| table.engine)));
         for &engine in engines.iter().rev() {
             let own = Vec::from_iter(tables.iter().filter(|table| table.engine == engine));
-            let mut found = Case::new(&own, &node_list).conclude();
+            let mut found = Diagnosis::new(&own, &node_list).conclude();
             for finding in found.iter_mut().filter(|_| engines.len() > 1) {
                 finding.evidence +=
                     if engine == Engine::Nccl { ", under NCCL" } else { ", under the native engine" };
@@ -121,13 +124,9 @@ impl<'a> Checkup<'a> {
 
     /// The hosts of bad nodes and NICs, without their domains, as Slurm calls them.
     pub fn bad_hosts(&self) -> Vec<&str> {
-        let hosts =
-            self.findings.iter().filter_map(Finding::bad_node).map(host_of).map(|host| match host
-                .parse::<std::net::IpAddr>(
-            ) {
-                Ok(_) => host,
-                Err(_) => host.split('.').next().unwrap_or(host),
-            });
+        let short =
+            |host| if IpAddr::from_str(host).is_ok() { host } else { host.split('.').next().unwrap_or(host) };
+        let hosts = self.findings.iter().filter_map(Finding::bad_node).map(host_of).map(short);
         BTreeSet::from_iter(hosts).into_iter().collect()
     }
 

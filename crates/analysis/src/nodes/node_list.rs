@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use collbench_run::{Run, Split, StoredDevice, host_of, node_names};
 
 use super::{Finding, Kind};
+use crate::grouped;
 
 pub struct NodeList<'a> {
     /// It is empty for a bare table.
@@ -22,8 +23,7 @@ impl<'a> NodeList<'a> {
         let parts = [&run.info.devices].into_iter().chain(run.info.resumed.iter().map(|part| &part.devices));
         for part in parts.filter(|part| !part.is_empty()) {
             let names = node_names(part.iter().map(|device| (device.node, device.host.as_str())));
-            let mut by_node: BTreeMap<u32, Vec<&StoredDevice>> = BTreeMap::new();
-            part.iter().for_each(|device| by_node.entry(device.node).or_default().push(device));
+            let by_node = grouped(part.iter().map(|device| (device.node, device)));
             devices.extend(by_node.into_iter().map(|(node, devices)| (names[&node].clone(), devices)));
             nodes = names.into_values().collect();
         }

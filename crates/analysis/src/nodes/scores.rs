@@ -5,15 +5,17 @@ use std::collections::BTreeMap;
 use collbench_core::collective::Transport;
 use collbench_run::{Engine, Location, Row, Split, Status};
 
-use super::faults::Faults;
-use super::speeds::{Scope, Speeds};
+use super::faults::GroupFaults;
+use super::grade::{Health, Scope};
+use super::speeds::Speeds;
+use crate::grouped;
 
 /// The groups of one split under one engine.
 pub struct Table<'a> {
     pub engine: Engine,
     pub split: Split,
     pub scores: Vec<Score<'a>>,
-    pub(super) faults: Faults<'a>,
+    pub(super) faults: GroupFaults<'a>,
     /// Where a group ran that most others are far slower than, and its speed over theirs.
     pub(super) leader: Option<(&'a Location, f64, Scope)>,
     /// The share of the median below which a group is slow beyond doubt. `None` if no times were compared.
@@ -39,35 +41,22 @@ pub struct Score<'a> {
     pub health: Health,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Health {
-    Unknown,
-    Normal,
-    Slow,
-    /// Slow beyond doubt, or faulty.
-    Grave,
-}
-
 /// A table for each engine and split. Groups of one rank are left out, since they do not communicate.
 pub fn tables(rows: &[Row]) -> Vec<Table<'_>> {
-    let mut by_split: BTreeMap<(Engine, Split), Vec<&Row>> = BTreeMap::new();
     let is_group =
         |row: &&Row| row.cell.split != Split::None && row.cell.ranks > 1 && !row.location.nodes.is_empty();
-    for row in rows.iter().filter(is_group) {
-        by_split.entry((row.cell.engine, row.cell.split)).or_default().push(row);
-    }
+    let by_split = grouped(rows.iter().filter(is_group).map(|row| ((row.cell.engine, row.cell.split), row)));
     by_split.into_iter().map(|((engine, split), rows)| Table::new(engine, split, &rows)).collect()
 }
 
 impl<'a> Table<'a> {
     fn new(engine: Engine, split: Split, rows: &[&'a Row]) -> Self {
-        let mut by_group: BTreeMap<u32, Vec<&Row>> = BTreeMap::new();
-        rows.iter().for_each(|row| by_group.entry(row.cell.group).or_default().push(row));
+        let by_group = grouped(rows.iter().map(|&row| (row.cell.group, row)));
         let widest = |(&group, rows): (&u32, &Vec<&'a Row>)| {
             Some((group, *rows.iter().max_by_key(|row| row.cell.ranks)?))
         };
         let groups = BTreeMap::from_iter(by_group.iter().filter_map(widest));
-        let (speeds, faults) = (Speeds::of(rows, &groups), Faults::of(rows));
+        let (speeds, faults) = (Speeds::of(rows, &groups), GroupFaults::of(rows));
         let score = |(group, rows): (u32, Vec<&'a Row>)| {
             let (speed, fault) = (speeds.by_group.get(&group), faults.own.get(&group).copied());
             Score {
@@ -80,11 +69,7 @@ impl<'a> Table<'a> {
                 is_unsteady: speed.is_some_and(|speed| speed.is_unsteady),
                 busbw_gb_s: rows.iter().filter_map(|row| Some(row.bus_bandwidth()? / 1e9)).reduce(f64::max),
                 fault,
-                health: if fault.is_some() {
-                    Health::Grave
-                } else {
-                    speed.map_or(Health::Unknown, |it| it.health)
-                },
+                health: fault.map_or(speed.map_or(Health::Unknown, |it| it.health), |_| Health::Severe),
             }
         };
         let scores = by_group.into_iter().map(score).collect();

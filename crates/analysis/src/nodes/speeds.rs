@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use collbench_core::collective::{AlgorithmId, Collective, Placement};
-use collbench_run::{Cell, Row};
+use collbench_core::collective::{Collective, Placement};
+use collbench_run::{Axis, Cell, Role, Row};
 
-use super::grade::{self, Reading};
-use super::scores::Health;
+use super::grade::{Health, RelativeSpeed, Scope, Speed, against_fast_quartile, grade, share_noise};
+use crate::grouped;
 
 /// A workload's large sizes start at this share of its largest. Smaller ones show latency and its noise.
 const LARGE_SIZE_DIVISOR: u64 = 4;
@@ -41,30 +41,12 @@ pub struct Speeds {
     pub slow_below: Option<f64>,
 }
 
-#[derive(Clone, Copy)]
-pub struct Speed {
-    /// Over the median of the normal groups.
-    pub ratio: f64,
-    pub health: Health,
-    /// Where it was slow, if it was not so throughout.
-    pub only_in: Option<Scope>,
-    /// Whether its median is far too slow, and only noise keeps it from being called so.
-    pub is_unsteady: bool,
-}
-
-/// A collective, or one size of it.
-#[derive(Clone, Copy)]
-pub struct Scope {
-    pub collective: Collective,
-    pub bytes: Option<u64>,
-}
-
 /// By size, placement and group, the slowest repeat of the fastest setting.
-type Workload<'a> = BTreeMap<u64, BTreeMap<Placement, BTreeMap<u32, &'a Row>>>;
+type WorkloadRows<'a> = BTreeMap<u64, BTreeMap<Placement, BTreeMap<u32, &'a Row>>>;
 
 /// Each group's speeds before the worst is chosen.
 #[derive(Default)]
-struct Found {
+struct GroupSpeeds {
     in_workloads: Vec<(Speed, Scope)>,
     at_sizes: Vec<(Speed, Scope)>,
 }
@@ -75,32 +57,29 @@ impl Speeds {
         let rows = slowest_repeats(rows);
         let workloads = workloads(&rows, groups);
         let largest = workloads.iter().filter_map(|sizes| sizes.keys().last()).max().copied().unwrap_or(0);
-        let (mut speeds, mut found) = (Self::default(), HashMap::<u32, Found>::new());
+        let (mut speeds, mut found) = (Self::default(), HashMap::<u32, GroupSpeeds>::new());
         let min_large_bytes = MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR);
         let each =
             workloads.iter().filter_map(|sizes| speeds.add_sizes(sizes, min_large_bytes, groups, &mut found));
         let (collectives, mut readings): (Vec<_>, Vec<_>) = each.unzip();
-        grade::share_noise(&mut readings);
+        share_noise(&mut readings);
         for (collective, readings) in collectives.into_iter().zip(&readings) {
             let (grades, scope) =
-                (grade::all(readings, WORKLOAD_SHARE, groups), Scope { collective, bytes: None });
+                (grade(readings, WORKLOAD_SHARE, groups), Scope { collective, bytes: None });
             speeds.note_leader(grades.leader, scope);
-            speeds.slow_below = Some(speeds.slow_below.unwrap_or(1.0).min(grades.grave_below));
+            speeds.slow_below = Some(speeds.slow_below.unwrap_or(1.0).min(grades.severe_below));
             for (group, speed) in grades.speeds {
                 found.entry(group).or_default().in_workloads.push((speed, scope));
             }
         }
         // A fast setting must not clear a group that is slow in another, least of all in the engine's own choice.
-        let mut by_setting = BTreeMap::<_, Vec<&Row>>::new();
-        for row in rows {
-            let Cell { ref algorithm, protocol, channels, threads, .. } = row.cell;
-            by_setting.entry((algorithm, protocol, channels, threads)).or_default().push(row);
-        }
-        for (&setting, rows) in by_setting.iter().filter(|_| by_setting.len() > 1) {
-            let factor = if setting == (&AlgorithmId::Auto, None, None, None) { 1.0 } else { FORCED_FACTOR };
+        let by_setting =
+            grouped(rows.into_iter().map(|row| (row.cell.only(|axis| axis.role() == Role::Setting), row)));
+        for (setting, rows) in by_setting.iter().filter(|_| by_setting.len() > 1) {
+            let factor = if *setting == Cell::default() { 1.0 } else { FORCED_FACTOR };
             for sizes in self::workloads(rows, groups) {
                 let slow = slow_sizes(&sizes, min_large_bytes, factor, groups);
-                for (group, speed, scope) in slow.into_iter().filter(|it| it.1.health == Health::Grave) {
+                for (group, speed, scope) in slow.into_iter().filter(|it| it.1.health == Health::Severe) {
                     found.entry(group).or_default().at_sizes.push((speed, scope));
                 }
             }
@@ -112,21 +91,21 @@ impl Speeds {
     /// Judges a workload's sizes one by one, and gives each group's typical reading at the large ones, if it has any.
     fn add_sizes(
         &mut self,
-        sizes: &Workload,
+        sizes: &WorkloadRows,
         min_large_bytes: u64,
         groups: &BTreeMap<u32, &Row>,
-        found: &mut HashMap<u32, Found>,
-    ) -> Option<(Collective, BTreeMap<u32, Reading>)> {
+        found: &mut HashMap<u32, GroupSpeeds>,
+    ) -> Option<(Collective, BTreeMap<u32, RelativeSpeed>)> {
         for (group, speed, scope) in slow_sizes(sizes, min_large_bytes, 1.0, groups) {
             found.entry(group).or_default().at_sizes.push((speed, scope));
         }
         let (Cell { collective, nodes, .. }, large_bytes) = largest_cell(sizes, min_large_bytes)?;
-        let mut at_large_sizes = BTreeMap::<u32, Vec<Reading>>::new();
+        let mut at_large_sizes = BTreeMap::<u32, Vec<RelativeSpeed>>::new();
         for (&bytes, placements) in sizes.range(large_bytes..) {
             let scope = Scope { collective: *collective, bytes: Some(bytes) };
             for timed in placements.values() {
-                let readings = grade::against_fast_quartile(timed);
-                self.note_leader(grade::all(&readings, LARGE_SIZE_SHARE, groups).leader, scope);
+                let readings = against_fast_quartile(timed);
+                self.note_leader(grade(&readings, LARGE_SIZE_SHARE, groups).leader, scope);
                 readings
                     .into_iter()
                     .for_each(|(group, it)| at_large_sizes.entry(group).or_default().push(it));
@@ -138,7 +117,8 @@ impl Speeds {
                     .for_each(|(&group, _)| _ = self.lacking.entry(group).or_insert(scope));
             }
         }
-        let typical = at_large_sizes.iter().filter_map(|(&group, own)| Some((group, Reading::typical(own)?)));
+        let typical =
+            at_large_sizes.iter().filter_map(|(&group, own)| Some((group, RelativeSpeed::typical(own)?)));
         (!at_large_sizes.is_empty()).then(|| (*collective, typical.collect()))
     }
 
@@ -151,31 +131,31 @@ impl Speeds {
     }
 }
 
-impl Found {
+impl GroupSpeeds {
     /// Slowness beyond doubt counts wherever it is. Milder slowness must show in most workloads.
     fn worst(mut self) -> Option<Speed> {
         self.in_workloads.sort_by(|a, b| a.0.ratio.total_cmp(&b.0.ratio));
         self.at_sizes.sort_by(|a, b| a.0.ratio.total_cmp(&b.0.ratio));
         let all = || self.in_workloads.iter().chain(&self.at_sizes);
-        let Some(&(grave, scope)) = all().find(|(speed, _)| speed.health == Health::Grave) else {
+        let Some(&(severe, scope)) = all().find(|(speed, _)| speed.health == Health::Severe) else {
             let (typical, _) = *self.in_workloads.get(self.in_workloads.len() / 2)?;
             return Some(Speed { is_unsteady: all().any(|(speed, _)| speed.is_unsteady), ..typical });
         };
         let is_partial =
             scope.bytes.is_some() || self.in_workloads.iter().any(|it| it.0.health == Health::Normal);
-        Some(Speed { only_in: is_partial.then_some(scope), ..grave })
+        Some(Speed { only_in: is_partial.then_some(scope), ..severe })
     }
 }
 
 /// A cell of the workload's largest size, and where its large sizes start.
-fn largest_cell<'a>(sizes: &Workload<'a>, min_large_bytes: u64) -> Option<(&'a Cell, u64)> {
+fn largest_cell<'a>(sizes: &WorkloadRows<'a>, min_large_bytes: u64) -> Option<(&'a Cell, u64)> {
     let row: &Row = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last()?;
     Some((&row.cell, min_large_bytes.max(row.cell.bytes / LARGE_SIZE_DIVISOR)))
 }
 
 /// Each group that is unsteady, or slow beyond doubt, at a size or over a range of sizes. `factor` lowers the bars.
 fn slow_sizes(
-    sizes: &Workload,
+    sizes: &WorkloadRows,
     min_large_bytes: u64,
     factor: f64,
     groups: &BTreeMap<u32, &Row>,
@@ -183,12 +163,11 @@ fn slow_sizes(
     let Some((cell, large_bytes)) = largest_cell(sizes, min_large_bytes) else { return Vec::new() };
     let (mut slow, mut streaks) = (Vec::new(), BTreeMap::<u32, usize>::new());
     for (index, (&bytes, placements)) in sizes.iter().enumerate() {
-        let readings = Vec::from_iter(placements.values().map(grade::against_fast_quartile));
+        let readings = Vec::from_iter(placements.values().map(against_fast_quartile));
         // Each group's speed in its faster placement, or in its slower.
         let graded = |share: f64, in_both: bool| {
             let mut chosen = BTreeMap::<u32, Speed>::new();
-            for (group, speed) in readings.iter().flat_map(|it| grade::all(it, share * factor, groups).speeds)
-            {
+            for (group, speed) in readings.iter().flat_map(|it| grade(it, share * factor, groups).speeds) {
                 let own = chosen.entry(group).or_insert(speed);
                 if (speed.ratio > own.ratio) == in_both {
                     *own = speed;
@@ -203,11 +182,11 @@ fn slow_sizes(
             _ => &[(SMALL_SIZE_SHARE, true)],
         };
         let mut own = Vec::from_iter(bars.iter().flat_map(|&(share, in_both)| graded(share, in_both)));
-        own.retain(|(_, speed)| speed.health == Health::Grave || speed.is_unsteady);
+        own.retain(|(_, speed)| speed.health == Health::Severe || speed.is_unsteady);
         if bytes >= MIN_LARGE_BYTES {
             for (group, speed) in graded(RANGE_SHARE, true) {
                 let streak = streaks.entry(group).or_default();
-                *streak = if speed.health == Health::Grave { *streak + 1 } else { 0 };
+                *streak = if speed.health == Health::Severe { *streak + 1 } else { 0 };
                 own.extend((*streak >= RANGE_SIZES).then_some((group, speed)));
             }
         }
@@ -223,29 +202,22 @@ fn slowest_repeats<'a>(rows: &[&'a Row]) -> Vec<&'a Row> {
     timed.retain(|&(time_us, _)| time_us > 0.0);
     timed.sort_by(|a, b| b.0.total_cmp(&a.0));
     let mut seen = HashSet::new();
-    timed.into_iter().map(|(_, row)| row).filter(|row| seen.insert(row.cell.axes())).collect()
+    timed.into_iter().map(|(_, row)| row).filter(|row| seen.insert(row.cell.only(|_| true))).collect()
 }
 
 /// The times that two groups or more have. Groups on as many nodes are compared even if one lacks some ranks.
-fn workloads<'a>(rows: &[&'a Row], groups: &BTreeMap<u32, &Row>) -> Vec<Workload<'a>> {
+fn workloads<'a>(rows: &[&'a Row], groups: &BTreeMap<u32, &Row>) -> Vec<WorkloadRows<'a>> {
     let mut timed = rows.to_vec();
     timed.sort_by_key(|row| std::cmp::Reverse(row.cell.ranks));
     let most_ranks = timed.first().map_or(0, |row| row.cell.ranks);
-    let mut workloads = BTreeMap::<Vec<String>, Workload>::new();
+    let mut workloads = BTreeMap::<Vec<String>, WorkloadRows>::new();
     for row in timed {
         let cell = &row.cell;
-        let workload = Cell {
-            algorithm: AlgorithmId::Auto,
-            protocol: None,
-            channels: None,
-            threads: None,
-            nccl_version: None,
-            placement: Placement::Out,
-            // A log may also have tests on a part of each group.
-            ranks: if cell.ranks == groups[&cell.group].cell.ranks { 0 } else { cell.ranks },
-            bytes: 0,
-            ..cell.clone()
-        };
+        let mut workload = cell.only(|axis| {
+            axis.role() != Role::Setting && !matches!(axis, Axis::NcclVersion | Axis::Placement | Axis::Bytes)
+        });
+        // A log may also have tests on a part of each group.
+        workload.ranks = if cell.ranks == groups[&cell.group].cell.ranks { 0 } else { cell.ranks };
         let sizes = workloads.entry(workload.axes_of_slowest()).or_default();
         // With fewer ranks, the same size is rounded otherwise.
         let slack = if cell.ranks < most_ranks { ALIGNMENT_BYTES * u64::from(most_ranks) } else { 0 };

@@ -6,23 +6,12 @@ use collbench_core::collective::names::counted;
 use collbench_core::collective::size;
 use collbench_run::{Location, Row, Status};
 
+use super::grade::Scope;
 use super::node_list::NodeList;
 use super::scores::{Score, Table};
-use super::speeds::Scope;
 use super::{Finding, Kind};
 use crate::statistics::upper_median;
-use crate::wording::size_range;
-
-/// A sentence lists this many nodes.
-const LISTED_NODES: usize = 16;
-
-pub fn listed(names: &[impl AsRef<str>]) -> String {
-    let text = Vec::from_iter(names.iter().take(LISTED_NODES).map(AsRef::as_ref)).join(", ");
-    match names.len().saturating_sub(LISTED_NODES) {
-        0 => text,
-        more => format!("{text} and {more} more"),
-    }
-}
+use crate::wording::{listed, size_range};
 
 /// Such as ` in alltoall at 4 MiB`.
 pub fn scope(Scope { collective, bytes }: Scope) -> String {

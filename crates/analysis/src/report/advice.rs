@@ -1,5 +1,6 @@
 //! What the page takes from `tune`'s recommendation.
 
+use collbench_run::Axis;
 use serde::Serialize;
 
 use crate::tune::{CurvePoint, Gain, MscclWin, Recommendation};
@@ -26,10 +27,9 @@ impl LimitCurve {
 
 /// Those that are known and apply, each with its caption.
 pub fn gains(advice: &Recommendation) -> Vec<(&'static str, Gain)> {
-    let has_rules = advice.forced_rules().next().is_some();
     let gains = [
         ("Gain, limits alone", advice.gain.limits.filter(|_| advice.has_limits())),
-        ("Gain with the rules", advice.gain.rules.filter(|_| has_rules)),
+        ("Gain with the rules", advice.gain.rules.filter(|_| advice.has_rules())),
         ("Gain when applied", advice.confirmation.as_ref().and_then(|confirmation| confirmation.gain)),
     ];
     gains.into_iter().filter_map(|(caption, gain)| Some((caption, gain?))).collect()
@@ -43,7 +43,7 @@ pub fn has_several_shapes(advice: &Recommendation) -> bool {
 pub fn msccl_wins(advice: &Recommendation) -> Vec<(String, &MscclWin)> {
     let mut wins = Vec::new();
     for file in &advice.msccl {
-        let name = format!("{}, {}", file.name, phrase([("placement", file.placement.name())]));
+        let name = format!("{}, {}", file.name, phrase([(Axis::Placement, file.placement.name())]));
         wins.extend(file.wins.iter().map(|win| (name.clone(), win)));
     }
     wins

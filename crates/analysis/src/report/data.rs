@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::hash::Hash;
 
-use collbench_run::{Cell, Row, Run, Timing, slowest};
+use collbench_run::{Axis, Cell, Role, Row, Run, Timing, slowest};
 use serde::Serialize;
 
 use super::advice::LimitCurve;
@@ -11,17 +11,12 @@ use super::nodes::PairMatrix;
 use super::timeline::Timeline;
 use crate::wording::phrase;
 
-/// The axes on which candidates differ.
-const SETTING_AXES: [&str; 4] = ["algorithm", "protocol", "channels", "threads"];
-/// The axes that, like runs, are drawn over each other. The rest, but for the size, make a workload.
-const SOURCE_AXES: [&str; 5] = ["engine", "nccl_version", "backend", "launch", "buffers"];
-
 #[derive(Default, Serialize)]
 pub struct ChartData<'a> {
     /// Each as its axes and their values in words.
     workloads: Vec<Vec<(&'static str, String)>>,
     sources: Vec<String>,
-    /// Each as its values of `SETTING_AXES`.
+    /// Each as its values of the axes that are settings.
     settings: Vec<Vec<String>>,
     /// The algorithm, protocol and channel count that ran, where known.
     used: Vec<[Option<String>; 3]>,
@@ -85,7 +80,7 @@ impl<'a> ChartData<'a> {
             });
         }
         let in_words = |axes: Axes| {
-            Vec::from_iter(axes.iter().map(|(axis, value)| (*axis, phrase([(*axis, value.as_str())]))))
+            Vec::from_iter(axes.iter().map(|(axis, value)| (axis.name(), phrase([(*axis, value.as_str())]))))
         };
         Self {
             workloads: workloads.into_values().map(in_words).collect(),
@@ -101,15 +96,18 @@ impl<'a> ChartData<'a> {
     }
 }
 
-type Axes = Vec<(&'static str, String)>;
+type Axes = Vec<(Axis, String)>;
 
 /// Those of the workload, the source and the setting.
 fn split_axes(cell: &Cell) -> [Axes; 3] {
     let mut parts: [Axes; 3] = Default::default();
-    for (axis, value) in
-        Cell::AXES.into_iter().zip(cell.axes_of_slowest()).filter(|(axis, _)| *axis != "bytes")
-    {
-        let part = if SETTING_AXES.contains(&axis) { 2 } else { usize::from(SOURCE_AXES.contains(&axis)) };
+    for (axis, value) in Axis::ALL.into_iter().zip(cell.axes_of_slowest()) {
+        let part = match axis.role() {
+            Role::Workload | Role::Communicator => 0,
+            Role::Source => 1,
+            Role::Setting => 2,
+            Role::Size => continue,
+        };
         parts[part].push((axis, value));
     }
     parts
@@ -118,7 +116,7 @@ fn split_axes(cell: &Cell) -> [Axes; 3] {
 /// Each source by its run's name, and by what tells it from the run's other sources.
 fn source_labels(sources: &[(usize, Axes)], names: &[String]) -> Vec<String> {
     let label = |(run, axes): &(usize, Axes)| {
-        let differs = |axis: &&(&str, String)| {
+        let differs = |axis: &&(Axis, String)| {
             sources.iter().any(|(other, theirs)| other == run && !theirs.contains(axis))
         };
         let own = phrase(axes.iter().filter(differs).map(|(axis, value)| (*axis, value.as_str())));

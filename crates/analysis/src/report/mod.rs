@@ -17,7 +17,7 @@ use collbench_run::Run;
 
 use crate::compare::{Comparison, compare};
 use crate::nodes::Checkup;
-use crate::tune::{self, Recommendation};
+use crate::tune::Recommendation;
 use crate::wording::size_range;
 use data::ChartData;
 
@@ -52,12 +52,12 @@ pub struct Page<'a> {
 }
 
 impl<'a> Page<'a> {
-    /// The timelines of `cells` are given in full.
-    pub fn new(runs: &'a [Run], cells: &[u32]) -> Result<Self> {
+    /// The timelines of `cells` are given in full. `advise` gives the recommendation to show.
+    pub fn new(runs: &'a [Run], cells: &[u32], advise: fn(&[Run]) -> Result<Recommendation>) -> Result<Self> {
         let names = runs::short_names(runs);
         let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
         let (recommendation, mut data) = std::thread::scope(|scope| {
-            let advice = scope.spawn(|| tune::for_report(runs));
+            let advice = scope.spawn(|| advise(runs));
             let data = ChartData::of(runs, &names);
             (advice.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), data)
         });

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use collbench_core::collective::Backend;
 use collbench_core::collective::names::counted;
-use collbench_run::{Cell, Engine, Row, Run, Status};
+use collbench_run::{Axis, Engine, Row, Run, Status};
 
 use crate::wording::{hosts, phrase, size_range};
 
@@ -114,11 +114,8 @@ pub fn problems<'a>(runs: &'a [Run], names: &[String]) -> Vec<Problem<'a>> {
 }
 
 fn setting(row: &Row) -> String {
-    let axes = row.cell.axes();
-    let named = Cell::AXES.into_iter().zip(axes.iter().map(String::as_str));
-    let setting = phrase(
-        named.filter(|(axis, _)| ["engine", "algorithm", "protocol", "channels", "split"].contains(axis)),
-    );
+    let axes = [Axis::Engine, Axis::Algorithm, Axis::Protocol, Axis::Channels, Axis::Split];
+    let setting = phrase(axes.map(|axis| (axis, row.cell.value(axis))));
     if row.location.nodes.is_empty() {
         setting
     } else {

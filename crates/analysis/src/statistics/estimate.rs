@@ -2,6 +2,8 @@
 //!
 //! Times are held as logarithms, so that a difference is a ratio and noise is the same at every size.
 
+use std::cmp::Ordering;
+
 use collbench_run::Timing;
 
 use super::noise::standard_error;
@@ -47,7 +49,7 @@ impl Estimate {
     /// One ratio to the defaults for calls that a setting cannot tell apart. It is their mean, unless that would hide
     /// a loss of more than the tolerance in one.
     pub fn of_variants(ratios: impl Iterator<Item = Self> + Clone, tolerance: f64) -> Option<Self> {
-        let worst = ratios.clone().max_by(|a, b| a.log.total_cmp(&b.log))?;
+        let worst = ratios.clone().max_by(Self::total_cmp)?;
         if worst.log > tolerance.ln_1p() { Some(worst) } else { Self::mean(ratios) }
     }
 
@@ -74,6 +76,10 @@ impl Estimate {
         let first_total: f64 = pairs.iter().map(|(calls, first, _)| calls * first.value()).sum();
         let second_total: f64 = pairs.iter().map(|(calls, _, second)| calls * second.value()).sum();
         Some(if are_calls { Self { log: (first_total / second_total).ln(), ..mean } } else { mean })
+    }
+
+    pub fn total_cmp(&self, other: &Self) -> Ordering {
+        self.log.total_cmp(&other.log)
     }
 
     pub fn value(self) -> f64 {
@@ -106,6 +112,17 @@ impl Margin {
             let mut means = (0..=sums.len() - length).filter_map(|first| sums.mean(first, length));
             means.any(|mean| margin.is_exceeded_by(mean))
         })
+    }
+
+    /// The greatest of the ratios at some sizes, with its size, if they exceed the margin along those sizes.
+    pub fn greatest_excess(
+        self,
+        ratios: impl IntoIterator<Item = (u64, Estimate)>,
+    ) -> Option<(u64, Estimate)> {
+        let mut ratios = Vec::from_iter(ratios);
+        ratios.sort_by_key(|&(bytes, _)| bytes);
+        let greatest = ratios.iter().copied().max_by(|a, b| a.1.total_cmp(&b.1));
+        greatest.filter(|_| self.is_exceeded_along(ratios.iter().map(|&(_, ratio)| ratio)))
     }
 }
 

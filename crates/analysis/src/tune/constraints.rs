@@ -2,8 +2,8 @@
 
 use collbench_core::settings::Settings;
 
-use super::readings::Subject;
-use super::{Barred, Recommendation, Rule};
+use super::advice::{AdvisedRule, Barred, Recommendation};
+use super::calls::Subject;
 
 #[derive(Clone, Debug, Default)]
 pub struct Constraints {
@@ -11,7 +11,7 @@ pub struct Constraints {
     pub settings: Settings,
     pub without_limits: bool,
     /// The ranges that must be left to the engine.
-    pub without_rules: Vec<Rule>,
+    pub without_rules: Vec<AdvisedRule>,
     /// What went wrong in other rows than those given.
     pub barred: Vec<Barred>,
 }
@@ -27,23 +27,25 @@ impl Constraints {
     }
 
     pub fn forbids_rule(&self, subject: Subject, bytes: u64) -> bool {
-        self.without_rules.iter().any(|range| range.is_of(subject) && range.covers(bytes))
+        self.without_rules.iter().any(|range| {
+            (range.collective, range.shape) == (subject.collective, subject.shape) && range.covers(bytes)
+        })
     }
 
     /// Cuts out the forbidden parts of rules, which may lie between the sizes measured.
-    pub fn cut(&self, mut rules: Vec<Rule>, limit: Option<u32>) -> Vec<Rule> {
+    pub fn cut(&self, mut rules: Vec<AdvisedRule>, limit: Option<u32>) -> Vec<AdvisedRule> {
         for range in &self.without_rules {
-            let parts = |rule: Rule| match rule.within(range).filter(|_| rule.is_forced()) {
+            let parts = |rule: AdvisedRule| match rule.within(range).filter(|_| rule.is_forced()) {
                 None => vec![rule],
                 Some(inside) => {
                     let below = (rule.min_bytes < inside.min_bytes)
-                        .then(|| Rule { max_bytes: inside.min_bytes - 1, ..rule.clone() });
+                        .then(|| AdvisedRule { max_bytes: inside.min_bytes - 1, ..rule.clone() });
                     let above = (inside.max_bytes < rule.max_bytes)
-                        .then(|| Rule { min_bytes: inside.max_bytes + 1, ..rule.clone() });
+                        .then(|| AdvisedRule { min_bytes: inside.max_bytes + 1, ..rule.clone() });
                     [below, Some(inside.left_to_engine(limit)), above].into_iter().flatten().collect()
                 }
             };
-            rules = Rule::merge_own(rules.into_iter().flat_map(parts).collect());
+            rules = AdvisedRule::merge_own(rules.into_iter().flat_map(parts).collect());
         }
         rules
     }

@@ -2,18 +2,18 @@
 //! against NCCL, a faster executor would pass for a better schedule.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
 
+use collbench_core::Result;
 use collbench_core::collective::{Placement, Protocol, size};
-use collbench_run::{Engine, Row, Status};
-use collbench_schedule::msccl::Served;
+use collbench_run::{Engine, Row};
 
+use super::Lookup;
 use super::advice::{MscclAdvice, MscclLoad, MscclWin};
-use super::basis::{self, Platform};
-use super::faults::Faults;
-use super::readings::{Subject, Variant};
-use super::setting::Setting;
-use super::strays;
+use super::calls::{Subject, Variant};
+use super::evidence::barred::BarredSettings;
+use super::evidence::outliers::{find_outliers, without_outliers};
+use super::evidence::platform::Platform;
+use super::setting::JobSetting;
 use crate::statistics::{Estimate, Margin};
 
 const Z_WIN: f64 = 2.0;
@@ -29,43 +29,61 @@ struct Outcome {
     over_nccl: Option<Estimate>,
 }
 
-type Entrant<'a> = (Subject, Placement, &'a str);
+/// What MSCCL's runtime makes of a file under one protocol.
+pub struct MscclFile {
+    pub path: String,
+    /// It runs the file only on this count, at this placement, and up to this size.
+    pub channels: u32,
+    pub placement: Placement,
+    pub max_bytes: u64,
+}
+
+/// A file's name, and the calls that it was given.
+type FileCalls<'a> = (Subject, Placement, &'a str);
 type Outcomes = BTreeMap<u64, Vec<Outcome>>;
 type Fastest = BTreeMap<(Subject, Variant, u64), Estimate>;
 
-/// `paths` are files and folders in which to look for the files, in order.
-pub fn advise(rows: &[&Row], paths: &[PathBuf], tolerance: f64, noise: f64) -> Vec<MscclAdvice> {
-    let Some((platform, native)) = rows
-        .iter()
-        .any(|row| row.cell.is_msccl())
-        .then(|| basis::choose(rows, Some(Engine::Native), &mut Vec::new()).ok())
-        .flatten()
-    else {
+pub fn advise_on_msccl(rows: &[&Row], lookup: &dyn Lookup, tolerance: f64, noise: f64) -> Vec<MscclAdvice> {
+    let has_files = rows.iter().any(|row| row.cell.is_msccl());
+    let Some(Ok(platform)) = has_files.then(|| Platform::choose(rows, Some(Engine::Native))) else {
         return Vec::new();
     };
     let is_beside =
         |row: &&Row| Platform { engine: Engine::Native, nccl_version: None, ..Platform::of(row) } == platform;
-    let beside: Vec<&Row> = rows.iter().copied().filter(is_beside).collect();
-    let nccl =
-        basis::choose(&beside, Some(Engine::Nccl), &mut Vec::new()).map_or(Vec::new(), |(_, rows)| rows);
-    let [native, nccl] = [native, nccl].map(|rows| strays::without(&rows, &strays::find(&rows, noise)));
-    let entrants = entrants(&native, &fastest(&native, noise), &fastest(&nccl, noise), noise);
+    let beside = Vec::from_iter(rows.iter().copied().filter(is_beside));
+    let [native, nccl] =
+        [Some(platform), Platform::choose(&beside, Some(Engine::Nccl)).ok()].map(|platform| {
+            let own = Vec::from_iter(rows.iter().copied().filter(|row| Some(Platform::of(row)) == platform));
+            without_outliers(&own, &find_outliers(&own, noise))
+        });
     let margin = Margin::new(tolerance, Z_WIN);
-    let mut advice: Vec<MscclAdvice> =
-        entrants.iter().map(|(&entrant, outcomes)| wins(entrant, outcomes, margin)).collect();
-    let served: Vec<Outcomes> = (entrants.iter().zip(&mut advice))
-        .map(|((_, outcomes), advice)| as_served(outcomes, advice, paths))
-        .collect();
-    share_out(&Vec::from_iter(entrants.into_keys()), &served, &mut advice, paths, margin);
+    let advise = |(&file, outcomes): (&FileCalls, &Outcomes)| {
+        let mut advice = wins(file, outcomes, margin);
+        let (outcomes, path) = as_served(outcomes, &mut advice, lookup);
+        (
+            advice,
+            Loadable { subject: file.0, path, winners: winners(&outcomes, margin).into_iter().collect() },
+        )
+    };
+    let files = outcomes_of_files(&native, &fastest(&native, noise), &fastest(&nccl, noise), noise);
+    let (mut advice, loadable): (Vec<_>, Vec<_>) = files.iter().map(advise).unzip();
+    share_out(&loadable, &mut advice);
     advice
+}
+
+/// Where a file wins as MSCCL's runtime would run it.
+struct Loadable {
+    subject: Subject,
+    path: String,
+    winners: BTreeMap<u64, Option<Outcome>>,
 }
 
 /// The best time of an engine's own algorithms, for each kind of call.
 fn fastest(rows: &[&Row], noise: f64) -> Fastest {
-    let (faults, mut fastest) = (Faults::of(rows), Fastest::new());
+    let (faults, mut fastest) = (BarredSettings::of(rows, &[]), Fastest::new());
     for row in rows.iter().filter(|row| row.cell.aggregate == 1) {
         let ran_a_file = row.used.algorithm.as_ref().is_some_and(|used| used.msccl().is_some());
-        let is_sound = Setting::of(row).is_some_and(|setting| !faults.taints(row, setting));
+        let is_sound = JobSetting::of(row).is_some_and(|setting| !faults.taints(row, setting));
         if let Some(timing) = row.timing.filter(|timing| is_sound && !ran_a_file && timing.median_us > 0.0) {
             let time = Estimate::of(&timing, noise);
             let best =
@@ -76,17 +94,17 @@ fn fastest(rows: &[&Row], noise: f64) -> Fastest {
     fastest
 }
 
-fn entrants<'a>(
+fn outcomes_of_files<'a>(
     rows: &[&'a Row],
     native: &Fastest,
     nccl: &Fastest,
     noise: f64,
-) -> BTreeMap<Entrant<'a>, Outcomes> {
+) -> BTreeMap<FileCalls<'a>, Outcomes> {
     let of_files = || rows.iter().filter_map(|&row| Some((row, row.cell.algorithm.msccl()?)));
     let protocol = |row: &Row| row.used.protocol.or(row.cell.protocol);
-    let faulty = of_files().filter(|(row, _)| !matches!(row.status, Status::Ok | Status::Skipped));
+    let faulty = of_files().filter(|(row, _)| row.is_fault());
     let barred: BTreeSet<_> = faulty.map(|(row, name)| (name, protocol(row))).collect();
-    let mut ratios: BTreeMap<Entrant, BTreeMap<_, Vec<_>>> = BTreeMap::new();
+    let mut ratios: BTreeMap<FileCalls, BTreeMap<_, Vec<_>>> = BTreeMap::new();
     for (row, name) in of_files().filter(|(row, _)| row.cell.aggregate == 1) {
         let (Some(timing), Some(protocol)) = (row.timing, protocol(row)) else { continue };
         let (cell, time) = (&row.cell, Estimate::of(&timing, noise));
@@ -109,7 +127,7 @@ fn entrants<'a>(
         }
         outcomes
     };
-    ratios.into_iter().map(|(entrant, ways)| (entrant, outcomes(ways))).collect()
+    ratios.into_iter().map(|(file, ways)| (file, outcomes(ways))).collect()
 }
 
 /// The winning outcome at each size. A protocol that has been winning stays until another clearly beats it.
@@ -151,7 +169,7 @@ fn ranges(winners: &[(u64, Option<Outcome>)]) -> Vec<MscclWin> {
     winners.chunk_by(|a, b| protocol(a) == protocol(b)).filter_map(range).collect()
 }
 
-fn wins((subject, placement, name): Entrant, outcomes: &Outcomes, margin: Margin) -> MscclAdvice {
+fn wins((subject, placement, name): FileCalls, outcomes: &Outcomes, margin: Margin) -> MscclAdvice {
     MscclAdvice {
         name: name.into(),
         collective: subject.collective,
@@ -164,21 +182,18 @@ fn wins((subject, placement, name): Entrant, outcomes: &Outcomes, margin: Margin
     }
 }
 
-/// Keeps the outcomes that MSCCL's runtime could repeat, and notes why it could not repeat the others.
-fn as_served(outcomes: &Outcomes, advice: &mut MscclAdvice, paths: &[PathBuf]) -> Outcomes {
+/// The outcomes that MSCCL's runtime could repeat, and the file's path. It notes why it could not repeat the others.
+fn as_served(outcomes: &Outcomes, advice: &mut MscclAdvice, lookup: &dyn Lookup) -> (Outcomes, String) {
     let mut kept: Outcomes = outcomes.keys().map(|&bytes| (bytes, Vec::new())).collect();
-    if advice.wins.is_empty() {
-        return kept;
-    }
-    let Some(path) = find(&advice.name, paths) else {
-        advice.notes.push("the file was not found; name it with --msccl".into());
-        return kept;
-    };
-    let mut notes = BTreeSet::new();
-    for protocol in BTreeSet::from_iter(outcomes.values().flatten().map(|outcome| outcome.protocol)) {
-        let served = Served::of(&path, protocol);
+    let (mut notes, mut path) = (BTreeSet::new(), String::new());
+    let protocols = BTreeSet::from_iter(outcomes.values().flatten().map(|outcome| outcome.protocol));
+    for protocol in protocols.into_iter().filter(|_| !advice.wins.is_empty()) {
+        let Some(served) = lookup.msccl_file(&advice.name, protocol) else {
+            notes.insert("the file was not found; name it with --msccl".into());
+            break;
+        };
         let wins = advice.wins.iter().filter(|win| win.protocol == protocol);
-        notes.extend(wins.filter_map(|win| obstacle(&served, advice.placement, win)));
+        notes.extend(wins.filter_map(|win| why_not_served(&served, advice.placement, win)));
         let Some(served) = served.ok().filter(|served| served.placement == advice.placement) else {
             continue;
         };
@@ -187,12 +202,13 @@ fn as_served(outcomes: &Outcomes, advice: &mut MscclAdvice, paths: &[PathBuf]) -
                 outcomes.iter().filter(|each| (each.protocol, each.channels) == (protocol, served.channels));
             kept.entry(*bytes).or_default().extend(same);
         }
+        path = served.path;
     }
     advice.notes.extend(notes);
-    kept
+    (kept, path)
 }
 
-fn obstacle(served: &collbench_core::Result<Served>, placement: Placement, win: &MscclWin) -> Option<String> {
+fn why_not_served(served: &Result<MscclFile>, placement: Placement, win: &MscclWin) -> Option<String> {
     match served {
         Err(cause) => Some(cause.to_string()),
         Ok(served) if served.placement != placement => {
@@ -209,56 +225,35 @@ fn obstacle(served: &collbench_core::Result<Served>, placement: Placement, win: 
 }
 
 /// Gives each size to the fastest file that wins it, and keeps as many ranges as MSCCL loads.
-fn share_out(
-    entrants: &[Entrant],
-    served: &[Outcomes],
-    advice: &mut [MscclAdvice],
-    paths: &[PathBuf],
-    margin: Margin,
-) {
-    let all: Vec<BTreeMap<_, _>> =
-        served.iter().map(|outcomes| winners(outcomes, margin).into_iter().collect()).collect();
-    let lead = |which: usize, bytes| Some(all[which].get(&bytes)?.as_ref()?.over_native.log);
+fn share_out(files: &[Loadable], advice: &mut [MscclAdvice]) {
+    let lead = |which: usize, bytes| Some(files[which].winners.get(&bytes)?.as_ref()?.over_native.log);
+    let calls = |which: usize| (files[which].subject, advice[which].placement);
     let mut loads = Vec::new();
-    for (which, &(subject, placement, _)) in entrants.iter().enumerate() {
-        let candidates = (0..entrants.len())
-            .filter(|&other| (entrants[other].0, entrants[other].1) == (subject, placement));
+    for (which, file) in files.iter().enumerate() {
         let is_first = |bytes| {
-            candidates.clone().all(|other| (lead(other, bytes), which) <= (lead(which, bytes), other))
+            let mut alike = (0..files.len()).filter(|&other| calls(other) == calls(which));
+            alike.all(|other| (lead(other, bytes), which) <= (lead(which, bytes), other))
         };
-        let own: Vec<_> =
-            all[which].iter().map(|(&bytes, outcome)| (bytes, outcome.filter(|_| is_first(bytes)))).collect();
-        loads.extend(ranges(&own).into_iter().map(|win| (which, win)));
+        let own = file.winners.iter().map(|(&bytes, outcome)| (bytes, outcome.filter(|_| is_first(bytes))));
+        loads.extend(ranges(&Vec::from_iter(own)).into_iter().map(|win| (which, win)));
     }
     let worth = |win: &MscclWin| {
         win.over_native.ln() * (2.0 * win.max_bytes as f64 / win.min_bytes.max(1) as f64).ln()
     };
     loads.sort_by(|a, b| worth(&b.1).total_cmp(&worth(&a.1)));
-    for (position, (which, MscclWin { min_bytes, max_bytes, protocol, .. })) in loads.into_iter().enumerate()
-    {
-        let advice = &mut advice[which];
-        match find(&advice.name, paths).filter(|_| position < MAX_LOADS) {
-            Some(path) => advice.loads.push(MscclLoad {
-                path: path.display().to_string(),
-                min_bytes,
-                max_bytes,
-                protocol,
-            }),
-            None => advice.notes.push(format!(
-                "the range from {} is left out, since MSCCL loads only {MAX_LOADS}",
-                size::format(min_bytes)
-            )),
-        }
+    for (which, win) in loads.drain(MAX_LOADS.min(loads.len())..) {
+        let from = size::format(win.min_bytes);
+        advice[which]
+            .notes
+            .push(format!("the range from {from} is left out, since MSCCL loads only {MAX_LOADS}"));
     }
-    advice.iter_mut().for_each(|advice| advice.loads.sort_by_key(|load| load.min_bytes));
-}
-
-/// A sweep calls a file by its stem, with `#2` and so on for later files of the same stem.
-fn find(name: &str, paths: &[PathBuf]) -> Option<PathBuf> {
-    let numbered =
-        name.rsplit_once('#').and_then(|(stem, number)| Some((stem, number.parse::<usize>().ok()?)));
-    let (stem, number) = numbered.unwrap_or((name, 1));
-    let file = |path: &PathBuf| if path.is_dir() { path.join(format!("{stem}.xml")) } else { path.clone() };
-    let is_it = |path: &PathBuf| path.file_stem() == Some(Path::new(stem).as_os_str()) && path.is_file();
-    std::path::absolute(paths.iter().map(file).filter(is_it).nth(number.checked_sub(1)?)?).ok()
+    loads.sort_by_key(|(_, win)| win.min_bytes);
+    for (which, MscclWin { min_bytes, max_bytes, protocol, .. }) in loads {
+        advice[which].loads.push(MscclLoad {
+            path: files[which].path.clone(),
+            min_bytes,
+            max_bytes,
+            protocol,
+        });
+    }
 }

@@ -7,9 +7,8 @@ use collbench_core::collective::Collective;
 use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result, table};
 
-use super::advice::Shape;
-use super::rules::LATENCY_BYTES;
-use super::series::Series;
+use super::calls::{LATENCY_BYTES, Shape};
+use super::evidence::series::Series;
 use crate::wording::size_range;
 
 /// The size of each of NCCL's data types, by its number.

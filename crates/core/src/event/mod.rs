@@ -10,6 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::named_enum;
 
+/// The messages that a connection holds before its sender must wait.
+pub const FIFO_SLOTS: u64 = 8;
+
 /// The steps of one operation, on one rank or on all.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trace {

@@ -26,4 +26,4 @@ pub use draw::draw;
 pub use export::{Dialect, Export};
 pub use file::MscclFile;
 pub use report::CheckReport;
-pub use runtime::{Served, configured_name};
+pub use runtime::Served;

@@ -29,7 +29,10 @@ impl Served {
         let refuse = |cause: &str| Err(Error::Unsupported(cause.into()));
         let CheckedFile { document, proofs, .. } = check(SourceFile::read(path)?.text, Some(protocol));
         let (Some(document), Some((program, _))) = (&document, proofs.first()) else {
-            return refuse(&format!("under {} it fails `collbench msccl check`", configured_name(protocol)));
+            return refuse(&format!(
+                "under {} it fails `collbench msccl check`",
+                spelling(&PROTOCOLS, protocol)
+            ));
         };
         let header = &document.header;
         let warnings = [upstream::limits(document), upstream::misreadings(document)].concat();
@@ -49,9 +52,4 @@ impl Served {
             max_bytes: first_jam.and_then(|jam| jam.above_bytes).unwrap_or(u64::MAX),
         })
     }
-}
-
-/// A protocol as a configuration spells it.
-pub fn configured_name(protocol: Protocol) -> &'static str {
-    spelling(&PROTOCOLS, protocol)
 }

@@ -10,10 +10,13 @@ use collbench_core::collective::{Collective, size};
 use collbench_run::{Row, Status};
 
 use super::Bench;
-use super::trial::{Trial, drop_strays, trials, with_strays};
+use super::trial::{Trial, drop_outliers, trials, with_outliers};
 use crate::statistics::{Estimate, Margin};
-use crate::tune::series::spans;
-use crate::tune::{Barred, Confirmation, Gain, Options, Recommendation, Rule, Shape};
+use crate::tune::Options;
+use crate::tune::advice::{AdvisedRule, Barred, Confirmation, Gain, Recommendation};
+use crate::tune::calls::Shape;
+use crate::tune::evidence::series::spans;
+use crate::tune::setting::JobSetting;
 
 /// The standard errors by which a size must be slower. It is tested twice, and there are many.
 const Z_SLOWER: f64 = 3.0;
@@ -21,13 +24,13 @@ const Z_SLOWER: f64 = 3.0;
 const REPEATS: usize = 2;
 
 /// What calls for new advice, and not just for less of it.
-pub enum Setback {
+pub enum Restart {
     /// Why they are withdrawn.
     Limits(String),
     WrongDefaults(Box<Row>),
 }
 
-struct Judge<'a> {
+struct Confirmer<'a> {
     options: &'a Options,
     noise: f64,
 }
@@ -40,30 +43,30 @@ pub fn confirm(
     options: &Options,
     earlier: &[String],
     bench: &mut impl Bench,
-) -> Result<Option<Setback>> {
+) -> Result<Option<Restart>> {
     let mut trials = trials(advice, grid, tuned);
-    let judge = Judge { options, noise: advice.basis.noise };
+    let confirmer = Confirmer { options, noise: advice.basis.noise };
     let mut withdrawn = earlier.to_vec();
     // Each round after the first has fewer rules, and measures only the sizes that this changed.
     while !advice.keeps_defaults() && trials.iter().any(|trial| trial.with_files.is_empty()) {
-        judge.measure(advice, &mut trials, bench)?;
+        confirmer.measure(advice, &mut trials, bench)?;
         if let Some(row) =
             trials.iter().flat_map(|trial| &trial.defaults).find(|row| row.status == Status::Wrong)
         {
-            return Ok(Some(Setback::WrongDefaults(row.clone().into())));
+            return Ok(Some(Restart::WrongDefaults(row.clone().into())));
         }
         let faults = faults(advice, &trials);
         advice.barred.extend(faults.iter().cloned());
-        if let Some(loss) = judge.loss_without_a_rule(advice, &trials) {
-            if judge.are_limits_to_blame(advice, &trials, bench)? {
-                return Ok(Some(Setback::Limits(format!("the limits, which {loss}"))));
+        if let Some(loss) = confirmer.loss_without_a_rule(advice, &trials) {
+            if confirmer.are_limits_to_blame(advice, &trials, bench)? {
+                return Ok(Some(Restart::Limits(format!("the limits, which {loss}"))));
             }
             withdrawn.push(format!("all rules, since their plugin, in place of the site's tuner, {loss}"));
             advice.drop_rules();
             trials.iter_mut().for_each(Trial::forget);
             continue;
         }
-        let reasons = judge.withdraw_rules(advice, &faults, &mut trials);
+        let reasons = confirmer.withdraw_rules(advice, &faults, &mut trials);
         if reasons.is_empty() {
             break;
         }
@@ -72,17 +75,17 @@ pub fn confirm(
     if advice.keeps_defaults() {
         trials.clear();
     }
-    if let Some(loss) = judge.loss_to_workload(&trials).filter(|_| advice.has_limits()) {
-        return Ok(Some(Setback::Limits(format!("the limits, which {loss}"))));
+    if let Some(loss) = confirmer.loss_to_workload(&trials).filter(|_| advice.has_limits()) {
+        return Ok(Some(Restart::Limits(format!("the limits, which {loss}"))));
     }
     for rule in &mut advice.rules {
-        rule.confirmed = Estimate::mean(judge.gains_in(rule, &trials)).map(Gain::from);
+        rule.confirmed = Estimate::mean(confirmer.gains_in(rule, &trials)).map(Gain::from);
     }
-    advice.confirmation = Some(judge.sum_up(advice, &trials, withdrawn));
+    advice.confirmation = Some(confirmer.sum_up(advice, &trials, withdrawn));
     Ok(None)
 }
 
-impl Judge<'_> {
+impl Confirmer<'_> {
     /// Starts afresh with some advice, and runs the trials that have no rows.
     fn measure(&self, advice: &Recommendation, trials: &mut [Trial], bench: &mut impl Bench) -> Result<()> {
         let collectives = Vec::from_iter(BTreeSet::from_iter(trials.iter().map(|trial| trial.collective)));
@@ -97,10 +100,10 @@ impl Judge<'_> {
                 }
             }
         }
-        for at in with_strays(trials, self.noise).into_iter().filter(|at| new.contains(at)) {
+        for at in with_outliers(trials, self.noise).into_iter().filter(|at| new.contains(at)) {
             trials[at].run(at + 1, bench)?;
         }
-        drop_strays(trials, self.noise);
+        drop_outliers(trials, self.noise);
         Ok(())
     }
 
@@ -113,7 +116,7 @@ impl Judge<'_> {
         Some(trial.times(self.noise, self.options.tolerance)?.1)
     }
 
-    fn gains_in(&self, rule: &Rule, trials: &[Trial]) -> Vec<Estimate> {
+    fn gains_in(&self, rule: &AdvisedRule, trials: &[Trial]) -> Vec<Estimate> {
         trials.iter().filter(|trial| trial.is_in(rule)).filter_map(|trial| self.gain(trial)).collect()
     }
 
@@ -131,9 +134,8 @@ impl Judge<'_> {
     ) -> Vec<String> {
         let (mut rules, mut reasons) = (Vec::new(), Vec::new());
         for rule in &advice.rules {
-            let is_same =
-                |fault: &&Barred| (&fault.algorithm, &fault.protocol) == (&rule.algorithm, &rule.protocol);
-            let fault = faults.iter().find(is_same).map(|fault| fault.reason.clone());
+            let fault =
+                faults.iter().find(|fault| fault.setting.pair == rule.pair).map(|fault| fault.reason.clone());
             let whole = fault.or_else(|| self.against_rule(rule, trials));
             let mut inside: Vec<&mut Trial> = trials.iter_mut().filter(|trial| trial.is_in(rule)).collect();
             let objection = |trial: &Trial| whole.clone().or_else(|| self.against_size(rule, trial));
@@ -143,7 +145,7 @@ impl Judge<'_> {
                     rules.push(part);
                     continue;
                 };
-                let Rule { collective, algorithm, protocol, .. } = &part;
+                let (collective, [algorithm, protocol]) = (part.collective, part.names());
                 reasons.push(format!(
                     "{algorithm} {protocol} for {collective}, {}, which {objection}",
                     part.sizes()
@@ -152,7 +154,7 @@ impl Judge<'_> {
                 rules.push(part.left_to_engine(advice.max_nchannels));
             }
         }
-        advice.rules = Rule::merge_own(rules);
+        advice.rules = AdvisedRule::merge_own(rules);
         reasons
     }
 
@@ -164,7 +166,7 @@ impl Judge<'_> {
             Some(format!("gave a `{}` row for {} of {bytes}", trial.fault()?, trial.collective))
         });
         if self.accepts_losses() {
-            let below_prediction = |rule: &Rule| {
+            let below_prediction = |rule: &AdvisedRule| {
                 let gain = Estimate::mean(self.gains_in(rule, trials))?;
                 let reason = || format!("ran {}, {}, at {}", rule.collective, rule.sizes(), speed(gain));
                 self.falls_short(gain, self.least_gain(rule)?, Z_SLOWER).then(reason)
@@ -174,12 +176,14 @@ impl Judge<'_> {
         }
         let slower = |trials: &[Trial]| {
             let changed = trials.iter().filter(|trial| !forced(trial) && !trial.changes_nothing());
-            let gains = Vec::from_iter(changed.filter_map(|trial| Some((trial, self.gain(trial)?))));
-            let &(worst, gain) = gains.iter().min_by(|a, b| a.1.log.total_cmp(&b.1.log))?;
-            let losses = gains.iter().map(|(_, gain)| gain.inverse());
-            let reason =
-                || format!("ran {} of {} at {}", worst.collective, size::format(worst.bytes()), speed(gain));
-            Margin::new(self.options.tolerance, Z_SLOWER).is_exceeded_along(losses).then(reason)
+            let losses = changed.filter_map(|trial| Some((trial.bytes(), self.gain(trial)?.inverse())));
+            let (bytes, loss) = Margin::new(self.options.tolerance, Z_SLOWER).greatest_excess(losses)?;
+            Some(format!(
+                "ran {} of {} at {}",
+                trials[0].collective,
+                size::format(bytes),
+                speed(loss.inverse())
+            ))
         };
         faulty.or_else(|| trials.chunk_by(|a, b| a.collective == b.collective).find_map(slower))
     }
@@ -191,7 +195,7 @@ impl Judge<'_> {
         trials: &[Trial],
         bench: &mut impl Bench,
     ) -> Result<bool> {
-        if !advice.has_limits() || advice.forced_rules().next().is_none() {
+        if !advice.has_limits() || !advice.has_rules() {
             return Ok(advice.has_limits());
         }
         let mut limits_alone = advice.clone();
@@ -214,12 +218,12 @@ impl Judge<'_> {
     }
 
     /// The gain below which a range has not held. `None` if a loss is accepted there and none was predicted.
-    fn least_gain(&self, rule: &Rule) -> Option<f64> {
+    fn least_gain(&self, rule: &AdvisedRule) -> Option<f64> {
         if self.accepts_losses() { rule.gain.rules.map(|gain| gain.low.min(1.0)) } else { Some(1.0) }
     }
 
     /// What speaks against a rule over its whole range.
-    fn against_rule(&self, rule: &Rule, trials: &[Trial]) -> Option<String> {
+    fn against_rule(&self, rule: &AdvisedRule, trials: &[Trial]) -> Option<String> {
         let gain = Estimate::mean(self.gains_in(rule, trials)).filter(|_| rule.is_forced())?;
         // Without the rule, the range would get what the limits alone give.
         let without = rule.gain.limits.map_or(0.0, |gain| gain.low.min(1.0));
@@ -228,7 +232,7 @@ impl Judge<'_> {
     }
 
     /// What speaks against a rule at one size.
-    fn against_size(&self, rule: &Rule, trial: &Trial) -> Option<String> {
+    fn against_size(&self, rule: &AdvisedRule, trial: &Trial) -> Option<String> {
         let at = size::format(trial.bytes());
         let is_blamed = !self.accepts_losses() && !trial.changes_nothing();
         let slower = self.gain(trial).filter(|&gain| is_blamed && self.falls_short(gain, 1.0, Z_SLOWER));
@@ -284,16 +288,11 @@ impl Judge<'_> {
 
 /// Wrong data or a hang under one rule condemns every rule with its algorithm and protocol.
 fn faults(advice: &Recommendation, trials: &[Trial]) -> Vec<Barred> {
-    let fault = |rule: &Rule| {
+    let fault = |rule: &AdvisedRule| {
         let mut inside = trials.iter().filter(|trial| trial.is_in(rule));
         let (status, bytes) = inside.find_map(|trial| Some((trial.fault()?, trial.bytes())))?;
         let reason = format!("gave a `{status}` row at {} of {}", size::format(bytes), rule.collective);
-        Some(Barred {
-            algorithm: rule.algorithm.clone(),
-            protocol: rule.protocol.clone(),
-            channels: None,
-            reason,
-        })
+        Some(Barred { setting: JobSetting { pair: rule.pair, channels: None }, reason })
     };
     advice.forced_rules().filter_map(fault).collect()
 }
@@ -304,12 +303,12 @@ fn speed(gain: Estimate) -> String {
 
 /// Cuts a rule into the parts that held and those that did not. The sizes between two trials go with the one
 /// that failed.
-fn cut(rule: &Rule, trials: &[(u64, Option<String>)]) -> Vec<(Rule, Option<String>)> {
+fn cut(rule: &AdvisedRule, trials: &[(u64, Option<String>)]) -> Vec<(AdvisedRule, Option<String>)> {
     let runs: Vec<_> = trials.chunk_by(|a, b| a.1.is_some() == b.1.is_some()).collect();
     if runs.len() <= 1 {
         return vec![(rule.clone(), trials.first().and_then(|trial| trial.1.clone()))];
     }
-    let mut parts: Vec<(Rule, Option<String>)> = Vec::new();
+    let mut parts: Vec<(AdvisedRule, Option<String>)> = Vec::new();
     for (position, run) in runs.iter().enumerate() {
         let (last, objection) = &run[run.len() - 1];
         let max_bytes = match runs.get(position + 1) {
@@ -318,7 +317,7 @@ fn cut(rule: &Rule, trials: &[(u64, Option<String>)]) -> Vec<(Rule, Option<Strin
             Some(_) => *last,
         };
         let min_bytes = parts.last().map_or(rule.min_bytes, |(before, _)| before.max_bytes + 1);
-        parts.push((Rule { min_bytes, max_bytes, ..rule.clone() }, objection.clone()));
+        parts.push((AdvisedRule { min_bytes, max_bytes, ..rule.clone() }, objection.clone()));
     }
     parts
 }

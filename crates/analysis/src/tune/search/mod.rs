@@ -1,28 +1,26 @@
 //! Decides what `sweep --tune` measures: few of the grid's cells, some sizes between them, and then the
 //! written files against the defaults.
 
+mod collective;
 mod confirm;
 mod sizes;
-mod track;
 mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use confirm::Setback;
 use serde::{Deserialize, Serialize};
-use sizes::between;
-pub use sizes::{possible_sizes, searched_sizes};
-use track::Track;
 
-pub use super::setting::Candidate;
 use collbench_core::Result;
 use collbench_core::collective::Collective;
 use collbench_run::{Cell, Row};
 
-use super::{Options, Recommendation, Rule, from_rows};
-
-/// How often the sizes around each crossover are halved.
-const REFINEMENTS: usize = 2;
+use super::advice::{AdvisedRule, Recommendation};
+pub use super::setting::Candidate;
+use super::{Options, from_rows};
+use collective::{CollectiveSearch, SLACK};
+use confirm::Restart;
+use sizes::REFINEMENTS;
+pub use sizes::{possible_sizes, searched_sizes};
 
 /// Whatever measures for the search.
 pub trait Bench {
@@ -44,7 +42,7 @@ pub struct Probe {
 
 pub struct Search {
     grid: Vec<u64>,
-    tracks: Vec<Track>,
+    searches: Vec<CollectiveSearch>,
     options: Options,
 }
 
@@ -55,21 +53,22 @@ impl Search {
         for cell in cells {
             candidates.entry(cell.collective).or_default().insert(Candidate::of(&cell));
         }
-        let track = |(collective, candidates)| Track::new(collective, &candidates, options.max_channels);
+        let search =
+            |(collective, candidates)| CollectiveSearch::new(collective, &candidates, options.max_channels);
         Self {
             grid: grid.into(),
-            tracks: candidates.into_iter().map(track).collect(),
+            searches: candidates.into_iter().map(search).collect(),
             options: options.clone(),
         }
     }
 
     /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.
     pub fn run(mut self, bench: &mut impl Bench) -> Result<Recommendation> {
-        for track in &mut self.tracks {
-            track.scout(&self.grid, bench)?;
-            track.fill_in(&self.grid, bench)?;
-            track.measure_strays_again(bench)?;
-            track.lower_channels(&self.grid, self.options.tolerance + track::SLACK, bench)?;
+        for search in &mut self.searches {
+            search.survey(&self.grid, bench)?;
+            search.fill_in(&self.grid, bench)?;
+            search.measure_outliers_again(bench)?;
+            search.lower_channels(&self.grid, self.options.tolerance + SLACK, bench)?;
         }
         self.try_limits(bench)?;
         for _ in 0..REFINEMENTS {
@@ -82,7 +81,7 @@ impl Search {
 
     /// If the limits do not hold, the rules that went with them give way to those that need none.
     fn confirm(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
-        let tuned = self.tracks.iter().map(|track| (track.collective, track.sizes_measured())).collect();
+        let tuned = self.searches.iter().map(|search| (search.collective, search.sizes_measured())).collect();
         let mut withdrawn = Vec::new();
         loop {
             let mut advice = self.advice(bench)?;
@@ -91,41 +90,41 @@ impl Search {
             }
             match confirm::confirm(&mut advice, &self.grid, &tuned, &self.options, &withdrawn, bench)? {
                 None => return Ok(advice),
-                Some(Setback::Limits(reason)) => {
+                Some(Restart::Limits(reason)) => {
                     withdrawn.push(reason);
                     self.options.constraints.without_limits = true;
                     self.options.constraints.barred = advice.barred;
                 }
-                Some(Setback::WrongDefaults(row)) => self.tracks[0].rows.push(*row),
+                Some(Restart::WrongDefaults(row)) => self.searches[0].rows.push(*row),
             }
         }
     }
 
     fn advice(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
-        self.tracks.iter_mut().try_for_each(|track| track.measure_strays_again(bench))?;
-        from_rows(&Vec::from_iter(self.tracks.iter().flat_map(|track| &track.rows)), &self.options)
+        self.searches.iter_mut().try_for_each(|search| search.measure_outliers_again(bench))?;
+        from_rows(&Vec::from_iter(self.searches.iter().flat_map(|search| &search.rows)), &self.options)
     }
 
     /// The lowest count that is within `slack` of the best everywhere: for sends and receives, and for the rest.
     fn needs(&self, slack: f64) -> [Option<u32>; 2] {
         [false, true].map(|has_pairs| {
-            let alike = self.tracks.iter().filter(|track| track.has_pairs() == has_pairs);
-            alike.filter_map(|track| track.fewest_channels(&self.grid, slack)).max()
+            let alike = self.searches.iter().filter(|search| search.has_pairs() == has_pairs);
+            alike.filter_map(|search| search.fewest_channels(&self.grid, slack)).max()
         })
     }
 
     /// Measures the engine's own choice under each limit that the job might get.
     fn try_limits(&mut self, bench: &mut impl Bench) -> Result<()> {
         let tolerance = self.options.tolerance;
-        let limits = [self.needs(tolerance), self.needs(tolerance + track::SLACK)];
+        let limits = [self.needs(tolerance), self.needs(tolerance + SLACK)];
         for limit in BTreeSet::from_iter(limits.into_iter().flatten().flatten()) {
             // The defaults stand for a limit that they use anyway.
-            if self.tracks.iter().all(|track| track.own_channels() == Some(limit)) {
+            if self.searches.iter().all(|search| search.own_channels() == Some(limit)) {
                 continue;
             }
-            for track in &mut self.tracks {
-                if track.fewest_channels(&self.grid, tolerance + track::SLACK) <= Some(limit) {
-                    track.complete(&self.grid, limit, bench)?;
+            for search in &mut self.searches {
+                if search.fewest_channels(&self.grid, tolerance + SLACK) <= Some(limit) {
+                    search.complete(&self.grid, limit, bench)?;
                 }
             }
         }
@@ -136,20 +135,20 @@ impl Search {
     fn settle_limits(&mut self, bench: &mut impl Bench) -> Result<()> {
         loop {
             let advice = self.advice(bench)?;
-            let before: usize = self.tracks.iter().map(Track::cells).sum();
-            let needs = self.needs(self.options.tolerance + track::SLACK);
-            for track in &mut self.tracks {
-                let limit = advice.p2p_nchannels.filter(|_| !track.has_pairs()).or(advice.max_nchannels);
+            let before: usize = self.searches.iter().map(CollectiveSearch::cells).sum();
+            let needs = self.needs(self.options.tolerance + SLACK);
+            for search in &mut self.searches {
+                let limit = advice.p2p_nchannels.filter(|_| !search.has_pairs()).or(advice.max_nchannels);
                 // A workload can do with a count that is far too slow at the sizes that it seldom sends.
                 let may_do = |&lower: &u32| {
-                    self.options.workload.is_some() || needs[usize::from(track.has_pairs())] <= Some(lower)
+                    self.options.workload.is_some() || needs[usize::from(search.has_pairs())] <= Some(lower)
                 };
-                let lower = track.count_below(limit.or(track.own_channels())).filter(may_do);
-                for limit in limit.and_then(|limit| track.count_for(limit)).into_iter().chain(lower) {
-                    track.complete(&self.grid, limit, bench)?;
+                let lower = search.count_below(limit.or(search.own_channels())).filter(may_do);
+                for limit in limit.and_then(|limit| search.count_for(limit)).into_iter().chain(lower) {
+                    search.complete(&self.grid, limit, bench)?;
                 }
             }
-            if self.tracks.iter().map(Track::cells).sum::<usize>() == before {
+            if self.searches.iter().map(CollectiveSearch::cells).sum::<usize>() == before {
                 return Ok(());
             }
         }
@@ -158,12 +157,14 @@ impl Search {
     /// Measures the two sides of each crossover halfway between the sizes that enclose it.
     fn refine(&mut self, bench: &mut impl Bench) -> Result<()> {
         let advice = self.advice(bench)?;
-        let meet = |two: &&[Rule]| {
+        let meet = |two: &&[AdvisedRule]| {
             two[0].collective == two[1].collective && two[0].max_bytes + 1 == two[1].min_bytes
         };
         for two in advice.rules.windows(2).filter(meet) {
-            if let Some(track) = self.tracks.iter_mut().find(|track| track.collective == two[0].collective) {
-                track.split_crossover(&two[0], &two[1], bench)?;
+            if let Some(search) =
+                self.searches.iter_mut().find(|search| search.collective == two[0].collective)
+            {
+                search.split_crossover(&two[0], &two[1], bench)?;
             }
         }
         Ok(())

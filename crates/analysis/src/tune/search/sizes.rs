@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use collbench_core::{Error, Result};
 
-use super::REFINEMENTS;
-
+/// How often the sizes around each crossover are halved.
+pub const REFINEMENTS: usize = 2;
 /// The search holds every row that it measures, so it takes on no more of a grid than this.
 const MOST_CELLS: usize = 50_000;
 /// From 1 KiB to 1 GiB, these are 6% apart.

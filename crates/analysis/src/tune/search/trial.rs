@@ -6,10 +6,12 @@ use collbench_core::Result;
 use collbench_core::collective::Collective;
 use collbench_run::{Buffers, Row, Status};
 
-use super::{Bench, between};
+use super::Bench;
+use super::sizes::between;
 use crate::statistics::Estimate;
-use crate::tune::readings::Variant;
-use crate::tune::{Recommendation, Rule, strays};
+use crate::tune::advice::{AdvisedRule, Recommendation};
+use crate::tune::calls::Variant;
+use crate::tune::evidence::outliers::find_outliers;
 
 /// All-to-all, if it was not tuned, is tried at every this many sizes.
 const ALL_TO_ALL_STRIDE: usize = 4;
@@ -64,29 +66,29 @@ pub fn trials(
 }
 
 /// The positions of the trials with a lone row that the sizes next to it contradict.
-pub fn with_strays(trials: &[Trial], noise: f64) -> Vec<usize> {
-    let strays = stray_rows(trials, noise);
+pub fn with_outliers(trials: &[Trial], noise: f64) -> Vec<usize> {
+    let outliers = outlier_rows(trials, noise);
     let has_stray =
-        |trial: &Trial| trial.defaults.iter().chain(&trial.with_files).any(|row| strays.contains(row));
+        |trial: &Trial| trial.defaults.iter().chain(&trial.with_files).any(|row| outliers.contains(row));
     (0..trials.len()).filter(|&at| has_stray(&trials[at])).collect()
 }
 
-/// Removes the stray rows that a repeat has replaced.
-pub fn drop_strays(trials: &mut [Trial], noise: f64) {
-    let strays = stray_rows(trials, noise);
+/// Removes the outliers that a repeat has replaced.
+pub fn drop_outliers(trials: &mut [Trial], noise: f64) {
+    let outliers = outlier_rows(trials, noise);
     for rows in trials.iter_mut().flat_map(|trial| [&mut trial.defaults, &mut trial.with_files]) {
-        if !rows.iter().all(|row| strays.contains(row)) {
-            rows.retain(|row| !strays.contains(row));
+        if !rows.iter().all(|row| outliers.contains(row)) {
+            rows.retain(|row| !outliers.contains(row));
         }
     }
 }
 
-fn stray_rows(trials: &[Trial], noise: f64) -> Vec<Row> {
+fn outlier_rows(trials: &[Trial], noise: f64) -> Vec<Row> {
     let defaults = Vec::from_iter(trials.iter().flat_map(|trial| &trial.defaults));
     let with_files = Vec::from_iter(trials.iter().flat_map(|trial| &trial.with_files));
     [defaults, with_files]
         .iter()
-        .flat_map(|rows| strays::find(rows, noise))
+        .flat_map(|rows| find_outliers(rows, noise))
         .map(|it| it.row.clone())
         .collect()
 }
@@ -106,7 +108,7 @@ impl Trial {
         self.with_files.first().map_or(self.size, |row| row.cell.bytes)
     }
 
-    pub fn is_in(&self, rule: &Rule) -> bool {
+    pub fn is_in(&self, rule: &AdvisedRule) -> bool {
         self.collective == rule.collective && rule.covers(self.bytes())
     }
 
@@ -120,12 +122,13 @@ impl Trial {
     }
 
     /// Whether the engine ran the rule, if it reported what it ran.
-    pub fn follows(&self, rule: &Rule) -> Option<bool> {
+    pub fn follows(&self, rule: &AdvisedRule) -> Option<bool> {
         let follows = |row: &Row| {
             let (algorithm, protocol) = (row.used.algorithm.as_ref()?, row.used.protocol?);
             let is_within = rule.channels == 0 || row.used.channels.is_none_or(|used| used <= rule.channels);
             Some(
-                *algorithm == rule.algorithm.as_str().into() && protocol.name() == rule.protocol && is_within,
+                is_within
+                    && rule.pair.is_some_and(|pair| Some(pair) == algorithm.built_in().zip(Some(protocol))),
             )
         };
         self.with_files.iter().filter(|row| row.cell.buffers != Buffers::Symmetric).filter_map(follows).min()
@@ -145,13 +148,12 @@ impl Trial {
 
     /// The defaults' time, and that time over the one with the files.
     pub fn times(&self, noise: f64, tolerance: f64) -> Option<(Estimate, Estimate)> {
-        let time = |rows: &[Row], variant| {
-            let rows = rows.iter().filter(|row| Variant::of(&row.cell) == variant);
+        let time = |rows: &[Row], variant: &Variant| {
+            let rows = rows.iter().filter(|row| Variant::of(&row.cell) == *variant);
             Estimate::mean(rows.filter_map(|row| Some(Estimate::of(&row.cost()?, noise))))
         };
         let variants = BTreeSet::from_iter(self.defaults.iter().map(|row| Variant::of(&row.cell)));
-        let both =
-            variants.into_iter().filter_map(|it| time(&self.defaults, it).zip(time(&self.with_files, it)));
+        let both = variants.iter().filter_map(|it| time(&self.defaults, it).zip(time(&self.with_files, it)));
         let both = Vec::from_iter(both);
         let loss =
             Estimate::of_variants(both.iter().map(|&(default, other)| other.over(default)), tolerance)?;

@@ -5,7 +5,7 @@ use collbench_core::settings::Settings;
 use collbench_run::{Buffers, Engine, Row, Run, Split, Status};
 
 use super::machine::{CHANNELS, Machine, add_noise, grid, row, scale, sizes};
-use super::{advise, advise_with, from_rows, settings, warns};
+use super::{NoFiles, advise, advise_with, from_rows, settings, warns};
 use crate::tune::{Options, Shape, add_circumstances, recommend};
 
 /// Tree LL and ring Simple cross at 1.5 MiB on 8 channels, which fill the links. The engine's own choice takes
@@ -123,7 +123,7 @@ fn a_setting_that_went_wrong_anywhere_is_never_recommended() {
         advise(&[two_regimes(), vec![faulty]].concat())
     };
     let wrong = with_fault(Status::Wrong, Some(("tree", Protocol::Ll)), Some(1));
-    assert!(wrong.rules.iter().all(|rule| rule.algorithm != "tree" || rule.protocol != "ll"));
+    assert!(wrong.rules.iter().all(|rule| rule.names() != ["tree", "ll"]));
     assert!(wrong.barred[0].reason.contains("wrong in cell 0: allgather of 64 B"));
     let hung = with_fault(Status::Timeout, Some(("ring", Protocol::Simple)), Some(8));
     assert_eq!(settings(&hung), ["tree ll 8", "ring simple 16"]);
@@ -234,7 +234,9 @@ fn the_slowest_group_of_a_split_decides_and_a_lost_one_bars_nothing() {
     let lost = changed(group(4), |row| {
         (row.status, row.timing, row.location.lost) = (Status::Failed, None, vec!["n".into()])
     });
-    let advice = |rows: Vec<Row>| settings(&recommend(&[Run::of_rows(rows)], &Options::default()).unwrap().0);
+    let advice = |rows: Vec<Row>| {
+        settings(&recommend(&[Run::of_rows(rows)], &Options::default(), &NoFiles).unwrap().0)
+    };
     assert_eq!(advice([group(0), group(1), group(2), lost].concat()), ["tree ll 8", "ring simple 8"]);
     let rules = advice([group(0), group(1), group(2), suffers].concat());
     assert!(!rules.iter().any(|rule| rule.starts_with("tree ll ")), "{rules:?}");
@@ -299,7 +301,7 @@ fn a_variant_that_a_rule_slows_counts_between_and_beyond_its_own_sizes() {
             two_regimes().into_iter().chain(halves.iter().filter(|row| is_kept(row)).cloned()),
         ));
         assert!(
-            advice.forced_rules().all(|rule| rule.algorithm != "tree"),
+            advice.forced_rules().all(|rule| rule.names()[0] != "tree"),
             "{case}: {:?}",
             settings(&advice)
         );

@@ -96,9 +96,19 @@ fn ask_with(
     answer(5)
 }
 
+/// Replaces the files in a folder, as the harness does.
+fn save(advice: &Recommendation, site: &SiteFile, dir: &Path) -> collbench_core::Result<()> {
+    let read = |name: &str| Some((name.into(), std::fs::read(dir.join(name)).ok()?));
+    let old = Files(files::NAMES.into_iter().filter_map(read).collect());
+    let new = Files::of(advice, site)?.replacing(&old, dir, |path| path == dir.join(files::CONF_FILE))?;
+    old.0.keys().for_each(|name| std::fs::remove_file(dir.join(name)).unwrap());
+    new.0.iter().for_each(|(name, contents)| std::fs::write(dir.join(name), contents).unwrap());
+    Ok(())
+}
+
 fn written(advice: &Recommendation) -> TempDir {
     let dir = tempfile::tempdir().unwrap();
-    Files::of(advice, &SiteFile::default()).unwrap().write(dir.path()).unwrap();
+    save(advice, &SiteFile::default(), dir.path()).unwrap();
     dir
 }
 
@@ -232,7 +242,7 @@ fn the_native_engines_rows_give_nccl_nothing() {
     assert_eq!(advice.all_warnings(), [""; 0]);
 
     let for_nccl = written(&advise(&two_regimes()));
-    let refusal = Files::of(&advice, &SiteFile::default()).unwrap().write(for_nccl.path()).unwrap_err();
+    let refusal = save(&advice, &SiteFile::default(), for_nccl.path()).unwrap_err();
     assert!(
         refusal.to_string().contains("it holds settings for NCCL")
             && for_nccl.path().join(files::PLUGIN_FILE).exists()
@@ -265,7 +275,7 @@ fn what_the_user_has_added_is_kept_or_else_nothing_is_written() {
     let after_adding = |name: &str, lines: &str| {
         let dir = written(&advise(&two_regimes()));
         std::fs::write(dir.path().join(name), text(&dir, name) + lines).unwrap();
-        let write = || Files::of(&on_4, &SiteFile::default()).unwrap().write(dir.path());
+        let write = || save(&on_4, &SiteFile::default(), dir.path());
         let outcome = write().and_then(|()| write()).map_err(|error| error.to_string());
         (outcome, Vec::from_iter(text(&dir, files::CONF_FILE).lines().skip(3)).join("|"))
     };
@@ -290,10 +300,9 @@ fn what_the_user_has_added_is_kept_or_else_nothing_is_written() {
 fn only_its_own_files_are_replaced() {
     let advice = advise(&two_regimes());
     let dir = written(&advice);
-    Files::of(&advice, &SiteFile::default()).unwrap().write(dir.path()).unwrap();
+    save(&advice, &SiteFile::default(), dir.path()).unwrap();
     std::fs::write(dir.path().join(files::CONF_FILE), "NCCL_IB_HCA=mlx5\n").unwrap();
-    let refusal =
-        Files::of(&advice, &SiteFile::default()).unwrap().write(dir.path()).unwrap_err().to_string();
+    let refusal = save(&advice, &SiteFile::default(), dir.path()).unwrap_err().to_string();
     assert!(refusal.contains("nccl.conf: `tune` did not write this file"), "{refusal}");
     assert_eq!(text(&dir, files::CONF_FILE), "NCCL_IB_HCA=mlx5\n");
 }
@@ -303,9 +312,10 @@ fn stored_advice_is_read_back_unless_its_format_is_newer() {
     let advice = advise(&two_regimes());
     let dir = written(&advice);
     let path = dir.path().join(files::ADVICE_FILE);
-    assert_eq!(super::settings(&files::read(&path).unwrap()), super::settings(&advice));
+    let read = || files::parse_advice(&path, &text(&dir, files::ADVICE_FILE));
+    assert_eq!(super::settings(&read().unwrap()), super::settings(&advice));
     std::fs::write(&path, r#"{"format": 2}"#).unwrap();
-    assert!(files::read(&path).unwrap_err().to_string().contains("its format is 2"));
+    assert!(read().unwrap_err().to_string().contains("its format is 2"));
 }
 
 #[test]
@@ -318,7 +328,7 @@ fn no_edit_is_undone_in_silence() {
         if !has_advice {
             std::fs::remove_file(dir.path().join(files::ADVICE_FILE)).unwrap();
         }
-        let outcome = Files::of(&advice, &SiteFile::default()).unwrap().write(dir.path());
+        let outcome = save(&advice, &SiteFile::default(), dir.path());
         outcome.map(|()| text(&dir, name)).map_err(|error| {
             assert_eq!(std::fs::read(dir.path().join(name)).unwrap(), edited);
             error.to_string()
@@ -345,9 +355,7 @@ fn copied_settings_follow_the_file_that_they_came_from() {
     let (advice, dir) = (advise(&two_regimes()), tempfile::tempdir().unwrap());
     let conf = dir.path().join(files::CONF_FILE);
     let write = |path: &std::path::Path, lines: &str| {
-        let mut site = SiteFile::default();
-        site.add_file(path, lines);
-        Files::of(&advice, &site).unwrap().write(dir.path()).unwrap();
+        save(&advice, &SiteFile::new(&[], Some((path, lines))).unwrap(), dir.path()).unwrap();
         let all = text(&dir, files::CONF_FILE);
         Vec::from_iter(all.lines().filter(|line| line.starts_with("NCCL_IB"))).join(" ")
     };

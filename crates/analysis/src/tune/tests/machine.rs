@@ -132,8 +132,8 @@ impl Machine {
     pub fn advised_us(&self, advice: &Recommendation, bytes: u64) -> f64 {
         match advice.forced_rules().find(|rule| rule.covers(bytes)) {
             Some(rule) => {
-                let pair = (rule.algorithm.as_str(), rule.protocol.parse().unwrap());
-                self.time_us(bytes, Some(pair), Some(rule.channels).filter(|&channels| channels > 0))
+                let pair = rule.pair.map(|(algorithm, protocol)| (algorithm.name(), protocol));
+                self.time_us(bytes, pair, Some(rule.channels).filter(|&channels| channels > 0))
             }
             None => self.time_us(bytes, None, advice.max_nchannels),
         }

@@ -9,9 +9,23 @@ mod search;
 mod truth;
 mod workloads;
 
-use collbench_run::Row;
+use collbench_core::Result;
+use collbench_core::collective::Protocol;
+use collbench_run::{Row, Run};
 
-use super::{Options, Recommendation, from_rows};
+use super::{Lookup, MscclFile, Options, Recommendation, from_rows};
+
+struct NoFiles;
+
+impl Lookup for NoFiles {
+    fn confirmed(&self, _: &Run) -> Result<Option<Recommendation>> {
+        Ok(None)
+    }
+
+    fn msccl_file(&self, _: &str, _: Protocol) -> Option<Result<MscclFile>> {
+        None
+    }
+}
 
 fn advise(rows: &[Row]) -> Recommendation {
     advise_with(rows, &Options::default())
@@ -23,11 +37,7 @@ fn advise_with(rows: &[Row], options: &Options) -> Recommendation {
 
 /// Each rule's algorithm, protocol and channels.
 fn settings(advice: &Recommendation) -> Vec<String> {
-    advice
-        .rules
-        .iter()
-        .map(|rule| format!("{} {} {}", rule.algorithm, rule.protocol, rule.channels))
-        .collect()
+    advice.rules.iter().map(|rule| format!("{} {}", rule.names().join(" "), rule.channels)).collect()
 }
 
 fn warns(advice: &Recommendation, words: &str) -> bool {

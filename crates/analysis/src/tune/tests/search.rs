@@ -9,14 +9,14 @@ use fastrand::Rng;
 
 use super::advise;
 use super::machine::{Machine, add_noise, sizes};
+use crate::tune::evidence::series::spans;
 use crate::tune::search::{Bench, Probe, Search, possible_sizes};
-use crate::tune::series::spans;
-use crate::tune::{Options, Recommendation, Rule, Workload};
+use crate::tune::{AdvisedRule, Options, Recommendation, Workload};
 
 const NOISE: f64 = 0.01;
 
 /// What goes amiss once the files are applied, given the rule that covers a row.
-type Mishap = fn(&mut Row, Option<&Rule>);
+type Mishap = fn(&mut Row, Option<&AdvisedRule>);
 
 type Hiccup = fn(&mut Row, usize);
 
@@ -88,10 +88,11 @@ impl Bench for Simulation {
 
     fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>> {
         let advice = self.applied.as_ref().filter(|_| with_files);
-        let covers =
-            |rule: &&Rule| rule.collective == collective && (rule.min_bytes..=rule.max_bytes).contains(&size);
+        let covers = |rule: &&AdvisedRule| {
+            rule.collective == collective && (rule.min_bytes..=rule.max_bytes).contains(&size)
+        };
         let rule = advice.and_then(|advice| advice.forced_rules().find(covers));
-        let pair = rule.map(|rule| (&*rule.algorithm, rule.protocol.parse().unwrap()));
+        let pair = rule.and_then(|rule| rule.pair).map(|(algorithm, protocol)| (algorithm.name(), protocol));
         let channels = rule.map(|rule| rule.channels).or(advice.and_then(|advice| advice.max_nchannels));
         let mut row = self.machine.row(size, pair, channels);
         row.cell.collective = collective;

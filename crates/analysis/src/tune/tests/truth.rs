@@ -66,7 +66,7 @@ fn equal_candidates_make_one_rule() {
             let advice = advise(&rows);
             single += u64::from(advice.rules.len() == 1);
             leanest += u64::from(advice.max_nchannels == Some(1));
-            overruled += u64::from(has_auto && advice.forced_rules().next().is_some());
+            overruled += u64::from(has_auto && advice.has_rules());
         }
         println!(
             "stated {stated}, auto {has_auto}: single {single}, leanest {leanest}, overruled {overruled}"

@@ -1,13 +1,13 @@
 //! Chooses the runs that can be pooled: those of one GPU model, and for each shape those with the same settings.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use collbench_core::Result;
-use collbench_core::settings::{self, is_per_host};
-use collbench_run::{Engine, Row, Run, RunInfo, Status, slowest_and_faulty};
+use collbench_core::settings::is_per_host;
+use collbench_core::{Result, settings};
+use collbench_run::{Engine, Row, Run, RunInfo, Status, Used, slowest_and_faulty};
 
-use super::basis::{self, Platform};
-use super::is_limit;
+use super::platform::Platform;
+use crate::tune::setting::is_limit;
 
 /// The keys of a plan that change times and are no column of its rows.
 const PLAN_KEYS: [&str; 6] = ["transport", "zero-copy", "rotate", "batch", "unalign", "planted-slowdown"];
@@ -36,14 +36,14 @@ impl<'a> Source<'a> {
 }
 
 /// What a run did not record is taken to be as in the others.
-pub fn choose<'a>(
+pub fn alike_runs<'a>(
     runs: &'a [Run],
     engine: Option<Engine>,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Source<'a>>> {
     let mut sources = Vec::from_iter(runs.iter().map(Source::of));
     let all = Vec::from_iter(sources.iter().flat_map(|source| source.rows.iter().copied()));
-    let (platform, _) = basis::choose(&all, engine, &mut Vec::new())?;
+    let platform = Platform::choose(&all, engine)?;
     let counts = |row: &Row| Platform::of(row) == platform && row.status == Status::Ok;
 
     if let Some(chosen) = commonest(&sources, |run| gpu_model(&run.info), counts) {
@@ -119,8 +119,8 @@ fn nccl_settings(run: &Run) -> Option<BTreeMap<String, String>> {
             _ => is_limit(name) && cell.channels.is_some(),
         })
     };
-    let is_own_affair = |name: &str| is_per_host(name) && !NETWORK_SETTINGS.contains(&name);
-    let matters = |name: &str| !is_own_affair(name) && (run.is_folder() || !is_axis(name));
+    let is_per_host_only = |name: &str| is_per_host(name) && !NETWORK_SETTINGS.contains(&name);
+    let matters = |name: &str| !is_per_host_only(name) && (run.is_folder() || !is_axis(name));
     let settings = run.info.settings.iter().filter(|setting| matters(&setting.name));
     (!run.info.hosts.is_empty())
         .then(|| settings.map(|it| (it.name.clone(), it.value.trim().to_owned())).collect())
@@ -138,4 +138,18 @@ fn difference(own: &BTreeMap<String, String>, chosen: &BTreeMap<String, String>)
     let name = own.keys().chain(chosen.keys()).find(|&name| own.get(name) != chosen.get(name))?;
     let [own, chosen] = [own, chosen].map(|setup| setup.get(name).map_or("unset", String::as_str));
     Some(format!("{name} is {own} there, and {chosen} in the rows that the advice is from"))
+}
+
+/// Copies of the rows that all have NCCL's count of nodes, if that is not the count of hosts. Rows that did not run
+/// lack it, and so do some of older releases.
+pub fn with_nccl_nodes(rows: &[&Row]) -> Option<Vec<Row>> {
+    let hosts = |row: &Row| (row.cell.ranks, row.cell.nodes);
+    let differing =
+        |row: &&Row| Some((hosts(row), row.used.nccl_nodes.filter(|&nodes| nodes != row.cell.nodes)?));
+    let counts: HashMap<_, _> = rows.iter().filter_map(differing).collect();
+    let complete = |&row: &&Row| {
+        let nccl_nodes = row.used.nccl_nodes.or(counts.get(&hosts(row)).copied());
+        Row { used: Used { nccl_nodes, ..row.used.clone() }, ..row.clone() }
+    };
+    (!counts.is_empty()).then(|| rows.iter().map(complete).collect())
 }

@@ -4,8 +4,8 @@ use collbench_core::collective::names::counted;
 use collbench_core::settings;
 use collbench_core::settings::version::{Feature, Version};
 
-use super::advice::{Confirmation, Recommendation};
 use super::warnings::side_effects;
+use super::{Confirmation, Recommendation};
 
 /// The variables that `tune` may set.
 pub const LIMIT_VARIABLES: [&str; 8] = [
@@ -109,7 +109,7 @@ impl Recommendation {
             (Some(name), _) => format!("on the calls of {name}"),
             (None, _) => "on average over the sizes".into(),
         };
-        let has_rules = self.forced_rules().next().is_some();
+        let has_rules = self.has_rules();
         Some(match (self.gain.limits.filter(|_| self.has_limits()), self.gain.rules) {
             (_, None) => "The gain is unknown, and may be a loss: the engine's own choice was not measured. Sweep `auto` too.".into(),
             (Some(limits), Some(_)) if !has_rules => {

@@ -3,14 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::Result;
-use collbench_core::collective::Collective;
+use collbench_core::collective::{AlgorithmId, Collective};
 use collbench_run::{Row, Status};
 
-use super::{Bench, Candidate, Probe, between};
-use crate::tune::{Rule, strays};
+use super::sizes::between;
+use super::{Bench, Probe};
+use crate::tune::advice::AdvisedRule;
+use crate::tune::evidence::outliers::outliers_among;
+use crate::tune::setting::Candidate;
 
 /// Every pair is first measured at sizes this far apart.
-const SCOUTING_RATIO: u64 = 8;
+const SURVEY_RATIO: u64 = 8;
 /// A pair that is this far behind will not catch up, once its time grows at least this share as fast as the size.
 /// Until then it is paying for latency, and may still have the best bandwidth.
 const HOPELESS: f64 = 1.5;
@@ -21,57 +24,51 @@ const CLOSE: f64 = 1.15;
 /// Beyond the tolerance, what noise may add to a count's time without ending the search for fewer.
 pub const SLACK: f64 = 0.05;
 
-pub struct Track {
+pub struct CollectiveSearch {
     pub collective: Collective,
     /// Without channels. The engine's own choice stands in if it has no pairs to choose from.
     pairs: Vec<Candidate>,
     /// From the most.
     counts: Vec<u32>,
-    sizes: BTreeMap<u64, AtSize>,
+    sizes: BTreeMap<u64, SizeResults>,
     pub rows: Vec<Row>,
     /// What has been measured a second time.
     repeated: BTreeSet<(u64, Candidate)>,
 }
 
 #[derive(Default)]
-struct AtSize {
+struct SizeResults {
     /// What the size came to, once rounded.
     bytes: u64,
     /// `None` for a candidate that gave no time.
-    results: BTreeMap<Candidate, Option<Outcome>>,
+    results: BTreeMap<Candidate, Option<Timed>>,
 }
 
 #[derive(Clone, Copy)]
-struct Outcome {
+struct Timed {
     time_us: f64,
     channels: Option<u32>,
 }
 
-impl Track {
+impl CollectiveSearch {
     /// `candidates` are those of the collective that can run at some size.
     pub fn new(collective: Collective, candidates: &BTreeSet<Candidate>, budget: Option<u32>) -> Self {
         let forced = candidates.iter().filter(|candidate| !candidate.algorithm.is_auto());
         let mut pairs = Vec::from_iter(BTreeSet::from_iter(
             forced.map(|candidate| Candidate { channels: None, ..candidate.clone() }),
         ));
-        pairs.extend(pairs.is_empty().then(|| Candidate::own(None)));
+        pairs.extend(pairs.is_empty().then(|| Candidate::DEFAULTS));
         let counts = candidates
             .iter()
             .filter_map(|candidate| candidate.channels)
             .filter(|&count| count <= budget.unwrap_or(count));
         let counts = BTreeSet::from_iter(counts).into_iter().rev().collect();
-        Self {
-            collective,
-            pairs,
-            counts,
-            sizes: BTreeMap::new(),
-            rows: Vec::new(),
-            repeated: BTreeSet::new(),
-        }
+        let (sizes, rows, repeated) = Default::default();
+        Self { collective, pairs, counts, sizes, rows, repeated }
     }
 
     pub fn has_pairs(&self) -> bool {
-        self.pairs != [Candidate::own(None)]
+        self.pairs != [Candidate::DEFAULTS]
     }
 
     pub fn cells(&self) -> usize {
@@ -84,7 +81,7 @@ impl Track {
 
     /// The most channels that the defaults were seen to use.
     pub fn own_channels(&self) -> Option<u32> {
-        self.sizes.keys().filter_map(|&size| self.result(size, &Candidate::own(None))?.channels).max()
+        self.sizes.keys().filter_map(|&size| self.result(size, &Candidate::DEFAULTS)?.channels).max()
     }
 
     pub fn count_below(&self, count: Option<u32>) -> Option<u32> {
@@ -97,17 +94,17 @@ impl Track {
     }
 
     /// Every pair on the most channels at a few sizes, from the smallest, until it is hopeless.
-    pub fn scout(&mut self, grid: &[u64], bench: &mut impl Bench) -> Result<()> {
-        let (mut racing, mut last) = (self.pairs.clone(), None);
+    pub fn survey(&mut self, grid: &[u64], bench: &mut impl Bench) -> Result<()> {
+        let (mut remaining, mut last) = (self.pairs.clone(), None);
         for &size in grid {
-            if last.is_some_and(|last: u64| size < last.saturating_mul(SCOUTING_RATIO))
+            if last.is_some_and(|last: u64| size < last.saturating_mul(SURVEY_RATIO))
                 && grid.last() != Some(&size)
             {
                 continue;
             }
-            self.measure_on_most(size, &racing, bench)?;
-            self.measure_strays_again(bench)?;
-            racing.retain(|pair| last.is_none_or(|last| !self.is_hopeless(pair, last, size)));
+            self.measure_on_most(size, &remaining, bench)?;
+            self.measure_outliers_again(bench)?;
+            remaining.retain(|pair| last.is_none_or(|last| !self.is_hopeless(pair, last, size)));
             last = Some(size);
         }
         Ok(())
@@ -186,7 +183,8 @@ impl Track {
 
     /// Gives every size a time under a limit, for the engine's own choice and for the leading pairs.
     pub fn complete(&mut self, grid: &[u64], limit: u32, bench: &mut impl Bench) -> Result<()> {
-        for &size in grid.iter().filter(|_| self.counts.contains(&limit)).collect::<Vec<_>>() {
+        let sizes = if self.counts.contains(&limit) { grid } else { &[] };
+        for &size in sizes {
             let above = self
                 .counts
                 .iter()
@@ -194,13 +192,18 @@ impl Track {
                 .rfind(|&count| count >= limit && self.best_us(size, count).is_some());
             let mut candidates =
                 above.map_or(Vec::new(), |above| self.leaders_lacking(size, above, limit, CLOSE));
-            candidates.push(Candidate::own(Some(limit)));
+            candidates.push(Candidate::DEFAULTS.on(limit));
             self.measure(size, candidates, bench)?;
         }
         Ok(())
     }
 
-    pub fn split_crossover(&mut self, lower: &Rule, upper: &Rule, bench: &mut impl Bench) -> Result<()> {
+    pub fn split_crossover(
+        &mut self,
+        lower: &AdvisedRule,
+        upper: &AdvisedRule,
+        bench: &mut impl Bench,
+    ) -> Result<()> {
         let below = self.sizes.iter().rfind(|(_, at)| at.bytes <= lower.max_bytes);
         let above = self.sizes.iter().find(|(_, at)| at.bytes >= upper.min_bytes);
         let Some(size) =
@@ -213,13 +216,13 @@ impl Track {
     }
 
     /// The candidate that a rule was written from: its pair, under the lowest count that allowed its channels.
-    fn candidate_for(&self, rule: &Rule) -> Option<Candidate> {
+    fn candidate_for(&self, rule: &AdvisedRule) -> Option<Candidate> {
         if !rule.is_forced() && rule.channels == 0 {
-            return Some(Candidate::own(None));
+            return Some(Candidate::DEFAULTS);
         }
         let is_source = |candidate: &&Candidate| {
-            candidate.algorithm == rule.algorithm.as_str().into()
-                && candidate.protocol.is_none_or(|protocol| protocol.name() == rule.protocol)
+            candidate.algorithm == rule.pair.map_or(AlgorithmId::Auto, |pair| pair.0.into())
+                && candidate.protocol.is_none_or(|protocol| rule.pair.is_some_and(|pair| pair.1 == protocol))
                 && candidate.channels >= Some(rule.channels)
         };
         let measured = self.sizes.values().flat_map(|at| at.results.keys());
@@ -229,20 +232,20 @@ impl Track {
     /// The engine may refuse a count only when a size first fills it. The next lower one then takes its place.
     fn measure_on_most(&mut self, size: u64, pairs: &[Candidate], bench: &mut impl Bench) -> Result<()> {
         for count in self.counts.clone() {
-            let candidates = pairs.iter().map(|pair| pair.on(count)).chain([Candidate::own(None)]);
+            let candidates = pairs.iter().map(|pair| pair.on(count)).chain([Candidate::DEFAULTS]);
             self.measure(size, candidates.collect(), bench)?;
             if self.best_us(size, count).is_some() || self.sizes[&size].bytes == 0 {
                 return Ok(());
             }
         }
-        self.measure(size, vec![Candidate::own(None)], bench)
+        self.measure(size, vec![Candidate::DEFAULTS], bench)
     }
 
     /// Measures once more each lone row that the sizes next to it contradict. The new row bears it out or replaces it.
-    pub fn measure_strays_again(&mut self, bench: &mut impl Bench) -> Result<()> {
+    pub fn measure_outliers_again(&mut self, bench: &mut impl Bench) -> Result<()> {
         let mut again = BTreeMap::<u64, Vec<Candidate>>::new();
-        for stray in strays::among(&Vec::from_iter(&self.rows)) {
-            let (cell, candidate) = (&stray.row.cell, Candidate::of(&stray.row.cell));
+        for outlier in outliers_among(&Vec::from_iter(&self.rows)) {
+            let (cell, candidate) = (&outlier.row.cell, Candidate::of(&outlier.row.cell));
             // Sizes are rounded down, to whole elements.
             let mut above =
                 self.sizes.range(cell.bytes..).filter(|(_, at)| at.results.contains_key(&candidate));
@@ -258,7 +261,7 @@ impl Track {
     /// Measures the candidates that have not been measured at this size, nor gone wrong at any. The defaults are measured
     /// whatever they did elsewhere, since every gain rests on them.
     fn measure(&mut self, size: u64, mut candidates: Vec<Candidate>, bench: &mut impl Bench) -> Result<()> {
-        let faulty = self.rows.iter().filter(|row| !matches!(row.status, Status::Ok | Status::Skipped));
+        let faulty = self.rows.iter().filter(|row| row.is_fault());
         let faulty: Vec<_> =
             faulty.map(|row| (Candidate::of(&row.cell), row.status == Status::Wrong)).collect();
         let at = self.sizes.entry(size).or_default();
@@ -267,7 +270,7 @@ impl Track {
                 bad == candidate || *is_wrong && !bad.algorithm.is_auto() && bad.on(0) == candidate.on(0)
             };
             !at.results.contains_key(candidate)
-                && (*candidate == Candidate::own(None) || !faulty.iter().any(is_barred))
+                && (*candidate == Candidate::DEFAULTS || !faulty.iter().any(is_barred))
         });
         if candidates.is_empty() { Ok(()) } else { self.probe(size, candidates, bench) }
     }
@@ -278,22 +281,22 @@ impl Track {
         let at = self.sizes.entry(size).or_default();
         at.bytes = rows.iter().map(|row| row.cell.bytes).fold(at.bytes, u64::max);
         for candidate in probe.candidates {
-            let outcome = outcome(rows.iter().filter(|row| Candidate::of(&row.cell) == candidate));
-            at.results.insert(candidate, outcome);
+            let timed = timed(rows.iter().filter(|row| Candidate::of(&row.cell) == candidate));
+            at.results.insert(candidate, timed);
         }
         self.rows.extend(rows);
         Ok(())
     }
 
-    fn result(&self, size: u64, candidate: &Candidate) -> Option<Outcome> {
+    fn result(&self, size: u64, candidate: &Candidate) -> Option<Timed> {
         *self.sizes.get(&size)?.results.get(candidate)?
     }
 
     /// A pair's time under a count: measured there, or under a higher count that this size did not fill.
     fn time_us(&self, size: u64, pair: &Candidate, count: u32) -> Option<f64> {
         let same = |&asked: &u32| {
-            let outcome = self.result(size, &pair.on(asked))?;
-            (asked == count || outcome.channels.is_some_and(|used| used <= count)).then_some(outcome.time_us)
+            let timed = self.result(size, &pair.on(asked))?;
+            (asked == count || timed.channels.is_some_and(|used| used <= count)).then_some(timed.time_us)
         };
         self.counts.iter().rev().filter(|&&asked| asked >= count).find_map(same)
     }
@@ -344,9 +347,9 @@ impl Track {
 }
 
 /// The geometric mean over a candidate's data types, placements and so on. One that went wrong has no time.
-fn outcome<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<Outcome> {
+fn timed<'a>(rows: impl Iterator<Item = &'a Row>) -> Option<Timed> {
     let ran: Vec<&Row> = rows.filter(|row| row.status != Status::Skipped).collect();
     let logs = ran.iter().map(|row| Some(row.cost()?.median_us.ln())).sum::<Option<f64>>()?;
     let channels = ran.iter().map(|row| row.used.channels).max()?;
-    Some(Outcome { time_us: (logs / ran.len() as f64).exp(), channels })
+    Some(Timed { time_us: (logs / ran.len() as f64).exp(), channels })
 }

@@ -1,15 +1,15 @@
-//! A critical path's legs, summed by part and by rank or link.
+//! A critical path's segments, summed by part and by rank or link.
 
 use std::collections::BTreeMap;
 
 use collbench_run::{Operation, Row};
 use serde::Serialize;
 
-use super::path::{Leg, Part, Subject};
+use super::path::{Part, RankOrLink, Segment};
 
 /// The parts of one traced operation's time.
 #[derive(Debug, Serialize)]
-pub struct Split {
+pub struct Breakdown {
     /// Its position among the cell's traced operations.
     pub operation: u16,
     /// From the first kernel step's start to the last one's end.
@@ -36,16 +36,17 @@ pub struct Stay {
     pub parts_ns: BTreeMap<Part, u64>,
 }
 
-impl Split {
-    pub(super) fn new(operation: &Operation, row: &Row, legs: &[Leg]) -> Self {
+impl Breakdown {
+    pub(super) fn new(operation: &Operation, row: &Row, segments: &[Segment], clock_error_ns: u64) -> Self {
         let mut parts_ns: BTreeMap<Part, u64> =
             Part::of(row.cell.engine).iter().map(|&part| (part, 0)).collect();
-        let mut by_subject = BTreeMap::<Subject, BTreeMap<Part, u64>>::new();
-        for leg in legs {
-            *parts_ns.entry(leg.part).or_default() += leg.length_ns;
-            *by_subject.entry(leg.subject).or_default().entry(leg.part).or_default() += leg.length_ns;
+        let mut by_subject = BTreeMap::<RankOrLink, BTreeMap<Part, u64>>::new();
+        for segment in segments {
+            *parts_ns.entry(segment.part).or_default() += segment.length_ns;
+            *by_subject.entry(segment.subject).or_default().entry(segment.part).or_default() +=
+                segment.length_ns;
         }
-        let stay = |(Subject { rank, peer }, parts_ns): (_, BTreeMap<Part, u64>)| Stay {
+        let stay = |(RankOrLink { rank, peer }, parts_ns): (_, BTreeMap<Part, u64>)| Stay {
             rank,
             peer,
             length_ns: parts_ns.values().sum(),
@@ -64,7 +65,7 @@ impl Split {
             length_ns: steps.iter().map(|step| step.end_ns() - start_ns).max().unwrap_or_default(),
             parts_ns,
             stays,
-            clock_error_ns: 0,
+            clock_error_ns,
             steps_missing: operation.left_out + operation.trace.dropped,
         }
     }
@@ -77,7 +78,7 @@ impl Split {
 
 impl Stay {
     pub fn name(&self) -> String {
-        Subject { rank: self.rank, peer: self.peer }.to_string()
+        RankOrLink { rank: self.rank, peer: self.peer }.to_string()
     }
 }
 

@@ -2,20 +2,22 @@
 //!
 //! These types are a stored format: fields may be added, with a default, but never renamed.
 
+pub(super) mod sentences;
+pub(super) mod warnings;
+
 use std::fmt;
 
-use collbench_core::collective::names::counted;
-use collbench_core::collective::{Backend, Collective, GemmShape, Placement, Protocol, size};
-use collbench_run::{Engine, Row};
 use serde::{Deserialize, Serialize};
 
-use super::readings::Subject;
+use collbench_core::collective::{Backend, Collective, GemmShape, Placement, Protocol, size};
+use collbench_run::Engine;
+
+use super::calls::Shape;
+use super::setting::{JobSetting, Pair, pair_names, stored_pair};
 use crate::statistics::{Estimate, Z_95};
 
 /// The version of `tune.json`, and of the comments that collbench reads in the other files.
 pub const FORMAT: u32 = 1;
-/// The algorithm and protocol of a range that is left to the engine.
-pub const AUTO: &str = "auto";
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Recommendation {
@@ -32,12 +34,12 @@ pub struct Recommendation {
     #[serde(default)]
     pub has_symmetric: bool,
     /// Every measured range, in order of shape, collective and size. Some may be left to the engine.
-    pub rules: Vec<Rule>,
+    pub rules: Vec<AdvisedRule>,
     /// What the engine itself chose under the limits, for a plugin that cannot leave a size alone.
-    pub own_choices: Vec<Rule>,
+    pub own_choices: Vec<AdvisedRule>,
     /// What a site's tuner chose, which the plugin repeats since it displaces that tuner. The ranges overlap.
     #[serde(default)]
-    pub site_choices: Vec<Rule>,
+    pub site_choices: Vec<AdvisedRule>,
     /// Predicted from the rows that the advice was chosen by.
     pub gain: Gains,
     /// Time against channels, over all shapes.
@@ -96,25 +98,17 @@ pub struct Basis {
     pub overlap: Option<GemmShape>,
 }
 
-/// A communicator's size. Advice holds only for the shapes that were measured.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Shape {
-    pub ranks: u32,
-    /// As NCCL counts them for a tuner: an NVLink domain is one.
-    pub nodes: u32,
-}
-
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
+pub struct AdvisedRule {
     pub collective: Collective,
     #[serde(flatten)]
     pub shape: Shape,
     /// Inclusive bounds on the larger buffer.
     pub min_bytes: u64,
     pub max_bytes: u64,
-    /// Spelled as in `results.csv`. Both are `auto` where the engine's own choice is good enough.
-    pub algorithm: String,
-    pub protocol: String,
+    /// `None` where the engine's own choice is good enough.
+    #[serde(flatten, with = "stored_pair")]
+    pub pair: Option<Pair>,
     /// The most channels that a call gets. 0 leaves that to the engine.
     pub channels: u32,
     pub gain: Gains,
@@ -199,10 +193,9 @@ pub struct MscclLoad {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Barred {
-    pub algorithm: String,
-    pub protocol: String,
-    /// `None` is every count, or for `auto` the engine's own.
-    pub channels: Option<u32>,
+    /// A pair without channels stands for every count.
+    #[serde(flatten)]
+    pub setting: JobSetting,
     /// The first cell that went wrong.
     pub reason: String,
 }
@@ -236,8 +229,12 @@ pub struct Confirmation {
 
 impl Recommendation {
     /// The rules that overrule the engine.
-    pub fn forced_rules(&self) -> impl Iterator<Item = &Rule> {
+    pub fn forced_rules(&self) -> impl Iterator<Item = &AdvisedRule> {
         self.rules.iter().filter(|rule| rule.is_forced())
+    }
+
+    pub fn has_rules(&self) -> bool {
+        self.forced_rules().next().is_some()
     }
 
     pub fn has_limits(&self) -> bool {
@@ -252,34 +249,43 @@ impl Recommendation {
     /// Leaves every range to the engine.
     pub fn drop_rules(&mut self) {
         let limit = self.max_nchannels;
-        self.rules = Rule::merge_own(self.rules.drain(..).map(|rule| rule.left_to_engine(limit)).collect());
+        self.rules =
+            AdvisedRule::merge_own(self.rules.drain(..).map(|rule| rule.left_to_engine(limit)).collect());
     }
 
     pub fn keeps_defaults(&self) -> bool {
-        !self.has_limits() && self.forced_rules().next().is_none()
+        !self.has_limits() && !self.has_rules()
     }
 }
 
-impl Rule {
+impl AdvisedRule {
     pub fn is_forced(&self) -> bool {
-        self.algorithm != AUTO
+        self.pair.is_some()
+    }
+
+    /// Its algorithm and protocol, as `results.csv` spells them.
+    pub fn names(&self) -> [&'static str; 2] {
+        pair_names(self.pair)
     }
 
     pub fn covers(&self, bytes: u64) -> bool {
         (self.min_bytes..=self.max_bytes).contains(&bytes)
     }
 
-    pub(super) fn is_of(&self, subject: Subject) -> bool {
-        (self.collective, self.shape) == (subject.collective, subject.shape)
+    /// Whether both are for the same collective and shape.
+    pub fn shares_calls_with(&self, other: &Self) -> bool {
+        (self.collective, self.shape) == (other.collective, other.shape)
     }
 
     /// The part of it that lies in another's range.
     pub fn within(&self, range: &Self) -> Option<Self> {
         let (min_bytes, max_bytes) =
             (self.min_bytes.max(range.min_bytes), self.max_bytes.min(range.max_bytes));
-        let meets =
-            (self.collective, self.shape) == (range.collective, range.shape) && min_bytes <= max_bytes;
-        meets.then(|| Self { min_bytes, max_bytes, ..self.clone() })
+        (self.shares_calls_with(range) && min_bytes <= max_bytes).then(|| Self {
+            min_bytes,
+            max_bytes,
+            ..self.clone()
+        })
     }
 
     pub fn left_to_engine(self, limit: Option<u32>) -> Self {
@@ -287,14 +293,13 @@ impl Rule {
             return self;
         }
         let gain = Gains { rules: self.gain.limits, ..self.gain };
-        Self { algorithm: AUTO.into(), protocol: AUTO.into(), channels: limit.unwrap_or(0), gain, ..self }
+        Self { pair: None, channels: limit.unwrap_or(0), gain, ..self }
     }
 
     /// Joins neighbours that are both left to the engine. What was predicted for either does not hold for both.
     pub fn merge_own(mut rules: Vec<Self>) -> Vec<Self> {
         rules.dedup_by(|next, last| {
-            let meet = (next.collective, next.shape) == (last.collective, last.shape)
-                && Some(next.min_bytes) == last.max_bytes.checked_add(1);
+            let meet = next.shares_calls_with(last) && Some(next.min_bytes) == last.max_bytes.checked_add(1);
             let is_joined = meet && !next.is_forced() && !last.is_forced();
             if is_joined {
                 last.max_bytes = next.max_bytes;
@@ -317,23 +322,6 @@ impl Rule {
             first if first % 2 == 1 => format!("over {} to {last}", size::format(first - 1)),
             first => format!("{} to {last}", size::format(first)),
         }
-    }
-}
-
-impl Shape {
-    pub fn of(row: &Row) -> Self {
-        Self { ranks: row.cell.ranks, nodes: row.used.nccl_nodes.unwrap_or(row.cell.nodes) }
-    }
-}
-
-impl fmt::Display for Shape {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            formatter,
-            "{} on {}",
-            counted(self.ranks as usize, "rank"),
-            counted(self.nodes as usize, "node")
-        )
     }
 }
 

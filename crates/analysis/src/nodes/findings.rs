@@ -5,15 +5,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_run::Split;
 
 use super::blame::{self, Blame};
+use super::grade::Health;
 use super::node_list::NodeList;
-use super::scores::{Health, Score, Table};
+use super::scores::{Score, Table};
 use super::words::{self, share};
 use super::{Finding, Kind};
+use crate::wording::listed;
 
 /// A rail accounts for a node's slow pairs if it is at most this much faster than they are.
 const RAIL_ALLOWANCE: f64 = 1.15;
 
-pub struct Case<'a> {
+pub struct Diagnosis<'a> {
     tables: &'a [&'a Table<'a>],
     node_list: &'a NodeList<'a>,
     pairs: Blame<'a>,
@@ -22,16 +24,16 @@ pub struct Case<'a> {
     inside: BTreeMap<&'a str, &'a Score<'a>>,
 }
 
-impl<'a> Case<'a> {
+impl<'a> Diagnosis<'a> {
     pub fn new(tables: &'a [&'a Table<'a>], node_list: &'a NodeList<'a>) -> Self {
         let blame = |split| {
             let table = tables.iter().find(|table| table.split == split);
             table.map(|table| blame::assign(&table.scores)).unwrap_or_default()
         };
-        let mut grave = Vec::from_iter(tables.iter().flat_map(|table| &table.scores));
-        grave.retain(|score| score.health == Health::Grave && score.location.nodes.len() == 1);
-        grave.sort_by(|a, b| share(&[b]).total_cmp(&share(&[a])));
-        let inside = grave.into_iter().map(|score| (score.location.nodes[0].as_str(), score)).collect();
+        let mut severe = Vec::from_iter(tables.iter().flat_map(|table| &table.scores));
+        severe.retain(|score| score.health == Health::Severe && score.location.nodes.len() == 1);
+        severe.sort_by(|a, b| share(&[b]).total_cmp(&share(&[a])));
+        let inside = severe.into_iter().map(|score| (score.location.nodes[0].as_str(), score)).collect();
         Self { tables, node_list, pairs: blame(Split::Pairs), rail_pairs: blame(Split::RailPairs), inside }
     }
 
@@ -61,7 +63,7 @@ impl<'a> Case<'a> {
         }
 
         for table in self.tables.iter().filter(|table| !table.split.has_rounds()) {
-            for group in table.scores.iter().filter(|it| it.health == Health::Grave && is_unexplained(it)) {
+            for group in table.scores.iter().filter(|it| it.health == Health::Severe && is_unexplained(it)) {
                 if !seen.iter().any(|pair| pair.iter().all(|node| group.location.nodes.contains(node))) {
                     findings.push(self.about_group(table.split, group));
                 }
@@ -157,7 +159,7 @@ impl<'a> Case<'a> {
         let name = match rail {
             Some(rail) => format!("rail {rail}"),
             None => {
-                format!("group {} of --split {split} ({})", group.group, words::listed(&group.location.nodes))
+                format!("group {} of --split {split} ({})", group.group, listed(&group.location.nodes))
             }
         };
         Finding { rail, ..self.without_nodes(Kind::Group, name, share(&[group]), evidence) }

@@ -1,12 +1,12 @@
-//! How far a row's time strays by chance. Intervals cover only the noise within a cell, so the rows are asked too.
+//! How far a row's time varies by chance. Intervals cover only the noise within a cell, so the rows are asked too.
 
 use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
 
-use super::readings::{AtSize, Reading, Readings};
-use super::setting::Setting;
+use super::measurements::{AtSize, Measurement, Measurements};
 use crate::statistics::curve::residual;
 use crate::statistics::{NoiseQuantile, lower_median, robust_deviation, standard_error};
+use crate::tune::setting::JobSetting;
 
 /// Fewer differences than this say too little.
 const MIN_DIFFERENCES: usize = 16;
@@ -16,9 +16,9 @@ const ASSUMED: f64 = 0.02;
 const MAX_SIZE_RATIO: f64 = 4.5;
 
 /// The least relative standard error that any row is taken to have.
-pub fn floor(readings: &Readings) -> f64 {
+pub fn noise_floor(measurements: &Measurements) -> f64 {
     let candidates =
-        || readings.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
+        || measurements.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
     let stated = lower_median(candidates().flatten().filter_map(|each| standard_error(&each.timing)));
     let spread = |differences: Vec<f64>, at| {
         (differences.len() >= MIN_DIFFERENCES).then(|| robust_deviation(differences, at))?
@@ -29,17 +29,17 @@ pub fn floor(readings: &Readings) -> f64 {
         NoiseQuantile::MEDIAN,
     )
     .or_else(|| {
-        spread(readings.subjects.values().flat_map(roughness).collect(), NoiseQuantile::LOWER_QUARTILE)
+        spread(measurements.subjects.values().flat_map(roughness).collect(), NoiseQuantile::LOWER_QUARTILE)
     });
     stated.into_iter().chain(seen).reduce(f64::max).unwrap_or(ASSUMED)
 }
 
 /// Differences between rows that ran the same thing, scaled to the noise of one.
-fn between_repeats(candidates: &[Reading]) -> Vec<f64> {
-    let mut last: BTreeMap<Setting, f64> = BTreeMap::new();
-    let difference = |reading: &Reading| {
-        let log = reading.timing.median_us.ln();
-        Some((log - last.insert(reading.setting, log)?) / SQRT_2)
+fn between_repeats(candidates: &[Measurement]) -> Vec<f64> {
+    let mut last: BTreeMap<JobSetting, f64> = BTreeMap::new();
+    let difference = |measurement: &Measurement| {
+        let log = measurement.timing.median_us.ln();
+        Some((log - last.insert(measurement.setting, log)?) / SQRT_2)
     };
     // An exact repeat is one measurement that was given twice.
     candidates.iter().filter_map(difference).filter(|&difference| difference != 0.0).collect()
@@ -52,9 +52,9 @@ fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
         let candidates = at
             .variants
             .iter()
-            .flat_map(|(&variant, candidates)| candidates.iter().map(move |each| (variant, each)));
+            .flat_map(|(variant, candidates)| candidates.iter().map(move |each| (variant, each)));
         candidates
-            .map(|(variant, each)| ((variant, each.setting.pair, each.asked), each.timing.median_us))
+            .map(|(variant, each)| ((variant.clone(), each.setting.pair, each.asked), each.timing.median_us))
             .collect()
     };
     let sizes: Vec<_> = sizes.iter().map(|(&bytes, at)| (bytes, times(at))).collect();

@@ -6,14 +6,17 @@ use std::collections::{BTreeMap, HashSet};
 use collbench_core::collective::size;
 use collbench_run::Row;
 
-use super::faults::Faults;
-use super::readings::{Readings, Subject, Variant};
-use super::setting::{Candidate, Pair, pair_used};
-use super::{SetAside, noise};
+use super::barred::BarredSettings;
+use super::measurements::Measurements;
+use super::noise::noise_floor;
+use crate::grouped;
 use crate::statistics::MOST_NOISE;
 use crate::statistics::curve::{Interval, Neighbour, REACH, expected};
+use crate::tune::advice::SetAside;
+use crate::tune::calls::{Subject, Variant};
+use crate::tune::setting::{Candidate, Pair, pair_used};
 
-/// A time strays if it is this many times as long or as short as expected, and beyond the noise.
+/// A time is an outlier if it is this many times as long or as short as expected, and beyond the noise.
 const LEAST_RATIO: f64 = 1.15;
 /// The standard errors allowed to a row, and to each neighbour.
 const Z_ROW: f64 = 3.0;
@@ -24,7 +27,7 @@ const MOST_REPEAT_RATIO: f64 = 1.5;
 const TIE: f64 = 1.2;
 const MOST_PASSES: usize = 4;
 
-pub struct Stray<'a> {
+pub struct Outlier<'a> {
     pub row: &'a Row,
     pub cause: Cause,
     /// Whether another row of its setting and size stands in for it.
@@ -42,62 +45,54 @@ type BySize<'a> = BTreeMap<u64, Vec<&'a Row>>;
 type Best = BTreeMap<u64, f64>;
 
 /// The rows of one kind of call.
-#[derive(Default)]
 struct Calls<'a> {
     by_candidate: BTreeMap<Candidate, BySize<'a>>,
     by_size: BySize<'a>,
 }
 
-/// Like [`find`], with the noise that the rows themselves show.
-pub fn among<'a>(rows: &[&'a Row]) -> Vec<Stray<'a>> {
-    find(rows, noise::floor(&Readings::of(rows, &Faults::default())))
+/// Like [`find_outliers`], with the noise that the rows themselves show.
+pub fn outliers_among<'a>(rows: &[&'a Row]) -> Vec<Outlier<'a>> {
+    find_outliers(rows, noise_floor(&Measurements::of(rows, &BarredSettings::default())))
 }
 
 /// `noise` is a row's relative standard error.
-pub fn find<'a>(rows: &[&'a Row], noise: f64) -> Vec<Stray<'a>> {
-    let mut strays = Vec::new();
-    // A stray row misleads about those beside it, so they are judged again without it.
+pub fn find_outliers<'a>(rows: &[&'a Row], noise: f64) -> Vec<Outlier<'a>> {
+    let mut outliers = Vec::new();
+    // An outlier misleads about those beside it, so they are judged again without it.
     for _ in 0..MOST_PASSES {
-        let found = one_pass(&without(rows, &strays), noise);
+        let found = one_pass(&without_outliers(rows, &outliers), noise);
         if found.is_empty() {
             break;
         }
-        strays.extend(found);
+        outliers.extend(found);
     }
-    strays
+    outliers
 }
 
-fn one_pass<'a>(rows: &[&'a Row], noise: f64) -> Vec<Stray<'a>> {
-    let mut kinds: BTreeMap<_, Calls> = BTreeMap::new();
-    for &row in rows.iter().filter(|row| time_us(row) > 0.0) {
-        let calls = kinds.entry((Subject::of(row), Variant::of(&row.cell), row.cell.aggregate)).or_default();
-        calls
-            .by_candidate
-            .entry(Candidate::of(&row.cell))
-            .or_default()
-            .entry(row.cell.bytes)
-            .or_default()
-            .push(row);
-        calls.by_size.entry(row.cell.bytes).or_default().push(row);
-    }
-    let (mut strays, noise) = (Vec::new(), noise.min(MOST_NOISE));
-    for calls in kinds.values() {
-        let mut found = Vec::new();
+fn one_pass<'a>(rows: &[&'a Row], noise: f64) -> Vec<Outlier<'a>> {
+    let timed = rows.iter().copied().filter(|row| time_us(row) > 0.0);
+    let kinds = grouped(timed.map(|row| ((Subject::of(row), Variant::of(&row.cell)), row)));
+    let (mut outliers, noise) = (Vec::new(), noise.min(MOST_NOISE));
+    for rows in kinds.into_values() {
+        let (calls, mut found) = (&Calls::of(rows), Vec::new());
         // The defaults come last, since they are also set against the others' sound rows.
         let (baseline, others): (Vec<_>, Vec<_>) =
-            calls.by_candidate.iter().partition(|it| *it.0 == Candidate::own(None));
+            calls.by_candidate.iter().partition(|it| *it.0 == Candidate::DEFAULTS);
         others.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &Best::new(), noise)));
-        let sound =
-            without(&Vec::from_iter(others.iter().flat_map(|it| it.1.values().flatten().copied())), &found);
+        let sound = without_outliers(
+            &Vec::from_iter(others.iter().flat_map(|it| it.1.values().flatten().copied())),
+            &found,
+        );
         baseline.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &best(&sound), noise)));
-        strays.append(&mut found);
+        outliers.append(&mut found);
     }
-    strays
+    outliers
 }
 
-pub fn without<'a>(rows: &[&'a Row], strays: &[Stray]) -> Vec<&'a Row> {
-    let strays: HashSet<*const Row> = strays.iter().map(|stray| std::ptr::from_ref(stray.row)).collect();
-    rows.iter().copied().filter(|&row| !strays.contains(&std::ptr::from_ref(row))).collect()
+pub fn without_outliers<'a>(rows: &[&'a Row], outliers: &[Outlier]) -> Vec<&'a Row> {
+    let outliers: HashSet<*const Row> =
+        outliers.iter().map(|outlier| std::ptr::from_ref(outlier.row)).collect();
+    rows.iter().copied().filter(|&row| !outliers.contains(&std::ptr::from_ref(row))).collect()
 }
 
 fn best(rows: &[&Row]) -> Best {
@@ -109,23 +104,25 @@ fn best(rows: &[&Row]) -> Best {
     best
 }
 
-/// Of strays that are next to each other, it gives only the worst.
-fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> Vec<Stray<'a>> {
+/// Of outliers that are next to each other, it gives only the worst. `best` is empty unless the curve is the defaults'.
+fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> Vec<Outlier<'a>> {
     let neighbour = |(&bytes, repeats): (&u64, &Vec<&Row>)| {
         Some(Neighbour { bytes, time: spread(repeats)?.widened((Z_NEIGHBOUR * noise).exp()) })
     };
     let neighbours = Vec::from_iter(curve.iter().filter_map(neighbour));
     let slack = LEAST_RATIO.max((Z_ROW * noise).exp());
     let judge = |(at, (&bytes, repeats)): (usize, (&u64, &Vec<&'a Row>))| {
-        let (below, above) =
-            (Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied()), &neighbours[at + 1..]);
+        let below = Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied());
+        let above = &neighbours[at + 1..];
         let sides = [below.first(), above.first()];
+        let is_baseline = !best.is_empty();
         let expected = expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
-            let most_us = most_us.min(without_a_peak(bytes, &below, above, best).unwrap_or(f64::INFINITY));
-            let twin_us = calls
-                .twin_us(repeats[0])
-                .filter(|_| !best.is_empty() && calls.twins_agree(curve, sides, slack));
-            let most_us = most_us.min(twin_us.map_or(f64::INFINITY, |time_us| time_us * slack));
+            let duplicate_us = calls
+                .duplicate_us(repeats[0])
+                .filter(|_| is_baseline && calls.duplicates_agree(curve, sides, slack));
+            let bounds_us =
+                [without_a_peak(bytes, &below, above, best), duplicate_us.map(|time_us| time_us * slack)];
+            let most_us = bounds_us.into_iter().flatten().fold(most_us, f64::min);
             // The defaults are not too fast if they take just what the best setting does.
             let is_matched =
                 |&best_us: &f64| Interval::at(best_us).excess(time_us(repeats[0])) <= slack.sqrt();
@@ -134,17 +131,17 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         });
         let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
         let is_lone = |row: &&Row| {
-            // Beyond the last size that it is known to follow, some setting is as slow as the defaults by chance.
-            let is_slow_end = !best.is_empty()
-                && sides.iter().any(Option::is_none)
-                && expected.is_some_and(|it| time_us(row) > it.most_us);
-            excess(row) > slack && !calls.bear_out(row, sides, slack, !is_slow_end)
+            // At either end, some setting that has kept step with the defaults is as slow as they are by chance.
+            let is_slow_end =
+                sides.iter().any(Option::is_none) && expected.is_some_and(|it| time_us(row) > it.most_us);
+            let sides = Some(sides).filter(|_| !(is_baseline && is_slow_end));
+            excess(row) > slack && !calls.bear_out(row, sides, slack)
         };
         let (lone, sound): (Vec<&Row>, Vec<&Row>) = repeats.iter().copied().partition(is_lone);
         (lone.iter().map(|row| excess(row)).fold(1.0, f64::max), expected, lone, sound)
     };
     let sizes = Vec::from_iter(curve.iter().enumerate().map(judge));
-    let mut strays = Vec::new();
+    let mut outliers = Vec::new();
     for (at, (excess, expected, lone, sound)) in sizes.iter().enumerate() {
         let near = &sizes[at.saturating_sub(2)..sizes.len().min(at + 3)];
         if near.iter().any(|(other, ..)| *other > excess * TIE) {
@@ -152,12 +149,13 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         }
         let ratio = spread(sound).map(|times| times.most_us / times.least_us);
         let is_replaced = ratio.is_some_and(|ratio| ratio <= MOST_REPEAT_RATIO);
-        let mut add =
-            |rows: &[&'a Row], cause| strays.extend(rows.iter().map(|row| Stray { row, cause, is_replaced }));
+        let mut add = |rows: &[&'a Row], cause| {
+            outliers.extend(rows.iter().map(|row| Outlier { row, cause, is_replaced }))
+        };
         expected.inspect(|expected| add(lone, Cause::Neighbours { expected_us: expected.middle_us() }));
         ratio.filter(|_| !is_replaced).inspect(|&ratio| add(sound, Cause::Repeats { ratio }));
     }
-    strays
+    outliers
 }
 
 /// The most that a size takes unless it alone falls behind: further behind the `best` than its neighbours are, and behind
@@ -173,46 +171,54 @@ fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &B
     Some((one?.max(other?) * best.get(&bytes)?).max(line_us))
 }
 
-impl Calls<'_> {
+impl<'a> Calls<'a> {
+    fn of(rows: Vec<&'a Row>) -> Self {
+        let by_size = |rows: Vec<&'a Row>| grouped(rows.into_iter().map(|row| (row.cell.bytes, row)));
+        let by_candidate = grouped(rows.iter().map(|&row| (Candidate::of(&row.cell), row)));
+        let by_candidate =
+            by_candidate.into_iter().map(|(candidate, rows)| (candidate, by_size(rows))).collect();
+        Self { by_candidate, by_size: by_size(rows) }
+    }
+
     /// The longest time of the other settings that reported running the same.
-    fn twin_us(&self, row: &Row) -> Option<f64> {
-        let is_twin = |other: &&&Row| {
+    fn duplicate_us(&self, row: &Row) -> Option<f64> {
+        let is_duplicate = |other: &&&Row| {
             ran(row).is_some()
                 && ran(other) == ran(row)
                 && Candidate::of(&other.cell) != Candidate::of(&row.cell)
         };
-        self.by_size[&row.cell.bytes].iter().filter(is_twin).map(|other| time_us(other)).reduce(f64::max)
+        self.by_size[&row.cell.bytes].iter().filter(is_duplicate).map(|other| time_us(other)).reduce(f64::max)
     }
 
     /// Whether at the sizes on both sides a curve takes as long as the settings that ran the same.
-    fn twins_agree(&self, curve: &BySize, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
+    fn duplicates_agree(&self, curve: &BySize, sides: [Option<&Neighbour>; 2], slack: f64) -> bool {
         let agrees = |side: &Neighbour| {
-            self.twin_us(curve[&side.bytes][0]).is_some_and(|it| side.time.excess(it) <= slack)
+            self.duplicate_us(curve[&side.bytes][0]).is_some_and(|it| side.time.excess(it) <= slack)
         };
         sides.into_iter().flatten().all(agrees)
     }
 
-    /// Whether another measurement of the same work took about as long. `sides` are the row's nearest neighbours.
-    fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], slack: f64, guess: bool) -> bool {
-        // Without a report of what ran, a setting is taken to run the same if it takes as long on both sides. Among
-        // many settings some come close by chance, so it gets half the slack.
-        let keeps_step = |theirs: &BySize| {
-            sides.into_iter().flatten().all(|side| {
-                theirs
-                    .get(&side.bytes)
-                    .into_iter()
-                    .flatten()
-                    .any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
-            })
+    /// Whether another measurement of the same work took about as long. Without a report of what ran, a setting is taken
+    /// to run the same if it takes as long at the row's nearest `sides`, if those are given.
+    fn bear_out(&self, row: &Row, sides: Option<[Option<&Neighbour>; 2]>, slack: f64) -> bool {
+        // Among many settings some come close by chance, so this gets half the slack.
+        let keeps_step = |theirs: &BySize, side: &Neighbour| {
+            theirs
+                .get(&side.bytes)
+                .into_iter()
+                .flatten()
+                .any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
         };
-        let is_twin = |other: &Row| match Candidate::of(&other.cell) {
+        let is_duplicate = |other: &Row| match Candidate::of(&other.cell) {
             // An exact repeat is one row that was given twice.
             candidate if candidate == Candidate::of(&row.cell) => time_us(other) != time_us(row),
             _ if ran(row).is_some() => ran(other) == ran(row),
-            candidate => guess && keeps_step(&self.by_candidate[&candidate]),
+            candidate => sides.is_some_and(|sides| {
+                sides.into_iter().flatten().all(|side| keeps_step(&self.by_candidate[&candidate], side))
+            }),
         };
         let is_near = |other: &Row| Interval::at(time_us(other)).excess(time_us(row)) <= slack;
-        self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_twin(other))
+        self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_duplicate(other))
     }
 }
 
@@ -228,7 +234,7 @@ fn time_us(row: &Row) -> f64 {
     row.cost().map_or(0.0, |timing| timing.median_us)
 }
 
-impl Stray<'_> {
+impl Outlier<'_> {
     pub fn describe(&self) -> SetAside {
         let cell = &self.row.cell;
         let candidate = Candidate::of(cell);

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::settings::{Restriction, is_tunable};
 
-use super::Options;
-use super::curves::{Builder, Conflict, Curve, place};
-use super::faults::Faults;
-use super::readings::{Readings, Subject};
-use super::setting::{Family, Limit, Setting};
+use super::barred::BarredSettings;
+use super::curves::{Conflict, Curve, CurveBuilder, log_size};
+use super::measurements::Measurements;
 use crate::statistics::{Estimate, Margin};
+use crate::tune::Options;
+use crate::tune::calls::Subject;
+use crate::tune::setting::{Family, JobSetting, Limit, is_allowed};
 
 pub struct Series {
     pub subject: Subject,
@@ -33,26 +34,28 @@ impl Series {
     /// `None` if no time can be used.
     pub fn new(
         subject: Subject,
-        all: &Readings,
+        all: &Measurements,
         noise: f64,
-        faults: &Faults,
+        barred: &BarredSettings,
         options: &Options,
     ) -> Option<Self> {
-        let readings = &all.subjects[&subject];
-        let measured = readings.values().flat_map(|at| at.variants.values().flatten());
-        let settings: BTreeSet<Setting> = measured.map(|reading| reading.setting).collect();
-        let settings = settings.into_iter().filter(|&setting| !faults.bars(setting)).collect();
+        let measurements = &all.subjects[&subject];
+        let measured = measurements.values().flat_map(|at| at.variants.values().flatten());
+        let settings: BTreeSet<JobSetting> = measured.map(|measurement| measurement.setting).collect();
+        let settings = settings.into_iter().filter(|&setting| !barred.bars(setting)).collect();
         let (tolerance, has_baseline) = (options.tolerance, all.has_baseline);
-        let (mut curves, conflicts) = Builder { readings, settings, noise, tolerance, has_baseline }.build();
+        let (mut curves, conflicts) =
+            CurveBuilder { measurements, settings, noise, tolerance, has_baseline }.build();
 
         let is_timed = |at: &usize| curves.iter().any(|curve| curve.points[*at].is_some());
-        let timed = (0..readings.len()).find(is_timed)?..(0..readings.len()).rfind(is_timed)? + 1;
-        let sizes = Vec::from_iter(readings.keys().copied())[timed.clone()].to_vec();
+        let timed = (0..measurements.len()).find(is_timed)?..(0..measurements.len()).rfind(is_timed)? + 1;
+        let sizes = Vec::from_iter(measurements.keys().copied())[timed.clone()].to_vec();
         for curve in &mut curves {
             curve.points = curve.points[timed.clone()].to_vec();
-            let Some(_) = curve.setting.pair else { continue };
             for (point, &bytes) in curve.points.iter_mut().zip(&sizes) {
-                point.take_if(|_| options.constraints.forbids_rule(subject, bytes));
+                point.take_if(|_| {
+                    curve.setting.pair.is_some() && options.constraints.forbids_rule(subject, bytes)
+                });
             }
         }
         Some(Self {
@@ -69,13 +72,14 @@ impl Series {
         })
     }
 
-    pub fn curve(&self, setting: Setting) -> Option<&Curve> {
-        self.curves.iter().find(|curve| curve.setting == setting)
+    /// The curve of the engine's own choice under a limit.
+    pub fn own(&self, limit: Limit) -> Option<&Curve> {
+        self.curves.iter().find(|curve| curve.setting == JobSetting::own(limit))
     }
 
     /// The defaults' curve.
     pub fn baseline(&self) -> Option<&Curve> {
-        self.curve(Setting::own(None))
+        self.own(None)
     }
 
     pub fn has_time(&self, at: usize) -> bool {
@@ -83,7 +87,7 @@ impl Series {
     }
 
     /// Whether a job can run a setting under a limit.
-    pub fn allows(&self, setting: Setting, limit: Limit) -> bool {
+    pub fn allows(&self, setting: JobSetting, limit: Limit) -> bool {
         let has_channels = match (setting.family(), setting.channels) {
             (Some(family), Some(channels)) => {
                 let assumed = (family == Family::Ring).then_some(self.assumed_channels);
@@ -98,16 +102,13 @@ impl Series {
     }
 
     /// Whether a rule without a limit would name channels that the defaults were not seen to have.
-    pub fn assumes_channels(&self, setting: Setting) -> bool {
+    pub fn assumes_channels(&self, setting: JobSetting) -> bool {
         setting.channels.is_some() && setting.family().is_some_and(|it| !self.own_channels.contains_key(&it))
     }
 
     /// A tuner cannot bring back what the job's environment has ruled out.
-    pub fn is_ruled_out(&self, setting: Setting) -> bool {
-        setting.pair.is_some_and(|(algorithm, protocol)| {
-            !self.restriction.allows_algorithm(algorithm)
-                || self.restriction.on_protocol(protocol) == Some(false)
-        })
+    pub fn is_ruled_out(&self, setting: JobSetting) -> bool {
+        setting.pair.is_some_and(|pair| !is_allowed(&self.restriction, pair))
     }
 
     /// Whether NCCL makes the collective from sends and receives.
@@ -138,13 +139,13 @@ fn assumed_channels(curves: &[Curve], largest: usize, tolerance: f64) -> u32 {
     let is_slower = |one: Option<Estimate>, other: Option<Estimate>| {
         one.zip(other).is_some_and(|(one, other)| Margin::new(tolerance, 2.0).is_exceeded_by(one.over(other)))
     };
-    let baseline = time(Setting::own(None));
+    let baseline = time(JobSetting::DEFAULTS);
     let beats_own = |&&Curve { setting, .. }: &&Curve| {
         let fewer = curves.iter().filter(|it| it.setting.pair == setting.pair && it.setting < setting);
         let is_like_baseline =
             |&it: &Option<Estimate>| it.is_some() && !is_slower(it, baseline) && !is_slower(baseline, it);
         let has_match = fewer.map(|curve| curve.time(largest)).any(|time| is_like_baseline(&time));
-        is_slower(time(Setting { channels: None, ..setting }), time(setting))
+        is_slower(time(JobSetting { channels: None, ..setting }), time(setting))
             || has_match && is_slower(baseline, time(setting))
     };
     curves
@@ -156,7 +157,7 @@ fn assumed_channels(curves: &[Curve], largest: usize, tolerance: f64) -> u32 {
 }
 
 pub fn spans(sizes: &[u64]) -> Vec<f64> {
-    let steps: Vec<f64> = sizes.windows(2).map(|two| place(two[1]) - place(two[0])).collect();
+    let steps: Vec<f64> = sizes.windows(2).map(|two| log_size(two[1]) - log_size(two[0])).collect();
     let span = |at: usize| {
         let (below, above) = (at.checked_sub(1).map(|at| steps[at]), steps.get(at).copied());
         below.or(above).unwrap_or(1.0) + above.or(below).unwrap_or(1.0)

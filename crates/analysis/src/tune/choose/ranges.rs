@@ -6,10 +6,10 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::curves::Curve;
-use super::series::Series;
-use super::setting::Limit;
 use crate::statistics::{Estimate, Margin, Sums, window_lengths};
+use crate::tune::evidence::curves::Curve;
+use crate::tune::evidence::series::Series;
+use crate::tune::setting::Limit;
 
 /// The standard errors by which a candidate must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.
@@ -17,26 +17,26 @@ const Z_RANGE: f64 = 2.2;
 const Z_RULE: f64 = 2.75;
 const Z_CHANNELS: f64 = 2.0;
 /// A rule is sure if it would still be made with this many more.
-const Z_DOUBT: f64 = 3.0;
+const Z_SURE: f64 = 3.0;
 
 /// A setting, and the positions of the sizes that it serves.
 #[derive(Clone)]
-pub struct Stretch<'a> {
+pub struct SizeRange<'a> {
     pub curve: &'a Curve,
     pub sizes: Range<usize>,
 }
 
-/// The best way to run a series under one limit. Sizes that nothing was measured at are in no stretch.
-pub struct Cover<'a> {
+/// The best way to run a series under one limit. Sizes that nothing was measured at are in no range.
+pub struct Partition<'a> {
     pub series: &'a Series,
-    pub stretches: Vec<Stretch<'a>>,
-    /// For each size, the curve of its stretch.
+    pub ranges: Vec<SizeRange<'a>>,
+    /// For each size, the curve of its range.
     pub curves: Vec<Option<&'a Curve>>,
     pub rules: usize,
 }
 
 /// A curve that may be chosen.
-struct Candidate<'a> {
+struct Eligible<'a> {
     curve: &'a Curve,
     /// For each size, the earliest start of a range that ends there and over which it holds.
     holds_from: Vec<usize>,
@@ -44,31 +44,31 @@ struct Candidate<'a> {
     costs: Vec<f64>,
 }
 
-impl<'a> Cover<'a> {
+impl<'a> Partition<'a> {
     pub fn new(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
-        Self::with_doubt(series, limit, tolerance, 0.0)
+        Self::with_extra_margin(series, limit, tolerance, 0.0)
     }
 
     /// With only the rules that are far beyond the noise.
-    pub fn doubting(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
-        Self::with_doubt(series, limit, tolerance, Z_DOUBT)
+    pub fn with_sure_rules(series: &'a Series, limit: Limit, tolerance: f64) -> Self {
+        Self::with_extra_margin(series, limit, tolerance, Z_SURE)
     }
 
-    fn with_doubt(series: &'a Series, limit: Limit, tolerance: f64, doubt: f64) -> Self {
-        let stretches = stretches(series, limit, tolerance, doubt);
+    fn with_extra_margin(series: &'a Series, limit: Limit, tolerance: f64, extra_z: f64) -> Self {
+        let ranges = ranges(series, limit, tolerance, extra_z);
         let mut curves = vec![None; series.sizes.len()];
-        stretches.iter().for_each(|stretch| curves[stretch.sizes.clone()].fill(Some(stretch.curve)));
-        let rules = rules_that_matter(series, &stretches, tolerance);
-        Self { series, stretches, curves, rules }
+        ranges.iter().for_each(|range| curves[range.sizes.clone()].fill(Some(range.curve)));
+        let rules = rules_that_matter(series, &ranges, tolerance);
+        Self { series, ranges, curves, rules }
     }
 
     /// How many of its rules are far beyond the noise.
     pub fn sure_rules(&self, limit: Limit, tolerance: f64) -> usize {
-        Self::doubting(self.series, limit, tolerance).rules.min(self.rules)
+        Self::with_sure_rules(self.series, limit, tolerance).rules.min(self.rules)
     }
 
     pub fn has_rules(&self) -> bool {
-        self.stretches.iter().any(|stretch| stretch.curve.setting.pair.is_some())
+        self.ranges.iter().any(|range| range.curve.setting.pair.is_some())
     }
 
     pub fn time(&self, at: usize) -> Option<Estimate> {
@@ -76,36 +76,36 @@ impl<'a> Cover<'a> {
     }
 }
 
-/// `doubt` is added to the standard errors by which a candidate must win.
-fn stretches(series: &Series, limit: Limit, tolerance: f64, doubt: f64) -> Vec<Stretch<'_>> {
+/// `extra_z` is added to the standard errors by which a candidate must win.
+fn ranges(series: &Series, limit: Limit, tolerance: f64, extra_z: f64) -> Vec<SizeRange<'_>> {
     let curves = series.curves.iter().filter(|curve| series.allows(curve.setting, limit)).collect();
-    let candidates = candidates(series, curves, Margin::new(tolerance, Z_RANGE + doubt));
-    let mut stretches: Vec<Stretch> = Vec::new();
+    let candidates = candidates(series, curves, Margin::new(tolerance, Z_RANGE + extra_z));
+    let mut ranges: Vec<SizeRange> = Vec::new();
     for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
-        let own = own_choice(&candidates, fastest, &sizes, Margin::new(0.0, Z_RULE + doubt));
+        let own = own_choice(&candidates, fastest, &sizes, Margin::new(0.0, Z_RULE + extra_z));
         let curve = own.unwrap_or_else(|| leanest(&candidates, fastest, &sizes, tolerance)).curve;
-        match stretches.last_mut() {
+        match ranges.last_mut() {
             Some(last) if last.curve.setting == curve.setting && last.sizes.end == sizes.start => {
                 last.sizes.end = sizes.end;
             }
-            _ => stretches.push(Stretch { curve, sizes }),
+            _ => ranges.push(SizeRange { curve, sizes }),
         }
     }
-    stretches
+    ranges
 }
 
 /// Under a workload, a rule matters only if the job spends more than the tolerance of its time there.
-fn rules_that_matter(series: &Series, stretches: &[Stretch], tolerance: f64) -> usize {
-    let rules = stretches.iter().filter(|stretch| stretch.curve.setting.pair.is_some());
+fn rules_that_matter(series: &Series, ranges: &[SizeRange], tolerance: f64) -> usize {
+    let rules = ranges.iter().filter(|range| range.curve.setting.pair.is_some());
     let Some(calls) = &series.calls else { return rules.count() };
-    let spent = |stretch: &Stretch| -> f64 {
-        stretch.sizes.clone().filter_map(|at| Some(calls[at] * stretch.curve.time(at)?.value())).sum()
+    let spent = |range: &SizeRange| -> f64 {
+        range.sizes.clone().filter_map(|at| Some(calls[at] * range.curve.time(at)?.value())).sum()
     };
-    let total: f64 = stretches.iter().map(spent).sum();
-    rules.filter(|stretch| spent(stretch) > tolerance * total).count()
+    let total: f64 = ranges.iter().map(spent).sum();
+    rules.filter(|range| spent(range) > tolerance * total).count()
 }
 
-fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Vec<Candidate<'a>> {
+fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Vec<Eligible<'a>> {
     let count = series.sizes.len();
     let emphasis = emphasis(series, &curves);
     let candidate = |curve: &'a Curve| {
@@ -114,9 +114,9 @@ fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Ve
             costs.push(costs[at] + curve.time(at).map_or(0.0, |time| time.log * emphasis[at]))
         });
         let holds_from = (0..count).map(|at| if curve.points[at].is_some() { 0 } else { at + 1 }).collect();
-        Candidate { curve, holds_from, costs }
+        Eligible { curve, holds_from, costs }
     };
-    let mut candidates: Vec<Candidate> = curves.iter().copied().map(candidate).collect();
+    let mut candidates: Vec<Eligible> = curves.iter().copied().map(candidate).collect();
     let sums: Vec<Sums> = curves.iter().map(|curve| Sums::new((0..count).map(|at| curve.time(at)))).collect();
     let mut means = Vec::new();
     for length in window_lengths(count) {
@@ -126,7 +126,7 @@ fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Ve
             means.extend(
                 sums.iter().enumerate().filter_map(|(which, sums)| Some((which, sums.mean(first, length)?))),
             );
-            let Some(&(_, best)) = means.iter().min_by(|a, b| a.1.log.total_cmp(&b.1.log)) else { continue };
+            let Some(&(_, best)) = means.iter().min_by(|a, b| a.1.total_cmp(&b.1)) else { continue };
             for &(which, _) in means.iter().filter(|(_, mean)| margin.is_exceeded_by(mean.over(best))) {
                 let from = &mut candidates[which].holds_from[first + length - 1];
                 *from = (first + 1).max(*from);
@@ -154,9 +154,9 @@ fn emphasis(series: &Series, curves: &[&Curve]) -> Vec<f64> {
 
 /// The fewest ranges, and of those the fastest, by dynamic programming.
 fn fewest_ranges<'a, 'b>(
-    candidates: &'b [Candidate<'a>],
+    candidates: &'b [Eligible<'a>],
     count: usize,
-) -> Vec<(&'b Candidate<'a>, Range<usize>)> {
+) -> Vec<(&'b Eligible<'a>, Range<usize>)> {
     /// The number of ranges, and then their cost.
     type Score = (usize, f64);
     let mut scores: Vec<Score> = vec![(0, 0.0)];
@@ -164,7 +164,7 @@ fn fewest_ranges<'a, 'b>(
     // For each candidate, the starts that can still be the best for some end, best first.
     let mut starts: Vec<VecDeque<(usize, Score)>> = vec![VecDeque::new(); candidates.len()];
     for at in 0..count {
-        let mut best: Option<(Score, &Candidate, usize)> = None;
+        let mut best: Option<(Score, &Eligible, usize)> = None;
         for (candidate, starts) in candidates.iter().zip(&mut starts) {
             let opening = (scores[at].0 + 1, scores[at].1 - candidate.costs[at]);
             while starts.back().is_some_and(|&(_, score)| score > opening) {
@@ -196,24 +196,24 @@ fn fewest_ranges<'a, 'b>(
 
 /// The engine's own choice, if it holds over a range or only noise sets it apart from the fastest.
 fn own_choice<'a, 'b>(
-    candidates: &'b [Candidate<'a>],
-    fastest: &Candidate,
+    candidates: &'b [Eligible<'a>],
+    fastest: &Eligible,
     sizes: &Range<usize>,
     noise: Margin,
-) -> Option<&'b Candidate<'a>> {
+) -> Option<&'b Eligible<'a>> {
     let own = candidates.iter().find(|candidate| candidate.curve.setting.pair.is_none());
     own.filter(|own| own.holds_over(sizes) || own.keeps_up_with(fastest, sizes, noise))
 }
 
 /// Of the settings that will do for a range, the one with the fewest channels.
 fn leanest<'a, 'b>(
-    candidates: &'b [Candidate<'a>],
-    fastest: &'b Candidate<'a>,
+    candidates: &'b [Eligible<'a>],
+    fastest: &'b Eligible<'a>,
     sizes: &Range<usize>,
     tolerance: f64,
-) -> &'b Candidate<'a> {
+) -> &'b Eligible<'a> {
     let margin = Margin::new(tolerance, Z_CHANNELS);
-    let channels = |candidate: &Candidate| candidate.curve.setting.channels.unwrap_or(u32::MAX);
+    let channels = |candidate: &Eligible| candidate.curve.setting.channels.unwrap_or(u32::MAX);
     let will_do =
         candidates.iter().filter(|each| each.holds_over(sizes) && each.keeps_up_with(fastest, sizes, margin));
     will_do
@@ -221,8 +221,8 @@ fn leanest<'a, 'b>(
         .unwrap_or(fastest)
 }
 
-impl Candidate<'_> {
-    fn keeps_up_with(&self, other: &Candidate, sizes: &Range<usize>, margin: Margin) -> bool {
+impl Eligible<'_> {
+    fn keeps_up_with(&self, other: &Eligible, sizes: &Range<usize>, margin: Margin) -> bool {
         let ratios = sizes.clone().map(|at| Some(self.curve.time(at)?.over(other.curve.time(at)?)));
         ratios.collect::<Option<Vec<_>>>().is_some_and(|ratios| !margin.is_exceeded_along(ratios))
     }

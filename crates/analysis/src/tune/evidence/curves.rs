@@ -1,23 +1,24 @@
-//! Builds each setting's curve of time against size from the readings of one collective on one shape.
+//! Builds each setting's curve of time against size from the measurements of one collective on one shape.
 //!
 //! A setting is compared with the defaults within each variant, such as a data type. A rule cannot tell variants apart,
 //! so the ratios are then combined into one.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::readings::{AtSize, Reading, Variant};
-use super::setting::{Pair, Setting};
+use super::measurements::{AtSize, Measurement};
 use crate::statistics::{Estimate, Margin};
+use crate::tune::calls::Variant;
+use crate::tune::setting::{JobSetting, Pair};
 
 /// A gap in a curve is bridged if the sizes on either side are no further apart than this.
 const MAX_BRIDGED_RATIO: f64 = 17.0;
 /// The least relative standard error of the defaults' time where it is bridged.
-const LEAST_DOUBT: f64 = 0.04;
+const LEAST_BRIDGED_ERROR: f64 = 0.04;
 /// The standard errors by which a variant must be slower for that to count where it cannot be measured.
 const Z_VETO: f64 = 3.0;
 
 pub struct Curve {
-    pub setting: Setting,
+    pub setting: JobSetting,
     pub points: Vec<Option<Point>>,
 }
 
@@ -33,17 +34,17 @@ pub struct Point {
 
 /// A setting that at one size is faster than the defaults for one variant, and slower for another.
 pub struct Conflict {
-    pub setting: Setting,
+    pub setting: JobSetting,
     pub bytes: u64,
     /// Each with its time over that of the defaults.
     pub fast: (Variant, Estimate),
     pub slow: (Variant, Estimate),
 }
 
-pub struct Builder<'a> {
-    pub readings: &'a BTreeMap<u64, AtSize>,
+pub struct CurveBuilder<'a> {
+    pub measurements: &'a BTreeMap<u64, AtSize>,
     /// In order.
-    pub settings: Vec<Setting>,
+    pub settings: Vec<JobSetting>,
     pub noise: f64,
     pub tolerance: f64,
     /// Whether the defaults were swept. A time then counts only beside theirs.
@@ -59,9 +60,9 @@ impl Curve {
     }
 }
 
-impl Builder<'_> {
+impl CurveBuilder<'_> {
     pub fn build(&self) -> (Vec<Curve>, Vec<Conflict>) {
-        let variants = BTreeSet::from_iter(self.readings.values().flat_map(|at| at.variants.keys().copied()));
+        let variants = BTreeSet::from_iter(self.measurements.values().flat_map(|at| at.variants.keys()));
         let grids = Vec::from_iter(variants.into_iter().map(|variant| (variant, self.grid(variant))));
         let mut conflicts = Vec::new();
         let mut curves =
@@ -69,11 +70,11 @@ impl Builder<'_> {
         let ever_ran =
             |grid: &Grid| Vec::from_iter(grid.iter().map(|points| points.iter().any(Option::is_some)));
         let ran = Vec::from_iter(grids.iter().map(|(_, grid)| ever_ran(grid)));
-        for (at, (&bytes, readings)) in self.readings.iter().enumerate() {
+        for (at, (&bytes, measurements)) in self.measurements.iter().enumerate() {
             let baselines = self.baselines(&grids, at);
             let baseline = Estimate::mean(baselines.iter().map(|&(_, time)| time)).unwrap_or_default();
             for (which, curve) in curves.iter_mut().enumerate() {
-                let is_refused = curve.setting.pair.is_some_and(|pair| readings.refused.contains(&pair));
+                let is_refused = curve.setting.pair.is_some_and(|pair| measurements.refused.contains(&pair));
                 let counts = |&&(variant, _): &&(usize, Estimate)| {
                     let is_timed = grids[variant].1[which][at].is_some();
                     is_timed || !self.has_baseline || ran[variant][which] && !is_refused
@@ -98,19 +99,19 @@ impl Builder<'_> {
                 conflicts.extend(conflict(curve.setting, bytes, &Vec::from_iter(ratios), tolerance));
             }
         }
-        conflicts.retain(|conflict| conflict.setting != Setting::own(None));
+        conflicts.retain(|conflict| conflict.setting != JobSetting::DEFAULTS);
         conflicts.iter().for_each(|conflict| _ = self.veto(conflict, &grids, &mut curves));
         (curves, conflicts)
     }
 
     /// A setting that slows a variant is not used at the sizes around, until that variant can be compared again.
-    fn veto(&self, conflict: &Conflict, grids: &[(Variant, Grid)], curves: &mut [Curve]) -> Option<()> {
+    fn veto(&self, conflict: &Conflict, grids: &[(&Variant, Grid)], curves: &mut [Curve]) -> Option<()> {
         let margin = Margin::new(self.tolerance, Z_VETO);
-        let (_, grid) = grids.iter().find(|(variant, _)| *variant == conflict.slow.0)?;
-        let baseline = &grid[self.settings.binary_search(&Setting::own(None)).ok()?];
+        let (_, grid) = grids.iter().find(|(variant, _)| **variant == conflict.slow.0)?;
+        let baseline = &grid[self.settings.binary_search(&JobSetting::DEFAULTS).ok()?];
         let points = &mut curves[self.settings.binary_search(&conflict.setting).ok()?].points;
         if margin.is_exceeded_by(conflict.slow.1) && margin.is_exceeded_by(conflict.fast.1.inverse()) {
-            let at = self.readings.range(..conflict.bytes).count();
+            let at = self.measurements.range(..conflict.bytes).count();
             let is_unknown = |&at: &usize| baseline[at].is_none();
             let around =
                 (0..at).rev().take_while(is_unknown).chain((at + 1..points.len()).take_while(is_unknown));
@@ -120,9 +121,9 @@ impl Builder<'_> {
     }
 
     /// The positions of the variants that count at a size, each with the defaults' time.
-    fn baselines(&self, grids: &[(Variant, Grid)], at: usize) -> Vec<(usize, Estimate)> {
+    fn baselines(&self, grids: &[(&Variant, Grid)], at: usize) -> Vec<(usize, Estimate)> {
         if self.has_baseline {
-            let Ok(own) = self.settings.binary_search(&Setting::own(None)) else { return Vec::new() };
+            let Ok(own) = self.settings.binary_search(&JobSetting::DEFAULTS) else { return Vec::new() };
             let baseline = |(variant, (_, grid)): (usize, &(_, Grid))| Some((variant, grid[own][at]?.time));
             return grids.iter().enumerate().filter_map(baseline).collect();
         }
@@ -135,11 +136,11 @@ impl Builder<'_> {
             .collect()
     }
 
-    fn grid(&self, variant: Variant) -> Grid {
+    fn grid(&self, variant: &Variant) -> Grid {
         let mut grid: Grid = vec![Vec::new(); self.settings.len()];
-        for at in self.readings.values() {
-            let mut candidates = at.variants.get(&variant).cloned().unwrap_or_default();
-            candidates.sort_by_key(|reading| reading.setting);
+        for at in self.measurements.values() {
+            let mut candidates = at.variants.get(variant).cloned().unwrap_or_default();
+            candidates.sort_by_key(|measurement| measurement.setting);
             for (points, &setting) in grid.iter_mut().zip(&self.settings) {
                 points.push(repeats_of(&candidates, setting).and_then(|repeats| point(repeats, self.noise)));
             }
@@ -149,16 +150,16 @@ impl Builder<'_> {
     }
 
     /// Sizes that only some settings ran at must not cut the others' ranges in two.
-    fn bridge_gaps(&self, grid: &mut Grid, variant: Variant) {
-        let (sizes, readings): (Vec<u64>, Vec<&AtSize>) = self.readings.iter().unzip();
+    fn bridge_gaps(&self, grid: &mut Grid, variant: &Variant) {
+        let (sizes, measurements): (Vec<u64>, Vec<&AtSize>) = self.measurements.iter().unzip();
         let mut bridges = Vec::new();
         for (which, (points, setting)) in grid.iter().zip(&self.settings).enumerate() {
             let known = Vec::from_iter((0..sizes.len()).filter(|&at| points[at].is_some()));
             let is_near =
-                |two: &&[usize]| place(sizes[two[1]]) - place(sizes[two[0]]) <= MAX_BRIDGED_RATIO.ln();
+                |two: &&[usize]| log_size(sizes[two[1]]) - log_size(sizes[two[0]]) <= MAX_BRIDGED_RATIO.ln();
             let can_run = |&at: &usize| {
-                readings[at].variants.contains_key(&variant)
-                    && setting.pair.is_none_or(|pair| !readings[at].refused.contains(&pair))
+                measurements[at].variants.contains_key(variant)
+                    && setting.pair.is_none_or(|pair| !measurements[at].refused.contains(&pair))
             };
             for two in known.windows(2).filter(is_near) {
                 for at in (two[0] + 1..two[1]).filter(can_run) {
@@ -194,58 +195,63 @@ impl Builder<'_> {
                 variance,
             });
         };
-        let share = (place(middle) - place(low)) / (place(high) - place(low));
+        let share = (log_size(middle) - log_size(low)) / (log_size(high) - log_size(low));
         let (before, after) = (below.log - best[0], above.log - best[2]);
         // Every gain rests on the defaults, which may do well or badly anywhere between the two sides.
-        let doubt = if self.settings[which] == Setting::own(None) {
-            (before.abs().max(after.abs()) / 2.0).max(LEAST_DOUBT)
+        let error = if self.settings[which] == JobSetting::DEFAULTS {
+            (before.abs().max(after.abs()) / 2.0).max(LEAST_BRIDGED_ERROR)
         } else {
             0.0
         };
         Some(Estimate {
             log: best[1] + before * (1.0 - share) + after * share,
-            variance: variance + doubt * doubt,
+            variance: variance + error * error,
         })
     }
 }
 
 fn conflict(
-    setting: Setting,
+    setting: JobSetting,
     bytes: u64,
-    ratios: &[(Variant, Estimate, Point)],
+    ratios: &[(&Variant, Estimate, Point)],
     tolerance: f64,
 ) -> Option<Conflict> {
     let ratios = || ratios.iter().map(|&(variant, ratio, _)| (variant, ratio));
-    let fast = ratios().min_by(|a, b| a.1.log.total_cmp(&b.1.log)).filter(|fast| fast.1.log < 0.0)?;
-    let slow = ratios().max_by(|a, b| a.1.log.total_cmp(&b.1.log))?;
-    (slow.1.log > tolerance.ln_1p()).then_some(Conflict { setting, bytes, fast, slow })
+    let fast = ratios().min_by(|a, b| a.1.total_cmp(&b.1)).filter(|fast| fast.1.log < 0.0)?;
+    let slow = ratios().max_by(|a, b| a.1.total_cmp(&b.1))?;
+    (slow.1.log > tolerance.ln_1p()).then(|| Conflict {
+        setting,
+        bytes,
+        fast: (fast.0.clone(), fast.1),
+        slow: (slow.0.clone(), slow.1),
+    })
 }
 
 /// The mean of some repeats. It is no surer than their spread allows.
-fn point(repeats: &[Reading], noise: f64) -> Option<Point> {
-    let times = || repeats.iter().map(|reading| Estimate::of(&reading.timing, noise));
+fn point(repeats: &[Measurement], noise: f64) -> Option<Point> {
+    let times = || repeats.iter().map(|measurement| Estimate::of(&measurement.timing, noise));
     let (mean, count) = (Estimate::mean(times())?, repeats.len() as f64);
     let squares: f64 = times().map(|time| (time.log - mean.log).powi(2)).sum();
     let seen = squares / (count * (count - 1.0).max(1.0));
     // Chance alone often spreads a few repeats to twice their noise.
     let variance = if seen > 9.0 * mean.variance { seen } else { mean.variance };
-    let Reading { pair_used, channels_used, .. } = repeats[0];
+    let Measurement { pair_used, channels_used, .. } = repeats[0];
     Some(Point { time: Estimate { variance, ..mean }, is_bridged: false, pair_used, channels_used })
 }
 
-/// The readings of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.
+/// The measurements of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.
 ///
 /// `candidates` must be in order of setting.
-fn repeats_of(candidates: &[Reading], setting: Setting) -> Option<&[Reading]> {
-    let up_to = &candidates[..candidates.partition_point(|reading| reading.setting <= setting)];
+fn repeats_of(candidates: &[Measurement], setting: JobSetting) -> Option<&[Measurement]> {
+    let up_to = &candidates[..candidates.partition_point(|measurement| measurement.setting <= setting)];
     let nearest = up_to.last()?.setting;
-    let repeats = &up_to[up_to.partition_point(|reading| reading.setting < nearest)..];
-    let is_same =
-        nearest.pair == setting.pair && repeats.iter().any(|reading| reading.asked >= setting.channels);
+    let repeats = &up_to[up_to.partition_point(|measurement| measurement.setting < nearest)..];
+    let is_same = nearest.pair == setting.pair
+        && repeats.iter().any(|measurement| measurement.asked >= setting.channels);
     is_same.then_some(repeats)
 }
 
 /// A size's place on the logarithmic axis.
-pub fn place(bytes: u64) -> f64 {
+pub fn log_size(bytes: u64) -> f64 {
     (bytes as f64).max(0.5).ln()
 }

@@ -4,11 +4,11 @@ use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, size};
 use collbench_run::RunInfo;
 
-use super::advice::{Recommendation, SetAside};
-use super::safety::SATURATING_BYTES;
-use super::setting::Setting;
+use super::{Barred, Recommendation, SetAside};
+use crate::tune::calls::SATURATING_BYTES;
+use crate::tune::setting::is_limit;
 
-/// No more stray rows than this are named in words.
+/// No more outliers than this are named in words.
 const MOST_SET_ASIDE: usize = 8;
 
 /// The side effects of the advice as it stands. They change when a rule is withdrawn, so they are not stored
@@ -24,7 +24,7 @@ pub fn side_effects(advice: &Recommendation) -> Vec<String> {
         effects.extend(all_to_all(advice));
     }
     effects.extend(short_sweep(advice).filter(|_| advice.has_limits() && advice.basis.workload.is_none()));
-    if advice.forced_rules().next().is_some() && advice.is_for_nccl() {
+    if advice.has_rules() && advice.is_for_nccl() {
         effects.push(match &advice.basis.tuner {
             Some(tuner) => format!(
                 "NCCL loads one tuner, so this plugin displaces {tuner}. It repeats that tuner's choices for the \
@@ -61,11 +61,8 @@ fn short_sweep(advice: &Recommendation) -> Option<String> {
 
 /// What the reader should know about the rows behind the advice.
 pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String> {
-    let mut warnings = Vec::new();
-    for barred in &advice.barred {
-        let setting = Setting::named(&barred.algorithm, &barred.protocol, barred.channels);
-        warnings.push(format!("Never recommended: {setting} ({}).", barred.reason));
-    }
+    let never = |Barred { setting, reason }: &Barred| format!("Never recommended: {setting} ({reason}).");
+    let mut warnings = Vec::from_iter(advice.barred.iter().map(never));
     let named = |SetAside { cell, reason, again, .. }: &SetAside| {
         let cure = again
             .as_ref()
@@ -98,11 +95,6 @@ fn hidden_by_noise(advice: &Recommendation) -> Option<String> {
             100.0 * basis.noise
         )
     })
-}
-
-/// Whether a setting bounds the channels of some kind of kernel.
-pub fn is_limit(name: &str) -> bool {
-    ["NCHANNELS", "NRINGS", "_CTAS"].iter().any(|end| name.ends_with(end))
 }
 
 fn inherited_limits(runs: &[&RunInfo]) -> Option<String> {

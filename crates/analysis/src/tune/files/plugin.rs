@@ -1,7 +1,7 @@
 //! The tuner plugin: a compiled copy of `plugin.c`, with the rules written into its table.
 
 use collbench_core::collective::{Algorithm, Collective, Protocol};
-use collbench_core::settings::tuner::Rule;
+use collbench_core::settings::tuner;
 use collbench_core::{Error, Result};
 
 const EMPTY_PLUGIN: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/tuner.so"));
@@ -21,7 +21,7 @@ pub const COLLECTIVES: [Collective; 5] = [
 const PROTOCOLS: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::Simple];
 
 /// The bytes of a shared library that applies `rules`, and logs `note` when NCCL loads it.
-pub fn build(rules: &[Rule], note: &str) -> Result<Vec<u8>> {
+pub fn build_plugin(rules: &[tuner::Rule], note: &str) -> Result<Vec<u8>> {
     if rules.len() > MAX_RULES {
         return Err(Error::Invalid(format!(
             "the plugin holds {MAX_RULES} rules, and there are {}",
@@ -45,7 +45,7 @@ pub fn build(rules: &[Rule], note: &str) -> Result<Vec<u8>> {
     Ok(plugin)
 }
 
-fn encode(rule: &Rule) -> Option<Vec<u8>> {
+fn encode(rule: &tuner::Rule) -> Option<Vec<u8>> {
     let numbers = [
         COLLECTIVES.iter().position(|&each| each == rule.collective)?,
         Algorithm::NCCL.iter().position(|&each| each == rule.algorithm)?,

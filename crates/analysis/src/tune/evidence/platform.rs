@@ -1,14 +1,15 @@
 //! Chooses the rows to advise from. Times of different engines, versions or hardware are never mixed.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Backend, GemmShape};
 use collbench_core::{Error, Result};
 use collbench_run::{Engine, Row, Status};
 
-use super::advice::Basis;
+use crate::grouped;
+use crate::tune::advice::Basis;
 
 /// What rows must share to be candidates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -21,32 +22,31 @@ pub struct Platform<'a> {
     pub overlap: Option<GemmShape>,
 }
 
-/// The rows of the platform that is most like a production job, and a warning for each that is left out.
-pub fn choose<'a>(
-    rows: &[&'a Row],
-    engine: Option<Engine>,
-    warnings: &mut Vec<String>,
-) -> Result<(Platform<'a>, Vec<&'a Row>)> {
-    let mut platforms: BTreeMap<Platform, Vec<&Row>> = BTreeMap::new();
-    for &row in rows.iter().filter(|row| engine.is_none_or(|engine| engine == row.cell.engine)) {
-        platforms.entry(Platform::of(row)).or_default().push(row);
-    }
-    // Wrong data must not be passed over for a platform that has none.
-    let has_run = |row: &&Row| matches!(row.status, Status::Ok | Status::Wrong);
-    let timed = platforms.iter().filter(|(_, rows)| rows.iter().any(has_run));
-    let chosen = timed.map(|(&platform, _)| platform).max_by_key(Platform::preference).ok_or_else(|| {
-        let whose = engine.map_or(String::new(), |engine| format!(" of the {engine} engine"));
-        Error::Invalid(format!("no row{whose} is `ok`, so there is nothing to tune from"))
-    })?;
-    let rows = platforms.remove(&chosen).unwrap_or_default();
-    warnings.extend(platforms.iter().map(|(other, rows)| {
-        let rows = counted(rows.len(), "row");
-        format!("The limits and rules are for {}, and leave out {rows} of {}.", chosen.name(), other.name())
-    }));
-    Ok((chosen, rows))
-}
-
 impl<'a> Platform<'a> {
+    /// Of those that `rows` ran on, the one that is most like a production job.
+    pub fn choose(rows: &[&'a Row], engine: Option<Engine>) -> Result<Self> {
+        // Wrong data must not be passed over for a platform that has none.
+        let ran = rows.iter().filter(|row| matches!(row.status, Status::Ok | Status::Wrong));
+        let platforms = BTreeSet::from_iter(ran.map(|row| Self::of(row)));
+        let allowed = platforms.into_iter().filter(|it| engine.is_none_or(|engine| engine == it.engine));
+        allowed.max_by_key(Self::preference).ok_or_else(|| {
+            let whose = engine.map_or(String::new(), |engine| format!(" of the {engine} engine"));
+            Error::Invalid(format!("no row{whose} is `ok`, so there is nothing to tune from"))
+        })
+    }
+
+    /// Its rows, and a warning for those of each other platform that could have been chosen.
+    pub fn select(self, rows: &[&'a Row], engine: Option<Engine>) -> (Vec<&'a Row>, Vec<String>) {
+        let allowed = rows.iter().filter(|row| engine.is_none_or(|engine| engine == row.cell.engine));
+        let mut platforms = grouped(allowed.map(|&row| (Self::of(row), row)));
+        let own = platforms.remove(&self).unwrap_or_default();
+        let warning = |(other, rows): (Self, Vec<&Row>)| {
+            let rows = counted(rows.len(), "row");
+            format!("The limits and rules are for {}, and leave out {rows} of {}.", self.name(), other.name())
+        };
+        (own, platforms.into_iter().map(warning).collect())
+    }
+
     pub fn of(row: &'a Row) -> Self {
         Self {
             engine: row.cell.engine,

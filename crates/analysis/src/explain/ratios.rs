@@ -13,7 +13,7 @@ const MIN_SAMPLES: u64 = 12;
 
 /// One kind of work in one cell.
 #[derive(Clone, Copy, Debug)]
-pub struct Comparison {
+pub struct CostRatio {
     /// The subject's cost over that of the others.
     pub ratio: f64,
     pub samples: u64,
@@ -23,7 +23,7 @@ pub struct Comparison {
 
 /// The quartiles of a subject's ratios.
 #[derive(Clone, Copy, Debug, Serialize)]
-pub struct Finding {
+pub struct Quartiles {
     pub ratio: f64,
     pub ratio_low: f64,
     pub ratio_high: f64,
@@ -31,20 +31,20 @@ pub struct Finding {
     pub comparisons: usize,
 }
 
-impl Finding {
+impl Quartiles {
     /// `None` without enough samples.
-    pub fn of<'a>(comparisons: impl IntoIterator<Item = &'a Comparison>) -> Option<Self> {
-        Self::however_few(comparisons).filter(|finding| finding.samples >= MIN_SAMPLES)
+    pub fn of<'a>(comparisons: impl IntoIterator<Item = &'a CostRatio>) -> Option<Self> {
+        Self::however_few(comparisons).filter(|quartiles| quartiles.samples >= MIN_SAMPLES)
     }
 
     /// `None` without any.
-    pub fn however_few<'a>(comparisons: impl IntoIterator<Item = &'a Comparison>) -> Option<Self> {
-        let mut sorted: Vec<&Comparison> = comparisons.into_iter().collect();
+    pub fn however_few<'a>(comparisons: impl IntoIterator<Item = &'a CostRatio>) -> Option<Self> {
+        let mut sorted: Vec<&CostRatio> = comparisons.into_iter().collect();
         sorted.sort_by(|a, b| a.ratio.total_cmp(&b.ratio));
         let samples = sorted.iter().map(|each| each.samples).sum();
         // Long work counts for more, since a loss of bandwidth hides in short steps. With the square root, a
         // sweep's largest size cannot decide alone. It is the quicker side's time, or a disturbance would add weight.
-        let weight = |each: &Comparison| (each.time_ns / each.ratio.max(1.0)).sqrt();
+        let weight = |each: &CostRatio| (each.time_ns / each.ratio.max(1.0)).sqrt();
         let total: f64 = sorted.iter().map(|each| weight(each)).sum();
         let quantile = |share: f64| {
             let mut below = 0.0;

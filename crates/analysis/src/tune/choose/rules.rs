@@ -1,0 +1,123 @@
+//! Turns ranges of measured sizes into rules, with bounds in bytes and with their gains.
+
+use std::ops::Range;
+
+use super::limits::overall_ratio;
+use super::ranges::{Partition, SizeRange};
+use crate::statistics::Estimate;
+use crate::tune::advice::{AdvisedRule, Gain, Gains};
+use crate::tune::calls::{LATENCY_BYTES, SATURATING_BYTES};
+use crate::tune::evidence::curves::Curve;
+use crate::tune::evidence::series::Series;
+use crate::tune::setting::{JobSetting, Limit};
+
+/// A partition's rules. They end at the largest size measured, since a crossover may lie just beyond it.
+pub fn rules_of(partition: &Partition, limit: Limit) -> Vec<AdvisedRule> {
+    let (series, ranges) = (partition.series, &partition.ranges);
+    let mut rules: Vec<AdvisedRule> = Vec::new();
+    for (position, range) in ranges.iter().enumerate() {
+        let gain = Gains {
+            limits: gain_over(series, &range.sizes, series.own(limit)),
+            rules: gain_over(series, &range.sizes, Some(range.curve)),
+        };
+        let mut rule = AdvisedRule { gain, ..bare_rule(series, range.curve.setting, &range.sizes) };
+        let before = ranges[..position].last().filter(|before| before.sizes.end == range.sizes.start);
+        if let Some((before, last)) = before.zip(rules.last_mut()) {
+            last.max_bytes = crossover(series, before, range);
+            rule.min_bytes = last.max_bytes + 1;
+        }
+        rules.push(rule);
+    }
+    rules
+}
+
+/// The pairs that the engine chose under a limit. Each reaches down to the size measured before it.
+pub fn own_choices(series: &Series, limit: Limit) -> Vec<AdvisedRule> {
+    let mut rules = choices(series, limit, false);
+    (1..rules.len()).for_each(|at| rules[at].min_bytes = rules[at - 1].max_bytes + 1);
+    rules
+}
+
+/// What a site's tuner chose under a limit, with its channels. It may change its choice anywhere between two sizes, so
+/// there both are given.
+pub fn site_choices(series: &Series, limit: Limit) -> Vec<AdvisedRule> {
+    let measured = choices(series, limit, true);
+    let widened = |(at, rule): (usize, &AdvisedRule)| {
+        let min_bytes = measured[..at].last().map_or(rule.min_bytes, |before| before.max_bytes + 1);
+        // Once the links are full, it is taken to keep its last choice.
+        let last = if rule.max_bytes < SATURATING_BYTES { rule.max_bytes } else { u64::MAX };
+        let max_bytes = measured.get(at + 1).map_or(last, |next| next.min_bytes - 1);
+        AdvisedRule { min_bytes, max_bytes, ..rule.clone() }
+    };
+    measured.iter().enumerate().map(widened).collect()
+}
+
+/// The ranges of measured sizes over which the engine reported running the same.
+fn choices(series: &Series, limit: Limit, with_channels: bool) -> Vec<AdvisedRule> {
+    let ran = |at: usize| {
+        let point = series.own(limit)?.points[at]?;
+        Some((at, JobSetting::forced(point.pair_used?, point.channels_used.filter(|_| with_channels))))
+    };
+    let chosen = Vec::from_iter((0..series.sizes.len()).filter_map(ran));
+    let rule =
+        |run: &[(usize, JobSetting)]| bare_rule(series, run[0].1, &(run[0].0..run[run.len() - 1].0 + 1));
+    chosen.chunk_by(|a, b| a.1 == b.1).map(rule).collect()
+}
+
+/// The gains over all series, each under its limit.
+pub fn overall_gains(chosen: &[(&Partition, Limit)]) -> Gains {
+    let own = |limit_of: fn(Limit) -> Limit| -> Vec<_> {
+        chosen.iter().map(|(partition, limit)| partition.series.own(limit_of(*limit))).collect()
+    };
+    let (defaults, limited) = (own(|_| None), own(|limit| limit));
+    let gain = |advised: &dyn Fn(usize, usize) -> Option<Estimate>| {
+        let times = |which: usize, at| match defaults[which]?.time(at) {
+            Some(default) => Some((default, advised(which, at)?)),
+            // No rule reaches such a size.
+            None => Some(Default::default()),
+        };
+        overall_ratio(chosen.iter().map(|(partition, _)| partition.series), times).map(Gain::from)
+    };
+    Gains {
+        limits: gain(&|which, at| limited[which]?.time(at)),
+        rules: gain(&|which, at| chosen[which].0.time(at)),
+    }
+}
+
+fn bare_rule(series: &Series, setting: JobSetting, sizes: &Range<usize>) -> AdvisedRule {
+    let first = series.sizes[sizes.start];
+    AdvisedRule {
+        collective: series.subject.collective,
+        shape: series.subject.shape,
+        min_bytes: if sizes.start == 0 && first <= LATENCY_BYTES { 0 } else { first },
+        max_bytes: series.sizes[sizes.end - 1],
+        pair: setting.pair,
+        channels: setting.channels.unwrap_or(0),
+        gain: Gains::default(),
+        confirmed: None,
+    }
+}
+
+fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> Option<Gain> {
+    let (default, advised) = (series.baseline()?, advised?);
+    let ratios =
+        sizes.clone().filter_map(|at| Some((series.spans[at], default.time(at)?.over(advised.time(at)?))));
+    Estimate::weighted(ratios).map(Gain::from)
+}
+
+/// The last size of the lower range: where the two settings' times cross, taking each as a straight line.
+fn crossover(series: &Series, lower: &SizeRange, upper: &SizeRange) -> u64 {
+    let (below, above) = (upper.sizes.start - 1, upper.sizes.start);
+    let lead_us = |at| Some(upper.curve.time(at)?.value() - lower.curve.time(at)?.value());
+    let (low, high) = (series.sizes[below], series.sizes[above]);
+    let crossing = match (lead_us(below), lead_us(above)) {
+        (Some(before), Some(after)) if before > after => {
+            low as f64 + (high - low) as f64 * (before / (before - after)).clamp(0.0, 1.0)
+        }
+        _ => (low as f64 * high as f64).sqrt(),
+    };
+    // More digits would claim a precision that was not measured.
+    let unit = 1u64 << (low / 16).max((high - low) / 8).min(high - low).max(1).ilog2();
+    let rounded = (crossing / unit as f64).round() as u64 * unit;
+    if rounded >= high { rounded - unit } else { rounded }.clamp(low, high - 1)
+}
