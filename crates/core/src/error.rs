@@ -26,19 +26,6 @@ impl Error {
         Self::Failed(format!("{what}: {cause}"))
     }
 
-    /// A failure to write a part of a run.
-    pub fn unwritten(what: impl std::fmt::Display, cause: std::io::Error) -> Self {
-        use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
-        let advice = match cause.kind() {
-            FileTooLarge => ". Finished rows are kept: raise `ulimit -f`, and complete a sweep with --resume",
-            StorageFull | QuotaExceeded => {
-                ". Finished rows are kept: make room, and complete a sweep with --resume"
-            }
-            _ => "",
-        };
-        Self::Failed(format!("writing {what}: {cause}{advice}"))
-    }
-
     /// Bad input at `place`, such as a flag, or a file and a line.
     pub fn invalid(place: impl std::fmt::Display, cause: impl std::fmt::Display) -> Self {
         Self::Invalid(format!("{place}: {cause}"))

@@ -37,7 +37,7 @@ pub enum SendError {
     Failed(String),
 }
 
-struct Reply {
+struct HttpReply {
     status: StatusCode,
     retry_after: Option<Duration>,
     body: reqwest::Result<Vec<u8>>,
@@ -122,12 +122,12 @@ impl HttpClient {
                 self.was_reached.set(true);
             }
             let (may_pass, cause, asked_pause) = match reply {
-                Ok(Reply { status, body, .. }) if status.is_success() => match body {
+                Ok(HttpReply { status, body, .. }) if status.is_success() => match body {
                     Ok(body) => return Ok(body),
                     Err(_) if !may_repeat => return Err(SendError::CutOff(status)),
                     Err(error) => (!error.is_timeout(), root_cause(error), None),
                 },
-                Ok(Reply { status, retry_after, body }) => {
+                Ok(HttpReply { status, retry_after, body }) => {
                     let cause =
                         format!("it answered {status} {}", self.secrets.quote(&body.unwrap_or_default()));
                     (matches!(status.as_u16(), 429 | 502..=504), cause.trim_end().into(), retry_after)
@@ -142,11 +142,11 @@ impl HttpClient {
         }
     }
 
-    async fn exchange(&self, request: Request) -> reqwest::Result<Reply> {
+    async fn exchange(&self, request: Request) -> reqwest::Result<HttpReply> {
         let response = self.client.execute(request).await?;
         let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
         let (status, retry_after) = (response.status(), seconds.map(Duration::from_secs));
-        Ok(Reply { status, retry_after, body: response.bytes().await.map(Vec::from) })
+        Ok(HttpReply { status, retry_after, body: response.bytes().await.map(Vec::from) })
     }
 }
 

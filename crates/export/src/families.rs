@@ -20,7 +20,7 @@ pub struct Families {
 ///
 /// The crate's own vectors hash label values without a separator, so they would add the link from rank 1
 /// to rank 23 to the one from 12 to 3.
-pub struct Family {
+pub struct MetricFamily {
     header: String,
     /// The name and the `run` label.
     line_start: String,
@@ -32,7 +32,7 @@ pub struct Family {
 /// Gauges that are each set once, so that their lines are rendered only once.
 pub struct CellGauges {
     /// It stays empty.
-    form: Family,
+    form: MetricFamily,
     full_pieces: Vec<Bytes>,
     last_piece: String,
 }
@@ -67,7 +67,7 @@ impl Families {
         self.add(IntCounter::with_opts(self.options(name, help)))
     }
 
-    pub fn gauges(&self, name: &str, help: &str, labels: &[&'static str]) -> Family {
+    pub fn gauges(&self, name: &str, help: &str, labels: &[&'static str]) -> MetricFamily {
         self.series("gauge", name, help, labels)
     }
 
@@ -79,19 +79,19 @@ impl Families {
         }
     }
 
-    pub fn counters(&self, name: &str, help: &str, labels: &[&'static str]) -> Family {
+    pub fn counters(&self, name: &str, help: &str, labels: &[&'static str]) -> MetricFamily {
         self.series("counter", name, help, labels)
     }
 
-    fn series(&self, kind: &str, name: &str, help: &str, labels: &[&'static str]) -> Family {
+    fn series(&self, kind: &str, name: &str, help: &str, labels: &[&'static str]) -> MetricFamily {
         let mut line_start = format!("{name}{{");
         push_label(&mut line_start, "run", &self.run);
         let header = format!("# HELP {name} {help}\n# TYPE {name} {kind}\n");
-        Family { header, line_start, labels: labels.to_vec(), values: BTreeMap::new() }
+        MetricFamily { header, line_start, labels: labels.to_vec(), values: BTreeMap::new() }
     }
 
     /// The registered families and then `series`, in Prometheus's text format.
-    pub fn text<'a>(&self, series: impl IntoIterator<Item = &'a Family>) -> String {
+    pub fn text<'a>(&self, series: impl IntoIterator<Item = &'a MetricFamily>) -> String {
         let mut text = TextEncoder::new()
             .encode_to_string(&self.registry.gather())
             .expect("the encoder refuses only unnamed or empty families, and the registry yields neither");
@@ -105,7 +105,7 @@ impl Families {
     }
 }
 
-impl Family {
+impl MetricFamily {
     /// The value with these labels, which starts at 0.
     pub fn at(&mut self, labels: &[impl AsRef<str>]) -> &mut f64 {
         self.values.entry(self.spell(labels)).or_default()

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use collbench_run::{Engine, Location, Row, Split};
 
-use super::families::{Families, Family};
+use super::families::{Families, MetricFamily};
 
 /// All pairs of 90 nodes. Of more, the slowest are kept.
 const MOST_PAIRS: usize = 4096;
@@ -24,11 +24,11 @@ impl GroupMetrics {
         }
     }
 
-    pub fn series(&self, families: &Families) -> [Family; 2] {
+    pub fn series(&self, families: &Families) -> [MetricFamily; 2] {
         [self.nodes(families), self.pairs(families)]
     }
 
-    fn nodes(&self, families: &Families) -> Family {
+    fn nodes(&self, families: &Families) -> MetricFamily {
         let mut series = families.gauges(
             "collbench_node_bus_bandwidth_bytes_per_second",
             "The highest bus bandwidth of a node or one of its rails, alone or with its best partner.",
@@ -45,7 +45,7 @@ impl GroupMetrics {
         series
     }
 
-    fn pairs(&self, families: &Families) -> Family {
+    fn pairs(&self, families: &Families) -> MetricFamily {
         let mut series = families.gauges(
             "collbench_pair_bus_bandwidth_bytes_per_second",
             "The highest bus bandwidth of two nodes, or of their slowest rail. Only the slowest 4096 pairs have a series.",

@@ -10,7 +10,7 @@ use collbench_run::{Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, S
 use prometheus::{Gauge, IntCounter};
 
 use super::exposition::Exposition;
-use super::families::{CellGauges, Families, Family};
+use super::families::{CellGauges, Families, MetricFamily};
 use super::group_metrics::GroupMetrics;
 use super::step_metrics::{StepMetrics, StepSum};
 
@@ -27,10 +27,10 @@ pub struct Metrics {
     traced_seconds: CellGauges,
     overlap_seconds: CellGauges,
     cell_info: CellGauges,
-    cells: Family,
-    tracing_cost: Family,
-    tracing_cost_cells: Family,
-    tracing_cost_seconds: Family,
+    cells: MetricFamily,
+    tracing_cost: MetricFamily,
+    tracing_cost_cells: MetricFamily,
+    tracing_cost_seconds: MetricFamily,
     steps: StepMetrics,
     groups: GroupMetrics,
     /// Of a split's groups, only the slowest gets a cell's series. Pairs know theirs only after the last round.

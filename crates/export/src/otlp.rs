@@ -8,7 +8,7 @@ use std::io::Write;
 use std::time::Duration;
 
 use collbench_core::{Error, Result};
-use collbench_run::{Operation, Row, Run, RunInfo};
+use collbench_run::{Row, Run, RunInfo, TracedOperation};
 use flate2::write::GzEncoder;
 use opentelemetry::KeyValue;
 use opentelemetry_proto::tonic::collector::trace::v1::{
@@ -153,7 +153,7 @@ impl<'a> Delivery<'a> {
         Self { collector, info, resource, batch, spans, delivered, failure, failures_in_a_row, unconfirmed }
     }
 
-    fn add(&mut self, row: &Row, operation: &Operation) {
+    fn add(&mut self, row: &Row, operation: &TracedOperation) {
         let traces = Traces::new(self.info, row, operation);
         self.spans += traces.span_count();
         if !self.has_given_up() {

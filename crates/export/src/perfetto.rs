@@ -8,7 +8,7 @@ use std::path::Path;
 use collbench_core::event::Direction;
 use collbench_core::{Error, Result};
 use collbench_files::save_with;
-use collbench_run::{Cell, Engine, Operation, Row, Run, RunInfo};
+use collbench_run::{Cell, Engine, Row, Run, RunInfo, TracedOperation};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -125,7 +125,7 @@ impl TraceWriter<'_> {
     fn write<'a>(
         mut self,
         info: &RunInfo,
-        operations: impl Iterator<Item = (&'a Cell, &'a Operation)>,
+        operations: impl Iterator<Item = (&'a Cell, &'a TracedOperation)>,
     ) -> io::Result<()> {
         let title = process_name(TrackGroup::Operations, format!("run {}", info.id));
         write!(self.file, "{{\"displayTimeUnit\":\"ns\",\"traceEvents\":[\n{title}")?;
@@ -178,7 +178,7 @@ impl TraceWriter<'_> {
         )
     }
 
-    fn operation(&mut self, cell: &Cell, operation: &Operation) -> io::Result<()> {
+    fn operation(&mut self, cell: &Cell, operation: &TracedOperation) -> io::Result<()> {
         let (start_ns, end_ns) = (operation.start_ns, operation.end_ns);
         let mut args: Map<_, _> =
             Cell::AXES.map(String::from).into_iter().zip(cell.axes().map(Value::from)).collect();

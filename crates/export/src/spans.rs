@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use collbench_run::{Cell, Engine, Operation, Row, RunInfo, Status};
+use collbench_run::{Cell, Engine, Row, RunInfo, Status, TracedOperation};
 use opentelemetry::Value;
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::trace::v1::span::{Link, SpanKind};
@@ -19,7 +19,7 @@ pub const MOST_SPANS_PER_TRACE: usize = 8_000;
 pub struct Traces<'a> {
     info: &'a RunInfo,
     row: &'a Row,
-    operation: &'a Operation,
+    operation: &'a TracedOperation,
     steps: Vec<AnyStep<'a>>,
     /// For each trace, the steps under each of its `channel` spans.
     parts: Vec<Vec<Range<usize>>>,
@@ -58,7 +58,7 @@ impl SpanKey {
 }
 
 impl<'a> Traces<'a> {
-    pub fn new(info: &'a RunInfo, row: &'a Row, operation: &'a Operation) -> Self {
+    pub fn new(info: &'a RunInfo, row: &'a Row, operation: &'a TracedOperation) -> Self {
         let steps = AnyStep::all(&operation.trace);
         let (mut parts, mut part, mut spans, mut next) = (Vec::new(), Vec::new(), 1, 0);
         let channels = steps.chunk_by(|a, b| (a.channel(), a.rank()) == (b.channel(), b.rank()));

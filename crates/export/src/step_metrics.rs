@@ -8,7 +8,7 @@ use collbench_run::{Engine, Phase, Row, RunInfo, for_each_phase};
 use prometheus::local::LocalHistogram;
 use prometheus::{HistogramOpts, HistogramVec};
 
-use super::families::{Families, Family};
+use super::families::{Families, MetricFamily};
 
 const BUCKETS_SECONDS: [f64; 22] = [
     1e-7, 2e-7, 5e-7, 1e-6, 2e-6, 5e-6, 1e-5, 2e-5, 5e-5, 1e-4, 2e-4, 5e-4, 1e-3, 2e-3, 5e-3, 0.01, 0.02,
@@ -22,11 +22,11 @@ const MOST_ALGORITHMS: usize = 24;
 pub struct StepMetrics {
     kernel_seconds: HistogramVec,
     proxy_seconds: HistogramVec,
-    rank_seconds: Family,
-    link_wait_seconds: Family,
-    link_wire_seconds: Family,
-    link_wire_bytes: Family,
-    link_wire_messages: Family,
+    rank_seconds: MetricFamily,
+    link_wait_seconds: MetricFamily,
+    link_wire_seconds: MetricFamily,
+    link_wire_bytes: MetricFamily,
+    link_wire_messages: MetricFamily,
     algorithms: BTreeSet<(Engine, String)>,
     hosts: BTreeMap<u32, String>,
 }
@@ -77,7 +77,7 @@ impl StepMetrics {
         })
     }
 
-    pub fn series(&self) -> [&Family; 5] {
+    pub fn series(&self) -> [&MetricFamily; 5] {
         [
             &self.rank_seconds,
             &self.link_wait_seconds,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use collbench_core::event::Trace;
 
-use super::Operation;
+use super::TracedOperation;
 
 /// At under 35 bytes a step, 1,000 cells take less than 70 MB.
 const STEPS_PER_CELL: u64 = 2_000;
@@ -32,7 +32,7 @@ impl EventBudget {
 
     /// Spends one cell's share. The first operation is always returned, even without steps, because the
     /// cell's row names its trace.
-    pub fn keep(&mut self, cell: u32, traces: &[Trace]) -> Vec<Operation> {
+    pub fn keep(&mut self, cell: u32, traces: &[Trace]) -> Vec<TracedOperation> {
         let mut room = self.steps / self.cells.max(1);
         self.cells = self.cells.saturating_sub(1);
         let mut kept = Vec::new();
@@ -47,7 +47,7 @@ impl EventBudget {
             room -= part.steps();
             self.steps -= part.steps();
             let left_out = trace.steps() - part.steps();
-            kept.push(Operation { cell, index, start_ns, end_ns, left_out, trace: part });
+            kept.push(TracedOperation { cell, index, start_ns, end_ns, left_out, trace: part });
             if !whole {
                 break;
             }

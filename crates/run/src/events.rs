@@ -15,7 +15,7 @@ const MAX_FIGURE: u64 = 1 << 50;
 
 /// One traced operation, with the steps that the run kept.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Operation {
+pub struct TracedOperation {
     pub cell: u32,
     /// Its position among the cell's traced operations.
     pub index: u16,
@@ -113,8 +113,8 @@ impl StoredOperation {
     }
 }
 
-impl From<&Operation> for StoredOperation {
-    fn from(operation: &Operation) -> Self {
+impl From<&TracedOperation> for StoredOperation {
+    fn from(operation: &TracedOperation) -> Self {
         let pair = |message: Message| (message.peer, message.number);
         let kernel = operation.trace.kernel.iter().map(|step| StoredKernelStep {
             rank: step.rank,
@@ -149,7 +149,7 @@ impl From<&Operation> for StoredOperation {
     }
 }
 
-impl From<StoredOperation> for Operation {
+impl From<StoredOperation> for TracedOperation {
     fn from(stored: StoredOperation) -> Self {
         let message = |(peer, number)| Message { peer, number };
         let kernel = stored.kernel.iter().map(|step| KernelStep {
@@ -190,7 +190,7 @@ impl From<StoredOperation> for Operation {
 }
 
 /// Adds one frame to `out`: the body's length and CRC-32, both little-endian, and the body.
-pub fn write(out: &mut Vec<u8>, operation: &Operation) -> Result<()> {
+pub fn write(out: &mut Vec<u8>, operation: &TracedOperation) -> Result<()> {
     let what = "encoding step events";
     let stored = (StoredOperation::from(operation), StoredDetails::of(&operation.trace));
     let body = postcard::to_stdvec(&stored).map_err(|cause| Error::failed(what, cause))?;
@@ -233,7 +233,7 @@ impl Operations {
         Ok(bytes)
     }
 
-    fn read_frame(&mut self) -> Result<Option<Operation>> {
+    fn read_frame(&mut self) -> Result<Option<TracedOperation>> {
         let place = format!("{}, byte {}", self.path.display(), self.offset);
         let cut_short = || Error::invalid(&place, "the file ends inside an operation");
         let (length, checksum) = match self.read_up_to(8)?.as_chunks() {
@@ -253,7 +253,7 @@ impl Operations {
         if !stored.is_plausible() {
             return Err(Error::invalid(&place, "an operation has an impossible time or size"));
         }
-        let mut operation = Operation::from(stored);
+        let mut operation = TracedOperation::from(stored);
         if !rest.is_empty() {
             postcard::from_bytes::<StoredDetails>(rest).map_err(malformed)?.add_to(&mut operation.trace);
         }
@@ -262,7 +262,7 @@ impl Operations {
 }
 
 impl Iterator for Operations {
-    type Item = Result<Operation>;
+    type Item = Result<TracedOperation>;
 
     fn next(&mut self) -> Option<Self::Item> {
         self.read_frame().inspect_err(|_| self.file = None).transpose()
@@ -277,8 +277,14 @@ mod tests {
     fn an_impossible_time_is_refused_despite_its_checksum() {
         let (file, mut bytes) = (tempfile::NamedTempFile::new().unwrap(), HEADER.to_vec());
         for end_ns in [1000, u64::MAX] {
-            let operation =
-                Operation { cell: 0, index: 0, start_ns: 0, end_ns, left_out: 0, trace: Trace::default() };
+            let operation = TracedOperation {
+                cell: 0,
+                index: 0,
+                start_ns: 0,
+                end_ns,
+                left_out: 0,
+                trace: Trace::default(),
+            };
             write(&mut bytes, &operation).unwrap();
         }
         std::fs::write(&file, bytes).unwrap();

@@ -28,12 +28,14 @@ mod subcomms;
 mod timing;
 mod writer;
 
+use std::path::Path;
+
+use collbench_core::Error;
+
 pub use axes::{Axis, Buffers, Cell, Engine, Grid, Launch, Role};
-pub use events::Operation;
+pub use events::TracedOperation;
 pub use journal::Journal;
-pub use manifest::{
-    Manifest, RankDevice, RunInfo, StoredDevice, StoredJob, StoredLinks, StoredSetting, StoredTopology,
-};
+pub use manifest::{Manifest, RankDevice, RunInfo, StoredJob, StoredLinks, StoredSetting, StoredTopology};
 pub use matrix::{Matrix, largest_total};
 pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use plan::{InputFile, InputFiles, PlanFlags, StoredPlan, TraceMode};
@@ -60,6 +62,19 @@ const METRICS_FILE: &str = "metrics.prom";
 pub const REPORT_FILE: &str = "report.html";
 /// Where `sweep --tune` writes its advice.
 pub const TUNED_FOLDER: &str = "tuned";
+
+/// A failure to write a part of a run.
+fn write_failure(path: &Path, cause: std::io::Error) -> Error {
+    use std::io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
+    let advice = match cause.kind() {
+        FileTooLarge => ". Finished rows are kept: raise `ulimit -f`, and complete a sweep with --resume",
+        StorageFull | QuotaExceeded => {
+            ". Finished rows are kept: make room, and complete a sweep with --resume"
+        }
+        _ => "",
+    };
+    Error::Failed(format!("writing {}: {cause}{advice}", path.display()))
+}
 
 #[cfg(any(test, feature = "samples"))]
 pub mod samples;

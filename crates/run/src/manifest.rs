@@ -37,19 +37,6 @@ pub struct Manifest {
     pub virtual_nodes: bool,
 }
 
-/// Where a rank ran.
-#[derive(Clone, Debug, PartialEq)]
-pub struct RankDevice {
-    pub rank: u32,
-    pub node: u32,
-    pub host: String,
-    pub name: String,
-    /// The GPU's number on its host. `None` on the CPU.
-    pub ordinal: Option<u32>,
-    /// The ports nearest to its GPU. They are looked up only for a job that is split.
-    pub nic: Option<String>,
-}
-
 /// The contents of `run.json`. The types from here down are the stored format: fields may be added,
 /// with a default, but never renamed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -77,7 +64,7 @@ pub struct RunInfo {
     pub job: Option<StoredJob>,
     #[serde(default)]
     pub topologies: Vec<StoredTopology>,
-    pub devices: Vec<StoredDevice>,
+    pub devices: Vec<RankDevice>,
     pub settings: Vec<StoredSetting>,
     pub plan: StoredPlan,
     #[serde(default)]
@@ -92,16 +79,19 @@ pub struct StoredResumption {
     /// The cell in which the part before it crashed, if it did.
     pub crashed_cell: Option<u32>,
     /// Empty if they were those of the first part.
-    pub devices: Vec<StoredDevice>,
+    pub devices: Vec<RankDevice>,
 }
 
+/// Where a rank ran.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct StoredDevice {
+pub struct RankDevice {
     pub rank: u32,
     pub node: u32,
     pub host: String,
     pub name: String,
+    /// The GPU's number on its host. `None` on the CPU.
     pub ordinal: Option<u32>,
+    /// The ports nearest to its GPU. They are looked up only for a job that is split.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nic: Option<String>,
 }
@@ -167,14 +157,6 @@ impl RunInfo {
     pub(super) fn new(manifest: Manifest) -> Self {
         let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let id = format!("{}-{:08x}", started.replace(['-', ':'], ""), fastrand::u32(..));
-        let device = |RankDevice { rank, node, host, name, ordinal, nic }| StoredDevice {
-            rank,
-            node,
-            host,
-            name,
-            ordinal,
-            nic,
-        };
         Self {
             format: FORMAT,
             id,
@@ -191,7 +173,7 @@ impl RunInfo {
             links: manifest.links,
             job: manifest.job,
             topologies: manifest.topologies,
-            devices: manifest.devices.into_iter().map(device).collect(),
+            devices: manifest.devices,
             settings: manifest.settings,
             plan: manifest.plan,
             resumed: Vec::new(),

@@ -9,7 +9,7 @@ use collbench_files::{read_data, read_text_up_to};
 
 use super::Axis;
 use super::events::Operations;
-use super::log::{self, Log};
+use super::log::{self, Contents};
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
 use super::{Cell, Row, RunInfo, StepTotal, results, steps};
 
@@ -53,7 +53,7 @@ impl Run {
         }
         let info = RunInfo::read(&manifest)?;
         let table = read_table(&results, &read_text_up_to(&results, info.max_results_bytes())?)?;
-        let mut log = Log { info, ..table };
+        let mut log = Contents { info, ..table };
         log.missing.extend(unreached(path, &log).map(|cause| format!("{}: {cause}", path.display())));
         Ok(Self::new(path, true, log))
     }
@@ -70,7 +70,7 @@ impl Run {
                 "{}: it is empty, as if its job died before it printed anything",
                 path.display()
             )];
-            ("log", Log { missing, ..Log::default() })
+            ("log", Contents { missing, ..Contents::default() })
         } else {
             let cause = format!(
                 "it is neither a table with the columns {}, nor what nccl-tests prints",
@@ -78,7 +78,7 @@ impl Run {
             );
             ("log", log::read(path, &text)?.ok_or_else(|| Error::invalid(path.display(), cause))?)
         };
-        let Log { info, rows, missing, .. } = &mut log;
+        let Contents { info, rows, missing, .. } = &mut log;
         if rows.is_empty() && missing.is_empty() {
             return Err(Error::invalid(path.display(), "it holds no rows of results"));
         }
@@ -89,7 +89,7 @@ impl Run {
         Ok(Self::new(path, false, log))
     }
 
-    fn new(path: &Path, is_folder: bool, Log { info, rows, mut warnings, missing }: Log) -> Self {
+    fn new(path: &Path, is_folder: bool, Contents { info, rows, mut warnings, missing }: Contents) -> Self {
         warnings.extend(missing.iter().cloned());
         Self { path: path.to_owned(), is_folder, info, rows, warnings, missing }
     }
@@ -162,8 +162,8 @@ impl Run {
 }
 
 /// A table of results, without a last line that a cut may have changed.
-fn read_table(path: &Path, text: &str) -> Result<Log> {
-    let (mut log, mut whole) = (Log::default(), text);
+fn read_table(path: &Path, text: &str) -> Result<Contents> {
+    let (mut log, mut whole) = (Contents::default(), text);
     if let Some(last) = table::unended_line(text, &results::KEY_COLUMNS) {
         let doubt =
             format!("{}, line {}: the last line has no line end and may be cut", path.display(), last.number);
@@ -186,7 +186,7 @@ fn read_table(path: &Path, text: &str) -> Result<Log> {
 }
 
 /// What a folder's sweep planned and has no row for.
-fn unreached(folder: &Path, Log { info, rows, .. }: &Log) -> Option<String> {
+fn unreached(folder: &Path, Contents { info, rows, .. }: &Contents) -> Option<String> {
     let ran = HashSet::<u32>::from_iter(rows.iter().map(|row| row.cell.number)).len();
     if info.plan.is_search() {
         // A search measures only a part of its grid.
@@ -209,6 +209,7 @@ fn unreached(folder: &Path, Log { info, rows, .. }: &Log) -> Option<String> {
     })
 }
 
+#[cfg(any(test, feature = "samples"))]
 impl Run {
     /// A run that is in no file.
     pub fn of_rows(rows: Vec<Row>) -> Self {

@@ -13,7 +13,7 @@ use collbench_core::{Error, Result};
 use collbench_files::save_with;
 
 use super::events::Operations;
-use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results};
+use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results, write_failure};
 
 /// The axes that every run of this format has. It may have begun without any other.
 const FIRST_AXES: &str = "engine backend collective algorithm protocol channels threads aggregate ranks nodes dtype op root \
@@ -115,7 +115,7 @@ pub fn add_columns(path: &Path) -> Result<bool> {
         }
         writer.flush()
     };
-    save_with(path, copy).map(|()| true).map_err(|cause| Error::unwritten(path.display(), cause))
+    save_with(path, copy).map(|()| true).map_err(|cause| write_failure(path, cause))
 }
 
 /// As bytes, since a crash may have cut a character.

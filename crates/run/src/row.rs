@@ -59,7 +59,7 @@ impl Cell {
 }
 
 impl Row {
-    /// The time that tuning lowers: until both have finished if a product ran beside it, and else the operation's.
+    /// The time that tuning lowers: until both have finished if a GEMM overlapped it, and else the operation's.
     pub fn cost(&self) -> Option<Timing> {
         self.overlap.map_or(self.timing, |overlap| Some(overlap.times?.both))
     }

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::EventBudget;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps};
+use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps, write_failure};
 
 /// A write survives the process at once. Making it survive the host takes longer than a small cell, so it
 /// is done only this often.
@@ -216,7 +216,7 @@ fn json(info: &RunInfo) -> Result<Vec<u8>> {
 /// Replaces a file so that a reader, or a crash, finds either the old one or the new one.
 fn replace(path: &Path, mut text: impl Read) -> Result<()> {
     save_with(path, |file| std::io::copy(&mut text, file).map(drop))
-        .map_err(|cause| Error::unwritten(path.display(), cause))
+        .map_err(|cause| write_failure(path, cause))
 }
 
 /// A file that did not exist before, and is removed again unless `keep` is set.
@@ -268,7 +268,7 @@ impl NewFile {
     }
 
     fn failure(&self, cause: std::io::Error) -> Error {
-        Error::unwritten(self.path.display(), cause)
+        write_failure(&self.path, cause)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use collbench_run::{Operation, Row};
+use collbench_run::{Row, TracedOperation};
 use serde::Serialize;
 
 use super::path::{Part, RankOrLink, Segment};
@@ -37,7 +37,12 @@ pub struct Stay {
 }
 
 impl Breakdown {
-    pub(super) fn new(operation: &Operation, row: &Row, segments: &[Segment], clock_error_ns: u64) -> Self {
+    pub(super) fn new(
+        operation: &TracedOperation,
+        row: &Row,
+        segments: &[Segment],
+        clock_error_ns: u64,
+    ) -> Self {
         let mut parts_ns: BTreeMap<Part, u64> =
             Part::of(row.cell.engine).iter().map(|&part| (part, 0)).collect();
         let mut by_subject = BTreeMap::<RankOrLink, BTreeMap<Part, u64>>::new();

@@ -29,7 +29,7 @@ pub use suspects::{Measure, Suspect};
 pub use words::duration;
 
 use collbench_core::{Error, Result};
-use collbench_run::{Engine, Operation, Row, Run, Status};
+use collbench_run::{Engine, Row, Run, Status, TracedOperation};
 
 use super::nodes::Checkup;
 
@@ -130,7 +130,7 @@ impl Explanation<'_> {
 /// `evidence`.
 fn study(
     row: &Row,
-    operations: &[Operation],
+    operations: &[TracedOperation],
     clock_error_ns: u64,
     evidence: Option<&mut Evidence>,
 ) -> Breakdown {
@@ -147,8 +147,8 @@ fn study(
 }
 
 /// Visits the operations that have kernel steps, a cell at a time. What precedes any damage is still visited.
-fn for_each_cell(run: &Run, mut visit: impl FnMut(&[Operation])) -> Result<()> {
-    let (mut cell, mut outcome) = (Vec::<Operation>::new(), Ok(()));
+fn for_each_cell(run: &Run, mut visit: impl FnMut(&[TracedOperation])) -> Result<()> {
+    let (mut cell, mut outcome) = (Vec::<TracedOperation>::new(), Ok(()));
     for operation in run.operations()? {
         match operation {
             Ok(operation) if operation.trace.kernel.is_empty() => {}

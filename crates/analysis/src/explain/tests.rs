@@ -330,7 +330,7 @@ fn launch_skew_is_the_limit_only_if_the_untraced_time_has_it_too() {
             ..Trace::default()
         };
         let segments = path::follow(&Index::new(&trace));
-        let operation = Operation { cell: 0, index: 0, start_ns: 0, end_ns: 0, left_out: 0, trace };
+        let operation = TracedOperation { cell: 0, index: 0, start_ns: 0, end_ns: 0, left_out: 0, trace };
         assert_eq!(Breakdown::new(&operation, &measured(0, Vec::new()).row, &segments, 0).limited_by, limit);
     }
 }

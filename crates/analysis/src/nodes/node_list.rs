@@ -2,14 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use collbench_run::{Run, Split, StoredDevice, host_of, node_names};
+use collbench_run::{RankDevice, Run, Split, host_of, node_names};
 
 use super::{Finding, Kind};
 use crate::grouped;
 
 pub struct NodeList<'a> {
     /// It is empty for a bare table.
-    devices: HashMap<String, Vec<&'a StoredDevice>>,
+    devices: HashMap<String, Vec<&'a RankDevice>>,
     /// Those that have rows, and those of the job, which should.
     pub nodes: BTreeSet<String>,
     /// Each node's number of ranks, as far as it is known.

@@ -2,9 +2,7 @@
 
 use collbench_core::collective::{Collective, Placement, Transport};
 use collbench_run::samples::measured;
-use collbench_run::{
-    Cell, DEFAULT_ROUNDS, Nodes, RankDevice, Row, RunInfo, Split, Status, StoredDevice, Subcomm, Timing,
-};
+use collbench_run::{Cell, DEFAULT_ROUNDS, Nodes, RankDevice, Row, RunInfo, Split, Status, Subcomm, Timing};
 
 use super::floor::{Floor, judge};
 use super::*;
@@ -87,16 +85,8 @@ impl Cluster {
                 rows.push(row(&team, bytes, Some(time_us).filter(|_| speed > 0.0), self.noise));
             }
         }
-        let stored = |RankDevice { rank, node, host, name, ordinal, nic }| StoredDevice {
-            rank,
-            node,
-            host,
-            name,
-            ordinal,
-            nic,
-        };
         let mut run = Run::of_rows(rows);
-        run.info = RunInfo { devices: devices.into_iter().map(stored).collect(), ..RunInfo::default() };
+        run.info = RunInfo { devices, ..RunInfo::default() };
         run
     }
 

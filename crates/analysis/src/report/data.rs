@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::advice::LimitCurve;
 use super::nodes::PairMatrix;
-use super::timeline::Timeline;
+use super::timeline::TimelineChart;
 use crate::wording::phrase;
 
 #[derive(Default, Serialize)]
@@ -20,18 +20,18 @@ pub struct ChartData<'a> {
     settings: Vec<Vec<String>>,
     /// The algorithm, protocol and channel count that ran, where known.
     used: Vec<[Option<String>; 3]>,
-    pub points: Vec<Point<'a>>,
+    pub points: Vec<ChartPoint<'a>>,
     /// Each as its source and name.
     pub phases: Vec<(&'static str, &'static str)>,
     /// By point: the nanoseconds in each phase.
     pub phase_ns: BTreeMap<usize, Vec<u64>>,
-    pub timelines: BTreeMap<usize, Timeline>,
+    pub timelines: BTreeMap<usize, TimelineChart>,
     pub limits: Option<LimitCurve>,
     pub matrices: Vec<PairMatrix>,
 }
 
 /// A cell with a time. Of repeats, it is the median one, and of a split's groups the slowest.
-pub struct Point<'a> {
+pub struct ChartPoint<'a> {
     pub run: usize,
     pub row: &'a Row,
     pub timing: Timing,
@@ -68,7 +68,7 @@ impl<'a> ChartData<'a> {
                 ran.protocol.map(|each| each.to_string()),
                 ran.channels.map(|each| each.to_string()),
             ];
-            points.push(Point {
+            points.push(ChartPoint {
                 run,
                 row,
                 timing,
@@ -131,17 +131,18 @@ fn source_labels(sources: &[(usize, Axes)], names: &[String]) -> Vec<String> {
 }
 
 /// One point for each cell, in order of workload, source, size and time.
-fn medians(mut points: Vec<Point>) -> Vec<Point> {
-    let cell = |point: &Point| (point.size(), point.setting);
-    let by_time = |a: &Point, b: &Point| a.timing.median_us.total_cmp(&b.timing.median_us);
+fn medians(mut points: Vec<ChartPoint>) -> Vec<ChartPoint> {
+    let cell = |point: &ChartPoint| (point.size(), point.setting);
+    let by_time = |a: &ChartPoint, b: &ChartPoint| a.timing.median_us.total_cmp(&b.timing.median_us);
     points.sort_by(|a, b| cell(a).cmp(&cell(b)).then(by_time(a, b)));
     let repeats = points.chunk_by(|a, b| cell(a) == cell(b));
-    let mut medians = Vec::from_iter(repeats.map(|all| Point { repeats: all.len(), ..all[all.len() / 2] }));
+    let mut medians =
+        Vec::from_iter(repeats.map(|all| ChartPoint { repeats: all.len(), ..all[all.len() / 2] }));
     medians.sort_by(|a, b| a.size().cmp(&b.size()).then(by_time(a, b)));
     medians
 }
 
-impl Point<'_> {
+impl ChartPoint<'_> {
     /// What it shares with its candidates.
     pub fn size(&self) -> (usize, usize, u64) {
         (self.workload, self.source, self.row.cell.bytes)
@@ -149,7 +150,7 @@ impl Point<'_> {
 }
 
 /// An array, since names would triple the page's size. `page/model.js` has the same order.
-impl Serialize for Point<'_> {
+impl Serialize for ChartPoint<'_> {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Self { row, timing, workload, source, setting, used, repeats, .. } = *self;
         let (low_us, high_us) = timing.interval_us().map(|(low, high)| (low as f32, high as f32)).unzip();

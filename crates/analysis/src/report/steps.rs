@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, HashMap};
 use collbench_core::{Error, Result};
 use collbench_run::{Phase, Run};
 
-use super::data::{ChartData, Point};
-use super::timeline::Timeline;
+use super::data::{ChartData, ChartPoint};
+use super::timeline::TimelineChart;
 
 const MOST_TIMELINES: usize = 48;
 
@@ -38,8 +38,9 @@ pub fn add(data: &mut ChartData, runs: &[Run], named_cells: &[u32]) -> Result<Ve
 
 /// The points that get a timeline, and whether `--cell` named each. The fastest cell of a size and the engine's own choice get
 /// one, at evenly spread sizes if there are too many.
-fn choose_timelines(points: &[Point], named_cells: &[u32]) -> HashMap<usize, bool> {
-    let is_default = |point: &Point| point.row.cell.algorithm.is_auto() && point.row.cell.channels.is_none();
+fn choose_timelines(points: &[ChartPoint], named_cells: &[u32]) -> HashMap<usize, bool> {
+    let is_default =
+        |point: &ChartPoint| point.row.cell.algorithm.is_auto() && point.row.cell.channels.is_none();
     let traced = Vec::from_iter((0..points.len()).filter(|&index| points[index].row.trace_id.is_some()));
     let of_size = |candidates: &[usize]| -> Vec<usize> {
         candidates
@@ -81,7 +82,7 @@ fn add_timelines(
             points.get(&operation.cell).and_then(|point| chosen.get_key_value(point))
         {
             let engine = data.points[point].row.cell.engine;
-            data.timelines.insert(point, Timeline::of(&operation, engine, is_named));
+            data.timelines.insert(point, TimelineChart::of(&operation, engine, is_named));
         }
     }
     Ok(())

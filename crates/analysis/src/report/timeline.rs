@@ -1,7 +1,7 @@
 //! One operation's steps, as the page's scripts read them.
 
 use collbench_core::event::{Direction, KernelPhase};
-use collbench_run::{Engine, Operation, Phase};
+use collbench_run::{Engine, Phase, TracedOperation};
 use serde::Serialize;
 
 /// All timelines together stay at about 2 MB.
@@ -11,7 +11,7 @@ const STEPS_PER_NAMED_TIMELINE: usize = 8000;
 
 /// One traced operation, or as many of its channels as fit.
 #[derive(Serialize)]
-pub struct Timeline {
+pub struct TimelineChart {
     length_ns: u64,
     /// How many steps it had, shown or not.
     all_steps: u64,
@@ -25,9 +25,9 @@ pub struct Timeline {
 #[derive(Serialize)]
 struct Bar(u32, u32, u32, [Option<u32>; 2], u64, u64, Vec<(usize, u64)>);
 
-impl Timeline {
+impl TimelineChart {
     /// Keeps the first channels whole. If even one is too long, it keeps that one's start.
-    pub fn of(operation: &Operation, engine: Engine, is_named: bool) -> Self {
+    pub fn of(operation: &TracedOperation, engine: Engine, is_named: bool) -> Self {
         let budget = if is_named { STEPS_PER_NAMED_TIMELINE } else { STEPS_PER_TIMELINE };
         let offset = |start_ns: u64| start_ns.saturating_sub(operation.start_ns);
         let kernel = operation.trace.kernel.iter().map(|step| {

@@ -98,7 +98,7 @@ declare! {
     SYM_CTAS = "NCCL_SYM_CTAS", Nccl;
     /// The threads of a block under LL128.
     LL128_NTHREADS = "NCCL_LL128_NTHREADS", Nccl;
-    /// The plugins that observe and steer NCCL, and the network that it uses.
+    /// The plugins that observe and tune NCCL, and the network that it uses.
     PROFILER_PLUGIN = "NCCL_PROFILER_PLUGIN", Nccl;
     TUNER_PLUGIN = "NCCL_TUNER_PLUGIN", Nccl;
     NET = "NCCL_NET", Nccl;

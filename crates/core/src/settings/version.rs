@@ -91,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn a_lack_names_the_release_that_mends_it() {
+    fn a_lack_names_the_release_that_ends_it() {
         let lack = Version::new(2, 21, 5).lack(Feature::TUNER).unwrap();
         assert!(lack.contains("2.21.5") && lack.ends_with("came in 2.22"), "{lack}");
         assert_eq!(Version::new(2, 22, 3).lack(Feature::TUNER), None);

@@ -17,7 +17,7 @@ use crate::{Error, Result};
 pub use number::whole_number;
 use number::{DecimalMark, is_number};
 pub use record::Record;
-use record::{Columns, Source, column_name, line_end};
+use record::{Columns, TableSource, column_name, line_end};
 use split::split;
 pub use split::{fields, lines};
 
@@ -49,7 +49,7 @@ pub fn read(
         return Err(refuse(format!("it has more than {MAX_ROWS} rows")));
     }
     let mut source =
-        Source { path, text: Some(text), header_offset, separator, decimal_mark: DecimalMark::Point };
+        TableSource { path, text: Some(text), header_offset, separator, decimal_mark: DecimalMark::Point };
     // Between commas, a number can hold a comma only in quotes.
     let mut quoted = body.split('"').skip(1).step_by(2);
     if separator != b',' || quoted.any(|field| field.contains(',') && is_number(field.trim())) {
@@ -63,7 +63,7 @@ pub fn read(
 /// Like [`read`], for a table of any length that is still as collbench wrote it.
 pub fn stream(path: &Path, input: impl Read, visit: impl FnMut(&Record) -> Result<()>) -> Result<()> {
     let source =
-        Source { path, text: None, header_offset: 0, separator: b',', decimal_mark: DecimalMark::Point };
+        TableSource { path, text: None, header_offset: 0, separator: b',', decimal_mark: DecimalMark::Point };
     for_each_record(&source, input, |_| false, visit)
 }
 
@@ -129,7 +129,7 @@ fn find_header(text: &str, key_columns: &[&str]) -> Option<(usize, u8)> {
 }
 
 /// A spreadsheet that opens a file with the other mark reads 11.704 as 11704, so a mixture is refused.
-fn find_decimal_mark(source: &Source, body: &str) -> Result<DecimalMark> {
+fn find_decimal_mark(source: &TableSource, body: &str) -> Result<DecimalMark> {
     let mut first: Option<(DecimalMark, String)> = None;
     for_each_record(
         source,
@@ -154,7 +154,7 @@ fn find_decimal_mark(source: &Source, body: &str) -> Result<DecimalMark> {
 
 /// `input` starts with the header. `may_be_short` says whether the row that ends at a byte may lack fields.
 fn for_each_record(
-    source: &Source,
+    source: &TableSource,
     input: impl Read,
     may_be_short: impl Fn(u64) -> bool,
     mut visit: impl FnMut(&Record) -> Result<()>,

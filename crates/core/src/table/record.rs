@@ -12,13 +12,13 @@ use crate::collective::size;
 use crate::{Error, Result};
 
 pub struct Record<'a> {
-    pub(super) source: &'a Source<'a>,
+    pub(super) source: &'a TableSource<'a>,
     pub(super) columns: &'a Columns,
     pub(super) fields: &'a StringRecord,
 }
 
 /// Where a table is, and how it was saved.
-pub(super) struct Source<'a> {
+pub(super) struct TableSource<'a> {
     pub path: &'a Path,
     /// The whole file, unless it is streamed.
     pub text: Option<&'a str>,
@@ -41,7 +41,7 @@ pub(super) fn line_end(text: &str) -> char {
     if text.contains('\n') { '\n' } else { '\r' }
 }
 
-impl Source<'_> {
+impl TableSource<'_> {
     /// The file and the line of a record that starts at `position`.
     pub fn place(&self, position: Option<&csv::Position>) -> String {
         let number = position.map_or(0, |position| match self.text {

@@ -29,9 +29,9 @@ pub fn fields(line: &str) -> Vec<String> {
 
 /// A line's fields, without their quotes and the space around them.
 pub fn split(line: &str, separator: u8) -> Vec<String> {
-    let trimmed = |field: &str| field.trim().to_owned();
-    // Making a reader takes far longer than splitting a line.
-    if !line.contains('"') {
+    let trimmed = |field: &str| field.trim().trim_matches('"').trim().to_owned();
+    // Making a reader takes far longer than splitting a line, and only a quoted separator needs one.
+    if !line.split('"').skip(1).step_by(2).any(|quoted| quoted.contains(char::from(separator))) {
         return line.split(char::from(separator)).take(MAX_FIELDS).map(trimmed).collect();
     }
     // To `csv`, a quote after a space is only text.

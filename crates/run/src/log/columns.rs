@@ -5,7 +5,7 @@ use collbench_core::collective::{AlgorithmId, DataType, Protocol, ReduceOp};
 use crate::Used;
 
 /// The layout that a header line announces.
-pub struct Columns {
+pub struct LogColumns {
     has_root: bool,
     /// 2 with both placements.
     pub halves: usize,
@@ -29,12 +29,12 @@ pub struct TableRow {
     pub dtype: DataType,
     pub op: Option<ReduceOp>,
     pub root: Option<u32>,
-    pub halves: Vec<Half>,
+    pub halves: Vec<HalfRow>,
     pub used: Used,
 }
 
 /// The figures of one placement.
-pub struct Half {
+pub struct HalfRow {
     pub time_us: Rounded,
     pub busbw_gb_s: Rounded,
     /// `None` if nothing was checked.
@@ -50,7 +50,7 @@ pub struct Rounded {
     pub slack: f64,
 }
 
-impl Columns {
+impl LogColumns {
     pub fn parse(words: &[&str]) -> Option<Self> {
         let names: Vec<String> = words.iter().map(|word| word.to_ascii_lowercase()).collect();
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
@@ -106,10 +106,10 @@ impl Columns {
         })
     }
 
-    fn half(&self, fields: &[String]) -> Result<Half, String> {
+    fn half(&self, fields: &[String]) -> Result<HalfRow, String> {
         let time = Rounded::parse(&fields[0])?;
         let check = Some(fields[3].trim_end_matches('*')).filter(|text| !text.eq_ignore_ascii_case("N/A"));
-        Ok(Half {
+        Ok(HalfRow {
             time_us: Rounded { value: time.value * self.time_unit_us, slack: time.slack * self.time_unit_us },
             busbw_gb_s: Rounded::parse(&fields[2])?,
             check: check

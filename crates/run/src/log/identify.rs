@@ -5,11 +5,16 @@ use std::path::Path;
 use collbench_core::collective::Collective;
 use collbench_core::collective::names::fold;
 
-use super::columns::{Half, TableRow};
-use super::scan::Test;
+use super::columns::{HalfRow, TableRow};
+use super::scan::LoggedTest;
 
 /// The error is the cause.
-pub fn collective(path: &Path, test: &Test, entries: &[TableRow], ranks: u32) -> Result<Collective, String> {
+pub fn collective(
+    path: &Path,
+    test: &LoggedTest,
+    entries: &[TableRow],
+    ranks: u32,
+) -> Result<Collective, String> {
     // The highest bandwidth is printed with the most digits.
     let best_rate = |entry: &&TableRow| entry.halves.first().map_or(0.0, |half| half.busbw_gb_s.value);
     let entry =
@@ -35,18 +40,18 @@ pub fn collective(path: &Path, test: &Test, entries: &[TableRow], ranks: u32) ->
 }
 
 /// For a test that has no figures to go by.
-pub fn by_name(path: &Path, test: &Test) -> Option<Collective> {
+pub fn by_name(path: &Path, test: &LoggedTest) -> Option<Collective> {
     test.program.as_deref().map_or_else(|| hints(path, test).next(), in_name)
 }
 
-fn hints<'a>(path: &'a Path, test: &'a Test) -> impl Iterator<Item = Collective> {
+fn hints<'a>(path: &'a Path, test: &'a LoggedTest) -> impl Iterator<Item = Collective> {
     let file_name = path.file_name().and_then(|name| name.to_str());
     test.echoed_program.as_deref().into_iter().chain(file_name).filter_map(in_name)
 }
 
 /// Whether the printed bus bandwidth is what the size and the time give, within their rounding.
-pub fn bandwidth_fits(collective: Collective, bytes: u64, half: &Half, ranks: u32) -> bool {
-    let Half { time_us, busbw_gb_s, .. } = half;
+pub fn bandwidth_fits(collective: Collective, bytes: u64, half: &HalfRow, ranks: u32) -> bool {
+    let HalfRow { time_us, busbw_gb_s, .. } = half;
     let rate = |time_us: f64| bytes as f64 * collective.bus_factor(ranks) / time_us.max(0.0) / 1e3;
     let (least, most) = (rate(time_us.value + time_us.slack), rate(time_us.value - time_us.slack));
     time_us.value > 0.0

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use collbench_core::collective::{Backend, DataType};
 
-use super::columns::Columns;
+use super::columns::LogColumns;
 use super::deaths;
 use super::sizes::{SizeRange, SizeStep};
 use crate::{Engine, Status};
@@ -32,7 +32,7 @@ pub enum LogLine<'a> {
     Placements {
         in_place_only: bool,
     },
-    Header(Columns),
+    Header(LogColumns),
     /// A row of the table, or its start.
     Row(Vec<&'a str>),
     /// Figures with no size before them: the rest of a row that another line cut.
@@ -123,7 +123,7 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
     } else if after(&words, "out-of-place").is_some() || after(&words, "in-place").is_some() {
         Some(LogLine::Placements { in_place_only: after(&words, "out-of-place").is_none() })
     } else {
-        rank(&words).map(LogLine::Rank).or_else(|| Columns::parse(&words).map(LogLine::Header))
+        rank(&words).map(LogLine::Rank).or_else(|| LogColumns::parse(&words).map(LogLine::Header))
     }
 }
 

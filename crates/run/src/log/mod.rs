@@ -14,14 +14,14 @@ use std::path::Path;
 
 use collbench_core::{Error, Result};
 
-use super::manifest::{StoredDevice, StoredSetting};
+use super::manifest::{RankDevice, StoredSetting};
 use super::{Row, RunInfo, redact_text};
 pub use groups::separate_hosts;
-use scan::Test;
+use scan::LoggedTest;
 
-/// What a log says.
+/// What a log or a table of results says.
 #[derive(Default)]
-pub struct Log {
+pub struct Contents {
     pub info: RunInfo,
     pub rows: Vec<Row>,
     /// What was assumed.
@@ -31,12 +31,12 @@ pub struct Log {
 }
 
 /// `None` if the text has no trace of nccl-tests.
-pub fn read(path: &Path, text: &str) -> Result<Option<Log>> {
+pub fn read(path: &Path, text: &str) -> Result<Option<Contents>> {
     let tests = scan::tests(text).map_err(|cause| Error::invalid(path.display(), cause))?;
     if tests.is_empty() {
         return Ok(None);
     }
-    let (mut log, mut refusals) = (Log { info: describe(&tests), ..Log::default() }, Vec::new());
+    let (mut log, mut refusals) = (Contents { info: describe(&tests), ..Contents::default() }, Vec::new());
     for test in &tests {
         // One test that cannot be read must not cost the others in a job's output.
         if let Err(refusal) = rows::add_test(path, test, &mut log) {
@@ -66,14 +66,14 @@ pub fn read(path: &Path, text: &str) -> Result<Option<Log>> {
     Ok(Some(log))
 }
 
-fn describe(tests: &[Test]) -> RunInfo {
+fn describe(tests: &[LoggedTest]) -> RunInfo {
     let mut info = RunInfo::default();
     let mut known_hosts = HashSet::new();
     let hosts = tests.iter().flat_map(|test| &test.ranks).map(|rank| &rank.host);
     info.hosts = hosts.filter(|host| known_hosts.insert(*host)).cloned().collect();
 
     let largest = tests.iter().rev().max_by_key(|test| test.ranks.len());
-    let device = |rank: &line::RankLine| StoredDevice {
+    let device = |rank: &line::RankLine| RankDevice {
         rank: rank.rank,
         node: info.hosts.iter().position(|host| *host == rank.host).unwrap_or_default() as u32,
         host: rank.host.clone(),

@@ -6,15 +6,15 @@ use std::path::Path;
 use collbench_core::collective::{Backend, Collective, DataType, Placement, ReduceOp, size};
 use collbench_core::{Error, Result, settings};
 
-use super::Log;
-use super::columns::{Columns, Half, TableRow, algorithm_name};
+use super::Contents;
+use super::columns::{HalfRow, LogColumns, TableRow, algorithm_name};
 use super::identify;
-use super::scan::Test;
+use super::scan::LoggedTest;
 use crate::{Buffers, Cell, Engine, Launch, Location, Row, Status, Timing, Used};
 
 /// Holds what all of a test's rows share.
 struct RowBuilder<'a> {
-    test: &'a Test,
+    test: &'a LoggedTest,
     collective: Collective,
     ranks: u32,
     nodes: u32,
@@ -25,7 +25,7 @@ struct RowBuilder<'a> {
 }
 
 /// Adds a test's rows to `log`, and what they lack. The error says why its table cannot be read at all.
-pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
+pub fn add_test(path: &Path, test: &LoggedTest, log: &mut Contents) -> Result<()> {
     let place = |line| format!("{}, line {line}", path.display());
     let refuse = |cause: String| Error::invalid(place(test.first_line), cause);
     let mut left_out =
@@ -72,7 +72,7 @@ pub fn add_test(path: &Path, test: &Test, log: &mut Log) -> Result<()> {
 }
 
 /// The sizes that a test announced and passed over, as when lines of its output were lost.
-fn gaps(test: &Test, entries: &[TableRow]) -> Option<String> {
+fn gaps(test: &LoggedTest, entries: &[TableRow]) -> Option<String> {
     /// A size is rounded down by less than this for each rank.
     const ALIGNMENT_BYTES: u64 = 16;
     let (sizes, slack) = (test.sizes?, ALIGNMENT_BYTES * test.ranks.len().max(1) as u64);
@@ -83,7 +83,7 @@ fn gaps(test: &Test, entries: &[TableRow]) -> Option<String> {
 }
 
 /// Published logs often lack their first rows, with no mark in their place, so this cannot count as a loss.
-fn late_start(test: &Test) -> Option<String> {
+fn late_start(test: &LoggedTest) -> Option<String> {
     let (min_bytes, first_bytes) = (test.sizes?.min_bytes, test.rows.first()?.1[0].parse::<u64>().ok()?);
     (first_bytes > min_bytes).then(|| {
         let [announced, first] = [min_bytes, first_bytes].map(size::format);
@@ -93,7 +93,7 @@ fn late_start(test: &Test) -> Option<String> {
     })
 }
 
-fn usable_header(test: &Test) -> Result<&Columns, String> {
+fn usable_header(test: &LoggedTest) -> Result<&LogColumns, String> {
     match &test.header {
         None => Err("its table has no header".into()),
         Some(header) if header.has_enqueue_time => {
@@ -107,7 +107,7 @@ fn usable_header(test: &Test) -> Result<&Columns, String> {
 }
 
 /// Such as `all_reduce_perf on gpu01, gpu02`.
-fn name(test: &Test) -> String {
+fn name(test: &LoggedTest) -> String {
     let program = test.program.as_deref().unwrap_or("the test");
     match &test.hosts()[..] {
         [] => program.into(),
@@ -117,12 +117,12 @@ fn name(test: &Test) -> String {
 }
 
 /// Why a test stopped before its end.
-fn stop(test: &Test) -> (Status, String) {
+fn stop(test: &LoggedTest) -> (Status, String) {
     test.failure.clone().unwrap_or_else(|| (Status::Failed, "its output ends, with no error message".into()))
 }
 
 /// The one row of a test that timed nothing, if its collective and ranks are known, and what became of the test.
-fn without_results(path: &Path, test: &Test, entries: &[TableRow]) -> (Vec<Row>, Option<String>) {
+fn without_results(path: &Path, test: &LoggedTest, entries: &[TableRow]) -> (Vec<Row>, Option<String>) {
     let row = identify::by_name(path, test).filter(|_| !test.ranks.is_empty()).map(|collective| {
         // No row shows the type, the operation or the root, so they are nccl-tests' defaults.
         let assumed = TableRow {
@@ -144,7 +144,7 @@ fn without_results(path: &Path, test: &Test, entries: &[TableRow]) -> (Vec<Row>,
 }
 
 impl<'a> RowBuilder<'a> {
-    fn new(test: &'a Test, collective: Collective, entries: &[TableRow]) -> Self {
+    fn new(test: &'a LoggedTest, collective: Collective, entries: &[TableRow]) -> Self {
         let groups = test.ranks.iter().map(|rank| rank.group).collect::<HashSet<_>>().len();
         let gpus: HashSet<_> = test.ranks.iter().map(|rank| (&rank.host, rank.ordinal, &rank.bus)).collect();
         let on_gpu = test.engine.is_none_or(|(_, backend)| backend != Backend::Cpu);
@@ -168,7 +168,7 @@ impl<'a> RowBuilder<'a> {
     /// The table's rows, and what went wrong at its end. `left_out` gets the line and the cause of what gave no row.
     fn rows(
         &self,
-        header: &Columns,
+        header: &LogColumns,
         entries: &[TableRow],
         left_out: &mut Vec<(usize, String)>,
     ) -> (Vec<Row>, Option<String>) {
@@ -198,7 +198,7 @@ impl<'a> RowBuilder<'a> {
     }
 
     /// For a test with no footer, adds the row at which it stopped. `None` if nothing shows that it ended early.
-    fn add_stop(&self, header: &Columns, last: &TableRow, rows: &mut Vec<Row>) -> Option<String> {
+    fn add_stop(&self, header: &LogColumns, last: &TableRow, rows: &mut Vec<Row>) -> Option<String> {
         let (test, (_, cause)) = (self.test, stop(self.test));
         let after = |bytes| test.sizes.and_then(|sizes| sizes.after(bytes));
         let row = match after(last.bytes) {
@@ -232,7 +232,7 @@ impl<'a> RowBuilder<'a> {
         Row { cell: Cell { bytes, count, ..row.cell }, status, note, ..row }
     }
 
-    fn row(&self, header: &Columns, entry: &TableRow, half: &Half, placement: Placement) -> Row {
+    fn row(&self, header: &LogColumns, entry: &TableRow, half: &HalfRow, placement: Placement) -> Row {
         let mut row = self.untimed(entry, placement);
         let differs = half.check.is_some_and(|check| check != 0.0);
         match self.test.check_failed {
@@ -305,7 +305,7 @@ impl<'a> RowBuilder<'a> {
 }
 
 /// RCCL is named, so that its figures are never taken for NCCL's.
-fn library_version(test: &Test) -> Option<String> {
+fn library_version(test: &LoggedTest) -> Option<String> {
     let is_amd = test.versions.contains_key("rccl_tests") || test.ranks[0].model.starts_with("AMD");
     match test.versions.get("rccl") {
         Some(version) => Some(format!("rccl-{version}")),

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use collbench_core::collective::Backend;
 
-use super::columns::Columns;
+use super::columns::LogColumns;
 use super::line::{self, Interruption, LogLine, RankLine};
 use super::sizes::SizeRange;
 use crate::{Engine, Status};
@@ -21,7 +21,7 @@ const MAX_LINE_BYTES: usize = 8192;
 
 /// One start of one of nccl-tests' programs.
 #[derive(Default)]
-pub struct Test {
+pub struct LoggedTest {
     pub first_line: usize,
     /// What the launcher puts before its lines.
     prefix: String,
@@ -41,7 +41,7 @@ pub struct Test {
     /// NCCL's own count of nodes, by the ranks of its communicator.
     pub nccl_nodes: BTreeMap<u32, u32>,
     pub in_place_only: bool,
-    pub header: Option<Columns>,
+    pub header: Option<LogColumns>,
     /// Each row's line number and fields.
     pub rows: Vec<(usize, Vec<String>)>,
     /// The lines of rows that are under no header, and that repeat none of `rows`.
@@ -67,14 +67,14 @@ enum Section {
 
 #[derive(Default)]
 struct Scanner {
-    tests: Vec<Test>,
+    tests: Vec<LoggedTest>,
     hosts: HashSet<String>,
     echoed_program: Option<String>,
     lines_taken: usize,
 }
 
 /// The error is the cause.
-pub fn tests(text: &str) -> Result<Vec<Test>, String> {
+pub fn tests(text: &str) -> Result<Vec<LoggedTest>, String> {
     let mut scanner = Scanner::default();
     let separator = if text.contains('\n') { '\n' } else { '\r' };
     for (text, number) in text.split(separator).zip(1..).filter(|(text, _)| text.len() <= MAX_LINE_BYTES) {
@@ -126,7 +126,7 @@ impl Scanner {
     fn note(&mut self, number: usize, interruption: Interruption) {
         let mut index = self.tests.len().checked_sub(1);
         if let Interruption::Failure { host, .. } = interruption {
-            let could_fail = |test: &Test| {
+            let could_fail = |test: &LoggedTest| {
                 test.section != Section::Footer
                     && (test.ranks.is_empty() || test.ranks.iter().any(|rank| rank.host == host))
             };
@@ -145,7 +145,7 @@ impl Scanner {
 
     fn start(&mut self, first_line: usize, prefix: String) {
         let echoed_program = self.echoed_program.take();
-        self.tests.push(Test { first_line, prefix, echoed_program, ..Test::default() });
+        self.tests.push(LoggedTest { first_line, prefix, echoed_program, ..LoggedTest::default() });
     }
 
     /// The unfinished test with this prefix. Failing that the latest, since some prefixes never repeat.
@@ -171,7 +171,7 @@ impl Section {
     }
 }
 
-impl Test {
+impl LoggedTest {
     /// Those of rank 0's group, which are all unless `NCCL_TESTS_SPLIT` is set.
     pub fn members(&self) -> impl Iterator<Item = &RankLine> {
         self.ranks.iter().filter(|rank| rank.group == self.ranks[0].group)

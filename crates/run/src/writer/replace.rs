@@ -11,7 +11,7 @@ use collbench_files::save_with;
 
 use super::{Encoded, Measured, NewFile, RunWriter, SYNC_PERIOD};
 use crate::events::Operations;
-use crate::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, Row, STEPS_FILE, Status};
+use crate::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, Row, STEPS_FILE, Status, write_failure};
 
 /// The files are copied whole, so the next copy waits this many times as long as the last one took.
 const PAUSE_FACTOR: u32 = 10;
@@ -64,7 +64,7 @@ impl RunWriter {
             let (path, new) = (dir.join(name), replacements.iter().map(|(&cell, new)| (cell, part(new))));
             let extents = extents(&path)?;
             save_with(&path, |out| splice(BufReader::new(File::open(&path)?), extents, new, out))
-                .map_err(|cause| Error::unwritten(path.display(), cause))?;
+                .map_err(|cause| write_failure(&path, cause))?;
             NewFile::reopen(dir, name)
         };
         // Rows go last, so that whoever sees a row finds its steps.
