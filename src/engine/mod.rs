@@ -1,74 +1,53 @@
 //! The engines, which prepare, launch and time operations for whoever measures them.
 
+mod batch;
 mod native;
 pub mod nccl;
-mod stopwatch;
 
-use std::time::Duration;
-
+pub use batch::Batch;
 pub use native::Native;
 use serde::{Deserialize, Serialize};
-pub use stopwatch::Stopwatch;
 
 use collbench_comm::Call;
-use collbench_comm::device::Stream;
+use collbench_comm::device::{Buffer, Stream};
 use collbench_core::Result;
 use collbench_core::event::Trace;
-use collbench_run::{Launch, Used};
+use collbench_run::Used;
 
 /// One rank of a collective library. All ranks make the same calls in the same order.
-pub trait Engine {
+pub trait Engine: Sized {
     type Options;
     /// A group of calls that can be launched any number of times.
     type Operation: Clone;
-    /// Operations that are launched back to back.
-    type Batch;
+    /// A batch that has been captured.
+    type Graph;
 
     /// Whether it refuses to receive into memory that it is still sending from.
     const REFUSES_RACES: bool;
 
     fn stream(&mut self) -> &mut Stream;
 
+    /// The memory in which all calls' buffers lie.
+    fn arena(&self) -> &Buffer;
+
     fn prepare(&mut self, calls: &[Call], options: &Self::Options, traced: bool) -> Result<Self::Operation>;
 
-    /// No rank may launch or make another batch until all have returned: on a shared GPU this may wait for
-    /// running kernels, and NCCL's plugins serve a whole process.
-    fn batch(&mut self, operations: Vec<Self::Operation>, launch: Launch) -> Result<Self::Batch>;
+    /// A tiny operation that no rank finishes before all have begun it, to go before `next`.
+    fn barrier(&self, next: &Self::Operation) -> Result<Self::Operation>;
 
-    /// A batch for [`Engine::time`]. It starts with a tiny operation that no rank finishes before all have begun
-    /// it. The clock starts after that and the first `untimed` of `operations`.
-    fn timed(
-        &mut self,
-        operations: Vec<Self::Operation>,
-        untimed: usize,
-        launch: Launch,
-    ) -> Result<Self::Batch>;
+    fn capture(&mut self, batch: &Batch<Self>) -> Result<Self::Graph>;
 
-    /// The cheapest such batch of one, for an estimate or a trace.
-    fn single(&mut self, operation: &Self::Operation) -> Result<Self::Batch>;
+    /// The cheapest timed batch of one, for an estimate or a trace.
+    fn single(&mut self, operation: &Self::Operation) -> Result<Batch<Self>>;
 
     /// A batch of one whose launch [`Engine::report`] will follow.
-    fn reported(&mut self, operation: &Self::Operation) -> Result<Self::Batch>;
+    fn reported(&mut self, operation: &Self::Operation) -> Result<Batch<Self>>;
 
     /// Queues a batch and returns.
-    fn launch(&mut self, batch: &Self::Batch) -> Result<()>;
+    fn launch(&mut self, batch: &Batch<Self>) -> Result<()>;
 
     /// Waits for all that is queued.
     fn wait(&mut self) -> Result<()>;
-
-    /// Runs a timed batch, and returns how long it took this rank.
-    ///
-    /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
-    /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
-    fn time(&mut self, batch: &Self::Batch) -> Result<Duration> {
-        self.stream().hold()?;
-        self.launch(batch)?;
-        self.wait()?;
-        Stopwatch::read(Self::stopwatch(batch))
-    }
-
-    /// Only a timed batch has one.
-    fn stopwatch(batch: &Self::Batch) -> Option<&Stopwatch>;
 
     /// What an operation ran with, once it has ended.
     fn report(&mut self, operation: &Self::Operation) -> Result<Report>;

@@ -1,8 +1,8 @@
-//! The native engine: one rank's communicator and stream, and ways to launch so that times can be compared.
+//! The native engine: one rank's communicator, stream and buffers.
 //!
 //! It reaches the collectives only through the library's public interface.
 
-use collbench_comm::device::{Device, Stream};
+use collbench_comm::device::{Buffer, Device, Stream};
 use collbench_comm::job::Job;
 use collbench_comm::{Call, Choice, Communicator, Config, Graph, Options, Outline, Prepared};
 use collbench_core::collective::{Algorithm, DataType, Protocol, ReduceOp, Transport};
@@ -10,58 +10,36 @@ use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_run::{Launch, Used};
 
-use super::stopwatch::Stopwatch;
-use super::{Engine, Report};
+use super::{Batch, Engine, Report};
 
-/// Up to this many ranks are lined up by an all-pairs exchange, from which they leave most evenly.
+/// Up to this many ranks, the barrier is an all-pairs exchange, from which they leave most evenly.
 const MAX_ALL_PAIRS_RANKS: u32 = 16;
 
 pub struct Native {
     pub stream: Stream,
     config: Config,
-    /// The communicator, and a tiny operation that no rank finishes before all have begun it.
+    /// The communicator, and its [`Engine::barrier`].
     connected: Option<(Communicator, Prepared)>,
-}
-
-/// Operations that are launched back to back.
-pub struct Batch {
-    operations: Vec<Prepared>,
-    graph: Option<Graph>,
-    stopwatch: Option<Stopwatch>,
+    arena: Buffer,
 }
 
 impl Native {
     /// All ranks must call this.
-    pub fn new(job: &Job, device: &Device, config: &Config) -> Result<Self> {
-        let stream = job.all_ok(device.stream().map_err(|error| job.blame(error)))?;
-        let mut engine = Self { stream, config: config.clone(), connected: None };
-        engine.connect(job)?;
-        Ok(engine)
+    pub fn new(job: &Job, device: &Device, config: &Config, arena_bytes: u64) -> Result<Self> {
+        let blame = |error| job.blame(error);
+        let stream = job.all_ok(device.stream().map_err(blame))?;
+        let connected = Some(connect(job, device, config)?);
+        let arena = job.all_ok(device.alloc(arena_bytes).map_err(blame))?;
+        Ok(Self { stream, config: config.clone(), connected, arena })
     }
 
     /// Replaces the communicator, which an error may have left unusable. All ranks must call this.
-    pub fn connect(&mut self, job: &Job) -> Result<()> {
+    pub fn reconnect(&mut self, job: &Job) -> Result<()> {
         self.abort();
         // The stream can only report the error that led here.
         let _ = self.stream.synchronize();
         self.connected = None;
-        // SAFETY: the processes have agreed on the configuration, and every rank of an `Engine` makes the same calls in
-        // the same order, on buffers that only its own stream uses. After an abort, each rank synchronizes and drops
-        // its communicator above, and `join` returns only once all have come here.
-        let mut communicator = unsafe { Communicator::join(job, self.stream.device(), &self.config)? };
-
-        let count = 4 * u64::from(job.ranks());
-        let buffer = job.all_ok(self.stream.device().alloc(count * DataType::F32.bytes()))?;
-        let algorithm = if job.ranks() <= MAX_ALL_PAIRS_RANKS { Algorithm::Direct } else { Algorithm::Ring };
-        let options = Options {
-            algorithm: Choice::BuiltIn(algorithm),
-            protocol: Some(Protocol::Ll),
-            channels: Some(1),
-            ..Options::default()
-        };
-        let line_up = communicator
-            .prepare(&[Call::all_reduce(&buffer, &buffer, count, DataType::F32, ReduceOp::Sum)], &options)?;
-        self.connected = Some((communicator, line_up));
+        self.connected = Some(connect(job, self.stream.device(), &self.config)?);
         Ok(())
     }
 
@@ -74,20 +52,6 @@ impl Native {
         Ok(self.connected.as_ref().ok_or_else(not_connected)?.0.outline().clone())
     }
 
-    fn assemble(
-        &mut self,
-        operations: Vec<Prepared>,
-        stopwatch: Option<Stopwatch>,
-        launch: Launch,
-    ) -> Result<Batch> {
-        let mark = |position| stopwatch.as_ref().and_then(|it| Some((&it.marks, it.mark_after(position)?)));
-        // On the host, a graph is only a list.
-        let is_captured = launch == Launch::Graph && self.stream.device().gpu().is_some();
-        let graph =
-            is_captured.then(|| Graph::capture_marked(&operations, &mut self.stream, mark)).transpose()?;
-        Ok(Batch { operations, graph, stopwatch })
-    }
-
     /// Ends the other ranks' waits, when this one cannot go on. Says whether it was the first to do so.
     pub fn abort(&self) -> bool {
         self.connected.as_ref().is_some_and(|(communicator, _)| communicator.abort())
@@ -97,12 +61,16 @@ impl Native {
 impl Engine for Native {
     type Options = Options;
     type Operation = Prepared;
-    type Batch = Batch;
+    type Graph = Graph;
 
     const REFUSES_RACES: bool = true;
 
     fn stream(&mut self) -> &mut Stream {
         &mut self.stream
+    }
+
+    fn arena(&self) -> &Buffer {
+        &self.arena
     }
 
     fn prepare(&mut self, calls: &[Call], options: &Options, traced: bool) -> Result<Prepared> {
@@ -113,44 +81,37 @@ impl Engine for Native {
             .prepare(calls, &Options { traced, ..options.clone() })
     }
 
-    fn batch(&mut self, operations: Vec<Prepared>, launch: Launch) -> Result<Batch> {
-        self.assemble(operations, None, launch)
+    fn barrier(&self, _: &Prepared) -> Result<Prepared> {
+        Ok(self.connected.as_ref().ok_or_else(not_connected)?.1.clone())
     }
 
-    fn timed(&mut self, mut operations: Vec<Prepared>, untimed: usize, launch: Launch) -> Result<Batch> {
-        operations.insert(0, self.connected.as_ref().ok_or_else(not_connected)?.1.clone());
-        let stopwatch = Stopwatch::new(self.stream.device(), 1 + untimed, operations.len())?;
-        self.assemble(operations, Some(stopwatch), launch)
+    fn capture(&mut self, batch: &Batch<Self>) -> Result<Graph> {
+        Graph::capture_marked(&batch.operations, &mut self.stream, |position| batch.mark_after(position))
     }
 
-    fn single(&mut self, operation: &Prepared) -> Result<Batch> {
-        self.timed(vec![operation.clone()], 0, Launch::Eager)
+    fn single(&mut self, operation: &Prepared) -> Result<Batch<Self>> {
+        Batch::timed(self, vec![operation.clone()], 0, Launch::Eager)
     }
 
-    fn reported(&mut self, operation: &Prepared) -> Result<Batch> {
-        self.batch(vec![operation.clone()], Launch::Eager)
+    fn reported(&mut self, operation: &Prepared) -> Result<Batch<Self>> {
+        Batch::new(self, vec![operation.clone()], Launch::Eager)
     }
 
-    fn launch(&mut self, batch: &Batch) -> Result<()> {
-        let (stream, stopwatch) = (&mut self.stream, batch.stopwatch.as_ref());
+    fn launch(&mut self, batch: &Batch<Self>) -> Result<()> {
         if let Some(graph) = &batch.graph {
-            return graph.launch(stream);
+            return graph.launch(&mut self.stream);
         }
         for (position, operation) in batch.operations.iter().enumerate() {
-            operation.launch(stream)?;
-            stopwatch
-                .and_then(|watch| Some(watch.marks.queue(watch.mark_after(position)?, stream)))
-                .transpose()?;
+            operation.launch(&mut self.stream)?;
+            if let Some((marks, mark)) = batch.mark_after(position) {
+                marks.queue(mark, &mut self.stream)?;
+            }
         }
         Ok(())
     }
 
     fn wait(&mut self) -> Result<()> {
         self.stream.synchronize()
-    }
-
-    fn stopwatch(batch: &Batch) -> Option<&Stopwatch> {
-        batch.stopwatch.as_ref()
     }
 
     fn report(&mut self, operation: &Prepared) -> Result<Report> {
@@ -175,6 +136,27 @@ impl Engine for Native {
     fn schedule_name(operation: &Prepared) -> Option<&str> {
         Some(&operation.used().algorithm)
     }
+}
+
+/// A communicator and its barrier. All ranks must call this.
+fn connect(job: &Job, device: &Device, config: &Config) -> Result<(Communicator, Prepared)> {
+    // SAFETY: the processes have agreed on the configuration, and every rank of an `Engine` makes the same calls in
+    // the same order, on buffers that only its own stream uses. After an abort, each rank synchronizes and drops
+    // its communicator first, and `join` returns only once all have come here.
+    let mut communicator = unsafe { Communicator::join(job, device, config)? };
+
+    let count = 4 * u64::from(job.ranks());
+    let buffer = job.all_ok(device.alloc(count * DataType::F32.bytes()))?;
+    let algorithm = if job.ranks() <= MAX_ALL_PAIRS_RANKS { Algorithm::Direct } else { Algorithm::Ring };
+    let options = Options {
+        algorithm: Choice::BuiltIn(algorithm),
+        protocol: Some(Protocol::Ll),
+        channels: Some(1),
+        ..Options::default()
+    };
+    let line_up = communicator
+        .prepare(&[Call::all_reduce(&buffer, &buffer, count, DataType::F32, ReduceOp::Sum)], &options)?;
+    Ok((communicator, line_up))
 }
 
 fn not_connected() -> Error {

@@ -6,7 +6,7 @@ use collbench_core::Result;
 use collbench_run::{Cell, Row, Run, RunWriter, Status};
 use serde::{Deserialize, Serialize};
 
-use super::Group;
+use super::plan::Group;
 
 /// A setting's remaining sizes are skipped after this many time-outs.
 const MAX_TIMEOUTS: u32 = 2;
@@ -19,8 +19,8 @@ pub struct History {
     cells_done: u32,
     /// Those of them that are to be measured again.
     unmeasured: BTreeSet<u32>,
-    /// By setting, which is a cell without its size.
-    timeouts: BTreeMap<String, u32>,
+    /// By [`setting`].
+    timeouts: BTreeMap<Cell, u32>,
     /// The cell of each crash.
     crashes: Vec<u32>,
 }
@@ -81,6 +81,7 @@ impl History {
     }
 }
 
-fn setting(cell: &Cell) -> String {
-    format!("{:?}", Cell { number: 0, bytes: 0, count: 0, ..cell.clone() })
+/// A cell without its size.
+pub fn setting(cell: &Cell) -> Cell {
+    Cell { number: 0, bytes: 0, count: 0, ..cell.clone() }
 }

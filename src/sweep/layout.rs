@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use collbench_comm::device::Device;
 use collbench_comm::device::cuda::{Gpu, Uuid};
-use collbench_comm::device::{Device, ipc};
 use collbench_comm::job::{Job, list};
 use collbench_comm::{nodes_of, this_host};
 use collbench_core::collective::Backend;
@@ -15,7 +15,7 @@ use collbench_topology::nics_by_gpu;
 use serde::{Deserialize, Serialize};
 
 use super::Request;
-use super::overrides::Colocation;
+use super::devices::{self, DeviceInfo};
 use super::request::Requirement;
 use crate::engine::nccl::Library;
 
@@ -38,6 +38,16 @@ pub struct Layout {
     pub virtual_nodes: bool,
     pub notices: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+/// What NCCL has to be told about where the ranks are.
+#[derive(Clone, Copy)]
+pub struct Colocation {
+    /// The most ranks that one node has on one GPU.
+    pub ranks_per_gpu: u32,
+    /// The fewest that any GPU has. The host has none.
+    pub multiprocessors: Option<u32>,
+    pub is_one_host: bool,
 }
 
 /// What a process has and wants.
@@ -65,64 +75,40 @@ impl Layout {
                 assigned.len()
             )));
         }
-        // Ranks on the CPU take memory from their machine.
-        let device_of = |&(process, ordinal): &Assignment| {
-            let inventory = &inventories[process as usize];
-            ordinal.map(|ordinal| inventory.uuids()[ordinal as usize]).ok_or(inventory.machine)
-        };
-        let distinct: BTreeSet<_> = assigned.iter().map(device_of).collect();
-        let backend = if inventories[0].gpus.is_ok() { Backend::Cuda } else { Backend::Cpu };
-        let shared_gpu = backend == Backend::Cuda && distinct.len() < assigned.len();
+        let own =
+            assigned.iter().filter(|(process, _)| *process == processes.rank()).map(|&(_, ordinal)| ordinal);
+        let host = request.method.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
+        let (devices, all) = devices::open(processes, Ok(own.collect()), &host, true)?;
+        let backend = devices[0].backend();
+        let distinct = BTreeSet::from_iter(all.iter().map(|device| device.id)).len();
+        let shared_gpu = backend == Backend::Cuda && distinct < all.len();
         if shared_gpu && request.machine.requirements.contains(&Requirement::SeparateGpus) {
-            let cause = format!("{} ranks have {} GPUs", assigned.len(), distinct.len());
+            let cause = format!("{} ranks have {distinct} GPUs", all.len());
             return Err(Error::invalid("--require separate-gpus", cause));
         }
 
-        let own: Vec<Assignment> =
-            assigned.iter().copied().filter(|assign| assign.0 == processes.rank()).collect();
-        let devices =
-            processes.all_ok(open(processes, &own, request).map_err(|error| processes.blame(error)))?;
-        let model = |device: &Device| (device.name(), device.gpu().map(|gpu| gpu.multiprocessors));
-        let models = processes.all_gather(&Vec::from_iter(devices.iter().map(model)))?.concat();
-        let (names, multiprocessors): (Vec<String>, Vec<Option<u32>>) = models.into_iter().unzip();
         let nics = processes.all_gather(&nics(&devices, request))?.concat();
-        let wiring = nodes_of(
-            assigned.iter().map(|assign| processes.member(assign.0).node),
-            request.machine.virtual_nodes,
-        )?;
-        let describe = |((&(process, ordinal), name), rank): ((&Assignment, String), u32)| {
-            let host = processes.member(process).host.clone();
-            RankDevice {
-                rank,
-                node: wiring.node_of(rank),
-                host,
-                name,
-                ordinal,
-                nic: nics[rank as usize].clone(),
-            }
+        let real_nodes = all.iter().map(|device| processes.member(device.process).node);
+        let wiring = nodes_of(real_nodes, request.machine.virtual_nodes)?;
+        let describe = |((device, nic), rank): ((&DeviceInfo, _), u32)| {
+            let DeviceInfo { host, model: name, ordinal, .. } = device.clone();
+            RankDevice { rank, node: wiring.node_of(rank), host, name, ordinal, nic }
         };
-        let sharing = |assign: &Assignment| {
-            assigned.iter().filter(|other| device_of(other) == device_of(assign)).count() as u32
-        };
-        let mut on_node: BTreeMap<_, u32> = BTreeMap::new();
-        assigned.iter().zip(0..).for_each(|(assign, rank)| {
-            *on_node.entry((wiring.node_of(rank), device_of(assign))).or_default() += 1
-        });
+        let mut on_gpu: BTreeMap<_, u32> = BTreeMap::new();
+        for (device, rank) in all.iter().zip(0..).filter(|_| backend == Backend::Cuda) {
+            *on_gpu.entry((wiring.node_of(rank), device.id)).or_default() += 1;
+        }
+        let own = all.iter().filter(|device| device.process == processes.rank());
         let machines: BTreeSet<u32> = inventories.iter().map(|inventory| inventory.machine).collect();
         let fallback = inventories[0].gpus.as_ref().err().filter(|_| request.machine.backend.is_none());
         Ok(Self {
             backend,
             devices,
-            ranks: assigned.iter().zip(names).zip(0..).map(describe).collect(),
-            sharing: own.iter().map(sharing).collect(),
+            ranks: all.iter().zip(nics).zip(0..).map(describe).collect(),
+            sharing: own.map(|device| device.sharing(&all)).collect(),
             colocation: Colocation {
-                ranks_per_gpu: on_node
-                    .values()
-                    .filter(|_| backend == Backend::Cuda)
-                    .copied()
-                    .max()
-                    .unwrap_or(1),
-                multiprocessors: multiprocessors.into_iter().flatten().min(),
+                ranks_per_gpu: on_gpu.into_values().max().unwrap_or(1),
+                multiprocessors: all.iter().filter_map(|device| device.multiprocessors).min(),
                 is_one_host: machines.len() == 1,
             },
             nodes: wiring.nodes().len() as u32,
@@ -250,20 +236,6 @@ fn nics(devices: &[Device], request: &Request) -> Vec<Option<String>> {
     devices.iter().map(|device| by_gpu.as_ref()?.get(device.ordinal()? as usize)?.clone()).collect()
 }
 
-fn open(processes: &Job, assigned: &[Assignment], request: &Request) -> Result<Vec<Device>> {
-    let own = processes.member(processes.rank());
-    // Before any buffer is allocated, so that the node's other processes can address them all.
-    if processes.members().any(|other| other.node == own.node && other.process != own.process) {
-        ipc::start()?;
-    }
-    let host = request.method.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
-    assigned
-        .iter()
-        .enumerate()
-        .map(|(at, (_, ordinal))| ordinal.map_or(Ok(host.for_local_rank(at)), Device::cuda))
-        .collect()
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -279,7 +251,7 @@ mod tests {
     }
 
     /// Each rank as `process:ordinal`.
-    fn colocation(inventories: &[Inventory]) -> String {
+    fn spelled(inventories: &[Inventory]) -> String {
         let show = |(process, ordinal): Assignment| {
             format!("{process}:{}", ordinal.map_or("cpu".into(), |it| it.to_string()))
         };
@@ -297,7 +269,7 @@ mod tests {
         ] {
             let inventories = inventories(processes);
             assert_eq!(
-                (colocation(&inventories).as_str(), unused(&inventories, &assign(&inventories))),
+                (spelled(&inventories).as_str(), unused(&inventories, &assign(&inventories))),
                 (assigned, None)
             );
         }
@@ -307,7 +279,7 @@ mod tests {
     fn gpus_without_a_rank_are_counted() {
         let inventories = inventories(&[(0, 0..1, Some(1)), (1, 8..16, Some(1)), (1, 8..16, Some(1))]);
         assert_eq!(
-            (colocation(&inventories).as_str(), unused(&inventories, &assign(&inventories))),
+            (spelled(&inventories).as_str(), unused(&inventories, &assign(&inventories))),
             ("0:0 1:0 2:1", Some((1, 6)))
         );
     }

@@ -9,7 +9,7 @@ use collbench_core::collective::Backend;
 use collbench_core::settings::{self, Follower};
 use collbench_run::{Manifest, StoredJob, StoredSetting};
 
-use super::Sweep;
+use super::rounds::Sweep;
 
 pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
     let plan = &sweep.plan;

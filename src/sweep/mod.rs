@@ -6,19 +6,15 @@
 
 mod agreement;
 mod conflicts;
+mod devices;
 mod engines;
-mod expected;
-mod fault;
 mod history;
 pub mod inputs;
 mod layout;
-mod lockstep;
 mod manifest;
 mod measure;
 mod observer;
 mod outline;
-mod overlap;
-mod overrides;
 pub mod perf;
 mod plan;
 mod rank;
@@ -31,8 +27,6 @@ mod runners;
 mod search_space;
 mod setup;
 mod stages;
-mod statistics;
-mod tables;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -41,13 +35,11 @@ mod tuning;
 pub mod worker;
 mod workload;
 
-pub use fault::Fault;
 pub use layout::Layout;
 pub use measure::MAX_BATCH;
 pub use observer::{Observer, Outcome, Progress, Tuned};
-use plan::Group;
 pub use plan::Plan;
 pub use recorder::RunOutput;
 pub use request::{AlgorithmSet, MachineRequest, Method, PlantedFaults, Request, Requirement};
-use rounds::Sweep;
 pub use task::{Task, run};
+pub use workload::Fault;

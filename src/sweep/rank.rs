@@ -8,13 +8,13 @@ use collbench_core::{Error, Result, settings};
 use collbench_run::{StoredLinks, StoredTopology, Subcomm};
 use collbench_schedule::Slowdown;
 
-use super::fault::Fault;
 use super::layout::Layout;
 use super::plan::Plan;
 use super::runner::{Runner, RunnerResources};
 use super::runners::Runners;
-use super::tables::Tables;
-use super::worker::{WorkerRank, Workers};
+use super::worker::{WorkerJob, WorkerRank, Workers};
+use super::workload::Fault;
+use super::workload::Tables;
 use crate::engine::Native;
 
 pub struct RankState {
@@ -105,10 +105,9 @@ impl RankState {
 
     fn native_runner(&self, plan: &Plan, config: &Config) -> Result<Runner<Native>> {
         let Runners { job, device, .. } = &self.runners;
-        let engine = Native::new(job, device, config)?;
+        let engine = Native::new(job, device, config, plan.totals.arena_bytes)?;
         let resources = RunnerResources {
             rank: job.rank(),
-            arena: job.all_ok(device.alloc(plan.totals.arena_bytes).map_err(|error| job.blame(error)))?,
             tables: self.tables.clone(),
             files: plan.request.files.clone(),
             fault: fault_in(&self.subcomm, plan).filter(|_| job.rank() + 1 == job.ranks()),
@@ -157,14 +156,13 @@ fn workers(plan: &Plan, layout: &Layout, subcomm: &Subcomm, members: &[(usize, A
         virtual_node: (request.machine.virtual_nodes > 1)
             .then(|| layout.ranks[subcomm.ranks[job.rank() as usize] as usize].node),
     };
-    let (worker_ranks, fault) = (members.iter().map(worker_rank).collect(), fault_in(subcomm, plan));
-    let workers = Arc::new(Workers::new(
-        worker_ranks,
-        job.ranks(),
-        plan.totals.arena_bytes,
-        request.method.timeout,
-        fault,
-    ));
+    let common = WorkerJob {
+        ranks: job.ranks(),
+        arena_bytes: plan.totals.arena_bytes,
+        fault: fault_in(subcomm, plan),
+    };
+    let workers =
+        Arc::new(Workers::new(common, members.iter().map(worker_rank).collect(), request.method.timeout));
     let watched = Arc::downgrade(&workers);
     // On a thread of its own, since killing may have to wait for a worker that is being started.
     job.on_abort(move || drop(std::thread::spawn(move || watched.upgrade().map(|it| it.kill_all()))));

@@ -18,8 +18,7 @@ use collbench_run::{InputFiles, Journal, Measured, Nodes, StoredLinks, StoredTop
 use super::history::History;
 use super::inputs;
 use super::layout::Layout;
-use super::lockstep::Lockstep;
-use super::measure::{Measurer, abandoned};
+use super::measure::{Lockstep, Measurer, abandoned};
 use super::plan::{Plan, Turn};
 use super::rank::RankState;
 use super::setup;

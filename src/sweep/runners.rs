@@ -72,7 +72,7 @@ impl Runners {
             None => {
                 let runner = self.native()?;
                 runner.clear();
-                runner.engine.connect(job)
+                runner.engine.reconnect(job)
             }
         }
     }

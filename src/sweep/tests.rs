@@ -12,7 +12,7 @@ use collbench_run::Matrix;
 use collbench_schedule::flat::Reduction;
 use fastrand::Rng;
 
-use super::tables::Tables;
+use super::workload::Tables;
 use super::workload::Workload;
 
 #[derive(Clone)]

@@ -21,12 +21,12 @@ pub struct Document {
 impl Document {
     pub fn new(session: &Session, settings: &Settings) -> Self {
         let test = &session.test;
-        let device = |(rank, place): (usize, &crate::sweep::perf::RankPlace)| {
+        let devices = session.places.ranks.iter().zip(&session.places.groups).enumerate().map(|(rank, (device, group))| {
             json!({
-                "rank": rank, "group": place.group, "pid": place.process_id, "hostname": place.host,
-                "device": place.ordinal, "device_hex": place.bus, "device_info": place.model,
+                "rank": rank, "group": group, "pid": device.process_id, "hostname": device.host,
+                "device": device.ordinal.unwrap_or(0), "device_hex": device.bus, "device_info": device.model,
             })
-        };
+        });
         let mut config = json!({
             "nthreads": test.threads, "ngpus": test.gpus_per_thread,
             "minimum_bytes": test.min_bytes, "maximum_bytes": test.max_bytes,
@@ -34,7 +34,7 @@ impl Document {
             "validation": test.checks, "graph": test.graph_launches,
             "blocking_collectives": word(test.blocking != Blocking::Nothing),
             "per_iter_timing": word(test.times_each_iteration), "parallel_init": word(session.flags.parallel_init == 1),
-            "devices": Vec::from_iter(session.places.ranks.iter().enumerate().map(device)),
+            "devices": Vec::from_iter(devices),
         });
         match test.step_factor {
             2.. => config["step_factor"] = json!(test.step_factor),

@@ -21,7 +21,7 @@ use collbench_run::{Buffers, Engine};
 
 use super::{print, tell};
 use crate::engine::nccl::{Feature, Leftovers, Library};
-use crate::sweep::perf::{Half, Places, Test};
+use crate::sweep::perf::{self, Half, Places, Test};
 
 /// The share of `NCCL_TESTS_MIN_BW` that the mean must reach.
 const BANDWIDTH_MARGIN: f64 = 0.9;
@@ -231,7 +231,7 @@ impl Session {
 
         show(table::header(self))?;
         let mut totals = Totals::default();
-        let outcome = self.test.run(processes, &self.places, &config, |line| {
+        let outcome = perf::run(processes, &self.test, &self.places, config, |line| {
             line.halves.iter().for_each(|half| totals.add(half));
             document.iter_mut().for_each(|document| document.add(self, line));
             show(table::row(self, line))

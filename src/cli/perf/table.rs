@@ -43,11 +43,15 @@ pub fn header(session: &Session) -> String {
         test.graph_launches,
         test.unalign
     );
-    for (rank, place) in session.places.ranks.iter().enumerate() {
+    for (rank, (device, group)) in session.places.ranks.iter().zip(&session.places.groups).enumerate() {
         let _ = writeln!(
             text,
-            "#  Rank {rank:2} Group {:2} Pid {:6} on {:>10} device {:2} [{}] {}",
-            place.group, place.process_id, place.host, place.ordinal, place.bus, place.model
+            "#  Rank {rank:2} Group {group:2} Pid {:6} on {:>10} device {:2} [{}] {}",
+            device.process_id,
+            device.host,
+            device.ordinal.unwrap_or(0),
+            device.bus,
+            device.model
         );
     }
     let time = if flags.shows_enqueue_time == 1 { "cputime" } else { "time" };

@@ -1,4 +1,4 @@
-//! The NCCL engine: one rank of the installed libnccl, steered by a tuner plugin and observed by a profiler plugin.
+//! The NCCL engine: one rank of the installed libnccl, overridden by a tuner plugin and observed by a profiler plugin.
 
 mod abi;
 mod communicator;
@@ -34,13 +34,12 @@ use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_run::{Buffers, Launch, Used};
 
-use super::stopwatch::Stopwatch;
-use super::{Engine, Report};
+use super::{Batch, Engine, Report};
 pub use collbench_core::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// The size of the all-reduce that lines the ranks up.
+/// The size of the all-reduce that serves as a barrier.
 pub const LINE_UP_BYTES: u64 = 1;
 
 /// The node count that NCCL last gave one of our plugins, or 0. A worker's communicators all have the same ranks.
@@ -51,12 +50,12 @@ pub struct Nccl {
     rank: u32,
     ranks: u32,
     stream: Stream,
-    /// The memory in which all calls' buffers must lie, so that it can be registered once.
+    /// It is registered once for each communicator.
     arena: Buffer,
     line_up_buffer: Buffer,
     communicators: HashMap<Shape, Rc<Communicator>>,
     /// The longest wait for the stream. Without one, whoever runs this process must end it.
-    timeout: Option<Duration>,
+    pub timeout: Option<Duration>,
 }
 
 /// Who allocates the buffers.
@@ -82,13 +81,6 @@ pub struct Operation {
     communicator: Rc<Communicator>,
     options: Options,
     detail: Detail,
-}
-
-/// Operations on one communicator. Apart from the line-up, they have the same options.
-pub struct Batch {
-    operations: Vec<Operation>,
-    graph: Option<CudaGraph>,
-    stopwatch: Option<Stopwatch>,
 }
 
 /// The most channels at which the kernels of ranks that share a GPU are all resident. NCCL hangs beyond it.
@@ -139,14 +131,6 @@ impl Nccl {
         })
     }
 
-    pub fn with_timeout(self, timeout: Duration) -> Self {
-        Self { timeout: Some(timeout), ..self }
-    }
-
-    pub fn arena(&self) -> &Buffer {
-        &self.arena
-    }
-
     /// What rank 0 makes, and every rank passes to [`Nccl::connect`].
     pub fn invitation(&self) -> Result<Vec<u8>> {
         let mut id = abi::UniqueId([0; 128]);
@@ -182,20 +166,8 @@ impl Nccl {
         Ok(Operation { calls, communicator, options, detail })
     }
 
-    fn assemble(
-        &self,
-        operations: Vec<Operation>,
-        stopwatch: Option<Stopwatch>,
-        launch: Launch,
-    ) -> Result<Batch> {
-        let mut batch = Batch { operations, graph: None, stopwatch };
-        if launch == Launch::Graph && self.stream.device().gpu().is_some() {
-            batch.graph = Some(CudaGraph::capture(&self.stream, || self.enqueue(&batch))?);
-        }
-        Ok(batch)
-    }
-
-    fn enqueue(&self, batch: &Batch) -> Result<()> {
+    /// Apart from the barrier, the operations have the same options.
+    fn enqueue(&self, batch: &Batch<Self>) -> Result<()> {
         // The plugins serve the whole process, whose ranks all set the same.
         if let Some(last) = batch.operations.last() {
             tuner::set(last.options.rule);
@@ -207,10 +179,9 @@ impl Nccl {
             // SAFETY: the stream is the rank's, and the buffers lie in memory that lives as long as the engine.
             unsafe { operation.communicator.enqueue(&operation.calls, stream)? };
             operation.options.rule.map(|rule| rule.confirm(before)).transpose()?;
-            let Some(watch) = &batch.stopwatch else { continue };
-            if let Some(mark) = watch.mark_after(position) {
+            if let Some((marks, mark)) = batch.mark_after(position) {
                 // SAFETY: the batch holds the marks, and its launch has the stream keep them.
-                unsafe { watch.marks.launch(mark, &self.stream)? };
+                unsafe { marks.launch(mark, &self.stream)? };
             }
         }
         Ok(())
@@ -220,7 +191,7 @@ impl Nccl {
 impl Engine for Nccl {
     type Options = Options;
     type Operation = Operation;
-    type Batch = Batch;
+    type Graph = CudaGraph;
 
     const REFUSES_RACES: bool = false;
 
@@ -228,41 +199,39 @@ impl Engine for Nccl {
         &mut self.stream
     }
 
+    fn arena(&self) -> &Buffer {
+        &self.arena
+    }
+
     fn prepare(&mut self, calls: &[Call], options: &Options, traced: bool) -> Result<Operation> {
         self.operation(calls.into(), *options, if traced { Detail::Steps } else { Detail::Nothing })
     }
 
-    fn batch(&mut self, operations: Vec<Operation>, launch: Launch) -> Result<Batch> {
-        self.assemble(operations, None, launch)
-    }
-
-    fn timed(&mut self, mut operations: Vec<Operation>, untimed: usize, launch: Launch) -> Result<Batch> {
+    fn barrier(&self, next: &Operation) -> Result<Operation> {
         let byte = &self.line_up_buffer;
-        let line_up = operations.first().map(|first| Operation {
-            calls: [Call::all_reduce(byte, byte, LINE_UP_BYTES, DataType::U8, ReduceOp::Sum)].into(),
-            options: Options { rule: None, ..first.options },
-            ..first.clone()
-        });
-        operations.splice(..0, line_up);
-        let stopwatch = Stopwatch::new(self.stream.device(), 1 + untimed, operations.len())?;
-        self.assemble(operations, Some(stopwatch), launch)
+        let calls = [Call::all_reduce(byte, byte, LINE_UP_BYTES, DataType::U8, ReduceOp::Sum)].into();
+        Ok(Operation { calls, options: Options { rule: None, ..next.options }, ..next.clone() })
     }
 
-    fn single(&mut self, operation: &Operation) -> Result<Batch> {
+    fn capture(&mut self, batch: &Batch<Self>) -> Result<CudaGraph> {
+        CudaGraph::capture(&self.stream, || self.enqueue(batch))
+    }
+
+    fn single(&mut self, operation: &Operation) -> Result<Batch<Self>> {
         let Shape { buffers, launch, .. } = operation.options.shape;
         // NCCL times its symmetric kernels only outside graphs.
         let is_eager = operation.detail == Detail::Steps && buffers == Buffers::Symmetric;
-        self.timed(vec![operation.clone()], 0, if is_eager { Launch::Eager } else { launch })
+        Batch::timed(self, vec![operation.clone()], 0, if is_eager { Launch::Eager } else { launch })
     }
 
     /// It is launched as its cell is, since NCCL may choose differently under capture.
-    fn reported(&mut self, operation: &Operation) -> Result<Batch> {
+    fn reported(&mut self, operation: &Operation) -> Result<Batch<Self>> {
         let reported = self.operation(operation.calls.clone(), operation.options, Detail::Choice)?;
-        self.batch(vec![reported], operation.options.shape.launch)
+        Batch::new(self, vec![reported], operation.options.shape.launch)
     }
 
-    fn launch(&mut self, batch: &Batch) -> Result<()> {
-        batch.stopwatch.iter().for_each(|watch| watch.marks.keep_for(&mut self.stream));
+    fn launch(&mut self, batch: &Batch<Self>) -> Result<()> {
+        batch.marks.iter().for_each(|marks| marks.keep_for(&mut self.stream));
         match &batch.graph {
             // SAFETY: NCCL keeps what its kernels use until they have ended, the stream keeps the marks, and the
             // buffers live as long as the engine.
@@ -282,10 +251,6 @@ impl Engine for Nccl {
             }
         }
         self.stream.synchronize()
-    }
-
-    fn stopwatch(batch: &Batch) -> Option<&Stopwatch> {
-        batch.stopwatch.as_ref()
     }
 
     fn report(&mut self, operation: &Operation) -> Result<Report> {

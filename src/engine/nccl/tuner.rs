@@ -30,7 +30,7 @@ pub const PROTOCOLS: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::S
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rule {
     pub collective: Collective,
-    /// Smaller calls are left alone, which spares the operation that lines the ranks up.
+    /// Smaller calls are left alone, which spares the barrier.
     pub least_bytes: u64,
     pub algorithm: Algorithm,
     /// `None` leaves the protocol to NCCL's costs.

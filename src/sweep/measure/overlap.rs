@@ -1,17 +1,17 @@
 //! The pass that `--overlap` adds: each candidate and a matrix product, alone and then together, in rounds.
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use collbench_core::Result;
 use collbench_core::collective::GemmShape;
 use collbench_run::{Measured, Overlap, OverlapTimes, Row, Slowed, Status};
 
-use super::{MAX_SAMPLES, Measurer, Mishap, judge, prefixed};
-use crate::sweep::overlap::{Lap, Parts};
+use super::rows::{judge, prefixed};
+use super::statistics::{self, MIN_SAMPLES};
+use super::{MAX_SAMPLES, Measurer, Mishap};
 use crate::sweep::plan::Planned;
 use crate::sweep::runner::Order;
-use crate::sweep::statistics::{self, MIN_SAMPLES};
+use crate::sweep::runner::{Lap, Parts};
 
 /// A product that starts this late, and after half of the collective, has not really run beside it.
 const NOTABLE_LAG_US: f64 = 50.0;
@@ -28,28 +28,19 @@ impl Measurer<'_> {
         candidates: Vec<(usize, &Planned)>,
         measured: &mut [Measured],
     ) -> Result<(), Mishap> {
-        let mut samples = BTreeMap::new();
+        let mut sampled = Vec::new();
         for (at, planned) in candidates {
             self.lockstep.before_work();
             self.load_gemm(planned, shape).map_err(|error| (at, error))?;
-            samples.insert(at, (planned, Vec::new()));
+            sampled.push((at, (planned, Vec::new())));
         }
-        let is_unfinished = |row: &Row| row.status == Status::Ok && row.cost().is_none();
-        loop {
-            let unfinished = samples.keys().copied().filter(|&at| is_unfinished(&measured[at].row));
-            let Some(at) = self.lockstep.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
-            let outcome = match samples.get_mut(&at).filter(|_| measured[at].row.status == Status::Ok) {
-                Some((planned, samples)) if is_unfinished(&measured[at].row) => {
-                    self.sample_beside(planned, samples, &mut measured[at])
-                }
-                // Another communicator needs more samples.
-                Some((planned, _)) => {
-                    PARTS.into_iter().try_for_each(|parts| self.lap(planned, parts).map(drop))
-                }
-                None => Ok(()),
-            };
-            outcome.map_err(|error| (at, error))?;
-        }
+        let is_finished = |row: &Row| row.cost().is_some();
+        self.sample_in_turn(&mut sampled, measured, is_finished, |this, (planned, samples), measured| {
+            match is_finished(&measured.row) {
+                false => this.sample_beside(planned, samples, measured),
+                true => PARTS.into_iter().try_for_each(|parts| this.lap(planned, parts).map(drop)),
+            }
+        })
     }
 
     /// A GPU computes for one model, however many ranks share it. So only its first rank gets a product.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use collbench_core::collective::quantile::median;
 use collbench_run::{Cell, Engine, TracingCost};
 
-use crate::sweep::statistics::{self, MIN_SAMPLES};
+use super::statistics::{self, MIN_SAMPLES};
 
 /// About this many of a plan's cells are compared, so that a long sweep hardly pays for it.
 const COMPARED_CELLS: u32 = 60;

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use collbench_comm::device::{Device, cuda, ipc};
+use collbench_comm::device::Device;
 use collbench_comm::job::Job;
 use collbench_core::collective::Backend;
 use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::{Error, Result};
-use serde::{Deserialize, Serialize};
 
-use super::Test;
+use super::test::Test;
 use crate::engine::nccl::resident_channels;
+use crate::sweep::devices::{self, DeviceInfo};
 
 const GIB: u64 = 1 << 30;
 
@@ -18,26 +18,13 @@ const GIB: u64 = 1 << 30;
 pub struct Places {
     /// Those of this process's ranks.
     pub devices: Vec<Device>,
-    /// Every rank of the job.
-    pub ranks: Vec<RankPlace>,
+    /// Every rank's device, and its group.
+    pub ranks: Vec<DeviceInfo>,
+    pub groups: Vec<u64>,
     /// The limit that lets NCCL's ranks share a GPU, if some do.
     pub most_channels: Option<u32>,
     /// The largest size whose buffers fit every rank.
     pub max_bytes: u64,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-pub struct RankPlace {
-    pub group: u64,
-    pub process_id: u32,
-    pub host: String,
-    machine: u32,
-    pub ordinal: u32,
-    /// The PCI domain, bus and device.
-    pub bus: String,
-    pub model: String,
-    multiprocessors: Option<u32>,
-    free_bytes: Option<u64>,
 }
 
 impl Places {
@@ -55,30 +42,33 @@ impl Places {
         if total > MAX_RANKS.into() {
             return Err(Error::Unsupported(format!("{total} ranks are over the limit of {MAX_RANKS}")));
         }
-        let own =
-            open(processes, test, backend, first_gpu, may_share).map_err(|error| processes.blame(error));
-        let (devices, own): (Vec<Device>, Vec<RankPlace>) = processes.all_ok(own)?.into_iter().unzip();
-        let ranks = processes.all_gather(&own)?.concat();
+        let ordinals = match backend {
+            Backend::Cpu => Ok(vec![None; own_ranks as usize]),
+            Backend::Cuda => ordinals(processes, own_ranks as u32, first_gpu, may_share),
+        };
+        let (devices, ranks) = devices::open(processes, ordinals, &Device::cpu(), test.library.is_none())?;
+        let group = test.split.map_or(0, |split| split.group(processes.rank()));
+        let groups = processes.all_gather(&vec![group; devices.len()])?.concat();
 
-        let mut sharers: BTreeMap<_, (u32, &RankPlace)> = BTreeMap::new();
-        ranks.iter().for_each(|rank| sharers.entry((rank.machine, &rank.bus)).or_insert((0, rank)).0 += 1);
-        let channels = |&(count, rank): &(u32, &RankPlace)| resident_channels(rank.multiprocessors?, count);
+        let channels = |rank: &DeviceInfo| resident_channels(rank.multiprocessors?, rank.sharing(&ranks));
         // Two buffers for each call of a group, and nccl-tests' allowance for the driver and for NCCL.
-        let room = |&(count, rank): &(u32, &RankPlace)| {
+        let room = |rank: &DeviceInfo| {
             let free = rank.free_bytes?;
             let reserve = (free.div_ceil(16 * GIB).min(4) + 1) * GIB;
-            let buffers = if test.checks > 0 { 3 } else { 2 } * u64::from(count) * u64::from(test.aggregate);
-            Some(free.saturating_sub(reserve).max(free / 4) / buffers)
+            let calls = u64::from(rank.sharing(&ranks)) * u64::from(test.aggregate);
+            Some(free.saturating_sub(reserve).max(free / 4) / (if test.checks > 0 { 3 } else { 2 } * calls))
         };
-        let most_channels = sharers.values().filter_map(channels).min();
-        let max_bytes = sharers.values().filter_map(room).min().unwrap_or(u64::MAX);
-        Ok(Self { devices, ranks, most_channels, max_bytes })
+        // A device's first rank speaks for it.
+        let by_device = BTreeMap::from_iter(ranks.iter().rev().map(|rank| (rank.id, rank)));
+        let most_channels = by_device.values().copied().filter_map(channels).min();
+        let max_bytes = by_device.into_values().filter_map(room).min().unwrap_or(u64::MAX);
+        Ok(Self { devices, ranks, groups, most_channels, max_bytes })
     }
 
     /// The ranks of each group.
     pub fn group_sizes(&self) -> Vec<u32> {
         let mut sizes = BTreeMap::new();
-        self.ranks.iter().for_each(|rank| *sizes.entry(rank.group).or_default() += 1);
+        self.groups.iter().for_each(|group| *sizes.entry(group).or_default() += 1);
         sizes.into_values().collect()
     }
 
@@ -87,41 +77,17 @@ impl Places {
     }
 }
 
-fn open(
+/// The GPUs of this process's `count` ranks.
+fn ordinals(
     processes: &Job,
-    test: &Test,
-    backend: Backend,
+    count: u32,
     first_gpu: Option<u32>,
     may_share: bool,
-) -> Result<Vec<(Device, RankPlace)>> {
-    let (own, count) = (processes.member(processes.rank()), test.threads * test.gpus_per_thread);
-    let neighbours =
-        || processes.members().filter(|other| other.machine == own.machine && other.process != own.process);
-    if test.library.is_none() && neighbours().next().is_some() {
-        ipc::start()?;
-    }
-    let place = |device: Device, ordinal, bus: &str| {
-        let place = RankPlace {
-            group: test.split.map_or(0, |split| split.group(own.process)),
-            process_id: std::process::id(),
-            host: own.host.clone(),
-            machine: own.machine,
-            ordinal,
-            bus: bus.into(),
-            model: device.name(),
-            multiprocessors: device.gpu().map(|gpu| gpu.multiprocessors),
-            free_bytes: device.free_bytes(),
-        };
-        (device, place)
-    };
-    if backend == Backend::Cpu {
-        let host = Device::cpu();
-        return Ok((0..count as usize).map(|at| place(host.for_local_rank(at), 0, "0000:00:00")).collect());
-    }
-    let gpus = cuda::identities()?;
-    let found = gpus.len() as u32;
-    let earlier = neighbours().filter(|other| other.process < own.process).count() as u32;
-    let first = first_gpu.unwrap_or(earlier * count);
+) -> Result<Vec<Option<u32>>> {
+    let (own, found) = (processes.member(processes.rank()), Device::cuda_count()?);
+    let earlier =
+        processes.members().filter(|other| other.machine == own.machine && other.process < own.process);
+    let first = first_gpu.unwrap_or(earlier.count() as u32 * count);
     if first + count > found && !may_share {
         return Err(Error::Unsupported(format!(
             "{} GPUs are needed, and there are {found}. Check the processes on this host and the GPUs of each, set \
@@ -129,9 +95,5 @@ fn open(
             first + count
         )));
     }
-    let on_gpu = |ordinal: u32| {
-        let bus = gpus[ordinal as usize].bus_id.split('.').next().unwrap_or_default();
-        Ok(place(Device::cuda(ordinal)?, ordinal, bus))
-    };
-    (first..first + count).map(|ordinal| on_gpu(ordinal % found)).collect()
+    Ok((first..first + count).map(|ordinal| Some(ordinal % found)).collect())
 }

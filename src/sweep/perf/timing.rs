@@ -4,41 +4,23 @@ use std::time::{Duration, Instant};
 
 use collbench_comm::Call;
 use collbench_comm::device::cuda::CudaGraph;
-use collbench_comm::device::{Buffer, Marks, Pattern};
+use collbench_comm::device::{Marks, Pattern};
 use collbench_comm::job::Job;
 use collbench_core::Result;
 use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
 use collbench_run::Launch;
 use serde::{Deserialize, Serialize};
 
+use super::test::{Average, Blocking, Test, Variant};
 use super::turns::Turn;
-use super::{Test, Variant};
-use crate::engine::Engine;
-use crate::sweep::tables::Tables;
+use crate::engine::{Batch, Engine};
+use crate::sweep::workload::Tables;
 use crate::sweep::workload::{Checker, Site, Workload};
 
 /// Iterations move through the buffers as far as there is room, but through no more than this many places.
 const MAX_SETS: u64 = 32;
 /// A wait spins for this long. After that, the sleeps of an ordinary wait add under 1%.
 const SPIN_TIME: Duration = Duration::from_millis(10);
-
-/// Which of the threads' times is reported.
-#[derive(Clone, Copy)]
-pub enum Average {
-    First,
-    Mean,
-    Least,
-    Most,
-}
-
-/// What follows each timed iteration.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Blocking {
-    Nothing,
-    WaitAndBarrier,
-    Wait,
-    WaitAndUntimedBarrier,
-}
 
 /// One size's results. With several groups, the sizes are those of this rank's.
 #[derive(Clone)]
@@ -81,14 +63,13 @@ pub struct Resources<'a> {
     /// All groups start together, and their times are combined.
     pub world: &'a Job,
     pub group: &'a Job,
-    pub arena: Buffer,
     pub tables: &'a Tables,
     pub turn: &'a Turn,
 }
 
 pub struct Tester<'a, E: Engine> {
     /// A tiny operation, from which ranks leave more evenly than from a round of messages.
-    line_up: E::Batch,
+    line_up: Batch<E>,
     engine: E,
     options: E::Options,
     resources: Resources<'a>,
@@ -100,7 +81,7 @@ struct Loaded<E: Engine> {
     checker: Checker,
     first_set: Vec<Site>,
     operations: Vec<E::Operation>,
-    launches: Vec<E::Batch>,
+    launches: Vec<Batch<E>>,
 }
 
 impl<'a, E: Engine> Tester<'a, E> {
@@ -113,7 +94,13 @@ impl<'a, E: Engine> Tester<'a, E> {
             &options,
             false,
         )?;
-        Ok(Self { line_up: engine.batch(vec![line_up], Launch::Eager)?, engine, options, resources, salt: 0 })
+        Ok(Self {
+            line_up: Batch::new(&mut engine, vec![line_up], Launch::Eager)?,
+            engine,
+            options,
+            resources,
+            salt: 0,
+        })
     }
 
     pub fn run(mut self, variants: &[Variant], mut report: impl FnMut(Line)) -> Result<()> {
@@ -129,7 +116,7 @@ impl<'a, E: Engine> Tester<'a, E> {
                 report(Line { bytes: out.bytes(), count: out.count, dtype, op, root, halves });
             }
         }
-        self.barrier()
+        self.host_barrier()
     }
 
     /// NCCL connects when a size first needs it, so every doubling is run.
@@ -160,7 +147,7 @@ impl<'a, E: Engine> Tester<'a, E> {
     }
 
     fn load(&mut self, workload: &Workload, iterations: u64) -> Result<Loaded<E>> {
-        let Resources { world, group, arena, tables, .. } = &self.resources;
+        let Resources { world, group, tables, .. } = &self.resources;
         let (engine, rank) = (&mut self.engine, group.rank());
         // No rank may allocate while another's kernel waits for it.
         world.all_ok(Ok(()))?;
@@ -172,15 +159,16 @@ impl<'a, E: Engine> Tester<'a, E> {
             ..workload.clone()
         };
         let checker = workload.checker(rank, None, tables, engine.stream())?;
-        let count = (arena.bytes() / workload.set_bytes()).min(iterations).clamp(1, MAX_SETS);
-        let mut sets = (0..count).map(|set| workload.sites(arena, rank, set)).collect::<Result<Vec<_>>>()?;
+        let count = (engine.arena().bytes() / workload.set_bytes()).min(iterations).clamp(1, MAX_SETS);
+        let mut sets =
+            (0..count).map(|set| workload.sites(engine.arena(), rank, set)).collect::<Result<Vec<_>>>()?;
         let mut operations = Vec::new();
         for sites in &sets {
             checker.arm(sites, self.salt, engine.stream())?;
             operations.push(engine.prepare(&workload.calls(sites, rank), &self.options, false)?);
         }
         let launches =
-            operations.iter().map(|operation| engine.batch(vec![operation.clone()], Launch::Eager));
+            operations.iter().map(|operation| Batch::new(engine, vec![operation.clone()], Launch::Eager));
         let launches = world.all_ok(launches.collect())?;
         Ok(Loaded { checker, first_set: sets.swap_remove(0), operations, launches })
     }
@@ -200,7 +188,7 @@ impl<'a, E: Engine> Tester<'a, E> {
             }
             if matches!(test.blocking, Blocking::WaitAndBarrier | Blocking::WaitAndUntimedBarrier) {
                 let arrived = Instant::now();
-                self.barrier()?;
+                self.host_barrier()?;
                 untimed += arrived.elapsed() * u32::from(test.blocking == Blocking::WaitAndUntimedBarrier);
             }
         }
@@ -213,9 +201,9 @@ impl<'a, E: Engine> Tester<'a, E> {
 
     fn time_graph(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
         let test = self.resources.test;
-        self.barrier()?;
+        self.host_barrier()?;
         let operations = loaded.operations.iter().cycle().take(test.iterations as usize).cloned().collect();
-        let graph = self.engine.batch(operations, Launch::Graph)?;
+        let graph = Batch::new(&mut self.engine, operations, Launch::Graph)?;
         let began = self.start_together()?;
         for _ in 0..test.graph_launches {
             self.resources.turn.take(test.timeout, || self.engine.launch(&graph))?;
@@ -224,7 +212,7 @@ impl<'a, E: Engine> Tester<'a, E> {
     }
 
     fn start_together(&mut self) -> Result<Instant> {
-        self.barrier()?;
+        self.host_barrier()?;
         self.engine.launch(&self.line_up)?;
         self.wait()?;
         Ok(Instant::now())
@@ -244,7 +232,7 @@ impl<'a, E: Engine> Tester<'a, E> {
         let mut wrong = 0;
         for _ in 0..self.resources.test.checks {
             self.salt += 1;
-            self.barrier()?;
+            self.host_barrier()?;
             let expectation = loaded.checker.arm(&loaded.first_set, self.salt, self.engine.stream())?;
             self.engine.launch(&loaded.launches[0])?;
             self.wait()?;
@@ -267,7 +255,7 @@ impl<'a, E: Engine> Tester<'a, E> {
         self.engine.wait()
     }
 
-    fn barrier(&self) -> Result<()> {
+    fn host_barrier(&self) -> Result<()> {
         self.resources.world.all_ok(Ok(()))
     }
 }

@@ -1,6 +1,7 @@
 //! A sweep's plan: its axes with their defaults, and its turns, in each of which candidates do the same work.
 
 mod crossing;
+mod overrides;
 mod split;
 mod stored;
 mod totals;
@@ -19,10 +20,10 @@ use collbench_schedule::msccl::MscclFile;
 use crossing::Work;
 pub use totals::COPYING;
 
-use super::overrides::{CellOverrides, OverridePlanner};
 use super::workload::Workload;
 use super::{Layout, Request};
 use crate::engine::nccl::Feature;
+use overrides::{CellOverrides, OverridePlanner};
 use totals::PlanTotals;
 
 const MAX_SIZE_BYTES: u64 = 1 << 40;

@@ -9,8 +9,8 @@ use collbench_core::{Error, Result};
 use collbench_run::{Nodes, Split, Subcomm};
 use collbench_schedule::Slowdown;
 
+use super::overrides::OverridePlanner;
 use super::{Group, Plan, Planned, Shape, Turn, Work};
-use crate::sweep::overrides::OverridePlanner;
 use crate::sweep::{Layout, Request};
 
 impl Shape {

@@ -13,7 +13,7 @@ use super::{Plan, Planned};
 use crate::sweep::worker::Profile;
 
 const MAX_CELLS: u32 = 1_000_000;
-/// The kernel of what reduces nothing, and of lining up.
+/// The kernel of what reduces nothing, and of the barrier.
 pub const COPYING: Reduction = Reduction { dtype: DataType::F32, op: ReduceOp::Sum };
 
 #[derive(Default)]

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use collbench_comm::device::Device;
 use collbench_core::{Error, Result};
 
-use super::{Message, WorkerConfig, WorkerRank, receive, send};
+use super::protocol::{Message, WorkerConfig, WorkerJob, WorkerRank, receive, send};
 use crate::engine::nccl::{Api, Leftovers, Nccl};
 use crate::sweep::runner::{Runner, RunnerResources};
-use crate::sweep::tables::Tables;
+use crate::sweep::workload::Tables;
 
 /// Runs as a worker. It returns only if it was not started by a sweep.
 pub fn serve() -> Error {
     let mut lifeline = std::io::stdin().lock();
-    let Ok(worker_config) = receive::<WorkerConfig>(&mut lifeline) else {
+    let Ok(config) = receive::<WorkerConfig>(&mut lifeline) else {
         return Error::Invalid("only a sweep can start a worker".into());
     };
     // A launcher or a terminal signals every process. The sweep decides what that means, and then ends this one.
@@ -23,16 +23,13 @@ pub fn serve() -> Error {
         // SAFETY: ignoring a signal installs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    let (api, tables, host) =
-        (Api::open(&worker_config.library).map(Arc::new), Arc::default(), Device::cpu());
+    let (api, tables, host) = (Api::open(&config.library).map(Arc::new), Arc::default(), Device::cpu());
     std::thread::scope(|scope| {
-        for &(worker_rank, socket) in &worker_config.worker_ranks {
-            let (api, worker_config, tables, host) = (api.clone(), &worker_config, &tables, &host);
+        for &(own, socket) in &config.ranks {
+            let (api, config, tables, host) = (api.clone(), &config, &tables, &host);
             // SAFETY: the sweep passed this descriptor down for this rank alone.
             let socket = unsafe { UnixStream::from_raw_fd(socket) };
-            scope.spawn(move || {
-                answer(socket, api.and_then(|api| runner(api, worker_config, worker_rank, tables, host)))
-            });
+            scope.spawn(move || answer(socket, api.and_then(|api| runner(api, config, own, tables, host))));
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
         let _ = std::io::copy(&mut lifeline, &mut std::io::sink());
@@ -44,28 +41,16 @@ pub fn serve() -> Error {
 
 fn runner(
     api: Arc<Api>,
-    worker_config: &WorkerConfig,
-    worker_rank: WorkerRank,
+    config: &WorkerConfig,
+    own: WorkerRank,
     tables: &Arc<Tables>,
     host: &Device,
 ) -> Result<Runner<Nccl>> {
-    let device = worker_rank.gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
-    let engine = Nccl::new(
-        api,
-        &device,
-        worker_rank.rank,
-        worker_config.ranks,
-        worker_config.arena_bytes,
-        worker_config.source,
-    )?;
-    let resources = RunnerResources {
-        rank: worker_rank.rank,
-        arena: engine.arena().clone(),
-        tables: tables.clone(),
-        files: Vec::new(),
-        fault: worker_config.fault.filter(|_| worker_rank.rank + 1 == worker_config.ranks),
-    };
-    Ok(Runner::new(engine, resources))
+    let (WorkerRank { rank, gpu, .. }, WorkerJob { ranks, arena_bytes, fault }) = (own, config.job);
+    let device = gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
+    let engine = Nccl::new(api, &device, rank, ranks, arena_bytes, config.source)?;
+    let fault = fault.filter(|_| rank + 1 == ranks);
+    Ok(Runner::new(engine, RunnerResources { rank, tables: tables.clone(), files: Vec::new(), fault }))
 }
 
 /// A runner that could not be made answers everything with the reason.

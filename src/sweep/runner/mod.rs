@@ -3,11 +3,13 @@
 //! A runner never talks to the other ranks' runners, so it works the same in the sweep's own process and in a
 //! worker's.
 
+mod overlap;
+
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use collbench_comm::device::{Buffer, Gemm, Pattern, TALLIES};
+use collbench_comm::device::{Gemm, Pattern, TALLIES};
 use collbench_core::collective::GemmShape;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
@@ -16,11 +18,11 @@ use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
 use super::Fault;
-use super::overlap::{self, Lap, Parts};
 use super::request::file_of;
-use super::tables::Tables;
+use super::workload::Tables;
 use super::workload::{Checker, Expectation, Site, Workload};
-use crate::engine::{Engine, Report};
+use crate::engine::{Batch, Engine, Report};
+pub use overlap::{Lap, Parts};
 
 /// What to do with a prepared cell. A salt gives its first set of buffers inputs that they have not had before.
 #[derive(Clone, Copy, Serialize, Deserialize)]
@@ -80,7 +82,7 @@ pub struct Runner<E: Engine> {
     candidates: HashMap<u32, Candidate<E>>,
     /// What is timed in place of a candidate's batch, from `LoadTraced` until another is loaded or prepared. While it
     /// exists, proxies time every message on its connections.
-    traced: Option<(E::Operation, E::Batch)>,
+    traced: Option<(E::Operation, Batch<E>)>,
     pub engine: E,
     resources: RunnerResources,
     /// The work that the candidates share, and the buffers of each of its sets.
@@ -94,7 +96,6 @@ pub struct Runner<E: Engine> {
 /// What a runner needs apart from its engine.
 pub struct RunnerResources {
     pub rank: u32,
-    pub arena: Buffer,
     pub tables: Arc<Tables>,
     pub files: Vec<MscclFile>,
     pub fault: Option<Fault>,
@@ -106,7 +107,7 @@ struct Candidate<E: Engine> {
     /// On the first set of buffers.
     operation: E::Operation,
     /// At first it is the checked launch.
-    batch: E::Batch,
+    batch: Batch<E>,
     expectation: Expectation,
 }
 
@@ -134,11 +135,11 @@ impl<E: Engine> Runner<E> {
     pub fn prepare(&mut self, cell: u32, workload: &Workload, options: E::Options) -> Result<()> {
         self.traced = None;
         self.work.take_if(|(other, _)| other != workload).inspect(|_| self.clear());
-        let RunnerResources { rank, arena, tables, files, .. } = &self.resources;
+        let RunnerResources { rank, tables, files, .. } = &self.resources;
         let (_, sets) = match &self.work {
             Some(work) => work,
             None => {
-                let sets = (0..workload.sets()).map(|set| workload.sites(arena, *rank, set));
+                let sets = (0..workload.sets()).map(|set| workload.sites(self.engine.arena(), *rank, set));
                 self.work.insert((workload.clone(), sets.collect::<Result<_>>()?))
             }
         };
@@ -195,11 +196,11 @@ impl<E: Engine> Runner<E> {
                     .map(&mut prepare)
                     .collect::<Result<Vec<_>>>()?;
                 let last = if traced { prepare(&sets[0])? } else { candidate.operation.clone() };
-                // Ranks leave the line-up unevenly. Among quick operations that matters, so one more goes first.
+                // Ranks leave the barrier unevenly. Among quick operations that matters, so one more goes first.
                 let untimed = usize::from(length > workload.rotation());
                 let earlier = if others.is_empty() { std::slice::from_ref(&last) } else { &others };
                 let operations = earlier.iter().cycle().take(untimed + length as usize - 1).chain([&last]);
-                candidate.batch = engine.timed(operations.cloned().collect(), untimed, launch)?;
+                candidate.batch = Batch::timed(engine, operations.cloned().collect(), untimed, launch)?;
             }
             Order::LoadTraced => {
                 let operation = engine.prepare(&workload.calls(&sets[0], rank), &candidate.options, true)?;
@@ -209,7 +210,7 @@ impl<E: Engine> Runner<E> {
             Order::Time { salt } => {
                 salt.map(|salt| candidate.arm(engine, &sets[0], salt, fault)).transpose()?;
                 reply.elapsed =
-                    engine.time(self.traced.as_ref().map_or(&candidate.batch, |(_, batch)| batch))?;
+                    self.traced.as_ref().map_or(&candidate.batch, |(_, batch)| batch).time(engine)?;
             }
             Order::Verify => reply.tallies = candidate.compare(engine, workload, &sets[0], true, fault)?,
             Order::LoadGemm { shape: None } => self.product = None,

@@ -1,5 +1,9 @@
 //! The work of a cell on one rank: its buffers, its calls, and what its outputs must hold.
 
+mod expected;
+mod fault;
+mod tables;
+
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -11,8 +15,10 @@ use collbench_run::largest_total;
 use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
-use super::expected::{self, Purpose};
-use super::tables::{self, Key, Table, Tables};
+use expected::Purpose;
+pub use fault::Fault;
+pub use tables::Tables;
+use tables::{Key, Table};
 
 const GUARD_BYTES: u64 = 256;
 /// Timed operations rotate through enough sets of buffers to outgrow a cache of this size, over all ranks.
@@ -189,55 +195,45 @@ impl Workload {
     }
 
     pub fn calls(&self, sites: &[Site], rank: u32) -> Vec<Call> {
+        let calls = sites.iter().flat_map(|site| self.calls_on(site, rank));
+        match self.op {
+            Some(ReduceOp::PreMulSum) => {
+                calls.map(|call| call.with_scalar(expected::scalar(rank) as f64)).collect()
+            }
+            _ => calls.collect(),
+        }
+    }
+
+    /// One call, or a send and a receive.
+    fn calls_on(&self, site: &Site, rank: u32) -> Vec<Call> {
+        use Collective::*;
         let Self { dtype, count, ranks, .. } = *self;
         let (op, root) = (self.op.unwrap_or(ReduceOp::Sum), self.root.unwrap_or(0));
-        let calls = sites.iter().flat_map(|site| {
-            match (self.collective, site.input.as_ref(), site.output.as_ref()) {
-                (Collective::Broadcast, input, Some(output)) => {
-                    vec![Call::broadcast(input, output, count, dtype, root)]
-                }
-                (Collective::Scatter, input, Some(output)) => {
-                    vec![Call::scatter(input, output, count, dtype, root)]
-                }
-                (Collective::Reduce, Some(input), output) => {
-                    vec![Call::reduce(input, output, count, dtype, op, root)]
-                }
-                (Collective::Gather, Some(input), output) => {
-                    vec![Call::gather(input, output, count, dtype, root)]
-                }
-                (Collective::AllReduce, Some(input), Some(output)) => {
-                    vec![Call::all_reduce(input, output, count, dtype, op)]
-                }
-                (Collective::AllGather, Some(input), Some(output)) => {
-                    vec![Call::all_gather(input, output, count, dtype)]
-                }
-                (Collective::ReduceScatter, Some(input), Some(output)) => {
-                    vec![Call::reduce_scatter(input, output, count, dtype, op)]
-                }
-                (Collective::AllToAll, Some(input), Some(output)) => {
-                    vec![Call::all_to_all(input, output, count, dtype)]
-                }
-                (Collective::Custom, Some(input), Some(output)) => {
-                    vec![Call::custom(input, output, count, dtype)]
-                }
-                (Collective::AllToAllV, Some(input), Some(output)) => {
-                    let [sends, receives] = self.counts(rank);
-                    vec![Call::all_to_all_v(input, output, &sends, &receives, dtype)]
-                }
-                (Collective::SendRecv, Some(input), Some(output)) => {
-                    vec![
-                        Call::send(input, count, dtype, (rank + 1) % ranks),
-                        Call::receive(output, count, dtype, (rank + ranks - 1) % ranks),
-                    ]
-                }
-                _ => Vec::new(),
+        vec![match (self.collective, site.input.as_ref(), site.output.as_ref()) {
+            (Broadcast, input, Some(output)) => Call::broadcast(input, output, count, dtype, root),
+            (Scatter, input, Some(output)) => Call::scatter(input, output, count, dtype, root),
+            (Reduce, Some(input), output) => Call::reduce(input, output, count, dtype, op, root),
+            (Gather, Some(input), output) => Call::gather(input, output, count, dtype, root),
+            (AllReduce, Some(input), Some(output)) => Call::all_reduce(input, output, count, dtype, op),
+            (AllGather, Some(input), Some(output)) => Call::all_gather(input, output, count, dtype),
+            (ReduceScatter, Some(input), Some(output)) => {
+                Call::reduce_scatter(input, output, count, dtype, op)
             }
-        });
-        calls
-            .map(|call| {
-                if op == ReduceOp::PreMulSum { call.with_scalar(expected::scalar(rank) as f64) } else { call }
-            })
-            .collect()
+            (AllToAll, Some(input), Some(output)) => Call::all_to_all(input, output, count, dtype),
+            (Custom, Some(input), Some(output)) => Call::custom(input, output, count, dtype),
+            (AllToAllV, Some(input), Some(output)) => {
+                let [sends, receives] = self.counts(rank);
+                Call::all_to_all_v(input, output, &sends, &receives, dtype)
+            }
+            (SendRecv, Some(input), Some(output)) => {
+                let (next, previous) = ((rank + 1) % ranks, (rank + ranks - 1) % ranks);
+                return vec![
+                    Call::send(input, count, dtype, next),
+                    Call::receive(output, count, dtype, previous),
+                ];
+            }
+            _ => return Vec::new(),
+        }]
     }
 
     /// `file` is what runs, which alone can say what a custom collective leaves in the output.

@@ -7,7 +7,7 @@ use collbench_core::Result;
 use collbench_core::collective::Backend;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::{Engine, Stopwatch};
+use crate::engine::{Batch, Engine};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Parts {
@@ -47,7 +47,7 @@ impl Lap {
 /// `product` is `None` on a rank whose device has another rank's.
 pub fn time<E: Engine>(
     engine: &mut E,
-    batch: &E::Batch,
+    batch: &Batch<E>,
     mut product: Option<&mut Gemm>,
     parts: Parts,
 ) -> Result<Lap> {
@@ -63,27 +63,26 @@ pub fn time<E: Engine>(
             Ok(Lap { product, both: product, wrong_elements, first_wrong, ..Lap::default() })
         }
         (None, Parts::Gemm) => Ok(Lap::default()),
-        _ => engine.time(batch).map(|collective| Lap { collective, both: collective, ..Lap::default() }),
+        _ => batch.time(engine).map(|collective| Lap { collective, both: collective, ..Lap::default() }),
     }
 }
 
 /// The product waits for the mark at which the collective starts, and so finds its blocks in place.
-fn together<E: Engine>(engine: &mut E, batch: &E::Batch, product: &mut Gemm) -> Result<Lap> {
-    let stopwatch = Stopwatch::of(E::stopwatch(batch))?;
-    stopwatch.reset();
+fn together<E: Engine>(engine: &mut E, batch: &Batch<E>, product: &mut Gemm) -> Result<Lap> {
+    batch.reset()?;
     engine.stream().hold()?;
     if engine.stream().device().backend() == Backend::Cpu {
         // Launching may run the whole operation.
-        stopwatch.start_with(product)?;
+        batch.start_with(product)?;
         engine.launch(batch)?;
     } else {
         // If the streams share a hardware queue, a waiting product must not stand before what it waits for.
         engine.launch(batch)?;
-        stopwatch.start_with(product)?;
+        batch.start_with(product)?;
     }
     let waited = engine.wait();
     let multiplied = product.finish();
-    let (collective, multiplied) = (waited.map(|()| stopwatch.span_ns())?, multiplied?);
+    let (collective, multiplied) = (waited.and_then(|()| batch.span_ns())?, multiplied?);
     let product = multiplied.span_ns;
     Ok(Lap {
         collective: between(collective.start, collective.end),

@@ -3,7 +3,7 @@
 use collbench_comm::device::{Buffer, Stream};
 use collbench_core::{Error, Result, named_enum};
 
-use super::workload::Site;
+use super::Site;
 
 named_enum! {
     pub enum Fault as "fault" {

@@ -6,11 +6,12 @@ use collbench_core::collective::{AlgorithmId, Collective, DataType, Placement, P
 use collbench_core::settings::{self, Restriction, Settings, parse_integer};
 use collbench_run::{Buffers, Cell};
 
-use super::Request;
-use super::worker::Profile;
 use crate::engine::nccl::{
     self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
 };
+use crate::sweep::layout::Colocation;
+use crate::sweep::request::Request;
+use crate::sweep::worker::Profile;
 
 /// The most threads that NCCL accepts for LL and Simple.
 const MAX_THREADS: u32 = 512;
@@ -21,17 +22,7 @@ pub struct CellOverrides {
     pub options: Options,
 }
 
-/// What NCCL has to be told about where the ranks are.
-#[derive(Clone, Copy)]
-pub struct Colocation {
-    /// The most ranks that one node has on one GPU.
-    pub ranks_per_gpu: u32,
-    /// The fewest that any GPU has. The host has none.
-    pub multiprocessors: Option<u32>,
-    pub is_one_host: bool,
-}
-
-/// Steers the cells of a plan.
+/// Works out the overrides of a plan's cells.
 pub struct OverridePlanner {
     settings: Settings,
     colocation: Colocation,

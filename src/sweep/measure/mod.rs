@@ -3,7 +3,10 @@
 //! Every step ends with the ranks sharing what they saw. So they all take the same decisions, and a rank that
 //! has failed is never waited for.
 
+mod lockstep;
 mod overlap;
+mod rows;
+mod statistics;
 mod tracing_cost;
 mod trend;
 
@@ -13,17 +16,18 @@ use std::time::Duration;
 use collbench_comm::job::Job;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_run::{Engine, Journal, Launch, Location, Measured, Overlap, Row, Status, TraceMode, Used};
+use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, TraceMode, Used};
 
 use super::history::History;
-use super::lockstep::Lockstep;
-use super::plan::Planned;
+use super::plan::{Group, Plan, Planned};
 use super::rank::RankState;
 use super::runner::{Order, Reply};
-use super::statistics::{self, MIN_SAMPLES};
-use super::workload::{FINDINGS, Workload};
-use super::{Group, Plan};
+use super::workload::Workload;
 use crate::engine::Report;
+pub use lockstep::Lockstep;
+pub use rows::abandoned;
+use rows::{blank, cause, end, judge};
+use statistics::MIN_SAMPLES;
 use tracing_cost::{Comparisons, Turn};
 use trend::Trends;
 
@@ -33,8 +37,6 @@ pub const MAX_BATCH: u64 = 64;
 const MAX_SAMPLES: usize = 200;
 /// The operations traced in a cell, if they are quick. Otherwise there is one.
 const TRACED_OPERATIONS: usize = 3;
-/// A time-out's note quotes this many ranks.
-const QUOTED_RANKS: usize = 8;
 
 pub struct Measurer<'a> {
     plan: &'a Plan,
@@ -132,7 +134,14 @@ impl<'a> Measurer<'a> {
                 }
             }
         }
-        self.sample_all(&mut candidates, measured)?;
+        let is_timed = |row: &Row| row.timing.is_some();
+        self.sample_in_turn(&mut candidates, measured, is_timed, |this, candidate, Measured { row, .. }| {
+            if !is_timed(row) {
+                return this.sample(candidate, row);
+            }
+            let salt = this.fresh_salt();
+            this.time(candidate.planned, Some(salt)).map(drop)
+        })?;
         for (at, candidate) in
             candidates.iter().filter(|(_, candidate)| self.plan.is_traced(candidate.planned))
         {
@@ -146,29 +155,27 @@ impl<'a> Measurer<'a> {
         self.plan.product().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
     }
 
-    /// The second pass. `candidates` ascend by their position in `measured`.
-    fn sample_all(
+    /// Samples the candidates in turn, until the rows of all sub-communicators are finished. Each candidate comes with its
+    /// position in `measured`, by which they ascend.
+    ///
+    /// A finished one is still sampled while another sub-communicator needs that, to keep the network as busy as before.
+    fn sample_in_turn<C>(
         &mut self,
-        candidates: &mut [(usize, Candidate)],
+        candidates: &mut [(usize, C)],
         measured: &mut [Measured],
+        is_finished: impl Fn(&Row) -> bool,
+        sample: impl Fn(&mut Self, &mut C, &mut Measured) -> Result<()>,
     ) -> Result<(), Mishap> {
-        let is_unfinished = |row: &Row| row.status == Status::Ok && row.timing.is_none();
         loop {
-            let unfinished =
-                candidates.iter().map(|(at, _)| *at).filter(|&at| is_unfinished(&measured[at].row));
-            let Some(at) = self.lockstep.next_sample(&Vec::from_iter(unfinished)) else { return Ok(()) };
-            let Ok(own) = candidates.binary_search_by_key(&at, |(at, _)| *at) else { continue };
-            let (candidate, row) = (&mut candidates[own].1, &mut measured[at].row);
-            let outcome = match (row.status, row.timing) {
-                (Status::Ok, None) => self.sample(candidate, row),
-                // Another communicator needs more samples, and must find the network as busy as before.
-                (Status::Ok, Some(_)) => {
-                    let salt = self.fresh_salt();
-                    self.time(candidate.planned, Some(salt)).map(drop)
-                }
-                _ => Ok(()),
-            };
-            outcome.map_err(|error| (at, error))?;
+            let is_unfinished =
+                |&at: &usize| measured[at].row.status == Status::Ok && !is_finished(&measured[at].row);
+            let unfinished = Vec::from_iter(candidates.iter().map(|(at, _)| *at).filter(is_unfinished));
+            let Some(at) = self.lockstep.next_sample(&unfinished) else { return Ok(()) };
+            if let Ok(own) = candidates.binary_search_by_key(&at, |(at, _)| *at)
+                && measured[at].row.status == Status::Ok
+            {
+                sample(self, &mut candidates[own].1, &mut measured[at]).map_err(|error| (at, error))?;
+            }
         }
     }
 
@@ -370,97 +377,4 @@ impl<'a> Measurer<'a> {
             None => Ok(outcomes.into_iter().flatten().collect()),
         }
     }
-}
-
-/// A cell before it runs. `objection` is a reason to skip it that the plan does not know.
-fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String>) -> Measured {
-    let skip = planned.skip.clone().or(objection);
-    let row = Row {
-        cell: planned.cell.clone(),
-        location: if plan.request.is_split() { group.subcomm.location.clone() } else { Location::default() },
-        shared_gpu: plan.shared_gpu,
-        virtual_nodes: plan.virtual_nodes,
-        used: Used::default(),
-        status: if skip.is_some() { Status::Skipped } else { Status::Ok },
-        note: skip.unwrap_or_default(),
-        timing: None,
-        wrong: None,
-        trace_id: None,
-        overlap: plan.product().map(|shape| Overlap { shape, times: None }),
-    };
-    Measured { row, traces: Vec::new(), tracing_cost: None }
-}
-
-/// The rows of candidates that `error` has kept from running.
-pub fn abandoned(plan: &Plan, group: &Group, error: &Error) -> Vec<Measured> {
-    let mut rows = Vec::from_iter(group.candidates.iter().map(|planned| blank(plan, group, planned, None)));
-    rows.iter_mut().filter(|each| each.row.status == Status::Ok).for_each(|each| end(each, error));
-    rows
-}
-
-/// The error of the rank that aborted the others. If all were stuck, it says who waited for whom.
-fn cause(outcomes: &[Result<Reply, (bool, Error)>], timeout: Duration) -> Option<Error> {
-    let failures = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
-    let is_stuck = |error: &Error| matches!(error, Error::Timeout(_));
-    // Each process has its first. Those that timed out may only have waited for one that failed.
-    let firsts = failures().filter(|(is_first, _)| *is_first).map(|(_, error)| error);
-    if let Some(cause) = firsts.min_by_key(|error| is_stuck(error)) {
-        return Some(cause.clone());
-    }
-    let errors = || failures().map(|(_, error)| error);
-    let mut waits: Vec<String> = errors().filter(|error| is_stuck(error)).map(Error::to_string).collect();
-    if waits.is_empty() {
-        return errors().min_by_key(|error| matches!(error, Error::Unsupported(_))).cloned();
-    }
-    if waits.len() > QUOTED_RANKS {
-        let more = waits.drain(QUOTED_RANKS..).count();
-        waits.push(format!("{more} more ranks waited"));
-    }
-    let idle = outcomes
-        .iter()
-        .enumerate()
-        .filter(|(_, each)| !each.as_ref().is_err_and(|(_, error)| is_stuck(error)));
-    waits.extend(idle.take(QUOTED_RANKS).map(|(rank, _)| format!("rank {rank} waited for nobody")));
-    Some(Error::Timeout(format!(
-        "no progress for {}: {}",
-        humantime::format_duration(timeout),
-        waits.join("; ")
-    )))
-}
-
-/// Whether all ranks' buffers were as expected. If not, the row becomes `wrong`.
-fn judge(replies: &[Reply], when: &str, row: &mut Row) -> bool {
-    let finding = |(tally, what): (usize, &&str)| {
-        let first = replies.iter().position(|reply| reply.tallies[tally].count > 0)?;
-        let count: u64 = replies.iter().map(|reply| reply.tallies[tally].count).sum();
-        let place =
-            replies[first].tallies[tally].first.as_ref().map_or(String::new(), |it| format!(" at {it}"));
-        Some(format!("{count} {what}{when}, first on rank {first}{place}"))
-    };
-    let findings: Vec<String> = FINDINGS.iter().enumerate().filter_map(finding).collect();
-    row.wrong = Some(replies.iter().flat_map(|reply| &reply.tallies).map(|tally| tally.count).sum());
-    if !findings.is_empty() {
-        (row.status, row.timing, row.note) = (Status::Wrong, None, prefixed(findings.join("; "), &row.note));
-    }
-    findings.is_empty()
-}
-
-/// Ends a cell with an error.
-fn end(measured: &mut Measured, error: &Error) {
-    let row = &mut measured.row;
-    row.status = match error {
-        Error::Unsupported(_) => Status::Skipped,
-        Error::Timeout(_) => Status::Timeout,
-        _ => Status::Failed,
-    };
-    if row.status == Status::Skipped {
-        row.used = Used::default();
-    }
-    (row.timing, row.note) = (None, prefixed(error.to_string(), &row.note));
-    row.overlap.iter_mut().for_each(|overlap| overlap.times = None);
-    measured.traces.clear();
-}
-
-fn prefixed(first: String, note: &str) -> String {
-    if note.is_empty() { first } else { format!("{first}; {note}") }
 }

@@ -6,14 +6,14 @@
 use collbench_comm::job::Job;
 use serde::{Deserialize, Serialize};
 
-/// A rank's place among the communicators that run at once. The default is that of a job which is one communicator.
+/// A rank's place among the communicators that run at once. The default is that of a job which is not split, and sends no message.
 #[derive(Default)]
 pub struct Lockstep<'a> {
     /// All ranks of all communicators.
     job: Option<&'a Job>,
     subcomm: u32,
     /// Whether kernels of several communicators share a GPU.
-    is_crowded: bool,
+    shares_gpu: bool,
     /// Candidates take turns, from this position on.
     next_candidate: usize,
 }
@@ -28,8 +28,8 @@ enum Action {
 }
 
 impl<'a> Lockstep<'a> {
-    pub fn of(job: &'a Job, subcomm: u32, is_crowded: bool) -> Self {
-        Self { job: Some(job), subcomm, is_crowded, next_candidate: 0 }
+    pub fn of(job: &'a Job, subcomm: u32, shares_gpu: bool) -> Self {
+        Self { job: Some(job), subcomm, shares_gpu, next_candidate: 0 }
     }
 
     /// Comes before each group of candidates.
@@ -43,7 +43,7 @@ impl<'a> Lockstep<'a> {
     /// be waiting for a launch that it holds up.
     pub fn before_work(&mut self) {
         let action = Action::Work { subcomm: self.subcomm };
-        while self.ask(action) < action && self.is_crowded {}
+        while self.ask(action) < action && self.shares_gpu {}
     }
 
     /// The candidate that all sample now, until nobody wants more. It need not be one of this rank's `unfinished`.

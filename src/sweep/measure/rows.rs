@@ -1,0 +1,106 @@
+//! What a row says of a cell that did not run, was wrong or failed.
+
+use std::time::Duration;
+
+use collbench_core::{Error, Result};
+use collbench_run::{Location, Measured, Overlap, Row, Status, Used};
+
+use crate::sweep::plan::{Group, Plan, Planned};
+use crate::sweep::runner::Reply;
+use crate::sweep::workload::FINDINGS;
+
+/// A time-out's note quotes this many ranks.
+const QUOTED_RANKS: usize = 8;
+
+/// A cell before it runs. `objection` is a reason to skip it that the plan does not know.
+pub fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String>) -> Measured {
+    let skip = planned.skip.clone().or(objection);
+    let row = Row {
+        cell: planned.cell.clone(),
+        location: if plan.request.is_split() { group.subcomm.location.clone() } else { Location::default() },
+        shared_gpu: plan.shared_gpu,
+        virtual_nodes: plan.virtual_nodes,
+        used: Used::default(),
+        status: if skip.is_some() { Status::Skipped } else { Status::Ok },
+        note: skip.unwrap_or_default(),
+        timing: None,
+        wrong: None,
+        trace_id: None,
+        overlap: plan.product().map(|shape| Overlap { shape, times: None }),
+    };
+    Measured { row, traces: Vec::new(), tracing_cost: None }
+}
+
+/// The rows of candidates that `error` has kept from running.
+pub fn abandoned(plan: &Plan, group: &Group, error: &Error) -> Vec<Measured> {
+    let mut rows = Vec::from_iter(group.candidates.iter().map(|planned| blank(plan, group, planned, None)));
+    rows.iter_mut().filter(|each| each.row.status == Status::Ok).for_each(|each| end(each, error));
+    rows
+}
+
+/// The error of the rank that aborted the others. If all were stuck, it says who waited for whom.
+pub fn cause(outcomes: &[Result<Reply, (bool, Error)>], timeout: Duration) -> Option<Error> {
+    let failures = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
+    let is_stuck = |error: &Error| matches!(error, Error::Timeout(_));
+    // Each process has its first. Those that timed out may only have waited for one that failed.
+    let firsts = failures().filter(|(is_first, _)| *is_first).map(|(_, error)| error);
+    if let Some(cause) = firsts.min_by_key(|error| is_stuck(error)) {
+        return Some(cause.clone());
+    }
+    let errors = || failures().map(|(_, error)| error);
+    let mut waits: Vec<String> = errors().filter(|error| is_stuck(error)).map(Error::to_string).collect();
+    if waits.is_empty() {
+        return errors().min_by_key(|error| matches!(error, Error::Unsupported(_))).cloned();
+    }
+    if waits.len() > QUOTED_RANKS {
+        let more = waits.drain(QUOTED_RANKS..).count();
+        waits.push(format!("{more} more ranks waited"));
+    }
+    let idle = outcomes
+        .iter()
+        .enumerate()
+        .filter(|(_, each)| !each.as_ref().is_err_and(|(_, error)| is_stuck(error)));
+    waits.extend(idle.take(QUOTED_RANKS).map(|(rank, _)| format!("rank {rank} waited for nobody")));
+    Some(Error::Timeout(format!(
+        "no progress for {}: {}",
+        humantime::format_duration(timeout),
+        waits.join("; ")
+    )))
+}
+
+/// Whether all ranks' buffers were as expected. If not, the row becomes `wrong`.
+pub fn judge(replies: &[Reply], when: &str, row: &mut Row) -> bool {
+    let finding = |(tally, what): (usize, &&str)| {
+        let first = replies.iter().position(|reply| reply.tallies[tally].count > 0)?;
+        let count: u64 = replies.iter().map(|reply| reply.tallies[tally].count).sum();
+        let place =
+            replies[first].tallies[tally].first.as_ref().map_or(String::new(), |it| format!(" at {it}"));
+        Some(format!("{count} {what}{when}, first on rank {first}{place}"))
+    };
+    let findings: Vec<String> = FINDINGS.iter().enumerate().filter_map(finding).collect();
+    row.wrong = Some(replies.iter().flat_map(|reply| &reply.tallies).map(|tally| tally.count).sum());
+    if !findings.is_empty() {
+        (row.status, row.timing, row.note) = (Status::Wrong, None, prefixed(findings.join("; "), &row.note));
+    }
+    findings.is_empty()
+}
+
+/// Ends a cell with an error.
+pub fn end(measured: &mut Measured, error: &Error) {
+    let row = &mut measured.row;
+    row.status = match error {
+        Error::Unsupported(_) => Status::Skipped,
+        Error::Timeout(_) => Status::Timeout,
+        _ => Status::Failed,
+    };
+    if row.status == Status::Skipped {
+        row.used = Used::default();
+    }
+    (row.timing, row.note) = (None, prefixed(error.to_string(), &row.note));
+    row.overlap.iter_mut().for_each(|overlap| overlap.times = None);
+    measured.traces.clear();
+}
+
+pub fn prefixed(first: String, note: &str) -> String {
+    if note.is_empty() { first } else { format!("{first}; {note}") }
+}

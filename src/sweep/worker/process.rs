@@ -1,0 +1,158 @@
+//! The worker processes of one kind, as the sweep sees them: starting them, asking them and killing them.
+
+use std::collections::HashMap;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{self, Child, ExitStatus, Stdio};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use collbench_core::threads::lock;
+use collbench_core::{Error, Result};
+use serde::de::DeserializeOwned;
+
+use super::protocol::{COMMAND, Message, WorkerConfig, WorkerJob, WorkerRank, receive, send};
+use crate::engine::nccl::{Environment, Leftovers, Library, Source};
+
+/// How long a killed worker gets to disappear. The driver first takes its GPU memory back.
+const EXIT_TIME: Duration = Duration::from_secs(10);
+
+/// What is fixed when a worker starts. Cells that differ in it cannot share one.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Profile {
+    pub library: Library,
+    pub environment: Environment,
+    pub source: Source,
+}
+
+/// The workers that serve this process's ranks under one [`Profile`].
+#[derive(Default)]
+pub struct WorkerSet {
+    processes: Vec<Mutex<Child>>,
+    /// For each rank, the position of its process, and the socket to its runner there.
+    sockets: HashMap<u32, (usize, Mutex<UnixStream>)>,
+    is_killed: AtomicBool,
+    leftovers: Mutex<Leftovers>,
+}
+
+impl WorkerSet {
+    /// The ranks of a virtual node share a worker.
+    pub fn start(profile: &Profile, job: WorkerJob, ranks: &[WorkerRank]) -> Result<Self> {
+        let mut set = Self::default();
+        for ranks in ranks.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
+            set.spawn(profile, job, ranks).map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
+        }
+        Ok(set)
+    }
+
+    fn spawn(&mut self, profile: &Profile, job: WorkerJob, ranks: &[WorkerRank]) -> io::Result<()> {
+        let pairs = ranks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
+        let inherited: Vec<RawFd> = pairs.iter().map(|(_, theirs)| theirs.as_raw_fd()).collect();
+        let config = WorkerConfig {
+            library: profile.library.path.clone(),
+            source: profile.source,
+            job,
+            ranks: ranks.iter().copied().zip(inherited.iter().copied()).collect(),
+        };
+        let mut environment = profile.environment.clone();
+        ranks[0].virtual_node.inspect(|&node| environment.act_as_node(node));
+        let mut child = command(&environment, inherited).spawn()?;
+        let sent = child.stdin.as_mut().map_or(Ok(()), |stdin| send(stdin, &config));
+        for (own, (socket, _)) in ranks.iter().zip(pairs) {
+            self.sockets.insert(own.rank, (self.processes.len(), Mutex::new(socket)));
+        }
+        self.processes.push(Mutex::new(child));
+        sent
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, rank: u32, message: &Message, patience: Duration) -> Result<T> {
+        let (process, socket) = &self.sockets[&rank];
+        let socket = &mut *lock(socket);
+        let answer = socket
+            .set_read_timeout(Some(patience))
+            .and_then(|()| socket.set_write_timeout(Some(patience)))
+            .and_then(|()| send(socket, message))
+            .and_then(|()| receive::<Result<T>>(socket));
+        match answer {
+            Ok(Err(Error::Failed(cause))) => Err(Error::failed(format!("rank {rank}"), cause)),
+            Ok(answer) => answer,
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
+                let patience = humantime::format_duration(patience);
+                Err(Error::Timeout(format!("rank {rank} waited {patience} for NCCL")))
+            }
+            Err(_) if self.is_killed.load(Ordering::Acquire) => {
+                Err(Error::Failed("NCCL's worker was stopped".into()))
+            }
+            Err(error) => Err(Error::Failed(match self.exit_status(*process) {
+                Some(status) => format!("NCCL's worker for rank {rank} crashed ({status})"),
+                None => format!("NCCL's worker for rank {rank} broke off: {error}"),
+            })),
+        }
+    }
+
+    /// Says whether this call was the first.
+    pub fn kill(&self) -> bool {
+        let is_first = !self.is_killed.swap(true, Ordering::AcqRel);
+        if is_first {
+            self.note_leftovers();
+            // It fails only if the process has ended already.
+            self.processes.iter().for_each(|process| _ = lock(process).kill());
+        }
+        is_first
+    }
+
+    pub fn note_leftovers(&self) {
+        for mut process in self.processes.iter().map(lock) {
+            // Once a process has been waited for, its number may be another's.
+            if matches!(process.try_wait(), Ok(None)) {
+                lock(&self.leftovers).add_those_of(process.id());
+            }
+        }
+    }
+
+    fn exit_status(&self, process: usize) -> Option<ExitStatus> {
+        let began = Instant::now();
+        loop {
+            let status = lock(&self.processes[process]).try_wait();
+            match status {
+                Ok(None) if began.elapsed() < EXIT_TIME => std::thread::sleep(Duration::from_millis(1)),
+                ended => return ended.ok().flatten(),
+            }
+        }
+    }
+}
+
+impl Drop for WorkerSet {
+    fn drop(&mut self) {
+        self.kill();
+        for process in 0..self.processes.len() {
+            self.exit_status(process);
+        }
+    }
+}
+
+fn command(environment: &Environment, inherited: Vec<RawFd>) -> process::Command {
+    // This path is the running program, even if its file has been replaced.
+    let mut command = process::Command::new("/proc/self/exe");
+    // NCCL logs to standard output, which is for results.
+    command.arg0("collbench").arg(COMMAND).stdin(Stdio::piped()).stdout(io::stderr());
+    for (name, value) in &environment.0 {
+        match value {
+            Some(value) => command.env(name, value),
+            None => command.env_remove(name),
+        };
+    }
+    // SAFETY: between fork and exec, the closure only calls `fcntl` on descriptors that the parent holds open.
+    unsafe {
+        command.pre_exec(move || {
+            match inherited.iter().all(|&socket| libc::fcntl(socket, libc::F_SETFD, 0) == 0) {
+                true => Ok(()),
+                false => Err(io::Error::last_os_error()),
+            }
+        });
+    }
+    command
+}
