@@ -7,14 +7,14 @@ use collbench_comm::device::{Gemm, Marks};
 use collbench_core::{Error, Result};
 use collbench_run::Launch;
 
-use super::Engine;
+use super::EngineRank;
 
 const START: usize = 0;
 const END: usize = 1;
 
 /// No rank may launch or make another batch until all have made this one: on a shared GPU that may wait for running
 /// kernels, and NCCL's plugins serve a whole process.
-pub struct Batch<E: Engine> {
+pub struct Batch<E: EngineRank> {
     pub(super) operations: Vec<E::Operation>,
     /// On the host, a graph is only the list.
     pub(super) graph: Option<E::Graph>,
@@ -24,7 +24,7 @@ pub struct Batch<E: Engine> {
     untimed: usize,
 }
 
-impl<E: Engine> Batch<E> {
+impl<E: EngineRank> Batch<E> {
     pub fn new(engine: &mut E, operations: Vec<E::Operation>, launch: Launch) -> Result<Self> {
         Self { operations, graph: None, marks: None, untimed: 0 }.captured(engine, launch)
     }

@@ -15,7 +15,7 @@ use collbench_core::event::Trace;
 use collbench_run::Used;
 
 /// One rank of a collective library. All ranks make the same calls in the same order.
-pub trait Engine: Sized {
+pub trait EngineRank: Sized {
     type Options;
     /// A group of calls that can be launched any number of times.
     type Operation: Clone;
@@ -40,7 +40,7 @@ pub trait Engine: Sized {
     /// The cheapest timed batch of one, for an estimate or a trace.
     fn single(&mut self, operation: &Self::Operation) -> Result<Batch<Self>>;
 
-    /// A batch of one whose launch [`Engine::report`] will follow.
+    /// A batch of one whose launch [`EngineRank::report`] will follow.
     fn reported(&mut self, operation: &Self::Operation) -> Result<Batch<Self>>;
 
     /// Queues a batch and returns.
@@ -50,7 +50,7 @@ pub trait Engine: Sized {
     fn wait(&mut self) -> Result<()>;
 
     /// What an operation ran with, once it has ended.
-    fn report(&mut self, operation: &Self::Operation) -> Result<Report>;
+    fn report(&mut self, operation: &Self::Operation) -> Result<LaunchReport>;
 
     /// This rank's steps of a traced operation that has just ended.
     fn trace(&mut self, operation: &Self::Operation) -> Result<Trace>;
@@ -62,7 +62,7 @@ pub trait Engine: Sized {
 }
 
 #[derive(Default, Serialize, Deserialize)]
-pub struct Report {
+pub struct LaunchReport {
     pub used: Used,
     /// Which form of the algorithm it was, if there are several.
     pub note: Option<String>,

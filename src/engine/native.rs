@@ -10,7 +10,7 @@ use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_run::{Launch, Used};
 
-use super::{Batch, Engine, Report};
+use super::{Batch, EngineRank, LaunchReport};
 
 /// Up to this many ranks, the barrier is an all-pairs exchange, from which they leave most evenly.
 const MAX_ALL_PAIRS_RANKS: u32 = 16;
@@ -18,7 +18,7 @@ const MAX_ALL_PAIRS_RANKS: u32 = 16;
 pub struct Native {
     pub stream: Stream,
     config: Config,
-    /// The communicator, and its [`Engine::barrier`].
+    /// The communicator, and its [`EngineRank::barrier`].
     connected: Option<(Communicator, Prepared)>,
     arena: Buffer,
 }
@@ -58,7 +58,7 @@ impl Native {
     }
 }
 
-impl Engine for Native {
+impl EngineRank for Native {
     type Options = Options;
     type Operation = Prepared;
     type Graph = Graph;
@@ -114,9 +114,9 @@ impl Engine for Native {
         self.stream.synchronize()
     }
 
-    fn report(&mut self, operation: &Prepared) -> Result<Report> {
+    fn report(&mut self, operation: &Prepared) -> Result<LaunchReport> {
         let used = operation.used();
-        Ok(Report {
+        Ok(LaunchReport {
             used: Used {
                 algorithm: Some(used.algorithm.as_str().into()),
                 protocol: Some(used.protocol),
@@ -140,7 +140,7 @@ impl Engine for Native {
 
 /// A communicator and its barrier. All ranks must call this.
 fn connect(job: &Job, device: &Device, config: &Config) -> Result<(Communicator, Prepared)> {
-    // SAFETY: the processes have agreed on the configuration, and every rank of an `Engine` makes the same calls in
+    // SAFETY: the processes have agreed on the configuration, and every rank of an `EngineRank` makes the same calls in
     // the same order, on buffers that only its own stream uses. After an abort, each rank synchronizes and drops
     // its communicator first, and `join` returns only once all have come here.
     let mut communicator = unsafe { Communicator::join(job, device, config)? };
@@ -154,9 +154,9 @@ fn connect(job: &Job, device: &Device, config: &Config) -> Result<(Communicator,
         channels: Some(1),
         ..Options::default()
     };
-    let line_up = communicator
+    let barrier = communicator
         .prepare(&[Call::all_reduce(&buffer, &buffer, count, DataType::F32, ReduceOp::Sum)], &options)?;
-    Ok((communicator, line_up))
+    Ok((communicator, barrier))
 }
 
 fn not_connected() -> Error {

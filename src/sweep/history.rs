@@ -6,7 +6,7 @@ use collbench_core::Result;
 use collbench_run::{Cell, Row, Run, RunWriter, Status};
 use serde::{Deserialize, Serialize};
 
-use super::plan::Group;
+use super::plan::CandidateGroup;
 
 /// A setting's remaining sizes are skipped after this many time-outs.
 const MAX_TIMEOUTS: u32 = 2;
@@ -45,7 +45,7 @@ impl History {
         self.cells_done == 0
     }
 
-    pub fn is_done(&self, turn: &[Group]) -> bool {
+    pub fn is_done(&self, turn: &[CandidateGroup]) -> bool {
         let mut cells = turn.iter().flat_map(|group| &group.candidates).map(|planned| &planned.cell);
         cells.all(|cell| self.has_row(cell) && !self.unmeasured.contains(&cell.number))
     }

@@ -19,7 +19,7 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
             ("cuda_driver".into(), Gpu::driver_version()?),
             ("nvrtc".into(), Nvrtc::get()?.version.clone()),
         ]);
-        if plan.product().is_some() {
+        if plan.gemm().is_some() {
             versions.insert("cublas".into(), Cublas::get()?.version.clone());
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! Start at [`run`]. A request becomes a [`Plan`] in `setup`. Process 0 then announces `stages`, which are the whole
 //! plan or the parts that `tuning` asks for. `rounds` runs a stage on a thread for each `rank`, which takes each group
-//! of candidates through `measure`. The `recorder` writes the rows.
+//! of candidates through `measure`, on a `runner` of its own or in a `worker`. The `recorder` writes the rows.
 
 mod agreement;
 mod conflicts;

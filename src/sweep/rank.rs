@@ -14,7 +14,7 @@ use super::runner::{Runner, RunnerResources};
 use super::runners::Runners;
 use super::worker::{WorkerJob, WorkerRank, Workers};
 use super::workload::Fault;
-use super::workload::Tables;
+use super::workload::PatternCache;
 use crate::engine::Native;
 
 pub struct RankState {
@@ -26,7 +26,7 @@ pub struct RankState {
     fails_alone: bool,
     /// The rank's position in this process.
     local_rank: usize,
-    tables: Arc<Tables>,
+    patterns: Arc<PatternCache>,
 }
 
 impl RankState {
@@ -49,7 +49,8 @@ impl RankState {
             if members.is_empty() {
                 continue;
             }
-            let (workers, tables) = (workers(plan, layout, subcomm, &members), Arc::<Tables>::default());
+            let (workers, patterns) =
+                (workers(plan, layout, subcomm, &members), Arc::<PatternCache>::default());
             for (local_rank, job) in members {
                 let device = layout.devices[local_rank].clone();
                 states[local_rank] = Some(Self {
@@ -58,7 +59,7 @@ impl RankState {
                     failure: None,
                     fails_alone,
                     local_rank,
-                    tables: tables.clone(),
+                    patterns: patterns.clone(),
                 });
             }
         }
@@ -108,7 +109,7 @@ impl RankState {
         let engine = Native::new(job, device, config, plan.totals.arena_bytes)?;
         let resources = RunnerResources {
             rank: job.rank(),
-            tables: self.tables.clone(),
+            patterns: self.patterns.clone(),
             files: plan.request.files.clone(),
             fault: fault_in(&self.subcomm, plan).filter(|_| job.rank() + 1 == job.ranks()),
         };

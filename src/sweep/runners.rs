@@ -7,10 +7,10 @@ use collbench_comm::job::Job;
 use collbench_core::{Error, Result};
 
 use super::Plan;
-use super::plan::Planned;
-use super::runner::{Order, Reply, Runner};
+use super::plan::PlannedCell;
+use super::runner::{Command, Reply, Runner};
 use super::worker::Workers;
-use super::workload::Workload;
+use super::workload::CellWorkload;
 use crate::engine::Native;
 
 pub struct Runners {
@@ -24,37 +24,37 @@ pub struct Runners {
 
 impl Runners {
     /// Makes the communicators that a cell needs, if they are not there. All ranks get the same outcome.
-    pub fn connect(&mut self, planned: &Planned) -> Result<()> {
+    pub fn connect(&mut self, planned: &PlannedCell) -> Result<()> {
         let Some(overrides) = &planned.overrides else { return Ok(()) };
-        let (profile, shape) = (&overrides.profile, overrides.options.shape);
-        self.workers.connect(&self.job, profile, shape)?;
-        self.workers.connect(&self.job, profile, shape.profiled(profile.library.version))
+        let (spec, comm_config) = (&overrides.spec, overrides.options.comm_config);
+        self.workers.connect(&self.job, spec, comm_config)?;
+        self.workers.connect(&self.job, spec, comm_config.profiled(spec.library.version))
     }
 
-    pub fn prepare(&mut self, plan: &Plan, planned: &Planned, workload: &Workload) -> Result<()> {
+    pub fn prepare(&mut self, plan: &Plan, planned: &PlannedCell, workload: &CellWorkload) -> Result<()> {
         let cell = planned.cell.number;
         match &planned.overrides {
             Some(overrides) => {
-                self.workers.prepare(self.job.rank(), &overrides.profile, cell, workload, overrides.options)
+                self.workers.prepare(self.job.rank(), &overrides.spec, cell, workload, overrides.options)
             }
             None => self.native()?.prepare(cell, workload, plan.options(planned)),
         }
     }
 
-    pub fn obey(&mut self, planned: &Planned, order: Order) -> Result<Reply> {
+    pub fn execute(&mut self, planned: &PlannedCell, command: Command) -> Result<Reply> {
         match &planned.overrides {
             Some(overrides) => {
-                self.workers.obey(self.job.rank(), &overrides.profile, planned.cell.number, order)
+                self.workers.execute(self.job.rank(), &overrides.spec, planned.cell.number, command)
             }
-            None => self.native()?.obey(planned.cell.number, order),
+            None => self.native()?.execute(planned.cell.number, command),
         }
     }
 
     /// Ends the other ranks' waits after `error`. Gives whether this rank was the first to do so, and the best
     /// account of what happened to it.
-    pub fn abort(&mut self, planned: &Planned, error: Error) -> (bool, Error) {
+    pub fn abort(&mut self, planned: &PlannedCell, error: Error) -> (bool, Error) {
         match (&planned.overrides, &mut self.native) {
-            (Some(overrides), _) => (self.workers.kill(&overrides.profile), error),
+            (Some(overrides), _) => (self.workers.kill(&overrides.spec), error),
             (None, Some(Runner { engine, .. })) => {
                 let is_first = engine.abort();
                 // A launch that was refused after an abort has earlier ones behind it, which know more.
@@ -65,10 +65,10 @@ impl Runners {
     }
 
     /// Replaces whatever a cell's failure has left unusable. All ranks must call this.
-    pub fn recover(&mut self, planned: &Planned) -> Result<()> {
+    pub fn recover(&mut self, planned: &PlannedCell) -> Result<()> {
         let job = &self.job.clone();
         match &planned.overrides {
-            Some(overrides) => self.workers.dismiss(job, &overrides.profile),
+            Some(overrides) => self.workers.discard(job, &overrides.spec),
             None => {
                 let runner = self.native()?;
                 runner.clear();

@@ -8,7 +8,7 @@ use collbench_core::{Error, Result};
 use collbench_files::read_conf_files;
 use collbench_run::{Engine, TraceMode};
 
-use super::plan::{Shape, Turn};
+use super::plan::{SubcommShape, Turn};
 use super::{Layout, Plan, Request};
 
 const ORIGIN: &str = "--tune";
@@ -69,7 +69,7 @@ impl Plan {
     /// Chooses the sizes to search, and makes room for those between them. A smaller size may need more, since it
     /// rotates through more buffers.
     pub fn prepare_search(&mut self, layout: &Layout) -> Result<Vec<u64>> {
-        let mut shapes = self.rounds.iter().flatten().map(|subcomm| Shape::of_subcomm(subcomm));
+        let mut shapes = self.rounds.iter().flatten().map(|subcomm| SubcommShape::of_subcomm(subcomm));
         if shapes.next().is_some_and(|first| shapes.any(|other| other != first)) {
             return Err(Error::invalid(ORIGIN, ONE_SHAPE));
         }

@@ -73,17 +73,17 @@ pub fn prepare_devices(processes: &Job, plan: &Plan, layout: &Layout) -> Result<
     let gpu = layout.devices[0].gpu();
     let compiles_for = gpu.filter(|_| plan.totals.needs_native());
     agree(compiles_for.map_or(Ok(()), |gpu| precompile(&kernels(plan), gpu.architecture)))?;
-    agree(gpu.and(plan.product()).map_or(Ok(()), |_| Cublas::get().map(drop)))
+    agree(gpu.and(plan.gemm()).map_or(Ok(()), |_| Cublas::get().map(drop)))
 }
 
 fn check_memory(plan: &Plan, layout: &Layout) -> Result<()> {
-    let product_bytes: u64 = plan.product().iter().flat_map(|shape| shape.matrix_bytes()).sum();
+    let gemm_bytes: u64 = plan.gemm().iter().flat_map(|shape| shape.matrix_bytes()).sum();
     for (device, &sharing) in layout.devices.iter().zip(&layout.sharing) {
-        let needed = (plan.totals.arena_bytes + product_bytes / u64::from(sharing))
-            .saturating_mul(plan.totals.arenas());
+        let needed =
+            (plan.totals.arena_bytes + gemm_bytes / u64::from(sharing)).saturating_mul(plan.totals.arenas());
         if let Some(free) = device.free_bytes().filter(|&free| needed.saturating_mul(sharing.into()) > free) {
             let [needed, free] = [needed, free].map(|bytes| size::format(bytes >> 20 << 20));
-            let beside = plan.product().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
+            let beside = plan.gemm().map_or(String::new(), |shape| format!(", with --overlap {shape},"));
             let advice =
                 if plan.request.grid.engine.len() > 1 { ". One --engine alone needs less" } else { "" };
             return Err(Error::Invalid(format!(

@@ -12,12 +12,12 @@ use collbench_run::Matrix;
 use collbench_schedule::flat::Reduction;
 use fastrand::Rng;
 
-use super::workload::Tables;
-use super::workload::Workload;
+use super::workload::CellWorkload;
+use super::workload::PatternCache;
 
 #[derive(Clone)]
 struct Trial {
-    workload: Workload,
+    workload: CellWorkload,
     algorithm: Algorithm,
     options: Options,
     graph: bool,
@@ -35,7 +35,7 @@ impl Trial {
         let (dtype, count) = (pick(rng, DataType::ALL), pick(rng, counts));
         let skewed = Matrix::Skewed { skew: 1.0, seed: rng.u64(..) };
         let pairwise = matches!(collective, Collective::SendRecv | Collective::AllToAllV);
-        let workload = Workload {
+        let workload = CellWorkload {
             collective,
             dtype,
             op: collective.reduces().then(|| pick(rng, ReduceOp::ALL)),
@@ -106,24 +106,24 @@ impl Trial {
         communicator: &mut Communicator,
         job: &Job,
         stream: &mut collbench_comm::device::Stream,
-        tables: &Tables,
+        patterns: &PatternCache,
         salt: u64,
     ) -> Result<u64> {
         let (workload, rank) = (&self.workload, communicator.rank());
-        let sites = workload.sites(&stream.device().alloc(workload.arena_bytes())?, rank, 0)?;
-        let checker = workload.checker(rank, None, tables, stream)?;
-        let prepared = communicator.prepare(&workload.calls(&sites, rank), &self.options)?;
+        let call_buffers = workload.call_buffers(&stream.device().alloc(workload.arena_bytes())?, rank, 0)?;
+        let checker = workload.checker(rank, None, patterns, stream)?;
+        let prepared = communicator.prepare(&workload.calls(&call_buffers, rank), &self.options)?;
         let graph = job.all_ok(
             self.graph.then(|| Graph::capture(std::slice::from_ref(&prepared), stream)).transpose(),
         )?;
         let mut differences = 0;
         for round in 0..2 {
-            let expectation = checker.arm(&sites, 2 * salt + round, stream)?;
+            let expectation = checker.initialize(&call_buffers, 2 * salt + round, stream)?;
             match &graph {
                 Some(graph) => graph.launch(stream)?,
                 None => prepared.launch(stream)?,
             }
-            // SAFETY: the expectation is what `Checker::arm` filled on this stream.
+            // SAFETY: the expectation is what `Checker::initialize` filled on this stream.
             differences += unsafe { Pattern::compare(stream, &expectation)? }.iter().sum::<u64>();
         }
         if self.options.traced {
@@ -145,7 +145,12 @@ fn pick<T: Copy>(rng: &mut Rng, values: &[T]) -> T {
 }
 
 /// Runs the trials on one communicator. Each must be exact, or else refused as unsupported, with the reason.
-fn run(devices: &[Device], config: &Config, trials: &[Trial], tables: &Tables) -> Vec<Option<String>> {
+fn run(
+    devices: &[Device],
+    config: &Config,
+    trials: &[Trial],
+    patterns: &PatternCache,
+) -> Vec<Option<String>> {
     let jobs = Job::local(devices.len() as u32, 2 * config.timeout);
     let ranks = Communicator::local(devices, config).unwrap().into_iter().zip(jobs);
     let mut outcomes = on_threads(ranks, |(mut communicator, job)| {
@@ -154,7 +159,7 @@ fn run(devices: &[Device], config: &Config, trials: &[Trial], tables: &Tables) -
             &mut communicator,
             &job,
             &mut stream,
-            tables,
+            patterns,
             salt,
         ) {
             Ok(0) => None,
@@ -177,7 +182,7 @@ fn values<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> BTreeMap<&'static 
 
 #[test]
 fn random_cells_are_exact_under_shuffled_lanes_and_small_slots() {
-    let (mut rng, tables, mut all) = (Rng::with_seed(2027), Tables::default(), Vec::new());
+    let (mut rng, patterns, mut all) = (Rng::with_seed(2027), PatternCache::default(), Vec::new());
     for ranks in (1..=17).chain([32, 64]) {
         for nodes in 1..=ranks.min(4) {
             let fifo_bytes = 8 * pick(&mut rng, &[256, 512, 2048, 16384]);
@@ -206,7 +211,7 @@ fn random_cells_are_exact_under_shuffled_lanes_and_small_slots() {
             };
             let trials: Vec<Trial> = (0..(160 / ranks).clamp(5, 30)).map(trial).collect();
             let devices = vec![Device::cpu_shuffled(rng.u64(..)); ranks as usize];
-            assert_eq!(run(&devices, &config, &trials, &tables).into_iter().flatten().next(), None);
+            assert_eq!(run(&devices, &config, &trials, &patterns).into_iter().flatten().next(), None);
             all.extend(trials);
         }
     }
@@ -218,7 +223,7 @@ fn random_cells_are_exact_under_shuffled_lanes_and_small_slots() {
 
 /// Trials with registered buffers, of which most have a zero-copy form. Slots are small, so that passes are many.
 fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trials_each: usize) {
-    let (mut rng, tables) = (Rng::with_seed(12), Tables::default());
+    let (mut rng, patterns) = (Rng::with_seed(12), PatternCache::default());
     for &(ranks, nodes) in shapes {
         let fifo_bytes = Some(8 * pick(&mut rng, &[256, 2048]));
         let config = Config {
@@ -232,7 +237,7 @@ fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trial
         let draw = || {
             let counts = [0, 1, rng.u64(2..40), rng.u64(..2000), rng.u64(..9000) | 1];
             let mut trial = Trial::random(&mut rng, ranks, nodes, &counts, &[1, 2, 5]);
-            let Workload { collective, placement, .. } = trial.workload;
+            let CellWorkload { collective, placement, .. } = trial.workload;
             let has_parcels = trial.algorithm.needs_slots(collective, placement).is_none()
                 && trial.options.protocol == Some(Protocol::Simple);
             (trial.options.registered, trial.options.zero_copy) = (true, true);
@@ -240,7 +245,7 @@ fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trial
         };
         let trials = Vec::from_iter(std::iter::repeat_with(draw).flatten().take(trials_each));
         let devices = vec![device.clone(); ranks as usize];
-        assert_eq!(run(&devices, &config, &trials, &tables).into_iter().flatten().next(), None);
+        assert_eq!(run(&devices, &config, &trials, &patterns).into_iter().flatten().next(), None);
     }
 }
 
@@ -310,7 +315,7 @@ fn every_reduction(rng: &mut Rng, ranks: u32, nodes: u32, counts: &[u64], channe
 fn every_type_is_exact_with_every_operation_and_protocol() {
     let trials = every_reduction(&mut Rng::with_seed(1), 3, 1, &[1001, 9000], &[2]);
     assert_eq!(
-        run(&vec![Device::cpu(); 3], &Config::default(), &trials, &Tables::default())
+        run(&vec![Device::cpu(); 3], &Config::default(), &trials, &PatternCache::default())
             .into_iter()
             .flatten()
             .next(),
@@ -333,7 +338,7 @@ fn every_root_is_exact_and_64_channels_are_used() {
     }
     let config = Config { virtual_nodes: 2, ..Config::default() };
     assert_eq!(
-        run(&vec![Device::cpu_shuffled(3); 7], &config, &trials, &Tables::default())
+        run(&vec![Device::cpu_shuffled(3); 7], &config, &trials, &PatternCache::default())
             .into_iter()
             .flatten()
             .next(),
@@ -359,7 +364,7 @@ fn pairs<'a>(trials: impl IntoIterator<Item = &'a Trial>) -> BTreeSet<[(&'static
 fn gpu_cells_are_exact_for_every_pair_of_values() {
     const COUNTS: [u64; 7] = [0, 1, 7, 250, 4099, 33_333, 262_144];
     const CHANNELS: [u32; 5] = [1, 2, 5, 16, 32];
-    let (mut rng, tables, gpu) = (Rng::with_seed(9), Tables::default(), Device::cuda(0).unwrap());
+    let (mut rng, patterns, gpu) = (Rng::with_seed(9), PatternCache::default(), Device::cuda(0).unwrap());
     let draw = |rng: &mut Rng, ranks, nodes| {
         let mut trial = Trial::random(rng, ranks, nodes, &COUNTS, &CHANNELS);
         trial.options.threads = pick(rng, &[None, None, Some(96), Some(288), Some(640)]);
@@ -398,7 +403,7 @@ fn gpu_cells_are_exact_for_every_pair_of_values() {
             ..Config::default()
         };
         for (reason, trial) in
-            run(&vec![gpu.clone(); ranks as usize], &config, trials, &tables).into_iter().zip(trials)
+            run(&vec![gpu.clone(); ranks as usize], &config, trials, &patterns).into_iter().zip(trials)
         {
             let allowed = |reason: &String| trial.allowed_skips().any(|allowed| reason.contains(allowed));
             assert!(reason.iter().all(allowed), "{reason:?} from {:?}", trial.axes());

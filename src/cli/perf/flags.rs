@@ -13,7 +13,7 @@ use collbench_run::{Buffers, Engine};
 
 use super::{Code, Failure};
 use crate::cli::join::JoinFlags;
-use crate::sweep::perf::{Average, Blocking, Split, Test, Traffic};
+use crate::sweep::perf::{Average, Blocking, PerfTest, SplitRule, Traffic};
 
 const EXAMPLES: &str = "Examples:
   collbench perf allreduce -b 8 -e 128M -f 2 -g 8
@@ -144,7 +144,7 @@ pub struct PerfFlags {
 
 impl PerfFlags {
     /// The test, for the native engine until a library is filled in.
-    pub(super) fn test(&self, settings: &Settings) -> Result<Test, Failure> {
+    pub(super) fn test(&self, settings: &Settings) -> Result<PerfTest, Failure> {
         self.check_supported()?;
         let [min_bytes, max_bytes, step_bytes] =
             self.sizes().map_err(|error| Failure(Code::BadCombination, error))?;
@@ -157,8 +157,8 @@ impl PerfFlags {
             _ if self.root.trim() == "-1" => None,
             _ => Some(within(0, u32::MAX - 1)(&self.root).map_err(|cause| Error::invalid("-r", cause))?),
         };
-        let mask = settings.parsed(settings::TESTS_SPLIT_MASK, Split::parse_mask)?;
-        Ok(Test {
+        let mask = settings.parsed(settings::TESTS_SPLIT_MASK, SplitRule::parse_mask)?;
+        Ok(PerfTest {
             collective,
             library: None,
             threads: self.threads,
@@ -195,7 +195,7 @@ impl PerfFlags {
             split: if mask.is_some() {
                 mask
             } else {
-                settings.parsed(settings::TESTS_SPLIT, Split::parse)?
+                settings.parsed(settings::TESTS_SPLIT, SplitRule::parse)?
             },
             traffic: if collective == Collective::AllToAllV {
                 traffic(settings)?

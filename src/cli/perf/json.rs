@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::table::{Spread, op_name, root_field, type_name};
 use super::{Session, Totals, local_time};
-use crate::sweep::perf::{Blocking, Line};
+use crate::sweep::perf::{Blocking, PerfRow};
 
 pub struct Document {
     start: Value,
@@ -21,7 +21,7 @@ pub struct Document {
 impl Document {
     pub fn new(session: &Session, settings: &Settings) -> Self {
         let test = &session.test;
-        let devices = session.places.ranks.iter().zip(&session.places.groups).enumerate().map(|(rank, (device, group))| {
+        let devices = session.layout.ranks.iter().zip(&session.layout.groups).enumerate().map(|(rank, (device, group))| {
             json!({
                 "rank": rank, "group": group, "pid": device.process_id, "hostname": device.host,
                 "device": device.ordinal.unwrap_or(0), "device_hex": device.bus, "device_info": device.model,
@@ -52,13 +52,13 @@ impl Document {
         Self { start, results: Vec::new() }
     }
 
-    pub fn add(&mut self, session: &Session, line: &Line) {
+    pub fn add(&mut self, session: &Session, line: &PerfRow) {
         let mut result = json!({
             "size": line.bytes, "count": line.count, "type": type_name(line.dtype), "redop": op_name(session, line),
             "root": root_field(line), "actual_iterations": session.test.iterations, "experiment_name": "",
         });
         let time = if session.flags.shows_enqueue_time == 1 { "cpu_time" } else { "time" };
-        for (half, key) in line.halves.iter().zip(["out_of_place", "in_place"]) {
+        for (half, key) in line.measurements.iter().zip(["out_of_place", "in_place"]) {
             result[key] = json!({
                 time: session.shown_time_us(half), "alg_bw": half.algbw_gb_s, "bus_bw": half.busbw_gb_s,
                 "nwrong": half.wrong.map(|wrong| wrong as f64),

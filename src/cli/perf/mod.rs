@@ -20,8 +20,8 @@ use collbench_files::load_settings;
 use collbench_run::{Buffers, Engine};
 
 use super::{print, tell};
-use crate::engine::nccl::{Feature, Leftovers, Library};
-use crate::sweep::perf::{self, Half, Places, Test};
+use crate::engine::nccl::{Feature, Library, ShmFiles};
+use crate::sweep::perf::{self, Measurement, PerfLayout, PerfTest};
 
 /// The share of `NCCL_TESTS_MIN_BW` that the mean must reach.
 const BANDWIDTH_MARGIN: f64 = 0.9;
@@ -45,9 +45,9 @@ struct Failure(Code, Error);
 /// A test that is ready to run.
 struct Session {
     flags: PerfFlags,
-    test: Test,
+    test: PerfTest,
     backend: Backend,
-    places: Places,
+    layout: PerfLayout,
     least_busbw_gb_s: Option<f64>,
 }
 
@@ -55,7 +55,7 @@ struct Session {
 struct Totals {
     failed_checks: u64,
     busbw_sum_gb_s: f64,
-    halves: u64,
+    measurements: u64,
 }
 
 /// This process's arguments. A program called `all_reduce_perf` and so on gets the command put in.
@@ -80,7 +80,7 @@ pub fn run(flags: PerfFlags) -> ! {
         super::output::tell_error(&error);
         code
     });
-    Leftovers::remove_own();
+    ShmFiles::remove_own();
     let _ = std::io::stdout().flush();
     // SAFETY: neither call takes anything to be valid. NCCL logs through C's buffers, and its exit handlers
     // could wait for a kernel that never ends.
@@ -111,7 +111,7 @@ fn test_in(
     processes: &Job,
     flags: PerfFlags,
     settings: &Settings,
-    mut test: Test,
+    mut test: PerfTest,
     (backend, choice): (Backend, String),
 ) -> Result<Code, Failure> {
     if processes.all_gather(&choice)?.iter().any(|other| other.split(',').next() != choice.split(',').next())
@@ -123,23 +123,23 @@ fn test_in(
     }
     let is_first = processes.rank() == 0;
     let first_gpu = settings.integer(settings::TESTS_DEVICE, 0..=1024)?.map(|first| first as u32);
-    let places = Places::agree(
+    let layout = PerfLayout::agree(
         processes,
         &test,
         backend,
         first_gpu,
         settings.is_on(settings::MULTI_RANK_GPU_ENABLE)?,
     )?;
-    let notices = fit(&mut test, &places, backend)?;
+    let notices = fit(&mut test, &layout, backend)?;
     for notice in [format!("running {choice}")].iter().chain(&notices).filter(|_| is_first) {
         tell(format_args!("notice: {notice}"));
     }
     let least_busbw_gb_s = flags::number(settings, settings::TESTS_MIN_BW, f64::MAX)?;
-    Session { flags, test, backend, places, least_busbw_gb_s }.measure(processes, settings)
+    Session { flags, test, backend, layout, least_busbw_gb_s }.measure(processes, settings)
 }
 
 /// Fills in the library, if NCCL is to run. Gives the back end, and words for the engine with the reason.
-fn choose_engine(flags: &PerfFlags, test: &mut Test) -> Result<(Backend, String), Failure> {
+fn choose_engine(flags: &PerfFlags, test: &mut PerfTest) -> Result<(Backend, String), Failure> {
     let found = match (flags.engine, &flags.nccl_lib) {
         (Some(Engine::Native), Some(_)) => {
             return Err(Error::invalid("--nccl-lib", "it needs --engine nccl").into());
@@ -187,27 +187,27 @@ fn choose_engine(flags: &PerfFlags, test: &mut Test) -> Result<(Backend, String)
 }
 
 /// Checks the test against its ranks, and cuts it to their memory. Gives what the user should hear.
-fn fit(test: &mut Test, places: &Places, backend: Backend) -> Result<Vec<String>, Failure> {
-    let (smallest, mut notices) = (places.smallest_group(), Vec::new());
+fn fit(test: &mut PerfTest, layout: &PerfLayout, backend: Backend) -> Result<Vec<String>, Failure> {
+    let (smallest, mut notices) = (layout.smallest_group(), Vec::new());
     if let Some(root) = test.root.filter(|&root| test.collective.has_root() && root >= smallest) {
         return Err(Error::invalid("-r", format!("{root} is outside 0 to {}", smallest - 1)).into());
     }
-    if test.min_bytes > places.max_bytes {
-        let cause = format!("the memory allows no size above {}", places.max_bytes);
+    if test.min_bytes > layout.max_bytes {
+        let cause = format!("the memory allows no size above {}", layout.max_bytes);
         return Err(Failure(Code::BadCombination, Error::invalid("-b", cause)));
     }
-    if test.max_bytes > places.max_bytes {
-        test.max_bytes = places.max_bytes;
+    if test.max_bytes > layout.max_bytes {
+        test.max_bytes = layout.max_bytes;
         notices.push(format!("the largest size is cut to {} to fit the memory", test.max_bytes));
     }
-    places
+    layout
         .group_sizes()
         .into_iter()
         .try_for_each(|ranks| test.traffic.check(ranks, test.min_bytes, test.max_bytes))?;
     if smallest == 1 {
         notices.push("with one rank, this test measures no communication".into());
     }
-    if places.most_channels.is_some() && backend == Backend::Cuda {
+    if layout.most_channels.is_some() && backend == Backend::Cuda {
         notices.push("ranks share a GPU, so no link between GPUs is measured".into());
     }
     if test.library.is_none() && matches!(test.collective, Collective::SendRecv | Collective::AllToAllV) {
@@ -231,8 +231,8 @@ impl Session {
 
         show(table::header(self))?;
         let mut totals = Totals::default();
-        let outcome = perf::run(processes, &self.test, &self.places, config, |line| {
-            line.halves.iter().for_each(|half| totals.add(half));
+        let outcome = perf::run(processes, &self.test, &self.layout, config, |line| {
+            line.measurements.iter().for_each(|half| totals.add(half));
             document.iter_mut().for_each(|document| document.add(self, line));
             show(table::row(self, line))
         });
@@ -272,7 +272,7 @@ impl Session {
         if self.test.library.is_some() { Engine::Nccl } else { Engine::Native }
     }
 
-    fn shown_time_us(&self, half: &Half) -> f64 {
+    fn shown_time_us(&self, half: &Measurement) -> f64 {
         if self.flags.shows_enqueue_time == 1 { half.enqueue_us } else { half.time_us }
     }
 
@@ -283,14 +283,14 @@ impl Session {
 }
 
 impl Totals {
-    fn add(&mut self, half: &Half) {
+    fn add(&mut self, half: &Measurement) {
         self.failed_checks += u64::from(half.failed_threads);
         self.busbw_sum_gb_s += half.busbw_gb_s;
-        self.halves += 1;
+        self.measurements += 1;
     }
 
     fn mean_busbw_gb_s(&self) -> f64 {
-        self.busbw_sum_gb_s / self.halves.max(1) as f64
+        self.busbw_sum_gb_s / self.measurements.max(1) as f64
     }
 }
 

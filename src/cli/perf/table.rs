@@ -8,7 +8,7 @@ use std::fmt::Write;
 use collbench_core::collective::{Collective, DataType, ReduceOp};
 
 use super::{Session, Totals, local_time};
-use crate::sweep::perf::{Half, Line};
+use crate::sweep::perf::{Measurement, PerfRow};
 
 const HALF_WIDTHS: [usize; 4] = [7, 6, 6, 6];
 const ITERATION_WIDTH: usize = 7;
@@ -43,7 +43,7 @@ pub fn header(session: &Session) -> String {
         test.graph_launches,
         test.unalign
     );
-    for (rank, (device, group)) in session.places.ranks.iter().zip(&session.places.groups).enumerate() {
+    for (rank, (device, group)) in session.layout.ranks.iter().zip(&session.layout.groups).enumerate() {
         let _ = writeln!(
             text,
             "#  Rank {rank:2} Group {group:2} Pid {:6} on {:>10} device {:2} [{}] {}",
@@ -82,10 +82,10 @@ fn heading(session: &Session, start: [&str; 5], half: [&str; 4], iterations: [&s
     format!("# {size:>10}  {count:>12}  {dtype:>8}  {op:>6}  {root:>6}{half}{half}")
 }
 
-pub fn row(session: &Session, line: &Line) -> String {
+pub fn row(session: &Session, line: &PerfRow) -> String {
     let (dtype, op, root) = (type_name(line.dtype), op_name(session, line), root_field(line));
     let mut text = format!("{:12}  {:12}  {dtype:>8}  {op:>6}  {root}", line.bytes, line.count);
-    for half in &line.halves {
+    for half in &line.measurements {
         let figures = [session.shown_time_us(half), half.algbw_gb_s, half.busbw_gb_s];
         text.extend(
             figures.into_iter().zip(HALF_WIDTHS).map(|(value, width)| format!("  {}", fitted(value, width))),
@@ -118,7 +118,7 @@ pub fn footer(session: &Session, totals: &Totals) -> String {
 }
 
 impl Spread {
-    pub fn of(session: &Session, half: &Half) -> Option<Self> {
+    pub fn of(session: &Session, half: &Measurement) -> Option<Self> {
         let mut sorted_us = half.iterations_us.get(session.flags.skipped_iterations as usize..)?.to_vec();
         sorted_us.sort_by(f64::total_cmp);
         let count = Some(sorted_us.len() as f64).filter(|&count| count > 0.0)?;
@@ -162,7 +162,7 @@ pub fn type_name(dtype: DataType) -> &'static str {
     }
 }
 
-pub fn op_name(session: &Session, line: &Line) -> &'static str {
+pub fn op_name(session: &Session, line: &PerfRow) -> &'static str {
     // Send/receive shows an operation although it has none.
     let shown = session.test.ops.first().copied().filter(|_| session.test.collective == Collective::SendRecv);
     match line.op.or(shown) {
@@ -171,7 +171,7 @@ pub fn op_name(session: &Session, line: &Line) -> &'static str {
     }
 }
 
-pub fn root_field(line: &Line) -> String {
+pub fn root_field(line: &PerfRow) -> String {
     format!("{:6}", line.root.map_or(-1, i64::from))
 }
 

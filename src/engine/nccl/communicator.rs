@@ -16,7 +16,7 @@ use super::{Feature, Version};
 
 /// What is fixed when a communicator is made. Cells that differ in it cannot share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub struct Shape {
+pub struct CommConfig {
     /// `minCTAs`.
     pub least_channels: Option<u32>,
     /// `maxCTAs`.
@@ -32,7 +32,7 @@ pub struct Shape {
     pub is_profiled: bool,
 }
 
-impl Shape {
+impl CommConfig {
     /// The shape on which this one's operations are checked and traced.
     pub fn profiled(self, version: Version) -> Self {
         Self { is_profiled: version.has(Feature::STEP_TIMES), ..self }
@@ -40,7 +40,7 @@ impl Shape {
 }
 
 /// It is never destroyed, because that can hang. It ends with its process.
-pub struct Communicator {
+pub struct NcclComm {
     api: Arc<Api>,
     raw: Raw,
     rank: u32,
@@ -50,23 +50,23 @@ pub struct Communicator {
     lifts_floor: bool,
 }
 
-impl Communicator {
+impl NcclComm {
     /// Joins the other ranks, and tells NCCL about `arena` as the shape asks. The rank's GPU must be current.
     pub fn new(
         api: Arc<Api>,
         id: UniqueId,
         rank: u32,
         ranks: u32,
-        shape: Shape,
+        comm_config: CommConfig,
         arena: &Buffer,
     ) -> Result<Self> {
         let version = api.library.version;
         let setting = |value: Option<u32>| value.map_or(abi::UNSET, |value| value as c_int);
         let mut config = Config {
-            min_ctas: setting(shape.least_channels),
-            max_ctas: setting(shape.most_channels),
-            cta_policy: setting(shape.cta_policy),
-            nvlink_centric_sched: setting(shape.nvlink_centric.then_some(1)),
+            min_ctas: setting(comm_config.least_channels),
+            max_ctas: setting(comm_config.most_channels),
+            cta_policy: setting(comm_config.cta_policy),
+            nvlink_centric_sched: setting(comm_config.nvlink_centric.then_some(1)),
             ..Config::new(version)
         };
         let (mut raw, mut registration) = (std::ptr::null_mut(), std::ptr::null_mut());
@@ -77,7 +77,7 @@ impl Communicator {
                 "make a communicator",
                 (api.init_rank)(&mut raw, ranks as c_int, id, rank as c_int, &mut config),
             )?;
-            let code = match (shape.buffers, api.register_window) {
+            let code = match (comm_config.buffers, api.register_window) {
                 (Buffers::Plain, _) => abi::SUCCESS,
                 (Buffers::Registered, _) => (api.register)(raw, address, bytes, &mut registration),
                 (Buffers::Symmetric, Some(register)) => {
@@ -89,10 +89,13 @@ impl Communicator {
             };
             api.check("register the buffers", code)?;
         }
-        if shape.buffers != Buffers::Plain && registration.is_null() {
-            return Err(Error::Unsupported(format!("NCCL declined to make the buffers {}", shape.buffers)));
+        if comm_config.buffers != Buffers::Plain && registration.is_null() {
+            return Err(Error::Unsupported(format!(
+                "NCCL declined to make the buffers {}",
+                comm_config.buffers
+            )));
         }
-        let lifts_floor = shape.least_channels.is_some() && shape.buffers != Buffers::Symmetric;
+        let lifts_floor = comm_config.least_channels.is_some() && comm_config.buffers != Buffers::Symmetric;
         Ok(Self { api, raw, rank, ranks, lifts_floor })
     }
 
@@ -150,7 +153,7 @@ impl Communicator {
     /// floor, being made of sends and receives or from before [`Feature::CALL_BOUNDS`].
     ///
     /// # Safety
-    /// As for [`Communicator::enqueue`].
+    /// As for [`NcclComm::enqueue`].
     unsafe fn add_without_floor(&self, call: &Call, op: c_int, stream: Raw) -> Option<Result<()>> {
         let (api, comm, signature, config) =
             (&*self.api, self.raw, call.signature(), &CallConfig::ANY_CHANNELS);
@@ -180,7 +183,7 @@ impl Communicator {
     }
 
     /// # Safety
-    /// As for [`Communicator::enqueue`].
+    /// As for [`NcclComm::enqueue`].
     unsafe fn add(&self, call: &Call, op: c_int, stream: Raw) -> Result<()> {
         let (api, comm, signature) = (&*self.api, self.raw, call.signature());
         let (input, output, count, dtype, root) = arguments(call);

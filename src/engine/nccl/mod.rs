@@ -5,9 +5,9 @@ mod communicator;
 mod environment;
 #[cfg(test)]
 mod header_tests;
-mod leftovers;
 mod library;
 mod profiler;
+mod shm_files;
 mod site_tuner;
 mod tuner;
 
@@ -17,14 +17,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::{Duration, Instant};
 
-use communicator::Communicator;
-pub use communicator::Shape;
+pub use communicator::CommConfig;
+use communicator::NcclComm;
 pub use environment::{Environment, LEAST_CHANNELS};
-pub use leftovers::Leftovers;
 pub use library::{Api, Library};
 use profiler::Detail;
 use serde::{Deserialize, Serialize};
-pub use tuner::{Rule, covers as is_tunable};
+pub use shm_files::ShmFiles;
+pub use tuner::{ForcedChoice, covers as is_tunable};
 
 use collbench_comm::Call;
 use collbench_comm::device::cuda::CudaGraph;
@@ -34,13 +34,13 @@ use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_run::{Buffers, Launch, Used};
 
-use super::{Batch, Engine, Report};
+use super::{Batch, EngineRank, LaunchReport};
 pub use collbench_core::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The size of the all-reduce that serves as a barrier.
-pub const LINE_UP_BYTES: u64 = 1;
+pub const BARRIER_BYTES: u64 = 1;
 
 /// The node count that NCCL last gave one of our plugins, or 0. A worker's communicators all have the same ranks.
 static NODES: AtomicU32 = AtomicU32::new(0);
@@ -52,15 +52,15 @@ pub struct Nccl {
     stream: Stream,
     /// It is registered once for each communicator.
     arena: Buffer,
-    line_up_buffer: Buffer,
-    communicators: HashMap<Shape, Rc<Communicator>>,
+    barrier_buffer: Buffer,
+    communicators: HashMap<CommConfig, Rc<NcclComm>>,
     /// The longest wait for the stream. Without one, whoever runs this process must end it.
     pub timeout: Option<Duration>,
 }
 
 /// Who allocates the buffers.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub enum Source {
+pub enum Allocator {
     /// As in most jobs. NCCL leaves such memory alone.
     Driver,
     /// `ncclMemAlloc`, which registration needs. NCCL also registers such memory by itself inside a graph.
@@ -69,17 +69,17 @@ pub enum Source {
 
 /// How to run an operation.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Options {
-    pub shape: Shape,
+pub struct NcclOptions {
+    pub comm_config: CommConfig,
     /// `None` leaves the choice to NCCL.
-    pub rule: Option<Rule>,
+    pub forced: Option<ForcedChoice>,
 }
 
 #[derive(Clone)]
 pub struct Operation {
     calls: Rc<[Call]>,
-    communicator: Rc<Communicator>,
-    options: Options,
+    communicator: Rc<NcclComm>,
+    options: NcclOptions,
     detail: Detail,
 }
 
@@ -107,32 +107,32 @@ impl Nccl {
         rank: u32,
         ranks: u32,
         arena_bytes: u64,
-        source: Source,
+        allocator: Allocator,
     ) -> Result<Self> {
         if api.library.runs_on_host != device.gpu().is_none() {
             return Err(Error::Unsupported(format!("this NCCL cannot run on {device:?}")));
         }
-        let (stream, line_up_buffer) = (device.stream()?, device.alloc(LINE_UP_BYTES)?);
+        let (stream, barrier_buffer) = (device.stream()?, device.alloc(BARRIER_BYTES)?);
         stream.begin_external_work()?;
-        let arena = match source {
-            Source::Driver => device.alloc(arena_bytes)?,
-            Source::Nccl => allocate(&api, device, arena_bytes)?,
+        let arena = match allocator {
+            Allocator::Driver => device.alloc(arena_bytes)?,
+            Allocator::Nccl => allocate(&api, device, arena_bytes)?,
         };
-        profiler::enrol(rank, line_up_buffer.address());
+        profiler::register_rank(rank, barrier_buffer.address());
         Ok(Self {
             api,
             rank,
             ranks,
             stream,
             arena,
-            line_up_buffer,
+            barrier_buffer,
             communicators: HashMap::new(),
             timeout: None,
         })
     }
 
     /// What rank 0 makes, and every rank passes to [`Nccl::connect`].
-    pub fn invitation(&self) -> Result<Vec<u8>> {
+    pub fn unique_id(&self) -> Result<Vec<u8>> {
         let mut id = abi::UniqueId([0; 128]);
         self.stream.begin_external_work()?;
         // SAFETY: the argument is an out-pointer.
@@ -141,28 +141,28 @@ impl Nccl {
     }
 
     /// Makes the communicator for operations of this shape. All ranks must call this.
-    pub fn connect(&mut self, shape: Shape, invitation: &[u8]) -> Result<()> {
-        let id = invitation.try_into().map_err(|cause| Error::failed("NCCL's unique id", cause))?;
+    pub fn connect(&mut self, comm_config: CommConfig, unique_id: &[u8]) -> Result<()> {
+        let id = unique_id.try_into().map_err(|cause| Error::failed("NCCL's unique id", cause))?;
         self.stream.begin_external_work()?;
-        let communicator = Communicator::new(
+        let communicator = NcclComm::new(
             self.api.clone(),
             abi::UniqueId(id),
             self.rank,
             self.ranks,
-            shape,
+            comm_config,
             &self.arena,
         )?;
-        self.communicators.insert(shape, Rc::new(communicator));
+        self.communicators.insert(comm_config, Rc::new(communicator));
         Ok(())
     }
 
     /// An operation on the communicator that suits its detail.
-    fn operation(&self, calls: Rc<[Call]>, mut options: Options, detail: Detail) -> Result<Operation> {
+    fn operation(&self, calls: Rc<[Call]>, mut options: NcclOptions, detail: Detail) -> Result<Operation> {
         if detail != Detail::Nothing {
-            options.shape = options.shape.profiled(self.api.library.version);
+            options.comm_config = options.comm_config.profiled(self.api.library.version);
         }
         let missing = || Error::Failed("the rank has no such communicator".into());
-        let communicator = self.communicators.get(&options.shape).ok_or_else(missing)?.clone();
+        let communicator = self.communicators.get(&options.comm_config).ok_or_else(missing)?.clone();
         Ok(Operation { calls, communicator, options, detail })
     }
 
@@ -170,15 +170,15 @@ impl Nccl {
     fn enqueue(&self, batch: &Batch<Self>) -> Result<()> {
         // The plugins serve the whole process, whose ranks all set the same.
         if let Some(last) = batch.operations.last() {
-            tuner::set(last.options.rule);
+            tuner::set(last.options.forced);
             profiler::listen(last.detail, self.api.library.version);
         }
         let stream = self.stream.begin_external_work()?;
         for (position, operation) in batch.operations.iter().enumerate() {
-            let before = tuner::tally();
+            let before = tuner::counts();
             // SAFETY: the stream is the rank's, and the buffers lie in memory that lives as long as the engine.
             unsafe { operation.communicator.enqueue(&operation.calls, stream)? };
-            operation.options.rule.map(|rule| rule.confirm(before)).transpose()?;
+            operation.options.forced.map(|forced| forced.confirm(before)).transpose()?;
             if let Some((marks, mark)) = batch.mark_after(position) {
                 // SAFETY: the batch holds the marks, and its launch has the stream keep them.
                 unsafe { marks.launch(mark, &self.stream)? };
@@ -188,8 +188,8 @@ impl Nccl {
     }
 }
 
-impl Engine for Nccl {
-    type Options = Options;
+impl EngineRank for Nccl {
+    type Options = NcclOptions;
     type Operation = Operation;
     type Graph = CudaGraph;
 
@@ -203,14 +203,14 @@ impl Engine for Nccl {
         &self.arena
     }
 
-    fn prepare(&mut self, calls: &[Call], options: &Options, traced: bool) -> Result<Operation> {
+    fn prepare(&mut self, calls: &[Call], options: &NcclOptions, traced: bool) -> Result<Operation> {
         self.operation(calls.into(), *options, if traced { Detail::Steps } else { Detail::Nothing })
     }
 
     fn barrier(&self, next: &Operation) -> Result<Operation> {
-        let byte = &self.line_up_buffer;
-        let calls = [Call::all_reduce(byte, byte, LINE_UP_BYTES, DataType::U8, ReduceOp::Sum)].into();
-        Ok(Operation { calls, options: Options { rule: None, ..next.options }, ..next.clone() })
+        let byte = &self.barrier_buffer;
+        let calls = [Call::all_reduce(byte, byte, BARRIER_BYTES, DataType::U8, ReduceOp::Sum)].into();
+        Ok(Operation { calls, options: NcclOptions { forced: None, ..next.options }, ..next.clone() })
     }
 
     fn capture(&mut self, batch: &Batch<Self>) -> Result<CudaGraph> {
@@ -218,7 +218,7 @@ impl Engine for Nccl {
     }
 
     fn single(&mut self, operation: &Operation) -> Result<Batch<Self>> {
-        let Shape { buffers, launch, .. } = operation.options.shape;
+        let CommConfig { buffers, launch, .. } = operation.options.comm_config;
         // NCCL times its symmetric kernels only outside graphs.
         let is_eager = operation.detail == Detail::Steps && buffers == Buffers::Symmetric;
         Batch::timed(self, vec![operation.clone()], 0, if is_eager { Launch::Eager } else { launch })
@@ -227,7 +227,7 @@ impl Engine for Nccl {
     /// It is launched as its cell is, since NCCL may choose differently under capture.
     fn reported(&mut self, operation: &Operation) -> Result<Batch<Self>> {
         let reported = self.operation(operation.calls.clone(), operation.options, Detail::Choice)?;
-        Batch::new(self, vec![reported], operation.options.shape.launch)
+        Batch::new(self, vec![reported], operation.options.comm_config.launch)
     }
 
     fn launch(&mut self, batch: &Batch<Self>) -> Result<()> {
@@ -253,26 +253,27 @@ impl Engine for Nccl {
         self.stream.synchronize()
     }
 
-    fn report(&mut self, operation: &Operation) -> Result<Report> {
-        let Shape { buffers, launch, .. } = operation.options.shape;
+    fn report(&mut self, operation: &Operation) -> Result<LaunchReport> {
+        let CommConfig { buffers, launch, .. } = operation.options.comm_config;
         let has_kernels = self.api.library.version.has(Feature::STEP_TIMES)
             && (buffers, launch) != (Buffers::Symmetric, Launch::Graph);
         let used = Used {
             nccl_nodes: Some(NODES.load(Ordering::Relaxed)).filter(|&nodes| nodes > 0),
-            tuner: operation.options.rule.is_none().then(site_tuner::name).flatten(),
+            tuner: operation.options.forced.is_none().then(site_tuner::name).flatten(),
             ..profiler::collect(self.rank, has_kernels).used()
         };
-        if let Some(rule) = operation.options.rule {
+        if let Some(forced) = operation.options.forced {
             let other_algorithm =
-                used.algorithm.as_ref().is_some_and(|ran| ran.built_in() != Some(rule.algorithm));
-            if other_algorithm || rule.protocol.zip(used.protocol).is_some_and(|(asked, ran)| asked != ran) {
+                used.algorithm.as_ref().is_some_and(|ran| ran.built_in() != Some(forced.algorithm));
+            if other_algorithm || forced.protocol.zip(used.protocol).is_some_and(|(asked, ran)| asked != ran)
+            {
                 let ran =
                     [used.algorithm.map(String::from), used.protocol.map(|protocol| protocol.to_string())];
                 let ran = ran.into_iter().flatten().collect::<Vec<_>>().join(" with ");
-                return Err(Error::Failed(format!("NCCL ran {ran} although {rule} was forced")));
+                return Err(Error::Failed(format!("NCCL ran {ran} although {forced} was forced")));
             }
         }
-        Ok(Report { used, note: None })
+        Ok(LaunchReport { used, note: None })
     }
 
     fn trace(&mut self, _: &Operation) -> Result<Trace> {

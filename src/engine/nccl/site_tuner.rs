@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use libloading::os::unix::{Library, RTLD_LAZY};
 
-use super::leftovers::mapped_files;
+use super::shm_files::mapped_files;
 
 /// The versions of NCCL's tuner interface, with room for later ones.
 const VERSIONS: std::ops::RangeInclusive<u32> = 1..=12;

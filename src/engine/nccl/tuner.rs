@@ -28,7 +28,7 @@ pub const PROTOCOLS: [Protocol; 3] = [Protocol::Ll, Protocol::Ll128, Protocol::S
 
 /// What to force.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Rule {
+pub struct ForcedChoice {
     pub collective: Collective,
     /// Smaller calls are left alone, which spares the barrier.
     pub least_bytes: u64,
@@ -39,31 +39,32 @@ pub struct Rule {
 
 /// How often NCCL has asked about a call that a rule covered.
 #[derive(Clone, Copy)]
-pub struct Tally {
+pub struct CallCounts {
     applied: u64,
     ruled_out: u64,
 }
 
-static STATE: Mutex<(Option<Rule>, Tally)> = Mutex::new((None, Tally { applied: 0, ruled_out: 0 }));
+static STATE: Mutex<(Option<ForcedChoice>, CallCounts)> =
+    Mutex::new((None, CallCounts { applied: 0, ruled_out: 0 }));
 
 /// Whether NCCL asks its tuner about this collective. The others are sends and receives.
 pub fn covers(collective: Collective) -> bool {
     COLLECTIVES.contains(&collective)
 }
 
-/// Applies `rule` to the calls that follow.
-pub fn set(rule: Option<Rule>) {
-    lock(&STATE).0 = rule;
+/// Applies `forced` to the calls that follow.
+pub fn set(forced: Option<ForcedChoice>) {
+    lock(&STATE).0 = forced;
 }
 
-pub fn tally() -> Tally {
+pub fn counts() -> CallCounts {
     lock(&STATE).1
 }
 
-impl Rule {
+impl ForcedChoice {
     /// Whether the calls made since `before` were forced.
-    pub fn confirm(&self, before: Tally) -> Result<()> {
-        let now = tally();
+    pub fn confirm(&self, before: CallCounts) -> Result<()> {
+        let now = counts();
         // NCCL may first ask with an empty table, while it considers its symmetric kernels.
         if now.applied != before.applied {
             Ok(())
@@ -93,7 +94,7 @@ impl Rule {
     }
 }
 
-impl std::fmt::Display for Rule {
+impl std::fmt::Display for ForcedChoice {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(formatter, "{}", self.algorithm)?;
         self.protocol.iter().try_for_each(|protocol| write!(formatter, " with {protocol}"))
@@ -149,16 +150,16 @@ unsafe extern "C" fn get_coll_info_3(
     protocols: c_int,
     _channels: *mut c_int,
 ) -> c_int {
-    let (rule, tally) = &mut *lock(&STATE);
+    let (forced, counts) = &mut *lock(&STATE);
     let collective = COLLECTIVES.get(collective as usize);
-    if let Some(rule) =
-        rule.filter(|rule| Some(&rule.collective) == collective && bytes as u64 >= rule.least_bytes)
+    if let Some(forced) =
+        forced.filter(|forced| Some(&forced.collective) == collective && bytes as u64 >= forced.least_bytes)
     {
         // SAFETY: NCCL's table is one flat array of this length, although its header declares rows of pointers.
         let costs = unsafe { std::slice::from_raw_parts_mut(costs, (algorithms * protocols) as usize) };
-        match rule.apply(costs, protocols as usize) {
-            true => tally.applied += 1,
-            false => tally.ruled_out += 1,
+        match forced.apply(costs, protocols as usize) {
+            true => counts.applied += 1,
+            false => counts.ruled_out += 1,
         }
     }
     SUCCESS
@@ -183,21 +184,26 @@ unsafe extern "C" fn get_coll_info_4(
 mod tests {
     use super::*;
 
-    fn ring(protocol: Option<Protocol>) -> Rule {
-        Rule { collective: Collective::AllReduce, least_bytes: 2, algorithm: Algorithm::Ring, protocol }
+    fn ring(protocol: Option<Protocol>) -> ForcedChoice {
+        ForcedChoice {
+            collective: Collective::AllReduce,
+            least_bytes: 2,
+            algorithm: Algorithm::Ring,
+            protocol,
+        }
     }
 
     #[test]
     fn a_rule_never_revives_what_nccl_ruled_out() {
         const DEAR: f32 = f32::MAX;
         let table = [1.0, -1.0, 2.0, 9.0, -1.0, 8.0];
-        let applied = |rule: Rule| {
+        let applied = |forced: ForcedChoice| {
             let mut costs = table;
-            (rule.apply(&mut costs, 3), costs)
+            (forced.apply(&mut costs, 3), costs)
         };
         assert_eq!(applied(ring(Some(Protocol::Ll))), (true, [DEAR, -1.0, DEAR, 9.0, -1.0, DEAR]));
         assert_eq!(applied(ring(None)), (true, [DEAR, -1.0, DEAR, 9.0, -1.0, 8.0]));
         assert_eq!(applied(ring(Some(Protocol::Ll128))), (false, table));
-        assert_eq!(applied(Rule { algorithm: Algorithm::Pat, ..ring(None) }), (false, table));
+        assert_eq!(applied(ForcedChoice { algorithm: Algorithm::Pat, ..ring(None) }), (false, table));
     }
 }

@@ -19,16 +19,16 @@ use collbench_core::{Error, Result};
 use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, TraceMode, Used};
 
 use super::history::History;
-use super::plan::{Group, Plan, Planned};
+use super::plan::{CandidateGroup, Plan, PlannedCell};
 use super::rank::RankState;
-use super::runner::{Order, Reply};
-use super::workload::Workload;
-use crate::engine::Report;
+use super::runner::{Command, Reply};
+use super::workload::CellWorkload;
+use crate::engine::LaunchReport;
 pub use lockstep::Lockstep;
 pub use rows::abandoned;
 use rows::{blank, cause, end, judge};
 use statistics::MIN_SAMPLES;
-use tracing_cost::{Comparisons, Turn};
+use tracing_cost::{Comparisons, UntracedRun};
 use trend::Trends;
 
 /// A batch aims to last this long, so that starting and ending it cost about 1%.
@@ -54,8 +54,8 @@ pub struct Measurer<'a> {
 }
 
 /// A cell that has passed its check.
-struct Candidate<'a> {
-    planned: &'a Planned,
+struct SampledCell<'a> {
+    planned: &'a PlannedCell,
     batch_length: u64,
     /// Whether several operations fit in the time of a sample.
     is_quick: bool,
@@ -66,7 +66,7 @@ struct Candidate<'a> {
 }
 
 /// The error that left the communicator unusable, and the position of the cell that met it.
-type Mishap = (usize, Error);
+type CellFailure = (usize, Error);
 
 impl<'a> Measurer<'a> {
     pub fn new(
@@ -81,7 +81,7 @@ impl<'a> Measurer<'a> {
     }
 
     /// Measures the sub-communicator's part of a turn, if it has one. Its first rank gets the rows and their traces.
-    pub fn measure(&mut self, turn: &[Group]) -> Option<Vec<Measured>> {
+    pub fn measure(&mut self, turn: &[CandidateGroup]) -> Option<Vec<Measured>> {
         let group = turn.iter().find(|group| group.subcomm.group == self.rank.subcomm.group)?;
         let mut measured = match &self.rank.failure {
             Some(error) => abandoned(self.plan, group, error),
@@ -91,8 +91,8 @@ impl<'a> Measurer<'a> {
         (self.job.rank() == 0).then_some(measured)
     }
 
-    fn measure_group(&mut self, group: &Group) -> Vec<Measured> {
-        let blank = |this: &Self, planned: &Planned| {
+    fn measure_group(&mut self, group: &CandidateGroup) -> Vec<Measured> {
+        let blank = |this: &Self, planned: &PlannedCell| {
             blank(this.plan, group, planned, this.history.objection(&planned.cell))
         };
         let mut measured: Vec<Measured> =
@@ -121,7 +121,7 @@ impl<'a> Measurer<'a> {
         measured
     }
 
-    fn attempt(&mut self, group: &Group, measured: &mut [Measured]) -> Result<(), Mishap> {
+    fn attempt(&mut self, group: &CandidateGroup, measured: &mut [Measured]) -> Result<(), CellFailure> {
         let workload = &group.workload;
         let mut candidates = Vec::new();
         for (at, planned) in group.candidates.iter().enumerate() {
@@ -152,7 +152,7 @@ impl<'a> Measurer<'a> {
         }
         let sound = candidates.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
         let sound = sound.map(|(at, candidate)| (*at, candidate.planned)).collect();
-        self.plan.product().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
+        self.plan.gemm().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
     }
 
     /// Samples the candidates in turn, until the rows of all sub-communicators are finished. Each candidate comes with its
@@ -165,7 +165,7 @@ impl<'a> Measurer<'a> {
         measured: &mut [Measured],
         is_finished: impl Fn(&Row) -> bool,
         sample: impl Fn(&mut Self, &mut C, &mut Measured) -> Result<()>,
-    ) -> Result<(), Mishap> {
+    ) -> Result<(), CellFailure> {
         loop {
             let is_unfinished =
                 |&at: &usize| measured[at].row.status == Status::Ok && !is_finished(&measured[at].row);
@@ -182,34 +182,37 @@ impl<'a> Measurer<'a> {
     /// The first pass. If the cell is right, it is made ready for timing.
     fn check<'p>(
         &mut self,
-        planned: &'p Planned,
-        workload: &Workload,
+        planned: &'p PlannedCell,
+        workload: &CellWorkload,
         row: &mut Row,
-    ) -> Result<Option<Candidate<'p>>> {
+    ) -> Result<Option<SampledCell<'p>>> {
         row.note = self.planted().join("; ");
         self.note_in_journal(planned);
         self.rank.runners.connect(planned)?;
         let prepared = self.rank.runners.prepare(self.plan, planned, workload);
         self.share(planned, prepared.map(|()| Reply::default()))?;
         let salt = self.fresh_salt();
-        let replies = self.order(planned, Order::Check { salt })?;
+        let replies = self.command(planned, Command::Check { salt })?;
         self.describe(planned, workload, &replies, row);
         if !judge(&replies, "", row) {
             return Ok(None);
         }
 
-        self.order(planned, Order::LoadSingle)?;
+        self.command(planned, Command::LoadSingle)?;
         let single = self.time(planned, None)?;
         let fitting = (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
         let (batch_length, is_quick) =
             (self.plan.request.method.batch_length.unwrap_or(fitting), fitting > workload.rotation());
         let traced = self.plan.request.method.trace == TraceMode::Timed;
-        self.order(planned, Order::LoadBatch { length: batch_length, launch: planned.cell.launch, traced })?;
+        self.command(
+            planned,
+            Command::LoadBatch { length: batch_length, launch: planned.cell.launch, traced },
+        )?;
         // The single operation above has warmed up all that a batch of one uses.
         if batch_length > 1 || planned.cell.launch == Launch::Graph || traced {
             self.time(planned, None)?;
         }
-        Ok(Some(Candidate {
+        Ok(Some(SampledCell {
             planned,
             batch_length,
             is_quick,
@@ -220,8 +223,8 @@ impl<'a> Measurer<'a> {
     }
 
     /// Fills in what ran, and notes where that is not what was asked for.
-    fn describe(&self, planned: &Planned, workload: &Workload, replies: &[Reply], row: &mut Row) {
-        let (cell, Report { used, note }) = (&planned.cell, &replies[0].report);
+    fn describe(&self, planned: &PlannedCell, workload: &CellWorkload, replies: &[Reply], row: &mut Row) {
+        let (cell, LaunchReport { used, note }) = (&planned.cell, &replies[0].report);
         let most = |pick: fn(&Used) -> Option<u32>| {
             replies.iter().filter_map(|reply| pick(&reply.report.used)).max()
         };
@@ -262,7 +265,7 @@ impl<'a> Measurer<'a> {
     }
 
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.
-    fn sample(&mut self, candidate: &mut Candidate, row: &mut Row) -> Result<()> {
+    fn sample(&mut self, candidate: &mut SampledCell, row: &mut Row) -> Result<()> {
         let planned = candidate.planned;
         // Only a sample that may be the last needs inputs by which its output can be checked.
         let salt = (candidate.samples_us.len() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
@@ -275,7 +278,8 @@ impl<'a> Measurer<'a> {
             let enough = statistics::is_precise(&timing)
                 || candidate.spent >= self.plan.request.method.cell_time
                 || candidate.samples_us.len() == MAX_SAMPLES;
-            if enough && judge(&self.order(planned, Order::Verify)?, " in the last timed operation", row) {
+            if enough && judge(&self.command(planned, Command::Verify)?, " in the last timed operation", row)
+            {
                 // A time that the smaller sizes contradict is measured once more, and the second one stands.
                 if !candidate.is_repeat && self.trends.contradict(&row.cell, timing.median_us) {
                     (candidate.samples_us, candidate.spent, candidate.is_repeat) =
@@ -289,15 +293,15 @@ impl<'a> Measurer<'a> {
     }
 
     /// The third pass.
-    fn trace(&mut self, candidate: &Candidate, measured: &mut Measured) -> Result<()> {
+    fn trace(&mut self, candidate: &SampledCell, measured: &mut Measured) -> Result<()> {
         let planned = candidate.planned;
         let (warm_ups, operations) = if candidate.is_quick { (1, TRACED_OPERATIONS) } else { (0, 1) };
         let turn = self.comparisons.turn(&planned.cell);
         let mut untraced = Vec::new();
-        if turn == Some(Turn::Before) {
+        if turn == Some(UntracedRun::Before) {
             untraced = self.untraced_operations(planned, warm_ups + operations)?;
         }
-        self.order(planned, Order::LoadTraced)?;
+        self.command(planned, Command::LoadTraced)?;
         for _ in 0..warm_ups {
             self.traced_operation(planned)?;
         }
@@ -309,11 +313,11 @@ impl<'a> Measurer<'a> {
             measured.traces.push(whole);
             traced.push(elapsed);
         }
-        if !judge(&self.order(planned, Order::Verify)?, " in a traced operation", &mut measured.row) {
+        if !judge(&self.command(planned, Command::Verify)?, " in a traced operation", &mut measured.row) {
             measured.traces.clear();
             return Ok(());
         }
-        if turn == Some(Turn::After) {
+        if turn == Some(UntracedRun::After) {
             untraced = self.untraced_operations(planned, warm_ups + operations)?;
         }
         if turn.is_some() {
@@ -324,8 +328,8 @@ impl<'a> Measurer<'a> {
     }
 
     /// Times single operations as the traced ones are timed.
-    fn untraced_operations(&mut self, planned: &Planned, count: usize) -> Result<Vec<Duration>> {
-        self.order(planned, Order::LoadSingle)?;
+    fn untraced_operations(&mut self, planned: &PlannedCell, count: usize) -> Result<Vec<Duration>> {
+        self.command(planned, Command::LoadSingle)?;
         let time = |_| {
             let salt = self.fresh_salt();
             self.time(planned, Some(salt))
@@ -334,16 +338,16 @@ impl<'a> Measurer<'a> {
     }
 
     /// Runs the traced operation, and gives its time and this rank's steps.
-    fn traced_operation(&mut self, planned: &Planned) -> Result<(Duration, Trace)> {
+    fn traced_operation(&mut self, planned: &PlannedCell) -> Result<(Duration, Trace)> {
         let salt = self.fresh_salt();
         let elapsed = self.time(planned, Some(salt))?;
-        let mut own = self.rank.runners.obey(planned, Order::Trace);
+        let mut own = self.rank.runners.execute(planned, Command::Trace);
         // Only rank 0 needs the others' steps, so they stay out of the round.
         let trace = own.as_mut().map(|reply| std::mem::take(&mut reply.trace)).unwrap_or_default();
         self.share(planned, own).map(|_| (elapsed, trace))
     }
 
-    fn note_in_journal(&self, planned: &Planned) {
+    fn note_in_journal(&self, planned: &PlannedCell) {
         self.journal.inspect(|journal| journal.note(Some(planned.cell.number)));
     }
 
@@ -353,19 +357,19 @@ impl<'a> Measurer<'a> {
     }
 
     /// The slowest rank's time for the cell's batch.
-    fn time(&mut self, planned: &Planned, salt: Option<u64>) -> Result<Duration> {
-        let replies = self.order(planned, Order::Time { salt })?;
+    fn time(&mut self, planned: &PlannedCell, salt: Option<u64>) -> Result<Duration> {
+        let replies = self.command(planned, Command::Time { salt })?;
         Ok(replies.iter().map(|reply| reply.elapsed).fold(Duration::from_nanos(1), Duration::max))
     }
 
-    fn order(&mut self, planned: &Planned, order: Order) -> Result<Vec<Reply>> {
+    fn command(&mut self, planned: &PlannedCell, command: Command) -> Result<Vec<Reply>> {
         self.note_in_journal(planned);
-        let own = self.rank.runners.obey(planned, order);
+        let own = self.rank.runners.execute(planned, command);
         self.share(planned, own)
     }
 
     /// Every rank's reply, or the error that best explains why there is none.
-    fn share(&mut self, planned: &Planned, own: Result<Reply>) -> Result<Vec<Reply>> {
+    fn share(&mut self, planned: &PlannedCell, own: Result<Reply>) -> Result<Vec<Reply>> {
         let own = own.map_err(|error| match error {
             // A refusal leaves nobody waiting.
             Error::Unsupported(_) => (false, error),

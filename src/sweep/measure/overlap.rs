@@ -8,26 +8,26 @@ use collbench_run::{Measured, Overlap, OverlapTimes, Row, Slowed, Status};
 
 use super::rows::{judge, prefixed};
 use super::statistics::{self, MIN_SAMPLES};
-use super::{MAX_SAMPLES, Measurer, Mishap};
-use crate::sweep::plan::Planned;
-use crate::sweep::runner::Order;
-use crate::sweep::runner::{Lap, Parts};
+use super::{CellFailure, MAX_SAMPLES, Measurer};
+use crate::sweep::plan::PlannedCell;
+use crate::sweep::runner::Command;
+use crate::sweep::runner::{OverlapParts, OverlapRun};
 
 /// A product that starts this late, and after half of the collective, has not really run beside it.
 const NOTABLE_LAG_US: f64 = 50.0;
-const PARTS: [Parts; 3] = [Parts::Collective, Parts::Gemm, Parts::Both];
+const PARTS: [OverlapParts; 3] = [OverlapParts::Collective, OverlapParts::Gemm, OverlapParts::Both];
 
-/// A lap for each of `PARTS`.
-type Sample = [Lap; 3];
+/// A run for each of `PARTS`.
+type Sample = [OverlapRun; 3];
 
 impl Measurer<'_> {
     /// `candidates` are the cells that are still `ok`, with their positions.
     pub(super) fn overlap(
         &mut self,
         shape: GemmShape,
-        candidates: Vec<(usize, &Planned)>,
+        candidates: Vec<(usize, &PlannedCell)>,
         measured: &mut [Measured],
-    ) -> Result<(), Mishap> {
+    ) -> Result<(), CellFailure> {
         let mut sampled = Vec::new();
         for (at, planned) in candidates {
             self.lockstep.before_work();
@@ -38,43 +38,43 @@ impl Measurer<'_> {
         self.sample_in_turn(&mut sampled, measured, is_finished, |this, (planned, samples), measured| {
             match is_finished(&measured.row) {
                 false => this.sample_beside(planned, samples, measured),
-                true => PARTS.into_iter().try_for_each(|parts| this.lap(planned, parts).map(drop)),
+                true => PARTS.into_iter().try_for_each(|parts| this.overlap_run(planned, parts).map(drop)),
             }
         })
     }
 
     /// A GPU computes for one model, however many ranks share it. So only its first rank gets a product.
-    fn load_gemm(&mut self, planned: &Planned, shape: GemmShape) -> Result<()> {
+    fn load_gemm(&mut self, planned: &PlannedCell, shape: GemmShape) -> Result<()> {
         let (job, rank) = (&self.job, self.job.rank() as usize);
         let places = job.all_gather(&(job.member(job.rank()).process, self.rank.runners.device.ordinal()))?;
         let is_first = !places[..rank].contains(&places[rank]);
-        self.order(planned, Order::LoadGemm { shape: is_first.then_some(shape) })?;
-        self.order(planned, Order::LoadSingle)?;
-        self.lap(planned, Parts::Both).map(drop)
+        self.command(planned, Command::LoadGemm { shape: is_first.then_some(shape) })?;
+        self.command(planned, Command::LoadSingle)?;
+        self.overlap_run(planned, OverlapParts::Both).map(drop)
     }
 
-    fn lap(&mut self, planned: &Planned, parts: Parts) -> Result<Lap> {
+    fn overlap_run(&mut self, planned: &PlannedCell, parts: OverlapParts) -> Result<OverlapRun> {
         let salt = self.fresh_salt();
-        let replies = self.order(planned, Order::Lap { salt, parts })?;
-        Ok(replies.iter().map(|reply| reply.lap).fold(Lap::default(), Lap::join))
+        let replies = self.command(planned, Command::TimeOverlap { salt, parts })?;
+        Ok(replies.iter().map(|reply| reply.overlap_run).fold(OverlapRun::default(), OverlapRun::join))
     }
 
     /// If the sample is the last, the collective's output is checked and the row gets its times.
     fn sample_beside(
         &mut self,
-        planned: &Planned,
+        planned: &PlannedCell,
         samples: &mut Vec<Sample>,
         measured: &mut Measured,
     ) -> Result<()> {
         let mut sample = Sample::default();
-        for (lap, parts) in sample.iter_mut().zip(PARTS) {
-            *lap = self.lap(planned, parts)?;
+        for (overlap_run, parts) in sample.iter_mut().zip(PARTS) {
+            *overlap_run = self.overlap_run(planned, parts)?;
         }
         samples.push(sample);
         let row = &mut measured.row;
         if judge_gemm(&sample, row)
             && let Some(times) = times_if_enough(samples, self.plan.request.method.cell_time)
-            && judge(&self.order(planned, Order::Verify)?, " beside the product", row)
+            && judge(&self.command(planned, Command::Verify)?, " beside the product", row)
         {
             row.overlap = row.overlap.map(|overlap| Overlap { times: Some(times), ..overlap });
             note_lag(samples, &times, row);
@@ -88,10 +88,10 @@ impl Measurer<'_> {
 
 /// Whether every product was right. If not, the row becomes `wrong`.
 fn judge_gemm(sample: &Sample, row: &mut Row) -> bool {
-    let wrong: u64 = sample.iter().map(|lap| lap.wrong_elements).sum();
+    let wrong: u64 = sample.iter().map(|overlap_run| overlap_run.wrong_elements).sum();
     if wrong > 0 {
         (row.status, row.timing, row.wrong) = (Status::Wrong, None, Some(wrong));
-        let first = sample.iter().find_map(|lap| lap.first_wrong);
+        let first = sample.iter().find_map(|overlap_run| overlap_run.first_wrong);
         let place = first.map_or(String::new(), |offset| format!(", first at element offset {offset}"));
         row.note = prefixed(format!("{wrong} wrong elements in the matrix product{place}"), &row.note);
     }
@@ -103,7 +103,7 @@ fn times_if_enough(samples: &[Sample], budget: Duration) -> Option<OverlapTimes>
         return None;
     }
     let both = statistics::summarise(&in_us(samples, |[.., both]| both.both));
-    let spent: Duration = samples.iter().flatten().map(|lap| lap.both).sum();
+    let spent: Duration = samples.iter().flatten().map(|overlap_run| overlap_run.both).sum();
     (statistics::is_precise(&both) || spent >= budget || samples.len() == MAX_SAMPLES).then(|| OverlapTimes {
         both,
         collective: Slowed {
@@ -111,8 +111,8 @@ fn times_if_enough(samples: &[Sample], budget: Duration) -> Option<OverlapTimes>
             beside_us: median_us(samples, |[.., both]| both.collective),
         },
         product: Slowed {
-            alone_us: median_us(samples, |[_, alone, _]| alone.product),
-            beside_us: median_us(samples, |[.., both]| both.product),
+            alone_us: median_us(samples, |[_, alone, _]| alone.gemm),
+            beside_us: median_us(samples, |[.., both]| both.gemm),
         },
     })
 }
@@ -139,11 +139,11 @@ mod tests {
     use collbench_run::samples::measured;
 
     fn sample(lag_us: u64, wrong_elements: u64) -> Sample {
-        let lap = |times_us: [u64; 4], wrong_elements| {
-            let [collective, product, both, lag] = times_us.map(Duration::from_micros);
-            Lap {
+        let overlap_run = |times_us: [u64; 4], wrong_elements| {
+            let [collective, gemm, both, lag] = times_us.map(Duration::from_micros);
+            OverlapRun {
                 collective,
-                product,
+                gemm,
                 both,
                 lag,
                 wrong_elements,
@@ -151,9 +151,9 @@ mod tests {
             }
         };
         [
-            lap([400, 0, 400, 0], 0),
-            lap([0, 1000, 1000, 0], 0),
-            lap([500, 1200, 1200 + lag_us, lag_us], wrong_elements),
+            overlap_run([400, 0, 400, 0], 0),
+            overlap_run([0, 1000, 1000, 0], 0),
+            overlap_run([500, 1200, 1200 + lag_us, lag_us], wrong_elements),
         ]
     }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 use collbench_core::{Error, Result};
 use collbench_run::{Location, Measured, Overlap, Row, Status, Used};
 
-use crate::sweep::plan::{Group, Plan, Planned};
+use crate::sweep::plan::{CandidateGroup, Plan, PlannedCell};
 use crate::sweep::runner::Reply;
 use crate::sweep::workload::FINDINGS;
 
@@ -13,7 +13,12 @@ use crate::sweep::workload::FINDINGS;
 const QUOTED_RANKS: usize = 8;
 
 /// A cell before it runs. `objection` is a reason to skip it that the plan does not know.
-pub fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<String>) -> Measured {
+pub fn blank(
+    plan: &Plan,
+    group: &CandidateGroup,
+    planned: &PlannedCell,
+    objection: Option<String>,
+) -> Measured {
     let skip = planned.skip.clone().or(objection);
     let row = Row {
         cell: planned.cell.clone(),
@@ -26,13 +31,13 @@ pub fn blank(plan: &Plan, group: &Group, planned: &Planned, objection: Option<St
         timing: None,
         wrong: None,
         trace_id: None,
-        overlap: plan.product().map(|shape| Overlap { shape, times: None }),
+        overlap: plan.gemm().map(|shape| Overlap { shape, times: None }),
     };
     Measured { row, traces: Vec::new(), tracing_cost: None }
 }
 
 /// The rows of candidates that `error` has kept from running.
-pub fn abandoned(plan: &Plan, group: &Group, error: &Error) -> Vec<Measured> {
+pub fn abandoned(plan: &Plan, group: &CandidateGroup, error: &Error) -> Vec<Measured> {
     let mut rows = Vec::from_iter(group.candidates.iter().map(|planned| blank(plan, group, planned, None)));
     rows.iter_mut().filter(|each| each.row.status == Status::Ok).for_each(|each| end(each, error));
     rows

@@ -20,7 +20,7 @@ pub struct Comparisons {
 
 /// When a cell's untraced operations run. Cells take turns, so that neither kind gains from going first.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
+pub enum UntracedRun {
     Before,
     After,
 }
@@ -31,14 +31,14 @@ impl Comparisons {
     }
 
     /// `None` if the cell is not compared. All ranks get the same answer.
-    pub fn turn(&self, cell: &Cell) -> Option<Turn> {
+    pub fn turn(&self, cell: &Cell) -> Option<UntracedRun> {
         let done = self.ratios.get(&cell.engine).map_or(0, Vec::len);
         let is_drawn =
             fastrand::Rng::with_seed(cell.number.into()).u32(..self.planned_cells) < COMPARED_CELLS;
         (is_drawn && done < MOST_RATIOS).then_some(if done.is_multiple_of(2) {
-            Turn::Before
+            UntracedRun::Before
         } else {
-            Turn::After
+            UntracedRun::After
         })
     }
 
@@ -67,7 +67,7 @@ mod tests {
         let times = |times_us: [u64; 3]| times_us.map(Duration::from_micros).to_vec();
         for cell in (0..10_000).map(|number| measured(number, Vec::new()).row.cell) {
             let Some(turn) = comparisons.turn(&cell) else { continue };
-            assert_eq!(turn == Turn::Before, costs.len() % 2 == 0);
+            assert_eq!(turn == UntracedRun::Before, costs.len() % 2 == 0);
             let traced_us = if costs.len() % 10 == 9 { 900 } else { 125 };
             costs.push(comparisons.add(cell.engine, times([traced_us, 5000, 1]), times([100, 100, 7000])));
         }

@@ -4,14 +4,14 @@ use collbench_core::{Error, Result};
 
 /// Gives each process's number a group.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Split {
+pub enum SplitRule {
     And(u64),
     Or(u64),
     Modulo(u64),
     Divide(u64),
 }
 
-impl Split {
+impl SplitRule {
     /// Reads an operator and a number, such as `MOD 8` or `&0x7`.
     pub fn parse(text: &str) -> Result<Self> {
         let lower = text.trim().to_ascii_lowercase();
@@ -61,10 +61,10 @@ mod tests {
 
     #[test]
     fn operators_and_radices_follow_nccl_tests() {
-        let groups =
-            ["AND 0x7", "or0b11", "MOD 010", "/ 8", "%5"].map(|text| Split::parse(text).unwrap().group(29));
+        let groups = ["AND 0x7", "or0b11", "MOD 010", "/ 8", "%5"]
+            .map(|text| SplitRule::parse(text).unwrap().group(29));
         assert_eq!(groups, [5, 31, 9, 3, 4]);
-        assert_eq!(Split::parse_mask("10"), Ok(Split::And(16)));
-        assert!(["MOD 0", "XOR 1", "8", "AND", "AND é"].iter().all(|text| Split::parse(text).is_err()));
+        assert_eq!(SplitRule::parse_mask("10"), Ok(SplitRule::And(16)));
+        assert!(["MOD 0", "XOR 1", "8", "AND", "AND é"].iter().all(|text| SplitRule::parse(text).is_err()));
     }
 }

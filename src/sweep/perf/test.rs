@@ -5,13 +5,13 @@ use std::time::Duration;
 use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
 use collbench_run::Buffers;
 
-use super::split::Split;
+use super::split::SplitRule;
 use super::traffic::Traffic;
 use crate::engine::nccl::Library;
-use crate::sweep::workload::Workload;
+use crate::sweep::workload::CellWorkload;
 
 #[derive(Clone)]
-pub struct Test {
+pub struct PerfTest {
     pub collective: Collective,
     /// `None` is the native engine.
     pub library: Option<Library>,
@@ -41,7 +41,7 @@ pub struct Test {
     pub buffers: Buffers,
     pub cta_policy: Option<u32>,
     pub unalign: u64,
-    pub split: Option<Split>,
+    pub split: Option<SplitRule>,
     pub traffic: Traffic,
 }
 
@@ -66,7 +66,7 @@ pub enum Blocking {
 /// A data type, an operation and a root.
 pub type Variant = (DataType, Option<ReduceOp>, Option<u32>);
 
-impl Test {
+impl PerfTest {
     /// The sizes of the table's lines.
     pub(super) fn sizes(&self) -> impl Iterator<Item = u64> {
         let next = |&size: &u64| match self.step_factor {
@@ -82,13 +82,13 @@ impl Test {
         size: u64,
         placement: Placement,
         ranks: u32,
-    ) -> Workload {
+    ) -> CellWorkload {
         let collective = self.collective;
         let count = collective.count_for_size(size, dtype, ranks);
         let matrix = (collective == Collective::AllToAllV).then(|| self.traffic.counts(ranks, count, dtype));
         let count = if matrix.is_some() && self.traffic.is_from_file() { 0 } else { count };
         let (aggregate, unalign) = (self.aggregate, self.unalign);
-        Workload {
+        CellWorkload {
             collective,
             dtype,
             op,

@@ -11,11 +11,11 @@ use collbench_core::collective::{Collective, DataType, Placement, ReduceOp};
 use collbench_run::Launch;
 use serde::{Deserialize, Serialize};
 
-use super::test::{Average, Blocking, Test, Variant};
-use super::turns::Turn;
-use crate::engine::{Batch, Engine};
-use crate::sweep::workload::Tables;
-use crate::sweep::workload::{Checker, Site, Workload};
+use super::launch_order::LaunchOrder;
+use super::test::{Average, Blocking, PerfTest, Variant};
+use crate::engine::{Batch, EngineRank};
+use crate::sweep::workload::PatternCache;
+use crate::sweep::workload::{CallBuffers, CellWorkload, Checker};
 
 /// Iterations move through the buffers as far as there is room, but through no more than this many places.
 const MAX_SETS: u64 = 32;
@@ -24,18 +24,18 @@ const SPIN_TIME: Duration = Duration::from_millis(10);
 
 /// One size's results. With several groups, the sizes are those of this rank's.
 #[derive(Clone)]
-pub struct Line {
+pub struct PerfRow {
     pub bytes: u64,
     pub count: u64,
     pub dtype: DataType,
     pub op: Option<ReduceOp>,
     pub root: Option<u32>,
     /// Out of place, and in place.
-    pub halves: [Half; 2],
+    pub measurements: [Measurement; 2],
 }
 
 #[derive(Clone)]
-pub struct Half {
+pub struct Measurement {
     /// Of one operation, as is the next.
     pub time_us: f64,
     pub enqueue_us: f64,
@@ -51,7 +51,7 @@ pub struct Half {
 
 /// What one rank saw. The times are of one operation.
 #[derive(Default, Serialize, Deserialize)]
-struct Sample {
+struct RankSample {
     time_us: f64,
     enqueue_us: f64,
     iterations_us: Vec<f64>,
@@ -59,17 +59,17 @@ struct Sample {
 }
 
 pub struct Resources<'a> {
-    pub test: &'a Test,
+    pub test: &'a PerfTest,
     /// All groups start together, and their times are combined.
     pub world: &'a Job,
     pub group: &'a Job,
-    pub tables: &'a Tables,
-    pub turn: &'a Turn,
+    pub patterns: &'a PatternCache,
+    pub launch_order: &'a LaunchOrder,
 }
 
-pub struct Tester<'a, E: Engine> {
+pub struct PerfRank<'a, E: EngineRank> {
     /// A tiny operation, from which ranks leave more evenly than from a round of messages.
-    line_up: Batch<E>,
+    barrier: Batch<E>,
     engine: E,
     options: E::Options,
     resources: Resources<'a>,
@@ -77,25 +77,25 @@ pub struct Tester<'a, E: Engine> {
 }
 
 /// A workload that is ready to launch on each of its sets of buffers.
-struct Loaded<E: Engine> {
+struct Loaded<E: EngineRank> {
     checker: Checker,
-    first_set: Vec<Site>,
+    first_set: Vec<CallBuffers>,
     operations: Vec<E::Operation>,
     launches: Vec<Batch<E>>,
 }
 
-impl<'a, E: Engine> Tester<'a, E> {
+impl<'a, E: EngineRank> PerfRank<'a, E> {
     pub fn new(mut engine: E, options: E::Options, resources: Resources<'a>) -> Result<Self> {
         // nccl-tests times a graph's first launch, which uploads it.
         CudaGraph::defer_uploads(engine.stream());
         let byte = resources.world.all_ok(engine.stream().device().alloc(1))?;
-        let line_up = engine.prepare(
+        let barrier = engine.prepare(
             &[Call::all_reduce(&byte, &byte, 1, DataType::U8, ReduceOp::Sum)],
             &options,
             false,
         )?;
         Ok(Self {
-            line_up: Batch::new(&mut engine, vec![line_up], Launch::Eager)?,
+            barrier: Batch::new(&mut engine, vec![barrier], Launch::Eager)?,
             engine,
             options,
             resources,
@@ -103,7 +103,7 @@ impl<'a, E: Engine> Tester<'a, E> {
         })
     }
 
-    pub fn run(mut self, variants: &[Variant], mut report: impl FnMut(Line)) -> Result<()> {
+    pub fn run(mut self, variants: &[Variant], mut report: impl FnMut(PerfRow)) -> Result<()> {
         let (test, ranks) = (self.resources.test, self.resources.group.ranks());
         for &variant in variants {
             self.warm_up(variant)?;
@@ -111,9 +111,9 @@ impl<'a, E: Engine> Tester<'a, E> {
             for size in cycles.flat_map(|_| test.sizes()) {
                 let [out, in_place] =
                     [Placement::Out, Placement::In].map(|each| test.workload(variant, size, each, ranks));
-                let halves = [self.measure(&out)?, self.measure(&in_place)?];
+                let measurements = [self.measure(&out)?, self.measure(&in_place)?];
                 let (dtype, op, root) = variant;
-                report(Line { bytes: out.bytes(), count: out.count, dtype, op, root, halves });
+                report(PerfRow { bytes: out.bytes(), count: out.count, dtype, op, root, measurements });
             }
         }
         self.host_barrier()
@@ -132,7 +132,7 @@ impl<'a, E: Engine> Tester<'a, E> {
         Ok(())
     }
 
-    fn measure(&mut self, workload: &Workload) -> Result<Half> {
+    fn measure(&mut self, workload: &CellWorkload) -> Result<Measurement> {
         let test = self.resources.test;
         let loaded = self.load(workload, test.iterations.into())?;
         self.engine.launch(&loaded.launches[0])?;
@@ -146,26 +146,27 @@ impl<'a, E: Engine> Tester<'a, E> {
         Ok(combine(&self.resources.world.all_gather(&sample)?, test, workload, is_checked))
     }
 
-    fn load(&mut self, workload: &Workload, iterations: u64) -> Result<Loaded<E>> {
-        let Resources { world, group, tables, .. } = &self.resources;
+    fn load(&mut self, workload: &CellWorkload, iterations: u64) -> Result<Loaded<E>> {
+        let Resources { world, group, patterns, .. } = &self.resources;
         let (engine, rank) = (&mut self.engine, group.rank());
         // No rank may allocate while another's kernel waits for it.
         world.all_ok(Ok(()))?;
         // The library refuses calls whose result is undefined. They move the same bytes between separate buffers.
         let is_refused =
             E::REFUSES_RACES && overwrites_its_input(workload) && workload.collective != Collective::AllToAll;
-        let workload = &Workload {
+        let workload = &CellWorkload {
             placement: if is_refused { Placement::Out } else { workload.placement },
             ..workload.clone()
         };
-        let checker = workload.checker(rank, None, tables, engine.stream())?;
+        let checker = workload.checker(rank, None, patterns, engine.stream())?;
         let count = (engine.arena().bytes() / workload.set_bytes()).min(iterations).clamp(1, MAX_SETS);
-        let mut sets =
-            (0..count).map(|set| workload.sites(engine.arena(), rank, set)).collect::<Result<Vec<_>>>()?;
+        let mut sets = (0..count)
+            .map(|set| workload.call_buffers(engine.arena(), rank, set))
+            .collect::<Result<Vec<_>>>()?;
         let mut operations = Vec::new();
-        for sites in &sets {
-            checker.arm(sites, self.salt, engine.stream())?;
-            operations.push(engine.prepare(&workload.calls(sites, rank), &self.options, false)?);
+        for call_buffers in &sets {
+            checker.initialize(call_buffers, self.salt, engine.stream())?;
+            operations.push(engine.prepare(&workload.calls(call_buffers, rank), &self.options, false)?);
         }
         let launches =
             operations.iter().map(|operation| Batch::new(engine, vec![operation.clone()], Launch::Eager));
@@ -173,7 +174,7 @@ impl<'a, E: Engine> Tester<'a, E> {
         Ok(Loaded { checker, first_set: sets.swap_remove(0), operations, launches })
     }
 
-    fn time_loop(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
+    fn time_loop(&mut self, loaded: &Loaded<E>) -> Result<RankSample> {
         let test = self.resources.test;
         let marked = if test.times_each_iteration { test.iterations as usize } else { 0 };
         let marks = Marks::new(self.engine.stream().device(), 2 * marked)?;
@@ -199,32 +200,32 @@ impl<'a, E: Engine> Tester<'a, E> {
         Ok(sample)
     }
 
-    fn time_graph(&mut self, loaded: &Loaded<E>) -> Result<Sample> {
+    fn time_graph(&mut self, loaded: &Loaded<E>) -> Result<RankSample> {
         let test = self.resources.test;
         self.host_barrier()?;
         let operations = loaded.operations.iter().cycle().take(test.iterations as usize).cloned().collect();
         let graph = Batch::new(&mut self.engine, operations, Launch::Graph)?;
         let began = self.start_together()?;
         for _ in 0..test.graph_launches {
-            self.resources.turn.take(test.timeout, || self.engine.launch(&graph))?;
+            self.resources.launch_order.take(test.timeout, || self.engine.launch(&graph))?;
         }
         self.finish(began, u64::from(test.iterations) * u64::from(test.graph_launches))
     }
 
     fn start_together(&mut self) -> Result<Instant> {
         self.host_barrier()?;
-        self.engine.launch(&self.line_up)?;
+        self.engine.launch(&self.barrier)?;
         self.wait()?;
         Ok(Instant::now())
     }
 
     /// Waits for the iterations that have just been queued.
-    fn finish(&mut self, began: Instant, iterations: u64) -> Result<Sample> {
+    fn finish(&mut self, began: Instant, iterations: u64) -> Result<RankSample> {
         let operations = iterations as f64 * f64::from(self.resources.test.aggregate);
         let so_far_us = || began.elapsed().as_secs_f64() * 1e6 / operations;
         let enqueue_us = so_far_us();
         self.wait()?;
-        Ok(Sample { time_us: so_far_us(), enqueue_us, ..Sample::default() })
+        Ok(RankSample { time_us: so_far_us(), enqueue_us, ..RankSample::default() })
     }
 
     /// The wrong elements of the first check that finds any.
@@ -233,10 +234,11 @@ impl<'a, E: Engine> Tester<'a, E> {
         for _ in 0..self.resources.test.checks {
             self.salt += 1;
             self.host_barrier()?;
-            let expectation = loaded.checker.arm(&loaded.first_set, self.salt, self.engine.stream())?;
+            let expectation =
+                loaded.checker.initialize(&loaded.first_set, self.salt, self.engine.stream())?;
             self.engine.launch(&loaded.launches[0])?;
             self.wait()?;
-            // SAFETY: the expectation is what `Checker::arm` filled on this stream.
+            // SAFETY: the expectation is what `Checker::initialize` filled on this stream.
             let found = unsafe { Pattern::compare(self.engine.stream(), &expectation)? }.iter().sum();
             wrong = if wrong > 0 { wrong } else { found };
         }
@@ -261,15 +263,20 @@ impl<'a, E: Engine> Tester<'a, E> {
 }
 
 /// Whether receives land on what is still being sent. nccl-tests times such calls, and cannot check them.
-fn overwrites_its_input(workload: &Workload) -> bool {
+fn overwrites_its_input(workload: &CellWorkload) -> bool {
     workload.placement == Placement::In
         && matches!(workload.collective, Collective::AllToAll | Collective::AllToAllV | Collective::SendRecv)
 }
 
-fn combine(samples: &[Sample], test: &Test, workload: &Workload, is_checked: bool) -> Half {
+fn combine(
+    samples: &[RankSample],
+    test: &PerfTest,
+    workload: &CellWorkload,
+    is_checked: bool,
+) -> Measurement {
     // One of nccl-tests' threads has finished when all of its GPUs have.
     let threads = || samples.chunks(test.gpus_per_thread as usize);
-    let average = |pick: fn(&Sample) -> f64| {
+    let average = |pick: fn(&RankSample) -> f64| {
         let mut times = threads().map(|ranks| ranks.iter().map(pick).fold(0.0, f64::max));
         match test.average {
             Average::First => times.next().unwrap_or_default(),
@@ -282,7 +289,7 @@ fn combine(samples: &[Sample], test: &Test, workload: &Workload, is_checked: boo
         |iteration| samples.iter().map(|sample| sample.iterations_us[iteration]).fold(0.0, f64::max);
     let time_us = average(|sample| sample.time_us);
     let algbw_gb_s = workload.bytes() as f64 / time_us / 1e3;
-    Half {
+    Measurement {
         time_us,
         enqueue_us: average(|sample| sample.enqueue_us),
         algbw_gb_s,

@@ -9,9 +9,9 @@ use collbench_run::axes::Crossing;
 use collbench_run::{Axis, Buffers, Cell, Engine, Subcomm};
 use collbench_schedule::msccl::MscclFile;
 
-use super::{Group, Plan, Planned};
+use super::{CandidateGroup, Plan, PlannedCell};
 use crate::sweep::request::file_of;
-use crate::sweep::workload::Workload;
+use crate::sweep::workload::CellWorkload;
 
 const MAX_WORKS: u128 = 10_000_000;
 /// Each size of an all-to-all-v has a block for every pair of ranks.
@@ -90,7 +90,7 @@ impl Plan {
     }
 
     /// The candidates of a plan of one communicator, not yet numbered. `None` if it has none for this work.
-    pub(super) fn group(&self, Work(work): &Work, subcomm: &Arc<Subcomm>) -> Option<Group> {
+    pub(super) fn group(&self, Work(work): &Work, subcomm: &Arc<Subcomm>) -> Option<CandidateGroup> {
         let grid = &self.request.grid;
         let is_its_own = grid.collective.contains(&work.collective) && work.root < Some(self.ranks);
         let workload = is_its_own.then(|| self.workload(work, work.bytes))?;
@@ -110,20 +110,32 @@ impl Plan {
         };
         let candidates =
             Vec::from_iter(self.cross(axes_of_candidates(), common).map(|cell| self.planned(cell)));
-        (!candidates.is_empty()).then(|| Group { workload, candidates, subcomm: subcomm.clone() })
+        (!candidates.is_empty()).then(|| CandidateGroup { workload, candidates, subcomm: subcomm.clone() })
     }
 
-    fn workload(&self, work: &Cell, size_bytes: u64) -> Workload {
+    fn workload(&self, work: &Cell, size_bytes: u64) -> CellWorkload {
         let &Cell { collective, dtype, op, root, placement, aggregate, .. } = work;
         let (method, ranks) = (&self.request.method, self.ranks);
         let (count, rotates, unalign) =
             (collective.count_for_size(size_bytes, dtype, ranks), method.rotates, method.unalign);
         let matrix =
             (collective == Collective::AllToAllV).then(|| method.matrix.counts(ranks, size_bytes, dtype));
-        Workload { collective, dtype, op, root, placement, aggregate, ranks, count, matrix, rotates, unalign }
+        CellWorkload {
+            collective,
+            dtype,
+            op,
+            root,
+            placement,
+            aggregate,
+            ranks,
+            count,
+            matrix,
+            rotates,
+            unalign,
+        }
     }
 
-    fn planned(&self, cell: Cell) -> Planned {
+    fn planned(&self, cell: Cell) -> PlannedCell {
         let mut libraries = self.request.nccl_libraries.iter();
         let library =
             cell.nccl_version.as_ref().and_then(|own| libraries.find(|it| it.version.to_string() == *own));
@@ -133,7 +145,7 @@ impl Plan {
         };
         let (overrides, skip) =
             overrides.map_or_else(|reason| (None, Some(reason)), |overrides| (overrides, None));
-        Planned { cell, skip, overrides }
+        PlannedCell { cell, skip, overrides }
     }
 
     /// The MSCCL file that an algorithm stands for.

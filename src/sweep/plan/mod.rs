@@ -20,7 +20,7 @@ use collbench_schedule::msccl::MscclFile;
 use crossing::Work;
 pub use totals::COPYING;
 
-use super::workload::Workload;
+use super::workload::CellWorkload;
 use super::{Layout, Request};
 use crate::engine::nccl::Feature;
 use overrides::{CellOverrides, OverridePlanner};
@@ -42,23 +42,23 @@ pub struct Plan {
     /// What the user should hear before the sweep begins.
     pub notices: Vec<String>,
     /// The plan of each shape of communicator.
-    shapes: BTreeMap<Shape, Self>,
+    shapes: BTreeMap<SubcommShape, Self>,
     planner: Arc<OverridePlanner>,
 }
 
 /// The groups that run at the same time: at least one, and in a job that is not split only one.
-pub type Turn = Vec<Group>;
+pub type Turn = Vec<CandidateGroup>;
 
 /// Cells that do the same work in different ways.
 #[derive(Clone)]
-pub struct Group {
-    pub workload: Workload,
-    pub candidates: Vec<Planned>,
+pub struct CandidateGroup {
+    pub workload: CellWorkload,
+    pub candidates: Vec<PlannedCell>,
     pub subcomm: Arc<Subcomm>,
 }
 
 #[derive(Clone)]
-pub struct Planned {
+pub struct PlannedCell {
     pub cell: Cell,
     /// Why it cannot run, if that is already known.
     pub skip: Option<String>,
@@ -68,12 +68,12 @@ pub struct Planned {
 
 /// The size of a communicator.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Shape {
+pub struct SubcommShape {
     pub ranks: u32,
     pub nodes: u32,
 }
 
-impl Shape {
+impl SubcommShape {
     /// That of the whole job.
     pub fn of(layout: &Layout) -> Self {
         Self { ranks: layout.ranks.len() as u32, nodes: layout.nodes }
@@ -91,7 +91,7 @@ impl Plan {
     pub(super) fn empty(
         request: Request,
         layout: &Layout,
-        shape: Shape,
+        shape: SubcommShape,
         planner: &Arc<OverridePlanner>,
     ) -> Self {
         Self {
@@ -113,7 +113,7 @@ impl Plan {
     pub(super) fn of_shape(
         request: Request,
         layout: &Layout,
-        shape: Shape,
+        shape: SubcommShape,
         planner: &Arc<OverridePlanner>,
     ) -> Result<Self> {
         let mut plan = Self::empty(request, layout, shape, planner);
@@ -138,24 +138,23 @@ impl Plan {
         self.works().map(move |work| self.turn(round, &work)).filter(|turn| !turn.is_empty())
     }
 
-    pub fn cells(&self) -> impl Iterator<Item = Planned> {
+    pub fn cells(&self) -> impl Iterator<Item = PlannedCell> {
         self.turns().flatten().flat_map(|group| group.candidates)
     }
 
     /// The matrix product that runs beside each cell, if one does.
-    pub fn product(&self) -> Option<GemmShape> {
+    pub fn gemm(&self) -> Option<GemmShape> {
         Some(self.request.method.overlap?.unwrap_or(GemmShape::default_for(self.backend)))
     }
 
     /// Whether a cell gets the third pass.
-    pub fn is_traced(&self, planned: &Planned) -> bool {
-        let has_steps =
-            |overrides: &CellOverrides| overrides.profile.library.version.has(Feature::STEP_TIMES);
+    pub fn is_traced(&self, planned: &PlannedCell) -> bool {
+        let has_steps = |overrides: &CellOverrides| overrides.spec.library.version.has(Feature::STEP_TIMES);
         self.request.method.trace == TraceMode::Steps && planned.overrides.as_ref().is_none_or(has_steps)
     }
 
     /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
-    pub fn expected_time(&self, group: &Group) -> Duration {
+    pub fn expected_time(&self, group: &CandidateGroup) -> Duration {
         let (workload, ranks) = (&group.workload, f64::from(self.ranks));
         let bytes_per_second = match self.backend {
             Backend::Cpu => 2e9 / ranks,
@@ -173,7 +172,7 @@ impl Plan {
     }
 
     /// The options with which the native engine runs a cell.
-    pub fn options(&self, planned: &Planned) -> Options {
+    pub fn options(&self, planned: &PlannedCell) -> Options {
         let algorithm = match (planned.cell.algorithm.built_in(), self.file(&planned.cell.algorithm)) {
             (Some(algorithm), _) => Choice::BuiltIn(algorithm),
             (_, Some(file)) => Choice::Msccl(file.clone()),

@@ -7,19 +7,20 @@ use collbench_core::settings::{self, Restriction, Settings, parse_integer};
 use collbench_run::{Buffers, Cell};
 
 use crate::engine::nccl::{
-    self, Environment, Feature, LEAST_CHANNELS, LINE_UP_BYTES, Library, Options, Rule, Shape, Source,
+    self, Allocator, BARRIER_BYTES, CommConfig, Environment, Feature, ForcedChoice, LEAST_CHANNELS, Library,
+    NcclOptions,
 };
 use crate::sweep::layout::Colocation;
 use crate::sweep::request::Request;
-use crate::sweep::worker::Profile;
+use crate::sweep::worker::WorkerSpec;
 
 /// The most threads that NCCL accepts for LL and Simple.
 const MAX_THREADS: u32 = 512;
 
 #[derive(Clone)]
 pub struct CellOverrides {
-    pub profile: Arc<Profile>,
-    pub options: Options,
+    pub spec: Arc<WorkerSpec>,
+    pub options: NcclOptions,
 }
 
 /// Works out the overrides of a plan's cells.
@@ -47,9 +48,9 @@ impl OverridePlanner {
 
     /// The error says why NCCL cannot run the cell.
     pub fn overrides(&self, cell: &Cell, library: &Library) -> Result<CellOverrides, String> {
-        let rule = rule(cell)?;
+        let forced = forced(cell)?;
         let features = [
-            (rule.is_some(), Feature::TUNER),
+            (forced.is_some(), Feature::TUNER),
             (matches!(cell.dtype, DataType::F8E4M3 | DataType::F8E5M2), Feature::FP8),
             (cell.channels.is_some_and(|channels| channels > 32), Feature::MANY_CHANNELS),
             (cell.buffers == Buffers::Symmetric, Feature::WINDOWS),
@@ -57,7 +58,7 @@ impl OverridePlanner {
         ];
         library.version.first_lack(features).or_else(|| self.obstacle(cell)).map_or(Ok(()), Err)?;
 
-        let shape = Shape {
+        let comm_config = CommConfig {
             least_channels: cell.channels,
             most_channels: cell.channels.or(self.colocation.most_channels()),
             buffers: cell.buffers,
@@ -66,10 +67,10 @@ impl OverridePlanner {
             nvlink_centric: false,
             is_profiled: false,
         };
-        let environment = self.environment(cell, rule.is_some(), library);
-        let source = if cell.buffers == Buffers::Plain { Source::Driver } else { Source::Nccl };
-        let profile = Arc::new(Profile { library: library.clone(), environment, source });
-        Ok(CellOverrides { profile, options: Options { shape, rule } })
+        let environment = self.environment(cell, forced.is_some(), library);
+        let allocator = if cell.buffers == Buffers::Plain { Allocator::Driver } else { Allocator::Nccl };
+        let spec = Arc::new(WorkerSpec { library: library.clone(), environment, allocator });
+        Ok(CellOverrides { spec, options: NcclOptions { comm_config, forced } })
     }
 
     /// The user's environment, changed only as far as the cell's axes and the colocation demand.
@@ -147,7 +148,7 @@ impl Colocation {
 }
 
 /// What the tuner must force, if anything.
-fn rule(cell: &Cell) -> Result<Option<Rule>, String> {
+fn forced(cell: &Cell) -> Result<Option<ForcedChoice>, String> {
     let algorithm = match &cell.algorithm {
         AlgorithmId::Auto => return Ok(None),
         AlgorithmId::Msccl(_) => return Err("NCCL does not run MSCCL files".into()),
@@ -166,9 +167,9 @@ fn rule(cell: &Cell) -> Result<Option<Rule>, String> {
     if cell.bytes == 0 || cell.ranks == 1 {
         return Err("NCCL runs no algorithm for one rank or for no data: use auto".into());
     }
-    Ok(Some(Rule {
+    Ok(Some(ForcedChoice {
         collective,
-        least_bytes: cell.bytes.min(LINE_UP_BYTES + 1),
+        least_bytes: cell.bytes.min(BARRIER_BYTES + 1),
         algorithm,
         protocol: cell.protocol,
     }))

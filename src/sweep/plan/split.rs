@@ -10,10 +10,10 @@ use collbench_run::{Nodes, Split, Subcomm};
 use collbench_schedule::Slowdown;
 
 use super::overrides::OverridePlanner;
-use super::{Group, Plan, Planned, Shape, Turn, Work};
+use super::{CandidateGroup, Plan, PlannedCell, SubcommShape, Turn, Work};
 use crate::sweep::{Layout, Request};
 
-impl Shape {
+impl SubcommShape {
     pub fn of_subcomm(subcomm: &Subcomm) -> Self {
         Self { ranks: subcomm.ranks.len() as u32, nodes: subcomm.location.nodes.len() as u32 }
     }
@@ -44,9 +44,9 @@ impl Plan {
             let subcomms = nodes.divide(split, request.machine.rounds)?.into_iter();
             rounds.extend(subcomms.map(|subcomms| Vec::from_iter(subcomms.into_iter().map(Arc::new))));
         }
-        let mut shapes: BTreeMap<Shape, (Split, Self)> = BTreeMap::new();
+        let mut shapes: BTreeMap<SubcommShape, (Split, Self)> = BTreeMap::new();
         for subcomm in rounds.iter().flatten() {
-            if let Entry::Vacant(entry) = shapes.entry(Shape::of_subcomm(subcomm)) {
+            if let Entry::Vacant(entry) = shapes.entry(SubcommShape::of_subcomm(subcomm)) {
                 // A slow rank is named by its number in the job, which a shape knows nothing of.
                 let mut unslowed = request.clone();
                 unslowed.planted.slowdown = Slowdown::default();
@@ -58,7 +58,7 @@ impl Plan {
                 entry.insert((subcomm.split, plan));
             }
         }
-        let mut plan = Self::empty(request, layout, Shape::of(layout), planner);
+        let mut plan = Self::empty(request, layout, SubcommShape::of(layout), planner);
         plan.take_defaults(&Vec::from_iter(shapes.values()));
         plan.check_engines()?;
         plan.notices.extend(plan.notice_of_sharing(layout));
@@ -95,10 +95,10 @@ impl Plan {
         let mut by_shape = BTreeMap::new();
         let own_group = |subcomm: &Arc<Subcomm>| {
             let common = by_shape
-                .entry(Shape::of_subcomm(subcomm))
+                .entry(SubcommShape::of_subcomm(subcomm))
                 .or_insert_with_key(|shape| self.shapes[shape].group(work, subcomm));
-            let mut group = Group { subcomm: subcomm.clone(), ..common.clone()? };
-            for Planned { cell, .. } in &mut group.candidates {
+            let mut group = CandidateGroup { subcomm: subcomm.clone(), ..common.clone()? };
+            for PlannedCell { cell, .. } in &mut group.candidates {
                 (cell.split, cell.group) = (subcomm.split, subcomm.group);
             }
             Some(group)

@@ -33,7 +33,7 @@ impl Plan {
                 timeout: spell(method.timeout),
                 trace: Some(method.trace),
                 shuffle: method.shuffle,
-                overlap: self.product(),
+                overlap: self.gemm(),
                 plant_fault: request.planted.fault.map(|fault| fault.to_string()),
                 planted_slowdown: request.planted.slowdown.describe(),
             },

@@ -9,8 +9,8 @@ use collbench_core::{Error, Result};
 use collbench_run::Engine;
 use collbench_schedule::flat::Reduction;
 
-use super::{Plan, Planned};
-use crate::sweep::worker::Profile;
+use super::{Plan, PlannedCell};
+use crate::sweep::worker::WorkerSpec;
 
 const MAX_CELLS: u32 = 1_000_000;
 /// The kernel of what reduces nothing, and of the barrier.
@@ -26,7 +26,7 @@ pub struct PlanTotals {
     pub kernels: Vec<(Protocol, Reduction)>,
     /// The number of each round's first cell.
     pub(super) first_cells: Vec<u32>,
-    profiles: HashSet<Arc<Profile>>,
+    worker_specs: HashSet<Arc<WorkerSpec>>,
 }
 
 impl PlanTotals {
@@ -48,9 +48,9 @@ impl PlanTotals {
         Ok(totals)
     }
 
-    fn add(&mut self, Planned { cell, skip, overrides, .. }: &Planned) {
+    fn add(&mut self, PlannedCell { cell, skip, overrides, .. }: &PlannedCell) {
         self.cells += 1;
-        self.profiles.extend(overrides.as_ref().map(|overrides| overrides.profile.clone()));
+        self.worker_specs.extend(overrides.as_ref().map(|overrides| overrides.spec.clone()));
         if cell.engine == Engine::Native && skip.is_none() {
             let reduction = cell.op.map_or(COPYING, |op| Reduction { dtype: cell.dtype, op });
             for &protocol in Protocol::ALL.iter().filter(|&&each| cell.protocol.is_none_or(|own| own == each))
@@ -69,6 +69,6 @@ impl PlanTotals {
 
     /// How many arenas a rank needs: one for the native engine, and one in each of NCCL's workers.
     pub fn arenas(&self) -> u64 {
-        self.profiles.len() as u64 + u64::from(self.needs_native())
+        self.worker_specs.len() as u64 + u64::from(self.needs_native())
     }
 }

@@ -1,4 +1,4 @@
-//! One rank's buffers and operations on one engine, and the orders that the sweep gives it.
+//! One rank's buffers and operations on one engine, and the commands that the sweep gives it.
 //!
 //! A runner never talks to the other ranks' runners, so it works the same in the sweep's own process and in a
 //! worker's.
@@ -19,14 +19,14 @@ use serde::{Deserialize, Serialize};
 
 use super::Fault;
 use super::request::file_of;
-use super::workload::Tables;
-use super::workload::{Checker, Expectation, Site, Workload};
-use crate::engine::{Batch, Engine, Report};
-pub use overlap::{Lap, Parts};
+use super::workload::PatternCache;
+use super::workload::{CallBuffers, CellWorkload, Checker, Expectation};
+use crate::engine::{Batch, EngineRank, LaunchReport};
+pub use overlap::{OverlapParts, OverlapRun};
 
 /// What to do with a prepared cell. A salt gives its first set of buffers inputs that they have not had before.
 #[derive(Clone, Copy, Serialize, Deserialize)]
-pub enum Order {
+pub enum Command {
     /// Run it once and compare, and report what ran.
     Check {
         salt: u64,
@@ -48,26 +48,26 @@ pub enum Order {
     Verify,
     /// Hand over the steps of the operation just timed.
     Trace,
-    /// From now on, this rank has such a matrix product, or none. No kernel may be waiting meanwhile.
+    /// From now on, this rank has such a matrix GEMM, or none. No kernel may be waiting meanwhile.
     LoadGemm {
         shape: Option<GemmShape>,
     },
-    /// Time the single operation, the product, or both together.
-    Lap {
+    /// Time the single operation, the GEMM, or both together.
+    TimeOverlap {
         salt: u64,
-        parts: Parts,
+        parts: OverlapParts,
     },
 }
 
-/// An order fills in the parts that it speaks of.
+/// An command fills in the parts that it speaks of.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
     pub elapsed: Duration,
     /// Differences, by [`super::workload::FINDINGS`].
     pub tallies: [Tally; TALLIES],
-    pub report: Report,
+    pub report: LaunchReport,
     pub trace: Trace,
-    pub lap: Lap,
+    pub overlap_run: OverlapRun,
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -77,31 +77,31 @@ pub struct Tally {
     pub first: Option<String>,
 }
 
-pub struct Runner<E: Engine> {
+pub struct Runner<E: EngineRank> {
     /// Declared first, so that the operations end before their engine.
-    candidates: HashMap<u32, Candidate<E>>,
+    cells: HashMap<u32, PreparedCell<E>>,
     /// What is timed in place of a candidate's batch, from `LoadTraced` until another is loaded or prepared. While it
     /// exists, proxies time every message on its connections.
     traced: Option<(E::Operation, Batch<E>)>,
     pub engine: E,
     resources: RunnerResources,
     /// The work that the candidates share, and the buffers of each of its sets.
-    work: Option<(Workload, Vec<Vec<Site>>)>,
+    work: Option<(CellWorkload, Vec<Vec<CallBuffers>>)>,
     /// Whether the sets that are only timed have been given inputs.
     is_filled: bool,
     /// A run has only one shape, so it is kept from cell to cell.
-    product: Option<Gemm>,
+    gemm: Option<Gemm>,
 }
 
 /// What a runner needs apart from its engine.
 pub struct RunnerResources {
     pub rank: u32,
-    pub tables: Arc<Tables>,
+    pub patterns: Arc<PatternCache>,
     pub files: Vec<MscclFile>,
     pub fault: Option<Fault>,
 }
 
-struct Candidate<E: Engine> {
+struct PreparedCell<E: EngineRank> {
     options: E::Options,
     checker: Checker,
     /// On the first set of buffers.
@@ -111,123 +111,124 @@ struct Candidate<E: Engine> {
     expectation: Expectation,
 }
 
-impl<E: Engine> Runner<E> {
+impl<E: EngineRank> Runner<E> {
     pub fn new(engine: E, resources: RunnerResources) -> Self {
         Self {
-            candidates: HashMap::new(),
+            cells: HashMap::new(),
             traced: None,
             engine,
             resources,
             work: None,
             is_filled: false,
-            product: None,
+            gemm: None,
         }
     }
 
     /// Drops every prepared cell.
     pub fn clear(&mut self) {
-        self.candidates.clear();
+        self.cells.clear();
         self.traced = None;
         (self.work, self.is_filled) = (None, false);
     }
 
-    /// Gets a cell ready for orders. Cells of any other workload are dropped.
-    pub fn prepare(&mut self, cell: u32, workload: &Workload, options: E::Options) -> Result<()> {
+    /// Gets a cell ready for commands. Cells of any other workload are dropped.
+    pub fn prepare(&mut self, cell: u32, workload: &CellWorkload, options: E::Options) -> Result<()> {
         self.traced = None;
         self.work.take_if(|(other, _)| other != workload).inspect(|_| self.clear());
-        let RunnerResources { rank, tables, files, .. } = &self.resources;
+        let RunnerResources { rank, patterns, files, .. } = &self.resources;
         let (_, sets) = match &self.work {
             Some(work) => work,
             None => {
-                let sets = (0..workload.sets()).map(|set| workload.sites(self.engine.arena(), *rank, set));
+                let sets =
+                    (0..workload.sets()).map(|set| workload.call_buffers(self.engine.arena(), *rank, set));
                 self.work.insert((workload.clone(), sets.collect::<Result<_>>()?))
             }
         };
         let engine = &mut self.engine;
         let operation = engine.prepare(&workload.calls(&sets[0], *rank), &options, false)?;
         let file = E::schedule_name(&operation).and_then(|name| file_of(files, &name.into()));
-        let candidate = Candidate {
-            checker: workload.checker(*rank, file, tables, engine.stream())?,
+        let prepared = PreparedCell {
+            checker: workload.checker(*rank, file, patterns, engine.stream())?,
             batch: engine.reported(&operation)?,
             expectation: Expectation::new(),
             options,
             operation,
         };
-        self.candidates.insert(cell, candidate);
+        self.cells.insert(cell, prepared);
         Ok(())
     }
 
-    pub fn obey(&mut self, cell: u32, order: Order) -> Result<Reply> {
-        let (Some(candidate), Some((workload, sets))) = (self.candidates.get_mut(&cell), &self.work) else {
+    pub fn execute(&mut self, cell: u32, command: Command) -> Result<Reply> {
+        let (Some(prepared), Some((workload, sets))) = (self.cells.get_mut(&cell), &self.work) else {
             return Err(Error::Failed(format!("cell {cell} has not been prepared")));
         };
         let RunnerResources { rank, fault, .. } = self.resources;
         let (engine, mut reply) = (&mut self.engine, Reply::default());
-        if matches!(order, Order::LoadSingle | Order::LoadBatch { .. } | Order::LoadTraced) {
+        if matches!(command, Command::LoadSingle | Command::LoadBatch { .. } | Command::LoadTraced) {
             self.traced = None;
         }
-        match order {
-            Order::Check { salt } => {
+        match command {
+            Command::Check { salt } => {
                 // The other sets are only timed, but not on zeros or on whatever the last size left.
                 if !std::mem::replace(&mut self.is_filled, true) {
-                    sets[1..].iter().try_for_each(|sites| {
-                        candidate.checker.arm(sites, salt, engine.stream()).map(drop)
+                    sets[1..].iter().try_for_each(|call_buffers| {
+                        prepared.checker.initialize(call_buffers, salt, engine.stream()).map(drop)
                     })?;
                 }
-                candidate.arm(engine, &sets[0], salt, fault)?;
+                prepared.initialize(engine, &sets[0], salt, fault)?;
                 // An engine may have queued the operation before it found that it must refuse the cell.
                 let launched =
-                    if fault == Some(Fault::Stall) { Ok(()) } else { engine.launch(&candidate.batch) };
+                    if fault == Some(Fault::Stall) { Ok(()) } else { engine.launch(&prepared.batch) };
                 if matches!(launched, Ok(()) | Err(Error::Unsupported(_))) {
                     engine.wait()?;
                 }
-                let report = engine.report(&candidate.operation);
+                let report = engine.report(&prepared.operation);
                 reply.report = launched.and(report)?;
-                reply.tallies = candidate.compare(engine, workload, &sets[0], false, fault)?;
+                reply.tallies = prepared.compare(engine, workload, &sets[0], false, fault)?;
             }
-            Order::LoadSingle => candidate.batch = engine.single(&candidate.operation)?,
-            Order::LoadBatch { length, launch, traced } => {
-                let mut prepare = |sites: &Vec<Site>| {
-                    engine.prepare(&workload.calls(sites, rank), &candidate.options, traced)
+            Command::LoadSingle => prepared.batch = engine.single(&prepared.operation)?,
+            Command::LoadBatch { length, launch, traced } => {
+                let mut prepare = |call_buffers: &Vec<CallBuffers>| {
+                    engine.prepare(&workload.calls(call_buffers, rank), &prepared.options, traced)
                 };
                 let others = sets[1..]
                     .iter()
                     .take(length as usize - 1)
                     .map(&mut prepare)
                     .collect::<Result<Vec<_>>>()?;
-                let last = if traced { prepare(&sets[0])? } else { candidate.operation.clone() };
+                let last = if traced { prepare(&sets[0])? } else { prepared.operation.clone() };
                 // Ranks leave the barrier unevenly. Among quick operations that matters, so one more goes first.
                 let untimed = usize::from(length > workload.rotation());
                 let earlier = if others.is_empty() { std::slice::from_ref(&last) } else { &others };
                 let operations = earlier.iter().cycle().take(untimed + length as usize - 1).chain([&last]);
-                candidate.batch = Batch::timed(engine, operations.cloned().collect(), untimed, launch)?;
+                prepared.batch = Batch::timed(engine, operations.cloned().collect(), untimed, launch)?;
             }
-            Order::LoadTraced => {
-                let operation = engine.prepare(&workload.calls(&sets[0], rank), &candidate.options, true)?;
+            Command::LoadTraced => {
+                let operation = engine.prepare(&workload.calls(&sets[0], rank), &prepared.options, true)?;
                 let batch = engine.single(&operation)?;
                 self.traced = Some((operation, batch));
             }
-            Order::Time { salt } => {
-                salt.map(|salt| candidate.arm(engine, &sets[0], salt, fault)).transpose()?;
+            Command::Time { salt } => {
+                salt.map(|salt| prepared.initialize(engine, &sets[0], salt, fault)).transpose()?;
                 reply.elapsed =
-                    self.traced.as_ref().map_or(&candidate.batch, |(_, batch)| batch).time(engine)?;
+                    self.traced.as_ref().map_or(&prepared.batch, |(_, batch)| batch).time(engine)?;
             }
-            Order::Verify => reply.tallies = candidate.compare(engine, workload, &sets[0], true, fault)?,
-            Order::LoadGemm { shape: None } => self.product = None,
-            Order::LoadGemm { shape: Some(shape) } if self.product.is_none() => {
-                self.product = Some(Gemm::new(engine.stream().device(), shape)?);
+            Command::Verify => reply.tallies = prepared.compare(engine, workload, &sets[0], true, fault)?,
+            Command::LoadGemm { shape: None } => self.gemm = None,
+            Command::LoadGemm { shape: Some(shape) } if self.gemm.is_none() => {
+                self.gemm = Some(Gemm::new(engine.stream().device(), shape)?);
             }
-            Order::LoadGemm { .. } => {}
-            Order::Lap { salt, parts } => {
-                // Writing the inputs would run beside a product alone, and slow it.
-                if parts != Parts::Gemm {
-                    candidate.arm(engine, &sets[0], salt, fault)?;
+            Command::LoadGemm { .. } => {}
+            Command::TimeOverlap { salt, parts } => {
+                // Writing the inputs would run beside a GEMM alone, and slow it.
+                if parts != OverlapParts::Gemm {
+                    prepared.initialize(engine, &sets[0], salt, fault)?;
                 }
-                reply.lap = overlap::time(engine, &candidate.batch, self.product.as_mut(), parts)?;
+                reply.overlap_run = overlap::time(engine, &prepared.batch, self.gemm.as_mut(), parts)?;
             }
-            Order::Trace => {
+            Command::Trace => {
                 reply.trace =
-                    engine.trace(self.traced.as_ref().map_or(&candidate.operation, |(traced, _)| traced))?;
+                    engine.trace(self.traced.as_ref().map_or(&prepared.operation, |(traced, _)| traced))?;
                 let gpu = engine.stream().device().gpu();
                 reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(self.resources.rank)));
             }
@@ -236,29 +237,35 @@ impl<E: Engine> Runner<E> {
     }
 }
 
-impl<E: Engine> Candidate<E> {
-    fn arm(&mut self, engine: &mut E, sites: &[Site], salt: u64, fault: Option<Fault>) -> Result<()> {
-        self.expectation = self.checker.arm(sites, salt, engine.stream())?;
-        fault.map_or(Ok(()), |fault| fault.before_launch(&sites[0], engine.stream()))
+impl<E: EngineRank> PreparedCell<E> {
+    fn initialize(
+        &mut self,
+        engine: &mut E,
+        call_buffers: &[CallBuffers],
+        salt: u64,
+        fault: Option<Fault>,
+    ) -> Result<()> {
+        self.expectation = self.checker.initialize(call_buffers, salt, engine.stream())?;
+        fault.map_or(Ok(()), |fault| fault.before_launch(&call_buffers[0], engine.stream()))
     }
 
     fn compare(
         &self,
         engine: &mut E,
-        workload: &Workload,
-        sites: &[Site],
+        workload: &CellWorkload,
+        call_buffers: &[CallBuffers],
         timed: bool,
         fault: Option<Fault>,
     ) -> Result<[Tally; TALLIES]> {
-        fault.map(|fault| fault.after_launch(&sites[0], timed, engine.stream())).transpose()?;
-        // SAFETY: the expectation is what `Checker::arm` filled on this stream.
+        fault.map(|fault| fault.after_launch(&call_buffers[0], timed, engine.stream())).transpose()?;
+        // SAFETY: the expectation is what `Checker::initialize` filled on this stream.
         let counts = unsafe { Pattern::compare(engine.stream(), &self.expectation)? };
         let mut tallies = counts.map(|count| Tally { count, first: None });
         for (at, tally) in tallies.iter_mut().enumerate().filter(|(_, tally)| tally.count > 0) {
             let own = Vec::from_iter(self.expectation.iter().filter(|(.., own)| *own == at).cloned());
             // SAFETY: as above.
             let address = unsafe { Pattern::first_difference(engine.stream(), &own)? };
-            tally.first = address.and_then(|address| workload.place(sites, at, address));
+            tally.first = address.and_then(|address| workload.place(call_buffers, at, address));
         }
         Ok(tallies)
     }

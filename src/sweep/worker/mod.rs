@@ -9,6 +9,6 @@ mod protocol;
 mod serve;
 
 pub use pool::Workers;
-pub use process::Profile;
+pub use process::WorkerSpec;
 pub use protocol::{COMMAND, WorkerJob, WorkerRank};
 pub use serve::serve;

@@ -8,11 +8,11 @@ use collbench_comm::job::Job;
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 
-use super::process::{Profile, WorkerSet};
-use super::protocol::{Message, WorkerJob, WorkerRank};
-use crate::engine::nccl::{Options, Shape};
-use crate::sweep::runner::{Order, Reply};
-use crate::sweep::workload::Workload;
+use super::process::{WorkerSet, WorkerSpec};
+use super::protocol::{WorkerJob, WorkerRank, WorkerRequest};
+use crate::engine::nccl::{CommConfig, NcclOptions};
+use crate::sweep::runner::{Command, Reply};
+use crate::sweep::workload::CellWorkload;
 
 /// The least time allowed for starting and connecting, which take long on a large cluster.
 const SETUP_TIME: Duration = Duration::from_secs(120);
@@ -24,18 +24,18 @@ pub struct Workers {
     job: WorkerJob,
     ranks: Vec<WorkerRank>,
     timeout: Duration,
-    running: Mutex<HashMap<Profile, Arc<Running>>>,
+    running: Mutex<HashMap<WorkerSpec, Arc<Running>>>,
     failed_connects: Mutex<FailedConnects>,
 }
 
 struct Running {
     workers: WorkerSet,
     /// The communicators that each rank has made there.
-    connected: Mutex<HashSet<(u32, Shape)>>,
+    connected: Mutex<HashSet<(u32, CommConfig)>>,
 }
 
 /// For each rank, how often a communicator could not be made, and the last reason.
-type FailedConnects = HashMap<(u32, Profile, Shape), (u32, Error)>;
+type FailedConnects = HashMap<(u32, WorkerSpec, CommConfig), (u32, Error)>;
 
 impl Workers {
     pub fn new(job: WorkerJob, ranks: Vec<WorkerRank>, timeout: Duration) -> Self {
@@ -43,36 +43,38 @@ impl Workers {
     }
 
     /// Makes sure that there is a worker with such a communicator. All ranks must call this, and all get the same outcome.
-    pub fn connect(&self, job: &Job, profile: &Profile, shape: Shape) -> Result<()> {
-        if self.find(profile).is_ok_and(|running| lock(&running.connected).contains(&(job.rank(), shape))) {
+    pub fn connect(&self, job: &Job, spec: &WorkerSpec, comm_config: CommConfig) -> Result<()> {
+        if self.find(spec).is_ok_and(|running| lock(&running.connected).contains(&(job.rank(), comm_config)))
+        {
             return Ok(());
         }
-        let key = (job.rank(), profile.clone(), shape);
+        let key = (job.rank(), spec.clone(), comm_config);
         if let Some((MAX_FAILED_CONNECTS.., cause)) = lock(&self.failed_connects).get(&key) {
             return Err(Error::Unsupported(format!("this communicator has failed twice: {cause}")));
         }
-        self.start_and_connect(job, profile, shape).inspect_err(|error| {
+        self.start_and_connect(job, spec, comm_config).inspect_err(|error| {
             let mut failures = lock(&self.failed_connects);
             let before = failures.get(&key).map_or(0, |(count, _)| *count);
             failures.insert(key, (before + 1, error.clone()));
         })
     }
 
-    fn start_and_connect(&self, job: &Job, profile: &Profile, shape: Shape) -> Result<()> {
-        let (rank, patience) = (job.rank(), self.timeout.max(SETUP_TIME));
-        let Running { workers, connected } = &*job.all_ok(self.start(profile))?;
-        let invitation = job.broadcast(|| workers.ask::<Vec<u8>>(rank, &Message::Invite, patience))??;
-        let own = workers.ask::<()>(rank, &Message::Connect { shape, invitation }, patience);
+    fn start_and_connect(&self, job: &Job, spec: &WorkerSpec, comm_config: CommConfig) -> Result<()> {
+        let (rank, timeout) = (job.rank(), self.timeout.max(SETUP_TIME));
+        let Running { workers, connected } = &*job.all_ok(self.start(spec))?;
+        let unique_id =
+            job.broadcast(|| workers.ask::<Vec<u8>>(rank, &WorkerRequest::UniqueId, timeout))??;
+        let own = workers.ask::<()>(rank, &WorkerRequest::Connect { comm_config, unique_id }, timeout);
         // The others would wait for this rank. The first to give up has the cause, and the rest only its effect.
         let own = own.map_err(|error| (!matches!(error, Error::Unsupported(_)) && workers.kill(), error));
         let failures = job.all_gather(&own)?.into_iter().filter_map(Result::err);
         if let Some((_, cause)) = failures.min_by_key(|(is_first, _)| !is_first) {
             return Err(cause);
         }
-        lock(connected).insert((rank, shape));
+        lock(connected).insert((rank, comm_config));
         // Now as well as before a kill, since a worker that crashes takes its list with it.
         if rank == self.ranks[0].rank {
-            workers.note_leftovers();
+            workers.note_shm_files();
         }
         Ok(())
     }
@@ -80,25 +82,25 @@ impl Workers {
     pub fn prepare(
         &self,
         rank: u32,
-        profile: &Profile,
+        spec: &WorkerSpec,
         cell: u32,
-        workload: &Workload,
-        options: Options,
+        workload: &CellWorkload,
+        options: NcclOptions,
     ) -> Result<()> {
-        let message = Message::Prepare { cell, workload: workload.clone(), options };
-        self.find(profile)?.workers.ask(rank, &message, self.timeout.max(SETUP_TIME))
+        let request = WorkerRequest::Prepare { cell, workload: workload.clone(), options };
+        self.find(spec)?.workers.ask(rank, &request, self.timeout.max(SETUP_TIME))
     }
 
     /// NCCL shows no progress, so the time-out covers the whole command.
-    pub fn obey(&self, rank: u32, profile: &Profile, cell: u32, order: Order) -> Result<Reply> {
-        self.find(profile)?.workers.ask(rank, &Message::Obey { cell, order }, self.timeout)
+    pub fn execute(&self, rank: u32, spec: &WorkerSpec, cell: u32, command: Command) -> Result<Reply> {
+        self.find(spec)?.workers.ask(rank, &WorkerRequest::Execute { cell, command }, self.timeout)
     }
 
     /// Ends the waits of this process's other ranks. Says whether it was the first to do so.
     ///
     /// NCCL's own abort is not tried, since it can hang too.
-    pub fn kill(&self, profile: &Profile) -> bool {
-        self.find(profile).is_ok_and(|running| running.workers.kill())
+    pub fn kill(&self, spec: &WorkerSpec) -> bool {
+        self.find(spec).is_ok_and(|running| running.workers.kill())
     }
 
     pub fn kill_all(&self) {
@@ -106,26 +108,26 @@ impl Workers {
     }
 
     /// Discards a worker, so that the next cell gets a fresh one. All ranks must call this.
-    pub fn dismiss(&self, job: &Job, profile: &Profile) -> Result<()> {
-        let running = lock(&self.running).remove(profile);
+    pub fn discard(&self, job: &Job, spec: &WorkerSpec) -> Result<()> {
+        let running = lock(&self.running).remove(spec);
         drop(running);
         job.all_ok(Ok(()))
     }
 
-    fn find(&self, profile: &Profile) -> Result<Arc<Running>> {
+    fn find(&self, spec: &WorkerSpec) -> Result<Arc<Running>> {
         lock(&self.running)
-            .get(profile)
+            .get(spec)
             .cloned()
             .ok_or_else(|| Error::Failed("NCCL's worker is not running".into()))
     }
 
-    fn start(&self, profile: &Profile) -> Result<Arc<Running>> {
+    fn start(&self, spec: &WorkerSpec) -> Result<Arc<Running>> {
         let mut running = lock(&self.running);
-        if !running.contains_key(profile) {
-            let workers = WorkerSet::start(profile, self.job, &self.ranks)?;
-            running.insert(profile.clone(), Arc::new(Running { workers, connected: Mutex::default() }));
+        if !running.contains_key(spec) {
+            let workers = WorkerSet::start(spec, self.job, &self.ranks)?;
+            running.insert(spec.clone(), Arc::new(Running { workers, connected: Mutex::default() }));
         }
-        Ok(running[profile].clone())
+        Ok(running[spec].clone())
     }
 }
 

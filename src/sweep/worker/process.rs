@@ -14,50 +14,50 @@ use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use serde::de::DeserializeOwned;
 
-use super::protocol::{COMMAND, Message, WorkerConfig, WorkerJob, WorkerRank, receive, send};
-use crate::engine::nccl::{Environment, Leftovers, Library, Source};
+use super::protocol::{COMMAND, WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
+use crate::engine::nccl::{Allocator, Environment, Library, ShmFiles};
 
 /// How long a killed worker gets to disappear. The driver first takes its GPU memory back.
 const EXIT_TIME: Duration = Duration::from_secs(10);
 
 /// What is fixed when a worker starts. Cells that differ in it cannot share one.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Profile {
+pub struct WorkerSpec {
     pub library: Library,
     pub environment: Environment,
-    pub source: Source,
+    pub allocator: Allocator,
 }
 
-/// The workers that serve this process's ranks under one [`Profile`].
+/// The workers that serve this process's ranks under one [`WorkerSpec`].
 #[derive(Default)]
 pub struct WorkerSet {
     processes: Vec<Mutex<Child>>,
     /// For each rank, the position of its process, and the socket to its runner there.
     sockets: HashMap<u32, (usize, Mutex<UnixStream>)>,
     is_killed: AtomicBool,
-    leftovers: Mutex<Leftovers>,
+    shm_files: Mutex<ShmFiles>,
 }
 
 impl WorkerSet {
     /// The ranks of a virtual node share a worker.
-    pub fn start(profile: &Profile, job: WorkerJob, ranks: &[WorkerRank]) -> Result<Self> {
+    pub fn start(spec: &WorkerSpec, job: WorkerJob, ranks: &[WorkerRank]) -> Result<Self> {
         let mut set = Self::default();
         for ranks in ranks.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
-            set.spawn(profile, job, ranks).map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
+            set.spawn(spec, job, ranks).map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
         }
         Ok(set)
     }
 
-    fn spawn(&mut self, profile: &Profile, job: WorkerJob, ranks: &[WorkerRank]) -> io::Result<()> {
+    fn spawn(&mut self, spec: &WorkerSpec, job: WorkerJob, ranks: &[WorkerRank]) -> io::Result<()> {
         let pairs = ranks.iter().map(|_| UnixStream::pair()).collect::<io::Result<Vec<_>>>()?;
         let inherited: Vec<RawFd> = pairs.iter().map(|(_, theirs)| theirs.as_raw_fd()).collect();
         let config = WorkerConfig {
-            library: profile.library.path.clone(),
-            source: profile.source,
+            library: spec.library.path.clone(),
+            allocator: spec.allocator,
             job,
             ranks: ranks.iter().copied().zip(inherited.iter().copied()).collect(),
         };
-        let mut environment = profile.environment.clone();
+        let mut environment = spec.environment.clone();
         ranks[0].virtual_node.inspect(|&node| environment.act_as_node(node));
         let mut child = command(&environment, inherited).spawn()?;
         let sent = child.stdin.as_mut().map_or(Ok(()), |stdin| send(stdin, &config));
@@ -68,20 +68,25 @@ impl WorkerSet {
         sent
     }
 
-    pub fn ask<T: DeserializeOwned>(&self, rank: u32, message: &Message, patience: Duration) -> Result<T> {
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        rank: u32,
+        request: &WorkerRequest,
+        timeout: Duration,
+    ) -> Result<T> {
         let (process, socket) = &self.sockets[&rank];
         let socket = &mut *lock(socket);
         let answer = socket
-            .set_read_timeout(Some(patience))
-            .and_then(|()| socket.set_write_timeout(Some(patience)))
-            .and_then(|()| send(socket, message))
+            .set_read_timeout(Some(timeout))
+            .and_then(|()| socket.set_write_timeout(Some(timeout)))
+            .and_then(|()| send(socket, request))
             .and_then(|()| receive::<Result<T>>(socket));
         match answer {
             Ok(Err(Error::Failed(cause))) => Err(Error::failed(format!("rank {rank}"), cause)),
             Ok(answer) => answer,
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-                let patience = humantime::format_duration(patience);
-                Err(Error::Timeout(format!("rank {rank} waited {patience} for NCCL")))
+                let timeout = humantime::format_duration(timeout);
+                Err(Error::Timeout(format!("rank {rank} waited {timeout} for NCCL")))
             }
             Err(_) if self.is_killed.load(Ordering::Acquire) => {
                 Err(Error::Failed("NCCL's worker was stopped".into()))
@@ -97,18 +102,18 @@ impl WorkerSet {
     pub fn kill(&self) -> bool {
         let is_first = !self.is_killed.swap(true, Ordering::AcqRel);
         if is_first {
-            self.note_leftovers();
+            self.note_shm_files();
             // It fails only if the process has ended already.
             self.processes.iter().for_each(|process| _ = lock(process).kill());
         }
         is_first
     }
 
-    pub fn note_leftovers(&self) {
+    pub fn note_shm_files(&self) {
         for mut process in self.processes.iter().map(lock) {
             // Once a process has been waited for, its number may be another's.
             if matches!(process.try_wait(), Ok(None)) {
-                lock(&self.leftovers).add_those_of(process.id());
+                lock(&self.shm_files).add_those_of(process.id());
             }
         }
     }

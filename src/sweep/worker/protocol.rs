@@ -7,9 +7,9 @@ use std::path::PathBuf;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::engine::nccl::{Options, Shape, Source};
-use crate::sweep::runner::Order;
-use crate::sweep::workload::{Fault, Workload};
+use crate::engine::nccl::{Allocator, CommConfig, NcclOptions};
+use crate::sweep::runner::Command;
+use crate::sweep::workload::{CellWorkload, Fault};
 
 /// The hidden command that makes this binary a worker.
 pub const COMMAND: &str = "nccl-worker";
@@ -18,7 +18,7 @@ pub const COMMAND: &str = "nccl-worker";
 #[derive(Serialize, Deserialize)]
 pub struct WorkerConfig {
     pub library: PathBuf,
-    pub source: Source,
+    pub allocator: Allocator,
     pub job: WorkerJob,
     /// Each of its ranks, with the socket that it has inherited for it.
     pub ranks: Vec<(WorkerRank, RawFd)>,
@@ -45,11 +45,11 @@ pub struct WorkerRank {
 
 /// Each gets one answer.
 #[derive(Serialize, Deserialize)]
-pub enum Message {
-    Invite,
-    Connect { shape: Shape, invitation: Vec<u8> },
-    Prepare { cell: u32, workload: Workload, options: Options },
-    Obey { cell: u32, order: Order },
+pub enum WorkerRequest {
+    UniqueId,
+    Connect { comm_config: CommConfig, unique_id: Vec<u8> },
+    Prepare { cell: u32, workload: CellWorkload, options: NcclOptions },
+    Execute { cell: u32, command: Command },
 }
 
 pub fn send(to: &mut impl Write, value: &impl Serialize) -> std::io::Result<()> {

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use collbench_comm::device::Device;
 use collbench_core::{Error, Result};
 
-use super::protocol::{Message, WorkerConfig, WorkerJob, WorkerRank, receive, send};
-use crate::engine::nccl::{Api, Leftovers, Nccl};
+use super::protocol::{WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
+use crate::engine::nccl::{Api, Nccl, ShmFiles};
 use crate::sweep::runner::{Runner, RunnerResources};
-use crate::sweep::workload::Tables;
+use crate::sweep::workload::PatternCache;
 
 /// Runs as a worker. It returns only if it was not started by a sweep.
 pub fn serve() -> Error {
-    let mut lifeline = std::io::stdin().lock();
-    let Ok(config) = receive::<WorkerConfig>(&mut lifeline) else {
+    let mut stdin = std::io::stdin().lock();
+    let Ok(config) = receive::<WorkerConfig>(&mut stdin) else {
         return Error::Invalid("only a sweep can start a worker".into());
     };
     // A launcher or a terminal signals every process. The sweep decides what that means, and then ends this one.
@@ -23,17 +23,17 @@ pub fn serve() -> Error {
         // SAFETY: ignoring a signal installs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
-    let (api, tables, host) = (Api::open(&config.library).map(Arc::new), Arc::default(), Device::cpu());
+    let (api, patterns, host) = (Api::open(&config.library).map(Arc::new), Arc::default(), Device::cpu());
     std::thread::scope(|scope| {
         for &(own, socket) in &config.ranks {
-            let (api, config, tables, host) = (api.clone(), &config, &tables, &host);
+            let (api, config, patterns, host) = (api.clone(), &config, &patterns, &host);
             // SAFETY: the sweep passed this descriptor down for this rank alone.
             let socket = unsafe { UnixStream::from_raw_fd(socket) };
-            scope.spawn(move || answer(socket, api.and_then(|api| runner(api, config, own, tables, host))));
+            scope.spawn(move || answer(socket, api.and_then(|api| runner(api, config, own, patterns, host))));
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
-        let _ = std::io::copy(&mut lifeline, &mut std::io::sink());
-        Leftovers::remove_own();
+        let _ = std::io::copy(&mut stdin, &mut std::io::sink());
+        ShmFiles::remove_own();
         // SAFETY: it runs no handlers. NCCL's and CUDA's could wait for a kernel that never ends.
         unsafe { libc::_exit(0) }
     })
@@ -43,30 +43,32 @@ fn runner(
     api: Arc<Api>,
     config: &WorkerConfig,
     own: WorkerRank,
-    tables: &Arc<Tables>,
+    patterns: &Arc<PatternCache>,
     host: &Device,
 ) -> Result<Runner<Nccl>> {
     let (WorkerRank { rank, gpu, .. }, WorkerJob { ranks, arena_bytes, fault }) = (own, config.job);
     let device = gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
-    let engine = Nccl::new(api, &device, rank, ranks, arena_bytes, config.source)?;
+    let engine = Nccl::new(api, &device, rank, ranks, arena_bytes, config.allocator)?;
     let fault = fault.filter(|_| rank + 1 == ranks);
-    Ok(Runner::new(engine, RunnerResources { rank, tables: tables.clone(), files: Vec::new(), fault }))
+    Ok(Runner::new(engine, RunnerResources { rank, patterns: patterns.clone(), files: Vec::new(), fault }))
 }
 
 /// A runner that could not be made answers everything with the reason.
 fn answer(mut socket: UnixStream, mut runner: Result<Runner<Nccl>>) {
-    while let Ok(message) = receive(&mut socket) {
+    while let Ok(request) = receive(&mut socket) {
         let runner = runner.as_mut().map_err(|error| error.clone());
-        let sent = match message {
-            Message::Invite => send(&mut socket, &runner.and_then(|runner| runner.engine.invitation())),
-            Message::Connect { shape, invitation } => {
-                send(&mut socket, &runner.and_then(|runner| runner.engine.connect(shape, &invitation)))
+        let sent = match request {
+            WorkerRequest::UniqueId => {
+                send(&mut socket, &runner.and_then(|runner| runner.engine.unique_id()))
             }
-            Message::Prepare { cell, workload, options } => {
+            WorkerRequest::Connect { comm_config, unique_id } => {
+                send(&mut socket, &runner.and_then(|runner| runner.engine.connect(comm_config, &unique_id)))
+            }
+            WorkerRequest::Prepare { cell, workload, options } => {
                 send(&mut socket, &runner.and_then(|runner| runner.prepare(cell, &workload, options)))
             }
-            Message::Obey { cell, order } => {
-                send(&mut socket, &runner.and_then(|runner| runner.obey(cell, order)))
+            WorkerRequest::Execute { cell, command } => {
+                send(&mut socket, &runner.and_then(|runner| runner.execute(cell, command)))
             }
         };
         if sent.is_err() {

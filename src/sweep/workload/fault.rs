@@ -3,7 +3,7 @@
 use collbench_comm::device::{Buffer, Stream};
 use collbench_core::{Error, Result, named_enum};
 
-use super::Site;
+use super::CallBuffers;
 
 named_enum! {
     pub enum Fault as "fault" {
@@ -23,19 +23,19 @@ named_enum! {
 }
 
 impl Fault {
-    pub fn before_launch(self, site: &Site, stream: &mut Stream) -> Result<()> {
+    pub fn before_launch(self, buffers: &CallBuffers, stream: &mut Stream) -> Result<()> {
         if self == Self::Crash {
             signal_hook::low_level::raise(libc::SIGKILL).map_err(|cause| Error::failed("crashing", cause))?;
         }
-        let dropped = site.input.as_ref().filter(|_| self == Self::DroppedContribution);
+        let dropped = buffers.input.as_ref().filter(|_| self == Self::DroppedContribution);
         dropped.map_or(Ok(()), |input| stream.write(input, &vec![0; input.bytes() as usize]))
     }
 
-    pub fn after_launch(self, site: &Site, timed: bool, stream: &mut Stream) -> Result<()> {
+    pub fn after_launch(self, buffers: &CallBuffers, timed: bool, stream: &mut Stream) -> Result<()> {
         let target = match self {
-            Self::FlippedByte => site.output.as_ref(),
-            Self::LateFlippedByte => site.output.as_ref().filter(|_| timed),
-            Self::Overrun => site.guards.last(),
+            Self::FlippedByte => buffers.output.as_ref(),
+            Self::LateFlippedByte => buffers.output.as_ref().filter(|_| timed),
+            Self::Overrun => buffers.guards.last(),
             Self::DroppedContribution | Self::Stall | Self::Crash => None,
         };
         target.filter(|buffer| buffer.bytes() > 0).map_or(Ok(()), |buffer| flip_first_byte(buffer, stream))

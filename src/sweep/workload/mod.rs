@@ -2,7 +2,7 @@
 
 mod expected;
 mod fault;
-mod tables;
+mod patterns;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use serde::{Deserialize, Serialize};
 
 use expected::Purpose;
 pub use fault::Fault;
-pub use tables::Tables;
-use tables::{Key, Table};
+pub use patterns::PatternCache;
+use patterns::{PatternKey, PatternTable};
 
 const GUARD_BYTES: u64 = 256;
 /// Timed operations rotate through enough sets of buffers to outgrow a cache of this size, over all ranks.
@@ -28,7 +28,7 @@ const MAX_ROTATING_SETS: u64 = 4;
 const TINY_SET_BYTES: u64 = 5 << 20;
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub struct Workload {
+pub struct CellWorkload {
     pub collective: Collective,
     pub dtype: DataType,
     pub op: Option<ReduceOp>,
@@ -45,7 +45,7 @@ pub struct Workload {
 }
 
 /// The buffers of one call, with a guard on either side of each.
-pub struct Site {
+pub struct CallBuffers {
     pub input: Option<Buffer>,
     pub output: Option<Buffer>,
     /// The last one begins where the output, or the buffer that holds it, ends.
@@ -55,7 +55,7 @@ pub struct Site {
 /// A rank's inputs and expected outputs.
 pub struct Checker {
     rank: u32,
-    table: Arc<Table>,
+    table: Arc<PatternTable>,
     /// Ranges of the output, in elements, and what they hold when the inputs start at the top of the table.
     outputs: Vec<(Range<u64>, Pattern)>,
 }
@@ -73,7 +73,7 @@ const OUTPUT: usize = 0;
 const INPUT: usize = 1;
 const GUARD: usize = 2;
 
-impl Workload {
+impl CellWorkload {
     /// The larger buffer.
     pub fn bytes(&self) -> u64 {
         let whole = self.count * self.collective.most_blocks(self.ranks);
@@ -102,10 +102,10 @@ impl Workload {
     }
 
     pub fn set_bytes(&self) -> u64 {
-        u64::from(self.aggregate) * self.site_bytes()
+        u64::from(self.aggregate) * self.call_bytes()
     }
 
-    fn site_bytes(&self) -> u64 {
+    fn call_bytes(&self) -> u64 {
         self.regions(None).into_iter().map(|bytes| self.room(bytes)).sum()
     }
 
@@ -143,9 +143,9 @@ impl Workload {
     }
 
     /// The buffers of each call of one set.
-    pub fn sites(&self, arena: &Buffer, rank: u32, set: u64) -> Result<Vec<Site>> {
-        let site = |call: u32| {
-            let mut offset = set * self.set_bytes() + u64::from(call) * self.site_bytes();
+    pub fn call_buffers(&self, arena: &Buffer, rank: u32, set: u64) -> Result<Vec<CallBuffers>> {
+        let buffers = |call: u32| {
+            let mut offset = set * self.set_bytes() + u64::from(call) * self.call_bytes();
             let (mut regions, mut guards) = (Vec::new(), Vec::new());
             for bytes in self.regions(Some(rank)) {
                 let start = offset + GUARD_BYTES + self.unalign * self.dtype.bytes();
@@ -164,38 +164,39 @@ impl Workload {
             let input = Some(regions[0].slice(blocks.0 * block_bytes, input_bytes)?).filter(|_| has_input);
             let output = Some(regions[regions.len() - 1].slice(blocks.1 * block_bytes, output_bytes)?)
                 .filter(|_| has_output);
-            Ok(Site { input, output, guards })
+            Ok(CallBuffers { input, output, guards })
         };
-        (0..self.aggregate).map(site).collect()
+        (0..self.aggregate).map(buffers).collect()
     }
 
     /// Where a difference of a tally is, as a note says it.
-    pub fn place(&self, sites: &[Site], tally: usize, address: u64) -> Option<String> {
+    pub fn place(&self, call_buffers: &[CallBuffers], tally: usize, address: u64) -> Option<String> {
         let offset_in =
             |buffer: &Buffer| address.checked_sub(buffer.address()).filter(|&at| at < buffer.bytes());
         let element = |buffer: &Option<Buffer>| {
             Some(format!("element offset {}", offset_in(buffer.as_ref()?)? / self.dtype.bytes()))
         };
-        let guard = |site: &Site| {
+        let guard = |buffers: &CallBuffers| {
             let (at, offset) =
-                site.guards.iter().enumerate().find_map(|(at, it)| Some((at, offset_in(it)?)))?;
+                buffers.guards.iter().enumerate().find_map(|(at, it)| Some((at, offset_in(it)?)))?;
             let buffer = if self.placement == Placement::In { "buffer" } else { ["input", "output"][at / 2] };
             Some(match at % 2 {
                 0 => format!("byte offset -{} from the {buffer}'s start", GUARD_BYTES - offset),
                 _ => format!("byte offset {offset} from the {buffer}'s end"),
             })
         };
-        let in_site = |site: &Site| match tally {
-            OUTPUT => element(&site.output),
-            INPUT => element(&site.input),
-            _ => guard(site),
+        let in_call = |buffers: &CallBuffers| match tally {
+            OUTPUT => element(&buffers.output),
+            INPUT => element(&buffers.input),
+            _ => guard(buffers),
         };
-        let (call, place) = sites.iter().enumerate().find_map(|(call, site)| Some((call, in_site(site)?)))?;
-        Some(if sites.len() > 1 { format!("{place} in call {call}") } else { place })
+        let (call, place) =
+            call_buffers.iter().enumerate().find_map(|(call, buffers)| Some((call, in_call(buffers)?)))?;
+        Some(if call_buffers.len() > 1 { format!("{place} in call {call}") } else { place })
     }
 
-    pub fn calls(&self, sites: &[Site], rank: u32) -> Vec<Call> {
-        let calls = sites.iter().flat_map(|site| self.calls_on(site, rank));
+    pub fn calls(&self, call_buffers: &[CallBuffers], rank: u32) -> Vec<Call> {
+        let calls = call_buffers.iter().flat_map(|buffers| self.calls_on(buffers, rank));
         match self.op {
             Some(ReduceOp::PreMulSum) => {
                 calls.map(|call| call.with_scalar(expected::scalar(rank) as f64)).collect()
@@ -205,11 +206,11 @@ impl Workload {
     }
 
     /// One call, or a send and a receive.
-    fn calls_on(&self, site: &Site, rank: u32) -> Vec<Call> {
+    fn calls_on(&self, buffers: &CallBuffers, rank: u32) -> Vec<Call> {
         use Collective::*;
         let Self { dtype, count, ranks, .. } = *self;
         let (op, root) = (self.op.unwrap_or(ReduceOp::Sum), self.root.unwrap_or(0));
-        vec![match (self.collective, site.input.as_ref(), site.output.as_ref()) {
+        vec![match (self.collective, buffers.input.as_ref(), buffers.output.as_ref()) {
             (Broadcast, input, Some(output)) => Call::broadcast(input, output, count, dtype, root),
             (Scatter, input, Some(output)) => Call::scatter(input, output, count, dtype, root),
             (Reduce, Some(input), output) => Call::reduce(input, output, count, dtype, op, root),
@@ -241,7 +242,7 @@ impl Workload {
         &self,
         rank: u32,
         file: Option<&MscclFile>,
-        tables: &Tables,
+        patterns: &PatternCache,
         stream: &Stream,
     ) -> Result<Checker> {
         let mut purpose = self.op.map_or(Purpose::Copy, Purpose::Reduce);
@@ -259,9 +260,9 @@ impl Workload {
             }
             purpose = if terms > 1 { Purpose::AnySum(terms) } else { Purpose::Copy };
         }
-        let period = tables::period(self.bytes() / self.dtype.bytes(), self.count);
-        let table =
-            tables.get(Key { dtype: self.dtype, purpose, ranks: self.ranks, period }, stream.device())?;
+        let period = patterns::period(self.bytes() / self.dtype.bytes(), self.count);
+        let table = patterns
+            .get(PatternKey { dtype: self.dtype, purpose, ranks: self.ranks, period }, stream.device())?;
         let output = |(range, terms): Segment| match terms[..] {
             [(row, first)] => Ok((range, table.pattern(row, first)?)),
             _ => Ok((range, table.sum(&terms, stream.device())?)),
@@ -313,14 +314,19 @@ impl Workload {
 }
 
 impl Checker {
-    /// Gives the sites inputs that `salt` has not given before, poisons their outputs and sets their guards.
-    pub fn arm(&self, sites: &[Site], salt: u64, stream: &mut Stream) -> Result<Expectation> {
+    /// Gives the buffers inputs that `salt` has not given before, poisons their outputs and sets their guards.
+    pub fn initialize(
+        &self,
+        call_buffers: &[CallBuffers],
+        salt: u64,
+        stream: &mut Stream,
+    ) -> Result<Expectation> {
         // In place, an input is written over the poison.
         let (mut expectation, mut fills, mut overlays) = (Expectation::new(), Vec::new(), Vec::new());
-        for (site, call) in sites.iter().zip(0..) {
-            let shift = 97 * (salt * sites.len() as u64 + call);
+        for (buffers, call) in call_buffers.iter().zip(0..) {
+            let shift = 97 * (salt * call_buffers.len() as u64 + call);
             for (range, pattern) in &self.outputs {
-                let Some(output) = &site.output else { break };
+                let Some(output) = &buffers.output else { break };
                 let wanted = Pattern { phase: pattern.phase + shift, ..pattern.clone() };
                 let part = output.slice(
                     range.start * wanted.element_bytes,
@@ -329,22 +335,22 @@ impl Checker {
                 fills.push((part.clone(), Pattern { inverted: true, ..wanted.clone() }));
                 expectation.push((part, wanted, OUTPUT));
             }
-            if let Some(input) = &site.input {
+            if let Some(input) = &buffers.input {
                 let pattern = self.table.pattern(self.rank, shift)?;
                 // In place there is one region, and so two guards, and the input may be used as scratch.
-                if site.guards.len() > 2 {
+                if buffers.guards.len() > 2 {
                     fills.push((input.clone(), pattern.clone()));
                     expectation.push((input.clone(), pattern, INPUT));
                 } else {
                     overlays.push((input.clone(), pattern));
                 }
             }
-            for guard in &site.guards {
+            for guard in &buffers.guards {
                 fills.push((guard.clone(), self.table.guard()?));
                 expectation.push((guard.clone(), self.table.guard()?, GUARD));
             }
         }
-        // SAFETY: the sites are separate, whole elements of the rank's arena, which only its stream uses. The tables
+        // SAFETY: the buffers are separate, whole elements of the rank's arena, which only its stream uses. The tables
         // are on its device, and are never written.
         unsafe {
             Pattern::fill(stream, &fills)?;

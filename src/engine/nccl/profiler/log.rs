@@ -19,7 +19,7 @@ impl Id {
     pub const UNUSED: Self = Self(usize::MAX);
 }
 
-pub struct Log {
+pub struct EventLog {
     events: BTreeMap<Id, Event>,
     last_id: usize,
     /// The ranks of this process. Others' proxy steps are here too if their traffic goes through our GPUs.
@@ -32,10 +32,10 @@ pub struct Log {
 pub struct Event {
     pub rank: u32,
     pub is_open: bool,
-    pub what: What,
+    pub kind: EventKind,
 }
 
-pub enum What {
+pub enum EventKind {
     Collective(Used),
     PointToPoint,
     /// The times are on the GPU's clock.
@@ -44,10 +44,10 @@ pub enum What {
         start_ns: u64,
         end_ns: Option<u64>,
     },
-    Link(Link),
+    Link(ProxyLink),
     /// When each phase began, and when the last ended.
     Step {
-        link: Link,
+        link: ProxyLink,
         times_ns: [Option<u64>; 4],
         bytes: u64,
     },
@@ -55,19 +55,19 @@ pub enum What {
 
 /// One end of a network connection.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Link {
+pub struct ProxyLink {
     pub rank: u32,
     pub channel: u32,
     pub peer: u32,
     pub direction: Direction,
 }
 
-pub fn with_log<T>(work: impl FnOnce(&mut Log) -> T) -> T {
-    static LOG: Mutex<Log> = Mutex::new(Log::new());
+pub fn with_log<T>(work: impl FnOnce(&mut EventLog) -> T) -> T {
+    static LOG: Mutex<EventLog> = Mutex::new(EventLog::new());
     work(&mut lock(&LOG))
 }
 
-impl Log {
+impl EventLog {
     const fn new() -> Self {
         Self {
             events: BTreeMap::new(),
@@ -78,51 +78,51 @@ impl Log {
         }
     }
 
-    pub fn enrol(&mut self, rank: u32, ignored_input: u64) {
+    pub fn register_rank(&mut self, rank: u32, ignored_input: u64) {
         self.own_ranks.insert(rank);
         self.ignored_inputs.push(ignored_input);
     }
 
     pub fn start_collective(&mut self, rank: u32, input: u64, used: Used) -> Option<Id> {
-        (!self.ignored_inputs.contains(&input)).then(|| self.start(rank, What::Collective(used)))
+        (!self.ignored_inputs.contains(&input)).then(|| self.start(rank, EventKind::Collective(used)))
     }
 
     pub fn start_point_to_point(&mut self, rank: u32) -> Option<Id> {
-        Some(self.start(rank, What::PointToPoint))
+        Some(self.start(rank, EventKind::PointToPoint))
     }
 
     pub fn start_kernel(&mut self, call: Id, channel: u32, start_ns: u64) -> Option<Id> {
         let rank = self.events.get(&call)?.rank;
-        Some(self.start(rank, What::Kernel { channel, start_ns, end_ns: None }))
+        Some(self.start(rank, EventKind::Kernel { channel, start_ns, end_ns: None }))
     }
 
-    pub fn start_link(&mut self, link: Link) -> Option<Id> {
-        Some(self.start(link.rank, What::Link(link)))
+    pub fn start_link(&mut self, link: ProxyLink) -> Option<Id> {
+        Some(self.start(link.rank, EventKind::Link(link)))
     }
 
     pub fn start_step(&mut self, link: Id, start_ns: u64) -> Option<Id> {
-        let What::Link(link) = self.events.get(&link)?.what else { return None };
+        let EventKind::Link(link) = self.events.get(&link)?.kind else { return None };
         if self.events.len() >= MAX_EVENTS {
             self.dropped += 1;
             return None;
         }
-        Some(
-            self.start(
-                link.rank,
-                What::Step { link, times_ns: [Some(start_ns), None, None, None], bytes: 0 },
-            ),
-        )
+        Some(self.start(
+            link.rank,
+            EventKind::Step { link, times_ns: [Some(start_ns), None, None, None], bytes: 0 },
+        ))
     }
 
-    fn start(&mut self, rank: u32, what: What) -> Id {
+    fn start(&mut self, rank: u32, kind: EventKind) -> Id {
         self.last_id += 1;
-        self.events.insert(Id(self.last_id), Event { rank, is_open: true, what });
+        self.events.insert(Id(self.last_id), Event { rank, is_open: true, kind });
         Id(self.last_id)
     }
 
     /// NCCL repeats a state each time that it tries again, and the first time counts.
     pub fn enter_phase(&mut self, step: Id, phase: usize, at_ns: u64, size: u64) {
-        if let Some(Event { what: What::Step { link, times_ns, bytes }, .. }) = self.events.get_mut(&step) {
+        if let Some(Event { kind: EventKind::Step { link, times_ns, bytes }, .. }) =
+            self.events.get_mut(&step)
+        {
             times_ns[phase].get_or_insert(at_ns);
             // In the other phases, the size is that of whichever step moved last.
             if phase == if link.direction == Direction::Send { 2 } else { 1 } {
@@ -132,7 +132,7 @@ impl Log {
     }
 
     pub fn end_kernel(&mut self, kernel: Id, gpu_ns: u64) {
-        if let Some(Event { what: What::Kernel { end_ns, .. }, .. }) = self.events.get_mut(&kernel) {
+        if let Some(Event { kind: EventKind::Kernel { end_ns, .. }, .. }) = self.events.get_mut(&kernel) {
             *end_ns = Some(gpu_ns);
         }
     }
@@ -140,7 +140,7 @@ impl Log {
     pub fn stop(&mut self, id: Id, at_ns: u64) {
         if let Some(event) = self.events.get_mut(&id) {
             event.is_open = false;
-            if let What::Step { times_ns, .. } = &mut event.what {
+            if let EventKind::Step { times_ns, .. } = &mut event.kind {
                 times_ns[3] = Some(at_ns);
             }
         }
@@ -154,7 +154,7 @@ impl Log {
             .filter(move |(_, event)| event.rank == rank || is_first && !self.own_ranks.contains(&event.rank))
     }
 
-    /// Removes what [`Log::events_for`] gives, in the order in which it began, and the count of dropped steps.
+    /// Removes what [`EventLog::events_for`] gives, in the order in which it began, and the count of dropped steps.
     pub fn take(&mut self, rank: u32) -> (Vec<Event>, u64) {
         let ids: Vec<Id> = self.events_for(rank).map(|(id, _)| *id).collect();
         (ids.iter().filter_map(|id| self.events.remove(id)).collect(), std::mem::take(&mut self.dropped))

@@ -10,11 +10,11 @@ use std::time::{Duration, Instant};
 use collbench_core::event::{KernelStep, Message, Operands, ProxyStep, Trace};
 use collbench_run::Used;
 
-use self::log::{Event, Link, What, with_log};
+use self::log::{Event, EventKind, ProxyLink, with_log};
 use super::{Feature, Version};
 
 /// NCCL's threads report a kernel after it has ended. They are given up on after this much silence.
-const PATIENCE: Duration = Duration::from_millis(500);
+const LONGEST_SILENCE: Duration = Duration::from_millis(500);
 /// Sends, receives and calls on SHARP do not say how many channels to expect, so a silence of this length ends them.
 const UNCOUNTED_SILENCE: Duration = Duration::from_millis(5);
 
@@ -34,8 +34,8 @@ pub struct Observation {
 }
 
 /// Makes a rank of this process known. Collectives that read `ignored_input` are never recorded.
-pub fn enrol(rank: u32, ignored_input: u64) {
-    with_log(|log| log.enrol(rank, ignored_input));
+pub fn register_rank(rank: u32, ignored_input: u64) {
+    with_log(|log| log.register_rank(rank, ignored_input));
 }
 
 /// Sets the detail of the calls that follow, on all ranks of the process.
@@ -56,11 +56,11 @@ pub fn listen(detail: Detail, version: Version) {
 pub fn collect(rank: u32, has_kernels: bool) -> Observation {
     let (mut seen, mut since) = (0, Instant::now());
     loop {
-        let progress = with_log(|log| Progress::of(log.events_for(rank).map(|(_, event)| event)));
-        if progress.reports != seen {
-            (seen, since) = (progress.reports, Instant::now());
+        let counts = with_log(|log| EventCounts::of(log.events_for(rank).map(|(_, event)| event)));
+        if counts.reports != seen {
+            (seen, since) = (counts.reports, Instant::now());
         }
-        if progress.is_complete(has_kernels, since.elapsed()) || since.elapsed() > PATIENCE {
+        if counts.is_complete(has_kernels, since.elapsed()) || since.elapsed() > LONGEST_SILENCE {
             let (events, dropped) = with_log(|log| log.take(rank));
             return Observation { events, dropped };
         }
@@ -69,7 +69,7 @@ pub fn collect(rank: u32, has_kernels: bool) -> Observation {
 }
 
 #[derive(Default)]
-struct Progress {
+struct EventCounts {
     /// Starts and stops.
     reports: u64,
     open: u64,
@@ -79,23 +79,23 @@ struct Progress {
     on_sharp: bool,
 }
 
-impl Progress {
+impl EventCounts {
     fn of<'a>(events: impl Iterator<Item = &'a Event>) -> Self {
-        let mut progress = Self::default();
+        let mut counts = Self::default();
         for event in events {
-            progress.reports += 2 - u64::from(event.is_open);
-            progress.open += u64::from(event.is_open);
-            match &event.what {
-                What::Collective(Used { channels: Some(channels), .. }) => {
-                    progress.expected_kernels += u64::from(*channels);
+            counts.reports += 2 - u64::from(event.is_open);
+            counts.open += u64::from(event.is_open);
+            match &event.kind {
+                EventKind::Collective(Used { channels: Some(channels), .. }) => {
+                    counts.expected_kernels += u64::from(*channels);
                 }
-                What::Collective(used) => progress.on_sharp |= used.algorithm.is_some(),
-                What::PointToPoint => progress.point_to_point = true,
-                What::Kernel { .. } => progress.kernels += 1,
-                What::Link(_) | What::Step { .. } => {}
+                EventKind::Collective(used) => counts.on_sharp |= used.algorithm.is_some(),
+                EventKind::PointToPoint => counts.point_to_point = true,
+                EventKind::Kernel { .. } => counts.kernels += 1,
+                EventKind::Link(_) | EventKind::Step { .. } => {}
             }
         }
-        progress
+        counts
     }
 
     fn is_complete(&self, has_kernels: bool, silence: Duration) -> bool {
@@ -110,7 +110,7 @@ impl Observation {
     /// What ran. A column on which the calls of a group differ is left empty.
     pub fn used(&self) -> Used {
         let choices: Vec<&Used> = (self.events.iter())
-            .filter_map(|event| if let What::Collective(used) = &event.what { Some(used) } else { None })
+            .filter_map(|event| if let EventKind::Collective(used) = &event.kind { Some(used) } else { None })
             .filter(|used| used.channels.is_some() || used.algorithm.is_some())
             .collect();
         fn common<T: PartialEq>(mut values: impl Iterator<Item = Option<T>>) -> Option<T> {
@@ -145,13 +145,11 @@ impl Observation {
             phase_ns: [0, 0, 0, end_ns.saturating_sub(start_ns)],
             operands: Operands::default(),
         };
-        let progress = Progress::of(self.events.iter());
+        let counts = EventCounts::of(self.events.iter());
         Trace {
             kernel: self.kernel_times().into_iter().map(kernel_step).collect(),
             proxy: self.proxy_steps(),
-            dropped: self.dropped
-                + progress.open
-                + progress.expected_kernels.saturating_sub(progress.kernels),
+            dropped: self.dropped + counts.open + counts.expected_kernels.saturating_sub(counts.kernels),
             ..Trace::default()
         }
     }
@@ -160,7 +158,7 @@ impl Observation {
     fn kernel_times(&self) -> BTreeMap<u32, (u64, u64)> {
         let mut channels = BTreeMap::new();
         for event in &self.events {
-            if let What::Kernel { channel, start_ns, end_ns: Some(end_ns) } = event.what {
+            if let EventKind::Kernel { channel, start_ns, end_ns: Some(end_ns) } = event.kind {
                 let (first, last) = channels.entry(channel).or_insert((start_ns, end_ns));
                 (*first, *last) = (start_ns.min(*first), end_ns.max(*last));
             }
@@ -169,9 +167,10 @@ impl Observation {
     }
 
     fn proxy_steps(&self) -> Vec<ProxyStep> {
-        let mut by_link: BTreeMap<Link, Vec<ProxyStep>> = BTreeMap::new();
+        let mut by_link: BTreeMap<ProxyLink, Vec<ProxyStep>> = BTreeMap::new();
         for event in &self.events {
-            let What::Step { link, times_ns: [Some(start), second, third, Some(end)], bytes } = event.what
+            let EventKind::Step { link, times_ns: [Some(start), second, third, Some(end)], bytes } =
+                event.kind
             else {
                 continue;
             };

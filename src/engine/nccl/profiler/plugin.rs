@@ -12,7 +12,7 @@ use collbench_run::Used;
 use super::abi::{
     self, Body4, Choice, Collective1, Collective2, Collective3, Descriptor, Handle, Init1, Init4, Plugin,
 };
-use super::log::{Id, Link, with_log};
+use super::log::{Id, ProxyLink, with_log};
 use crate::engine::nccl::NODES;
 use crate::engine::nccl::abi::SUCCESS;
 use crate::engine::nccl::library::text;
@@ -146,7 +146,7 @@ unsafe extern "C" fn start_event_4(_: Handle, out: *mut Handle, event: *const De
             abi::PROXY_OPERATION => {
                 let operation = parent.map(|_| (*body).proxy_operation)?;
                 let direction = if operation.is_send == 0 { Direction::Recv } else { Direction::Send };
-                log.start_link(Link {
+                log.start_link(ProxyLink {
                     rank,
                     channel: operation.channel.into(),
                     peer: operation.peer as u32,

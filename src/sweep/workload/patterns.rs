@@ -21,12 +21,12 @@ const MAX_CACHED: usize = 8;
 
 /// The tables last used by this process's ranks.
 #[derive(Default)]
-pub struct Tables(Mutex<ByKeyAndGpu>);
+pub struct PatternCache(Mutex<ByKeyAndGpu>);
 
-type ByKeyAndGpu = HashMap<(Key, Option<u32>), Arc<Table>>;
+type ByKeyAndGpu = HashMap<(PatternKey, Option<u32>), Arc<PatternTable>>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct PatternKey {
     pub dtype: DataType,
     pub purpose: Purpose,
     pub ranks: u32,
@@ -34,8 +34,8 @@ pub struct Key {
 }
 
 /// A row of elements for each rank's input, and then one for their reduction.
-pub struct Table {
-    key: Key,
+pub struct PatternTable {
+    key: PatternKey,
     bits: Vec<u64>,
     rows: Buffer,
 }
@@ -46,14 +46,14 @@ pub fn period(elements: u64, count: u64) -> u64 {
     PERIODS.into_iter().find(suits).unwrap_or(PERIODS[2])
 }
 
-impl Tables {
-    pub fn get(&self, key: Key, device: &Device) -> Result<Arc<Table>> {
-        let mut tables = lock(&self.0);
-        if let Some(table) = tables.get(&(key, device.ordinal())) {
+impl PatternCache {
+    pub fn get(&self, key: PatternKey, device: &Device) -> Result<Arc<PatternTable>> {
+        let mut patterns = lock(&self.0);
+        if let Some(table) = patterns.get(&(key, device.ordinal())) {
             return Ok(table.clone());
         }
-        if tables.keys().filter(|(_, ordinal)| *ordinal == device.ordinal()).count() >= MAX_CACHED {
-            tables.clear();
+        if patterns.keys().filter(|(_, ordinal)| *ordinal == device.ordinal()).count() >= MAX_CACHED {
+            patterns.clear();
         }
         let (period, mut rng) = (key.period as usize, Rng::with_seed(key.period));
         let (mut bits, mut column) =
@@ -64,12 +64,12 @@ impl Tables {
                 bits[row * period + element] = value;
             }
         }
-        let table = Arc::new(Table { key, rows: upload(&bits, key.dtype, device)?, bits });
-        Ok(tables.entry((key, device.ordinal())).or_insert(table).clone())
+        let table = Arc::new(PatternTable { key, rows: upload(&bits, key.dtype, device)?, bits });
+        Ok(patterns.entry((key, device.ordinal())).or_insert(table).clone())
     }
 }
 
-impl Table {
+impl PatternTable {
     /// Rank `rank`'s input from its element `first` on. The rank after the last is the reduction.
     pub fn pattern(&self, rank: u32, first: u64) -> Result<Pattern> {
         let element_bytes = self.key.dtype.bytes();
@@ -84,7 +84,7 @@ impl Table {
 
     /// The sum of inputs, each given as a rank and its first element.
     pub fn sum(&self, terms: &[(u32, u64)], device: &Device) -> Result<Pattern> {
-        let Key { dtype, period, .. } = self.key;
+        let PatternKey { dtype, period, .. } = self.key;
         let at = |element: u64| {
             terms.iter().map(move |&(rank, first)| {
                 self.bits[(u64::from(rank) * period + (first + element) % period) as usize]

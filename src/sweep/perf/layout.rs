@@ -8,14 +8,14 @@ use collbench_core::collective::Backend;
 use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::{Error, Result};
 
-use super::test::Test;
+use super::test::PerfTest;
 use crate::engine::nccl::resident_channels;
 use crate::sweep::devices::{self, DeviceInfo};
 
 const GIB: u64 = 1 << 30;
 
 #[derive(Clone)]
-pub struct Places {
+pub struct PerfLayout {
     /// Those of this process's ranks.
     pub devices: Vec<Device>,
     /// Every rank's device, and its group.
@@ -27,12 +27,12 @@ pub struct Places {
     pub max_bytes: u64,
 }
 
-impl Places {
+impl PerfLayout {
     /// Every process calls this. Without `first_gpu`, a host's processes take its GPUs in turn. With `may_share`,
     /// ranks beyond the last GPU start again at the first.
     pub fn agree(
         processes: &Job,
-        test: &Test,
+        test: &PerfTest,
         backend: Backend,
         first_gpu: Option<u32>,
         may_share: bool,

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 use collbench_core::{Error, Result};
 
 /// A rank's place in a circle of ranks that act one after another.
-pub struct Turn {
+pub struct LaunchOrder {
     current: Arc<AtomicU32>,
     own: u32,
     next: u32,
 }
 
-impl Turn {
-    pub fn deal(ranks: u32) -> impl Iterator<Item = Self> {
+impl LaunchOrder {
+    pub fn of_ranks(ranks: u32) -> impl Iterator<Item = Self> {
         let current = Arc::new(AtomicU32::new(0));
         (0..ranks).map(move |own| Self { current: current.clone(), own, next: (own + 1) % ranks })
     }
@@ -43,15 +43,16 @@ mod tests {
     #[test]
     fn ranks_act_in_order_and_round_after_round() {
         let order = &Mutex::new(Vec::new());
-        let turns: Vec<_> = Turn::deal(3).collect();
+        let launch_orders: Vec<_> = LaunchOrder::of_ranks(3).collect();
         std::thread::scope(|scope| {
-            for turn in turns.iter().rev() {
+            for launch_order in launch_orders.iter().rev() {
                 let act = || {
-                    order.lock().unwrap().push(turn.own);
+                    order.lock().unwrap().push(launch_order.own);
                     Ok(())
                 };
-                scope
-                    .spawn(move || (0..2).try_for_each(|_| turn.take(Duration::from_secs(60), act)).unwrap());
+                scope.spawn(move || {
+                    (0..2).try_for_each(|_| launch_order.take(Duration::from_secs(60), act)).unwrap()
+                });
             }
         });
         assert_eq!(*order.lock().unwrap(), [0, 1, 2, 0, 1, 2]);
@@ -59,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_turn_that_never_comes_times_out() {
-        let second = Turn::deal(2).nth(1).unwrap();
+        let second = LaunchOrder::of_ranks(2).nth(1).unwrap();
         assert!(matches!(second.take(Duration::from_millis(1), || Ok(())), Err(Error::Timeout(_))));
     }
 }

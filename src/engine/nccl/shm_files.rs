@@ -7,9 +7,9 @@ const PREFIX: &str = "/dev/shm/nccl-";
 
 /// Files that a process has been seen to use. They are removed when this is dropped.
 #[derive(Default)]
-pub struct Leftovers(BTreeSet<PathBuf>);
+pub struct ShmFiles(BTreeSet<PathBuf>);
 
-impl Leftovers {
+impl ShmFiles {
     /// Removes those of this process, which is about to end.
     pub fn remove_own() {
         Self::default().add_those_of(std::process::id());
@@ -30,7 +30,7 @@ pub fn mapped_files(process_id: u32) -> Vec<PathBuf> {
     names.filter(|name| !name.ends_with(" (deleted)")).map(PathBuf::from).collect()
 }
 
-impl Drop for Leftovers {
+impl Drop for ShmFiles {
     fn drop(&mut self) {
         for file in &self.0 {
             // A peer that had it mapped too may have been first.
