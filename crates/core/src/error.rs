@@ -1,6 +1,6 @@
-//! The crate's error type. Every message names the place and the cause.
+//! The error type of all crates. Every message names the place and the cause.
 
-/// The result of anything in this crate that can fail.
+/// The result of anything that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something failed.

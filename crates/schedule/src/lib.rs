@@ -1,4 +1,9 @@
 //! Schedules: what one rank does in one launch. Every algorithm and every MSCCL file becomes one.
+//! Nothing here touches a device.
+//!
+//! Start at [`Schedule`]. [`algorithm::Builder`] makes one for a built-in algorithm, and [`msccl::MscclFile`] for a
+//! file. [`verify`] proves that all ranks' schedules together are right. [`Schedule::lower`] then fills in the
+//! addresses, and gives the [`flat::FlatProgram`] that an executor runs.
 //!
 //! What a schedule may rely on:
 //! - A lane's steps take effect in order. The moves of one step run at once, so they must not conflict.

@@ -1,7 +1,11 @@
 //! NCCL's view of a machine: its links and paths, the rings and trees that join its ranks, and their cost.
+//! Nothing here moves data.
 //!
-//! The stages are `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels` and `model`. `cluster` runs them
-//! for copies of one host, and `survey` for the ranks of a running job.
+//! [`load()`] turns a topology file into a [`Machine`], and a [`Detector`] finds the one that a process runs on.
+//! [`Cluster::new`] searches rings and trees for copies of one machine, and a [`Surveyor`] does so for the ranks of a
+//! running job. [`Channels`] then gives each rank its neighbours, and [`Model`] predicts a collective's time.
+//!
+//! The modules that do this are, in order: `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels` and `model`.
 
 mod channels;
 mod cluster;

@@ -154,7 +154,7 @@ impl Inventory {
         }
     }
 
-    /// One checkup that stands for several processes of a node, or for several such nodes.
+    /// One inventory that stands for several processes of a node, or for several such nodes.
     pub fn merge(all: &[Self]) -> Self {
         let mut merged = Self::default();
         for item in all.iter().flat_map(|inventory| &inventory.items) {

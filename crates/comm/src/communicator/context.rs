@@ -66,7 +66,7 @@ impl RankContext {
         self.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, wire)
     }
 
-    /// `theirs` are the offers that each peer made to this endpoint.
+    /// `theirs` are the offers that each peer made to this rank.
     pub fn load(
         &mut self,
         part: &RankPlan,

@@ -65,7 +65,7 @@ pub struct Communicator {
     prepared: u64,
 }
 
-/// The offers of one endpoint to another: from, to, and the offers.
+/// The offers of one rank to another: from, to, and the offers.
 type Offers = Vec<(u32, u32, Vec<Offer>)>;
 
 impl Communicator {

@@ -73,7 +73,7 @@ impl Prepared {
 
     /// Queues the operation and returns. A communicator's launches must all be on one stream until that has
     /// been synchronized; a launch on a second one is an error that queues nothing. So is a launch on buffers that
-    /// are [in use](crate::Buffer) elsewhere. If another communicator's launches on this stream use them, it waits
+    /// are [in use](crate::device::Buffer) elsewhere. If another communicator's launches on this stream use them, it waits
     /// for those. A launch in another order than a peer's aborts the communicator.
     pub fn launch(&self, stream: &mut Stream) -> Result<()> {
         launch_checked(std::slice::from_ref(self), stream, |stream| self.queue(stream))

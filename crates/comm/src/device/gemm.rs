@@ -1,4 +1,4 @@
-//! A bf16 matrix product on a stream of its own, whose result is known exactly.
+//! A bf16 GEMM on a stream of its own, whose result is known exactly.
 //!
 //! The inputs repeat two short tables of small integers. So the result has only a few hundred distinct values, and
 //! every sum is exact in f32, in whatever order it is taken.
@@ -40,7 +40,7 @@ struct Matrices {
     c: Buffer,
 }
 
-/// A product that has ended.
+/// A GEMM that has ended.
 pub struct GemmOutcome {
     /// By the clock of the device's marks.
     pub span_ns: Range<u64>,
@@ -75,7 +75,7 @@ impl Gemm {
         gemm.finish().map(|_| gemm)
     }
 
-    /// Makes every element of the result wrong, so that a product that does not run cannot pass.
+    /// Makes every element of the result wrong, so that a GEMM that does not run cannot pass.
     pub fn poison(&mut self) -> Result<()> {
         let poison = [(self.matrices.c.clone(), Pattern { inverted: true, ..self.expected.clone() })];
         // SAFETY: as in `new`.
@@ -83,19 +83,19 @@ impl Gemm {
         self.stream.synchronize()
     }
 
-    /// Queues a product that starts with [`Gemm::finish`], so that queueing it costs it no time.
+    /// Queues a GEMM that starts with [`Gemm::finish`], so that queueing it costs it no time.
     pub fn queue_alone(&mut self) -> Result<()> {
         self.stream.hold()?;
         self.queue()
     }
 
-    /// Queues a product that starts when another stream passes a mark, which must have been cleared.
+    /// Queues a GEMM that starts when another stream passes a mark, which must have been cleared.
     pub fn queue_after(&mut self, marks: &Marks, mark: usize) -> Result<()> {
         marks.queue_wait(mark, &mut self.stream)?;
         self.queue()
     }
 
-    /// Waits for the product, and checks it.
+    /// Waits for the GEMM, and checks it.
     pub fn finish(&mut self) -> Result<GemmOutcome> {
         let result = [(self.matrices.c.clone(), self.expected.clone(), 0)];
         // SAFETY: as in `new`.
@@ -223,7 +223,7 @@ mod tests {
     }
 
     #[test]
-    fn a_product_starts_at_another_streams_mark() {
+    fn a_gemm_starts_at_another_streams_mark() {
         let device = Device::cpu();
         let mut gemm = Gemm::new(&device, GemmShape { m: 8, n: 8, k: 8 }).unwrap();
         let marks = Marks::new(&device, 1).unwrap();

@@ -32,7 +32,20 @@ pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item 
         .flat_map(|folder| names.iter().map(move |name| folder.join(name)))
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+/// Opens the library that `name_variable` names, or else the first of `candidates` that opens, if one does.
+pub(super) fn find<T>(
+    name_variable: &str,
+    mut candidates: impl Iterator<Item = PathBuf>,
+    open: impl Fn(&Path) -> Result<T>,
+) -> Option<Result<T>> {
+    match std::env::var_os(name_variable) {
+        Some(path) => Some(open(Path::new(&path)).map_err(|cause| Error::invalid(name_variable, cause))),
+        None => candidates.find_map(|path| open(&path).ok()).map(Ok),
+    }
+}
+
+/// The path in an environment variable, unless it is empty.
+pub(super) fn variable(name: &str) -> Option<PathBuf> {
     std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 

@@ -22,6 +22,7 @@ pub struct Trace {
     pub proxy: Vec<ProxyStep>,
     /// Steps that ran but found no room in the recording buffers.
     pub dropped: u64,
+    /// The other messages of steps that sent more than one.
     pub further_sends: Vec<FurtherSend>,
     /// What has been added to the times to put them on one clock.
     pub corrections: Vec<Correction>,
@@ -48,6 +49,7 @@ pub struct KernelStep {
     pub start_ns: u64,
     /// The time spent waiting for another lane, for a message and for credit, and then moving data.
     pub phase_ns: [u64; 4],
+    /// Where its moves read and write.
     pub operands: Operands,
 }
 

@@ -97,8 +97,7 @@ impl<'a> Builder<'a> {
         let mut schedule = Schedule::default();
         for part in Shape::parts(self.shape.block_bytes, self.shape.channels, least_bytes) {
             let channel = self.channel(schedule.channels);
-            let roles = lanes(channel, part)?.into_iter().zip(0..).filter(|(loops, _)| !loops.is_empty());
-            schedule.lanes.extend(roles.map(|(loops, role)| Lane { channel, copy: channel, role, loops }));
+            schedule.add_channel(channel, lanes(channel, part)?);
             schedule.channels += 1;
         }
         Ok(schedule)
@@ -127,14 +126,13 @@ impl<'a> Builder<'a> {
     /// The last pass shares out what is left, so its last chunks may be short or empty.
     fn woven_loops(&self, part: Range<u64>, chunks: u32, most_bytes: u64, steps: &Arc<[Step]>) -> Vec<Loop> {
         let chunks = u64::from(chunks);
-        let of = |Stretch { offset, length: span, passes, slices }| {
-            let share = span.div_ceil(chunks);
-            let length = share.next_multiple_of(if share > 1024 { 128 } else { 16 }).min(most_bytes);
-            let layout = ChunkLayout {
-                end: Some(span),
-                ..ChunkLayout::uniform(Grid::even(offset, length, span), length)
-            };
-            Loop { call: 0, layout, passes, slices, steps: steps.clone() }
+        let of = |stretch: Stretch| {
+            let share = stretch.length.div_ceil(chunks);
+            woven_loop(
+                stretch,
+                share.next_multiple_of(if share > 1024 { 128 } else { 16 }).min(most_bytes),
+                steps,
+            )
         };
         Stretch::cover(part, chunks * most_bytes).into_iter().map(of).collect()
     }
@@ -204,6 +202,27 @@ fn piece(peer: u32) -> Place {
 fn reduce(sources: impl IntoIterator<Item = Source>, destinations: impl IntoIterator<Item = Place>) -> Move {
     let (sources, destinations) = (sources.into_iter().collect(), destinations.into_iter().collect());
     Move { sources, destinations, extent: 0, divide: false }
+}
+
+impl Schedule {
+    /// Adds a lane for each of a channel's roles that has any loop.
+    fn add_channel(&mut self, channel: u32, roles: impl IntoIterator<Item = Vec<Loop>>) {
+        let roles = roles.into_iter().zip(0..).filter(|(loops, _)| !loops.is_empty());
+        self.lanes.extend(roles.map(|(loops, role)| Lane { channel, copy: channel, role, loops }));
+    }
+}
+
+/// A loop that cuts each pass of `stretch` into consecutive chunks, of which the last may be short or empty.
+fn woven_loop(stretch: Stretch, chunk_bytes: u64, steps: &Arc<[Step]>) -> Loop {
+    let Stretch { offset, length, passes, slices } = stretch;
+    let layout = ChunkLayout::uniform(Grid::even(offset, chunk_bytes, length), chunk_bytes);
+    Loop {
+        call: 0,
+        layout: ChunkLayout { end: Some(length), ..layout },
+        passes,
+        slices,
+        steps: steps.clone(),
+    }
 }
 
 /// Signals `sends`, and then waits for a signal from each of `receives`.

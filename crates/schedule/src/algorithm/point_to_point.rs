@@ -6,7 +6,7 @@ use std::sync::Arc;
 use collbench_core::Result;
 
 use super::{Builder, FREE_PASS_BYTES, handshake, piece, reduce};
-use crate::{BufferKind, ChunkLayout, Grid, Lane, Loop, Place, Schedule, Shape, Step, Stretch};
+use crate::{BufferKind, ChunkLayout, Grid, Loop, Place, Schedule, Shape, Step, Stretch};
 
 /// A transfer is spread over one more channel for each of these.
 const MIN_PART_BYTES: u64 = 16 << 10;
@@ -84,8 +84,7 @@ impl Builder<'_> {
         }
         let mut schedule = Schedule { channels: channels.len() as u32, ..Schedule::default() };
         for (channel, lanes) in channels {
-            let roles = lanes.into_roles().into_iter().zip(0..).filter(|(loops, _)| !loops.is_empty());
-            schedule.lanes.extend(roles.map(|(loops, role)| Lane { channel, copy: channel, role, loops }));
+            schedule.add_channel(channel, lanes.into_roles());
         }
         Ok(self.with_zero_copy(schedule))
     }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use collbench_core::collective::Collective;
 
-use super::Builder;
+use super::{Builder, woven_loop};
 use crate::zero_copy::ZeroCopyRewriter;
-use crate::{ChunkLayout, Grid, Loop, Schedule, Slicing, Step, Stretch};
+use crate::{ChunkLayout, Loop, Schedule, Slicing, Step, Stretch};
 
 /// A full slice is one of our slots, which must then be this many of NCCL's.
 pub const NCCL_SLOTS_PER_SLICE: u64 = 2;
@@ -50,13 +50,8 @@ impl Builder<'_> {
             slices: SLICES_PER_CHUNK,
             ..each
         };
-        let woven = |Stretch { offset, length: span, passes, slices }| {
-            let length = span.div_ceil(ranks).next_multiple_of(16);
-            let layout = ChunkLayout {
-                end: Some(span),
-                ..ChunkLayout::uniform(Grid::even(offset, length, span), length)
-            };
-            Loop { call: 0, layout, passes, slices, steps: steps.clone() }
+        let woven = |stretch: Stretch| {
+            woven_loop(stretch, stretch.length.div_ceil(ranks).next_multiple_of(16), steps)
         };
         match self.shape.collective {
             Collective::AllReduce => {

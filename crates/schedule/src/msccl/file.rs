@@ -116,6 +116,7 @@ impl MscclFile {
         &self.name
     }
 
+    /// Its absolute path.
     pub fn path(&self) -> &Path {
         &self.path
     }
@@ -140,10 +141,12 @@ impl MscclFile {
         self.header.block_chunks()
     }
 
+    /// The protocol that it declares.
     pub fn protocol(&self) -> Protocol {
         self.header.protocol
     }
 
+    /// Whether it runs under this placement.
     pub fn supports(&self, placement: Placement) -> bool {
         self.header.supports(placement)
     }

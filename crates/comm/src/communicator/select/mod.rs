@@ -83,7 +83,7 @@ pub struct Selection {
     pub notes: Vec<String>,
 }
 
-/// A way to run a demand.
+/// A way to run a collective.
 type AlgoProto = (Algorithm, Protocol);
 
 /// A way, and what its chooser adds.
@@ -121,7 +121,7 @@ impl Selector {
             && file.channels() <= options.channels.unwrap_or(self.most_file_channels)
     }
 
-    /// A launch has one protocol and one set of channels, which its largest demand decides.
+    /// A launch has one protocol and one set of channels, which its largest collective decides.
     pub fn select(&self, all_totals: &[CallTotals], options: &Options) -> Result<Selection> {
         let nothing = CallTotals {
             collective: Collective::SendRecv,

@@ -32,7 +32,7 @@ impl Policy {
         &self.restrictions[&collective]
     }
 
-    /// The tuner's rules for a demand, in order, each with its file and line.
+    /// The tuner's rules for these calls, in order, each with its file and line.
     pub fn rules(&self, totals: &CallTotals, job_size: JobSize) -> impl Iterator<Item = (&Rule, String)> {
         let matches = move |rule: &Rule| {
             rule.collective == totals.collective

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use collbench_core::Result;
 
 use super::Nvrtc;
+use crate::device::libraries::variable;
 
 macro_rules! sources {
     ($($name:literal),+) => { &[$(($name, include_str!(concat!("../../../kernels/", $name)))),+] };
@@ -62,7 +63,6 @@ impl KernelVariant {
 }
 
 fn cache_folder() -> Option<PathBuf> {
-    let variable = |name| std::env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let caches = || variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
     variable("COLLBENCH_CACHE").or_else(|| Some(caches()?.join("collbench")))
 }

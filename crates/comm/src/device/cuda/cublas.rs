@@ -1,4 +1,4 @@
-//! cuBLAS, loaded at run time, for the one matrix product that runs beside a collective.
+//! cuBLAS, loaded at run time, for the one GEMM that runs beside a collective.
 
 use std::ffi::{c_int, c_void};
 use std::path::Path;
@@ -73,13 +73,13 @@ impl Cublas {
                 "--overlap needs cuBLAS (libcublas.so), which was not found: {advice}"
             ))
         };
-        let find = || match std::env::var_os("COLLBENCH_CUBLAS") {
-            Some(path) => {
-                Self::open(Path::new(&path)).map_err(|cause| Error::invalid("COLLBENCH_CUBLAS", cause))
-            }
-            None => libraries::candidates(&NAMES, &WHEEL_FOLDERS)
-                .find_map(|path| Self::open(&path).ok())
-                .ok_or_else(missing),
+        let find = || {
+            let found = libraries::find(
+                "COLLBENCH_CUBLAS",
+                libraries::candidates(&NAMES, &WHEEL_FOLDERS),
+                Self::open,
+            );
+            found.ok_or_else(missing)?
         };
         FOUND.get_or_init(find).as_ref().map_err(Error::clone)
     }
@@ -122,7 +122,7 @@ impl CublasHandle {
         Ok(Self { cublas, handle: Raw(handle) })
     }
 
-    /// Queues a product. Both inputs run along `k` in memory, and the result along `m`, as in a linear layer.
+    /// Queues a GEMM. Both inputs run along `k` in memory, and the result along `m`, as in a linear layer.
     ///
     /// # Safety
     /// `stream` must be the one that it was made for. The addresses must be those of the shape's three matrices,

@@ -33,13 +33,10 @@ impl Nvrtc {
             let advice = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or set COLLBENCH_NVRTC to its path";
             Error::Unsupported(format!("NVRTC (libnvrtc.so) was not found: {advice}"))
         };
-        let find = || match std::env::var_os("COLLBENCH_NVRTC") {
-            Some(path) => {
-                Self::open(Path::new(&path)).map_err(|cause| Error::invalid("COLLBENCH_NVRTC", cause))
-            }
-            None => libraries::candidates(&NAMES, &WHEEL_FOLDERS)
-                .find_map(|path| Self::open(&path).ok())
-                .ok_or_else(missing),
+        let find = || {
+            let found =
+                libraries::find("COLLBENCH_NVRTC", libraries::candidates(&NAMES, &WHEEL_FOLDERS), Self::open);
+            found.ok_or_else(missing)?
         };
         FOUND.get_or_init(find).as_ref().map_err(Error::clone)
     }
