@@ -64,7 +64,7 @@ impl Sweep {
         setup::prepare_devices(processes, &plan, &layout)?;
         let is_split = plan.request.is_split();
         let jobs =
-            jobs.into_iter().map(|job| Arc::new(if is_split { job.of_survivors() } else { job })).collect();
+            jobs.into_iter().map(|job| Arc::new(if is_split { job.fault_tolerant() } else { job })).collect();
         let (links, topologies, connected) = Default::default();
         let mut sweep =
             Self { plan: plan.into(), layout, config, links, topologies, input_files, connected, jobs };
@@ -150,7 +150,7 @@ impl Sweep {
                 RankState::for_round(&self.plan, &self.layout, &self.jobs, round, connected.serial);
             on_rank_threads(&self.jobs, &mut connected.ranks, |job, rank| {
                 // Once this returns, every process has freed what it held on a GPU that it shares.
-                job.roll_call(&())?;
+                job.all_gather_each(&())?;
                 rank.map_or(Ok(()), |rank| rank.connect(&self.plan, &self.layout, &self.config))
             })?;
         }

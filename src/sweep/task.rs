@@ -30,7 +30,7 @@ pub struct Task {
 pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<Verdict> {
     let Task { request, tuning, dry_run, output } = task;
     // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
-    let survivors = (request.is_split() && tuning.is_none()).then(|| processes.of_survivors());
+    let survivors = (request.is_split() && tuning.is_none()).then(|| processes.fault_tolerant());
     let (lasting, is_first) = (survivors.as_ref().unwrap_or(processes), processes.rank() == 0);
     observer.start(lasting, survivors.is_some())?;
 

@@ -70,7 +70,9 @@ impl<'a> Lockstep<'a> {
     fn ask(&mut self, action: Action) -> Action {
         let granted = match self.job {
             None => action,
-            Some(job) => job.roll_call(&action).into_iter().flatten().flatten().min().unwrap_or(Action::Done),
+            Some(job) => {
+                job.all_gather_each(&action).into_iter().flatten().flatten().min().unwrap_or(Action::Done)
+            }
         };
         if let Action::Sample { candidate, .. } = granted {
             self.next_candidate = candidate + 1;

@@ -11,11 +11,11 @@ use super::{Job, control_message, read};
 
 impl Job {
     /// The same ranks in a job that outlives the loss of any process but process 0. Its rounds are for
-    /// [`Job::roll_call`], [`Job::gather_each`] and what rank 0 says. A process that keeps one waiting for twice this
+    /// [`Job::all_gather_each`], [`Job::gather_each`] and what rank 0 says. A process that keeps one waiting for twice this
     /// job's patience is put out, so that parts have given up on it by then.
     ///
     /// A job can have only one.
-    pub fn of_survivors(&self) -> Self {
+    pub fn fault_tolerant(&self) -> Self {
         let (id, process_map) = (self.child_id("survivors"), self.group.process_map.clone());
         let survivors =
             Self::open(&self.process, id, process_map, self.rank, self.patience.saturating_mul(2));
@@ -32,7 +32,7 @@ impl Job {
     }
 
     /// Every rank's value, or how its process was lost.
-    pub fn roll_call<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<Result<T>>> {
+    pub fn all_gather_each<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<Result<T>>> {
         self.round(vec![control_message(None, value)?])?
             .iter()
             .map(|contribution| answer(contribution, None))
@@ -76,8 +76,8 @@ mod tests {
     #[test]
     fn rounds_and_other_parts_go_on_without_a_lost_process() {
         on_threads(spread(&[1, 1, 2]), |job| {
-            let survivors = job.of_survivors();
-            assert_eq!(survivors.roll_call(&job.rank()), Ok(vec![Ok(0), Ok(1), Ok(2), Ok(3)]));
+            let survivors = job.fault_tolerant();
+            assert_eq!(survivors.all_gather_each(&job.rank()), Ok(vec![Ok(0), Ok(1), Ok(2), Ok(3)]));
             match job.rank() {
                 0 => job.process.session.lose(1, "planted"),
                 // As if it had stopped, it says nothing more.
@@ -85,7 +85,10 @@ mod tests {
                 _ => {}
             }
             let lost = Error::Failed(format!("lost {}: planted", job.name(1)));
-            assert_eq!(survivors.roll_call(&job.rank()), Ok(vec![Ok(0), Err(lost.clone()), Ok(2), Ok(3)]));
+            assert_eq!(
+                survivors.all_gather_each(&job.rank()),
+                Ok(vec![Ok(0), Err(lost.clone()), Ok(2), Ok(3)])
+            );
             let gathered = survivors.gather_each(&7).unwrap();
             assert_eq!(gathered.get(1), (job.rank() == 0).then_some(&Err(lost.clone())));
             if let Some(part) = survivors.part("struck", &[1, 2]) {
@@ -103,11 +106,11 @@ mod tests {
     fn a_process_whose_rank_never_comes_is_put_out() {
         let all_done = Barrier::new(2);
         let heard = on_threads(spread(&[1, 1]), |mut job| {
-            let mut survivors = job.of_survivors();
-            survivors.roll_call(&()).unwrap();
+            let mut survivors = job.fault_tolerant();
+            survivors.all_gather_each(&()).unwrap();
             (survivors.patience, job.patience) = (Duration::from_millis(20), Duration::from_secs(60));
             let heard = match job.rank() {
-                0 => survivors.roll_call(&()).unwrap().remove(1),
+                0 => survivors.all_gather_each(&()).unwrap().remove(1),
                 _ => job.all_gather(&()).map(drop),
             };
             all_done.wait();
