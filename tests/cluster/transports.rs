@@ -110,8 +110,7 @@ fn a_message_over_1_gib_arrives(transport: Transport) {
         let ended = Process::start(command(&line)).wait();
         return assert!(ended.stdout.contains(" 1 passed"), "{}{}", ended.stdout, ended.stderr);
     }
-    let mut config = Config::default();
-    config.transport = Some(transport);
+    let config = Config { transport: Some(transport), ..Config::default() };
     let communicators = Communicator::local(&[Device::cpu(), Device::cpu()], &config).unwrap();
     let threads =
         Vec::from_iter(communicators.into_iter().map(|each| std::thread::spawn(|| carry_over_1_gib(each))));

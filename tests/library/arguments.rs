@@ -83,8 +83,7 @@ fn a_second_stream_is_refused(device: &Device) {
 }
 
 fn a_stuck_operation_says_whom_it_waited_for(device: &Device) {
-    let mut config = Config::default();
-    config.timeout = Duration::from_millis(200);
+    let config = Config { timeout: Duration::from_millis(200), ..Config::default() };
     on_ranks(device, 2, &config, |rank| {
         let buffer = rank.buffer(&[1u32]);
         let sum = rank
@@ -131,8 +130,7 @@ fn mistakes_are_reported_on_the_gpu() {
 
 #[test]
 fn a_bad_configuration_is_refused() {
-    let mut config = Config::default();
-    config.virtual_nodes = 3;
+    let config = Config { virtual_nodes: 3, ..Config::default() };
     assert!(Communicator::local(&vec![Device::cpu(); 2], &config).is_err());
     assert!(Communicator::local(&[], &Config::default()).is_err());
 }

@@ -58,10 +58,13 @@ fn every_result_is_exact(device: &Device, nodes: u32, rounds: u32) {
                 _ => Call::broadcast(Some(&input), &output, whole, U32, 1),
             };
             let prepared = loop {
-                let mut options = Options::default();
-                options.algorithm = Choice::BuiltIn(*rng.choice(&Algorithm::NATIVE).unwrap());
-                (options.protocol, options.channels, options.zero_copy) =
-                    (rng.choice(Protocol::ALL).copied(), Some(rng.u32(1..=4)), rng.bool());
+                let options = Options {
+                    algorithm: Choice::BuiltIn(*rng.choice(&Algorithm::NATIVE).unwrap()),
+                    protocol: rng.choice(Protocol::ALL).copied(),
+                    channels: Some(rng.u32(1..=4)),
+                    zero_copy: rng.bool(),
+                    ..Options::default()
+                };
                 match rank.communicator.prepare(std::slice::from_ref(&call), &options) {
                     Err(Error::Unsupported(_)) => continue,
                     outcome => break outcome.unwrap(),

@@ -11,8 +11,7 @@ fn unlike_calls_share_a_launch(device: &Device) {
     for (nodes, protocol) in
         [1, 2].into_iter().flat_map(|nodes| Protocol::ALL.iter().map(move |&protocol| (nodes, protocol)))
     {
-        let mut config = Config::default();
-        config.virtual_nodes = nodes;
+        let config = Config { virtual_nodes: nodes, ..Config::default() };
         on_ranks(device, 3, &config, |rank| {
             let me = rank.number;
             let (floats, bytes) =
