@@ -5,14 +5,13 @@ mod native;
 pub mod nccl;
 
 pub use batch::Batch;
-pub use native::Native;
-use serde::{Deserialize, Serialize};
-
 use collbench_comm::Call;
 use collbench_comm::device::{Buffer, Stream};
 use collbench_core::Result;
 use collbench_core::event::Trace;
 use collbench_run::Used;
+pub use native::Native;
+use serde::{Deserialize, Serialize};
 
 /// One rank of a collective library. All ranks make the same calls in the same order.
 pub trait EngineRank: Sized {

@@ -5,8 +5,8 @@ use collbench_core::settings::{self, is_per_host};
 use collbench_core::{Error, Result};
 use collbench_run::{Axis, RunInfo, StoredPlan, redact_setting};
 
-use super::Plan;
 use super::inputs;
+use super::plan::Plan;
 
 /// Hosts may differ in these, but on the same host a change picks another network.
 const NETWORK_SETTINGS: [&str; 4] =

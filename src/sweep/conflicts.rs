@@ -5,7 +5,7 @@ use collbench_core::collective::Protocol;
 use collbench_core::settings::{self, Restriction, Settings};
 use collbench_run::Engine;
 
-use super::Request;
+use super::request::Request;
 
 const LEAST_CHANNELS: [&str; 3] = [settings::MIN_NCHANNELS, settings::MIN_NRINGS, settings::MIN_CTAS];
 const MOST_CHANNELS: [&str; 3] = [settings::MAX_NCHANNELS, settings::MAX_NRINGS, settings::MAX_CTAS];

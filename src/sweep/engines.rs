@@ -5,7 +5,10 @@ use collbench_core::collective::{Algorithm, AlgorithmId, Backend};
 use collbench_core::{Error, Result, settings};
 use collbench_run::{Engine, TraceMode};
 
-use super::{AlgorithmSet, Layout, Request, rdma};
+use super::AlgorithmSet;
+use super::layout::Layout;
+use super::rdma;
+use super::request::Request;
 use crate::engine::nccl::{Feature, Library};
 
 /// What bears on the choice, apart from the request and the machine.

@@ -6,7 +6,7 @@ use collbench_comm::job::Job;
 use collbench_core::{Result, settings};
 use collbench_run::{InputFile, InputFiles};
 
-use super::Request;
+use super::request::Request;
 
 /// The checksum of what can be read only once, such as a pipe.
 pub const UNKNOWN: &str = "unknown";

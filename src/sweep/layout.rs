@@ -14,8 +14,8 @@ use collbench_schedule::msccl::MscclFile;
 use collbench_topology::nics_by_gpu;
 use serde::{Deserialize, Serialize};
 
-use super::Request;
 use super::devices::{self, DeviceInfo};
+use super::request::Request;
 use super::request::Requirement;
 use crate::engine::nccl::Library;
 

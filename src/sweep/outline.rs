@@ -8,7 +8,7 @@ use collbench_core::{Error, Result, settings};
 use collbench_run::{Engine, Split, StoredTopology};
 use collbench_topology::{NetworkKind, Surveyor, Warnings};
 
-use super::Plan;
+use super::plan::Plan;
 
 impl Plan {
     /// Whether the ranks have the GPUs and the network that a survey would find.

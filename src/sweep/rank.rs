@@ -10,7 +10,7 @@ use collbench_schedule::Slowdown;
 
 use super::layout::Layout;
 use super::plan::Plan;
-use super::runner::{Runner, RunnerResources};
+use super::runner::Runner;
 use super::runners::Runners;
 use super::worker::{WorkerJob, WorkerRank, Workers};
 use super::workload::Fault;
@@ -107,13 +107,8 @@ impl RankState {
     fn native_runner(&self, plan: &Plan, config: &Config) -> Result<Runner<Native>> {
         let Runners { job, device, .. } = &self.runners;
         let engine = Native::new(job, device, config, plan.totals.arena_bytes)?;
-        let resources = RunnerResources {
-            rank: job.rank(),
-            patterns: self.patterns.clone(),
-            files: plan.request.files.clone(),
-            fault: fault_in(&self.subcomm, plan).filter(|_| job.rank() + 1 == job.ranks()),
-        };
-        Ok(Runner::new(engine, resources))
+        let fault = fault_in(&self.subcomm, plan).filter(|_| job.rank() + 1 == job.ranks());
+        Ok(Runner::new(engine, job.rank(), self.patterns.clone(), plan.request.files.clone(), fault))
     }
 
     fn topologies(&self, plan: &Plan) -> Result<Vec<StoredTopology>> {

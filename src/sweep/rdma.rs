@@ -7,7 +7,7 @@ use collbench_core::collective::Transport;
 use collbench_core::{Error, Result, settings};
 use collbench_run::Engine;
 
-use super::Request;
+use super::request::Request;
 use super::request::Requirement;
 
 const NET: &str = settings::NET;

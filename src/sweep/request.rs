@@ -9,7 +9,7 @@ use collbench_run::{DEFAULT_ROUNDS, Grid, Matrix, TraceMode};
 use collbench_schedule::Slowdown;
 use collbench_schedule::msccl::MscclFile;
 
-use super::Fault;
+use super::workload::Fault;
 use crate::engine::nccl;
 
 #[derive(Clone, Default)]

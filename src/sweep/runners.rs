@@ -6,7 +6,7 @@ use collbench_comm::device::Device;
 use collbench_comm::job::Job;
 use collbench_core::{Error, Result};
 
-use super::Plan;
+use super::plan::Plan;
 use super::plan::PlannedCell;
 use super::runner::{Command, Reply, Runner};
 use super::worker::Workers;

@@ -8,8 +8,10 @@ use collbench_core::{Error, Result};
 use collbench_files::read_conf_files;
 use collbench_run::{Engine, TraceMode};
 
+use super::layout::Layout;
+use super::plan::Plan;
 use super::plan::{SubcommShape, Turn};
-use super::{Layout, Plan, Request};
+use super::request::Request;
 
 const ORIGIN: &str = "--tune";
 const ONE_SHAPE: &str = "it takes one --split, with groups of one shape and no pairs. Sweep others without it, and give that \

@@ -13,7 +13,7 @@ use super::plan::Turn;
 use super::recorder::{Recorder, RunOutput};
 use super::request::Request;
 use super::rounds::Sweep;
-use super::setup::Setup;
+use super::setup::agree_on_plan;
 use super::stages::{Stage, Stages};
 use super::tuning;
 use crate::verdict::{Verdict, conclude};
@@ -35,12 +35,8 @@ pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<V
     observer.start(lasting, survivors.is_some())?;
 
     let resumes_without_nccl = is_first && output.resumes_without_nccl();
-    let Setup { mut plan, layout, config, warnings, notices } =
-        Setup::agree(processes, request, tuning.as_ref(), resumes_without_nccl, dry_run)?;
-    if is_first {
-        warnings.iter().for_each(|warning| observer.progress(Progress::Warning(warning)));
-        notices.iter().for_each(|notice| observer.progress(Progress::Notice(notice)));
-    }
+    let (mut plan, layout, config) =
+        agree_on_plan(processes, request, tuning.as_ref(), resumes_without_nccl, dry_run, observer)?;
     if dry_run {
         return conclude(processes, || observer.finish(Outcome::Planned(&plan)));
     }

@@ -33,7 +33,7 @@ pub struct CommConfig {
 }
 
 impl CommConfig {
-    /// The shape on which this one's operations are checked and traced.
+    /// The configuration on which this one's operations are checked and traced.
     pub fn profiled(self, version: Version) -> Self {
         Self { is_profiled: version.has(Feature::STEP_TIMES), ..self }
     }
@@ -51,7 +51,7 @@ pub struct NcclComm {
 }
 
 impl NcclComm {
-    /// Joins the other ranks, and tells NCCL about `arena` as the shape asks. The rank's GPU must be current.
+    /// Joins the other ranks, and tells NCCL about `arena` as the configuration asks. The rank's GPU must be current.
     pub fn new(
         api: Arc<Api>,
         id: UniqueId,

@@ -140,7 +140,7 @@ impl Nccl {
         Ok(id.0.to_vec())
     }
 
-    /// Makes the communicator for operations of this shape. All ranks must call this.
+    /// Makes the communicator for operations with this configuration. All ranks must call this.
     pub fn connect(&mut self, comm_config: CommConfig, unique_id: &[u8]) -> Result<()> {
         let id = unique_id.try_into().map_err(|cause| Error::failed("NCCL's unique id", cause))?;
         self.stream.begin_external_work()?;

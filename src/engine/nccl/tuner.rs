@@ -1,6 +1,6 @@
 //! The tuner plugin that forces an algorithm and a protocol. NCCL finds it among this binary's symbols.
 //!
-//! NCCL tells a tuner neither the rank nor the call, so there is one rule for the process. That is enough,
+//! NCCL tells a tuner neither the rank nor the call, so there is one forced choice for the process. That is enough,
 //! because all ranks of a process work on the same cell.
 
 use std::ffi::{c_char, c_int, c_void};
@@ -37,7 +37,7 @@ pub struct ForcedChoice {
     pub protocol: Option<Protocol>,
 }
 
-/// How often NCCL has asked about a call that a rule covered.
+/// How often NCCL has asked about a call that was to be forced.
 #[derive(Clone, Copy)]
 pub struct CallCounts {
     applied: u64,

@@ -6,7 +6,8 @@
 use collbench_comm::job::Job;
 use serde::{Deserialize, Serialize};
 
-/// A rank's place among the communicators that run at once. The default is that of a job which is not split, and sends no message.
+/// A rank's place among the communicators that run at once. The default is that of a job which is not split, and
+/// sends no message.
 #[derive(Default)]
 pub struct Lockstep<'a> {
     /// All ranks of all communicators.

@@ -20,7 +20,7 @@ impl LaunchOrder {
     }
 
     /// Acts once the rank before has. It spins, since waking a thread takes longer than a launch.
-    pub fn take(&self, timeout: Duration, act: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn in_turn(&self, timeout: Duration, act: impl FnOnce() -> Result<()>) -> Result<()> {
         let began = Instant::now();
         while self.current.load(Ordering::Acquire) != self.own {
             if began.elapsed() > timeout {
@@ -51,7 +51,7 @@ mod tests {
                     Ok(())
                 };
                 scope.spawn(move || {
-                    (0..2).try_for_each(|_| launch_order.take(Duration::from_secs(60), act)).unwrap()
+                    (0..2).try_for_each(|_| launch_order.in_turn(Duration::from_secs(60), act)).unwrap()
                 });
             }
         });
@@ -61,6 +61,6 @@ mod tests {
     #[test]
     fn a_turn_that_never_comes_times_out() {
         let second = LaunchOrder::of_ranks(2).nth(1).unwrap();
-        assert!(matches!(second.take(Duration::from_millis(1), || Ok(())), Err(Error::Timeout(_))));
+        assert!(matches!(second.in_turn(Duration::from_millis(1), || Ok(())), Err(Error::Timeout(_))));
     }
 }

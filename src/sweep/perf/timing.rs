@@ -164,9 +164,9 @@ impl<'a, E: EngineRank> PerfRank<'a, E> {
             .map(|set| workload.call_buffers(engine.arena(), rank, set))
             .collect::<Result<Vec<_>>>()?;
         let mut operations = Vec::new();
-        for call_buffers in &sets {
-            checker.initialize(call_buffers, self.salt, engine.stream())?;
-            operations.push(engine.prepare(&workload.calls(call_buffers, rank), &self.options, false)?);
+        for set in &sets {
+            checker.initialize(set, self.salt, engine.stream())?;
+            operations.push(engine.prepare(&workload.calls(set, rank), &self.options, false)?);
         }
         let launches =
             operations.iter().map(|operation| Batch::new(engine, vec![operation.clone()], Launch::Eager));
@@ -207,7 +207,7 @@ impl<'a, E: EngineRank> PerfRank<'a, E> {
         let graph = Batch::new(&mut self.engine, operations, Launch::Graph)?;
         let began = self.start_together()?;
         for _ in 0..test.graph_launches {
-            self.resources.launch_order.take(test.timeout, || self.engine.launch(&graph))?;
+            self.resources.launch_order.in_turn(test.timeout, || self.engine.launch(&graph))?;
         }
         self.finish(began, u64::from(test.iterations) * u64::from(test.graph_launches))
     }

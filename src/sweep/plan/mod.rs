@@ -20,8 +20,9 @@ use collbench_schedule::msccl::MscclFile;
 use crossing::Work;
 pub use totals::COPYING;
 
+use super::layout::Layout;
+use super::request::Request;
 use super::workload::CellWorkload;
-use super::{Layout, Request};
 use crate::engine::nccl::Feature;
 use overrides::{CellOverrides, OverridePlanner};
 use totals::PlanTotals;
@@ -29,7 +30,7 @@ use totals::PlanTotals;
 const MAX_SIZE_BYTES: u64 = 1 << 40;
 
 pub struct Plan {
-    /// With its defaults filled in, except for placements and roots, whose defaults depend on the algorithm choice.
+    /// With its defaults filled in, except for placements and roots, whose defaults depend on the algorithm.
     pub request: Request,
     pub backend: Backend,
     pub ranks: u32,

@@ -1,4 +1,4 @@
-//! How a cell is asked of NCCL: the worker's environment, the communicator's limits and the tuner's rule.
+//! How a cell is asked of NCCL: the worker's environment, the communicator's limits and the tuner's forced choice.
 
 use std::sync::Arc;
 

@@ -11,7 +11,8 @@ use collbench_schedule::Slowdown;
 
 use super::overrides::OverridePlanner;
 use super::{CandidateGroup, Plan, PlannedCell, SubcommShape, Turn, Work};
-use crate::sweep::{Layout, Request};
+use crate::sweep::layout::Layout;
+use crate::sweep::request::Request;
 
 impl SubcommShape {
     pub fn of_subcomm(subcomm: &Subcomm) -> Self {

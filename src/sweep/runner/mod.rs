@@ -17,10 +17,8 @@ use collbench_run::Launch;
 use collbench_schedule::msccl::MscclFile;
 use serde::{Deserialize, Serialize};
 
-use super::Fault;
 use super::request::file_of;
-use super::workload::PatternCache;
-use super::workload::{CallBuffers, CellWorkload, Checker, Expectation};
+use super::workload::{CallBuffers, CellWorkload, Checker, Expectation, Fault, PatternCache};
 use crate::engine::{Batch, EngineRank, LaunchReport};
 pub use overlap::{OverlapParts, OverlapRun};
 
@@ -48,7 +46,7 @@ pub enum Command {
     Verify,
     /// Hand over the steps of the operation just timed.
     Trace,
-    /// From now on, this rank has such a matrix GEMM, or none. No kernel may be waiting meanwhile.
+    /// From now on, this rank has such a GEMM, or none. No kernel may be waiting meanwhile.
     LoadGemm {
         shape: Option<GemmShape>,
     },
@@ -59,7 +57,7 @@ pub enum Command {
     },
 }
 
-/// An command fills in the parts that it speaks of.
+/// A command fills in the parts that it speaks of.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
     pub elapsed: Duration,
@@ -80,25 +78,20 @@ pub struct Tally {
 pub struct Runner<E: EngineRank> {
     /// Declared first, so that the operations end before their engine.
     cells: HashMap<u32, PreparedCell<E>>,
-    /// What is timed in place of a candidate's batch, from `LoadTraced` until another is loaded or prepared. While it
+    /// What is timed in place of a cell's batch, from `LoadTraced` until another is loaded or prepared. While it
     /// exists, proxies time every message on its connections.
     traced: Option<(E::Operation, Batch<E>)>,
     pub engine: E,
-    resources: RunnerResources,
-    /// The work that the candidates share, and the buffers of each of its sets.
+    rank: u32,
+    patterns: Arc<PatternCache>,
+    files: Vec<MscclFile>,
+    fault: Option<Fault>,
+    /// The work that the cells share, and the buffers of each of its sets.
     work: Option<(CellWorkload, Vec<Vec<CallBuffers>>)>,
     /// Whether the sets that are only timed have been given inputs.
     is_filled: bool,
     /// A run has only one shape, so it is kept from cell to cell.
     gemm: Option<Gemm>,
-}
-
-/// What a runner needs apart from its engine.
-pub struct RunnerResources {
-    pub rank: u32,
-    pub patterns: Arc<PatternCache>,
-    pub files: Vec<MscclFile>,
-    pub fault: Option<Fault>,
 }
 
 struct PreparedCell<E: EngineRank> {
@@ -112,16 +105,16 @@ struct PreparedCell<E: EngineRank> {
 }
 
 impl<E: EngineRank> Runner<E> {
-    pub fn new(engine: E, resources: RunnerResources) -> Self {
-        Self {
-            cells: HashMap::new(),
-            traced: None,
-            engine,
-            resources,
-            work: None,
-            is_filled: false,
-            gemm: None,
-        }
+    /// `fault` is one that this rank is to commit.
+    pub fn new(
+        engine: E,
+        rank: u32,
+        patterns: Arc<PatternCache>,
+        files: Vec<MscclFile>,
+        fault: Option<Fault>,
+    ) -> Self {
+        let (cells, traced, work, gemm) = Default::default();
+        Self { cells, traced, engine, rank, patterns, files, fault, work, is_filled: false, gemm }
     }
 
     /// Drops every prepared cell.
@@ -135,20 +128,20 @@ impl<E: EngineRank> Runner<E> {
     pub fn prepare(&mut self, cell: u32, workload: &CellWorkload, options: E::Options) -> Result<()> {
         self.traced = None;
         self.work.take_if(|(other, _)| other != workload).inspect(|_| self.clear());
-        let RunnerResources { rank, patterns, files, .. } = &self.resources;
+        let rank = self.rank;
         let (_, sets) = match &self.work {
             Some(work) => work,
             None => {
                 let sets =
-                    (0..workload.sets()).map(|set| workload.call_buffers(self.engine.arena(), *rank, set));
+                    (0..workload.sets()).map(|set| workload.call_buffers(self.engine.arena(), rank, set));
                 self.work.insert((workload.clone(), sets.collect::<Result<_>>()?))
             }
         };
         let engine = &mut self.engine;
-        let operation = engine.prepare(&workload.calls(&sets[0], *rank), &options, false)?;
-        let file = E::schedule_name(&operation).and_then(|name| file_of(files, &name.into()));
+        let operation = engine.prepare(&workload.calls(&sets[0], rank), &options, false)?;
+        let file = E::schedule_name(&operation).and_then(|name| file_of(&self.files, &name.into()));
         let prepared = PreparedCell {
-            checker: workload.checker(*rank, file, patterns, engine.stream())?,
+            checker: workload.checker(rank, file, &self.patterns, engine.stream())?,
             batch: engine.reported(&operation)?,
             expectation: Expectation::new(),
             options,
@@ -162,7 +155,7 @@ impl<E: EngineRank> Runner<E> {
         let (Some(prepared), Some((workload, sets))) = (self.cells.get_mut(&cell), &self.work) else {
             return Err(Error::Failed(format!("cell {cell} has not been prepared")));
         };
-        let RunnerResources { rank, fault, .. } = self.resources;
+        let (rank, fault) = (self.rank, self.fault);
         let (engine, mut reply) = (&mut self.engine, Reply::default());
         if matches!(command, Command::LoadSingle | Command::LoadBatch { .. } | Command::LoadTraced) {
             self.traced = None;
@@ -171,8 +164,8 @@ impl<E: EngineRank> Runner<E> {
             Command::Check { salt } => {
                 // The other sets are only timed, but not on zeros or on whatever the last size left.
                 if !std::mem::replace(&mut self.is_filled, true) {
-                    sets[1..].iter().try_for_each(|call_buffers| {
-                        prepared.checker.initialize(call_buffers, salt, engine.stream()).map(drop)
+                    sets[1..].iter().try_for_each(|set| {
+                        prepared.checker.initialize(set, salt, engine.stream()).map(drop)
                     })?;
                 }
                 prepared.initialize(engine, &sets[0], salt, fault)?;
@@ -188,8 +181,8 @@ impl<E: EngineRank> Runner<E> {
             }
             Command::LoadSingle => prepared.batch = engine.single(&prepared.operation)?,
             Command::LoadBatch { length, launch, traced } => {
-                let mut prepare = |call_buffers: &Vec<CallBuffers>| {
-                    engine.prepare(&workload.calls(call_buffers, rank), &prepared.options, traced)
+                let mut prepare = |set: &Vec<CallBuffers>| {
+                    engine.prepare(&workload.calls(set, rank), &prepared.options, traced)
                 };
                 let others = sets[1..]
                     .iter()
@@ -230,7 +223,7 @@ impl<E: EngineRank> Runner<E> {
                 reply.trace =
                     engine.trace(self.traced.as_ref().map_or(&prepared.operation, |(traced, _)| traced))?;
                 let gpu = engine.stream().device().gpu();
-                reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(self.resources.rank)));
+                reply.trace.corrections.extend(gpu.and_then(|gpu| gpu.clock_correction(rank)));
             }
         }
         Ok(reply)
@@ -241,23 +234,23 @@ impl<E: EngineRank> PreparedCell<E> {
     fn initialize(
         &mut self,
         engine: &mut E,
-        call_buffers: &[CallBuffers],
+        set: &[CallBuffers],
         salt: u64,
         fault: Option<Fault>,
     ) -> Result<()> {
-        self.expectation = self.checker.initialize(call_buffers, salt, engine.stream())?;
-        fault.map_or(Ok(()), |fault| fault.before_launch(&call_buffers[0], engine.stream()))
+        self.expectation = self.checker.initialize(set, salt, engine.stream())?;
+        fault.map_or(Ok(()), |fault| fault.before_launch(&set[0], engine.stream()))
     }
 
     fn compare(
         &self,
         engine: &mut E,
         workload: &CellWorkload,
-        call_buffers: &[CallBuffers],
+        set: &[CallBuffers],
         timed: bool,
         fault: Option<Fault>,
     ) -> Result<[Tally; TALLIES]> {
-        fault.map(|fault| fault.after_launch(&call_buffers[0], timed, engine.stream())).transpose()?;
+        fault.map(|fault| fault.after_launch(&set[0], timed, engine.stream())).transpose()?;
         // SAFETY: the expectation is what `Checker::initialize` filled on this stream.
         let counts = unsafe { Pattern::compare(engine.stream(), &self.expectation)? };
         let mut tallies = counts.map(|count| Tally { count, first: None });
@@ -265,7 +258,7 @@ impl<E: EngineRank> PreparedCell<E> {
             let own = Vec::from_iter(self.expectation.iter().filter(|(.., own)| *own == at).cloned());
             // SAFETY: as above.
             let address = unsafe { Pattern::first_difference(engine.stream(), &own)? };
-            tally.first = address.and_then(|address| workload.place(call_buffers, at, address));
+            tally.first = address.and_then(|address| workload.place(set, at, address));
         }
         Ok(tallies)
     }

@@ -1,4 +1,4 @@
-//! Times one operation and one matrix GEMM on a rank, alone or started together.
+//! Times one operation and one GEMM on a rank, alone or started together.
 
 use std::time::Duration;
 

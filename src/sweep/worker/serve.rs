@@ -9,7 +9,7 @@ use collbench_core::{Error, Result};
 
 use super::protocol::{WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
 use crate::engine::nccl::{Api, Nccl, ShmFiles};
-use crate::sweep::runner::{Runner, RunnerResources};
+use crate::sweep::runner::Runner;
 use crate::sweep::workload::PatternCache;
 
 /// Runs as a worker. It returns only if it was not started by a sweep.
@@ -49,8 +49,7 @@ fn runner(
     let (WorkerRank { rank, gpu, .. }, WorkerJob { ranks, arena_bytes, fault }) = (own, config.job);
     let device = gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
     let engine = Nccl::new(api, &device, rank, ranks, arena_bytes, config.allocator)?;
-    let fault = fault.filter(|_| rank + 1 == ranks);
-    Ok(Runner::new(engine, RunnerResources { rank, patterns: patterns.clone(), files: Vec::new(), fault }))
+    Ok(Runner::new(engine, rank, patterns.clone(), Vec::new(), fault.filter(|_| rank + 1 == ranks)))
 }
 
 /// A runner that could not be made answers everything with the reason.

@@ -170,7 +170,7 @@ impl CellWorkload {
     }
 
     /// Where a difference of a tally is, as a note says it.
-    pub fn place(&self, call_buffers: &[CallBuffers], tally: usize, address: u64) -> Option<String> {
+    pub fn place(&self, set: &[CallBuffers], tally: usize, address: u64) -> Option<String> {
         let offset_in =
             |buffer: &Buffer| address.checked_sub(buffer.address()).filter(|&at| at < buffer.bytes());
         let element = |buffer: &Option<Buffer>| {
@@ -191,12 +191,12 @@ impl CellWorkload {
             _ => guard(buffers),
         };
         let (call, place) =
-            call_buffers.iter().enumerate().find_map(|(call, buffers)| Some((call, in_call(buffers)?)))?;
-        Some(if call_buffers.len() > 1 { format!("{place} in call {call}") } else { place })
+            set.iter().enumerate().find_map(|(call, buffers)| Some((call, in_call(buffers)?)))?;
+        Some(if set.len() > 1 { format!("{place} in call {call}") } else { place })
     }
 
-    pub fn calls(&self, call_buffers: &[CallBuffers], rank: u32) -> Vec<Call> {
-        let calls = call_buffers.iter().flat_map(|buffers| self.calls_on(buffers, rank));
+    pub fn calls(&self, set: &[CallBuffers], rank: u32) -> Vec<Call> {
+        let calls = set.iter().flat_map(|buffers| self.calls_on(buffers, rank));
         match self.op {
             Some(ReduceOp::PreMulSum) => {
                 calls.map(|call| call.with_scalar(expected::scalar(rank) as f64)).collect()
@@ -315,16 +315,11 @@ impl CellWorkload {
 
 impl Checker {
     /// Gives the buffers inputs that `salt` has not given before, poisons their outputs and sets their guards.
-    pub fn initialize(
-        &self,
-        call_buffers: &[CallBuffers],
-        salt: u64,
-        stream: &mut Stream,
-    ) -> Result<Expectation> {
+    pub fn initialize(&self, set: &[CallBuffers], salt: u64, stream: &mut Stream) -> Result<Expectation> {
         // In place, an input is written over the poison.
         let (mut expectation, mut fills, mut overlays) = (Expectation::new(), Vec::new(), Vec::new());
-        for (buffers, call) in call_buffers.iter().zip(0..) {
-            let shift = 97 * (salt * call_buffers.len() as u64 + call);
+        for (buffers, call) in set.iter().zip(0..) {
+            let shift = 97 * (salt * set.len() as u64 + call);
             for (range, pattern) in &self.outputs {
                 let Some(output) = &buffers.output else { break };
                 let wanted = Pattern { phase: pattern.phase + shift, ..pattern.clone() };
