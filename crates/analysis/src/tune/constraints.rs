@@ -2,8 +2,8 @@
 
 use collbench_core::settings::Settings;
 
-use super::advice::{AdvisedRule, Barred, Recommendation};
 use super::calls::Subject;
+use super::{AdvisedRule, Barred, Recommendation};
 
 #[derive(Clone, Debug, Default)]
 pub struct Constraints {

@@ -7,13 +7,10 @@ use collbench_core::Result;
 use collbench_core::collective::{Placement, Protocol, size};
 use collbench_run::{Engine, Row};
 
-use super::Lookup;
-use super::advice::{MscclAdvice, MscclLoad, MscclWin};
 use super::calls::{Subject, Variant};
-use super::evidence::barred::BarredSettings;
-use super::evidence::outliers::{find_outliers, without_outliers};
-use super::evidence::platform::Platform;
+use super::evidence::{BarredSettings, Platform, find_outliers, without_outliers};
 use super::setting::JobSetting;
+use super::{Lookup, MscclAdvice, MscclLoad, MscclWin};
 use crate::statistics::{Estimate, Margin};
 
 const Z_WIN: f64 = 2.0;

@@ -3,12 +3,10 @@
 use collbench_core::{Result, settings};
 use collbench_run::{Engine, Row, Run, RunInfo};
 
-use super::advice::Recommendation;
 use super::advice::warnings::about_evidence;
-use super::evidence::alike::{Source, alike_runs, gpu_model};
-use super::evidence::platform::Platform;
+use super::evidence::{Platform, Source, alike_runs, gpu_model};
 use super::msccl::advise_on_msccl;
-use super::{Lookup, Options, from_rows};
+use super::{Lookup, Options, Recommendation, from_rows};
 
 /// Superchips, whose GPU names say that the CPU is Grace.
 const GRACE_GPUS: [&str; 3] = ["GH200", "GB200", "GB300"];

@@ -8,7 +8,7 @@ use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result, table};
 
 use super::calls::{LATENCY_BYTES, Shape};
-use super::evidence::series::Series;
+use super::evidence::Series;
 use crate::wording::size_range;
 
 /// The size of each of NCCL's data types, by its number.

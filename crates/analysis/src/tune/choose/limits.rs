@@ -3,9 +3,8 @@
 
 use super::ranges::Partition;
 use crate::statistics::{Estimate, Margin};
-use crate::tune::advice::CurvePoint;
-use crate::tune::evidence::curves::Curve;
-use crate::tune::evidence::series::Series;
+use crate::tune::CurvePoint;
+use crate::tune::evidence::{Curve, Series};
 use crate::tune::setting::Limit;
 
 /// The standard errors by which a limit must be behind another to lose to it.

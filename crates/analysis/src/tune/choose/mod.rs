@@ -13,13 +13,10 @@ use collbench_core::collective::names::counted;
 use collbench_core::settings::is_tunable;
 use collbench_run::{Buffers, Engine, Row, Status};
 
-use super::Options;
-use super::advice::{AdvisedRule, Basis, FORMAT, Recommendation};
-use super::evidence::Evidence;
-use super::evidence::barred::{describe_fault, is_lost_baseline};
-use super::evidence::series::Series;
+use super::evidence::{Evidence, Series, describe_fault, is_lost_baseline};
 use super::setting::{Limit, algorithm_run};
 use super::workload::Coverage;
+use super::{AdvisedRule, Basis, FORMAT, Options, Recommendation};
 use limits::LimitPlan;
 use passed_over::{PassedOver, fastest_passed_over};
 use plans::AllPlans;

@@ -10,8 +10,7 @@ use super::ranges::Partition;
 use crate::grouped;
 use crate::statistics::{Estimate, Margin};
 use crate::tune::calls::{Subject, Variant};
-use crate::tune::evidence::Evidence;
-use crate::tune::evidence::curves::{Conflict, Curve};
+use crate::tune::evidence::{Conflict, Curve, Evidence};
 use crate::tune::setting::{Candidate, JobSetting, Limit, nccl_spelling};
 
 /// It is the best of many settings, so its lead must be far beyond the noise.

@@ -8,13 +8,11 @@ use collbench_run::Engine;
 use super::limits::{LimitPlan, choose_limit};
 use super::ranges::Partition;
 use super::safety::{Obstacle, obstacle};
-use crate::tune::Options;
-use crate::tune::advice::{CurvePoint, ShapeAdvice};
 use crate::tune::calls::{Shape, Subject};
-use crate::tune::evidence::Evidence;
-use crate::tune::evidence::series::Series;
+use crate::tune::evidence::{Evidence, Series};
 use crate::tune::setting::Limit;
 use crate::tune::workload::Coverage;
+use crate::tune::{CurvePoint, Options, ShapeAdvice};
 
 pub struct AllPlans<'a> {
     pub evidence: &'a Evidence<'a>,
@@ -61,12 +59,11 @@ impl<'a> AllPlans<'a> {
     ///
     /// NCCL lets the two differ, unless the `CTAS` variables are needed, which cap every kernel.
     pub fn job_limits(&self, engine: Engine, needs_ctas: bool) -> Result<(Limit, Limit)> {
-        let sent = || self.evidence.series.iter().filter(|series| series.is_sent());
         let joint = self.limit_among(self.plans(|_| true), None)?;
-        if engine == Engine::Native || !sent().any(Series::is_p2p) {
+        if engine == Engine::Native || !self.sent().any(Series::is_p2p) {
             return Ok((joint, None));
         }
-        if needs_ctas || sent().all(Series::is_p2p) {
+        if needs_ctas || self.sent().all(Series::is_p2p) {
             return Ok((joint, joint));
         }
         let limit = self.limit_among(self.plans(|series| !series.is_p2p()), None)?;
@@ -78,13 +75,7 @@ impl<'a> AllPlans<'a> {
     }
 
     pub fn shapes(&self) -> Vec<ShapeAdvice> {
-        let shapes: BTreeSet<Shape> = self
-            .evidence
-            .series
-            .iter()
-            .filter(|series| series.is_sent())
-            .map(|series| series.subject.shape)
-            .collect();
+        let shapes = BTreeSet::from_iter(self.sent().map(|series| series.subject.shape));
         let advise = |shape: Shape| {
             let is_of_shape = |series: &Series| series.subject.shape == shape;
             let limit = self.limit_among(self.plans(is_of_shape), Some(shape.ranks)).ok()?;
@@ -105,6 +96,10 @@ impl<'a> AllPlans<'a> {
     /// The limit that the measured sizes alone would give, if it is not safe.
     pub fn best_unsafe_limit(&self) -> Option<(u32, Obstacle)> {
         self.obstacle_to(self.best_of(&self.plans(|_| true))??)
+    }
+
+    fn sent(&self) -> impl Iterator<Item = &Series> {
+        self.evidence.series.iter().filter(|series| series.is_sent())
     }
 
     /// `ranks` is the size of the one communicator that would get the limit.
@@ -131,12 +126,9 @@ impl<'a> AllPlans<'a> {
 
     fn obstacle(&self, plan: &LimitPlan, ranks: Option<u32>) -> Option<Obstacle> {
         let calls = self.coverage.at_risk(ranks).map(|calls| Obstacle::UnmeasuredCalls(calls.into()));
-        let without_baseline = self
-            .without_baseline
-            .filter(|(subject, _)| ranks.is_none_or(|ranks| ranks == subject.shape.ranks));
-        let without_baseline =
-            without_baseline.map(|(subject, bytes)| Obstacle::NoBaseline { subject, bytes });
-        obstacle(plan, self.options.tolerance, calls.or(without_baseline))
+        let call = self.without_baseline.filter(|(it, _)| ranks.is_none_or(|ranks| ranks == it.shape.ranks));
+        let no_baseline = call.map(|(subject, bytes)| Obstacle::NoBaseline { subject, bytes });
+        obstacle(plan, self.options.tolerance, calls.or(no_baseline))
     }
 
     /// A budget that the defaults exceed asks for a limit, whatever that costs.
@@ -146,19 +138,14 @@ impl<'a> AllPlans<'a> {
 }
 
 /// Rules that are near the noise, and that most limits do without, come from luck.
-fn drop_lucky_rules(partitions: &mut BTreeMap<Limit, Vec<Partition>>, series: usize, tolerance: f64) {
-    let timed = partitions
-        .values()
-        .map(|partitions| &partitions[series])
-        .filter(|partition| !partition.ranges.is_empty());
-    let (without, with): (Vec<_>, Vec<_>) = timed.partition(|partition| !partition.has_rules());
+fn drop_lucky_rules(by_limit: &mut BTreeMap<Limit, Vec<Partition>>, series: usize, tolerance: f64) {
+    let timed = by_limit.values().map(|all| &all[series]).filter(|it| !it.ranges.is_empty());
+    let (without, with): (Vec<_>, Vec<_>) = timed.partition(|it| !it.has_rules());
     if without.len() > with.len() {
-        for (&limit, partitions) in
-            partitions.iter_mut().filter(|(_, partitions)| partitions[series].has_rules())
-        {
-            let sure = Partition::with_sure_rules(partitions[series].series, limit, tolerance);
+        for (&limit, all) in by_limit.iter_mut().filter(|(_, all)| all[series].has_rules()) {
+            let sure = Partition::with_sure_rules(all[series].series, limit, tolerance);
             if !sure.has_rules() {
-                partitions[series] = sure;
+                all[series] = sure;
             }
         }
     }

@@ -7,8 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::statistics::{Estimate, Margin, Sums, window_lengths};
-use crate::tune::evidence::curves::Curve;
-use crate::tune::evidence::series::Series;
+use crate::tune::evidence::{Curve, Series};
 use crate::tune::setting::Limit;
 
 /// The standard errors by which a candidate must win: to end a range, to overrule the engine, and to earn more

@@ -5,11 +5,10 @@ use std::ops::Range;
 use super::limits::overall_ratio;
 use super::ranges::{Partition, SizeRange};
 use crate::statistics::Estimate;
-use crate::tune::advice::{AdvisedRule, Gain, Gains};
 use crate::tune::calls::{LATENCY_BYTES, SATURATING_BYTES};
-use crate::tune::evidence::curves::Curve;
-use crate::tune::evidence::series::Series;
+use crate::tune::evidence::{Curve, Series};
 use crate::tune::setting::{JobSetting, Limit};
+use crate::tune::{AdvisedRule, Gain, Gains};
 
 /// A partition's rules. They end at the largest size measured, since a crossover may lie just beyond it.
 pub fn rules_of(partition: &Partition, limit: Limit) -> Vec<AdvisedRule> {

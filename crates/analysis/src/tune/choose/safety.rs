@@ -7,7 +7,7 @@ use collbench_core::collective::size;
 use super::limits::{LimitPlan, overall_ratio};
 use super::ranges::Partition;
 use crate::statistics::{Estimate, Margin};
-use crate::tune::advice::Gain;
+use crate::tune::Gain;
 use crate::tune::calls::{SATURATING_BYTES, Subject};
 use crate::tune::setting::Limit;
 

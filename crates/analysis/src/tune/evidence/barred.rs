@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_core::collective::size;
 use collbench_run::{Engine, Row, Status};
 
-use crate::tune::advice::Barred;
+use crate::tune::Barred;
 use crate::tune::setting::{JobSetting, is_baseline, pair_used};
 
 /// Each barred setting, with the first cell that showed why. A pair without channels stands for every count.

@@ -1,13 +1,13 @@
 //! The rows that the advice may rest on, and what is wrong with the rest.
 
-pub mod alike;
-pub mod barred;
-pub mod curves;
-pub mod measurements;
-pub mod noise;
-pub mod outliers;
-pub mod platform;
-pub mod series;
+mod alike;
+mod barred;
+mod curves;
+mod measurements;
+mod noise;
+mod outliers;
+mod platform;
+mod series;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -21,11 +21,15 @@ use super::setting::is_baseline;
 use crate::grouped;
 use crate::statistics::MOST_NOISE;
 use crate::wording::size_range;
-use barred::BarredSettings;
+pub use alike::{Source, alike_runs, gpu_model, with_nccl_nodes};
+pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_defaults};
+pub use curves::{Conflict, Curve};
 use measurements::Measurements;
 use noise::noise_floor;
-use outliers::{Cause, Outlier, find_outliers, without_outliers};
-use series::Series;
+use outliers::{Cause, Outlier};
+pub use outliers::{find_outliers, outliers_among, without_outliers};
+pub use platform::Platform;
+pub use series::{Series, spans};
 
 const SWEEP_MORE: &str =
     "Run `collbench sweep --tune`, or sweep `--algorithms auto,ring,tree` with several `--channels`";

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
 
 use super::measurements::{AtSize, Measurement, Measurements};
-use crate::statistics::curve::residual;
+use crate::statistics::curve::{Residual, residual};
 use crate::statistics::{NoiseQuantile, lower_median, robust_deviation, standard_error};
 use crate::tune::setting::JobSetting;
 
@@ -23,14 +23,10 @@ pub fn noise_floor(measurements: &Measurements) -> f64 {
     let spread = |differences: Vec<f64>, at| {
         (differences.len() >= MIN_DIFFERENCES).then(|| robust_deviation(differences, at))?
     };
+    let repeats = spread(candidates().flat_map(|it| between_repeats(it)).collect(), NoiseQuantile::MEDIAN);
     // Real curves have kinks, which the lower quartile passes over.
-    let seen = spread(
-        candidates().flat_map(|candidates| between_repeats(candidates)).collect(),
-        NoiseQuantile::MEDIAN,
-    )
-    .or_else(|| {
-        spread(measurements.subjects.values().flat_map(roughness).collect(), NoiseQuantile::LOWER_QUARTILE)
-    });
+    let bends = || measurements.subjects.values().flat_map(roughness).collect();
+    let seen = repeats.or_else(|| spread(bends(), NoiseQuantile::LOWER_QUARTILE));
     stated.into_iter().chain(seen).reduce(f64::max).unwrap_or(ASSUMED)
 }
 
@@ -48,14 +44,11 @@ fn between_repeats(candidates: &[Measurement]) -> Vec<f64> {
 /// How far times lie from the line through their neighbours. What candidates have in common is no noise between
 /// them, so each is set against the next.
 fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
-    let times = |at: &AtSize| -> BTreeMap<_, f64> {
-        let candidates = at
-            .variants
-            .iter()
-            .flat_map(|(variant, candidates)| candidates.iter().map(move |each| (variant, each)));
-        candidates
-            .map(|(variant, each)| ((variant.clone(), each.setting.pair, each.asked), each.timing.median_us))
-            .collect()
+    let times = |at: &AtSize| {
+        let all = at.variants.iter().flat_map(|(variant, all)| all.iter().map(move |it| (variant, it)));
+        BTreeMap::from_iter(
+            all.map(|(variant, it)| ((variant.clone(), it.setting.pair, it.asked), it.timing.median_us)),
+        )
     };
     let sizes: Vec<_> = sizes.iter().map(|(&bytes, at)| (bytes, times(at))).collect();
     let mut differences = Vec::new();
@@ -67,11 +60,9 @@ fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
         let residuals = Vec::from_iter(here.iter().filter_map(|(key, &time_us)| {
             Some(residual([(*low, *below.get(key)?), (*middle, time_us), (*high, *above.get(key)?)]))
         }));
-        differences.extend(
-            residuals.windows(2).map(|two| {
-                (two[0].log_ratio - two[1].log_ratio) / (two[0].inflation + two[1].inflation).sqrt()
-            }),
-        );
+        let difference =
+            |a: &Residual, b: &Residual| (a.log_ratio - b.log_ratio) / (a.inflation + b.inflation).sqrt();
+        differences.extend(residuals.windows(2).map(|two| difference(&two[0], &two[1])));
     }
     differences
 }

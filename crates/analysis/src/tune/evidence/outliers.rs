@@ -12,7 +12,7 @@ use super::noise::noise_floor;
 use crate::grouped;
 use crate::statistics::MOST_NOISE;
 use crate::statistics::curve::{Interval, Neighbour, REACH, expected};
-use crate::tune::advice::SetAside;
+use crate::tune::SetAside;
 use crate::tune::calls::{Subject, Variant};
 use crate::tune::setting::{Candidate, Pair, pair_used};
 
@@ -79,10 +79,8 @@ fn one_pass<'a>(rows: &[&'a Row], noise: f64) -> Vec<Outlier<'a>> {
         let (baseline, others): (Vec<_>, Vec<_>) =
             calls.by_candidate.iter().partition(|it| *it.0 == Candidate::DEFAULTS);
         others.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &Best::new(), noise)));
-        let sound = without_outliers(
-            &Vec::from_iter(others.iter().flat_map(|it| it.1.values().flatten().copied())),
-            &found,
-        );
+        let others = Vec::from_iter(others.iter().flat_map(|it| it.1.values().flatten().copied()));
+        let sound = without_outliers(&others, &found);
         baseline.iter().for_each(|(_, curve)| found.extend(in_curve(curve, calls, &best(&sound), noise)));
         outliers.append(&mut found);
     }
@@ -115,13 +113,11 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         let below = Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied());
         let above = &neighbours[at + 1..];
         let sides = [below.first(), above.first()];
-        let is_baseline = !best.is_empty();
+        let end_us = at_an_end(bytes, sides, best, slack);
         let expected = expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
-            let duplicate_us = calls
-                .duplicate_us(repeats[0])
-                .filter(|_| is_baseline && calls.duplicates_agree(curve, sides, slack));
-            let bounds_us =
-                [without_a_peak(bytes, &below, above, best), duplicate_us.map(|time_us| time_us * slack)];
+            let has_duplicates = !best.is_empty() && calls.duplicates_agree(curve, sides, slack);
+            let duplicate_us = calls.duplicate_us(repeats[0]).filter(|_| has_duplicates).map(|it| it * slack);
+            let bounds_us = [end_us, without_a_peak(bytes, &below, above, best), duplicate_us];
             let most_us = bounds_us.into_iter().flatten().fold(most_us, f64::min);
             // The defaults are not too fast if they take just what the best setting does.
             let is_matched =
@@ -131,10 +127,8 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         });
         let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
         let is_lone = |row: &&Row| {
-            // At either end, some setting that has kept step with the defaults is as slow as they are by chance.
-            let is_slow_end =
-                sides.iter().any(Option::is_none) && expected.is_some_and(|it| time_us(row) > it.most_us);
-            let sides = Some(sides).filter(|_| !(is_baseline && is_slow_end));
+            // Past the only neighbour, some setting that has kept step with the defaults is as slow by chance.
+            let sides = Some(sides).filter(|_| end_us.is_none_or(|most_us| time_us(row) <= most_us));
             excess(row) > slack && !calls.bear_out(row, sides, slack)
         };
         let (lone, sound): (Vec<&Row>, Vec<&Row>) = repeats.iter().copied().partition(is_lone);
@@ -158,17 +152,24 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
     outliers
 }
 
-/// The most that a size takes unless it alone falls behind: further behind the `best` than its neighbours are, and behind
-/// the line between them if it has one on each side. Such a peak in the defaults would pass for a gain.
+/// The most that a size takes unless it alone falls behind: both behind the line through its neighbours, and further
+/// behind the `best` than they are. Such a peak in the defaults would pass for a gain, however sparse their sizes.
 fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &Best) -> Option<f64> {
-    let (line_us, sides) = match (below, above) {
-        ([low, ..], [high, ..]) => (low.between(high, bytes).most_us, [low, high]),
-        ([], [near, far, ..]) | ([near, far, ..], []) => (0.0, [near, far]),
-        ([], [only]) | ([only], []) => (0.0, [only, only]),
-        ([], []) => return None,
+    let (line, sides) = match (below, above) {
+        ([low, ..], [high, ..]) => (low.between(high, bytes), [low, high]),
+        ([], [near, far, ..]) | ([near, far, ..], []) => (near.extended(far, bytes), [near, far]),
+        _ => return None,
     };
     let [one, other] = sides.map(|side| Some(side.time.most_us / best.get(&side.bytes)?));
-    Some((one?.max(other?) * best.get(&bytes)?).max(line_us))
+    Some((one?.max(other?) * best.get(&bytes)?).max(line.most_us))
+}
+
+/// The most that the first or last size takes if its neighbour keeps up with the `best`. Any more would be a gain that
+/// rests on one row, and with sizes on one side only, no line can rule that out.
+fn at_an_end(bytes: u64, sides: [Option<&Neighbour>; 2], best: &Best, slack: f64) -> Option<f64> {
+    let ([Some(near), None] | [None, Some(near)]) = sides else { return None };
+    let (near_best_us, best_us) = (best.get(&near.bytes)?, best.get(&bytes)?);
+    (near.time.middle_us() <= slack * near_best_us).then(|| near.time.most_us / near_best_us * best_us)
 }
 
 impl<'a> Calls<'a> {
@@ -203,11 +204,8 @@ impl<'a> Calls<'a> {
     fn bear_out(&self, row: &Row, sides: Option<[Option<&Neighbour>; 2]>, slack: f64) -> bool {
         // Among many settings some come close by chance, so this gets half the slack.
         let keeps_step = |theirs: &BySize, side: &Neighbour| {
-            theirs
-                .get(&side.bytes)
-                .into_iter()
-                .flatten()
-                .any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
+            let mut rows = theirs.get(&side.bytes).into_iter().flatten();
+            rows.any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
         };
         let is_duplicate = |other: &Row| match Candidate::of(&other.cell) {
             // An exact repeat is one row that was given twice.

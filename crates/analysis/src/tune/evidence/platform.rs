@@ -9,7 +9,7 @@ use collbench_core::{Error, Result};
 use collbench_run::{Engine, Row, Status};
 
 use crate::grouped;
-use crate::tune::advice::Basis;
+use crate::tune::Basis;
 
 /// What rows must share to be candidates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

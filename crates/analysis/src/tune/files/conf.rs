@@ -10,8 +10,8 @@ use collbench_core::{Error, Result, settings};
 use collbench_run::{RunInfo, is_secret};
 
 use super::{comment, provenance};
-use crate::tune::advice::{AdvisedRule, Recommendation};
 use crate::tune::setting::{is_allowed, is_limit};
+use crate::tune::{AdvisedRule, Recommendation};
 
 /// How the line starts that says what to do with `nccl.conf`.
 const PURPOSES: [&str; 4] = [

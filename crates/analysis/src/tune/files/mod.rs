@@ -12,8 +12,8 @@ use serde::{Deserialize, Serialize};
 
 use collbench_core::{Error, Result, settings};
 
-use super::advice::{FORMAT, Recommendation};
-use super::evidence::platform::Platform;
+use super::evidence::Platform;
+use super::{FORMAT, Recommendation};
 pub use conf::SiteFile;
 use conf::{SiteSetting, conf_file};
 use rules::{msccl_algos, plugin_of, rules_file};

@@ -12,7 +12,7 @@ use super::{
     ADVICE_FILE, CONF_FILE, Files, MEASURED_ON, NAMES, PLUGIN_FILE, RULES_FILE, SIGNATURE, Stored,
     parse_stored,
 };
-use crate::tune::advice::Recommendation;
+use crate::tune::Recommendation;
 use crate::tune::advice::sentences::LIMIT_VARIABLES;
 
 impl Files {

@@ -11,8 +11,8 @@ use collbench_core::settings::tuner::{FALLBACK_LINE, NATIVE_PREFIX};
 
 use super::plugin::{COLLECTIVES, build_plugin};
 use super::{SIGNATURE, comment, provenance};
-use crate::tune::advice::{AdvisedRule, FORMAT, Recommendation};
 use crate::tune::setting::{Pair, nccl_spelling};
+use crate::tune::{AdvisedRule, FORMAT, Recommendation};
 
 /// Where nothing was measured, the example plugin gets LL up to this size.
 const FALLBACK_LL_BYTES: u64 = 64 << 10;

@@ -8,8 +8,8 @@ use collbench_run::{Row, Status};
 
 use super::sizes::between;
 use super::{Bench, Probe};
-use crate::tune::advice::AdvisedRule;
-use crate::tune::evidence::outliers::outliers_among;
+use crate::tune::AdvisedRule;
+use crate::tune::evidence::outliers_among;
 use crate::tune::setting::Candidate;
 
 /// Every pair is first measured at sizes this far apart.

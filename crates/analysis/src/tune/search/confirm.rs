@@ -12,11 +12,10 @@ use collbench_run::{Row, Status};
 use super::Bench;
 use super::trial::{Trial, drop_outliers, trials, with_outliers};
 use crate::statistics::{Estimate, Margin};
-use crate::tune::Options;
-use crate::tune::advice::{AdvisedRule, Barred, Confirmation, Gain, Recommendation};
 use crate::tune::calls::Shape;
-use crate::tune::evidence::series::spans;
+use crate::tune::evidence::spans;
 use crate::tune::setting::JobSetting;
+use crate::tune::{AdvisedRule, Barred, Confirmation, Gain, Options, Recommendation};
 
 /// The standard errors by which a size must be slower. It is tested twice, and there are many.
 const Z_SLOWER: f64 = 3.0;

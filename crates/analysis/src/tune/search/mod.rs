@@ -14,9 +14,8 @@ use collbench_core::Result;
 use collbench_core::collective::Collective;
 use collbench_run::{Cell, Row};
 
-use super::advice::{AdvisedRule, Recommendation};
 pub use super::setting::Candidate;
-use super::{Options, from_rows};
+use super::{AdvisedRule, Options, Recommendation, from_rows};
 use collective::{CollectiveSearch, SLACK};
 use confirm::Restart;
 use sizes::REFINEMENTS;

@@ -9,9 +9,9 @@ use collbench_run::{Buffers, Row, Status};
 use super::Bench;
 use super::sizes::between;
 use crate::statistics::Estimate;
-use crate::tune::advice::{AdvisedRule, Recommendation};
 use crate::tune::calls::Variant;
-use crate::tune::evidence::outliers::find_outliers;
+use crate::tune::evidence::find_outliers;
+use crate::tune::{AdvisedRule, Recommendation};
 
 /// All-to-all, if it was not tuned, is tried at every this many sizes.
 const ALL_TO_ALL_STRIDE: usize = 4;

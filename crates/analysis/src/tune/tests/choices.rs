@@ -400,3 +400,15 @@ fn no_gain_rests_on_the_first_or_last_row_of_the_defaults() {
         assert!(with < 1.02 * without, "seed {seed}: {with} against {without}");
     }
 }
+
+#[test]
+fn defaults_that_fall_further_behind_up_to_the_last_size_are_believed() {
+    let mut rows = grid(|bytes, pair, channels| {
+        let time_us = 100.0 + bytes as f64 / if pair.is_none() { 1e4 } else { 4e4 };
+        Row { used: Default::default(), ..row(bytes, pair, channels, time_us) }
+    });
+    rows.retain(|row| row.cell.bytes <= 4 << 20);
+    let advice = advise(&rows);
+    assert_eq!(advice.set_aside, []);
+    assert!(advice.forced_rules().any(|rule| rule.covers(4 << 20)));
+}

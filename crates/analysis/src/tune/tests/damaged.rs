@@ -6,7 +6,7 @@ use fastrand::Rng;
 use super::from_rows;
 use super::machine::{CHANNELS, Machine, add_noise, scale};
 use crate::tune::Options;
-use crate::tune::evidence::series::spans;
+use crate::tune::evidence::spans;
 
 const SWEEPS: u64 = 400;
 const TOLERANCE: f64 = 0.03;

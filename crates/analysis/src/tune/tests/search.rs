@@ -9,7 +9,7 @@ use fastrand::Rng;
 
 use super::advise;
 use super::machine::{Machine, add_noise, sizes};
-use crate::tune::evidence::series::spans;
+use crate::tune::evidence::spans;
 use crate::tune::search::{Bench, Probe, Search, possible_sizes};
 use crate::tune::{AdvisedRule, Options, Recommendation, Workload};
 
