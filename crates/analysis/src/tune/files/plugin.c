@@ -6,7 +6,7 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-// These and the two structs are mirrored in src/analysis/tune/plugin.rs.
+// These and the two structs are mirrored in plugin.rs.
 enum { MAX_RULES = 4096, NOTE_BYTES = 232 };
 
 struct rule {

@@ -57,7 +57,7 @@ impl CollectiveSearch {
         let mut pairs = Vec::from_iter(BTreeSet::from_iter(
             forced.map(|candidate| Candidate { channels: None, ..candidate.clone() }),
         ));
-        pairs.extend(pairs.is_empty().then(|| Candidate::DEFAULTS));
+        pairs.extend(pairs.is_empty().then_some(Candidate::DEFAULTS));
         let counts = candidates
             .iter()
             .filter_map(|candidate| candidate.channels)
