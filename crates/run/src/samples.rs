@@ -1,9 +1,9 @@
 //! Made-up rows and traces for tests.
 
-use collbench_core::collective::{Backend, Collective, DataType, Placement, Protocol, ReduceOp, Transport};
+use collbench_core::collective::{Backend, Collective, DataType, Protocol, ReduceOp, Transport};
 use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
 
-use super::{Buffers, Cell, Engine, Launch, Manifest, Measured, RankDevice, Row, Status, Timing, Used};
+use super::{Cell, Engine, Manifest, Measured, RankDevice, Row, Status, Timing, Used};
 
 pub const START_NS: u64 = 1_800_000_000_000_000_000;
 
@@ -40,21 +40,13 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
         algorithm: "ring".into(),
         protocol: Some(Protocol::Ll),
         channels: Some(2),
-        threads: None,
-        aggregate: 1,
         ranks: 4,
         nodes: 2,
         dtype: DataType::F32,
         op: Some(ReduceOp::Sum),
-        root: None,
-        placement: Placement::Out,
-        launch: Launch::Eager,
-        buffers: Buffers::Plain,
-        nccl_version: None,
-        split: Default::default(),
-        group: 0,
         bytes,
         count: bytes / 4,
+        ..Cell::default()
     };
     let (protocol, transport) = (Protocol::Ll, Transport::Tcp);
     let row = Row {

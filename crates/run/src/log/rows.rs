@@ -10,7 +10,7 @@ use super::Contents;
 use super::columns::{HalfRow, LogColumns, TableRow, algorithm_name};
 use super::identify;
 use super::scan::LoggedTest;
-use crate::{Buffers, Cell, Engine, Launch, Location, Row, Status, Timing, Used};
+use crate::{Cell, Engine, Launch, Location, Row, Status, Timing, Used};
 
 /// Holds what all of a test's rows share.
 struct RowBuilder<'a> {
@@ -264,7 +264,6 @@ impl<'a> RowBuilder<'a> {
         let pinned = |least, most| limit(least).filter(|&least| Some(least) == limit(most));
         let (engine, backend) = test.engine.unwrap_or((Engine::Nccl, Backend::Cuda));
         let cell = Cell {
-            number: 0,
             engine,
             backend,
             collective,
@@ -272,7 +271,6 @@ impl<'a> RowBuilder<'a> {
             protocol: setting(settings::PROTO).and_then(|name| name.parse().ok()),
             channels: pinned(settings::MIN_NCHANNELS, settings::MAX_NCHANNELS)
                 .or(pinned(settings::MIN_CTAS, settings::MAX_CTAS)),
-            threads: None,
             aggregate: test.aggregate.unwrap_or(1),
             ranks: self.ranks,
             nodes: self.nodes,
@@ -281,12 +279,10 @@ impl<'a> RowBuilder<'a> {
             root: entry.root.filter(|_| collective.has_root()),
             placement,
             launch: if test.graph { Launch::Graph } else { Launch::Eager },
-            buffers: Buffers::Plain,
             nccl_version: library_version(test).filter(|_| engine == Engine::Nccl),
-            split: Default::default(),
-            group: 0,
             bytes: entry.bytes,
             count: entry.count,
+            ..Cell::default()
         };
         Row {
             cell,
