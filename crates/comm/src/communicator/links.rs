@@ -7,7 +7,7 @@ use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 use serde::{Deserialize, Serialize};
 
-use crate::device::cuda::{Gpu, PeerPath, Uuid};
+use crate::device::cuda::{Gpu, PeerAccess, Uuid};
 use crate::device::{Device, Memory, MemoryHandle, ipc};
 use crate::job::Job;
 
@@ -58,17 +58,6 @@ pub struct GpuSharing {
     pub all: u32,
     /// In this rank's process.
     pub of_this_process: u32,
-}
-
-/// How a rank's GPU reaches the memory of another rank of its node, from the worst.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-enum PeerAccess {
-    None,
-    /// It does, but the other GPU is hidden from this process, so the kind of link is unknown.
-    Unseen,
-    Pcie,
-    NvLink,
-    SameGpu,
 }
 
 impl Links {
@@ -134,15 +123,7 @@ impl Links {
         if gpu.uuid()? == peer.uuid {
             return Ok(PeerAccess::SameGpu);
         }
-        Ok(
-            match if is_apart { gpu.path_to(peer.uuid)? } else { Some(gpu.reach(Gpu::open(peer.ordinal)?)?) }
-            {
-                None => PeerAccess::Unseen,
-                Some(PeerPath::None) => PeerAccess::None,
-                Some(PeerPath::Pcie) => PeerAccess::Pcie,
-                Some(PeerPath::NvLink) => PeerAccess::NvLink,
-            },
-        )
+        if is_apart { gpu.link_to(peer.uuid) } else { gpu.reach(Gpu::open(peer.ordinal)?) }
     }
 
     /// `reaches` has each rank's reach to each rank of its node.

@@ -19,6 +19,13 @@ pub trait Task: Send + Sync {
     fn advance(&self, shuffle: Option<&mut Rng>) -> Advance;
 }
 
+/// A closure is a task that has no choices to shuffle.
+impl<F: Fn() -> Advance + Send + Sync> Task for F {
+    fn advance(&self, _: Option<&mut Rng>) -> Advance {
+        self()
+    }
+}
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Advance {
     Blocked,

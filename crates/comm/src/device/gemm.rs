@@ -12,7 +12,7 @@ use collbench_core::{Error, Result};
 use half::bf16;
 
 use super::cuda::CublasHandle;
-use super::{Advance, Buffer, Device, Marks, Pattern, Stream, Task};
+use super::{Advance, Buffer, Device, Marks, Pattern, Stream};
 
 /// The lengths of the inputs' tables. They are primes, so that rows differ in nearly every shape.
 const PERIODS: [usize; 2] = [31, 29];
@@ -120,7 +120,8 @@ impl Gemm {
                 cublas.queue(self.stream.cuda()?, *shape, [a, b, c].map(Buffer::address))?
             },
             None => {
-                self.stream.push(Arc::new(HostGemm { matrices: self.matrices.clone(), done: 0.into() }))?
+                let (matrices, done) = (self.matrices.clone(), AtomicUsize::new(0));
+                self.stream.push(Arc::new(move || matrices.multiply_some(&done)))?
             }
         }
         self.marks.queue(END, &mut self.stream)
@@ -152,16 +153,10 @@ fn pattern(values: &[f32], device: &Device) -> Result<Pattern> {
     Ok(Pattern { table, element_bytes: GemmShape::ELEMENT_BYTES, phase: 0, inverted: false })
 }
 
-/// The host's compute loop.
-struct HostGemm {
-    matrices: Arc<Matrices>,
-    /// Elements of the result.
-    done: AtomicUsize,
-}
-
-impl Task for HostGemm {
-    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
-        let Matrices { shape, a, b, c } = &*self.matrices;
+impl Matrices {
+    /// One turn of the host's compute loop. `done` counts elements of the result.
+    fn multiply_some(&self, done: &AtomicUsize) -> Advance {
+        let Self { shape, a, b, c } = self;
         let [m, n, k] = [shape.m, shape.n, shape.k].map(|side| side as usize);
         // SAFETY: these are whole host allocations of this shape, and only this stream's one worker is using them.
         let (a, b, c) = unsafe {
@@ -172,7 +167,7 @@ impl Task for HostGemm {
             )
         };
         let count = TURN_LENGTH.div_ceil(k);
-        let first = self.done.fetch_add(count, Ordering::Relaxed);
+        let first = done.fetch_add(count, Ordering::Relaxed);
         for (at, element) in c.iter_mut().enumerate().skip(first).take(count) {
             let (row, column) = (&a[at % m * k..][..k], &b[at / m * k..][..k]);
             let sum = row.iter().zip(column).fold(0.0, |sum, (a, b)| sum + a.to_f32() * b.to_f32());

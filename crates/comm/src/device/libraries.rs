@@ -32,15 +32,31 @@ pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item 
         .flat_map(|folder| names.iter().map(move |name| folder.join(name)))
 }
 
-/// Opens the library that `name_variable` names, or else the first of `candidates` that opens, if one does.
-pub(super) fn find<T>(
-    name_variable: &str,
-    mut candidates: impl Iterator<Item = PathBuf>,
-    open: impl Fn(&Path) -> Result<T>,
-) -> Option<Result<T>> {
-    match std::env::var_os(name_variable) {
-        Some(path) => Some(open(Path::new(&path)).map_err(|cause| Error::invalid(name_variable, cause))),
-        None => candidates.find_map(|path| open(&path).ok()).map(Ok),
+/// One of CUDA's libraries.
+pub(super) struct CudaLibrary {
+    /// Its name without a version.
+    pub file: &'static str,
+    /// The environment variable that can give its path.
+    pub variable: &'static str,
+    /// Its Python package, and the package's folder before CUDA 13.
+    pub wheel: &'static str,
+    pub wheel_folder: &'static str,
+    /// How to say that it is missing.
+    pub missing: &'static str,
+}
+
+impl CudaLibrary {
+    /// Opens the file that its variable names, or else the first of the [`candidates`] that opens.
+    pub fn find<T>(&self, open: impl Fn(&Path) -> Result<T>) -> Result<T> {
+        let Self { file, variable, wheel, wheel_folder, missing } = *self;
+        if let Some(path) = std::env::var_os(variable) {
+            return open(Path::new(&path)).map_err(|cause| Error::invalid(variable, cause));
+        }
+        let names = [&format!("{file}.13"), &format!("{file}.12"), file];
+        let advice =
+            format!("install the CUDA toolkit or `pip install {wheel}`, or set {variable} to its path");
+        let found = candidates(&names, &["cu13/lib", wheel_folder]).find_map(|path| open(&path).ok());
+        found.ok_or(Error::Unsupported(format!("{missing}: {advice}")))
     }
 }
 
@@ -96,3 +112,25 @@ pub unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F> {
     let symbol = unsafe { library.get::<F>(name.as_bytes()) };
     symbol.map(|symbol| *symbol).map_err(|_| Error::Invalid(format!("the library has no function {name}")))
 }
+
+/// Declares a structure that holds a library and its functions, under their C names.
+macro_rules! functions {
+    ($api:ident { $(fn $name:ident($($argument:ident: $type:ty),*) $(-> $result:ty)?;)+ }) => {
+        #[allow(non_snake_case)]
+        pub struct $api {
+            $(pub $name: unsafe extern "C" fn($($argument: $type),*) $(-> $result)?,)+
+            _library: libloading::Library,
+        }
+
+        impl $api {
+            /// # Safety
+            /// The declarations must be those of the library's header.
+            pub unsafe fn new(library: libloading::Library) -> collbench_core::Result<Self> {
+                use $crate::device::libraries::function;
+                // SAFETY: the caller vouches for the types, and the library stays loaded beside its functions.
+                unsafe { Ok(Self { $($name: function(&library, stringify!($name))?,)+ _library: library }) }
+            }
+        }
+    };
+}
+pub(crate) use functions;

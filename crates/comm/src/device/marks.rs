@@ -4,13 +4,13 @@
 //! it as closely as that one's successor would.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use collbench_core::Result;
 use collbench_core::event::now_ns;
 
-use super::{Advance, Device, Memory, Stream, Task};
+use super::{Advance, Device, Memory, Stream};
 
 /// A host stream that waits for a mark goes on by itself after this, in case the other stream has failed.
 const WAIT_LIMIT: Duration = Duration::from_secs(10);
@@ -18,14 +18,6 @@ const WAIT_LIMIT: Duration = Duration::from_secs(10);
 /// The times of a fixed number of marks. Each can be passed any number of times, and keeps the last.
 #[derive(Clone)]
 pub struct Marks(Arc<Memory>);
-
-struct HostMark(Marks, usize);
-
-struct HostWait {
-    marks: Marks,
-    mark: usize,
-    since: Instant,
-}
 
 impl Marks {
     /// `count` cleared marks. Naming one beyond them panics.
@@ -36,11 +28,15 @@ impl Marks {
     /// Queues a mark.
     pub fn queue(&self, mark: usize, stream: &mut Stream) -> Result<()> {
         self.keep_for(stream);
-        match stream.cuda() {
+        if stream.cuda().is_ok() {
             // SAFETY: the stream now keeps the marks.
-            Ok(_) => unsafe { self.launch(mark, stream) },
-            Err(_) => stream.push(Arc::new(HostMark(self.clone(), mark))),
+            return unsafe { self.launch(mark, stream) };
         }
+        let marks = self.clone();
+        stream.push(Arc::new(move || {
+            marks.pass(mark);
+            Advance::Done
+        }))
     }
 
     /// Queues a mark behind another library's work, which may be under capture. On the host such work has ended
@@ -53,7 +49,7 @@ impl Marks {
             self.pass(mark);
             return Ok(());
         };
-        let address = self.0.word(8 * mark as u64).as_ptr() as u64;
+        let address = self.word(mark).as_ptr() as u64;
         // SAFETY: this is the kernel's parameter, and the caller vouches for what it points to.
         unsafe { stream.launch(stream.gpu().support()?.mark, 1, 1, 0, &[&address.to_ne_bytes()]) }
     }
@@ -65,7 +61,7 @@ impl Marks {
 
     /// Takes a mark's time now, from the host's clock.
     pub(super) fn pass(&self, mark: usize) {
-        self.0.word(8 * mark as u64).store(now_ns(), Ordering::Relaxed);
+        self.word(mark).store(now_ns(), Ordering::Relaxed);
     }
 
     /// The time from one mark to another, once their stream is idle.
@@ -75,35 +71,27 @@ impl Marks {
 
     /// When a mark was last passed, once its stream is idle. A cleared one gives 0.
     pub fn time_ns(&self, mark: usize) -> u64 {
-        self.0.word(8 * mark as u64).load(Ordering::Relaxed)
+        self.word(mark).load(Ordering::Relaxed)
     }
 
     /// Forgets that a mark was passed.
     pub fn clear(&self, mark: usize) {
-        self.0.word(8 * mark as u64).store(0, Ordering::Relaxed);
+        self.word(mark).store(0, Ordering::Relaxed);
     }
 
     /// Keeps a stream's later work from starting until another has passed a cleared mark.
     pub(super) fn queue_wait(&self, mark: usize, stream: &mut Stream) -> Result<()> {
         self.keep_for(stream);
-        match stream.cuda() {
+        if let Ok(cuda) = stream.cuda() {
             // SAFETY: the stream now keeps the marks.
-            Ok(cuda) => unsafe { cuda.hold_until(self.0.word(8 * mark as u64).as_ptr() as u64, 1) },
-            Err(_) => stream.push(Arc::new(HostWait { marks: self.clone(), mark, since: Instant::now() })),
+            return unsafe { cuda.hold_until(self.word(mark).as_ptr() as u64, 1) };
         }
+        let (marks, since) = (self.clone(), Instant::now());
+        let is_over = move || marks.time_ns(mark) > 0 || since.elapsed() > WAIT_LIMIT;
+        stream.push(Arc::new(move || if is_over() { Advance::Done } else { Advance::Blocked }))
     }
-}
 
-impl Task for HostWait {
-    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
-        let is_over = self.marks.time_ns(self.mark) > 0 || self.since.elapsed() > WAIT_LIMIT;
-        if is_over { Advance::Done } else { Advance::Blocked }
-    }
-}
-
-impl Task for HostMark {
-    fn advance(&self, _: Option<&mut fastrand::Rng>) -> Advance {
-        self.0.pass(self.1);
-        Advance::Done
+    fn word(&self, mark: usize) -> &AtomicU64 {
+        self.0.word((mark as u64).saturating_mul(8))
     }
 }

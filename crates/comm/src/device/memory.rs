@@ -66,6 +66,7 @@ pub struct Buffer {
 }
 
 /// Ranges of buffers that nobody else may write, or in some cases read, until this is dropped.
+#[derive(Default)]
 pub struct Reservation {
     holder: Holder,
     memories: BTreeMap<MemoryHandle, Arc<Memory>>,
@@ -102,22 +103,19 @@ impl Memory {
 
     /// Host memory that the device and the machine's other processes can address too.
     pub fn exportable(device: &Device, bytes: u64) -> Result<Arc<Self>> {
-        Self::of_pages(
-            device,
-            Mapping::shareable(bytes).map_err(|cause| no_host_memory(bytes, cause))?,
-            bytes,
-        )
+        Self::on_host(device, bytes, Mapping::shareable)
     }
 
     fn allocate(device: &Device, residence: Residence, bytes: u64) -> Result<Arc<Self>> {
         match device.gpu() {
             Some(gpu) => Self::register(gpu.allocate(residence, bytes)?, bytes, Owner::Gpu(gpu, residence)),
-            None => Self::of_pages(
-                device,
-                Mapping::private(bytes).map_err(|cause| no_host_memory(bytes, cause))?,
-                bytes,
-            ),
+            None => Self::on_host(device, bytes, Mapping::private),
         }
+    }
+
+    fn on_host(device: &Device, bytes: u64, map: fn(u64) -> std::io::Result<Mapping>) -> Result<Arc<Self>> {
+        let failure = |cause| Error::failed(format!("allocating {bytes} bytes on the host"), cause);
+        Self::of_pages(device, map(bytes).map_err(failure)?, bytes)
     }
 
     pub(super) fn of_pages(device: &Device, pages: Mapping, bytes: u64) -> Result<Arc<Self>> {
@@ -283,12 +281,6 @@ impl Reservation {
     }
 }
 
-impl Default for Reservation {
-    fn default() -> Self {
-        Self { holder: Holder::unique(), memories: BTreeMap::new() }
-    }
-}
-
 impl Drop for Reservation {
     fn drop(&mut self) {
         self.memories.values().for_each(|memory| memory.reserved.remove(self.holder));
@@ -297,16 +289,7 @@ impl Drop for Reservation {
 
 impl std::fmt::Debug for Buffer {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(
-            formatter,
-            "{} bytes at {:#x} on {}",
-            self.bytes,
-            self.address(),
-            super::place_name(self.ordinal())
-        )
+        let place = super::place_name(self.ordinal());
+        write!(formatter, "{} bytes at {:#x} on {place}", self.bytes, self.address())
     }
-}
-
-fn no_host_memory(bytes: u64, cause: std::io::Error) -> Error {
-    Error::failed(format!("allocating {bytes} bytes on the host"), cause)
 }

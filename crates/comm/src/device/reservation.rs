@@ -23,8 +23,9 @@ pub struct Reserved(Mutex<BTreeMap<Holder, Ranges>>);
 
 type Ranges = Vec<(Range<u64>, Access)>;
 
-impl Holder {
-    pub fn unique() -> Self {
+impl Default for Holder {
+    /// One that is unlike all others.
+    fn default() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
     }

@@ -11,7 +11,7 @@ pub use status::{DeviceAbortFlag, DeviceStatus};
 
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_schedule::flat::FlatProgram;
+use collbench_schedule::flat::{FlatLane, FlatProgram};
 
 use crate::device::cuda::CudaStream;
 use crate::device::{Device, Stream};
@@ -52,7 +52,7 @@ impl Executable {
     pub fn threads(&self) -> Option<u32> {
         match self {
             Self::Cpu(_) => None,
-            Self::Cuda(executable) => Some(executable.threads()),
+            Self::Cuda(executable) => Some(executable.threads),
         }
     }
 
@@ -82,8 +82,8 @@ impl Executable {
     /// The kernel steps of the last launch of a traced program, once it has ended.
     pub fn trace(&self, rank: u32) -> Result<Trace> {
         let (program, timelines) = match self {
-            Self::Cpu(executable) => (executable.program(), executable.timelines()),
-            Self::Cuda(executable) => (executable.program(), executable.timelines()?),
+            Self::Cpu(executable) => (&executable.program, executable.timelines()),
+            Self::Cuda(executable) => (&executable.program, executable.timelines()?),
         };
         Ok(timeline::trace(rank, program, &timelines))
     }
@@ -93,4 +93,9 @@ impl Executable {
 fn traced_steps(program: &FlatProgram, traced: bool) -> Vec<u64> {
     let most = if traced { MAX_TRACED_STEPS / program.lanes.len().max(1) as u64 } else { 0 };
     program.lanes.iter().map(|lane| lane.step_count().min(most)).collect()
+}
+
+/// The items of a lane's longest step.
+fn most_items(lane: &FlatLane) -> usize {
+    lane.loops.iter().flat_map(|each| &each.steps).map(|step| step.items.len()).max().unwrap_or(0)
 }

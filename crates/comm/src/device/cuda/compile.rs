@@ -80,12 +80,9 @@ fn read_entry(path: &Path) -> Option<Vec<u8>> {
     (digest(&cubin) == u64::from_le_bytes(*stored)).then(|| cubin.to_vec())
 }
 
-/// Renames the entry into place, so that another process never sees half of it.
 fn write_entry(path: &Path, cubin: &[u8]) -> std::io::Result<()> {
     path.parent().map(std::fs::create_dir_all).transpose()?;
-    let draft = path.with_extension(format!("{:016x}", fastrand::u64(..)));
-    let written = std::fs::write(&draft, [cubin, &digest(&cubin).to_le_bytes()].concat());
-    written.and_then(|()| std::fs::rename(&draft, path)).inspect_err(|_| drop(std::fs::remove_file(&draft)))
+    collbench_files::save(path, [cubin, &digest(&cubin).to_le_bytes()].concat())
 }
 
 #[cfg(test)]

@@ -6,13 +6,17 @@ use std::sync::OnceLock;
 
 use collbench_core::collective::GemmShape;
 use collbench_core::{Error, Result};
-use libloading::Library;
 
 use super::{CudaStream, Raw};
-use crate::device::libraries::{self, function};
+use crate::device::libraries::{self, CudaLibrary, functions};
 
-const WHEEL_FOLDERS: [&str; 2] = ["cu13/lib", "cublas/lib"];
-const NAMES: [&str; 3] = ["libcublas.so.13", "libcublas.so.12", "libcublas.so"];
+const CUBLAS: CudaLibrary = CudaLibrary {
+    file: "libcublas.so",
+    variable: "COLLBENCH_CUBLAS",
+    wheel: "nvidia-cublas",
+    wheel_folder: "cublas/lib",
+    missing: "--overlap needs cuBLAS (libcublas.so), which was not found",
+};
 
 // From cublas_api.h and library_types.h.
 const AS_STORED: c_int = 0;
@@ -23,42 +27,29 @@ const DEFAULT_ALGORITHM: c_int = -1;
 const NO_REDUCED_PRECISION_SUMS: c_int = 16;
 
 type RawHandle = *mut c_void;
-type GemmEx = unsafe extern "C" fn(
-    handle: RawHandle,
-    a_form: c_int,
-    b_form: c_int,
-    m: c_int,
-    n: c_int,
-    k: c_int,
-    alpha: *const f32,
-    a: u64,
-    a_type: c_int,
-    a_stride: c_int,
-    b: u64,
-    b_type: c_int,
-    b_stride: c_int,
-    beta: *const f32,
-    c: u64,
-    c_type: c_int,
-    c_stride: c_int,
-    compute_type: c_int,
-    algorithm: c_int,
-) -> c_int;
+
+functions!(Api {
+    fn cublasGetProperty(which: c_int, value: *mut c_int) -> c_int;
+    fn cublasCreate_v2(handle: *mut RawHandle) -> c_int;
+    fn cublasSetStream_v2(handle: RawHandle, stream: *mut c_void) -> c_int;
+    fn cublasSetMathMode(handle: RawHandle, mode: c_int) -> c_int;
+    fn cublasGemmEx(
+        handle: RawHandle, a_form: c_int, b_form: c_int, m: c_int, n: c_int, k: c_int,
+        alpha: *const f32, a: u64, a_type: c_int, a_stride: c_int, b: u64, b_type: c_int, b_stride: c_int,
+        beta: *const f32, c: u64, c_type: c_int, c_stride: c_int, compute_type: c_int, algorithm: c_int
+    ) -> c_int;
+});
 
 /// NVIDIA's library of matrix products.
 pub struct Cublas {
-    create: unsafe extern "C" fn(*mut RawHandle) -> c_int,
-    set_stream: unsafe extern "C" fn(RawHandle, *mut c_void) -> c_int,
-    set_math_mode: unsafe extern "C" fn(RawHandle, c_int) -> c_int,
-    gemm: GemmEx,
+    api: Api,
     /// Such as `13.1.0`.
     pub version: String,
-    _library: Library,
 }
 
 /// cuBLAS's state for one stream. It is never destroyed, since that would wait for every rank's kernels.
 pub struct CublasHandle {
-    cublas: &'static Cublas,
+    api: &'static Api,
     handle: Raw<RawHandle>,
 }
 
@@ -67,59 +58,34 @@ impl Cublas {
     /// among Python's packages.
     pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Result<Cublas>> = OnceLock::new();
-        let missing = || {
-            let advice = "install the CUDA toolkit or `pip install nvidia-cublas`, or set COLLBENCH_CUBLAS to its path";
-            Error::Unsupported(format!(
-                "--overlap needs cuBLAS (libcublas.so), which was not found: {advice}"
-            ))
-        };
-        let find = || {
-            let found = libraries::find(
-                "COLLBENCH_CUBLAS",
-                libraries::candidates(&NAMES, &WHEEL_FOLDERS),
-                Self::open,
-            );
-            found.ok_or_else(missing)?
-        };
-        FOUND.get_or_init(find).as_ref().map_err(Error::clone)
+        FOUND.get_or_init(|| CUBLAS.find(Self::open)).as_ref().map_err(Error::clone)
     }
 
     fn open(path: &Path) -> Result<Self> {
-        // SAFETY: the user has installed or named the library, which stays loaded beside its functions. The
-        // signatures are those of cublas_api.h.
-        unsafe {
-            let library = libraries::load(path)?;
-            let property: unsafe extern "C" fn(c_int, *mut c_int) -> c_int =
-                function(&library, "cublasGetProperty")?;
-            let mut parts = [0; 3];
-            for (which, part) in (0..).zip(&mut parts) {
-                check("cublasGetProperty", property(which, part))?;
-            }
-            Ok(Self {
-                create: function(&library, "cublasCreate_v2")?,
-                set_stream: function(&library, "cublasSetStream_v2")?,
-                set_math_mode: function(&library, "cublasSetMathMode")?,
-                gemm: function(&library, "cublasGemmEx")?,
-                version: parts.map(|part| part.to_string()).join("."),
-                _library: library,
-            })
+        // SAFETY: the user has installed or named the library, and the declarations are those of cublas_api.h.
+        let api = unsafe { Api::new(libraries::load(path)?)? };
+        let mut parts = [0; 3];
+        for (which, part) in (0..).zip(&mut parts) {
+            // SAFETY: the arguments are a number and an out-pointer.
+            check("cublasGetProperty", unsafe { (api.cublasGetProperty)(which, part) })?;
         }
+        Ok(Self { api, version: parts.map(|part| part.to_string()).join(".") })
     }
 }
 
 impl CublasHandle {
     /// It may wait for running kernels.
     pub fn new(stream: &CudaStream) -> Result<Self> {
-        let (cublas, mut handle) = (Cublas::get()?, std::ptr::null_mut());
+        let (api, mut handle) = (&Cublas::get()?.api, std::ptr::null_mut());
         stream.gpu().bind()?;
         // SAFETY: the first call takes an out-pointer, and the others its handle with a live stream or a flag.
         unsafe {
-            check("cublasCreate", (cublas.create)(&mut handle))?;
-            check("cublasSetStream", (cublas.set_stream)(handle, stream.handle()))?;
+            check("cublasCreate", (api.cublasCreate_v2)(&mut handle))?;
+            check("cublasSetStream", (api.cublasSetStream_v2)(handle, stream.handle()))?;
             // Otherwise partial sums may be rounded to bf16, and the result could not be checked exactly.
-            check("cublasSetMathMode", (cublas.set_math_mode)(handle, NO_REDUCED_PRECISION_SUMS))?;
+            check("cublasSetMathMode", (api.cublasSetMathMode)(handle, NO_REDUCED_PRECISION_SUMS))?;
         }
-        Ok(Self { cublas, handle: Raw(handle) })
+        Ok(Self { api, handle: Raw(handle) })
     }
 
     /// Queues a GEMM. Both inputs run along `k` in memory, and the result along `m`, as in a linear layer.
@@ -132,7 +98,7 @@ impl CublasHandle {
         let [m, n, k] = [shape.m, shape.n, shape.k].map(|side| side as c_int);
         // SAFETY: the caller vouches for the matrices, and the two factors are read before the call returns.
         let status = unsafe {
-            (self.cublas.gemm)(
+            (self.api.cublasGemmEx)(
                 self.handle.0,
                 TRANSPOSED,
                 AS_STORED,

@@ -11,21 +11,22 @@ mod sharing;
 mod stream;
 
 use std::collections::{BTreeMap, HashMap};
-use std::ffi::{CStr, CString};
+use std::ffi::CString;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use compile::KernelVariant;
 pub use cublas::Cublas;
 pub(crate) use cublas::CublasHandle;
-pub use identity::identities;
+use identity::CuDevice;
+pub use identity::{Uuid, identities};
 pub use nvrtc::Nvrtc;
 pub(crate) use pool::Residence;
-pub use sharing::Uuid;
 pub(crate) use sharing::{Attached, IpcName};
 pub use stream::CudaGraph;
 pub(crate) use stream::CudaStream;
@@ -45,7 +46,7 @@ pub struct Gpu {
     pub multiprocessors: u32,
     /// The most shared memory that a block may ask for.
     pub(crate) shared_bytes: u32,
-    device: sys::CUdevice,
+    device: CuDevice,
     context: Raw<sys::CUcontext>,
     pool: Mutex<pool::Pool>,
     kernels: Mutex<HashMap<(KernelVariant, &'static str), Loading>>,
@@ -83,12 +84,15 @@ pub(crate) struct Support {
     tell_time: Kernel,
 }
 
-/// How one GPU reaches another's memory.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum PeerPath {
+/// How one GPU reaches another's memory, from the worst.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) enum PeerAccess {
     None,
+    /// It does, but the other GPU is hidden from this process, so the kind of link is unknown.
+    Unseen,
     Pcie,
     NvLink,
+    SameGpu,
 }
 
 /// A handle of the driver's.
@@ -111,12 +115,8 @@ macro_rules! driver {
 use driver;
 
 fn check(function: &str, code: sys::CUresult) -> Result<()> {
-    code.result().map_err(|error: DriverError| {
-        Error::failed(
-            function,
-            error.error_string().map_or(format!("{code:?}").into(), CStr::to_string_lossy),
-        )
-    })
+    let describe = |error: DriverError| error.error_string().map(|text| text.to_string_lossy().into_owned());
+    code.result().map_err(|error| Error::failed(function, describe(error).unwrap_or(format!("{code:?}"))))
 }
 
 /// Has the driver write one value.
@@ -127,13 +127,11 @@ fn query<T>(call: impl FnOnce(*mut T) -> Result<()>) -> Result<T> {
     Ok(unsafe { value.assume_init() })
 }
 
-fn name(device: sys::CUdevice) -> Result<String> {
-    // SAFETY: the device is valid. The buffer is one byte longer than the driver is told, so it ends in a zero.
-    unsafe {
-        let name: [std::ffi::c_char; 256] =
-            query(|out: *mut [_; 256]| driver!(cuDeviceGetName(out.cast(), 255, device)))?;
-        Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned())
-    }
+/// As 1000 × major + 10 × minor.
+fn driver_version() -> Result<i32> {
+    Gpu::count()?;
+    // SAFETY: the driver is loaded, and the argument is an out-pointer.
+    query(|out| unsafe { driver!(cuDriverGetVersion(out)) })
 }
 
 impl Gpu {
@@ -158,9 +156,7 @@ impl Gpu {
 
     /// The CUDA version that the driver supports, such as `13.0`.
     pub fn driver_version() -> Result<String> {
-        Self::count()?;
-        // SAFETY: the driver is loaded, and the argument is an out-pointer.
-        let version = query(|out| unsafe { driver!(cuDriverGetVersion(out)) })?;
+        let version = driver_version()?;
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
     }
 
@@ -182,27 +178,22 @@ impl Gpu {
     }
 
     fn describe(ordinal: u32) -> Result<Self> {
-        // SAFETY: the driver is loaded, the ordinal exists, and the other arguments are out-pointers.
-        unsafe {
-            let device = query(|out| driver!(cuDeviceGet(out, ordinal as i32)))?;
-            let attribute = |which| {
-                query(|out| driver!(cuDeviceGetAttribute(out, which, device))).map(|value| value as u32)
-            };
-            Ok(Self {
-                ordinal,
-                name: name(device)?,
-                architecture: 10 * attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?
-                    + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-                multiprocessors: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-                shared_bytes: attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-                device,
-                context: Raw(query(|out| driver!(cuDevicePrimaryCtxRetain(out, device)))?),
-                pool: Mutex::default(),
-                kernels: Mutex::default(),
-                support: OnceLock::new(),
-                clock: Mutex::default(),
-            })
-        }
+        let device = CuDevice::get(ordinal)?;
+        Ok(Self {
+            ordinal,
+            name: device.name()?,
+            architecture: device.architecture()?,
+            multiprocessors: device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+            shared_bytes: device
+                .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            device,
+            // SAFETY: the device is valid, and the other argument is an out-pointer.
+            context: Raw(query(|out| unsafe { driver!(cuDevicePrimaryCtxRetain(out, device.0)) })?),
+            pool: Mutex::default(),
+            kernels: Mutex::default(),
+            support: OnceLock::new(),
+            clock: Mutex::default(),
+        })
     }
 
     /// Makes this the calling thread's GPU.
@@ -212,28 +203,19 @@ impl Gpu {
     }
 
     /// Lets this GPU's kernels address `peer`'s memory, if the hardware allows it.
-    pub(crate) fn reach(&self, peer: &Self) -> Result<PeerPath> {
+    pub(crate) fn reach(&self, peer: &Self) -> Result<PeerAccess> {
         self.bind()?;
         // SAFETY: both devices and contexts are valid, and the other arguments are out-pointers and flags.
         unsafe {
-            if query(|out| driver!(cuDeviceCanAccessPeer(out, self.device, peer.device)))? == 0 {
-                return Ok(PeerPath::None);
+            if query(|out| driver!(cuDeviceCanAccessPeer(out, self.device.0, peer.device.0)))? == 0 {
+                return Ok(PeerAccess::None);
             }
             match sys::cuCtxEnablePeerAccess(peer.context.0, 0) {
                 sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
                 code => check("cuCtxEnablePeerAccess", code)?,
             }
         }
-        self.link_kind(peer.device)
-    }
-
-    /// The driver does not name the link, so native atomics are taken as the sign of NVLink.
-    fn link_kind(&self, peer: sys::CUdevice) -> Result<PeerPath> {
-        let atomics = sys::CUdevice_P2PAttribute::CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED;
-        // SAFETY: both devices are valid, and the other arguments are an out-pointer and a flag.
-        let linked =
-            query(|out| unsafe { driver!(cuDeviceGetP2PAttribute(out, atomics, self.device, peer)) })?;
-        Ok(if linked == 0 { PeerPath::Pcie } else { PeerPath::NvLink })
+        self.device.link_to(peer.device)
     }
 
     /// Compiles and loads a kernel, once. Loading may wait for running kernels.
@@ -263,13 +245,8 @@ impl Gpu {
     pub(crate) fn overlapping(&self, kernel: Kernel, overlap: KernelOverlap) -> Result<Kernel> {
         /// The first version whose graphs can hold such a launch.
         const LEAST_DRIVER: i32 = 12_030;
-        // SAFETY: the driver is loaded, and the argument is an out-pointer.
-        let driver = query(|out| unsafe { driver!(cuDriverGetVersion(out)) })?;
-        Ok(if self.architecture >= 90 && driver >= LEAST_DRIVER {
-            Kernel { overlap, ..kernel }
-        } else {
-            kernel
-        })
+        let is_possible = driver_version()? >= LEAST_DRIVER && self.architecture >= 90;
+        Ok(if is_possible { Kernel { overlap, ..kernel } } else { kernel })
     }
 
     pub(crate) fn support(&self) -> Result<Support> {

@@ -7,17 +7,36 @@ use std::sync::OnceLock;
 use collbench_core::{Error, Result};
 use libloading::Library;
 
-use crate::device::libraries::{self, function};
+use crate::device::libraries::{self, CudaLibrary, functions};
 
-const WHEEL_FOLDERS: [&str; 2] = ["cu13/lib", "cuda_nvrtc/lib"];
-const NAMES: [&str; 3] = ["libnvrtc.so.13", "libnvrtc.so.12", "libnvrtc.so"];
+const NVRTC: CudaLibrary = CudaLibrary {
+    file: "libnvrtc.so",
+    variable: "COLLBENCH_NVRTC",
+    wheel: "nvidia-cuda-nvrtc",
+    wheel_folder: "cuda_nvrtc/lib",
+    missing: "NVRTC (libnvrtc.so) was not found",
+};
 
 type RawProgram = *mut c_void;
 type Texts = *const *const c_char;
 
+functions!(Api {
+    fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> c_int;
+    fn nvrtcCreateProgram(
+        program: *mut RawProgram, source: *const c_char, name: *const c_char,
+        headers: c_int, contents: Texts, names: Texts
+    ) -> c_int;
+    fn nvrtcCompileProgram(program: RawProgram, count: c_int, options: Texts) -> c_int;
+    fn nvrtcGetCUBINSize(program: RawProgram, bytes: *mut usize) -> c_int;
+    fn nvrtcGetCUBIN(program: RawProgram, cubin: *mut u8) -> c_int;
+    fn nvrtcGetProgramLogSize(program: RawProgram, bytes: *mut usize) -> c_int;
+    fn nvrtcGetProgramLog(program: RawProgram, log: *mut u8) -> c_int;
+    fn nvrtcDestroyProgram(program: *mut RawProgram) -> c_int;
+});
+
 /// NVIDIA's run-time compiler.
 pub struct Nvrtc {
-    library: Library,
+    api: Api,
     /// NVRTC opens this by name, which finds it only if it is loaded already or on the loader's path.
     _builtins: Option<Library>,
     /// Such as `13.0`.
@@ -29,29 +48,18 @@ impl Nvrtc {
     /// among Python's packages.
     pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Result<Nvrtc>> = OnceLock::new();
-        let missing = || {
-            let advice = "install the CUDA toolkit or `pip install nvidia-cuda-nvrtc`, or set COLLBENCH_NVRTC to its path";
-            Error::Unsupported(format!("NVRTC (libnvrtc.so) was not found: {advice}"))
-        };
-        let find = || {
-            let found =
-                libraries::find("COLLBENCH_NVRTC", libraries::candidates(&NAMES, &WHEEL_FOLDERS), Self::open);
-            found.ok_or_else(missing)?
-        };
-        FOUND.get_or_init(find).as_ref().map_err(Error::clone)
+        FOUND.get_or_init(|| NVRTC.find(Self::open)).as_ref().map_err(Error::clone)
     }
 
     fn open(path: &Path) -> Result<Self> {
         let (mut major, mut minor) = (0, 0);
-        // SAFETY: loading NVRTC runs only its own initialisers, and the signature is that of nvrtc.h.
+        // SAFETY: loading NVRTC runs only its own initialisers, and the declarations are those of nvrtc.h.
         unsafe {
-            let library = libraries::load(path)?;
-            function::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int>(&library, "nvrtcVersion")?(
-                &mut major, &mut minor,
-            );
-            let builtins =
-                libraries::load(&path.with_file_name(format!("libnvrtc-builtins.so.{major}.{minor}"))).ok();
-            Ok(Self { library, _builtins: builtins, version: format!("{major}.{minor}") })
+            let api = Api::new(libraries::load(path)?)?;
+            (api.nvrtcVersion)(&mut major, &mut minor);
+            let version = format!("{major}.{minor}");
+            let builtins = libraries::load(&path.with_file_name(format!("libnvrtc-builtins.so.{version}")));
+            Ok(Self { api, _builtins: builtins.ok(), version })
         }
     }
 
@@ -67,57 +75,40 @@ impl Nvrtc {
             let owned = owned.map_err(|cause| Error::failed("a kernel's source", cause))?;
             Ok((owned.iter().map(|text| text.as_ptr()).collect(), owned))
         };
-        let source = texts(vec![source])?;
-        let names = texts(headers.iter().map(|header| header.0).collect())?;
-        let contents = texts(headers.iter().map(|header| header.1).collect())?;
-        let options = texts(options.iter().map(String::as_str).collect())?;
+        let (source, _owned) = texts(vec![source])?;
+        let (names, _owned) = texts(headers.iter().map(|header| header.0).collect())?;
+        let (contents, _owned) = texts(headers.iter().map(|header| header.1).collect())?;
+        let (options, _owned) = texts(options.iter().map(String::as_str).collect())?;
 
-        type Create =
-            unsafe extern "C" fn(*mut RawProgram, *const c_char, *const c_char, c_int, Texts, Texts) -> c_int;
-        let library = &self.library;
-        let mut program = std::ptr::null_mut();
-        // SAFETY: the signatures are those of nvrtc.h, every string ends in a zero and outlives the calls, and
-        // each output buffer has the size that NVRTC asked for.
-        unsafe {
-            let create: Create = function(library, "nvrtcCreateProgram")?;
-            let compile: unsafe extern "C" fn(RawProgram, c_int, Texts) -> c_int =
-                function(library, "nvrtcCompileProgram")?;
-            let destroy: unsafe extern "C" fn(*mut RawProgram) -> c_int =
-                function(library, "nvrtcDestroyProgram")?;
-            let count = headers.len() as c_int;
-            let mut code = create(
+        let (api, mut program, mut bytes) = (&self.api, std::ptr::null_mut(), 0);
+        let (name, count) = (c"variant.cu".as_ptr(), headers.len() as c_int);
+        // SAFETY: every string ends in a zero and outlives the calls, and the output has the size that NVRTC asked for.
+        let (code, output) = unsafe {
+            let mut code = (api.nvrtcCreateProgram)(
                 &mut program,
-                source.0[0],
-                c"variant.cu".as_ptr(),
+                source[0],
+                name,
                 count,
-                contents.0.as_ptr(),
-                names.0.as_ptr(),
+                contents.as_ptr(),
+                names.as_ptr(),
             );
             if code == 0 {
-                code = compile(program, options.0.len() as c_int, options.0.as_ptr());
+                code = (api.nvrtcCompileProgram)(program, options.len() as c_int, options.as_ptr());
             }
-            let fetch = |name: &str| -> Result<Vec<u8>> {
-                let mut size = 0;
-                function::<unsafe extern "C" fn(RawProgram, *mut usize) -> c_int>(
-                    library,
-                    &format!("{name}Size"),
-                )?(program, &mut size);
-                let mut bytes = vec![0; size];
-                function::<unsafe extern "C" fn(RawProgram, *mut u8) -> c_int>(library, name)?(
-                    program,
-                    bytes.as_mut_ptr(),
-                );
-                Ok(bytes)
+            let (get_size, get_output) = match code {
+                0 => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
+                _ => (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
             };
-            let output = fetch(if code == 0 { "nvrtcGetCUBIN" } else { "nvrtcGetProgramLog" });
-            destroy(&mut program);
-            if code == 0 {
-                return output;
-            }
-            let log = CStr::from_bytes_until_nul(&output?)
-                .map(|log| log.to_string_lossy().into_owned())
-                .unwrap_or_default();
-            Err(Error::Failed(format!("NVRTC {} failed with code {code}: {}", self.version, log.trim())))
+            get_size(program, &mut bytes);
+            let mut output = vec![0; bytes];
+            get_output(program, output.as_mut_ptr());
+            (api.nvrtcDestroyProgram)(&mut program);
+            (code, output)
+        };
+        if code == 0 {
+            return Ok(output);
         }
+        let log = CStr::from_bytes_until_nul(&output).unwrap_or_default().to_string_lossy();
+        Err(Error::Failed(format!("NVRTC {} failed with code {code}: {}", self.version, log.trim())))
     }
 }

@@ -3,7 +3,7 @@
 use collbench_core::{Error, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use super::{Gpu, driver, query};
+use super::{Gpu, driver};
 
 const OWNER: sys::CUflushGPUDirectRDMAWritesScope =
     sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
@@ -12,15 +12,13 @@ impl Gpu {
     /// Whether a running kernel may miss an adapter's finished writes until they are flushed. The error says why no
     /// adapter may write here.
     pub(crate) fn needs_rdma_flush(&self) -> Result<bool> {
-        // SAFETY: the device is valid, and the other argument is an out-pointer.
-        let attribute =
-            |which| query(|out| unsafe { driver!(cuDeviceGetAttribute(out, which, self.device)) });
+        let attribute = |which| self.device.attribute(which);
         let refuse = |cause| Err(Error::Unsupported(format!("{} {cause}", self.name)));
         let from_host =
-            sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST as i32;
+            sys::CUflushGPUDirectRDMAWritesOptions::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_OPTION_HOST as u32;
         if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? == 0 {
             refuse("has no GPUDirect RDMA")
-        } else if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= OWNER as i32 {
+        } else if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)? >= OWNER as u32 {
             Ok(false)
         } else if attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS)? & from_host
             == 0
@@ -33,7 +31,7 @@ impl Gpu {
 
     /// Makes this the thread's GPU, so that a library can register its memory, and gives its `CUdevice`.
     pub(crate) fn bind_for_rdma(&self) -> Result<u64> {
-        self.bind().map(|()| self.device as u64)
+        self.bind().map(|()| self.device.0 as u64)
     }
 
     /// Returns when kernels can see the RDMA writes that have arrived. The driver does nothing if they already can.

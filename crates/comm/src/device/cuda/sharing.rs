@@ -5,10 +5,7 @@ use collbench_core::{Error, Result};
 use cudarc::driver::sys;
 
 use super::pool::Cleanup;
-use super::{Gpu, PeerPath, driver, query};
-
-/// Names a GPU in every process, whatever `CUDA_VISIBLE_DEVICES` says.
-pub type Uuid = [u8; 16];
+use super::{Gpu, driver, query};
 
 /// CUDA's name for an allocation.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -24,27 +21,6 @@ pub struct Attached {
 }
 
 impl Gpu {
-    /// Each GPU that this process can see, by ordinal. It opens none of them.
-    pub fn uuids() -> Result<Vec<Uuid>> {
-        (0..Self::count()?).map(|ordinal| Ok(bytemuck::cast(uuid(device(ordinal)?)?.bytes))).collect()
-    }
-
-    /// The same, with each one's name.
-    pub fn models() -> Result<Vec<(Uuid, String)>> {
-        let name = |ordinal| super::name(device(ordinal)?);
-        Self::uuids()?.into_iter().zip(0..).map(|(uuid, ordinal)| Ok((uuid, name(ordinal)?))).collect()
-    }
-
-    pub(crate) fn uuid(&self) -> Result<Uuid> {
-        Ok(bytemuck::cast(uuid(self.device)?.bytes))
-    }
-
-    /// The kind of link to a GPU that this one is known to reach. `None` if this process cannot see that GPU.
-    pub(crate) fn path_to(&self, peer: Uuid) -> Result<Option<PeerPath>> {
-        let ordinal = Self::uuids()?.iter().position(|&uuid| uuid == peer);
-        ordinal.map(|ordinal| self.link_kind(device(ordinal as u32)?)).transpose()
-    }
-
     pub(in crate::device) fn export(&self, address: u64) -> Result<IpcName> {
         self.bind()?;
         // SAFETY: the driver only looks the address up, and the other argument is an out-pointer.
@@ -101,15 +77,4 @@ impl Drop for Attached {
             self.gpu.when_idle(detach);
         }
     }
-}
-
-fn device(ordinal: u32) -> Result<sys::CUdevice> {
-    // SAFETY: the driver has been loaded to count the GPUs, and the other argument is an out-pointer.
-    query(|out| unsafe { driver!(cuDeviceGet(out, ordinal as i32)) })
-}
-
-/// This version tells the instances of a partitioned GPU apart.
-fn uuid(device: sys::CUdevice) -> Result<sys::CUuuid> {
-    // SAFETY: the device is valid, and the other argument is an out-pointer.
-    query(|out| unsafe { driver!(cuDeviceGetUuid_v2(out, device)) })
 }

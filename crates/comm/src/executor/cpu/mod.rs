@@ -23,7 +23,7 @@ use crate::device::{Advance, Task};
 use moves::Mover;
 
 pub struct Executable {
-    program: FlatProgram,
+    pub program: FlatProgram,
     status: Arc<DeviceStatus>,
     mover: Mover,
     /// Launches of one program never overlap, so they all use this.
@@ -64,14 +64,7 @@ impl Executable {
     pub fn new(program: FlatProgram, status: Arc<DeviceStatus>, traced: bool) -> Self {
         let cursor = |(lane, traced_steps): (&FlatLane, u64)| Cursor {
             bases: vec![0; lane.ports.len()],
-            words: Vec::with_capacity(
-                lane.loops
-                    .iter()
-                    .flat_map(|each| &each.steps)
-                    .map(|step| step.items.len())
-                    .max()
-                    .unwrap_or(0),
-            ),
+            words: Vec::with_capacity(super::most_items(lane)),
             traced_steps: traced_steps as usize,
             timeline: Timeline { start_ns: 0, steps: Vec::with_capacity(traced_steps as usize) },
             ..Cursor::default()
@@ -80,10 +73,6 @@ impl Executable {
             program.lanes.iter().zip(super::traced_steps(&program, traced)).map(cursor).collect();
         let launch = Mutex::new(Launch { running: Vec::with_capacity(lanes.len()), lanes });
         Self { mover: Mover::new(&program), program, status, launch }
-    }
-
-    pub fn program(&self) -> &FlatProgram {
-        &self.program
     }
 
     pub fn timelines(&self) -> Vec<Timeline> {

@@ -53,13 +53,8 @@ pub fn arrange(program: &FlatProgram, multiprocessors: u32, setup: LaunchConfig)
                 workers[neediest] += 1;
             }
         }
-        lanes.push(
-            group
-                .into_iter()
-                .zip(workers)
-                .map(|(index, workers)| Placed { index, workers })
-                .collect::<Vec<_>>(),
-        );
+        let placed = group.into_iter().zip(workers).map(|(index, workers)| Placed { index, workers });
+        lanes.push(placed.collect());
     }
     let threads = |block: &Vec<Placed>| block.iter().map(|lane| (HELPER_WARPS + lane.workers) * WARP).sum();
     Ok(Blocks { threads: lanes.iter().map(threads).max().unwrap_or(0), lanes })

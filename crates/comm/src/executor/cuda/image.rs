@@ -5,6 +5,7 @@ use bytemuck::{Pod, Zeroable};
 use collbench_schedule::flat::{FlatLane, FlatProgram, QUEUE_DEPTH, Word};
 
 use super::blocks::{Blocks, HELPER_WARPS, Placed};
+use crate::executor::most_items;
 use crate::executor::status::REPORTING_LANES;
 
 /// Shared memory is taken from the L1 cache, which the workers need for their loads in flight.
@@ -55,10 +56,9 @@ pub fn build(program: &FlatProgram, blocks: &Blocks, traces: &[(u64, u64)]) -> I
     let block_stride = drafts.iter().map(|draft| draft.bytes.len()).max().unwrap_or(0).next_multiple_of(128);
     let staged_bytes = drafts.iter().map(|draft| draft.staged_bytes).max().unwrap_or(0) as u32;
     let lanes_per_block = blocks.lanes.iter().map(Vec::len).max().unwrap_or(0);
-    let steps = program.lanes.iter().flat_map(|lane| &lane.loops).flat_map(|each| &each.steps);
+    let items = program.lanes.iter().map(most_items).max().unwrap_or(0);
     // The workers read one word ahead.
-    let entry_bytes =
-        ENTRY_HEAD_BYTES + (steps.map(|step| step.items.len()).max().unwrap_or(0) + 1) * size_of::<Word>();
+    let entry_bytes = ENTRY_HEAD_BYTES + (items + 1) * size_of::<Word>();
     let mut image = Image {
         bytes: Vec::new(),
         block_stride: block_stride as u32,

@@ -22,11 +22,11 @@ use crate::device::{Device, Memory};
 const TICK_SHIFT: u32 = 5;
 
 pub struct Executable {
-    program: FlatProgram,
+    pub program: FlatProgram,
     gpu: &'static Gpu,
     kernel: Kernel,
     blocks: u32,
-    threads: u32,
+    pub threads: u32,
     shared_bytes: u32,
     arguments: Arguments,
     _image: Arc<Memory>,
@@ -120,14 +120,6 @@ impl Executable {
             records,
             traced_steps,
         })
-    }
-
-    pub fn program(&self) -> &FlatProgram {
-        &self.program
-    }
-
-    pub fn threads(&self) -> u32 {
-        self.threads
     }
 
     /// # Safety

@@ -1,9 +1,11 @@
 //! The variants of `kernels/executor.cu`: one for each protocol and set of reductions, traced or not.
 
+use std::collections::HashSet;
 use std::sync::Mutex;
 
 use collbench_core::collective::limits::MAX_THREADS;
 use collbench_core::collective::{DataType, Protocol, ReduceOp};
+use collbench_core::threads::{lock, on_threads};
 use collbench_core::{Error, Result};
 use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::{
@@ -91,21 +93,14 @@ fn type_name(Reduction { dtype, op }: Reduction) -> String {
 /// Fills the kernel cache on all cores, so that preparing does not compile one variant at a time.
 /// What the architecture cannot run is passed over.
 pub fn precompile(wanted: &[(Protocol, Reduction, bool)], architecture: u32) -> Result<()> {
-    let mut variants = vec![KernelVariant::support()];
-    for variant in wanted
-        .iter()
-        .filter_map(|&(protocol, reduction, traced)| of(protocol, &[reduction], traced, architecture).ok())
-    {
-        if !variants.contains(&variant) {
-            variants.push(variant);
-        }
-    }
+    let variant = |&(protocol, reduction, traced)| of(protocol, &[reduction], traced, architecture).ok();
+    let variants: HashSet<_> = wanted.iter().filter_map(variant).chain([KernelVariant::support()]).collect();
     let threads = std::thread::available_parallelism().map_or(1, usize::from).min(variants.len());
-    let variants = Mutex::new(variants);
-    let next = || collbench_core::threads::lock(&variants).pop();
+    let variants = Mutex::new(variants.into_iter());
+    let next = || lock(&variants).next();
     let compile =
         |_| std::iter::from_fn(next).try_for_each(|variant| variant.compile(architecture).map(drop));
-    collbench_core::threads::on_threads(0..threads, compile).into_iter().collect()
+    on_threads(0..threads, compile).into_iter().collect()
 }
 
 #[cfg(test)]

@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int, c_void};
 
 use libc::iovec;
 
+use crate::device::libraries::functions;
+
 pub const OLDEST_VERSION: u32 = 1 << 16 | 11;
 pub const VERSION: u32 = 1 << 16 | 17;
 
@@ -291,13 +293,15 @@ structures! {
     }
 }
 
-/// The few functions that the library exports.
-pub struct Api {
-    pub version: unsafe extern "C" fn() -> u32,
-    pub get_info:
-        unsafe extern "C" fn(u32, *const c_char, *const c_char, u64, *const Info, *mut *mut Info) -> c_int,
-    pub duplicate_info: unsafe extern "C" fn(*const Info) -> *mut Info,
-    pub free_info: unsafe extern "C" fn(*mut Info),
-    pub fabric: unsafe extern "C" fn(*mut FabricAttr, *mut Raw, Context) -> c_int,
-    pub describe_error: unsafe extern "C" fn(c_int) -> *const c_char,
-}
+// The few functions that the library exports.
+functions!(Api {
+    fn fi_version() -> u32;
+    fn fi_getinfo(
+        version: u32, node: *const c_char, service: *const c_char, flags: u64,
+        hints: *const Info, list: *mut *mut Info
+    ) -> c_int;
+    fn fi_dupinfo(info: *const Info) -> *mut Info;
+    fn fi_freeinfo(list: *mut Info);
+    fn fi_fabric(attributes: *mut FabricAttr, fabric: *mut Raw, context: Context) -> c_int;
+    fn fi_strerror(number: c_int) -> *const c_char;
+});

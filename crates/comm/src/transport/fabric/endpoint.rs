@@ -18,6 +18,13 @@ use crate::job::random;
 const BATCH: usize = 64;
 const MAX_ADDRESS_BYTES: usize = 256;
 
+/// Calls a function in one of an object's tables, with the object as first argument, as libfabric's headers do.
+macro_rules! call {
+    ($object:expr, $table:ident.$function:ident($($argument:expr),*)) => {
+        ((*$object.get().$table).$function)($object.raw(), $($argument),*)
+    };
+}
+
 /// The fields are in the order in which they must be closed.
 pub struct Endpoint {
     ep: Object<abi::Ep>,
@@ -77,40 +84,28 @@ impl Endpoint {
         let mut av_attr = abi::AvAttr { r#type: attributes.av_type, _rest: [0; 5] };
         let format = abi::FI_CQ_FORMAT_CONTEXT;
         let mut cq_attr = abi::CqAttr { size: 2 * operations, _flags: 0, format, _rest: [0; 5] };
+        let (fabric_attr, none) = (entry.info().fabric_attr, null_mut());
         // SAFETY: each call has an open object, its attributes and an out-pointer, as its manual page asks.
         let mut endpoint = unsafe {
-            let fabric_attr = entry.info().fabric_attr;
             let fabric: Object<abi::Fabric> =
-                Object::open(library, "fi_fabric", |out| (library.api.fabric)(fabric_attr, out, null_mut()))?;
-            let open = (*fabric.get().ops).domain;
+                library.open("fi_fabric", |out| (library.api.fi_fabric)(fabric_attr, out, none))?;
             let domain: Object<abi::Domain> =
-                Object::open(library, "fi_domain", |out| open(fabric.raw(), entry.raw, out, null_mut()))?;
-            let (ops, parent) = (&*domain.get().ops, domain.raw());
-            let av = Object::open(library, "fi_av_open", |out| {
-                (ops.av_open)(parent, &mut av_attr, out, null_mut())
-            })?;
-            let cq = Object::open(library, "fi_cq_open", |out| {
-                (ops.cq_open)(parent, &mut cq_attr, out, null_mut())
-            })?;
-            let ep = Object::open(library, "fi_endpoint", |out| {
-                (ops.endpoint)(parent, entry.raw, out, null_mut())
-            })?;
-            let (regions, peers, address, gpu_obstacle) = Default::default();
-            let key_mask = u64::MAX >> (64 - 8 * attributes.mr_key_size.clamp(1, 8));
-            let mr_mode = attributes.mr_mode;
+                library.open("fi_domain", |out| call!(fabric, ops.domain(entry.raw, out, none)))?;
+            let av = library.open("fi_av_open", |out| call!(domain, ops.av_open(&mut av_attr, out, none)))?;
+            let cq = library.open("fi_cq_open", |out| call!(domain, ops.cq_open(&mut cq_attr, out, none)))?;
             Self {
-                ep,
-                regions,
+                ep: library.open("fi_endpoint", |out| call!(domain, ops.endpoint(entry.raw, out, none)))?,
+                regions: BTreeMap::new(),
                 cq,
                 av,
                 domain,
                 _fabric: fabric,
                 library,
-                mr_mode,
-                key_mask,
-                peers,
-                address,
-                gpu_obstacle,
+                mr_mode: attributes.mr_mode,
+                key_mask: u64::MAX >> (64 - 8 * attributes.mr_key_size.clamp(1, 8)),
+                peers: BTreeMap::new(),
+                address: Vec::new(),
+                gpu_obstacle: None,
             }
         };
         endpoint.gpu_obstacle = gpu_memory.then(|| endpoint.forbid_gpu_copies()).flatten();
@@ -124,26 +119,17 @@ impl Endpoint {
     /// A provider that copied to a GPU could wait for the kernel that is waiting for it. Those that do not know the
     /// option never copy for an RDMA write.
     fn forbid_gpu_copies(&mut self) -> Option<String> {
-        let (level, option, value) =
-            (abi::FI_OPT_ENDPOINT, abi::FI_OPT_FI_HMEM_P2P, abi::FI_HMEM_P2P_REQUIRED);
-        // SAFETY: the option's value is an int.
-        let code = unsafe {
-            ((*self.ep.get().ops).setopt)(
-                self.ep.raw(),
-                level,
-                option,
-                (&raw const value).cast(),
-                size_of_val(&value),
-            )
-        };
+        let (level, option) = (abi::FI_OPT_ENDPOINT, abi::FI_OPT_FI_HMEM_P2P);
+        let value = std::ptr::from_ref(&abi::FI_HMEM_P2P_REQUIRED).cast();
+        // SAFETY: the option's value is a static int.
+        let code = unsafe { call!(self.ep, ops.setopt(level, option, value, size_of::<c_int>())) };
         (code == -abi::FI_EOPNOTSUPP).then(|| "the adapter has no peer-to-peer path to a GPU".into())
     }
 
     fn name(&mut self) -> io::Result<Vec<u8>> {
         let (mut name, mut length) = (vec![0u8; MAX_ADDRESS_BYTES], MAX_ADDRESS_BYTES);
         // SAFETY: the length is the buffer's.
-        let code =
-            unsafe { ((*self.ep.get().cm).getname)(self.ep.raw(), name.as_mut_ptr().cast(), &mut length) };
+        let code = unsafe { call!(self.ep, cm.getname(name.as_mut_ptr().cast(), &mut length)) };
         name.truncate(length);
         self.library.check("fi_getname", code).map(|()| name)
     }
@@ -156,16 +142,8 @@ impl Endpoint {
         }
         let mut number = 0;
         // SAFETY: there is one address, of the length that this endpoint's kind has, and room for one number.
-        let inserted = unsafe {
-            ((*self.av.get().ops).insert)(
-                self.av.raw(),
-                address.as_ptr().cast(),
-                1,
-                &mut number,
-                0,
-                null_mut(),
-            )
-        };
+        let inserted =
+            unsafe { call!(self.av, ops.insert(address.as_ptr().cast(), 1, &mut number, 0, null_mut())) };
         self.library.check("fi_av_insert", if inserted == 0 { -libc::EINVAL } else { inserted })?;
         Ok(*self.peers.entry(address.into()).or_insert(Peer(number)))
     }
@@ -201,8 +179,8 @@ impl Endpoint {
         let (library, domain, mut code) = (self.library, &self.domain, 0);
         // SAFETY: the range is one allocation, which the region will keep alive.
         let opened: io::Result<Object<abi::Mr>> = unsafe {
-            Object::open(library, "fi_mr_regattr", |out| {
-                code = ((*domain.get().mr).regattr)(domain.raw(), &attributes, 0, out);
+            library.open("fi_mr_regattr", |out| {
+                code = call!(domain, mr.regattr(&attributes, 0, out));
                 code
             })
         };
@@ -234,18 +212,9 @@ impl Endpoint {
     /// # Safety
     /// The bytes must lie in their registration. They and the context must be left alone until the completion.
     pub unsafe fn receive(&mut self, into: Local, bytes: usize, context: Context) -> io::Result<bool> {
-        let (start, descriptor) = (into.address as *mut c_void, into.descriptor as *mut c_void);
+        let (start, descriptor, any) = (into.address as _, into.descriptor as _, abi::FI_ADDR_UNSPEC);
         // SAFETY: the caller vouches for the memory.
-        let code = unsafe {
-            ((*self.ep.get().msg).recv)(
-                self.ep.raw(),
-                start,
-                bytes,
-                descriptor,
-                abi::FI_ADDR_UNSPEC,
-                context as _,
-            )
-        };
+        let code = unsafe { call!(self.ep, msg.recv(start, bytes, descriptor, any, context as _)) };
         self.was_posted("fi_recv", code)
     }
 
@@ -265,9 +234,7 @@ impl Endpoint {
         let message = abi::Msg { msg_iov: &range, desc, iov_count: 1, addr: peer.0, context, data: 0 };
         let flags = abi::FI_COMPLETION | abi::FI_INJECT_COMPLETE;
         // SAFETY: the caller vouches for the memory, and the rest is needed only during the call.
-        self.was_posted("fi_sendmsg", unsafe {
-            ((*self.ep.get().msg).sendmsg)(self.ep.raw(), &message, flags)
-        })
+        self.was_posted("fi_sendmsg", unsafe { call!(self.ep, msg.sendmsg(&message, flags)) })
     }
 
     /// With `is_confirmed`, its completion says that the peer can see the bytes.
@@ -295,9 +262,7 @@ impl Endpoint {
         let flags = abi::FI_COMPLETION
             | if is_confirmed { abi::FI_DELIVERY_COMPLETE } else { abi::FI_INJECT_COMPLETE };
         // SAFETY: as in `send`.
-        self.was_posted("fi_writemsg", unsafe {
-            ((*self.ep.get().rma).writemsg)(self.ep.raw(), &message, flags)
-        })
+        self.was_posted("fi_writemsg", unsafe { call!(self.ep, rma.writemsg(&message, flags)) })
     }
 
     fn was_posted(&self, function: &str, code: isize) -> io::Result<bool> {
@@ -312,7 +277,7 @@ impl Endpoint {
     pub fn poll(&mut self, mut report: impl FnMut(Context, io::Result<()>)) -> io::Result<()> {
         let mut contexts = [null_mut(); BATCH];
         // SAFETY: in this queue's format an entry is a context, and there is room for that many.
-        let count = unsafe { ((*self.cq.get().ops).read)(self.cq.raw(), contexts.as_mut_ptr(), BATCH) };
+        let count = unsafe { call!(self.cq, ops.read(contexts.as_mut_ptr(), BATCH)) };
         match -count as c_int {
             abi::FI_EAGAIN => {}
             abi::FI_EAVAIL => {
@@ -329,16 +294,15 @@ impl Endpoint {
     fn failure(&mut self) -> io::Result<Option<(Context, io::Error)>> {
         // SAFETY: an entry is plain data. A zeroed one has the provider keep the details, until the queue is next read.
         unsafe {
-            let (ops, mut entry, mut buffer) =
-                (&*self.cq.get().ops, std::mem::zeroed::<abi::CqError>(), [0; 256]);
-            if !self.was_posted("fi_cq_readerr", (ops.readerr)(self.cq.raw(), &mut entry, 0))? {
+            let (mut entry, mut buffer) = (std::mem::zeroed::<abi::CqError>(), [0; 256]);
+            if !self.was_posted("fi_cq_readerr", call!(self.cq, ops.readerr(&mut entry, 0)))? {
                 return Ok(None);
             }
             let mut cause = self.library.describe(entry.err);
             if entry.prov_errno != 0 {
                 let (start, length) = (buffer.as_mut_ptr(), buffer.len() - 1);
                 let detail =
-                    text((ops.strerror)(self.cq.raw(), entry.prov_errno, entry.err_data, start, length));
+                    text(call!(self.cq, ops.strerror(entry.prov_errno, entry.err_data, start, length)));
                 cause = if detail == cause { cause } else { format!("{cause} ({detail})") };
             }
             Ok(Some((entry.op_context as Context, io::Error::other(cause))))
@@ -372,18 +336,16 @@ impl Remote {
     }
 }
 
-impl<T> Object<T> {
+impl Library {
     /// # Safety
     /// When it succeeds, `open` must have written a pointer to a new object of type `T`.
-    unsafe fn open(
-        library: &Library,
-        function: &str,
-        open: impl FnOnce(*mut Raw) -> c_int,
-    ) -> io::Result<Self> {
+    unsafe fn open<T>(&self, function: &str, open: impl FnOnce(*mut Raw) -> c_int) -> io::Result<Object<T>> {
         let mut raw = null_mut();
-        library.check(function, open(&mut raw)).map(|()| Self(raw.cast()))
+        self.check(function, open(&mut raw)).map(|()| Object(raw.cast()))
     }
+}
 
+impl<T> Object<T> {
     fn raw(&self) -> Raw {
         self.0.cast()
     }

@@ -10,13 +10,13 @@ use std::sync::LazyLock;
 use collbench_core::{Error, Result};
 
 use super::abi::{self, Api, Info};
-use crate::device::libraries::{function, load};
+use crate::device::libraries::load;
 
 const FILE: &str = "libfabric.so.1";
 
 /// It is never unloaded.
 pub struct Library {
-    pub(super) api: Api,
+    pub(super) api: &'static Api,
     version: u32,
 }
 
@@ -53,20 +53,11 @@ impl Library {
         // SAFETY: it is the libfabric that the user has installed.
         let library = unsafe { load(Path::new(FILE)) }
             .map_err(|cause| Error::Unsupported(format!("{cause}. {advice}")))?;
-        let library = Box::leak(Box::new(library));
-        // SAFETY: the signatures are those of `rdma/fabric.h`, and the library stays loaded.
-        let api = unsafe {
-            Api {
-                version: function(library, "fi_version")?,
-                get_info: function(library, "fi_getinfo")?,
-                duplicate_info: function(library, "fi_dupinfo")?,
-                free_info: function(library, "fi_freeinfo")?,
-                fabric: function(library, "fi_fabric")?,
-                describe_error: function(library, "fi_strerror")?,
-            }
-        };
+        // Even one that turns out to be useless stays loaded, since it may have started threads.
+        // SAFETY: the declarations are those of `rdma/fabric.h`.
+        let api = Box::leak(Box::new(unsafe { Api::new(library)? }));
         // SAFETY: it takes no argument.
-        let loaded = Self { version: unsafe { (api.version)() }, api };
+        let loaded = Self { version: unsafe { (api.fi_version)() }, api };
         if loaded.version < abi::OLDEST_VERSION {
             let [found, oldest] = [loaded.version, abi::OLDEST_VERSION].map(version_name);
             return Err(Error::Unsupported(format!("libfabric {found} is older than {oldest}")));
@@ -86,7 +77,7 @@ impl Library {
         let mut next = list;
         while !next.is_null() {
             // SAFETY: it is a member of the list, which is freed only afterwards.
-            let (raw, later) = unsafe { ((self.api.duplicate_info)(next), (*next).next) };
+            let (raw, later) = unsafe { ((self.api.fi_dupinfo)(next), (*next).next) };
             entries.extend((!raw.is_null()).then(|| Entry { library: self, raw }));
             next = later;
         }
@@ -102,7 +93,7 @@ impl Library {
         let (node, flags) =
             source.as_ref().map_or((null(), 0), |it| (it.as_ptr(), abi::FI_SOURCE | abi::FI_NUMERICHOST));
         // SAFETY: given nothing to copy, it allocates empty hints.
-        let hints = unsafe { (self.api.duplicate_info)(null()).as_mut() };
+        let hints = unsafe { (self.api.fi_dupinfo)(null()).as_mut() };
         let hints = hints.ok_or_else(|| Error::Failed("fi_dupinfo has no memory".into()))?;
         hints.caps = abi::FI_MSG | abi::FI_SEND | abi::FI_RECV | abi::FI_REMOTE_COMM;
         hints.caps |= abi::FI_RMA | abi::FI_WRITE | abi::FI_REMOTE_WRITE;
@@ -121,7 +112,7 @@ impl Library {
             // These are the rules of registration that we can follow. A provider clears those that it does not need.
             domain.mr_mode = abi::FI_MR_LOCAL | abi::FI_MR_HMEM | abi::FI_MR_ENDPOINT;
             domain.mr_mode |= abi::FI_MR_VIRT_ADDR | abi::FI_MR_ALLOCATED | abi::FI_MR_PROV_KEY;
-            (self.api.get_info)(version, node, null(), flags, hints, &mut list)
+            (self.api.fi_getinfo)(version, node, null(), flags, hints, &mut list)
         };
         self.free(hints);
         match -code {
@@ -133,12 +124,12 @@ impl Library {
 
     fn free(&self, list: *mut Info) {
         // SAFETY: callers pass null, or a list of the library's that they are done with.
-        unsafe { (self.api.free_info)(list) }
+        unsafe { (self.api.fi_freeinfo)(list) }
     }
 
     pub(super) fn describe(&self, number: c_int) -> String {
         // SAFETY: any number has a text, which is static.
-        unsafe { text((self.api.describe_error)(number)) }
+        unsafe { text((self.api.fi_strerror)(number)) }
     }
 
     /// Turns a negative result into an error that names the function.
