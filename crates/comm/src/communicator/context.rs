@@ -6,7 +6,7 @@ use std::sync::Arc;
 use collbench_core::Result;
 use collbench_core::collective::Transport;
 use collbench_core::event::Direction;
-use collbench_schedule::flat::{Awaited, FlatProgram, Wire};
+use collbench_schedule::flat::{Awaited, Port, Wire};
 use collbench_schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
 
 use super::Config;
@@ -14,7 +14,7 @@ use super::Links;
 use super::plan::RankPlan;
 use crate::device::{Device, Memory};
 use crate::executor::{DeviceAbortFlag, DeviceStatus, Executable, LaunchConfig};
-use crate::transport::{Connections, End, Offer, Offered, Proxy, Recording, Route};
+use crate::transport::{Adapters, Connections, End, EndId, Offer, Offered, Proxy, Recording, Route};
 
 pub struct RankContext {
     pub rank: u32,
@@ -41,11 +41,12 @@ pub struct LoadedProgram {
 impl RankContext {
     pub fn new(
         rank: u32,
-        device: &Device,
+        device: Device,
         links: &Links,
         proxy: Option<Arc<Proxy>>,
         abort: &DeviceAbortFlag,
         config: &Config,
+        adapters: Adapters,
     ) -> Result<Self> {
         let route = |peer| Route {
             transport: links.between(rank, peer).transport,
@@ -55,24 +56,20 @@ impl RankContext {
         Ok(Self {
             rank,
             device: device.clone(),
-            status: Arc::new(DeviceStatus::new(device, abort.clone())?),
-            connections: Connections::new(rank, device.clone(), routes, proxy, config.slowdown),
+            status: Arc::new(DeviceStatus::new(&device, abort.clone())?),
+            connections: Connections::new(rank, device, routes, proxy, config.slowdown, adapters),
             ranks: links.ranks(),
             scratch: None,
         })
     }
 
-    pub fn offer(&mut self, part: &RankPlan, wire: Wire) -> Result<Offered> {
-        self.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, wire)
-    }
-
-    /// `theirs` are the offers that each peer made to this rank.
+    /// `theirs` are the offers that the peers made.
     pub fn load(
         &mut self,
         part: &RankPlan,
         wire: Wire,
         offered: &Offered,
-        theirs: &[Vec<Offer>],
+        theirs: &HashMap<EndId, Offer>,
         setup: LaunchConfig,
     ) -> Result<LoadedProgram> {
         let RankPlan { schedule, calls, .. } = part;
@@ -94,16 +91,16 @@ impl RankContext {
         })?;
         let is_direct = |peer| !self.connections.transport(peer).uses_proxy();
         self.connections.slowdown.mark(&mut program, self.rank, is_direct);
-        let record =
-            |(link, messages): (Link, u64)| Some((link, messages, ends[&link].record(messages as usize)?));
-        let recordings = messages(&program).filter(|_| setup.traced).filter_map(record).collect();
+        let record = |port: &Port| {
+            let link = awaited_link(Awaited::from_code(port.stall_code)?)?;
+            Some((link, port.advance, ends[&link].record(port.advance as usize)?))
+        };
+        let ports = program.lanes.iter().flat_map(|lane| &lane.ports);
+        let recordings = ports.filter(|_| setup.traced).filter_map(record).collect();
+        let transport = ends.keys().map(|link| self.connections.transport(link.peer)).max();
         Ok(LoadedProgram {
             executable: Executable::load(program, &self.device, &self.status, setup)?,
-            transport: ends
-                .keys()
-                .map(|link| self.connections.transport(link.peer))
-                .max()
-                .unwrap_or(Transport::None),
+            transport: transport.unwrap_or(Transport::None),
             ends,
             traced: setup.traced,
             recordings,
@@ -112,17 +109,11 @@ impl RankContext {
     }
 }
 
-/// How many messages a launch has on each link.
-fn messages(program: &FlatProgram) -> impl Iterator<Item = (Link, u64)> {
-    program.lanes.iter().flat_map(|lane| &lane.ports).filter_map(|port| {
-        match Awaited::from_code(port.stall_code)? {
-            Awaited::Data { peer, channel } => {
-                Some((Link { direction: Direction::Recv, peer, channel }, port.advance))
-            }
-            Awaited::Credit { peer, channel } => {
-                Some((Link { direction: Direction::Send, peer, channel }, port.advance))
-            }
-            Awaited::Lane { .. } => None,
-        }
-    })
+/// The link on which a lane waits, unless it waits for another lane.
+pub fn awaited_link(awaited: Awaited) -> Option<Link> {
+    match awaited {
+        Awaited::Data { peer, channel } => Some(Link { direction: Direction::Recv, peer, channel }),
+        Awaited::Credit { peer, channel } => Some(Link { direction: Direction::Send, peer, channel }),
+        Awaited::Lane { .. } => None,
+    }
 }

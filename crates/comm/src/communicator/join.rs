@@ -79,39 +79,34 @@ impl Communicator {
 
         let equip = || {
             let abort = DeviceAbortFlag::new(device)?;
-            let mut contexts =
-                vec![RankContext::new(rank, device, &links, proxies.own.clone(), &abort, config)?];
+            let context = |rank, device, proxy| {
+                RankContext::new(rank, device, &links, proxy, &abort, config, adapters.clone())
+            };
+            let mut contexts = vec![context(rank, device.clone(), proxies.own.clone())?];
             let mut switch = None;
             if let Some(proxy) = proxies.switch {
                 let host = Device::cpu();
-                contexts.push(RankContext::new(ranks, &host, &links, Some(proxy.clone()), &abort, config)?);
+                contexts.push(context(ranks, host.clone(), Some(proxy.clone()))?);
                 switch = Some(Switch::new(host, proxy));
             }
-            contexts.iter_mut().for_each(|context| context.connections.adapters = adapters.clone());
             job.on_abort(move || abort.raise());
-            let runtime = Runtime::new(
-                &contexts[0],
-                job.abort_flag(),
-                config.timeout,
-                proxies.own,
-                proxies.nearby,
+            let runtime = Runtime {
+                rank,
+                abort_flag: job.abort_flag(),
+                timeout: config.timeout,
+                proxy: proxies.own,
                 switch,
                 guard,
-            );
-            Ok((runtime, contexts))
+                device: device.clone(),
+                status: contexts[0].status.clone(),
+                proxies: proxies.nearby,
+                claimed: false.into(),
+            };
+            Ok((Arc::new(runtime), contexts))
         };
         let (runtime, contexts) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
-        Ok(Self {
-            job,
-            config: config.clone(),
-            wiring,
-            links,
-            network,
-            selector,
-            runtime,
-            contexts,
-            prepared: 0,
-        })
+        let config = config.clone();
+        Ok(Self { job, config, wiring, links, network, selector, runtime, contexts, prepared: 0 })
     }
 }
 

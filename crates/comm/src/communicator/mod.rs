@@ -15,6 +15,7 @@ mod runtime;
 mod select;
 mod survey;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use collbench_core::collective::{Protocol, Transport};
@@ -31,7 +32,8 @@ use network::NetworkSetup;
 #[cfg(feature = "test-hooks")]
 pub use options::TestHooks;
 pub use options::{Choice, Config, Options, SplitContext};
-use plan::KernelPlan;
+use plan::{KernelPlan, RankPlan};
+use prepared::Operation;
 pub use prepared::{Graph, Prepared, Used};
 use request::GroupRequest;
 use runtime::Runtime;
@@ -41,7 +43,7 @@ pub use survey::{survey, this_host};
 use crate::device::{Device, Stream};
 use crate::executor::LaunchConfig;
 use crate::job::Job;
-use crate::transport::Offer;
+use crate::transport::{EndId, Offer, Offered};
 use select::Selector;
 
 /// [`Communicator::run`] waits for its stream once this many operations have piled up there.
@@ -64,9 +66,6 @@ pub struct Communicator {
     /// How many operations have been prepared.
     prepared: u64,
 }
-
-/// The offers of one rank to another: from, to, and the offers.
-type Offers = Vec<(u32, u32, Vec<Offer>)>;
 
 impl Communicator {
     /// This rank's number, from 0.
@@ -113,38 +112,19 @@ impl Communicator {
         let plan = request::check_apart(&requests, self.rank())
             .and_then(|()| KernelPlan::new(&requests, options, self));
         let offered = plan.and_then(|plan| {
-            let contexts = self.contexts.iter_mut().zip(&plan.parts);
-            let offered =
-                contexts.map(|(context, part)| context.offer(part, plan.wire)).collect::<Result<Vec<_>>>()?;
-            Ok((plan, offered))
+            let offer = |(context, part): (&mut RankContext, &RankPlan)| {
+                context.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, plan.wire)
+            };
+            Ok((self.contexts.iter_mut().zip(&plan.parts).map(offer).collect::<Result<Vec<_>>>()?, plan))
         });
-        let ranks = self.ranks();
-        let offers_for = |rank: u32| -> Result<Offers> {
-            let (_, offered) = offered.as_ref().map_err(Error::clone)?;
-            let offers = offered.iter().zip(&self.contexts).flat_map(|(offered, from)| {
-                [rank, ranks]
-                    .into_iter()
-                    .filter(|to| to % ranks == rank)
-                    .map(|to| (from.rank, to, offered.offers[to as usize].clone()))
-            });
-            Ok(offers.collect())
-        };
-        let received = self.job.all_to_all(&(0..ranks).map(offers_for).collect::<Vec<_>>())?;
-        let received = received.into_iter().collect::<Result<Vec<Offers>>>()?.concat();
-        let (plan, offered) = offered?;
+        let theirs = self.exchange(offered.as_ref().map(|(offered, _)| &offered[..]))?;
+        let (offered, plan) = offered?;
 
-        let setup = LaunchConfig {
-            traced: options.traced,
-            threads: plan.threads,
-            sharing_ranks: self.links.sharing(self.rank()),
-        };
+        let (ranks, sharing_ranks) = (self.ranks(), self.links.sharing(self.rank()));
         let load = |((context, part), offered): ((&mut RankContext, _), _)| {
-            let mut theirs = vec![Vec::new(); ranks as usize + 1];
-            for (from, _, offers) in received.iter().filter(|(_, to, _)| *to == context.rank) {
-                theirs[*from as usize].clone_from(offers);
-            }
-            let traced = setup.traced && context.rank < ranks;
-            context.load(part, plan.wire, offered, &theirs, LaunchConfig { traced, ..setup })
+            let traced = options.traced && context.rank < ranks;
+            let setup = LaunchConfig { traced, threads: plan.threads, sharing_ranks };
+            context.load(part, plan.wire, offered, &theirs, setup)
         };
         let loaded =
             self.contexts.iter_mut().zip(&plan.parts).zip(&offered).map(load).collect::<Result<Vec<_>>>();
@@ -182,7 +162,20 @@ impl Communicator {
             peers: peers.filter(|&peer| peer != self.rank()).collect(),
         };
         self.prepared += 1;
-        Ok(Prepared::new(self.runtime.clone(), loaded, plan.buffers, footprint, used))
+        let runtime = self.runtime.clone();
+        Ok(Prepared(Arc::new(Operation { runtime, loaded, _buffers: plan.buffers, footprint, used })))
+    }
+
+    /// Hands each offer to its peer, and returns the peers' offers. Rank 0 gets the switch's too. An error reaches all.
+    fn exchange(&self, offered: Result<&[Offered], &Error>) -> Result<HashMap<EndId, Offer>> {
+        let mut outgoing = vec![Vec::new(); self.ranks() as usize];
+        for (id, offer) in offered.unwrap_or_default().iter().flat_map(|offered| &offered.offers) {
+            outgoing[(id.peer % self.ranks()) as usize].push((*id, offer.clone()));
+        }
+        let outgoing = outgoing.into_iter().map(|offers| offered.map(|_| offers).map_err(Error::clone));
+        let incoming =
+            self.job.all_to_all(&Vec::from_iter(outgoing))?.into_iter().collect::<Result<Vec<_>>>()?;
+        Ok(incoming.into_iter().flatten().collect())
     }
 
     /// The kind of link to each other rank.

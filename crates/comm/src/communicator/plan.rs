@@ -13,7 +13,7 @@ use collbench_schedule::{Schedule, Shape};
 use collbench_topology::Channels;
 
 use super::call::{Pairing, Signature};
-use super::registered::{self, NetworkMode};
+use super::registered;
 use super::request::{BufferRange, CheckedCall, GroupRequest};
 use super::select::{CallTotals, Selection, Selector};
 use super::{Choice, Communicator, Options};
@@ -74,8 +74,8 @@ impl KernelPlan {
         };
         let forms =
             kinds.iter().flat_map(|(&kind, calls)| calls.iter().map(move |call| (kind, call.placement())));
-        let network_mode = NetworkMode::choose(communicator, options, protocol, file.is_some(), forms);
-        let registered = network_mode.terms();
+        let (registered, network_note) =
+            registered::choose(communicator, options, protocol, file.is_some(), forms);
         let slot_bytes = communicator.slot_bytes(protocol, connections.into(), registered.is_some());
         let wire =
             Wire { protocol, slot_bytes, flag_mask: (1 << communicator.config.hooks().ll_flag_bits) - 1 };
@@ -98,11 +98,8 @@ impl KernelPlan {
         };
         // What the schedule says of FIFOs would not hold for zero-copy transfers.
         let form = schedule.note.clone().filter(|_| registered.is_none());
-        let note = form
-            .into_iter()
-            .chain(network_mode.note())
-            .chain(notes)
-            .reduce(|first, next| format!("{first}; {next}"));
+        let notes = form.into_iter().chain(network_note).chain(notes);
+        let note = notes.reduce(|first, next| format!("{first}; {next}"));
         let mut parts = Vec::new();
         if uses_switch && rank == 0 {
             let schedule = scheduler.of_kinds(&kinds, ranks)?;
@@ -114,14 +111,8 @@ impl KernelPlan {
 
         let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
         names.dedup();
-        Ok(Self {
-            algorithm: file.map_or(names.join("+"), |file| format!("msccl:{}", file.name())),
-            wire,
-            threads,
-            note,
-            parts,
-            buffers,
-        })
+        let algorithm = file.map_or(names.join("+"), |file| format!("msccl:{}", file.name()));
+        Ok(Self { algorithm, wire, threads, note, parts, buffers })
     }
 }
 
@@ -133,15 +124,11 @@ fn call_totals(requests: &[GroupRequest], zero_copy: bool) -> Vec<CallTotals> {
         // A receive is some rank's send over again.
         for call in request.calls.iter().filter(|call| !matches!(call.pairing, Pairing::ReceiveFrom(_))) {
             let collective = call.signature.collective;
+            let larger = call.input.iter().chain(&call.output).map(|span| span.bytes).max();
             let (bytes, calls) = sums.entry(collective).or_default();
-            (*bytes, *calls) = (bytes.saturating_add(call.bytes()), *calls + 1);
-            let totals = most.entry(collective).or_insert(CallTotals {
-                collective,
-                bytes: 0,
-                calls: 0,
-                in_place: false,
-                zero_copy,
-            });
+            (*bytes, *calls) = (bytes.saturating_add(larger.unwrap_or(0)), *calls + 1);
+            let totals =
+                most.entry(collective).or_insert(CallTotals { zero_copy, ..CallTotals::empty(collective) });
             (totals.bytes, totals.calls) = (totals.bytes.max(*bytes), totals.calls.max(*calls));
             totals.in_place |= call.in_place;
         }
@@ -354,12 +341,6 @@ impl Scheduler<'_> {
             scalars: call.by_rank.iter().filter_map(|&theirs| theirs?.scalar).collect(),
             reduction: op.map(|op| Reduction { dtype, op }),
         })
-    }
-}
-
-impl CheckedCall {
-    fn bytes(&self) -> u64 {
-        self.input.iter().chain(&self.output).map(|span| span.bytes).max().unwrap_or(0)
     }
 }
 

@@ -17,15 +17,15 @@ use crate::device::{Marks, Memory, Stream};
 /// A group of calls that can be launched any number of times, on the buffers that it was prepared with.
 /// It keeps those alive. Clones are the same operation.
 #[derive(Clone)]
-pub struct Prepared(Arc<Operation>);
+pub struct Prepared(pub(super) Arc<Operation>);
 
-struct Operation {
-    runtime: Arc<Runtime>,
+pub(super) struct Operation {
+    pub runtime: Arc<Runtime>,
     /// The rank's program, and then the switch's if this rank runs one.
-    loaded: Vec<LoadedProgram>,
-    _buffers: Vec<Arc<Memory>>,
-    footprint: Footprint,
-    used: Used,
+    pub loaded: Vec<LoadedProgram>,
+    pub _buffers: Vec<Arc<Memory>>,
+    pub footprint: Footprint,
+    pub used: Used,
 }
 
 /// What an operation really runs with. It is the same on every rank.
@@ -56,16 +56,6 @@ struct Recorded {
 }
 
 impl Prepared {
-    pub(super) fn new(
-        runtime: Arc<Runtime>,
-        loaded: Vec<LoadedProgram>,
-        buffers: Vec<Arc<Memory>>,
-        footprint: Footprint,
-        used: Used,
-    ) -> Self {
-        Self(Arc::new(Operation { runtime, loaded, _buffers: buffers, footprint, used }))
-    }
-
     /// What the library chose, and how much of what was asked for it could use.
     pub fn used(&self) -> &Used {
         &self.0.used

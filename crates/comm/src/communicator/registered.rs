@@ -14,57 +14,36 @@ use super::{Communicator, Options};
 use crate::device::{Device, Memory};
 use crate::transport::MessageBuffers;
 
-/// How an operation uses the network. It is the same on every rank, and for all calls of a group.
-pub enum NetworkMode {
-    /// Nobody asked for registered buffers.
-    Plain,
-    /// There is no network to register them with.
-    Local,
-    /// Through FIFOs after all, for this reason.
-    Staged(String),
-    ZeroCopy(Registered),
-}
-
-impl NetworkMode {
-    /// `calls` are this rank's. Those that not every rank has are transfers between pairs, which never need slots.
-    pub fn choose(
-        communicator: &Communicator,
-        options: &Options,
-        protocol: Protocol,
-        is_file: bool,
-        mut calls: impl Iterator<Item = ((Algorithm, Collective), Placement)>,
-    ) -> Self {
-        let network = &communicator.network;
-        if !options.registered {
-            return Self::Plain;
-        } else if network.transport.is_none() {
-            return Self::Local;
-        }
-        let reason = match protocol {
-            _ if !options.zero_copy => Some("zero copy is off".into()),
-            _ if network.obstacle.is_some() => network.obstacle.clone(),
-            Protocol::Ll | Protocol::Ll128 => Some(format!("{protocol} puts flags among the data")),
-            _ if is_file => Some("MSCCL files have no zero-copy form there".into()),
-            _ => calls.find_map(|((algorithm, collective), placement)| {
-                algorithm.needs_slots(collective, placement)
-            }),
-        };
-        let (everywhere, message_bytes) = (communicator.links.is_all_network(), network.message_bytes);
-        reason.map_or(Self::ZeroCopy(Registered { everywhere, scales: false, message_bytes }), Self::Staged)
+/// The terms of an operation's zero-copy transfers, if it has any, and what to tell a user who asked for them. Both are
+/// the same on every rank, and for all calls of a group.
+///
+/// `calls` are this rank's. Those that not every rank has are transfers between pairs, which never need slots.
+pub fn choose(
+    communicator: &Communicator,
+    options: &Options,
+    protocol: Protocol,
+    is_file: bool,
+    mut calls: impl Iterator<Item = ((Algorithm, Collective), Placement)>,
+) -> (Option<Registered>, Option<String>) {
+    let network = &communicator.network;
+    if !options.registered {
+        return (None, None);
+    } else if network.transport.is_none() {
+        return (None, Some("no link uses the network, so nothing was registered".into()));
     }
-
-    pub fn terms(&self) -> Option<Registered> {
-        if let Self::ZeroCopy(terms) = self { Some(*terms) } else { None }
+    let obstacle = match protocol {
+        _ if !options.zero_copy => Some("zero copy is off".into()),
+        _ if network.obstacle.is_some() => network.obstacle.clone(),
+        Protocol::Ll | Protocol::Ll128 => Some(format!("{protocol} puts flags among the data")),
+        _ if is_file => Some("MSCCL files have no zero-copy form there".into()),
+        _ => calls
+            .find_map(|((algorithm, collective), placement)| algorithm.needs_slots(collective, placement)),
+    };
+    if let Some(obstacle) = obstacle {
+        return (None, Some(format!("staged on the network: {obstacle}")));
     }
-
-    pub fn note(&self) -> Option<String> {
-        match self {
-            Self::Plain => None,
-            Self::Local => Some("no link uses the network, so nothing was registered".into()),
-            Self::Staged(reason) => Some(format!("staged on the network: {reason}")),
-            Self::ZeroCopy(_) => Some("zero copy on the network".into()),
-        }
-    }
+    let (everywhere, message_bytes) = (communicator.links.is_all_network(), network.message_bytes);
+    (Some(Registered { everywhere, scales: false, message_bytes }), Some("zero copy on the network".into()))
 }
 
 /// Finds the schedule's zero-copy transfers in the buffers of this rank's `calls`.

@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use collbench_core::event::Direction;
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
-use collbench_schedule::flat::Awaited;
 
-use super::context::RankContext;
+use super::context::awaited_link;
 use super::guard::RaceGuard;
 use crate::device::{Device, Stream, Watch};
 use crate::executor::DeviceStatus;
@@ -25,12 +25,12 @@ pub struct Runtime {
     pub switch: Option<Switch>,
     /// Only the communicators that users make have one.
     pub guard: Option<RaceGuard>,
-    device: Device,
-    status: Arc<DeviceStatus>,
+    pub device: Device,
+    pub status: Arc<DeviceStatus>,
     /// All of this process, which must outlive the last rank that may still be receiving from them.
-    proxies: Vec<Arc<Proxy>>,
+    pub proxies: Vec<Arc<Proxy>>,
     /// Whether a stream has launches that it has not been seen to finish.
-    claimed: AtomicBool,
+    pub claimed: AtomicBool,
 }
 
 /// The CollNet switch, which runs on the host whatever the ranks run on.
@@ -45,30 +45,6 @@ pub struct Switch {
 struct Claim(Arc<Runtime>);
 
 impl Runtime {
-    pub fn new(
-        own: &RankContext,
-        abort_flag: AbortFlag,
-        timeout: Duration,
-        proxy: Option<Arc<Proxy>>,
-        proxies: Vec<Arc<Proxy>>,
-        switch: Option<Switch>,
-        guard: Option<RaceGuard>,
-    ) -> Arc<Self> {
-        let (rank, device, status) = (own.rank, own.device.clone(), own.status.clone());
-        Arc::new(Self {
-            rank,
-            abort_flag,
-            timeout,
-            proxy,
-            switch,
-            guard,
-            device,
-            status,
-            proxies,
-            claimed: AtomicBool::new(false),
-        })
-    }
-
     pub fn check_alive(&self) -> Result<()> {
         match self.status.abort.is_raised() {
             true => {
@@ -110,25 +86,20 @@ impl Runtime {
     }
 
     /// What the rank's lanes were waiting for when they gave up, such as "data from rank 3".
-    fn awaited(&self) -> Vec<String> {
+    fn awaited(&self) -> Option<String> {
         let stalls = self.status.stalls();
-        let peers = |what: &str, peer_of: fn(&Awaited) -> Option<u32>| {
-            let peers: BTreeSet<u32> = stalls.iter().filter_map(peer_of).collect();
-            let list: Vec<String> = peers.iter().map(u32::to_string).collect();
-            (!list.is_empty())
-                .then(|| format!("{what} rank{} {}", if list.len() > 1 { "s" } else { "" }, list.join(", ")))
+        let describe = |(direction, what)| {
+            let links = stalls.iter().copied().filter_map(awaited_link);
+            let peers =
+                BTreeSet::from_iter(links.filter(|link| link.direction == direction).map(|link| link.peer));
+            let list = Vec::from_iter(peers.iter().map(u32::to_string)).join(", ");
+            (!peers.is_empty())
+                .then(|| format!("{what} rank{} {list}", if peers.len() > 1 { "s" } else { "" }))
         };
-        let data =
-            peers(
-                "data from",
-                |stall| if let Awaited::Data { peer, .. } = *stall { Some(peer) } else { None },
-            );
-        let credit = peers("a free slot at", |stall| {
-            if let Awaited::Credit { peer, .. } = *stall { Some(peer) } else { None }
-        });
-        let lanes =
-            (data.is_none() && credit.is_none() && !stalls.is_empty()).then(|| "its own lanes".into());
-        [data, credit, lanes].into_iter().flatten().collect()
+        let kinds = [(Direction::Recv, "data from"), (Direction::Send, "a free slot at")];
+        let peers =
+            kinds.into_iter().filter_map(describe).reduce(|data, credit| format!("{data} and {credit}"));
+        peers.or_else(|| (!stalls.is_empty()).then(|| "its own lanes".into()))
     }
 }
 
@@ -181,17 +152,12 @@ impl Watch for Claim {
 
     fn outcome(&self) -> Result<()> {
         let runtime = &self.0;
-        if runtime.status.abort.is_raised() && runtime.proxy_failure().is_none() {
-            let awaited = runtime.awaited();
-            if !awaited.is_empty() {
-                return Err(Error::Timeout(format!(
-                    "rank {} waited for {}",
-                    runtime.rank,
-                    awaited.join(" and ")
-                )));
+        runtime.check_alive().map_err(|error| match runtime.awaited() {
+            Some(awaited) if runtime.proxy_failure().is_none() => {
+                Error::Timeout(format!("rank {} waited for {awaited}", runtime.rank))
             }
-        }
-        runtime.check_alive()
+            _ => error,
+        })
     }
 }
 

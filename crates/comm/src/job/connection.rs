@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
 /// Several times a rank's largest trace.
@@ -20,27 +20,11 @@ const GROWTH_BYTES: usize = 1 << 20;
 const HEARTBEATS_IN_LIMIT: u32 = 8;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
-/// Queues messages without waiting. Those for a connection that has ended are dropped.
-pub struct Sender<T>(UnboundedSender<T>);
-
-pub struct Queue<T>(UnboundedReceiver<T>);
-
-pub fn queue<T>() -> (Sender<T>, Queue<T>) {
-    let (sender, receiver) = unbounded_channel();
-    (Sender(sender), Queue(receiver))
-}
-
-impl<T> Sender<T> {
-    pub fn send(&self, message: T) {
-        let _ = self.0.send(message);
-    }
-}
-
 /// Sends what is queued and hands on what comes, until `take` says that it has had the last message.
 /// Otherwise the error says how the other end was lost.
 pub async fn serve<In: DeserializeOwned, Out: Serialize + Send + 'static>(
     socket: TcpStream,
-    queue: Queue<Out>,
+    queue: UnboundedReceiver<Out>,
     silence_limit: Duration,
     mut take: impl FnMut(In) -> bool,
 ) -> Result<(), String> {
@@ -62,12 +46,12 @@ pub async fn serve<In: DeserializeOwned, Out: Serialize + Send + 'static>(
 
 async fn write<T: Serialize>(
     mut socket: OwnedWriteHalf,
-    mut queue: Queue<T>,
+    mut queue: UnboundedReceiver<T>,
     period: Duration,
 ) -> io::Result<()> {
     loop {
         let mut frame = vec![0; 4];
-        match timeout(period, queue.0.recv()).await {
+        match timeout(period, queue.recv()).await {
             Ok(Some(message)) => frame = postcard::to_extend(&message, frame).map_err(io::Error::other)?,
             Ok(None) => return Ok(()),
             Err(_) => {}

@@ -9,6 +9,7 @@ use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
+use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 use tokio::time::{sleep, timeout};
@@ -37,13 +38,17 @@ pub struct JoinTerms {
 
 /// Dropping it disconnects from the job. The coordinator stays for as long as others need it.
 pub struct ControlThread {
-    session: Arc<Session>,
+    pub session: Arc<Session>,
     /// Disconnects when the last connection has ended. `None` after `disconnect`.
     connections_ended: Mutex<Option<mpsc::Receiver<()>>>,
-    /// Dropping these closes the listener, and then ends the thread.
-    listening: Option<oneshot::Sender<()>>,
+    /// The coordinator's listener, which closes when this is dropped.
+    pub listening: Option<AbortOnDrop>,
+    /// Dropping it ends the thread.
     _running: oneshot::Sender<()>,
 }
+
+/// Ends a task, and so closes its sockets.
+pub struct AbortOnDrop(AbortHandle);
 
 /// The coordinator's state while it lets processes in.
 struct Listener {
@@ -62,16 +67,10 @@ impl ControlThread {
             let _context = runtime.enter();
             listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)).map_err(failure)?
         };
-        let ((connection_token, connections_ended), (listening, closed)) =
-            (mpsc::channel(), oneshot::channel());
+        let (connection_token, connections_ended) = mpsc::channel();
         let joined = Mutex::new(BTreeSet::from([0]));
-        let accepting = runtime.spawn(
-            Arc::new(Listener { terms, session: session.clone(), joined, connection_token }).accept(listener),
-        );
-        runtime.spawn(async move {
-            let _ = closed.await;
-            accepting.abort();
-        });
+        let state = Arc::new(Listener { terms, session: session.clone(), joined, connection_token });
+        let listening = AbortOnDrop(runtime.spawn(state.accept(listener)).abort_handle());
         Self::start(runtime, session, connections_ended, Some(listening))
     }
 
@@ -79,7 +78,7 @@ impl ControlThread {
     pub fn call(addresses: &[String], process: u32, terms: JoinTerms, patience: Duration) -> Result<Self> {
         let runtime = runtime()?;
         let socket = runtime.block_on(find(addresses, process, &terms, patience))?;
-        let ((sender, queue), (connection_token, connections_ended)) = (connection::queue(), mpsc::channel());
+        let ((sender, queue), (connection_token, connections_ended)) = (unbounded_channel(), mpsc::channel());
         let session = Session::following(process, sender);
         let theirs = session.clone();
         runtime.spawn(async move {
@@ -99,26 +98,13 @@ impl ControlThread {
         runtime: Runtime,
         session: Arc<Session>,
         connections_ended: mpsc::Receiver<()>,
-        listening: Option<oneshot::Sender<()>>,
+        listening: Option<AbortOnDrop>,
     ) -> Result<Self> {
         let (running, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name("collbench-job".into());
         thread.spawn(move || runtime.block_on(stopped)).map_err(failure)?;
-        Ok(Self {
-            session,
-            connections_ended: Mutex::new(Some(connections_ended)),
-            listening,
-            _running: running,
-        })
-    }
-
-    pub fn session(&self) -> &Arc<Session> {
-        &self.session
-    }
-
-    /// Hands over the coordinator's listener, which closes when the result is dropped.
-    pub fn take_listener(&mut self) -> Option<oneshot::Sender<()>> {
-        self.listening.take()
+        let connections_ended = Mutex::new(Some(connections_ended));
+        Ok(Self { session, connections_ended, listening, _running: running })
     }
 
     /// Says goodbye, and waits until all that is queued has been heard.
@@ -140,10 +126,7 @@ impl Drop for ControlThread {
     }
 }
 
-/// Closes the connections that never joined, when the listener closes.
-struct Handshake(AbortHandle);
-
-impl Drop for Handshake {
+impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
     }
@@ -151,7 +134,7 @@ impl Drop for Handshake {
 
 impl Listener {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
-        let mut handshakes: VecDeque<Handshake> = VecDeque::new();
+        let mut handshakes: VecDeque<AbortOnDrop> = VecDeque::new();
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => {
@@ -159,7 +142,8 @@ impl Listener {
                     if handshakes.len() >= MAX_UNAUTHENTICATED + self.terms.processes as usize {
                         handshakes.pop_front();
                     }
-                    handshakes.push_back(Handshake(tokio::spawn(self.clone().admit(socket)).abort_handle()));
+                    handshakes
+                        .push_back(AbortOnDrop(tokio::spawn(self.clone().admit(socket)).abort_handle()));
                 }
                 // The connection went away first, or unauthenticated connections hold every descriptor.
                 Err(_) => {
@@ -177,7 +161,7 @@ impl Listener {
             timeout(HANDSHAKE_TIME, handshake::admit(&mut socket, &key, processes, register)).await;
         let Ok(Ok(Some(process))) = admitted else { return };
         let (session, connection_token, (sender, queue)) =
-            (self.session.clone(), self.connection_token.clone(), connection::queue());
+            (self.session.clone(), self.connection_token.clone(), unbounded_channel());
         session.attach(process, sender);
         tokio::spawn(async move {
             let take = |message| {

@@ -27,6 +27,7 @@ struct Departure {
     is_sudden: bool,
 }
 
+#[derive(Default)]
 struct GroupState {
     id: GroupId,
     process_map: ProcessMap,
@@ -55,7 +56,7 @@ impl CoordinatorState {
             Up::Overdue { group, rank, round, waited } => {
                 let group = self.group_of(from, group, rank)?;
                 match group.stragglers(round) {
-                    Some(late) => late.into_iter().for_each(|process| self.put_out(process, waited, out)),
+                    Some(late) => late.into_iter().for_each(|process| self.evict(process, waited, out)),
                     None => group.give_up(rank, round, waited, out),
                 }
             }
@@ -69,7 +70,7 @@ impl CoordinatorState {
                     self.groups.remove(&id);
                 }
             }
-            // A process that has been put out can no longer end anything.
+            // A process that has been evicted can no longer end anything.
             Up::Abort { .. } | Up::Fail { .. } | Up::End(_)
                 if self.gone.get(&from).is_some_and(|it| it.is_sudden) => {}
             // These two may come from a helper thread, after the group's last rank has left.
@@ -97,7 +98,7 @@ impl CoordinatorState {
     }
 
     /// Ends a process that still answers, but whose ranks do not.
-    fn put_out(&mut self, process: u32, waited: Duration, out: &mut Outbox) {
+    fn evict(&mut self, process: u32, waited: Duration, out: &mut Outbox) {
         let waited = humantime::format_duration(waited);
         let error =
             Error::Failed(format!("lost process {process}: its ranks kept the others waiting for {waited}"));
@@ -108,7 +109,7 @@ impl CoordinatorState {
     fn depart(&mut self, process: u32, departure: Departure, out: &mut Outbox) {
         let departure = self.gone.entry(process).or_insert(departure);
         for group in self.groups.values_mut().filter(|group| group.processes.contains(&process)) {
-            group.mourn(process, departure, out);
+            group.note_departure(process, departure, out);
         }
     }
 
@@ -128,7 +129,7 @@ impl CoordinatorState {
         out.extend(group.aborted.then_some((from, Down::Abort { group: id })));
         for (process, departure) in &self.gone {
             if group.processes.contains(process) {
-                group.mourn(*process, departure, out);
+                group.note_departure(*process, departure, out);
             }
         }
         Ok(())
@@ -142,19 +143,7 @@ impl CoordinatorState {
 
 impl GroupState {
     fn new(id: GroupId, process_map: ProcessMap) -> Self {
-        let (processes, contributions, left) =
-            (process_map.iter().copied().collect(), BTreeMap::new(), BTreeSet::new());
-        Self {
-            id,
-            process_map,
-            processes,
-            round: 0,
-            contributions,
-            left,
-            broken: None,
-            aborted: false,
-            absent: None,
-        }
+        Self { id, processes: process_map.iter().copied().collect(), process_map, ..Self::default() }
     }
 
     fn contribute(&mut self, rank: u32, messages: Vec<ControlMessage>, out: &mut Outbox) {
@@ -174,30 +163,22 @@ impl GroupState {
             return;
         }
         let mut empty = vec![Vec::new(); self.process_map.len()];
-        self.absent.iter().flatten().for_each(|(&rank, excuse)| empty[rank as usize].push(excuse.clone()));
+        self.absent.iter().flatten().for_each(|(&rank, cause)| empty[rank as usize].push(cause.clone()));
         let mut sorted: BTreeMap<u32, _> = self.processes.iter().map(|&to| (to, empty.clone())).collect();
         for (from, messages) in std::mem::take(&mut self.contributions) {
             for message in messages {
-                match message.to {
-                    None => sorted
-                        .values_mut()
-                        .for_each(|contributions| contributions[from as usize].push(message.clone())),
-                    Some(to) => {
-                        let contributions =
-                            self.process_map.get(to as usize).and_then(|process| sorted.get_mut(process));
-                        contributions
-                            .into_iter()
-                            .for_each(|contributions| contributions[from as usize].push(message.clone()));
-                    }
+                let deliver =
+                    |contributions: &mut Vec<Vec<_>>| contributions[from as usize].push(message.clone());
+                match message.to.map(|to| self.process_map.get(to as usize)) {
+                    None => sorted.values_mut().for_each(deliver),
+                    Some(process) => process.and_then(|it| sorted.get_mut(it)).into_iter().for_each(deliver),
                 }
             }
         }
         self.round += 1;
-        out.extend(
-            sorted
-                .into_iter()
-                .map(|(to, contributions)| (to, Down::Finished { group: self.id, contributions })),
-        );
+        for (to, contributions) in sorted {
+            out.push((to, Down::Finished { group: self.id, contributions }));
+        }
     }
 
     fn late_ranks(&self) -> impl Iterator<Item = u32> {
@@ -228,13 +209,13 @@ impl GroupState {
         self.break_off(&Error::Timeout(message), out);
     }
 
-    fn mourn(&mut self, process: u32, departure: &Departure, out: &mut Outbox) {
-        let excuse = encode(&departure.error).ok().filter(|_| departure.is_sudden);
-        if let Some((absent, excuse)) = self.absent.as_mut().zip(excuse) {
-            let excuse = ControlMessage { to: ABSENT, bytes: excuse.into() };
+    fn note_departure(&mut self, process: u32, departure: &Departure, out: &mut Outbox) {
+        let cause = encode(&departure.error).ok().filter(|_| departure.is_sudden);
+        if let Some((absent, cause)) = self.absent.as_mut().zip(cause) {
+            let cause = ControlMessage { to: ABSENT, bytes: cause.into() };
             for (rank, _) in (0..).zip(self.process_map.iter()).filter(|&(_, &own)| own == process) {
                 self.contributions.remove(&rank);
-                absent.insert(rank, excuse.clone());
+                absent.insert(rank, cause.clone());
             }
             return self.finish_if_whole(out);
         }

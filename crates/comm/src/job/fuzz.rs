@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use collbench_core::Error;
 use collbench_testing::fuzz::{run, say};
+use tokio::sync::mpsc::unbounded_channel;
 
 use super::connection;
 use super::handshake::{self, JobKey};
@@ -39,7 +40,7 @@ fn fuzz_control_messages() {
     let down = [Down::Finished { group: 0, contributions: vec![Vec::new(); 2] }, Down::Abort { group: 0 }];
     run(&[&encode(&conversation()).unwrap(), &encode(&down.to_vec()).unwrap()], |bytes| {
         let (coordinator, follower) =
-            (Session::coordinating(3), Session::following(1, connection::queue().0));
+            (Session::coordinating(3), Session::following(1, unbounded_channel().0));
         let _groups = [&coordinator, &follower].map(|session| session.open(0, [0, 1].into()));
         for (from, message) in postcard::from_bytes::<Vec<(u8, Up)>>(bytes).unwrap_or_default() {
             coordinator.receive(u32::from(from % 3), message);
@@ -70,7 +71,7 @@ fn fuzz_control_socket() {
                 0 => assert!(!matches!(handshake::admit(&mut socket, &key, 2, |_| true).await, Ok(Some(_)))),
                 1 => assert!(handshake::enter(&mut socket, &key, 1, 2).await.is_err()),
                 _ => assert!(
-                    connection::serve(socket, connection::queue::<Down>().1, PATIENCE, |_: Up| true)
+                    connection::serve(socket, unbounded_channel::<Down>().1, PATIENCE, |_: Up| true)
                         .await
                         .is_err()
                 ),

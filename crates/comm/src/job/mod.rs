@@ -88,16 +88,11 @@ impl Job {
     pub fn join(options: &JoinOptions, settings: &Settings) -> Result<Self> {
         let patience = options.timeout.saturating_add(PATIENCE);
         let Some(launch) = options.launch()? else {
-            return Ok(Self::open(
-                &Process::alone(settings),
-                coordinator::PROCESSES,
-                [0].into(),
-                0,
-                patience,
-            ));
+            let process = Process::alone(settings);
+            return Ok(Self::open(&process, coordinator::PROCESSES, [0].into(), 0, patience));
         };
         let (mut control_thread, origin) = options.connect(&launch, settings)?;
-        let (session, _listening) = (control_thread.session().clone(), control_thread.take_listener());
+        let (session, _listening) = (control_thread.session.clone(), control_thread.listening.take());
         let group = session.open(coordinator::PROCESSES, (0..launch.processes).collect());
         let own = vec![ControlMessage { to: None, bytes: encode(&HostInfo::find(settings))?.into() }];
         let contributions = round(&session, &group, launch.process, own, options.join_timeout);
@@ -266,10 +261,8 @@ impl Job {
 
     /// Whether it was an interruption that ended the job, and no fault before that.
     pub fn was_interrupted(&self) -> bool {
-        self.process
-            .session
-            .ending()
-            .is_some_and(|ending| ending.is_wanted && self.failure() == Some(ending.error))
+        let ending = self.process.session.ending();
+        ending.is_some_and(|ending| ending.is_wanted && self.failure() == Some(ending.error))
     }
 
     /// Takes this process out of all its jobs, though other threads may still hold them, so that it can exit at once.

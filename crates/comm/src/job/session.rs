@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex, Weak, mpsc};
 use collbench_core::Error;
 use collbench_core::event::now_ns;
 use collbench_core::threads::lock;
+use tokio::sync::mpsc::UnboundedSender;
 
-use super::connection::Sender;
 use super::coordinator::{CoordinatorState, Outbox};
 use super::group::Group;
 use super::message::{Down, Ending, GroupId, ProcessMap, Up};
@@ -26,12 +26,12 @@ pub struct Session {
 
 enum Route {
     Here(Mutex<Coordinator>),
-    Through(Sender<Up>),
+    Through(UnboundedSender<Up>),
 }
 
 struct Coordinator {
     state: CoordinatorState,
-    connections: BTreeMap<u32, Sender<Down>>,
+    connections: BTreeMap<u32, UnboundedSender<Down>>,
 }
 
 #[derive(Default)]
@@ -48,7 +48,7 @@ impl Session {
         Self::new(0, Route::Here(Mutex::new(coordinator)))
     }
 
-    pub fn following(process: u32, connection: Sender<Up>) -> Arc<Self> {
+    pub fn following(process: u32, connection: UnboundedSender<Up>) -> Arc<Self> {
         Self::new(process, Route::Through(connection))
     }
 
@@ -73,10 +73,11 @@ impl Session {
         group
     }
 
+    /// It does not wait. A message for a connection that has ended is dropped.
     pub fn send(&self, message: Up) {
         match &self.route {
             Route::Here(_) => self.receive(self.process, message),
-            Route::Through(connection) => connection.send(message),
+            Route::Through(connection) => _ = connection.send(message),
         }
     }
 
@@ -148,7 +149,7 @@ impl Session {
     }
 
     /// On the coordinator: connects a process that has joined.
-    pub fn attach(&self, process: u32, connection: Sender<Down>) {
+    pub fn attach(&self, process: u32, connection: UnboundedSender<Down>) {
         if let Route::Here(coordinator) = &self.route {
             lock(coordinator).connections.insert(process, connection);
         }
@@ -175,7 +176,7 @@ impl Session {
             if to == self.process {
                 self.deliver(message);
             } else if let Some(connection) = coordinator.connections.get(&to) {
-                connection.send(message);
+                let _ = connection.send(message);
             }
         }
     }

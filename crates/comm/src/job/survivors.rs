@@ -12,7 +12,7 @@ use super::{Job, control_message, read};
 impl Job {
     /// The same ranks in a job that outlives the loss of any process but process 0. Its rounds are for
     /// [`Job::all_gather_each`], [`Job::gather_each`] and what rank 0 says. A process that keeps one waiting for twice this
-    /// job's patience is put out, so that parts have given up on it by then.
+    /// job's patience is evicted, so that parts have given up on it by then.
     ///
     /// A job can have only one.
     pub fn fault_tolerant(&self) -> Self {

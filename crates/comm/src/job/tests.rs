@@ -162,7 +162,7 @@ fn a_line_trusts_neither_lengths_nor_bodies() {
         peer.write_all(bytes).unwrap();
         let socket = listener.accept().unwrap().0;
         socket.set_nonblocking(true).unwrap();
-        let (_sender, queue) = connection::queue::<message::Down>();
+        let (_sender, queue) = tokio::sync::mpsc::unbounded_channel::<message::Down>();
         let serve = async {
             let socket = tokio::net::TcpStream::from_std(socket).unwrap();
             connection::serve(socket, queue, Duration::from_millis(200), |_: Up| true).await

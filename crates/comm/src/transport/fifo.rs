@@ -10,6 +10,7 @@ use collbench_schedule::{AddressEntry, AddressTable, FIFO_SLOTS};
 
 use super::MessageBuffers;
 use super::history::{History, Recording};
+use crate::device::cuda::Gpu;
 use crate::device::{Device, Memory};
 
 /// Offsets in a half. Each counter has a cache line of its own, since different threads write them.
@@ -134,12 +135,17 @@ impl Half {
     /// Where a message of this length lies, unless it is too long for its slot or is not the zero-copy transfer that
     /// is due.
     pub fn place(&self, number: u64, bytes: u64) -> Option<*mut u8> {
-        match &self.zero_copy_transfers {
-            Some(zero_copy_transfers) => {
-                Some(zero_copy_transfers.of(number).filter(|place| place.bytes == bytes)?.address as *mut u8)
-            }
-            None => (bytes <= self.spec.slot_bytes).then(|| self.slot(number)),
-        }
+        let Some(transfers) = &self.zero_copy_transfers else {
+            return (bytes <= self.spec.slot_bytes).then(|| self.slot(number));
+        };
+        let entry = transfers.address_table.entry(number).filter(|entry| entry.bytes == bytes)?;
+        Some((transfers.memories[entry.buffer].address() + entry.offset) as *mut u8)
+    }
+
+    /// The GPU in whose memory a message lies. A FIFO that a proxy serves is always on the host.
+    pub fn gpu_of(&self, number: u64) -> Option<&'static Gpu> {
+        let transfers = self.zero_copy_transfers.as_ref()?;
+        transfers.memories[transfers.address_table.entry(number)?.buffer].gpu()
     }
 
     /// All that a network which addresses memory itself reads or writes.
@@ -156,7 +162,12 @@ impl Half {
         })
     }
 
-    fn addresses(&self, sender: u64, receiver: u64) -> EndAddresses {
+    /// `peer` is the address of the other end's half.
+    fn addresses(&self, peer: u64) -> EndAddresses {
+        let (sender, receiver) = match self.spec.direction {
+            Direction::Send => (self.address(), peer),
+            Direction::Recv => (peer, self.address()),
+        };
         EndAddresses {
             slots: self.spec.has_slots.then_some(receiver + SLOTS),
             count: self.counts.address() + self.count_offset,
@@ -169,23 +180,17 @@ impl Half {
 }
 
 impl End {
-    pub(super) fn joined(direction: Direction, half: Half, peer: Arc<Memory>, peer_offset: u64) -> Self {
-        let (own, other) = (half.address(), peer.address() + peer_offset);
-        let addresses = if direction == Direction::Send {
-            half.addresses(own, other)
-        } else {
-            half.addresses(other, own)
-        };
-        Self { addresses, half, _peer: Some(peer), history: None }
+    pub(super) fn joined(half: Half, peer: Arc<Memory>, peer_offset: u64) -> Self {
+        Self {
+            addresses: half.addresses(peer.address() + peer_offset),
+            half,
+            _peer: Some(peer),
+            history: None,
+        }
     }
 
     pub(super) fn proxied(half: Half, history: Arc<History>) -> Self {
-        Self {
-            addresses: half.addresses(half.address(), half.address()),
-            half,
-            _peer: None,
-            history: Some(history),
-        }
+        Self { addresses: half.addresses(half.address()), half, _peer: None, history: Some(history) }
     }
 
     pub(super) fn own_bytes(&self) -> u64 {

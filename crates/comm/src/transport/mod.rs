@@ -42,7 +42,7 @@ pub struct Connections {
     ends: HashMap<EndKey, Arc<End>>,
     made: u64,
     pub slowdown: Slowdown,
-    pub adapters: Adapters,
+    adapters: Adapters,
 }
 
 /// The position of each channel's adapter among the proxy's. Further channels start again, and none means the first.
@@ -66,16 +66,18 @@ struct EndKey {
     slots: Option<(Protocol, u64)>,
 }
 
-/// What one end tells the other about a new connection.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Offer {
-    direction: Direction,
+/// Names an end of a connection to both ranks.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct EndId {
+    rank: u32,
+    pub peer: u32,
     channel: u32,
-    address: OfferAddress,
+    is_sender: bool,
 }
 
+/// What one end tells the other about a new connection.
 #[derive(Clone, Serialize, Deserialize)]
-enum OfferAddress {
+pub enum Offer {
     Memory {
         handle: MemoryHandle,
         offset: u64,
@@ -92,8 +94,7 @@ pub struct Offered {
     wire: Wire,
     known: HashMap<Link, Arc<End>>,
     new: Vec<(EndKey, Half, u64)>,
-    /// For each peer.
-    pub offers: Vec<Vec<Offer>>,
+    pub offers: Vec<(EndId, Offer)>,
 }
 
 impl Connections {
@@ -103,17 +104,9 @@ impl Connections {
         routes: Vec<Route>,
         proxy: Option<Arc<Proxy>>,
         slowdown: Slowdown,
+        adapters: Adapters,
     ) -> Self {
-        Self {
-            rank,
-            device,
-            routes,
-            proxy,
-            ends: HashMap::new(),
-            made: 0,
-            slowdown,
-            adapters: Adapters::default(),
-        }
+        Self { rank, device, routes, proxy, ends: HashMap::new(), made: 0, slowdown, adapters }
     }
 
     pub fn transport(&self, peer: u32) -> Transport {
@@ -147,18 +140,18 @@ impl Connections {
             }
         }
         let specs: Vec<HalfSpec> = wanted.iter().map(|key| self.spec(key)).collect();
-        let mut offered =
-            Offered { wire, known, new: Vec::new(), offers: vec![Vec::new(); self.routes.len()] };
+        let mut offered = Offered { wire, known, new: Vec::new(), offers: Vec::new() };
         for (key, mut half) in wanted.into_iter().zip(Half::allocate(&self.device, &specs)?) {
             half.zero_copy_transfers = zero_copy_transfers.get(&key.link).cloned();
             self.made += 1;
             let name = u64::from(self.rank) << 40 | self.made;
-            let address = match self.proxy.as_ref().filter(|_| half.spec.proxied) {
-                Some(proxy) => OfferAddress::Proxy { contact: proxy.offer(&half)?, name },
-                None => OfferAddress::Memory { handle: half.memory.handle(), offset: half.offset },
+            let offer = match self.proxy.as_ref().filter(|_| half.spec.proxied) {
+                Some(proxy) => Offer::Proxy { contact: proxy.offer(&half)?, name },
+                None => Offer::Memory { handle: half.memory.handle(), offset: half.offset },
             };
             let Link { direction, peer, channel } = key.link;
-            offered.offers[peer as usize].push(Offer { direction, channel, address });
+            let id = EndId { rank: self.rank, peer, channel, is_sender: direction == Direction::Send };
+            offered.offers.push((id, offer));
             offered.new.push((key, half, name));
         }
         Ok(offered)
@@ -186,43 +179,34 @@ impl Connections {
 
     /// Joins the new halves with those that each peer offered. The ends are remembered only by
     /// [`Connections::keep`], once every rank has succeeded.
-    pub fn accept(&self, offered: &Offered, theirs: &[Vec<Offer>]) -> Result<HashMap<Link, Arc<End>>> {
+    pub fn accept(
+        &self,
+        offered: &Offered,
+        theirs: &HashMap<EndId, Offer>,
+    ) -> Result<HashMap<Link, Arc<End>>> {
         let mut ends = offered.known.clone();
         for (EndKey { link, slots }, half, own_name) in &offered.new {
-            let matches = |offer: &&Offer| offer.channel == link.channel && offer.direction != link.direction;
-            let offer = theirs[link.peer as usize].iter().find(matches).ok_or_else(|| {
-                let (rank, Link { direction, peer, channel }) = (self.rank, link);
-                Error::Failed(format!(
-                    "rank {rank} has a {direction} on channel {channel} that rank {peer} does not match"
-                ))
-            })?;
-            let end = match (&offer.address, &self.proxy) {
-                (&OfferAddress::Memory { handle, offset }, _) => {
-                    let slot_bytes =
-                        slots.filter(|_| link.direction == Direction::Send).map_or(0, |(_, bytes)| bytes);
-                    let peer = Memory::import(handle, &self.device)?;
-                    peer.check_holds(offset, HalfSpec { slot_bytes, ..half.spec }.bytes())?;
-                    End::joined(link.direction, half.clone(), peer, offset)
+            let (rank, Link { direction, peer, channel }) = (self.rank, *link);
+            let is_sender = direction == Direction::Send;
+            let offer = theirs.get(&EndId { rank: peer, peer: rank, channel, is_sender: !is_sender });
+            let end = match (offer, &self.proxy) {
+                (Some(&Offer::Memory { handle, offset }), _) => {
+                    let slot_bytes = slots.filter(|_| is_sender).map_or(0, |(_, bytes)| bytes);
+                    let memory = Memory::import(handle, &self.device)?;
+                    memory.check_holds(offset, HalfSpec { slot_bytes, ..half.spec }.bytes())?;
+                    End::joined(half.clone(), memory, offset)
                 }
-                (OfferAddress::Proxy { contact, name }, Some(proxy)) => End::proxied(
-                    half.clone(),
-                    match link.direction {
-                        Direction::Send => {
-                            let extra_percent = self.slowdown.of_link(self.rank, link.peer);
-                            proxy.add_sender(
-                                *own_name,
-                                half.clone(),
-                                offered.wire,
-                                contact,
-                                link.peer,
-                                extra_percent,
-                            )?
-                        }
-                        Direction::Recv => proxy.add_receiver(*name, half.clone(), offered.wire, contact)?,
-                    },
-                ),
-                (OfferAddress::Proxy { .. }, None) => {
-                    return Err(Error::Failed(format!("rank {} has no proxy", self.rank)));
+                (Some(Offer::Proxy { contact, name }), Some(proxy)) => {
+                    let name = if is_sender { *own_name } else { *name };
+                    let extra_percent = self.slowdown.of_link(rank, peer);
+                    let history =
+                        proxy.add(name, half.clone(), offered.wire, contact, peer, extra_percent)?;
+                    End::proxied(half.clone(), history)
+                }
+                _ => {
+                    return Err(Error::Failed(format!(
+                        "rank {rank} has a {direction} on channel {channel} that rank {peer} does not match"
+                    )));
                 }
             };
             ends.insert(*link, Arc::new(end));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use collbench_core::Result;
-use collbench_schedule::{AddressEntry, AddressTable};
+use collbench_schedule::AddressTable;
 
 use crate::device::Memory;
 
@@ -11,13 +11,6 @@ pub struct MessageBuffers {
     pub memories: Vec<Arc<Memory>>,
     /// Its buffers are positions in `memories`, and each of its entries lies inside its own.
     pub address_table: AddressTable<usize>,
-}
-
-/// Where one message lies.
-pub struct MessageBuffer<'a> {
-    pub memory: &'a Memory,
-    pub address: u64,
-    pub bytes: u64,
 }
 
 impl MessageBuffers {
@@ -35,11 +28,5 @@ impl MessageBuffers {
             Result::<_>::Ok((known.unwrap_or(memories.len() - 1), offset))
         })?;
         Ok(Self { memories, address_table })
-    }
-
-    pub fn of(&self, number: u64) -> Option<MessageBuffer<'_>> {
-        let AddressEntry { buffer, offset, bytes, .. } = self.address_table.entry(number)?;
-        let memory = &self.memories[buffer];
-        Some(MessageBuffer { memory, address: memory.address() + offset, bytes })
     }
 }

@@ -94,6 +94,13 @@ struct Pick {
     note: Option<String>,
 }
 
+impl CallTotals {
+    /// One call of no bytes.
+    pub fn empty(collective: Collective) -> Self {
+        Self { collective, bytes: 0, calls: 1, in_place: false, zero_copy: false }
+    }
+}
+
 impl Selection {
     /// An MSCCL file has its own protocol and channels.
     pub fn of_file(file: &MscclFile, options: &Options) -> Self {
@@ -123,13 +130,7 @@ impl Selector {
 
     /// A launch has one protocol and one set of channels, which its largest collective decides.
     pub fn select(&self, all_totals: &[CallTotals], options: &Options) -> Result<Selection> {
-        let nothing = CallTotals {
-            collective: Collective::SendRecv,
-            bytes: 0,
-            calls: 1,
-            in_place: false,
-            zero_copy: false,
-        };
+        let nothing = CallTotals::empty(Collective::SendRecv);
         let largest = all_totals.iter().max_by_key(|totals| totals.bytes).unwrap_or(&nothing);
         let is_open = |&protocol: &Protocol| {
             let allows = |totals: &CallTotals| {

@@ -37,8 +37,7 @@ impl Policy {
         let matches = move |rule: &Rule| {
             rule.collective == totals.collective
                 && (rule.min_bytes..=rule.max_bytes).contains(&totals.bytes)
-                && rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
-                && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
+                && is_for(rule, job_size)
                 && rule.calls.is_none_or(|calls| calls == totals.calls)
                 && rule.registered.is_none_or(|registered| registered == totals.zero_copy)
         };
@@ -53,10 +52,7 @@ impl Policy {
     /// Why the tuner's file will do less than it seems to, if it will.
     pub fn doubts(&self, job_size: JobSize) -> Vec<String> {
         let RuleFile { name, rules, lines, warnings } = &self.tuner;
-        let fits = |rule: &Rule| {
-            rule.nodes.is_none_or(|nodes| nodes == job_size.nodes)
-                && rule.ranks.is_none_or(|ranks| ranks == job_size.ranks)
-        };
+        let fits = |rule: &Rule| is_for(rule, job_size);
         let mut doubts = warnings.clone();
         if !name.is_empty() && !rules.iter().any(fits) {
             doubts.push(format!(
@@ -75,4 +71,8 @@ impl Policy {
         doubts.extend(rules.iter().zip(lines).find_map(unusable));
         doubts
     }
+}
+
+fn is_for(rule: &Rule, JobSize { ranks, nodes, .. }: JobSize) -> bool {
+    rule.nodes.is_none_or(|wanted| wanted == nodes) && rule.ranks.is_none_or(|wanted| wanted == ranks)
 }

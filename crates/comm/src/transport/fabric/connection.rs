@@ -119,7 +119,7 @@ impl Sender {
     pub fn finish(&mut self, name: ConnectionId, fifos: &mut Fifos) {
         while self.flights.front().is_some_and(|flight| [flight.write, flight.notice] == [Stage::Ended; 2]) {
             self.flights.pop_front();
-            fifos.sender_mut(name).into_iter().for_each(|sender| sender.finish());
+            fifos.finish(name);
         }
     }
 

@@ -129,7 +129,7 @@ impl Fabric {
             let port = self.ports.get_mut(&path.adapter).expect("its offer opened it");
             let sent = path.send(port, true, MessageHeader { name, number, bytes: 0 });
             let must_retry = matches!(sent, Ok(false));
-            if is_awaited(name, fifos) {
+            if fifos.is_awaited(name) {
                 refused = refused.or(must_retry.then_some(None));
                 failure = failure.take().or(sent.err());
             }
@@ -165,7 +165,7 @@ impl Fabric {
             Completion::Failed(Some(WorkRequest::Write(message) | WorkRequest::Notice(message)), cause) => {
                 return Err(NetworkError { sender: Some(message.name), cause });
             }
-            Completion::Failed(Some(WorkRequest::Credit(name)), cause) if is_awaited(name, fifos) => {
+            Completion::Failed(Some(WorkRequest::Credit(name)), cause) if fifos.is_awaited(name) => {
                 return Err(cause.into());
             }
             Completion::Failed(None, cause) if !self.active.is_empty() => return Err(cause.into()),
@@ -184,7 +184,7 @@ impl Fabric {
         if (secret[0] ^ self.secret[0]) | (secret[1] ^ self.secret[1]) != 0 {
             return Ok(());
         } else if is_credit != 0 {
-            fifos.sender_mut(message.name).into_iter().for_each(|sender| sender.release(message.number));
+            fifos.credit(message);
             return Ok(());
         }
         let unknown = || io::Error::other("a message came for a connection that has ended");
@@ -260,11 +260,6 @@ impl Network for Fabric {
         }
         Ok(moved)
     }
-}
-
-/// Whether a kernel is waiting for what a credit on this connection lets in.
-fn is_awaited(name: ConnectionId, fifos: &Fifos) -> bool {
-    fifos.receiver(name).is_some_and(|receiver| receiver.awaits_transfer())
 }
 
 fn extra_percent(name: ConnectionId, fifos: &Fifos) -> u16 {

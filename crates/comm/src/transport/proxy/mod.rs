@@ -131,7 +131,8 @@ impl Proxy {
         })
     }
 
-    pub(super) fn add_sender(
+    /// Serves one end of a connection with rank `peer`, which offered `theirs`, for as long as the result lives.
+    pub(super) fn add(
         &self,
         name: ConnectionId,
         half: Half,
@@ -140,28 +141,14 @@ impl Proxy {
         peer: u32,
         extra_percent: u16,
     ) -> Result<Arc<History>> {
-        let history = Arc::new(History::default());
-        self.change(Some(peer), |service| {
-            service.network.join(name, &half, theirs)?;
-            service
-                .fifos
-                .senders
-                .insert(name, Sending::new(half, wire, history.clone(), peer, extra_percent));
-            Ok(history)
-        })
-    }
-
-    pub(super) fn add_receiver(
-        &self,
-        name: ConnectionId,
-        half: Half,
-        wire: Wire,
-        theirs: &[u8],
-    ) -> Result<Arc<History>> {
-        let history = Arc::new(History::default());
-        self.change(None, |service| {
-            service.network.join(name, &half, theirs)?;
-            service.fifos.receivers.insert(name, Receiving::new(half, wire, history.clone()));
+        let (history, is_sender) = (Arc::<History>::default(), half.spec.direction == Direction::Send);
+        self.change(is_sender.then_some(peer), |Service { network, fifos }| {
+            network.join(name, &half, theirs)?;
+            if is_sender {
+                fifos.senders.insert(name, Sending::new(half, wire, history.clone(), peer, extra_percent));
+            } else {
+                fifos.receivers.insert(name, Receiving::new(half, wire, history.clone()));
+            }
             Ok(history)
         })
     }
@@ -250,17 +237,23 @@ impl Service {
 }
 
 impl Fifos {
-    /// A sender stays until all its messages are finished, but a credit may come later than that.
     pub fn sender(&self, name: ConnectionId) -> Option<&Sending> {
         self.senders.get(&name)
     }
 
-    pub fn sender_mut(&mut self, name: ConnectionId) -> Option<&mut Sending> {
-        self.senders.get_mut(&name)
+    /// Takes in a credit, which may come after its sender has gone.
+    pub fn credit(&mut self, MessageHeader { name, number, .. }: MessageHeader) {
+        self.senders.get_mut(&name).into_iter().for_each(|sender| sender.release(number));
     }
 
-    pub fn receiver(&self, name: ConnectionId) -> Option<&Receiving> {
-        self.receivers.get(&name)
+    /// Notes that the network has no more use for a sender's oldest message.
+    pub fn finish(&mut self, name: ConnectionId) {
+        self.senders.get_mut(&name).into_iter().for_each(Sending::finish);
+    }
+
+    /// Whether a kernel is waiting for what a credit on this connection lets in.
+    pub fn is_awaited(&self, name: ConnectionId) -> bool {
+        self.receivers.get(&name).is_some_and(Receiving::awaits_transfer)
     }
 
     fn uses_zero_copy(&self) -> bool {
@@ -275,14 +268,10 @@ impl Fifos {
 
     /// Where a message that the network has been told of must go. Nothing about it is trusted.
     pub fn incoming(&mut self, message: MessageHeader) -> io::Result<Incoming<'_>> {
-        self.receivers.get_mut(&message.name).and_then(|receiver| receiver.incoming(message)).ok_or_else(
-            || {
-                io::Error::other(format!(
-                    "message {} of {} bytes was not expected",
-                    message.number, message.bytes
-                ))
-            },
-        )
+        let MessageHeader { name, number, bytes } = message;
+        let incoming = self.receivers.get_mut(&name).and_then(|receiver| receiver.incoming(message));
+        incoming
+            .ok_or_else(|| io::Error::other(format!("message {number} of {bytes} bytes was not expected")))
     }
 }
 

@@ -102,11 +102,7 @@ impl Incoming<'_> {
     pub fn publish_written(mut self) -> io::Result<()> {
         self.note_arrival();
         let (half, MessageHeader { number, bytes, .. }) = (&self.connection.half, self.message);
-        if let Some(gpu) = half
-            .zero_copy_transfers
-            .as_ref()
-            .and_then(|zero_copy_transfers| zero_copy_transfers.of(number)?.memory.gpu())
-        {
+        if let Some(gpu) = half.gpu_of(number) {
             gpu.flush_rdma_writes().map_err(io::Error::other)?;
         }
         // SAFETY: a shadow is aligned and as long as its slot, and is not written again before the next credit.

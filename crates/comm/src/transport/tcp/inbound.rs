@@ -27,8 +27,7 @@ pub struct Listener {
 
 struct Inbound {
     socket: TcpStream,
-    /// `None` once it has presented the secret.
-    unauthenticated_since: Option<Instant>,
+    accepted: Instant,
     is_closed: bool,
     /// The id of the proxy at the other end, once it has presented the secret.
     sender: Option<u64>,
@@ -78,12 +77,11 @@ impl Listener {
             }
             if readable.next() == Some(true) {
                 inbound.read(self.secret, fifos)?;
-                moved |= inbound.unauthenticated_since.is_none();
+                moved |= inbound.sender.is_some();
             }
         }
-        let has_overstayed = |inbound: &Inbound| {
-            inbound.unauthenticated_since.is_some_and(|since| since.elapsed() > AUTHENTICATION_TIME)
-        };
+        let has_overstayed =
+            |it: &Inbound| it.sender.is_none() && it.accepted.elapsed() > AUTHENTICATION_TIME;
         self.sockets.retain(|inbound| !inbound.is_closed && !has_overstayed(inbound));
         if readable.next() == Some(true) {
             self.accept(fifos)?;
@@ -101,11 +99,9 @@ impl Listener {
                 // It has gone already, as a port scan's does.
                 _ => continue,
             };
-            let is_unauthenticated = |inbound: &Inbound| inbound.unauthenticated_since.is_some();
-            if self.sockets.iter().filter(|inbound| is_unauthenticated(inbound)).count()
-                >= MAX_UNAUTHENTICATED
-            {
-                self.sockets.iter().position(is_unauthenticated).map(|oldest| self.sockets.remove(oldest));
+            let strangers = || (0..self.sockets.len()).filter(|&at| self.sockets[at].sender.is_none());
+            if let Some(oldest) = strangers().next().filter(|_| strangers().count() >= MAX_UNAUTHENTICATED) {
+                self.sockets.remove(oldest);
             }
             let mut inbound = Inbound::new(socket);
             inbound.read(self.secret, fifos)?;
@@ -117,18 +113,8 @@ impl Listener {
 
 impl Inbound {
     fn new(socket: TcpStream) -> Self {
-        let (sender, headers, lines) = Default::default();
-        let unauthenticated_since = Some(Instant::now());
-        Self {
-            socket,
-            unauthenticated_since,
-            is_closed: false,
-            sender,
-            headers,
-            message: None,
-            filled: 0,
-            lines,
-        }
+        let (is_closed, sender, headers, message, filled, lines) = Default::default();
+        Self { socket, accepted: Instant::now(), is_closed, sender, headers, message, filled, lines }
     }
 
     fn write_credits(&mut self, credits: &mut Vec<u8>) {
@@ -156,9 +142,9 @@ impl Inbound {
 
     fn read_header(&mut self, secret: [u64; 2]) -> Option<MessageHeader> {
         match self.headers.read(&mut self.socket) {
-            Ok(Some(header)) if self.unauthenticated_since.is_none() => return Some(header),
+            Ok(Some(header)) if self.sender.is_some() => return Some(header),
             Ok(Some(header)) if (header.name ^ secret[0]) | (header.number ^ secret[1]) == 0 => {
-                (self.unauthenticated_since, self.sender) = (None, Some(header.bytes));
+                self.sender = Some(header.bytes);
                 return self.read_header(secret);
             }
             Ok(None) => {}

@@ -76,7 +76,7 @@ impl Outbound {
     fn read_credits(&mut self, fifos: &mut Fifos) -> io::Result<()> {
         let Some(socket) = &mut self.socket else { return Ok(()) };
         while let Some(credit) = self.credits.read(socket)? {
-            fifos.sender_mut(credit.name).into_iter().for_each(|sender| sender.release(credit.number));
+            fifos.credit(credit);
         }
         Ok(())
     }
@@ -108,7 +108,7 @@ impl Outbound {
             };
             self.written = rest;
             self.queue.pop_front();
-            fifos.sender_mut(header.name).into_iter().for_each(|sender| sender.finish());
+            fifos.finish(header.name);
         }
         Ok(true)
     }
