@@ -3,8 +3,8 @@
 use collbench::DataType::U8;
 use collbench::ReduceOp::Sum;
 use collbench::{
-    Algorithm, Buffer, Call, Choice, Communicator, Config, Device, Error, Graph, Options, Prepared, Protocol,
-    Result, Stream,
+    Algorithm, Buffer, Call, Choice, Communicator, Config, Device, Error, Graph, MscclFile, Options,
+    Prepared, Protocol, Result, Stream,
 };
 
 use crate::gpu;
@@ -18,6 +18,7 @@ struct Pair {
     inputs: [Buffer; 2],
     outputs: [Buffer; 2],
     options: Options,
+    call: fn(&Buffer, &Buffer) -> Call,
 }
 
 impl Pair {
@@ -31,14 +32,15 @@ impl Pair {
         let [inputs, outputs] = [(); 2].map(|()| [(); 2].map(|()| device.alloc(BYTES).unwrap()));
         inputs.iter().for_each(|input| streams[0].write(input, &[1; BYTES as usize]).unwrap());
         let communicators = Communicator::local(&[device.clone(), device.clone()], &config).unwrap();
-        Self { communicators, streams, inputs, outputs, options }
+        let call = |input: &Buffer, output: &Buffer| Call::all_reduce(input, output, input.bytes(), U8, Sum);
+        Self { communicators, streams, inputs, outputs, options, call }
     }
 
     fn try_prepare(&mut self) -> Vec<Result<Prepared>> {
         let (inputs, outputs, options) = (&self.inputs, &self.outputs, &self.options);
         std::thread::scope(|scope| {
             let threads = Vec::from_iter(self.communicators.iter_mut().zip(0..).map(|(each, rank)| {
-                let call = Call::all_reduce(&inputs[rank], &outputs[rank], inputs[rank].bytes(), U8, Sum);
+                let call = (self.call)(&inputs[rank], &outputs[rank]);
                 scope.spawn(move || each.prepare(&[call], options))
             }));
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
@@ -159,6 +161,60 @@ fn races_are_refused_on_the_host() {
 #[ignore = "needs a GPU"]
 fn races_are_refused_on_the_gpu() {
     races_are_refused(&gpu());
+}
+
+/// An in-place reduce-scatter, in which each rank receives into the block of its input that it has just sent.
+fn file_with_input_as_scratch() -> MscclFile {
+    let gpu = |own: u32| {
+        let other = 1 - own;
+        let steps = [("s", other, other), ("r", other, other), ("re", other, own)].into_iter().zip(0..);
+        let steps = String::from_iter(steps.map(|((kind, from, to), number)| {
+            format!(
+                r#"<step s="{number}" type="{kind}" srcbuf="i" srcoff="{from}" dstbuf="i" dstoff="{to}"
+                    cnt="1" depid="-1" deps="-1" hasdep="0"/>"#
+            )
+        }));
+        format!(
+            r#"<gpu id="{own}" i_chunks="2" o_chunks="1" s_chunks="0">
+                <tb id="0" send="{other}" recv="{other}" chan="0">{steps}</tb></gpu>"#
+        )
+    };
+    let text = format!(
+        r#"<algo name="scratch" proto="Simple" nchannels="1" nchunksperloop="2" ngpus="2" coll="reducescatter"
+            inplace="1" outofplace="0">{}{}</algo>"#,
+        gpu(0),
+        gpu(1)
+    );
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    MscclFile::load(file.path()).unwrap()
+}
+
+#[test]
+fn a_file_that_runs_in_place_has_its_whole_input_to_itself() {
+    let (device, half) = (Device::cpu(), BYTES / 2);
+    let (mut pair, mut other) = (Pair::new(&device, 1), device.stream().unwrap());
+    pair.options.algorithm = Choice::Msccl(file_with_input_as_scratch());
+    pair.call = |input, output| Call::reduce_scatter(input, output, output.bytes(), U8, Sum);
+    let own_blocks =
+        |inputs: &[Buffer; 2]| [0, 1].map(|rank| inputs[rank].slice(rank as u64 * half, half).unwrap());
+    pair.outputs = own_blocks(&pair.inputs);
+    let (sums, scratch) = (pair.prepare(), pair.inputs[0].slice(half, half).unwrap());
+    pair.streams[0].write(&scratch, &[5]).unwrap();
+    pair.launch(&sums);
+    assert!(in_use(other.read(&scratch)));
+    pair.synchronize();
+    assert_eq!(other.read(&scratch).unwrap()[0], 1);
+
+    // The inputs share only the block that is neither rank's output.
+    let whole = device.alloc(3 * half).unwrap();
+    pair.inputs = [0, half].map(|offset| whole.slice(offset, BYTES).unwrap());
+    pair.outputs = own_blocks(&pair.inputs);
+    for outcome in pair.try_prepare() {
+        assert!(matches!(outcome, Err(Error::Invalid(message)) if message.contains("uses too")));
+    }
+    pair.options.algorithm = Choice::BuiltIn(Algorithm::Ring);
+    pair.prepare();
 }
 
 #[test]

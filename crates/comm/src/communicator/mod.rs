@@ -109,9 +109,7 @@ impl Communicator {
         let request = self.runtime.check_alive().and_then(|()| GroupRequest::new(calls, options, self));
         let requests = self.job.agree(request)?;
 
-        let plan = request::check_apart(&requests, self.rank())
-            .and_then(|()| KernelPlan::new(&requests, options, self));
-        let offered = plan.and_then(|plan| {
+        let offered = KernelPlan::new(&requests, options, self).and_then(|plan| {
             let offer = |(context, part): (&mut RankContext, &RankPlan)| {
                 context.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, plan.wire)
             };
@@ -158,7 +156,7 @@ impl Communicator {
         let peers = loaded.iter().flat_map(|loaded| loaded.ends.keys()).map(|link| link.peer % ranks);
         let footprint = Footprint {
             number: self.prepared,
-            buffers: requests[self.rank() as usize].buffers(calls)?,
+            buffers: requests[self.rank() as usize].buffers(calls, &plan.input_access)?,
             peers: peers.filter(|&peer| peer != self.rank()).collect(),
         };
         self.prepared += 1;

@@ -14,10 +14,10 @@ use collbench_topology::Channels;
 
 use super::call::{Pairing, Signature};
 use super::registered;
-use super::request::{BufferRange, CheckedCall, GroupRequest};
+use super::request::{BufferRange, CheckedCall, GroupRequest, check_apart};
 use super::select::{CallTotals, Selection, Selector};
 use super::{Choice, Communicator, Options};
-use crate::device::Memory;
+use crate::device::{Access, Memory};
 use crate::transport::MessageBuffers;
 
 pub struct KernelPlan {
@@ -30,6 +30,8 @@ pub struct KernelPlan {
     pub parts: Vec<RankPlan>,
     /// The users' memory that the parts address, this rank's and its peers'.
     pub buffers: Vec<Arc<Memory>>,
+    /// What each of this rank's calls may do to its input.
+    pub input_access: Vec<Access>,
 }
 
 pub struct RankPlan {
@@ -58,6 +60,13 @@ impl KernelPlan {
         let (selector, all_calls) =
             (&communicator.selector, requests.iter().map(|request| request.calls.len()).sum());
         let file = choose_file(options, selector, &calls, ranks, all_calls);
+        // A file that runs in place may use the input as scratch, even on a rank that has no output.
+        let access = |call: &Matched| match (file, call.placement()) {
+            (Some(_), Placement::In) => Access::Write,
+            _ => Access::Read,
+        };
+        let input_access = Vec::from_iter(calls.iter().map(access));
+        check_apart(requests, rank, &input_access)?;
         let may_zero_copy = options.zero_copy && communicator.links.allows_zero_copy();
         let Selection { algorithms, protocol, channels, threads, notes } = match file {
             Some(file) => Selection::of_file(file, options),
@@ -112,7 +121,7 @@ impl KernelPlan {
         let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
         names.dedup();
         let algorithm = file.map_or(names.join("+"), |file| format!("msccl:{}", file.name()));
-        Ok(Self { algorithm, wire, threads, note, parts, buffers })
+        Ok(Self { algorithm, wire, threads, note, parts, buffers, input_access })
     }
 }
 
@@ -124,7 +133,7 @@ fn call_totals(requests: &[GroupRequest], zero_copy: bool) -> Vec<CallTotals> {
         // A receive is some rank's send over again.
         for call in request.calls.iter().filter(|call| !matches!(call.pairing, Pairing::ReceiveFrom(_))) {
             let collective = call.signature.collective;
-            let larger = call.input.iter().chain(&call.output).map(|span| span.bytes).max();
+            let larger = call.spans().map(|span| span.bytes).max();
             let (bytes, calls) = sums.entry(collective).or_default();
             (*bytes, *calls) = (bytes.saturating_add(larger.unwrap_or(0)), *calls + 1);
             let totals =

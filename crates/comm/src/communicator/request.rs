@@ -1,7 +1,6 @@
 //! Checks one rank's arguments, and puts them in the form in which the other ranks are told of them.
 
 use std::collections::BTreeSet;
-use std::ops::Range;
 
 use collbench_core::collective::ReduceOp;
 use collbench_core::{Error, Result};
@@ -50,53 +49,71 @@ impl GroupRequest {
                 calls.len()
             )));
         }
-        let place =
-            |index: usize| format!("rank {rank}, call {index} ({})", calls[index].signature.collective);
-        let check = |(index, call)| {
+        let check = |(index, call): (usize, &Call)| {
             check(call, rank, ranks, communicator.device())
-                .map_err(|cause| Error::invalid(place(index), cause))
+                .map_err(|cause| Error::invalid(place(rank, index, call.signature), cause))
         };
         let calls = calls.iter().enumerate().map(check).collect::<Result<Vec<_>>>()?;
-        for (index, call) in calls.iter().enumerate() {
-            let clashes = |other: &CheckedCall| {
-                overlap(call.output, other.output)
-                    || overlap(call.output, other.input)
-                    || overlap(call.input, other.output)
-            };
-            if let Some(other) = calls[..index].iter().position(clashes) {
-                return Err(Error::invalid(
-                    place(index),
-                    format!("it and call {other} use the same memory, and one writes it"),
-                ));
-            }
-        }
         Ok(Self { options: options.describe(), calls })
     }
 
-    /// The ranges that it reads and writes. `calls` are those that it was made from.
-    pub fn buffers(&self, calls: &[Call]) -> Result<Vec<(Buffer, Access)>> {
-        let all = self.calls.iter().zip(calls).flat_map(|(checked, call)| {
-            [(checked.input, &call.input, Access::Read), (checked.output, &call.output, Access::Write)]
+    /// The ranges that it reads and writes. `calls` are those that it was made from, and each uses its input as
+    /// `input_access` says.
+    pub fn buffers(&self, calls: &[Call], input_access: &[Access]) -> Result<Vec<(Buffer, Access)>> {
+        let all = self.calls.iter().zip(calls).zip(input_access).flat_map(|((checked, call), &access)| {
+            [(checked.input, &call.input, access), (checked.output, &call.output, Access::Write)]
         });
         let used = all.filter_map(|(span, buffer, access)| Some((span?, buffer.as_ref()?, access)));
         used.map(|(span, buffer, access)| Ok((buffer.slice(0, span.bytes)?, access))).collect()
     }
 }
 
-/// Refuses a group in which `rank` writes memory that another rank was given too.
-pub fn check_apart(requests: &[GroupRequest], rank: u32) -> Result<()> {
-    let outputs = Vec::from_iter(requests[rank as usize].calls.iter().filter_map(|call| call.output));
-    let handles = BTreeSet::from_iter(outputs.iter().map(|output| output.handle));
-    let is_written = |span: BufferRange| {
-        handles.contains(&span.handle)
-            && outputs.iter().any(|&output| output.handle == span.handle && overlap(Some(output), Some(span)))
+/// Refuses a group in which a call of `rank` writes memory that another call uses, on any rank.
+pub fn check_apart(requests: &[GroupRequest], rank: u32, input_access: &[Access]) -> Result<()> {
+    let own = &requests[rank as usize].calls;
+    let mut written = Vec::new();
+    for (index, (call, &access)) in own.iter().zip(input_access).enumerate() {
+        let spans = call.output.into_iter().chain(call.input.filter(|_| access == Access::Write));
+        written.extend(spans.map(|span| (index, span)));
+    }
+    for (index, call) in own.iter().enumerate() {
+        let clashes = |&&(writer, span): &&(usize, BufferRange)| {
+            writer != index && call.spans().any(|used| used.overlaps(span))
+        };
+        if let Some(&(writer, _)) = written.iter().find(clashes) {
+            let cause = format!("it and call {writer} use the same memory, and one writes it");
+            return Err(Error::invalid(place(rank, index, call.signature), cause));
+        }
+    }
+    // Other ranks may have other address spaces, so only ranges of one allocation can be compared.
+    let handles = BTreeSet::from_iter(written.iter().map(|(_, span)| span.handle));
+    let is_written = |used: BufferRange| {
+        handles.contains(&used.handle)
+            && written.iter().any(|&(_, span)| span.handle == used.handle && span.overlaps(used))
     };
     for (request, other) in requests.iter().zip(0..).filter(|&(_, other)| other != rank) {
-        if request.calls.iter().flat_map(|call| [call.input, call.output]).flatten().any(is_written) {
+        if request.calls.iter().flat_map(CheckedCall::spans).any(is_written) {
             return Err(Error::Invalid(format!("rank {rank} writes memory that rank {other} uses too")));
         }
     }
     Ok(())
+}
+
+impl CheckedCall {
+    /// Its input and its output, where it has them.
+    pub fn spans(&self) -> impl Iterator<Item = BufferRange> {
+        self.input.into_iter().chain(self.output)
+    }
+}
+
+impl BufferRange {
+    fn overlaps(self, other: Self) -> bool {
+        self.address.max(other.address) < (self.address + self.bytes).min(other.address + other.bytes)
+    }
+}
+
+fn place(rank: u32, index: usize, signature: Signature) -> String {
+    format!("rank {rank}, call {index} ({})", signature.collective)
 }
 
 fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<CheckedCall, String> {
@@ -133,10 +150,9 @@ fn check(call: &Call, rank: u32, ranks: u32, device: &Device) -> Result<CheckedC
     let output = used.1.then(|| span("output", call.output.as_ref(), output_bytes, device)).transpose()?;
 
     // Empty buffers cannot overlap, but they can still start at the same address.
-    let in_place = overlap(input, output)
-        || count == 0
-            && matches!(call.pairing, Pairing::None)
-            && input.zip(output).is_some_and(|(a, b)| a.address == b.address);
+    let is_empty = count == 0 && matches!(call.pairing, Pairing::None);
+    let in_place =
+        input.zip(output).is_some_and(|(a, b)| a.overlaps(b) || is_empty && a.address == b.address);
     if let Some((input, output)) = input.zip(output).filter(|_| in_place) {
         let (input_block, output_block) = collective.in_place_blocks(rank);
         let block_bytes = call.signature.block_bytes();
@@ -174,9 +190,4 @@ fn span(what: &str, buffer: Option<&Buffer>, bytes: u64, device: &Device) -> Res
     }
     let (memory, offset) = buffer.memory();
     Ok(BufferRange { handle: memory.handle(), offset, bytes, address: buffer.address() })
-}
-
-fn overlap(first: Option<BufferRange>, second: Option<BufferRange>) -> bool {
-    let range = |span: BufferRange| -> Range<u64> { span.address..span.address + span.bytes };
-    first.map(range).zip(second.map(range)).is_some_and(|(a, b)| a.start.max(b.start) < a.end.min(b.end))
 }
