@@ -43,8 +43,7 @@ impl Exporters {
 
     /// Counts the candidates of a turn, which the writer has recorded. All the work is done when it returns.
     pub fn record(&mut self, candidates: &[Measured]) {
-        candidates.iter().for_each(|measured| self.metrics.add_measured(measured));
-        self.metrics.end_turn();
+        self.metrics.add_turn(candidates);
         self.publish();
     }
 

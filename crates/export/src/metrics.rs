@@ -1,18 +1,17 @@
 //! The metrics of a run and of its cells. `docs/metrics.md` lists them all.
 
-use std::borrow::Borrow;
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use collbench_core::collective::quantile::median;
 use collbench_core::event::{Trace, now_ns};
 use collbench_core::{Error, Result};
-use collbench_run::{Cell, Measured, Row, Run, RunInfo, Slowest, Split, Status, StepTotal};
+use collbench_run::{Cell, Measured, Row, Run, RunInfo, Status, slowest};
 use prometheus::{Gauge, IntCounter};
 
 use super::exposition::Exposition;
 use super::families::{CellGauges, Families, MetricFamily};
 use super::group_metrics::GroupMetrics;
-use super::step_metrics::{StepMetrics, StepSum};
+use super::step_metrics::StepMetrics;
 
 const RUN_INFO: &str = "collbench_run_info";
 /// The labels of `collbench_cell_info` beyond the axes.
@@ -33,22 +32,14 @@ pub struct Metrics {
     tracing_cost_seconds: MetricFamily,
     steps: StepMetrics,
     groups: GroupMetrics,
-    /// Of a split's groups, only the slowest gets a cell's series. Pairs know theirs only after the last round.
-    slowest_of_turn: Slowest<TracedRow>,
-    slowest_of_rounds: Slowest<TracedRow>,
+    /// They wait for the last round, since of a split's groups only the slowest gets a cell's series.
+    rows_of_pairs: Vec<Row>,
+    /// By cell, the median length of its traced operations.
+    traced_ns: HashMap<u32, f64>,
     events_dropped: IntCounter,
     events_left_out: IntCounter,
     running: Gauge,
     last_progress: Gauge,
-}
-
-/// A row, and the median length of its traced operations.
-struct TracedRow(Row, Option<f64>);
-
-impl Borrow<Row> for TracedRow {
-    fn borrow(&self) -> &Row {
-        &self.0
-    }
 }
 
 impl Metrics {
@@ -136,8 +127,8 @@ impl Metrics {
                 &["engine"],
             ),
             groups: GroupMetrics::default(),
-            slowest_of_turn: Slowest::default(),
-            slowest_of_rounds: Slowest::default(),
+            rows_of_pairs: Vec::new(),
+            traced_ns: HashMap::new(),
             steps: StepMetrics::new(&families, info)?,
             events_dropped: families.counter(
                 "collbench_events_dropped_total",
@@ -156,7 +147,13 @@ impl Metrics {
         })
     }
 
-    pub fn add_measured(&mut self, Measured { row, traces, tracing_cost }: &Measured) {
+    /// Counts the candidates of all groups that ran at once.
+    pub fn add_turn(&mut self, candidates: &[Measured]) {
+        candidates.iter().for_each(|measured| self.count(measured));
+        self.add_rows(candidates.iter().map(|measured| &measured.row));
+    }
+
+    fn count(&mut self, Measured { row, traces, tracing_cost }: &Measured) {
         *self.cells.at(&[row.status.name()]) += 1.0;
         self.steps.add_traces(row, traces);
         self.events_dropped.inc_by(traces.iter().map(|trace| trace.dropped).sum());
@@ -173,58 +170,37 @@ impl Metrics {
                 *self.tracing_cost.at(&[engine, estimate]) = value;
             }
         }
-        self.add_row(row, row.timing.and(median_length_ns(traces)));
+        self.traced_ns.extend(row.timing.and(median_length_ns(traces)).map(|ns| (row.cell.number, ns)));
     }
 
     /// Counts the rows and `steps.csv` of a stored run. Of rows with the same axes, the last gives the gauges.
     pub fn add_stored(&mut self, run: &Run) -> Result<()> {
+        run.rows.iter().for_each(|row| *self.cells.at(&[row.status.name()]) += 1.0);
         let mut seen = HashSet::new();
-        for row in run.rows.iter().rev() {
-            *self.cells.at(&[row.status.name()]) += 1.0;
-            if seen.insert(row.cell.axes()) {
-                self.add_row(row, None);
-            }
-        }
-        self.end_turn();
+        self.add_rows(run.rows.iter().rev().filter(|row| seen.insert(row.cell.axes())));
         let of_pairs = run.rows.iter().filter(|row| row.cell.split.has_rounds());
         let of_pairs: HashSet<u32> = of_pairs.map(|row| row.cell.number).collect();
         if run.is_folder() {
-            run.for_each_step_total(|total| self.add_total(total, of_pairs.contains(&total.cell)))?;
+            run.for_each_step_total(|total| self.steps.add_total(total, of_pairs.contains(&total.cell)))?;
         }
         Ok(())
     }
 
-    fn add_total(&mut self, total: StepTotal, is_of_pair: bool) {
-        let StepTotal { rank, peer, phase, steps, total_ns, bytes, .. } = total;
-        self.steps.count(phase, StepSum { rank, peer: peer.filter(|_| !is_of_pair), steps, total_ns, bytes });
-    }
-
-    fn add_row(&mut self, row: &Row, traced_ns: Option<f64>) {
-        self.groups.add(row);
-        match row.cell.split {
-            Split::None => self.write_row(row, traced_ns),
-            split if split.has_rounds() => self.slowest_of_rounds.add(TracedRow(row.clone(), traced_ns)),
-            _ => self.slowest_of_turn.add(TracedRow(row.clone(), traced_ns)),
-        }
-    }
-
-    /// Comes after the rows of all groups that ran at once.
-    pub fn end_turn(&mut self) {
-        for TracedRow(row, traced_ns) in self.slowest_of_turn.drain() {
-            self.write_row(&row, traced_ns);
-        }
+    fn add_rows<'a>(&mut self, rows: impl Iterator<Item = &'a Row>) {
+        let (of_pairs, others): (Vec<_>, Vec<_>) =
+            rows.inspect(|row| self.groups.add(row)).partition(|row| row.cell.split.has_rounds());
+        self.rows_of_pairs.extend(of_pairs.into_iter().cloned());
+        slowest(others).into_iter().for_each(|row| self.write_row(row));
     }
 
     /// Comes after the last row.
     pub fn end_rounds(&mut self) {
-        for TracedRow(row, traced_ns) in self.slowest_of_rounds.drain() {
-            self.write_row(&row, traced_ns);
-        }
+        slowest(&std::mem::take(&mut self.rows_of_pairs)).into_iter().for_each(|row| self.write_row(row));
     }
 
-    fn write_row(&mut self, row: &Row, traced_ns: Option<f64>) {
+    fn write_row(&mut self, row: &Row) {
         let axes = row.cell.axes_of_slowest();
-        if let Some(length_ns) = traced_ns {
+        if let Some(length_ns) = self.traced_ns.get(&row.cell.number) {
             self.traced_seconds.add(&axes, length_ns / 1e9);
         }
         if let Some(timing) = row.timing {

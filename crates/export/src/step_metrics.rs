@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::Result;
 use collbench_core::event::{ProxyPhase, Trace};
-use collbench_run::{Engine, Phase, Row, RunInfo, for_each_phase};
+use collbench_run::{Engine, Phase, Row, RunInfo, StepTotal, for_each_phase, summarise};
 use prometheus::local::LocalHistogram;
 use prometheus::{HistogramOpts, HistogramVec};
 
@@ -104,52 +104,33 @@ impl StepMetrics {
 
         // A series is looked up once a cell, not once a step. Local histograms flush when dropped.
         let mut histograms: [Option<LocalHistogram>; Phase::COUNT] = Default::default();
-        let mut sums: [Vec<StepSum>; Phase::COUNT] = Default::default();
         for trace in traces {
             for_each_phase(trace, engine, |time| {
-                let slot = time.phase.index();
                 let family = match time.phase {
                     Phase::Kernel(_) | Phase::Unsplit => &self.kernel_seconds,
                     Phase::Proxy(_) => &self.proxy_seconds,
                 };
-                histograms[slot]
+                histograms[time.phase.index()]
                     .get_or_insert_with(|| {
                         family
                             .with_label_values(&[engine.name(), time.phase.name(), algorithm, protocol])
                             .local()
                     })
                     .observe(time.length_ns as f64 / 1e9);
-                // Pairs would give every two ranks a series.
-                let (rank, peer, bytes) =
-                    (time.rank, time.peer.filter(|_| !row.cell.split.has_rounds()), time.bytes);
-                let sum = StepSum { rank, peer, steps: 1, total_ns: time.length_ns, bytes };
-                match sums[slot].last_mut() {
-                    Some(last) if last.link() == sum.link() => last.add(&sum),
-                    _ => sums[slot].push(sum),
-                }
             });
         }
-        for (phase, mut sums) in Phase::all().zip(sums) {
-            sums.sort_by_key(StepSum::link);
-            sums.dedup_by(|next, kept| {
-                let same = next.link() == kept.link();
-                if same {
-                    kept.add(next);
-                }
-                same
-            });
-            for sum in sums {
-                self.count(phase, sum);
-            }
+        for total in summarise(&row.cell, traces) {
+            self.add_total(total, row.cell.split.has_rounds());
         }
     }
 
-    /// Adds a sum of steps to the counters of its rank and link.
-    pub fn count(&mut self, phase: Phase, StepSum { rank, peer, steps, total_ns, bytes }: StepSum) {
+    /// Adds a sum of steps to the counters of its rank and link. Pairs have no link's, since every two ranks would get one.
+    pub fn add_total(&mut self, total: StepTotal, is_of_pair: bool) {
+        let StepTotal { rank, peer, phase, steps, total_ns, bytes, .. } = total;
         let host = self.hosts.get(&rank).map_or("", String::as_str);
         let (rank, seconds) = (rank.to_string(), total_ns as f64 / 1e9);
         *self.rank_seconds.at(&[&rank, host, phase.source(), phase.name()]) += seconds;
-        let Some(peer) = peer.map(|peer| peer.to_string()) else { return };
+        let Some(peer) = peer.filter(|_| !is_of_pair).map(|peer| peer.to_string()) else { return };
         match phase {
             Phase::Kernel(wait) => {
                 *self.link_wait_seconds.at(&[&rank, &peer, wait.name()]) += seconds;
@@ -161,26 +142,5 @@ impl StepMetrics {
             }
             Phase::Unsplit | Phase::Proxy(_) => {}
         }
-    }
-}
-
-/// The steps of one rank in one phase that have the same peer.
-pub struct StepSum {
-    pub rank: u32,
-    pub peer: Option<u32>,
-    pub steps: u64,
-    pub total_ns: u64,
-    pub bytes: u64,
-}
-
-impl StepSum {
-    fn link(&self) -> (u32, Option<u32>) {
-        (self.rank, self.peer)
-    }
-
-    fn add(&mut self, other: &Self) {
-        self.steps += other.steps;
-        self.total_ns += other.total_ns;
-        self.bytes += other.bytes;
     }
 }

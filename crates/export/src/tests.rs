@@ -241,7 +241,7 @@ fn a_thousand_cells_at_64_ranks_stay_under_50_000_series() {
         let used = &mut cell.row.used;
         used.algorithm = Some(format!("msccl:{}", number / 3).into());
         used.protocol = Some(collbench_core::collective::Protocol::ALL[number as usize % 3]);
-        metrics.add_measured(&cell);
+        metrics.add_turn(&[cell]);
     }
     let text = std::io::read_to_string(metrics.text()).unwrap();
     assert_eq!(text.matches("\ncollbench_link_").count(), 5 * 64 * 63);

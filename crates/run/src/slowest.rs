@@ -1,55 +1,25 @@
 //! The row that stands for all groups of a split: a job moves at the pace of its slowest communicator.
 
-use super::Axis;
-use std::borrow::Borrow;
 use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 
-use super::{Cell, Row, Split, Status};
+use super::{Axis, Cell, Row, Split, Status};
 
-/// Of rows that differ only in their group, it keeps the one with the longest time, or the first if none has a time.
-/// It keeps every row of a job that is not split.
-pub struct Slowest<R> {
-    rows: Vec<R>,
-    /// The position in `rows` for each value of the other axes.
-    places: HashMap<String, usize>,
-}
-
-impl<R> Default for Slowest<R> {
-    fn default() -> Self {
-        Self { rows: Vec::new(), places: HashMap::new() }
-    }
-}
-
-impl<R: Borrow<Row>> Slowest<R> {
-    pub fn add(&mut self, row: R) {
-        let cell = &row.borrow().cell;
-        if cell.split == Split::None {
-            return self.rows.push(row);
-        }
-        match self.places.entry(cell.axes_of_slowest().join("\0")) {
-            Entry::Vacant(place) => {
-                place.insert(self.rows.len());
-                self.rows.push(row);
-            }
-            Entry::Occupied(place) if row.borrow().is_slower_than(self.rows[*place.get()].borrow()) => {
-                self.rows[*place.get()] = row;
-            }
-            Entry::Occupied(_) => {}
-        }
-    }
-
-    /// In the order in which each first came.
-    pub fn drain(&mut self) -> Vec<R> {
-        std::mem::take(self).rows
-    }
-}
-
-/// What [`Slowest`] keeps of one run's rows.
+/// Of rows that differ only in their group, the one with the longest time, or the first if none has a time, in the order
+/// in which each first came. Every row of a job that is not split is kept.
 pub fn slowest<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a Row> {
-    let mut slowest = Slowest::default();
-    rows.into_iter().for_each(|row| slowest.add(row));
-    slowest.rows
+    let (mut kept, mut places) = (Vec::<&Row>::new(), HashMap::new());
+    for row in rows {
+        let place = match row.cell.split {
+            Split::None => kept.len(),
+            _ => *places.entry(row.cell.axes_of_slowest().join("\0")).or_insert(kept.len()),
+        };
+        match kept.get_mut(place) {
+            None => kept.push(row),
+            Some(known) if row.is_slower_than(known) => *known = row,
+            Some(_) => {}
+        }
+    }
+    kept
 }
 
 /// The same, and then the row of every group that went wrong, which counts whatever the others' times.
