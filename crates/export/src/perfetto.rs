@@ -8,11 +8,11 @@ use std::path::Path;
 use collbench_core::event::Direction;
 use collbench_core::{Error, Result};
 use collbench_files::save_with;
-use collbench_run::{Cell, Engine, Row, Run, RunInfo, TracedOperation};
+use collbench_run::{Cell, Row, Run, RunInfo, TracedOperation};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::steps::{AnyStep, senders};
+use super::steps::{AnyStep, StepKind, senders};
 
 /// A step takes about 600 bytes, and a browser tab has limited memory.
 const MOST_STEPS_OF_A_RUN: u64 = 200_000;
@@ -92,12 +92,11 @@ struct TraceWriter<'file> {
 }
 
 impl TrackGroup {
-    fn of(step: AnyStep) -> Self {
-        let (rank, channel) = (step.rank(), step.channel());
-        match step {
-            AnyStep::Kernel(step) => Self::Lane { rank, channel, lane: step.lane },
-            AnyStep::Proxy(step) => {
-                Self::Proxy { rank, channel, direction: step.direction, peer: step.message.peer }
+    fn of(&AnyStep { kind, rank, channel, .. }: &AnyStep) -> Self {
+        match kind {
+            StepKind::Kernel { lane, .. } => Self::Lane { rank, channel, lane },
+            StepKind::Proxy { direction, message } => {
+                Self::Proxy { rank, channel, direction, peer: message.peer }
             }
         }
     }
@@ -188,28 +187,26 @@ impl TraceWriter<'_> {
         let track = self.free_track(TrackGroup::Operations, start_ns, end_ns);
         self.slice(track, &name, (start_ns, end_ns - start_ns), args.into())?;
 
-        let steps = AnyStep::all(&operation.trace);
-        let tracks =
-            steps.iter().map(|&step| self.step(step, cell.engine)).collect::<io::Result<Vec<_>>>()?;
+        let steps = AnyStep::all(&operation.trace, cell.engine);
+        let tracks = steps.iter().map(|step| self.step(step)).collect::<io::Result<Vec<_>>>()?;
         for (to, from) in senders(&operation.trace, &steps).into_iter().enumerate() {
             if let Some(from) = from {
-                self.arrow((steps[from], tracks[from]), (steps[to], tracks[to]))?;
+                self.arrow((&steps[from], tracks[from]), (&steps[to], tracks[to]))?;
             }
         }
         Ok(())
     }
 
-    fn step(&mut self, step: AnyStep, engine: Engine) -> io::Result<Track> {
-        let mut start_ns = step.start_ns();
-        let track = self.free_track(TrackGroup::of(step), start_ns, step.end_ns());
-        let (from, to) =
-            (step.received().map(|message| message.peer), step.sent().map(|message| message.peer));
-        let mut args = json!({"bytes": step.bytes()});
+    fn step(&mut self, step: &AnyStep) -> io::Result<Track> {
+        let mut start_ns = step.start_ns;
+        let track = self.free_track(TrackGroup::of(step), start_ns, step.end_ns);
+        let (from, to) = (step.received.map(|message| message.peer), step.sent.map(|message| message.peer));
+        let mut args = json!({"bytes": step.bytes});
         for (name, peer) in [("from", from), ("to", to)].into_iter().filter(|(_, peer)| peer.is_some()) {
             args[name] = peer.into();
         }
-        self.slice(track, step.name(), (start_ns, step.end_ns() - start_ns), args)?;
-        for (phase, length_ns) in step.phases_ns(engine).into_iter().filter(|&(_, length_ns)| length_ns > 0) {
+        self.slice(track, step.name(), (start_ns, step.end_ns - start_ns), args)?;
+        for &(phase, length_ns) in step.phases_ns.iter().filter(|(_, length_ns)| *length_ns > 0) {
             self.slice(track, phase, (start_ns, length_ns), json!({}))?;
             start_ns += length_ns;
         }
@@ -220,20 +217,20 @@ impl TraceWriter<'_> {
     /// around them and it cannot point backwards, so a coarse clock may leave no place for one.
     fn arrow(
         &mut self,
-        (sender, from): (AnyStep, Track),
-        (receiver, to): (AnyStep, Track),
+        (sender, from): (&AnyStep, Track),
+        (receiver, to): (&AnyStep, Track),
     ) -> io::Result<()> {
-        let last_instant_ns = |step: AnyStep| (step.end_ns() > step.start_ns()).then(|| step.end_ns() - 1);
+        let last_instant_ns = |step: &AnyStep| (step.end_ns > step.start_ns).then(|| step.end_ns - 1);
         let (Some(sender_last_ns), Some(receiver_last_ns)) =
             (last_instant_ns(sender), last_instant_ns(receiver))
         else {
             return Ok(());
         };
-        let leaves_ns = sender.sends_at_ns().min(sender_last_ns).min(receiver_last_ns);
-        if leaves_ns < sender.start_ns() {
+        let leaves_ns = sender.sends_at_ns.min(sender_last_ns).min(receiver_last_ns);
+        if leaves_ns < sender.start_ns {
             return Ok(());
         }
-        let arrives_ns = receiver.received_at_ns().clamp(leaves_ns, receiver_last_ns);
+        let arrives_ns = receiver.received_at_ns.clamp(leaves_ns, receiver_last_ns);
         self.arrows += 1;
         for (kind, (pid, tid), time_ns) in [("s", from, leaves_ns), ("f", to, arrives_ns)] {
             let (id, ts) = (self.arrows, self.microseconds(time_ns));

@@ -2,14 +2,14 @@
 
 use std::ops::Range;
 
-use collbench_run::{Cell, Engine, Row, RunInfo, Status, TracedOperation};
+use collbench_run::{Cell, Row, RunInfo, Status, TracedOperation};
 use opentelemetry::Value;
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::trace::v1::span::{Link, SpanKind};
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status as SpanStatus};
 
-use super::steps::{AnyStep, senders};
+use super::steps::{AnyStep, StepKind, senders};
 
 /// By default Tempo refuses a trace over 5 MB, and Jaeger reads 10,000 spans of one from Elasticsearch.
 /// A larger operation continues in further traces, so that nothing is lost.
@@ -20,7 +20,7 @@ pub struct Traces<'a> {
     info: &'a RunInfo,
     row: &'a Row,
     operation: &'a TracedOperation,
-    steps: Vec<AnyStep<'a>>,
+    steps: Vec<AnyStep>,
     /// For each trace, the steps under each of its `channel` spans.
     parts: Vec<Vec<Range<usize>>>,
 }
@@ -59,9 +59,9 @@ impl SpanKey {
 
 impl<'a> Traces<'a> {
     pub fn new(info: &'a RunInfo, row: &'a Row, operation: &'a TracedOperation) -> Self {
-        let steps = AnyStep::all(&operation.trace);
+        let steps = AnyStep::all(&operation.trace, row.cell.engine);
         let (mut parts, mut part, mut spans, mut next) = (Vec::new(), Vec::new(), 1, 0);
-        let channels = steps.chunk_by(|a, b| (a.channel(), a.rank()) == (b.channel(), b.rank()));
+        let channels = steps.chunk_by(|a, b| (a.channel, a.rank) == (b.channel, b.rank));
         for piece in channels.flat_map(|channel| channel.chunks(MOST_SPANS_PER_TRACE - 2)) {
             if spans + 1 + piece.len() > MOST_SPANS_PER_TRACE {
                 parts.push(std::mem::take(&mut part));
@@ -89,12 +89,8 @@ impl<'a> Traces<'a> {
                 let channel = SpanKey { serial: 2 * range.start + 2, ..root };
                 visit(self.channel_span(channel, root, &self.steps[range.clone()]));
                 for at in range.clone() {
-                    let mut span = step_span(
-                        SpanKey { serial: 2 * at + 1, ..root },
-                        channel,
-                        self.steps[at],
-                        self.row.cell.engine,
-                    );
+                    let mut span =
+                        step_span(SpanKey { serial: 2 * at + 1, ..root }, channel, &self.steps[at]);
                     span.links.extend(senders[at].map(|sender| self.place_of_step(sender).link()));
                     visit(span);
                 }
@@ -153,37 +149,37 @@ impl<'a> Traces<'a> {
 
     /// `steps` is never empty, and is in order of time.
     fn channel_span(&self, place: SpanKey, root: SpanKey, steps: &[AnyStep]) -> Span {
-        let first = steps[0];
-        let end_ns = steps.iter().map(|step| step.end_ns()).fold(first.end_ns(), u64::max);
-        let mut span = place.span("channel", Some(root), (first.start_ns(), end_ns));
-        span.attributes.extend([number("rank", first.rank()), number("channel", first.channel())]);
-        let device = self.info.devices.iter().find(|device| device.rank == first.rank());
+        let first = &steps[0];
+        let end_ns = steps.iter().map(|step| step.end_ns).fold(first.end_ns, u64::max);
+        let mut span = place.span("channel", Some(root), (first.start_ns, end_ns));
+        span.attributes.extend([number("rank", first.rank), number("channel", first.channel)]);
+        let device = self.info.devices.iter().find(|device| device.rank == first.rank);
         span.attributes.extend(device.map(|device| attribute("host", device.host.clone())));
         span
     }
 }
 
-fn step_span(place: SpanKey, channel: SpanKey, step: AnyStep, engine: Engine) -> Span {
-    let own = match step {
-        AnyStep::Kernel(step) => [number("lane", step.lane), number("step", step.index)],
-        AnyStep::Proxy(step) => {
-            [attribute("direction", step.direction.name()), number("message", step.message.number)]
+fn step_span(place: SpanKey, channel: SpanKey, step: &AnyStep) -> Span {
+    let own = match step.kind {
+        StepKind::Kernel { lane, index } => [number("lane", lane), number("step", index)],
+        StepKind::Proxy { direction, message } => {
+            [attribute("direction", direction.name()), number("message", message.number)]
         }
     };
-    let mut span = place.span(step.name(), Some(channel), (step.start_ns(), step.end_ns()));
-    let peer = step.received().or(step.sent()).map_or(-1, |message| i64::from(message.peer));
+    let mut span = place.span(step.name(), Some(channel), (step.start_ns, step.end_ns));
+    let peer = step.received.or(step.sent).map_or(-1, |message| i64::from(message.peer));
     span.attributes.reserve(11);
     span.attributes.extend([
-        number("rank", step.rank()),
-        number("channel", step.channel()),
+        number("rank", step.rank),
+        number("channel", step.channel),
         attribute("peer", peer),
-        number("bytes", step.bytes()),
+        number("bytes", step.bytes),
     ]);
     span.attributes.extend(own);
-    if let (Some(_), Some(sent)) = (step.received(), step.sent()) {
+    if let (Some(_), Some(sent)) = (step.received, step.sent) {
         span.attributes.push(number("send_peer", sent.peer));
     }
-    let phases = step.phases_ns(engine).into_iter();
+    let phases = step.phases_ns.iter().copied();
     span.attributes.extend(phases.map(|(phase, length_ns)| number(&[phase, "_ns"].concat(), length_ns)));
     span
 }
