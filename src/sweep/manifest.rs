@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_comm::device::cuda::{Cublas, Gpu, Nvrtc};
 use collbench_comm::job::Job;
 use collbench_core::Result;
-use collbench_core::collective::Backend;
+use collbench_core::collective::{Backend, Transport};
 use collbench_core::settings::{self, Follower};
-use collbench_run::{Manifest, StoredJob, StoredSetting};
+use collbench_run::{RunInfo, StoredJob, StoredSetting};
 
 use super::rounds::Sweep;
 
-pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<Manifest> {
+pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>) -> Result<RunInfo> {
     let plan = &sweep.plan;
     let mut versions = BTreeMap::from([("collbench".into(), env!("CARGO_PKG_VERSION").into())]);
     if plan.backend == Backend::Cuda {
@@ -47,13 +47,13 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
             origin: setting.origin.clone() + unused,
         }
     };
-    Ok(Manifest {
+    Ok(RunInfo {
         command: std::env::args_os().map(|argument| argument.to_string_lossy().into()).collect(),
         plan: plan.stored(sweep.input_files.clone()),
         versions,
         devices: sweep.layout.ranks.clone(),
         hosts: sweep.layout.hosts(),
-        transports: transports.into_iter().collect(),
+        transports: transports.iter().map(Transport::to_string).collect(),
         links: sweep.links.clone(),
         job: origin.launcher.map(job),
         topologies: sweep.topologies.clone(),
@@ -62,5 +62,6 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         cells: plan.totals.cells,
         shared_gpu: plan.shared_gpu,
         virtual_nodes: plan.virtual_nodes,
+        ..RunInfo::default()
     })
 }

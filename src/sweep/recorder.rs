@@ -7,7 +7,7 @@ use collbench_analysis::report::Page;
 use collbench_core::{Error, Result};
 use collbench_export::Exporters;
 use collbench_files::save_with;
-use collbench_run::{Manifest, Measured, REPORT_FILE, Run, RunWriter};
+use collbench_run::{Measured, REPORT_FILE, Run, RunInfo, RunWriter};
 
 use super::agreement::check_resumable;
 use super::history::History;
@@ -42,7 +42,7 @@ impl RunOutput {
 
 impl Recorder {
     pub fn open(
-        manifest: Manifest,
+        manifest: RunInfo,
         output: RunOutput,
         plan: &Plan,
         observer: &mut dyn Observer,
@@ -116,7 +116,7 @@ impl Recorder {
 }
 
 /// A job's first attempt has the same command as its later ones, so the folder may hold no run.
-fn resume(folder: &Path, manifest: Manifest, plan: &Plan, observer: &mut dyn Observer) -> Result<RunWriter> {
+fn resume(folder: &Path, manifest: RunInfo, plan: &Plan, observer: &mut dyn Observer) -> Result<RunWriter> {
     RunWriter::discard_if_unbegun(folder);
     if !RunWriter::holds_run(folder) {
         let notice = format!("{} holds no run, so this one starts from the beginning", folder.display());

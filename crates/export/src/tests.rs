@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_run::samples::{START_NS, manifest, measured, ring_trace};
-use collbench_run::{Engine, Manifest, Run, RunWriter, Status};
+use collbench_run::{Engine, Run, RunInfo, RunWriter, Status};
 use opentelemetry_proto::tonic::collector::trace::v1 as wire;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 use opentelemetry_proto::tonic::trace::v1::Span;
@@ -20,7 +20,7 @@ use super::otlp::OtlpExporter;
 use super::server::MetricsServer;
 use super::*;
 
-fn start(manifest: Manifest, options: Destinations) -> (TempDir, RunWriter, Result<Exporters>) {
+fn start(manifest: RunInfo, options: Destinations) -> (TempDir, RunWriter, Result<Exporters>) {
     let dir = tempfile::tempdir().unwrap();
     let writer = RunWriter::create(dir.path(), manifest).unwrap();
     let exporters = Exporters::start(options, &writer);
@@ -195,7 +195,7 @@ fn a_bad_destination_names_its_flag_and_no_password() {
 fn labels_get_names_that_prometheus_accepts() {
     let text = |keys: &[&str]| {
         let labels = keys.iter().map(|key| (key.to_string(), "a \"b\"".to_owned())).collect();
-        start(Manifest { labels, ..manifest(1) }, Destinations::default())
+        start(RunInfo { labels, ..manifest(1) }, Destinations::default())
             .2
             .map(|exporters| std::io::read_to_string(exporters.metrics.text()).unwrap())
     };

@@ -35,7 +35,7 @@ use collbench_core::Error;
 pub use axes::{Axis, Buffers, Cell, Engine, Grid, Launch, Role};
 pub use events::TracedOperation;
 pub use journal::Journal;
-pub use manifest::{Manifest, RankDevice, RunInfo, StoredJob, StoredLinks, StoredSetting, StoredTopology};
+pub use manifest::{RankDevice, RunInfo, StoredJob, StoredLinks, StoredSetting, StoredTopology};
 pub use matrix::{Matrix, largest_total};
 pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use plan::{InputFile, InputFiles, PlanFlags, StoredPlan, TraceMode};

@@ -16,27 +16,6 @@ use super::{FORMAT, StoredPlan};
 /// The plan may hold a matrix for 1,024 ranks.
 const MAX_FILE_BYTES: u64 = 64 << 20;
 
-/// What a sweep says about itself before it measures.
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct Manifest {
-    pub command: Vec<String>,
-    pub plan: StoredPlan,
-    /// By component: `collbench`, `cuda_driver`, `nvrtc`.
-    pub versions: BTreeMap<String, String>,
-    pub hosts: Vec<String>,
-    pub devices: Vec<RankDevice>,
-    pub transports: Vec<Transport>,
-    pub links: Vec<StoredLinks>,
-    pub job: Option<StoredJob>,
-    pub topologies: Vec<StoredTopology>,
-    pub settings: Vec<StoredSetting>,
-    pub labels: BTreeMap<String, String>,
-    /// The number of cells in the plan.
-    pub cells: u32,
-    pub shared_gpu: bool,
-    pub virtual_nodes: bool,
-}
-
 /// The contents of `run.json`. The types from here down are the stored format: fields may be added,
 /// with a default, but never renamed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -48,7 +27,9 @@ pub struct RunInfo {
     pub started: String,
     pub command: Vec<String>,
     pub labels: BTreeMap<String, String>,
+    /// By component: `collbench`, `cuda_driver`, `nvrtc`.
     pub versions: BTreeMap<String, String>,
+    /// The number of cells in the plan.
     pub cells: u32,
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
@@ -153,32 +134,12 @@ impl StoredLinks {
 }
 
 impl RunInfo {
-    /// Names a run that starts now, and removes the secrets from what it stores.
-    pub(super) fn new(manifest: Manifest) -> Self {
+    /// Names a run that starts now, and removes the secrets from what its sweep says about itself.
+    pub(super) fn starting_now(self) -> Self {
         let started = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let id = format!("{}-{:08x}", started.replace(['-', ':'], ""), fastrand::u32(..));
-        Self {
-            format: FORMAT,
-            id,
-            started,
-            command: manifest.command,
-            labels: manifest.labels,
-            versions: manifest.versions,
-            cells: manifest.cells,
-            shared_gpu: manifest.shared_gpu,
-            virtual_nodes: manifest.virtual_nodes,
-            hosts: manifest.hosts,
-            processor: Some(std::env::consts::ARCH.into()),
-            transports: manifest.transports.iter().map(Transport::to_string).collect(),
-            links: manifest.links,
-            job: manifest.job,
-            topologies: manifest.topologies,
-            devices: manifest.devices,
-            settings: manifest.settings,
-            plan: manifest.plan,
-            resumed: Vec::new(),
-        }
-        .redacted()
+        let processor = Some(std::env::consts::ARCH.into());
+        Self { format: FORMAT, id, started, processor, ..self }.redacted()
     }
 
     /// Every description passes through here, whether it is new or was read from a file.

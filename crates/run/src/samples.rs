@@ -3,12 +3,12 @@
 use collbench_core::collective::{Backend, Collective, DataType, Protocol, ReduceOp, Transport};
 use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
 
-use super::{Cell, Engine, Manifest, Measured, RankDevice, Row, Status, Timing, Used};
+use super::{Cell, Engine, Measured, RankDevice, Row, RunInfo, Status, Timing, Used};
 
 pub const START_NS: u64 = 1_800_000_000_000_000_000;
 
 /// Four ranks on two virtual nodes.
-pub fn manifest(cells: u32) -> Manifest {
+pub fn manifest(cells: u32) -> RunInfo {
     let device = |rank| RankDevice {
         rank,
         node: rank / 2,
@@ -17,15 +17,15 @@ pub fn manifest(cells: u32) -> Manifest {
         ordinal: None,
         nic: None,
     };
-    Manifest {
+    RunInfo {
         command: vec!["collbench".into(), "sweep".into()],
         versions: [("collbench".into(), "1.2.3".into())].into(),
         hosts: vec!["alpha".into()],
         devices: (0..4).map(device).collect(),
-        transports: vec![Transport::Shm, Transport::Tcp],
+        transports: vec!["shm".into(), "tcp".into()],
         cells,
         virtual_nodes: true,
-        ..Manifest::default()
+        ..RunInfo::default()
     }
 }
 

@@ -135,7 +135,7 @@ fn a_refused_or_unused_folder_is_left_as_it_was() {
 fn credentials_stay_out_of_the_manifest() {
     let dir = tempfile::tempdir().unwrap();
     let url = "https://me:hunter2@gateway:9091";
-    let manifest = Manifest {
+    let manifest = RunInfo {
         command: vec![format!("--push={url}")],
         plan: StoredPlan { nccl_lib: vec![url.into()], ..StoredPlan::default() },
         labels: [("source".into(), url.into())].into(),

@@ -20,7 +20,7 @@ use serde::{Deserialize, Serialize};
 
 use super::budget::EventBudget;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use super::{Journal, Manifest, Row, RunInfo, clocks, events, results, steps, write_failure};
+use super::{Journal, Row, RunInfo, clocks, events, results, steps, write_failure};
 
 /// A write survives the process at once. Making it survive the host takes longer than a small cell, so it
 /// is done only this often.
@@ -83,10 +83,10 @@ struct Encoded {
 }
 
 impl RunWriter {
-    /// Claims `dir`, which must not hold a run, and writes `run.json` and the headers.
-    pub fn create(dir: &Path, manifest: Manifest) -> Result<Self> {
+    /// Claims `dir`, which must not hold a run, and writes `run.json` and the headers. The run gets its id here.
+    pub fn create(dir: &Path, info: RunInfo) -> Result<Self> {
         let made = NewFolders::create(dir)?;
-        let info = RunInfo::new(manifest);
+        let info = info.starting_now();
         room::check(dir, info.cells)?;
         let mut header = Vec::new();
         results::write_header(

@@ -15,7 +15,7 @@ use crate::budget::EventBudget;
 use crate::manifest::StoredResumption;
 use crate::repair::{add_columns, repair};
 use crate::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use crate::{FORMAT, JOURNAL_FILE, Journal, Manifest, Phase, REPORT_FILE, RunInfo, events, results, steps};
+use crate::{FORMAT, JOURNAL_FILE, Journal, Phase, REPORT_FILE, RunInfo, events, results, steps};
 
 impl RunWriter {
     pub fn holds_run(dir: &Path) -> bool {
@@ -51,12 +51,12 @@ impl RunWriter {
     /// `group_ends` gives the number after the last cell of each group of candidates.
     pub fn resume(
         dir: &Path,
-        manifest: Manifest,
+        new: RunInfo,
         group_ends: impl Iterator<Item = u32>,
         check: impl FnOnce(&RunInfo, &RunInfo) -> Result<()>,
     ) -> Result<(Self, u32)> {
         let mut results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
-        let (mut info, new) = (Self::stored_info(dir)?, RunInfo::new(manifest));
+        let (mut info, new) = (Self::stored_info(dir)?, new.starting_now());
         check(&info, &new)?;
         let repaired = repair(dir, info.max_results_bytes(), group_ends)?;
         results.measure()?;
