@@ -27,7 +27,7 @@ pub struct TracedOperation {
     pub trace: Trace,
 }
 
-/// Postcard stores fields by position, so any change to these four types needs a new `HEADER`.
+/// Postcard stores fields by position, so any change to these four types, or to the plain ones inside them, needs a new `HEADER`.
 #[derive(Serialize, Deserialize)]
 struct StoredOperation {
     cell: u32,
@@ -46,9 +46,8 @@ struct StoredKernelStep {
     channel: u32,
     lane: u32,
     index: u32,
-    /// (peer, number)
-    received: Option<(u32, u32)>,
-    sent: Option<(u32, u32)>,
+    received: Option<Message>,
+    sent: Option<Message>,
     bytes: u64,
     /// From the operation's start, which takes a third of the bytes of a full time.
     offset_ns: u64,
@@ -60,7 +59,7 @@ struct StoredProxyStep {
     rank: u32,
     channel: u32,
     sends: bool,
-    message: (u32, u32),
+    message: Message,
     bytes: u64,
     offset_ns: u64,
     phase_ns: [u64; 3],
@@ -69,36 +68,9 @@ struct StoredProxyStep {
 /// May follow a `StoredOperation` in its frame.
 #[derive(Serialize, Deserialize)]
 struct StoredDetails {
-    /// Each kernel step's (reads, writes).
-    operands: Vec<([u8; 3], [u8; 3])>,
-    /// Rank, channel, lane, index, peer and number.
-    further_sends: Vec<[u32; 6]>,
-}
-
-impl StoredDetails {
-    fn of(trace: &Trace) -> Self {
-        let send = |&FurtherSend { rank, channel, lane, index, message }| {
-            [rank, channel, lane, index, message.peer, message.number]
-        };
-        Self {
-            operands: trace.kernel.iter().map(|step| (step.operands.reads, step.operands.writes)).collect(),
-            further_sends: trace.further_sends.iter().map(send).collect(),
-        }
-    }
-
-    fn add_to(self, trace: &mut Trace) {
-        for (step, (reads, writes)) in trace.kernel.iter_mut().zip(self.operands) {
-            step.operands = Operands { reads, writes };
-        }
-        let send = |[rank, channel, lane, index, peer, number]: [u32; 6]| FurtherSend {
-            rank,
-            channel,
-            lane,
-            index,
-            message: Message { peer, number },
-        };
-        trace.further_sends = self.further_sends.into_iter().map(send).collect();
-    }
+    /// Those of each kernel step.
+    operands: Vec<Operands>,
+    further_sends: Vec<FurtherSend>,
 }
 
 impl StoredOperation {
@@ -115,14 +87,13 @@ impl StoredOperation {
 
 impl From<&TracedOperation> for StoredOperation {
     fn from(operation: &TracedOperation) -> Self {
-        let pair = |message: Message| (message.peer, message.number);
         let kernel = operation.trace.kernel.iter().map(|step| StoredKernelStep {
             rank: step.rank,
             channel: step.channel,
             lane: step.lane,
             index: step.index,
-            received: step.received.map(pair),
-            sent: step.sent.map(pair),
+            received: step.received,
+            sent: step.sent,
             bytes: step.bytes,
             offset_ns: step.start_ns - operation.start_ns,
             phase_ns: step.phase_ns,
@@ -131,7 +102,7 @@ impl From<&TracedOperation> for StoredOperation {
             rank: step.rank,
             channel: step.channel,
             sends: step.direction == Direction::Send,
-            message: pair(step.message),
+            message: step.message,
             bytes: step.bytes,
             offset_ns: step.start_ns - operation.start_ns,
             phase_ns: step.phase_ns,
@@ -151,14 +122,13 @@ impl From<&TracedOperation> for StoredOperation {
 
 impl From<StoredOperation> for TracedOperation {
     fn from(stored: StoredOperation) -> Self {
-        let message = |(peer, number)| Message { peer, number };
         let kernel = stored.kernel.iter().map(|step| KernelStep {
             rank: step.rank,
             channel: step.channel,
             lane: step.lane,
             index: step.index,
-            received: step.received.map(message),
-            sent: step.sent.map(message),
+            received: step.received,
+            sent: step.sent,
             bytes: step.bytes,
             start_ns: stored.start_ns + step.offset_ns,
             phase_ns: step.phase_ns,
@@ -168,7 +138,7 @@ impl From<StoredOperation> for TracedOperation {
             rank: step.rank,
             channel: step.channel,
             direction: if step.sends { Direction::Send } else { Direction::Recv },
-            message: message(step.message),
+            message: step.message,
             bytes: step.bytes,
             start_ns: stored.start_ns + step.offset_ns,
             phase_ns: step.phase_ns,
@@ -192,7 +162,9 @@ impl From<StoredOperation> for TracedOperation {
 /// Adds one frame to `out`: the body's length and CRC-32, both little-endian, and the body.
 pub fn write(out: &mut Vec<u8>, operation: &TracedOperation) -> Result<()> {
     let what = "encoding step events";
-    let stored = (StoredOperation::from(operation), StoredDetails::of(&operation.trace));
+    let operands = operation.trace.kernel.iter().map(|step| step.operands).collect();
+    let details = StoredDetails { operands, further_sends: operation.trace.further_sends.clone() };
+    let stored = (StoredOperation::from(operation), details);
     let body = postcard::to_stdvec(&stored).map_err(|cause| Error::failed(what, cause))?;
     let length = u32::try_from(body.len()).map_err(|cause| Error::failed(what, cause))?;
     out.extend_from_slice(&length.to_le_bytes());
@@ -255,7 +227,9 @@ impl Operations {
         }
         let mut operation = TracedOperation::from(stored);
         if !rest.is_empty() {
-            postcard::from_bytes::<StoredDetails>(rest).map_err(malformed)?.add_to(&mut operation.trace);
+            let StoredDetails { operands, further_sends } = postcard::from_bytes(rest).map_err(malformed)?;
+            operation.trace.kernel.iter_mut().zip(operands).for_each(|(step, own)| step.operands = own);
+            operation.trace.further_sends = further_sends;
         }
         Ok(Some(operation))
     }
@@ -290,5 +264,15 @@ mod tests {
         std::fs::write(&file, bytes).unwrap();
         let read = Vec::from_iter(Operations::open(file.path()).unwrap());
         assert!(read[0].is_ok() && read[1].as_ref().unwrap_err().to_string().contains("impossible time"));
+    }
+
+    #[test]
+    fn the_shared_types_are_stored_as_in_the_first_version() {
+        let message = Message { peer: 11, number: 12 };
+        let details = StoredDetails {
+            operands: vec![Operands { reads: [1, 2, 3], writes: [4, 5, 6] }],
+            further_sends: vec![FurtherSend { rank: 7, channel: 8, lane: 9, index: 10, message }],
+        };
+        assert_eq!(postcard::to_stdvec(&details).unwrap(), [1, 1, 2, 3, 4, 5, 6, 1, 7, 8, 9, 10, 11, 12]);
     }
 }
