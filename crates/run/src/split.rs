@@ -6,8 +6,8 @@ use std::num::NonZeroU32;
 use std::str::FromStr;
 
 use collbench_core::collective::names::{find, fold, nearest};
-use collbench_core::{Error, Result};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
+use collbench_core::{Error, Result, serde_as_text};
+use serde::{Deserialize, Serialize};
 
 /// Stands between a host's name and a node's number, where a host is several nodes.
 const PART_MARK: char = '/';
@@ -117,17 +117,7 @@ impl FromStr for Split {
     }
 }
 
-impl Serialize for Split {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Split {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
-    }
-}
+serde_as_text!(Split);
 
 #[cfg(test)]
 mod tests {

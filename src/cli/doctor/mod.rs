@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use clap::Args;
 use collbench_comm::job::{Job, numbered};
 use collbench_core::Result;
+use collbench_core::collective::distinct;
 use serde::Serialize;
 
 use super::join::JoinFlags;
@@ -100,7 +101,5 @@ fn differences(groups: &[NodeGroup]) -> Vec<String> {
     let differs = |item: &&Item| {
         item.must_agree && (item.values.len() > 1 || groups.iter().any(|group| !group.items.contains(item)))
     };
-    let mut seen = BTreeSet::new();
-    let items = groups.iter().flat_map(|group| &group.items).filter(differs);
-    items.map(|item| item.name.clone()).filter(|name| seen.insert(name.clone())).collect()
+    distinct(groups.iter().flat_map(|group| &group.items).filter(differs).map(|item| item.name.clone()))
 }

@@ -1,7 +1,9 @@
 //! A diagnosis as text: a column for each kind of node, and the lines in which they differ first.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Write;
+
+use collbench_core::collective::distinct;
 
 use super::{Diagnosis, NodeGroup};
 
@@ -19,9 +21,8 @@ pub fn show(diagnosis: &Diagnosis) -> String {
         }
         None => "One process. Under srun, mpirun or torchrun, this compares the nodes.\n".into(),
     };
-    let mut seen = BTreeSet::new();
     let all = groups.iter().flat_map(|group| &group.items).map(|item| &item.name);
-    let names: Vec<&String> = differences.iter().chain(all).filter(|&name| seen.insert(name)).collect();
+    let names = distinct(differences.iter().chain(all));
     groups.chunks(COLUMNS).for_each(|groups| text += &table(groups, &names, differences));
 
     let mut advice: BTreeMap<&String, Vec<&String>> = BTreeMap::new();

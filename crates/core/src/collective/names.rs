@@ -43,9 +43,17 @@ macro_rules! named_enum {
             }
         }
 
+        $crate::serde_as_text!($type);
+    };
+}
+
+/// Serialises a type by its `Display`, and deserialises it by its `FromStr`.
+#[macro_export]
+macro_rules! serde_as_text {
+    ($type:ty) => {
         impl serde::Serialize for $type {
             fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                serializer.serialize_str(self.name())
+                serializer.collect_str(self)
             }
         }
 

@@ -3,14 +3,11 @@
 use std::fmt;
 use std::str::FromStr;
 
-use serde::{Deserialize, Serialize};
-
 use super::{Backend, size};
-use crate::{Error, Result};
+use crate::{Error, Result, serde_as_text};
 
 /// An `m` by `k` matrix times a `k` by `n` one, in bf16. It is spelled `gemm:MxNxK`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GemmShape {
     pub m: u32,
     pub n: u32,
@@ -61,19 +58,7 @@ impl FromStr for GemmShape {
     }
 }
 
-impl From<GemmShape> for String {
-    fn from(shape: GemmShape) -> Self {
-        shape.to_string()
-    }
-}
-
-impl TryFrom<String> for GemmShape {
-    type Error = Error;
-
-    fn try_from(text: String) -> Result<Self> {
-        text.parse()
-    }
-}
+serde_as_text!(GemmShape);
 
 #[cfg(test)]
 mod tests {

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::str::FromStr;
 
 use collbench_core::collective::{Backend, DataType};
+use collbench_core::settings::version::Version;
 
 use super::columns::LogColumns;
 use super::deaths;
@@ -15,7 +16,7 @@ pub enum LogLine<'a> {
     /// `# nccl-tests version 2.19.6 nccl-headers=22803 nccl-library=23207`
     Release {
         tests: &'a str,
-        nccl: Option<String>,
+        nccl: Option<Version>,
     },
     /// `# Collective test starting: all_reduce_perf`
     Starting(&'a str),
@@ -106,7 +107,8 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
     let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
     let value = |name| Some(words.iter().find_map(|word| strip_prefix(word, name))?.trim());
     if let Some([tests, ..]) = after(&words, "nccl-tests version") {
-        Some(LogLine::Release { tests, nccl: value("nccl-library=").and_then(spell_version) })
+        let code = value("nccl-library=").and_then(|code| code.parse().ok()).filter(|&code| code > 0);
+        Some(LogLine::Release { tests, nccl: code.map(Version::from_code) })
     } else if let Some([program, ..]) = after(&words, "Collective test starting") {
         Some(LogLine::Starting(program))
     } else if let Some([count, ..]) = after(&words, "Out of bounds values") {
@@ -190,13 +192,6 @@ fn version(text: &str) -> Option<(&'static str, &str)> {
     let word = text[start..].trim_start_matches([' ', ':']).split_whitespace().next()?;
     let number = word.split(|c: char| !c.is_ascii_digit() && c != '.').next()?;
     if name == "rccl_tests" { Some((name, word)) } else { number.contains('.').then_some((name, number)) }
-}
-
-/// NCCL's version code has two digits for the minor version from 2.9.
-fn spell_version(code: &str) -> Option<String> {
-    let code: u32 = code.parse().ok().filter(|&code| code > 0)?;
-    let major = if code >= 10_000 { 10_000 } else { 1000 };
-    Some(format!("{}.{}.{}", code / major, code % major / 100, code % 100))
 }
 
 /// Splits a line into what nccl-tests printed and what interrupted it. An interruption starts with a host's

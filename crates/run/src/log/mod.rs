@@ -12,6 +12,7 @@ mod sizes;
 use std::collections::{BTreeSet, HashSet};
 use std::path::Path;
 
+use collbench_core::collective::distinct;
 use collbench_core::{Error, Result};
 
 use super::manifest::{RankDevice, StoredSetting};
@@ -68,9 +69,7 @@ pub fn read(path: &Path, text: &str) -> Result<Option<Contents>> {
 
 fn describe(tests: &[LoggedTest]) -> RunInfo {
     let mut info = RunInfo::default();
-    let mut known_hosts = HashSet::new();
-    let hosts = tests.iter().flat_map(|test| &test.ranks).map(|rank| &rank.host);
-    info.hosts = hosts.filter(|host| known_hosts.insert(*host)).cloned().collect();
+    info.hosts = distinct(tests.iter().flat_map(|test| &test.ranks).map(|rank| rank.host.clone()));
 
     let largest = tests.iter().rev().max_by_key(|test| test.ranks.len());
     let device = |rank: &line::RankLine| RankDevice {

@@ -201,7 +201,7 @@ impl LoggedTest {
         match line {
             LogLine::Release { tests, nccl } => {
                 self.versions.insert("nccl_tests", tests.to_owned());
-                self.versions.extend(nccl.map(|version| ("nccl", version)));
+                self.versions.extend(nccl.map(|version| ("nccl", version.to_string())));
             }
             LogLine::Starting(program) => self.program = Some(program.to_owned()),
             LogLine::Options { aggregate, graph, sizes } => {
