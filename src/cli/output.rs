@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 use std::fmt::Display;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -47,23 +47,8 @@ pub fn tell(message: impl Display) {
 
 /// Writes a result to standard output. A reader that has seen enough, such as `head`, is no error.
 pub fn print(result: impl Display) -> Result<()> {
-    printed(writeln!(result_stream(), "{}", without_controls(&result.to_string())))
-}
-
-/// The text is never held whole, so `result` may make its lists as they are printed.
-pub fn print_json(result: &impl serde::Serialize) -> Result<()> {
-    let mut out = BufWriter::new(result_stream());
-    let written = serde_json::to_writer_pretty(WithoutControls(&mut out), result).map_err(io::Error::from);
-    printed(written.and_then(|()| writeln!(out)).and_then(|()| out.flush()))
-}
-
-fn result_stream() -> io::Stdout {
     OWES_DOCUMENT.store(false, Ordering::Relaxed);
-    io::stdout()
-}
-
-fn printed(outcome: io::Result<()>) -> Result<()> {
-    match outcome {
+    match writeln!(io::stdout(), "{}", without_controls(&result.to_string())) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
             Err(Error::failed("standard output", error))
         }
@@ -71,17 +56,8 @@ fn printed(outcome: io::Result<()>) -> Result<()> {
     }
 }
 
-/// Each write must be of whole characters.
-struct WithoutControls<W>(W);
-
-impl<W: Write> Write for WithoutControls<W> {
-    fn write(&mut self, text: &[u8]) -> io::Result<usize> {
-        self.0.write_all(without_controls(&String::from_utf8_lossy(text)).as_bytes()).map(|()| text.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()
-    }
+pub fn print_json(result: &impl serde::Serialize) -> Result<()> {
+    print(serde_json::to_string_pretty(result).map_err(|cause| Error::failed("encoding JSON", cause))?)
 }
 
 /// Lines whose fields are aligned on the right.
