@@ -68,8 +68,8 @@ pub fn read(path: &Path, text: &str) -> Result<Option<Contents>> {
 }
 
 fn describe(tests: &[LoggedTest]) -> RunInfo {
-    let mut info = RunInfo::default();
-    info.hosts = distinct(tests.iter().flat_map(|test| &test.ranks).map(|rank| rank.host.clone()));
+    let hosts = distinct(tests.iter().flat_map(|test| &test.ranks).map(|rank| rank.host.clone()));
+    let mut info = RunInfo { hosts, ..RunInfo::default() };
 
     let largest = tests.iter().rev().max_by_key(|test| test.ranks.len());
     let device = |rank: &line::RankLine| RankDevice {
