@@ -11,7 +11,9 @@ use collbench_run::{Cell, Launch, Timing};
 use super::matching::Pair;
 use super::side::Side;
 use crate::statistics::curve::{Residual, chance_error, residual};
-use crate::statistics::{lower_median, spread_of_repeats, standard_error, student_factor, trimmed_variance};
+use crate::statistics::{
+    downward_error, lower_median, spread_of_repeats, standard_error, student_factor, trimmed_variance,
+};
 
 /// No interval shows how processes differ. That is this much time, as a share of the cell's within these bounds.
 const LEAST_DEVIATION_US: f64 = 0.5;
@@ -44,7 +46,7 @@ pub struct CellChange<'a> {
     pub pair: &'a Pair<'a>,
     pub first_us: f64,
     pub log_ratio: f64,
-    /// The deviation that the intervals give, if both runs have them.
+    /// The deviation of a loss that the intervals give, if both runs have them.
     pub stated: Option<f64>,
     /// The share by which chance has lengthened `first_us`, going by the first run's other sizes.
     pub first_error: f64,
@@ -53,6 +55,8 @@ pub struct CellChange<'a> {
     most_evidence: f64,
     /// What the intervals give, or else what is usual in a log.
     pub deviation: f64,
+    /// The same for a loss, which the upper half of the second run's interval casts no doubt on.
+    pub loss_deviation: f64,
     /// A change that it may share with its neighbours, so that averaging does not lessen it.
     pub drift: f64,
     /// The parts of `log_ratio` that launching, and the spread of the first run's repeats, may explain.
@@ -98,8 +102,9 @@ pub fn cell_changes<'a>(pairs: &'a [Pair<'a>]) -> Vec<CellChange<'a>> {
 /// Half of a change's noise is the first run's, and most of that shows against its own curve.
 fn fit_first_run(series: &mut [CellChange]) {
     let sizes = Vec::from_iter(series.iter().map(|change| (change.pair.bytes, change.first_us)));
-    let error =
-        |Pair { first, .. }: &Pair| Some((stated_variance(first, None)? / first.rows.len() as f64).sqrt());
+    let error = |Pair { first, .. }: &Pair| {
+        Some((stated_variance(first, standard_error, None)? / first.rows.len() as f64).sqrt())
+    };
     let errors = Vec::from_iter(series.iter().map(|change| error(change.pair).unwrap_or(0.0)));
     for (at, change) in series.iter_mut().enumerate() {
         let near = at.saturating_sub(FIT_REACH)..sizes.len().min(at + FIT_REACH + 1);
@@ -134,10 +139,13 @@ impl<'a> CellChange<'a> {
         let row = pair.second.rows[0];
         let launches_vary = row.shared_gpu && row.cell.launch == Launch::Eager;
         let slack_us = if launches_vary { LAUNCH_SLACK_US * f64::from(row.cell.ranks) } else { 0.0 };
-        let stated = stated_deviation(pair);
+        let stated = stated_deviation(pair, downward_error);
         let log_share = if stated.is_some() { 0.0 } else { log_share(pair.bytes) };
         let repeats = pair.first.rows.len().min(pair.second.rows.len()) as f64;
         let usual = LOG_DEVIATION * log_share * if is_first_size { LOG_FIRST_SIZE_FACTOR } else { 1.0 };
+        let deviation = |stated: Option<f64>| {
+            (stated.unwrap_or(usual) / repeats.sqrt()).clamp(between_processes(first_us), MOST_DEVIATION)
+        };
         Some(Self {
             pair,
             first_us,
@@ -146,8 +154,8 @@ impl<'a> CellChange<'a> {
             first_error: 0.0,
             is_first_size,
             most_evidence: f64::INFINITY,
-            deviation: (stated.unwrap_or(usual) / repeats.sqrt())
-                .clamp(between_processes(first_us), MOST_DEVIATION),
+            deviation: deviation(stated_deviation(pair, standard_error)),
+            loss_deviation: deviation(stated),
             drift: LOG_DRIFT * log_share,
             launch_slack: (slack_us / first_us.min(second_us)).ln_1p(),
             repeat_slack: spread_of_repeats(pair.first.timings().map(|timing| timing.median_us), first_us),
@@ -164,18 +172,21 @@ impl<'a> CellChange<'a> {
     }
 }
 
+type ErrorOf = fn(&Timing) -> Option<f64>;
+
 /// The deviation of one repeat's change, if both runs have intervals.
-fn stated_deviation(pair: &Pair) -> Option<f64> {
+fn stated_deviation(pair: &Pair, second_error: ErrorOf) -> Option<f64> {
+    let first = stated_variance(&pair.first, standard_error, None)?;
     // A sweep's row whose time has been edited beyond its interval is not a log's.
-    let (first, second) = (stated_variance(&pair.first, None)?, stated_variance(&pair.second, Some(0.0))?);
+    let second = stated_variance(&pair.second, second_error, Some(0.0))?;
     // Which group's interval a ranked pair has depends on the second run's times.
     Some((first + if pair.is_ranked { first } else { second }).sqrt())
 }
 
 /// The mean over the repeats, if all have intervals. `if_edited` is the error of a time outside its interval.
-fn stated_variance(side: &Side, if_edited: Option<f64>) -> Option<f64> {
+fn stated_variance(side: &Side, error: ErrorOf, if_edited: Option<f64>) -> Option<f64> {
     let error = |timing: Timing| {
-        timing.interval_us().and(standard_error(&timing)).or(if_edited.filter(|_| timing.samples > 0))
+        timing.interval_us().and(error(&timing)).or(if_edited.filter(|_| timing.samples > 0))
     };
     let errors = side.timings().map(error).collect::<Option<Vec<f64>>>()?;
     Some(errors.iter().map(|error| error * error).sum::<f64>() / errors.len() as f64)

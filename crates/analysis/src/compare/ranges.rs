@@ -48,6 +48,7 @@ struct Total {
     cells: f64,
     evidence: f64,
     variance: f64,
+    loss_variance: f64,
     first_error: f64,
     /// What the intervals usually give, and what differs between processes.
     usual_variance: f64,
@@ -102,6 +103,7 @@ impl Total {
         cells: 0.0,
         evidence: 0.0,
         variance: 0.0,
+        loss_variance: 0.0,
         first_error: 0.0,
         usual_variance: 0.0,
         drift: 0.0,
@@ -111,11 +113,13 @@ impl Total {
 
     /// An interval covers only the noise within a run, so the scatter counts if it is larger.
     fn of(change: &CellChange, scatter: &Scatter, critical: f64) -> Self {
-        let deviation = change.deviation.max(scatter.cautious(change.first_us, critical));
+        let least = scatter.cautious(change.first_us, critical);
+        let deviation = change.deviation.max(least);
         let cell = Self {
             cells: 1.0,
             evidence: change.evidence(),
             variance: deviation.powi(2),
+            loss_variance: change.loss_deviation.max(least).powi(2),
             first_error: change.first_error,
             usual_variance: scatter.stated(change.first_us).powi(2)
                 + between_processes(change.first_us).powi(2),
@@ -131,6 +135,7 @@ impl Total {
             cells: self.cells + other.cells,
             evidence: self.evidence + other.evidence,
             variance: self.variance + other.variance,
+            loss_variance: self.loss_variance + other.loss_variance,
             first_error: self.first_error + other.first_error,
             usual_variance: self.usual_variance + other.usual_variance,
             drift: self.drift + other.drift,
@@ -186,8 +191,9 @@ impl Test<'_> {
         let scatter = self.scatter(&level);
         let point = |members: Vec<usize>| {
             let mut total = members.iter().map(|&index| cells[index]).fold(Total::NONE, Total::plus);
-            total.variance =
-                total.variance.max((total.cells * scatter.at(self.sample(&members).first_us)).powi(2));
+            let least = (total.cells * scatter.at(self.sample(&members).first_us)).powi(2);
+            (total.variance, total.loss_variance) =
+                (total.variance.max(least), total.loss_variance.max(least));
             Point {
                 members,
                 total: total.fair_within(
@@ -217,7 +223,10 @@ impl Test<'_> {
         };
         let corrected = total.mean() + total.first_error / total.cells;
         let luck = self.critical * CORRECTED_SHARE * total.usual_variance.sqrt() / total.cells;
-        corrected >= self.least_change(total).max(limit + total.deviation()).max(PASSING_SHARE * limit + luck)
+        let loss = Total { variance: total.loss_variance, ..*total };
+        // A bend in the first run's curve can pass for chance, so only the allowance for luck may count that against a loss.
+        corrected.max(total.mean()) >= self.least_change(&loss).max(limit + loss.deviation())
+            && corrected >= PASSING_SHARE * limit + luck
     }
 
     /// The best of the ranges that start at the first point.

@@ -360,6 +360,21 @@ fn making_a_row_slower_never_turns_a_failure_into_a_pass() {
 }
 
 #[test]
+fn a_tail_of_slow_samples_hides_no_loss() {
+    let is_slow = |cell: &Cell| in_range(cell) && is_one_series(cell) && cell.bytes == MIB;
+    for tail in [1.0, 1.4, 5.0] {
+        let mut second = rows(2, QUIET, |cell| if is_slow(cell) { 1.2 } else { 1.0 });
+        let slow = second.iter_mut().find(|row| is_slow(&row.cell)).unwrap();
+        slow.timing.as_mut().unwrap().high_us *= tail;
+        assert_eq!(
+            gate(rows(1, QUIET, |_| 1.0), second).failures,
+            ["1 cell slower by 10% or more"],
+            "{tail}"
+        );
+    }
+}
+
+#[test]
 fn the_order_of_rows_decides_nothing() {
     let mut random = fastrand::Rng::with_seed(8);
     for _ in 0..40 {

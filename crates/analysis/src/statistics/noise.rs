@@ -29,6 +29,12 @@ pub fn standard_error(timing: &Timing) -> Option<f64> {
         .filter(|error| error.is_finite() && *error >= 0.0)
 }
 
+/// The standard error that the lower half of the interval stands for. A long tail of slow samples makes a time no less
+/// surely slow.
+pub fn downward_error(timing: &Timing) -> Option<f64> {
+    Some((timing.median_us / timing.low_us).ln() / Z_95).filter(|error| error.is_finite() && *error >= 0.0)
+}
+
 /// How far repeats lie from their median, but for a few that lie much further than the rest.
 pub fn spread_of_repeats(times_us: impl IntoIterator<Item = f64>, median_us: f64) -> f64 {
     upper_median(times_us.into_iter().map(|time_us| (time_us / median_us).ln().abs())).unwrap_or(0.0)
