@@ -13,6 +13,8 @@ use crate::tune::setting::Limit;
 
 /// The standard errors by which some sizes must be slower than the defaults.
 const Z_SLOWER: f64 = 3.0;
+/// The same for the largest size, which stands for all larger calls and is where a limit hurts first.
+const Z_LARGEST: f64 = 2.5;
 /// The most that noise may hide of an overall loss, beyond the tolerance.
 const HIDDEN_LOSS: f64 = 0.05;
 
@@ -51,11 +53,12 @@ pub fn obstacle(plan: &LimitPlan, tolerance: f64, unmeasured: Option<Obstacle>) 
     // A workload says which sizes matter, and only its total time counts.
     let open_ended = || partitions().filter(|partition| partition.series.calls.is_none());
     let margin = Margin::new(tolerance, Z_SLOWER).among(plan.partitions.len() as f64);
+    let at_largest = Margin::new(tolerance, Z_LARGEST).among(plan.partitions.len() as f64);
     (open_ended().find_map(|partition| slower(partition, margin)))
         .or_else(|| partitions().find_map(gap))
         .or_else(|| overall(plan, tolerance))
         .or(unmeasured)
-        .or_else(|| open_ended().find_map(|partition| beyond_the_sweep(partition, plan.limit, margin)))
+        .or_else(|| open_ended().find_map(|partition| beyond_the_sweep(partition, plan.limit, at_largest)))
 }
 
 /// Where the defaults were not measured, they may be as fast as anything that was.

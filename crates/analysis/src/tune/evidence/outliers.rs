@@ -127,9 +127,8 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         });
         let excess = |row: &Row| expected.map_or(1.0, |expected| expected.excess(time_us(row)));
         let is_lone = |row: &&Row| {
-            // Past the only neighbour, some setting that has kept step with the defaults is as slow by chance.
-            let sides = Some(sides).filter(|_| end_us.is_none_or(|most_us| time_us(row) <= most_us));
-            excess(row) > slack && !calls.bear_out(row, sides, slack)
+            let is_past_the_end = end_us.is_some_and(|most_us| time_us(row) > most_us);
+            excess(row) > slack && !calls.bear_out(row, sides, is_past_the_end, slack)
         };
         let (lone, sound): (Vec<&Row>, Vec<&Row>) = repeats.iter().copied().partition(is_lone);
         (lone.iter().map(|row| excess(row)).fold(1.0, f64::max), expected, lone, sound)
@@ -200,23 +199,30 @@ impl<'a> Calls<'a> {
     }
 
     /// Whether another measurement of the same work took about as long. Without a report of what ran, a setting is taken
-    /// to run the same if it takes as long at the row's nearest `sides`, if those are given.
-    fn bear_out(&self, row: &Row, sides: Option<[Option<&Neighbour>; 2]>, slack: f64) -> bool {
+    /// to run the same if it takes as long at the row's nearest `sides`.
+    fn bear_out(&self, row: &Row, sides: [Option<&Neighbour>; 2], is_past_the_end: bool, slack: f64) -> bool {
         // Among many settings some come close by chance, so this gets half the slack.
         let keeps_step = |theirs: &BySize, side: &Neighbour| {
             let mut rows = theirs.get(&side.bytes).into_iter().flatten();
             rows.any(|row| side.time.excess(time_us(row)) <= slack.sqrt())
         };
+        let is_within = |other: &Row, ratio: f64| Interval::at(time_us(other)).excess(time_us(row)) <= ratio;
         let is_duplicate = |other: &Row| match Candidate::of(&other.cell) {
             // An exact repeat is one row that was given twice.
             candidate if candidate == Candidate::of(&row.cell) => time_us(other) != time_us(row),
             _ if ran(row).is_some() => ran(other) == ran(row),
-            candidate => sides.is_some_and(|sides| {
+            // Past the only neighbour, some setting that has kept step with the defaults comes near by chance.
+            candidate
+                if is_past_the_end
+                    && !(candidate.algorithm.is_auto() && is_within(other, slack.powf(0.25))) =>
+            {
+                false
+            }
+            candidate => {
                 sides.into_iter().flatten().all(|side| keeps_step(&self.by_candidate[&candidate], side))
-            }),
+            }
         };
-        let is_near = |other: &Row| Interval::at(time_us(other)).excess(time_us(row)) <= slack;
-        self.by_size[&row.cell.bytes].iter().any(|other| is_near(other) && is_duplicate(other))
+        self.by_size[&row.cell.bytes].iter().any(|other| is_within(other, slack) && is_duplicate(other))
     }
 }
 

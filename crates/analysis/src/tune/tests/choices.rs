@@ -412,3 +412,28 @@ fn defaults_that_fall_further_behind_up_to_the_last_size_are_believed() {
     assert_eq!(advice.set_aside, []);
     assert!(advice.forced_rules().any(|rule| rule.covers(4 << 20)));
 }
+
+#[test]
+fn a_slow_last_size_is_believed_if_the_defaults_take_as_long_under_a_limit() {
+    let mut machine = Machine::new(&mut fastrand::Rng::with_seed(1));
+    machine.misjudgement = 1.0;
+    let largest = sizes().last().unwrap();
+    let advice = advise(&changed(machine.sweep(), |row| {
+        scale(row, if row.cell.algorithm.is_auto() && row.cell.bytes == largest { 3.0 } else { 1.0 });
+        row.used = Default::default();
+    }));
+    assert!(advice.set_aside.iter().all(|it| !it.reason.starts_with("auto took")), "{:?}", advice.set_aside);
+    assert!(advice.forced_rules().any(|rule| rule.max_bytes == largest), "{:?}", advice.rules);
+}
+
+#[test]
+fn a_small_loss_at_the_largest_size_rules_out_a_limit() {
+    let limit = |loss: f64| {
+        let is_hurt = |row: &Row| row.cell.bytes == 1 << 30 && row.cell.channels == Some(8);
+        let mut rows = changed(two_regimes(), |row| scale(row, if is_hurt(row) { loss } else { 1.0 }));
+        add_noise(&mut rows, 0.0, 0.02, &mut fastrand::Rng::with_seed(1));
+        advise(&rows).max_nchannels
+    };
+    assert_eq!(limit(1.0), Some(8));
+    assert_ne!(limit(1.08), Some(8));
+}
