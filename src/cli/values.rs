@@ -35,12 +35,13 @@ pub fn switch(text: &str) -> Result<bool> {
     names::find("value", text, &[(true, &["on", "true", "yes", "1"]), (false, &["off", "false", "no", "0"])])
 }
 
-/// The paths in a comma-separated list, relative to `folder`. A file's own name may have a comma.
+/// The paths in a comma-separated list, relative to `folder`. The name of a file or of its folder may have a comma.
 pub fn listed_paths(folder: &Path, list: &Path) -> Vec<PathBuf> {
-    match (folder.join(list), list.to_str()) {
-        (whole, Some(text)) if !whole.exists() => {
-            text.split(',').map(|item| folder.join(item.trim())).collect()
-        }
-        (whole, _) => vec![whole],
+    let whole = folder.join(list);
+    let is_in_a_folder = whole.parent().is_some_and(Path::is_dir)
+        && whole.file_name().is_some_and(|name| !name.as_encoded_bytes().contains(&b','));
+    match list.to_str().filter(|_| !whole.exists() && !is_in_a_folder) {
+        Some(text) => text.split(',').map(|item| folder.join(item.trim())).collect(),
+        None => vec![whole],
     }
 }

@@ -32,6 +32,7 @@ pub fn agree_on_plan(
         ("collbench's version", env!("CARGO_PKG_VERSION").to_string()),
         ("--virtual-nodes", request.machine.virtual_nodes.to_string()),
         ("--dry-run", dry_run.to_string()),
+        ("--tune", tuning.is_some().to_string()),
     ];
     processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
     let layout = Layout::agree(processes, &request)?;
