@@ -10,7 +10,7 @@ use collbench_core::{Error, Result};
 use super::collnet::CollNetPlace;
 use super::count::{ChannelSource, Count};
 use super::graph::GraphPattern;
-use super::wiring::{TreeNode, Wiring};
+use super::wiring::{TreeNode, Wiring, double_binary_tree};
 
 /// Without a graph for it, CollNet direct takes up to this many of a node's first ranks as heads.
 const DEFAULT_HEADS: usize = 8;
@@ -66,7 +66,7 @@ impl Channels {
         sources: Vec<ChannelSource>,
         swaps_rings: bool,
     ) -> Result<Self> {
-        let channels = Self::unchecked(wiring, orders, sources, swaps_rings);
+        let channels = Self { heads: fewest_heads(&orders), wiring, orders, sources, swaps_rings };
         let mut originals =
             (0..channels.count()).filter(|&channel| channels.first_with_ring(channel) == channel);
         originals.try_for_each(|channel| channels.check_ring(channel))?;
@@ -79,24 +79,14 @@ impl Channels {
             let order = vec![Vec::from_iter(0..ranks.len())];
             Arc::new(Orders::new(order.clone(), order, GraphPattern::BalancedTree))
         };
-        let orders = wiring.nodes().iter().map(in_order).collect();
+        let orders: Vec<_> = wiring.nodes().iter().map(in_order).collect();
         let sources = [false, true].map(|second_tree| ChannelSource { searched: 0, second_tree });
-        Self::unchecked(wiring, orders, sources.into(), false)
+        Self { heads: fewest_heads(&orders), wiring, orders, sources: sources.into(), swaps_rings: false }
     }
 
     /// The same, on `nodes` runs of consecutive ranks.
     pub fn even(ranks: u32, nodes: u32) -> Self {
         Self::in_rank_order(Wiring::even(ranks, nodes))
-    }
-
-    fn unchecked(
-        wiring: Wiring,
-        orders: Vec<Arc<Orders>>,
-        sources: Vec<ChannelSource>,
-        swaps_rings: bool,
-    ) -> Self {
-        let heads = orders.iter().map(|orders| orders.heads()).min().unwrap_or(0);
-        Self { wiring, orders, sources, swaps_rings, heads }
     }
 
     /// The same searched channels under another count.
@@ -116,10 +106,6 @@ impl Channels {
     pub fn first_with_ring(&self, channel: usize) -> usize {
         let searched = self.source(channel).searched;
         self.sources.iter().position(|source| source.searched == searched).unwrap_or(channel)
-    }
-
-    fn ranks(&self) -> u32 {
-        self.wiring.ranks()
     }
 
     fn nodes(&self) -> u32 {
@@ -159,16 +145,30 @@ impl Channels {
         ]
     }
 
+    /// A node's ranks form a chain, and one of the double binary trees joins the chains.
     pub fn tree(&self, channel: usize, rank: u32) -> TreeNode {
         let ChannelSource { searched, second_tree } = self.source(channel);
         let order = |node: u32| &self.orders[node as usize].trees[searched];
-        self.wiring.join(
-            rank,
-            self.chain(rank, order(self.wiring.node_of(rank))),
-            second_tree,
-            |node| self.orders[node as usize].tree_pattern,
-            |node, position| self.rank_at(node, order(node)[position]),
-        )
+        let of_node = |node| double_binary_tree(self.nodes(), node, second_tree);
+        // The rank of `node` that talks to its first or its second child.
+        let link_to_child = |node: u32, child: usize| {
+            let position = match self.orders[node as usize].tree_pattern {
+                GraphPattern::BalancedTree => 1 - child,
+                GraphPattern::SplitTree => 1,
+                _ => 0,
+            };
+            self.rank_at(node, order(node)[position.min(order(node).len() - 1)])
+        };
+        let node = self.wiring.node_of(rank);
+        let (mut place, (parent, children)) = (self.chain(rank, order(node)), of_node(node));
+        let above = |parent| link_to_child(parent, usize::from(of_node(parent).1[1] == Some(node)));
+        place.up = place.up.or(parent.map(above));
+        for (child, below) in children.into_iter().enumerate() {
+            if link_to_child(node, child) == rank {
+                place.down.extend(below.map(|below| self.rank_at(below, order(below)[0])));
+            }
+        }
+        place
     }
 
     /// A rank's place in the chain that leads from its node to the CollNet switch.
@@ -201,7 +201,7 @@ impl Channels {
 
     /// NCCL's estimate of the hops from a tree's root to its farthest leaf.
     pub fn tree_depth(&self) -> u32 {
-        self.ranks() / self.nodes() - 1 + self.nodes().ilog2()
+        self.wiring.ranks() / self.nodes() - 1 + self.nodes().ilog2()
     }
 
     /// The ranks before and after `rank` in an order of its node.
@@ -218,17 +218,24 @@ impl Channels {
     fn check_ring(&self, channel: usize) -> Result<()> {
         let broken = |cause: String| Err(Error::failed(format_args!("ring {channel}"), cause));
         let neighbours: Vec<[u32; 2]> =
-            (0..self.ranks()).map(|rank| self.ring_neighbours(channel, rank)).collect();
+            (0..self.wiring.ranks()).map(|rank| self.ring_neighbours(channel, rank)).collect();
         let mut rank = 0;
-        for hops in 1..=self.ranks() {
+        for hops in 1..=self.wiring.ranks() {
             let next = neighbours[rank as usize][1];
             if neighbours[next as usize][0] != rank {
                 return broken(format!("rank {rank} sends to rank {next}, which receives from another"));
-            } else if (next == 0) != (hops == self.ranks()) {
-                return broken(format!("it does not pass through all {} ranks and return", self.ranks()));
+            } else if (next == 0) != (hops == self.wiring.ranks()) {
+                return broken(format!(
+                    "it does not pass through all {} ranks and return",
+                    self.wiring.ranks()
+                ));
             }
             rank = next;
         }
         Ok(())
     }
+}
+
+fn fewest_heads(orders: &[Arc<Orders>]) -> usize {
+    orders.iter().map(|orders| orders.heads()).min().unwrap_or(0)
 }

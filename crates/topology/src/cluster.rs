@@ -1,6 +1,6 @@
 //! A job's nodes, the graphs that they agree on, and its channel count.
 
-use std::collections::BTreeMap;
+use std::collections::btree_map::{BTreeMap, Entry};
 use std::sync::Arc;
 
 use collbench_core::event::Direction;
@@ -54,7 +54,7 @@ impl Cluster {
         // A host is several nodes if its GPUs prefer the network to each other.
         let mut by_gpus: BTreeMap<usize, Vec<(usize, Vec<u32>)>> = BTreeMap::new();
         for &gpus in &job.gpus_per_host {
-            if let std::collections::btree_map::Entry::Vacant(host) = by_gpus.entry(gpus) {
+            if let Entry::Vacant(host) = by_gpus.entry(gpus) {
                 let (nodes, places): (Vec<_>, Vec<_>) =
                     job.nodes_of_host(gpus, warnings)?.into_iter().unzip();
                 host.insert((kinds.len()..).zip(places).collect());

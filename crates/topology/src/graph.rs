@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use collbench_core::{Error, Result, named_enum};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::machine::Machine;
@@ -74,38 +75,30 @@ impl GraphFile {
     }
 
     pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Self> {
-        document.expect_root("graphs", warnings)?;
-        if document.count(&document.root, "version")? != 1 {
-            return Err(document.error(&document.root, "the version should be 1"));
+        if document.version("graphs", warnings)? != 1 {
+            return Err(document.root.error("the version should be 1"));
         }
         let mut graphs: Vec<TopoGraph> = Vec::new();
         for element in document.root.named("graph") {
-            let graph = TopoGraph::load(document, element)?;
+            let graph = TopoGraph::load(element)?;
             if graphs.iter().any(|other| other.id == graph.id) {
-                return Err(document.error(element, format!("there is already a graph with id {}", graph.id)));
+                return Err(element.error(format!("there is already a graph with id {}", graph.id)));
             }
             graphs.push(graph);
         }
         Ok(Self { name: document.name.clone(), graphs })
     }
 
-    /// A graph without channels is searched as usual.
-    fn usable(&self, id: u32) -> Option<&TopoGraph> {
-        self.graphs.iter().find(|graph| graph.id == id && !graph.channels.is_empty())
-    }
-
     /// The graph `id` if the file has channels for it. They must fit `machine`.
     pub fn graph(&self, id: u32, machine: &Machine, warnings: &mut Warnings) -> Result<Option<TopoGraph>> {
-        let Some(graph) = self.usable(id) else { return Ok(None) };
-        let sorted = |mut devs: Vec<u32>| {
-            devs.sort_unstable();
-            devs
-        };
-        let devs = sorted(machine.gpus.iter().map(|gpu| gpu.dev).collect());
+        // A graph without channels is searched as usual.
+        let graph = self.graphs.iter().find(|graph| graph.id == id && !graph.channels.is_empty());
+        let Some(graph) = graph else { return Ok(None) };
+        let devs = machine.gpus.iter().map(|gpu| gpu.dev).sorted().collect_vec();
         for (number, channel) in graph.channels.iter().enumerate() {
             let bad =
                 |cause| Error::invalid(format_args!("{}: graph {id}, channel {number}", self.name), cause);
-            if sorted(channel.gpus.clone()) != devs {
+            if channel.gpus.iter().sorted().ne(&devs) {
                 return Err(bad(format!("it lists the GPUs {:?}, and the node has {devs:?}", channel.gpus)));
             }
             if machine.nets.is_empty() {
@@ -125,19 +118,14 @@ impl GraphFile {
 
 /// A graph file, laid out as NCCL writes it.
 pub fn graphs_to_xml<'a>(graphs: impl IntoIterator<Item = &'a TopoGraph>) -> String {
-    Element::new(
-        "graphs",
-        &[("version", "1".into())],
-        graphs.into_iter().map(TopoGraph::to_element).collect(),
-    )
-    .to_xml()
+    Element::new("graphs").with("version", 1).holding(graphs.into_iter().map(TopoGraph::to_element)).to_xml()
 }
 
 impl TopoGraph {
-    fn load(document: &Document, element: &Element) -> Result<Self> {
-        let count = |name| document.count(element, name);
-        let speed = |name| document.required(element, name, "a bandwidth in GB/s", amount);
-        let path_type = |name| document.required(element, name, "a path type", |text| text.parse().ok());
+    fn load(element: &Element) -> Result<Self> {
+        let count = |name| element.count(name);
+        let speed = |name| element.required(name, "a bandwidth in GB/s", amount);
+        let path_type = |name| element.required(name, "a path type", |text| text.parse().ok());
         let (id, number, stated) = (count("id")?, count("pattern")?, count("nchannels")? as usize);
         let fits = |pattern: &GraphPattern| match id {
             RING => *pattern == GraphPattern::Ring,
@@ -146,65 +134,60 @@ impl TopoGraph {
         };
         let pattern =
             GraphPattern::ALL.iter().copied().filter(fits).find(|pattern| pattern.number() == number);
-        let pattern = pattern
-            .ok_or_else(|| document.error(element, format!("graph {id} cannot have pattern {number}")))?;
+        let pattern =
+            pattern.ok_or_else(|| element.error(format!("graph {id} cannot have pattern {number}")))?;
         let listed = element.named("channel").count();
         if stated > MAX_SEARCHED {
-            return Err(document.error(element, format!("`nchannels` is over the limit of {MAX_SEARCHED}")));
+            return Err(element.error(format!("`nchannels` is over the limit of {MAX_SEARCHED}")));
         } else if stated != 0 && stated != listed {
-            return Err(document.error(element, format!("`nchannels` is {stated}, but {listed} are listed")));
+            return Err(element.error(format!("`nchannels` is {stated}, but {listed} are listed")));
         }
-        let channels = element.named("channel").take(stated).map(|channel| Channel::load(document, channel));
+        let channels = element.named("channel").take(stated).map(Channel::load);
         let graph = Self {
             id,
             pattern,
             cross_nic: count("crossnic")?,
             intra_gb_s: speed("speedintra")?,
             inter_gb_s: speed("speedinter")?,
-            net_latency_us: document
-                .optional(element, "latencyinter", "a time in µs", amount)?
-                .unwrap_or(0.0),
+            net_latency_us: element.optional("latencyinter", "a time in µs", amount)?.unwrap_or(0.0),
             intra_type: path_type("typeintra")?,
             inter_type: path_type("typeinter")?,
             same_channels: count("samechannels")? != 0,
             channels: channels.collect::<Result<_>>()?,
         };
         if stated != 0 && graph.intra_gb_s.min(graph.inter_gb_s) == 0.0 {
-            return Err(document.error(element, "it has channels, but a speed of 0"));
+            return Err(element.error("it has channels, but a speed of 0"));
         }
         Ok(graph)
     }
 
     fn to_element(&self) -> Element {
-        let attributes = [
-            ("id", self.id.to_string()),
-            ("pattern", self.pattern.number().to_string()),
-            ("crossnic", self.cross_nic.to_string()),
-            ("nchannels", self.channels.len().to_string()),
-            ("speedintra", self.intra_gb_s.to_string()),
-            ("speedinter", self.inter_gb_s.to_string()),
-            ("latencyinter", self.net_latency_us.to_string()),
-            ("typeintra", self.intra_type.to_string()),
-            ("typeinter", self.inter_type.to_string()),
-            ("samechannels", u8::from(self.same_channels).to_string()),
-        ];
-        Element::new("graph", &attributes, self.channels.iter().map(Channel::to_element).collect())
+        Element::new("graph")
+            .with("id", self.id)
+            .with("pattern", self.pattern.number())
+            .with("crossnic", self.cross_nic)
+            .with("nchannels", self.channels.len())
+            .with("speedintra", self.intra_gb_s)
+            .with("speedinter", self.inter_gb_s)
+            .with("latencyinter", self.net_latency_us)
+            .with("typeintra", self.intra_type)
+            .with("typeinter", self.inter_type)
+            .with("samechannels", u8::from(self.same_channels))
+            .holding(self.channels.iter().map(Channel::to_element))
     }
 }
 
 impl Channel {
-    fn load(document: &Document, element: &Element) -> Result<Self> {
-        let dev = |device| {
-            document.required(device, "dev", "a hexadecimal index", |text| hexadecimal(text)?.try_into().ok())
+    fn load(element: &Element) -> Result<Self> {
+        let dev = |device: &Element| {
+            device.required("dev", "a hexadecimal index", |text| hexadecimal(text)?.try_into().ok())
         };
         let devs = |name| element.named(name).map(dev).collect::<Result<Vec<u32>>>();
         let nets = match devs("net")?[..] {
             [] => None,
             [entry, exit] => Some([entry, exit]),
             _ => {
-                return Err(
-                    document.error(element, "it should have two <net>s, an entry and an exit, or none")
-                );
+                return Err(element.error("it should have two <net>s, an entry and an exit, or none"));
             }
         };
         Ok(Self { gpus: devs("gpu")?, nets })
@@ -212,14 +195,10 @@ impl Channel {
 
     fn to_element(&self) -> Element {
         let device = |name, dev: u32| {
-            Element::new(
-                name,
-                &[("dev", if dev == 0 { "0".into() } else { format!("{dev:#x}") })],
-                Vec::new(),
-            )
+            Element::new(name).with("dev", if dev == 0 { "0".into() } else { format!("{dev:#x}") })
         };
         let net = |end: usize| self.nets.map(|nets| device("net", nets[end]));
         let gpus = self.gpus.iter().map(|&dev| device("gpu", dev));
-        Element::new("channel", &[], net(0).into_iter().chain(gpus).chain(net(1)).collect())
+        Element::new("channel").holding(net(0).into_iter().chain(gpus).chain(net(1)))
     }
 }

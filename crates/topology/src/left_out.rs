@@ -1,5 +1,7 @@
 //! Names the GPUs and NICs that a topology file has and the machine made from it lacks.
 
+use itertools::Itertools;
+
 use super::warnings::Warnings;
 use super::xml::{Document, Element};
 
@@ -7,7 +9,8 @@ use super::xml::{Document, Element};
 pub fn warn_of_unread(document: &Document, read: &[&Element], warnings: &mut Warnings) {
     let is_read = |element: &Element| read.iter().any(|other| std::ptr::eq(*other, element));
     let mut sharing = Vec::new();
-    for (parent, element) in pairs(&document.root).into_iter().filter(|(_, element)| !is_read(element)) {
+    let unread = document.root.descendants().into_iter().filter(|(_, element)| !is_read(element));
+    for (parent, element) in unread {
         let attribute = |name| element.get(name).unwrap_or("?");
         let device = match element.name.as_str() {
             "gpu" if parent.named("gpu").any(is_read) => {
@@ -19,28 +22,24 @@ pub fn warn_of_unread(document: &Document, read: &[&Element], warnings: &mut War
             _ if is_bare_device(element) => format!("the device at {:.40}", attribute("busid")),
             _ => continue,
         };
-        warnings.at(
-            &document.name,
-            element.line,
-            format!("{device} is left out, since NCCL does not look for one there"),
-        );
+        element.warn(warnings, format!("{device} is left out, since NCCL does not look for one there"));
     }
     if let Some(first) = sharing.first() {
-        let ranks = Vec::from_iter(sharing.iter().map(|gpu| gpu.get("rank").unwrap_or("?"))).join(", ");
+        let ranks = sharing.iter().map(|gpu| gpu.get("rank").unwrap_or("?")).join(", ");
         let subject =
             if sharing.len() == 1 { format!("rank {ranks} is") } else { format!("ranks {ranks} are") };
         let cause = "only the first <gpu> of a slot is modelled, though NCCL may use them all";
-        warnings.at(&document.name, first.line, format!("{subject} left out: {cause}"));
+        first.warn(warnings, format!("{subject} left out: {cause}"));
     }
 }
 
 /// Warns of each device that `file` places, and that detection did not find in use on the machine.
 pub fn warn_of_absent(file: &Document, detected: &Document, warnings: &mut Warnings) {
-    let found = pairs(&detected.root);
+    let found = detected.root.descendants();
     let is_found = |element: &Element, key| {
         found.iter().any(|(_, other)| other.name == element.name && other.get(key) == element.get(key))
     };
-    for (_, element) in pairs(&file.root) {
+    for (_, element) in file.root.descendants() {
         let is_device =
             is_bare_device(element) || element.name == "pci" && element.named("gpu").next().is_some();
         let (what, key) = match element.name.as_str() {
@@ -50,11 +49,7 @@ pub fn warn_of_absent(file: &Document, detected: &Document, warnings: &mut Warni
         };
         if !is_found(element, key) {
             let device = format!("{what} {:.40}", element.get(key).unwrap_or("?"));
-            warnings.at(
-                &file.name,
-                element.line,
-                format!("{device} is left out: here it is absent, or not in use"),
-            );
+            element.warn(warnings, format!("{device} is left out: here it is absent, or not in use"));
         }
     }
 }
@@ -63,12 +58,7 @@ pub fn warn_of_absent(file: &Document, detected: &Document, warnings: &mut Warni
 fn is_bare_device(element: &Element) -> bool {
     element.name == "pci"
         && undescribed(element).is_some()
-        && pairs(element).iter().all(|(_, below)| !["gpu", "net"].contains(&below.name.as_str()))
-}
-
-/// Every element below `root` with its parent, in the order of the file.
-fn pairs(root: &Element) -> Vec<(&Element, &Element)> {
-    root.children.iter().flat_map(|child| [(root, child)].into_iter().chain(pairs(child))).collect()
+        && element.descendants().iter().all(|(_, below)| !["gpu", "net"].contains(&below.name.as_str()))
 }
 
 pub fn is_gpu_class(class: &str) -> bool {

@@ -19,7 +19,6 @@ mod left_out;
 mod load;
 mod machine;
 mod model;
-mod nets;
 mod nics;
 mod node;
 mod paths;

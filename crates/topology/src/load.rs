@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use collbench_core::Result;
+use itertools::iproduct;
 
 use super::hardware::{self, DEFAULT_PCI_GB_S};
 use super::left_out::{is_gpu_class, undescribed, warn_of_unread};
@@ -20,40 +21,35 @@ const DEFAULT_NET_MBIT_S: i32 = 10_000;
 const AMD_SM: u32 = 60;
 
 pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
-    document.expect_root("system", warnings)?;
-    let dialect = match document.count(&document.root, "version")? {
+    let dialect = match document.version("system", warnings)? {
         1 => Dialect::Nccl,
         2 => Dialect::Rccl,
         other => {
-            return Err(
-                document.error(&document.root, format!("version {other} is neither NCCL's 1 nor RCCL's 2"))
-            );
+            return Err(document.root.error(format!("version {other} is neither NCCL's 1 nor RCCL's 2")));
         }
     };
     let machine = Machine { dialect, ..Machine::default() };
     let (by_bus_id, linked, read) = Default::default();
-    let mut loader = Loader { document, warnings, machine, by_bus_id, linked, read };
+    let mut loader = Loader { warnings, machine, by_bus_id, linked, read };
     loader.warn_of_strangers(&document.root, &["cpu"]);
     let mut host = None;
     for cpu in document.root.named("cpu") {
-        if let Some(hash) = document.optional(cpu, "host_hash", "hexadecimal", hexadecimal)?
+        if let Some(hash) = cpu.optional("host_hash", "hexadecimal", hexadecimal)?
             && *host.get_or_insert(hash) != hash
         {
-            return Err(document.error(cpu, "a second `host_hash`: NVLink between hosts is not modelled"));
+            return Err(cpu.error("a second `host_hash`: NVLink between hosts is not modelled"));
         }
         loader.cpu(cpu)?;
     }
     if loader.machine.cpus.is_empty() {
-        return Err(document.error(&document.root, "there is no <cpu> in it"));
+        return Err(document.root.error("there is no <cpu> in it"));
     }
     warn_of_unread(document, &loader.read, loader.warnings);
     loader.side_links()?;
     let mut machine = loader.machine;
     let cpus = machine.cpus.clone();
-    for (from, to) in cpus.iter().flat_map(|from| cpus.iter().map(move |to| (from, to))) {
-        if from.vertex != to.vertex {
-            machine.connect(from.vertex, to.vertex, LinkKind::BetweenCpus, from.gb_s);
-        }
+    for (from, to) in iproduct!(&cpus, &cpus).filter(|(from, to)| from.vertex != to.vertex) {
+        machine.connect(from.vertex, to.vertex, LinkKind::BetweenCpus, from.gb_s);
     }
     machine.sort_links();
     siblings::compare(&machine, warnings);
@@ -61,7 +57,6 @@ pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
 }
 
 struct Loader<'a> {
-    document: &'a Document,
     warnings: &'a mut Warnings,
     machine: Machine,
     by_bus_id: HashMap<u64, usize>,
@@ -77,12 +72,12 @@ fn bus_id(text: &str) -> Option<u64> {
 
 impl<'a> Loader<'a> {
     fn warn(&mut self, element: &Element, message: impl Into<String>) {
-        self.warnings.at(&self.document.name, element.line, message);
+        element.warn(self.warnings, message);
     }
 
     /// An integer whose absence changes results, and so draws a warning.
     fn integer_or(&mut self, element: &Element, name: &str, default: i32) -> Result<i32> {
-        let found = self.document.integer(element, name)?;
+        let found = element.integer(name)?;
         if found.is_none() {
             self.warn(element, format!("<{}> has no `{name}`; {default} is assumed", element.name));
         }
@@ -93,7 +88,7 @@ impl<'a> Loader<'a> {
     fn check_room(&self, element: &Element) -> Result<()> {
         match self.machine.vertices.len() {
             ..MAX_VERTICES => Ok(()),
-            _ => Err(self.document.error(element, format!("there are more than {MAX_VERTICES} devices"))),
+            _ => Err(element.error(format!("there are more than {MAX_VERTICES} devices"))),
         }
     }
 
@@ -118,12 +113,8 @@ impl<'a> Loader<'a> {
             self.warn(element, format!("{cpu} is no known CPU; links between CPUs are taken as unlimited"));
             (Make::Other, UNLIMITED_GB_S)
         });
-        let vertex = self.machine.add(
-            Kind::Cpu,
-            format!("CPU {numa}"),
-            format!("{arch} {vendor}").trim().into(),
-            None,
-        );
+        let detail = format!("{arch} {vendor}").trim().into();
+        let vertex = self.machine.add(Kind::Cpu, format!("CPU {numa}"), detail, None);
         self.machine.cpus.push(Cpu { vertex, make, gb_s });
         let mut virtual_nic = None;
         for child in &element.children {
@@ -144,7 +135,7 @@ impl<'a> Loader<'a> {
     fn pci(&mut self, element: &'a Element, parent: usize) -> Result<()> {
         self.check_room(element)?;
         self.warn_of_strangers(element, &["pci", "gpu", "nic", "pcilink"]);
-        let id = self.document.required(element, "busid", "a bus id", bus_id)?;
+        let id = element.required("busid", "a bus id", bus_id)?;
         let bus = element.get("busid").unwrap_or_default().to_string();
         let (gpu, nic) = (element.named("gpu").next(), element.named("nic").next());
         self.read.extend([element].into_iter().chain(gpu));
@@ -155,7 +146,7 @@ impl<'a> Loader<'a> {
                 return Ok(());
             }
             if self.by_bus_id.contains_key(&id) {
-                return Err(self.document.error(element, format!("the bus id {bus} is used twice")));
+                return Err(element.error(format!("the bus id {bus} is used twice")));
             }
             let vertex = self.gpu(gpu, &bus, parent)?;
             self.plug_in(element, id, vertex, parent)?;
@@ -195,7 +186,7 @@ impl<'a> Loader<'a> {
         let vertex = self.machine.add(Kind::Switch, "PCI switch".into(), bus, Some(parent));
         self.linked.push((vertex, element));
         for child in element.named("pci") {
-            if hardware::is_one_switch(self.pci_ids(element)?, self.pci_ids(child)?) {
+            if hardware::is_one_switch(Self::pci_ids(element)?, Self::pci_ids(child)?) {
                 child.named("pci").try_for_each(|grandchild| self.pci(grandchild, vertex))?;
             } else {
                 self.pci(child, vertex)?;
@@ -204,8 +195,8 @@ impl<'a> Loader<'a> {
         Ok(vertex)
     }
 
-    fn pci_ids(&self, element: &Element) -> Result<[i32; 4]> {
-        let id = |name| self.document.integer(element, name).map(Option::unwrap_or_default);
+    fn pci_ids(element: &Element) -> Result<[i32; 4]> {
+        let id = |name| element.integer(name).map(Option::unwrap_or_default);
         Ok([id("vendor")?, id("device")?, id("subsystem_vendor")?, id("subsystem_device")?])
     }
 
@@ -219,7 +210,7 @@ impl<'a> Loader<'a> {
             DEFAULT_PCI_GB_S
         });
         let lanes = match self.integer_or(element, "link_width", 16)? {
-            ..0 => return Err(self.document.error(element, "`link_width` is negative")),
+            ..0 => return Err(element.error("`link_width` is negative")),
             0 => {
                 self.warn(element, "`link_width` is 0; 16 is assumed");
                 16
@@ -230,26 +221,20 @@ impl<'a> Loader<'a> {
     }
 
     fn gpu(&mut self, element: &'a Element, bus: &str, parent: usize) -> Result<usize> {
-        let count = |name| self.document.count(element, name);
+        let count = |name| element.count(name);
         let (dev, rank) = (count("dev")?, count("rank")?);
         let (sm, chip) = match self.machine.dialect {
             Dialect::Nccl => count("sm").map(|sm| (sm, format!("sm {sm}")))?,
-            Dialect::Rccl => {
-                (AMD_SM, self.document.required(element, "gcn", "text", |gcn| Some(format!("gcn {gcn}")))?)
-            }
+            Dialect::Rccl => (AMD_SM, element.required("gcn", "text", |gcn| Some(format!("gcn {gcn}")))?),
         };
         if self.machine.gpus.iter().any(|other| other.dev == dev || other.rank == rank) {
-            return Err(self.document.error(element, format!("another GPU has dev {dev} or rank {rank}")));
+            return Err(element.error(format!("another GPU has dev {dev} or rank {rank}")));
         } else if self.machine.gpus.len() == MAX_GPUS {
-            return Err(self.document.error(element, format!("there are more than {MAX_GPUS} GPUs")));
+            return Err(element.error(format!("there are more than {MAX_GPUS} GPUs")));
         }
         let gdr = self.integer_or(element, "gdr", 0)? != 0;
-        let vertex = self.machine.add(
-            Kind::Gpu,
-            format!("GPU {dev}"),
-            format!("{bus}, rank {rank}, {chip}"),
-            Some(parent),
-        );
+        let detail = format!("{bus}, rank {rank}, {chip}");
+        let vertex = self.machine.add(Kind::Gpu, format!("GPU {dev}"), detail, Some(parent));
         self.machine.gpus.push(Gpu { vertex, dev, rank, sm, gdr });
         self.linked.push((vertex, element));
         Ok(vertex)
@@ -266,22 +251,19 @@ impl<'a> Loader<'a> {
                 self.warn(element, "a <net> without `dev` is left out");
                 continue;
             } else if self.machine.nets.len() == MAX_NETS {
-                return Err(self.document.error(element, format!("there are more than {MAX_NETS} nets")));
+                return Err(element.error(format!("there are more than {MAX_NETS} nets")));
             }
-            let dev = self.document.count(element, "dev")?;
-            let mbit_s =
-                self.document.integer(element, "speed")?.filter(|&speed| speed > 0).unwrap_or_else(|| {
-                    self.warn(
-                        element,
-                        format!("<net> has no `speed` above 0; {DEFAULT_NET_MBIT_S} Mbit/s is assumed"),
-                    );
-                    DEFAULT_NET_MBIT_S
-                });
-            let guid =
-                self.document.optional(element, "guid", "hexadecimal", hexadecimal)?.unwrap_or(dev.into());
-            let port = (guid, self.document.integer(element, "port")?.unwrap_or(0));
-            let latency_us =
-                self.document.optional(element, "latency", "a time in µs", amount)?.unwrap_or(0.0);
+            let dev = element.count("dev")?;
+            let mbit_s = element.integer("speed")?.filter(|&speed| speed > 0).unwrap_or_else(|| {
+                self.warn(
+                    element,
+                    format!("<net> has no `speed` above 0; {DEFAULT_NET_MBIT_S} Mbit/s is assumed"),
+                );
+                DEFAULT_NET_MBIT_S
+            });
+            let guid = element.optional("guid", "hexadecimal", hexadecimal)?.unwrap_or(dev.into());
+            let port = (guid, element.integer("port")?.unwrap_or(0));
+            let latency_us = element.optional("latency", "a time in µs", amount)?.unwrap_or(0.0);
             let gdr = self.integer_or(element, "gdr", 0)? != 0;
             let name = element.get("name").unwrap_or("unnamed");
             let detail = format!("{name}, {}GPUDirect", if gdr { "" } else { "no " });
@@ -308,8 +290,7 @@ impl<'a> Loader<'a> {
                 element.named(gpu_link).try_for_each(|link| self.gpu_link(vertex, element, link))?;
             }
             for link in element.named("c2c") {
-                let mb_s =
-                    self.document.count(link, "bw")? as f32 * self.document.count(link, "count")? as f32;
+                let mb_s = link.count("bw")? as f32 * link.count("count")? as f32;
                 self.machine.connect_both(vertex, self.cpu_above(vertex), LinkKind::C2c, mb_s / 1000.0);
             }
             for link in element.named("pcilink") {
@@ -327,7 +308,7 @@ impl<'a> Loader<'a> {
             if let Some(link) = one_way {
                 let other = &self.machine.vertices[link.to];
                 let cause = format!("it links to {} ({}), which has no link back", other.name, other.detail);
-                return Err(self.document.error(element, cause));
+                return Err(element.error(cause));
             }
         }
         Ok(())
@@ -335,11 +316,11 @@ impl<'a> Loader<'a> {
 
     fn gpu_link(&mut self, vertex: usize, gpu: &Element, link: &Element) -> Result<()> {
         let each_gb_s = match self.machine.dialect {
-            Dialect::Nccl => hardware::nvlink_gb_s(self.document.count(gpu, "sm")?),
+            Dialect::Nccl => hardware::nvlink_gb_s(gpu.count("sm")?),
             Dialect::Rccl => hardware::xgmi_gb_s(gpu.get("gcn").unwrap_or_default()),
         };
-        let gb_s = self.document.count(link, "count")? as f32 * each_gb_s;
-        let class = self.document.required(link, "tclass", "text", |class| Some(class.to_string()))?;
+        let gb_s = link.count("count")? as f32 * each_gb_s;
+        let class = link.required("tclass", "text", |class| Some(class.to_string()))?;
         if is_gpu_class(&class) {
             match self.target(link, Kind::Gpu)? {
                 Some(other) => {
@@ -370,7 +351,7 @@ impl<'a> Loader<'a> {
     }
 
     fn target(&self, link: &Element, kind: Kind) -> Result<Option<usize>> {
-        let id = self.document.required(link, "target", "a bus id", bus_id)?;
+        let id = link.required("target", "a bus id", bus_id)?;
         Ok(self.by_bus_id.get(&id).copied().filter(|&vertex| self.machine.vertices[vertex].kind == kind))
     }
 

@@ -1,5 +1,6 @@
 //! One host as a graph of devices and directed links.
 
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// The bandwidth of a link that never limits anything.
@@ -187,9 +188,7 @@ impl Machine {
 
     /// The GPUs by rank.
     pub fn ranked_gpus(&self) -> Vec<&Gpu> {
-        let mut gpus: Vec<&Gpu> = self.gpus.iter().collect();
-        gpus.sort_by_key(|gpu| gpu.rank);
-        gpus
+        self.gpus.iter().sorted_by_key(|gpu| gpu.rank).collect()
     }
 
     /// The machine as a job sees it that uses only the GPUs `devs`, and the network or not.

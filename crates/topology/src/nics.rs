@@ -2,6 +2,7 @@
 
 use collbench_core::Result;
 use collbench_core::settings::Settings;
+use itertools::Itertools;
 
 use super::detect::{Detector, Host, NetworkKind, topology_file};
 use super::machine::Gpu;
@@ -16,9 +17,8 @@ pub fn nics_by_gpu(host: &Host, settings: &Settings) -> Result<Vec<Option<String
     let machine = detector.whole_host(warnings).machine(warnings)?;
     let paths = Paths::new(&machine, Rules::new(settings)?);
     let names = |gpu: &Gpu| {
-        let names =
-            Vec::from_iter(paths.local_nets(gpu).into_iter().map(|net| machine.nets[net].name.as_str()));
-        (!names.is_empty()).then(|| names.join("+"))
+        let nets = paths.local_nets(gpu);
+        (!nets.is_empty()).then(|| nets.iter().map(|&net| &machine.nets[net].name).join("+"))
     };
     let of_ordinal = |ordinal| machine.gpus.iter().find(|gpu| gpu.rank == ordinal).and_then(names);
     Ok((0..host.gpus.len() as u32).map(of_ordinal).collect())

@@ -3,12 +3,12 @@
 use collbench_core::Result;
 use collbench_core::event::Direction;
 use collbench_core::settings::{self, Settings};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 use super::channels::Orders;
-use super::graph::{self, GraphFile, TopoGraph};
+use super::graph::{self, GraphFile, GraphPattern, TopoGraph};
 use super::machine::{Dialect, Machine, Make, UNLIMITED_GB_S};
-use super::nets::Nets;
 use super::paths::{Paths, Rules};
 use super::search::Search;
 use super::warnings::Warnings;
@@ -30,11 +30,15 @@ pub struct Node {
     pub suits_nvls: bool,
     /// What each GPU can send in all, while every GPU sends to every other.
     pub all_pairs_gb_s: f32,
-    pub nets: Nets,
+    /// Each net's `dev` and name.
+    nets: Vec<(u32, String)>,
+    /// For each rank, the `dev`s of the nearest nets, which its channels take in turn.
+    nearest_nets: Vec<Vec<u32>>,
 }
 
 impl Node {
     /// The name of the net that the `local`-th rank uses on `channel`, which has these searched ring and tree.
+    /// All algorithms share a connection, so a ring's net comes before a tree's, and that before the nearest.
     pub(super) fn nic(
         &self,
         local: usize,
@@ -42,7 +46,20 @@ impl Node {
         channel: usize,
         [ring, tree]: [usize; 2],
     ) -> Option<&str> {
-        self.nets.nic(local, self.devs[local], direction, channel, [(&self.ring, ring), (&self.tree, tree)])
+        let of_graph = |graph: &TopoGraph, searched: usize| {
+            let found = graph.channels.get(searched)?;
+            let [entry, exit] = found.nets?;
+            let position = found.gpus.iter().position(|&gpu| gpu == self.devs[local])?;
+            match (graph.pattern, direction) {
+                (GraphPattern::Ring, Direction::Send) => (position + 1 == found.gpus.len()).then_some(exit),
+                (GraphPattern::Ring | GraphPattern::Tree, _) => (position == 0).then_some(entry),
+                _ => [entry, exit].get(position).copied(),
+            }
+        };
+        let nearest = &self.nearest_nets[local];
+        let in_turn = || Some(nearest[channel.checked_rem(nearest.len())?]);
+        let dev = of_graph(&self.ring, ring).or(of_graph(&self.tree, tree)).or_else(in_turn)?;
+        self.nets.iter().find(|(other, _)| *other == dev).map(|(_, name)| name.as_str())
     }
 
     /// Searches for the graphs that `file` does not give.
@@ -73,6 +90,7 @@ impl Node {
         let ring = ring.unwrap_or_else(|| search.rings(warnings));
         let tree = tree.unwrap_or_else(|| search.trees(ring.channels.len(), warnings));
         let sm = [machine.lowest_sm(), machine.gpus.iter().map(|gpu| gpu.sm).max().unwrap_or(0)];
+        let nearest = |gpu| paths.local_nets(gpu).into_iter().map(|net| machine.nets[net].dev).collect();
         Ok(Self {
             devs: machine.ranked_gpus().iter().map(|gpu| gpu.dev).collect(),
             ring,
@@ -85,7 +103,8 @@ impl Node {
             sm,
             suits_nvls: machine.nvswitch.is_some() && sm[0] >= 90 && machine.gpus.len() > 2,
             all_pairs_gb_s: all_pairs_gb_s(&paths),
-            nets: Nets::new(&paths),
+            nets: machine.nets.iter().map(|net| (net.dev, net.name.clone())).collect(),
+            nearest_nets: machine.ranked_gpus().into_iter().map(nearest).collect(),
         })
     }
 
@@ -109,16 +128,9 @@ impl Node {
             trees: self.orders(&self.tree),
             tree_pattern: self.tree.pattern,
             collnet_chains: optional(&self.collnet_chain),
-            collnet_heads: distinct_heads(optional(&self.collnet_direct)),
+            collnet_heads: optional(&self.collnet_direct).into_iter().unique_by(|order| order[0]).collect(),
         }
     }
-}
-
-/// Keeps the first order that each rank heads.
-fn distinct_heads(mut orders: Vec<Vec<usize>>) -> Vec<Vec<usize>> {
-    let mut heads = std::collections::BTreeSet::new();
-    orders.retain(|order| heads.insert(order[0]));
-    orders
 }
 
 /// The busiest link sets the pace of every pair.

@@ -2,6 +2,7 @@
 
 use collbench_core::settings::{self, Settings};
 use collbench_core::{Result, named_enum};
+use itertools::{Itertools, iproduct};
 
 use super::machine::{Gpu, Kind, LinkKind, Machine, Make, Net, UNLIMITED_GB_S};
 
@@ -107,33 +108,27 @@ impl<'a> Paths<'a> {
     /// The vertices of every two different GPUs, both ways round.
     pub fn gpu_pairs(&self) -> impl Iterator<Item = (usize, usize)> + use<'a> {
         let gpus = &self.machine.gpus;
-        let pairs = gpus.iter().flat_map(|from| gpus.iter().map(|to| (from.vertex, to.vertex)));
-        pairs.filter(|(from, to)| from != to)
+        iproduct!(gpus, gpus).map(|(from, to)| (from.vertex, to.vertex)).filter(|(from, to)| from != to)
     }
 
     /// The vertices of every GPU and net.
     pub fn net_pairs(&self) -> impl Iterator<Item = (usize, usize)> + use<'a> {
         let Machine { gpus, nets, .. } = self.machine;
-        gpus.iter().flat_map(|from| nets.iter().map(|to| (from.vertex, to.vertex)))
+        iproduct!(gpus, nets).map(|(from, to)| (from.vertex, to.vertex))
     }
 
     /// The `dev`s of each set of GPUs that paths up to `worst` hold together, by lowest rank.
     pub fn groups(&self, worst: PathType) -> Vec<Vec<u32>> {
         let gpus = self.machine.ranked_gpus();
-        let mut leaders: Vec<usize> = (0..gpus.len()).collect();
-        for (later, earlier) in
-            (0..gpus.len()).flat_map(|later| (0..later).map(move |earlier| (later, earlier)))
-        {
-            if self.get(gpus[later].vertex, gpus[earlier].vertex).kind <= worst {
-                let (kept, merged) =
-                    (leaders[later].min(leaders[earlier]), leaders[later].max(leaders[earlier]));
-                leaders.iter_mut().filter(|leader| **leader == merged).for_each(|leader| *leader = kept);
-            }
+        // Each GPU in turn merges the groups that it reaches.
+        let mut groups: Vec<Vec<usize>> = Vec::new();
+        for later in 0..gpus.len() {
+            let reaches = |&earlier: &usize| self.get(gpus[later].vertex, gpus[earlier].vertex).kind <= worst;
+            let merged = groups.extract_if(.., |group| group.iter().any(reaches)).flatten().chain([later]);
+            let merged = merged.sorted().collect();
+            groups.push(merged);
         }
-        let members = |leader| {
-            gpus.iter().zip(&leaders).filter(|(_, led)| **led == leader).map(|(gpu, _)| gpu.dev).collect()
-        };
-        (0..gpus.len()).filter(|&gpu| leaders[gpu] == gpu).map(members).collect()
+        groups.iter().sorted().map(|group| group.iter().map(|&gpu| gpus[gpu].dev).collect()).collect()
     }
 
     /// The nets that a GPU takes in turn for its channels, as indexes into the machine's nets.
@@ -156,11 +151,10 @@ impl<'a> Paths<'a> {
     /// The positions of the targets that are reached with the most bandwidth, and then the best type.
     fn best(&self, from: usize, targets: impl Iterator<Item = usize>) -> Vec<usize> {
         let paths: Vec<&TopoPath> = targets.map(|to| self.get(from, to)).collect();
-        let order = |first: &TopoPath, second: &TopoPath| {
+        (0..paths.len()).min_set_by(|&first, &second| {
+            let (first, second) = (paths[first], paths[second]);
             second.gb_s.total_cmp(&first.gb_s).then(first.kind.cmp(&second.kind))
-        };
-        let Some(best) = paths.iter().min_by(|first, second| order(first, second)) else { return Vec::new() };
-        (0..paths.len()).filter(|&index| order(paths[index], best).is_eq()).collect()
+        })
     }
 
     /// The vertex of the first of a net's best GPUs to take it.
@@ -171,11 +165,8 @@ impl<'a> Paths<'a> {
                 self.local_nets(gpu).iter().position(|&local| self.machine.nets[local].dev == net.dev)?;
             Some((turn, gpu.vertex))
         };
-        self.best_gpus(net)
-            .into_iter()
-            .filter_map(turn)
-            .min_by_key(|&(turn, _)| turn)
-            .map(|(_, vertex)| vertex)
+        let (_, vertex) = self.best_gpus(net).into_iter().filter_map(turn).min_by_key(|&(turn, _)| turn)?;
+        Some(vertex)
     }
 
     fn route_to_net(&mut self, gpu: &Gpu, net: &Net, rules: Rules) {

@@ -4,6 +4,7 @@ use std::fmt;
 
 use collbench_core::Result;
 use collbench_core::settings::Settings;
+use itertools::Itertools;
 use serde::Serialize;
 
 use super::machine::{Kind, LinkKind, Machine, UNLIMITED_GB_S};
@@ -48,9 +49,7 @@ impl View {
     pub fn new(machine: &Machine, settings: &Settings) -> Result<Self> {
         let paths = Paths::new(machine, Rules::new(settings)?);
         let gpus: Vec<usize> = machine.ranked_gpus().iter().map(|gpu| gpu.vertex).collect();
-        let mut nets: Vec<_> = machine.nets.iter().collect();
-        nets.sort_by_key(|net| net.dev);
-        nets.dedup_by_key(|net| net.dev);
+        let nets = machine.nets.iter().unique_by(|net| net.dev).sorted_by_key(|net| net.dev).collect_vec();
         let view = |from: usize, to: usize| {
             let ([from_name, to_name], path) =
                 ([from, to].map(|end| machine.vertices[end].name.clone()), paths.get(from, to));
@@ -103,13 +102,13 @@ impl DeviceView {
             write!(out, "  {gb_s} GB/s")?;
         }
         for alike in self.links.chunk_by(|first, second| first.gb_s == second.gb_s) {
-            let names: Vec<&str> = alike.iter().map(|link| link.to.as_str()).collect();
+            let names = alike.iter().map(|link| &link.to).join(", ");
             let speed = if alike[0].gb_s < UNLIMITED_GB_S {
                 format!("{} GB/s", alike[0].gb_s)
             } else {
                 "no limit".into()
             };
-            write!(out, "  [{speed} to {}]", names.join(", "))?;
+            write!(out, "  [{speed} to {names}]")?;
         }
         writeln!(out)?;
         for (position, child) in self.children.iter().enumerate() {

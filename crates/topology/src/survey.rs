@@ -77,10 +77,9 @@ impl Surveyor<'_> {
         let mut nodes = Vec::new();
         for (ranks, number) in self.wiring.nodes().iter().zip(0..) {
             let findings = &mut findings[ranks[0] as usize];
-            findings
-                .warnings
-                .iter()
-                .for_each(|warning| warnings.on_node(number, self.wiring.nodes().len(), warning));
+            for warning in &findings.warnings {
+                warnings.on_node(number, self.wiring.nodes().len(), warning);
+            }
             nodes.push(findings.node.take());
         }
         if nodes.iter().any(Option::is_some) && nodes.iter().any(Option::is_none) {
@@ -180,9 +179,9 @@ impl Surveyor<'_> {
 /// GPUs numbered from 0 on one CPU, for a graph file to name.
 fn plain_machine(gpus: usize) -> Document {
     let gpu = |dev: usize| {
-        let attributes = [("dev", dev.to_string()), ("rank", dev.to_string()), ("sm", "90".into())];
-        Element::new("pci", &[("busid", dev.to_string())], vec![Element::new("gpu", &attributes, Vec::new())])
+        let gpu = Element::new("gpu").with("dev", dev).with("rank", dev).with("sm", 90);
+        Element::new("pci").with("busid", dev).holding([gpu])
     };
-    let cpu = Element::new("cpu", &[], (0..gpus).map(gpu).collect());
-    Document::of("the ranks", Element::new("system", &[("version", "1".into())], vec![cpu]))
+    let cpu = Element::new("cpu").holding((0..gpus).map(gpu));
+    Document::of("the ranks", Element::new("system").with("version", 1).holding([cpu]))
 }

@@ -1,7 +1,5 @@
 //! The ranks of each node, and the double binary trees that join nodes.
 
-use super::graph::GraphPattern;
-
 /// The nodes of a communicator.
 #[derive(Clone, Debug)]
 pub struct Wiring {
@@ -50,42 +48,10 @@ impl Wiring {
     pub fn ranks(&self) -> u32 {
         self.node_of.len() as u32
     }
-
-    /// Adds the links between nodes to a rank's `place` in its node's chain, from the first or the `second` tree.
-    /// `rank_at` gives the rank at a position of a node's chain.
-    pub(super) fn join(
-        &self,
-        rank: u32,
-        mut place: TreeNode,
-        second: bool,
-        pattern_of: impl Fn(u32) -> GraphPattern,
-        rank_at: impl Fn(u32, usize) -> u32,
-    ) -> TreeNode {
-        let tree = |node| double_binary_tree(self.nodes.len() as u32, node, second);
-        let link_to_child = |node: u32, child: usize| {
-            let position = match pattern_of(node) {
-                GraphPattern::BalancedTree => 1 - child,
-                GraphPattern::SplitTree => 1,
-                _ => 0,
-            };
-            rank_at(node, position.min(self.nodes[node as usize].len() - 1))
-        };
-        let node = self.node_of(rank);
-        let (parent, children) = tree(node);
-        place.up = place
-            .up
-            .or(parent.map(|parent| link_to_child(parent, usize::from(tree(parent).1[1] == Some(node)))));
-        for (child, child_node) in children.into_iter().enumerate() {
-            if link_to_child(node, child) == rank {
-                place.down.extend(child_node.map(|child_node| rank_at(child_node, 0)));
-            }
-        }
-        place
-    }
 }
 
 /// A node's parent and its two children. The leaves of the first tree are inner nodes of the second.
-fn double_binary_tree(nodes: u32, node: u32, second: bool) -> (Option<u32>, [Option<u32>; 2]) {
+pub fn double_binary_tree(nodes: u32, node: u32, second: bool) -> (Option<u32>, [Option<u32>; 2]) {
     let relabel = |node: u32, shift: u32| match (second, nodes % 2) {
         (false, _) => node,
         (true, 0) => nodes - 1 - node,

@@ -2,6 +2,7 @@
 
 use std::fmt::{Display, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use collbench_core::settings::{parse_integer, xml};
 use collbench_core::{Error, Result};
@@ -18,19 +19,17 @@ pub struct Document {
     /// The path, for messages.
     pub name: String,
     pub root: Element,
-    /// Lines that are good XML, but that NCCL's own reader refuses, and why.
+    /// Lines that are good XML, but that NCCL's own reader refuses or passes over, each with its warning.
     #[serde(skip)]
-    refused_by_nccl: Vec<(u32, &'static str)>,
-    /// The first line with capitals in the name of an element or an attribute.
-    #[serde(skip)]
-    capitals_line: Option<u32>,
+    unfit_for_nccl: Vec<(u32, String)>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Element {
     pub name: String,
-    /// It is 0 unless the element was read.
-    pub line: u32,
+    /// The name of its document, and its line there. The line is 0 unless the element was read.
+    file: Arc<str>,
+    line: u32,
     pub attributes: Vec<(String, String)>,
     pub children: Vec<Element>,
     /// Detection marks the devices that are in use.
@@ -38,8 +37,9 @@ pub struct Element {
 }
 
 impl Document {
-    pub fn of(name: &str, root: Element) -> Self {
-        Self { name: name.into(), root, refused_by_nccl: Vec::new(), capitals_line: None }
+    pub fn of(name: &str, mut root: Element) -> Self {
+        root.set_file(&name.into());
+        Self { name: name.into(), root, unfit_for_nccl: Vec::new() }
     }
 
     pub fn read(path: &Path) -> Result<Self> {
@@ -54,14 +54,11 @@ impl Document {
         let (mut refused_by_nccl, mut capitals_line) = (refused_lines(&text), None);
         let walked = xml::walk_strictly(&text, |tag| {
             close(&mut open, tag.depth);
-            let attributes =
-                tag.attributes().map(|(key, value)| (key.to_ascii_lowercase(), value.into())).collect();
-            open.push(Element {
-                name: tag.name.to_ascii_lowercase(),
-                line: tag.line,
-                attributes,
-                ..Element::default()
-            });
+            let element = Element { line: tag.line, ..Element::new(&tag.name.to_ascii_lowercase()) };
+            open.push(
+                tag.attributes()
+                    .fold(element, |element, (key, value)| element.with(&key.to_ascii_lowercase(), value)),
+            );
             elements += 1;
             let is_nccls = open[0].name == "system" && open[0].get("version") == Some("1");
             let refusal = refused_tag(tag).or((is_nccls && elements == 257).then_some("over 256 elements"));
@@ -71,75 +68,32 @@ impl Document {
         });
         walked.map_err(|malformed| bad(malformed.line, &malformed.cause))?;
         if elements > MAX_ELEMENTS {
-            return Err(bad(
-                open[open.len() - 1].line,
-                &format!("there are more than {MAX_ELEMENTS} elements"),
-            ));
+            let cause = format!("there are more than {MAX_ELEMENTS} elements");
+            return Err(bad(open[open.len() - 1].line, &cause));
         }
         close(&mut open, 1);
-        Ok(Self { name: name.into(), root: open.remove(0), refused_by_nccl, capitals_line })
+        let refused =
+            refused_by_nccl.iter().map(|(line, what)| (*line, format!("NCCL refuses a file with {what}")));
+        let capitals = "NCCL passes over an element or an attribute with capitals in its name";
+        let unfit_for_nccl = refused.chain(capitals_line.map(|line| (line, capitals.into()))).collect();
+        Ok(Self { unfit_for_nccl, ..Self::of(name, open.remove(0)) })
     }
 
     /// Whether any GPU in it has a rank, as none has in a vendor's partial file.
     pub fn has_ranks(&self) -> bool {
-        fn is_within(element: &Element) -> bool {
-            element.name == "gpu" && element.get("rank").is_some() || element.children.iter().any(is_within)
+        self.root
+            .descendants()
+            .iter()
+            .any(|(_, element)| element.name == "gpu" && element.get("rank").is_some())
+    }
+
+    /// Checks the root's name, warns of syntax that would stop a job, and returns the root's `version`.
+    pub fn version(&self, root_name: &str, warnings: &mut Warnings) -> Result<u32> {
+        if self.root.name != root_name {
+            return Err(self.root.error(format!("the root should be <{root_name}>")));
         }
-        is_within(&self.root)
-    }
-
-    /// Checks the root's name, and warns of syntax that would stop a job.
-    pub fn expect_root(&self, name: &str, warnings: &mut Warnings) -> Result<()> {
-        if self.root.name != name {
-            return Err(self.error(&self.root, format!("the root should be <{name}>")));
-        }
-        for (line, what) in &self.refused_by_nccl {
-            warnings.at(&self.name, *line, format!("NCCL refuses a file with {what}"));
-        }
-        if let Some(line) = self.capitals_line {
-            warnings.at(
-                &self.name,
-                line,
-                "NCCL passes over an element or an attribute with capitals in its name",
-            );
-        }
-        Ok(())
-    }
-
-    pub fn error(&self, element: &Element, cause: impl Display) -> Error {
-        let line = if element.line == 0 { String::new() } else { format!(":{}", element.line) };
-        Error::invalid(format_args!("{}{line}: <{}>", self.name, element.name), cause)
-    }
-
-    /// An attribute that `parse` must accept if it is there. `what` says what it should have been.
-    pub fn optional<T>(
-        &self,
-        element: &Element,
-        name: &str,
-        what: &str,
-        parse: impl Fn(&str) -> Option<T>,
-    ) -> Result<Option<T>> {
-        let wrong = |text: &str| self.error(element, format!("{name}={text:.60?} is not {what}"));
-        element.get(name).map(|text| parse(text).ok_or_else(|| wrong(text))).transpose()
-    }
-
-    pub fn required<T>(
-        &self,
-        element: &Element,
-        name: &str,
-        what: &str,
-        parse: impl Fn(&str) -> Option<T>,
-    ) -> Result<T> {
-        self.optional(element, name, what, parse)?
-            .ok_or_else(|| self.error(element, format!("`{name}` is missing")))
-    }
-
-    pub fn integer(&self, element: &Element, name: &str) -> Result<Option<i32>> {
-        self.optional(element, name, "a whole number", integer)
-    }
-
-    pub fn count(&self, element: &Element, name: &str) -> Result<u32> {
-        self.required(element, name, "a whole number from 0 up", |text| integer(text)?.try_into().ok())
+        self.unfit_for_nccl.iter().for_each(|(line, message)| warnings.at(&self.name, *line, message));
+        self.root.count("version")
     }
 }
 
@@ -191,9 +145,62 @@ pub fn hexadecimal(text: &str) -> Option<u64> {
 }
 
 impl Element {
-    pub fn new(name: &str, attributes: &[(&str, String)], children: Vec<Self>) -> Self {
-        let attributes = attributes.iter().map(|(key, value)| (key.to_string(), value.clone())).collect();
-        Self { name: name.into(), attributes, children, ..Self::default() }
+    pub fn new(name: &str) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    pub fn with(mut self, name: &str, value: impl Display) -> Self {
+        self.set(name, value);
+        self
+    }
+
+    pub fn holding(self, children: impl IntoIterator<Item = Self>) -> Self {
+        Self { children: children.into_iter().collect(), ..self }
+    }
+
+    fn set_file(&mut self, file: &Arc<str>) {
+        self.file = file.clone();
+        self.children.iter_mut().for_each(|child| child.set_file(file));
+    }
+
+    pub fn error(&self, cause: impl Display) -> Error {
+        let line = if self.line == 0 { String::new() } else { format!(":{}", self.line) };
+        Error::invalid(format_args!("{}{line}: <{}>", self.file, self.name), cause)
+    }
+
+    pub fn warn(&self, warnings: &mut Warnings, message: impl Into<String>) {
+        warnings.at(&self.file, self.line, message);
+    }
+
+    /// An attribute that `parse` must accept if it is there. `what` says what it should have been.
+    pub fn optional<T>(
+        &self,
+        name: &str,
+        what: &str,
+        parse: impl Fn(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let wrong = |text: &str| self.error(format!("{name}={text:.60?} is not {what}"));
+        self.get(name).map(|text| parse(text).ok_or_else(|| wrong(text))).transpose()
+    }
+
+    pub fn required<T>(&self, name: &str, what: &str, parse: impl Fn(&str) -> Option<T>) -> Result<T> {
+        self.optional(name, what, parse)?.ok_or_else(|| self.error(format!("`{name}` is missing")))
+    }
+
+    pub fn integer(&self, name: &str) -> Result<Option<i32>> {
+        self.optional(name, "a whole number", integer)
+    }
+
+    pub fn count(&self, name: &str) -> Result<u32> {
+        self.required(name, "a whole number from 0 up", |text| integer(text)?.try_into().ok())
+    }
+
+    /// Every element below it with its parent, in the order of the file.
+    pub fn descendants(&self) -> Vec<(&Self, &Self)> {
+        self.children
+            .iter()
+            .flat_map(|child| [(self, child)].into_iter().chain(child.descendants()))
+            .collect()
     }
 
     pub fn get(&self, name: &str) -> Option<&str> {
@@ -222,7 +229,7 @@ impl Element {
 
     pub fn child_index(&mut self, name: &str) -> usize {
         self.children.iter().position(|child| child.name == name).unwrap_or_else(|| {
-            self.children.push(Self::new(name, &[], Vec::new()));
+            self.children.push(Self::new(name));
             self.children.len() - 1
         })
     }

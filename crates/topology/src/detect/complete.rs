@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use itertools::Itertools;
+
 use super::host::{Host, HostGpu, is_bus_id, last_name, line, names_in};
 use super::pcie;
 use super::ports::NetPort;
@@ -31,12 +33,9 @@ impl Completer<'_> {
         element.set("rank", rank);
         gpu.cuda.iter().for_each(|cuda| element.fill("gdr", u8::from(cuda.has_gdr)));
         if element.named("nvlink").next().is_none() {
-            for (link, target) in report.nvlinks.iter().enumerate() {
-                if !report.nvlinks[..link].contains(target) {
-                    let count = report.nvlinks.iter().filter(|other| *other == target).count();
-                    let attributes = [("target", target.clone()), ("count", count.to_string())];
-                    element.children.push(Element::new("nvlink", &attributes, Vec::new()));
-                }
+            for target in report.nvlinks.iter().unique() {
+                let count = report.nvlinks.iter().filter(|other| *other == target).count();
+                element.children.push(Element::new("nvlink").with("target", target).with("count", count));
             }
         }
         for link in element.children.iter_mut().filter(|child| child.name == "nvlink") {
@@ -62,7 +61,7 @@ impl Completer<'_> {
             };
             position.push(self.at(&position).child_index("nic"));
             let nic = self.at(&position);
-            nic.children.push(Element::new("net", &[("name", port.name.clone())], Vec::new()));
+            nic.children.push(Element::new("net").with("name", &port.name));
             [position, vec![nic.children.len() - 1]].concat()
         });
         self.fill_down_to(&position);
@@ -105,14 +104,14 @@ impl Completer<'_> {
         let siblings = &mut self.at(&position).children;
         let is_later = |sibling: &Element| sibling.get("busid").is_some_and(|other| other > bus_id);
         let index = siblings.iter().position(is_later).unwrap_or(siblings.len());
-        siblings.insert(index, Element::new("pci", &[("busid", bus_id.into())], Vec::new()));
+        siblings.insert(index, Element::new("pci").with("busid", bus_id));
         position.push(index);
         position
     }
 
     fn add_cpu(&mut self, numa: &str) -> Position {
         find(&self.system, &|cpu| cpu.name == "cpu" && cpu.get("numaid") == Some(numa)).unwrap_or_else(|| {
-            self.system.children.push(Element::new("cpu", &[("numaid", numa.into())], Vec::new()));
+            self.system.children.push(Element::new("cpu").with("numaid", numa));
             vec![self.system.children.len() - 1]
         })
     }
@@ -174,7 +173,7 @@ fn fill_pci(host: &Host, pci: &mut Element, warnings: &mut Warnings) {
             if host.pci_folder(&target).is_some()
                 && pci.named("pcilink").all(|link| link.get("target") != Some(&target))
             {
-                pci.children.push(Element::new("pcilink", &[("target", target)], Vec::new()));
+                pci.children.push(Element::new("pcilink").with("target", target));
             }
         }
     }

@@ -2,6 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use itertools::Itertools;
+
 use super::nvml::{self, GpuReport};
 
 #[derive(Clone, Debug, Default)]
@@ -99,13 +101,8 @@ fn gpus(cuda_gpus: Option<Vec<CudaIdentity>>, warnings: &mut Vec<String>) -> Vec
 }
 
 fn interfaces() -> Vec<String> {
-    let mut names = Vec::new();
-    for interface in if_addrs::get_if_addrs().unwrap_or_default() {
-        if interface.is_oper_up() && !names.contains(&interface.name) {
-            names.push(interface.name);
-        }
-    }
-    names
+    let all = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    all.filter(|interface| interface.is_oper_up()).map(|interface| interface.name).unique().collect()
 }
 
 #[cfg(target_arch = "x86_64")]

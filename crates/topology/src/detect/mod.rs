@@ -60,11 +60,10 @@ impl<'a> Detector<'a> {
         settings: &Settings,
         warnings: &mut Warnings,
     ) -> Result<Self> {
-        if let Some(file) = file {
-            file.expect_root("system", warnings)?;
-            if file.count(&file.root, "version")? != 1 {
-                return Err(file.error(&file.root, "only NCCL's version 1 can be completed on a machine"));
-            }
+        if let Some(file) = file
+            && file.version("system", warnings)? != 1
+        {
+            return Err(file.root.error("only NCCL's version 1 can be completed on a machine"));
         }
         host.warnings.iter().for_each(|warning| warnings.add(warning));
         Ok(Self { host, file, ports: ports::find(host, network, settings, warnings)? })
@@ -78,7 +77,7 @@ impl<'a> Detector<'a> {
 
     /// What a rank sees: the ports, and its GPU if it has one.
     pub fn detect(&self, own: Option<(&HostGpu, u32)>, warnings: &mut Warnings) -> Detection {
-        let empty = || Element::new("system", &[("version", "1".into())], Vec::new());
+        let empty = || Element::new("system").with("version", 1);
         let mut system = self.file.map_or_else(empty, |file| file.root.clone());
         // A file that was dumped elsewhere names that host.
         system.children.iter_mut().for_each(|cpu| cpu.attributes.retain(|(name, _)| name != "host_hash"));
@@ -88,9 +87,8 @@ impl<'a> Detector<'a> {
             let report = &gpu.report;
             if let Some(file) = self.file.filter(|file| find_pci(&file.root, &report.bus_id).is_none()) {
                 let (name, index, bus_id) = (&file.name, report.index, &report.bus_id);
-                completer
-                    .warnings
-                    .add(format!("{name} does not place GPU {index} ({bus_id}), so sysfs does"));
+                let warning = format!("{name} does not place GPU {index} ({bus_id}), so sysfs does");
+                completer.warnings.add(warning);
             }
             completer.add_gpu(gpu, rank);
             without_p2p.extend(report.without_p2p.iter().map(|&other| (report.index, other)));

@@ -52,11 +52,8 @@ pub fn find(
 ) -> Result<Vec<NetPort>> {
     let filter = |name| settings.parsed(name, |text| Ok(NameFilter::parse(text)));
     if let NetworkKind::Adapters(adapters) = network {
-        return Ok(adapters
-            .iter()
-            .enumerate()
-            .map(|(dev, each)| adapter(host, each, dev, warnings))
-            .collect());
+        let port = |(dev, each)| adapter(host, each, dev, warnings);
+        return Ok(adapters.iter().enumerate().map(port).collect());
     } else if matches!(network, NetworkKind::Fastest) && !settings.is_on(settings::IB_DISABLE)? {
         let ports = rdma_ports(host, &filter(settings::IB_HCA)?.unwrap_or(NameFilter::parse("")), warnings);
         if !ports.is_empty() {
@@ -75,11 +72,8 @@ pub fn find(
     if names.is_empty() {
         warnings.add("no network interface is up, or NCCL_SOCKET_IFNAME admits none");
     }
-    Ok(names
-        .into_iter()
-        .zip(0..MAX_INTERFACES)
-        .map(|(name, dev)| interface(host, name, dev, warnings))
-        .collect())
+    let port = |(dev, name): (_, &String)| interface(host, name, dev, warnings);
+    Ok(names.into_iter().take(MAX_INTERFACES).enumerate().map(port).collect())
 }
 
 /// Sysfs knows more than a fabric does, but lists only InfiniBand, RoCE and IP.

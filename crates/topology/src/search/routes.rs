@@ -1,5 +1,7 @@
 //! What a hop between GPUs and nets takes from each link, and what the links have left.
 
+use itertools::Itertools;
+
 use crate::machine::{LinkKind, Make};
 use crate::paths::{PathType, Paths};
 
@@ -36,10 +38,8 @@ impl Routes {
         let gpus: Vec<usize> = machine.gpus.iter().map(|gpu| gpu.vertex).collect();
         let nets: Vec<usize> = machine.nets.iter().map(|net| net.vertex).collect();
         let table = |sources: &[usize], targets: &[usize]| {
-            sources
-                .iter()
-                .map(|&from| targets.iter().map(|&to| Route::new(paths, from, to)).collect())
-                .collect()
+            let row = |&from: &usize| targets.iter().map(|&to| Route::new(paths, from, to)).collect();
+            sources.iter().map(row).collect()
         };
         let pci_links = |&gpu: &usize| {
             let parent = machine.vertices[gpu].parent.expect("a GPU is on PCI");
@@ -57,17 +57,9 @@ impl Routes {
 
     /// The nets that `gpus` may use: their local ones, and then the others up to `worst`, by type.
     pub fn nets_of(&self, gpus: std::ops::Range<usize>, worst: PathType) -> Vec<usize> {
-        let mut others: Vec<(usize, &Route)> =
-            self.to_nets[gpus.clone()].iter().flat_map(|routes| routes.iter().enumerate()).collect();
-        others.retain(|(_, route)| route.kind <= worst);
-        others.sort_by_key(|(_, route)| route.kind);
-        let mut nets = Vec::new();
-        for net in self.local_nets[gpus].iter().flatten().copied().chain(others.iter().map(|&(net, _)| net)) {
-            if !nets.contains(&net) {
-                nets.push(net);
-            }
-        }
-        nets
+        let others = self.to_nets[gpus.clone()].iter().flat_map(|routes| routes.iter().enumerate());
+        let others = others.filter(|(_, route)| route.kind <= worst).sorted_by_key(|(_, route)| route.kind);
+        self.local_nets[gpus].iter().flatten().copied().chain(others.map(|(net, _)| net)).unique().collect()
     }
 }
 
@@ -94,13 +86,8 @@ impl Route {
             }
             at = link.to;
         }
-        Self {
-            kind: path.kind,
-            back_kind: paths.get(to, from).kind,
-            gb_s: path.gb_s,
-            hops: path.links.len(),
-            charges,
-        }
+        let back_kind = paths.get(to, from).kind;
+        Self { kind: path.kind, back_kind, gb_s: path.gb_s, hops: path.links.len(), charges }
     }
 
     /// Takes `gb_s` from every link, or from none if one has too little.
