@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use collbench_core::collective::{Algorithm, Collective, Placement, Protocol};
 use collbench_core::{Error, Result};
 use collbench_files::save;
-use collbench_schedule::msccl::{self, CheckReport, Dialect, Export};
+use collbench_schedule::msccl::{self, CheckReport, Export};
 use serde_json::json;
 
 use super::{Verdict, print, print_json, tell};
@@ -48,33 +47,8 @@ pub struct CheckArgs {
 
 #[derive(clap::Args)]
 pub struct ExportArgs {
-    /// allreduce, allgather, reducescatter, broadcast, reduce, alltoall, gather or scatter
-    #[arg(long)]
-    collective: Collective,
-    /// ring, tree, pat or direct
-    #[arg(long)]
-    algorithm: Algorithm,
-    /// The number of ranks
-    #[arg(long)]
-    ranks: u32,
-    /// The nodes that the ranks are spread over, which shapes the trees
-    #[arg(long, default_value_t = 1)]
-    nodes: u32,
-    /// The number of channels, each with its own share of the chunks
-    #[arg(long, default_value_t = 1)]
-    channels: u32,
-    /// ll, ll128 or simple
-    #[arg(long, default_value_t = Protocol::Simple)]
-    protocol: Protocol,
-    /// The root of a broadcast, reduce, gather or scatter
-    #[arg(long, default_value_t = 0)]
-    root: u32,
-    /// Serve only calls that are `in` place, or only those that are `out` of place [default: both]
-    #[arg(long)]
-    placement: Option<Placement>,
-    /// Whose spelling of reduce-scatter to use
-    #[arg(long, value_enum, ignore_case = true, default_value_t = Dialect::Rccl)]
-    dialect: Dialect,
+    #[command(flatten)]
+    export: Export,
     /// Write here instead of to standard output
     #[arg(long, value_name = "FILE")]
     out: Option<PathBuf>,
@@ -121,12 +95,8 @@ fn check(args: &CheckArgs, json: bool) -> Result<Verdict> {
 }
 
 fn export(args: ExportArgs, json: bool) -> Result<Verdict> {
-    let ExportArgs { collective, algorithm, ranks, nodes, channels, protocol, root, placement, dialect, out } =
-        args;
-    let (xml, report) =
-        Export { collective, algorithm, ranks, nodes, channels, protocol, root, placement, dialect }
-            .write()?;
-    emit(&xml, out, json)?;
+    let (xml, report) = args.export.write()?;
+    emit(&xml, args.out, json)?;
     if json {
         print_json(&json!({ "xml": xml, "check": report }))?;
     } else {

@@ -94,7 +94,7 @@ pub struct FlatLoop {
 }
 
 /// Where a step's items are, and what a trace says about it.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct FlatStep {
     pub items: Range<usize>,
     pub bytes: u64,

@@ -26,14 +26,12 @@ impl Schedule {
         }
         for mut lane in other.lanes {
             lane.loops.iter_mut().for_each(|each| each.layout.scratch.base += scratch_base);
-            let at = self
-                .lanes
-                .iter()
-                .position(|known| (known.copy, known.role) == (lane.copy, lane.role))
-                .unwrap_or_else(|| {
-                    self.lanes.push(Lane { loops: Vec::new(), ..lane });
-                    self.lanes.len() - 1
-                });
+            let known =
+                self.lanes.iter().position(|known| (known.copy, known.role) == (lane.copy, lane.role));
+            let at = known.unwrap_or_else(|| {
+                self.lanes.push(Lane { loops: Vec::new(), ..lane });
+                self.lanes.len() - 1
+            });
             let loops = &mut self.lanes[at].loops;
             if let (Some(&level), Some(first)) = (loops_so_far.get(&lane.copy), lane.loops.first()) {
                 loops.resize(level, Loop { passes: 0, steps: [].into(), ..first.clone() });

@@ -39,6 +39,7 @@ use collbench_core::collective::Protocol;
 use collbench_core::event::Direction;
 
 pub use collbench_core::event::FIFO_SLOTS;
+use itertools::Itertools;
 
 /// One rank's part in an operation, or in a group of them.
 #[derive(Clone, Debug, Default)]
@@ -164,7 +165,33 @@ pub enum BufferKind {
     Scratch,
 }
 
+/// A piece that a move takes from a message or puts into one.
+struct PieceUse {
+    direction: Direction,
+    peer: u32,
+    index: u32,
+    /// That of the move.
+    extent: u32,
+}
+
+impl BufferKind {
+    const ALL: [Self; 3] = [Self::Input, Self::Output, Self::Scratch];
+}
+
+impl Lane {
+    /// How many slices of steps run before the loop with this index.
+    fn turns_before(&self, index: usize) -> u64 {
+        let turns = |each: &Loop| each.passes * each.steps.len() as u64 * u64::from(each.slices);
+        self.loops[..index].iter().map(turns).sum()
+    }
+}
+
 impl Loop {
+    /// Whether a step of this loop may wait for `step` of `other`. See [`After`].
+    fn can_await(&self, other: &Self, step: u32) -> bool {
+        (self.passes, self.slices) == (other.passes, other.slices) && (step as usize) < other.steps.len()
+    }
+
     /// The length of a step's slices, of which the last ones may be short or empty.
     fn slice_bytes(&self, step: &Step, protocol: Protocol) -> u64 {
         let share = |bytes: u64| bytes.div_ceil(u64::from(self.slices));
@@ -216,30 +243,36 @@ impl Grid {
 impl Step {
     /// A step that receives and sends exactly the messages that its moves name.
     pub fn of(moves: Vec<Move>) -> Self {
-        let receives = peers(moves.iter().flat_map(|each| each.sources.iter().map(|source| source.place)));
-        let sends = peers(moves.iter().flat_map(|each| each.destinations.iter().copied()));
-        Self { receives, sends, moves, ..Self::default() }
+        let step = Self { moves, ..Self::default() };
+        let [receives, sends] = [Direction::Recv, Direction::Send].map(|direction| {
+            let pieces = step.pieces().filter(|piece| piece.direction == direction);
+            pieces.map(|piece| piece.peer).unique().collect()
+        });
+        Self { receives, sends, ..step }
     }
-}
 
-/// The peers of the pieces among `places`, each once, in order of appearance.
-fn peers(places: impl Iterator<Item = Place>) -> Vec<u32> {
-    let mut peers = Vec::new();
-    for place in places {
-        if let Place::Piece { peer, .. } = place
-            && !peers.contains(&peer)
-        {
-            peers.push(peer);
-        }
+    fn peers(&self, direction: Direction) -> &[u32] {
+        if direction == Direction::Recv { &self.receives } else { &self.sends }
     }
-    peers
-}
 
-impl Move {
-    /// Its sources and then its destinations, each with the direction that a piece there would travel.
-    pub fn places(&self) -> impl Iterator<Item = (Direction, Place)> {
-        let sources = self.sources.iter().map(|source| (Direction::Recv, source.place));
-        sources.chain(self.destinations.iter().map(|&place| (Direction::Send, place)))
+    /// The direction and the peer of each message, receives first.
+    fn messages(&self) -> impl Iterator<Item = (Direction, u32)> {
+        let toward = |direction| self.peers(direction).iter().map(move |&peer| (direction, peer));
+        toward(Direction::Recv).chain(toward(Direction::Send))
+    }
+
+    /// The pieces that its moves name.
+    fn pieces(&self) -> impl Iterator<Item = PieceUse> {
+        self.moves.iter().flat_map(|each| {
+            let sources = each.sources.iter().map(|source| (Direction::Recv, source.place));
+            let places = sources.chain(each.destinations.iter().map(|&place| (Direction::Send, place)));
+            places.filter_map(|(direction, place)| match place {
+                Place::Piece { peer, index } => {
+                    Some(PieceUse { direction, peer, index, extent: each.extent })
+                }
+                Place::Chunk { .. } => None,
+            })
+        })
     }
 }
 

@@ -1,11 +1,12 @@
 //! What an algorithm is told about a call, and the rules that cut its bytes into channels and passes.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use collbench_core::collective::{Collective, Placement, Protocol};
 use collbench_core::{Error, Result};
 
-use super::FIFO_SLOTS;
+use super::{ChunkLayout, FIFO_SLOTS, Loop, Step};
 
 /// A slice shorter than this spends more on its handshake than overlapping gains.
 const MIN_SLICE_BYTES: u64 = 32 << 10;
@@ -93,6 +94,11 @@ fn most_slices(slots_needed: u64) -> u64 {
 }
 
 impl Stretch {
+    /// The loop that runs `steps` in these passes, for a group's first call.
+    pub fn looped(&self, layout: ChunkLayout, steps: &Arc<[Step]>) -> Loop {
+        Loop { call: 0, layout, passes: self.passes, slices: self.slices, steps: steps.clone() }
+    }
+
     /// Covers `part` with unsliced passes of `length`, and a shorter one for the rest.
     pub fn cover(part: Range<u64>, length: u64) -> Vec<Self> {
         let (passes, rest) = ((part.end - part.start) / length, (part.end - part.start) % length);

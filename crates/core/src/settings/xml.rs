@@ -33,11 +33,6 @@ impl Element<'_> {
         self.attributes.iter().find(|(key, _)| *key == name).map(|(_, value)| value.trim_ascii())
     }
 
-    /// The same, for a name in any letter case.
-    pub fn get_in_any_case(&self, name: &str) -> Option<&str> {
-        self.attributes().find(|(key, _)| key.eq_ignore_ascii_case(name)).map(|(_, value)| value)
-    }
-
     pub fn attributes(&self) -> impl Iterator<Item = (&str, &str)> {
         self.attributes.iter().map(|(key, value)| (*key, value.trim_ascii()))
     }

@@ -115,9 +115,9 @@ impl<'a> Builder<'a> {
 
     /// Loops in which chunk `k` is a stretch of block `k`.
     fn loops(&self, stretches: &[Stretch], steps: &Arc<[Step]>) -> Vec<Loop> {
-        let of = |&Stretch { offset, length, passes, slices }| {
-            let layout = ChunkLayout::uniform(Grid::even(offset, self.shape.block_bytes, length), length);
-            Loop { call: 0, layout, passes, slices, steps: steps.clone() }
+        let of = |stretch: &Stretch| {
+            let grid = Grid::even(stretch.offset, self.shape.block_bytes, stretch.length);
+            stretch.looped(ChunkLayout::uniform(grid, stretch.length), steps)
         };
         stretches.iter().map(of).collect()
     }
@@ -128,11 +128,8 @@ impl<'a> Builder<'a> {
         let chunks = u64::from(chunks);
         let of = |stretch: Stretch| {
             let share = stretch.length.div_ceil(chunks);
-            woven_loop(
-                stretch,
-                share.next_multiple_of(if share > 1024 { 128 } else { 16 }).min(most_bytes),
-                steps,
-            )
+            let share = share.next_multiple_of(if share > 1024 { 128 } else { 16 });
+            woven_loop(stretch, share.min(most_bytes), steps)
         };
         Stretch::cover(part, chunks * most_bytes).into_iter().map(of).collect()
     }
@@ -214,15 +211,8 @@ impl Schedule {
 
 /// A loop that cuts each pass of `stretch` into consecutive chunks, of which the last may be short or empty.
 fn woven_loop(stretch: Stretch, chunk_bytes: u64, steps: &Arc<[Step]>) -> Loop {
-    let Stretch { offset, length, passes, slices } = stretch;
-    let layout = ChunkLayout::uniform(Grid::even(offset, chunk_bytes, length), chunk_bytes);
-    Loop {
-        call: 0,
-        layout: ChunkLayout { end: Some(length), ..layout },
-        passes,
-        slices,
-        steps: steps.clone(),
-    }
+    let layout = ChunkLayout::uniform(Grid::even(stretch.offset, chunk_bytes, stretch.length), chunk_bytes);
+    stretch.looped(ChunkLayout { end: Some(stretch.length), ..layout }, steps)
 }
 
 /// Signals `sends`, and then waits for a signal from each of `receives`.

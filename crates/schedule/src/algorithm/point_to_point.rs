@@ -93,13 +93,11 @@ impl Builder<'_> {
 impl Transfer {
     fn loops(&self, stretches: Vec<Stretch>, from: Place, to: Place) -> Vec<Loop> {
         let steps: Arc<[Step]> = Arc::from([Step::of(vec![reduce([from.plain()], [to])])]);
-        let of = |Stretch { offset, length, passes, slices }| {
-            let grid = |base| Grid::even(base + offset, 0, length);
-            let layout = ChunkLayout {
-                output: grid(self.output_offset),
-                ..ChunkLayout::uniform(grid(self.input_offset), length)
-            };
-            Loop { call: self.call, layout, passes, slices, steps: steps.clone() }
+        let of = |stretch: Stretch| {
+            let grid = |base| Grid::even(base + stretch.offset, 0, stretch.length);
+            let layout = ChunkLayout::uniform(grid(self.input_offset), stretch.length);
+            let layout = ChunkLayout { output: grid(self.output_offset), ..layout };
+            Loop { call: self.call, ..stretch.looped(layout, &steps) }
         };
         stretches.into_iter().map(of).collect()
     }

@@ -3,10 +3,10 @@
 use collbench_core::event::Direction;
 use collbench_core::{Error, Result};
 
-use super::ports::{LaneLowering, steps_before};
+use super::ports::LaneLowering;
 use super::step::StepDraft;
 use super::{Lowering, Slice};
-use crate::flat::{FlatLane, FlatLoop, FlatStep, ITEM_WAIT_CREDIT, Item, Numbered, QUEUE_DEPTH};
+use crate::flat::{FlatLane, FlatLoop, FlatStep, ITEM_WAIT_CREDIT, Item, QUEUE_DEPTH};
 
 impl Lowering<'_> {
     pub(super) fn lane(&self, index: usize) -> Result<FlatLane> {
@@ -18,7 +18,7 @@ impl Lowering<'_> {
         loops.splice(..0, lowering.zero_copy_loop(Direction::Recv)?);
         loops.extend(lowering.zero_copy_loop(Direction::Send)?);
         let flat = FlatLane { channel: lane.channel, ports: lowering.ports, loops };
-        if flat.step_count().max(steps_before(lane, lane.loops.len())) >= 1 << 31 {
+        if flat.step_count().max(lane.turns_before(lane.loops.len())) >= 1 << 31 {
             return Err(too_many_steps());
         }
         Ok(flat)
@@ -44,18 +44,11 @@ impl LaneLowering<'_> {
         for (position, draft) in drafts.iter().enumerate() {
             let first = flat.items.len();
             draft.write(lag(draft, &drafts[..position]), &mut flat.items)?;
-            let numbered = |message: &Numbered| Numbered {
-                per_pass: self.in_pass[usize::from(message.port)],
-                ..*message
-            };
-            flat.steps.push(FlatStep {
-                items: first..flat.items.len(),
-                bytes: draft.bytes,
-                moves: draft.moves,
-                receives: draft.receives.iter().map(numbered).collect(),
-                sends: draft.sends.iter().map(numbered).collect(),
-                operands: draft.operands,
-            });
+            let mut step = FlatStep { items: first..flat.items.len(), ..draft.step.clone() };
+            for message in step.receives.iter_mut().chain(&mut step.sends) {
+                message.per_pass = self.in_pass[usize::from(message.port)];
+            }
+            flat.steps.push(step);
         }
         // Only now is it known how many messages a pass has. Lane counters have their own rate already.
         for item in &mut flat.items {

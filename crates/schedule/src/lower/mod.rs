@@ -9,9 +9,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use collbench_core::Result;
 use collbench_core::collective::{DataType, ReduceOp};
 use collbench_core::event::Direction;
+use itertools::Itertools;
 
 use super::flat::{FlatProgram, Reduction, Wire};
-use super::{Lane, Loop, Move, Place, Schedule};
+use super::{Lane, Loop, Schedule};
 
 /// The room that each lane needs for its launch count and its progress counter.
 pub const LANE_STATE_BYTES: u64 = 256;
@@ -69,29 +70,17 @@ impl Schedule {
         for lane in &self.lanes {
             let link = |direction, peer| Link { direction, peer, channel: lane.channel };
             for step in lane.loops.iter().flat_map(|each| each.steps.iter()) {
-                for (direction, peers) in [(Direction::Recv, &step.receives), (Direction::Send, &step.sends)]
-                {
-                    for &peer in peers {
-                        links.entry(link(direction, peer)).or_insert(false);
-                    }
+                for (direction, peer) in step.messages() {
+                    links.entry(link(direction, peer)).or_insert(false);
                 }
-                for (direction, place) in step.moves.iter().flat_map(Move::places) {
-                    if let Place::Piece { peer, .. } = place {
-                        links.insert(link(direction, peer), true);
-                    }
-                }
+                links.extend(step.pieces().map(|piece| (link(piece.direction, piece.peer), true)));
             }
         }
         links
     }
 
     pub fn lower(&self, bindings: &Bindings) -> Result<FlatProgram> {
-        let mut reductions: Vec<Reduction> = Vec::new();
-        for reduction in bindings.calls.iter().filter_map(|call| call.reduction) {
-            if !reductions.contains(&reduction) {
-                reductions.push(reduction);
-            }
-        }
+        let mut reductions = bindings.calls.iter().filter_map(|call| call.reduction).unique().collect_vec();
         if reductions.is_empty() {
             // Copies never combine, so they can share the commonest kernel.
             reductions.push(Reduction { dtype: DataType::F32, op: ReduceOp::Sum });

@@ -63,19 +63,16 @@ impl<'a> LaneLowering<'a> {
     /// The wait for another lane's step, in the same slice.
     pub(super) fn wait_for_lane(&mut self, after: After, slice: &Slice) -> Result<Item> {
         let lowering = self.lowering;
-        let paired = |&&index: &&usize| {
-            lowering.lanes[index].loops.get(slice.at).is_some_and(|other| {
-                (other.passes, other.slices) == (slice.each.passes, slice.each.slices)
-                    && (after.step as usize) < other.steps.len()
-            })
+        let is_paired = |&&index: &&usize| {
+            lowering.lanes[index]
+                .loops
+                .get(slice.at)
+                .is_some_and(|other| slice.each.can_await(other, after.step))
         };
-        let &other =
-            lowering.index_of.get(&(self.lane.copy, after.role)).filter(paired).ok_or_else(|| {
-                Error::Failed(format!(
-                    "lane {} waits for a step that lane {} lacks",
-                    self.lane.role, after.role
-                ))
-            })?;
+        let Some(&other) = lowering.index_of.get(&(self.lane.copy, after.role)).filter(is_paired) else {
+            let (own, other) = (self.lane.role, after.role);
+            return Err(Error::Failed(format!("lane {own} waits for a step that lane {other} lacks")));
+        };
         // All lanes have had the same number of launches, so this lane's own count serves as the other's.
         let (count, progress) = (lowering.lane_state(self.index).0, lowering.lane_state(other).1);
         let port = self.port(Awaited::Lane { role: after.role }, count, progress)?;
@@ -109,10 +106,6 @@ impl<'a> LaneLowering<'a> {
 /// The value of a lane's progress counter once a slice of a step has ended.
 fn progress_item(lane: &Lane, at: usize, step: u32, slice: u32) -> Item {
     let each = &lane.loops[at];
-    let first = steps_before(lane, at) + u64::from(step * each.slices + slice) + 1;
+    let first = lane.turns_before(at) + u64::from(step * each.slices + slice) + 1;
     Item { first, per_pass: each.steps.len() as u32 * each.slices, ..Item::default() }
-}
-
-pub(super) fn steps_before(lane: &Lane, at: usize) -> u64 {
-    lane.loops[..at].iter().map(|each| each.passes * each.steps.len() as u64 * u64::from(each.slices)).sum()
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use collbench_core::collective::Protocol;
-use collbench_core::event::{Direction, OperandKind, Operands};
+use collbench_core::event::{Direction, OperandKind};
 use collbench_core::{Error, Result};
 
 use super::Slice;
 use super::ports::LaneLowering;
 use crate::flat::{
     FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR,
-    FORM_PAIR_FLAGGED, FORM_RAGGED, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item, MoveHead,
-    NO_PORT, Numbered, PORT_SHIFT, StepHead, TAG_FLAGGED, TAG_SCALED,
+    FORM_PAIR_FLAGGED, FORM_RAGGED, FlatStep, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item,
+    MoveHead, NO_PORT, PORT_SHIFT, StepHead, TAG_FLAGGED, TAG_SCALED,
 };
 use crate::{BufferKind, FIFO_SLOTS, Move, Place};
 
@@ -21,21 +21,18 @@ const MOVE_WORDS_PER_STEP: usize = 64;
 /// A move this long is worth splitting into an aligned body and a ragged tail.
 const LONG_MOVE_BYTES: u64 = 4096;
 
-/// A flat step whose lag is not yet known.
+/// A flat step whose lag and place among the items are not yet known.
 #[derive(Default)]
 pub(super) struct StepDraft {
+    pub step: FlatStep,
     pub waits: Vec<Item>,
     move_items: Vec<Item>,
-    pub moves: u16,
+
     pub posts: Vec<Item>,
     fence: u16,
     reads: Vec<Range<u64>>,
     writes: Vec<Range<u64>>,
     pub reuses_scratch: bool,
-    pub bytes: u64,
-    pub receives: Vec<Numbered>,
-    pub sends: Vec<Numbered>,
-    pub operands: Operands,
 }
 
 /// Each piece's operand, by direction, peer and index.
@@ -46,11 +43,7 @@ impl Slice<'_> {
         u64::from(self.number) * self.most_bytes
     }
 
-    fn bytes(&self, each: &Move) -> u64 {
-        self.bytes_at(each.extent)
-    }
-
-    fn bytes_at(&self, extent: u32) -> u64 {
+    fn bytes(&self, extent: u32) -> u64 {
         self.each.layout.move_bytes(extent).saturating_sub(self.offset()).min(self.most_bytes)
     }
 }
@@ -64,19 +57,19 @@ impl LaneLowering<'_> {
             handshakes.waits.push(self.wait_for_lane(after, slice)?);
         }
         self.unfenced |= !(step.moves.is_empty() && step.receives.is_empty() && step.after.is_empty());
-        let lengths = piece_lengths(slice, &step.moves);
+        let lengths: BTreeMap<_, _> = step
+            .pieces()
+            .map(|piece| ((piece.direction, piece.peer, piece.index), slice.bytes(piece.extent)))
+            .collect();
         let mut pieces = Pieces::new();
-        for (direction, peers) in [(Direction::Recv, &step.receives), (Direction::Send, &step.sends)] {
-            for &peer in peers {
-                let own = lengths.range((direction, peer, 0)..=(direction, peer, u32::MAX));
-                let own: Vec<(u32, u64)> = own.map(|(&(_, _, index), &bytes)| (index, bytes)).collect();
-                let zero_copy_bytes =
-                    step.zero_copy_transfer(direction, peer).map(|transfer| slice.bytes_at(transfer.extent));
-                // Both ends know that a zero-copy transfer, or all of a message's pieces, are empty, so both leave it
-                // out.
-                if zero_copy_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
-                    self.lower_message(direction, peer, &own, zero_copy_bytes, &mut handshakes, &mut pieces)?;
-                }
+        for (direction, peer) in step.messages() {
+            let own = lengths.range((direction, peer, 0)..=(direction, peer, u32::MAX));
+            let own: Vec<(u32, u64)> = own.map(|(&(_, _, index), &bytes)| (index, bytes)).collect();
+            let zero_copy_bytes =
+                step.zero_copy_transfer(direction, peer).map(|transfer| slice.bytes(transfer.extent));
+            // Both ends leave out an empty zero-copy transfer, and a message whose pieces are all empty.
+            if zero_copy_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
+                self.lower_message(direction, peer, &own, zero_copy_bytes, &mut handshakes, &mut pieces)?;
             }
         }
         self.unfenced &= handshakes.fence != FENCE_SYSTEM;
@@ -85,23 +78,22 @@ impl LaneLowering<'_> {
             handshakes.fence = handshakes.fence.max(FENCE_DEVICE);
         }
 
-        let StepDraft { waits, posts, fence, receives, sends, .. } = handshakes;
-        let mut drafts = Vec::new();
-        let mut draft = StepDraft { waits, receives: receives.clone(), ..StepDraft::default() };
-        for each in step.moves.iter().filter(|each| slice.bytes(each) > 0) {
-            if draft.moves > 0
-                && draft.move_items.len() + each.sources.len() + each.destinations.len()
-                    >= MOVE_WORDS_PER_STEP
-            {
-                drafts.push(std::mem::replace(
-                    &mut draft,
-                    StepDraft { receives: receives.clone(), ..StepDraft::default() },
-                ));
+        let StepDraft { waits, posts, fence, step: FlatStep { receives, sends, .. }, .. } = handshakes;
+        let receiving = || StepDraft {
+            step: FlatStep { receives: receives.clone(), ..FlatStep::default() },
+            ..StepDraft::default()
+        };
+        let (mut drafts, mut draft) = (Vec::new(), StepDraft { waits, ..receiving() });
+        for each in step.moves.iter().filter(|each| slice.bytes(each.extent) > 0) {
+            let words = draft.move_items.len() + each.sources.len() + each.destinations.len();
+            if draft.step.moves > 0 && words >= MOVE_WORDS_PER_STEP {
+                drafts.push(std::mem::replace(&mut draft, receiving()));
             }
             self.lower_move(slice, each, &pieces, &mut draft)?;
         }
-        drafts.push(StepDraft { posts, fence, sends, ..draft });
-        drafts.retain(|draft| draft.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty());
+        draft.step.sends = sends;
+        drafts.push(StepDraft { posts, fence, ..draft });
+        drafts.retain(|draft| draft.step.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty());
         Ok(drafts)
     }
 
@@ -156,7 +148,7 @@ impl LaneLowering<'_> {
                 if takes_slot {
                     draft.posts.push(counter(end.head));
                 }
-                draft.receives.push(message);
+                draft.step.receives.push(message);
             }
             Direction::Send => {
                 if takes_slot {
@@ -175,7 +167,7 @@ impl LaneLowering<'_> {
                 }
                 draft.fence =
                     draft.fence.max(if counted && self.unfenced { FENCE_SYSTEM } else { FENCE_NONE });
-                draft.sends.push(message);
+                draft.step.sends.push(message);
             }
         }
         Ok(())
@@ -184,7 +176,7 @@ impl LaneLowering<'_> {
     fn lower_move(&self, slice: &Slice, each: &Move, pieces: &Pieces, draft: &mut StepDraft) -> Result<()> {
         let call = &self.lowering.bindings.calls[slice.each.call];
         let mut operands = Vec::with_capacity(each.sources.len() + each.destinations.len());
-        let mut counts = draft.operands;
+        let mut counts = draft.step.operands;
         for source in &each.sources {
             let mut item = self.operand(slice, Direction::Recv, source.place, pieces, draft)?;
             if let Place::Chunk { rank, .. } = source.place
@@ -209,24 +201,20 @@ impl LaneLowering<'_> {
             return Ok(());
         }
 
-        draft.operands = counts;
-        let bytes = slice.bytes(each);
+        draft.step.operands = counts;
+        let bytes = slice.bytes(each.extent);
         for (position, item) in operands.iter().enumerate().filter(|(_, item)| item.port == NO_PORT) {
             let start = item.address & !TAG_SCALED;
             if position < sources { &mut draft.reads } else { &mut draft.writes }.push(start..start + bytes);
         }
+        let reduction = self.lowering.reductions.iter().position(|&each| Some(each) == call.reduction);
         let head = MoveHead {
             bytes: 0,
             sources: sources as u16,
             destinations: (operands.len() - sources) as u16,
             form: FORM_RAGGED,
             divide: divide.into(),
-            reduction: self
-                .lowering
-                .reductions
-                .iter()
-                .position(|&each| Some(each) == call.reduction)
-                .unwrap_or(0) as u32,
+            reduction: reduction.unwrap_or(0) as u32,
         };
         draft.push_move(head, &operands, bytes, slice.each.passes, self.lowering.bindings.wire.protocol)
     }
@@ -282,20 +270,11 @@ impl StepDraft {
         let address_bits = operands.iter().fold(0, |bits, item| bits | item.address | strides(item));
         let flagged = |source: &Item| source.address & TAG_FLAGGED != 0;
         let aligned_form = match &operands[..usize::from(head.sources)] {
-            [only] => {
-                if flagged(only) {
-                    FORM_COPY_FLAGGED
-                } else {
-                    FORM_COPY
-                }
-            }
-            [first, last] if !flagged(first) => {
-                if flagged(last) {
-                    FORM_PAIR_FLAGGED
-                } else {
-                    FORM_PAIR
-                }
-            }
+            [only] if flagged(only) => FORM_COPY_FLAGGED,
+            [_] => FORM_COPY,
+            [first, _] if flagged(first) => FORM_ALIGNED,
+            [_, last] if flagged(last) => FORM_PAIR_FLAGGED,
+            [_, _] => FORM_PAIR,
             _ => FORM_ALIGNED,
         };
         let splits = address_bits.is_multiple_of(16) && !bytes.is_multiple_of(16) && bytes > LONG_MOVE_BYTES;
@@ -307,9 +286,9 @@ impl StepDraft {
                 let offset = if item.port == NO_PORT { offset } else { protocol.wire_bytes(offset) };
                 Item { address: item.address + offset, ..*item }
             }));
-            self.moves += 1;
+            self.step.moves += 1;
         }
-        self.bytes += bytes;
+        self.step.bytes += bytes;
         Ok(())
     }
 
@@ -327,31 +306,11 @@ impl StepDraft {
         let words = u16::try_from(first_post + self.posts.len() + self.waits.len())
             .map_err(|_| Error::Unsupported("a step has too many peers".into()))?;
         let (first_post, posts) = (first_post as u16, self.posts.len() as u16);
-        items.push(Item::literal(StepHead {
-            words,
-            moves: self.moves,
-            first_post,
-            posts,
-            lag,
-            fence: self.fence,
-            extra_percent: 0,
-        }));
+        let (moves, fence) = (self.step.moves, self.fence);
+        items.push(Item::literal(StepHead { words, moves, first_post, posts, lag, fence, extra_percent: 0 }));
         items.extend(self.move_items.iter().chain(&self.posts).chain(&self.waits));
         Ok(())
     }
-}
-
-/// The length of every piece that the moves name, by direction, peer and index.
-fn piece_lengths(slice: &Slice, moves: &[Move]) -> BTreeMap<(Direction, u32, u32), u64> {
-    let mut lengths = BTreeMap::new();
-    for each in moves {
-        for (direction, place) in each.places() {
-            if let Place::Piece { peer, index } = place {
-                lengths.insert((direction, peer, index), slice.bytes(each));
-            }
-        }
-    }
-    lengths
 }
 
 fn narrow(bytes: u64, what: &str) -> Result<u32> {

@@ -30,8 +30,7 @@ pub fn gpu(
     rank: u32,
     serves_out_of_place: bool,
 ) -> Result<Gpu, String> {
-    let chunks = [BufferKind::Input, BufferKind::Output, BufferKind::Scratch]
-        .map(|buffer| program.memory.len(rank, buffer));
+    let chunks = BufferKind::ALL.map(|buffer| program.memory.len(rank, buffer));
     let mut gpu = Gpu { line: 0, id: rank as i32, chunks, blocks: Vec::new() };
     for lane in lanes {
         let moves = lane.steps.clone().flat_map(|step| program.moves(step));
@@ -65,15 +64,9 @@ fn transfer(program: &Program, rank: u32, number: usize) -> Result<ChunkMove, St
             match operand {
                 Operand::Piece { port, .. } => peers.push(program.peer(port) as i32),
                 Operand::Cell(cell) | Operand::ScaledCell(cell) => {
-                    let address = [BufferKind::Input, BufferKind::Output, BufferKind::Scratch]
-                        .into_iter()
-                        .find_map(|buffer| {
-                            Some(Address {
-                                buffer,
-                                offset: program.memory.index_in(rank, buffer, cell)? as i32,
-                            })
-                        });
-                    addresses.push(address.ok_or("it addresses another rank's buffers")?);
+                    let name = program.memory.names(rank, cell).next();
+                    let (buffer, index) = name.ok_or("it addresses another rank's buffers")?;
+                    addresses.push(Address { buffer, offset: index as i32 });
                 }
             }
         }

@@ -1,6 +1,7 @@
 //! Takes a file's text through every check, once for each placement that it claims.
 
 use collbench_core::collective::{Placement, Protocol};
+use collbench_core::event::Direction;
 
 use super::document::{ACTIONS, Address, Document, FileFault, FileLocation, Instruction, spelling};
 use super::{parse, structure};
@@ -56,11 +57,8 @@ fn prove(
     let mut program = match program(document, placement, &steps) {
         Ok(program) => program,
         Err(cause) => {
-            faults.at(
-                FaultKind::BadValue,
-                FileLocation::line(header.line),
-                format_args!("too large to check: {cause}"),
-            );
+            let cause = format_args!("too large to check: {cause}");
+            faults.at(FaultKind::BadValue, FileLocation::line(header.line), cause);
             return None;
         }
     };
@@ -76,15 +74,9 @@ fn prove(
         let mut sites = ids.iter().map(|&id| steps.find(id).0);
         let fallback =
             rank.map_or(FileLocation::line(header.line), |rank| document.gpus[rank as usize].site());
-        let message = match (kind, placement) {
-            (FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult, Placement::In) => {
-                format!("in place, {message}")
-            }
-            (
-                FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult | FaultKind::InputClobbered,
-                _,
-            ) => {
-                format!("out of place, {message}")
+        let message = match kind {
+            FaultKind::Race | FaultKind::UninitRead | FaultKind::WrongResult | FaultKind::InputClobbered => {
+                format!("{} place, {message}", if placement == Placement::In { "in" } else { "out of" })
             }
             _ => message,
         };
@@ -111,8 +103,9 @@ fn program(document: &Document, placement: Placement, steps: &Steps) -> Result<P
         program.add_lane(rank, block.channel as u32, block.id as u32);
         for step in &block.steps {
             program.add_step(step.dependency.map(|(block, number)| steps.id(gpu.id, block, number)));
-            let receive = step.receives().then(|| program.add_receive(block.receive as u32, step.count));
-            let send = step.sends().then(|| program.add_send(block.send as u32, step.count));
+            let receive =
+                step.receives().then(|| program.add_port(Direction::Recv, block.receive as u32, step.count));
+            let send = step.sends().then(|| program.add_port(Direction::Send, block.send as u32, step.count));
             for index in 0..step.count {
                 let cell =
                     |at: Address| Operand::Cell(memory.cell(rank, at.buffer, at.offset as u32 + index));

@@ -188,6 +188,10 @@ impl Document {
 }
 
 impl Gpu {
+    pub fn step(&self, block: i32, number: i32) -> Option<&Instruction> {
+        self.blocks.get(usize::try_from(block).ok()?)?.steps.get(usize::try_from(number).ok()?)
+    }
+
     pub fn site(&self) -> FileLocation {
         FileLocation { gpu: Some(self.id), ..FileLocation::line(self.line) }
     }

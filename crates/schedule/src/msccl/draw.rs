@@ -1,17 +1,18 @@
 //! Draws a file as an SVG: a row for each block, time from left to right, and the critical path or the
 //! first fault marked.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::fmt::{self, Write};
 use std::path::Path;
 
 use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
+use itertools::Itertools;
 use quick_xml::escape::escape;
 
 use super::check::{CheckedFile, Steps, check};
 use super::document::{
-    ACTIONS, Action, BUFFERS, Block, Document, FileFault, FileLocation, Gpu, Instruction, spelling,
+    ACTIONS, Action, BUFFERS, Document, FileFault, FileLocation, Gpu, Instruction, spelling,
 };
 use super::source::SourceFile;
 use super::timeline::{Edge, Timeline};
@@ -77,7 +78,9 @@ pub(super) fn draw_source(source: SourceFile, gpus: &[u32]) -> Result<Drawing> {
 
 struct Picture<'a> {
     document: &'a Document,
-    shown: Vec<&'a Gpu>,
+    /// Each GPU that is drawn, by id, with the top of its band.
+    bands: BTreeMap<i32, (&'a Gpu, u32)>,
+    height: u32,
     ids: Steps<'a>,
     timeline: Timeline,
     caption: Vec<String>,
@@ -87,8 +90,6 @@ struct Picture<'a> {
     marked_links: HashSet<(StepId, StepId)>,
     /// A block or GPU that is at fault as a whole.
     marked_site: Option<FileLocation>,
-    /// The top of each step's box, if it is drawn.
-    tops: Vec<Option<u32>>,
 }
 
 fn box_width(step: &Instruction) -> u32 {
@@ -98,14 +99,14 @@ fn box_width(step: &Instruction) -> u32 {
 /// The chunks that a step reads and writes, as in `i2→o4` or `s0..3`.
 fn chunks(step: &Instruction) -> String {
     let source = step.reads().last().filter(|&source| Some(source) != step.writes());
-    let ranges = source.into_iter().chain(step.writes()).map(|address| {
+    let mut ranges = source.into_iter().chain(step.writes()).map(|address| {
         let (buffer, first) = (spelling(&BUFFERS, address.buffer), i64::from(address.offset));
         match step.count {
             1 => format!("{buffer}{first}"),
             count => format!("{buffer}{first}..{}", first + i64::from(count) - 1),
         }
     });
-    ranges.collect::<Vec<_>>().join("→")
+    ranges.join("→")
 }
 
 impl<'a> Picture<'a> {
@@ -130,58 +131,36 @@ impl<'a> Picture<'a> {
                 format!("Valid. Orange is the critical path: {steps}, with {messages} on the way.")
             }
         };
-        let mut picture = Self {
-            tops: vec![None; timeline.starts.len()],
-            marked_site: fault.map(|fault| fault.site).filter(|site| site.step.is_none()),
-            caption: wrap(&caption),
-            document,
-            shown,
-            ids,
-            timeline,
-            mark,
-            marked,
-            marked_links,
-        };
-        for (gpu, top) in picture.bands().collect::<Vec<_>>() {
-            for block in &gpu.blocks {
-                for step in &block.steps {
-                    picture.tops[picture.ids.id(gpu.id, block.id, step.number) as usize] =
-                        Some(box_top(top, block));
-                }
-            }
+        let caption = wrap(&caption);
+        let (mut bands, mut top) = (BTreeMap::new(), legend_top(&caption) + LINE_HEIGHT + GPU_GAP);
+        for gpu in shown {
+            bands.insert(gpu.id, (gpu, top));
+            top += band_height(gpu) + GPU_GAP;
         }
-        picture
-    }
-
-    fn legend_top(&self) -> u32 {
-        MARGIN + LINE_HEIGHT * (self.caption.len() as u32 + 2) - 4
-    }
-
-    /// Each GPU with the top of its band.
-    fn bands(&self) -> impl Iterator<Item = (&'a Gpu, u32)> {
-        self.shown.iter().scan(self.legend_top() + LINE_HEIGHT + GPU_GAP, |top, &gpu| {
-            Some((gpu, std::mem::replace(top, *top + band_height(gpu) + GPU_GAP)))
-        })
+        let height = top - GPU_GAP + MARGIN;
+        let marked_site = fault.map(|fault| fault.site).filter(|site| site.step.is_none());
+        Self { document, bands, height, ids, timeline, caption, mark, marked, marked_links, marked_site }
     }
 
     /// The (left, right, middle) of a step's box, if it is drawn.
     fn edges(&self, id: StepId) -> Option<(u32, u32, u32)> {
-        let (top, left) = (self.tops[id as usize]?, LABEL_WIDTH + self.timeline.starts[id as usize]);
-        Some((left, left + box_width(self.ids.find(id).1), top + BOX_HEIGHT / 2))
+        let (site, step) = self.ids.find(id);
+        let (_, band_top) = self.bands.get(&site.gpu?)?;
+        let left = LABEL_WIDTH + self.timeline.starts[id as usize];
+        Some((left, left + box_width(step), box_top(*band_top, site.block?) + BOX_HEIGHT / 2))
     }
 
     fn write(&self, title: &str, svg: &mut String) -> fmt::Result {
-        let steps = 0..self.tops.len() as StepId;
+        let steps = 0..self.timeline.starts.len() as StepId;
         let rights = steps.clone().filter_map(|id| Some(self.edges(id)?.1 + 2 * MARGIN));
-        let width = rights.fold(LEAST_WIDTH, u32::max);
-        let height = self.bands().last().map_or(0, |(gpu, top)| top + band_height(gpu)) + MARGIN;
+        let (width, height) = (rights.fold(LEAST_WIDTH, u32::max), self.height);
         writeln!(
             svg,
             r#"<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" viewBox="0 0 {width} {height}">"#
         )?;
         writeln!(svg, r##"<style>{STYLE}</style><rect width="100%" height="100%" fill="#fff"/>"##)?;
         self.write_heading(title, svg)?;
-        for (gpu, top) in self.bands() {
+        for &(gpu, top) in self.bands.values() {
             self.write_band(gpu, top, width, svg)?;
         }
         // Marked links go over the others.
@@ -200,7 +179,7 @@ impl<'a> Picture<'a> {
         for (line, row) in self.caption.iter().zip(1..) {
             text(svg, "caption", MARGIN, MARGIN + 14 + row * LINE_HEIGHT, line)?;
         }
-        let (mut x, y) = (MARGIN, self.legend_top());
+        let (mut x, y) = (MARGIN, legend_top(&self.caption));
         let boxes = [
             ("send", "send"),
             ("receive", "receive"),
@@ -224,31 +203,17 @@ impl<'a> Picture<'a> {
 
     fn write_band(&self, gpu: &Gpu, top: u32, width: u32, svg: &mut String) -> fmt::Result {
         let mark = if self.marked_site == Some(gpu.site()) { self.mark } else { "" };
-        let (width, height) = (width - 2 * MARGIN, band_height(gpu));
-        writeln!(
-            svg,
-            r#"<rect class="band {mark}" x="{MARGIN}" y="{top}" width="{width}" height="{height}" rx="4"/>"#
-        )?;
+        rectangle(svg, &format!("band {mark}"), (MARGIN, top), (width - 2 * MARGIN, band_height(gpu)))?;
         text(svg, "gpu", MARGIN + 6, top + ROW_HEIGHT / 2 + 4, &format!("gpu {}", gpu.id))?;
         for block in &gpu.blocks {
-            let (x, y) = (MARGIN + 60, box_top(top, block));
+            let (x, y) = (MARGIN + 60, box_top(top, block.id));
             if self.marked_site == Some(gpu.block_site(block)) {
-                let width = LABEL_WIDTH - x - 2;
-                writeln!(
-                    svg,
-                    r#"<rect class="nop fault" x="{}" y="{y}" width="{width}" height="{BOX_HEIGHT}" rx="4"/>"#,
-                    x - 4
-                )?;
+                rectangle(svg, "nop fault", (x - 4, y), (LABEL_WIDTH - x - 2, BOX_HEIGHT))?;
             }
             let peer =
                 |word: &str, peer: i32| if peer == -1 { String::new() } else { format!(", {word} {peer}") };
-            let label = format!(
-                "tb {}, ch {}{}{}",
-                block.id,
-                block.channel,
-                peer("from", block.receive),
-                peer("to", block.send)
-            );
+            let (from, to) = (peer("from", block.receive), peer("to", block.send));
+            let label = format!("tb {}, ch {}{from}{to}", block.id, block.channel);
             text(svg, "label", x, y + BOX_HEIGHT / 2 + 4, &label)?;
         }
         Ok(())
@@ -302,10 +267,7 @@ impl<'a> Picture<'a> {
         let mark = if self.marked.contains(&id) { self.mark } else { "" };
         let (name, top, width) = (spelling(&ACTIONS, step.action), middle - BOX_HEIGHT / 2, right - left);
         writeln!(svg, "<g><title>{site}, line {}: {name} {}</title>", site.line, chunks(step))?;
-        writeln!(
-            svg,
-            r#"<rect class="step {class} {mark}" x="{left}" y="{top}" width="{width}" height="{BOX_HEIGHT}" rx="4"/>"#
-        )?;
+        rectangle(svg, &format!("step {class} {mark}"), (left, top), (width, BOX_HEIGHT))?;
         if step.action != Action::Nop {
             text(svg, "type", left + width / 2, middle - 2, name)?;
             text(svg, "chunks", left + width / 2, middle + 10, &chunks(step))?;
@@ -314,12 +276,20 @@ impl<'a> Picture<'a> {
     }
 }
 
+fn legend_top(caption: &[String]) -> u32 {
+    MARGIN + LINE_HEIGHT * (caption.len() as u32 + 2) - 4
+}
+
 fn band_height(gpu: &Gpu) -> u32 {
     ROW_HEIGHT * gpu.blocks.len().max(1) as u32
 }
 
-fn box_top(band_top: u32, block: &Block) -> u32 {
-    band_top + ROW_HEIGHT * block.id as u32 + (ROW_HEIGHT - BOX_HEIGHT) / 2
+fn box_top(band_top: u32, block: i32) -> u32 {
+    band_top + ROW_HEIGHT * block as u32 + (ROW_HEIGHT - BOX_HEIGHT) / 2
+}
+
+fn rectangle(svg: &mut String, class: &str, (x, y): (u32, u32), (width, height): (u32, u32)) -> fmt::Result {
+    writeln!(svg, r#"<rect class="{class}" x="{x}" y="{y}" width="{width}" height="{height}" rx="4"/>"#)
 }
 
 fn text(svg: &mut String, class: &str, x: u32, y: u32, text: &str) -> fmt::Result {

@@ -31,18 +31,35 @@ pub enum Dialect {
     Msccl,
 }
 
-/// What to export.
-#[derive(Clone, Copy, Debug)]
+/// What to export, as the flags of `msccl export` say it.
+#[derive(Clone, Copy, Debug, clap::Args)]
 pub struct Export {
+    /// allreduce, allgather, reducescatter, broadcast, reduce, alltoall, gather or scatter
+    #[arg(long)]
     pub collective: Collective,
+    /// ring, tree, pat or direct
+    #[arg(long)]
     pub algorithm: Algorithm,
+    /// The number of ranks
+    #[arg(long)]
     pub ranks: u32,
+    /// The nodes that the ranks are spread over, which shapes the trees
+    #[arg(long, default_value_t = 1)]
     pub nodes: u32,
+    /// The number of channels, each with its own share of the chunks
+    #[arg(long, default_value_t = 1)]
     pub channels: u32,
+    /// ll, ll128 or simple
+    #[arg(long, default_value_t = Protocol::Simple)]
     pub protocol: Protocol,
+    /// The root of a broadcast, reduce, gather or scatter
+    #[arg(long, default_value_t = 0)]
     pub root: u32,
-    /// `None` serves both.
+    /// Serve only calls that are `in` place, or only those that are `out` of place [default: both]
+    #[arg(long)]
     pub placement: Option<Placement>,
+    /// Whose spelling of reduce-scatter to use
+    #[arg(long, value_enum, ignore_case = true, default_value_t = Dialect::Rccl)]
     pub dialect: Dialect,
 }
 

@@ -1,12 +1,13 @@
 //! A proven MSCCL file, ready to give schedules.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, OnceLock};
 
 use collbench_core::collective::{Collective, Placement, Protocol, ReduceOp};
 use collbench_core::{Error, Result};
+use itertools::Itertools;
 
 use super::bounds::Bounds;
 use super::check::{CheckedFile, check};
@@ -37,10 +38,17 @@ pub struct MscclFile {
     bounds: Bounds,
     root: Option<u32>,
     connections: u32,
-    /// One for each placement. The outputs are empty if the collective states the result.
-    plans: Arc<[(FilePlan, Outputs)]>,
-    /// For each placement, found when it is first wanted.
-    direct_writes: Arc<[OnceLock<Option<DirectWrites>>; 2]>,
+    placements: Arc<[UnderPlacement]>,
+}
+
+/// What a file does under one placement.
+#[derive(Debug)]
+struct UnderPlacement {
+    plan: FilePlan,
+    /// Empty if the collective states the result.
+    outputs: Outputs,
+    /// Found when they are first wanted.
+    direct_writes: OnceLock<Option<DirectWrites>>,
 }
 
 impl MscclFile {
@@ -80,28 +88,25 @@ impl MscclFile {
         };
         let messages = document.steps().filter(|step| step.sends());
         let pieces = messages.map(|step| step.count).max().unwrap_or(1);
-        let plans = proofs.iter().map(|(program, proof)| {
+        let placements = proofs.iter().map(|(program, proof)| {
             let (memory, ranks) = (program.memory.clone(), translate(&document, program, proof));
             let outputs =
                 outputs(&memory, &proof.values).map_err(|cause| Error::invalid(path.display(), cause))?;
             let (channels, fifo_depth) = (document.header.channels, proof.fifo_depth);
-            Ok((FilePlan { memory, ranks, channels, pieces, fifo_depth }, outputs))
+            let plan = FilePlan { memory, ranks, channels, pieces, fifo_depth };
+            Ok(UnderPlacement { plan, outputs, direct_writes: OnceLock::new() })
         });
+        // It goes into rows, tables and labels, each of which is one line.
+        let name = path.file_stem().unwrap_or_default().to_string_lossy().replace(char::is_control, "_");
         Ok(Self {
-            // It goes into rows, tables and labels, each of which is one line.
-            name: path
-                .file_stem()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .replace(char::is_control, "_")
-                .into(),
+            name: name.into(),
             path: std::path::absolute(&path).unwrap_or(path.clone()).into(),
             checksum,
-            direct_writes: Arc::default(),
+
             bounds: overrides.bounds(&document.header),
             root: proofs.first().and_then(|(_, proof)| proof.root),
             connections: connections(&document),
-            plans: plans.collect::<Result<_>>()?,
+            placements: placements.collect::<Result<_>>()?,
             header: document.header,
         })
     }
@@ -220,7 +225,7 @@ impl MscclFile {
         block_bytes: u64,
         element_bytes: u64,
     ) -> Vec<OutputRange> {
-        let chunks = self.plan(placement).and_then(|(_, outputs)| outputs.get(rank as usize));
+        let chunks = self.under(placement).and_then(|under| under.outputs.get(rank as usize));
         let cut = Chunking::new(self.block_chunks(), block_bytes, element_bytes);
         let mut ranges = Vec::new();
         for (grid, length, is_tail) in
@@ -247,31 +252,25 @@ impl MscclFile {
         if let Some(root) = self.root.filter(|&root| root != shape.root) {
             return refuse(format!("is for root {root}"));
         }
-        match self.plan(shape.placement) {
-            Some((plan, _)) => {
-                let direct = &self.direct_writes[shape.placement as usize];
-                let direct = zero_copy
-                    .then(|| direct.get_or_init(|| DirectWrites::find(plan, shape.root)).as_ref())
-                    .flatten();
-                plan.schedule(
-                    shape,
-                    direct.filter(|direct| !direct.needs_handshake || shape.block_bytes >= MIN_BYPASS_BYTES),
-                )
-            }
-            None if shape.placement == Placement::In => refuse("only runs out of place".into()),
-            None => refuse("only runs in place".into()),
-        }
+        let Some(UnderPlacement { plan, direct_writes, .. }) = self.under(shape.placement) else {
+            let other = if shape.placement == Placement::In { "out of" } else { "in" };
+            return refuse(format!("only runs {other} place"));
+        };
+        let direct = zero_copy.then(|| direct_writes.get_or_init(|| DirectWrites::find(plan, shape.root)));
+        let is_worthwhile =
+            |direct: &&DirectWrites| !direct.needs_handshake || shape.block_bytes >= MIN_BYPASS_BYTES;
+        plan.schedule(shape, direct.and_then(Option::as_ref).filter(is_worthwhile))
     }
 
-    fn plan(&self, placement: Placement) -> Option<&(FilePlan, Outputs)> {
-        self.plans.iter().find(|(plan, _)| plan.memory.placement == placement)
+    fn under(&self, placement: Placement) -> Option<&UnderPlacement> {
+        self.placements.iter().find(|under| under.plan.memory.placement == placement)
     }
 }
 
 fn connections(document: &Document) -> u32 {
     let incoming = document.gpus.iter().map(|gpu| {
         let receivers = gpu.blocks.iter().filter(|block| block.steps.iter().any(|step| step.receives()));
-        receivers.map(|block| (block.receive, block.channel)).collect::<BTreeSet<_>>().len() as u32
+        receivers.map(|block| (block.receive, block.channel)).unique().count() as u32
     });
     incoming.max().unwrap_or(0)
 }

@@ -8,18 +8,19 @@
 use std::sync::Arc;
 
 use collbench_core::Result;
+use collbench_core::event::Direction;
 
 use super::translate::{LaneSteps, RankSteps};
 use crate::algorithm::handshake;
 use crate::verify::CellMap;
-use crate::{BufferKind, ChunkLayout, Grid, Lane, Loop, Move, Place, Schedule, Shape, Step};
+use crate::{BufferKind, ChunkLayout, Grid, Lane, Loop, Place, Schedule, Shape, Step};
 
 /// A copy with less of each chunk than this costs more in steps than it gains in bandwidth.
 const LEAST_COPY_BYTES: u64 = 2 << 10;
 /// Scratch chunks start at multiples of this, whatever the chunks of the input do.
 pub const SCRATCH_ALIGNMENT_BYTES: u64 = 16;
 
-/// What a file does under one placement.
+/// A file's steps under one placement.
 #[derive(Debug)]
 pub struct FilePlan {
     pub memory: CellMap,
@@ -96,17 +97,12 @@ impl FilePlan {
                 let loops = stretches.iter().map(|stretch| {
                     let scratch = Grid::even(stretch.offset, scratch_stride, stretch.length);
                     let user = ChunkLayout::uniform(cut.main(stretch.offset, stretch.length), stretch.length);
-                    let (passes, slices, steps) = (stretch.passes, stretch.slices, lane.steps.clone());
-                    Loop { call: 0, layout: ChunkLayout { scratch, ..user }, passes, slices, steps }
+                    stretch.looped(ChunkLayout { scratch, ..user }, &lane.steps)
                 });
                 let channel = copy * self.channels + lane.channel;
                 let opening = direct.and_then(|direct| direct.opening(lane));
-                lanes.push(Lane {
-                    channel,
-                    copy,
-                    role: lane.role,
-                    loops: opening.into_iter().chain(loops).collect(),
-                });
+                let loops = opening.into_iter().chain(loops).collect();
+                lanes.push(Lane { channel, copy, role: lane.role, loops });
             }
         }
         let mut scratch_bytes = main_scratch_bytes;
@@ -123,13 +119,8 @@ impl FilePlan {
             scratch_bytes += u64::from(own.scratch_chunks + padding_chunks) * cut.element_bytes;
         }
         let channels = parts.len().max(1) as u32 * self.channels;
-        Ok(Schedule {
-            lanes,
-            scratch_bytes,
-            block_per_lane: true,
-            channels,
-            note: direct.map(|_| "zero-copy".into()),
-        })
+        let note = direct.map(|_| "zero-copy".into());
+        Ok(Schedule { lanes, scratch_bytes, block_per_lane: true, channels, note })
     }
 
     /// `steps` with the chunks beyond the remainder moved to scratch, after the file's own.
@@ -154,22 +145,13 @@ impl FilePlan {
 impl DirectWrites {
     /// The loop with which a lane begins, if it needs a handshake. Every lane gets one, to keep loops level.
     fn opening(&self, lane: &LaneSteps) -> Option<Loop> {
-        let signal = |peers: fn(&Step) -> &[u32]| {
-            let is_piece = |step: &Step, peer: u32| {
-                step.moves
-                    .iter()
-                    .flat_map(Move::places)
-                    .any(|(_, place)| matches!(place, Place::Piece { peer: other, .. } if other == peer))
+        let signalled = |direction| {
+            let signal = |step: &Step| {
+                let peer = *step.peers(direction).first()?;
+                step.pieces().all(|piece| piece.peer != peer).then_some(peer)
             };
-            lane.steps
-                .iter()
-                .find_map(|step| peers(step).first().copied().filter(|&peer| !is_piece(step, peer)))
+            Vec::from_iter(lane.steps.iter().find_map(signal))
         };
-        self.needs_handshake.then(|| {
-            handshake(
-                Vec::from_iter(signal(|step| &step.receives)),
-                Vec::from_iter(signal(|step| &step.sends)),
-            )
-        })
+        self.needs_handshake.then(|| handshake(signalled(Direction::Recv), signalled(Direction::Send)))
     }
 }

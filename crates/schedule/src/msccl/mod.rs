@@ -20,7 +20,6 @@ mod timeline;
 mod translate;
 mod upstream;
 mod write;
-mod xml;
 
 pub use draw::draw;
 pub use export::{Dialect, Export};

@@ -2,11 +2,13 @@
 
 use std::ops::RangeInclusive;
 
+use collbench_core::settings::xml::{self, Element, excerpt};
+use itertools::Itertools;
+
 use super::document::{
     ACTIONS, Action, Address, BUFFERS, Block, COLLECTIVES, Document, FileFault, FileLocation, Gpu, Header,
     Instruction, PROTOCOLS, Quirks,
 };
-use super::xml::{self, Element, excerpt};
 use crate::verify::{FaultKind, Faults};
 
 const NESTING: [&str; 4] = ["algo", "gpu", "tb", "step"];
@@ -171,7 +173,11 @@ impl<'a> Attributes<'a> {
 
     fn get(&mut self, name: &str) -> Option<&'a str> {
         let element = self.element;
-        element.get(name).or_else(|| element.get_in_any_case(name).inspect(|_| self.note_other_case()))
+        element.get(name).or_else(|| {
+            let (_, value) = element.attributes().find(|(key, _)| key.eq_ignore_ascii_case(name))?;
+            self.note_other_case();
+            Some(value)
+        })
     }
 
     fn required(&mut self, name: &str) -> Option<&'a str> {
@@ -226,8 +232,8 @@ impl<'a> Attributes<'a> {
             self.note_other_case();
         }
         found.unwrap_or_else(|| {
-            let known: Vec<&str> = table.iter().map(|(spelling, _)| *spelling).collect();
-            self.bad(format_args!("{name}=\"{}\" is not one of {}", excerpt(text), known.join(", ")));
+            let known = table.iter().map(|(spelling, _)| spelling).join(", ");
+            self.bad(format_args!("{name}=\"{}\" is not one of {known}", excerpt(text)));
             stand_in
         })
     }

@@ -10,7 +10,7 @@ use collbench_core::collective::{Collective, Placement, Protocol};
 use super::check::{CheckedFile, check};
 use super::document::{FileFault, PROTOCOLS, spelling};
 use super::source::{self, SourceFile};
-use super::upstream::{self, Warning};
+use super::upstream::{self, Note, Warning};
 use crate::verify::least_depth;
 
 /// The fields are those of the JSON result.
@@ -22,7 +22,7 @@ pub struct CheckReport {
     pub faults: Vec<FileFault>,
     pub faults_found: usize,
     pub warnings: Vec<Warning>,
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
     #[serde(flatten)]
     pub summary: Option<Summary>,
     #[serde(skip)]
@@ -66,7 +66,7 @@ impl CheckReport {
             let fifo_chunks = least_depth(program, 1);
             let jams = upstream::jams(header, overrides.bounds(header), program, fifo_chunks);
             report.warnings = [upstream::limits(document), jams, upstream::misreadings(document)].concat();
-            report.notes = upstream::dialect_notes(document).into_iter().map(|note| note.message).collect();
+            report.notes = upstream::dialect_notes(document);
             report.summary = Some(Summary {
                 collective: header.collective,
                 ranks: header.ranks,
@@ -93,7 +93,7 @@ impl fmt::Display for CheckReport {
         for Warning { site, message, .. } in &self.warnings {
             writeln!(formatter, "{file}:{}: warning: {message}", site.line)?;
         }
-        self.notes.iter().try_for_each(|note| writeln!(formatter, "{file}: note: {note}"))
+        self.notes.iter().try_for_each(|note| writeln!(formatter, "{file}: note: {}", note.message))
     }
 }
 

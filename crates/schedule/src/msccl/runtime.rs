@@ -5,12 +5,10 @@ use std::path::Path;
 use collbench_core::collective::{Placement, Protocol};
 use collbench_core::{Error, Result};
 
-use super::bounds::Bounds;
-use super::check::{CheckedFile, check};
 use super::document::{PROTOCOLS, spelling};
+use super::report::CheckReport;
 use super::source::SourceFile;
-use super::upstream::{self, NoteKind};
-use crate::verify::least_depth;
+use super::upstream::{NoteKind, WarningKind};
 
 /// What MSCCL makes of a file under one protocol.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,30 +24,30 @@ pub struct Served {
 impl Served {
     /// The error says why MSCCL would refuse or misread the file.
     pub fn of(path: &Path, protocol: Protocol) -> Result<Self> {
-        let refuse = |cause: &str| Err(Error::Unsupported(cause.into()));
-        let CheckedFile { document, proofs, .. } = check(SourceFile::read(path)?.text, Some(protocol));
-        let (Some(document), Some((program, _))) = (&document, proofs.first()) else {
-            return refuse(&format!(
-                "under {} it fails `collbench msccl check`",
-                spelling(&PROTOCOLS, protocol)
-            ));
+        let mut source = SourceFile::read(path)?;
+        source.overrides.protocol = Some(protocol);
+        let CheckReport { summary, warnings, notes, .. } = CheckReport::of(source);
+        let Some(summary) = summary else {
+            let protocol = spelling(&PROTOCOLS, protocol);
+            return Err(Error::Unsupported(format!("under {protocol} it fails `collbench msccl check`")));
         };
-        let header = &document.header;
-        let warnings = [upstream::limits(document), upstream::misreadings(document)].concat();
-        let faults = warnings.into_iter().filter(|warning| warning.runtimes.include_msccl());
+        let warnings = warnings.into_iter().filter(|warning| warning.runtimes.include_msccl());
+        let (jams, faults): (Vec<_>, Vec<_>) = warnings.partition(|warning| warning.kind == WarningKind::Jam);
         // A configuration replaces the file's own bounds, so a note about those is no obstacle.
-        let refusals =
-            upstream::dialect_notes(document).into_iter().filter(|note| note.kind == NoteKind::MscclRefuses);
-        if let Some(cause) = faults.map(|fault| fault.message).chain(refusals.map(|note| note.message)).next()
-        {
-            return refuse(&cause);
+        let refusals = notes.into_iter().filter(|note| note.kind == NoteKind::MscclRefuses);
+        let mut causes =
+            faults.into_iter().map(|fault| fault.message).chain(refusals.map(|note| note.message));
+        if let Some(cause) = causes.next() {
+            return Err(Error::Unsupported(cause));
         }
-        let jams = upstream::jams(header, Bounds::of(header), program, least_depth(program, 1));
-        let first_jam = jams.iter().find(|jam| jam.runtimes.include_msccl());
         Ok(Self {
-            channels: header.channels,
-            placement: if header.in_place { Placement::In } else { Placement::Out },
-            max_bytes: first_jam.and_then(|jam| jam.above_bytes).unwrap_or(u64::MAX),
+            channels: summary.channels,
+            placement: if summary.placements.contains(&Placement::In) {
+                Placement::In
+            } else {
+                Placement::Out
+            },
+            max_bytes: jams.first().and_then(|jam| jam.above_bytes).unwrap_or(u64::MAX),
         })
     }
 }

@@ -1,15 +1,19 @@
 //! Finds the files that a path stands for: itself, a folder's files, or those that an `msccl_algos`
 //! configuration lists with their overrides.
 
+use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
 use collbench_core::collective::Protocol;
+use collbench_core::settings::xml::{self, Element, excerpt};
 use collbench_core::{Error, Result};
+use collbench_files::read_text_up_to;
 
-use super::bounds::{Bounds, Max};
+use super::bounds::Bounds;
 use super::document::{Header, PROTOCOLS};
-use super::xml::{self, Element, excerpt};
 
+/// About seven million steps.
+const MAX_FILE_BYTES: u64 = 768 << 20;
 const CONFIG_ROOT: &str = "msccl_algos";
 const MAX_CONFIG_FILES: usize = 1024;
 
@@ -30,7 +34,7 @@ pub struct Overrides {
 
 impl SourceFile {
     pub fn read(path: &Path) -> Result<Self> {
-        Ok(Self::new(path, xml::read(path)?))
+        Ok(Self::new(path, read_text_up_to(path, MAX_FILE_BYTES)?))
     }
 
     pub fn new(path: &Path, text: String) -> Self {
@@ -54,7 +58,7 @@ impl Overrides {
         let own = Bounds::of(header);
         Bounds {
             min_bytes: self.min_bytes.unwrap_or(own.min_bytes),
-            max: self.max_bytes.map_or(own.max, Max::Below),
+            max: self.max_bytes.map_or(own.max, Bound::Excluded),
         }
     }
 }

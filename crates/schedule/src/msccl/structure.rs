@@ -106,18 +106,14 @@ fn check_bounds(
             _ if end > real => format!("goes beyond the {real} chunks that nchunksperloop gives this buffer"),
             _ => continue,
         };
-        faults.at(
-            FaultKind::OutOfBounds,
-            site,
-            format_args!("{address} with cnt=\"{}\" {cause}", step.count),
-        );
+        let cause = format_args!("{address} with cnt=\"{}\" {cause}", step.count);
+        faults.at(FaultKind::OutOfBounds, site, cause);
     }
 }
 
 fn bad_dependency(gpu: &Gpu, step: &Instruction) -> Option<String> {
     let (block, number) = step.dependency?;
-    // A negative number becomes an index that is far too large.
-    let cause = match gpu.blocks.get(block as usize).and_then(|block| block.steps.get(number as usize)) {
+    let cause = match gpu.step(block, number) {
         None => "does not exist".into(),
         Some(target) if target.action == Action::Nop => {
             format!("is a nop (line {}) and never signals", target.line)

@@ -76,20 +76,13 @@ fn causes(document: &Document) -> Vec<Vec<(StepId, Edge)>> {
     for (gpu, block) in document.blocks() {
         for step in &block.steps {
             let id = causes.len() as StepId;
-            let exists = |&(block, step): &(i32, i32)| {
-                gpu.blocks.get(block as usize).is_some_and(|block| (step as usize) < block.steps.len())
-            };
-            let dependency = step
-                .dependency
-                .filter(exists)
-                .map(|(block, step)| (ids.id(gpu.id, block, step), Edge::Dependency));
-            causes.push(
-                (step.number > 0)
-                    .then(|| (id - 1, Edge::Block))
-                    .into_iter()
-                    .chain(dependency)
-                    .collect::<Vec<_>>(),
-            );
+            let mut own = Vec::from_iter((step.number > 0).then(|| (id - 1, Edge::Block)));
+            if let Some((block, number)) = step.dependency
+                && gpu.step(block, number).is_some()
+            {
+                own.push((ids.id(gpu.id, block, number), Edge::Dependency));
+            }
+            causes.push(own);
             if step.sends() {
                 connections.entry((gpu.id, block.send, block.channel)).or_default().0.push(id);
             }

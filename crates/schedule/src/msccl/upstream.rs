@@ -1,8 +1,7 @@
 //! What would go wrong if MSCCL's or RCCL's runtime were given a file that is right.
 
-use std::collections::HashMap;
-
 use collbench_core::collective::{Collective, Protocol, size};
+use itertools::Itertools;
 
 use super::bounds::Bounds;
 use super::check::upstream_depth;
@@ -34,12 +33,15 @@ pub enum Runtimes {
 }
 
 /// Why a runtime would refuse a file's dialect, or never choose the file.
+#[derive(Debug, serde::Serialize)]
+#[serde(transparent)]
 pub struct Note {
+    #[serde(skip)]
     pub kind: NoteKind,
     pub message: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoteKind {
     MscclRefuses,
     /// The file's own bounds admit no size.
@@ -82,19 +84,14 @@ impl Warning {
 
 /// The worst breach of each of the runtimes' limits.
 pub fn limits(document: &Document) -> Vec<Warning> {
-    let header = &document.header;
-    let gpus = || document.gpus.iter();
+    let (header, gpus) = (&document.header, || document.gpus.iter());
     let steps = || {
-        document
-            .blocks()
-            .flat_map(|(gpu, block)| block.steps.iter().map(move |step| (gpu.step_site(block, step), step)))
+        let blocks = document.blocks();
+        blocks.flat_map(|(gpu, block)| block.steps.iter().map(move |step| (gpu.step_site(block, step), step)))
     };
     let per_channel = |peer: fn(&Block) -> i32| {
         gpus().map(move |gpu| {
-            let mut blocks: HashMap<i32, usize> = HashMap::new();
-            for block in gpu.blocks.iter().filter(|block| peer(block) >= 0) {
-                *blocks.entry(block.channel).or_default() += 1;
-            }
+            let blocks = gpu.blocks.iter().filter(|block| peer(block) >= 0).counts_by(|block| block.channel);
             (gpu.site(), blocks.into_values().max().unwrap_or(0))
         })
     };
@@ -104,31 +101,20 @@ pub fn limits(document: &Document) -> Vec<Warning> {
     };
     let offset =
         |step: &Instruction| step.addresses().map(|address| address.offset as usize).max().unwrap_or(0);
-    [
-        breach(
-            "channels",
-            [32, 128],
-            [(FileLocation::line(header.line), header.channels as usize)].into_iter(),
-        ),
+    let channels = std::iter::once((FileLocation::line(header.line), header.channels as usize));
+    let lengths = document.blocks().map(|(gpu, block)| (gpu.block_site(block), block.steps.len()));
+    let counts = steps().map(|(site, step)| (site, step.count as usize));
+    let breaches = [
+        breach("channels", [32, 128], channels),
         breach("blocks", [216, 64], gpus().map(|gpu| (gpu.site(), gpu.blocks.len()))),
-        breach(
-            "steps",
-            [256, 64],
-            document.blocks().map(|(gpu, block)| (gpu.block_site(block), block.steps.len())),
-        ),
+        breach("steps", [256, 64], lengths),
         breach("sending blocks on a channel", [32, 32], per_channel(|block| block.send)),
         breach("receiving blocks on a channel", [32, 32], per_channel(|block| block.receive)),
-        breach(
-            "chunks in a step",
-            [MAX_COUNT as usize; 2],
-            steps().map(|(site, step)| (site, step.count as usize)),
-        ),
+        breach("chunks in a step", [MAX_COUNT as usize; 2], counts),
         breach("as a chunk offset", [32767, 32767], steps().map(|(site, step)| (site, offset(step)))),
         breach("XML elements", [4096, 4096], gpus().map(|gpu| (gpu.site(), elements(gpu)))),
-    ]
-    .into_iter()
-    .flatten()
-    .collect()
+    ];
+    breaches.into_iter().flatten().collect()
 }
 
 fn breach(
@@ -236,41 +222,32 @@ pub fn dialect_notes(document: &Document) -> Vec<Note> {
     use NoteKind::{MscclNeverSelects, MscclRefuses, RcclRefuses};
     let header = &document.header;
     let name = header.collective_name;
-    let fused = |step: &Instruction| step.receives() && step.action != Action::Receive;
-    let note = |applies: bool, kind, message: &str| applies.then(|| Note { kind, message: message.into() });
-    let notes = [
-        note(!header.has_name, MscclRefuses, "MSCCL requires the attribute `name`"),
-        note(
-            matches!(name, "reducescatter" | "gather" | "scatter" | "send" | "recv" | "alltoallv"),
-            MscclRefuses,
-            &format!("MSCCL does not know coll=\"{name}\""),
-        ),
-        note(
-            header.threads.is_some_and(|threads| threads % 32 != 0),
-            MscclRefuses,
-            "MSCCL requires nthreads to be a multiple of 32",
-        ),
-        note(
-            header.max_bytes == Some(0),
-            MscclNeverSelects,
-            "MSCCL never selects a file with maxBytes=\"0\"",
-        ),
-        note(
-            header.in_place && header.collective == Collective::AllToAll,
-            MscclRefuses,
-            "MSCCL refuses an all-to-all in place",
-        ),
-        note(!header.is_rccl_dialect(), RcclRefuses, "RCCL requires `outofplace`, `minBytes` and `maxBytes`"),
-        note(
-            matches!(name, "reduce_scatter" | "custom"),
-            RcclRefuses,
-            &format!("RCCL does not know coll=\"{name}\""),
-        ),
-        note(
-            document.steps().any(fused),
-            RcclRefuses,
-            "RCCL 2.21.5 cannot launch rcs, rrs, rrc or rrcs steps",
-        ),
-    ];
-    notes.into_iter().flatten().collect()
+    let is_fused = |step: &Instruction| step.receives() && step.action != Action::Receive;
+    let mut notes = Vec::new();
+    let mut note = |kind, message: &str| notes.push(Note { kind, message: message.into() });
+    if !header.has_name {
+        note(MscclRefuses, "MSCCL requires the attribute `name`");
+    }
+    if matches!(name, "reducescatter" | "gather" | "scatter" | "send" | "recv" | "alltoallv") {
+        note(MscclRefuses, &format!("MSCCL does not know coll=\"{name}\""));
+    }
+    if header.threads.is_some_and(|threads| threads % 32 != 0) {
+        note(MscclRefuses, "MSCCL requires nthreads to be a multiple of 32");
+    }
+    if header.max_bytes == Some(0) {
+        note(MscclNeverSelects, "MSCCL never selects a file with maxBytes=\"0\"");
+    }
+    if header.in_place && header.collective == Collective::AllToAll {
+        note(MscclRefuses, "MSCCL refuses an all-to-all in place");
+    }
+    if !header.is_rccl_dialect() {
+        note(RcclRefuses, "RCCL requires `outofplace`, `minBytes` and `maxBytes`");
+    }
+    if matches!(name, "reduce_scatter" | "custom") {
+        note(RcclRefuses, &format!("RCCL does not know coll=\"{name}\""));
+    }
+    if document.steps().any(is_fused) {
+        note(RcclRefuses, "RCCL 2.21.5 cannot launch rcs, rrs, rrc or rrcs steps");
+    }
+    notes
 }

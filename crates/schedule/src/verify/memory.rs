@@ -1,6 +1,7 @@
 //! The buffers of all ranks as one row of equal cells. Chunks that alias are the same cell.
 
 use collbench_core::collective::{Collective, Placement};
+use itertools::Itertools;
 
 use crate::BufferKind;
 
@@ -87,14 +88,18 @@ impl CellMap {
         cell.checked_sub(self.cell(rank, buffer, 0)).filter(|&index| index < self.len(rank, buffer))
     }
 
+    /// The buffers of `rank` in which a cell lies, each with its index there.
+    pub fn names(&self, rank: u32, cell: u32) -> impl Iterator<Item = (BufferKind, u32)> {
+        BufferKind::ALL
+            .into_iter()
+            .filter_map(move |buffer| Some((buffer, self.index_in(rank, buffer, cell)?)))
+    }
+
     /// A cell as `s[3]`, or as `i[0] = o[4]` if it has two names.
     pub fn name(&self, cell: u32) -> String {
-        let rank = self.rank_of(cell);
-        [(BufferKind::Input, 'i'), (BufferKind::Output, 'o'), (BufferKind::Scratch, 's')]
-            .iter()
-            .filter_map(|&(buffer, letter)| Some(format!("{letter}[{}]", self.index_in(rank, buffer, cell)?)))
-            .collect::<Vec<_>>()
-            .join(" = ")
+        let spell =
+            |(buffer, index): (BufferKind, u32)| format!("{}[{index}]", ['i', 'o', 's'][buffer as usize]);
+        self.names(self.rank_of(cell), cell).map(spell).join(" = ")
     }
 }
 

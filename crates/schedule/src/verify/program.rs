@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use collbench_core::event::Direction;
+
 use super::{CellMap, FaultKind, Faults, Rules, StepId};
 
 /// Built by adding a lane, then a step of it, then what the step does.
@@ -119,17 +121,9 @@ impl Program {
         self.waits.extend(waits);
     }
 
-    /// Lets the last step send a message, and returns the port for its pieces.
-    pub fn add_send(&mut self, peer: u32, pieces: u32) -> u32 {
-        self.add_port(true, peer, pieces)
-    }
-
-    /// Lets the last step receive a message, and returns the port for its pieces.
-    pub fn add_receive(&mut self, peer: u32, pieces: u32) -> u32 {
-        self.add_port(false, peer, pieces)
-    }
-
-    fn add_port(&mut self, sends: bool, peer: u32, pieces: u32) -> u32 {
+    /// Lets the last step send or receive a message, and returns the port for its pieces.
+    pub fn add_port(&mut self, direction: Direction, peer: u32, pieces: u32) -> u32 {
+        let sends = direction == Direction::Send;
         let ProgramLane { rank, channel, .. } = self.lanes[self.lanes.len() - 1];
         let (from, to) = if sends { (rank, peer) } else { (peer, rank) };
         let connection = *self.connection_numbers.entry((from, to, channel)).or_insert_with(|| {

@@ -4,7 +4,9 @@
 //! one wait, and the rest are settled in batches: each earlier move gets one bit of a mask, which flows
 //! along the edges. A batch visits only the connected steps between its first and last move.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
+
+use itertools::Itertools;
 
 use super::dataflow::Dataflow;
 use super::{FaultKind, Faults, Operand, Program, Rules, StepId};
@@ -36,9 +38,9 @@ pub struct Conflict {
 }
 
 impl Conflict {
-    fn reversed(&self) -> Self {
-        let Self { earlier, later, earlier_move, later_move, cell } = *self;
-        Self { earlier: later, later: earlier, earlier_move: later_move, later_move: earlier_move, cell }
+    fn of(program: &Program, earlier_move: u32, later_move: u32, cell: u32) -> Self {
+        let [earlier, later] = [earlier_move, later_move].map(|each| program.move_at(each as usize).step);
+        Self { earlier, later, earlier_move, later_move, cell }
     }
 
     /// Whether one of its two moves writes the cell.
@@ -73,10 +75,12 @@ pub fn check(
                 && dataflow.feeds(race.earlier_move, race.later_move))
         });
     }
-    let mut pairs = HashSet::new();
-    for race in races.iter().filter(|race| pairs.insert((race.earlier, race.later))) {
+    for race in races.iter().unique_by(|race| (race.earlier, race.later)) {
         // The reader is named first, since it is usually the one that lacks a wait.
-        let race = if race.writes(program, race.earlier_move) { *race } else { race.reversed() };
+        let race = match race.writes(program, race.earlier_move) {
+            true => *race,
+            false => Conflict::of(program, race.later_move, race.earlier_move, race.cell),
+        };
         faults.report(FaultKind::Race, &[race.later, race.earlier], || describe(program, &race, rules));
     }
     (faults.count() == before).then_some(remote)
@@ -161,13 +165,8 @@ fn visits(program: &Program) -> Vec<Conflict> {
             let owner = program.memory.rank_of(cell);
             if owner != rank {
                 let (start, end) = program.calls[owner as usize];
-                found.extend([(start, number as u32), (number as u32, end)].map(
-                    |(earlier_move, later_move)| {
-                        let [earlier, later] =
-                            [earlier_move, later_move].map(|each| program.move_at(each as usize).step);
-                        Conflict { earlier, later, earlier_move, later_move, cell }
-                    },
-                ));
+                found.push(Conflict::of(program, start, number as u32, cell));
+                found.push(Conflict::of(program, number as u32, end, cell));
             }
         }
     }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::ops::Range;
 
 use collbench_core::collective::Collective;
+use itertools::Itertools;
 
 use super::values::{Stage, input_at};
 use super::{CellMap, Fault, FaultKind, Faults, Rules, Values};
@@ -142,7 +143,7 @@ impl ResultChecker<'_> {
         });
         let parts = [("lacks", missing), ("has a surplus of", extra.collect())];
         let parts = parts.iter().filter(|(_, terms)| !terms.is_empty());
-        parts.map(|(verb, terms)| format!("{verb} {}", list(terms))).collect::<Vec<_>>().join(", and ")
+        parts.map(|(verb, terms)| format!("{verb} {}", list(terms))).join(", and ")
     }
 }
 

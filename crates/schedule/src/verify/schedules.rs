@@ -5,6 +5,8 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
+use collbench_core::event::Direction;
+
 use super::{CellMap, FaultKind, Faults, Operand, Ordering, Program, Rules, StepId, verify};
 use crate::{After, BufferKind, FIFO_SLOTS, Lane, Loop, Place, Schedule, Shape, Step};
 
@@ -93,10 +95,6 @@ impl<'a> Turn<'a> {
     }
 }
 
-fn turn_count(loops: &[Loop]) -> u32 {
-    loops.iter().map(|each| each.passes as u32 * each.steps.len() as u32 * each.slices).sum()
-}
-
 struct Unroller<'a> {
     program: Program,
     shape: &'a Shape,
@@ -121,7 +119,7 @@ impl<'a> Unroller<'a> {
                 let cause = || format!("rank {rank} uses channel {} of {}", lane.channel, schedule.channels);
                 self.faults.report(FaultKind::BadChannel, &[], cause);
             }
-            first += turn_count(&lane.loops);
+            first += lane.turns_before(lane.loops.len()) as u32;
             last_steps.push(first - 1);
         }
         for lane in &schedule.lanes {
@@ -163,18 +161,13 @@ impl<'a> Unroller<'a> {
         let slice = edge(turn.slice)..edge(turn.slice + 1);
         // An empty slice still takes its messages, and they are no signals.
         let piece_cells = slice.len().max(1) as u32;
-        let sources = || step.moves.iter().flat_map(|each| each.sources.iter().map(|source| source.place));
-        let destinations = || step.moves.iter().flat_map(|each| each.destinations.iter().copied());
         let mut ports = HashMap::new();
-        for (sends, peers) in [(false, &step.receives), (true, &step.sends)] {
-            for &peer in peers {
-                let port = match sends {
-                    true => self.program.add_send(peer, pieces(destinations(), peer) * piece_cells),
-                    false => self.program.add_receive(peer, pieces(sources(), peer) * piece_cells),
-                };
-                if ports.insert((sends, peer), port).is_some() || peer == turn.rank {
-                    return Err((FaultKind::BadPeer, format!("peer {peer} is itself, or is listed twice")));
-                }
+        for (direction, peer) in step.messages() {
+            let own = step.pieces().filter(|piece| (piece.direction, piece.peer) == (direction, peer));
+            let pieces = own.map(|piece| piece.index + 1).max().unwrap_or(0);
+            let port = self.program.add_port(direction, peer, pieces * piece_cells);
+            if ports.insert((direction, peer), port).is_some() || peer == turn.rank {
+                return Err((FaultKind::BadPeer, format!("peer {peer} is itself, or is listed twice")));
             }
         }
         for each in &step.moves {
@@ -182,8 +175,8 @@ impl<'a> Unroller<'a> {
             if cells.is_empty() {
                 continue;
             }
-            let first = |place: Place, sends: bool, scale: bool| match place {
-                Place::Piece { peer, index } => match ports.get(&(sends, peer)) {
+            let first = |place: Place, direction: Direction, scale: bool| match place {
+                Place::Piece { peer, index } => match ports.get(&(direction, peer)) {
                     Some(&port) if !scale => Ok(Operand::Piece { port, index: index * piece_cells }),
                     _ => Err((FaultKind::BadPeer, format!("{place:?} is scaled, or has no message"))),
                 },
@@ -194,9 +187,10 @@ impl<'a> Unroller<'a> {
                     Ok(if scale { Operand::ScaledCell(cell) } else { Operand::Cell(cell) })
                 }
             };
-            let sources = each.sources.iter().map(|source| first(source.place, false, source.scale));
+            let sources =
+                each.sources.iter().map(|source| first(source.place, Direction::Recv, source.scale));
             let sources: Vec<Operand> = sources.collect::<Result<_, _>>()?;
-            let destinations = each.destinations.iter().map(|&place| first(place, true, false));
+            let destinations = each.destinations.iter().map(|&place| first(place, Direction::Send, false));
             let destinations: Vec<Operand> = destinations.collect::<Result<_, _>>()?;
             for offset in 0..cells.len() as u32 {
                 let shift = |operand: &Operand| shifted(*operand, offset);
@@ -232,22 +226,10 @@ impl<'a> Unroller<'a> {
 /// `step` of another lane, in the loop, pass and slice of `turn`.
 fn awaited(turn: Turn, step: u32, (lane, first): (&Lane, StepId)) -> Option<StepId> {
     let (own, other) = (turn.own_loop(), lane.loops.get(turn.loop_index)?);
-    let steps = other.steps.len() as u32;
-    ((own.passes, own.slices) == (other.passes, other.slices) && step < steps).then(|| {
-        first
-            + turn_count(&lane.loops[..turn.loop_index])
-            + (turn.pass as u32 * steps + step) * own.slices
-            + turn.slice
+    own.can_await(other, step).then(|| {
+        let in_loop = (turn.pass as u32 * other.steps.len() as u32 + step) * own.slices + turn.slice;
+        first + lane.turns_before(turn.loop_index) as u32 + in_loop
     })
-}
-
-/// How many pieces the message for `peer` has.
-fn pieces(places: impl Iterator<Item = Place>, peer: u32) -> u32 {
-    let ends = places.map(|place| match place {
-        Place::Piece { peer: other, index } if other == peer => index + 1,
-        _ => 0,
-    });
-    ends.max().unwrap_or(0)
 }
 
 fn shifted(operand: Operand, cells: u32) -> Operand {

@@ -95,11 +95,8 @@ impl Values {
             }
             if let Some(cell) = unwritten {
                 faults.report(FaultKind::UninitRead, &[step], || {
-                    format!(
-                        "{} reads {}, which nothing has written",
-                        (rules.step_name)(step),
-                        memory.name(cell)
-                    )
+                    let (step, cell) = ((rules.step_name)(step), memory.name(cell));
+                    format!("{step} reads {cell}, which nothing has written")
                 });
             }
             if let Some(cell) = clobbered {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 
 use collbench_core::collective::Placement;
 
+use crate::msccl::MscclFile;
 use crate::msccl::check::check;
-use crate::msccl::{MscclFile, xml};
+use crate::msccl::source::SourceFile;
 use crate::verify::least_depth;
 
 /// Each file of a folder of the corpus, with its row of `verdicts.csv`.
@@ -30,7 +31,7 @@ fn valid_files_match_their_verdicts() {
         for &placement in Placement::ALL {
             assert_eq!(file.supports(placement), row["placement"].contains(placement.name()), "{path:?}");
         }
-        let checked = check(xml::read(&path).unwrap(), None);
+        let checked = check(SourceFile::read(&path).unwrap().text, None);
         assert_eq!(least_depth(&checked.proofs[0].0, 1).to_string(), row["fifo_chunks"], "{path:?}");
     }
 }

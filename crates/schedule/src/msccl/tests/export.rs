@@ -1,11 +1,12 @@
 //! Built-in algorithms written as files, and files drawn.
 
 use collbench_core::collective::{Algorithm, Collective, Placement, Protocol};
+use collbench_core::settings::xml;
 
 use super::schedules::assert_schedules_hold;
 use super::{ALL_PAIRS, load, source};
 use crate::msccl::draw::draw_source;
-use crate::msccl::{Dialect, Export, xml};
+use crate::msccl::{Dialect, Export};
 
 pub fn request(collective: Collective, algorithm: Algorithm, ranks: u32) -> Export {
     let (protocol, dialect) = (Protocol::Simple, Dialect::Rccl);
