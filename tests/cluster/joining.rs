@@ -84,7 +84,7 @@ fn a_difference_stops_the_run_and_is_named() {
         [22703, 23207].map(|version| format!("--engine nccl --nccl-lib {}", stand_in_nccl(version)));
     for (usual, odd, message) in [
         ("", "--dtypes f16", "--dtypes is `f16` for rank 2 on "),
-        ("", "--tune", "--tune is `true` for rank 2 on "),
+        ("", "--tune", "--tune is `true` for process 2 on "),
         ("", "NCCL_BUFFSIZE=65536", "NCCL_BUFFSIZE is `65536` for rank 2 on "),
         (&original, &changed, "the checksum of the MSCCL file allreduce-allpairs-4n is "),
         (&new, &old, "NCCL's version is `2.27.3` for rank 2 on "),

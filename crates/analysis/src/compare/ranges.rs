@@ -13,6 +13,8 @@ const MOST_SIZES: usize = 40;
 const RUN_DRIFT_SHARE: f64 = 0.6;
 /// A gate should pass a run that is slower everywhere by this share of its limit, however many ranges it has.
 const PASSING_SHARE: f64 = 0.6;
+/// It fails any change beyond the noise that is this many times its limit.
+const FAILING_SHARE: f64 = 2.0;
 /// About this share of a range's deviation is left once the first run's chance errors are taken out.
 const CORRECTED_SHARE: f64 = 2.0 / 3.0;
 /// A size that is this many deviations from its range's mean, held within these bounds, is reported by itself.
@@ -226,7 +228,7 @@ impl Test<'_> {
         let loss = Total { variance: total.loss_variance, ..*total };
         // A bend in the first run's curve can pass for chance, so only the allowance for luck may count that against a loss.
         corrected.max(total.mean()) >= self.least_change(&loss).max(limit + loss.deviation())
-            && corrected >= PASSING_SHARE * limit + luck
+            && (corrected >= PASSING_SHARE * limit + luck || total.mean() >= FAILING_SHARE * limit)
     }
 
     /// The best of the ranges that start at the first point.
