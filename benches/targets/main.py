@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures collbench against its speed targets, and prints the table of docs/performance.md.
+"""Measures collbench against its speed targets, and prints the figures of docs/performance.md.
 
 Raw rows go to the output folder. What is already there is not measured again, so a published folder gives its
 table on any machine. The part `nccl` needs nvcc, and the CPU parts Open MPI with its headers, iperf3 and libfabric.

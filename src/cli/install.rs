@@ -1,5 +1,6 @@
 //! `collbench examples`, `completions` and `man`: the files that `cargo install` does not install.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -95,13 +96,13 @@ fn write_new(path: &Path, text: &str) -> Result<()> {
     folder.and_then(|()| save(path, text)).map_err(|cause| Error::invalid(path.display(), cause))
 }
 
-/// Advice for a message that says that an example is missing.
-pub fn hint(message: &str) -> Option<&'static str> {
-    let is_missed = |(name, _): &(&str, &str)| message.contains(&format!("{name}: No such file"));
-    EXAMPLE_FILES
-        .iter()
-        .any(is_missed)
-        .then_some("`collbench examples` writes the example files to this folder")
+/// What to do if the command line names an example file that is not there.
+pub fn hint(arguments: &[OsString]) -> Option<&'static str> {
+    let mut paths =
+        arguments.iter().filter_map(|argument| argument.to_str()).flat_map(|it| it.split(['=', ',']));
+    let is_missed =
+        |path: &str| EXAMPLE_FILES.iter().any(|(name, _)| path.ends_with(name)) && !Path::new(path).exists();
+    paths.any(is_missed).then_some("`collbench examples` writes the example files to this folder")
 }
 
 pub fn completions(flags: CompletionsFlags, mut command: clap::Command, as_json: bool) -> Result<Verdict> {

@@ -148,7 +148,7 @@ fn exit_code(outcome: Result<Verdict>) -> ExitCode {
         Ok(Verdict::Fault) => 1,
         Err(error) => {
             output::tell_error(&error);
-            install::hint(&error.to_string()).into_iter().for_each(tell);
+            install::hint(&Vec::from_iter(std::env::args_os())).into_iter().for_each(tell);
             if matches!(error, Error::Invalid(_) | Error::Unsupported(_)) { 2 } else { 1 }
         }
     })

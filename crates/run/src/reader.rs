@@ -210,6 +210,7 @@ fn unreached(folder: &Path, Contents { info, rows, .. }: &Contents) -> Option<St
 }
 
 #[cfg(any(test, feature = "samples"))]
+#[cfg(any(test, feature = "samples"))]
 impl Run {
     /// A run that is in no file.
     pub fn of_rows(rows: Vec<Row>) -> Self {

@@ -2,12 +2,11 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use collbench_core::collective::Collective;
 use collbench_core::collective::names::counted;
 use collbench_core::settings::is_tunable;
 use collbench_run::{Axis, Buffers, Cell, Engine, Row};
+use serde::{Deserialize, Serialize};
 
 /// Up to this size, time is all latency, so what holds there holds below it.
 pub const LATENCY_BYTES: u64 = 4 << 10;

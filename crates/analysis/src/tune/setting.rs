@@ -2,12 +2,11 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Algorithm, AlgorithmId, Protocol};
 use collbench_core::settings::{Restriction, is_tunable};
 use collbench_run::{Buffers, Cell, Engine, Row};
+use serde::{Deserialize, Serialize};
 
 pub type Pair = (Algorithm, Protocol);
 

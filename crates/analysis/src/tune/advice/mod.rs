@@ -7,10 +7,9 @@ pub(super) mod warnings;
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
-
 use collbench_core::collective::{Backend, Collective, GemmShape, Placement, Protocol, size};
 use collbench_run::Engine;
+use serde::{Deserialize, Serialize};
 
 use super::calls::Shape;
 use super::setting::{JobSetting, Pair, pair_names, stored_pair};

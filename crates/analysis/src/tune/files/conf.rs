@@ -3,11 +3,10 @@
 use std::fmt::Write;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-
 use collbench_core::settings::{Restriction, Settings, conf_file_of, conf_lines};
 use collbench_core::{Error, Result, settings};
 use collbench_run::{RunInfo, is_secret};
+use serde::{Deserialize, Serialize};
 
 use super::{comment, provenance};
 use crate::tune::setting::{is_allowed, is_limit};

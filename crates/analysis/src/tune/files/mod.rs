@@ -8,9 +8,8 @@ mod rules;
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-
 use collbench_core::{Error, Result, settings};
+use serde::{Deserialize, Serialize};
 
 use super::evidence::Platform;
 use super::{FORMAT, Recommendation};

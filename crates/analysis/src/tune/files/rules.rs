@@ -2,12 +2,11 @@
 
 use std::fmt::Write;
 
-use quick_xml::escape::escape;
-
 use collbench_core::Result;
 use collbench_core::collective::{Algorithm, Collective, Protocol};
 use collbench_core::settings::tuner;
 use collbench_core::settings::tuner::{FALLBACK_LINE, NATIVE_PREFIX};
+use quick_xml::escape::escape;
 
 use super::plugin::{COLLECTIVES, build_plugin};
 use super::{SIGNATURE, comment, provenance};

@@ -8,11 +8,10 @@ mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use serde::{Deserialize, Serialize};
-
 use collbench_core::Result;
 use collbench_core::collective::Collective;
 use collbench_run::{Cell, Row};
+use serde::{Deserialize, Serialize};
 
 pub use super::setting::Candidate;
 use super::{AdvisedRule, Options, Recommendation, from_rows};
