@@ -55,7 +55,7 @@ impl RankState {
                 let device = layout.devices[local_rank].clone();
                 states[local_rank] = Some(Self {
                     subcomm: subcomm.clone(),
-                    runners: Runners { native: None, workers: workers.clone(), job, device },
+                    runners: Runners::new(plan, workers.clone(), job, device, layout.sharing[local_rank]),
                     failure: None,
                     fails_alone,
                     local_rank,

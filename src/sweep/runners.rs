@@ -1,5 +1,6 @@
 //! A rank's way to whichever runner runs a cell: its own for the native engine, or a worker's for NCCL.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use collbench_comm::device::Device;
@@ -9,9 +10,10 @@ use collbench_core::{Error, Result};
 use super::plan::Plan;
 use super::plan::PlannedCell;
 use super::runner::{Command, Reply, Runner};
-use super::worker::Workers;
+use super::worker::{Roster, WorkerSpec, Workers};
 use super::workload::CellWorkload;
 use crate::engine::Native;
+use crate::engine::nccl::{CommConfig, NcclOptions};
 
 pub struct Runners {
     /// `None` if the plan has no native cell.
@@ -20,9 +22,61 @@ pub struct Runners {
     /// That of the rank's sub-communicator.
     pub job: Arc<Job>,
     pub device: Device,
+    roster: Roster,
+    /// What a new worker takes of the device for the buffers of all ranks there.
+    worker_bytes: u64,
+    /// What must be free before a cell starts, since NCCL allocates as it connects.
+    reserve_bytes: u64,
 }
 
 impl Runners {
+    /// `sharing` ranks take memory from the device, and none has its buffers yet.
+    pub fn new(plan: &Plan, workers: Arc<Workers>, job: Arc<Job>, device: Device, sharing: u32) -> Self {
+        let worker_bytes = plan.totals.arena_bytes * u64::from(sharing);
+        let spare_bytes =
+            device.free_bytes().unwrap_or(0).saturating_sub(worker_bytes * plan.totals.arenas());
+        let (roster, reserve_bytes) = (Roster::default(), spare_bytes / 4);
+        Self { native: None, workers, job, device, roster, worker_bytes, reserve_bytes }
+    }
+
+    /// Whether a cell needs no new communicator.
+    pub fn is_connected(&self, planned: &PlannedCell) -> bool {
+        let overrides = planned.overrides.as_ref();
+        overrides.is_none_or(|it| self.roster.missing(&it.spec, &communicators(&it.spec, it.options)) == 0)
+    }
+
+    /// Retires idle workers until a cell fits beside those admitted since [`Runners::release_all`], and says whether it
+    /// does. The first always does. All ranks must call this, and all get the same answer.
+    pub fn admit(&mut self, planned: &PlannedCell) -> Result<bool> {
+        let Some(overrides) = &planned.overrides else { return Ok(true) };
+        let (spec, communicators) = (&overrides.spec, communicators(&overrides.spec, overrides.options));
+        while !(self.roster.is_empty()
+            || self.roster.has_room(spec, &communicators) && self.has_memory(spec)?)
+        {
+            let Some(idle) = self.roster.next_to_retire(spec) else { return Ok(false) };
+            self.retire(&idle)?;
+        }
+        self.roster.add(spec, communicators);
+        Ok(true)
+    }
+
+    /// Lets the workers of the cells so far be retired.
+    pub fn release_all(&mut self) {
+        self.roster.release_all();
+    }
+
+    /// Whether every rank's device has enough left for a cell in this worker.
+    fn has_memory(&self, spec: &WorkerSpec) -> Result<bool> {
+        let needed = self.reserve_bytes + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
+        let has_enough = self.device.free_bytes().is_none_or(|free| free >= needed);
+        Ok(!self.job.all_gather(&has_enough)?.contains(&false))
+    }
+
+    fn retire(&mut self, spec: &WorkerSpec) -> Result<()> {
+        self.roster.remove(spec);
+        self.workers.discard(&self.job, spec)
+    }
+
     /// Makes the communicators that a cell needs, if they are not there. All ranks get the same outcome.
     pub fn connect(&mut self, planned: &PlannedCell) -> Result<()> {
         let Some(overrides) = &planned.overrides else { return Ok(()) };
@@ -68,7 +122,7 @@ impl Runners {
     pub fn recover(&mut self, planned: &PlannedCell) -> Result<()> {
         let job = &self.job.clone();
         match &planned.overrides {
-            Some(overrides) => self.workers.discard(job, &overrides.spec),
+            Some(overrides) => self.retire(&overrides.spec),
             None => {
                 let runner = self.native()?;
                 runner.clear();
@@ -80,4 +134,9 @@ impl Runners {
     fn native(&mut self) -> Result<&mut Runner<Native>> {
         self.native.as_mut().ok_or_else(|| Error::Failed("the native engine has not been started".into()))
     }
+}
+
+/// The one on which a cell is timed, and the one on which it is checked and traced. Before NCCL 2.27 they are the same.
+fn communicators(spec: &WorkerSpec, NcclOptions { comm_config, .. }: NcclOptions) -> HashSet<CommConfig> {
+    [comm_config, comm_config.profiled(spec.library.version)].into()
 }

@@ -9,6 +9,7 @@
 // STAND_IN_SHARP has it report calls as on SHARP. STAND_IN_ONE_DOMAIN makes all hosts one NVLink domain.
 // STAND_IN_VENDOR names a tuner that it loads unless NCCL_TUNER_PLUGIN names another, as a network plugin may.
 // The file STAND_IN_LOG gets the count and the output's address of each of rank 0's all-reduces.
+// With STAND_IN_MOST_COMMUNICATORS, it makes no more than that many for the workers of one sweep that are alive.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -21,6 +22,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -177,12 +180,25 @@ int ncclGetUniqueId(UniqueId *id) {
   return file < 0 || ftruncate(file, sizeof(Shared)) || close(file) ? fail(2, "no meeting point") : 0;
 }
 
+// Each communicator binds one of a few names, which the kernel frees when its process ends.
+static int takes_a_slot(void) {
+  int slot = socket(AF_UNIX, SOCK_STREAM, 0);
+  for (int at = 0; at < number("STAND_IN_MOST_COMMUNICATORS", 0); at++) {
+    struct sockaddr_un name = {AF_UNIX};
+    sprintf(name.sun_path + 1, "stand-in-nccl-%d-%d", getppid(), at);
+    if (!bind(slot, (struct sockaddr *)&name, sizeof name)) return 1;
+  }
+  return 0;
+}
+
 int ncclCommInitRankConfig(Comm **made, int ranks, UniqueId id, int rank, Config *config) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, start_once);
   if (config->magic != 0xcafebeef || config->version > VERSION || ranks > MAX_RANKS ||
       (config->min_ctas != INT_MIN && config->min_ctas > config->max_ctas) || setting("STAND_IN_NO_COMMUNICATOR"))
     return unlink(id.path), fail(5, "the stand-in refuses this communicator");
+  if (rank == 0 && setting("STAND_IN_MOST_COMMUNICATORS") && !takes_a_slot())
+    return unlink(id.path), fail(2, "the stand-in has no room for another communicator");
   int file = open(id.path, O_RDWR);
   Comm *comm = *made = calloc(1, sizeof(Comm));
   *comm = (Comm){mmap(NULL, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), rank, ranks};

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::stand_in::stand_in_nccl;
-use crate::{Sweep, columns, sweep, sweep_with};
+use crate::{Row, Sweep, columns, sweep, sweep_with};
 
 const NEWEST: u32 = 23207;
 const USED: &str = "algorithm_used protocol_used channels_used";
@@ -210,6 +210,39 @@ fn virtual_nodes_give_proxy_steps() {
             assert_eq!((bytes, &link["steps"]), (8192 * steps, &of_phase("unsplit")[0]["steps"]));
         }
     }
+}
+
+/// How many rows were sampled in each part of their size.
+fn parts(rows: &[Row]) -> [usize; 2] {
+    [1, 2].map(|part| rows.iter().filter(|row| row["note"].contains(&format!("in part {part} "))).count())
+}
+
+#[test]
+fn workers_are_retired_before_communicators_run_out() {
+    let environment = [("STAND_IN_MOST_COMMUNICATORS", "44"), ("NCCL_DEBUG", "VERSION")];
+    let run = |counts: u32| {
+        let channels = Vec::from_iter((1..=counts).map(|count| count.to_string())).join(",");
+        let flags = "--ranks 2 --algorithms auto,ring --protocols ll --sizes 1K,2K --trace off --batch 1";
+        on(&[NEWEST], &format!("{flags} --channels {channels}"), &environment)
+    };
+    // As many counts as `configs/tune.toml` has at most: no worker starts twice.
+    let fitting = run(10);
+    assert_eq!((parts(&fitting.rows(0)), fitting.stderr.matches("NCCL version").count()), ([0, 0], 2));
+    let rows = run(12).rows(0);
+    assert_eq!(columns(&rows, "status"), ["ok"; 2 * 25]);
+    assert_eq!(parts(&rows[..25]), [22, 3]);
+}
+
+#[test]
+fn many_environments_take_turns_and_live_workers_are_used_first() {
+    // Each thread count is an environment, with two communicators.
+    let threads = Vec::from_iter((3..13).map(|warps| (32 * warps).to_string())).join(",");
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K,2K --trace off --batch 1";
+    let environment = [("STAND_IN_MOST_COMMUNICATORS", "16"), ("NCCL_DEBUG", "VERSION")];
+    let run = on(&[NEWEST], &format!("{flags} --threads {threads}"), &environment);
+    let rows = run.rows(0);
+    assert_eq!(columns(&rows, "threads_used"), columns(&rows, "threads"));
+    assert_eq!((parts(&rows), run.stderr.matches("NCCL version").count()), ([2 * 8, 2 * 2], 10 + 2));
 }
 
 #[test]

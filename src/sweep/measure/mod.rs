@@ -26,7 +26,7 @@ use super::workload::CellWorkload;
 use crate::engine::LaunchReport;
 pub use lockstep::Lockstep;
 pub use rows::abandoned;
-use rows::{blank, cause, end, judge};
+use rows::{blank, cause, end, judge, note_part};
 use statistics::MIN_SAMPLES;
 use tracing_cost::{Comparisons, UntracedRun};
 use trend::Trends;
@@ -97,43 +97,64 @@ impl<'a> Measurer<'a> {
         };
         let mut measured: Vec<Measured> =
             group.candidates.iter().map(|planned| blank(self, planned)).collect();
+        let is_ok = |measured: &[Measured], at: usize| measured[at].row.status == Status::Ok;
+        let mut waiting = Vec::from_iter((0..measured.len()).filter(|&at| is_ok(&measured, at)));
+        let mut part = 1;
         self.lockstep.begin();
-        // The survivors start again on a new communicator, so that their samples are still interleaved.
-        while let Err((at, error)) = self.attempt(group, &mut measured) {
-            end(&mut measured[at], &error);
-            self.lockstep.before_work();
-            let reconnected = self.rank.runners.recover(&group.candidates[at]);
-            for (each, planned) in
-                measured.iter_mut().zip(&group.candidates).filter(|(each, _)| each.row.status == Status::Ok)
-            {
-                *each = blank(self, planned);
-            }
-            if let Err(error) = reconnected {
-                measured
-                    .iter_mut()
-                    .filter(|each| each.row.status == Status::Ok)
-                    .for_each(|each| end(each, &error));
-                self.rank.fail(error);
-                return measured;
+        while !waiting.is_empty() {
+            match self.attempt(group, &waiting, &mut measured) {
+                Ok(left) => {
+                    if part > 1 || !left.is_empty() {
+                        for &at in waiting.iter().filter(|at| !left.contains(at)) {
+                            note_part(part, &mut measured[at].row);
+                        }
+                    }
+                    (waiting, part) = (left, part + 1);
+                }
+                // The survivors start again on a new communicator, so that their samples are still interleaved.
+                Err((at, error)) => {
+                    end(&mut measured[at], &error);
+                    self.lockstep.before_work();
+                    let reconnected = self.rank.runners.recover(&group.candidates[at]);
+                    waiting.retain(|&at| is_ok(&measured, at));
+                    waiting.iter().for_each(|&at| measured[at] = blank(self, &group.candidates[at]));
+                    if let Err(error) = reconnected {
+                        waiting.iter().for_each(|&at| end(&mut measured[at], &error));
+                        self.rank.fail(error);
+                        return measured;
+                    }
+                }
             }
         }
         measured.iter().for_each(|each| self.trends.add(&each.row));
         measured
     }
 
-    fn attempt(&mut self, group: &CandidateGroup, measured: &mut [Measured]) -> Result<(), CellFailure> {
-        let workload = &group.workload;
-        let mut candidates = Vec::new();
-        for (at, planned) in group.candidates.iter().enumerate() {
-            if measured[at].row.status == Status::Ok {
-                self.lockstep.before_work();
-                match self.check(planned, workload, &mut measured[at].row) {
-                    Ok(candidate) => candidates.extend(candidate.map(|candidate| (at, candidate))),
-                    Err(error @ Error::Unsupported(_)) => end(&mut measured[at], &error),
-                    Err(error) => return Err((at, error)),
-                }
+    /// Measures as many of the `waiting` candidates as NCCL's workers have room for, and gives the others.
+    fn attempt(
+        &mut self,
+        group: &CandidateGroup,
+        waiting: &[usize],
+        measured: &mut [Measured],
+    ) -> Result<Vec<usize>, CellFailure> {
+        let (mut candidates, mut left, mut order) = (Vec::new(), Vec::new(), waiting.to_vec());
+        // Those that are connected go first, so that no worker is retired just before it is needed.
+        order.sort_by_key(|&at| !self.rank.runners.is_connected(&group.candidates[at]));
+        self.rank.runners.release_all();
+        for at in order {
+            let planned = &group.candidates[at];
+            self.lockstep.before_work();
+            if !self.rank.runners.admit(planned).map_err(|error| (at, error))? {
+                left.push(at);
+                continue;
+            }
+            match self.check(planned, &group.workload, &mut measured[at].row) {
+                Ok(candidate) => candidates.extend(candidate.map(|candidate| (at, candidate))),
+                Err(error @ Error::Unsupported(_)) => end(&mut measured[at], &error),
+                Err(error) => return Err((at, error)),
             }
         }
+        candidates.sort_by_key(|(at, _)| *at);
         let is_timed = |row: &Row| row.timing.is_some();
         self.sample_in_turn(&mut candidates, measured, is_timed, |this, candidate, Measured { row, .. }| {
             if !is_timed(row) {
@@ -152,7 +173,8 @@ impl<'a> Measurer<'a> {
         }
         let sound = candidates.iter().filter(|(at, _)| measured[*at].row.status == Status::Ok);
         let sound = sound.map(|(at, candidate)| (*at, candidate.planned)).collect();
-        self.plan.gemm().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))
+        self.plan.gemm().map_or(Ok(()), |shape| self.overlap(shape, sound, measured))?;
+        Ok(left)
     }
 
     /// Samples the candidates in turn, until the rows of all sub-communicators are finished. Each candidate comes with its

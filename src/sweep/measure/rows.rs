@@ -90,6 +90,14 @@ pub fn judge(replies: &[Reply], when: &str, row: &mut Row) -> bool {
     findings.is_empty()
 }
 
+/// Says with which of its rivals a row was sampled, if they did not all fit at once.
+pub fn note_part(part: u32, row: &mut Row) {
+    if row.status == Status::Ok {
+        let note = format!("sampled in part {part} of this size, since NCCL's communicators did not all fit");
+        row.note = prefixed(note, &row.note);
+    }
+}
+
 /// Ends a cell with an error.
 pub fn end(measured: &mut Measured, error: &Error) {
     let row = &mut measured.row;

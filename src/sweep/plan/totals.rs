@@ -10,7 +10,7 @@ use collbench_run::Engine;
 use collbench_schedule::flat::Reduction;
 
 use super::{Plan, PlannedCell};
-use crate::sweep::worker::WorkerSpec;
+use crate::sweep::worker::{MAX_WORKERS, WorkerSpec};
 
 const MAX_CELLS: u32 = 1_000_000;
 /// The kernel of what reduces nothing, and of the barrier.
@@ -67,8 +67,8 @@ impl PlanTotals {
         !self.kernels.is_empty()
     }
 
-    /// How many arenas a rank needs: one for the native engine, and one in each of NCCL's workers.
+    /// How many arenas a rank needs: one for the native engine, and one in each of NCCL's live workers.
     pub fn arenas(&self) -> u64 {
-        self.worker_specs.len() as u64 + u64::from(self.needs_native())
+        self.worker_specs.len().min(MAX_WORKERS) as u64 + u64::from(self.needs_native())
     }
 }

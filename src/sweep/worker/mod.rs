@@ -6,9 +6,11 @@
 mod pool;
 mod process;
 mod protocol;
+mod roster;
 mod serve;
 
 pub use pool::Workers;
 pub use process::WorkerSpec;
 pub use protocol::{COMMAND, WorkerJob, WorkerRank};
+pub use roster::{MAX_WORKERS, Roster};
 pub use serve::serve;
