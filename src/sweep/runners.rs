@@ -10,7 +10,7 @@ use collbench_core::{Error, Result};
 use super::plan::Plan;
 use super::plan::PlannedCell;
 use super::runner::{Command, Reply, Runner};
-use super::worker::{Roster, WorkerSpec, Workers};
+use super::worker::{ConnectedAlgorithm, Roster, WorkerSpec, Workers};
 use super::workload::CellWorkload;
 use crate::engine::Native;
 use crate::engine::nccl::{CommConfig, NcclOptions};
@@ -95,11 +95,32 @@ impl Runners {
         }
     }
 
-    pub fn execute(&mut self, planned: &PlannedCell, command: Command) -> Result<Reply> {
+    /// Whether NCCL may connect inside a cell's first calls. Its own choice may be a new algorithm at any size.
+    pub fn may_connect(&self, planned: &PlannedCell) -> bool {
+        planned.overrides.as_ref().is_some_and(|it| {
+            forced_algorithm(it.options).is_none_or(|algorithm| !self.roster.has_run(&it.spec, algorithm))
+        })
+    }
+
+    /// Says that a cell has run on both of its communicators.
+    pub fn note_run(&mut self, planned: &PlannedCell) {
+        if let Some(overrides) = &planned.overrides
+            && let Some(algorithm) = forced_algorithm(overrides.options)
+        {
+            self.roster.note_run(&overrides.spec, algorithm);
+        }
+    }
+
+    /// A command that `may_connect` gets longer than the cell's time-out.
+    pub fn execute(&mut self, planned: &PlannedCell, command: Command, may_connect: bool) -> Result<Reply> {
         match &planned.overrides {
-            Some(overrides) => {
-                self.workers.execute(self.job.rank(), &overrides.spec, planned.cell.number, command)
-            }
+            Some(overrides) => self.workers.execute(
+                self.job.rank(),
+                &overrides.spec,
+                planned.cell.number,
+                command,
+                may_connect,
+            ),
             None => self.native()?.execute(planned.cell.number, command),
         }
     }
@@ -134,6 +155,10 @@ impl Runners {
     fn native(&mut self) -> Result<&mut Runner<Native>> {
         self.native.as_mut().ok_or_else(|| Error::Failed("the native engine has not been started".into()))
     }
+}
+
+fn forced_algorithm(NcclOptions { comm_config, forced }: NcclOptions) -> Option<ConnectedAlgorithm> {
+    forced.map(|forced| (comm_config, forced.collective, forced.algorithm))
 }
 
 /// The one on which a cell is timed, and the one on which it is checked and traced. Before NCCL 2.27 they are the same.

@@ -5,11 +5,12 @@
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
 // With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one. STAND_IN_DELAYS gives every call 10 ms, and
 // names by their entries in the table of costs the pairs that take 40: `3:0:4096` is ring LL up to 4 KiB.
-// With STAND_IN_HICCUP, each rank's first 8 calls of that many bytes take 200 ms more.
+// With STAND_IN_HICCUP, each rank's first 9 calls of that many bytes take 200 ms more.
 // STAND_IN_SHARP has it report calls as on SHARP. STAND_IN_ONE_DOMAIN makes all hosts one NVLink domain.
 // STAND_IN_VENDOR names a tuner that it loads unless NCCL_TUNER_PLUGIN names another, as a network plugin may.
 // The file STAND_IN_LOG gets the count and the output's address of each of rank 0's all-reduces.
 // With STAND_IN_MOST_COMMUNICATORS, it makes no more than that many for the workers of one sweep that are alive.
+// With STAND_IN_CONNECT_MS, an algorithm's first call of 1 KiB or more on a communicator takes that much longer.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -43,7 +44,7 @@ typedef struct { size_t size; unsigned magic, version; int blocking, cluster, mi
 typedef struct { size_t size; unsigned magic, version; void *extensions; int min_ctas; } CallConfig;
 typedef struct { _Atomic size_t written, read; char bytes[PIPE_BYTES]; } Pipe;
 typedef struct { _Atomic int joined; char hosts[MAX_RANKS][64]; Pipe pipes[MAX_RANKS][MAX_RANKS]; } Shared;
-typedef struct { Shared *shared; int rank, ranks, channels, floor, symmetric, unfollowed; float scalar; void *tuner, *profiler; } Comm;
+typedef struct { Shared *shared; int rank, ranks, channels, floor, symmetric, unfollowed, connected; float scalar; void *tuner, *profiler; } Comm;
 typedef struct { Comm *comm; int function; const char *input; char *output; size_t count; int type, op, peer, floor; } Call;
 
 typedef struct {
@@ -330,8 +331,11 @@ static Event choose(Call *call, int *channels) {
   best = best < 0 ? RING * PROTOCOLS : best;
   if (best == RING * PROTOCOLS && bytes >= 1024 && setting("STAND_IN_SLOW_RING_LL")) usleep(50000);
   if (bytes >= 1024 && setting("STAND_IN_DELAYS")) usleep(is_delayed(best, bytes) ? 40000 : 10000);
+  int algorithm_bit = bytes >= 1024 ? 1 << best / PROTOCOLS : 0;
+  if (algorithm_bit & ~comm->connected) usleep(1000 * number("STAND_IN_CONNECT_MS", 0));
+  comm->connected |= algorithm_bit;
   static _Atomic int hiccups[MAX_RANKS];
-  if (bytes == (size_t)number("STAND_IN_HICCUP", -1) && hiccups[comm->rank]++ < 8) usleep(200000);
+  if (bytes == (size_t)number("STAND_IN_HICCUP", -1) && hiccups[comm->rank]++ < 9) usleep(200000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;
   if (useful < (size_t)call->floor) useful = call->floor;
   *channels = useful < (size_t)comm->channels ? (int)useful : comm->channels;

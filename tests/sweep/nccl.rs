@@ -148,7 +148,7 @@ fn a_call_on_sharp_keeps_its_algorithm_and_has_its_kernels_counted() {
 
 #[test]
 fn a_row_that_the_smaller_sizes_contradict_is_measured_again() {
-    // The hiccup lasts for the check, the warm-up and the first 6 samples.
+    // The hiccup lasts for the check, the call that connects, the warm-up and the first 6 samples.
     let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K..8K --trace off --batch 1";
     let rows = on(&[NEWEST], flags, &[("STAND_IN_DELAYS", "none"), ("STAND_IN_HICCUP", "8192")]).rows(0);
     assert_eq!(columns(&rows, "status samples"), ["ok 6"; 4]);
@@ -243,6 +243,24 @@ fn many_environments_take_turns_and_live_workers_are_used_first() {
     let rows = run.rows(0);
     assert_eq!(columns(&rows, "threads_used"), columns(&rows, "threads"));
     assert_eq!((parts(&rows), run.stderr.matches("NCCL version").count()), ([2 * 8, 2 * 2], 10 + 2));
+}
+
+#[test]
+fn connecting_is_outside_the_time_out_and_the_estimate() {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let flags = "--ranks 2 --algorithms tree --protocols ll --channels 1 --sizes 1K,2K --trace off --batch 2";
+    let environment = [("STAND_IN_CONNECT_MS", "3500"), ("STAND_IN_LOG", log.path().to_str().unwrap())];
+    let rows = on(&[NEWEST], &format!("{flags} --timeout 3s"), &environment).rows(0);
+    assert_eq!(columns(&rows, "status"), ["ok"; 2]);
+    // Between line-ups, only the first size has a lone operation more than that of its estimate.
+    let log = std::fs::read_to_string(log).unwrap();
+    let counts = Vec::from_iter(log.lines().map(|line| line.split(' ').next().unwrap()));
+    let lone = Vec::from_iter(counts.split(|&count| count == "1").skip(1).filter(|batch| batch.len() == 1));
+    assert_eq!(lone, [["256"], ["256"], ["512"]]);
+
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K --timeout 1s";
+    let rows = on(&[NEWEST], flags, &[("STAND_IN_FAULT", "hang"), ("STAND_IN_FAULT_BYTES", "1024")]).rows(1);
+    assert!(rows[0]["note"].contains("waited 4s for NCCL"), "{rows:?}");
 }
 
 #[test]

@@ -59,6 +59,8 @@ struct SampledCell<'a> {
     batch_length: u64,
     /// Whether several operations fit in the time of a sample.
     is_quick: bool,
+    /// Whether its first calls on a communicator may connect.
+    may_connect: bool,
     samples_us: Vec<f64>,
     spent: Duration,
     /// Whether its first samples were thrown away.
@@ -214,13 +216,19 @@ impl<'a> Measurer<'a> {
         let prepared = self.rank.runners.prepare(self.plan, planned, workload);
         self.share(planned, prepared.map(|()| Reply::default()))?;
         let salt = self.fresh_salt();
-        let replies = self.command(planned, Command::Check { salt })?;
+        let may_connect = self.rank.runners.may_connect(planned);
+        let replies = self.first_command(planned, Command::Check { salt }, may_connect)?;
         self.describe(planned, workload, &replies, row);
         if !judge(&replies, "", row) {
             return Ok(None);
         }
 
-        self.command(planned, Command::LoadSingle)?;
+        self.first_command(planned, Command::LoadSingle, may_connect)?;
+        // The timed communicator is not the checked one, and connecting it must not count in the estimate.
+        if may_connect {
+            self.first_command(planned, Command::Time { salt: None }, true)?;
+            self.rank.runners.note_run(planned);
+        }
         let single = self.time(planned, None)?;
         let fitting = (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
         let (batch_length, is_quick) =
@@ -238,6 +246,7 @@ impl<'a> Measurer<'a> {
             planned,
             batch_length,
             is_quick,
+            may_connect,
             samples_us: Vec::new(),
             spent: Duration::ZERO,
             is_repeat: false,
@@ -323,7 +332,13 @@ impl<'a> Measurer<'a> {
         if turn == Some(UntracedRun::Before) {
             untraced = self.untraced_operations(planned, warm_ups + operations)?;
         }
-        self.command(planned, Command::LoadTraced)?;
+        // The barrier before a traced operation is new to the checked communicator.
+        self.first_command(planned, Command::LoadTraced, candidate.may_connect)?;
+        if candidate.may_connect {
+            self.first_command(planned, Command::Time { salt: None }, true)?;
+            let dropped = self.rank.runners.execute(planned, Command::Trace, false);
+            self.share(planned, dropped.map(|_| Reply::default()))?;
+        }
         for _ in 0..warm_ups {
             self.traced_operation(planned)?;
         }
@@ -363,7 +378,7 @@ impl<'a> Measurer<'a> {
     fn traced_operation(&mut self, planned: &PlannedCell) -> Result<(Duration, Trace)> {
         let salt = self.fresh_salt();
         let elapsed = self.time(planned, Some(salt))?;
-        let mut own = self.rank.runners.execute(planned, Command::Trace);
+        let mut own = self.rank.runners.execute(planned, Command::Trace, false);
         // Only rank 0 needs the others' steps, so they stay out of the round.
         let trace = own.as_mut().map(|reply| std::mem::take(&mut reply.trace)).unwrap_or_default();
         self.share(planned, own).map(|_| (elapsed, trace))
@@ -385,8 +400,18 @@ impl<'a> Measurer<'a> {
     }
 
     fn command(&mut self, planned: &PlannedCell, command: Command) -> Result<Vec<Reply>> {
+        self.first_command(planned, command, false)
+    }
+
+    /// A command inside which NCCL may connect, which the cell's time-out does not cover.
+    fn first_command(
+        &mut self,
+        planned: &PlannedCell,
+        command: Command,
+        may_connect: bool,
+    ) -> Result<Vec<Reply>> {
         self.note_in_journal(planned);
-        let own = self.rank.runners.execute(planned, command);
+        let own = self.rank.runners.execute(planned, command, may_connect);
         self.share(planned, own)
     }
 

@@ -12,5 +12,5 @@ mod serve;
 pub use pool::Workers;
 pub use process::WorkerSpec;
 pub use protocol::{COMMAND, WorkerJob, WorkerRank};
-pub use roster::{MAX_WORKERS, Roster};
+pub use roster::{ConnectedAlgorithm, MAX_WORKERS, Roster};
 pub use serve::serve;

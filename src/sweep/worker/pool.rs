@@ -92,8 +92,18 @@ impl Workers {
     }
 
     /// NCCL shows no progress, so the time-out covers the whole command.
-    pub fn execute(&self, rank: u32, spec: &WorkerSpec, cell: u32, command: Command) -> Result<Reply> {
-        self.find(spec)?.workers.ask(rank, &WorkerRequest::Execute { cell, command }, self.timeout)
+    pub fn execute(
+        &self,
+        rank: u32,
+        spec: &WorkerSpec,
+        cell: u32,
+        command: Command,
+        may_connect: bool,
+    ) -> Result<Reply> {
+        // It follows a short time-out down, since a call that hangs cannot be told from one that connects.
+        let connecting = self.timeout.saturating_mul(4).min(SETUP_TIME);
+        let timeout = if may_connect { self.timeout.max(connecting) } else { self.timeout };
+        self.find(spec)?.workers.ask(rank, &WorkerRequest::Execute { cell, command }, timeout)
     }
 
     /// Ends the waits of this process's other ranks. Says whether it was the first to do so.

@@ -6,6 +6,8 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
+use collbench_core::collective::{Algorithm, Collective};
+
 use super::WorkerSpec;
 use crate::engine::nccl::CommConfig;
 
@@ -18,9 +20,13 @@ const MAX_COMMUNICATORS: usize = 44;
 #[derive(Default)]
 pub struct Roster(Vec<Entry>);
 
+/// NCCL connects an algorithm inside its first call on a communicator.
+pub type ConnectedAlgorithm = (CommConfig, Collective, Algorithm);
+
 struct Entry {
     spec: Arc<WorkerSpec>,
     communicators: HashSet<CommConfig>,
+    algorithms: HashSet<ConnectedAlgorithm>,
     /// Whether it holds a cell that is still to be sampled.
     is_busy: bool,
 }
@@ -54,9 +60,22 @@ impl Roster {
 
     /// Enters a cell, whose worker is busy until [`Roster::release_all`].
     pub fn add(&mut self, spec: &Arc<WorkerSpec>, mut communicators: HashSet<CommConfig>) {
-        communicators.extend(self.find(spec).iter().flat_map(|entry| &entry.communicators));
-        self.remove(spec);
-        self.0.push(Entry { spec: spec.clone(), communicators, is_busy: true });
+        let mut algorithms = HashSet::new();
+        for old in self.0.extract_if(.., |entry| entry.spec == *spec) {
+            communicators.extend(old.communicators);
+            algorithms = old.algorithms;
+        }
+        self.0.push(Entry { spec: spec.clone(), communicators, algorithms, is_busy: true });
+    }
+
+    pub fn has_run(&self, spec: &WorkerSpec, algorithm: ConnectedAlgorithm) -> bool {
+        self.find(spec).is_some_and(|entry| entry.algorithms.contains(&algorithm))
+    }
+
+    pub fn note_run(&mut self, spec: &WorkerSpec, algorithm: ConnectedAlgorithm) {
+        if let Some(entry) = self.0.iter_mut().find(|entry| *entry.spec == *spec) {
+            entry.algorithms.insert(algorithm);
+        }
     }
 
     pub fn remove(&mut self, spec: &WorkerSpec) {
