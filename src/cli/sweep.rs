@@ -31,6 +31,9 @@ fn take_part(flags: SweepArguments, json: bool) -> Result<Verdict> {
     let read = load_settings().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
     let Invocation { request, tuning, outputs } = invocation;
+    let ranks = request.machine.ranks.or(request.files.first().map(|file| file.ranks())).unwrap_or(1);
+    // SAFETY: the first threads start when the job is joined.
+    unsafe { sweep::queues::reserve(ranks.saturating_add(request.method.overlap.is_some().into())) };
     let Outputs { out, labels, export, dry_run, resume, floors } = outputs;
     let output = RunOutput { folder: out.unwrap_or_else(default_folder), resume, labels, export };
     let processes = join.join(&request.settings, Some(request.method.timeout))?;

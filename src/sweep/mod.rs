@@ -17,6 +17,7 @@ mod observer;
 mod outline;
 pub mod perf;
 mod plan;
+pub mod queues;
 mod rank;
 pub mod rdma;
 mod recorder;

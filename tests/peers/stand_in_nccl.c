@@ -148,6 +148,7 @@ static void start_once(void) {
   // Like NCCL's, this file stays unless the communicators are destroyed.
   int shared = setting("STAND_IN_SHARED_FILE") ? open(setting("STAND_IN_SHARED_FILE"), O_RDWR | O_CREAT, 0600) : -1;
   if (shared >= 0) mmap(NULL, 4096, PROT_READ, MAP_SHARED, shared, 0), puts("mapped a shared file"), fflush(stdout);
+  if (setting("NCCL_DEBUG")) printf("queues: %s\n", setting("CUDA_DEVICE_MAX_CONNECTIONS") ?: "default");
   if (setting("NCCL_DEBUG")) printf("NCCL version %d\n", VERSION), fflush(stdout);
 }
 

@@ -264,6 +264,17 @@ fn connecting_is_outside_the_time_out_and_the_estimate() {
 }
 
 #[test]
+fn a_worker_has_the_hardware_queues_that_a_job_would() {
+    let flags = "--ranks 8 --algorithms auto --channels auto --sizes 1K --trace off";
+    let (variable, debug) = ("CUDA_DEVICE_MAX_CONNECTIONS", ("NCCL_DEBUG", "VERSION"));
+    let inherited = std::env::var(variable).unwrap_or("default".into());
+    for (environment, queues) in [(&[debug][..], inherited.as_str()), (&[debug, (variable, "1")], "1")] {
+        let run = on(&[NEWEST], flags, environment);
+        assert!(run.stderr.contains(&format!("queues: {queues}\n")), "{}", run.stderr);
+    }
+}
+
+#[test]
 fn a_fault_in_nccl_costs_one_row() {
     for (fault, status, note) in [
         ("hang", "timeout", "waited 3s for NCCL"),

@@ -22,6 +22,7 @@ use collbench_run::{Buffers, Engine};
 use super::{print, tell};
 use crate::engine::nccl::{Feature, Library, ShmFiles};
 use crate::sweep::perf::{self, Measurement, PerfLayout, PerfTest};
+use crate::sweep::queues;
 
 /// The share of `NCCL_TESTS_MIN_BW` that the mean must reach.
 const BANDWIDTH_MARGIN: f64 = 0.9;
@@ -95,6 +96,11 @@ fn test(flags: PerfFlags) -> Result<Code, Failure> {
         let (settings, warnings) = load_settings()?;
         warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
         let mut test = flags.test(&settings)?;
+        let may_share = settings.is_on(settings::MULTI_RANK_GPU_ENABLE)?;
+        // SAFETY: the first threads start with CUDA, or when the job is joined.
+        unsafe {
+            queues::reserve(if may_share { test.threads.saturating_mul(test.gpus_per_thread) } else { 1 })
+        };
         let chosen = choose_engine(&flags, &mut test)?;
         Ok((settings, test, chosen))
     };

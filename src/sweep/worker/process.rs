@@ -16,6 +16,7 @@ use serde::de::DeserializeOwned;
 
 use super::protocol::{COMMAND, WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
 use crate::engine::nccl::{Allocator, Environment, Library, ShmFiles};
+use crate::sweep::queues;
 
 /// How long a killed worker gets to disappear. The driver first takes its GPU memory back.
 const EXIT_TIME: Duration = Duration::from_secs(10);
@@ -59,7 +60,8 @@ impl WorkerSet {
         };
         let mut environment = spec.environment.clone();
         ranks[0].virtual_node.inspect(|&node| environment.act_as_node(node));
-        let mut child = command(&environment, inherited).spawn()?;
+        let shares_gpu = ranks.windows(2).any(|pair| pair[0].gpu.is_some() && pair[0].gpu == pair[1].gpu);
+        let mut child = command(&environment, shares_gpu, inherited).spawn()?;
         let sent = child.stdin.as_mut().map_or(Ok(()), |stdin| send(stdin, &config));
         for (own, (socket, _)) in ranks.iter().zip(pairs) {
             self.sockets.insert(own.rank, (self.processes.len(), Mutex::new(socket)));
@@ -139,11 +141,12 @@ impl Drop for WorkerSet {
     }
 }
 
-fn command(environment: &Environment, inherited: Vec<RawFd>) -> process::Command {
+fn command(environment: &Environment, shares_gpu: bool, inherited: Vec<RawFd>) -> process::Command {
     // This path is the running program, even if its file has been replaced.
     let mut command = process::Command::new("/proc/self/exe");
     // NCCL logs to standard output, which is for results.
     command.arg0("collbench").arg(COMMAND).stdin(Stdio::piped()).stdout(io::stderr());
+    queues::set_for_worker(&mut command, shares_gpu);
     for (name, value) in &environment.0 {
         match value {
             Some(value) => command.env(name, value),

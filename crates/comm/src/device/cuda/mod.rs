@@ -179,6 +179,10 @@ impl Gpu {
 
     fn describe(ordinal: u32) -> Result<Self> {
         let device = CuDevice::get(ordinal)?;
+        let advice = "The GPU may be taken or full. Under MPS, a lower CUDA_DEVICE_MAX_CONNECTIONS lets more processes in";
+        // SAFETY: the device is valid, and the other argument is an out-pointer.
+        let context = query(|out| unsafe { driver!(cuDevicePrimaryCtxRetain(out, device.0)) })
+            .map_err(|cause| Error::Failed(format!("{cause}. {advice}")))?;
         Ok(Self {
             ordinal,
             name: device.name()?,
@@ -187,8 +191,7 @@ impl Gpu {
             shared_bytes: device
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             device,
-            // SAFETY: the device is valid, and the other argument is an out-pointer.
-            context: Raw(query(|out| unsafe { driver!(cuDevicePrimaryCtxRetain(out, device.0)) })?),
+            context: Raw(context),
             pool: Mutex::default(),
             kernels: Mutex::default(),
             support: OnceLock::new(),
