@@ -14,6 +14,7 @@ use collbench_schedule::msccl::MscclFile;
 use collbench_topology::nics_by_gpu;
 use serde::{Deserialize, Serialize};
 
+use super::cores::{self, Cores};
 use super::devices::{self, DeviceInfo};
 use super::request::Request;
 use super::request::Requirement;
@@ -57,6 +58,7 @@ struct Inventory {
     /// The error says why the process is on the CPU.
     gpus: Result<Vec<Uuid>>,
     ranks: Option<u32>,
+    cores: Option<Cores>,
 }
 
 /// A rank's process, and its GPU's ordinal there.
@@ -75,6 +77,8 @@ impl Layout {
                 assigned.len()
             )));
         }
+        let few_cores =
+            check_cores(&inventories, &assigned, |process| processes.member(process).host.clone())?;
         let own =
             assigned.iter().filter(|(process, _)| *process == processes.rank()).map(|&(_, ordinal)| ordinal);
         let host = request.method.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
@@ -119,10 +123,15 @@ impl Layout {
                 .into_iter()
                 .chain(crowding(processes))
                 .collect(),
-            warnings: Vec::from_iter(unused(&inventories, &assigned).map(|(process, count)| {
-                let host = &processes.member(process).host;
-                format!("{count} GPUs that the job can see have no rank, the first on {host}")
-            })),
+            warnings: Vec::from_iter(
+                unused(&inventories, &assigned)
+                    .map(|(process, count)| {
+                        let host = &processes.member(process).host;
+                        format!("{count} GPUs that the job can see have no rank, the first on {host}")
+                    })
+                    .into_iter()
+                    .chain(few_cores),
+            ),
         })
     }
 
@@ -158,7 +167,7 @@ impl Inventory {
         let several_gpus = gpus.as_ref().ok().map(|gpus| gpus.len() as u32).filter(|&gpus| gpus > 1);
         let alone = request.files.first().map(MscclFile::ranks).or(several_gpus).unwrap_or(DEFAULT_RANKS);
         let ranks = request.machine.ranks.or((processes.ranks() == 1).then_some(alone));
-        Ok(Self { machine: processes.member(processes.rank()).machine, gpus, ranks })
+        Ok(Self { machine: processes.member(processes.rank()).machine, gpus, ranks, cores: Cores::own() })
     }
 
     fn uuids(&self) -> &[Uuid] {
@@ -206,6 +215,30 @@ fn assign(inventories: &[Inventory]) -> Vec<Assignment> {
     assigned
 }
 
+/// Refuses a process that has fewer cores than GPUs. Gives a warning about the first that has too few for its ranks.
+fn check_cores(
+    inventories: &[Inventory],
+    assigned: &[Assignment],
+    host: impl Fn(u32) -> String,
+) -> Result<Option<String>> {
+    let mut warning = None;
+    for ranks in assigned.chunk_by(|a, b| a.0 == b.0) {
+        let (process, gpus) =
+            (ranks[0].0, BTreeSet::from_iter(ranks.iter().filter_map(|rank| rank.1)).len() as u32);
+        let own = &inventories[process as usize];
+        let sharers =
+            inventories.iter().filter(|other| other.machine == own.machine && other.cores == own.cores);
+        let Some(cores) = own.cores.as_ref().filter(|_| gpus > 0).map(|it| it.share(sharers.count())) else {
+            continue;
+        };
+        match cores::shortage(cores, ranks.len() as u32).map(|it| format!("on {}, {it}", host(process))) {
+            Some(shortage) if cores < gpus => return Err(Error::Invalid(shortage)),
+            shortage => warning = warning.or(shortage),
+        }
+    }
+    Ok(warning)
+}
+
 /// The first process that sees a GPU which has no rank, and how many such GPUs there are.
 fn unused(inventories: &[Inventory], assigned: &[Assignment]) -> Option<(u32, usize)> {
     let uuid =
@@ -246,6 +279,7 @@ mod tests {
             machine,
             gpus: Ok(gpus.map(|gpu| [gpu; 16]).collect()),
             ranks,
+            cores: None,
         };
         processes.iter().cloned().map(inventory).collect()
     }
@@ -273,6 +307,21 @@ mod tests {
                 (assigned, None)
             );
         }
+    }
+
+    #[test]
+    fn too_few_cores_are_refused_or_warned_of_only_on_gpus() {
+        let check = |gpus, usable| {
+            let mut inventories = inventories(&[(0, 0..gpus, Some(8))]);
+            inventories[0].cores = Some(Cores { allowed: Vec::from_iter(0..96), usable });
+            check_cores(&inventories, &assign(&inventories), |_| "n1".into())
+                .map_err(|error| error.to_string())
+        };
+        assert!(check(8, 1).unwrap_err().starts_with("on n1, a process has 1 of the 16 cores"));
+        for (gpus, usable) in [(8, 8), (1, 1)] {
+            assert!(check(gpus, usable).unwrap().unwrap().contains("--cpus-per-task 16"));
+        }
+        assert_eq!([check(8, 16), check(0, 1)], [Ok(None), Ok(None)]);
     }
 
     #[test]

@@ -6,6 +6,7 @@
 
 mod agreement;
 mod conflicts;
+pub mod cores;
 mod devices;
 mod engines;
 mod history;

@@ -15,6 +15,7 @@ use collbench_topology::{Detector, NetworkKind, Warnings, topology_file};
 use serde::{Deserialize, Serialize};
 
 use crate::engine::nccl::Library;
+use crate::sweep::cores::{self, Cores};
 use crate::sweep::rdma;
 
 const MISSING: &str = "missing";
@@ -66,6 +67,15 @@ impl Inventory {
     pub fn with_interface(mut self, member: &Member) -> Self {
         self.advice.extend(member.interface.as_ref().err().map(Error::to_string));
         self.add("interface", member.interface.as_ref().map_or(MISSING, |interface| &interface.name), false);
+        self
+    }
+
+    /// The `processes` of its machine divide the GPUs.
+    pub fn with_cores(mut self, processes: usize) -> Self {
+        if let Some(Cores { usable, .. }) = Cores::own().filter(|_| !self.gpus.is_empty()) {
+            self.add("cores for a process", usable, false);
+            self.advice.extend(cores::shortage(usable, self.gpus.len().div_ceil(processes) as u32));
+        }
         self
     }
 

@@ -19,7 +19,7 @@ use inventory::{Inventory, Item};
 
 pub const EXAMPLES: &str = "Examples:
   collbench doctor
-  srun -N16 collbench doctor    # the nodes side by side, odd ones first";
+  srun -N16 -c16 collbench doctor    # the nodes side by side, odd ones first";
 
 #[derive(Args)]
 pub struct DoctorFlags {
@@ -53,7 +53,9 @@ struct NodeGroup {
 pub fn run(flags: DoctorFlags, json: bool) -> Result<Verdict> {
     let (settings, own) = Inventory::take(flags.nccl_lib.as_deref());
     let processes = flags.join.join(&settings, None)?;
-    let inventories = processes.gather(&own.with_interface(processes.member(processes.rank())))?;
+    let member = processes.member(processes.rank());
+    let neighbours = processes.members().filter(|other| other.machine == member.machine).count();
+    let inventories = processes.gather(&own.with_interface(member).with_cores(neighbours))?;
     conclude(&processes, || {
         let diagnosis = Diagnosis::new(&processes, inventories);
         print(if json { format!("{:#}", serde_json::json!(diagnosis)) } else { table::show(&diagnosis) })?;
