@@ -20,6 +20,8 @@ pub struct DeviceInfo {
     pub bus: String,
     pub model: String,
     pub multiprocessors: Option<u32>,
+    /// The compute capability, as 10 × major + minor.
+    pub architecture: Option<u32>,
     pub free_bytes: Option<u64>,
 }
 
@@ -54,6 +56,7 @@ pub fn open(
             bus,
             model: device.name(),
             multiprocessors: device.gpu().map(|gpu| gpu.multiprocessors),
+            architecture: device.gpu().map(|gpu| gpu.architecture),
             free_bytes: device.free_bytes(),
         };
         Ok((device, info))

@@ -172,6 +172,8 @@ fn a_link_named_for_the_collective_writes_json_without_secrets() {
         ["    -1", "true", "unchecked"]
     );
     let iterations = &last["in_place_per_iter"];
+    assert_eq!([&json["config"]["per_iter_skip"], &iterations["skipped_iterations"]], [1, 1]);
+    assert!(iterations.get("per_process_max_times_us").is_none());
     let counted = iterations["times_us"].as_array().unwrap()[1..].iter().map(|time| time.as_f64().unwrap());
     assert_eq!(Some(counted.fold(0.0, f64::max)), iterations["max_us"].as_f64());
     let figure = |name: &str| last["out_of_place"][name].as_f64().unwrap();
@@ -249,6 +251,19 @@ fn processes_split_into_groups() {
         assert_eq!(groups, "00110011");
         assert!(runs[1..].iter().all(|run| run.code == 0 && run.stdout.is_empty()), "{}", runs[1].stderr);
     }
+}
+
+#[test]
+fn each_process_has_its_iterations_in_the_json() {
+    let flags = "perf allreduce -b 1K -e 1K -n 3 -g 2 -I 1 --backend cpu --json --world 2 --rendezvous";
+    let address = free_address();
+    let join = |process| start(&binary(), &format!("{flags} {address} --rank {process}"), &[]);
+    let [first, _] = [0, 1].map(join).map(finish);
+    let json: Value = serde_json::from_str(&first.stdout).expect(&first.stderr);
+    let iterations = &json["results"][0]["in_place_per_iter"];
+    let times: [[f64; 3]; 2] =
+        serde_json::from_value(iterations["per_process_max_times_us"].clone()).unwrap();
+    assert_eq!(iterations["times_us"], serde_json::json!([0, 1, 2].map(|at| times[0][at].max(times[1][at]))));
 }
 
 #[test]

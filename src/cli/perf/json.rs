@@ -34,7 +34,7 @@ impl Document {
             "validation": test.checks, "graph": test.graph_launches,
             "blocking_collectives": word(test.blocking != Blocking::Nothing),
             "per_iter_timing": word(test.times_each_iteration), "parallel_init": word(session.flags.parallel_init == 1),
-            "devices": Vec::from_iter(devices),
+            "per_iter_skip": session.flags.skipped_iterations, "devices": Vec::from_iter(devices),
         });
         match test.step_factor {
             2.. => config["step_factor"] = json!(test.step_factor),
@@ -64,11 +64,16 @@ impl Document {
                 "nwrong": half.wrong.map(|wrong| wrong as f64),
             });
             if let Some(spread) = Spread::of(session, half) {
-                result[format!("{key}_per_iter")] = json!({
+                let per_iteration = &mut result[format!("{key}_per_iter")];
+                *per_iteration = json!({
+                    "skipped_iterations": session.flags.skipped_iterations,
                     "min_us": spread.percentile(0), "max_us": spread.percentile(100), "avg_us": spread.mean_us,
                     "p50_us": spread.percentile(50), "p95_us": spread.percentile(95), "p99_us": spread.percentile(99),
                     "stdev_us": spread.deviation_us, "cv_pct": spread.variation_percent(), "times_us": half.iterations_us,
                 });
+                if half.process_iterations_us.len() > 1 {
+                    per_iteration["per_process_max_times_us"] = json!(half.process_iterations_us);
+                }
             }
         }
         self.results.push(result);

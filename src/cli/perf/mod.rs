@@ -26,6 +26,7 @@ use crate::sweep::queues;
 
 /// The share of `NCCL_TESTS_MIN_BW` that the mean must reach.
 const BANDWIDTH_MARGIN: f64 = 0.9;
+const HOPPER: u32 = 90;
 
 /// nccl-tests' exit codes.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -177,7 +178,6 @@ fn choose_engine(flags: &PerfFlags, test: &mut PerfTest) -> Result<(Backend, Str
             return Ok((backend, format!("the native engine on {place}, and not NCCL, {reason}")));
         }
     };
-    let is_fp8 = |dtype: &DataType| matches!(dtype, DataType::F8E4M3 | DataType::F8E5M2);
     if test.dtypes.len() > 1 && !library.version.has(Feature::FP8) {
         test.dtypes.retain(|dtype| !is_fp8(dtype));
     }
@@ -192,11 +192,27 @@ fn choose_engine(flags: &PerfFlags, test: &mut PerfTest) -> Result<(Backend, Str
     Ok((backend, words))
 }
 
+fn is_fp8(dtype: &DataType) -> bool {
+    matches!(dtype, DataType::F8E4M3 | DataType::F8E5M2)
+}
+
+/// NCCL reduces fp8 only from Hopper on, so `-d all` leaves it out on older GPUs, as nccl-tests does.
+fn keep_reducible(dtypes: &mut Vec<DataType>, oldest_architecture: Option<u32>) -> Result<()> {
+    dtypes.retain(|dtype| !is_fp8(dtype) || oldest_architecture.is_none_or(|it| it >= HOPPER));
+    match dtypes.is_empty() {
+        true => Err(Error::Unsupported("NCCL reduces fp8 only on Hopper and later GPUs".into())),
+        false => Ok(()),
+    }
+}
+
 /// Checks the test against its ranks, and cuts it to their memory. Gives what the user should hear.
 fn fit(test: &mut PerfTest, layout: &PerfLayout, backend: Backend) -> Result<Vec<String>, Failure> {
     let (smallest, mut notices) = (layout.smallest_group(), Vec::new());
     if let Some(root) = test.root.filter(|&root| test.collective.has_root() && root >= smallest) {
         return Err(Error::invalid("-r", format!("{root} is outside 0 to {}", smallest - 1)).into());
+    }
+    if test.library.is_some() && test.collective.reduces() {
+        keep_reducible(&mut test.dtypes, layout.ranks.iter().filter_map(|rank| rank.architecture).min())?;
     }
     if test.min_bytes > layout.max_bytes {
         let cause = format!("the memory allows no size above {}", layout.max_bytes);
@@ -322,4 +338,19 @@ fn local_time() -> String {
     };
     let (year, month) = (time.tm_year + 1900, time.tm_mon + 1);
     format!("{year}-{month:02}-{:02} {:02}:{:02}:{:02}", time.tm_mday, time.tm_hour, time.tm_min, time.tm_sec)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn fp8_is_reduced_only_from_hopper_on() {
+        for (architecture, kept) in [(Some(89), 1), (Some(90), 2), (None, 2)] {
+            let mut dtypes = vec![DataType::F32, DataType::F8E5M2];
+            keep_reducible(&mut dtypes, architecture).unwrap();
+            assert_eq!(dtypes.len(), kept);
+        }
+        assert!(matches!(keep_reducible(&mut vec![DataType::F8E4M3], Some(80)), Err(Error::Unsupported(_))));
+    }
 }

@@ -47,6 +47,8 @@ pub struct Measurement {
     pub failed_threads: u32,
     /// Each iteration's time on its slowest rank, if those were taken.
     pub iterations_us: Vec<f64>,
+    /// The same for each process's ranks.
+    pub process_iterations_us: Vec<Vec<f64>>,
 }
 
 /// What one rank saw. The times are of one operation.
@@ -285,8 +287,10 @@ fn combine(
             Average::Most => times.fold(0.0, f64::max),
         }
     };
-    let slowest =
-        |iteration| samples.iter().map(|sample| sample.iterations_us[iteration]).fold(0.0, f64::max);
+    let slowest = |ranks: &[RankSample]| {
+        let of = |iteration| ranks.iter().map(|sample| sample.iterations_us[iteration]).fold(0.0, f64::max);
+        Vec::from_iter((0..ranks[0].iterations_us.len()).map(of))
+    };
     let time_us = average(|sample| sample.time_us);
     let algbw_gb_s = workload.bytes() as f64 / time_us / 1e3;
     Measurement {
@@ -296,6 +300,10 @@ fn combine(
         busbw_gb_s: algbw_gb_s * workload.collective.bus_factor(workload.ranks),
         wrong: is_checked.then(|| samples.iter().map(|sample| sample.wrong).sum()),
         failed_threads: threads().filter(|ranks| ranks.iter().any(|sample| sample.wrong > 0)).count() as u32,
-        iterations_us: (0..samples[0].iterations_us.len()).map(slowest).collect(),
+        iterations_us: slowest(samples),
+        process_iterations_us: samples
+            .chunks((test.threads * test.gpus_per_thread) as usize)
+            .map(slowest)
+            .collect(),
     }
 }
