@@ -8,6 +8,7 @@ use collbench_comm::job::{Job, list};
 use collbench_comm::{nodes_of, this_host};
 use collbench_core::collective::Backend;
 use collbench_core::collective::limits::MAX_RANKS;
+use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
 use collbench_run::RankDevice;
 use collbench_schedule::msccl::MscclFile;
@@ -22,6 +23,8 @@ use crate::engine::nccl::Library;
 
 /// The ranks of a lone process on one device, unless something says otherwise.
 const DEFAULT_RANKS: u32 = 4;
+/// The GPUs of a node that a dry run cannot see.
+const ASSUMED_GPUS: u32 = 8;
 
 #[derive(Clone)]
 pub struct Layout {
@@ -133,6 +136,51 @@ impl Layout {
                     .chain(few_cores),
             ),
         })
+    }
+
+    /// What a dry run plans for, if it asks for GPUs where there are none, as on a login node. Each rank has a GPU, and
+    /// virtual nodes stand for real ones. It has no devices, so nothing can run on it.
+    pub fn assumed(processes: &Job, request: &Request) -> Option<Result<Self>> {
+        let machine = &request.machine;
+        let needs_gpus = machine.backend == Some(Backend::Cuda)
+            || machine.requirements.iter().any(|&requirement| requirement != Requirement::Rdma)
+            || request.nccl_libraries.iter().any(|library| !library.runs_on_host);
+        let may_assume = needs_gpus && machine.backend != Some(Backend::Cpu) && processes.ranks() == 1;
+        let cause = may_assume.then(Gpu::uuids)?.err()?;
+        let of_files = request.files.first().map(MscclFile::ranks);
+        let ranks =
+            machine.ranks.or(of_files).unwrap_or((ASSUMED_GPUS * machine.virtual_nodes).min(MAX_RANKS));
+        Some(nodes_of((0..ranks).map(|_| 0), machine.virtual_nodes).map(|wiring| {
+            let nodes = wiring.nodes().len() as u32;
+            let describe = |rank| {
+                let node = wiring.node_of(rank);
+                let ordinal = Some((0..rank).filter(|&other| wiring.node_of(other) == node).count() as u32);
+                RankDevice {
+                    rank,
+                    node,
+                    host: format!("node-{node}"),
+                    name: "GPU".into(),
+                    ordinal,
+                    nic: None,
+                }
+            };
+            Self {
+                backend: Backend::Cuda,
+                devices: Vec::new(),
+                ranks: (0..ranks).map(describe).collect(),
+                sharing: Vec::new(),
+                colocation: Colocation { ranks_per_gpu: 1, multiprocessors: None, is_one_host: nodes == 1 },
+                nodes,
+                shared_gpu: false,
+                virtual_nodes: false,
+                notices: vec![format!(
+                    "{cause}, so this plan is for {} on {}. --ranks and --virtual-nodes describe another job",
+                    counted(ranks, "GPU"),
+                    counted(nodes, "node")
+                )],
+                warnings: Vec::new(),
+            }
+        }))
     }
 
     /// Each host's name once, in the order of the ranks.

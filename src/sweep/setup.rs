@@ -16,6 +16,7 @@ use super::plan::COPYING;
 use super::plan::Plan;
 use super::rdma;
 use super::request::Request;
+use crate::engine::nccl::Library;
 
 /// Every process calls this, and process 0 tells the observer what the user should hear. Only it needs to know
 /// `resumes_without_nccl`.
@@ -35,12 +36,17 @@ pub fn agree_on_plan(
         ("--tune", tuning.is_some().to_string()),
     ];
     processes.compare(&facts.into_iter().map(|(item, value)| (item.into(), value)).collect())?;
-    let layout = Layout::agree(processes, &request)?;
+    let assumed = dry_run.then(|| Layout::assumed(processes, &request)).flatten().transpose()?;
+    let is_real = assumed.is_none();
+    let mut layout = assumed.map_or_else(|| Layout::agree(processes, &request), Ok)?;
+    if let Some(library) = request.nccl_libraries.iter().find(|&library| *library == Library::assumed()) {
+        layout.notices.push(format!("NCCL was not found, so this plan is for NCCL {}", library.version));
+    }
     let resumes_without_nccl = processes.broadcast(|| resumes_without_nccl)?;
     let intent = Intent { tunes: tuning.is_some(), resumes_without_nccl };
     let plan = || {
         let left_out = request.choose_engines(processes, &layout, intent)?;
-        rdma::insist(&mut request)?;
+        is_real.then(|| rdma::insist(&mut request)).transpose()?;
         tuning.map(|options| request.prepare_for_tuning(options.max_channels)).transpose()?;
         Ok((Plan::new(request, &layout)?, left_out))
     };

@@ -340,6 +340,21 @@ fn a_library_is_found_by_the_loader_or_among_python_packages() {
 }
 
 #[test]
+fn a_dry_run_needs_neither_a_gpu_nor_nccl() {
+    let hidden = [("CUDA_VISIBLE_DEVICES", "")];
+    for (flags, job, ranks) in [
+        ("--config configs/tune.toml", "8 GPUs on 1 node.", " on 8 ranks"),
+        ("--config configs/acceptance.toml --virtual-nodes 4", "32 GPUs on 4 nodes.", " on 32 ranks"),
+        ("--require cuda,rdma --ranks 4", "4 GPUs on 1 node.", " on 4 ranks"),
+    ] {
+        let run = sweep_with(&format!("--engine nccl --dry-run {flags}"), &hidden);
+        assert!(run.code == 0 && run.stderr.contains(job), "{flags}: {}", run.stderr);
+        assert!(run.stdout.lines().last().unwrap().contains(ranks) && !run.folder().exists(), "{flags}");
+    }
+    assert_eq!(sweep_with("--engine nccl --config configs/tune.toml", &hidden).code, 2);
+}
+
+#[test]
 fn what_cannot_be_nccl_is_refused() {
     let newest = stand_in_nccl(NEWEST);
     for (flags, message) in [

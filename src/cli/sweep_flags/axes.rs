@@ -83,7 +83,7 @@ impl AxisFileFlags {
         Ok(open_each(&self.msccl, MscclFile::load_all)?.concat())
     }
 
-    pub fn nccl_libraries(&self, engines: &[Engine]) -> Result<Vec<Library>> {
+    pub fn nccl_libraries(&self, engines: &[Engine], dry_run: bool) -> Result<Vec<Library>> {
         let refuse = |cause: String| Err(Error::invalid("--nccl-lib", cause));
         let given = open_each(&self.nccl_lib, Library::at)?;
         let is_repeat = |&at: &usize| given[..at].iter().any(|other| other.version == given[at].version);
@@ -94,6 +94,7 @@ impl AxisFileFlags {
             ));
         }
         match (engines.contains(&Engine::Nccl), given.is_empty()) {
+            (true, true) if dry_run => Ok(vec![Library::find().unwrap_or_else(|_| Library::assumed())]),
             (true, true) => Ok(vec![Library::find()?]),
             (false, false) if !engines.is_empty() => refuse("it needs --engine nccl".into()),
             _ => Ok(given),

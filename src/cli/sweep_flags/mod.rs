@@ -74,7 +74,7 @@ impl SweepArguments {
         let (grid, algorithm_set) = flags.grid.read(&settings)?;
         let request = Request {
             files: flags.axis_files.msccl_files()?,
-            nccl_libraries: flags.axis_files.nccl_libraries(&grid.engine)?,
+            nccl_libraries: flags.axis_files.nccl_libraries(&grid.engine, flags.outputs.dry_run)?,
             machine: flags.machine.read(&grid.split)?,
             method: flags.method.read()?,
             planted: flags.planted.read()?,

@@ -49,7 +49,7 @@ pub struct OutputFlags {
     otlp: Option<String>,
     /// List the cells, the memory and the expected time, and measure nothing
     #[arg(long)]
-    dry_run: bool,
+    pub dry_run: bool,
 }
 
 impl OutputFlags {

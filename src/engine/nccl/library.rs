@@ -100,6 +100,11 @@ functions! {
 }
 
 impl Library {
+    /// What a dry run plans for where none is installed. It has every feature, and cannot be loaded.
+    pub fn assumed() -> Self {
+        Self { path: PathBuf::new(), version: Version::new(2, 32, 0), runs_on_host: false }
+    }
+
     /// The first that the loader, a CUDA toolkit or Python's packages have.
     pub fn find() -> Result<Self> {
         let loaded =
