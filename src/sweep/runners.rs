@@ -35,7 +35,7 @@ impl Runners {
         let worker_bytes = plan.totals.arena_bytes * u64::from(sharing);
         let spare_bytes =
             device.free_bytes().unwrap_or(0).saturating_sub(worker_bytes * plan.totals.arenas());
-        let (roster, reserve_bytes) = (Roster::default(), spare_bytes / 4);
+        let (roster, reserve_bytes) = (Roster::new(device.ordinal(), sharing), spare_bytes / 4);
         Self { native: None, workers, job, device, roster, worker_bytes, reserve_bytes }
     }
 
@@ -50,9 +50,7 @@ impl Runners {
     pub fn admit(&mut self, planned: &PlannedCell) -> Result<bool> {
         let Some(overrides) = &planned.overrides else { return Ok(true) };
         let (spec, communicators) = (&overrides.spec, communicators(&overrides.spec, overrides.options));
-        while !(self.roster.is_empty()
-            || self.roster.has_room(spec, &communicators) && self.has_memory(spec)?)
-        {
+        while !self.roster.is_empty() && !self.has_room(spec, &communicators)? {
             let Some(idle) = self.roster.next_to_retire(spec) else { return Ok(false) };
             self.retire(&idle)?;
         }
@@ -65,10 +63,11 @@ impl Runners {
         self.roster.release_all();
     }
 
-    /// Whether every rank's device has enough left for a cell in this worker.
-    fn has_memory(&self, spec: &WorkerSpec) -> Result<bool> {
+    /// Whether every rank has room for a cell, in its roster and on its device.
+    fn has_room(&self, spec: &WorkerSpec, communicators: &HashSet<CommConfig>) -> Result<bool> {
         let needed = self.reserve_bytes + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
-        let has_enough = self.device.free_bytes().is_none_or(|free| free >= needed);
+        let has_enough = self.roster.has_room(spec, communicators)
+            && self.device.free_bytes().is_none_or(|free| free >= needed);
         Ok(!self.job.all_gather(&has_enough)?.contains(&false))
     }
 

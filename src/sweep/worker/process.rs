@@ -14,6 +14,7 @@ use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use serde::de::DeserializeOwned;
 
+use super::mps;
 use super::protocol::{COMMAND, WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
 use crate::engine::nccl::{Allocator, Environment, Library, ShmFiles};
 use crate::sweep::queues;
@@ -40,10 +41,9 @@ pub struct WorkerSet {
 }
 
 impl WorkerSet {
-    /// The ranks of a virtual node share a worker.
     pub fn start(spec: &WorkerSpec, job: WorkerJob, ranks: &[WorkerRank]) -> Result<Self> {
         let mut set = Self::default();
-        for ranks in ranks.chunk_by(|a, b| a.virtual_node == b.virtual_node) {
+        for ranks in ranks.chunk_by(|a, b| share_process(a, b, mps::is_running)) {
             set.spawn(spec, job, ranks).map_err(|cause| Error::failed("starting NCCL's worker", cause))?;
         }
         Ok(set)
@@ -60,7 +60,7 @@ impl WorkerSet {
         };
         let mut environment = spec.environment.clone();
         ranks[0].virtual_node.inspect(|&node| environment.act_as_node(node));
-        let shares_gpu = ranks.windows(2).any(|pair| pair[0].gpu.is_some() && pair[0].gpu == pair[1].gpu);
+        let shares_gpu = ranks.len() > 1 && ranks[0].gpu.is_some();
         let mut child = command(&environment, shares_gpu, inherited).spawn()?;
         let sent = child.stdin.as_mut().map_or(Ok(()), |stdin| send(stdin, &config));
         for (own, (socket, _)) in ranks.iter().zip(pairs) {
@@ -141,6 +141,12 @@ impl Drop for WorkerSet {
     }
 }
 
+/// A job has a process for each GPU, and NCCL takes other paths where ranks share one. But without MPS, processes take
+/// turns on a GPU, which costs milliseconds.
+fn share_process(a: &WorkerRank, b: &WorkerRank, has_mps: impl Fn(u32) -> bool) -> bool {
+    a.virtual_node == b.virtual_node && a.gpu == b.gpu && !a.gpu.is_some_and(has_mps)
+}
+
 fn command(environment: &Environment, shares_gpu: bool, inherited: Vec<RawFd>) -> process::Command {
     // This path is the running program, even if its file has been replaced.
     let mut command = process::Command::new("/proc/self/exe");
@@ -163,4 +169,22 @@ fn command(environment: &Environment, shares_gpu: bool, inherited: Vec<RawFd>) -
         });
     }
     command
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ranks_share_a_process_only_on_one_device_without_mps() {
+        let sizes = |places: &[(Option<u32>, Option<u32>)], has_mps| {
+            let rank = |(&(gpu, virtual_node), rank)| WorkerRank { rank, gpu, virtual_node };
+            let ranks = Vec::from_iter(places.iter().zip(0..).map(rank));
+            Vec::from_iter(ranks.chunk_by(|a, b| share_process(a, b, |_| has_mps)).map(<[_]>::len))
+        };
+        let on_gpus = [0, 0, 1, 2].map(|gpu| (Some(gpu), None));
+        assert_eq!(sizes(&on_gpus, false), [2, 1, 1]);
+        assert_eq!(sizes(&on_gpus, true), [1; 4]);
+        assert_eq!(sizes(&[0, 0, 1].map(|node| (None, Some(node))), true), [2, 1]);
+    }
 }

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use collbench_core::collective::{Algorithm, Collective};
 
-use super::WorkerSpec;
+use super::{WorkerSpec, mps};
 use crate::engine::nccl::CommConfig;
 
 /// Each has a CUDA context and its own buffers.
@@ -16,9 +16,11 @@ pub const MAX_WORKERS: usize = 8;
 /// Each takes two of an NVSwitch's 128 multicast groups, and running out is fatal. Registered buffers need some too.
 const MAX_COMMUNICATORS: usize = 44;
 
-/// The worker that has been idle for longest comes first.
-#[derive(Default)]
-pub struct Roster(Vec<Entry>);
+pub struct Roster {
+    /// The worker that has been idle for longest comes first.
+    entries: Vec<Entry>,
+    max_workers: usize,
+}
 
 /// NCCL connects an algorithm inside its first call on a communicator.
 pub type ConnectedAlgorithm = (CommConfig, Collective, Algorithm);
@@ -32,6 +34,13 @@ struct Entry {
 }
 
 impl Roster {
+    /// `sharing` ranks are on this GPU. Under MPS, a worker is a process for each of them.
+    pub fn new(gpu: Option<u32>, sharing: u32) -> Self {
+        let under_mps =
+            gpu.filter(|&gpu| mps::is_running(gpu)).map(|_| mps::MAX_PROCESSES / sharing as usize);
+        Self { entries: Vec::new(), max_workers: under_mps.unwrap_or(MAX_WORKERS).clamp(1, MAX_WORKERS) }
+    }
+
     pub fn has_worker(&self, spec: &WorkerSpec) -> bool {
         self.find(spec).is_some()
     }
@@ -43,29 +52,29 @@ impl Roster {
     }
 
     pub fn has_room(&self, spec: &WorkerSpec, communicators: &HashSet<CommConfig>) -> bool {
-        let live: usize = self.0.iter().map(|entry| entry.communicators.len()).sum();
+        let live: usize = self.entries.iter().map(|entry| entry.communicators.len()).sum();
         live + self.missing(spec, communicators) <= MAX_COMMUNICATORS
-            && (self.has_worker(spec) || self.0.len() < MAX_WORKERS)
+            && (self.has_worker(spec) || self.entries.len() < self.max_workers)
     }
 
     /// The idle worker to retire for a cell of `spec`. The cell's own goes last.
     pub fn next_to_retire(&self, spec: &WorkerSpec) -> Option<Arc<WorkerSpec>> {
-        let idle = self.0.iter().filter(|entry| !entry.is_busy);
+        let idle = self.entries.iter().filter(|entry| !entry.is_busy);
         idle.min_by_key(|entry| *entry.spec == *spec).map(|entry| entry.spec.clone())
     }
 
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.entries.is_empty()
     }
 
     /// Enters a cell, whose worker is busy until [`Roster::release_all`].
     pub fn add(&mut self, spec: &Arc<WorkerSpec>, mut communicators: HashSet<CommConfig>) {
         let mut algorithms = HashSet::new();
-        for old in self.0.extract_if(.., |entry| entry.spec == *spec) {
+        for old in self.entries.extract_if(.., |entry| entry.spec == *spec) {
             communicators.extend(old.communicators);
             algorithms = old.algorithms;
         }
-        self.0.push(Entry { spec: spec.clone(), communicators, algorithms, is_busy: true });
+        self.entries.push(Entry { spec: spec.clone(), communicators, algorithms, is_busy: true });
     }
 
     pub fn has_run(&self, spec: &WorkerSpec, algorithm: ConnectedAlgorithm) -> bool {
@@ -73,20 +82,20 @@ impl Roster {
     }
 
     pub fn note_run(&mut self, spec: &WorkerSpec, algorithm: ConnectedAlgorithm) {
-        if let Some(entry) = self.0.iter_mut().find(|entry| *entry.spec == *spec) {
+        if let Some(entry) = self.entries.iter_mut().find(|entry| *entry.spec == *spec) {
             entry.algorithms.insert(algorithm);
         }
     }
 
     pub fn remove(&mut self, spec: &WorkerSpec) {
-        self.0.retain(|entry| *entry.spec != *spec);
+        self.entries.retain(|entry| *entry.spec != *spec);
     }
 
     pub fn release_all(&mut self) {
-        self.0.iter_mut().for_each(|entry| entry.is_busy = false);
+        self.entries.iter_mut().for_each(|entry| entry.is_busy = false);
     }
 
     fn find(&self, spec: &WorkerSpec) -> Option<&Entry> {
-        self.0.iter().find(|entry| *entry.spec == *spec)
+        self.entries.iter().find(|entry| *entry.spec == *spec)
     }
 }
