@@ -15,6 +15,9 @@ use super::workload::CellWorkload;
 use crate::engine::Native;
 use crate::engine::nccl::{CommConfig, NcclOptions};
 
+/// A generous guess at what NCCL allocates for a rank on each channel: a dozen connections of about 10 MiB.
+const CHANNEL_BYTES: u64 = 128 << 20;
+
 pub struct Runners {
     /// `None` if the plan has no native cell.
     pub native: Option<Runner<Native>>,
@@ -23,7 +26,9 @@ pub struct Runners {
     pub job: Arc<Job>,
     pub device: Device,
     roster: Roster,
-    /// What a new worker takes of the device for the buffers of all ranks there.
+    /// The ranks that take memory from the device.
+    sharing: u32,
+    /// What a new worker takes of the device for their buffers.
     worker_bytes: u64,
     /// What must be free before a cell starts, since NCCL allocates as it connects.
     reserve_bytes: u64,
@@ -36,7 +41,7 @@ impl Runners {
         let spare_bytes =
             device.free_bytes().unwrap_or(0).saturating_sub(worker_bytes * plan.totals.arenas());
         let (roster, reserve_bytes) = (Roster::new(device.ordinal(), sharing), spare_bytes / 4);
-        Self { native: None, workers, job, device, roster, worker_bytes, reserve_bytes }
+        Self { native: None, workers, job, device, roster, sharing, worker_bytes, reserve_bytes }
     }
 
     /// Whether a cell needs no new communicator.
@@ -49,12 +54,12 @@ impl Runners {
     /// does. The first always does. All ranks must call this, and all get the same answer.
     pub fn admit(&mut self, planned: &PlannedCell) -> Result<bool> {
         let Some(overrides) = &planned.overrides else { return Ok(true) };
-        let (spec, communicators) = (&overrides.spec, communicators(&overrides.spec, overrides.options));
-        while !self.roster.is_empty() && !self.has_room(spec, &communicators)? {
+        let spec = &overrides.spec;
+        while !self.roster.is_empty() && !self.has_room(planned, spec, overrides.options)? {
             let Some(idle) = self.roster.next_to_retire(spec) else { return Ok(false) };
             self.retire(&idle)?;
         }
-        self.roster.add(spec, communicators);
+        self.roster.add(spec, communicators(spec, overrides.options));
         Ok(true)
     }
 
@@ -64,9 +69,16 @@ impl Runners {
     }
 
     /// Whether every rank has room for a cell, in its roster and on its device.
-    fn has_room(&self, spec: &WorkerSpec, communicators: &HashSet<CommConfig>) -> Result<bool> {
-        let needed = self.reserve_bytes + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
-        let has_enough = self.roster.has_room(spec, communicators)
+    fn has_room(&self, planned: &PlannedCell, spec: &WorkerSpec, options: NcclOptions) -> Result<bool> {
+        let communicators = communicators(spec, options);
+        let allocates =
+            self.device.gpu().is_some() && !self.roster.has_run(spec, algorithm(planned, options));
+        let channels = options.comm_config.most_channels.filter(|_| allocates).unwrap_or(0);
+        let connections_bytes =
+            CHANNEL_BYTES * u64::from(channels * self.sharing) * communicators.len() as u64;
+        let needed = self.reserve_bytes.max(connections_bytes)
+            + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
+        let has_enough = self.roster.has_room(spec, &communicators)
             && self.device.free_bytes().is_none_or(|free| free >= needed);
         Ok(!self.job.all_gather(&has_enough)?.contains(&false))
     }
@@ -97,16 +109,14 @@ impl Runners {
     /// Whether NCCL may connect inside a cell's first calls. Its own choice may be a new algorithm at any size.
     pub fn may_connect(&self, planned: &PlannedCell) -> bool {
         planned.overrides.as_ref().is_some_and(|it| {
-            forced_algorithm(it.options).is_none_or(|algorithm| !self.roster.has_run(&it.spec, algorithm))
+            it.options.forced.is_none() || !self.roster.has_run(&it.spec, algorithm(planned, it.options))
         })
     }
 
     /// Says that a cell has run on both of its communicators.
     pub fn note_run(&mut self, planned: &PlannedCell) {
-        if let Some(overrides) = &planned.overrides
-            && let Some(algorithm) = forced_algorithm(overrides.options)
-        {
-            self.roster.note_run(&overrides.spec, algorithm);
+        if let Some(overrides) = &planned.overrides {
+            self.roster.note_run(&overrides.spec, algorithm(planned, overrides.options));
         }
     }
 
@@ -156,8 +166,8 @@ impl Runners {
     }
 }
 
-fn forced_algorithm(NcclOptions { comm_config, forced }: NcclOptions) -> Option<ConnectedAlgorithm> {
-    forced.map(|forced| (comm_config, forced.collective, forced.algorithm))
+fn algorithm(planned: &PlannedCell, options: NcclOptions) -> ConnectedAlgorithm {
+    (options.comm_config, planned.cell.collective, options.forced.map(|forced| forced.algorithm))
 }
 
 /// The one on which a cell is timed, and the one on which it is checked and traced. Before NCCL 2.27 they are the same.

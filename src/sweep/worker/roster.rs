@@ -22,8 +22,8 @@ pub struct Roster {
     max_workers: usize,
 }
 
-/// NCCL connects an algorithm inside its first call on a communicator.
-pub type ConnectedAlgorithm = (CommConfig, Collective, Algorithm);
+/// NCCL connects an algorithm inside its first call on a communicator. `None` is its own choice.
+pub type ConnectedAlgorithm = (CommConfig, Collective, Option<Algorithm>);
 
 struct Entry {
     spec: Arc<WorkerSpec>,
