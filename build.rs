@@ -8,10 +8,15 @@ const PLUGINS: [&str; 6] = [
     "ncclProfiler_v3",
     "ncclProfiler_v4",
 ];
+/// It stands in for the C library's, in the binary alone.
+const GETENV: &str = "collbench_getenv";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
     for symbol in PLUGINS {
         println!("cargo::rustc-link-arg-bins=-Wl,--undefined={symbol},--export-dynamic-symbol={symbol}");
     }
+    println!(
+        "cargo::rustc-link-arg-bins=-Wl,--undefined={GETENV},--defsym=getenv={GETENV},--export-dynamic-symbol=getenv"
+    );
 }

@@ -28,12 +28,14 @@ RUN = 'run="$run"'
 CHOICES = ["algorithm", "protocol", "channels"]
 # The native engine's cells lack this label, so its variable must allow all values.
 VERSION = "nccl_version"
+# So do the cells that set no variable.
+ENV = "env"
 AXES_TABLE = Path(__file__).parent.parent / "crates/run/src/axes/mod.rs"
 AXES: list[str] = re.findall(r"^    \w+ => (\w+):", AXES_TABLE.read_text(), re.MULTILINE)
 # The run gives some, and the size is the charts' horizontal axis.
 WITHOUT_VARIABLE = ["backend", "ranks", "nodes", "bytes"]
 # Cells are candidates only if they agree on these, so each has a variable with one value.
-WORKLOAD = ["collective", *(axis for axis in AXES if axis not in ["collective", VERSION, *CHOICES, *WITHOUT_VARIABLE])]
+WORKLOAD = ["collective", *(axis for axis in AXES if axis not in ["collective", VERSION, ENV, *CHOICES, *WITHOUT_VARIABLE])]
 OUTCOME = ["cell", "status", "algorithm_used", "protocol_used", "channels_used", "trace_id"]
 UNSPLIT = "NCCL reports only whole kernels, as `unsplit`: there, waiting cannot be told from moving data."
 TRACE_URL = text_variable("trace_url", "http://localhost:16686/trace/", "What comes before a trace's id in its link.")
@@ -67,7 +69,7 @@ def with_outcome(seconds: str) -> str:
 
 
 def sweep() -> Json:
-    names = [*CHOICES, VERSION]
+    names = [*CHOICES, VERSION, ENV]
     cells = [RUN, *same(WORKLOAD), *among(names)]
     seconds = last(SECONDS, *cells)
 
@@ -121,16 +123,16 @@ def runs_table(*matchers: str) -> Json:
 
 
 def tuning() -> Json:
-    cells = [RUN, *same(WORKLOAD), *among([VERSION])]
+    cells = [RUN, *same(WORKLOAD), *among([VERSION, ENV])]
     forced = last(BANDWIDTH, *cells, 'channels!="auto"')
-    default = last(SECONDS, *cells, 'algorithm="auto"', 'channels="auto"')
+    default = last(SECONDS, RUN, *same(WORKLOAD), *among([VERSION]), 'algorithm="auto"', 'channels="auto"', 'env=""')
     seconds = last(SECONDS, *cells)
     panels = [
         table(
             "Best choice by size",
             "The lowest median. A candidate may be within its 95% interval, which results.csv gives.",
             with_outcome(f"bottomk by (bytes) (1, {seconds})"),
-            ["bytes", "algorithm_used", "protocol_used", "channels_used", "cell", "trace_id"],
+            ["bytes", "algorithm_used", "protocol_used", "channels_used", ENV, "cell", "trace_id"],
             ("time", "s"),
         ),
         curves(
@@ -149,7 +151,7 @@ def tuning() -> Json:
             by="algorithm",
         ),
     ]
-    versions = axis_variables([VERSION], RUN, *same(WORKLOAD), many=True)
+    versions = axis_variables([VERSION, ENV], RUN, *same(WORKLOAD), many=True)
     variables = [run_variable(), *axis_variables(WORKLOAD, RUN), *versions, TRACE_URL]
     return dashboard("tuning", "The best settings, and what the default loses.", variables, panels)
 
@@ -244,14 +246,14 @@ def nodes() -> Json:
 
 def history() -> Json:
     workload = ["backend", "ranks", "nodes", *WORKLOAD]
-    cells = [*same(workload), *among([*CHOICES, VERSION])]
+    cells = [*same(workload), *among([*CHOICES, VERSION, ENV])]
     at_size = [*cells, 'bytes="$bytes"']
     runs = joined(last("run_info"), "$label")
 
     def by_run(metric: str) -> str:
         """Names each cell's curve by its run's label and its own NCCL version."""
         labelled = f"{last(metric, *at_size)} * on (run) group_left (started, series) {runs}"
-        return joined(labelled, "series", VERSION)
+        return joined(labelled, "series", VERSION, ENV)
 
     # Cells must match across versions. Of several in one run, the fastest counts.
     new, old = (f"min without ({VERSION}) ({last(SECONDS, run, *cells)})" for run in [RUN, 'run="$baseline"'])
@@ -286,7 +288,7 @@ def history() -> Json:
     ]
     variables = [
         *axis_variables([*workload, "bytes"]),
-        *axis_variables([*CHOICES, VERSION], *same(workload), many=True),
+        *axis_variables([*CHOICES, VERSION, ENV], *same(workload), many=True),
         text_variable(
             "label", "gpu_model", "The label that groups runs: a key given to --label, or one of collbench's."
         ),

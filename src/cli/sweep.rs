@@ -85,6 +85,11 @@ impl Observer for Printer {
 impl Printer {
     /// Prints the best choices and what stands out among the groups of `run`.
     fn print_result(&self, summary: &Summary, run: &Run) -> Result<Verdict> {
+        for name in collbench_analysis::tune::unread_variables(&run.rows) {
+            tell(format_args!(
+                "warning: NCCL never read {name}, so its values changed nothing. Check its spelling, and that it is for the transport in use"
+            ));
+        }
         let (checkup, below) = (Checkup::of(run), floor::judge(&self.floors, run));
         if self.json {
             summary.print_json(run, json!(checkup.findings), json!(below))?;

@@ -207,16 +207,19 @@ fn how_to_apply(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>) ->
     let has_rules = advice.has_rules();
     let has_loads = advice.msccl.iter().any(|file| !file.loads.is_empty());
     let Some(dir) = dir.map(|dir| std::path::absolute(dir).unwrap_or(dir.into())) else {
-        let has_files = has_rules || has_loads || advice.has_limits() && advice.is_for_nccl();
+        let has_files = !advice.env.is_baseline()
+            || has_rules
+            || has_loads
+            || advice.has_limits() && advice.is_for_nccl();
         return if has_files {
             "Add --out DIR to write the files that apply this.\n".into()
         } else {
             String::new()
         };
     };
-    let path = |file| quoted(&dir.join(file).display().to_string());
+    let path = |file| files::shell_word(&dir.join(file).display().to_string());
     let mut text = match files::foreign_processor(advice) {
-        _ if advice.keeps_defaults() => String::new(),
+        _ if advice.keeps_defaults() && advice.env.is_baseline() => String::new(),
         _ if !advice.is_for_nccl() => {
             let limit = format!(" --channels {}", count_or_auto(advice.max_nchannels));
             let rules =
@@ -231,7 +234,8 @@ fn how_to_apply(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>) ->
             std::env::consts::ARCH
         ),
         _ => {
-            let export = |(name, value): (String, String)| format!("  export {name}={}\n", quoted(&value));
+            let export =
+                |(name, value): (String, String)| format!("  export {name}={}\n", files::shell_word(&value));
             format!(
                 "To apply this, on every node:\n{}",
                 String::from_iter(files::environment(advice, site, &dir).into_iter().map(export))
@@ -243,12 +247,6 @@ fn how_to_apply(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>) ->
             .then(|| format!("For MSCCL's runtime:\n  export MSCCL_CONFIG={}\n", path(files::MSCCL_FILE))),
     );
     text
-}
-
-/// As one word of the shell.
-fn quoted(text: &str) -> String {
-    let is_plain = text.chars().all(|each| each.is_ascii_alphanumeric() || "/._-+:".contains(each));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 fn count_or_auto(channels: Option<u32>) -> String {

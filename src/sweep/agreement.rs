@@ -31,6 +31,7 @@ fn facts<'a>(
         let values = plan.grid.values(axis).reduce(|list, value| list + "," + &value);
         facts.insert(item(flag.name), values.unwrap_or_else(|| axis.usual().into()));
     }
+    facts.extend((!plan.env.is_empty()).then(|| (item("env"), plan.env.join("; "))));
     // A version or a checksum counts, and not where a host keeps the file.
     for (name, checksum) in &plan.msccl {
         facts.insert(format!("the checksum of the MSCCL file {name}"), checksum.clone());

@@ -34,6 +34,7 @@ mod task;
 mod tests;
 mod timeline;
 mod tuning;
+mod variables;
 pub mod worker;
 mod workload;
 
@@ -44,4 +45,5 @@ pub use plan::Plan;
 pub use recorder::RunOutput;
 pub use request::{AlgorithmSet, MachineRequest, Method, PlantedFaults, Request, Requirement};
 pub use task::{Task, run};
+pub use variables::{SweptVariable, SweptVariables};
 pub use workload::Fault;

@@ -9,6 +9,7 @@ use collbench_run::{DEFAULT_ROUNDS, Grid, Matrix, TraceMode};
 use collbench_schedule::Slowdown;
 use collbench_schedule::msccl::MscclFile;
 
+use super::variables::SweptVariables;
 use super::workload::Fault;
 use crate::engine::nccl;
 
@@ -22,6 +23,8 @@ pub struct Request {
     pub files: Vec<MscclFile>,
     /// Those that the NCCL engine runs. There are none if it is not swept.
     pub nccl_libraries: Vec<nccl::Library>,
+    /// The `env` axis has their combinations.
+    pub variables: SweptVariables,
     /// The user's NCCL settings.
     pub settings: Settings,
     pub machine: MachineRequest,

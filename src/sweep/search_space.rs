@@ -53,6 +53,7 @@ impl Request {
         if !self.grid.algorithm.contains(&AlgorithmId::Auto) {
             self.grid.algorithm.insert(0, AlgorithmId::Auto);
         }
+        self.variables = self.variables.with_chosen(vec![Default::default()]);
         self.tune = true;
         Ok(())
     }

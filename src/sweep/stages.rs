@@ -10,7 +10,7 @@ use collbench_comm::Config;
 use collbench_comm::job::Job;
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
-use collbench_run::Journal;
+use collbench_run::{Env, Journal};
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
@@ -24,6 +24,8 @@ pub enum Stage {
     Plan(History),
     /// Some candidates at one size, on the sweep at this position.
     Probe { sweep: usize, probe: Probe },
+    /// Starts the first sweep afresh, with these values of the `env` axis.
+    Restart(Vec<Env>),
     /// Ends the sweeps so far, and starts one without the tuner's files and one with them.
     Apply {
         dir: PathBuf,
@@ -90,6 +92,19 @@ impl<'a> Stages<'a> {
                 let turns = probed_turns(sweep, &probe, number)?;
                 // A plan that can be searched has one round.
                 sweep.measure(0, || turns.iter().cloned(), &History::default(), journal, record)
+            }
+            Stage::Restart(envs) => {
+                let Sweep { plan, layout, config, .. } = self.first()?;
+                let mut request = plan.request.clone();
+                request.variables = request.variables.with_chosen(envs);
+                let (mut restarted, layout) =
+                    (self.processes.all_ok(Plan::new(request, layout))?, layout.clone());
+                restarted.totals.arena_bytes = plan.totals.arena_bytes;
+                let (config, number) = (config.clone(), self.sweeps[0].1);
+                // This ends NCCL's workers, and frees their memory for the new ones.
+                self.sweeps.clear();
+                self.sweeps.push((Sweep::new(self.processes, restarted, layout, config)?, number));
+                Ok(())
             }
             Stage::Apply { dir, files, variables, collectives, sizes } => {
                 let Sweep { plan, layout, config, .. } = self.first()?;

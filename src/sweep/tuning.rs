@@ -3,14 +3,15 @@
 use std::path::PathBuf;
 
 use collbench_analysis::tune::files::{self, Files};
-use collbench_analysis::tune::search::{Bench, Candidate, Probe, Search};
-use collbench_analysis::tune::{Options, Recommendation, SiteFile, add_circumstances};
+use collbench_analysis::tune::search::{Bench, Candidate, Probe, Search, search_variables, usual_variables};
+use collbench_analysis::tune::{EnvChoice, Options, Recommendation, SiteFile, add_circumstances};
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
-use collbench_run::{Engine, Row, RunWriter, Status, slowest_and_faulty};
+use collbench_run::{Engine, Env, Row, RunWriter, Status, slowest_and_faulty};
 
 use super::manifest::manifest;
 use super::observer::{Observer, Progress, Tuned};
+use super::plan::Plan;
 use super::recorder::Recorder;
 use super::stages::{Stage, Stages};
 
@@ -34,6 +35,8 @@ struct Tuning<'a, 'job> {
     /// Those that were not skipped.
     cells_done: usize,
     has_fault: bool,
+    /// Whether variables are being tried. A value that hangs or fails is then only passed over.
+    is_screening: bool,
 }
 
 /// Searches the grid of the first sweep at `sizes`, and confirms the advice.
@@ -45,8 +48,7 @@ pub fn tune(
     observer: &mut dyn Observer,
 ) -> Result<Tuned> {
     let (plan, site) = (stages.first()?.plan.clone(), crate::advice::site_file(&[recorder.writer.info()])?);
-    let cells = || plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
-    let grid_cells = cells().count();
+    let grid_cells = plan.cells().filter(|each| each.skip.is_none()).count();
     if grid_cells == 0 {
         let reason = plan.cells().find_map(|each| each.skip).unwrap_or_default();
         return Err(Error::Unsupported(format!("no cell could run: {reason}")));
@@ -76,8 +78,14 @@ pub fn tune(
         site,
         cells_done: 0,
         has_fault: false,
+        is_screening: true,
     };
-    let mut advice = Search::new(cells(), sizes, &options).run(&mut tuning)?;
+    let chosen = tuning.search_variables(&plan, sizes, &options)?;
+    chosen.env.0.iter().for_each(|(name, value)| options.constraints.settings.set(name, value, "--env"));
+    let plan = tuning.stages.first()?.plan.clone();
+    let cells = plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
+    let mut advice = Search::new(cells, sizes, &options).run(&mut tuning)?;
+    advice.set_env(chosen);
     let Tuning { out, site, cells_done, has_fault, .. } = tuning;
     observer.progress(Progress::Tuned { cells_done, grid_cells, folder: recorder.writer.dir() });
 
@@ -88,6 +96,35 @@ pub fn tune(
 }
 
 impl Tuning<'_, '_> {
+    /// Finds the variables to advise, and leaves the sweep running under them.
+    fn search_variables(&mut self, plan: &Plan, sizes: &[u64], options: &Options) -> Result<EnvChoice> {
+        let request = &plan.request;
+        let variables = match request.grid.engine == [Engine::Nccl] && options.searches_variables {
+            true if request.variables.is_empty() => usual_variables(&request.settings, plan.nodes),
+            _ => request.variables.candidates(),
+        };
+        let mut has_restarted = false;
+        let mut measure = |envs: &[Env], sizes: &[u64]| {
+            has_restarted = true;
+            self.stages.lead(Stage::Restart(envs.into()), None, &mut |_, _| Ok(()))?;
+            let mut rows = Vec::new();
+            for &collective in &request.grid.collective {
+                for &size in sizes {
+                    rows.extend(
+                        self.probe(Probe { collective, size, candidates: vec![Candidate::DEFAULTS] }, None)?,
+                    );
+                }
+            }
+            Ok(rows)
+        };
+        let chosen = search_variables(variables, sizes, options, &mut measure)?;
+        self.is_screening = false;
+        if has_restarted {
+            self.stages.lead(Stage::Restart(vec![chosen.env.clone()]), None, &mut |_, _| Ok(()))?;
+        }
+        Ok(chosen)
+    }
+
     /// The rows go to one `side` of the confirming round, or else to the search's folder.
     fn probe(&mut self, probe: Probe, side: Option<usize>) -> Result<Vec<Row>> {
         self.observer.progress(Progress::Tuning {
@@ -111,7 +148,7 @@ impl Tuning<'_, '_> {
         )?;
         self.cells_done += rows.iter().filter(|row| row.status != Status::Skipped).count();
         for row in rows.iter().filter(|row| row.is_fault()) {
-            self.has_fault = true;
+            self.has_fault |= !self.is_screening || row.status == Status::Wrong || row.cell.env.is_baseline();
             self.observer.progress(Progress::Fault(row));
         }
         Ok(slowest_and_faulty(&rows).into_iter().cloned().collect())

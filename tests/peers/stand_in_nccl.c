@@ -309,6 +309,14 @@ static int is_delayed(int entry, size_t bytes) {
   return 0;
 }
 
+// How many of the variables that a list names are unset. It reads each.
+static int unset_of(const char *list) {
+  char name[64];
+  int unset = 0;
+  for (int length; list && sscanf(list, "%63s%n", name, &length) == 1; list += length) unset += !setting(name);
+  return unset;
+}
+
 // Chooses as NCCL does: ring or tree, no LL128, and fewer channels for small sizes. Gives the call's event.
 static Event choose(Call *call, int *channels) {
   Comm *comm = call->comm;
@@ -335,6 +343,8 @@ static Event choose(Call *call, int *channels) {
   int algorithm_bit = bytes >= 1024 ? 1 << best / PROTOCOLS : 0;
   if (algorithm_bit & ~comm->connected) usleep(1000 * number("STAND_IN_CONNECT_MS", 0));
   comm->connected |= algorithm_bit;
+  unset_of(setting("STAND_IN_READS"));
+  if (bytes >= 1024 && setting("STAND_IN_SLOW_UNLESS")) usleep(unset_of(setting("STAND_IN_SLOW_UNLESS")) ? 12000 : 4000);
   static _Atomic int hiccups[MAX_RANKS];
   if (bytes == (size_t)number("STAND_IN_HICCUP", -1) && hiccups[comm->rank]++ < 9) usleep(200000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;

@@ -1,6 +1,7 @@
 //! `collbench sweep` as its users run it. Tests with `gpu` in their name need one.
 
 mod edges;
+mod env;
 mod faults;
 mod mistakes;
 mod nccl;

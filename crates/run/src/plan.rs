@@ -17,6 +17,9 @@ pub struct StoredPlan {
     #[serde(flatten)]
     pub grid: Grid,
     pub alltoallv: Option<Matrix>,
+    /// The values of the `env` axis, if any variable is swept.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub env: Vec<String>,
     pub nccl_lib: Vec<String>,
     /// The checksum of each MSCCL file, by its name.
     pub msccl: BTreeMap<String, String>,

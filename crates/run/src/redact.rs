@@ -2,7 +2,7 @@
 
 use collbench_core::collective::size;
 
-const HIDDEN: &str = "***";
+pub(super) const HIDDEN: &str = "***";
 
 /// Anywhere in a name, these make its value a secret.
 const SECRET_PARTS: [&str; 7] =
@@ -93,6 +93,12 @@ pub(super) fn redact_argument(argument: &str) -> String {
     match argument.split_once('=').filter(|(name, _)| !name.contains("://")) {
         Some((flag, value)) if flag.starts_with('-') && !is_named_secret(flag, value) => {
             format!("{flag}={}", redact_argument(value))
+        }
+        // It may be a list, as `--env` takes.
+        Some((name, values))
+            if values.contains(',') && values.split(',').any(|value| is_secret(name, value)) =>
+        {
+            format!("{name}={HIDDEN}")
         }
         Some((name, value)) => format!("{name}={}", redact_setting(name, value)),
         None => redact_words(&redact_url(argument)),

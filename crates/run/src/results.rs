@@ -14,7 +14,7 @@ use super::timing::decimal;
 use super::{Axis, Cell, Location, Row, Status, Timing, Used};
 
 /// The columns between the axes and the end of the line.
-const OUTCOME_COLUMNS: [&str; 22] = [
+const OUTCOME_COLUMNS: [&str; 23] = [
     "count",
     "transport",
     "shared_gpu",
@@ -37,6 +37,7 @@ const OUTCOME_COLUMNS: [&str; 22] = [
     "trace_id",
     "nccl_nodes",
     "tuner",
+    "env_unread",
 ];
 
 /// The last columns of a sweep with `--split`.
@@ -74,6 +75,7 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         spell(row.trace_id.map(|id| format!("{id:032x}")), ""),
         spell(used.nccl_nodes, ""),
         note(used.tuner.as_deref().unwrap_or_default()),
+        used.unread.join(" "),
     ];
     let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
     let Location { round, rail, nodes, lost } = &row.location;
@@ -206,5 +208,6 @@ fn read_used(record: &Record) -> Result<Used> {
         transport: record.optional("transport")?,
         nccl_nodes: record.optional("nccl_nodes")?.map(NonZeroU32::get),
         tuner: Some(read_note(record, "tuner")?).filter(|name| !name.is_empty()),
+        unread: read_note(record, "env_unread")?.split_whitespace().map(String::from).collect(),
     })
 }

@@ -40,6 +40,8 @@ pub struct Used {
     pub nccl_nodes: Option<u32>,
     /// The file name of a site's or a vendor's tuner plugin that was loaded when NCCL chose.
     pub tuner: Option<String>,
+    /// The swept variables that NCCL had not read when the cell ran.
+    pub unread: Vec<String>,
 }
 
 named_enum! {

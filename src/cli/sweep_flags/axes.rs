@@ -12,7 +12,7 @@ use collbench_schedule::msccl::MscclFile;
 
 use crate::cli::values::listed_paths;
 use crate::engine::nccl::Library;
-use crate::sweep::AlgorithmSet;
+use crate::sweep::{AlgorithmSet, SweptVariable, SweptVariables};
 
 /// A flag for each axis that has one.
 pub struct GridFlags {
@@ -67,20 +67,27 @@ impl GridFlags {
     }
 }
 
-/// The files that add values to an axis.
+/// The files and variables that add values to an axis.
 #[derive(Args)]
-pub struct AxisFileFlags {
+pub struct AxisSourceFlags {
     /// MSCCL files, folders of them, or msccl_algos files. Each file is one more algorithm
     #[arg(long, value_name = "PATHS", num_args = 1..)]
     msccl: Vec<PathBuf>,
     /// The libnccl files or their folders. Several are compared [default: the one installed]
     #[arg(long, value_name = "PATHS")]
     nccl_lib: Vec<PathBuf>,
+    /// An environment variable's values, for NCCL; default leaves it as it is. Repeat it for more. `\,` is a comma in a value
+    #[arg(long, value_name = "NAME=A,B")]
+    env: Vec<SweptVariable>,
 }
 
-impl AxisFileFlags {
+impl AxisSourceFlags {
     pub fn msccl_files(&self) -> Result<Vec<MscclFile>> {
         Ok(open_each(&self.msccl, MscclFile::load_all)?.concat())
+    }
+
+    pub fn variables(&self) -> Result<SweptVariables> {
+        SweptVariables::new(self.env.clone())
     }
 
     pub fn nccl_libraries(&self, engines: &[Engine], dry_run: bool) -> Result<Vec<Library>> {

@@ -178,7 +178,7 @@ fn syntax_hint(line: &str) -> &'static str {
     }
 }
 
-/// A value as flags would give it. A table is `KEY=VALUE` pairs.
+/// A value as flags would give it. A table is `KEY=VALUE` pairs, whose values may be lists.
 fn texts(value: &Value) -> Option<Vec<String>> {
     let scalar = |value: &Value| match value {
         Value::String(text) => Some(text.clone()),
@@ -188,7 +188,14 @@ fn texts(value: &Value) -> Option<Vec<String>> {
     match value {
         Value::Array(values) => values.iter().map(scalar).collect(),
         Value::Table(pairs) => {
-            pairs.iter().map(|(key, value)| Some(format!("{key}={}", scalar(value)?))).collect()
+            let list = |value: &Value| match value {
+                Value::Array(items) => {
+                    let items = items.iter().map(|item| Some(scalar(item)?.replace(',', "\\,")));
+                    items.collect::<Option<Vec<_>>>().map(|items| items.join(","))
+                }
+                value => scalar(value),
+            };
+            pairs.iter().map(|(key, value)| Some(format!("{key}={}", list(value)?))).collect()
         }
         value => Some(vec![scalar(value)?]),
     }

@@ -43,7 +43,7 @@ struct SweepFlags {
     #[command(flatten, next_help_heading = "Axes")]
     grid: axes::GridFlags,
     #[command(flatten)]
-    axis_files: axes::AxisFileFlags,
+    sources: axes::AxisSourceFlags,
     #[command(flatten, next_help_heading = "Ranks")]
     machine: machine::MachineFlags,
     #[command(flatten, next_help_heading = "Topology and auto")]
@@ -73,11 +73,12 @@ impl SweepArguments {
         let settings = flags.topology.apply_to(settings.clone());
         let (grid, algorithm_set) = flags.grid.read(&settings)?;
         let request = Request {
-            files: flags.axis_files.msccl_files()?,
-            nccl_libraries: flags.axis_files.nccl_libraries(&grid.engine, flags.outputs.dry_run)?,
+            files: flags.sources.msccl_files()?,
+            nccl_libraries: flags.sources.nccl_libraries(&grid.engine, flags.outputs.dry_run)?,
             machine: flags.machine.read(&grid.split)?,
             method: flags.method.read()?,
             planted: flags.planted.read()?,
+            variables: flags.sources.variables()?,
             grid,
             algorithm_set,
             settings,

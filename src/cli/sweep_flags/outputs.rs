@@ -84,6 +84,9 @@ pub struct TuningFlags {
     /// Search the grid for the best limits and rules, write their files, and confirm the gain with fresh processes
     #[arg(long, value_name = "on|off", num_args = 0..=1, default_missing_value = "on", value_parser = switch)]
     tune: Option<bool>,
+    /// on, or off to leave NCCL's variables alone and tune only channels and rules [default: on]
+    #[arg(long, value_name = "on|off", value_parser = switch)]
+    tune_env: Option<bool>,
     /// How much slower than the best a setting may be, in percent [default: 3]
     #[arg(long, value_name = "PERCENT", value_parser = crate::cli::tune::tolerance)]
     tolerance: Option<f64>,
@@ -97,9 +100,10 @@ pub struct TuningFlags {
 
 impl TuningFlags {
     pub fn read(self) -> Result<Option<tune::Options>> {
-        let Self { tune, tolerance, max_channels, workload } = self;
+        let Self { tune, tune_env, tolerance, max_channels, workload } = self;
         let workload = workload.as_deref().map(crate::cli::read_workload).transpose()?;
         let given = [
+            ("--tune-env", tune_env.is_some()),
             ("--tolerance", tolerance.is_some()),
             ("--max-channels", max_channels.is_some()),
             ("--workload", workload.is_some()),
@@ -109,7 +113,13 @@ impl TuningFlags {
         }
         let defaults = tune::Options::default();
         let tolerance = tolerance.unwrap_or(defaults.tolerance);
-        Ok((tune == Some(true)).then_some(tune::Options { tolerance, max_channels, workload, ..defaults }))
+        Ok((tune == Some(true)).then_some(tune::Options {
+            tolerance,
+            max_channels,
+            workload,
+            searches_variables: tune_env.unwrap_or(true),
+            ..defaults
+        }))
     }
 }
 

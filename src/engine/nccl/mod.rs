@@ -3,6 +3,7 @@
 mod abi;
 mod communicator;
 mod environment;
+mod getenv;
 #[cfg(test)]
 mod header_tests;
 mod library;
@@ -20,6 +21,7 @@ use std::time::{Duration, Instant};
 pub use communicator::CommConfig;
 use communicator::NcclComm;
 pub use environment::{Environment, LEAST_CHANNELS};
+pub use getenv::{WATCHED_VARIABLES, watch_variables};
 pub use library::{Api, Library};
 use profiler::Detail;
 use serde::{Deserialize, Serialize};
@@ -260,6 +262,7 @@ impl EngineRank for Nccl {
         let used = Used {
             nccl_nodes: Some(NODES.load(Ordering::Relaxed)).filter(|&nodes| nodes > 0),
             tuner: operation.options.forced.is_none().then(site_tuner::name).flatten(),
+            unread: getenv::unread_variables(),
             ..profiler::collect(self.rank, has_kernels).used()
         };
         if let Some(forced) = operation.options.forced {

@@ -58,6 +58,7 @@ impl Plan {
                 let cells = self.algorithms().map(|algorithm| Cell { algorithm, ..copy() });
                 cells.filter(|cell| self.gets_a_row(cell)).collect()
             }
+            Axis::Env if cell.engine == Engine::Native => vec![cell],
             Axis::Protocol if cell.algorithm.is_auto() => vec![cell],
             Axis::Channels => self
                 .channels(&cell.algorithm)
@@ -141,7 +142,9 @@ impl Plan {
             cell.nccl_version.as_ref().and_then(|own| libraries.find(|it| it.version.to_string() == *own));
         let overrides = match obstacle(&cell, self.file(&cell.algorithm)) {
             Some(reason) => Err(reason),
-            None => library.map(|library| self.planner.overrides(&cell, library)).transpose(),
+            None => {
+                library.map(|library| self.planner.overrides(&cell, library, self.virtual_nodes)).transpose()
+            }
         };
         let (overrides, skip) =
             overrides.map_or_else(|reason| (None, Some(reason)), |overrides| (overrides, None));

@@ -83,7 +83,11 @@ impl SubcommShape {
 
 impl Plan {
     pub fn new(request: Request, layout: &Layout) -> Result<Self> {
-        let planner = Arc::new(OverridePlanner::new(request.settings.clone(), layout.colocation));
+        let planner = Arc::new(OverridePlanner::new(
+            request.settings.clone(),
+            request.variables.clone(),
+            layout.colocation,
+        ));
         let mut plan = Self::of_job(request, layout, &planner)?;
         plan.notices.extend(planner.notices(&plan.request));
         Ok(Self { totals: PlanTotals::of(&plan)?, ..plan })
@@ -211,6 +215,7 @@ impl Plan {
         if grid.channels.is_empty() && has_separate_gpus {
             grid.channels.extend([1, 2, 4, 8, 16, 32].map(Some));
         }
+        grid.env = request.variables.combinations();
         grid.fill_defaults();
         grid.bytes.sort_unstable();
         if has_no_algorithm {
@@ -273,6 +278,12 @@ impl Plan {
     }
 
     pub(super) fn check_engines(&self) -> Result<()> {
+        if !self.request.variables.is_empty() && !self.request.grid.engine.contains(&Engine::Nccl) {
+            return Err(Error::invalid(
+                "--env",
+                "it is for NCCL, which this sweep does not run. Give --engine nccl",
+            ));
+        }
         let hint = match self.request.machine.transport {
             Some(_) => ". NCCL has NCCL_P2P_DISABLE and NCCL_SHM_DISABLE",
             None => "",

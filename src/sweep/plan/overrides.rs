@@ -6,12 +6,14 @@ use collbench_core::collective::{AlgorithmId, Collective, DataType, Placement, P
 use collbench_core::settings::{self, Restriction, Settings, parse_integer};
 use collbench_run::{Buffers, Cell};
 
+use crate::engine::nccl::WATCHED_VARIABLES;
 use crate::engine::nccl::{
     self, Allocator, BARRIER_BYTES, CommConfig, Environment, Feature, ForcedChoice, LEAST_CHANNELS, Library,
     NcclOptions,
 };
 use crate::sweep::layout::Colocation;
 use crate::sweep::request::Request;
+use crate::sweep::variables::SweptVariables;
 use crate::sweep::worker::WorkerSpec;
 
 /// The most threads that NCCL accepts for LL and Simple.
@@ -26,12 +28,13 @@ pub struct CellOverrides {
 /// Works out the overrides of a plan's cells.
 pub struct OverridePlanner {
     settings: Settings,
+    variables: SweptVariables,
     colocation: Colocation,
 }
 
 impl OverridePlanner {
-    pub fn new(settings: Settings, colocation: Colocation) -> Self {
-        Self { settings, colocation }
+    pub fn new(settings: Settings, variables: SweptVariables, colocation: Colocation) -> Self {
+        Self { settings, variables, colocation }
     }
 
     /// What the user should hear about each library before the sweep begins.
@@ -47,7 +50,37 @@ impl OverridePlanner {
     }
 
     /// The error says why NCCL cannot run the cell.
-    pub fn overrides(&self, cell: &Cell, library: &Library) -> Result<CellOverrides, String> {
+    pub fn overrides(
+        &self,
+        cell: &Cell,
+        library: &Library,
+        has_virtual_nodes: bool,
+    ) -> Result<CellOverrides, String> {
+        if cell.env.is_baseline() {
+            return self.under_own_settings(cell, library);
+        }
+        // The swept variables count as the user's, and the cell may change none of them.
+        let (swept, mut settings) = (self.variables.values(&cell.env), self.settings.clone());
+        swept.clone().for_each(|(name, value)| settings.set(name, value, "--env"));
+        let planner = Self::new(settings, SweptVariables::default(), self.colocation);
+        let mut overrides = planner.under_own_settings(cell, library)?;
+        let environment = &mut Arc::make_mut(&mut overrides.spec).environment;
+        let mut in_worker = environment.clone();
+        has_virtual_nodes.then(|| in_worker.act_as_node(0));
+        for (name, value) in swept {
+            if let Some(own) = in_worker.0.get(name).filter(|own| own.as_deref() != Some(value)) {
+                return Err(match own.as_deref() {
+                    None | Some("") => format!("this cell's other axes take the place of {name}"),
+                    Some(own) => format!("this cell needs {name}={own}"),
+                });
+            }
+            environment.set(name, value);
+        }
+        environment.set(WATCHED_VARIABLES, &Vec::from_iter(cell.env.0.keys().map(String::as_str)).join(" "));
+        Ok(overrides)
+    }
+
+    fn under_own_settings(&self, cell: &Cell, library: &Library) -> Result<CellOverrides, String> {
         let forced = forced(cell)?;
         let features = [
             (forced.is_some(), Feature::TUNER),

@@ -38,6 +38,13 @@ impl Plan {
                 planted_slowdown: request.planted.slowdown.describe(),
             },
             alltoallv: Some(method.matrix.clone()),
+            env: request
+                .grid
+                .env
+                .iter()
+                .filter(|_| !request.variables.is_empty() && !request.tune)
+                .map(ToString::to_string)
+                .collect(),
             nccl_lib: request.nccl_libraries.iter().map(|it| it.path.to_string_lossy().into()).collect(),
             msccl: files
                 .clone()

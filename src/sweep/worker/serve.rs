@@ -8,7 +8,7 @@ use collbench_comm::device::Device;
 use collbench_core::{Error, Result};
 
 use super::protocol::{WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
-use crate::engine::nccl::{Api, Nccl, ShmFiles};
+use crate::engine::nccl::{Api, Nccl, ShmFiles, watch_variables};
 use crate::sweep::runner::Runner;
 use crate::sweep::workload::PatternCache;
 
@@ -23,6 +23,7 @@ pub fn serve() -> Error {
         // SAFETY: ignoring a signal installs no code.
         unsafe { libc::signal(signal, libc::SIG_IGN) };
     }
+    watch_variables();
     let (api, patterns, host) = (Api::open(&config.library).map(Arc::new), Arc::default(), Device::cpu());
     std::thread::scope(|scope| {
         for &(own, socket) in &config.ranks {

@@ -5,6 +5,7 @@
 //!
 //! | Step | Module |
 //! |---|---|
+//! | Choose among the swept environments, and keep the rows of that one | `env` |
 //! | Keep the rows that can be believed, and make a curve of each setting | `evidence` |
 //! | Weigh the sizes by what the job sends | `workload` |
 //! | Cut the sizes into ranges under each limit, and choose a safe limit | `choose` |
@@ -15,6 +16,7 @@ mod advice;
 mod calls;
 mod choose;
 mod constraints;
+mod env;
 mod evidence;
 pub mod files;
 mod msccl;
@@ -32,6 +34,7 @@ use collbench_run::{Engine, Row, Run};
 pub use advice::*;
 pub use calls::Shape;
 pub use constraints::Constraints;
+pub use env::{EnvChoice, unread_variables};
 use evidence::{Evidence, Platform, with_nccl_nodes, wrong_defaults};
 pub use files::SiteFile;
 pub use msccl::MscclFile;
@@ -48,6 +51,8 @@ pub struct Options {
     /// `None` takes NCCL's rows if there are any.
     pub engine: Option<Engine>,
     pub constraints: Constraints,
+    /// Whether a search tries the usual variables, if none are given.
+    pub searches_variables: bool,
 }
 
 impl Default for Options {
@@ -58,6 +63,7 @@ impl Default for Options {
             workload: None,
             engine: None,
             constraints: Constraints::default(),
+            searches_variables: true,
         }
     }
 }

@@ -4,8 +4,10 @@ use collbench_core::{Result, settings};
 use collbench_run::{Engine, Row, Run, RunInfo};
 
 use super::advice::warnings::about_evidence;
+use super::env::{EnvChoice, choose_env};
 use super::evidence::{Platform, Source, alike_runs, gpu_model};
 use super::msccl::advise_on_msccl;
+use super::setting::Candidate;
 use super::{Lookup, Options, Recommendation, from_rows};
 
 /// Superchips, whose GPU names say that the CPU is Grace.
@@ -24,10 +26,12 @@ pub fn recommend<'a>(
     let is_used = |source: &&Source| source.rows.iter().any(|row| Platform::of(row) == platform);
     let used = Vec::from_iter(sources.iter().filter(is_used).map(|source| source.run));
 
-    let mut options = options.clone();
+    let (mut options, mut searched_env) = (options.clone(), None);
     for run in &used {
         if let Some(earlier) = lookup.confirmed(run)? {
             options.constraints.keep_to(&earlier);
+            let (env, gain) = (earlier.env.clone(), earlier.env_gain.clone());
+            searched_env = Some(EnvChoice { env, gain, passed_over: Vec::new() });
             let withdrawn = earlier.confirmation.iter().flat_map(|confirmation| &confirmation.withdrawn);
             left_out.extend(
                 withdrawn.map(|what| format!("Not advised again, since {} withdrew it: {what}.", run.name())),
@@ -41,7 +45,21 @@ pub fn recommend<'a>(
             options.constraints.settings.set(&setting.name, &setting.value, &setting.origin);
         }
     }
-    let mut advice = from_rows(&rows, &options)?;
+    // A search has rows of the environments that it only screened, and has confirmed one.
+    let chosen = match searched_env {
+        Some(chosen) => chosen,
+        None => choose_env(&platform.select(&rows, options.engine).0, &options)?,
+    };
+    chosen.env.0.iter().for_each(|(name, value)| options.constraints.settings.set(name, value, "--env"));
+    let is_chosen = |row: &&Row| row.cell.env == chosen.env || row.cell.engine == Engine::Native;
+    let mut advice = from_rows(&Vec::from_iter(rows.iter().copied().filter(is_chosen)), &options)?;
+    // A sweep of variables alone has compared all that it set out to.
+    if rows.iter().any(|row| !row.cell.env.is_baseline())
+        && rows.iter().all(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS)
+    {
+        advice.inconclusive = None;
+    }
+    advice.set_env(chosen);
     advice.warnings.splice(..0, left_out);
     let unfinished = used.iter().find(|run| run.is_folder() && !run.missing.is_empty());
     if let Some(run) = unfinished.filter(|_| advice.keeps_defaults() && advice.wrong_defaults.is_none()) {

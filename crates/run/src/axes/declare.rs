@@ -278,6 +278,7 @@ impl Plain for Buffers {}
 impl Plain for Collective {}
 impl Plain for DataType {}
 impl Plain for Engine {}
+impl Plain for super::Env {}
 impl Plain for Launch {}
 impl Plain for Placement {}
 impl Plain for Split {}

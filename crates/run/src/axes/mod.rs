@@ -4,6 +4,7 @@
 //! attributes, `compare`, the report's filters and the dashboards follow from it. The rows are in the columns' order.
 
 mod declare;
+mod env;
 mod grid;
 pub mod parse;
 mod values;
@@ -14,6 +15,7 @@ use collbench_core::collective::{
     AlgorithmId, Backend, Collective, DataType, Placement, Protocol, ReduceOp, size,
 };
 pub use declare::{Crossing, Flag, IfMissing, Role};
+pub use env::Env;
 pub use values::{Buffers, Engine, Launch};
 
 use super::Split;
@@ -200,6 +202,9 @@ declare::axes! {
 
     /// The version of the libnccl that ran it, such as `2.27.5`, if that is the engine and the version is known.
     NcclVersion => nccl_version: Option<String> { role: Role::Source, usual: "" }
+
+    /// The swept variables that were set. `--env` crosses lists of its own, so it is not made from this row.
+    Env => env: Env { role: Role::Source, usual: "", crossing: Crossing::Candidates(2) }
 
     /// How the job was divided into communicators.
     Split => split: Split {

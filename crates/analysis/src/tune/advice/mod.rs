@@ -2,18 +2,21 @@
 //!
 //! These types are a stored format: fields may be added, with a default, but never renamed.
 
+pub(super) mod env_gain;
 pub(super) mod sentences;
 pub(super) mod warnings;
 
 use std::fmt;
 
 use collbench_core::collective::{Backend, Collective, GemmShape, Placement, Protocol, size};
-use collbench_run::Engine;
+use collbench_run::{Engine, Env};
 use serde::{Deserialize, Serialize};
 
+use super::EnvChoice;
 use super::calls::Shape;
 use super::setting::{JobSetting, Pair, pair_names, stored_pair};
 use crate::statistics::{Estimate, Z_95};
+pub use env_gain::{EnvGain, SizeGain};
 
 /// The version of `tune.json`, and of the comments that collbench reads in the other files.
 pub const FORMAT: u32 = 1;
@@ -22,6 +25,11 @@ pub const FORMAT: u32 = 1;
 pub struct Recommendation {
     pub format: u32,
     pub basis: Basis,
+    /// The swept variables to set. All else here holds under them, and its gains come on top of theirs.
+    #[serde(default)]
+    pub env: Env,
+    #[serde(default)]
+    pub env_gain: Option<EnvGain>,
     /// The job's limits. `None` leaves them to the engine.
     pub min_nchannels: Option<u32>,
     pub max_nchannels: Option<u32>,
@@ -252,6 +260,13 @@ impl Recommendation {
             AdvisedRule::merge_own(self.rules.drain(..).map(|rule| rule.left_to_engine(limit)).collect());
     }
 
+    /// Adds the environment under which it was worked out.
+    pub fn set_env(&mut self, choice: EnvChoice) {
+        (self.env, self.env_gain) = (choice.env, choice.gain);
+        self.passed_over.splice(..0, choice.passed_over);
+    }
+
+    /// Whether it has neither limits nor rules.
     pub fn keeps_defaults(&self) -> bool {
         !self.has_limits() && !self.has_rules()
     }

@@ -4,8 +4,9 @@ use collbench_core::collective::names::counted;
 use collbench_core::settings;
 use collbench_core::settings::version::{Feature, Version};
 
+use super::env_gain::GainRange;
 use super::warnings::side_effects;
-use super::{Confirmation, Recommendation};
+use super::{Confirmation, EnvGain, Recommendation};
 
 /// The variables that `tune` may set.
 pub const LIMIT_VARIABLES: [&str; 8] = [
@@ -22,6 +23,24 @@ pub const LIMIT_VARIABLES: [&str; 8] = [
 impl Recommendation {
     /// What to do, or why that cannot be said.
     pub fn headline(&self) -> String {
+        if self.env.is_baseline() {
+            return self.headline_without_env();
+        }
+        let losing = self.env_gain.iter().flat_map(EnvGain::ranges).filter(|range| range.speedup < 1.0);
+        let losing = Vec::from_iter(losing.map(|range| range.calls)).join(" or ");
+        let unless = match self.basis.workload.is_none() && !losing.is_empty() {
+            true => format!(", unless the job's time goes to {losing}"),
+            false => String::new(),
+        };
+        let rest = if self.keeps_defaults() {
+            String::new()
+        } else {
+            format!(" With that: {}", self.headline_without_env())
+        };
+        format!("Set {}{unless}.{rest}", self.env)
+    }
+
+    fn headline_without_env(&self) -> String {
         if let Some(wrong) = &self.wrong_defaults {
             return format!("{wrong}. Find the cause before running jobs here. Nothing is advised.");
         }
@@ -72,13 +91,26 @@ impl Recommendation {
     pub fn gain_sentences(&self) -> Vec<String> {
         // The prediction was for all that was then advised.
         let still_holds = self.confirmation.as_ref().is_none_or(|each| each.withdrawn.is_empty());
-        let mut sentences = Vec::from_iter(self.prediction().filter(|_| still_holds));
+        let of_env = self.env_gain.as_ref().map(|gain| self.env_sentence(gain));
+        let prediction =
+            self.prediction().filter(|_| still_holds && (of_env.is_none() || !self.keeps_defaults()));
+        let mut sentences = Vec::from_iter(of_env.into_iter().chain(prediction));
         sentences.extend(self.confirmation.iter().flat_map(Confirmation::sentences));
         sentences.extend(self.passed_over.iter().filter(|_| self.wrong_defaults.is_none()).cloned());
         sentences.extend(self.basis.overlap.map(|shape| {
             format!("Times and gains are for a call and the product {shape}, from their start until both have finished.")
         }));
         sentences
+    }
+
+    fn env_sentence(&self, gain: &EnvGain) -> String {
+        let range = |GainRange { calls, speedup }| match speedup < 1.0 {
+            true => format!("{:.2}x as slow for {calls}", 1.0 / speedup),
+            false => format!("{speedup:.2}x as fast for {calls}"),
+        };
+        let ranges = Vec::from_iter(gain.ranges().into_iter().map(range)).join("; ");
+        let rest = if self.keeps_defaults() { "" } else { " The gains below come on top of that." };
+        format!("With the variables, NCCL is {ranges}. Over all sizes they gain {}.{rest}", gain.mean)
     }
 
     fn prediction(&self) -> Option<String> {

@@ -15,6 +15,11 @@ const MOST_SET_ASIDE: usize = 8;
 /// with the warnings about the measurements.
 pub fn side_effects(advice: &Recommendation) -> Vec<String> {
     let mut effects = Vec::new();
+    if !advice.env.is_baseline() {
+        effects.push(
+            "The variables reach every communicator and collective of the job, measured or not.".into(),
+        );
+    }
     if advice.has_limits() && advice.is_for_nccl() {
         effects.push(
             "Limits in the environment or in nccl.conf reach every communicator of the job, measured or not, and \

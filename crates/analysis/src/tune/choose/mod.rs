@@ -71,6 +71,8 @@ pub fn choose(
         warnings: about_choice(rows, &plan),
         confirmation: None,
         basis,
+        env: Default::default(),
+        env_gain: None,
     };
     if advice.keeps_defaults() {
         let unproven =

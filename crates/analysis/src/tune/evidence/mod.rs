@@ -26,6 +26,7 @@ pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_default
 pub use curves::{Conflict, Curve};
 use measurements::Measurements;
 use noise::noise_floor;
+pub use outliers::sound_rows;
 use outliers::{Cause, Outlier};
 pub use outliers::{find_outliers, outliers_among, without_outliers};
 pub use platform::Platform;

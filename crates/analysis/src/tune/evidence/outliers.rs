@@ -263,3 +263,9 @@ impl Outlier<'_> {
         SetAside { cell: cell.number, collective, bytes: cell.bytes, reason, again }
     }
 }
+
+/// The rows that are no outliers, and the noise that they show.
+pub fn sound_rows<'a>(rows: &[&'a Row]) -> (Vec<&'a Row>, f64) {
+    let noise = noise_floor(&Measurements::of(rows, &BarredSettings::default()));
+    (without_outliers(rows, &find_outliers(rows, noise)), noise)
+}

@@ -67,7 +67,11 @@ impl SiteFile {
         for (name, value) in conf_lines(written).filter_map(|(_, setting)| setting) {
             all.set(name, value, "");
             let site = self.settings.iter().find(|it| it.name == name);
-            if is_limit(name) && site.is_none() && advised.iter().all(|it| it.0 != name) {
+            if let Some(advised) = advice.env.0.get(name) {
+                conflicts.extend(
+                    (advised != value).then(|| format!("keeps its own {name}, and the advice is {advised}")),
+                );
+            } else if is_limit(name) && site.is_none() && advised.iter().all(|it| it.0 != name) {
                 conflicts.push(format!("keeps {name}={value}, which is no part of this advice"));
             } else if let Some(site) = site.filter(|site| site.value != value && !is_limit(name)) {
                 conflicts.push(format!("keeps its own {name}, and {} has {name}={}", site.file, site.value));
@@ -85,8 +89,11 @@ impl SiteFile {
 
     /// The settings that the advice's `nccl.conf` takes over.
     pub(super) fn copied(&self, advice: &Recommendation) -> Vec<SiteSetting> {
-        let is_kept =
-            |it: &&SiteSetting| advice.is_for_nccl() && !(advice.has_limits() && is_limit(&it.name));
+        let is_kept = |it: &&SiteSetting| {
+            advice.is_for_nccl()
+                && !(advice.has_limits() && is_limit(&it.name))
+                && !advice.env.0.contains_key(&it.name)
+        };
         self.settings.iter().filter(is_kept).cloned().collect()
     }
 
@@ -111,6 +118,8 @@ pub fn conf_file(advice: &Recommendation, site: &SiteFile) -> String {
     };
     let mut text = comment([&author, &basis, purpose]);
     advice.limit_variables().iter().for_each(|(name, value)| _ = writeln!(text, "{name}={value}"));
+    let for_nccl = advice.env.0.iter().filter(|(name, _)| name.starts_with("NCCL_"));
+    for_nccl.for_each(|(name, value)| _ = writeln!(text, "{name}={value}"));
     for settings in site.copied(advice).chunk_by(|a, b| a.file == b.file) {
         text += &comment([format!("From {}, {COPIED}", settings[0].file)]);
         settings.iter().for_each(|it| _ = writeln!(text, "{}={}", it.name, it.value));

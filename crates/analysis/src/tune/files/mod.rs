@@ -24,7 +24,8 @@ pub const RULES_FILE: &str = "nccl_tuner.conf";
 pub const PLUGIN_FILE: &str = "libnccl-tuner-collbench.so";
 pub const MSCCL_FILE: &str = "msccl_algos.xml";
 pub const ADVICE_FILE: &str = "tune.json";
-pub const NAMES: [&str; 5] = [CONF_FILE, RULES_FILE, PLUGIN_FILE, MSCCL_FILE, ADVICE_FILE];
+pub const ENV_FILE: &str = "env.sh";
+pub const NAMES: [&str; 6] = [ENV_FILE, CONF_FILE, RULES_FILE, PLUGIN_FILE, MSCCL_FILE, ADVICE_FILE];
 
 /// Every file that `tune` writes holds this, which is how it knows what it may replace.
 const SIGNATURE: &str = "collbench tune, format";
@@ -53,6 +54,7 @@ impl Files {
         let plugin = (is_for_nccl && foreign_processor(advice).is_none()).then(|| plugin_of(advice));
         let files = [
             (CONF_FILE, is_for_nccl.then(|| conf_file(advice, site).into_bytes())),
+            (ENV_FILE, (!advice.env.is_baseline()).then(|| env_file(advice).into_bytes())),
             (RULES_FILE, Some(rules_file(advice).into_bytes())),
             (PLUGIN_FILE, plugin.transpose()?),
             (MSCCL_FILE, msccl_algos(advice).map(String::into_bytes)),
@@ -74,7 +76,19 @@ pub fn environment(advice: &Recommendation, site: &SiteFile, dir: &Path) -> Vec<
         true => file(settings::TUNER_PLUGIN, PLUGIN_FILE),
         false => file(settings::TUNER_CONFIG_FILE, RULES_FILE),
     }));
-    variables
+    advice.env.0.clone().into_iter().chain(variables).collect()
+}
+
+/// The advised variables, for a job to source. Libraries beside NCCL may read theirs before NCCL reads `nccl.conf`.
+fn env_file(advice: &Recommendation) -> String {
+    let export = |(name, value): (&String, &String)| format!("export {name}={}\n", shell_word(value));
+    comment(provenance(advice)) + &String::from_iter(advice.env.0.iter().map(export))
+}
+
+/// The text as one word of the shell.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = text.chars().all(|each| each.is_ascii_alphanumeric() || "/._-+:".contains(each));
+    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// The architecture of the measured hosts, if this build's plugin would not load there.

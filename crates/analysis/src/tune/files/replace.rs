@@ -12,6 +12,7 @@ use super::{
     ADVICE_FILE, CONF_FILE, Files, MEASURED_ON, NAMES, PLUGIN_FILE, RULES_FILE, SIGNATURE, Stored,
     parse_stored,
 };
+use super::{ENV_FILE, env_file};
 use crate::tune::Recommendation;
 use crate::tune::advice::sentences::LIMIT_VARIABLES;
 
@@ -77,6 +78,7 @@ fn merge_conf(stored: &Stored<Recommendation>, old: &str, new: &str) -> Result<V
     let is_ours = |line: &str| match conf_line(line) {
         Some((name, value)) => {
             limits.iter().any(|&(known, count)| known == name && value.trim().parse() == Ok(count))
+                || earlier.env.0.get(name).is_some_and(|advised| advised == value)
                 || stored.copied_settings.iter().any(|it| it.name == name && it.value == value)
         }
         None => is_provenance(line, earlier) || is_conf_comment(line),
@@ -114,10 +116,11 @@ fn taken_out(line: &str) -> String {
     format!("its line `{line}` was taken out, and `tune` would put it back")
 }
 
-/// What the user has changed in a file of rules or ranges, and would lose if `new` replaced it.
+/// What the user has changed in a file of rules, ranges or variables, and would lose if `new` replaced it.
 fn lost_edit(earlier: &Recommendation, name: &str, old: &str, new: &str) -> Option<String> {
     let written = match name {
         RULES_FILE => rules_file(earlier),
+        ENV_FILE => env_file(earlier),
         _ => msccl_algos(earlier).unwrap_or_default(),
     };
     let known = written.clone() + &example_plugin_rules(earlier);

@@ -5,6 +5,7 @@ mod collective;
 mod confirm;
 mod sizes;
 mod trial;
+mod variables;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,6 +20,7 @@ use collective::{CollectiveSearch, SLACK};
 use confirm::Restart;
 use sizes::REFINEMENTS;
 pub use sizes::{possible_sizes, searched_sizes};
+pub use variables::{Variables, search_variables, usual_variables};
 
 /// Whatever measures for the search.
 pub trait Bench {

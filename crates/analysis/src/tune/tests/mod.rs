@@ -7,6 +7,7 @@ pub mod machine;
 mod overlap;
 mod search;
 mod truth;
+mod variables;
 mod workloads;
 
 use collbench_core::Result;

@@ -1,0 +1,60 @@
+//! What the advised variables gain and lose, by range of sizes.
+
+use std::cmp::Ordering;
+
+use collbench_core::collective::Collective;
+use serde::{Deserialize, Serialize};
+
+use super::Gain;
+use crate::wording::size_range;
+
+/// Each environment has processes of its own, and two that are alike can differ by nearly this much.
+pub const BETWEEN_PROCESSES: f64 = 0.1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct EnvGain {
+    pub mean: Gain,
+    /// In the order of collective and size.
+    pub sizes: Vec<SizeGain>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct SizeGain {
+    pub collective: Collective,
+    pub bytes: u64,
+    pub gain: Gain,
+}
+
+/// Neighbouring sizes that all gain or all lose.
+pub struct GainRange {
+    /// Such as `allreduce of 1 MiB to 64 MiB`.
+    pub calls: String,
+    pub speedup: f64,
+}
+
+impl EnvGain {
+    /// The greatest gain comes first, and the losses last.
+    pub fn ranges(&self) -> Vec<GainRange> {
+        let direction = |size: &SizeGain| match size.gain.speedup.ln() {
+            log if log.abs() > BETWEEN_PROCESSES.ln_1p() => log.total_cmp(&0.0),
+            _ => Ordering::Equal,
+        };
+        let alike = self.sizes.chunk_by(|a, b| (a.collective, direction(a)) == (b.collective, direction(b)));
+        let is_clear = |sizes: &&[SizeGain]| {
+            direction(&sizes[0]).is_ne()
+                && sizes.iter().any(|size| !(size.gain.low..size.gain.high).contains(&1.0))
+        };
+        let range = |sizes: &[SizeGain]| GainRange {
+            calls: format!(
+                "{} of {}",
+                sizes[0].collective,
+                size_range(sizes[0].bytes, sizes[sizes.len() - 1].bytes)
+            ),
+            speedup: (sizes.iter().map(|size| size.gain.speedup.ln()).sum::<f64>() / sizes.len() as f64)
+                .exp(),
+        };
+        let mut ranges = Vec::from_iter(alike.filter(is_clear).map(range));
+        ranges.sort_by(|a, b| b.speedup.total_cmp(&a.speedup));
+        ranges
+    }
+}
