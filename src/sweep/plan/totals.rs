@@ -1,12 +1,12 @@
 //! What must be known of all cells before the first is measured, from one pass over them.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use collbench_core::collective::{DataType, Protocol, ReduceOp};
 use collbench_core::{Error, Result};
-use collbench_run::Engine;
+use collbench_run::{Engine, Env};
 use collbench_schedule::flat::Reduction;
 
 use super::{Plan, PlannedCell};
@@ -26,7 +26,7 @@ pub struct PlanTotals {
     pub kernels: Vec<(Protocol, Reduction)>,
     /// The number of each round's first cell.
     pub(super) first_cells: Vec<u32>,
-    worker_specs: HashSet<Arc<WorkerSpec>>,
+    worker_specs: HashMap<Env, HashSet<Arc<WorkerSpec>>>,
 }
 
 impl PlanTotals {
@@ -50,7 +50,9 @@ impl PlanTotals {
 
     fn add(&mut self, PlannedCell { cell, skip, overrides, .. }: &PlannedCell) {
         self.cells += 1;
-        self.worker_specs.extend(overrides.as_ref().map(|overrides| overrides.spec.clone()));
+        if let Some(overrides) = overrides {
+            self.worker_specs.entry(cell.env.clone()).or_default().insert(overrides.spec.clone());
+        }
         if cell.engine == Engine::Native && skip.is_none() {
             let reduction = cell.op.map_or(COPYING, |op| Reduction { dtype: cell.dtype, op });
             for &protocol in Protocol::ALL.iter().filter(|&&each| cell.protocol.is_none_or(|own| own == each))
@@ -67,8 +69,10 @@ impl PlanTotals {
         !self.kernels.is_empty()
     }
 
-    /// How many arenas a rank needs: one for the native engine, and one in each of NCCL's live workers.
+    /// How many arenas a rank needs: one for the native engine, and one in each of NCCL's workers under one
+    /// environment. Those of further environments live side by side only as far as there is room.
     pub fn arenas(&self) -> u64 {
-        self.worker_specs.len().min(MAX_WORKERS) as u64 + u64::from(self.needs_native())
+        let workers = self.worker_specs.values().map(HashSet::len).max().unwrap_or(0);
+        workers.min(MAX_WORKERS) as u64 + u64::from(self.needs_native())
     }
 }

@@ -76,7 +76,9 @@ pub fn choose_env(rows: &[&Row], options: &Options) -> Result<EnvChoice> {
 impl<'a> EnvComparison<'a> {
     /// Each list has the rows of one environment.
     pub fn of(rows: &[&Row], other_rows: &[&Row], options: &'a Options) -> Self {
-        let (own, other) = (curves(rows), curves(other_rows));
+        // A slow stray among the other's rows would pass for a gain. One among its own may be a real loss, so it counts.
+        let ((_, noise), (sound, other_noise)) = (sound_rows(rows), sound_rows(other_rows));
+        let (own, other) = (curves(rows, noise), curves(&sound, other_noise));
         let ratios = Vec::from_iter(other.iter().map(|(curve, times)| {
             let ratio =
                 |(bytes, time): (&u64, &Estimate)| Some((*bytes, own.get(curve)?.get(bytes)?.over(*time)));
@@ -131,7 +133,7 @@ impl<'a> EnvComparison<'a> {
         });
         slower
             .filter(|_| !self.makes_up_for_losses())
-            .or_else(|| self.is_partial.then(|| "it has no sound time at some sizes".into()))
+            .or_else(|| self.is_partial.then(|| "it has no time at some sizes".into()))
     }
 
     /// A variable cannot be set for some sizes alone, so microseconds at small ones may buy milliseconds at large ones.
@@ -179,9 +181,8 @@ impl<'a> EnvComparison<'a> {
 }
 
 /// The times of the engine's own choice, by what a cell asks for but its size and environment, and then by size.
-fn curves(rows: &[&Row]) -> BTreeMap<Cell, BTreeMap<u64, Estimate>> {
-    let (sound, noise) = sound_rows(rows);
-    let own = sound.into_iter().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
+fn curves(rows: &[&Row], noise: f64) -> BTreeMap<Cell, BTreeMap<u64, Estimate>> {
+    let own = rows.iter().copied().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
     let time = |row: &Row| {
         let curve = row.cell.only(|axis| !matches!(axis, Axis::Env | Axis::Bytes | Axis::Group));
         Some(((curve, row.cell.bytes), Estimate::of(&row.cost().filter(|it| it.median_us > 0.0)?, noise)))

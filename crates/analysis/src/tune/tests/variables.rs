@@ -115,3 +115,17 @@ fn microseconds_lost_at_small_sizes_are_stated_or_weighed_by_the_workload() {
     assert_eq!(choose(Some("allreduce,16,32M,1\nallreduce,16,2K,1000")).env, envs[0]);
     assert_eq!(choose(Some("allreduce,16,32M,1\nallgather,16,2K,1")).env, envs[0]);
 }
+
+#[test]
+fn a_stray_row_neither_makes_nor_hides_a_gain() {
+    let envs = ["", "A=1"].map(|env| env.parse::<Env>().unwrap());
+    for (share, strays) in [(1.0, &envs[0]), (0.3, &envs[0]), (0.3, &envs[1])] {
+        let factor = |env: &Env, _| if env.is_baseline() { 1.0 } else { share };
+        let mut rows = rows(&envs, &sizes(), &mut fastrand::Rng::with_seed(2), factor);
+        let is_stray =
+            |row: &&mut Row| row.cell.env == *strays && [1 << 20, 1 << 24].contains(&row.cell.bytes);
+        rows.iter_mut().filter(is_stray).for_each(|row| scale(row, 2.0));
+        let chosen = choose_env(&Vec::from_iter(&rows), &Options::default()).unwrap().env;
+        assert_eq!(chosen, envs[usize::from(share < 1.0)], "{share} {strays}");
+    }
+}
