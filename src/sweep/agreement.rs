@@ -3,7 +3,7 @@
 use collbench_comm::job::{Facts, contrast};
 use collbench_core::settings::{self, is_per_host};
 use collbench_core::{Error, Result};
-use collbench_run::{Axis, RunInfo, StoredPlan, redact_setting};
+use collbench_run::{Axis, Env, RunInfo, StoredPlan, redact_setting};
 
 use super::inputs;
 use super::plan::Plan;
@@ -69,6 +69,12 @@ pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
     if let Some((name, _)) = files.find(|(_, file)| file.checksums.contains(inputs::UNKNOWN)) {
         let cause = format!("{} is not a regular file, so a change could not be seen", file_name(name));
         return Err(Error::invalid("--resume", cause));
+    }
+    if new.plan.env.iter().any(|env| env.parse::<Env>().is_ok_and(|env| env.has_secret())) {
+        return Err(Error::invalid(
+            "--resume",
+            "a value of --env is a secret, so a change could not be seen",
+        ));
     }
     let is_same_host = stored.hosts.first() == new.hosts.first();
     let [stored, new] = [stored, new].map(|info| facts_of_run(info, is_same_host));

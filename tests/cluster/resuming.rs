@@ -105,8 +105,9 @@ fn a_run_of_the_first_release_is_completed_with_the_present_columns() {
     )
     .unwrap();
     let mut kept = site.rows()[..3].to_vec();
-    kept.iter_mut()
-        .for_each(|row| row.extend(["nccl_nodes", "tuner"].map(|name| (name.into(), String::new()))));
+    kept.iter_mut().for_each(|row| {
+        row.extend(["nccl_nodes", "tuner", "env", "env_unread"].map(|name| (name.into(), String::new())))
+    });
 
     let flags = "--backend cpu --ranks 2 --virtual-nodes 2 --collectives allreduce,broadcast --sizes 1K,16K \
                  --algorithms auto,tree --protocols ll --channels 1 --cell-time 1ms --resume";

@@ -190,7 +190,8 @@ fn slow_part(rates: &[Rate], floor_gb_s: f64) -> Option<(f64, String)> {
         let telling = || axes.iter().filter(is_telling).map(|(axis, value)| (*axis, value.as_str()));
         let best = highest(own);
         if best < floor_gb_s {
-            parts.push((best, phrase(telling())));
+            let words = Some(phrase(telling())).filter(|words| !words.is_empty());
+            parts.push((best, words.unwrap_or("the defaults".into())));
             continue;
         }
         let by_size = grouped(own.iter().map(|rate| (rate.0.bytes, rate)));

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use collbench_core::collective::{Collective, size};
+use collbench_core::collective::size;
 use collbench_core::{Error, Result};
 use collbench_run::{Axis, Cell, Env, Row, Status};
 
 use super::advice::env_gain::BETWEEN_PROCESSES;
 use super::evidence::sound_rows;
 use super::setting::Candidate;
+use super::workload::Call;
 use super::{EnvGain, Options, SizeGain, Workload};
 use crate::grouped;
 use crate::statistics::{Estimate, Margin};
@@ -17,6 +18,7 @@ use crate::statistics::{Estimate, Margin};
 const MOST_LOSS: f64 = 0.05;
 /// The standard errors by which an environment must win or lose.
 const Z: f64 = 3.0;
+const OUTDONE: &str = "other settings gain more without it. Sweep those with it too";
 
 #[derive(Default)]
 pub struct EnvChoice {
@@ -29,48 +31,87 @@ pub struct EnvChoice {
 
 /// How one environment did against another.
 pub struct EnvComparison<'a> {
-    /// Its times over the other's: a list by size for each data type, placement and so on of each collective.
-    ratios: Vec<(Collective, Vec<(u64, Estimate)>)>,
-    /// The other's times, in the same order.
-    other_us: Vec<f64>,
-    workload: Option<&'a Workload>,
+    /// For each shape, collective, data type and so on.
+    curves: Vec<(Cell, Vec<SizeRatio>)>,
     /// Whether it lacks a time that the other has.
     is_partial: bool,
     /// Why it cannot be advised, however fast it is.
     pub obstacle: Option<String>,
     margin: Margin,
+    workload: Option<&'a Workload>,
 }
 
-/// `rows` are of one platform. The choice is the baseline unless another is faster, and loses little anywhere.
-pub fn choose_env(rows: &[&Row], options: &Options) -> Result<EnvChoice> {
-    let mut by_env = grouped(rows.iter().map(|&row| (&row.cell.env, row)));
-    let (baseline, mut choice) = (by_env.remove(&Env::default()).unwrap_or_default(), EnvChoice::default());
-    if baseline.is_empty() && !by_env.is_empty() {
+struct SizeRatio {
+    bytes: u64,
+    other_us: f64,
+    /// Its time over the other's.
+    ratio: Estimate,
+}
+
+/// Each list has one run's rows, all of one platform. The choice is the baseline unless another is faster, and loses
+/// little anywhere.
+pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
+    let is_baseline = |row: &&Row| row.cell.env.is_baseline();
+    let (baseline, others): (Vec<&Row>, Vec<&Row>) = runs.iter().flatten().copied().partition(is_baseline);
+    if baseline.is_empty() && !others.is_empty() {
         let cause = "no row has the site's own variables, so none can be said to be faster. Add `default` to each list";
         return Err(Error::invalid("--env", cause));
     }
-    let mut good = Vec::new();
-    for (env, rows) in &by_env {
-        let comparison = EnvComparison::of(rows, &baseline, options);
-        match (&comparison.obstacle, comparison.loss()) {
-            (Some(cause), _) => choice.passed_over.push(format!("{env} is not advised: {cause}.")),
-            (None, _) if !comparison.gains() => {}
-            (None, Some(loss)) => {
-                let gain = comparison.mean().inverse().value();
-                choice.passed_over.push(format!("{env} gains {gain:.2}x on average, but {loss}."));
+    let (mut choice, mut good) = (EnvChoice::default(), Vec::new());
+    for (env, rows) in grouped(others.into_iter().map(|row| (&row.cell.env, row))) {
+        // What differs between runs would pass for a gain.
+        let own_runs = runs.iter().filter(|rows| rows.iter().any(|row| row.cell.env == *env));
+        let baseline = Vec::from_iter(own_runs.flatten().copied().filter(is_baseline));
+        let comparison = EnvComparison::of(&rows, &baseline, options);
+        let doubt = comparison.loss().or_else(|| is_outdone(&rows, &baseline).then(|| OUTDONE.into()));
+        let remark = match (&comparison.obstacle, doubt) {
+            (Some(cause), _) => format!("is not advised: {cause}"),
+            _ if baseline.is_empty() => {
+                "is not advised: its run has no row with the site's own variables".into()
             }
-            (None, None) => good.push((*env, comparison)),
-        }
+            _ if baseline.iter().any(is_fault_of_defaults) => {
+                "ran soundly where the defaults failed. Find out why they do".into()
+            }
+            (None, None) if comparison.gains() => {
+                good.push((env, comparison));
+                continue;
+            }
+            (None, doubt) if comparison.wins_somewhere() => {
+                let doubt = doubt.unwrap_or("it gains too little overall".into());
+                format!("is up to {:.2}x as fast, but {doubt}", comparison.best().inverse().value())
+            }
+            _ => continue,
+        };
+        choice.passed_over.push(format!("{env} {remark}."));
     }
     // Wrong data under the defaults is what the user must hear.
     good.retain(|_| baseline.iter().all(|row| row.status != Status::Wrong));
-    let fastest = good.iter().map(|(_, it)| it.mean()).min_by(Estimate::total_cmp).unwrap_or_default();
-    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.mean().over(fastest)));
-    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.mean().total_cmp(&b.1.mean())));
+    let fastest = good.iter().map(|(_, it)| it.overall()).min_by(Estimate::total_cmp).unwrap_or_default();
+    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.overall().over(fastest)));
+    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.overall().total_cmp(&b.1.overall())));
     if let Some((env, comparison)) = good.first() {
         (choice.env, choice.gain) = ((*env).clone(), Some(comparison.gain()));
     }
     Ok(choice)
+}
+
+/// Whether rules or limits without the variables beat the best that were measured with them.
+fn is_outdone(rows: &[&Row], baseline: &[&Row]) -> bool {
+    let best = |rows: &[&Row]| {
+        let times = sound_rows(rows)
+            .0
+            .into_iter()
+            .filter_map(|row| Some(((curve_of(row), row.cell.bytes), row.cost()?.median_us)));
+        BTreeMap::from_iter(
+            grouped(times)
+                .into_iter()
+                .map(|(key, times_us)| (key, times_us.into_iter().fold(f64::INFINITY, f64::min))),
+        )
+    };
+    let is_forced = |row: &&Row| Candidate::of(&row.cell) != Candidate::DEFAULTS;
+    let (own, other) = (best(rows), best(&Vec::from_iter(baseline.iter().copied().filter(is_forced))));
+    let logs = Vec::from_iter(own.iter().filter_map(|(key, own_us)| Some((own_us / other.get(key)?).ln())));
+    logs.iter().sum::<f64>() > logs.len() as f64 * BETWEEN_PROCESSES.ln_1p()
 }
 
 impl<'a> EnvComparison<'a> {
@@ -78,127 +119,164 @@ impl<'a> EnvComparison<'a> {
     pub fn of(rows: &[&Row], other_rows: &[&Row], options: &'a Options) -> Self {
         // A slow stray among the other's rows would pass for a gain. One among its own may be a real loss, so it counts.
         let ((_, noise), (sound, other_noise)) = (sound_rows(rows), sound_rows(other_rows));
-        let (own, other) = (curves(rows, noise), curves(&sound, other_noise));
-        let ratios = Vec::from_iter(other.iter().map(|(curve, times)| {
-            let ratio =
-                |(bytes, time): (&u64, &Estimate)| Some((*bytes, own.get(curve)?.get(bytes)?.over(*time)));
-            (curve.collective, Vec::from_iter(times.iter().filter_map(ratio)))
-        }));
+        let (own, other) = (default_times(rows, noise), default_times(&sound, other_noise));
+        let ratios = other.iter().filter_map(|(key @ (curve, bytes), time)| {
+            Some((
+                curve.clone(),
+                SizeRatio { bytes: *bytes, other_us: time.value(), ratio: own.get(key)?.over(*time) },
+            ))
+        });
+        let curves = Vec::from_iter(grouped(ratios));
         Self {
-            is_partial: ratios
-                .iter()
-                .zip(other.values())
-                .any(|((_, ratios), times)| ratios.len() < times.len()),
-            margin: Margin::new(BETWEEN_PROCESSES.max(options.tolerance), Z).among(ratios.len() as f64),
+            is_partial: other.keys().any(|key| !own.contains_key(key)),
+            margin: Margin::new(BETWEEN_PROCESSES.max(options.tolerance), Z).among(curves.len() as f64),
             obstacle: obstacle(rows),
-            other_us: (ratios.iter().zip(other.values()))
-                .flat_map(|((_, ratios), times)| ratios.iter().map(|(bytes, _)| times[bytes].value()))
-                .collect(),
             workload: options.workload.as_ref(),
-            ratios,
+            curves,
         }
     }
 
-    fn all(&self) -> impl Iterator<Item = Estimate> {
-        self.ratios.iter().flat_map(|(_, ratios)| ratios.iter().map(|&(_, ratio)| ratio))
+    fn ratios(&self) -> impl Iterator<Item = Estimate> {
+        self.curves.iter().flat_map(|(_, sizes)| sizes.iter().map(|size| size.ratio))
     }
 
-    /// Its time over the other's.
-    pub fn mean(&self) -> Estimate {
-        Estimate::mean(self.all()).unwrap_or_default()
+    fn mean(&self) -> Estimate {
+        Estimate::mean(self.ratios()).unwrap_or_default()
     }
 
-    /// Whether it is faster on average, and clearly so at two sizes. One alone could be a stray.
+    fn best(&self) -> Estimate {
+        self.ratios().min_by(Estimate::total_cmp).unwrap_or_default()
+    }
+
+    /// Its time over the other's: for the workload's calls, or else as the mean over the sizes.
+    pub fn overall(&self) -> Estimate {
+        let Some(workload) = self.workload else { return self.mean() };
+        let weighted = workload
+            .calls()
+            .filter_map(|(call, calls)| self.nearest(call).map(|size| (calls * size.other_us, size.ratio)));
+        let weighted = Vec::from_iter(weighted);
+        let total = |ratio: fn(&Estimate) -> f64| {
+            weighted.iter().map(|(time_us, it)| time_us * ratio(it)).sum::<f64>()
+        };
+        let log = (total(|ratio| ratio.value()) / total(|_| 1.0)).ln();
+        Estimate::weighted(weighted.iter().copied())
+            .map_or_else(Estimate::default, |mean| Estimate { log, ..mean })
+    }
+
+    /// The measured size that stands for a call. Of several data types and so on, it is the one that gains least.
+    fn nearest(&self, call: Call) -> Option<&SizeRatio> {
+        let distance = |size: &SizeRatio| (size.bytes.max(1) as f64 / call.bytes.max(1) as f64).ln().abs();
+        let alike = self
+            .curves
+            .iter()
+            .filter(|(curve, _)| (curve.collective, curve.ranks) == (call.collective, call.ranks));
+        alike
+            .flat_map(|(_, sizes)| sizes)
+            .min_by(|a, b| distance(a).total_cmp(&distance(b)).then(b.ratio.total_cmp(&a.ratio)))
+    }
+
+    /// Whether it is faster overall, and clearly so somewhere.
     pub fn gains(&self) -> bool {
-        self.exceeds_margin(Estimate::inverse)
+        self.wins_somewhere() && self.matters(self.overall().inverse())
     }
 
     /// The same for the other.
     pub fn loses(&self) -> bool {
-        self.exceeds_margin(|ratio| ratio)
+        self.exceeds_margin_twice(|ratio| ratio) && self.matters(self.overall())
     }
 
-    fn exceeds_margin(&self, directed: fn(Estimate) -> Estimate) -> bool {
-        let sizes = |ratios: &[(u64, Estimate)]| {
-            ratios.iter().filter(|&&(_, ratio)| self.margin.is_exceeded_by(directed(ratio))).count()
-        };
-        directed(self.mean()).log > 0.0 && self.ratios.iter().any(|(_, ratios)| sizes(ratios) > 1)
+    fn wins_somewhere(&self) -> bool {
+        self.exceeds_margin_twice(Estimate::inverse)
     }
 
-    /// Where it is slower than its gains make up for, or might be.
+    /// A mean over all sizes waters down a change at some. A workload's total is what the job would see.
+    fn matters(&self, overall: Estimate) -> bool {
+        overall.log > if self.workload.is_some() { BETWEEN_PROCESSES.ln_1p() } else { 0.0 }
+    }
+
+    /// At two sizes of one curve, since one alone could be a stray.
+    fn exceeds_margin_twice(&self, directed: fn(Estimate) -> Estimate) -> bool {
+        let exceeds = |size: &&SizeRatio| self.margin.is_exceeded_by(directed(size.ratio));
+        self.curves.iter().any(|(_, sizes)| sizes.iter().filter(exceeds).count() > 1)
+    }
+
+    /// Where it is slower than its gains make up for, or might be. A variable cannot be set for some sizes alone, so
+    /// microseconds at small ones may buy milliseconds at large ones.
     pub fn loss(&self) -> Option<String> {
-        let slower = self.ratios.iter().find_map(|(collective, ratios)| {
-            let (bytes, worst) = self.margin.greatest_excess(ratios.iter().copied())?;
-            Some(format!("{collective} of {} takes {:.2}x as long", size::format(bytes), worst.value()))
-        });
-        slower
-            .filter(|_| !self.makes_up_for_losses())
+        let unmeasured =
+            self.workload.iter().flat_map(|it| it.calls()).find(|&(call, _)| self.nearest(call).is_none());
+        let loss_in = |(curve, sizes): &(Cell, Vec<SizeRatio>)| {
+            let sum = |time_us: fn(&SizeRatio) -> f64| sizes.iter().map(time_us).sum::<f64>();
+            let lost_us = sum(|size| size.other_us * (size.ratio.value() - 1.0).max(0.0));
+            let saved_us = sum(|size| size.other_us * (1.0 - size.ratio.value()).max(0.0));
+            let is_clear = self.margin.is_exceeded_along(sizes.iter().map(|size| size.ratio));
+            let is_too_much = match self.workload {
+                Some(_) => is_clear && unmeasured.is_some(),
+                None => {
+                    is_clear && lost_us > MOST_LOSS * saved_us
+                        || lost_us - saved_us > MOST_LOSS * sum(|size| size.other_us)
+                }
+            };
+            let worst = sizes.iter().max_by(|a, b| a.ratio.total_cmp(&b.ratio)).filter(|_| is_too_much)?;
+            Some(format!(
+                "{} of {} takes {:.2}x as long",
+                curve.collective,
+                size::format(worst.bytes),
+                worst.ratio.value()
+            ))
+        };
+        self.curves
+            .iter()
+            .find_map(loss_in)
             .or_else(|| self.is_partial.then(|| "it has no time at some sizes".into()))
     }
 
-    /// A variable cannot be set for some sizes alone, so microseconds at small ones may buy milliseconds at large ones.
-    fn makes_up_for_losses(&self) -> bool {
-        let sizes = self
-            .ratios
-            .iter()
-            .flat_map(|(collective, ratios)| ratios.iter().map(move |it| (*collective, it)));
-        let added_us =
-            Vec::from_iter(sizes.zip(&self.other_us).map(|((collective, &(bytes, ratio)), other_us)| {
-                (collective, bytes, other_us * (ratio.value() - 1.0))
-            }));
-        let Some(workload) = self.workload else {
-            // Each collective must stand by itself, since a job may use only one.
-            let by_collective =
-                grouped(added_us.iter().map(|&(collective, _, added_us)| (collective, added_us)));
-            return by_collective.values().all(|added_us| {
-                let [lost_us, saved_us] =
-                    [1.0, -1.0].map(|sign| added_us.iter().map(|it| (sign * it).max(0.0)).sum::<f64>());
-                lost_us <= MOST_LOSS * saved_us
-            });
-        };
-        let added_to_calls = workload.calls().map(|(call, calls)| {
-            let distance = |bytes: u64| (bytes.max(1) as f64 / call.bytes.max(1) as f64).ln().abs();
-            let measured = added_us.iter().filter(|&&(collective, ..)| collective == call.collective);
-            let nearest =
-                measured.min_by(|a, b| distance(a.1).total_cmp(&distance(b.1)).then(b.2.total_cmp(&a.2)))?;
-            Some(calls * nearest.2)
-        });
-        added_to_calls.sum::<Option<f64>>().is_some_and(|added_us| added_us < 0.0)
-    }
-
     fn gain(&self) -> EnvGain {
-        let by_size = self.ratios.iter().flat_map(|&(collective, ref ratios)| {
-            ratios.iter().map(move |&(bytes, ratio)| ((collective, bytes), ratio))
+        let by_size = self.curves.iter().flat_map(|(curve, sizes)| {
+            sizes.iter().map(|size| ((curve.ranks, curve.collective, size.bytes), size.ratio))
         });
-        let size_gain = |((collective, bytes), ratios)| {
-            Some(SizeGain { collective, bytes, gain: Estimate::mean(ratios)?.inverse().into() })
+        let least_gain = |((ranks, collective, bytes), ratios): (_, Vec<Estimate>)| {
+            Some(SizeGain {
+                collective,
+                ranks,
+                bytes,
+                gain: ratios.into_iter().max_by(Estimate::total_cmp)?.inverse().into(),
+            })
         };
         EnvGain {
-            mean: self.mean().inverse().into(),
-            sizes: grouped(by_size).into_iter().filter_map(size_gain).collect(),
+            mean: self.overall().inverse().into(),
+            sizes: grouped(by_size).into_iter().filter_map(least_gain).collect(),
         }
     }
 }
 
-/// The times of the engine's own choice, by what a cell asks for but its size and environment, and then by size.
-fn curves(rows: &[&Row], noise: f64) -> BTreeMap<Cell, BTreeMap<u64, Estimate>> {
-    let own = rows.iter().copied().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
-    let time = |row: &Row| {
-        let curve = row.cell.only(|axis| !matches!(axis, Axis::Env | Axis::Bytes | Axis::Group));
-        Some(((curve, row.cell.bytes), Estimate::of(&row.cost().filter(|it| it.median_us > 0.0)?, noise)))
+/// What a cell asks for, but for its size, its setting and its environment.
+fn curve_of(row: &Row) -> Cell {
+    use Axis::{Algorithm, Bytes, Channels, Group, Protocol};
+    row.cell.only(|axis| !matches!(axis, Axis::Env | Bytes | Group | Algorithm | Protocol | Channels))
+}
+
+/// The times of the engine's own choice, by curve and size.
+fn default_times(rows: &[&Row], noise: f64) -> BTreeMap<(Cell, u64), Estimate> {
+    let own = rows.iter().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
+    let time = |row: &&Row| {
+        Some((
+            (curve_of(row), row.cell.bytes),
+            Estimate::of(&row.cost().filter(|it| it.median_us > 0.0)?, noise),
+        ))
     };
-    let mut curves = BTreeMap::<_, BTreeMap<_, _>>::new();
-    for ((curve, bytes), repeats) in grouped(own.filter_map(time)) {
-        curves.entry(curve).or_default().extend(Estimate::mean(repeats).map(|mean| (bytes, mean)));
-    }
-    curves
+    grouped(own.filter_map(time))
+        .into_iter()
+        .filter_map(|(key, repeats)| Some((key, Estimate::mean(repeats)?)))
+        .collect()
+}
+
+fn is_fault_of_defaults(row: &&Row) -> bool {
+    row.is_fault() && Candidate::of(&row.cell) == Candidate::DEFAULTS
 }
 
 fn obstacle(rows: &[&Row]) -> Option<String> {
-    let is_its_fault = |row: &&&Row| {
-        row.status == Status::Wrong || row.is_fault() && Candidate::of(&row.cell) == Candidate::DEFAULTS
-    };
-    if let Some(row) = rows.iter().find(is_its_fault) {
+    if let Some(row) = rows.iter().find(|row| row.status == Status::Wrong || is_fault_of_defaults(row)) {
         Some(format!("cell {} ended as `{}`", row.cell.number, row.status))
     } else if let Some(name) = unread_variables(rows.iter().copied()).first() {
         Some(format!("NCCL never read {name}"))

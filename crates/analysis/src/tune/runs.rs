@@ -48,7 +48,10 @@ pub fn recommend<'a>(
     // A search has rows of the environments that it only screened, and has confirmed one.
     let chosen = match searched_env {
         Some(chosen) => chosen,
-        None => choose_env(&platform.select(&rows, options.engine).0, &options)?,
+        None => choose_env(
+            &Vec::from_iter(sources.iter().map(|it| platform.select(&it.rows, options.engine).0)),
+            &options,
+        )?,
     };
     chosen.env.0.iter().for_each(|(name, value)| options.constraints.settings.set(name, value, "--env"));
     let is_chosen = |row: &&Row| row.cell.env == chosen.env || row.cell.engine == Engine::Native;

@@ -13,15 +13,18 @@ pub const BETWEEN_PROCESSES: f64 = 0.1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct EnvGain {
+    /// For the workload, or else the mean over the sizes.
     pub mean: Gain,
-    /// In the order of collective and size.
+    /// In the order of ranks, collective and size.
     pub sizes: Vec<SizeGain>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct SizeGain {
     pub collective: Collective,
+    pub ranks: u32,
     pub bytes: u64,
+    /// Of several data types, placements and so on, the least.
     pub gain: Gain,
 }
 
@@ -39,16 +42,22 @@ impl EnvGain {
             log if log.abs() > BETWEEN_PROCESSES.ln_1p() => log.total_cmp(&0.0),
             _ => Ordering::Equal,
         };
-        let alike = self.sizes.chunk_by(|a, b| (a.collective, direction(a)) == (b.collective, direction(b)));
+        let alike = self
+            .sizes
+            .chunk_by(|a, b| (a.ranks, a.collective, direction(a)) == (b.ranks, b.collective, direction(b)));
         let is_clear = |sizes: &&[SizeGain]| {
             direction(&sizes[0]).is_ne()
                 && sizes.iter().any(|size| !(size.gain.low..size.gain.high).contains(&1.0))
         };
+        let has_shapes = self.sizes.iter().any(|size| size.ranks != self.sizes[0].ranks);
+        let shape =
+            |size: &SizeGain| if has_shapes { format!(" on {} ranks", size.ranks) } else { String::new() };
         let range = |sizes: &[SizeGain]| GainRange {
             calls: format!(
-                "{} of {}",
+                "{} of {}{}",
                 sizes[0].collective,
-                size_range(sizes[0].bytes, sizes[sizes.len() - 1].bytes)
+                size_range(sizes[0].bytes, sizes[sizes.len() - 1].bytes),
+                shape(&sizes[0])
             ),
             speedup: (sizes.iter().map(|size| size.gain.speedup.ln()).sum::<f64>() / sizes.len() as f64)
                 .exp(),

@@ -109,8 +109,9 @@ impl Recommendation {
             false => format!("{speedup:.2}x as fast for {calls}"),
         };
         let ranges = Vec::from_iter(gain.ranges().into_iter().map(range)).join("; ");
+        let over = if self.basis.workload.is_some() { "On the workload's calls" } else { "Over all sizes" };
         let rest = if self.keeps_defaults() { "" } else { " The gains below come on top of that." };
-        format!("With the variables, NCCL is {ranges}. Over all sizes they gain {}.{rest}", gain.mean)
+        format!("With the variables, NCCL is {ranges}. {over} they gain {}.{rest}", gain.mean)
     }
 
     fn prediction(&self) -> Option<String> {

@@ -71,7 +71,7 @@ pub fn search_variables(
         return Ok(EnvChoice::default());
     }
     let rows = (screen.measure)(&[&[Env::default()], &finalists[..]].concat(), sizes)?;
-    choose_env(&Vec::from_iter(&rows), options)
+    choose_env(&[Vec::from_iter(&rows)], options)
 }
 
 /// Compares environments at a few sizes.
@@ -88,8 +88,8 @@ impl<'o> Screen<'_, 'o> {
         let singles =
             variables.iter().flat_map(|(name, values)| values.iter().map(move |value| single(name, value)));
         let mut singles = self.compare(singles.collect(), &Env::default())?;
-        singles.retain(|(_, it)| it.obstacle.is_none() && (it.gains() || it.loss().is_none()));
-        singles.sort_by(|a, b| a.1.mean().total_cmp(&b.1.mean()));
+        singles.retain(|(_, it)| it.obstacle.is_none() && !it.loses());
+        singles.sort_by(|a, b| a.1.overall().total_cmp(&b.1.overall()));
         // Each variable's best value comes last, and so stays.
         let together = Env(singles.iter().rev().flat_map(|(env, _)| env.0.clone()).collect());
         let gaining = singles.into_iter().filter(|(_, it)| it.gains()).map(|(env, _)| env);

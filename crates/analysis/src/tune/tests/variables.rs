@@ -75,12 +75,12 @@ fn a_gain_is_not_advised_with_a_loss_a_fault_or_an_unread_variable() {
         };
         let mut rows = rows(&envs, &sizes(), &mut fastrand::Rng::with_seed(1), factor);
         rows.iter_mut().filter(|row| !row.cell.env.is_baseline()).for_each(change);
-        let choice = choose_env(&Vec::from_iter(&rows), &Options::default()).unwrap();
+        let choice = choose_env(&[Vec::from_iter(&rows)], &Options::default()).unwrap();
         format!("{}|{}", choice.env, choice.passed_over.concat())
     };
     assert_eq!(choose(0, |_| {}), "A=1|");
     let with_loss = choose(1 << 20, |_| {});
-    assert!(with_loss.starts_with("|A=1 gains") && with_loss.contains("as long"), "{with_loss}");
+    assert!(with_loss.starts_with("|A=1 is up to") && with_loss.contains("as long"), "{with_loss}");
     assert_eq!(
         choose(0, |row| row.used.unread = vec!["A".into()]),
         "|A=1 is not advised: NCCL never read A."
@@ -105,7 +105,7 @@ fn microseconds_lost_at_small_sizes_are_stated_or_weighed_by_the_workload() {
         let parse = |calls| {
             Workload::parse("w.csv".as_ref(), format!("collective,ranks,bytes,calls\n{calls}\n")).unwrap()
         };
-        choose_env(&Vec::from_iter(&rows), &Options { workload: calls.map(parse), ..Options::default() })
+        choose_env(&[Vec::from_iter(&rows)], &Options { workload: calls.map(parse), ..Options::default() })
             .unwrap()
     };
     let ranges = choose(None).gain.unwrap().ranges();
@@ -125,7 +125,68 @@ fn a_stray_row_neither_makes_nor_hides_a_gain() {
         let is_stray =
             |row: &&mut Row| row.cell.env == *strays && [1 << 20, 1 << 24].contains(&row.cell.bytes);
         rows.iter_mut().filter(is_stray).for_each(|row| scale(row, 2.0));
-        let chosen = choose_env(&Vec::from_iter(&rows), &Options::default()).unwrap().env;
+        let chosen = choose_env(&[Vec::from_iter(&rows)], &Options::default()).unwrap().env;
         assert_eq!(chosen, envs[usize::from(share < 1.0)], "{share} {strays}");
     }
+}
+
+/// What is chosen from runs of the baseline and `A=1`, in which `A=1` leaves a share of each size's whole time.
+fn chosen(runs: &[&dyn Fn(&mut Vec<Row>)], share: fn(u64) -> f64, calls: Option<&str>) -> String {
+    let run = |change: &&dyn Fn(&mut Vec<Row>)| {
+        let mut rows = Vec::new();
+        for (bytes, env) in sizes().into_iter().flat_map(|bytes| [(bytes, ""), (bytes, "A=1")]) {
+            rows.push(row(
+                bytes,
+                None,
+                None,
+                (20.0 + bytes as f64 / 1e4) * if env.is_empty() { 1.0 } else { share(bytes) },
+            ));
+            rows.last_mut().unwrap().cell.env = env.parse().unwrap();
+        }
+        change(&mut rows);
+        rows
+    };
+    let runs = Vec::from_iter(runs.iter().map(run));
+    let parse = |calls| {
+        Workload::parse("w.csv".as_ref(), format!("collective,ranks,bytes,calls\n{calls}\n")).unwrap()
+    };
+    let options = Options { workload: calls.map(parse), ..Options::default() };
+    let choice = choose_env(&Vec::from_iter(runs.iter().map(Vec::from_iter)), &options).unwrap();
+    format!("{}|{}", choice.env, choice.passed_over.concat())
+}
+
+#[test]
+fn a_workload_decides_between_gains_at_some_sizes_and_losses_at_others() {
+    let large_calls = Some("allreduce,16,64M,1");
+    let helps_small = |bytes| if bytes < 4 << 20 { 0.8 } else { 1.09 };
+    assert_eq!(
+        chosen(&[&|_| {}], helps_small, large_calls),
+        "|A=1 is up to 1.25x as fast, but it gains too little overall."
+    );
+    assert!(chosen(&[&|_| {}], helps_small, None).ends_with("takes 1.09x as long."));
+    assert_eq!(chosen(&[&|_| {}], helps_small, Some("allreduce,16,4K,1")), "A=1|");
+    let helps_large = |bytes| if bytes < 16 << 20 { 1.5 } else { 0.5 };
+    assert_eq!(chosen(&[&|_| {}], helps_large, large_calls), "A=1|");
+    assert!(chosen(&[&|_| {}], helps_large, None).starts_with("|A=1 is up to 2.00x as fast, but"));
+}
+
+#[test]
+fn another_run_a_better_rule_and_failing_defaults_are_not_taken_for_a_gain() {
+    let slow_day = |rows: &mut Vec<Row>| {
+        rows.retain(|row| row.cell.env.is_baseline());
+        rows.iter_mut().for_each(|row| scale(row, 1.4));
+    };
+    assert_eq!(chosen(&[&slow_day, &|_| {}], |_| 1.0, None), "|");
+    let with_rule = |rows: &mut Vec<Row>| {
+        let tree = Some(("tree", collbench_core::collective::Protocol::Simple));
+        rows.extend(
+            sizes().into_iter().map(|bytes| row(bytes, tree, Some(8), 0.4 * (20.0 + bytes as f64 / 1e4))),
+        );
+    };
+    assert!(
+        chosen(&[&with_rule], |_| 0.8, None)
+            .contains("|A=1 is up to 1.25x as fast, but other settings gain more")
+    );
+    let hang = |rows: &mut Vec<Row>| (rows[20].status, rows[20].timing) = (Status::Timeout, None);
+    assert!(chosen(&[&hang], |_| 1.0, None).starts_with("|A=1 ran soundly where the defaults failed"));
 }
