@@ -35,7 +35,10 @@ AXES: list[str] = re.findall(r"^    \w+ => (\w+):", AXES_TABLE.read_text(), re.M
 # The run gives some, and the size is the charts' horizontal axis.
 WITHOUT_VARIABLE = ["backend", "ranks", "nodes", "bytes"]
 # Cells are candidates only if they agree on these, so each has a variable with one value.
-WORKLOAD = ["collective", *(axis for axis in AXES if axis not in ["collective", VERSION, ENV, *CHOICES, *WITHOUT_VARIABLE])]
+WORKLOAD = [
+    "collective",
+    *(axis for axis in AXES if axis not in ["collective", VERSION, ENV, *CHOICES, *WITHOUT_VARIABLE]),
+]
 OUTCOME = ["cell", "status", "algorithm_used", "protocol_used", "channels_used", "trace_id"]
 UNSPLIT = "NCCL reports only whole kernels, as `unsplit`: there, waiting cannot be told from moving data."
 TRACE_URL = text_variable("trace_url", "http://localhost:16686/trace/", "What comes before a trace's id in its link.")

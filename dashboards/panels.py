@@ -20,7 +20,9 @@ def last(metric: str, *matchers: str) -> str:
 def joined(query: str, *labels: str) -> str:
     """Adds the label `series`, which names a curve."""
     names = ", ".join(f'"{label}"' for label in labels)
-    return f'label_join({query}, "series", " ", {names})'
+    series = f'label_join({query}, "series", " ", {names})'
+    # Most cells lack this label, which would leave a space at the end.
+    return f'label_replace({series}, "series", "$1", "series", "(.*) ")' if labels[-1] == "env" else series
 
 
 def variable(name: str, query: str, description: str, *, many: bool = False, sort: int = 3) -> Json:

@@ -55,7 +55,7 @@ async function choose(variables) {
     if (type !== "query") continue;
     const [, match, label] = substitute(query, values).match(/^label_values\((.*), (\w+)\)$/);
     const choices = await ask(`label/${label}/values`, { "match[]": match });
-    const isOptional = name === "nccl_version" && values.engine !== "nccl";
+    const isOptional = name === "env" || (name === "nccl_version" && values.engine !== "nccl");
     assert.ok(choices.length > 0 || isOptional, `the variable ${name} has no choices`);
     assert.ok(!(name in given) || choices.includes(given[name]), `the variable ${name} lacks ${given[name]}`);
     values[name] = given[name] ?? allValue ?? choices.at(name === "baseline" ? -1 : 0);

@@ -130,9 +130,11 @@ fn a_stray_row_neither_makes_nor_hides_a_gain() {
     }
 }
 
+type Change<'a> = &'a dyn Fn(&mut Vec<Row>);
+
 /// What is chosen from runs of the baseline and `A=1`, in which `A=1` leaves a share of each size's whole time.
-fn chosen(runs: &[&dyn Fn(&mut Vec<Row>)], share: fn(u64) -> f64, calls: Option<&str>) -> String {
-    let run = |change: &&dyn Fn(&mut Vec<Row>)| {
+fn chosen(runs: &[Change], share: fn(u64) -> f64, calls: Option<&str>) -> String {
+    let run = |change: &Change| {
         let mut rows = Vec::new();
         for (bytes, env) in sizes().into_iter().flat_map(|bytes| [(bytes, ""), (bytes, "A=1")]) {
             rows.push(row(
