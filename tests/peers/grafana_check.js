@@ -43,8 +43,9 @@ async function ask(endpoint, parameters) {
   return reply.data;
 }
 
+// As in Grafana, `$1` is left for Prometheus.
 function substitute(text, values) {
-  return text.replace(/\$(\w+)/g, (_, name) => values[name] ?? assert.fail(`no variable ${name} in ${text}`));
+  return text.replace(/\$([A-Za-z_]\w*)/g, (_, name) => values[name] ?? assert.fail(`no variable ${name} in ${text}`));
 }
 
 // Unless it is given, the first choice of each variable, but the last for `baseline`, so that it is another run.
