@@ -155,7 +155,9 @@ def table(title: str, description: str, query: str, columns: list[str], value: t
     """The named labels, sorted by the first, and then the value under a (name, unit), or else all other labels."""
     result = panel("table", title, description, query, "none", width=GRID_COLUMNS)
     shown = [*columns, "Value"] if value else columns
-    kept = {"include": {"names": shown}} if value else {"exclude": {"names": ["Time", "Value"]}}
+    # Only a run that sweeps variables has the label `env`.
+    include = {"names": [name for name in shown if name != "env"], **({"pattern": "/^env$/"} if "env" in shown else {})}
+    kept = {"include": include} if value else {"exclude": {"names": ["Time", "Value"]}}
     result["transformations"] = [
         *([convert("bytes", "number")] if "bytes" in columns else []),
         sort_by(columns[0]),

@@ -286,6 +286,32 @@ fn real_history_tells_nccl_versions_apart_and_compares_them() {
 
 #[test]
 #[ignore = "needs Prometheus, its Pushgateway and Grafana's packages for Node.js"]
+fn real_dashboards_tell_swept_variables_apart() {
+    let gateway = Pushgateway::start();
+    let prometheus = Prometheus::scraping(&[&gateway.address]);
+    let nccl = format!("--engine nccl --nccl-lib {} --env NCCL_BUFFSIZE=1024,2048", stand_in_nccl(23207));
+    let cells = "--sizes 4K --algorithms auto,ring --protocols simple --channels 1";
+    let run = Folder::swept(&format!("{nccl} {cells} --push http://{}", gateway.address));
+    prometheus.value("collbench_running");
+    let shown = panels(&prometheus, ["sweep", "tuning"].map(|name| format!("{DASHBOARDS}/{name}.json")));
+
+    let rows = run.table("results.csv");
+    let time_us = |row: &std::collections::BTreeMap<String, String>| row["time_us"].parse::<f64>().unwrap();
+    for env in ["NCCL_BUFFSIZE=1024", "NCCL_BUFFSIZE=2048"] {
+        let row = rows.iter().find(|row| row["algorithm"] == "ring" && row["env"] == env).unwrap();
+        let curve = &shown["collbench-sweep/Latency by size"][format!("ring simple 1 2.32.7 {env}")];
+        assert_close(curve[0].as_f64().unwrap() * 1e6, time_us(row));
+    }
+    let best = &shown["collbench-tuning/Best choice by size"];
+    let least_us = rows.iter().map(time_us).fold(f64::MAX, f64::min);
+    let is_shown = |row: &&std::collections::BTreeMap<String, String>| {
+        best["env"][0].as_str().unwrap_or("") == row["env"]
+    };
+    assert!(rows.iter().filter(is_shown).any(|row| time_us(row) == least_us), "{best}");
+}
+
+#[test]
+#[ignore = "needs Prometheus, its Pushgateway and Grafana's packages for Node.js"]
 fn real_dashboard_shows_each_pair_on_both_sides_of_the_diagonal() {
     let gateway = Pushgateway::start();
     let prometheus = Prometheus::scraping(&[&gateway.address]);
