@@ -289,25 +289,21 @@ fn real_history_tells_nccl_versions_apart_and_compares_them() {
 fn real_dashboards_tell_swept_variables_apart() {
     let gateway = Pushgateway::start();
     let prometheus = Prometheus::scraping(&[&gateway.address]);
-    let nccl = format!("--engine nccl --nccl-lib {} --env NCCL_BUFFSIZE=1024,2048", stand_in_nccl(23207));
-    let cells = "--sizes 4K --algorithms auto,ring --protocols simple --channels 1";
-    let run = Folder::swept(&format!("{nccl} {cells} --push http://{}", gateway.address));
+    let nccl = format!("--engine nccl --nccl-lib {} --env NCCL_FAST=default,1", stand_in_nccl(23207));
+    let cells = "--sizes 4K --algorithms auto,ring --protocols simple --channels auto,1 --batch 1";
+    let run = Folder::new();
+    let mut sweep = run.sweep(&format!("{nccl} {cells} --push http://{}", gateway.address));
+    expect(0, sweep.env("STAND_IN_SLOW_UNLESS", "NCCL_FAST"));
     prometheus.value("collbench_running");
     let shown = panels(&prometheus, ["sweep", "tuning"].map(|name| format!("{DASHBOARDS}/{name}.json")));
 
     let rows = run.table("results.csv");
-    let time_us = |row: &std::collections::BTreeMap<String, String>| row["time_us"].parse::<f64>().unwrap();
-    for env in ["NCCL_BUFFSIZE=1024", "NCCL_BUFFSIZE=2048"] {
-        let row = rows.iter().find(|row| row["algorithm"] == "ring" && row["env"] == env).unwrap();
-        let curve = &shown["collbench-sweep/Latency by size"][format!("ring simple 1 2.32.7 {env}")];
-        assert_close(curve[0].as_f64().unwrap() * 1e6, time_us(row));
+    for (env, curve) in [("", "ring simple 1 2.32.7"), ("NCCL_FAST=1", "ring simple 1 2.32.7 NCCL_FAST=1")] {
+        let mut rings = rows.iter().filter(|row| row["algorithm"] == "ring" && row["channels"] == "1");
+        let time_us = rings.find(|row| row["env"] == env).unwrap()["time_us"].parse().unwrap();
+        assert_close(shown["collbench-sweep/Latency by size"][curve][0].as_f64().unwrap() * 1e6, time_us);
     }
-    let best = &shown["collbench-tuning/Best choice by size"];
-    let least_us = rows.iter().map(time_us).fold(f64::MAX, f64::min);
-    let is_shown = |row: &&std::collections::BTreeMap<String, String>| {
-        best["env"][0].as_str().unwrap_or("") == row["env"]
-    };
-    assert!(rows.iter().filter(is_shown).any(|row| time_us(row) == least_us), "{best}");
+    assert_eq!(shown["collbench-tuning/Best choice by size"]["env"], json!(["NCCL_FAST=1"]));
 }
 
 #[test]
