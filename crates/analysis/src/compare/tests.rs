@@ -133,6 +133,7 @@ fn a_general_loss_is_neither_noise_nor_a_cover() {
     assert!(gate(rows(1, QUIET, |_| 1.0), rows(2, QUIET, |_| 1.03)).slower.is_empty());
     let one_cell =
         |cell: &Cell| if in_range(cell) && is_one_series(cell) && cell.bytes == MIB { 1.4 } else { 1.06 };
+    assert_eq!(failures(5, QUIET, one_cell), 5);
     assert_eq!(failures(5, NOISES[0], one_cell), 5);
 }
 
