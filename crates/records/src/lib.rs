@@ -1,0 +1,8 @@
+//! What a training job leaves behind, in one model. Start at [`read`], which gives a [`Record`] for each process in
+//! each file. A reader fills in what its format says, and leaves the rest `None`.
+
+mod files;
+mod model;
+
+pub use files::{Problem, Records, read};
+pub use model::*;

@@ -1,0 +1,174 @@
+//! One process's groups, calls and steps. Every time is on that process's own clock.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use collbench_core::collective::{Collective, DataType};
+use serde::Serialize;
+
+/// A kind of record. Where a job left several, its calls are counted from the first in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Source {
+    Kineto,
+    FlightRecorder,
+    NcclLog,
+    Inspector,
+}
+
+/// What one file says of one process.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Record {
+    pub source: Source,
+    pub path: PathBuf,
+    /// Its rank in the whole job.
+    pub rank: Option<u32>,
+    /// The ranks of the whole job.
+    pub world: Option<u32>,
+    pub host: Option<String>,
+    /// Such as `NVIDIA H100 80GB HBM3`.
+    pub gpu: Option<String>,
+    /// The NCCL that was loaded, such as `2.27.3`.
+    pub nccl_version: Option<String>,
+    pub groups: Vec<Group>,
+    /// In the order in which they were issued.
+    pub calls: Vec<Call>,
+    pub steps: Vec<Step>,
+    /// When any kernel other than NCCL's ran: in order, and without overlap.
+    pub compute: Vec<Span>,
+    /// Whether the file ends early, so that later calls may be lacking.
+    pub is_cut_off: bool,
+}
+
+/// A communicator, or one of PyTorch's process groups.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Group {
+    /// The same in all its members' records of one source.
+    pub name: String,
+    /// What the job calls it, such as `TENSOR_MODEL_PARALLEL_GROUP`.
+    pub description: Option<String>,
+    pub size: u32,
+    /// Its members' ranks in the whole job, in the group's order. Empty if unknown.
+    pub members: Arc<[u32]>,
+    /// The hosts that it spans.
+    pub nodes: Option<u32>,
+}
+
+/// One rank's part in a collective, or one send or receive.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Call {
+    /// An index into [`Record::groups`].
+    pub group: Option<u32>,
+    pub operation: Operation,
+    pub dtype: Option<DataType>,
+    /// nccl-tests' size: the larger buffer.
+    pub bytes: Option<u64>,
+    /// The same number on all members for the same collective of a group. Inspector counts each collective apart.
+    pub sequence: Option<u64>,
+    pub state: State,
+    /// When the host issued it.
+    pub issued_us: Option<f64>,
+    /// Its time on the GPU, which includes waiting for peers.
+    pub duration_us: Option<f64>,
+    pub kernel: Option<Box<Kernel>>,
+    /// Innermost frame first. Kept only where it may be shown.
+    pub stack: Option<Arc<Vec<Frame>>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Operation {
+    /// `SendRecv` stands for a batch of sends and receives.
+    Collective(Collective),
+    /// To this rank of the whole job.
+    Send(Option<u32>),
+    /// From this rank of the whole job.
+    Recv(Option<u32>),
+    Barrier,
+    #[default]
+    Unknown,
+}
+
+/// How far a call had come when the record was written.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum State {
+    /// The record does not say.
+    #[default]
+    Unknown,
+    /// Issued and unfinished. It may be running, since starts are recorded only on request.
+    Scheduled,
+    Started,
+    Completed,
+}
+
+/// What a trace adds to a call.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Kernel {
+    pub span: Span,
+    /// The part of it during which nothing was computed. Calls that run at once share theirs.
+    pub exposed_us: f64,
+    /// An index into [`Record::steps`].
+    pub step: Option<u32>,
+}
+
+/// A training step, as the host saw it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Step {
+    pub number: u64,
+    pub span: Span,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Span {
+    pub start_us: f64,
+    pub end_us: f64,
+}
+
+/// A line of a Python stack.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Frame {
+    pub function: String,
+    pub file: String,
+    pub line: u64,
+}
+
+impl Record {
+    /// A record that says nothing yet.
+    pub fn new(source: Source, path: impl Into<PathBuf>) -> Self {
+        Self {
+            source,
+            path: path.into(),
+            rank: None,
+            world: None,
+            host: None,
+            gpu: None,
+            nccl_version: None,
+            groups: Vec::new(),
+            calls: Vec::new(),
+            steps: Vec::new(),
+            compute: Vec::new(),
+            is_cut_off: false,
+        }
+    }
+
+    pub fn group_of(&self, call: &Call) -> Option<&Group> {
+        self.groups.get(call.group? as usize)
+    }
+}
+
+impl Operation {
+    /// What a sweep measures for it.
+    pub fn collective(self) -> Option<Collective> {
+        match self {
+            Self::Collective(collective) => Some(collective),
+            Self::Send(_) | Self::Recv(_) => Some(Collective::SendRecv),
+            Self::Barrier => Some(Collective::AllReduce),
+            Self::Unknown => None,
+        }
+    }
+}
+
+impl Span {
+    pub fn duration_us(self) -> f64 {
+        self.end_us - self.start_us
+    }
+}
