@@ -122,6 +122,28 @@ fn predictions_are_marked_and_approach_the_ceiling() {
 }
 
 #[test]
+fn nvls_lifts_a_nodes_allreduce_above_its_rings_unless_it_is_off() {
+    let peak = |setting: &str| {
+        let result = Home::new().json(&format!("{setting} predict --topology host.xml --sizes 8G"));
+        let row = &result["sizes"][0];
+        assert!(row["nccl_time_us"].as_f64().unwrap() < row["time_us"].as_f64().unwrap(), "{row}");
+        format!("{} {:.0}", row["algorithm"].as_str().unwrap(), row["busbw_gb_s"].as_f64().unwrap())
+    };
+    assert_eq!([peak("NCCL_NVLS_ENABLE=2"), peak("NCCL_NVLS_ENABLE=0")], ["nvls 475", "ring 355"]);
+}
+
+#[test]
+fn an_nvlink_domain_is_shown_with_the_gpu_that_lacks_links() {
+    let home = Home::new();
+    home.write("domain.xml", include_str!("data/faults/nvl-domain-a.xml"));
+    assert!(home.text("show --topology domain.xml").starts_with("An NVLink domain: 8 GPUs on 2 hosts"));
+    assert_eq!(
+        home.json("show --topology domain.xml")["warnings"],
+        json!(["rank 6 (GPU 2 of host 1) has no NVLink, against 18 on 7 of the 8 GPUs"])
+    );
+}
+
+#[test]
 fn a_partial_file_is_completed_with_what_nvml_says() {
     let home = Home::new();
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/peers/stand_in_nvml.c");

@@ -13,6 +13,7 @@ use super::count::{Count, Growth, Limits};
 use super::graph::{GraphFile, TopoGraph};
 use super::machine::{Dialect, Machine};
 use super::node::Node;
+use super::nvls::{self, Nvls};
 use super::paths::{PathType, Paths, Rules};
 use super::warnings::Warnings;
 use super::wiring::Wiring;
@@ -22,7 +23,7 @@ const MAX_WIRED_RANKS: u32 = 1 << 16;
 /// NCCL's limit. The native engine has none.
 const MAX_COLLNET_RANKS: usize = 8;
 
-/// A job on copies of one host.
+/// A job on copies of one host, or of one NVLink domain.
 pub struct ClusterSpec<'a> {
     pub machine: &'a Machine,
     /// How many GPUs each host uses: those of lowest rank.
@@ -66,10 +67,10 @@ impl Cluster {
             first_rank += gpus as u32;
         }
         let cluster = Self::agree(kinds, members, job.multiplier, job.settings, warnings)?;
-        let nvls_channels = if cluster.first().sm[0] >= 100 { 32 } else { 16 };
-        if cluster.has_nvls(job.settings)? && cluster.count.sources.len() < nvls_channels {
+        let nvls_channels = nvls::channels(cluster.first().sm[0]);
+        if cluster.nvls(job.settings)?.is_some() && cluster.count.sources.len() < nvls_channels as usize {
             warnings.add(format!(
-                "NVLS is not modelled; with it, NCCL may set up as many as {nvls_channels} channels"
+                "the count is of rings and trees; for NVLS, NCCL may set up as many as {nvls_channels} channels"
             ));
         }
         Ok(cluster)
@@ -138,10 +139,11 @@ impl Cluster {
         &self.kinds
     }
 
-    /// Whether NCCL could reduce inside NVSwitches, which is not modelled.
-    pub(super) fn has_nvls(&self, settings: &Settings) -> Result<bool> {
-        Ok(settings.integer(settings::NVLS_ENABLE, 0..=2)? != Some(0)
-            && self.kinds.iter().all(|node| node.suits_nvls))
+    /// How NCCL would reduce inside NVSwitches, if every node can and the settings let it.
+    pub(super) fn nvls(&self, settings: &Settings) -> Result<Option<Nvls>> {
+        let is_on = settings.integer(settings::NVLS_ENABLE, 0..=2)? != Some(0);
+        let each: Option<Vec<Nvls>> = self.kinds.iter().map(|node| node.nvls.filter(|_| is_on)).collect();
+        Ok(each.into_iter().flatten().reduce(Nvls::agree))
     }
 
     /// The bus bandwidth of all searched rings together.

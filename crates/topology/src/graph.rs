@@ -18,6 +18,7 @@ pub const MAX_SEARCHED: usize = 32;
 pub const RING: u32 = 0;
 pub const TREE: u32 = 1;
 pub const COLLNET_CHAIN: u32 = 2;
+pub const NVLS: u32 = 3;
 pub const COLLNET_DIRECT: u32 = 4;
 
 named_enum! {
@@ -89,11 +90,15 @@ impl GraphFile {
         Ok(Self { name: document.name.clone(), graphs })
     }
 
+    /// A graph without channels is searched as usual.
+    pub(super) fn given(&self, id: u32) -> Option<&TopoGraph> {
+        self.graphs.iter().find(|graph| graph.id == id && !graph.channels.is_empty())
+    }
+
     /// The graph `id` if the file has channels for it. They must fit `machine`.
     pub fn graph(&self, id: u32, machine: &Machine, warnings: &mut Warnings) -> Result<Option<TopoGraph>> {
-        // A graph without channels is searched as usual.
-        let graph = self.graphs.iter().find(|graph| graph.id == id && !graph.channels.is_empty());
-        let Some(graph) = graph else { return Ok(None) };
+        machine.suits_graph_files()?;
+        let Some(graph) = self.given(id) else { return Ok(None) };
         let devs = machine.gpus.iter().map(|gpu| gpu.dev).sorted().collect_vec();
         for (number, channel) in graph.channels.iter().enumerate() {
             let bad =

@@ -5,11 +5,13 @@
 //! [`Cluster::new`] searches rings and trees for copies of one machine, and a [`Surveyor`] does so for the ranks of a
 //! running job. [`Channels`] then gives each rank its neighbours, and [`Model`] predicts a collective's time.
 //!
-//! The modules that do this are, in order: `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels` and `model`.
+//! The modules that do this are, in order: `xml`, `detect`, `load`, `paths`, `search`, `count`, `channels`, `model`
+//! and `correction`.
 
 mod channels;
 mod cluster;
 mod collnet;
+mod correction;
 mod count;
 mod detect;
 pub mod dump;
@@ -21,6 +23,7 @@ mod machine;
 mod model;
 mod nics;
 mod node;
+mod nvls;
 mod paths;
 #[cfg(any(test, feature = "samples"))]
 mod samples;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use collbench_core::Result;
-use itertools::iproduct;
+use itertools::{Itertools, iproduct};
 
 use super::hardware::{self, DEFAULT_PCI_GB_S};
 use super::left_out::{is_gpu_class, undescribed, warn_of_unread};
@@ -12,9 +12,9 @@ use super::siblings;
 use super::warnings::Warnings;
 use super::xml::{Document, Element, amount, hexadecimal};
 
-/// Limits that keep the search short. No host comes near them.
-const MAX_GPUS: usize = 64;
-const MAX_NETS: usize = 64;
+/// Limits that keep the search short. They hold a rack of GB200.
+const MAX_GPUS: usize = 72;
+const MAX_NETS: usize = 192;
 const MAX_VERTICES: usize = 1024;
 const DEFAULT_NET_MBIT_S: i32 = 10_000;
 /// RCCL treats every GPU as this compute capability.
@@ -30,16 +30,12 @@ pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
     };
     let machine = Machine { dialect, ..Machine::default() };
     let (by_bus_id, linked, read) = Default::default();
-    let mut loader = Loader { warnings, machine, by_bus_id, linked, read };
+    let mut loader = Loader { warnings, machine, host: Host::default(), by_bus_id, linked, read };
     loader.warn_of_strangers(&document.root, &["cpu"]);
-    let mut host = None;
-    for cpu in document.root.named("cpu") {
-        if let Some(hash) = cpu.optional("host_hash", "hexadecimal", hexadecimal)?
-            && *host.get_or_insert(hash) != hash
-        {
-            return Err(cpu.error("a second `host_hash`: NVLink between hosts is not modelled"));
-        }
-        loader.cpu(cpu)?;
+    let hosts = cpus_by_host(&document.root)?;
+    for (number, cpus) in hosts.iter().enumerate() {
+        loader.host = Host::after(&loader.machine, number, hosts.len());
+        cpus.iter().try_for_each(|cpu| loader.cpu(cpu))?;
     }
     if loader.machine.cpus.is_empty() {
         return Err(document.root.error("there is no <cpu> in it"));
@@ -48,7 +44,9 @@ pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
     loader.side_links()?;
     let mut machine = loader.machine;
     let cpus = machine.cpus.clone();
-    for (from, to) in iproduct!(&cpus, &cpus).filter(|(from, to)| from.vertex != to.vertex) {
+    for (from, to) in
+        iproduct!(&cpus, &cpus).filter(|(from, to)| from.vertex != to.vertex && from.host == to.host)
+    {
         machine.connect(from.vertex, to.vertex, LinkKind::BetweenCpus, from.gb_s);
     }
     machine.sort_links();
@@ -56,10 +54,44 @@ pub fn load(document: &Document, warnings: &mut Warnings) -> Result<Machine> {
     Ok(machine)
 }
 
+/// The hosts of an NVLink domain differ in `host_hash`. A CPU without one is on the first.
+fn cpus_by_host(system: &Element) -> Result<Vec<Vec<&Element>>> {
+    let hashed =
+        system.named("cpu").map(|cpu| Ok((cpu.optional("host_hash", "hexadecimal", hexadecimal)?, cpu)));
+    let cpus: Vec<(Option<u64>, &Element)> = hashed.collect::<Result<_>>()?;
+    let first = cpus.iter().find_map(|(hash, _)| *hash);
+    let mut hosts = cpus.iter().map(|&(hash, cpu)| (hash.or(first), cpu)).into_group_map();
+    Ok(cpus.iter().filter_map(|(hash, _)| hosts.remove(&hash.or(first))).collect())
+}
+
+/// The host that is being read. Bus ids and indexes repeat between hosts.
+#[derive(Default)]
+struct Host {
+    number: usize,
+    /// What follows its devices' names: nothing, unless there are other hosts.
+    suffix: String,
+    /// What is added to the `dev` of its GPUs and of its nets.
+    first_gpu: u32,
+    first_net: u32,
+}
+
+impl Host {
+    fn after(earlier: &Machine, number: usize, hosts: usize) -> Self {
+        Self {
+            number,
+            suffix: if hosts > 1 { format!(" of host {number}") } else { String::new() },
+            first_gpu: earlier.gpus.iter().map(|gpu| gpu.dev.saturating_add(1)).max().unwrap_or(0),
+            first_net: earlier.nets.iter().map(|net| net.dev.saturating_add(1)).max().unwrap_or(0),
+        }
+    }
+}
+
 struct Loader<'a> {
     warnings: &'a mut Warnings,
     machine: Machine,
-    by_bus_id: HashMap<u64, usize>,
+    host: Host,
+    /// By host and bus id.
+    by_bus_id: HashMap<(usize, u64), usize>,
     /// GPUs and switches, whose other links can be made only once every device is known.
     linked: Vec<(usize, &'a Element)>,
     /// The slots, GPUs and nets that were either added or warned of.
@@ -113,9 +145,12 @@ impl<'a> Loader<'a> {
             self.warn(element, format!("{cpu} is no known CPU; links between CPUs are taken as unlimited"));
             (Make::Other, UNLIMITED_GB_S)
         });
-        let detail = format!("{arch} {vendor}").trim().into();
-        let vertex = self.machine.add(Kind::Cpu, format!("CPU {numa}"), detail, None);
-        self.machine.cpus.push(Cpu { vertex, make, gb_s });
+        let mut detail = format!("{arch} {vendor}").trim().to_string();
+        if let Some(hash) = element.get("host_hash").filter(|_| !self.host.suffix.is_empty()) {
+            detail += &format!(", host_hash {hash}");
+        }
+        let vertex = self.machine.add(Kind::Cpu, format!("CPU {numa}{}", self.host.suffix), detail, None);
+        self.machine.cpus.push(Cpu { vertex, host: self.host.number, make, gb_s });
         let mut virtual_nic = None;
         for child in &element.children {
             if child.name == "pci" {
@@ -135,7 +170,7 @@ impl<'a> Loader<'a> {
     fn pci(&mut self, element: &'a Element, parent: usize) -> Result<()> {
         self.check_room(element)?;
         self.warn_of_strangers(element, &["pci", "gpu", "nic", "pcilink"]);
-        let id = element.required("busid", "a bus id", bus_id)?;
+        let id = (self.host.number, element.required("busid", "a bus id", bus_id)?);
         let bus = element.get("busid").unwrap_or_default().to_string();
         let (gpu, nic) = (element.named("gpu").next(), element.named("nic").next());
         self.read.extend([element].into_iter().chain(gpu));
@@ -175,7 +210,7 @@ impl<'a> Loader<'a> {
     }
 
     /// Of two devices with one bus id, links lead to the first.
-    fn plug_in(&mut self, slot: &Element, id: u64, vertex: usize, parent: usize) -> Result<()> {
+    fn plug_in(&mut self, slot: &Element, id: (usize, u64), vertex: usize, parent: usize) -> Result<()> {
         self.by_bus_id.entry(id).or_insert(vertex);
         let gb_s = self.pci_gb_s(slot)?;
         self.machine.connect_both(vertex, parent, LinkKind::Pci, gb_s);
@@ -222,20 +257,22 @@ impl<'a> Loader<'a> {
 
     fn gpu(&mut self, element: &'a Element, bus: &str, parent: usize) -> Result<usize> {
         let count = |name| element.count(name);
-        let (dev, rank) = (count("dev")?, count("rank")?);
+        let (index, rank) = (count("dev")?, count("rank")?);
+        let dev = index.saturating_add(self.host.first_gpu);
         let (sm, chip) = match self.machine.dialect {
             Dialect::Nccl => count("sm").map(|sm| (sm, format!("sm {sm}")))?,
             Dialect::Rccl => (AMD_SM, element.required("gcn", "text", |gcn| Some(format!("gcn {gcn}")))?),
         };
         if self.machine.gpus.iter().any(|other| other.dev == dev || other.rank == rank) {
-            return Err(element.error(format!("another GPU has dev {dev} or rank {rank}")));
+            return Err(element.error(format!("another GPU has dev {index} or rank {rank}")));
         } else if self.machine.gpus.len() == MAX_GPUS {
             return Err(element.error(format!("there are more than {MAX_GPUS} GPUs")));
         }
         let gdr = self.integer_or(element, "gdr", 0)? != 0;
         let detail = format!("{bus}, rank {rank}, {chip}");
-        let vertex = self.machine.add(Kind::Gpu, format!("GPU {dev}"), detail, Some(parent));
-        self.machine.gpus.push(Gpu { vertex, dev, rank, sm, gdr });
+        let vertex =
+            self.machine.add(Kind::Gpu, format!("GPU {index}{}", self.host.suffix), detail, Some(parent));
+        self.machine.gpus.push(Gpu { vertex, dev, rank, sm, links: 0, gdr });
         self.linked.push((vertex, element));
         Ok(vertex)
     }
@@ -253,7 +290,8 @@ impl<'a> Loader<'a> {
             } else if self.machine.nets.len() == MAX_NETS {
                 return Err(element.error(format!("there are more than {MAX_NETS} nets")));
             }
-            let dev = element.count("dev")?;
+            let index = element.count("dev")?;
+            let dev = index.saturating_add(self.host.first_net);
             let mbit_s = element.integer("speed")?.filter(|&speed| speed > 0).unwrap_or_else(|| {
                 self.warn(
                     element,
@@ -267,11 +305,12 @@ impl<'a> Loader<'a> {
             let gdr = self.integer_or(element, "gdr", 0)? != 0;
             let name = element.get("name").unwrap_or("unnamed");
             let detail = format!("{name}, {}GPUDirect", if gdr { "" } else { "no " });
-            let vertex = self.machine.add(Kind::Net, format!("NET {dev}"), detail, Some(nic));
+            let vertex =
+                self.machine.add(Kind::Net, format!("NET {index}{}", self.host.suffix), detail, Some(nic));
             let gb_s = mbit_s as f32 / 8000.0;
             // NCCL counts a repeated net, but files every path under the first.
             if self.machine.nets.iter().any(|other| other.dev == dev) {
-                self.warn(element, format!("net {dev} is listed again; only its first place is used"));
+                self.warn(element, format!("net {index} is listed again; only its first place is used"));
             } else {
                 self.machine.connect_both(nic, vertex, LinkKind::Port, gb_s);
             }
@@ -291,10 +330,15 @@ impl<'a> Loader<'a> {
             }
             for link in element.named("c2c") {
                 let mb_s = link.count("bw")? as f32 * link.count("count")? as f32;
-                self.machine.connect_both(vertex, self.cpu_above(vertex), LinkKind::C2c, mb_s / 1000.0);
+                self.machine.connect_both(
+                    vertex,
+                    self.machine.cpu_above(vertex),
+                    LinkKind::C2c,
+                    mb_s / 1000.0,
+                );
             }
             for link in element.named("pcilink") {
-                match self.target(link, Kind::Switch)? {
+                match self.target(vertex, link, Kind::Switch)? {
                     Some(other) => self.machine.connect(vertex, other, LinkKind::Pci, UNLIMITED_GB_S),
                     None => self.warn(link, "a <pcilink> to a switch that is not in the file is ignored"),
                 }
@@ -319,10 +363,13 @@ impl<'a> Loader<'a> {
             Dialect::Nccl => hardware::nvlink_gb_s(gpu.count("sm")?),
             Dialect::Rccl => hardware::xgmi_gb_s(gpu.get("gcn").unwrap_or_default()),
         };
-        let gb_s = link.count("count")? as f32 * each_gb_s;
+        let count = link.count("count")?;
+        let gb_s = count as f32 * each_gb_s;
+        let own = self.machine.gpus.iter_mut().find(|gpu| gpu.vertex == vertex).expect("it has been added");
+        own.links = own.links.saturating_add(count);
         let class = link.required("tclass", "text", |class| Some(class.to_string()))?;
         if is_gpu_class(&class) {
-            match self.target(link, Kind::Gpu)? {
+            match self.target(vertex, link, Kind::Gpu)? {
                 Some(other) => {
                     if other == vertex {
                         self.warn(link, format!("an <{}> that names its own GPU leads nowhere", link.name));
@@ -336,7 +383,7 @@ impl<'a> Loader<'a> {
             return Ok(());
         }
         let other = if class.starts_with("0x068001") {
-            self.cpu_above(vertex)
+            self.machine.cpu_above(vertex)
         } else {
             if !class.starts_with("0x068000") {
                 self.warn(link, format!("tclass={class:.40?} is unknown; an NVSwitch is assumed"));
@@ -350,12 +397,9 @@ impl<'a> Loader<'a> {
         Ok(())
     }
 
-    fn target(&self, link: &Element, kind: Kind) -> Result<Option<usize>> {
-        let id = link.required("target", "a bus id", bus_id)?;
+    /// The device that a link from `vertex` names, on the same host.
+    fn target(&self, vertex: usize, link: &Element, kind: Kind) -> Result<Option<usize>> {
+        let id = (self.machine.host_of(vertex), link.required("target", "a bus id", bus_id)?);
         Ok(self.by_bus_id.get(&id).copied().filter(|&vertex| self.machine.vertices[vertex].kind == kind))
-    }
-
-    fn cpu_above(&self, vertex: usize) -> usize {
-        self.machine.vertices[vertex].parent.map_or(vertex, |parent| self.cpu_above(parent))
     }
 }

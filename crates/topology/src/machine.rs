@@ -1,5 +1,6 @@
-//! One host as a graph of devices and directed links.
+//! One host, or the hosts of one NVLink domain, as a graph of devices and directed links.
 
+use collbench_core::{Error, Result};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -74,11 +75,13 @@ pub struct TopoLink {
 #[derive(Clone, Debug)]
 pub struct Gpu {
     pub vertex: usize,
-    /// The driver's index, by which graph files name it.
+    /// The driver's index, by which graph files name it. In an NVLink domain, each host's follow on from the last's.
     pub dev: u32,
     pub rank: u32,
     /// 90 is compute capability 9.0.
     pub sm: u32,
+    /// How many NVLinks or xGMI links it has.
+    pub links: u32,
     pub gdr: bool,
 }
 
@@ -97,8 +100,10 @@ pub struct Net {
 #[derive(Clone, Debug)]
 pub struct Cpu {
     pub vertex: usize,
+    /// Hosts are numbered in the order of the file.
+    pub host: usize,
     pub make: Make,
-    /// To each other CPU.
+    /// To each other CPU of its host.
     pub gb_s: f32,
 }
 
@@ -164,6 +169,30 @@ impl Machine {
                 && matches!(link.kind, LinkKind::Pci | LinkKind::Port)
         };
         self.links_of(vertex).find(upward).map(|link| link.gb_s)
+    }
+
+    /// The CPU that a device is plugged into.
+    pub fn cpu_above(&self, vertex: usize) -> usize {
+        self.vertices[vertex].parent.map_or(vertex, |parent| self.cpu_above(parent))
+    }
+
+    pub fn host_of(&self, vertex: usize) -> usize {
+        let above = self.cpu_above(vertex);
+        self.cpus.iter().find(|cpu| cpu.vertex == above).map_or(0, |cpu| cpu.host)
+    }
+
+    pub fn hosts(&self) -> usize {
+        self.cpus.iter().map(|cpu| cpu.host + 1).max().unwrap_or(1)
+    }
+
+    /// NCCL's graph files number an NVLink domain's devices in another way.
+    pub fn suits_graph_files(&self) -> Result<()> {
+        match self.hosts() {
+            1 => Ok(()),
+            hosts => {
+                Err(Error::Unsupported(format!("graph files are for one host, and the topology has {hosts}")))
+            }
+        }
     }
 
     /// The make of the CPU at `vertex`, if there is one there.

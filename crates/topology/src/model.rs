@@ -1,14 +1,16 @@
 //! NCCL 2.26's cost model: a latency and a bandwidth for each algorithm and protocol, and its choice for a size.
 //!
-//! It also costs the native engine's `direct` in the same terms. Arrays of three hold the figures for LL, LL128 and Simple.
+//! It also costs NVLS, and the native engine's `direct` in the same terms. Arrays of three hold the figures for LL, LL128 and Simple.
 
 use collbench_core::collective::{Algorithm, Collective, Protocol};
 use collbench_core::settings::{self, Restriction, Settings};
 use collbench_core::{Error, Result};
 
 use super::cluster::Cluster;
+use super::correction::{Correction, Estimate};
 use super::graph::{GraphPattern, TopoGraph};
 use super::machine::{Dialect, Make};
+use super::nvls::{self, Nvls};
 use super::paths::PathType;
 use super::warnings::Warnings;
 
@@ -60,6 +62,9 @@ pub struct Prediction {
     pub protocol: Protocol,
     /// The scheduler may use fewer still.
     pub max_channels: u32,
+    /// NCCL's own estimate, by which it chooses.
+    pub nccl_time_us: f32,
+    /// What a benchmark would measure, if the model [is corrected](Model::is_corrected), and otherwise NCCL's estimate.
     pub time_us: f32,
     pub algbw_gb_s: f32,
     pub busbw_gb_s: f32,
@@ -70,6 +75,9 @@ pub struct Model<'a> {
     collective: Collective,
     sm: u32,
     make: Make,
+    /// Only NCCL has it.
+    nvls: Option<Nvls>,
+    pub(super) correction: Option<Correction>,
     /// The choices that are open, in the order that settles ties.
     pub costs: Vec<Cost>,
 }
@@ -89,15 +97,24 @@ impl<'a> Model<'a> {
             return unsupported("a single rank sends nothing, so there is nothing to predict");
         }
         let algorithms: &[Algorithm] = match collective {
-            Collective::AllReduce => &[Algorithm::Tree, Algorithm::Ring],
-            Collective::AllGather | Collective::ReduceScatter => &[Algorithm::Ring, Algorithm::Pat],
+            Collective::AllReduce => {
+                &[Algorithm::Tree, Algorithm::Ring, Algorithm::Nvls, Algorithm::NvlsTree]
+            }
+            Collective::AllGather | Collective::ReduceScatter => {
+                &[Algorithm::Ring, Algorithm::Nvls, Algorithm::Pat]
+            }
             Collective::Broadcast | Collective::Reduce => &[Algorithm::Ring],
             _ => return unsupported(&format!("NCCL has no cost model for {collective}")),
         };
         let (open, mut model) = (Restriction::read(settings, collective)?, Self::bare(cluster, collective));
+        model.nvls = cluster.nvls(settings)?;
+        // No other kind of job has been measured.
+        let is_measured =
+            cluster.nodes == 1 && cluster.ring.intra_type == PathType::Nvl && !model.is_rooted();
+        model.correction = Correction::of(model.sm).filter(|_| is_measured);
         for &algorithm in algorithms.iter().filter(|&&algorithm| open.allows_algorithm(algorithm)) {
             for &protocol in Protocol::ALL {
-                let is_safe = protocol != Protocol::Ll128 || model.is_ll128_safe(algorithm);
+                let is_safe = protocol != Protocol::Ll128 || model.has_nccl_ll128(algorithm);
                 if open.on_protocol(protocol).unwrap_or(is_safe)
                     && let Some(cost) = model.cost(algorithm, protocol)
                 {
@@ -113,10 +130,6 @@ impl<'a> Model<'a> {
                 "NCCL_ALGO and NCCL_PROTO leave no modelled way to run {collective} here"
             ));
         }
-        if cluster.has_nvls(settings)? && !model.is_rooted() && open.allows_nvls() {
-            warnings
-                .add("NVLS is not modelled, and on this hardware NCCL may choose it and beat these figures");
-        }
         if cluster.nodes > 1 && settings.is_on(settings::COLLNET_ENABLE)? {
             warnings.add("CollNet is not modelled, and NCCL may choose it and beat these figures");
         }
@@ -126,24 +139,55 @@ impl<'a> Model<'a> {
     /// A model with no choices of its own, which costs those that it is asked about.
     pub fn bare(cluster: &'a Cluster, collective: Collective) -> Self {
         let sm = cluster.kinds().iter().map(|node| node.sm[0]).min().unwrap_or(0);
-        Self { cluster, collective, sm, make: cluster.first().make, costs: Vec::new() }
+        Self {
+            cluster,
+            collective,
+            sm,
+            make: cluster.first().make,
+            nvls: None,
+            correction: None,
+            costs: Vec::new(),
+        }
+    }
+
+    /// Whether its predictions are fitted to measurements, and not merely NCCL's estimates.
+    pub fn is_corrected(&self) -> bool {
+        self.correction.is_some()
     }
 
     /// `bytes` is the larger buffer.
     pub fn predict(&self, bytes: u64) -> Prediction {
         let timed = self.costs.iter().map(|cost| (cost, self.time_us(cost, bytes)));
-        let (cost, time_us) =
+        let (cost, nccl_time_us) =
             timed.min_by(|first, second| first.1.total_cmp(&second.1)).expect("a choice is open");
+        let time_us = self.correction.map_or(nccl_time_us, |fit| fit.time_us(&self.estimate(cost, bytes)));
+        let max_channels = match cost.algorithm {
+            Algorithm::Nvls | Algorithm::NvlsTree => nvls::channels(self.sm),
+            _ => self.channels(cost, bytes, self.cluster.count.sources.len() as u32),
+        };
         let algbw_gb_s = bytes as f32 / (1000.0 * time_us);
         Prediction {
             bytes,
             algorithm: cost.algorithm,
             protocol: cost.protocol,
-            max_channels: self.channels(cost, bytes, self.cluster.count.sources.len() as u32),
+            max_channels,
+            nccl_time_us,
             time_us,
             algbw_gb_s,
             busbw_gb_s: algbw_gb_s * self.ring_steps() / self.cluster.ranks as f32,
         }
+    }
+
+    fn estimate(&self, cost: &Cost, bytes: u64) -> Estimate {
+        if let Some(nvls) = self.nvls.filter(|_| cost.algorithm == Algorithm::Nvls) {
+            // NCCL's table also bounds a lone node by a speed between nodes, which nothing there crosses.
+            let transfer_us = bytes as f32 / (1000.0 * self.nvls_gb_s(nvls, f32::INFINITY));
+            return Estimate { hops_us: cost.latency_us, transfer_us, step_us: 0.0 };
+        }
+        let table = if cost.algorithm == Algorithm::Ring { &RING_US } else { &TREE_US };
+        let transfer_us = self.time_us(cost, bytes) - cost.latency_us;
+        let hops_us = cost.latency_us - table.base[cost.protocol as usize];
+        Estimate { hops_us, transfer_us, step_us: transfer_us / self.ring_steps() }
     }
 
     /// How many of `count` channels a size is worth.
@@ -154,7 +198,8 @@ impl<'a> Model<'a> {
     pub fn time_us(&self, cost: &Cost, bytes: u64) -> f32 {
         let Cost { algorithm, protocol, mut latency_us, mut algbw_gb_s } = *cost;
         let Cluster { ranks, nodes, count, .. } = self.cluster;
-        if algorithm == Algorithm::Tree
+        let is_x86_blackwell = self.sm >= 100 && matches!(self.make, Make::Intel | Make::Amd);
+        if (algorithm == Algorithm::Tree || algorithm == Algorithm::NvlsTree && is_x86_blackwell)
             && let Some(&tenths) = (bytes / 64)
                 .checked_ilog2()
                 .and_then(|size| TREE_TENTHS[protocol as usize].get(size as usize))
@@ -185,9 +230,17 @@ impl<'a> Model<'a> {
     }
 
     pub fn is_ll128_safe(&self, algorithm: Algorithm) -> bool {
+        [70, 80, 90, 100, 120].contains(&self.sm) && self.has_paths_for_ll128(algorithm)
+    }
+
+    /// The NCCL that runs on B300 is later than 2.26, and trusts it too.
+    fn has_nccl_ll128(&self, algorithm: Algorithm) -> bool {
+        self.is_ll128_safe(algorithm) || self.sm == 103 && self.has_paths_for_ll128(algorithm)
+    }
+
+    fn has_paths_for_ll128(&self, algorithm: Algorithm) -> bool {
         let graph = if algorithm == Algorithm::Ring { &self.cluster.ring } else { &self.cluster.tree };
         self.cluster.kinds().iter().all(|node| node.sm[1] == self.sm)
-            && [70, 80, 90, 100, 120].contains(&self.sm)
             && graph.intra_type <= PathType::Nvb
             && graph.inter_type <= if self.sm >= 90 { PathType::Pxn } else { PathType::Pxb }
     }
@@ -241,7 +294,7 @@ impl<'a> Model<'a> {
         }
     }
 
-    /// There is none for CollNet, or for PAT where NCCL would not run it.
+    /// There is none for CollNet, or for PAT and NVLS where NCCL would not run them.
     pub fn cost(&self, algorithm: Algorithm, protocol: Protocol) -> Option<Cost> {
         let Cluster { ranks, nodes, tree, .. } = self.cluster;
         let (latency_us, algbw_gb_s) = match algorithm {
@@ -257,6 +310,16 @@ impl<'a> Model<'a> {
                 (
                     8.0 + nodes.ilog2() as f32 * network_us / 3.5 + 2.8 * *ranks as f32,
                     0.75 * self.cluster.total_gb_s(tree),
+                )
+            }
+            // Without CollNet, NVLS serves one node and its tree serves several.
+            Algorithm::Nvls | Algorithm::NvlsTree
+                if protocol == Protocol::Simple && (algorithm == Algorithm::Nvls) == (*nodes == 1) =>
+            {
+                let nvls = self.nvls?;
+                (
+                    nvls::latency_us(*nodes, tree.net_latency_us),
+                    self.nvls_gb_s(nvls, nvls.limit_gb_s(self.sm, *nodes)),
                 )
             }
             _ => return None,
@@ -278,6 +341,12 @@ impl<'a> Model<'a> {
             share = share.min((ranks - 1) as f32 / (local * (*ranks as f32 - local)));
         }
         (RING_US.base[protocol as usize] + self.laps() * hop_us, share * self.ring_gb_s(protocol))
+    }
+
+    fn nvls_gb_s(&self, nvls: Nvls, limit_gb_s: f32) -> f32 {
+        let (ranks, nodes) = (self.cluster.ranks as f32, self.cluster.nodes as f32);
+        let gb_s = nvls.switch_gb_s(self.collective, self.sm, ranks / nodes).min(limit_gb_s);
+        if self.collective == Collective::AllReduce { gb_s * ranks / self.ring_steps() } else { gb_s }
     }
 
     fn ring_latency_us(&self, protocol: Protocol) -> f32 {

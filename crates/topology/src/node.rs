@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::channels::Orders;
 use super::graph::{self, GraphFile, GraphPattern, TopoGraph};
 use super::machine::{Dialect, Machine, Make, UNLIMITED_GB_S};
+use super::nvls::Nvls;
 use super::paths::{Paths, Rules};
 use super::search::Search;
 use super::warnings::Warnings;
@@ -27,7 +28,7 @@ pub struct Node {
     pub make: Make,
     /// The lowest and the highest compute capability.
     pub sm: [u32; 2],
-    pub suits_nvls: bool,
+    pub(super) nvls: Option<Nvls>,
     /// What each GPU can send in all, while every GPU sends to every other.
     pub all_pairs_gb_s: f32,
     /// Each net's `dev` and name.
@@ -101,7 +102,7 @@ impl Node {
             dialect: machine.dialect,
             make: machine.make(),
             sm,
-            suits_nvls: machine.nvswitch.is_some() && sm[0] >= 90 && machine.gpus.len() > 2,
+            nvls: Nvls::search(&paths, file.and_then(|file| file.given(graph::NVLS))),
             all_pairs_gb_s: all_pairs_gb_s(&paths),
             nets: machine.nets.iter().map(|net| (net.dev, net.name.clone())).collect(),
             nearest_nets: machine.ranked_gpus().into_iter().map(nearest).collect(),

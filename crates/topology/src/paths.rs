@@ -158,7 +158,7 @@ impl<'a> Paths<'a> {
     }
 
     /// The vertex of the first of a net's best GPUs to take it.
-    fn owner(&self, net: &Net) -> Option<usize> {
+    pub fn owner(&self, net: &Net) -> Option<usize> {
         let turn = |gpu: usize| {
             let gpu = &self.machine.gpus[gpu];
             let turn =
@@ -177,6 +177,7 @@ impl<'a> Paths<'a> {
             let (own, relayed) = (self.get(gpu.vertex, net.vertex), self.get(owner, net.vertex));
             if relayed.kind <= PathType::Pxb
                 && self.get(owner, gpu.vertex).kind <= PathType::Nvl
+                && self.machine.host_of(owner) == self.machine.host_of(gpu.vertex)
                 && (relayed.gb_s > own.gb_s || own.kind > PathType::Pxb)
             {
                 self.reroute(gpu.vertex, owner, net.vertex);
@@ -207,8 +208,9 @@ impl<'a> Paths<'a> {
     }
 
     fn nearest_cpu(&self, gpu: usize) -> usize {
-        let cpus = self.machine.cpus.iter().map(|cpu| cpu.vertex);
-        cpus.min_by_key(|&cpu| self.get(gpu, cpu).links.len()).expect("a machine has a CPU")
+        let cpus = self.machine.cpus.iter().filter(|cpu| cpu.host == self.machine.host_of(gpu));
+        let vertices = cpus.map(|cpu| cpu.vertex);
+        vertices.min_by_key(|&cpu| self.get(gpu, cpu).links.len()).expect("a host has a CPU")
     }
 
     fn reroute(&mut self, from: usize, through: usize, to: usize) {

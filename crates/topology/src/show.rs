@@ -3,6 +3,7 @@
 use std::fmt;
 
 use collbench_core::Result;
+use collbench_core::collective::names::counted;
 use collbench_core::settings::Settings;
 use itertools::Itertools;
 use serde::Serialize;
@@ -12,6 +13,8 @@ use super::paths::{PathType, Paths, Rules};
 
 #[derive(Serialize)]
 pub struct View {
+    /// More than one in an NVLink domain.
+    pub hosts: usize,
     pub cpus: Vec<DeviceView>,
     /// From each GPU by rank: to each GPU, and then to each net.
     pub paths: Vec<Vec<PathView>>,
@@ -57,6 +60,7 @@ impl View {
         };
         let targets = || gpus.iter().copied().chain(nets.iter().map(|net| net.vertex));
         Ok(Self {
+            hosts: machine.hosts(),
             cpus: machine.cpus.iter().map(|cpu| DeviceView::new(machine, cpu.vertex)).collect(),
             paths: gpus.iter().map(|&from| targets().map(|to| view(from, to)).collect()).collect(),
         })
@@ -123,6 +127,14 @@ impl DeviceView {
 
 impl fmt::Display for View {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        if self.hosts > 1 {
+            writeln!(
+                out,
+                "An NVLink domain: {} on {} hosts\n",
+                counted(self.paths.len(), "GPU"),
+                self.hosts
+            )?;
+        }
         self.cpus.iter().try_for_each(|cpu| cpu.write(out, ""))?;
         let Some(first_row) = self.paths.first() else { return Ok(()) };
         let cell = |path: &PathView| {
@@ -135,10 +147,11 @@ impl fmt::Display for View {
         writeln!(out, "\nPaths from each GPU: type and GB/s")?;
         let header = ("", first_row.iter().map(|path| path.to.clone()).collect::<Vec<_>>());
         let rows = self.paths.iter().map(|row| (row[0].from.as_str(), row.iter().map(cell).collect()));
+        let name_width = self.paths.iter().map(|row| row[0].from.len()).fold(6, usize::max);
         for (name, cells) in std::iter::once(header).chain(rows) {
             let cells: String =
                 cells.iter().zip(&widths).map(|(cell, width)| format!("  {cell:width$}")).collect();
-            writeln!(out, "{name:6}{}", cells.trim_end())?;
+            writeln!(out, "{name:name_width$}{}", cells.trim_end())?;
         }
         Ok(())
     }

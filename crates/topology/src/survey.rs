@@ -159,6 +159,10 @@ impl Surveyor<'_> {
         let mut read = |path: &_| Document::read(path).and_then(|file| Ok((load(&file, warnings)?, file)));
         let (machine, file) = self.settings.file(settings::TOPO_FILE, &mut read)?.unzip();
         match (machine, &file) {
+            (Some(machine), Some(file)) if machine.hosts() > 1 => {
+                let cause = format!("it describes {} hosts, and a job takes the file of one", machine.hosts());
+                return Err(self.settings.blame(settings::TOPO_FILE, Error::invalid(&file.name, cause)));
+            }
             (Some(machine), Some(file)) if machine.gpus.len() >= ranks => {
                 warnings.add(format!("the ranks take the rings and trees of the GPUs in {}, but not their links", file.name));
                 return Ok((Some(file.clone()), Some(machine)));

@@ -35,7 +35,7 @@ pub enum Command {
         #[arg(long, default_value_t = 0)]
         rank: u32,
     },
-    /// Give the choice and the time that NCCL's cost model expects for each size
+    /// Give NCCL's choice and the expected time for each size
     #[command(after_help = EXAMPLES)]
     Predict {
         #[command(flatten)]
@@ -51,7 +51,7 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct HostArgs {
-    /// One host's topology XML, as NCCL_TOPO_DUMP_FILE writes it, or a vendor's partial file to complete
+    /// The topology XML of one host or NVLink domain, as NCCL_TOPO_DUMP_FILE writes it, or a vendor's partial file to complete
     /// [default: NCCL_TOPO_FILE, else this machine]
     #[arg(long, value_name = "FILE")]
     pub topology: Option<String>,

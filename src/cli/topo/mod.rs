@@ -105,7 +105,11 @@ impl Context {
         let cluster = self.cluster(args)?;
         let model = Model::new(&cluster, collective, &self.settings, &mut self.warnings)?;
         let predictions: Vec<_> = sizes.iter().map(|&bytes| model.predict(bytes)).collect();
-        let (source, ceiling) = ("NCCL 2.26's cost model, not a measurement", cluster.ring_ceiling_gb_s());
+        let source = match model.is_corrected() {
+            true => "NCCL's choices, with times fitted to published runs; not a measurement",
+            false => "NCCL 2.26's cost model, not a measurement",
+        };
+        let ceiling = cluster.ring_ceiling_gb_s();
         if self.json {
             return self.document(&json!({
                 "model": source, "collective": collective, "ranks": cluster.ranks, "nodes": cluster.nodes,
@@ -200,6 +204,7 @@ impl Context {
         };
         let cluster = Cluster::new(job, &mut self.warnings)?;
         if let Some(path) = self.path(settings::GRAPH_DUMP_FILE, "--dump-graph", &args.dump_graph) {
+            machine.suits_graph_files()?;
             self.write(&path, &cluster.first().graphs_xml(graph_file.as_ref()))?;
         }
         Ok(cluster)

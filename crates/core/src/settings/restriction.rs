@@ -38,10 +38,6 @@ impl Restriction {
         self.allows_named(algorithm.name())
     }
 
-    pub fn allows_nvls(&self) -> bool {
-        Algorithm::NCCL_ONLY.into_iter().any(|algorithm| self.allows_algorithm(algorithm))
-    }
-
     pub fn allows_msccl(&self) -> bool {
         self.allows_named("msccl")
     }

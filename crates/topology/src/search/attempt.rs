@@ -129,7 +129,8 @@ impl<'a> Attempt<'a> {
     fn cross(&mut self, route: &Route, worst: PathType, gb_s: f32, then: impl FnOnce(&mut Self)) {
         let both_ways = self.current.terms.pattern != GraphPattern::Ring;
         let is_allowed = route.kind <= worst && (!both_ways || route.back_kind <= worst);
-        if is_allowed && !self.is_over() && route.reserve(&mut self.spare_gb_s, gb_s) {
+        // Between the hosts of an NVLink domain, a GPU without NVLink has no path.
+        if is_allowed && route.gb_s > 0.0 && !self.is_over() && route.reserve(&mut self.spare_gb_s, gb_s) {
             self.current.hops += route.hops;
             then(self);
             self.current.hops -= route.hops;

@@ -252,7 +252,8 @@ impl<'a> Search<'a> {
     }
 }
 
-fn speeds(machine: &Machine) -> &'static [f32] {
+/// The speeds that a channel may have, in GB/s, fastest first.
+pub fn speeds(machine: &Machine) -> &'static [f32] {
     match (machine.lowest_sm(), machine.nets.is_empty()) {
         (..90, true) => &[40., 30., 20., 18., 15., 12., 10., 9., 7., 6., 5., 4., 3.],
         (..90, false) => {

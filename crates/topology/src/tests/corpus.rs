@@ -15,7 +15,7 @@ use super::super::machine::Dialect;
 use super::super::paths::{Paths, Rules};
 use super::*;
 
-fn path(name: &str) -> PathBuf {
+pub(super) fn path(name: &str) -> PathBuf {
     PathBuf::from(std::env::var_os("COLLBENCH_CORPUS").expect("COLLBENCH_CORPUS is not set"))
         .join("topology")
         .join(name)
@@ -25,7 +25,7 @@ fn files(folder: &str) -> Vec<PathBuf> {
     std::fs::read_dir(path(folder)).unwrap().map(|entry| entry.unwrap().path()).collect()
 }
 
-fn machine(name: &str) -> Machine {
+pub(super) fn machine(name: &str) -> Machine {
     load(&Document::read(&path(name)).unwrap(), &mut Warnings::default()).unwrap()
 }
 
@@ -159,6 +159,15 @@ fn graph_files_of_the_corpus_round_trip_and_are_found_again() {
             "{name}"
         );
     }
+    for name in ["h200-8x-socket", "b200-8x-socket"] {
+        let dumped = read(&text(name)).into_iter().find(|graph| graph.id == graph::NVLS).unwrap();
+        let found = cluster(&machine(&format!("nvidia/{name}.xml")), &[8], &[]).first().nvls.unwrap();
+        assert_eq!(
+            (found.heads, found.intra_gb_s, found.inter_gb_s),
+            (dumped.channels.len(), dumped.intra_gb_s, dumped.inter_gb_s),
+            "{name}"
+        );
+    }
     let without_p2p =
         cluster(&machine("nvidia/rtx3090-8x-pcie.xml"), &[8, 8], &[(settings::P2P_DISABLE, "1")]);
     assert_eq!(read(&without_p2p.first().graphs_xml(None)), read(&text("rtx3090-8x-pcie"))[..2]);
@@ -168,17 +177,18 @@ fn graph_files_of_the_corpus_round_trip_and_are_found_again() {
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
 fn choices_change_at_the_known_sizes_for_the_h100_of_the_corpus() {
     let machine = machine("modelled/dgx-h100.xml");
-    let changes = |hosts: &[usize]| {
-        let cluster = cluster(&machine, hosts, &[]);
-        let model =
-            Model::new(&cluster, Collective::AllReduce, &Settings::default(), &mut Warnings::default())
-                .unwrap();
+    let changes = |hosts: &[usize], nvls| {
+        let (cluster, settings) =
+            (cluster(&machine, hosts, &[]), Settings::of(&[(settings::NVLS_ENABLE, nvls)]));
+        let model = Model::new(&cluster, Collective::AllReduce, &settings, &mut Warnings::default()).unwrap();
         let mut rows = Vec::from_iter((3..34).map(|power| model.predict(1 << power)));
         rows.dedup_by_key(|row| (row.algorithm, row.protocol));
         words(rows.iter().map(|row| format!("{}:{}/{}", row.bytes >> 10, row.algorithm, row.protocol)))
     };
-    assert_eq!(changes(&[8]), "0:ring/ll 4096:ring/ll128 65536:ring/simple");
-    assert_eq!(changes(&[8, 8]), "0:tree/ll 256:tree/ll128 16384:ring/ll128 131072:ring/simple");
+    assert_eq!(changes(&[8], "0"), "0:ring/ll 4096:ring/ll128 65536:ring/simple");
+    assert_eq!(changes(&[8, 8], "0"), "0:tree/ll 256:tree/ll128 16384:ring/ll128 131072:ring/simple");
+    assert_eq!(changes(&[8], "2"), "0:ring/ll 2048:nvls/simple");
+    assert_eq!(changes(&[8, 8], "2"), "0:tree/ll 256:tree/ll128 2048:nvls-tree/simple");
 }
 
 fn rccl_count(row: &GoldenRow, collnet: bool, columns: &[&str]) -> Count {

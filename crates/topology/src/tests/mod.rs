@@ -1,7 +1,9 @@
 //! Tests of the topology code: on small machines written here, and against upstream's results in the corpus.
 
 mod corpus;
+mod domain;
 mod rules;
+mod timings;
 mod wired;
 
 use collbench_core::Result;

@@ -1,7 +1,9 @@
 //! Reading files, and the rules for paths and costs, on edits of the sample host.
 
 use collbench_core::collective::{Algorithm, Collective, Protocol};
-use collbench_core::settings::{ALGO, NET_DISABLE_INTRA, NET_GDR_LEVEL, P2P_LEVEL, PROTO, PXN_DISABLE};
+use collbench_core::settings::{
+    ALGO, NET_DISABLE_INTRA, NET_GDR_LEVEL, NVLS_ENABLE, P2P_LEVEL, PROTO, PXN_DISABLE,
+};
 
 use super::super::paths::{PathType, Paths, Rules};
 use super::*;
@@ -36,11 +38,7 @@ fn every_silent_fallback_and_odd_device_draws_a_warning() {
         ),
         (" link_width=\"16\"", "", "<pci> has no `link_width`; 16 is assumed"),
         (" speed=\"400000\"", "", "10000 Mbit/s is assumed"),
-        (
-            "count=\"18\"",
-            "count=\"17\"",
-            "GPU 7 differs from its siblings: its total of GPU links is 350.2 GB/s",
-        ),
+        ("count=\"18\"", "count=\"17\"", "rank 7 (GPU 7) has 17 NVLinks, against 18 on 7 of the 8 GPUs"),
         (" rank=\"7\"", "", "a <gpu> without `rank` is left out"),
         ("GenuineIntel", "Other", "is no known CPU"),
         ("<nvlink", "<xgmi", "<xgmi> inside <gpu> is ignored"),
@@ -195,7 +193,13 @@ fn the_model_keeps_to_what_is_allowed_and_safe() {
         open(&nvlink, Collective::AllReduce, &only_trees).unwrap(),
         ("tree/ll128 tree/simple".into(), "".into())
     );
-    assert!(open(&nvlink, Collective::AllReduce, &[]).unwrap().1.contains("NVLS is not modelled"));
+    assert_eq!(
+        open(&nvlink, Collective::AllReduce, &[(ALGO, "NVLS,NVLSTree")]).unwrap(),
+        ("nvls/simple".into(), "".into())
+    );
+    assert!(open(&nvlink, Collective::AllReduce, &[(ALGO, "NVLS"), (NVLS_ENABLE, "0")]).is_err());
+    assert!(open(&nvlink, Collective::AllReduce, &[(ALGO, "NVLS"), (PROTO, "LL")]).is_err());
+    assert!(open(&pcie, Collective::AllReduce, &[(ALGO, "NVLS")]).is_err());
     assert_eq!(open(&pcie, Collective::Reduce, &[]).unwrap().0, "ring/ll ring/simple");
     assert!(open(&pcie, Collective::Reduce, &[(PROTO, "LL128")]).unwrap().1.contains("can corrupt data"));
     assert!(open(&nvlink, Collective::AllGather, &[(ALGO, "PAT")]).is_err());
@@ -219,4 +223,10 @@ fn other_collectives_cost_what_the_formulas_give() {
     assert_eq!(simple(&[8], Collective::AllGather, Algorithm::Ring), "32.2 µs, 411.4 GB/s");
     // A lone GPU sends 48 GB/s: 8 + 2 × 14/3.5 + 4 × 2.8, and 0.75 × 48.
     assert_eq!(simple(&[1; 4], Collective::ReduceScatter, Algorithm::Pat), "27.2 µs, 36.0 GB/s");
+    // 8 heads of 40 GB/s: 7 × 40 × 0.85, times 2 × 8/14 or 7/8.
+    assert_eq!(simple(&[8], Collective::AllReduce, Algorithm::Nvls), "25.0 µs, 272.0 GB/s");
+    assert_eq!(simple(&[8], Collective::AllGather, Algorithm::Nvls), "25.0 µs, 208.2 GB/s");
+    // The 4 GPUs with a NIC are heads: 25 + 2 × 20.9 and 4 × 57.7 × 16/30; 25 + 4 × 20.9 and 4 × 45.5 × 32/62.
+    assert_eq!(simple(&[8; 2], Collective::AllReduce, Algorithm::NvlsTree), "66.8 µs, 123.1 GB/s");
+    assert_eq!(simple(&[8; 4], Collective::AllReduce, Algorithm::NvlsTree), "108.6 µs, 93.9 GB/s");
 }
