@@ -153,7 +153,14 @@ allreduce,2,1024,2,4,gemm:8x8x8,6,7,6,8,6,8,3,4,4,6
 #[test]
 fn fuzz_log() {
     let narrow = str::from_utf8(LOG).unwrap().replacen("busbw  #wrong", "busbw", 1);
-    run_on_file(&[LOG, narrow.as_bytes()], analyse);
+    let published = include_bytes!("../../tests/data/faults/no-ranks-a.log");
+    run_on_file(&[LOG, narrow.as_bytes(), published], analyse);
+}
+
+#[test]
+fn fuzz_log_json() {
+    let nccl = include_bytes!("../../tests/data/faults/perf-json-a.json");
+    run_on_file(&[nccl, include_bytes!("../../tests/data/faults/rccl-json-a.json")], analyse);
 }
 
 #[test]

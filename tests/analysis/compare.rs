@@ -36,10 +36,11 @@ fn of_one_files_two_versions_the_higher_is_judged() {
 #[test]
 fn mistakes_exit_with_2() {
     let dir = two_logs();
+    std::fs::create_dir(dir.path().join("empty")).unwrap();
     for (arguments, cause) in [
         ("old.log", "name a second run"),
         ("old.log absent.log", "absent.log: No such file"),
-        ("old.log .", "not a run folder"),
+        ("old.log empty", "not a run folder"),
         ("old.log new.log --fail-above ten", "not a percentage"),
     ] {
         let outcome = collbench(dir.path(), &format!("compare {arguments}"));

@@ -18,7 +18,7 @@ fn reasons(dir: &std::path::Path, run: &str, floor: &str) -> Vec<String> {
 
 #[test]
 fn slow_crashed_cut_and_wrong_tests_fail_by_name() {
-    let cases: [(&str, &str, &[&str]); 11] = [
+    let cases: [(&str, &str, &[&str]); 12] = [
         ("merged-slow-a.log", "400", &["(birch03): at most 188.3"]),
         (
             "merged-crash-a.log",
@@ -47,7 +47,12 @@ fn slow_crashed_cut_and_wrong_tests_fail_by_name() {
             ],
         ),
         ("asterisk-a.log", "1", &["at 16 MiB, out of place"]),
-        ("footer-failed-a.log", "1", &["FAILED"]),
+        ("footer-failed-a.log", "1", &["FAILED", "its rows start at 1 GiB"]),
+        (
+            "footer-failed-a-before.log",
+            "1",
+            &["on yew1 announced sizes from 1 MiB, and its rows start at 1 GiB"],
+        ),
         ("old-footer-a.log", "1", &["4 MiB, out of", "4 MiB, in", "16 MiB, out of", "16 MiB, in"]),
         ("nodes-all-wrong.csv", "100", &["on gpu00", "on gpu01", "on gpu02", "on gpu03"]),
         ("interrupted-run", "0.3", &["only 4 of 10 planned cells ran, and none of --split pairs"]),
@@ -66,7 +71,8 @@ fn good_runs_pass() {
         ("merged-slow-a-before.log", "400"),
         ("merged-slow-a.log", "188"),
         ("merged-crash-a-before.log", "150"),
-        ("footer-failed-a-before.log", "1"),
+        ("footer-failed-a-whole.log", "1"),
+        ("no-ranks-a.log", "300"),
         ("old-footer-a-before.log", "1"),
         ("cut-row-a.log", "1"),
         ("short-node-a.csv", "node=200,pairs=180"),

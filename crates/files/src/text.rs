@@ -1,14 +1,16 @@
 //! Reads a text file as editors on any system save it.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use collbench_core::collective::size;
 use collbench_core::{Error, Result};
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
 
 /// Of a table or a log.
 pub const MAX_DATA_BYTES: u64 = 512 << 20;
+const GZIP_START: &[u8] = b"\x1f\x8b";
 
 /// The text of a file of settings.
 pub fn read_config(path: &Path) -> Result<String> {
@@ -25,8 +27,8 @@ pub fn read_data(path: &Path) -> Result<String> {
     read_text_up_to(path, MAX_DATA_BYTES)
 }
 
-/// A file's text, from UTF-8, or from UTF-16 with a byte-order mark. Every name and value that matters is ASCII, so a
-/// file in another encoding loses only its accents.
+/// A file's text, from UTF-8, or from UTF-16 with a byte-order mark, gzipped or not. Every name and value that matters
+/// is ASCII, so a file in another encoding loses only its accents.
 pub fn read_text_up_to(path: &Path, most_bytes: u64) -> Result<String> {
     let unreadable = |cause: std::io::Error| Error::invalid(path.display(), cause);
     let too_large =
@@ -36,8 +38,11 @@ pub fn read_text_up_to(path: &Path, most_bytes: u64) -> Result<String> {
     if length > most_bytes {
         return Err(too_large());
     }
+    let mut file = BufReader::new(file);
+    let is_gzip = file.fill_buf().map_err(unreadable)?.starts_with(GZIP_START);
+    let bytes: Box<dyn Read> = if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) };
     let decoded =
-        DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(file);
+        DecodeReaderBytesBuilder::new().encoding(Some(encoding_rs::UTF_8)).bom_override(true).build(bytes);
     // A pipe has no length, so the read is limited too.
     let (mut text, mut limited) = (String::with_capacity(length as usize), decoded.take(most_bytes + 1));
     let read = limited.read_to_string(&mut text);

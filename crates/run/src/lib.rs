@@ -1,6 +1,6 @@
 //! Run folders, and readers of what other programs print. Nothing here invents what a file does not say.
 //!
-//! [`Run::open`] reads a run folder, a bare `results.csv` or an nccl-tests log into [`Row`]s, and [`RunWriter`] writes a
+//! [`Run::open`] reads a run folder, a bare `results.csv` or nccl-tests' logs into [`Row`]s, and [`RunWriter`] writes a
 //! folder as a sweep goes. A row is the outcome of a [`Cell`], whose axes are declared in [`axes`].
 //!
 //! Each file of a folder has a module: `manifest`, `results`, `steps`, `events`, `clocks` and `journal`.
@@ -35,6 +35,7 @@ use collbench_core::Error;
 pub use axes::{Axis, Buffers, Cell, Engine, Env, Grid, Launch, Role};
 pub use events::TracedOperation;
 pub use journal::Journal;
+pub use log::AbsentSizes;
 pub use manifest::{RankDevice, RunInfo, StoredJob, StoredLinks, StoredSetting, StoredTopology};
 pub use matrix::{Matrix, largest_total};
 pub use overlap::{Overlap, OverlapTimes, Slowed};

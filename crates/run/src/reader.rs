@@ -1,4 +1,4 @@
-//! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv` or a log.
+//! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv`, a log or a folder of logs.
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
@@ -9,7 +9,7 @@ use collbench_files::{read_data, read_text_up_to};
 
 use super::Axis;
 use super::events::Operations;
-use super::log::{self, Contents};
+use super::log::{self, AbsentSizes, Contents};
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
 use super::{Cell, Row, RunInfo, StepTotal, results, steps};
 
@@ -24,31 +24,44 @@ const DATA_FILES: [&str; 6] =
 pub struct Run {
     path: PathBuf,
     is_folder: bool,
-    /// A single file has an id made from its contents, and only what it tells.
+    /// The files of a folder of logs that hold a test.
+    logs: Vec<PathBuf>,
+    /// Logs and tables have an id made from their contents, and only what they tell. The `devices` of logs are those of
+    /// every host, from the test that lists the most of its GPUs, so ranks may repeat.
     pub info: RunInfo,
     /// Several may have the same axes, as when a log repeats a test.
     pub rows: Vec<Row>,
-    /// What was assumed in reading it, and then all of `missing`.
+    /// What was assumed in reading it, and then all of `absent_sizes` and `missing`.
     pub warnings: Vec<String>,
     /// A sentence for each result that should be among the rows and is not, such as a line that could not be read or
     /// the cells that a killed sweep never reached. Each of them fails a gate.
     pub missing: Vec<String>,
+    /// The first rows that logs lack, as published ones often do. They fail only a gate that would have judged them.
+    pub absent_sizes: Vec<AbsentSizes>,
 }
 
 impl Run {
-    /// Opens a run folder, a bare `results.csv`, or the output of nccl-tests or rccl-tests.
+    /// Opens a run folder, a bare `results.csv`, the output of nccl-tests or rccl-tests, or a folder of such output.
     pub fn open(path: &Path) -> Result<Self> {
         if !path.is_dir() {
             return Self::open_file(path);
         }
         let (manifest, results) = (path.join(MANIFEST_FILE), path.join(RESULTS_FILE));
-        match (manifest.exists(), results.exists()) {
-            (true, _) => {}
-            (false, true) => return Self::open_file(&results),
-            (false, false) => {
-                let cause =
-                    format!("it is not a run folder: it has neither {MANIFEST_FILE} nor {RESULTS_FILE}");
-                return Err(Error::invalid(path.display(), cause));
+        if !manifest.exists() || !results.exists() {
+            match log::read_folder(path)? {
+                Some(logs) if !logs.rows.is_empty() || !results.exists() => {
+                    return Ok(Self::without_manifest(path, "logs", logs));
+                }
+                _ if results.exists() => return Self::open_file(&results),
+                // Reading it says what it lacks.
+                _ if manifest.exists() => {}
+                _ => {
+                    let cause = format!(
+                        "it is not a run folder: it has neither {MANIFEST_FILE} nor {RESULTS_FILE}, and no log of \
+                         nccl-tests"
+                    );
+                    return Err(Error::invalid(path.display(), cause));
+                }
             }
         }
         let info = RunInfo::read(&manifest)?;
@@ -60,17 +73,13 @@ impl Run {
 
     fn open_file(path: &Path) -> Result<Self> {
         let text = read_data(path)?;
-        let (kind, mut log) = if table::has_header(&text, &results::KEY_COLUMNS) {
+        let (kind, log) = if table::has_header(&text, &results::KEY_COLUMNS) {
             let mut table = read_table(path, &text)?;
             // Tables that were joined number their groups alike.
             log::separate_hosts(&mut table.rows);
             ("csv", table)
         } else if text.trim().is_empty() {
-            let missing = vec![format!(
-                "{}: it is empty, as if its job died before it printed anything",
-                path.display()
-            )];
-            ("log", Contents { missing, ..Contents::default() })
+            ("log", Contents { missing: vec![log::died_silently(path)], ..Contents::default() })
         } else {
             let cause = format!(
                 "it is neither a table with the columns {}, nor what nccl-tests prints",
@@ -78,20 +87,30 @@ impl Run {
             );
             ("log", log::read(path, &text)?.ok_or_else(|| Error::invalid(path.display(), cause))?)
         };
-        let Contents { info, rows, missing, .. } = &mut log;
-        if rows.is_empty() && missing.is_empty() {
+        if log.rows.is_empty() && log.missing.is_empty() {
             return Err(Error::invalid(path.display(), "it holds no rows of results"));
         }
-        info.id = format!("{kind}-{:08x}", crc32fast::hash(text.as_bytes()));
+        Ok(Self::without_manifest(path, kind, Contents { checksum: crc32fast::hash(text.as_bytes()), ..log }))
+    }
+
+    fn without_manifest(path: &Path, kind: &str, mut log: Contents) -> Self {
+        let Contents { info, rows, checksum, .. } = &mut log;
+        info.id = format!("{kind}-{checksum:08x}");
         info.cells = rows.len() as u32;
         info.shared_gpu = rows.iter().any(|row| row.shared_gpu);
         info.virtual_nodes = rows.iter().any(|row| row.virtual_nodes);
-        Ok(Self::new(path, false, log))
+        Self::new(path, false, log)
     }
 
-    fn new(path: &Path, is_folder: bool, Contents { info, rows, mut warnings, missing }: Contents) -> Self {
-        warnings.extend(missing.iter().cloned());
-        Self { path: path.to_owned(), is_folder, info, rows, warnings, missing }
+    fn new(path: &Path, is_folder: bool, contents: Contents) -> Self {
+        let Contents { info, rows, mut warnings, missing, absent_sizes, logs, .. } = contents;
+        warnings.extend(absent_sizes.iter().map(|it| &it.message).chain(&missing).cloned());
+        Self { path: path.to_owned(), is_folder, logs, info, rows, warnings, missing, absent_sizes }
+    }
+
+    /// All that fails a gate on every size: `missing` and `absent_sizes`.
+    pub fn left_out(&self) -> impl Iterator<Item = &String> {
+        self.missing.iter().chain(self.absent_sizes.iter().map(|it| &it.message))
     }
 
     pub fn path(&self) -> &Path {
@@ -103,7 +122,7 @@ impl Run {
         self.path.display().to_string()
     }
 
-    /// Whether there is more than the rows.
+    /// Whether it is a run folder, which has more than the rows. A folder of logs is none.
     pub fn is_folder(&self) -> bool {
         self.is_folder
     }
@@ -117,7 +136,8 @@ impl Run {
     pub fn owns(&self, path: &Path) -> bool {
         let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
         let own = DATA_FILES.map(|name| self.path.join(name));
-        own.iter().chain([&self.path]).filter_map(|own| identity(own)).any(|own| Some(own) == identity(path))
+        let mut own = own.iter().chain(&self.logs).chain([&self.path]);
+        identity(path).is_some_and(|file| own.any(|own| identity(own) == Some(file)))
     }
 
     /// Whether `path` is one of the files in which any run folder keeps its measurements.
@@ -210,17 +230,9 @@ fn unreached(folder: &Path, Contents { info, rows, .. }: &Contents) -> Option<St
 }
 
 #[cfg(any(test, feature = "samples"))]
-#[cfg(any(test, feature = "samples"))]
 impl Run {
     /// A run that is in no file.
     pub fn of_rows(rows: Vec<Row>) -> Self {
-        Self {
-            path: "made-up".into(),
-            is_folder: false,
-            info: RunInfo::default(),
-            rows,
-            warnings: Vec::new(),
-            missing: Vec::new(),
-        }
+        Self::new(Path::new("made-up"), false, Contents { rows, ..Contents::default() })
     }
 }

@@ -183,7 +183,7 @@ fn change_of(found: &ChangedRange, changes: &[CellChange], matched: &Matched) ->
 /// What the first run lacks matters only if it leaves cells of the second with nothing to stand against.
 fn left_out(first: &Run, second: Option<&Run>, matched: &Matched, new_cells: usize) -> Vec<String> {
     let runs = [Some(first).filter(|_| second.is_none() || new_cells > 0), second];
-    let missing = runs.into_iter().flatten().flat_map(|run| run.missing.iter().cloned());
+    let missing = runs.into_iter().flatten().flat_map(|run| run.left_out().cloned());
     let untimed = outcomes::untimed(matched).into_iter().map(|Event { span, outcome, .. }| {
         format!("{}, {}: {outcome}", span.what, size_range(span.min_bytes, span.max_bytes))
     });

@@ -112,9 +112,13 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
         return Vec::new();
     }
     let mut bests = bests(floors, run);
-    let missing =
-        [run.missing.clone(), unused_floors(floors, &bests), untested(&bests, run), unmeasured(&bests, run)]
-            .concat();
+    let missing = [
+        run.left_out().cloned().collect(),
+        unused_floors(floors, &bests),
+        untested(&bests, run),
+        unmeasured(&bests, run),
+    ]
+    .concat();
     bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
     bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
     let missing = missing.into_iter().map(|message| Shortfall::Missing { message });

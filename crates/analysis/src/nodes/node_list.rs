@@ -14,6 +14,8 @@ pub struct NodeList<'a> {
     pub nodes: BTreeSet<String>,
     /// Each node's number of ranks, as far as it is known.
     pub sizes: BTreeMap<String, usize>,
+    /// Each test in a log numbers its ranks anew, so there a rank names no node.
+    is_one_job: bool,
 }
 
 impl<'a> NodeList<'a> {
@@ -37,7 +39,7 @@ impl<'a> NodeList<'a> {
                 *size = (*size).max(row.cell.ranks as usize);
             }
         }
-        Self { devices, nodes, sizes }
+        Self { devices, nodes, sizes, is_one_job: run.is_folder() || run.info.hosts.is_empty() }
     }
 
     /// The number of ranks that most nodes have.
@@ -67,7 +69,8 @@ impl<'a> NodeList<'a> {
             }
             _ => nodes.join(" and "),
         };
-        let ([rank, peer], [host, peer_host]) = ([0, 1].map(|end| Some(device(end)?.rank)), [0, 1].map(host));
+        let ([rank, peer], [host, peer_host]) =
+            ([0, 1].map(|end| Some(device(end).filter(|_| self.is_one_job)?.rank)), [0, 1].map(host));
         Finding { kind, name, host, rank, rail, nic, peer_host, peer, share_of_median, evidence, nodes }
     }
 }

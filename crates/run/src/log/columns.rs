@@ -36,6 +36,7 @@ pub struct TableRow {
 /// The figures of one placement.
 pub struct HalfRow {
     pub time_us: Rounded,
+    pub algbw_gb_s: Rounded,
     pub busbw_gb_s: Rounded,
     /// `None` if nothing was checked.
     pub check: Option<f64>,
@@ -111,6 +112,7 @@ impl LogColumns {
         let check = Some(fields[3].trim_end_matches('*')).filter(|text| !text.eq_ignore_ascii_case("N/A"));
         Ok(HalfRow {
             time_us: Rounded { value: time.value * self.time_unit_us, slack: time.slack * self.time_unit_us },
+            algbw_gb_s: Rounded::parse(&fields[1])?,
             busbw_gb_s: Rounded::parse(&fields[2])?,
             check: check
                 .map(|text| text.parse().map_err(|_| format!("`{text}` is not a number")))

@@ -8,24 +8,31 @@ use crate::{Row, Split};
 /// Numbers the groups anew, in the order in which they come, if any is on several sets of hosts. Rows without a split
 /// get one, unless their set is the only one of its size.
 pub fn separate_hosts(rows: &mut [Row]) {
-    let key =
-        |row: &Row| (row.cell.split, row.cell.group, BTreeSet::from_iter(row.location.nodes.iter().cloned()));
+    let place = |row: &Row| (row.cell.split, row.cell.group);
+    let key = |row: &Row| (place(row), BTreeSet::from_iter(row.location.nodes.iter().cloned()));
+    let tests = rows.chunk_by_mut(|a, b| place(a) == place(b) && a.location.nodes == b.location.nodes);
+    let tests = Vec::from_iter(tests.filter(|rows| !rows[0].location.nodes.is_empty()));
     let mut numbers = HashMap::new();
-    for row in rows.iter().filter(|row| !row.location.nodes.is_empty()) {
+    for rows in &tests {
         let next = numbers.len() as u32;
-        numbers.entry(key(row)).or_insert(next);
+        numbers.entry(key(&rows[0])).or_insert(next);
     }
-    if HashSet::<_>::from_iter(numbers.keys().map(|(split, group, _)| (split, group))).len() == numbers.len()
-    {
+    if HashSet::<_>::from_iter(numbers.keys().map(|(place, _)| place)).len() == numbers.len() {
         return;
     }
     let mut sets_of_size: HashMap<(Split, usize), u32> = HashMap::new();
-    numbers.keys().for_each(|(split, _, hosts)| *sets_of_size.entry((*split, hosts.len())).or_default() += 1);
-    for row in rows.iter_mut().filter(|row| !row.location.nodes.is_empty()) {
-        let key = key(row);
-        row.cell.group = numbers[&key];
-        if key.0 == Split::None && sets_of_size[&(key.0, key.2.len())] > 1 {
-            row.cell.split = row.split_by_hosts();
+    numbers
+        .keys()
+        .for_each(|((split, _), hosts)| *sets_of_size.entry((*split, hosts.len())).or_default() += 1);
+    for rows in tests {
+        let key @ ((split, _), _) = &key(&rows[0]);
+        let (number, gets_split) =
+            (numbers[key], *split == Split::None && sets_of_size[&(*split, key.1.len())] > 1);
+        for row in rows {
+            row.cell.group = number;
+            if gets_split {
+                row.cell.split = row.split_by_hosts();
+            }
         }
     }
 }

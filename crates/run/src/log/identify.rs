@@ -82,7 +82,7 @@ fn measurable() -> impl Iterator<Item = Collective> {
 }
 
 /// The collective with the longest name that is part of a program's or a file's name.
-fn in_name(name: &str) -> Option<Collective> {
+pub fn in_name(name: &str) -> Option<Collective> {
     let name = fold(name.rsplit('/').next()?);
     let longest = measurable().filter(|each| name.contains(each.name())).max_by_key(|each| each.name().len());
     // rccl-tests' `all_reduce_bias_perf` does more than its name's first part.

@@ -20,8 +20,11 @@ pub enum LogLine<'a> {
     },
     /// `# Collective test starting: all_reduce_perf`
     Starting(&'a str),
+    /// `# Collective test concluded: all_reduce_perf`
+    Concluded(&'a str),
     /// `# nThread 1 nGpus 8 … agg iters: 1 validation: 1 graph: 0`
     Options {
+        ranks_per_process: Option<u32>,
         aggregate: u32,
         graph: bool,
         sizes: Option<SizeRange>,
@@ -95,8 +98,14 @@ pub fn parse(text: &str) -> Option<(String, LogLine<'_>)> {
     Some((prefix.split_whitespace().filter(|word| !is_clock_time(word)).collect(), line))
 }
 
-/// The first layout has no `#` before its options and its footer.
+/// The first layout has no `#` before its options and its footer, and a web page may have lost every one.
 fn unmarked_comment(text: &str) -> Option<(&str, LogLine<'_>)> {
+    const STARTS: [&str; 6] =
+        ["nccl-tests version", "Collective test ", "Reducing maxBytes", "Rank ", "size ", "bytes "];
+    let line = text.trim();
+    if line == "in-place" || STARTS.iter().any(|start| line.starts_with(start)) {
+        return Some(("", comment(line)?));
+    }
     let (prefix, rest) = text.split_at(text.find("nThread ").or_else(|| text.find("Out of bounds values"))?);
     Some((prefix, comment(rest)?))
 }
@@ -111,15 +120,19 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
         Some(LogLine::Release { tests, nccl: code.map(Version::from_code) })
     } else if let Some([program, ..]) = after(&words, "Collective test starting") {
         Some(LogLine::Starting(program))
+    } else if let Some([program, ..]) = after(&words, "Collective test concluded") {
+        Some(LogLine::Concluded(program))
     } else if let Some([count, ..]) = after(&words, "Out of bounds values") {
         Some(LogLine::Footer { failed: *count != "0" })
     } else if let Some([version, ..]) = after(&words, "collbench") {
         let (engine, backend) = (value("engine=")?.parse().ok()?, value("backend=")?.parse().ok()?);
         Some(LogLine::Collbench { version, engine, backend })
     } else if after(&words, "nThread").is_some() {
+        let [threads, gpus] = ["nThread", "nGpus"].map(|name| number_after::<u32>(&words, name));
+        let ranks_per_process = threads.zip(gpus).and_then(|(threads, gpus)| threads.checked_mul(gpus));
         let aggregate = number_after(&words, "agg iters").unwrap_or(1);
         let graph = number_after::<u32>(&words, "graph").is_some_and(|runs| runs > 0);
-        Some(LogLine::Options { aggregate, graph, sizes: sizes(&words) })
+        Some(LogLine::Options { ranks_per_process, aggregate, graph, sizes: sizes(&words) })
     } else if let Some(bytes) = number_after(&words, "Reducing maxBytes to") {
         Some(LogLine::MaxBytes(bytes))
     } else if after(&words, "out-of-place").is_some() || after(&words, "in-place").is_some() {

@@ -1,26 +1,34 @@
 //! The output of nccl-tests and rccl-tests, read as a run. `docs/logs.md` says what is taken from it.
+//!
+//! `scan` finds the tests in a log, and `json` those in a JSON file. `rows` turns each test into rows, and `folder` joins
+//! many files.
 
 mod columns;
 mod deaths;
+mod folder;
 mod groups;
 mod identify;
+mod json;
 mod line;
 mod rows;
 mod scan;
+mod shape;
 mod sizes;
 
-use std::collections::{BTreeSet, HashSet};
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
+use std::ops::Range;
+use std::path::{Path, PathBuf};
 
 use collbench_core::collective::distinct;
 use collbench_core::{Error, Result};
 
 use super::manifest::{RankDevice, StoredSetting};
-use super::{Row, RunInfo, redact_text};
+use super::{Axis, Row, RunInfo, redact_text};
+pub use folder::read_folder;
 pub use groups::separate_hosts;
 use scan::LoggedTest;
 
-/// What a log or a table of results says.
+/// What logs or a table of results say.
 #[derive(Default)]
 pub struct Contents {
     pub info: RunInfo,
@@ -29,58 +37,162 @@ pub struct Contents {
     pub warnings: Vec<String>,
     /// What should be among the rows and is not.
     pub missing: Vec<String>,
+    pub absent_sizes: Vec<AbsentSizes>,
+    /// The files of a folder that hold a test.
+    pub logs: Vec<PathBuf>,
+    /// Of the text that was read.
+    pub checksum: u32,
+}
+
+/// The sizes that a test announced before its first row.
+#[derive(Debug)]
+pub struct AbsentSizes {
+    pub bytes: Range<u64>,
+    pub message: String,
+}
+
+/// The tests of some files, and the rows that they gave.
+#[derive(Default)]
+struct Logs {
+    tests: Vec<LoggedTest>,
+    contents: Contents,
 }
 
 /// `None` if the text has no trace of nccl-tests.
 pub fn read(path: &Path, text: &str) -> Result<Option<Contents>> {
-    let tests = scan::tests(text).map_err(|cause| Error::invalid(path.display(), cause))?;
-    if tests.is_empty() {
-        return Ok(None);
-    }
-    let (mut log, mut refusals) = (Contents { info: describe(&tests), ..Contents::default() }, Vec::new());
-    for test in &tests {
-        // One test that cannot be read must not cost the others in a job's output.
-        if let Err(refusal) = rows::add_test(path, test, &mut log) {
-            log.missing.push(format!("{refusal}. This test is left out"));
-            refusals.push(refusal);
+    Ok(Logs::of_file(path, text)?.map(|logs| logs.finish(path)))
+}
+
+/// What an empty log means.
+pub fn died_silently(path: &Path) -> String {
+    format!("{}: it is empty, as if its job died before it printed anything", path.display())
+}
+
+impl Logs {
+    fn of_file(path: &Path, text: &str) -> Result<Option<Self>> {
+        let tests = json::tests(text).unwrap_or_else(|| scan::tests(text));
+        let mut tests = tests.map_err(|cause| Error::invalid(path.display(), cause))?;
+        if tests.is_empty() {
+            return Ok(None);
         }
+        join_mixed_lines(&mut tests);
+        let (mut contents, mut refusals) = (Contents::default(), Vec::new());
+        for test in &mut tests {
+            // One test that cannot be read must not cost the others in a job's output.
+            if let Err(refusal) = rows::add_test(path, test, &mut contents) {
+                contents.missing.push(format!("{refusal}. This test is left out"));
+                refusals.push(refusal);
+            }
+            test.rows = Vec::new();
+        }
+        if refusals.len() == tests.len() {
+            return Err(refusals.swap_remove(0));
+        }
+        contents.warnings.dedup();
+        // These quote the log, and reach pages that people pass on.
+        let notes = contents.rows.iter_mut().map(|row| &mut row.note).filter(|note| !note.is_empty());
+        notes.chain(&mut contents.missing).for_each(|text| *text = redact_text(text));
+        Ok(Some(Self { tests, contents }))
     }
-    if refusals.len() == tests.len() {
-        return Err(refusals.swap_remove(0));
+
+    fn append(&mut self, Self { tests, contents }: Self) {
+        self.tests.extend(tests);
+        self.contents.rows.extend(contents.rows);
+        self.contents.warnings.extend(contents.warnings);
+        self.contents.missing.extend(contents.missing);
+        self.contents.absent_sizes.extend(contents.absent_sizes);
     }
-    for (row, number) in log.rows.iter_mut().zip(0..) {
-        row.cell.number = number;
+
+    /// Adds what shows only among all tests.
+    fn finish(self, path: &Path) -> Contents {
+        let (mut log, path) = (Contents { info: describe(&self.tests), ..self.contents }, path.display());
+        for (row, number) in log.rows.iter_mut().zip(0..) {
+            row.cell.number = number;
+        }
+        separate_hosts(&mut log.rows);
+        let repeats = repeats(&log.rows);
+        if let Some(processes) = ran_alone(&log.rows) {
+            let message = format!(
+                "{path}: {processes} processes each ran alone, as rank 0 of 1, so nothing was sent. To form one job, \
+                 they need a test built with MPI=1, and a launcher of the same MPI, such as `srun --mpi=pmix`"
+            );
+            log.missing.insert(0, message);
+        } else if self.tests.len() > 1 && repeats > 0 {
+            log.warnings.push(format!(
+                "{path}: {repeats} rows are taken as repeats of earlier ones. Tests with different settings need a \
+                 run each, or NCCL_DEBUG=INFO, which prints the algorithm, protocol and channel limits"
+            ));
+        }
+        log
     }
-    separate_hosts(&mut log.rows);
-    // These quote the log, and reach pages that people pass on.
-    let notes = log.rows.iter_mut().map(|row| &mut row.note);
-    notes.chain(&mut log.missing).for_each(|text| *text = redact_text(text));
-    let timed = Vec::from_iter(log.rows.iter().filter(|row| row.timing.is_some()).map(|row| row.cell.axes()));
-    let repeats = timed.len() - HashSet::<_>::from_iter(&timed).len();
-    if tests.len() > 1 && repeats > 0 {
-        log.warnings.push(format!(
-            "{}: {repeats} rows are taken as repeats of earlier ones. Tests with different settings need a file \
-             each, or NCCL_DEBUG=INFO, which prints the algorithm, protocol and channel limits",
-            path.display()
-        ));
+}
+
+/// Processes that ran alone mix their lines, and each line that comes twice looks like the start of a test.
+fn join_mixed_lines(tests: &mut Vec<LoggedTest>) {
+    let has_timed = tests.iter().any(|test| !test.rows.is_empty());
+    let is_alone = |test: &LoggedTest| test.ranks.len() <= 1 && test.ranks.iter().all(|it| it.rank == 0);
+    if has_timed && tests.iter().all(is_alone) && tests.iter().flat_map(|test| &test.ranks).count() > 1 {
+        let mut program = None;
+        for test in tests.iter_mut() {
+            program = test.program.take().or(program);
+            test.program.clone_from(&program);
+        }
+        tests.retain(|test| !test.rows.is_empty() || test.failure.is_some());
     }
-    Ok(Some(log))
+}
+
+/// The timed rows that have the axes of an earlier one.
+fn repeats(rows: &[Row]) -> usize {
+    let mut timed = Vec::from_iter(rows.iter().filter(|row| row.timing.is_some()).map(|row| &row.cell));
+    timed.sort_by_key(|cell| cell.group);
+    let of_group = |cells: &[&crate::Cell]| {
+        cells.len() - BTreeSet::from_iter(cells.iter().map(|cell| cell.only(|_| true))).len()
+    };
+    timed.chunk_by(|a, b| a.group == b.group).map(of_group).sum()
+}
+
+/// How many processes ran the same test with one rank each, if several did.
+fn ran_alone(rows: &[Row]) -> Option<usize> {
+    let mut processes = HashMap::<_, usize>::new();
+    // The smallest sizes may be rounded to the same.
+    for row in rows.iter().filter(|row| row.cell.ranks == 1 && row.timing.is_some()) {
+        *processes.entry(row.cell.only(|axis| axis != Axis::Group)).or_default() += 1;
+    }
+    let (_, count) = processes.into_iter().max_by_key(|(cell, count)| (cell.bytes, *count))?;
+    (count > 1).then_some(count)
 }
 
 fn describe(tests: &[LoggedTest]) -> RunInfo {
-    let hosts = distinct(tests.iter().flat_map(|test| &test.ranks).map(|rank| rank.host.clone()));
-    let mut info = RunInfo { hosts, ..RunInfo::default() };
-
-    let largest = tests.iter().rev().max_by_key(|test| test.ranks.len());
-    let device = |rank: &line::RankLine| RankDevice {
-        rank: rank.rank,
-        node: info.hosts.iter().position(|host| *host == rank.host).unwrap_or_default() as u32,
-        host: rank.host.clone(),
-        name: rank.model.clone(),
-        ordinal: Some(rank.ordinal),
-        nic: None,
-    };
-    info.devices = largest.iter().flat_map(|test| &test.ranks).map(device).collect();
+    let mut info = RunInfo::default();
+    // For each host: its number, and the most of its ranks that a test lists, that test's size and its index.
+    let mut hosts = HashMap::<&str, (u32, (usize, usize), usize)>::new();
+    for (index, test) in tests.iter().enumerate() {
+        let mut listed = HashMap::<&str, usize>::new();
+        test.ranks.iter().for_each(|rank| *listed.entry(&rank.host).or_default() += 1);
+        for host in distinct(test.ranks.iter().map(|rank| rank.host.as_str())) {
+            let (node, size) = (hosts.len() as u32, (listed[host], test.ranks.len()));
+            let known = hosts.entry(host).or_insert((node, size, index));
+            if known.0 == node {
+                info.hosts.push(host.to_owned());
+            } else if size > known.1 {
+                *known = (known.0, size, index);
+            }
+        }
+    }
+    for (index, test) in tests.iter().enumerate() {
+        let device = |rank: &line::RankLine| {
+            let (node, _, chosen) = hosts[rank.host.as_str()];
+            (chosen == index).then(|| RankDevice {
+                rank: rank.rank,
+                node,
+                host: rank.host.clone(),
+                name: rank.model.clone(),
+                ordinal: Some(rank.ordinal),
+                nic: None,
+            })
+        };
+        info.devices.extend(test.ranks.iter().filter_map(device));
+    }
 
     let versions: BTreeSet<_> = tests.iter().flat_map(|test| &test.versions).collect();
     for (name, version) in versions {

@@ -1,25 +1,25 @@
 //! Turns one test of a log into rows. What the log does not say stays empty.
 
-use std::collections::HashSet;
 use std::path::Path;
 
 use collbench_core::collective::{Backend, Collective, DataType, Placement, ReduceOp, size};
 use collbench_core::{Error, Result, settings};
 
-use super::Contents;
 use super::columns::{HalfRow, LogColumns, TableRow, algorithm_name};
 use super::identify;
 use super::scan::LoggedTest;
+use super::shape::{self, Shape};
+use super::{AbsentSizes, Contents};
 use crate::{Cell, Engine, Launch, Location, Row, Status, Timing, Used};
+
+/// A size is rounded down by less than this for each rank.
+const ALIGNMENT_BYTES: u64 = 16;
 
 /// Holds what all of a test's rows share.
 struct RowBuilder<'a> {
     test: &'a LoggedTest,
     collective: Collective,
-    ranks: u32,
-    nodes: u32,
-    hosts: Vec<String>,
-    shared_gpu: bool,
+    shape: Shape,
     has_stars: bool,
     note: String,
 }
@@ -38,12 +38,13 @@ pub fn add_test(path: &Path, test: &LoggedTest, log: &mut Contents) -> Result<()
             Err(cause) => left_out.push((*line, cause)),
         }
     }
+    let about_test = |text: &str| format!("{}: {} {text}", place(test.first_line), name(test));
     let has_figures = entries.iter().any(|entry| !entry.halves.is_empty());
     let (rows, ending) = match (&test.header, &left_out[..]) {
         (Some(header), _) if has_figures => {
-            let ranks = test.members().count() as u32;
-            let collective = identify::collective(path, test, &entries, ranks).map_err(refuse)?;
-            RowBuilder::new(test, collective, &entries).rows(header, &entries, &mut left_out)
+            let (shape, collective) = Shape::with_collective(path, test, &entries).map_err(refuse)?;
+            log.warnings.extend(shape.doubt.as_deref().map(about_test));
+            RowBuilder::new(test, shape, collective, &entries).rows(header, &entries, &mut left_out)
         }
         (_, [(line, cause), ..]) if test.check_failed.is_some() => {
             return Err(Error::invalid(place(*line), cause));
@@ -55,11 +56,13 @@ pub fn add_test(path: &Path, test: &LoggedTest, log: &mut Contents) -> Result<()
             if left_out.len() > 1 { format!(", as are {} more", left_out.len() - 1) } else { String::new() };
         log.missing.push(format!("{}: {cause}. It is left out{more}", place(*line)));
     }
-    let about_test = |text: &str| format!("{}: {} {text}", place(test.first_line), name(test));
-    if ending.is_none() && left_out.is_empty() {
-        log.missing.extend(gaps(test, &entries).map(|text| about_test(&text)));
+    if let Some(Row { cell, .. }) = rows.first() {
+        if ending.is_none() && left_out.is_empty() {
+            log.missing.extend(gaps(test, &entries, cell.ranks).map(|text| about_test(&text)));
+        }
+        let absent = late_start(test, cell).map(|it| AbsentSizes { message: about_test(&it.message), ..it });
+        log.absent_sizes.extend(absent);
     }
-    log.warnings.extend(late_start(test).map(|text| about_test(&text)));
     match ending {
         Some(text) => log.missing.push(about_test(&text)),
         None if test.check_failed.is_none() => {
@@ -72,24 +75,26 @@ pub fn add_test(path: &Path, test: &LoggedTest, log: &mut Contents) -> Result<()
 }
 
 /// The sizes that a test announced and passed over, as when lines of its output were lost.
-fn gaps(test: &LoggedTest, entries: &[TableRow]) -> Option<String> {
-    /// A size is rounded down by less than this for each rank.
-    const ALIGNMENT_BYTES: u64 = 16;
-    let (sizes, slack) = (test.sizes?, ALIGNMENT_BYTES * test.ranks.len().max(1) as u64);
+fn gaps(test: &LoggedTest, entries: &[TableRow], ranks: u32) -> Option<String> {
+    let (sizes, slack) = (test.sizes?, ALIGNMENT_BYTES * u64::from(ranks));
     // With several types or operations, the table goes through its sizes once for each.
     let passes = entries.chunk_by(|a, b| (a.dtype, a.op, a.root) == (b.dtype, b.op, b.root));
     let gaps = passes.flat_map(|pass| sizes.gaps(&pass.iter().map(|entry| entry.bytes).collect(), slack));
     Some(format!("announced a size of {}, and has no row for it", size::format(gaps.min()?)))
 }
 
-/// Published logs often lack their first rows, with no mark in their place, so this cannot count as a loss.
-fn late_start(test: &LoggedTest) -> Option<String> {
+/// The sizes that a test announced before its first row. `cell` is one of the test's.
+fn late_start(test: &LoggedTest, cell: &Cell) -> Option<AbsentSizes> {
     let (min_bytes, first_bytes) = (test.sizes?.min_bytes, test.rows.first()?.1[0].parse::<u64>().ok()?);
-    (first_bytes > min_bytes).then(|| {
+    // Where each rank has a block, smaller sizes round down to nothing.
+    let has_blocks = cell.collective.most_blocks(cell.ranks) > 1;
+    let least_bytes = if has_blocks { ALIGNMENT_BYTES * u64::from(cell.ranks) } else { 0 };
+    (first_bytes > min_bytes.max(least_bytes)).then(|| {
         let [announced, first] = [min_bytes, first_bytes].map(size::format);
-        format!(
+        let message = format!(
             "announced sizes from {announced}, and its rows start at {first}. The smaller ones are not judged"
-        )
+        );
+        AbsentSizes { bytes: min_bytes..first_bytes, message }
     })
 }
 
@@ -99,9 +104,6 @@ fn usable_header(test: &LoggedTest) -> Result<&LogColumns, String> {
         Some(header) if header.has_enqueue_time => {
             Err("it ran with -C 1, so its times are those of enqueueing, and not of the operations".into())
         }
-        _ if test.ranks.is_empty() => {
-            Err("it lacks the `# Rank` lines above the table, which say how many ranks and nodes ran".into())
-        }
         Some(header) => Ok(header),
     }
 }
@@ -109,7 +111,7 @@ fn usable_header(test: &LoggedTest) -> Result<&LogColumns, String> {
 /// Such as `all_reduce_perf on gpu01, gpu02`.
 fn name(test: &LoggedTest) -> String {
     let program = test.program.as_deref().unwrap_or("the test");
-    match &test.hosts()[..] {
+    match &shape::hosts(test)[..] {
         [] => program.into(),
         [first, _, _, _, .., last] => format!("{program} on {first} to {last}"),
         hosts => format!("{program} on {}", hosts.join(", ")),
@@ -123,7 +125,7 @@ fn stop(test: &LoggedTest) -> (Status, String) {
 
 /// The one row of a test that timed nothing, if its collective and ranks are known, and what became of the test.
 fn without_results(path: &Path, test: &LoggedTest, entries: &[TableRow]) -> (Vec<Row>, Option<String>) {
-    let row = identify::by_name(path, test).filter(|_| !test.ranks.is_empty()).map(|collective| {
+    let row = identify::by_name(path, test).zip(Shape::listed(test)).map(|(collective, shape)| {
         // No row shows the type, the operation or the root, so they are nccl-tests' defaults.
         let assumed = TableRow {
             line: test.first_line,
@@ -137,18 +139,16 @@ fn without_results(path: &Path, test: &LoggedTest, entries: &[TableRow]) -> (Vec
         };
         let first_bytes =
             entries.first().map(|entry| entry.bytes).or(test.sizes.map(|sizes| sizes.min_bytes));
-        let builder = RowBuilder::new(test, collective, entries);
+        let builder = RowBuilder::new(test, shape, collective, entries);
         builder.stopped(entries.first().unwrap_or(&assumed), first_bytes.unwrap_or(0), builder.placement(0))
     });
     (Vec::from_iter(row), Some(format!("failed before its first result: {}", stop(test).1)))
 }
 
 impl<'a> RowBuilder<'a> {
-    fn new(test: &'a LoggedTest, collective: Collective, entries: &[TableRow]) -> Self {
-        let groups = test.ranks.iter().map(|rank| rank.group).collect::<HashSet<_>>().len();
-        let gpus: HashSet<_> = test.ranks.iter().map(|rank| (&rank.host, rank.ordinal, &rank.bus)).collect();
-        let on_gpu = test.engine.is_none_or(|(_, backend)| backend != Backend::Cpu);
-        let mut notes = Vec::from_iter((groups > 1).then(|| format!("{groups} groups ran at once")));
+    fn new(test: &'a LoggedTest, shape: Shape, collective: Collective, entries: &[TableRow]) -> Self {
+        let mut notes =
+            Vec::from_iter((shape.groups > 1).then(|| format!("{} groups ran at once", shape.groups)));
         let overrides = test.settings.iter().filter(|(name, _)| {
             ["_ALGO", "_PROTO", "_NCHANNELS", "_CTAS"].iter().any(|ending| name.ends_with(ending))
         });
@@ -156,10 +156,7 @@ impl<'a> RowBuilder<'a> {
         Self {
             test,
             collective,
-            ranks: test.members().count() as u32,
-            nodes: test.members().map(|rank| &rank.host).collect::<HashSet<_>>().len() as u32,
-            hosts: test.hosts(),
-            shared_gpu: on_gpu && gpus.len() < test.ranks.len(),
+            shape,
             has_stars: entries.iter().flat_map(|entry| &entry.halves).any(|half| half.is_starred),
             note: notes.join("; "),
         }
@@ -176,7 +173,7 @@ impl<'a> RowBuilder<'a> {
         let has_stopped = test.check_failed.is_none();
         let last_line = test.rows.last().map(|(line, _)| *line);
         for entry in entries {
-            let fits = |half| identify::bandwidth_fits(self.collective, entry.bytes, half, self.ranks);
+            let fits = |half| identify::bandwidth_fits(self.collective, entry.bytes, half, self.shape.ranks);
             if !entry.halves.iter().all(fits) {
                 left_out.push((entry.line, "this row's size, time and bandwidth disagree".into()));
                 continue;
@@ -228,7 +225,7 @@ impl<'a> RowBuilder<'a> {
     /// The row at which the test stopped. It is like `entry`, but for its size.
     fn stopped(&self, entry: &TableRow, bytes: u64, placement: Placement) -> Row {
         let (row, (status, note)) = (self.untimed(entry, placement), stop(self.test));
-        let count = bytes / entry.dtype.bytes() / self.collective.most_blocks(self.ranks);
+        let count = bytes / entry.dtype.bytes() / self.collective.most_blocks(self.shape.ranks);
         Row { cell: Cell { bytes, count, ..row.cell }, status, note, ..row }
     }
 
@@ -253,7 +250,8 @@ impl<'a> RowBuilder<'a> {
             row.status = Status::Wrong;
         }
         row.timing = (row.status == Status::Ok).then(|| Timing::without_samples(half.time_us.value));
-        row.used = Used { nccl_nodes: self.test.nccl_nodes.get(&self.ranks).copied(), ..entry.used.clone() };
+        row.used =
+            Used { nccl_nodes: self.test.nccl_nodes.get(&self.shape.ranks).copied(), ..entry.used.clone() };
         row
     }
 
@@ -272,8 +270,8 @@ impl<'a> RowBuilder<'a> {
             channels: pinned(settings::MIN_NCHANNELS, settings::MAX_NCHANNELS)
                 .or(pinned(settings::MIN_CTAS, settings::MAX_CTAS)),
             aggregate: test.aggregate.unwrap_or(1),
-            ranks: self.ranks,
-            nodes: self.nodes,
+            ranks: self.shape.ranks,
+            nodes: self.shape.nodes,
             dtype: entry.dtype,
             op: entry.op.filter(|_| collective.reduces()),
             root: entry.root.filter(|_| collective.has_root()),
@@ -286,8 +284,8 @@ impl<'a> RowBuilder<'a> {
         };
         Row {
             cell,
-            location: Location { nodes: self.hosts.clone(), ..Location::default() },
-            shared_gpu: self.shared_gpu,
+            location: Location { nodes: self.shape.hosts.clone(), ..Location::default() },
+            shared_gpu: self.shape.shared_gpu,
             virtual_nodes: false,
             used: Used::default(),
             status: Status::Ok,
@@ -302,7 +300,9 @@ impl<'a> RowBuilder<'a> {
 
 /// RCCL is named, so that its figures are never taken for NCCL's.
 fn library_version(test: &LoggedTest) -> Option<String> {
-    let is_amd = test.versions.contains_key("rccl_tests") || test.ranks[0].model.starts_with("AMD");
+    let is_amd = test.is_rccl
+        || test.versions.contains_key("rccl_tests")
+        || test.ranks.first().is_some_and(|rank| rank.model.starts_with("AMD"));
     match test.versions.get("rccl") {
         Some(version) => Some(format!("rccl-{version}")),
         None if is_amd => Some("rccl".into()),

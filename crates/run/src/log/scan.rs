@@ -1,7 +1,7 @@
 //! Sorts a log's lines into tests, and joins the rows that other output has cut.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, HashSet};
 
 use collbench_core::collective::Backend;
 
@@ -24,8 +24,8 @@ const MAX_LINE_BYTES: usize = 8192;
 pub struct LoggedTest {
     pub first_line: usize,
     /// What the launcher puts before its lines.
-    prefix: String,
-    section: Section,
+    pub prefix: String,
+    pub section: Section,
     /// The program's name, from its own output.
     pub program: Option<String>,
     /// A program's name from an earlier line, which may or may not be this test's.
@@ -36,6 +36,11 @@ pub struct LoggedTest {
     pub graph: bool,
     pub sizes: Option<SizeRange>,
     pub ranks: Vec<RankLine>,
+    pub ranks_per_process: Option<u32>,
+    /// The count in rccl-tests' JSON, which lists no ranks.
+    pub stated_ranks: Option<u32>,
+    /// Set if only the file's format shows that RCCL ran.
+    pub is_rccl: bool,
     pub versions: BTreeMap<&'static str, String>,
     pub settings: BTreeMap<String, String>,
     /// NCCL's own count of nodes, by the ranks of its communicator.
@@ -54,7 +59,7 @@ pub struct LoggedTest {
 
 /// The parts of a test's output, in order. A part that comes too late starts another test.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-enum Section {
+pub enum Section {
     #[default]
     Nothing,
     Release,
@@ -172,14 +177,11 @@ impl Section {
 }
 
 impl LoggedTest {
-    /// Those of rank 0's group, which are all unless `NCCL_TESTS_SPLIT` is set.
-    pub fn members(&self) -> impl Iterator<Item = &RankLine> {
-        self.ranks.iter().filter(|rank| rank.group == self.ranks[0].group)
-    }
-
-    /// Those of all groups, since the log has one time for all. They are sorted.
-    pub fn hosts(&self) -> Vec<String> {
-        BTreeSet::from_iter(self.ranks.iter().map(|rank| &rank.host)).into_iter().cloned().collect()
+    /// Only NCCL's own variables are kept, since others may hold secrets.
+    pub fn add_setting(&mut self, name: &str, value: &str) {
+        if name.starts_with("NCCL_") || name.starts_with("RCCL_") {
+            self.settings.insert(name.to_owned(), value.to_owned());
+        }
     }
 
     fn has_passed(&self, section: Section, line: &LogLine) -> bool {
@@ -204,7 +206,9 @@ impl LoggedTest {
                 self.versions.extend(nccl.map(|version| ("nccl", version.to_string())));
             }
             LogLine::Starting(program) => self.program = Some(program.to_owned()),
-            LogLine::Options { aggregate, graph, sizes } => {
+            LogLine::Concluded(program) => _ = self.program.get_or_insert_with(|| program.to_owned()),
+            LogLine::Options { ranks_per_process, aggregate, graph, sizes } => {
+                self.ranks_per_process = ranks_per_process;
                 (self.aggregate, self.graph, self.sizes) = (Some(aggregate), graph, sizes);
             }
             LogLine::MaxBytes(bytes) => self.sizes.iter_mut().for_each(|sizes| sizes.max_bytes = bytes),
@@ -238,12 +242,7 @@ impl LoggedTest {
     fn note(&mut self, interruption: Interruption) {
         match interruption {
             _ if self.section == Section::Footer => {}
-            Interruption::Setting { name, value } => {
-                // Only NCCL's own variables are kept, since others may hold secrets.
-                if name.starts_with("NCCL_") || name.starts_with("RCCL_") {
-                    self.settings.insert(name.to_owned(), value.to_owned());
-                }
-            }
+            Interruption::Setting { name, value } => self.add_setting(name, value),
             Interruption::Version(name, version) => drop(self.versions.insert(name, version.to_owned())),
             Interruption::Failure { status, host, message } => {
                 let colon = if host.is_empty() { "" } else { ": " };

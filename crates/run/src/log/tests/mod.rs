@@ -1,5 +1,8 @@
 //! Logs in each layout, with made-up figures.
 
+mod folders;
+mod formats;
+
 use collbench_core::collective::{Collective, Placement};
 
 use crate::saved_tests::{open_as, utf16};
@@ -286,7 +289,15 @@ fn what_cannot_be_trusted_is_left_out_aloud() {
     for (text, cause) in [
         (RECENT.replace("   time", "cputime"), "-C 1"),
         (RECENT.replace("all_reduce", "hypercube"), "no collective like `hypercube_perf`"),
-        (without("Rank"), "lacks the `# Rank` lines"),
+        (
+            without("Rank")
+                .replace("all_reduce", "sendrecv")
+                .replace("37.50", "25.00")
+                .replace("30.00", "20.00")
+                .replace("0.15", "0.10")
+                .replace("0.08", "0.05"),
+            "lacks the `# Rank` lines",
+        ),
         (without("Rank  3"), "not those of allreduce on the 3 ranks"),
     ] {
         assert!(refusal(&text).contains(cause), "{}", refusal(&text));
@@ -487,7 +498,7 @@ fn an_announced_size_without_a_row_is_missing() {
 }
 
 #[test]
-fn a_log_that_lacks_its_first_rows_gets_a_warning_and_fails_no_gate() {
+fn a_log_that_lacks_its_first_rows_says_which() {
     let run = open(&String::from_iter(
         RECENT.split_inclusive('\n').filter(|line| !line.contains("0.20") && !line.contains("0.15")),
     ));
@@ -495,4 +506,5 @@ fn a_log_that_lacks_its_first_rows_gets_a_warning_and_fails_no_gate() {
     let expected =
         "line 1: all_reduce_perf on 7a9e1, node2 announced sizes from 1 KiB, and its rows start at";
     assert!(matches!(&run.warnings[..], [only] if only.contains(expected)), "{:?}", run.warnings);
+    assert_eq!((run.absent_sizes[0].bytes.clone(), run.left_out().count()), (1024..1_000_000, 1));
 }
