@@ -1,73 +1,157 @@
-//! `collbench explain`: prints a run's suspects, and where its cells' time went.
+//! `collbench explain`: prints a run's verdict and suspects, and where its cells' time went.
 
 pub mod nodes;
+mod tables;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::fmt::Write;
 use std::path::PathBuf;
 
 use collbench_analysis::explain::{
     Breakdown, CellExplanation, Explanation, Part, Suspect, duration, explain,
 };
-use collbench_analysis::nodes::floor::{self, Floor};
-use collbench_analysis::wording::phrase;
-use collbench_core::collective::size;
+use collbench_analysis::nodes::floor::Floor;
+use collbench_analysis::sizes::{SizeRange, is_aligned};
+use collbench_analysis::verdict::{Assessment, Figures};
+use collbench_analysis::wording::{listed, phrase};
 use collbench_core::{Error, Result};
-use collbench_run::{Axis, Cell, Role, Row, slowest};
-use serde_json::json;
+use collbench_run::{Axis, Cell, Role, Row, Run, slowest};
+use serde_json::{Value, json};
 
+use super::formats::{Format, FormatFlags};
+use super::reference::{self, ReferenceFlags};
 use super::summary::describe;
 use super::{Verdict, columns, open_run, print};
+use tables::{CellRates, SIZE_HEADINGS, size_fields};
 
 pub const EXAMPLES: &str = "Examples:
+  collbench explain logs/
+  collbench explain logs/ --min-busbw expected --format junit > health.xml
   collbench sweep --sizes 64K..1M:x4 --algorithms ring --slow-rank 2 --out results/slow
   collbench explain results/slow
   collbench explain results/slow --cell 7
   collbench explain results/accept --bad-hosts";
+
+const UNALIGNED: &str =
+    "At an unaligned size, a rank's block is no multiple of 16 bytes. That alone can make it far slower.\n";
 
 /// A cell's page lists this many of the ranks and links on its path.
 const LISTED_STAYS: usize = 5;
 
 #[derive(clap::Args)]
 pub struct ExplainFlags {
-    /// A run folder. A results.csv or an nccl-tests log has no steps, and shows far less
+    /// A run folder, a results.csv, an nccl-tests log or a folder of logs
     run: PathBuf,
     /// Follow the critical path of this cell of results.csv
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", conflicts_with_all = ["format", "sizes"])]
     cell: Option<u32>,
     /// Print only the hosts of bad nodes and NICs, as `sbatch --exclude` takes them. Exit with 1 if some nodes could not be judged
-    #[arg(long, conflicts_with = "cell")]
+    #[arg(long, conflicts_with_all = ["cell", "format"])]
     bad_hosts: bool,
-    /// Exit with 1 if a result is wrong, failed or missing, or a group's best bus bandwidth is below this many GB/s: 40, or by split, as in node=400,pairs=40
+    /// Exit with 1 if a result is wrong, failed or missing, or a group's best bus bandwidth is below this many GB/s: 40; by split, as in node=400,pairs=40; at one size, as in 40@1G; or expected, or expected-if-known
     #[arg(long, value_name = "GB/S", value_delimiter = ',')]
     min_busbw: Vec<Floor>,
+    #[command(flatten)]
+    reference: ReferenceFlags,
+    #[command(flatten)]
+    output: FormatFlags,
 }
 
 pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
-    let run = open_run(&flags.run)?;
+    let format = flags.output.format(as_json)?;
+    let (mut run, figures) = (open_run(&flags.run)?, flags.reference.read()?);
     Floor::check_for(&flags.min_busbw, &run)?;
-    let (below, mut verdict) = (floor::judge(&flags.min_busbw, &run), Verdict::Sound);
+    if let Some(sizes) = flags.output.sizes {
+        limit(&mut run, sizes)?;
+    }
+    let (below, mut verdict) = (reference::gate(&flags.min_busbw, &run, &figures), Verdict::Sound);
     if flags.bad_hosts {
         verdict = nodes::print_bad_hosts(&run, as_json)?;
-    } else if as_json {
-        let document = explain(&run, flags.cell)?.to_json();
-        let mut document = document.map_err(|cause| Error::failed("writing JSON", cause))?;
-        document["below_floor"] = json!(below);
-        print(format_args!("{document:#}"))?;
+    } else if format == Some(Format::Csv) {
+        tables::cells(&run, &figures).print_csv()?;
     } else {
-        print(text(&explain(&run, flags.cell)?, flags.cell.is_some()).trim_end())?;
+        let explanation = explain(&run, flags.cell)?;
+        let assessment =
+            Assessment::of(&run, &explanation.nodes, &explanation.suspects, &figures).under_gate(&below);
+        let gate = (!flags.min_busbw.is_empty()).then_some(&below[..]);
+        let document = || tables::document(&assessment, &explanation, gate);
+        match format {
+            Some(Format::Junit) => document().print_junit()?,
+            Some(_) => document().print_markdown()?,
+            None if as_json => {
+                let mut document = json_document(&explanation, &assessment, &run, &figures)?;
+                document["below_floor"] = json!(below);
+                print(format_args!("{document:#}"))?;
+            }
+            None if flags.cell.is_some() => print(cell_text(&explanation, &run, &figures).trim_end())?,
+            None => print(text(&explanation, &assessment).trim_end())?,
+        }
     }
     Ok(if nodes::enforce(&below) == Verdict::Sound { verdict } else { Verdict::Fault })
 }
 
-fn text(explanation: &Explanation, is_one_cell: bool) -> String {
+/// Keeps the rows of these sizes. A fault counts at any size, since a test that dies early never reaches the others.
+fn limit(run: &mut Run, sizes: SizeRange) -> Result<()> {
+    if !run.rows.iter().any(|row| sizes.contains(&row.cell)) {
+        return Err(sizes.refusal(run.name()));
+    }
+    let (kept, rest): (Vec<_>, Vec<_>) = std::mem::take(&mut run.rows)
+        .into_iter()
+        .partition(|row| sizes.contains(&row.cell) || row.is_fault());
+    // Otherwise a group that ran only other sizes would vanish, and pass.
+    let group = |row: &Row| (row.cell.collective, row.cell.split, row.location.nodes.clone());
+    let present = HashSet::<_>::from_iter(kept.iter().map(group));
+    let absent = BTreeSet::from_iter(rest.iter().map(group).filter(|it| !present.contains(it)));
+    run.missing.extend(absent.into_iter().map(|(collective, _, nodes)| {
+        let place = if nodes.is_empty() { String::new() } else { format!(" on {}", listed(&nodes)) };
+        format!("{collective}{place} ran no size that is {sizes}")
+    }));
+    run.absent_sizes.retain(|absent| sizes.overlaps(&absent.bytes));
+    run.rows = kept;
+    Ok(())
+}
+
+fn json_document(
+    explanation: &Explanation,
+    assessment: &Assessment,
+    run: &Run,
+    figures: &Figures,
+) -> Result<Value> {
+    let mut document = explanation.to_json().map_err(|cause| Error::failed("writing JSON", cause))?;
+    document["verdict"] = json!(assessment);
+    document["reference"] = json!(assessment.reference());
+    let rates_of = CellRates::of(run, figures);
+    for (cell, explained) in document["cells"].as_array_mut().into_iter().flatten().zip(&explanation.cells) {
+        rates_of(explained.row).add_to(cell);
+    }
+    Ok(document)
+}
+
+fn text(explanation: &Explanation, assessment: &Assessment) -> String {
+    let verdict =
+        [format!("{}\n", assessment.headline), reference::text(&assessment.bandwidth, &assessment.notes)];
     let mut sections =
-        if is_one_cell { explanation.cells.iter().map(cell_page).collect() } else { overview(explanation) };
-    sections.extend(nodes::faulty_cells(&explanation.nodes));
-    sections.extend(nodes::suspects(&explanation.nodes));
-    sections.extend(suspects(explanation));
-    sections.push(explanation.caveats.iter().map(|caveat| format!("Note: {caveat}\n")).collect());
+        [verdict.into(), findings(explanation), overview(explanation), vec![notes(explanation)]].concat();
+    sections.retain(|section| !section.is_empty());
     sections.join("\n")
+}
+
+fn cell_text(explanation: &Explanation, run: &Run, figures: &Figures) -> String {
+    let rates_of = CellRates::of(run, figures);
+    let pages = explanation.cells.iter().map(|explained| cell_page(explained, &rates_of(explained.row)));
+    [pages.collect(), findings(explanation), vec![notes(explanation)]].concat().join("\n")
+}
+
+fn findings(explanation: &Explanation) -> Vec<String> {
+    let checkup = &explanation.nodes;
+    [nodes::suspects(checkup), nodes::faulty_cells(checkup), suspects(explanation)]
+        .into_iter()
+        .flatten()
+        .collect()
+}
+
+fn notes(explanation: &Explanation) -> String {
+    explanation.caveats.iter().map(|caveat| format!("Note: {caveat}\n")).collect()
 }
 
 fn suspects(explanation: &Explanation) -> Option<String> {
@@ -95,9 +179,14 @@ fn suspects(explanation: &Explanation) -> Option<String> {
     Some(heading + &String::from_iter(explanation.suspects.iter().zip(1..).map(entry)))
 }
 
-fn cell_page(explained: &CellExplanation) -> String {
+fn cell_page(explained: &CellExplanation, rates: &CellRates) -> String {
     let mut text =
         format!("Cell {}: {}\n{}\n", explained.cell, describe(&explained.row.cell), explained.limit);
+    if let Some(rate) = explained.row.bus_bandwidth() {
+        let traffic = rates.traffic.as_ref().map_or(String::new(), |traffic| format!("; {traffic}"));
+        let _ = writeln!(text, "Its bus bandwidth is {:.2} GB/s{traffic}.", rate / 1e9);
+    }
+    text.extend((!is_aligned(&explained.row.cell)).then_some(UNALIGNED));
     let Some(breakdown) = &explained.critical_path else { return text };
     let line = |name: &str, time_ns| {
         [name.to_owned(), duration(time_ns), format!("{:.1}%", breakdown.percent(time_ns))]
@@ -128,8 +217,8 @@ fn cell_page(explained: &CellExplanation) -> String {
     text
 }
 
-/// A table for each workload, with the fastest cell of each size.
-fn overview(explanation: &Explanation) -> Vec<String> {
+/// For each workload, its title and the fastest cell of each size.
+fn fastest_cells<'a>(explanation: &'a Explanation) -> Vec<(String, Vec<&'a CellExplanation<'a>>)> {
     let mut tables: Vec<(String, Vec<&CellExplanation>)> = Vec::new();
     let mut places = HashMap::new();
     let timed = || explanation.cells.iter().filter(|explained| explained.time_us.is_some());
@@ -152,13 +241,19 @@ fn overview(explanation: &Explanation) -> Vec<String> {
         }
     }
     tables.iter_mut().for_each(|(_, cells)| cells.sort_by_key(|explained| explained.row.cell.bytes));
+    tables
+}
+
+fn overview(explanation: &Explanation) -> Vec<String> {
+    let tables = fastest_cells(explanation);
+    let has_unaligned = tables.iter().flat_map(|(_, cells)| cells).any(|it| !is_aligned(&it.row.cell));
     let ending = if tables.is_empty() {
         "No cell was timed.\n"
     } else {
         "Each size shows its fastest cell. For more on any cell, add --cell N.\n"
     };
     let tables = tables.iter().map(|(title, cells)| format!("{title}\n{}", table(cells)));
-    tables.chain([ending.to_owned()]).collect()
+    tables.chain([format!("{ending}{}", if has_unaligned { UNALIGNED } else { "" })]).collect()
 }
 
 /// What a cell has in common with its candidates at every size.
@@ -174,15 +269,13 @@ fn table(cells: &[&CellExplanation]) -> String {
     let parts = shown_parts(cells.iter().filter_map(|explained| explained.critical_path.as_ref()));
     let has_paths = cells.iter().any(|explained| explained.critical_path.is_some());
     let last_heading = if has_paths { headings(&parts) } else { String::new() };
-    let mut lines = vec![(["size", "cell", "setting", "time (us)"].map(String::from), last_heading)];
+    let mut lines = vec![(SIZE_HEADINGS.map(String::from), last_heading)];
     for explained in cells {
-        let Cell { bytes, number, .. } = explained.row.cell;
-        let time = format!("{:.2}", explained.time_us.unwrap_or_default());
         let rest = explained
             .critical_path
             .as_ref()
             .map_or_else(|| explained.limit.clone(), |breakdown| shares(breakdown, &parts));
-        lines.push(([size::format(bytes), number.to_string(), setting(explained.row), time], rest));
+        lines.push((size_fields(explained.row), rest));
     }
     let (fields, rests): (Vec<_>, Vec<_>) = lines.into_iter().unzip();
     let line = |(fields, rest): (&str, String)| format!("{fields}  {rest}").trim_end().to_owned() + "\n";

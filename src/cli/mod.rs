@@ -4,6 +4,7 @@ mod compare;
 mod doctor;
 mod explain;
 mod export;
+mod formats;
 mod install;
 mod interrupt;
 mod join;
@@ -11,6 +12,7 @@ mod msccl;
 mod output;
 mod perf;
 mod progress;
+mod reference;
 mod report;
 mod summary;
 mod sweep;
@@ -70,7 +72,7 @@ enum Command {
     /// Write one HTML page with the recommendation, curves and timelines
     #[command(after_help = report::EXAMPLES)]
     Report(report::ReportFlags),
-    /// Say where the time went, and which rank or link held the others up
+    /// Say whether the cluster is healthy, who is at fault, and where the time went
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::ExplainFlags),
     /// Check, write and draw MSCCL XML files

@@ -5,15 +5,20 @@ pub mod dry_run;
 mod overlap;
 mod winners;
 
+use collbench_analysis::nodes::Checkup;
+use collbench_analysis::nodes::floor::Floor;
+use collbench_analysis::tune::files::shell_word;
+use collbench_analysis::verdict::{Assessment, Figures, Standing};
 use collbench_analysis::wording::hosts;
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Backend, size};
 use collbench_core::{Error, Result};
 use collbench_run::axes::Crossing;
-use collbench_run::{Axis, Cell, Role, Row, Run, Split, Status, StoredTopology};
+use collbench_run::{Axis, Cell, REPORT_FILE, Role, Row, Run, Split, Status, StoredTopology};
 use serde_json::{Map, Value, json};
 
-use super::{Verdict, print, print_json};
+use super::explain::nodes;
+use super::{Verdict, print, print_json, reference};
 use crate::sweep::{Layout, Plan};
 use winners::Winners;
 
@@ -54,7 +59,25 @@ impl Summary {
         }
     }
 
-    pub fn print_tables(&self, run: &Run) -> Result<()> {
+    /// Prints the best choices, the bandwidths that have a figure, what stands out among the groups, and what to do next.
+    pub fn print(&self, run: &Run, floors: &[Floor], figures: &Figures, as_json: bool) -> Result<Verdict> {
+        let (checkup, below) = (Checkup::of(run), reference::gate(floors, run, figures));
+        let assessment = Assessment::of(run, &checkup, &[], figures);
+        if as_json {
+            self.print_json(run, json!(checkup.findings), json!(below), json!(assessment.reference()))?;
+        } else {
+            self.print_tables(run)?;
+            let has_figures = assessment.bandwidth.iter().any(|it| it.status != Standing::NoFigure);
+            let bandwidth = has_figures.then(|| reference::text(&assessment.bandwidth, &assessment.notes));
+            for part in bandwidth.into_iter().chain(nodes::suspects(&checkup)).chain(next_steps(run)) {
+                print(format_args!("\n{}", part.trim_end()))?;
+            }
+        }
+        let by_floors = nodes::enforce(&below);
+        verdict(run).map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict })
+    }
+
+    fn print_tables(&self, run: &Run) -> Result<()> {
         let winners = Winners::of(run);
         let shares = ceiling::shares(winners.rows(), &self.topologies);
         let shares = String::from_iter(shares.iter().map(|share| format!("\n{share}")));
@@ -70,13 +93,13 @@ impl Summary {
         ))
     }
 
-    pub fn print_json(&self, run: &Run, suspects: Value, below_floor: Value) -> Result<()> {
+    fn print_json(&self, run: &Run, suspects: Value, below_floor: Value, reference: Value) -> Result<()> {
         let winners = Winners::of(run);
         let cells = Map::from_iter(counts(run).map(|(status, count)| (status.to_string(), count.into())));
         print_json(&json!({
             "out": run.name(), "shared_gpu": self.shared_gpu, "virtual_nodes": self.virtual_nodes, "cells": cells,
             "best": winners.json(), "ceilings": ceiling::shares(winners.rows(), &self.topologies),
-            "suspects": suspects, "below_floor": below_floor,
+            "suspects": suspects, "below_floor": below_floor, "reference": reference,
         }))
     }
 }
@@ -85,7 +108,18 @@ fn counts(run: &Run) -> impl Iterator<Item = (Status, usize)> {
     Status::ALL.iter().map(|&status| (status, run.rows.iter().filter(|row| row.status == status).count()))
 }
 
-pub fn verdict(Run { rows, .. }: &Run) -> Result<Verdict> {
+/// `None` if no cell ran.
+fn next_steps(run: &Run) -> Option<String> {
+    run.rows.iter().find(|row| row.status != Status::Skipped)?;
+    let folder = shell_word(&run.name());
+    let mut text =
+        format!("Report: {}\nNext:   collbench explain {folder}", run.path().join(REPORT_FILE).display());
+    let is_choice = |row: &Row| row.status == Status::Ok && row.cell.channels.is_some();
+    text.extend(run.rows.iter().any(is_choice).then(|| format!("\n        collbench tune {folder}")));
+    Some(text)
+}
+
+fn verdict(Run { rows, .. }: &Run) -> Result<Verdict> {
     if rows.iter().all(|row| row.status == Status::Skipped) {
         let cause = rows.first().map_or("", |row| &row.note);
         return Err(Error::Unsupported(format!("no cell could run: {cause}")));

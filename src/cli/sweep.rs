@@ -3,15 +3,13 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
-use collbench_analysis::nodes::Checkup;
-use collbench_analysis::nodes::floor::{self, Floor};
+use collbench_analysis::nodes::floor::Floor;
+use collbench_analysis::verdict::Figures;
 use collbench_comm::job::Job;
 use collbench_core::Result;
 use collbench_files::load_settings;
-use collbench_run::Run;
-use serde_json::json;
+use collbench_run::{REPORT_FILE, Run};
 
-use super::explain::nodes;
 use super::interrupt::{self, Guard};
 use super::progress::ProgressDisplay;
 use super::summary::{self, Summary};
@@ -34,13 +32,20 @@ fn take_part(flags: SweepArguments, json: bool) -> Result<Verdict> {
     let ranks = request.machine.ranks.or(request.files.first().map(|file| file.ranks())).unwrap_or(1);
     // SAFETY: the first threads start when the job is joined.
     unsafe { sweep::queues::reserve(ranks.saturating_add(request.method.overlap.is_some().into())) };
-    let Outputs { out, labels, export, dry_run, resume, floors } = outputs;
-    let output = RunOutput { folder: out.unwrap_or_else(default_folder), resume, labels, export };
+    let Outputs { out, labels, export, dry_run, resume, floors, figures } = outputs;
+    let output = RunOutput {
+        folder: out.unwrap_or_else(default_folder),
+        resume,
+        labels,
+        export,
+        figures: figures.clone(),
+    };
     let processes = join.join(&request.settings, Some(request.method.timeout))?;
     if processes.rank() == 0 {
         warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     }
-    let mut printer = Printer { json, floors, timeout: request.method.timeout, ..Printer::default() };
+    let mut printer =
+        Printer { json, floors, figures, timeout: request.method.timeout, ..Printer::default() };
     sweep::run(&processes, Task { request, tuning, dry_run, output }, &mut printer)
 }
 
@@ -48,6 +53,7 @@ fn take_part(flags: SweepArguments, json: bool) -> Result<Verdict> {
 struct Printer {
     json: bool,
     floors: Vec<Floor>,
+    figures: Figures,
     timeout: Duration,
     guard: Option<Guard>,
     display: ProgressDisplay,
@@ -76,6 +82,9 @@ impl Observer for Printer {
             }
             Outcome::Tuned(Tuned { advice, site, folder, has_fault }) => {
                 let verdict = tune::show(advice, site, Some(folder), self.json)?;
+                if !self.json {
+                    print(format_args!("\nReport: {}", folder.with_file_name(REPORT_FILE).display()))?;
+                }
                 Ok(if *has_fault { Verdict::Fault } else { verdict })
             }
         }
@@ -90,16 +99,7 @@ impl Printer {
                 "warning: NCCL never read {name}, so its values changed nothing. Check its spelling, and that it is for the transport in use"
             ));
         }
-        let (checkup, below) = (Checkup::of(run), floor::judge(&self.floors, run));
-        if self.json {
-            summary.print_json(run, json!(checkup.findings), json!(below))?;
-        } else {
-            summary.print_tables(run)?;
-            let suspects = nodes::suspects(&checkup);
-            suspects.iter().try_for_each(|suspects| print(format_args!("\n{}", suspects.trim_end())))?;
-        }
-        let by_floors = nodes::enforce(&below);
-        summary::verdict(run).map(|verdict| if verdict == Verdict::Sound { by_floors } else { verdict })
+        summary.print(run, &self.floors, &self.figures, self.json)
     }
 }
 

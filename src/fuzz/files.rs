@@ -1,6 +1,7 @@
 //! Fuzz targets for the files and settings that users hand us. What is accepted is then put to use.
 
 use collbench_analysis::tune::Workload;
+use collbench_analysis::verdict::{Assessment, Figures};
 use collbench_analysis::{compare::compare, explain::explain, nodes, report};
 use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, size};
 use collbench_core::settings::{self, NameFilter, Restriction, Settings, tuner};
@@ -54,7 +55,9 @@ fn analyse(path: &std::path::Path) {
     if let Ok(run) = Run::open(path) {
         _ = explain(&run, None);
         _ = compare(&run, Some(&run), &Default::default()).map(|comparison| comparison.summary());
-        _ = nodes::Checkup::of(&run).headline();
+        let (checkup, mut figures) = (nodes::Checkup::of(&run), Figures::default());
+        _ = (checkup.headline(), figures.add_run(&run));
+        _ = Assessment::of(&run, &checkup, &[], &figures);
         _ = crate::advice::for_report(&[run]);
     }
 }
@@ -142,11 +145,33 @@ allreduce,2,1024,2,4,gemm:8x8x8,6,7,6,8,6,8,3,4,4,6
         analyse(path);
         let Ok(run) = Run::open(path) else { return };
         _ = nodes::Checkup::of(&run).bad_hosts();
-        nodes::floor::judge(&["pairs=1".parse().unwrap()], &run);
-        report::Page::new(&[run], &[], crate::advice::for_report)
+        nodes::floor::judge(
+            &["pairs=1", "expected"].map(|it| it.parse().unwrap()),
+            &run,
+            &Default::default(),
+        );
+        report::Page::new(&[run], &[], &Default::default(), crate::advice::for_report)
             .unwrap()
             .write(&mut std::io::sink())
             .unwrap();
+    });
+}
+
+#[test]
+fn fuzz_figures() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("run.log"), LOG).unwrap();
+    let run = Run::open(&folder.path().join("run.log")).unwrap();
+    let table = b"gpu,gpus_per_node,nodes,fabric,collective,size_bytes,busbw_gb_s,kind,cause
+GPU,1,2,,all_reduce,1K,0.1,measured,
+GPU,1,2,roce,allreduce,4096,9,pass-threshold,
+,1,2,,allreduce,,0.2,,a cable is out
+";
+    run_on_file(&[table], |path| {
+        let mut figures = Figures::new(Some("roce"));
+        if collbench_files::read_data(path).and_then(|text| figures.add_table(path, &text)).is_ok() {
+            _ = Assessment::of(&run, &nodes::Checkup::of(&run), &[], &figures);
+        }
     });
 }
 

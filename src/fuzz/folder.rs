@@ -63,7 +63,7 @@ fn fuzz_advice() {
     let fixture = [Run::open(Path::new(FIXTURE)).unwrap()];
     let advice = serde_json::to_vec(&crate::advice::for_report(&fixture).unwrap()).unwrap();
     run_on(&["tuned/tune.json"], &[&advice], <[u8]>::to_vec, |run| {
-        report::Page::new(std::slice::from_ref(run), &[], crate::advice::for_report)
+        report::Page::new(std::slice::from_ref(run), &[], &Default::default(), crate::advice::for_report)
             .unwrap()
             .write(&mut std::io::sink())
             .unwrap();

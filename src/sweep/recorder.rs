@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use collbench_analysis::report::Page;
+use collbench_analysis::verdict::Figures;
 use collbench_core::{Error, Result};
 use collbench_export::Exporters;
 use collbench_files::save_with;
@@ -21,6 +22,8 @@ pub struct RunOutput {
     pub resume: bool,
     pub labels: BTreeMap<String, String>,
     pub export: collbench_export::Destinations,
+    /// What the report holds the bandwidth against.
+    pub figures: Figures,
 }
 
 pub struct Recorder {
@@ -30,6 +33,7 @@ pub struct Recorder {
     pub history: History,
     /// Whether a resumed run has rows that the exporters have not counted.
     has_earlier_rows: bool,
+    figures: Figures,
 }
 
 impl RunOutput {
@@ -55,7 +59,13 @@ impl Recorder {
             (RunWriter::create(&output.folder, manifest)?, History::default())
         };
         let exporters = Exporters::start(output.export, &writer)?;
-        Ok(Self { writer, exporters, has_earlier_rows: !history.is_empty(), history })
+        Ok(Self {
+            writer,
+            exporters,
+            has_earlier_rows: !history.is_empty(),
+            history,
+            figures: output.figures,
+        })
     }
 
     /// Adds a turn's rows, or replaces those that it had before.
@@ -103,7 +113,7 @@ impl Recorder {
             return Ok(Vec::new());
         }
         let (runs, path) = ([run], self.writer.dir().join(REPORT_FILE));
-        let page = Page::new(&runs, &[], crate::advice::for_report)?;
+        let page = Page::new(&runs, &[], &self.figures, crate::advice::for_report)?;
         save_with(&path, |file| page.write(file)).map_err(|cause| Error::invalid(path.display(), cause))?;
         Ok(page.warnings)
     }

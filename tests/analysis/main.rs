@@ -3,6 +3,7 @@
 mod advice;
 mod compare;
 mod floors;
+mod formats;
 mod gates;
 mod installed;
 mod layers;
@@ -13,6 +14,7 @@ mod report;
 #[path = "../peers/stand_in.rs"]
 mod stand_in;
 mod stored;
+mod verdict;
 
 use std::path::{Path, PathBuf};
 use std::process::Command;

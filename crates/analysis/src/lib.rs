@@ -5,6 +5,7 @@
 //! |---|---|
 //! | Which settings should a job use? | [`tune::recommend`], or [`tune::search::Search`] to choose what to measure too |
 //! | Did anything get slower? | [`compare::compare`] |
+//! | Is the cluster healthy? | [`verdict::Assessment::of`], and [`verdict::Figures::expected`] for one figure |
 //! | Which nodes are bad? | [`nodes::Checkup::of`], and [`nodes::floor::judge`] for `--min-busbw` |
 //! | Where did the time go? | [`explain::explain`] |
 //! | All of that on one page | [`report::Page`] |
@@ -15,8 +16,10 @@ pub mod compare;
 pub mod explain;
 pub mod nodes;
 pub mod report;
+pub mod sizes;
 pub mod statistics;
 pub mod tune;
+pub mod verdict;
 pub mod wording;
 
 use std::collections::BTreeMap;

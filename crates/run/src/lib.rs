@@ -42,6 +42,7 @@ pub use overlap::{Overlap, OverlapTimes, Slowed};
 pub use plan::{InputFile, InputFiles, PlanFlags, StoredPlan, TraceMode};
 pub use reader::Run;
 pub use redact::{is_secret, redact_command, redact_setting, redact_text, redact_url};
+pub use results::note as text_field;
 pub use row::{Row, Status, Used};
 pub use slowest::{slowest, slowest_and_faulty};
 pub use split::{Location, Split, host_of, node_names};

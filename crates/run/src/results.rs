@@ -88,7 +88,7 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
 }
 
 /// A row stays on one line, for `grep` and `tail`. A note may start with a file's name, which stays text.
-fn note(text: &str) -> String {
+pub fn note(text: &str) -> String {
     let quote = if is_formula(text) { "'" } else { "" };
     format!("{quote}{}", text.replace(['\r', '\n'], " "))
 }

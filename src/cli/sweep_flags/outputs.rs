@@ -7,15 +7,18 @@ use std::time::Duration;
 use clap::{Args, ValueHint};
 use collbench_analysis::nodes::floor::Floor;
 use collbench_analysis::tune;
+use collbench_analysis::verdict::Figures;
 use collbench_core::{Error, Result};
 use collbench_run::Split;
 
+use crate::cli::reference::ReferenceFlags;
 use crate::cli::values::{List, count, duration, list, switch};
 
 pub struct Outputs {
     pub out: Option<PathBuf>,
     pub resume: bool,
     pub floors: Vec<Floor>,
+    pub figures: Figures,
     pub labels: BTreeMap<String, String>,
     pub export: collbench_export::Destinations,
     pub dry_run: bool,
@@ -29,9 +32,11 @@ pub struct OutputFlags {
     /// Complete the run in --out, if it holds one
     #[arg(long)]
     resume: bool,
-    /// Exit with 1 if a group's best bus bandwidth is below this many GB/s: 40, or by split, as in node=400,pairs=40
+    /// Exit with 1 if a group's best bus bandwidth is below this many GB/s: 40; by split, as in node=400,pairs=40; at one size, as in 40@1G; or expected, or expected-if-known
     #[arg(long, value_name = "GB/S", value_parser = list::<Floor>)]
     min_busbw: Vec<List<Floor>>,
+    #[command(flatten)]
+    reference: ReferenceFlags,
     /// Kept with the run and its metrics. May be repeated
     #[arg(long, value_name = "KEY=VALUE", value_parser = label)]
     label: Vec<(String, String)>,
@@ -54,7 +59,7 @@ pub struct OutputFlags {
 
 impl OutputFlags {
     pub fn read(self, splits: &[Split], tunes: bool) -> Result<Outputs> {
-        let Self { out, resume, min_busbw, label, listen, linger, push, otlp, dry_run } = self;
+        let Self { out, resume, min_busbw, reference, label, listen, linger, push, otlp, dry_run } = self;
         let floors = min_busbw.concat();
         let conflicts = [
             (
@@ -75,7 +80,8 @@ impl OutputFlags {
         Floor::check_all(&floors, if splits.is_empty() { &[Split::None] } else { splits })?;
         let export =
             collbench_export::Destinations { listen, push, otlp, linger: linger.unwrap_or_default() };
-        Ok(Outputs { out, resume, floors, labels: label.into_iter().collect(), export, dry_run })
+        let figures = reference.read()?;
+        Ok(Outputs { out, resume, floors, figures, labels: label.into_iter().collect(), export, dry_run })
     }
 }
 

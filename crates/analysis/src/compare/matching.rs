@@ -8,6 +8,7 @@ use collbench_run::{Axis, Cell, Engine, Row, Run, Split};
 
 use super::groups::{Groups, Match, Places};
 use super::side::Side;
+use crate::sizes::SizeRange;
 
 /// A cell's axes, with those that matching passes over left empty. Cells that share it differ only in size.
 pub type Series = Rc<[String]>;
@@ -21,6 +22,19 @@ pub struct Matched<'a> {
     pub varied: Vec<Axis>,
     /// Each axis on which the runs share no value, with their values.
     pub disjoint_axes: Vec<String>,
+    /// Those that are to be judged.
+    pub sizes: SizeRange,
+}
+
+impl<'a> Matched<'a> {
+    /// The pairs at the sizes that are to be judged.
+    pub fn wanted(&self) -> impl Iterator<Item = &Pair<'a>> {
+        self.pairs.iter().filter(|pair| self.is_wanted(pair))
+    }
+
+    pub fn is_wanted(&self, pair: &Pair) -> bool {
+        pair.first.rows.first().or(pair.second.rows.first()).is_some_and(|row| self.sizes.contains(&row.cell))
+    }
 }
 
 /// One combination of the axes, in both runs.
@@ -44,6 +58,7 @@ pub fn match_cells<'a>(
     first: &'a Run,
     second: Option<&'a Run>,
     versions: Option<&[String; 2]>,
+    sizes: SizeRange,
 ) -> Result<Matched<'a>> {
     let runs = [first, second.unwrap_or(first)];
     let known = runs.map(versions_in);
@@ -80,7 +95,7 @@ pub fn match_cells<'a>(
         pairs.extend(by_group.into_values().flatten());
     }
     let (varied, disjoint_axes) = survey(&pairs);
-    Ok(Matched { versions: chosen.map(|both| both.map(String::from)), pairs, varied, disjoint_axes })
+    Ok(Matched { versions: chosen.map(|both| both.map(String::from)), pairs, varied, disjoint_axes, sizes })
 }
 
 /// It leaves the group empty.

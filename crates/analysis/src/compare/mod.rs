@@ -1,7 +1,9 @@
 //! The real differences between two runs. `docs/compare.md` gives the method.
 
+mod cells;
 mod context;
 mod groups;
+mod joined;
 mod matching;
 mod noise;
 mod outcomes;
@@ -16,8 +18,11 @@ use collbench_core::collective::names::counted;
 use collbench_run::Run;
 use serde::Serialize;
 
+use super::sizes::SizeRange;
 use super::wording::{hosts, size_range};
+pub use cells::CellPair;
 pub use context::Difference;
+pub use joined::JoinedChange;
 use matching::{Matched, Pair};
 use noise::CellChange;
 pub use outcomes::Event;
@@ -32,6 +37,10 @@ pub struct Options {
     /// The values of `nccl_version` to take from the first run and from the second.
     pub versions: Option<[String; 2]>,
     pub fail_above_percent: Option<f64>,
+    /// Only these sizes are judged.
+    pub sizes: SizeRange,
+    /// Whether to fill [`Comparison::cells`].
+    pub lists_cells: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -54,6 +63,13 @@ pub struct Comparison {
     /// Both with the largest change first.
     pub slower: Vec<Change>,
     pub faster: Vec<Change>,
+    /// The same two lists as people read them.
+    #[serde(skip)]
+    pub joined_slower: Vec<JoinedChange>,
+    #[serde(skip)]
+    pub joined_faster: Vec<JoinedChange>,
+    #[serde(skip)]
+    pub cells: Vec<CellPair>,
     /// Cells whose slowest or fastest repeat is far slower than before.
     pub slower_repeats: Vec<Event>,
     /// Cells that were `ok` and no longer are.
@@ -84,9 +100,14 @@ pub struct Change {
 
 /// Without a second run, the two NCCL versions of the first are compared.
 pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<Comparison> {
-    let matched = matching::match_cells(first, second, options.versions.as_ref())?;
+    let matched = matching::match_cells(first, second, options.versions.as_ref(), options.sizes)?;
+    if options.sizes != SizeRange::ALL && matched.wanted().next().is_none() {
+        return Err(options.sizes.refusal("either run"));
+    }
     let threshold_percent = options.fail_above_percent.unwrap_or(f64::INFINITY).min(SHOWN_FROM_PERCENT);
-    let cells = noise::cell_changes(&matched.pairs);
+    // The other sizes still tell a curve's noise, and which size came first.
+    let mut cells = noise::cell_changes(&matched.pairs);
+    cells.retain(|cell| matched.is_wanted(cell.pair));
     let limit = options.fail_above_percent.map(|percent| percent / 100.0);
     let ranges = ranges::find(&cells, threshold_percent / 100.0, limit);
     let mut changes: Vec<Change> =
@@ -94,7 +115,9 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
     changes.sort_by(|a, b| b.change_percent.abs().total_cmp(&a.change_percent.abs()));
     let (slower, faster) = changes.into_iter().partition(|change| change.change_percent > 0.0);
     let total: f64 = cells.iter().map(|cell| cell.log_ratio).sum();
-    let new_cells = matched.pairs.iter().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count();
+    let new_cells = matched.wanted().filter(|pair| !pair.first.is_ok() && pair.second.is_ok()).count();
+    let (joined_slower, joined_faster) =
+        joined::join(&ranges.changed, &cells, &matched, threshold_percent / 100.0);
     let mut comparison = Comparison {
         first: first.name(),
         second: second.unwrap_or(first).name(),
@@ -107,6 +130,9 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
         undecided_cells: ranges.undecided,
         slower,
         faster,
+        joined_slower,
+        joined_faster,
+        cells: if options.lists_cells { cells::list(&ranges.changed, &cells, &matched) } else { Vec::new() },
         slower_repeats: outcomes::slower_repeats(&matched, limit.unwrap_or(threshold_percent / 100.0)),
         lost: outcomes::lost(&matched),
         faults: outcomes::faults(&matched),
@@ -183,7 +209,10 @@ fn change_of(found: &ChangedRange, changes: &[CellChange], matched: &Matched) ->
 /// What the first run lacks matters only if it leaves cells of the second with nothing to stand against.
 fn left_out(first: &Run, second: Option<&Run>, matched: &Matched, new_cells: usize) -> Vec<String> {
     let runs = [Some(first).filter(|_| second.is_none() || new_cells > 0), second];
-    let missing = runs.into_iter().flatten().flat_map(|run| run.left_out().cloned());
+    let missing = runs.into_iter().flatten().flat_map(|run| {
+        let absent = run.absent_sizes.iter().filter(|it| matched.sizes.overlaps(&it.bytes));
+        run.missing.iter().chain(absent.map(|it| &it.message)).cloned()
+    });
     let untimed = outcomes::untimed(matched).into_iter().map(|Event { span, outcome, .. }| {
         format!("{}, {}: {outcome}", span.what, size_range(span.min_bytes, span.max_bytes))
     });

@@ -114,8 +114,7 @@ fn culprit<'a>(side: &'a Side) -> Option<&'a Row> {
 }
 
 fn events(matched: &Matched, outcome: impl Fn(&Pair) -> Option<String>) -> Vec<Event> {
-    let outcomes: Vec<(&Pair, Option<String>)> =
-        matched.pairs.iter().map(|pair| (pair, outcome(pair))).collect();
+    let outcomes: Vec<(&Pair, Option<String>)> = matched.wanted().map(|pair| (pair, outcome(pair))).collect();
     let alike = outcomes.chunk_by(|(a, one), (b, other)| a.shares_series_with(b) && one == other);
     let event = |alike: &[(&Pair, Option<String>)]| {
         let outcome = alike[0].1.clone()?;

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::str::FromStr;
 
-use collbench_core::collective::names::counted;
-use collbench_core::collective::{Collective, Placement, size};
+use collbench_core::collective::names::{counted, fold};
+use collbench_core::collective::{Collective, Placement, distinct, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Axis, Cell, Engine, Role, Row, Run, Split};
+use collbench_run::{AbsentSizes, Axis, Cell, Engine, Role, Row, Run, Split};
 use serde::Serialize;
 
 use super::faults::{self, FaultyCell};
@@ -15,6 +15,9 @@ use super::node_list::NodeList;
 use super::scores;
 use super::words;
 use crate::grouped;
+use crate::sizes::SizeRange;
+use crate::verdict::reading::{self, Reading};
+use crate::verdict::{Figure, Figures, Standing};
 use crate::wording::{listed, phrase};
 
 /// A test has collapsed if its largest size has less than this share of its best bandwidth.
@@ -22,11 +25,21 @@ const COLLAPSE_SHARE: f64 = 0.75;
 /// So has one that reaches the floor, and then has less than this share of it at a larger size in every placement.
 const DIP_SHARE: f64 = 0.5;
 
-/// `40`, or `pairs=40` for one split.
+/// `40` or `expected`. `pairs=40` is for one split, and `40@1G` for one size.
 #[derive(Clone, Copy, Debug)]
 pub struct Floor {
     pub split: Option<Split>,
-    gb_s: f64,
+    least: Least,
+    bytes: Option<u64>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Least {
+    GbPerSecond(f64),
+    /// Each group's figure. A group without one fails.
+    Expected,
+    /// The same, but a group without one passes.
+    ExpectedIfKnown,
 }
 
 /// A reason for which a run fails the gate.
@@ -56,6 +69,10 @@ pub struct BestRate {
     pub busbw_gb_s: f64,
     /// The test or the size that the figure is of, if the group reaches the floor elsewhere.
     pub only_in: Option<String>,
+    /// The figure that the floor comes from.
+    pub expected_gb_s: Option<f64>,
+    /// The fault that the bandwidth points to.
+    pub cause: Option<String>,
 }
 
 impl FromStr for Floor {
@@ -63,10 +80,23 @@ impl FromStr for Floor {
 
     fn from_str(text: &str) -> Result<Self> {
         let (split, rate) = text.split_once('=').map_or((None, text), |(split, rate)| (Some(split), rate));
-        let gb_s = rate.trim().parse().ok().filter(|gb_s: &f64| gb_s.is_finite() && *gb_s > 0.0);
-        let refusal =
-            || Error::Invalid(format!("`{}` is not GB/s above 0, such as 40 or pairs=40", text.trim()));
-        Ok(Self { gb_s: gb_s.ok_or_else(refusal)?, split: split.map(str::parse).transpose()? })
+        let (rate, bytes) = rate.split_once('@').map_or((rate, None), |(rate, bytes)| (rate, Some(bytes)));
+        let least = match (fold(rate).as_str(), rate.trim().parse::<f64>()) {
+            ("expected", _) => Least::Expected,
+            ("expectedifknown", _) => Least::ExpectedIfKnown,
+            (_, Ok(gb_s)) if gb_s.is_finite() && gb_s > 0.0 => Least::GbPerSecond(gb_s),
+            _ => {
+                return Err(Error::Invalid(format!(
+                    "`{}` is not GB/s above 0, such as 40, pairs=40 or 40@1G, nor `expected` or `expected-if-known`",
+                    text.trim()
+                )));
+            }
+        };
+        Ok(Self {
+            least,
+            split: split.map(str::parse).transpose()?,
+            bytes: bytes.map(size::parse).transpose()?,
+        })
     }
 }
 
@@ -75,7 +105,10 @@ impl Floor {
     pub fn check_all(floors: &[Self], splits: &[Split]) -> Result<()> {
         for (at, floor) in floors.iter().enumerate() {
             let cause = match floor.split {
-                _ if floors[..at].iter().any(|other| other.split == floor.split) => {
+                _ if floors[..at]
+                    .iter()
+                    .any(|other| (other.split, other.bytes) == (floor.split, floor.bytes)) =>
+                {
                     "it has two values for the same groups. Decimals take a point, as in 37.5".into()
                 }
                 Some(split) if !splits.contains(&split) => format!("the run has no --split {split}"),
@@ -93,10 +126,22 @@ impl Floor {
         Self::check_all(floors, &Vec::from_iter(splits.chain(perhaps_lost)))
     }
 
-    /// A split's own floor replaces the general one.
-    fn of(floors: &[Self], splits: [Split; 2]) -> Option<&Self> {
-        let of = |split| floors.iter().find(|floor| floor.split == split);
+    /// The floor for any size. A split's own replaces the general one.
+    pub fn of(floors: &[Self], splits: [Split; 2]) -> Option<&Self> {
+        Self::at(floors, splits, None)
+    }
+
+    fn at(floors: &[Self], splits: [Split; 2], bytes: Option<u64>) -> Option<&Self> {
+        let of = |split| floors.iter().find(|floor| (floor.split, floor.bytes) == (split, bytes));
         splits.into_iter().find_map(|split| of(Some(split))).or(of(None))
+    }
+
+    fn at_size(&self) -> String {
+        self.bytes.map_or(String::new(), |bytes| format!(" at {}", size::format(bytes)))
+    }
+
+    pub fn passes_unknown(&self) -> bool {
+        self.least == Least::ExpectedIfKnown
     }
 }
 
@@ -107,18 +152,20 @@ fn splits_of(run: &Run, row: &Row) -> [Split; 2] {
 }
 
 /// What is missing, then the slow groups with the worst first, then the faulty cells. Without floors there is no gate.
-pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
+pub fn judge(floors: &[Floor], run: &Run, figures: &Figures) -> Vec<Shortfall> {
     if floors.is_empty() {
         return Vec::new();
     }
-    let mut bests = bests(floors, run);
-    let missing = [
-        run.left_out().cloned().collect(),
-        unused_floors(floors, &bests),
-        untested(&bests, run),
-        unmeasured(&bests, run),
-    ]
-    .concat();
+    let (mut bests, unjudged) = bests(floors, run, figures);
+    let gaps = [unused_floors(floors, &bests), untested(&bests, run), unmeasured(&bests, run), unjudged];
+    // A figure is held against the largest sizes, so the first rows that a log lacks do not matter to it.
+    let would_judge = |absent: &AbsentSizes, floor: &Floor| match floor.bytes {
+        Some(bytes) => absent.bytes.contains(&bytes),
+        None => matches!(floor.least, Least::GbPerSecond(_)),
+    };
+    let absent = run.absent_sizes.iter().filter(|it| floors.iter().any(|floor| would_judge(it, floor)));
+    let missing =
+        [run.missing.clone(), absent.map(|it| it.message.clone()).collect(), gaps.concat()].concat();
     bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
     bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
     let missing = missing.into_iter().map(|message| Shortfall::Missing { message });
@@ -126,50 +173,77 @@ pub fn judge(floors: &[Floor], run: &Run) -> Vec<Shortfall> {
     missing.chain(bests.into_iter().map(Shortfall::Slow)).chain(faulty).collect()
 }
 
-/// Of every group that has a floor.
-fn bests(floors: &[Floor], run: &Run) -> Vec<BestRate> {
-    let groups = grouped(run.rows.iter().map(|row| {
+/// Of every group and each floor that it has, and a sentence for whatever could not be held against a figure.
+fn bests(floors: &[Floor], run: &Run, figures: &Figures) -> (Vec<BestRate>, Vec<String>) {
+    let (inventory, sizes) = (figures.inventory(run), distinct(floors.iter().map(|floor| floor.bytes)));
+    let (mut bests, mut unjudged) = (Vec::new(), Vec::new());
+    for group in reading::groups(run.rows.iter()) {
+        let splits = splits_of(run, group[0]);
+        for floor in sizes.iter().filter_map(|&bytes| Floor::at(floors, splits, bytes)) {
+            let sizes = floor.bytes.map_or(SizeRange::ALL, SizeRange::only);
+            let rows = Vec::from_iter(group.iter().copied().filter(|row| sizes.contains(&row.cell)));
+            let mut best = BestRate::unmeasured(floor, group[0], run);
+            if let Least::GbPerSecond(gb_s) = floor.least {
+                best.hold_against_rate(gb_s, &rows);
+            } else if best.ranks > 1 {
+                let machine = inventory.machine(&group);
+                let curve = figures.curve(&machine, best.engine, best.collective);
+                let (collective, at) = (best.collective, floor.at_size());
+                match Reading::of(&rows, &curve) {
+                    None => unjudged.push(format!("{collective} has no time{at} on {}", listed(&best.hosts))),
+                    Some(reading) if matches!(reading.standing, Standing::AsExpected | Standing::Low) => {
+                        best.hold_against_figure(reading);
+                    }
+                    Some(_) if floor.passes_unknown() => {}
+                    Some(_) => unjudged.push(format!("no figure holds for {collective}{at} on {machine}")),
+                }
+            }
+            bests.push(best);
+        }
+    }
+    (bests, distinct(unjudged))
+}
+
+impl BestRate {
+    /// That of the group of `row`, with neither a floor nor a rate.
+    fn unmeasured(floor: &Floor, row: &Row, run: &Run) -> Self {
         let Cell { engine, ref nccl_version, split, collective, group, ranks, .. } = row.cell;
-        ((engine, nccl_version, split, collective, group, ranks, &row.location.nodes), row)
-    }));
-    let best = |rows: Vec<&Row>| {
-        let Cell { engine, nccl_version, split, collective, group, ranks, .. } = rows[0].cell.clone();
-        let floor = Floor::of(floors, splits_of(run, rows[0]))?;
-        let (floor_gb_s, split, hosts) =
-            (floor.gb_s, floor.split.unwrap_or(split), faults::hosts(run, rows[0]).to_vec());
-        let rates = rates(&rows);
-        let (busbw_gb_s, only_in) =
-            slow_part(&rates, floor_gb_s).map_or((highest(&rates), None), |(gb_s, part)| (gb_s, Some(part)));
-        Some(BestRate {
-            floor_gb_s,
-            split,
+        Self {
+            floor_gb_s: 0.0,
+            split: floor.split.unwrap_or(split),
             engine,
-            nccl_version,
+            nccl_version: nccl_version.clone(),
             collective,
             group,
             ranks,
-            hosts,
-            busbw_gb_s,
-            only_in,
-        })
-    };
-    groups.into_values().filter_map(best).collect()
+            hosts: faults::hosts(run, row).to_vec(),
+            busbw_gb_s: 0.0,
+            only_in: floor.bytes.map(|bytes| format!("at {}", size::format(bytes))),
+            expected_gb_s: None,
+            cause: None,
+        }
+    }
+
+    fn hold_against_rate(&mut self, floor_gb_s: f64, rows: &[&Row]) {
+        let rates = Vec::from_iter(reading::rates(rows).iter().map(|rate| (&rate.row.cell, rate.gb_s)));
+        (self.floor_gb_s, self.busbw_gb_s) = (floor_gb_s, highest(&rates));
+        if let Some((gb_s, part)) = slow_part(&rates, floor_gb_s) {
+            self.busbw_gb_s = gb_s;
+            self.only_in = Some(self.only_in.iter().fold(part, |part, at| format!("{part}, {at}")));
+        }
+    }
+
+    fn hold_against_figure(&mut self, Reading { rate, figure, cause, .. }: Reading) {
+        self.floor_gb_s = figure.map_or(0.0, Figure::least_gb_s);
+        self.busbw_gb_s = rate.gb_s;
+        self.only_in = Some(format!("at {}", size::format(rate.row.cell.bytes)));
+        self.expected_gb_s = figure.map(|figure| figure.busbw_gb_s);
+        self.cause = cause.and_then(|figure| figure.cause.clone());
+    }
 }
 
 /// A cell and its GB/s.
 type Rate<'a> = (&'a Cell, f64);
-
-/// A cell that was repeated counts with its slowest time, or a good test would hide a slow one.
-fn rates<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
-    let mut cells = BTreeMap::<_, Rate>::new();
-    for row in rows {
-        if let Some(rate) = row.bus_bandwidth().filter(|rate| rate.is_finite()) {
-            let (_, least) = cells.entry(row.cell.only(|_| true)).or_insert((&row.cell, f64::INFINITY));
-            *least = least.min(rate / 1e9);
-        }
-    }
-    cells.into_values().collect()
-}
 
 fn highest<'a>(rates: impl IntoIterator<Item = &'a Rate<'a>>) -> f64 {
     rates.into_iter().map(|&(_, gb_s)| gb_s).fold(0.0, f64::max)
@@ -246,7 +320,10 @@ fn unused_floors(floors: &[Floor], bests: &[BestRate]) -> Vec<String> {
     let is_unused = |floor: &&Floor| !bests.iter().any(|best| floor.split.is_none_or(|it| it == best.split));
     let sentence = |floor: &Floor| {
         let under = floor.split.map_or(String::new(), |split| format!(" under --split {split}"));
-        format!("no cell ran{under}, so nothing reached {} GB/s", floor.gb_s)
+        match floor.least {
+            Least::GbPerSecond(gb_s) => format!("no cell ran{under}, so nothing reached {gb_s} GB/s"),
+            _ => format!("no cell ran{under}, so nothing reached its expected bandwidth"),
+        }
     };
     floors.iter().filter(is_unused).map(sentence).collect()
 }
@@ -291,6 +368,13 @@ impl fmt::Display for BestRate {
         let hosts = if hosts.is_empty() { String::new() } else { format!(" ({})", listed(hosts)) };
         let part = self.only_in.as_ref().map_or(String::new(), |part| format!(", {part}"));
         write!(formatter, "{engine} {collective}{place}{hosts}{part}: ")?;
+        if let Some(expected_gb_s) = self.expected_gb_s {
+            let cause = self.cause.as_ref().map_or(String::new(), |cause| format!(". Probably {cause}"));
+            return write!(
+                formatter,
+                "at most {busbw_gb_s:.3} GB/s, below {floor_gb_s:.3}, where {expected_gb_s:.2} is expected{cause}"
+            );
+        }
         match *busbw_gb_s > 0.0 || self.ranks == 1 {
             true => write!(formatter, "at most {busbw_gb_s:.3} GB/s, below {floor_gb_s}"),
             false => write!(formatter, "no cell has a time, so nothing reached {floor_gb_s} GB/s"),

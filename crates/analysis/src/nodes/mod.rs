@@ -21,7 +21,7 @@ use std::str::FromStr;
 
 use serde::Serialize;
 
-pub use faults::FaultyCell;
+pub use faults::{FaultyCell, hosts};
 use findings::Diagnosis;
 pub use grade::Health;
 use node_list::NodeList;

@@ -267,7 +267,7 @@ fn every_group_must_reach_its_splits_floor() {
     let run = Cluster { noise: 0.0, ..Cluster::new(4, 2, &[Fault::Inside(2, 0.5)]) }.run("node pairs", 0);
     let below = |floors: &str| {
         let floors = Vec::from_iter(floors.split(',').map(|text| text.parse().unwrap()));
-        Vec::from_iter(judge(&floors, &run).iter().map(ToString::to_string))
+        Vec::from_iter(judge(&floors, &run, &Default::default()).iter().map(ToString::to_string))
     };
     // Healthy nodes reach 268 GB/s, and healthy pairs 403.
     assert_eq!(below("130"), [""; 0]);
@@ -520,7 +520,7 @@ fn a_slow_round_beside_a_bad_node_convicts_no_other_node_or_link() {
 #[test]
 fn a_floor_holds_for_each_test_and_its_largest_size_but_not_for_each_setting() {
     let below = |rows: Vec<Row>| {
-        let all = judge(&["300".parse().unwrap()], &Run::of_rows(rows));
+        let all = judge(&["300".parse().unwrap()], &Run::of_rows(rows), &Default::default());
         let line = |it: &floor::Shortfall| {
             it.to_string().replace("nccl allreduce, split node, group 3 (gpu3.example), ", "")
         };

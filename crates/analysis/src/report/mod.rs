@@ -16,8 +16,10 @@ use collbench_core::collective::names::counted;
 use collbench_run::Run;
 
 use crate::compare::{Comparison, compare};
+use crate::explain::{Suspect, explain};
 use crate::nodes::Checkup;
 use crate::tune::Recommendation;
+use crate::verdict::{self, Assessment, Figures};
 use crate::wording::size_range;
 use data::ChartData;
 
@@ -43,6 +45,9 @@ pub struct Page<'a> {
     runs: &'a [Run],
     names: Vec<String>,
     checkups: Vec<Checkup<'a>>,
+    /// The ranks and links that each run's steps show.
+    suspects: Vec<Vec<Suspect>>,
+    assessments: Vec<Assessment<'a>>,
     recommendation: Result<Recommendation>,
     /// Of two runs, or of the two NCCL versions in one, if they have a cell in common.
     comparison: Option<Comparison>,
@@ -53,15 +58,30 @@ pub struct Page<'a> {
 
 impl<'a> Page<'a> {
     /// The timelines of `cells` are given in full. `advise` gives the recommendation to show.
-    pub fn new(runs: &'a [Run], cells: &[u32], advise: fn(&[Run]) -> Result<Recommendation>) -> Result<Self> {
+    pub fn new(
+        runs: &'a [Run],
+        cells: &[u32],
+        figures: &'a Figures,
+        advise: fn(&[Run]) -> Result<Recommendation>,
+    ) -> Result<Self> {
         let names = runs::short_names(runs);
-        let checkups = Vec::from_iter(runs.iter().map(Checkup::of));
-        let (recommendation, mut data) = std::thread::scope(|scope| {
+        let (recommendation, explained, mut data) = std::thread::scope(|scope| {
             let advice = scope.spawn(|| advise(runs));
+            let explained = scope.spawn(|| Vec::from_iter(runs.iter().map(findings)));
             let data = ChartData::of(runs, &names);
-            (advice.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)), data)
+            (joined(advice), joined(explained), data)
         });
-        let warnings = steps::add(&mut data, runs, cells)?;
+        let mut warnings = steps::add(&mut data, runs, cells)?;
+        let (mut checkups, mut suspects, mut assessments) = (Vec::new(), Vec::new(), Vec::new());
+        for (run, explained) in runs.iter().zip(explained) {
+            let (checkup, found) = explained.unwrap_or_else(|error| {
+                warnings.push(format!("no rank or link of {} is judged: {error}", run.name()));
+                (Checkup::of(run), Vec::new())
+            });
+            assessments.push(Assessment::of(run, &checkup, &found, figures));
+            checkups.push(checkup);
+            suspects.push(found);
+        }
         data.limits = recommendation.as_ref().ok().map(advice::LimitCurve::of);
         data.matrices = nodes::matrices(&checkups, &names);
         let comparison = match runs {
@@ -69,7 +89,7 @@ impl<'a> Page<'a> {
             _ => None,
         };
         let comparison = comparison.filter(|comparison| comparison.shared_cells > 0);
-        Ok(Self { runs, names, checkups, recommendation, comparison, data, warnings })
+        Ok(Self { runs, names, checkups, suspects, assessments, recommendation, comparison, data, warnings })
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
@@ -90,4 +110,14 @@ impl<'a> Page<'a> {
             checkup.has_evidence() || has_unjudged || !checkup.caveats.is_empty()
         })
     }
+}
+
+/// Whom `explain` names.
+fn findings(run: &Run) -> Result<(Checkup<'_>, Vec<Suspect>)> {
+    // Asking for one cell spares the sentences about all the others.
+    explain(run, run.rows.first().map(|row| row.cell.number)).map(|it| (it.nodes, it.suspects))
+}
+
+fn joined<T>(thread: std::thread::ScopedJoinHandle<T>) -> T {
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }

@@ -1,0 +1,84 @@
+//! Each test's bus bandwidth against what is expected, over all the groups that ran it.
+
+use collbench_run::{Row, Run};
+use serde::Serialize;
+
+use super::figures::{Figure, Figures};
+use super::reading::{self, Reading, Standing, Test};
+use super::traffic::Traffic;
+use crate::nodes::hosts;
+
+/// The figures are those of the test's median group.
+#[derive(Serialize)]
+pub struct Bandwidth<'a> {
+    #[serde(flatten)]
+    pub test: Test,
+    pub groups: usize,
+    pub bytes: u64,
+    pub busbw_gb_s: f64,
+    /// `None` unless a figure holds at this size.
+    pub expected_gb_s: Option<f64>,
+    pub source: Option<&'a str>,
+    /// That of the worst group.
+    pub status: Standing,
+    /// The groups that are below their figure, the slowest first.
+    pub low: Vec<LowGroup<'a>>,
+    /// The fault that the bandwidth points to, in any group that is below its figure.
+    pub cause: Option<&'a str>,
+    /// That of the topology's rings.
+    pub ceiling_gb_s: Option<f32>,
+    pub traffic: Option<Traffic>,
+    #[serde(skip)]
+    pub(super) figure: Option<&'a Figure>,
+    /// Those for which there would be a figure.
+    #[serde(skip)]
+    pub(super) fabrics: Vec<&'a str>,
+}
+
+#[derive(Serialize)]
+pub struct LowGroup<'a> {
+    pub hosts: &'a [String],
+    pub bytes: u64,
+    pub busbw_gb_s: f64,
+    pub expected_gb_s: f64,
+}
+
+impl<'a> Bandwidth<'a> {
+    pub fn all(run: &'a Run, figures: &'a Figures) -> Vec<Self> {
+        let tests = reading::tests(run, &figures.inventory(run));
+        tests.into_iter().filter_map(|(test, groups)| Self::of(test, &groups, run, figures)).collect()
+    }
+
+    fn of(test: Test, groups: &[Vec<&'a Row>], run: &'a Run, figures: &'a Figures) -> Option<Self> {
+        let curve = figures.curve(&test.machine, test.engine, test.collective);
+        let mut readings = Vec::from_iter(groups.iter().filter_map(|rows| Reading::of(rows, &curve)));
+        readings.sort_by(|a, b| a.rate.gb_s.total_cmp(&b.rate.gb_s));
+        let Reading { rate, standing, figure, .. } = *readings.get(readings.len() / 2)?;
+        let held = figure.filter(|_| standing != Standing::OtherSizes);
+        let low = readings.iter().filter(|it| it.standing == Standing::Low).filter_map(|it| {
+            Some(LowGroup {
+                hosts: hosts(run, it.rate.row),
+                bytes: it.rate.row.cell.bytes,
+                busbw_gb_s: it.rate.gb_s,
+                expected_gb_s: it.figure?.busbw_gb_s,
+            })
+        });
+        let topology =
+            run.info.topologies.iter().find(|it| (it.engine, it.split) == (test.engine, test.split));
+        Some(Self {
+            groups: readings.len(),
+            bytes: rate.row.cell.bytes,
+            busbw_gb_s: rate.gb_s,
+            expected_gb_s: held.map(|it| it.busbw_gb_s),
+            source: held.map(|it| it.source.as_str()),
+            status: readings.iter().map(|it| it.standing).max()?,
+            low: low.collect(),
+            cause: readings.iter().find_map(|it| it.cause?.cause.as_deref()),
+            ceiling_gb_s: topology.and_then(|it| it.ceiling_gb_s),
+            traffic: Traffic::of(rate.row, &test.machine),
+            figure,
+            fabrics: figures.fabrics(&test.machine, test.engine, test.collective),
+            test,
+        })
+    }
+}

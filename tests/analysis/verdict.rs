@@ -1,0 +1,181 @@
+//! The verdict that `explain` and the report open with.
+
+use std::fs;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use super::{collbench, faults};
+
+/// An all-reduce on the 8 H100s of `host`, which levels off at `busbw_gb_s`.
+pub fn node_log(host: &str, busbw_gb_s: f64) -> String {
+    let mut text = "# Collective test starting: all_reduce_perf\n".to_owned();
+    for rank in 0..8 {
+        text += &format!(
+            "#  Rank {rank} Group 0 Pid 1 on {host} device {rank} [0000:1{rank}:00] NVIDIA H100 80GB HBM3\n"
+        );
+    }
+    text += "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n";
+    for bytes in (20..34).map(|power| 1u64 << power) {
+        let time_us = 20.0 + 1.75 * bytes as f64 / busbw_gb_s / 1e3;
+        let rate = bytes as f64 / time_us / 1e3;
+        let half = format!("{time_us:.2} {rate:.2} {:.2} 0", 1.75 * rate);
+        text += &format!("{bytes} {} float sum -1 {half} {half}\n", bytes / 4);
+    }
+    text + "# Out of bounds values : 0 OK\n"
+}
+
+/// A folder with a log of that name for each list of bandwidths, with a node for each.
+fn logs(logs: &[(&str, &[f64])]) -> TempDir {
+    let dir = tempfile::tempdir().unwrap();
+    for (name, rates) in logs {
+        let tests = rates.iter().enumerate().map(|(node, &gb_s)| node_log(&format!("gpu{node}"), gb_s));
+        fs::write(dir.path().join(name), String::from_iter(tests)).unwrap();
+    }
+    dir
+}
+
+fn first_line(text: &str) -> &str {
+    text.lines().next().unwrap()
+}
+
+#[test]
+fn explain_and_the_page_open_with_the_same_verdict() {
+    let dir = logs(&[
+        ("good", &[480.0]),
+        ("all-good", &[480.0; 4]),
+        ("one-bad", &[480.0, 480.0, 200.0, 480.0]),
+        ("no-nvls", &[365.0; 4]),
+    ]);
+    for (run, code, verdict) in [
+        ("good", 0, "Healthy: allreduce is as expected. The network was not measured."),
+        (
+            "all-good",
+            0,
+            "Healthy: allreduce is as expected, and no node is at fault. The network was not measured.",
+        ),
+        ("one-bad", 1, "Not healthy: gpu2 is at fault; allreduce is slower than expected."),
+        ("no-nvls", 1, "Not healthy: allreduce is slower than expected, probably because NVLS is off."),
+    ] {
+        assert_eq!(first_line(&collbench(dir.path(), &format!("explain {run}")).expect(0)), verdict);
+        collbench(dir.path(), &format!("explain {run} --min-busbw expected")).expect(code);
+        collbench(dir.path(), &format!("report {run}")).expect(0);
+        let page = fs::read_to_string(dir.path().join("report.html")).unwrap();
+        assert!(page.contains(&format!(">{verdict}</p>")) && page.contains(">484.00</td>"), "{run}");
+    }
+    let gated = collbench(dir.path(), "explain good --min-busbw 500").expect(1);
+    assert_eq!(first_line(&gated), "Not healthy: --min-busbw is not met.");
+}
+
+#[test]
+fn json_gives_the_reference_only_where_a_figure_matches() {
+    let dir = logs(&[("good", &[480.0])]);
+    let document = |flags: &str| -> Value {
+        serde_json::from_str(&collbench(dir.path(), &format!("explain good --json {flags}")).expect(0))
+            .unwrap()
+    };
+    let whole = document("");
+    let [reference] = &whole["reference"].as_array().unwrap()[..] else { panic!("{whole}") };
+    assert_eq!(json!([reference["collective"], reference["expected_gb_s"]]), json!(["allreduce", 484.0]));
+    assert!((reference["busbw_gb_s"].as_f64().unwrap() - 479.69).abs() < 0.01, "{reference}");
+    assert!(reference["source"].as_str().unwrap().starts_with("https://github.com/NVIDIA/nccl/"));
+    assert_eq!(
+        json!([whole["verdict"]["status"], whole["cells"][27]["traffic"]["bytes"]]),
+        json!(["healthy", 9u64 << 30])
+    );
+
+    let small = document("--sizes ..4M");
+    assert_eq!(json!([small["verdict"]["status"], small["reference"]]), json!(["unknown", []]));
+}
+
+#[test]
+fn a_known_good_run_or_a_table_sets_the_standard() {
+    let dir = logs(&[("good", &[400.0]), ("same", &[395.0]), ("slow", &[300.0])]);
+    fs::write(dir.path().join("own.csv"), "gpus_per_node,nodes,collective,busbw_gb_s\n8,1,allreduce,400\n")
+        .unwrap();
+    for reference in ["good", "own.csv"] {
+        let gate = |run| {
+            collbench(dir.path(), &format!("explain {run} --reference {reference} --min-busbw expected"))
+        };
+        assert!(gate("same").expect(0).contains(&format!("Figures from {reference}\n")));
+        gate("slow").expect(1);
+    }
+    collbench(dir.path(), "explain same --reference absent").expect(2);
+}
+
+#[test]
+fn faults_and_gaps_get_no_all_clear() {
+    for (run, verdict) in [
+        ("floor-wrong-a.log", "Not healthy: 2 cells went wrong."),
+        ("interrupted-run", "No fault was found, but some results are missing, and "),
+        ("gate-old.log", "No fault was found, but there is no matching figure to judge the bandwidth by."),
+        ("../../explain/recorded/h200-ring-rank-3", "Not healthy: rank 3 on "),
+    ] {
+        let text = collbench(&faults(), &format!("explain {run}")).expect(0);
+        assert!(text.starts_with(verdict), "{text}");
+    }
+}
+
+#[test]
+fn a_range_of_sizes_hides_no_fault_and_no_node() {
+    collbench(&faults(), "explain floor-wrong-a.log --sizes 8M.. --min-busbw 1").expect(1);
+    let dir = logs(&[("good", &[480.0; 3])]);
+    let cut = Vec::from_iter(
+        node_log("short", 480.0).lines().filter(|line| !line.starts_with("8589")).map(String::from),
+    );
+    let whole = fs::read_to_string(dir.path().join("good")).unwrap();
+    fs::write(dir.path().join("cut"), whole + &cut.join("\n") + "\n").unwrap();
+    collbench(dir.path(), "explain good --sizes 8G --min-busbw 400").expect(0);
+    let outcome = collbench(dir.path(), "explain cut --sizes 8G --min-busbw 400");
+    assert!(
+        outcome.code == 1 && outcome.stderr.contains("allreduce on short ran no size that is 8 GiB"),
+        "{}",
+        outcome.stderr
+    );
+    let outcome = collbench(dir.path(), "explain good --sizes 16G.. --min-busbw 1");
+    assert!(
+        outcome.code == 2 && outcome.stderr.contains("no size in good is 16 GiB or more"),
+        "{}",
+        outcome.stderr
+    );
+}
+
+#[test]
+fn a_sweep_gates_on_its_reference_and_says_what_to_do_next() {
+    let dir = tempfile::tempdir().unwrap();
+    let table = "engine,gpus_per_node,nodes,collective,size_bytes,busbw_gb_s\nnative,2,1,allreduce,4K,9000\n";
+    fs::write(dir.path().join("own.csv"), table).unwrap();
+    let sweep = "sweep --backend cpu --ranks 2 --sizes 4K,4100 --algorithms auto --channels auto --cell-time 1ms \
+                 --trace off --min-busbw expected-if-known";
+    let unknown = collbench(dir.path(), &format!("{sweep} --out it's"));
+    assert!(unknown.stderr.contains("no matching figure for 2 x CPU on 1 node"), "{}", unknown.stderr);
+    let closing = "Report: it's/report.html\nNext:   collbench explain 'it'\\''s'\n";
+    assert!(unknown.expect(0).ends_with(closing));
+    let text = collbench(dir.path(), "explain it's").expect(0);
+    assert!(text.contains("4100 B (unaligned)") && !text.contains("4 KiB (unaligned)"), "{text}");
+
+    let text = collbench(dir.path(), &format!("{sweep} --reference own.csv --out low")).expect(1);
+    assert!(text.contains("9000.00  low, at 0%"), "{text}");
+    let page = fs::read_to_string(dir.path().join("low/report.html")).unwrap();
+    assert!(page.contains("Not healthy: allreduce is slower than expected."));
+}
+
+fn corpus_logs() -> PathBuf {
+    PathBuf::from(std::env::var_os("COLLBENCH_CORPUS").expect("COLLBENCH_CORPUS is not set")).join("logs")
+}
+
+#[test]
+#[ignore = "needs the corpus in COLLBENCH_CORPUS"]
+fn healthy_machines_of_the_corpus_are_as_expected() {
+    let text = collbench(&corpus_logs(), "explain healthy-nodes --min-busbw expected").expect(0);
+    assert!(
+        text.starts_with("Healthy: all 5 collectives are as expected, and no node is at fault."),
+        "{text}"
+    );
+    for log in ["2021-allreduce", "gb300-4ranks", "rccl-tests-allreduce", "rccl-tests-alltoall"] {
+        let text =
+            collbench(&corpus_logs(), &format!("explain versions/{log}.log --min-busbw expected")).expect(0);
+        assert!(text.starts_with("Healthy: "), "{text}");
+    }
+}
