@@ -13,8 +13,11 @@ fn assert_gate(first: &str, second: &str, code: i32, parts: &[&str]) {
 
 #[test]
 fn a_slow_host_is_no_repeat_of_the_others() {
-    let parts =
-        ["Slower allreduce, group 2 (birch03)", "64 MiB to 4 GiB 8 cells +145.3%", "FAILED: 12 cells slower"];
+    let parts = [
+        "Slower allreduce, group 2 (birch03)",
+        "4 MiB to 4 GiB 12 cells +61.0% to +145.3%",
+        "FAILED: 12 cells slower",
+    ];
     assert_gate("merged-slow-a-before.log", "merged-slow-a.log", 1, &parts);
     let parts = ["FAILED: 7 cells slower by 10% or more."];
     assert_gate("hosts-old-one-bad.csv", "hosts-new-all-slow.csv", 1, &parts);
@@ -98,7 +101,7 @@ fn a_slow_first_row_or_a_cut_row_fails_nothing() {
         "first-row-a-1.log",
         "first-row-a-slow.log",
         1,
-        &["1 MiB to 512 MiB 20 cells +18.4%", "FAILED: 22 cells slower"],
+        &["1 MiB to 1 GiB 22 cells +15.5% to +18.4%", "FAILED: 22 cells slower"],
     );
     assert_gate("cut-row-a-clean.log", "cut-row-a.log", 0, &["Of 14 cells", "changed by +0.0%"]);
 }
