@@ -2,7 +2,17 @@
 //! each file. A reader fills in what its format says, and leaves the rest `None`.
 
 mod files;
+mod flight_recorder;
+mod json_stream;
+mod kineto;
 mod model;
+mod pickle;
+mod pytorch;
+mod repeats;
+mod spans;
+#[cfg(test)]
+mod tests;
+mod unpack;
 
 pub use files::{Problem, Records, read};
 pub use model::*;

@@ -34,8 +34,12 @@ pub struct Record {
     /// In the order in which they were issued.
     pub calls: Vec<Call>,
     pub steps: Vec<Step>,
-    /// When any kernel other than NCCL's ran: in order, and without overlap.
+    /// When any kernel other than NCCL's ran, in order. Gaps too short to be drawn are closed.
     pub compute: Vec<Span>,
+    /// The host's calls to CUDA that lasted 50 µs or more, such as those that wait for the GPU, in order.
+    pub host_waits: Vec<Span>,
+    /// Events that were not valid, and are left out.
+    pub bad_events: u64,
     /// Whether the file ends early, so that later calls may be lacking.
     pub is_cut_off: bool,
 }
@@ -52,6 +56,15 @@ pub struct Group {
     pub members: Arc<[u32]>,
     /// The hosts that it spans.
     pub nodes: Option<u32>,
+    pub counters: Option<Counters>,
+}
+
+/// The last sequence numbers that one rank issued and completed in a group. They count calls that a dump has
+/// forgotten too. After a send or a receive they hold that one's number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Counters {
+    pub issued: u64,
+    pub completed: u64,
 }
 
 /// One rank's part in a collective, or one send or receive.
@@ -64,9 +77,10 @@ pub struct Call {
     /// nccl-tests' size: the larger buffer.
     pub bytes: Option<u64>,
     /// The same number on all members for the same collective of a group. Inspector counts each collective apart.
+    /// Sends and receives have numbers of their own, which differ between peers.
     pub sequence: Option<u64>,
     pub state: State,
-    /// When the host issued it.
+    /// When the host issued it, or launched its kernel.
     pub issued_us: Option<f64>,
     /// Its time on the GPU, which includes waiting for peers.
     pub duration_us: Option<f64>,
@@ -104,7 +118,7 @@ pub enum State {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Kernel {
     pub span: Span,
-    /// The part of it during which nothing was computed. Calls that run at once share theirs.
+    /// The part of it during which nothing was computed. Time that calls share counts for the one that began first.
     pub exposed_us: f64,
     /// An index into [`Record::steps`].
     pub step: Option<u32>,
@@ -146,6 +160,8 @@ impl Record {
             calls: Vec::new(),
             steps: Vec::new(),
             compute: Vec::new(),
+            host_waits: Vec::new(),
+            bad_events: 0,
             is_cut_off: false,
         }
     }
@@ -164,6 +180,17 @@ impl Operation {
             Self::Barrier => Some(Collective::AllReduce),
             Self::Unknown => None,
         }
+    }
+
+    /// Whether only some members of the group take part.
+    pub fn is_send_or_recv(self) -> bool {
+        self.collective() == Some(Collective::SendRecv)
+    }
+}
+
+impl State {
+    pub fn is_unfinished(self) -> bool {
+        matches!(self, Self::Scheduled | Self::Started)
     }
 }
 
