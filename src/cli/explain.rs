@@ -241,6 +241,10 @@ fn fastest_cells<'a>(explanation: &'a Explanation) -> Vec<(String, Vec<&'a CellE
         }
     }
     tables.iter_mut().for_each(|(_, cells)| cells.sort_by_key(|explained| explained.row.cell.bytes));
+    tables.sort_by_key(|(_, cells)| {
+        let Cell { split, engine, collective, placement, .. } = cells[0].row.cell;
+        (split, engine, collective, placement)
+    });
     tables
 }
 

@@ -55,7 +55,7 @@ fn markdown_keeps_names_as_text() {
     assert!(text.contains(&format!("\n| {name} | 42% of the median among its own ranks |\n")), "{text}");
     assert!(
         text.contains(
-            "| allreduce | 8 x H100 on 1 node | 4 | 8 GiB | 479.69 | 484.00 | low in 1 of 4 groups |"
+            "| allreduce | 8 x H100 on 1 node | 4, from 199.9 to 479.7 | 8 GiB | 479.69 | 484.00 | low in 1 of 4 groups |"
         )
     );
 

@@ -16,6 +16,8 @@ pub struct Bandwidth<'a> {
     pub groups: usize,
     pub bytes: u64,
     pub busbw_gb_s: f64,
+    /// Those of the slowest group and of the fastest.
+    pub range_gb_s: [f64; 2],
     /// `None` unless a figure holds at this size.
     pub expected_gb_s: Option<f64>,
     pub source: Option<&'a str>,
@@ -69,6 +71,7 @@ impl<'a> Bandwidth<'a> {
             groups: readings.len(),
             bytes: rate.row.cell.bytes,
             busbw_gb_s: rate.gb_s,
+            range_gb_s: [readings.first()?, readings.last()?].map(|it| it.rate.gb_s),
             expected_gb_s: held.map(|it| it.busbw_gb_s),
             source: held.map(|it| it.source.as_str()),
             status: readings.iter().map(|it| it.standing).max()?,

@@ -114,7 +114,10 @@ pub fn bandwidth_lines(bandwidth: &[Bandwidth]) -> Vec<[String; 7]> {
         [
             name,
             it.test.machine.to_string(),
-            it.groups.to_string(),
+            match (it.groups, it.range_gb_s) {
+                (1, _) => "1".into(),
+                (groups, [least, most]) => format!("{groups}, from {least:.1} to {most:.1}"),
+            },
             size::format(it.bytes),
             format!("{:.2}", it.busbw_gb_s),
             it.expected_gb_s.map_or("-".into(), |gb_s| format!("{gb_s:.2}")),
