@@ -101,6 +101,7 @@ fn every_command_of_the_readme_succeeds() {
     symlink(env!("CARGO_BIN_EXE_collbench"), installed.join("collbench")).unwrap();
     symlink(stand_in_nccl(23207), installed.join("libnccl.so.2")).unwrap();
     place_runs(home.path(), REPEATS);
+    symlink(tests_folder().join("data/faults/pairs-a"), home.path().join("logs")).unwrap();
     std::fs::write(home.path().join("job.csv"), WORKLOAD).unwrap();
 
     let commands = Vec::from_iter(commands().iter().map(|command| shrink(command, &collector)));

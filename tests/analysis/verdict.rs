@@ -55,7 +55,7 @@ fn explain_and_the_page_open_with_the_same_verdict() {
             0,
             "Healthy: allreduce is as expected, and no node is at fault. The network was not measured.",
         ),
-        ("one-bad", 1, "Not healthy: gpu2 is at fault; allreduce is slower than expected."),
+        ("one-bad", 1, "Not healthy: gpu2 is at fault; allreduce is slower than expected on gpu2."),
         ("no-nvls", 1, "Not healthy: allreduce is slower than expected, probably because NVLS is off."),
     ] {
         assert_eq!(first_line(&collbench(dir.path(), &format!("explain {run}")).expect(0)), verdict);
@@ -108,8 +108,11 @@ fn a_known_good_run_or_a_table_sets_the_standard() {
 fn faults_and_gaps_get_no_all_clear() {
     for (run, verdict) in [
         ("floor-wrong-a.log", "Not healthy: 2 cells went wrong."),
-        ("interrupted-run", "No fault was found, but some results are missing, and "),
-        ("gate-old.log", "No fault was found, but there is no matching figure to judge the bandwidth by."),
+        ("interrupted-run", "Cannot tell: some results are missing, and "),
+        (
+            "gate-old.log",
+            "Cannot tell: there is no matching figure to judge the bandwidth by. No fault was found.",
+        ),
         ("../../explain/recorded/h200-ring-rank-3", "Not healthy: rank 3 on "),
     ] {
         let text = collbench(&faults(), &format!("explain {run}")).expect(0);

@@ -55,7 +55,7 @@ impl<'a> Assessment<'a> {
         let (status, headline) = if !faults.is_empty() {
             (Status::Unhealthy, format!("Not healthy: {}.", faults.join("; ")))
         } else if !gaps.is_empty() {
-            (Status::Unknown, format!("No fault was found, but {}.", gaps.join(", and ")))
+            (Status::Unknown, format!("Cannot tell: {}. No fault was found.", gaps.join(", and ")))
         } else {
             (Status::Healthy, words::all_clear(&bandwidth, checkup))
         };

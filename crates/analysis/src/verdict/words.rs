@@ -4,7 +4,7 @@ use collbench_core::collective::names::counted;
 use collbench_core::collective::{distinct, size};
 use collbench_run::{Axis, Run};
 
-use super::bandwidth::Bandwidth;
+use super::bandwidth::{Bandwidth, LowGroup};
 use super::figures::{Figure, Figures, Kind};
 use super::reading::{Standing, Test};
 use crate::explain::Suspect;
@@ -41,20 +41,38 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
     let others =
         Vec::from_iter(checkup.findings.iter().filter(|it| it.bad_node().is_none()).map(|it| &it.name));
     if !others.is_empty() {
-        clauses.push(format!("suspect {}", listed(&others)));
+        clauses.push(format!(
+            "the suspect{} {}",
+            if others.len() == 1 { " is" } else { "s are" },
+            listed(&others)
+        ));
     }
-    let low = || bandwidth.iter().filter(|it| it.status == Standing::Low);
-    let names = collectives(low());
-    if !names.is_empty() {
-        let cause = low()
-            .find_map(|it| it.cause)
-            .map_or(String::new(), |cause| format!(", probably because {cause}"));
-        clauses.push(format!("{} {} slower than expected{cause}", listed(&names), is_or_are(names.len())));
-    }
+    clauses.extend(slow_tests(bandwidth));
     if !checkup.faulty_cells.is_empty() {
         clauses.push(format!("{} went wrong", counted(checkup.faulty_cells.len(), "cell")));
     }
     clauses
+}
+
+fn slow_tests(bandwidth: &[Bandwidth]) -> Option<String> {
+    let low = || bandwidth.iter().filter(|it| it.status == Standing::Low);
+    let names = Some(collectives(low())).filter(|names| !names.is_empty())?;
+    let place = match low().all(|it| it.low.len() < it.groups) {
+        true => format!(" on {}", places(low().flat_map(|it| &it.low))),
+        false => String::new(),
+    };
+    let cause =
+        low().find_map(|it| it.cause).map_or(String::new(), |cause| format!(", probably because {cause}"));
+    Some(format!("{} {} slower than expected{place}{cause}", listed(&names), is_or_are(names.len())))
+}
+
+fn places<'a>(groups: impl IntoIterator<Item = &'a LowGroup<'a>>) -> String {
+    let place = |group: &LowGroup| match group.hosts {
+        [] => "unknown hosts".into(),
+        [one, other] => format!("{one} + {other}"),
+        all => hosts(all),
+    };
+    listed(&distinct(groups.into_iter().map(place)))
 }
 
 /// A clause for each thing that stands in the way of an all-clear.
@@ -162,9 +180,8 @@ pub fn bandwidth_notes(bandwidth: &[Bandwidth], figures: &Figures) -> Vec<String
 fn low_groups(it: &Bandwidth) -> Option<String> {
     let slowest = it.low.first().filter(|_| it.groups > 1)?;
     let (gb_s, size) = (slowest.busbw_gb_s, size::format(slowest.bytes));
-    let places = Vec::from_iter(it.low.iter().map(|group| hosts(group.hosts).replace(", ", " + ")));
     let place =
-        if it.low.len() == it.groups { "in every group".into() } else { format!("on {}", listed(&places)) };
+        if it.low.len() == it.groups { "in every group".into() } else { format!("on {}", places(&it.low)) };
     Some(format!("low {place}, down to {gb_s:.2} GB/s at {size}"))
 }
 
