@@ -168,6 +168,19 @@ fn open_run(path: &Path) -> Result<Run> {
     Ok(run)
 }
 
+/// A job's records, or a table.
 fn read_workload(path: &Path) -> Result<Workload> {
-    Workload::parse(path, collbench_files::read_data(path)?)
+    let table = || Workload::parse(path, collbench_files::read_data(path)?);
+    let is_table = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("csv"));
+    // A pipe can be read only once.
+    if is_table || !path.is_dir() && !path.is_file() {
+        return table();
+    }
+    match collbench_records::read(&[path.into()]) {
+        Ok(records) => collbench_job::workload(&path.display().to_string(), &records),
+        Err(error) if path.is_dir() => Err(error),
+        Err(error) => {
+            table().map_err(|cause| Error::Invalid(format!("{cause}. Nor is it a record: {error}")))
+        }
+    }
 }

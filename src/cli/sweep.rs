@@ -29,7 +29,8 @@ fn take_part(flags: SweepArguments, json: bool) -> Result<Verdict> {
     let read = load_settings().and_then(|(settings, warnings)| Ok((flags.read(&settings)?, warnings)));
     let (invocation, warnings) = read.map_err(|error| join.withdraw(error))?;
     let Invocation { request, tuning, outputs } = invocation;
-    let ranks = request.machine.ranks.or(request.files.first().map(|file| file.ranks())).unwrap_or(1);
+    let ranks = request.machine.ranks.or(request.files.first().map(|file| file.ranks()));
+    let ranks = ranks.or(request.ranks_of_small_job()).unwrap_or(1);
     // SAFETY: the first threads start when the job is joined.
     unsafe { sweep::queues::reserve(ranks.saturating_add(request.method.overlap.is_some().into())) };
     let Outputs { out, labels, export, dry_run, resume, floors, figures } = outputs;

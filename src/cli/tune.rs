@@ -32,8 +32,8 @@ pub struct TuneFlags {
     /// Recommend no more channels than this
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_channels: Option<u32>,
-    /// What the job sends: a CSV of collective, ranks, bytes and calls, or a log with NCCL_DEBUG_SUBSYS=COLL
-    #[arg(long, value_name = "FILE")]
+    /// What the job sends: its records, as `job` reads them, or a CSV of collective, ranks, bytes and calls
+    #[arg(long, value_name = "PATH")]
     workload: Option<PathBuf>,
     /// Whose rows to use: nccl or native [default: nccl, if it has any]
     #[arg(long, value_name = "ENGINE")]
@@ -107,6 +107,7 @@ pub fn show(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>, json: 
     sections.extend(advice.msccl.iter().map(msccl_section));
     sections.push(advice.all_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
     sections.push(how_to_apply(advice, site, dir));
+    sections.extend(advice.saving_sentence());
     sections.retain(|section: &String| !section.is_empty());
     print(sections.join("\n").trim_end()).map(|()| verdict)
 }

@@ -46,6 +46,7 @@ fn facts<'a>(
 fn item(key: &str) -> String {
     match key {
         "nodes" => "the number of nodes".into(),
+        "workload" => "the checksum of the calls of --workload".into(),
         "planted-slowdown" => "the effect of --slow-rank, --slow-link and --slow-by".into(),
         flag => format!("--{flag}"),
     }

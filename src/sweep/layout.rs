@@ -213,7 +213,9 @@ impl Inventory {
             return Err(Error::Invalid("--shuffle needs --backend cpu".into()));
         }
         let several_gpus = gpus.as_ref().ok().map(|gpus| gpus.len() as u32).filter(|&gpus| gpus > 1);
-        let alone = request.files.first().map(MscclFile::ranks).or(several_gpus).unwrap_or(DEFAULT_RANKS);
+        let alone =
+            request.files.first().map(MscclFile::ranks).or(several_gpus).or(request.ranks_of_small_job());
+        let alone = alone.unwrap_or(DEFAULT_RANKS);
         let ranks = request.machine.ranks.or((processes.ranks() == 1).then_some(alone));
         Ok(Self { machine: processes.member(processes.rank()).machine, gpus, ranks, cores: Cores::own() })
     }

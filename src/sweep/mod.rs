@@ -11,6 +11,7 @@ mod devices;
 mod engines;
 mod history;
 pub mod inputs;
+mod job_calls;
 mod layout;
 mod manifest;
 mod measure;

@@ -1,7 +1,10 @@
 //! What the user asked to sweep.
 
+use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::Duration;
 
+use collbench_analysis::tune::Workload;
 use collbench_core::collective::{AlgorithmId, Backend, GemmShape, Transport};
 use collbench_core::named_enum;
 use collbench_core::settings::Settings;
@@ -9,6 +12,7 @@ use collbench_run::{DEFAULT_ROUNDS, Grid, Matrix, TraceMode};
 use collbench_schedule::Slowdown;
 use collbench_schedule::msccl::MscclFile;
 
+use super::job_calls::JobCall;
 use super::variables::SweptVariables;
 use super::workload::Fault;
 use crate::engine::nccl;
@@ -30,6 +34,10 @@ pub struct Request {
     pub machine: MachineRequest,
     pub method: Method,
     pub planted: PlantedFaults,
+    /// The job whose own calls are measured, in place of a grid of collectives and sizes.
+    pub workload: Option<Arc<Workload>>,
+    /// Those calls, once [`Request::take_job_calls`] has put them on the machine.
+    pub job_calls: Arc<BTreeSet<JobCall>>,
     /// Whether only a search's part of the grid is measured.
     pub tune: bool,
 }

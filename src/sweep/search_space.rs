@@ -39,8 +39,8 @@ impl Request {
                 "it needs counts in --channels, within --max-channels",
             ),
         ];
-        let is_searchable =
-            self.grid.split.len() <= 1 && !self.grid.split.iter().any(|split| split.has_rounds());
+        let is_searchable = (self.grid.split.len() <= 1 || self.workload.is_some())
+            && !self.grid.split.iter().any(|split| split.has_rounds());
         let splits = (!is_searchable, ONE_SHAPE);
         if let Some((_, cause)) = obstacles.into_iter().chain([splits]).find(|(is_met, _)| *is_met) {
             return Err(Error::invalid(ORIGIN, cause));
@@ -72,6 +72,9 @@ impl Plan {
     /// Chooses the sizes to search, and makes room for those between them. A smaller size may need more, since it
     /// rotates through more buffers.
     pub fn prepare_search(&mut self, layout: &Layout) -> Result<Vec<u64>> {
+        if self.request.workload.is_some() {
+            return Ok(self.request.grid.bytes.clone());
+        }
         let mut shapes = self.rounds.iter().flatten().map(|subcomm| SubcommShape::of_subcomm(subcomm));
         if shapes.next().is_some_and(|first| shapes.any(|other| other != first)) {
             return Err(Error::invalid(ORIGIN, ONE_SHAPE));

@@ -45,7 +45,8 @@ pub fn agree_on_plan(
     let resumes_without_nccl = processes.broadcast(|| resumes_without_nccl)?;
     let intent = Intent { tunes: tuning.is_some(), resumes_without_nccl };
     let plan = || {
-        let left_out = request.choose_engines(processes, &layout, intent)?;
+        let mut left_out = Vec::from_iter(request.choose_engines(processes, &layout, intent)?);
+        left_out.extend(request.take_job_calls(&layout)?);
         is_real.then(|| rdma::insist(&mut request)).transpose()?;
         tuning.map(|options| request.prepare_for_tuning(options.max_channels)).transpose()?;
         Ok((Plan::new(request, &layout)?, left_out))

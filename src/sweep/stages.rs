@@ -89,9 +89,11 @@ impl<'a> Stages<'a> {
             }
             Stage::Probe { sweep, probe } => {
                 let (sweep, number) = self.sweeps.get_mut(sweep).ok_or_else(out_of_turn)?;
-                let turns = probed_turns(sweep, &probe, number)?;
-                // A plan that can be searched has one round.
-                sweep.measure(0, || turns.iter().cloned(), &History::default(), journal, record)
+                // A split that can be searched has one round.
+                let round = sweep.plan.rounds.iter().position(|subcomms| subcomms[0].split == probe.split);
+                let round = round.ok_or_else(out_of_turn)?;
+                let turns = probed_turns(sweep, round, &probe, number)?;
+                sweep.measure(round, || turns.iter().cloned(), &History::default(), journal, record)
             }
             Stage::Restart(envs) => {
                 let Sweep { plan, layout, config, .. } = self.first()?;
@@ -128,7 +130,7 @@ impl<'a> Stages<'a> {
 }
 
 /// The probe's cells, numbered from `number` on.
-fn probed_turns(sweep: &Sweep, probe: &Probe, number: &mut u32) -> Result<Vec<Turn>> {
+fn probed_turns(sweep: &Sweep, round: usize, probe: &Probe, number: &mut u32) -> Result<Vec<Turn>> {
     let mut request = sweep.plan.request.clone();
     (request.grid.collective, request.grid.bytes) = (vec![probe.collective], vec![probe.size]);
     let narrow = |mut turn: Turn| {
@@ -137,7 +139,7 @@ fn probed_turns(sweep: &Sweep, probe: &Probe, number: &mut u32) -> Result<Vec<Tu
         }
         numbered(turn, number)
     };
-    Ok(Plan::new(request, &sweep.layout)?.turns().map(narrow).collect())
+    Ok(Plan::new(request, &sweep.layout)?.turns_of(round).map(narrow).collect())
 }
 
 fn out_of_turn() -> Error {

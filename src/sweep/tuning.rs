@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use collbench_analysis::tune::files::{self, Files};
-use collbench_analysis::tune::search::{Bench, Candidate, Probe, Search, search_variables, usual_variables};
+use collbench_analysis::tune::search::{Bench, Probe, Search, search_variables, usual_variables};
 use collbench_analysis::tune::{EnvChoice, Options, Recommendation, SiteFile, add_circumstances};
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
@@ -85,7 +85,7 @@ pub fn tune(
     let plan = tuning.stages.first()?.plan.clone();
     let cells = plan.cells().filter(|each| each.skip.is_none()).map(|each| each.cell);
     let mut advice = Search::new(cells, sizes, &options).run(&mut tuning)?;
-    advice.set_env(chosen);
+    advice.complete(chosen, &options);
     let Tuning { out, site, cells_done, has_fault, .. } = tuning;
     observer.progress(Progress::Tuned { cells_done, grid_cells, folder: recorder.writer.dir() });
 
@@ -108,11 +108,11 @@ impl Tuning<'_, '_> {
             has_restarted = true;
             self.stages.lead(Stage::Restart(envs.into()), None, &mut |_, _| Ok(()))?;
             let mut rows = Vec::new();
-            for &collective in &request.grid.collective {
-                for &size in sizes {
-                    rows.extend(
-                        self.probe(Probe { collective, size, candidates: vec![Candidate::DEFAULTS] }, None)?,
-                    );
+            for &split in &request.grid.split {
+                for &collective in &request.grid.collective {
+                    for &size in sizes.iter().filter(|&&size| request.measures(split, collective, size)) {
+                        rows.extend(self.probe(Probe::of_defaults(collective, split, size), None)?);
+                    }
                 }
             }
             Ok(rows)
@@ -175,7 +175,7 @@ impl Bench for Tuning<'_, '_> {
         Ok(())
     }
 
-    fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>> {
-        self.probe(Probe { collective, size, candidates: vec![Candidate::DEFAULTS] }, Some(with_files.into()))
+    fn confirm(&mut self, probe: &Probe, with_files: bool) -> Result<Vec<Row>> {
+        self.probe(probe.clone(), Some(with_files.into()))
     }
 }

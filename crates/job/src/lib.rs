@@ -3,6 +3,7 @@
 mod findings;
 mod suspect;
 mod traffic;
+mod workload;
 
 use collbench_records::Records;
 use serde::Serialize;
@@ -10,6 +11,7 @@ use serde::Serialize;
 pub use findings::Finding;
 pub use suspect::{Suspect, SuspectKind};
 pub use traffic::{GroupCalls, GroupShape, Parallelism, Traffic};
+pub use workload::workload;
 
 /// All answers about one job. It is what `--json` prints.
 #[derive(Debug, Default, Serialize)]

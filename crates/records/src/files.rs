@@ -11,7 +11,7 @@ use collbench_core::{Error, Result};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{Record, flight_recorder, kineto, repeats, unpack};
+use crate::{Record, flight_recorder, inspector, kineto, nccl_log, ranks, repeats, unpack};
 
 /// A format is recognised by this much of a file's start.
 const HEAD_BYTES: u64 = 16 << 10;
@@ -60,7 +60,8 @@ pub fn read(paths: &[PathBuf]) -> Result<Records> {
             ),
         });
     }
-    let records = repeats::drop_repeats(records, &mut problems)?;
+    let mut records = repeats::drop_repeats(records, &mut problems)?;
+    ranks::link(&mut records);
     Ok(Records { records, problems })
 }
 
@@ -72,8 +73,10 @@ fn parse(path: &Path, head: &[u8], input: &mut dyn BufRead) -> io::Result<Vec<Re
         kineto::read(path, input).map(|record| vec![record])
     } else if flight_recorder::recognises(head) {
         flight_recorder::read(path, input).map(|record| vec![record])
+    } else if inspector::recognises(head) {
+        Ok(inspector::read(path, input))
     } else {
-        Ok(Vec::new())
+        Ok(nccl_log::read(path, input))
     }
 }
 

@@ -3,11 +3,14 @@
 
 mod files;
 mod flight_recorder;
+mod inspector;
 mod json_stream;
 mod kineto;
 mod model;
+mod nccl_log;
 mod pickle;
 mod pytorch;
+mod ranks;
 mod repeats;
 mod spans;
 #[cfg(test)]
@@ -16,3 +19,5 @@ mod unpack;
 
 pub use files::{Problem, Records, read};
 pub use model::*;
+pub use nccl_log::{Fact, Plugin, Setup, Warning};
+pub use spans::outside_us;

@@ -6,6 +6,8 @@ use std::sync::Arc;
 use collbench_core::collective::{Collective, DataType};
 use serde::Serialize;
 
+use crate::Setup;
+
 /// A kind of record. Where a job left several, its calls are counted from the first in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -40,6 +42,8 @@ pub struct Record {
     pub host_waits: Vec<Span>,
     /// Events that were not valid, and are left out.
     pub bad_events: u64,
+    /// What a log says besides its calls.
+    pub setup: Option<Arc<Setup>>,
     /// Whether the file ends early, so that later calls may be lacking.
     pub is_cut_off: bool,
 }
@@ -54,6 +58,8 @@ pub struct Group {
     pub size: u32,
     /// Its members' ranks in the whole job, in the group's order. Empty if unknown.
     pub members: Arc<[u32]>,
+    /// This process's rank in it, where the members may be unknown.
+    pub position: Option<u32>,
     /// The hosts that it spans.
     pub nodes: Option<u32>,
     pub counters: Option<Counters>,
@@ -162,6 +168,7 @@ impl Record {
             compute: Vec::new(),
             host_waits: Vec::new(),
             bad_events: 0,
+            setup: None,
             is_cut_off: false,
         }
     }

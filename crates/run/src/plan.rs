@@ -37,6 +37,9 @@ pub struct PlanFlags {
     pub virtual_nodes: Option<u32>,
     pub transport: Option<Transport>,
     pub rounds: Option<u32>,
+    /// A checksum of the job's calls, if only those of the grid are measured.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workload: Option<String>,
     pub tune: Option<bool>,
     pub zero_copy: Option<bool>,
     pub unalign: Option<u64>,

@@ -72,7 +72,11 @@ impl SweepArguments {
         let flags = self.given.parse_with(self.config.as_deref())?;
         let settings = flags.topology.apply_to(settings.clone());
         let (grid, algorithm_set) = flags.grid.read(&settings)?;
+        let has_grid = !grid.collective.is_empty() || !grid.bytes.is_empty();
+        let (tuning, workload) = flags.tuning.read(has_grid)?;
         let request = Request {
+            workload: workload.map(Into::into),
+            job_calls: Default::default(),
             files: flags.sources.msccl_files()?,
             nccl_libraries: flags.sources.nccl_libraries(&grid.engine, flags.outputs.dry_run)?,
             machine: flags.machine.read(&grid.split)?,
@@ -84,7 +88,6 @@ impl SweepArguments {
             settings,
             tune: false,
         };
-        let tuning = flags.tuning.read()?;
         let outputs = flags.outputs.read(&request.grid.split, tuning.is_some())?;
         Ok(Invocation { request, tuning, outputs })
     }

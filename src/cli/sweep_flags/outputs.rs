@@ -99,33 +99,39 @@ pub struct TuningFlags {
     /// Recommend no more channels than this
     #[arg(long, value_name = "N", value_parser = count(1, u32::MAX))]
     max_channels: Option<u32>,
-    /// What the job sends: a CSV of collective, ranks, bytes and calls, or a log with NCCL_DEBUG_SUBSYS=COLL
-    #[arg(long, value_name = "FILE")]
+    /// What the job sends: its records, as `job` reads them, or a CSV of collective, ranks, bytes and calls. Without
+    /// --sizes and --collectives, just those calls are measured
+    #[arg(long, value_name = "PATH", value_hint = ValueHint::AnyPath)]
     workload: Option<PathBuf>,
 }
 
 impl TuningFlags {
-    pub fn read(self) -> Result<Option<tune::Options>> {
+    /// Also gives the workload, if its calls take the place of a grid of collectives and sizes.
+    pub fn read(self, has_grid: bool) -> Result<(Option<tune::Options>, Option<tune::Workload>)> {
         let Self { tune, tune_env, tolerance, max_channels, workload } = self;
         let workload = workload.as_deref().map(crate::cli::read_workload).transpose()?;
         let given = [
             ("--tune-env", tune_env.is_some()),
             ("--tolerance", tolerance.is_some()),
             ("--max-channels", max_channels.is_some()),
-            ("--workload", workload.is_some()),
+            ("--workload with --sizes or --collectives", workload.is_some() && has_grid),
         ];
         if let Some((flag, _)) = given.into_iter().find(|&(_, is_given)| is_given && tune.is_none()) {
             return Err(Error::invalid(flag, "it needs --tune"));
         }
         let defaults = tune::Options::default();
         let tolerance = tolerance.unwrap_or(defaults.tolerance);
-        Ok((tune == Some(true)).then_some(tune::Options {
+        let measured = workload.clone().filter(|_| !has_grid);
+        let (only_job_calls, searches_variables) = (measured.is_some(), tune_env.unwrap_or(true));
+        let options = tune::Options {
             tolerance,
             max_channels,
             workload,
-            searches_variables: tune_env.unwrap_or(true),
+            only_job_calls,
+            searches_variables,
             ..defaults
-        }))
+        };
+        Ok(((tune == Some(true)).then_some(options), measured))
     }
 }
 

@@ -10,6 +10,7 @@ use collbench_run::{Axis, Buffers, Cell, Engine, Subcomm};
 use collbench_schedule::msccl::MscclFile;
 
 use super::{CandidateGroup, Plan, PlannedCell};
+use crate::sweep::job_calls::JobCall;
 use crate::sweep::request::file_of;
 use crate::sweep::workload::CellWorkload;
 
@@ -94,10 +95,15 @@ impl Plan {
     pub(super) fn group(&self, Work(work): &Work, subcomm: &Arc<Subcomm>) -> Option<CandidateGroup> {
         let grid = &self.request.grid;
         let is_its_own = grid.collective.contains(&work.collective) && work.root < Some(self.ranks);
-        let workload = is_its_own.then(|| self.workload(work, work.bytes))?;
+        let (calls, &Cell { collective, bytes, dtype, .. }) = (&self.request.job_calls, work);
+        let is_made =
+            calls.is_empty() || calls.contains(&JobCall { split: subcomm.split, collective, bytes, dtype });
+        let workload = (is_its_own && is_made).then(|| self.workload(work, work.bytes))?;
         // Sizes that round to the same work would be the same cell twice.
         let smaller = grid.bytes[..grid.bytes.partition_point(|&bytes| bytes < work.bytes)].last();
-        if smaller.is_some_and(|&smaller| self.workload(work, smaller).bytes() == workload.bytes()) {
+        if calls.is_empty()
+            && smaller.is_some_and(|&smaller| self.workload(work, smaller).bytes() == workload.bytes())
+        {
             return None;
         }
         let has_own_counts = workload.matrix.is_some() && self.request.method.matrix.own_size().is_some();
@@ -117,8 +123,12 @@ impl Plan {
     fn workload(&self, work: &Cell, size_bytes: u64) -> CellWorkload {
         let &Cell { collective, dtype, op, root, placement, aggregate, .. } = work;
         let (method, ranks) = (&self.request.method, self.ranks);
-        let (count, rotates, unalign) =
-            (collective.count_for_size(size_bytes, dtype, ranks), method.rotates, method.unalign);
+        let (rotates, unalign) = (method.rotates, method.unalign);
+        let count = match self.request.job_calls.is_empty() {
+            true => collective.count_for_size(size_bytes, dtype, ranks),
+            // A rule must match the job's size to the byte, so its blocks are not rounded to 16.
+            false => size_bytes / collective.most_blocks(ranks) / dtype.bytes(),
+        };
         let matrix =
             (collective == Collective::AllToAllV).then(|| method.matrix.counts(ranks, size_bytes, dtype));
         CellWorkload {

@@ -24,6 +24,7 @@ impl Plan {
                 virtual_nodes: Some(request.machine.virtual_nodes),
                 transport: request.machine.transport,
                 rounds: self.rounds.iter().filter_map(|subcomms| Some(subcomms[0].location.round? + 1)).max(),
+                workload: (!request.job_calls.is_empty()).then(|| request.job_calls_checksum()),
                 tune: request.tune.then_some(true),
                 zero_copy: Some(method.zero_copy),
                 unalign: Some(method.unalign),

@@ -10,7 +10,7 @@ use super::advice::env_gain::BETWEEN_PROCESSES;
 use super::evidence::sound_rows;
 use super::setting::Candidate;
 use super::workload::Call;
-use super::{EnvGain, Options, SizeGain, Workload};
+use super::{EnvGain, Options, Shape, SizeGain, Workload};
 use crate::grouped;
 use crate::statistics::{Estimate, Margin};
 
@@ -38,10 +38,12 @@ pub struct EnvComparison<'a> {
     /// Why it cannot be advised, however fast it is.
     pub obstacle: Option<String>,
     margin: Margin,
+    least_sizes: usize,
     workload: Option<&'a Workload>,
 }
 
 struct SizeRatio {
+    shape: Shape,
     bytes: u64,
     other_us: f64,
     /// Its time over the other's.
@@ -120,16 +122,22 @@ impl<'a> EnvComparison<'a> {
         // A slow stray among the other's rows would pass for a gain. One among its own may be a real loss, so it counts.
         let ((_, noise), (sound, other_noise)) = (sound_rows(rows), sound_rows(other_rows));
         let (own, other) = (default_times(rows, noise), default_times(&sound, other_noise));
-        let ratios = other.iter().filter_map(|(key @ (curve, bytes), time)| {
+        let ratios = other.iter().filter_map(|(key @ (curve, shape, bytes), time)| {
             Some((
                 curve.clone(),
-                SizeRatio { bytes: *bytes, other_us: time.value(), ratio: own.get(key)?.over(*time) },
+                SizeRatio {
+                    shape: *shape,
+                    bytes: *bytes,
+                    other_us: time.value(),
+                    ratio: own.get(key)?.over(*time),
+                },
             ))
         });
         let curves = Vec::from_iter(grouped(ratios));
         Self {
             is_partial: other.keys().any(|key| !own.contains_key(key)),
             margin: Margin::new(BETWEEN_PROCESSES.max(options.tolerance), Z).among(curves.len() as f64),
+            least_sizes: if options.only_job_calls { 1 } else { 2 },
             obstacle: obstacle(rows),
             workload: options.workload.as_ref(),
             curves,
@@ -151,9 +159,10 @@ impl<'a> EnvComparison<'a> {
     /// Its time over the other's: for the workload's calls, or else as the mean over the sizes.
     pub fn overall(&self) -> Estimate {
         let Some(workload) = self.workload else { return self.mean() };
-        let weighted = workload
-            .calls()
-            .filter_map(|(call, calls)| self.nearest(call).map(|size| (calls * size.other_us, size.ratio)));
+        let weighted = workload.calls().filter_map(|(call, calls)| {
+            let size = self.nearest(call)?;
+            Some((calls * size.other_us * call.size_over(size.bytes).min(1.0), size.ratio))
+        });
         let weighted = Vec::from_iter(weighted);
         let total = |ratio: fn(&Estimate) -> f64| {
             weighted.iter().map(|(time_us, it)| time_us * ratio(it)).sum::<f64>()
@@ -170,9 +179,11 @@ impl<'a> EnvComparison<'a> {
             .curves
             .iter()
             .filter(|(curve, _)| (curve.collective, curve.ranks) == (call.collective, call.ranks));
-        alike
-            .flat_map(|(_, sizes)| sizes)
-            .min_by(|a, b| distance(a).total_cmp(&distance(b)).then(b.ratio.total_cmp(&a.ratio)))
+        let is_elsewhere = |size: &SizeRatio| !call.is_of(call.collective, size.shape);
+        alike.flat_map(|(_, sizes)| sizes).min_by(|a, b| {
+            let by_shape = is_elsewhere(a).cmp(&is_elsewhere(b));
+            by_shape.then(distance(a).total_cmp(&distance(b))).then(b.ratio.total_cmp(&a.ratio))
+        })
     }
 
     /// Whether it is faster overall, and clearly so somewhere.
@@ -182,11 +193,11 @@ impl<'a> EnvComparison<'a> {
 
     /// The same for the other.
     pub fn loses(&self) -> bool {
-        self.exceeds_margin_twice(|ratio| ratio) && self.matters(self.overall())
+        self.exceeds_margin(|ratio| ratio) && self.matters(self.overall())
     }
 
     fn wins_somewhere(&self) -> bool {
-        self.exceeds_margin_twice(Estimate::inverse)
+        self.exceeds_margin(Estimate::inverse)
     }
 
     /// A mean over all sizes waters down a change at some. A workload's total is what the job would see.
@@ -194,10 +205,11 @@ impl<'a> EnvComparison<'a> {
         overall.log > if self.workload.is_some() { BETWEEN_PROCESSES.ln_1p() } else { 0.0 }
     }
 
-    /// At two sizes of one curve, since one alone could be a stray.
-    fn exceeds_margin_twice(&self, directed: fn(Estimate) -> Estimate) -> bool {
+    /// At two sizes of one curve, since one alone could be a stray. Of a job's own calls one is enough: there may be no
+    /// second, and a search measures it again in fresh processes.
+    fn exceeds_margin(&self, directed: fn(Estimate) -> Estimate) -> bool {
         let exceeds = |size: &&SizeRatio| self.margin.is_exceeded_by(directed(size.ratio));
-        self.curves.iter().any(|(_, sizes)| sizes.iter().filter(exceeds).count() > 1)
+        self.curves.iter().any(|(_, sizes)| sizes.iter().filter(exceeds).count() >= self.least_sizes)
     }
 
     /// Where it is slower than its gains make up for, or might be. A variable cannot be set for some sizes alone, so
@@ -233,15 +245,11 @@ impl<'a> EnvComparison<'a> {
 
     fn gain(&self) -> EnvGain {
         let by_size = self.curves.iter().flat_map(|(curve, sizes)| {
-            sizes.iter().map(|size| ((curve.ranks, curve.collective, size.bytes), size.ratio))
+            sizes.iter().map(|size| ((size.shape, curve.collective, size.bytes), size))
         });
-        let least_gain = |((ranks, collective, bytes), ratios): (_, Vec<Estimate>)| {
-            Some(SizeGain {
-                collective,
-                ranks,
-                bytes,
-                gain: ratios.into_iter().max_by(Estimate::total_cmp)?.inverse().into(),
-            })
+        let least_gain = |((shape, collective, bytes), sizes): (_, Vec<&SizeRatio>)| {
+            let least = sizes.into_iter().max_by(|a, b| a.ratio.total_cmp(&b.ratio))?;
+            Some(SizeGain::new(collective, shape, bytes, least.other_us, least.ratio.inverse()))
         };
         EnvGain {
             mean: self.overall().inverse().into(),
@@ -257,11 +265,11 @@ fn curve_of(row: &Row) -> Cell {
 }
 
 /// The times of the engine's own choice, by curve and size.
-fn default_times(rows: &[&Row], noise: f64) -> BTreeMap<(Cell, u64), Estimate> {
+fn default_times(rows: &[&Row], noise: f64) -> BTreeMap<(Cell, Shape, u64), Estimate> {
     let own = rows.iter().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
     let time = |row: &&Row| {
         Some((
-            (curve_of(row), row.cell.bytes),
+            (curve_of(row), Shape::of(row), row.cell.bytes),
             Estimate::of(&row.cost().filter(|it| it.median_us > 0.0)?, noise),
         ))
     };

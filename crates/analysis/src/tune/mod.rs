@@ -9,6 +9,7 @@
 //! | Keep the rows that can be believed, and make a curve of each setting | `evidence` |
 //! | Weigh the sizes by what the job sends | `workload` |
 //! | Cut the sizes into ranges under each limit, and choose a safe limit | `choose` |
+//! | Replay the job's steps with the shorter calls | `saving` |
 //! | Say so | `advice` |
 //! | Make the files that apply it | [`files`] |
 
@@ -21,6 +22,7 @@ mod evidence;
 pub mod files;
 mod msccl;
 mod runs;
+mod saving;
 pub mod search;
 mod setting;
 #[cfg(test)]
@@ -39,8 +41,9 @@ use evidence::{Evidence, Platform, with_nccl_nodes, wrong_defaults};
 pub use files::SiteFile;
 pub use msccl::MscclFile;
 pub use runs::{add_circumstances, recommend};
+pub use saving::{Saving, Step, TimedCall};
 pub use setting::is_limit;
-pub use workload::Workload;
+pub use workload::{Call, Usage, Workload};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -48,6 +51,8 @@ pub struct Options {
     pub tolerance: f64,
     pub max_channels: Option<u32>,
     pub workload: Option<Workload>,
+    /// Whether the rows are of the workload's own calls, and not of a grid.
+    pub only_job_calls: bool,
     /// `None` takes NCCL's rows if there are any.
     pub engine: Option<Engine>,
     pub constraints: Constraints,
@@ -61,6 +66,7 @@ impl Default for Options {
             tolerance: 0.03,
             max_channels: None,
             workload: None,
+            only_job_calls: false,
             engine: None,
             constraints: Constraints::default(),
             searches_variables: true,
@@ -123,6 +129,9 @@ fn from_rows(rows: &[&Row], options: &Options) -> Result<Recommendation> {
         advice.drop_rules();
         advice.gain = Gains::default();
         advice.inconclusive = wrong_defaults.is_none().then(|| evidence.why_inconclusive()).flatten();
+    }
+    if options.workload.as_ref().is_some_and(|workload| !workload.steps.is_empty()) {
+        advice.call_gains = saving::predicted_gains(&advice, &evidence.series);
     }
     Ok(Recommendation { wrong_defaults, ..advice })
 }

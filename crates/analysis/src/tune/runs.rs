@@ -62,7 +62,7 @@ pub fn recommend<'a>(
     {
         advice.inconclusive = None;
     }
-    advice.set_env(chosen);
+    advice.complete(chosen, &options);
     advice.warnings.splice(..0, left_out);
     let unfinished = used.iter().find(|run| run.is_folder() && !run.missing.is_empty());
     if let Some(run) = unfinished.filter(|_| advice.keeps_defaults() && advice.wrong_defaults.is_none()) {

@@ -1,38 +1,60 @@
-//! What a job really sends, from a CSV or from NCCL's log, and the weight that this gives each size.
+//! What a job really sends, and the weight that this gives each size.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use collbench_core::collective::Collective;
-use collbench_core::collective::names::counted;
+use collbench_core::collective::{Collective, DataType, distinct};
 use collbench_core::{Error, Result, table};
 
+use super::Step;
 use super::calls::{LATENCY_BYTES, Shape};
 use super::evidence::Series;
+use crate::grouped;
 use crate::wording::size_range;
 
-/// The size of each of NCCL's data types, by its number.
-const TYPE_BYTES: [u64; 12] = [1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1];
 const COLUMNS: [&str; 4] = ["collective", "ranks", "bytes", "calls"];
 /// Calls with less of the bytes than this cost a job little, even if a limit slows them 30-fold.
 const NEGLIGIBLE_SHARE: f64 = 0.001;
+/// A call that computation hides still counts for this much, since it would not stay hidden if it got much slower.
+const HIDDEN_WEIGHT: f64 = 0.1;
+/// Variables are screened on the groups whose calls hold a job up for this share as long as the worst's do.
+const HEAVY_SHARE: f64 = 0.25;
+/// A size stands for calls that are larger by this share, as they are before a sweep rounds them to whole elements.
+const ROUNDING: f64 = 0.001;
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Workload {
     pub name: String,
-    calls: BTreeMap<Call, f64>,
-    /// The numbers of a log's lines that are about a call and could not be read.
-    garbled: Vec<u32>,
+    pub calls: BTreeMap<Call, Usage>,
+    /// Those of the whole job.
+    pub ranks: Option<u32>,
+    /// The steps that a trace shows.
+    pub steps: Vec<Step>,
+    /// Sentences about what could not be read.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Call {
     pub collective: Collective,
     pub ranks: u32,
-    /// `None` is any.
+    /// As NCCL counts them. `None` is any.
     pub nodes: Option<u32>,
     /// The larger buffer.
     pub bytes: u64,
+    pub dtype: Option<DataType>,
+    /// The distance between the ranks that neighbouring members have in the job.
+    pub stride: Option<u32>,
+}
+
+/// What one rank makes of a kind of call.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Usage {
+    /// In a step, if the workload has steps.
+    pub count: f64,
+    /// One call's transfer, without the wait for peers, and the part of it that no computation hides.
+    pub transfer_us: Option<f64>,
+    pub exposed_us: Option<f64>,
 }
 
 /// How much of a workload the rows cover.
@@ -57,43 +79,63 @@ impl Coverage {
 }
 
 impl Workload {
-    /// `path` is only for messages.
+    /// Reads a table. `path` is only for messages.
     pub fn parse(path: &Path, mut text: String) -> Result<Self> {
         text.make_ascii_lowercase();
-        let (mut calls, garbled) = if text.contains("nccl info") || text.contains("[nranks=") {
-            read_log(path, &text)?
-        } else {
-            (read_table(path, &text)?, Vec::new())
-        };
-        calls.retain(|_, calls| *calls > 0.0);
+        let mut calls = read_table(path, &text)?;
+        calls.retain(|_, usage| usage.count > 0.0);
         if calls.is_empty() {
-            let cause = "it lists no calls. A log needs NCCL_DEBUG=INFO and NCCL_DEBUG_SUBSYS=COLL";
-            return Err(Error::invalid(path.display(), cause));
+            return Err(Error::invalid(path.display(), "it lists no calls"));
         }
-        Ok(Self { name: path.display().to_string(), calls, garbled })
+        Ok(Self { name: path.display().to_string(), calls, ..Self::default() })
     }
 
-    /// Each kind of call, and how often it is made.
+    /// Each kind of call and its weight: how often it is made, less the share that computation hides.
     pub fn calls(&self) -> impl Iterator<Item = (Call, f64)> {
-        self.calls.iter().map(|(&call, &count)| (call, count))
+        self.calls.iter().map(|(&call, usage)| (call, usage.weight()))
+    }
+
+    /// Of the measured `sizes`, that of the costliest call on each shape of group. Without times it goes by bytes, which
+    /// cannot tell which shapes matter.
+    pub(super) fn heaviest_of(&self, sizes: &[u64]) -> Vec<u64> {
+        let is_timed = self.calls.values().all(|usage| usage.transfer_us.is_some());
+        let costs = self.calls.iter().map(|(call, usage)| {
+            let each = usage.transfer_us.filter(|_| is_timed).unwrap_or(call.bytes as f64);
+            ((call.ranks, call.nodes, call.stride), (usage.weight() * each, call.bytes))
+        });
+        let total_and_heaviest = |costs: Vec<(f64, u64)>| {
+            let heaviest = costs.iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
+            Some((costs.iter().map(|(cost, _)| cost).sum::<f64>(), heaviest.1))
+        };
+        let shapes = Vec::from_iter(grouped(costs).into_values().filter_map(total_and_heaviest));
+        let most = shapes.iter().map(|&(total, _)| total).fold(0.0, f64::max);
+        let least = most * if is_timed { HEAVY_SHARE } else { NEGLIGIBLE_SHARE };
+        let nearest =
+            |&(_, bytes): &(f64, u64)| sizes.iter().copied().min_by_key(|size| size.abs_diff(bytes));
+        distinct(shapes.iter().filter(|(total, _)| *total >= least).filter_map(nearest))
     }
 
     /// Gives every series its calls, and says which were not measured.
     pub(super) fn weigh(&self, series: &mut [Series]) -> Result<Coverage> {
         let mut weights: Vec<Vec<f64>> = series.iter().map(|series| vec![0.0; series.sizes.len()]).collect();
         let mut unmeasured = Vec::new();
-        for (call, count) in self.calls() {
+        for (call, weight) in self.calls() {
             let shares = |(which, series): (usize, &Series)| {
                 let is_of = call.is_of(series.subject.collective, series.subject.shape);
                 let shares = is_of.then(|| shares(&series.sizes, call.bytes))??;
                 shares.iter().all(|&(at, _)| series.has_time(at)).then_some((which, shares))
             };
-            let serving = Vec::from_iter(series.iter().enumerate().filter_map(shares));
-            unmeasured.extend(serving.is_empty().then_some((call, count)));
+            let mut serving = Vec::from_iter(series.iter().enumerate().filter_map(shares));
+            // Where a call's nodes are unknown, a shape on which it was itself measured is taken for its own.
+            let is_exact = |(which, _): &(usize, _)| series[*which].sizes.binary_search(&call.bytes).is_ok();
+            if serving.iter().any(is_exact) {
+                serving.retain(is_exact);
+            }
+            unmeasured.extend(serving.is_empty().then_some(call));
             for (which, shares) in &serving {
                 shares
                     .iter()
-                    .for_each(|&(at, share)| weights[*which][at] += share * count / serving.len() as f64);
+                    .for_each(|&(at, share)| weights[*which][at] += share * weight / serving.len() as f64);
             }
         }
         let described = self.describe(&unmeasured);
@@ -102,21 +144,14 @@ impl Workload {
         }
         series.iter_mut().zip(weights).for_each(|(series, weights)| series.calls = Some(weights));
         // The smallest calls run on one channel under any limit.
-        let large = || unmeasured.iter().copied().filter(|(call, _)| call.bytes > LATENCY_BYTES);
+        let large = || unmeasured.iter().copied().filter(|call| call.bytes > LATENCY_BYTES);
         let is_at_risk = self.share_of(large()) > NEGLIGIBLE_SHARE;
         let warning = (!unmeasured.is_empty()).then(|| format!("Calls that were not measured: {described}."));
-        let garbled = self.garbled.first().map(|first| {
-            format!(
-                "{}: {} could not be read, first line {first}.",
-                self.name,
-                counted(self.garbled.len(), "call")
-            )
-        });
         Ok(Coverage {
             measured_share: 1.0 - self.share_of(unmeasured.iter().copied()),
-            at_risk: large().filter(|_| is_at_risk).map(|(call, _)| call.ranks).collect(),
+            at_risk: large().filter(|_| is_at_risk).map(|call| call.ranks).collect(),
             unmeasured: described,
-            warnings: warning.into_iter().chain(garbled).collect(),
+            warnings: warning.into_iter().chain(self.warnings.iter().cloned()).collect(),
         })
     }
 
@@ -133,27 +168,39 @@ impl Workload {
     }
 
     /// The share of all bytes that some calls move.
-    fn share_of(&self, calls: impl Iterator<Item = (Call, f64)>) -> f64 {
-        let bytes = |(call, count): (Call, f64)| call.bytes.max(1) as f64 * count;
-        calls.map(bytes).sum::<f64>() / self.calls().map(bytes).sum::<f64>()
+    fn share_of(&self, calls: impl Iterator<Item = Call>) -> f64 {
+        let bytes = |call: Call| call.bytes.max(1) as f64 * self.calls[&call].count;
+        calls.map(bytes).sum::<f64>() / self.calls.keys().copied().map(bytes).sum::<f64>()
     }
 
     /// `calls` are in order.
-    fn describe(&self, calls: &[(Call, f64)]) -> String {
-        let kind = |calls: &[(Call, f64)]| {
-            let (Call { collective, ranks, .. }, sizes) =
-                (calls[0].0, || calls.iter().map(|(call, _)| call.bytes));
+    pub fn describe(&self, calls: &[Call]) -> String {
+        let kind = |calls: &[Call]| {
+            let (Call { collective, ranks, .. }, sizes) = (calls[0], || calls.iter().map(|call| call.bytes));
             let sizes = size_range(sizes().min().unwrap_or(0), sizes().max().unwrap_or(0));
             let percent = 100.0 * self.share_of(calls.iter().copied());
             format!("{collective} of {sizes} on {ranks} ranks ({percent:.2}% of the bytes)")
         };
-        let kinds = calls.chunk_by(|(a, _), (b, _)| (a.collective, a.ranks) == (b.collective, b.ranks));
+        let kinds = calls.chunk_by(|a, b| (a.collective, a.ranks) == (b.collective, b.ranks));
         Vec::from_iter(kinds.map(kind)).join(", ")
     }
 }
 
+impl Usage {
+    fn weight(&self) -> f64 {
+        let times = self.exposed_us.zip(self.transfer_us).filter(|&(_, transfer_us)| transfer_us > 0.0);
+        self.count
+            * times.map_or(1.0, |(exposed_us, transfer_us)| (exposed_us / transfer_us).max(HIDDEN_WEIGHT))
+    }
+}
+
 impl Call {
-    fn is_of(&self, collective: Collective, shape: Shape) -> bool {
+    /// How many times as long it takes as a call of another size, if time grows with size from where latency ends.
+    pub(super) fn size_over(&self, bytes: u64) -> f64 {
+        self.bytes.max(LATENCY_BYTES) as f64 / bytes.max(LATENCY_BYTES) as f64
+    }
+
+    pub(super) fn is_of(&self, collective: Collective, shape: Shape) -> bool {
         (self.collective, self.ranks) == (collective, shape.ranks)
             && self.nodes.is_none_or(|nodes| nodes == shape.nodes)
     }
@@ -161,9 +208,12 @@ impl Call {
 
 /// Time is nearly a straight line in size, so a call counts as parts of calls at the sizes on either side. `None` if it
 /// lies outside them.
-fn shares(sizes: &[u64], bytes: u64) -> Option<[(usize, f64); 2]> {
+pub(super) fn shares(sizes: &[u64], bytes: u64) -> Option<[(usize, f64); 2]> {
     let above = sizes.partition_point(|&size| size < bytes);
-    let high = *sizes.get(above)?;
+    let Some(&high) = sizes.get(above) else {
+        let reach = (*sizes.last()? as f64 * (1.0 + ROUNDING)).max(LATENCY_BYTES as f64);
+        return (bytes as f64 <= reach).then_some([(above - 1, 1.0), (above - 1, 0.0)]);
+    };
     if high == bytes || above == 0 {
         return (high == bytes || high <= LATENCY_BYTES).then_some([(above, 1.0), (above, 0.0)]);
     }
@@ -171,8 +221,8 @@ fn shares(sizes: &[u64], bytes: u64) -> Option<[(usize, f64); 2]> {
     Some([(above - 1, 1.0 - share), (above, share)])
 }
 
-fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
-    let mut calls = BTreeMap::new();
+fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, Usage>> {
+    let mut calls = BTreeMap::<Call, Usage>::new();
     table::read(path, text, &COLUMNS, |record| {
         let bytes = record.size("bytes")?;
         let (collective, ranks) = (record.required("collective")?, record.required("ranks")?);
@@ -180,94 +230,10 @@ fn read_table(path: &Path, text: &str) -> Result<BTreeMap<Call, f64>> {
         if !(0.0..1e18).contains(&count) {
             return Err(record.fault("calls", format!("{count} is not a number of calls")));
         }
-        *calls.entry(Call { collective, ranks, nodes: record.optional("nodes")?, bytes }).or_default() +=
-            count;
+        let (nodes, dtype) = (record.optional("nodes")?, record.optional("dtype")?);
+        let call = Call { collective, ranks, nodes, bytes, dtype, stride: record.optional("stride")? };
+        calls.entry(call).or_default().count += count;
         Ok(())
     })?;
     Ok(calls)
-}
-
-/// Every rank logs its own calls, so each kind of call counts as often as the rank that made it most often did.
-/// The text is in lower case.
-fn read_log(path: &Path, text: &str) -> Result<(BTreeMap<Call, f64>, Vec<u32>)> {
-    let (mut by_rank, mut nodes_of, mut gpu_of) = (HashMap::<_, f64>::new(), HashMap::new(), HashMap::new());
-    let mut garbled = Vec::new();
-    for (line, number) in table::lines(text) {
-        if let Some((before, fields)) =
-            line.split_once("opcount").filter(|(before, _)| before.trim_end().ends_with(':'))
-        {
-            match logged_call(
-                before.trim_end().trim_end_matches(':').split_whitespace().next_back().unwrap_or_default(),
-                fields,
-            ) {
-                Some(Some(call)) => {
-                    let key = communicator(line);
-                    let nodes = key.and_then(|key| nodes_of.get(&key).copied());
-                    // One thread may drive several GPUs, and its lines all show its own.
-                    let gpu = key.and_then(|key| gpu_of.get(&key).copied()).or_else(|| current_gpu(line));
-                    *by_rank.entry((process(line), gpu, Call { nodes, ..call })).or_default() += 1.0;
-                }
-                Some(None) => {}
-                None => garbled.push(number),
-            }
-        } else if line.contains("nnodes") || line.contains("cudadev") {
-            let number = |key| communicator(line).zip(word_after(line, key)?.parse::<u32>().ok());
-            nodes_of.extend(number("nnodes"));
-            gpu_of.extend(number("cudadev"));
-        }
-    }
-    let mut calls = BTreeMap::<Call, f64>::new();
-    for ((.., call), count) in by_rank {
-        let most = calls.entry(call).or_default();
-        *most = count.max(*most);
-    }
-    // Ranks that share a file garble a few of each other's lines, so only a log with no good line is refused.
-    match garbled.first().filter(|_| calls.is_empty()) {
-        Some(number) => Err(Error::invalid(
-            format_args!("{}:{number}", path.display()),
-            "a call needs its `count`, a known `datatype` and `[nranks=N]`",
-        )),
-        None => Ok((calls, garbled)),
-    }
-}
-
-/// `None` if the line cannot be read, and `Some(None)` for a call that does not count, such as the receive that
-/// matches a send.
-fn logged_call(name: &str, fields: &str) -> Option<Option<Call>> {
-    let collective = match name {
-        "send" => Collective::SendRecv,
-        _ => match name.parse() {
-            Ok(collective) => collective,
-            Err(_) => return Some(None),
-        },
-    };
-    let number = |key| word_after(fields, key)?.parse::<u64>().ok();
-    let ranks =
-        fields.split_once("[nranks=")?.1.split_whitespace().next()?.trim_end_matches(']').parse().ok()?;
-    let element_bytes = TYPE_BYTES.get(number("datatype")? as usize)?;
-    let bytes = number("count")?.checked_mul(element_bytes * collective.most_blocks(ranks))?;
-    Some((ranks > 1).then_some(Call { collective, ranks, nodes: None, bytes }))
-}
-
-/// The process, and the address of the communicator that a line is about.
-fn communicator(line: &str) -> Option<(&str, &str)> {
-    Some((process(line)?, word_after(line, "comm")?))
-}
-
-/// As `host:pid`, from a line that starts `host:pid:thread [gpu] nccl info`.
-fn process(line: &str) -> Option<&str> {
-    Some(prefix(line).filter(|word| word.contains(':')).last()?.rsplit_once(':')?.0)
-}
-
-fn current_gpu(line: &str) -> Option<u32> {
-    prefix(line).last()?.strip_prefix('[')?.strip_suffix(']')?.parse().ok()
-}
-
-fn prefix(line: &str) -> impl Iterator<Item = &str> {
-    line.split_whitespace().take_while(|&word| word != "nccl")
-}
-
-fn word_after<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    // Most lines lack the key, and splitting them would be slow.
-    text.contains(key).then(|| text.split_whitespace().skip_while(|&word| word != key).nth(1))?
 }

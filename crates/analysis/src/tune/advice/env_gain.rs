@@ -6,6 +6,8 @@ use collbench_core::collective::Collective;
 use serde::{Deserialize, Serialize};
 
 use super::Gain;
+use crate::statistics::Estimate;
+use crate::tune::Shape;
 use crate::wording::size_range;
 
 /// Each environment has processes of its own, and two that are alike can differ by nearly this much.
@@ -15,7 +17,7 @@ pub const BETWEEN_PROCESSES: f64 = 0.1;
 pub struct EnvGain {
     /// For the workload, or else the mean over the sizes.
     pub mean: Gain,
-    /// In the order of ranks, collective and size.
+    /// In the order of shape, collective and size.
     pub sizes: Vec<SizeGain>,
 }
 
@@ -23,7 +25,12 @@ pub struct EnvGain {
 pub struct SizeGain {
     pub collective: Collective,
     pub ranks: u32,
+    #[serde(default)]
+    pub nodes: Option<u32>,
     pub bytes: u64,
+    /// The time that the gain is over.
+    #[serde(default)]
+    pub default_us: Option<f64>,
     /// Of several data types, placements and so on, the least.
     pub gain: Gain,
 }
@@ -35,6 +42,13 @@ pub struct GainRange {
     pub speedup: f64,
 }
 
+impl SizeGain {
+    pub fn new(collective: Collective, shape: Shape, bytes: u64, default_us: f64, gain: Estimate) -> Self {
+        let (ranks, nodes) = (shape.ranks, Some(shape.nodes));
+        Self { collective, ranks, nodes, bytes, default_us: Some(default_us), gain: gain.into() }
+    }
+}
+
 impl EnvGain {
     /// The greatest gain comes first, and the losses last.
     pub fn ranges(&self) -> Vec<GainRange> {
@@ -42,16 +56,21 @@ impl EnvGain {
             log if log.abs() > BETWEEN_PROCESSES.ln_1p() => log.total_cmp(&0.0),
             _ => Ordering::Equal,
         };
-        let alike = self
-            .sizes
-            .chunk_by(|a, b| (a.ranks, a.collective, direction(a)) == (b.ranks, b.collective, direction(b)));
+        let kind = |size: &SizeGain| (size.ranks, size.nodes, size.collective, direction(size));
+        let alike = self.sizes.chunk_by(|a, b| kind(a) == kind(b));
         let is_clear = |sizes: &&[SizeGain]| {
             direction(&sizes[0]).is_ne()
                 && sizes.iter().any(|size| !(size.gain.low..size.gain.high).contains(&1.0))
         };
-        let has_shapes = self.sizes.iter().any(|size| size.ranks != self.sizes[0].ranks);
-        let shape =
-            |size: &SizeGain| if has_shapes { format!(" on {} ranks", size.ranks) } else { String::new() };
+        let shape = |size: &SizeGain| match size.nodes {
+            Some(nodes) if self.sizes.iter().any(|other| other.nodes != size.nodes) => {
+                format!(" for {}", Shape { ranks: size.ranks, nodes })
+            }
+            _ if self.sizes.iter().any(|other| other.ranks != size.ranks) => {
+                format!(" on {} ranks", size.ranks)
+            }
+            _ => String::new(),
+        };
         let range = |sizes: &[SizeGain]| GainRange {
             calls: format!(
                 "{} of {}{}",

@@ -12,9 +12,9 @@ use collbench_core::collective::{Backend, Collective, GemmShape, Placement, Prot
 use collbench_run::{Engine, Env};
 use serde::{Deserialize, Serialize};
 
-use super::EnvChoice;
 use super::calls::Shape;
 use super::setting::{JobSetting, Pair, pair_names, stored_pair};
+use super::{EnvChoice, Options, Saving};
 use crate::statistics::{Estimate, Z_95};
 pub use env_gain::{EnvGain, SizeGain};
 
@@ -49,6 +49,12 @@ pub struct Recommendation {
     pub site_choices: Vec<AdvisedRule>,
     /// Predicted from the rows that the advice was chosen by.
     pub gain: Gains,
+    /// With a workload that has steps: what the limits and rules gain at each size, confirmed if the advice is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub call_gains: Vec<SizeGain>,
+    /// And what all of the advice saves in a step.
+    #[serde(flatten)]
+    pub saving: Option<Saving>,
     /// Time against channels, over all shapes.
     pub curve: Vec<CurvePoint>,
     pub shapes: Vec<ShapeAdvice>,
@@ -260,10 +266,13 @@ impl Recommendation {
             AdvisedRule::merge_own(self.rules.drain(..).map(|rule| rule.left_to_engine(limit)).collect());
     }
 
-    /// Adds the environment under which it was worked out.
-    pub fn set_env(&mut self, choice: EnvChoice) {
+    /// Adds the environment under which it was worked out, and what the two together save in the workload's step.
+    pub fn complete(&mut self, choice: EnvChoice, options: &Options) {
         (self.env, self.env_gain) = (choice.env, choice.gain);
         self.passed_over.splice(..0, choice.passed_over);
+        let is_sound = self.wrong_defaults.is_none();
+        self.saving =
+            options.workload.as_ref().filter(|_| is_sound).and_then(|it| Saving::of(&it.steps, self));
     }
 
     /// Whether it has neither limits nor rules.

@@ -7,6 +7,7 @@ use collbench_core::settings::version::{Feature, Version};
 use super::env_gain::GainRange;
 use super::warnings::side_effects;
 use super::{Confirmation, EnvGain, Recommendation};
+use crate::tune::Saving;
 
 /// The variables that `tune` may set.
 pub const LIMIT_VARIABLES: [&str; 8] = [
@@ -157,6 +158,32 @@ impl Recommendation {
                 "Expected gain over the defaults, {over}: {rules} with the rules. With the limits alone it is unknown."
             ),
             (None, Some(rules)) => format!("Expected gain over the defaults, {over}: {rules}."),
+        })
+    }
+
+    /// What it does for the job's step, if the workload has steps.
+    pub fn saving_sentence(&self) -> Option<String> {
+        let saving = self.saving?;
+        let digits = (2.0 - saving.step_ms.log10().floor()).clamp(0.0, 3.0) as usize;
+        let Saving { saved_ms_per_step: saved, saved_ms_low: low, saved_ms_high: high, .. } = saving;
+        let (step, most) = (saving.step_ms, saving.communication_ms);
+        Some(if !saving.holds_job_back() {
+            format!(
+                "Communication is not what holds this job back: calls that took no time would save {most:.digits$} ms of \
+                 a {step:.digits$} ms step."
+            )
+        } else if self.keeps_defaults() && self.env.is_baseline() {
+            format!(
+                "Communication costs {most:.digits$} ms of a {step:.digits$} ms step, and no setting is advised against it."
+            )
+        } else if saved <= 0.0 {
+            format!(
+                "These settings save nothing of a {step:.digits$} ms step ({low:.digits$} to {high:.digits$} ms)."
+            )
+        } else {
+            format!(
+                "These settings save about {saved:.digits$} ms of a {step:.digits$} ms step ({low:.digits$} to {high:.digits$} ms)."
+            )
         })
     }
 

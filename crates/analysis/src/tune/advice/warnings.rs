@@ -5,6 +5,7 @@ use collbench_core::collective::{Collective, size};
 use collbench_run::RunInfo;
 
 use super::{Barred, Recommendation, SetAside};
+use crate::tune::Saving;
 use crate::tune::calls::SATURATING_BYTES;
 use crate::tune::setting::is_limit;
 
@@ -79,6 +80,13 @@ pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String>
     warnings
         .extend((more > 0).then(|| format!("Set aside {} more, which --json lists.", counted(more, "row"))));
     warnings.extend(hidden_by_noise(advice).filter(|_| advice.passed_over.is_empty()));
+    let elsewhere = advice.saving.filter(Saving::is_from_elsewhere).and_then(|saving| saving.job_over_sweep);
+    warnings.extend(elsewhere.map(|ratio| {
+        format!(
+            "The job's calls took {ratio:.2} times as long as here, so the saving may not hold for it. Tune on its \
+             nodes, with its settings, and give the traces of all ranks."
+        )
+    }));
     warnings.extend(inherited_limits(runs).filter(|_| advice.has_limits() && advice.is_for_nccl()));
     warnings
 }

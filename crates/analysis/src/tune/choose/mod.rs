@@ -73,6 +73,8 @@ pub fn choose(
         basis,
         env: Default::default(),
         env_gain: None,
+        call_gains: Vec::new(),
+        saving: None,
     };
     if advice.keeps_defaults() {
         let unproven =

@@ -1,16 +1,16 @@
-//! The search for one collective: what has been measured, and which candidates are still worth measuring.
+//! The search for one collective under one split: what has been measured, and which candidates are still worth measuring.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::Result;
 use collbench_core::collective::{AlgorithmId, Collective};
-use collbench_run::{Row, Status};
+use collbench_run::{Row, Split, Status};
 
 use super::sizes::between;
 use super::{Bench, Probe};
-use crate::tune::AdvisedRule;
 use crate::tune::evidence::outliers_among;
 use crate::tune::setting::Candidate;
+use crate::tune::{AdvisedRule, Shape};
 
 /// Every pair is first measured at sizes this far apart.
 const SURVEY_RATIO: u64 = 8;
@@ -26,6 +26,9 @@ pub const SLACK: f64 = 0.05;
 
 pub struct CollectiveSearch {
     pub collective: Collective,
+    pub split: Split,
+    /// The sizes to search, rising.
+    pub grid: Vec<u64>,
     /// Without channels. The engine's own choice stands in if it has no pairs to choose from.
     pairs: Vec<Candidate>,
     /// From the most.
@@ -52,7 +55,12 @@ struct Timed {
 
 impl CollectiveSearch {
     /// `candidates` are those of the collective that can run at some size.
-    pub fn new(collective: Collective, candidates: &BTreeSet<Candidate>, budget: Option<u32>) -> Self {
+    pub fn new(
+        (split, collective): (Split, Collective),
+        grid: Vec<u64>,
+        candidates: &BTreeSet<Candidate>,
+        budget: Option<u32>,
+    ) -> Self {
         let forced = candidates.iter().filter(|candidate| !candidate.algorithm.is_auto());
         let mut pairs = Vec::from_iter(BTreeSet::from_iter(
             forced.map(|candidate| Candidate { channels: None, ..candidate.clone() }),
@@ -64,7 +72,7 @@ impl CollectiveSearch {
             .filter(|&count| count <= budget.unwrap_or(count));
         let counts = BTreeSet::from_iter(counts).into_iter().rev().collect();
         let (sizes, rows, repeated) = Default::default();
-        Self { collective, pairs, counts, sizes, rows, repeated }
+        Self { collective, split, grid, pairs, counts, sizes, rows, repeated }
     }
 
     pub fn has_pairs(&self) -> bool {
@@ -73,6 +81,11 @@ impl CollectiveSearch {
 
     pub fn cells(&self) -> usize {
         self.sizes.values().map(|at| at.results.len()).sum()
+    }
+
+    /// That of its communicators. Rows that did not run count hosts, of which NCCL may make fewer nodes.
+    pub fn shape(&self) -> Option<Shape> {
+        self.rows.iter().map(Shape::of).min()
     }
 
     pub fn sizes_measured(&self) -> BTreeSet<u64> {
@@ -94,11 +107,11 @@ impl CollectiveSearch {
     }
 
     /// Every pair on the most channels at a few sizes, from the smallest, until it is hopeless.
-    pub fn survey(&mut self, grid: &[u64], bench: &mut impl Bench) -> Result<()> {
+    pub fn survey(&mut self, bench: &mut impl Bench) -> Result<()> {
         let (mut remaining, mut last) = (self.pairs.clone(), None);
-        for &size in grid {
+        for size in self.grid.clone() {
             if last.is_some_and(|last: u64| size < last.saturating_mul(SURVEY_RATIO))
-                && grid.last() != Some(&size)
+                && self.grid.last() != Some(&size)
             {
                 continue;
             }
@@ -122,8 +135,8 @@ impl CollectiveSearch {
     }
 
     /// The grid's other sizes, for the pairs that might win there.
-    pub fn fill_in(&mut self, grid: &[u64], bench: &mut impl Bench) -> Result<()> {
-        for &size in grid {
+    pub fn fill_in(&mut self, bench: &mut impl Bench) -> Result<()> {
+        for size in self.grid.clone() {
             if self.sizes.contains_key(&size) {
                 continue;
             }
@@ -144,9 +157,9 @@ impl CollectiveSearch {
     }
 
     /// At each size, fewer channels for the leading pairs, until that is clearly slower.
-    pub fn lower_channels(&mut self, grid: &[u64], slack: f64, bench: &mut impl Bench) -> Result<()> {
+    pub fn lower_channels(&mut self, slack: f64, bench: &mut impl Bench) -> Result<()> {
         let (Some(&most), mut needed) = (self.counts.first(), None) else { return Ok(()) };
-        for &size in grid.iter().rev() {
+        for size in self.grid.clone().into_iter().rev() {
             let mut count = most;
             // If the count that the largest size needs is as fast as the most, those between hold no surprise.
             if let Some(needed) = needed {
@@ -173,18 +186,18 @@ impl CollectiveSearch {
     }
 
     /// The lowest count that is within `slack` of the best at every size.
-    pub fn fewest_channels(&self, grid: &[u64], slack: f64) -> Option<u32> {
+    pub fn fewest_channels(&self, slack: f64) -> Option<u32> {
         let keeps_up = |&count: &u32| {
-            let timed = grid.iter().filter(|&&size| self.best_us(size, u32::MAX).is_some());
+            let timed = self.grid.iter().filter(|&&size| self.best_us(size, u32::MAX).is_some());
             timed.into_iter().all(|&size| self.keeps_up(size, count, slack))
         };
         self.counts.iter().copied().rfind(keeps_up)
     }
 
     /// Gives every size a time under a limit, for the engine's own choice and for the leading pairs.
-    pub fn complete(&mut self, grid: &[u64], limit: u32, bench: &mut impl Bench) -> Result<()> {
-        let sizes = if self.counts.contains(&limit) { grid } else { &[] };
-        for &size in sizes {
+    pub fn complete(&mut self, limit: u32, bench: &mut impl Bench) -> Result<()> {
+        let sizes = if self.counts.contains(&limit) { self.grid.clone() } else { Vec::new() };
+        for size in sizes {
             let above = self
                 .counts
                 .iter()
@@ -276,7 +289,7 @@ impl CollectiveSearch {
     }
 
     fn probe(&mut self, size: u64, candidates: Vec<Candidate>, bench: &mut impl Bench) -> Result<()> {
-        let probe = Probe { collective: self.collective, size, candidates };
+        let probe = Probe { collective: self.collective, split: self.split, size, candidates };
         let rows = bench.measure(&probe)?;
         let at = self.sizes.entry(size).or_default();
         at.bytes = rows.iter().map(|row| row.cell.bytes).fold(at.bytes, u64::max);

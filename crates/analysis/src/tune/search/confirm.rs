@@ -3,19 +3,19 @@
 //! The gain that the search predicts is a little too high, since each rule is the luckiest of its candidates. These
 //! rows played no part in the choice.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use collbench_core::Result;
 use collbench_core::collective::{Collective, size};
 use collbench_run::{Row, Status};
 
 use super::Bench;
+use super::collective::CollectiveSearch;
 use super::trial::{Trial, drop_outliers, trials, with_outliers};
 use crate::statistics::{Estimate, Margin};
-use crate::tune::calls::Shape;
 use crate::tune::evidence::spans;
 use crate::tune::setting::JobSetting;
-use crate::tune::{AdvisedRule, Barred, Confirmation, Gain, Options, Recommendation};
+use crate::tune::{AdvisedRule, Barred, Confirmation, Gain, Options, Recommendation, SizeGain};
 
 /// The standard errors by which a size must be slower. It is tested twice, and there are many.
 const Z_SLOWER: f64 = 3.0;
@@ -34,16 +34,15 @@ struct Confirmer<'a> {
     noise: f64,
 }
 
-/// `tuned` has the sizes at which the search measured each collective, and `earlier` is what has been withdrawn so far.
+/// `earlier` is what has been withdrawn so far.
 pub fn confirm(
     advice: &mut Recommendation,
-    grid: &[u64],
-    tuned: &BTreeMap<Collective, BTreeSet<u64>>,
+    searches: &[CollectiveSearch],
     options: &Options,
     earlier: &[String],
     bench: &mut impl Bench,
 ) -> Result<Option<Restart>> {
-    let mut trials = trials(advice, grid, tuned);
+    let mut trials = trials(advice, searches, options);
     let confirmer = Confirmer { options, noise: advice.basis.noise };
     let mut withdrawn = earlier.to_vec();
     // Each round after the first has fewer rules, and measures only the sizes that this changed.
@@ -80,6 +79,7 @@ pub fn confirm(
     for rule in &mut advice.rules {
         rule.confirmed = Estimate::mean(confirmer.gains_in(rule, &trials)).map(Gain::from);
     }
+    confirmer.replace_predictions(advice, &trials);
     advice.confirmation = Some(confirmer.sum_up(advice, &trials, withdrawn));
     Ok(None)
 }
@@ -184,7 +184,7 @@ impl Confirmer<'_> {
                 speed(loss.inverse())
             ))
         };
-        faulty.or_else(|| trials.chunk_by(|a, b| a.collective == b.collective).find_map(slower))
+        faulty.or_else(|| trials.chunk_by(Trial::is_like).find_map(slower))
     }
 
     /// The plugin displaces a site's tuner, so a loss may be its doing. Those sizes are then tried without it.
@@ -242,6 +242,19 @@ impl Confirmer<'_> {
         }
     }
 
+    /// The saving in a step then rests on rows that played no part in the choice.
+    fn replace_predictions(&self, advice: &mut Recommendation, trials: &[Trial]) {
+        if advice.keeps_defaults() {
+            advice.call_gains.iter_mut().for_each(|size| size.gain = Estimate::default().into());
+        } else if !advice.call_gains.is_empty() {
+            let measured = |trial: &Trial| {
+                let (default, gain) = trial.times(self.noise, self.options.tolerance)?;
+                Some(SizeGain::new(trial.collective, trial.shape, trial.bytes(), default.value(), gain))
+            };
+            advice.call_gains = trials.iter().filter_map(measured).collect();
+        }
+    }
+
     fn sum_up(&self, advice: &Recommendation, trials: &[Trial], withdrawn: Vec<String>) -> Confirmation {
         let timed: Vec<&Trial> = trials.iter().filter(|trial| self.gain(trial).is_some()).collect();
         let tuned: Vec<&Trial> = timed.iter().copied().filter(|trial| trial.is_tuned).collect();
@@ -261,12 +274,10 @@ impl Confirmer<'_> {
 
     fn overall_gain(&self, trials: &[&Trial]) -> Option<Estimate> {
         let mut parts = Vec::new();
-        for trials in trials.chunk_by(|a, b| a.collective == b.collective) {
+        for trials in trials.chunk_by(|a, b| a.is_like(b)) {
             let sizes: Vec<u64> = trials.iter().map(|trial| trial.bytes()).collect();
             let weights = match &self.options.workload {
-                Some(workload) => {
-                    workload.calls_at(trials[0].collective, Shape::of(&trials[0].with_files[0]), &sizes)
-                }
+                Some(workload) => workload.calls_at(trials[0].collective, trials[0].shape, &sizes),
                 None => spans(&sizes),
             };
             for (trial, weight) in trials.iter().zip(weights) {

@@ -11,7 +11,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::Result;
 use collbench_core::collective::Collective;
-use collbench_run::{Cell, Row};
+use collbench_run::{Cell, Row, Split};
 use serde::{Deserialize, Serialize};
 
 pub use super::setting::Candidate;
@@ -19,7 +19,7 @@ use super::{AdvisedRule, Options, Recommendation, from_rows};
 use collective::{CollectiveSearch, SLACK};
 use confirm::Restart;
 use sizes::REFINEMENTS;
-pub use sizes::{possible_sizes, searched_sizes};
+pub use sizes::{possible_sizes, searched_sizes, thinned};
 pub use variables::{Variables, search_variables, usual_variables};
 
 /// Whatever measures for the search.
@@ -29,49 +29,60 @@ pub trait Bench {
     /// asked for at no other sizes than `sizes`.
     fn apply(&mut self, advice: &Recommendation, collectives: &[Collective], sizes: &[u64]) -> Result<()>;
     /// The engine's own choice at one size, with the files or with the defaults.
-    fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>>;
+    fn confirm(&mut self, probe: &Probe, with_files: bool) -> Result<Vec<Row>>;
 }
 
 /// Candidates to measure together, for every data type, placement and so on of the plan.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Probe {
     pub collective: Collective,
+    pub split: Split,
     pub size: u64,
     pub candidates: Vec<Candidate>,
 }
 
+impl Probe {
+    /// The engine's own choice alone.
+    pub fn of_defaults(collective: Collective, split: Split, size: u64) -> Self {
+        Self { collective, split, size, candidates: vec![Candidate::DEFAULTS] }
+    }
+}
+
 pub struct Search {
-    grid: Vec<u64>,
+    /// Those of one split are together, since a change of split restarts the engine.
     searches: Vec<CollectiveSearch>,
     options: Options,
 }
 
 impl Search {
-    /// `cells` are those of the full grid that can run, and `grid` is the sizes to search.
+    /// `cells` are those of the full grid that can run, and `grid` is the sizes to search. Of a job's own calls, each
+    /// collective is searched at the sizes of its cells.
     pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &Options) -> Self {
-        let mut candidates = BTreeMap::<Collective, BTreeSet<Candidate>>::new();
+        let mut planned = BTreeMap::<(Split, Collective), (BTreeSet<u64>, BTreeSet<Candidate>)>::new();
         for cell in cells {
-            candidates.entry(cell.collective).or_default().insert(Candidate::of(&cell));
+            let (sizes, candidates) = planned.entry((cell.split, cell.collective)).or_default();
+            sizes.insert(cell.bytes);
+            candidates.insert(Candidate::of(&cell));
         }
-        let search =
-            |(collective, candidates)| CollectiveSearch::new(collective, &candidates, options.max_channels);
-        Self {
-            grid: grid.into(),
-            searches: candidates.into_iter().map(search).collect(),
-            options: options.clone(),
-        }
+        let search = |(calls, (sizes, candidates))| {
+            let grid = if options.only_job_calls { Vec::from_iter(sizes) } else { grid.into() };
+            CollectiveSearch::new(calls, grid, &candidates, options.max_channels)
+        };
+        Self { searches: planned.into_iter().map(search).collect(), options: options.clone() }
     }
 
     /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.
     pub fn run(mut self, bench: &mut impl Bench) -> Result<Recommendation> {
         for search in &mut self.searches {
-            search.survey(&self.grid, bench)?;
-            search.fill_in(&self.grid, bench)?;
+            search.survey(bench)?;
+            search.fill_in(bench)?;
             search.measure_outliers_again(bench)?;
-            search.lower_channels(&self.grid, self.options.tolerance + SLACK, bench)?;
+            search.lower_channels(self.options.tolerance + SLACK, bench)?;
         }
         self.try_limits(bench)?;
-        for _ in 0..REFINEMENTS {
+        // A job makes no calls between its own sizes.
+        let refinements = if self.options.only_job_calls { 0 } else { REFINEMENTS };
+        for _ in 0..refinements {
             self.refine(bench)?;
         }
         // Finer sizes may have moved the choice to a limit that has not been tried alone.
@@ -81,14 +92,13 @@ impl Search {
 
     /// If the limits do not hold, the rules that went with them give way to those that need none.
     fn confirm(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {
-        let tuned = self.searches.iter().map(|search| (search.collective, search.sizes_measured())).collect();
         let mut withdrawn = Vec::new();
         loop {
             let mut advice = self.advice(bench)?;
             if advice.keeps_defaults() && withdrawn.is_empty() {
                 return Ok(advice);
             }
-            match confirm::confirm(&mut advice, &self.grid, &tuned, &self.options, &withdrawn, bench)? {
+            match confirm::confirm(&mut advice, &self.searches, &self.options, &withdrawn, bench)? {
                 None => return Ok(advice),
                 Some(Restart::Limits(reason)) => {
                     withdrawn.push(reason);
@@ -109,7 +119,7 @@ impl Search {
     fn needs(&self, slack: f64) -> [Option<u32>; 2] {
         [false, true].map(|has_pairs| {
             let alike = self.searches.iter().filter(|search| search.has_pairs() == has_pairs);
-            alike.filter_map(|search| search.fewest_channels(&self.grid, slack)).max()
+            alike.filter_map(|search| search.fewest_channels(slack)).max()
         })
     }
 
@@ -123,8 +133,8 @@ impl Search {
                 continue;
             }
             for search in &mut self.searches {
-                if search.fewest_channels(&self.grid, tolerance + SLACK) <= Some(limit) {
-                    search.complete(&self.grid, limit, bench)?;
+                if search.fewest_channels(tolerance + SLACK) <= Some(limit) {
+                    search.complete(limit, bench)?;
                 }
             }
         }
@@ -145,7 +155,7 @@ impl Search {
                 };
                 let lower = search.count_below(limit.or(search.own_channels())).filter(may_do);
                 for limit in limit.and_then(|limit| search.count_for(limit)).into_iter().chain(lower) {
-                    search.complete(&self.grid, limit, bench)?;
+                    search.complete(limit, bench)?;
                 }
             }
             if self.searches.iter().map(CollectiveSearch::cells).sum::<usize>() == before {

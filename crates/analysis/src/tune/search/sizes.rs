@@ -14,22 +14,27 @@ const MOST_SIZES: usize = 256;
 /// All of `grid`, or as many as the search can take, evenly spread on a logarithmic axis from end to end.
 pub fn searched_sizes(grid: &[u64], cells_per_size: usize) -> Result<Vec<u64>> {
     let most = MOST_SIZES.min(MOST_CELLS / cells_per_size.max(1));
-    if grid.len() <= most {
-        return Ok(grid.into());
-    }
-    if most < 2 {
+    if most < grid.len().min(2) {
         return Err(Error::Invalid(format!(
             "each size has {cells_per_size} cells, and it takes at most {}. Sweep them without it, and give that run \
              to `tune`",
             MOST_CELLS / 2
         )));
     }
+    Ok(thinned(grid, most))
+}
+
+/// At most `most` of some rising sizes, but always the first and the last.
+pub fn thinned(grid: &[u64], most: usize) -> Vec<u64> {
+    if grid.len() <= most {
+        return grid.into();
+    }
     let (low, high) = (grid[0], grid[grid.len() - 1]);
     let next_from = |step: usize| {
         let wanted = logarithmic(low, high, step as f64 / (most - 1) as f64).round() as u64;
         grid[grid.partition_point(|&size| size < wanted.min(high))]
     };
-    Ok(BTreeSet::from_iter((1..most - 1).map(next_from).chain([low, high])).into_iter().collect())
+    BTreeSet::from_iter((1..most - 1).map(next_from).chain([low, high])).into_iter().collect()
 }
 
 fn logarithmic(low: u64, high: u64, share: f64) -> f64 {

@@ -1,17 +1,18 @@
 //! The sizes at which advice is confirmed, and their rows with the files and without.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use collbench_core::Result;
 use collbench_core::collective::Collective;
-use collbench_run::{Buffers, Row, Status};
+use collbench_run::{Buffers, Row, Split, Status};
 
-use super::Bench;
+use super::collective::CollectiveSearch;
 use super::sizes::between;
+use super::{Bench, Probe};
 use crate::statistics::Estimate;
 use crate::tune::calls::Variant;
 use crate::tune::evidence::find_outliers;
-use crate::tune::{AdvisedRule, Recommendation};
+use crate::tune::{AdvisedRule, Options, Recommendation, Shape};
 
 /// All-to-all, if it was not tuned, is tried at every this many sizes.
 const ALL_TO_ALL_STRIDE: usize = 4;
@@ -22,6 +23,8 @@ const BETWEEN_SHARE: f64 = 0.6;
 #[derive(Clone)]
 pub struct Trial {
     pub collective: Collective,
+    pub split: Split,
+    pub shape: Shape,
     pub size: u64,
     /// False for an all-to-all that only shows what the limits do to it.
     pub is_tuned: bool,
@@ -30,39 +33,44 @@ pub struct Trial {
     pub with_files: Vec<Row>,
 }
 
-/// A size for each step of the grid, by turns on it and off it, and one for any rule that these would miss.
-pub fn trials(
-    advice: &Recommendation,
-    grid: &[u64],
-    tuned: &BTreeMap<Collective, BTreeSet<u64>>,
-) -> Vec<Trial> {
-    let off_grid = |at: usize| between(grid[at], *grid.get(at + 1)?, BETWEEN_SHARE);
-    let starts_off = usize::from(grid.len() > 2);
-    let stepped: Vec<u64> =
-        (0..grid.len()).map(|at| off_grid(at).filter(|_| at % 2 == starts_off).unwrap_or(grid[at])).collect();
-    let trial = |collective, size, is_tuned, is_between| Trial {
-        collective,
-        size,
-        is_tuned,
-        is_between,
-        defaults: Vec::new(),
-        with_files: Vec::new(),
-    };
+/// The job's own calls. Of a grid, a size for each step, and one for any rule that these would miss.
+pub fn trials(advice: &Recommendation, searches: &[CollectiveSearch], options: &Options) -> Vec<Trial> {
     let mut trials = Vec::new();
-    for (&collective, measured) in tuned {
-        let mut sizes = BTreeSet::from_iter(stepped.iter().copied());
-        for rule in advice.rules.iter().filter(|rule| rule.collective == collective) {
+    for (search, shape) in searches.iter().filter_map(|search| Some((search, search.shape()?))) {
+        let (collective, measured) = (search.collective, search.sizes_measured());
+        let mut sizes = if options.only_job_calls { measured.clone() } else { stepped(&search.grid) };
+        for rule in advice.rules.iter().filter(|rule| (rule.collective, rule.shape) == (collective, shape)) {
             let range = rule.min_bytes..=rule.max_bytes;
             let is_missed = sizes.range(range.clone()).next().is_none();
             sizes.extend(measured.range(range).next_back().filter(|_| is_missed));
         }
-        trials.extend(sizes.into_iter().map(|size| trial(collective, size, true, !measured.contains(&size))));
+        trials.extend(sizes.into_iter().map(|size| Trial {
+            collective,
+            split: search.split,
+            shape,
+            size,
+            is_tuned: true,
+            is_between: !measured.contains(&size),
+            defaults: Vec::new(),
+            with_files: Vec::new(),
+        }));
     }
-    if advice.has_limits() && !tuned.contains_key(&Collective::AllToAll) {
-        let sizes = grid.iter().rev().step_by(ALL_TO_ALL_STRIDE).rev();
-        trials.extend(sizes.map(|&size| trial(Collective::AllToAll, size, false, false)));
+    let may_reach_all_to_all = advice.has_limits()
+        && !options.only_job_calls
+        && searches.iter().all(|search| search.collective != Collective::AllToAll);
+    if let Some(first) = trials.first().cloned().filter(|_| may_reach_all_to_all) {
+        let untuned = Trial { collective: Collective::AllToAll, is_tuned: false, is_between: false, ..first };
+        let sizes = searches[0].grid.iter().rev().step_by(ALL_TO_ALL_STRIDE).rev();
+        trials.extend(sizes.map(|&size| Trial { size, ..untuned.clone() }));
     }
     trials
+}
+
+/// By turns on the grid and off it.
+fn stepped(grid: &[u64]) -> BTreeSet<u64> {
+    let off_grid = |at: usize| between(grid[at], *grid.get(at + 1)?, BETWEEN_SHARE);
+    let starts_off = usize::from(grid.len() > 2);
+    (0..grid.len()).map(|at| off_grid(at).filter(|_| at % 2 == starts_off).unwrap_or(grid[at])).collect()
 }
 
 /// The positions of the trials with a lone row that the sizes next to it contradict.
@@ -98,7 +106,8 @@ impl Trial {
     pub fn run(&mut self, turn: usize, bench: &mut impl Bench) -> Result<()> {
         let files_first = turn.is_multiple_of(2);
         for with_files in [files_first, !files_first] {
-            let rows = bench.confirm(self.collective, self.size, with_files)?;
+            let rows =
+                bench.confirm(&Probe::of_defaults(self.collective, self.split, self.size), with_files)?;
             if with_files { &mut self.with_files } else { &mut self.defaults }.extend(rows);
         }
         Ok(())
@@ -109,7 +118,12 @@ impl Trial {
     }
 
     pub fn is_in(&self, rule: &AdvisedRule) -> bool {
-        self.collective == rule.collective && rule.covers(self.bytes())
+        (self.collective, self.shape) == (rule.collective, rule.shape) && rule.covers(self.bytes())
+    }
+
+    /// Whether the two differ only in size.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (self.collective, self.split) == (other.collective, other.split)
     }
 
     /// What went wrong with the files. A size that fails without them too is none of their doing.

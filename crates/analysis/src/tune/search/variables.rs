@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 
 use collbench_core::Result;
+use collbench_core::collective::distinct;
 use collbench_core::settings::Settings;
 use collbench_run::{Env, Row};
 
@@ -52,19 +53,23 @@ pub fn search_variables(
     options: &Options,
     measure: Measure,
 ) -> Result<EnvChoice> {
-    // A gain must show at two sizes.
-    let ([smallest, ..], [.., next, largest], false) = (sizes, sizes, variables.is_empty()) else {
-        return Ok(EnvChoice::default());
+    let job = options.workload.as_ref().filter(|_| options.only_job_calls);
+    let (few_sizes, trial_sizes) = match (job, sizes) {
+        _ if variables.is_empty() => return Ok(EnvChoice::default()),
+        (Some(job), _) => (job.heaviest_of(sizes), job.heaviest_of(sizes)),
+        (None, &[.., next, largest]) => {
+            let middle = sizes.iter().copied().rfind(|&size| size <= largest / 8 && size > sizes[0]);
+            (distinct([sizes[0], middle.unwrap_or(next), largest]), vec![largest])
+        }
+        // Away from a job's calls, a gain must show at two sizes.
+        (None, _) => return Ok(EnvChoice::default()),
     };
     // This shows which transport NCCL really uses, since it reads only that one's variables.
     let all = Env(variables.iter().map(|(name, values)| (name.clone(), values[0].clone())).collect());
-    let rows = measure(&[all], &[*largest])?;
+    let rows = measure(&[all], &trial_sizes)?;
     let unread = unread_variables(&rows);
     variables.retain(|name, _| !unread.contains(&name.as_str()));
 
-    let middle = sizes.iter().rfind(|&&size| size <= largest / 8 && size > *smallest).unwrap_or(next);
-    let mut few_sizes = vec![*smallest, *middle, *largest];
-    few_sizes.dedup();
     let mut screen = Screen { sizes: few_sizes, options, measure };
     let finalists = screen.finalists(&variables)?;
     if finalists.is_empty() {

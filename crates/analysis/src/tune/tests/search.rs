@@ -86,7 +86,7 @@ impl Bench for Simulation {
         Ok(())
     }
 
-    fn confirm(&mut self, collective: Collective, size: u64, with_files: bool) -> Result<Vec<Row>> {
+    fn confirm(&mut self, &Probe { collective, size, .. }: &Probe, with_files: bool) -> Result<Vec<Row>> {
         let advice = self.applied.as_ref().filter(|_| with_files);
         let covers = |rule: &&AdvisedRule| {
             rule.collective == collective && (rule.min_bytes..=rule.max_bytes).contains(&size)

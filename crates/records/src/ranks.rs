@@ -1,0 +1,77 @@
+//! NCCL and its Inspector know a process only by its rank in each communicator. This finds its rank in the job.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use crate::{Group, Operation, Record, Source};
+
+/// Gives the records of both their ranks, their groups' members, and their peers' ranks in the job.
+pub fn link(records: &mut [Record]) {
+    let known_world = records.iter().find_map(|record| record.world);
+    for source in [Source::NcclLog, Source::Inspector] {
+        let mut own = Vec::from_iter(records.iter_mut().filter(|record| record.source == source));
+        let largest = own.iter().flat_map(|record| &record.groups).map(|group| group.size).max();
+        let world = known_world.or(largest);
+        name_groups(&mut own, world);
+        find_ranks(&mut own, world);
+        find_members(&mut own);
+    }
+}
+
+/// Old releases log no identifier. Groups of all ranks are then told by their order, and others cannot be joined.
+fn name_groups(records: &mut [&mut Record], world: Option<u32>) {
+    for (number, record) in records.iter_mut().enumerate() {
+        let mut of_all = 0;
+        for (at, group) in record.groups.iter_mut().enumerate().filter(|(_, group)| group.name.is_empty()) {
+            let is_of_all = Some(group.size) == world;
+            of_all += u32::from(is_of_all);
+            group.name = if is_of_all { format!("#{of_all}") } else { format!("#{number}.{at}") };
+        }
+    }
+}
+
+/// The largest communicator is taken for the whole job, unless other processes have others of that size.
+fn find_ranks(records: &mut [&mut Record], world: Option<u32>) {
+    let names_in = |record: &Record| {
+        let of_all =
+            record.groups.iter().filter(|group| Some(group.size) == world && group.position.is_some());
+        Vec::from_iter(of_all.map(|group| group.name.clone()))
+    };
+    let mut lists = records.iter().map(|record| names_in(record)).filter(|names| !names.is_empty());
+    let Some(mut common) = lists.next() else { return };
+    lists.for_each(|names| common.retain(|name| names.contains(name)));
+    let Some(name) = common.first() else { return };
+    for record in records {
+        let position =
+            record.groups.iter().find(|group| group.name == *name).and_then(|group| group.position);
+        (record.rank, record.world) = (position.filter(|&rank| Some(rank) < world), world);
+    }
+}
+
+fn find_members(records: &mut [&mut Record]) {
+    let mut seen = HashMap::<String, BTreeMap<u32, u32>>::new();
+    for record in records.iter() {
+        for group in &record.groups {
+            seen.entry(group.name.clone()).or_default().extend(group.position.zip(record.rank));
+        }
+    }
+    let mut members = HashMap::<(String, u32), Arc<[u32]>>::new();
+    for record in records {
+        for Group { name, size, members: own, .. } in &mut record.groups {
+            let list = || {
+                let ranks = &seen[name];
+                let is_whole = ranks.keys().copied().eq(0..*size)
+                    && BTreeSet::from_iter(ranks.values()).len() == ranks.len();
+                ranks.values().copied().filter(|_| is_whole).collect()
+            };
+            *own = members.entry((name.clone(), *size)).or_insert_with(list).clone();
+        }
+        for call in &mut record.calls {
+            if let (Operation::Send(peer) | Operation::Recv(peer), Some(group)) =
+                (&mut call.operation, call.group)
+            {
+                *peer = peer.and_then(|peer| seen[&record.groups[group as usize].name].get(&peer).copied());
+            }
+        }
+    }
+}
