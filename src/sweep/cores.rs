@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 const THREADS_PER_RANK: u32 = 2;
 
 /// The cores that a process may run on.
-#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Cores {
     pub allowed: Vec<usize>,
     /// A container's quota can make it less than their number.

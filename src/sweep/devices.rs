@@ -1,6 +1,8 @@
 //! Opens the devices of this process's ranks, and tells every process about those of all. Sweeps and `perf` differ only
 //! in which ordinals they ask for.
 
+use std::collections::BTreeMap;
+
 use collbench_comm::device::cuda::{self, Gpu, Uuid};
 use collbench_comm::device::{Device, ipc};
 use collbench_comm::job::Job;
@@ -23,6 +25,8 @@ pub struct DeviceInfo {
     /// The compute capability, as 10 × major + minor.
     pub architecture: Option<u32>,
     pub free_bytes: Option<u64>,
+    /// How many ranks of any process take memory from it.
+    pub sharing: u32,
 }
 
 /// Ranks with the same one take memory from the same device.
@@ -58,6 +62,7 @@ pub fn open(
             multiprocessors: device.gpu().map(|gpu| gpu.multiprocessors),
             architecture: device.gpu().map(|gpu| gpu.architecture),
             free_bytes: device.free_bytes(),
+            sharing: 1,
         };
         Ok((device, info))
     };
@@ -71,18 +76,14 @@ pub fn open(
     });
     let (devices, infos): (Vec<_>, Vec<_>) =
         processes.all_ok(opened.map_err(|error| processes.blame(error)))?;
-    Ok((devices, processes.all_gather(&infos)?.concat()))
+    let (mut all, mut sharing) = (processes.all_gather(&infos)?.concat(), BTreeMap::new());
+    all.iter().for_each(|device| *sharing.entry(device.id).or_default() += 1);
+    all.iter_mut().for_each(|device| device.sharing = sharing[&device.id]);
+    Ok((devices, all))
 }
 
 /// The id and the bus of a GPU that has been opened.
 fn identify(ordinal: u32) -> Result<(DeviceId, String)> {
     let bus_id = cuda::identities()?.swap_remove(ordinal as usize).bus_id;
     Ok((DeviceId::Gpu(Gpu::uuids()?[ordinal as usize]), bus_id.split('.').next().unwrap_or_default().into()))
-}
-
-impl DeviceInfo {
-    /// How many of `all` are this device.
-    pub fn sharing(&self, all: &[Self]) -> u32 {
-        all.iter().filter(|other| other.id == self.id).count() as u32
-    }
 }

@@ -1,6 +1,7 @@
 //! `--engine auto`: the native engine, and NCCL too where it can run.
 
 use collbench_comm::job::Job;
+use collbench_core::collective::limits::MAX_NATIVE_RANKS;
 use collbench_core::collective::{Algorithm, AlgorithmId, Backend};
 use collbench_core::{Error, Result, settings};
 use collbench_run::{Engine, TraceMode};
@@ -21,7 +22,7 @@ pub struct Intent {
 }
 
 impl Request {
-    /// Names the engines if the user has not, and gives a notice if that leaves NCCL out on a GPU. Every process calls
+    /// Names the engines if the user has not, and gives a notice if that leaves one out on a GPU. Every process calls
     /// this, and all that have to choose do so alike.
     pub fn choose_engines(
         &mut self,
@@ -30,7 +31,8 @@ impl Request {
         intent: Intent,
     ) -> Result<Option<String>> {
         let ranks_per_gpu = (layout.backend == Backend::Cuda).then_some(layout.colocation.ranks_per_gpu);
-        let notice = self.choose_among(processes, ranks_per_gpu, intent, Library::find)?;
+        let notice =
+            self.choose_among(processes, layout.ranks.len(), ranks_per_gpu, intent, Library::find)?;
         if self.algorithm_set == Some(AlgorithmSet::All) && self.grid.engine.contains(&Engine::Nccl) {
             self.grid.algorithm.extend(Algorithm::NCCL_ONLY.map(AlgorithmId::BuiltIn));
         }
@@ -41,6 +43,7 @@ impl Request {
     fn choose_among(
         &mut self,
         processes: &Job,
+        ranks: usize,
         ranks_per_gpu: Option<u32>,
         intent: Intent,
         find: impl FnOnce() -> Result<Library>,
@@ -48,17 +51,28 @@ impl Request {
         let is_auto = self.grid.engine.is_empty();
         let own = ranks_per_gpu.filter(|_| is_auto).map(|ranks| self.usable_libraries(ranks, intent, find));
         let obstacle = first_obstacle(processes, processes.all_gather(&own)?);
+        let too_many = (ranks > MAX_NATIVE_RANKS as usize)
+            .then(|| format!("{ranks} ranks are over the limit of {MAX_NATIVE_RANKS} for the native engine"));
         if !is_auto {
-            return Ok(None);
+            let refusal = too_many.filter(|_| self.grid.engine.contains(&Engine::Native));
+            return refusal
+                .map_or(Ok(None), |cause| Err(Error::Invalid(format!("{cause}. Give --engine nccl"))));
         }
         if let (Some(Ok(libraries)), None) = (own, &obstacle) {
-            self.grid.engine = if intent.tunes { vec![Engine::Nccl] } else { Engine::ALL.to_vec() };
+            let is_alone = intent.tunes || too_many.is_some();
+            self.grid.engine = if is_alone { vec![Engine::Nccl] } else { Engine::ALL.to_vec() };
             self.nccl_libraries = libraries;
-            return Ok(None);
+            return Ok(too_many
+                .filter(|_| !intent.tunes)
+                .map(|cause| format!("only NCCL is measured: {cause}")));
         }
         if !self.nccl_libraries.is_empty() {
             let on_cpu = || "it needs --engine nccl, since auto takes NCCL only on a GPU".into();
             return Err(Error::invalid("--nccl-lib", obstacle.unwrap_or_else(on_cpu)));
+        }
+        if let Some(cause) = too_many {
+            let obstacle = obstacle.unwrap_or("the ranks have no GPUs".into());
+            return Err(Error::Invalid(format!("{cause}, and NCCL cannot run: {obstacle}")));
         }
         self.grid.engine = vec![Engine::Native];
         Ok(obstacle.map(|cause| format!("only the native engine is measured: {cause}")))
@@ -169,7 +183,13 @@ mod tests {
         let mut all = on_threads(jobs.iter().zip(found), |(job, found)| {
             let mut request = request.clone();
             let find = || found.clone().ok_or(Error::Unsupported("no library".into()));
-            let notice = request.choose_among(job, ranks_per_gpu, intent, find)?;
+            let notice = request.choose_among(
+                job,
+                request.machine.ranks.unwrap_or(8) as usize,
+                ranks_per_gpu,
+                intent,
+                find,
+            )?;
             assert_eq!(request.nccl_libraries.is_empty(), !request.grid.engine.contains(&Engine::Nccl));
             let engines = Vec::from_iter(request.grid.engine.iter().map(Engine::to_string)).join(",");
             Ok(notice
@@ -214,6 +234,28 @@ mod tests {
         let mut request = Request::default();
         change(&mut request);
         request
+    }
+
+    #[test]
+    fn a_job_too_large_for_the_native_engine_gets_nccl_or_the_reason_why_not() {
+        let over = "1025 ranks are over the limit of 1024 for the native engine";
+        for (ranks, engines, found, expected) in [
+            (1024, &[][..], Some(library(30)), "native,nccl".into()),
+            (1025, &[], Some(library(30)), format!("only NCCL is measured: {over}")),
+            (1025, &[], None, format!("{over}, and NCCL cannot run: no library")),
+            (1025, Engine::ALL, Some(library(30)), format!("{over}. Give --engine nccl")),
+        ] {
+            let mut request =
+                changed(|it| (it.machine.ranks, it.grid.engine) = (Some(ranks), engines.to_vec()));
+            assert_eq!(chosen(&request, Some(1), SWEEP, std::slice::from_ref(&found)), expected);
+            let job = &Job::local(1, Duration::MAX)[0];
+            if request
+                .choose_among(job, ranks as usize, Some(1), SWEEP, || found.ok_or(Error::Failed("no".into())))
+                .is_ok()
+            {
+                assert_eq!(request.grid.engine.contains(&Engine::Native), ranks == 1024);
+            }
+        }
     }
 
     #[test]

@@ -64,24 +64,24 @@ struct Inventory {
     cores: Option<Cores>,
 }
 
+/// What comes of all processes' inventories.
+#[derive(Serialize, Deserialize)]
+struct Allocation {
+    assigned: Vec<Assignment>,
+    /// Why the ranks are on the CPU, if they are.
+    no_gpu: Option<Error>,
+    warnings: Vec<String>,
+}
+
 /// A rank's process, and its GPU's ordinal there.
 type Assignment = (u32, Option<u32>);
 
 impl Layout {
     /// Every process calls this, with the job in which each is one rank.
     pub fn agree(processes: &Job, request: &Request) -> Result<Self> {
-        let inventories =
-            processes.agree(Inventory::take(processes, request).map_err(|error| processes.blame(error)))?;
-        check_backends(processes, &inventories)?;
-        let assigned = assign(&inventories);
-        if assigned.len() > MAX_RANKS as usize {
-            return Err(Error::Invalid(format!(
-                "{} ranks are over the limit of {MAX_RANKS}",
-                assigned.len()
-            )));
-        }
-        let few_cores =
-            check_cores(&inventories, &assigned, |process| processes.member(process).host.clone())?;
+        let own = Inventory::take(processes, request).map_err(|error| processes.blame(error));
+        let Allocation { assigned, no_gpu, warnings } =
+            processes.reduce(&own, |all| Allocation::of(processes, &Result::<Vec<_>>::from_iter(all)?))??;
         let own =
             assigned.iter().filter(|(process, _)| *process == processes.rank()).map(|&(_, ordinal)| ordinal);
         let host = request.method.shuffle.map_or_else(Device::cpu, Device::cpu_shuffled);
@@ -106,13 +106,13 @@ impl Layout {
             *on_gpu.entry((wiring.node_of(rank), device.id)).or_default() += 1;
         }
         let own = all.iter().filter(|device| device.process == processes.rank());
-        let machines: BTreeSet<u32> = inventories.iter().map(|inventory| inventory.machine).collect();
-        let fallback = inventories[0].gpus.as_ref().err().filter(|_| request.machine.backend.is_none());
+        let machines: BTreeSet<u32> = processes.members().map(|member| member.machine).collect();
+        let fallback = no_gpu.filter(|_| request.machine.backend.is_none());
         Ok(Self {
             backend,
             devices,
             ranks: all.iter().zip(nics).zip(0..).map(describe).collect(),
-            sharing: own.map(|device| device.sharing(&all)).collect(),
+            sharing: own.map(|device| device.sharing).collect(),
             colocation: Colocation {
                 ranks_per_gpu: on_gpu.into_values().max().unwrap_or(1),
                 multiprocessors: all.iter().filter_map(|device| device.multiprocessors).min(),
@@ -126,15 +126,7 @@ impl Layout {
                 .into_iter()
                 .chain(crowding(processes))
                 .collect(),
-            warnings: Vec::from_iter(
-                unused(&inventories, &assigned)
-                    .map(|(process, count)| {
-                        let host = &processes.member(process).host;
-                        format!("{count} GPUs that the job can see have no rank, the first on {host}")
-                    })
-                    .into_iter()
-                    .chain(few_cores),
-            ),
+            warnings,
         })
     }
 
@@ -154,7 +146,7 @@ impl Layout {
             let nodes = wiring.nodes().len() as u32;
             let describe = |rank| {
                 let node = wiring.node_of(rank);
-                let ordinal = Some((0..rank).filter(|&other| wiring.node_of(other) == node).count() as u32);
+                let ordinal = Some(wiring.neighbours(rank).1 as u32);
                 RankDevice {
                     rank,
                     node,
@@ -187,6 +179,25 @@ impl Layout {
     pub fn hosts(&self) -> Vec<String> {
         let mut seen = BTreeSet::new();
         self.ranks.iter().map(|rank| rank.host.clone()).filter(|host| seen.insert(host.clone())).collect()
+    }
+}
+
+impl Allocation {
+    fn of(processes: &Job, inventories: &[Inventory]) -> Result<Self> {
+        check_backends(processes, inventories)?;
+        let (assigned, host) = (assign(inventories), |process| processes.member(process).host.clone());
+        if assigned.len() > MAX_RANKS as usize {
+            return Err(Error::Invalid(format!(
+                "{} ranks are over the limit of {MAX_RANKS}",
+                assigned.len()
+            )));
+        }
+        let few_cores = check_cores(inventories, &assigned, host)?;
+        let idle = unused(inventories, &assigned).map(|(process, count)| {
+            format!("{count} GPUs that the job can see have no rank, the first on {}", host(process))
+        });
+        let no_gpu = inventories[0].gpus.clone().err();
+        Ok(Self { assigned, no_gpu, warnings: idle.into_iter().chain(few_cores).collect() })
     }
 }
 
@@ -271,14 +282,14 @@ fn check_cores(
     assigned: &[Assignment],
     host: impl Fn(u32) -> String,
 ) -> Result<Option<String>> {
-    let mut warning = None;
+    let (mut warning, mut sharers) = (None, BTreeMap::<_, usize>::new());
+    inventories.iter().for_each(|it| *sharers.entry((it.machine, &it.cores)).or_default() += 1);
     for ranks in assigned.chunk_by(|a, b| a.0 == b.0) {
         let (process, gpus) =
             (ranks[0].0, BTreeSet::from_iter(ranks.iter().filter_map(|rank| rank.1)).len() as u32);
         let own = &inventories[process as usize];
-        let sharers =
-            inventories.iter().filter(|other| other.machine == own.machine && other.cores == own.cores);
-        let Some(cores) = own.cores.as_ref().filter(|_| gpus > 0).map(|it| it.share(sharers.count())) else {
+        let sharers = sharers[&(own.machine, &own.cores)];
+        let Some(cores) = own.cores.as_ref().filter(|_| gpus > 0).map(|it| it.share(sharers)) else {
             continue;
         };
         match cores::shortage(cores, ranks.len() as u32).map(|it| format!("on {}, {it}", host(process))) {

@@ -150,7 +150,7 @@ impl Sweep {
                 RankState::for_round(&self.plan, &self.layout, &self.jobs, round, connected.serial);
             on_rank_threads(&self.jobs, &mut connected.ranks, |job, rank| {
                 // Once this returns, every process has freed what it held on a GPU that it shares.
-                job.all_gather_each(&())?;
+                job.gather_each(&())?;
                 rank.map_or(Ok(()), |rank| rank.connect(&self.plan, &self.layout, &self.config))
             })?;
         }

@@ -80,7 +80,7 @@ impl Runners {
             + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
         let has_enough = self.roster.has_room(spec, &communicators)
             && self.device.free_bytes().is_none_or(|free| free >= needed);
-        Ok(!self.job.all_gather(&has_enough)?.contains(&false))
+        self.job.reduce(&has_enough, |all| !all.contains(&false))
     }
 
     fn retire(&mut self, spec: &WorkerSpec) -> Result<()> {

@@ -61,7 +61,8 @@ fn what_is_past_a_limit_is_refused_in_little_memory() {
         ("tune input", "larger than 512 MiB"),
         ("sweep --backend cpu --sizes 4..400K:+8 --channels 1..64:+1 --dry-run", "more than 1000000 cells"),
         ("sweep --backend cpu --ranks 1024 --collectives alltoallv --sizes 1K..90M:+1K --dry-run", "blocks"),
-        ("sweep --ranks 1025", "1 to 1024"),
+        ("sweep --ranks 16385", "1 to 16384"),
+        ("sweep --backend cpu --ranks 1025", "over the limit of 1024 for the native engine"),
     ] {
         assert_refused(limited(dir.path(), libc::RLIMIT_DATA, 1 << 30, command), cause);
     }

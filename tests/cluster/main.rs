@@ -7,6 +7,7 @@ mod doctor;
 mod fabric;
 mod faults;
 mod joining;
+mod large;
 mod launchers;
 mod memory;
 mod network;

@@ -2,6 +2,7 @@
 //
 // It reads its settings, chooses and calls both plugins in the way that release VERSION does. Every call has
 // finished when it returns. Ranks meet in a shared file, and each pair has a pipe of bytes in it.
+// Over 8 ranks, each has one slot for all to read instead, which serves single small collectives.
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
 // With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one. STAND_IN_DELAYS gives every call 10 ms, and
 // names by their entries in the table of costs the pairs that take 40: `3:0:4096` is ring LL up to 4 KiB.
@@ -28,7 +29,8 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { MAX_RANKS = 8, MAX_CALLS = 256, PIPE_BYTES = 4 << 20, OWN_CHANNELS = 4, BYTES_PER_CHANNEL = 4096 };
+enum { MAX_RANKS = 16384, SLOT_BYTES = 32 << 10 };
+enum { PIPED_RANKS = 8, MAX_CALLS = 256, PIPE_BYTES = 4 << 20, OWN_CHANNELS = 4, BYTES_PER_CHANNEL = 4096 };
 enum { BROADCAST, REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE, SEND, RECEIVE };
 enum { TREE, RING, ALGORITHMS = VERSION < 22300 ? 6 : 7, PROTOCOLS = 3 };
 enum { SUM, PROD, MAX, MIN, AVG, SCALED_SUM, U8 = 1, I32 = 2, F32 = 7 };
@@ -43,7 +45,12 @@ typedef struct { char path[128]; } UniqueId;
 typedef struct { size_t size; unsigned magic, version; int blocking, cluster, min_ctas, max_ctas; } Config;
 typedef struct { size_t size; unsigned magic, version; void *extensions; int min_ctas; } CallConfig;
 typedef struct { _Atomic size_t written, read; char bytes[PIPE_BYTES]; } Pipe;
-typedef struct { _Atomic int joined; char hosts[MAX_RANKS][64]; Pipe pipes[MAX_RANKS][MAX_RANKS]; } Shared;
+typedef struct {
+  _Atomic int joined;
+  pthread_barrier_t barrier;
+  char hosts[MAX_RANKS][64], slots[MAX_RANKS][SLOT_BYTES];
+  Pipe pipes[PIPED_RANKS][PIPED_RANKS];
+} Shared;
 typedef struct { Shared *shared; int rank, ranks, channels, floor, symmetric, unfollowed, connected; float scalar; void *tuner, *profiler; } Comm;
 typedef struct { Comm *comm; int function; const char *input; char *output; size_t count; int type, op, peer, floor; } Call;
 
@@ -206,8 +213,11 @@ int ncclCommInitRankConfig(Comm **made, int ranks, UniqueId id, int rank, Config
   *comm = (Comm){mmap(NULL, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0), rank, ranks};
   close(file);
   snprintf(comm->shared->hosts[rank], 64, "%s", setting("NCCL_HOSTID") ?: "");
+  pthread_barrierattr_t between_processes;
+  pthread_barrierattr_init(&between_processes), pthread_barrierattr_setpshared(&between_processes, PTHREAD_PROCESS_SHARED);
+  if (rank == 0) pthread_barrier_init(&comm->shared->barrier, &between_processes, ranks);
   if (++comm->shared->joined == ranks) unlink(id.path);
-  while (comm->shared->joined < ranks) usleep(100);
+  while (comm->shared->joined < ranks) usleep(50 * ranks);
 
   int most[] = {number("NCCL_MAX_NCHANNELS", 64), number("NCCL_MAX_CTAS", config->max_ctas)};
   int least[] = {number("NCCL_MIN_NCHANNELS", 0), number("NCCL_MIN_CTAS", config->min_ctas)};
@@ -269,6 +279,11 @@ static void transfer(Comm *comm, int wanted, void *task, int is_send, int peer, 
 static void send_all(Call *call, int wanted, void *task) {
   Comm *comm = call->comm;
   size_t bytes = call->count * TYPE_BYTES[call->type];
+  if (comm->ranks > PIPED_RANKS) {
+    if (call->input) memcpy(comm->shared->slots[comm->rank], call->input, bytes);
+    pthread_barrier_wait(&comm->shared->barrier);
+    return;
+  }
   for (int peer = 0; peer < comm->ranks && call->function != RECEIVE; peer++) {
     if (call->function == BROADCAST && comm->rank != call->peer) continue;
     if ((call->function == REDUCE || call->function == SEND) && peer != call->peer) continue;
@@ -286,7 +301,8 @@ static void receive_all(Call *call, int wanted, void *task) {
     if (call->function == REDUCE && comm->rank != call->peer) continue;
     if ((call->function == BROADCAST || call->function == RECEIVE) && peer != call->peer) continue;
     char *part = malloc(bytes);
-    transfer(comm, wanted, task, 0, peer, part, bytes);
+    if (comm->ranks > PIPED_RANKS) memcpy(part, comm->shared->slots[peer], bytes);
+    else transfer(comm, wanted, task, 0, peer, part, bytes);
     if (call->function == BROADCAST || call->function == RECEIVE || call->function == ALL_GATHER)
       memcpy(call->output + (call->function == ALL_GATHER ? peer * bytes : 0), part, bytes);
     else if (call->type == F32) { COMBINE(float) }
@@ -294,6 +310,7 @@ static void receive_all(Call *call, int wanted, void *task) {
     else { COMBINE(uint8_t) }
     free(part);
   }
+  if (comm->ranks > PIPED_RANKS) pthread_barrier_wait(&comm->shared->barrier);
 }
 
 static int strikes(Call *call, const char *fault) {
@@ -400,6 +417,9 @@ static int add(Call call) {
   int reduces = call.function == REDUCE || call.function == REDUCE_SCATTER || call.function == ALL_REDUCE;
   if (reduces && call.type != F32 && (call.op == SCALED_SUM || (call.type != I32 && call.type != U8)))
     return fail(5, "the stand-in cannot reduce this type");
+  int fits_slot = call.function < SEND && call.function != REDUCE_SCATTER && call.op != SCALED_SUM && !call_count &&
+                  call.count * TYPE_BYTES[call.type] <= SLOT_BYTES;
+  if (call.comm->ranks > PIPED_RANKS && !fits_slot) return fail(5, "the stand-in has too many ranks for this call");
   ncclGroupStart();
   if (call.count || call.function >= SEND) calls[call_count++] = call;
   return ncclGroupEnd();

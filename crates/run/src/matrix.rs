@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use collbench_core::collective::limits::MAX_RANKS;
+use collbench_core::collective::limits::MAX_MATRIX_RANKS;
 use collbench_core::collective::{DataType, size};
 use collbench_core::{Error, Result, table};
 use collbench_files::read_text;
@@ -42,8 +42,10 @@ impl Matrix {
             let sizes = fields.iter().flat_map(|field| field.trim_end_matches(',').split_ascii_whitespace());
             let row = sizes.map(|field| size::parse(&table::whole_number(field)?));
             let row = row.collect::<Result<Vec<_>>>().map_err(refuse)?;
-            if row.len().max(rows.len() + row.len().min(1)) > MAX_RANKS as usize {
-                return Err(refuse(Error::Invalid(format!("the matrix is for more than {MAX_RANKS} ranks"))));
+            if row.len().max(rows.len() + row.len().min(1)) > MAX_MATRIX_RANKS as usize {
+                return Err(refuse(Error::Invalid(format!(
+                    "the matrix is for more than {MAX_MATRIX_RANKS} ranks"
+                ))));
             }
             rows.extend((!row.is_empty()).then_some((number, row)));
         }

@@ -9,6 +9,9 @@ use crate::{Location, RankDevice, Split, node_names};
 /// With two bad nodes, each of them still meets two good ones, and no good one meets only bad ones.
 pub const DEFAULT_ROUNDS: u32 = 3;
 
+/// In all rounds of a split. A plan cannot have more cells than this.
+const MAX_GROUPS: u64 = 1_000_000;
+
 /// One communicator of a split. Users call it a group.
 #[derive(Debug)]
 pub struct Subcomm {
@@ -24,6 +27,8 @@ pub struct Nodes<'a> {
     devices: &'a [RankDevice],
     ranks: Vec<Vec<u32>>,
     names: BTreeMap<u32, String>,
+    /// The most ranks on a node.
+    rails: u32,
 }
 
 impl<'a> Nodes<'a> {
@@ -31,7 +36,8 @@ impl<'a> Nodes<'a> {
         let names = node_names(devices.iter().map(|device| (device.node, device.host.as_str())));
         let mut ranks = vec![Vec::new(); names.len()];
         devices.iter().for_each(|device| ranks[device.node as usize].push(device.rank));
-        Self { devices, ranks, names }
+        let rails = ranks.iter().map(Vec::len).max().unwrap_or(0) as u32;
+        Self { devices, ranks, names, rails }
     }
 
     pub fn name_of_rank(&self, rank: u32) -> &str {
@@ -62,6 +68,7 @@ impl<'a> Nodes<'a> {
                 return Err(Error::invalid(format!("--split {split}"), cause));
             }
             Split::Pairs | Split::RailPairs => {
+                self.check_pairs(split, most_rounds)?;
                 let subcomms = |(pairs, round): (Vec<[u32; 2]>, u32)| {
                     Vec::from_iter(
                         pairs.into_iter().flat_map(|pair| self.subcomms_of_pair(split, pair, round)),
@@ -72,6 +79,19 @@ impl<'a> Nodes<'a> {
         })
     }
 
+    /// Refuses more groups than a plan can hold, or than 32 bits can number, before any is made.
+    fn check_pairs(&self, split: Split, most_rounds: u32) -> Result<()> {
+        let nodes = self.ranks.len() as u64;
+        let in_a_round = nodes / 2 * if split == Split::Pairs { 1 } else { u64::from(self.rails) };
+        let groups = in_a_round * (nodes.next_multiple_of(2) - 1).min(most_rounds.into());
+        let cause = match groups {
+            _ if in_a_round * nodes > u32::MAX.into() => "its nodes differ too much in their ranks".into(),
+            ..=MAX_GROUPS => return Ok(()),
+            _ => format!("its {groups} groups are over the limit of {MAX_GROUPS}. Lower --rounds"),
+        };
+        Err(Error::invalid(format!("--split {split}"), cause))
+    }
+
     /// A pair's number depends on nothing but its nodes, so that runs with different rounds can be compared.
     fn subcomms_of_pair(&self, split: Split, [low, high]: [u32; 2], round: u32) -> Vec<Subcomm> {
         let number = high * (high - 1) / 2 + low;
@@ -79,9 +99,8 @@ impl<'a> Nodes<'a> {
         if split == Split::Pairs {
             return vec![self.subcomm(split, number, [&first[..], second].concat(), Some(round), None)];
         }
-        let rails = self.ranks.iter().map(Vec::len).max().unwrap_or(0) as u32;
         let subcomm = |((&one, &other), rail)| {
-            self.subcomm(split, number * rails + rail, vec![one, other], Some(round), Some(rail))
+            self.subcomm(split, number * self.rails + rail, vec![one, other], Some(round), Some(rail))
         };
         first.iter().zip(second).zip(0..).map(subcomm).collect()
     }
@@ -168,7 +187,7 @@ mod tests {
 
     #[test]
     fn the_default_rounds_do_not_grow_and_spread_a_nodes_partners() {
-        for nodes in [4, 8, 63, 512, 1024] {
+        for nodes in [4, 8, 63, 512, 1024, 2048, 16_384] {
             assert_eq!(split_job(&Vec::from_iter(0..nodes), "pairs").len(), 3);
         }
         let pairs = split_job(&Vec::from_iter(0..512), "pairs").concat();

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use collbench_comm::device::cuda::{Cublas, Gpu, Nvrtc, Uuid};
 use collbench_comm::fabric::{self, Provider};
-use collbench_comm::job::Member;
+use collbench_comm::job::Interface;
 use collbench_comm::this_host;
 use collbench_core::settings::{Settings, is_per_host};
 use collbench_core::{Error, Result};
@@ -64,9 +64,9 @@ impl Inventory {
         (settings, inventory)
     }
 
-    pub fn with_interface(mut self, member: &Member) -> Self {
-        self.advice.extend(member.interface.as_ref().err().map(Error::to_string));
-        self.add("interface", member.interface.as_ref().map_or(MISSING, |interface| &interface.name), false);
+    pub fn with_interface(mut self, interface: &Result<Interface, Error>) -> Self {
+        self.advice.extend(interface.as_ref().err().map(Error::to_string));
+        self.add("interface", interface.as_ref().map_or(MISSING, |interface| &interface.name), false);
         self
     }
 

@@ -55,7 +55,7 @@ pub fn run(flags: DoctorFlags, json: bool) -> Result<Verdict> {
     let processes = flags.join.join(&settings, None)?;
     let member = processes.member(processes.rank());
     let neighbours = processes.members().filter(|other| other.machine == member.machine).count();
-    let inventories = processes.gather(&own.with_interface(member).with_cores(neighbours))?;
+    let inventories = processes.gather(&own.with_interface(processes.interface()).with_cores(neighbours))?;
     conclude(&processes, || {
         let diagnosis = Diagnosis::new(&processes, inventories);
         print(if json { format!("{:#}", serde_json::json!(diagnosis)) } else { table::show(&diagnosis) })?;

@@ -72,7 +72,7 @@ impl<'a> Lockstep<'a> {
         let granted = match self.job {
             None => action,
             Some(job) => {
-                job.all_gather_each(&action).into_iter().flatten().flatten().min().unwrap_or(Action::Done)
+                job.reduce(&action, |all| all.into_iter().min()).ok().flatten().unwrap_or(Action::Done)
             }
         };
         if let Action::Sample { candidate, .. } = granted {

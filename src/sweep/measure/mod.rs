@@ -16,7 +16,7 @@ use std::time::Duration;
 use collbench_comm::job::Job;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, TraceMode, Used};
+use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, TraceMode};
 
 use super::history::History;
 use super::plan::{CandidateGroup, Plan, PlannedCell};
@@ -26,7 +26,7 @@ use super::workload::CellWorkload;
 use crate::engine::LaunchReport;
 pub use lockstep::Lockstep;
 pub use rows::abandoned;
-use rows::{blank, cause, end, judge, note_part};
+use rows::{blank, combine, end, judge, note_part};
 use statistics::MIN_SAMPLES;
 use tracing_cost::{Comparisons, UntracedRun};
 use trend::Trends;
@@ -217,9 +217,9 @@ impl<'a> Measurer<'a> {
         self.share(planned, prepared.map(|()| Reply::default()))?;
         let salt = self.fresh_salt();
         let may_connect = self.rank.runners.may_connect(planned);
-        let replies = self.first_command(planned, Command::Check { salt }, may_connect)?;
-        self.describe(planned, workload, &replies, row);
-        if !judge(&replies, "", row) {
+        let all = self.first_command(planned, Command::Check { salt }, may_connect)?;
+        self.describe(planned, workload, &all, row);
+        if !judge(&all, "", row) {
             return Ok(None);
         }
 
@@ -254,13 +254,9 @@ impl<'a> Measurer<'a> {
     }
 
     /// Fills in what ran, and notes where that is not what was asked for.
-    fn describe(&self, planned: &PlannedCell, workload: &CellWorkload, replies: &[Reply], row: &mut Row) {
-        let (cell, LaunchReport { used, note }) = (&planned.cell, &replies[0].report);
-        let most = |pick: fn(&Used) -> Option<u32>| {
-            replies.iter().filter_map(|reply| pick(&reply.report.used)).max()
-        };
-        row.used =
-            Used { channels: most(|used| used.channels), threads: most(|used| used.threads), ..used.clone() };
+    fn describe(&self, planned: &PlannedCell, workload: &CellWorkload, all: &Reply, row: &mut Row) {
+        let (cell, LaunchReport { used, note }) = (&planned.cell, &all.report);
+        row.used = used.clone();
 
         let mut notes = Vec::from_iter(note.clone());
         if let Some((ran, asked)) = row.used.channels.zip(cell.channels).filter(|(ran, asked)| ran < asked) {
@@ -395,37 +391,27 @@ impl<'a> Measurer<'a> {
 
     /// The slowest rank's time for the cell's batch.
     fn time(&mut self, planned: &PlannedCell, salt: Option<u64>) -> Result<Duration> {
-        let replies = self.command(planned, Command::Time { salt })?;
-        Ok(replies.iter().map(|reply| reply.elapsed).fold(Duration::from_nanos(1), Duration::max))
+        Ok(self.command(planned, Command::Time { salt })?.elapsed.max(Duration::from_nanos(1)))
     }
 
-    fn command(&mut self, planned: &PlannedCell, command: Command) -> Result<Vec<Reply>> {
+    fn command(&mut self, planned: &PlannedCell, command: Command) -> Result<Reply> {
         self.first_command(planned, command, false)
     }
 
     /// A command inside which NCCL may connect, which the cell's time-out does not cover.
-    fn first_command(
-        &mut self,
-        planned: &PlannedCell,
-        command: Command,
-        may_connect: bool,
-    ) -> Result<Vec<Reply>> {
+    fn first_command(&mut self, planned: &PlannedCell, command: Command, may_connect: bool) -> Result<Reply> {
         self.note_in_journal(planned);
         let own = self.rank.runners.execute(planned, command, may_connect);
         self.share(planned, own)
     }
 
-    /// Every rank's reply, or the error that best explains why there is none.
-    fn share(&mut self, planned: &PlannedCell, own: Result<Reply>) -> Result<Vec<Reply>> {
+    /// All ranks' replies as one, or the error that best explains why there is none.
+    fn share(&mut self, planned: &PlannedCell, own: Result<Reply>) -> Result<Reply> {
         let own = own.map_err(|error| match error {
             // A refusal leaves nobody waiting.
             Error::Unsupported(_) => (false, error),
             _ => self.rank.runners.abort(planned, error),
         });
-        let outcomes = self.job.all_gather(&own)?;
-        match cause(&outcomes, self.plan.request.method.timeout) {
-            Some(cause) => Err(cause),
-            None => Ok(outcomes.into_iter().flatten().collect()),
-        }
+        self.job.reduce(&own, |outcomes| combine(outcomes, self.plan.request.method.timeout))?
     }
 }

@@ -55,8 +55,7 @@ impl Measurer<'_> {
 
     fn overlap_run(&mut self, planned: &PlannedCell, parts: OverlapParts) -> Result<OverlapRun> {
         let salt = self.fresh_salt();
-        let replies = self.command(planned, Command::TimeOverlap { salt, parts })?;
-        Ok(replies.iter().map(|reply| reply.overlap_run).fold(OverlapRun::default(), OverlapRun::join))
+        Ok(self.command(planned, Command::TimeOverlap { salt, parts })?.overlap_run)
     }
 
     /// If the sample is the last, the collective's output is checked and the row gets its times.

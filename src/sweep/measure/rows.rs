@@ -6,7 +6,7 @@ use collbench_core::{Error, Result};
 use collbench_run::{Location, Measured, Overlap, Row, Status, Used};
 
 use crate::sweep::plan::{CandidateGroup, Plan, PlannedCell};
-use crate::sweep::runner::Reply;
+use crate::sweep::runner::{Reply, Tally};
 use crate::sweep::workload::FINDINGS;
 
 /// A time-out's note quotes this many ranks.
@@ -43,8 +43,34 @@ pub fn abandoned(plan: &Plan, group: &CandidateGroup, error: &Error) -> Vec<Meas
     rows
 }
 
+/// A rank's reply. A failure says whether the rank was the first of its process to abort.
+pub type Outcome = Result<Reply, (bool, Error)>;
+
+/// All ranks' replies as one: the slowest time, the most channels and threads, and the sum of each tally. Otherwise the
+/// error that best explains why there is none.
+pub fn combine(outcomes: Vec<Outcome>, timeout: Duration) -> Result<Reply> {
+    cause(&outcomes, timeout).map_or(Ok(()), Err)?;
+    let mut all = Reply::default();
+    for (rank, reply) in outcomes.into_iter().flatten().enumerate() {
+        all.elapsed = all.elapsed.max(reply.elapsed);
+        all.overlap_run = all.overlap_run.join(reply.overlap_run);
+        for (sum, own) in all.tallies.iter_mut().zip(reply.tallies).filter(|(_, own)| own.count > 0) {
+            sum.count += own.count;
+            let place = own.first.map_or(String::new(), |it| format!(" at {it}"));
+            sum.first.get_or_insert_with(|| format!("rank {rank}{place}"));
+        }
+        let Used { channels, threads, .. } = reply.report.used;
+        if rank == 0 {
+            all.report = reply.report;
+        }
+        let used = &mut all.report.used;
+        (used.channels, used.threads) = (used.channels.max(channels), used.threads.max(threads));
+    }
+    Ok(all)
+}
+
 /// The error of the rank that aborted the others. If all were stuck, it says who waited for whom.
-pub fn cause(outcomes: &[Result<Reply, (bool, Error)>], timeout: Duration) -> Option<Error> {
+fn cause(outcomes: &[Outcome], timeout: Duration) -> Option<Error> {
     let failures = || outcomes.iter().filter_map(|outcome| outcome.as_ref().err());
     let is_stuck = |error: &Error| matches!(error, Error::Timeout(_));
     // Each process has its first. Those that timed out may only have waited for one that failed.
@@ -74,16 +100,12 @@ pub fn cause(outcomes: &[Result<Reply, (bool, Error)>], timeout: Duration) -> Op
 }
 
 /// Whether all ranks' buffers were as expected. If not, the row becomes `wrong`.
-pub fn judge(replies: &[Reply], when: &str, row: &mut Row) -> bool {
-    let finding = |(tally, what): (usize, &&str)| {
-        let first = replies.iter().position(|reply| reply.tallies[tally].count > 0)?;
-        let count: u64 = replies.iter().map(|reply| reply.tallies[tally].count).sum();
-        let place =
-            replies[first].tallies[tally].first.as_ref().map_or(String::new(), |it| format!(" at {it}"));
-        Some(format!("{count} {what}{when}, first on rank {first}{place}"))
+pub fn judge(all: &Reply, when: &str, row: &mut Row) -> bool {
+    let finding = |(tally, what): (&Tally, &str)| {
+        Some(format!("{} {what}{when}, first on {}", tally.count, tally.first.as_ref()?))
     };
-    let findings: Vec<String> = FINDINGS.iter().enumerate().filter_map(finding).collect();
-    row.wrong = Some(replies.iter().flat_map(|reply| &reply.tallies).map(|tally| tally.count).sum());
+    let findings = Vec::from_iter(all.tallies.iter().zip(FINDINGS).filter_map(finding));
+    row.wrong = Some(all.tallies.iter().map(|tally| tally.count).sum());
     if !findings.is_empty() {
         (row.status, row.timing, row.note) = (Status::Wrong, None, prefixed(findings.join("; "), &row.note));
     }

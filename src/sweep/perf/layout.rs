@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use collbench_comm::device::Device;
 use collbench_comm::job::Job;
-use collbench_core::collective::Backend;
-use collbench_core::collective::limits::MAX_RANKS;
+use collbench_core::collective::limits::{MAX_MATRIX_RANKS, MAX_NATIVE_RANKS, MAX_RANKS};
+use collbench_core::collective::{Backend, Collective};
 use collbench_core::{Error, Result};
 
 use super::test::PerfTest;
@@ -39,8 +39,13 @@ impl PerfLayout {
     ) -> Result<Self> {
         let own_ranks = u64::from(test.threads) * u64::from(test.gpus_per_thread);
         let total = own_ranks * u64::from(processes.ranks());
-        if total > MAX_RANKS.into() {
-            return Err(Error::Unsupported(format!("{total} ranks are over the limit of {MAX_RANKS}")));
+        let (most, whose) = match (&test.library, test.collective) {
+            (None, _) => (MAX_NATIVE_RANKS, " for the native engine"),
+            (_, Collective::AllToAllV) => (MAX_MATRIX_RANKS, " for alltoallv"),
+            _ => (MAX_RANKS, ""),
+        };
+        if total > most.into() {
+            return Err(Error::Unsupported(format!("{total} ranks are over the limit of {most}{whose}")));
         }
         let ordinals = match backend {
             Backend::Cpu => Ok(vec![None; own_ranks as usize]),
@@ -50,12 +55,12 @@ impl PerfLayout {
         let group = test.split.map_or(0, |split| split.group(processes.rank()));
         let groups = processes.all_gather(&vec![group; devices.len()])?.concat();
 
-        let channels = |rank: &DeviceInfo| resident_channels(rank.multiprocessors?, rank.sharing(&ranks));
+        let channels = |rank: &DeviceInfo| resident_channels(rank.multiprocessors?, rank.sharing);
         // Two buffers for each call of a group, and nccl-tests' allowance for the driver and for NCCL.
         let room = |rank: &DeviceInfo| {
             let free = rank.free_bytes?;
             let reserve = (free.div_ceil(16 * GIB).min(4) + 1) * GIB;
-            let calls = u64::from(rank.sharing(&ranks)) * u64::from(test.aggregate);
+            let calls = u64::from(rank.sharing) * u64::from(test.aggregate);
             Some(free.saturating_sub(reserve).max(free / 4) / (if test.checks > 0 { 3 } else { 2 } * calls))
         };
         // A device's first rank speaks for it.

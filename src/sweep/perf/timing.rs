@@ -34,7 +34,7 @@ pub struct PerfRow {
     pub measurements: [Measurement; 2],
 }
 
-#[derive(Clone)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Measurement {
     /// Of one operation, as is the next.
     pub time_us: f64,
@@ -145,7 +145,7 @@ impl<'a, E: EngineRank> PerfRank<'a, E> {
         if is_checked {
             sample.wrong = self.check(&loaded)?;
         }
-        Ok(combine(&self.resources.world.all_gather(&sample)?, test, workload, is_checked))
+        self.resources.world.reduce(&sample, |samples| combine(&samples, test, workload, is_checked))
     }
 
     fn load(&mut self, workload: &CellWorkload, iterations: u64) -> Result<Loaded<E>> {

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use collbench_core::collective::limits::MAX_MATRIX_RANKS;
 use collbench_core::collective::{AlgorithmId, Collective, Placement, distinct};
 use collbench_core::{Error, Result};
 use collbench_run::axes::Crossing;
@@ -85,6 +86,12 @@ impl Plan {
             return refuse(MAX_WORKS, "combinations");
         }
         let matrices: u128 = collectives.filter(|&&each| each == Collective::AllToAllV).map(works).sum();
+        if matrices > 0 && self.ranks > MAX_MATRIX_RANKS {
+            let ranks = self.ranks;
+            return Err(Error::Invalid(format!(
+                "{ranks} ranks are over the limit of {MAX_MATRIX_RANKS} for alltoallv"
+            )));
+        }
         if matrices * u128::from(self.ranks).pow(2) > MAX_BLOCKS {
             return refuse(MAX_BLOCKS, "blocks of all-to-all-v");
         }

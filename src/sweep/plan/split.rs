@@ -6,13 +6,16 @@ use std::sync::Arc;
 
 use collbench_core::collective::distinct;
 use collbench_core::{Error, Result};
-use collbench_run::{Nodes, Split, Subcomm};
+use collbench_run::{Nodes, Split, Subcomm, TraceMode};
 use collbench_schedule::Slowdown;
 
 use super::overrides::OverridePlanner;
 use super::{CandidateGroup, Plan, PlannedCell, SubcommShape, Turn, Work};
 use crate::sweep::layout::Layout;
 use crate::sweep::request::Request;
+
+/// A ring has a step for every pair of ranks, and process 0 holds all steps of an operation.
+const MAX_TRACED_RANKS: usize = 1024;
 
 impl SubcommShape {
     pub fn of_subcomm(subcomm: &Subcomm) -> Self {
@@ -40,6 +43,10 @@ impl Plan {
             let cause = "with --split it needs a GPU for each rank, or every group would add a product to the same GPU";
             return Err(Error::invalid("--overlap", cause));
         }
+        let drops_tracing = request.method.trace == TraceMode::Steps && layout.ranks.len() > MAX_TRACED_RANKS;
+        if drops_tracing {
+            request.method.trace = TraceMode::Off;
+        }
         let (nodes, mut rounds) = (Nodes::of(&layout.ranks), Vec::new());
         for &split in &request.grid.split {
             let subcomms = nodes.divide(split, request.machine.rounds)?.into_iter();
@@ -63,6 +70,9 @@ impl Plan {
         plan.take_defaults(&Vec::from_iter(shapes.values()));
         plan.check_engines()?;
         plan.notices.extend(plan.notice_of_sharing(layout));
+        plan.notices.extend(
+            drops_tracing.then(|| format!("no steps are traced in a job of over {MAX_TRACED_RANKS} ranks")),
+        );
         plan.shapes = shapes.into_iter().map(|(shape, (_, plan))| (shape, plan)).collect();
         plan.rounds = rounds;
         Ok(plan)

@@ -67,8 +67,9 @@ impl Workers {
         let own = workers.ask::<()>(rank, &WorkerRequest::Connect { comm_config, unique_id }, timeout);
         // The others would wait for this rank. The first to give up has the cause, and the rest only its effect.
         let own = own.map_err(|error| (!matches!(error, Error::Unsupported(_)) && workers.kill(), error));
-        let failures = job.all_gather(&own)?.into_iter().filter_map(Result::err);
-        if let Some((_, cause)) = failures.min_by_key(|(is_first, _)| !is_first) {
+        let first =
+            job.reduce(&own.err(), |all| all.into_iter().flatten().min_by_key(|(is_first, _)| !is_first))?;
+        if let Some((_, cause)) = first {
             return Err(cause);
         }
         lock(connected).insert((rank, comm_config));

@@ -226,7 +226,7 @@ mod tests {
         {
             let Some(format) = Format::of(dtype) else { continue };
             let round = |value| format.decode(format.encode(value));
-            for ranks in [1, 2, 3, 8, 17, 64].repeat(20) {
+            for ranks in [1, 2, 3, 8, 17, 64].repeat(20).into_iter().chain([1025, 12_000, 16_384]) {
                 let mut inputs = vec![0; ranks];
                 let wanted = draw(dtype, Purpose::Reduce(op), &mut rng, &mut inputs);
                 let factor = |rank| match op {
@@ -249,7 +249,9 @@ mod tests {
                     }));
                 }
                 assert_eq!(format.encode(values[0]), wanted, "{dtype} {op} on {ranks} ranks");
-                assert_ne!(values[0], 0.0);
+                // Only where the type is too narrow for the average's factor does every order give 0.
+                assert_eq!(values[0] == 0.0, factor(0) == 0.0, "{dtype} {op} on {ranks} ranks");
+                assert!(values[0] != 0.0 || ranks > 64);
             }
         }
     }

@@ -260,7 +260,7 @@ impl CellWorkload {
             }
             purpose = if terms > 1 { Purpose::AnySum(terms) } else { Purpose::Copy };
         }
-        let period = patterns::period(self.bytes() / self.dtype.bytes(), self.count);
+        let period = patterns::period(self.bytes() / self.dtype.bytes(), self.count, self.ranks);
         let table = patterns
             .get(PatternKey { dtype: self.dtype, purpose, ranks: self.ranks, period }, stream.device())?;
         let output = |(range, terms): Segment| match terms[..] {

@@ -15,8 +15,10 @@ use fastrand::Rng;
 
 use super::expected::{self, Purpose};
 
-/// Short buffers get short tables, which are quicker to make.
-const PERIODS: [u64; 4] = [251, 4093, 65521, 65519];
+/// Short buffers get short tables, which are quicker to make. The second of each pair is for blocks that the first divides.
+const PERIODS: [[u64; 2]; 3] = [[251, 241], [4093, 4091], [65521, 65519]];
+/// In the rows of all ranks together. It leaves 1,024 ranks the longest period, and 16,384 the one before.
+const MAX_ELEMENTS: u64 = 1 << 26;
 const MAX_CACHED: usize = 8;
 
 /// The tables last used by this process's ranks.
@@ -36,14 +38,20 @@ pub struct PatternKey {
 /// A row of elements for each rank's input, and then one for their reduction.
 pub struct PatternTable {
     key: PatternKey,
+    /// A copy of the rows on the host, if sums are to be made of them.
     bits: Vec<u64>,
     rows: Buffer,
 }
 
-/// The period for buffers of up to `elements`, in blocks of `count`.
-pub fn period(elements: u64, count: u64) -> u64 {
-    let suits = |&period: &u64| period > elements || period > 65000 && !count.is_multiple_of(period);
-    PERIODS.into_iter().find(suits).unwrap_or(PERIODS[2])
+/// The period for buffers of up to `elements`, in blocks of `count`, on `ranks` ranks.
+pub fn period(elements: u64, count: u64, ranks: u32) -> u64 {
+    let longest = PERIODS.into_iter().rfind(|[period, _]| period * u64::from(ranks) <= MAX_ELEMENTS);
+    let longest = longest.unwrap_or(PERIODS[0]);
+    let whole = PERIODS
+        .into_iter()
+        .map(|[period, _]| period)
+        .find(|&period| elements < period && period <= longest[0]);
+    whole.or(longest.into_iter().find(|&period| !count.is_multiple_of(period))).unwrap_or(longest[0])
 }
 
 impl PatternCache {
@@ -64,7 +72,9 @@ impl PatternCache {
                 bits[row * period + element] = value;
             }
         }
-        let table = Arc::new(PatternTable { key, rows: upload(&bits, key.dtype, device)?, bits });
+        let rows = upload(&bits, key.dtype, device)?;
+        let bits = if matches!(key.purpose, Purpose::AnySum(_)) { bits } else { Vec::new() };
+        let table = Arc::new(PatternTable { key, bits, rows });
         Ok(patterns.entry((key, device.ordinal())).or_insert(table).clone())
     }
 }
@@ -109,4 +119,23 @@ fn upload(bits: &[u64], dtype: DataType, device: &Device) -> Result<Buffer> {
     let bytes: Vec<u8> =
         bits.iter().flat_map(|bits| bits.to_le_bytes().into_iter().take(dtype.bytes() as usize)).collect();
     device.upload(&bytes)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_large_job_gets_shorter_rows_that_still_divide_no_block() {
+        let cases = [
+            (250, 250, 8),
+            (251, 251, 8),
+            (1 << 20, 64, 1024),
+            (1 << 20, 65521, 8),
+            (5000, 8, 1025),
+            (1 << 30, 4093, 16_384),
+        ];
+        assert_eq!(
+            cases.map(|(elements, count, ranks)| super::period(elements, count, ranks)),
+            [251, 4093, 65521, 65519, 4093, 4091]
+        );
+    }
 }

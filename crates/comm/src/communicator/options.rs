@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use collbench_core::collective::limits::{MAX_RANKS, check_channels, check_threads, within};
+use collbench_core::collective::limits::{MAX_NATIVE_RANKS, check_channels, check_threads, within};
 use collbench_core::collective::{Algorithm, Protocol, Transport};
 use collbench_core::settings::{self, Settings};
 use collbench_core::{Error, Result};
@@ -162,7 +162,7 @@ impl Config {
     }
 
     pub(crate) fn check(&self, ranks: u32) -> Result<()> {
-        within("ranks", ranks.into(), 1, MAX_RANKS.into())?;
+        within("ranks", ranks.into(), 1, MAX_NATIVE_RANKS.into())?;
         within("virtual nodes", self.virtual_nodes.into(), 1, ranks.into())?;
         within("LL flag bits", self.hooks().ll_flag_bits.into(), 4, 31)?;
         if let Some(nodes) = self.split.nodes.as_ref().filter(|nodes| nodes.len() != ranks as usize) {

@@ -23,11 +23,7 @@ pub fn survey(
     warnings: &mut Warnings,
 ) -> Result<Option<Cluster>> {
     let first_rank = surveyor.wiring.neighbours(job.rank()).0[0];
-    let send_to_first_rank = |detected| {
-        let mut messages = vec![None; job.ranks() as usize];
-        messages[first_rank as usize] = Some(detected);
-        job.all_to_all(&messages)?.into_iter().flatten().collect()
-    };
+    let send_to_first_rank = |detected| job.send_to(Some((first_rank, detected)))?.into_iter().collect();
     let findings = surveyor.detect().map_or(Ok(Vec::new()), send_to_first_rank).and_then(|seen| {
         if job.rank() == first_rank { surveyor.search_node(seen) } else { Ok(NodeFindings::default()) }
     });

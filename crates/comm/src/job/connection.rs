@@ -3,6 +3,7 @@
 //! A frame is a 32-bit little-endian length and a postcard body. An empty frame is a heartbeat.
 
 use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -13,18 +14,39 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::time::timeout;
 
-/// Several times a rank's largest trace.
-const MAX_FRAME_BYTES: usize = 1 << 30;
+use super::message::MAX_MESSAGE_BYTES;
+
 /// A frame's buffer grows by this much as its bytes come, whatever length it claims.
 const GROWTH_BYTES: usize = 1 << 20;
+/// Room for the usual messages of a node's ranks. The coordinator has such a buffer for each process.
+const BUFFER_BYTES: usize = 1 << 10;
 const HEARTBEATS_IN_LIMIT: u32 = 8;
 const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
+/// A message that is ready to be sent. All connections that carry it share one copy.
+#[derive(Clone)]
+pub struct Frame(Arc<Vec<u8>>);
+
+impl Frame {
+    pub fn of(message: &impl Serialize) -> Self {
+        let mut frame =
+            postcard::to_extend(message, vec![0; 4]).expect("every list in a message knows its length");
+        // The reader refuses one that is too long.
+        let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
+        frame[..4].copy_from_slice(&length.to_le_bytes());
+        Self(frame.into())
+    }
+
+    pub fn body(&self) -> &[u8] {
+        &self.0[4..]
+    }
+}
+
 /// Sends what is queued and hands on what comes, until `take` says that it has had the last message.
 /// Otherwise the error says how the other end was lost.
-pub async fn serve<In: DeserializeOwned, Out: Serialize + Send + 'static>(
+pub async fn serve<In: DeserializeOwned>(
     socket: TcpStream,
-    queue: UnboundedReceiver<Out>,
+    queue: UnboundedReceiver<Frame>,
     silence_limit: Duration,
     mut take: impl FnMut(In) -> bool,
 ) -> Result<(), String> {
@@ -33,7 +55,8 @@ pub async fn serve<In: DeserializeOwned, Out: Serialize + Send + 'static>(
     let (reading, writing) = socket.into_split();
     // A failed write shows as a failed read too, after whatever the other end had still to say.
     let writer = tokio::spawn(write(writing, queue, period));
-    let mut reader = Reader { socket: BufReader::new(reading), period, silence_limit };
+    let mut reader =
+        Reader { socket: BufReader::with_capacity(BUFFER_BYTES, reading), period, silence_limit };
     let outcome = loop {
         match reader.message().await.map(&mut take) {
             Ok(true) => {}
@@ -44,21 +67,17 @@ pub async fn serve<In: DeserializeOwned, Out: Serialize + Send + 'static>(
     outcome
 }
 
-async fn write<T: Serialize>(
+async fn write(
     mut socket: OwnedWriteHalf,
-    mut queue: UnboundedReceiver<T>,
+    mut queue: UnboundedReceiver<Frame>,
     period: Duration,
 ) -> io::Result<()> {
     loop {
-        let mut frame = vec![0; 4];
         match timeout(period, queue.recv()).await {
-            Ok(Some(message)) => frame = postcard::to_extend(&message, frame).map_err(io::Error::other)?,
+            Ok(Some(frame)) => socket.write_all(&frame.0).await?,
             Ok(None) => return Ok(()),
-            Err(_) => {}
+            Err(_) => socket.write_all(&[0; 4]).await?,
         }
-        let length = u32::try_from(frame.len() - 4).map_err(io::Error::other)?;
-        frame[..4].copy_from_slice(&length.to_le_bytes());
-        socket.write_all(&frame).await?;
     }
 }
 
@@ -75,9 +94,9 @@ impl Reader {
             self.fill(&mut length).await?;
         }
         let length = u32::from_le_bytes(length) as usize;
-        if length > MAX_FRAME_BYTES {
+        if length > MAX_MESSAGE_BYTES {
             return Err(format!(
-                "it announced a message of {length} bytes, over the limit of {MAX_FRAME_BYTES}"
+                "it announced a message of {length} bytes, over the limit of {MAX_MESSAGE_BYTES}"
             ));
         }
         let mut body = Vec::new();

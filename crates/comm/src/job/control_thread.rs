@@ -135,11 +135,15 @@ impl Drop for AbortOnDrop {
 impl Listener {
     async fn accept(self: Arc<Self>, listener: TcpListener) {
         let mut handshakes: VecDeque<AbortOnDrop> = VecDeque::new();
+        let most = MAX_UNAUTHENTICATED + self.terms.processes as usize;
+        let is_under_way = |handshake: &AbortOnDrop| !handshake.0.is_finished();
         loop {
             match listener.accept().await {
                 Ok((socket, _)) => {
-                    handshakes.retain(|handshake| !handshake.0.is_finished());
-                    if handshakes.len() >= MAX_UNAUTHENTICATED + self.terms.processes as usize {
+                    if handshakes.len() >= most {
+                        handshakes.retain(is_under_way);
+                    }
+                    if handshakes.len() >= most {
                         handshakes.pop_front();
                     }
                     handshakes
@@ -147,6 +151,7 @@ impl Listener {
                 }
                 // The connection went away first, or unauthenticated connections hold every descriptor.
                 Err(_) => {
+                    handshakes.retain(is_under_way);
                     handshakes.pop_front();
                     sleep(RETRY_PAUSE).await;
                 }

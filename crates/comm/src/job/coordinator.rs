@@ -1,24 +1,29 @@
 //! The coordinator's state: who has contributed to each group's round, and who has gone. It does no I/O.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use collbench_core::Error;
 use collbench_core::event::now_ns;
 
-use super::message::{ABSENT, ControlMessage, Down, Ending, GroupId, ProcessMap, Up, encode};
+use super::message::{ABSENT, ControlMessage, Delivery, Down, Ending, GroupId, Up, encode};
 use super::names::list;
+use super::process_map::{PackedMap, ProcessMap};
 
 /// The group of all processes, whose first round is the joining.
 pub const PROCESSES: GroupId = 0;
 
-/// Messages to send, each with its process.
-pub type Outbox = Vec<(u32, Down)>;
+/// Messages to send, each with the processes that get it.
+pub type Outbox = Vec<(Vec<u32>, Down)>;
 
 pub struct CoordinatorState {
     processes: u32,
     groups: HashMap<GroupId, GroupState>,
     gone: BTreeMap<u32, Departure>,
+    /// Why the whole job has ended, if it has.
+    ended: Option<Ending>,
 }
 
 struct Departure {
@@ -30,6 +35,7 @@ struct Departure {
 #[derive(Default)]
 struct GroupState {
     id: GroupId,
+    packed_map: PackedMap,
     process_map: ProcessMap,
     processes: BTreeSet<u32>,
     round: u64,
@@ -38,12 +44,12 @@ struct GroupState {
     broken: Option<Error>,
     aborted: bool,
     /// In a group that outlives lost processes, what stands for each lost rank's contribution.
-    absent: Option<BTreeMap<u32, ControlMessage>>,
+    absent: Option<BTreeMap<u32, Arc<[u8]>>>,
 }
 
 impl CoordinatorState {
     pub fn new(processes: u32) -> Self {
-        Self { processes, groups: HashMap::new(), gone: BTreeMap::new() }
+        Self { processes, groups: HashMap::new(), gone: BTreeMap::new(), ended: None }
     }
 
     /// Takes in a message. The error says why no sound process would have sent it.
@@ -55,7 +61,11 @@ impl CoordinatorState {
             }
             Up::Overdue { group, rank, round, waited } => {
                 let group = self.group_of(from, group, rank)?;
-                match group.stragglers(round) {
+                // All ranks run out of patience together, and the first has settled it.
+                if round != group.round || group.broken.is_some() {
+                    return Ok(());
+                }
+                match group.stragglers() {
                     Some(late) => late.into_iter().for_each(|process| self.evict(process, waited, out)),
                     None => group.give_up(rank, round, waited, out),
                 }
@@ -81,8 +91,12 @@ impl CoordinatorState {
             Up::Outlive { group } => {
                 self.groups.get_mut(&group).into_iter().for_each(|it| _ = it.absent.get_or_insert_default());
             }
-            Up::End(ending) => out.extend((0..self.processes).map(|to| (to, Down::End(ending.clone())))),
-            Up::Time => out.push((from, Down::Time { now_ns: now_ns() })),
+            // A signal reaches every process, and each says so.
+            Up::End(_) if self.ended.is_some() => {}
+            Up::End(ending) => {
+                out.push(((0..self.processes).collect(), Down::End(self.ended.insert(ending).clone())))
+            }
+            Up::Time => out.push((vec![from], Down::Time { now_ns: now_ns() })),
             Up::Leave(error) => self.lose(from, error, out),
             Up::Goodbye => {
                 let error = Error::Failed(format!("process {from} has left"));
@@ -102,7 +116,7 @@ impl CoordinatorState {
         let waited = humantime::format_duration(waited);
         let error =
             Error::Failed(format!("lost process {process}: its ranks kept the others waiting for {waited}"));
-        out.push((process, Down::End(Ending { error: error.clone(), is_wanted: false })));
+        out.push((vec![process], Down::End(Ending { error: error.clone(), is_wanted: false })));
         self.lose(process, error, out);
     }
 
@@ -117,19 +131,37 @@ impl CoordinatorState {
         &mut self,
         from: u32,
         id: GroupId,
-        process_map: ProcessMap,
+        packed_map: PackedMap,
         out: &mut Outbox,
     ) -> Result<(), &'static str> {
-        if process_map.iter().any(|&process| process >= self.processes) {
-            return Err("a process that is not in the job");
-        }
-        let group = self.groups.entry(id).or_insert_with(|| GroupState::new(id, process_map));
-        // The process has passed over whatever it was told before it knew the group.
-        out.extend(group.broken.clone().map(|error| (from, Down::Broken { group: id, error })));
-        out.extend(group.aborted.then_some((from, Down::Abort { group: id })));
-        for (process, departure) in &self.gone {
-            if group.processes.contains(process) {
-                group.note_departure(*process, departure, out);
+        out.extend(self.ended.clone().map(|ending| (vec![from], Down::End(ending))));
+        match self.groups.entry(id) {
+            Entry::Occupied(known) => {
+                let group = known.into_mut();
+                // The process has passed over whatever it was told before it knew the group.
+                out.extend(group.broken.clone().map(|error| (vec![from], Down::Broken { group: id, error })));
+                out.extend(group.aborted.then(|| (vec![from], Down::Abort { group: id })));
+                if group.packed_map != packed_map {
+                    group.break_off(&Error::Failed("the ranks disagree on who they are".into()), out);
+                }
+            }
+            Entry::Vacant(new) => {
+                let process_map = packed_map.unpack().ok_or("a group that no job can have")?;
+                let processes = BTreeSet::from_iter(process_map.iter().copied());
+                if processes.last() >= Some(&self.processes) {
+                    return Err("a process that is not in the job");
+                }
+                let gone =
+                    Vec::from_iter(processes.iter().filter_map(|process| self.gone.get_key_value(process)));
+                let group = new.insert(GroupState {
+                    id,
+                    packed_map,
+                    process_map,
+                    processes,
+                    ..GroupState::default()
+                });
+                gone.into_iter()
+                    .for_each(|(&process, departure)| group.note_departure(process, departure, out));
             }
         }
         Ok(())
@@ -142,10 +174,6 @@ impl CoordinatorState {
 }
 
 impl GroupState {
-    fn new(id: GroupId, process_map: ProcessMap) -> Self {
-        Self { id, processes: process_map.iter().copied().collect(), process_map, ..Self::default() }
-    }
-
     fn contribute(&mut self, rank: u32, messages: Vec<ControlMessage>, out: &mut Outbox) {
         if !self.is_absent(rank) {
             self.contributions.insert(rank, messages);
@@ -162,23 +190,32 @@ impl GroupState {
         if self.broken.is_some() || self.contributions.len() + absent < self.process_map.len() {
             return;
         }
-        let mut empty = vec![Vec::new(); self.process_map.len()];
-        self.absent.iter().flatten().for_each(|(&rank, cause)| empty[rank as usize].push(cause.clone()));
-        let mut sorted: BTreeMap<u32, _> = self.processes.iter().map(|&to| (to, empty.clone())).collect();
+        let lost = self.absent.iter().flatten().map(|(&from, cause)| Delivery {
+            to: ABSENT,
+            from,
+            bytes: cause.clone(),
+        });
+        let (mut for_all, mut addressed) = (Vec::new(), BTreeMap::<u32, Vec<Delivery>>::new());
+        lost.for_each(|delivery| addressed.entry(self.process_map[0]).or_default().push(delivery));
         for (from, messages) in std::mem::take(&mut self.contributions) {
-            for message in messages {
-                let deliver =
-                    |contributions: &mut Vec<Vec<_>>| contributions[from as usize].push(message.clone());
-                match message.to.map(|to| self.process_map.get(to as usize)) {
-                    None => sorted.values_mut().for_each(deliver),
-                    Some(process) => process.and_then(|it| sorted.get_mut(it)).into_iter().for_each(deliver),
+            for ControlMessage { to, bytes } in messages {
+                let delivery = Delivery { to, from, bytes };
+                match to.map(|to| self.process_map.get(to as usize)) {
+                    None => for_all.push(delivery),
+                    Some(Some(&process)) => addressed.entry(process).or_default().push(delivery),
+                    Some(None) => {}
                 }
             }
         }
         self.round += 1;
-        for (to, contributions) in sorted {
-            out.push((to, Down::Finished { group: self.id, contributions }));
+        // Most processes get the same answer, which is then encoded and kept once.
+        let others = Vec::from_iter(self.processes.iter().copied().filter(|it| !addressed.contains_key(it)));
+        for (process, mut own) in addressed {
+            own.sort_by_key(|delivery| delivery.to);
+            let deliveries = for_all.iter().cloned().chain(own).collect();
+            out.push((vec![process], Down::Finished { group: self.id, deliveries }));
         }
+        out.push((others, Down::Finished { group: self.id, deliveries: for_all }));
     }
 
     fn late_ranks(&self) -> impl Iterator<Item = u32> {
@@ -186,17 +223,13 @@ impl GroupState {
             .filter(|&rank| !self.contributions.contains_key(&rank) && !self.is_absent(rank))
     }
 
-    /// The processes that `round` waits for, if the group can do without them.
-    fn stragglers(&self, round: u64) -> Option<BTreeSet<u32>> {
+    /// The processes that the round waits for, if the group can do without them.
+    fn stragglers(&self) -> Option<BTreeSet<u32>> {
         let late = BTreeSet::from_iter(self.late_ranks().map(|rank| self.process_map[rank as usize]));
-        let is_waiting = round == self.round && self.broken.is_none();
-        (is_waiting && self.absent.is_some() && !late.contains(&0)).then_some(late)
+        (self.absent.is_some() && !late.contains(&0)).then_some(late)
     }
 
     fn give_up(&mut self, rank: u32, round: u64, waited: Duration, out: &mut Outbox) {
-        if round != self.round {
-            return;
-        }
         let late = self.late_ranks();
         let waited = humantime::format_duration(waited);
         let message = match (self.id, round) {
@@ -212,7 +245,7 @@ impl GroupState {
     fn note_departure(&mut self, process: u32, departure: &Departure, out: &mut Outbox) {
         let cause = encode(&departure.error).ok().filter(|_| departure.is_sudden);
         if let Some((absent, cause)) = self.absent.as_mut().zip(cause) {
-            let cause = ControlMessage { to: ABSENT, bytes: cause.into() };
+            let cause: Arc<[u8]> = cause.into();
             for (rank, _) in (0..).zip(self.process_map.iter()).filter(|&(_, &own)| own == process) {
                 self.contributions.remove(&rank);
                 absent.insert(rank, cause.clone());
@@ -233,17 +266,17 @@ impl GroupState {
     fn break_off(&mut self, error: &Error, out: &mut Outbox) {
         if self.broken.is_none() {
             self.broken = Some(error.clone());
-            self.tell_all(&Down::Broken { group: self.id, error: error.clone() }, out);
+            self.tell_all(Down::Broken { group: self.id, error: error.clone() }, out);
         }
     }
 
     fn abort(&mut self, out: &mut Outbox) {
         if !std::mem::replace(&mut self.aborted, true) {
-            self.tell_all(&Down::Abort { group: self.id }, out);
+            self.tell_all(Down::Abort { group: self.id }, out);
         }
     }
 
-    fn tell_all(&self, message: &Down, out: &mut Outbox) {
-        out.extend(self.processes.iter().map(|&to| (to, message.clone())));
+    fn tell_all(&self, message: Down, out: &mut Outbox) {
+        out.push((self.processes.iter().copied().collect(), message));
     }
 }

@@ -25,9 +25,10 @@ fn difference(all: &[Facts], name: impl Fn(usize) -> String) -> Option<String> {
     let differs = |item: &&String| all.iter().any(|facts| facts.get(*item) != all[0].get(*item));
     let odd = all.iter().find(|&facts| *facts != all[0])?;
     let item = odd.keys().chain(all[0].keys()).find(differs)?;
-    let count = |rank: &usize| all.iter().filter(|facts| facts.get(item) == all[*rank].get(item)).count();
+    let mut counts: BTreeMap<_, usize> = BTreeMap::new();
+    all.iter().for_each(|facts| *counts.entry(facts.get(item)).or_default() += 1);
     // In a tie, the lowest rank stands for what is right.
-    let usual = (0..all.len()).rev().max_by_key(count)?;
+    let usual = (0..all.len()).rev().max_by_key(|&rank| counts[&all[rank].get(item)])?;
     let odd = (0..all.len()).find(|&rank| all[rank].get(item) != all[usual].get(item))?;
     let [odd_value, usual_value] = contrast([odd, usual].map(|rank| all[rank].get(item).map(String::as_str)));
     Some(format!("{item} is {odd_value} for {}, but {usual_value} for {}", name(odd), name(usual)))

@@ -13,7 +13,8 @@ use tokio::sync::mpsc::unbounded_channel;
 use super::connection;
 use super::handshake::{self, JobKey};
 use super::launcher::LauncherInfo;
-use super::message::{ControlMessage, Down, Up, encode};
+use super::message::{ControlMessage, Delivery, Down, Up, encode};
+use super::process_map::PackedMap;
 use super::session::Session;
 use super::store::KeyStore;
 
@@ -24,7 +25,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 fn conversation() -> Vec<(u8, Up)> {
     let messages = |to| vec![ControlMessage { to, bytes: [1, 2].into() }];
     vec![
-        (1, Up::Open { group: 0, process_map: [0, 1].into() }),
+        (1, Up::Open { group: 0, process_map: PackedMap::of(&[0, 1]) }),
         (0, Up::Contribute { group: 0, rank: 0, messages: messages(None) }),
         (1, Up::Contribute { group: 0, rank: 1, messages: messages(Some(0)) }),
         (1, Up::Overdue { group: 0, rank: 1, round: 1, waited: Duration::from_secs(1) }),
@@ -37,7 +38,9 @@ fn conversation() -> Vec<(u8, Up)> {
 
 #[test]
 fn fuzz_control_messages() {
-    let down = [Down::Finished { group: 0, contributions: vec![Vec::new(); 2] }, Down::Abort { group: 0 }];
+    let finished =
+        Down::Finished { group: 0, deliveries: vec![Delivery { to: None, from: 0, bytes: [1].into() }] };
+    let down = [Down::deflated(&encode(&finished).unwrap()).unwrap(), finished, Down::Abort { group: 0 }];
     run(&[&encode(&conversation()).unwrap(), &encode(&down.to_vec()).unwrap()], |bytes| {
         let (coordinator, follower) =
             (Session::coordinating(3), Session::following(1, unbounded_channel().0));
@@ -57,7 +60,7 @@ fn fuzz_control_socket() {
         [&(body.len() as u32).to_le_bytes(), &body[..], &[0; 4]].concat()
     };
     let frames = Vec::from_iter([2].into_iter().chain(conversation().iter().flat_map(frame)));
-    let greeting = [&b"\x01collbench\0\0\0\x01\0\0\0"[..], &[0; 56]].concat();
+    let greeting = [&b"\x01collbench\0\0\0\x02\0\0\0"[..], &[0; 56]].concat();
     let (listener, key) = (TcpListener::bind("127.0.0.1:0").unwrap(), JobKey::new(&[b"secret"]));
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     run(&[&[0; 57], &greeting, &frames], |bytes| {
@@ -71,9 +74,7 @@ fn fuzz_control_socket() {
                 0 => assert!(!matches!(handshake::admit(&mut socket, &key, 2, |_| true).await, Ok(Some(_)))),
                 1 => assert!(handshake::enter(&mut socket, &key, 1, 2).await.is_err()),
                 _ => assert!(
-                    connection::serve(socket, unbounded_channel::<Down>().1, PATIENCE, |_: Up| true)
-                        .await
-                        .is_err()
+                    connection::serve(socket, unbounded_channel().1, PATIENCE, |_: Up| true).await.is_err()
                 ),
             }
         });

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 
-use super::message::{ControlMessage, GroupId, ProcessMap};
+use super::message::{Delivery, GroupId};
+use super::process_map::ProcessMap;
 
 const SPIN_TIME: Duration = Duration::from_micros(500);
 static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
-/// Each rank's control messages to this process.
-pub type Contributions = Arc<Vec<Vec<ControlMessage>>>;
+/// A round's control messages to this process, in the order of their addresses and then their senders.
+pub type Deliveries = Arc<Vec<Delivery>>;
 
 type AbortCallback = Box<dyn FnOnce() + Send>;
 
@@ -32,7 +33,7 @@ pub struct Group {
 struct State {
     rounds: u64,
     /// No rank can be a whole round behind, so only the last is kept.
-    finished: Contributions,
+    finished: Deliveries,
     broken: Option<Error>,
 }
 
@@ -56,7 +57,7 @@ impl Group {
     }
 
     /// The outcome of `round`, if it has one within `patience`.
-    pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Contributions>> {
+    pub fn wait(&self, round: u64, patience: Duration) -> Option<Result<Deliveries>> {
         // Waking from a sleep takes longer than most rounds do.
         let (began, has_spare_cores) = (Instant::now(), 2 * self.process_map.len() <= *CORES);
         while has_spare_cores && self.rounds.load(Ordering::Relaxed) == round && began.elapsed() < SPIN_TIME {
@@ -68,12 +69,9 @@ impl Group {
         if state.rounds == round { state.broken.clone().map(Err) } else { Some(Ok(state.finished.clone())) }
     }
 
-    pub fn finish(&self, contributions: Vec<Vec<ControlMessage>>) {
-        if contributions.len() != self.process_map.len() {
-            return self.break_off(Error::Failed("the ranks disagree on how many they are".into()));
-        }
+    pub fn finish(&self, deliveries: Vec<Delivery>) {
         let mut state = lock(&self.state);
-        (state.rounds, state.finished) = (state.rounds + 1, Arc::new(contributions));
+        (state.rounds, state.finished) = (state.rounds + 1, Arc::new(deliveries));
         drop(state);
         self.rounds.fetch_add(1, Ordering::Relaxed);
         self.changed.notify_all();

@@ -15,7 +15,7 @@ use super::secret::random;
 
 const NAME: [u8; 12] = *b"collbench\0\0\0";
 /// Changes with the handshake, the frames and the messages.
-const PROTOCOL: u32 = 1;
+const PROTOCOL: u32 = 2;
 
 type Proof = [u8; 32];
 

@@ -1,11 +1,10 @@
 //! What a launcher's variables say: which process this is, of how many, and how to find process 0.
 
+use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::{Error, Result};
 
 use super::hostlist;
 use super::store::KeyStore;
-
-pub const MAX_PROCESSES: u32 = 1024;
 
 /// Reads one environment variable.
 pub type Variables<'a> = &'a dyn Fn(&str) -> Option<String>;
@@ -69,10 +68,10 @@ impl LauncherInfo {
 }
 
 pub fn check_numbers(process: u32, processes: u32, process_name: &str, count_name: &str) -> Result<()> {
-    if !(1..=MAX_PROCESSES).contains(&processes) {
+    if !(1..=MAX_RANKS).contains(&processes) {
         return Err(Error::invalid(
             count_name,
-            format!("{processes} is outside the limits of 1 to {MAX_PROCESSES}"),
+            format!("{processes} is outside the limits of 1 to {MAX_RANKS}"),
         ));
     }
     if process >= processes {
@@ -253,6 +252,9 @@ mod tests {
         assert_eq!(refusal("RANK=2 WORLD_SIZE=2"), "RANK: 2 is outside 0 to 1");
         assert_eq!(refusal("WORLD_SIZE=2"), "RANK: it is not set, though WORLD_SIZE is");
         assert_eq!(refusal("RANK=0 WORLD_SIZE=two"), "WORLD_SIZE: \"two\" is not a whole number");
-        assert_eq!(refusal("PMI_RANK=0 PMI_SIZE=5000"), "PMI_SIZE: 5000 is outside the limits of 1 to 1024");
+        assert_eq!(
+            refusal("PMI_RANK=0 PMI_SIZE=16385"),
+            "PMI_SIZE: 16385 is outside the limits of 1 to 16384"
+        );
     }
 }

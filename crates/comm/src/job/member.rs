@@ -1,26 +1,23 @@
 //! Where each process of a job runs.
 
-use collbench_core::Result;
 use collbench_core::settings::{self, Settings};
 use serde::{Deserialize, Serialize};
 
-use super::interface::Interface;
-
 /// A process. Its numbers count from 0, in the order of the processes.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Member {
     /// Its own number.
     pub process: u32,
     /// Its host's name.
     pub host: String,
+    /// Its `NCCL_HOSTID`, which is mostly empty.
+    pub host_id: String,
     /// Processes of one machine reach each other over loopback, and can share memory.
     pub machine: u32,
     /// A machine is one node, unless `NCCL_HOSTID` divides it.
     pub node: u32,
     /// Processes with the same number read the same monotonic clock.
     pub clock: u32,
-    /// Where other machines reach it.
-    pub interface: Result<Interface>,
 }
 
 /// What a process says of itself.
@@ -32,7 +29,6 @@ pub struct HostInfo {
     network: String,
     time: String,
     host_id: String,
-    interface: Result<Interface>,
 }
 
 impl HostInfo {
@@ -45,7 +41,6 @@ impl HostInfo {
             network: link("/proc/self/ns/net"),
             time: link("/proc/self/ns/time"),
             host_id: settings.get(settings::HOSTID).map(|setting| setting.value.clone()).unwrap_or_default(),
-            interface: Interface::find(settings),
         }
     }
 }
@@ -58,10 +53,10 @@ impl Member {
         let member = |(process, it): (usize, &HostInfo)| Self {
             process: process as u32,
             host: it.host.clone(),
+            host_id: it.host_id.clone(),
             machine: machines[process],
             node: nodes[process],
             clock: clocks[process],
-            interface: it.interface.clone(),
         };
         processes.iter().enumerate().map(member).collect()
     }

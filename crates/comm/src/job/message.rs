@@ -1,17 +1,23 @@
 //! What a process and the coordinator tell each other.
 
+use std::io::{Read, Write};
 use std::sync::Arc;
 use std::time::Duration;
 
 use collbench_core::{Error, Result};
+use flate2::Compression;
+use flate2::read::DeflateDecoder;
+use flate2::write::DeflateEncoder;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::process_map::PackedMap;
+
+/// Several times a rank's largest trace.
+pub const MAX_MESSAGE_BYTES: usize = 1 << 30;
+
 /// Names a set of ranks that hold rounds together.
 pub type GroupId = u64;
-
-/// The process of each rank of a group.
-pub type ProcessMap = Arc<[u32]>;
 
 /// A part of what a rank contributes to a round.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -21,7 +27,15 @@ pub struct ControlMessage {
     pub bytes: Arc<[u8]>,
 }
 
-/// The address of the error that the coordinator sends on behalf of a lost rank.
+/// A control message as it arrives.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Delivery {
+    pub to: Option<u32>,
+    pub from: u32,
+    pub bytes: Arc<[u8]>,
+}
+
+/// The address of the error that the coordinator sends to rank 0 on behalf of a lost rank.
 pub const ABSENT: Option<u32> = Some(u32::MAX);
 
 /// Ends every group of every process.
@@ -38,7 +52,7 @@ pub enum Up {
     /// Comes before anything else that the process says of the group.
     Open {
         group: GroupId,
-        process_map: ProcessMap,
+        process_map: PackedMap,
     },
     Contribute {
         group: GroupId,
@@ -79,10 +93,10 @@ pub enum Up {
 /// From the coordinator to a process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Down {
-    /// Each rank's control messages to this process.
+    /// The round's control messages to this process, in the order of their addresses and then their senders.
     Finished {
         group: GroupId,
-        contributions: Vec<Vec<ControlMessage>>,
+        deliveries: Vec<Delivery>,
     },
     Broken {
         group: GroupId,
@@ -95,6 +109,24 @@ pub enum Down {
     Time {
         now_ns: u64,
     },
+    /// Another message, compressed.
+    Deflated(Vec<u8>),
+}
+
+impl Down {
+    /// The same message in fewer bytes, from its `encoded` form.
+    pub fn deflated(encoded: &[u8]) -> Option<Self> {
+        let mut encoder = DeflateEncoder::new(Vec::new(), Compression::new(2));
+        encoder.write_all(encoded).and_then(|()| encoder.finish()).ok().map(Self::Deflated)
+    }
+
+    pub fn inflate(deflated: &[u8]) -> Result<Self> {
+        let mut encoded = Vec::new();
+        let read = DeflateDecoder::new(deflated).take(MAX_MESSAGE_BYTES as u64).read_to_end(&mut encoded);
+        let inner =
+            read.ok().and_then(|_| decode(&encoded).ok()).filter(|it| !matches!(it, Self::Deflated(_)));
+        inner.ok_or_else(|| Error::Failed("process 0 sent a malformed message".into()))
+    }
 }
 
 pub fn encode(value: &impl Serialize) -> Result<Vec<u8>> {

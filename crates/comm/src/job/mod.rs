@@ -2,6 +2,9 @@
 //!
 //! Process 0 coordinates, and every other process has one connection to it. Messages are bytes even between
 //! ranks of one process, so that nothing above this module can come to depend on shared memory.
+//!
+//! [`Job::all_gather`], [`Job::agree`] and [`Job::all_to_all`] cost the coordinator the square of the ranks. What a large
+//! job does again and again must use the other rounds.
 
 mod clock;
 mod connection;
@@ -18,6 +21,7 @@ mod launcher;
 mod member;
 mod message;
 mod names;
+mod process_map;
 mod rendezvous;
 mod secret;
 mod session;
@@ -35,12 +39,13 @@ use collbench_core::{Error, Result};
 
 use control_thread::ControlThread;
 pub use facts::{Facts, contrast};
-use group::{Contributions, Group};
+use group::{Deliveries, Group};
 pub use interface::Interface;
 use member::HostInfo;
 pub use member::{Member, numbered};
-use message::{ControlMessage, Ending, GroupId, ProcessMap, Up, decode, encode};
+use message::{ControlMessage, Delivery, Ending, GroupId, Up, decode, encode};
 pub use names::list;
+use process_map::ProcessMap;
 pub use rendezvous::{JoinOptions, Origin};
 pub(crate) use rendezvous::{listen, silence_limit};
 pub(crate) use secret::random;
@@ -52,11 +57,15 @@ use session::Session;
 /// A rank waits this much longer than the time-out for the others, which may be exporting or compiling.
 /// A process that has died or stopped is noticed sooner, by its silence.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// Up to this many ranks, a reduction is quickest as one round in which each gets the values of all.
+const MAX_ALL_GATHERING_RANKS: u32 = 64;
 
 /// One rank's membership. Dropping it ends the others' waits with an error.
 pub struct Job {
     rank: u32,
     patience: Duration,
+    /// Whether its rounds go on without a lost process.
+    outlives_losses: bool,
     group: Arc<Group>,
     process: Arc<Process>,
 }
@@ -64,7 +73,8 @@ pub struct Job {
 /// What all jobs of this process share.
 struct Process {
     session: Arc<Session>,
-    members: Vec<Member>,
+    members: Arc<[Member]>,
+    interface: Result<Interface>,
     origin: Origin,
     control_thread: Option<ControlThread>,
 }
@@ -94,16 +104,15 @@ impl Job {
         let (mut control_thread, origin) = options.connect(&launch, settings)?;
         let (session, _listening) = (control_thread.session.clone(), control_thread.listening.take());
         let group = session.open(coordinator::PROCESSES, (0..launch.processes).collect());
-        let own = vec![ControlMessage { to: None, bytes: encode(&HostInfo::find(settings))?.into() }];
-        let contributions = round(&session, &group, launch.process, own, options.join_timeout);
+        let members = meet(&session, &group, &HostInfo::find(settings), options.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
-        let contributions = contributions
-            .inspect_err(|error| session.end(Ending { error: error.clone(), is_wanted: false }))?;
-        let members = Member::all(&read_all(&contributions, None)?);
-        session
-            .set_names(members.iter().map(|it| format!("process {} on {}", it.process, it.host)).collect());
-        let process = Arc::new(Process { session, members, origin, control_thread: Some(control_thread) });
-        Ok(Self { rank: launch.process, patience, group, process })
+        let members =
+            members.inspect_err(|error| session.end(Ending { error: error.clone(), is_wanted: false }))?;
+        let named = members.clone();
+        session.name_by(move |process| format!("process {process} on {}", named[process as usize].host));
+        let (interface, control_thread) = (Interface::find(settings), Some(control_thread));
+        let process = Arc::new(Process { session, members, interface, origin, control_thread });
+        Ok(Self { rank: launch.process, patience, outlives_losses: false, group, process })
     }
 
     fn open(
@@ -113,37 +122,43 @@ impl Job {
         rank: u32,
         patience: Duration,
     ) -> Self {
-        Self { rank, patience, group: process.session.open(id, process_map), process: process.clone() }
+        let group = process.session.open(id, process_map);
+        Self { rank, patience, outlives_losses: false, group, process: process.clone() }
     }
 
     /// A new job in which this process has `ranks` ranks, after those of the processes before it. From now on,
     /// messages about a lost process name these ranks.
     pub fn expand(&self, ranks: u32) -> Result<Vec<Self>> {
-        let offers: Vec<(u32, GroupId)> = self.all_gather(&(ranks, random::<GroupId>()?))?;
-        let mut process_map = Vec::new();
-        let mut names: Vec<String> =
-            (0..self.process.members.len() as u32).map(|it| self.process.session.name(it)).collect();
-        for (rank, &(count, _)) in (0..).zip(&offers) {
-            let (member, first) = (self.member(rank), process_map.len() as u32);
-            names[member.process as usize] =
-                format!("{} on {}", list("rank", "ranks", first..first + count), member.host);
-            process_map.extend((0..count).map(|_| member.process));
-        }
-        self.process.session.set_names(names);
-        let (process_map, first): (ProcessMap, u32) =
-            (process_map.into(), offers[..self.rank as usize].iter().map(|it| it.0).sum());
-        let open = |rank| Self::open(&self.process, offers[0].1, process_map.clone(), rank, self.patience);
+        let (counts, id) = self.offer(ranks)?;
+        let ranks_of = |(&process, &count): (&u32, &u32)| std::iter::repeat_n(process, count as usize);
+        let process_map: ProcessMap = self.group.process_map.iter().zip(&counts).flat_map(ranks_of).collect();
+        let (members, named) = (self.process.members.clone(), process_map.clone());
+        self.process.session.name_by(move |process| {
+            let own = (0..named.len() as u32).filter(|&rank| named[rank as usize] == process);
+            format!("{} on {}", list("rank", "ranks", own), members[process as usize].host)
+        });
+        let first: u32 = counts[..self.rank as usize].iter().sum();
+        let open = |rank| Self::open(&self.process, id, process_map.clone(), rank, self.patience);
         Ok((first..first + ranks).map(open).collect())
     }
 
     /// A new job of the ranks that give the same `colour`, in their present order. Such jobs hold their rounds
     /// apart, and one fails only by its own ranks or by the loss of process 0.
     pub fn split(&self, colour: u64) -> Result<Self> {
-        let offers: Vec<(u64, GroupId)> = self.all_gather(&(colour, random::<GroupId>()?))?;
-        let same_colour: Vec<usize> = (0..offers.len()).filter(|&rank| offers[rank].0 == colour).collect();
+        let (colours, id) = self.offer(colour)?;
+        let same_colour: Vec<usize> = (0..colours.len()).filter(|&rank| colours[rank] == colour).collect();
         let process_map = same_colour.iter().map(|&rank| self.group.process_map[rank]).collect();
         let rank = same_colour.partition_point(|&rank| rank < self.rank as usize) as u32;
-        Ok(Self::open(&self.process, offers[same_colour[0]].1, process_map, rank, self.patience))
+        Ok(Self::open(&self.process, self.child_id((id, colour)), process_map, rank, self.patience))
+    }
+
+    /// Every rank's value, and an id for a new group.
+    fn offer<T: Serialize + DeserializeOwned>(&self, value: T) -> Result<(Vec<T>, GroupId)> {
+        let id = (self.rank == 0).then(random::<GroupId>).transpose()?;
+        self.reduce(&(value, id), |offers| {
+            let id = offers[0].1.unwrap_or_default();
+            (offers.into_iter().map(|(value, _)| value).collect(), id)
+        })
     }
 
     /// A new job of the same ranks, with an abort flag of its own, whose rounds wait no longer than `patience`.
@@ -183,13 +198,21 @@ impl Job {
         self.process.session.name(self.member(rank).process)
     }
 
+    /// Where other machines reach this process.
+    pub fn interface(&self) -> &Result<Interface> {
+        &self.process.interface
+    }
+
     /// Where this rank must listen for the others to reach it. That is loopback if they share a machine.
     pub fn address(&self) -> Result<IpAddr> {
         let own = self.member(self.rank);
         if self.members().all(|other| other.machine == own.machine) {
             return Ok(Ipv4Addr::LOCALHOST.into());
         }
-        own.interface.as_ref().map(|interface| interface.address).map_err(|error| self.blame(error.clone()))
+        self.interface()
+            .as_ref()
+            .map(|interface| interface.address)
+            .map_err(|error| self.blame(error.clone()))
     }
 
     /// Says in which process an error arose, if there are several.
@@ -208,20 +231,43 @@ impl Job {
 
     /// Every rank's value, in rank order.
     pub fn all_gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        read_all(&self.round(vec![control_message(None, value)?])?, None)
+        read_all(&self.round(vec![control_message(None, value)?])?, None, self.ranks())
     }
 
     /// Every rank's value on rank 0, and nothing on the others.
     pub fn gather<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<T>> {
-        let contributions = self.round(vec![control_message(Some(0), value)?])?;
-        if self.rank == 0 { read_all(&contributions, Some(0)) } else { Ok(Vec::new()) }
+        let deliveries = self.round(vec![control_message(Some(0), value)?])?;
+        if self.rank == 0 { read_all(&deliveries, Some(0), self.ranks()) } else { Ok(Vec::new()) }
+    }
+
+    /// What `fold` makes of every rank's value, in rank order. It may run on any rank, or on all. A job that outlives
+    /// losses leaves out the lost ranks.
+    pub fn reduce<T: Serialize + DeserializeOwned, R: Serialize + DeserializeOwned>(
+        &self,
+        value: &T,
+        fold: impl FnOnce(Vec<T>) -> R,
+    ) -> Result<R> {
+        let to = (self.ranks() > MAX_ALL_GATHERING_RANKS).then_some(0);
+        let deliveries = self.round(vec![control_message(to, value)?])?;
+        let values = || match self.outlives_losses {
+            true => read_any(&deliveries, to),
+            false => read_all(&deliveries, to, self.ranks()),
+        };
+        let folded = || values().map(fold);
+        if to.is_none() { folded() } else { self.broadcast(folded)? }
+    }
+
+    /// Gives a value to a rank, if this one has any to give, and returns those that it was given, in rank order.
+    pub fn send_to<T: Serialize + DeserializeOwned>(&self, sent: Option<(u32, T)>) -> Result<Vec<T>> {
+        let message = sent.map(|(to, value)| control_message(Some(to), &value)).transpose()?;
+        read_any(&self.round(Vec::from_iter(message))?, Some(self.rank))
     }
 
     /// Gives `values[r]` to rank `r`, and returns what each rank gave this one.
     pub fn all_to_all<T: Serialize + DeserializeOwned>(&self, values: &[T]) -> Result<Vec<T>> {
         let messages =
             (0..).zip(values).map(|(to, value)| control_message(Some(to), value)).collect::<Result<_>>()?;
-        read_all(&self.round(messages)?, Some(self.rank))
+        read_all(&self.round(messages)?, Some(self.rank), self.ranks())
     }
 
     /// The value that rank 0 makes.
@@ -240,7 +286,7 @@ impl Job {
         patience: Duration,
     ) -> Result<T> {
         let messages = if self.rank == 0 { vec![control_message(None, &make())?] } else { Vec::new() };
-        read(&round(&self.process.session, &self.group, self.rank, messages, patience)?[0], None)
+        read(&round(&self.process.session, &self.group, self.rank, messages, patience)?, None, 0)
     }
 
     /// Every rank's value if all succeeded. Otherwise all get the error of the lowest rank that failed.
@@ -248,9 +294,9 @@ impl Job {
         self.all_gather(&outcome)?.into_iter().collect()
     }
 
-    /// Keeps this rank's own value, if all ranks succeeded.
+    /// Keeps this rank's own value if all ranks succeeded, and otherwise gives the same error.
     pub fn all_ok<T>(&self, outcome: Result<T>) -> Result<T> {
-        self.agree(outcome.as_ref().map(|_| ()).map_err(Error::clone))?;
+        self.reduce(&outcome.as_ref().map(|_| ()).map_err(Error::clone), Result::<()>::from_iter)??;
         outcome
     }
 
@@ -287,7 +333,7 @@ impl Job {
         self.group.listen(Box::new(listener));
     }
 
-    fn round(&self, messages: Vec<ControlMessage>) -> Result<Contributions> {
+    fn round(&self, messages: Vec<ControlMessage>) -> Result<Deliveries> {
         round(&self.process.session, &self.group, self.rank, messages, self.patience)
     }
 }
@@ -300,8 +346,9 @@ impl Drop for Job {
 
 impl Process {
     fn alone(settings: &Settings) -> Arc<Self> {
-        let (session, members) = (Session::coordinating(1), Member::all(&[HostInfo::find(settings)]));
-        Arc::new(Self { session, members, origin: Origin::default(), control_thread: None })
+        let (session, members) = (Session::coordinating(1), Member::all(&[HostInfo::find(settings)]).into());
+        let interface = Interface::find(settings);
+        Arc::new(Self { session, members, interface, origin: Origin::default(), control_thread: None })
     }
 }
 
@@ -342,13 +389,22 @@ impl AbortFlag {
     }
 }
 
+/// The first two rounds of all processes: each says where it is, and process 0 tells all.
+fn meet(session: &Session, group: &Group, own: &HostInfo, patience: Duration) -> Result<Arc<[Member]>> {
+    let (process, processes) = (session.process, group.process_map.len() as u32);
+    let heard = round(session, group, process, vec![control_message(Some(0), own)?], patience)?;
+    let tell = || control_message(None, &Member::all(&read_all(&heard, Some(0), processes)?));
+    let told = Vec::from_iter((process == 0).then(tell).transpose()?);
+    read(&round(session, group, process, told, PATIENCE)?, None, 0)
+}
+
 fn round(
     session: &Session,
     group: &Group,
     rank: u32,
     messages: Vec<ControlMessage>,
     patience: Duration,
-) -> Result<Contributions> {
+) -> Result<Deliveries> {
     let round = group.round()?;
     session.send(Up::Contribute { group: group.id, rank, messages });
     loop {
@@ -364,11 +420,22 @@ fn control_message(to: Option<u32>, value: &impl Serialize) -> Result<ControlMes
     Ok(ControlMessage { to, bytes: encode(value)?.into() })
 }
 
-fn read<T: DeserializeOwned>(contribution: &[ControlMessage], to: Option<u32>) -> Result<T> {
-    let found = contribution.binary_search_by_key(&to, |message| message.to);
-    decode(&contribution[found.map_err(|_| Error::Failed("the ranks are in different calls".into()))?].bytes)
+fn read<T: DeserializeOwned>(deliveries: &[Delivery], to: Option<u32>, from: u32) -> Result<T> {
+    let found = deliveries.binary_search_by_key(&(to, from), |delivery| (delivery.to, delivery.from));
+    decode(&deliveries[found.map_err(|_| in_different_calls())?].bytes)
 }
 
-fn read_all<T: DeserializeOwned>(contributions: &Contributions, to: Option<u32>) -> Result<Vec<T>> {
-    contributions.iter().map(|contribution| read(contribution, to)).collect()
+/// The values with this address, in the order of their senders.
+fn read_any<T: DeserializeOwned>(deliveries: &[Delivery], to: Option<u32>) -> Result<Vec<T>> {
+    let own = deliveries[deliveries.partition_point(|it| it.to < to)..].iter().take_while(|it| it.to == to);
+    own.map(|delivery| decode(&delivery.bytes)).collect()
+}
+
+/// The same, where each of the `ranks` must have sent one.
+fn read_all<T: DeserializeOwned>(deliveries: &[Delivery], to: Option<u32>, ranks: u32) -> Result<Vec<T>> {
+    Some(read_any(deliveries, to)?).filter(|all| all.len() == ranks as usize).ok_or_else(in_different_calls)
+}
+
+fn in_different_calls() -> Error {
+    Error::Failed("the ranks are in different calls".into())
 }

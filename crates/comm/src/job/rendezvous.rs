@@ -4,6 +4,7 @@ use std::io::{self, ErrorKind};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
 use std::time::Duration;
 
+use collbench_core::collective::limits::MAX_RANKS;
 use collbench_core::settings::Settings;
 use collbench_core::{Error, Result};
 use socket2::{Domain, Socket, Type};
@@ -11,7 +12,7 @@ use socket2::{Domain, Socket, Type};
 use super::control_thread::{ControlThread, JoinTerms};
 use super::handshake::JobKey;
 use super::interface::Interface;
-use super::launcher::{LauncherInfo, MAX_PROCESSES, Rendezvous, check_numbers, with_port};
+use super::launcher::{LauncherInfo, Rendezvous, check_numbers, with_port};
 use super::secret::random;
 use super::store::KeyStore;
 
@@ -20,6 +21,8 @@ const TOKEN: &str = "COLLBENCH_TOKEN";
 const DERIVED_PORTS: std::ops::Range<u32> = 20_000..29_000;
 /// Process 0 takes the first of this many that is free.
 const PORT_CHOICES: u32 = 4;
+/// What process 0 opens besides its connections: files, devices, and sockets to its workers.
+const SPARE_DESCRIPTORS: u64 = 64;
 /// Below this, a busy machine would pass for a stopped one.
 const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(1);
 
@@ -93,7 +96,15 @@ impl JoinOptions {
         launch: &LauncherInfo,
         settings: &Settings,
     ) -> Result<(ControlThread, Origin)> {
-        allow_many_descriptors();
+        let descriptors = allow_many_descriptors();
+        let needed = u64::from(launch.processes) + SPARE_DESCRIPTORS;
+        if launch.process == 0 && descriptors < needed {
+            return Err(Error::Invalid(format!(
+                "process 0 needs {needed} open files for a job of {} processes, but `ulimit -Hn` is {descriptors}. Raise \
+                 it, or start one process for each node",
+                launch.processes
+            )));
+        }
         let mut notice = None;
         if let Some(store) = &launch.store {
             match self.through_store(launch, store, settings) {
@@ -221,7 +232,7 @@ fn listen_as(host: &str, port: u16) -> io::Result<TcpListener> {
     at(Ipv6Addr::UNSPECIFIED.into()).or_else(|_| at(Ipv4Addr::UNSPECIFIED.into()))
 }
 
-/// The backlog has room for every process at once, which the standard library's has not.
+/// The backlog asks for room for every process at once. Where `net.core.somaxconn` grants less, TCP tries again.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     let socket = Socket::new(Domain::for_address(address), Type::STREAM, None)?;
     socket.set_reuse_address(true)?;
@@ -229,13 +240,13 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
         socket.set_only_v6(false)?;
     }
     socket.bind(&address.into())?;
-    socket.listen(2 * MAX_PROCESSES as i32)?;
+    socket.listen(2 * MAX_RANKS as i32)?;
     Ok(socket.into())
 }
 
-/// The usual soft limit of 1,024 is less than a large job needs. If this fails, opening one too many will say so.
-fn allow_many_descriptors() {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+/// The usual soft limit of 1,024 is less than a large job needs. Gives the hard one.
+fn allow_many_descriptors() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: libc::RLIM_INFINITY };
     // SAFETY: both calls get a pointer to a whole `rlimit`.
     unsafe {
         if libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) == 0 {
@@ -243,4 +254,5 @@ fn allow_many_descriptors() {
             libc::setrlimit(libc::RLIMIT_NOFILE, &limit);
         }
     }
+    limit.rlim_max
 }

@@ -10,28 +10,36 @@ use collbench_core::event::now_ns;
 use collbench_core::threads::lock;
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::connection::Frame;
 use super::coordinator::{CoordinatorState, Outbox};
 use super::group::Group;
-use super::message::{Down, Ending, GroupId, ProcessMap, Up};
+use super::message::{Down, Ending, GroupId, Up};
+use super::process_map::{PackedMap, ProcessMap};
+
+/// A longer message for several processes is compressed. Most are tables with a similar entry for each rank.
+const MAX_PLAIN_BYTES: usize = 16 << 10;
+
+/// What messages call a process.
+type Namer = Box<dyn Fn(u32) -> String + Send>;
 
 pub struct Session {
     pub process: u32,
     route: Route,
     groups: Mutex<Groups>,
-    /// What messages call each process, once more is known than its number.
-    names: Mutex<Vec<String>>,
+    /// `None` until more is known of a process than its number.
+    namer: Mutex<Option<Namer>>,
     /// Who waits for the coordinator's clock. It gets that, and this process's at the moment of arrival.
     time_replies: Mutex<Option<mpsc::Sender<[u64; 2]>>>,
 }
 
 enum Route {
     Here(Mutex<Coordinator>),
-    Through(UnboundedSender<Up>),
+    Through(UnboundedSender<Frame>),
 }
 
 struct Coordinator {
     state: CoordinatorState,
-    connections: BTreeMap<u32, UnboundedSender<Down>>,
+    connections: BTreeMap<u32, UnboundedSender<Frame>>,
 }
 
 #[derive(Default)]
@@ -48,13 +56,13 @@ impl Session {
         Self::new(0, Route::Here(Mutex::new(coordinator)))
     }
 
-    pub fn following(process: u32, connection: UnboundedSender<Up>) -> Arc<Self> {
+    pub fn following(process: u32, connection: UnboundedSender<Frame>) -> Arc<Self> {
         Self::new(process, Route::Through(connection))
     }
 
     fn new(process: u32, route: Route) -> Arc<Self> {
-        let (groups, names, time_replies) = Default::default();
-        Arc::new(Self { process, route, groups, names, time_replies })
+        let (groups, namer, time_replies) = Default::default();
+        Arc::new(Self { process, route, groups, namer, time_replies })
     }
 
     /// The group with this id, which all of its ranks in this process share.
@@ -69,7 +77,7 @@ impl Session {
             group
         };
         // Every rank says so, since another thread's word may not have gone out yet.
-        self.send(Up::Open { group: id, process_map: group.process_map.clone() });
+        self.send(Up::Open { group: id, process_map: PackedMap::of(&group.process_map) });
         group
     }
 
@@ -77,7 +85,7 @@ impl Session {
     pub fn send(&self, message: Up) {
         match &self.route {
             Route::Here(_) => self.receive(self.process, message),
-            Route::Through(connection) => _ = connection.send(message),
+            Route::Through(connection) => _ = connection.send(Frame::of(&message)),
         }
     }
 
@@ -109,21 +117,19 @@ impl Session {
         answers
     }
 
-    pub fn set_names(&self, names: Vec<String>) {
-        *lock(&self.names) = names;
+    pub fn name_by(&self, namer: impl Fn(u32) -> String + Send + 'static) {
+        *lock(&self.namer) = Some(Box::new(namer));
     }
 
     pub fn name(&self, process: u32) -> String {
-        lock(&self.names).get(process as usize).cloned().unwrap_or_else(|| format!("process {process}"))
+        lock(&self.namer).as_ref().map_or_else(|| format!("process {process}"), |namer| namer(process))
     }
 
     /// Takes in what the coordinator says.
     pub fn deliver(&self, message: Down) {
         let find = |id| lock(&self.groups).open.get(&id).and_then(Weak::upgrade);
         match message {
-            Down::Finished { group, contributions } => {
-                _ = find(group).map(|group| group.finish(contributions))
-            }
+            Down::Finished { group, deliveries } => _ = find(group).map(|group| group.finish(deliveries)),
             Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
             Down::Abort { group } => _ = find(group).map(|group| group.raise_abort_flag()),
             Down::End(ending) => {
@@ -132,6 +138,9 @@ impl Session {
                 groups.open.values().filter_map(Weak::upgrade).for_each(|group| fail(&group, &error));
                 lock(&self.time_replies).take();
             }
+            Down::Deflated(bytes) => self.deliver(
+                Down::inflate(&bytes).unwrap_or_else(|error| Down::End(Ending { error, is_wanted: false })),
+            ),
             Down::Time { now_ns: theirs_ns } => {
                 let times_ns = [theirs_ns, now_ns()];
                 lock(&self.time_replies).iter().for_each(|sender| _ = sender.send(times_ns));
@@ -149,7 +158,7 @@ impl Session {
     }
 
     /// On the coordinator: connects a process that has joined.
-    pub fn attach(&self, process: u32, connection: UnboundedSender<Down>) {
+    pub fn attach(&self, process: u32, connection: UnboundedSender<Frame>) {
         if let Route::Here(coordinator) = &self.route {
             lock(coordinator).connections.insert(process, connection);
         }
@@ -172,14 +181,24 @@ impl Session {
         let Route::Here(coordinator) = &self.route else { return };
         let (mut coordinator, mut out) = (lock(coordinator), Outbox::new());
         change(&mut coordinator.state, &mut out);
-        for (to, message) in out {
-            if to == self.process {
+        for (processes, message) in out {
+            let connections =
+                Vec::from_iter(processes.iter().filter_map(|to| coordinator.connections.get(to)));
+            if !connections.is_empty() {
+                let frame = frame_for(connections.len(), &message);
+                connections.into_iter().for_each(|connection| _ = connection.send(frame.clone()));
+            }
+            if processes.contains(&self.process) {
                 self.deliver(message);
-            } else if let Some(connection) = coordinator.connections.get(&to) {
-                let _ = connection.send(message);
             }
         }
     }
+}
+
+fn frame_for(processes: usize, message: &Down) -> Frame {
+    let plain = Frame::of(message);
+    let is_worth_it = processes > 1 && plain.body().len() > MAX_PLAIN_BYTES;
+    is_worth_it.then(|| Down::deflated(plain.body())).flatten().map_or(plain, |deflated| Frame::of(&deflated))
 }
 
 fn fail(group: &Group, error: &Error) {

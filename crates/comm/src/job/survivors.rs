@@ -6,19 +6,20 @@ use collbench_core::Result;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::message::{ABSENT, ControlMessage, GroupId, Up, decode};
+use super::message::{ABSENT, GroupId, Up, decode};
 use super::{Job, control_message, read};
 
 impl Job {
     /// The same ranks in a job that outlives the loss of any process but process 0. Its rounds are for
-    /// [`Job::all_gather_each`], [`Job::gather_each`] and what rank 0 says. A process that keeps one waiting for twice this
+    /// [`Job::reduce`], [`Job::gather_each`], [`Job::send_to`] and what rank 0 says. A process that keeps one waiting for twice this
     /// job's patience is evicted, so that parts have given up on it by then.
     ///
     /// A job can have only one.
     pub fn fault_tolerant(&self) -> Self {
         let (id, process_map) = (self.child_id("survivors"), self.group.process_map.clone());
-        let survivors =
+        let mut survivors =
             Self::open(&self.process, id, process_map, self.rank, self.patience.saturating_mul(2));
+        survivors.outlives_losses = true;
         self.process.session.send(Up::Outlive { group: id });
         survivors
     }
@@ -31,36 +32,21 @@ impl Job {
         Some(Self::open(&self.process, self.child_id(name), process_map, rank, self.patience / 2))
     }
 
-    /// Every rank's value, or how its process was lost.
-    pub fn all_gather_each<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<Result<T>>> {
-        self.round(vec![control_message(None, value)?])?
-            .iter()
-            .map(|contribution| answer(contribution, None))
-            .collect()
-    }
-
-    /// The same on rank 0, and nothing on the others.
+    /// On rank 0, every rank's value, or how its process was lost. The others get nothing.
     pub fn gather_each<T: Serialize + DeserializeOwned>(&self, value: &T) -> Result<Vec<Result<T>>> {
-        let contributions = self.round(vec![control_message(Some(0), value)?])?;
-        contributions
-            .iter()
-            .filter(|_| self.rank == 0)
-            .map(|contribution| answer(contribution, Some(0)))
-            .collect()
+        let deliveries = self.round(vec![control_message(Some(0), value)?])?;
+        let answer = |from| match deliveries.binary_search_by_key(&(ABSENT, from), |it| (it.to, it.from)) {
+            Ok(at) => decode(&deliveries[at].bytes).map(Err),
+            Err(_) => read(&deliveries, Some(0), from).map(Ok),
+        };
+        (0..self.ranks()).filter(|_| self.rank == 0).map(answer).collect()
     }
 
     /// All processes run one release, so they hash alike.
-    fn child_id(&self, name: impl Hash) -> GroupId {
+    pub(super) fn child_id(&self, name: impl Hash) -> GroupId {
         let mut hasher = DefaultHasher::new();
         (self.group.id, name).hash(&mut hasher);
         hasher.finish()
-    }
-}
-
-fn answer<T: DeserializeOwned>(contribution: &[ControlMessage], to: Option<u32>) -> Result<Result<T>> {
-    match contribution {
-        [ControlMessage { to: ABSENT, bytes }] => decode(bytes).map(Err),
-        _ => read(contribution, to).map(Ok),
     }
 }
 
@@ -77,7 +63,7 @@ mod tests {
     fn rounds_and_other_parts_go_on_without_a_lost_process() {
         on_threads(spread(&[1, 1, 2]), |job| {
             let survivors = job.fault_tolerant();
-            assert_eq!(survivors.all_gather_each(&job.rank()), Ok(vec![Ok(0), Ok(1), Ok(2), Ok(3)]));
+            assert_eq!(survivors.reduce(&job.rank(), |all| all), Ok(vec![0, 1, 2, 3]));
             match job.rank() {
                 0 => job.process.session.lose(1, "planted"),
                 // As if it had stopped, it says nothing more.
@@ -85,12 +71,10 @@ mod tests {
                 _ => {}
             }
             let lost = Error::Failed(format!("lost {}: planted", job.name(1)));
-            assert_eq!(
-                survivors.all_gather_each(&job.rank()),
-                Ok(vec![Ok(0), Err(lost.clone()), Ok(2), Ok(3)])
-            );
-            let gathered = survivors.gather_each(&7).unwrap();
-            assert_eq!(gathered.get(1), (job.rank() == 0).then_some(&Err(lost.clone())));
+            assert_eq!(survivors.reduce(&job.rank(), |all| all), Ok(vec![0, 2, 3]));
+            let gathered =
+                if job.rank() == 0 { vec![Ok(0), Err(lost.clone()), Ok(2), Ok(3)] } else { Vec::new() };
+            assert_eq!(survivors.gather_each(&job.rank()), Ok(gathered));
             if let Some(part) = survivors.part("struck", &[1, 2]) {
                 assert_eq!(part.all_gather(&()), Err(lost));
             }
@@ -107,10 +91,10 @@ mod tests {
         let all_done = Barrier::new(2);
         let heard = on_threads(spread(&[1, 1]), |mut job| {
             let mut survivors = job.fault_tolerant();
-            survivors.all_gather_each(&()).unwrap();
+            survivors.gather_each(&()).unwrap();
             (survivors.patience, job.patience) = (Duration::from_millis(20), Duration::from_secs(60));
             let heard = match job.rank() {
-                0 => survivors.all_gather_each(&()).unwrap().remove(1),
+                0 => survivors.gather_each(&()).unwrap().remove(1),
                 _ => job.all_gather(&()).map(drop),
             };
             all_done.wait();

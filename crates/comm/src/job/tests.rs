@@ -55,6 +55,53 @@ fn rounds_deliver_in_rank_order() {
 }
 
 #[test]
+fn reductions_and_single_messages_are_the_same_in_small_jobs_and_large() {
+    for counts in [[2, 1, 2], [30, 1, MAX_ALL_GATHERING_RANKS]] {
+        on_threads(spread(&counts), |job| {
+            let (rank, ranks) = (job.rank(), job.ranks());
+            assert_eq!(job.reduce(&rank, |all| all), Ok(Vec::from_iter(0..ranks)));
+            let outcome = if rank < 3 { Ok(()) } else { Err(Error::Invalid(rank.to_string())) };
+            assert_eq!(job.all_ok(outcome), Err(Error::Invalid("3".into())));
+            let given = job.send_to((rank > 0).then_some((rank % 2 + 3, rank))).unwrap();
+            assert_eq!(given, Vec::from_iter((1..ranks).filter(|from| from % 2 + 3 == rank)));
+        });
+    }
+}
+
+/// The bytes that the coordinator takes in and sends out while every rank opens a group, reduces, and ends the job.
+fn traffic(processes: u32, ranks_each: u32) -> usize {
+    let (mut state, mut bytes) = (coordinator::CoordinatorState::new(processes), 0);
+    let map = process_map::PackedMap::of(&Vec::from_iter(
+        (0..processes * ranks_each).map(|rank| rank / ranks_each),
+    ));
+    let say = |to| vec![ControlMessage { to, bytes: [7; 30].into() }];
+    let steps: [&dyn Fn(u32) -> Up; 4] = [
+        &|_| Up::Open { group: 1, process_map: map.clone() },
+        &|rank| Up::Contribute { group: 1, rank, messages: say(Some(0)) },
+        &|rank| Up::Contribute { group: 1, rank, messages: if rank == 0 { say(None) } else { Vec::new() } },
+        &|_| Up::End(Ending { error: Error::Failed("interrupted".into()), is_wanted: true }),
+    ];
+    for (step, answers) in steps.into_iter().zip([0, processes, processes, processes]) {
+        let mut out = Vec::new();
+        for rank in 0..processes * ranks_each {
+            bytes += encode(&step(rank)).unwrap().len();
+            state.receive(rank / ranks_each, step(rank), &mut out).unwrap();
+        }
+        assert_eq!(out.iter().map(|(to, _)| to.len() as u32).sum::<u32>(), answers);
+        bytes += out.iter().map(|(to, message)| to.len() * encode(message).unwrap().len()).sum::<usize>();
+    }
+    bytes
+}
+
+#[test]
+fn the_coordinators_traffic_for_a_rank_does_not_grow_with_the_job() {
+    for (processes, ranks_each) in [(256, 1), (2048, 8), (16_384, 1)] {
+        let for_a_rank = traffic(processes, ranks_each) / (processes * ranks_each) as usize;
+        assert!(for_a_rank < 200, "{for_a_rank} bytes with {processes} processes");
+    }
+}
+
+#[test]
 fn a_missing_rank_is_named() {
     let jobs = Job::local(2, Duration::from_millis(10));
     assert!(
@@ -162,7 +209,7 @@ fn a_line_trusts_neither_lengths_nor_bodies() {
         peer.write_all(bytes).unwrap();
         let socket = listener.accept().unwrap().0;
         socket.set_nonblocking(true).unwrap();
-        let (_sender, queue) = tokio::sync::mpsc::unbounded_channel::<message::Down>();
+        let (_sender, queue) = tokio::sync::mpsc::unbounded_channel();
         let serve = async {
             let socket = tokio::net::TcpStream::from_std(socket).unwrap();
             connection::serve(socket, queue, Duration::from_millis(200), |_: Up| true).await

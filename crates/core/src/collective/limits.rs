@@ -3,7 +3,12 @@
 use super::MAX_CHANNELS;
 use crate::{Error, Result};
 
-pub const MAX_RANKS: u32 = 1024;
+/// Ranks of a job, and so also its processes.
+pub const MAX_RANKS: u32 = 16_384;
+/// The native engine looks at every pair of ranks when it connects them.
+pub const MAX_NATIVE_RANKS: u32 = 1024;
+/// Every rank of an all-to-all-v holds a count for every pair.
+pub const MAX_MATRIX_RANKS: u32 = 1024;
 /// Operations in one group.
 pub const MAX_AGGREGATE: u32 = 1024;
 /// Threads in a block: a worker warp beside the prefetch and signal warps.
