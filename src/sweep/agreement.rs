@@ -6,6 +6,7 @@ use collbench_core::{Error, Result};
 use collbench_run::{Axis, Env, RunInfo, StoredPlan, redact_setting};
 
 use super::inputs;
+use super::layout::Layout;
 use super::plan::Plan;
 
 /// Hosts may differ in these, but on the same host a change picks another network.
@@ -65,7 +66,7 @@ fn file_name(setting: &str) -> String {
 }
 
 /// Refuses to add rows to a `stored` run that could not be compared with those that it has.
-pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
+pub fn check_resumable(stored: &RunInfo, new: &RunInfo, layout: &Layout) -> Result<()> {
     let mut files = new.plan.input_files.iter();
     if let Some((name, _)) = files.find(|(_, file)| file.checksums.contains(inputs::UNKNOWN)) {
         let cause = format!("{} is not a regular file, so a change could not be seen", file_name(name));
@@ -77,8 +78,8 @@ pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
             "a value of --env is a secret, so a change could not be seen",
         ));
     }
-    let is_same_host = stored.hosts.first() == new.hosts.first();
-    let [stored, new] = [stored, new].map(|info| facts_of_run(info, is_same_host));
+    let is_same_host = stored.hosts.first() == new.hosts.first() && layout.job_rank(0) == Some(0);
+    let [stored, new] = [stored, new].map(|info| facts_of_run(info, is_same_host, layout.lacks_nodes()));
     let Some(item) = new.keys().chain(stored.keys()).find(|&item| stored.get(item) != new.get(item)) else {
         return Ok(());
     };
@@ -90,7 +91,7 @@ pub fn check_resumable(stored: &RunInfo, new: &RunInfo) -> Result<()> {
 }
 
 /// The stored settings are those of process 0, which `is_same_host` is about.
-fn facts_of_run(info: &RunInfo, is_same_host: bool) -> Facts {
+fn facts_of_run(info: &RunInfo, is_same_host: bool, lacks_nodes: bool) -> Facts {
     let settings = info.settings.iter().map(|setting| (setting.name.as_str(), setting.value.as_str()));
     let mut facts = facts(&info.plan, info.versions.get("nccl").map(String::as_str), settings.clone());
     // A run may have begun before these were stored.
@@ -107,8 +108,9 @@ fn facts_of_run(info: &RunInfo, is_same_host: bool) -> Facts {
     models.dedup();
     let nodes = Vec::from_iter(info.devices.iter().map(|device| device.node.to_string()));
     facts.extend([("the GPU model".into(), models.join(", ")), ("each rank's node".into(), nodes.join(","))]);
+    let processes = info.job.as_ref().map_or(1, |job| job.processes);
+    facts.extend((!lacks_nodes).then(|| ("the number of processes".into(), processes.to_string())));
     facts.extend([
-        ("the number of processes".into(), info.job.as_ref().map_or(1, |job| job.processes).to_string()),
         ("the set of transports".into(), info.transports.join(",")),
         ("whether ranks share a GPU".into(), info.shared_gpu.to_string()),
         ("whether nodes are virtual".into(), info.virtual_nodes.to_string()),

@@ -46,8 +46,11 @@ impl History {
     }
 
     pub fn is_done(&self, turn: &[CandidateGroup]) -> bool {
-        let mut cells = turn.iter().flat_map(|group| &group.candidates).map(|planned| &planned.cell);
-        cells.all(|cell| self.has_row(cell) && !self.unmeasured.contains(&cell.number))
+        turn.iter().all(|group| {
+            let can_run = !group.subcomm.ranks.is_empty();
+            let mut cells = group.candidates.iter().map(|planned| &planned.cell);
+            cells.all(|cell| self.has_row(cell) && !(can_run && self.unmeasured.contains(&cell.number)))
+        })
     }
 
     /// Whether the cell had a row when the sweep began.

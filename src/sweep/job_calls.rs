@@ -12,7 +12,6 @@ use collbench_core::{Error, Result};
 use collbench_run::{Nodes, Split};
 
 use super::layout::Layout;
-use super::plan::SubcommShape;
 use super::request::Request;
 
 /// Of one collective and type on one split. Experts' all-to-alls have another size in every call.
@@ -115,7 +114,7 @@ impl Request {
         };
         let nodes_under = |split: Split| {
             let subcomms = nodes.divide(split, 1).ok()?.into_iter().flatten();
-            match distinct(subcomms.map(|subcomm| SubcommShape::of_subcomm(&subcomm)))[..] {
+            match distinct(subcomms.map(|subcomm| subcomm.shape()))[..] {
                 [shape] if shape.ranks == call.ranks => Some((split, shape.nodes)),
                 _ => None,
             }

@@ -31,8 +31,12 @@ pub struct Layout {
     pub backend: Backend,
     /// Those of this process's ranks, in order.
     pub devices: Vec<Device>,
-    /// Every rank of the job.
+    /// Every rank of the run.
     pub ranks: Vec<RankDevice>,
+    /// The job's number for each. It differs only in a run that is resumed without some nodes, whose ranks have none.
+    pub job_ranks: Vec<Option<u32>>,
+    /// The `NCCL_HOSTID` of each of the job's nodes, if any has one.
+    pub host_ids: Vec<String>,
     /// For each of `devices`, how many ranks of any process take memory from it.
     pub sharing: Vec<u32>,
     pub colocation: Colocation,
@@ -107,11 +111,15 @@ impl Layout {
         }
         let own = all.iter().filter(|device| device.process == processes.rank());
         let machines: BTreeSet<u32> = processes.members().map(|member| member.machine).collect();
+        let host_id = |ranks: &Vec<u32>| processes.member(all[ranks[0] as usize].process).host_id.clone();
+        let host_ids = Vec::from_iter(wiring.nodes().iter().map(host_id));
         let fallback = no_gpu.filter(|_| request.machine.backend.is_none());
         Ok(Self {
             backend,
             devices,
             ranks: all.iter().zip(nics).zip(0..).map(describe).collect(),
+            job_ranks: (0..wiring.ranks()).map(Some).collect(),
+            host_ids: if host_ids.iter().all(String::is_empty) { Vec::new() } else { host_ids },
             sharing: own.map(|device| device.sharing).collect(),
             colocation: Colocation {
                 ranks_per_gpu: on_gpu.into_values().max().unwrap_or(1),
@@ -160,6 +168,8 @@ impl Layout {
                 backend: Backend::Cuda,
                 devices: Vec::new(),
                 ranks: (0..ranks).map(describe).collect(),
+                job_ranks: (0..ranks).map(Some).collect(),
+                host_ids: Vec::new(),
                 sharing: Vec::new(),
                 colocation: Colocation { ranks_per_gpu: 1, multiprocessors: None, is_one_host: nodes == 1 },
                 nodes,
@@ -173,6 +183,21 @@ impl Layout {
                 warnings: Vec::new(),
             }
         }))
+    }
+
+    /// The job's number for a rank of the run.
+    pub fn job_rank(&self, rank: u32) -> Option<u32> {
+        self.job_ranks[rank as usize]
+    }
+
+    /// What rank 0 has gathered from the job's ranks, in the order of the run's. The other ranks have nothing.
+    pub fn by_rank<T>(&self, gathered: Vec<T>) -> Vec<Option<T>> {
+        let (has_any, mut gathered) = (!gathered.is_empty(), Vec::from_iter(gathered.into_iter().map(Some)));
+        self.job_ranks.iter().filter(|_| has_any).map(|&rank| gathered[rank? as usize].take()).collect()
+    }
+
+    pub fn lacks_nodes(&self) -> bool {
+        self.job_ranks.contains(&None)
     }
 
     /// Each host's name once, in the order of the ranks.

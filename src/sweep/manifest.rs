@@ -32,6 +32,7 @@ pub fn manifest(processes: &Job, sweep: &Sweep, labels: BTreeMap<String, String>
         launcher: launcher.into(),
         processes: processes.ranks(),
         met: origin.description.clone(),
+        host_ids: sweep.layout.host_ids.clone(),
     };
     let transports =
         sweep.links.iter().map(|links| links.transport.parse()).collect::<Result<BTreeSet<_>>>()?;

@@ -5,6 +5,7 @@
 //! of candidates through `measure`, on a `runner` of its own or in a `worker`. The `recorder` writes the rows.
 
 mod agreement;
+mod backup;
 mod conflicts;
 pub mod cores;
 mod devices;
@@ -15,6 +16,7 @@ mod job_calls;
 mod layout;
 mod manifest;
 mod measure;
+mod missing;
 mod observer;
 mod outline;
 pub mod perf;

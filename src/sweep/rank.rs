@@ -41,8 +41,9 @@ impl RankState {
     ) -> Vec<Option<Self>> {
         let (mut states, fails_alone) = (Vec::from_iter(jobs.iter().map(|_| None)), plan.request.is_split());
         for subcomm in &plan.rounds[round] {
+            let job_ranks = Vec::from_iter(subcomm.ranks.iter().filter_map(|&rank| layout.job_rank(rank)));
             let join = |(local_rank, job): (usize, &Arc<Job>)| match fails_alone {
-                true => Some((local_rank, Arc::new(job.part((serial, subcomm.group), &subcomm.ranks)?))),
+                true => Some((local_rank, Arc::new(job.part((serial, subcomm.group), &job_ranks)?))),
                 false => Some((local_rank, job.clone())),
             };
             let members = Vec::from_iter(jobs.iter().enumerate().filter_map(join));
@@ -69,7 +70,8 @@ impl RankState {
     /// Connects the native engine, if the plan needs it. All ranks of the sub-communicator must call this.
     pub fn connect(&mut self, plan: &Plan, layout: &Layout, config: &Config) -> Result<()> {
         if plan.totals.needs_native() {
-            let config = if self.fails_alone { self.part_of(config, layout) } else { config.clone() };
+            let is_part = self.fails_alone || self.subcomm.is_reduced();
+            let config = if is_part { self.part_of(config, layout) } else { config.clone() };
             match self.native_runner(plan, &config) {
                 Ok(runner) => self.runners.native = Some(runner),
                 Err(error) => self.fail(error),
@@ -120,7 +122,7 @@ impl RankState {
         Ok(found.map(|topology| StoredTopology { split: self.subcomm.split, ..topology }).collect())
     }
 
-    /// The job's configuration as it applies to this part of a split.
+    /// The job's configuration as it applies to this part of the run.
     fn part_of(&self, whole: &Config, layout: &Layout) -> Config {
         let (ranks, ordinal) = (&self.subcomm.ranks, self.runners.device.ordinal());
         let of_this_process =
@@ -129,7 +131,7 @@ impl RankState {
             nodes: Some(ranks.iter().map(|&rank| layout.ranks[rank as usize].node).collect()),
             gpu_sharing: GpuSharing { all: layout.sharing[self.local_rank], of_this_process },
         };
-        let own = |rank: u32| ranks.binary_search(&rank).ok().map(|position| position as u32);
+        let own = |rank: u32| ranks.iter().position(|&own| own == rank).map(|position| position as u32);
         let Slowdown { rank, link, extra_percent } = whole.slowdown;
         let link = link.and_then(|(sender, receiver)| own(sender).zip(own(receiver)));
         let slowdown = Slowdown { rank: rank.and_then(own), link, extra_percent };

@@ -13,7 +13,7 @@ use collbench_run::{Measured, REPORT_FILE, Run, RunInfo, RunWriter};
 use super::agreement::check_resumable;
 use super::history::History;
 use super::observer::{Observer, Progress};
-use super::plan::Plan;
+use super::rounds::Sweep;
 
 /// Where the results go.
 pub struct RunOutput {
@@ -37,10 +37,9 @@ pub struct Recorder {
 }
 
 impl RunOutput {
-    /// Whether the sweep completes a run of the native engine alone. What is amiss with it is for [`resume`] to say.
-    pub(super) fn resumes_without_nccl(&self) -> bool {
-        self.resume
-            && RunWriter::stored_info(&self.folder).is_ok_and(|info| !info.versions.contains_key("nccl"))
+    /// The run that is to be completed, if there is one. What is amiss with it is for [`resume`] to say.
+    pub(super) fn resumed_run(&self) -> Option<RunInfo> {
+        self.resume.then(|| RunWriter::stored_info(&self.folder).ok()).flatten()
     }
 }
 
@@ -48,11 +47,11 @@ impl Recorder {
     pub fn open(
         manifest: RunInfo,
         output: RunOutput,
-        plan: &Plan,
+        sweep: &Sweep,
         observer: &mut dyn Observer,
     ) -> Result<Self> {
         let (writer, history) = if output.resume {
-            let writer = resume(&output.folder, manifest, plan, observer)?;
+            let writer = resume(&output.folder, manifest, sweep, observer)?;
             let history = History::of(&writer)?;
             (writer, history)
         } else {
@@ -126,15 +125,24 @@ impl Recorder {
 }
 
 /// A job's first attempt has the same command as its later ones, so the folder may hold no run.
-fn resume(folder: &Path, manifest: RunInfo, plan: &Plan, observer: &mut dyn Observer) -> Result<RunWriter> {
+fn resume(folder: &Path, manifest: RunInfo, sweep: &Sweep, observer: &mut dyn Observer) -> Result<RunWriter> {
     RunWriter::discard_if_unbegun(folder);
     if !RunWriter::holds_run(folder) {
         let notice = format!("{} holds no run, so this one starts from the beginning", folder.display());
         observer.progress(Progress::Notice(&notice));
         return RunWriter::create(folder, manifest);
     }
-    let ends = plan.turns().filter_map(|turn| Some(turn.last()?.candidates.last()?.cell.number + 1));
-    let (writer, rows) = RunWriter::resume(folder, manifest, ends, check_resumable)?;
+    let check = |stored: &RunInfo, new: &RunInfo| check_resumable(stored, new, &sweep.layout);
+    if sweep.layout.lacks_nodes() {
+        check(&RunWriter::stored_info(folder)?, &manifest)?;
+        if RunWriter::take_over(folder)? {
+            observer.progress(Progress::Notice(
+                "another sweep still had the run open, and can no longer write to it",
+            ));
+        }
+    }
+    let ends = sweep.plan.turns().filter_map(|turn| Some(turn.last()?.candidates.last()?.cell.number + 1));
+    let (writer, rows) = RunWriter::resume(folder, manifest, ends, check)?;
     let info = writer.info();
     let again = match writer.unmeasured().len() {
         0 => String::new(),

@@ -15,10 +15,12 @@ use collbench_core::threads::{lock, on_threads};
 use collbench_core::{Error, Result};
 use collbench_run::{InputFiles, Journal, Measured, Nodes, StoredLinks, StoredTopology, Subcomm, TraceMode};
 
+use super::backup::BackupKeeper;
 use super::history::History;
 use super::inputs;
 use super::layout::Layout;
 use super::measure::{Lockstep, Measurer, abandoned};
+use super::missing::listed;
 use super::plan::{Plan, Turn};
 use super::rank::RankState;
 use super::setup;
@@ -34,6 +36,7 @@ pub struct Sweep {
     pub topologies: Vec<StoredTopology>,
     /// Only process 0 has them.
     pub input_files: InputFiles,
+    pub backup: Option<Arc<BackupKeeper>>,
     connected: Mutex<ConnectedRound>,
     /// For each rank here, the job of all ranks. If it is split, it outlives lost processes.
     jobs: Vec<Arc<Job>>,
@@ -51,8 +54,10 @@ struct ConnectedRound {
 /// Takes the rows of all sub-communicators of a turn, while nothing is being timed.
 pub type Record<'a> = &'a mut (dyn FnMut(&Turn, Vec<Measured>) -> Result<()> + Send);
 
-/// What each rank told rank 0, or how it was lost. Only a sub-communicator's first rank has anything to tell.
-type Reports<T> = Vec<Result<Option<T>>>;
+/// What a rank told rank 0, or how it was lost. Only a sub-communicator's first rank has anything to tell.
+type Report<T> = Result<Option<T>>;
+/// By the run's ranks. One that the job lacks has none.
+type Reports<T> = Vec<Option<Report<T>>>;
 
 impl Sweep {
     /// Does everything that can fail before measuring: it compares the processes' plans, checks memory, compiles
@@ -65,9 +70,18 @@ impl Sweep {
         let is_split = plan.request.is_split();
         let jobs =
             jobs.into_iter().map(|job| Arc::new(if is_split { job.fault_tolerant() } else { job })).collect();
-        let (links, topologies, connected) = Default::default();
-        let mut sweep =
-            Self { plan: plan.into(), layout, config, links, topologies, input_files, connected, jobs };
+        let (links, topologies, backup, connected) = Default::default();
+        let mut sweep = Self {
+            plan: plan.into(),
+            layout,
+            config,
+            links,
+            topologies,
+            input_files,
+            backup,
+            connected,
+            jobs,
+        };
         sweep.topologies = sweep.survey()?;
         if !is_split {
             let links =
@@ -86,7 +100,7 @@ impl Sweep {
             let found = self.on_ranks(round, |job, rank| {
                 let own = rank.map(|rank| rank.survey(&self.plan)).transpose()?.flatten();
                 let reports = job.gather_each(&own)?;
-                job.broadcast(|| merge_surveys(subcomms, reports))?
+                job.broadcast(|| merge_surveys(subcomms, self.layout.by_rank(reports)))?
             })?;
             topologies.splice(..0, found);
         }
@@ -115,8 +129,11 @@ impl Sweep {
                 let lockstep = in_step.map(|job| Lockstep::of(job, rank.subcomm.group, plan.shared_gpu));
                 Measurer::new(plan, rank, lockstep.unwrap_or_default(), history.clone(), journal)
             });
-            let mut timeline =
-                if plan.request.method.trace == TraceMode::Steps { Timeline::start(job)? } else { None };
+            let mut timeline = if plan.request.method.trace == TraceMode::Steps {
+                Timeline::start(job, &self.layout)?
+            } else {
+                None
+            };
             for turn in turns() {
                 let own = measurer.as_mut().and_then(|measurer| measurer.measure(&turn));
                 in_step.into_iter().for_each(Lockstep::finish);
@@ -125,10 +142,14 @@ impl Sweep {
                 if reports.is_ok() || job.was_interrupted() {
                     journal.inspect(|journal| journal.note(None));
                 }
-                let mut measured = self.assemble(&turn, reports?);
+                let reports = reports?;
+                let living =
+                    Vec::from_iter((0..reports.len() as u32).filter(|&rank| reports[rank as usize].is_ok()));
+                let mut measured = self.assemble(&turn, self.layout.by_rank(reports));
                 let traces = measured.iter_mut().flat_map(|each| &mut each.traces);
                 timeline.as_mut().map(|timeline| timeline.align(job, traces)).transpose()?;
                 job.broadcast(|| lock(&record)(&turn, measured))??;
+                self.backup.iter().try_for_each(|backup| backup.update(job, &living))?;
                 measurer.iter().try_for_each(|measurer| measurer.rank.check_sweep_goes_on())?;
             }
             Ok(())
@@ -157,7 +178,7 @@ impl Sweep {
         on_rank_threads(&self.jobs, &mut connected.ranks, work)
     }
 
-    /// On rank 0, all sub-communicators' rows, with the traces' ranks numbered as in the job.
+    /// On rank 0, all sub-communicators' rows, with the traces' ranks numbered as in the run.
     fn assemble(&self, turn: &Turn, mut reports: Reports<Vec<Measured>>) -> Vec<Measured> {
         let mut all = Vec::new();
         if reports.is_empty() {
@@ -165,12 +186,16 @@ impl Sweep {
         }
         let nodes = Nodes::of(&self.layout.ranks);
         for group in turn {
-            let ranks = &group.subcomm.ranks;
-            let lost = ranks.iter().filter(|&&rank| reports[rank as usize].is_err());
-            let lost = BTreeSet::from_iter(lost.map(|&rank| nodes.name_of_rank(rank).to_owned()));
-            let mut measured = match &mut reports[ranks[0] as usize] {
-                Ok(report) => report.take().unwrap_or_default(),
-                Err(error) => abandoned(&self.plan, group, error),
+            let Subcomm { ranks, missing, .. } = &*group.subcomm;
+            let lost = ranks.iter().filter(|&&rank| matches!(reports[rank as usize], Some(Err(_))));
+            let mut lost = BTreeSet::from_iter(lost.map(|&rank| nodes.name_of_rank(rank).to_owned()));
+            let mut measured = match ranks.first().and_then(|&first| reports[first as usize].take()) {
+                Some(Ok(report)) => report.unwrap_or_default(),
+                Some(Err(error)) => abandoned(&self.plan, group, &error),
+                None => {
+                    lost.extend(missing.iter().cloned());
+                    abandoned(&self.plan, group, &Error::Failed(format!("the job lacks {}", listed(missing))))
+                }
             };
             for Measured { row, traces, .. } in &mut measured {
                 if row.is_fault() {
@@ -199,7 +224,7 @@ fn on_rank_threads<T: Send>(
 }
 
 /// Rank 0's own rows stay out of the messages, since their traces may be large.
-fn gather_reports(job: &Job, own: Option<Vec<Measured>>) -> Result<Reports<Vec<Measured>>> {
+fn gather_reports(job: &Job, own: Option<Vec<Measured>>) -> Result<Vec<Report<Vec<Measured>>>> {
     let (kept, sent) = if job.rank() == 0 { (own, None) } else { (None, own) };
     let mut reports = job.gather_each(&sent)?;
     if let Some(first) = reports.first_mut() {
@@ -215,9 +240,9 @@ fn merge_surveys(
     mut reports: Reports<Result<Vec<StoredTopology>>>,
 ) -> Result<Vec<StoredTopology>> {
     let (mut merged, mut refusals): (Option<Vec<StoredTopology>>, _) = (None, Vec::new());
-    for subcomm in subcomms {
-        let report = std::mem::replace(&mut reports[subcomm.ranks[0] as usize], Ok(None));
-        match (report.ok().flatten(), &mut merged) {
+    let subcomms = Vec::from_iter(subcomms.iter().filter(|subcomm| !subcomm.ranks.is_empty()));
+    for subcomm in &subcomms {
+        match (reports[subcomm.ranks[0] as usize].take().and_then(Result::ok).flatten(), &mut merged) {
             (Some(Ok(found)), None) => merged = Some(found),
             (Some(Ok(found)), Some(merged)) => {
                 for (kept, own) in merged.iter_mut().zip(found) {

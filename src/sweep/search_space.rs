@@ -10,7 +10,7 @@ use collbench_run::{Engine, TraceMode};
 
 use super::layout::Layout;
 use super::plan::Plan;
-use super::plan::{SubcommShape, Turn};
+use super::plan::Turn;
 use super::request::Request;
 
 const ORIGIN: &str = "--tune";
@@ -75,7 +75,7 @@ impl Plan {
         if self.request.workload.is_some() {
             return Ok(self.request.grid.bytes.clone());
         }
-        let mut shapes = self.rounds.iter().flatten().map(|subcomm| SubcommShape::of_subcomm(subcomm));
+        let mut shapes = self.rounds.iter().flatten().map(|subcomm| subcomm.shape());
         if shapes.next().is_some_and(|first| shapes.any(|other| other != first)) {
             return Err(Error::invalid(ORIGIN, ONE_SHAPE));
         }

@@ -9,22 +9,23 @@ use collbench_core::{Error, Result};
 use collbench_run::TraceMode;
 use collbench_schedule::flat::Reduction;
 
+use super::backup;
 use super::engines::Intent;
 use super::layout::Layout;
 use super::observer::{Observer, Progress};
 use super::plan::COPYING;
 use super::plan::Plan;
 use super::rdma;
+use super::recorder::RunOutput;
 use super::request::Request;
 use crate::engine::nccl::Library;
 
-/// Every process calls this, and process 0 tells the observer what the user should hear. Only it needs to know
-/// `resumes_without_nccl`.
+/// Every process calls this, and process 0 tells the observer what the user should hear.
 pub fn agree_on_plan(
     processes: &Job,
     mut request: Request,
     tuning: Option<&tune::Options>,
-    resumes_without_nccl: bool,
+    output: &RunOutput,
     dry_run: bool,
     observer: &mut dyn Observer,
 ) -> Result<(Plan, Layout, Config)> {
@@ -42,7 +43,11 @@ pub fn agree_on_plan(
     if let Some(library) = request.nccl_libraries.iter().find(|&library| *library == Library::assumed()) {
         layout.notices.push(format!("NCCL was not found, so this plan is for NCCL {}", library.version));
     }
-    let resumes_without_nccl = processes.broadcast(|| resumes_without_nccl)?;
+    backup::restore(processes, &output.folder, output.resume && !dry_run, observer)?;
+    let resumed = (processes.rank() == 0).then(|| output.resumed_run()).flatten();
+    layout.add_missing_nodes(processes, resumed.as_ref())?;
+    let resumes_without_nccl =
+        processes.broadcast(|| resumed.is_some_and(|run| !run.versions.contains_key("nccl")))?;
     let intent = Intent { tunes: tuning.is_some(), resumes_without_nccl };
     let plan = || {
         let mut left_out = Vec::from_iter(request.choose_engines(processes, &layout, intent)?);

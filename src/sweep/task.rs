@@ -1,12 +1,14 @@
 //! The one way to run a sweep, from the request to the verdict.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use collbench_analysis::tune;
 use collbench_comm::job::Job;
 use collbench_core::{Error, Result};
 use collbench_run::{Measured, Run};
 
+use super::backup::BackupKeeper;
 use super::manifest::manifest;
 use super::observer::{Observer, Outcome, Progress};
 use super::plan::Turn;
@@ -34,9 +36,8 @@ pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<V
     let (lasting, is_first) = (survivors.as_ref().unwrap_or(processes), processes.rank() == 0);
     observer.start(lasting, survivors.is_some())?;
 
-    let resumes_without_nccl = is_first && output.resumes_without_nccl();
     let (mut plan, layout, config) =
-        agree_on_plan(processes, request, tuning.as_ref(), resumes_without_nccl, dry_run, observer)?;
+        agree_on_plan(processes, request, tuning.as_ref(), &output, dry_run, observer)?;
     if dry_run {
         return conclude(processes, || observer.finish(Outcome::Planned(&plan)));
     }
@@ -46,12 +47,16 @@ pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<V
     let search = |options| processes.all_ok(plan.prepare_search(&layout)).map(|sizes| (options, sizes));
     let search = tuning.map(search).transpose()?;
 
-    let sweep = Sweep::new(processes, plan, layout, config)?;
+    let mut sweep = Sweep::new(processes, plan, layout, config)?;
+    // A search cannot be resumed.
+    let keeper = BackupKeeper::new(processes, &output.folder).filter(|_| search.is_none()).map(Arc::new);
+    sweep.backup = keeper.clone();
     let open =
-        || Recorder::open(manifest(processes, &sweep, output.labels.clone())?, output, &sweep.plan, observer);
+        || Recorder::open(manifest(processes, &sweep, output.labels.clone())?, output, &sweep, observer);
     let Some(recorder) = processes.all_ok(is_first.then(open).transpose())? else {
         let followed = Stages::new(lasting, sweep).follow();
         observer.stop();
+        keeper.inspect(|keeper| keeper.finish(processes, followed.is_ok(), observer));
         return followed.and(conclude(lasting, || Ok(Verdict::Sound)));
     };
     conclude(lasting, || lead(Stages::new(lasting, sweep), search, recorder, observer))
@@ -64,7 +69,8 @@ fn lead(
     mut recorder: Recorder,
     observer: &mut dyn Observer,
 ) -> Result<Verdict> {
-    let Sweep { plan, layout, topologies, .. } = stages.first()?;
+    let Sweep { plan, layout, topologies, backup, .. } = stages.first()?;
+    let (keeper, processes) = (backup.clone(), stages.processes);
     let (plan, layout, topologies) = (&plan.clone(), &layout.clone(), &topologies.clone());
     let warnings = BTreeSet::from_iter(topologies.iter().flat_map(|topology| &topology.warnings));
     warnings.into_iter().for_each(|warning| observer.progress(Progress::Warning(warning)));
@@ -79,6 +85,7 @@ fn lead(
     let ended = stages.end().and(recorder.end_replacing());
     let measured = measured.and_then(|tuned| ended.map(|()| tuned));
     observer.stop();
+    keeper.inspect(|keeper| keeper.finish(processes, measured.is_ok(), observer));
 
     // The result is shown first, since sending the spans may take a while.
     let run = Run::open(recorder.writer.dir());

@@ -6,25 +6,28 @@ use collbench_comm::job::Job;
 use collbench_core::Result;
 use collbench_core::event::{Clock, ClockSample, Correction, Trace, now_ns};
 
+use super::layout::Layout;
+
 /// Rank 0 has a comparison for each rank, and the others have none.
-pub struct Timeline {
+pub struct Timeline<'a> {
+    layout: &'a Layout,
     first: Vec<ClockSample>,
     last: Vec<ClockSample>,
 }
 
-impl Timeline {
+impl<'a> Timeline<'a> {
     /// `None` if all ranks read one process's clock. All ranks must call this.
-    pub fn start(job: &Job) -> Result<Option<Self>> {
+    pub fn start(job: &Job, layout: &'a Layout) -> Result<Option<Self>> {
         if job.members().all(|member| member.process == 0) {
             return Ok(None);
         }
-        let first = compare(job, &[])?;
-        Ok(Some(Self { last: first.clone(), first }))
+        let first = compare(job, layout, &[])?;
+        Ok(Some(Self { layout, last: first.clone(), first }))
     }
 
     /// Corrects traces that were taken since the last call. All ranks must call this.
-    pub fn align<'a>(&mut self, job: &Job, traces: impl Iterator<Item = &'a mut Trace>) -> Result<()> {
-        let now = compare(job, &self.last)?;
+    pub fn align<'t>(&mut self, job: &Job, traces: impl Iterator<Item = &'t mut Trace>) -> Result<()> {
+        let now = compare(job, self.layout, &self.last)?;
         let before = std::mem::replace(&mut self.last, now);
         traces.filter(|_| job.rank() == 0).for_each(|trace| self.correct(trace, &before));
         Ok(())
@@ -65,12 +68,12 @@ impl Timeline {
 }
 
 /// A lost rank keeps its comparison from `before`. Without one it has no steps, so any will do.
-fn compare(job: &Job, before: &[ClockSample]) -> Result<Vec<ClockSample>> {
+fn compare(job: &Job, layout: &Layout, before: &[ClockSample]) -> Result<Vec<ClockSample>> {
     let offsets = job.clock_offsets()?;
     let at_ns = now_ns();
     let comparison = |(rank, offset): (usize, Option<_>)| match (offset, before.get(rank)) {
         (None, Some(&before)) => before,
         _ => ClockSample { at_ns, offset: offset.unwrap_or_default() },
     };
-    Ok(offsets.into_iter().enumerate().map(comparison).collect())
+    Ok(layout.by_rank(offsets).into_iter().map(Option::flatten).enumerate().map(comparison).collect())
 }

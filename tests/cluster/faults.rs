@@ -1,5 +1,6 @@
 //! Processes that are killed, stopped or interrupted. Waiting for one also shows that it leaves no child behind.
 
+mod coordinator;
 mod nodes;
 
 use std::os::unix::process::ExitStatusExt;

@@ -47,9 +47,9 @@ pub use row::{Row, Status, Used};
 pub use slowest::{slowest, slowest_and_faulty};
 pub use split::{Location, Split, host_of, node_names};
 pub use steps::{Phase, StepTotal, for_each_phase, summarise};
-pub use subcomms::{DEFAULT_ROUNDS, Nodes, Subcomm};
+pub use subcomms::{DEFAULT_ROUNDS, Nodes, Subcomm, SubcommShape};
 pub use timing::Timing;
-pub use writer::{Measured, RunWriter, TracingCost};
+pub use writer::{Backup, BackupSource, BackupUpdate, Measured, RunWriter, TracingCost};
 
 /// The version of the folder's layout and of every file in it.
 const FORMAT: u32 = 1;

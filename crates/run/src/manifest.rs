@@ -100,6 +100,9 @@ pub struct StoredJob {
     pub processes: u32,
     /// Where they met, and how they proved that they belong.
     pub met: String,
+    /// Each node's `NCCL_HOSTID`, if any has one. It tells apart the nodes of one host.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub host_ids: Vec<String>,
 }
 
 /// What one engine's ranks found of their machine. It also travels in control messages, which can skip no field.

@@ -17,9 +17,31 @@ const MAX_GROUPS: u64 = 1_000_000;
 pub struct Subcomm {
     pub split: Split,
     pub group: u32,
-    /// The job's, ascending.
+    /// The run's, in the communicator's order. It has none if too few of its nodes are left to measure it.
     pub ranks: Vec<u32>,
     pub location: Location,
+    /// Its shape when the run began, which decides what cells it has.
+    pub planned_shape: SubcommShape,
+    /// Those of its nodes that a resumed run lacks.
+    pub missing: Vec<String>,
+}
+
+/// The size of a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct SubcommShape {
+    pub ranks: u32,
+    pub nodes: u32,
+}
+
+impl Subcomm {
+    pub fn shape(&self) -> SubcommShape {
+        SubcommShape { ranks: self.ranks.len() as u32, nodes: self.location.nodes.len() as u32 }
+    }
+
+    /// Whether it runs on only some of its nodes.
+    pub fn is_reduced(&self) -> bool {
+        !self.missing.is_empty() && !self.ranks.is_empty()
+    }
 }
 
 /// The job's ranks by node.
@@ -42,6 +64,26 @@ impl<'a> Nodes<'a> {
 
     pub fn name_of_rank(&self, rank: u32) -> &str {
         &self.names[&self.devices[rank as usize].node]
+    }
+
+    /// Those of the nodes that have these ranks, each once.
+    pub fn names_of(&self, ranks: &[u32]) -> Vec<String> {
+        let nodes = BTreeSet::from_iter(ranks.iter().map(|&rank| self.devices[rank as usize].node));
+        nodes.iter().map(|node| self.names[node].clone()).collect()
+    }
+
+    /// What is left of a sub-communicator in a job that lacks some nodes. One node cannot stand for several.
+    pub fn without_missing(&self, mut subcomm: Subcomm, is_present: impl Fn(u32) -> bool) -> Subcomm {
+        let (present, missing): (Vec<u32>, Vec<u32>) =
+            subcomm.ranks.iter().partition(|&&rank| is_present(rank));
+        if !missing.is_empty() {
+            subcomm.missing = self.names_of(&missing);
+            match self.names_of(&present) {
+                left if left.len() >= 2 => (subcomm.ranks, subcomm.location.nodes) = (present, left),
+                _ => subcomm.ranks.clear(),
+            }
+        }
+        subcomm
     }
 
     /// The sub-communicators of each round. Pairs take up to `most_rounds`, and any other split takes one.
@@ -114,9 +156,9 @@ impl<'a> Nodes<'a> {
         rail: Option<u32>,
     ) -> Subcomm {
         ranks.sort_unstable();
-        let nodes = BTreeSet::from_iter(ranks.iter().map(|&rank| self.devices[rank as usize].node));
-        let nodes = nodes.iter().map(|node| self.names[node].clone()).collect();
-        Subcomm { split, group, ranks, location: Location { round, rail, nodes, lost: Vec::new() } }
+        let location = Location { round, rail, nodes: self.names_of(&ranks), lost: Vec::new() };
+        let planned_shape = SubcommShape { ranks: ranks.len() as u32, nodes: location.nodes.len() as u32 };
+        Subcomm { split, group, ranks, location, planned_shape, missing: Vec::new() }
     }
 }
 

@@ -1,5 +1,6 @@
 //! Writes a run folder as the sweep goes, so that a killed sweep keeps what it measured.
 
+mod backup;
 mod replace;
 mod resume;
 mod room;
@@ -7,6 +8,7 @@ mod room;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{ErrorKind, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -21,6 +23,8 @@ use serde::{Deserialize, Serialize};
 use super::budget::EventBudget;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
 use super::{Journal, Row, RunInfo, clocks, events, results, steps, write_failure};
+
+pub use backup::{Backup, BackupSource, BackupUpdate};
 
 /// A write survives the process at once. Making it survive the host takes longer than a small cell, so it
 /// is done only this often.
@@ -119,6 +123,7 @@ impl RunWriter {
 
     /// Stores the candidates of one size, and gives each traced row its `trace_id`.
     pub fn record(&mut self, candidates: &mut [Measured]) -> Result<()> {
+        self.check_still_ours()?;
         let mut encoded = Encoded::default();
         candidates.iter_mut().try_for_each(|measured| self.encode(measured, &mut encoded))?;
         // Rows go last, so that whoever sees a row finds its steps.
@@ -158,6 +163,7 @@ impl RunWriter {
             // There is no row, so the other files are about to go.
             return Ok(());
         }
+        self.check_still_ours()?;
         self.sync()?;
         // A text-file collector may read the folder at any moment, and must not see half a file.
         replace(&self.dir.join(METRICS_FILE), text)
@@ -184,6 +190,14 @@ impl RunWriter {
     /// How many of those the budget kept out of `events.bin`.
     pub fn steps_left_out(&self) -> u64 {
         self.steps_traced - self.steps_kept
+    }
+
+    /// A sweep that was frozen may wake to find that its run has been resumed without it.
+    fn check_still_ours(&self) -> Result<()> {
+        match is_replaced(&self.results.file, &self.results.path) {
+            true => Err(Error::failed(self.dir.display(), "another sweep has taken the run over")),
+            false => Ok(()),
+        }
     }
 
     fn keep(&mut self) {
@@ -219,6 +233,11 @@ fn replace(path: &Path, mut text: impl Read) -> Result<()> {
         .map_err(|cause| write_failure(path, cause))
 }
 
+/// Whether another file now has the path at which `file` was opened.
+fn is_replaced(file: &File, path: &Path) -> bool {
+    file.metadata().ok().zip(path.metadata().ok()).is_some_and(|(own, now)| own.ino() != now.ino())
+}
+
 /// A file that did not exist before, and is removed again unless `keep` is set.
 #[derive(Debug)]
 struct NewFile {
@@ -250,10 +269,14 @@ impl NewFile {
 
     /// Keeps other sweeps out for as long as this process has it open. Some network file systems have no locks.
     fn locked(self) -> Result<Self> {
-        if flock(&self.file, FlockOperation::NonBlockingLockExclusive) == Err(Errno::WOULDBLOCK) {
+        if !self.try_lock() {
             return Err(Error::invalid(self.path.display(), "another sweep is writing it"));
         }
         Ok(self)
+    }
+
+    fn try_lock(&self) -> bool {
+        flock(&self.file, FlockOperation::NonBlockingLockExclusive) != Err(Errno::WOULDBLOCK)
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {
@@ -274,7 +297,7 @@ impl NewFile {
 
 impl Drop for NewFile {
     fn drop(&mut self) {
-        if !self.keep {
+        if !self.keep && !is_replaced(&self.file, &self.path) {
             // If this fails, the next sweep is told that the folder is taken.
             let _ = std::fs::remove_file(&self.path);
         }

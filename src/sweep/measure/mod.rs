@@ -19,6 +19,7 @@ use collbench_core::{Error, Result};
 use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, TraceMode};
 
 use super::history::History;
+use super::missing::listed;
 use super::plan::{CandidateGroup, Plan, PlannedCell};
 use super::rank::RankState;
 use super::runner::{Command, Reply};
@@ -210,7 +211,7 @@ impl<'a> Measurer<'a> {
         workload: &CellWorkload,
         row: &mut Row,
     ) -> Result<Option<SampledCell<'p>>> {
-        row.note = self.planted().join("; ");
+        row.note = self.circumstances().join("; ");
         self.note_in_journal(planned);
         self.rank.runners.connect(planned)?;
         let prepared = self.rank.runners.prepare(self.plan, planned, workload);
@@ -280,15 +281,18 @@ impl<'a> Measurer<'a> {
         if let Some((file, protocol)) = file.zip(used.protocol) {
             notes.extend(file.caveats(protocol, workload.bytes(), workload.dtype.bytes()));
         }
-        row.note = [notes, self.planted()].concat().join("; ");
+        row.note = [notes, self.circumstances()].concat().join("; ");
     }
 
-    fn planted(&self) -> Vec<String> {
+    /// What every row notes of how it was measured.
+    fn circumstances(&self) -> Vec<String> {
         let request = &self.plan.request;
         let fault = request.planted.fault.map(|fault| format!("{fault} was planted"));
         let tracing = (request.method.trace == TraceMode::Timed).then(|| "timed with tracing on".into());
         let reuse = (!request.method.rotates).then(|| "timed without rotating the buffers".into());
-        fault.into_iter().chain(request.planted.slowdown.describe()).chain(tracing).chain(reuse).collect()
+        let subcomm = &self.rank.subcomm;
+        let reduced = subcomm.is_reduced().then(|| format!("measured without {}", listed(&subcomm.missing)));
+        [fault, request.planted.slowdown.describe(), tracing, reuse, reduced].into_iter().flatten().collect()
     }
 
     /// One sample of the second pass. If it is the last, its output is checked and the row gets its times.

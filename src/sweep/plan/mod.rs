@@ -14,7 +14,7 @@ use std::time::Duration;
 use collbench_comm::{Choice, Options};
 use collbench_core::collective::{AlgorithmId, Backend, GemmShape, distinct, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm, TraceMode};
+use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm, SubcommShape, TraceMode};
 use collbench_schedule::msccl::MscclFile;
 
 use crossing::Work;
@@ -65,20 +65,6 @@ pub struct PlannedCell {
     pub skip: Option<String>,
     /// An NCCL cell that can run has one.
     pub overrides: Option<CellOverrides>,
-}
-
-/// The size of a communicator.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct SubcommShape {
-    pub ranks: u32,
-    pub nodes: u32,
-}
-
-impl SubcommShape {
-    /// That of the whole job.
-    pub fn of(layout: &Layout) -> Self {
-        Self { ranks: layout.ranks.len() as u32, nodes: layout.nodes }
-    }
 }
 
 impl Plan {

@@ -58,6 +58,7 @@ impl RunWriter {
         if replacements.is_empty() {
             return Ok(());
         }
+        self.check_still_ours()?;
         self.keep();
         let dir = &self.dir;
         let rewrite = |name, extents: fn(&Path) -> Result<Vec<Extent>>, part: fn(&Encoded) -> &[u8]| {

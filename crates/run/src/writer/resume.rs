@@ -46,6 +46,21 @@ impl RunWriter {
         RunInfo::read(&dir.join(MANIFEST_FILE))
     }
 
+    /// Takes the run from a sweep that still has it open, as one on a frozen node does. Each file is replaced by a copy, so
+    /// that sweep can spoil nothing if it wakes. Says whether there was one.
+    pub fn take_over(dir: &Path) -> Result<bool> {
+        if NewFile::reopen(dir, RESULTS_FILE)?.try_lock() {
+            return Ok(false);
+        }
+        // Rows go first, so that each finds its steps in the later copies.
+        let paths =
+            [RESULTS_FILE, STEPS_FILE, EVENTS_FILE, CLOCKS_FILE, JOURNAL_FILE].map(|name| dir.join(name));
+        for path in paths.iter().filter(|path| path.exists()) {
+            replace(path, File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?)?;
+        }
+        Ok(true)
+    }
+
     /// Also gives the number of rows that the run has. Nothing is changed unless `check` accepts the stored description and the new.
     ///
     /// `group_ends` gives the number after the last cell of each group of candidates.
