@@ -7,6 +7,7 @@ mod formats;
 mod gates;
 mod installed;
 mod layers;
+mod logs;
 mod mishaps;
 mod nodes;
 mod readme;

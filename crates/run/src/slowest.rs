@@ -11,7 +11,7 @@ pub fn slowest<'a>(rows: impl IntoIterator<Item = &'a Row>) -> Vec<&'a Row> {
     for row in rows {
         let place = match row.cell.split {
             Split::None => kept.len(),
-            _ => *places.entry(row.cell.axes_of_slowest().join("\0")).or_insert(kept.len()),
+            _ => *places.entry(row.cell.only(|axis| axis != Axis::Group)).or_insert(kept.len()),
         };
         match kept.get_mut(place) {
             None => kept.push(row),

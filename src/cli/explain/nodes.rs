@@ -1,7 +1,7 @@
 //! What `sweep` and `explain` print of a split run's nodes, and of `--min-busbw`.
 
-use collbench_analysis::nodes::Checkup;
 use collbench_analysis::nodes::floor::Shortfall;
+use collbench_analysis::nodes::{Checkup, Finding};
 use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
 use collbench_run::Run;
@@ -14,10 +14,15 @@ const MOST_LINES: usize = 200;
 
 /// `None` if the run has no groups to compare, and lacks nothing.
 pub fn suspects(checkup: &Checkup) -> Option<String> {
-    let found = checkup.headline().map(|headline| format!("{headline}\n{}", lines(&checkup.findings)));
-    let open =
-        (!checkup.not_judged.is_empty()).then(|| format!("Not judged:\n{}", lines(&checkup.not_judged)));
-    found.into_iter().chain(open).reduce(|found, open| found + &open)
+    let with_sets = |it: &Finding| [vec![it.to_string()], it.set_lines()].concat().join("\n    ");
+    let findings = Vec::from_iter(checkup.findings.iter().map(with_sets));
+    let (pairs, open) = (&checkup.slowest_pairs, &checkup.not_judged);
+    let parts = [
+        checkup.headline().map(|headline| format!("{headline}\n{}", lines(&findings))),
+        (!pairs.is_empty()).then(|| format!("The slowest pairs:\n{}", lines(pairs))),
+        (!open.is_empty()).then(|| format!("Not judged:\n{}", lines(open))),
+    ];
+    parts.into_iter().flatten().reduce(|all, part| all + &part)
 }
 
 /// `None` if there are none.

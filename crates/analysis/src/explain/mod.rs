@@ -121,6 +121,7 @@ impl Explanation<'_> {
         document["suspects"] =
             findings.chain(self.suspects.iter().map(serde_json::to_value)).collect::<Result<_, _>>()?;
         document["faulty_cells"] = serde_json::to_value(&self.nodes.faulty_cells)?;
+        document["slowest_pairs"] = serde_json::to_value(&self.nodes.slowest_pairs)?;
         document["not_judged"] = serde_json::to_value(&self.nodes.not_judged)?;
         Ok(document)
     }

@@ -8,8 +8,10 @@ use super::blame::{self, Blame};
 use super::grade::Health;
 use super::node_list::NodeList;
 use super::scores::{Score, Table};
+use super::sets::Sets;
 use super::words::{self, share};
 use super::{Finding, Kind};
+use crate::grouped;
 use crate::wording::listed;
 
 /// A rail accounts for a node's slow pairs if it is at most this much faster than they are.
@@ -22,6 +24,7 @@ pub struct Diagnosis<'a> {
     rail_pairs: Blame<'a>,
     /// The nodes that are bad by themselves, with the worst group that shows it.
     inside: BTreeMap<&'a str, &'a Score<'a>>,
+    rails: usize,
 }
 
 impl<'a> Diagnosis<'a> {
@@ -34,7 +37,17 @@ impl<'a> Diagnosis<'a> {
         severe.retain(|score| score.health == Health::Severe && score.location.nodes.len() == 1);
         severe.sort_by(|a, b| share(&[b]).total_cmp(&share(&[a])));
         let inside = severe.into_iter().map(|score| (score.location.nodes[0].as_str(), score)).collect();
-        Self { tables, node_list, pairs: blame(Split::Pairs), rail_pairs: blame(Split::RailPairs), inside }
+        let rails =
+            tables.iter().flat_map(|table| &table.scores).filter_map(|score| score.location.rail).max();
+        let rails = rails.map_or(0, |last| last as usize + 1);
+        Self {
+            tables,
+            node_list,
+            rails,
+            pairs: blame(Split::Pairs),
+            rail_pairs: blame(Split::RailPairs),
+            inside,
+        }
     }
 
     pub fn conclude(&self) -> Vec<Finding> {
@@ -74,9 +87,43 @@ impl<'a> Diagnosis<'a> {
                 let name = format!("round {round} of --split {split}");
                 self.without_nodes(Kind::Round, name, share(pairs), words::of_round(pairs))
             }));
+            if let Some(table) = self.table(split).filter(|_| !blame.scattered.is_empty()) {
+                let name =
+                    format!("{} of {} groups of --split {split}", blame.scattered.len(), table.scores.len());
+                let evidence = words::of_scattered(&blame.scattered);
+                findings.push(self.without_nodes(Kind::Shared, name, share(&blame.scattered), evidence));
+            }
         }
         findings.extend(self.tables.iter().flat_map(|table| self.shared(table)));
+        findings.extend(self.about_sets());
         findings
+    }
+
+    /// One finding for the same sets, whether whole nodes show them or rails.
+    fn about_sets(&self) -> Vec<Finding> {
+        let all = self.pairs.sets.iter().chain(&self.rail_pairs.sets);
+        let finding = |(members, alike): (&Vec<Vec<&str>>, Vec<&Sets>)| {
+            let rails = Vec::from_iter(alike.iter().filter_map(|it| it.between[0].location.rail));
+            let between = &alike[0].between;
+            let (name, evidence) =
+                words::of_sets(members, between, if rails.len() < self.rails { &rails } else { &[] });
+            let sets =
+                Vec::from_iter(members.iter().map(|set| Vec::from_iter(set.iter().map(|&it| it.to_owned()))));
+            Finding {
+                nodes: sets.concat(),
+                sets,
+                ..self.without_nodes(Kind::Sets, name, share(between), evidence)
+            }
+        };
+        grouped(all.map(|sets| (&sets.members, sets))).into_iter().map(finding).collect()
+    }
+
+    /// The slow pairs that no finding names one by one.
+    pub fn unnamed_pairs(&self) -> impl Iterator<Item = &'a Score<'a>> {
+        let between = [&self.pairs, &self.rail_pairs]
+            .into_iter()
+            .flat_map(|blame| blame.sets.iter().flat_map(|sets| &sets.between).chain(&blame.scattered));
+        between.copied().filter(|pair| pair.is_bad() && pair.fault.is_none())
     }
 
     /// The node itself if the fault is inside it or on most of its rails, and otherwise each NIC that is known to be bad.
@@ -93,7 +140,7 @@ impl<'a> Diagnosis<'a> {
                 false => hint = words::of_unplaced_rails(&slow),
             }
         }
-        let is_on_few_rails = !rails.is_empty() && 2 * rails.len() <= self.rails();
+        let is_on_few_rails = !rails.is_empty() && 2 * rails.len() <= self.rails;
         if is_on_few_rails && rails.iter().all(|(_, pairs)| self.clears_gpus(node, share(pairs))) {
             let nic = |(rail, pairs): (u32, &Vec<_>)| {
                 self.node_list.finding(Kind::Nic, &[node], Some(rail), share(pairs), words::of_end(pairs))
@@ -163,11 +210,6 @@ impl<'a> Diagnosis<'a> {
             }
         };
         Finding { rail, ..self.without_nodes(Kind::Group, name, share(&[group]), evidence) }
-    }
-
-    fn rails(&self) -> usize {
-        let scores = self.tables.iter().flat_map(|table| &table.scores);
-        scores.filter_map(|score| score.location.rail).max().map_or(0, |last| last as usize + 1)
     }
 
     fn table(&self, split: Split) -> Option<&'a Table<'a>> {

@@ -300,7 +300,7 @@ fn unmeasured(bests: &[BestRate], run: &Run) -> Vec<String> {
     let faulty = run.rows.iter().filter(|row| row.is_fault());
     let faulty = BTreeSet::from_iter(faulty.map(|row| (row.cell.split, row.cell.group)));
     let mut sentences = Vec::new();
-    for scores::Table { engine, split, scores, .. } in scores::tables(&run.rows) {
+    for scores::Table { engine, split, scores, .. } in scores::tables(run) {
         for score in scores.iter().filter(|it| !faulty.contains(&(split, it.group))) {
             let lacks =
                 score.lacks.filter(|it| passed.contains(&(engine, split, score.group, it.collective)));

@@ -1,17 +1,28 @@
 //! Tells slow groups from normal ones in one comparison, as far as its noise allows.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::collective::Collective;
 use collbench_run::Row;
 
-use crate::statistics::{MOST_NOISE, NoiseQuantile, quantile, robust_deviation, upper_median};
+use crate::statistics::{
+    MOST_NOISE, NoiseQuantile, critical_value, lower_median, quantile, robust_deviation, upper_median,
+};
 
 /// Below this share of the healthy groups' speed, a group is slow. It must be further below to be named by that alone.
 const SLOW_SHARE: f64 = 0.9;
 /// Noise lowers that share by this many times its size, and the share for a severe case by more.
 const SLOW_NOISES: f64 = 1.0;
 const SEVERE_NOISES: f64 = 3.0;
+/// In standard deviations of normal noise: how far the fast quartile is from the median.
+const QUARTILE_DEVIATIONS: f64 = 0.67;
+/// A standard deviation is about 1.2 times `scatter`. One that is over this many times comes from faults.
+const MOST_SCATTERS: f64 = 2.0;
+/// Among fewer groups, chance seldom reaches the shares above, and faults may pass for scatter.
+const MANY_GROUPS: usize = 16;
+/// The repeats of fewer groups may all be those of bad ones.
+const MIN_REPEATED_GROUPS: usize = 3;
 /// A median below this part of the share for a severe case is never called good, however noisy it is.
 const UNSTEADY_PART: f64 = 0.8;
 
@@ -35,6 +46,14 @@ pub struct Speed {
     pub is_unsteady: bool,
 }
 
+/// The rows of one cell. The slowest counts, or one good test would clear a bad node.
+#[derive(Clone, Copy)]
+pub struct Repeats<'a> {
+    pub slowest: &'a Row,
+    /// Half their range, as a logarithm, if there are several.
+    pub spread: Option<f64>,
+}
+
 /// A collective, or one size of it.
 #[derive(Clone, Copy)]
 pub struct Scope {
@@ -48,7 +67,7 @@ pub struct RelativeSpeed {
     median: f64,
     /// The higher of that and the ratio of their intervals' fast ends.
     at_best: f64,
-    /// As a logarithm: half its interval, or how much its sizes disagree if that is more.
+    /// As a logarithm: half its interval, the usual spread of repeats, or how much its sizes disagree, whichever is most.
     noise: f64,
 }
 
@@ -84,8 +103,11 @@ pub fn share_noise(workloads: &mut [BTreeMap<u32, RelativeSpeed>]) {
 }
 
 /// Reads the groups' rows of one size. The median would not do, since two bad nodes in eight slow half of all pairs.
-pub fn against_fast_quartile(rows: &BTreeMap<u32, &Row>) -> BTreeMap<u32, RelativeSpeed> {
-    let costs = Vec::from_iter(rows.iter().filter_map(|(&group, row)| {
+pub fn against_fast_quartile(rows: &BTreeMap<u32, Repeats>) -> BTreeMap<u32, RelativeSpeed> {
+    let spreads = Vec::from_iter(rows.values().filter_map(|it| it.spread));
+    let is_enough = spreads.len() >= MIN_REPEATED_GROUPS;
+    let spread = lower_median(spreads).filter(|_| is_enough).map_or(0.0, |it| it.min(MOST_NOISE));
+    let costs = Vec::from_iter(rows.iter().filter_map(|(&group, Repeats { slowest: row, .. })| {
         let (timing, factor) = (row.timing?, row.cell.collective.bus_factor(row.cell.ranks));
         let (low_us, high_us) = timing.interval_us().unwrap_or((timing.median_us, timing.median_us));
         Some((group, [low_us, timing.median_us, high_us].map(|time_us| time_us / factor)))
@@ -96,7 +118,14 @@ pub fn against_fast_quartile(rows: &BTreeMap<u32, &Row>) -> BTreeMap<u32, Relati
     });
     let read = |&(group, [low, middle, high]): &(u32, [f64; 3])| {
         let median = fast_median / middle;
-        (group, RelativeSpeed { median, at_best: median.max(fast_low / low), noise: (high / low).ln() / 2.0 })
+        (
+            group,
+            RelativeSpeed {
+                median,
+                at_best: median.max(fast_low / low),
+                noise: spread.max((high / low).ln() / 2.0),
+            },
+        )
     };
     costs.iter().map(read).collect()
 }
@@ -107,18 +136,23 @@ pub fn grade(
     severe_share: f64,
     groups: &BTreeMap<u32, &Row>,
 ) -> Grades {
-    let scatter = scatter(readings.values().map(|reading| reading.median).collect());
+    let mut speeds = Vec::from_iter(readings.values().map(|reading| reading.median));
+    speeds.sort_unstable_by(|a, b| b.total_cmp(a));
+    let scatter = scatter(&speeds);
     // Slow groups are often the steadiest, so the median may understate what can happen to a healthy one.
     let [noise, high_noise] = [0.5, 0.75]
         .map(|share| quantile(readings.values().map(|it| it.noise), share).unwrap_or(0.0).max(scatter));
-    let slow_below = SLOW_SHARE * (-SLOW_NOISES * noise).exp();
-    let severe_below = |own_noise: f64| severe_share * (-SEVERE_NOISES * high_noise.max(own_noise)).exp();
+    let [slow_by_chance, severe_by_chance] = reach_of_chance(&speeds, scatter);
+    let slow_below = (SLOW_SHARE * (-SLOW_NOISES * noise).exp()).min(slow_by_chance);
+    let severe_below = |own_noise: f64| {
+        (severe_share * (-SEVERE_NOISES * high_noise.max(own_noise)).exp()).min(severe_by_chance)
+    };
 
     // Where most groups are slow, the quartile is too, and the healthy ones stand out as fast.
-    let most_ranks = readings.keys().map(|group| groups[group].cell.ranks).max();
+    let most_ranks = LazyCell::new(|| readings.keys().map(|group| groups[group].cell.ranks).max());
     let leaders = Vec::from_iter(readings.iter().filter_map(|(group, own)| {
         let leads =
-            own.median * severe_below(own.noise) > 1.0 && Some(groups[group].cell.ranks) == most_ranks;
+            own.median * severe_below(own.noise) > 1.0 && Some(groups[group].cell.ranks) == *most_ranks;
         leads.then_some((*group, own.median))
     }));
     let nodes = |of: &mut dyn Iterator<Item = &u32>| {
@@ -149,13 +183,27 @@ pub fn grade(
     }
 }
 
+/// The more groups there are, the slower some are by chance. These are the shares of the fast quartile's speed that all
+/// three pairs of some node, and that some single group, fall below in a few healthy runs of a thousand. `speeds` descend.
+fn reach_of_chance(speeds: &[f64], scatter: f64) -> [f64; 2] {
+    let groups = speeds.len();
+    if groups < MANY_GROUPS {
+        return [1.0; 2];
+    }
+    // The fast half holds no fault. The deviation is raised by its own standard error.
+    let (fast, median) = (&speeds[..groups / 2], speeds[groups / 2]);
+    let variance = fast.iter().map(|speed| (speed / median).ln().powi(2)).sum::<f64>() / fast.len() as f64;
+    let deviation = variance.sqrt().min(MOST_SCATTERS * scatter) * (1.0 + (fast.len() as f64).sqrt().recip());
+    let tests = [((groups as f64).cbrt() / 5.0).ceil() as usize, 20 * groups];
+    tests.map(|tests| (-(QUARTILE_DEVIATIONS + critical_value(tests)) * deviation).exp())
+}
+
 /// How much healthy groups differ from each other, as a logarithm. It is the range of a fast quarter of them, since the
-/// slow may be bad. If the step from healthy to bad lies in that quarter, the slower quarters tell.
-fn scatter(mut speeds: Vec<f64>) -> f64 {
+/// slow may be bad. If the step from healthy to bad lies in that quarter, the slower quarters tell. `speeds` descend.
+fn scatter(speeds: &[f64]) -> f64 {
     if speeds.len() < 4 {
         return 0.0;
     }
-    speeds.sort_by(|a, b| b.total_cmp(a));
     let at = |eighths: usize| speeds[eighths * speeds.len() / 8];
     let [fast, middle, slow] = [1, 3, 5].map(|from| (at(from) / at(from + 2)).ln());
     fast.min(middle.max(slow)).min(MOST_NOISE)

@@ -10,6 +10,7 @@ pub mod floor;
 mod grade;
 mod node_list;
 mod scores;
+mod sets;
 mod speeds;
 #[cfg(test)]
 mod tests;
@@ -28,14 +29,21 @@ use node_list::NodeList;
 pub use scores::{Score, Table};
 
 use collbench_core::named_enum;
-use collbench_run::{Engine, Run, host_of};
+use collbench_run::{Engine, Run, Status, host_of};
+
+/// So many of the slowest pairs are listed.
+const LISTED_PAIRS: usize = 10;
 
 /// What a run's groups show.
 pub struct Checkup<'a> {
     pub tables: Vec<Table<'a>>,
     /// Worst first.
     pub findings: Vec<Finding>,
+    /// The worst of the pairs that findings only count, such as those between sets. Worst first.
+    pub slowest_pairs: Vec<SlowPair>,
     pub faulty_cells: Vec<FaultyCell>,
+    /// The hosts of each group in which a test failed or timed out.
+    pub dead: Vec<Vec<String>>,
     /// What was neither named, nor measured and found good, in sentences. With any, there is no all-clear.
     pub not_judged: Vec<String>,
     /// What cannot be seen in this run, in sentences.
@@ -54,6 +62,8 @@ named_enum! {
         Group = "group",
         /// A round in which most pairs of sound nodes were bad.
         Round = "round",
+        /// Sets of nodes that are bad only with each other.
+        Sets = "sets",
         /// What so many nodes have that it points to none of them.
         Shared = "shared",
     }
@@ -75,22 +85,40 @@ pub struct Finding {
     /// Its speed over the median. It is 0 for one that hangs, fails, gives wrong results or is lost.
     pub share_of_median: f64,
     pub evidence: String,
+    /// The nodes of each set, the largest first, if the finding is of sets.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sets: Vec<Vec<String>>,
     #[serde(skip)]
     pub nodes: Vec<String>,
 }
 
+#[derive(Debug, Serialize)]
+pub struct SlowPair {
+    pub hosts: Vec<String>,
+    pub rail: Option<u32>,
+    pub share_of_median: f64,
+    /// Its best, in the collective in which it is slow.
+    pub busbw_gb_s: Option<f64>,
+    pub evidence: String,
+}
+
 impl<'a> Checkup<'a> {
     pub fn of(run: &'a Run) -> Self {
-        let (tables, node_list) = (scores::tables(&run.rows), NodeList::of(run));
+        let (tables, node_list) = (scores::tables(run), NodeList::of(run));
         let lost = BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.location.lost));
         let mut findings = Vec::from_iter(lost.into_iter().map(|node| {
             node_list.finding(Kind::Node, &[node], None, 0.0, "a process on it died or fell silent".into())
         }));
         // NCCL comes first, since its word on a node is the one that jobs will feel.
         let engines = Vec::from_iter(BTreeSet::from_iter(tables.iter().map(|table| table.engine)));
+        let mut slowest_pairs = Vec::new();
         for &engine in engines.iter().rev() {
             let own = Vec::from_iter(tables.iter().filter(|table| table.engine == engine));
-            let mut found = Diagnosis::new(&own, &node_list).conclude();
+            let diagnosis = Diagnosis::new(&own, &node_list);
+            let mut found = diagnosis.conclude();
+            if slowest_pairs.is_empty() {
+                slowest_pairs = SlowPair::worst_of(diagnosis.unnamed_pairs().collect());
+            }
             for finding in found.iter_mut().filter(|_| engines.len() > 1) {
                 finding.evidence +=
                     if engine == Engine::Nccl { ", under NCCL" } else { ", under the native engine" };
@@ -102,7 +130,10 @@ impl<'a> Checkup<'a> {
         findings.sort_by(|a, b| a.share_of_median.total_cmp(&b.share_of_median));
         let faulty_cells = FaultyCell::all(run);
         let not_judged = coverage::gaps(run, &tables, &findings, &faulty_cells, &node_list);
+        let dead = faulty_cells.iter().filter(|it| it.status != Status::Wrong).map(|it| &it.hosts);
         Self {
+            dead: BTreeSet::from_iter(dead).into_iter().cloned().collect(),
+            slowest_pairs,
             caveats: words::caveats(&tables, &findings, &node_list),
             tables,
             findings,
@@ -118,7 +149,7 @@ impl<'a> Checkup<'a> {
 
     /// Whether every node is either among the bad hosts, or was measured and found good.
     pub fn has_judged_all(&self) -> bool {
-        let is_settled = |it: &Finding| matches!(it.kind, Kind::Node | Kind::Nic | Kind::Link);
+        let is_settled = |it: &Finding| matches!(it.kind, Kind::Node | Kind::Nic | Kind::Link | Kind::Sets);
         self.has_evidence() && self.not_judged.is_empty() && self.findings.iter().all(is_settled)
     }
 
@@ -141,6 +172,35 @@ impl Finding {
     /// The node that jobs should keep off, if it names one or a NIC of one.
     pub fn bad_node(&self) -> Option<&str> {
         self.nodes.first().filter(|_| matches!(self.kind, Kind::Node | Kind::Nic)).map(String::as_str)
+    }
+
+    /// A line for each set, with all of its nodes.
+    pub fn set_lines(&self) -> Vec<String> {
+        self.sets
+            .iter()
+            .zip(1..)
+            .map(|(nodes, number)| format!("set {number}: {}", nodes.join(", ")))
+            .collect()
+    }
+}
+
+impl SlowPair {
+    fn worst_of(mut pairs: Vec<&Score>) -> Vec<Self> {
+        pairs.sort_by(|a, b| a.speed().total_cmp(&b.speed()));
+        let of = |pair: &Score| Self {
+            hosts: pair.location.nodes.clone(),
+            rail: pair.location.rail,
+            share_of_median: pair.speed(),
+            busbw_gb_s: pair.busbw_gb_s,
+            evidence: words::of_slow_pair(pair),
+        };
+        pairs.into_iter().take(LISTED_PAIRS).map(of).collect()
+    }
+}
+
+impl std::fmt::Display for SlowPair {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(formatter, "{}: {}", self.hosts.join(" and "), self.evidence)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
-use collbench_run::{RankDevice, Run, Split, host_of, node_names};
+use collbench_run::{RankDevice, Row, Run, RunInfo, Split, host_of, node_names};
 
 use super::{Finding, Kind};
 use crate::grouped;
@@ -14,8 +14,29 @@ pub struct NodeList<'a> {
     pub nodes: BTreeSet<String>,
     /// Each node's number of ranks, as far as it is known.
     pub sizes: BTreeMap<String, usize>,
+    /// The number that most nodes have.
+    pub usual_size: Option<usize>,
+    pub models: Models<'a>,
     /// Each test in a log numbers its ranks anew, so there a rank names no node.
     is_one_job: bool,
+}
+
+/// The model of each host's first GPU, as far as the run tells.
+pub struct Models<'a>(pub HashMap<&'a str, &'a str>);
+
+impl<'a> Models<'a> {
+    pub fn of(info: &'a RunInfo) -> Self {
+        let devices = info.devices.iter().chain(info.resumed.iter().flat_map(|part| &part.devices));
+        let gpus = devices.rev().filter(|device| device.ordinal.is_some());
+        Self(gpus.map(|device| (device.host.as_str(), device.name.as_str())).collect())
+    }
+
+    /// `None` if they differ.
+    pub fn of_all(&self, nodes: &[String]) -> Option<&'a str> {
+        let mut models = nodes.iter().map(|node| self.0.get(host_of(node)).copied().unwrap_or_default());
+        let first = models.next()?;
+        models.all(|model| model == first).then_some(first)
+    }
 }
 
 impl<'a> NodeList<'a> {
@@ -29,24 +50,24 @@ impl<'a> NodeList<'a> {
             devices.extend(by_node.into_iter().map(|(node, devices)| (names[&node].clone(), devices)));
             nodes = names.into_values().collect();
         }
-        nodes.extend(
-            BTreeSet::from_iter(run.rows.iter().flat_map(|row| &row.location.nodes)).into_iter().cloned(),
-        );
+        let place = |row: &Row| (row.cell.split, row.cell.ranks);
+        let tests = || {
+            run.rows
+                .chunk_by(|a, b| place(a) == place(b) && a.location.nodes == b.location.nodes)
+                .map(|rows| &rows[0])
+        };
+        nodes.extend(BTreeSet::from_iter(tests().flat_map(|row| &row.location.nodes)).into_iter().cloned());
         let mut sizes = BTreeMap::from_iter(devices.iter().map(|(node, own)| (node.clone(), own.len())));
-        for row in run.rows.iter().filter(|row| row.cell.split == Split::Node) {
+        for row in tests().filter(|row| row.cell.split == Split::Node) {
             for node in &row.location.nodes {
                 let size = sizes.entry(node.clone()).or_default();
                 *size = (*size).max(row.cell.ranks as usize);
             }
         }
-        Self { devices, nodes, sizes, is_one_job: run.is_folder() || run.info.hosts.is_empty() }
-    }
-
-    /// The number of ranks that most nodes have.
-    pub fn usual_size(&self) -> Option<usize> {
-        let mut nodes_of_size = BTreeMap::<usize, usize>::new();
-        self.sizes.values().for_each(|&size| *nodes_of_size.entry(size).or_default() += 1);
-        nodes_of_size.into_iter().max_by_key(|&(_, nodes)| nodes).map(|(size, _)| size)
+        let nodes_of_size = grouped(sizes.values().map(|&size| (size, ())));
+        let usual_size = nodes_of_size.into_iter().max_by_key(|(_, nodes)| nodes.len()).map(|(size, _)| size);
+        let is_one_job = run.is_folder() || run.info.hosts.is_empty();
+        Self { devices, nodes, sizes, usual_size, models: Models::of(&run.info), is_one_job }
     }
 
     /// A finding about one node or two.
@@ -71,6 +92,19 @@ impl<'a> NodeList<'a> {
         };
         let ([rank, peer], [host, peer_host]) =
             ([0, 1].map(|end| Some(device(end).filter(|_| self.is_one_job)?.rank)), [0, 1].map(host));
-        Finding { kind, name, host, rank, rail, nic, peer_host, peer, share_of_median, evidence, nodes }
+        Finding {
+            kind,
+            name,
+            host,
+            rank,
+            rail,
+            nic,
+            peer_host,
+            peer,
+            share_of_median,
+            evidence,
+            sets: Vec::new(),
+            nodes,
+        }
     }
 }

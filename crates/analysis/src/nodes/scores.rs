@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 
 use collbench_core::collective::Transport;
-use collbench_run::{Engine, Location, Row, Split, Status};
+use collbench_run::{Engine, Location, Row, Run, Split, Status};
 
 use super::faults::GroupFaults;
 use super::grade::{Health, Scope};
+use super::node_list::Models;
 use super::speeds::Speeds;
 use crate::grouped;
 
@@ -34,7 +35,7 @@ pub struct Score<'a> {
     /// A large size that it has no time for, although others do.
     pub(super) lacks: Option<Scope>,
     is_unsteady: bool,
-    /// The highest of any of its cells.
+    /// The highest of its cells, or of those of the only collective in which it was slow.
     pub busbw_gb_s: Option<f64>,
     /// How a cell went wrong that did not for most groups.
     pub fault: Option<Status>,
@@ -42,32 +43,45 @@ pub struct Score<'a> {
 }
 
 /// A table for each engine and split. Groups of one rank are left out, since they do not communicate.
-pub fn tables(rows: &[Row]) -> Vec<Table<'_>> {
+pub fn tables(run: &Run) -> Vec<Table<'_>> {
     let is_group =
         |row: &&Row| row.cell.split != Split::None && row.cell.ranks > 1 && !row.location.nodes.is_empty();
-    let by_split = grouped(rows.iter().filter(is_group).map(|row| ((row.cell.engine, row.cell.split), row)));
-    by_split.into_iter().map(|((engine, split), rows)| Table::new(engine, split, &rows)).collect()
+    let by_split =
+        grouped(run.rows.iter().filter(is_group).map(|row| ((row.cell.engine, row.cell.split), row)));
+    let models = Models::of(&run.info);
+    by_split.into_iter().map(|((engine, split), rows)| Table::new(engine, split, &rows, &models)).collect()
 }
 
 impl<'a> Table<'a> {
-    fn new(engine: Engine, split: Split, rows: &[&'a Row]) -> Self {
+    fn new(engine: Engine, split: Split, rows: &[&'a Row], models: &Models) -> Self {
         let by_group = grouped(rows.iter().map(|&row| (row.cell.group, row)));
         let widest = |(&group, rows): (&u32, &Vec<&'a Row>)| {
             Some((group, *rows.iter().max_by_key(|row| row.cell.ranks)?))
         };
         let groups = BTreeMap::from_iter(by_group.iter().filter_map(widest));
-        let (speeds, faults) = (Speeds::of(rows, &groups), GroupFaults::of(rows));
+        let (mut speeds, faults) = (Speeds::default(), GroupFaults::of(rows));
+        // Groups on other GPUs are no reference.
+        let alike = groups
+            .iter()
+            .filter_map(|(&group, &row)| Some((models.of_all(&row.location.nodes)?, (group, row))));
+        for groups in grouped(alike).into_values() {
+            let rows = Vec::from_iter(groups.iter().flat_map(|(group, _)| by_group[group].iter().copied()));
+            speeds.add(&rows, &BTreeMap::from_iter(groups));
+        }
         let score = |(group, rows): (u32, Vec<&'a Row>)| {
             let (speed, fault) = (speeds.by_group.get(&group), faults.own.get(&group).copied());
+            let only_in = speed.and_then(|speed| speed.only_in);
+            let telling =
+                rows.iter().filter(|row| only_in.is_none_or(|it| it.collective == row.cell.collective));
             Score {
                 group,
                 // Only the rows after a loss name it.
                 location: &rows.iter().find(|row| !row.location.lost.is_empty()).unwrap_or(&rows[0]).location,
                 ratio: speed.map(|speed| speed.ratio),
-                only_in: speed.and_then(|speed| speed.only_in),
+                only_in,
                 lacks: speeds.lacking.get(&group).copied(),
                 is_unsteady: speed.is_some_and(|speed| speed.is_unsteady),
-                busbw_gb_s: rows.iter().filter_map(|row| Some(row.bus_bandwidth()? / 1e9)).reduce(f64::max),
+                busbw_gb_s: telling.filter_map(|row| Some(row.bus_bandwidth()? / 1e9)).reduce(f64::max),
                 fault,
                 health: fault.map_or(speed.map_or(Health::Unknown, |it| it.health), |_| Health::Severe),
             }
@@ -85,6 +99,11 @@ impl<'a> Table<'a> {
 }
 
 impl Score<'_> {
+    /// Its ratio, or 0 if it has none or went wrong.
+    pub(super) fn speed(&self) -> f64 {
+        self.ratio.filter(|_| self.fault.is_none()).unwrap_or(0.0)
+    }
+
     pub fn is_bad(&self) -> bool {
         self.health >= Health::Slow
     }

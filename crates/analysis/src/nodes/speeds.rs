@@ -1,11 +1,11 @@
 //! How fast each group ran against the others: in each workload, and at each size.
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap};
 
 use collbench_core::collective::{Collective, Placement};
 use collbench_run::{Axis, Cell, Role, Row};
 
-use super::grade::{Health, RelativeSpeed, Scope, Speed, against_fast_quartile, grade, share_noise};
+use super::grade::{Health, RelativeSpeed, Repeats, Scope, Speed, against_fast_quartile, grade, share_noise};
 use crate::grouped;
 
 /// A workload's large sizes start at this share of its largest. Smaller ones show latency and its noise.
@@ -41,8 +41,8 @@ pub struct Speeds {
     pub slow_below: Option<f64>,
 }
 
-/// By size, placement and group, the slowest repeat of the fastest setting.
-type WorkloadRows<'a> = BTreeMap<u64, BTreeMap<Placement, BTreeMap<u32, &'a Row>>>;
+/// By size, placement and group, the repeats of the fastest setting.
+type WorkloadRows<'a> = BTreeMap<u64, BTreeMap<Placement, BTreeMap<u32, Repeats<'a>>>>;
 
 /// Each group's speeds before the worst is chosen.
 #[derive(Default)]
@@ -52,29 +52,29 @@ struct GroupSpeeds {
 }
 
 impl Speeds {
-    /// `groups` has each group's row with the most ranks.
-    pub fn of(rows: &[&Row], groups: &BTreeMap<u32, &Row>) -> Self {
-        let rows = slowest_repeats(rows);
+    /// Compares some groups with each other. `groups` has each one's row with the most ranks, and `rows` are in their order.
+    pub fn add(&mut self, rows: &[&Row], groups: &BTreeMap<u32, &Row>) {
+        let rows = repeats(rows);
         let workloads = workloads(&rows, groups);
         let largest = workloads.iter().filter_map(|sizes| sizes.keys().last()).max().copied().unwrap_or(0);
-        let (mut speeds, mut found) = (Self::default(), HashMap::<u32, GroupSpeeds>::new());
+        let mut found = HashMap::<u32, GroupSpeeds>::new();
         let min_large_bytes = MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR);
         let each =
-            workloads.iter().filter_map(|sizes| speeds.add_sizes(sizes, min_large_bytes, groups, &mut found));
+            workloads.iter().filter_map(|sizes| self.add_sizes(sizes, min_large_bytes, groups, &mut found));
         let (collectives, mut readings): (Vec<_>, Vec<_>) = each.unzip();
         share_noise(&mut readings);
         for (collective, readings) in collectives.into_iter().zip(&readings) {
             let (grades, scope) =
                 (grade(readings, WORKLOAD_SHARE, groups), Scope { collective, bytes: None });
-            speeds.note_leader(grades.leader, scope);
-            speeds.slow_below = Some(speeds.slow_below.unwrap_or(1.0).min(grades.severe_below));
+            self.note_leader(grades.leader, scope);
+            self.slow_below = Some(self.slow_below.unwrap_or(1.0).min(grades.severe_below));
             for (group, speed) in grades.speeds {
                 found.entry(group).or_default().in_workloads.push((speed, scope));
             }
         }
         // A fast setting must not clear a group that is slow in another, least of all in the engine's own choice.
-        let by_setting =
-            grouped(rows.into_iter().map(|row| (row.cell.only(|axis| axis.role() == Role::Setting), row)));
+        let setting = |it: &Repeats| it.slowest.cell.only(|axis| axis.role() == Role::Setting);
+        let by_setting = grouped(rows.into_iter().map(|it| (setting(&it), it)));
         for (setting, rows) in by_setting.iter().filter(|_| by_setting.len() > 1) {
             let factor = if *setting == Cell::default() { 1.0 } else { FORCED_FACTOR };
             for sizes in self::workloads(rows, groups) {
@@ -84,8 +84,7 @@ impl Speeds {
                 }
             }
         }
-        speeds.by_group = found.into_iter().filter_map(|(group, own)| Some((group, own.worst()?))).collect();
-        speeds
+        self.by_group.extend(found.into_iter().filter_map(|(group, own)| Some((group, own.worst()?))));
     }
 
     /// Judges a workload's sizes one by one, and gives each group's typical reading at the large ones, if it has any.
@@ -149,7 +148,7 @@ impl GroupSpeeds {
 
 /// A cell of the workload's largest size, and where its large sizes start.
 fn largest_cell<'a>(sizes: &WorkloadRows<'a>, min_large_bytes: u64) -> Option<(&'a Cell, u64)> {
-    let row: &Row = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).last()?;
+    let row = sizes.values().flat_map(BTreeMap::values).flat_map(BTreeMap::values).next_back()?.slowest;
     Some((&row.cell, min_large_bytes.max(row.cell.bytes / LARGE_SIZE_DIVISOR)))
 }
 
@@ -196,37 +195,44 @@ fn slow_sizes(
     slow
 }
 
-/// The rows that have a time. Of a cell's repeats only the slowest is kept, or one good test would clear a bad node.
-fn slowest_repeats<'a>(rows: &[&'a Row]) -> Vec<&'a Row> {
-    let mut timed = Vec::from_iter(rows.iter().filter_map(|&row| Some((row.timing?.median_us, row))));
-    timed.retain(|&(time_us, _)| time_us > 0.0);
-    timed.sort_by(|a, b| b.0.total_cmp(&a.0));
-    let mut seen = HashSet::new();
-    timed.into_iter().map(|(_, row)| row).filter(|row| seen.insert(row.cell.only(|_| true))).collect()
+/// The cells that have a time. `rows` come group by group.
+fn repeats<'a>(rows: &[&'a Row]) -> Vec<Repeats<'a>> {
+    let mut all = Vec::new();
+    for own in rows.chunk_by(|a, b| a.cell.group == b.cell.group) {
+        let timed = own.iter().filter_map(|&row| Some((row.timing?.median_us, row)));
+        let mut timed = Vec::from_iter(timed.filter(|&(time_us, _)| time_us > 0.0));
+        timed.sort_by(|a, b| a.1.cell.cmp_axes(&b.1.cell).then(b.0.total_cmp(&a.0)));
+        all.extend(timed.chunk_by(|a, b| a.1.cell.cmp_axes(&b.1.cell).is_eq()).map(|repeats| {
+            let ((most_us, slowest), (least_us, _)) = (repeats[0], repeats[repeats.len() - 1]);
+            Repeats { slowest, spread: (repeats.len() > 1).then(|| (most_us / least_us).ln() / 2.0) }
+        }));
+    }
+    all
 }
 
 /// The times that two groups or more have. Groups on as many nodes are compared even if one lacks some ranks.
-fn workloads<'a>(rows: &[&'a Row], groups: &BTreeMap<u32, &Row>) -> Vec<WorkloadRows<'a>> {
-    let mut timed = rows.to_vec();
-    timed.sort_by_key(|row| std::cmp::Reverse(row.cell.ranks));
-    let most_ranks = timed.first().map_or(0, |row| row.cell.ranks);
-    let mut workloads = BTreeMap::<Vec<String>, WorkloadRows>::new();
-    for row in timed {
-        let cell = &row.cell;
+fn workloads<'a>(cells: &[Repeats<'a>], groups: &BTreeMap<u32, &Row>) -> Vec<WorkloadRows<'a>> {
+    let mut timed = cells.to_vec();
+    timed.sort_by_key(|it| std::cmp::Reverse(it.slowest.cell.ranks));
+    let most_ranks = timed.first().map_or(0, |it| it.slowest.cell.ranks);
+    let mut workloads = BTreeMap::<Cell, WorkloadRows>::new();
+    for repeats in timed {
+        let (row, cell) = (repeats.slowest, &repeats.slowest.cell);
         let mut workload = cell.only(|axis| {
-            axis.role() != Role::Setting && !matches!(axis, Axis::NcclVersion | Axis::Placement | Axis::Bytes)
+            axis.role() != Role::Setting
+                && !matches!(axis, Axis::NcclVersion | Axis::Placement | Axis::Bytes | Axis::Group)
         });
         // A log may also have tests on a part of each group.
         workload.ranks = if cell.ranks == groups[&cell.group].cell.ranks { 0 } else { cell.ranks };
-        let sizes = workloads.entry(workload.axes_of_slowest()).or_default();
+        let sizes = workloads.entry(workload).or_default();
         // With fewer ranks, the same size is rounded otherwise.
         let slack = if cell.ranks < most_ranks { ALIGNMENT_BYTES * u64::from(most_ranks) } else { 0 };
         let near = sizes.range(cell.bytes.saturating_sub(slack)..=cell.bytes.saturating_add(slack));
         let bytes = near.map(|(&bytes, _)| bytes).min_by_key(|bytes| bytes.abs_diff(cell.bytes));
         let placements = sizes.entry(bytes.unwrap_or(cell.bytes)).or_default();
-        let best = placements.entry(cell.placement).or_default().entry(cell.group).or_insert(row);
-        if row.timing.map(|it| it.median_us) < best.timing.map(|it| it.median_us) {
-            *best = row;
+        let best = placements.entry(cell.placement).or_default().entry(cell.group).or_insert(repeats);
+        if row.timing.map(|it| it.median_us) < best.slowest.timing.map(|it| it.median_us) {
+            *best = repeats;
         }
     }
     for sizes in workloads.values_mut() {

@@ -1,5 +1,7 @@
 //! Made-up clusters with known faults, through the schedule that a sweep would follow.
 
+mod sets;
+
 use collbench_core::collective::{Collective, Placement, Transport};
 use collbench_run::samples::measured;
 use collbench_run::{Cell, DEFAULT_ROUNDS, Nodes, RankDevice, Row, RunInfo, Split, Status, Subcomm, Timing};

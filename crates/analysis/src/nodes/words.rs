@@ -10,6 +10,7 @@ use super::grade::Scope;
 use super::node_list::NodeList;
 use super::scores::{Score, Table};
 use super::{Finding, Kind};
+use crate::grouped;
 use crate::statistics::upper_median;
 use crate::wording::{listed, size_range};
 
@@ -21,7 +22,7 @@ pub fn scope(Scope { collective, bytes }: Scope) -> String {
 /// The typical speed of the bad ones among `groups`, over the median. A fault counts as 0.
 pub fn share(groups: &[&Score]) -> f64 {
     let bad = groups.iter().filter(|group| group.is_bad());
-    upper_median(bad.map(|group| group.ratio.filter(|_| group.fault.is_none()).unwrap_or(0.0))).unwrap_or(1.0)
+    upper_median(bad.map(|group| group.speed())).unwrap_or(1.0)
 }
 
 /// Such as `52% of the median`, or how the first of them went wrong.
@@ -74,7 +75,7 @@ pub fn of_few_rails(rails: &[u32], may_be_nic: bool) -> Option<String> {
 }
 
 pub fn of_size(node: &str, node_list: &NodeList) -> Option<String> {
-    let (&own, usual) = (node_list.sizes.get(node)?, node_list.usual_size()?);
+    let (&own, usual) = (node_list.sizes.get(node)?, node_list.usual_size?);
     (own != usual).then(|| format!("it has {}, and most nodes have {usual}", counted(own, "rank")))
 }
 
@@ -87,6 +88,51 @@ pub fn of_round(pairs: &[&Score]) -> String {
         state(pairs),
         pairs.len()
     )
+}
+
+/// The name and the evidence. `rails` are those that show it, if only some do.
+pub fn of_sets(members: &[Vec<&str>], between: &[&Score], rails: &[u32]) -> (String, String) {
+    let sizes = Vec::from_iter(members.iter().map(|set| set.len().to_string()));
+    let sizes = match &sizes[..] {
+        [first, .., last] if first == last => format!("{first} each"),
+        [first @ .., last] if first.len() < 8 => format!("{} and {last}", first.join(", ")),
+        _ => format!("{} to {}", sizes[sizes.len() - 1], sizes[0]),
+    };
+    let numbers = Vec::from_iter(rails.iter().map(u32::to_string)).join(", ");
+    let rails = match rails.len() {
+        0 => String::new(),
+        1 => format!(" on rail {numbers}"),
+        _ => format!(" on rails {numbers}"),
+    };
+    let evidence = format!(
+        "{}{rails}, only between the sets: in {} of their {} pairs. Within each set the pairs are normal, so suspect a \
+         switch or an uplink",
+        usual_state(between),
+        between.iter().filter(|pair| pair.is_bad()).count(),
+        between.len()
+    );
+    (format!("{} sets of nodes, of {sizes}", members.len()), evidence)
+}
+
+pub fn of_scattered(pairs: &[&Score]) -> String {
+    format!(
+        "{}, between nodes that are normal with other partners. Suspect the switches or other traffic. `--rounds all` \
+         shows whether the nodes form sets",
+        usual_state(pairs)
+    )
+}
+
+/// As `state`, where a few of many groups may have gone wrong.
+fn usual_state(groups: &[&Score]) -> String {
+    let (faulty, timed): (Vec<_>, Vec<_>) =
+        groups.iter().filter(|it| it.is_bad()).partition(|it| it.fault.is_some());
+    state(if faulty.len() > timed.len() { &faulty } else { &timed })
+}
+
+pub fn of_slow_pair(pair: &Score) -> String {
+    let rail = pair.location.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
+    let best = pair.busbw_gb_s.map_or(String::new(), |gb_s| format!(", and {gb_s:.2} GB/s at best"));
+    format!("{}{rail}{best}", state(&[pair]))
 }
 
 pub fn of_leader(location: &Location, ratio: f64, only_in: Scope) -> String {
@@ -168,6 +214,7 @@ pub fn caveats(tables: &[Table], findings: &[Finding], node_list: &NodeList) -> 
     }));
     caveats.extend(tables.iter().find(|table| table.split.has_rounds()).and_then(untried_links));
     caveats.extend(odd_nodes(node_list).filter(|_| !tables.is_empty()));
+    caveats.extend(mixed_gpus(node_list).filter(|_| !tables.is_empty()));
     if findings.iter().any(|finding| finding.bad_node().is_none()) {
         caveats
             .push("`--bad-hosts` lists the hosts of nodes and NICs, and not those of other suspects.".into());
@@ -187,9 +234,19 @@ fn untried_links(table: &Table) -> Option<String> {
     })
 }
 
+fn mixed_gpus(node_list: &NodeList) -> Option<String> {
+    let hosts_of = grouped(node_list.models.0.iter().map(|(&host, &model)| (model, host)));
+    let models = Vec::from_iter(hosts_of.iter().map(|(model, hosts)| match hosts[..] {
+        [only] => format!("{model} on {only}"),
+        _ => format!("{model} on {} hosts", hosts.len()),
+    }));
+    (models.len() > 1)
+        .then(|| format!("Only groups with the same GPUs are compared. The run has {}.", listed(&models)))
+}
+
 /// Such as a node that has lost a GPU.
 fn odd_nodes(node_list: &NodeList) -> Option<String> {
-    let usual = node_list.usual_size()?;
+    let usual = node_list.usual_size?;
     let odd = node_list.sizes.iter().filter(|&(_, &ranks)| ranks != usual);
     let odd = Vec::from_iter(odd.map(|(node, ranks)| format!("{node} has {ranks}")));
     (!odd.is_empty()).then(|| {

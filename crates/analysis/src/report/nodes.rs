@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_run::{Split, Status};
 use serde::Serialize;
 
-use crate::nodes::{Checkup, Health, Score, Table};
+use crate::nodes::{Checkup, Finding, Health, Score, Table};
 
 /// The pairs of one split under one engine, with each node alone on the diagonal.
 #[derive(Serialize)]
@@ -25,11 +25,14 @@ struct Square(usize, usize, Option<u32>, Option<f32>, Option<f32>, Option<Status
 pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
     let mut matrices = Vec::new();
     for (checkup, name) in checkups.iter().zip(names) {
-        let is_bad = |node: &String| checkup.findings.iter().any(|it| it.bad_node() == Some(node.as_str()));
+        let bad = BTreeSet::from_iter(checkup.findings.iter().filter_map(Finding::bad_node));
+        let is_bad = |node: &String| bad.contains(node.as_str());
+        let sets =
+            checkup.findings.iter().map(|it| &it.sets[..]).find(|sets| !sets.is_empty()).unwrap_or_default();
         for pairs in checkup.tables.iter().filter(|table| table.split.has_rounds()) {
             let alone =
                 checkup.tables.iter().filter(|it| (it.engine, it.split) == (pairs.engine, Split::Node));
-            let (nodes, squares) = squares(alone.chain([pairs]));
+            let (nodes, squares) = squares(alone.chain([pairs]), sets);
             let run = if names.len() > 1 { format!("{name}: ") } else { String::new() };
             let name = format!("{run}{}, {}", pairs.engine, pairs.split);
             matrices.push(PairMatrix { name, bad: nodes.iter().map(is_bad).collect(), nodes, squares });
@@ -38,10 +41,17 @@ pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
     matrices
 }
 
-fn squares<'a>(tables: impl Iterator<Item = &'a Table<'a>>) -> (Vec<String>, Vec<Square>) {
+fn squares<'a>(
+    tables: impl Iterator<Item = &'a Table<'a>>,
+    sets: &[Vec<String>],
+) -> (Vec<String>, Vec<Square>) {
     let scores = Vec::from_iter(tables.flat_map(|table| &table.scores));
-    // So that gpu9 comes before gpu10.
-    let order = |node: &'a String| (node.len(), node.as_str());
+    let set_of = BTreeMap::from_iter(
+        sets.iter().zip(0..).flat_map(|(set, at)| set.iter().map(move |node| (node, at))),
+    );
+    // Set by set, and gpu9 before gpu10.
+    let order =
+        |node: &'a String| (set_of.get(node).copied().unwrap_or(sets.len()), node.len(), node.as_str());
     let nodes =
         Vec::from_iter(BTreeSet::from_iter(scores.iter().flat_map(|it| &it.location.nodes).map(order)));
     let index = |node: &'a String| nodes.partition_point(|&other| other < order(node));
@@ -65,5 +75,5 @@ fn squares<'a>(tables: impl Iterator<Item = &'a Table<'a>>) -> (Vec<String>, Vec
             it.fault.or(is_lost.then_some(Status::Failed)),
         )
     };
-    (nodes.iter().map(|&(_, node)| node.into()).collect(), worst.into_iter().map(square).collect())
+    (nodes.iter().map(|&(.., node)| node.into()).collect(), worst.into_iter().map(square).collect())
 }

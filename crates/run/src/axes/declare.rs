@@ -136,6 +136,11 @@ macro_rules! axes {
                 }
             }
 
+            /// Orders cells by their axes alone.
+            pub fn cmp_axes(&self, other: &Self) -> std::cmp::Ordering {
+                std::cmp::Ordering::Equal$(.then_with(|| self.$field.cmp(&other.$field)))+
+            }
+
             /// Takes another cell's value of an axis.
             pub fn copy_axis(&mut self, axis: Axis, from: &Self) {
                 match axis {

@@ -21,6 +21,7 @@ use std::path::{Path, PathBuf};
 
 use collbench_core::collective::distinct;
 use collbench_core::{Error, Result};
+use rayon::slice::ParallelSliceMut;
 
 use super::manifest::{RankDevice, StoredSetting};
 use super::{Axis, Row, RunInfo, redact_text};
@@ -55,6 +56,8 @@ pub struct AbsentSizes {
 #[derive(Default)]
 struct Logs {
     tests: Vec<LoggedTest>,
+    /// The indices of the rows of tests that died before they printed a data type.
+    untyped_rows: Vec<usize>,
     contents: Contents,
 }
 
@@ -77,13 +80,17 @@ impl Logs {
         }
         join_mixed_lines(&mut tests);
         let (mut contents, mut refusals) = (Contents::default(), Vec::new());
+        let mut untyped_rows = Vec::new();
         for test in &mut tests {
+            let first_row = contents.rows.len();
             // One test that cannot be read must not cost the others in a job's output.
             if let Err(refusal) = rows::add_test(path, test, &mut contents) {
                 contents.missing.push(format!("{refusal}. This test is left out"));
                 refusals.push(refusal);
             }
-            test.rows = Vec::new();
+            if std::mem::take(&mut test.rows).is_empty() {
+                untyped_rows.extend(first_row..contents.rows.len());
+            }
         }
         if refusals.len() == tests.len() {
             return Err(refusals.swap_remove(0));
@@ -92,10 +99,11 @@ impl Logs {
         // These quote the log, and reach pages that people pass on.
         let notes = contents.rows.iter_mut().map(|row| &mut row.note).filter(|note| !note.is_empty());
         notes.chain(&mut contents.missing).for_each(|text| *text = redact_text(text));
-        Ok(Some(Self { tests, contents }))
+        Ok(Some(Self { tests, untyped_rows, contents }))
     }
 
-    fn append(&mut self, Self { tests, contents }: Self) {
+    fn append(&mut self, Self { tests, untyped_rows, contents }: Self) {
+        self.untyped_rows.extend(untyped_rows.iter().map(|index| self.contents.rows.len() + index));
         self.tests.extend(tests);
         self.contents.rows.extend(contents.rows);
         self.contents.warnings.extend(contents.warnings);
@@ -109,6 +117,7 @@ impl Logs {
         for (row, number) in log.rows.iter_mut().zip(0..) {
             row.cell.number = number;
         }
+        complete_dead_tests(&mut log.rows, &self.untyped_rows);
         separate_hosts(&mut log.rows);
         let repeats = repeats(&log.rows);
         if let Some(processes) = ran_alone(&log.rows) {
@@ -141,14 +150,27 @@ fn join_mixed_lines(tests: &mut Vec<LoggedTest>) {
     }
 }
 
+/// A script starts all its tests alike. So where every other test of a collective has the same type, operation and root,
+/// a dead one has those and not the defaults.
+fn complete_dead_tests(rows: &mut [Row], untyped_rows: &[usize]) {
+    let timed = rows.iter().filter(|row| row.timing.is_some() && !untyped_rows.is_empty());
+    let kinds =
+        BTreeSet::from_iter(timed.map(|Row { cell, .. }| (cell.collective, cell.dtype, cell.op, cell.root)));
+    for &index in untyped_rows {
+        let cell = &mut rows[index].cell;
+        if let [&(_, dtype, op, root)] = Vec::from_iter(kinds.iter().filter(|it| it.0 == cell.collective))[..]
+        {
+            let count = cell.bytes / dtype.bytes() / cell.collective.most_blocks(cell.ranks);
+            (cell.dtype, cell.op, cell.root, cell.count) = (dtype, op, root, count);
+        }
+    }
+}
+
 /// The timed rows that have the axes of an earlier one.
 fn repeats(rows: &[Row]) -> usize {
     let mut timed = Vec::from_iter(rows.iter().filter(|row| row.timing.is_some()).map(|row| &row.cell));
-    timed.sort_by_key(|cell| cell.group);
-    let of_group = |cells: &[&crate::Cell]| {
-        cells.len() - BTreeSet::from_iter(cells.iter().map(|cell| cell.only(|_| true))).len()
-    };
-    timed.chunk_by(|a, b| a.group == b.group).map(of_group).sum()
+    timed.par_sort_by(|a, b| a.group.cmp(&b.group).then_with(|| a.cmp_axes(b)));
+    timed.windows(2).filter(|two| two[0].cmp_axes(two[1]).is_eq()).count()
 }
 
 /// How many processes ran the same test with one rank each, if several did.

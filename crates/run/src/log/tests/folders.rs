@@ -58,6 +58,15 @@ fn hosts_make_the_groups_at_any_depth_and_each_file_counts_once() {
 }
 
 #[test]
+fn a_dead_test_has_the_type_of_all_others() {
+    let doubles =
+        RECENT.replace("250     float", "125     double").replace("250000     float", "125000     double");
+    let dead = &RECENT[..RECENT.find("#\n#      ").unwrap()];
+    let dtype = |text: String| open(&(text + dead)).rows.pop().unwrap().cell.dtype.name();
+    assert_eq!([dtype(doubles.clone()), dtype(doubles + RECENT)], ["f64", "f32"]);
+}
+
+#[test]
 fn other_files_are_named_and_make_up_no_test() {
     let script = b"#!/bin/sh\nmpirun all_reduce_perf || echo Segmentation fault\n";
     for (name, contents) in [
