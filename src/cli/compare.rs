@@ -24,7 +24,7 @@ const LINES_SHOWN: usize = 20;
 
 #[derive(clap::Args)]
 pub struct CompareFlags {
-    /// The baseline: a run folder, a results.csv or an nccl-tests log
+    /// The baseline: a run folder, a results.csv, an nccl-tests log or a folder of logs
     #[arg(value_name = "RUN")]
     first: PathBuf,
     /// The run to judge. Without it, the first run's newer NCCL version is judged against its older one

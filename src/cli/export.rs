@@ -19,7 +19,7 @@ pub const EXAMPLES: &str = "Examples:
 
 #[derive(clap::Args)]
 pub struct ExportFlags {
-    /// A run folder, a results.csv or an nccl-tests log
+    /// A run folder, a results.csv, an nccl-tests log or a folder of logs
     run: PathBuf,
     /// Serve the metrics at PORT, on loopback, or at HOST:PORT, until interrupted
     #[arg(long, value_name = "ADDR")]

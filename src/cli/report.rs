@@ -18,7 +18,7 @@ pub const EXAMPLES: &str = "Examples:
 
 #[derive(clap::Args)]
 pub struct ReportFlags {
-    /// Run folders, results.csv files or nccl-tests logs, which are drawn over each other
+    /// Run folders, results.csv files, nccl-tests logs or folders of logs, which are drawn over each other
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
     /// The page to write

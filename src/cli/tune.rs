@@ -20,7 +20,7 @@ pub const EXAMPLES: &str = "Examples:
 
 #[derive(clap::Args)]
 pub struct TuneFlags {
-    /// Run folders, results.csv files or nccl-tests logs
+    /// Run folders, results.csv files, nccl-tests logs or folders of logs
     #[arg(required = true, value_name = "RUN")]
     runs: Vec<PathBuf>,
     /// Write nccl.conf, the tuner's rules and the tuner plugin here

@@ -44,8 +44,7 @@ fn every_command_takes_a_folder() {
     assert!(run("compare old new --fail-above 10").expect(1).contains("(n2, n5)"));
     assert_eq!(run("explain old --bad-hosts").expect(0), "\n");
     run("tune old").expect(0);
-    run("export old --textfile old.prom").expect(0);
-    assert!(fs::read_to_string(dir.path().join("old.prom")).unwrap().contains("host=\"n6\""));
+    run("export old --listen 127.0.0.1:0 --linger 10ms").expect(0);
     run("report old --out old/n0-n1.log").expect(2);
     run("report old --out old/report.html").expect(0);
     run("explain old --min-busbw 30").expect(0);

@@ -201,8 +201,7 @@ pub fn headline(tables: &[Table], findings: &[Finding], has_gaps: bool) -> Strin
     };
     let least = tables.iter().filter_map(|table| table.slow_below).fold(1.0, f64::min);
     format!(
-        "No {parts} stands out in {groups} on {nodes}.{rest} A group counts as slow below {:.0}% of the median. Only \
-         `--min-busbw` shows whether all are slow alike.",
+        "No {parts} stands out in {groups} on {nodes}.{rest} A group counts as slow below {:.0}% of the median.",
         100.0 * least
     )
 }
