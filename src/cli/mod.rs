@@ -7,6 +7,7 @@ mod export;
 mod formats;
 mod install;
 mod interrupt;
+mod job;
 mod join;
 mod msccl;
 mod output;
@@ -75,6 +76,9 @@ enum Command {
     /// Say whether the cluster is healthy, who is at fault, and where the time went
     #[command(after_help = explain::EXAMPLES)]
     Explain(explain::ExplainFlags),
+    /// Say from a training job's records why it is stuck or slow, and which rank is at fault
+    #[command(after_help = job::EXAMPLES)]
+    Job(job::JobFlags),
     /// Check, write and draw MSCCL XML files
     #[command(subcommand, after_help = msccl::EXAMPLES)]
     Msccl(msccl::Command),
@@ -119,6 +123,7 @@ pub fn main() -> ExitCode {
         Command::Explain(flags) => explain::run(flags, json),
         Command::Compare(flags) => compare::run(flags, json),
         Command::Report(flags) => report::run(flags, json),
+        Command::Job(flags) => job::run(flags, json),
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),

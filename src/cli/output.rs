@@ -61,12 +61,14 @@ pub fn print_json(result: &impl serde::Serialize) -> Result<()> {
 }
 
 /// Lines whose fields are aligned on the right.
-pub fn columns<const N: usize>(lines: &[[String; N]]) -> String {
-    let width = |column: usize| lines.iter().map(|line| line[column].chars().count()).max().unwrap_or(0);
-    let widths: [usize; N] = std::array::from_fn(width);
-    let pad = |(field, width): (&String, usize)| format!("  {field:>width$}");
-    let line =
-        |line: &[String; N]| String::from_iter(line.iter().zip(widths).map(pad)).trim_end().to_owned() + "\n";
+pub fn columns<Line: AsRef<[String]>>(lines: &[Line]) -> String {
+    let width =
+        |column: usize| lines.iter().map(|line| line.as_ref()[column].chars().count()).max().unwrap_or(0);
+    let widths = Vec::from_iter((0..lines.first().map_or(0, |line| line.as_ref().len())).map(width));
+    let pad = |(field, width): (&String, &usize)| format!("  {field:>width$}");
+    let line = |line: &Line| {
+        String::from_iter(line.as_ref().iter().zip(&widths).map(pad)).trim_end().to_owned() + "\n"
+    };
     lines.iter().map(line).collect()
 }
 

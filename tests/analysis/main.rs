@@ -6,6 +6,7 @@ mod floors;
 mod formats;
 mod gates;
 mod installed;
+mod job;
 mod layers;
 mod logs;
 mod mishaps;

@@ -103,12 +103,14 @@ fn every_command_of_the_readme_succeeds() {
     place_runs(home.path(), REPEATS);
     symlink(tests_folder().join("data/faults/pairs-a"), home.path().join("logs")).unwrap();
     std::fs::write(home.path().join("job.csv"), WORKLOAD).unwrap();
+    let records = crate::job::folder_of_dumps([4; 3]);
+    symlink(records.path(), home.path().join("records")).unwrap();
 
     let commands = Vec::from_iter(commands().iter().map(|command| shrink(command, &collector)));
     let shown = BTreeSet::from_iter(commands.iter().filter_map(|command| command.split(' ').nth(1)));
     assert_eq!(
         Vec::from_iter(shown).join(" "),
-        "compare doctor examples explain export msccl perf report sweep topo tune"
+        "compare doctor examples explain export job msccl perf report sweep topo tune"
     );
     for command in &commands {
         let mut shell = Command::new("/bin/sh");

@@ -1,16 +1,44 @@
-//! Why a training job is stuck or slow, from its [`Records`]. Start at [`Diagnosis::of`]. Nothing here opens a file.
+//! Why a training job is stuck or slow, from its [`Records`]. Start at [`Diagnosis::of`]. Nothing here opens a file, or
+//! compares the clocks of two ranks.
+//!
+//! | Question | Module |
+//! |---|---|
+//! | Is it stuck, and on whom? | `hang` |
+//! | Who is late or slow? | `late`, `slow` |
+//! | What is set up wrongly? | `findings` |
+//! | Where does the time go? | `traffic` |
+//! | Which calls should `tune` measure? | `workload` |
 
 mod findings;
+mod hang;
+mod join;
+mod late;
+mod machines;
+mod page;
+mod parallelism;
+mod slow;
 mod suspect;
+#[cfg(test)]
+mod tests;
 mod traffic;
+pub mod words;
 mod workload;
 
-use collbench_records::Records;
-use serde::Serialize;
+use std::collections::BTreeSet;
+
+use collbench_analysis::statistics::median;
+use collbench_analysis::verdict::Figures;
+use collbench_records::{Problem, Record, Records, Source};
+use serde::{Serialize, Serializer};
 
 pub use findings::Finding;
-pub use suspect::{Suspect, SuspectKind};
-pub use traffic::{GroupCalls, GroupShape, Parallelism, Traffic};
+pub use hang::{Cause, Hang, Wait};
+use join::Job;
+use machines::Machines;
+pub use page::Page;
+pub use parallelism::Parallelism;
+pub use suspect::{CallName, Evidence, Lateness, SlowGroup, Suspect, SuspectKind};
+pub use traffic::{GroupCalls, GroupShape, RankTime, Traffic};
 pub use workload::workload;
 
 /// All answers about one job. It is what `--json` prints.
@@ -21,15 +49,145 @@ pub struct Diagnosis {
     pub steps: Option<u32>,
     /// The median step.
     pub step_us: Option<f64>,
-    pub traffic: Vec<Traffic>,
-    pub groups: Vec<GroupShape>,
+    pub sources: Vec<SourceCount>,
+    /// The kind of record from which calls are counted, so that a job that left several counts once.
+    pub counted: Option<Source>,
+    pub hang: Option<Hang>,
     /// The worst first.
     pub suspects: Vec<Suspect>,
     pub findings: Vec<Finding>,
+    pub traffic: Vec<Traffic>,
+    pub groups: Vec<GroupShape>,
+    pub times: Vec<RankTime>,
+    pub notes: Vec<Note>,
+    pub problems: Vec<Problem>,
+    /// Whether any two ranks' times could be compared.
+    #[serde(skip)]
+    has_compared_times: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SourceCount {
+    pub source: Source,
+    pub processes: usize,
+}
+
+/// What the records cannot tell, or tell of nobody in particular.
+#[derive(Debug)]
+pub enum Note {
+    /// These ranks left no usable record of a kind that others did.
+    Unrecorded(Source, Vec<u32>),
+    NoDumps,
+    NoStates,
+    DumpsOfRunningJob,
+    NoTimes,
+    NoPeers,
+    LateOnce {
+        rank: u32,
+        waited_us: f64,
+    },
+    SlowGroup(SlowGroup),
 }
 
 impl Diagnosis {
-    pub fn of(records: &Records) -> Self {
-        Self { findings: findings::find(&records.records), ..Self::default() }
+    pub fn of(all: &Records, figures: &Figures) -> Self {
+        let records = &all.records[..];
+        let ranks = world(records);
+        let sources = BTreeSet::from_iter(records.iter().map(|record| record.source));
+        let jobs = Vec::from_iter(sources.into_iter().map(|source| Job::of(records, source, ranks)));
+        let count = |job: &Job| SourceCount { source: job.source, processes: job.processes.len() };
+        let mut diagnosis = Self {
+            ranks,
+            sources: jobs.iter().map(count).collect(),
+            findings: findings::find(records),
+            notes: jobs.iter().filter_map(unrecorded).collect(),
+            problems: all.problems.clone(),
+            ..Self::default()
+        };
+        let machines = Machines::of(records, figures);
+        diagnosis.judge_dumps(&jobs);
+        diagnosis.count_and_compare(&jobs, &machines);
+        for suspect in &mut diagnosis.suspects {
+            suspect.host = machines.host(suspect.rank).map(String::from);
+        }
+        let delay_us = |suspect: &Suspect| suspect.delay_us.unwrap_or(0.0);
+        let order = |suspect: &Suspect| suspect.kind.min(SuspectKind::Late);
+        diagnosis.suspects.sort_by(|a, b| order(a).cmp(&order(b)).then(delay_us(b).total_cmp(&delay_us(a))));
+        diagnosis
+    }
+
+    fn judge_dumps(&mut self, jobs: &[Job]) {
+        match jobs.iter().find(|job| job.source == Source::FlightRecorder) {
+            Some(dumps) => {
+                if let Some((hang, suspects)) = hang::judge(dumps, &mut self.notes) {
+                    (self.hang, self.suspects) = (Some(hang), suspects);
+                }
+            }
+            None => self.notes.push(Note::NoDumps),
+        }
+    }
+
+    /// Each question goes to the best kind of record that can answer it.
+    fn count_and_compare(&mut self, jobs: &[Job], machines: &Machines) {
+        let has_call = |job: &Job, is_it: fn(&collbench_records::Call) -> bool| {
+            job.processes.iter().flat_map(|process| &process.record.calls).any(is_it)
+        };
+        let sized = jobs.iter().find(|job| has_call(job, |call| call.bytes.is_some()));
+        self.counted = sized.or(jobs.first()).map(|job| job.source);
+        let mut stragglers = None;
+        for job in jobs {
+            let is_counted = self.counted == Some(job.source);
+            let is_compared = stragglers.is_none() && has_call(job, |call| call.duration_us.is_some());
+            let records = || job.processes.iter().map(|process| process.record);
+            if job.source == Source::Kineto {
+                self.times = records().map(RankTime::of).collect();
+            }
+            if !is_counted && !is_compared {
+                continue;
+            }
+            let steps = records().map(|record| record.steps.len() as u32).max().filter(|steps| *steps > 0);
+            let (traffic, groups) = traffic::count(job, steps, machines);
+            if is_compared {
+                stragglers = late::judge(job, &groups, &mut self.notes);
+                stragglers.iter_mut().for_each(|suspects| suspects.extend(slow::judge(job, &mut self.notes)));
+            }
+            if is_counted {
+                self.step_us =
+                    median(records().flat_map(|record| &record.steps).map(|step| step.span.duration_us()));
+                (self.steps, self.traffic, self.groups) = (steps, traffic, groups);
+            }
+        }
+        self.has_compared_times = stragglers.is_some();
+        if stragglers.is_none() && self.hang.is_none() {
+            let has_times = jobs.iter().any(|job| has_call(job, |call| call.duration_us.is_some()));
+            self.notes.push(if has_times { Note::NoPeers } else { Note::NoTimes });
+        }
+        self.suspects.extend(stragglers.into_iter().flatten());
+    }
+}
+
+/// The job's size, or the least that it can be.
+fn world(records: &[Record]) -> u32 {
+    let least = |record: &Record| {
+        let members = record.groups.iter().flat_map(|group| group.members.last()).copied();
+        let highest = members.chain(record.rank).max().map_or(1, |rank| rank.saturating_add(1));
+        record.groups.iter().map(|group| group.size).chain(record.world).fold(highest, u32::max)
+    };
+    records.iter().map(least).max().unwrap_or(0)
+}
+
+fn unrecorded(job: &Job) -> Option<Note> {
+    let is_ranked = job.processes.iter().all(|process| process.record.rank.is_some());
+    let absent = Vec::from_iter((0..job.world).filter(|&rank| job.index_of(rank).is_none()));
+    (is_ranked && !absent.is_empty()).then_some(Note::Unrecorded(job.source, absent))
+}
+
+fn as_text<S: Serializer>(value: &impl std::fmt::Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
+}
+
+impl Serialize for Note {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        as_text(self, serializer)
     }
 }

@@ -16,6 +16,9 @@ use crate::{Record, flight_recorder, inspector, kineto, nccl_log, ranks, repeats
 /// A format is recognised by this much of a file's start.
 const HEAD_BYTES: u64 = 16 << 10;
 
+/// A rank or a group's size beyond this is a damaged number.
+const MAX_RANKS: u32 = 1 << 20;
+
 /// All that was read of one job.
 #[derive(Clone, Debug, Default)]
 pub struct Records {
@@ -118,7 +121,15 @@ fn read_file(path: &Path) -> io::Result<Vec<Record>> {
         return Err(io::Error::other("it is empty"));
     }
     let head = head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&head);
-    parse(path, head, &mut BufReader::new(head.chain(input)))
+    let records = parse(path, head, &mut BufReader::new(head.chain(input)))?;
+    let groups = records.iter().flat_map(|record| &record.groups);
+    let sizes = groups.flat_map(|group| group.members.iter().copied().chain([group.size]));
+    match records.iter().flat_map(|record| [record.rank, record.world]).flatten().chain(sizes).max() {
+        Some(count) if count > MAX_RANKS => {
+            Err(io::Error::other(format!("it speaks of more than {MAX_RANKS} ranks")))
+        }
+        _ => Ok(records),
+    }
 }
 
 fn problem_of(file: &FoundFile, outcome: &io::Result<Vec<Record>>) -> Option<String> {

@@ -248,16 +248,16 @@ impl Trace {
         }
         record.steps.sort_by(|one, other| one.span.start_us.total_cmp(&other.span.start_us));
         record.steps.dedup_by_key(|step| step.number);
-        record.host_waits = spans::merged(record.host_waits, 0.0);
+        record.host_waits = spans::merged(record.host_waits);
 
-        let compute = spans::merged(std::mem::take(&mut record.compute), 0.0);
+        let compute = spans::merged(std::mem::take(&mut record.compute));
+        record.compute_us = Some(compute.iter().map(|span| span.duration_us()).sum());
         set_exposed(
             self.kernels.iter_mut().filter_map(|(call, ..)| call.kernel.as_deref_mut()).collect(),
             &compute,
         );
-        let extent_us =
-            compute.last().zip(compute.first()).map_or(0.0, |(last, first)| last.end_us - first.start_us);
-        record.compute = spans::merged(compute, SHORTEST_GAP * extent_us / record.steps.len().max(1) as f64);
+        let kernels = self.kernels.iter().filter_map(|(call, ..)| call.kernel.as_deref());
+        record.compute = coarsened(compute, kernels.map(|kernel| kernel.span).collect(), record.steps.len());
 
         self.launches.sort_unstable_by_key(|launch| launch.0);
         record.calls = launched_calls(self.kernels, &self.launches);
@@ -307,6 +307,17 @@ fn set_exposed(mut kernels: Vec<&mut Kernel>, compute: &[Span]) {
             counted_until_us = kernel.span.end_us;
         }
     }
+}
+
+/// Closes the gaps that are too short to be drawn and that expose no communication.
+fn coarsened(compute: Vec<Span>, communication: Vec<Span>, steps: usize) -> Vec<Span> {
+    let communication = spans::merged(communication);
+    let extent_us =
+        compute.last().zip(compute.first()).map_or(0.0, |(last, first)| last.end_us - first.start_us);
+    let shortest_us = SHORTEST_GAP * extent_us / steps.max(1) as f64;
+    spans::bridged(compute, |gap| {
+        gap.duration_us() < shortest_us && spans::outside_us(gap, &communication) == gap.duration_us()
+    })
 }
 
 fn issued_or_started_us(call: &Call) -> f64 {

@@ -12,7 +12,7 @@ mod pickle;
 mod pytorch;
 mod ranks;
 mod repeats;
-mod spans;
+pub mod spans;
 #[cfg(test)]
 mod tests;
 mod unpack;

@@ -36,8 +36,10 @@ pub struct Record {
     /// In the order in which they were issued.
     pub calls: Vec<Call>,
     pub steps: Vec<Step>,
-    /// When any kernel other than NCCL's ran, in order. Gaps too short to be drawn are closed.
+    /// When any kernel other than NCCL's ran, in order. It is exact during NCCL's, and coarser between them.
     pub compute: Vec<Span>,
+    /// How long those kernels ran in all.
+    pub compute_us: Option<f64>,
     /// The host's calls to CUDA that lasted 50 µs or more, such as those that wait for the GPU, in order.
     pub host_waits: Vec<Span>,
     /// Events that were not valid, and are left out.
@@ -166,6 +168,7 @@ impl Record {
             calls: Vec::new(),
             steps: Vec::new(),
             compute: Vec::new(),
+            compute_us: None,
             host_waits: Vec::new(),
             bad_events: 0,
             setup: None,

@@ -2,11 +2,17 @@
 
 use crate::Span;
 
-/// In order, with those that are at most `gap_us` apart made one.
-pub fn merged(mut spans: Vec<Span>, gap_us: f64) -> Vec<Span> {
+/// In order, and without overlap.
+pub fn merged(spans: Vec<Span>) -> Vec<Span> {
+    bridged(spans, |_| false)
+}
+
+/// The same, with the gaps that `closes` chooses filled.
+pub fn bridged(mut spans: Vec<Span>, closes: impl Fn(Span) -> bool) -> Vec<Span> {
     spans.sort_unstable_by(|one, other| one.start_us.total_cmp(&other.start_us));
     spans.dedup_by(|next, kept| {
-        let joins = next.start_us <= kept.end_us + gap_us;
+        let gap = Span { start_us: kept.end_us, end_us: next.start_us };
+        let joins = gap.duration_us() <= 0.0 || closes(gap);
         if joins {
             kept.end_us = kept.end_us.max(next.end_us);
         }

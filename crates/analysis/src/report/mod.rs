@@ -25,7 +25,8 @@ use data::ChartData;
 
 /// plotly.js, gzipped and in base64 by `build.rs`.
 const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js.gz.base64"));
-const STYLE: &str = include_str!("page/style.css");
+/// The look of all pages.
+pub const STYLE: &str = include_str!("page/style.css");
 const SCRIPT: &str = concat!(
     include_str!("page/model.js"),
     include_str!("page/plot.js"),

@@ -74,6 +74,11 @@ impl Figures {
         Self { own: Vec::new(), fabric: fabric.map(|name| name.trim().to_lowercase()) }
     }
 
+    /// What the user says joins the nodes.
+    pub fn fabric(&self) -> Option<&str> {
+        self.fabric.as_deref()
+    }
+
     /// Whether `text` is a table of figures, and so not a run.
     pub fn is_table(text: &str) -> bool {
         table::has_header(text, &["busbw_gb_s"]) && !table::has_header(text, &["time_us"])

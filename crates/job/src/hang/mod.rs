@@ -1,0 +1,247 @@
+//! Whether Flight Recorder's dumps show a stuck job, and on whom. A rank that merely waits is never named.
+
+mod habit;
+mod mismatch;
+mod progress;
+mod waits;
+
+use std::collections::BTreeSet;
+
+use collbench_records::{Frame, State};
+use rayon::prelude::*;
+use serde::Serialize;
+
+use crate::join::{Job, needs_all};
+use crate::{CallName, Evidence, Note, Suspect};
+use progress::{Dumps, Progress};
+use waits::OpenCall;
+
+/// A job that is stuck, or whose ranks made calls that do not match.
+#[derive(Debug, Serialize)]
+pub struct Hang {
+    #[serde(rename = "message", serialize_with = "crate::as_text")]
+    pub cause: Cause,
+    /// Those that wait for a suspect first.
+    pub waits: Vec<Wait>,
+}
+
+/// Only the first names anybody.
+#[derive(Debug)]
+pub enum Cause {
+    /// The suspects, with the count of the other ranks that wait.
+    Ranks {
+        ranks: Vec<u32>,
+        waiting: usize,
+    },
+    /// Each call, and the ranks that made it.
+    EvenMismatch(Vec<(CallName, Vec<u32>)>),
+    /// All members have come to a call, and these have not finished it.
+    Inside {
+        call: CallName,
+        ranks: Vec<u32>,
+    },
+    Deadlock(Vec<u32>),
+    /// The waits end at these ranks, which left no dump.
+    NoDumps(Vec<u32>),
+    /// The dumps lack the calls that would tell.
+    Unknown,
+}
+
+/// A call that is the oldest unfinished one of some ranks.
+#[derive(Debug, Serialize)]
+pub struct Wait {
+    pub call: CallName,
+    pub waiting: Vec<u32>,
+    /// The members that have not come to it.
+    pub awaited: Vec<u32>,
+    pub stack: Vec<Frame>,
+}
+
+pub fn judge(job: &Job, notes: &mut Vec<Note>) -> Option<(Hang, Vec<Suspect>)> {
+    let dumps = Dumps::of(job);
+    let open = waits::open_calls(&dumps);
+    let mismatches: Vec<_> =
+        (0..job.groups.len()).into_par_iter().filter_map(|group| mismatch::first(job, group)).collect();
+    let mut suspects = Vec::new();
+    let mut cause = None;
+    if mismatches.is_empty() {
+        let calls = || job.processes.iter().flat_map(|process| &process.record.calls);
+        if calls().next().is_some() && calls().all(|call| call.state == State::Unknown) {
+            notes.push(Note::NoStates);
+        }
+        suspects = never_finished(&dumps, &open);
+        let behind = BTreeSet::from_iter(suspects.iter().map(|suspect| suspect.rank));
+        let is_stuck = |call: &OpenCall| {
+            (!call.is_finished_by_some()
+                || !call.ranks(|each| matches!(each, Progress::NotIssued)).is_empty())
+                && call.unfinished().iter().any(|rank| !behind.contains(rank))
+        };
+        if !open.iter().any(is_stuck) {
+            return None;
+        }
+        if behind.len() * 2 > job.processes.len() {
+            notes.push(Note::DumpsOfRunningJob);
+            return None;
+        }
+        suspects.extend(never_started(&dumps, &open));
+    }
+    for mismatch in mismatches {
+        match mismatch {
+            Ok(ranks) => suspects.extend(ranks),
+            Err(even) => cause = cause.or(Some(even)),
+        }
+    }
+    suspects.extend(never_called(&dumps, &open, &suspects));
+    if suspects.is_empty() && cause.is_none() {
+        match by_elimination(&dumps, &open) {
+            Ok(ranks) => suspects = ranks,
+            Err(reason) => cause = Some(reason),
+        }
+    }
+
+    suspects.sort_by_key(|suspect| suspect.rank);
+    suspects.dedup_by_key(|suspect| suspect.rank);
+    let ranks = Vec::from_iter(suspects.iter().map(|suspect| suspect.rank));
+    let is_suspect = |rank: &u32| ranks.binary_search(rank).is_ok();
+    let mut waits = Vec::from_iter(open.iter().filter_map(|call| Wait::of(call, is_suspect)));
+    waits.sort_by_key(|wait| !wait.awaited.iter().any(is_suspect));
+    let waiting = BTreeSet::from_iter(waits.iter().flat_map(|wait| &wait.waiting)).len();
+    let cause = cause.filter(|_| ranks.is_empty()).unwrap_or(Cause::Ranks { ranks, waiting });
+    Some((Hang { cause, waits }, suspects))
+}
+
+/// Ranks whose peers finished a call without them. A GPU that fails leaves these signs while its host goes on.
+fn never_finished(dumps: &Dumps, open: &[OpenCall]) -> Vec<Suspect> {
+    let mut suspects = Vec::new();
+    for open in open.iter().filter(|open| needs_all(open.call.operation) && open.is_finished_by_some()) {
+        // A fault in the middle of a call stops some healthy members too, but then nobody finishes the next one.
+        let next = open.call.sequence.unwrap_or_default().saturating_add(1);
+        let has_finished_next =
+            |&(rank, _): &(u32, _)| matches!(dumps.progress(rank, open.group, next), Progress::Finished);
+        let next_needs_all = |rank: u32| matches!(dumps.progress(rank, open.group, next), Progress::Unfinished(Some(call)) if needs_all(call.operation));
+        let is_next_finished = open.members.iter().any(has_finished_next);
+        let is_alone = open.ranks(|progress| !matches!(progress, Progress::Finished)).len() == 1;
+        for &(rank, progress) in &open.members {
+            if let Progress::Unfinished(Some(call)) = progress
+                && (is_alone || (is_next_finished && next_needs_all(rank)))
+            {
+                let evidence = Evidence::NeverFinished { call: open.name.clone() };
+                suspects.push(Suspect::new(rank, evidence).with_stack_of(call));
+            }
+        }
+    }
+    suspects
+}
+
+/// Ranks whose GPU never reached a call that others run. Only dumps with timing tell that.
+fn never_started(dumps: &Dumps, open: &[OpenCall]) -> Vec<Suspect> {
+    let mut suspects = Vec::new();
+    for open in open {
+        if open
+            .ranks(|each| matches!(each, Progress::Unfinished(Some(call)) if call.state == State::Started))
+            .is_empty()
+        {
+            continue;
+        }
+        for &rank in &open.arrived {
+            let calls = dumps.job.index_of(rank).map_or(&[][..], |index| &dumps.unfinished[index]);
+            if calls.iter().all(|call| call.state == State::Scheduled) && dumps.has_forgotten_nothing(rank) {
+                let evidence = Evidence::NeverStarted { call: open.name.clone() };
+                suspects.push(Suspect::new(rank, evidence).with_stack_of(calls[0]));
+            }
+        }
+    }
+    suspects
+}
+
+/// Ranks that have nothing unfinished, and that a rank other than the `known` suspects waits for.
+fn never_called(dumps: &Dumps, open: &[OpenCall], known: &[Suspect]) -> Vec<Suspect> {
+    let known = BTreeSet::from_iter(known.iter().map(|suspect| suspect.rank));
+    let mut open = Vec::from_iter(open);
+    // The evidence is the call in which most ranks have arrived.
+    open.sort_by_key(|open| std::cmp::Reverse(open.arrived.len()));
+    let (mut suspects, mut named) = (Vec::new(), BTreeSet::new());
+    for open in open {
+        let waiting = Vec::from_iter(open.unfinished().into_iter().filter(|rank| !known.contains(rank)));
+        // A member may have finished a call that it has forgotten, but not if most members still wait in it.
+        let unknown = open.ranks(|progress| matches!(progress, Progress::Unknown)).len();
+        let absent = open.ranks(|progress| match progress {
+            Progress::NotIssued => !waiting.is_empty(),
+            Progress::Unknown => waiting.len() > unknown && !open.is_finished_by_some(),
+            _ => false,
+        });
+        for rank in absent.into_iter().filter(|&rank| dumps.is_idle(rank) && named.insert(rank)) {
+            let process = dumps.job.index_of(rank).map(|index| &dumps.job.processes[index]);
+            let last =
+                process.and_then(|process| Some(dumps.job.name(process, process.record.calls.last()?)));
+            let evidence = Evidence::NeverCalled { call: open.name.clone(), waiting: waiting.clone(), last };
+            suspects.push(Suspect::new(rank, evidence).with_stack_of(open.call));
+        }
+    }
+    suspects
+}
+
+/// Where the waits end, if no dump gives its own rank away.
+fn by_elimination(dumps: &Dumps, open: &[OpenCall]) -> Result<Vec<Suspect>, Cause> {
+    let current = || open.iter().filter(|open| !open.arrived.is_empty());
+    if let Some(open) = current().find(|open| open.members.len() > 1 && open.awaited().is_empty()) {
+        return Err(Cause::Inside { call: open.name.clone(), ranks: open.arrived.clone() });
+    }
+    let has_no_dump = |rank: &u32| dumps.job.index_of(*rank).is_none();
+    let absent = BTreeSet::from_iter(current().flat_map(OpenCall::awaited).filter(has_no_dump));
+    let deadlocked = waits::deadlocked(open);
+    if !deadlocked.is_empty() {
+        // Where a dump has forgotten the call that its rank is in, the circle may be none.
+        let is_certain =
+            absent.is_empty() && deadlocked.iter().all(|&rank| dumps.has_forgotten_nothing(rank));
+        return match out_of_order(dumps, open, &deadlocked) {
+            Some(suspects) if is_certain => Ok(suspects),
+            _ if is_certain => Err(Cause::Deadlock(deadlocked.into_iter().collect())),
+            _ => Err(Cause::Unknown),
+        };
+    }
+    // Of several ranks without a dump, one may be waiting for another.
+    let is_only_one_absent = dumps.job.processes.len() + 1 == dumps.job.world as usize;
+    let absent = Vec::from_iter(absent);
+    match current().filter(|open| open.awaited() == absent).max_by_key(|open| open.arrived.len()) {
+        Some(open) if is_only_one_absent && absent.len() == 1 => {
+            let evidence = Evidence::NoDump { call: open.name.clone(), waiting: open.arrived.clone() };
+            Ok(vec![Suspect::new(absent[0], evidence).with_stack_of(open.call)])
+        }
+        _ if absent.is_empty() => Err(Cause::Unknown),
+        _ => Err(Cause::NoDumps(absent)),
+    }
+}
+
+/// The one rank of a deadlock that broke its habit, if all others kept theirs.
+fn out_of_order(dumps: &Dumps, open: &[OpenCall], deadlocked: &BTreeSet<u32>) -> Option<Vec<Suspect>> {
+    let mut suspects = Vec::new();
+    for &rank in deadlocked {
+        let (process, own) = (&dumps.job.processes[dumps.job.index_of(rank)?], dumps.oldest(rank)?);
+        if !habit::is_usual_lately(process.record, own)? {
+            let awaited =
+                open.iter().find(|open| !open.arrived.is_empty() && open.awaited().contains(&rank))?;
+            let evidence =
+                Evidence::OutOfOrder { own: dumps.job.name(process, own), awaited: awaited.name.clone() };
+            suspects.push(Suspect::new(rank, evidence).with_stack_of(own));
+        }
+    }
+    (suspects.len() == 1).then_some(suspects)
+}
+
+impl Wait {
+    fn of(open: &OpenCall, is_suspect: impl Fn(&u32) -> bool) -> Option<Self> {
+        let (suspects, waiting): (Vec<u32>, Vec<u32>) =
+            open.arrived.iter().partition(|rank| is_suspect(rank));
+        let own = |(rank, progress): &(u32, Progress<'_>)| match progress {
+            Progress::Unfinished(Some(call)) if waiting.first() == Some(rank) => Some((*call).clone()),
+            _ => None,
+        };
+        // A suspect may have made another call.
+        let call = open.members.iter().find_map(own)?;
+        let name =
+            CallName { operation: call.operation, dtype: call.dtype, bytes: call.bytes, ..open.name.clone() };
+        let awaited = BTreeSet::from_iter(open.awaited().into_iter().chain(suspects)).into_iter().collect();
+        Some(Self { call: name, waiting, awaited, stack: call.stack.as_deref().cloned().unwrap_or_default() })
+    }
+}

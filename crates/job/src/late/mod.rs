@@ -1,0 +1,112 @@
+//! Ranks that come late to their calls.
+//!
+//! Ranks that do the same work take equally long over a step, and whatever one needs less for itself it spends waiting
+//! in some call. So the late rank is the one with the least time in communication, summed over all its groups. That
+//! compares no clocks, and clears a rank that is late in one group because it waited in another.
+
+mod peers;
+mod steps;
+
+use collbench_analysis::statistics::{
+    NoiseQuantile, chance_of_at_least, critical_value, median, robust_deviation, upper_median,
+};
+
+use crate::join::{Job, Process};
+use crate::{CallName, Evidence, GroupShape, Lateness, Note, Suspect};
+use steps::StepTimes;
+
+/// A delay counts from this share of a step, since healthy GPUs differ by a few percent.
+pub const LEAST_SHARE: f64 = 0.05;
+/// Hosts jitter by milliseconds, so it must also be this long, or else a third of a short step.
+const CLEAR_DELAY_US: f64 = 5_000.0;
+const LEAST_DELAY_US: f64 = 2_000.0;
+/// From so many peers on, their scatter is known.
+const MANY_PEERS: usize = 8;
+/// The chance that a rank is named for delays that befall all ranks alike.
+const FALSE_ALARM: f64 = 1e-3;
+
+/// `None` if no two ranks of these records can be compared.
+pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<Vec<Suspect>> {
+    let mut suspects = None;
+    for peers in peers::peers(job, shapes) {
+        let peers = Vec::from_iter(peers.into_iter().map(|index| &job.processes[index]));
+        let Some(steps) = StepTimes::of(job, &peers) else { continue };
+        let suspects = suspects.get_or_insert_with(Vec::new);
+        for (index, delays_us) in late_peers(&steps) {
+            let rank = peers[index].record.rank?;
+            let waited_us = median(delays_us.iter().copied())?;
+            match steps.times_us[index].len() {
+                // Ranks start their profilers at different moments.
+                1 => notes.push(Note::LateOnce { rank, waited_us }),
+                count => suspects.push(Suspect::new(
+                    rank,
+                    Evidence::Late(Lateness {
+                        waited_us,
+                        step_us: steps.step_us,
+                        late_steps: delays_us.len(),
+                        steps: count,
+                        has_steps: steps.are_marked,
+                        latest: latest_call(job, peers[index], delays_us.len()),
+                        extra_compute_us: extra_compute_us(&peers, index),
+                    }),
+                )),
+            }
+        }
+    }
+    suspects
+}
+
+/// Each late peer, with its delay in each step in which it is late.
+fn late_peers(steps: &StepTimes) -> Vec<(usize, Vec<f64>)> {
+    let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
+    let usual = |step: usize| upper_median(steps.times_us.iter().map(|own| own[step])).unwrap_or(0.0);
+    let usual_us = Vec::from_iter((0..count).map(usual));
+    let leads_us =
+        |own: &Vec<f64>| Vec::from_iter(usual_us.iter().zip(own).map(|(usual_us, own_us)| usual_us - own_us));
+    let mut delays_us = Vec::from_iter(steps.times_us.iter().map(leads_us));
+
+    let typical_us = delays_us.iter().filter_map(|own| median(own.iter().copied()));
+    let scatter_us =
+        robust_deviation(typical_us, NoiseQuantile::MEDIAN).filter(|_| peers >= MANY_PEERS).unwrap_or(0.0);
+    let least_us = match steps.step_us {
+        Some(step_us) => (LEAST_SHARE * step_us).max(CLEAR_DELAY_US.min(step_us / 3.0)),
+        None => CLEAR_DELAY_US.max(median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0),
+    };
+    let least_us = least_us.max(LEAST_DELAY_US).max(critical_value(peers) * scatter_us);
+    delays_us.iter_mut().for_each(|own| own.retain(|delay_us| *delay_us >= least_us));
+
+    let all_delays: usize = delays_us.iter().map(Vec::len).sum();
+    let is_habit = |delays: usize| {
+        let is_beyond_chance =
+            || chance_of_at_least(delays, all_delays, 1.0 / peers as f64) * (peers as f64) < FALSE_ALARM;
+        4 * delays >= 3 * count || (delays >= 3 && 10 * delays >= count && is_beyond_chance())
+    };
+    let mut late = Vec::from_iter(delays_us.into_iter().enumerate().filter(|(_, own)| is_habit(own.len())));
+    if !steps.are_marked {
+        // Without a trace, a wait in two groups at once counts twice, and whoever waits in only one seems half as late.
+        let delay_us = |own: &[f64]| median(own.iter().copied()).unwrap_or(0.0);
+        let longest_us = late.iter().map(|(_, own)| delay_us(own)).fold(0.0, f64::max);
+        late.retain(|(_, own)| delay_us(own) > longest_us * 2.0 / 3.0);
+    }
+    late
+}
+
+/// The middle one of the `steps` calls to which it came latest.
+fn latest_call(job: &Job, process: &Process, steps: usize) -> Option<(CallName, f64)> {
+    let calls = process.record.calls.iter();
+    let mut delays = Vec::from_iter(
+        calls.filter_map(|call| Some((job.times(process, call)?.usual_us - call.duration_us?, call))),
+    );
+    delays.sort_by(|one, other| other.0.total_cmp(&one.0));
+    let &(delay_us, call) = delays.get(steps / 2)?;
+    Some((CallName { sequence: None, ..job.name(process, call) }, delay_us))
+}
+
+fn extra_compute_us(peers: &[&Process], index: usize) -> Option<f64> {
+    let per_step = |process: &Process| {
+        let steps = process.record.steps.len();
+        process.record.compute_us.filter(|_| steps > 0).map(|us| us / steps as f64)
+    };
+    let others = peers.iter().enumerate().filter(|(other, _)| *other != index);
+    Some(per_step(peers[index])? - median(others.filter_map(|(_, process)| per_step(process)))?)
+}

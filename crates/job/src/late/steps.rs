@@ -1,0 +1,123 @@
+//! The time that each of some peers spends in communication, step by step.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use collbench_analysis::statistics::median;
+use collbench_records::{Call, Operation};
+use rayon::prelude::*;
+
+use crate::join::{Job, Process, kind};
+
+/// A call that comes less often is part of the start-up.
+const FEWEST_REPEATS: usize = 3;
+
+pub struct StepTimes {
+    /// For each peer, for each step. From a trace it is the exposed time.
+    pub times_us: Vec<Vec<f64>>,
+    pub step_us: Option<f64>,
+    /// Whether the record marks its steps.
+    pub are_marked: bool,
+}
+
+impl StepTimes {
+    pub fn of(job: &Job, peers: &[&Process]) -> Option<Self> {
+        Self::of_marked_steps(peers).or_else(|| Self::of_repeats(job, peers))
+    }
+
+    fn of_marked_steps(peers: &[&Process]) -> Option<Self> {
+        let exposed = |process: &&Process| {
+            let mut by_number = BTreeMap::<u64, f64>::new();
+            for kernel in process.record.calls.iter().filter_map(|call| call.kernel.as_deref()) {
+                let Some(step) = kernel.step else { continue };
+                *by_number.entry(process.record.steps[step as usize].number).or_default() +=
+                    kernel.exposed_us;
+            }
+            by_number
+        };
+        let exposed = Vec::from_iter(peers.iter().map(exposed));
+        let common = Vec::from_iter(
+            exposed[0].keys().filter(|number| exposed.iter().all(|own| own.contains_key(number))),
+        );
+        let steps = peers.iter().flat_map(|process| &process.record.steps);
+        let step_us =
+            median(steps.filter(|step| common.contains(&&step.number)).map(|step| step.span.duration_us()))?;
+        let times_us = exposed.iter().map(|own| common.iter().map(|number| own[number]).collect()).collect();
+        Some(Self { times_us, step_us: Some(step_us), are_marked: true })
+    }
+
+    /// The rarest call that recurs is taken to come once in a step. The calls that every peer timed are cut into as
+    /// many parts, and the first is dropped, since it may hold the start-up.
+    fn of_repeats(job: &Job, peers: &[&Process]) -> Option<Self> {
+        let series: Vec<_> = peers.par_iter().map(|process| timed_series(job, process)).collect();
+        let mut common = BTreeMap::<Series, Vec<u64>>::new();
+        for (key, calls) in &series[0] {
+            let mut numbers = Vec::from_iter(calls.iter().filter_map(|call| call.sequence));
+            numbers.dedup();
+            for own in &series[1..] {
+                let mut calls = own.get(key).into_iter().flatten().peekable();
+                numbers.retain(|&number| {
+                    while calls.next_if(|call| call.sequence < Some(number)).is_some() {}
+                    calls.peek().is_some_and(|call| call.sequence == Some(number))
+                });
+            }
+            common.insert(*key, numbers);
+        }
+        let steps = repeats(&series[0], &common)?;
+        // A rank may have waited in calls that the others lack, and would then seem late.
+        let recurring = series.iter().flatten().filter(|(_, calls)| calls.len() >= steps);
+        let is_common = |key| common.get(key).is_some_and(|numbers| numbers.len() >= steps);
+        if !BTreeSet::from_iter(recurring.map(|(key, _)| key)).into_iter().all(is_common) {
+            return None;
+        }
+        common.retain(|_, numbers| numbers.len() >= steps);
+
+        let by_step = |own: &BTreeMap<Series, Vec<&Call>>, add: fn(f64, &Call) -> f64| {
+            let mut values = vec![0.0; steps];
+            for (key, numbers) in &common {
+                for call in &own[key] {
+                    if let Some(Ok(position)) = call.sequence.map(|number| numbers.binary_search(&number)) {
+                        let value = &mut values[position * steps / numbers.len()];
+                        *value = add(*value, call);
+                    }
+                }
+            }
+            values
+        };
+        let add_time = |sum, call: &Call| {
+            sum + call.kernel.as_ref().map(|it| it.exposed_us).or(call.duration_us).unwrap_or(0.0)
+        };
+        let ends_us = by_step(&series[0], |end_us, call| end_us.max(call.issued_us.unwrap_or(0.0)));
+        Some(Self {
+            times_us: series.par_iter().map(|own| by_step(own, add_time).split_off(1)).collect(),
+            step_us: median(ends_us.windows(2).map(|pair| pair[1] - pair[0])).filter(|us| *us > 0.0),
+            are_marked: false,
+        })
+    }
+}
+
+/// A shape of group, and an operation.
+type Series = (usize, Operation);
+
+fn timed_series<'a>(job: &Job, process: &Process<'a>) -> BTreeMap<Series, Vec<&'a Call>> {
+    let mut series = BTreeMap::<Series, Vec<&Call>>::new();
+    for call in process.record.calls.iter().filter(|call| call.duration_us.is_some()) {
+        if let Some(shape) = job.shape_of(process, call) {
+            series.entry((shape, kind(call.operation))).or_default().push(call);
+        }
+    }
+    series.values_mut().for_each(|calls| calls.sort_by_key(|call| call.sequence));
+    series
+}
+
+fn repeats(series: &BTreeMap<Series, Vec<&Call>>, common: &BTreeMap<Series, Vec<u64>>) -> Option<usize> {
+    let mut counts = BTreeMap::<_, usize>::new();
+    for (key, calls) in series {
+        let is_common =
+            |call: &&&Call| call.sequence.is_some_and(|number| common[key].binary_search(&number).is_ok());
+        for call in calls.iter().filter(is_common) {
+            let sizes_vary = call.operation != key.1 && !call.operation.is_send_or_recv();
+            *counts.entry((key, call.bytes.filter(|_| !sizes_vary))).or_default() += 1;
+        }
+    }
+    counts.into_values().filter(|count| *count >= FEWEST_REPEATS).min()
+}

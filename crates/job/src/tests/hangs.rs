@@ -1,0 +1,154 @@
+use fastrand::Rng;
+
+use super::made_up::{Fault, Layout, MadeUpJob, Recorder};
+use super::{SEEDS, cases, diagnose, suspects};
+use crate::SuspectKind::{Mismatch, Missing};
+use crate::{Cause, Note};
+
+const HANGS: [Fault; 6] = [
+    Fault::HostStops,
+    Fault::GpuStops,
+    Fault::GpuFails,
+    Fault::OtherOperation,
+    Fault::OtherSize,
+    Fault::Skips,
+];
+
+fn any_recorder(random: &mut Rng) -> Recorder {
+    Recorder {
+        has_timing: random.bool(),
+        keeps_only_unfinished: random.bool(),
+        capacity: random.bool().then(|| random.usize(1..60)),
+        lacks_counters: random.u8(..4) == 0,
+    }
+}
+
+#[test]
+fn a_job_that_ended_is_not_stuck_whatever_its_dumps_lack() {
+    for (case, layout, lost, mut random) in cases() {
+        let recorder = any_recorder(&mut random);
+        let mut dumps = MadeUpJob::play(layout, &[], &mut random).dumps(recorder);
+        dumps.retain(|dump| dump.rank != Some(lost) || random.bool());
+        let diagnosis = diagnose(dumps);
+        assert!(
+            diagnosis.hang.is_none() && diagnosis.suspects.is_empty(),
+            "{case}, {recorder:?}: {diagnosis:?}"
+        );
+    }
+}
+
+#[test]
+fn whole_dumps_name_exactly_the_rank_at_fault() {
+    let faults = [
+        (Fault::HostStops, Missing),
+        (Fault::GpuFails, Missing),
+        (Fault::OtherOperation, Mismatch),
+        (Fault::OtherSize, Mismatch),
+    ];
+    for (case, layout, rank, mut random) in cases() {
+        for (fault, kind) in faults {
+            let recorder = Recorder { has_timing: random.bool(), ..Recorder::default() };
+            let diagnosis = diagnose(MadeUpJob::play(layout, &[(rank, fault)], &mut random).dumps(recorder));
+            assert_eq!(suspects(&diagnosis), [(rank, kind)], "{case}, {fault:?}: {}", diagnosis.headline());
+        }
+    }
+}
+
+#[test]
+fn a_stopped_host_is_named_however_little_the_dumps_keep() {
+    for (case, layout, rank, mut random) in cases() {
+        let recorder = Recorder { lacks_counters: false, ..any_recorder(&mut random) };
+        let recorder = Recorder { capacity: recorder.capacity.map(|calls| calls + 30), ..recorder };
+        let dumps = MadeUpJob::play(layout, &[(rank, Fault::HostStops)], &mut random).dumps(recorder);
+        assert_eq!(suspects(&diagnose(dumps)), [(rank, Missing)], "{case}, {recorder:?}");
+    }
+}
+
+#[test]
+fn a_dead_process_is_named_if_only_its_dump_is_lacking() {
+    for (case, layout, rank, mut random) in cases() {
+        let mut dumps =
+            MadeUpJob::play(layout, &[(rank, Fault::HostStops)], &mut random).dumps(Recorder::default());
+        dumps.remove(rank as usize);
+        assert_eq!(suspects(&diagnose(dumps)), [(rank, Missing)], "{case}");
+    }
+}
+
+#[test]
+fn timing_shows_a_stopped_gpu_whose_host_goes_on() {
+    for (case, layout, rank, mut random) in cases() {
+        let job = MadeUpJob::play(layout, &[(rank, Fault::GpuStops)], &mut random);
+        let diagnosis = diagnose(job.dumps(Recorder { has_timing: true, ..Recorder::default() }));
+        assert_eq!(suspects(&diagnosis), [(rank, Missing)], "{case}: {}", diagnosis.headline());
+        // Without it, the rank looks like those that wait for it.
+        let diagnosis = diagnose(job.dumps(Recorder::default()));
+        assert_eq!(suspects(&diagnosis), [], "{case}");
+        let cause = diagnosis.hang.unwrap().cause;
+        assert!(matches!(&cause, Cause::Inside { ranks, .. } if ranks.contains(&rank)), "{case}: {cause}");
+    }
+}
+
+#[test]
+fn a_skipped_call_is_mostly_traced_to_its_rank() {
+    let mut named = 0;
+    for (case, layout, rank, mut random) in cases() {
+        let diagnosis = diagnose(
+            MadeUpJob::play(layout, &[(rank, Fault::Skips)], &mut random).dumps(Recorder::default()),
+        );
+        assert!(diagnosis.hang.is_some(), "{case}");
+        assert!(
+            diagnosis.suspects.iter().all(|suspect| suspect.rank == rank),
+            "{case}: {:?}",
+            diagnosis.suspects
+        );
+        named += diagnosis.suspects.len() as u64;
+    }
+    assert!(named * 10 >= SEEDS * 9, "{named} of {SEEDS}");
+}
+
+#[test]
+fn no_healthy_rank_is_named_whatever_the_dumps_lack() {
+    for (case, layout, rank, mut random) in cases() {
+        for fault in HANGS {
+            let recorder = any_recorder(&mut random);
+            let mut dumps = MadeUpJob::play(layout, &[(rank, fault)], &mut random).dumps(recorder);
+            // One lost dump is taken for a dead process, where nothing else explains the hang.
+            let count = if layout.ranks() > 2 && random.bool() { 2 } else { 0 };
+            let lost = random.choose_multiple(0..layout.ranks(), count);
+            dumps.retain(|dump| !lost.contains(&dump.rank.unwrap()));
+            let diagnosis = diagnose(dumps);
+            let case = format!("{case}, {fault:?}, {recorder:?}, lost {lost:?}");
+            assert!(
+                diagnosis.suspects.iter().all(|suspect| suspect.rank == rank),
+                "{case}: {:?}",
+                diagnosis.suspects
+            );
+        }
+    }
+}
+
+#[test]
+fn two_stopped_hosts_are_both_named() {
+    let mut random = Rng::with_seed(1);
+    let layout = Layout { tensor: 4, data: 4, stages: 1 };
+    let faults = [(5, Fault::HostStops), (14, Fault::HostStops)];
+    let diagnosis = diagnose(MadeUpJob::play(layout, &faults, &mut random).dumps(Recorder::default()));
+    assert_eq!(suspects(&diagnosis), [(5, Missing), (14, Missing)]);
+    assert_eq!(diagnosis.headline(), "The job is stuck on ranks 5, 14. 14 other ranks only wait.");
+}
+
+#[test]
+fn dumps_taken_one_by_one_from_a_running_job_name_nobody() {
+    let layout = Layout { tensor: 1, data: 4, stages: 1 };
+    let mut dumps = MadeUpJob::play(layout, &[], &mut Rng::with_seed(1))
+        .dumps(Recorder { lacks_counters: true, ..Recorder::default() });
+    for (rank, dump) in dumps.iter_mut().enumerate() {
+        dump.calls.truncate(6 + 3 * rank);
+        dump.calls[3 + 3 * rank..]
+            .iter_mut()
+            .for_each(|call| call.state = collbench_records::State::Scheduled);
+    }
+    let diagnosis = diagnose(dumps);
+    assert!(diagnosis.hang.is_none() && diagnosis.suspects.is_empty(), "{diagnosis:?}");
+    assert!(matches!(diagnosis.notes[0], Note::DumpsOfRunningJob));
+}

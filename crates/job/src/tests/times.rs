@@ -1,0 +1,170 @@
+use collbench_analysis::verdict::Figures;
+use collbench_core::collective::Collective;
+use collbench_records::{Record, Records};
+use fastrand::Rng;
+
+use super::made_up::{Fault, Layout, MadeUpJob, Recorder, STEPS};
+use super::{cases, diagnose, suspects};
+use crate::SuspectKind::{Late, Slow};
+use crate::{Diagnosis, Evidence, Note, Page, Parallelism};
+
+const TIMED: Recorder =
+    Recorder { has_timing: true, keeps_only_unfinished: false, capacity: None, lacks_counters: false };
+
+fn both_kinds(job: &MadeUpJob) -> [Vec<Record>; 2] {
+    [job.traces(), job.dumps(TIMED)]
+}
+
+fn play(layout: Layout, faults: &[(u32, Fault)]) -> MadeUpJob {
+    MadeUpJob::play(layout, faults, &mut Rng::with_seed(1))
+}
+
+#[test]
+fn a_healthy_job_names_nobody_though_its_last_stage_is_heavier() {
+    for (case, layout, lost, mut random) in cases() {
+        for mut records in both_kinds(&MadeUpJob::play(layout, &[], &mut random)) {
+            records.retain(|record| record.rank != Some(lost) || random.bool());
+            let diagnosis = diagnose(records);
+            assert_eq!(suspects(&diagnosis), [], "{case}");
+            assert!(!diagnosis.notes.iter().any(|note| matches!(note, Note::SlowGroup(_))), "{case}");
+        }
+    }
+}
+
+#[test]
+fn only_the_late_rank_is_named_and_not_those_that_it_delays() {
+    for (case, layout, rank, mut random) in cases() {
+        // A later stage may be late for as long as it would wait for the first ones anyway.
+        let late_us = 60_000.0 + 40_000.0 * random.f64();
+        for records in both_kinds(&MadeUpJob::play(layout, &[(rank, Fault::Late(late_us))], &mut random)) {
+            let diagnosis = diagnose(records);
+            if layout.tensor * layout.data == 1 {
+                assert!(
+                    diagnosis.suspects.is_empty() && matches!(diagnosis.notes.last(), Some(Note::NoPeers)),
+                    "{case}"
+                );
+                continue;
+            }
+            assert_eq!(suspects(&diagnosis), [(rank, Late)], "{case}");
+            let Evidence::Late(lateness) = &diagnosis.suspects[0].evidence else { unreachable!() };
+            assert!((lateness.waited_us / late_us - 1.0).abs() < 0.05, "{case}: {lateness:?}, not {late_us}");
+        }
+    }
+}
+
+#[test]
+fn a_slow_gpu_is_told_from_a_late_host() {
+    let layout = Layout { tensor: 2, data: 4, stages: 1 };
+    for (fault, cause) in
+        [(Fault::SlowGpu(1.5), "Its GPU computes 1"), (Fault::Late(20_000.0), "Its GPU is idle")]
+    {
+        let diagnosis = diagnose(play(layout, &[(5, fault)]).traces());
+        assert_eq!(suspects(&diagnosis), [(5, Late)]);
+        assert!(
+            diagnosis.suspects[0].evidence.to_string().contains(cause),
+            "{}",
+            diagnosis.suspects[0].evidence
+        );
+    }
+}
+
+#[test]
+fn the_later_of_two_ranks_comes_first() {
+    let faults = [(1, Fault::Late(10_000.0)), (6, Fault::Late(30_000.0))];
+    let diagnosis = diagnose(play(Layout { tensor: 2, data: 4, stages: 1 }, &faults).traces());
+    assert_eq!(suspects(&diagnosis), [(6, Late), (1, Late)]);
+}
+
+#[test]
+fn one_step_is_too_few_to_name_a_rank() {
+    let mut traces = play(Layout { tensor: 1, data: 4, stages: 1 }, &[(2, Fault::Late(20_000.0))]).traces();
+    traces
+        .iter_mut()
+        .for_each(|trace| trace.calls.retain(|call| call.kernel.as_ref().unwrap().step == Some(0)));
+    let diagnosis = diagnose(traces);
+    assert_eq!(suspects(&diagnosis), []);
+    assert!(matches!(diagnosis.notes.last(), Some(Note::LateOnce { rank: 2, .. })));
+}
+
+#[test]
+fn a_slow_link_is_named_only_where_two_groups_cross_in_its_rank() {
+    for (case, layout, rank, mut random) in cases() {
+        for records in both_kinds(&MadeUpJob::play(layout, &[(rank, Fault::SlowLink(20.0))], &mut random)) {
+            let expected = Vec::from_iter((layout.tensor > 1 && layout.data > 1).then_some((rank, Slow)));
+            assert_eq!(suspects(&diagnose(records)), expected, "{case}");
+        }
+    }
+}
+
+#[test]
+fn two_slow_links_in_a_grid_name_none_of_the_four_crossings() {
+    let faults = [(0, Fault::SlowLink(20.0)), (5, Fault::SlowLink(20.0))];
+    let diagnosis = diagnose(play(Layout { tensor: 4, data: 4, stages: 1 }, &faults).traces());
+    assert_eq!(suspects(&diagnosis), []);
+    assert_eq!(diagnosis.notes.iter().filter(|note| matches!(note, Note::SlowGroup(_))).count(), 4);
+}
+
+#[test]
+fn a_job_with_traces_and_dumps_counts_once_and_its_groups_are_recognised() {
+    let mut records = both_kinds(&play(Layout { tensor: 2, data: 3, stages: 4 }, &[])).concat();
+    records.iter_mut().flat_map(|record| &mut record.groups).for_each(|group| group.description = None);
+    let diagnosis = diagnose(records);
+    assert_eq!((diagnosis.ranks, diagnosis.steps), (24, Some(STEPS as u32)));
+    let traffic =
+        diagnosis.traffic.iter().map(|it| (it.collective, it.ranks, it.bytes, it.calls / STEPS as u64));
+    let expected = [
+        (Collective::AllReduce, 2, 8 << 20, 8),
+        (Collective::AllReduce, 24, 4, 1),
+        (Collective::AllGather, 3, 48 << 20, 1),
+        (Collective::ReduceScatter, 3, 96 << 20, 1),
+        (Collective::SendRecv, 4, 4 << 20, 4),
+    ];
+    assert_eq!(Vec::from_iter(traffic), expected);
+    let mut shapes = Vec::from_iter(diagnosis.groups.iter().map(|it| (it.ranks, it.count, it.parallelism)));
+    shapes.sort_by_key(|shape| shape.0);
+    use Parallelism::*;
+    assert_eq!(shapes, [(2, 12, Some(Tensor)), (3, 8, Some(Data)), (4, 6, Some(Pipeline)), (24, 1, None)]);
+}
+
+#[test]
+fn bus_bandwidth_leaves_out_the_wait_for_a_late_rank_and_meets_its_figure() {
+    let mut records = play(Layout { tensor: 1, data: 4, stages: 1 }, &[(2, Fault::Late(20_000.0))]).traces();
+    records
+        .iter_mut()
+        .for_each(|record| (record.host, record.gpu) = (Some("a".into()), Some("NVIDIA H100".into())));
+    let mut figures = Figures::default();
+    figures
+        .add_table(
+            "own.csv".as_ref(),
+            "gpus_per_node,nodes,collective,size_bytes,busbw_gb_s\n4,1,reducescatter,64M,300\n",
+        )
+        .unwrap();
+    let diagnosis = Diagnosis::of(&Records { records, problems: Vec::new() }, &figures);
+    let calls = diagnosis
+        .groups
+        .iter()
+        .flat_map(|shape| &shape.calls)
+        .find(|it| it.collective == Collective::ReduceScatter)
+        .unwrap();
+    // 3/4 of 96 MiB in 1 to 1.1 ms.
+    assert!((68.6..75.5).contains(&calls.busbw_gb_s.unwrap()), "{calls:?}");
+    assert_eq!((calls.expected_gb_s, calls.source.as_deref()), (Some(300.0), Some("own.csv")));
+}
+
+#[test]
+fn the_page_aligns_ranks_whose_clocks_differ_and_keeps_names_as_text() {
+    let mut records = play(Layout { tensor: 1, data: 40, stages: 1 }, &[(7, Fault::Late(20_000.0))]).traces();
+    records.iter_mut().for_each(|record| record.groups[2].description = Some("<b>data".into()));
+    let records = Records { records, problems: Vec::new() };
+    let mut page = Vec::new();
+    Page::new("<script>", &records, &Diagnosis::of(&records, &Figures::default())).write(&mut page).unwrap();
+    let page = String::from_utf8(page).unwrap();
+    assert!(!page.contains("<script>") && !page.contains("<b>data") && page.contains("&#60;b&#62;data"));
+    assert!(page.contains("<span class=\"suspect\">rank 7</span>") && page.contains("21 of 40 ranks"));
+    let transfers = page.split("class=\"transfer\" x=\"").skip(1).map(|rest| rest.split('"').next().unwrap());
+    assert_eq!(
+        std::collections::BTreeSet::from_iter(transfers).len(),
+        3,
+        "each of the three calls has one place"
+    );
+}
