@@ -14,7 +14,7 @@ use super::interrupt::{self, Guard};
 use super::progress::ProgressDisplay;
 use super::summary::{self, Summary};
 use super::sweep_flags::{Invocation, Outputs, SweepArguments};
-use super::{Verdict, print, tell, tune};
+use super::{Verdict, tell, tune};
 use crate::sweep::{self, Observer, Outcome, Progress, RunOutput, Task, Tuned};
 
 /// Every process of a job runs this. Process 0 writes the run folder and speaks for all.
@@ -82,10 +82,8 @@ impl Observer for Printer {
                 self.print_result(&Summary::new(plan, layout, topologies), run)
             }
             Outcome::Tuned(Tuned { advice, site, folder, has_fault }) => {
-                let verdict = tune::show(advice, site, Some(folder), self.json)?;
-                if !self.json {
-                    print(format_args!("\nReport: {}", folder.with_file_name(REPORT_FILE).display()))?;
-                }
+                let report = folder.with_file_name(REPORT_FILE);
+                let verdict = tune::show(advice, site, Some(folder), Some(&report), self.json)?;
                 Ok(if *has_fault { Verdict::Fault } else { verdict })
             }
         }

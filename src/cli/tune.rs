@@ -75,7 +75,7 @@ pub fn run(flags: TuneFlags, json: bool) -> Result<Verdict> {
         let conflicts = site.conflicts(&advice, &read_config(&conf)?);
         conflicts.iter().for_each(|conflict| tell(format_args!("warning: {} {conflict}", conf.display())));
     }
-    show(&advice, &site, out.as_deref(), json)
+    show(&advice, &site, out.as_deref(), None, json)
 }
 
 /// A percentage, with or without its sign, as a fraction.
@@ -86,7 +86,13 @@ pub fn tolerance(text: &str) -> Result<f64> {
 }
 
 /// Prints the advice, whose files are in `dir` if they were written.
-pub fn show(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>, json: bool) -> Result<Verdict> {
+pub fn show(
+    advice: &Recommendation,
+    site: &SiteFile,
+    dir: Option<&Path>,
+    report: Option<&Path>,
+    json: bool,
+) -> Result<Verdict> {
     let verdict = if advice.wrong_defaults.is_some() { Verdict::Fault } else { Verdict::Sound };
     if json {
         let mut document =
@@ -107,6 +113,7 @@ pub fn show(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>, json: 
     sections.extend(advice.msccl.iter().map(msccl_section));
     sections.push(advice.all_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
     sections.push(how_to_apply(advice, site, dir));
+    sections.extend(report.map(|report| format!("Report: {}\n", report.display())));
     sections.extend(advice.saving_sentence());
     sections.retain(|section: &String| !section.is_empty());
     print(sections.join("\n").trim_end()).map(|()| verdict)

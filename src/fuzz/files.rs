@@ -189,10 +189,26 @@ fn fuzz_log_json() {
 }
 
 #[test]
+fn fuzz_nccl_debug_and_inspector() {
+    let log = "a:1:2 [0] NCCL INFO comm 0x1 rank 0 nRanks 2 nNodes 2\n\
+        a:1:2 [0] NCCL INFO comm 0x1 rank 0 nranks 2 cudaDev 0 commId 0x7 - Init COMPLETE é:2:2 [0] NCCL INFO NCCL_ALGO set by environment to Ring\n\
+        a:1:2 [0] NCCL INFO Channel 00/0 : 1[0] -> 0[0] [receive] via NET/IB/0\n\
+        a:1:2 [0] NCCL INFO AllGather: opCount 1 count 256 datatype 7 op 0 root 0 comm 0x1 [nranks=2] stream 0x2\n\
+        a:1:2 [0] NCCL INFO Send: opCount 1 count 256 datatype 7 op 0 root 1 comm 0x1 [nranks=2] stream 0x2\n\
+        [2027-01-02 09:06:27] a:1:2 [0] x.cc:1 (f) NCCL WARN Cuda failure\n";
+    let inspector = r#"{"header":{"id":"0x7","rank":0,"n_ranks":2,"nnodes":1},"metadata":{"hostname":"a","pid":1},"coll_perf":{"coll":"AllGather","coll_sn":7,"coll_msg_size_bytes":64,"coll_exec_time_us":12}}"#;
+    run_on_file(&[log.as_bytes(), inspector.as_bytes()], |path| {
+        if let Ok(records) = collbench_records::read(&[path.into()]) {
+            collbench_job::Diagnosis::of(&records);
+            _ = collbench_job::workload("job", &records);
+        }
+    });
+}
+
+#[test]
 fn fuzz_small_tables() {
-    let seeds: [&[u8]; 4] = [
-        b"collective,ranks,bytes,calls,nodes\nallreduce,8,1.5M,100,2\n",
-        b"a:1:2 [0] NCCL INFO AllGather: opCount 1 count 256 datatype 7 op 0 root 0 comm 0x1 [nranks=8] stream 0x2\n",
+    let seeds: [&[u8]; 3] = [
+        b"collective,ranks,bytes,calls,nodes,dtype,stride\nallreduce,8,1.5M,100,2,bf16,1\n",
         b"collective,min_bytes,max_bytes,algorithm,protocol,channels,nNodes,nRanks\nallreduce,0,-1,ring,ll,4,2,16,1,0\n",
         b"Sizes\n0;1.024\n8;1K\n",
     ];

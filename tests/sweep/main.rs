@@ -13,6 +13,7 @@ mod split;
 mod stand_in;
 mod topology;
 mod tune;
+mod workload;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};

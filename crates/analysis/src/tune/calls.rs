@@ -31,7 +31,7 @@ pub struct Subject {
 }
 
 /// What tells calls of one subject and size apart, and a rule cannot see, such as their data type. It includes their
-/// hosts, since to a tuner those of an NVLink domain are one node.
+/// hosts, since to a tuner those of an NVLink domain are one node, and their split, since like groups may use other links.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Variant(Cell);
 
@@ -78,11 +78,10 @@ impl Variant {
     pub fn of(cell: &Cell) -> Self {
         use Axis::{
             Algorithm, Backend, Bytes, Channels, Collective, Engine, Group, NcclVersion, Protocol, Ranks,
-            Split,
         };
         Self(cell.only(|axis| {
             let is_advised_on = matches!(axis, Collective | Ranks | Bytes | Algorithm | Protocol | Channels);
-            !is_advised_on && !matches!(axis, Engine | Backend | NcclVersion | Split | Group)
+            !is_advised_on && !matches!(axis, Engine | Backend | NcclVersion | Group)
         }))
     }
 

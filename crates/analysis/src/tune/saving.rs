@@ -18,6 +18,8 @@ use crate::statistics::{Estimate, Z_95};
 /// A job's transfers take longer than a sweep's, since they share the GPU, or hold waits that the records do not show.
 /// The gain is taken to reach up to this many times the sweep's time: for the interval's low end, its middle and its high end.
 const REACH: [f64; 3] = [1.0, 1.5, 3.0];
+/// A profiler slows the host. The interval's high end allows for a host that is sooner by this share of a step.
+const PROFILER_COST: f64 = 0.15;
 /// Below this share of a step, communication is not what holds a job back.
 const HOLDS_BACK: f64 = 0.05;
 
@@ -74,7 +76,8 @@ impl Saving {
         let [low, likely, high] = [0, 1, 2].map(|case| {
             let shortening_us =
                 |timed: &TimedCall| gains.get(&timed.call).map_or(0.0, |it| it.shortening_us(timed, case));
-            mean_ms(steps, |step| step.saving_us(shortening_us))
+            let lead = [0.0, 0.0, PROFILER_COST][case];
+            mean_ms(steps, |step| step.with_host_ahead(lead * step.duration_us).saving_us(shortening_us))
         });
         let measured =
             calls().filter_map(|timed| Some((timed.transfer_us, gains.get(&timed.call)?.default_us)));
@@ -84,7 +87,7 @@ impl Saving {
         Some(Self {
             saved_ms_per_step: likely,
             saved_ms_low: (low.0 - low.1).min(likely),
-            saved_ms_high: (high.0 + high.1).min(communication_ms).max(likely),
+            saved_ms_high: (high.0 + high.1).max(likely),
             step_ms: mean_ms(steps, |step| step.duration_us)?.0,
             communication_ms,
             job_over_sweep: (sweep_us > 0.0).then(|| job_us / sweep_us),
@@ -111,8 +114,14 @@ fn mean_ms(steps: &[Step], time_us: impl Fn(&Step) -> f64) -> Option<(f64, f64)>
 }
 
 impl Step {
+    fn with_host_ahead(&self, lead_us: f64) -> Self {
+        let calls =
+            self.calls.iter().map(|timed| TimedCall { queued_us: timed.queued_us + lead_us, ..*timed });
+        Self { calls: calls.collect(), final_wait_us: self.final_wait_us + lead_us, ..*self }
+    }
+
     /// How much sooner it ends if each call is this much shorter. A longer call costs all that it adds.
-    fn saving_us(&self, shortening_us: impl Fn(&TimedCall) -> f64) -> f64 {
+    pub fn saving_us(&self, shortening_us: impl Fn(&TimedCall) -> f64) -> f64 {
         // How much earlier than recorded the host and the computation are, and how much earlier still the last call ended.
         let (mut host_us, mut compute_us, mut hidden_us) = (0.0, 0.0_f64, 0.0_f64);
         for timed in &self.calls {

@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod tests;
+mod transfers;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -10,6 +11,7 @@ use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, distinct};
 use collbench_core::{Error, Result};
 use collbench_records::{Call, Group, Kernel, Operation, Record, Records, Source, Span, outside_us};
+use transfers::{Transfer, Transfers};
 
 /// A kernel that starts this close to the end of another was waiting for it.
 const BACK_TO_BACK_US: f64 = 50.0;
@@ -19,22 +21,6 @@ struct RankCalls<'a> {
     record: &'a Record,
     calls: Vec<(&'a Call, tune::Call)>,
 }
-
-/// The calls of several ranks that are one transfer. Sends are not numbered, so all of a kind stand for each.
-#[derive(PartialEq, Eq, Hash)]
-enum TransferKey<'a> {
-    Numbered(&'a str, Collective, u64),
-    Alike(tune::Call),
-}
-
-/// The least over the members. Both are differences on one rank's clock, so no clocks need agree.
-#[derive(Clone, Copy)]
-struct Transfer {
-    duration_us: f64,
-    launch_to_end_us: f64,
-}
-
-type Transfers<'a> = HashMap<TransferKey<'a>, Transfer>;
 
 /// `name` is for messages.
 pub fn workload(name: &str, records: &Records) -> Result<Workload> {
@@ -69,7 +55,10 @@ pub fn workload(name: &str, records: &Records) -> Result<Workload> {
     });
     let problems = records.problems.iter().map(|problem| format!("{}: {}.", problem.file, problem.message));
 
-    let transfers = transfers(&ranks);
+    let mut transfers = Transfers::default();
+    for rank in &ranks {
+        rank.calls.iter().for_each(|&(call, kind)| transfers.add(rank.record, call, kind));
+    }
     let mut calls = BTreeMap::<tune::Call, Usage>::new();
     // Stages of a pipeline differ, so each kind of call counts as on the rank that makes it most often.
     for (call, usage) in ranks.iter().flat_map(|rank| rank.usage(&transfers)) {
@@ -87,28 +76,6 @@ pub fn workload(name: &str, records: &Records) -> Result<Workload> {
         steps: pacing.map_or(Vec::new(), |(_, rank)| rank.steps(&transfers)),
         warnings: garbled.chain(problems).collect(),
     })
-}
-
-fn transfers<'a>(ranks: &[RankCalls<'a>]) -> Transfers<'a> {
-    let mut transfers = Transfers::new();
-    for rank in ranks {
-        for &(call, kind) in &rank.calls {
-            let Some(duration_us) = call.duration_us else { continue };
-            let launch_to_end_us = launch_to_end_us(call);
-            let least =
-                transfers.entry(rank.key(call, kind)).or_insert(Transfer { duration_us, launch_to_end_us });
-            least.duration_us = least.duration_us.min(duration_us);
-            least.launch_to_end_us = least.launch_to_end_us.min(launch_to_end_us);
-        }
-    }
-    transfers
-}
-
-fn launch_to_end_us(call: &Call) -> f64 {
-    call.kernel
-        .as_ref()
-        .zip(call.issued_us)
-        .map_or(f64::INFINITY, |(kernel, issued_us)| kernel.span.end_us - issued_us)
 }
 
 impl<'a> RankCalls<'a> {
@@ -136,17 +103,9 @@ impl<'a> RankCalls<'a> {
         self.calls.iter().any(|(call, _)| step_of(call).is_some())
     }
 
-    fn key(&self, call: &Call, kind: tune::Call) -> TransferKey<'a> {
-        let sequence = call.sequence.filter(|_| kind.collective != Collective::SendRecv);
-        match self.record.group_of(call).zip(sequence) {
-            Some((group, sequence)) => TransferKey::Numbered(&group.name, kind.collective, sequence),
-            None => TransferKey::Alike(kind),
-        }
-    }
-
     fn waiting_us(&self, transfers: &Transfers) -> f64 {
         let waiting_us = |&(call, kind): &(&Call, _)| {
-            Some(call.duration_us? - transfers.get(&self.key(call, kind))?.duration_us)
+            Some(call.duration_us? - transfers.of_call(self.record, call, kind)?.duration_us)
         };
         self.calls.iter().filter_map(waiting_us).sum::<f64>() / self.step_count()
     }
@@ -163,7 +122,8 @@ impl<'a> RankCalls<'a> {
         {
             let (count, transfers_us, _) = times.entry(kind).or_default();
             *count += 1;
-            transfers_us.extend(transfers.get(&self.key(call, kind)).map(|transfer| transfer.duration_us));
+            transfers_us
+                .extend(transfers.of_call(self.record, call, kind).map(|transfer| transfer.duration_us));
         }
         for (timed, ..) in self.timeline(transfers) {
             times.entry(timed.call).and_modify(|(.., exposed_us)| exposed_us.push(timed.exposed_us));
@@ -188,11 +148,9 @@ impl<'a> RankCalls<'a> {
     /// The calls that have kernels, in the order in which they ended. Their host's waits are left at zero.
     fn timeline(&self, transfers: &Transfers) -> Vec<(TimedCall, &'a Call, &'a Kernel)> {
         let timed = self.calls.iter().filter_map(|&(call, kind)| {
-            let (key, kernel) = (self.key(call, kind), call.kernel.as_deref()?);
-            let Transfer { duration_us: transfer_us, launch_to_end_us: least_us } = *transfers.get(&key)?;
-            let least_us =
-                if matches!(key, TransferKey::Alike(_)) { launch_to_end_us(call) } else { least_us };
-            let queued_us = (least_us - transfer_us).max(0.0);
+            let kernel = call.kernel.as_deref()?;
+            let Transfer { duration_us: transfer_us, queued_us } =
+                transfers.of_call(self.record, call, kind)?;
             let timed = TimedCall {
                 call: kind,
                 transfer_us,

@@ -80,3 +80,67 @@ fn a_log_without_a_readable_call_is_refused_with_its_cure_or_its_place() {
         assert!(message.contains(cause), "{message}");
     }
 }
+
+#[test]
+fn sends_to_every_rank_in_turn_are_one_all_to_all() {
+    let line = |name: &str, peer: u32| {
+        format!(
+            "a:1:1 [0] NCCL INFO {name}: opCount 0 count {} datatype 9 op 0 root {peer} comm 0x1 [nranks=3]\n",
+            10 + peer
+        )
+    };
+    let exchange = |peer| line("Send", peer) + &line("Recv", peer);
+    assert_eq!(calls(&String::from_iter([0, 1, 2, 0, 1, 2].map(exchange))), ["2 alltoall 3 None 66"]);
+    assert_eq!(
+        calls(&String::from_iter([1, 2].map(exchange))),
+        ["1 sendrecv 3 None 22", "1 sendrecv 3 None 24"]
+    );
+}
+
+fn of_corpus(path: &str) -> Workload {
+    let corpus = std::path::PathBuf::from(std::env::var_os("COLLBENCH_CORPUS").unwrap());
+    workload("job", &collbench_records::read(&[corpus.join("jobs/pytorch").join(path)]).unwrap()).unwrap()
+}
+
+#[test]
+#[ignore = "needs the corpus in COLLBENCH_CORPUS"]
+fn corpus_jobs_give_one_steps_calls_on_their_groups_shapes() {
+    let workload = of_corpus("mixed-4");
+    let calls = workload.calls.iter().map(|(call, usage)| {
+        let (dtype, nodes, stride) = (call.dtype.unwrap(), call.nodes.unwrap(), call.stride.unwrap());
+        format!("{} {} {dtype} {}, {} {nodes} {stride}", usage.count, call.collective, call.bytes, call.ranks)
+    });
+    let expected = [
+        "4 allreduce bf16 4194304, 2 1 1",
+        "1 allreduce f32 33554432, 2 1 2",
+        "1 allreduce f32 4, 4 1 1",
+        "1 alltoall bf16 4194304, 4 1 1",
+    ];
+    assert_eq!(Vec::from_iter(calls), expected);
+    assert_eq!((workload.ranks, workload.steps.len()), (Some(4), 3));
+}
+
+#[test]
+#[ignore = "needs the corpus in COLLBENCH_CORPUS"]
+fn corpus_waits_for_a_late_rank_are_not_transfer_time() {
+    // Rank 0 waits 20 ms in each step's first all-gather. The transfers take some 0.12 ms each.
+    for (path, most_us) in [("fsdp-4-late", 300.0), ("fsdp-4-late/rank-0.json.gz", 1000.0)] {
+        let workload = of_corpus(path);
+        let longest_us = workload.steps.iter().flat_map(|step| &step.calls).map(|call| call.transfer_us);
+        assert!(longest_us.reduce(f64::max).unwrap() < most_us, "{path}");
+    }
+}
+
+#[test]
+#[ignore = "needs the corpus in COLLBENCH_CORPUS"]
+fn corpus_jobs_gain_from_free_calls_only_what_their_hosts_wait_for() {
+    let share = |path| {
+        let steps = of_corpus(path).steps;
+        let saved_us: f64 = steps.iter().map(|step| step.saving_us(|call| call.transfer_us)).sum();
+        saved_us / steps.iter().map(|step| step.duration_us).sum::<f64>()
+    };
+    // The late rank's GPU is idle between launches, though 4% of its step is exposed transfers.
+    assert!(share("fsdp-4-late") < 0.005);
+    // Here the host ends each step of 1.85 ms by waiting some 0.5 ms, and the transfers take a little longer.
+    assert!((0.22..0.32).contains(&share("mixed-4")));
+}

@@ -5,6 +5,7 @@ mod damaged;
 mod files;
 pub mod machine;
 mod overlap;
+mod saving;
 mod search;
 mod truth;
 mod variables;
