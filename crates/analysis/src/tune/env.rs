@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use collbench_core::collective::size;
 use collbench_core::{Error, Result};
-use collbench_run::{Axis, Cell, Env, Row, Status};
+use collbench_run::{Axis, Cell, Env, Row, Status, Timing};
 
 use super::advice::env_gain::BETWEEN_PROCESSES;
 use super::evidence::sound_rows;
@@ -12,7 +12,7 @@ use super::setting::Candidate;
 use super::workload::Call;
 use super::{EnvGain, Options, Shape, SizeGain, Workload};
 use crate::grouped;
-use crate::statistics::{Estimate, Margin};
+use crate::statistics::{Estimate, MOST_NOISE, Margin, downward_error};
 
 /// Without a workload, slower sizes may lose this share of the time that the faster ones save, with a call of each size.
 const MOST_LOSS: f64 = 0.05;
@@ -121,7 +121,7 @@ impl<'a> EnvComparison<'a> {
     pub fn of(rows: &[&Row], other_rows: &[&Row], options: &'a Options) -> Self {
         // A slow stray among the other's rows would pass for a gain. One among its own may be a real loss, so it counts.
         let ((_, noise), (sound, other_noise)) = (sound_rows(rows), sound_rows(other_rows));
-        let (own, other) = (default_times(rows, noise), default_times(&sound, other_noise));
+        let (own, other) = (default_times(rows, noise, options), default_times(&sound, other_noise, options));
         let ratios = other.iter().filter_map(|(key @ (curve, shape, bytes), time)| {
             Some((
                 curve.clone(),
@@ -265,13 +265,18 @@ fn curve_of(row: &Row) -> Cell {
 }
 
 /// The times of the engine's own choice, by curve and size.
-fn default_times(rows: &[&Row], noise: f64) -> BTreeMap<(Cell, Shape, u64), Estimate> {
+fn default_times(rows: &[&Row], noise: f64, options: &Options) -> BTreeMap<(Cell, Shape, u64), Estimate> {
     let own = rows.iter().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
+    let estimate = |timing: &Timing| match downward_error(timing).filter(|_| options.only_job_calls) {
+        // A job's long calls get few samples, and no other size makes up for one slow sample that widens the interval.
+        Some(error) => {
+            Estimate { log: timing.median_us.ln(), variance: error.max(noise.min(MOST_NOISE)).powi(2) }
+        }
+        None => Estimate::of(timing, noise),
+    };
     let time = |row: &&Row| {
-        Some((
-            (curve_of(row), Shape::of(row), row.cell.bytes),
-            Estimate::of(&row.cost().filter(|it| it.median_us > 0.0)?, noise),
-        ))
+        let timing = row.cost().filter(|it| it.median_us > 0.0)?;
+        Some(((curve_of(row), Shape::of(row), row.cell.bytes), estimate(&timing)))
     };
     grouped(own.filter_map(time))
         .into_iter()

@@ -5,6 +5,7 @@ use collbench_core::collective::Collective;
 
 use super::choices::two_regimes;
 use super::{advise_with, from_rows, warns};
+use crate::tune::env::choose_env;
 use crate::tune::{Options, Workload};
 
 fn read(text: &str) -> Result<Workload> {
@@ -90,4 +91,21 @@ fn a_spreadsheets_table_is_read_and_a_bad_file_is_refused_with_its_place() {
         let message = read(text).unwrap_err().to_string();
         assert!(message.contains(cause), "{message}");
     }
+}
+
+#[test]
+fn a_variable_may_win_on_a_jobs_one_call_despite_a_slow_sample_but_not_by_luck() {
+    let chosen = |median_us: f64, only_job_calls| {
+        let row = |(env, median_us): (&str, f64)| {
+            let mut row = super::machine::row(1 << 20, None, None, median_us);
+            let timing = row.timing.as_mut().unwrap();
+            (timing.low_us, timing.high_us) = (0.9 * median_us, 4.0 * median_us);
+            row.cell.env = env.parse().unwrap();
+            row
+        };
+        let rows = [("", 1000.0), ("A=1", median_us)].map(row);
+        let options = Options { only_job_calls, ..options("allreduce,16,1M,1") };
+        choose_env(&[Vec::from_iter(&rows)], &options).unwrap().env.to_string()
+    };
+    assert_eq!([chosen(500.0, true), chosen(800.0, true), chosen(500.0, false)], ["A=1", "", ""]);
 }
