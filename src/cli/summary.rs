@@ -59,7 +59,7 @@ impl Summary {
         }
     }
 
-    /// Prints the best choices, the bandwidths that have a figure, what stands out among the groups, and what to do next.
+    /// Prints the best choices, the bandwidths that have a figure or a ceiling, what stands out among the groups, and what to do next.
     pub fn print(&self, run: &Run, floors: &[Floor], figures: &Figures, as_json: bool) -> Result<Verdict> {
         let (checkup, below) = (Checkup::of(run), reference::gate(floors, run, figures));
         let assessment = Assessment::of(run, &checkup, &[], figures);
@@ -67,7 +67,10 @@ impl Summary {
             self.print_json(run, json!(checkup.findings), json!(below), json!(assessment.reference()))?;
         } else {
             self.print_tables(run)?;
-            let has_figures = assessment.bandwidth.iter().any(|it| it.status != Standing::NoFigure);
+            let has_figures = assessment
+                .bandwidth
+                .iter()
+                .any(|it| it.status != Standing::NoFigure || it.ceiling_gb_s.is_some());
             let bandwidth = has_figures.then(|| reference::text(&assessment.bandwidth, &assessment.notes));
             for part in bandwidth.into_iter().chain(nodes::suspects(&checkup)).chain(next_steps(run)) {
                 print(format_args!("\n{}", part.trim_end()))?;

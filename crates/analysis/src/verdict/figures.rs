@@ -20,6 +20,8 @@ pub const TOLERANCE: f64 = 0.05;
 pub const LARGE_BYTES: u64 = 1 << 30;
 
 const KEY_COLUMNS: [&str; 4] = ["gpus_per_node", "nodes", "collective", "busbw_gb_s"];
+const OPTIONAL_COLUMNS: [&str; 8] =
+    ["gpu", "fabric", "size_bytes", "kind", "cause", "engine", "condition", "source_url"];
 
 static PUBLISHED: LazyLock<Vec<Figure>> = LazyLock::new(|| {
     read("figures.csv".as_ref(), include_str!("figures.csv")).expect("a test reads the shipped table")
@@ -217,6 +219,13 @@ fn read(path: &Path, text: &str) -> Result<Vec<Figure>> {
 }
 
 fn read_figure(path: &Path, record: &Record) -> Result<Figure> {
+    // A misspelt column would make its figure hold for any GPU or size.
+    if let Some(name) =
+        record.column_names().find(|name| !KEY_COLUMNS.contains(name) && !OPTIONAL_COLUMNS.contains(name))
+    {
+        let known = [&KEY_COLUMNS[..], &OPTIONAL_COLUMNS].concat().join(", ");
+        return Err(Error::invalid(path.display(), format!("unknown column `{name}`. Known: {known}")));
+    }
     let text = |column| record.optional::<String>(column);
     let count = |column| record.required::<NonZeroU32>(column).map(NonZeroU32::get);
     let nodes = count("nodes")?;

@@ -44,6 +44,19 @@ pub fn gpu_model(name: &str) -> String {
     Vec::from_iter(name.to_uppercase().split([' ', '-']).filter(tells_models_apart)).join(" ")
 }
 
+impl Machine {
+    /// What all of a GPU's NVLinks carry in one direction.
+    pub(super) fn nvlink_gb_s(&self) -> Option<f64> {
+        match self.gpu.as_deref()? {
+            "V100" => Some(150.0),
+            "A100" => Some(300.0),
+            "H100" | "H200" => Some(450.0),
+            "B200" | "B300" | "GB200" | "GB300" => Some(900.0),
+            _ => None,
+        }
+    }
+}
+
 impl<'a> Inventory<'a> {
     /// `fabric` is what the user says joins the nodes.
     pub fn of(run: &'a Run, fabric: Option<&'a str>) -> Self {

@@ -174,6 +174,12 @@ fn without_a_figure_the_topologys_ceiling_is_given() {
     });
     let lines = bandwidth_lines(&assess(&run, &Figures::default()).bandwidth);
     assert_eq!(lines[0][6], "no matching figure; the topology's ceiling is 24");
+
+    let log = changed(self::run("A100-SXM4-40GB", 1, &[(GIB, 200.0)]), |row| {
+        row.cell.collective = Collective::Reduce
+    });
+    let lines = bandwidth_lines(&assess(&log, &Figures::default()).bandwidth);
+    assert_eq!(lines[0][6], "no matching figure; a GPU's NVLinks carry 300");
 }
 
 #[test]
@@ -233,6 +239,9 @@ fn a_users_table_comes_before_the_published_figures() {
         let text = format!("gpus_per_node,nodes,collective,busbw_gb_s\n{row}\n");
         assert!(Figures::default().add_table("own.csv".as_ref(), &text).is_err(), "{row}");
     }
+    let misspelt = "gpus_per_node,nodes,collective,busbw_gb_s,size\n8,1,allreduce,40,1M\n";
+    let refusal = Figures::default().add_table("own.csv".as_ref(), misspelt).unwrap_err();
+    assert!(refusal.to_string().contains("unknown column `size`"), "{refusal}");
 }
 
 #[test]

@@ -12,10 +12,6 @@ use super::machine::{Machine, NVLINK_DOMAIN};
 
 const MIB: u64 = 1 << 20;
 
-/// What all of a GPU's NVLinks carry in one direction, in GB/s, by NVIDIA's data sheets.
-const NVLINK_GB_S: [(&str, f64); 6] =
-    [("H100", 450.0), ("H200", 450.0), ("B200", 900.0), ("B300", 900.0), ("GB200", 900.0), ("GB300", 900.0)];
-
 /// What one operation sends over one link, in one direction.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct Traffic {
@@ -43,8 +39,7 @@ impl Traffic {
         let (cell, busbw_gb_s) = (&row.cell, row.bus_bandwidth()? / 1e9);
         let (ranks, nodes) = (f64::from(cell.ranks), f64::from(cell.nodes));
         let algorithm = row.used.algorithm.as_ref().unwrap_or(&cell.algorithm).built_in();
-        let nvlink_gb_s =
-            NVLINK_GB_S.iter().find(|(gpu, _)| machine.gpu.as_deref() == Some(gpu)).map(|it| it.1);
+        let nvlink_gb_s = machine.nvlink_gb_s();
         let is_nvls =
             algorithm.map_or(nvlink_gb_s.is_some_and(|it| busbw_gb_s > it), |it| it == Algorithm::Nvls);
         let is_one_domain = cell.nodes <= 1 || machine.fabric.as_deref() == Some(NVLINK_DOMAIN);

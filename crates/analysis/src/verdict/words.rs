@@ -146,8 +146,11 @@ pub fn bandwidth_lines(bandwidth: &[Bandwidth]) -> Vec<[String; 7]> {
 }
 
 fn result(it: &Bandwidth) -> String {
-    let ceiling =
-        it.ceiling_gb_s.map_or(String::new(), |gb_s| format!("; the topology's ceiling is {gb_s:.0}"));
+    let ceiling = match (it.ceiling_gb_s, it.test.machine.nvlink_gb_s()) {
+        (Some(gb_s), _) => format!("; the topology's ceiling is {gb_s:.0}"),
+        (None, Some(gb_s)) if it.test.machine.nodes == 1 => format!("; a GPU's NVLinks carry {gb_s}"),
+        _ => String::new(),
+    };
     match (it.status, &it.low[..], it.figure) {
         (Standing::AsExpected, ..) => "as expected".into(),
         (_, [only], _) if it.groups == 1 => {
