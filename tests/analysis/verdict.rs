@@ -107,7 +107,8 @@ fn a_known_good_run_or_a_table_sets_the_standard() {
 #[test]
 fn faults_and_gaps_get_no_all_clear() {
     for (run, verdict) in [
-        ("floor-wrong-a.log", "Not healthy: 2 cells went wrong."),
+        ("floor-wrong-a.log", "Not healthy: 2 cells gave wrong results."),
+        ("floor-died-a.log", "Not healthy: a test died on vale1 + vale2."),
         ("interrupted-run", "Cannot tell: some results are missing, and "),
         (
             "gate-old.log",
@@ -181,4 +182,17 @@ fn healthy_machines_of_the_corpus_are_as_expected() {
             collbench(&corpus_logs(), &format!("explain versions/{log}.log --min-busbw expected")).expect(0);
         assert!(text.starts_with("Healthy: "), "{text}");
     }
+}
+
+#[test]
+#[ignore = "needs the corpus in COLLBENCH_CORPUS"]
+fn the_pairs_of_the_corpus_blame_a_switch_and_no_node() {
+    let verdict = "Not healthy: no node is bad, but 2 sets of nodes, of 9 and 8, are slow only between each \
+                   other, so suspect a switch or an uplink; tests died on 5 pairs.";
+    assert_eq!(first_line(&collbench(&corpus_logs(), "explain pairs-8gpu").expect(0)), verdict);
+    let ticket = collbench(&corpus_logs(), "explain pairs-8gpu --format markdown").expect(0);
+    assert!(
+        ticket.contains("set 2: cnode2-005, cnode2-007,") && ticket.contains("### The slowest pairs"),
+        "{ticket}"
+    );
 }

@@ -2,7 +2,7 @@
 
 use collbench_analysis::explain::Explanation;
 use collbench_analysis::nodes::floor::Shortfall;
-use collbench_analysis::nodes::hosts;
+use collbench_analysis::nodes::{Finding, hosts};
 use collbench_analysis::sizes::is_aligned;
 use collbench_analysis::verdict::{
     Assessment, Figures, HEADINGS, Standing, Status, Traffic, bandwidth_lines, suspect_name,
@@ -95,7 +95,8 @@ pub fn document(assessment: &Assessment, explanation: &Explanation, below: Optio
         Status::Unknown => Outcome::NotJudged,
     };
     let mut checks = vec![(Some(outcome), ["verdict".into(), assessment.headline.clone()])];
-    checks.extend(checkup.findings.iter().map(|it| (failed, [it.name.clone(), it.evidence.clone()])));
+    let evidence = |it: &Finding| [vec![it.evidence.clone()], it.set_lines()].concat().join("; ");
+    checks.extend(checkup.findings.iter().map(|it| (failed, [it.name.clone(), evidence(it)])));
     checks.extend(explanation.suspects.iter().map(|it| (failed, [suspect_name(it), it.evidence.clone()])));
     let cleared = checkup.headline().filter(|_| checkup.findings.is_empty() && checkup.has_judged_all());
     checks.extend(cleared.map(|headline| (Some(Outcome::Passed), ["nodes".into(), headline])));
@@ -118,9 +119,11 @@ pub fn document(assessment: &Assessment, explanation: &Explanation, below: Optio
         Standing::Low => failed,
         _ => Some(Outcome::NotJudged),
     });
+    let pairs = checkup.slowest_pairs.iter().map(|it| (None, [it.hosts.join(" and "), it.evidence.clone()]));
     let mut tables = vec![
         (Table::new("Bandwidth", &HEADINGS, outcomes.zip(bandwidth_lines(&assessment.bandwidth))), 2),
         (Table::new("Checks", &["check", "finding"], checks), 1),
+        (Table::new("The slowest pairs", &["pair", "speed"], pairs), 1),
     ];
     for (title, cells) in fastest_cells(explanation) {
         let lines = cells.iter().map(|it| (None, size_fields(it.row)));

@@ -2,7 +2,7 @@
 
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{distinct, size};
-use collbench_run::{Axis, Run};
+use collbench_run::{Axis, Run, Status};
 
 use super::bandwidth::{Bandwidth, LowGroup};
 use super::figures::{Figure, Figures, Kind};
@@ -38,8 +38,17 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
     if !culprits.is_empty() {
         clauses.push(format!("{} {} at fault", listed(&culprits), is_or_are(culprits.len())));
     }
-    let others =
-        Vec::from_iter(checkup.findings.iter().filter(|it| it.bad_node().is_none()).map(|it| &it.name));
+    let rest = checkup.findings.iter().filter(|it| it.bad_node().is_none());
+    let (sets, others): (Vec<_>, Vec<_>) = rest.partition(|it| !it.sets.is_empty());
+    if let Some(sets) = sets.first() {
+        let how = if sets.share_of_median > 0.0 { "are slow" } else { "fail" };
+        let nobody = if culprits.is_empty() { "no node is bad, but " } else { "" };
+        clauses.push(format!(
+            "{nobody}{}, {how} only between each other, so suspect a switch or an uplink",
+            sets.name
+        ));
+    }
+    let others = Vec::from_iter(others.iter().map(|it| &it.name));
     if !others.is_empty() {
         clauses.push(format!(
             "the suspect{} {}",
@@ -48,9 +57,14 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
         ));
     }
     clauses.extend(slow_tests(bandwidth));
-    if !checkup.faulty_cells.is_empty() {
-        clauses.push(format!("{} went wrong", counted(checkup.faulty_cells.len(), "cell")));
-    }
+    let wrong = checkup.faulty_cells.iter().filter(|it| it.status == Status::Wrong).count();
+    clauses.extend((wrong > 0).then(|| format!("{} gave wrong results", counted(wrong, "cell"))));
+    clauses.extend(match &checkup.dead[..] {
+        [] => None,
+        [hosts] => Some(format!("a test died on {}", place(hosts))),
+        all if all.iter().all(|hosts| hosts.len() == 2) => Some(format!("tests died on {} pairs", all.len())),
+        all => Some(format!("tests died in {} groups", all.len())),
+    });
     clauses
 }
 
@@ -67,12 +81,15 @@ fn slow_tests(bandwidth: &[Bandwidth]) -> Option<String> {
 }
 
 fn places<'a>(groups: impl IntoIterator<Item = &'a LowGroup<'a>>) -> String {
-    let place = |group: &LowGroup| match group.hosts {
+    listed(&distinct(groups.into_iter().map(|group| place(group.hosts))))
+}
+
+fn place(nodes: &[String]) -> String {
+    match nodes {
         [] => "unknown hosts".into(),
         [one, other] => format!("{one} + {other}"),
         all => hosts(all),
-    };
-    listed(&distinct(groups.into_iter().map(place)))
+    }
 }
 
 /// A clause for each thing that stands in the way of an all-clear.
