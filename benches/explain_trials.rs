@@ -1,7 +1,7 @@
 //! How often `explain` names a planted fault first, and how often it accuses a healthy run.
 //!
-//! `cargo bench --bench explain_trials -- --seeds 4200..4400`. It exits with 1 if under 90% of the faults come
-//! first, or if over 5% of the healthy runs have a suspect.
+//! `cargo bench --bench explain_trials -- --seeds 4200..4400`. It exits with 1 if under 95% of the faults come
+//! first, or if over 1% of the healthy runs have a suspect.
 
 #[path = "../tests/explain/trial.rs"]
 mod trial;
@@ -16,7 +16,7 @@ use trial::{Program, Trial};
 
 #[derive(Parser)]
 struct Flags {
-    /// The detector's limits were chosen with seeds under 4000
+    /// The detector's limits were chosen with seeds under 4000 on the CPU, and from 6000 to 6999 on a GPU
     #[arg(long, value_name = "FIRST..END", default_value = "4200..4400", value_parser = seeds)]
     seeds: Range<u64>,
     /// cpu or cuda
@@ -65,5 +65,5 @@ fn main() -> ExitCode {
     let ((found, planted), (quiet, healthy)) = (count(&planted), count(&healthy));
     println!("The planted cause came first in {found} of {planted} runs.");
     println!("{} of {healthy} healthy runs had a suspect.", healthy - quiet);
-    ExitCode::from(u8::from(100 * found < 90 * planted || 100 * quiet < 95 * healthy))
+    ExitCode::from(u8::from(100 * found < 95 * planted || 100 * quiet < 99 * healthy))
 }

@@ -53,7 +53,7 @@ fn recorded_trials_give_the_planted_cause_and_no_other() {
         .unwrap()
         .map(|entry| entry.unwrap().file_name().into_string().unwrap());
     let names = Vec::from_iter(names.filter(|name| name != "README.md"));
-    assert_eq!(names.len(), 10, "{names:?}");
+    assert_eq!(names.len(), 14, "{names:?}");
     for name in names {
         let planted = match name.split('-').collect::<Vec<_>>()[..] {
             [.., "rank", rank] => vec![(rank.parse().unwrap(), None)],

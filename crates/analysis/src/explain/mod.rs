@@ -5,6 +5,7 @@
 
 mod breakdown;
 mod bursts;
+mod ends;
 mod index;
 mod links;
 mod moves;

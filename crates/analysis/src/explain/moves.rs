@@ -23,6 +23,8 @@ const HOST_QUANTILE: f64 = 0.1;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Target {
     OwnMemory,
+    /// A FIFO that a proxy empties.
+    Proxy,
     /// One peer's memory, with no proxy between.
     Peer(u32),
     Several,
@@ -56,10 +58,10 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, CostRat
             times_ns.entry(work).or_default().entry(mover).or_default().push(time_ns);
         }
     }
-    let (mut comparisons, share) = (Vec::new(), if backend == Backend::Cpu { HOST_QUANTILE } else { 0.5 });
+    let mut comparisons = Vec::new();
     for movers in times_ns.into_values() {
         let typical = |(mover, times_ns): (Mover, Vec<f64>)| {
-            Some((mover, times_ns.len() as u64, quantile(times_ns, share)?))
+            Some((mover, times_ns.len() as u64, typical_ns(times_ns, backend)?))
         };
         let movers: Vec<(Mover, u64, f64)> = movers.into_iter().filter_map(typical).collect();
         for &(mover, samples, time_ns) in &movers {
@@ -71,6 +73,14 @@ pub fn compare(indexes: &[Index], backend: Backend) -> Vec<(u32, Target, CostRat
         }
     }
     comparisons
+}
+
+/// On a GPU, a step that ends late shortens the next, which overlapped it. So only their sum means much.
+fn typical_ns(times_ns: Vec<f64>, backend: Backend) -> Option<f64> {
+    match backend {
+        Backend::Cpu => quantile(times_ns, HOST_QUANTILE),
+        Backend::Cuda => Some(times_ns.iter().sum::<f64>() / times_ns.len() as f64),
+    }
 }
 
 /// What other ranks take for the same step. A tree's root and leaf may have no equal. They are held against
@@ -103,7 +113,7 @@ fn describe(step: &KernelStep, proxied: &Proxied, backend: Backend) -> (Work, Mo
     ];
     let target = match (sent_copies, step.sent) {
         (0, _) => Target::OwnMemory,
-        (1, Some(_)) if host_fifos[1] == 1 => Target::OwnMemory,
+        (1, Some(_)) if host_fifos[1] == 1 => Target::Proxy,
         (1, Some(sent)) => Target::Peer(sent.peer),
         _ => Target::Several,
     };

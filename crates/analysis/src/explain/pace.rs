@@ -5,13 +5,13 @@
 
 use std::collections::BTreeMap;
 
-use collbench_core::event::KernelPhase;
+use collbench_core::event::{KernelPhase, KernelStep};
 
 use super::index::Index;
 use crate::statistics::lower_median;
 
 /// In healthy rings and trees, no rank waited in under a third as many of its steps as the middle rank did.
-const MOST_WAITING: f64 = 1.0 / 8.0;
+pub const MOST_WAITING: f64 = 1.0 / 8.0;
 
 /// Each rank's steps that moved data, and those of them that began with a wait.
 #[derive(Default)]
@@ -22,8 +22,7 @@ impl Pace {
         for step in index.trace.kernel.iter().filter(|step| step.bytes > 0) {
             let (steps, waits) = self.0.entry(step.rank).or_default();
             *steps += 1;
-            *waits +=
-                u64::from(step.phase_ns.iter().sum::<u64>() > step.phase_ns[KernelPhase::Move as usize]);
+            *waits += u64::from(has_waited(step));
         }
     }
 
@@ -33,4 +32,8 @@ impl Pace {
         let (own, usual) = (share(self.0.get(&rank)?), lower_median(self.0.values().map(share))?);
         (own < MOST_WAITING * usual).then_some((own, usual))
     }
+}
+
+pub fn has_waited(step: &KernelStep) -> bool {
+    step.phase_ns.iter().sum::<u64>() > step.phase_ns[KernelPhase::Move as usize]
 }

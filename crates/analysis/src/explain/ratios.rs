@@ -71,6 +71,11 @@ impl Quartiles {
         self.ratio_low >= SLOW_RATIO * other.ratio_high
     }
 
+    /// Whether it is nearer to healthy than to twice as slow.
+    pub fn is_nearer_normal(&self) -> bool {
+        self.ratio < SLOW_RATIO
+    }
+
     pub fn is_normal(&self) -> bool {
         self.ratio < NORMAL_RATIO
     }

@@ -6,6 +6,7 @@ use collbench_core::collective::{Backend, Transport};
 use collbench_run::{Engine, Row, RunInfo, node_names};
 use serde::Serialize;
 
+use super::ends::{Ends, SlowEnd};
 use super::index::Index;
 use super::links::{self, LinkTime, Network};
 use super::moves::{self, Target};
@@ -51,11 +52,13 @@ pub struct Evidence<'a> {
     info: &'a RunInfo,
     /// The ranks that ran the native engine's steps.
     ranks: BTreeSet<u32>,
-    moves: BTreeMap<u32, BTreeMap<Target, Vec<CostRatio>>>,
+    /// By rank and target, each with its cell.
+    moves: BTreeMap<u32, BTreeMap<Target, Vec<(u32, CostRatio)>>>,
     links: BTreeMap<(RankOrLink, LinkTime), Vec<CostRatio>>,
     stalls: Stalls,
     /// Of the native engine on GPUs.
     pace: Pace,
+    ends: Ends,
     is_on_host: bool,
 }
 
@@ -64,8 +67,8 @@ type Suspicion = (RankOrLink, f64, String);
 
 impl<'a> Evidence<'a> {
     pub fn new(info: &'a RunInfo) -> Self {
-        let (ranks, moves, links, stalls, pace) = Default::default();
-        Self { info, ranks, moves, links, stalls, pace, is_on_host: false }
+        let (ranks, moves, links, stalls, pace, ends) = Default::default();
+        Self { info, ranks, moves, links, stalls, pace, ends, is_on_host: false }
     }
 
     pub fn add_cell(&mut self, row: &Row, indexes: &[Index], paths: &[Vec<Segment>], clock_error_ns: u64) {
@@ -74,8 +77,14 @@ impl<'a> Evidence<'a> {
             self.is_on_host = row.cell.backend == Backend::Cpu;
             self.ranks.extend(indexes.iter().flat_map(Index::ranks));
             indexes.iter().filter(|_| !self.is_on_host).for_each(|index| self.pace.add(index));
+            self.ends.add_cell(row, indexes);
             for (rank, target, comparison) in moves::compare(indexes, row.cell.backend) {
-                self.moves.entry(rank).or_default().entry(target).or_default().push(comparison);
+                self.moves
+                    .entry(rank)
+                    .or_default()
+                    .entry(target)
+                    .or_default()
+                    .push((row.cell.number, comparison));
             }
         }
         let node_of = |rank: u32| self.info.devices.get(rank as usize).map_or(rank, |device| device.node);
@@ -130,6 +139,7 @@ impl<'a> Evidence<'a> {
         }
         let slow_links = BTreeSet::from_iter(of_links.iter().map(|&(link, ..)| link));
         suspicions.extend(of_links);
+        suspicions.extend(self.ends.slow().map(suspicion_of_end));
         suspicions.extend(self.stalls.staller().map(suspicion_of_stalls));
 
         suspicions.sort_by(|(_, a, _), (_, b, _)| b.total_cmp(a));
@@ -173,7 +183,10 @@ impl<'a> Evidence<'a> {
 
     fn comparisons(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> impl Iterator<Item = &CostRatio> {
         let targets = self.moves.get(&rank).into_iter().flatten();
-        targets.filter(move |&(&target, _)| wanted(target)).flat_map(|(_, comparisons)| comparisons)
+        targets
+            .filter(move |&(&target, _)| wanted(target))
+            .flat_map(|(_, comparisons)| comparisons)
+            .map(|(_, it)| it)
     }
 
     fn slow_moves(&self, rank: u32, wanted: impl Fn(Target) -> bool) -> Option<Quartiles> {
@@ -224,20 +237,56 @@ impl<'a> Evidence<'a> {
     fn suspicions_of_links(&self, rank: u32, peers: &[(u32, Quartiles)]) -> Option<Vec<Suspicion>> {
         let stand_out =
             |rest: &Quartiles| peers.iter().all(|(_, quartiles)| quartiles.is_far_slower_than(rest));
-        let rest = self.other_moves(rank, peers).filter(|rest| rest.is_normal() || stand_out(rest))?;
+        // On a GPU, the moves that follow a slow one, or take its data, look somewhat slow too.
+        let is_normal =
+            |rest: &Quartiles| if self.is_on_host { rest.is_normal() } else { rest.is_nearer_normal() };
+        let lead = self.lead_of_last_steps(rank);
+        let rest = self
+            .other_moves(rank, peers)
+            .filter(|rest| is_normal(rest) || stand_out(rest) || lead.is_some())?;
+        let others = match lead.filter(|_| !is_normal(&rest)) {
+            Some(lead) => format!(
+                "In the same cells, their ratio is {lead:.2} times that of rank {rank}'s last steps, which send nothing."
+            ),
+            None => format!("The other moves of rank {rank} take {:.2} times.", rest.ratio),
+        };
         let of_link = |&(peer, quartiles): &(u32, Quartiles)| {
-            let slow = about_moves("The moves that write to it take", quartiles);
-            let evidence = format!("{slow} The other moves of rank {rank} take {:.2} times.", rest.ratio);
+            let evidence = format!("{} {others}", about_moves("The moves that write to it take", quartiles));
             (RankOrLink::link(rank, peer), quartiles.ratio, evidence)
         };
-        let of_rank = self.slow_moves(rank, |target| is_other(target, peers)).map(|quartiles| {
-            (
-                RankOrLink::rank(rank),
-                quartiles.ratio,
-                about_moves("Its moves that use no slow link take", quartiles),
-            )
-        });
+        let of_rank = self.slow_moves(rank, |target| is_other(target, peers)).filter(|_| lead.is_none()).map(
+            |quartiles| {
+                (
+                    RankOrLink::rank(rank),
+                    quartiles.ratio,
+                    about_moves("Its moves that use no slow link take", quartiles),
+                )
+            },
+        );
         Some(peers.iter().map(of_link).chain(of_rank).collect())
+    }
+
+    /// How much quicker a ring's last steps look than its sending steps, if that clears a rank on a GPU. Those of one cell
+    /// are compared, since they share whatever else makes the rank look slow there.
+    ///
+    /// A rank that sets the pace finds its data ready, so all its moves include a load that the others spend waiting. Its
+    /// sending steps overlap, which hides part of a slowdown, and a last step cannot. So the last steps look the slower if
+    /// the rank is at fault, and any lead of theirs clears it.
+    fn lead_of_last_steps(&self, rank: u32) -> Option<f64> {
+        let [(Target::OwnMemory, ends), (Target::Peer(_), sends)] = Vec::from_iter(&self.moves[&rank])[..]
+        else {
+            return None;
+        };
+        let in_cell = |moves: &[(u32, CostRatio)], wanted: u32| {
+            Quartiles::however_few(moves.iter().filter(|&&(cell, _)| cell == wanted).map(|(_, it)| it))
+        };
+        let contrast = |&(cell, end): &(u32, CostRatio)| {
+            Some(CostRatio { ratio: in_cell(sends, cell)?.ratio / in_cell(ends, cell)?.ratio, ..end })
+        };
+        let contrasts = Quartiles::of(&Vec::from_iter(ends.iter().filter_map(contrast)));
+        let is_clear =
+            |it: Quartiles| if self.pace.set_by(rank).is_some() { it.ratio > 1.0 } else { !it.is_normal() };
+        contrasts.filter(|&it| !self.is_on_host && is_clear(it)).map(|it| it.ratio)
     }
 
     /// Those that write to none of `peers`.
@@ -273,6 +322,17 @@ fn sentence(what: &str, quartiles: Quartiles, others: &str, unit: &str) -> Strin
         "{what} {ratio:.2} times the time of {others} ({samples} {unit}; the middle half of {comparisons} \
          comparisons give {ratio_low:.2} to {ratio_high:.2})."
     )
+}
+
+fn suspicion_of_end(SlowEnd { subject, peer, sending, keeping }: SlowEnd) -> Suspicion {
+    let what =
+        format!("It sets the pace at an end of the tree, where the moves that write to rank {peer} take");
+    let slow = sentence(&what, sending, "the inner ranks' moves", "steps");
+    let others = match keeping {
+        Some(keeping) => format!("The other moves of rank {} take {:.2} times.", subject.rank, keeping.ratio),
+        None => "It has no other moves, so the cause may be that link.".into(),
+    };
+    (subject, sending.ratio, format!("{slow} {others}"))
 }
 
 fn suspicion_of_stalls(staller: Staller) -> Suspicion {
