@@ -59,7 +59,7 @@ pub fn folder_of_dumps(calls: [u64; 3]) -> tempfile::TempDir {
 fn a_hang_exits_with_1_and_a_job_that_ended_with_0() {
     let stuck = folder_of_dumps([5, 4, 5]);
     let text = collbench(stuck.path(), "job .").expect(1);
-    assert!(text.contains("The job is stuck on rank 1. 2 other ranks only wait."), "{text}");
+    assert!(text.contains("The job is stuck on rank 1. Another 2 ranks only wait."), "{text}");
     assert!(
         text.contains("ranks 0, 2 in allreduce of 1 KiB f32 (call 5 of group 0, default_pg), for rank 1"),
         "{text}"
@@ -109,6 +109,9 @@ fn nvidias_hangs_name_exactly_the_faulty_ranks() {
         let dir = corpus("public/flight-recorder").join(case);
         let expected = |ranks: &[u32]| Value::from_iter(ranks.iter().map(|rank| json!([rank, "missing"])));
         assert_eq!(suspects(&diagnosis(&dir, ".", 1)), expected(&faulty), "{case}");
+        let waits = diagnosis(&dir, ".", 1)["hang"]["waits"].take();
+        let waiting = waits.as_array().unwrap().iter().map(|wait| wait["waiting"].as_array().unwrap().len());
+        assert_eq!(waiting.sum::<usize>(), 14, "{case}: each other rank waits in one call");
         // The loss of any one dump costs only that rank.
         for lost in 0..16 {
             let paths =

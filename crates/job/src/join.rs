@@ -1,10 +1,11 @@
 //! The records of one kind, joined: which ranks' groups are the same, and which of their calls.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use collbench_core::collective::Collective;
 use collbench_records::{Call, Operation, Record, Source};
+use foldhash::{HashMap, HashMapExt};
 use rayon::prelude::*;
 
 use crate::CallName;

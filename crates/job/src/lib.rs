@@ -134,10 +134,10 @@ impl Diagnosis {
         };
         let sized = jobs.iter().find(|job| has_call(job, |call| call.bytes.is_some()));
         self.counted = sized.or(jobs.first()).map(|job| job.source);
-        let mut stragglers = None;
+        let (mut stragglers, mut is_settled) = (Vec::new(), false);
         for job in jobs {
             let is_counted = self.counted == Some(job.source);
-            let is_compared = stragglers.is_none() && has_call(job, |call| call.duration_us.is_some());
+            let is_compared = !is_settled && has_call(job, |call| call.duration_us.is_some());
             let records = || job.processes.iter().map(|process| process.record);
             if job.source == Source::Kineto {
                 self.times = records().map(RankTime::of).collect();
@@ -147,9 +147,12 @@ impl Diagnosis {
             }
             let steps = records().map(|record| record.steps.len() as u32).max().filter(|steps| *steps > 0);
             let (traffic, groups) = traffic::count(job, steps, machines);
-            if is_compared {
-                stragglers = late::judge(job, &groups, &mut self.notes);
-                stragglers.iter_mut().for_each(|suspects| suspects.extend(slow::judge(job, &mut self.notes)));
+            if is_compared && let Some(late) = late::judge(job, &groups, &mut self.notes) {
+                stragglers = late;
+                stragglers.extend(slow::judge(job, &mut self.notes));
+                self.has_compared_times = true;
+                // The late rank may be the one whose record is lacking.
+                is_settled = !stragglers.is_empty() || job.processes.len() >= job.world as usize;
             }
             if is_counted {
                 self.step_us =
@@ -157,12 +160,11 @@ impl Diagnosis {
                 (self.steps, self.traffic, self.groups) = (steps, traffic, groups);
             }
         }
-        self.has_compared_times = stragglers.is_some();
-        if stragglers.is_none() && self.hang.is_none() {
+        if !self.has_compared_times && self.hang.is_none() {
             let has_times = jobs.iter().any(|job| has_call(job, |call| call.duration_us.is_some()));
             self.notes.push(if has_times { Note::NoPeers } else { Note::NoTimes });
         }
-        self.suspects.extend(stragglers.into_iter().flatten());
+        self.suspects.extend(stragglers);
     }
 }
 

@@ -122,14 +122,11 @@ impl Display for Cause {
             Self::Ranks { ranks: all, waiting: 0 } => {
                 write!(out, "The calls of {} do not match the others'.", ranks(all))
             }
+            Self::Ranks { ranks: all, waiting: 1 } => {
+                write!(out, "The job is stuck on {}. Another rank only waits.", ranks(all))
+            }
             Self::Ranks { ranks: all, waiting } => {
-                let verb = if *waiting == 1 { "waits" } else { "wait" };
-                write!(
-                    out,
-                    "The job is stuck on {}. {} only {verb}.",
-                    ranks(all),
-                    counted(waiting, "other rank")
-                )
+                write!(out, "The job is stuck on {}. Another {waiting} ranks only wait.", ranks(all))
             }
             Self::EvenMismatch(sides) => {
                 let sides =

@@ -1,7 +1,7 @@
 //! PyTorch's Flight Recorder dumps: one rank's latest calls and their states, as a pickle or as JSON.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::io::{self, Read};
 use std::path::Path;
 use std::sync::Arc;
@@ -155,7 +155,7 @@ fn groups(dump: &Dump) -> (Vec<Group>, Vec<u32>) {
         ..Group::default()
     };
     let mut groups = Vec::new();
-    let mut by_name = HashMap::new();
+    let mut by_name = foldhash::HashMap::default();
     for (name, config) in &dump.pg_config {
         by_name.insert(name.as_str(), groups.len());
         groups.push(group(name, &config.desc, pytorch::list(&config.ranks)));
@@ -212,7 +212,7 @@ fn calls(
     // Stacks are large, and only these are ever shown.
     const MOST_STACKS: usize = 64;
     let mut stacks_left = MOST_STACKS;
-    let mut operations = HashMap::new();
+    let mut operations = foldhash::HashMap::default();
     let mut calls = Vec::<Call>::with_capacity(dump.entries.len());
     // Where the calls with the latest group and sequence number begin.
     let mut batch = 0;

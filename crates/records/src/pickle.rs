@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::io;
+use std::ops::Range;
 
 use serde::de::value::{Error, MapDeserializer, SeqDeserializer};
 use serde::de::{Error as _, IntoDeserializer, Visitor};
@@ -19,7 +20,7 @@ enum Value<'a> {
     Int(i64),
     Float(f64),
     Text(&'a str),
-    /// An index into `Pickle::items`. A tuple is a list too.
+    /// An index into `Containers::places`. A tuple is a list too.
     List(usize),
     /// The same, with keys and values in turn.
     Dict(usize),
@@ -27,7 +28,7 @@ enum Value<'a> {
 
 pub struct Pickle<'a> {
     root: Value<'a>,
-    items: Vec<Vec<Value<'a>>>,
+    containers: Containers<'a>,
     work_left: Cell<usize>,
 }
 
@@ -41,12 +42,41 @@ pub struct Node<'p, 'a> {
 impl<'a> Pickle<'a> {
     pub fn parse(bytes: &'a [u8]) -> io::Result<Self> {
         let mut machine = Machine { rest: bytes, ..Machine::default() };
+        // Most items are references of two bytes.
+        machine.containers.items.reserve((bytes.len() / 2).min(1 << 20));
         let root = machine.run()?;
-        Ok(Self { root, items: machine.items, work_left: Cell::new(bytes.len() * WORK_PER_BYTE) })
+        Ok(Self { root, containers: machine.containers, work_left: Cell::new(bytes.len() * WORK_PER_BYTE) })
     }
 
     pub fn root(&self) -> Node<'_, 'a> {
         Node { pickle: self, value: self.root }
+    }
+}
+
+/// The items of all lists and dictionaries in one allocation, since a dump has tens of thousands of small ones.
+#[derive(Default)]
+struct Containers<'a> {
+    items: Vec<Value<'a>>,
+    /// Where each one's items are, and where its room ends.
+    places: Vec<(Range<usize>, usize)>,
+}
+
+impl<'a> Containers<'a> {
+    fn get(&self, index: usize) -> &[Value<'a>] {
+        &self.items[self.places[index].0.clone()]
+    }
+
+    fn extend(&mut self, index: usize, more: &[Value<'a>]) {
+        let (place, room_end) = &mut self.places[index];
+        if place.end + more.len() > *room_end {
+            // It moves to the end, and its room doubles.
+            let (start, length) = (self.items.len(), place.len());
+            self.items.extend_from_within(place.clone());
+            (*place, *room_end) = (start..start + length, start + 2 * length + more.len());
+            self.items.resize(*room_end, Value::None);
+        }
+        self.items[place.end..][..more.len()].copy_from_slice(more);
+        place.end += more.len();
     }
 }
 
@@ -56,7 +86,7 @@ struct Machine<'a> {
     stack: Vec<Value<'a>>,
     marks: Vec<usize>,
     memo: Vec<Value<'a>>,
-    items: Vec<Vec<Value<'a>>>,
+    containers: Containers<'a>,
 }
 
 fn malformed() -> io::Error {
@@ -155,9 +185,11 @@ impl<'a> Machine<'a> {
 
     /// Makes a container of the stack's values from `from` on.
     fn collect(&mut self, container: fn(usize) -> Value<'a>, from: usize) -> io::Result<()> {
-        self.items.push(self.stack.get(from..).ok_or_else(malformed)?.to_vec());
+        let index = self.containers.places.len();
+        self.containers.places.push((0..0, 0));
+        self.containers.extend(index, self.stack.get(from..).ok_or_else(malformed)?);
         self.stack.truncate(from);
-        self.stack.push(container(self.items.len() - 1));
+        self.stack.push(container(index));
         Ok(())
     }
 
@@ -166,7 +198,8 @@ impl<'a> Machine<'a> {
         let Some(&(Value::List(index) | Value::Dict(index))) = self.stack.get(from.wrapping_sub(1)) else {
             return Err(malformed());
         };
-        self.items[index].extend(self.stack.drain(from..));
+        self.containers.extend(index, &self.stack[from..]);
+        self.stack.truncate(from);
         Ok(())
     }
 }
@@ -175,7 +208,7 @@ impl<'p, 'a> Node<'p, 'a> {
     /// A dictionary's value.
     pub fn get(self, key: &str) -> Option<Self> {
         let Value::Dict(index) = self.value else { return None };
-        let mut pairs = self.pickle.items[index].chunks_exact(2);
+        let mut pairs = self.pickle.containers.get(index).chunks_exact(2);
         let pair = pairs.find(|pair| matches!(pair[0], Value::Text(text) if text == key))?;
         Some(Self { value: pair[1], ..self })
     }
@@ -183,7 +216,7 @@ impl<'p, 'a> Node<'p, 'a> {
     /// A list's item.
     pub fn at(self, position: usize) -> Option<Self> {
         let Value::List(index) = self.value else { return None };
-        Some(Self { value: *self.pickle.items[index].get(position)?, ..self })
+        Some(Self { value: *self.pickle.containers.get(index).get(position)?, ..self })
     }
 
     fn spend(self, work: usize) -> Result<(), Error> {
@@ -195,8 +228,8 @@ impl<'p, 'a> Node<'p, 'a> {
     fn items(self, index: usize) -> Result<&'p [Value<'a>], Error> {
         // An item costs about as much as this many bytes of text.
         const ITEM_WORK: usize = 16;
-        let items = &self.pickle.items[index];
-        self.spend(items.len() * ITEM_WORK).map(|()| &items[..])
+        let items = self.pickle.containers.get(index);
+        self.spend(items.len() * ITEM_WORK).map(|()| items)
     }
 }
 

@@ -287,6 +287,15 @@ fn a_pickle_of_more_than_plain_values_is_refused() {
 }
 
 #[test]
+fn lists_that_a_pickle_fills_in_turns_keep_their_order() {
+    // The outer list grows between the inner ones, as Python writes lists of over 1,000 items.
+    let bytes = b"]](K\x01K\x02ea]K\x03aK\x04aK\x05aa(](K\x06e)e.";
+    let pickle = pickle::Pickle::parse(bytes).unwrap();
+    let lists: Vec<Vec<u8>> = serde::Deserialize::deserialize(pickle.root()).unwrap();
+    assert_eq!(lists, [vec![1, 2], vec![3, 4, 5], vec![6], vec![]]);
+}
+
+#[test]
 fn a_short_pickle_that_stands_for_a_vast_value_is_refused() {
     let repeated =
         |first: &[u8], memo: u8| [b"](", first, &[b'q', memo], &[b'h', memo].repeat(2000), b"e"].concat();

@@ -1,6 +1,6 @@
 //! Members of a group that make different calls under one sequence number.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use collbench_core::collective::{Collective, DataType};
 use collbench_records::{Call, Operation, State};
@@ -20,7 +20,7 @@ pub fn first(job: &Job, group: usize) -> Option<Result<Vec<Suspect>, Cause>> {
     let members = || job.groups[group].processes.iter().map(|&index| &job.processes[index]);
     let calls =
         || members().flat_map(|process| process.collectives(group).iter().map(move |call| (process, *call)));
-    let mut seen = HashMap::new();
+    let mut seen = foldhash::HashMap::default();
     // Some versions count a batch of sends as a collective, on the ranks that take part.
     let is_numbered_alike = |call: &Call| !job.groups[group].has_sends || call.state != State::Completed;
     let calls = || calls().filter(|(_, call)| is_numbered_alike(call));

@@ -126,11 +126,16 @@ fn never_finished(dumps: &Dumps, open: &[OpenCall]) -> Vec<Suspect> {
                 && (is_alone || (is_next_finished && next_needs_all(rank)))
             {
                 let evidence = Evidence::NeverFinished { call: open.name.clone() };
-                suspects.push(Suspect::new(rank, evidence).with_stack_of(call));
+                suspects.push((
+                    call.issued_us.unwrap_or_default(),
+                    Suspect::new(rank, evidence).with_stack_of(call),
+                ));
             }
         }
     }
-    suspects
+    // A rank keeps the first evidence against it, which should be its oldest call.
+    suspects.sort_by(|one, other| one.0.total_cmp(&other.0));
+    suspects.into_iter().map(|(_, suspect)| suspect).collect()
 }
 
 /// Ranks whose GPU never reached a call that others run. Only dumps with timing tell that.
@@ -231,8 +236,9 @@ fn out_of_order(dumps: &Dumps, open: &[OpenCall], deadlocked: &BTreeSet<u32>) ->
 
 impl Wait {
     fn of(open: &OpenCall, is_suspect: impl Fn(&u32) -> bool) -> Option<Self> {
-        let (suspects, waiting): (Vec<u32>, Vec<u32>) =
+        let (suspects, mut waiting): (Vec<u32>, Vec<u32>) =
             open.arrived.iter().partition(|rank| is_suspect(rank));
+        waiting.retain(|rank| open.issuer.is_none_or(|issuer| issuer == *rank));
         let own = |(rank, progress): &(u32, Progress<'_>)| match progress {
             Progress::Unfinished(Some(call)) if waiting.first() == Some(rank) => Some((*call).clone()),
             _ => None,

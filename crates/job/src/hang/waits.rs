@@ -11,6 +11,8 @@ use crate::CallName;
 pub struct OpenCall<'a> {
     pub name: CallName,
     pub group: usize,
+    /// The rank that issued it, if it is a send or a receive. Its peer's call is another.
+    pub issuer: Option<u32>,
     /// As one of the ranks that issued it recorded it.
     pub call: &'a Call,
     pub members: Vec<(u32, Progress<'a>)>,
@@ -48,7 +50,8 @@ pub fn open_calls<'a>(dumps: &Dumps<'_, 'a>) -> Vec<OpenCall<'a>> {
                     _ => false,
                 };
                 let arrived = members.iter().filter(has_arrived).map(|(member, _)| *member).collect();
-                OpenCall { name: dumps.job.name(process, call), group, call, members, arrived }
+                let issuer = pair.map(|_| rank);
+                OpenCall { name: dumps.job.name(process, call), group, issuer, call, members, arrived }
             });
         }
     }

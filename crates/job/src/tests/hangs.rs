@@ -134,7 +134,7 @@ fn two_stopped_hosts_are_both_named() {
     let faults = [(5, Fault::HostStops), (14, Fault::HostStops)];
     let diagnosis = diagnose(MadeUpJob::play(layout, &faults, &mut random).dumps(Recorder::default()));
     assert_eq!(suspects(&diagnosis), [(5, Missing), (14, Missing)]);
-    assert_eq!(diagnosis.headline(), "The job is stuck on ranks 5, 14. 14 other ranks only wait.");
+    assert_eq!(diagnosis.headline(), "The job is stuck on ranks 5, 14. Another 14 ranks only wait.");
 }
 
 #[test]

@@ -76,6 +76,15 @@ fn the_later_of_two_ranks_comes_first() {
 }
 
 #[test]
+fn a_late_rank_whose_trace_is_lacking_is_found_in_the_dumps() {
+    let [mut traces, dumps] =
+        both_kinds(&play(Layout { tensor: 1, data: 4, stages: 1 }, &[(2, Fault::Late(20_000.0))]));
+    traces[2].is_cut_off = true;
+    assert_eq!(suspects(&diagnose(traces.clone())), []);
+    assert_eq!(suspects(&diagnose([traces, dumps].concat())), [(2, Late)]);
+}
+
+#[test]
 fn one_step_is_too_few_to_name_a_rank() {
     let mut traces = play(Layout { tensor: 1, data: 4, stages: 1 }, &[(2, Fault::Late(20_000.0))]).traces();
     traces
