@@ -199,7 +199,7 @@ fn fuzz_nccl_debug_and_inspector() {
     let inspector = r#"{"header":{"id":"0x7","rank":0,"n_ranks":2,"nnodes":1},"metadata":{"hostname":"a","pid":1},"coll_perf":{"coll":"AllGather","coll_sn":7,"coll_msg_size_bytes":64,"coll_exec_time_us":12}}"#;
     run_on_file(&[log.as_bytes(), inspector.as_bytes()], |path| {
         if let Ok(records) = collbench_records::read(&[path.into()]) {
-            collbench_job::Diagnosis::of(&records);
+            collbench_job::Diagnosis::of(&records, &Figures::default());
             _ = collbench_job::workload("job", &records);
         }
     });

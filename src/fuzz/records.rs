@@ -37,6 +37,7 @@ fn fuzz_beside(seed: &[u8], sound: &[u8]) {
     run(&[seed], |bytes| {
         if let Ok(records) = read(bytes) {
             let diagnosis = Diagnosis::of(&records, &Figures::default());
+            _ = collbench_job::workload("job", &records);
             serde_json::to_string(&diagnosis).unwrap();
             Page::new("job", &records, &diagnosis).write(&mut std::io::sink()).unwrap();
         }

@@ -60,6 +60,8 @@ pub struct Times {
     /// The upper median.
     pub usual_us: f64,
     pub members: usize,
+    /// From the last member's launch to the start of the transfer.
+    pub queued_us: Option<f64>,
 }
 
 impl<'a> Job<'a> {
@@ -119,13 +121,20 @@ impl<'a> Job<'a> {
     fn time_calls(&self, group: usize) -> HashMap<CallKey, Times> {
         let calls =
             self.groups[group].processes.iter().flat_map(|&index| self.processes[index].collectives(group));
-        let mut durations = HashMap::<CallKey, Vec<f64>>::new();
-        for (key, duration_us) in calls.filter_map(|call| key(call).zip(call.duration_us)) {
-            durations.entry(key).or_default().push(duration_us);
+        let mut durations = HashMap::<CallKey, Vec<(f64, &Call)>>::new();
+        for (key, timed) in calls.filter_map(|call| Some((key(call)?, (call.duration_us?, *call)))) {
+            durations.entry(key).or_default().push(timed);
         }
-        let times = |mut each: Vec<f64>| {
-            each.sort_by(f64::total_cmp);
-            Times { least_us: each[0], usual_us: each[each.len() / 2], members: each.len() }
+        let times = |mut each: Vec<(f64, &Call)>| {
+            each.sort_by(|a, b| a.0.total_cmp(&b.0));
+            let (least_us, usual_us) = (each[0].0, each[each.len() / 2].0);
+            let last_launch_us = each.iter().filter_map(|(_, call)| launch_to_end_us(call)).reduce(f64::min);
+            Times {
+                least_us,
+                usual_us,
+                members: each.len(),
+                queued_us: last_launch_us.map(|us| us - least_us),
+            }
         };
         durations.into_iter().map(|(key, each)| (key, times(each))).collect()
     }
@@ -195,6 +204,10 @@ impl<'a> Process<'a> {
 /// `None` for a send or a receive.
 pub fn key(call: &Call) -> Option<CallKey> {
     Some((call.sequence?, kind(call.operation))).filter(|_| !call.operation.is_send_or_recv())
+}
+
+pub fn launch_to_end_us(call: &Call) -> Option<f64> {
+    Some(call.kernel.as_ref()?.span.end_us - call.issued_us?)
 }
 
 /// An operation without what differs between the ranks that take part.

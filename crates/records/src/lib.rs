@@ -20,4 +20,3 @@ mod unpack;
 pub use files::{Problem, Records, read};
 pub use model::*;
 pub use nccl_log::{Fact, Plugin, Setup, Warning};
-pub use spans::outside_us;
