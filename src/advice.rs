@@ -36,7 +36,8 @@ pub fn confirmed(run: &Run) -> Result<Option<Recommendation>> {
     let folder = if Run::is_data_file(&path) { path.parent().unwrap_or(Path::new("")) } else { &path };
     let stored = folder.join(files::FOLDER).join(files::ADVICE_FILE);
     let advice = stored.exists().then(|| files::parse_advice(&stored, &read_text(&stored)?)).transpose()?;
-    Ok(advice.filter(|advice| advice.confirmation.is_some()))
+    // The rows alone do not say what a workload weighed.
+    Ok(advice.filter(|advice| advice.confirmation.is_some() || advice.basis.workload.is_some()))
 }
 
 /// The configuration file that the runs' jobs had, and that this user has.

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::stand_in::stand_in_nccl;
-use crate::{columns, sweep, sweep_with};
+use crate::{binary, columns, sweep, sweep_with};
 
 const QUICK: &str = "--backend cpu --cell-time 1ms --batch 1 --trace off";
 
@@ -83,6 +83,12 @@ fn tuned(job: &Path, flags: &str, environment: &[(&str, &str)]) -> (String, Valu
     let run = sweep_with(&flags, environment);
     let sizes = BTreeSet::from_iter(columns(&run.rows(0), "bytes"));
     assert_eq!(Vec::from_iter(sizes), ["16400", "4096", "65536"]);
+    let again = std::process::Command::new(binary()).arg("tune").arg(run.folder()).output().unwrap();
+    let again = String::from_utf8(again.stdout).unwrap();
+    assert_eq!(
+        [again.lines().next(), again.lines().last()],
+        [run.stdout.lines().next(), run.stdout.lines().last()]
+    );
     let stored = std::fs::read(run.folder().join("tuned/tune.json")).unwrap();
     (run.stdout, serde_json::from_slice(&stored).unwrap())
 }

@@ -27,6 +27,8 @@ pub fn recommend<'a>(
     let used = Vec::from_iter(sources.iter().filter(is_used).map(|source| source.run));
 
     let (mut options, mut searched_env) = (options.clone(), None);
+    options.only_job_calls =
+        options.workload.is_some() && used.iter().all(|run| run.info.plan.flags.workload.is_some());
     for run in &used {
         if let Some(earlier) = lookup.confirmed(run)? {
             options.constraints.keep_to(&earlier);

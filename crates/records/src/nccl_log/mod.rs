@@ -58,7 +58,7 @@ impl Log {
         if !line.as_bytes().windows(4).any(|four| four.eq_ignore_ascii_case(b"nccl")) {
             return;
         }
-        let written = Vec::from_iter(line.split_whitespace()).join(" ");
+        let written = Vec::from_iter(without_colours(line).split_whitespace()).join(" ");
         let line = Text { written: &written, lower: &written.to_ascii_lowercase() };
         let warning = |text: Text, before: &str, is_own| Warning {
             line: number,
@@ -119,4 +119,12 @@ impl Log {
         }
         processes.into_iter().flat_map(|process| process.into_records(path, has_gaps)).collect()
     }
+}
+
+/// A terminal's code starts with an escape, and ends with a letter.
+fn without_colours(line: &str) -> String {
+    let mut parts = line.split('\x1b');
+    let first = parts.next().unwrap_or_default();
+    let after_codes = parts.filter_map(|part| Some(part.split_once(|it: char| it.is_ascii_alphabetic())?.1));
+    [first].into_iter().chain(after_codes).collect()
 }

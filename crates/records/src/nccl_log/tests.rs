@@ -57,7 +57,7 @@ fn launchers_prefixes_joined_lines_and_other_encodings_change_nothing() {
         |rank, line| format!(" {rank}: {line}\r\n"),
         |rank, line| format!("[default{rank}]:{line}\n"),
         |rank, line| format!("[1,{rank}]<stdout>:{line}\n"),
-        |_, line| format!("\x1b[36m(Worker pid=9, ip=10.0.0.1)\x1b[0m {line}\n"),
+        |_, line| format!("\x1b[36m(Worker pid=9, ip=10.0.0.1)\x1b[0m \x1b[32m{line}\x1b[0m\n"),
         |_, line| format!("2027-01-02T09:06:27.123Z stdout F [2027-01-02 09:06:27] {line}\n"),
         |_, line| format!("\r 10%|█ | 1/10 [00:01<00:09, 1it/s]{line}\n"),
         |rank, line| format!("{line}{}", if rank % 2 == 0 { " " } else { "\n" }),
