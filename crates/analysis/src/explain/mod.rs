@@ -92,12 +92,22 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         judged_operations += if is_judged { stored.len() as u64 } else { 0 };
     });
 
-    let nodes = Checkup::of(run);
+    let (nodes, cells) = rayon::join(|| Checkup::of(run), || explain_cells(run, chosen, breakdowns));
     let mut caveats = nodes.caveats.clone();
     // Nobody misses the steps of a run that was made to compare nodes.
     if nodes.headline().is_none() || operations > 0 || damage.is_err() && run.is_folder() {
         caveats.extend(words::caveats(run, operations, damage.err(), &evidence.unjudged_ranks()));
     }
+    let (suspects, measures) = evidence.conclude();
+    let run = &run.info.id;
+    Ok(Explanation { run, operations, judged_operations, nodes, suspects, caveats, cells, measures })
+}
+
+fn explain_cells(
+    run: &Run,
+    chosen: Option<u32>,
+    mut breakdowns: BTreeMap<u32, Breakdown>,
+) -> Vec<CellExplanation<'_>> {
     let smallest = words::SmallestSizes::new(&run.rows);
     let wanted = run.rows.iter().filter(|row| chosen.is_none_or(|cell| cell == row.cell.number));
     let cells = wanted.map(|row| {
@@ -110,9 +120,7 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
             critical_path,
         }
     });
-    let (suspects, measures) = evidence.conclude();
-    let (run, cells) = (&run.info.id, cells.collect());
-    Ok(Explanation { run, operations, judged_operations, nodes, suspects, caveats, cells, measures })
+    cells.collect()
 }
 
 impl Explanation<'_> {

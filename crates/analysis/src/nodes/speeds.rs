@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use collbench_core::collective::{Collective, Placement};
 use collbench_run::{Axis, Cell, Role, Row};
+use rayon::prelude::*;
 
 use super::grade::{Health, RelativeSpeed, Repeats, Scope, Speed, against_fast_quartile, grade, share_noise};
 use crate::grouped;
@@ -59,8 +60,12 @@ impl Speeds {
         let largest = workloads.iter().filter_map(|sizes| sizes.keys().last()).max().copied().unwrap_or(0);
         let mut found = HashMap::<u32, GroupSpeeds>::new();
         let min_large_bytes = MIN_LARGE_BYTES.min(largest / LARGE_SIZE_DIVISOR);
-        let each =
-            workloads.iter().filter_map(|sizes| self.add_sizes(sizes, min_large_bytes, groups, &mut found));
+        let slow =
+            workloads.par_iter().flat_map_iter(|sizes| slow_sizes(sizes, min_large_bytes, 1.0, groups));
+        for (group, speed, scope) in slow.collect::<Vec<_>>() {
+            found.entry(group).or_default().at_sizes.push((speed, scope));
+        }
+        let each = workloads.iter().filter_map(|sizes| self.add_large_sizes(sizes, min_large_bytes, groups));
         let (collectives, mut readings): (Vec<_>, Vec<_>) = each.unzip();
         share_noise(&mut readings);
         for (collective, readings) in collectives.into_iter().zip(&readings) {
@@ -87,17 +92,13 @@ impl Speeds {
         self.by_group.extend(found.into_iter().filter_map(|(group, own)| Some((group, own.worst()?))));
     }
 
-    /// Judges a workload's sizes one by one, and gives each group's typical reading at the large ones, if it has any.
-    fn add_sizes(
+    /// Gives each group's typical reading at a workload's large sizes, if it has any, and notes those that a group lacks.
+    fn add_large_sizes(
         &mut self,
         sizes: &WorkloadRows,
         min_large_bytes: u64,
         groups: &BTreeMap<u32, &Row>,
-        found: &mut HashMap<u32, GroupSpeeds>,
     ) -> Option<(Collective, BTreeMap<u32, RelativeSpeed>)> {
-        for (group, speed, scope) in slow_sizes(sizes, min_large_bytes, 1.0, groups) {
-            found.entry(group).or_default().at_sizes.push((speed, scope));
-        }
         let (Cell { collective, nodes, .. }, large_bytes) = largest_cell(sizes, min_large_bytes)?;
         let mut at_large_sizes = BTreeMap::<u32, Vec<RelativeSpeed>>::new();
         for (&bytes, placements) in sizes.range(large_bytes..) {
@@ -197,17 +198,16 @@ fn slow_sizes(
 
 /// The cells that have a time. `rows` come group by group.
 fn repeats<'a>(rows: &[&'a Row]) -> Vec<Repeats<'a>> {
-    let mut all = Vec::new();
-    for own in rows.chunk_by(|a, b| a.cell.group == b.cell.group) {
+    let of_group = |own: &[&'a Row]| {
         let timed = own.iter().filter_map(|&row| Some((row.timing?.median_us, row)));
         let mut timed = Vec::from_iter(timed.filter(|&(time_us, _)| time_us > 0.0));
         timed.sort_by(|a, b| a.1.cell.cmp_axes(&b.1.cell).then(b.0.total_cmp(&a.0)));
-        all.extend(timed.chunk_by(|a, b| a.1.cell.cmp_axes(&b.1.cell).is_eq()).map(|repeats| {
+        Vec::from_iter(timed.chunk_by(|a, b| a.1.cell.cmp_axes(&b.1.cell).is_eq()).map(|repeats| {
             let ((most_us, slowest), (least_us, _)) = (repeats[0], repeats[repeats.len() - 1]);
             Repeats { slowest, spread: (repeats.len() > 1).then(|| (most_us / least_us).ln() / 2.0) }
-        }));
-    }
-    all
+        }))
+    };
+    rows.par_chunk_by(|a, b| a.cell.group == b.cell.group).flat_map_iter(of_group).collect()
 }
 
 /// The times that two groups or more have. Groups on as many nodes are compared even if one lacks some ranks.

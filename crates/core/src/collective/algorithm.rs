@@ -207,6 +207,10 @@ impl fmt::Display for AlgorithmId {
 /// By spelling, as tables list them.
 impl Ord for AlgorithmId {
     fn cmp(&self, other: &Self) -> Ordering {
+        // Nearly all that are compared are the same, which shows sooner than their names do.
+        if self == other {
+            return Ordering::Equal;
+        }
         let [own, other] =
             [self, other].map(Self::spelling).map(|(prefix, name)| prefix.bytes().chain(name.bytes()));
         own.cmp(other)

@@ -96,7 +96,7 @@ pub fn counted(count: impl std::fmt::Display, noun: &str) -> String {
 /// The value that `text` spells. The error offers the nearest spelling, and lists the values.
 pub fn find<T: Copy>(what: &str, text: &str, spellings: &[(T, &[&str])]) -> Result<T> {
     // Folding allocates, and a large table has a million names that need none.
-    let exact = spellings.iter().find(|(_, names)| names[0] == text);
+    let exact = spellings.iter().find(|(_, names)| names.contains(&text));
     let folded = || {
         let text = fold(text);
         spellings.iter().find(|(_, names)| names.iter().any(|name| fold(name) == text))

@@ -136,6 +136,12 @@ macro_rules! axes {
                 }
             }
 
+            /// The cell with only the axes to `keep`, and usual values elsewhere. It is a key for the cells that agree on those.
+            pub fn only(&self, keep: impl Fn(Axis) -> bool) -> Self {
+                let usual = Self::usual();
+                Self { number: 0, $($field: if keep(Axis::$axis) { self } else { usual }.$field.clone(),)+ count: 0 }
+            }
+
             /// Orders cells by their axes alone.
             pub fn cmp_axes(&self, other: &Self) -> std::cmp::Ordering {
                 std::cmp::Ordering::Equal$(.then_with(|| self.$field.cmp(&other.$field)))+
@@ -245,11 +251,10 @@ impl Cell {
         Axis::ALL.map(|axis| self.value(axis))
     }
 
-    /// The cell with only the axes to `keep`, and usual values elsewhere. It is a key for the cells that agree on those.
-    pub fn only(&self, keep: impl Fn(Axis) -> bool) -> Self {
-        let mut key = Self::default();
-        Axis::ALL.into_iter().filter(|&axis| keep(axis)).for_each(|axis| key.copy_axis(axis, self));
-        key
+    pub(super) fn usual() -> &'static Self {
+        static USUAL: LazyLock<Cell> =
+            LazyLock::new(|| Cell::of_usual_values().expect("each usual value is one of its axis's type"));
+        &USUAL
     }
 
     /// Whether a title may leave an axis out, since runs seldom vary it and this cell does not.
@@ -261,9 +266,7 @@ impl Cell {
 impl Default for Cell {
     /// The usual value of every axis.
     fn default() -> Self {
-        static USUAL: LazyLock<Cell> =
-            LazyLock::new(|| Cell::of_usual_values().expect("each usual value is one of its axis's type"));
-        USUAL.clone()
+        Self::usual().clone()
     }
 }
 

@@ -50,7 +50,8 @@ pub fn parse(text: &str) -> Option<(&str, &str)> {
 /// `mpirun noticed that process rank 1 with PID 0 on node HOST exited …`.
 fn on_host(text: &str) -> Option<(&str, &str)> {
     let between = |before: &str, after: &str| {
-        let (host, _) = text.split_once(before)?.1.split_once(after)?;
+        let (host, _) =
+            Some(text).filter(|text| text.contains(before))?.split_once(before)?.1.split_once(after)?;
         (!host.contains(' ')).then_some(host)
     };
     let host = between("srun: error: ", ": task")
@@ -62,8 +63,8 @@ fn on_host(text: &str) -> Option<(&str, &str)> {
 
 fn is_fatal(text: &str) -> bool {
     // NCCL and nccl-tests quote such words in lines of their own.
-    if ["NCCL INFO", "NCCL WARN", ": Test "].iter().any(|marker| text.contains(marker))
-        || text.starts_with('#')
+    if text.starts_with('#')
+        || ["NCCL INFO", "NCCL WARN", ": Test "].iter().any(|marker| text.contains(marker))
     {
         return false;
     }

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use collbench_core::{Error, Result};
 use collbench_files::read_data;
@@ -18,6 +17,8 @@ use crate::{MANIFEST_FILE, RESULTS_FILE};
 const MAX_FILES: usize = 200_000;
 /// This bounds the memory.
 const MAX_ROWS: usize = 4_000_000;
+/// So many files are read in parallel before their rows are joined, so that no row is held twice.
+const BATCH_FILES: usize = 256;
 /// The warning about other files names this many.
 const MOST_LISTED: usize = 8;
 
@@ -32,7 +33,13 @@ const ARCHIVE_EXTENSIONS: [&str; 9] = ["tar", "tgz", "zip", "7z", "rar", "xz", "
 
 /// What a file turned out to be.
 enum Found {
+    /// With the checksum of the text.
     Tests(Box<Logs>, u32),
+    Stray(Stray),
+}
+
+/// A file that gave no test.
+enum Stray {
     Empty,
     /// Text with no trace of nccl-tests.
     NoTest,
@@ -45,50 +52,66 @@ enum Found {
 /// `None` if no file in it holds a test, or may.
 pub fn read_folder(folder: &Path) -> Result<Option<Contents>> {
     let (paths, unreadable) = list(folder)?;
-    let found = read_all(folder, &paths)?;
-    let has_tests = |(_, found): &(&PathBuf, &Found)| matches!(found, Found::Tests(..));
-    let logs = Vec::from_iter(paths.iter().zip(&found).filter(has_tests).map(|(path, _)| path.clone()));
+    let (mut all, mut checksums) = (Logs::default(), crc32fast::Hasher::new());
+    let (mut logs, mut strays) = (Vec::new(), Vec::new());
+    for batch in paths.chunks(BATCH_FILES) {
+        let read = |path: &PathBuf| read(path).unwrap_or_else(|cause| Found::Stray(Stray::Unreadable(cause)));
+        for (path, found) in batch.iter().zip(batch.par_iter().map(read).collect::<Vec<_>>()) {
+            match found {
+                Found::Tests(tests, checksum) => {
+                    checksums.update(&checksum.to_le_bytes());
+                    all.append(*tests);
+                    logs.push(path.clone());
+                }
+                Found::Stray(stray) => strays.push((path, stray)),
+            }
+        }
+        if all.contents.rows.len() > MAX_ROWS {
+            return Err(Error::invalid(
+                folder.display(),
+                format!("its logs have more than {MAX_ROWS} results"),
+            ));
+        }
+    }
+    all.contents.missing.extend(unreadable);
+    add_strays(folder, &logs, strays, &mut all.contents);
+    let is_run = !logs.is_empty() || !all.contents.missing.is_empty();
+    Ok(is_run.then(|| Contents { logs, checksum: checksums.finalize(), ..all.finish(folder) }))
+}
+
+/// Those that may hold a test are missing, and the others are named in a warning.
+fn add_strays(folder: &Path, logs: &[PathBuf], strays: Vec<(&PathBuf, Stray)>, contents: &mut Contents) {
     let patterns = HashSet::<_>::from_iter(logs.iter().map(|path| pattern(path)));
     let extensions = HashSet::<_>::from_iter(logs.iter().map(|path| extension(path)));
-
-    let (mut all, mut checksums, mut others) = (Logs::default(), crc32fast::Hasher::new(), Vec::new());
-    all.contents.missing = unreadable;
-    for (path, found) in paths.iter().zip(found) {
+    let mut others = Vec::new();
+    for (path, stray) in strays {
         // A healthy job's standard error is empty, even where that of others tells of a dead test.
         let could_be_log = extension(path) != "err";
         let is_named_alike = || patterns.contains(&pattern(path));
         let has_their_extension = || path.extension().is_some() && extensions.contains(&extension(path));
-        match found {
-            Found::Tests(tests, checksum) => {
-                checksums.update(&checksum.to_le_bytes());
-                all.append(*tests);
+        match stray {
+            Stray::Unreadable(cause) => contents.missing.push(format!("{cause}. This file is left out")),
+            Stray::Empty if could_be_log && (is_named_alike() || has_their_extension()) => {
+                contents.missing.push(died_silently(path));
             }
-            Found::Unreadable(cause) => all.contents.missing.push(format!("{cause}. This file is left out")),
-            Found::Empty if could_be_log && (is_named_alike() || has_their_extension()) => {
-                all.contents.missing.push(died_silently(path));
-            }
-            Found::Empty => {}
-            Found::NoTest if could_be_log && is_named_alike() => {
-                all.contents
+            Stray::Empty => {}
+            Stray::NoTest if could_be_log && is_named_alike() => {
+                contents
                     .missing
                     .push(format!("{}: it is named like the logs, and holds no test", path.display()));
             }
-            Found::NoTest | Found::Other => {
+            Stray::NoTest | Stray::Other => {
                 others.push(path.strip_prefix(folder).unwrap_or(path).to_string_lossy())
             }
         }
-    }
-    if logs.is_empty() && all.contents.missing.is_empty() {
-        return Ok(None);
     }
     if !others.is_empty() {
         let rest = others.split_off(others.len().min(MOST_LISTED)).len();
         let more = if rest > 0 { format!(" and {rest} more") } else { String::new() };
         let warning =
             format!("{}: not taken for logs of nccl-tests: {}{more}", folder.display(), others.join(", "));
-        all.contents.warnings.push(warning);
+        contents.warnings.push(warning);
     }
-    Ok(Some(Contents { logs, checksum: checksums.finalize(), ..all.finish(folder) }))
 }
 
 /// The files in order of their names, each once, and a sentence for each entry that cannot be read. A run folder stands
@@ -123,23 +146,10 @@ fn list(folder: &Path) -> Result<(Vec<PathBuf>, Vec<String>)> {
     Ok((paths, unreadable))
 }
 
-fn read_all(folder: &Path, paths: &[PathBuf]) -> Result<Vec<Found>> {
-    let rows = AtomicUsize::new(0);
-    let read_counted = |path: &PathBuf| {
-        let found = read(path).unwrap_or_else(Found::Unreadable);
-        let own = if let Found::Tests(logs, _) = &found { logs.contents.rows.len() } else { 0 };
-        match rows.fetch_add(own, Ordering::Relaxed) + own {
-            ..=MAX_ROWS => Ok(found),
-            _ => Err(Error::invalid(folder.display(), format!("its logs have more than {MAX_ROWS} results"))),
-        }
-    };
-    paths.par_iter().map(read_counted).collect()
-}
-
 fn read(path: &Path) -> Result<Found> {
     let (name, extension) = (name(path), extension(path));
     if path.is_dir() || name.starts_with("readme") || OTHER_EXTENSIONS.contains(&extension.as_str()) {
-        return Ok(Found::Other);
+        return Ok(Found::Stray(Stray::Other));
     }
     if ARCHIVE_EXTENSIONS.contains(&extension.as_str()) {
         return Err(Error::invalid(path.display(), "it may hold logs, and must be unpacked first"));
@@ -148,13 +158,13 @@ fn read(path: &Path) -> Result<Found> {
     let read = File::open(path).and_then(|file| file.take(4).read_to_end(&mut start));
     read.map_err(|cause| Error::invalid(path.display(), cause))?;
     if OTHER_STARTS.iter().any(|other| start.starts_with(other)) {
-        return Ok(Found::Other);
+        return Ok(Found::Stray(Stray::Other));
     }
     let text = read_data(path)?;
     Ok(match Logs::of_file(path, &text)? {
         Some(logs) => Found::Tests(Box::new(logs), crc32fast::hash(text.as_bytes())),
-        None if text.trim().is_empty() => Found::Empty,
-        None => Found::NoTest,
+        None if text.trim().is_empty() => Found::Stray(Stray::Empty),
+        None => Found::Stray(Stray::NoTest),
     })
 }
 

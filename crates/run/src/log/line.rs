@@ -98,6 +98,14 @@ pub fn parse(text: &str) -> Option<(String, LogLine<'_>)> {
     Some((prefix.split_whitespace().filter(|word| !is_clock_time(word)).collect(), line))
 }
 
+/// A row of the table that has no prefix, and that nothing has cut. Most lines are, so they are spared all other searches.
+pub fn plain_row(text: &str) -> Option<LogLine<'_>> {
+    let is_plain =
+        |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'z' | b' ' | b'.' | b'-' | b'+' | b'N' | b'/' | b'A');
+    let (prefix, line) = Some(text).filter(|text| text.bytes().all(is_plain)).and_then(row)?;
+    prefix.trim().is_empty().then_some(line)
+}
+
 /// The first layout has no `#` before its options and its footer, and a web page may have lost every one.
 fn unmarked_comment(text: &str) -> Option<(&str, LogLine<'_>)> {
     const STARTS: [&str; 6] =
@@ -115,28 +123,28 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
     let words = text.split_whitespace().map(|word| word.trim_end_matches(':'));
     let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
     let value = |name| Some(words.iter().find_map(|word| strip_prefix(word, name))?.trim());
-    if let Some([tests, ..]) = after(&words, "nccl-tests version") {
+    if let Some([tests, ..]) = after(&words, &["nccl-tests", "version"]) {
         let code = value("nccl-library=").and_then(|code| code.parse().ok()).filter(|&code| code > 0);
         Some(LogLine::Release { tests, nccl: code.map(Version::from_code) })
-    } else if let Some([program, ..]) = after(&words, "Collective test starting") {
+    } else if let Some([program, ..]) = after(&words, &["Collective", "test", "starting"]) {
         Some(LogLine::Starting(program))
-    } else if let Some([program, ..]) = after(&words, "Collective test concluded") {
+    } else if let Some([program, ..]) = after(&words, &["Collective", "test", "concluded"]) {
         Some(LogLine::Concluded(program))
-    } else if let Some([count, ..]) = after(&words, "Out of bounds values") {
+    } else if let Some([count, ..]) = after(&words, &["Out", "of", "bounds", "values"]) {
         Some(LogLine::Footer { failed: *count != "0" })
-    } else if let Some([version, ..]) = after(&words, "collbench") {
+    } else if let Some([version, ..]) = after(&words, &["collbench"]) {
         let (engine, backend) = (value("engine=")?.parse().ok()?, value("backend=")?.parse().ok()?);
         Some(LogLine::Collbench { version, engine, backend })
-    } else if after(&words, "nThread").is_some() {
-        let [threads, gpus] = ["nThread", "nGpus"].map(|name| number_after::<u32>(&words, name));
+    } else if after(&words, &["nThread"]).is_some() {
+        let [threads, gpus] = ["nThread", "nGpus"].map(|name| number_after::<u32>(&words, &[name]));
         let ranks_per_process = threads.zip(gpus).and_then(|(threads, gpus)| threads.checked_mul(gpus));
-        let aggregate = number_after(&words, "agg iters").unwrap_or(1);
-        let graph = number_after::<u32>(&words, "graph").is_some_and(|runs| runs > 0);
+        let aggregate = number_after(&words, &["agg", "iters"]).unwrap_or(1);
+        let graph = number_after::<u32>(&words, &["graph"]).is_some_and(|runs| runs > 0);
         Some(LogLine::Options { ranks_per_process, aggregate, graph, sizes: sizes(&words) })
-    } else if let Some(bytes) = number_after(&words, "Reducing maxBytes to") {
+    } else if let Some(bytes) = number_after(&words, &["Reducing", "maxBytes", "to"]) {
         Some(LogLine::MaxBytes(bytes))
-    } else if after(&words, "out-of-place").is_some() || after(&words, "in-place").is_some() {
-        Some(LogLine::Placements { in_place_only: after(&words, "out-of-place").is_none() })
+    } else if after(&words, &["out-of-place"]).is_some() || after(&words, &["in-place"]).is_some() {
+        Some(LogLine::Placements { in_place_only: after(&words, &["out-of-place"]).is_none() })
     } else {
         rank(&words).map(LogLine::Rank).or_else(|| LogColumns::parse(&words).map(LogLine::Header))
     }
@@ -144,17 +152,17 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
 
 fn sizes(words: &[&str]) -> Option<SizeRange> {
     Some(SizeRange {
-        min_bytes: number_after(words, "minBytes")?,
-        max_bytes: number_after(words, "maxBytes")?,
-        step: SizeStep::parse(after(words, "step")?.first()?)?,
+        min_bytes: number_after(words, &["minBytes"])?,
+        max_bytes: number_after(words, &["maxBytes"])?,
+        step: SizeStep::parse(after(words, &["step"])?.first()?)?,
     })
 }
 
 fn rank(words: &[&str]) -> Option<RankLine> {
-    let [host, _device, ordinal, bus, model @ ..] = after(words, "on")? else { return None };
+    let [host, _device, ordinal, bus, model @ ..] = after(words, &["on"])? else { return None };
     Some(RankLine {
-        rank: number_after(words, "Rank")?,
-        group: number_after(words, "Group").unwrap_or(0),
+        rank: number_after(words, &["Rank"])?,
+        group: number_after(words, &["Group"]).unwrap_or(0),
         host: (*host).to_owned(),
         ordinal: ordinal.parse().ok()?,
         bus: (*bus).to_owned(),
@@ -230,7 +238,7 @@ pub fn split_interruption<'a>(text: &'a str, hosts: &HashSet<String>) -> (&'a st
 /// `HOST:PID:THREAD [DEVICE] NCCL INFO MESSAGE`, as the text up to the end of HOST, and the meaning.
 fn debug_message(text: &str) -> Option<(&str, Interruption<'_>)> {
     let markers = ["NCCL INFO", "NCCL WARN", "NCCL TRACE"];
-    let (head, message) = markers.iter().find_map(|marker| text.split_once(marker))?;
+    let (head, message) = text.split_once(markers.into_iter().find(|marker| text.contains(marker))?)?;
     let head = head.rsplit_once(" [").and_then(|(head, _)| head.rsplitn(3, ':').nth(2)).unwrap_or_default();
     let interruption = if let Some((name, value)) = message.split_once(" set by environment to") {
         Interruption::Setting { name: name.trim(), value: value.trim().trim_end_matches('.') }
@@ -246,8 +254,8 @@ fn debug_message(text: &str) -> Option<(&str, Interruption<'_>)> {
 fn communicator(message: &str) -> Option<Interruption<'_>> {
     let words = Vec::from_iter(message[message.find("nRanks ")?..].split_whitespace());
     Some(Interruption::Communicator {
-        ranks: number_after(&words, "nRanks")?,
-        nodes: number_after(&words, "nNodes")?,
+        ranks: number_after(&words, &["nRanks"])?,
+        nodes: number_after(&words, &["nNodes"])?,
     })
 }
 
@@ -264,14 +272,12 @@ fn failure(text: &str) -> Option<(&str, Interruption<'_>)> {
 }
 
 /// The words that follow `phrase`.
-fn after<'a, 'b>(words: &'b [&'a str], phrase: &str) -> Option<&'b [&'a str]> {
-    let length = phrase.split(' ').count();
-    let is_phrase =
-        |window: &[&str]| window.iter().zip(phrase.split(' ')).all(|(a, b)| a.eq_ignore_ascii_case(b));
-    Some(&words[words.windows(length).position(is_phrase)? + length..])
+fn after<'a, 'b>(words: &'b [&'a str], phrase: &[&str]) -> Option<&'b [&'a str]> {
+    let is_phrase = |window: &[&str]| window.iter().zip(phrase).all(|(a, b)| a.eq_ignore_ascii_case(b));
+    Some(&words[words.windows(phrase.len()).position(is_phrase)? + phrase.len()..])
 }
 
-fn number_after<T: FromStr>(words: &[&str], phrase: &str) -> Option<T> {
+fn number_after<T: FromStr>(words: &[&str], phrase: &[&str]) -> Option<T> {
     after(words, phrase)?.first()?.parse().ok()
 }
 

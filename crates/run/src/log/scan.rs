@@ -83,16 +83,7 @@ pub fn tests(text: &str) -> Result<Vec<LoggedTest>, String> {
     let mut scanner = Scanner::default();
     let separator = if text.contains('\n') { '\n' } else { '\r' };
     for (text, number) in text.split(separator).zip(1..).filter(|(text, _)| text.len() <= MAX_LINE_BYTES) {
-        for piece in split_at_tags(&without_colours(text)).flat_map(split_at_next_test) {
-            let (own, interruption) = line::split_interruption(piece, &scanner.hosts);
-            if let Some((prefix, line)) = line::parse(own) {
-                scanner.take(number, prefix, line);
-                scanner.lines_taken += 1;
-            }
-            if let Some(interruption) = interruption {
-                scanner.note(number, interruption);
-            }
-        }
+        scanner.scan(number, text);
         if scanner.lines_taken > MAX_LINES {
             return Err(format!("it has more than {MAX_LINES} lines of nccl-tests' own"));
         }
@@ -101,7 +92,23 @@ pub fn tests(text: &str) -> Result<Vec<LoggedTest>, String> {
 }
 
 impl Scanner {
+    fn scan(&mut self, number: usize, text: &str) {
+        if let Some(row) = line::plain_row(text) {
+            return self.take(number, String::new(), row);
+        }
+        for piece in split_at_tags(&without_colours(text)).flat_map(split_at_next_test) {
+            let (own, interruption) = line::split_interruption(piece, &self.hosts);
+            if let Some((prefix, line)) = line::parse(own) {
+                self.take(number, prefix, line);
+            }
+            if let Some(interruption) = interruption {
+                self.note(number, interruption);
+            }
+        }
+    }
+
     fn take(&mut self, number: usize, prefix: String, line: LogLine) {
+        self.lines_taken += 1;
         match &line {
             LogLine::Command(program) => return self.echoed_program = Some((*program).to_owned()),
             LogLine::Rank(rank) => drop(self.hosts.insert(rank.host.clone())),
@@ -263,7 +270,7 @@ fn split_at_tags(text: &str) -> impl Iterator<Item = &str> {
 
 /// A test that is killed leaves its line open, and the next test's first line goes on from there.
 fn split_at_next_test(text: &str) -> impl Iterator<Item = &str> {
-    let is_after_row = |&at: &usize| matches!(line::parse(&text[..at]), Some((_, LogLine::Row(_))));
+    let is_after_row = |&at: &usize| at > 0 && matches!(line::parse(&text[..at]), Some((_, LogLine::Row(_))));
     let (row, rest) = text.split_at(text.find("# ").filter(is_after_row).unwrap_or(0));
     [row, rest].into_iter().filter(|piece| !piece.is_empty())
 }
