@@ -147,13 +147,6 @@ macro_rules! axes {
                 std::cmp::Ordering::Equal$(.then_with(|| self.$field.cmp(&other.$field)))+
             }
 
-            /// Takes another cell's value of an axis.
-            pub fn copy_axis(&mut self, axis: Axis, from: &Self) {
-                match axis {
-                    $(Axis::$axis => self.$field.clone_from(&from.$field),)+
-                }
-            }
-
             /// The axes in a line of a table. The number and the count are 0.
             pub(crate) fn read_axes(record: &collbench_core::table::Record) -> collbench_core::Result<Self> {
                 Ok(Self { number: 0, $($field: declare::Value::read(record, Axis::$axis)?,)+ count: 0 })

@@ -33,7 +33,7 @@ pub fn tests(text: &str) -> Option<Result<Vec<LoggedTest>, String>> {
     }
     let is_document = |value: &&Value| value["args"].is_array() && value["nccl_version"].is_number();
     if let Some(cause) = &damage {
-        values.extend(before_cut(text).filter(|it| values.is_empty() && is_document(&it)));
+        values.extend(before_cut(text).filter(|it| cause.is_eof() && values.is_empty() && is_document(&it)));
         if values.is_empty() {
             let is_ours = ["\"start_time\"", "\"busBw\""].iter().any(|key| text.contains(key));
             return is_ours.then(|| Err(format!("its JSON is cut or damaged: {cause}")));

@@ -108,11 +108,13 @@ pub fn plain_row(text: &str) -> Option<LogLine<'_>> {
 
 /// The first layout has no `#` before its options and its footer, and a web page may have lost every one.
 fn unmarked_comment(text: &str) -> Option<(&str, LogLine<'_>)> {
-    const STARTS: [&str; 6] =
-        ["nccl-tests version", "Collective test ", "Reducing maxBytes", "Rank ", "size ", "bytes "];
-    let line = text.trim();
-    if line == "in-place" || STARTS.iter().any(|start| line.starts_with(start)) {
-        return Some(("", comment(line)?));
+    const FIRST_WORDS: [&str; 9] =
+        ["nccl-tests", "Collective", "nThread", "Reducing", "Out", "Rank", "size", "bytes", "in-place"];
+    if FIRST_WORDS.contains(&text.split_whitespace().next()?) {
+        // Any sentence may mention a placement.
+        let is_sound =
+            |line: &LogLine| !matches!(line, LogLine::Placements { .. }) || text.trim() == "in-place";
+        return Some(("", comment(text).filter(is_sound)?));
     }
     let (prefix, rest) = text.split_at(text.find("nThread ").or_else(|| text.find("Out of bounds values"))?);
     Some((prefix, comment(rest)?))
@@ -123,7 +125,9 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
     let words = text.split_whitespace().map(|word| word.trim_end_matches(':'));
     let words: Vec<&str> = words.filter(|word| !word.is_empty()).collect();
     let value = |name| Some(words.iter().find_map(|word| strip_prefix(word, name))?.trim());
-    if let Some([tests, ..]) = after(&words, &["nccl-tests", "version"]) {
+    if let Some(rank) = rank(&words) {
+        Some(LogLine::Rank(rank))
+    } else if let Some([tests, ..]) = after(&words, &["nccl-tests", "version"]) {
         let code = value("nccl-library=").and_then(|code| code.parse().ok()).filter(|&code| code > 0);
         Some(LogLine::Release { tests, nccl: code.map(Version::from_code) })
     } else if let Some([program, ..]) = after(&words, &["Collective", "test", "starting"]) {
@@ -146,7 +150,7 @@ fn comment(text: &str) -> Option<LogLine<'_>> {
     } else if after(&words, &["out-of-place"]).is_some() || after(&words, &["in-place"]).is_some() {
         Some(LogLine::Placements { in_place_only: after(&words, &["out-of-place"]).is_none() })
     } else {
-        rank(&words).map(LogLine::Rank).or_else(|| LogColumns::parse(&words).map(LogLine::Header))
+        LogColumns::parse(&words).map(LogLine::Header)
     }
 }
 

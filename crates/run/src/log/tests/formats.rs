@@ -82,6 +82,18 @@ fn json_that_is_cut_anywhere_passes_no_gate() {
 }
 
 #[test]
+fn a_mistake_in_json_is_no_dead_test() {
+    assert!(refusal(&DOCUMENT.replace("06\"}", "06\",}")).contains("damaged: trailing comma"));
+}
+
+#[test]
+fn a_table_from_a_web_page_needs_no_hashes_and_its_prose_is_no_test() {
+    let bare = RECENT.replace("\n#", "\n").replacen('#', "", 1).replace(' ', "\u{a0}");
+    let page = bare + "Rank 0 reduces in-place here.\n";
+    assert_eq!(spelled(&open(&page)), spelled(&open(RECENT)));
+}
+
+#[test]
 fn rccl_tests_json_may_be_a_list_and_come_from_mpi() {
     let object = |in_place: u8, wrong: &str| {
         format!(
