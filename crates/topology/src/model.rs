@@ -1,6 +1,7 @@
 //! NCCL 2.26's cost model: a latency and a bandwidth for each algorithm and protocol, and its choice for a size.
 //!
-//! It also costs NVLS, and the native engine's `direct` in the same terms. Arrays of three hold the figures for LL, LL128 and Simple.
+//! It also costs NVLS, and the native engine's `direct` in the same terms. Arrays of three hold the figures for LL,
+//! LL128 and Simple.
 
 use collbench_core::collective::{Algorithm, Collective, Protocol};
 use collbench_core::settings::{self, Restriction, Settings};

@@ -47,7 +47,7 @@ impl Nvls {
         let mut speeds = speeds.copied().filter(|speed| speed <= slowest_gb_s);
         // Every GPU serves every head, and a head also carries its own share a second time.
         let intra_gb_s = speeds.clone().find(|speed| speed * (heads + 1) as f32 <= switch_gb_s)?;
-        let doubled = speeds.clone().filter(|&speed| speed >= 2.0 * intra_gb_s).last();
+        let doubled = speeds.clone().rfind(|&speed| speed >= 2.0 * intra_gb_s);
         Some(Self { heads, intra_gb_s, inter_gb_s: doubled.or(speeds.next())? })
     }
 

@@ -266,12 +266,12 @@ impl<'a> Evidence<'a> {
         Some(peers.iter().map(of_link).chain(of_rank).collect())
     }
 
-    /// How much quicker a ring's last steps look than its sending steps, if that clears a rank on a GPU. Those of one cell
-    /// are compared, since they share whatever else makes the rank look slow there.
+    /// How much quicker a ring's last steps look than its sending steps, if that clears a rank on a GPU. Those of one
+    /// cell are compared, since they share whatever else makes the rank look slow there.
     ///
-    /// A rank that sets the pace finds its data ready, so all its moves include a load that the others spend waiting. Its
-    /// sending steps overlap, which hides part of a slowdown, and a last step cannot. So the last steps look the slower if
-    /// the rank is at fault, and any lead of theirs clears it.
+    /// A rank that sets the pace finds its data ready, so all its moves include a load that the others spend waiting.
+    /// Its sending steps overlap, which hides part of a slowdown, and a last step cannot. So the last steps look the
+    /// slower if the rank is at fault, and any lead of theirs clears it.
     fn lead_of_last_steps(&self, rank: u32) -> Option<f64> {
         let [(Target::OwnMemory, ends), (Target::Peer(_), sends)] = Vec::from_iter(&self.moves[&rank])[..]
         else {
