@@ -40,7 +40,12 @@ struct Flags {
 fn main() -> ExitCode {
     let flags = Flags::parse();
     let is_sound = match flags.process {
-        Some(process) => take_part(process, &flags).inspect_err(|error| eprintln!("{error}")).is_ok(),
+        Some(process) => {
+            let outcome = take_part(process, &flags);
+            // The others would only repeat it.
+            outcome.as_ref().err().filter(|_| process == 0).inspect(|error| eprintln!("{error}"));
+            outcome.is_ok()
+        }
         None => {
             println!("processes  ranks  join s  its CPU s  round ms  its CPU ms  its memory MiB");
             flags.processes.iter().all(|&processes| launch(processes, flags.ranks))

@@ -21,7 +21,8 @@ const GROWTH_BYTES: usize = 1 << 20;
 /// Room for the usual messages of a node's ranks. The coordinator has such a buffer for each process.
 const BUFFER_BYTES: usize = 1 << 10;
 const HEARTBEATS_IN_LIMIT: u32 = 8;
-const MAX_HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
+/// Heartbeats come at least this often for each thousand processes, since the coordinator serves them all.
+const HEARTBEAT_PERIOD: Duration = Duration::from_secs(1);
 
 /// A message that is ready to be sent. All connections that carry it share one copy.
 #[derive(Clone)]
@@ -48,9 +49,10 @@ pub async fn serve<In: DeserializeOwned>(
     socket: TcpStream,
     queue: UnboundedReceiver<Frame>,
     silence_limit: Duration,
+    processes: u32,
     mut take: impl FnMut(In) -> bool,
 ) -> Result<(), String> {
-    let period = (silence_limit / HEARTBEATS_IN_LIMIT).min(MAX_HEARTBEAT_PERIOD);
+    let period = (silence_limit / HEARTBEATS_IN_LIMIT).min(HEARTBEAT_PERIOD * processes.div_ceil(1000));
     socket.set_nodelay(true).map_err(|cause| cause.to_string())?;
     let (reading, writing) = socket.into_split();
     // A failed write shows as a failed read too, after whatever the other end had still to say.

@@ -86,7 +86,9 @@ impl ControlThread {
                 theirs.deliver(message);
                 true
             };
-            if let Err(cause) = connection::serve(socket, queue, terms.silence_limit, take).await {
+            if let Err(cause) =
+                connection::serve(socket, queue, terms.silence_limit, terms.processes, take).await
+            {
                 theirs.lose(0, &cause);
             }
             drop::<mpsc::Sender<()>>(connection_token);
@@ -162,9 +164,8 @@ impl Listener {
     async fn admit(self: Arc<Self>, mut socket: TcpStream) {
         let JoinTerms { key, processes, silence_limit } = self.terms.clone();
         let register = |process| lock(&self.joined).insert(process);
-        let admitted =
-            timeout(HANDSHAKE_TIME, handshake::admit(&mut socket, &key, processes, register)).await;
-        let Ok(Ok(Some(process))) = admitted else { return };
+        let admitted = handshake::admit(&mut socket, &key, processes, HANDSHAKE_TIME, register).await;
+        let Ok(Some(process)) = admitted else { return };
         let (session, connection_token, (sender, queue)) =
             (self.session.clone(), self.connection_token.clone(), unbounded_channel());
         session.attach(process, sender);
@@ -174,7 +175,7 @@ impl Listener {
                 session.receive(process, message);
                 !is_last
             };
-            if let Err(cause) = connection::serve(socket, queue, silence_limit, take).await {
+            if let Err(cause) = connection::serve(socket, queue, silence_limit, processes, take).await {
                 session.lose(process, &cause);
             }
             drop(connection_token);
@@ -194,7 +195,7 @@ async fn find(
     loop {
         let mut silence = String::new();
         for address in addresses {
-            let time = patience.saturating_sub(began.elapsed()).clamp(RETRY_PAUSE, HANDSHAKE_TIME);
+            let time = patience.saturating_sub(began.elapsed()).max(RETRY_PAUSE);
             match try_connect(address, process, terms, time).await {
                 Ok(socket) => return Ok(socket),
                 Err(JoinError::Unanswered(cause)) => silence = cause,
@@ -227,12 +228,15 @@ async fn try_connect(
 ) -> Result<TcpStream, JoinError> {
     let unanswered = |cause: std::io::Error| JoinError::Unanswered(cause.to_string());
     let enter = async |address: SocketAddr| {
-        let mut socket = TcpStream::connect(address).await.map_err(unanswered)?;
+        let connected = timeout(HANDSHAKE_TIME, TcpStream::connect(address)).await;
+        let mut socket = connected.map_err(|late| unanswered(late.into()))?.map_err(unanswered)?;
         // While nothing listens, the kernel may connect a socket to itself, which would keep process 0 from the port.
         if socket.local_addr().is_ok_and(|own| own == address) {
             return Err(unanswered(std::io::ErrorKind::ConnectionRefused.into()));
         }
-        handshake::enter(&mut socket, &terms.key, process, terms.processes).await.map(|()| socket)
+        handshake::enter(&mut socket, &terms.key, process, terms.processes, HANDSHAKE_TIME)
+            .await
+            .map(|()| socket)
     };
     let mut outcome = Err(JoinError::Unanswered("the name has no address".into()));
     for address in address.to_socket_addrs().map_err(unanswered)? {

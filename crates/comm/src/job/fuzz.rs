@@ -71,10 +71,15 @@ fn fuzz_control_socket() {
         runtime.block_on(async {
             let mut socket = tokio::net::TcpStream::from_std(ours).unwrap();
             match role % 3 {
-                0 => assert!(!matches!(handshake::admit(&mut socket, &key, 2, |_| true).await, Ok(Some(_)))),
-                1 => assert!(handshake::enter(&mut socket, &key, 1, 2).await.is_err()),
+                0 => assert!(!matches!(
+                    handshake::admit(&mut socket, &key, 2, PATIENCE, |_| true).await,
+                    Ok(Some(_))
+                )),
+                1 => assert!(handshake::enter(&mut socket, &key, 1, 2, PATIENCE).await.is_err()),
                 _ => assert!(
-                    connection::serve(socket, unbounded_channel().1, PATIENCE, |_: Up| true).await.is_err()
+                    connection::serve(socket, unbounded_channel().1, PATIENCE, 2, |_: Up| true)
+                        .await
+                        .is_err()
                 ),
             }
         });

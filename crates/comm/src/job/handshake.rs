@@ -1,15 +1,17 @@
 //! How two processes prove to each other that they belong to one job, without sending its secret.
 //!
 //! Every message has a fixed size. The coordinator speaks first, so nothing is sent to a port that something
-//! else holds.
+//! else holds. Neither side gives up once the process's number may have been taken, since it could not join again.
 
 use std::io;
+use std::time::Duration;
 
 use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 use collbench_core::Result;
 use ring::hmac;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::time::timeout;
 
 use super::secret::random;
 
@@ -79,16 +81,18 @@ impl JobKey {
     }
 }
 
-/// The coordinator's side. `register` says whether a process's number was still free.
+/// The coordinator's side, which waits `time` for the claim. `register` says whether a process's number was still free.
 pub async fn admit(
     socket: &mut TcpStream,
     key: &JobKey,
     processes: u32,
+    time: Duration,
     register: impl FnOnce(u32) -> bool,
 ) -> io::Result<Option<u32>> {
     let greeting = Greeting { name: NAME, protocol: PROTOCOL, nonce: random().map_err(io::Error::other)? };
     socket.write_all(bytes_of(&greeting)).await?;
-    let (claim, proof): (JoinRequest, Proof) = (read(socket).await?, read(socket).await?);
+    let claim = async { io::Result::Ok((read(socket).await?, read(socket).await?)) };
+    let (claim, proof): (JoinRequest, Proof) = timeout(time, claim).await??;
     let verdict = if !key.accepts(&[bytes_of(&greeting), bytes_of(&claim)], &proof) {
         WRONG_KEY
     } else if claim.processes != processes || claim.process >= processes {
@@ -107,15 +111,17 @@ pub async fn admit(
     Ok((verdict == WELCOME).then_some(claim.process))
 }
 
-/// The side of every other process.
+/// The side of every other process, which waits `time` for the greeting.
 pub async fn enter(
     socket: &mut TcpStream,
     key: &JobKey,
     process: u32,
     processes: u32,
+    time: Duration,
 ) -> Result<(), JoinError> {
     let unanswered = |cause: io::Error| JoinError::Unanswered(cause.to_string());
-    let greeting: Greeting = read(socket).await.map_err(unanswered)?;
+    let greeting: Greeting =
+        timeout(time, read(socket)).await.map_err(|late| unanswered(late.into()))?.map_err(unanswered)?;
     if greeting.name != NAME {
         return Err(JoinError::Refused("another program listens there".into()));
     }

@@ -87,6 +87,22 @@ mod tests {
     }
 
     #[test]
+    fn a_reduction_over_many_ranks_leaves_out_the_lost() {
+        on_threads(spread(&[1, 2, 70]), |job| {
+            let survivors = job.fault_tolerant();
+            survivors.gather_each(&()).unwrap();
+            match job.rank() {
+                0 => job.process.session.lose(1, "planted"),
+                1 | 2 => return std::mem::forget((survivors, job)),
+                _ => {}
+            }
+            let living = Vec::from_iter([0].into_iter().chain(3..73));
+            assert_eq!(survivors.reduce(&job.rank(), |all| all), Ok(living));
+            survivors.gather_each(&()).unwrap();
+        });
+    }
+
+    #[test]
     fn a_process_whose_rank_never_comes_is_put_out() {
         let all_done = Barrier::new(2);
         let heard = on_threads(spread(&[1, 1]), |mut job| {

@@ -201,6 +201,30 @@ fn strangers_neither_join_nor_stall() {
 }
 
 #[test]
+fn a_process_that_has_made_its_claim_waits_for_a_busy_coordinator() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let (listener, key) = (TcpListener::bind("127.0.0.1:0").unwrap(), handshake::JobKey::new(&[b"secret"]));
+    let (calling, time) =
+        (TcpStream::connect(listener.local_addr().unwrap()).unwrap(), Duration::from_secs(1));
+    let outcomes =
+        on_threads([listener.accept().unwrap().0, calling].into_iter().zip(0..), |(socket, process)| {
+            socket.set_nonblocking(true).unwrap();
+            let slowly = |_| {
+                std::thread::sleep(2 * time);
+                true
+            };
+            runtime().block_on(async {
+                let socket = &mut tokio::net::TcpStream::from_std(socket).unwrap();
+                match process {
+                    0 => handshake::admit(socket, &key, 2, time, slowly).await.unwrap() == Some(1),
+                    _ => handshake::enter(socket, &key, 1, 2, time).await.is_ok(),
+                }
+            })
+        });
+    assert_eq!(outcomes, [true; 2]);
+}
+
+#[test]
 fn a_line_trusts_neither_lengths_nor_bodies() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
     let verdict = |bytes: &[u8]| {
@@ -212,7 +236,7 @@ fn a_line_trusts_neither_lengths_nor_bodies() {
         let (_sender, queue) = tokio::sync::mpsc::unbounded_channel();
         let serve = async {
             let socket = tokio::net::TcpStream::from_std(socket).unwrap();
-            connection::serve(socket, queue, Duration::from_millis(200), |_: Up| true).await
+            connection::serve(socket, queue, Duration::from_millis(200), 2, |_: Up| true).await
         };
         runtime.block_on(serve).unwrap_err()
     };
