@@ -101,3 +101,18 @@ fn the_peak_of_a_search_does_not_grow_with_the_grid_and_it_says_what_it_left_out
     assert!(long_kib < short_kib + 4096, "{short_kib} and {long_kib}");
     assert!(!short.contains("the search takes") && long.contains("of the 4081 sizes"), "{short}{long}");
 }
+
+#[test]
+fn a_dry_run_foretells_the_memory_within_a_factor_of_two() {
+    for cells in ["--ranks 32 --sizes 1K", "--ranks 16 --sizes 256K", "--ranks 2 --sizes 16M --channels 1"] {
+        let (site, flags) = (Site::new(), format!("--backend cpu {cells} --cell-time 1ms"));
+        let plan: serde_json::Value =
+            serde_json::from_str(&run(&site.sweep(&format!("{flags} --dry-run --json"))).stdout).unwrap();
+        let process = site.start(&format!("{flags} --listen 127.0.0.1:0 --linger 1h"), &[""]).remove(0);
+        wait_until("the report is written", || site.out().join("report.html").exists());
+        let expected = plan["expected_bytes_per_rank"].as_u64().unwrap()
+            * site.info()["plan"]["ranks"].as_u64().unwrap();
+        let peak = process.peak_memory_kib() << 10;
+        assert!((expected / 2..expected * 2).contains(&peak), "{cells}: {peak} and not {expected}");
+    }
+}

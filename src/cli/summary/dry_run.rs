@@ -2,7 +2,7 @@
 
 use collbench_core::Result;
 use collbench_core::collective::names::counted;
-use collbench_core::collective::size;
+use collbench_core::collective::{Backend, size};
 use serde::{Serialize, Serializer};
 use serde_json::json;
 
@@ -15,6 +15,7 @@ struct Document<'a> {
     buffer_bytes_per_rank: u64,
     #[serde(serialize_with = "serialize_cells")]
     cells: &'a Plan,
+    expected_bytes_per_rank: u64,
     expected_seconds: f64,
 }
 
@@ -24,6 +25,7 @@ pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
         return cli::print_json(&Document {
             buffer_bytes_per_rank: memory,
             cells: plan,
+            expected_bytes_per_rank: plan.expected_bytes_per_rank(),
             expected_seconds: seconds,
         });
     }
@@ -31,11 +33,21 @@ pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
         let skip = planned.skip.as_ref().map_or(String::new(), |reason| format!("  (skipped: {reason})"));
         cli::print(format_args!("{:>6}  {}{skip}", planned.cell.number, describe(&planned.cell)))?;
     }
+    let whole_mib = |bytes: u64| size::format(bytes.min(u64::MAX >> 1).next_multiple_of(1 << 20));
+    let in_all = match (plan.backend, plan.expected_bytes_per_rank()) {
+        (Backend::Cpu, each) => {
+            format!(", about {} of memory in all", whole_mib(each.saturating_mul(plan.ranks.into())))
+        }
+        (_, each) if each > memory => {
+            format!(", or {} with a set for each engine and worker", whole_mib(each))
+        }
+        _ => String::new(),
+    };
     cli::print(format_args!(
-        "{} on {}, {} of buffers for each rank, roughly {seconds} s.",
+        "{} on {}, {} of buffers for each rank{in_all}, roughly {seconds} s.",
         counted(plan.totals.cells, "cell"),
         counted(plan.ranks, "rank"),
-        size::format(memory.next_multiple_of(1 << 20))
+        whole_mib(memory)
     ))
 }
 

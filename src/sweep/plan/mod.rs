@@ -1,6 +1,7 @@
 //! A sweep's plan: its axes with their defaults, and its turns, in each of which candidates do the same work.
 
 mod crossing;
+mod estimate;
 mod overrides;
 mod split;
 mod stored;
@@ -9,7 +10,6 @@ mod totals;
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
-use std::time::Duration;
 
 use collbench_comm::{Choice, Options};
 use collbench_core::collective::{AlgorithmId, Backend, GemmShape, distinct, size};
@@ -142,24 +142,6 @@ impl Plan {
     pub fn is_traced(&self, planned: &PlannedCell) -> bool {
         let has_steps = |overrides: &CellOverrides| overrides.spec.library.version.has(Feature::STEP_TIMES);
         self.request.method.trace == TraceMode::Steps && planned.overrides.as_ref().is_none_or(has_steps)
-    }
-
-    /// A rough guess at how long a group takes: a fixed cost for each cell, and a dozen operations.
-    pub fn expected_time(&self, group: &CandidateGroup) -> Duration {
-        let (workload, ranks) = (&group.workload, f64::from(self.ranks));
-        let bytes_per_second = match self.backend {
-            Backend::Cpu => 2e9 / ranks,
-            _ if self.nodes > 1 => 1e9,
-            _ => 20e9,
-        };
-        // A check, a trace and some six samples.
-        let runs = 5 + 7 * self.request.method.batch_length.unwrap_or(1);
-        let operations = Duration::from_secs_f64(
-            runs as f64 * workload.bytes() as f64 * f64::from(workload.aggregate) / bytes_per_second,
-        );
-        let running = group.candidates.iter().filter(|planned| planned.skip.is_none()).count() as u32;
-        let passes = if self.request.method.overlap.is_some() { 3 } else { 1 };
-        (self.request.method.cell_time + operations).saturating_mul(passes * running)
     }
 
     /// The options with which the native engine runs a cell.
