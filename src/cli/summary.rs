@@ -154,11 +154,12 @@ pub fn fault(row: &Row) -> String {
     format!("{}: {}{place}: {}", row.status, describe(&row.cell), row.note)
 }
 
-/// The heading of the table that a row competes for.
-fn title(Row { cell, .. }: &Row) -> String {
+/// The heading of the table that a row competes for. A run that was resumed on fewer nodes has `several_shapes`.
+fn title(Row { cell, .. }: &Row, several_shapes: bool) -> String {
     let title = format!("{}: {}", runner(cell), workload(cell));
     let (ranks, nodes) = (counted(cell.ranks as usize, "rank"), counted(cell.nodes as usize, "node"));
     match cell.split {
+        Split::None if several_shapes => format!("{title}; {ranks} on {nodes}"),
         Split::None => title,
         split => format!("{title}; split {split}, groups of {ranks} on {nodes}"),
     }

@@ -24,8 +24,8 @@ pub struct Line {
 }
 
 /// `candidates` share an engine and a size.
-pub fn lines(candidates: &[&Row]) -> Vec<Line> {
-    let mut lines: Vec<Line> = candidates.iter().copied().filter_map(Line::of).collect();
+pub fn lines(candidates: &[&Row], several_shapes: bool) -> Vec<Line> {
+    let mut lines: Vec<Line> = candidates.iter().filter_map(|row| Line::of(row, several_shapes)).collect();
     lines.sort_by(|a, b| a.channels.cmp(&b.channels).then(a.both_us.total_cmp(&b.both_us)));
     lines.dedup_by_key(|line| line.channels);
     lines
@@ -45,11 +45,11 @@ pub fn tables(lines: &[Line]) -> String {
 }
 
 impl Line {
-    fn of(row: &Row) -> Option<Self> {
+    fn of(row: &Row, several_shapes: bool) -> Option<Self> {
         let (cell, overlap) = (&row.cell, row.overlap?);
         let OverlapTimes { both, product, collective } = overlap.times?;
         Some(Self {
-            title: format!("{}, beside {}", title(row), overlap.shape),
+            title: format!("{}, beside {}", title(row, several_shapes), overlap.shape),
             cell: cell.number,
             overlap: overlap.shape,
             bytes: cell.bytes,

@@ -13,6 +13,7 @@ use crate::cli::columns;
 pub struct Winners<'a> {
     winners: Vec<Winner<'a>>,
     overlap: Vec<overlap::Line>,
+    several_shapes: bool,
 }
 
 /// The fastest cell of a group of candidates.
@@ -33,9 +34,12 @@ impl<'a> Winners<'a> {
         let rows = slowest(&run.rows);
         let contest = |row: &Row| row.cell.only(|axis| axis.role() != Role::Setting && axis != Axis::Group);
         let sizes = || rows.chunk_by(|a, b| contest(a) == contest(b));
+        let unsplit = || rows.iter().filter(|row| row.cell.split == Split::None).map(|row| row.cell.ranks);
+        let several_shapes = unsplit().min() != unsplit().max();
         Self {
             winners: sizes().filter_map(Winner::of).collect(),
-            overlap: sizes().flat_map(overlap::lines).collect(),
+            overlap: sizes().flat_map(|candidates| overlap::lines(candidates, several_shapes)).collect(),
+            several_shapes,
         }
     }
 
@@ -50,7 +54,7 @@ impl<'a> Winners<'a> {
     pub fn tables(&self) -> String {
         let mut sections: Vec<(String, Vec<&Winner>)> = Vec::new();
         for winner in &self.winners {
-            let title = title(winner.row);
+            let title = title(winner.row, self.several_shapes);
             match sections.iter_mut().rfind(|(other, _)| *other == title) {
                 Some((_, winners)) => winners.push(winner),
                 None => sections.push((title, vec![winner])),

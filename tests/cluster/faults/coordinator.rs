@@ -101,6 +101,9 @@ fn without_a_shared_file_system_the_rows_come_from_another_node() {
     let ended = finish(job("cb"));
     all_succeed(&ended);
     ended[0].assert(0, "come from the backup on ");
+    for shape in ["; 6 ranks on 3 nodes\n", "; 4 ranks on 2 nodes\n"] {
+        assert!(ended[0].stdout.contains(shape), "{}", ended[0].stdout);
+    }
     let rows = disk('c').rows();
     let kept = rows.iter().take_while(|row| row["ranks"] == "6").count();
     assert!(kept + 1 >= written.len() && rows[..kept] == written[..kept], "{kept} of {}", written.len());
