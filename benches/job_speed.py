@@ -25,7 +25,7 @@ print(TraceAnalysis(trace_dir=sys.argv[1]).get_comm_comp_overlap(visualize=False
 
 def write_traces(corpus: Path, folder: Path) -> None:
     """A real trace of three steps, repeated."""
-    trace = json.load(gzip.open(corpus / "jobs/public/kineto/nccl_data.json.gz"))
+    trace = json.loads(gzip.decompress((corpus / "jobs/public/kineto/nccl_data.json.gz").read_bytes()))
     events = trace.pop("traceEvents")
 
     def shifted(event: dict, repeat: int) -> dict:
@@ -57,11 +57,16 @@ def write_dumps(corpus: Path, folder: Path, ranks: int) -> None:
             numbers[group] += 1
             entry = {**real_entry, "record_id": index, "pg_id": group, "process_group": groups[group]}
             entry.update(collective_seq_id=numbers[group], op_id=numbers[group], frames=list(entry["frames"]))
-            entry.update(input_sizes=[[2048, 1024]], output_sizes=[[2048, 1024]], time_created_ns=10**18 + index * 10**6)
+            entry.update(
+                input_sizes=[[2048, 1024]], output_sizes=[[2048, 1024]], time_created_ns=10**18 + index * 10**6
+            )
             if index < ENTRIES - 1:
                 entry.update(state="completed", retired=True, duration_ms=0.5)
             entries.append(entry)
-        config = {name: {"name": name, "desc": desc, "ranks": str(list(each))} for (name, desc), each in zip(groups, members)}
+        config = {
+            name: {"name": name, "desc": desc, "ranks": str(list(each))}
+            for (name, desc), each in zip(groups, members, strict=True)
+        }
         return pickle.dumps({**real, "pg_config": config, "pg_status": {}, "entries": entries}, protocol=2)
 
     for first in range(0, ranks, TENSOR_RANKS):
@@ -77,8 +82,8 @@ def timed(name: str, command: list, log: Path) -> tuple[float, float]:
         child = subprocess.Popen(command, stdout=output, stderr=output)
         _, status, usage = os.wait4(child.pid, 0)
     wall_s, cpu_s = time.perf_counter() - start, usage.ru_utime + usage.ru_stime
-    code = os.waitstatus_to_exitcode(status)
-    print(f"  {name}: {wall_s:.2f} s, {cpu_s:.2f} s of CPU, {usage.ru_maxrss >> 10} MiB, exit code {code}, output in {log}")
+    code, peak_mib = os.waitstatus_to_exitcode(status), usage.ru_maxrss >> 10
+    print(f"  {name}: {wall_s:.2f} s, {cpu_s:.2f} s of CPU, {peak_mib} MiB, exit code {code}, output in {log}")
     return wall_s, cpu_s
 
 
@@ -102,7 +107,7 @@ def main() -> None:
         peers = {"traces": [sys.executable, "-c", HTA, folder], "dumps": ["torchfrtrace", folder, "--prefix", "trace_"]}
         if name in peers:
             theirs = timed("peer", peers[name], folder.with_suffix(".peer"))
-            print(f"  {theirs[0] / ours[0]:.0f} times faster, with {theirs[1] / ours[1]:.0f} times less CPU", flush=True)
+            print(f"  {theirs[0] / ours[0]:.0f} times faster, with {theirs[1] / ours[1]:.0f} times less CPU")
 
 
 if __name__ == "__main__":

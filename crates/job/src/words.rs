@@ -28,7 +28,7 @@ impl Diagnosis {
         match (&self.hang, self.suspects.first()) {
             (Some(hang), _) => hang.cause.to_string(),
             (_, Some(worst)) => {
-                let cost = worst.delay_us.map(|us| format!(", by {} in each step", time(us)));
+                let cost = worst.delay_us.map(|us| format!(", by {} in a step", time(us)));
                 format!("Rank {} is {}{}.", worst.rank, worst.kind, cost.unwrap_or_default())
             }
             _ if self.has_compared_times => "No rank stands out.".into(),

@@ -163,8 +163,8 @@ fn never_started(dumps: &Dumps, open: &[OpenCall]) -> Vec<Suspect> {
 fn never_called(dumps: &Dumps, open: &[OpenCall], known: &[Suspect]) -> Vec<Suspect> {
     let known = BTreeSet::from_iter(known.iter().map(|suspect| suspect.rank));
     let mut open = Vec::from_iter(open);
-    // The evidence is the call in which most ranks have arrived.
-    open.sort_by_key(|open| std::cmp::Reverse(open.arrived.len()));
+    // The evidence is the call that lacks the fewest ranks. Later calls also lack those that wait in that one.
+    open.sort_by_cached_key(|open| (open.arrived.is_empty(), open.awaited().len()));
     let (mut suspects, mut named) = (Vec::new(), BTreeSet::new());
     for open in open {
         let waiting = Vec::from_iter(open.unfinished().into_iter().filter(|rank| !known.contains(rank)));

@@ -55,6 +55,20 @@ fn whole_dumps_name_exactly_the_rank_at_fault() {
 }
 
 #[test]
+fn the_evidence_against_a_stopped_host_is_the_call_that_lacks_only_it() {
+    for (case, layout, rank, mut random) in cases() {
+        let diagnosis = diagnose(
+            MadeUpJob::play(layout, &[(rank, Fault::HostStops)], &mut random).dumps(Recorder::default()),
+        );
+        let (call, waits) = (diagnosis.suspects[0].call.as_ref(), &diagnosis.hang.as_ref().unwrap().waits);
+        assert!(
+            waits.iter().any(|wait| Some(&wait.call) == call && wait.awaited == [rank]),
+            "{case}: {call:?}"
+        );
+    }
+}
+
+#[test]
 fn a_stopped_host_is_named_however_little_the_dumps_keep() {
     for (case, layout, rank, mut random) in cases() {
         let recorder = Recorder { lacks_counters: false, ..any_recorder(&mut random) };
