@@ -2,6 +2,7 @@
 
 mod cells;
 mod context;
+mod contrast;
 mod groups;
 mod joined;
 mod matching;
@@ -58,6 +59,8 @@ pub struct Comparison {
     pub overall_percent: Option<f64>,
     /// How much the median cell would have to change to be reported by itself.
     pub resolution_percent: Option<f64>,
+    /// How much it would have to slow down to fail the gate.
+    pub gate_resolution_percent: Option<f64>,
     /// Cells that changed by more than the threshold, but within the noise.
     pub undecided_cells: usize,
     /// Both with the largest change first.
@@ -127,6 +130,7 @@ pub fn compare(first: &Run, second: Option<&Run>, options: &Options) -> Result<C
         threshold_percent,
         overall_percent: (!cells.is_empty()).then(|| percent(total / cells.len() as f64)),
         resolution_percent: ranges.resolution.map(|least| percent(least).max(threshold_percent)),
+        gate_resolution_percent: ranges.gate_resolution.map(percent),
         undecided_cells: ranges.undecided,
         slower,
         faster,
@@ -160,9 +164,12 @@ impl Comparison {
             return "No cell has a time in both runs.".into();
         };
         let cells = |changes: &[Change]| changes.iter().map(|change| change.span.cells).sum::<usize>();
+        let gate = self
+            .gate_resolution_percent
+            .map_or(String::new(), |least| format!(", and by {least:.0}% to fail the gate"));
         let mut text = format!(
             "Of {} in both runs, {} slower and {} faster by {}% or more and beyond the noise. The mean time \
-             changed by {overall:+.1}%. A typical cell must change by {resolution:.0}% to show by itself.",
+             changed by {overall:+.1}%. A typical cell must change by {resolution:.0}% to show by itself{gate}.",
             counted(self.shared_cells, "cell"),
             cells(&self.slower),
             cells(&self.faster),
@@ -239,8 +246,9 @@ fn notes(matched: &Matched, changes: &[CellChange]) -> Vec<String> {
             number(|change| change.launch_slack > 0.0),
             &format!(
                 "used eager launches on a shared GPU, whose cost differs from process to process. Up to {} us for \
-                 each rank is put down to that. Use --launch graph to see less.",
-                noise::LAUNCH_SLACK_US
+                 each rank, or {} us with NCCL, is put down to that. Use --launch graph to see less.",
+                noise::LAUNCH_SLACK_US,
+                noise::NCCL_LAUNCH_SLACK_US
             ),
         ),
         about(

@@ -1,18 +1,20 @@
 //! How far two runs' times lie apart when nothing has changed. Deviations are of the logarithm of a time, so
 //! 0.01 is 1%.
 //!
-//! No figure here grows when a row of the second run becomes slower. Otherwise a loss could pass as its own noise.
+//! No figure here that the gate uses grows when a row of the second run becomes slower. Otherwise a loss could pass as its own noise.
 
 use std::collections::HashMap;
+use std::f64::consts::SQRT_2;
 
 use collbench_core::collective::Placement;
-use collbench_run::{Cell, Launch, Timing};
+use collbench_run::{Cell, Engine, Launch, Timing};
 
 use super::matching::Pair;
 use super::side::Side;
-use crate::statistics::curve::{Residual, chance_error, residual};
+use crate::statistics::curve::{ChanceError, chance_error, residual};
 use crate::statistics::{
-    downward_error, lower_median, spread_of_repeats, standard_error, student_factor, trimmed_variance,
+    Trusted, downward_error, lower_median, robust_deviation, spread_of_repeats, standard_error,
+    student_factor,
 };
 
 /// No interval shows how processes differ. That is this much time, as a share of the cell's within these bounds.
@@ -40,6 +42,7 @@ const FIT_REACH: usize = 8;
 const MOST_CHANCE_ERRORS: f64 = 3.0;
 /// By how much the cost of an eager launch on a shared GPU differs between processes, for each rank.
 pub const LAUNCH_SLACK_US: f64 = 0.5;
+pub const NCCL_LAUNCH_SLACK_US: f64 = 1.0;
 
 /// A cell with a time in both runs.
 pub struct CellChange<'a> {
@@ -48,8 +51,8 @@ pub struct CellChange<'a> {
     pub log_ratio: f64,
     /// The deviation of a loss that the intervals give, if both runs have them.
     pub stated: Option<f64>,
-    /// The share by which chance has lengthened `first_us`, going by the first run's other sizes.
-    pub first_error: f64,
+    /// That of `first_us`, going by the first run's other sizes.
+    pub first_error: ChanceError,
     is_first_size: bool,
     /// The most of `log_ratio` that counts.
     most_evidence: f64,
@@ -69,6 +72,8 @@ pub struct SizeChange {
     pub bytes: u64,
     pub first_us: f64,
     pub log_ratio: f64,
+    /// The part of that which no slack explains.
+    pub evidence: f64,
     pub stated: f64,
 }
 
@@ -80,6 +85,8 @@ struct Band {
     deviation: f64,
     /// The deviation that the first run's curves show by themselves.
     roughness: f64,
+    /// The deviation of a change from those at the sizes next to it.
+    unevenness: f64,
     /// The median of the deviations that the intervals give.
     stated: f64,
     sizes: usize,
@@ -110,7 +117,8 @@ fn fit_first_run(series: &mut [CellChange]) {
         let near = at.saturating_sub(FIT_REACH)..sizes.len().min(at + FIT_REACH + 1);
         let noise = lower_median(errors[near.clone()].iter().copied()).unwrap_or(0.0);
         let most = MOST_CHANCE_ERRORS * errors[at];
-        change.first_error = chance_error(&sizes[near.clone()], at - near.start, noise).clamp(-most, most);
+        let error = chance_error(&sizes[near.clone()], at - near.start, noise);
+        change.first_error = ChanceError { share: error.share.clamp(-most, most), ..error };
     }
 }
 
@@ -138,20 +146,22 @@ impl<'a> CellChange<'a> {
         let (first_us, second_us) = (pair.first.time_us()?, pair.second.time_us()?);
         let row = pair.second.rows[0];
         let launches_vary = row.shared_gpu && row.cell.launch == Launch::Eager;
-        let slack_us = if launches_vary { LAUNCH_SLACK_US * f64::from(row.cell.ranks) } else { 0.0 };
+        let each_us = if row.cell.engine == Engine::Nccl { NCCL_LAUNCH_SLACK_US } else { LAUNCH_SLACK_US };
+        let slack_us = if launches_vary { each_us * f64::from(row.cell.ranks) } else { 0.0 };
         let stated = stated_deviation(pair, downward_error);
         let log_share = if stated.is_some() { 0.0 } else { log_share(pair.bytes) };
         let repeats = pair.first.rows.len().min(pair.second.rows.len()) as f64;
         let usual = LOG_DEVIATION * log_share * if is_first_size { LOG_FIRST_SIZE_FACTOR } else { 1.0 };
-        let deviation = |stated: Option<f64>| {
-            (stated.unwrap_or(usual) / repeats.sqrt()).clamp(between_processes(first_us), MOST_DEVIATION)
-        };
+        // The slack for launches already allows for the time by which processes differ.
+        let least = if launches_vary { LEAST_DEVIATION.0 } else { between_processes(first_us) };
+        let deviation =
+            |stated: Option<f64>| (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION);
         Some(Self {
             pair,
             first_us,
             log_ratio: (second_us / first_us).ln(),
             stated: stated.map(|stated| stated / repeats.sqrt()),
-            first_error: 0.0,
+            first_error: ChanceError::default(),
             is_first_size,
             most_evidence: f64::INFINITY,
             deviation: deviation(stated_deviation(pair, standard_error)),
@@ -206,39 +216,45 @@ impl Scatter {
     /// neighbours, and the second run is faster here and there. A change of protocol also does the first, and a real
     /// gain the second, so the lesser counts.
     pub fn of(sequences: &[Vec<SizeChange>]) -> Self {
-        let mut sizes = Vec::new();
-        for three in sequences.iter().flat_map(|sequence| sequence.windows(3)) {
-            let size = &three[1];
-            let Residual { line_us, log_ratio, inflation } =
-                residual([0, 1, 2].map(|at| (three[at].bytes, three[at].first_us)));
-            // A change has the noise of two runs.
-            let bend = log_ratio.powi(2) * 2.0 / inflation;
-            // Banded by its own time, a size that was fast by chance would join others that then all look slower.
-            sizes.push((
-                line_us,
-                bend,
-                size.log_ratio.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2),
-                size.stated,
-            ));
-        }
+        let mut sizes =
+            Vec::from_iter(sequences.iter().flat_map(|sequence| sequence.windows(3)).map(|three| {
+                let first = residual([0, 1, 2].map(|at| (three[at].bytes, three[at].first_us)));
+                let second = residual(
+                    [0, 1, 2].map(|at| (three[at].bytes, three[at].first_us * three[at].log_ratio.exp())),
+                );
+                (first, second, &three[1])
+            }));
         if sizes.len() < LEAST_SIZES {
             return Self(Vec::new());
         }
-        sizes.sort_by(|a, b| a.0.total_cmp(&b.0));
+        // Banded by its own time, a size that was fast by chance would join others that then all look slower.
+        sizes.sort_by(|a, b| a.0.line_us.total_cmp(&b.0.line_us));
         let bands = (sizes.len() / (2 * LEAST_SIZES)).clamp(1, MOST_BANDS);
-        let band = |sizes: &[(f64, f64, f64, f64)]| {
-            let bends = trimmed_variance(sizes.iter().map(|size| size.1).collect());
-            // Half of all noise is a gain.
-            let gains = 2.0 * sizes.iter().map(|size| size.2).sum::<f64>() / sizes.len() as f64;
+        let bands = sizes.chunks(sizes.len().div_ceil(bands)).map(|sizes| {
+            // A change has the noise of two runs.
+            let of_change =
+                |noises: Vec<f64>| SQRT_2 * robust_deviation(noises, Trusted::FOUR_FIFTHS).unwrap_or(0.0);
+            let roughness = of_change(sizes.iter().map(|(first, ..)| first.noise()).collect());
+            let gains =
+                sizes.iter().map(|(.., size)| size.evidence.clamp(-3.0 * MOST_DEVIATION, 0.0).powi(2));
             Band {
-                up_to_us: sizes[sizes.len() - 1].0,
-                deviation: bends.min(gains).sqrt(),
-                roughness: bends.sqrt(),
-                stated: lower_median(sizes.iter().map(|size| size.3)).unwrap_or(0.0),
+                up_to_us: sizes[sizes.len() - 1].0.line_us,
+                // Half of all noise is a gain.
+                deviation: roughness.min((2.0 * gains.sum::<f64>() / sizes.len() as f64).sqrt()),
+                roughness,
+                unevenness: of_change(
+                    sizes.iter().map(|(first, second, _)| second.noise_beside(first)).collect(),
+                ),
+                stated: lower_median(sizes.iter().map(|(.., size)| size.stated)).unwrap_or(0.0),
                 sizes: sizes.len(),
             }
-        };
-        Self(sizes.chunks(sizes.len().div_ceil(bands)).map(band).collect())
+        });
+        Self(bands.collect())
+    }
+
+    /// `None` if the runs are too small to show it. A slower row can raise it, so the gate must not use it.
+    pub fn unevenness(&self, time_us: f64) -> Option<f64> {
+        Some(self.band(time_us)?.unevenness)
     }
 
     /// The deviation at a time, or 0 if the runs are too small to show it.

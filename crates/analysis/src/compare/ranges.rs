@@ -3,6 +3,7 @@
 //! A range is over the limit or not by its own mean and noise, and if any is, one is reported. A slower row only raises
 //! means, so it cannot turn a failed gate into a pass.
 
+use super::contrast::Contrast;
 use super::noise::{CellChange, Scatter, SizeChange, between_processes};
 use super::pools::{self, Sequence};
 use crate::statistics::{critical_value, upper_median};
@@ -17,6 +18,8 @@ const PASSING_SHARE: f64 = 0.6;
 const FAILING_SHARE: f64 = 2.0;
 /// About this share of a range's deviation is left once the first run's chance errors are taken out.
 const CORRECTED_SHARE: f64 = 2.0 / 3.0;
+/// On a straight curve, they make at least this share of the variance of a few neighbouring sizes.
+const FITTED_SHARE: f64 = 0.3;
 /// A size that is this many deviations from its range's mean, held within these bounds, is reported by itself.
 const EVEN_DEVIATIONS: f64 = 3.0;
 const EVEN_DISTANCE: (f64, f64) = (0.04, 0.12);
@@ -27,6 +30,8 @@ pub struct Ranges {
     pub undecided: usize,
     /// The log ratio at which the median cell would be found by itself.
     pub resolution: Option<f64>,
+    /// That at which it would fail the gate.
+    pub gate_resolution: Option<f64>,
 }
 
 /// Cells that changed together.
@@ -52,6 +57,8 @@ struct Total {
     variance: f64,
     loss_variance: f64,
     first_error: f64,
+    /// How well the first run's curves are known, with up to 1 for each cell.
+    fit_weight: f64,
     /// What the intervals usually give, and what differs between processes.
     usual_variance: f64,
     drift: f64,
@@ -67,6 +74,15 @@ struct Merit {
     is_even: bool,
     /// The part of the changes' sum of squares that the mean explains.
     explained: f64,
+}
+
+/// What a range's mean must reach to fail the gate: one of the first two, and one of the last two.
+struct Bars {
+    measured: f64,
+    /// These two are for the mean without the first run's chance errors, which is less noisy.
+    corrected: f64,
+    beyond_luck: f64,
+    certain: f64,
 }
 
 struct Test<'a> {
@@ -91,12 +107,32 @@ pub fn find(changes: &[CellChange], threshold: f64, limit: Option<f64>) -> Range
     // A range that overlapped a better one may still have a part that stands by itself.
     while test.take_ranges(&sequences, &mut taken, &mut found) {}
 
+    let mut least = Vec::from_iter(
+        changes.iter().zip(&cells).map(|(change, cell)| test.least_change(cell) + change.slack()),
+    );
+    let mut first = 0;
+    for series in changes.chunk_by(|a, b| a.pair.shares_series_with(b.pair)) {
+        let contrast =
+            Contrast { changes: series, scatter: &scatter, critical: critical_value(changes.len()) };
+        for sizes in contrast.find(|at| !taken[first + at] && test.matters(series[at].log_ratio)) {
+            found.push(test.take(sizes.map(|at| first + at).collect(), false, &mut taken));
+        }
+        for (at, least) in least[first..][..series.len()].iter_mut().enumerate() {
+            *least = contrast.least_loss(at).map_or(*least, |loss| loss.min(*least));
+        }
+        first += series.len();
+    }
+
     let is_undecided = |index: &usize| !taken[*index] && test.matters(changes[*index].log_ratio);
-    let least = changes.iter().zip(&cells).map(|(change, cell)| test.least_change(cell) + change.slack());
+    let failing = |(change, cell): (&CellChange, &Total)| {
+        let bars = test.bars(cell)?;
+        Some(bars.measured.max(bars.beyond_luck.min(bars.certain)) + change.slack())
+    };
     Ranges {
         changed: found,
         undecided: (0..changes.len()).filter(is_undecided).count(),
         resolution: upper_median(least),
+        gate_resolution: upper_median(changes.iter().zip(&cells).filter_map(failing)),
     }
 }
 
@@ -107,6 +143,7 @@ impl Total {
         variance: 0.0,
         loss_variance: 0.0,
         first_error: 0.0,
+        fit_weight: 0.0,
         usual_variance: 0.0,
         drift: 0.0,
         surely_real: 0.0,
@@ -122,7 +159,8 @@ impl Total {
             evidence: change.evidence(),
             variance: deviation.powi(2),
             loss_variance: change.loss_deviation.max(least).powi(2),
-            first_error: change.first_error,
+            first_error: change.first_error.share,
+            fit_weight: change.first_error.weight,
             usual_variance: scatter.stated(change.first_us).powi(2)
                 + between_processes(change.first_us).powi(2),
             drift: change.drift,
@@ -139,6 +177,7 @@ impl Total {
             variance: self.variance + other.variance,
             loss_variance: self.loss_variance + other.loss_variance,
             first_error: self.first_error + other.first_error,
+            fit_weight: self.fit_weight + other.fit_weight,
             usual_variance: self.usual_variance + other.usual_variance,
             drift: self.drift + other.drift,
             surely_real: self.surely_real + other.surely_real,
@@ -169,6 +208,7 @@ impl Test<'_> {
             bytes: self.changes[members[0]].pair.bytes,
             first_us: mean(|change| change.first_us.ln()).exp(),
             log_ratio: mean(|change| change.log_ratio),
+            evidence: mean(|change| change.evidence()),
             stated: mean(|change| change.stated.unwrap_or(0.0)),
         }
     }
@@ -218,17 +258,30 @@ impl Test<'_> {
         })
     }
 
-    /// Without margins, the noisiest of many ranges that are under the limit would exceed it.
     fn is_over_limit(&self, total: &Total) -> bool {
-        let Some(limit) = self.limit.map(f64::ln_1p).filter(|&limit| total.mean() >= limit) else {
-            return false;
-        };
-        let corrected = total.mean() + total.first_error / total.cells;
-        let luck = self.critical * CORRECTED_SHARE * total.usual_variance.sqrt() / total.cells;
-        let loss = Total { variance: total.loss_variance, ..*total };
+        let (mean, corrected) = (total.mean(), total.mean() + total.first_error / total.cells);
         // A bend in the first run's curve can pass for chance, so only the allowance for luck may count that against a loss.
-        corrected.max(total.mean()) >= self.least_change(&loss).max(limit + loss.deviation())
-            && (corrected >= PASSING_SHARE * limit + luck || total.mean() >= FAILING_SHARE * limit)
+        self.limit.is_some_and(|limit| mean >= limit.ln_1p())
+            && self.bars(total).is_some_and(|bars| {
+                (mean >= bars.measured || corrected >= bars.corrected)
+                    && (corrected >= bars.beyond_luck || mean >= bars.certain)
+            })
+    }
+
+    /// Without margins, the noisiest of many ranges that are under the limit would exceed it.
+    fn bars(&self, total: &Total) -> Option<Bars> {
+        let limit = self.limit?.ln_1p();
+        let beyond_noise = |share: f64| {
+            let loss = Total { variance: share * total.loss_variance, ..*total };
+            self.least_change(&loss).max(limit + loss.deviation())
+        };
+        let luck = self.critical * CORRECTED_SHARE * total.usual_variance.sqrt() / total.cells;
+        Some(Bars {
+            measured: beyond_noise(1.0),
+            corrected: beyond_noise(1.0 - FITTED_SHARE * total.fit_weight / total.cells),
+            beyond_luck: PASSING_SHARE * limit + luck,
+            certain: FAILING_SHARE * limit,
+        })
     }
 
     /// The best of the ranges that start at the first point.
@@ -242,6 +295,12 @@ impl Test<'_> {
             }
         }
         best
+    }
+
+    fn take(&self, members: Vec<usize>, is_over_limit: bool, taken: &mut [bool]) -> ChangedRange {
+        members.iter().for_each(|&index| taken[index] = true);
+        let SizeChange { first_us, log_ratio, .. } = self.sample(&members);
+        ChangedRange { members, first_us, log_ratio, is_over_limit }
     }
 
     /// Takes ranges from among the cells that are left, the best first. False if there was none.
@@ -263,10 +322,7 @@ impl Test<'_> {
         {
             let members = || points.iter().flat_map(|point| &point.members).copied();
             if members().all(|index| !taken[index]) {
-                let members = Vec::from_iter(members());
-                members.iter().for_each(|&index| taken[index] = true);
-                let SizeChange { first_us, log_ratio, .. } = self.sample(&members);
-                found.push(ChangedRange { members, first_us, log_ratio, is_over_limit: merit.is_over_limit });
+                found.push(self.take(members().collect(), merit.is_over_limit, taken));
             }
         }
         !candidates.is_empty()

@@ -106,7 +106,9 @@ fn a_loss_of_15_percent_in_one_size_range_is_caught() {
         assert_eq!(caught("all settings", noise, |_| true), 40);
         assert!(caught("one protocol", noise, |cell| cell.protocol == Some(Protocol::Ll)) >= 38);
     }
-    assert!(caught("one setting", NOISES[0], is_one_series) >= 38);
+    let alone = failures(400, NOISES[0], |cell| loss_if(in_range(cell) && is_one_series(cell)));
+    println!("one setting: {alone} of 400");
+    assert!(alone >= 384);
     assert_eq!(caught("one cell", QUIET, |cell| is_one_series(cell) && cell.bytes == MIB), 40);
 }
 
@@ -267,7 +269,7 @@ fn real_repeats(name: &str) -> Vec<[Vec<Row>; 2]> {
 #[test]
 fn recorded_repeats_pass_and_a_loss_planted_in_them_fails() {
     for [first, mut second] in
-        ["graph", "eager", "nccl-graph", "nccl-more"].into_iter().flat_map(real_repeats)
+        ["graph", "eager", "nccl-graph", "nccl-more", "plain-2", "plain-4"].into_iter().flat_map(real_repeats)
     {
         let comparison = gate(first.clone(), second.clone());
         assert!(comparison.shared_cells == first.len() && comparison.failures.is_empty(), "{comparison:#?}");
@@ -276,6 +278,66 @@ fn recorded_repeats_pass_and_a_loss_planted_in_them_fails() {
         let comparison = gate(first, second);
         assert!(!comparison.failures.is_empty(), "{comparison:#?}");
     }
+}
+
+#[test]
+fn default_runs_show_a_change_of_5_percent_in_a_typical_cell_and_nothing_by_themselves() {
+    for name in ["plain-2", "plain-4"] {
+        let (losses, mut shown, mut planted) = ([5.5, 6.0, 10.0], [0; 3], 0);
+        for [first, second] in real_repeats(name) {
+            let options = Options { fail_above_percent: Some(5.0), ..Options::default() };
+            let first = Run::of_rows(first);
+            let same = compare(&first, Some(&Run::of_rows(second.clone())), &options).unwrap();
+            assert!(
+                same.slower.is_empty() && same.faster.is_empty() && same.failures.is_empty(),
+                "{same:#?}"
+            );
+            println!("{name}: {}", same.summary());
+            assert!(same.resolution_percent < Some(6.0));
+            for at in (0..second.len()).step_by(7) {
+                planted += 1;
+                for (percent, shown) in losses.iter().zip(&mut shown) {
+                    let mut second = second.clone();
+                    slow_down(&mut second[at], 1.0 + percent / 100.0);
+                    let bytes = second[at].cell.bytes;
+                    let slower =
+                        compare(&first, Some(&Run::of_rows(second)), &Options::default()).unwrap().slower;
+                    *shown += usize::from(
+                        slower.iter().any(|it| (it.span.min_bytes..=it.span.max_bytes).contains(&bytes)),
+                    );
+                }
+            }
+        }
+        println!("{name}: losses of {losses:?} percent show in {shown:?} of {planted} cells");
+        assert!(2 * shown[1] > planted && 4 * shown[2] > 3 * planted);
+    }
+}
+
+#[test]
+fn sizes_that_stand_out_from_their_neighbours_show_and_an_offset_that_all_share_does_not() {
+    let compared = |factor: fn(&Cell) -> f64| {
+        let on_a_shared_gpu = |mut rows: Vec<Row>| {
+            rows.iter_mut().for_each(|row| (row.shared_gpu, row.cell.launch) = (true, Launch::Eager));
+            rows
+        };
+        let comparison =
+            gate(on_a_shared_gpu(rows(1, QUIET, |_| 1.0)), on_a_shared_gpu(rows(2, QUIET, factor)));
+        assert_eq!(comparison.failures, [""; 0]);
+        let spans = |changes: &[super::Change]| {
+            Vec::from_iter(changes.iter().map(|it| (it.span.min_bytes, it.span.cells)))
+        };
+        (spans(&comparison.slower), spans(&comparison.faster))
+    };
+    fn at(cell: &Cell, sizes: std::ops::RangeInclusive<u64>, factor: f64) -> f64 {
+        let is_affected = is_one_series(cell) && cell.collective == Collective::AllReduce;
+        if is_affected && sizes.contains(&cell.bytes) { factor } else { 1.0 }
+    }
+    assert_eq!(compared(|cell| at(cell, 4096..=16384, 1.08)), (vec![(4096, 3)], vec![]));
+    assert_eq!(compared(|cell| at(cell, 1024..=1024, 0.92)), (vec![], vec![(1024, 1)]));
+    assert_eq!(
+        compared(|cell| at(cell, 0..=u64::MAX, 1.0 + 1.5 / (10.0 + cell.bytes as f64 / 6e4))),
+        (vec![], vec![])
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ use collbench_core::collective::Collective;
 use collbench_run::Row;
 
 use crate::statistics::{
-    MOST_NOISE, NoiseQuantile, critical_value, lower_median, quantile, robust_deviation, upper_median,
+    MOST_NOISE, Trusted, critical_value, lower_median, quantile, robust_deviation, upper_median,
 };
 
 /// Below this share of the healthy groups' speed, a group is slow. It must be further below to be named by that alone.
@@ -95,8 +95,8 @@ pub fn share_noise(workloads: &mut [BTreeMap<u32, RelativeSpeed>]) {
     let differences = workloads.windows(2).flat_map(|two| {
         two[0].iter().filter_map(|(group, own)| Some((own.median / two[1].get(group)?.median).ln()))
     });
-    // Faults make some of the differences, so the lowest third tells.
-    let noise = robust_deviation(differences, NoiseQuantile::LOWEST_THIRD_OF_PAIRS).unwrap_or(0.0);
+    // Faults make some of the differences, so the smallest tell.
+    let noise = robust_deviation(differences, Trusted::TWO_FIFTHS).unwrap_or(0.0) / std::f64::consts::SQRT_2;
     for reading in workloads.iter_mut().flat_map(BTreeMap::values_mut) {
         reading.noise = reading.noise.max(noise.min(MOST_NOISE));
     }

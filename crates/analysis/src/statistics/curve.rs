@@ -26,6 +26,20 @@ const FEW_SIZES: f64 = 1.3;
 
 /// Each side starts with the nearest size. `None` if there is none.
 pub fn expected(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<Interval> {
+    // So few sizes cannot show which of two is wrong, only that both cannot be right.
+    let possible = || {
+        let nearest = below.first().into_iter().chain(above.first());
+        Some(nearest.map(|near| near.possible(bytes)).reduce(Interval::overlap)?.widened(FEW_SIZES))
+    };
+    lines(bytes, below, above, ONE_SIDED).or_else(possible)
+}
+
+/// The same without room for a bend that no other size shows. `None` with fewer than three sizes.
+pub fn in_line(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<Interval> {
+    lines(bytes, below, above, 1.0)
+}
+
+fn lines(bytes: u64, below: &[Neighbour], above: &[Neighbour], one_sided: f64) -> Option<Interval> {
     let predictions = match (below, above) {
         ([low, lower, ..], [high, higher, ..]) => {
             vec![low.extended(lower, bytes), high.extended(higher, bytes), low.between(high, bytes)]
@@ -35,12 +49,9 @@ pub fn expected(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<
         }
         // The nearest size may itself be the odd one, so the next two are asked as well.
         ([], [near, middle, far, ..]) | ([near, middle, far, ..], []) => {
-            vec![near.extended(middle, bytes).widened(ONE_SIDED), middle.extended(far, bytes)]
+            vec![near.extended(middle, bytes).widened(one_sided), middle.extended(far, bytes)]
         }
-        // So few sizes cannot show which of two is wrong, only that both cannot be right.
-        ([low], [high]) => vec![low.possible(bytes).overlap(high.possible(bytes)).widened(FEW_SIZES)],
-        ([], [near, ..]) | ([near, ..], []) => vec![near.possible(bytes).widened(FEW_SIZES)],
-        ([], []) => Vec::new(),
+        _ => Vec::new(),
     };
     predictions.into_iter().reduce(Interval::hull)
 }
@@ -48,9 +59,9 @@ pub fn expected(bytes: u64, below: &[Neighbour], above: &[Neighbour]) -> Option<
 /// How far a time lies from the straight line between the sizes on either side.
 pub struct Residual {
     pub line_us: f64,
-    pub log_ratio: f64,
+    log_ratio: f64,
     /// Its variance over that of one time, since the line has noise too.
-    pub inflation: f64,
+    inflation: f64,
 }
 
 /// That of the middle one of three rising sizes, each in bytes and microseconds.
@@ -62,9 +73,28 @@ pub fn residual([(low, below_us), (middle, time_us), (high, above_us)]: [(u64, f
     Residual { line_us, log_ratio: (time_us / line_us).ln(), inflation }
 }
 
-/// The share by which chance has lengthened the time at position `at`, going by a straight line fitted to all the
-/// sizes. It shrinks to 0 where they lie further from the line than `noise` explains, as at a real bend or step.
-pub fn chance_error(sizes: &[(u64, f64)], at: usize, noise: f64) -> f64 {
+impl Residual {
+    /// As one draw of a time's noise, if the curve is really straight.
+    pub fn noise(&self) -> f64 {
+        self.log_ratio / self.inflation.sqrt()
+    }
+
+    /// The same if the curve really bends as another does, such as a like setting's or the same one's in another run.
+    pub fn noise_beside(&self, other: &Self) -> f64 {
+        (self.log_ratio - other.log_ratio) / (self.inflation + other.inflation).sqrt()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct ChanceError {
+    /// The share by which chance has lengthened a time.
+    pub share: f64,
+    /// From 1 down to 0, as sizes lie further from the line than noise explains. It has shrunk `share` already.
+    pub weight: f64,
+}
+
+/// That of the time at position `at`, going by a straight line fitted to all the sizes. A real bend or step has none.
+pub fn chance_error(sizes: &[(u64, f64)], at: usize, noise: f64) -> ChanceError {
     const LEAST_SIZES: usize = 5;
     // Least squares of relative errors: `latency * u + rate * v` should be 1 at each size.
     let terms = Vec::from_iter(sizes.iter().map(|&(bytes, time_us)| (1.0 / time_us, bytes as f64 / time_us)));
@@ -76,8 +106,12 @@ pub fn chance_error(sizes: &[(u64, f64)], at: usize, noise: f64) -> f64 {
     // Chance alone seldom gives more than twice the expected sum of squares.
     let explained = 2.0 * (sizes.len() as f64 - 2.0) * noise * noise;
     let weight = (explained / sum(&|u, v| error(u, v).powi(2))).min(1.0);
-    let error = weight * error(terms[at].0, terms[at].1);
-    if sizes.len() >= LEAST_SIZES && error.is_finite() { error } else { 0.0 }
+    let share = weight * error(terms[at].0, terms[at].1);
+    if sizes.len() >= LEAST_SIZES && share.is_finite() {
+        ChanceError { share, weight }
+    } else {
+        ChanceError::default()
+    }
 }
 
 impl Interval {
@@ -183,7 +217,7 @@ mod tests {
     fn a_dip_within_the_noise_is_put_down_to_chance_and_a_real_one_is_not() {
         let error = |factor: f64, noise| {
             let time_us = |at| (20.0 + f64::from(1 << at)) * if at == 4 { factor } else { 1.0 };
-            chance_error(&Vec::from_iter((0..9).map(|at| (1024 << at, time_us(at)))), 4, noise)
+            chance_error(&Vec::from_iter((0..9).map(|at| (1024 << at, time_us(at)))), 4, noise).share
         };
         assert!(error(1.0, 0.02).abs() < 1e-9);
         assert!((-0.04..-0.03).contains(&error(0.96, 0.02)));

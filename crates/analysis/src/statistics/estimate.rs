@@ -85,6 +85,15 @@ impl Estimate {
     pub fn value(self) -> f64 {
         self.log.exp()
     }
+
+    pub fn deviation(self) -> f64 {
+        self.variance.sqrt()
+    }
+
+    /// With this added to the logarithm.
+    pub fn shifted(self, log: f64) -> Self {
+        Self { log: self.log + log, ..self }
+    }
 }
 
 impl Margin {

@@ -1,15 +1,16 @@
 //! The model of noise that `tune`, `compare` and the search for bad nodes share.
 //!
-//! Noise is relative: a deviation is that of the logarithm of a time, so 0.01 is 1%. It shows in three ways.
+//! Noise is relative: a deviation is that of the logarithm of a time, so 0.01 is 1%. It shows in four ways.
 //!
 //! | Source | Function | Misses |
 //! |---|---|---|
 //! | A row's interval | [`standard_error`] | What differs between cells, processes and runs. A log has none |
 //! | Repeats of a cell | [`spread_of_repeats`] | Most runs have none |
 //! | Scatter about the curve of time against size | [`curve::residual`] | A real bend looks the same |
+//! | The same, beside a curve that bends alike | [`curve::Residual::noise_beside`] | What neighbouring sizes share |
 //!
 //! Faults and real steps are mixed in with noise, so many differences become one deviation only through
-//! [`robust_deviation`] or [`trimmed_variance`]. An [`Estimate`] carries the result, and a [`Margin`] tests it.
+//! [`robust_deviation`]. An [`Estimate`] carries the result, and a [`Margin`] tests it.
 
 pub mod curve;
 mod estimate;

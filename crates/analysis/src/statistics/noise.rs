@@ -8,19 +8,20 @@ use super::significance::Z_95;
 /// More noise than this is more likely to come from faults than from chance.
 pub const MOST_NOISE: f64 = 0.1;
 
-/// A quantile of the magnitude of normal noise.
+/// The smallest share of some differences, which can be trusted to be noise.
 #[derive(Clone, Copy)]
-pub struct NoiseQuantile {
+pub struct Trusted {
     share: f64,
-    /// Its value, in standard deviations.
-    deviations: f64,
+    /// The mean square of that share of a standard normal variable.
+    mean_square: f64,
 }
 
-impl NoiseQuantile {
-    pub const MEDIAN: Self = Self { share: 0.5, deviations: 0.6745 };
-    pub const LOWER_QUARTILE: Self = Self { share: 0.25, deviations: 0.3186 };
-    /// For differences between two times, in the deviations of one.
-    pub const LOWEST_THIRD_OF_PAIRS: Self = Self { share: 1.0 / 3.0, deviations: 0.6 };
+impl Trusted {
+    /// Between measurements of the same thing, where faults are few.
+    pub const FOUR_FIFTHS: Self = Self { share: 0.8, mean_square: 0.4377 };
+    pub const HALF: Self = Self { share: 0.5, mean_square: 0.1426 };
+    /// Where real bends or faults may make most of the differences.
+    pub const TWO_FIFTHS: Self = Self { share: 0.4, mean_square: 0.0883 };
 }
 
 /// The standard error that a row's interval stands for, if it has one.
@@ -40,19 +41,13 @@ pub fn spread_of_repeats(times_us: impl IntoIterator<Item = f64>, median_us: f64
     upper_median(times_us.into_iter().map(|time_us| (time_us / median_us).ln().abs())).unwrap_or(0.0)
 }
 
-/// The standard deviation of differences around 0. Those beyond the quantile do not count.
-pub fn robust_deviation(differences: impl IntoIterator<Item = f64>, at: NoiseQuantile) -> Option<f64> {
-    Some(quantile(differences.into_iter().map(f64::abs), at.share)? / at.deviations)
-}
-
-/// The variance of differences around 0, from the smallest four fifths of their squares. From few differences, it is
-/// steadier than a quantile.
-pub fn trimmed_variance(mut squares: Vec<f64>) -> f64 {
-    /// The mean square of the smallest four fifths of a standard normal variable.
-    const KEPT_SHARE: f64 = 0.4377;
+/// The standard deviation of differences around 0, from the smallest of them.
+pub fn robust_deviation(differences: impl IntoIterator<Item = f64>, trusted: Trusted) -> Option<f64> {
+    let mut squares = Vec::from_iter(differences.into_iter().map(|difference| difference * difference));
     squares.sort_by(f64::total_cmp);
-    squares.truncate(squares.len() * 4 / 5);
-    squares.iter().sum::<f64>() / squares.len() as f64 / KEPT_SHARE
+    squares.truncate(((squares.len() as f64 * trusted.share) as usize).max(1));
+    (!squares.is_empty())
+        .then(|| (squares.iter().sum::<f64>() / squares.len() as f64 / trusted.mean_square).sqrt())
 }
 
 /// Between two values it takes the higher. For speeds, that is the lower median of their times.

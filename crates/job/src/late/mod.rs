@@ -8,7 +8,7 @@ mod peers;
 mod steps;
 
 use collbench_analysis::statistics::{
-    NoiseQuantile, chance_of_at_least, critical_value, median, robust_deviation, upper_median,
+    Trusted, chance_of_at_least, critical_value, median, robust_deviation, upper_median,
 };
 
 use crate::join::{Job, Process};
@@ -67,7 +67,7 @@ fn late_peers(steps: &StepTimes) -> Vec<(usize, Vec<f64>)> {
 
     let typical_us = delays_us.iter().filter_map(|own| median(own.iter().copied()));
     let scatter_us =
-        robust_deviation(typical_us, NoiseQuantile::MEDIAN).filter(|_| peers >= MANY_PEERS).unwrap_or(0.0);
+        robust_deviation(typical_us, Trusted::HALF).filter(|_| peers >= MANY_PEERS).unwrap_or(0.0);
     let least_us = match steps.step_us {
         Some(step_us) => (LEAST_SHARE * step_us).max(CLEAR_DELAY_US.min(step_us / 3.0)),
         None => CLEAR_DELAY_US.max(median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0),

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::f64::consts::SQRT_2;
 
 use super::measurements::{AtSize, Measurement, Measurements};
-use crate::statistics::curve::{Residual, residual};
-use crate::statistics::{NoiseQuantile, lower_median, robust_deviation, standard_error};
+use crate::statistics::curve::residual;
+use crate::statistics::{Trusted, lower_median, robust_deviation, standard_error};
 use crate::tune::setting::JobSetting;
 
 /// Fewer differences than this say too little.
@@ -20,13 +20,13 @@ pub fn noise_floor(measurements: &Measurements) -> f64 {
     let candidates =
         || measurements.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values());
     let stated = lower_median(candidates().flatten().filter_map(|each| standard_error(&each.timing)));
-    let spread = |differences: Vec<f64>, at| {
-        (differences.len() >= MIN_DIFFERENCES).then(|| robust_deviation(differences, at))?
+    let spread = |differences: Vec<f64>, trusted| {
+        (differences.len() >= MIN_DIFFERENCES).then(|| robust_deviation(differences, trusted))?
     };
-    let repeats = spread(candidates().flat_map(|it| between_repeats(it)).collect(), NoiseQuantile::MEDIAN);
-    // Real curves have kinks, which the lower quartile passes over.
+    let repeats = spread(candidates().flat_map(|it| between_repeats(it)).collect(), Trusted::FOUR_FIFTHS);
+    // Real curves have kinks, which are no noise.
     let bends = || measurements.subjects.values().flat_map(roughness).collect();
-    let seen = repeats.or_else(|| spread(bends(), NoiseQuantile::LOWER_QUARTILE));
+    let seen = repeats.or_else(|| spread(bends(), Trusted::TWO_FIFTHS));
     stated.into_iter().chain(seen).reduce(f64::max).unwrap_or(ASSUMED)
 }
 
@@ -60,9 +60,7 @@ fn roughness(sizes: &BTreeMap<u64, AtSize>) -> Vec<f64> {
         let residuals = Vec::from_iter(here.iter().filter_map(|(key, &time_us)| {
             Some(residual([(*low, *below.get(key)?), (*middle, time_us), (*high, *above.get(key)?)]))
         }));
-        let difference =
-            |a: &Residual, b: &Residual| (a.log_ratio - b.log_ratio) / (a.inflation + b.inflation).sqrt();
-        differences.extend(residuals.windows(2).map(|two| difference(&two[0], &two[1])));
+        differences.extend(residuals.windows(2).map(|two| two[0].noise_beside(&two[1])));
     }
     differences
 }
