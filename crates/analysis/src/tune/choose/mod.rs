@@ -8,8 +8,8 @@ mod rules;
 mod safety;
 
 use collbench_core::Result;
-use collbench_core::collective::Algorithm;
 use collbench_core::collective::names::counted;
+use collbench_core::collective::{Algorithm, size};
 use collbench_core::settings::is_tunable;
 use collbench_run::{Buffers, Engine, Row, Status};
 
@@ -68,7 +68,7 @@ pub fn choose(
         passed_over: not_advised(&all_plans, &faster, limit),
         inconclusive: None,
         wrong_defaults: None,
-        warnings: about_choice(rows, &plan),
+        warnings: about_choice(rows, &plan, options.tolerance),
         confirmation: None,
         basis,
         env: Default::default(),
@@ -107,7 +107,7 @@ fn not_advised(all_plans: &AllPlans, faster: &[PassedOver], chosen: Limit) -> Ve
     faster.iter().map(|it| it.sentence.clone()).chain(limit).collect()
 }
 
-fn about_choice(rows: &[&Row], plan: &LimitPlan) -> Vec<String> {
+fn about_choice(rows: &[&Row], plan: &LimitPlan, tolerance: f64) -> Vec<String> {
     let lost = Vec::from_iter(rows.iter().filter(|row| is_lost_baseline(row)));
     let lost = lost.first().map(|first| {
         format!("The defaults gave no time in {} ({}).", counted(lost.len(), "cell"), describe_fault(first))
@@ -118,7 +118,26 @@ fn about_choice(rows: &[&Row], plan: &LimitPlan) -> Vec<String> {
     let assumed = plan.assumed_channels().filter(|&channels| channels > 1).map(|channels| {
         format!("The rules use {channels} channels. The rows do not say whether the defaults build as many, which `collbench sweep` records.")
     });
-    [lost, gaps, assumed].into_iter().flatten().collect()
+    let in_doubt = plan.partitions.iter().filter_map(|partition| gain_in_doubt(partition, tolerance));
+    [lost, gaps, assumed].into_iter().flatten().chain(in_doubt).collect()
+}
+
+/// Names the sizes at which much of a measured gain is left out of the stated one.
+fn gain_in_doubt(partition: &Partition, tolerance: f64) -> Option<String> {
+    let (series, baseline) = (partition.series, partition.series.baseline()?);
+    let left_out = |at: usize| {
+        let (advised, default) = (partition.point(at)?, baseline.points[at].filter(|it| !it.is_bridged)?);
+        Some(advised.doubt_against(default).min(default.time.over(advised.time).log))
+    };
+    let sizes = series.sent().filter(|&at| left_out(at) > Some(2.0 * tolerance));
+    let sizes = Vec::from_iter(sizes.map(|at| size::format(series.sizes[at]))).join(" and ");
+    (!sizes.is_empty()).then(|| {
+        format!(
+            "The gain for {} at {sizes} is not counted in full, since the other rows do not bear it out. Sweep that \
+             again, and give `tune` both runs.",
+            series.subject
+        )
+    })
 }
 
 /// Whether NCCL ran, or may have run, a kernel that `NCCL_MAX_NCHANNELS` does not govern.

@@ -6,7 +6,7 @@ use collbench_core::collective::size;
 use collbench_run::{Row, Status};
 
 use super::plans::AllPlans;
-use super::ranges::Partition;
+use super::ranges::{Partition, may_lose};
 use crate::grouped;
 use crate::statistics::{Estimate, Margin};
 use crate::tune::calls::{Subject, Variant};
@@ -41,7 +41,9 @@ pub fn fastest_passed_over(all_plans: &AllPlans, partition: &Partition, limit: L
     let not_allowed = series.curves.iter().filter(|curve| !series.allows(curve.setting, limit));
     let out_of_reach = not_allowed.filter_map(|curve| review.out_of_reach(curve, all_plans));
     let conflicts = series.conflicts.iter().filter_map(|conflict| review.in_conflict(conflict));
-    let all = out_of_reach.chain(conflicts).chain(review.partial()).chain(review.barred());
+    let allowed = series.curves.iter().filter(|curve| series.allows(curve.setting, limit));
+    let in_doubt = allowed.filter_map(|curve| review.in_doubt(curve, limit, all_plans.options.tolerance));
+    let all = out_of_reach.chain(in_doubt).chain(conflicts).chain(review.partial()).chain(review.barred());
     all.max_by(|a, b| a.lead.total_cmp(&b.lead))
 }
 
@@ -70,6 +72,20 @@ impl Review<'_> {
         let passed_over =
             self.describe(setting, lead, &format!("but {needs}{obstacle}."), obstacle.needs_rows());
         Some(PassedOver { limit: Some(limit), ..passed_over })
+    }
+
+    /// A setting whose lead rests on rows in doubt. Like an outlier, they leave the rest of the run its verdict.
+    fn in_doubt(&self, curve: &Curve, limit: Limit, tolerance: f64) -> Option<PassedOver> {
+        let series = self.partition.series;
+        let lead_at = |at| Some((series.sizes[at], self.partition.time(at)?.over(curve.time(at)?)));
+        let held_back = series.sent().filter(|&at| may_lose(series, curve, limit, at, tolerance));
+        let leads =
+            Vec::from_iter(held_back.filter_map(lead_at).filter(|it| self.margin.is_exceeded_by(it.1)));
+        let sizes = Vec::from_iter(leads.iter().map(|&(bytes, _)| size::format(bytes))).join(" and ");
+        let why = format!(
+            "but the other rows do not bear that out. Sweep {sizes} again, and give `tune` both runs."
+        );
+        Some(self.describe(curve.setting, self.margin.greatest_excess(leads)?, &why, false))
     }
 
     fn in_conflict(&self, conflict: &Conflict) -> Option<PassedOver> {

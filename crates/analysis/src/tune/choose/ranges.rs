@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::statistics::{Estimate, Margin, Sums, window_lengths};
-use crate::tune::evidence::{Curve, Series};
+use crate::tune::evidence::{Curve, Point, Series};
 use crate::tune::setting::Limit;
 
 /// The standard errors by which a candidate must win: to end a range, to overrule the engine, and to earn more
@@ -15,6 +15,8 @@ use crate::tune::setting::Limit;
 const Z_RANGE: f64 = 2.2;
 const Z_RULE: f64 = 2.75;
 const Z_CHANNELS: f64 = 2.0;
+/// Those by which a rule may seem to lose, without a row that is in doubt.
+const Z_IN_DOUBT: f64 = 1.0;
 /// A rule is sure if it would still be made with this many more.
 const Z_SURE: f64 = 3.0;
 
@@ -73,12 +75,15 @@ impl<'a> Partition<'a> {
     pub fn time(&self, at: usize) -> Option<Estimate> {
         self.curves[at]?.time(at)
     }
+
+    pub fn point(&self, at: usize) -> Option<Point> {
+        self.curves[at]?.points[at]
+    }
 }
 
 /// `extra_z` is added to the standard errors by which a candidate must win.
 fn ranges(series: &Series, limit: Limit, tolerance: f64, extra_z: f64) -> Vec<SizeRange<'_>> {
-    let curves = series.curves.iter().filter(|curve| series.allows(curve.setting, limit)).collect();
-    let candidates = candidates(series, curves, Margin::new(tolerance, Z_RANGE + extra_z));
+    let candidates = candidates(series, limit, tolerance, Z_RANGE + extra_z);
     let mut ranges: Vec<SizeRange> = Vec::new();
     for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
         let own = own_choice(&candidates, fastest, &sizes, Margin::new(0.0, Z_RULE + extra_z));
@@ -104,19 +109,22 @@ fn rules_that_matter(series: &Series, ranges: &[SizeRange], tolerance: f64) -> u
     rules.filter(|range| spent(range) > tolerance * total).count()
 }
 
-fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Vec<Eligible<'a>> {
-    let count = series.sizes.len();
+fn candidates<'a>(series: &'a Series, limit: Limit, tolerance: f64, z: f64) -> Vec<Eligible<'a>> {
+    let curves = Vec::from_iter(series.curves.iter().filter(|curve| series.allows(curve.setting, limit)));
+    let (count, margin) = (series.sizes.len(), Margin::new(tolerance, z));
+    let time = |curve: &Curve, at| curve.time(at).filter(|_| !may_lose(series, curve, limit, at, tolerance));
     let emphasis = emphasis(series, &curves);
     let candidate = |curve: &'a Curve| {
         let mut costs = vec![0.0];
         (0..count).for_each(|at| {
             costs.push(costs[at] + curve.time(at).map_or(0.0, |time| time.log * emphasis[at]))
         });
-        let holds_from = (0..count).map(|at| if curve.points[at].is_some() { 0 } else { at + 1 }).collect();
+        let holds_from = (0..count).map(|at| if time(curve, at).is_some() { 0 } else { at + 1 }).collect();
         Eligible { curve, holds_from, costs }
     };
     let mut candidates: Vec<Eligible> = curves.iter().copied().map(candidate).collect();
-    let sums: Vec<Sums> = curves.iter().map(|curve| Sums::new((0..count).map(|at| curve.time(at)))).collect();
+    let sums: Vec<Sums> =
+        curves.iter().map(|curve| Sums::new((0..count).map(|at| time(curve, at)))).collect();
     let mut means = Vec::new();
     for length in window_lengths(count) {
         let margin = margin.among(count as f64 / length as f64);
@@ -138,6 +146,33 @@ fn candidates<'a>(series: &Series, curves: Vec<&'a Curve>, margin: Margin) -> Ve
         });
     }
     candidates
+}
+
+/// Whether a rule for a curve's setting may be slower at a size than leaving the choice to the engine.
+pub fn may_lose(series: &Series, curve: &Curve, limit: Limit, at: usize, tolerance: f64) -> bool {
+    let Some(own) = series.own(limit).filter(|_| curve.setting.pair.is_some()) else { return false };
+    let Some((point, own_point)) = curve.points[at].zip(own.points[at]) else { return false };
+    let margin =
+        Margin::new(tolerance, if point.doubt_against(own_point) > 0.0 { Z_IN_DOUBT } else { Z_RANGE });
+    if margin.is_exceeded_by(point.at_worst_over(own_point)) {
+        return true;
+    }
+    if own_point.doubt >= 0.0 {
+        return false;
+    }
+    // Without its row, the engine may be as fast as any setting.
+    let mut others =
+        series.curves.iter().filter(|it| series.allows(it.setting, limit)).filter_map(|it| it.points[at]);
+    let is_faster = |other: Point| {
+        Margin::new(tolerance, Z_RULE).is_exceeded_by(point.time.over(other.time.shifted(other.doubt)))
+    };
+    // At an end it may be faster still, so only a gain further in speaks for a rule.
+    let is_sure = |at: &usize| own.points[*at].is_some_and(|it| it.doubt >= 0.0);
+    let gains = |at| {
+        own.time(at).zip(curve.time(at)).is_some_and(|(own, time)| margin.is_exceeded_by(own.over(time)))
+    };
+    let sides = ((0..at).rfind(is_sure), (at + 1..series.sizes.len()).find(is_sure));
+    others.any(is_faster) || matches!(sides, (Some(inner), None) | (None, Some(inner)) if !gains(inner))
 }
 
 /// What each size counts for in a choice between settings that all hold: its span, and its share of the

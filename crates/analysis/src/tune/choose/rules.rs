@@ -6,7 +6,7 @@ use super::limits::overall_ratio;
 use super::ranges::{Partition, SizeRange};
 use crate::statistics::Estimate;
 use crate::tune::calls::{LATENCY_BYTES, SATURATING_BYTES};
-use crate::tune::evidence::{Curve, Series};
+use crate::tune::evidence::{Curve, Point, Series};
 use crate::tune::setting::{JobSetting, Limit};
 use crate::tune::{AdvisedRule, Gain, Gains};
 
@@ -69,18 +69,32 @@ pub fn overall_gains(chosen: &[(&Partition, Limit)]) -> Gains {
         chosen.iter().map(|(partition, limit)| partition.series.own(limit_of(*limit))).collect()
     };
     let (defaults, limited) = (own(|_| None), own(|limit| limit));
-    let gain = |advised: &dyn Fn(usize, usize) -> Option<Estimate>| {
-        let times = |which: usize, at| match defaults[which]?.time(at) {
-            Some(default) => Some((default, advised(which, at)?)),
-            // No rule reaches such a size.
-            None => Some(Default::default()),
-        };
-        overall_ratio(chosen.iter().map(|(partition, _)| partition.series), times).map(Gain::from)
+    let gain = |advised: &dyn Fn(usize, usize) -> Option<Point>| {
+        stated_gain(|advised_time| {
+            let times = |which: usize, at| match defaults[which]?.points[at] {
+                Some(default) => Some(advised_time(default, advised(which, at)?)),
+                // No rule reaches such a size.
+                None => Some(Default::default()),
+            };
+            overall_ratio(chosen.iter().map(|(partition, _)| partition.series), times)
+        })
     };
     Gains {
-        limits: gain(&|which, at| limited[which]?.time(at)),
-        rules: gain(&|which, at| chosen[which].0.time(at)),
+        limits: gain(&|which, at| limited[which]?.points[at]),
+        rules: gain(&|which, at| chosen[which].0.point(at)),
     }
+}
+
+/// Gives the times that count for the defaults' point and the advised one.
+type Times = fn(Point, Point) -> (Estimate, Estimate);
+
+/// A gain leaves out what rests on rows in doubt, and its interval reaches up to what they would add.
+fn stated_gain(ratio: impl Fn(Times) -> Option<Estimate>) -> Option<Gain> {
+    let least =
+        ratio(|default, advised| (default.time, advised.time.shifted(advised.doubt_against(default))))?;
+    let most =
+        ratio(|default, advised| (default.time.shifted(default.doubt_against(advised)), advised.time))?;
+    Some(Gain { high: Gain::from(most).high, ..Gain::from(least) })
 }
 
 fn bare_rule(series: &Series, setting: JobSetting, sizes: &Range<usize>) -> AdvisedRule {
@@ -99,15 +113,19 @@ fn bare_rule(series: &Series, setting: JobSetting, sizes: &Range<usize>) -> Advi
 
 fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> Option<Gain> {
     let (default, advised) = (series.baseline()?, advised?);
-    let ratios =
-        sizes.clone().filter_map(|at| Some((series.spans[at], default.time(at)?.over(advised.time(at)?))));
-    Estimate::weighted(ratios).map(Gain::from)
+    stated_gain(|times| {
+        Estimate::weighted(sizes.clone().filter_map(|at| {
+            let (default, advised) = times(default.points[at]?, advised.points[at]?);
+            Some((series.spans[at], default.over(advised)))
+        }))
+    })
 }
 
 /// The last size of the lower range: where the two settings' times cross, taking each as a straight line.
 fn crossover(series: &Series, lower: &SizeRange, upper: &SizeRange) -> u64 {
     let (below, above) = (upper.sizes.start - 1, upper.sizes.start);
-    let lead_us = |at| Some(upper.curve.time(at)?.value() - lower.curve.time(at)?.value());
+    let lead_us =
+        |at: usize| Some(upper.curve.points[at]?.supported_us() - lower.curve.points[at]?.supported_us());
     let (low, high) = (series.sizes[below], series.sizes[above]);
     let crossing = match (lead_us(below), lead_us(above)) {
         (Some(before), Some(after)) if before > after => {

@@ -40,6 +40,11 @@ pub enum Obstacle {
         bytes: u64,
         ratio: f64,
     },
+    /// It is slower there, unless a row in doubt is right.
+    MayBeSlower {
+        subject: Subject,
+        bytes: u64,
+    },
     SlowerOverall {
         ratio: f64,
     },
@@ -59,6 +64,21 @@ pub fn obstacle(plan: &LimitPlan, tolerance: f64, unmeasured: Option<Obstacle>) 
         .or_else(|| overall(plan, tolerance))
         .or(unmeasured)
         .or_else(|| open_ended().find_map(|partition| beyond_the_sweep(partition, plan.limit, at_largest)))
+        .or_else(|| partitions().find_map(|partition| in_doubt(partition, plan.limit, margin)))
+}
+
+/// The limit must be no slower without any one row, under the rules and beyond the largest size.
+fn in_doubt(partition: &Partition, limit: Limit, margin: Margin) -> Option<Obstacle> {
+    let (series, baseline) = (partition.series, partition.series.baseline()?);
+    let last = series.sizes.len() - 1;
+    let beyond = series.own(limit).filter(|_| series.calls.is_none()).map(|own| (last, own.points[last]));
+    let (at, _) = series.sent().map(|at| (at, partition.point(at))).chain(beyond).rfind(|&(at, point)| {
+        point.zip(baseline.points[at]).is_some_and(|(point, default)| {
+            !margin.is_exceeded_by(point.time.over(default.time))
+                && margin.is_exceeded_by(point.at_worst_over(default))
+        })
+    })?;
+    Some(Obstacle::MayBeSlower { subject: series.subject, bytes: series.sizes[at] })
 }
 
 /// Where the defaults were not measured, they may be as fast as anything that was.
@@ -137,6 +157,7 @@ impl fmt::Display for Obstacle {
             Self::Unmeasured { subject, bytes } => format!("{subject} was not measured under it at {}. Sweep that with the same --channels", size(bytes)),
             Self::NoBaseline { subject, bytes } => format!("the defaults have no time for {subject} at {}. Sweep `auto` there again", size(bytes)),
             Self::Slower { subject, bytes, ratio } => format!("it makes {subject} {ratio:.2} times slower at {}", size(bytes)),
+            Self::MayBeSlower { subject, bytes } => format!("it slows {subject} at {0}, unless a row there that the others do not bear out is right. Sweep {0} again", size(bytes)),
             Self::SlowerOverall { ratio } => format!("it is {ratio:.2} times slower overall"),
             Self::TooNoisy => "the rows are too noisy to rule out a loss. Sweep more sizes, or raise --cell-time".into(),
         })

@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::doubt;
 use super::measurements::{AtSize, Measurement};
 use crate::statistics::{Estimate, Margin};
 use crate::tune::calls::Variant;
@@ -25,6 +26,10 @@ pub struct Curve {
 #[derive(Clone, Copy, Debug)]
 pub struct Point {
     pub time: Estimate,
+    /// The logarithm of the time that the other rows support, over this one. It is 0 if they bear it out.
+    pub doubt: f64,
+    /// How far the time would move without one of its repeats.
+    pub(super) most_doubt: f64,
     /// Whether the time comes from the sizes on either side.
     pub is_bridged: bool,
     /// What the engine reported running.
@@ -52,7 +57,7 @@ pub struct CurveBuilder<'a> {
 }
 
 /// A variant's points, by setting and size.
-type Grid = Vec<Vec<Option<Point>>>;
+pub(super) type Grid = Vec<Vec<Option<Point>>>;
 
 impl Curve {
     pub fn time(&self, at: usize) -> Option<Estimate> {
@@ -60,10 +65,32 @@ impl Curve {
     }
 }
 
+impl Point {
+    /// The time that the other rows support.
+    pub fn supported_us(self) -> f64 {
+        self.time.shifted(self.doubt).value()
+    }
+
+    /// Its time over another's, without the row in doubt that flatters it more, and so without that row's noise.
+    pub fn at_worst_over(self, other: Self) -> Estimate {
+        let (ratio, doubt) = (self.time.over(other.time), self.doubt_against(other));
+        let variance = 2.0 * self.time.variance.min(other.time.variance);
+        if doubt > 0.0 { Estimate { variance, ..ratio.shifted(doubt) } } else { ratio }
+    }
+
+    /// By how much its time over another's grows, as a logarithm, if the one that flatters it more is disbelieved.
+    pub fn doubt_against(self, other: Self) -> f64 {
+        if self.time == other.time { 0.0 } else { self.doubt.max(-other.doubt).max(0.0) }
+    }
+}
+
 impl CurveBuilder<'_> {
     pub fn build(&self) -> (Vec<Curve>, Vec<Conflict>) {
         let variants = BTreeSet::from_iter(self.measurements.values().flat_map(|at| at.variants.keys()));
-        let grids = Vec::from_iter(variants.into_iter().map(|variant| (variant, self.grid(variant))));
+        let mut grids = Vec::from_iter(variants.iter().map(|variant| self.grid(variant)));
+        doubt::add_doubts(&mut grids, &self.settings, &Vec::from_iter(self.measurements.keys().copied()));
+        let mut grids = Vec::from_iter(variants.into_iter().zip(grids));
+        grids.iter_mut().for_each(|(variant, grid)| self.bridge_gaps(grid, variant));
         let mut conflicts = Vec::new();
         let mut curves =
             Vec::from_iter(self.settings.iter().map(|&setting| Curve { setting, points: Vec::new() }));
@@ -89,6 +116,7 @@ impl CurveBuilder<'_> {
                 let combined = Estimate::of_variants(ratios.iter().map(|&(_, ratio, _)| ratio), tolerance);
                 let point = combined.map(|ratio| Point {
                     time: Estimate { log: baseline.log + ratio.log, ..ratio },
+                    doubt: ratios.iter().map(|(.., point)| point.doubt).sum::<f64>() / ratios.len() as f64,
                     ..ratios[0].2
                 });
                 curve.points.push(point);
@@ -145,7 +173,6 @@ impl CurveBuilder<'_> {
                 points.push(repeats_of(&candidates, setting).and_then(|repeats| point(repeats, self.noise)));
             }
         }
-        self.bridge_gaps(&mut grid, variant);
         grid
     }
 
@@ -163,14 +190,30 @@ impl CurveBuilder<'_> {
             };
             for two in known.windows(2).filter(is_near) {
                 for at in (two[0] + 1..two[1]).filter(can_run) {
-                    bridges.push((which, at, self.bridge(grid, which, &sizes, [two[0], at, two[1]])));
+                    let of_sides = two.iter().filter_map(|&side| points[side]).map(|it| it.doubt / 2.0).sum();
+                    // A size that few settings ran at only refines a crossover, and the defaults lost no row there.
+                    let ran = |at: usize| measurements[at].variants.get(variant).map_or(0, Vec::len);
+                    let is_lost =
+                        *setting == JobSetting::DEFAULTS && 2 * ran(at) >= ran(two[0]).min(ran(two[1]));
+                    let of_gap =
+                        |time| doubt::of_gap(points, &sizes, at, time, self.noise).filter(|_| is_lost);
+                    let point = |time| Point {
+                        time,
+                        doubt: of_gap(time).unwrap_or(of_sides),
+                        most_doubt: f64::INFINITY,
+                        is_bridged: true,
+                        pair_used: None,
+                        channels_used: None,
+                    };
+                    bridges.push((
+                        which,
+                        at,
+                        self.bridge(grid, which, &sizes, [two[0], at, two[1]]).map(point),
+                    ));
                 }
             }
         }
-        for (which, at, time) in bridges {
-            grid[which][at] =
-                time.map(|time| Point { time, is_bridged: true, pair_used: None, channels_used: None });
-        }
+        bridges.into_iter().for_each(|(which, at, point)| grid[which][at] = point);
     }
 
     /// A setting's time at the middle of three sizes. It is as far behind the best there as it is on either side, among
@@ -236,7 +279,12 @@ fn point(repeats: &[Measurement], noise: f64) -> Option<Point> {
     // Chance alone often spreads a few repeats to twice their noise.
     let variance = if seen > 9.0 * mean.variance { seen } else { mean.variance };
     let Measurement { pair_used, channels_used, .. } = repeats[0];
-    Some(Point { time: Estimate { variance, ..mean }, is_bridged: false, pair_used, channels_used })
+    // Exact repeats are one row that was given twice.
+    let are_distinct = times().any(|time| time.log != mean.log);
+    let furthest = times().map(|time| (time.log - mean.log).abs()).fold(0.0, f64::max);
+    let most_doubt = if are_distinct { furthest / (count - 1.0) } else { f64::INFINITY };
+    let time = Estimate { variance, ..mean };
+    Some(Point { time, doubt: 0.0, most_doubt, is_bridged: false, pair_used, channels_used })
 }
 
 /// The measurements of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.

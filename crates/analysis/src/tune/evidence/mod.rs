@@ -3,6 +3,7 @@
 mod alike;
 mod barred;
 mod curves;
+mod doubt;
 mod measurements;
 mod noise;
 mod outliers;
@@ -23,7 +24,7 @@ use crate::statistics::MOST_NOISE;
 use crate::wording::size_range;
 pub use alike::{Source, alike_runs, gpu_model, with_nccl_nodes};
 pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_defaults};
-pub use curves::{Conflict, Curve};
+pub use curves::{Conflict, Curve, Point};
 use measurements::Measurements;
 use noise::noise_floor;
 pub use outliers::sound_rows;

@@ -113,7 +113,7 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         let below = Vec::from_iter(neighbours[..at].iter().rev().take(REACH).copied());
         let above = &neighbours[at + 1..];
         let sides = [below.first(), above.first()];
-        let end_us = at_an_end(bytes, sides, best, slack);
+        let end_us = at_an_end(bytes, &below, above, best, slack);
         let expected = expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
             let has_duplicates = !best.is_empty() && calls.duplicates_agree(curve, sides, slack);
             let duplicate_us = calls.duplicate_us(repeats[0]).filter(|_| has_duplicates).map(|it| it * slack);
@@ -165,10 +165,13 @@ fn without_a_peak(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &B
 
 /// The most that the first or last size takes if its neighbour keeps up with the `best`. Any more would be a gain that
 /// rests on one row, and with sizes on one side only, no line can rule that out.
-fn at_an_end(bytes: u64, sides: [Option<&Neighbour>; 2], best: &Best, slack: f64) -> Option<f64> {
-    let ([Some(near), None] | [None, Some(near)]) = sides else { return None };
+fn at_an_end(bytes: u64, below: &[Neighbour], above: &[Neighbour], best: &Best, slack: f64) -> Option<f64> {
+    let (([near, further @ ..], []) | ([], [near, further @ ..])) = (below, above) else { return None };
     let (near_best_us, best_us) = (best.get(&near.bytes)?, best.get(&bytes)?);
-    (near.time.middle_us() <= slack * near_best_us).then(|| near.time.most_us / near_best_us * best_us)
+    // Defaults that were ahead may be caught up with, if they stay on their line.
+    let caught_up_us = further.first().map_or(0.0, |far| near.extended(far, bytes).most_us.min(*best_us));
+    (near.time.middle_us() <= slack * near_best_us)
+        .then(|| caught_up_us.max(near.time.most_us / near_best_us * best_us))
 }
 
 impl<'a> Calls<'a> {

@@ -1,5 +1,7 @@
 //! The advice on made-up machines whose sweeps have lost, failed and stray rows. The seeds are fixed.
 
+use std::ops::Range;
+
 use collbench_run::{Row, Status, Used};
 use fastrand::Rng;
 
@@ -8,11 +10,30 @@ use super::machine::{CHANNELS, Machine, add_noise, scale};
 use crate::tune::Options;
 use crate::tune::evidence::spans;
 
-const SWEEPS: u64 = 400;
 const TOLERANCE: f64 = 0.03;
 
+#[derive(Clone, Copy)]
+enum Strays {
+    /// From 1.5 times too slow or too fast.
+    Gross,
+    /// From 1.1 times. In a quarter of the sweeps, the defaults' two first or last rows are too slow as well.
+    Slight,
+}
+
+#[derive(Debug, Default)]
+struct Tally {
+    advised: u32,
+    /// The intervals that hold the true gain.
+    covered: u32,
+    /// The seeds with which some size is slower than the defaults, beyond the tolerance and its noise.
+    slower: Vec<u64>,
+    /// Those with which the mean over all sizes is.
+    slower_on_average: Vec<u64>,
+    worst_size: f64,
+}
+
 /// A sweep as it might come back from a cluster: of some settings and sizes, and not always with what ran.
-fn damaged_sweep(machine: &Machine, noise: f64, rng: &mut Rng) -> Vec<Row> {
+fn damaged_sweep(machine: &Machine, noise: f64, strays: Strays, rng: &mut Rng) -> Vec<Row> {
     let mut rows = machine.sweep();
     rows.iter_mut().zip(0..).for_each(|(row, number)| row.cell.number = number);
     let (stride, largest) = (rng.u32(1..=2), [20, 26, 30, 30][rng.usize(..4)]);
@@ -24,14 +45,26 @@ fn damaged_sweep(machine: &Machine, noise: f64, rng: &mut Rng) -> Vec<Row> {
     });
     add_noise(&mut rows, noise, noise, rng);
     let is_reported = rng.f64() < 0.7;
+    let factor = |rng: &mut Rng| match strays {
+        Strays::Gross => 1.5 * 100f64.powf(rng.f64().powi(2)),
+        Strays::Slight => 1.1 * 136f64.powf(rng.f64().powi(3)),
+    };
+    let has_pair = matches!(strays, Strays::Slight) && rng.f64() < 0.25;
+    let pair = has_pair.then(|| (if rng.bool() { 10 } else { largest - stride }, factor(rng)));
     rows.retain_mut(|row| {
         row.used = if is_reported { row.used.clone() } else { Used::default() };
+        if let Some((first, factor)) = pair.filter(|_| row.cell.channels.is_none())
+            && (first..=first + stride).contains(&row.cell.bytes.ilog2())
+        {
+            scale(row, factor);
+            return true;
+        }
         // The defaults' rows matter most, so they suffer most.
         let rate = if row.cell.channels.is_none() { 0.04 } else { 0.005 };
         match (rng.f64() / rate) as u32 {
             0 | 1 => return false,
             2 => (row.status, row.timing) = ([Status::Timeout, Status::Failed][rng.usize(..2)], None),
-            3 => scale(row, (1.5 * 100f64.powf(rng.f64().powi(2))).powi(if rng.bool() { 1 } else { -1 })),
+            3 => scale(row, factor(rng).powi(if rng.bool() { 1 } else { -1 })),
             _ => {}
         }
         true
@@ -41,8 +74,22 @@ fn damaged_sweep(machine: &Machine, noise: f64, rng: &mut Rng) -> Vec<Row> {
 
 #[test]
 fn the_advice_is_never_slower_than_the_defaults_and_its_interval_holds_the_true_gain() {
-    let (mut advised, mut covered, mut worst_size) = (0, 0, 0.0f64);
-    for seed in 0..SWEEPS {
+    let tally = tally(0..400, Strays::Gross);
+    assert!(tally.slower.is_empty() && tally.slower_on_average.is_empty());
+    assert!(tally.advised >= 200 && tally.covered * 100 >= tally.advised * 92);
+}
+
+/// A slight stray that falls where the engine changes its choice can look just like that change.
+#[test]
+fn slight_and_adjacent_strays_seldom_make_a_size_slower() {
+    let tally = tally(0..1000, Strays::Slight);
+    assert!(tally.slower.len() <= 5);
+    assert!(tally.advised >= 500 && tally.covered * 100 >= tally.advised * 90);
+}
+
+fn tally(seeds: Range<u64>, strays: Strays) -> Tally {
+    let mut tally = Tally::default();
+    for seed in seeds {
         let mut rng = Rng::with_seed(seed);
         let mut machine = Machine::new(&mut rng);
         // On these there is nothing to gain, and every channel is needed.
@@ -50,21 +97,21 @@ fn the_advice_is_never_slower_than_the_defaults_and_its_interval_holds_the_true_
             (machine.misjudgement, machine.saturating_channels) = (1.0, 32);
         }
         let noise = [0.002, 0.01, 0.02][rng.usize(..3)];
-        let rows = damaged_sweep(&machine, noise, &mut rng);
+        let rows = damaged_sweep(&machine, noise, strays, &mut rng);
         let advice = from_rows(&Vec::from_iter(&rows), &Options::default()).unwrap();
 
         // Also where nothing was measured, up to 16 GiB.
         let slowdown = |bytes: u64| machine.advised_us(&advice, bytes) / machine.time_us(bytes, None, None);
         let everywhere = Vec::from_iter((10..=34).map(|shift| slowdown(1 << shift)));
         let mean = (everywhere.iter().map(|ratio| ratio.ln()).sum::<f64>() / everywhere.len() as f64).exp();
-        assert!(mean <= 1.0 + TOLERANCE, "seed {seed}: {mean} with {:#?}", advice.rules);
+        tally.slower_on_average.extend((mean > 1.0 + TOLERANCE).then_some(seed));
 
         let mut sizes = Vec::from_iter(rows.iter().map(|row| row.cell.bytes));
         sizes.dedup();
         let worst = sizes.iter().copied().chain([1 << 34]).map(slowdown).fold(0.0, f64::max);
         // One size cannot be known more closely than its own rows' noise.
-        assert!(worst <= 1.0 + TOLERANCE + 3.0 * noise, "seed {seed}: {worst} with {:#?}", advice.rules);
-        worst_size = worst_size.max(worst);
+        tally.slower.extend((worst > 1.0 + TOLERANCE + 3.0 * noise).then_some(seed));
+        tally.worst_size = tally.worst_size.max(worst);
 
         // The gain is stated from the first size at which the defaults have a time to the last.
         let is_set_aside = |row: &Row| advice.set_aside.iter().any(|it| it.cell == row.cell.number);
@@ -76,10 +123,10 @@ fn the_advice_is_never_slower_than_the_defaults_and_its_interval_holds_the_true_
         let truth = sizes.iter().zip(spans(&sizes)).map(|(&bytes, span)| -span * slowdown(bytes).ln());
         let truth = truth.sum::<f64>().exp();
         if let Some(gain) = advice.gain.rules.filter(|_| !advice.keeps_defaults()) {
-            advised += 1;
-            covered += u32::from((gain.low..=gain.high).contains(&truth));
+            tally.advised += 1;
+            tally.covered += u32::from((gain.low..=gain.high).contains(&truth));
         }
     }
-    println!("{covered} of {advised} intervals hold the true gain; the worst size takes {worst_size:.3}");
-    assert!(advised >= 200 && covered * 100 >= advised * 92);
+    println!("{tally:?}");
+    tally
 }

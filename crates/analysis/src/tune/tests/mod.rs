@@ -2,9 +2,11 @@
 
 mod choices;
 mod damaged;
+mod doubts;
 mod files;
 pub mod machine;
 mod overlap;
+mod published;
 mod saving;
 mod search;
 mod truth;

@@ -1,0 +1,171 @@
+//! What the other rows make of each time, so that no advice depends on a single row.
+//!
+//! An outlier is so far off that it is dropped. A row that is only somewhat off may be a real bend, so it stays, with a
+//! *doubt*: the logarithm of the time that the other rows give it, over its own. Advice must hold either way.
+
+use super::curves::{Grid, Point};
+use crate::statistics::curve::{Interval, Neighbour, REACH, in_line};
+use crate::statistics::{Estimate, lower_median};
+use crate::tune::setting::JobSetting;
+
+/// Real curves are this uneven.
+const LEAST_DOUBT: f64 = 0.04;
+/// The standard errors allowed to a row, to each row that it is judged by, and between two that took the same time.
+const Z_ROW: f64 = 2.0;
+const Z_NEIGHBOUR: f64 = 1.0;
+const Z_SAME: f64 = 2.5;
+/// Another curve bends likewise if it does so by this share as much.
+const SHARED_BEND: f64 = 0.5;
+/// A disturbance can outlast a cell, but the engine's own choice is really slow if it is so at more sizes in a row.
+const MOST_DISTURBED: usize = 2;
+
+/// One setting's measured points in one variant, each with the position of its size.
+struct MeasuredCurve<'a> {
+    sizes: &'a [u64],
+    points: Vec<(usize, Point)>,
+    /// Whether it is the engine's own choice, against which gains are measured.
+    is_own: bool,
+    /// By size, the times of forced settings that ran the same.
+    duplicates: Vec<Option<Interval>>,
+}
+
+/// One of the points at a size.
+#[derive(Clone, Copy)]
+struct Entry {
+    variant: usize,
+    which: usize,
+    point: Point,
+}
+
+/// Each of `grids` is a variant's, with a curve for each of `settings`, and without bridged points.
+pub fn add_doubts(grids: &mut [Grid], settings: &[JobSetting], sizes: &[u64]) {
+    let mut by_size = vec![Vec::new(); sizes.len()];
+    for (variant, grid) in grids.iter().enumerate() {
+        for which in 0..settings.len() {
+            let curve = MeasuredCurve::of(grid, settings, which, sizes);
+            for (&(at, point), doubt) in curve.points.iter().zip(curve.doubts()) {
+                by_size[at].push(Entry { variant, which, point: Point { doubt, ..point } });
+            }
+        }
+    }
+    for (at, entries) in by_size.iter().enumerate() {
+        for &entry @ Entry { variant, which, point } in entries {
+            let doubt = point.doubt.clamp(-point.most_doubt, point.most_doubt);
+            if doubt.abs() > LEAST_DOUBT && !is_borne_out(entry, entries, at, grids, settings) {
+                grids[variant][which][at] = Some(Point { doubt, ..point });
+            }
+        }
+    }
+}
+
+/// A real bend shows in the same algorithm and protocol on other channels or in another variant, or else in half of all settings.
+fn is_borne_out(entry: Entry, all: &[Entry], at: usize, grids: &[Grid], settings: &[JobSetting]) -> bool {
+    let curve = |entry: &Entry| &grids[entry.variant][entry.which];
+    let own = curve(&entry);
+    let is_timed = |at: &usize| own[*at].is_some();
+    let nearby = [(0..at).rfind(is_timed), Some(at), (at + 1..own.len()).find(is_timed)];
+    let keeps_step = |other: &Entry| {
+        let ratio = |at: usize| Some(own[at]?.time.over(curve(other)[at]?.time));
+        nearby.iter().flatten().all(|&at| ratio(at).is_some_and(|it| it.log.abs() <= Z_SAME * it.deviation()))
+    };
+    // Forced settings share a row where the size does not fill their channels.
+    let is_same_row = |other: &Entry| match settings[entry.which].pair {
+        Some(_) => other.point.time == entry.point.time,
+        None => (other.variant, other.which) == (entry.variant, entry.which),
+    };
+    let others = Vec::from_iter(all.iter().filter(|other| !is_same_row(other)));
+    let mut related = others.clone();
+    related.retain(|other| settings[other.which].pair == settings[entry.which].pair);
+    let half_bend = |entries: &[&Entry]| {
+        let bending =
+            entries.iter().filter(|other| other.point.doubt / entry.point.doubt > SHARED_BEND).count();
+        2 * bending >= entries.len().max(1)
+    };
+    related.iter().any(|other| keeps_step(other)) || half_bend(&related) || half_bend(&others)
+}
+
+/// The doubt of a `time` that bridges a gap in the defaults, which may change their choice anywhere in it.
+pub fn of_gap(points: &[Option<Point>], sizes: &[u64], at: usize, time: Estimate, noise: f64) -> Option<f64> {
+    let neighbour =
+        |at: usize| Some(Neighbour { bytes: sizes[at], time: Interval::at(points[at]?.supported_us()) });
+    let below = Vec::from_iter((0..at).rev().filter_map(neighbour).take(REACH));
+    let above = Vec::from_iter((at + 1..sizes.len()).filter_map(neighbour).take(REACH));
+    let doubt = in_line(sizes[at], &below, &above)?.least_us.ln() - time.log;
+    (-doubt > LEAST_DOUBT.max(Z_ROW * noise)).then_some(doubt)
+}
+
+impl<'a> MeasuredCurve<'a> {
+    fn of(grid: &Grid, settings: &[JobSetting], which: usize, sizes: &'a [u64]) -> Self {
+        let points = Vec::from_iter((0..sizes.len()).filter_map(|at| Some((at, grid[which][at]?))));
+        let forced = &grid[settings.partition_point(|setting| setting.pair.is_none())..];
+        let is_own = settings[which].pair.is_none();
+        let ran = |point: &Point| point.pair_used.zip(point.channels_used);
+        let same_as_own = |at: usize| {
+            let own = ran(&grid[which][at].filter(|_| is_own)?)?;
+            let same = forced.iter().filter_map(|points| points[at]).filter(|other| ran(other) == Some(own));
+            same.map(|other| Interval::at(other.time.value())).reduce(Interval::hull)
+        };
+        let mut duplicates = Vec::from_iter((0..sizes.len()).map(same_as_own));
+        // A report leaves out some of what ran, so they count only if they usually agree.
+        let distance = |&(at, point): &(usize, Point)| Some(duplicates[at]?.excess(point.time.value()).ln());
+        if lower_median(points.iter().filter_map(distance)) > Some(LEAST_DOUBT) {
+            duplicates.fill(None);
+        }
+        Self { sizes, points, is_own, duplicates }
+    }
+
+    /// That of each point.
+    fn doubts(&self) -> Vec<f64> {
+        let count = self.points.len();
+        let mut doubts = Vec::from_iter((0..count).map(|index| self.doubt(index, [index; 2])));
+        if self.is_own && count >= MOST_DISTURBED {
+            // At an end, no further size shows the curve coming back.
+            for [first, last] in [[0, MOST_DISTURBED - 1], [count - MOST_DISTURBED, count - 1]] {
+                let together = Vec::from_iter((first..=last).map(|index| self.doubt(index, [first, last])));
+                if together.iter().all(|&doubt| doubt < -LEAST_DOUBT) {
+                    doubts[first..=last].copy_from_slice(&together);
+                }
+            }
+            let slow_runs = doubts.chunk_by_mut(|a, b| a.max(*b) < -LEAST_DOUBT);
+            slow_runs.filter(|run| run.len() > MOST_DISTURBED).for_each(|run| run.fill(0.0));
+        }
+        doubts
+    }
+
+    /// That of the point at `index`, if those from the first to the last of `without` are disbelieved.
+    fn doubt(&self, index: usize, without: [usize; 2]) -> f64 {
+        let time = self.points[index].1.time;
+        let is_off = |expected: Interval| expected.excess(time.value()).ln() > Z_ROW * time.deviation();
+        if !self.expected(index, without, Z_NEIGHBOUR).is_some_and(is_off) {
+            return 0.0;
+        }
+        self.expected(index, without, 0.0).map_or(0.0, |Interval { least_us, most_us }| {
+            // Too slow a time of the engine's own makes everything else look good, so the least stands in for it.
+            let supported_us = if time.value() > most_us && !self.is_own { most_us } else { least_us };
+            supported_us.ln() - time.log
+        })
+    }
+
+    /// With room for `z` standard errors in the rows that it goes by.
+    fn expected(&self, index: usize, [first, last]: [usize; 2], z: f64) -> Option<Interval> {
+        let (at, point) = self.points[index];
+        let room = |point: Point| (z * point.time.deviation()).exp();
+        if let Some(duplicates) = self.duplicates[at] {
+            return Some(duplicates.widened(room(point)));
+        }
+        let neighbour = |&(at, point): &(usize, Point)| Neighbour {
+            bytes: self.sizes[at],
+            time: Interval::at(point.time.value()).widened(room(point)),
+        };
+        let below = Vec::from_iter(self.points[..first].iter().rev().take(REACH).map(neighbour));
+        let above = Vec::from_iter(self.points[last + 1..].iter().take(REACH).map(neighbour));
+        let expected = in_line(self.sizes[at], &below, &above)?;
+        Some(match (&below[..], &above[..]) {
+            // The engine has left behind whatever it ran at the sizes further in.
+            ([], [near, far, ..]) | ([near, far, ..], []) if self.is_own => {
+                Interval { most_us: near.extended(far, self.sizes[at]).most_us, ..expected }
+            }
+            _ => expected,
+        })
+    }
+}
