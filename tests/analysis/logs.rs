@@ -89,6 +89,17 @@ fn the_text_the_json_and_the_page_give_the_same_sets() {
         r#""nodes":["n0","n2","n4","n6","n1","n3","n5"],"bad":[false,false,false,false,false,false,false]"#;
     assert!(page.contains(matrix) && !page.contains("sbatch --exclude"));
     assert_eq!(collbench(dir.path(), "explain logs --bad-hosts").expect(0), "\n");
+
+    // A node that met only the other set may be bad, or may belong to its own.
+    assert!(text.contains("no node is bad"), "{text}");
+    for partner in [0, 2, 4] {
+        fs::remove_file(dir.path().join(format!("logs/n{partner}-n6.log"))).unwrap();
+    }
+    let text = collbench(dir.path(), "explain logs").expect(0);
+    assert!(
+        text.starts_with("Not healthy: 2 sets") && text.contains("n6 under `--split pairs`: only in"),
+        "{text}"
+    );
 }
 
 #[test]

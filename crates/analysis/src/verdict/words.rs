@@ -1,5 +1,7 @@
 //! The verdict's clauses, and the table of bandwidths with its notes.
 
+use std::collections::BTreeSet;
+
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{distinct, size};
 use collbench_run::{Axis, Run, Status};
@@ -42,7 +44,15 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
     let (sets, others): (Vec<_>, Vec<_>) = rest.partition(|it| !it.sets.is_empty());
     if let Some(sets) = sets.first() {
         let how = if sets.share_of_median > 0.0 { "are slow" } else { "fail" };
-        let nobody = if culprits.is_empty() { "no node is bad, but " } else { "" };
+        // A node in no set was not cleared.
+        let cleared = BTreeSet::from_iter(&sets.nodes);
+        let mut nodes =
+            checkup.tables.iter().flat_map(|table| &table.scores).flat_map(|it| &it.location.nodes);
+        let nobody = if culprits.is_empty() && nodes.all(|node| cleared.contains(node)) {
+            "no node is bad, but "
+        } else {
+            ""
+        };
         clauses.push(format!(
             "{nobody}{}, {how} only between each other, so suspect a switch or an uplink",
             sets.name
