@@ -87,6 +87,14 @@ impl RankState {
         Ok((self.runners.job.rank() == 0).then_some(found))
     }
 
+    /// Does a step of getting NCCL's workers ready. All ranks of the sub-communicator must call this.
+    pub fn ready_workers(&mut self, step: fn(&mut Runners) -> Result<()>) -> Result<()> {
+        if let Some(Err(error)) = self.failure.is_none().then(|| step(&mut self.runners)) {
+            self.fail(error);
+        }
+        self.check_sweep_goes_on()
+    }
+
     /// The native engine's links to the other ranks.
     pub fn links(&self) -> Vec<StoredLinks> {
         let Runners { native, job, .. } = &self.runners;

@@ -23,6 +23,7 @@ use super::measure::{Lockstep, Measurer, abandoned};
 use super::missing::listed;
 use super::plan::{Plan, Turn};
 use super::rank::RankState;
+use super::runners::Runners;
 use super::setup;
 use super::timeline::Timeline;
 
@@ -107,6 +108,16 @@ impl Sweep {
         Ok(topologies)
     }
 
+    /// Starts the first workers of a round of each sweep, all side by side, and waits for them.
+    pub fn ready_workers(sweeps: &[&Self], round: usize) -> Result<()> {
+        for step in [Runners::start_workers, Runners::await_workers] {
+            for sweep in sweeps.iter().filter(|sweep| !sweep.plan.totals.first_workers.is_empty()) {
+                sweep.on_ranks(round, |_, rank| rank.map_or(Ok(()), |rank| rank.ready_workers(step)))?;
+            }
+        }
+        Ok(())
+    }
+
     /// Measures the turns of a round. `record` and `journal` are used on process 0. A turn during which the job
     /// failed is not recorded, since its rows would only describe the failure.
     pub fn measure<Turns: Iterator<Item = Turn>>(
@@ -120,6 +131,7 @@ impl Sweep {
         if turns().next().is_none() {
             return Ok(());
         }
+        Self::ready_workers(&[self], round)?;
         let (plan, record) = (&*self.plan, Mutex::new(record));
         self.on_ranks(round, |job, rank| {
             let journal = journal.filter(|_| job.rank() == 0);

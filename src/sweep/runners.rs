@@ -1,6 +1,5 @@
 //! A rank's way to whichever runner runs a cell: its own for the native engine, or a worker's for NCCL.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use collbench_comm::device::Device;
@@ -13,7 +12,7 @@ use super::runner::{Command, Reply, Runner};
 use super::worker::{ConnectedAlgorithm, Roster, WorkerSpec, Workers};
 use super::workload::CellWorkload;
 use crate::engine::Native;
-use crate::engine::nccl::{CommConfig, NcclOptions};
+use crate::engine::nccl::NcclOptions;
 
 /// A generous guess at what NCCL allocates for a rank on each channel: a dozen connections of about 10 MiB.
 const CHANNEL_BYTES: u64 = 128 << 20;
@@ -32,6 +31,10 @@ pub struct Runners {
     worker_bytes: u64,
     /// What must be free before a cell starts, since NCCL allocates as it connects.
     reserve_bytes: u64,
+    /// The workers that the first cells need, until they are started.
+    first_workers: Vec<Arc<WorkerSpec>>,
+    /// Those of them that have yet to answer.
+    starting: Vec<Arc<WorkerSpec>>,
 }
 
 impl Runners {
@@ -41,13 +44,53 @@ impl Runners {
         let spare_bytes =
             device.free_bytes().unwrap_or(0).saturating_sub(worker_bytes * plan.totals.arenas());
         let (roster, reserve_bytes) = (Roster::new(device.ordinal(), sharing), spare_bytes / 4);
-        Self { native: None, workers, job, device, roster, sharing, worker_bytes, reserve_bytes }
+        let (first_workers, starting) = (plan.totals.first_workers.clone(), Vec::new());
+        Self {
+            native: None,
+            workers,
+            job,
+            device,
+            roster,
+            sharing,
+            worker_bytes,
+            reserve_bytes,
+            first_workers,
+            starting,
+        }
+    }
+
+    /// Starts the first cells' workers side by side, as many as fit in half of the free memory, since each takes a
+    /// second to reach its GPU. All ranks must call this.
+    pub fn start_workers(&mut self) -> Result<()> {
+        if self.first_workers.is_empty() {
+            return Ok(());
+        }
+        let fitting = self.device.free_bytes().map_or(u64::MAX, |free| free / 2 / self.worker_bytes.max(1));
+        let own = self.roster.max_workers.min(fitting as usize);
+        let count = self.job.all_gather(&own)?.into_iter().fold(own, usize::min);
+        self.starting = std::mem::take(&mut self.first_workers).into_iter().take(count).collect();
+        for spec in &self.starting {
+            self.roster.add(spec, &[]);
+            self.workers.start_early(spec);
+        }
+        Ok(())
+    }
+
+    /// Waits for those workers, so that none starts while a cell is timed. One that does not answer is left for its
+    /// first cell to start again, and to report. All ranks must call this.
+    pub fn await_workers(&mut self) -> Result<()> {
+        for spec in std::mem::take(&mut self.starting) {
+            if self.job.all_gather(&self.workers.has_started(self.job.rank(), &spec))?.contains(&false) {
+                self.retire(&spec)?;
+            }
+        }
+        Ok(())
     }
 
     /// Whether a cell needs no new communicator.
     pub fn is_connected(&self, planned: &PlannedCell) -> bool {
         let overrides = planned.overrides.as_ref();
-        overrides.is_none_or(|it| self.roster.missing(&it.spec, &communicators(&it.spec, it.options)) == 0)
+        overrides.is_none_or(|it| self.roster.missing(&it.spec, &it.options.communicators()) == 0)
     }
 
     /// Retires idle workers until a cell fits beside those admitted since [`Runners::release_all`], and says whether it
@@ -59,7 +102,7 @@ impl Runners {
             let Some(idle) = self.roster.next_to_retire(spec) else { return Ok(false) };
             self.retire(&idle)?;
         }
-        self.roster.add(spec, communicators(spec, overrides.options));
+        self.roster.add(spec, &overrides.options.communicators());
         Ok(true)
     }
 
@@ -70,7 +113,7 @@ impl Runners {
 
     /// Whether every rank has room for a cell, in its roster and on its device.
     fn has_room(&self, planned: &PlannedCell, spec: &WorkerSpec, options: NcclOptions) -> Result<bool> {
-        let communicators = communicators(spec, options);
+        let communicators = options.communicators();
         let allocates =
             self.device.gpu().is_some() && !self.roster.has_run(spec, algorithm(planned, options));
         let channels = options.comm_config.most_channels.filter(|_| allocates).unwrap_or(0);
@@ -91,9 +134,8 @@ impl Runners {
     /// Makes the communicators that a cell needs, if they are not there. All ranks get the same outcome.
     pub fn connect(&mut self, planned: &PlannedCell) -> Result<()> {
         let Some(overrides) = &planned.overrides else { return Ok(()) };
-        let (spec, comm_config) = (&overrides.spec, overrides.options.comm_config);
-        self.workers.connect(&self.job, spec, comm_config)?;
-        self.workers.connect(&self.job, spec, comm_config.profiled(spec.library.version))
+        let connect = |comm_config| self.workers.connect(&self.job, &overrides.spec, comm_config);
+        overrides.options.communicators().into_iter().try_for_each(connect)
     }
 
     pub fn prepare(&mut self, plan: &Plan, planned: &PlannedCell, workload: &CellWorkload) -> Result<()> {
@@ -113,7 +155,7 @@ impl Runners {
         })
     }
 
-    /// Says that a cell has run on both of its communicators.
+    /// Says that a cell has run on each of its communicators.
     pub fn note_run(&mut self, planned: &PlannedCell) {
         if let Some(overrides) = &planned.overrides {
             self.roster.note_run(&overrides.spec, algorithm(planned, overrides.options));
@@ -168,9 +210,4 @@ impl Runners {
 
 fn algorithm(planned: &PlannedCell, options: NcclOptions) -> ConnectedAlgorithm {
     (options.comm_config, planned.cell.collective, options.forced.map(|forced| forced.algorithm))
-}
-
-/// The one on which a cell is timed, and the one on which it is checked and traced. Before NCCL 2.27 they are the same.
-fn communicators(spec: &WorkerSpec, NcclOptions { comm_config, .. }: NcclOptions) -> HashSet<CommConfig> {
-    [comm_config, comm_config.profiled(spec.library.version)].into()
 }

@@ -123,7 +123,7 @@ impl<'a> Stages<'a> {
                     let plan = processes.all_ok(Plan::new(request, &layout))?;
                     self.sweeps.push((Sweep::new(processes, plan, layout.clone(), config)?, 0));
                 }
-                Ok(())
+                Sweep::ready_workers(&Vec::from_iter(self.sweeps()), 0)
             }
         }
     }

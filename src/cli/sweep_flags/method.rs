@@ -28,7 +28,7 @@ pub struct MethodFlags {
     /// Also run each cell beside a bf16 matrix product: gemm, gemm:MxNxK, or none [default: none]
     #[arg(long, value_name = "WORK", value_parser = overlap)]
     overlap: Option<Overlap>,
-    /// steps, off, or timed to have the native engine's rows include the cost of tracing [default: steps]
+    /// steps, off, or timed to have the native engine's rows include the cost of tracing [default: steps; off with --tune]
     #[arg(long, value_name = "MODE")]
     trace: Option<TraceMode>,
     /// on, or off to send everything through FIFOs [default: on]
@@ -58,7 +58,7 @@ pub struct MethodFlags {
 }
 
 impl MethodFlags {
-    pub fn read(self) -> Result<Method> {
+    pub fn read(self, tunes: bool) -> Result<Method> {
         let matrix = match (&self.alltoallv_matrix, self.alltoallv_skew, self.alltoallv_seed) {
             (None, skew, seed) => {
                 Matrix::Skewed { skew: skew.unwrap_or(Matrix::DEFAULT_SKEW), seed: seed.unwrap_or(0) }
@@ -70,7 +70,7 @@ impl MethodFlags {
         Ok(Method {
             cell_time: self.cell_time.unwrap_or(defaults.cell_time),
             timeout: self.timeout.unwrap_or(defaults.timeout),
-            trace: self.trace.unwrap_or(defaults.trace),
+            trace: self.trace.unwrap_or(if tunes { TraceMode::Off } else { defaults.trace }),
             zero_copy: self.zero_copy.unwrap_or(defaults.zero_copy),
             rotates: self.rotate.unwrap_or(defaults.rotates),
             batch_length: self.batch.map(u64::from),

@@ -80,7 +80,7 @@ impl SweepArguments {
             files: flags.sources.msccl_files()?,
             nccl_libraries: flags.sources.nccl_libraries(&grid.engine, flags.outputs.dry_run)?,
             machine: flags.machine.read(&grid.split)?,
-            method: flags.method.read()?,
+            method: flags.method.read(tuning.is_some())?,
             planted: flags.planted.read()?,
             variables: flags.sources.variables()?,
             grid,

@@ -10,9 +10,9 @@ use collbench_core::{Error, Result};
 use collbench_run::{Buffers, Launch};
 use serde::{Deserialize, Serialize};
 
+use super::Feature;
 use super::abi::{self, CallConfig, Config, UniqueId};
 use super::library::{Api, Raw};
-use super::{Feature, Version};
 
 /// What is fixed when a communicator is made. Cells that differ in it cannot share one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -30,13 +30,6 @@ pub struct CommConfig {
     /// Whether the profiler follows its kernels. It must follow all or none, because recent releases count
     /// every kernel on the GPU but only the followed ones on the host, and would report other kernels' times.
     pub is_profiled: bool,
-}
-
-impl CommConfig {
-    /// The configuration on which this one's operations are checked and traced.
-    pub fn profiled(self, version: Version) -> Self {
-        Self { is_profiled: version.has(Feature::STEP_TIMES), ..self }
-    }
 }
 
 /// It is never destroyed, because that can hang. It ends with its process.

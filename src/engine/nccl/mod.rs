@@ -75,6 +75,20 @@ pub struct NcclOptions {
     pub comm_config: CommConfig,
     /// `None` leaves the choice to NCCL.
     pub forced: Option<ForcedChoice>,
+    /// Whether the profiler follows the kernels of checked and traced launches, which takes a second communicator.
+    pub follows_kernels: bool,
+}
+
+impl NcclOptions {
+    /// The communicator on which the operation is checked and traced.
+    fn checked_on(self) -> CommConfig {
+        CommConfig { is_profiled: self.follows_kernels, ..self.comm_config }
+    }
+
+    /// All that it needs, beginning with the one on which it is timed.
+    pub fn communicators(self) -> Vec<CommConfig> {
+        [self.comm_config].into_iter().chain(self.follows_kernels.then(|| self.checked_on())).collect()
+    }
 }
 
 #[derive(Clone)]
@@ -161,7 +175,7 @@ impl Nccl {
     /// An operation on the communicator that suits its detail.
     fn operation(&self, calls: Rc<[Call]>, mut options: NcclOptions, detail: Detail) -> Result<Operation> {
         if detail != Detail::Nothing {
-            options.comm_config = options.comm_config.profiled(self.api.library.version);
+            options.comm_config = options.checked_on();
         }
         let missing = || Error::Failed("the rank has no such communicator".into());
         let communicator = self.communicators.get(&options.comm_config).ok_or_else(missing)?.clone();
@@ -173,7 +187,7 @@ impl Nccl {
         // The plugins serve the whole process, whose ranks all set the same.
         if let Some(last) = batch.operations.last() {
             tuner::set(last.options.forced);
-            profiler::listen(last.detail, self.api.library.version);
+            profiler::listen(last.detail);
         }
         let stream = self.stream.begin_external_work()?;
         for (position, operation) in batch.operations.iter().enumerate() {
@@ -228,7 +242,8 @@ impl EngineRank for Nccl {
 
     /// It is launched as its cell is, since NCCL may choose differently under capture.
     fn reported(&mut self, operation: &Operation) -> Result<Batch<Self>> {
-        let reported = self.operation(operation.calls.clone(), operation.options, Detail::Choice)?;
+        let detail = if operation.options.follows_kernels { Detail::Kernels } else { Detail::Choice };
+        let reported = self.operation(operation.calls.clone(), operation.options, detail)?;
         Batch::new(self, vec![reported], operation.options.comm_config.launch)
     }
 
@@ -257,8 +272,8 @@ impl EngineRank for Nccl {
 
     fn report(&mut self, operation: &Operation) -> Result<LaunchReport> {
         let CommConfig { buffers, launch, .. } = operation.options.comm_config;
-        let has_kernels = self.api.library.version.has(Feature::STEP_TIMES)
-            && (buffers, launch) != (Buffers::Symmetric, Launch::Graph);
+        let has_kernels =
+            operation.options.follows_kernels && (buffers, launch) != (Buffers::Symmetric, Launch::Graph);
         let used = Used {
             nccl_nodes: Some(NODES.load(Ordering::Relaxed)).filter(|&nodes| nodes > 0),
             tuner: operation.options.forced.is_none().then(site_tuner::name).flatten(),

@@ -138,6 +138,7 @@ impl Shared {
             is_profiled: false,
         };
         engine.connect(comm_config, &group.broadcast(|| engine.unique_id())??)?;
-        PerfRank::new(engine, NcclOptions { comm_config, forced: None }, resources)?.run(&variants, report)
+        PerfRank::new(engine, NcclOptions { comm_config, forced: None, follows_kernels: false }, resources)?
+            .run(&variants, report)
     }
 }

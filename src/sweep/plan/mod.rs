@@ -69,11 +69,7 @@ pub struct PlannedCell {
 
 impl Plan {
     pub fn new(request: Request, layout: &Layout) -> Result<Self> {
-        let planner = Arc::new(OverridePlanner::new(
-            request.settings.clone(),
-            request.variables.clone(),
-            layout.colocation,
-        ));
+        let planner = Arc::new(OverridePlanner::new(&request, layout.colocation));
         let mut plan = Self::of_job(request, layout, &planner)?;
         plan.notices.extend(planner.notices(&plan.request));
         Ok(Self { totals: PlanTotals::of(&plan)?, ..plan })

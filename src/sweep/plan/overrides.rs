@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use collbench_core::collective::{AlgorithmId, Collective, DataType, Placement, Protocol};
 use collbench_core::settings::{self, Restriction, Settings, parse_integer};
-use collbench_run::{Buffers, Cell};
+use collbench_run::{Buffers, Cell, Launch, TraceMode};
 
 use crate::engine::nccl::WATCHED_VARIABLES;
 use crate::engine::nccl::{
@@ -30,11 +30,17 @@ pub struct OverridePlanner {
     settings: Settings,
     variables: SweptVariables,
     colocation: Colocation,
+    is_traced: bool,
 }
 
 impl OverridePlanner {
-    pub fn new(settings: Settings, variables: SweptVariables, colocation: Colocation) -> Self {
-        Self { settings, variables, colocation }
+    pub fn new(request: &Request, colocation: Colocation) -> Self {
+        Self {
+            settings: request.settings.clone(),
+            variables: request.variables.clone(),
+            colocation,
+            is_traced: request.method.trace == TraceMode::Steps,
+        }
     }
 
     /// What the user should hear about each library before the sweep begins.
@@ -62,7 +68,7 @@ impl OverridePlanner {
         // The swept variables count as the user's, and the cell may change none of them.
         let (swept, mut settings) = (self.variables.values(&cell.env), self.settings.clone());
         swept.clone().for_each(|(name, value)| settings.set(name, value, "--env"));
-        let planner = Self::new(settings, SweptVariables::default(), self.colocation);
+        let planner = Self { settings, variables: SweptVariables::default(), ..*self };
         let mut overrides = planner.under_own_settings(cell, library)?;
         let environment = &mut Arc::make_mut(&mut overrides.spec).environment;
         let mut in_worker = environment.clone();
@@ -103,7 +109,19 @@ impl OverridePlanner {
         let environment = self.environment(cell, forced.is_some(), library);
         let allocator = if cell.buffers == Buffers::Plain { Allocator::Driver } else { Allocator::Nccl };
         let spec = Arc::new(WorkerSpec { library: library.clone(), environment, allocator });
-        Ok(CellOverrides { spec, options: NcclOptions { comm_config, forced } })
+        let follows_kernels = library.version.has(Feature::STEP_TIMES) && self.needs_kernel_events(cell);
+        Ok(CellOverrides { spec, options: NcclOptions { comm_config, forced, follows_kernels } })
+    }
+
+    /// Only kernel events tell the channels of sends, groups, symmetric kernels and SHARP, and without them a graph
+    /// reports no calls.
+    fn needs_kernel_events(&self, cell: &Cell) -> bool {
+        self.is_traced
+            || !nccl::is_tunable(cell.collective)
+            || cell.aggregate > 1
+            || cell.buffers == Buffers::Symmetric
+            || self.settings.get(settings::COLLNET_ENABLE).is_some()
+            || cell.launch == Launch::Graph
     }
 
     /// The user's environment, changed only as far as the cell's axes and the colocation demand.

@@ -24,6 +24,8 @@ pub struct PlanTotals {
     pub expected_time: Duration,
     /// Those that the native engine's cells may need.
     pub kernels: Vec<(Protocol, Reduction)>,
+    /// The workers that NCCL's first cells need, in order.
+    pub first_workers: Vec<Arc<WorkerSpec>>,
     /// The number of each round's first cell.
     pub(super) first_cells: Vec<u32>,
     worker_specs: HashMap<Env, HashSet<Arc<WorkerSpec>>>,
@@ -51,7 +53,11 @@ impl PlanTotals {
     fn add(&mut self, PlannedCell { cell, skip, overrides, .. }: &PlannedCell) {
         self.cells += 1;
         if let Some(overrides) = overrides {
-            self.worker_specs.entry(cell.env.clone()).or_default().insert(overrides.spec.clone());
+            let is_new =
+                self.worker_specs.entry(cell.env.clone()).or_default().insert(overrides.spec.clone());
+            if is_new && self.first_workers.len() < MAX_WORKERS {
+                self.first_workers.push(overrides.spec.clone());
+            }
         }
         if cell.engine == Engine::Native && skip.is_none() {
             let reduction = cell.op.map_or(COPYING, |op| Reduction { dtype: cell.dtype, op });

@@ -42,6 +42,20 @@ impl Workers {
         Self { job, ranks, timeout, running: Mutex::default(), failed_connects: Mutex::default() }
     }
 
+    /// Starts a worker without waiting for it.
+    pub fn start_early(&self, spec: &WorkerSpec) {
+        // A failure shows in `has_started`.
+        let _ = self.start(spec);
+    }
+
+    /// Waits until a rank's worker has its GPU and its buffers.
+    pub fn has_started(&self, rank: u32, spec: &WorkerSpec) -> bool {
+        let ask = |it: Arc<Running>| {
+            it.workers.ask::<()>(rank, &WorkerRequest::Ready, self.timeout.max(SETUP_TIME))
+        };
+        self.find(spec).and_then(ask).is_ok()
+    }
+
     /// Makes sure that there is a worker with such a communicator. All ranks must call this, and all get the same outcome.
     pub fn connect(&self, job: &Job, spec: &WorkerSpec, comm_config: CommConfig) -> Result<()> {
         if self.find(spec).is_ok_and(|running| lock(&running.connected).contains(&(job.rank(), comm_config)))

@@ -19,7 +19,7 @@ const MAX_COMMUNICATORS: usize = 44;
 pub struct Roster {
     /// The worker that has been idle for longest comes first.
     entries: Vec<Entry>,
-    max_workers: usize,
+    pub max_workers: usize,
 }
 
 /// NCCL connects an algorithm inside its first call on a communicator. `None` is its own choice.
@@ -46,12 +46,13 @@ impl Roster {
     }
 
     /// How many of a cell's communicators have yet to be made.
-    pub fn missing(&self, spec: &WorkerSpec, communicators: &HashSet<CommConfig>) -> usize {
-        let missing = |entry: &Entry| communicators.difference(&entry.communicators).count();
+    pub fn missing(&self, spec: &WorkerSpec, communicators: &[CommConfig]) -> usize {
+        let missing =
+            |entry: &Entry| communicators.iter().filter(|it| !entry.communicators.contains(it)).count();
         self.find(spec).map_or(communicators.len(), missing)
     }
 
-    pub fn has_room(&self, spec: &WorkerSpec, communicators: &HashSet<CommConfig>) -> bool {
+    pub fn has_room(&self, spec: &WorkerSpec, communicators: &[CommConfig]) -> bool {
         let live: usize = self.entries.iter().map(|entry| entry.communicators.len()).sum();
         live + self.missing(spec, communicators) <= MAX_COMMUNICATORS
             && (self.has_worker(spec) || self.entries.len() < self.max_workers)
@@ -68,8 +69,9 @@ impl Roster {
     }
 
     /// Enters a cell, whose worker is busy until [`Roster::release_all`].
-    pub fn add(&mut self, spec: &Arc<WorkerSpec>, mut communicators: HashSet<CommConfig>) {
-        let mut algorithms = HashSet::new();
+    pub fn add(&mut self, spec: &Arc<WorkerSpec>, needed: &[CommConfig]) {
+        let (mut communicators, mut algorithms) =
+            (HashSet::from_iter(needed.iter().copied()), HashSet::new());
         for old in self.entries.extract_if(.., |entry| entry.spec == *spec) {
             communicators.extend(old.communicators);
             algorithms = old.algorithms;

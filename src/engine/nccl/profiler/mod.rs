@@ -11,7 +11,6 @@ use collbench_core::event::{KernelStep, Message, Operands, ProxyStep, Trace};
 use collbench_run::Used;
 
 use self::log::{Event, EventKind, ProxyLink, with_log};
-use super::{Feature, Version};
 
 /// NCCL's threads report a kernel after it has ended. They are given up on after this much silence.
 const LONGEST_SILENCE: Duration = Duration::from_millis(500);
@@ -22,8 +21,10 @@ const UNCOUNTED_SILENCE: Duration = Duration::from_millis(5);
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
     Nothing,
-    /// The algorithm, the protocol and the channels.
+    /// The algorithm, protocol and channels of a collective.
     Choice,
+    /// Also the kernels on each channel.
+    Kernels,
     Steps,
 }
 
@@ -39,13 +40,12 @@ pub fn register_rank(rank: u32, ignored_input: u64) {
 }
 
 /// Sets the detail of the calls that follow, on all ranks of the process.
-pub fn listen(detail: Detail, version: Version) {
+pub fn listen(detail: Detail) {
     let calls = abi::GROUP | abi::COLLECTIVE | abi::POINT_TO_POINT;
     plugin::activate(match detail {
         Detail::Nothing => 0,
-        _ if !version.has(Feature::STEP_TIMES) => calls,
-        // Only the kernel events tell the channels of a send, and they make a graph report its calls.
-        Detail::Choice => calls | abi::KERNEL_CHANNEL,
+        Detail::Choice => calls,
+        Detail::Kernels => calls | abi::KERNEL_CHANNEL,
         Detail::Steps => calls | abi::KERNEL_CHANNEL | abi::PROXY_OPERATION | abi::PROXY_STEP,
     });
 }
