@@ -98,11 +98,16 @@ pub fn show(
         let mut document =
             serde_json::to_value(advice).map_err(|cause| Error::failed("encoding the advice", cause))?;
         document["warnings"] = advice.all_warnings().into();
+        document["largest_gains"] = advice.largest_gains().into();
         document["headline"] = advice.headline().into();
         return print(format_args!("{document:#}")).map(|()| verdict);
     }
-    let opening =
-        [advice.headline()].into_iter().chain(advice.gain_sentences()).chain(advice.basis.caveat.clone());
+    let largest = advice.largest_gains().into_iter().map(|line| format!("  {line}"));
+    let opening = [advice.headline()]
+        .into_iter()
+        .chain(largest)
+        .chain(advice.gain_sentences())
+        .chain(advice.basis.caveat.clone());
     let mut sections = vec![opening.map(|sentence| sentence + "\n").collect()];
     let by_subject = advice.rules.chunk_by(AdvisedRule::shares_calls_with);
     if advice.wrong_defaults.is_none() {
@@ -113,6 +118,9 @@ pub fn show(
     sections.extend(advice.msccl.iter().map(msccl_section));
     sections.push(advice.all_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
     sections.push(how_to_apply(advice, site, dir));
+    sections.extend(
+        advice.buffer_recipe().map(|(sentence, lines)| format!("{sentence}\n  {}\n", lines.join("\n  "))),
+    );
     sections.extend(report.map(|report| format!("Report: {}\n", report.display())));
     sections.extend(advice.saving_sentence());
     sections.retain(|section: &String| !section.is_empty());

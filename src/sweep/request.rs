@@ -40,6 +40,8 @@ pub struct Request {
     pub job_calls: Arc<BTreeSet<JobCall>>,
     /// Whether only a search's part of the grid is measured.
     pub tune: bool,
+    /// Whether that search also tries other buffers than plain ones, as it does unless the user has named them.
+    pub tries_buffers: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -55,6 +55,7 @@ impl Request {
         }
         self.variables = self.variables.with_chosen(vec![Default::default()]);
         self.tune = true;
+        self.tries_buffers = self.grid.buffers.is_empty() && self.grid.engine == [Engine::Nccl];
         Ok(())
     }
 

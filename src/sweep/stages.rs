@@ -10,7 +10,7 @@ use collbench_comm::Config;
 use collbench_comm::job::Job;
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
-use collbench_run::{Env, Journal};
+use collbench_run::{Buffers, Env, Journal};
 use serde::{Deserialize, Serialize};
 
 use super::history::History;
@@ -35,6 +35,8 @@ pub enum Stage {
         collectives: Vec<Collective>,
         sizes: Vec<u64>,
     },
+    /// Ends the sweeps so far, and starts one of the engine's own choice with every kind of buffer.
+    Buffers { collectives: Vec<Collective>, sizes: Vec<u64> },
 }
 
 pub struct Stages<'a> {
@@ -124,6 +126,16 @@ impl<'a> Stages<'a> {
                     self.sweeps.push((Sweep::new(processes, plan, layout.clone(), config)?, 0));
                 }
                 Sweep::ready_workers(&Vec::from_iter(self.sweeps()), 0)
+            }
+            Stage::Buffers { collectives, sizes } => {
+                let Sweep { plan, layout, config, .. } = self.first()?;
+                let mut request = plan.request.own_choice(&collectives, &sizes);
+                request.grid.buffers = Buffers::ALL.into();
+                let (plan, layout) = (self.processes.all_ok(Plan::new(request, layout))?, layout.clone());
+                let config = config.clone();
+                self.sweeps.clear();
+                self.sweeps.push((Sweep::new(self.processes, plan, layout, config)?, 0));
+                Ok(())
             }
         }
     }

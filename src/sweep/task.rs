@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::Instant;
 
 use collbench_analysis::tune;
 use collbench_comm::job::Job;
@@ -17,7 +18,7 @@ use super::request::Request;
 use super::rounds::Sweep;
 use super::setup::agree_on_plan;
 use super::stages::{Stage, Stages};
-use super::tuning;
+use super::tuning::{self, SearchTask};
 use crate::verdict::{Verdict, conclude};
 
 pub struct Task {
@@ -30,7 +31,7 @@ pub struct Task {
 
 /// Every process calls this, with the job in which each is one rank. Process 0 decides what is measured, and records it.
 pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<Verdict> {
-    let Task { request, tuning, dry_run, output } = task;
+    let (Task { request, tuning, dry_run, output }, began) = (task, Instant::now());
     // The groups of a split go on without a lost process. A search cannot, since it needs every group's time.
     let survivors = (request.is_split() && tuning.is_none()).then(|| processes.fault_tolerant());
     let (lasting, is_first) = (survivors.as_ref().unwrap_or(processes), processes.rank() == 0);
@@ -44,7 +45,9 @@ pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<V
     if plan.totals.cells == 0 {
         return Err(Error::Invalid("the plan has no cells".into()));
     }
-    let search = |options| processes.all_ok(plan.prepare_search(&layout)).map(|sizes| (options, sizes));
+    let search = |options| {
+        processes.all_ok(plan.prepare_search(&layout)).map(|sizes| SearchTask { options, sizes, began })
+    };
     let search = tuning.map(search).transpose()?;
 
     let mut sweep = Sweep::new(processes, plan, layout, config)?;
@@ -62,10 +65,10 @@ pub fn run(processes: &Job, task: Task, observer: &mut dyn Observer) -> Result<V
     conclude(lasting, || lead(Stages::new(lasting, sweep), search, recorder, observer))
 }
 
-/// Process 0's part. `search` has the tuner's options, and the sizes that it takes.
+/// Process 0's part.
 fn lead(
     mut stages: Stages,
-    search: Option<(tune::Options, Vec<u64>)>,
+    search: Option<SearchTask>,
     mut recorder: Recorder,
     observer: &mut dyn Observer,
 ) -> Result<Verdict> {
@@ -77,9 +80,7 @@ fn lead(
     recorder.exporters.listening_on().into_iter().for_each(|it| observer.progress(Progress::Serving(it)));
 
     let measured = match &search {
-        Some((options, sizes)) => {
-            tuning::tune(&mut stages, options, sizes, &mut recorder, observer).map(Some)
-        }
+        Some(search) => tuning::tune(&mut stages, search, &mut recorder, observer).map(Some),
         None => measure_plan(&mut stages, &mut recorder, observer).map(|()| None),
     };
     let ended = stages.end().and(recorder.end_replacing());

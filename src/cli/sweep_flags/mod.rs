@@ -87,6 +87,7 @@ impl SweepArguments {
             algorithm_set,
             settings,
             tune: false,
+            tries_buffers: false,
         };
         let outputs = flags.outputs.read(&request.grid.split, tuning.is_some())?;
         Ok(Invocation { request, tuning, outputs })

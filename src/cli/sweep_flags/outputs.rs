@@ -93,6 +93,9 @@ pub struct TuningFlags {
     /// on, or off to leave NCCL's variables alone and tune only channels and rules [default: on]
     #[arg(long, value_name = "on|off", value_parser = switch)]
     tune_env: Option<bool>,
+    /// The longest that the search may take. It then confirms the best so far [default: no limit]
+    #[arg(long, value_name = "TIME", value_parser = duration)]
+    budget: Option<Duration>,
     /// How much slower than the best a setting may be, in percent [default: 3]
     #[arg(long, value_name = "PERCENT", value_parser = crate::cli::tune::tolerance)]
     tolerance: Option<f64>,
@@ -108,10 +111,11 @@ pub struct TuningFlags {
 impl TuningFlags {
     /// Also gives the workload, if its calls take the place of a grid of collectives and sizes.
     pub fn read(self, has_grid: bool) -> Result<(Option<tune::Options>, Option<tune::Workload>)> {
-        let Self { tune, tune_env, tolerance, max_channels, workload } = self;
+        let Self { tune, tune_env, budget, tolerance, max_channels, workload } = self;
         let workload = workload.as_deref().map(crate::cli::read_workload).transpose()?;
         let given = [
             ("--tune-env", tune_env.is_some()),
+            ("--budget", budget.is_some()),
             ("--tolerance", tolerance.is_some()),
             ("--max-channels", max_channels.is_some()),
             ("--workload with --sizes or --collectives", workload.is_some() && has_grid),
@@ -129,6 +133,7 @@ impl TuningFlags {
             workload,
             only_job_calls,
             searches_variables,
+            budget,
             ..defaults
         };
         Ok(((tune == Some(true)).then_some(options), measured))

@@ -196,7 +196,7 @@ impl<'a> EnvComparison<'a> {
         self.exceeds_margin(|ratio| ratio) && self.matters(self.overall())
     }
 
-    fn wins_somewhere(&self) -> bool {
+    pub fn wins_somewhere(&self) -> bool {
         self.exceeds_margin(Estimate::inverse)
     }
 
@@ -243,7 +243,7 @@ impl<'a> EnvComparison<'a> {
             .or_else(|| self.is_partial.then(|| "it has no time at some sizes".into()))
     }
 
-    fn gain(&self) -> EnvGain {
+    pub fn gain(&self) -> EnvGain {
         let by_size = self.curves.iter().flat_map(|(curve, sizes)| {
             sizes.iter().map(|size| ((size.shape, curve.collective, size.bytes), size))
         });

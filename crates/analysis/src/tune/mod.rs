@@ -10,10 +10,12 @@
 //! | Weigh the sizes by what the job sends | `workload` |
 //! | Cut the sizes into ranges under each limit, and choose a safe limit | `choose` |
 //! | Replay the job's steps with the shorter calls | `saving` |
+//! | Find what other kinds of buffer would gain | `buffers` |
 //! | Say so | `advice` |
 //! | Make the files that apply it | [`files`] |
 
 mod advice;
+mod buffers;
 mod calls;
 mod choose;
 mod constraints;
@@ -29,11 +31,14 @@ mod setting;
 mod tests;
 mod workload;
 
+use std::time::Duration;
+
 use collbench_core::collective::Protocol;
 use collbench_core::{Error, Result, settings};
 use collbench_run::{Engine, Row, Run};
 
 pub use advice::*;
+pub use buffers::buffer_gains;
 pub use calls::Shape;
 pub use constraints::Constraints;
 pub use env::{EnvChoice, unread_variables};
@@ -58,6 +63,8 @@ pub struct Options {
     pub constraints: Constraints,
     /// Whether a search tries the usual variables, if none are given.
     pub searches_variables: bool,
+    /// How long a search may take.
+    pub budget: Option<Duration>,
 }
 
 impl Default for Options {
@@ -70,6 +77,7 @@ impl Default for Options {
             engine: None,
             constraints: Constraints::default(),
             searches_variables: true,
+            budget: None,
         }
     }
 }

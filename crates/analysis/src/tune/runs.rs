@@ -8,7 +8,7 @@ use super::env::{EnvChoice, choose_env};
 use super::evidence::{Platform, Source, alike_runs, gpu_model};
 use super::msccl::advise_on_msccl;
 use super::setting::Candidate;
-use super::{Lookup, Options, Recommendation, from_rows};
+use super::{Lookup, Options, Recommendation, buffer_gains, from_rows};
 
 /// Superchips, whose GPU names say that the CPU is Grace.
 const GRACE_GPUS: [&str; 3] = ["GH200", "GB200", "GB300"];
@@ -26,12 +26,13 @@ pub fn recommend<'a>(
     let is_used = |source: &&Source| source.rows.iter().any(|row| Platform::of(row) == platform);
     let used = Vec::from_iter(sources.iter().filter(is_used).map(|source| source.run));
 
-    let (mut options, mut searched_env) = (options.clone(), None);
+    let (mut options, mut searched_env, mut buffers) = (options.clone(), None, Vec::new());
     options.only_job_calls =
         options.workload.is_some() && used.iter().all(|run| run.info.plan.flags.workload.is_some());
     for run in &used {
         if let Some(earlier) = lookup.confirmed(run)? {
             options.constraints.keep_to(&earlier);
+            buffers = earlier.buffers.clone();
             let (env, gain) = (earlier.env.clone(), earlier.env_gain.clone());
             searched_env = Some(EnvChoice { env, gain, passed_over: Vec::new() });
             let withdrawn = earlier.confirmation.iter().flat_map(|confirmation| &confirmation.withdrawn);
@@ -64,6 +65,11 @@ pub fn recommend<'a>(
     {
         advice.inconclusive = None;
     }
+    let swept_buffers = |source: &Source| {
+        let rows = platform.select(&source.rows, options.engine).0;
+        buffer_gains(&Vec::from_iter(rows.into_iter().filter(is_chosen)), &options)
+    };
+    advice.buffers = sources.iter().map(swept_buffers).find(|gains| !gains.is_empty()).unwrap_or(buffers);
     advice.complete(chosen, &options);
     advice.warnings.splice(..0, left_out);
     let unfinished = used.iter().find(|run| run.is_folder() && !run.missing.is_empty());

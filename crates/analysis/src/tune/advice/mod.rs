@@ -3,13 +3,14 @@
 //! These types are a stored format: fields may be added, with a default, but never renamed.
 
 pub(super) mod env_gain;
+mod largest_gains;
 pub(super) mod sentences;
 pub(super) mod warnings;
 
 use std::fmt;
 
 use collbench_core::collective::{Backend, Collective, GemmShape, Placement, Protocol, size};
-use collbench_run::{Engine, Env};
+use collbench_run::{Buffers, Engine, Env};
 use serde::{Deserialize, Serialize};
 
 use super::calls::Shape;
@@ -30,6 +31,9 @@ pub struct Recommendation {
     pub env: Env,
     #[serde(default)]
     pub env_gain: Option<EnvGain>,
+    /// The kinds of buffer that beat plain ones, from the best.
+    #[serde(default)]
+    pub buffers: Vec<BufferGain>,
     /// The job's limits. `None` leaves them to the engine.
     pub min_nchannels: Option<u32>,
     pub max_nchannels: Option<u32>,
@@ -76,6 +80,14 @@ pub struct Recommendation {
     pub warnings: Vec<String>,
     /// Present once fresh processes have run with the written files.
     pub confirmation: Option<Confirmation>,
+}
+
+/// What NCCL's own choice gains with a kind of buffer, over its own choice with plain ones.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct BufferGain {
+    pub buffers: Buffers,
+    #[serde(flatten)]
+    pub gain: EnvGain,
 }
 
 /// What the advice was measured on, and how it was chosen.
@@ -224,7 +236,7 @@ pub struct SetAside {
 }
 
 /// What fresh processes measured with the written files, in turns with the defaults.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Confirmation {
     /// Over the tuned collectives. `None` if no size ran both ways.
     pub gain: Option<Gain>,
@@ -273,6 +285,23 @@ impl Recommendation {
         let is_sound = self.wrong_defaults.is_none();
         self.saving =
             options.workload.as_ref().filter(|_| is_sound).and_then(|it| Saving::of(&it.steps, self));
+    }
+
+    /// Makes it the last word of a search, whose budget may have left some subjects `unfinished`.
+    pub fn end_search(&mut self, unfinished: &[&str]) {
+        let has_found = !self.env.is_baseline() || !self.buffers.is_empty();
+        if has_found || !unfinished.is_empty() {
+            self.confirmation.get_or_insert_default();
+        }
+        if unfinished.is_empty() {
+            return;
+        }
+        let cause = format!("ended before the search was through with: {}", unfinished.join("; "));
+        if self.keeps_defaults() && self.env.is_baseline() {
+            self.inconclusive = Some(format!("its budget {cause}. Give it a longer --budget"));
+        } else {
+            self.passed_over.push(format!("This is the best so far. The budget {cause}."));
+        }
     }
 
     /// Whether it has neither limits nor rules.

@@ -3,8 +3,8 @@
 use collbench_core::collective::names::counted;
 use collbench_core::settings;
 use collbench_core::settings::version::{Feature, Version};
+use collbench_run::Buffers;
 
-use super::env_gain::GainRange;
 use super::warnings::side_effects;
 use super::{Confirmation, EnvGain, Recommendation};
 use crate::tune::Saving;
@@ -59,7 +59,10 @@ impl Recommendation {
         };
         let whose = if self.is_for_nccl() { "" } else { " to the native engine" };
         match (self.has_limits(), rules) {
-            (false, 0) => "Keep the defaults.".into(),
+            (false, 0) => match self.buffers.first() {
+                Some(best) => format!("Keep the default settings, and use {} buffers.", best.buffers),
+                None => "Keep the defaults.".into(),
+            },
             (false, _) => {
                 format!("Keep the default channel limits, and apply {}{whose}.", counted(rules, "rule"))
             }
@@ -105,20 +108,35 @@ impl Recommendation {
     }
 
     fn env_sentence(&self, gain: &EnvGain) -> String {
-        let range = |GainRange { calls, speedup }| match speedup < 1.0 {
-            true => format!("{:.2}x as slow for {calls}", 1.0 / speedup),
-            false => format!("{speedup:.2}x as fast for {calls}"),
-        };
-        let ranges = Vec::from_iter(gain.ranges().into_iter().map(range)).join("; ");
         let over = if self.basis.workload.is_some() { "On the workload's calls" } else { "Over all sizes" };
-        let rest = if self.keeps_defaults() { "" } else { " The gains below come on top of that." };
-        format!("With the variables, NCCL is {ranges}. {over} they gain {}.{rest}", gain.mean)
+        let rest = if self.keeps_defaults() { "" } else { " The other gains come on top of that." };
+        format!("{over}, the variables gain {}.{rest}", gain.mean)
+    }
+
+    /// The Python that gives a PyTorch job the best kind of buffer, after a sentence about it.
+    pub fn buffer_recipe(&self) -> Option<(String, [String; 5])> {
+        let buffers = self.buffers.first().filter(|_| self.wrong_defaults.is_none())?.buffers;
+        let (version, option) =
+            if buffers == Buffers::Symmetric { ("2.9", ", symm=True") } else { ("2.7", "") };
+        let lines = [
+            "backend = group._get_backend(torch.device(\"cuda\"))".into(),
+            "pool = torch.cuda.MemPool(backend.mem_allocator)".into(),
+            "with torch.cuda.use_mem_pool(pool):".into(),
+            "    tensor = torch.empty(count, dtype=dtype, device=\"cuda\")".into(),
+            format!("backend.register_mem_pool(pool{option})"),
+        ];
+        let sentence = format!(
+            "No setting gives a job {buffers} buffers. From PyTorch {version}, allocate its tensors alike on every rank:"
+        );
+        Some((sentence, lines))
     }
 
     fn prediction(&self) -> Option<String> {
         if self.keeps_defaults() {
-            let is_best =
-                self.wrong_defaults.is_none() && self.inconclusive.is_none() && self.passed_over.is_empty();
+            let is_best = self.wrong_defaults.is_none()
+                && self.inconclusive.is_none()
+                && self.passed_over.is_empty()
+                && self.buffers.is_empty();
             let is_whole = self.barred.is_empty() && self.set_aside.is_empty();
             let nothing = if is_whole {
                 "Nothing measured"

@@ -30,7 +30,9 @@ pub fn side_effects(advice: &Recommendation) -> Vec<String> {
         effects.extend(all_to_all(advice));
     }
     effects.extend(short_sweep(advice).filter(|_| advice.has_limits() && advice.basis.workload.is_none()));
-    if advice.has_rules() && advice.is_for_nccl() {
+    // A search has run in the job's environment, and has seen whether that has a tuner.
+    let may_have_tuner = advice.basis.tuner.is_some() || advice.confirmation.is_none();
+    if advice.has_rules() && advice.is_for_nccl() && may_have_tuner {
         effects.push(match &advice.basis.tuner {
             Some(tuner) => format!(
                 "NCCL loads one tuner, so this plugin displaces {tuner}. It repeats that tuner's choices for the \
@@ -48,11 +50,12 @@ fn all_to_all(advice: &Recommendation) -> Option<String> {
     let limit = advice.max_nchannels?;
     let is_measured = advice.rules.iter().any(|rule| rule.collective == Collective::AllToAll)
         || advice.confirmation.as_ref().is_some_and(|confirmation| confirmation.alltoall.is_some());
-    Some(match advice.p2p_nchannels.filter(|&own| own != limit) {
-        Some(own) => format!("The limits also cap all-to-all, so nccl.conf gives sends and receives their own: {own}."),
-        None if is_measured => "The limits also cap all-to-all, and every other send and receive.".into(),
-        None => "The limits also cap all-to-all, which was not measured. If the job uses it, sweep `alltoall` too.".into(),
-    })
+    match advice.p2p_nchannels.filter(|&own| own != limit) {
+        Some(own) => Some(format!("The limits also cap all-to-all, so nccl.conf gives sends and receives their own: {own}.")),
+        None => (!is_measured).then(|| {
+            "The limits also cap all-to-all, which was not measured. If the job uses it, sweep `alltoall` too.".into()
+        }),
+    }
 }
 
 fn short_sweep(advice: &Recommendation) -> Option<String> {

@@ -73,6 +73,7 @@ pub fn choose(
         basis,
         env: Default::default(),
         env_gain: None,
+        buffers: Vec::new(),
         call_gains: Vec::new(),
         saving: None,
     };

@@ -79,7 +79,7 @@ pub fn confirm(
     for rule in &mut advice.rules {
         rule.confirmed = Estimate::mean(confirmer.gains_in(rule, &trials)).map(Gain::from);
     }
-    confirmer.replace_predictions(advice, &trials);
+    replace_predictions(advice, trials.iter().filter_map(|trial| confirmer.size_gain(trial)).collect());
     advice.confirmation = Some(confirmer.sum_up(advice, &trials, withdrawn));
     Ok(None)
 }
@@ -242,17 +242,9 @@ impl Confirmer<'_> {
         }
     }
 
-    /// The saving in a step then rests on rows that played no part in the choice.
-    fn replace_predictions(&self, advice: &mut Recommendation, trials: &[Trial]) {
-        if advice.keeps_defaults() {
-            advice.call_gains.iter_mut().for_each(|size| size.gain = Estimate::default().into());
-        } else if !advice.call_gains.is_empty() {
-            let measured = |trial: &Trial| {
-                let (default, gain) = trial.times(self.noise, self.options.tolerance)?;
-                Some(SizeGain::new(trial.collective, trial.shape, trial.bytes(), default.value(), gain))
-            };
-            advice.call_gains = trials.iter().filter_map(measured).collect();
-        }
+    fn size_gain(&self, trial: &Trial) -> Option<SizeGain> {
+        let (default, gain) = trial.times(self.noise, self.options.tolerance)?;
+        Some(SizeGain::new(trial.collective, trial.shape, trial.bytes(), default.value(), gain))
     }
 
     fn sum_up(&self, advice: &Recommendation, trials: &[Trial], withdrawn: Vec<String>) -> Confirmation {
@@ -293,6 +285,15 @@ impl Confirmer<'_> {
         let offset = Estimate::mean(unchanged).unwrap_or_default().log;
         let gain = Estimate::ratio(parts, self.options.workload.is_some())?;
         Some(Estimate { variance: gain.variance + offset * offset, ..gain })
+    }
+}
+
+/// The saving in a step then rests on rows that played no part in the choice.
+pub fn replace_predictions(advice: &mut Recommendation, measured: Vec<SizeGain>) {
+    if advice.keeps_defaults() {
+        advice.call_gains.iter_mut().for_each(|size| size.gain = Estimate::default().into());
+    } else if !advice.call_gains.is_empty() {
+        advice.call_gains = measured;
     }
 }
 

@@ -1,6 +1,7 @@
 //! Decides what `sweep --tune` measures: few of the grid's cells, some sizes between them, and then the
 //! written files against the defaults.
 
+mod budget;
 mod collective;
 mod confirm;
 mod sizes;
@@ -15,14 +16,15 @@ use collbench_run::{Cell, Row, Split};
 use serde::{Deserialize, Serialize};
 
 pub use super::setting::Candidate;
-use super::{AdvisedRule, Options, Recommendation, from_rows};
+use super::{AdvisedRule, Confirmation, Options, Recommendation, from_rows};
+pub use budget::{Budget, Phase};
 use collective::{CollectiveSearch, SLACK};
 use confirm::Restart;
 use sizes::REFINEMENTS;
 pub use sizes::{possible_sizes, searched_sizes, thinned};
 pub use variables::{Variables, search_variables, usual_variables};
 
-/// Whatever measures for the search.
+/// Whatever measures for the search. Once a phase is out of time, it gives no rows.
 pub trait Bench {
     fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>>;
     /// Writes the advice's files, and starts afresh both with them and without. Each of `collectives` will be
@@ -30,6 +32,8 @@ pub trait Bench {
     fn apply(&mut self, advice: &Recommendation, collectives: &[Collective], sizes: &[u64]) -> Result<()>;
     /// The engine's own choice at one size, with the files or with the defaults.
     fn confirm(&mut self, probe: &Probe, with_files: bool) -> Result<Vec<Row>>;
+    /// Whether it has given no rows for that reason.
+    fn has_cut(&self, phase: Phase) -> bool;
 }
 
 /// Candidates to measure together, for every data type, placement and so on of the plan.
@@ -77,6 +81,10 @@ impl Search {
             search.survey(bench)?;
             search.fill_in(bench)?;
             search.measure_outliers_again(bench)?;
+        }
+        // A limit reaches every collective, so it needs rows of all.
+        self.options.constraints.without_limits |= bench.has_cut(Phase::Searching);
+        for search in &mut self.searches {
             search.lower_channels(self.options.tolerance + SLACK, bench)?;
         }
         self.try_limits(bench)?;
@@ -99,15 +107,27 @@ impl Search {
                 return Ok(advice);
             }
             match confirm::confirm(&mut advice, &self.searches, &self.options, &withdrawn, bench)? {
+                Some(Restart::WrongDefaults(row)) => self.searches[0].rows.push(*row),
+                _ if bench.has_cut(Phase::Confirming) => return self.unconfirmed(advice, bench),
                 None => return Ok(advice),
                 Some(Restart::Limits(reason)) => {
                     withdrawn.push(reason);
                     self.options.constraints.without_limits = true;
                     self.options.constraints.barred = advice.barred;
                 }
-                Some(Restart::WrongDefaults(row)) => self.searches[0].rows.push(*row),
             }
         }
+    }
+
+    /// What is left of some advice when there is no time to confirm it.
+    fn unconfirmed(&mut self, tried: Recommendation, bench: &mut impl Bench) -> Result<Recommendation> {
+        self.options.constraints.without_limits = true;
+        self.options.constraints.barred = tried.barred;
+        let mut advice = self.advice(bench)?;
+        advice.drop_rules();
+        let withdrawn = vec!["all limits and rules, which the budget left no time to confirm".into()];
+        confirm::replace_predictions(&mut advice, Vec::new());
+        Ok(Recommendation { confirmation: Some(Confirmation { withdrawn, ..Default::default() }), ..advice })
     }
 
     fn advice(&mut self, bench: &mut impl Bench) -> Result<Recommendation> {

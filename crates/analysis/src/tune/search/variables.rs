@@ -3,13 +3,11 @@
 //! Each value is tried alone, and then the best of all variables together, which finds those that need each other. A
 //! variable stays only if the others are slower without it. What is left must hold at every size, in fresh processes.
 
-use std::collections::BTreeMap;
-
 use collbench_core::Result;
 use collbench_core::collective::distinct;
-use collbench_core::settings::Settings;
 use collbench_run::{Env, Row};
 
+use super::Phase;
 use crate::tune::Options;
 use crate::tune::env::{EnvChoice, EnvComparison, choose_env, unread_variables};
 
@@ -17,12 +15,15 @@ use crate::tune::env::{EnvChoice, EnvComparison, choose_env, unread_variables};
 const AT_ONCE: usize = 4;
 
 /// A variable that may be tried, and whether it matters only between nodes. `docs/tuning-reference.md` has the reasons.
-/// None changes what is computed, or turns on a path that NCCL would avoid.
-const TABLE: [(&str, &[&str], bool); 11] = [
+/// None changes what is computed, or turns off a flush or a check. A short budget tries the first ones.
+const TABLE: [(&str, &[&str], bool); 14] = [
     ("NCCL_SOCKET_NTHREADS", &["1", "2", "4"], true),
     ("NCCL_NSOCKS_PERTHREAD", &["2", "4"], true),
     ("NCCL_IB_QPS_PER_CONNECTION", &["2", "4"], true),
     ("NCCL_IB_SPLIT_DATA_ON_QPS", &["1"], true),
+    ("NCCL_NET_GDR_LEVEL", &["PHB"], true),
+    ("OFI_NCCL_MIN_STRIPE_SIZE", &["32768", "524288"], true),
+    ("OFI_NCCL_EAGER_MAX_SIZE", &["-1"], true),
     ("NCCL_CROSS_NIC", &["0"], true),
     ("NCCL_PXN_DISABLE", &["1"], true),
     ("NCCL_P2P_NET_CHUNKSIZE", &["524288"], true),
@@ -32,16 +33,16 @@ const TABLE: [(&str, &[&str], bool); 11] = [
     ("NCCL_NVLS_ENABLE", &["0"], false),
 ];
 
-/// Values by name.
-pub type Variables = BTreeMap<String, Vec<String>>;
+/// Names and their values, with the likeliest first.
+pub type Variables = Vec<(String, Vec<String>)>;
 
-/// Measures the engine's own choice under each environment at each size, in fresh processes.
-pub type Measure<'a> = &'a mut dyn FnMut(&[Env], &[u64]) -> Result<Vec<Row>>;
+/// Measures the engine's own choice under each environment at each size, in fresh processes. It gives no rows if the
+/// phase is out of time.
+pub type Measure<'a> = &'a mut dyn FnMut(Phase, &[Env], &[u64]) -> Result<Vec<Row>>;
 
 /// Those of the table that could matter on so many nodes. What the site has set stays as it is.
-pub fn usual_variables(site: &Settings, nodes: u32) -> Variables {
-    let open =
-        TABLE.iter().filter(|&&(name, _, is_network)| site.get(name).is_none() && (nodes > 1 || !is_network));
+pub fn usual_variables(is_set: impl Fn(&str) -> bool, nodes: u32) -> Variables {
+    let open = TABLE.iter().filter(|&&(name, _, is_network)| !is_set(name) && (nodes > 1 || !is_network));
     open.map(|(name, values, _)| (name.to_string(), values.iter().map(ToString::to_string).collect()))
         .collect()
 }
@@ -66,16 +67,16 @@ pub fn search_variables(
     };
     // This shows which transport NCCL really uses, since it reads only that one's variables.
     let all = Env(variables.iter().map(|(name, values)| (name.clone(), values[0].clone())).collect());
-    let rows = measure(&[all], &trial_sizes)?;
+    let rows = measure(Phase::Screening, &[all], &trial_sizes)?;
     let unread = unread_variables(&rows);
-    variables.retain(|name, _| !unread.contains(&name.as_str()));
+    variables.retain(|(name, _)| !unread.contains(&name.as_str()));
 
     let mut screen = Screen { sizes: few_sizes, options, measure };
     let finalists = screen.finalists(&variables)?;
     if finalists.is_empty() {
         return Ok(EnvChoice::default());
     }
-    let rows = (screen.measure)(&[&[Env::default()], &finalists[..]].concat(), sizes)?;
+    let rows = (screen.measure)(Phase::Finalists, &[&[Env::default()], &finalists[..]].concat(), sizes)?;
     choose_env(&[Vec::from_iter(&rows)], options)
 }
 
@@ -89,9 +90,13 @@ struct Screen<'a, 'o> {
 impl<'o> Screen<'_, 'o> {
     /// The best single variables, and the best combination, if they gain.
     fn finalists(&mut self, variables: &Variables) -> Result<Vec<Env>> {
-        let single = |name: &String, value: &String| Env([(name.clone(), value.clone())].into());
+        let with_value = |at: usize| {
+            variables
+                .iter()
+                .filter_map(move |(name, values)| Some(Env([(name.clone(), values.get(at)?.clone())].into())))
+        };
         let singles =
-            variables.iter().flat_map(|(name, values)| values.iter().map(move |value| single(name, value)));
+            (0..variables.iter().map(|(_, values)| values.len()).max().unwrap_or(0)).flat_map(with_value);
         let mut singles = self.compare(singles.collect(), &Env::default())?;
         singles.retain(|(_, it)| it.obstacle.is_none() && !it.loses());
         singles.sort_by(|a, b| a.1.overall().total_cmp(&b.1.overall()));
@@ -123,7 +128,8 @@ impl<'o> Screen<'_, 'o> {
     fn compare(&mut self, envs: Vec<Env>, other: &Env) -> Result<Vec<(Env, EnvComparison<'o>)>> {
         let mut compared = Vec::new();
         for envs in envs.chunks(AT_ONCE) {
-            let rows = (self.measure)(&[std::slice::from_ref(other), envs].concat(), &self.sizes)?;
+            let rows =
+                (self.measure)(Phase::Screening, &[std::slice::from_ref(other), envs].concat(), &self.sizes)?;
             let under = |env: &Env| Vec::from_iter(rows.iter().filter(|row| row.cell.env == *env));
             let comparison =
                 |env: &Env| (env.clone(), EnvComparison::of(&under(env), &under(other), self.options));

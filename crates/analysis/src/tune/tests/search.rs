@@ -10,7 +10,7 @@ use fastrand::Rng;
 use super::advise;
 use super::machine::{Machine, add_noise, sizes};
 use crate::tune::evidence::spans;
-use crate::tune::search::{Bench, Probe, Search, possible_sizes};
+use crate::tune::search::{Bench, Phase, Probe, Search, possible_sizes};
 use crate::tune::{AdvisedRule, Options, Recommendation, Workload};
 
 const NOISE: f64 = 0.01;
@@ -101,6 +101,10 @@ impl Bench for Simulation {
             (self.mishap)(&mut row, rule);
         }
         self.record(vec![row])
+    }
+
+    fn has_cut(&self, _: Phase) -> bool {
+        false
     }
 }
 
@@ -234,5 +238,64 @@ fn a_budget_or_a_workload_may_slow_large_sizes_on_purpose() {
     for (options, limit) in [(Options { max_channels: Some(2), ..Options::default() }, 2), (small_calls, 1)] {
         let (_, advice) = Simulation::run(1, &options, |_, _| {});
         assert_eq!(advice.max_nchannels, Some(limit), "{}", withdrawn(&advice));
+    }
+}
+
+/// Gives no more rows in a phase after so many probes of it.
+struct Hurried(Simulation, Phase, i32);
+
+impl Hurried {
+    fn is_out_of_time(&mut self, phase: Phase) -> bool {
+        self.2 -= i32::from(phase == self.1);
+        self.has_cut(phase)
+    }
+}
+
+impl Bench for Hurried {
+    fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>> {
+        if self.is_out_of_time(Phase::Searching) { Ok(Vec::new()) } else { self.0.measure(probe) }
+    }
+
+    fn apply(&mut self, advice: &Recommendation, collectives: &[Collective], sizes: &[u64]) -> Result<()> {
+        self.0.apply(advice, collectives, sizes)
+    }
+
+    fn confirm(&mut self, probe: &Probe, with_files: bool) -> Result<Vec<Row>> {
+        if self.is_out_of_time(Phase::Confirming) {
+            Ok(Vec::new())
+        } else {
+            self.0.confirm(probe, with_files)
+        }
+    }
+
+    fn has_cut(&self, phase: Phase) -> bool {
+        phase == self.1 && self.2 < 0
+    }
+}
+
+#[test]
+fn a_search_that_is_cut_anywhere_advises_only_what_it_has_confirmed() {
+    let hurried = |seed: u64, phase: Phase, probes: i32| {
+        let (bench, _) = Simulation::run(seed, &Options::default(), |_, _| {});
+        let cells = bench.machine.sweep().into_iter().map(|row| row.cell);
+        let mut bench = Hurried(bench, phase, probes);
+        let search = Search::new(cells, &Vec::from_iter(sizes()), &Options::default());
+        (search.run(&mut bench).unwrap(), bench.0.machine)
+    };
+    for (seed, probes) in (1..=60).step_by(3).enumerate() {
+        let (advice, machine) = hurried(seed as u64, Phase::Searching, probes);
+        assert!(advice.keeps_defaults() || advice.confirmation.is_some(), "{probes} probes");
+        assert!(advice.has_rules() || probes < 21, "{probes} probes");
+        for bytes in sizes() {
+            let advised_us = machine.best(bytes).1 * (1.0 + machine.loss(&advice, bytes));
+            assert!(advised_us < 1.05 * machine.time_us(bytes, None, None), "{probes} probes, {bytes} bytes");
+        }
+    }
+    for probes in [0, 1, 2, 15, 41] {
+        let (advice, _) = hurried(1, Phase::Confirming, probes);
+        assert!(
+            advice.keeps_defaults() && withdrawn(&advice).contains("no time to confirm"),
+            "{probes} probes"
+        );
     }
 }

@@ -30,7 +30,7 @@ fn rows(envs: &[Env], sizes: &[u64], rng: &mut fastrand::Rng, factor: impl Fn(&E
 fn found(seed: u64, factor: impl Fn(&Env, u64) -> f64) -> String {
     let variables = Variables::from_iter((0..12).map(|at| (format!("V{at}"), vec!["1".into(), "2".into()])));
     let mut rng = fastrand::Rng::with_seed(seed).fork();
-    let mut measure = |envs: &[Env], sizes: &[u64]| Ok(rows(envs, sizes, &mut rng, &factor));
+    let mut measure = |_, envs: &[Env], sizes: &[u64]| Ok(rows(envs, sizes, &mut rng, &factor));
     search_variables(variables, &sizes(), &Options::default(), &mut measure).unwrap().env.to_string()
 }
 
