@@ -6,6 +6,7 @@
 // STAND_IN_FAULT=hang|crash|error|wrong|deaf strikes the last rank in calls of STAND_IN_FAULT_BYTES.
 // With STAND_IN_SLOW_RING_LL, its own choice for small sizes is a bad one. STAND_IN_DELAYS gives every call 10 ms, and
 // names by their entries in the table of costs the pairs that take 40: `3:0:4096` is ring LL up to 4 KiB.
+// With STAND_IN_FAST_WINDOWS, calls take 4 ms on symmetric buffers and 12 on others.
 // With STAND_IN_HICCUP, each rank's first 9 calls of that many bytes take 200 ms more.
 // STAND_IN_SHARP has it report calls as on SHARP. STAND_IN_ONE_DOMAIN makes all hosts one NVLink domain.
 // STAND_IN_VENDOR names a tuner that it loads unless NCCL_TUNER_PLUGIN names another, as a network plugin may.
@@ -362,6 +363,7 @@ static Event choose(Call *call, int *channels) {
   comm->connected |= algorithm_bit;
   unset_of(setting("STAND_IN_READS"));
   if (bytes >= 1024 && setting("STAND_IN_SLOW_UNLESS")) usleep(unset_of(setting("STAND_IN_SLOW_UNLESS")) ? 12000 : 4000);
+  if (bytes >= 1024 && setting("STAND_IN_FAST_WINDOWS")) usleep(comm->symmetric ? 4000 : 12000);
   static _Atomic int hiccups[MAX_RANKS];
   if (bytes == (size_t)number("STAND_IN_HICCUP", -1) && hiccups[comm->rank]++ < 9) usleep(200000);
   size_t useful = forced ? (size_t)forced : (bytes + BYTES_PER_CHANNEL - 1) / BYTES_PER_CHANNEL;

@@ -129,3 +129,42 @@ fn the_search_keeps_none_of_twelve_variables_that_do_nothing() {
     assert_eq!(advice["env"], json!({}));
     assert!(!swept.folder().join("tuned/env.sh").exists());
 }
+
+#[test]
+fn a_budget_ends_the_search_and_the_answer_says_what_was_left() {
+    let flags = "--tune --channels 2 --sizes 4K,8K,16K --json --env NCCL_V=1 --budget";
+    let environment = [("STAND_IN_READS", "NCCL_V"), ("STAND_IN_SLOW_UNLESS", "NCCL_V")];
+    let searched = |budget: &str| {
+        let swept = on_nccl(&format!("{flags} {budget}"), &environment);
+        (swept.rows(0).len(), serde_json::from_str::<Value>(&swept.stdout).unwrap())
+    };
+    let (rows, advice) = searched("1ms");
+    let headline = advice["headline"].as_str().unwrap();
+    assert!(headline.starts_with("This run cannot tell: its budget ended") && headline.contains("variables"));
+    assert_eq!((rows, &advice["env"]), (2, &json!({})));
+    let (_, advice) = searched("1h");
+    assert_eq!((&advice["headline"], &advice["passed_over"]), (&json!("Set NCCL_V=1."), &json!([])));
+}
+
+#[test]
+fn buffers_that_win_are_named_with_the_way_to_get_them() {
+    let fast = [("STAND_IN_FAST_WINDOWS", "1")];
+    let tuned =
+        |swept: &Sweep| Command::new(binary()).arg("tune").arg(swept.folder()).output().unwrap().stdout;
+    let searched = on_nccl("--tune --tune-env off --channels 2 --sizes 4K,8K,16K", &fast);
+    let swept = on_nccl("--buffers plain,registered,symmetric --sizes 4K,8K,16K", &fast);
+    for text in [searched.stdout.clone().into(), tuned(&searched), tuned(&swept)] {
+        let text = String::from_utf8(text).unwrap();
+        let first_gain = text.lines().nth(1).unwrap();
+        assert!(
+            first_gain.ends_with("as fast for allreduce of 4 KiB to 16 KiB, with symmetric buffers"),
+            "{text}"
+        );
+        assert!(text.contains("register_mem_pool(pool, symm=True)") && !text.contains("registered buffers"));
+    }
+    for (flags, environment) in [("--buffers plain", &fast), ("", &[("STAND_IN_SLOW_UNLESS", "NCCL_V")])] {
+        let searched =
+            on_nccl(&format!("--tune --tune-env off --channels 2 --sizes 4K,8K,16K {flags}"), environment);
+        assert!(searched.code == 0 && !searched.stdout.contains("buffers"), "{}", searched.stdout);
+    }
+}

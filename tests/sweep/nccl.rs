@@ -220,22 +220,24 @@ fn parts(rows: &[Row]) -> [usize; 2] {
 #[test]
 fn workers_are_retired_before_communicators_run_out() {
     let environment = [("STAND_IN_MOST_COMMUNICATORS", "44"), ("NCCL_DEBUG", "VERSION")];
-    let run = |counts: u32| {
+    let run = |counts: u32, trace: &str| {
         let channels = Vec::from_iter((1..=counts).map(|count| count.to_string())).join(",");
-        let flags = "--ranks 2 --algorithms auto,ring --protocols ll --sizes 1K,2K --trace off --batch 1";
-        on(&[NEWEST], &format!("{flags} --channels {channels}"), &environment)
+        let flags = "--ranks 2 --algorithms auto,ring --protocols ll --sizes 1K,2K --batch 1";
+        on(&[NEWEST], &format!("{flags} --channels {channels} --trace {trace}"), &environment)
     };
     // As many counts as `configs/tune.toml` has at most: no worker starts twice.
-    let fitting = run(10);
+    let fitting = run(10, "steps");
     assert_eq!((parts(&fitting.rows(0)), fitting.stderr.matches("NCCL version").count()), ([0, 0], 2));
-    let rows = run(12).rows(0);
+    let rows = run(12, "steps").rows(0);
     assert_eq!(columns(&rows, "status"), ["ok"; 2 * 25]);
     assert_eq!(parts(&rows[..25]), [22, 3]);
+    // Untraced, a count needs only one communicator.
+    assert_eq!(parts(&run(21, "off").rows(0)), [0, 0]);
 }
 
 #[test]
 fn many_environments_take_turns_and_live_workers_are_used_first() {
-    // Each thread count is an environment, with two communicators.
+    // Each thread count is an environment.
     let threads = Vec::from_iter((3..13).map(|warps| (32 * warps).to_string())).join(",");
     let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K,2K --trace off --batch 1";
     let environment = [("STAND_IN_MOST_COMMUNICATORS", "16"), ("NCCL_DEBUG", "VERSION")];

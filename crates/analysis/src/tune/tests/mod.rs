@@ -7,6 +7,7 @@ mod files;
 pub mod machine;
 mod overlap;
 mod published;
+mod replay;
 mod saving;
 mod search;
 mod truth;
