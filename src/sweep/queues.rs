@@ -24,6 +24,10 @@ pub unsafe fn reserve(streams: u32) {
     }
 }
 
+pub fn set_by_user() -> Option<usize> {
+    std::env::var(VARIABLE).ok().filter(|_| !IS_OURS.load(Ordering::Relaxed))?.trim().parse().ok()
+}
+
 /// A worker with one rank on a GPU runs as a job does. Where ranks share one, NCCL's own streams need queues too.
 pub fn set_for_worker(worker: &mut Command, shares_gpu: bool) {
     match (IS_OURS.load(Ordering::Relaxed), shares_gpu) {

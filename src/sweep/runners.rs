@@ -14,8 +14,10 @@ use super::workload::CellWorkload;
 use crate::engine::Native;
 use crate::engine::nccl::NcclOptions;
 
-/// A generous guess at what NCCL allocates for a rank on each channel: a dozen connections of about 10 MiB.
-const CHANNEL_BYTES: u64 = 128 << 20;
+/// NCCL's default buffers for one connection, under all three protocols.
+const CONNECTION_BYTES: u64 = 10 << 20;
+/// On each channel, a rank receives from one peer in a ring and three in a tree. PAT and sends add about a logarithm.
+const RING_AND_TREE: u32 = 4;
 
 pub struct Runners {
     /// `None` if the plan has no native cell.
@@ -114,11 +116,14 @@ impl Runners {
     /// Whether every rank has room for a cell, in its roster and on its device.
     fn has_room(&self, planned: &PlannedCell, spec: &WorkerSpec, options: NcclOptions) -> Result<bool> {
         let communicators = options.communicators();
-        let allocates =
-            self.device.gpu().is_some() && !self.roster.has_run(spec, algorithm(planned, options));
-        let channels = options.comm_config.most_channels.filter(|_| allocates).unwrap_or(0);
-        let connections_bytes =
-            CHANNEL_BYTES * u64::from(channels * self.sharing) * communicators.len() as u64;
+        // Where ranks share a GPU, a communicator connects its algorithms as it is made.
+        let connecting = match self.sharing == 1 && !self.roster.has_run(spec, algorithm(planned, options)) {
+            true => communicators.len(),
+            false => self.roster.missing(spec, &communicators),
+        };
+        let channels = options.comm_config.most_channels.filter(|_| self.device.gpu().is_some()).unwrap_or(0);
+        let connections = channels * self.sharing * (RING_AND_TREE + self.job.ranks().ilog2());
+        let connections_bytes = CONNECTION_BYTES * u64::from(connections) * connecting as u64;
         let needed = self.reserve_bytes.max(connections_bytes)
             + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
         let has_enough = self.roster.has_room(spec, &communicators)

@@ -47,6 +47,7 @@ impl Trial {
             matrix: (collective == Collective::AllToAllV)
                 .then(|| skewed.counts(ranks, count * dtype.bytes() * u64::from(ranks), dtype)),
             rotates: true,
+            has_fixed_batch: false,
             unalign: pick(rng, &[0, 0, 1]),
         };
         let options = Options {

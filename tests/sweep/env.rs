@@ -143,7 +143,7 @@ fn a_budget_ends_the_search_and_the_answer_says_what_was_left() {
     assert!(headline.starts_with("This run cannot tell: its budget ended") && headline.contains("variables"));
     assert_eq!((rows, &advice["env"]), (2, &json!({})));
     let (_, advice) = searched("1h");
-    assert_eq!((&advice["headline"], &advice["passed_over"]), (&json!("Set NCCL_V=1."), &json!([])));
+    assert!(advice["headline"] == "Set NCCL_V=1." && !advice.to_string().contains("budget"), "{advice}");
 }
 
 #[test]

@@ -231,7 +231,8 @@ impl<'a> Measurer<'a> {
             self.rank.runners.note_run(planned);
         }
         let single = self.time(planned, None)?;
-        let fitting = (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), MAX_BATCH);
+        let longest = if workload.runs_singly() { 1 } else { MAX_BATCH };
+        let fitting = (SAMPLE_TIME.div_duration_f64(single) as u64).clamp(workload.rotation(), longest);
         let (batch_length, is_quick) =
             (self.plan.request.method.batch_length.unwrap_or(fitting), fitting > workload.rotation());
         let traced = self.plan.request.method.trace == TraceMode::Timed;

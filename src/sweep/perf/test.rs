@@ -99,6 +99,7 @@ impl PerfTest {
             count,
             matrix,
             rotates: true,
+            has_fixed_batch: true,
             unalign,
         }
     }

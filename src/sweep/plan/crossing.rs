@@ -149,6 +149,7 @@ impl Plan {
             count,
             matrix,
             rotates,
+            has_fixed_batch: method.batch_length.is_some(),
             unalign,
         }
     }

@@ -37,7 +37,7 @@ impl Roster {
     /// `sharing` ranks are on this GPU. Under MPS, a worker is a process for each of them.
     pub fn new(gpu: Option<u32>, sharing: u32) -> Self {
         let under_mps =
-            gpu.filter(|&gpu| mps::is_running(gpu)).map(|_| mps::MAX_PROCESSES / sharing as usize);
+            gpu.filter(|&gpu| mps::is_running(gpu)).map(|_| mps::max_processes() / sharing as usize);
         Self { entries: Vec::new(), max_workers: under_mps.unwrap_or(MAX_WORKERS).clamp(1, MAX_WORKERS) }
     }
 

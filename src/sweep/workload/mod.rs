@@ -24,6 +24,8 @@ const GUARD_BYTES: u64 = 256;
 /// Timed operations rotate through enough sets of buffers to outgrow a cache of this size, over all ranks.
 const CACHE_BYTES: u64 = 128 << 20;
 const MAX_ROTATING_SETS: u64 = 4;
+/// One operation on a set this large lasts long enough to be a sample.
+const SINGLE_SET_BYTES: u64 = 1 << 30;
 /// Over all ranks.
 const TINY_SET_BYTES: u64 = 5 << 20;
 
@@ -41,6 +43,8 @@ pub struct CellWorkload {
     /// All-to-all-v's counts, a row for each sender.
     pub matrix: Option<Arc<[u64]>>,
     pub rotates: bool,
+    /// Whether the user has said how many operations make a sample.
+    pub has_fixed_batch: bool,
     pub unalign: u64,
 }
 
@@ -86,9 +90,17 @@ impl CellWorkload {
         CACHE_BYTES.div_ceil(self.set_bytes().saturating_mul(self.ranks.into())).min(MAX_ROTATING_SETS)
     }
 
+    /// Whether a sample is one operation, which saves the memory of a second set.
+    pub fn runs_singly(&self) -> bool {
+        !self.has_fixed_batch && self.set_bytes() >= SINGLE_SET_BYTES
+    }
+
     /// The last operation of a batch has set 0 to itself, so that its output can be checked. Without rotation, the
     /// others share it if they leave its input alone.
     pub fn sets(&self) -> u64 {
+        if self.runs_singly() {
+            return 1;
+        }
         if !self.rotates {
             return if self.placement == Placement::In { 2 } else { 1 };
         }

@@ -114,15 +114,16 @@ impl Recommendation {
     }
 
     /// The Python that gives a PyTorch job the best kind of buffer, after a sentence about it.
-    pub fn buffer_recipe(&self) -> Option<(String, [String; 5])> {
+    pub fn buffer_recipe(&self) -> Option<(String, [String; 6])> {
         let buffers = self.buffers.first().filter(|_| self.wrong_defaults.is_none())?.buffers;
         let (version, option) =
             if buffers == Buffers::Symmetric { ("2.9", ", symm=True") } else { ("2.7", "") };
         let lines = [
-            "backend = group._get_backend(torch.device(\"cuda\"))".into(),
+            "dist.init_process_group(\"nccl\", device_id=device)".into(),
+            "backend = dist.group.WORLD._get_backend(device)".into(),
             "pool = torch.cuda.MemPool(backend.mem_allocator)".into(),
             "with torch.cuda.use_mem_pool(pool):".into(),
-            "    tensor = torch.empty(count, dtype=dtype, device=\"cuda\")".into(),
+            "    tensor = torch.empty(count, dtype=dtype, device=device)".into(),
             format!("backend.register_mem_pool(pool{option})"),
         ];
         let sentence = format!(

@@ -77,7 +77,8 @@ pub fn confirm(
         return Ok(Some(Restart::Limits(format!("the limits, which {loss}"))));
     }
     for rule in &mut advice.rules {
-        rule.confirmed = Estimate::mean(confirmer.gains_in(rule, &trials)).map(Gain::from);
+        let gain = Estimate::mean(confirmer.gains_in(rule, &trials));
+        rule.confirmed = gain.map(|gain| confirmer.between_processes(gain, &trials).into());
     }
     replace_predictions(advice, trials.iter().filter_map(|trial| confirmer.size_gain(trial)).collect());
     advice.confirmation = Some(confirmer.sum_up(advice, &trials, withdrawn));
@@ -279,12 +280,16 @@ impl Confirmer<'_> {
                 parts.push((weight, default, Estimate { log: default.log - gain.log, ..gain }));
             }
         }
-        // Two processes differ even where they run the same thing, and more sizes do not average that out.
-        let unchanged =
-            trials.iter().filter(|trial| trial.changes_nothing()).filter_map(|trial| self.gain(trial));
-        let offset = Estimate::mean(unchanged).unwrap_or_default().log;
         let gain = Estimate::ratio(parts, self.options.workload.is_some())?;
-        Some(Estimate { variance: gain.variance + offset * offset, ..gain })
+        Some(self.between_processes(gain, trials.iter().copied()))
+    }
+
+    /// Widens a gain's interval. Two processes differ even where they run the same thing, and more sizes do not average
+    /// that out.
+    fn between_processes<'t>(&self, gain: Estimate, trials: impl IntoIterator<Item = &'t Trial>) -> Estimate {
+        let unchanged = trials.into_iter().filter(|trial| trial.changes_nothing());
+        let offset = Estimate::mean(unchanged.filter_map(|trial| self.gain(trial))).unwrap_or_default().log;
+        Estimate { variance: gain.variance + offset * offset, ..gain }
     }
 }
 
