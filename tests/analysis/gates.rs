@@ -71,16 +71,18 @@ fn what_cannot_be_judged_fails_by_name() {
 }
 
 #[test]
-fn first_rows_that_a_log_lacks_fail_unless_only_the_baseline_announced_them() {
-    let parts =
-        ["Left out footer-failed-a-before.log, line 1: all_reduce_perf on yew1 announced sizes from 1 MiB"];
-    assert_gate("footer-failed-a-before.log", "footer-failed-a-before.log", 1, &parts);
-    assert_gate("footer-failed-a-before.log", "footer-failed-a-whole.log", 0, &["Passed"]);
+fn first_rows_that_a_log_lacks_fail_if_the_baseline_has_them() {
+    let whole = fs::read_to_string(faults().join("gate-old.log")).unwrap();
+    let first_row = whole.lines().find(|line| line.contains(" float ")).unwrap();
+    let cut = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&cut, whole.replace(&format!("{first_row}\n"), "")).unwrap();
+    assert_gate("gate-old.log", cut.path().to_str().unwrap(), 1, &["announced sizes from"]);
+    assert_gate("footer-failed-a-before.log", "footer-failed-a-before.log", 0, &["Passed"]);
 }
 
 #[test]
 fn a_run_that_mends_wrong_results_passes() {
-    assert_gate("footer-failed-a.log", "footer-failed-a-whole.log", 0, &["Passed"]);
+    assert_gate("footer-failed-a.log", "footer-failed-a-before.log", 0, &["Passed"]);
     assert_gate("old-footer-a.log", "old-footer-a-before.log", 0, &["adds 4 cells", "Passed"]);
 }
 

@@ -13,6 +13,9 @@ mod ranges;
 mod side;
 mod span;
 
+use std::collections::BTreeSet;
+use std::ops::Range;
+
 use collbench_core::Result;
 use collbench_core::collective::Backend;
 use collbench_core::collective::names::counted;
@@ -216,8 +219,14 @@ fn change_of(found: &ChangedRange, changes: &[CellChange], matched: &Matched) ->
 /// What the first run lacks matters only if it leaves cells of the second with nothing to stand against.
 fn left_out(first: &Run, second: Option<&Run>, matched: &Matched, new_cells: usize) -> Vec<String> {
     let runs = [Some(first).filter(|_| second.is_none() || new_cells > 0), second];
+    // Sizes that both runs lack leave nothing unjudged.
+    let sizes = BTreeSet::from_iter(
+        [Some(first), second].into_iter().flatten().flat_map(|run| &run.rows).map(|row| row.cell.bytes),
+    );
+    let is_measured = |bytes: &Range<u64>| sizes.range(bytes.clone()).next().is_some();
     let missing = runs.into_iter().flatten().flat_map(|run| {
-        let absent = run.absent_sizes.iter().filter(|it| matched.sizes.overlaps(&it.bytes));
+        let absent =
+            run.absent_sizes.iter().filter(|it| matched.sizes.overlaps(&it.bytes) && is_measured(&it.bytes));
         run.missing.iter().chain(absent.map(|it| &it.message)).cloned()
     });
     let untimed = outcomes::untimed(matched).into_iter().map(|Event { span, outcome, .. }| {
