@@ -19,7 +19,7 @@ use collbench_run::{Axis, Cell, Role, Row, Run, slowest};
 use serde_json::{Value, json};
 
 use super::formats::{Format, FormatFlags};
-use super::reference::{self, ReferenceFlags};
+use super::reference::{self, Gate, ReferenceFlags};
 use super::summary::describe;
 use super::{Verdict, columns, open_run, print};
 use tables::{CellRates, SIZE_HEADINGS, size_fields};
@@ -64,30 +64,30 @@ pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
     if let Some(sizes) = flags.output.sizes {
         limit(&mut run, sizes)?;
     }
-    let (below, mut verdict) = (reference::gate(&flags.min_busbw, &run, &figures), Verdict::Sound);
+    let (gate, mut verdict) = (Gate::of(&flags.min_busbw, &run, &figures), Verdict::Sound);
     if flags.bad_hosts {
-        verdict = nodes::print_bad_hosts(&run, as_json)?;
+        verdict = nodes::print_bad_hosts(&run, &figures, as_json)?;
     } else if format == Some(Format::Csv) {
         tables::cells(&run, &figures).print_csv()?;
     } else {
         let explanation = explain(&run, flags.cell)?;
         let assessment =
-            Assessment::of(&run, &explanation.nodes, &explanation.suspects, &figures).under_gate(&below);
-        let gate = (!flags.min_busbw.is_empty()).then_some(&below[..]);
-        let document = || tables::document(&assessment, &explanation, gate);
+            Assessment::of(&run, &explanation.nodes, &explanation.suspects, &figures).under_gate(&gate.below);
+        let document =
+            || tables::document(&assessment, &explanation, (!flags.min_busbw.is_empty()).then_some(&gate));
         match format {
             Some(Format::Junit) => document().print_junit()?,
             Some(_) => document().print_markdown()?,
             None if as_json => {
                 let mut document = json_document(&explanation, &assessment, &run, &figures)?;
-                document["below_floor"] = json!(below);
+                document["below_floor"] = json!(gate.below);
                 print(format_args!("{document:#}"))?;
             }
             None if flags.cell.is_some() => print(cell_text(&explanation, &run, &figures).trim_end())?,
             None => print(text(&explanation, &assessment).trim_end())?,
         }
     }
-    Ok(if nodes::enforce(&below) == Verdict::Sound { verdict } else { Verdict::Fault })
+    Ok(if nodes::enforce(&gate.below) == Verdict::Sound { verdict } else { Verdict::Fault })
 }
 
 /// Keeps the rows of these sizes. A fault counts at any size, since a test that dies early never reaches the others.

@@ -1,12 +1,12 @@
 //! The flags that say which bandwidths to expect, and the table that holds a run against them.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
+use collbench_analysis::nodes::Checkup;
 use collbench_analysis::nodes::floor::{self, Floor, Shortfall};
-use collbench_analysis::verdict::{Bandwidth, Figures, HEADINGS, Standing, bandwidth_lines};
+use collbench_analysis::verdict::{Bandwidth, Figures, HEADINGS, bandwidth_lines};
 use collbench_core::Result;
-use collbench_core::collective::distinct;
 use collbench_files::read_data;
 use collbench_run::Run;
 
@@ -29,11 +29,20 @@ impl ReferenceFlags {
             // Whatever is not a table is opened as a run, which says why if it cannot be read.
             match read_data(path).ok().filter(|text| Figures::is_table(text)) {
                 Some(text) => figures.add_table(path, &text)?,
-                None => figures.add_run(&open_run(path)?)?,
+                None => figures.add_run(&open_known_good(path)?)?,
             }
         }
         Ok(figures)
     }
+}
+
+/// Its median group sets the standard, so its faults may become what is expected.
+fn open_known_good(path: &Path) -> Result<Run> {
+    let run = open_run(path)?;
+    if let Some(finding) = Checkup::of(&run).findings.first() {
+        tell(format_args!("warning: --reference {} has a suspect of its own: {finding}", run.name()));
+    }
+    Ok(run)
 }
 
 /// The table of bandwidths, and its notes.
@@ -43,20 +52,26 @@ pub fn text(bandwidth: &[Bandwidth], notes: &[String]) -> String {
     table + &String::from_iter(notes.iter().map(|note| format!("{note}\n")))
 }
 
-/// Why the run fails `--min-busbw`. It warns of the tests that `expected-if-known` lets pass unjudged.
-pub fn gate(floors: &[Floor], run: &Run, figures: &Figures) -> Vec<Shortfall> {
-    if floors.iter().any(Floor::passes_unknown) {
-        let all = Bandwidth::all(run, figures);
-        let open = all.iter().filter(|it| !matches!(it.status, Standing::AsExpected | Standing::Low));
-        let open = open.filter(|it| Floor::of(floors, [it.test.split; 2]).is_some_and(Floor::passes_unknown));
-        let machines = distinct(open.map(|it| it.test.machine.to_string()));
-        if !machines.is_empty() {
+/// What `--min-busbw` makes of a run.
+pub struct Gate {
+    /// Why it fails.
+    pub below: Vec<Shortfall>,
+    /// What `expected-if-known` lets pass unjudged, in a clause.
+    pub waiver: Option<String>,
+}
+
+impl Gate {
+    /// It warns of the waiver.
+    pub fn of(floors: &[Floor], run: &Run, figures: &Figures) -> Self {
+        let waived = floor::waived(floors, run, figures);
+        let waiver =
+            (!waived.is_empty()).then(|| format!("has no matching figure for {}", waived.join("; ")));
+        if let Some(waiver) = &waiver {
             tell(format_args!(
-                "warning: --min-busbw has no matching figure for {}, so a fault that all such groups share would \
-                 pass. Give it a number, or name a known-good run with --reference",
-                machines.join("; ")
+                "warning: --min-busbw {waiver}, so a fault that all such groups share would pass. Give it a number, \
+                 or name a known-good run with --reference"
             ));
         }
+        Self { below: floor::judge(floors, run, figures), waiver }
     }
-    floor::judge(floors, run, figures)
 }

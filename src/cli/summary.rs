@@ -61,7 +61,7 @@ impl Summary {
 
     /// Prints the best choices, the bandwidths that have a figure or a ceiling, what stands out among the groups, and what to do next.
     pub fn print(&self, run: &Run, floors: &[Floor], figures: &Figures, as_json: bool) -> Result<Verdict> {
-        let (checkup, below) = (Checkup::of(run), reference::gate(floors, run, figures));
+        let (checkup, below) = (Checkup::of(run), reference::Gate::of(floors, run, figures).below);
         let assessment = Assessment::of(run, &checkup, &[], figures);
         if as_json {
             self.print_json(run, json!(checkup.findings), json!(below), json!(assessment.reference()))?;

@@ -47,6 +47,7 @@ fn explain_and_the_page_open_with_the_same_verdict() {
         ("all-good", &[480.0; 4]),
         ("one-bad", &[480.0, 480.0, 200.0, 480.0]),
         ("no-nvls", &[365.0; 4]),
+        ("two-faults", &[480.0, 150.0, 365.0, 480.0, 480.0, 480.0]),
     ]);
     for (run, code, verdict) in [
         ("good", 0, "Healthy: allreduce is as expected. The network was not measured."),
@@ -57,6 +58,12 @@ fn explain_and_the_page_open_with_the_same_verdict() {
         ),
         ("one-bad", 1, "Not healthy: gpu2 is at fault; allreduce is slower than expected on gpu2."),
         ("no-nvls", 1, "Not healthy: allreduce is slower than expected, probably because NVLS is off."),
+        (
+            "two-faults",
+            1,
+            "Not healthy: gpu1, gpu2 are at fault; allreduce is slower than expected on gpu1, gpu2, on gpu2 probably \
+             because NVLS is off.",
+        ),
     ] {
         assert_eq!(first_line(&collbench(dir.path(), &format!("explain {run}")).expect(0)), verdict);
         collbench(dir.path(), &format!("explain {run} --min-busbw expected")).expect(code);
@@ -66,6 +73,32 @@ fn explain_and_the_page_open_with_the_same_verdict() {
     }
     let gated = collbench(dir.path(), "explain good --min-busbw 500").expect(1);
     assert_eq!(first_line(&gated), "Not healthy: --min-busbw is not met.");
+}
+
+#[test]
+fn a_gate_that_could_not_judge_says_so_in_every_form() {
+    let dir = logs(&[("good", &[480.0])]);
+    for floor in ["400@3M", "expected@1M"] {
+        let text = collbench(dir.path(), &format!("explain good --min-busbw {floor}")).expect(1);
+        assert!(text.starts_with("Cannot tell: --min-busbw lacks a result or a figure."), "{text}");
+    }
+    for flags in ["expected-if-known@1M", "node=expected-if-known --sizes ..1M"] {
+        let outcome = collbench(dir.path(), &format!("explain good --format junit --min-busbw {flags}"));
+        let waiver = "has no matching figure for 8 x H100 on 1 node in allreduce";
+        assert!(outcome.stderr.contains(waiver), "{}", outcome.stderr);
+        let skipped = format!("<skipped message=\"finding: Nothing fails it, but it {waiver}");
+        assert!(outcome.expect(0).contains(&skipped), "{flags}");
+    }
+}
+
+#[test]
+fn what_the_bad_hosts_or_a_reference_would_hide_gets_a_warning() {
+    let dir = logs(&[("no-nvls", &[365.0; 4]), ("one-bad", &[480.0, 480.0, 200.0, 480.0])]);
+    let warning = |command| collbench(dir.path(), command).stderr;
+    assert!(warning("explain no-nvls --bad-hosts").contains("but allreduce is slower than expected"));
+    assert_eq!(warning("explain one-bad --bad-hosts"), "");
+    assert!(warning("explain no-nvls --reference one-bad").contains("has a suspect of its own: gpu2"));
+    assert_eq!(warning("explain one-bad --reference no-nvls"), "");
 }
 
 #[test]

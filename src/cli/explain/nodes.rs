@@ -1,7 +1,10 @@
 //! What `sweep` and `explain` print of a split run's nodes, and of `--min-busbw`.
 
+use std::collections::HashSet;
+
 use collbench_analysis::nodes::floor::Shortfall;
 use collbench_analysis::nodes::{Checkup, Finding};
+use collbench_analysis::verdict::{Bandwidth, Figures, slow_tests};
 use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
 use collbench_run::Run;
@@ -33,7 +36,7 @@ pub fn faulty_cells(checkup: &Checkup) -> Option<String> {
 
 /// An empty line says that every node was found good. So it is printed only then, and whatever the list does not
 /// account for goes to standard error.
-pub(in crate::cli) fn print_bad_hosts(run: &Run, as_json: bool) -> Result<Verdict> {
+pub(in crate::cli) fn print_bad_hosts(run: &Run, figures: &Figures, as_json: bool) -> Result<Verdict> {
     let checkup = Checkup::of(run);
     if !checkup.has_evidence() && checkup.not_judged.is_empty() {
         return Err(Error::invalid(run.name(), "the run has no groups to compare. Sweep with --split pairs"));
@@ -50,6 +53,13 @@ pub(in crate::cli) fn print_bad_hosts(run: &Run, as_json: bool) -> Result<Verdic
         let heading =
             if is_complete { "warning: no host is listed for" } else { "not every node could be judged" };
         tell(format_args!("{heading}:\n{}", lines(&rest).trim_end()));
+    }
+    let named = HashSet::<_>::from_iter(checkup.findings.iter().filter_map(Finding::bad_node));
+    let bandwidth = Bandwidth::all(run, figures);
+    let mut low = bandwidth.iter().flat_map(|it| &it.low);
+    let is_explained = low.all(|group| group.hosts.iter().any(|node| named.contains(node.as_str())));
+    if let Some(slow) = slow_tests(&bandwidth).filter(|_| !is_explained) {
+        tell(format_args!("warning: the list has only hosts that stand out from the others, but {slow}"));
     }
     Ok(if is_complete { Verdict::Sound } else { Verdict::Fault })
 }

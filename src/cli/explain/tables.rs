@@ -1,7 +1,6 @@
 //! What `explain --format` prints.
 
 use collbench_analysis::explain::Explanation;
-use collbench_analysis::nodes::floor::Shortfall;
 use collbench_analysis::nodes::{Finding, hosts};
 use collbench_analysis::sizes::is_aligned;
 use collbench_analysis::verdict::{
@@ -13,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::{fastest_cells, setting};
 use crate::cli::formats::{Document, Outcome, Table};
+use crate::cli::reference::Gate;
 
 /// What `--json` and CSV tell of a cell besides its time.
 pub struct CellRates {
@@ -86,8 +86,7 @@ pub fn cells(run: &Run, figures: &Figures) -> Table {
     )
 }
 
-/// `below` is `None` without a gate.
-pub fn document(assessment: &Assessment, explanation: &Explanation, below: Option<&[Shortfall]>) -> Document {
+pub fn document(assessment: &Assessment, explanation: &Explanation, gate: Option<&Gate>) -> Document {
     let (failed, checkup) = (Some(Outcome::Failed), &explanation.nodes);
     let outcome = match assessment.status {
         Status::Healthy => Outcome::Passed,
@@ -107,11 +106,13 @@ pub fn document(assessment: &Assessment, explanation: &Explanation, below: Optio
     checks.extend(
         open.map(|(it, number)| (Some(Outcome::NotJudged), [format!("not judged {number}"), it.clone()])),
     );
-    checks.extend(below.map(|below| match below {
-        [] => (Some(Outcome::Passed), ["--min-busbw".into(), "It is met.".into()]),
-        _ => {
-            (failed, ["--min-busbw".into(), Vec::from_iter(below.iter().map(ToString::to_string)).join("; ")])
-        }
+    checks.extend(gate.map(|gate| {
+        let (outcome, finding) = match (&gate.below[..], &gate.waiver) {
+            ([], None) => (Outcome::Passed, "It is met.".into()),
+            ([], Some(waiver)) => (Outcome::NotJudged, format!("Nothing fails it, but it {waiver}.")),
+            (below, _) => (Outcome::Failed, Vec::from_iter(below.iter().map(ToString::to_string)).join("; ")),
+        };
+        (Some(outcome), ["--min-busbw".into(), finding])
     }));
 
     let outcomes = assessment.bandwidth.iter().map(|it| match it.status {

@@ -126,11 +126,7 @@ impl Floor {
         Self::check_all(floors, &Vec::from_iter(splits.chain(perhaps_lost)))
     }
 
-    /// The floor for any size. A split's own replaces the general one.
-    pub fn of(floors: &[Self], splits: [Split; 2]) -> Option<&Self> {
-        Self::at(floors, splits, None)
-    }
-
+    /// The floor for one size, or for any. A split's own replaces the general one.
     fn at(floors: &[Self], splits: [Split; 2], bytes: Option<u64>) -> Option<&Self> {
         let of = |split| floors.iter().find(|floor| (floor.split, floor.bytes) == (split, bytes));
         splits.into_iter().find_map(|split| of(Some(split))).or(of(None))
@@ -140,7 +136,7 @@ impl Floor {
         self.bytes.map_or(String::new(), |bytes| format!(" at {}", size::format(bytes)))
     }
 
-    pub fn passes_unknown(&self) -> bool {
+    fn passes_unknown(&self) -> bool {
         self.least == Least::ExpectedIfKnown
     }
 }
@@ -156,7 +152,7 @@ pub fn judge(floors: &[Floor], run: &Run, figures: &Figures) -> Vec<Shortfall> {
     if floors.is_empty() {
         return Vec::new();
     }
-    let (mut bests, unjudged) = bests(floors, run, figures);
+    let Bests { mut bests, unjudged, .. } = Bests::of(floors, run, figures);
     let gaps = [unused_floors(floors, &bests), untested(&bests, run), unmeasured(&bests, run), unjudged];
     // The first rows that a log lacks could only raise its best bandwidth, so they matter only to a floor at their size.
     let would_judge =
@@ -166,40 +162,59 @@ pub fn judge(floors: &[Floor], run: &Run, figures: &Figures) -> Vec<Shortfall> {
         [run.missing.clone(), absent.map(|it| it.message.clone()).collect(), gaps.concat()].concat();
     bests.retain(|best| best.busbw_gb_s < best.floor_gb_s);
     bests.sort_by(|a, b| (a.busbw_gb_s / a.floor_gb_s).total_cmp(&(b.busbw_gb_s / b.floor_gb_s)));
+    reading::drop_chance_causes(
+        bests.iter_mut().filter(|it| it.expected_gb_s.is_some()).map(|it| (&it.hosts[..], &mut it.cause)),
+    );
     let missing = missing.into_iter().map(|message| Shortfall::Missing { message });
     let faulty = FaultyCell::all(run).into_iter().map(Shortfall::Faulty);
     missing.chain(bests.into_iter().map(Shortfall::Slow)).chain(faulty).collect()
 }
 
-/// Of every group and each floor that it has, and a sentence for whatever could not be held against a figure.
-fn bests(floors: &[Floor], run: &Run, figures: &Figures) -> (Vec<BestRate>, Vec<String>) {
-    let (inventory, sizes) = (figures.inventory(run), distinct(floors.iter().map(|floor| floor.bytes)));
-    let (mut bests, mut unjudged) = (Vec::new(), Vec::new());
-    for group in reading::groups(run.rows.iter()) {
-        let splits = splits_of(run, group[0]);
-        for floor in sizes.iter().filter_map(|&bytes| Floor::at(floors, splits, bytes)) {
-            let sizes = floor.bytes.map_or(SizeRange::ALL, SizeRange::only);
-            let rows = Vec::from_iter(group.iter().copied().filter(|row| sizes.contains(&row.cell)));
-            let mut best = BestRate::unmeasured(floor, group[0], run);
-            if let Least::GbPerSecond(gb_s) = floor.least {
-                best.hold_against_rate(gb_s, &rows);
-            } else if best.ranks > 1 {
-                let machine = inventory.machine(&group);
-                let curve = figures.curve(&machine, best.engine, best.collective);
-                let (collective, at) = (best.collective, floor.at_size());
-                match Reading::of(&rows, &curve) {
-                    None => unjudged.push(format!("{collective} has no time{at} on {}", listed(&best.hosts))),
-                    Some(reading) if matches!(reading.standing, Standing::AsExpected | Standing::Low) => {
-                        best.hold_against_figure(reading);
+/// The tests that `expected-if-known` lets pass unjudged.
+pub fn waived(floors: &[Floor], run: &Run, figures: &Figures) -> Vec<String> {
+    if floors.iter().any(Floor::passes_unknown) { Bests::of(floors, run, figures).waived } else { Vec::new() }
+}
+
+struct Bests {
+    /// Of every group and each floor that it has.
+    bests: Vec<BestRate>,
+    /// A sentence for whatever should have been held against a figure, and could not.
+    unjudged: Vec<String>,
+    waived: Vec<String>,
+}
+
+impl Bests {
+    fn of(floors: &[Floor], run: &Run, figures: &Figures) -> Self {
+        let (inventory, sizes) = (figures.inventory(run), distinct(floors.iter().map(|floor| floor.bytes)));
+        let (mut bests, mut unjudged, mut waived) = (Vec::new(), Vec::new(), Vec::new());
+        for group in reading::groups(run.rows.iter()) {
+            let splits = splits_of(run, group[0]);
+            for floor in sizes.iter().filter_map(|&bytes| Floor::at(floors, splits, bytes)) {
+                let sizes = floor.bytes.map_or(SizeRange::ALL, SizeRange::only);
+                let rows = Vec::from_iter(group.iter().copied().filter(|row| sizes.contains(&row.cell)));
+                let mut best = BestRate::unmeasured(floor, group[0], run);
+                if let Least::GbPerSecond(gb_s) = floor.least {
+                    best.hold_against_rate(gb_s, &rows);
+                } else {
+                    let machine = inventory.machine(&group);
+                    let curve = figures.curve(&machine, best.engine, best.collective);
+                    let (collective, at) = (best.collective, floor.at_size());
+                    match Reading::of(&rows, &curve) {
+                        None if best.ranks > 1 => {
+                            unjudged.push(format!("{collective} has no time{at} on {}", listed(&best.hosts)))
+                        }
+                        Some(reading) if matches!(reading.standing, Standing::AsExpected | Standing::Low) => {
+                            best.hold_against_figure(reading);
+                        }
+                        _ if floor.passes_unknown() => waived.push(format!("{machine} in {collective}{at}")),
+                        _ => unjudged.push(format!("no figure holds for {collective}{at} on {machine}")),
                     }
-                    Some(_) if floor.passes_unknown() => {}
-                    Some(_) => unjudged.push(format!("no figure holds for {collective}{at} on {machine}")),
                 }
+                bests.push(best);
             }
-            bests.push(best);
         }
+        Self { bests, unjudged: distinct(unjudged), waived: distinct(waived) }
     }
-    (bests, distinct(unjudged))
 }
 
 impl BestRate {
@@ -236,7 +251,7 @@ impl BestRate {
         self.busbw_gb_s = rate.gb_s;
         self.only_in = Some(format!("at {}", size::format(rate.row.cell.bytes)));
         self.expected_gb_s = figure.map(|figure| figure.busbw_gb_s);
-        self.cause = cause.and_then(|figure| figure.cause.clone());
+        self.cause = cause.map(String::from);
     }
 }
 

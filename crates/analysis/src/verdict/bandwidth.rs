@@ -43,12 +43,20 @@ pub struct LowGroup<'a> {
     pub bytes: u64,
     pub busbw_gb_s: f64,
     pub expected_gb_s: f64,
+    pub cause: Option<&'a str>,
 }
 
 impl<'a> Bandwidth<'a> {
     pub fn all(run: &'a Run, figures: &'a Figures) -> Vec<Self> {
         let tests = reading::tests(run, &figures.inventory(run));
-        tests.into_iter().filter_map(|(test, groups)| Self::of(test, &groups, run, figures)).collect()
+        let mut all = Vec::from_iter(
+            tests.into_iter().filter_map(|(test, groups)| Self::of(test, &groups, run, figures)),
+        );
+        reading::drop_chance_causes(
+            all.iter_mut().flat_map(|it| &mut it.low).map(|it| (it.hosts, &mut it.cause)),
+        );
+        all.iter_mut().for_each(|it| it.cause = it.low.iter().find_map(|group| group.cause));
+        all
     }
 
     fn of(test: Test, groups: &[Vec<&'a Row>], run: &'a Run, figures: &'a Figures) -> Option<Self> {
@@ -63,6 +71,7 @@ impl<'a> Bandwidth<'a> {
                 bytes: it.rate.row.cell.bytes,
                 busbw_gb_s: it.rate.gb_s,
                 expected_gb_s: it.figure?.busbw_gb_s,
+                cause: it.cause,
             })
         });
         let topology =
@@ -76,7 +85,7 @@ impl<'a> Bandwidth<'a> {
             source: held.map(|it| it.source.as_str()),
             status: readings.iter().map(|it| it.standing).max()?,
             low: low.collect(),
-            cause: readings.iter().find_map(|it| it.cause?.cause.as_deref()),
+            cause: None,
             ceiling_gb_s: topology.and_then(|it| it.ceiling_gb_s),
             traffic: Traffic::of(rate.row, &test.machine),
             figure,

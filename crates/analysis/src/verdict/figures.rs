@@ -30,7 +30,7 @@ static PUBLISHED: LazyLock<Vec<Figure>> = LazyLock::new(|| {
 /// The figures that a run is held against. By default they are the published ones.
 #[derive(Clone, Default)]
 pub struct Figures {
-    /// Those of each file that the user gave, with its name. Where any match, they replace the published ones.
+    /// Those of each file that the user gave, with its name. At their sizes, they replace the published ones.
     own: Vec<(String, Vec<Figure>)>,
     /// What the user says joins the nodes.
     fabric: Option<String>,
@@ -143,8 +143,10 @@ impl Figures {
         let own = self.own.iter().flat_map(|(_, figures)| figures).filter(matches);
         let (mut healthy, mut faulty): (Vec<_>, Vec<_>) = own.partition(|it| it.cause.is_none());
         let published = || PUBLISHED.iter().filter(matches);
-        if healthy.is_empty() {
-            healthy.extend(published().filter(|it| it.cause.is_none()));
+        // A user's figures for small sizes say nothing of far larger ones.
+        let covered_bytes = healthy.iter().map(|it| it.bytes.saturating_mul(2)).max().unwrap_or(0);
+        if covered_bytes < LARGE_BYTES {
+            healthy.extend(published().filter(|it| it.cause.is_none() && it.bytes > covered_bytes));
         }
         faulty.extend(published().filter(|it| it.cause.is_some()));
         // The bits of positive numbers are in their order.
@@ -206,9 +208,11 @@ impl<'a> Curve<'a> {
         self.up_to(self.healthy.get(self.healthy.partition_point(|it| it.bytes <= bytes))?.bytes)
     }
 
-    /// The fault that is known to give this bandwidth at large sizes.
-    pub fn cause(&self, busbw_gb_s: f64) -> Option<&'a Figure> {
-        self.faulty.iter().copied().find(|it| (busbw_gb_s / it.busbw_gb_s - 1.0).abs() <= TOLERANCE)
+    /// The fault that is known to give this bandwidth at this size. Far below its figure's size, it would give less.
+    pub fn cause(&self, Rate { row, gb_s }: Rate) -> Option<&'a str> {
+        let holds = |it: &&&Figure| most_asked_bytes(&row.cell) >= it.bytes.min(LARGE_BYTES / 2);
+        let mut faults = self.faulty.iter().filter(holds);
+        faults.find(|it| (gb_s / it.busbw_gb_s - 1.0).abs() <= TOLERANCE)?.cause.as_deref()
     }
 }
 

@@ -32,11 +32,11 @@ pub struct Inventory<'a> {
 }
 
 /// A GPU's name without its vendor and its memory: `H100` for `NVIDIA H100 80GB HBM3`. The SXM or OAM part has the bare
-/// name, and every other word stays, as in `H100 PCIE` or `H100 MIG 1G.10GB`.
+/// name, also if air-cooled (`AC`) or in a virtual machine (`VF`). Every other word stays, as in `H100 PCIE`.
 pub fn gpu_model(name: &str) -> String {
     let is_memory = |word: &str| word.strip_suffix("GB").is_some_and(|size| size.parse::<u32>().is_ok());
     let tells_models_apart = |word: &&str| {
-        !["", "NVIDIA", "TESLA", "AMD", "INSTINCT", "OAM"].contains(word)
+        !["", "NVIDIA", "TESLA", "AMD", "INSTINCT", "OAM", "AC", "VF"].contains(word)
             && !word.starts_with("SXM")
             && !word.starts_with("HBM")
             && !is_memory(word)

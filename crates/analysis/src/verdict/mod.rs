@@ -19,7 +19,7 @@ pub use figures::{Figure, Figures};
 pub use machine::{Machine, gpu_model};
 pub use reading::Standing;
 pub use traffic::Traffic;
-pub use words::{HEADINGS, bandwidth_lines, bandwidth_notes, suspect_name};
+pub use words::{HEADINGS, bandwidth_lines, bandwidth_notes, slow_tests, suspect_name};
 
 use crate::explain::Suspect;
 use crate::nodes::Checkup;
@@ -62,12 +62,19 @@ impl<'a> Assessment<'a> {
         Self { status, headline, notes: bandwidth_notes(&bandwidth, figures), bandwidth }
     }
 
-    /// A group below a floor of the user's own is a fault too.
+    /// A group below a floor of the user's own is a fault too, and a gate that fails for lack of a result leaves no all-clear.
     pub fn under_gate(self, below: &[Shortfall]) -> Self {
-        if self.status == Status::Unhealthy || !below.iter().any(|it| matches!(it, Shortfall::Slow(_))) {
-            return self;
-        }
-        Self { status: Status::Unhealthy, headline: "Not healthy: --min-busbw is not met.".into(), ..self }
+        let is_slow = below.iter().any(|it| matches!(it, Shortfall::Slow(best) if best.busbw_gb_s > 0.0));
+        let (status, headline) = match self.status {
+            Status::Healthy | Status::Unknown if is_slow => {
+                (Status::Unhealthy, "Not healthy: --min-busbw is not met.")
+            }
+            Status::Healthy if !below.is_empty() => {
+                (Status::Unknown, "Cannot tell: --min-busbw lacks a result or a figure. No fault was found.")
+            }
+            _ => return self,
+        };
+        Self { status, headline: headline.into(), ..self }
     }
 
     /// The tests that were held against a figure.

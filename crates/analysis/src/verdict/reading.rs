@@ -16,6 +16,10 @@ use crate::sizes::{is_aligned, most_asked_bytes};
 /// `DIP_FROM_BYTES` is low only under this share of its figure.
 const DIP_SHARE: f64 = 0.75;
 const DIP_FROM_BYTES: u64 = 64 << 20;
+/// With this many bytes for each rank, real nodes have over two thirds of their best bandwidth. So under this share of
+/// any figure, even a larger size's, they are low.
+const COLLAPSE_FROM_BYTES_PER_RANK: u64 = 64 << 20;
+const COLLAPSE_SHARE: f64 = 0.5;
 
 /// One collective on one kind of machine, which any number of groups ran.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -55,8 +59,8 @@ pub struct Reading<'a> {
     pub standing: Standing,
     /// Under `OtherSizes`, the nearest one.
     pub figure: Option<&'a Figure>,
-    /// The figure of a fault that would give this bandwidth.
-    pub cause: Option<&'a Figure>,
+    /// The fault that would give this bandwidth, if it is low.
+    pub cause: Option<&'a str>,
 }
 
 /// The timed rows of each group of each test. One rank alone does not communicate.
@@ -97,7 +101,6 @@ pub fn rates<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
 /// At each size, the smallest first, the best setting of the slowest data type. Where any rows ran as published
 /// figures do, only they count.
 pub fn rates_by_size<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
-    let is_plain = |row: &Row| is_usual(&row.cell) && row.overlap.is_none();
     let has_plain = rows.iter().any(|row| is_plain(row));
     let rates = rates(rows).into_iter().filter(|rate| !has_plain || is_plain(rate.row));
     let by_type = grouped(rates.map(|rate| ((rate.row.cell.bytes, rate.row.cell.dtype), rate)));
@@ -105,6 +108,10 @@ pub fn rates_by_size<'a>(rows: &[&'a Row]) -> Vec<Rate<'a>> {
     let bests = Vec::from_iter(by_type.into_values().filter_map(|rates| rates.into_iter().max_by(order)));
     let sizes = bests.chunk_by(|a, b| a.row.cell.bytes == b.row.cell.bytes);
     sizes.filter_map(|rates| rates.iter().copied().min_by(order)).collect()
+}
+
+fn is_plain(row: &Row) -> bool {
+    is_usual(&row.cell) && row.overlap.is_none()
 }
 
 /// Whether it ran as nccl-tests does by default: the engine's own choice, on a sum that NVSwitch can compute.
@@ -115,9 +122,20 @@ fn is_usual(cell: &Cell) -> bool {
 }
 
 impl<'a> Reading<'a> {
-    /// It is of the largest size that a figure settles, unless a smaller one has collapsed. `None` if no row has a time.
+    /// It is of the largest size that a figure settles, unless another has collapsed. `None` if no row has a time.
     pub fn of(rows: &[&'a Row], curve: &Curve<'a>) -> Option<Self> {
         let rates = rates_by_size(rows);
+        let reading = Self::of_largest(&rates, rows, curve)?;
+        let dip = || dip(&rates, rows, curve).filter(|_| reading.standing == Standing::AsExpected);
+        Some(match dip().or_else(|| collapse(rows, curve)) {
+            Some((rate, figure)) if reading.standing != Standing::Low => {
+                Self { rate, standing: Standing::Low, figure: Some(figure), cause: None }
+            }
+            _ => reading,
+        })
+    }
+
+    fn of_largest(rates: &[Rate<'a>], rows: &[&Row], curve: &Curve<'a>) -> Option<Self> {
         let largest = *rates.last()?;
         let Some((rate, figure)) =
             rates.iter().rev().find_map(|&rate| Some((rate, settled_by(rate, curve)?)))
@@ -127,20 +145,50 @@ impl<'a> Reading<'a> {
             let standing = if figure.is_some() { Standing::OtherSizes } else { Standing::NoFigure };
             return Some(Self { rate: largest, standing, figure, cause: None });
         };
-        if rate.gb_s < figure.least_gb_s() {
-            // A switch that is seen to reduce is not off, whatever the bandwidth.
-            let used = rate.row.used.algorithm.as_ref().and_then(|it| it.built_in());
-            let cause =
-                curve.cause(rate.gb_s).filter(|_| used.is_none_or(|it| !Algorithm::NCCL_ONLY.contains(&it)));
-            return Some(Self { rate, standing: shortfall(rate, figure, rows), figure: Some(figure), cause });
-        }
-        let dip = rates.iter().rev().filter(|rate| rate.row.cell.bytes >= DIP_FROM_BYTES).find_map(|&rate| {
-            let figure = curve.up_to(most_asked_bytes(&rate.row.cell))?;
-            let is_low =
-                rate.gb_s < DIP_SHARE * figure.busbw_gb_s && shortfall(rate, figure, rows) == Standing::Low;
-            is_low.then_some(Self { rate, standing: Standing::Low, figure: Some(figure), cause: None })
-        });
-        dip.or(Some(Self { rate, standing: Standing::AsExpected, figure: Some(figure), cause: None }))
+        let standing = if rate.gb_s < figure.least_gb_s() {
+            shortfall(rate, figure, rows)
+        } else {
+            Standing::AsExpected
+        };
+        // A switch that is seen to reduce is not off, whatever the bandwidth.
+        let used = rate.row.used.algorithm.as_ref().and_then(|it| it.built_in());
+        let may_be_off = used.is_none_or(|it| !Algorithm::NCCL_ONLY.contains(&it));
+        let cause = curve.cause(rate).filter(|_| standing == Standing::Low && may_be_off);
+        Some(Self { rate, standing, figure: Some(figure), cause })
+    }
+}
+
+/// The largest size that is far below the figure for it, or for a smaller size.
+fn dip<'a>(rates: &[Rate<'a>], rows: &[&Row], curve: &Curve<'a>) -> Option<(Rate<'a>, &'a Figure)> {
+    rates.iter().rev().filter(|rate| rate.row.cell.bytes >= DIP_FROM_BYTES).find_map(|&rate| {
+        let figure = curve.up_to(most_asked_bytes(&rate.row.cell))?;
+        is_below(DIP_SHARE, rate, figure, rows).then_some((rate, figure))
+    })
+}
+
+/// The slowest row, in either placement, that is too large for latency to explain what it lacks of the nearest figure.
+fn collapse<'a>(rows: &[&'a Row], curve: &Curve<'a>) -> Option<(Rate<'a>, &'a Figure)> {
+    let collapsed = rows.iter().filter_map(|&row| {
+        let (bytes, rate) = (most_asked_bytes(&row.cell), Rate { row, gb_s: gb_s(row)? });
+        let figure = curve.up_to(bytes).or(curve.above(bytes))?;
+        // A known-good run vouches only for its faster placement.
+        let is_like =
+            is_plain(row) && figure.cell.as_ref().is_none_or(|it| it.placement == row.cell.placement);
+        let is_large = bytes >= COLLAPSE_FROM_BYTES_PER_RANK * u64::from(row.cell.ranks);
+        (is_like && is_large && is_below(COLLAPSE_SHARE, rate, figure, rows)).then_some((rate, figure))
+    });
+    collapsed.min_by(|a, b| a.0.gb_s.total_cmp(&b.0.gb_s))
+}
+
+fn is_below(share: f64, rate: Rate, figure: &Figure, rows: &[&Row]) -> bool {
+    rate.gb_s < share * figure.busbw_gb_s && shortfall(rate, figure, rows) == Standing::Low
+}
+
+/// Takes the hosts and the cause of each low result. Hosts that are also low in a way that no cause explains have some
+/// other fault, which met a cause's bandwidth by chance.
+pub fn drop_chance_causes<'a, T: 'a>(low: impl Iterator<Item = (&'a [String], &'a mut Option<T>)>) {
+    for causes in grouped(low).into_values().filter(|causes| causes.iter().any(|it| it.is_none())) {
+        causes.into_iter().for_each(|cause| *cause = None);
     }
 }
 
@@ -160,8 +208,7 @@ fn shortfall(rate: Rate, figure: &Figure, rows: &[&Row]) -> Standing {
         })
     };
     let ran_the_same = |cell: &Cell| rows.iter().any(|row| setting(&row.cell) == setting(cell));
-    let is_like =
-        is_usual(&rate.row.cell) && rate.row.overlap.is_none() && figure.cell.as_ref().is_none_or(is_usual)
-            || figure.cell.as_ref().is_some_and(ran_the_same);
+    let is_like = is_plain(rate.row) && figure.cell.as_ref().is_none_or(is_usual)
+        || figure.cell.as_ref().is_some_and(ran_the_same);
     if is_like { Standing::Low } else { Standing::OtherSettings }
 }

@@ -1,4 +1,6 @@
-use collbench_core::collective::{Algorithm, AlgorithmId, Backend, Collective, DataType, ReduceOp};
+use collbench_core::collective::{
+    Algorithm, AlgorithmId, Backend, Collective, DataType, Placement, ReduceOp,
+};
 use collbench_run::samples::measured;
 use collbench_run::{Cell, Engine, Location, RankDevice, Row, Run, Split, StoredTopology, Timing};
 
@@ -81,6 +83,8 @@ fn a_gpus_name_keeps_what_tells_models_apart() {
         ("NVIDIA A100-SXM4-80GB", "A100"),
         ("Tesla V100-SXM2-16GB", "V100"),
         ("AMD Instinct MI300X OAM", "MI300X"),
+        ("AMD Instinct MI300X VF", "MI300X"),
+        ("NVIDIA B300 SXM6 AC", "B300"),
         ("NVIDIA H100 PCIe", "H100 PCIE"),
         ("NVIDIA A100-PCIE-40GB", "A100 PCIE"),
         ("NVIDIA H200 NVL", "H200 NVL"),
@@ -116,6 +120,9 @@ fn the_largest_size_that_a_figure_settles_is_judged() {
         ("NVIDIA H200", &[(4 * GIB, 420.0)], (OtherSizes, 4 * GIB, None)),
         ("NVIDIA B200", &[(GIB, 700.0)], (OtherSizes, GIB, None)),
         ("NVIDIA B200", &[(4 * GIB, 820.0)], (AsExpected, 4 * GIB, Some(846.0))),
+        ("NVIDIA B200", &[(512 * MIB, 400.0)], (Low, 512 * MIB, Some(846.0))),
+        ("NVIDIA B200", &[(256 * MIB, 400.0)], (OtherSizes, 256 * MIB, None)),
+        ("NVIDIA B200", &[(GIB, 400.0), (8 * GIB, 840.0)], (Low, GIB, Some(846.0))),
         // A pass threshold has no tolerance.
         ("Tesla V100-SXM2-32GB", &[(8 * GIB, 109.0)], (Low, 8 * GIB, Some(110.0))),
     ] {
@@ -190,11 +197,50 @@ fn nvls_is_blamed_only_near_the_figure_without_it() {
         assert_eq!(cause(&run(gpu, 1, &[(8 * GIB, gb_s)])).as_deref(), Some("NVLS is off"), "{gpu}");
     }
     assert_eq!(cause(&run(H100, 1, &[(8 * GIB, 300.0)])), None);
+    assert_eq!(cause(&run(H100, 1, &[(256 * MIB, 380.0)])), None);
+    assert_eq!(cause(&changed(run(H100, 1, &[(8 * GIB, 365.0)]), |row| row.cell.dtype = DataType::I8)), None);
     let nvls = Some(AlgorithmId::BuiltIn(Algorithm::Nvls));
     assert_eq!(
         cause(&changed(run(H100, 1, &[(8 * GIB, 365.0)]), |row| row.used.algorithm = nvls.clone())),
         None
     );
+}
+
+#[test]
+fn nvls_is_not_blamed_where_other_collectives_are_low_too() {
+    for (allgather_gb_s, is_blamed) in [(365.0, true), (275.0, false)] {
+        let mut node = run(H100, 1, &[(8 * GIB, 365.0)]);
+        // With the same time, an all-gather has half of an all-reduce's bus bandwidth.
+        let gather = changed(run(H100, 1, &[(8 * GIB, 2.0 * allgather_gb_s)]), |row| {
+            (row.cell.collective, row.cell.op) = (Collective::AllGather, None);
+        });
+        node.rows.extend(gather.rows);
+        let figures = Figures::default();
+        let Assessment { headline, notes, .. } = assess(&node, &figures);
+        let below = judge(&["expected".parse().unwrap()], &node, &figures);
+        for text in [headline, notes.concat(), String::from_iter(below.iter().map(ToString::to_string))] {
+            assert_eq!(text.contains("NVLS is off"), is_blamed, "{text}");
+        }
+    }
+}
+
+#[test]
+fn a_good_placement_hides_no_collapsed_one() {
+    let placed =
+        |gb_s, placement| changed(run(H100, 1, &[(8 * GIB, gb_s)]), |row| row.cell.placement = placement);
+    let mut node = placed(480.0, Placement::ALL[0]);
+    node.rows.extend(placed(200.0, Placement::ALL[1]).rows);
+    let mut figures = Figures::default();
+    assert_eq!(outcome(&node, &figures).0, Standing::Low);
+    figures.add_run(&node).unwrap();
+    assert_eq!(outcome(&node, &figures).0, Standing::AsExpected);
+}
+
+#[test]
+fn one_rank_reaches_no_figure() {
+    let alone = changed(run(H100, 1, &[(8 * GIB, 480.0)]), |row| row.cell.ranks = 1);
+    let below = judge(&["expected".parse().unwrap()], &alone, &Figures::default());
+    assert_eq!(below[0].to_string(), "no figure holds for allreduce on 1 x H100 on 1 node");
 }
 
 #[test]
@@ -230,6 +276,11 @@ fn a_users_table_comes_before_the_published_figures() {
     let figures = table("gpu;gpus_per_node;nodes;collective;busbw_gb_s\nnvidia h100;8;1;all_reduce;370,4\n");
     assert_eq!(outcome(&node, &figures), (Standing::AsExpected, 8 * GIB, Some(370.0)));
     assert_eq!(assess(&node, &figures).bandwidth[0].source, Some("own.csv"));
+
+    let small = table("gpus_per_node,nodes,collective,size_bytes,busbw_gb_s\n8,1,allreduce,64M,200\n");
+    let up_to = |bytes| outcome(&run(H100, 1, &[(64 * MIB, 200.0), (bytes, 300.0)]), &small);
+    assert_eq!(up_to(128 * MIB), (Standing::AsExpected, 64 * MIB, Some(200.0)));
+    assert_eq!(up_to(8 * GIB), (Standing::Low, 8 * GIB, Some(484.0)));
 
     let other = table("gpu,gpus_per_node,nodes,collective,busbw_gb_s\nA100,8,1,allreduce,230\n");
     assert_eq!(outcome(&node, &other), (Standing::Low, 8 * GIB, Some(484.0)));

@@ -78,16 +78,30 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
     clauses
 }
 
-fn slow_tests(bandwidth: &[Bandwidth]) -> Option<String> {
+/// The clause for the tests that are below their figure.
+pub fn slow_tests(bandwidth: &[Bandwidth]) -> Option<String> {
     let low = || bandwidth.iter().filter(|it| it.status == Standing::Low);
     let names = Some(collectives(low())).filter(|names| !names.is_empty())?;
-    let place = match low().all(|it| it.low.len() < it.groups) {
-        true => format!(" on {}", places(low().flat_map(|it| &it.low))),
-        false => String::new(),
+    let is_partly_low = |it: &Bandwidth| {
+        let kind = |it: &Bandwidth| (it.test.collective, it.test.machine.nodes);
+        bandwidth.iter().any(|other| kind(other) == kind(it) && other.low.len() < other.groups)
     };
-    let cause =
-        low().find_map(|it| it.cause).map_or(String::new(), |cause| format!(", probably because {cause}"));
+    let groups = Vec::from_iter(low().flat_map(|it| &it.low));
+    let place = if low().all(is_partly_low) {
+        format!(" on {}", places(groups.iter().copied()))
+    } else {
+        String::new()
+    };
+    let cause = cause_among(&groups)
+        .map_or(String::new(), |(place, cause)| format!(", {place}probably because {cause}"));
     Some(format!("{} {} slower than expected{place}{cause}", listed(&names), is_or_are(names.len())))
+}
+
+/// The first cause that any of these groups has. Before it comes `on HOSTS `, unless all have it.
+fn cause_among<'a>(groups: &[&'a LowGroup<'a>]) -> Option<(String, &'a str)> {
+    let cause = groups.iter().find_map(|it| it.cause)?;
+    let own = Vec::from_iter(groups.iter().copied().filter(|it| it.cause == Some(cause)));
+    Some((if own.len() < groups.len() { format!("on {} ", places(own)) } else { String::new() }, cause))
 }
 
 fn places<'a>(groups: impl IntoIterator<Item = &'a LowGroup<'a>>) -> String {
@@ -216,7 +230,8 @@ fn low_groups(it: &Bandwidth) -> Option<String> {
 }
 
 fn cause(it: &Bandwidth) -> Option<String> {
-    it.cause.map(|cause| format!("this is the bandwidth that such a machine has when {cause}"))
+    let (place, cause) = cause_among(&Vec::from_iter(&it.low))?;
+    Some(format!("{place}this is the bandwidth that such a machine has when {cause}"))
 }
 
 fn missing_figure(it: &Bandwidth) -> Option<String> {
