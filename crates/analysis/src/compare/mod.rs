@@ -23,6 +23,7 @@ use collbench_run::Run;
 use serde::Serialize;
 
 use super::sizes::SizeRange;
+use super::statistics::launches;
 use super::wording::{hosts, size_range};
 pub use cells::CellPair;
 pub use context::Difference;
@@ -256,8 +257,8 @@ fn notes(matched: &Matched, changes: &[CellChange]) -> Vec<String> {
             &format!(
                 "used eager launches on a shared GPU, whose cost differs from process to process. Up to {} us for \
                  each rank, or {} us with NCCL, is put down to that. Use --launch graph to see less.",
-                noise::LAUNCH_SLACK_US,
-                noise::NCCL_LAUNCH_SLACK_US
+                launches::LAUNCH_SLACK_US,
+                launches::NCCL_LAUNCH_SLACK_US
             ),
         ),
         about(

@@ -7,11 +7,12 @@ use std::collections::HashMap;
 use std::f64::consts::SQRT_2;
 
 use collbench_core::collective::Placement;
-use collbench_run::{Cell, Engine, Launch, Timing};
+use collbench_run::{Cell, Timing};
 
 use super::matching::Pair;
 use super::side::Side;
 use crate::statistics::curve::{ChanceError, chance_error, residual};
+use crate::statistics::launches::launch_slack_us;
 use crate::statistics::{
     Trusted, downward_error, lower_median, robust_deviation, spread_of_repeats, standard_error,
     student_factor,
@@ -40,9 +41,6 @@ const MOST_BANDS: usize = 6;
 /// The first run's curve is fitted to this many sizes on either side, and moves a time by at most so many of its errors.
 const FIT_REACH: usize = 8;
 const MOST_CHANCE_ERRORS: f64 = 3.0;
-/// By how much the cost of an eager launch on a shared GPU differs between processes, for each rank.
-pub const LAUNCH_SLACK_US: f64 = 0.5;
-pub const NCCL_LAUNCH_SLACK_US: f64 = 1.0;
 
 /// A cell with a time in both runs.
 pub struct CellChange<'a> {
@@ -145,15 +143,13 @@ impl<'a> CellChange<'a> {
     fn of(pair: &'a Pair<'a>, is_first_size: bool) -> Option<Self> {
         let (first_us, second_us) = (pair.first.time_us()?, pair.second.time_us()?);
         let row = pair.second.rows[0];
-        let launches_vary = row.shared_gpu && row.cell.launch == Launch::Eager;
-        let each_us = if row.cell.engine == Engine::Nccl { NCCL_LAUNCH_SLACK_US } else { LAUNCH_SLACK_US };
-        let slack_us = if launches_vary { each_us * f64::from(row.cell.ranks) } else { 0.0 };
+        let slack_us = launch_slack_us(row);
         let stated = stated_deviation(pair, downward_error);
         let log_share = if stated.is_some() { 0.0 } else { log_share(pair.bytes) };
         let repeats = pair.first.rows.len().min(pair.second.rows.len()) as f64;
         let usual = LOG_DEVIATION * log_share * if is_first_size { LOG_FIRST_SIZE_FACTOR } else { 1.0 };
         // The slack for launches already allows for the time by which processes differ.
-        let least = if launches_vary { LEAST_DEVIATION.0 } else { between_processes(first_us) };
+        let least = if slack_us > 0.0 { LEAST_DEVIATION.0 } else { between_processes(first_us) };
         let deviation =
             |stated: Option<f64>| (stated.unwrap_or(usual) / repeats.sqrt()).clamp(least, MOST_DEVIATION);
         Some(Self {

@@ -14,6 +14,7 @@
 
 pub mod curve;
 mod estimate;
+pub mod launches;
 mod noise;
 mod significance;
 

@@ -11,7 +11,7 @@ use collbench_run::{Row, Status};
 
 use super::Bench;
 use super::collective::CollectiveSearch;
-use super::trial::{Trial, drop_outliers, trials, with_outliers};
+use super::trial::{Trial, drop_outliers, launch_offset_us, trials, with_outliers};
 use crate::statistics::{Estimate, Margin};
 use crate::tune::evidence::spans;
 use crate::tune::setting::JobSetting;
@@ -93,6 +93,8 @@ impl Confirmer<'_> {
         let new = Vec::from_iter((0..trials.len()).filter(|&at| trials[at].with_files.is_empty()));
         for (turn, &at) in new.iter().enumerate() {
             trials[at].run(turn, bench)?;
+            let offset_us = launch_offset_us(new.iter().map(|&at| &trials[at]));
+            new.iter().for_each(|&at| trials[at].launch_offset_us = offset_us);
             for repeat in 1..=REPEATS {
                 let is_slower = self.gain(&trials[at]).is_some_and(|gain| self.falls_short(gain, 1.0, 0.0));
                 if is_slower && !self.accepts_losses() {
@@ -254,9 +256,10 @@ impl Confirmer<'_> {
         let rule_of = |trial: &Trial| advice.forced_rules().find(|rule| trial.is_in(rule));
         let ruled: Vec<_> = tuned.iter().filter_map(|trial| Some(trial.follows(rule_of(trial)?))).collect();
         let all_to_all = timed.iter().filter(|trial| trial.collective == Collective::AllToAll);
+        let all_to_all = Estimate::mean(all_to_all.filter_map(|trial| self.gain(trial)));
         Confirmation {
             gain: self.overall_gain(&tuned).map(Gain::from),
-            alltoall: Estimate::mean(all_to_all.filter_map(|trial| self.gain(trial))).map(Gain::from),
+            alltoall: all_to_all.map(|gain| self.between_processes(gain, trials).into()),
             sizes: tuned.len(),
             sizes_between: tuned.iter().filter(|trial| trial.is_between).count(),
             sizes_ruled: ruled.len(),

@@ -4,12 +4,14 @@ use std::collections::BTreeSet;
 
 use collbench_core::Result;
 use collbench_core::collective::Collective;
+use collbench_core::collective::quantile::median;
 use collbench_run::{Buffers, Row, Split, Status};
 
 use super::collective::CollectiveSearch;
 use super::sizes::between;
 use super::{Bench, Probe};
 use crate::statistics::Estimate;
+use crate::statistics::launches::launch_slack_us;
 use crate::tune::calls::Variant;
 use crate::tune::evidence::find_outliers;
 use crate::tune::{AdvisedRule, Options, Recommendation, Shape};
@@ -19,6 +21,11 @@ const ALL_TO_ALL_STRIDE: usize = 4;
 /// Crossovers are measured halfway between the grid's sizes, so confirming takes another place.
 const BETWEEN_SHARE: f64 = 0.6;
 
+/// Calls longer than this vary by more than the cost of a launch.
+const SHORT_US: f64 = 100.0;
+/// The sizes that must show an offset.
+const LEAST_OFFSETS: usize = 2;
+
 /// One size of one collective, both ways.
 #[derive(Clone)]
 pub struct Trial {
@@ -26,11 +33,13 @@ pub struct Trial {
     pub split: Split,
     pub shape: Shape,
     pub size: u64,
-    /// False for an all-to-all that only shows what the limits do to it.
+    /// False for an all-to-all that is only confirmed.
     pub is_tuned: bool,
     pub is_between: bool,
     pub defaults: Vec<Row>,
     pub with_files: Vec<Row>,
+    /// What the process with the files adds to every launch, beyond what the defaults' process adds.
+    pub launch_offset_us: f64,
 }
 
 /// The job's own calls. Of a grid, a size for each step, and one for any rule that these would miss.
@@ -53,12 +62,15 @@ pub fn trials(advice: &Recommendation, searches: &[CollectiveSearch], options: &
             is_between: !measured.contains(&size),
             defaults: Vec::new(),
             with_files: Vec::new(),
+            launch_offset_us: 0.0,
         }));
     }
-    let may_reach_all_to_all = advice.has_limits()
+    // Limits reach all-to-all. Rules do not, so it also shows the offset between launches.
+    let has_offsets = searches.iter().flat_map(|search| &search.rows).any(|row| launch_slack_us(row) > 0.0);
+    let needs_all_to_all = (advice.has_limits() || has_offsets)
         && !options.only_job_calls
         && searches.iter().all(|search| search.collective != Collective::AllToAll);
-    if let Some(first) = trials.first().cloned().filter(|_| may_reach_all_to_all) {
+    if let Some(first) = trials.first().cloned().filter(|_| needs_all_to_all) {
         let untuned = Trial { collective: Collective::AllToAll, is_tuned: false, is_between: false, ..first };
         let sizes = searches[0].grid.iter().rev().step_by(ALL_TO_ALL_STRIDE).rev();
         trials.extend(sizes.map(|&size| Trial { size, ..untuned.clone() }));
@@ -71,6 +83,20 @@ fn stepped(grid: &[u64]) -> BTreeSet<u64> {
     let off_grid = |at: usize| between(grid[at], *grid.get(at + 1)?, BETWEEN_SHARE);
     let starts_off = usize::from(grid.len() > 2);
     (0..grid.len()).map(|at| off_grid(at).filter(|_| at % 2 == starts_off).unwrap_or(grid[at])).collect()
+}
+
+/// How much longer a launch takes with the files, going by the short calls that they do not change. The trials are of
+/// one pair of processes.
+pub fn launch_offset_us<'a>(trials: impl Iterator<Item = &'a Trial>) -> f64 {
+    let offset_us = |trial: &Trial| {
+        let [default_us, files_us] = [&trial.defaults, &trial.with_files].map(|rows| {
+            let varying = rows.iter().filter(|row| launch_slack_us(row) > 0.0);
+            median(varying.filter_map(|row| Some(row.cost()?.median_us)))
+        });
+        Some(files_us? - default_us.filter(|&time_us| time_us < SHORT_US)?)
+    };
+    let offsets_us = Vec::from_iter(trials.filter(|trial| trial.changes_nothing()).filter_map(offset_us));
+    median(offsets_us.iter().copied()).filter(|_| offsets_us.len() >= LEAST_OFFSETS).unwrap_or(0.0)
 }
 
 /// The positions of the trials with a lone row that the sizes next to it contradict.
@@ -162,12 +188,18 @@ impl Trial {
 
     /// The defaults' time, and that time over the one with the files.
     pub fn times(&self, noise: f64, tolerance: f64) -> Option<(Estimate, Estimate)> {
-        let time = |rows: &[Row], variant: &Variant| {
-            let rows = rows.iter().filter(|row| Variant::of(&row.cell) == *variant);
-            Estimate::mean(rows.filter_map(|row| Some(Estimate::of(&row.cost()?, noise))))
+        let time = |rows: &[Row], offset_us: f64, variant: &Variant| {
+            let estimate = |row: &Row| {
+                let (time, slack_us) = (Estimate::of(&row.cost()?, noise), launch_slack_us(row));
+                let without_us = time.value() - offset_us.clamp(-slack_us, slack_us.min(time.value() / 2.0));
+                Some(Estimate { log: without_us.ln(), ..time })
+            };
+            Estimate::mean(rows.iter().filter(|row| Variant::of(&row.cell) == *variant).filter_map(estimate))
         };
         let variants = BTreeSet::from_iter(self.defaults.iter().map(|row| Variant::of(&row.cell)));
-        let both = variants.iter().filter_map(|it| time(&self.defaults, it).zip(time(&self.with_files, it)));
+        let both = variants.iter().filter_map(|it| {
+            time(&self.defaults, 0.0, it).zip(time(&self.with_files, self.launch_offset_us, it))
+        });
         let both = Vec::from_iter(both);
         let loss =
             Estimate::of_variants(both.iter().map(|&(default, other)| other.over(default)), tolerance)?;
