@@ -85,7 +85,9 @@ fn a_cut_off_or_missing_file_is_named_and_the_rest_is_judged() {
     let job: Value = serde_json::from_str(&outcome.expect(1)).unwrap();
     assert_eq!(suspects(&job), json!([[1, "missing"]]));
     assert_eq!(fields(&job["problems"], &["file"]), json!([["absent"], ["./rank_2.json"]]));
-    assert_eq!(job["notes"], json!(["There is no usable Flight Recorder dump of rank 2."]));
+    let no_times = "The dumps do not show how long the calls have waited, so they are taken for those of a time-out. \
+                    With `TORCH_NCCL_ENABLE_TIMING=1` they show it.";
+    assert_eq!(job["notes"], json!(["There is no usable Flight Recorder dump of rank 2.", no_times]));
     collbench(dir.path(), "job absent").expect(2);
 }
 
@@ -148,6 +150,18 @@ fn each_kind_of_a_real_jobs_records_names_the_same_rank() {
             }
         }
     }
+}
+
+#[test]
+#[ignore = "needs the corpus in COLLBENCH_CORPUS"]
+fn a_rank_without_a_dump_is_named_only_by_its_log() {
+    let (dir, dumps) =
+        (corpus("pytorch/ddp-4-hang"), "nccl_trace_rank_0 nccl_trace_rank_2 nccl_trace_rank_3");
+    let job = diagnosis(&dir, dumps, 1);
+    assert_eq!(suspects(&job), json!([]));
+    assert!(job["hang"]["message"].as_str().unwrap().contains("rank 1, whose dump is missing"), "{job}");
+    let job = diagnosis(&dir, &format!("{dumps} {}", files(&dir, "nccl.")), 1);
+    assert_eq!(suspects(&job), json!([[1, "missing"]]));
 }
 
 #[test]

@@ -65,10 +65,12 @@ pub struct Times {
 }
 
 impl<'a> Job<'a> {
-    /// A cut-off trace lacks calls that the others have, so it is used only if all are cut off.
-    pub fn of(records: &'a [Record], source: Source, world: u32) -> Self {
-        let mut records = Vec::from_iter(records.iter().filter(|record| record.source == source));
-        if source == Source::Kineto && records.iter().any(|record| !record.is_cut_off) {
+    /// A cut-off trace lacks calls of any of its steps, so it is used only if no whole record has calls.
+    pub fn of(all: &'a [Record], source: Source, world: u32) -> Self {
+        let is_used = |record: &&Record| record.source == source && !record.is_of_other_run;
+        let mut records = Vec::from_iter(all.iter().filter(is_used));
+        if source == Source::Kineto && all.iter().any(|record| !record.is_cut_off && !record.calls.is_empty())
+        {
             records.retain(|record| !record.is_cut_off);
         }
         records.sort_by_key(|record| record.rank);
@@ -145,6 +147,16 @@ impl<'a> Job<'a> {
 
     pub fn shape_of(&self, process: &Process, call: &Call) -> Option<usize> {
         Some(self.groups[process.group_of(call)?].shape)
+    }
+
+    /// Whether any of its calls is like that.
+    pub fn has_call(&self, is_it: fn(&Call) -> bool) -> bool {
+        self.processes.iter().flat_map(|process| &process.record.calls).any(is_it)
+    }
+
+    /// Whether its steps lack calls, so that nothing can be said of a step.
+    pub fn has_cut_steps(&self) -> bool {
+        self.source == Source::Kineto && self.processes.iter().any(|process| process.record.is_cut_off)
     }
 
     pub fn size_of(&self, group: usize) -> u32 {

@@ -64,6 +64,9 @@ pub struct Diagnosis {
     /// Whether any two ranks' times could be compared.
     #[serde(skip)]
     has_compared_times: bool,
+    /// Whether those were the times of all ranks.
+    #[serde(skip)]
+    has_compared_all: bool,
 }
 
 #[derive(Debug, Serialize)]
@@ -80,6 +83,7 @@ pub enum Note {
     NoDumps,
     NoStates,
     DumpsOfRunningJob,
+    NoWaitingTimes,
     NoTimes,
     NoPeers,
     LateOnce {
@@ -105,7 +109,7 @@ impl Diagnosis {
             ..Self::default()
         };
         let machines = Machines::of(records, figures);
-        diagnosis.judge_dumps(&jobs);
+        diagnosis.judge_dumps(records, &jobs);
         diagnosis.count_and_compare(&jobs, &machines);
         for suspect in &mut diagnosis.suspects {
             suspect.host = machines.host(suspect.rank).map(String::from);
@@ -116,10 +120,13 @@ impl Diagnosis {
         diagnosis
     }
 
-    fn judge_dumps(&mut self, jobs: &[Job]) {
-        match jobs.iter().find(|job| job.source == Source::FlightRecorder) {
+    fn judge_dumps(&mut self, records: &[Record], jobs: &[Job]) {
+        let of = |source| jobs.iter().find(|job| job.source == source);
+        // Of several runs' logs, it is not known which go with the dumps.
+        let logs = of(Source::NcclLog).filter(|_| records.iter().all(|record| !record.is_of_other_run));
+        match of(Source::FlightRecorder) {
             Some(dumps) => {
-                if let Some((hang, suspects)) = hang::judge(dumps, &mut self.notes) {
+                if let Some((hang, suspects)) = hang::judge(dumps, logs, &mut self.notes) {
                     (self.hang, self.suspects) = (Some(hang), suspects);
                 }
             }
@@ -129,15 +136,13 @@ impl Diagnosis {
 
     /// Each question goes to the best kind of record that can answer it.
     fn count_and_compare(&mut self, jobs: &[Job], machines: &Machines) {
-        let has_call = |job: &Job, is_it: fn(&collbench_records::Call) -> bool| {
-            job.processes.iter().flat_map(|process| &process.record.calls).any(is_it)
-        };
-        let sized = jobs.iter().find(|job| has_call(job, |call| call.bytes.is_some()));
+        let sized = jobs.iter().find(|job| job.has_call(|call| call.bytes.is_some()));
         self.counted = sized.or(jobs.first()).map(|job| job.source);
         let (mut stragglers, mut is_settled) = (Vec::new(), false);
         for job in jobs {
             let is_counted = self.counted == Some(job.source);
-            let is_compared = !is_settled && has_call(job, |call| call.duration_us.is_some());
+            let is_compared =
+                !is_settled && !job.has_cut_steps() && job.has_call(|call| call.duration_us.is_some());
             let records = || job.processes.iter().map(|process| process.record);
             if job.source == Source::Kineto {
                 self.times = records().map(RankTime::of).collect();
@@ -145,14 +150,16 @@ impl Diagnosis {
             if !is_counted && !is_compared {
                 continue;
             }
-            let steps = records().map(|record| record.steps.len() as u32).max().filter(|steps| *steps > 0);
+            let steps = records().map(|record| record.steps.len() as u32).max();
+            let steps = steps.filter(|steps| *steps > 0 && !job.has_cut_steps());
             let (traffic, groups) = traffic::count(job, steps, machines);
             if is_compared && let Some(late) = late::judge(job, &groups, &mut self.notes) {
                 stragglers = late;
                 stragglers.extend(slow::judge(job, &mut self.notes));
                 self.has_compared_times = true;
                 // The late rank may be the one whose record is lacking.
-                is_settled = !stragglers.is_empty() || job.processes.len() >= job.world as usize;
+                self.has_compared_all = job.processes.len() >= job.world as usize;
+                is_settled = !stragglers.is_empty() || self.has_compared_all;
             }
             if is_counted {
                 self.step_us =
@@ -161,7 +168,7 @@ impl Diagnosis {
             }
         }
         if !self.has_compared_times && self.hang.is_none() {
-            let has_times = jobs.iter().any(|job| has_call(job, |call| call.duration_us.is_some()));
+            let has_times = jobs.iter().any(|job| job.has_call(|call| call.duration_us.is_some()));
             self.notes.push(if has_times { Note::NoPeers } else { Note::NoTimes });
         }
         self.suspects.extend(stragglers);
@@ -175,7 +182,7 @@ fn world(records: &[Record]) -> u32 {
         let highest = members.chain(record.rank).max().map_or(1, |rank| rank.saturating_add(1));
         record.groups.iter().map(|group| group.size).chain(record.world).fold(highest, u32::max)
     };
-    records.iter().map(least).max().unwrap_or(0)
+    records.iter().filter(|record| !record.is_of_other_run).map(least).max().unwrap_or(0)
 }
 
 fn unrecorded(job: &Job) -> Option<Note> {

@@ -8,13 +8,22 @@ use collbench_records::Record;
 pub struct Machines<'a> {
     pub figures: &'a Figures,
     gpu: Option<&'a str>,
+    /// Without the ranks that were on another host in another run.
     hosts: HashMap<u32, &'a str>,
 }
 
 impl<'a> Machines<'a> {
     pub fn of(records: &'a [Record], figures: &'a Figures) -> Self {
         let gpus = BTreeSet::from_iter(records.iter().filter_map(|record| record.gpu.as_deref()));
-        let hosts = records.iter().filter_map(|record| record.rank.zip(record.host.as_deref())).collect();
+        let mut hosts = HashMap::new();
+        let (other_runs, own): (Vec<_>, Vec<_>) = records.iter().partition(|record| record.is_of_other_run);
+        let place = |record: &'a Record| record.rank.zip(record.host.as_deref());
+        hosts.extend(own.into_iter().filter_map(place));
+        for (rank, host) in other_runs.into_iter().filter_map(place) {
+            if hosts.get(&rank) != Some(&host) {
+                hosts.remove(&rank);
+            }
+        }
         Self { figures, gpu: gpus.first().copied().filter(|_| gpus.len() == 1), hosts }
     }
 

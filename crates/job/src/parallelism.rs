@@ -59,6 +59,8 @@ fn by_calls(shape: &GroupShape, world: u32, steps: Option<u32>) -> Option<Parall
         (_, Some(true)) | (AllReduce, None) if is_innermost => Some(Parallelism::Tensor),
         // Sharded weights and sharded sequences look the same.
         (_, None) if is_innermost => None,
+        // Without their members, groups may be innermost, or of two kinds.
+        _ if shape.ranks < world && shape.stride.is_none() => None,
         _ => Some(Parallelism::Data),
     }
 }

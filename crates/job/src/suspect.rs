@@ -58,7 +58,7 @@ pub enum Evidence {
     NeverFinished {
         call: CallName,
     },
-    /// All waits lead to it, and it left no dump.
+    /// All waits lead to it, and it left no dump, but its log ends before the call.
     NoDump {
         call: CallName,
         waiting: Vec<u32>,

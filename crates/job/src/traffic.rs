@@ -165,15 +165,17 @@ impl Tally {
         self.issued.max(self.received)
     }
 
-    fn total_us(&self) -> Option<f64> {
-        (self.durations_us.len() as u64 == self.issued + self.received)
-            .then(|| self.durations_us.iter().sum())
+    /// A dump's last calls have no time yet, and count as the mean one. Sends without one may be part of a batch.
+    fn total_us(&self, collective: Collective) -> Option<f64> {
+        let (timed, all) = (self.durations_us.len() as u64, self.issued + self.received);
+        (timed == all || (2 * timed > all && collective != Collective::SendRecv))
+            .then(|| self.durations_us.iter().sum::<f64>() * (all as f64 / timed as f64))
     }
 }
 
 impl GroupCalls {
     fn of(kind: Kind, tallies: &[&Tally]) -> Self {
-        let mean = |of: fn(&Tally) -> Option<f64>| {
+        let mean = |of: &dyn Fn(&Tally) -> Option<f64>| {
             tallies.iter().map(|tally| of(tally)).sum::<Option<f64>>().map(|sum| sum / tallies.len() as f64)
         };
         let entries: u64 = tallies.iter().map(|tally| tally.issued + tally.received).sum();
@@ -185,8 +187,8 @@ impl GroupCalls {
             dtype: kind.dtype,
             bytes: kind.size.map(|_| bytes as u64 / element_bytes * element_bytes),
             calls: tallies.iter().map(|tally| tally.calls()).max().unwrap_or_default(),
-            total_us: mean(Tally::total_us),
-            exposed_us: mean(|tally| tally.exposed_us),
+            total_us: mean(&|tally| tally.total_us(kind.collective)),
+            exposed_us: mean(&|tally| tally.exposed_us),
             transfer_us: match kind.collective {
                 // Of a send and its receive, one waits for the other.
                 Collective::SendRecv => {

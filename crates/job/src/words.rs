@@ -31,7 +31,10 @@ impl Diagnosis {
                 let cost = worst.delay_us.map(|us| format!(", by {} in a step", time(us)));
                 format!("Rank {} is {}{}.", worst.rank, worst.kind, cost.unwrap_or_default())
             }
-            _ if self.has_compared_times => "No rank stands out.".into(),
+            _ if self.has_compared_all => "No rank stands out.".into(),
+            _ if self.has_compared_times => {
+                "No recorded rank stands out, but one without a record may be late.".into()
+            }
             _ => "These records name no rank.".into(),
         }
     }
@@ -119,7 +122,8 @@ impl Suspect {
 impl Display for Cause {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         match self {
-            Self::Ranks { ranks: all, waiting: 0 } => {
+            Self::Ranks { ranks: all, waiting: 0 } => write!(out, "The job is stuck on {}.", ranks(all)),
+            Self::Mismatch(all) => {
                 write!(out, "The calls of {} do not match the others'.", ranks(all))
             }
             Self::Ranks { ranks: all, waiting: 1 } => {
@@ -152,7 +156,15 @@ impl Display for Cause {
             }
             Self::NoDumps(all) => write!(
                 out,
-                "The job is stuck. The waits lead to {}, but too many dumps are lacking to tell who is at fault.",
+                "The job is stuck, and the records cannot tell on whom. The waits lead to {}, whose {} missing. A rank \
+                 without a dump may have died, or may be waiting like the others.",
+                ranks(all),
+                if all.len() == 1 { "dump is" } else { "dumps are" }
+            ),
+            Self::Outdated(all) => write!(
+                out,
+                "The job is stuck, and the dumps cannot tell on whom, as they are of different moments or runs: {} had \
+                 not issued calls that others have finished. Leave out the older files.",
                 ranks(all)
             ),
             Self::Unknown => {
@@ -191,7 +203,7 @@ impl Display for Evidence {
             }
             Self::NoDump { call, waiting } => write!(
                 out,
-                "It left no usable dump, and all other members, {}, wait in {call}. Its process has probably died.",
+                "It left no usable dump, and its log ends before {call}, in which all other members, {}, wait.",
                 ranks(waiting)
             ),
             Self::Late(lateness) => lateness.fmt(out),
@@ -251,7 +263,12 @@ impl Display for Note {
             }
             Self::DumpsOfRunningJob => write!(
                 out,
-                "Most ranks are in calls that others have finished, so the dumps were taken while the job ran."
+                "The job was still running when the dumps were taken, so their unfinished calls show no hang."
+            ),
+            Self::NoWaitingTimes => write!(
+                out,
+                "The dumps do not show how long the calls have waited, so they are taken for those of a time-out. With \
+                 `TORCH_NCCL_ENABLE_TIMING=1` they show it."
             ),
             Self::NoTimes => write!(
                 out,

@@ -1,6 +1,6 @@
 //! Finds the files under some paths, and hands each to the reader of its format.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
@@ -65,9 +65,13 @@ pub fn read(paths: &[PathBuf]) -> Result<Records> {
     }
     let mut records = repeats::drop_repeats(records, &mut problems)?;
     ranks::link(&mut records);
+    let of_other_runs = records.iter().filter(|record| record.is_of_other_run);
+    let paths = BTreeSet::from_iter(of_other_runs.map(|record| &record.path));
+    problems.extend(paths.into_iter().map(|path| Problem::new(path, OTHER_RUN)));
     Ok(Records { records, problems })
 }
 
+const OTHER_RUN: &str = "it has lines of another run than the longest, whose calls are not counted";
 const NO_RECORD: &str = "it holds no Kineto trace, Flight Recorder dump, NCCL log or Inspector output";
 
 /// The records in a file that starts with `head`. `input` gives all of it, unpacked. A file of another kind has none.

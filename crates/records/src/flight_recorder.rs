@@ -1,5 +1,7 @@
 //! PyTorch's Flight Recorder dumps: one rank's latest calls and their states, as a pickle or as JSON.
 
+mod liveness;
+
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, Read};
@@ -81,6 +83,9 @@ struct Entry<'a> {
     #[serde(default)]
     retired: bool,
     time_created_ns: Option<i64>,
+    time_discovered_started_ns: Option<i64>,
+    time_discovered_completed_ns: Option<i64>,
+    timeout_ms: Option<i64>,
     duration_ms: Option<f64>,
 }
 
@@ -135,14 +140,22 @@ fn record(path: &Path, dump: &Dump, frames: impl Fn(usize) -> Option<Vec<StackFr
         nccl_version: dump.comm_lib_version.clone().filter(|version| !version.is_empty()),
         calls: calls(dump, &groups, &indices, frames),
         groups,
+        liveness: liveness::of(&dump.entries),
         ..Record::new(Source::FlightRecorder, path)
     })
 }
 
-/// The last number in the file's name.
+/// The number after `rank` in the file's name, or else the last. PyTorch appends it to a prefix that a job may choose.
 fn rank_in_name(path: &Path) -> Option<u32> {
-    let name = path.file_name()?.to_str()?;
-    name.rsplit(|each: char| !each.is_ascii_digit()).find(|digits| !digits.is_empty())?.parse().ok()
+    let name = path.file_name()?.to_str()?.to_ascii_lowercase();
+    let after_rank = name.rmatch_indices("rank").find_map(|(at, word)| {
+        let before = name[..at].trim_end_matches(['_', '-']);
+        let after = name[at + word.len()..].trim_start_matches(['_', '-', '.', '=']);
+        let number = after.split(|each: char| !each.is_ascii_digit()).next()?.parse().ok();
+        number.filter(|_| !before.ends_with("node") && !before.ends_with("local"))
+    });
+    let mut numbers = name.rsplit(|each: char| !each.is_ascii_digit());
+    after_rank.or_else(|| numbers.find(|digits| !digits.is_empty())?.parse().ok())
 }
 
 /// The groups, and the index of each entry's.
@@ -323,7 +336,7 @@ impl Entry<'_> {
                 self.collective_seq_id
             }),
             state: self.state(),
-            issued_us: self.time_created_ns.filter(|ns| *ns > 0).map(|ns| ns as f64 / 1e3),
+            issued_us: self.issued_ns().map(|ns| ns as f64 / 1e3),
             duration_us: self.duration_us(),
             ..Call::default()
         }

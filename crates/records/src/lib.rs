@@ -12,6 +12,7 @@ mod pickle;
 mod pytorch;
 mod ranks;
 mod repeats;
+mod runs;
 pub mod spans;
 #[cfg(test)]
 mod tests;

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::Setup;
 
 /// A kind of record. Where a job left several, its calls are counted from the first in this order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Source {
     Kineto,
@@ -30,6 +30,8 @@ pub struct Record {
     pub host: Option<String>,
     /// Such as `NVIDIA H100 80GB HBM3`.
     pub gpu: Option<String>,
+    /// Where its GPU is on its host.
+    pub bus_id: Option<String>,
     /// The NCCL that was loaded, such as `2.27.3`.
     pub nccl_version: Option<String>,
     pub groups: Vec<Group>,
@@ -48,6 +50,21 @@ pub struct Record {
     pub setup: Option<Arc<Setup>>,
     /// Whether the file ends early, so that later calls may be lacking.
     pub is_cut_off: bool,
+    pub liveness: Liveness,
+    /// Processes whose logs show no chain of shared communicators between them have different numbers.
+    pub linked_set: u32,
+    /// Whether the log is of another run than the one that is judged, such as one before a restart.
+    pub is_of_other_run: bool,
+}
+
+/// What a dump's times say of its rank at the moment of writing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Liveness {
+    Unknown,
+    /// It had issued or finished a call no longer ago than is usual for it.
+    Moving,
+    /// A call had timed out, or had waited far longer than any before.
+    Stalled,
 }
 
 /// A communicator, or one of PyTorch's process groups.
@@ -163,6 +180,7 @@ impl Record {
             world: None,
             host: None,
             gpu: None,
+            bus_id: None,
             nccl_version: None,
             groups: Vec::new(),
             calls: Vec::new(),
@@ -173,6 +191,9 @@ impl Record {
             bad_events: 0,
             setup: None,
             is_cut_off: false,
+            liveness: Liveness::Unknown,
+            linked_set: 0,
+            is_of_other_run: false,
         }
     }
 

@@ -3,18 +3,23 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use crate::{Group, Operation, Record, Source};
+use crate::{Group, Operation, Record, Source, runs};
 
 /// Gives the records of both their ranks, their groups' members, and their peers' ranks in the job.
 pub fn link(records: &mut [Record]) {
     let known_world = records.iter().find_map(|record| record.world);
     for source in [Source::NcclLog, Source::Inspector] {
         let mut own = Vec::from_iter(records.iter_mut().filter(|record| record.source == source));
-        let largest = own.iter().flat_map(|record| &record.groups).map(|group| group.size).max();
-        let world = known_world.or(largest);
-        name_groups(&mut own, world);
-        find_ranks(&mut own, world);
-        find_members(&mut own);
+        runs::separate(&mut own, known_world);
+        let run = |record: &Record| record.is_of_other_run.then_some(record.linked_set);
+        own.sort_by_key(|record| run(record));
+        for own in own.chunk_by_mut(|one, next| run(one) == run(next)) {
+            let largest = own.iter().flat_map(|record| &record.groups).map(|group| group.size).max();
+            let world = known_world.filter(|_| !own[0].is_of_other_run).or(largest);
+            name_groups(own, world);
+            find_ranks(own, world);
+            find_members(own);
+        }
     }
 }
 

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
+use foldhash::HashMap;
+use rayon::prelude::*;
 
-use crate::{Problem, Record, Source};
+use crate::{Operation, Problem, Record, Source, State};
 
 /// A rank may have left the same dump as a pickle and as JSON, or several traces or dumps as the job went on.
 /// The latest is kept.
@@ -44,7 +47,53 @@ pub fn drop_repeats(records: Vec<Record>, problems: &mut Vec<Problem>) -> Result
             problems.push(Problem::new(&repeat.path, message));
         }
     }
-    Ok(records.into_iter().zip(is_kept).filter_map(|(record, is_kept)| is_kept.then_some(record)).collect())
+    let kept = records.into_iter().zip(is_kept).filter_map(|(record, is_kept)| is_kept.then_some(record));
+    let records = Vec::from_iter(kept);
+    refuse_unlike_calls(Vec::from_iter(records.iter().filter(|record| is_pytorch(record))))?;
+    Ok(records)
+}
+
+/// A job may overwrite only some of an earlier one's files. Members of one job's group finish the same calls.
+fn refuse_unlike_calls(records: Vec<&Record>) -> Result<()> {
+    let habits: Vec<_> = records.par_iter().map(|record| habits(record)).collect();
+    let mut firsts = HashMap::default();
+    for (record, habits) in records.iter().zip(&habits) {
+        for (group, own) in record.groups.iter().zip(habits) {
+            let key = (record.source, &group.name, group.members.first());
+            let (first, theirs) = *firsts.entry(key).or_insert((record, own));
+            if is_mostly_foreign(own, theirs) && is_mostly_foreign(theirs, own) {
+                return Err(two_jobs(first, record));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// How often a rank finished each kind of call in a group.
+type Habits = HashMap<(Collective, u64), usize>;
+
+/// For each of its groups, those collectives whose size all members must agree on.
+fn habits(record: &Record) -> Vec<Habits> {
+    use Collective::{AllGather, AllReduce, ReduceScatter};
+    let mut habits = vec![Habits::default(); record.groups.len()];
+    for call in record.calls.iter().filter(|call| call.state == State::Completed) {
+        if let (
+            Some(group),
+            Operation::Collective(collective @ (AllReduce | AllGather | ReduceScatter)),
+            Some(bytes),
+        ) = (call.group, call.operation, call.bytes)
+        {
+            *habits[group as usize].entry((collective, bytes)).or_default() += 1;
+        }
+    }
+    habits
+}
+
+/// Whether most of a rank's calls recur, and are none that the other ever made.
+fn is_mostly_foreign(own: &Habits, other: &Habits) -> bool {
+    const FEWEST_REPEATS: usize = 3;
+    let foreign = own.iter().filter(|(kind, count)| **count >= FEWEST_REPEATS && !other.contains_key(kind));
+    2 * foreign.map(|(_, count)| count).sum::<usize>() > own.values().sum()
 }
 
 /// Its last step, and when its last call was issued.

@@ -320,3 +320,59 @@ fn a_rank_keeps_its_latest_dump_and_two_jobs_are_not_mixed() {
     let error = read_files(&[("one/rank_2", &late), ("other/rank_2", &early)]).unwrap_err().to_string();
     assert!(error.contains("are records of different jobs"), "{error}");
 }
+
+#[test]
+fn the_number_after_rank_in_a_dumps_name_is_its_rank() {
+    for name in ["rank_2_node6", "RANK2.v6.pkl", "trace_rank_2_20270102", "node_rank_6_trace_2", "8ranks_2"] {
+        assert_eq!(read_one(name, &pickle(&dump_of(&[]))).rank, Some(2), "{name}");
+    }
+}
+
+#[test]
+fn members_that_kept_finishing_other_calls_are_of_different_jobs() {
+    let dump = |name: &str, calls: u64| {
+        let entries = Vec::from_iter((1..=calls).map(|at| entry(at, name, "completed")));
+        dump_of(&entries).to_string().replace("[2, 3]", "[2, 6]").into_bytes()
+    };
+    let with =
+        |name, calls| read_files(&[("rank_2", &dump("nccl:all_reduce", 5)), ("rank_6", &dump(name, calls))]);
+    assert!(with("nccl:all_reduce", 9).is_ok() && with("nccl:_all_gather_base", 1).is_ok());
+    assert!(
+        with("nccl:_all_gather_base", 5).unwrap_err().to_string().contains("are records of different jobs")
+    );
+}
+
+#[test]
+fn a_dumps_own_times_tell_a_stalled_rank_from_one_that_is_moving() {
+    use Liveness::*;
+    const START_NS: u64 = 1_798_880_800_000_000_000;
+    // Ten calls at a pace, each retired 50 ms after it was issued, and then the last, as `change` makes it.
+    let liveness = |pace_ms: u64, state: &str, change: &dyn Fn(&mut Value, u64)| {
+        let timed = |number: u64| {
+            let issued_ns = START_NS + number * pace_ms * 1_000_000;
+            let mut entry = entry(number, "nccl:all_reduce", if number < 11 { "completed" } else { state });
+            (entry["time_created_ns"], entry["timeout_ms"]) = (issued_ns.into(), 600_000.into());
+            if number < 11 {
+                entry["retired"] = true.into();
+                entry["time_discovered_completed_ns"] = (issued_ns + 50_000_000).into();
+            } else {
+                change(&mut entry, issued_ns);
+            }
+            entry
+        };
+        read_one("rank_2", &pickle(&dump_of(&Vec::from_iter((1..=11).map(timed))))).liveness
+    };
+    let stamped = |pace_ms, state, waited_ms: u64| {
+        let key = format!("time_discovered_{state}_ns");
+        liveness(pace_ms, state, &|entry, issued_ns| entry[&key] = (issued_ns + waited_ms * 1_000_000).into())
+    };
+    assert_eq!(stamped(30, "started", 4_000), Stalled);
+    assert_eq!(stamped(30, "started", 500), Moving);
+    assert_eq!(stamped(5_000, "started", 4_000), Moving);
+    assert_eq!(stamped(300_000, "started", 600_000), Stalled);
+    assert_eq!(stamped(30, "started", 1), Unknown);
+    assert_eq!(stamped(30, "completed", 10), Moving);
+    assert_eq!(stamped(30, "completed", 60_000), Unknown);
+    assert_eq!(liveness(30, "scheduled", &|_, _| ()), Unknown);
+    assert_eq!(liveness(30, "scheduled", &|entry, _| entry["retired"] = true.into()), Stalled);
+}

@@ -55,11 +55,11 @@ fn contrast<T>(values: Vec<(T, Vec<&Record>)>, show: impl Fn(T) -> String) -> Op
     })
 }
 
-pub fn versions(records: &[Record], logs: &[Logged]) -> Vec<String> {
+pub fn versions(records: &[&Record], logs: &[Logged]) -> Vec<String> {
     // A dump and a log of one process may spell its version differently, so each kind of record is judged alone.
     let sources = BTreeSet::from_iter(records.iter().map(|record| record.source));
     let of_processes = sources.into_iter().rev().find_map(|source| {
-        let own = records.iter().filter(|record| record.source == source);
+        let own = records.iter().copied().filter(|record| record.source == source);
         contrast(
             by_value(own.filter_map(|record| Some((record.nccl_version.as_deref()?, record)))),
             String::from,

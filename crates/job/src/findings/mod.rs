@@ -6,7 +6,7 @@ mod errors;
 mod tests;
 mod transports;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_analysis::wording::listed;
 use collbench_core::named_enum;
@@ -44,15 +44,19 @@ struct Logged<'a> {
 
 /// The most important first.
 pub fn find(records: &[Record]) -> Vec<Finding> {
-    let logs = Vec::from_iter(
-        records.iter().filter_map(|record| Some(Logged { record, setup: record.setup.as_deref()? })),
-    );
+    let logs = Logged::all(records);
+    // Only processes that share communicators must agree.
+    let mut linked = BTreeMap::<u32, Vec<&Record>>::new();
+    records.iter().for_each(|record| linked.entry(record.linked_set).or_default().push(record));
+    let within_sets = |find: fn(&[&Record], &[Logged]) -> Vec<String>| {
+        linked.values().flat_map(|set| find(set, &Logged::all(set.iter().copied()))).collect()
+    };
     let of_kind =
         |kind, messages: Vec<String>| messages.into_iter().map(move |message| Finding { kind, message });
     let kinds = [
         of_kind(FindingKind::Error, Vec::from_iter(errors::first(&logs))),
-        of_kind(FindingKind::MixedVersions, differences::versions(records, &logs)),
-        of_kind(FindingKind::MixedSettings, differences::settings(&logs)),
+        of_kind(FindingKind::MixedVersions, within_sets(differences::versions)),
+        of_kind(FindingKind::MixedSettings, within_sets(|_, logs| differences::settings(logs))),
         of_kind(FindingKind::SocketFallback, transports::sockets(&logs)),
         of_kind(FindingKind::PluginNotLoaded, transports::plugins(&logs)),
         of_kind(FindingKind::NoGpuDirect, transports::no_gpudirect(&logs)),
@@ -63,7 +67,14 @@ pub fn find(records: &[Record]) -> Vec<Finding> {
     kinds.into_iter().flatten().collect()
 }
 
-impl Logged<'_> {
+impl<'a> Logged<'a> {
+    fn all(records: impl IntoIterator<Item = &'a Record>) -> Vec<Self> {
+        records
+            .into_iter()
+            .filter_map(|record| Some(Self { record, setup: record.setup.as_deref()? }))
+            .collect()
+    }
+
     fn variable(&self, name: &str) -> Option<&str> {
         self.setup.variables.get(name).map(String::as_str)
     }

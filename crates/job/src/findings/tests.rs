@@ -298,3 +298,22 @@ fn corpus_logs_have_no_finding() {
         assert!(find(&records).is_empty(), "{path}: {:?}", find(&records));
     }
 }
+
+#[test]
+fn runs_that_share_no_communicator_may_differ() {
+    let run = |host: &str, id: &str, algorithms: [&str; 2]| {
+        String::from_iter(algorithms.iter().enumerate().map(|(rank, algorithm)| {
+            let messages = [
+                "cudaDriverVersion 12040".into(),
+                format!("NCCL_ALGO set by environment to {algorithm}"),
+                format!("comm 0xa rank {rank} nranks 2 cudaDev 0 busId {rank} commId {id} - Init COMPLETE"),
+            ];
+            messages.map(|message: String| format!("{host}:{rank}:9 [0] NCCL INFO {message}\n")).concat()
+        }))
+    };
+    for host in ["a", "b"] {
+        assert_eq!(of_text(&(run("a", "0x1", ["Ring"; 2]) + &run(host, "0x2", ["Tree"; 2]))), [""; 0]);
+    }
+    let findings = of_text(&(run("a", "0x1", ["Ring"; 2]) + &run("a", "0x2", ["Tree", "NVLS"])));
+    assert_only(findings, "mixed-settings", &["NVLS in rank 1 on a; Tree in rank 0 on a."]);
+}

@@ -1,18 +1,19 @@
 //! Whether Flight Recorder's dumps show a stuck job, and on whom. A rank that merely waits is never named.
 
 mod habit;
+mod logs;
 mod mismatch;
 mod progress;
 mod waits;
 
 use std::collections::BTreeSet;
 
-use collbench_records::{Frame, State};
+use collbench_records::{Frame, Liveness, State};
 use rayon::prelude::*;
 use serde::Serialize;
 
 use crate::join::{Job, needs_all};
-use crate::{CallName, Evidence, Note, Suspect};
+use crate::{CallName, Evidence, Note, Suspect, SuspectKind};
 use progress::{Dumps, Progress};
 use waits::OpenCall;
 
@@ -25,7 +26,7 @@ pub struct Hang {
     pub waits: Vec<Wait>,
 }
 
-/// Only the first names anybody.
+/// Only the first two name anybody.
 #[derive(Debug)]
 pub enum Cause {
     /// The suspects, with the count of the other ranks that wait.
@@ -33,6 +34,8 @@ pub enum Cause {
         ranks: Vec<u32>,
         waiting: usize,
     },
+    /// These ranks made other calls than the rest, and nobody waits.
+    Mismatch(Vec<u32>),
     /// Each call, and the ranks that made it.
     EvenMismatch(Vec<(CallName, Vec<u32>)>),
     /// All members have come to a call, and these have not finished it.
@@ -43,6 +46,8 @@ pub enum Cause {
     Deadlock(Vec<u32>),
     /// The waits end at these ranks, which left no dump.
     NoDumps(Vec<u32>),
+    /// These ranks' dumps end before calls that others have finished, so they are of another moment or another run.
+    Outdated(Vec<u32>),
     /// The dumps lack the calls that would tell.
     Unknown,
 }
@@ -57,47 +62,25 @@ pub struct Wait {
     pub stack: Vec<Frame>,
 }
 
-pub fn judge(job: &Job, notes: &mut Vec<Note>) -> Option<(Hang, Vec<Suspect>)> {
+pub fn judge(job: &Job, logs: Option<&Job>, notes: &mut Vec<Note>) -> Option<(Hang, Vec<Suspect>)> {
     let dumps = Dumps::of(job);
     let open = waits::open_calls(&dumps);
     let mismatches: Vec<_> =
         (0..job.groups.len()).into_par_iter().filter_map(|group| mismatch::first(job, group)).collect();
-    let mut suspects = Vec::new();
-    let mut cause = None;
-    if mismatches.is_empty() {
-        let calls = || job.processes.iter().flat_map(|process| &process.record.calls);
-        if calls().next().is_some() && calls().all(|call| call.state == State::Unknown) {
-            notes.push(Note::NoStates);
+    let (mut suspects, cause) = match mismatches.is_empty() {
+        true => without_mismatch(&dumps, logs, &open, notes)?,
+        false => {
+            let (mut suspects, mut cause) = (Vec::new(), None);
+            for mismatch in mismatches {
+                match mismatch {
+                    Ok(ranks) => suspects.extend(ranks),
+                    Err(even) => cause = cause.or(Some(even)),
+                }
+            }
+            suspects.extend(never_called(&dumps, &open, &suspects));
+            (suspects, cause)
         }
-        suspects = never_finished(&dumps, &open);
-        let behind = BTreeSet::from_iter(suspects.iter().map(|suspect| suspect.rank));
-        let is_stuck = |call: &OpenCall| {
-            (!call.is_finished_by_some()
-                || !call.ranks(|each| matches!(each, Progress::NotIssued)).is_empty())
-                && call.unfinished().iter().any(|rank| !behind.contains(rank))
-        };
-        if !open.iter().any(is_stuck) {
-            return None;
-        }
-        if behind.len() * 2 > job.processes.len() {
-            notes.push(Note::DumpsOfRunningJob);
-            return None;
-        }
-        suspects.extend(never_started(&dumps, &open));
-    }
-    for mismatch in mismatches {
-        match mismatch {
-            Ok(ranks) => suspects.extend(ranks),
-            Err(even) => cause = cause.or(Some(even)),
-        }
-    }
-    suspects.extend(never_called(&dumps, &open, &suspects));
-    if suspects.is_empty() && cause.is_none() {
-        match by_elimination(&dumps, &open) {
-            Ok(ranks) => suspects = ranks,
-            Err(reason) => cause = Some(reason),
-        }
-    }
+    };
 
     suspects.sort_by_key(|suspect| suspect.rank);
     suspects.dedup_by_key(|suspect| suspect.rank);
@@ -106,8 +89,61 @@ pub fn judge(job: &Job, notes: &mut Vec<Note>) -> Option<(Hang, Vec<Suspect>)> {
     let mut waits = Vec::from_iter(open.iter().filter_map(|call| Wait::of(call, is_suspect)));
     waits.sort_by_key(|wait| !wait.awaited.iter().any(is_suspect));
     let waiting = BTreeSet::from_iter(waits.iter().flat_map(|wait| &wait.waiting)).len();
-    let cause = cause.filter(|_| ranks.is_empty()).unwrap_or(Cause::Ranks { ranks, waiting });
+    let all_differ = suspects.iter().all(|suspect| suspect.kind == SuspectKind::Mismatch);
+    let cause = match cause {
+        Some(cause) if ranks.is_empty() => cause,
+        _ if waiting == 0 && all_differ => Cause::Mismatch(ranks),
+        _ => Cause::Ranks { ranks, waiting },
+    };
     Some((Hang { cause, waits }, suspects))
+}
+
+/// The suspects, or why there are none. `None` if the job is not stuck.
+fn without_mismatch(
+    dumps: &Dumps,
+    logs: Option<&Job>,
+    open: &[OpenCall],
+    notes: &mut Vec<Note>,
+) -> Option<(Vec<Suspect>, Option<Cause>)> {
+    if dumps.job.has_call(|_| true) && !dumps.job.has_call(|call| call.state != State::Unknown) {
+        notes.push(Note::NoStates);
+    }
+    let mut suspects = never_finished(dumps, open);
+    let behind = BTreeSet::from_iter(suspects.iter().map(|suspect| suspect.rank));
+    let is_stuck = |call: &OpenCall| {
+        (!call.is_finished_by_some() || !call.ranks(|each| matches!(each, Progress::NotIssued)).is_empty())
+            && call.unfinished().iter().any(|rank| !behind.contains(rank))
+    };
+    let has_stalled = dumps.ranks_that_are(Liveness::Stalled).any(|rank| !dumps.is_idle(rank));
+    if !has_stalled && !open.iter().any(is_stuck) {
+        return None;
+    }
+    suspects.extend(never_started(dumps, open));
+    suspects.extend(never_called(dumps, open, &suspects));
+    let outdated = dumps.outdated();
+    if !has_stalled {
+        let are_of_one_moment = outdated.is_empty() && behind.len() * 2 <= dumps.job.processes.len();
+        if !are_of_one_moment || is_moving(dumps, &suspects) {
+            notes.push(Note::DumpsOfRunningJob);
+            return None;
+        }
+        notes.push(Note::NoWaitingTimes);
+    }
+    if !outdated.is_empty() {
+        return Some((Vec::new(), Some(Cause::Outdated(outdated))));
+    }
+    match if suspects.is_empty() { by_elimination(dumps, logs, open) } else { Ok(suspects) } {
+        Ok(suspects) => Some((suspects, None)),
+        Err(cause) => Some((Vec::new(), Some(cause))),
+    }
+}
+
+/// Whether most ranks were getting on, or one that seems held up. A rank that fails may write its own dump at once.
+fn is_moving(dumps: &Dumps, suspects: &[Suspect]) -> bool {
+    let suspects = BTreeSet::from_iter(suspects.iter().map(|suspect| suspect.rank));
+    let moving = Vec::from_iter(dumps.ranks_that_are(Liveness::Moving));
+    moving.len() * 2 > dumps.job.processes.len()
+        || moving.iter().any(|rank| !dumps.is_idle(*rank) && !suspects.contains(rank))
 }
 
 /// Ranks whose peers finished a call without them. A GPU that fails leaves these signs while its host goes on.
@@ -187,7 +223,7 @@ fn never_called(dumps: &Dumps, open: &[OpenCall], known: &[Suspect]) -> Vec<Susp
 }
 
 /// Where the waits end, if no dump gives its own rank away.
-fn by_elimination(dumps: &Dumps, open: &[OpenCall]) -> Result<Vec<Suspect>, Cause> {
+fn by_elimination(dumps: &Dumps, logs: Option<&Job>, open: &[OpenCall]) -> Result<Vec<Suspect>, Cause> {
     let current = || open.iter().filter(|open| !open.arrived.is_empty());
     if let Some(open) = current().find(|open| open.members.len() > 1 && open.awaited().is_empty()) {
         return Err(Cause::Inside { call: open.name.clone(), ranks: open.arrived.clone() });
@@ -208,8 +244,12 @@ fn by_elimination(dumps: &Dumps, open: &[OpenCall]) -> Result<Vec<Suspect>, Caus
     // Of several ranks without a dump, one may be waiting for another.
     let is_only_one_absent = dumps.job.processes.len() + 1 == dumps.job.world as usize;
     let absent = Vec::from_iter(absent);
-    match current().filter(|open| open.awaited() == absent).max_by_key(|open| open.arrived.len()) {
-        Some(open) if is_only_one_absent && absent.len() == 1 => {
+    let for_absent = Vec::from_iter(current().filter(|open| open.awaited() == absent));
+    // A rank whose dump was merely lost may wait in one of these calls like the others.
+    let never_came =
+        |logs: &Job| for_absent.iter().all(|open| logs::end_before(logs, dumps, open, absent[0]));
+    match for_absent.iter().max_by_key(|open| open.arrived.len()) {
+        Some(open) if is_only_one_absent && absent.len() == 1 && logs.is_some_and(never_came) => {
             let evidence = Evidence::NoDump { call: open.name.clone(), waiting: open.arrived.clone() };
             Ok(vec![Suspect::new(absent[0], evidence).with_stack_of(open.call)])
         }

@@ -1,9 +1,11 @@
 //! How far each rank had come when it wrote its dump. A dump may lack its oldest calls or all finished ones, so the
 //! absence of a call proves nothing by itself.
 
-use collbench_records::{Call, Counters, State};
+use std::collections::BTreeSet;
 
-use crate::join::{Job, Process};
+use collbench_records::{Call, Counters, Liveness, State};
+
+use crate::join::{Job, Process, needs_all};
 
 pub struct Dumps<'j, 'a> {
     pub job: &'j Job<'a>,
@@ -42,6 +44,27 @@ impl<'j, 'a> Dumps<'j, 'a> {
     /// Whether it left a dump, and waits for nobody.
     pub fn is_idle(&self, rank: u32) -> bool {
         self.job.index_of(rank).is_some_and(|index| self.unfinished[index].is_empty())
+    }
+
+    pub fn ranks_that_are(&self, liveness: Liveness) -> impl Iterator<Item = u32> {
+        let records = self.job.processes.iter().map(|process| process.record);
+        records.filter(move |record| record.liveness == liveness).filter_map(|record| record.rank)
+    }
+
+    /// The ranks that had not issued a call which another has finished. No single moment is like that.
+    pub fn outdated(&self) -> Vec<u32> {
+        let mut ranks = BTreeSet::new();
+        // Some versions count a batch of sends as a collective, on the ranks that take part.
+        for (index, group) in self.job.groups.iter().enumerate().filter(|(_, group)| !group.has_sends) {
+            let last_finished = |&process: &usize| {
+                let mut calls = self.job.processes[process].collectives(index).iter();
+                calls.rfind(|call| call.state == State::Completed && needs_all(call.operation))?.sequence
+            };
+            let Some(last) = group.processes.iter().filter_map(last_finished).max() else { continue };
+            let is_outdated = |&&rank: &&u32| matches!(self.progress(rank, index, last), Progress::NotIssued);
+            ranks.extend(group.members.iter().filter(is_outdated));
+        }
+        ranks.into_iter().collect()
     }
 
     pub fn progress(&self, rank: u32, group: usize, sequence: u64) -> Progress<'a> {

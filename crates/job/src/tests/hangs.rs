@@ -1,3 +1,4 @@
+use collbench_records::{Liveness, Record, Source, State};
 use fastrand::Rng;
 
 use super::made_up::{Fault, Layout, MadeUpJob, Recorder};
@@ -79,13 +80,80 @@ fn a_stopped_host_is_named_however_little_the_dumps_keep() {
 }
 
 #[test]
-fn a_dead_process_is_named_if_only_its_dump_is_lacking() {
+fn a_rank_is_not_named_because_only_its_dump_is_lacking() {
     for (case, layout, rank, mut random) in cases() {
         let mut dumps =
             MadeUpJob::play(layout, &[(rank, Fault::HostStops)], &mut random).dumps(Recorder::default());
         dumps.remove(rank as usize);
-        assert_eq!(suspects(&diagnose(dumps)), [(rank, Missing)], "{case}");
+        let diagnosis = diagnose(dumps);
+        assert_eq!(suspects(&diagnosis), [], "{case}");
+        assert!(matches!(diagnosis.hang.unwrap().cause, Cause::NoDumps(ranks) if ranks == [rank]), "{case}");
     }
+}
+
+const FOUR: Layout = Layout { tensor: 1, data: 4, stages: 1 };
+
+fn four_dumps(faults: &[(u32, Fault)]) -> Vec<Record> {
+    MadeUpJob::play(FOUR, faults, &mut Rng::with_seed(1)).dumps(Recorder::default())
+}
+
+#[test]
+fn a_rank_without_a_dump_is_named_if_its_log_ends_just_before_the_call() {
+    let named = |fault, lost_lines: usize| {
+        let mut records = four_dumps(&[(2, fault)]);
+        let mut logs = records.clone();
+        logs.iter_mut().for_each(|log| log.source = Source::NcclLog);
+        let kept = logs[2].calls.len() - lost_lines;
+        logs[2].calls.truncate(kept);
+        records.remove(2);
+        suspects(&diagnose([records, logs].concat()))
+    };
+    assert_eq!(named(Fault::HostStops, 0), [(2, Missing)]);
+    assert_eq!(named(Fault::HostStops, 4), []);
+    // Every rank has issued the call, as in a network fault.
+    assert_eq!(named(Fault::GpuStops, 0), []);
+}
+
+#[test]
+fn ranks_that_wait_no_longer_than_usual_are_not_stuck() {
+    use Liveness::{Moving, Stalled, Unknown};
+    let judged = |liveness: [Liveness; 4]| {
+        let mut dumps = four_dumps(&[(2, Fault::HostStops)]);
+        dumps.iter_mut().zip(liveness).for_each(|(dump, liveness)| dump.liveness = liveness);
+        let diagnosis = diagnose(dumps);
+        let is_assumed = diagnosis.notes.iter().any(|note| matches!(note, Note::NoWaitingTimes));
+        (diagnosis.hang.is_some(), suspects(&diagnosis), is_assumed)
+    };
+    assert_eq!(judged([Moving; 4]), (false, vec![], false));
+    assert_eq!(judged([Moving, Unknown, Unknown, Unknown]), (false, vec![], false));
+    assert_eq!(judged([Moving, Stalled, Moving, Moving]), (true, vec![(2, Missing)], false));
+    // It wrote its dump as it failed.
+    assert_eq!(judged([Unknown, Unknown, Moving, Unknown]), (true, vec![(2, Missing)], true));
+}
+
+#[test]
+fn a_dump_of_another_moment_gets_nobody_named() {
+    let mut dumps = four_dumps(&[]);
+    dumps[1] = four_dumps(&[(2, Fault::HostStops)]).remove(1);
+    dumps[1].calls.retain(|call| call.state == State::Completed);
+    dumps[1].groups.iter_mut().for_each(|group| group.counters = None);
+    dumps[0].calls.last_mut().unwrap().state = State::Scheduled;
+    dumps[3].calls.last_mut().unwrap().state = State::Scheduled;
+    let diagnosis = diagnose(dumps.clone());
+    assert!(diagnosis.hang.is_none() && diagnosis.suspects.is_empty(), "{diagnosis:?}");
+    dumps[0].liveness = Liveness::Stalled;
+    let diagnosis = diagnose(dumps);
+    assert_eq!(suspects(&diagnosis), []);
+    assert!(matches!(diagnosis.hang.unwrap().cause, Cause::Outdated(ranks) if ranks == [1]));
+}
+
+#[test]
+fn a_last_call_that_timed_out_is_a_hang_though_nobody_else_waits() {
+    let mut dumps = four_dumps(&[]);
+    dumps[3].calls.last_mut().unwrap().state = State::Scheduled;
+    assert!(diagnose(dumps.clone()).hang.is_none());
+    dumps[3].liveness = Liveness::Stalled;
+    assert_eq!(diagnose(dumps).headline(), "The job is stuck on rank 3.");
 }
 
 #[test]
@@ -126,8 +194,7 @@ fn no_healthy_rank_is_named_whatever_the_dumps_lack() {
         for fault in HANGS {
             let recorder = any_recorder(&mut random);
             let mut dumps = MadeUpJob::play(layout, &[(rank, fault)], &mut random).dumps(recorder);
-            // One lost dump is taken for a dead process, where nothing else explains the hang.
-            let count = if layout.ranks() > 2 && random.bool() { 2 } else { 0 };
+            let count = random.usize(..3.min(layout.ranks() as usize));
             let lost = random.choose_multiple(0..layout.ranks(), count);
             dumps.retain(|dump| !lost.contains(&dump.rank.unwrap()));
             let diagnosis = diagnose(dumps);
@@ -158,9 +225,7 @@ fn dumps_taken_one_by_one_from_a_running_job_name_nobody() {
         .dumps(Recorder { lacks_counters: true, ..Recorder::default() });
     for (rank, dump) in dumps.iter_mut().enumerate() {
         dump.calls.truncate(6 + 3 * rank);
-        dump.calls[3 + 3 * rank..]
-            .iter_mut()
-            .for_each(|call| call.state = collbench_records::State::Scheduled);
+        dump.calls[3 + 3 * rank..].iter_mut().for_each(|call| call.state = State::Scheduled);
     }
     let diagnosis = diagnose(dumps);
     assert!(diagnosis.hang.is_none() && diagnosis.suspects.is_empty(), "{diagnosis:?}");

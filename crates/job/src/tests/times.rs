@@ -1,6 +1,6 @@
 use collbench_analysis::verdict::Figures;
 use collbench_core::collective::Collective;
-use collbench_records::{Record, Records};
+use collbench_records::{Record, Records, Source};
 use fastrand::Rng;
 
 use super::made_up::{Fault, Layout, MadeUpJob, Recorder, STEPS};
@@ -176,4 +176,46 @@ fn the_page_aligns_ranks_whose_clocks_differ_and_keeps_names_as_text() {
         3,
         "each of the three calls has one place"
     );
+}
+
+#[test]
+fn cut_off_traces_say_nothing_of_a_step_and_yield_to_whole_records() {
+    let job = play(Layout { tensor: 1, data: 4, stages: 1 }, &[(1, Fault::Late(20_000.0))]);
+    let mut traces = job.traces();
+    traces.iter_mut().for_each(|trace| trace.is_cut_off = true);
+    // Kernels are not written in the order of their steps.
+    traces[2].calls.retain(|call| call.bytes == Some(4));
+    let diagnosis = diagnose(traces.clone());
+    assert_eq!((diagnosis.steps, suspects(&diagnosis)), (None, vec![]));
+    let diagnosis = diagnose([traces, job.dumps(TIMED)].concat());
+    assert_eq!((diagnosis.counted, suspects(&diagnosis)), (Some(Source::FlightRecorder), vec![(1, Late)]));
+}
+
+#[test]
+fn ranks_without_a_record_are_not_cleared() {
+    let mut traces = play(Layout { tensor: 1, data: 4, stages: 1 }, &[]).traces();
+    assert_eq!(diagnose(traces.clone()).headline(), "No rank stands out.");
+    traces.pop();
+    assert!(diagnose(traces).headline().ends_with("but one without a record may be late."));
+}
+
+#[test]
+fn a_dumps_last_calls_count_as_the_mean_one() {
+    let mut dumps = play(Layout { tensor: 1, data: 2, stages: 1 }, &[]).dumps(TIMED);
+    for dump in &mut dumps {
+        dump.calls.iter_mut().for_each(|call| call.duration_us = Some(10.0));
+        dump.calls.last_mut().unwrap().duration_us = None;
+    }
+    let calls = Vec::from_iter(diagnose(dumps).groups.into_iter().flat_map(|shape| shape.calls));
+    assert_eq!(Vec::from_iter(calls.iter().map(|calls| calls.total_us)), [Some(10.0 * STEPS as f64); 3]);
+}
+
+#[test]
+fn groups_whose_members_are_unknown_are_not_taken_for_data_parallel() {
+    let mut dump = play(Layout { tensor: 2, data: 2, stages: 1 }, &[]).dumps(TIMED).remove(0);
+    for group in &mut dump.groups[1..] {
+        (group.members, group.description) = (Default::default(), None);
+    }
+    let pairs = diagnose(vec![dump]).groups.into_iter().find(|shape| shape.ranks == 2).unwrap();
+    assert_eq!(pairs.parallelism, None);
 }

@@ -24,15 +24,13 @@ pub fn workload(name: &str, all: &Records) -> Result<Workload> {
     let sources = BTreeSet::from_iter(records.iter().map(|record| record.source));
     let jobs = Vec::from_iter(sources.into_iter().map(|source| Job::of(records, source, world)));
     let nodes = nccl_nodes(&jobs);
-    let Some((source, ranks)) = jobs
-        .iter()
-        .map(|job| (job.source, RankCalls::of_job(job, &nodes)))
-        .find(|(_, ranks)| !ranks.is_empty())
+    let Some((job, ranks)) =
+        jobs.iter().map(|job| (job, RankCalls::of_job(job, &nodes))).find(|(_, ranks)| !ranks.is_empty())
     else {
         return Err(why_no_calls(name, records));
     };
     let garbled =
-        garbled(records).into_iter().filter(|_| source == Source::NcclLog).map(|(path, count, first)| {
+        garbled(records).into_iter().filter(|_| job.source == Source::NcclLog).map(|(path, count, first)| {
             format!("{path}: {} could not be read, first line {first}.", counted(count, "call"))
         });
     let problems = all.problems.iter().map(|problem| format!("{}: {}.", problem.file, problem.message));
@@ -44,7 +42,10 @@ pub fn workload(name: &str, all: &Records) -> Result<Workload> {
         *most = if usage.count > most.count { usage } else { *most };
     }
     // The rank that waits least sets the job's pace.
-    let with_steps = ranks.iter().filter(|rank| rank.has_steps()).map(|rank| (rank.waiting_us(), rank));
+    let with_steps = ranks
+        .iter()
+        .filter(|rank| rank.has_steps() && !job.has_cut_steps())
+        .map(|rank| (rank.waiting_us(), rank));
     let pacing = with_steps.min_by(|a, b| a.0.total_cmp(&b.0));
     Ok(Workload {
         name: name.into(),

@@ -11,7 +11,7 @@ use std::io::{BufRead, BufReader, Read};
 use std::path::Path;
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
-use line::{Text, messages, time_in};
+use line::{Message, Text, messages, time_in};
 use process::{Process, version_in};
 pub use setup::{Fact, Plugin, Setup, Warning};
 
@@ -69,7 +69,7 @@ impl Log {
         };
         let messages = messages(line);
         for message in &messages {
-            let process = self.process(message.host, message.pid);
+            let process = self.process(message);
             if message.is_warning {
                 process.setup.warn(warning(message.text, message.before, true));
                 process.setup.note(message.text);
@@ -89,9 +89,10 @@ impl Log {
         }
     }
 
-    fn process(&mut self, host: &str, pid: u32) -> &mut Process {
+    fn process(&mut self, &Message { host, pid, text, .. }: &Message) -> &mut Process {
         let alike = self.processes.entry(pid).or_default();
-        let at = alike.iter().position(|it| it.host.as_deref() == Some(host)).unwrap_or_else(|| {
+        let latest = alike.iter().rposition(|it| it.host.as_deref() == Some(host));
+        let at = latest.filter(|&at| !alike[at].is_ended_by(text)).unwrap_or_else(|| {
             let mut process = Process::default();
             (process.host, process.setup.pid) = (Some(host.into()), Some(pid));
             alike.push(process);

@@ -31,11 +31,18 @@ pub struct Process {
 struct Communicator {
     group: Group,
     device: Option<u32>,
+    bus_id: Option<String>,
     is_complete: bool,
     collectives: u64,
 }
 
 impl Process {
+    /// Whether a message shows a new process with this one's number, as in a container that was restarted.
+    pub fn is_ended_by(&self, text: Text) -> bool {
+        // A process logs this once, before its first communicator.
+        text.lower.starts_with("cudadriverversion ") && self.setup.driver.is_some()
+    }
+
     /// `None` if it is a call's message, and cannot be read.
     pub fn note(&mut self, Message { text, device, .. }: &Message) -> Option<()> {
         if let Some((name, _)) = text.around(": opcount") {
@@ -67,6 +74,7 @@ impl Process {
         let at = self.position_of(address);
         let own = &mut self.communicators[at];
         own.device = text.value("cudadev").or(own.device).or(device);
+        own.bus_id = text.value("busid").or(own.bus_id.take());
         own.is_complete = text.has("init complete");
         let group = &mut own.group;
         group.size = text.value("nranks").unwrap_or(group.size);
@@ -147,10 +155,11 @@ impl Process {
         let empty =
             Record { host, nccl_version, setup: Some(setup.into()), ..Record::new(Source::NcclLog, path) };
         let (mut by_device, mut places) = (BTreeMap::new(), Vec::new());
-        for Communicator { group, device, .. } in communicators {
+        for Communicator { group, device, bus_id, .. } in communicators {
             let record = by_device.entry(device).or_insert_with(|| empty.clone());
             places.push((device, record.groups.len() as u32));
             record.groups.push(group);
+            record.bus_id = record.bus_id.take().or(bus_id);
         }
         for call in calls {
             let (device, group) = places[call.group.unwrap_or_default() as usize];

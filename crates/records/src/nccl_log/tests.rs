@@ -91,6 +91,24 @@ fn groups_that_only_have_the_same_size_give_no_rank() {
 }
 
 #[test]
+fn a_restart_is_another_run_even_with_the_same_process_numbers() {
+    let run = log(|_, line| {
+        format!("{}\n", line.replace("NCCL version 2.27.3+cuda12.9", "cudaDriverVersion 12040"))
+    });
+    let shorter =
+        String::from_iter(run.lines().filter(|line| !line.contains("Send")).map(|line| format!("{line}\n")));
+    for pid in [":4", ":5"] {
+        let earlier = shorter.replace("0x77", "0x66").replace(".x:4", &format!(".x{pid}"));
+        let records = read((earlier + &run).as_bytes());
+        let mut seen = Vec::from_iter(records.iter().map(|it| (it.is_of_other_run, it.rank, it.calls.len())));
+        seen.sort();
+        let expected = [(false, 2), (true, 1)]
+            .map(|(is_other, calls)| [0, 1, 2, 3].map(|rank| (is_other, Some(rank), calls)));
+        assert_eq!(seen, expected.concat(), "{pid}");
+    }
+}
+
+#[test]
 fn other_files_are_no_logs_and_a_warning_has_its_time() {
     assert_eq!(read(b"step 1, nccl is fine\n"), []);
     assert_eq!(read(b"PK\0\0a:1:1 [0] NCCL INFO Using network Socket\n"), []);

@@ -1,0 +1,72 @@
+//! Whether a rank was getting on when it wrote its dump, by its own clock.
+//!
+//! A dump has no time of writing. But PyTorch's watchdog retires a call soon after it ends, and writing a dump stamps
+//! the calls that have started or ended and are not yet retired. Those stamps are thus the time of writing.
+
+use super::Entry;
+use crate::{Liveness, State};
+
+/// How often the watchdog looks at its calls.
+const POLL_NS: i64 = 100_000_000;
+/// A rank has stalled if nothing ends for this long, and for this many times its longest earlier pause.
+const SHORTEST_STALL_NS: i64 = 1_000_000_000;
+const PAUSES_IN_A_STALL: i64 = 3;
+/// A job's first calls wait for communicators and compilers, so they do not set its pace.
+const WARM_UP_CALLS: u64 = 100;
+
+pub fn of(entries: &[Entry]) -> Liveness {
+    // Only the last entry of a batch has a state.
+    let batches = entries.chunk_by(|one, next| next.shares_number_with(one));
+    let calls = Vec::from_iter(batches.filter_map(<[Entry]>::last));
+    let first_unfinished = calls.iter().position(|call| call.state().is_unfinished());
+    // The watchdog retires an unfinished call only at its time-out.
+    if calls.iter().any(|call| call.retired && call.state().is_unfinished()) {
+        return Liveness::Stalled;
+    }
+    let Some(current) = first_unfinished.or(calls.len().checked_sub(1)) else { return Liveness::Unknown };
+    let Some(issued_ns) = calls[current].issued_ns() else { return Liveness::Unknown };
+
+    let retired_ns = calls.iter().filter_map(|call| call.retired_ns()).max().unwrap_or(issued_ns);
+    // A start that was noticed within a poll may have been noticed by a watchdog, long before the dump.
+    let stamp_of_dump = |call: &&Entry| match call.state() {
+        _ if call.retired => None,
+        State::Completed => known(call.time_discovered_completed_ns),
+        _ => known(call.time_discovered_started_ns).filter(|ns| ns - retired_ns > POLL_NS),
+    };
+    let written_ns = calls.iter().filter_map(stamp_of_dump).max();
+    let latest_ns =
+        calls.iter().filter_map(|call| call.issued_ns()).chain(written_ns).fold(retired_ns, i64::max);
+
+    let timeout_ns = known(calls[current].timeout_ms).map_or(i64::MAX, |ms| ms.saturating_mul(1_000_000));
+    let stall_ns =
+        longest_pause_ns(&calls[..=current]).saturating_mul(PAUSES_IN_A_STALL).max(SHORTEST_STALL_NS);
+    let is_overdue = latest_ns - issued_ns.max(retired_ns) > stall_ns || latest_ns - issued_ns >= timeout_ns;
+    match (is_overdue, first_unfinished, written_ns) {
+        (true, Some(_), _) => Liveness::Stalled,
+        (false, _, Some(_)) => Liveness::Moving,
+        _ => Liveness::Unknown,
+    }
+}
+
+/// The longest that a call took to be retired, or to be followed by the next.
+fn longest_pause_ns(calls: &[&Entry]) -> i64 {
+    let warm_up = calls[..calls.len() / 2].partition_point(|call| call.record_id < WARM_UP_CALLS);
+    let pause_ns =
+        |pair: &[&Entry]| Some(pair[0].retired_ns().max(pair[1].issued_ns())? - pair[0].issued_ns()?);
+    calls[warm_up..].windows(2).filter_map(pause_ns).max().unwrap_or(0)
+}
+
+/// JSON has 0 for an unknown time.
+fn known(time: Option<i64>) -> Option<i64> {
+    time.filter(|time| *time > 0)
+}
+
+impl Entry<'_> {
+    pub(super) fn issued_ns(&self) -> Option<i64> {
+        known(self.time_created_ns)
+    }
+
+    fn retired_ns(&self) -> Option<i64> {
+        known(self.time_discovered_completed_ns).filter(|_| self.retired)
+    }
+}
