@@ -237,12 +237,7 @@ fn how_to_apply(advice: &Recommendation, site: &SiteFile, dir: Option<&Path>) ->
     let mut text = match files::foreign_processor(advice) {
         _ if advice.keeps_defaults() && advice.env.is_baseline() => String::new(),
         _ if !advice.is_for_nccl() => {
-            let limit = format!(" --channels {}", count_or_auto(advice.max_nchannels));
-            let rules =
-                if has_rules { format!(" --tuner {}", path(files::RULES_FILE)) } else { String::new() };
-            format!(
-                "To run the native engine with this:\n  collbench sweep --engine native --algorithms auto{limit}{rules}\n"
-            )
+            format!("To run the native engine with this:\n  {}\n", files::native_command(advice, &dir))
         }
         Some(processor) if has_rules => format!(
             "No plugin was written: the measured hosts are {processor}, where one from this {} build would not load. \

@@ -96,6 +96,8 @@ impl Recorder {
             (true, false) => Ok(Vec::new()),
         };
         sent.iter().flatten().for_each(&mut warn);
+        // A search's folder shows only now that it has ended.
+        let run = if self.writer.info().plan.is_search() { Run::open(self.writer.dir()) } else { run };
         // The rows are safe by now, so a failure is only a warning.
         let reported = run.and_then(|run| self.write_report(run));
         reported

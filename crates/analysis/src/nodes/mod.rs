@@ -92,7 +92,7 @@ pub struct Finding {
     pub nodes: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Clone, Debug, Serialize)]
 pub struct SlowPair {
     pub hosts: Vec<String>,
     pub rail: Option<u32>,
@@ -185,7 +185,7 @@ impl Finding {
 }
 
 impl SlowPair {
-    fn worst_of(mut pairs: Vec<&Score>) -> Vec<Self> {
+    pub(crate) fn worst_of(mut pairs: Vec<&Score>) -> Vec<Self> {
         pairs.sort_by(|a, b| a.speed().total_cmp(&b.speed()));
         let of = |pair: &Score| Self {
             hosts: pair.location.nodes.clone(),

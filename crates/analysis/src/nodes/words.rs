@@ -132,7 +132,9 @@ fn usual_state(groups: &[&Score]) -> String {
 pub fn of_slow_pair(pair: &Score) -> String {
     let rail = pair.location.rail.map_or(String::new(), |rail| format!(" on rail {rail}"));
     let best = pair.busbw_gb_s.map_or(String::new(), |gb_s| format!(", and {gb_s:.2} GB/s at best"));
-    format!("{}{rail}{best}", state(&[pair]))
+    let speed =
+        if pair.is_bad() { state(&[pair]) } else { format!("{:.0}% of the median", 100.0 * pair.speed()) };
+    format!("{speed}{rail}{best}")
 }
 
 pub fn of_leader(location: &Location, ratio: f64, only_in: Scope) -> String {

@@ -1,8 +1,14 @@
 //! What the page takes from `tune`'s recommendation.
 
-use collbench_run::Axis;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use collbench_core::settings;
+use collbench_run::{Axis, Run};
 use serde::Serialize;
 
+use super::data::ChartPoint;
+use crate::tune::files::{self, shell_word};
 use crate::tune::{CurvePoint, Gain, MscclWin, Recommendation};
 use crate::wording::phrase;
 
@@ -11,6 +17,8 @@ use crate::wording::phrase;
 pub struct LimitCurve {
     curve: Vec<CurvePoint>,
     chosen: Option<u32>,
+    /// Whether anything is advised, if only to keep the defaults.
+    is_advised: bool,
     /// Whether a workload weighted the sizes.
     is_weighted: bool,
 }
@@ -20,9 +28,54 @@ impl LimitCurve {
         Self {
             curve: advice.curve.clone(),
             chosen: advice.max_nchannels,
+            is_advised: advice.inconclusive.is_none() && advice.wrong_defaults.is_none(),
             is_weighted: advice.basis.workload.is_some(),
         }
     }
+}
+
+/// Of the sources with the advice's engine, version and variables, the one with the most cells.
+pub fn source(advice: &Recommendation, points: &[ChartPoint]) -> Option<usize> {
+    let advised = (advice.basis.engine, &advice.basis.nccl_version, &advice.env);
+    let mut cells = BTreeMap::<usize, usize>::new();
+    for ChartPoint { row, source, .. } in points {
+        if (row.cell.engine, &row.cell.nccl_version, &row.cell.env) == advised {
+            *cells.entry(*source).or_default() += 1;
+        }
+    }
+    cells.into_iter().rev().max_by_key(|&(_, cells)| cells).map(|(source, _)| source)
+}
+
+/// The shell's lines that apply the advice, in the folder where the report was made. Empty if nothing is to change.
+pub fn commands(advice: &Recommendation, runs: &[Run]) -> String {
+    if advice.keeps_defaults() && advice.env.is_baseline() {
+        return String::new();
+    }
+    let stored = stored_files(advice, runs);
+    let mut lines = Vec::from_iter((advice.has_rules() && stored.is_none()).then(|| {
+        let runs = Vec::from_iter(runs.iter().map(|run| shell_word(&run.name()))).join(" ");
+        format!("collbench tune {runs} --out {}", files::FOLDER)
+    }));
+    let dir = stored.unwrap_or_else(|| files::FOLDER.into());
+    if advice.is_for_nccl() {
+        let env = advice.env.0.iter().map(|(name, value)| (name.as_str(), shell_word(value)));
+        let limits = advice.limit_variables().into_iter().map(|(name, count)| (name, count.to_string()));
+        let plugin = shell_word(&dir.join(files::PLUGIN_FILE).display().to_string());
+        let plugin =
+            advice.has_rules().then(|| (settings::TUNER_PLUGIN, format!("\"$(realpath -e {plugin})\"")));
+        lines.extend(env.chain(limits).chain(plugin).map(|(name, value)| format!("export {name}={value}")));
+    } else {
+        lines.push(files::native_command(advice, &dir));
+    }
+    lines.join("\n")
+}
+
+/// Where a search left the files of its advice, which the rows alone would not give again.
+fn stored_files(advice: &Recommendation, runs: &[Run]) -> Option<PathBuf> {
+    let run = runs.first().filter(|_| advice.confirmation.is_some() || advice.basis.workload.is_some())?;
+    let is_file = Run::is_data_file(run.path());
+    let folder = if is_file { run.path().parent().unwrap_or(Path::new("")) } else { run.path() };
+    Some(folder.join(files::FOLDER))
 }
 
 /// Those that are known and apply, each with its caption.

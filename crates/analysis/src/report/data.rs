@@ -16,6 +16,8 @@ pub struct ChartData<'a> {
     /// Each as its axes and their values in words.
     workloads: Vec<Vec<(&'static str, String)>>,
     sources: Vec<String>,
+    /// The one that the recommendation is for.
+    pub advised_source: Option<usize>,
     /// Each as its values of the axes that are settings.
     settings: Vec<Vec<String>>,
     /// The algorithm, protocol and channel count that ran, where known.
@@ -34,6 +36,7 @@ pub struct ChartData<'a> {
 pub struct ChartPoint<'a> {
     pub run: usize,
     pub row: &'a Row,
+    /// What `tune` judges by: beside a product, the time for both.
     pub timing: Timing,
     /// Indices into the lists above.
     pub workload: usize,
@@ -57,7 +60,7 @@ impl<'a> ChartData<'a> {
             .flat_map(|(index, run)| slowest(&run.rows).into_iter().map(move |row| (index, row)))
         {
             // A logarithmic axis has no place for nothing.
-            let Some(timing) = row.timing.filter(|timing| timing.median_us > 0.0 && row.cell.bytes > 0)
+            let Some(timing) = row.cost().filter(|timing| timing.median_us > 0.0 && row.cell.bytes > 0)
             else {
                 continue;
             };
@@ -72,15 +75,18 @@ impl<'a> ChartData<'a> {
                 run,
                 row,
                 timing,
-                workload: workloads.index(workload),
+                workload: workloads.index((workload, row.overlap.map(|overlap| overlap.shape.to_string()))),
                 source: sources.index((run, source)),
                 setting: settings.index(setting),
                 used: used.index(ran),
                 repeats: 1,
             });
         }
-        let in_words = |axes: Axes| {
-            Vec::from_iter(axes.iter().map(|(axis, value)| (axis.name(), phrase([(*axis, value.as_str())]))))
+        let has_products = points.iter().any(|point| point.row.overlap.is_some());
+        let in_words = |(axes, product): (Axes, Option<String>)| {
+            let axes = axes.iter().map(|(axis, value)| (axis.name(), phrase([(*axis, value.as_str())])));
+            let overlap = product.map_or("alone".into(), |shape| format!("beside {shape}"));
+            Vec::from_iter(axes.chain(has_products.then_some(("overlap", overlap))))
         };
         Self {
             workloads: workloads.into_values().map(in_words).collect(),
@@ -121,6 +127,9 @@ fn source_labels(sources: &[(usize, Axes)], names: &[String]) -> Vec<String> {
         };
         let own = phrase(axes.iter().filter(differs).map(|(axis, value)| (*axis, value.as_str())));
         let own = own.replace("nccl, ", "NCCL ");
+        let is_baseline =
+            axes.iter().filter(differs).any(|(axis, value)| *axis == Axis::Env && value.is_empty());
+        let own = if own.is_empty() && is_baseline { "no swept variable".into() } else { own };
         match (own.is_empty(), names.len()) {
             (true, _) => names[*run].clone(),
             (false, 1) => own,
@@ -155,8 +164,9 @@ impl Serialize for ChartPoint<'_> {
         let Self { row, timing, workload, source, setting, used, repeats, .. } = *self;
         let (low_us, high_us) = timing.interval_us().map(|(low, high)| (low as f32, high as f32)).unzip();
         let busbw_gb_s = row.bus_bandwidth().map(|bytes_s| (bytes_s / 1e9) as f32);
+        let alone_us = row.overlap.and(row.timing).map(|alone| alone.median_us as f32);
         let place = (workload, source, setting, used, row.cell.number, row.cell.bytes);
-        (place, (timing.median_us as f32, low_us, high_us, busbw_gb_s, timing.samples, repeats))
+        (place, (timing.median_us as f32, low_us, high_us, busbw_gb_s, timing.samples, repeats, alone_us))
             .serialize(serializer)
     }
 }

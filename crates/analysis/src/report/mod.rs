@@ -3,6 +3,7 @@
 
 mod advice;
 mod data;
+mod differences;
 mod nodes;
 mod runs;
 mod steps;
@@ -15,13 +16,13 @@ use collbench_core::Result;
 use collbench_core::collective::names::counted;
 use collbench_run::Run;
 
-use crate::compare::{Comparison, compare};
 use crate::explain::{Suspect, explain};
 use crate::nodes::Checkup;
 use crate::tune::Recommendation;
 use crate::verdict::{self, Assessment, Figures};
 use crate::wording::size_range;
 use data::ChartData;
+use differences::Differences;
 
 /// plotly.js, gzipped and in base64 by `build.rs`.
 const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js.gz.base64"));
@@ -29,6 +30,8 @@ const PLOTLY: &str = include_str!(concat!(env!("OUT_DIR"), "/plotly.js.gz.base64
 pub const STYLE: &str = include_str!("page/style.css");
 const SCRIPT: &str = concat!(
     include_str!("page/model.js"),
+    include_str!("page/view.js"),
+    include_str!("page/save.js"),
     include_str!("page/plot.js"),
     include_str!("page/curves.js"),
     include_str!("page/choices.js"),
@@ -50,8 +53,7 @@ pub struct Page<'a> {
     suspects: Vec<Vec<Suspect>>,
     assessments: Vec<Assessment<'a>>,
     recommendation: Result<Recommendation>,
-    /// Of two runs, or of the two NCCL versions in one, if they have a cell in common.
-    comparison: Option<Comparison>,
+    differences: Vec<Differences>,
     data: ChartData<'a>,
     /// What had to be left out.
     pub warnings: Vec<String>,
@@ -84,13 +86,10 @@ impl<'a> Page<'a> {
             suspects.push(found);
         }
         data.limits = recommendation.as_ref().ok().map(advice::LimitCurve::of);
+        data.advised_source = recommendation.as_ref().ok().and_then(|it| advice::source(it, &data.points));
         data.matrices = nodes::matrices(&checkups, &names);
-        let comparison = match runs {
-            [first] | [first, _] => compare(first, runs.get(1), &Default::default()).ok(),
-            _ => None,
-        };
-        let comparison = comparison.filter(|comparison| comparison.shared_cells > 0);
-        Ok(Self { runs, names, checkups, suspects, assessments, recommendation, comparison, data, warnings })
+        let differences = Differences::all(runs, &names);
+        Ok(Self { runs, names, checkups, suspects, assessments, recommendation, differences, data, warnings })
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {

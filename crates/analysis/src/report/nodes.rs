@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_run::{Split, Status};
 use serde::Serialize;
 
-use crate::nodes::{Checkup, Finding, Health, Score, Table};
+use crate::nodes::{Checkup, Finding, Health, Score, SlowPair, Table};
 
 /// The pairs of one split under one engine, with each node alone on the diagonal.
 #[derive(Serialize)]
@@ -17,10 +17,22 @@ pub struct PairMatrix {
     squares: Vec<Square>,
 }
 
-/// Its two nodes' indices, its slowest rail if it has rails, the share of the median, the best GB/s, and what went
-/// wrong. `page/nodes.js` has the same order.
+/// Its two nodes' indices, its slowest rail if it has rails, the share of the median, the best GB/s, what went
+/// wrong, and whether it counts as slow. `page/nodes.js` has the same order.
 #[derive(Serialize)]
-struct Square(usize, usize, Option<u32>, Option<f32>, Option<f32>, Option<Status>);
+struct Square(usize, usize, Option<u32>, Option<f32>, Option<f32>, Option<Status>, bool);
+
+/// Those that the findings only count, or else the slowest of all that have a time.
+pub fn slowest_pairs(checkup: &Checkup) -> Vec<SlowPair> {
+    if !checkup.slowest_pairs.is_empty() {
+        return checkup.slowest_pairs.clone();
+    }
+    let tables = || checkup.tables.iter().filter(|table| table.split.has_rounds());
+    // NCCL's, if it ran, as for the findings.
+    let engine = tables().map(|table| table.engine).max();
+    let scores = tables().filter(|table| Some(table.engine) == engine).flat_map(|table| &table.scores);
+    SlowPair::worst_of(scores.filter(|it| it.ratio.is_some() && it.fault.is_none()).collect())
+}
 
 pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
     let mut matrices = Vec::new();
@@ -29,10 +41,12 @@ pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
         let is_bad = |node: &String| bad.contains(node.as_str());
         let sets =
             checkup.findings.iter().map(|it| &it.sets[..]).find(|sets| !sets.is_empty()).unwrap_or_default();
+        // Without a finding, a pair that may be slow is taken for noise.
+        let slow_from = if checkup.findings.is_empty() { Health::Severe } else { Health::Slow };
         for pairs in checkup.tables.iter().filter(|table| table.split.has_rounds()) {
             let alone =
                 checkup.tables.iter().filter(|it| (it.engine, it.split) == (pairs.engine, Split::Node));
-            let (nodes, squares) = squares(alone.chain([pairs]), sets);
+            let (nodes, squares) = squares(alone.chain([pairs]), sets, slow_from);
             let run = if names.len() > 1 { format!("{name}: ") } else { String::new() };
             let name = format!("{run}{}, {}", pairs.engine, pairs.split);
             matrices.push(PairMatrix { name, bad: nodes.iter().map(is_bad).collect(), nodes, squares });
@@ -44,6 +58,7 @@ pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
 fn squares<'a>(
     tables: impl Iterator<Item = &'a Table<'a>>,
     sets: &[Vec<String>],
+    slow_from: Health,
 ) -> (Vec<String>, Vec<Square>) {
     let scores = Vec::from_iter(tables.flat_map(|table| &table.scores));
     let set_of = BTreeMap::from_iter(
@@ -73,6 +88,7 @@ fn squares<'a>(
             ratio,
             busbw_gb_s,
             it.fault.or(is_lost.then_some(Status::Failed)),
+            it.health >= slow_from,
         )
     };
     (nodes.iter().map(|&(.., node)| node.into()).collect(), worst.into_iter().map(square).collect())

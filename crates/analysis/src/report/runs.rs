@@ -5,8 +5,9 @@ use std::path::Path;
 
 use collbench_core::collective::Backend;
 use collbench_core::collective::names::counted;
-use collbench_run::{Axis, Engine, Row, Run, Status};
+use collbench_run::{Axis, Engine, Row, Run, Split, Status};
 
+use crate::tune::files::shell_word;
 use crate::wording::{hosts, phrase, size_range};
 
 /// As few of each path's last parts as tell the runs apart, since a page that is passed on needs no more.
@@ -38,15 +39,15 @@ pub fn facts(run: &Run) -> Vec<String> {
         (_, Some(version)) if version.starts_with("rccl") => version.replace('-', " ").to_uppercase(),
         (_, version) => format!("NCCL {}", version.unwrap_or_default()).trim_end().into(),
     };
-    let shape = |(ranks, nodes): (u32, u32)| {
-        format!("{} on {}", counted(ranks as usize, "rank"), counted(nodes as usize, "node"))
-    };
     let gpus = run.info.devices.iter().filter(|device| device.ordinal.is_some());
     let facts = [
         distinct(cells().map(|cell| (cell.engine, cell.nccl_version.as_deref())), engine),
-        distinct(cells().map(|cell| (cell.ranks, cell.nodes)), shape),
+        shapes(run.rows.iter().filter(|row| row.cell.split == Split::None)),
+        groups(run),
         distinct(gpus.map(|device| &device.name), String::clone),
         match run.info.cells as usize {
+            // A search sets out to measure only a part of its grid.
+            _ if run.info.plan.is_search() => format!("a search of {}", counted(run.rows.len(), "cell")),
             planned if planned > run.rows.len() => format!("{} of {planned} planned cells", run.rows.len()),
             _ => counted(run.rows.len(), "cell"),
         },
@@ -55,17 +56,35 @@ pub fn facts(run: &Run) -> Vec<String> {
     facts.into_iter().filter(|fact| !fact.is_empty()).collect()
 }
 
+fn shapes<'a>(rows: impl Iterator<Item = &'a Row>) -> String {
+    distinct(rows.map(|row| (row.cell.ranks, row.cell.nodes)), |(ranks, nodes)| {
+        format!("{} on {}", counted(ranks as usize, "rank"), counted(nodes as usize, "node"))
+    })
+}
+
+/// What its splits cover, and their groups' shapes. Empty without a split.
+fn groups(run: &Run) -> String {
+    let rows = || run.rows.iter().filter(|row| row.cell.split != Split::None);
+    match (shapes(rows()), BTreeSet::from_iter(rows().flat_map(|row| &row.location.nodes)).len()) {
+        (shapes, _) if shapes.is_empty() => shapes,
+        (shapes, 0) => format!("groups of {shapes}"),
+        (shapes, nodes) => format!("{}, in groups of {shapes}", counted(nodes, "node")),
+    }
+}
+
 /// What limits the worth of its figures.
 pub fn cautions(run: &Run) -> Vec<&'static str> {
     let timed = || run.rows.iter().filter_map(|row| Some((row, row.timing?)));
+    let lone = run.rows.iter().filter(|row| row.cell.ranks == 1).count();
     let cautions = [
         (run.rows.iter().any(|row| row.cell.backend == Backend::Cpu), "Ran on the CPU"),
         (run.info.shared_gpu, "Ranks shared a GPU: no link is measured"),
         (run.info.virtual_nodes, "Virtual nodes on one host"),
-        (run.rows.iter().any(|row| row.cell.ranks == 1), "One rank: no communication is measured"),
+        (lone > 0 && lone == run.rows.len(), "One rank: no communication is measured"),
+        (lone > 0 && lone < run.rows.len(), "Some cells have one rank, and measure no communication"),
         (timed().any(|(_, timing)| timing.interval_us().is_none()), "Times without intervals"),
         (timed().any(|(row, _)| row.wrong.is_none()), "Some results were not checked"),
-        (run.is_unfinished(), "The sweep did not finish"),
+        (run.is_unfinished() && !run.missing.is_empty(), "The sweep did not finish"),
     ];
     cautions.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
 }
@@ -123,11 +142,15 @@ fn setting(row: &Row) -> String {
     }
 }
 
+/// As a shell takes it. Empty if it is not known.
+pub fn command(run: &Run) -> String {
+    Vec::from_iter(run.info.command.iter().map(|word| shell_word(word))).join(" ")
+}
+
 /// Each term and its value.
 pub fn details(Run { info, .. }: &Run) -> Vec<(String, String)> {
     let mut lines = vec![
-        ("Command".to_owned(), info.command.join(" ")),
-        ("Id".into(), info.id.clone()),
+        ("Id".to_owned(), info.id.clone()),
         ("Hosts".into(), info.hosts.join(", ")),
         ("Transports".into(), info.transports.join(", ")),
     ];

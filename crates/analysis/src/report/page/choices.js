@@ -11,18 +11,33 @@ function lossLevel(loss) {
   return above - 1 + (loss - LOSS_TICKS[above - 1]) / (LOSS_TICKS[above] - LOSS_TICKS[above - 1]);
 }
 
-function drawMap(shown) {
+const lossText = (loss) => (loss === 0 ? "best" : loss < 1 ? `+${(100 * loss).toFixed(0)}%` : `${(1 + loss).toFixed(1)}×`);
+
+// The best and the defaults are taken from `all`, whatever the filters hide.
+function drawChoices(all) {
+  const shown = all.filter(isShown);
+  byId("choices").hidden = shown.length === 0;
+  if (shown.length === 0) return;
+  const best = new Map(fastestBySize(all).map((point) => [point.bytes, point]));
+  const lossOf = (point) => point.time / best.get(point.bytes).time - 1;
+  byId("choices-caveat").hidden = shown.length === all.length;
+  byId("map").parentElement.hidden = best.size === all.length;
+  if (best.size < all.length) drawMap(shown, lossOf);
+  drawBest(shown, all, lossOf);
+}
+
+function drawMap(shown, lossOf) {
+  byId("map-title").textContent = `What each channel count loses against the best${shown[0].alone === null ? "" : " time for both"}`;
   const columns = bySize(shown);
   const counts = valuesOf(shown, "channels");
   // For each channel count and size: the fastest point, and its loss against the best of that size.
   const grid = counts.map((count) =>
     columns.map((candidates) => {
       const point = candidates.find((candidate) => candidate.channels === count);
-      return point && { point, loss: point.time / candidates[0].time - 1 };
+      return point && { point, loss: lossOf(point) };
     }),
   );
   const each = (value) => grid.map((line) => line.map((cell) => (cell ? value(cell) : null)));
-  const lossText = (loss) => (loss === 0 ? "best" : loss < 1 ? `+${(100 * loss).toFixed(0)}%` : `${(1 + loss).toFixed(1)}×`);
   const room = (byId("map").clientWidth - 160) / columns.length;
   const label = ({ point, loss }) => {
     const choice = literal(point.algorithm === "auto" ? ranText(point).split(",")[0] || "auto" : pairText(point));
@@ -46,7 +61,8 @@ function drawMap(shown) {
   };
   byId("map").style.height = `${Math.min(640, Math.max(130, 40 + 40 * counts.length))}px`;
   const yaxis = { title: { text: "channels", standoff: 6 }, tickvals: [...counts.keys()], ticktext: counts, showgrid: false };
-  plot("map", [map], { xaxis: columnAxis("map", columns.map(([best]) => best.bytes)), yaxis });
+  const rows = () => grid.flat().filter(Boolean).map(({ point, loss }) => ({ ...cellColumns(point), loss_percent: 100 * loss }));
+  plot("map", [map], { xaxis: columnAxis("map", columns.map(([best]) => best.bytes)), yaxis: { ...yaxis, fixedrange: true } }, { rows });
 }
 
 // Settings that ran alike are one choice.
@@ -59,17 +75,8 @@ function ties([best, ...others]) {
   return tied.size;
 }
 
-function timelineButton(point) {
-  const onclick = () => {
-    byId("cell").value = point.index;
-    draw();
-    byId("timelines").scrollIntoView();
-  };
-  return data.timelines[point.index] ? element("button", { type: "button", onclick }, "timeline") : "";
-}
-
-// The defaults are the baseline whatever the filters hide.
-function drawBest(shown, all) {
+function drawBest(shown, all, lossOf) {
+  const [isNarrowed, hasProduct] = [shown.length < all.length, all[0].alone !== null];
   const defaults = new Map(all.filter((point) => point.isDefault).map((point) => [point.bytes, point]));
   const own = (best) => defaults.get(best.bytes);
   const gain = (best) => {
@@ -81,15 +88,16 @@ function drawBest(shown, all) {
   // A heading, whether it is one of numbers, and a field from the candidates of a size.
   const columns = [
     ["Size", true, ([best]) => sizeText(best.bytes)],
-    ["Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
-    ["Time (µs)", true, ([best]) => figure(best.time)],
+    [isNarrowed ? "Fastest shown" : "Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
+    ["Against the best", true, ([best]) => (isNarrowed ? lossText(lossOf(best)) : "")],
+    [hasProduct ? "Time for both (µs)" : "Time (µs)", true, ([best]) => figure(best.time)],
     ["Interval", true, ([best]) => intervalText(best)],
-    ["Bus GB/s", true, ([best]) => figure(best.busbw)],
+    ["Bus GB/s", true, ([best]) => (hasProduct ? "" : figure(best.busbw))],
     ["Ties", true, ties],
     ["The defaults ran", false, ([best]) => (own(best) ? ranText(own(best)) : "")],
     ["Their time", true, ([best]) => (own(best) ? figure(own(best).time) : "")],
     ["Gain", true, ([best]) => (own(best) ? gain(best) : "")],
-    ["", false, ([best]) => timelineButton(best)],
+    ["", false, ([best]) => (data.timelines[best.index] ? button("timeline", () => goToTimeline(best)) : "")],
   ];
   const sizes = bySize(shown);
   const rows = sizes.slice(0, MOST_TABLE_ROWS).map((candidates) => columns.map(([, , field]) => field(candidates)));

@@ -22,6 +22,7 @@ function linesOf(all, grouping) {
   const names = [...new Set(all.map(name))].filter((each) => each !== "defaults").sort(inOrder);
   const sources = valuesOf(all, "source");
   const tuned = new Set(all.filter((point) => !point.isDefault).map((point) => point.source));
+  const narrowed = new Set(all.filter((point) => !isShown(point)).map((point) => point.source));
   const colours = palette();
   const style = (point) => {
     const [source, index] = [sources.indexOf(point.source), names.indexOf(name(point))];
@@ -29,8 +30,9 @@ function linesOf(all, grouping) {
     if (point.isDefault) return [colour("ink"), source];
     return [colours[index % colours.length], sources.length > 1 ? source : Math.floor(index / colours.length)];
   };
-  const label = (point) => (sources.length > 1 ? `${data.sources[point.source]}: ${name(point)}` : name(point));
   const shown = all.filter(isShown);
+  const isNarrowed = (point) => grouping === "source" && !point.isDefault && narrowed.has(point.source);
+  const label = (point) => `${sources.length > 1 ? `${data.sources[point.source]}: ` : ""}${name(point)}${isNarrowed(point) ? " shown" : ""}`;
   const lines = [...groupBy(shown, label)].map(([text, members]) => {
     const [color, dash] = style(members[0]);
     const { source, isDefault } = members[0];
@@ -48,6 +50,7 @@ function curve(line, scale) {
   const array = line.points.map((point, index) => Math.max(...ends(point)) - y[index]);
   const arrayminus = line.points.map((point, index) => y[index] - Math.min(...ends(point)));
   return {
+    name: literal(line.text),
     x: line.points.map((point) => point.bytes),
     y,
     error_y: { array, arrayminus, color: line.color, thickness: 1, width: 0 },
@@ -55,27 +58,45 @@ function curve(line, scale) {
     line: { color: line.color, dash: DASHES[line.dash][0], width: line.isDefault ? 2.2 : 1.7 },
     marker: { size: 5, symbol: SYMBOLS[line.dash] },
     zorder: Number(line.isDefault),
-    text: line.points.map((point) => hover(describe(point))),
-    hoverinfo: "text",
+    customdata: line.points.map((point) => point.index),
+    hoverinfo: "none",
   };
 }
 
-function legendEntry(line, index, lines) {
+function lineLabel(line) {
   const entry = element("span");
   const stroke = `stroke="${line.color}" stroke-width="2.5" stroke-dasharray="${DASHES[line.dash][1]}"`;
   entry.innerHTML = `<svg width="24" height="8" aria-hidden="true"><path d="M0 4H24" ${stroke}/></svg>`;
   entry.append(line.text);
+  return entry;
+}
+
+function legendEntry(line, index, lines) {
   const fade = (opacity) => {
     const opacities = lines.map((_, other) => (other === index ? 1 : opacity));
     for (const id of ["latency", "bandwidth"]) Plotly.restyle(id, { opacity: opacities });
   };
-  return Object.assign(entry, { onmouseenter: () => fade(0.15), onmouseleave: () => fade(1) });
+  return Object.assign(lineLabel(line), { onmouseenter: () => fade(0.15), onmouseleave: () => fade(1) });
 }
 
-// Labels at 1, 2 and 5 times a power of ten, or at the powers alone over a wide range.
+// The point under the pointer, and every line's value at its size, with the fastest first.
+function showReadout(point, lines, valueText, { clientX, clientY }) {
+  const atSize = lines.map((line) => [line, line.points.find((each) => each.bytes === point.bytes)]).filter(([, own]) => own);
+  const entry = ([line, own]) => element("div", { className: own === point ? "pointed" : "" }, lineLabel(line), element("span", {}, valueText(own)));
+  const entries = atSize.sort(([, a], [, b]) => a.time - b.time).map(entry);
+  const list = element("div", { className: "lines" }, ...(entries.length > 1 ? entries : []));
+  list.style.columnCount = Math.ceil(entries.length / 30);
+  const box = Object.assign(byId("readout"), { hidden: false });
+  box.replaceChildren(...describe(point).map((text) => element("p", {}, text)), list);
+  const left = clientX < innerWidth / 2 ? clientX + 20 : clientX - 20 - box.offsetWidth;
+  box.style.left = `${Math.max(0, Math.min(left, innerWidth - box.offsetWidth))}px`;
+  box.style.top = `${Math.max(0, Math.min(clientY + 20, innerHeight - box.offsetHeight))}px`;
+}
+
+// Labels at 1, 2 and 5 times a power of ten, or at the powers alone over a wide range. Over a narrow one Plotly chooses.
 function timeAxis(times) {
   const decades = Math.log10(times.reduce((a, b) => Math.max(a, b), 0) / times.reduce((a, b) => Math.min(a, b), Infinity));
-  if (!(decades > 0.7)) return { type: "linear" };
+  if (!(decades > 0.7) || view.zoom.has("latency-y")) return { type: "log", tickformat: ",~r" };
   const steps = decades > 3.5 ? [1] : [1, 2, 5];
   const ticks = Array.from({ length: 12 }, (_, power) => steps.map((step) => step * 10 ** (power - 3))).flat();
   return { type: "log", tickvals: ticks, ticktext: ticks.map((tick) => tick.toLocaleString("en")) };
@@ -92,10 +113,16 @@ function drawCurves(all) {
   const sizes = valuesOf(drawn, "bytes");
 
   byId("legend").replaceChildren(...lines.map(legendEntry));
-  const times = lines.map((line) => curve(line, (_, time) => time));
-  plot("latency", times, { xaxis: sizeAxis("latency", sizes), yaxis: timeAxis(drawn.map((point) => point.time)) });
-  const rates = lines.map((line) => curve(line, (point, time) => (point.busbw * point.time) / time));
-  plot("bandwidth", rates, { xaxis: sizeAxis("bandwidth", sizes), yaxis: { rangemode: "tozero" } });
+  const hasProduct = all[0].alone !== null;
+  byId("latency-title").textContent = hasProduct ? "Time for both, the call and the product (µs)" : "Time of one operation (µs)";
+  byId("bandwidth-title").textContent = `Bus bandwidth${hasProduct ? " of the same calls alone" : ""} (GB/s)`;
+  const rows = () => lines.flatMap((line) => line.points.map((point) => ({ line: line.text, ...cellColumns(point) })));
+  const chart = (id, unit, scale, yaxis) => {
+    const onHover = (index, event) => showReadout(points[index], lines, (point) => `${figure(scale(point, point.time))} ${unit}`, event);
+    plot(id, lines.map((line) => curve(line, scale)), { xaxis: sizeAxis(id, sizes), yaxis, hoverdistance: -1 }, { rows, onHover });
+  };
+  chart("latency", "µs", (_, time) => time, timeAxis(drawn.map((point) => point.time)));
+  chart("bandwidth", "GB/s", (point, time) => (hasProduct ? point.busbw : (point.busbw * point.time) / time), { rangemode: "tozero" });
   byId("curves-hint").textContent = [
     lines.length === 0 && "The filters leave no cell.",
     possible.length > lines.length && `Only ${lines.length} of ${possible.length} lines are drawn: narrow the filters.`,
@@ -105,7 +132,7 @@ function drawCurves(all) {
 
 function drawLimits() {
   if (!byId("limits")) return;
-  const { curve: limits, chosen, is_weighted: isWeighted } = data.limits;
+  const { curve: limits, chosen, is_advised: isAdvised, is_weighted: isWeighted } = data.limits;
   const x = limits.map((point) => (point.channels === null ? "none" : String(point.channels)));
   const bars = [["Limit alone", "limits_time_us"], ["With its best rules", "rules_time_us"]].map(([name, field], index) => ({
     type: "bar",
@@ -118,7 +145,7 @@ function drawLimits() {
   }));
   const yaxis = { title: { text: isWeighted ? "µs, the workload's total" : "µs, geometric mean", standoff: 6 } };
   const isLabelled = (at) => at % Math.ceil(limits.length / 12) === 0;
-  const ticktext = limits.map((point, at) => (point.channels === chosen ? `<b>${x[at]}<br>advised</b>` : isLabelled(at) ? x[at] : ""));
+  const ticktext = limits.map((point, at) => (isAdvised && point.channels === chosen ? `<b>${x[at]}<br>advised</b>` : isLabelled(at) ? x[at] : ""));
   const xaxis = { type: "category", tickvals: x, ticktext, tickangle: 0, showgrid: false };
-  plot("limits", bars.filter((bar) => bar.y.some(Boolean)), { xaxis, yaxis, showlegend: true });
+  plot("limits", bars.filter((bar) => bar.y.some(Boolean)), { xaxis, yaxis, showlegend: true }, { rows: () => limits });
 }

@@ -4,29 +4,33 @@ function draw() {
   drawNodes();
   drawLimits();
   byId("measurements").hidden = points.length === 0;
-  if (points.length === 0) return;
+  if (points.length > 0) drawMeasurements();
+  labelFields();
+}
+
+// A narrow window has no room for columns, so each field shows its heading.
+function labelFields() {
+  for (const field of document.querySelectorAll("td:not([data-heading])")) {
+    field.dataset.heading = field.closest("table").tHead.rows[0].cells[field.cellIndex].textContent;
+  }
+}
+
+function drawMeasurements() {
   const all = inWorkload();
   const isUsual = ([name, value]) => value === "" || value === "groups of 1" || (name === "group" && value === "group 0");
-  byId("workload").textContent = data.workloads[state.workload].filter((axis) => !isUsual(axis)).map(([, value]) => value).join(", ");
+  byId("workload").textContent = data.workloads[view.workload].filter((axis) => !isUsual(axis)).map(([, value]) => value).join(", ");
   drawCurves(all);
   const sources = valuesOf(all.filter(isShown), "source");
-  // The recommendation too is for NCCL, if that ran.
-  const usual = sources.find((each) => data.sources[each].includes("NCCL"));
+  const usual = sources.find((each) => each === data.advised_source);
   const source = offer("source", sources.map((each) => [each, data.sources[each]]), usual);
-  const own = all.filter((point) => String(point.source) === source);
-  const shown = own.filter(isShown);
-  byId("choices").hidden = shown.length === 0;
-  if (shown.length > 0) {
-    drawMap(shown);
-    drawBest(shown, own);
-  }
+  drawChoices(all.filter((point) => String(point.source) === source));
   drawBreakdown(all.filter(isShown));
   drawTimeline(all.filter(isShown));
 }
 
 // Choosing a value goes to the workload that has it and is most like the present one.
 function workloadLists() {
-  const present = data.workloads[state.workload];
+  const present = data.workloads[view.workload];
   const likeness = (workload) => workload.filter(([, value], axis) => value === present[axis][1]).length;
   return present.flatMap(([name, value], axis) => {
     const values = [...new Set(data.workloads.map((workload) => workload[axis][1]))].filter(Boolean);
@@ -35,8 +39,10 @@ function workloadLists() {
     list.value = value;
     list.onchange = () => {
       const candidates = data.workloads.filter((workload) => workload[axis][1] === list.value);
-      state.workload = data.workloads.indexOf(candidates.sort((a, b) => likeness(b) - likeness(a))[0]);
+      view.workload = data.workloads.indexOf(candidates.sort((a, b) => likeness(b) - likeness(a))[0]);
+      unzoom(byId("measurements").querySelectorAll(".chart"));
       showFilters();
+      update();
       byId("filters").elements[name]?.focus();
     };
     return [list];
@@ -45,7 +51,7 @@ function workloadLists() {
 
 // A click hides or shows a value. With Shift it shows that one alone, or all again.
 function chips(axis, values) {
-  const hidden = state.hidden[axis];
+  const hidden = view.hidden[axis];
   const mark = () => buttons.forEach((button, index) => button.setAttribute("aria-pressed", !hidden.has(values[index])));
   const buttons = values.map((value) => {
     const onclick = (event) => {
@@ -58,10 +64,10 @@ function chips(axis, values) {
         hidden.add(value);
       }
       mark();
-      draw();
+      update();
     };
     const text = axis === "source" ? data.sources[value] : value;
-    return element("button", { type: "button", title: "Shift-click to show only this", onclick }, text);
+    return element("button", { type: "button", title: `${text}\nShift-click to show only this`, onclick }, text);
   });
   mark();
   return element("div", { id: `filter-${axis}` }, element("span", {}, FILTERS[axis]), ...buttons);
@@ -70,8 +76,8 @@ function chips(axis, values) {
 function showFilters() {
   if (points.length === 0) return;
   const all = inWorkload();
-  const groups = Object.keys(FILTERS).map((axis) => [axis, valuesOf(all, axis)]);
-  const needed = groups.filter(([axis, values]) => values.length > 1 || state.hidden[axis].has(values[0]));
+  const groups = Object.keys(FILTERS).map((axis) => [axis, valuesOf(all, axis).map(String)]);
+  const needed = groups.filter(([axis, values]) => values.length > 1 || view.hidden[axis].has(values[0]));
   byId("filters").replaceChildren(element("div", {}, ...workloadLists()), ...needed.map((group) => chips(...group)));
 }
 
@@ -93,15 +99,32 @@ async function start() {
   };
   prefersDark.onchange = () => setDark(prefersDark.matches);
   byId("theme").onclick = () => setDark(root.dataset.theme !== "dark");
-  byId("measurements").onchange = draw;
+  for (const copy of document.querySelectorAll(".shell button")) copy.onclick = copyLines;
+  const showView = () => {
+    readView();
+    showFilters();
+    draw();
+  };
+  // A link to a section leaves the view as it is.
+  onhashchange = () => (byId(location.hash.slice(1)) ? writeView() : showView());
+  // Charts are drawn at a fixed size and in fixed colours, so paper needs its own.
+  let wasDark;
+  onbeforeprint = () => {
+    wasDark = root.dataset.theme === "dark";
+    root.classList.add("is-printing");
+    setDark(false);
+  };
+  onafterprint = () => {
+    root.classList.remove("is-printing");
+    setDark(wasDark);
+  };
   let resizing;
   onresize = () => {
     clearTimeout(resizing);
     resizing = setTimeout(draw, 150);
   };
   root.classList.add("has-scripts");
-  showFilters();
-  draw();
+  showView();
   root.classList.add("is-drawn");
 }
 

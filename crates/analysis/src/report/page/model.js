@@ -1,22 +1,18 @@
-// The measurements, what the filters leave of them, and their values in words.
+// The measurements, and their values in words.
 "use strict";
 
 const data = JSON.parse(document.getElementById("data").textContent);
 
-// In order of workload, source, size and time.
+// In order of workload, source, size and time. Beside a product, `time` is for both, and `alone` and `busbw` for the call.
 const points = data.points.map(([[workload, source, setting, used, cell, bytes], times], index) => {
-  const [time, low, high, busbw, samples, repeats] = times;
+  const [time, low, high, busbw, samples, repeats, alone] = times;
   const [algorithm, protocol, channels, threads] = data.settings[setting];
   const isDefault = data.settings[setting].every((value) => value === "auto");
   const asked = { setting, algorithm, protocol, channels, threads, isDefault };
-  return { index, workload, source, used, cell, bytes, time, low, high, busbw, samples, repeats, ...asked };
+  return { index, workload, source, used, cell, bytes, time, low, high, busbw, samples, repeats, alone, ...asked };
 });
 
 const FILTERS = { source: "Show", algorithm: "Algorithm", protocol: "Protocol", channels: "Channels", threads: "Threads" };
-const state = { workload: 0, hidden: Object.fromEntries(Object.keys(FILTERS).map((axis) => [axis, new Set()])) };
-
-const inWorkload = () => points.filter((point) => point.workload === state.workload);
-const isShown = (point) => Object.keys(FILTERS).every((axis) => !state.hidden[axis].has(point[axis]));
 
 function groupBy(items, key) {
   const groups = new Map();
@@ -76,8 +72,9 @@ function describe(point) {
   return [
     `${sizeText(point.bytes)}: ${askedText(point)}`,
     data.sources.length > 1 && data.sources[point.source],
-    `${figure(point.time)} µs, ${figure(point.busbw)} GB/s`,
-    point.low === null ? "No interval" : `95% interval ${intervalText(point)} µs, ${counted(point.samples, "sample")}`,
+    point.alone !== null && `${figure(point.time)} µs for both. The call alone:`,
+    `${figure(point.alone ?? point.time)} µs, ${figure(point.busbw)} GB/s`,
+    point.low === null ? "No interval" : `95% interval${point.alone === null ? "" : " for both"} ${intervalText(point)} µs, ${counted(point.samples, "sample")}`,
     point.repeats > 1 && `The median of ${point.repeats} repeats`,
     ran && ran !== askedText(point) && `Ran as ${ran}`,
     `Cell ${point.cell}`,

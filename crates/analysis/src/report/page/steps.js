@@ -34,7 +34,7 @@ function drawBreakdown(shown) {
   byId("steps").hidden = traced.length === 0;
   if (traced.length === 0) return;
   const settings = [...groupBy(traced, (point) => withSource(point, askedText(point)))].sort(([a], [b]) => inOrder(a, b));
-  const choices = new Map([...groupBy(traced, (point) => withSource(point, "the fastest at each size")), ...settings]);
+  const choices = new Map([...groupBy(traced, (point) => withSource(point, "the fastest shown at each size")), ...settings]);
   const chosen = fastestBySize(choices.get(offer("steps-of", [...choices.keys()].map((text) => [text, text]))));
   const charts = ["kernel", "proxy"].map((id) => {
     const phases = styles.filter((phase) => phase.source === id && chosen.some((point) => spent(point, phase) > 0));
@@ -48,12 +48,24 @@ function drawBreakdown(shown) {
       name: phase.text,
       marker: phase.marker,
       y: chosen.map((point) => share(point, phase)),
+      customdata: chosen.map((point) => point.index),
       hovertext: chosen.map((point) => hover([`${share(point, phase).toFixed(1)}% ${phase.text}`, ...describe(point)])),
       hoverinfo: "text",
     }));
     const xaxis = columnAxis(id, chosen.map((point) => point.bytes));
-    plot(id, bars, { barmode: "stack", showlegend: true, xaxis, yaxis: { range: [0, 100], ticksuffix: "%" } });
+    const yaxis = { range: [0, 100], ticksuffix: "%", fixedrange: true };
+    const rows = () => chosen.flatMap((point) => phases.map((phase) => ({ ...cellColumns(point), phase: phase.text, share_percent: share(point, phase) })));
+    plot(id, bars, { barmode: "stack", showlegend: true, xaxis, yaxis }, { rows, onClick: (index) => goToTimeline(points[index]) });
   }
+}
+
+function goToTimeline(point) {
+  const hasTimeline = point.index in data.timelines;
+  const textContent = `This page has no timeline of cell ${point.cell}. To add it, run collbench report with --cell ${point.cell}.`;
+  Object.assign(byId("no-timeline"), { hidden: hasTimeline, textContent });
+  if (!hasTimeline) return;
+  choose("cell", point.index);
+  byId("timelines").scrollIntoView();
 }
 
 function stepsOf(timeline) {
@@ -64,6 +76,14 @@ function stepsOf(timeline) {
   });
 }
 
+const stayStart = (step, at) => step.stays.slice(0, at).reduce((sum, [, length]) => sum + length, step.start) / 1000;
+
+function stayRows(step) {
+  const { rank, channel, lane, from, to, bytes } = step;
+  const times = (length, at) => ({ start_us: stayStart(step, at), length_us: length / 1000 });
+  return step.stays.map(([phase, length], at) => ({ rank, channel, lane, from, to, bytes, phase: data.phases[phase].join(" "), ...times(length, at) }));
+}
+
 // One bar for each stay of a step in this phase.
 function phaseBars(phase, steps, tracks) {
   const bars = { type: "bar", orientation: "h", name: phase.text, marker: phase.marker, hoverinfo: "text" };
@@ -71,7 +91,7 @@ function phaseBars(phase, steps, tracks) {
   for (const step of steps) {
     const at = step.stays.findIndex(([index]) => index === phase.index);
     if (at < 0) continue;
-    const start = step.stays.slice(0, at).reduce((sum, [, length]) => sum + length, step.start) / 1000;
+    const start = stayStart(step, at);
     const length = step.stays[at][1] / 1000;
     const { position, slots } = tracks.get(step.track);
     const width = 0.8 / slots;
@@ -114,12 +134,15 @@ function drawTimeline(shown) {
 
   byId("timeline").style.height = `${Math.min(1400, 100 + (names.length > 32 ? 15 : 22) * names.length)}px`;
   const bars = phaseStyles().map((phase) => phaseBars(phase, steps, tracks)).filter((each) => each.x.length > 0);
-  const yaxis = { range: [names.length - 0.5, -0.5], tickvals: [...names.keys()], ticktext: trackLabels(names), showgrid: false };
-  plot("timeline", bars, { barmode: "overlay", showlegend: true, xaxis: { ticksuffix: " µs", rangemode: "tozero" }, yaxis });
+  // Only time is zoomed, so every track keeps its label.
+  const yaxis = { range: [names.length - 0.5, -0.5], fixedrange: true, tickvals: [...names.keys()], ticktext: trackLabels(names), showgrid: false };
+  const xaxis = { ticksuffix: " µs", rangemode: "tozero" };
+  byId("timeline-title").textContent = `The steps of cell ${point.cell}`;
+  plot("timeline", bars, { barmode: "overlay", showlegend: true, xaxis, yaxis }, { rows: () => steps.flatMap(stayRows) });
   const cut = timeline.steps.length < timeline.all_steps;
   byId("timeline-hint").textContent = [
     `Cell ${point.cell}, ${ranText(point) || askedText(point)}. Traced and alone, this operation took ${figure(timeline.length_ns / 1000)} µs;`,
-    `untraced and back to back, it takes ${figure(point.time)}.`,
+    `untraced and back to back, it takes ${figure(point.alone ?? point.time)}.`,
     cut ? `The page keeps ${whole.format(timeline.steps.length)} of its ${whole.format(timeline.all_steps)} steps.` : "",
     bars.some((each) => each.name === PHASES["kernel unsplit"]) ? "NCCL reports only each channel's start and end." : "",
     "For any cell, use collbench report --cell N, or collbench export --perfetto.",

@@ -79,6 +79,14 @@ pub fn environment(advice: &Recommendation, site: &SiteFile, dir: &Path) -> Vec<
     advice.env.0.clone().into_iter().chain(variables).collect()
 }
 
+/// The sweep that runs the native engine as advised, once the files are in `dir`.
+pub fn native_command(advice: &Recommendation, dir: &Path) -> String {
+    let channels = advice.max_nchannels.map_or("auto".into(), |channels| channels.to_string());
+    let rules = shell_word(&dir.join(RULES_FILE).display().to_string());
+    let tuner = if advice.has_rules() { format!(" --tuner {rules}") } else { String::new() };
+    format!("collbench sweep --engine native --algorithms auto --channels {channels}{tuner}")
+}
+
 /// The advised variables, for a job to source. Libraries beside NCCL may read theirs before NCCL reads `nccl.conf`.
 fn env_file(advice: &Recommendation) -> String {
     let export = |(name, value): (&String, &String)| format!("export {name}={}\n", shell_word(value));
@@ -88,7 +96,7 @@ fn env_file(advice: &Recommendation) -> String {
 /// The text as one word of the shell.
 pub fn shell_word(text: &str) -> String {
     let is_plain = text.chars().all(|each| each.is_ascii_alphanumeric() || "/._-+:".contains(each));
-    if is_plain { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+    if is_plain && !text.is_empty() { text.into() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
 /// The architecture of the measured hosts, if this build's plugin would not load there.
