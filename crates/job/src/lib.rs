@@ -102,7 +102,7 @@ impl Diagnosis {
         let count = |job: &Job| SourceCount { source: job.source, processes: job.processes.len() };
         let mut diagnosis = Self {
             ranks,
-            sources: jobs.iter().map(count).collect(),
+            sources: jobs.iter().filter(|job| !job.processes.is_empty()).map(count).collect(),
             findings: findings::find(records),
             notes: jobs.iter().filter_map(unrecorded).collect(),
             problems: all.problems.clone(),
@@ -124,13 +124,15 @@ impl Diagnosis {
         let of = |source| jobs.iter().find(|job| job.source == source);
         // Of several runs' logs, it is not known which go with the dumps.
         let logs = of(Source::NcclLog).filter(|_| records.iter().all(|record| !record.is_of_other_run));
-        match of(Source::FlightRecorder) {
-            Some(dumps) => {
-                if let Some((hang, suspects)) = hang::judge(dumps, logs, &mut self.notes) {
-                    (self.hang, self.suspects) = (Some(hang), suspects);
-                }
+        let verdict = match of(Source::FlightRecorder) {
+            Some(dumps) => hang::judge(dumps, logs, &mut self.notes),
+            None => {
+                self.notes.push(Note::NoDumps);
+                logs.and_then(|logs| hang::judge(logs, None, &mut Vec::new()))
             }
-            None => self.notes.push(Note::NoDumps),
+        };
+        if let Some((hang, suspects)) = verdict {
+            (self.hang, self.suspects) = (Some(hang), suspects);
         }
     }
 

@@ -140,7 +140,7 @@ fn record(path: &Path, dump: &Dump, frames: impl Fn(usize) -> Option<Vec<StackFr
         nccl_version: dump.comm_lib_version.clone().filter(|version| !version.is_empty()),
         calls: calls(dump, &groups, &indices, frames),
         groups,
-        liveness: liveness::of(&dump.entries),
+        liveness: liveness::of(path, &dump.entries),
         ..Record::new(Source::FlightRecorder, path)
     })
 }

@@ -342,37 +342,62 @@ fn members_that_kept_finishing_other_calls_are_of_different_jobs() {
     );
 }
 
+const MS: u64 = 1_000_000;
+
+/// Ten calls at a pace, each retired 50 ms after it was issued, and an eleventh. Also when that was issued.
+fn paced_entries(pace_ms: u64, last_state: &str) -> (Vec<Value>, u64) {
+    let issued_ns = |number: u64| 1_700_000_000_000 * MS + number * pace_ms * MS;
+    let timed = |number: u64| {
+        let mut entry = entry(number, "nccl:all_reduce", if number < 11 { "completed" } else { last_state });
+        (entry["time_created_ns"], entry["timeout_ms"]) = (issued_ns(number).into(), 600_000.into());
+        if number < 11 {
+            entry["retired"] = true.into();
+            entry["time_discovered_started_ns"] = (issued_ns(number) + 50 * MS - 400).into();
+            entry["time_discovered_completed_ns"] = (issued_ns(number) + 50 * MS).into();
+        }
+        entry
+    };
+    ((1..=11).map(timed).collect(), issued_ns(11))
+}
+
 #[test]
 fn a_dumps_own_times_tell_a_stalled_rank_from_one_that_is_moving() {
     use Liveness::*;
-    const START_NS: u64 = 1_798_880_800_000_000_000;
-    // Ten calls at a pace, each retired 50 ms after it was issued, and then the last, as `change` makes it.
-    let liveness = |pace_ms: u64, state: &str, change: &dyn Fn(&mut Value, u64)| {
-        let timed = |number: u64| {
-            let issued_ns = START_NS + number * pace_ms * 1_000_000;
-            let mut entry = entry(number, "nccl:all_reduce", if number < 11 { "completed" } else { state });
-            (entry["time_created_ns"], entry["timeout_ms"]) = (issued_ns.into(), 600_000.into());
-            if number < 11 {
-                entry["retired"] = true.into();
-                entry["time_discovered_completed_ns"] = (issued_ns + 50_000_000).into();
-            } else {
-                change(&mut entry, issued_ns);
-            }
-            entry
-        };
-        read_one("rank_2", &pickle(&dump_of(&Vec::from_iter((1..=11).map(timed))))).liveness
-    };
+    let liveness = |entries: &[Value]| read_one("rank_2", &pickle(&dump_of(entries))).liveness;
     let stamped = |pace_ms, state, waited_ms: u64| {
-        let key = format!("time_discovered_{state}_ns");
-        liveness(pace_ms, state, &|entry, issued_ns| entry[&key] = (issued_ns + waited_ms * 1_000_000).into())
+        let (mut entries, issued_ns) = paced_entries(pace_ms, state);
+        entries[10][format!("time_discovered_{state}_ns")] = (issued_ns + waited_ms * MS).into();
+        entries
     };
-    assert_eq!(stamped(30, "started", 4_000), Stalled);
-    assert_eq!(stamped(30, "started", 500), Moving);
-    assert_eq!(stamped(5_000, "started", 4_000), Moving);
-    assert_eq!(stamped(300_000, "started", 600_000), Stalled);
-    assert_eq!(stamped(30, "started", 1), Unknown);
-    assert_eq!(stamped(30, "completed", 10), Moving);
-    assert_eq!(stamped(30, "completed", 60_000), Unknown);
-    assert_eq!(liveness(30, "scheduled", &|_, _| ()), Unknown);
-    assert_eq!(liveness(30, "scheduled", &|entry, _| entry["retired"] = true.into()), Stalled);
+    assert_eq!(liveness(&stamped(30, "started", 4_000)), Stalled);
+    assert_eq!(liveness(&stamped(30, "started", 500)), Moving);
+    assert_eq!(liveness(&stamped(5_000, "started", 4_000)), Moving);
+    assert_eq!(liveness(&stamped(300_000, "started", 600_000)), Stalled);
+    assert_eq!(liveness(&stamped(30, "completed", 10)), Moving);
+    assert_eq!(liveness(&stamped(30, "completed", 60_000)), Unknown);
+
+    let mut polled = stamped(30, "started", 500);
+    polled
+        .iter_mut()
+        .for_each(|entry| entry["time_discovered_started_ns"] = entry["time_created_ns"].clone());
+    assert_eq!(liveness(&polled), Unknown);
+    let (mut untimed, _) = paced_entries(30, "scheduled");
+    assert_eq!(liveness(&untimed), Unknown);
+    untimed[10]["retired"] = true.into();
+    assert_eq!(liveness(&untimed), Stalled);
+}
+
+#[test]
+fn a_files_time_shows_only_that_a_dump_was_written_soon() {
+    let folder = tempfile::tempdir().unwrap();
+    let (entries, issued_ns) = paced_entries(2_000, "scheduled");
+    for (waited_ms, expected) in [(3_000, Liveness::Moving), (60_000, Liveness::Unknown)] {
+        let mut file = std::fs::File::create(folder.path().join("rank_2")).unwrap();
+        file.write_all(&pickle(&dump_of(&entries))).unwrap();
+        file.set_modified(
+            std::time::UNIX_EPOCH + std::time::Duration::from_nanos(issued_ns + waited_ms * MS),
+        )
+        .unwrap();
+        assert_eq!(read(&[folder.path().into()]).unwrap().records[0].liveness, expected);
+    }
 }

@@ -114,8 +114,8 @@ const KNOWN: [Known; 23] = [
     ),
 ];
 
-/// NCCL warns of these while it looks for what a machine has, or when an adapter recovers.
-const HARMLESS: [&str; 10] = [
+/// NCCL warns of these while it looks for what a machine has, when an adapter recovers, or as a process exits.
+const HARMLESS: [&str; 12] = [
     "lib wrapper not initialized",
     "requires gdrcopy",
     "failed to initialize any gin",
@@ -126,6 +126,8 @@ const HARMLESS: [&str; 10] = [
     "port active",
     "client reregistration",
     "gid table change",
+    "driver shutting down",
+    "accept failed resource temporarily unavailable",
 ];
 
 pub fn first(logs: &[Logged]) -> Option<String> {

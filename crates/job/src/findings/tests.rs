@@ -78,6 +78,12 @@ fn what_is_harmless_is_not_reported() {
         )),
         none
     );
+    for at_exit in [
+        "Cuda failure 'driver shutting down'",
+        "[Service thread] Accept failed Resource temporarily unavailable",
+    ] {
+        assert_eq!(found(|_, text| format!("{text}\n09:00:00 WARN {at_exit}")), none);
+    }
     // Only the rank that sends reads this one.
     assert_eq!(on_second_host(&[("Using network IB", "NCCL_IB_TIMEOUT set by environment to 22.")]), none);
     // Without NVLink, NCCL's default is to receive directly and send through the host.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use collbench_core::collective::{Collective, DataType};
-use collbench_records::{Call, Operation, State};
+use collbench_records::{Call, Operation, Source, State};
 
 use super::{Cause, habit};
 use crate::join::{Job, Process, kind};
@@ -23,11 +23,17 @@ pub fn first(job: &Job, group: usize) -> Option<Result<Vec<Suspect>, Cause>> {
     let mut seen = foldhash::HashMap::default();
     // Some versions count a batch of sends as a collective, on the ranks that take part.
     let is_numbered_alike = |call: &Call| !job.groups[group].has_sends || call.state != State::Completed;
-    let calls = || calls().filter(|(_, call)| is_numbered_alike(call));
+    let calls = || calls().filter(|(_, call)| call.sequence.is_some() && is_numbered_alike(call));
     let differs = |call: &&Call| {
         signature(call).is_some_and(|signature| *seen.entry(call.sequence).or_insert(signature) != signature)
     };
     let sequence = calls().map(|(_, call)| call).filter(differs).map(|call| call.sequence).min()?;
+    // A log's calls are numbered by counting, so a lost line makes later ones differ. A true mismatch ends the logs.
+    let is_last =
+        |process: &Process| process.collectives(group).last().is_some_and(|call| call.sequence == sequence);
+    if job.source == Source::NcclLog && !members().all(is_last) {
+        return None;
+    }
 
     let mut sides = BTreeMap::<Signature, Side>::new();
     for (process, call) in calls().filter(|(_, call)| call.sequence == sequence) {

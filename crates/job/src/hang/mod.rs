@@ -62,6 +62,7 @@ pub struct Wait {
     pub stack: Vec<Frame>,
 }
 
+/// `job` is that of the dumps. Logs have no states, so in their place they can show only a mismatch.
 pub fn judge(job: &Job, logs: Option<&Job>, notes: &mut Vec<Note>) -> Option<(Hang, Vec<Suspect>)> {
     let dumps = Dumps::of(job);
     let open = waits::open_calls(&dumps);

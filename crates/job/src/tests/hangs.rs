@@ -115,6 +115,22 @@ fn a_rank_without_a_dump_is_named_if_its_log_ends_just_before_the_call() {
 }
 
 #[test]
+fn logs_alone_show_a_mismatch_in_their_last_call_but_none_after_a_lost_line() {
+    let mut logs = four_dumps(&[]);
+    for log in &mut logs {
+        log.source = Source::NcclLog;
+        log.calls.iter_mut().for_each(|call| call.state = State::Unknown);
+    }
+    let with_other_size = |from_end: usize| {
+        let mut logs = logs.clone();
+        logs[1].calls.iter_mut().nth_back(from_end).unwrap().bytes = Some(8);
+        diagnose(logs)
+    };
+    assert_eq!(with_other_size(0).headline(), "The calls of rank 1 do not match the others'.");
+    assert!(with_other_size(3).hang.is_none());
+}
+
+#[test]
 fn ranks_that_wait_no_longer_than_usual_are_not_stuck() {
     use Liveness::{Moving, Stalled, Unknown};
     let judged = |liveness: [Liveness; 4]| {

@@ -1,20 +1,24 @@
 //! Whether a rank was getting on when it wrote its dump, by its own clock.
 //!
 //! A dump has no time of writing. But PyTorch's watchdog retires a call soon after it ends, and writing a dump stamps
-//! the calls that have started or ended and are not yet retired. Those stamps are thus the time of writing.
+//! the calls that have started or ended and are not yet retired. Those stamps are thus the time of writing. Without any,
+//! the file's own time can show that it was written soon, but not that it was written late, since it may be a copy.
+
+use std::path::Path;
+use std::time::UNIX_EPOCH;
 
 use super::Entry;
-use crate::{Liveness, State};
+use crate::Liveness;
 
-/// How often the watchdog looks at its calls.
-const POLL_NS: i64 = 100_000_000;
+/// A start and an end that were noticed this close together were noticed in one look.
+const ONE_LOOK_NS: i64 = 20_000;
 /// A rank has stalled if nothing ends for this long, and for this many times its longest earlier pause.
 const SHORTEST_STALL_NS: i64 = 1_000_000_000;
 const PAUSES_IN_A_STALL: i64 = 3;
 /// A job's first calls wait for communicators and compilers, so they do not set its pace.
 const WARM_UP_CALLS: u64 = 100;
 
-pub fn of(entries: &[Entry]) -> Liveness {
+pub fn of(path: &Path, entries: &[Entry]) -> Liveness {
     // Only the last entry of a batch has a state.
     let batches = entries.chunk_by(|one, next| next.shares_number_with(one));
     let calls = Vec::from_iter(batches.filter_map(<[Entry]>::last));
@@ -26,26 +30,38 @@ pub fn of(entries: &[Entry]) -> Liveness {
     let Some(current) = first_unfinished.or(calls.len().checked_sub(1)) else { return Liveness::Unknown };
     let Some(issued_ns) = calls[current].issued_ns() else { return Liveness::Unknown };
 
-    let retired_ns = calls.iter().filter_map(|call| call.retired_ns()).max().unwrap_or(issued_ns);
-    // A start that was noticed within a poll may have been noticed by a watchdog, long before the dump.
-    let stamp_of_dump = |call: &&Entry| match call.state() {
-        _ if call.retired => None,
-        State::Completed => known(call.time_discovered_completed_ns),
-        _ => known(call.time_discovered_started_ns).filter(|ns| ns - retired_ns > POLL_NS),
-    };
-    let written_ns = calls.iter().filter_map(stamp_of_dump).max();
-    let latest_ns =
-        calls.iter().filter_map(|call| call.issued_ns()).chain(written_ns).fold(retired_ns, i64::max);
+    let last_retired_ns = calls.iter().filter_map(|call| call.retired_ns()).max();
+    let progress_ns = last_retired_ns.unwrap_or(0).max(issued_ns);
+    let times = calls.iter().flat_map(|call| [call.issued_ns(), call.started_ns(), call.completed_ns()]);
+    let latest_ns = times.flatten().fold(issued_ns, i64::max);
+    // A back end whose watchdog looked for starts would stamp them long before the dump.
+    let notices_starts_late = calls.iter().any(|call| {
+        call.retired_ns()
+            .zip(call.started_ns())
+            .is_some_and(|(end_ns, start_ns)| end_ns - start_ns < ONE_LOOK_NS)
+    });
+    let is_stamped = calls.iter().any(|call| {
+        !call.retired
+            && (call.completed_ns().is_some() || (notices_starts_late && call.started_ns().is_some()))
+    });
 
     let timeout_ns = known(calls[current].timeout_ms).map_or(i64::MAX, |ms| ms.saturating_mul(1_000_000));
     let stall_ns =
         longest_pause_ns(&calls[..=current]).saturating_mul(PAUSES_IN_A_STALL).max(SHORTEST_STALL_NS);
-    let is_overdue = latest_ns - issued_ns.max(retired_ns) > stall_ns || latest_ns - issued_ns >= timeout_ns;
-    match (is_overdue, first_unfinished, written_ns) {
-        (true, Some(_), _) => Liveness::Stalled,
-        (false, _, Some(_)) => Liveness::Moving,
+    let is_overdue = latest_ns - progress_ns > stall_ns || latest_ns - issued_ns >= timeout_ns;
+    let is_recent =
+        |file_ns: i64| (file_ns - progress_ns).abs() <= stall_ns && file_ns - issued_ns < timeout_ns;
+    match is_overdue {
+        true if first_unfinished.is_some() => Liveness::Stalled,
+        false if is_stamped || (last_retired_ns.is_some() && modified_ns(path).is_some_and(is_recent)) => {
+            Liveness::Moving
+        }
         _ => Liveness::Unknown,
     }
+}
+
+fn modified_ns(path: &Path) -> Option<i64> {
+    path.metadata().ok()?.modified().ok()?.duration_since(UNIX_EPOCH).ok()?.as_nanos().try_into().ok()
 }
 
 /// The longest that a call took to be retired, or to be followed by the next.
@@ -66,7 +82,15 @@ impl Entry<'_> {
         known(self.time_created_ns)
     }
 
+    fn started_ns(&self) -> Option<i64> {
+        known(self.time_discovered_started_ns)
+    }
+
+    fn completed_ns(&self) -> Option<i64> {
+        known(self.time_discovered_completed_ns)
+    }
+
     fn retired_ns(&self) -> Option<i64> {
-        known(self.time_discovered_completed_ns).filter(|_| self.retired)
+        self.completed_ns().filter(|_| self.retired)
     }
 }
