@@ -155,7 +155,7 @@ fn every_later_run_has_a_comparison_or_the_reason_for_none() {
 }
 
 #[test]
-fn the_best_choices_are_first_shown_for_the_advised_variables() {
+fn the_advised_variables_are_shown_first_and_a_searchs_others_are_hidden() {
     let mut table =
         "engine,nccl_version,env,collective,ranks,bytes,time_us,time_low_us,time_high_us\n".to_owned();
     for (env, us) in [("NCCL_BUFFSIZE=1048576", 300), ("", 200), ("NCCL_SOCKET_NTHREADS=2", 100)] {
@@ -172,7 +172,19 @@ fn the_best_choices_are_first_shown_for_the_advised_variables() {
         data["sources"],
         json!(["NCCL_BUFFSIZE=1048576", "no swept variable", "NCCL_SOCKET_NTHREADS=2"])
     );
-    assert_eq!(data["advised_source"], 2);
+    assert_eq!((&data["advised_source"], &data["screened_sources"]), (&json!(2), &json!([])));
+
+    let search =
+        "sweep --backend cpu --ranks 2 --tune --collectives allreduce --sizes 4K --cell-time 1ms --out run";
+    collbench(dir.path(), search);
+    fs::remove_file(dir.path().join("run/tuned/tune.json")).unwrap();
+    let rows = fs::read_to_string(dir.path().join("env.csv")).unwrap();
+    let rows = rows.lines().zip(0..).map(|(row, at)| match at {
+        0 => format!("cell,{row}\n"),
+        _ => format!("{},{row}\n", at - 1),
+    });
+    fs::write(dir.path().join("run/results.csv"), String::from_iter(rows)).unwrap();
+    assert_eq!(self::data(&page_of(dir.path(), "run"))["screened_sources"], json!([0]));
 }
 
 #[test]

@@ -132,7 +132,8 @@ async function timeline(page) {
   const seen = { first_cell: await page.textContent("#timeline-title"), labels: await labels() };
   await zoom(page, "timeline", [0.3, 0.4], [0.6, 0.6]);
   seen.zoomed_labels = await labels();
-  await page.mouse.move(...(await placeIn(page, "kernel", [0.25, 0.5])), { steps: 3 });
+  // In one step, since Plotly is slow to forget a bar that the pointer has crossed.
+  await page.mouse.move(...(await placeIn(page, "kernel", [0.25, 0.5])));
   seen.bar = await page.locator("#kernel .hovertext").textContent();
   await page.mouse.down();
   await page.mouse.up();

@@ -1,6 +1,6 @@
 //! What the page takes from `tune`'s recommendation.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use collbench_core::settings;
@@ -44,6 +44,14 @@ pub fn source(advice: &Recommendation, points: &[ChartPoint]) -> Option<usize> {
         }
     }
     cells.into_iter().rev().max_by_key(|&(_, cells)| cells).map(|(source, _)| source)
+}
+
+/// The sources with variables that a search tried and did not advise.
+pub fn screened_sources(advice: &Recommendation, runs: &[Run], points: &[ChartPoint]) -> BTreeSet<usize> {
+    let is_screened = |ChartPoint { run, row, .. }: &&ChartPoint| {
+        runs[*run].info.plan.is_search() && !row.cell.env.is_baseline() && row.cell.env != advice.env
+    };
+    points.iter().filter(is_screened).map(|point| point.source).collect()
 }
 
 /// The shell's lines that apply the advice, in the folder where the report was made. Empty if nothing is to change.

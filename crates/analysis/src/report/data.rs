@@ -1,6 +1,6 @@
 //! The measurements, as the page's scripts read them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::hash::Hash;
 
 use collbench_run::{Axis, Cell, Role, Row, Run, Timing, slowest};
@@ -18,6 +18,8 @@ pub struct ChartData<'a> {
     sources: Vec<String>,
     /// The one that the recommendation is for.
     pub advised_source: Option<usize>,
+    /// Those that are hidden at first.
+    pub screened_sources: BTreeSet<usize>,
     /// Each as its values of the axes that are settings.
     settings: Vec<Vec<String>>,
     /// The algorithm, protocol and channel count that ran, where known.

@@ -85,8 +85,11 @@ impl<'a> Page<'a> {
             checkups.push(checkup);
             suspects.push(found);
         }
-        data.limits = recommendation.as_ref().ok().map(advice::LimitCurve::of);
-        data.advised_source = recommendation.as_ref().ok().and_then(|it| advice::source(it, &data.points));
+        if let Ok(advice) = &recommendation {
+            data.limits = Some(advice::LimitCurve::of(advice));
+            data.advised_source = advice::source(advice, &data.points);
+            data.screened_sources = advice::screened_sources(advice, runs, &data.points);
+        }
         data.matrices = nodes::matrices(&checkups, &names);
         let differences = Differences::all(runs, &names);
         Ok(Self { runs, names, checkups, suspects, assessments, recommendation, differences, data, warnings })

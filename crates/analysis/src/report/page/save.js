@@ -9,7 +9,8 @@ function captionOf(id) {
   const section = byId(id).closest("section");
   const lists = [...section.querySelectorAll("label:not([hidden]) select")];
   const isFiltered = section.closest("#measurements") !== null;
-  const hidden = Object.entries(view.hidden).flatMap(([axis, values]) => [...values].map((value) => (axis === "source" ? data.sources[value] : `${axis} ${value}`)));
+  // The legend or a list says which sources are shown.
+  const hidden = Object.entries(view.hidden).flatMap(([axis, values]) => (axis === "source" ? [] : [...values].map((value) => `${axis} ${value}`)));
   return [
     byId(id).parentElement.querySelector("h3").textContent,
     [document.querySelector("h1").textContent, isFiltered && byId("workload").textContent].filter(Boolean).join(": "),
@@ -21,17 +22,19 @@ function captionOf(id) {
 async function savePicture(id) {
   const { data: traces, layout } = byId(id);
   const caption = captionOf(id);
-  const named = traces.filter((trace) => trace.name).length;
+  const wrap = (name) => name?.replace(/(.{40,}?) /g, "$1<br>");
+  const wrapped = structuredClone(traces).map((trace) => ({ ...trace, name: wrap(trace.name) }));
+  const legendLines = wrapped.flatMap((trace) => trace.name?.split("<br>") ?? []).length;
   const top = 24 + 19 * caption.length;
   const alone = {
     ...structuredClone(layout),
     title: { text: hover(caption), font: { size: 14, color: colour("ink") }, x: 0.01, y: 1, yanchor: "top", pad: { t: 22 } },
     margin: { ...layout.margin, t: top },
-    showlegend: named > 0,
+    showlegend: legendLines > 0,
     legend: { traceorder: "normal" },
   };
-  const size = { width: 1100, height: top + Math.max(layout.height, 400, 60 + 20 * named), scale: 2 };
-  download(`${id}.png`, await Plotly.toImage({ data: structuredClone(traces), layout: alone }, { format: "png", ...size }));
+  const size = { width: 1100, height: top + Math.max(layout.height, 400, 60 + 20 * legendLines), scale: 2 };
+  download(`${id}.png`, await Plotly.toImage({ data: wrapped, layout: alone }, { format: "png", ...size }));
 }
 
 // A spreadsheet would take some names for formulas.

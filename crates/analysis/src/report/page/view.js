@@ -9,20 +9,20 @@ function readView() {
   const ranges = withPrefix("zoom-").map(([axis, ends]) => [axis, ends.split("_").map(Number)]);
   view.workload = Math.max(0, data.workloads.findIndex((_, index) => String(index) === given.get("workload")));
   view.hidden = Object.fromEntries(Object.keys(FILTERS).map((axis) => [axis, new Set(given.getAll(`hide-${axis}`))]));
+  if (!given.has("workload")) data.screened_sources.forEach((source) => view.hidden.source.add(String(source)));
   view.chosen = new Map(withPrefix("show-"));
   view.zoom = new Map(ranges.filter(([, ends]) => ends.length === 2 && ends.every(Number.isFinite)));
 }
 
 function writeView() {
   const entries = [
-    ...(view.workload === 0 ? [] : [["workload", view.workload]]),
+    ["workload", view.workload],
     ...Object.entries(view.hidden).flatMap(([axis, values]) => [...values].map((value) => [`hide-${axis}`, value])),
     ...[...view.chosen].map(([id, value]) => [`show-${id}`, value]),
     ...[...view.zoom].map(([axis, ends]) => [`zoom-${axis}`, ends.join("_")]),
   ];
-  const hash = entries.length > 0 ? `#${new URLSearchParams(entries)}` : "";
   // A preview may show the page in a frame, which has no address to keep it in.
-  if (hash !== location.hash && window === top) history.replaceState(null, "", hash || location.href.split("#")[0]);
+  if (window === top) history.replaceState(null, "", `#${new URLSearchParams(entries)}`);
 }
 
 // Applies a change that the reader made.
