@@ -69,7 +69,7 @@ impl Runners {
         }
         let fitting = self.device.free_bytes().map_or(u64::MAX, |free| free / 2 / self.worker_bytes.max(1));
         let own = self.roster.max_workers.min(fitting as usize);
-        let count = self.job.all_gather(&own)?.into_iter().fold(own, usize::min);
+        let count = self.job.reduce(&own, |all| all.into_iter().min().unwrap_or(0))?;
         self.starting = std::mem::take(&mut self.first_workers).into_iter().take(count).collect();
         for spec in &self.starting {
             self.roster.add(spec, &[]);
@@ -82,7 +82,8 @@ impl Runners {
     /// first cell to start again, and to report. All ranks must call this.
     pub fn await_workers(&mut self) -> Result<()> {
         for spec in std::mem::take(&mut self.starting) {
-            if self.job.all_gather(&self.workers.has_started(self.job.rank(), &spec))?.contains(&false) {
+            let has_started = self.workers.has_started(self.job.rank(), &spec);
+            if self.job.reduce(&has_started, |all| all.contains(&false))? {
                 self.retire(&spec)?;
             }
         }
