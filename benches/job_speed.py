@@ -14,6 +14,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 TRACE_RANKS, TRACE_REPEATS = 2, 20
 DUMP_RANKS, MANY_DUMP_RANKS, ENTRIES, TENSOR_RANKS, STUCK_RANK = 128, 4096, 2000, 8, 77
@@ -28,7 +29,7 @@ def write_traces(corpus: Path, folder: Path) -> None:
     trace = json.loads(gzip.decompress((corpus / "jobs/public/kineto/nccl_data.json.gz").read_bytes()))
     events = trace.pop("traceEvents")
 
-    def shifted(event: dict, repeat: int) -> dict:
+    def shifted(event: dict[str, Any], repeat: int) -> dict[str, Any]:
         event = {**event, "ts": round(event["ts"] + repeat * 1e6, 3), "args": dict(event.get("args", {}))}
         for key in event["args"].keys() & {"correlation", "External id"}:
             event["args"][key] += repeat * 10**6
@@ -75,7 +76,7 @@ def write_dumps(corpus: Path, folder: Path, ranks: int) -> None:
             (folder / f"trace_{rank}").write_bytes(dump(first, ENTRIES - 1) if rank == STUCK_RANK else usual)
 
 
-def timed(name: str, command: list, log: Path) -> tuple[float, float]:
+def timed(name: str, command: list[str | Path], log: Path) -> tuple[float, float]:
     """Wall and CPU seconds."""
     start = time.perf_counter()
     with log.open("w") as output:

@@ -16,7 +16,7 @@ NODES = 142
 SIZES = [2**power for power in range(25, 35)]
 
 
-def test(program, hosts, blocks, bus_factor, busbw):
+def test(program: str, hosts: tuple[int, int], blocks: int, bus_factor: float, busbw: float) -> str:
     lines = [
         f"# Collective test starting: {program}",
         f"# nThread 1 nGpus 1 minBytes {SIZES[0]} maxBytes {SIZES[-1]} step: 2(factor) warmup iters: 5 iters: 20",

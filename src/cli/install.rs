@@ -140,10 +140,11 @@ mod tests {
 
     #[test]
     fn every_config_and_dashboard_is_embedded() {
-        for folder in ["configs", "dashboards/json"] {
+        for folder in ["configs", "configs/workloads", "dashboards/json"] {
             for entry in std::fs::read_dir(folder).unwrap() {
                 let path = entry.unwrap().path();
-                assert!(EXAMPLE_FILES.iter().any(|(name, _)| path == Path::new(name)), "{}", path.display());
+                let is_embedded = EXAMPLE_FILES.iter().any(|(name, _)| path == Path::new(name));
+                assert!(is_embedded || path == Path::new("configs/workloads"), "{}", path.display());
             }
         }
     }
