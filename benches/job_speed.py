@@ -105,7 +105,10 @@ def main() -> None:
         files = list(folder.iterdir())
         print(f"{name}: {len(files)} files, {sum(file.stat().st_size for file in files) / 1e6:.0f} MB", flush=True)
         ours = timed("collbench", [collbench, "job", folder], folder.with_suffix(".collbench"))
-        peers = {"traces": [sys.executable, "-c", HTA, folder], "dumps": ["torchfrtrace", folder, "--prefix", "trace_"]}
+        peers: dict[str, list[str | Path]] = {
+            "traces": [sys.executable, "-c", HTA, folder],
+            "dumps": ["torchfrtrace", folder, "--prefix", "trace_"],
+        }
         if name in peers:
             theirs = timed("peer", peers[name], folder.with_suffix(".peer"))
             print(f"  {theirs[0] / ours[0]:.0f} times faster, with {theirs[1] / ours[1]:.0f} times less CPU")
