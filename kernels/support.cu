@@ -73,6 +73,17 @@ extern "C" __global__ void hold(u64 address, u64 ticket, u64 limit_ns) {
 
 // Writes the time to `address` over and over, until the word after it is set or `limit_ns` have passed.
 extern "C" __global__ void tell_time(u64 address, u64 limit_ns) {
+  // The clock's tick is the least of a few of its steps.
+  u64 tick_ns = ~0ull, before = clock_ns();
+  for (u32 steps = 0; steps < 16;) {
+    const u64 now = clock_ns();
+    if (now != before) {
+      tick_ns = min(tick_ns, now - before);
+      before = now;
+      ++steps;
+    }
+  }
+  store_relaxed(address + 16, tick_ns);
   for (u64 began = clock_ns(), now = began; now - began < limit_ns && !load_relaxed(address + 8); now = clock_ns()) {
     store_relaxed(address, clock_ns());
   }

@@ -122,6 +122,7 @@ impl EngineRank for Native {
                 protocol: Some(used.protocol),
                 channels: Some(used.channels),
                 threads: used.threads,
+                fifo_bytes: Some(used.fifo_bytes),
                 transport: Some(used.transport),
                 ..Used::default()
             },

@@ -53,7 +53,7 @@ fn fuzz_step_tables() {
     let steps = Vec::from_iter(stored("steps.csv").into_iter().take(400));
     let clocks = b"cell,rank,clock,offset_ns,error_ns\n0,1,host,-5,20\n";
     run_on(&["steps.csv", "clocks.csv"], &[&steps, clocks], <[u8]>::to_vec, |run| {
-        _ = (run.for_each_step_total(drop), run.clock_errors_ns());
+        _ = (run.for_each_step_total(drop), run.clock_errors_ns(), run.clock_tick_ns());
     });
 }
 

@@ -2,9 +2,10 @@
 
 use std::num::NonZero;
 
+use collbench_core::threads::allowed_cores;
 use serde::{Deserialize, Serialize};
 
-/// One launches, and NCCL's proxy spins.
+/// One launches, and a proxy spins.
 const THREADS_PER_RANK: u32 = 2;
 
 /// The cores that a process may run on.
@@ -18,13 +19,7 @@ pub struct Cores {
 impl Cores {
     /// `None` if the kernel does not tell.
     pub fn own() -> Option<Self> {
-        // SAFETY: the set is plain data, the call gets its size, and only bits within it are read.
-        let allowed = unsafe {
-            let mut set: libc::cpu_set_t = std::mem::zeroed();
-            (libc::sched_getaffinity(0, size_of_val(&set), &mut set) == 0).then(|| {
-                (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &set)).collect()
-            })?
-        };
+        let allowed = allowed_cores()?;
         Some(Self { allowed, usable: std::thread::available_parallelism().map(NonZero::get).ok()? as u32 })
     }
 

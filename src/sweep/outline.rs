@@ -47,6 +47,7 @@ impl Plan {
             wiring: &wiring,
             own_gpu,
             network: NetworkKind::Fastest,
+            without_p2p: &[],
             settings: &settings,
         };
         let cluster = match survey(job, &surveyor, &settings, &mut warnings) {

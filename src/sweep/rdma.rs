@@ -94,9 +94,7 @@ fn unmet_by_native(request: &Request) -> Option<String> {
         return Some(format!("with --transport {other}, the native engine's links between nodes use TCP"));
     }
     match Provider::detect(&request.settings) {
-        Ok(provider) => {
-            (!provider.is_rdma).then(|| format!("libfabric's provider {} is not RDMA", provider.name))
-        }
+        Ok(provider) => provider.rdma_obstacle,
         Err(cause) => Some(cause.to_string()),
     }
 }

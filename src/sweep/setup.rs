@@ -6,7 +6,7 @@ use collbench_comm::job::Job;
 use collbench_comm::{Config, precompile};
 use collbench_core::collective::{Protocol, size};
 use collbench_core::{Error, Result};
-use collbench_run::TraceMode;
+use collbench_run::{Buffers, TraceMode};
 use collbench_schedule::flat::Reduction;
 
 use super::backup;
@@ -74,6 +74,7 @@ fn config(request: &Request) -> Result<Config> {
         timeout: request.method.timeout,
         slowdown: request.planted.slowdown,
         transport: request.machine.transport,
+        registers_gpu_memory: request.grid.buffers.contains(&Buffers::Registered),
         ..Config::following(&request.settings)?
     })
 }

@@ -252,7 +252,7 @@ fn run_registered(device: &Device, config: &Config, shapes: &[(u32, u32)], trial
 
 fn on_fabric(trusts_fabric_order: bool) -> Config {
     let test_hooks = TestHooks { fabric_provider: Some("tcp"), trusts_fabric_order, ..TestHooks::default() };
-    Config { transport: Some(Transport::Fabric), test_hooks, ..Config::default() }
+    Config { transport: Some(Transport::Fabric), registers_gpu_memory: true, test_hooks, ..Config::default() }
 }
 
 #[test]
@@ -260,6 +260,12 @@ fn random_cells_are_exact_with_registered_buffers() {
     run_registered(&Device::cpu_shuffled(5), &Config::default(), &[(2, 2), (3, 3), (5, 2), (6, 3)], 60);
     let all_tcp = Config { transport: Some(Transport::Tcp), ..Config::default() };
     run_registered(&Device::cpu(), &all_tcp, &[(4, 1)], 40);
+}
+
+#[test]
+fn random_cells_are_exact_with_a_proxy_for_each_rank() {
+    let test_hooks = TestHooks { shares_host_proxies: false, ..TestHooks::default() };
+    run_registered(&Device::cpu(), &Config { test_hooks, ..Config::default() }, &[(5, 2)], 40);
 }
 
 #[test]

@@ -62,6 +62,7 @@ impl<'a> Timeline<'a> {
                 clock: Clock::Host,
                 offset: offsets[rank].held_for(length_ns, drift),
                 drift,
+                tick_ns: None,
             });
         }
     }

@@ -81,5 +81,8 @@ fn two_processes_on_a_gpu_give_one_timeline() {
     let sweep = "--backend cuda --engine native --sizes 1M --algorithms ring --protocols simple --channels 2 --cell-time 1ms";
     all_succeed(&site.run(sweep, &["--ranks 1"; 2]));
     assert_eq!(site.table("clocks.csv").iter().filter(|line| line["clock"] == "gpu").count(), 2);
+    for line in site.table("clocks.csv").iter().filter(|line| line["clock"] == "gpu") {
+        assert!((1..=1024).contains(&line["tick_ns"].parse::<u64>().unwrap()), "{line:?}");
+    }
     assert!(check_causality(&site) >= 8);
 }

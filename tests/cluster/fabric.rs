@@ -36,6 +36,36 @@ fn real_provider_on_sockets_is_recorded_and_is_no_rdma() {
 }
 
 #[test]
+#[ignore = "needs libfabric, and its headers"]
+fn real_library_as_efa_is_rdma_only_if_the_adapter_writes() {
+    let folder = tempfile::tempdir().unwrap();
+    let (installed, folder) = (run("cc -print-file-name=libfabric.so.1").stdout, folder.path().display());
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/peers/stand_in_efa.c");
+    let mut compiler = std::process::Command::new("cc");
+    compiler.args(["-shared", "-fPIC", &format!("-DREAL={:?}", installed.trim()), source, "-ldl", "-o"]);
+    assert!(compiler.arg(format!("{folder}/libfabric.so.1")).status().unwrap().success());
+    let sweep = |setting, flag| {
+        let site = Site::new();
+        (
+            run(&format!(
+                "env LD_LIBRARY_PATH={folder} {setting} {} {ON_TWO_NODES} {flag}",
+                site.sweep(SMALL)
+            )),
+            site,
+        )
+    };
+    let is_rdma = |site: Site| site.info()["topologies"][0]["fabric"]["rdma"].clone();
+
+    let (ended, site) = sweep("", "--require rdma");
+    ended.assert(0, "");
+    assert_eq!(is_rdma(site), json!(true));
+    sweep("FI_EFA_USE_DEVICE_RDMA=0", "--require rdma").0.assert(2, "efa only emulates RDMA writes");
+    let (ended, site) = sweep("FI_EFA_USE_DEVICE_RDMA=0", "--transport fabric");
+    ended.assert(0, "efa only emulates RDMA writes");
+    assert_eq!(is_rdma(site), json!(false));
+}
+
+#[test]
 #[ignore = "needs libfabric"]
 fn real_library_leaves_signals_to_the_sweep() {
     let site = Site::new();

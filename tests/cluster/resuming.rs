@@ -106,7 +106,10 @@ fn a_run_of_the_first_release_is_completed_with_the_present_columns() {
     .unwrap();
     let mut kept = site.rows()[..3].to_vec();
     kept.iter_mut().for_each(|row| {
-        row.extend(["nccl_nodes", "tuner", "env", "env_unread"].map(|name| (name.into(), String::new())))
+        row.extend(
+            ["nccl_nodes", "tuner", "env", "env_unread", "fifo_bytes"]
+                .map(|name| (name.into(), String::new())),
+        )
     });
 
     let flags = "--backend cpu --ranks 2 --virtual-nodes 2 --collectives allreduce,broadcast --sizes 1K,16K \

@@ -196,3 +196,16 @@ fn mistakes_exit_with_2_and_name_the_flag() {
         assert!(output.status.code() == Some(2) && message.contains(cause), "{arguments}: {message}");
     }
 }
+
+#[test]
+fn a_clock_that_is_coarser_than_the_steps_is_a_caveat() {
+    let run = swept("--ranks 2 --sizes 1K --algorithms ring --protocols ll --channels 1");
+    let caveats = |tick_ns: u64| {
+        let header = "cell,rank,clock,offset_ns,error_ns,drift_ppm,drift_error_ppm,tick_ns";
+        std::fs::write(run.path().join("clocks.csv"), format!("{header}\n0,0,gpu,5,9,,,{tick_ns}\n"))
+            .unwrap();
+        explained(run.path())["caveats"].to_string()
+    };
+    assert!(caveats(1 << 30).contains("ticks every 1073741824 ns. In 1 of the cells"));
+    assert!(!caveats(1).contains("ticks"));
+}

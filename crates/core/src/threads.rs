@@ -23,6 +23,36 @@ pub fn on_threads<T: Send, R: Send>(
     })
 }
 
+/// The cores on which this thread may run, if the kernel tells.
+pub fn allowed_cores() -> Option<Vec<usize>> {
+    // SAFETY: the set is plain data, the call gets its size, and only bits within it are read.
+    unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        (libc::sched_getaffinity(0, size_of_val(&set), &mut set) == 0)
+            .then(|| (0..libc::CPU_SETSIZE as usize).filter(|&core| libc::CPU_ISSET(core, &set)).collect())
+    }
+}
+
+/// Runs `work` on those of the `preferred` cores that this thread may use, if there are any. The threads that it starts
+/// stay there, and the pages that it touches first lie beside them.
+pub fn on_cores<T>(preferred: &[usize], work: impl FnOnce() -> T) -> T {
+    // SAFETY: as above, and the cores are some of those that the kernel listed. A refusal costs only speed.
+    let move_to = |cores: &[usize]| unsafe {
+        let mut set: libc::cpu_set_t = std::mem::zeroed();
+        cores.iter().for_each(|&core| libc::CPU_SET(core, &mut set));
+        libc::sched_setaffinity(0, size_of_val(&set), &set);
+    };
+    let allowed = allowed_cores().unwrap_or_default();
+    let chosen = Vec::from_iter(allowed.iter().copied().filter(|core| preferred.contains(core)));
+    if chosen.is_empty() || chosen == allowed {
+        return work();
+    }
+    move_to(&chosen);
+    let outcome = work();
+    move_to(&allowed);
+    outcome
+}
+
 /// How long a thread that has nothing to do sleeps, if this machine has more of a job's processes than cores.
 static CROWDED_NAP_US: AtomicU64 = AtomicU64::new(0);
 
@@ -69,5 +99,20 @@ impl Backoff {
         if self.slow_yields > 32 {
             (self.slow_yields, self.sleep_until) = (32, Some(Instant::now() + SLEEPING_TIME));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_thread_stays_on_the_cores_where_it_was_started() {
+        let allowed = allowed_cores().unwrap();
+        let started_on =
+            |cores: &[usize]| on_cores(cores, || std::thread::spawn(allowed_cores)).join().unwrap();
+        let last = allowed[allowed.len() - 1];
+        assert_eq!(started_on(&[last, 5000]), Some(vec![last]));
+        assert_eq!([started_on(&[5000]), allowed_cores()], [Some(allowed.clone()), Some(allowed)]);
     }
 }

@@ -156,6 +156,11 @@ impl Run {
         super::clocks::read_errors_ns(&self.path)
     }
 
+    /// The step by which the clocks of its GPUs moved, if that is known.
+    pub fn clock_tick_ns(&self) -> Result<Option<u64>> {
+        super::clocks::read_tick_ns(&self.path)
+    }
+
     /// The traced operations, in the order in which they were recorded.
     pub fn operations(&self) -> Result<Operations> {
         Operations::open(&self.step_file(EVENTS_FILE)?)

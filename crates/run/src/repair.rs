@@ -19,7 +19,7 @@ use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results, w
 const FIRST_AXES: &str = "engine backend collective algorithm protocol channels threads aggregate ranks nodes dtype op root \
                           placement launch buffers nccl_version split group bytes";
 /// The further columns of `results.csv` that it may have begun without.
-const LATER_COLUMNS: [&str; 3] = ["nccl_nodes", "tuner", "env_unread"];
+const LATER_COLUMNS: [&str; 4] = ["nccl_nodes", "tuner", "env_unread", "fifo_bytes"];
 
 /// What is left of a run.
 pub struct Repaired {
@@ -97,9 +97,13 @@ fn header(path: &Path, text: &[u8]) -> Result<(u64, String)> {
 }
 
 /// Gives a repaired `results.csv` the columns that have been added since its run began, and says whether it lacked any.
-pub fn add_columns(path: &Path) -> Result<bool> {
+pub fn add_result_columns(path: &Path) -> Result<bool> {
+    add_columns(path, &header(path, &read(path)?)?.1)
+}
+
+/// The same for any table, whose header is now `own`.
+pub fn add_columns(path: &Path, own: &str) -> Result<bool> {
     let text = read(path)?;
-    let (_, own) = header(path, &text)?;
     let mut reader = csv::Reader::from_reader(&text[..]);
     let old = reader.headers().map_err(|cause| Error::invalid(path.display(), cause))?;
     let places = Vec::from_iter(own.trim_end().split(',').map(|name| old.iter().position(|old| old == name)));

@@ -14,7 +14,7 @@ use super::timing::decimal;
 use super::{Axis, Cell, Location, Row, Status, Timing, Used};
 
 /// The columns between the axes and the end of the line.
-const OUTCOME_COLUMNS: [&str; 23] = [
+const OUTCOME_COLUMNS: [&str; 24] = [
     "count",
     "transport",
     "shared_gpu",
@@ -38,6 +38,7 @@ const OUTCOME_COLUMNS: [&str; 23] = [
     "nccl_nodes",
     "tuner",
     "env_unread",
+    "fifo_bytes",
 ];
 
 /// The last columns of a sweep with `--split`.
@@ -76,6 +77,7 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         spell(used.nccl_nodes, ""),
         note(used.tuner.as_deref().unwrap_or_default()),
         used.unread.join(" "),
+        spell(used.fifo_bytes, ""),
     ];
     let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
     let Location { round, rail, nodes, lost } = &row.location;
@@ -205,6 +207,7 @@ fn read_used(record: &Record) -> Result<Used> {
         protocol: record.optional("protocol_used")?,
         channels: record.optional("channels_used")?,
         threads: record.optional("threads_used")?,
+        fifo_bytes: record.optional("fifo_bytes")?,
         transport: record.optional("transport")?,
         nccl_nodes: record.optional("nccl_nodes")?.map(NonZeroU32::get),
         tuner: Some(read_note(record, "tuner")?).filter(|name| !name.is_empty()),

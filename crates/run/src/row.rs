@@ -34,6 +34,8 @@ pub struct Used {
     pub channels: Option<u32>,
     /// The CPU has no thread blocks.
     pub threads: Option<u32>,
+    /// The size of each of the native engine's FIFOs.
+    pub fifo_bytes: Option<u64>,
     /// The slowest kind of link.
     pub transport: Option<Transport>,
     /// The node count that NCCL gives a tuner, in which an NVLink domain is one node.

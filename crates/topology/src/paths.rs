@@ -58,6 +58,26 @@ impl Rules {
         })
     }
 
+    /// The worst path on which two GPUs may use P2P.
+    fn p2p_level(self, machine: &Machine) -> PathType {
+        let small_amd = machine.make() == Make::Amd && machine.gpus.len() <= 2;
+        self.p2p_level.unwrap_or(if small_amd { PathType::Sys } else { PathType::Pxb })
+    }
+
+    /// Whether no two GPUs may use P2P, on any machine.
+    pub fn disables_p2p(self) -> bool {
+        self.p2p_level == Some(PathType::Loc)
+    }
+
+    /// The pairs of GPUs that are too far apart for P2P.
+    pub fn beyond_p2p_level(self, machine: &Machine) -> impl Iterator<Item = (&Gpu, &Gpu)> {
+        machine.gpus.iter().flat_map(move |to| {
+            let paths = shortest_paths(machine, to.vertex);
+            let is_beyond = move |from: &&Gpu| paths[from.vertex].kind > self.p2p_level(machine);
+            machine.gpus.iter().filter(is_beyond).map(move |from| (from, to))
+        })
+    }
+
     /// For a job whose nodes are already settled.
     pub fn without_network_inside_host(self) -> Self {
         Self { network_inside_host: false, ..self }
@@ -85,8 +105,7 @@ impl<'a> Paths<'a> {
             _ => Vec::new(),
         });
         let mut paths = Self { machine, towards: towards.collect() };
-        let small_amd = machine.make() == Make::Amd && machine.gpus.len() <= 2;
-        let p2p_level = rules.p2p_level.unwrap_or(if small_amd { PathType::Sys } else { PathType::Pxb });
+        let p2p_level = rules.p2p_level(machine);
         for (from, to) in paths.gpu_pairs() {
             if paths.get(from, to).kind > p2p_level || machine.refuses_p2p(from, to) {
                 paths.reroute(from, paths.nearest_cpu(to), to);

@@ -100,11 +100,7 @@ impl Inventory {
     }
 
     fn add_cuda_libraries(&mut self) {
-        let nvrtc = Nvrtc::get().map(|nvrtc| nvrtc.version.clone());
-        if let (Ok(nvrtc), Ok(driver)) = (&nvrtc, Gpu::driver_version()) {
-            self.advice.extend(too_new(nvrtc, &driver));
-        }
-        self.add_found("NVRTC", nvrtc);
+        self.add_found("NVRTC", Nvrtc::get().map(|nvrtc| nvrtc.version.clone()));
         // Only --overlap uses it, and only on a GPU.
         if !self.gpus.is_empty() {
             self.add_found("cuBLAS", Cublas::get().map(|cublas| cublas.version.clone()));
@@ -186,17 +182,6 @@ impl Inventory {
     }
 }
 
-/// A driver runs what the compilers of its own major release or an earlier one have made.
-fn too_new(nvrtc: &str, driver: &str) -> Option<String> {
-    let major = |version: &str| version.split('.').next()?.parse::<u32>().ok();
-    (major(nvrtc)? > major(driver)?).then(|| {
-        format!(
-            "NVRTC {nvrtc} is too new for a driver of CUDA {driver}: update the driver, or \
-             `pip install nvidia-cuda-nvrtc-cu12` and set COLLBENCH_NVRTC to its libnvrtc.so.12"
-        )
-    })
-}
-
 /// Such as `7 × H100; 1 × A100`.
 fn counted(things: impl Iterator<Item = impl ToString>) -> String {
     let mut counts: BTreeMap<String, u32> = BTreeMap::new();
@@ -214,16 +199,4 @@ fn locked_memory_limit() -> Option<u64> {
         .next()?
         .parse()
         .ok()
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_a_later_major_release_of_nvrtc_is_too_new() {
-        let advised = [("13.0", "12.8"), ("12.9", "12.2"), ("12.9", "13.0")];
-        assert_eq!(
-            advised.map(|(nvrtc, driver)| super::too_new(nvrtc, driver).is_some()),
-            [true, false, false]
-        );
-    }
 }

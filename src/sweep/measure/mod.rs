@@ -27,7 +27,7 @@ use super::workload::CellWorkload;
 use crate::engine::LaunchReport;
 pub use lockstep::Lockstep;
 pub use rows::abandoned;
-use rows::{blank, combine, end, judge, note_part};
+use rows::{blank, combine, end, judge, note_coarse_clock, note_part};
 use statistics::MIN_SAMPLES;
 use tracing_cost::{Comparisons, UntracedRun};
 use trend::Trends;
@@ -355,6 +355,7 @@ impl<'a> Measurer<'a> {
             measured.traces.clear();
             return Ok(());
         }
+        note_coarse_clock(measured);
         if turn == Some(UntracedRun::After) {
             untraced = self.untraced_operations(planned, warm_ups + operations)?;
         }

@@ -120,6 +120,18 @@ pub fn note_part(part: u32, row: &mut Row) {
     }
 }
 
+/// Says so if the GPU's clock is too coarse for a cell's traced steps, as Ampere's is at small sizes.
+pub fn note_coarse_clock(Measured { row, traces, .. }: &mut Measured) {
+    let Some(trace) = traces.first() else { return };
+    let tick_ns = trace.corrections.iter().filter_map(|correction| correction.tick_ns).max();
+    if let Some(tick_ns) = tick_ns.filter(|&tick_ns| trace.is_blurred_by(tick_ns)) {
+        row.note = prefixed(
+            format!("many traced phases are within the GPU clock's tick of {tick_ns} ns"),
+            &row.note,
+        );
+    }
+}
+
 /// Ends a cell with an error.
 pub fn end(measured: &mut Measured, error: &Error) {
     let row = &mut measured.row;
@@ -138,4 +150,31 @@ pub fn end(measured: &mut Measured, error: &Error) {
 
 pub fn prefixed(first: String, note: &str) -> String {
     if note.is_empty() { first } else { format!("{first}; {note}") }
+}
+
+#[cfg(test)]
+mod tests {
+    use collbench_core::event::{Clock, Correction, Offset};
+    use collbench_run::samples::{measured, ring_trace};
+
+    use super::*;
+
+    #[test]
+    fn a_row_notes_a_clock_that_is_coarser_than_its_steps() {
+        let note = |tick_ns| {
+            let mut trace = ring_trace(4, 1, 5);
+            trace.corrections.push(Correction {
+                rank: 0,
+                clock: Clock::Gpu,
+                offset: Offset::default(),
+                drift: None,
+                tick_ns,
+            });
+            let mut measured = measured(0, vec![trace]);
+            note_coarse_clock(&mut measured);
+            measured.row.note
+        };
+        assert_eq!([note(None), note(Some(32))], ["", ""]);
+        assert_eq!(note(Some(1024)), "many traced phases are within the GPU clock's tick of 1024 ns");
+    }
 }

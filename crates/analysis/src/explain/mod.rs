@@ -79,6 +79,7 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         ));
     }
     let clock_errors_ns = run.clock_errors_ns()?;
+    let (tick_ns, mut blurred_cells) = (run.clock_tick_ns()?, 0);
     let (mut evidence, mut breakdowns) = (Evidence::new(&run.info), BTreeMap::new());
     let (mut operations, mut judged_operations) = (0, 0);
     let damage = for_each_cell(run, |stored| {
@@ -88,6 +89,7 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
         let is_judged = !row.cell.split.has_rounds();
         breakdowns
             .insert(row.cell.number, study(row, stored, clock_error_ns, is_judged.then_some(&mut evidence)));
+        blurred_cells += u32::from(tick_ns.is_some_and(|tick_ns| stored[0].trace.is_blurred_by(tick_ns)));
         operations += stored.len() as u64;
         judged_operations += if is_judged { stored.len() as u64 } else { 0 };
     });
@@ -98,6 +100,12 @@ pub fn explain(run: &Run, chosen: Option<u32>) -> Result<Explanation<'_>> {
     if nodes.headline().is_none() || operations > 0 || damage.is_err() && run.is_folder() {
         caveats.extend(words::caveats(run, operations, damage.err(), &evidence.unjudged_ranks()));
     }
+    caveats.extend(tick_ns.filter(|_| blurred_cells > 0).map(|tick_ns| {
+        format!(
+            "The GPU's clock ticks every {tick_ns} ns. In {blurred_cells} of the cells many phases are no longer than that, \
+             and read as 0 or one tick: trust their sums, and not single steps."
+        )
+    }));
     let (suspects, measures) = evidence.conclude();
     let run = &run.info.id;
     Ok(Explanation { run, operations, judged_operations, nodes, suspects, caveats, cells, measures })

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collbench_core::collective::Transport;
-use collbench_core::threads::on_threads;
+use collbench_core::threads::{on_cores, on_threads};
 use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 
@@ -71,10 +71,17 @@ impl Communicator {
         // A fabric joins the ranks of a node only if that node is the whole job.
         let is_inside_node = config.split.nodes.is_some() && wiring.nodes().len() == 1;
         let forced = config.transport.filter(|&kind| !(kind == Transport::Fabric && is_inside_node));
-        let links = Arc::new(Links::agree(&job, device, &wiring, config.split.gpu_sharing, forced)?);
+        let links = Arc::new(Links::agree(
+            &job,
+            device,
+            &wiring,
+            config.split.gpu_sharing,
+            forced,
+            &config.settings,
+        )?);
         let mut network = NetworkSetup::agree(&job, device, &links, config)?;
         let mut selector = Selector::agree(&job, device, &wiring, &links, network.nets(), &config.settings)?;
-        let proxies = Proxies::start(&job, parent, &wiring, &links, &network, config)?;
+        let proxies = Proxies::start(&job, parent, device, &wiring, &links, &network, config)?;
         let adapters = network.assign(&job, device, proxies.own.as_deref(), &mut selector)?;
 
         let equip = || {
@@ -134,10 +141,12 @@ pub fn nodes_of(real_nodes: impl Iterator<Item = u32>, virtual_nodes: u32) -> Re
 }
 
 impl Proxies {
-    /// A process has one for each node on which it has ranks, and the first of those ranks starts it.
+    /// A rank on a GPU has its own, on the cores beside that GPU. Ranks on the host keep the cores busy themselves, so
+    /// those of one process and node share a proxy, which the first of them starts.
     fn start(
         job: &Job,
         parent: &Job,
+        device: &Device,
         wiring: &Wiring,
         links: &Links,
         network: &NetworkSetup,
@@ -148,8 +157,13 @@ impl Proxies {
             return Ok(Self::default());
         }
         let is_nearby = |other: &u32| !links.are_apart(rank, *other);
-        let leader = wiring.neighbours(rank).0.iter().copied().find(is_nearby).unwrap_or(rank);
-        let start = |wanted: bool| wanted.then(|| start_proxy(job, parent, network, config)).transpose();
+        let is_shared = device.gpu().is_none() && config.hooks().shares_host_proxies;
+        let leader =
+            wiring.neighbours(rank).0.iter().copied().find(is_nearby).filter(|_| is_shared).unwrap_or(rank);
+        let cores = device.gpu().map_or(&[][..], |gpu| &gpu.cores);
+        let start = |wanted: bool| {
+            wanted.then(|| on_cores(cores, || start_proxy(job, parent, network, config))).transpose()
+        };
         let started = start(leader == rank).and_then(|own| Ok([own, start(rank == 0 && has_nodes)?]));
         let ids = started.clone().map(|proxies| proxies.map(|proxy| proxy.map(|proxy| proxy.id())));
         let ids: Vec<[Option<ProxyId>; 2]> = job.agree(ids)?;

@@ -1,12 +1,14 @@
 //! The kind of link between each pair of ranks, found by asking the driver and by trying.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::collective::Transport;
+use collbench_core::settings::Settings;
 use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 use serde::{Deserialize, Serialize};
 
+use super::survey::beyond_p2p_level;
 use crate::device::cuda::{Gpu, PeerAccess, Uuid};
 use crate::device::{Device, Memory, MemoryHandle, ipc};
 use crate::job::Job;
@@ -21,6 +23,8 @@ pub struct Links {
     places: Vec<RankLocation>,
     /// Between the ranks of a node, the higher first, if they are on GPUs and use no proxy.
     between_gpus: BTreeMap<(u32, u32), PeerLink>,
+    /// The pairs among those that lack P2P, and why.
+    without_p2p: BTreeMap<(u32, u32), &'static str>,
     /// What joins nodes.
     network: Transport,
     /// Whether even the ranks of one node talk through it.
@@ -69,6 +73,7 @@ impl Links {
         wiring: &Wiring,
         gpu_sharing: GpuSharing,
         forced: Option<Transport>,
+        settings: &Settings,
     ) -> Result<Self> {
         let (rank, process) = (job.rank(), job.member(job.rank()).process);
         let neighbours = wiring.neighbours(rank).0;
@@ -93,11 +98,18 @@ impl Links {
             return Err(Error::Invalid("the ranks must be all on GPUs or all on the host".into()));
         }
 
-        let mut links = Self { places, between_gpus: BTreeMap::new(), network, is_all_network };
-        if device.gpu().is_some() {
-            let tried = neighbours.iter().filter(|_| !is_all_network);
-            let reaches =
-                tried.map(|&other| links.reach(rank, device, other, samples[other as usize])).collect();
+        let (between_gpus, without_p2p) = Default::default();
+        let mut links = Self { places, between_gpus, without_p2p, network, is_all_network };
+        if let Some(ordinal) = device.ordinal() {
+            let barred = match forced.is_none() && pairs(wiring).any(|pair| !links.share_device(pair)) {
+                true => beyond_p2p_level(job, wiring, ordinal, settings)?,
+                false => Vec::new(),
+            };
+            let reach = |other: &u32| match barred.contains(other) {
+                true => Ok(PeerAccess::Barred),
+                false => links.reach(rank, device, *other, samples[*other as usize]),
+            };
+            let reaches = neighbours.iter().filter(|_| !is_all_network).map(reach).collect();
             let reaches =
                 job.agree(links.check_queues(rank).and(reaches).map_err(|error| job.blame(error)))?;
             links.join_gpus(wiring, &reaches, forced == Some(Transport::Shm));
@@ -118,7 +130,8 @@ impl Links {
         let Some((gpu, peer)) = device.gpu().zip(theirs.gpu) else { return Ok(PeerAccess::None) };
         let is_apart = own.process != theirs.process;
         if is_apart && sample.is_none_or(|sample| Memory::import(sample, device).is_err()) {
-            return Ok(PeerAccess::None);
+            let is_hidden = !Gpu::uuids()?.contains(&peer.uuid);
+            return Ok(if is_hidden { PeerAccess::Confined } else { PeerAccess::None });
         }
         if gpu.uuid()? == peer.uuid {
             return Ok(PeerAccess::SameGpu);
@@ -135,6 +148,8 @@ impl Links {
                 let path =
                     if through_host { THROUGH_HOST } else { PeerLink::of(reach, first_place, second_place) };
                 self.between_gpus.insert((first, second), path);
+                let obstacle = reach.obstacle().filter(|_| !through_host);
+                self.without_p2p.extend(obstacle.map(|cause| ((first, second), cause)));
             }
         }
     }
@@ -200,6 +215,41 @@ impl Links {
         process(first) != process(second)
     }
 
+    /// Whether two ranks are on one GPU, or both on the host.
+    fn share_device(&self, (first, second): (u32, u32)) -> bool {
+        let uuid = |rank: u32| self.places[rank as usize].gpu.map(|gpu| gpu.uuid);
+        uuid(first) == uuid(second)
+    }
+
+    /// Whether any two ranks of the job are on one GPU.
+    pub fn has_shared_gpu(&self) -> bool {
+        let mut seen = BTreeSet::new();
+        self.places
+            .iter()
+            .filter_map(|place| place.gpu)
+            .any(|gpu| gpu.gpu_sharing.all > 1 || !seen.insert(gpu.uuid))
+    }
+
+    /// The pairs of a node's GPUs that lack P2P, the higher rank first.
+    pub fn without_p2p(&self) -> Vec<(u32, u32)> {
+        self.without_p2p.keys().copied().collect()
+    }
+
+    /// One for each reason why GPUs have had to take shared memory.
+    pub fn warnings(&self) -> impl Iterator<Item = String> {
+        let mut by_cause: BTreeMap<_, Vec<_>> = BTreeMap::new();
+        self.without_p2p.iter().for_each(|(&pair, &cause)| by_cause.entry(cause).or_default().push(pair));
+        by_cause.into_iter().map(|(cause, pairs)| {
+            let (higher, lower) = pairs[0];
+            let more = if pairs.len() > 1 {
+                format!(", as do {} more pairs", pairs.len() - 1)
+            } else {
+                String::new()
+            };
+            format!("ranks {lower} and {higher} talk through host memory{more}: {cause}")
+        })
+    }
+
     /// How many ranks use `rank`'s device.
     pub fn sharing(&self, rank: u32) -> u32 {
         (self.on_device_of(rank).count() as u32).max(self.gpu_sharing(rank).all)
@@ -254,11 +304,30 @@ impl GpuInfo {
     }
 }
 
+impl PeerAccess {
+    /// Why there is none, if there is none.
+    fn obstacle(self) -> Option<&'static str> {
+        Some(match self {
+            Self::Barred => {
+                "NCCL_P2P_LEVEL, which by default stops at a CPU, or NCCL_P2P_DISABLE rules out P2P"
+            }
+            Self::Confined => {
+                "their processes cannot see each other's GPU. With srun, use --gpus-per-node and not --gpus-per-task"
+            }
+            Self::TooManyPeers => "a GPU has as many peers as CUDA allows",
+            Self::None => "the driver refuses P2P or CUDA IPC between them",
+            Self::Unseen | Self::Pcie | Self::NvLink | Self::SameGpu => return None,
+        })
+    }
+}
+
 impl PeerLink {
     fn of(reach: PeerAccess, first: &RankLocation, second: &RankLocation) -> Self {
         let architecture = |place: &RankLocation| place.gpu.map(|gpu| gpu.architecture);
         let tears_lines = match reach {
-            PeerAccess::None => return THROUGH_HOST,
+            PeerAccess::Barred | PeerAccess::Confined | PeerAccess::TooManyPeers | PeerAccess::None => {
+                return THROUGH_HOST;
+            }
             PeerAccess::Unseen => Some("is unknown, since their processes cannot see each other's GPU"),
             PeerAccess::Pcie => Some("is PCIe"),
             PeerAccess::NvLink => {
@@ -293,8 +362,9 @@ mod tests {
             RankLocation { node: wiring.node_of(rank), process, gpu: Some(gpu) }
         };
         let places = [0, 0, 1, 2].into_iter().zip(0..).map(place).collect();
+        let (between_gpus, without_p2p) = Default::default();
         let mut links =
-            Links { places, between_gpus: BTreeMap::new(), network: Transport::Tcp, is_all_network: false };
+            Links { places, between_gpus, without_p2p, network: Transport::Tcp, is_all_network: false };
         let reaches = [
             vec![PeerAccess::NvLink; 3],
             vec![PeerAccess::NvLink; 3],
@@ -322,11 +392,29 @@ mod tests {
     }
 
     #[test]
+    fn a_fall_back_to_host_memory_is_explained() {
+        let warnings = |from_last, through_host| Vec::from_iter(links(from_last, through_host).0.warnings());
+        assert!(
+            warnings([PeerAccess::Pcie; 3], false).is_empty()
+                && warnings([PeerAccess::None; 3], true).is_empty()
+        );
+        let [confined] = &warnings([PeerAccess::Confined; 3], false)[..] else { panic!() };
+        assert!(confined.starts_with("ranks 0 and 2 talk through host memory, as do 1 more pairs: their"));
+        assert!(confined.contains("use --gpus-per-node"));
+        let crowded = [PeerAccess::Pcie, PeerAccess::TooManyPeers, PeerAccess::SameGpu];
+        let expected = "ranks 1 and 2 talk through host memory: a GPU has as many peers as CUDA allows";
+        assert_eq!(warnings(crowded, false), [expected]);
+        let (links, _) = links(crowded, false);
+        assert_eq!((links.between(1, 2).transport, links.without_p2p()), (Transport::Shm, vec![(2, 1)]));
+    }
+
+    #[test]
     fn ranks_of_other_communicators_take_their_share_of_a_gpu() {
         let (mut links, _) = links([PeerAccess::NvLink; 3], false);
-        assert_eq!((links.sharing(1), links.blocks()), (1, Some(132)));
+        assert_eq!((links.sharing(1), links.blocks(), links.has_shared_gpu()), (1, Some(132), false));
         links.places[1].gpu.as_mut().unwrap().gpu_sharing = GpuSharing { all: 40, of_this_process: 32 };
         assert_eq!((links.sharing(0), links.sharing(1), links.blocks()), (1, 40, Some(3)));
+        assert!(links.has_shared_gpu());
         assert!(links.check_queues(0).is_ok() && links.check_queues(1).is_err());
     }
 

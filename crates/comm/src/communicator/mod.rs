@@ -150,6 +150,7 @@ impl Communicator {
             channels: summaries.iter().map(|summary| summary.0).max().unwrap_or(0),
             threads: summaries.iter().filter_map(|summary| summary.1).max(),
             transport: summaries.iter().map(|summary| summary.2).max().unwrap_or(Transport::None),
+            fifo_bytes: plan.wire.slot_bytes * collbench_schedule::FIFO_SLOTS,
             note: plan.note,
         };
         // Rank 0 launches for the switch, whose number is `ranks`.
@@ -187,17 +188,11 @@ impl Communicator {
         &self.selector.outline
     }
 
-    /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay well
-    /// inside the budget and the network's limit. With `is_zero_copy`, it is also the size of a ring's slices.
+    /// The size of a slot for a rank that receives on `connections`, within the network's limit.
     fn slot_bytes(&self, protocol: Protocol, connections: u64, is_zero_copy: bool) -> u64 {
-        const MIN_SHRUNK_BYTES: u64 = 4096;
-        let affordable =
-            self.config.fifo_budget_bytes / 4 / connections.max(1) / collbench_schedule::FIFO_SLOTS;
-        let wanted = match is_zero_copy {
-            true => self.config.zero_copy_slice_bytes(),
-            false => self.config.slot_bytes(protocol, self.links.blocks(), connections.max(1)),
-        };
-        wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).min(self.network.message_bytes).ilog2())
+        let wanted =
+            self.config.slot_bytes(options::FifoSizing::of(&self.links), protocol, connections, is_zero_copy);
+        wanted.min(1 << self.network.message_bytes.ilog2())
     }
 }
 

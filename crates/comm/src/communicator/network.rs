@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use collbench_core::collective::Transport;
+use collbench_core::collective::{Backend, Transport};
 use collbench_core::fabric::{FabricOutline, RankAdapters};
 use collbench_core::{Error, Result};
 use collbench_schedule::MAX_MESSAGE_BYTES;
@@ -37,13 +37,15 @@ impl NetworkSetup {
             network.obstacle = device.gpu().map(|_| "TCP reaches only host memory".into());
             return Ok(network);
         }
+        let gpu_memory = asks_for_gpu_memory(device.backend(), config);
+        network.obstacle = gpu_memory.clone().err();
         let find = |address| {
             let (settings, provider) = (&config.settings, config.hooks().fabric_provider);
             let query = ProviderQuery {
                 settings,
                 provider,
                 address: Some(address),
-                gpu_memory: device.gpu().is_some(),
+                gpu_memory: gpu_memory == Ok(true),
             };
             Provider::find(query).map_err(|cause| job.blame(Error::invalid("--transport fabric", cause)))
         };
@@ -94,8 +96,11 @@ impl NetworkSetup {
         let (adapters, warning) = choose(&names, selector.nics.as_ref());
         let named = |positions: &[usize]| Vec::from_iter(positions.iter().map(|&at| names[at].to_string()));
         let own = RankAdapters { send: named(&adapters.sending), receive: named(&adapters.receiving) };
-        let tried = try_gpu_memory(device, proxy, &adapters).map_err(|error| job.blame(error));
-        let all = job.agree(tried.map(|tried| (own, warning, tried)))?;
+        let tried = match self.obstacle.take() {
+            Some(obstacle) => Ok(Err(obstacle)),
+            None => try_gpu_memory(device, proxy, &adapters).map_err(|error| job.blame(error)),
+        };
+        let all = job.agree(tried.map(|tried| (own, warning, provider.rdma_obstacle.clone(), tried)))?;
 
         self.obstacle = all.iter().find_map(|(.., tried)| tried.clone().err());
         let gpu_memory = device.gpu().map(|_| match &self.obstacle {
@@ -104,20 +109,29 @@ impl NetworkSetup {
             None => "registered".into(),
         });
         let (name, outline) = (provider.name.clone(), &mut selector.outline);
-        outline.warnings.extend(all.iter().find_map(|(_, warning, _)| warning.clone()));
-        outline
-            .warnings
-            .extend((!provider.is_rdma).then(|| format!("libfabric's provider {name} is not RDMA")));
+        outline.warnings.extend(all.iter().find_map(|(_, warning, ..)| warning.clone()));
+        outline.warnings.extend(all.iter().find_map(|(.., obstacle, _)| obstacle.clone()));
         outline.fabric = Some(FabricOutline {
             libfabric: provider.version.clone(),
             provider: name,
-            rdma: provider.is_rdma,
+            rdma: all.iter().all(|(.., obstacle, _)| obstacle.is_none()),
             ordered: provider.is_ordered,
             max_message_bytes: self.message_bytes,
             gpu_memory,
             adapters: all.into_iter().map(|(adapters, ..)| adapters).collect(),
         });
         Ok(adapters)
+    }
+}
+
+/// Whether the provider is asked to address GPU memory, or else why buffers there are staged. One that is asked
+/// registers its own buffers with CUDA as it goes, perhaps while a kernel waits for it.
+fn asks_for_gpu_memory(backend: Backend, config: &Config) -> Result<bool, String> {
+    match backend {
+        Backend::Cuda if !config.registers_gpu_memory => {
+            Err("the fabric was not opened for registered buffers".into())
+        }
+        _ => Ok(backend == Backend::Cuda),
     }
 }
 
@@ -176,5 +190,14 @@ mod tests {
         assert_eq!((&adapters, None), (&choose(&["a", "b"], None).0, choose(&["a", "b"], None).1));
         assert_eq!(adapters.sending, [0, 1]);
         assert_eq!(warning.unwrap(), "the fabric lacks the topology's net z, so channels take a, b in turn");
+    }
+
+    #[test]
+    fn gpu_memory_is_asked_for_only_where_buffers_are_registered() {
+        let asks = |backend, registers_gpu_memory| {
+            asks_for_gpu_memory(backend, &Config { registers_gpu_memory, ..Config::default() }).ok()
+        };
+        assert_eq!([asks(Backend::Cuda, true), asks(Backend::Cuda, false)], [Some(true), None]);
+        assert_eq!([asks(Backend::Cpu, true), asks(Backend::Cpu, false)], [Some(false); 2]);
     }
 }

@@ -11,13 +11,24 @@ use collbench_schedule::algorithm::NCCL_SLOTS_PER_SLICE;
 use collbench_schedule::msccl::MscclFile;
 use collbench_schedule::{FIFO_SLOTS, Slowdown};
 
-use super::links::GpuSharing;
+use super::links::{GpuSharing, Links};
 
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
 const SLOT_GRAIN_BYTES: u64 = 256;
+/// The budget shrinks no slot below this.
+const MIN_SHRUNK_BYTES: u64 = 4096;
 const SIMPLE_FIFO_BYTES: std::ops::RangeInclusive<u64> = 512 << 10..=8 << 20;
 const NCCL_SIMPLE_FIFO_BYTES: u64 = 4 << 20;
 const SIMPLE_FIFO_BYTES_PER_BLOCK: u64 = 256 << 10;
+
+/// What decides the size of FIFOs, unless it is given.
+#[derive(Clone, Copy)]
+pub(super) enum FifoSizing {
+    Host,
+    /// With the most blocks that a rank may have.
+    SharedGpu(u32),
+    SeparateGpus,
+}
 
 /// The settings of a communicator. Start from `Config::default()` or [`Config::from_environment`].
 #[derive(Clone, Debug)]
@@ -26,8 +37,8 @@ pub struct Config {
     pub virtual_nodes: u32,
     /// The longest that an operation may go without progress.
     pub timeout: Duration,
-    /// The size of an LL connection's FIFO, which has 8 slots. Without it, that is 256 KiB, and on a GPU up to
-    /// 16 times as much if there are few connections.
+    /// The size of an LL connection's FIFO, which has 8 slots. Without it, that is 2 MiB on separate GPUs and 256 KiB
+    /// on the host. On a shared GPU it goes from 4 MiB to 256 KiB as connections grow.
     pub ll_fifo_bytes: Option<u64>,
     /// The same for LL128.
     pub ll128_fifo_bytes: Option<u64>,
@@ -40,6 +51,9 @@ pub struct Config {
     /// The kind of every link inside a node. `None` takes the best of each, and TCP between nodes.
     /// [`Transport::Fabric`] is for the links between nodes instead, if there are any.
     pub transport: Option<Transport>,
+    /// Whether a fabric is opened so that it can address GPU memory, which [`Options::registered`] needs there. Its
+    /// provider may then call CUDA while kernels run.
+    pub registers_gpu_memory: bool,
     /// NCCL's settings for the topology, the channel count and `auto`.
     pub settings: Settings,
     /// What it needs to know if it is one of several sub-communicators that run at once.
@@ -58,6 +72,8 @@ pub struct TestHooks {
     pub fabric_provider: Option<&'static str>,
     /// Whether to rely on the order that a provider promises.
     pub trusts_fabric_order: bool,
+    /// Without it, each rank on the host has a proxy of its own, as on a GPU.
+    pub shares_host_proxies: bool,
 }
 
 /// What a communicator that is a part of a job cannot learn from its own ranks. The default is a whole job's.
@@ -114,6 +130,7 @@ impl Default for Config {
             fifo_budget_bytes: 1 << 30,
             slowdown: Slowdown::default(),
             transport: None,
+            registers_gpu_memory: false,
             settings: Settings::default(),
             split: SplitContext::default(),
             #[cfg(feature = "test-hooks")]
@@ -124,7 +141,7 @@ impl Default for Config {
 
 impl Default for TestHooks {
     fn default() -> Self {
-        Self { ll_flag_bits: 31, fabric_provider: None, trusts_fabric_order: true }
+        Self { ll_flag_bits: 31, fabric_provider: None, trusts_fabric_order: true, shares_host_proxies: true }
     }
 }
 
@@ -185,23 +202,49 @@ impl Config {
         within("bytes in a FIFO", bytes, FIFO_SLOTS * SLOT_GRAIN_BYTES, 1 << 30)
     }
 
-    /// As in NCCL, it follows the size of Simple's FIFO.
-    pub(super) fn zero_copy_slice_bytes(&self) -> u64 {
-        let slot_bytes = self.simple_fifo_bytes.unwrap_or(NCCL_SIMPLE_FIFO_BYTES) / FIFO_SLOTS;
-        slot_bytes / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES * NCCL_SLOTS_PER_SLICE
-    }
-
-    /// `blocks` is the most that a rank may have on its GPU, and `connections` those on which it receives.
-    pub(super) fn slot_bytes(&self, protocol: Protocol, blocks: Option<u32>, connections: u64) -> u64 {
-        // Longer slots mean fewer pauses between steps, as long as a GPU's FIFOs together fit its L2 cache.
-        let share = u64::from(blocks.unwrap_or(0)) * SIMPLE_FIFO_BYTES_PER_BLOCK / connections;
-        let fitting = 1 << share.clamp(*SIMPLE_FIFO_BYTES.start(), *SIMPLE_FIFO_BYTES.end()).ilog2();
-        let fifo_bytes = match protocol {
-            Protocol::Ll => self.ll_fifo_bytes.unwrap_or(fitting / 2),
-            Protocol::Ll128 => self.ll128_fifo_bytes.unwrap_or(fitting / 2),
-            Protocol::Simple => self.simple_fifo_bytes.unwrap_or(fitting),
+    /// The size of a slot for a rank that receives on `connections`: the configured one, or less to stay inside the
+    /// budget. With `is_zero_copy`, it is also the size of a ring's slices, which as in NCCL follows Simple's FIFO.
+    pub(super) fn slot_bytes(
+        &self,
+        sizing: FifoSizing,
+        protocol: Protocol,
+        connections: u64,
+        is_zero_copy: bool,
+    ) -> u64 {
+        let (least, most) = SIMPLE_FIFO_BYTES.into_inner();
+        let usual = match sizing {
+            FifoSizing::Host => least,
+            // Longer slots mean fewer pauses between steps, as long as all ranks' FIFOs together fit the L2 cache.
+            FifoSizing::SharedGpu(blocks) => {
+                1 << (u64::from(blocks) * SIMPLE_FIFO_BYTES_PER_BLOCK / connections.max(1))
+                    .clamp(least, most)
+                    .ilog2()
+            }
+            FifoSizing::SeparateGpus => NCCL_SIMPLE_FIFO_BYTES,
         };
-        fifo_bytes / FIFO_SLOTS / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES
+        let slot_of = |fifo_bytes: u64| fifo_bytes / FIFO_SLOTS / SLOT_GRAIN_BYTES * SLOT_GRAIN_BYTES;
+        let wanted = match protocol {
+            _ if is_zero_copy => {
+                slot_of(self.simple_fifo_bytes.unwrap_or(NCCL_SIMPLE_FIFO_BYTES)) * NCCL_SLOTS_PER_SLICE
+            }
+            Protocol::Ll => slot_of(self.ll_fifo_bytes.unwrap_or(usual / 2)),
+            Protocol::Ll128 => slot_of(self.ll128_fifo_bytes.unwrap_or(usual / 2)),
+            Protocol::Simple => slot_of(self.simple_fifo_bytes.unwrap_or(usual)),
+        };
+        // Where ranks share memory, an operation leaves most of the budget to others.
+        let operations = if matches!(sizing, FifoSizing::SeparateGpus) { 1 } else { 4 };
+        let affordable = self.fifo_budget_bytes / operations / connections.max(1) / FIFO_SLOTS;
+        wanted.min(1 << affordable.max(MIN_SHRUNK_BYTES).ilog2())
+    }
+}
+
+impl FifoSizing {
+    pub fn of(links: &Links) -> Self {
+        match links.blocks() {
+            None => Self::Host,
+            Some(blocks) if links.has_shared_gpu() => Self::SharedGpu(blocks),
+            Some(_) => Self::SeparateGpus,
+        }
     }
 }
 
@@ -226,5 +269,24 @@ impl Options {
         format!(
             "{algorithm}, protocol {protocol:?}, channels {channels:?}, threads {threads:?}, zero copy {zero_copy}, registered {registered}, traced {traced}"
         )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn on_separate_gpus_fifos_keep_their_size_at_any_channel_count() {
+        // Rings on 4, 32 and 64 channels, and trees on 64.
+        let fifos_kib = |config: &Config, sizing| {
+            [4, 32, 64, 192].map(|connections| {
+                FIFO_SLOTS * config.slot_bytes(sizing, Protocol::Simple, connections, false) / 1024
+            })
+        };
+        assert_eq!(fifos_kib(&Config::default(), FifoSizing::SeparateGpus), [4096; 4]);
+        assert_eq!(fifos_kib(&Config::default(), FifoSizing::SharedGpu(66)), [4096, 512, 512, 512]);
+        let given = Config { simple_fifo_bytes: Some(16 << 20), ..Config::default() };
+        assert_eq!(fifos_kib(&given, FifoSizing::SeparateGpus), [16384, 16384, 16384, 4096]);
     }
 }

@@ -40,6 +40,8 @@ pub struct Used {
     pub channels: u32,
     /// The most threads in any block. The host has no blocks.
     pub threads: Option<u32>,
+    /// The size of each FIFO, where messages go through one.
+    pub fifo_bytes: u64,
     /// The slowest kind of link.
     pub transport: Transport,
     /// Which form of the algorithm it is, if there are several, and which settings had a say in the choice.

@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 
 use collbench_core::Result;
 use collbench_core::settings::Settings;
-use collbench_topology::{Cluster, Host, NodeFindings, Surveyor, Warnings};
+use collbench_topology::{Cluster, Host, NetworkKind, NodeFindings, Surveyor, Warnings, Wiring};
 
 use crate::device::cuda;
 use crate::job::Job;
@@ -28,4 +28,14 @@ pub fn survey(
         if job.rank() == first_rank { surveyor.search_node(seen) } else { Ok(NodeFindings::default()) }
     });
     surveyor.join(job.agree(findings)?, shared, warnings)
+}
+
+/// The ranks of this one's node that are too far from its GPU for P2P, by NCCL's rule. All ranks must call this.
+pub fn beyond_p2p_level(job: &Job, wiring: &Wiring, ordinal: u32, settings: &Settings) -> Result<Vec<u32>> {
+    let (rank, own_gpu, network) = (job.rank(), Some((this_host(), ordinal)), NetworkKind::Adapters(&[]));
+    let surveyor = Surveyor { rank, wiring, own_gpu, network, without_p2p: &[], settings };
+    let first_rank = wiring.neighbours(rank).0[0];
+    let seen = job.send_to(surveyor.detect().and_then(Result::ok).map(|seen| (first_rank, seen)))?;
+    let pairs = job.agree(surveyor.beyond_p2p_level(&seen))?.swap_remove(first_rank as usize);
+    Ok(pairs.into_iter().filter_map(|(from, to)| (from == rank).then_some(to)).collect())
 }

@@ -46,17 +46,38 @@ pub(super) struct CudaLibrary {
 }
 
 impl CudaLibrary {
-    /// Opens the file that its variable names, or else the first of the [`candidates`] that opens.
+    /// Opens the file that its variable names, or else the first of the [`candidates`] that opens. To pass over one
+    /// that is there but does not suit, `open` gives [`Error::Unsupported`].
     pub fn find<T>(&self, open: impl Fn(&Path) -> Result<T>) -> Result<T> {
-        let Self { file, variable, wheel, wheel_folder, missing } = *self;
+        let Self { file, variable, wheel_folder, .. } = *self;
         if let Some(path) = std::env::var_os(variable) {
             return open(Path::new(&path)).map_err(|cause| Error::invalid(variable, cause));
         }
         let names = [&format!("{file}.13"), &format!("{file}.12"), file];
+        self.first_of(candidates(&names, &["cu13/lib", wheel_folder]), open)
+    }
+
+    pub fn first_of<T>(
+        &self,
+        paths: impl Iterator<Item = PathBuf>,
+        open: impl Fn(&Path) -> Result<T>,
+    ) -> Result<T> {
+        let (Self { file, variable, wheel, missing, .. }, mut tried) = (self, Vec::new());
+        for path in paths {
+            match open(&path) {
+                Ok(library) => return Ok(library),
+                Err(Error::Unsupported(cause)) => tried.push(format!("{}: {cause}", path.display())),
+                Err(_) => {}
+            }
+        }
+        let fault = if tried.is_empty() {
+            missing.to_string()
+        } else {
+            format!("no {file} suits ({})", tried.join("; "))
+        };
         let advice =
             format!("install the CUDA toolkit or `pip install {wheel}`, or set {variable} to its path");
-        let found = candidates(&names, &["cu13/lib", wheel_folder]).find_map(|path| open(&path).ok());
-        found.ok_or(Error::Unsupported(format!("{missing}: {advice}")))
+        Err(Error::Unsupported(format!("{fault}: {advice}")))
     }
 }
 

@@ -45,6 +45,8 @@ pub struct Correction {
     pub clock: Clock,
     pub offset: Offset,
     pub drift: Option<Drift>,
+    /// The step by which a GPU's clock moves.
+    pub tick_ns: Option<u64>,
 }
 
 impl ClockSample {

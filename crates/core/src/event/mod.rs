@@ -197,6 +197,13 @@ impl Trace {
         kernel.chain(proxy).reduce(|all, step| (all.0.min(step.0), all.1.max(step.1)))
     }
 
+    /// Whether a clock that moves by `tick_ns` is too coarse for it: a tenth of its kernels' time is in phases of one tick.
+    pub fn is_blurred_by(&self, tick_ns: u64) -> bool {
+        let phases = || self.kernel.iter().flat_map(|step| step.phase_ns).map(u128::from);
+        let short_ns: u128 = phases().filter(|&phase_ns| phase_ns <= tick_ns.into()).sum();
+        10 * short_ns > phases().sum()
+    }
+
     /// Adds another rank's steps of the same operation.
     pub fn append(&mut self, mut other: Self) {
         self.kernel.append(&mut other.kernel);

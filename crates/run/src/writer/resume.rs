@@ -13,9 +13,9 @@ use collbench_files::{is_draft, read_config, read_text_up_to};
 use super::{NewFile, NewFolders, RunWriter, json, replace};
 use crate::budget::EventBudget;
 use crate::manifest::StoredResumption;
-use crate::repair::{add_columns, repair};
+use crate::repair::{add_columns, add_result_columns, repair};
 use crate::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE};
-use crate::{FORMAT, JOURNAL_FILE, Journal, Phase, REPORT_FILE, RunInfo, events, results, steps};
+use crate::{FORMAT, JOURNAL_FILE, Journal, Phase, REPORT_FILE, RunInfo, clocks, events, results, steps};
 
 impl RunWriter {
     pub fn holds_run(dir: &Path) -> bool {
@@ -81,8 +81,11 @@ impl RunWriter {
         let was_complete =
             repaired.cells == info.cells && unmeasured.is_empty() && dir.join(METRICS_FILE).exists();
         if !was_complete {
-            if add_columns(&results.path)? {
+            if add_result_columns(&results.path)? {
                 results = NewFile::reopen(dir, RESULTS_FILE)?.locked()?;
+            }
+            if dir.join(CLOCKS_FILE).exists() {
+                add_columns(&dir.join(CLOCKS_FILE), clocks::HEADER)?;
             }
             let devices = if new.devices == info.devices { Vec::new() } else { new.devices };
             let crashed_cell = Journal::read(dir);

@@ -56,6 +56,15 @@ impl Host {
         let bus = bus_id.get(..7).filter(|_| is_bus_id(bus_id))?;
         self.path(format!("sys/class/pci_bus/{bus}/../../{bus_id}")).canonicalize().ok()
     }
+
+    /// The cores of a PCI device's NUMA node. There are none if sysfs does not say.
+    pub fn cores_near(&self, bus_id: &str) -> Vec<usize> {
+        let node = self.pci_folder(bus_id).and_then(|folder| line(folder.join("numa_node")));
+        let mask =
+            node.and_then(|node| line(self.path(format!("sys/devices/system/node/node{node}/cpumap"))));
+        let digits = mask.iter().flat_map(|mask| mask.chars().rev()).filter_map(|digit| digit.to_digit(16));
+        digits.flat_map(|digit| (0..4).map(move |bit| digit >> bit & 1)).positions(|bit| bit == 1).collect()
+    }
 }
 
 /// The one line of a sysfs file, unless it is missing or empty.

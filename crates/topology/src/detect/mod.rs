@@ -11,11 +11,15 @@ mod ports;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
+
 use collbench_core::Result;
 use collbench_core::settings::{self, Settings};
 
 use complete::{Completer, find_pci};
 pub use host::{CudaIdentity, Host, HostGpu};
+use itertools::Itertools;
+pub use nvml::NvLinkDomain;
 pub use ports::{Adapter, NetworkKind};
 use serde::{Deserialize, Serialize};
 
@@ -31,8 +35,8 @@ const DAEMON_FILE: &str = "var/run/nvidia-topologyd/virtualTopology.xml";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Detection {
     pub document: Document,
-    /// The pairs of GPUs, by index, between which the driver refuses P2P.
-    without_p2p: Vec<(u32, u32)>,
+    /// The pairs of GPUs, by bus id, between which the driver refuses P2P.
+    without_p2p: Vec<(String, String)>,
 }
 
 pub struct Detector<'a> {
@@ -91,7 +95,7 @@ impl<'a> Detector<'a> {
                 completer.warnings.add(warning);
             }
             completer.add_gpu(gpu, rank);
-            without_p2p.extend(report.without_p2p.iter().map(|&other| (report.index, other)));
+            without_p2p.extend(report.without_p2p.iter().map(|other| (report.bus_id.clone(), other.clone())));
         }
         self.ports.iter().enumerate().for_each(|(dev, port)| completer.add_port(port, dev));
         trim(&mut completer.system);
@@ -105,11 +109,36 @@ impl Detection {
     pub fn fuse(mut self, later: Self) -> Self {
         fuse(&mut self.document.root, later.document.root);
         self.without_p2p.extend(later.without_p2p);
+        // A process that is confined to some of the GPUs counts its own from 0.
+        let devs = self.devs();
+        if !devs.values().all_unique() {
+            renumber(&mut self.document.root, &Vec::from_iter(devs.into_keys()));
+        }
         self
     }
 
     pub fn machine(&self, warnings: &mut Warnings) -> Result<Machine> {
-        Ok(Machine { without_p2p: self.without_p2p.clone(), ..load(&self.document, warnings)? })
+        let devs = self.devs();
+        let refused =
+            self.without_p2p.iter().filter_map(|(from, to)| Some((*devs.get(from)?, *devs.get(to)?)));
+        Ok(Machine { without_p2p: refused.collect(), ..load(&self.document, warnings)? })
+    }
+
+    /// Each GPU's index, by its bus id.
+    fn devs(&self) -> BTreeMap<String, u32> {
+        let gpus = self.document.root.descendants().into_iter().filter(|(_, child)| child.name == "gpu");
+        gpus.filter_map(|(slot, gpu)| Some((slot.get("busid")?.into(), gpu.count("dev").ok()?))).collect()
+    }
+}
+
+/// Gives each GPU its position among `bus_ids` as its index.
+fn renumber(element: &mut Element, bus_ids: &[String]) {
+    let dev = bus_ids.iter().position(|bus_id| element.get("busid") == Some(bus_id));
+    for child in &mut element.children {
+        match dev.filter(|_| child.name == "gpu") {
+            Some(dev) => child.set("dev", dev),
+            None => renumber(child, bus_ids),
+        }
     }
 }
 

@@ -5,7 +5,9 @@ use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, Perfo
 use nvml_wrapper::enum_wrappers::nv_link::Capability;
 use nvml_wrapper::error::NvmlError;
 use nvml_wrapper::{Device, Nvml};
-use nvml_wrapper_sys::bindings::{NVML_NVLINK_MAX_LINKS, field_id, nvmlFieldValue_t};
+use nvml_wrapper_sys::bindings::{
+    NVML_GPU_FABRIC_STATE_COMPLETED, NVML_NVLINK_MAX_LINKS, field_id, nvmlFieldValue_t, nvmlGpuFabricInfo_t,
+};
 
 /// What NCCL calls a switch that is hidden from a virtual machine, and so has no usable id.
 const HIDDEN_SWITCH: &str = "fffffff:ffff:ff";
@@ -29,9 +31,13 @@ pub struct GpuReport {
     pub nvlinks: Vec<String>,
     /// The MB/s of each link to the CPU chip that is up.
     pub c2c_mb_s: Vec<u32>,
-    /// The indexes of the GPUs whose memory it may not address.
-    pub without_p2p: Vec<u32>,
+    /// The bus ids of the GPUs whose memory it may not address.
+    pub without_p2p: Vec<String>,
+    pub nvlink_domain: Option<NvLinkDomain>,
 }
+
+/// Names the hosts that NVLink joins, as in a rack of GB200: a cluster's UUID, and a clique in it.
+pub type NvLinkDomain = ([u8; 16], u32);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PcieLink {
@@ -75,8 +81,22 @@ fn report(index: u32, gpu: &Device, all: &[(u32, Device)]) -> Option<GpuReport> 
             .filter_map(|link| nvlink_target(gpu, link, architecture))
             .collect(),
         c2c_mb_s: c2c_mb_s.collect(),
-        without_p2p: denied.map(|(other, _)| *other).collect(),
+        without_p2p: denied.filter_map(|(_, peer)| sysfs_bus_id(&peer.pci_info().ok()?.bus_id)).collect(),
+        nvlink_domain: nvlink_domain(gpu),
     })
+}
+
+/// A host whose NVSwitches are its own has a UUID of zeros.
+fn nvlink_domain(gpu: &Device) -> Option<NvLinkDomain> {
+    let get = gpu.nvml().lib().nvmlDeviceGetGpuFabricInfo.as_ref().ok()?;
+    // SAFETY: the record is plain data, the handle is NVML's, and the call fills in that one record.
+    let fabric = unsafe {
+        let mut fabric: nvmlGpuFabricInfo_t = std::mem::zeroed();
+        (get(gpu.handle(), &mut fabric) == 0).then_some(fabric)?
+    };
+    let is_joined =
+        u32::from(fabric.state) == NVML_GPU_FABRIC_STATE_COMPLETED && fabric.clusterUuid != [0; 16];
+    is_joined.then_some((fabric.clusterUuid, fabric.cliqueId))
 }
 
 fn pcie_link(generation: Option<u32>, lanes: Option<u32>) -> Option<PcieLink> {

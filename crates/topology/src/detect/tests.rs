@@ -76,9 +76,25 @@ fn ranks_fuse_into_one_machine() {
 }
 
 #[test]
+fn gpus_that_all_have_index_0_are_told_apart_by_bus_id() {
+    let mut made_up = MadeUp::new(9);
+    let healthy = made_up.detect(None, &[]).0;
+    made_up.host.gpus.iter_mut().for_each(|gpu| gpu.report.index = 0);
+    assert_eq!(made_up.detect(None, &[]).0, healthy);
+}
+
+#[test]
+fn a_gpus_cores_are_those_of_its_numa_node() {
+    let made_up = MadeUp::new(0);
+    made_up.write("sys/devices/system/node/node1/cpumap", "5,80000100");
+    let cores = [GPUS[1], GPUS[2], "0000:77:00.0"].map(|bus_id| made_up.host.cores_near(bus_id));
+    assert_eq!(cores, [Vec::from_iter(0..8), vec![8, 31, 32, 34], Vec::new()]);
+}
+
+#[test]
 fn the_driver_can_refuse_p2p() {
     let mut made_up = MadeUp::new(0);
-    made_up.host.gpus[0].report.without_p2p = vec![1];
+    made_up.host.gpus[0].report.without_p2p = vec![GPUS[1].into()];
     assert_eq!(path_types(&made_up.detect(None, &[(settings::IB_DISABLE, "1")]).1)[0], PathType::Phb);
 }
 

@@ -47,6 +47,8 @@ pub(super) struct Hardware<'a> {
     pub blocks: Option<u32>,
     pub has_ll128: bool,
     pub network: NetworkKind<'a>,
+    /// The pairs of a node's ranks that lack P2P.
+    pub without_p2p: &'a [(u32, u32)],
 }
 
 impl Selector {
@@ -67,8 +69,11 @@ impl Selector {
             blocks: links.blocks(),
             has_ll128: links.ll128_hazard().is_none(),
             network,
+            without_p2p: &links.without_p2p(),
         };
-        Self::on(job, hardware, wiring, settings)
+        let mut selector = Self::on(job, hardware, wiring, settings)?;
+        selector.outline.warnings.splice(..0, links.warnings());
+        Ok(selector)
     }
 
     pub(super) fn on(job: &Job, hardware: Hardware, wiring: &Wiring, own: &Settings) -> Result<Self> {
@@ -81,6 +86,7 @@ impl Selector {
             wiring,
             own_gpu: hardware.own_gpu,
             network: hardware.network,
+            without_p2p: hardware.without_p2p,
             settings: own,
         };
         let cluster = survey(job, &surveyor, &settings, &mut warnings)?;

@@ -13,8 +13,14 @@ use super::setup::Hardware;
 use super::*;
 use crate::job::Job;
 
-const SHARED: Hardware =
-    Hardware { own_gpu: None, sharing: 8, blocks: Some(16), has_ll128: true, network: NetworkKind::Sockets };
+const SHARED: Hardware = Hardware {
+    own_gpu: None,
+    sharing: 8,
+    blocks: Some(16),
+    has_ll128: true,
+    network: NetworkKind::Sockets,
+    without_p2p: &[],
+};
 
 /// Each rank's selector. Only rank 0 has the `settings`.
 fn selectors<'a>(
@@ -147,6 +153,20 @@ fn ranks_on_separate_gpus_get_the_searched_channels_and_their_ceiling() {
     assert_eq!([&Options::default(), &forced].map(|options| selector.channels(options).count()), [16, 24]);
     assert_eq!(choice(&selector, AllReduce, 8), (Direct, Ll, 1));
     assert_eq!(choice(&selector, AllReduce, 1 << 30), (Direct, Simple, 16));
+}
+
+#[test]
+fn confined_ranks_get_the_search_and_the_ceiling_of_the_links_that_they_have() {
+    let mut made_up = MadeUp::new(9);
+    made_up.host.gpus.iter_mut().for_each(|gpu| gpu.report.index = 0);
+    let outline = |without_p2p| {
+        let hardware =
+            |rank| Hardware { own_gpu: Some((&made_up.host, rank)), sharing: 1, without_p2p, ..SHARED };
+        let Outline { ceiling_gb_s, warnings, .. } =
+            selectors(&Wiring::even(2, 1), hardware, &[]).unwrap().remove(1).outline;
+        (ceiling_gb_s, warnings.len())
+    };
+    assert_eq!([outline(&[]), outline(&[(1, 0)])], [(Some(360.0), 0), (Some(20.0), 0)]);
 }
 
 #[test]

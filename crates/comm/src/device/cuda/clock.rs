@@ -16,13 +16,13 @@ const LIFETIME_NS: u64 = 200_000_000;
 const READINGS: usize = 200;
 /// The kernel that tells the time stops by itself after this.
 const TELLING_TIME: Duration = Duration::from_secs(1);
-/// Ampere's clock moves in steps this long. Later ones have shorter steps.
-const TICK_NS: u64 = 1024;
 
 #[derive(Clone, Copy)]
 pub(super) struct ClockSamples {
     first: ClockSample,
     last: ClockSample,
+    /// 1,024 ns on Ampere and 32 on Hopper, unless a profiler has changed it.
+    tick_ns: u64,
 }
 
 impl Gpu {
@@ -33,13 +33,14 @@ impl Gpu {
 
     /// That offset, with the error that it has by now.
     pub fn clock_correction(&self, rank: u32) -> Option<Correction> {
-        let ClockSamples { first, last } = (*lock(&self.clock))?;
+        let ClockSamples { first, last, tick_ns } = (*lock(&self.clock))?;
         let drift = last.drift_since(first);
         Some(Correction {
             rank,
             clock: Clock::Gpu,
             offset: last.offset.held_for(now_ns() - last.at_ns, drift),
             drift,
+            tick_ns: Some(tick_ns),
         })
     }
 
@@ -47,17 +48,19 @@ impl Gpu {
     pub fn compare_clocks(&'static self) -> Result<()> {
         let mut known = lock(&self.clock);
         if known.is_none_or(|known| now_ns() - known.last.at_ns >= LIFETIME_NS) {
-            let last = ClockSample { offset: self.measure_offset()?, at_ns: now_ns() };
-            *known = Some(ClockSamples { first: known.map_or(last, |known| known.first), last });
+            let (offset, tick_ns) = self.measure_offset()?;
+            let last = ClockSample { offset, at_ns: now_ns() };
+            *known = Some(ClockSamples { first: known.map_or(last, |known| known.first), last, tick_ns });
         }
         Ok(())
     }
 
     /// The host sees each of the GPU's times after it was taken, and the GPU takes its last after the host has told
     /// it to stop. The first bound is the best of many readings, so it is the estimate; the second gives the error.
-    fn measure_offset(&'static self) -> Result<Offset> {
+    /// The clock's tick comes with it.
+    fn measure_offset(&'static self) -> Result<(Offset, u64)> {
         let words = PinnedWords::new(self)?;
-        let [time, stop] = words.get();
+        let [time, stop, tick] = words.get();
         let mut arguments = [words.address, TELLING_TIME.as_nanos() as u64];
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
         let (kernel, pointers, null) =
@@ -80,6 +83,7 @@ impl Gpu {
         unsafe { driver!(cuStreamSynchronize(null))? };
         let most = most.or_else(read).unwrap_or_default();
         let least = stopped_ns.wrapping_sub(told_ns()) as i64;
-        Ok(Offset { ns: most, error_ns: most.abs_diff(least) + TICK_NS })
+        let tick_ns = tick.load(Ordering::Acquire);
+        Ok((Offset { ns: most, error_ns: most.abs_diff(least) + tick_ns }, tick_ns))
     }
 }

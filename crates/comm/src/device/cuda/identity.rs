@@ -18,10 +18,8 @@ pub(super) struct CuDevice(pub sys::CUdevice);
 /// Where each GPU sits, by CUDA's ordinal.
 pub fn identities() -> Result<Vec<CudaIdentity>> {
     each_device(|device| {
-        // SAFETY: the device is valid, and the length is the buffer's.
-        let bus_id = text(|out, length| unsafe { driver!(cuDeviceGetPCIBusId(out, length, device.0)) })?;
         Ok(CudaIdentity {
-            bus_id: bus_id.to_ascii_lowercase(),
+            bus_id: device.bus_id()?,
             architecture: device.architecture()?,
             has_gdr: device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED)? != 0,
             // Drivers from before DMA-BUF refuse the question.
@@ -74,6 +72,13 @@ impl CuDevice {
     pub fn name(self) -> Result<String> {
         // SAFETY: the device is valid, and the length is the buffer's.
         text(|out, length| unsafe { driver!(cuDeviceGetName(out, length, self.0)) })
+    }
+
+    /// In sysfs's spelling.
+    pub fn bus_id(self) -> Result<String> {
+        // SAFETY: the device is valid, and the length is the buffer's.
+        Ok(text(|out, length| unsafe { driver!(cuDeviceGetPCIBusId(out, length, self.0)) })?
+            .to_ascii_lowercase())
     }
 
     /// This version of the call tells the instances of a partitioned GPU apart.

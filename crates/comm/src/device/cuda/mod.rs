@@ -16,6 +16,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
+use collbench_topology::Host;
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use serde::{Deserialize, Serialize};
@@ -46,6 +47,8 @@ pub struct Gpu {
     pub multiprocessors: u32,
     /// The most shared memory that a block may ask for.
     pub(crate) shared_bytes: u32,
+    /// Those of its NUMA node.
+    pub(crate) cores: Vec<usize>,
     device: CuDevice,
     context: Raw<sys::CUcontext>,
     pool: Mutex<pool::Pool>,
@@ -87,6 +90,12 @@ pub(crate) struct Support {
 /// How one GPU reaches another's memory, from the worst.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum PeerAccess {
+    /// It may not, by NCCL's P2P level.
+    Barred,
+    /// It cannot, and the other GPU is hidden from this process.
+    Confined,
+    /// Without NVSwitch, a GPU has at most eight peers.
+    TooManyPeers,
     None,
     /// It does, but the other GPU is hidden from this process, so the kind of link is unknown.
     Unseen,
@@ -190,6 +199,7 @@ impl Gpu {
             multiprocessors: device.attribute(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
             shared_bytes: device
                 .attribute(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+            cores: Host { root: "/".into(), ..Host::default() }.cores_near(&device.bus_id()?),
             device,
             context: Raw(context),
             pool: Mutex::default(),
@@ -215,6 +225,7 @@ impl Gpu {
             }
             match sys::cuCtxEnablePeerAccess(peer.context.0, 0) {
                 sys::CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED => {}
+                sys::CUresult::CUDA_ERROR_TOO_MANY_PEERS => return Ok(PeerAccess::TooManyPeers),
                 code => check("cuCtxEnablePeerAccess", code)?,
             }
         }

@@ -7,6 +7,7 @@ use std::sync::OnceLock;
 use collbench_core::{Error, Result};
 use libloading::Library;
 
+use super::{LEAST_ARCHITECTURE, driver_version, identities};
 use crate::device::libraries::{self, CudaLibrary, functions};
 
 const NVRTC: CudaLibrary = CudaLibrary {
@@ -22,6 +23,8 @@ type Texts = *const *const c_char;
 
 functions!(Api {
     fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) -> c_int;
+    fn nvrtcGetNumSupportedArchs(count: *mut c_int) -> c_int;
+    fn nvrtcGetSupportedArchs(architectures: *mut u32) -> c_int;
     fn nvrtcCreateProgram(
         program: *mut RawProgram, source: *const c_char, name: *const c_char,
         headers: c_int, contents: Texts, names: Texts
@@ -43,24 +46,54 @@ pub struct Nvrtc {
     pub version: String,
 }
 
+/// What a compiler must suit. Without a driver, any will do.
+struct Target {
+    /// As 1000 × major + 10 × minor.
+    driver: Option<i32>,
+    architectures: Vec<u32>,
+}
+
 impl Nvrtc {
-    /// The library that `COLLBENCH_NVRTC` names, or else the first found by the loader, in a CUDA toolkit or
-    /// among Python's packages.
+    /// The library that `COLLBENCH_NVRTC` names, or else the first that suits the driver and the GPUs, of those found by
+    /// the loader, in a CUDA toolkit or among Python's packages.
     pub fn get() -> Result<&'static Self> {
         static FOUND: OnceLock<Result<Nvrtc>> = OnceLock::new();
-        FOUND.get_or_init(|| NVRTC.find(Self::open)).as_ref().map_err(Error::clone)
+        let find = || {
+            let all = identities().into_iter().flatten().map(|gpu| gpu.architecture);
+            let architectures = all.filter(|&architecture| architecture >= LEAST_ARCHITECTURE).collect();
+            let target = Target { driver: driver_version().ok(), architectures };
+            NVRTC.find(|path| Self::open(path, &target))
+        };
+        FOUND.get_or_init(find).as_ref().map_err(Error::clone)
     }
 
-    fn open(path: &Path) -> Result<Self> {
-        let (mut major, mut minor) = (0, 0);
+    fn open(path: &Path, target: &Target) -> Result<Self> {
         // SAFETY: loading NVRTC runs only its own initialisers, and the declarations are those of nvrtc.h.
-        unsafe {
-            let api = Api::new(libraries::load(path)?)?;
+        let api = unsafe { Api::new(libraries::load(path)?)? };
+        let (mut major, mut minor, mut count) = (0, 0, 0);
+        // SAFETY: the arguments are out-pointers, and the list has the length that NVRTC asked for.
+        let known = unsafe {
             (api.nvrtcVersion)(&mut major, &mut minor);
-            let version = format!("{major}.{minor}");
-            let builtins = libraries::load(&path.with_file_name(format!("libnvrtc-builtins.so.{version}")));
-            Ok(Self { api, _builtins: builtins.ok(), version })
+            (api.nvrtcGetNumSupportedArchs)(&mut count);
+            let mut known = vec![0; count as usize];
+            (api.nvrtcGetSupportedArchs)(known.as_mut_ptr());
+            known
+        };
+        let version = format!("{major}.{minor}");
+        if let Some(unknown) = target.architectures.iter().find(|architecture| !known.contains(architecture))
+        {
+            return Err(Error::Unsupported(format!("NVRTC {version} cannot compile for sm_{unknown}")));
         }
+        // A driver runs what the compilers of its own major release or an earlier one have made.
+        if let Some(driver) = target.driver.map(|driver| driver / 1000).filter(|&driver| driver < major) {
+            return Err(Error::Unsupported(format!(
+                "NVRTC {version} is too new for a driver of CUDA {driver}, which takes nvidia-cuda-nvrtc-cu{driver}"
+            )));
+        }
+        // SAFETY: it is a part of NVRTC.
+        let builtins =
+            unsafe { libraries::load(&path.with_file_name(format!("libnvrtc-builtins.so.{version}"))) };
+        Ok(Self { api, _builtins: builtins.ok(), version })
     }
 
     /// Compiles `source` to a cubin. `headers` are names and contents.
@@ -110,5 +143,48 @@ impl Nvrtc {
         }
         let log = CStr::from_bytes_until_nul(&output).unwrap_or_default().to_string_lossy();
         Err(Error::Failed(format!("NVRTC {} failed with code {code}: {}", self.version, log.trim())))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+    use std::process::Command;
+
+    use super::*;
+
+    /// A library that tells its release and its two architectures, and does nothing else.
+    fn stand_in(folder: &Path, (major, minor, latest): (u32, u32, u32)) -> PathBuf {
+        let mut source = format!(
+            "int nvrtcVersion(int *major, int *minor) {{ *major = {major}; *minor = {minor}; return 0; }}
+             int nvrtcGetNumSupportedArchs(int *count) {{ *count = 2; return 0; }}
+             int nvrtcGetSupportedArchs(int *all) {{ all[0] = 90; all[1] = {latest}; return 0; }}"
+        );
+        let others = "CreateProgram CompileProgram GetCUBINSize GetCUBIN GetProgramLogSize GetProgramLog DestroyProgram";
+        source.extend(others.split(' ').map(|name| format!("void nvrtc{name}(void) {{}}")));
+        let (file, library) = (folder.join("stand_in.c"), folder.join(format!("{major}.{minor}.so")));
+        std::fs::write(&file, source).unwrap();
+        assert!(
+            Command::new("cc").arg("-shared").arg(file).arg("-o").arg(&library).status().unwrap().success()
+        );
+        library
+    }
+
+    #[test]
+    fn the_first_compiler_that_suits_the_gpus_and_the_driver_is_taken() {
+        let folder = tempfile::tempdir().unwrap();
+        let paths = [(12, 4, 89), (13, 0, 100), (12, 8, 100)].map(|release| stand_in(folder.path(), release));
+        let choice = |driver, architectures: &[u32]| {
+            let target = Target { driver, architectures: architectures.into() };
+            let paths = [folder.path().join("absent.so")].into_iter().chain(paths.clone());
+            let found = NVRTC.first_of(paths, |path| Nvrtc::open(path, &target));
+            found.map_or_else(|error| error.to_string(), |nvrtc| nvrtc.version)
+        };
+        assert_eq!([choice(None, &[]), choice(Some(13_000), &[90])], ["12.4"; 2]);
+        assert_eq!([choice(Some(13_000), &[90, 100]), choice(Some(12_020), &[100])], ["13.0", "12.8"]);
+        let refusal = choice(Some(11_080), &[100]).replace(folder.path().to_str().unwrap(), "");
+        let tried = "no libnvrtc.so suits (/12.4.so: NVRTC 12.4 cannot compile for sm_100; \
+                     /13.0.so: NVRTC 13.0 is too new for a driver of CUDA 11,";
+        assert!(refusal.starts_with(tried) && refusal.contains("/12.8.so: "), "{refusal}");
     }
 }

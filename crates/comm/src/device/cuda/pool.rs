@@ -1,10 +1,12 @@
-//! A GPU's allocator. Freeing waits for every running kernel, even one that is spinning for a launch that
-//! the freeing thread has yet to make. So released memory is kept for reuse, and freed only on an idle GPU.
+//! A GPU's allocator. Freeing waits for every running kernel, there and on the GPUs with peer access, even one that is
+//! spinning for a launch that the freeing thread has yet to make. So released memory is kept for reuse, and freed only
+//! while all of the process's GPUs are idle.
 
 use std::collections::HashMap;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 
-use collbench_core::threads::lock;
+use collbench_core::threads::{lock, on_cores};
 use collbench_core::{Error, Result};
 use cudarc::driver::sys;
 
@@ -28,9 +30,13 @@ pub(super) struct Pool {
     released: HashMap<(Residence, u64), Vec<u64>>,
     released_bytes: u64,
     cleanups: Vec<Cleanup>,
-    /// The streams that have been given work since they were last found idle.
-    pub busy_streams: u32,
 }
+
+/// Counts the streams that have been given work since they were last found idle.
+pub(super) struct BusyStreams(Mutex<u32>);
+
+/// Those of all GPUs.
+pub(super) static BUSY_STREAMS: BusyStreams = BusyStreams(Mutex::new(0));
 
 /// Words of host memory, zero at first, through which the host and a running kernel talk.
 pub(super) struct PinnedWords<const N: usize> {
@@ -77,7 +83,7 @@ impl Gpu {
             return Ok(address);
         }
         if pool.released_bytes > KEPT_BYTES {
-            pool.free_if_idle()?;
+            pool.free_if_idle(&BUSY_STREAMS)?;
         }
         drop(pool);
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
@@ -85,12 +91,12 @@ impl Gpu {
         let fresh = || unsafe {
             match residence {
                 Residence::Device => query(|out| driver!(cuMemAlloc_v2(out, class as usize))),
-                Residence::Pinned => {
+                Residence::Pinned => on_cores(&self.cores, || {
                     query(|out| driver!(cuMemHostAlloc(out, class as usize, flags))).map(|host| host as u64)
-                }
+                }),
             }
         };
-        fresh().or_else(|_| lock(&self.pool).free_if_idle().and_then(|()| fresh()))
+        fresh().or_else(|_| lock(&self.pool).free_if_idle(&BUSY_STREAMS).and_then(|()| fresh()))
     }
 
     pub(in crate::device) fn release(&self, residence: Residence, address: u64, bytes: u64) {
@@ -104,27 +110,43 @@ impl Gpu {
         lock(&self.pool).cleanups.push(cleanup);
     }
 
-    /// Binds the GPU, and does its chores if it is idle.
+    /// Binds the GPU, and does its chores if all are idle.
     pub(super) fn tidy(&self) -> Result<()> {
         self.bind()?;
         let mut pool = lock(&self.pool);
-        if pool.busy_streams > 0 { Ok(()) } else { pool.cleanups.drain(..).try_for_each(|cleanup| cleanup()) }
+        BUSY_STREAMS.if_none(|| pool.cleanups.drain(..).try_for_each(|cleanup| cleanup()))
     }
 
     pub(in crate::device) fn free_bytes(&self) -> Result<u64> {
         self.bind()?;
-        lock(&self.pool).free_if_idle()?;
+        lock(&self.pool).free_if_idle(&BUSY_STREAMS)?;
         // SAFETY: both arguments are out-pointers.
         Ok(query(|out| unsafe { driver!(cuMemGetInfo_v2(out, &mut 0)) })? as u64)
     }
 }
 
+impl BusyStreams {
+    pub fn begin(&self) {
+        *lock(&self.0) += 1;
+    }
+
+    pub fn end(&self) {
+        *lock(&self.0) -= 1;
+    }
+
+    /// Does `work` if no stream is busy, and keeps any from becoming so meanwhile.
+    fn if_none(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+        let count = lock(&self.0);
+        if *count == 0 { work() } else { Ok(()) }
+    }
+}
+
 impl Pool {
-    /// The caller's lock keeps any stream from becoming busy meanwhile.
-    fn free_if_idle(&mut self) -> Result<()> {
-        if self.busy_streams > 0 {
-            return Ok(());
-        }
+    fn free_if_idle(&mut self, busy_streams: &BusyStreams) -> Result<()> {
+        busy_streams.if_none(|| self.free())
+    }
+
+    fn free(&mut self) -> Result<()> {
         self.released_bytes = 0;
         for ((residence, _), addresses) in self.released.drain() {
             for address in addresses {
@@ -155,5 +177,24 @@ impl<const N: usize> PinnedWords<N> {
 impl<const N: usize> Drop for PinnedWords<N> {
     fn drop(&mut self) {
         self.gpu.release(Residence::Pinned, self.address, 8 * N as u64);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_gpu_frees_while_a_stream_of_any_is_busy() {
+        let busy_streams = BusyStreams(Mutex::new(0));
+        let mut pools = [1, 2].map(|released_bytes| Pool { released_bytes, ..Pool::default() });
+        let mut kept_bytes =
+            || pools.each_mut().map(|pool| pool.free_if_idle(&busy_streams).map(|()| pool.released_bytes));
+        busy_streams.begin();
+        busy_streams.begin();
+        busy_streams.end();
+        assert_eq!(kept_bytes(), [Ok(1), Ok(2)]);
+        busy_streams.end();
+        assert_eq!(kept_bytes(), [Ok(0), Ok(0)]);
     }
 }

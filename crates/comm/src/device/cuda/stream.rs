@@ -6,10 +6,9 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use collbench_core::Result;
-use collbench_core::threads::lock;
 use cudarc::driver::sys;
 
-use super::pool::PinnedWords;
+use super::pool::{BUSY_STREAMS, PinnedWords};
 use super::{Gpu, Kernel, KernelOverlap, Raw, check, driver, query};
 
 /// A held stream goes on by itself after this, in case the driver makes the host wait for it.
@@ -56,7 +55,7 @@ impl CudaStream {
 
     pub(in crate::device) fn begin_work(&self) -> Result<()> {
         if !self.busy.replace(true) {
-            lock(&self.gpu.pool).busy_streams += 1;
+            BUSY_STREAMS.begin();
         }
         self.gpu.bind()
     }
@@ -64,7 +63,7 @@ impl CudaStream {
     /// Notes that the stream has been found idle.
     pub(in crate::device) fn settle(&mut self) {
         if self.busy.replace(false) {
-            lock(&self.gpu.pool).busy_streams -= 1;
+            BUSY_STREAMS.end();
         }
     }
 

@@ -1,4 +1,4 @@
-//! libfabric's C interface, as of version 1.17. Most of its functions are inline, and call through tables.
+//! libfabric's C interface, as of version 1.18. Most of its functions are inline, and call through tables.
 //!
 //! What the library allocates is declared only as far as it is used, since later versions add to the ends.
 
@@ -9,7 +9,12 @@ use libc::iovec;
 use crate::device::libraries::functions;
 
 pub const OLDEST_VERSION: u32 = 1 << 16 | 11;
-pub const VERSION: u32 = 1 << 16 | 17;
+/// Asked for an earlier one, EFA's provider leaves RDMA off on the first two generations of its adapters.
+pub const VERSION: u32 = 1 << 16 | 18;
+
+/// Options of an endpoint that came with 1.18, so that earlier headers lack them. Each is a `bool`.
+pub const FI_OPT_CUDA_API_PERMITTED: c_int = 10;
+pub const FI_OPT_EFA_EMULATED_WRITE: c_int = -(0xefa << 16) + 2;
 
 /// Declares constants, and for the tests a list of them under their C names.
 macro_rules! constants {
@@ -251,7 +256,8 @@ structures! {
         rma: *const RmaOps,
     }
     EpOps = "fi_ops_ep" {
-        _earlier: [usize; 3],
+        _earlier: [usize; 2],
+        getopt: unsafe extern "C" fn(Raw, c_int, c_int, *mut c_void, *mut usize) -> c_int,
         setopt: unsafe extern "C" fn(Raw, c_int, c_int, *const c_void, usize) -> c_int,
     }
     CmOps = "fi_ops_cm" {

@@ -117,13 +117,28 @@ impl Endpoint {
     }
 
     /// A provider that copied to a GPU could wait for the kernel that is waiting for it. Those that do not know the
-    /// option never copy for an RDMA write.
+    /// options never copy for an RDMA write.
     fn forbid_gpu_copies(&mut self) -> Option<String> {
-        let (level, option) = (abi::FI_OPT_ENDPOINT, abi::FI_OPT_FI_HMEM_P2P);
-        let value = std::ptr::from_ref(&abi::FI_HMEM_P2P_REQUIRED).cast();
-        // SAFETY: the option's value is a static int.
-        let code = unsafe { call!(self.ep, ops.setopt(level, option, value, size_of::<c_int>())) };
-        (code == -abi::FI_EOPNOTSUPP).then(|| "the adapter has no peer-to-peer path to a GPU".into())
+        let codes = [
+            self.set_option(abi::FI_OPT_FI_HMEM_P2P, abi::FI_HMEM_P2P_REQUIRED),
+            self.set_option(abi::FI_OPT_CUDA_API_PERMITTED, false),
+        ];
+        codes.contains(&-abi::FI_EOPNOTSUPP).then(|| "the adapter has no peer-to-peer path to a GPU".into())
+    }
+
+    fn set_option<T>(&mut self, option: c_int, value: T) -> c_int {
+        let value = std::ptr::from_ref(&value).cast();
+        // SAFETY: the length is the value's, which is only read during the call.
+        unsafe { call!(self.ep, ops.setopt(abi::FI_OPT_ENDPOINT, option, value, size_of::<T>())) }
+    }
+
+    /// Whether an EFA adapter writes to remote memory itself. A provider that is too old to tell never has it do so.
+    pub fn has_efa_writes(&mut self) -> bool {
+        let (mut is_emulated, mut length) = (1u8, 1);
+        let (option, value) = (abi::FI_OPT_EFA_EMULATED_WRITE, (&raw mut is_emulated).cast());
+        // SAFETY: the option's value is one byte.
+        let code = unsafe { call!(self.ep, ops.getopt(abi::FI_OPT_ENDPOINT, option, value, &mut length)) };
+        code == 0 && is_emulated == 0
     }
 
     fn name(&mut self) -> io::Result<Vec<u8>> {

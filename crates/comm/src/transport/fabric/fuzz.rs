@@ -19,7 +19,7 @@ fn fabric() -> Fabric {
     let provider = Provider {
         version: String::new(),
         name: String::new(),
-        is_rdma: false,
+        rdma_obstacle: None,
         is_ordered: false,
         has_gpu_memory: false,
         message_bytes: SLOT_BYTES,

@@ -28,7 +28,11 @@ fn real_headers_have_our_layouts_and_numbers() {
     ];
     claims.extend(ours.map(|(name, bytes)| format!("sizeof(struct {name}) <= {bytes}")));
 
-    let headers = ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_errno", "fi_rma"];
+    // Before 1.18, the options can only be counted on from the last ones that the headers have.
+    claims.push(format!("FI_OPT_XPU_TRIGGER + 1 == {}", abi::FI_OPT_CUDA_API_PERMITTED));
+    claims.push(format!("FI_OPT_EFA_RNR_RETRY + 2 == {}", abi::FI_OPT_EFA_EMULATED_WRITE));
+
+    let headers = ["fabric", "fi_cm", "fi_domain", "fi_endpoint", "fi_errno", "fi_ext", "fi_rma"];
     let mut source = headers.map(|header| format!("#include <rdma/{header}.h>\n")).concat();
     source.extend(claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n")));
     let file = tempfile::Builder::new().suffix(".c").tempfile().unwrap();

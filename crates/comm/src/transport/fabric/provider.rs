@@ -8,12 +8,14 @@ use collbench_schedule::MAX_MESSAGE_BYTES;
 use collbench_topology::Adapter;
 
 use super::abi;
+use super::endpoint::Endpoint;
 use super::library::{Entry, Library, Requirements};
 
 /// libfabric's variable that names the providers to use.
 pub const PROVIDER_VARIABLE: &str = "FI_PROVIDER";
-/// The providers whose adapters write to remote memory themselves.
-const RDMA_PROVIDERS: [&str; 7] = ["verbs", "efa", "cxi", "opx", "psm2", "psm", "gni"];
+const EFA: &str = "efa";
+/// The providers whose adapters can write to remote memory themselves.
+const RDMA_PROVIDERS: [&str; 7] = ["verbs", EFA, "cxi", "opx", "psm2", "psm", "gni"];
 /// This layer imitates RDMA with datagrams and copies. It is all that verbs offers for a port with no IP address.
 const DATAGRAM_LAYER: &str = "ofi_rxd";
 /// What providers add to an adapter's name.
@@ -25,8 +27,8 @@ pub struct Provider {
     pub(crate) version: String,
     /// With its layers, such as `verbs;ofi_rxm`.
     pub name: String,
-    /// Whether its adapters write to remote memory themselves.
-    pub is_rdma: bool,
+    /// Why its adapters do not write to remote memory themselves, if they do not.
+    pub rdma_obstacle: Option<String>,
     /// Whether a message never overtakes an earlier write.
     pub(crate) is_ordered: bool,
     pub(crate) has_gpu_memory: bool,
@@ -70,10 +72,15 @@ impl Provider {
         let providers = Vec::from_iter(entries.iter().map(Entry::provider));
         let provider = choose_provider(&providers, named.as_deref().filter(|name| !name.trim().is_empty()))?;
         let is_rdma = is_rdma(provider);
+        let rdma_obstacle = match entries.iter().find(|entry| entry.provider() == provider) {
+            _ if !is_rdma => Some(format!("libfabric's provider {provider} is not RDMA")),
+            Some(entry) if provider == EFA => efa_obstacle(entry)?,
+            _ => None,
+        };
 
         // Each capability is asked for apart, lest it favour a slower provider. Others reach a GPU's memory only by copying.
         let mut requirements = Requirements { provider: Some(provider), ..Requirements::default() };
-        for (ordered, gpu_memory) in [(false, query.gpu_memory && is_rdma), (true, false)] {
+        for (ordered, gpu_memory) in [(false, query.gpu_memory && rdma_obstacle.is_none()), (true, false)] {
             let more =
                 Requirements { ordered, gpu_memory: gpu_memory || requirements.gpu_memory, ..requirements };
             let mut granted = library.entries(more)?;
@@ -101,7 +108,7 @@ impl Provider {
         Ok(Self {
             version: library.version(),
             name: provider.into(),
-            is_rdma,
+            rdma_obstacle,
             is_ordered: requirements.ordered,
             has_gpu_memory: requirements.gpu_memory,
             message_bytes: entries.iter().map(Entry::message_bytes).fold(MAX_MESSAGE_BYTES, u64::min),
@@ -109,6 +116,15 @@ impl Provider {
             entries,
         })
     }
+}
+
+/// EFA's provider imitates writes with messages where the adapter or its own settings allow no others.
+fn efa_obstacle(entry: &Entry) -> Result<Option<String>> {
+    let mut endpoint = Endpoint::open(entry, 1, false)
+        .map_err(|cause| Error::failed(format!("opening {}", entry.domain_name()), cause))?;
+    let obstacle = "libfabric's provider efa only emulates RDMA writes here. Real ones need an adapter that has them, \
+                    libfabric 1.18, and FI_EFA_USE_DEVICE_RDMA not to be 0";
+    Ok((!endpoint.has_efa_writes()).then(|| obstacle.into()))
 }
 
 fn is_rdma(provider: &str) -> bool {

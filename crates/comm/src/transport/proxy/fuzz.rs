@@ -36,7 +36,7 @@ pub fn spec(direction: Direction) -> HalfSpec {
     }
 }
 
-fn wire(protocol: Protocol) -> Wire {
+pub fn wire(protocol: Protocol) -> Wire {
     Wire { protocol, slot_bytes: SLOT_BYTES, flag_mask: 0xff }
 }
 
@@ -49,6 +49,8 @@ pub fn fifos(halves: &[Half]) -> Fifos {
     Fifos {
         senders: [(2, sender)].into(),
         receivers: [receiver(0, Protocol::Simple), receiver(1, Protocol::Ll)].into(),
+        active_senders: [(2, u32::MAX)].into(),
+        ..Fifos::default()
     }
 }
 

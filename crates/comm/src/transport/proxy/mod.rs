@@ -9,7 +9,7 @@ mod network;
 mod receive;
 mod send;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
@@ -33,6 +33,11 @@ use send::Sending;
 const SPIN_TIME: Duration = Duration::from_millis(200);
 const NAP: Duration = Duration::from_millis(1);
 const IDLE_NAP: Duration = Duration::from_millis(100);
+/// Nothing but its FIFO says that a sender has begun. A round looks at this many, so that it takes no longer for the
+/// connections that earlier operations have left.
+const SEARCHED_SENDERS: usize = 32;
+/// A sender stays active through this many rounds without a message, which outlasts the pauses in a run of launches.
+const ACTIVE_ROUNDS: u32 = 4096;
 
 /// This process's proxies, so that the rank which starts one can name it to the others.
 static LIVE: Mutex<BTreeMap<ProxyId, Weak<Proxy>>> = Mutex::new(BTreeMap::new());
@@ -71,6 +76,12 @@ struct Service {
 pub struct Fifos {
     senders: BTreeMap<ConnectionId, Sending>,
     receivers: BTreeMap<ConnectionId, Receiving>,
+    /// The senders that have had messages of late, each with the rounds that it has left if no more come.
+    active_senders: BTreeMap<ConnectionId, u32>,
+    /// Where the search for further ones goes on.
+    next_sender: ConnectionId,
+    /// The receivers whose kernels have messages to consume, or transfers to let in.
+    active_receivers: BTreeSet<ConnectionId>,
 }
 
 impl Proxy {
@@ -148,6 +159,7 @@ impl Proxy {
                 fifos.senders.insert(name, Sending::new(half, wire, history.clone(), peer, extra_percent));
             } else {
                 fifos.receivers.insert(name, Receiving::new(half, wire, history.clone()));
+                fifos.active_receivers.insert(name);
             }
             Ok(history)
         })
@@ -177,12 +189,13 @@ impl Drop for Proxy {
 
 impl Shared {
     fn serve(&self) {
-        let (mut last_move, mut backoff) = (Instant::now(), Backoff::default());
+        let (mut last_move, mut backoff, mut has_napped) = (Instant::now(), Backoff::default(), false);
         while !self.stop.load(Ordering::Acquire) {
             // Read before the round, so that the round sees all that a rank did before it became idle.
             let is_busy = self.busy_ranks.load(Ordering::Acquire) > 0;
             let mut guard = lock(&self.service);
             let Some(service) = &mut *guard else { return };
+            service.fifos.find_active_senders(if has_napped { usize::MAX } else { SEARCHED_SENDERS });
             let moved = match service.round() {
                 Ok(moved) => moved,
                 Err(NetworkError { sender, cause }) => {
@@ -195,6 +208,7 @@ impl Shared {
             let spins =
                 !moved && (last_move.elapsed() < SPIN_TIME || is_busy && service.fifos.has_transfers_due());
             drop(guard);
+            has_napped = !moved && (is_idle || !spins);
             if moved {
                 self.moves.fetch_add(1, Ordering::Relaxed);
                 last_move = Instant::now();
@@ -215,15 +229,23 @@ impl Shared {
 }
 
 impl Service {
-    /// Advances every connection as far as it goes without blocking, and says whether any moved.
+    /// Advances every active connection as far as it goes without blocking, and says whether any moved.
     fn round(&mut self) -> Result<bool, NetworkError> {
-        let mut moved = false;
-        for (&name, receiver) in &mut self.fifos.receivers {
+        let (Fifos { senders, receivers, active_senders, active_receivers, .. }, mut moved) =
+            (&mut self.fifos, false);
+        active_receivers.retain(|&name| {
+            let Some(receiver) = receivers.get_mut(&name) else { return false };
             moved |= receiver.notice_consumed(name, &mut *self.network);
+            receiver.is_active()
+        });
+        for (&name, rounds_left) in &mut *active_senders {
+            *rounds_left -= 1;
+            if let Some(sender) = senders.get_mut(&name).filter(|sender| !sender.is_drained()) {
+                moved |= sender.advance(name, &mut *self.network)?;
+                *rounds_left = ACTIVE_ROUNDS;
+            }
         }
-        for (&name, sender) in &mut self.fifos.senders {
-            moved |= sender.advance(name, &mut *self.network)?;
-        }
+        active_senders.retain(|_, rounds_left| *rounds_left > 0);
         Ok(self.network.progress(&mut self.fifos)? || moved)
     }
 
@@ -237,6 +259,15 @@ impl Service {
 }
 
 impl Fifos {
+    /// Looks at the next `count` senders, in turn, for any that have a message.
+    fn find_active_senders(&mut self, count: usize) {
+        let mut in_turn =
+            self.senders.range(self.next_sender..).chain(self.senders.range(..self.next_sender));
+        let begun = in_turn.by_ref().take(count).filter(|(_, sender)| !sender.is_drained());
+        self.active_senders.extend(begun.map(|(&name, _)| (name, ACTIVE_ROUNDS)));
+        self.next_sender = in_turn.next().map_or(0, |(&name, _)| name);
+    }
+
     pub fn sender(&self, name: ConnectionId) -> Option<&Sending> {
         self.senders.get(&name)
     }
@@ -270,6 +301,7 @@ impl Fifos {
     pub fn incoming(&mut self, message: MessageHeader) -> io::Result<Incoming<'_>> {
         let MessageHeader { name, number, bytes } = message;
         let incoming = self.receivers.get_mut(&name).and_then(|receiver| receiver.incoming(message));
+        self.active_receivers.extend(incoming.is_some().then_some(name));
         incoming
             .ok_or_else(|| io::Error::other(format!("message {number} of {bytes} bytes was not expected")))
     }
@@ -278,4 +310,67 @@ impl Fifos {
 /// The messages that may be sent before any credit has come. Zero-copy transfers wait until their receiver is ready.
 fn first_credit(half: &Half) -> u64 {
     if half.zero_copy_transfers.is_some() { 0 } else { FIFO_SLOTS }
+}
+
+#[cfg(test)]
+mod tests {
+    use collbench_core::collective::Protocol;
+
+    use super::*;
+    use crate::device::Device;
+
+    /// Takes every message at once.
+    #[derive(Default)]
+    struct Sink(Vec<ConnectionId>);
+
+    impl Network for Sink {
+        fn offer(&mut self, _: &Half) -> io::Result<Vec<u8>> {
+            unreachable!()
+        }
+
+        fn join(&mut self, _: ConnectionId, _: &Half, _: &[u8]) -> io::Result<()> {
+            unreachable!()
+        }
+
+        fn try_gpu_memory(&mut self, _: &Arc<Memory>, _: usize) -> io::Result<()> {
+            unreachable!()
+        }
+
+        fn forget(&mut self, _: ConnectionId, _: Direction) {}
+
+        fn credit(&mut self, _: ConnectionId, _: u64) {}
+
+        fn send(&mut self, message: MessageHeader) {
+            self.0.push(message.name);
+        }
+
+        fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, NetworkError> {
+            self.0.drain(..).for_each(|name| fifos.finish(name));
+            Ok(false)
+        }
+    }
+
+    #[test]
+    fn a_round_serves_the_active_senders_and_only_searches_the_rest() {
+        let halves = Half::allocate(&Device::cpu(), &[fuzz::spec(Direction::Send); 1000]).unwrap();
+        let sender =
+            |half: &Half| Sending::new(half.clone(), fuzz::wire(Protocol::Simple), Arc::default(), 1, 0);
+        let fifos = Fifos { senders: (0..).zip(halves.iter().map(sender)).collect(), ..Fifos::default() };
+        let mut service = Service { network: Box::<Sink>::default(), fifos };
+        let round = |service: &mut Service| {
+            service.fifos.find_active_senders(SEARCHED_SENDERS);
+            service.round().ok().unwrap()
+        };
+        let rounds_to_send = |service: &mut Service, name: usize, number: u64| {
+            halves[name].notice(number).store(number << 32 | 8, Ordering::Release);
+            let rounds = (1..100).find(|_| round(service));
+            assert_eq!(halves[name].head().load(Ordering::Acquire), number);
+            rounds.unwrap()
+        };
+        assert_eq!(rounds_to_send(&mut service, 700, 1), 700 / SEARCHED_SENDERS + 1);
+        assert_eq!(rounds_to_send(&mut service, 700, 2), 1);
+        assert!(rounds_to_send(&mut service, 3, 1) > 1);
+        assert_eq!(Vec::from_iter(service.fifos.active_senders.keys().copied()), [3, 700]);
+        assert!((0..ACTIVE_ROUNDS).all(|_| !round(&mut service)) && service.fifos.active_senders.is_empty());
+    }
 }

@@ -48,6 +48,11 @@ impl Receiving {
         self.half.zero_copy_transfers.is_some()
     }
 
+    /// Whether its kernel can change anything before the next message comes.
+    pub(super) fn is_active(&self) -> bool {
+        self.consumed < self.published || self.uses_zero_copy()
+    }
+
     /// Whether a kernel is ready for a zero-copy transfer that has not arrived.
     pub fn awaits_transfer(&self) -> bool {
         self.uses_zero_copy() && self.credited > self.published
@@ -61,9 +66,6 @@ impl Receiving {
     }
 
     pub(super) fn notice_consumed(&mut self, name: ConnectionId, network: &mut dyn Network) -> bool {
-        if self.consumed == self.published && !self.uses_zero_copy() {
-            return false;
-        }
         let (before, clear_to_send) = ((self.consumed, self.credited), self.half.clear_to_send());
         let head = self.half.head().load(Ordering::Acquire);
         while self.consumed < head.min(self.published) {
