@@ -1,4 +1,4 @@
-//! `collbench export`: sends a stored run to Prometheus, a trace collector or Perfetto.
+//! `collbench export`: sends a stored run to Prometheus, an OTLP collector or Perfetto.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -33,7 +33,7 @@ pub struct ExportFlags {
     /// Delete the run's metrics from that Pushgateway, and send nothing
     #[arg(long, requires = "push", conflicts_with_all = ["listen", "otlp", "perfetto"])]
     delete: bool,
-    /// Send the spans to this OTLP/HTTP base URL
+    /// Send the spans and metrics to this OTLP collector
     #[arg(long, value_name = "URL")]
     otlp: Option<String>,
     /// Write a trace for ui.perfetto.dev
@@ -108,8 +108,19 @@ pub fn run(flags: ExportFlags, as_json: bool) -> Result<Verdict> {
         Some(Err(error)) => outcome.fail(&error),
         None => {}
     }
-    match replay.send_spans() {
+    let spans = replay.send_spans();
+    let took_spans = matches!(spans, Some(Ok(1..)));
+    match spans {
         Some(Ok(spans)) => outcome.add("spans", spans.into(), format!("delivered {spans} spans")),
+        Some(Err(error)) => outcome.fail(&error),
+        None => {}
+    }
+    match replay.send_metrics() {
+        Some(Ok(points)) => {
+            outcome.add("metric_points", points.into(), format!("delivered {points} metric points"))
+        }
+        // Jaeger and Tempo take only spans.
+        Some(Err(error @ Error::Unsupported(_))) if took_spans => tell(format_args!("warning: {error}")),
         Some(Err(error)) => outcome.fail(&error),
         None => {}
     }

@@ -288,7 +288,8 @@ fn a_sweep_that_was_killed_while_sending_sends_when_it_is_resumed_and_only_then(
         let (site, receiver) = (Site::new(), std::net::TcpListener::bind("127.0.0.1:0").unwrap());
         let flags = format!("{SMALL} --ranks 2 --resume {flag} http://{}", receiver.local_addr().unwrap());
         let process = site.start(&flags, &[""]).remove(0);
-        let _stalled = receiver.accept().unwrap();
+        // What comes while the sweep still measures is turned away.
+        let _stalled = receiver.incoming().find(|_| site.out().join("metrics.prom").exists());
         process.signal(SIGKILL);
         process.wait();
         let metrics = std::fs::read(site.out().join("metrics.prom")).unwrap();

@@ -76,6 +76,20 @@ impl Prometheus {
         Self { address, _process: Running::start(&mut command), _data: data }
     }
 
+    /// VictoriaMetrics, which takes metrics over OTLP and answers Prometheus's queries. Debian's Prometheus lacks OTLP.
+    pub fn receiving_otlp() -> Self {
+        let (address, data) = (free_address(), tempfile::tempdir().unwrap());
+        let mut command = Command::new("victoria-metrics");
+        command.args(["-loggerLevel=ERROR", "-search.latencyOffset=1ms", "-search.disableCache"]);
+        command
+            .arg(format!("-httpListenAddr={address}"))
+            .arg("-storageDataPath=data")
+            .current_dir(data.path());
+        let process = Running::start(&mut command);
+        eventually("VictoriaMetrics", || get(&address, "/-/ready"));
+        Self { address, _process: process, _data: data }
+    }
+
     /// The value of a query that gives one series, once it gives any.
     pub fn value(&self, query: &str) -> f64 {
         let path = format!("/api/v1/query?query={}", utf8_percent_encode(query, NON_ALPHANUMERIC));

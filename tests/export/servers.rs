@@ -5,19 +5,19 @@ use std::process::{Command, Stdio};
 
 use serde_json::{Value, json};
 
-use crate::peers::{Decoder, Prometheus, Pushgateway, Running, eventually, free_address, get, script};
+use crate::peers::{Prometheus, Pushgateway, Running, eventually, free_address, get, script};
 use crate::stand_in::stand_in_nccl;
 use crate::sweep::{Folder, SMALL, expect};
 
-const PHASES: [(&str, &[&str]); 2] = [
+pub const PHASES: [(&str, &[&str]); 2] = [
     ("kernel", &["recv_wait", "send_wait", "move"]),
     ("proxy", &["send_gpu_wait", "send_peer_wait", "send_wire", "recv_wait", "recv_flush", "recv_gpu_wait"]),
 ];
 
-const DASHBOARDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/dashboards/json");
+pub const DASHBOARDS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/dashboards/json");
 
 /// What each panel would show. The arguments are dashboards' files, and variables as `NAME=VALUE`.
-fn panels(prometheus: &Prometheus, arguments: impl IntoIterator<Item = String>) -> Value {
+pub fn panels(prometheus: &Prometheus, arguments: impl IntoIterator<Item = String>) -> Value {
     let mut check = script("node", "grafana_check.js");
     check.arg(format!("http://{}", prometheus.address)).args(arguments);
     serde_json::from_str(&expect(0, &mut check).0).unwrap()
@@ -28,7 +28,7 @@ fn assert_close(found: f64, expected: f64) {
 }
 
 /// Prometheus has the numbers of the run's folder.
-fn assert_scraped(prometheus: &Prometheus, folder: &Folder) {
+pub fn assert_scraped(prometheus: &Prometheus, folder: &Folder) {
     let run = format!("run=\"{}\"", folder.id());
     prometheus.value(&format!("collbench_running{{{run}}} == 0"));
     for (source, phases) in PHASES {
@@ -50,29 +50,6 @@ fn assert_scraped(prometheus: &Prometheus, folder: &Folder) {
         assert_close(value("operation_seconds") * 1e6, row["time_us"].parse().unwrap());
         assert_close(value("bus_bandwidth_bytes_per_second") / 1e9, row["busbw_gb_s"].parse().unwrap());
     }
-}
-
-/// The decoder got every step of the run's folder, once, in traces that hold together.
-fn assert_decoded(received: &Value, folder: &Folder) {
-    let (kernel, proxy) = folder.steps();
-    assert_eq!([&received["spans"]["kernel.step"], &received["spans"]["proxy.step"]], [kernel, proxy]);
-    let all: u64 = received["spans"].as_object().unwrap().values().map(|count| count.as_u64().unwrap()).sum();
-    assert_eq!([&received["distinct"], &received["dangling"]], [all, 0]);
-    assert_eq!(received["links"]["proxy.step"], proxy / 2);
-    assert!(received["links"]["kernel.step"].as_u64().unwrap() > 0);
-    for (source, phases) in PHASES {
-        for phase in phases {
-            let attribute = format!("{source}.step collbench.{phase}_ns");
-            assert_eq!(
-                received["phase_ns"][&attribute],
-                folder.sum("total_ns", source, phase),
-                "{attribute}"
-            );
-        }
-    }
-    let sizes = received["trace_bytes"].as_object().unwrap();
-    assert!(folder.table("results.csv").iter().all(|row| sizes.contains_key(&row["trace_id"])));
-    assert!(sizes.values().all(|bytes| bytes.as_u64().unwrap() < 5_000_000));
 }
 
 #[test]
@@ -127,75 +104,6 @@ fn real_promtool_accepts_the_metrics() {
     let label = r#"fabric_kind="\"ib\\""#;
     assert_eq!(std::fs::read_to_string(folder.file("metrics.prom")).unwrap().matches(label).count(), 1);
     expect(0, Command::new("promtool").args(["check", "metrics"]).stdin(metrics));
-}
-
-#[test]
-#[ignore = "needs opentelemetry-proto for Python"]
-fn real_decoder_receives_every_step() {
-    let decoder = Decoder::start(&[]);
-    let folder = Folder::swept(&format!("{SMALL} --otlp http://{}", decoder.address));
-    let received = decoder.received();
-    assert_decoded(&received, &folder);
-    assert_eq!(received["resource"]["service.name"], "collbench");
-    assert_eq!(received["resource"]["collbench.run"], folder.id());
-}
-
-#[test]
-#[ignore = "needs opentelemetry-proto for Python"]
-fn real_decoder_receives_a_burst_of_500_000_spans() {
-    // Tiny FIFO slots make one operation of over 500,000 steps.
-    let folder = Folder::new();
-    let mut sweep = folder.sweep("--sizes 20M --algorithms ring --protocols simple --channels 16");
-    expect(0, sweep.env("NCCL_BUFFSIZE", "4096"));
-    let decoder = Decoder::start(&[]);
-    expect(0, &mut folder.export(&format!("--otlp http://{}", decoder.address)));
-    let received = decoder.received();
-    assert!(received["distinct"].as_u64().unwrap() >= 500_000, "{}", received["spans"]);
-    assert_decoded(&received, &folder);
-}
-
-#[test]
-#[ignore = "needs opentelemetry-proto for Python, and openssl"]
-fn real_decoder_is_reached_over_tls_by_variables() {
-    let folder = Folder::swept(SMALL);
-    let [certificate, key] =
-        ["tls.crt", "tls.key"].map(|name| folder.file(name).to_str().unwrap().to_owned());
-    let request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test \
-                   -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE";
-    expect(
-        0,
-        Command::new("openssl").args(request.split_whitespace()).args([
-            "-out",
-            &certificate,
-            "-keyout",
-            &key,
-        ]),
-    );
-    let decoder = Decoder::start(&["--tls", &certificate, &key]);
-    let mut export = folder.export("");
-    export.envs([
-        ("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{}", decoder.address).as_str()),
-        ("OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE", &certificate),
-        ("OTEL_EXPORTER_OTLP_CLIENT_KEY", &key),
-        ("OTEL_EXPORTER_OTLP_HEADERS", "authorization=Bearer%20abc"),
-        ("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip"),
-        ("OTEL_SERVICE_NAME", "nightly"),
-        ("OTEL_RESOURCE_ATTRIBUTES", "cluster=north"),
-    ]);
-    let (_, untrusted) = expect(1, &mut export);
-    assert!(untrusted.contains("certificate"), "{untrusted}");
-
-    expect(0, export.env("OTEL_EXPORTER_OTLP_CERTIFICATE", &certificate));
-    let received = decoder.received();
-    assert_decoded(&received, &folder);
-    assert_eq!(
-        [&received["resource"]["service.name"], &received["resource"]["cluster"]],
-        ["nightly", "north"]
-    );
-    assert_eq!(
-        [&received["headers"]["authorization"], &received["headers"]["content-encoding"]],
-        ["Bearer abc", "gzip"]
-    );
 }
 
 #[test]

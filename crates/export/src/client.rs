@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use collbench_core::{Error, Result};
 use collbench_run::redact_url;
+use http_body_util::BodyExt;
+use hyper::Response;
+use hyper::http::response::Parts;
 use reqwest::header::{HeaderMap, RETRY_AFTER};
 use reqwest::{Client, ClientBuilder, Method, Request, RequestBuilder, StatusCode, Url, redirect};
 use tokio::runtime::Runtime;
@@ -33,14 +36,45 @@ pub enum SendError {
     /// The server has taken the request, so another copy would double its data.
     #[error("its answer was cut off after `{0}`")]
     CutOff(StatusCode),
+    /// The server is busy, has broken the connection or has gone away.
+    #[error("{cause}")]
+    Temporary { cause: String, asked_pause: Option<Duration> },
+    /// The server was never there, and should cost no time.
+    #[error("{0}")]
+    Unreachable(String),
+    /// The server has no such path or method.
+    #[error("{0}")]
+    NotServed(String),
+    /// Also a silent server, which may have taken the data.
     #[error("{0}")]
     Failed(String),
 }
 
-struct HttpReply {
-    status: StatusCode,
-    retry_after: Option<Duration>,
-    body: reqwest::Result<Vec<u8>>,
+impl SendError {
+    pub fn asked_pause(&self) -> Option<Duration> {
+        let Self::Temporary { asked_pause, .. } = self else { return None };
+        asked_pause.map(|pause| pause.min(LONGEST_PAUSE))
+    }
+}
+
+/// A successful answer.
+pub struct Reply {
+    /// With the trailers.
+    pub headers: HeaderMap,
+    pub body: Vec<u8>,
+}
+
+/// Tries again after each temporary failure, a few times.
+pub fn with_retries<T>(attempt: impl Fn() -> Result<T, SendError>) -> Result<T, SendError> {
+    for pause in PAUSES_MS.map(Duration::from_millis) {
+        match attempt() {
+            Err(error @ SendError::Temporary { .. }) => {
+                std::thread::sleep(error.asked_pause().unwrap_or(pause))
+            }
+            outcome => return outcome,
+        }
+    }
+    attempt()
 }
 
 /// Reads an HTTP or HTTPS URL. The error does not repeat the text, whose password may be what is malformed.
@@ -101,6 +135,10 @@ impl HttpClient {
         redact_url(self.url.as_str())
     }
 
+    pub fn port(&self) -> Option<u16> {
+        self.url.port()
+    }
+
     pub fn post(&self) -> RequestBuilder {
         self.client.post(self.url.clone())
     }
@@ -110,43 +148,51 @@ impl HttpClient {
         self.client.request(method, extend_url(self.url.clone(), segments))
     }
 
-    /// Sends a request and returns the reply's body. A server that is busy, breaks the connection or has gone away is
-    /// tried again. One that was never there should cost no time, and a silent one may have taken the data.
+    /// Sends a request, with retries, and returns the reply's body.
     pub fn send(&self, request: impl Fn() -> RequestBuilder) -> Result<Vec<u8>, SendError> {
-        let mut pauses = PAUSES_MS.map(Duration::from_millis).into_iter();
-        loop {
-            let request = request().build().map_err(|error| SendError::Failed(root_cause(error)))?;
-            let may_repeat = request.method().is_idempotent();
-            let reply = self.runtime.block_on(self.exchange(request));
-            if !reply.as_ref().is_err_and(|error| error.is_connect() && !is_broken_connection(error)) {
-                self.was_reached.set(true);
-            }
-            let (may_pass, cause, asked_pause) = match reply {
-                Ok(HttpReply { status, body, .. }) if status.is_success() => match body {
-                    Ok(body) => return Ok(body),
-                    Err(_) if !may_repeat => return Err(SendError::CutOff(status)),
-                    Err(error) => (!error.is_timeout(), root_cause(error), None),
-                },
-                Ok(HttpReply { status, retry_after, body }) => {
-                    let cause =
-                        format!("it answered {status} {}", self.secrets.quote(&body.unwrap_or_default()));
-                    (matches!(status.as_u16(), 429 | 502..=504), cause.trim_end().into(), retry_after)
-                }
-                Err(error) => {
-                    let may_pass = self.was_reached.get() && (error.is_connect() || !error.is_timeout());
-                    (may_pass, root_cause(error), None)
-                }
-            };
-            let pause = pauses.next().filter(|_| may_pass).ok_or(SendError::Failed(cause))?;
-            std::thread::sleep(asked_pause.unwrap_or(pause).min(LONGEST_PAUSE));
-        }
+        with_retries(|| self.send_once(request())).map(|reply| reply.body)
     }
 
-    async fn exchange(&self, request: Request) -> reqwest::Result<HttpReply> {
-        let response = self.client.execute(request).await?;
-        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
-        let (status, retry_after) = (response.status(), seconds.map(Duration::from_secs));
-        Ok(HttpReply { status, retry_after, body: response.bytes().await.map(Vec::from) })
+    /// The client's runtime runs only in here, so nothing is sent once this has returned.
+    pub fn send_once(&self, request: RequestBuilder) -> Result<Reply, SendError> {
+        let request = request.build().map_err(|error| SendError::Failed(root_cause(error)))?;
+        self.runtime.block_on(self.exchange(request))
+    }
+
+    async fn exchange(&self, request: Request) -> Result<Reply, SendError> {
+        let may_repeat = request.method().is_idempotent();
+        let response = self.client.execute(request).await.map_err(|error| self.classify(error))?;
+        self.was_reached.set(true);
+        let (Parts { status, mut headers, .. }, body) = Response::from(response).into_parts();
+        let body = body.collect().await.map(|body| {
+            headers.extend(body.trailers().cloned().unwrap_or_default());
+            Vec::from(body.to_bytes())
+        });
+        if status.is_success() {
+            let cut_off = |error| if may_repeat { self.classify(error) } else { SendError::CutOff(status) };
+            return Ok(Reply { headers, body: body.map_err(cut_off)? });
+        }
+        let cause = format!("it answered {status} {}", self.secrets.quote(&body.unwrap_or_default()));
+        let cause = cause.trim_end().to_owned();
+        let seconds = headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        Err(match status.as_u16() {
+            429 | 502..=504 => SendError::Temporary { cause, asked_pause: seconds.map(Duration::from_secs) },
+            404 | 405 => SendError::NotServed(cause),
+            _ => SendError::Failed(cause),
+        })
+    }
+
+    fn classify(&self, error: reqwest::Error) -> SendError {
+        if !error.is_connect() || is_broken_connection(&error) {
+            self.was_reached.set(true);
+        }
+        if !self.was_reached.get() {
+            SendError::Unreachable(root_cause(error))
+        } else if error.is_timeout() && !error.is_connect() {
+            SendError::Failed(root_cause(error))
+        } else {
+            SendError::Temporary { cause: root_cause(error), asked_pause: None }
+        }
     }
 }
 

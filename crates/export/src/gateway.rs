@@ -23,7 +23,8 @@ pub struct Gateway(HttpClient);
 impl Gateway {
     pub fn new(base_url: &str) -> Result<Self> {
         let url = parse_url("--push", base_url)?;
-        HttpClient::new("--push", url, HeaderMap::new(), Client::builder().timeout(TIMEOUT)).map(Self)
+        HttpClient::new("--push", url, HeaderMap::new(), Client::builder().http1_only().timeout(TIMEOUT))
+            .map(Self)
     }
 
     /// Replaces the run's own group, so that pushing twice is harmless, and then deletes the groups of old runs.

@@ -1,10 +1,10 @@
 //! Sends a run to Prometheus, an OTLP collector and Perfetto.
 //!
 //! A running sweep hands its rows to [`Exporters`], and a stored run goes out through [`Replay`] or [`write_perfetto`].
-//! `metrics.rs` declares the metrics, and `spans.rs` the spans.
+//! `metrics.rs` declares the metrics, and `otlp/spans.rs` the spans. Other commands declare theirs with [`Families`], and
+//! hand the text to a [`Publisher`].
 //!
-//! Nothing here works during a timed pass: the server gives out a snapshot, and spans are sent from the stored events
-//! when the sweep has ended.
+//! Nothing here works during a timed pass: the server gives out a snapshot, and OTLP is sent while the ranks wait.
 
 mod client;
 mod exposition;
@@ -12,13 +12,14 @@ mod families;
 mod gateway;
 mod group_metrics;
 mod live;
+mod live_otlp;
 mod metrics;
 mod otlp;
 mod perfetto;
+mod publisher;
 mod replay;
 mod secrets;
 mod server;
-mod spans;
 mod step_metrics;
 mod steps;
 #[cfg(test)]
@@ -26,9 +27,11 @@ mod tests;
 
 use std::time::Duration;
 
+pub use families::{Families, MetricFamily};
 pub use gateway::Gateway;
 pub use live::Exporters;
 pub use perfetto::write_perfetto;
+pub use publisher::Publisher;
 pub use replay::Replay;
 
 /// Where to send a run, beyond its folder.
@@ -38,7 +41,7 @@ pub struct Destinations {
     pub listen: Option<String>,
     /// A Pushgateway's base URL.
     pub push: Option<String>,
-    /// An OTLP/HTTP base URL. Without it, the `OTEL_*` variables may name one.
+    /// An OTLP collector's URL. Without it, the `OTEL_*` variables may name one.
     pub otlp: Option<String>,
     /// How long the endpoint outlives the sweep.
     pub linger: Duration,

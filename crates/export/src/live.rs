@@ -3,21 +3,21 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use collbench_core::Result;
+use collbench_core::{Error, Result};
 use collbench_run::{Measured, Run, RunWriter};
 
 use super::Destinations;
 use super::exposition::Exposition;
 use super::gateway::Gateway;
+use super::live_otlp::LiveOtlp;
 use super::metrics::Metrics;
-use super::otlp::{self, OtlpExporter};
 use super::server::MetricsServer;
 
 pub struct Exporters {
     pub(crate) metrics: Metrics,
     server: Option<MetricsServer>,
     gateway: Option<Gateway>,
-    collector: Option<OtlpExporter>,
+    otlp: LiveOtlp,
     linger: Duration,
 }
 
@@ -27,7 +27,7 @@ impl Exporters {
         let metrics = Metrics::live(writer.info())?;
         Ok(Self {
             gateway: destinations.push.as_deref().map(Gateway::new).transpose()?,
-            collector: OtlpExporter::configure(destinations.otlp.as_deref(), &otlp::variable)?,
+            otlp: LiveOtlp::new(destinations.otlp.as_deref(), writer)?,
             server: destinations
                 .listen
                 .map(|address| MetricsServer::bind(&address, metrics.text()))
@@ -41,10 +41,11 @@ impl Exporters {
         self.server.as_ref().map(MetricsServer::address)
     }
 
-    /// Counts the candidates of a turn, which the writer has recorded. All the work is done when it returns.
+    /// Counts the candidates of a turn, which the writer has recorded, and sends what is due. All the work is done when it returns.
     pub fn record(&mut self, candidates: &[Measured]) {
         self.metrics.add_turn(candidates);
         self.publish();
+        self.otlp.send_between_passes(candidates, || self.metrics.text());
     }
 
     /// Counts the cells that a run had before it was resumed. Their steps are in no histogram.
@@ -60,7 +61,7 @@ impl Exporters {
         }
     }
 
-    /// Writes `metrics.prom`, pushes it and sends the spans. It returns warnings: a receiver's
+    /// Writes `metrics.prom`, and sends it and the spans that are left. It returns warnings: a receiver's
     /// failure is never an error, because the run folder has everything.
     pub fn finish(&mut self, writer: &RunWriter) -> Result<Vec<String>> {
         let left_out = writer.steps_left_out();
@@ -99,11 +100,10 @@ impl Exporters {
                 |error| Some(format!("{error}. To send them later: collbench export {dir} --push URL"));
             warnings.extend(gateway.push(&writer.info().id, text).unwrap_or_else(advise));
         }
-        if let Some(Err(error)) =
-            self.collector.take().map(|collector| collector.send(&Run::open(writer.dir())?))
-        {
-            warnings.push(format!("{error}. To send them later: collbench export {dir} --otlp URL"));
-        }
+        warnings.extend(self.otlp.finish(text).iter().map(|error| match error {
+            Error::Unsupported(_) => error.to_string(),
+            _ => format!("{error}. To send them later: collbench export {dir} --otlp URL"),
+        }));
         warnings
     }
 

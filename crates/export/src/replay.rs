@@ -9,7 +9,7 @@ use super::Destinations;
 use super::exposition::Exposition;
 use super::gateway::Gateway;
 use super::metrics::Metrics;
-use super::otlp::{self, OtlpExporter};
+use super::otlp::Collectors;
 use super::server::MetricsServer;
 
 /// The destinations of a stored run. Its endpoint serves until it is dropped.
@@ -19,26 +19,28 @@ pub struct Replay<'a> {
     lacks_histograms: bool,
     server: Option<MetricsServer>,
     gateway: Option<Gateway>,
-    collector: Option<OtlpExporter>,
+    collectors: Collectors,
 }
 
 impl<'a> Replay<'a> {
     /// Checks every destination and binds the port. Nothing is sent yet. With `use_variables`, the `OTEL_*`
     /// variables may name the collector.
     pub fn new(run: &'a Run, destinations: &Destinations, use_variables: bool) -> Result<Self> {
+        let mut collectors = Collectors::default();
+        if destinations.otlp.is_some() || use_variables {
+            collectors = Collectors::configure(destinations.otlp.as_deref())?;
+        }
+        // A log or a bare table has metrics, but no spans.
+        collectors.traces.take_if(|_| !run.is_folder() && collectors.metrics.is_some());
+        if collectors.traces.is_some() {
+            run.operations()?;
+        }
         let (mut metrics, mut lacks_histograms) = (Exposition::default(), false);
-        if destinations.listen.is_some() || destinations.push.is_some() {
+        if destinations.listen.is_some() || destinations.push.is_some() || collectors.metrics.is_some() {
             let stored = run.final_metrics()?;
             lacks_histograms = stored.is_none();
             metrics =
                 stored.map_or_else(|| Metrics::rebuilt(run), |text| Metrics::stored(&run.info, &text))?;
-        }
-        let mut collector = None;
-        if destinations.otlp.is_some() || use_variables {
-            collector = OtlpExporter::configure(destinations.otlp.as_deref(), &otlp::variable)?;
-        }
-        if collector.is_some() {
-            run.operations()?;
         }
         let gateway = destinations.push.as_deref().map(Gateway::new).transpose()?;
         let server = destinations
@@ -46,7 +48,7 @@ impl<'a> Replay<'a> {
             .as_ref()
             .map(|address| MetricsServer::bind(address, metrics.clone()))
             .transpose()?;
-        Ok(Self { run, metrics, lacks_histograms, server, gateway, collector })
+        Ok(Self { run, metrics, lacks_histograms, server, gateway, collectors })
     }
 
     pub fn listening_on(&self) -> Option<SocketAddr> {
@@ -59,7 +61,7 @@ impl<'a> Replay<'a> {
     }
 
     pub fn has_collector(&self) -> bool {
-        self.collector.is_some()
+        self.collectors.traces.is_some() || self.collectors.metrics.is_some()
     }
 
     /// `None` without a Pushgateway. A push that succeeds may give a warning.
@@ -69,6 +71,12 @@ impl<'a> Replay<'a> {
 
     /// The number of spans, if all arrived. `None` without a collector.
     pub fn send_spans(&self) -> Option<Result<u64>> {
-        self.collector.as_ref().map(|collector| collector.send(self.run))
+        self.collectors.traces.as_ref().map(|collector| collector.send_spans(self.run))
+    }
+
+    /// The same for the metrics' points. The error is `Unsupported` if the server takes no metrics at all.
+    pub fn send_metrics(&self) -> Option<Result<u64>> {
+        let collector = self.collectors.metrics.as_ref()?;
+        Some(collector.send_metrics(self.metrics.clone(), &collector.resource_of_run(&self.run.info)))
     }
 }

@@ -33,7 +33,7 @@ use std::path::Path;
 use collbench_core::Error;
 
 pub use axes::{Axis, Buffers, Cell, Engine, Env, Grid, Launch, Role};
-pub use events::TracedOperation;
+pub use events::{Operations, TracedOperation};
 pub use journal::Journal;
 pub use log::AbsentSizes;
 pub use manifest::{RankDevice, RunInfo, StoredJob, StoredLinks, StoredSetting, StoredTopology};

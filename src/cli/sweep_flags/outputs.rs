@@ -49,7 +49,7 @@ pub struct OutputFlags {
     /// Push the metrics to this Pushgateway
     #[arg(long, value_name = "URL")]
     push: Option<String>,
-    /// Send traces to this OTLP/HTTP base URL
+    /// Send traces and metrics to this OTLP collector
     #[arg(long, value_name = "URL")]
     otlp: Option<String>,
     /// List the cells, the memory and the expected time, and measure nothing

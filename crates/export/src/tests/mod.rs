@@ -1,7 +1,9 @@
 //! The exporters, against stand-in servers on loopback. `tests/export/servers.rs` uses the real ones.
 
+mod live;
 mod metrics;
 mod perfetto;
+mod points;
 mod push;
 mod spans;
 
@@ -21,7 +23,7 @@ use prost::Message;
 use tempfile::TempDir;
 
 use super::metrics::Metrics;
-use super::otlp::OtlpExporter;
+use super::otlp::{Collector, Signal};
 use super::server::MetricsServer;
 use super::*;
 
@@ -66,7 +68,11 @@ const CUT: u16 = 1000;
 /// A server that gives `replies` in turn and then repeats the last. It reports each request's head and body.
 fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<u8>)>) {
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (address, (report, requests)) = (listener.local_addr().unwrap().to_string(), mpsc::channel());
+    (listener.local_addr().unwrap().to_string(), serve(listener, replies))
+}
+
+fn serve(listener: TcpListener, replies: Vec<(u16, Vec<u8>)>) -> mpsc::Receiver<(String, Vec<u8>)> {
+    let (report, requests) = mpsc::channel();
     std::thread::spawn(move || {
         for (turn, stream) in listener.incoming().enumerate() {
             let (mut reader, mut head) = (BufReader::new(stream.unwrap()), String::new());
@@ -87,11 +93,11 @@ fn server(replies: Vec<(u16, Vec<u8>)>) -> (String, mpsc::Receiver<(String, Vec<
             reader.get_mut().write_all(&[head.as_bytes(), reply].concat()).unwrap();
         }
     });
-    (address, requests)
+    requests
 }
 
 fn to_collector(address: &str) -> Destinations {
-    Destinations { otlp: Some(format!("http://{address}")), ..Destinations::default() }
+    Destinations { otlp: Some(format!("http://{address}/v1/traces")), ..Destinations::default() }
 }
 
 fn spans_in(body: &[u8]) -> Vec<Span> {
@@ -112,11 +118,11 @@ fn integer(span: &Span, name: &str) -> i64 {
     }
 }
 
-fn configure(flag: Option<&str>, variables: &[(&str, &str)]) -> Result<Option<OtlpExporter>> {
+fn configure(flag: Option<&str>, variables: &[(&str, &str)]) -> Result<Option<Collector>> {
     let lookup = |name: &str| {
         variables.iter().find(|(key, _)| name.ends_with(key)).map(|(_, value)| value.to_string())
     };
-    OtlpExporter::configure(flag, &lookup)
+    Collector::configure(Signal::Traces, flag, &lookup)
 }
 
 /// The warnings of a sweep that pushes, and the method and the run of each request.

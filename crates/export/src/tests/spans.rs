@@ -25,7 +25,7 @@ fn spans_form_a_tree_and_receives_link_to_their_sends() {
     for trace_id in spans.iter().map(|span| &span.trace_id).collect::<HashSet<_>>() {
         let sizes: Vec<_> =
             spans.iter().filter(|span| &span.trace_id == trace_id).map(Span::encoded_len).collect();
-        assert!(sizes.len() <= crate::spans::MOST_SPANS_PER_TRACE && sizes.iter().sum::<usize>() < 4_000_000);
+        assert!(sizes.len() <= otlp::spans::MOST_SPANS_PER_TRACE && sizes.iter().sum::<usize>() < 4_000_000);
     }
     for span in spans.iter().filter(|span| span.name != "operation") {
         let parent = by_id[&span.parent_span_id];
@@ -75,7 +75,7 @@ fn credentials_that_a_server_repeats_are_hidden() {
         let (address, _requests) = server(vec![reply]);
         let url = format!("http://me:hunter2@{address}/?k=top%2Dsecret");
         let collector = configure(Some(&url), &[("_HEADERS", "x-key=hunter3")]).unwrap().unwrap();
-        let message = collector.send(&Run::open(dir.path()).unwrap()).unwrap_err().to_string();
+        let message = collector.send_spans(&Run::open(dir.path()).unwrap()).unwrap_err().to_string();
         let hidden = "Denied /?***=***%*** ***-*** ***:*** *** ***== x-key%***. Try some more";
         assert!(message.contains(hidden), "{message}");
     }
@@ -152,7 +152,7 @@ fn absent_and_silent_receivers_cost_only_a_warning() {
     let silent = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", silent.local_addr().unwrap());
     let collector = configure(Some(&url), &[("_TIMEOUT", "50")]).unwrap().unwrap();
-    let message = collector.send(&Run::open(dir.path()).unwrap()).unwrap_err().to_string();
+    let message = collector.send_spans(&Run::open(dir.path()).unwrap()).unwrap_err().to_string();
     assert!(message.starts_with("13 of 13 spans") && message.contains("timed out"), "{message}");
 }
 
@@ -165,7 +165,7 @@ fn variables_choose_the_endpoint_headers_and_compression() {
         let variables =
             [(variable, url.as_str()), ("_HEADERS", "x-key=a%20b=, x-team = c"), ("_COMPRESSION", "gzip")];
         let collector = configure(None, &variables).unwrap().unwrap();
-        assert_eq!(collector.send(&Run::open(dir.path()).unwrap()), Ok(13));
+        assert_eq!(collector.send_spans(&Run::open(dir.path()).unwrap()), Ok(13));
         let (head, body) = requests.try_recv().unwrap();
         for part in [&format!("POST {path} "), "x-key: a b=\r", "x-team: c\r", "content-encoding: gzip"] {
             assert!(head.contains(part), "{head}");
@@ -181,7 +181,7 @@ fn variables_choose_the_endpoint_headers_and_compression() {
 #[test]
 fn a_bad_variable_is_named() {
     for bad in [
-        ("OTLP_PROTOCOL", "grpc"),
+        ("OTLP_PROTOCOL", "http/json"),
         ("OTLP_TIMEOUT", "10s"),
         ("OTLP_HEADERS", "Bearer hunter2"),
         ("OTLP_COMPRESSION", "zstd"),
@@ -212,8 +212,8 @@ fn fuzz_otlp_variables() {
             let (_, value) = suffixes.iter().zip(text.lines()).find(|(each, _)| **each == suffix)?;
             Some(if suffix == "HEADERS" { format!("{value}hidden") } else { value.into() })
         };
-        match OtlpExporter::configure(None, &variable) {
-            Ok(collector) => assert!(collector.is_some() || text.is_empty()),
+        match Collector::configure(Signal::Traces, None, &variable) {
+            Ok(collector) => assert!(collector.is_some() || text.is_empty() || text.contains("metrics")),
             Err(refusal) => assert!(bytes != seed && !refusal.to_string().contains("hidden")),
         }
     });

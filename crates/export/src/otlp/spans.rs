@@ -1,6 +1,7 @@
 //! Turns a stored operation into spans: `operation`, then `channel`, then `kernel.step` and `proxy.step`.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use collbench_run::{Cell, Row, RunInfo, Status, TracedOperation};
 use opentelemetry::Value;
@@ -9,18 +10,21 @@ use opentelemetry_proto::tonic::trace::v1::span::{Link, SpanKind};
 use opentelemetry_proto::tonic::trace::v1::status::StatusCode;
 use opentelemetry_proto::tonic::trace::v1::{Span, Status as SpanStatus};
 
-use super::steps::{AnyStep, StepKind, senders};
+use crate::steps::{AnyStep, StepKind, senders};
 
 /// By default Tempo refuses a trace over 5 MB, and Jaeger reads 10,000 spans of one from Elasticsearch.
 /// A larger operation continues in further traces, so that nothing is lost.
 pub const MOST_SPANS_PER_TRACE: usize = 8_000;
 
-/// The traces of one operation: one, unless it is very large.
-pub struct Traces<'a> {
-    info: &'a RunInfo,
-    row: &'a Row,
-    operation: &'a TracedOperation,
+/// The traces of one operation: one, unless it is very large. It yields the spans of each, parents first.
+pub struct Traces {
+    info: Arc<RunInfo>,
+    row: Row,
+    operation: TracedOperation,
     steps: Vec<AnyStep>,
+    /// For each step, the one that sent what it received.
+    senders: Vec<Option<usize>>,
+    next_part: usize,
     /// For each trace, the steps under each of its `channel` spans.
     parts: Vec<Vec<Range<usize>>>,
 }
@@ -57,8 +61,28 @@ impl SpanKey {
     }
 }
 
-impl<'a> Traces<'a> {
-    pub fn new(info: &'a RunInfo, row: &'a Row, operation: &'a TracedOperation) -> Self {
+impl Iterator for Traces {
+    type Item = Vec<Span>;
+
+    fn next(&mut self) -> Option<Vec<Span>> {
+        let (part, channels) = (self.next_part, self.parts.get(self.next_part)?);
+        self.next_part += 1;
+        let (root, mut spans) = (self.root(part), vec![self.operation_span(part)]);
+        for range in channels {
+            let channel = SpanKey { serial: 2 * range.start + 2, ..root };
+            spans.push(self.channel_span(channel, root, &self.steps[range.clone()]));
+            for at in range.clone() {
+                let mut span = step_span(SpanKey { serial: 2 * at + 1, ..root }, channel, &self.steps[at]);
+                span.links.extend(self.senders[at].map(|sender| self.place_of_step(sender).link()));
+                spans.push(span);
+            }
+        }
+        Some(spans)
+    }
+}
+
+impl Traces {
+    pub fn new(info: Arc<RunInfo>, row: Row, operation: TracedOperation) -> Self {
         let steps = AnyStep::all(&operation.trace, row.cell.engine);
         let (mut parts, mut part, mut spans, mut next) = (Vec::new(), Vec::new(), 1, 0);
         let channels = steps.chunk_by(|a, b| (a.channel, a.rank) == (b.channel, b.rank));
@@ -72,30 +96,12 @@ impl<'a> Traces<'a> {
             next += piece.len();
         }
         parts.push(part);
-        Self { info, row, operation, steps, parts }
+        let senders = senders(&operation.trace, &steps);
+        Self { info, row, operation, steps, senders, next_part: 0, parts }
     }
 
     pub fn span_count(&self) -> u64 {
         (self.steps.len() + self.parts.iter().map(|channels| 1 + channels.len()).sum::<usize>()) as u64
-    }
-
-    /// Makes the spans one at a time, each parent before its children.
-    pub fn for_each_span(&self, mut visit: impl FnMut(Span)) {
-        let senders = senders(&self.operation.trace, &self.steps);
-        for (part, channels) in self.parts.iter().enumerate() {
-            let root = self.root(part);
-            visit(self.operation_span(part));
-            for range in channels {
-                let channel = SpanKey { serial: 2 * range.start + 2, ..root };
-                visit(self.channel_span(channel, root, &self.steps[range.clone()]));
-                for at in range.clone() {
-                    let mut span =
-                        step_span(SpanKey { serial: 2 * at + 1, ..root }, channel, &self.steps[at]);
-                    span.links.extend(senders[at].map(|sender| self.place_of_step(sender).link()));
-                    visit(span);
-                }
-            }
-        }
     }
 
     fn root(&self, part: usize) -> SpanKey {
@@ -111,7 +117,7 @@ impl<'a> Traces<'a> {
     }
 
     fn operation_span(&self, part: usize) -> Span {
-        let (row, operation) = (self.row, self.operation);
+        let (row, operation) = (&self.row, &self.operation);
         let mut span = self.root(part).span("operation", None, (operation.start_ns, operation.end_ns));
         let axes = Cell::AXES.into_iter().zip(row.cell.axes());
         span.attributes.extend(axes.map(|(name, text)| match text.parse::<i64>() {
@@ -185,7 +191,7 @@ fn step_span(place: SpanKey, channel: SpanKey, step: &AnyStep) -> Span {
 }
 
 fn attribute(name: &str, value: impl Into<Value>) -> KeyValue {
-    KeyValue { key: ["collbench.", name].concat(), value: Some(value.into().into()), ..KeyValue::default() }
+    super::attribute(["collbench.", name].concat(), value)
 }
 
 fn number(name: &str, value: impl Into<u64>) -> KeyValue {
