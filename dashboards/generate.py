@@ -19,6 +19,7 @@ from panels import (
     stat,
     table,
     text_variable,
+    trace_view,
     variable,
 )
 
@@ -105,7 +106,7 @@ def sweep() -> Json:
         ),
         table(
             "Cells",
-            "What was asked for and what ran. A trace id links to its trace.",
+            "What was asked for and what ran. A click on a time opens that cell's trace.",
             with_outcome(seconds),
             ["bytes", "cell", *CHOICES, "algorithm_used", "protocol_used", "channels_used", "trace_id"],
             ("time", "s"),
@@ -301,12 +302,18 @@ def history() -> Json:
     return dashboard("history", "Runs over time, and one against another.", variables, panels, since="30d")
 
 
+def trace() -> Json:
+    variables = [text_variable("trace_id", "", "A click on a cell's time in another dashboard fills it in.")]
+    panels = [trace_view("Steps", "The cell's first traced operation, by channel, rank and step.", "${trace_id}")]
+    return dashboard("trace", "Every step of one operation.", variables, panels) | {"refresh": ""}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     stale = []
-    for build in [sweep, tuning, steps, nodes, history]:
+    for build in [sweep, tuning, steps, nodes, history, trace]:
         path = Path(__file__).parent / "json" / f"{build.__name__}.json"
         text = json.dumps(build(), indent=2) + "\n"
         if not check:

@@ -6,6 +6,11 @@ Json = dict[str, Any]
 
 DATASOURCE = {"type": "prometheus", "uid": "${datasource}"}
 GRID_COLUMNS = 24
+# It leads to a dashboard, because anonymous viewers may not use Explore.
+TRACE_LINK = {
+    "title": "Open the trace",
+    "url": "/d/collbench-trace?var-trace_id=${__data.fields.trace_id}&${__url_time_range}",
+}
 
 
 def last(metric: str, *matchers: str) -> str:
@@ -164,12 +169,26 @@ def table(title: str, description: str, query: str, columns: list[str], value: t
         {"id": "filterFieldsByName", "options": kept},
         {"id": "organize", "options": {"indexByName": {name: index for index, name in enumerate(shown)}}},
     ]
-    link = {"title": "Open the trace", "url": "${trace_url:raw}${__value.raw}", "targetBlank": True}
+    link = {"title": "Open the trace in its server's page", "url": "${trace_url:raw}${__value.raw}", "targetBlank": True}
     styles: dict[str, Json] = {"bytes": {"unit": "bytes"}, "trace_id": {"unit": "string", "links": [link]}}
     if value:
         styles["Value"] = {"displayName": value[0], "unit": value[1]}
+        if "trace_id" in columns:
+            styles["Value"]["links"] = [TRACE_LINK]
     result["fieldConfig"]["overrides"] = [override(name, style) for name, style in styles.items() if name in shown]
     return result
+
+
+def trace_view(title: str, description: str, trace_id: str) -> Json:
+    """Jaeger's data source takes a query without a type for a trace's id."""
+    return {
+        "type": "traces",
+        "title": title,
+        "description": description,
+        "datasource": {"type": "jaeger", "uid": "${datasource}"},
+        "gridPos": {"w": GRID_COLUMNS, "h": 24},
+        "targets": [{"refId": "A", "query": trace_id}],
+    }
 
 
 def dashboard(name: str, description: str, variables: list[Json], panels: list[Json], since: str = "24h") -> Json:
@@ -181,7 +200,7 @@ def dashboard(name: str, description: str, variables: list[Json], panels: list[J
             x, y, row_height = 0, y + row_height, 0
         each |= {"id": number, "gridPos": {**size, "x": x, "y": y}}
         x, row_height = x + size["w"], max(row_height, size["h"])
-    source = {"type": "datasource", "name": "datasource", "query": "prometheus"}
+    source = {"type": "datasource", "name": "datasource", "query": panels[0]["datasource"]["type"]}
     return {
         "uid": f"collbench-{name}",
         "title": f"collbench: {name}",

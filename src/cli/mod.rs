@@ -85,7 +85,7 @@ enum Command {
     /// Show NCCL's view of a machine: its paths, rings, trees, channel count and expected times
     #[command(subcommand, after_help = topo::EXAMPLES)]
     Topo(topo::Command),
-    /// Send a stored run to Prometheus, a trace collector or Perfetto
+    /// Send a stored run to Prometheus, an OTLP collector or Perfetto
     #[command(after_help = export::EXAMPLES)]
     Export(export::ExportFlags),
     /// Show what each node has, odd ones first, and how to mend what is missing

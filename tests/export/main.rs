@@ -1,6 +1,7 @@
 //! What a sweep and `collbench export` hand to other programs, through the real binary.
 
 mod command;
+mod compose;
 mod otlp;
 mod peers;
 mod secrets;

@@ -4,7 +4,7 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
-use crate::peers::{Decoder, Prometheus};
+use crate::peers::{Decoder, Prometheus, get};
 use crate::servers::{DASHBOARDS, PHASES, assert_scraped, panels};
 use crate::sweep::{Folder, SMALL, expect};
 
@@ -183,6 +183,8 @@ fn real_decoder_gets_the_metrics_of_a_bare_table_and_a_refusal_of_them_fails() {
 fn real_victoria_metrics_fills_the_dashboards_over_otlp_alone() {
     let server = Prometheus::receiving_otlp();
     let folder = Folder::swept(&format!("{SMALL} --otlp http://{}/opentelemetry/v1/metrics", server.address));
+    // Until then, queries may see a part of what has arrived.
+    get(&server.address, "/internal/force_flush").unwrap();
     assert_scraped(&server, &folder);
     let shown = panels(&server, ["sweep", "steps"].map(|name| format!("{DASHBOARDS}/{name}.json")));
     assert_eq!(shown["collbench-sweep/Progress"]["Value"], json!([1]));

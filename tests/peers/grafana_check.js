@@ -108,7 +108,21 @@ async function checkPanel(panel, values) {
     assert.ok(x.values.every((value, index) => Number.isFinite(value) && !(value <= x.values[index - 1])), "x does not rise");
     assert.ok(curves.length > 0 && curves.every((curve) => curve.type === "number"), "no numeric curves");
   }
-  return Object.fromEntries(frame.fields.map((field) => [field.name, field.values]));
+  const columns = Object.fromEntries(frame.fields.map((field) => [field.name, field.values]));
+  const links = linksOfValues(panel, frame, columns);
+  return links ? { ...columns, links } : columns;
+}
+
+// Where a click on each row's value leads.
+function linksOfValues(panel, frame, columns) {
+  const style = panel.fieldConfig.overrides.find(({ matcher }) => matcher.options === "Value");
+  const links = style?.properties.find(({ id }) => id === "links")?.value;
+  if (!links) return undefined;
+  const field = { ...frame.fields.find(({ name }) => name === "Value"), config: { links } };
+  return field.values.map((_, row) => {
+    const replace = (text) => text.replace(/\$\{__data\.fields\.(\w+)\}/g, (_, name) => columns[name][row]);
+    return grafana.getLinksSupplier(frame, field, {}, replace)({ valueRowIndex: row })[0].href;
+  });
 }
 
 async function main() {
@@ -117,7 +131,7 @@ async function main() {
   const shown = {};
   for (const dashboard of dashboards) {
     const values = await choose(dashboard.templating.list);
-    for (const panel of dashboard.panels) {
+    for (const panel of dashboard.panels.filter(({ datasource }) => datasource.type === "prometheus")) {
       const name = `${dashboard.uid}/${panel.title}`;
       shown[name] = await checkPanel(panel, values).catch((cause) => assert.fail(`${name}: ${cause.message}`));
     }

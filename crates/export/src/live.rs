@@ -76,7 +76,8 @@ impl Exporters {
             warnings
                 .push(format!("{dropped} steps overflowed the recording buffers, and count in no summary"));
         }
-        if left_out > 0 {
+        // Most long sweeps leave some out. The report and `export --perfetto` say so where it shows.
+        if left_out > 0 && self.otlp.sends_spans() {
             warnings.push(format!(
                 "{left_out} of {} traced steps count in steps.csv and the metrics, but were not kept for \
                  traces. A sweep of fewer cells keeps more of each",

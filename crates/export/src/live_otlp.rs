@@ -44,6 +44,10 @@ impl LiveOtlp {
         })
     }
 
+    pub fn sends_spans(&self) -> bool {
+        self.collectors.traces.is_some()
+    }
+
     /// `candidates` have just been stored. No request is under way when this returns.
     pub fn send_between_passes(&mut self, candidates: &[Measured], metrics: impl FnOnce() -> Exposition) {
         if let Some(collector) = &self.collectors.metrics {

@@ -5,3 +5,7 @@ datasources:
     access: proxy
     url: http://prometheus:9090
     isDefault: true
+  - name: Jaeger
+    type: jaeger
+    access: proxy
+    url: http://jaeger:16686

@@ -31,6 +31,18 @@ fn a_cell_s_spans_have_left_before_the_next_is_timed() {
 }
 
 #[test]
+fn steps_that_no_trace_has_are_mentioned_only_to_those_who_send_traces() {
+    let (address, _requests) = server(vec![(200, vec![])]);
+    for (options, mentions) in [(Destinations::default(), 0), (to_collector(&address), 1)] {
+        // Each cell of so long a plan has room for 2,000 steps.
+        let (_dir, mut writer, exporters) = start(manifest(1000), options);
+        writer.record(&mut [measured(0, vec![ring_trace(4, 1, 600)])]).unwrap();
+        let warnings = exporters.unwrap().finish(&writer).unwrap();
+        assert_eq!(warnings.iter().filter(|it| it.starts_with("4800 of 4800 traced steps")).count(), mentions);
+    }
+}
+
+#[test]
 fn a_collector_that_starts_late_misses_nothing() {
     // A port that is bound but not listening refuses connections.
     let socket = socket2::Socket::new(socket2::Domain::IPV4, socket2::Type::STREAM, None).unwrap();
