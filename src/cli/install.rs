@@ -30,6 +30,7 @@ const EXAMPLE_FILES: &[(&str, &str)] = embedded![
     "dashboards/json/nodes.json",
     "dashboards/json/steps.json",
     "dashboards/json/sweep.json",
+    "dashboards/json/trace.json",
     "dashboards/json/tuning.json",
     "dashboards/prometheus/alerts.yml",
     "dashboards/prometheus/prometheus.yml",

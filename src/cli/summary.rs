@@ -14,7 +14,7 @@ use collbench_core::collective::names::counted;
 use collbench_core::collective::{Backend, size};
 use collbench_core::{Error, Result};
 use collbench_run::axes::Crossing;
-use collbench_run::{Axis, Cell, REPORT_FILE, Role, Row, Run, Split, Status, StoredTopology};
+use collbench_run::{Axis, Cell, Launch, REPORT_FILE, Role, Row, Run, Split, Status, StoredTopology};
 use serde_json::{Map, Value, json};
 
 use super::explain::nodes;
@@ -50,6 +50,9 @@ impl Summary {
             (true, false) => setting += &format!("; {nodes} virtual nodes on {hosts} hosts"),
             (false, false) => setting += &format!("; {nodes} nodes"),
             (false, true) => {}
+        }
+        if plan.shared_gpu && plan.request.grid.launch.contains(&Launch::Eager) {
+            setting += ".\nEager launches there add microseconds that vary between runs, and --launch graph avoids that";
         }
         Self {
             setting,

@@ -45,8 +45,8 @@ fn take_part(flags: SweepArguments, json: bool) -> Result<Verdict> {
     if processes.rank() == 0 {
         warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
     }
-    let mut printer =
-        Printer { json, floors, figures, timeout: request.method.timeout, ..Printer::default() };
+    let (timeout, budget) = (request.method.timeout, tuning.as_ref().and_then(|options| options.budget));
+    let mut printer = Printer { json, floors, figures, timeout, budget, ..Printer::default() };
     sweep::run(&processes, Task { request, tuning, dry_run, output }, &mut printer)
 }
 
@@ -56,6 +56,7 @@ struct Printer {
     floors: Vec<Floor>,
     figures: Figures,
     timeout: Duration,
+    budget: Option<Duration>,
     guard: Option<Guard>,
     display: ProgressDisplay,
 }
@@ -77,7 +78,9 @@ impl Observer for Printer {
 
     fn finish(&mut self, outcome: Outcome) -> Result<Verdict> {
         match outcome {
-            Outcome::Planned(plan) => summary::dry_run::print(plan, self.json).map(|()| Verdict::Sound),
+            Outcome::Planned(plan) => {
+                summary::dry_run::print(plan, self.budget, self.json).map(|()| Verdict::Sound)
+            }
             Outcome::Swept { plan, layout, topologies, run } => {
                 self.print_result(&Summary::new(plan, layout, topologies), run)
             }

@@ -80,3 +80,15 @@ fn times_ignore_case() {
     let times_ms = ["200MS", " 2M"].map(|text| super::values::duration(text).unwrap().as_millis());
     assert_eq!(times_ms, [200, 120_000]);
 }
+
+#[test]
+fn the_short_help_of_sweep_has_a_dozen_flags_and_the_long_one_all() {
+    let flags = |help: &str| {
+        let text = Arguments::try_parse_from(["collbench", "sweep", help]).err().unwrap().to_string();
+        let names = text.lines().filter_map(|line| line.strip_prefix("      --")?.split(' ').next());
+        Vec::from_iter(names.filter(|&name| name != "json").map(String::from))
+    };
+    let (short, long) = (flags("-h"), flags("--help"));
+    assert!(short.len() == 12 && short.contains(&"tune".into()), "{short:?}");
+    assert_eq!(long.len(), Arguments::command().find_subcommand("sweep").unwrap().get_arguments().count());
+}

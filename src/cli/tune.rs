@@ -116,8 +116,9 @@ pub fn show(
         sections.extend(curves(advice));
     }
     sections.extend(advice.msccl.iter().map(msccl_section));
-    sections.push(advice.all_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
-    sections.push(how_to_apply(advice, site, dir));
+    sections.push(advice.own_warnings().iter().map(|warning| format!("Warning: {warning}\n")).collect());
+    let notes = advice.notes().into_iter().map(|note| format!("Note: {note}\n"));
+    sections.push(how_to_apply(advice, site, dir) + &String::from_iter(notes));
     sections.extend(
         advice.buffer_recipe().map(|(sentence, lines)| format!("{sentence}\n  {}\n", lines.join("\n  "))),
     );

@@ -12,6 +12,9 @@ use super::rdma;
 use super::request::Request;
 use crate::engine::nccl::{Feature, Library};
 
+/// A folder of its own leaves the NCCL that PyTorch uses as it is.
+pub const NEWER_NCCL: &str = "To use a newer one, run `pip install --target DIR nvidia-nccl-cu13` (or -cu12), and add --nccl-lib DIR/nvidia/nccl";
+
 /// What bears on the choice, apart from the request and the machine.
 #[derive(Clone, Copy, Default)]
 pub struct Intent {
@@ -97,7 +100,10 @@ impl Request {
         };
         let obstacle = |library: &Library| match library.runs_on_host {
             true => Some(format!("{} does not run on a GPU", library.path.display())),
-            false => library.version.first_lack([(ranks_per_gpu > 1, Feature::SHARED_GPU)]),
+            false => library
+                .version
+                .first_lack([(ranks_per_gpu > 1, Feature::SHARED_GPU)])
+                .map(|lack| format!("{lack}. {NEWER_NCCL}")),
         };
         let without_rdma = || Some(format!("--require rdma: {}", rdma::unmet_by(Engine::Nccl, self)?));
         libraries.iter().find_map(obstacle).or_else(without_rdma).map_or(Ok(libraries), Err)
@@ -160,6 +166,7 @@ mod tests {
 
     use super::*;
     use crate::engine::nccl::Version;
+    use crate::sweep::Plan;
     use crate::sweep::request::Requirement;
     use collbench_core::collective::{Algorithm, Transport};
     use collbench_core::threads::on_threads;
@@ -167,6 +174,8 @@ mod tests {
 
     const SWEEP: Intent = Intent { tunes: false, resumes_without_nccl: false };
     const TUNE: Intent = Intent { tunes: true, ..SWEEP };
+    const CANNOT_SHARE: &str =
+        "NCCL 2.29.0 is too old for several ranks of a node on one GPU, which came in 2.30";
 
     fn library(minor: u32) -> Library {
         Library { path: "libnccl.so.2".into(), version: Version::new(2, minor, 0), runs_on_host: false }
@@ -204,8 +213,7 @@ mod tests {
     fn nccl_is_taken_only_where_every_process_can_run_it() {
         let [old, new] = [29, 30].map(|minor| Some(library(minor)));
         let stand_in = Some(Library { runs_on_host: true, ..library(30) });
-        let too_old =
-            "native: NCCL 2.29.0 is too old for several ranks of a node on one GPU, which came in 2.30";
+        let too_old = &*format!("native: {CANNOT_SHARE}. {NEWER_NCCL}");
         let resumed = Intent { resumes_without_nccl: true, ..SWEEP };
         for (ranks_per_gpu, intent, found, expected) in [
             (Some(1), SWEEP, vec![old.clone(); 2], "native,nccl"),
@@ -228,6 +236,22 @@ mod tests {
         ] {
             assert_eq!(chosen(&Request::default(), ranks_per_gpu, intent, &found), expected);
         }
+    }
+
+    #[test]
+    fn an_nccl_that_was_asked_for_and_cannot_share_a_gpu_is_named_once_before_measuring() {
+        let check = |engines: &[Engine], minor| {
+            let mut request = changed(|it| it.machine.backend = Some(Backend::Cpu));
+            let mut layout = Layout::agree(&Job::local(1, Duration::MAX)[0], &request).unwrap();
+            (request.grid.engine, request.grid.bytes) = (engines.to_vec(), vec![1024]);
+            request.nccl_libraries = vec![library(minor)];
+            layout.colocation.ranks_per_gpu = 4;
+            Plan::new(request, &layout).unwrap().check_nccl_versions()
+        };
+        let cause = format!("{CANNOT_SHARE}. {NEWER_NCCL}");
+        assert_eq!(check(&[Engine::Nccl], 29), Err(Error::Unsupported(format!("no cell can run: {cause}"))));
+        assert_eq!(check(Engine::ALL, 29), Ok(vec![format!("skipping 13 cells: {cause}")]));
+        assert_eq!(check(&[Engine::Nccl], 30), Ok(vec![]));
     }
 
     fn changed(change: impl FnOnce(&mut Request)) -> Request {
@@ -290,11 +314,7 @@ mod tests {
             (&changed(|it| it.grid.engine = vec![Engine::Native]), Some(1), "native"),
             (&over_sockets, Some(1), "native: --require rdma: NCCL's virtual nodes use TCP"),
             (&named, Some(1), "native,nccl"),
-            (
-                &named,
-                Some(2),
-                "--nccl-lib: NCCL 2.29.0 is too old for several ranks of a node on one GPU, which came in 2.30",
-            ),
+            (&named, Some(2), &format!("--nccl-lib: {CANNOT_SHARE}. {NEWER_NCCL}")),
             (&named, None, "--nccl-lib: it needs --engine nccl, since auto takes NCCL only on a GPU"),
         ] {
             assert_eq!(chosen(request, ranks_per_gpu, SWEEP, &found), expected);

@@ -59,11 +59,14 @@ pub fn agree_on_plan(
     let blame = |error| processes.blame(error);
     let (plan, left_out) = processes.all_ok(plan().map_err(blame))?;
     let conflicts = processes.all_ok(plan.request.conflicts().map_err(blame))?;
+    let too_old = processes.all_ok(plan.check_nccl_versions().map_err(blame))?;
     let config = processes.all_ok(config(&plan.request).map_err(blame))?;
     if processes.rank() == 0 {
-        conflicts.iter().chain(&layout.warnings).for_each(|it| observer.progress(Progress::Warning(it)));
         let notices = layout.notices.iter().chain(&left_out).chain(&plan.notices);
         notices.for_each(|notice| observer.progress(Progress::Notice(notice)));
+        // They come last, where they are seen.
+        let warnings = conflicts.iter().chain(&layout.warnings).chain(&too_old);
+        warnings.for_each(|it| observer.progress(Progress::Warning(it)));
     }
     Ok((plan, layout, config))
 }

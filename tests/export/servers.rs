@@ -154,7 +154,10 @@ fn real_prometheus_and_grafana_fill_every_panel() {
     assert_eq!(cells["links"].as_array().unwrap().len(), rows.len());
     for (cell, link) in cells["cell"].as_array().unwrap().iter().zip(cells["links"].as_array().unwrap()) {
         let id = &rows.iter().find(|row| *cell == row["cell"]).unwrap()["trace_id"];
-        assert!(link.as_str().unwrap().starts_with(&format!("/d/collbench-trace?var-trace_id={id}&")), "{link}");
+        assert!(
+            link.as_str().unwrap().starts_with(&format!("/d/collbench-trace?var-trace_id={id}&")),
+            "{link}"
+        );
     }
     let time = |row: &&std::collections::BTreeMap<String, String>| row["time_us"].parse::<f64>().unwrap();
     for (position, bytes) in ["512", "4096", "65536"].into_iter().enumerate() {

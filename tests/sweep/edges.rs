@@ -54,6 +54,21 @@ fn what_cannot_run_is_skipped_without_figures_and_the_sweep_goes_on() {
 }
 
 #[test]
+fn a_file_meets_the_built_in_algorithms_in_its_own_placement_and_at_its_own_root() {
+    let brief = "--backend cpu --cell-time 0s --sizes 1K --algorithms ring --protocols ll --channels 1";
+    let files = [
+        export("--collective allreduce --algorithm ring --ranks 3 --placement in"),
+        export("--collective broadcast --algorithm ring --ranks 3 --placement out --root 2"),
+    ];
+    let files = files.each_ref().map(|file| file.path().display().to_string()).join(",");
+    let rows = sweep(&format!("{brief} --collectives allreduce,broadcast,reduce --msccl {files}")).rows(0);
+    let built_in = Vec::from_iter(rows.iter().filter(|row| row["algorithm"] == "ring").cloned());
+    let what = "collective placement root status";
+    assert_eq!(columns(&built_in, what), ["allreduce in -1 ok", "broadcast out 2 ok", "reduce out 0 ok"]);
+    assert_eq!(rows.len(), 5);
+}
+
+#[test]
 fn rows_that_include_the_cost_of_tracing_are_checked_and_say_so() {
     let cells =
         "--backend cpu --cell-time 0s --ranks 2 --sizes 1K,1M --algorithms ring --protocols ll --channels 1";

@@ -179,6 +179,24 @@ fn each_release_gives_what_it_has() {
 }
 
 #[test]
+fn a_release_that_is_too_old_is_named_once_with_the_cure_and_measures_nothing_in_vain() {
+    let flags = "--ranks 2 --algorithms auto --channels auto --sizes 1K,2K --dtypes f8e4m3";
+    let lack = "NCCL 2.23.4 is too old for fp8, which came in 2.24. To use a newer one, run `pip install";
+    let partly = on(&[22304], &format!("{flags},f32"), &[]);
+    assert_eq!(columns(&partly.rows(0), "status"), ["skipped", "skipped", "ok", "ok"]);
+    assert_eq!(
+        partly.stderr.matches(&format!("warning: skipping 2 cells: {lack}")).count(),
+        1,
+        "{}",
+        partly.stderr
+    );
+
+    let refused = on(&[22304], flags, &[]);
+    assert_eq!((refused.code, &*refused.stdout, refused.folder().join("run.json").exists()), (2, "", false));
+    assert!(refused.stderr.contains(lack), "{}", refused.stderr);
+}
+
+#[test]
 fn buffers_threads_and_sends_are_reported_as_nccl_ran_them() {
     let flags = "--ranks 2 --algorithms auto --channels 3 --sizes 64K --collectives allreduce,sendrecv";
     let rows = on(&[NEWEST], &format!("{flags} --buffers registered,symmetric --threads 256"), &[]).rows(0);

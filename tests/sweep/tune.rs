@@ -360,3 +360,14 @@ fn an_unfinished_run_never_says_to_keep_the_defaults() {
         "{headline}"
     );
 }
+
+#[test]
+fn a_dry_run_of_a_search_counts_what_it_will_measure_and_keeps_to_the_budget() {
+    let seconds = |flags: &str| {
+        let grid = "--backend cpu --ranks 2 --sizes 1K,2K --algorithms auto,ring,tree --channels 1..32 --cell-time 1s";
+        let plan: serde_json::Value =
+            sweep(&format!("{grid} --dry-run --json {flags}")).stdout.parse().unwrap();
+        plan["expected_seconds"].as_f64().unwrap()
+    };
+    assert_eq!(["", "--tune", "--tune --budget 5s"].map(seconds), [87.0, 21.0, 5.0]);
+}

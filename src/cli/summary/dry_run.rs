@@ -1,5 +1,7 @@
 //! `sweep --dry-run`: the plan's cells, each made as it is printed.
 
+use std::time::Duration;
+
 use collbench_core::Result;
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Backend, size};
@@ -19,8 +21,10 @@ struct Document<'a> {
     expected_seconds: f64,
 }
 
-pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
-    let (seconds, memory) = (plan.totals.expected_time.as_secs_f64().ceil(), plan.totals.arena_bytes);
+/// A search ends within its `budget`.
+pub fn print(plan: &Plan, budget: Option<Duration>, as_json: bool) -> Result<()> {
+    let time = plan.totals.expected_time.min(budget.unwrap_or(Duration::MAX));
+    let (seconds, memory) = (time.as_secs_f64().ceil(), plan.totals.arena_bytes);
     if as_json {
         return cli::print_json(&Document {
             buffer_bytes_per_rank: memory,
@@ -44,7 +48,8 @@ pub fn print(plan: &Plan, as_json: bool) -> Result<()> {
         _ => String::new(),
     };
     cli::print(format_args!(
-        "{} on {}, {} of buffers for each rank{in_all}, roughly {seconds} s.",
+        "{}{} on {}, {} of buffers for each rank{in_all}, roughly {seconds} s.",
+        if plan.request.tune { "A search among " } else { "" },
         counted(plan.totals.cells, "cell"),
         counted(plan.ranks, "rank"),
         whole_mib(memory)

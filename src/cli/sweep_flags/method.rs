@@ -85,16 +85,16 @@ impl MethodFlags {
 #[derive(Args)]
 pub struct FaultFlags {
     /// Have the last rank commit a fault: flipped-byte, late-flipped-byte, dropped-contribution, overrun, stall or crash
-    #[arg(long, value_name = "FAULT", hide_short_help = true)]
+    #[arg(long, value_name = "FAULT")]
     plant_fault: Option<Fault>,
     /// Make this rank move data more slowly, for `explain` to find
-    #[arg(long, value_name = "RANK", hide_short_help = true, value_parser = count(0, MAX_RANKS))]
+    #[arg(long, value_name = "RANK", value_parser = count(0, MAX_RANKS))]
     slow_rank: Option<u32>,
     /// Make the link from one rank to another slower, for `explain` to find
-    #[arg(long, value_name = "FROM:TO", hide_short_help = true, value_parser = link)]
+    #[arg(long, value_name = "FROM:TO", value_parser = link)]
     slow_link: Option<(u32, u32)>,
     /// How many times as slow, from 1.01 to 100 [default: 2]
-    #[arg(long, value_name = "FACTOR", hide_short_help = true, value_parser = |text: &str| number(text, 1.01..=100.0))]
+    #[arg(long, value_name = "FACTOR", value_parser = |text: &str| number(text, 1.01..=100.0))]
     slow_by: Option<f64>,
 }
 

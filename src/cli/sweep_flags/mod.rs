@@ -6,7 +6,7 @@ mod machine;
 mod method;
 mod outputs;
 
-use clap::{Args, Parser};
+use clap::{Arg, Args, Parser};
 use collbench_analysis::tune;
 use collbench_core::Result;
 use collbench_core::settings::Settings;
@@ -15,18 +15,40 @@ pub use outputs::Outputs;
 use super::join::JoinFlags;
 use crate::sweep::Request;
 
-pub const EXAMPLES: &str = "Axes take comma-separated lists. Names ignore case, `_` and `-`.
+pub const EXAMPLES: &str = "Axes take comma-separated lists. Names ignore case, `_` and `-`. `-h` shows the common flags, and `--help` all.
 
 Examples:
   collbench sweep --config configs/quick.toml
   collbench sweep --collectives allreduce,allgather --sizes 1K..64M:x4 --algorithms ring,tree --channels 2,4,8
   collbench sweep --engine nccl --algorithms auto,ring,tree --channels 4..32
   collbench sweep --engine nccl --split node,rail,pairs --sizes 1G
-  collbench sweep --msccl my-allreduce.xml --placements in --listen 127.0.0.1:9464";
+  collbench sweep --msccl my-allreduce.xml --listen 127.0.0.1:9464";
+
+/// The flags that `-h` shows.
+const COMMON_FLAGS: [&str; 12] = [
+    "config",
+    "engine",
+    "collectives",
+    "sizes",
+    "algorithms",
+    "channels",
+    "split",
+    "msccl",
+    "ranks",
+    "tune",
+    "out",
+    "dry-run",
+];
+
+fn hide_unless_common(flag: Arg) -> Arg {
+    let is_common = flag.get_long().is_some_and(|name| COMMON_FLAGS.contains(&name));
+    flag.hide_short_help(!is_common)
+}
 
 /// A sweep's command line. Only the flags for joining are read at once, so that a process can tell the others in its job
 /// of a mistake in the rest.
 #[derive(Args)]
+#[command(mut_args = hide_unless_common)]
 pub struct SweepArguments {
     /// A TOML file whose keys are these flags' names. Flags override it
     #[arg(long, value_name = "FILE")]

@@ -158,7 +158,11 @@ impl Plan {
         let mut libraries = self.request.nccl_libraries.iter();
         let library =
             cell.nccl_version.as_ref().and_then(|own| libraries.find(|it| it.version.to_string() == *own));
-        let overrides = match obstacle(&cell, self.file(&cell.algorithm)) {
+        let obstacle = obstacle(&cell, self.file(&cell.algorithm));
+        let lack =
+            library.filter(|_| obstacle.is_none()).and_then(|library| self.planner.lack(&cell, library));
+        let needs_newer_nccl = lack.is_some();
+        let overrides = match obstacle.or(lack) {
             Some(reason) => Err(reason),
             None => {
                 library.map(|library| self.planner.overrides(&cell, library, self.virtual_nodes)).transpose()
@@ -166,7 +170,7 @@ impl Plan {
         };
         let (overrides, skip) =
             overrides.map_or_else(|reason| (None, Some(reason)), |overrides| (overrides, None));
-        PlannedCell { cell, skip, overrides }
+        PlannedCell { cell, skip, needs_newer_nccl, overrides }
     }
 
     /// The MSCCL file that an algorithm stands for.
@@ -195,21 +199,40 @@ impl Plan {
         let (grid, file) = (&self.request.grid, self.file(&cell.algorithm));
         // A file is for the native engine, and NCCL only stands beside it.
         let stands_beside = cell.engine == Engine::Nccl && grid.engine.len() > 1;
+        let models = || self.models(file, cell.collective).into_iter();
         file.is_none_or(|file| file.collective() == cell.collective && !stands_beside)
-            && (!grid.placement.is_empty() || cell.placement == default_placement(file))
-            && (!grid.root.is_empty() || cell.root.is_none_or(|root| root == default_root(file)))
+            && (!grid.placement.is_empty()
+                || models().any(|model| default_placement(model) == cell.placement))
+            && (!grid.root.is_empty()
+                || cell.root.is_none_or(|root| models().any(|model| default_root(model) == root)))
+    }
+
+    /// The files whose placement and root an algorithm takes by default. A built-in one follows its collective's files, so
+    /// that each has candidates. `None` stands for no file.
+    fn models<'a>(
+        &'a self,
+        own: Option<&'a MscclFile>,
+        collective: Collective,
+    ) -> Vec<Option<&'a MscclFile>> {
+        let files = self.request.files.iter().filter(|file| own.is_none() && file.collective() == collective);
+        let files = Vec::from_iter(files.map(Some));
+        if files.is_empty() { vec![own] } else { files }
+    }
+
+    fn all_models(&self) -> impl Iterator<Item = Option<&MscclFile>> {
+        self.request.grid.collective.iter().flat_map(|&collective| self.models(None, collective))
     }
 
     pub(super) fn placements(&self) -> Vec<Placement> {
         match &self.request.grid.placement[..] {
-            [] => distinct(self.algorithms().map(|each| default_placement(self.file(&each)))),
+            [] => distinct(self.all_models().map(default_placement)),
             given => given.into(),
         }
     }
 
     pub(super) fn roots(&self) -> Vec<u32> {
         match &self.request.grid.root[..] {
-            [] => distinct(self.algorithms().map(|each| default_root(self.file(&each)))),
+            [] => distinct(self.all_models().map(default_root)),
             given => {
                 distinct(given.iter().flat_map(|root| root.map_or(0..self.ranks, |root| root..root + 1)))
             }

@@ -12,12 +12,16 @@ const SECONDS_PER_RANK: f64 = 1.25e-3;
 /// On the CPU, a ring has a step for every pair of ranks, and each step is a turn on a core.
 const CORE_SECONDS_PER_PAIR: f64 = 70e-6;
 const CORE_BYTES_PER_SECOND: f64 = 2e9;
-/// On the CPU, the program itself, and each rank's thread, programs and steps.
+/// A search measures about this many cells at a size, those of its confirmation included.
+const SEARCHED_CELLS: u32 = 10;
+/// On the CPU, the program itself, and each rank's thread.
 const PROCESS_BYTES: u64 = 32 << 20;
-const RANK_BYTES: u64 = 2 << 20;
-/// A rank's FIFOs take memory only as far as they are written: this many times its buffers, up to their size.
+const RANK_BYTES: u64 = 1 << 20;
+/// What each candidate of a size adds to a rank, in its program, its steps and the FIFOs that it writes.
+const CANDIDATE_BYTES: u64 = 512 << 10;
+/// Those take at most this many times the rank's buffers, and no more than its FIFOs hold.
 const FIFO_FACTOR: u64 = 16;
-const FIFO_BYTES: u64 = 4 << 20;
+const FIFO_BYTES: u64 = 16 << 20;
 
 static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
@@ -40,7 +44,7 @@ impl Plan {
             _ => bytes / 20e9,
         };
         let work = Duration::from_secs_f64(moving_seconds + ranks * SECONDS_PER_RANK);
-        let running = group.candidates.iter().filter(|planned| planned.skip.is_none()).count() as u32;
+        let running = if self.request.tune { group.running().min(SEARCHED_CELLS) } else { group.running() };
         let passes = if method.overlap.is_some() { 3 } else { 1 };
         (method.cell_time + work).saturating_mul(passes * running)
     }
@@ -48,9 +52,10 @@ impl Plan {
     /// The memory of its device that a rank takes. On a GPU it counts only the buffers of the engines and their workers.
     pub fn expected_bytes_per_rank(&self) -> u64 {
         let arena_bytes = self.totals.arena_bytes;
+        let for_candidates = CANDIDATE_BYTES * u64::from(self.totals.most_candidates);
         let on_host = PROCESS_BYTES / u64::from(self.ranks)
             + RANK_BYTES
-            + arena_bytes.saturating_mul(FIFO_FACTOR).min(FIFO_BYTES);
+            + arena_bytes.saturating_mul(FIFO_FACTOR).min(for_candidates).min(FIFO_BYTES);
         arena_bytes.saturating_mul(self.totals.arenas()).saturating_add(if self.backend == Backend::Cpu {
             on_host
         } else {

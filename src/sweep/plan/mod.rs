@@ -12,14 +12,16 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use collbench_comm::{Choice, Options};
+use collbench_core::collective::names::counted;
 use collbench_core::collective::{AlgorithmId, Backend, GemmShape, distinct, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Buffers, Cell, Engine, Launch, Subcomm, SubcommShape, TraceMode};
+use collbench_run::{Buffers, Cell, Engine, Subcomm, SubcommShape, TraceMode};
 use collbench_schedule::msccl::MscclFile;
 
 use crossing::Work;
 pub use totals::COPYING;
 
+use super::engines::NEWER_NCCL;
 use super::layout::Layout;
 use super::request::Request;
 use super::workload::CellWorkload;
@@ -58,11 +60,20 @@ pub struct CandidateGroup {
     pub subcomm: Arc<Subcomm>,
 }
 
+impl CandidateGroup {
+    /// The number of its cells that are not known to be skipped.
+    fn running(&self) -> u32 {
+        self.candidates.iter().filter(|planned| planned.skip.is_none()).count() as u32
+    }
+}
+
 #[derive(Clone)]
 pub struct PlannedCell {
     pub cell: Cell,
     /// Why it cannot run, if that is already known.
     pub skip: Option<String>,
+    /// Whether that is because its NCCL is too old.
+    pub needs_newer_nccl: bool,
     /// An NCCL cell that can run has one.
     pub overrides: Option<CellOverrides>,
 }
@@ -106,6 +117,16 @@ impl Plan {
         let mut plan = Self::empty(request, layout, shape, planner);
         plan.fill_defaults();
         plan.check().map(|()| plan)
+    }
+
+    /// A warning for each thing that an NCCL is too old for. It is an error if no cell is left.
+    pub fn check_nccl_versions(&self) -> Result<Vec<String>> {
+        let lacks = &self.totals.nccl_lacks;
+        if let Some(lack) = lacks.keys().next().filter(|_| self.totals.most_candidates == 0) {
+            return Err(Error::Unsupported(format!("no cell can run: {lack}. {NEWER_NCCL}")));
+        }
+        let warn = |(lack, &cells)| format!("skipping {}: {lack}. {NEWER_NCCL}", counted(cells, "cell"));
+        Ok(lacks.iter().map(warn).collect())
     }
 
     pub fn round_numbers(&self) -> Range<usize> {
@@ -207,10 +228,6 @@ impl Plan {
                 let (name, own, counts) = (file.name(), file.channels(), distinct(counts).join(","));
                 format!("{name} needs {own} channels or a multiple, so it runs on {counts}, and not on the {misfits} asked for")
             }));
-        }
-        if self.shared_gpu && request.grid.launch.contains(&Launch::Eager) {
-            let notice = "on a shared GPU, eager launches add microseconds that vary between runs; --launch graph avoids that";
-            self.notices.push(notice.into());
         }
         if ranks == 1 {
             self.notices.push("with one rank, this sweep measures no communication".into());

@@ -46,16 +46,30 @@ impl OverridePlanner {
     /// What the user should hear about each library before the sweep begins.
     pub fn notices(&self, request: &Request) -> Vec<String> {
         let lacks = request.nccl_libraries.iter().flat_map(|library| {
-            [Feature::TUNER, Feature::PROFILER, Feature::STEP_TIMES]
-                .map(|feature| library.version.lack(feature))
+            [Feature::PROFILER, Feature::STEP_TIMES].map(|feature| library.version.lack(feature))
         });
-        let cap = self.colocation.most_channels().filter(|_| !request.nccl_libraries.is_empty());
+        let is_exceeded = |&most: &u32| request.grid.channels.iter().any(|&asked| asked > Some(most));
+        let cap = self
+            .colocation
+            .most_channels()
+            .filter(|most| !request.nccl_libraries.is_empty() && is_exceeded(most));
         let cap =
             cap.map(|most| format!("NCCL gets at most {most} channels, so that all ranks fit on their GPU"));
         lacks.chain([cap]).flatten().collect()
     }
 
-    /// The error says why NCCL cannot run the cell.
+    /// What `library` is too old for, if that keeps it from a cell that NCCL has.
+    pub fn lack(&self, cell: &Cell, library: &Library) -> Option<String> {
+        library.version.first_lack([
+            (self.colocation.ranks_per_gpu > 1, Feature::SHARED_GPU),
+            (forced(cell).ok()?.is_some(), Feature::TUNER),
+            (matches!(cell.dtype, DataType::F8E4M3 | DataType::F8E5M2), Feature::FP8),
+            (cell.channels.is_some_and(|channels| channels > 32), Feature::MANY_CHANNELS),
+            (cell.buffers == Buffers::Symmetric, Feature::WINDOWS),
+        ])
+    }
+
+    /// The error says why NCCL cannot run the cell, apart from a [`Self::lack`].
     pub fn overrides(
         &self,
         cell: &Cell,
@@ -88,14 +102,7 @@ impl OverridePlanner {
 
     fn under_own_settings(&self, cell: &Cell, library: &Library) -> Result<CellOverrides, String> {
         let forced = forced(cell)?;
-        let features = [
-            (forced.is_some(), Feature::TUNER),
-            (matches!(cell.dtype, DataType::F8E4M3 | DataType::F8E5M2), Feature::FP8),
-            (cell.channels.is_some_and(|channels| channels > 32), Feature::MANY_CHANNELS),
-            (cell.buffers == Buffers::Symmetric, Feature::WINDOWS),
-            (self.colocation.ranks_per_gpu > 1, Feature::SHARED_GPU),
-        ];
-        library.version.first_lack(features).or_else(|| self.obstacle(cell)).map_or(Ok(()), Err)?;
+        self.obstacle(cell).map_or(Ok(()), Err)?;
 
         let comm_config = CommConfig {
             least_channels: cell.channels,

@@ -1,6 +1,6 @@
 //! What must be known of all cells before the first is measured, from one pass over them.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -22,6 +22,10 @@ pub struct PlanTotals {
     /// The room that a rank needs for the buffers of the largest cell.
     pub arena_bytes: u64,
     pub expected_time: Duration,
+    /// The most cells of one group that can run.
+    pub most_candidates: u32,
+    /// The reasons for which cells need a newer NCCL, each with their number.
+    pub(super) nccl_lacks: BTreeMap<String, u32>,
     /// Those that the native engine's cells may need.
     pub kernels: Vec<(Protocol, Reduction)>,
     /// The workers that NCCL's first cells need, in order.
@@ -40,6 +44,7 @@ impl PlanTotals {
                 totals.expected_time = totals.expected_time.saturating_add(plan.expected_time(&turn[0]));
                 for group in &turn {
                     totals.arena_bytes = totals.arena_bytes.max(group.workload.arena_bytes());
+                    totals.most_candidates = totals.most_candidates.max(group.running());
                     group.candidates.iter().for_each(|planned| totals.add(planned));
                 }
                 if totals.cells > MAX_CELLS {
@@ -50,8 +55,11 @@ impl PlanTotals {
         Ok(totals)
     }
 
-    fn add(&mut self, PlannedCell { cell, skip, overrides, .. }: &PlannedCell) {
+    fn add(&mut self, PlannedCell { cell, skip, needs_newer_nccl, overrides }: &PlannedCell) {
         self.cells += 1;
+        if let Some(lack) = skip.as_ref().filter(|_| *needs_newer_nccl) {
+            *self.nccl_lacks.entry(lack.clone()).or_default() += 1;
+        }
         if let Some(overrides) = overrides {
             let is_new =
                 self.worker_specs.entry(cell.env.clone()).or_default().insert(overrides.spec.clone());

@@ -38,7 +38,10 @@ fn steps_that_no_trace_has_are_mentioned_only_to_those_who_send_traces() {
         let (_dir, mut writer, exporters) = start(manifest(1000), options);
         writer.record(&mut [measured(0, vec![ring_trace(4, 1, 600)])]).unwrap();
         let warnings = exporters.unwrap().finish(&writer).unwrap();
-        assert_eq!(warnings.iter().filter(|it| it.starts_with("4800 of 4800 traced steps")).count(), mentions);
+        assert_eq!(
+            warnings.iter().filter(|it| it.starts_with("4800 of 4800 traced steps")).count(),
+            mentions
+        );
     }
 }
 

@@ -5,7 +5,7 @@ use collbench_core::settings;
 use collbench_core::settings::version::{Feature, Version};
 use collbench_run::Buffers;
 
-use super::warnings::side_effects;
+use super::warnings::{notes, side_effects};
 use super::{Confirmation, EnvGain, Recommendation};
 use crate::tune::Saving;
 
@@ -212,8 +212,17 @@ impl Recommendation {
     }
 
     /// The side effects of following it, and then the warnings about its evidence.
-    pub fn all_warnings(&self) -> Vec<String> {
+    pub fn own_warnings(&self) -> Vec<String> {
         side_effects(self).into_iter().chain(self.warnings.iter().cloned()).collect()
+    }
+
+    /// What holds for all advice of its kind.
+    pub fn notes(&self) -> Vec<String> {
+        notes(self)
+    }
+
+    pub fn all_warnings(&self) -> Vec<String> {
+        [self.notes(), self.own_warnings()].concat()
     }
 }
 

@@ -12,50 +12,64 @@ use crate::tune::setting::is_limit;
 /// No more outliers than this are named in words.
 const MOST_SET_ASIDE: usize = 8;
 
-/// The side effects of the advice as it stands. They change when a rule is withdrawn, so they are not stored
-/// with the warnings about the measurements.
-pub fn side_effects(advice: &Recommendation) -> Vec<String> {
-    let mut effects = Vec::new();
+/// What holds for all advice of this kind, whatever was measured.
+pub fn notes(advice: &Recommendation) -> Vec<String> {
+    let mut notes = Vec::new();
     if !advice.env.is_baseline() {
-        effects.push(
+        notes.push(
             "The variables reach every communicator and collective of the job, measured or not.".into(),
         );
     }
     if advice.has_limits() && advice.is_for_nccl() {
-        effects.push(
+        notes.push(
             "Limits in the environment or in nccl.conf reach every communicator of the job, measured or not, and \
              override a framework's own minCTAs and maxCTAs."
                 .into(),
         );
-        effects.extend(all_to_all(advice));
+        notes.extend(own_limit_of_sends(advice).map(|own| {
+            format!("The limits also cap all-to-all, so nccl.conf gives sends and receives their own: {own}.")
+        }));
     }
-    effects.extend(short_sweep(advice).filter(|_| advice.has_limits() && advice.basis.workload.is_none()));
     // A search has run in the job's environment, and has seen whether that has a tuner.
-    let may_have_tuner = advice.basis.tuner.is_some() || advice.confirmation.is_none();
-    if advice.has_rules() && advice.is_for_nccl() && may_have_tuner {
-        effects.push(match &advice.basis.tuner {
-            Some(tuner) => format!(
-                "NCCL loads one tuner, so this plugin displaces {tuner}. It repeats that tuner's choices for the \
-                 collectives and shapes that were measured, and the others get NCCL's own."
-            ),
-            None => "NCCL loads one tuner, so this plugin displaces a vendor's, even one that comes inside a network \
-                     plugin. Tune in the job's own environment."
+    if advice.has_rules()
+        && advice.is_for_nccl()
+        && advice.basis.tuner.is_none()
+        && advice.confirmation.is_none()
+    {
+        notes.push(
+            "NCCL loads one tuner, so this plugin displaces a vendor's, even one that comes inside a network plugin. \
+             Tune in the job's own environment."
                 .into(),
-        });
+        );
+    }
+    notes
+}
+
+/// The side effects of this advice as it stands. They change when a rule is withdrawn, so they are not stored
+/// with the warnings about the measurements.
+pub fn side_effects(advice: &Recommendation) -> Vec<String> {
+    let mut effects = Vec::from_iter(all_to_all(advice).filter(|_| advice.is_for_nccl()));
+    effects.extend(short_sweep(advice).filter(|_| advice.has_limits() && advice.basis.workload.is_none()));
+    if let Some(tuner) = advice.basis.tuner.as_ref().filter(|_| advice.has_rules() && advice.is_for_nccl()) {
+        effects.push(format!(
+            "NCCL loads one tuner, so this plugin displaces {tuner}. It repeats that tuner's choices for the \
+             collectives and shapes that were measured, and the others get NCCL's own."
+        ));
     }
     effects
 }
 
-fn all_to_all(advice: &Recommendation) -> Option<String> {
+fn own_limit_of_sends(advice: &Recommendation) -> Option<u32> {
     let limit = advice.max_nchannels?;
+    advice.p2p_nchannels.filter(|&own| own != limit)
+}
+
+fn all_to_all(advice: &Recommendation) -> Option<String> {
     let is_measured = advice.rules.iter().any(|rule| rule.collective == Collective::AllToAll)
         || advice.confirmation.as_ref().is_some_and(|confirmation| confirmation.alltoall.is_some());
-    match advice.p2p_nchannels.filter(|&own| own != limit) {
-        Some(own) => Some(format!("The limits also cap all-to-all, so nccl.conf gives sends and receives their own: {own}.")),
-        None => (!is_measured).then(|| {
-            "The limits also cap all-to-all, which was not measured. If the job uses it, sweep `alltoall` too.".into()
-        }),
-    }
+    (advice.max_nchannels.is_some() && own_limit_of_sends(advice).is_none() && !is_measured).then(|| {
+        "The limits also cap all-to-all, which was not measured. If the job uses it, sweep `alltoall` too.".into()
+    })
 }
 
 fn short_sweep(advice: &Recommendation) -> Option<String> {

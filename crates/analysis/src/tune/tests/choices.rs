@@ -46,6 +46,10 @@ fn rules_change_where_the_times_cross_and_end_at_the_largest_size() {
     for effect in ["every communicator", "framework's own", "cap all-to-all", "displaces a vendor's"] {
         assert!(warns(&advice, effect), "{effect}");
     }
+    // The others hold for all such advice, and are set apart.
+    assert!(
+        matches!(&advice.own_warnings()[..], [only] if only.contains("all-to-all, which was not measured"))
+    );
 }
 
 #[test]
