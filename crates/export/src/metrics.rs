@@ -162,7 +162,8 @@ impl Metrics {
             let engine = row.cell.engine.name();
             *self.tracing_cost_cells.at(&[engine]) = cost.cells.into();
             for (tracing, time) in [("on", cost.traced), ("off", cost.untraced)] {
-                *self.tracing_cost_seconds.at(&[&row.cell.number.to_string(), tracing]) = time.as_secs_f64();
+                *self.tracing_cost_seconds.at(&[row.cell.number.to_string().as_str(), tracing]) =
+                    time.as_secs_f64();
             }
             for (estimate, value) in
                 ["low", "median", "high"].into_iter().zip(cost.estimates.into_iter().flatten())

@@ -129,11 +129,11 @@ impl StepMetrics {
         let StepTotal { rank, peer, phase, steps, total_ns, bytes, .. } = total;
         let host = self.hosts.get(&rank).map_or("", String::as_str);
         let (rank, seconds) = (rank.to_string(), total_ns as f64 / 1e9);
-        *self.rank_seconds.at(&[&rank, host, phase.source(), phase.name()]) += seconds;
+        *self.rank_seconds.at(&[rank.as_str(), host, phase.source(), phase.name()]) += seconds;
         let Some(peer) = peer.filter(|_| !is_of_pair).map(|peer| peer.to_string()) else { return };
         match phase {
             Phase::Kernel(wait) => {
-                *self.link_wait_seconds.at(&[&rank, &peer, wait.name()]) += seconds;
+                *self.link_wait_seconds.at(&[rank.as_str(), &peer, wait.name()]) += seconds;
             }
             Phase::Proxy(ProxyPhase::SendWire) => {
                 *self.link_wire_seconds.at(&[&rank, &peer]) += seconds;

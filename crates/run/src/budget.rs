@@ -58,18 +58,18 @@ impl EventBudget {
 
 /// The lowest channels that fit in `room` steps, each on all ranks, so that its messages have both ends.
 fn whole_channels(trace: &Trace, mut room: u64) -> Trace {
-    let kernel = trace.kernel.chunk_by(|a, b| a.channel == b.channel);
-    let proxy = trace.proxy.chunk_by(|a, b| a.channel == b.channel);
+    let kernel = || trace.kernel.chunk_by(|a, b| a.channel == b.channel);
+    let proxy = || trace.proxy.chunk_by(|a, b| a.channel == b.channel);
     let mut steps_by_channel = BTreeMap::<u32, u64>::new();
-    let lengths = kernel.clone().map(|run| (run[0].channel, run.len()));
-    for (channel, steps) in lengths.chain(proxy.clone().map(|run| (run[0].channel, run.len()))) {
+    let lengths = kernel().map(|run| (run[0].channel, run.len()));
+    for (channel, steps) in lengths.chain(proxy().map(|run| (run[0].channel, run.len()))) {
         *steps_by_channel.entry(channel).or_default() += steps as u64;
     }
     steps_by_channel.retain(|_, steps| room.checked_sub(*steps).map(|left| room = left).is_some());
     let kept = |channel| steps_by_channel.contains_key(&channel);
     Trace {
-        kernel: kernel.filter(|run| kept(run[0].channel)).flatten().copied().collect(),
-        proxy: proxy.filter(|run| kept(run[0].channel)).flatten().copied().collect(),
+        kernel: kernel().filter(|run| kept(run[0].channel)).flatten().copied().collect(),
+        proxy: proxy().filter(|run| kept(run[0].channel)).flatten().copied().collect(),
         dropped: trace.dropped,
         corrections: Vec::new(),
         further_sends: trace.further_sends.clone(),

@@ -57,7 +57,7 @@ fn prove(
     let mut program = match program(document, placement, &steps) {
         Ok(program) => program,
         Err(cause) => {
-            let cause = format_args!("too large to check: {cause}");
+            let cause = format!("too large to check: {cause}");
             faults.at(FaultKind::BadValue, FileLocation::line(header.line), cause);
             return None;
         }

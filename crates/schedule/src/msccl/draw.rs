@@ -63,7 +63,7 @@ pub(super) fn draw_source(source: SourceFile, gpus: &[u32]) -> Result<Drawing> {
         document.gpus.iter().filter(|gpu| gpus.is_empty() || gpus.contains(&(gpu.id as u32))).collect();
     let steps: usize = shown.iter().flat_map(|gpu| &gpu.blocks).map(|block| block.steps.len()).sum();
     if steps > MAX_DRAWN_STEPS {
-        let cause = format_args!(
+        let cause = format!(
             "{steps} steps are too many to draw (at most {MAX_DRAWN_STEPS}); choose some ranks with --gpus"
         );
         return Err(Error::invalid(path.display(), cause));

@@ -183,7 +183,7 @@ impl<'a> Attributes<'a> {
     fn required(&mut self, name: &str) -> Option<&'a str> {
         let value = self.get(name);
         if value.is_none() {
-            let cause = format_args!("<{}> lacks the attribute `{name}`", self.element.name);
+            let cause = format!("<{}> lacks the attribute `{name}`", self.element.name);
             self.faults.at(FaultKind::MissingAttribute, self.site, cause);
         }
         value

@@ -81,7 +81,7 @@ pub fn each<T>(path: &Path, mut take: impl FnMut(SourceFile) -> T) -> Result<Vec
         return Ok(vec![take(source)]);
     }
     for (line, listed, overrides) in listed_files(&source)? {
-        let place = format_args!("{}:{line}", path.display());
+        let place = format!("{}:{line}", path.display());
         let source = SourceFile::read(&listed).map_err(|cause| Error::invalid(place, cause))?;
         taken.push(take(SourceFile { overrides, ..source }));
     }

@@ -10,7 +10,7 @@ pub fn check_ids(document: &Document, faults: &mut Faults<FileFault>) -> bool {
     let Document { header, gpus } = document;
     let count_up = ids_count_up("gpu", gpus.iter().map(|gpu| (gpu.id, gpu.site())), faults);
     if count_up && gpus.len() != header.ranks as usize {
-        let cause = format_args!("ngpus is {}, but the file has {} <gpu>", header.ranks, gpus.len());
+        let cause = format!("ngpus is {}, but the file has {} <gpu>", header.ranks, gpus.len());
         faults.at(FaultKind::BadId, FileLocation::line(header.line), cause);
     }
     for gpu in gpus {
@@ -18,8 +18,7 @@ pub fn check_ids(document: &Document, faults: &mut Faults<FileFault>) -> bool {
         for block in &gpu.blocks {
             if let Some((step, position)) = block.steps.iter().zip(0..).find(|(step, at)| step.number != *at)
             {
-                let cause =
-                    format_args!("s=\"{}\", but its position in the block is {position}", step.number);
+                let cause = format!("s=\"{}\", but its position in the block is {position}", step.number);
                 faults.at(FaultKind::BadId, gpu.step_site(block, step), cause);
             }
         }
@@ -71,15 +70,15 @@ fn check_peers(header: &Header, gpu: &Gpu, block: &Block, faults: &mut Faults<Fi
         if peer == gpu.id {
             faults.at(FaultKind::BadPeer, site, format_args!("{name}=\"{peer}\" is the block's own rank"));
         } else if !(-1..header.ranks as i32).contains(&peer) {
-            let cause = format_args!("{name}=\"{peer}\" is neither -1 nor a rank in 0..{}", header.ranks - 1);
+            let cause = format!("{name}=\"{peer}\" is neither -1 nor a rank in 0..{}", header.ranks - 1);
             faults.at(FaultKind::BadPeer, site, cause);
         } else if let (-1, Some(step)) = (peer, user) {
-            let cause = format_args!("the step needs a peer, but its block has {name}=\"-1\"");
+            let cause = format!("the step needs a peer, but its block has {name}=\"-1\"");
             faults.at(FaultKind::BadPeer, gpu.step_site(block, step), cause);
         }
     }
     if !(0..header.channels as i32).contains(&block.channel) {
-        let cause = format_args!("chan=\"{}\" is outside 0..{}", block.channel, header.channels - 1);
+        let cause = format!("chan=\"{}\" is outside 0..{}", block.channel, header.channels - 1);
         faults.at(FaultKind::BadChannel, site, cause);
     }
 }
@@ -106,7 +105,7 @@ fn check_bounds(
             _ if end > real => format!("goes beyond the {real} chunks that nchunksperloop gives this buffer"),
             _ => continue,
         };
-        let cause = format_args!("{address} with cnt=\"{}\" {cause}", step.count);
+        let cause = format!("{address} with cnt=\"{}\" {cause}", step.count);
         faults.at(FaultKind::OutOfBounds, site, cause);
     }
 }
