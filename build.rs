@@ -1,22 +1,19 @@
 //! Exports the NCCL plugins from the binary, where NCCL looks for them. So there is no file to install.
 
-const PLUGINS: [&str; 6] = [
+const EXPORTED: [&str; 7] = [
     "ncclTunerPlugin_v3",
     "ncclTunerPlugin_v4",
     "ncclProfiler_v1",
     "ncclProfiler_v2",
     "ncclProfiler_v3",
     "ncclProfiler_v4",
+    // It stands in for the C library's.
+    "getenv",
 ];
-/// It stands in for the C library's, in the binary alone.
-const GETENV: &str = "collbench_getenv";
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    for symbol in PLUGINS {
+    for symbol in EXPORTED {
         println!("cargo::rustc-link-arg-bins=-Wl,--undefined={symbol},--export-dynamic-symbol={symbol}");
     }
-    println!(
-        "cargo::rustc-link-arg-bins=-Wl,--undefined={GETENV},--defsym=getenv={GETENV},--export-dynamic-symbol=getenv"
-    );
 }

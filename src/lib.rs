@@ -130,3 +130,5 @@ pub use collbench_core::collective::{Algorithm, Backend, DataType, Protocol, Red
 pub use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
 pub use collbench_core::{Error, Result};
 pub use collbench_schedule::msccl::MscclFile;
+#[doc(hidden)]
+pub use engine::nccl::watched_getenv;

@@ -1,6 +1,6 @@
 //! Notes which swept variables a worker reads. A misspelt name would otherwise look like one that does nothing.
 //!
-//! `build.rs` makes [`collbench_getenv`] the binary's `getenv`, so NCCL, its plugins and their libraries all call it.
+//! `main.rs` makes [`watched_getenv`] the binary's `getenv`, so NCCL, its plugins and their libraries all call it.
 
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
@@ -33,8 +33,7 @@ pub fn unread_variables() -> Vec<String> {
 ///
 /// # Safety
 /// As for `getenv`: `name` ends in a zero, and no thread changes the environment meanwhile.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn collbench_getenv(name: *const c_char) -> *mut c_char {
+pub unsafe fn watched_getenv(name: *const c_char) -> *mut c_char {
     // SAFETY: the caller vouches for the name.
     let name = unsafe { CStr::from_ptr(name) }.to_bytes();
     if let Some((_, is_read)) = WATCHED.get().into_iter().flatten().find(|(own, _)| own.as_bytes() == name) {

@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use communicator::CommConfig;
 use communicator::NcclComm;
 pub use environment::{Environment, LEAST_CHANNELS};
-pub use getenv::{WATCHED_VARIABLES, watch_variables};
+pub use getenv::{WATCHED_VARIABLES, watch_variables, watched_getenv};
 pub use library::{Api, Library};
 use profiler::Detail;
 use serde::{Deserialize, Serialize};
