@@ -1,9 +1,12 @@
 //! What an installed binary offers beside its main job.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::Path;
 use std::process::Command;
 
 use crate::collbench;
+use crate::stand_in::stand_in_nccl;
 
 #[test]
 fn examples_are_offered_when_missed_and_never_replace_an_edit() {
@@ -44,10 +47,44 @@ fn bash_completes_a_flag_and_every_command_has_a_man_page() {
 }
 
 /// `doctor`'s words, with only this variable to go by.
-fn found_through(variable: &str, folder: &std::path::Path) -> String {
-    let mut doctor = Command::new(env!("CARGO_BIN_EXE_collbench"));
-    let output = doctor.arg("doctor").env_clear().env(variable, folder).output().unwrap();
+fn found_through(program: &Path, variable: &str, path: &Path) -> String {
+    let output = Command::new(program).arg("doctor").env_clear().env(variable, path).output().unwrap();
     String::from_utf8(output.stdout).unwrap().split_whitespace().collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn an_installed_binary_takes_the_nccl_that_pytorch_would_in_its_environment() {
+    let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let place = |version, folder: &str| {
+        let library = dir.path().join(folder).join("libnccl.so.2");
+        fs::create_dir_all(library.parent().unwrap()).unwrap();
+        fs::copy(stand_in_nccl(version), &library).unwrap();
+        library
+    };
+    let [program, python] = ["collbench", "python3"].map(|name| dir.path().join("venv/bin").join(name));
+    fs::create_dir_all(dir.path().join("venv/bin")).unwrap();
+    fs::hard_link(env!("CARGO_BIN_EXE_collbench"), &program).unwrap();
+    fs::write(&python, format!("#!/bin/sh\necho '{}/inherited'\n", dir.path().display())).unwrap();
+    fs::set_permissions(&python, fs::Permissions::from_mode(0o755)).unwrap();
+    let system = place(23207, "system");
+    let expect = |variable, path: &Path, library: &Path| {
+        let found = found_through(&program, variable, path);
+        assert!(found.contains(&format!("NCCL's path {}", library.display())), "{found}");
+    };
+
+    let loaders_path = system.parent().unwrap();
+    expect("LD_LIBRARY_PATH", loaders_path, &system);
+    let inherited = place(22703, "inherited/nvidia/nccl/lib");
+    expect("LD_LIBRARY_PATH", loaders_path, &inherited);
+    let own = place(22703, "venv/lib/python3.12/site-packages/nvidia/nccl/lib");
+    expect("LD_LIBRARY_PATH", loaders_path, &own);
+    // The loader knows a preloaded library by the name that is written in it.
+    let preloaded = dir.path().join("preloaded.so");
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-DVERSION=23207", "-Wl,-soname,libnccl.so.2", "-o"]).arg(&preloaded);
+    compiler.arg(crate::tests_folder().join("peers/stand_in_nccl.c")).args(["-ldl", "-lpthread"]);
+    assert!(compiler.status().unwrap().success());
+    expect("LD_PRELOAD", &preloaded, &preloaded);
 }
 
 #[test]
@@ -76,7 +113,8 @@ fn doctor_finds_nvrtc_in_toolkits_and_wheels_of_either_release() {
             .arg(libraries.join(format!("libnvrtc.so.{major}")))
             .arg(source);
         assert!(compiler.status().unwrap().success());
-        let found = found_through(variable, &root.path().join(below));
+        let found =
+            found_through(Path::new(env!("CARGO_BIN_EXE_collbench")), variable, &root.path().join(below));
         assert!(found.contains(&format!("NVRTC {major}.77")), "{variable}, {folder}: {found}");
     }
 }

@@ -8,28 +8,31 @@ use std::process::{Command, Stdio};
 use collbench_core::{Error, Result};
 use libloading::Library;
 
-/// The paths to try, best first: the loader's own search, CUDA toolkits, and then Python's packages.
+/// The paths to try, best first. As in PyTorch, a preloaded library comes first, then the wheels of the environment
+/// that the program is installed in, and then the loader's own search. CUDA toolkits and other environments follow.
 ///
 /// `wheel_folders` are where a wheel puts the library, below `nvidia/`. Python is started only if it comes to that.
 pub fn candidates(names: &[&str], wheel_folders: &[&str]) -> impl Iterator<Item = PathBuf> {
     let in_wheels =
         |packages: PathBuf| wheel_folders.iter().map(move |folder| packages.join("nvidia").join(folder));
-    let environments =
-        ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable).flat_map(move |root| {
-            let pythons = std::fs::read_dir(root.join("lib")).into_iter().flatten().flatten();
-            pythons
-                .flat_map(move |python| in_wheels(python.path().join("site-packages")))
-                .chain([root.join("lib")])
-        });
-    let installed = toolkits()
+    let own = own_environment();
+    // Only its Python knows of the packages that an environment inherits from another.
+    let inherited = own.clone().into_iter().flat_map(|root| python_path(&root.join("bin/python3")));
+    let own_wheels = own.clone().into_iter().flat_map(site_packages).chain(inherited).flat_map(in_wheels);
+    let active = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
+    let environments = active
+        .chain(own)
+        .flat_map(move |root| site_packages(root.clone()).flat_map(in_wheels).chain([root.join("lib")]));
+    let others = toolkits()
         .flat_map(|toolkit| ["lib64", "lib"].map(|folder| toolkit.join(folder)))
         .chain(environments)
-        .chain(std::iter::once_with(python_path).flatten().flat_map(in_wheels))
-        .filter(|folder| folder.is_dir());
-    [PathBuf::new()]
-        .into_iter()
-        .chain(installed)
-        .flat_map(|folder| names.iter().map(move |name| folder.join(name)))
+        .chain([Path::new("python3")].into_iter().flat_map(python_path).flat_map(in_wheels));
+    let folders = own_wheels
+        .filter(|folder| folder.is_dir())
+        .chain([PathBuf::new()])
+        .chain(others.filter(|folder| folder.is_dir()));
+    let preloaded = names.iter().filter(|name| is_loaded(name)).map(PathBuf::from);
+    preloaded.chain(folders.flat_map(|folder| names.iter().map(move |name| folder.join(name))))
 }
 
 /// One of CUDA's libraries.
@@ -104,13 +107,30 @@ fn toolkits() -> impl Iterator<Item = PathBuf> {
         .chain(numbered.into_iter().map(|(_, folder)| folder))
 }
 
-/// The folders in which `python3` looks for packages.
-fn python_path() -> Vec<PathBuf> {
+/// The folder above the program's `bin/`.
+fn own_environment() -> Option<PathBuf> {
+    let program = std::env::current_exe().ok()?;
+    program.parent().filter(|folder| folder.ends_with("bin"))?.parent().map(PathBuf::from)
+}
+
+/// Where an environment keeps its own packages.
+fn site_packages(root: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let pythons = std::fs::read_dir(root.join("lib")).into_iter().flatten().flatten();
+    pythons.map(|python| python.path().join("site-packages"))
+}
+
+/// The folders in which this Python looks for packages, if there is such a program.
+fn python_path(python: &Path) -> Vec<PathBuf> {
     let script = "import sys; print(*sys.path, sep='\\n')";
-    let output = Command::new("python3").args(["-c", script]).stdin(Stdio::null()).output();
+    let output = Command::new(python).args(["-c", script]).stdin(Stdio::null()).output();
     let listed =
         output.map(|output| String::from_utf8_lossy(&output.stdout).into_owned()).unwrap_or_default();
     listed.lines().map(PathBuf::from).filter(|folder| folder.is_absolute()).collect()
+}
+
+fn is_loaded(name: &str) -> bool {
+    // SAFETY: with `RTLD_NOLOAD` nothing is loaded, so no initialiser runs.
+    unsafe { libloading::os::unix::Library::open(Some(name), libc::RTLD_NOLOAD | libc::RTLD_LAZY) }.is_ok()
 }
 
 /// The error is the loader's own.
