@@ -1,5 +1,7 @@
-# A sweep over 2 nodes of 8 GPUs. Set the image, which must hold collbench and NCCL, and the volume claim. Then:
+# A sweep over 2 nodes of 8 GPUs. Put your own registry in the image's name, and set the volume claim. Then, in a
+# checkout of collbench, which has the Dockerfile:
 #
+#   docker build -t registry.example.com/collbench:latest . && docker push registry.example.com/collbench:latest
 #   kubectl create secret generic collbench --from-literal=token="$(head -c 16 /dev/urandom | base64)"
 #   kubectl apply -f configs/kubernetes-job.yaml
 #
