@@ -14,7 +14,7 @@ ARG CUDA=13
 RUN apt-get update \
     && apt-get install -y --no-install-recommends ibverbs-providers libibverbs1 \
     && rm -rf /var/lib/apt/lists/*
-RUN --mount=from=build,source=/source/dist,target=/dist \
+RUN --mount=type=bind,from=build,source=/source/dist,target=/dist \
     pip install --no-cache-dir "$(ls /dist/*.whl)[cu$CUDA]" "nvidia-nccl-cu$CUDA"
 # NVIDIA's container runtime reads the first two. Some clusters mount the driver at /usr/local/nvidia instead.
 ENV NVIDIA_VISIBLE_DEVICES=all \
