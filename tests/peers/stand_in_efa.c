@@ -12,6 +12,7 @@
 
 enum { EMULATED_WRITE = FI_OPT_EFA_RNR_RETRY + 2 };
 
+static uint32_t asked_version;
 static char *real_name;
 static struct fi_ops_fabric real_fabric_ops, fabric_ops;
 static struct fi_ops_domain real_domain_ops, domain_ops;
