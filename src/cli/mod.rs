@@ -42,7 +42,7 @@ const EXAMPLES: &str = "Examples:
   collbench doctor
   collbench examples && collbench sweep --config configs/quick.toml --out results/first
   collbench explain results/first
-  srun -N4 -c16 collbench sweep --engine nccl --config configs/tune.toml
+  srun -N4 -c16 --gpus-per-node 8 collbench sweep --engine nccl --config configs/tune.toml
 
 Exit codes: 0 success; 1 a wrong or failed cell, an invalid file or a regression; 2 bad usage or unreadable input.";
 

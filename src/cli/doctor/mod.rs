@@ -19,7 +19,7 @@ use inventory::{Inventory, Item};
 
 pub const EXAMPLES: &str = "Examples:
   collbench doctor
-  srun -N16 -c16 collbench doctor    # the nodes side by side, odd ones first";
+  srun -N16 -c16 --gpus-per-node 8 collbench doctor    # the nodes side by side, odd ones first";
 
 #[derive(Args)]
 pub struct DoctorFlags {
