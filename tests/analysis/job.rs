@@ -59,7 +59,12 @@ pub fn folder_of_dumps(calls: [u64; 3]) -> tempfile::TempDir {
 fn a_hang_exits_with_1_and_a_job_that_ended_with_0() {
     let stuck = folder_of_dumps([5, 4, 5]);
     let text = collbench(stuck.path(), "job .").expect(1);
-    assert!(text.contains("The job is stuck on rank 1. Another 2 ranks only wait."), "{text}");
+    assert!(
+        text.contains(
+            "If the dumps are of a time-out, the job is stuck on rank 1. Another 2 ranks only wait."
+        ),
+        "{text}"
+    );
     assert!(
         text.contains("ranks 0, 2 in allreduce of 1 KiB f32 (call 5 of group 0, default_pg), for rank 1"),
         "{text}"
@@ -98,7 +103,7 @@ fn the_page_replaces_an_earlier_page_but_no_record() {
         collbench(dir.path(), "job . --out job.html").expect(1);
     }
     assert!(
-        std::fs::read_to_string(dir.path().join("job.html")).unwrap().contains("The job is stuck on rank 1.")
+        std::fs::read_to_string(dir.path().join("job.html")).unwrap().contains("the job is stuck on rank 1.")
     );
     collbench(dir.path(), "job . --out rank_0.json").expect(2);
     assert_eq!(std::fs::read_to_string(dir.path().join("rank_0.json")).unwrap(), dump(5));

@@ -84,6 +84,8 @@ pub enum Note {
     NoStates,
     DumpsOfRunningJob,
     NoWaitingTimes,
+    /// Ranks wait as they often did before. This is what a time-out would mean.
+    UsualWaits(Cause),
     NoTimes,
     NoPeers,
     LateOnce {

@@ -8,8 +8,8 @@ use collbench_core::collective::size;
 use collbench_records::{Frame, Operation, Source};
 
 use crate::{
-    CallName, Cause, Diagnosis, Evidence, GroupCalls, GroupShape, Lateness, Note, Parallelism, SlowGroup,
-    Suspect, SuspectKind, Wait,
+    CallName, Cause, Diagnosis, Evidence, GroupCalls, GroupShape, Hang, Lateness, Note, Parallelism,
+    SlowGroup, Suspect, SuspectKind, Wait,
 };
 
 impl Diagnosis {
@@ -26,7 +26,7 @@ impl Diagnosis {
 
     pub fn headline(&self) -> String {
         match (&self.hang, self.suspects.first()) {
-            (Some(hang), _) => hang.cause.to_string(),
+            (Some(hang), _) => hang.to_string(),
             (_, Some(worst)) => {
                 let cost = worst.delay_us.map(|us| format!(", by {} in a step", time(us)));
                 format!("Rank {} is {}{}.", worst.rank, worst.kind, cost.unwrap_or_default())
@@ -117,6 +117,18 @@ impl Suspect {
             self.host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default()
         )
     }
+}
+
+impl Display for Hang {
+    fn fmt(&self, out: &mut Formatter) -> fmt::Result {
+        if self.is_certain { self.cause.fmt(out) } else { out.write_str(&if_timed_out(&self.cause)) }
+    }
+}
+
+fn if_timed_out(cause: &Cause) -> String {
+    let mut text = cause.to_string();
+    text.get_mut(..1).map(str::make_ascii_lowercase);
+    format!("If the dumps are of a time-out, {text}")
 }
 
 impl Display for Cause {
@@ -269,6 +281,12 @@ impl Display for Note {
                 out,
                 "The dumps do not show how long the calls have waited, so they are taken for those of a time-out. With \
                  `TORCH_NCCL_ENABLE_TIMING=1` they show it."
+            ),
+            Self::UsualWaits(cause) => write!(
+                out,
+                "Ranks wait where they often waited before, and the dumps do not show for how long. {} With \
+                 `TORCH_NCCL_ENABLE_TIMING=1`, or with the job's output beside them, they would tell.",
+                if_timed_out(cause)
             ),
             Self::NoTimes => write!(
                 out,

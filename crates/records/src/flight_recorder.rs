@@ -140,6 +140,10 @@ fn record(path: &Path, dump: &Dump, frames: impl Fn(usize) -> Option<Vec<StackFr
         nccl_version: dump.comm_lib_version.clone().filter(|version| !version.is_empty()),
         calls: calls(dump, &groups, &indices, frames),
         groups,
+        has_first_call: dump
+            .entries
+            .first()
+            .is_some_and(|first| first.record_id == 0 && first.collective_seq_id <= 1),
         liveness: liveness::of(path, &dump.entries),
         ..Record::new(Source::FlightRecorder, path)
     })

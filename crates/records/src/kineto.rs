@@ -172,6 +172,7 @@ impl Trace {
                 "deviceProperties" => {
                     self.record.gpu = json.next::<Vec<Device>>()?.pop().map(|device| device.name)
                 }
+                "baseTimeNanoseconds" => self.record.epoch_us = json.next::<f64>()? / 1e3,
                 "host_name" => self.record.host = json.next()?,
                 _ => _ = json.next::<IgnoredAny>()?,
             }

@@ -14,6 +14,7 @@ mod ranks;
 mod repeats;
 mod runs;
 pub mod spans;
+mod stale;
 #[cfg(test)]
 mod tests;
 mod unpack;

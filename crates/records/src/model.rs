@@ -34,6 +34,8 @@ pub struct Record {
     pub bus_id: Option<String>,
     /// The NCCL that was loaded, such as `2.27.3`.
     pub nccl_version: Option<String>,
+    /// A trace's times count from this long after 1970, by its host's clock.
+    pub epoch_us: f64,
     pub groups: Vec<Group>,
     /// In the order in which they were issued.
     pub calls: Vec<Call>,
@@ -50,6 +52,8 @@ pub struct Record {
     pub setup: Option<Arc<Setup>>,
     /// Whether the file ends early, so that later calls may be lacking.
     pub is_cut_off: bool,
+    /// Whether a dump is known to begin with the first call of its process.
+    pub has_first_call: bool,
     pub liveness: Liveness,
     /// Processes whose logs show no chain of shared communicators between them have different numbers.
     pub linked_set: u32,
@@ -63,6 +67,8 @@ pub enum Liveness {
     Unknown,
     /// It had issued or finished a call no longer ago than is usual for it.
     Moving,
+    /// It was in a call, for an unknown time, in which it had often waited and then gone on.
+    OftenWaits,
     /// A call had timed out, or had waited far longer than any before.
     Stalled,
 }
@@ -182,6 +188,7 @@ impl Record {
             gpu: None,
             bus_id: None,
             nccl_version: None,
+            epoch_us: 0.0,
             groups: Vec::new(),
             calls: Vec::new(),
             steps: Vec::new(),
@@ -191,6 +198,7 @@ impl Record {
             bad_events: 0,
             setup: None,
             is_cut_off: false,
+            has_first_call: false,
             liveness: Liveness::Unknown,
             linked_set: 0,
             is_of_other_run: false,

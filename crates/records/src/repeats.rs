@@ -7,7 +7,7 @@ use collbench_core::{Error, Result};
 use foldhash::HashMap;
 use rayon::prelude::*;
 
-use crate::{Operation, Problem, Record, Source, State};
+use crate::{Operation, Problem, Record, Source, State, stale};
 
 /// A rank may have left the same dump as a pickle and as JSON, or several traces or dumps as the job went on.
 /// The latest is kept.
@@ -48,7 +48,11 @@ pub fn drop_repeats(records: Vec<Record>, problems: &mut Vec<Problem>) -> Result
         }
     }
     let kept = records.into_iter().zip(is_kept).filter_map(|(record, is_kept)| is_kept.then_some(record));
-    let records = Vec::from_iter(kept);
+    let mut records = Vec::from_iter(kept);
+    stale::drop_traces_before_dumps(&mut records, problems);
+    if let Some([one, other]) = stale::traces_of_two_runs(&records) {
+        return Err(two_jobs(one, other));
+    }
     refuse_unlike_calls(Vec::from_iter(records.iter().filter(|record| is_pytorch(record))))?;
     Ok(records)
 }

@@ -388,10 +388,15 @@ fn a_dumps_own_times_tell_a_stalled_rank_from_one_that_is_moving() {
 }
 
 #[test]
-fn a_files_time_shows_only_that_a_dump_was_written_soon() {
+fn a_files_time_shows_only_that_a_dump_was_written_soon_or_at_the_time_out() {
     let folder = tempfile::tempdir().unwrap();
     let (entries, issued_ns) = paced_entries(2_000, "scheduled");
-    for (waited_ms, expected) in [(3_000, Liveness::Moving), (60_000, Liveness::Unknown)] {
+    for (waited_ms, expected) in [
+        (3_000, Liveness::Moving),
+        (60_000, Liveness::Unknown),
+        (602_000, Liveness::Stalled),
+        (700_000, Liveness::Unknown),
+    ] {
         let mut file = std::fs::File::create(folder.path().join("rank_2")).unwrap();
         file.write_all(&pickle(&dump_of(&entries))).unwrap();
         file.set_modified(
@@ -400,4 +405,54 @@ fn a_files_time_shows_only_that_a_dump_was_written_soon() {
         .unwrap();
         assert_eq!(read(&[folder.path().into()]).unwrap().records[0].liveness, expected);
     }
+}
+
+#[test]
+fn a_wait_that_earlier_calls_had_too_is_usual() {
+    let liveness = |slow_calls: usize| {
+        let (mut entries, _) = paced_entries(2_000, "scheduled");
+        for entry in &mut entries[1..=slow_calls] {
+            entry["time_discovered_completed_ns"] =
+                (entry["time_created_ns"].as_u64().unwrap() + 300 * MS).into();
+        }
+        read_one("rank_2", &pickle(&dump_of(&entries))).liveness
+    };
+    assert_eq!([1, 2].map(liveness), [Liveness::Unknown, Liveness::OftenWaits]);
+}
+
+/// Of three all-reduces that take 100 us, and are this far apart.
+fn timed_trace(rank: u32, start_us: f64, pace_us: f64) -> Vec<u8> {
+    let calls = [1, 2, 3].map(|id| kernel(start_us + id as f64 * pace_us, 100.0, id, "allreduce", [8, 8]));
+    trace_of(rank, &calls)
+}
+
+#[test]
+fn a_trace_of_another_run_with_the_same_calls_is_refused_and_a_wrong_clock_is_not() {
+    const HOUR_US: f64 = 3.6e9;
+    let are_one_run = |start_us, pace_us, hosts: [&str; 2]| {
+        let traces = [timed_trace(0, 0.0, 5e3), timed_trace(1, start_us, pace_us)];
+        let on_host = |at: usize| {
+            [format!(r#"{{"host_name": "{}", "#, hosts[at]).as_bytes(), &traces[at][1..]].concat()
+        };
+        let outcome = read_files(&[("rank-0.json", &on_host(0)), ("rank-1.json", &on_host(1))]);
+        outcome
+            .inspect_err(|error| assert!(error.to_string().contains("of different jobs"), "{error}"))
+            .is_ok()
+    };
+    assert!(are_one_run(HOUR_US, 5.05e3, ["a", "b"]) && are_one_run(30.0, 5e3, ["a", "a"]));
+    assert!(!are_one_run(HOUR_US, 5.2e3, ["a", "b"]) && !are_one_run(HOUR_US, 5e3, ["a", "a"]));
+}
+
+#[test]
+fn a_trace_from_before_its_ranks_first_call_is_left_out() {
+    let (entries, issued_ns) = paced_entries(30, "completed");
+    let left_out = |entries: &[Value], earlier_ms: u64| {
+        let trace =
+            String::from_utf8(timed_trace(2, ((issued_ns - earlier_ms * MS) / 1000) as f64, 5e3)).unwrap();
+        let records =
+            read_files(&[("rank-2.json", trace.as_bytes()), ("rank_2", &pickle(&dump_of(entries)))]).unwrap();
+        Vec::from_iter(problems(&records).into_iter().map(|(file, _)| file.to_owned()))
+    };
+    assert_eq!(left_out(&entries, 60_000), ["rank-2.json"]);
+    assert!(left_out(&entries, 100).is_empty() && left_out(&entries[1..], 60_000).is_empty());
 }

@@ -8,9 +8,9 @@ mod waits;
 
 use std::collections::BTreeSet;
 
-use collbench_records::{Frame, Liveness, State};
+use collbench_records::{Fact, Frame, Liveness, State};
 use rayon::prelude::*;
-use serde::Serialize;
+use serde::ser::{Serialize, SerializeStruct, Serializer};
 
 use crate::join::{Job, needs_all};
 use crate::{CallName, Evidence, Note, Suspect, SuspectKind};
@@ -18,12 +18,23 @@ use progress::{Dumps, Progress};
 use waits::OpenCall;
 
 /// A job that is stuck, or whose ranks made calls that do not match.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Hang {
-    #[serde(rename = "message", serialize_with = "crate::as_text")]
     pub cause: Cause,
+    /// False if nothing shows that the waits have lasted, so that it holds only if the dumps are of a time-out.
+    pub is_certain: bool,
     /// Those that wait for a suspect first.
     pub waits: Vec<Wait>,
+}
+
+impl Serialize for Hang {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut fields = serializer.serialize_struct("Hang", 3)?;
+        fields.serialize_field("message", &self.to_string())?;
+        fields.serialize_field("is_certain", &self.is_certain)?;
+        fields.serialize_field("waits", &self.waits)?;
+        fields.end()
+    }
 }
 
 /// Only the first two name anybody.
@@ -53,7 +64,7 @@ pub enum Cause {
 }
 
 /// A call that is the oldest unfinished one of some ranks.
-#[derive(Debug, Serialize)]
+#[derive(Debug, serde::Serialize)]
 pub struct Wait {
     pub call: CallName,
     pub waiting: Vec<u32>,
@@ -68,8 +79,10 @@ pub fn judge(job: &Job, logs: Option<&Job>, notes: &mut Vec<Note>) -> Option<(Ha
     let open = waits::open_calls(&dumps);
     let mismatches: Vec<_> =
         (0..job.groups.len()).into_par_iter().filter_map(|group| mismatch::first(job, group)).collect();
+    let has_stalled = has_stalled(&dumps, logs);
+    let is_evident = has_stalled || !mismatches.is_empty();
     let (mut suspects, cause) = match mismatches.is_empty() {
-        true => without_mismatch(&dumps, logs, &open, notes)?,
+        true => without_mismatch(&dumps, logs, &open, has_stalled, notes)?,
         false => {
             let (mut suspects, mut cause) = (Vec::new(), None);
             for mismatch in mismatches {
@@ -96,7 +109,26 @@ pub fn judge(job: &Job, logs: Option<&Job>, notes: &mut Vec<Note>) -> Option<(Ha
         _ if waiting == 0 && all_differ => Cause::Mismatch(ranks),
         _ => Cause::Ranks { ranks, waiting },
     };
-    Some((Hang { cause, waits }, suspects))
+    // A circle of waits cannot end.
+    let is_certain = is_evident
+        || matches!(cause, Cause::Deadlock(_))
+        || suspects.iter().any(|suspect| matches!(suspect.evidence, Evidence::OutOfOrder { .. }));
+    if !is_certain && dumps.ranks_that_are(Liveness::OftenWaits).next().is_some() {
+        notes.push(Note::UsualWaits(cause));
+        return None;
+    }
+    notes.extend((!is_certain).then_some(Note::NoWaitingTimes));
+    Some((Hang { cause, is_certain, waits }, suspects))
+}
+
+fn has_stalled(dumps: &Dumps, logs: Option<&Job>) -> bool {
+    let mut setups =
+        logs.iter().flat_map(|logs| &logs.processes).filter_map(|process| process.record.setup.as_ref());
+    let is_waiting = |rank: u32| !dumps.is_idle(rank);
+    dumps.ranks_that_are(Liveness::Stalled).any(is_waiting)
+        || setups.any(|setup| setup.facts.contains(&Fact::TimedOut))
+            && dumps.unfinished.iter().any(|calls| !calls.is_empty())
+            && dumps.ranks_that_are(Liveness::Moving).next().is_none()
 }
 
 /// The suspects, or why there are none. `None` if the job is not stuck.
@@ -104,6 +136,7 @@ fn without_mismatch(
     dumps: &Dumps,
     logs: Option<&Job>,
     open: &[OpenCall],
+    has_stalled: bool,
     notes: &mut Vec<Note>,
 ) -> Option<(Vec<Suspect>, Option<Cause>)> {
     if dumps.job.has_call(|_| true) && !dumps.job.has_call(|call| call.state != State::Unknown) {
@@ -115,7 +148,6 @@ fn without_mismatch(
         (!call.is_finished_by_some() || !call.ranks(|each| matches!(each, Progress::NotIssued)).is_empty())
             && call.unfinished().iter().any(|rank| !behind.contains(rank))
     };
-    let has_stalled = dumps.ranks_that_are(Liveness::Stalled).any(|rank| !dumps.is_idle(rank));
     if !has_stalled && !open.iter().any(is_stuck) {
         return None;
     }
@@ -128,7 +160,6 @@ fn without_mismatch(
             notes.push(Note::DumpsOfRunningJob);
             return None;
         }
-        notes.push(Note::NoWaitingTimes);
     }
     if !outdated.is_empty() {
         return Some((Vec::new(), Some(Cause::Outdated(outdated))));

@@ -1,4 +1,4 @@
-use collbench_records::{Liveness, Record, Source, State};
+use collbench_records::{Fact, Liveness, Record, Setup, Source, State};
 use fastrand::Rng;
 
 use super::made_up::{Fault, Layout, MadeUpJob, Recorder};
@@ -132,7 +132,7 @@ fn logs_alone_show_a_mismatch_in_their_last_call_but_none_after_a_lost_line() {
 
 #[test]
 fn ranks_that_wait_no_longer_than_usual_are_not_stuck() {
-    use Liveness::{Moving, Stalled, Unknown};
+    use Liveness::{Moving, OftenWaits, Stalled, Unknown};
     let judged = |liveness: [Liveness; 4]| {
         let mut dumps = four_dumps(&[(2, Fault::HostStops)]);
         dumps.iter_mut().zip(liveness).for_each(|(dump, liveness)| dump.liveness = liveness);
@@ -145,6 +145,22 @@ fn ranks_that_wait_no_longer_than_usual_are_not_stuck() {
     assert_eq!(judged([Moving, Stalled, Moving, Moving]), (true, vec![(2, Missing)], false));
     // It wrote its dump as it failed.
     assert_eq!(judged([Unknown, Unknown, Moving, Unknown]), (true, vec![(2, Missing)], true));
+    assert_eq!(judged([OftenWaits, Unknown, Unknown, Unknown]), (false, vec![], false));
+    assert_eq!(judged([OftenWaits, Stalled, Unknown, Unknown]), (true, vec![(2, Missing)], false));
+}
+
+#[test]
+fn a_job_is_said_to_be_stuck_only_on_evidence() {
+    let mut records = four_dumps(&[(2, Fault::HostStops)]);
+    let assumed = "If the dumps are of a time-out, the job is stuck on rank 2. Another 3 ranks only wait.";
+    assert_eq!(diagnose(records.clone()).headline(), assumed);
+    records[0].liveness = Liveness::OftenWaits;
+    let diagnosis = diagnose(records.clone());
+    assert!(diagnosis.hang.is_none() && diagnosis.notes[0].to_string().contains(assumed), "{diagnosis:?}");
+    let setup = Some(Setup { facts: [Fact::TimedOut].into(), ..Setup::default() }.into());
+    records.push(Record { setup, ..Record::new(Source::NcclLog, "job.out") });
+    assert_eq!(diagnose(records).headline(), "The job is stuck on rank 2. Another 3 ranks only wait.");
+    assert!(diagnose(four_dumps(&[(2, Fault::OtherSize)])).hang.unwrap().is_certain);
 }
 
 #[test]
@@ -229,7 +245,9 @@ fn two_stopped_hosts_are_both_named() {
     let mut random = Rng::with_seed(1);
     let layout = Layout { tensor: 4, data: 4, stages: 1 };
     let faults = [(5, Fault::HostStops), (14, Fault::HostStops)];
-    let diagnosis = diagnose(MadeUpJob::play(layout, &faults, &mut random).dumps(Recorder::default()));
+    let mut dumps = MadeUpJob::play(layout, &faults, &mut random).dumps(Recorder::default());
+    dumps[0].liveness = Liveness::Stalled;
+    let diagnosis = diagnose(dumps);
     assert_eq!(suspects(&diagnosis), [(5, Missing), (14, Missing)]);
     assert_eq!(diagnosis.headline(), "The job is stuck on ranks 5, 14. Another 14 ranks only wait.");
 }

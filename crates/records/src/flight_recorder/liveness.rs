@@ -2,7 +2,7 @@
 //!
 //! A dump has no time of writing. But PyTorch's watchdog retires a call soon after it ends, and writing a dump stamps
 //! the calls that have started or ended and are not yet retired. Those stamps are thus the time of writing. Without any,
-//! the file's own time can show that it was written soon, but not that it was written late, since it may be a copy.
+//! the file's own time can show that it was written soon or just at the time-out. Any other time may be that of a copy.
 
 use std::path::Path;
 use std::time::UNIX_EPOCH;
@@ -17,6 +17,12 @@ const SHORTEST_STALL_NS: i64 = 1_000_000_000;
 const PAUSES_IN_A_STALL: i64 = 3;
 /// A job's first calls wait for communicators and compilers, so they do not set its pace.
 const WARM_UP_CALLS: u64 = 100;
+/// PyTorch writes its dumps within this long of a time-out.
+const DUMPING_NS: i64 = 15_000_000_000;
+/// The watchdog looks every 100 ms. A call that it took longer to retire was seen waiting, as a stuck one is.
+const SEEN_WAITING_NS: i64 = 120_000_000;
+/// So many such waits are a habit of the job.
+const USUAL_WAITS: usize = 2;
 
 pub fn of(path: &Path, entries: &[Entry]) -> Liveness {
     // Only the last entry of a batch has a state.
@@ -51,13 +57,31 @@ pub fn of(path: &Path, entries: &[Entry]) -> Liveness {
     let is_overdue = latest_ns - progress_ns > stall_ns || latest_ns - issued_ns >= timeout_ns;
     let is_recent =
         |file_ns: i64| (file_ns - progress_ns).abs() <= stall_ns && file_ns - issued_ns < timeout_ns;
+    let is_at_time_out =
+        |file_ns: i64| (0..DUMPING_NS).contains(&(file_ns - issued_ns).saturating_sub(timeout_ns));
+    let (is_waiting, file_ns) = (first_unfinished.is_some(), modified_ns(path));
     match is_overdue {
-        true if first_unfinished.is_some() => Liveness::Stalled,
-        false if is_stamped || (last_retired_ns.is_some() && modified_ns(path).is_some_and(is_recent)) => {
+        true if is_waiting => Liveness::Stalled,
+        false if is_stamped || (last_retired_ns.is_some() && file_ns.is_some_and(is_recent)) => {
             Liveness::Moving
+        }
+        false if is_waiting && file_ns.is_some_and(is_at_time_out) => Liveness::Stalled,
+        false if is_waiting && waits_like(calls[current], &calls[..current]) >= USUAL_WAITS => {
+            Liveness::OftenWaits
         }
         _ => Liveness::Unknown,
     }
+}
+
+/// How often a call like this one was seen waiting, with nothing before it unfinished.
+fn waits_like(call: &Entry, earlier: &[&Entry]) -> usize {
+    let is_alike = |other: &Entry| {
+        (&other.profiling_name, &other.input_sizes, other.pg_id)
+            == (&call.profiling_name, &call.input_sizes, call.pg_id)
+    };
+    let wait_ns =
+        |pair: &&[&Entry]| Some(pair[1].retired_ns()? - pair[0].retired_ns().max(pair[1].issued_ns())?);
+    earlier.windows(2).filter(|pair| is_alike(pair[1]) && wait_ns(pair) > Some(SEEN_WAITING_NS)).count()
 }
 
 fn modified_ns(path: &Path) -> Option<i64> {

@@ -81,6 +81,7 @@ impl Log {
             if line.has("watchdog caught collective operation timeout") {
                 let text = line.starting_at("[rank ").or(line.starting_at("watchdog caught")).unwrap_or(line);
                 self.time_outs.warn(warning(text, line.written, false));
+                self.time_outs.facts.insert(Fact::TimedOut);
             } else if line.has(": opcount ") {
                 self.garbled.push(number);
             } else if line.has("+cuda") {
@@ -116,6 +117,7 @@ impl Log {
         if let Some(Process { setup, .. }) = processes.first_mut() {
             setup.other_versions = if only_banner.is_some() { BTreeSet::new() } else { self.banners.clone() };
             setup.warnings.extend(self.time_outs.warnings);
+            setup.facts.extend(self.time_outs.facts);
             setup.garbled = self.garbled;
         }
         processes.into_iter().flat_map(|process| process.into_records(path, has_gaps)).collect()

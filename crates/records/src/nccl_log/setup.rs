@@ -52,6 +52,8 @@ pub enum Fact {
     PluginLoaded(Plugin),
     /// NCCL looked for another library than its default.
     PluginNamed(Plugin),
+    /// PyTorch's watchdog gave up on a call.
+    TimedOut,
 }
 
 named_enum! {
