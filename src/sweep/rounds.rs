@@ -110,7 +110,7 @@ impl Sweep {
 
     /// Starts the first workers of a round of each sweep, all side by side, and waits for them.
     pub fn ready_workers(sweeps: &[&Self], round: usize) -> Result<()> {
-        for step in [Runners::start_workers, Runners::await_workers] {
+        for step in Runners::READYING {
             for sweep in sweeps.iter().filter(|sweep| !sweep.plan.totals.first_workers.is_empty()) {
                 sweep.on_ranks(round, |_, rank| rank.map_or(Ok(()), |rank| rank.ready_workers(step)))?;
             }

@@ -1,18 +1,18 @@
 //! A rank's way to whichever runner runs a cell: its own for the native engine, or a worker's for NCCL.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use collbench_comm::device::Device;
 use collbench_comm::job::Job;
 use collbench_core::{Error, Result};
 
-use super::plan::Plan;
-use super::plan::PlannedCell;
+use super::plan::{CellOverrides, Plan, PlannedCell};
 use super::runner::{Command, Reply, Runner};
 use super::worker::{ConnectedAlgorithm, Roster, WorkerSpec, Workers};
 use super::workload::CellWorkload;
 use crate::engine::Native;
-use crate::engine::nccl::NcclOptions;
+use crate::engine::nccl::{CommConfig, NcclOptions};
 
 /// NCCL's default buffers for one connection, under all three protocols.
 const CONNECTION_BYTES: u64 = 10 << 20;
@@ -33,10 +33,12 @@ pub struct Runners {
     worker_bytes: u64,
     /// What must be free before a cell starts, since NCCL allocates as it connects.
     reserve_bytes: u64,
-    /// The workers that the first cells need, until they are started.
-    first_workers: Vec<Arc<WorkerSpec>>,
-    /// Those of them that have yet to answer.
-    starting: Vec<Arc<WorkerSpec>>,
+    /// What the first cells need, until their workers are started.
+    first_workers: Vec<CellOverrides>,
+    /// Those that have yet to connect, and how that began.
+    starting: Vec<(CellOverrides, Result<()>)>,
+    /// Why some of them failed, until a cell has reported that.
+    unreported: HashMap<(Arc<WorkerSpec>, CommConfig), Error>,
 }
 
 impl Runners {
@@ -58,33 +60,47 @@ impl Runners {
             reserve_bytes,
             first_workers,
             starting,
+            unreported: HashMap::new(),
         }
     }
 
-    /// Starts the first cells' workers side by side, as many as fit in half of the free memory, since each takes a
-    /// second to reach its GPU. All ranks must call this.
-    pub fn start_workers(&mut self) -> Result<()> {
+    /// The steps that get the first cells' workers ready side by side, since each takes a second to reach its GPU and
+    /// another to load NCCL's kernels. All ranks must take them in this order.
+    pub const READYING: [fn(&mut Self) -> Result<()>; 3] =
+        [Self::start_workers, Self::connect_workers, Self::await_workers];
+
+    /// As many as fit in half of the free memory.
+    fn start_workers(&mut self) -> Result<()> {
         if self.first_workers.is_empty() {
             return Ok(());
         }
-        let fitting = self.device.free_bytes().map_or(u64::MAX, |free| free / 2 / self.worker_bytes.max(1));
-        let own = self.roster.max_workers.min(fitting as usize);
-        let count = self.job.reduce(&own, |all| all.into_iter().min().unwrap_or(0))?;
-        self.starting = std::mem::take(&mut self.first_workers).into_iter().take(count).collect();
-        for spec in &self.starting {
-            self.roster.add(spec, &[]);
-            self.workers.start_early(spec);
+        let mut left_bytes = self.device.free_bytes().map_or(u64::MAX, |free| free / 2);
+        let fitting = self.first_workers.iter().take(self.roster.max_workers).take_while(|first| {
+            let left = left_bytes.checked_sub(self.worker_bytes + self.connections_bytes(first.options));
+            left.inspect(|&left| left_bytes = left).is_some()
+        });
+        let count = self.job.reduce(&fitting.count(), |all| all.into_iter().min().unwrap_or(0))?;
+        for first in std::mem::take(&mut self.first_workers).into_iter().take(count) {
+            self.roster.add(&first.spec, &[first.options.comm_config]);
+            self.workers.start_early(&first.spec);
+            self.starting.push((first, Ok(())));
         }
         Ok(())
     }
 
-    /// Waits for those workers, so that none starts while a cell is timed. One that does not answer is left for its
-    /// first cell to start again, and to report. All ranks must call this.
-    pub fn await_workers(&mut self) -> Result<()> {
-        for spec in std::mem::take(&mut self.starting) {
-            let has_started = self.workers.has_started(self.job.rank(), &spec);
-            if self.job.reduce(&has_started, |all| all.contains(&false))? {
+    fn connect_workers(&mut self) -> Result<()> {
+        for (first, begun) in &mut self.starting {
+            *begun = self.workers.begin_connecting(&self.job, &first.spec, first.options.comm_config);
+        }
+        Ok(())
+    }
+
+    /// So that none starts while a cell is timed. A failure is left for the first cell that it concerns.
+    fn await_workers(&mut self) -> Result<()> {
+        for (CellOverrides { spec, options }, begun) in std::mem::take(&mut self.starting) {
+            if let Err(error) = self.workers.finish_connecting(&self.job, &spec, options.comm_config, begun) {
                 self.retire(&spec)?;
+                self.unreported.insert((spec, options.comm_config), error);
             }
         }
         Ok(())
@@ -122,14 +138,17 @@ impl Runners {
             true => communicators.len(),
             false => self.roster.missing(spec, &communicators),
         };
-        let channels = options.comm_config.most_channels.filter(|_| self.device.gpu().is_some()).unwrap_or(0);
-        let connections = channels * self.sharing * (RING_AND_TREE + self.job.ranks().ilog2());
-        let connections_bytes = CONNECTION_BYTES * u64::from(connections) * connecting as u64;
-        let needed = self.reserve_bytes.max(connections_bytes)
+        let needed = self.reserve_bytes.max(self.connections_bytes(options) * connecting as u64)
             + if self.roster.has_worker(spec) { 0 } else { self.worker_bytes };
         let has_enough = self.roster.has_room(spec, &communicators)
             && self.device.free_bytes().is_none_or(|free| free >= needed);
         self.job.reduce(&has_enough, |all| !all.contains(&false))
+    }
+
+    /// What one communicator may take of the device.
+    fn connections_bytes(&self, options: NcclOptions) -> u64 {
+        let channels = options.comm_config.most_channels.filter(|_| self.device.gpu().is_some()).unwrap_or(0);
+        CONNECTION_BYTES * u64::from(channels * self.sharing * (RING_AND_TREE + self.job.ranks().ilog2()))
     }
 
     fn retire(&mut self, spec: &WorkerSpec) -> Result<()> {
@@ -140,7 +159,10 @@ impl Runners {
     /// Makes the communicators that a cell needs, if they are not there. All ranks get the same outcome.
     pub fn connect(&mut self, planned: &PlannedCell) -> Result<()> {
         let Some(overrides) = &planned.overrides else { return Ok(()) };
-        let connect = |comm_config| self.workers.connect(&self.job, &overrides.spec, comm_config);
+        let connect = |comm_config| match self.unreported.remove(&(overrides.spec.clone(), comm_config)) {
+            Some(error) => Err(error),
+            None => self.workers.connect(&self.job, &overrides.spec, comm_config),
+        };
         overrides.options.communicators().into_iter().try_for_each(connect)
     }
 

@@ -90,10 +90,12 @@ impl<'a> Stages<'a> {
                 })
             }
             Stage::Probe { sweep, probe } => {
-                let (sweep, number) = self.sweeps.get_mut(sweep).ok_or_else(out_of_turn)?;
                 // A split that can be searched has one round.
-                let round = sweep.plan.rounds.iter().position(|subcomms| subcomms[0].split == probe.split);
+                let round =
+                    self.first()?.plan.rounds.iter().position(|subcomms| subcomms[0].split == probe.split);
                 let round = round.ok_or_else(out_of_turn)?;
+                Sweep::ready_workers(&Vec::from_iter(self.sweeps()), round)?;
+                let (sweep, number) = self.sweeps.get_mut(sweep).ok_or_else(out_of_turn)?;
                 let turns = probed_turns(sweep, round, &probe, number)?;
                 sweep.measure(round, || turns.iter().cloned(), &History::default(), journal, record)
             }
@@ -125,7 +127,7 @@ impl<'a> Stages<'a> {
                     let plan = processes.all_ok(Plan::new(request, &layout))?;
                     self.sweeps.push((Sweep::new(processes, plan, layout.clone(), config)?, 0));
                 }
-                Sweep::ready_workers(&Vec::from_iter(self.sweeps()), 0)
+                Ok(())
             }
             Stage::Buffers { collectives, sizes } => {
                 let Sweep { plan, layout, config, .. } = self.first()?;

@@ -26,7 +26,8 @@ use super::layout::Layout;
 use super::request::Request;
 use super::workload::CellWorkload;
 use crate::engine::nccl::Feature;
-use overrides::{CellOverrides, OverridePlanner};
+pub use overrides::CellOverrides;
+use overrides::OverridePlanner;
 use totals::PlanTotals;
 
 const MAX_SIZE_BYTES: u64 = 1 << 40;

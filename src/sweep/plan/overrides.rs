@@ -31,6 +31,7 @@ pub struct OverridePlanner {
     variables: SweptVariables,
     colocation: Colocation,
     is_traced: bool,
+    is_search: bool,
 }
 
 impl OverridePlanner {
@@ -40,6 +41,7 @@ impl OverridePlanner {
             variables: request.variables.clone(),
             colocation,
             is_traced: request.method.trace == TraceMode::Steps,
+            is_search: request.tune,
         }
     }
 
@@ -121,10 +123,10 @@ impl OverridePlanner {
     }
 
     /// Only kernel events tell the channels of sends, groups, symmetric kernels and SHARP, and without them a graph
-    /// reports no calls.
+    /// reports no calls. They take a second communicator, which a search does without for sends under a given count.
     fn needs_kernel_events(&self, cell: &Cell) -> bool {
         self.is_traced
-            || !nccl::is_tunable(cell.collective)
+            || !nccl::is_tunable(cell.collective) && !(self.is_search && cell.channels.is_some())
             || cell.aggregate > 1
             || cell.buffers == Buffers::Symmetric
             || self.settings.get(settings::COLLNET_ENABLE).is_some()

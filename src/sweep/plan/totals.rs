@@ -9,7 +9,7 @@ use collbench_core::{Error, Result};
 use collbench_run::{Engine, Env};
 use collbench_schedule::flat::Reduction;
 
-use super::{Plan, PlannedCell};
+use super::{CellOverrides, Plan, PlannedCell};
 use crate::sweep::worker::{MAX_WORKERS, WorkerSpec};
 
 const MAX_CELLS: u32 = 1_000_000;
@@ -28,8 +28,8 @@ pub struct PlanTotals {
     pub(super) nccl_lacks: BTreeMap<String, u32>,
     /// Those that the native engine's cells may need.
     pub kernels: Vec<(Protocol, Reduction)>,
-    /// The workers that NCCL's first cells need, in order.
-    pub first_workers: Vec<Arc<WorkerSpec>>,
+    /// For each of the workers that NCCL needs first, the first cell's settings.
+    pub first_workers: Vec<CellOverrides>,
     /// The number of each round's first cell.
     pub(super) first_cells: Vec<u32>,
     worker_specs: HashMap<Env, HashSet<Arc<WorkerSpec>>>,
@@ -64,7 +64,7 @@ impl PlanTotals {
             let is_new =
                 self.worker_specs.entry(cell.env.clone()).or_default().insert(overrides.spec.clone());
             if is_new && self.first_workers.len() < MAX_WORKERS {
-                self.first_workers.push(overrides.spec.clone());
+                self.first_workers.push(overrides.clone());
             }
         }
         if cell.engine == Engine::Native && skip.is_none() {

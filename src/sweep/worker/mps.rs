@@ -4,8 +4,6 @@ use std::ffi::c_int;
 
 use collbench_comm::device::libraries;
 
-use crate::sweep::queues;
-
 /// MPS has 96 hardware queues on a GPU, of which the sweep's own process and other programs need some.
 const QUEUES: usize = 80;
 /// What a process takes of them, unless it is told otherwise.
@@ -13,9 +11,9 @@ const USUAL_QUEUES: usize = 2;
 /// `CU_DEVICE_ATTRIBUTE_MPS_ENABLED`, which is later than the driver's bindings.
 const MPS_ENABLED: c_int = 133;
 
-/// How many workers' processes fit on a GPU.
-pub fn max_processes() -> usize {
-    QUEUES / queues::set_by_user().unwrap_or(USUAL_QUEUES).max(USUAL_QUEUES)
+/// How many workers' processes fit on a GPU, if the user gives each so many `queues`.
+pub fn max_processes(queues: Option<usize>) -> usize {
+    QUEUES / queues.unwrap_or(USUAL_QUEUES).max(USUAL_QUEUES)
 }
 
 /// The GPU must have been opened. A driver before CUDA 12.3 cannot tell, which counts as no.

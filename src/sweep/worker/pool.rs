@@ -44,16 +44,8 @@ impl Workers {
 
     /// Starts a worker without waiting for it.
     pub fn start_early(&self, spec: &WorkerSpec) {
-        // A failure shows in `has_started`.
+        // A failure shows when it is to connect.
         let _ = self.start(spec);
-    }
-
-    /// Waits until a rank's worker has its GPU and its buffers.
-    pub fn has_started(&self, rank: u32, spec: &WorkerSpec) -> bool {
-        let ask = |it: Arc<Running>| {
-            it.workers.ask::<()>(rank, &WorkerRequest::Ready, self.timeout.max(SETUP_TIME))
-        };
-        self.find(spec).and_then(ask).is_ok()
     }
 
     /// Makes sure that there is a worker with such a communicator. All ranks must call this, and all get the same outcome.
@@ -66,19 +58,36 @@ impl Workers {
         if let Some((MAX_FAILED_CONNECTS.., cause)) = lock(&self.failed_connects).get(&key) {
             return Err(Error::Unsupported(format!("this communicator has failed twice: {cause}")));
         }
-        self.start_and_connect(job, spec, comm_config).inspect_err(|error| {
-            let mut failures = lock(&self.failed_connects);
+        self.finish_connecting(job, spec, comm_config, self.begin_connecting(job, spec, comm_config))
+    }
+
+    /// The first half of [`Workers::connect`]. Other workers may begin before the second, but this one must do nothing else.
+    pub fn begin_connecting(&self, job: &Job, spec: &WorkerSpec, comm_config: CommConfig) -> Result<()> {
+        let (rank, timeout) = (job.rank(), self.timeout.max(SETUP_TIME));
+        let workers = &job.all_ok(self.start(spec))?.workers;
+        let unique_id =
+            job.broadcast(|| workers.ask::<Vec<u8>>(rank, &WorkerRequest::UniqueId, timeout))??;
+        job.all_ok(workers.request(rank, &WorkerRequest::Connect { comm_config, unique_id }, timeout))
+    }
+
+    /// `begun` is the first half's outcome.
+    pub fn finish_connecting(
+        &self,
+        job: &Job,
+        spec: &WorkerSpec,
+        comm_config: CommConfig,
+        begun: Result<()>,
+    ) -> Result<()> {
+        begun.and_then(|()| self.await_connection(job, spec, comm_config)).inspect_err(|error| {
+            let (mut failures, key) = (lock(&self.failed_connects), (job.rank(), spec.clone(), comm_config));
             let before = failures.get(&key).map_or(0, |(count, _)| *count);
             failures.insert(key, (before + 1, error.clone()));
         })
     }
 
-    fn start_and_connect(&self, job: &Job, spec: &WorkerSpec, comm_config: CommConfig) -> Result<()> {
-        let (rank, timeout) = (job.rank(), self.timeout.max(SETUP_TIME));
-        let Running { workers, connected } = &*job.all_ok(self.start(spec))?;
-        let unique_id =
-            job.broadcast(|| workers.ask::<Vec<u8>>(rank, &WorkerRequest::UniqueId, timeout))??;
-        let own = workers.ask::<()>(rank, &WorkerRequest::Connect { comm_config, unique_id }, timeout);
+    fn await_connection(&self, job: &Job, spec: &WorkerSpec, comm_config: CommConfig) -> Result<()> {
+        let (rank, Running { workers, connected }) = (job.rank(), &*self.find(spec)?);
+        let own = workers.answer::<()>(rank, self.timeout.max(SETUP_TIME));
         // The others would wait for this rank. The first to give up has the cause, and the rest only its effect.
         let own = own.map_err(|error| (!matches!(error, Error::Unsupported(_)) && workers.kill(), error));
         let first =

@@ -76,28 +76,41 @@ impl WorkerSet {
         request: &WorkerRequest,
         timeout: Duration,
     ) -> Result<T> {
-        let (process, socket) = &self.sockets[&rank];
-        let socket = &mut *lock(socket);
-        let answer = socket
-            .set_read_timeout(Some(timeout))
-            .and_then(|()| socket.set_write_timeout(Some(timeout)))
-            .and_then(|()| send(socket, request))
-            .and_then(|()| receive::<Result<T>>(socket));
-        match answer {
+        self.request(rank, request, timeout)?;
+        self.answer(rank, timeout)
+    }
+
+    /// Asks without waiting. The rank's next call must be for the answer.
+    pub fn request(&self, rank: u32, request: &WorkerRequest, timeout: Duration) -> Result<()> {
+        let socket = &mut *lock(&self.sockets[&rank].1);
+        let sent = socket.set_write_timeout(Some(timeout)).and_then(|()| send(socket, request));
+        sent.map_err(|error| self.explain(rank, error, timeout))
+    }
+
+    pub fn answer<T: DeserializeOwned>(&self, rank: u32, timeout: Duration) -> Result<T> {
+        let socket = &mut *lock(&self.sockets[&rank].1);
+        match socket.set_read_timeout(Some(timeout)).and_then(|()| receive::<Result<T>>(socket)) {
             Ok(Err(Error::Failed(cause))) => Err(Error::failed(format!("rank {rank}"), cause)),
             Ok(answer) => answer,
-            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
-                let timeout = humantime::format_duration(timeout);
-                Err(Error::Timeout(format!("rank {rank} waited {timeout} for NCCL")))
-            }
-            Err(_) if self.is_killed.load(Ordering::Acquire) => {
-                Err(Error::Failed("NCCL's worker was stopped".into()))
-            }
-            Err(error) => Err(Error::Failed(match self.exit_status(*process) {
-                Some(status) => format!("NCCL's worker for rank {rank} crashed ({status})"),
-                None => format!("NCCL's worker for rank {rank} broke off: {error}"),
-            })),
+            Err(error) => Err(self.explain(rank, error, timeout)),
         }
+    }
+
+    /// Why a rank's socket failed.
+    fn explain(&self, rank: u32, error: io::Error, timeout: Duration) -> Error {
+        if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) {
+            return Error::Timeout(format!(
+                "rank {rank} waited {} for NCCL",
+                humantime::format_duration(timeout)
+            ));
+        }
+        if self.is_killed.load(Ordering::Acquire) {
+            return Error::Failed("NCCL's worker was stopped".into());
+        }
+        Error::Failed(match self.exit_status(self.sockets[&rank].0) {
+            Some(status) => format!("NCCL's worker for rank {rank} crashed ({status})"),
+            None => format!("NCCL's worker for rank {rank} broke off: {error}"),
+        })
     }
 
     /// Says whether this call was the first.

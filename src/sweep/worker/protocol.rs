@@ -46,7 +46,6 @@ pub struct WorkerRank {
 /// Each gets one answer.
 #[derive(Serialize, Deserialize)]
 pub enum WorkerRequest {
-    Ready,
     UniqueId,
     Connect { comm_config: CommConfig, unique_id: Vec<u8> },
     Prepare { cell: u32, workload: CellWorkload, options: NcclOptions },

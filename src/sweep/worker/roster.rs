@@ -10,6 +10,7 @@ use collbench_core::collective::{Algorithm, Collective};
 
 use super::{WorkerSpec, mps};
 use crate::engine::nccl::CommConfig;
+use crate::sweep::queues;
 
 /// Each has a CUDA context and its own buffers.
 pub const MAX_WORKERS: usize = 8;
@@ -36,9 +37,15 @@ struct Entry {
 impl Roster {
     /// `sharing` ranks are on this GPU. Under MPS, a worker is a process for each of them.
     pub fn new(gpu: Option<u32>, sharing: u32) -> Self {
-        let under_mps =
-            gpu.filter(|&gpu| mps::is_running(gpu)).map(|_| mps::max_processes() / sharing as usize);
-        Self { entries: Vec::new(), max_workers: under_mps.unwrap_or(MAX_WORKERS).clamp(1, MAX_WORKERS) }
+        let processes =
+            gpu.filter(|&gpu| mps::is_running(gpu)).map(|_| mps::max_processes(queues::set_by_user()));
+        Self::within(processes, sharing)
+    }
+
+    /// The GPU has room for this many `processes`, or for any number.
+    fn within(processes: Option<usize>, sharing: u32) -> Self {
+        let workers = processes.map_or(MAX_WORKERS, |processes| processes / sharing as usize);
+        Self { entries: Vec::new(), max_workers: workers.clamp(1, MAX_WORKERS) }
     }
 
     pub fn has_worker(&self, spec: &WorkerSpec) -> bool {
@@ -99,5 +106,18 @@ impl Roster {
 
     fn find(&self, spec: &WorkerSpec) -> Option<&Entry> {
         self.entries.iter().find(|entry| *entry.spec == *spec)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn under_mps_all_workers_processes_fit_in_its_queues() {
+        let workers = |queues, sharing| Roster::within(Some(mps::max_processes(queues)), sharing).max_workers;
+        assert_eq!([2, 4, 8, 16, 64].map(|ranks| workers(None, ranks)), [8, 8, 5, 2, 1]);
+        assert_eq!([0, 1, 8, 32].map(|queues| workers(Some(queues), 4)), [8, 8, 2, 1]);
+        assert_eq!(Roster::within(None, 64).max_workers, 8);
     }
 }

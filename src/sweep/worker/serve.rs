@@ -58,7 +58,6 @@ fn answer(mut socket: UnixStream, mut runner: Result<Runner<Nccl>>) {
     while let Ok(request) = receive(&mut socket) {
         let runner = runner.as_mut().map_err(|error| error.clone());
         let sent = match request {
-            WorkerRequest::Ready => send(&mut socket, &runner.map(drop)),
             WorkerRequest::UniqueId => {
                 send(&mut socket, &runner.and_then(|runner| runner.engine.unique_id()))
             }

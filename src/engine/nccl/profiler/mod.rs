@@ -99,7 +99,7 @@ impl EventCounts {
     }
 
     fn is_complete(&self, has_kernels: bool, silence: Duration) -> bool {
-        let is_uncounted = self.point_to_point || self.on_sharp && has_kernels;
+        let is_uncounted = has_kernels && (self.point_to_point || self.on_sharp);
         self.open == 0
             && (!has_kernels || self.kernels >= self.expected_kernels)
             && (!is_uncounted || self.kernels > 0 && silence >= UNCOUNTED_SILENCE)
