@@ -42,7 +42,7 @@ pub use buffers::buffer_gains;
 pub use calls::Shape;
 pub use constraints::Constraints;
 pub use env::{EnvChoice, unread_variables};
-use evidence::{Evidence, Platform, with_nccl_nodes, wrong_defaults};
+use evidence::{Evidence, Platform, with_nccl_nodes, without_launch_offset, wrong_defaults};
 pub use files::SiteFile;
 pub use msccl::MscclFile;
 pub use runs::{add_circumstances, recommend};
@@ -95,6 +95,8 @@ fn from_rows(rows: &[&Row], options: &Options) -> Result<Recommendation> {
     let (rows, mut warnings) = platform.select(rows, options.engine);
     let completed = with_nccl_nodes(&rows);
     let rows = completed.as_ref().map_or(rows, |completed| completed.iter().collect());
+    let shifted = without_launch_offset(&rows);
+    let rows = shifted.as_ref().map_or(rows, |shifted| shifted.iter().collect());
     let wrong_defaults = wrong_defaults(&rows);
     let mut evidence = Evidence::of(&rows, options);
     match (&wrong_defaults, evidence.series.is_empty()) {

@@ -140,9 +140,12 @@ impl Step {
 impl CallGain {
     /// `None` if the call was not measured.
     fn of(call: Call, advice: &Recommendation) -> Option<Self> {
-        let (mut default_us, of_files) = at_call(call, &advice.call_gains)?;
+        let of_env = advice.env_gain.as_ref().and_then(|it| at_call(call, &it.sizes));
+        // A budget may end the search before it comes to a call, which the variables reach all the same.
+        let unchanged = of_env.map(|(time_us, _)| (time_us, Estimate::default().into()));
+        let (mut default_us, of_files) = at_call(call, &advice.call_gains).or(unchanged)?;
         let (mut log, mut reach) = (of_files.speedup.ln(), (of_files.high / of_files.speedup).ln());
-        if let Some((time_us, of_env)) = advice.env_gain.as_ref().and_then(|it| at_call(call, &it.sizes)) {
+        if let Some((time_us, of_env)) = of_env {
             (default_us, log) = (time_us, log + of_env.speedup.ln());
             reach = reach.hypot((of_env.high / of_env.speedup).ln()).hypot(BETWEEN_PROCESSES.ln_1p());
         }

@@ -95,21 +95,29 @@ impl Workload {
         self.calls.iter().map(|(&call, usage)| (call, usage.weight()))
     }
 
-    /// Of the measured `sizes`, that of the costliest call on each shape of group. Without times it goes by bytes, which
-    /// cannot tell which shapes matter.
+    fn is_timed(&self) -> bool {
+        self.calls.values().all(|usage| usage.transfer_us.is_some())
+    }
+
+    /// Each kind of call, and how long it holds the job up. Without times it goes by bytes.
+    pub(super) fn costs(&self) -> impl Iterator<Item = (Call, f64)> {
+        let is_timed = self.is_timed();
+        self.calls.iter().map(move |(&call, usage)| {
+            (call, usage.weight() * usage.transfer_us.filter(|_| is_timed).unwrap_or(call.bytes as f64))
+        })
+    }
+
+    /// Of the measured `sizes`, that of the costliest call on each shape of group. Bytes cannot tell which shapes matter.
     pub(super) fn heaviest_of(&self, sizes: &[u64]) -> Vec<u64> {
-        let is_timed = self.calls.values().all(|usage| usage.transfer_us.is_some());
-        let costs = self.calls.iter().map(|(call, usage)| {
-            let each = usage.transfer_us.filter(|_| is_timed).unwrap_or(call.bytes as f64);
-            ((call.ranks, call.nodes, call.stride), (usage.weight() * each, call.bytes))
-        });
+        let costs =
+            self.costs().map(|(call, cost)| ((call.ranks, call.nodes, call.stride), (cost, call.bytes)));
         let total_and_heaviest = |costs: Vec<(f64, u64)>| {
             let heaviest = costs.iter().max_by(|a, b| a.0.total_cmp(&b.0))?;
             Some((costs.iter().map(|(cost, _)| cost).sum::<f64>(), heaviest.1))
         };
         let shapes = Vec::from_iter(grouped(costs).into_values().filter_map(total_and_heaviest));
         let most = shapes.iter().map(|&(total, _)| total).fold(0.0, f64::max);
-        let least = most * if is_timed { HEAVY_SHARE } else { NEGLIGIBLE_SHARE };
+        let least = most * if self.is_timed() { HEAVY_SHARE } else { NEGLIGIBLE_SHARE };
         let nearest =
             |&(_, bytes): &(f64, u64)| sizes.iter().copied().min_by_key(|size| size.abs_diff(bytes));
         distinct(shapes.iter().filter(|(total, _)| *total >= least).filter_map(nearest))

@@ -140,6 +140,11 @@ impl LimitPlan<'_> {
         overall_ratio(self.partitions.iter().map(|partition| partition.series), times)
     }
 
+    /// Whether no more than the tolerance and noise set it behind another.
+    pub fn will_do_for(&self, other: &Self, tolerance: f64) -> bool {
+        self.keeps_up_with(other, Margin::new(tolerance, Z_LIMIT))
+    }
+
     fn keeps_up_with(&self, other: &Self, margin: Margin) -> bool {
         if self.has_workload() {
             return !self.over(other).is_some_and(|ratio| margin.is_exceeded_by(ratio));

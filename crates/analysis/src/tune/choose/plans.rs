@@ -71,7 +71,13 @@ impl<'a> AllPlans<'a> {
         let is_possible = |plan: &LimitPlan| plan.gaps() == 0 && (plan.limit.is_some() || limit.is_none());
         let plans =
             Vec::from_iter(self.safe(self.plans(Series::is_p2p), None).into_iter().filter(is_possible));
-        Ok(self.best_of(&plans).map_or((joint, joint), |p2p_limit| (limit, p2p_limit)))
+        let Some(p2p_limit) = self.best_of(&plans) else { return Ok((joint, joint)) };
+        // They get a limit of their own only if the job's would slow them.
+        let plan = |limit| plans.iter().find(|plan| plan.limit == limit);
+        let shares_limit = plan(limit).zip(plan(p2p_limit)).is_some_and(|(shared, own)| {
+            shared.is_within(self.options.max_channels) && shared.will_do_for(own, self.options.tolerance)
+        });
+        Ok((limit, if shares_limit { limit } else { p2p_limit }))
     }
 
     pub fn shapes(&self) -> Vec<ShapeAdvice> {

@@ -15,10 +15,12 @@ use crate::tune::setting::Limit;
 const Z_RANGE: f64 = 2.2;
 const Z_RULE: f64 = 2.75;
 const Z_CHANNELS: f64 = 2.0;
-/// Those by which a rule may seem to lose, without a row that is in doubt.
+/// Those by which a rule may seem to lose at an end of its range, or without a row that is in doubt.
 const Z_IN_DOUBT: f64 = 1.0;
 /// A rule is sure if it would still be made with this many more.
 const Z_SURE: f64 = 3.0;
+/// The bends of real curves seldom put a row in more doubt than this.
+const FAR_OFF: f64 = 0.1;
 
 /// A setting, and the positions of the sizes that it serves.
 #[derive(Clone)]
@@ -88,14 +90,40 @@ fn ranges(series: &Series, limit: Limit, tolerance: f64, extra_z: f64) -> Vec<Si
     for (fastest, sizes) in fewest_ranges(&candidates, series.sizes.len()) {
         let own = own_choice(&candidates, fastest, &sizes, Margin::new(0.0, Z_RULE + extra_z));
         let curve = own.unwrap_or_else(|| leanest(&candidates, fastest, &sizes, tolerance)).curve;
-        match ranges.last_mut() {
-            Some(last) if last.curve.setting == curve.setting && last.sizes.end == sizes.start => {
-                last.sizes.end = sizes.end;
+        for range in without_losing_ends(SizeRange { curve, sizes }, series.own(limit), tolerance) {
+            match ranges.last_mut() {
+                Some(last)
+                    if last.curve.setting == range.curve.setting && last.sizes.end == range.sizes.start =>
+                {
+                    last.sizes.end = range.sizes.end;
+                }
+                _ => ranges.push(range),
             }
-            _ => ranges.push(SizeRange { curve, sizes }),
         }
     }
     ranges
+}
+
+/// Leaves to the engine the sizes at a range's ends that measured slower. There a loss is no noise, but the far side of
+/// a crossover.
+fn without_losing_ends<'a>(
+    range: SizeRange<'a>,
+    own: Option<&'a Curve>,
+    tolerance: f64,
+) -> Vec<SizeRange<'a>> {
+    let (SizeRange { curve, sizes }, Some(own)) = (range.clone(), own) else { return vec![range] };
+    let keeps_up = |&at: &usize| {
+        let ratio = curve.points[at].zip(own.points[at]).map(|(point, own)| point.at_worst_over(own));
+        !ratio.is_some_and(|ratio| Margin::new(tolerance, Z_IN_DOUBT).is_exceeded_by(ratio))
+    };
+    let start = sizes.clone().find(keeps_up).unwrap_or(sizes.end);
+    let end = sizes.clone().rfind(keeps_up).map_or(start, |last| last + 1);
+    let parts = [(own, sizes.start..start), (curve, start..end), (own, end..sizes.end)];
+    parts
+        .into_iter()
+        .filter(|(_, sizes)| !sizes.is_empty())
+        .map(|(curve, sizes)| SizeRange { curve, sizes })
+        .collect()
 }
 
 /// Under a workload, a rule matters only if the job spends more than the tolerance of its time there.
@@ -157,7 +185,8 @@ pub fn may_lose(series: &Series, curve: &Curve, limit: Limit, at: usize, toleran
     if margin.is_exceeded_by(point.at_worst_over(own_point)) {
         return true;
     }
-    if own_point.doubt >= 0.0 {
+    let is_far_off = point.doubt_against(own_point) > FAR_OFF;
+    if own_point.doubt >= 0.0 && !is_far_off {
         return false;
     }
     // Without its row, the engine may be as fast as any setting.
@@ -166,13 +195,16 @@ pub fn may_lose(series: &Series, curve: &Curve, limit: Limit, at: usize, toleran
     let is_faster = |other: Point| {
         Margin::new(tolerance, Z_RULE).is_exceeded_by(point.time.over(other.time.shifted(other.doubt)))
     };
-    // At an end it may be faster still, so only a gain further in speaks for a rule.
-    let is_sure = |at: &usize| own.points[*at].is_some_and(|it| it.doubt >= 0.0);
-    let gains = |at| {
-        own.time(at).zip(curve.time(at)).is_some_and(|(own, time)| margin.is_exceeded_by(own.over(time)))
+    // At an end or far off, a row may be more wrong than it seems, so only the nearest sure sizes speak for a rule.
+    let sure_ratio = |at: usize| {
+        let (point, own) = curve.points[at].zip(own.points[at])?;
+        (own.doubt >= 0.0 && point.doubt <= 0.0).then(|| point.time.over(own.time))
     };
-    let sides = ((0..at).rfind(is_sure), (at + 1..series.sizes.len()).find(is_sure));
-    others.any(is_faster) || matches!(sides, (Some(inner), None) | (None, Some(inner)) if !gains(inner))
+    let sides = [(0..at).rev().find_map(sure_ratio), (at + 1..series.sizes.len()).find_map(sure_ratio)];
+    let sides = Vec::from_iter(sides.into_iter().flatten());
+    let gains = sides.iter().any(|side| margin.is_exceeded_by(side.inverse()));
+    let loses = sides.iter().any(|&side| Margin::new(tolerance, Z_RANGE).is_exceeded_by(side));
+    own_point.doubt < 0.0 && others.any(is_faster) || (is_far_off || sides.len() == 1) && (!gains || loses)
 }
 
 /// What each size counts for in a choice between settings that all hold: its span, and its share of the

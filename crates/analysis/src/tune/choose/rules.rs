@@ -102,7 +102,11 @@ fn bare_rule(series: &Series, setting: JobSetting, sizes: &Range<usize>) -> Advi
     AdvisedRule {
         collective: series.subject.collective,
         shape: series.subject.shape,
-        min_bytes: if sizes.start == 0 && first <= LATENCY_BYTES { 0 } else { first },
+        min_bytes: if sizes.start == 0 && first <= LATENCY_BYTES && !series.lacks_smallest {
+            0
+        } else {
+            first
+        },
         max_bytes: series.sizes[sizes.end - 1],
         pair: setting.pair,
         channels: setting.channels.unwrap_or(0),

@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::doubt;
 use super::measurements::{AtSize, Measurement};
+use super::outliers::MOST_REPEAT_RATIO;
 use crate::statistics::{Estimate, Margin};
 use crate::tune::calls::Variant;
 use crate::tune::setting::{JobSetting, Pair};
@@ -66,6 +67,10 @@ impl Curve {
 }
 
 impl Point {
+    pub(super) fn ran(&self) -> Option<(Pair, u32)> {
+        self.pair_used.zip(self.channels_used)
+    }
+
     /// The time that the other rows support.
     pub fn supported_us(self) -> f64 {
         self.time.shifted(self.doubt).value()
@@ -278,13 +283,17 @@ fn point(repeats: &[Measurement], noise: f64) -> Option<Point> {
     let seen = squares / (count * (count - 1.0).max(1.0));
     // Chance alone often spreads a few repeats to twice their noise.
     let variance = if seen > 9.0 * mean.variance { seen } else { mean.variance };
-    let Measurement { pair_used, channels_used, .. } = repeats[0];
+    let Measurement { setting, pair_used, channels_used, .. } = repeats[0];
     // Exact repeats are one row that was given twice.
     let are_distinct = times().any(|time| time.log != mean.log);
     let furthest = times().map(|time| (time.log - mean.log).abs()).fold(0.0, f64::max);
     let most_doubt = if are_distinct { furthest / (count - 1.0) } else { f64::INFINITY };
     let time = Estimate { variance, ..mean };
-    Some(Point { time, doubt: 0.0, most_doubt, is_bridged: false, pair_used, channels_used })
+    // Counts that a size does not fill run the same. If they differ this much, the slowest may be the right one.
+    let (least, most) = (times().min_by(Estimate::total_cmp)?, times().max_by(Estimate::total_cmp)?);
+    let is_split = setting.pair.is_some() && most.over(least).value() > MOST_REPEAT_RATIO;
+    let doubt = if is_split { most.log - mean.log } else { 0.0 };
+    Some(Point { time, doubt, most_doubt, is_bridged: false, pair_used, channels_used })
 }
 
 /// The measurements of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.

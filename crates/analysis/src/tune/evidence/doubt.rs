@@ -14,10 +14,14 @@ const LEAST_DOUBT: f64 = 0.04;
 const Z_ROW: f64 = 2.0;
 const Z_NEIGHBOUR: f64 = 1.0;
 const Z_SAME: f64 = 2.5;
+/// Those by which a lead must change. It is set against the best of several.
+const Z_LEAD: f64 = 3.5;
 /// Another curve bends likewise if it does so by this share as much.
 const SHARED_BEND: f64 = 0.5;
 /// A disturbance can outlast a cell, but the engine's own choice is really slow if it is so at more sizes in a row.
 const MOST_DISTURBED: usize = 2;
+/// The defaults' channels are of use where a limit takes this many times as long.
+const CLEAR_LEAD: f64 = 1.15;
 
 /// One setting's measured points in one variant, each with the position of its size.
 struct MeasuredCurve<'a> {
@@ -50,12 +54,66 @@ pub fn add_doubts(grids: &mut [Grid], settings: &[JobSetting], sizes: &[u64]) {
     }
     for (at, entries) in by_size.iter().enumerate() {
         for &entry @ Entry { variant, which, point } in entries {
-            let doubt = point.doubt.clamp(-point.most_doubt, point.most_doubt);
-            if doubt.abs() > LEAST_DOUBT && !is_borne_out(entry, entries, at, grids, settings) {
+            let counts = |doubt: f64| {
+                Some(doubt.clamp(-point.most_doubt, point.most_doubt)).filter(|it| it.abs() > LEAST_DOUBT)
+            };
+            let by_sizes = counts(point.doubt).filter(|_| !is_borne_out(entry, entries, at, grids, settings));
+            let by_channels = match settings[which] {
+                JobSetting::DEFAULTS => of_lost_lead(&grids[variant], settings, at),
+                JobSetting { pair: Some(_), .. } => of_lone_lead(&grids[variant], settings, which, at),
+                _ => None,
+            };
+            let doubts = by_sizes.into_iter().chain(by_channels.and_then(counts));
+            if let Some(doubt) = doubts.max_by(|a, b| a.abs().total_cmp(&b.abs())) {
                 grids[variant][which][at] = Some(Point { doubt, ..point });
             }
         }
     }
+}
+
+/// The doubt of the defaults' time, if they fall back against the highest limit: from a clear lead at the sizes just
+/// below, or although both may have run the same. Where the engine changes its choice, no line through its times shows a stray.
+fn of_lost_lead(grid: &Grid, settings: &[JobSetting], at: usize) -> Option<f64> {
+    let owns = &grid[..settings.partition_point(|setting| setting.pair.is_none())];
+    let (defaults, limits) = owns.split_first()?;
+    let limited = limits.iter().rfind(|points| points[at].is_some())?;
+    let ran = |at: usize| [defaults, limited].map(|points| points[at].as_ref().and_then(Point::ran));
+    let ran_the_same = |at: usize| matches!(ran(at), [Some(one), Some(other)] if one == other);
+    let ratio = |at: usize| Some(defaults[at]?.time.over(limited[at]?.time));
+    let [below, above] =
+        around(at, defaults.len(), |other| ratio(other).filter(|_| !ran_the_same(at) || ran_the_same(other)));
+    let usual = match ran(at) {
+        _ if ran_the_same(at) => below.into_iter().chain(above).min_by(Estimate::total_cmp)?,
+        [None, None] => below.into_iter().min_by(Estimate::total_cmp)?,
+        _ => below.into_iter().min_by(Estimate::total_cmp).filter(|it| it.value() * CLEAR_LEAD < 1.0)?,
+    };
+    beyond_noise(ratio(at)?.over(usual)).map(|lost| -lost)
+}
+
+/// The doubt of a forced setting's time, if it leads the same pair on the next counts by more than at the sizes on both sides.
+fn of_lone_lead(grid: &Grid, settings: &[JobSetting], which: usize, at: usize) -> Option<f64> {
+    let own = grid[which][at]?.time;
+    let is_other_row = |&other: &usize| grid[other][at].is_some_and(|point| point.time != own);
+    let has_pair = |&other: &usize| settings[other].pair == settings[which].pair;
+    let fewer = (0..which).rev().take_while(has_pair).find(is_other_row);
+    let more = (which + 1..settings.len()).take_while(has_pair).find(is_other_row);
+    let further_lead = |other: usize| {
+        let ratio = |at: usize| Some(grid[which][at]?.time.over(grid[other][at]?.time));
+        let [below, above] =
+            around(at, grid[which].len(), ratio).map(|side| side.into_iter().max_by(Estimate::total_cmp));
+        Some(std::cmp::min_by(below?, above?, Estimate::total_cmp).over(ratio(at)?))
+    };
+    beyond_noise(fewer.into_iter().chain(more).filter_map(further_lead).min_by(Estimate::total_cmp)?)
+}
+
+/// The nearest ratios below a size and above it. One on each side is beyond a disturbance at that size.
+fn around(at: usize, sizes: usize, ratio: impl Fn(usize) -> Option<Estimate>) -> [Vec<Estimate>; 2] {
+    let below = (0..at).rev().filter_map(&ratio).take(MOST_DISTURBED);
+    [below.collect(), (at + 1..sizes).filter_map(&ratio).take(MOST_DISTURBED).collect()]
+}
+
+fn beyond_noise(ratio: Estimate) -> Option<f64> {
+    (ratio.log > Z_LEAD * ratio.deviation()).then_some(ratio.log)
 }
 
 /// A real bend shows in the same algorithm and protocol on other channels or in another variant, or else in half of all settings.
@@ -99,10 +157,9 @@ impl<'a> MeasuredCurve<'a> {
         let points = Vec::from_iter((0..sizes.len()).filter_map(|at| Some((at, grid[which][at]?))));
         let forced = &grid[settings.partition_point(|setting| setting.pair.is_none())..];
         let is_own = settings[which].pair.is_none();
-        let ran = |point: &Point| point.pair_used.zip(point.channels_used);
         let same_as_own = |at: usize| {
-            let own = ran(&grid[which][at].filter(|_| is_own)?)?;
-            let same = forced.iter().filter_map(|points| points[at]).filter(|other| ran(other) == Some(own));
+            let own = grid[which][at].filter(|_| is_own)?.ran()?;
+            let same = forced.iter().filter_map(|points| points[at]).filter(|other| other.ran() == Some(own));
             same.map(|other| Interval::at(other.time.value())).reduce(Interval::hull)
         };
         let mut duplicates = Vec::from_iter((0..sizes.len()).map(same_as_own));
@@ -118,14 +175,19 @@ impl<'a> MeasuredCurve<'a> {
     fn doubts(&self) -> Vec<f64> {
         let count = self.points.len();
         let mut doubts = Vec::from_iter((0..count).map(|index| self.doubt(index, [index; 2])));
-        if self.is_own && count >= MOST_DISTURBED {
-            // At an end, no further size shows the curve coming back.
-            for [first, last] in [[0, MOST_DISTURBED - 1], [count - MOST_DISTURBED, count - 1]] {
-                let together = Vec::from_iter((first..=last).map(|index| self.doubt(index, [first, last])));
-                if together.iter().all(|&doubt| doubt < -LEAST_DOUBT) {
-                    doubts[first..=last].copy_from_slice(&together);
-                }
+        // Two strays in a row bear each other out. What would pass for a gain is a slow engine, or a fast setting.
+        for (first, last) in (0..).zip(MOST_DISTURBED - 1..count) {
+            let together = Vec::from_iter((first..=last).map(|index| self.doubt(index, [first, last])));
+            // Between the ends, the engine's choice is often slow at two sizes, and its curve is seen to come back.
+            let is_stray = |&doubt: &f64| match self.is_own {
+                true => doubt < -LEAST_DOUBT && (first == 0 || last == count - 1),
+                false => doubt > LEAST_DOUBT,
+            };
+            if together.iter().all(is_stray) {
+                doubts[first..=last].copy_from_slice(&together);
             }
+        }
+        if self.is_own {
             let slow_runs = doubts.chunk_by_mut(|a, b| a.max(*b) < -LEAST_DOUBT);
             slow_runs.filter(|run| run.len() > MOST_DISTURBED).for_each(|run| run.fill(0.0));
         }
@@ -159,13 +221,14 @@ impl<'a> MeasuredCurve<'a> {
         };
         let below = Vec::from_iter(self.points[..first].iter().rev().take(REACH).map(neighbour));
         let above = Vec::from_iter(self.points[last + 1..].iter().take(REACH).map(neighbour));
-        let expected = in_line(self.sizes[at], &below, &above)?;
-        Some(match (&below[..], &above[..]) {
+        let expected = in_line(self.sizes[at], &below, &above);
+        match (&below[..], &above[..]) {
             // The engine has left behind whatever it ran at the sizes further in.
             ([], [near, far, ..]) | ([near, far, ..], []) if self.is_own => {
-                Interval { most_us: near.extended(far, self.sizes[at]).most_us, ..expected }
+                let line = near.extended(far, self.sizes[at]);
+                Some(Interval { most_us: line.most_us, ..expected.or((first < last).then_some(line))? })
             }
             _ => expected,
-        })
+        }
     }
 }

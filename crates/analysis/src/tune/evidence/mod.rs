@@ -6,6 +6,7 @@ mod curves;
 mod doubt;
 mod measurements;
 mod noise;
+mod offset;
 mod outliers;
 mod platform;
 mod series;
@@ -27,6 +28,7 @@ pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_default
 pub use curves::{Conflict, Curve, Point};
 use measurements::Measurements;
 use noise::noise_floor;
+pub use offset::without_launch_offset;
 pub use outliers::sound_rows;
 use outliers::{Cause, Outlier};
 pub use outliers::{find_outliers, outliers_among, without_outliers};

@@ -22,7 +22,7 @@ const LEAST_RATIO: f64 = 1.15;
 const Z_ROW: f64 = 3.0;
 const Z_NEIGHBOUR: f64 = 1.0;
 /// Repeats that are further apart than this did not measure the same thing.
-const MOST_REPEAT_RATIO: f64 = 1.5;
+pub(super) const MOST_REPEAT_RATIO: f64 = 1.5;
 /// Of two rows that contradict each other, one is the worse only if it is this much further off.
 const TIE: f64 = 1.2;
 const MOST_PASSES: usize = 4;

@@ -16,6 +16,8 @@ pub struct Series {
     pub subject: Subject,
     /// They start and end with a size that has a time.
     pub sizes: Vec<u64>,
+    /// Whether a smaller size ran, and has no time that can be used.
+    pub lacks_smallest: bool,
     /// Each size's share of the logarithmic axis, so that measuring finely somewhere does not weigh it more.
     pub spans: Vec<f64>,
     /// With a workload, how often the job makes each call.
@@ -61,6 +63,7 @@ impl Series {
         Some(Self {
             subject,
             spans: spans(&sizes),
+            lacks_smallest: timed.start > 0,
             calls: None,
             own_channels: all.own_channels.get(&subject.shape).cloned().unwrap_or_default(),
             assumed_channels: assumed_channels(&curves, sizes.len() - 1, tolerance),
@@ -133,7 +136,7 @@ impl Series {
 }
 
 /// A count may be more than the engine builds if at the largest size it beats the engine's own count, or the defaults
-/// take just as long as the same pair does on fewer.
+/// take just as long as the same pair does on fewer. A limit that slows the defaults is not such a count.
 fn assumed_channels(curves: &[Curve], largest: usize, tolerance: f64) -> u32 {
     let time = |setting| curves.iter().find(|curve| curve.setting == setting)?.time(largest);
     let is_slower = |one: Option<Estimate>, other: Option<Estimate>| {
@@ -144,7 +147,9 @@ fn assumed_channels(curves: &[Curve], largest: usize, tolerance: f64) -> u32 {
         let fewer = curves.iter().filter(|it| it.setting.pair == setting.pair && it.setting < setting);
         let is_like_baseline =
             |&it: &Option<Estimate>| it.is_some() && !is_slower(it, baseline) && !is_slower(baseline, it);
-        let has_match = fewer.map(|curve| curve.time(largest)).any(|time| is_like_baseline(&time));
+        let has_match = fewer
+            .filter(|curve| !is_slower(time(JobSetting::own(curve.setting.channels)), baseline))
+            .any(|curve| is_like_baseline(&curve.time(largest)));
         is_slower(time(JobSetting { channels: None, ..setting }), time(setting))
             || has_match && is_slower(baseline, time(setting))
     };

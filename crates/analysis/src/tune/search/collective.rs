@@ -106,7 +106,8 @@ impl CollectiveSearch {
         self.counts.iter().copied().rfind(|&count| count >= channels)
     }
 
-    /// Every pair on the most channels at a few sizes, from the smallest, until it is hopeless.
+    /// Every pair on the most channels at a few sizes, from the smallest, until it is hopeless. Then the grid's other
+    /// sizes, for the pairs that might win there.
     pub fn survey(&mut self, bench: &mut impl Bench) -> Result<()> {
         let (mut remaining, mut last) = (self.pairs.clone(), None);
         for size in self.grid.clone() {
@@ -120,7 +121,21 @@ impl CollectiveSearch {
             remaining.retain(|pair| last.is_none_or(|last| !self.is_hopeless(pair, last, size)));
             last = Some(size);
         }
-        Ok(())
+        for size in self.grid.clone() {
+            if !self.sizes.contains_key(&size) {
+                self.measure_on_most(size, &self.promising(size), bench)?;
+            }
+        }
+        self.measure_outliers_again(bench)
+    }
+
+    /// Every pair at one size, unless sizes close on either side have shown which might win.
+    pub fn survey_size(&mut self, size: u64, bench: &mut impl Bench) -> Result<()> {
+        let sides = self.sizes.range(..size).next_back().zip(self.sizes.range(size..).next());
+        let is_enclosed =
+            sides.is_some_and(|((&low, _), (&high, _))| high <= low.saturating_mul(SURVEY_RATIO));
+        let pairs = if is_enclosed { self.promising(size) } else { self.pairs.clone() };
+        self.measure_on_most(size, &pairs, bench)
     }
 
     /// Judged by two sizes. A pair that ran at neither cannot run.
@@ -134,26 +149,18 @@ impl CollectiveSearch {
         }
     }
 
-    /// The grid's other sizes, for the pairs that might win there.
-    pub fn fill_in(&mut self, bench: &mut impl Bench) -> Result<()> {
-        for size in self.grid.clone() {
-            if self.sizes.contains_key(&size) {
-                continue;
-            }
-            let expected: Vec<_> = self.pairs.iter().map(|pair| self.expected_us(size, pair)).collect();
-            let best_us = expected.iter().flatten().copied().fold(f64::INFINITY, f64::min);
-            let neighbours = [self.sizes.range(..size).next_back(), self.sizes.range(size..).next()];
-            let is_promising = |(pair, expected): &(&Candidate, &Option<f64>)| {
-                let was_close =
-                    |(&size, _): (&u64, _)| self.behind(size, pair).is_some_and(|behind| behind <= CLOSE);
-                expected.is_some_and(|time_us| time_us <= PROMISING * best_us)
-                    || neighbours.into_iter().flatten().any(was_close)
-            };
-            let promising: Vec<_> =
-                self.pairs.iter().zip(&expected).filter(is_promising).map(|(pair, _)| pair.clone()).collect();
-            self.measure_on_most(size, &promising, bench)?;
-        }
-        Ok(())
+    /// The pairs that might win at a size, going by those measured on either side.
+    fn promising(&self, size: u64) -> Vec<Candidate> {
+        let expected: Vec<_> = self.pairs.iter().map(|pair| self.expected_us(size, pair)).collect();
+        let best_us = expected.iter().flatten().copied().fold(f64::INFINITY, f64::min);
+        let neighbours = [self.sizes.range(..size).next_back(), self.sizes.range(size..).next()];
+        let is_promising = |(pair, expected): &(&Candidate, &Option<f64>)| {
+            let was_close =
+                |(&size, _): (&u64, _)| self.behind(size, pair).is_some_and(|behind| behind <= CLOSE);
+            expected.is_some_and(|time_us| time_us <= PROMISING * best_us)
+                || neighbours.into_iter().flatten().any(was_close)
+        };
+        self.pairs.iter().zip(&expected).filter(is_promising).map(|(pair, _)| pair.clone()).collect()
     }
 
     /// At each size, fewer channels for the leading pairs, until that is clearly slower.

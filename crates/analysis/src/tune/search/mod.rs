@@ -53,8 +53,10 @@ impl Probe {
 }
 
 pub struct Search {
-    /// Those of one split are together, since a change of split restarts the engine.
+    /// Those of one split are together, since a change of split restarts the engine. A job's costliest comes first.
     searches: Vec<CollectiveSearch>,
+    /// How long the calls at each size hold the job up. It is empty for a grid.
+    costs: BTreeMap<(Split, Collective, u64), f64>,
     options: Options,
 }
 
@@ -63,7 +65,9 @@ impl Search {
     /// collective is searched at the sizes of its cells.
     pub fn new(cells: impl Iterator<Item = Cell>, grid: &[u64], options: &Options) -> Self {
         let mut planned = BTreeMap::<(Split, Collective), (BTreeSet<u64>, BTreeSet<Candidate>)>::new();
+        let mut job_calls = BTreeSet::new();
         for cell in cells {
+            job_calls.insert((cell.split, cell.collective, cell.bytes, cell.ranks));
             let (sizes, candidates) = planned.entry((cell.split, cell.collective)).or_default();
             sizes.insert(cell.bytes);
             candidates.insert(Candidate::of(&cell));
@@ -72,20 +76,34 @@ impl Search {
             let grid = if options.only_job_calls { Vec::from_iter(sizes) } else { grid.into() };
             CollectiveSearch::new(calls, grid, &candidates, options.max_channels)
         };
-        Self { searches: planned.into_iter().map(search).collect(), options: options.clone() }
+        let job = options.workload.as_ref().filter(|_| options.only_job_calls);
+        let mut costs = BTreeMap::new();
+        for (call, cost) in job.iter().flat_map(|job| job.costs()) {
+            let alike = job_calls.iter().filter(|it| (it.1, it.3) == (call.collective, call.ranks));
+            if let Some(&(split, collective, size, _)) = alike.min_by_key(|it| it.2.abs_diff(call.bytes)) {
+                *costs.entry((split, collective, size)).or_default() += cost;
+            }
+        }
+        let mut searches: Vec<CollectiveSearch> = planned.into_iter().map(search).collect();
+        let total = |split: Split| {
+            costs.iter().filter(|(call, _)| call.0 == split).map(|(_, cost)| cost).sum::<f64>()
+        };
+        searches.sort_by(|a, b| total(b.split).total_cmp(&total(a.split)));
+        Self { searches, costs, options: options.clone() }
     }
 
     /// The advice, once fresh processes have confirmed it. What did not hold has been withdrawn.
     pub fn run(mut self, bench: &mut impl Bench) -> Result<Recommendation> {
-        for search in &mut self.searches {
-            search.survey(bench)?;
-            search.fill_in(bench)?;
-            search.measure_outliers_again(bench)?;
-        }
-        // A limit reaches every collective, so it needs rows of all.
-        self.options.constraints.without_limits |= bench.has_cut(Phase::Searching);
-        for search in &mut self.searches {
-            search.lower_channels(self.options.tolerance + SLACK, bench)?;
+        for searches in self.searches.chunk_by_mut(|a, b| a.split == b.split) {
+            match self.options.only_job_calls {
+                true => survey_by_cost(searches, &self.costs, bench)?,
+                false => searches.iter_mut().try_for_each(|search| search.survey(bench))?,
+            }
+            // A limit reaches every collective, so it needs rows of all.
+            self.options.constraints.without_limits |= bench.has_cut(Phase::Searching);
+            for search in searches {
+                search.lower_channels(self.options.tolerance + SLACK, bench)?;
+            }
         }
         self.try_limits(bench)?;
         // A job makes no calls between its own sizes.
@@ -199,4 +217,20 @@ impl Search {
         }
         Ok(())
     }
+}
+
+/// Measures a job's calls under one split from the costliest down, so that a budget cuts off those that matter least.
+fn survey_by_cost(
+    searches: &mut [CollectiveSearch],
+    costs: &BTreeMap<(Split, Collective, u64), f64>,
+    bench: &mut impl Bench,
+) -> Result<()> {
+    let mut calls = Vec::new();
+    for (which, search) in searches.iter().enumerate() {
+        let cost = |size| costs.get(&(search.split, search.collective, size)).copied().unwrap_or(0.0);
+        calls.extend(search.grid.iter().map(|&size| (cost(size), which, size)));
+    }
+    calls.sort_by(|a, b| b.0.total_cmp(&a.0));
+    calls.into_iter().try_for_each(|(_, which, size)| searches[which].survey_size(size, bench))?;
+    searches.iter_mut().try_for_each(|search| search.measure_outliers_again(bench))
 }

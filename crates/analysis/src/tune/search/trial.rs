@@ -11,7 +11,7 @@ use super::collective::CollectiveSearch;
 use super::sizes::between;
 use super::{Bench, Probe};
 use crate::statistics::Estimate;
-use crate::statistics::launches::launch_slack_us;
+use crate::statistics::launches::{self, launch_slack_us, without_offset_us};
 use crate::tune::calls::Variant;
 use crate::tune::evidence::find_outliers;
 use crate::tune::{AdvisedRule, Options, Recommendation, Shape};
@@ -20,11 +20,6 @@ use crate::tune::{AdvisedRule, Options, Recommendation, Shape};
 const ALL_TO_ALL_STRIDE: usize = 4;
 /// Crossovers are measured halfway between the grid's sizes, so confirming takes another place.
 const BETWEEN_SHARE: f64 = 0.6;
-
-/// Calls longer than this vary by more than the cost of a launch.
-const SHORT_US: f64 = 100.0;
-/// The sizes that must show an offset.
-const LEAST_OFFSETS: usize = 2;
 
 /// One size of one collective, both ways.
 #[derive(Clone)]
@@ -88,15 +83,14 @@ fn stepped(grid: &[u64]) -> BTreeSet<u64> {
 /// How much longer a launch takes with the files, going by the short calls that they do not change. The trials are of
 /// one pair of processes.
 pub fn launch_offset_us<'a>(trials: impl Iterator<Item = &'a Trial>) -> f64 {
-    let offset_us = |trial: &Trial| {
+    let times_us = |trial: &Trial| {
         let [default_us, files_us] = [&trial.defaults, &trial.with_files].map(|rows| {
             let varying = rows.iter().filter(|row| launch_slack_us(row) > 0.0);
             median(varying.filter_map(|row| Some(row.cost()?.median_us)))
         });
-        Some(files_us? - default_us.filter(|&time_us| time_us < SHORT_US)?)
+        default_us.zip(files_us)
     };
-    let offsets_us = Vec::from_iter(trials.filter(|trial| trial.changes_nothing()).filter_map(offset_us));
-    median(offsets_us.iter().copied()).filter(|_| offsets_us.len() >= LEAST_OFFSETS).unwrap_or(0.0)
+    launches::launch_offset_us(trials.filter(|trial| trial.changes_nothing()).filter_map(times_us))
 }
 
 /// The positions of the trials with a lone row that the sizes next to it contradict.
@@ -190,8 +184,8 @@ impl Trial {
     pub fn times(&self, noise: f64, tolerance: f64) -> Option<(Estimate, Estimate)> {
         let time = |rows: &[Row], offset_us: f64, variant: &Variant| {
             let estimate = |row: &Row| {
-                let (time, slack_us) = (Estimate::of(&row.cost()?, noise), launch_slack_us(row));
-                let without_us = time.value() - offset_us.clamp(-slack_us, slack_us.min(time.value() / 2.0));
+                let time = Estimate::of(&row.cost()?, noise);
+                let without_us = without_offset_us(time.value(), offset_us, launch_slack_us(row));
                 Some(Estimate { log: without_us.ln(), ..time })
             };
             Estimate::mean(rows.iter().filter(|row| Variant::of(&row.cell) == *variant).filter_map(estimate))

@@ -213,6 +213,37 @@ fn all_to_all_gets_a_limit_of_its_own_unless_the_ctas_variables_are_needed() {
 }
 
 #[test]
+fn all_to_all_that_the_jobs_limit_does_not_slow_gets_no_other() {
+    let mut all_to_all = grid(|bytes, pair, channels| {
+        row(bytes, pair, channels, 9.0 + bytes as f64 / 1e4 / f64::from(channels.unwrap_or(32).min(2)))
+    });
+    all_to_all.retain(|row| row.cell.algorithm.is_auto());
+    let all_to_all = changed(all_to_all, |row| row.cell.collective = Collective::AllToAll);
+    let advice = advise(&[two_regimes(), all_to_all].concat());
+    assert_eq!([advice.max_nchannels, advice.p2p_nchannels], [Some(8); 2]);
+}
+
+#[test]
+fn a_process_that_launches_sooner_earns_no_rule_and_hides_none() {
+    // Ring Simple is NCCL's own choice. Tree LL is 2 us behind it or ahead.
+    let rules = |tree_us: f64, offset_us: f64| {
+        let rows = grid(|bytes, pair, channels| {
+            let latency_us = match pair {
+                None => 20.0,
+                Some(("ring", Protocol::Simple)) => 20.0 + offset_us,
+                Some(("tree", Protocol::Ll)) => tree_us + offset_us,
+                Some(_) => 40.0,
+            };
+            let time_us = latency_us + bytes as f64 / 1e3 / f64::from(channels.unwrap_or(32));
+            Row { shared_gpu: true, ..row(bytes, pair, channels, time_us) }
+        });
+        Vec::from_iter(advise(&rows).forced_rules().map(|rule| rule.names().join(" ")))
+    };
+    assert_eq!(rules(22.0, -4.0), [""; 0]);
+    assert_eq!(rules(18.0, 3.0), ["tree ll"]);
+}
+
+#[test]
 fn nccl_rows_win_over_others_and_anything_less_than_a_cluster_is_marked() {
     let native = changed(two_regimes(), |row| {
         (row.cell.engine, row.cell.backend) = (Engine::Native, Backend::Cpu);

@@ -79,11 +79,10 @@ fn the_advice_is_never_slower_than_the_defaults_and_its_interval_holds_the_true_
     assert!(tally.advised >= 200 && tally.covered * 100 >= tally.advised * 92);
 }
 
-/// A slight stray that falls where the engine changes its choice can look just like that change.
 #[test]
-fn slight_and_adjacent_strays_seldom_make_a_size_slower() {
+fn slight_and_adjacent_strays_make_no_size_slower() {
     let tally = tally(0..1000, Strays::Slight);
-    assert!(tally.slower.len() <= 5);
+    assert!(tally.slower.is_empty() && tally.slower_on_average.is_empty());
     assert!(tally.advised >= 500 && tally.covered * 100 >= tally.advised * 90);
 }
 

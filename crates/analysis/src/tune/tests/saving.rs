@@ -107,6 +107,16 @@ fn the_variables_gain_multiplies_that_of_the_rules() {
 }
 
 #[test]
+fn the_variables_shorten_a_call_that_the_search_never_came_to() {
+    let call = Call { collective: Collective::AllGather, ..CALL };
+    let gain = Estimate { log: 2f64.ln(), variance: 0.0 };
+    let size = SizeGain::new(call.collective, Shape::of(&two_regimes()[0]), call.bytes, 100.0, gain);
+    let gain = Some(EnvGain { mean: size.gain, sizes: vec![size] });
+    let env = EnvChoice { env: "A=1".parse().unwrap(), gain, passed_over: Vec::new() };
+    assert_eq!(saved_ms(&advice(&[TimedCall { call, ..EXPOSED }], env)), "0.0500");
+}
+
+#[test]
 fn a_call_far_longer_than_the_sweeps_is_not_promised_the_same_share() {
     let mut advice =
         advice(&[TimedCall { transfer_us: 900.0, exposed_us: 900.0, ..EXPOSED }], EnvChoice::default());

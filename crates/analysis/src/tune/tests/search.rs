@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use collbench_core::Result;
-use collbench_core::collective::Collective;
+use collbench_core::collective::{Collective, distinct};
 use collbench_run::{Cell, Row, Status};
 use fastrand::Rng;
 
@@ -297,5 +297,24 @@ fn a_search_that_is_cut_anywhere_advises_only_what_it_has_confirmed() {
             advice.keeps_defaults() && withdrawn(&advice).contains("no time to confirm"),
             "{probes} probes"
         );
+    }
+}
+
+#[test]
+fn a_jobs_costliest_calls_are_measured_first() {
+    let text =
+        "collective,ranks,bytes,calls\nallreduce,16,1K,100\nallreduce,16,1M,1000\nallreduce,16,64M,2\n";
+    let workload = Some(Workload::parse("workload.csv".as_ref(), text.into()).unwrap());
+    let options = Options { workload, only_job_calls: true, ..Options::default() };
+    let sizes = [1 << 10, 1 << 20, 64 << 20];
+    for (probes, expected) in [(1, &[1 << 20][..]), (2, &[1 << 20, 64 << 20])] {
+        let (mut bench, _) = Simulation::run(1, &Options::default(), |_, _| {});
+        bench.seen.clear();
+        let cells = bench.machine.sweep().into_iter().map(|row| row.cell);
+        let mut bench = Hurried(bench, Phase::Searching, probes);
+        let search = Search::new(cells.filter(|cell| sizes.contains(&cell.bytes)), &sizes, &options);
+        let advice = search.run(&mut bench).unwrap();
+        assert_eq!(distinct(bench.0.seen.iter().map(|cell| cell.bytes)), expected);
+        assert!(advice.basis.workload_measured > Some(0.88), "{:?}", advice.basis.workload_measured);
     }
 }
