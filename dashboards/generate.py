@@ -22,6 +22,7 @@ from panels import (
     trace_view,
     variable,
 )
+from watched import live
 
 SECONDS = "operation_seconds"
 BANDWIDTH = "bus_bandwidth_bytes_per_second"
@@ -313,7 +314,7 @@ def main() -> int:
     parser.add_argument("--check", action="store_true")
     check = parser.parse_args().check
     stale = []
-    for build in [sweep, tuning, steps, nodes, history, trace]:
+    for build in [sweep, tuning, steps, nodes, history, trace, live]:
         path = Path(__file__).parent / "json" / f"{build.__name__}.json"
         text = json.dumps(build(), indent=2) + "\n"
         if not check:

@@ -169,7 +169,11 @@ def table(title: str, description: str, query: str, columns: list[str], value: t
         {"id": "filterFieldsByName", "options": kept},
         {"id": "organize", "options": {"indexByName": {name: index for index, name in enumerate(shown)}}},
     ]
-    link = {"title": "Open the trace in its server's page", "url": "${trace_url:raw}${__value.raw}", "targetBlank": True}
+    link = {
+        "title": "Open the trace in its server's page",
+        "url": "${trace_url:raw}${__value.raw}",
+        "targetBlank": True,
+    }
     styles: dict[str, Json] = {"bytes": {"unit": "bytes"}, "trace_id": {"unit": "string", "links": [link]}}
     if value:
         styles["Value"] = {"displayName": value[0], "unit": value[1]}

@@ -1,7 +1,7 @@
 global:
   scrape_interval: 5s
   evaluation_interval: 30s
-rule_files: [alerts.yml]
+rule_files: [alerts.yml, live-alerts.yml]
 scrape_configs:
   - job_name: collbench
     static_configs:

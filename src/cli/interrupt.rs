@@ -93,18 +93,22 @@ pub fn die_if_signalled(last_words: Option<&Error>) {
     let signal = SIGNAL.load(Ordering::Acquire);
     if signal != 0 {
         last_words.into_iter().for_each(tell_error);
-        // SAFETY: the default action is valid for both signals, and the process is about to end.
-        unsafe {
-            libc::signal(signal, libc::SIG_DFL);
-            libc::raise(signal);
-        }
-        // The first process of a container is immune to that.
-        exit(128 + signal);
+        die_of(signal);
     }
 }
 
+pub fn die_of(signal: i32) -> ! {
+    // SAFETY: the default action is valid for any signal, and the process is about to end.
+    unsafe {
+        libc::signal(signal, libc::SIG_DFL);
+        libc::raise(signal);
+    }
+    // The first process of a container is immune to that.
+    exit(128 + signal)
+}
+
 /// Whether whoever started the process has told it to ignore `signal`, as a shell does for background jobs.
-fn is_ignored(signal: i32) -> bool {
+pub fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros are a valid `sigaction`, and with no new action the call only reads the old one.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

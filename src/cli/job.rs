@@ -21,7 +21,7 @@ const MOST_LINES: usize = 12;
 
 #[derive(clap::Args)]
 pub struct JobFlags {
-    /// Kineto traces, Flight Recorder dumps, NCCL_DEBUG=INFO logs and Inspector's output of one job, or folders of them
+    /// Kineto traces, Flight Recorder dumps, NCCL_DEBUG=INFO logs, Inspector's output and watch's --out of one job, or folders of them
     #[arg(value_name = "PATH", required = true, value_hint = ValueHint::AnyPath)]
     paths: Vec<PathBuf>,
     /// Also write an HTML page, with a timeline of one step
@@ -54,25 +54,33 @@ pub fn run(flags: JobFlags, as_json: bool) -> Result<Verdict> {
 
 /// The most important first.
 fn text(job: &Diagnosis) -> String {
-    let suspects = job.suspects.iter().map(|suspect| {
-        let frames = first_lines(suspect.stack.iter().map(words::frame).collect());
-        let stack = String::from_iter(frames.iter().map(|frame| format!("\n      {frame}")));
-        format!("  {}, {}: {}{stack}", suspect.who(), suspect.kind, suspect.evidence)
-    });
-    let waits = job.hang.iter().flat_map(|hang| &hang.waits).map(|wait| format!("  {wait}"));
     let findings = job.findings.iter().map(|finding| format!("  {}: {}", finding.kind, finding.message));
     let section = |heading: &str, lines: Vec<String>| {
         (!lines.is_empty()).then(|| format!("{heading}\n{}", lines.join("\n")))
     };
     let sections = [
         Some(job.facts()),
-        Some([vec![job.headline()], first_lines(suspects.collect())].concat().join("\n")),
-        section("Waiting", first_lines(waits.collect())),
+        Some(verdict(job).join("\n")),
+        section("Waiting", waits(job)),
         section("Set-up and errors", findings.collect()),
         section(&job.exposure().unwrap_or("Calls of one rank".into()), call_table(job)),
         section("Notes", first_lines(job.notes.iter().map(|note| format!("  {note}")).collect())),
     ];
     Vec::from_iter(sections.into_iter().flatten()).join("\n\n")
+}
+
+/// The headline, and the evidence against each suspect.
+pub fn verdict(job: &Diagnosis) -> Vec<String> {
+    let suspects = job.suspects.iter().map(|suspect| {
+        let frames = first_lines(suspect.stack.iter().map(words::frame).collect());
+        let stack = String::from_iter(frames.iter().map(|frame| format!("\n      {frame}")));
+        format!("  {}, {}: {}{stack}", suspect.who(), suspect.kind, suspect.evidence)
+    });
+    [vec![job.headline()], first_lines(suspects.collect())].concat()
+}
+
+pub fn waits(job: &Diagnosis) -> Vec<String> {
+    first_lines(job.hang.iter().flat_map(|hang| &hang.waits).map(|wait| format!("  {wait}")).collect())
 }
 
 fn call_table(job: &Diagnosis) -> Vec<String> {
@@ -84,7 +92,7 @@ fn call_table(job: &Diagnosis) -> Vec<String> {
     first_lines(columns(&table).lines().map(String::from).collect())
 }
 
-fn first_lines(mut lines: Vec<String>) -> Vec<String> {
+pub fn first_lines(mut lines: Vec<String>) -> Vec<String> {
     if let more @ 2.. = lines.len().saturating_sub(MOST_LINES) {
         lines.splice(MOST_LINES.., [format!("  and {more} more")]);
     }

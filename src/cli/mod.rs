@@ -23,6 +23,7 @@ mod tests;
 mod topo;
 mod tune;
 mod values;
+mod watch;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -79,6 +80,9 @@ enum Command {
     /// Say from a training job's records why it is stuck or slow, and which rank is at fault
     #[command(after_help = job::EXAMPLES)]
     Job(job::JobFlags),
+    /// Run a job on its own NCCL, show its calls as metrics, and name a late or missing rank at once
+    #[command(after_help = watch::EXAMPLES)]
+    Watch(watch::WatchFlags),
     /// Check, write and draw MSCCL XML files
     #[command(subcommand, after_help = msccl::EXAMPLES)]
     Msccl(msccl::Command),
@@ -124,6 +128,10 @@ pub fn main() -> ExitCode {
         Command::Compare(flags) => compare::run(flags, json),
         Command::Report(flags) => report::run(flags, json),
         Command::Job(flags) => job::run(flags, json),
+        Command::Watch(flags) => match watch::run(flags) {
+            Ok(code) => return code,
+            Err(error) => Err(error),
+        },
         Command::Msccl(command) => msccl::run(command, json),
         Command::Topo(command) => topo::run(command, json),
         Command::Export(flags) => export::run(flags, json),

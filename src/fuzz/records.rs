@@ -25,6 +25,12 @@ const PICKLE: &[u8] =
 \x8c\x0eprofiling_name\x8c\x0fnccl:all_reduce\x8c\x0binput_sizes]]K\x08aaq\x01\x8c\x0coutput_sizesh\x01\
 \x8c\x05state\x8c\x09scheduled\x8c\x07retired\x89\x8c\x0ftime_created_ns\x8a\x02\x01\x02uau.";
 
+const WATCHED: &str = r#"{"collbench_watch":1,"host":"a","rank":0,"world":2,"liveness":"stalled","lost_calls":0,"calls":3,"groups":[{"name":"0xa","description":null,"size":2,"position":0,"nodes":1,"counters":{"issued":2,"completed":1}}]}
+[0,1,"allreduce","bf16",4096,"completed",10.0,5.5]
+[0,1,{"to":1},"f32",8,"started",20.0,null]
+[0,2,"allgather",null,4096,"scheduled",30.0,null]
+"#;
+
 /// The input is rank 0's record, beside a sound one of rank 1.
 fn fuzz_beside(seed: &[u8], sound: &[u8]) {
     let folder = tempfile::tempdir().unwrap();
@@ -52,6 +58,12 @@ fn fuzz_kineto_trace() {
 #[test]
 fn fuzz_flight_recorder_json() {
     fuzz_beside(DUMP.as_bytes(), DUMP.replace("send 0->1", "recv 1<-0").as_bytes());
+}
+
+#[test]
+fn fuzz_watch_record() {
+    let other = WATCHED.replace("\"rank\":0", "\"rank\":1").replace("\"position\":0", "\"position\":1");
+    fuzz_beside(WATCHED.as_bytes(), other.as_bytes());
 }
 
 #[test]

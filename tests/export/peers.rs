@@ -65,10 +65,15 @@ pub struct Prometheus {
 
 impl Prometheus {
     pub fn scraping(targets: &[&str]) -> Self {
+        Self::with_rules(targets, &[])
+    }
+
+    pub fn with_rules(targets: &[&str], files: &[&str]) -> Self {
         let (address, data) = (free_address(), tempfile::tempdir().unwrap());
         let job =
             format!("{{job_name: test, honor_labels: true, static_configs: [{{targets: {targets:?}}}]}}");
-        let config = format!("global: {{scrape_interval: 1s}}\nscrape_configs: [{job}]\n");
+        let config =
+            format!("global: {{scrape_interval: 1s}}\nrule_files: {files:?}\nscrape_configs: [{job}]\n");
         std::fs::write(data.path().join("config.yml"), config).unwrap();
         let mut command = Command::new("prometheus");
         command.args(["--config.file=config.yml", "--storage.tsdb.path=data", "--log.level=error"]);

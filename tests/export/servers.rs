@@ -142,8 +142,11 @@ fn real_prometheus_and_grafana_fill_every_panel() {
         sweep
     });
     let files = std::fs::read_dir(DASHBOARDS).unwrap().map(|file| file.unwrap().path().display().to_string());
-    // The pairs have a test of their own.
-    let shown = panels(&prometheus, files.filter(|file| !file.ends_with("nodes.json")));
+    // The pairs and the live jobs have tests of their own.
+    let shown = panels(
+        &prometheus,
+        files.filter(|file| !file.ends_with("nodes.json") && !file.ends_with("live.json")),
+    );
 
     assert_eq!(shown["collbench-sweep/Progress"]["Value"], json!([1]));
     assert_eq!(shown["collbench-sweep/Latency by size"]["bytes\\series"], json!([512, 4096, 65536]));

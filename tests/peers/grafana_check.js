@@ -102,7 +102,8 @@ async function checkPanel(panel, values) {
     [frame] = await firstValueFrom(grafana.transformDataFrame([step], [frame]));
   }
   requireFields(frame, [panel.options.xField, panel.fieldConfig.overrides.map(({ matcher }) => matcher.options)]);
-  if (["trend", "timeseries"].includes(panel.type)) {
+  // A query over the time range gives its own curves.
+  if (["trend", "timeseries"].includes(panel.type) && !panel.targets[0].range) {
     const [x, ...curves] = frame.fields;
     assert.equal(x.type, panel.type === "trend" ? "number" : "time");
     assert.ok(x.values.every((value, index) => Number.isFinite(value) && !(value <= x.values[index - 1])), "x does not rise");

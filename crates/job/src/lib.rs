@@ -21,6 +21,7 @@ mod suspect;
 #[cfg(test)]
 mod tests;
 mod traffic;
+mod watched;
 pub mod words;
 mod workload;
 
@@ -36,7 +37,7 @@ pub use hang::{Cause, Hang, Wait};
 use join::Job;
 use machines::Machines;
 pub use page::Page;
-pub use parallelism::Parallelism;
+pub use parallelism::{BULK_BYTES, Parallelism};
 pub use suspect::{CallName, Evidence, Lateness, SlowGroup, Suspect, SuspectKind};
 pub use traffic::{GroupCalls, GroupShape, RankTime, Traffic};
 pub use workload::workload;
@@ -128,12 +129,13 @@ impl Diagnosis {
         let logs = of(Source::NcclLog).filter(|_| records.iter().all(|record| !record.is_of_other_run));
         let verdict = match of(Source::FlightRecorder) {
             Some(dumps) => hang::judge(dumps, logs, &mut self.notes),
+            None if of(Source::Watch).is_some() => None,
             None => {
                 self.notes.push(Note::NoDumps);
                 logs.and_then(|logs| hang::judge(logs, None, &mut Vec::new()))
             }
         };
-        if let Some((hang, suspects)) = verdict {
+        if let Some((hang, suspects)) = verdict.or_else(|| watched::judge(of(Source::Watch)?)) {
             (self.hang, self.suspects) = (Some(hang), suspects);
         }
     }

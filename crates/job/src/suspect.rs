@@ -63,6 +63,8 @@ pub enum Evidence {
         call: CallName,
         waiting: Vec<u32>,
     },
+    /// Its process fell silent before the others began to wait.
+    Silent,
     Late(Lateness),
     /// It is the one rank that these slow groups share.
     Slow {
@@ -119,6 +121,7 @@ impl Suspect {
             | NeverStarted { call }
             | NeverFinished { call }
             | NoDump { call, .. } => (Kind::Missing, Some(call), None),
+            Silent => (Kind::Missing, None, None),
             Late(late) => (Kind::Late, late.latest.as_ref().map(|(call, _)| call), Some(late.delay_us())),
             Slow { groups } => (Kind::Slow, None, groups.iter().map(|group| group.extra_us_per_step).sum()),
         };

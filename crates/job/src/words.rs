@@ -218,6 +218,9 @@ impl Display for Evidence {
                 "It left no usable dump, and its log ends before {call}, in which all other members, {}, wait.",
                 ranks(waiting)
             ),
+            Self::Silent => {
+                write!(out, "Its process has ended or is stopped, while others wait in their calls.")
+            }
             Self::Late(lateness) => lateness.fmt(out),
             Self::Slow { groups } => {
                 let groups = Vec::from_iter(groups.iter().map(SlowGroup::to_string));
@@ -374,7 +377,7 @@ pub(crate) fn operation(operation: Operation) -> String {
 }
 
 /// Such as `rank 3` or `ranks 0, 2-7`.
-pub(crate) fn ranks(ranks: &[u32]) -> String {
+pub fn ranks(ranks: &[u32]) -> String {
     let runs = ranks.chunk_by(|one, next| one + 1 == *next).map(|run| match run {
         [first, _, .., last] => format!("{first}-{last}"),
         _ => listed(&Vec::from_iter(run.iter().map(u32::to_string))),
@@ -382,7 +385,7 @@ pub(crate) fn ranks(ranks: &[u32]) -> String {
     format!("rank{} {}", if ranks.len() == 1 { "" } else { "s" }, listed(&Vec::from_iter(runs)))
 }
 
-pub(crate) fn time(us: f64) -> String {
+pub fn time(us: f64) -> String {
     match us {
         ..999.5 => format!("{us:.0} µs"),
         ..10e6 => format!("{:.1} ms", us / 1e3),
@@ -403,6 +406,7 @@ fn noun(source: Source) -> &'static str {
         Source::Kineto => "Kineto trace",
         Source::FlightRecorder => "Flight Recorder dump",
         Source::NcclLog => "NCCL log",
+        Source::Watch => "watch record",
         Source::Inspector => "Inspector log",
     }
 }

@@ -11,7 +11,7 @@ use collbench_core::{Error, Result};
 use rayon::prelude::*;
 use serde::Serialize;
 
-use crate::{Record, flight_recorder, inspector, kineto, nccl_log, ranks, repeats, unpack};
+use crate::{Record, flight_recorder, inspector, kineto, nccl_log, ranks, repeats, unpack, watch};
 
 /// A format is recognised by this much of a file's start.
 const HEAD_BYTES: u64 = 16 << 10;
@@ -63,12 +63,19 @@ pub fn read(paths: &[PathBuf]) -> Result<Records> {
             ),
         });
     }
-    let mut records = repeats::drop_repeats(records, &mut problems)?;
-    ranks::link(&mut records);
-    let of_other_runs = records.iter().filter(|record| record.is_of_other_run);
-    let paths = BTreeSet::from_iter(of_other_runs.map(|record| &record.path));
-    problems.extend(paths.into_iter().map(|path| Problem::new(path, OTHER_RUN)));
-    Ok(Records { records, problems })
+    Records::of(records, problems)
+}
+
+impl Records {
+    /// Leaves out repeats, and finds each record's place in the job. It fails if they are of several jobs.
+    pub fn of(records: Vec<Record>, mut problems: Vec<Problem>) -> Result<Self> {
+        let mut records = repeats::drop_repeats(records, &mut problems)?;
+        ranks::link(&mut records);
+        let of_other_runs = records.iter().filter(|record| record.is_of_other_run);
+        let paths = BTreeSet::from_iter(of_other_runs.map(|record| &record.path));
+        problems.extend(paths.into_iter().map(|path| Problem::new(path, OTHER_RUN)));
+        Ok(Self { records, problems })
+    }
 }
 
 const OTHER_RUN: &str = "it has lines of another run than the longest, whose calls are not counted";
@@ -76,7 +83,9 @@ const NO_RECORD: &str = "it holds no Kineto trace, Flight Recorder dump, NCCL lo
 
 /// The records in a file that starts with `head`. `input` gives all of it, unpacked. A file of another kind has none.
 fn parse(path: &Path, head: &[u8], input: &mut dyn BufRead) -> io::Result<Vec<Record>> {
-    if kineto::recognises(head) {
+    if watch::recognises(head) {
+        watch::read(path, input).map(|record| vec![record])
+    } else if kineto::recognises(head) {
         kineto::read(path, input).map(|record| vec![record])
     } else if flight_recorder::recognises(head) {
         flight_recorder::read(path, input).map(|record| vec![record])
@@ -143,10 +152,13 @@ fn problem_of(file: &FoundFile, outcome: &io::Result<Vec<Record>>) -> Option<Str
         Err(error) => return Some(error.to_string()),
     };
     let bad_events: u64 = records.iter().map(|record| record.bad_events).sum();
+    let lost_calls = records.first().map_or(0, |record| record.lost_calls);
     if records.iter().any(|record| record.is_cut_off) {
         Some("it is cut off, so only its start was read".into())
     } else if bad_events > 0 {
         Some(format!("{} in it could not be read", counted(bad_events, "event")))
+    } else if lost_calls > 0 {
+        Some(format!("it lacks {} that the watcher lost", counted(lost_calls, "call")))
     } else {
         (records.is_empty() && file.is_named).then(|| NO_RECORD.into())
     }

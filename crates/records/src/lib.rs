@@ -18,6 +18,7 @@ mod stale;
 #[cfg(test)]
 mod tests;
 mod unpack;
+pub mod watch;
 
 pub use files::{Problem, Records, read};
 pub use model::*;

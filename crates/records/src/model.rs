@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use collbench_core::collective::{Collective, DataType};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Setup;
 
@@ -15,6 +15,7 @@ pub enum Source {
     Kineto,
     FlightRecorder,
     NcclLog,
+    Watch,
     Inspector,
 }
 
@@ -48,6 +49,8 @@ pub struct Record {
     pub host_waits: Vec<Span>,
     /// Events that were not valid, and are left out.
     pub bad_events: u64,
+    /// Calls that `watch` did not hear of.
+    pub lost_calls: u64,
     /// What a log says besides its calls.
     pub setup: Option<Arc<Setup>>,
     /// Whether the file ends early, so that later calls may be lacking.
@@ -62,7 +65,8 @@ pub struct Record {
 }
 
 /// What a dump's times say of its rank at the moment of writing.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum Liveness {
     Unknown,
     /// It had issued or finished a call no longer ago than is usual for it.
@@ -71,6 +75,8 @@ pub enum Liveness {
     OftenWaits,
     /// A call had timed out, or had waited far longer than any before.
     Stalled,
+    /// Its process had ended or stopped long before, so its last calls may be lacking. Only `watch` tells this.
+    Silent,
 }
 
 /// A communicator, or one of PyTorch's process groups.
@@ -92,7 +98,7 @@ pub struct Group {
 
 /// The last sequence numbers that one rank issued and completed in a group. They count calls that a dump has
 /// forgotten too. After a send or a receive they hold that one's number.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub issued: u64,
     pub completed: u64,
@@ -134,7 +140,8 @@ pub enum Operation {
 }
 
 /// How far a call had come when the record was written.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum State {
     /// The record does not say.
     #[default]
@@ -196,6 +203,7 @@ impl Record {
             compute_us: None,
             host_waits: Vec::new(),
             bad_events: 0,
+            lost_calls: 0,
             setup: None,
             is_cut_off: false,
             has_first_call: false,

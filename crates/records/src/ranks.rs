@@ -8,7 +8,7 @@ use crate::{Group, Operation, Record, Source, runs};
 /// Gives the records of both their ranks, their groups' members, and their peers' ranks in the job.
 pub fn link(records: &mut [Record]) {
     let known_world = records.iter().find_map(|record| record.world);
-    for source in [Source::NcclLog, Source::Inspector] {
+    for source in [Source::NcclLog, Source::Watch, Source::Inspector] {
         let mut own = Vec::from_iter(records.iter_mut().filter(|record| record.source == source));
         runs::separate(&mut own, known_world);
         let run = |record: &Record| record.is_of_other_run.then_some(record.linked_set);

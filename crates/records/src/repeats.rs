@@ -13,7 +13,8 @@ use crate::{Operation, Problem, Record, Source, State, stale};
 /// The latest is kept.
 pub fn drop_repeats(records: Vec<Record>, problems: &mut Vec<Problem>) -> Result<Vec<Record>> {
     let is_pytorch = |record: &Record| matches!(record.source, Source::Kineto | Source::FlightRecorder);
-    let mut sized = records.iter().filter(|record| is_pytorch(record) && record.world.is_some());
+    // No other reader fills it in.
+    let mut sized = records.iter().filter(|record| record.world.is_some());
     if let Some(first) = sized.next()
         && let Some(other) = sized.find(|other| other.world != first.world)
     {

@@ -1,6 +1,6 @@
 //! The row that measuring a cell gives.
 
-use collbench_core::collective::{AlgorithmId, Protocol, Transport};
+use collbench_core::collective::{Algorithm, AlgorithmId, Protocol, Transport};
 use collbench_core::named_enum;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +44,31 @@ pub struct Used {
     pub tuner: Option<String>,
     /// The swept variables that NCCL had not read when the cell ran.
     pub unread: Vec<String>,
+}
+
+impl Used {
+    /// From what NCCL tells a profiler plugin about a collective.
+    pub fn of_nccl(algorithm: &str, protocol: &str, channels: u8, warps: u8) -> Self {
+        use Algorithm::{CollNetChain, CollNetDirect, Nvls};
+        let known = AlgorithmId::from(algorithm).built_in().filter(|known| known.is_in_nccl());
+        // NCCL gives no channels for what runs on SHARP. Otherwise, a record without them is a symmetric kernel's, in
+        // which some releases fill in nothing.
+        if channels == 0 && !matches!(known, Some(CollNetDirect | CollNetChain | Nvls)) {
+            return Self::default();
+        }
+        let ran = match known {
+            Some(known) => known.into(),
+            None if protocol.is_empty() => AlgorithmId::Other(format!("symmetric:{algorithm}")),
+            None => algorithm.into(),
+        };
+        Self {
+            algorithm: (!algorithm.is_empty()).then_some(ran),
+            protocol: protocol.parse().ok(),
+            channels: Some(channels.into()).filter(|&channels| channels > 0),
+            threads: (warps > 0).then(|| 32 * u32::from(warps)),
+            ..Self::default()
+        }
+    }
 }
 
 named_enum! {

@@ -31,12 +31,17 @@ pub struct HostInfo {
     host_id: String,
 }
 
+/// The name that the kernel has for this host.
+pub fn host_name() -> String {
+    std::fs::read_to_string("/proc/sys/kernel/hostname").map_or("unknown".into(), |text| text.trim().into())
+}
+
 impl HostInfo {
     pub fn find(settings: &Settings) -> Self {
         let text = |path| std::fs::read_to_string(path).ok().map(|text| text.trim().to_string());
         let link = |path| std::fs::read_link(path).unwrap_or_default().to_string_lossy().into_owned();
         Self {
-            host: text("/proc/sys/kernel/hostname").unwrap_or("unknown".into()),
+            host: host_name(),
             boot: text("/proc/sys/kernel/random/boot_id").unwrap_or_default(),
             network: link("/proc/self/ns/net"),
             time: link("/proc/self/ns/time"),

@@ -42,7 +42,7 @@ pub use facts::{Facts, contrast};
 use group::{Deliveries, Group};
 pub use interface::Interface;
 use member::HostInfo;
-pub use member::{Member, numbered};
+pub use member::{Member, host_name, numbered};
 use message::{ControlMessage, Delivery, Ending, GroupId, Up, decode, encode};
 pub use names::list;
 use process_map::ProcessMap;

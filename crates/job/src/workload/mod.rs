@@ -57,7 +57,7 @@ pub fn workload(name: &str, all: &Records) -> Result<Workload> {
 }
 
 fn is_from_nccl(source: Source) -> bool {
-    matches!(source, Source::NcclLog | Source::Inspector)
+    matches!(source, Source::NcclLog | Source::Watch | Source::Inspector)
 }
 
 fn nccl_nodes(jobs: &[Job]) -> NcclNodes {

@@ -5,20 +5,13 @@ use std::sync::Mutex;
 
 use collbench_core::event::Direction;
 use collbench_core::threads::lock;
+use collbench_profiler::{Id, StepTimes};
 use collbench_run::Used;
 
 /// Proxy steps beyond this many are counted and not kept.
 const MAX_EVENTS: usize = 1 << 21;
 
-/// Names an event. Numbers are never reused, so a late report about a collected event finds nothing.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Id(pub usize);
-
-impl Id {
-    /// For an event that needs a handle and is not recorded.
-    pub const UNUSED: Self = Self(usize::MAX);
-}
-
+/// Ids are never reused, so a late report about a collected event finds nothing.
 pub struct EventLog {
     events: BTreeMap<Id, Event>,
     last_id: usize,
@@ -45,11 +38,10 @@ pub enum EventKind {
         end_ns: Option<u64>,
     },
     Link(ProxyLink),
-    /// When each phase began, and when the last ended.
     Step {
         link: ProxyLink,
-        times_ns: [Option<u64>; 4],
-        bytes: u64,
+        times: StepTimes,
+        end_ns: Option<u64>,
     },
 }
 
@@ -106,10 +98,8 @@ impl EventLog {
             self.dropped += 1;
             return None;
         }
-        Some(self.start(
-            link.rank,
-            EventKind::Step { link, times_ns: [Some(start_ns), None, None, None], bytes: 0 },
-        ))
+        let times = StepTimes::new(link.direction == Direction::Send, start_ns);
+        Some(self.start(link.rank, EventKind::Step { link, times, end_ns: None }))
     }
 
     fn start(&mut self, rank: u32, kind: EventKind) -> Id {
@@ -118,16 +108,9 @@ impl EventLog {
         Id(self.last_id)
     }
 
-    /// NCCL repeats a state each time that it tries again, and the first time counts.
-    pub fn enter_phase(&mut self, step: Id, phase: usize, at_ns: u64, size: u64) {
-        if let Some(Event { kind: EventKind::Step { link, times_ns, bytes }, .. }) =
-            self.events.get_mut(&step)
-        {
-            times_ns[phase].get_or_insert(at_ns);
-            // In the other phases, the size is that of whichever step moved last.
-            if phase == if link.direction == Direction::Send { 2 } else { 1 } {
-                *bytes = size;
-            }
+    pub fn enter_phase(&mut self, step: Id, phase: usize, at_ns: u64, bytes: u64) {
+        if let Some(Event { kind: EventKind::Step { times, .. }, .. }) = self.events.get_mut(&step) {
+            times.enter_phase(phase, at_ns, bytes);
         }
     }
 
@@ -140,8 +123,8 @@ impl EventLog {
     pub fn stop(&mut self, id: Id, at_ns: u64) {
         if let Some(event) = self.events.get_mut(&id) {
             event.is_open = false;
-            if let EventKind::Step { times_ns, .. } = &mut event.kind {
-                times_ns[3] = Some(at_ns);
+            if let EventKind::Step { end_ns, .. } = &mut event.kind {
+                *end_ns = Some(at_ns);
             }
         }
     }

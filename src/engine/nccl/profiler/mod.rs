@@ -1,6 +1,5 @@
 //! What NCCL's profiler interface reports, as the `_used` columns and as steps.
 
-mod abi;
 mod log;
 mod plugin;
 
@@ -8,6 +7,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use collbench_core::event::{KernelStep, Message, Operands, ProxyStep, Trace};
+use collbench_profiler::abi;
 use collbench_run::Used;
 
 use self::log::{Event, EventKind, ProxyLink, with_log};
@@ -169,23 +169,16 @@ impl Observation {
     fn proxy_steps(&self) -> Vec<ProxyStep> {
         let mut by_link: BTreeMap<ProxyLink, Vec<ProxyStep>> = BTreeMap::new();
         for event in &self.events {
-            let EventKind::Step { link, times_ns: [Some(start), second, third, Some(end)], bytes } =
-                event.kind
-            else {
-                continue;
-            };
-            // A phase that was never entered took no time.
-            let third = third.unwrap_or(end);
-            let times_ns = [start, second.unwrap_or(third), third, end];
+            let EventKind::Step { link, ref times, end_ns: Some(end_ns) } = event.kind else { continue };
             let steps = by_link.entry(link).or_default();
             steps.push(ProxyStep {
                 rank: link.rank,
                 channel: link.channel,
                 direction: link.direction,
                 message: Message { peer: link.peer, number: steps.len() as u32 },
-                bytes,
-                start_ns: start,
-                phase_ns: [0, 1, 2].map(|phase| times_ns[phase + 1].saturating_sub(times_ns[phase])),
+                bytes: times.bytes,
+                start_ns: times.start_ns(),
+                phase_ns: times.phase_ns(end_ns),
             });
         }
         by_link.into_values().flatten().collect()

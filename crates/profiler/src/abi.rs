@@ -4,6 +4,8 @@
 
 use std::ffi::{c_char, c_int, c_void};
 
+pub const SUCCESS: c_int = 0;
+
 /// Event types, which are also the bits of the activation mask.
 pub const GROUP: u8 = 1;
 pub const COLLECTIVE: u8 = 2;
@@ -29,6 +31,7 @@ pub struct Descriptor<Body> {
 #[repr(C)]
 pub union Body4 {
     pub collective: Collective4,
+    pub point_to_point: PointToPoint,
     pub proxy_operation: ProxyOperation,
     pub kernel_channel: KernelChannel,
 }
@@ -37,12 +40,12 @@ pub union Body4 {
 #[repr(C)]
 pub struct Collective4 {
     sequence: u64,
-    function: *const c_char,
+    pub function: *const c_char,
     pub input: *const c_void,
     output: *mut c_void,
-    count: usize,
+    pub count: usize,
     root: c_int,
-    dtype: *const c_char,
+    pub dtype: *const c_char,
     pub choice: Choice<*const c_char>,
 }
 
@@ -91,10 +94,21 @@ pub struct Choice<Name> {
     pub protocol: Name,
 }
 
+/// A channel count follows, which releases after 2.27 leave unset in this version.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct PointToPoint {
+    pub function: *const c_char,
+    buffer: *mut c_void,
+    pub dtype: *const c_char,
+    pub count: usize,
+    pub peer: c_int,
+}
+
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub struct ProxyOperation {
-    process: libc::pid_t,
+    pub process: c_int,
     pub channel: u8,
     pub peer: c_int,
     steps: c_int,
