@@ -158,6 +158,28 @@ fn a_healthy_job_is_counted_exactly_and_its_records_are_a_workload() {
 }
 
 #[test]
+fn the_calls_of_one_launch_share_its_time() {
+    let site = Site::new();
+    let watch = site.watch("", "2 0 1 batch=3 until=go");
+    let metrics = watch.metrics_with(&ended(0, 3));
+    assert_eq!(value(&metrics, "calls_total", &[]), 3.0);
+    assert_eq!(value(&metrics, "gpu_seconds_total", &[]), 120e-6);
+    site.make("go");
+    watch.end();
+}
+
+#[test]
+fn a_rank_without_a_communicator_of_the_whole_job_has_its_launchers_number() {
+    for (rank, world) in [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")] {
+        let site = Site::new();
+        let mut command = site.collbench("watch --out out --");
+        command.arg(&*JOB).args(["2", "1", "1", "steps=1"]).envs([(rank, "5"), (world, "8")]);
+        assert!(command.status().unwrap().success() && site.path("out/rank-5.jsonl").is_file());
+        assert_eq!(site.judge().1["ranks"], 8);
+    }
+}
+
+#[test]
 fn a_late_rank_is_named_while_the_job_runs() {
     let site = Site::new();
     let watch = site.watch("--out out", "4 0 4 steps=1 late=2 steps=40 until=go");
@@ -364,6 +386,19 @@ fn calls_are_held_against_a_sweep_and_its_rules() {
         "{said}"
     );
     assert!(said.contains(&format!("{:.2}  followed", 100.0 / at_3_mib_us)), "{said}");
+}
+
+#[test]
+#[ignore = "needs VictoriaMetrics"]
+fn real_victoria_metrics_hears_of_a_hang_over_otlp_alone() {
+    let (site, server) = (Site::new(), Prometheus::receiving_otlp());
+    let flags = format!("--hang-after 1s --otlp http://{}/opentelemetry/v1/metrics", server.address);
+    let watch = site.watch(&flags, "4 0 4 steps=10 skip=2 until=go");
+    assert_eq!(server.value(r#"collbench_job_suspect{run="j",rank="2",kind="missing"}"#), 1.0);
+    assert_eq!(server.value(r#"collbench_job_calls_total{collective="alltoall"}"#), 10.0);
+    assert_eq!(server.value(r#"collbench_job_stalled_call{rank="3"}"#), 21.0);
+    site.make("go");
+    assert!(!watch.end().1.contains("warning"));
 }
 
 #[test]

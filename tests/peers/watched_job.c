@@ -6,6 +6,7 @@
 // steps=N    N steps: all-reduce on all ranks (100 us), all-gather in pairs (50 us), all-to-all (30 us)
 // late=R     from now on, the others wait 20 ms for rank R in each all-reduce
 // burst=N    N all-reduces as fast as can be
+// batch=N    N all-reduces in one launch (120 us)
 // sizes=N    a broadcast of each of N powers of two, and N further communicators
 // skip=R     the others begin an all-reduce, and do not end it
 // swap=R     the same, but R begins an all-gather
@@ -90,12 +91,26 @@ static void end(uint64_t us) {
 }
 
 // Its own stop comes before its kernels.
-static void *collective(void *comm, const char *function, const char *dtype, size_t count) {
-  void *group = start(comm, (Event){GROUP});
+static void *issue(void *comm, void *group, const char *function, const char *dtype, size_t count) {
   void *call = start(comm, (Event){COLL, group, .coll = {0, function, 0, 0, count, 0, dtype, CHANNELS, 16, "RING", "SIMPLE"}});
-  stop(call), stop(group);
-  begin(comm, call);
+  return stop(call), call;
+}
+
+static void *collective(void *comm, const char *function, const char *dtype, size_t count) {
+  void *group = start(comm, (Event){GROUP}), *call = issue(comm, group, function, dtype, count);
+  stop(group), begin(comm, call);
   return call;
+}
+
+// Each call gets the whole launch's times, and the plugin hears of their ends in different rounds.
+static void batch(int count) {
+  void *group = start(all, (Event){GROUP}), *calls[count];
+  for (int at = 0; at < count; at++) calls[at] = issue(all, group, "AllReduce", "ncclFloat32", 1024);
+  stop(group);
+  void *begun[count][CHANNELS];
+  for (int at = 0; at < count; at++) begin(all, calls[at]), memcpy(begun[at], kernels, sizeof kernels);
+  gpu_ns += 120000;
+  for (int at = 0; at < count; at++) memcpy(kernels, begun[at], sizeof kernels), end(0), usleep(60000);
 }
 
 static void *all_reduce(void) { return collective(all, "AllReduce", "ncclBfloat16", 3 << 19); }
@@ -130,6 +145,7 @@ static void act(const char *action, int is_first) {
   if (IS("steps")) for (int at = 0; at < number; at++) step();
   else if (IS("late")) late = number;
   else if (IS("burst")) for (int at = 0; at < number; at++) all_reduce(), end(100);
+  else if (IS("batch")) batch(number);
   else if (IS("sizes")) for (int at = 0; at < number; at++) {
     collective(all, "Broadcast", "ncclInt8", (size_t)1 << at), end(10);
     collective(join(0x1000 + at, ranks, rank), "AllReduce", "ncclFloat32", 1), end(10);

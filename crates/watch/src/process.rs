@@ -114,7 +114,7 @@ impl Process {
     /// Its number and the job's size. NCCL knows neither, so they are those of its largest communicator, unless the
     /// launcher speaks of a larger job.
     pub fn place(&self, rank: &Rank) -> (u32, u32) {
-        let launched = self.about.rank.zip(self.about.world).filter(|_| self.ranks.len() == 1);
+        let launched = self.about.place.map(Into::into).filter(|_| self.ranks.len() == 1);
         launched.filter(|&(number, world)| number < world && world > rank.place.1).unwrap_or(rank.place)
     }
 

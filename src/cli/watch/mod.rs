@@ -105,11 +105,11 @@ fn options(flags: &WatchFlags, benchmark: Option<Benchmark>) -> Options {
     let name = flags.name.clone().or_else(|| first_of(&JOB_IDS)).unwrap_or_else(|| host.clone());
     let task = first_of(&LOCAL_IDS).and_then(|number| number.parse().ok()).unwrap_or(0);
     let listen = flags.listen.as_deref().map(|address| with_port_moved(address, task));
-    let start = |listen| Publisher::start(listen, flags.otlp.as_deref(), &name, &format!("{host}/{task}"));
-    // A port that is taken is no reason to send nothing either.
-    let publisher = start(listen.as_deref()).or_else(|error| {
+    let start = |listen, otlp| Publisher::start(listen, otlp, &name, &format!("{host}/{task}"));
+    // A destination that fails is no reason to give up the other.
+    let publisher = start(listen.as_deref(), flags.otlp.as_deref()).or_else(|error| {
         warn(format!("{error}"));
-        start(None)
+        start(listen.as_deref(), None).or_else(|_| start(None, flags.otlp.as_deref()))
     });
     let (out, hang_after) = (flags.out.clone(), flags.hang_after);
     Options { publisher: publisher.ok(), name, host, out, benchmark, hang_after, tell: notices::tell }

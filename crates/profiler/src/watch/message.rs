@@ -19,9 +19,8 @@ pub enum Message<'a> {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Process {
     pub pid: u32,
-    /// As its launcher's variables give them.
-    pub rank: Option<u32>,
-    pub world: Option<u32>,
+    /// Its rank and the job's size, as its launcher's variables give them.
+    pub place: Option<[u32; 2]>,
 }
 
 /// One rank's place in a communicator.
@@ -130,7 +129,7 @@ macro_rules! struct_fields {
     )+};
 }
 struct_fields! {
-    Process { pid, rank, world }
+    Process { pid, place }
     Member { number, hash, position, ranks, nodes, device, name }
     Call<'a> { number, member, sequence, progress, issued_ns, duration_ns, algorithm, protocol, channels, parts }
     Part<'a> { function, dtype, count, peer }
@@ -158,13 +157,13 @@ impl Fields<'_> for Progress {
     }
 }
 
-impl Fields<'_> for [u64; 3] {
+impl<'a, T: Fields<'a>, const N: usize> Fields<'a> for [T; N] {
     fn write(&self, out: &mut Formatter) -> fmt::Result {
         self.iter().try_for_each(|each| each.write(out))
     }
 
-    fn read(fields: &mut Split<char>) -> Option<Self> {
-        Some([u64::read(fields)?, u64::read(fields)?, u64::read(fields)?])
+    fn read(fields: &mut Split<'a, char>) -> Option<Self> {
+        (0..N).map(|_| T::read(fields)).collect::<Option<Vec<T>>>()?.try_into().ok()
     }
 }
 

@@ -217,13 +217,13 @@ impl Queue {
             news.push(Message::Joined(state.member.clone()));
         }
         let told = self.open_batches.iter().map(|(_, number)| number - 1).min().unwrap_or(self.last_call);
+        self.update(told, is_last);
         let mut last_ended = BTreeMap::new();
         self.entries.retain_mut(|entry| {
             let Some(state) = self.members.get(&entry.call.member) else { return false };
             if entry.call.number > told {
                 return true;
             }
-            entry.update(state.last_ended, is_last || state.has_left);
             if entry.told.replace(entry.call.progress) != Some(entry.call.progress) {
                 news.push(Message::Call(entry.call.clone()));
             }
@@ -240,6 +240,39 @@ impl Queue {
         let oldest = self.entries.front().map_or(told + 1, |entry| entry.call.number);
         news.push(Message::Heartbeat(Heartbeat { now_ns, told, oldest }));
         news
+    }
+
+    fn update(&mut self, told: usize, is_last: bool) {
+        let mut launches = BTreeMap::<_, Vec<_>>::new();
+        for entry in self.entries.iter_mut().take_while(|entry| entry.call.number <= told) {
+            let Some(state) = self.members.get(&entry.call.member) else { continue };
+            entry.update(state.last_ended, is_last || state.has_left);
+            launches.entry((entry.call.member, entry.call.issued_ns)).or_default().push(entry);
+        }
+        launches.into_values().filter(|launch| launch.len() > 1).for_each(end_together);
+    }
+}
+
+/// The calls of one launch run at once, and NCCL gives each the whole time. So they end together, with durations that
+/// add up to the time that their kernels cover.
+fn end_together(mut launch: Vec<&mut Entry>) {
+    let is_running = launch.iter().any(|entry| entry.call.progress == Progress::Running);
+    launch.retain(|entry| entry.call.duration_ns.is_some());
+    launch.sort_by_key(|entry| entry.span_ns);
+    let (mut covered_ns, mut reached_ns, mut sum_ns) = (0, 0, 0);
+    for (start_ns, end_ns) in launch.iter().filter_map(|entry| entry.span_ns) {
+        covered_ns += u128::from(end_ns.saturating_sub(reached_ns.max(start_ns)));
+        sum_ns += u128::from(end_ns - start_ns);
+        reached_ns = reached_ns.max(end_ns);
+    }
+    for Entry { call, .. } in launch {
+        (call.progress, call.duration_ns) = match is_running {
+            true => (Progress::Running, None),
+            false => (
+                Progress::Ended,
+                call.duration_ns.map(|ns| (u128::from(ns) * covered_ns / sum_ns.max(1)) as u64),
+            ),
+        };
     }
 }
 

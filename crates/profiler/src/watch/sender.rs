@@ -15,6 +15,14 @@ use super::{Message, Process, queue};
 pub const FOLDER_VARIABLE: &str = "COLLBENCH_WATCH_FOLDER";
 pub const SOCKET_FILE: &str = "socket";
 
+/// The variables by which launchers give a process its rank and the job's size. The inner launchers come first.
+const PLACES: [(&str, &str); 4] = [
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+];
+
 const PERIOD: Duration = Duration::from_millis(50);
 /// The longest that a stalled watcher delays the end of a process.
 const LONGEST_FLUSH: Duration = Duration::from_millis(250);
@@ -44,7 +52,8 @@ pub(super) fn start() -> Option<()> {
     let connect = || {
         let folder = PathBuf::from(std::env::var_os(FOLDER_VARIABLE)?);
         let number = |name| std::env::var(name).ok()?.parse().ok();
-        let process = Process { pid: std::process::id(), rank: number("RANK"), world: number("WORLD_SIZE") };
+        let place = PLACES.iter().find_map(|(rank, world)| Some([number(rank)?, number(world)?]));
+        let process = Process { pid: std::process::id(), place };
         let (socket, pid, (flushes, requests)) = (folder.join(SOCKET_FILE), process.pid, channel());
         let thread = std::thread::Builder::new().name("collbench".into());
         thread.spawn(move || run(&socket, process, &requests)).ok()?;
