@@ -194,7 +194,7 @@ impl Collector {
     }
 
     /// A server answers the other protocol with errors that do not show the mistake.
-    fn protocol_hint(&self) -> &'static str {
+    pub(crate) fn protocol_hint(&self) -> &'static str {
         match (self.protocol, self.client.port()) {
             (Protocol::Http, Some(4317)) => ". Port 4317 usually needs OTEL_EXPORTER_OTLP_PROTOCOL=grpc",
             (Protocol::Grpc, Some(4318)) => {

@@ -178,6 +178,18 @@ fn variables_choose_the_endpoint_headers_and_compression() {
     assert!(configure(None, &[("_ENDPOINT", &url), ("TRACES_EXPORTER", "none")]).unwrap().is_none());
 }
 
+/// Nothing is sent.
+#[test]
+fn the_usual_port_of_the_other_protocol_gets_a_hint() {
+    for (port, protocol, hint) in
+        [(4317, "http/protobuf", Some("grpc")), (4318, "grpc", Some("http/protobuf")), (4317, "grpc", None)]
+    {
+        let url = format!("http://127.0.0.1:{port}");
+        let collector = configure(Some(&url), &[("_PROTOCOL", protocol)]).unwrap().unwrap();
+        assert_eq!(collector.protocol_hint().split_once("PROTOCOL=").map(|(_, value)| value), hint);
+    }
+}
+
 #[test]
 fn a_bad_variable_is_named() {
     for bad in [
