@@ -154,8 +154,8 @@ fn every_later_run_has_a_comparison_or_the_reason_for_none() {
     assert!(!page_of(dir.path(), "old.log").contains(r#"class="differences""#));
 }
 
-#[test]
-fn the_advised_variables_are_shown_first_and_a_searchs_others_are_hidden() {
+/// A folder with the same swept variables in `env.csv`, and as the rows of a search in `run`.
+fn variables() -> TempDir {
     let mut table =
         "engine,nccl_version,env,collective,ranks,bytes,time_us,time_low_us,time_high_us\n".to_owned();
     for (env, us) in [("NCCL_BUFFSIZE=1048576", 300), ("", 200), ("NCCL_SOCKET_NTHREADS=2", 100)] {
@@ -165,14 +165,6 @@ fn the_advised_variables_are_shown_first_and_a_searchs_others_are_hidden() {
     }
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("env.csv"), table).unwrap();
-    let page = page_of(dir.path(), "env.csv");
-    assert_eq!(paste(&page, dir.path(), "echo $NCCL_SOCKET_NTHREADS"), "2\n");
-    let data = data(&page);
-    assert_eq!(
-        data["sources"],
-        json!(["NCCL_BUFFSIZE=1048576", "no swept variable", "NCCL_SOCKET_NTHREADS=2"])
-    );
-    assert_eq!((&data["advised_source"], &data["screened_sources"]), (&json!(2), &json!([])));
 
     let search =
         "sweep --backend cpu --ranks 2 --tune --collectives allreduce --sizes 4K --cell-time 1ms --out run";
@@ -184,7 +176,46 @@ fn the_advised_variables_are_shown_first_and_a_searchs_others_are_hidden() {
         _ => format!("{},{row}\n", at - 1),
     });
     fs::write(dir.path().join("run/results.csv"), String::from_iter(rows)).unwrap();
+    dir
+}
+
+#[test]
+fn the_advised_variables_are_shown_first_and_a_searchs_others_are_hidden() {
+    let dir = variables();
+    let page = page_of(dir.path(), "env.csv");
+    assert_eq!(paste(&page, dir.path(), "echo $NCCL_SOCKET_NTHREADS"), "2\n");
+    assert!(page.contains("<span>Gain from the variables</span><b>2.00×</b>"));
+    let data = data(&page);
+    assert_eq!(
+        data["sources"],
+        json!(["NCCL_BUFFSIZE=1048576", "no swept variable", "NCCL_SOCKET_NTHREADS=2"])
+    );
+    assert_eq!((&data["advised_source"], &data["screened_sources"]), (&json!(2), &json!([])));
+
     assert_eq!(self::data(&page_of(dir.path(), "run"))["screened_sources"], json!([0]));
+}
+
+#[test]
+#[ignore = "needs Chromium and playwright-core"]
+fn real_browser_folds_the_variables_that_a_search_did_not_advise() {
+    let dir = variables();
+    page_of(dir.path(), "run");
+    let seen = work("screened", &dir.path().join("report.html"));
+    assert_eq!(seen["folded"], json!(["no swept variable", "NCCL_SOCKET_NTHREADS=2"]));
+    assert_eq!(seen["opened"][2], "NCCL_BUFFSIZE=1048576");
+    assert_eq!(["legend", "full_legend"].map(|key| seen[key].as_array().unwrap().len()), [2, 3]);
+    // Each has only its defaults.
+    let choices = seen["choices"].as_str().unwrap();
+    assert!(choices.starts_with("The time at each size") && !choices.contains("Gain"), "{choices}");
+}
+
+#[test]
+fn pairs_that_cannot_be_compared_get_no_empty_matrix() {
+    let table = "collective,ranks,nodes,split,group,bytes,time_us,hosts\n\
+                 allreduce,16,2,pairs,0,1048576,100,a b\nallgather,16,2,pairs,1,1048576,100,c d\n";
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("pairs.csv"), table).unwrap();
+    assert_eq!(data(&page_of(dir.path(), "pairs.csv"))["matrices"], json!([]));
 }
 
 #[test]

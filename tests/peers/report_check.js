@@ -166,7 +166,17 @@ async function fit(page, screenshots) {
   return seen;
 }
 
-const TASKS = { overview, hide, link, save, timeline, fit };
+async function screened(page) {
+  const chips = () => page.locator("#filter-source button:visible").allTextContents();
+  const seen = { folded: await chips(), legend: (await view(page)).legend, choices: await page.locator("#choices").innerText() };
+  await page.getByText("Not advised").click();
+  await page.locator("#filter-source details button").click();
+  await page.reload();
+  await page.waitForSelector("html.is-drawn");
+  return { ...seen, opened: await chips(), full_legend: (await view(page)).legend };
+}
+
+const TASKS = { screened, overview, hide, link, save, timeline, fit };
 
 async function check(browser, task, file, screenshots) {
   const page = await (await browser.newContext({ offline: true, viewport: { width: 1320, height: 900 } })).newPage();

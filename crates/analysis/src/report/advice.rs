@@ -88,10 +88,15 @@ fn stored_files(advice: &Recommendation, runs: &[Run]) -> Option<PathBuf> {
 
 /// Those that are known and apply, each with its caption.
 pub fn gains(advice: &Recommendation) -> Vec<(&'static str, Gain)> {
+    let applied = if advice.env.is_baseline() { "Gain when applied" } else { "Further gain when applied" };
     let gains = [
+        (
+            "Gain from the variables",
+            advice.env_gain.as_ref().map(|gain| gain.mean).filter(|_| !advice.env.is_baseline()),
+        ),
         ("Gain, limits alone", advice.gain.limits.filter(|_| advice.has_limits())),
         ("Gain with the rules", advice.gain.rules.filter(|_| advice.has_rules())),
-        ("Gain when applied", advice.confirmation.as_ref().and_then(|confirmation| confirmation.gain)),
+        (applied, advice.confirmation.as_ref().and_then(|confirmation| confirmation.gain)),
     ];
     gains.into_iter().filter_map(|(caption, gain)| Some((caption, gain?))).collect()
 }

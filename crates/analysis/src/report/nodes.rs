@@ -47,6 +47,10 @@ pub fn matrices(checkups: &[Checkup], names: &[String]) -> Vec<PairMatrix> {
             let alone =
                 checkup.tables.iter().filter(|it| (it.engine, it.split) == (pairs.engine, Split::Node));
             let (nodes, squares) = squares(alone.chain([pairs]), sets, slow_from);
+            // Groups of unlike machines have no median to be drawn against.
+            if squares.iter().all(|Square(_, _, _, share, _, fault, _)| share.is_none() && fault.is_none()) {
+                continue;
+            }
             let run = if names.len() > 1 { format!("{name}: ") } else { String::new() };
             let name = format!("{run}{}, {}", pairs.engine, pairs.split);
             matrices.push(PairMatrix { name, bad: nodes.iter().map(is_bad).collect(), nodes, squares });

@@ -21,9 +21,11 @@ function drawChoices(all) {
   const best = new Map(fastestBySize(all).map((point) => [point.bytes, point]));
   const lossOf = (point) => point.time / best.get(point.bytes).time - 1;
   byId("choices-caveat").hidden = shown.length === all.length;
-  byId("map").parentElement.hidden = best.size === all.length;
-  if (best.size < all.length) drawMap(shown, lossOf);
-  drawBest(shown, all, lossOf);
+  const hasChoice = best.size < all.length;
+  byId("choices-title").textContent = hasChoice ? "The best choice at each size" : "The time at each size";
+  byId("map").parentElement.hidden = byId("choices-hint").hidden = !hasChoice;
+  if (hasChoice) drawMap(shown, lossOf);
+  drawBest(shown, all, lossOf, hasChoice);
 }
 
 function drawMap(shown, lossOf) {
@@ -75,9 +77,9 @@ function ties([best, ...others]) {
   return tied.size;
 }
 
-function drawBest(shown, all, lossOf) {
+function drawBest(shown, all, lossOf, hasChoice) {
   const [isNarrowed, hasProduct] = [shown.length < all.length, all[0].alone !== null];
-  const defaults = new Map(all.filter((point) => point.isDefault).map((point) => [point.bytes, point]));
+  const defaults = new Map(all.filter((point) => hasChoice && point.isDefault).map((point) => [point.bytes, point]));
   const own = (best) => defaults.get(best.bytes);
   const gain = (best) => {
     // Two times of one thing differ only by noise.
@@ -88,12 +90,12 @@ function drawBest(shown, all, lossOf) {
   // A heading, whether it is one of numbers, and a field from the candidates of a size.
   const columns = [
     ["Size", true, ([best]) => sizeText(best.bytes)],
-    [isNarrowed ? "Fastest shown" : "Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
+    [!hasChoice ? "Setting" : isNarrowed ? "Fastest shown" : "Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
     ["Against the best", true, ([best]) => (isNarrowed ? lossText(lossOf(best)) : "")],
     [hasProduct ? "Time for both (µs)" : "Time (µs)", true, ([best]) => figure(best.time)],
     ["Interval", true, ([best]) => intervalText(best)],
     ["Bus GB/s", true, ([best]) => (hasProduct ? "" : figure(best.busbw))],
-    ["Ties", true, ties],
+    ["Ties", true, hasChoice ? ties : () => ""],
     ["The defaults ran", false, ([best]) => (own(best) ? ranText(own(best)) : "")],
     ["Their time", true, ([best]) => (own(best) ? figure(own(best).time) : "")],
     ["Gain", true, ([best]) => (own(best) ? gain(best) : "")],

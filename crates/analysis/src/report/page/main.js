@@ -70,7 +70,12 @@ function chips(axis, values) {
     return element("button", { type: "button", title: `${text}\nShift-click to show only this`, onclick }, text);
   });
   mark();
-  return element("div", { id: `filter-${axis}` }, element("span", {}, FILTERS[axis]), ...buttons);
+  // A search screens dozens of variables, which would crowd out the other filters.
+  const screened = buttons.filter((_, index) => axis === "source" && data.screened_sources.includes(Number(values[index])));
+  const open = screened.some((button) => button.ariaPressed === "true");
+  const fold = element("details", { open }, element("summary", {}, `Not advised (${screened.length})`), element("div", {}, ...screened));
+  const others = buttons.filter((button) => !screened.includes(button));
+  return element("div", { id: `filter-${axis}` }, element("span", {}, FILTERS[axis]), ...others, ...(screened.length > 0 ? [fold] : []));
 }
 
 function showFilters() {
@@ -112,6 +117,7 @@ async function start() {
   onbeforeprint = () => {
     wasDark = root.dataset.theme === "dark";
     root.classList.add("is-printing");
+    for (const fold of document.querySelectorAll("section details")) fold.open = true;
     setDark(false);
   };
   onafterprint = () => {
