@@ -260,6 +260,17 @@ fn real_browser_keeps_the_true_best_when_it_is_hidden() {
 
 #[test]
 #[ignore = "needs Chromium and playwright-core"]
+fn real_browser_shows_no_gain_that_is_within_the_intervals() {
+    let dir = grid();
+    let file = dir.path().join("grid.csv");
+    fs::write(&file, fs::read_to_string(&file).unwrap().replace("1024,400,399", "1024,400,90")).unwrap();
+    page_of(dir.path(), "grid.csv");
+    let best = browse(&dir.path().join("report.html"))["first"]["best"].take();
+    assert_eq!([0, 1].map(|size| best[size].as_array().unwrap().last().unwrap()), ["1.00×", "4.00×"]);
+}
+
+#[test]
+#[ignore = "needs Chromium and playwright-core"]
 fn real_browser_judges_an_overlap_run_by_the_time_for_both() {
     let dir = tempfile::tempdir().unwrap();
     let run = Path::new(env!("CARGO_MANIFEST_DIR")).join("results/reference/h200-overlap/results.csv");

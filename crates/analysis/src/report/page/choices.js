@@ -84,13 +84,15 @@ function drawBest(shown, all, lossOf, hasChoice) {
   const gain = (best) => {
     // Two times of one thing differ only by noise.
     if (own(best) === best || (ranText(best) && choiceOf(own(best)) === choiceOf(best))) return "same choice";
-    const className = own(best).time > 1.05 * best.time && own(best).low > best.high ? "gain" : "";
-    return element("span", { className }, `${(own(best).time / best.time).toFixed(2)}×`);
+    // As in a sweep's own table, there is none if the run cannot tell the two apart.
+    const isTied = best.low !== null && own(best).low !== null && own(best).low <= best.high && best.low <= own(best).high;
+    const ratio = isTied ? 1 : own(best).time / best.time;
+    return element("span", { className: ratio > 1.05 && best.low !== null ? "gain" : "" }, `${ratio.toFixed(2)}×`);
   };
   // A heading, whether it is one of numbers, and a field from the candidates of a size.
   const columns = [
     ["Size", true, ([best]) => sizeText(best.bytes)],
-    [!hasChoice ? "Setting" : isNarrowed ? "Fastest shown" : "Fastest", false, ([best]) => ranText(best) || `asked for ${askedText(best)}`],
+    [!hasChoice ? "Setting" : isNarrowed ? "Fastest shown" : "Fastest", false, ([best]) => ranText(best) || `${best.isDefault ? "" : "asked for "}${askedText(best)}`],
     ["Against the best", true, ([best]) => (isNarrowed ? lossText(lossOf(best)) : "")],
     [hasProduct ? "Time for both (µs)" : "Time (µs)", true, ([best]) => figure(best.time)],
     ["Interval", true, ([best]) => intervalText(best)],

@@ -2,7 +2,8 @@
 
 const MOST_LINES = 60;
 const DASHES = [["solid", ""], ["6px,3px", "6 3"], ["2px,3px", "2 3"], ["9px,3px,2px,3px", "9 3 2 3"]];
-const SYMBOLS = ["circle", "square", "diamond", "triangle-up"];
+// Plotly's name for a marker, and its outline in the legend.
+const SYMBOLS = [["circle", "M8 4a4 4 0 0 0 8 0a4 4 0 0 0-8 0"], ["square", "M8 0h8v8H8"], ["diamond", "M12 0l4 4-4 4-4-4"], ["triangle-up", "M12 0l4 8H8"]];
 
 const limited = (name) => (name === "auto" ? "auto, under a limit" : name);
 
@@ -13,7 +14,7 @@ const GROUPINGS = {
   protocol: ["protocol", (point) => point.protocol],
   channels: ["channel count", (point) => counted(point.channels, "channel")],
   setting: ["setting", askedText],
-  source: ["run or engine", () => "fastest"],
+  source: ["run, engine or variable", () => "fastest"],
 };
 
 // Styles are dealt from all of the workload's points, so that a filter recolours nothing.
@@ -56,7 +57,7 @@ function curve(line, scale) {
     error_y: { array, arrayminus, color: line.color, thickness: 1, width: 0 },
     mode: line.points.length > 80 ? "lines" : "lines+markers",
     line: { color: line.color, dash: DASHES[line.dash][0], width: line.isDefault ? 2.2 : 1.7 },
-    marker: { size: 5, symbol: SYMBOLS[line.dash] },
+    marker: { size: line.points.length > 1 ? 5 : 9, symbol: SYMBOLS[line.dash][0] },
     zorder: Number(line.isDefault),
     customdata: line.points.map((point) => point.index),
     hoverinfo: "none",
@@ -66,7 +67,9 @@ function curve(line, scale) {
 function lineLabel(line) {
   const entry = element("span");
   const stroke = `stroke="${line.color}" stroke-width="2.5" stroke-dasharray="${DASHES[line.dash][1]}"`;
-  entry.innerHTML = `<svg width="24" height="8" aria-hidden="true"><path d="M0 4H24" ${stroke}/></svg>`;
+  // A lone point has no dashes to be told by.
+  const path = line.points.length > 1 ? `d="M0 4H24" ${stroke}` : `d="${SYMBOLS[line.dash][1]}" fill="${line.color}"`;
+  entry.innerHTML = `<svg width="24" height="8" aria-hidden="true"><path ${path}/></svg>`;
   entry.append(line.text);
   return entry;
 }
@@ -94,9 +97,10 @@ function showReadout(point, lines, valueText, { clientX, clientY }) {
 }
 
 // Labels at 1, 2 and 5 times a power of ten, or at the powers alone over a wide range. Over a narrow one Plotly chooses.
-function timeAxis(times) {
-  const decades = Math.log10(times.reduce((a, b) => Math.max(a, b), 0) / times.reduce((a, b) => Math.min(a, b), Infinity));
-  if (!(decades > 0.7) || view.zoom.has("latency-y")) return { type: "log", tickformat: ",~r" };
+function timeAxis(drawn) {
+  const ends = view.zoom.get("latency-y") ?? drawn.flatMap((point) => [point.low, point.high].map((end) => Math.log10(end ?? point.time)));
+  const decades = ends.reduce((a, b) => Math.max(a, b), -Infinity) - ends.reduce((a, b) => Math.min(a, b), Infinity);
+  if (!(decades > 0.7)) return { type: "log", tickformat: ",~r" };
   const steps = decades > 3.5 ? [1] : [1, 2, 5];
   const ticks = Array.from({ length: 12 }, (_, power) => steps.map((step) => step * 10 ** (power - 3))).flat();
   return { type: "log", tickvals: ticks, ticktext: ticks.map((tick) => tick.toLocaleString("en")) };
@@ -121,12 +125,14 @@ function drawCurves(all) {
     const onHover = (index, event) => showReadout(points[index], lines, (point) => `${figure(scale(point, point.time))} ${unit}`, event);
     plot(id, lines.map((line) => curve(line, scale)), { xaxis: sizeAxis(id, sizes), yaxis, hoverdistance: -1 }, { rows, onHover });
   };
-  chart("latency", "µs", (_, time) => time, timeAxis(drawn.map((point) => point.time)));
+  chart("latency", "µs", (_, time) => time, timeAxis(drawn));
   chart("bandwidth", "GB/s", (point, time) => (hasProduct ? point.busbw : (point.busbw * point.time) / time), { rangemode: "tozero" });
   byId("curves-hint").textContent = [
     lines.length === 0 && "The filters leave no cell.",
     possible.length > lines.length && `Only ${lines.length} of ${possible.length} lines are drawn: narrow the filters.`,
-    "A line takes its fastest cell at each size. Whiskers are 95% intervals. Drag to zoom, and double-click to go back.",
+    "A line takes its fastest cell at each size.",
+    drawn.some((point) => point.low !== null) && "Whiskers are 95% intervals.",
+    "Drag to zoom, and double-click to go back.",
   ].filter(Boolean).join(" ");
 }
 

@@ -64,7 +64,7 @@ function ranText(point) {
 
 const withSource = (point, text) => (data.sources.length > 1 ? `${data.sources[point.source]}: ${text}` : text);
 
-const intervalText = (point) => (point.low === null ? "none" : `${figure(point.low)} to ${figure(point.high)}`);
+const intervalText = (point) => (point.low === null ? "" : `${figure(point.low)} to ${figure(point.high)}`);
 
 // The lines of a point's hover box.
 function describe(point) {
