@@ -1,6 +1,6 @@
 //! `collbench job`: why a training job is stuck or slow, from what it left behind.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::ValueHint;
 use collbench_core::{Error, Result};
@@ -43,13 +43,21 @@ pub fn run(flags: JobFlags, as_json: bool) -> Result<Verdict> {
         if out.is_file() && collbench_records::read(std::slice::from_ref(out)).is_ok() {
             return Err(Error::invalid(out.display(), "it is a record of a job"));
         }
-        let name = flags.paths[0].display().to_string();
+        let name = page_name(&flags.paths);
         let page = Page::new(&name, &records, &diagnosis);
         save_with(out, |file| page.write(file)).map_err(|cause| Error::invalid(out.display(), cause))?;
         tell(format_args!("wrote {}", out.display()));
     }
     if as_json { print_json(&diagnosis) } else { print(text(&diagnosis)) }?;
     Ok(if diagnosis.hang.is_some() { Verdict::Fault } else { Verdict::Sound })
+}
+
+/// The last part of the only path, or else of the folder that holds them all. A page that is passed on needs no more.
+fn page_name(paths: &[PathBuf]) -> String {
+    let paths = Vec::from_iter(paths.iter().filter_map(|path| std::path::absolute(path).ok()));
+    let mut folders = paths.first().into_iter().flat_map(|first| first.ancestors());
+    let common = folders.find(|folder| paths.iter().all(|path| path.starts_with(folder)));
+    common.and_then(Path::file_name).map_or("records".into(), |name| name.display().to_string())
 }
 
 /// The most important first.

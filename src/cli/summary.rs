@@ -120,7 +120,9 @@ fn next_steps(run: &Run) -> Option<String> {
     let folder = shell_word(&run.name());
     let mut text =
         format!("Report: {}\nNext:   collbench explain {folder}", run.path().join(REPORT_FILE).display());
-    let is_choice = |row: &Row| row.status == Status::Ok && row.cell.channels.is_some();
+    // `tune` sets swept variables against the site's own, so it needs rows with those.
+    let is_choice =
+        |row: &Row| row.status == Status::Ok && row.cell.channels.is_some() && row.cell.env.is_baseline();
     text.extend(run.rows.iter().any(is_choice).then(|| format!("\n        collbench tune {folder}")));
     Some(text)
 }

@@ -151,8 +151,10 @@ fn curves(advice: &Recommendation) -> Vec<String> {
     let measure =
         if advice.basis.workload.is_some() { "the workload's total" } else { "the mean over sizes" };
     let title = format!("{} against channels, as {measure}", advice.measure());
-    let mut sections = vec![curve_table(&title, &advice.curve, advice.max_nchannels)];
-    for shape in advice.shapes.iter().filter(|_| advice.shapes.len() > 1) {
+    let is_advised = advice.inconclusive.is_none();
+    let mut sections =
+        vec![curve_table(&title, &advice.curve, |it| is_advised && it == advice.max_nchannels)];
+    for shape in advice.shapes.iter().filter(|_| is_advised && advice.shapes.len() > 1) {
         let title = match shape.max_nchannels {
             Some(limit) if !advice.is_for_nccl() => {
                 format!("For {} alone, use {limit} channels", shape.shape)
@@ -163,12 +165,12 @@ fn curves(advice: &Recommendation) -> Vec<String> {
             ),
             None => format!("For {} alone, keep the default limits", shape.shape),
         };
-        sections.push(curve_table(&title, &shape.curve, shape.max_nchannels));
+        sections.push(curve_table(&title, &shape.curve, |it| it == shape.max_nchannels));
     }
     sections
 }
 
-fn curve_table(title: &str, curve: &[CurvePoint], chosen: Option<u32>) -> String {
+fn curve_table(title: &str, curve: &[CurvePoint], is_chosen: impl Fn(Option<u32>) -> bool) -> String {
     let best_us = curve.iter().filter_map(|point| point.rules_time_us).fold(f64::INFINITY, f64::min);
     let time = |time_us: Option<f64>| time_us.map_or("-".into(), |time_us| format!("{time_us:.1}"));
     let line = |point: &CurvePoint| {
@@ -180,7 +182,7 @@ fn curve_table(title: &str, curve: &[CurvePoint], chosen: Option<u32>) -> String
                 .rules_time_us
                 .map_or("-".into(), |time_us| format!("+{:.1}%", 100.0 * (time_us / best_us - 1.0))),
             point.rules.to_string(),
-            if point.channels == chosen { "chosen" } else { "" }.into(),
+            if is_chosen(point.channels) { "chosen" } else { "" }.into(),
         ]
     };
     let header = ["channels", "limits alone (us)", "with rules (us)", "over the best", "rules", ""];

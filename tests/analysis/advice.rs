@@ -123,6 +123,7 @@ fn rows_that_cannot_tell_say_so_and_what_to_run() {
         let outcome = collbench(&faults(), &format!("tune {arguments}"));
         let said = outcome.stderr.clone() + &outcome.expect(code);
         assert!(said.contains(words) && !said.contains("Keep the defaults"), "{arguments}: {said}");
+        assert!(!said.contains("  chosen"), "{arguments}: {said}");
     }
     let text = edited("column-nchannels.csv", |line| line.replace("nchannels", "channels")).expect(0);
     assert!(text.starts_with("Set NCCL_MIN_NCHANNELS=32") && text.contains("1.80x"), "{text}");

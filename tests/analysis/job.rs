@@ -97,6 +97,16 @@ fn a_cut_off_or_missing_file_is_named_and_the_rest_is_judged() {
 }
 
 #[test]
+fn the_page_is_named_after_the_records_folder_without_its_path() {
+    let dir = folder_of_dumps([4; 3]);
+    let heading = format!("<h1>{}</h1>", dir.path().file_name().unwrap().display());
+    for paths in [".", "rank_0.json rank_1.json", dir.path().to_str().unwrap()] {
+        collbench(dir.path(), &format!("job {paths} --out job.html")).expect(0);
+        assert!(std::fs::read_to_string(dir.path().join("job.html")).unwrap().contains(&heading), "{paths}");
+    }
+}
+
+#[test]
 fn the_page_replaces_an_earlier_page_but_no_record() {
     let dir = folder_of_dumps([5, 4, 5]);
     for _ in 0..2 {

@@ -36,6 +36,14 @@ fn values_are_crossed_and_reach_nccl_alone() {
 }
 
 #[test]
+fn tune_is_the_next_command_only_if_it_has_a_baseline() {
+    for (values, has_baseline) in [("default,128", true), ("128,256", false)] {
+        let swept = on_nccl(&format!("--sizes 4K --channels 2 --env NCCL_NTHREADS={values}"), &[]);
+        assert_eq!(swept.stdout.contains("collbench tune "), has_baseline, "{}", swept.stdout);
+    }
+}
+
+#[test]
 fn a_variable_that_nothing_reads_is_named() {
     let swept =
         on_nccl("--sizes 4K --env NCCL_ALGOO=default,Tree --env FI_X=1", &[("STAND_IN_READS", "FI_X")]);
