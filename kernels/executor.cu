@@ -1,7 +1,7 @@
 // Runs one rank's flat program. A block holds one or more lanes, and a lane is a prefetch warp, a signal warp and
 // workers.
 //
-// The host defines PROTOCOL, REDUCTIONS and TRACED for each variant.
+// The host defines PROTOCOL, REDUCTIONS and TRACED for each variant, and RELOCATABLE for some.
 #include "signal.cuh"
 #include "protocol.cuh"
 #include "prefetch.cuh"
@@ -9,7 +9,12 @@
 
 extern __shared__ Word shared_words[];
 
-extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __grid_constant__ Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(
+#ifdef RELOCATABLE
+    const __grid_constant__ Arguments arguments, const __grid_constant__ Relocation relocation) {
+#else
+    const __grid_constant__ Arguments arguments) {
+#endif
   const char* image = (const char*)arguments.image_address + (u64)blockIdx.x * arguments.block_stride;
   // Taking a value from the warp's first thread keeps it in a register, and says that branches on it are uniform.
   const u32 shared = __shfl_sync(ALL_THREADS, (u32)__cvta_generic_to_shared(shared_words), 0);
@@ -24,7 +29,10 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(const __gri
   wait_for_earlier_kernels();
   // Only now, so that no more than two kernels of a stream are ever resident.
   if (arguments.hands_over) hand_over();
-  const u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
+  u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
+#ifdef RELOCATABLE
+  if (warp == 0 && !find_addresses(arguments, relocation)) dead = 1;
+#endif
   if (threadIdx.x == 0) {
     stopped = 0;
     if (TRACED || SLOWED) start_ns = clock_ns();

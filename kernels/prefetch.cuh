@@ -1,6 +1,7 @@
 // The prefetch warp: it runs ahead of the workers, works out each step's addresses and does its waiting.
 #pragma once
 #include "lane.cuh"
+#include "relocation.cuh"
 
 DEVICE bool reached(u64 counter, u64 wanted) { return (i64)(counter - wanted) >= 0; }
 
@@ -45,7 +46,8 @@ template <class Protocol> struct PrefetchWarp {
   DEVICE Word resolve(const Item& item, u32 pass) const {
     const u64 number = counts[item.port].base + item.first + (u64)pass * item.per_pass;
     const u32 position = item.kind == ITEM_PLAIN ? pass : (u32)number % FIFO_SLOTS;
-    return {item.address + (u64)position * item.stride, item.kind == ITEM_NOTICE ? number << 32 | item.extra : number};
+    const u64 base = IS_RELOCATABLE ? launch_addresses[item.base] : 0;
+    return {base + item.address + (u64)position * item.stride, item.kind == ITEM_NOTICE ? number << 32 | item.extra : number};
   }
 
   // Each thread polls for its own item, if that is a wait that the last value seen does not settle.

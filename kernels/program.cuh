@@ -12,7 +12,8 @@ struct alignas(16) Item {
   u32 extra;
   u16 port;
   u8 kind;
-  u8 unused;
+  // The entry of the launch's addresses that is added to its own.
+  u8 base;
 };
 
 // An operand, a post or a wait. The top bits of the address hold tags and a port.
@@ -120,4 +121,14 @@ struct Arguments {
   // Each lane's queue follows the staged bytes.
   u16 lanes_per_block;
   u16 entry_bytes;
+};
+
+// The further argument of a relocatable program. `executor/relocation.rs` describes it.
+struct Relocation {
+  u64 addresses[LAUNCH_ADDRESSES];
+  u64 shape;
+  u16 rank;
+  u16 exchanging_ranks;
+  u16 count;
+  u16 is_unaligned;
 };

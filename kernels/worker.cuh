@@ -4,6 +4,7 @@
 #include "polling.cuh"
 #include "protocol.cuh"
 #include "reduce.cuh"
+#include "relocation.cuh"
 
 // The first `bytes` of a pack, from an address that may be unaligned.
 __device__ __noinline__ Pack load_ragged(u64 address, u32 bytes) {
@@ -308,6 +309,7 @@ template <class Protocol> struct Worker {
       const u64 began_ns = SLOWED ? clock_ns() : 0;
 #pragma unroll 1
       for (bool is_first = true; moves > 0; is_first = false) {
+        if (IS_RELOCATABLE && is_unaligned) move.form = FORM_RAGGED;
         // A ring's steps have one move, and cannot spare the time to ask.
         if (is_first || !passes_over(move)) dispatch<Reductions...>(move.reduction, move, word + 1);
         if (--moves == 0) break;

@@ -22,8 +22,8 @@
 //! # Ok::<(), collbench::Error>(())
 //! ```
 //!
-//! [`Communicator::run`] talks to the other ranks at every call. To pay for that once, or to choose how an
-//! operation runs, prepare it. This group passes a value round a ring, three times:
+//! [`Communicator::run`] only queues a call, on whatever buffers it is given. To choose how an operation runs, or
+//! to time its steps, prepare it. This group passes a value round a ring, three times:
 //!
 //! ```
 //! use collbench::{Call, Communicator, Config, DataType, Device, Options, Protocol};
@@ -125,7 +125,10 @@ mod verdict;
 #[doc(hidden)]
 pub use cli::main;
 pub use collbench_comm::device::{Buffer, Device, Stream};
-pub use collbench_comm::{Call, Choice, Communicator, Config, Graph, Options, Prepared, Used};
+pub use collbench_comm::job::UniqueId;
+pub use collbench_comm::{
+    AbortHandle, Call, Choice, Communicator, Config, Graph, Options, Prepared, StreamCalls, Used,
+};
 pub use collbench_core::collective::{Algorithm, Backend, DataType, Protocol, ReduceOp, Transport};
 pub use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
 pub use collbench_core::{Error, Result};

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use collbench_comm::job::Job;
 use collbench_core::{Result, settings};
 use collbench_run::{InputFile, InputFiles};
+use collbench_schedule::msccl::MSCCL_VARIABLES;
 
 use super::request::Request;
 
@@ -16,8 +17,6 @@ pub const FLAGS: [(&str, &str); 3] = [
     ("graph", settings::GRAPH_FILE),
     ("tuner", settings::TUNER_CONFIG_FILE),
 ];
-/// Builds of NCCL with MSCCL read these. The native engine takes files only from `--msccl`.
-const MSCCL_VARIABLES: [&str; 2] = ["MSCCL_CONFIG", "MSCCL_XML_FILES"];
 
 /// Every process calls this. Process 0 gets the files of all.
 pub fn gather(processes: &Job, request: &Request) -> Result<InputFiles> {

@@ -26,7 +26,7 @@ pub mod fabric {
 #[cfg(feature = "test-hooks")]
 pub use communicator::TestHooks;
 pub use communicator::{
-    Call, Choice, Communicator, Config, GpuSharing, Graph, Options, Outline, Pairing, Prepared, Signature,
-    SplitContext, Used, nodes_of, survey, this_host,
+    AbortHandle, Call, Choice, Communicator, Config, GpuSharing, Graph, Options, Outline, Pairing, Prepared,
+    Signature, SplitContext, StreamCalls, Used, nodes_of, survey, this_host,
 };
 pub use executor::cuda::precompile;

@@ -2,6 +2,7 @@
 //!
 //! A step is a run of items. An item becomes a word from nothing but the pass number and the count that its
 //! port had at launch, so that a launch needs no argument that changes and a CUDA graph can replay it.
+//! A relocatable program also takes its buffers' addresses from a table that comes with each launch.
 //! `kernels/program.cuh` mirrors the `repr(C)` types.
 
 use std::ops::Range;
@@ -22,6 +23,9 @@ pub const MAX_PORTS: usize = 4096;
 pub const TAG_FLAGGED: u64 = 1 << 63;
 /// On a source: multiply by the word's value, which is the scalar repeated to fill 8 bytes.
 pub const TAG_SCALED: u64 = 1 << 62;
+
+/// The length of a launch's table of addresses. Its first is 0, for the items whose own address is whole.
+pub const LAUNCH_ADDRESSES: usize = 64;
 
 /// The port of items that count nothing.
 pub const NO_PORT: u16 = 0;
@@ -136,7 +140,8 @@ pub struct Item {
     pub extra: u32,
     pub port: u16,
     pub kind: u8,
-    pub unused: u8,
+    /// The entry of the launch's table that is added to the address.
+    pub base: u8,
 }
 
 /// An operand, a post or a wait, as of one pass of one launch.
@@ -195,12 +200,12 @@ impl Item {
         bytemuck::cast(Word { tagged: self.address, value: self.first })
     }
 
-    /// The word for `pass`, given the count that the item's port had at launch.
-    pub fn resolve(&self, base: u64, pass: u32) -> Word {
-        let number = base.wrapping_add(self.first).wrapping_add(u64::from(pass) * u64::from(self.per_pass));
+    /// The word for `pass`, given the count that the item's port had at launch, and the launch's addresses.
+    pub fn resolve(&self, count: u64, pass: u32, addresses: &[u64]) -> Word {
+        let number = count.wrapping_add(self.first).wrapping_add(u64::from(pass) * u64::from(self.per_pass));
         let position = if self.kind == ITEM_PLAIN { u64::from(pass) } else { number % FIFO_SLOTS };
         Word {
-            tagged: self.address + position * u64::from(self.stride),
+            tagged: addresses[usize::from(self.base)] + self.address + position * u64::from(self.stride),
             value: if self.kind == ITEM_NOTICE { number << 32 | u64::from(self.extra) } else { number },
         }
     }

@@ -20,7 +20,7 @@ pub struct Call {
 }
 
 /// What every rank's call of a collective must have in common.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Signature {
     /// Sends and receives are [`Collective::SendRecv`].
     pub collective: Collective,
@@ -35,7 +35,7 @@ pub struct Signature {
 }
 
 /// What differs between the ranks of a point-to-point call.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Pairing {
     /// The call is a collective with one count.
     None,

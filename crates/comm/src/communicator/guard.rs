@@ -25,6 +25,8 @@ pub struct Footprint {
 /// One rank's checks.
 pub struct RaceGuard {
     rank: u32,
+    /// Whether all ranks share the checks. Otherwise no peer may address this rank's buffers.
+    pub sees_peers: bool,
     shared: Arc<Shared>,
     unfinished: Mutex<Unfinished>,
 }
@@ -48,7 +50,17 @@ impl RaceGuard {
     /// One for each rank of a communicator.
     pub fn for_ranks(ranks: u32) -> impl Iterator<Item = Self> {
         let shared = Arc::<Shared>::default();
-        (0..ranks).map(move |rank| Self { rank, shared: shared.clone(), unfinished: Mutex::default() })
+        (0..ranks).map(move |rank| Self { sees_peers: true, shared: shared.clone(), ..Self::alone(rank) })
+    }
+
+    /// For a rank whose peers may be in other processes.
+    pub fn alone(rank: u32) -> Self {
+        Self { rank, sees_peers: false, shared: Arc::default(), unfinished: Mutex::default() }
+    }
+
+    /// Reserves a range until [`RaceGuard::finish`].
+    pub fn reserve_range(&self, buffer: &Buffer, access: Access) -> Result<()> {
+        lock(&self.unfinished).reservation.add(buffer, access)
     }
 
     /// Reserves the operation's buffers until [`RaceGuard::finish`].

@@ -11,11 +11,12 @@ use collbench_topology::Wiring;
 use super::Links;
 use super::context::RankContext;
 use super::guard::RaceGuard;
+use super::programs::Programs;
 use super::runtime::{Runtime, Switch};
-use super::{Communicator, Config, NetworkSetup, Selector};
+use super::{Communicator, Config, NetworkSetup, Selector, SplitContext};
 use crate::device::Device;
 use crate::executor::DeviceAbortFlag;
-use crate::job::{Job, numbered};
+use crate::job::{Job, JoinOptions, UniqueId, numbered};
 use crate::transport::{Proxy, ProxyId};
 
 /// A rank waits at least this long for the others to make the same call, since they may be compiling.
@@ -45,6 +46,45 @@ impl Communicator {
         on_threads(each, |((job, device), guard)| Self::create(job, device, config, Some(guard)))
             .into_iter()
             .collect()
+    }
+
+    /// Joins the other ranks that have `id`, in whichever processes they are. Returns once all have come.
+    ///
+    /// Ranks of such a communicator never address each other's buffers. Rank 0's process coordinates, so dropping
+    /// its last communicator of this id waits until the other ranks have dropped theirs.
+    pub fn from_id(id: UniqueId, rank: u32, ranks: u32, device: &Device, config: &Config) -> Result<Self> {
+        Self::guarded(
+            &Job::join_by_id(id, rank, ranks, &join_options(config), &config.settings)?,
+            device,
+            config,
+        )
+    }
+
+    /// The same for the processes that `srun`, `mpirun` or `torchrun` started, with one rank each. Without a launcher,
+    /// it has one rank. `device` is given the number of the job's processes before this one on its host.
+    pub fn from_launcher(device: impl FnOnce(u32) -> Result<Device>, config: &Config) -> Result<Self> {
+        let job = Job::join(&join_options(config), &config.settings)?;
+        let own = job.member(job.rank());
+        let local_rank =
+            job.members().take(job.rank() as usize).filter(|other| other.machine == own.machine).count();
+        Self::guarded(&job, &job.all_ok(device(local_rank as u32).map_err(|error| job.blame(error)))?, config)
+    }
+
+    /// A communicator of the ranks that give the same `colour`, in the order of their keys and then of their ranks.
+    /// Every rank must call this, and one without a colour gets none.
+    pub fn split(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+        let part = self.job.split_by_key(colour.map_or(u64::MAX, u64::from), key.into())?;
+        let create = |_| {
+            let nodes = Some(part.all_gather(&self.wiring.node_of(self.rank()))?);
+            let split = SplitContext { nodes, gpu_sharing: self.links.sharing_for_split(self.rank()) };
+            Self::guarded(&part, self.device(), &Config { virtual_nodes: 1, split, ..self.config.clone() })
+        };
+        // No rank launches until all parts have loaded their kernels, which would wait for that launch.
+        self.job.all_ok(colour.map(create).transpose())
+    }
+
+    fn guarded(parent: &Job, device: &Device, config: &Config) -> Result<Self> {
+        Self::create(parent, device, config, Some(RaceGuard::alone(parent.rank())))
     }
 
     /// One rank's end of a new communicator of `parent`'s ranks, all of which must call this. If a link between
@@ -100,6 +140,7 @@ impl Communicator {
             let runtime = Runtime {
                 rank,
                 abort_flag: job.abort_flag(),
+                calls: job.call_log(),
                 timeout: config.timeout,
                 proxy: proxies.own,
                 switch,
@@ -112,9 +153,28 @@ impl Communicator {
             Ok((Arc::new(runtime), contexts))
         };
         let (runtime, contexts) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
-        let config = config.clone();
-        Ok(Self { job, config, wiring, links, network, selector, runtime, contexts, prepared: 0 })
+        let programs = Programs::agree(&job, device, &links, runtime.guard.as_ref())?;
+        let (config, caller) = (config.clone(), None);
+        Ok(Self {
+            caller,
+            programs,
+            config,
+            wiring,
+            links,
+            network,
+            selector,
+            runtime,
+            contexts,
+            prepared: 0,
+            job,
+        })
     }
+}
+
+fn join_options(config: &Config) -> JoinOptions {
+    let usual = JoinOptions::default();
+    let (join_timeout, timeout) = (usual.join_timeout.max(config.timeout), usual.timeout.max(config.timeout));
+    JoinOptions { join_timeout, timeout, ..usual }
 }
 
 /// The nodes of ranks that are on these `real_nodes`, with each of those cut into `virtual_nodes`.

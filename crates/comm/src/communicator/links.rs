@@ -41,7 +41,8 @@ pub struct PeerLink {
 #[derive(Clone, Serialize, Deserialize)]
 struct RankLocation {
     node: u32,
-    process: u32,
+    /// The operating system's process. Ranks that join by an id may be several of the job's, and yet share one.
+    process: u64,
     gpu: Option<GpuInfo>,
 }
 
@@ -85,7 +86,7 @@ impl Links {
             exports.then(ipc::start).transpose()?;
             let place = RankLocation {
                 node: wiring.node_of(rank),
-                process,
+                process: MemoryHandle::own_process()?,
                 gpu: device.gpu().map(|gpu| GpuInfo::of(gpu, gpu_sharing)).transpose()?,
             };
             Ok((place, (exports && device.gpu().is_some()).then(|| Memory::on(device, 8)).transpose()?))
@@ -255,6 +256,19 @@ impl Links {
         (self.on_device_of(rank).count() as u32).max(self.gpu_sharing(rank).all)
     }
 
+    /// Whether any two ranks are in one process and on one GPU.
+    pub fn has_shared_context(&self) -> bool {
+        let mut contexts = BTreeSet::new();
+        self.places
+            .iter()
+            .any(|place| place.gpu.is_some_and(|gpu| !contexts.insert((place.process, gpu.uuid))))
+    }
+
+    /// What a sub-communicator must know of the ranks that use `rank`'s GPU.
+    pub fn sharing_for_split(&self, rank: u32) -> GpuSharing {
+        GpuSharing { all: self.sharing(rank), ..self.gpu_sharing(rank) }
+    }
+
     fn gpu_sharing(&self, rank: u32) -> GpuSharing {
         self.places[rank as usize].gpu.map(|gpu| gpu.gpu_sharing).unwrap_or_default()
     }
@@ -351,7 +365,7 @@ mod tests {
     /// Ranks 0 and 1 share a process, rank 2 has another on their node, and rank 3 is on a second node.
     fn links(from_last: [PeerAccess; 3], through_host: bool) -> (Links, Wiring) {
         let wiring = Wiring::of_nodes(vec![vec![0, 1, 2], vec![3]]);
-        let place = |(process, rank): (u32, u32)| {
+        let place = |(process, rank): (u64, u32)| {
             let gpu = GpuInfo {
                 uuid: [rank as u8; 16],
                 ordinal: rank,

@@ -1,14 +1,18 @@
 //! The library's public face: communicators, calls, and operations prepared for launching.
 
 mod call;
+mod caller;
 mod context;
+mod enqueue;
 mod guard;
 mod join;
+mod launches;
 mod links;
 mod network;
 mod options;
 mod plan;
 mod prepared;
+mod programs;
 mod registered;
 mod request;
 mod runtime;
@@ -23,6 +27,8 @@ use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 
 pub use call::{Call, Pairing, Signature};
+use caller::CallerLaunches;
+pub use caller::StreamCalls;
 use context::RankContext;
 use guard::Footprint;
 pub use join::nodes_of;
@@ -35,26 +41,25 @@ pub use options::{Choice, Config, Options, SplitContext};
 use plan::{KernelPlan, RankPlan};
 use prepared::Operation;
 pub use prepared::{Graph, Prepared, Used};
+use programs::Programs;
 use request::GroupRequest;
 use runtime::Runtime;
 pub use select::Outline;
 pub use survey::{survey, this_host};
 
-use crate::device::{Device, Stream};
+use crate::device::Device;
 use crate::executor::LaunchConfig;
-use crate::job::Job;
-use crate::transport::{EndId, Offer, Offered};
+use crate::job::{AbortFlag, Job};
+use crate::transport::{EndId, Offer, Offered, Usage};
 use select::Selector;
-
-/// [`Communicator::run`] waits for its stream once this many operations have piled up there.
-const MAX_UNFINISHED_RUNS: usize = 4096;
 
 /// One rank's end of a set of ranks that run collectives together.
 ///
-/// Every rank must call [`Communicator::prepare`] or [`Communicator::run`] in the same order, each from its own
-/// thread, and launch in the same order. A rank with no part in a group of sends and receives passes no calls.
+/// Every rank must run its collectives, prepare and launch in the same order, each from its own thread.
 pub struct Communicator {
-    job: Job,
+    /// It waits for its launches when it is dropped, so it comes before all that those use.
+    caller: Option<CallerLaunches>,
+    programs: Programs,
     config: Config,
     wiring: Arc<Wiring>,
     links: Arc<Links>,
@@ -65,6 +70,26 @@ pub struct Communicator {
     contexts: Vec<RankContext>,
     /// How many operations have been prepared.
     prepared: u64,
+    /// Dropping it may wait for the other processes, so it comes last.
+    job: Job,
+}
+
+/// Lets any thread abort a communicator, or ask how it has failed. It does not keep the communicator alive.
+#[derive(Clone)]
+pub struct AbortHandle(AbortFlag);
+
+impl AbortHandle {
+    /// As [`Communicator::abort`].
+    pub fn abort(&self) -> bool {
+        self.0.raise()
+    }
+
+    /// Why the communicator can no longer be used, if it cannot.
+    pub fn failure(&self) -> Option<Error> {
+        self.0
+            .is_raised()
+            .then(|| self.0.cause().unwrap_or(Error::Failed("the communicator has been aborted".into())))
+    }
 }
 
 impl Communicator {
@@ -89,18 +114,14 @@ impl Communicator {
         self.runtime.abort_flag.raise()
     }
 
-    /// Prepares `calls` with the library's own choices, and launches them once.
-    pub fn run(&mut self, calls: &[Call], stream: &mut Stream) -> Result<()> {
-        let usable = if stream.kept() > MAX_UNFINISHED_RUNS { stream.synchronize() } else { Ok(()) };
-        // Agreed first, so that no rank launches an operation that another will not.
-        self.job.all_ok(usable.and_then(|()| self.runtime.claim(stream)))?;
-        let operation = self.prepare(calls, &Options::default())?;
-        self.job.all_ok(prepared::reserve(std::slice::from_ref(&operation), stream))?;
-        operation.launch(stream)
+    /// A handle for other threads.
+    pub fn abort_handle(&self) -> AbortHandle {
+        AbortHandle(self.job.abort_flag())
     }
 
     /// Checks, connects, compiles and allocates for a group of calls, which then launch as one.
     ///
+    /// All ranks must call this, and one with no part in a group of sends and receives passes no calls.
     /// The calls of a group may run in any order, so none may write what another uses. If any rank's
     /// arguments are wrong, every rank gets that error, nothing is queued and the communicator stays usable.
     pub fn prepare(&mut self, calls: &[Call], options: &Options) -> Result<Prepared> {
@@ -111,7 +132,12 @@ impl Communicator {
 
         let offered = KernelPlan::new(&requests, options, self).and_then(|plan| {
             let offer = |(context, part): (&mut RankContext, &RankPlan)| {
-                context.connections.offer(&part.schedule.links(), &part.zero_copy_transfers, plan.wire)
+                context.connections.offer(
+                    &part.schedule.links(),
+                    &part.zero_copy_transfers,
+                    plan.wire,
+                    Usage::Prepared,
+                )
             };
             Ok((self.contexts.iter_mut().zip(&plan.parts).map(offer).collect::<Result<Vec<_>>>()?, plan))
         });
@@ -121,7 +147,7 @@ impl Communicator {
         let (ranks, sharing_ranks) = (self.ranks(), self.links.sharing(self.rank()));
         let load = |((context, part), offered): ((&mut RankContext, _), _)| {
             let traced = options.traced && context.rank < ranks;
-            let setup = LaunchConfig { traced, threads: plan.threads, sharing_ranks };
+            let setup = LaunchConfig { traced, threads: plan.threads, sharing_ranks, is_relocatable: false };
             context.load(part, plan.wire, offered, &theirs, setup)
         };
         let loaded =

@@ -8,7 +8,7 @@ use collbench_core::settings::{self, Settings};
 use collbench_core::{Error, Result};
 use collbench_files::load_settings;
 use collbench_schedule::algorithm::NCCL_SLOTS_PER_SLICE;
-use collbench_schedule::msccl::MscclFile;
+use collbench_schedule::msccl::{MSCCL_VARIABLES, MscclFile};
 use collbench_schedule::{FIFO_SLOTS, Slowdown};
 
 use super::links::{GpuSharing, Links};
@@ -56,6 +56,8 @@ pub struct Config {
     pub registers_gpu_memory: bool,
     /// NCCL's settings for the topology, the channel count and `auto`.
     pub settings: Settings,
+    /// The MSCCL files that [`Communicator::run`](super::Communicator::run) chooses from, as [`Choice::Auto`] does.
+    pub msccl_files: Vec<MscclFile>,
     /// What it needs to know if it is one of several sub-communicators that run at once.
     pub split: SplitContext,
     /// Ways to reach rare cases in a test.
@@ -132,6 +134,7 @@ impl Default for Config {
             transport: None,
             registers_gpu_memory: false,
             settings: Settings::default(),
+            msccl_files: Vec::new(),
             split: SplitContext::default(),
             #[cfg(feature = "test-hooks")]
             test_hooks: TestHooks::default(),
@@ -162,11 +165,21 @@ impl Default for Options {
 impl Config {
     /// The defaults, and NCCL's settings from the environment and from its configuration files. They give the
     /// FIFO sizes, the topology, the bounds on the channel count and the rules of [`Choice::Auto`].
+    /// `MSCCL_CONFIG` and `MSCCL_XML_FILES` give the MSCCL files.
     pub fn from_environment() -> Result<Self> {
-        Self::following(&load_settings()?.0)
+        let mut config = Self::following(&load_settings()?.0)?;
+        for name in MSCCL_VARIABLES {
+            let paths = std::env::var_os(name).unwrap_or_default();
+            for path in std::env::split_paths(&paths).filter(|path| !path.as_os_str().is_empty()) {
+                config
+                    .msccl_files
+                    .extend(MscclFile::load_all(&path).map_err(|cause| Error::invalid(name, cause))?);
+            }
+        }
+        Ok(config)
     }
 
-    /// The same, from settings that have been read already.
+    /// The defaults and NCCL's settings, which have been read already.
     pub fn following(settings: &Settings) -> Result<Self> {
         let fifo_bytes = |name| settings.number(name, |bytes| Self::check_fifo_bytes(bytes).map(|()| bytes));
         Ok(Self {

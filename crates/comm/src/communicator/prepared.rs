@@ -13,6 +13,7 @@ use super::guard::{Footprint, RaceGuard};
 use super::runtime::Runtime;
 use crate::device::cuda::CudaGraph;
 use crate::device::{Marks, Memory, Stream};
+use crate::job::Sequence;
 
 /// A group of calls that can be launched any number of times, on the buffers that it was prepared with.
 /// It keeps those alive. Clones are the same operation.
@@ -144,6 +145,22 @@ impl Prepared {
     }
 }
 
+impl Operation {
+    /// Peers in other processes are heard from only later.
+    fn check_order(&self, guard: &RaceGuard) -> Result<()> {
+        let Self { runtime, footprint, .. } = self;
+        if guard.sees_peers {
+            return guard.check_order(footprint);
+        }
+        let description = Arc::<str>::from(format!("operation {}", footprint.number));
+        let with = |&peer: &u32| Sequence::Launches {
+            lower: peer.min(runtime.rank),
+            higher: peer.max(runtime.rank),
+        };
+        runtime.calls.add(footprint.peers.iter().map(|peer| (with(peer), description.clone())))
+    }
+}
+
 impl Graph {
     /// Records launches of `operations`, in order, without running them.
     ///
@@ -193,10 +210,19 @@ impl Graph {
 }
 
 /// Claims the operations' communicators for `stream`, and reserves their buffers.
-pub(super) fn reserve(operations: &[Prepared], stream: &mut Stream) -> Result<()> {
+fn reserve(operations: &[Prepared], stream: &mut Stream) -> Result<()> {
     let claim = |stream: &mut Stream| operations.iter().try_for_each(|each| each.0.runtime.claim(stream));
     let reserve =
         || guarded(operations).try_for_each(|(guard, operation)| guard.reserve(&operation.footprint));
+    claim_and_reserve(stream, claim, reserve)
+}
+
+/// If another communicator's launches on `stream` hold the buffers, it waits for those.
+pub(super) fn claim_and_reserve(
+    stream: &mut Stream,
+    claim: impl Fn(&mut Stream) -> Result<()>,
+    reserve: impl Fn() -> Result<()>,
+) -> Result<()> {
     claim(stream)?;
     match reserve() {
         // The stream's order is not enough: if the other communicator is aborted, its peers may go on writing.
@@ -215,8 +241,7 @@ fn launch_checked(
     queue: impl FnOnce(&mut Stream) -> Result<()>,
 ) -> Result<()> {
     reserve(operations, stream)?;
-    let ordered =
-        guarded(operations).try_for_each(|(guard, operation)| guard.check_order(&operation.footprint));
+    let ordered = guarded(operations).try_for_each(|(guard, operation)| operation.check_order(guard));
     // The peers count on these launches by now, and would take the next ones for them.
     let abort =
         |_: &Error| guarded(operations).for_each(|(_, operation)| _ = operation.runtime.abort_flag.raise());

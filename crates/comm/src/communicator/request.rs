@@ -19,7 +19,7 @@ pub struct GroupRequest {
 }
 
 /// A call whose arguments are sound.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub struct CheckedCall {
     pub signature: Signature,
     pub pairing: Pairing,
@@ -36,25 +36,13 @@ pub struct BufferRange {
     pub handle: MemoryHandle,
     pub offset: u64,
     pub bytes: u64,
-    address: u64,
+    pub address: u64,
 }
 
 impl GroupRequest {
     pub fn new(calls: &[Call], options: &Options, communicator: &Communicator) -> Result<Self> {
-        let (rank, ranks) = (communicator.rank(), communicator.ranks());
-        options.check().map_err(|cause| Error::invalid(format!("rank {rank}"), cause))?;
-        if calls.len() > MAX_GROUP_CALLS {
-            return Err(Error::Invalid(format!(
-                "rank {rank}: a group of {} calls is over the limit of {MAX_GROUP_CALLS}",
-                calls.len()
-            )));
-        }
-        let check = |(index, call): (usize, &Call)| {
-            check(call, rank, ranks, communicator.device())
-                .map_err(|cause| Error::invalid(place(rank, index, call.signature), cause))
-        };
-        let calls = calls.iter().enumerate().map(check).collect::<Result<Vec<_>>>()?;
-        Ok(Self { options: options.describe(), calls })
+        options.check().map_err(|cause| Error::invalid(format!("rank {}", communicator.rank()), cause))?;
+        Ok(Self { options: options.describe(), calls: check_calls(calls, communicator)? })
     }
 
     /// The ranges that it reads and writes. `calls` are those that it was made from, and each uses its input as
@@ -68,9 +56,27 @@ impl GroupRequest {
     }
 }
 
-/// Refuses a group in which a call of `rank` writes memory that another call uses, on any rank.
-pub fn check_apart(requests: &[GroupRequest], rank: u32, input_access: &[Access]) -> Result<()> {
-    let own = &requests[rank as usize].calls;
+pub fn check_calls(calls: &[Call], communicator: &Communicator) -> Result<Vec<CheckedCall>> {
+    let (rank, ranks) = (communicator.rank(), communicator.ranks());
+    if calls.len() > MAX_GROUP_CALLS {
+        return Err(Error::Invalid(format!(
+            "rank {rank}: a group of {} calls is over the limit of {MAX_GROUP_CALLS}",
+            calls.len()
+        )));
+    }
+    let check = |(index, call): (usize, &Call)| {
+        check(call, rank, ranks, communicator.device())
+            .map_err(|cause| Error::invalid(place(rank, index, call.signature), cause))
+    };
+    calls.iter().enumerate().map(check).collect()
+}
+
+/// Refuses a group in which a call writes memory that another of this rank's uses. Returns what each call writes.
+pub fn check_own_apart(
+    own: &[CheckedCall],
+    rank: u32,
+    input_access: &[Access],
+) -> Result<Vec<(usize, BufferRange)>> {
     let mut written = Vec::new();
     for (index, (call, &access)) in own.iter().zip(input_access).enumerate() {
         let spans = call.output.into_iter().chain(call.input.filter(|_| access == Access::Write));
@@ -85,6 +91,12 @@ pub fn check_apart(requests: &[GroupRequest], rank: u32, input_access: &[Access]
             return Err(Error::invalid(place(rank, index, call.signature), cause));
         }
     }
+    Ok(written)
+}
+
+/// Refuses a group in which a call of `rank` writes memory that another call uses, on any rank.
+pub fn check_apart(requests: &[GroupRequest], rank: u32, input_access: &[Access]) -> Result<()> {
+    let written = check_own_apart(&requests[rank as usize].calls, rank, input_access)?;
     // Other ranks may have other address spaces, so only ranges of one allocation can be compared.
     let handles = BTreeSet::from_iter(written.iter().map(|(_, span)| span.handle));
     let is_written = |used: BufferRange| {
@@ -112,7 +124,7 @@ impl BufferRange {
     }
 }
 
-fn place(rank: u32, index: usize, signature: Signature) -> String {
+pub fn place(rank: u32, index: usize, signature: Signature) -> String {
     format!("rank {rank}, call {index} ({})", signature.collective)
 }
 

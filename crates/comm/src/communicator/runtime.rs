@@ -13,13 +13,14 @@ use super::context::awaited_link;
 use super::guard::RaceGuard;
 use crate::device::{Device, Stream, Watch};
 use crate::executor::DeviceStatus;
-use crate::job::AbortFlag;
+use crate::job::{AbortFlag, CallLog};
 use crate::transport::Proxy;
 
 pub struct Runtime {
     pub rank: u32,
     /// Raises every rank's abort flag.
     pub abort_flag: AbortFlag,
+    pub calls: CallLog,
     pub timeout: Duration,
     pub proxy: Option<Arc<Proxy>>,
     pub switch: Option<Switch>,
@@ -48,7 +49,7 @@ impl Runtime {
     pub fn check_alive(&self) -> Result<()> {
         match self.status.abort.is_raised() {
             true => {
-                Err(self.proxy_failure().unwrap_or(Error::Failed("the communicator has been aborted".into())))
+                Err(self.known_failure().unwrap_or(Error::Failed("the communicator has been aborted".into())))
             }
             false => Ok(()),
         }
@@ -81,8 +82,8 @@ impl Runtime {
         }
     }
 
-    fn proxy_failure(&self) -> Option<Error> {
-        self.proxies.iter().find_map(|proxy| proxy.failure())
+    fn known_failure(&self) -> Option<Error> {
+        self.proxies.iter().find_map(|proxy| proxy.failure()).or_else(|| self.calls.cause())
     }
 
     /// What the rank's lanes were waiting for when they gave up, such as "data from rank 3".
@@ -141,6 +142,10 @@ impl Watch for Claim {
         self.0.timeout
     }
 
+    fn begin_wait(&self) {
+        self.0.calls.ask();
+    }
+
     fn heartbeat(&self) -> u64 {
         let own = self.0.status.heartbeat().load(Ordering::Relaxed);
         own.wrapping_add(self.0.proxy.as_ref().map_or(0, |proxy| proxy.heartbeat()))
@@ -152,8 +157,9 @@ impl Watch for Claim {
 
     fn outcome(&self) -> Result<()> {
         let runtime = &self.0;
-        runtime.check_alive().map_err(|error| match runtime.awaited() {
-            Some(awaited) if runtime.proxy_failure().is_none() => {
+        let matched = runtime.check_alive().and_then(|()| runtime.calls.wait_until_matched(runtime.timeout));
+        matched.map_err(|error| match runtime.awaited() {
+            Some(awaited) if runtime.known_failure().is_none() => {
                 Error::Timeout(format!("rank {} waited for {awaited}", runtime.rank))
             }
             _ => error,

@@ -74,7 +74,7 @@ pub struct Reservation {
 
 impl MemoryHandle {
     /// The public name of this process.
-    pub(super) fn own_process() -> Result<u64> {
+    pub fn own_process() -> Result<u64> {
         Ok(PROCESS.clone()?[0])
     }
 

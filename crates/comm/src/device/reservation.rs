@@ -21,7 +21,15 @@ pub struct Holder(u64);
 #[derive(Default)]
 pub struct Reserved(Mutex<BTreeMap<Holder, Ranges>>);
 
-type Ranges = Vec<(Range<u64>, Access)>;
+#[derive(Default)]
+struct Ranges {
+    read: RangeSet,
+    written: RangeSet,
+}
+
+/// The ends of disjoint ranges, by their starts.
+#[derive(Default)]
+struct RangeSet(BTreeMap<u64, u64>);
 
 impl Default for Holder {
     /// One that is unlike all others.
@@ -35,18 +43,60 @@ impl Reserved {
     /// Returns false if another holder has a part of the range, and one of the two writes.
     pub fn try_add(&self, holder: Holder, range: Range<u64>, access: Access) -> bool {
         let mut reserved = lock(&self.0);
-        let mut others = reserved.iter().filter(|(other, _)| **other != holder).flat_map(|(_, all)| all);
-        let is_free = !others.any(|(theirs, their_access)| {
-            theirs.start.max(range.start) < theirs.end.min(range.end)
-                && (access, *their_access) != (Access::Read, Access::Read)
-        });
-        if is_free {
-            reserved.entry(holder).or_default().push((range, access));
+        let mut others = reserved.iter().filter(|(other, _)| **other != holder).map(|(_, theirs)| theirs);
+        let is_free = range.is_empty()
+            || !others.any(|theirs| {
+                theirs.written.meets(&range) || access == Access::Write && theirs.read.meets(&range)
+            });
+        if is_free && !range.is_empty() {
+            let own = reserved.entry(holder).or_default();
+            if access == Access::Write { &mut own.written } else { &mut own.read }.insert(range);
         }
         is_free
     }
 
     pub fn remove(&self, holder: Holder) {
         lock(&self.0).remove(&holder);
+    }
+}
+
+impl RangeSet {
+    fn meets(&self, range: &Range<u64>) -> bool {
+        self.0.range(..range.end).next_back().is_some_and(|(_, &end)| end > range.start)
+    }
+
+    fn insert(&mut self, mut range: Range<u64>) {
+        while let Some((&start, &end)) =
+            self.0.range(..=range.end).next_back().filter(|it| *it.1 >= range.start)
+        {
+            if start <= range.start && range.end <= end {
+                return;
+            }
+            self.0.remove(&start);
+            range = range.start.min(start)..range.end.max(end);
+        }
+        self.0.insert(range.start, range.end);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_set_meets_exactly_the_ranges_that_share_a_byte_with_one_of_its_own() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut draw = || {
+            let start = rng.u64(..200);
+            start..start + rng.u64(1..20)
+        };
+        for _ in 0..200 {
+            let (mut set, inserted) = (RangeSet::default(), [(); 8].map(|()| draw()));
+            inserted.iter().for_each(|range| set.insert(range.clone()));
+            for range in [(); 20].map(|()| draw()) {
+                let meets = inserted.iter().any(|own| own.start < range.end && range.start < own.end);
+                assert_eq!(set.meets(&range), meets, "{range:?} in {inserted:?}");
+            }
+        }
     }
 }

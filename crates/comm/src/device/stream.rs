@@ -1,11 +1,11 @@
 //! Streams: queues of work that runs in order, and the one wait for it, which has a deadline.
 
 use std::any::Any;
-use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use collbench_core::{Error, Result};
+use foldhash::HashMap;
 
 use super::cuda::{CudaGraph, CudaStream};
 use super::{Access, Buffer, Device, Kind, Reservation, Task, cpu};
@@ -35,6 +35,8 @@ enum Queue {
 pub trait Watch: Send {
     /// The longest time without progress.
     fn timeout(&self) -> Duration;
+    /// The stream gets no more work until it is idle.
+    fn begin_wait(&self);
     /// A number that changes as long as the work progresses.
     fn heartbeat(&self) -> u64;
     /// Makes the work give up.
@@ -49,7 +51,7 @@ impl Stream {
             Kind::Cpu(workers, local_rank) => Queue::Cpu(workers.queue(*local_rank)?),
             Kind::Cuda(gpu) => Queue::Cuda(CudaStream::new(gpu)?),
         };
-        Ok(Self { device: device.clone(), queue, kept: HashMap::new(), watches: Vec::new() })
+        Ok(Self { device: device.clone(), queue, kept: HashMap::default(), watches: Vec::new() })
     }
 
     /// The device that runs it.
@@ -65,9 +67,11 @@ impl Stream {
     /// Waits until everything queued has ended.
     ///
     /// If an operation makes no progress for its communicator's time-out, that communicator is aborted on
-    /// all ranks, and the error says what this rank was waiting for.
+    /// all ranks, and the error says what this rank was waiting for. It is also an error if the other ranks' calls
+    /// do not match those that were [run](crate::Communicator::run) here.
     pub fn synchronize(&mut self) -> Result<()> {
         self.release()?;
+        self.watches.iter().for_each(|(_, watch)| watch.begin_wait());
         let mut timeout = self.watches.iter().map(|(_, watch)| watch.timeout()).min().unwrap_or(GRACE);
         let (mut beat, mut since, mut aborted) = (0, Instant::now(), false);
         while !self.is_idle(WATCH_INTERVAL)? {

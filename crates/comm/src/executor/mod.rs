@@ -2,18 +2,20 @@
 
 mod cpu;
 pub mod cuda;
+pub mod relocation;
 mod status;
 mod timeline;
 
 use std::sync::Arc;
 
+pub use relocation::Relocation;
 pub use status::{DeviceAbortFlag, DeviceStatus};
 
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
 use collbench_schedule::flat::{FlatLane, FlatProgram};
 
-use crate::device::cuda::CudaStream;
+use crate::device::cuda::{CallerStream, CudaStream};
 use crate::device::{Device, Stream};
 
 /// The most steps of one launch that a rank records. Later ones count as dropped.
@@ -33,6 +35,8 @@ pub struct LaunchConfig {
     pub threads: Option<u32>,
     /// How many ranks share the GPU.
     pub sharing_ranks: u32,
+    /// Whether each launch comes with a [`Relocation`].
+    pub is_relocatable: bool,
 }
 
 impl Executable {
@@ -64,6 +68,30 @@ impl Executable {
             Self::Cpu(executable) => stream.push(executable.clone()),
             // SAFETY: the caller's promise is the same.
             Self::Cuda(executable) => unsafe { executable.launch(stream.cuda()?) },
+        }
+    }
+
+    /// Launches a relocatable program.
+    ///
+    /// # Safety
+    /// As for [`Executable::launch`], and that includes the memory that `relocation` points to.
+    pub unsafe fn launch_relocated(&self, relocation: &Relocation, stream: &mut Stream) -> Result<()> {
+        match self {
+            Self::Cpu(executable) => stream.push(Arc::new(cpu::Relocated(executable.clone(), *relocation))),
+            // SAFETY: the caller's promise is the same.
+            Self::Cuda(executable) => unsafe { executable.launch_relocated(relocation, stream.cuda()?) },
+        }
+    }
+
+    /// Launches a relocatable program on a stream that is not the library's.
+    ///
+    /// # Safety
+    /// As for [`Executable::launch_relocated`].
+    pub unsafe fn launch_for_caller(&self, relocation: &Relocation, stream: &CallerStream) -> Result<()> {
+        match self {
+            Self::Cpu(_) => Err(Error::Invalid("host work cannot run on a GPU's stream".into())),
+            // SAFETY: the caller's promise is the same.
+            Self::Cuda(executable) => unsafe { executable.launch_for_caller(relocation, stream) },
         }
     }
 

@@ -8,7 +8,8 @@ use std::time::Duration;
 use collbench_core::Error;
 use collbench_core::event::now_ns;
 
-use super::message::{ABSENT, ControlMessage, Delivery, Down, Ending, GroupId, Up, encode};
+use super::call_matcher::CallMatcher;
+use super::message::{ABSENT, ControlMessage, Delivery, Down, Ending, GroupId, LoggedCall, Up, encode};
 use super::names::list;
 use super::process_map::{PackedMap, ProcessMap};
 
@@ -45,6 +46,7 @@ struct GroupState {
     aborted: bool,
     /// In a group that outlives lost processes, what stands for each lost rank's contribution.
     absent: Option<BTreeMap<u32, Arc<[u8]>>>,
+    calls: CallMatcher,
 }
 
 impl CoordinatorState {
@@ -76,9 +78,29 @@ impl CoordinatorState {
                 if !group.is_absent(rank) {
                     group.break_off(&Error::Failed(format!("rank {rank} has left")), out);
                 }
+                group.answer_matches(out);
                 if group.left.len() == group.process_map.len() {
                     self.groups.remove(&id);
                 }
+            }
+            Up::Send { group: id, address, bytes } => {
+                let group = self.group_of(from, id, address.from)?;
+                let &process =
+                    group.process_map.get(address.to as usize).ok_or("a rank that is not in the group")?;
+                out.push((vec![process], Down::Send { group: id, address, bytes }));
+            }
+            // This may come from a helper thread, after the group's last rank has left.
+            Up::Calls { group, calls } => {
+                self.groups.get_mut(&group).map_or(Ok(()), |group| group.add_calls(from, calls, out))?;
+            }
+            Up::AwaitMatch { group, rank, ticket } => {
+                let group = self.group_of(from, group, rank)?;
+                group.calls.wait(rank, ticket);
+                group.answer_matches(out);
+            }
+            Up::MatchOverdue { group, rank } => {
+                let group = self.group_of(from, group, rank)?;
+                group.calls.overdue(rank).into_iter().for_each(|call| group.fail(&Error::Timeout(call), out));
             }
             // A process that has been evicted can no longer end anything.
             Up::Abort { .. } | Up::Fail { .. } | Up::End(_)
@@ -155,6 +177,7 @@ impl CoordinatorState {
                     Vec::from_iter(processes.iter().filter_map(|process| self.gone.get_key_value(process)));
                 let group = new.insert(GroupState {
                     id,
+                    calls: CallMatcher::new(process_map.len() as u32),
                     packed_map,
                     process_map,
                     processes,
@@ -179,6 +202,30 @@ impl GroupState {
             self.contributions.insert(rank, messages);
             self.finish_if_whole(out);
         }
+    }
+
+    fn add_calls(&mut self, from: u32, calls: Vec<LoggedCall>, out: &mut Outbox) -> Result<(), &'static str> {
+        for call in calls {
+            if self.process_map.get(call.rank as usize) != Some(&from) {
+                return Err("a rank that is not its own");
+            } else if self.aborted {
+                break;
+            } else if let Err(disagreement) = self.calls.add(call) {
+                self.fail(&Error::Failed(disagreement), out);
+            }
+        }
+        self.answer_matches(out);
+        Ok(())
+    }
+
+    fn answer_matches(&mut self, out: &mut Outbox) {
+        if self.aborted {
+            return;
+        }
+        for (rank, ticket) in self.calls.take_matched() {
+            out.push((vec![self.process_map[rank as usize]], Down::Matched { group: self.id, rank, ticket }));
+        }
+        self.calls.hopeless(&self.left).into_iter().for_each(|call| self.fail(&Error::Failed(call), out));
     }
 
     fn is_absent(&self, rank: u32) -> bool {
@@ -252,13 +299,16 @@ impl GroupState {
             }
             return self.finish_if_whole(out);
         }
-        self.break_off(&departure.error, out);
-        if departure.is_sudden {
-            self.abort(out);
+        match departure.is_sudden {
+            true => self.fail(&departure.error, out),
+            false => self.break_off(&departure.error, out),
         }
     }
 
     fn fail(&mut self, error: &Error, out: &mut Outbox) {
+        if !self.aborted {
+            self.tell_all(Down::Cause { group: self.id, error: error.clone() }, out);
+        }
         self.break_off(error, out);
         self.abort(out);
     }

@@ -13,7 +13,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use super::connection;
 use super::handshake::{self, JobKey};
 use super::launcher::LauncherInfo;
-use super::message::{ControlMessage, Delivery, Down, Up, encode};
+use super::message::{ControlMessage, Delivery, Down, LoggedCall, MessageAddress, Sequence, Up, encode};
 use super::process_map::PackedMap;
 use super::session::Session;
 use super::store::KeyStore;
@@ -24,12 +24,18 @@ const PATIENCE: Duration = Duration::from_secs(600);
 /// A round of two processes, and what may go wrong after it.
 fn conversation() -> Vec<(u8, Up)> {
     let messages = |to| vec![ControlMessage { to, bytes: [1, 2].into() }];
+    let call = |rank, sequence| LoggedCall { rank, sequence, description: "sum".into() };
     vec![
         (1, Up::Open { group: 0, process_map: PackedMap::of(&[0, 1]) }),
         (0, Up::Contribute { group: 0, rank: 0, messages: messages(None) }),
         (1, Up::Contribute { group: 0, rank: 1, messages: messages(Some(0)) }),
         (1, Up::Overdue { group: 0, rank: 1, round: 1, waited: Duration::from_secs(1) }),
         (1, Up::Time),
+        (1, Up::Send { group: 0, address: MessageAddress { from: 1, to: 0, tag: 0 }, bytes: [1].into() }),
+        (1, Up::Calls { group: 0, calls: vec![call(1, Sequence::Transfers { from: 1, to: 0 })] }),
+        (0, Up::Calls { group: 0, calls: vec![call(0, Sequence::Collectives)] }),
+        (0, Up::AwaitMatch { group: 0, rank: 0, ticket: 1 }),
+        (0, Up::MatchOverdue { group: 0, rank: 0 }),
         (1, Up::Fail { group: 0, error: Error::Failed("no".into()) }),
         (1, Up::Left { group: 0, rank: 1 }),
         (1, Up::Goodbye),

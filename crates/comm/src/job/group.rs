@@ -1,13 +1,15 @@
-//! A process's view of one group: the last finished round, and whether the group has failed.
+//! A process's view of one group: the last finished round, what else the coordinator has said, and whether the group has failed.
 
+use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Condvar, LazyLock, Mutex, PoisonError};
+use std::sync::{Arc, Condvar, LazyLock, Mutex, OnceLock, PoisonError};
+use std::thread::Thread;
 use std::time::{Duration, Instant};
 
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 
-use super::message::{Delivery, GroupId};
+use super::message::{Delivery, GroupId, LoggedCall, MessageAddress};
 use super::process_map::ProcessMap;
 
 const SPIN_TIME: Duration = Duration::from_micros(500);
@@ -27,6 +29,9 @@ pub struct Group {
     rounds: AtomicU64,
     /// `None` once the abort flag has been raised.
     listeners: Mutex<Option<Vec<AbortCallback>>>,
+    /// The calls of this process's ranks that the coordinator has yet to hear of, and the thread that tells it.
+    pub unsent_calls: Mutex<Vec<LoggedCall>>,
+    pub call_sender: OnceLock<Result<Thread>>,
 }
 
 #[derive(Default)]
@@ -35,6 +40,12 @@ struct State {
     /// No rank can be a whole round behind, so only the last is kept.
     finished: Deliveries,
     broken: Option<Error>,
+    is_aborted: bool,
+    /// The failure that raised the abort flag, if one did.
+    cause: Option<Error>,
+    inbox: HashMap<MessageAddress, VecDeque<Arc<[u8]>>>,
+    /// The last ticket up to which each rank's calls have been matched.
+    matched: HashMap<u32, u64>,
 }
 
 impl Group {
@@ -47,6 +58,8 @@ impl Group {
             changed: Condvar::new(),
             rounds: AtomicU64::new(0),
             listeners,
+            unsent_calls: Mutex::default(),
+            call_sender: OnceLock::new(),
         }
     }
 
@@ -97,6 +110,67 @@ impl Group {
     /// Says whether this call raised the flag. Every listener has been called when it returns, in either case.
     pub fn raise_abort_flag(&self) -> bool {
         let mut listeners = lock(&self.listeners);
-        listeners.take().map(|listeners| listeners.into_iter().for_each(|listener| listener())).is_some()
+        let is_first = listeners.take().map(|all| all.into_iter().for_each(|listener| listener())).is_some();
+        drop(listeners);
+        self.change(|state| state.is_aborted = true);
+        is_first
+    }
+
+    /// The first cause stays, and none comes after the abort.
+    pub fn note_cause(&self, error: Error) {
+        let mut state = lock(&self.state);
+        if !state.is_aborted {
+            state.cause.get_or_insert(error);
+        }
+    }
+
+    pub fn cause(&self) -> Option<Error> {
+        lock(&self.state).cause.clone()
+    }
+
+    pub fn deliver(&self, address: MessageAddress, bytes: Arc<[u8]>) {
+        self.change(|state| state.inbox.entry(address).or_default().push_back(bytes));
+    }
+
+    /// The next message with this address, if it comes within `patience`.
+    pub fn receive(&self, address: MessageAddress, patience: Duration) -> Option<Result<Arc<[u8]>>> {
+        self.wait_for(patience, |state| state.inbox.get_mut(&address)?.pop_front())
+    }
+
+    pub fn note_matched(&self, rank: u32, ticket: u64) {
+        self.change(|state| _ = state.matched.insert(rank, ticket));
+    }
+
+    pub fn wait_until_matched(&self, rank: u32, ticket: u64, patience: Duration) -> Option<Result<()>> {
+        self.wait_for(patience, |state| (state.matched.get(&rank) >= Some(&ticket)).then_some(()))
+    }
+
+    fn change(&self, change: impl FnOnce(&mut State)) {
+        change(&mut lock(&self.state));
+        self.changed.notify_all();
+    }
+
+    /// What `find` finds within `patience`. Unlike a round, this goes on when a rank leaves, and ends at an abort.
+    fn wait_for<T>(
+        &self,
+        patience: Duration,
+        mut find: impl FnMut(&mut State) -> Option<T>,
+    ) -> Option<Result<T>> {
+        let mut found = None;
+        let is_open = |state: &mut State| {
+            let aborted =
+                || state.cause.clone().unwrap_or(Error::Failed("the communicator has been aborted".into()));
+            found = state.is_aborted.then(aborted).map(Err);
+            found = find(state).map(Ok).or(found.take());
+            found.is_none()
+        };
+        drop(self.changed.wait_timeout_while(lock(&self.state), patience, is_open));
+        found
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.call_sender.get().into_iter().flatten().for_each(Thread::unpark);
     }
 }

@@ -38,6 +38,33 @@ pub struct Delivery {
 /// The address of the error that the coordinator sends to rank 0 on behalf of a lost rank.
 pub const ABSENT: Option<u32> = Some(u32::MAX);
 
+/// Calls that some ranks must make alike, and in the same order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub enum Sequence {
+    /// All ranks' collectives.
+    Collectives,
+    /// One rank's sends to another, and that one's receives.
+    Transfers { from: u32, to: u32 },
+    /// The launches of prepared operations in which two ranks exchange messages.
+    Launches { lower: u32, higher: u32 },
+}
+
+/// A call that a rank has made. Calls match if their descriptions are equal.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct LoggedCall {
+    pub rank: u32,
+    pub sequence: Sequence,
+    pub description: Arc<str>,
+}
+
+/// Whose message to whom. Those with the same address arrive in order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct MessageAddress {
+    pub from: u32,
+    pub to: u32,
+    pub tag: u8,
+}
+
 /// Ends every group of every process.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ending {
@@ -88,6 +115,27 @@ pub enum Up {
     },
     /// The process stops before its work is done, and is to be taken for lost.
     Leave(Error),
+    /// A message for one rank, outside any round.
+    Send {
+        group: GroupId,
+        address: MessageAddress,
+        bytes: Arc<[u8]>,
+    },
+    Calls {
+        group: GroupId,
+        calls: Vec<LoggedCall>,
+    },
+    /// The rank makes no further call until it hears that all of its calls have been matched.
+    AwaitMatch {
+        group: GroupId,
+        rank: u32,
+        ticket: u64,
+    },
+    /// It has run out of patience.
+    MatchOverdue {
+        group: GroupId,
+        rank: u32,
+    },
 }
 
 /// From the coordinator to a process.
@@ -111,6 +159,21 @@ pub enum Down {
     },
     /// Another message, compressed.
     Deflated(Vec<u8>),
+    /// Why the abort flag is about to be raised.
+    Cause {
+        group: GroupId,
+        error: Error,
+    },
+    Send {
+        group: GroupId,
+        address: MessageAddress,
+        bytes: Arc<[u8]>,
+    },
+    Matched {
+        group: GroupId,
+        rank: u32,
+        ticket: u64,
+    },
 }
 
 impl Down {

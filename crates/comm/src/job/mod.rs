@@ -6,6 +6,8 @@
 //! [`Job::all_gather`], [`Job::agree`] and [`Job::all_to_all`] cost the coordinator the square of the ranks. What a large
 //! job does again and again must use the other rounds.
 
+mod call_log;
+mod call_matcher;
 mod clock;
 mod connection;
 mod control_thread;
@@ -29,6 +31,7 @@ mod store;
 mod survivors;
 #[cfg(test)]
 mod tests;
+mod unique_id;
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
@@ -37,13 +40,15 @@ use std::time::Duration;
 use collbench_core::settings::Settings;
 use collbench_core::{Error, Result};
 
+pub(crate) use call_log::CallLog;
 use control_thread::ControlThread;
 pub use facts::{Facts, contrast};
 use group::{Deliveries, Group};
 pub use interface::Interface;
 use member::HostInfo;
 pub use member::{Member, host_name, numbered};
-use message::{ControlMessage, Delivery, Ending, GroupId, Up, decode, encode};
+pub(crate) use message::Sequence;
+use message::{ControlMessage, Delivery, Ending, GroupId, MessageAddress, Up, decode, encode};
 pub use names::list;
 use process_map::ProcessMap;
 pub use rendezvous::{JoinOptions, Origin};
@@ -53,6 +58,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use session::Session;
+pub use unique_id::UniqueId;
 
 /// A rank waits this much longer than the time-out for the others, which may be exporting or compiling.
 /// A process that has died or stopped is noticed sooner, by its silence.
@@ -101,9 +107,21 @@ impl Job {
             let process = Process::alone(settings);
             return Ok(Self::open(&process, coordinator::PROCESSES, [0].into(), 0, patience));
         };
-        let (mut control_thread, origin) = options.connect(&launch, settings)?;
+        let (control_thread, origin) = options.connect(&launch, settings)?;
+        Self::connected(control_thread, origin, launch.processes, options, settings)
+    }
+
+    /// Waits for the other processes, once this one has its connection.
+    fn connected(
+        mut control_thread: ControlThread,
+        origin: Origin,
+        processes: u32,
+        options: &JoinOptions,
+        settings: &Settings,
+    ) -> Result<Self> {
+        let (rank, patience) = (control_thread.session.process, options.timeout.saturating_add(PATIENCE));
         let (session, _listening) = (control_thread.session.clone(), control_thread.listening.take());
-        let group = session.open(coordinator::PROCESSES, (0..launch.processes).collect());
+        let group = session.open(coordinator::PROCESSES, (0..processes).collect());
         let members = meet(&session, &group, &HostInfo::find(settings), options.join_timeout);
         // Those that did come must hear why, before they find the coordinator gone.
         let members =
@@ -112,7 +130,7 @@ impl Job {
         session.name_by(move |process| format!("process {process} on {}", named[process as usize].host));
         let (interface, control_thread) = (Interface::find(settings), Some(control_thread));
         let process = Arc::new(Process { session, members, interface, origin, control_thread });
-        Ok(Self { rank: launch.process, patience, outlives_losses: false, group, process })
+        Ok(Self { rank, patience, outlives_losses: false, group, process })
     }
 
     fn open(
@@ -145,10 +163,16 @@ impl Job {
     /// A new job of the ranks that give the same `colour`, in their present order. Such jobs hold their rounds
     /// apart, and one fails only by its own ranks or by the loss of process 0.
     pub fn split(&self, colour: u64) -> Result<Self> {
-        let (colours, id) = self.offer(colour)?;
-        let same_colour: Vec<usize> = (0..colours.len()).filter(|&rank| colours[rank] == colour).collect();
+        self.split_by_key(colour, 0)
+    }
+
+    /// The same, with the ranks in the order of their keys first.
+    pub(crate) fn split_by_key(&self, colour: u64, key: i64) -> Result<Self> {
+        let (given, id) = self.offer((colour, key))?;
+        let mut same_colour = Vec::from_iter((0..given.len()).filter(|&rank| given[rank].0 == colour));
+        same_colour.sort_by_key(|&rank| given[rank].1);
         let process_map = same_colour.iter().map(|&rank| self.group.process_map[rank]).collect();
-        let rank = same_colour.partition_point(|&rank| rank < self.rank as usize) as u32;
+        let rank = same_colour.iter().take_while(|&&rank| rank != self.rank as usize).count() as u32;
         Ok(Self::open(&self.process, self.child_id((id, colour)), process_map, rank, self.patience))
     }
 
@@ -270,6 +294,23 @@ impl Job {
         read_all(&self.round(messages)?, Some(self.rank), self.ranks())
     }
 
+    /// Gives a value to one rank, without a round. Those with the same `tag` arrive in order.
+    pub(crate) fn send(&self, to: u32, tag: u8, value: &impl Serialize) -> Result<()> {
+        let (address, bytes) = (MessageAddress { from: self.rank, to, tag }, encode(value)?.into());
+        self.process.session.send(Up::Send { group: self.group.id, address, bytes });
+        Ok(())
+    }
+
+    /// Waits for what a rank gave with [`Job::send`].
+    pub(crate) fn receive<T: DeserializeOwned>(&self, from: u32, tag: u8) -> Result<T> {
+        let late = || {
+            let (rank, waited) = (self.rank, humantime::format_duration(self.patience));
+            Err(Error::Timeout(format!("rank {rank} waited {waited} for rank {from} to join a call")))
+        };
+        let address = MessageAddress { from, to: self.rank, tag };
+        decode(&self.group.receive(address, self.patience).unwrap_or_else(late)?)
+    }
+
     /// The value that rank 0 makes.
     pub fn broadcast<T: Serialize + DeserializeOwned>(&self, make: impl FnOnce() -> T) -> Result<T> {
         self.hear_rank_0(make, self.patience)
@@ -340,6 +381,7 @@ impl Job {
 
 impl Drop for Job {
     fn drop(&mut self) {
+        call_log::send_calls(&self.process.session, &self.group);
         self.process.session.send(Up::Left { group: self.group.id, rank: self.rank });
     }
 }
@@ -374,8 +416,14 @@ impl AbortFlag {
 
     /// Also ends the job's rounds with `error`.
     pub fn fail(&self, error: Error) {
+        self.group.note_cause(error.clone());
         self.session.send(Up::Fail { group: self.group.id, error });
         self.group.raise_abort_flag();
+    }
+
+    /// The failure that raised the flag, if one did.
+    pub(crate) fn cause(&self) -> Option<Error> {
+        self.group.cause()
     }
 
     /// Ends this process's part in every job. To the others it is lost, for this cause.

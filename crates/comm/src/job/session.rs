@@ -132,6 +132,13 @@ impl Session {
             Down::Finished { group, deliveries } => _ = find(group).map(|group| group.finish(deliveries)),
             Down::Broken { group, error } => _ = find(group).map(|group| group.break_off(error)),
             Down::Abort { group } => _ = find(group).map(|group| group.raise_abort_flag()),
+            Down::Cause { group, error } => _ = find(group).map(|group| group.note_cause(error)),
+            Down::Send { group, address, bytes } => {
+                _ = find(group).map(|group| group.deliver(address, bytes))
+            }
+            Down::Matched { group, rank, ticket } => {
+                _ = find(group).map(|group| group.note_matched(rank, ticket))
+            }
             Down::End(ending) => {
                 let mut groups = lock(&self.groups);
                 let error = groups.ended.get_or_insert(ending).error.clone();
@@ -202,6 +209,7 @@ fn frame_for(processes: usize, message: &Down) -> Frame {
 }
 
 fn fail(group: &Group, error: &Error) {
+    group.note_cause(error.clone());
     group.break_off(error.clone());
     group.raise_abort_flag();
 }

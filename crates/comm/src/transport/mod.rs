@@ -62,8 +62,19 @@ pub struct Route {
 /// Connections that carry only signals have no wire format, and so serve every protocol.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct EndKey {
+    usage: Usage,
     link: Link,
     slots: Option<(Protocol, u64)>,
+}
+
+/// Each has connections of its own, because the ranks keep one order only within each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Usage {
+    Prepared,
+    /// Collectives that are run without being prepared.
+    Collectives,
+    /// Such transfers between pairs.
+    Transfers,
 }
 
 /// Names an end of a connection to both ranks.
@@ -113,14 +124,14 @@ impl Connections {
         self.routes[peer as usize].transport
     }
 
-    /// The memory that the remembered FIFOs take on this rank.
+    /// The memory that the remembered FIFOs of prepared operations take on this rank.
     pub fn bytes(&self) -> u64 {
-        self.ends.values().map(|end| end.own_bytes()).sum()
+        self.ends.iter().filter(|(key, _)| key.usage == Usage::Prepared).map(|(_, end)| end.own_bytes()).sum()
     }
 
-    /// Forgets every connection, which all ranks must do together. Programs keep those that they use.
+    /// Forgets those connections, which all ranks must do together. Programs keep those that they use.
     pub fn forget(&mut self) {
-        self.ends.clear();
+        self.ends.retain(|key, _| key.usage != Usage::Prepared);
     }
 
     /// Allocates this rank's half of each of `links` that is new. A link's flag says whether it needs slots.
@@ -129,11 +140,12 @@ impl Connections {
         links: &BTreeMap<Link, bool>,
         zero_copy_transfers: &BTreeMap<Link, Arc<MessageBuffers>>,
         wire: Wire,
+        usage: Usage,
     ) -> Result<Offered> {
         let mut known = HashMap::new();
         let mut wanted = Vec::new();
         for (&link, &has_slots) in links {
-            let key = EndKey { link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
+            let key = EndKey { usage, link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };
             match self.ends.get(&key).filter(|_| !zero_copy_transfers.contains_key(&link)) {
                 Some(end) => drop(known.insert(link, end.clone())),
                 None => wanted.push(key),
@@ -185,7 +197,7 @@ impl Connections {
         theirs: &HashMap<EndId, Offer>,
     ) -> Result<HashMap<Link, Arc<End>>> {
         let mut ends = offered.known.clone();
-        for (EndKey { link, slots }, half, own_name) in &offered.new {
+        for (EndKey { link, slots, .. }, half, own_name) in &offered.new {
             let (rank, Link { direction, peer, channel }) = (self.rank, *link);
             let is_sender = direction == Direction::Send;
             let offer = theirs.get(&EndId { rank: peer, peer: rank, channel, is_sender: !is_sender });

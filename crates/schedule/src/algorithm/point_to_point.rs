@@ -52,13 +52,15 @@ impl Builder<'_> {
         let mut ordered: Vec<_> = sends.chain(receives).collect();
         ordered.sort_by_key(|&(distance, ..)| distance);
 
+        // Where a transfer may take only some of the channels, each distance starts on channels of its own.
+        let width = self.shape.channels;
+        let stride = if (width as usize) < self.channel_pool.len() { width } else { 1 };
         let mut channels: BTreeMap<u32, Lanes> = BTreeMap::new();
         for (distance, sending, transfer) in ordered {
             for (part, index) in
                 Shape::parts(transfer.bytes, self.shape.channels, MIN_PART_BYTES).into_iter().zip(0..)
             {
-                let lanes =
-                    channels.entry(self.channel((distance + index) % self.shape.channels)).or_default();
+                let lanes = channels.entry(self.channel(distance * stride + index)).or_default();
                 let peer = transfer.peer;
                 let bypass = peer == rank || self.addresses(peer);
                 let most_bytes = match self.zero_copy_bytes(peer) {

@@ -41,11 +41,18 @@ pub struct EndAddresses {
     pub proxied: bool,
 }
 
+/// Where a buffer starts: `offset` bytes after an entry of the launch's table. Entry 0 is always 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub base: u8,
+    pub offset: u64,
+}
+
 /// The buffers and the arithmetic of one call. Lists are indexed by rank.
 #[derive(Clone, Debug, Default)]
 pub struct CallAddresses {
-    pub inputs: Vec<Option<u64>>,
-    pub outputs: Vec<Option<u64>>,
+    pub inputs: Vec<Option<Address>>,
+    pub outputs: Vec<Option<Address>>,
     /// Each rank's scalar, repeated to fill 8 bytes. Empty if the operation scales nothing.
     pub scalars: Vec<u64>,
     pub reduction: Option<Reduction>,
@@ -80,17 +87,24 @@ impl Schedule {
     }
 
     pub fn lower(&self, bindings: &Bindings) -> Result<FlatProgram> {
-        let mut reductions = bindings.calls.iter().filter_map(|call| call.reduction).unique().collect_vec();
-        if reductions.is_empty() {
-            // Copies never combine, so they can share the commonest kernel.
-            reductions.push(Reduction { dtype: DataType::F32, op: ReduceOp::Sum });
-        }
+        let reductions = reductions_of(bindings.calls);
         let lowering = Lowering::new(&self.lanes, bindings, &reductions);
         let mut lanes =
             (0..self.lanes.len()).map(|index| lowering.lane(index)).collect::<Result<Vec<_>>>()?;
         lanes.retain(|lane| !lane.loops.is_empty());
         let (wire, ranks) = (bindings.wire, bindings.ranks);
         Ok(FlatProgram { lanes, wire, ranks, reductions, block_per_lane: self.block_per_lane })
+    }
+}
+
+/// The reductions that a kernel for these calls must have.
+pub fn reductions_of(calls: &[CallAddresses]) -> Vec<Reduction> {
+    let reductions = calls.iter().filter_map(|call| call.reduction).unique().collect_vec();
+    // Copies never combine, so they can share the commonest kernel.
+    if reductions.is_empty() {
+        vec![Reduction { dtype: DataType::F32, op: ReduceOp::Sum }]
+    } else {
+        reductions
     }
 }
 

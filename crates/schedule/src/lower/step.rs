@@ -7,8 +7,8 @@ use collbench_core::collective::Protocol;
 use collbench_core::event::{Direction, OperandKind};
 use collbench_core::{Error, Result};
 
-use super::Slice;
 use super::ports::LaneLowering;
+use super::{Address, Slice};
 use crate::flat::{
     FENCE_DEVICE, FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR,
     FORM_PAIR_FLAGGED, FORM_RAGGED, FlatStep, ITEM_NOTICE, ITEM_SLOT, ITEM_WAIT_CREDIT, ITEM_WAIT_DATA, Item,
@@ -192,7 +192,7 @@ impl LaneLowering<'_> {
         for &place in &each.destinations {
             let item = self.operand(slice, Direction::Send, place, pieces, draft)?;
             // In place, a rank's own block is already where it belongs.
-            if sources > 1 || divide || item.port != NO_PORT || item.address != operands[0].address {
+            if sources > 1 || divide || item.port != NO_PORT || location(&item) != location(&operands[0]) {
                 operands.push(item);
                 counts.add_write(self.operand_kind(place));
             }
@@ -204,7 +204,7 @@ impl LaneLowering<'_> {
         draft.step.operands = counts;
         let bytes = slice.bytes(each.extent);
         for (position, item) in operands.iter().enumerate().filter(|(_, item)| item.port == NO_PORT) {
-            let start = item.address & !TAG_SCALED;
+            let start = location(item) & !TAG_SCALED;
             if position < sources { &mut draft.reads } else { &mut draft.writes }.push(start..start + bytes);
         }
         let reduction = self.lowering.reductions.iter().position(|&each| Some(each) == call.reduction);
@@ -244,16 +244,19 @@ impl LaneLowering<'_> {
             Place::Chunk { rank, buffer, index } => (rank, buffer, index),
         };
         let call = &bindings.calls[slice.each.call];
-        let base = match buffer {
+        let start = match buffer {
             BufferKind::Input => call.inputs.get(rank as usize).copied().flatten(),
             BufferKind::Output => call.outputs.get(rank as usize).copied().flatten(),
-            BufferKind::Scratch => (rank == bindings.rank).then_some(bindings.scratch),
+            BufferKind::Scratch => {
+                (rank == bindings.rank).then_some(Address { base: 0, offset: bindings.scratch })
+            }
         };
         let grid = slice.each.layout.grid(buffer);
         draft.reuses_scratch |= buffer == BufferKind::Scratch && grid.pass_stride == 0;
-        let address = base.ok_or_else(absent)? + grid.offset(index) + slice.offset();
+        let Address { base, offset } = start.ok_or_else(absent)?;
+        let address = offset + grid.offset(index) + slice.offset();
         let stride = if slice.each.passes > 1 { narrow(grid.pass_stride, "a pass")? } else { 0 };
-        Ok(Item { address, stride, ..Item::default() })
+        Ok(Item { address, base, stride, ..Item::default() })
     }
 }
 
@@ -311,6 +314,11 @@ impl StepDraft {
         items.extend(self.move_items.iter().chain(&self.posts).chain(&self.waits));
         Ok(())
     }
+}
+
+/// Where an operand without a port lies, in a space in which each entry of the launch's table has its own part.
+fn location(item: &Item) -> u64 {
+    u64::from(item.base) << PORT_SHIFT | item.address
 }
 
 fn narrow(bytes: u64, what: &str) -> Result<u32> {

@@ -26,3 +26,6 @@ pub use export::{Dialect, Export};
 pub use file::MscclFile;
 pub use report::CheckReport;
 pub use runtime::Served;
+
+/// Each holds paths, separated by colons, of the files that a job chooses from.
+pub const MSCCL_VARIABLES: [&str; 2] = ["MSCCL_CONFIG", "MSCCL_XML_FILES"];

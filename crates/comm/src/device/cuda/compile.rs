@@ -21,6 +21,7 @@ const SOURCES: &[(&str, &str)] = sources![
     "protocol.cuh",
     "ptx.cuh",
     "reduce.cuh",
+    "relocation.cuh",
     "signal.cuh",
     "support.cu",
     "worker.cuh"

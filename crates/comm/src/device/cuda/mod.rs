@@ -1,5 +1,6 @@
 //! A GPU through the CUDA driver, which is loaded at run time.
 
+mod caller;
 mod clock;
 mod compile;
 mod cublas;
@@ -21,6 +22,8 @@ use cudarc::driver::DriverError;
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use serde::{Deserialize, Serialize};
 
+pub use caller::CallerContext;
+pub(crate) use caller::{CallerStream, LaunchOrder};
 pub(crate) use compile::KernelVariant;
 pub use cublas::Cublas;
 pub(crate) use cublas::CublasHandle;
@@ -54,6 +57,8 @@ pub struct Gpu {
     pool: Mutex<pool::Pool>,
     kernels: Mutex<HashMap<(KernelVariant, &'static str), Loading>>,
     support: OnceLock<Result<Support>>,
+    /// It takes the null stream's place once the library runs on other people's streams.
+    own_copy_stream: OnceLock<Result<Raw<sys::CUstream>>>,
     clock: Mutex<Option<clock::ClockSamples>>,
 }
 
@@ -205,6 +210,7 @@ impl Gpu {
             pool: Mutex::default(),
             kernels: Mutex::default(),
             support: OnceLock::new(),
+            own_copy_stream: OnceLock::new(),
             clock: Mutex::default(),
         })
     }
@@ -311,8 +317,8 @@ impl Gpu {
         self.bind()?;
         // SAFETY: the caller vouches for the ranges, and they outlive the wait.
         unsafe {
-            driver!(cuMemcpyAsync(to, from, bytes, std::ptr::null_mut()))?;
-            driver!(cuStreamSynchronize(std::ptr::null_mut()))
+            driver!(cuMemcpyAsync(to, from, bytes, self.copy_stream()))?;
+            driver!(cuStreamSynchronize(self.copy_stream()))
         }
     }
 }

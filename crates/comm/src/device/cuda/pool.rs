@@ -68,8 +68,8 @@ impl Gpu {
             match residence {
                 Residence::Pinned => std::ptr::write_bytes(address as *mut u8, 0, bytes as usize),
                 Residence::Device => {
-                    driver!(cuMemsetD8Async(address, 0, bytes.max(1) as usize, std::ptr::null_mut()))?;
-                    driver!(cuStreamSynchronize(std::ptr::null_mut()))?;
+                    driver!(cuMemsetD8Async(address, 0, bytes.max(1) as usize, self.copy_stream()))?;
+                    driver!(cuStreamSynchronize(self.copy_stream()))?;
                 }
             }
         }

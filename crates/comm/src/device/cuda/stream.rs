@@ -78,10 +78,6 @@ impl CudaStream {
         arguments: &[&[u8]],
     ) -> Result<()> {
         self.begin_work()?;
-        let mut pointers = [std::ptr::null_mut(); 4];
-        for (pointer, argument) in pointers.iter_mut().zip(arguments) {
-            *pointer = argument.as_ptr() as *mut c_void;
-        }
         let is_beside_another =
             self.has_handed_over.replace(kernel.overlap == KernelOverlap::StartsAndHandsOver);
         let starts_early = match kernel.overlap {
@@ -90,27 +86,8 @@ impl CudaStream {
             KernelOverlap::Starts => !is_beside_another || blocks * threads == 1,
             KernelOverlap::StartsAndHandsOver => true,
         };
-        let mut early_start = sys::CUlaunchAttribute {
-            id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
-            pad: Default::default(),
-            value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
-        };
-        let config = sys::CUlaunchConfig {
-            gridDimX: blocks,
-            gridDimY: 1,
-            gridDimZ: 1,
-            blockDimX: threads,
-            blockDimY: 1,
-            blockDimZ: 1,
-            sharedMemBytes: shared_bytes,
-            hStream: self.raw.0,
-            attrs: &mut early_start,
-            numAttrs: starts_early.into(),
-        };
-        // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
-        unsafe {
-            driver!(cuLaunchKernelEx(&config, kernel.function.0, pointers.as_mut_ptr(), std::ptr::null_mut()))
-        }
+        // SAFETY: the caller's promise is the same.
+        unsafe { launch(self.raw.0, kernel, [blocks, threads, shared_bytes], starts_early, arguments) }
     }
 
     pub(in crate::device) fn is_idle(&self, patience: Duration) -> Result<bool> {
@@ -181,6 +158,42 @@ impl CudaStream {
         self.has_handed_over.set(true);
         // SAFETY: the caller vouches for the graph.
         unsafe { driver!(cuGraphLaunch(graph.raw.0, self.raw.0)) }
+    }
+}
+
+/// # Safety
+/// As for [`CudaStream::launch`], and `stream` must be alive.
+pub(super) unsafe fn launch(
+    stream: sys::CUstream,
+    kernel: Kernel,
+    [blocks, threads, shared_bytes]: [u32; 3],
+    starts_early: bool,
+    arguments: &[&[u8]],
+) -> Result<()> {
+    let mut pointers = [std::ptr::null_mut(); 4];
+    for (pointer, argument) in pointers.iter_mut().zip(arguments) {
+        *pointer = argument.as_ptr() as *mut c_void;
+    }
+    let mut early_start = sys::CUlaunchAttribute {
+        id: sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION,
+        pad: Default::default(),
+        value: sys::CUlaunchAttributeValue { programmaticStreamSerializationAllowed: 1 },
+    };
+    let config = sys::CUlaunchConfig {
+        gridDimX: blocks,
+        gridDimY: 1,
+        gridDimZ: 1,
+        blockDimX: threads,
+        blockDimY: 1,
+        blockDimZ: 1,
+        sharedMemBytes: shared_bytes,
+        hStream: stream,
+        attrs: &mut early_start,
+        numAttrs: starts_early.into(),
+    };
+    // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
+    unsafe {
+        driver!(cuLaunchKernelEx(&config, kernel.function.0, pointers.as_mut_ptr(), std::ptr::null_mut()))
     }
 }
 

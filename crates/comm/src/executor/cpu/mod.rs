@@ -1,5 +1,6 @@
 //! The host's executor. Each lane is a state machine that runs steps until one would have to wait.
 
+mod exchange;
 mod float8;
 mod moves;
 mod protocol;
@@ -13,12 +14,12 @@ use collbench_core::event::now_ns;
 use collbench_core::threads::lock;
 use collbench_schedule::Slowdown;
 use collbench_schedule::flat::{
-    FlatLane, FlatProgram, ITEM_WAIT_DATA, ITEM_WAIT_LANE, Item, MoveHead, StepHead, Word,
+    Awaited, FlatLane, FlatProgram, ITEM_WAIT_DATA, ITEM_WAIT_LANE, Item, MoveHead, StepHead, Word,
 };
 use fastrand::Rng;
 
-use super::DeviceStatus;
 use super::timeline::{Stamps, Timeline};
+use super::{DeviceStatus, Relocation};
 use crate::device::{Advance, Task};
 use moves::Mover;
 
@@ -34,7 +35,14 @@ struct Launch {
     lanes: Vec<Cursor>,
     /// The lanes that have not ended. It is empty between launches.
     running: Vec<usize>,
+    /// What its items' addresses are relative to.
+    addresses: Vec<u64>,
+    /// The tag of an exchange that is under way, and the rank that it waits for.
+    exchange: Option<(u64, u16)>,
 }
+
+/// One launch of a relocatable program.
+pub struct Relocated(pub Arc<Executable>, pub Relocation);
 
 /// Where a lane stands.
 #[derive(Default)]
@@ -71,7 +79,8 @@ impl Executable {
         };
         let lanes: Vec<Cursor> =
             program.lanes.iter().zip(super::traced_steps(&program, traced)).map(cursor).collect();
-        let launch = Mutex::new(Launch { running: Vec::with_capacity(lanes.len()), lanes });
+        let running = Vec::with_capacity(lanes.len());
+        let launch = Mutex::new(Launch { running, lanes, addresses: vec![0], exchange: None });
         Self { mover: Mover::new(&program), program, status, launch }
     }
 
@@ -80,10 +89,16 @@ impl Executable {
     }
 
     /// Runs a lane until it would have to wait, or for one step.
-    fn run_lane(&self, lane: &FlatLane, cursor: &mut Cursor, single_step: bool) -> Advance {
+    fn run_lane(
+        &self,
+        lane: &FlatLane,
+        cursor: &mut Cursor,
+        addresses: &[u64],
+        single_step: bool,
+    ) -> Advance {
         let mut advance = Advance::Blocked;
         while cursor.at < lane.loops.len() {
-            if (single_step && advance == Advance::Moved) || !self.try_step(lane, cursor) {
+            if (single_step && advance == Advance::Moved) || !self.try_step(lane, cursor, addresses) {
                 return advance;
             }
             advance = Advance::Moved;
@@ -91,13 +106,15 @@ impl Executable {
         Advance::Done
     }
 
-    fn try_step(&self, lane: &FlatLane, cursor: &mut Cursor) -> bool {
+    fn try_step(&self, lane: &FlatLane, cursor: &mut Cursor, addresses: &[u64]) -> bool {
         let each = &lane.loops[cursor.at];
         let items = &each.items[each.steps[cursor.step].items.clone()];
         let head: StepHead = items[0].head();
         if cursor.words.is_empty() {
             cursor.words.extend(
-                items.iter().map(|item| item.resolve(cursor.bases[usize::from(item.port)], cursor.pass)),
+                items
+                    .iter()
+                    .map(|item| item.resolve(cursor.bases[usize::from(item.port)], cursor.pass, addresses)),
             );
         }
         let obstacle = self.obstacle(head, items, &cursor.words);
@@ -152,6 +169,10 @@ impl Executable {
     }
 
     fn give_up(&self, launch: &mut Launch) {
+        if let Some((_, peer)) = launch.exchange.take() {
+            let code = Awaited::Data { peer: peer.into(), channel: 0 }.code();
+            self.status.report(0, false).store(code, Ordering::Release);
+        }
         for index in launch.running.drain(..) {
             if let Some((_, port)) = launch.lanes[index].blocked_on {
                 let code = self.program.lanes[index].ports[usize::from(port)].stall_code;
@@ -159,16 +180,17 @@ impl Executable {
             }
         }
     }
-}
 
-impl Task for Executable {
-    fn advance(&self, shuffle: Option<&mut Rng>) -> Advance {
+    fn run(&self, relocation: Option<&Relocation>, shuffle: Option<&mut Rng>) -> Advance {
         let launch = &mut *lock(&self.launch);
         if self.status.abort.is_raised() {
             self.give_up(launch);
             return Advance::Done;
         }
         if launch.running.is_empty() {
+            if relocation.is_some_and(|relocation| !launch.relocate(relocation)) {
+                return Advance::Blocked;
+            }
             launch.running.extend(0..launch.lanes.len());
             launch.lanes.iter_mut().zip(&self.program.lanes).for_each(|(cursor, lane)| cursor.begin(lane));
         }
@@ -178,8 +200,8 @@ impl Task for Executable {
             if chosen.is_some_and(|chosen| chosen != index) {
                 return true;
             }
-            let advance =
-                self.run_lane(&self.program.lanes[index], &mut launch.lanes[index], chosen.is_some());
+            let (lane, cursor) = (&self.program.lanes[index], &mut launch.lanes[index]);
+            let advance = self.run_lane(lane, cursor, &launch.addresses, chosen.is_some());
             moved |= advance != Advance::Blocked;
             advance != Advance::Done
         });
@@ -188,6 +210,31 @@ impl Task for Executable {
             (false, true) => Advance::Moved,
             (false, false) => Advance::Blocked,
         }
+    }
+}
+
+impl Task for Executable {
+    fn advance(&self, shuffle: Option<&mut Rng>) -> Advance {
+        self.run(None, shuffle)
+    }
+}
+
+impl Task for Relocated {
+    fn advance(&self, shuffle: Option<&mut Rng>) -> Advance {
+        self.0.run(Some(&self.1), shuffle)
+    }
+}
+
+impl Launch {
+    /// Says whether all addresses are known by now.
+    fn relocate(&mut self, relocation: &Relocation) -> bool {
+        self.addresses.clear();
+        self.addresses.extend_from_slice(&relocation.addresses);
+        if relocation.exchanging_ranks > 0 {
+            let tag = self.exchange.map_or_else(|| relocation.give_addresses(), |(tag, _)| tag);
+            self.exchange = relocation.take_addresses(tag, &mut self.addresses).err().map(|peer| (tag, peer));
+        }
+        self.exchange.is_none()
     }
 }
 

@@ -111,7 +111,11 @@ mod tests {
             reductions: Vec::new(),
             block_per_lane,
         };
-        arrange(&program, 132, LaunchConfig { traced: false, threads, sharing_ranks: 8 })
+        arrange(
+            &program,
+            132,
+            LaunchConfig { traced: false, threads, sharing_ranks: 8, is_relocatable: false },
+        )
     }
 
     #[test]

@@ -6,16 +6,17 @@ mod variant;
 
 use std::sync::Arc;
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, bytes_of};
 
 pub use variant::precompile;
 
+use collbench_core::collective::Protocol;
 use collbench_core::{Error, Result};
-use collbench_schedule::flat::FlatProgram;
+use collbench_schedule::flat::{FlatProgram, Reduction};
 
 use super::timeline::{Stamps, Timeline};
-use super::{DeviceStatus, LaunchConfig};
-use crate::device::cuda::{CudaStream, Gpu, Kernel, KernelOverlap};
+use super::{DeviceStatus, LaunchConfig, Relocation};
+use crate::device::cuda::{CallerStream, CudaStream, Gpu, Kernel, KernelOverlap};
 use crate::device::{Device, Memory};
 
 /// Recorded times count 2^this nanoseconds, which is the resolution of the GPU's clock.
@@ -55,6 +56,20 @@ struct Arguments {
 /// Mirrors `Stamps` in `kernels/program.cuh`.
 type Record = [u32; 8];
 
+/// Loads a variant, once. That waits for every kernel that this process has running on the GPU.
+pub(crate) fn load_kernel(
+    gpu: &Gpu,
+    protocol: Protocol,
+    reductions: &[Reduction],
+    is_slowed: bool,
+    setup: LaunchConfig,
+) -> Result<Kernel> {
+    let mut variant = variant::of(protocol, reductions, setup.traced, gpu.architecture)?;
+    variant.defines.extend(is_slowed.then(variant::slowed));
+    variant.defines.extend(setup.is_relocatable.then(variant::relocatable));
+    gpu.kernel(&variant, "execute")
+}
+
 impl Executable {
     pub fn load(
         program: FlatProgram,
@@ -64,12 +79,11 @@ impl Executable {
         setup: LaunchConfig,
     ) -> Result<Self> {
         let blocks = blocks::arrange(&program, gpu.multiprocessors, setup)?;
-        let mut variant =
-            variant::of(program.wire.protocol, &program.reductions, setup.traced, gpu.architecture)?;
-        variant.defines.extend(program.is_slowed().then(variant::slowed));
+        let kernel =
+            load_kernel(gpu, program.wire.protocol, &program.reductions, program.is_slowed(), setup)?;
         let hands_over = 2 * blocks.lanes.len() as u32 <= gpu.multiprocessors / setup.sharing_ranks;
         let overlap = if hands_over { KernelOverlap::StartsAndHandsOver } else { KernelOverlap::Starts };
-        let kernel = gpu.overlapping(gpu.kernel(&variant, "execute")?, overlap)?;
+        let kernel = gpu.overlapping(kernel, overlap)?;
 
         let traced_steps = super::traced_steps(&program, setup.traced);
         let record_bytes = |steps: u64| (1 + steps) * size_of::<Record>() as u64;
@@ -125,19 +139,39 @@ impl Executable {
     /// # Safety
     /// As for [`super::Executable::launch`].
     pub unsafe fn launch(&self, stream: &CudaStream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.launch_with(&[bytes_of(&self.arguments)], stream) }
+    }
+
+    /// # Safety
+    /// As for [`super::Executable::launch_relocated`].
+    pub unsafe fn launch_relocated(&self, relocation: &Relocation, stream: &CudaStream) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.launch_with(&[bytes_of(&self.arguments), bytes_of(relocation)], stream) }
+    }
+
+    /// # Safety
+    /// The arguments must be the kernel's, and what they point to must outlive it.
+    unsafe fn launch_with(&self, arguments: &[&[u8]], stream: &CudaStream) -> Result<()> {
         if self.blocks == 0 {
             return Ok(());
         }
-        // SAFETY: the argument is the kernel's, and the caller keeps alive what it points to.
-        unsafe {
-            stream.launch(
-                self.kernel,
-                self.blocks,
-                self.threads,
-                self.shared_bytes,
-                &[bytemuck::bytes_of(&self.arguments)],
-            )
+        // SAFETY: the caller vouches for the arguments.
+        unsafe { stream.launch(self.kernel, self.blocks, self.threads, self.shared_bytes, arguments) }
+    }
+
+    /// It lets no kernel start beside it: the caller's next could fill a GPU that ranks share, and keep a peer out.
+    ///
+    /// # Safety
+    /// As for [`super::Executable::launch_relocated`].
+    pub unsafe fn launch_for_caller(&self, relocation: &Relocation, stream: &CallerStream) -> Result<()> {
+        if self.blocks == 0 {
+            return Ok(());
         }
+        let arguments = Arguments { hands_over: 0, ..self.arguments };
+        let arguments = [bytes_of(&arguments), bytes_of(relocation)];
+        // SAFETY: the arguments are the kernel's, and the caller keeps alive what they point to.
+        unsafe { stream.launch(self.kernel, self.blocks, self.threads, self.shared_bytes, &arguments) }
     }
 
     pub fn timelines(&self) -> Result<Vec<Timeline>> {

@@ -10,12 +10,15 @@ use collbench_core::{Error, Result};
 use collbench_schedule::FIFO_SLOTS;
 use collbench_schedule::flat::{
     FENCE_NONE, FENCE_SYSTEM, FORM_ALIGNED, FORM_COPY, FORM_COPY_FLAGGED, FORM_PAIR, FORM_PAIR_FLAGGED,
-    FORM_RAGGED, ITEM_NOTICE, ITEM_PLAIN, ITEM_WAIT_DATA, ITEM_WAIT_LANE, MAX_PORTS, OWN_PORT, PORT_SHIFT,
-    QUEUE_DEPTH, Reduction, TAG_FLAGGED, TAG_SCALED,
+    FORM_RAGGED, ITEM_NOTICE, ITEM_PLAIN, ITEM_WAIT_DATA, ITEM_WAIT_LANE, LAUNCH_ADDRESSES, MAX_PORTS,
+    OWN_PORT, PORT_SHIFT, QUEUE_DEPTH, Reduction, TAG_FLAGGED, TAG_SCALED,
 };
 
 use super::TICK_SHIFT;
 use crate::device::cuda::KernelVariant;
+use crate::executor::relocation::{
+    EXCHANGE_SLOT_BYTES, EXCHANGE_TAG_SHIFT, FIRST_PEER_ADDRESS, MAX_EXCHANGING_RANKS,
+};
 
 /// The first architecture that converts fp8.
 const FP8_ARCHITECTURE: u32 = 89;
@@ -48,8 +51,11 @@ pub fn of(
         ("TRACED", traced.to_string()),
     ];
     defines.extend(constants!(
+        EXCHANGE_SLOT_BYTES,
+        EXCHANGE_TAG_SHIFT,
         FENCE_NONE,
         FENCE_SYSTEM,
+        FIRST_PEER_ADDRESS,
         FORM_ALIGNED,
         FORM_COPY,
         FORM_COPY_FLAGGED,
@@ -61,6 +67,8 @@ pub fn of(
         ITEM_PLAIN,
         ITEM_WAIT_DATA,
         ITEM_WAIT_LANE,
+        LAUNCH_ADDRESSES,
+        MAX_EXCHANGING_RANKS,
         MAX_PORTS,
         MAX_THREADS,
         OWN_PORT,
@@ -76,6 +84,11 @@ pub fn of(
 /// The further definition of a kernel whose marked steps take longer.
 pub fn slowed() -> (&'static str, String) {
     ("SLOWED", "true".into())
+}
+
+/// The further definition of a kernel that takes its buffers' addresses from the launch.
+pub fn relocatable() -> (&'static str, String) {
+    ("RELOCATABLE", "true".into())
 }
 
 /// Reductions that come to the same bits share a kernel.
@@ -139,13 +152,16 @@ mod tests {
 
     #[test]
     #[ignore = "needs NVRTC in COLLBENCH_NVRTC"]
-    fn nvrtc_compiles_slowed_kernels() {
+    fn nvrtc_compiles_slowed_and_relocatable_kernels() {
         for (protocol, traced) in [(Protocol::Ll, false), (Protocol::Simple, true)] {
             let sum = [Reduction { dtype: DataType::F32, op: ReduceOp::Sum }];
             let mut variant = of(protocol, &sum, traced, 90).unwrap();
             let plain = variant.compile(90).unwrap();
-            variant.defines.push(slowed());
-            assert_ne!(variant.compile(90).unwrap(), plain);
+            for define in [slowed(), relocatable()] {
+                variant.defines.push(define);
+                assert_ne!(variant.compile(90).unwrap(), plain);
+                variant.defines.pop();
+            }
         }
     }
 

@@ -1,5 +1,7 @@
 //! From every rank's request to this rank's schedule: matching, selection, and sharing out the channels.
 
+mod relocatable;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -7,7 +9,7 @@ use collbench_core::collective::{Algorithm, Collective, Placement, Protocol, Red
 use collbench_core::{Error, Result};
 use collbench_schedule::algorithm::{Builder, Registered, Transfer, Transfers};
 use collbench_schedule::flat::{Reduction, Wire};
-use collbench_schedule::lower::{CallAddresses, Link};
+use collbench_schedule::lower::{Address, CallAddresses, Link};
 use collbench_schedule::msccl::MscclFile;
 use collbench_schedule::{Schedule, Shape};
 use collbench_topology::Channels;
@@ -19,6 +21,7 @@ use super::select::{CallTotals, Selection, Selector};
 use super::{Choice, Communicator, Options};
 use crate::device::{Access, Memory};
 use crate::transport::MessageBuffers;
+pub use relocatable::RelocatablePlan;
 
 pub struct KernelPlan {
     /// The name of what runs.
@@ -32,6 +35,7 @@ pub struct KernelPlan {
     pub buffers: Vec<Arc<Memory>>,
     /// What each of this rank's calls may do to its input.
     pub input_access: Vec<Access>,
+    pub uses_switch: bool,
 }
 
 pub struct RankPlan {
@@ -48,37 +52,71 @@ struct Matched<'a> {
     by_rank: Vec<Option<&'a CheckedCall>>,
 }
 
+/// How a group is to run.
+struct Way<'a> {
+    file: Option<&'a MscclFile>,
+    selection: Selection,
+    may_zero_copy: bool,
+    /// The most channels of one transfer between a pair, if that is not all.
+    transfer_channels: Option<u32>,
+}
+
 /// Calls that have the same lanes, and so can follow each other on a channel. Point-to-point calls are all
 /// of the kind `(Direct, SendRecv)`.
 type CallKind = (Algorithm, Collective);
 
 impl KernelPlan {
     pub fn new(requests: &[GroupRequest], options: &Options, communicator: &Communicator) -> Result<Self> {
-        let (rank, ranks, nodes) =
-            (communicator.rank(), communicator.ranks(), communicator.wiring.nodes().len() as u32);
+        let (rank, ranks) = (communicator.rank(), communicator.ranks());
         let calls = match_calls(requests, rank)?;
         let (selector, all_calls) =
-            (&communicator.selector, requests.iter().map(|request| request.calls.len()).sum());
-        let file = choose_file(options, selector, &calls, ranks, all_calls);
-        // A file that runs in place may use the input as scratch, even on a rank that has no output.
-        let access = |call: &Matched| match (file, call.placement()) {
-            (Some(_), Placement::In) => Access::Write,
-            _ => Access::Read,
+            (&communicator.selector, requests.iter().map(|request| request.calls.len()).sum::<usize>());
+        let file = match &options.algorithm {
+            Choice::Msccl(file) => Some(file),
+            Choice::Auto(files) if all_calls == ranks as usize => {
+                choose_file(files, options, selector, &calls)
+            }
+            _ => None,
         };
-        let input_access = Vec::from_iter(calls.iter().map(access));
-        check_apart(requests, rank, &input_access)?;
-        let may_zero_copy = options.zero_copy && communicator.links.allows_zero_copy();
-        let Selection { algorithms, protocol, channels, threads, notes } = match file {
+        check_apart(requests, rank, &input_access(&calls, file))?;
+        let is_unseen = communicator.runtime.guard.as_ref().is_some_and(|guard| !guard.sees_peers);
+        let may_zero_copy = options.zero_copy && communicator.links.allows_zero_copy() && !is_unseen;
+        let selection = match file {
             Some(file) => Selection::of_file(file, options),
-            None => selector.select(&call_totals(requests, may_zero_copy), options)?,
+            None => selector
+                .select(&call_totals(requests.iter().map(|it| &it.calls[..]), may_zero_copy), options)?,
         };
+        let way = Way { file, transfer_channels: None, may_zero_copy, selection };
+        let mut buffers = Vec::new();
+        let plan = Self::of(&calls, way, options, communicator, |scheduler, call| {
+            scheduler.addresses(call, &mut buffers)
+        });
+        let mut plan = Self { buffers, ..plan? };
+        let own = &mut plan.parts[0];
+        own.zero_copy_transfers =
+            registered::places(&own.schedule, &requests[rank as usize].calls, communicator.device())?;
+        Ok(plan)
+    }
+
+    /// A plan that keeps no buffers, and whose zero-copy transfers have no places.
+    fn of(
+        calls: &[Matched],
+        Way { file, selection, may_zero_copy, transfer_channels }: Way,
+        options: &Options,
+        communicator: &Communicator,
+        mut addresses: impl FnMut(&Scheduler, &Matched) -> Result<CallAddresses>,
+    ) -> Result<Self> {
+        let (rank, ranks, nodes) =
+            (communicator.rank(), communicator.ranks(), communicator.wiring.nodes().len() as u32);
+        let Selection { algorithms, protocol, channels, threads, notes } = selection;
         if let Some(hazard) = communicator.links.ll128_hazard().filter(|_| protocol == Protocol::Ll128) {
             return Err(Error::Unsupported(hazard));
         }
-        let kinds = sort_into_kinds(&calls, &algorithms);
+        let kinds = sort_into_kinds(calls, &algorithms);
         let uses_switch = kinds.keys().any(|(algorithm, _)| algorithm.uses_switch());
         let connections = match file {
             Some(file) => file.connections() * (channels / file.channels()).max(1),
+            None if transfer_channels.is_some() => channels,
             None => kinds.keys().map(|(algorithm, _)| algorithm.fan_in(ranks)).max().unwrap_or(1) * channels,
         };
         let forms =
@@ -92,17 +130,16 @@ impl KernelPlan {
         let zero_copy = may_zero_copy && (file.is_none() || nodes == 1) && protocol == Protocol::Simple;
         let scheduler = Scheduler {
             communicator,
-            wired: selector.channels(options),
+            wired: communicator.selector.channels(options),
             wire,
             channels,
+            transfer_channels,
             zero_copy,
             registered,
         };
-        let mut buffers = Vec::new();
-        let addresses =
-            calls.iter().map(|call| scheduler.addresses(call, &mut buffers)).collect::<Result<Vec<_>>>()?;
+        let addresses = calls.iter().map(|call| addresses(&scheduler, call)).collect::<Result<Vec<_>>>()?;
         let schedule = match file {
-            Some(file) => scheduler.of_file(file, &calls)?,
+            Some(file) => scheduler.of_file(file, calls)?,
             None => scheduler.of_kinds(&kinds, rank)?,
         };
         // What the schedule says of FIFOs would not hold for zero-copy transfers.
@@ -114,24 +151,40 @@ impl KernelPlan {
             let schedule = scheduler.of_kinds(&kinds, ranks)?;
             parts.push(RankPlan { schedule, calls: addresses.clone(), zero_copy_transfers: BTreeMap::new() });
         }
-        let zero_copy_transfers =
-            registered::places(&schedule, &requests[rank as usize].calls, communicator.device())?;
-        parts.insert(0, RankPlan { schedule, calls: addresses, zero_copy_transfers });
+        parts.insert(0, RankPlan { schedule, calls: addresses, zero_copy_transfers: BTreeMap::new() });
 
         let mut names: Vec<&str> = kinds.keys().map(|(algorithm, _)| algorithm.name()).collect();
         names.dedup();
         let algorithm = file.map_or(names.join("+"), |file| format!("msccl:{}", file.name()));
-        Ok(Self { algorithm, wire, threads, note, parts, buffers, input_access })
+        Ok(Self {
+            algorithm,
+            wire,
+            threads,
+            note,
+            parts,
+            buffers: Vec::new(),
+            input_access: input_access(calls, file),
+            uses_switch,
+        })
     }
 }
 
+/// A file that runs in place may use the input as scratch, even on a rank that has no output.
+fn input_access(calls: &[Matched], file: Option<&MscclFile>) -> Vec<Access> {
+    let access = |call: &Matched| match (file, call.placement()) {
+        (Some(_), Placement::In) => Access::Write,
+        _ => Access::Read,
+    };
+    calls.iter().map(access).collect()
+}
+
 /// For each collective, the most that any rank asks of it.
-fn call_totals(requests: &[GroupRequest], zero_copy: bool) -> Vec<CallTotals> {
+fn call_totals<'a>(by_rank: impl IntoIterator<Item = &'a [CheckedCall]>, zero_copy: bool) -> Vec<CallTotals> {
     let mut most: BTreeMap<Collective, CallTotals> = BTreeMap::new();
-    for request in requests {
+    for calls in by_rank {
         let mut sums: BTreeMap<Collective, (u64, u32)> = BTreeMap::new();
         // A receive is some rank's send over again.
-        for call in request.calls.iter().filter(|call| !matches!(call.pairing, Pairing::ReceiveFrom(_))) {
+        for call in calls.iter().filter(|call| !matches!(call.pairing, Pairing::ReceiveFrom(_))) {
             let collective = call.signature.collective;
             let larger = call.spans().map(|span| span.bytes).max();
             let (bytes, calls) = sums.entry(collective).or_default();
@@ -224,28 +277,23 @@ fn match_calls(requests: &[GroupRequest], rank: u32) -> Result<Vec<Matched<'_>>>
 
 /// The MSCCL file to run, if any. Like MSCCL, `auto` gives files only single calls.
 fn choose_file<'a>(
-    options: &'a Options,
+    files: &'a [MscclFile],
+    options: &Options,
     selector: &Selector,
     calls: &[Matched],
-    ranks: u32,
-    all_calls: usize,
 ) -> Option<&'a MscclFile> {
-    match (&options.algorithm, calls) {
-        (Choice::Msccl(file), _) => Some(file),
-        (Choice::Auto(files), [call])
-            if all_calls == ranks as usize && matches!(call.own.pairing, Pairing::None) =>
-        {
-            let Signature { collective, dtype, op, root, .. } = call.own.signature;
-            let bytes = call.own.signature.block_bytes() * collective.most_blocks(ranks);
-            let selects = |file: &&MscclFile| {
-                call.placements().all(|placement| {
-                    file.selects(collective, ranks, placement, root, bytes, dtype.bytes(), op)
-                })
-            };
-            files.iter().filter(|file| selector.admits(file, options)).find(selects)
-        }
-        _ => None,
-    }
+    let [call] = calls else { return None };
+    let (Signature { collective, dtype, op, root, .. }, ranks) =
+        (call.own.signature, call.by_rank.len() as u32);
+    let bytes = call.own.signature.block_bytes() * collective.most_blocks(ranks);
+    let selects = |file: &&MscclFile| {
+        call.placements()
+            .all(|placement| file.selects(collective, ranks, placement, root, bytes, dtype.bytes(), op))
+    };
+    files
+        .iter()
+        .filter(|file| matches!(call.own.pairing, Pairing::None) && selector.admits(file, options))
+        .find(selects)
 }
 
 struct Scheduler<'a> {
@@ -253,6 +301,7 @@ struct Scheduler<'a> {
     wired: &'a Channels,
     wire: Wire,
     channels: u32,
+    transfer_channels: Option<u32>,
     zero_copy: bool,
     registered: Option<Registered>,
 }
@@ -308,7 +357,8 @@ impl Scheduler<'_> {
             if let Some(first) = calls.first().filter(|_| collective == Collective::SendRecv) {
                 let mut transfers = Transfers::default();
                 calls.iter().for_each(|call| call.add_transfers(rank, &mut transfers));
-                schedule.append(builder(self.shape(first, rank, pool), 0, false).transfers(&transfers)?);
+                let shape = self.shape(first, rank, self.transfer_channels.unwrap_or(pool));
+                schedule.append(builder(shape, 0, false).transfers(&transfers)?);
                 continue;
             }
             let bytes = |call: &Matched| u128::from(call.own.signature.block_bytes());
@@ -337,7 +387,7 @@ impl Scheduler<'_> {
                 let Some(span) = span.filter(|_| reachable) else { return Ok(None) };
                 let memory = Memory::import(span.handle, self.communicator.device())?;
                 memory.check_holds(span.offset, span.bytes)?;
-                let address = memory.address() + span.offset;
+                let address = Address { base: 0, offset: memory.address() + span.offset };
                 kept.push(memory);
                 Ok(Some(address))
             };
@@ -381,7 +431,8 @@ impl Matched<'_> {
                     let before = |counts: &[u64], peer: u32| {
                         counts[..peer as usize].iter().sum::<u64>() * dtype.bytes()
                     };
-                    Some((before(sends, to), before(receives, from), sends[to as usize] * dtype.bytes()))
+                    let count = if from == rank { sends[to as usize] } else { receives[from as usize] };
+                    Some((before(sends, to), before(receives, from), count * dtype.bytes()))
                 }
                 _ => match self.own.pairing {
                     Pairing::SendTo(peer) if (from, to) == (rank, peer) => Some((0, 0, block)),

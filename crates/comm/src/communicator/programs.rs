@@ -1,0 +1,218 @@
+//! The relocatable programs that a communicator has loaded, one for each shape of launch, and how a new one is loaded.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::Arc;
+
+use collbench_core::Result;
+use collbench_core::collective::Protocol;
+use collbench_schedule::flat::{Reduction, Wire};
+use collbench_schedule::lower::{Address, Link, reductions_of};
+use foldhash::HashMap;
+
+use super::Communicator;
+use super::context::LoadedProgram;
+use super::guard::RaceGuard;
+use super::launches::{self, CallShape};
+use super::links::Links;
+use super::plan::RelocatablePlan;
+use crate::device::{Access, Device, Memory};
+use crate::executor::cuda::load_kernel;
+use crate::executor::relocation::{EXCHANGE_BYTES, MAX_EXCHANGING_RANKS};
+use crate::executor::{LaunchConfig, Relocation};
+use crate::job::{Job, Sequence};
+use crate::transport::{EndId, Offer, Offered, Usage};
+
+/// With more, all are forgotten, and those still in use are loaded again.
+const MAX_PROGRAMS: usize = 1024;
+
+#[derive(Default)]
+pub struct Programs {
+    by_shape: HashMap<Vec<CallShape>, Arc<Program>>,
+    /// Those that are part of a graph, which may be replayed at any time, by address.
+    captured: HashMap<usize, Arc<Program>>,
+    /// The kernels of collectives that have been loaded.
+    kernels: HashSet<(Protocol, Vec<Reduction>)>,
+    /// The ranks with which there are connections for transfers.
+    transfer_peers: BTreeSet<u32>,
+    /// Every rank's slots for exchanging addresses, if all ranks can address each other's buffers.
+    exchange_slots: Option<Arc<[Arc<Memory>]>>,
+}
+
+pub struct Program {
+    /// The rank's, and then the switch's if this rank runs one.
+    pub loaded: Vec<LoadedProgram>,
+    pub terms: Terms,
+    exchange: Option<Exchange>,
+}
+
+/// How each launch of a program exchanges addresses.
+struct Exchange {
+    slots: Arc<[Arc<Memory>]>,
+    /// The input and the output of its only call.
+    buffers: [Address; 2],
+    hash: u64,
+}
+
+/// What is known of a launch before its program is loaded.
+pub struct Terms {
+    /// What the peers' calls must match.
+    pub descriptions: Vec<(Sequence, Arc<str>)>,
+    pub input_access: Vec<Access>,
+    pub uses_switch: bool,
+}
+
+impl Programs {
+    /// All ranks of `job` call this. A communicator without a guard only launches what was prepared.
+    pub fn agree(job: &Job, device: &Device, links: &Links, guard: Option<&RaceGuard>) -> Result<Self> {
+        let Some(guard) = guard else { return Ok(Self::default()) };
+        // A rank's first transfer involves only its peer, so the others' kernels may be running by then.
+        if let Some(gpu) = device.gpu().filter(|_| links.has_shared_context()) {
+            job.all_ok(load_kernel(
+                gpu,
+                Protocol::Simple,
+                &reductions_of(&[]),
+                false,
+                launch_config(None, 1),
+            ))?;
+        }
+        let is_one_node = (1..job.ranks()).all(|peer| !links.between(0, peer).transport.uses_proxy());
+        let is_small = (2..=MAX_EXCHANGING_RANKS).contains(&job.ranks());
+        if !(guard.sees_peers && links.allows_zero_copy() && is_one_node && is_small) {
+            return Ok(Self::default());
+        }
+        let own = Memory::on(device, EXCHANGE_BYTES);
+        let handles = job.agree(own.clone().map(|own| own.handle()))?;
+        let slots = job.all_ok(handles.into_iter().map(|handle| Memory::import(handle, device)).collect())?;
+        Ok(Self { exchange_slots: Some(slots), ..Self::default() })
+    }
+
+    pub fn find(&self, shapes: &[CallShape]) -> Option<&Arc<Program>> {
+        self.by_shape.get(shapes)
+    }
+
+    pub fn may_exchange(&self) -> bool {
+        self.exchange_slots.is_some()
+    }
+
+    /// Keeps a program for as long as the communicator lives. Says whether it is the first.
+    pub fn keep_captured(&mut self, program: &Arc<Program>) -> bool {
+        let is_first = self.captured.is_empty();
+        self.captured.insert(Arc::as_ptr(program) as usize, program.clone());
+        is_first
+    }
+}
+
+impl Program {
+    /// Adds what an exchange needs to the addresses of a launch.
+    pub fn complete(&self, relocation: &mut Relocation, rank: u32) {
+        if let Some(Exchange { slots, buffers, hash }) = &self.exchange {
+            relocation.exchange(rank, *buffers, slots.iter().map(|slots| slots.address()), *hash);
+        }
+    }
+}
+
+impl Terms {
+    pub fn of(plan: &RelocatablePlan, shapes: &[CallShape], rank: u32, ranks: u32) -> Self {
+        let descriptions = launches::describe(shapes, plan.file.as_ref(), rank, ranks);
+        Self {
+            descriptions,
+            input_access: plan.kernel.input_access.clone(),
+            uses_switch: plan.kernel.uses_switch,
+        }
+    }
+}
+
+impl Communicator {
+    /// Connects and loads. It waits only for the peers to which connections are new.
+    pub(super) fn load(
+        &mut self,
+        shapes: Vec<CallShape>,
+        plan: RelocatablePlan,
+        terms: Terms,
+    ) -> Result<Arc<Program>> {
+        let setup = launch_config(plan.kernel.threads, self.links.sharing(self.rank()));
+        let (wire, parts) = (plan.kernel.wire, &plan.kernel.parts);
+        let links = Vec::from_iter(parts.iter().map(|part| part.schedule.links()));
+        match plan.usage {
+            Usage::Transfers => self.connect_pairs(&links[0], wire)?,
+            _ => self.load_kernel_together(wire.protocol, reductions_of(&parts[0].calls), setup)?,
+        }
+        let (offered, theirs) = self.offer_to_peers(&links, wire, plan.usage)?;
+        let mut loaded = Vec::new();
+        for ((context, part), offered) in self.contexts.iter_mut().zip(parts).zip(&offered) {
+            let program = context.load(part, wire, offered, &theirs, setup)?;
+            context.connections.keep(offered, &program.ends);
+            loaded.push(program);
+        }
+        let mut hasher = DefaultHasher::new();
+        shapes[0].signature.hash(&mut hasher);
+        let slots = self.programs.exchange_slots.clone().filter(|_| plan.exchanges_addresses);
+        let exchange = slots.and_then(|slots| {
+            Some(Exchange { slots, buffers: [shapes[0].input?, shapes[0].output?], hash: hasher.finish() })
+        });
+        let program = Arc::new(Program { loaded, terms, exchange });
+        if self.programs.by_shape.len() >= MAX_PROGRAMS {
+            let forgotten = std::mem::take(&mut self.programs.by_shape).into_values();
+            if let Some(caller) = &mut self.caller {
+                caller.forgotten.extend(forgotten);
+            }
+        }
+        self.programs.by_shape.insert(shapes, program.clone());
+        Ok(program)
+    }
+
+    /// Loading waits for all of the process's kernels on the GPU. So where ranks share those, none may be ahead.
+    fn load_kernel_together(
+        &mut self,
+        protocol: Protocol,
+        reductions: Vec<Reduction>,
+        setup: LaunchConfig,
+    ) -> Result<()> {
+        let is_new = self.programs.kernels.insert((protocol, reductions.clone()));
+        if let Some(gpu) = self.device().gpu().filter(|_| is_new && self.links.has_shared_context()) {
+            self.job.all_ok(Ok(()))?;
+            self.job.all_ok(load_kernel(gpu, protocol, &reductions, false, setup))?;
+        }
+        Ok(())
+    }
+
+    fn connect_pairs(&mut self, needed: &BTreeMap<Link, bool>, wire: Wire) -> Result<()> {
+        let new = BTreeSet::from_iter(
+            needed.keys().map(|link| link.peer).filter(|&peer| self.programs.transfer_peers.insert(peer)),
+        );
+        if !new.is_empty() {
+            let (offered, theirs) =
+                self.offer_to_peers(&[RelocatablePlan::links_with(&new, self)?], wire, Usage::Transfers)?;
+            let connections = &mut self.contexts[0].connections;
+            connections.keep(&offered[0], &connections.accept(&offered[0], &theirs)?);
+        }
+        Ok(())
+    }
+
+    /// Allocates the new ones of each context's `links`, and trades offers with their peers.
+    fn offer_to_peers(
+        &mut self,
+        links: &[BTreeMap<Link, bool>],
+        wire: Wire,
+        usage: Usage,
+    ) -> Result<(Vec<Offered>, std::collections::HashMap<EndId, Offer>)> {
+        let each = self.contexts.iter_mut().zip(links);
+        let offered =
+            each.map(|(context, links)| context.connections.offer(links, &BTreeMap::new(), wire, usage));
+        let offered = offered.collect::<Result<Vec<_>>>()?;
+        // Rank 0 answers for the switch.
+        let mut by_peer: BTreeMap<u32, Vec<&(EndId, Offer)>> = BTreeMap::new();
+        for offer in offered.iter().flat_map(|offered| &offered.offers) {
+            by_peer.entry(offer.0.peer % self.ranks()).or_default().push(offer);
+        }
+        by_peer.iter().try_for_each(|(&peer, offers)| self.job.send(peer, usage as u8, offers))?;
+        let theirs = by_peer.keys().map(|&peer| self.job.receive::<Vec<(EndId, Offer)>>(peer, usage as u8));
+        let theirs = theirs.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+        Ok((offered, theirs))
+    }
+}
+
+fn launch_config(threads: Option<u32>, sharing_ranks: u32) -> LaunchConfig {
+    LaunchConfig { traced: false, threads, sharing_ranks, is_relocatable: true }
+}
