@@ -1,4 +1,4 @@
-//! Bad arguments are refused on every rank, and leave the communicator usable.
+//! `prepare` refuses bad arguments on every rank, and `run` on the rank that gave them. Both leave the communicator usable.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ fn still_works(rank: &mut Rank) {
 }
 
 fn refused(rank: &mut Rank, calls: &[Call], cause: &str) {
-    let outcome = rank.communicator.run(calls, &mut rank.stream);
+    let outcome = rank.communicator.prepare(calls, &Options::default()).map(drop);
     assert!(
         matches!(&outcome, Err(Error::Invalid(message)) if message.contains(cause)),
         "{outcome:?} lacks `{cause}`"
@@ -23,27 +23,37 @@ fn refused(rank: &mut Rank, calls: &[Call], cause: &str) {
     still_works(rank);
 }
 
+/// For a mistake that every rank makes.
+fn refused_by_both(rank: &mut Rank, calls: &[Call], cause: &str) {
+    let outcome = rank.communicator.run(calls, &mut rank.stream);
+    assert!(
+        matches!(&outcome, Err(Error::Invalid(message)) if message.contains(cause)),
+        "{outcome:?} lacks `{cause}`"
+    );
+    refused(rank, calls, cause);
+}
+
 fn bad_arguments_are_refused(device: &Device) {
     on_ranks(device, 2, &Config::default(), |rank| {
         let (a, b, me) = (rank.buffer(&[0u8; 64]), rank.buffer(&[0u8; 64]), rank.number);
         let part = |offset, bytes| a.slice(offset, bytes).unwrap();
-        refused(rank, &[Call::broadcast(Some(&a), &b, 1, U8, 2)], "root 2 is outside 0 to 1");
+        refused_by_both(rank, &[Call::broadcast(Some(&a), &b, 1, U8, 2)], "root 2 is outside 0 to 1");
         refused(
             rank,
             &[Call::broadcast(None, &b, 1, U8, 1)],
             "rank 1, call 0 (broadcast): the root needs an input",
         );
-        refused(rank, &[Call::send(&a, 1, U8, 5)], "peer 5 is outside");
-        refused(rank, &[Call::all_gather(&a, &b, 33, U8)], "its output has 64 bytes, and needs 66");
-        refused(rank, &[Call::all_gather(&a, &b, u64::MAX / 4, U32)], "overflows");
-        refused(rank, &[Call::all_reduce(&part(0, 32), &part(8, 32), 32, U8, Sum)], "overlap");
+        refused_by_both(rank, &[Call::send(&a, 1, U8, 5)], "peer 5 is outside");
+        refused_by_both(rank, &[Call::all_gather(&a, &b, 33, U8)], "its output has 64 bytes, and needs 66");
+        refused_by_both(rank, &[Call::all_gather(&a, &b, u64::MAX / 4, U32)], "overflows");
+        refused_by_both(rank, &[Call::all_reduce(&part(0, 32), &part(8, 32), 32, U8, Sum)], "overlap");
         refused(
             rank,
             &[Call::all_gather(&part(0, 8), &a, 8, U8)],
             "rank 1, call 0 (allgather): its input and output overlap",
         );
-        refused(rank, &[Call::all_reduce(&a, &b, 1, U8, PreMulSum)], "needs a scalar");
-        refused(
+        refused_by_both(rank, &[Call::all_reduce(&a, &b, 1, U8, PreMulSum)], "needs a scalar");
+        refused_by_both(
             rank,
             &[Call::all_reduce(&a, &b, 8, U8, Sum), Call::all_reduce(&b, &b, 8, U8, Sum)],
             "use the same memory",
@@ -59,7 +69,7 @@ fn bad_arguments_are_refused(device: &Device) {
             &[Call::all_to_all_v(&a, &b, &[1, 2], &[1, 1], U8)],
             "a receive count of 1 for the 2 sent",
         );
-        refused(rank, &vec![Call::all_reduce(&a, &b, 0, U8, Sum); 2049], "over the limit of 2048");
+        refused_by_both(rank, &vec![Call::all_reduce(&a, &b, 0, U8, Sum); 2049], "over the limit of 2048");
         assert!(a.slice(60, 5).is_err());
     });
 }

@@ -3,7 +3,9 @@
 mod arguments;
 mod endurance;
 mod groups;
+mod joining;
 mod races;
+mod running;
 mod small_floats;
 mod traces;
 

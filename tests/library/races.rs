@@ -238,7 +238,14 @@ fn run_tells_every_rank_of_a_buffer_in_use() {
         for ((each, stream), buffer) in second.communicators.iter_mut().zip(&mut second.streams).zip(buffers)
         {
             scope.spawn(move || {
-                assert!(in_use(each.run(&[Call::all_reduce(buffer, buffer, 1, U8, Sum)], stream)))
+                let outcome = each.run(&[Call::all_reduce(buffer, buffer, 1, U8, Sum)], stream);
+                match each.rank() {
+                    0 => assert!(in_use(outcome)),
+                    _ => {
+                        let error = outcome.and_then(|()| stream.synchronize()).unwrap_err().to_string();
+                        assert!(error.contains("rank 0 has a call that was refused"), "{error}");
+                    }
+                }
             });
         }
     });

@@ -8,6 +8,7 @@ pub mod collective;
 mod error;
 pub mod event;
 pub mod fabric;
+pub mod nccl_abi;
 pub mod settings;
 pub mod table;
 pub mod threads;

@@ -1,6 +1,5 @@
 //! The NCCL engine: one rank of the installed libnccl, overridden by a tuner plugin and observed by a profiler plugin.
 
-mod abi;
 mod communicator;
 mod environment;
 mod getenv;
@@ -37,6 +36,7 @@ use collbench_core::{Error, Result};
 use collbench_run::{Buffers, Launch, Used};
 
 use super::{Batch, EngineRank, LaunchReport};
+use collbench_core::nccl_abi as abi;
 pub use collbench_core::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.

@@ -14,7 +14,7 @@ use super::Links;
 use super::plan::RankPlan;
 use crate::device::{Device, Memory};
 use crate::executor::{DeviceAbortFlag, DeviceStatus, Executable, LaunchConfig};
-use crate::transport::{Adapters, Connections, End, EndId, Offer, Offered, Proxy, Recording, Route};
+use crate::transport::{Adapters, Connections, End, Proxy, Recording, Route};
 
 pub struct RankContext {
     pub rank: u32,
@@ -63,17 +63,15 @@ impl RankContext {
         })
     }
 
-    /// `theirs` are the offers that the peers made.
+    /// `ends` are those of the part's links.
     pub fn load(
         &mut self,
         part: &RankPlan,
         wire: Wire,
-        offered: &Offered,
-        theirs: &HashMap<EndId, Offer>,
+        ends: HashMap<Link, Arc<End>>,
         setup: LaunchConfig,
     ) -> Result<LoadedProgram> {
         let RankPlan { schedule, calls, .. } = part;
-        let ends = self.connections.accept(offered, theirs)?;
         if self.scratch.as_ref().map_or(0, |scratch| scratch.bytes()) < schedule.scratch_bytes {
             self.scratch = None;
             self.scratch = Some(Memory::on(&self.device, schedule.scratch_bytes)?);

@@ -71,13 +71,14 @@ impl Communicator {
     }
 
     /// A communicator of the ranks that give the same `colour`, in the order of their keys and then of their ranks.
-    /// Every rank must call this, and one without a colour gets none.
-    pub fn split(&mut self, colour: Option<u32>, key: i32) -> Result<Option<Self>> {
+    /// Every rank must call this, and one without a colour gets none. The ranks stay on their nodes, whatever
+    /// `config` says of those.
+    pub fn split(&mut self, colour: Option<u32>, key: i32, config: &Config) -> Result<Option<Self>> {
         let part = self.job.split_by_key(colour.map_or(u64::MAX, u64::from), key.into())?;
         let create = |_| {
             let nodes = Some(part.all_gather(&self.wiring.node_of(self.rank()))?);
             let split = SplitContext { nodes, gpu_sharing: self.links.sharing_for_split(self.rank()) };
-            Self::guarded(&part, self.device(), &Config { virtual_nodes: 1, split, ..self.config.clone() })
+            Self::guarded(&part, self.device(), &Config { virtual_nodes: 1, split, ..config.clone() })
         };
         // No rank launches until all parts have loaded their kernels, which would wait for that launch.
         self.job.all_ok(colour.map(create).transpose())

@@ -103,6 +103,11 @@ impl Communicator {
         self.job.ranks()
     }
 
+    /// The settings that it was made with.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
     /// Where this rank's buffers and streams must be.
     pub fn device(&self) -> &Device {
         &self.contexts[0].device
@@ -148,7 +153,7 @@ impl Communicator {
         let load = |((context, part), offered): ((&mut RankContext, _), _)| {
             let traced = options.traced && context.rank < ranks;
             let setup = LaunchConfig { traced, threads: plan.threads, sharing_ranks, is_relocatable: false };
-            context.load(part, plan.wire, offered, &theirs, setup)
+            context.load(part, plan.wire, context.connections.accept(offered, &theirs)?, setup)
         };
         let loaded =
             self.contexts.iter_mut().zip(&plan.parts).zip(&offered).map(load).collect::<Result<Vec<_>>>();

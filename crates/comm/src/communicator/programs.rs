@@ -11,7 +11,7 @@ use collbench_schedule::lower::{Address, Link, reductions_of};
 use foldhash::HashMap;
 
 use super::Communicator;
-use super::context::LoadedProgram;
+use super::context::{LoadedProgram, RankContext};
 use super::guard::RaceGuard;
 use super::launches::{self, CallShape};
 use super::links::Links;
@@ -21,7 +21,7 @@ use crate::executor::cuda::load_kernel;
 use crate::executor::relocation::{EXCHANGE_BYTES, MAX_EXCHANGING_RANKS};
 use crate::executor::{LaunchConfig, Relocation};
 use crate::job::{Job, Sequence};
-use crate::transport::{EndId, Offer, Offered, Usage};
+use crate::transport::{End, EndId, Offer, Offered, Usage};
 
 /// With more, all are forgotten, and those still in use are loaded again.
 const MAX_PROGRAMS: usize = 1024;
@@ -138,13 +138,10 @@ impl Communicator {
             Usage::Transfers => self.connect_pairs(&links[0], wire)?,
             _ => self.load_kernel_together(wire.protocol, reductions_of(&parts[0].calls), setup)?,
         }
-        let (offered, theirs) = self.offer_to_peers(&links, wire, plan.usage)?;
-        let mut loaded = Vec::new();
-        for ((context, part), offered) in self.contexts.iter_mut().zip(parts).zip(&offered) {
-            let program = context.load(part, wire, offered, &theirs, setup)?;
-            context.connections.keep(offered, &program.ends);
-            loaded.push(program);
-        }
+        let ends = self.connect(&links, wire, plan.usage)?;
+        let each = self.contexts.iter_mut().zip(parts).zip(ends);
+        let loaded = each.map(|((context, part), ends)| context.load(part, wire, ends, setup));
+        let loaded = loaded.collect::<Result<Vec<_>>>()?;
         let mut hasher = DefaultHasher::new();
         shapes[0].signature.hash(&mut hasher);
         let slots = self.programs.exchange_slots.clone().filter(|_| plan.exchanges_addresses);
@@ -182,21 +179,18 @@ impl Communicator {
             needed.keys().map(|link| link.peer).filter(|&peer| self.programs.transfer_peers.insert(peer)),
         );
         if !new.is_empty() {
-            let (offered, theirs) =
-                self.offer_to_peers(&[RelocatablePlan::links_with(&new, self)?], wire, Usage::Transfers)?;
-            let connections = &mut self.contexts[0].connections;
-            connections.keep(&offered[0], &connections.accept(&offered[0], &theirs)?);
+            self.connect(&[RelocatablePlan::links_with(&new, self)?], wire, Usage::Transfers)?;
         }
         Ok(())
     }
 
-    /// Allocates the new ones of each context's `links`, and trades offers with their peers.
-    fn offer_to_peers(
+    /// The ends of each context's `links`. For the new ones, it trades offers with their peers.
+    fn connect(
         &mut self,
         links: &[BTreeMap<Link, bool>],
         wire: Wire,
         usage: Usage,
-    ) -> Result<(Vec<Offered>, std::collections::HashMap<EndId, Offer>)> {
+    ) -> Result<Vec<std::collections::HashMap<Link, Arc<End>>>> {
         let each = self.contexts.iter_mut().zip(links);
         let offered =
             each.map(|(context, links)| context.connections.offer(links, &BTreeMap::new(), wire, usage));
@@ -209,7 +203,16 @@ impl Communicator {
         by_peer.iter().try_for_each(|(&peer, offers)| self.job.send(peer, usage as u8, offers))?;
         let theirs = by_peer.keys().map(|&peer| self.job.receive::<Vec<(EndId, Offer)>>(peer, usage as u8));
         let theirs = theirs.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
-        Ok((offered, theirs))
+        let accept = |(context, offered): (&mut RankContext, &Offered)| {
+            let ends = context.connections.accept(offered, &theirs)?;
+            context.connections.keep(offered, &ends);
+            Ok(ends)
+        };
+        let ends = self.contexts.iter_mut().zip(&offered).map(accept).collect::<Result<_>>()?;
+        // A proxy refuses messages for a connection that it has not yet been given.
+        by_peer.keys().try_for_each(|&peer| self.job.send(peer, usage as u8, &()))?;
+        by_peer.keys().try_for_each(|&peer| self.job.receive(peer, usage as u8))?;
+        Ok(ends)
     }
 }
 

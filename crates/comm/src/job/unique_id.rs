@@ -1,7 +1,7 @@
 //! Joining by an id that rank 0 makes and the program hands round, as with NCCL.
 
 use std::collections::BTreeMap;
-use std::net::{SocketAddr, TcpListener};
+use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::sync::Mutex;
 
 use collbench_core::settings::Settings;
@@ -34,7 +34,11 @@ impl UniqueId {
 
     /// Starts listening on the interface that `NCCL_SOCKET_IFNAME` selects. Only the process of rank 0 may call this.
     pub fn new() -> Result<Self> {
-        let address = Interface::find(&collbench_files::load_settings()?.0)?.address;
+        Self::on(Interface::find(&collbench_files::load_settings()?.0)?.address)
+    }
+
+    /// The same, on this address of the host.
+    pub fn on(address: IpAddr) -> Result<Self> {
         let listening =
             listen((address, 0).into()).and_then(|listener| Ok((listener.local_addr()?, listener)));
         let (address, listener) =

@@ -81,6 +81,22 @@ impl Drop for CallerContext {
 }
 
 impl Gpu {
+    /// Memory that the caller manages, and gives back to the driver with [`Gpu::free_for_caller`].
+    pub fn allocate_for_caller(&self, bytes: usize) -> Result<u64> {
+        self.bind()?;
+        // SAFETY: the arguments are an out-pointer and a size.
+        query(|out| unsafe { driver!(cuMemAlloc_v2(out, bytes)) })
+    }
+
+    /// It waits for the GPU's kernels.
+    ///
+    /// # Safety
+    /// The memory must not be used again.
+    pub unsafe fn free_for_caller(&self, address: u64) -> Result<()> {
+        // SAFETY: the driver checks the address, and the caller is done with it.
+        self.bind().and_then(|()| unsafe { driver!(cuMemFree_v2(address)) })
+    }
+
     /// Where the library's own copies and fills run.
     pub(super) fn copy_stream(&self) -> sys::CUstream {
         self.own_copy_stream.get().into_iter().flatten().next().map_or(null_mut(), |stream| stream.0)

@@ -1,12 +1,17 @@
-//! The types and numbers of `nccl.h` that the engine uses.
+//! The types and numbers of `nccl.h` that the NCCL engine and our own libnccl use.
+
+#![allow(missing_docs, reason = "`nccl.h` describes them")]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-use collbench_core::collective::{DataType, ReduceOp};
-
-use super::{Feature, Version};
+use crate::collective::{DataType, ReduceOp};
+use crate::settings::version::{Feature, Version};
 
 pub const SUCCESS: c_int = 0;
+pub const SYSTEM_ERROR: c_int = 2;
+pub const INTERNAL_ERROR: c_int = 3;
+pub const INVALID_ARGUMENT: c_int = 4;
+pub const INVALID_USAGE: c_int = 5;
 pub const IN_PROGRESS: c_int = 7;
 pub const SCALAR_ON_HOST: c_int = 1;
 pub const WINDOW_SYMMETRIC: c_int = 1;
