@@ -60,6 +60,10 @@ extern "C" __global__ void compare(const __grid_constant__ Patterns patterns, u6
   if (threadIdx.x == 0 && in_block) atomicAdd(tallies + tally, in_block);
 }
 
+extern "C" __global__ void copy(Pack* to, const Pack* from, u64 packs) {
+  for (u64 i = threadIdx.x; i < packs; i += blockDim.x) to[i] = from[i];
+}
+
 // Writes the time at which the kernel before it ended.
 extern "C" __global__ void mark(u64 address) {
   wait_for_earlier_kernels();

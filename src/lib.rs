@@ -127,10 +127,13 @@ pub use cli::main;
 pub use collbench_comm::device::{Buffer, Device, Stream};
 pub use collbench_comm::job::UniqueId;
 pub use collbench_comm::{
-    AbortHandle, Call, Choice, Communicator, Config, Graph, Options, Prepared, StreamCalls, Used,
+    AbortHandle, Call, Choice, Communicator, Config, Graph, Options, Prepared, StepRecorder, StepSink,
+    StreamCalls, Used, Window,
 };
 pub use collbench_core::collective::{Algorithm, Backend, DataType, Protocol, ReduceOp, Transport};
-pub use collbench_core::event::{Direction, KernelStep, Message, ProxyStep, Trace};
+pub use collbench_core::event::{
+    Direction, KernelStep, Message, ProxyStep, RecordedLaunch, RecordedRank, Trace,
+};
 pub use collbench_core::{Error, Result};
 pub use collbench_schedule::msccl::MscclFile;
 #[doc(hidden)]

@@ -138,7 +138,7 @@ fn text(explanation: &Explanation, assessment: &Assessment) -> String {
 
 fn cell_text(explanation: &Explanation, run: &Run, figures: &Figures) -> String {
     let rates_of = CellRates::of(run, figures);
-    let pages = explanation.cells.iter().map(|explained| cell_page(explained, &rates_of(explained.row)));
+    let pages = explanation.cells.iter().map(|explained| cell_page(explained, &rates_of(explained.row), run));
     [pages.collect(), findings(explanation), vec![notes(explanation)]].concat().join("\n")
 }
 
@@ -179,7 +179,7 @@ fn suspects(explanation: &Explanation) -> Option<String> {
     Some(heading + &String::from_iter(explanation.suspects.iter().zip(1..).map(entry)))
 }
 
-fn cell_page(explained: &CellExplanation, rates: &CellRates) -> String {
+fn cell_page(explained: &CellExplanation, rates: &CellRates, run: &Run) -> String {
     let mut text =
         format!("Cell {}: {}\n{}\n", explained.cell, describe(&explained.row.cell), explained.limit);
     if let Some(rate) = explained.row.bus_bandwidth() {
@@ -195,7 +195,9 @@ fn cell_page(explained: &CellExplanation, rates: &CellRates) -> String {
         shown_parts([breakdown]).into_iter().map(|part| line(part.title(), breakdown.parts_ns[&part]));
     let parts: Vec<_> = parts.chain([line("traced operation", breakdown.length_ns)]).collect();
     let _ = write!(text, "\n{}", columns(&parts));
-    let _ = writeln!(text, "Untraced and back to back, it takes {}.", duration(breakdown.untraced_ns));
+    if !run.is_recording() {
+        let _ = writeln!(text, "Untraced and back to back, it takes {}.", duration(breakdown.untraced_ns));
+    }
     if breakdown.clock_error_ns > 0 {
         let _ = writeln!(
             text,

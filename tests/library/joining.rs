@@ -80,3 +80,34 @@ fn a_split_orders_its_ranks_by_their_keys() {
         }
     });
 }
+
+/// This test starts itself twice, as a launcher would.
+#[test]
+fn processes_join_from_their_launcher() {
+    if std::env::var_os("WORLD_SIZE").is_some() {
+        let mut communicator =
+            Communicator::from_launcher(|_| Ok(Device::cpu()), &Config::default()).unwrap();
+        let mut stream = Device::cpu().stream().unwrap();
+        let buffer = communicator.device().upload(&(communicator.rank() + 5).to_ne_bytes()).unwrap();
+        communicator.run(&[Call::all_reduce(&buffer, &buffer, 1, U32, Sum)], &mut stream).unwrap();
+        return assert_eq!(stream.read(&buffer).unwrap(), 11u32.to_ne_bytes());
+    }
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port().to_string();
+    let start = |rank| {
+        let mut process = std::process::Command::new(std::env::current_exe().unwrap());
+        process
+            .args(["--exact", "joining::processes_join_from_their_launcher"])
+            .stdout(std::process::Stdio::piped());
+        process.envs([
+            ("RANK", rank),
+            ("WORLD_SIZE", "2"),
+            ("MASTER_ADDR", "127.0.0.1"),
+            ("MASTER_PORT", &port),
+        ]);
+        process.env("NCCL_SOCKET_IFNAME", "lo").spawn().unwrap()
+    };
+    for process in ["0", "1"].map(start) {
+        let printed = String::from_utf8(process.wait_with_output().unwrap().stdout).unwrap();
+        assert!(printed.contains("1 passed"), "{printed}");
+    }
+}

@@ -5,9 +5,11 @@ mod endurance;
 mod groups;
 mod joining;
 mod races;
+mod recording;
 mod running;
 mod small_floats;
 mod traces;
+mod windows;
 
 use collbench::{Buffer, Communicator, Config, Device, Stream};
 

@@ -228,7 +228,7 @@ fn run_takes_an_msccl_file_that_fits() {
         .replace(r#"outofplace="1""#, r#"outofplace="0""#);
     let path = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&path, in_place_only).unwrap();
-    let file = MscclFile::load(path.path()).unwrap();
+    let (file, has_read) = (MscclFile::load(path.path()).unwrap(), Barrier::new(4));
     on_ranks(&Device::cpu(), 4, &Config { msccl_files: vec![file.clone()], ..Config::default() }, |rank| {
         let (buffer, other) = (rank.buffer(&[rank.number; 64]), rank.buffer(&[0u32; 64]));
         for _ in 0..2 {
@@ -237,6 +237,7 @@ fn run_takes_an_msccl_file_that_fits() {
                 .unwrap();
         }
         assert_eq!(rank.read::<u32>(&buffer), [24; 64]);
+        has_read.wait();
         let output = if rank.number == 3 { &other } else { &buffer };
         let outcome =
             rank.communicator.run(&[Call::all_reduce(&buffer, output, 64, U32, Sum)], &mut rank.stream);

@@ -27,6 +27,6 @@ pub mod fabric {
 pub use communicator::TestHooks;
 pub use communicator::{
     AbortHandle, Call, Choice, Communicator, Config, GpuSharing, Graph, Options, Outline, Pairing, Prepared,
-    Signature, SplitContext, StreamCalls, Used, nodes_of, survey, this_host,
+    Signature, SplitContext, StepRecorder, StepSink, StreamCalls, Used, Window, nodes_of, survey, this_host,
 };
 pub use executor::cuda::precompile;

@@ -33,7 +33,7 @@ impl<'a> Replay<'a> {
         // A log or a bare table has metrics, but no spans.
         collectors.traces.take_if(|_| !run.is_folder() && collectors.metrics.is_some());
         if collectors.traces.is_some() {
-            run.operations()?;
+            run.operations().map(drop)?;
         }
         let (mut metrics, mut lacks_histograms) = (Exposition::default(), false);
         if destinations.listen.is_some() || destinations.push.is_some() || collectors.metrics.is_some() {

@@ -75,6 +75,7 @@ unsafe fn config(given: *const abi::Config) -> Result<Config> {
     let mut config = Config {
         timeout: TIMEOUT,
         transport: variable("COLLBENCH_TRANSPORT")?,
+        step_recorder: crate::steps::recorder(),
         ..Config::from_environment()?
     };
     if !given.is_null() {

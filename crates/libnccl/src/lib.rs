@@ -15,6 +15,7 @@ mod errors;
 mod group;
 mod memory;
 mod operations;
+mod steps;
 mod unsupported;
 
 use std::ffi::c_int;

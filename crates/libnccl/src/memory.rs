@@ -1,12 +1,19 @@
-//! Allocation and registration. Calls run alike on any buffer, so registering one changes nothing.
+//! Allocation and registration. Only a symmetric window changes how calls run.
 
 use std::ffi::{c_int, c_void};
 
+use collbench_comm::Window;
+use collbench_comm::device::Buffer;
 use collbench_comm::device::cuda::CallerContext;
 use collbench_core::Error;
+use collbench_core::threads::lock;
 
 use crate::communicators::{Handle, device, find};
-use crate::errors::{answer, give};
+use crate::errors::{answer, debug, give};
+use crate::group;
+
+/// `NCCL_WIN_COLL_SYMMETRIC`.
+const SYMMETRIC: c_int = 1;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclMemAlloc(out: *mut *mut c_void, bytes: usize) -> c_int {
@@ -56,20 +63,42 @@ pub extern "C" fn ncclCommDeregister(handle: Handle, _registration: *mut c_void)
     answer("ncclCommDeregister", || find(handle).map(drop))
 }
 
-/// The window is null, as NCCL's is where it has no symmetric memory.
+/// Where the ranks cannot share one, the window is null, as NCCL's is.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclCommWindowRegister(
     handle: Handle,
-    _buffer: *mut c_void,
-    _bytes: usize,
-    out: *mut *mut c_void,
-    _flags: c_int,
+    buffer: *mut c_void,
+    bytes: usize,
+    out: *mut u64,
+    flags: c_int,
 ) -> c_int {
-    // SAFETY: the caller gives an out-pointer.
-    answer("ncclCommWindowRegister", || find(handle).and_then(|_| unsafe { give(out, std::ptr::null_mut()) }))
+    answer("ncclCommWindowRegister", || {
+        let rank = find(handle)?;
+        // SAFETY: the caller gives an out-pointer.
+        unsafe { give(out, 0) }?;
+        if flags & SYMMETRIC == 0 {
+            return Ok(());
+        }
+        let (address, out) = (buffer as u64, out as usize);
+        group::add_task(Box::new(move || {
+            let _context = CallerContext::save()?;
+            // SAFETY: NCCL asks the same of a window, and that the out-pointer lasts until the group has ended.
+            unsafe {
+                let buffer = Buffer::from_raw(&rank.device, address, bytes as u64)?;
+                match lock(&rank.communicator).register_window(&buffer) {
+                    Err(Error::Unsupported(cause)) => debug(&cause),
+                    window => give(out as *mut u64, window?.0)?,
+                }
+            }
+            Ok(())
+        }))
+    })
 }
 
 #[unsafe(no_mangle)]
-pub extern "C" fn ncclCommWindowDeregister(handle: Handle, _window: *mut c_void) -> c_int {
-    answer("ncclCommWindowDeregister", || find(handle).map(drop))
+pub extern "C" fn ncclCommWindowDeregister(handle: Handle, window: u64) -> c_int {
+    answer("ncclCommWindowDeregister", || {
+        let (rank, _context) = (find(handle)?, CallerContext::save()?);
+        if window == 0 { Ok(()) } else { lock(&rank.communicator).deregister_window(Window(window)) }
+    })
 }

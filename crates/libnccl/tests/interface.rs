@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use collbench_run::Run;
 use tempfile::TempDir;
 
 fn folder(variable: &str) -> PathBuf {
@@ -86,4 +87,29 @@ fn real_header_program_follows_a_tuner_s_rules() {
         .unwrap();
         assert_eq!(program.run("order", &[("NCCL_TUNER_CONFIG_FILE", "rules.csv")]), sums);
     }
+}
+
+#[test]
+#[ignore = "needs NVIDIA's wheel"]
+fn real_header_program_has_its_steps_recorded() {
+    let program = Program::build();
+    program.run("everything", &[("COLLBENCH_STEPS", "steps")]);
+    let folders = std::fs::read_dir(program.0.path().join("steps")).unwrap();
+    let mut runs = Vec::from_iter(folders.map(|folder| Run::open(&folder.unwrap().path()).unwrap()));
+    runs.sort_by_key(|run| run.info.devices.len());
+    let collectives =
+        |run: &Run| Vec::from_iter(run.rows.iter().map(|row| row.cell.collective.name())).join(" ");
+    assert_eq!(collectives(&runs[0]), "allgather");
+    assert_eq!(
+        collectives(&runs[1]),
+        "allreduce allreduce reducescatter reduce allgather alltoall broadcast broadcast gather scatter allreduce \
+         allreduce sendrecv sendrecv allreduce"
+    );
+    assert!(runs.len() == 2 && runs[1].missing.is_empty());
+    // No rank ends an all-reduce before all have begun it.
+    let steps = runs[1].operations().unwrap().next().unwrap().unwrap().trace.kernel;
+    let of = |rank| steps.iter().filter(move |step| step.rank == rank);
+    let last_start = (0..3).map(|rank| of(rank).map(|step| step.start_ns).min().unwrap()).max();
+    let first_end = (0..3).map(|rank| of(rank).map(|step| step.end_ns()).max().unwrap()).min();
+    assert!(last_start < first_end);
 }

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,6 +15,8 @@
 
 enum { RANKS = 3, COUNT = 70001 };
 static int in[RANKS * COUNT], out[RANKS * COUNT];
+// The processes share it.
+static _Atomic int* connected;
 
 static int value(int rank, int index) { return (rank + 1) * 1000 + index % 997; }
 static int sum(int index) { return value(0, index) + value(1, index) + value(2, index); }
@@ -130,9 +133,15 @@ static void everything(ncclComm_t comm, int rank) {
   OK(ncclCommDestroy(comm));
 }
 
+// An abort would also fail a slower rank's earlier call.
+static void connect_all(ncclComm_t comm) {
+  OK(ncclAllReduce(in, out, 4, ncclInt32, ncclSum, comm, NULL));
+  for (++*connected; *connected < RANKS;) usleep(100);
+}
+
 static void mismatch(ncclComm_t comm, int rank) {
   ncclResult_t later;
-  OK(ncclAllReduce(in, out, 4, ncclInt32, ncclSum, comm, NULL));
+  connect_all(comm);
   REFUSED(ncclAllReduce(in, out, 4, rank == 1 ? ncclFloat32 : ncclInt32, ncclSum, comm, NULL), ncclSystemError,
           "rank 1 has allreduce of 4 f32 with sum");
   OK(ncclCommGetAsyncError(comm, &later));
@@ -150,7 +159,7 @@ static void* abort_soon(void* comm) {
 static void aborted(ncclComm_t comm, int rank) {
   pthread_t thread;
   ncclResult_t later = ncclSuccess;
-  OK(ncclAllReduce(in, out, 4, ncclInt32, ncclSum, comm, NULL));
+  connect_all(comm);
   if (rank == 0) pthread_create(&thread, NULL, abort_soon, comm);
   if (rank != 2) CHECK(ncclAllReduce(in, out, 4, ncclInt32, ncclSum, comm, NULL) == ncclSystemError);
   if (rank == 0) pthread_join(thread, NULL);
@@ -171,6 +180,7 @@ static void in_processes(void (*work)(ncclComm_t, int)) {
   ncclComm_t comm;
   ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
   int rank = 0, status;
+  connected = mmap(NULL, sizeof(int), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
   OK(ncclGetUniqueId(&id));
   for (int other = 1; other < RANKS && rank == 0; other++) rank = fork() == 0 ? other : 0;
   alarm(120);

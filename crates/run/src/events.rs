@@ -1,7 +1,7 @@
 //! `events.bin`: the raw steps of traced operations, in checksummed frames that are read one at a time.
 
 use std::fs::File;
-use std::io::{BufReader, Read};
+use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use collbench_core::event::{Direction, FurtherSend, KernelStep, Message, Operands, ProxyStep, Trace};
@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 
 /// The file's first bytes. The number is the version of the stored types below.
 pub const HEADER: &[u8] = b"collbench events 1\n";
+const ENCODING: &str = "encoding step events";
 /// As nanoseconds it is 13 days, and as bytes a pebibyte.
 const MAX_FIGURE: u64 = 1 << 50;
 
@@ -160,31 +161,40 @@ impl From<StoredOperation> for TracedOperation {
 }
 
 /// Adds one frame to `out`: the body's length and CRC-32, both little-endian, and the body.
-pub fn write(out: &mut Vec<u8>, operation: &TracedOperation) -> Result<()> {
-    let what = "encoding step events";
-    let operands = operation.trace.kernel.iter().map(|step| step.operands).collect();
-    let details = StoredDetails { operands, further_sends: operation.trace.further_sends.clone() };
-    let stored = (StoredOperation::from(operation), details);
-    let body = postcard::to_stdvec(&stored).map_err(|cause| Error::failed(what, cause))?;
-    let length = u32::try_from(body.len()).map_err(|cause| Error::failed(what, cause))?;
+pub fn write_frame(out: &mut Vec<u8>, body: &[u8]) -> Result<()> {
+    let length = u32::try_from(body.len()).map_err(|cause| Error::failed(ENCODING, cause))?;
     out.extend_from_slice(&length.to_le_bytes());
-    out.extend_from_slice(&crc32fast::hash(&body).to_le_bytes());
-    out.extend_from_slice(&body);
+    out.extend_from_slice(&crc32fast::hash(body).to_le_bytes());
+    out.extend_from_slice(body);
     Ok(())
 }
 
+pub fn write(out: &mut Vec<u8>, operation: &TracedOperation) -> Result<()> {
+    let operands = operation.trace.kernel.iter().map(|step| step.operands).collect();
+    let details = StoredDetails { operands, further_sends: operation.trace.further_sends.clone() };
+    let stored = (StoredOperation::from(operation), details);
+    write_frame(out, &postcard::to_stdvec(&stored).map_err(|cause| Error::failed(ENCODING, cause))?)
+}
+
+/// A run's operations, which are read one at a time.
+pub type Operations = Box<dyn Iterator<Item = Result<TracedOperation>> + Send>;
+
 /// The operations in a file. It ends after the first error.
-pub struct Operations {
+pub struct EventFile {
     path: PathBuf,
     file: Option<BufReader<File>>,
     offset: u64,
 }
 
-impl Operations {
+impl EventFile {
     pub(super) fn open(path: &Path) -> Result<Self> {
+        Self::with_header(path, HEADER)
+    }
+
+    pub(super) fn with_header(path: &Path, header: &[u8]) -> Result<Self> {
         let file = File::open(path).map_err(|cause| Error::invalid(path.display(), cause))?;
         let mut operations = Self { path: path.to_owned(), file: Some(BufReader::new(file)), offset: 0 };
-        if operations.read_up_to(HEADER.len() as u64)? != HEADER {
+        if operations.read_up_to(header.len() as u64)? != header {
             return Err(Error::invalid(path.display(), "it is not an event file that this release can read"));
         }
         Ok(operations)
@@ -193,6 +203,17 @@ impl Operations {
     /// The length of what has been read.
     pub(super) fn offset(&self) -> u64 {
         self.offset
+    }
+
+    /// Goes to the start of a frame.
+    pub(super) fn seek(&mut self, offset: u64) -> Result<()> {
+        self.offset = offset;
+        let moved = self.file.iter_mut().try_for_each(|file| file.seek(SeekFrom::Start(offset)).map(drop));
+        moved.map_err(|cause| Error::invalid(self.path.display(), cause))
+    }
+
+    pub(super) fn place(&self) -> String {
+        format!("{}, byte {}", self.path.display(), self.offset)
     }
 
     /// The buffer grows with what is there, so a damaged length cannot exhaust memory.
@@ -205,8 +226,9 @@ impl Operations {
         Ok(bytes)
     }
 
-    fn read_frame(&mut self) -> Result<Option<TracedOperation>> {
-        let place = format!("{}, byte {}", self.path.display(), self.offset);
+    /// The next frame's body.
+    pub(super) fn read_frame(&mut self) -> Result<Option<Vec<u8>>> {
+        let place = self.place();
         let cut_short = || Error::invalid(&place, "the file ends inside an operation");
         let (length, checksum) = match self.read_up_to(8)?.as_chunks() {
             ([], []) => return Ok(None),
@@ -220,6 +242,12 @@ impl Operations {
         if crc32fast::hash(&body) != checksum {
             return Err(Error::invalid(&place, "an operation does not match its checksum"));
         }
+        Ok(Some(body))
+    }
+
+    fn read_operation(&mut self) -> Result<Option<TracedOperation>> {
+        let place = self.place();
+        let Some(body) = self.read_frame()? else { return Ok(None) };
         let malformed = |cause| Error::invalid(&place, cause);
         let (stored, rest) = postcard::take_from_bytes::<StoredOperation>(&body).map_err(malformed)?;
         if !stored.is_plausible() {
@@ -235,11 +263,11 @@ impl Operations {
     }
 }
 
-impl Iterator for Operations {
+impl Iterator for EventFile {
     type Item = Result<TracedOperation>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.read_frame().inspect_err(|_| self.file = None).transpose()
+        self.read_operation().inspect_err(|_| self.file = None).transpose()
     }
 }
 
@@ -262,7 +290,7 @@ mod tests {
             write(&mut bytes, &operation).unwrap();
         }
         std::fs::write(&file, bytes).unwrap();
-        let read = Vec::from_iter(Operations::open(file.path()).unwrap());
+        let read = Vec::from_iter(EventFile::open(file.path()).unwrap());
         assert!(read[0].is_ok() && read[1].as_ref().unwrap_err().to_string().contains("impossible time"));
     }
 

@@ -1,17 +1,20 @@
-//! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv`, a log or a folder of logs.
+//! Opens whatever a command takes as a RUN: a run folder, ended or killed, a bare `results.csv`, a log, a folder of logs,
+//! or the steps that were recorded in a job.
 
 use std::collections::HashSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use collbench_core::{Error, Result, table};
 use collbench_files::{read_data, read_text_up_to};
 
 use super::Axis;
-use super::events::Operations;
+use super::events::{EventFile, Operations};
 use super::log::{self, AbsentSizes, Contents};
+use super::recording::Recording;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
-use super::{Cell, Row, RunInfo, StepTotal, results, steps};
+use super::{Cell, Row, RunInfo, StepTotal, clocks, results, steps};
 
 /// Those of a sweep with the most cells.
 const MAX_METRICS_BYTES: u64 = 4 << 30;
@@ -24,7 +27,8 @@ const DATA_FILES: [&str; 6] =
 pub struct Run {
     path: PathBuf,
     is_folder: bool,
-    /// The files of a folder of logs that hold a test.
+    recording: Option<Arc<Recording>>,
+    /// The files of a folder of logs that hold a test, or those of a recording.
     logs: Vec<PathBuf>,
     /// Logs and tables have an id made from their contents, and only what they tell. The `devices` of logs are those of
     /// every host, from the test that lists the most of its GPUs, so ranks may repeat.
@@ -48,6 +52,9 @@ impl Run {
         }
         let (manifest, results) = (path.join(MANIFEST_FILE), path.join(RESULTS_FILE));
         if !manifest.exists() || !results.exists() {
+            if let Some((recording, contents)) = Recording::open(path)? {
+                return Ok(Self { recording: Some(recording.into()), ..Self::new(path, true, contents) });
+            }
             match log::read_folder(path)? {
                 Some(logs) if !logs.rows.is_empty() || !results.exists() => {
                     return Ok(Self::without_manifest(path, "logs", logs));
@@ -105,7 +112,17 @@ impl Run {
     fn new(path: &Path, is_folder: bool, contents: Contents) -> Self {
         let Contents { info, rows, mut warnings, missing, absent_sizes, logs, .. } = contents;
         warnings.extend(absent_sizes.iter().map(|it| &it.message).chain(&missing).cloned());
-        Self { path: path.to_owned(), is_folder, logs, info, rows, warnings, missing, absent_sizes }
+        Self {
+            path: path.to_owned(),
+            is_folder,
+            recording: None,
+            logs,
+            info,
+            rows,
+            warnings,
+            missing,
+            absent_sizes,
+        }
     }
 
     /// All that fails a gate on every size: `missing` and `absent_sizes`.
@@ -127,9 +144,14 @@ impl Run {
         self.is_folder
     }
 
+    /// Whether it holds the calls of a job, which ran among that job's computation.
+    pub fn is_recording(&self) -> bool {
+        self.recording.is_some()
+    }
+
     /// Whether its sweep was killed, or is still running.
     pub fn is_unfinished(&self) -> bool {
-        self.is_folder && !self.path.join(METRICS_FILE).exists()
+        self.is_folder && !self.is_recording() && !self.path.join(METRICS_FILE).exists()
     }
 
     /// Whether writing to `path` would destroy a part of this run.
@@ -148,22 +170,30 @@ impl Run {
 
     /// Hands each line of `steps.csv` to `visit`.
     pub fn for_each_step_total(&self, visit: impl FnMut(StepTotal)) -> Result<()> {
-        steps::read(&self.step_file(STEPS_FILE)?, visit)
+        match &self.recording {
+            Some(recording) => recording.for_each_step_total(visit),
+            None => steps::read(&self.step_file(STEPS_FILE)?, visit),
+        }
     }
 
     /// By cell, the most by which the steps of two ranks may be off against each other.
     pub fn clock_errors_ns(&self) -> Result<std::collections::HashMap<u32, u64>> {
-        super::clocks::read_errors_ns(&self.path)
+        self.recording
+            .as_ref()
+            .map_or_else(|| clocks::read_errors_ns(&self.path), |it| Ok(it.clock_errors_ns()))
     }
 
     /// The step by which the clocks of its GPUs moved, if that is known.
     pub fn clock_tick_ns(&self) -> Result<Option<u64>> {
-        super::clocks::read_tick_ns(&self.path)
+        self.recording.as_ref().map_or_else(|| clocks::read_tick_ns(&self.path), |it| Ok(it.clock_tick_ns()))
     }
 
     /// The traced operations, in the order in which they were recorded.
     pub fn operations(&self) -> Result<Operations> {
-        Operations::open(&self.step_file(EVENTS_FILE)?)
+        match &self.recording {
+            Some(recording) => Ok(recording.clone().operations()),
+            None => Ok(Box::new(EventFile::open(&self.step_file(EVENTS_FILE)?)?)),
+        }
     }
 
     /// The text of `metrics.prom`. `None` for a bare file, and for a sweep that has not ended.

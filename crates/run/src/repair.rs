@@ -12,7 +12,7 @@ use collbench_core::table::MAX_ROW_BYTES;
 use collbench_core::{Error, Result};
 use collbench_files::save_with;
 
-use super::events::Operations;
+use super::events::EventFile;
 use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results, write_failure};
 
 /// The axes that every run of this format has. It may have begun without any other.
@@ -129,7 +129,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 /// The length of the operations of the cells before `cells`, and their steps.
 fn events_before(path: &Path, cells: u32) -> Result<(u64, u64)> {
-    let mut operations = Operations::open(path)?;
+    let mut operations = EventFile::open(path)?;
     let (mut bytes, mut steps) = (operations.offset(), 0);
     while let Some(operation) =
         operations.next().and_then(Result::ok).filter(|operation| operation.cell < cells)

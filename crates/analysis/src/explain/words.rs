@@ -178,6 +178,10 @@ pub fn caveats(run: &Run, operations: u64, damage: Option<Error>, unjudged_ranks
             "On the CPU, ranks take turns on the cores, so waits and launch skew include the time that a lane was ready \
              but not running.",
         ),
+        (
+            run.is_recording(),
+            "These are a job's calls. Each time runs from the first rank's start to the last one's end.",
+        ),
         (run.info.shared_gpu, "Ranks shared a GPU, so no link between GPUs was measured."),
         (run.info.virtual_nodes, "The nodes were virtual, so the network is a loopback on one machine."),
     ];

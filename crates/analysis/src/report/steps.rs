@@ -82,7 +82,9 @@ fn add_timelines(
             points.get(&operation.cell).and_then(|point| chosen.get_key_value(point))
         {
             let engine = data.points[point].row.cell.engine;
-            data.timelines.insert(point, TimelineChart::of(&operation, engine, is_named));
+            let mut chart = TimelineChart::of(&operation, engine, is_named);
+            chart.is_recorded = run.is_recording();
+            data.timelines.insert(point, chart);
         }
     }
     Ok(())

@@ -18,6 +18,8 @@ pub struct TimelineChart {
     steps: Vec<Bar>,
     /// Whether `--cell` asked for it.
     is_named: bool,
+    /// Whether it ran in a job, and so has no untraced time.
+    pub is_recorded: bool,
 }
 
 /// Rank, channel, lane (of a proxy, the message's number), peers (from and to), bytes, start, and each phase's
@@ -60,7 +62,13 @@ impl TimelineChart {
             steps.truncate(if whole > 0 { whole } else { budget });
             steps.shrink_to_fit();
         }
-        Self { length_ns: operation.end_ns - operation.start_ns, all_steps, steps, is_named }
+        Self {
+            length_ns: operation.end_ns - operation.start_ns,
+            all_steps,
+            steps,
+            is_named,
+            is_recorded: false,
+        }
     }
 }
 

@@ -48,6 +48,9 @@ pub struct LowGroup<'a> {
 
 impl<'a> Bandwidth<'a> {
     pub fn all(run: &'a Run, figures: &'a Figures) -> Vec<Self> {
+        if run.is_recording() {
+            return Vec::new();
+        }
         let tests = reading::tests(run, &figures.inventory(run));
         let mut all = Vec::from_iter(
             tests.into_iter().filter_map(|(test, groups)| Self::of(test, &groups, run, figures)),

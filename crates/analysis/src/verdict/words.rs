@@ -123,6 +123,9 @@ pub fn gaps(bandwidth: &[Bandwidth], checkup: &Checkup, run: &Run) -> Vec<String
         (!run.missing.is_empty()).then(|| "some results are missing".into()),
         (checkup.not_judged.len() > run.missing.len()).then(|| "some nodes could not be judged".into()),
         match (open, bandwidth.len()) {
+            _ if run.is_recording() => {
+                Some("a job's calls wait for its computation, so their bandwidth is not judged".into())
+            }
             (_, 0) => Some("no communication was timed".into()),
             (0, _) => None,
             (open, all) if open == all => {

@@ -128,8 +128,8 @@ impl Communicator {
         let Some(mut caller) = self.caller.take() else { return Ok(()) };
         let queued = match &mut caller.order {
             None => self.queue(launches, &mut caller.stream),
-            // SAFETY: the caller's promise is the same.
             Some(order) => {
+                // SAFETY: the caller's promise is the same.
                 unsafe { self.queue_in_order(launches, streams, order) }.map_err(|error| self.fail(error))
             }
         };
@@ -160,7 +160,10 @@ impl Communicator {
         order.queue(stream, others, || {
             launches.iter().try_for_each(|(relocation, program)| {
                 // SAFETY: the communicator keeps the program until it has ended, and the caller keeps the buffers.
-                unsafe { program.loaded[0].executable.launch_for_caller(relocation, stream) }
+                unsafe {
+                    program.loaded[0].executable.launch_for_caller(relocation, stream)?;
+                    program.record_for_caller(stream)
+                }
             })
         })
     }

@@ -65,7 +65,8 @@ impl Communicator {
         let (mut input_access, mut launches) = (vec![Access::Read; calls.len()], Vec::new());
         for indexes in launches::split(&calls, rank, ranks)? {
             let own = || indexes.iter().map(|&index| &calls[index]);
-            let (shapes, relocation) = launches::shapes(own(), rank);
+            let (mut shapes, relocation) = launches::shapes(own(), rank);
+            self.windows.locate(own(), &mut shapes, rank);
             let planned = match self.programs.find(&shapes) {
                 Some(program) => Planned::Loaded(program.clone()),
                 None => {
@@ -151,7 +152,7 @@ impl Communicator {
             if let Some(switch) = self.runtime.switch.as_ref().filter(|_| program.loaded.len() > 1) {
                 switch.launch(|stream| launch(1, stream))?;
             }
-            launch(0, stream)
+            launch(0, stream).and_then(|()| program.record(stream))
         };
         launches.iter().try_for_each(queue).map_err(|error| self.fail(error))
     }

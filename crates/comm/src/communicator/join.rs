@@ -12,6 +12,7 @@ use super::Links;
 use super::context::RankContext;
 use super::guard::RaceGuard;
 use super::programs::Programs;
+use super::recording::Recording;
 use super::runtime::{Runtime, Switch};
 use super::{Communicator, Config, NetworkSetup, Selector, SplitContext};
 use crate::device::Device;
@@ -154,11 +155,21 @@ impl Communicator {
             Ok((Arc::new(runtime), contexts))
         };
         let (runtime, contexts) = job.all_ok(equip().map_err(|error| job.blame(error)))?;
-        let programs = Programs::agree(&job, device, &links, runtime.guard.as_ref())?;
+        // A communicator without a guard only launches what was prepared.
+        let programs = runtime.guard.as_ref().map_or(Ok(Programs::default()), |guard| {
+            Programs::agree(
+                &job,
+                device,
+                &links,
+                guard,
+                Recording::agree(&job, device, &wiring, &links, config)?,
+            )
+        })?;
         let (config, caller) = (config.clone(), None);
         Ok(Self {
             caller,
             programs,
+            windows: Default::default(),
             config,
             wiring,
             links,

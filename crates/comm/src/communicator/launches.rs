@@ -10,6 +10,7 @@ use collbench_schedule::lower::Address;
 
 use super::call::{Pairing, Signature};
 use super::request::{CheckedCall, place};
+use super::windows::Place;
 use crate::executor::Relocation;
 use crate::job::Sequence;
 
@@ -24,6 +25,14 @@ pub struct CallShape {
     pub input: Option<Address>,
     pub output: Option<Address>,
     pub scalar: Option<u64>,
+    /// Where its input and its output lie, if it runs in windows.
+    pub places: Option<[Place; 2]>,
+}
+
+impl CallShape {
+    pub fn is_in_place(&self) -> bool {
+        self.input.zip(self.output).is_some_and(|(input, output)| input.base == output.base)
+    }
 }
 
 /// The positions of each launch's calls. Collectives come first, in their order, and then sends and receives.
@@ -88,7 +97,14 @@ pub fn shapes<'a>(calls: impl Iterator<Item = &'a CheckedCall>, rank: u32) -> (V
             send.output = output;
         }
         let CheckedCall { signature, scalar, .. } = *call;
-        shapes.push(CallShape { signature, pairing: call.pairing.clone(), input, output, scalar });
+        shapes.push(CallShape {
+            signature,
+            pairing: call.pairing.clone(),
+            input,
+            output,
+            scalar,
+            places: None,
+        });
     }
     (shapes, relocation)
 }
@@ -131,11 +147,18 @@ pub fn describe(
         file.map_or(String::new(), |(name, checksum)| format!(" by msccl:{name} (checksum {checksum:08x})"));
     let mut described = Vec::new();
     for shape in shapes {
+        let places = shape.places.map_or(String::new(), |places| {
+            let [input, output] =
+                places.map(|Place { window, offset }| format!("byte {offset} of window {}", window.0));
+            format!(" from {input} to {output}")
+        });
         for (sequence, count) in sequences(shape.signature, &shape.pairing, rank, ranks) {
             let is_grouped = sequence == Sequence::Collectives && shapes.len() > 1;
             let group = if is_grouped { format!(" in a group of {}", shapes.len()) } else { String::new() };
-            described
-                .push((sequence, format!("{}{file}{group}", Signature { count, ..shape.signature }).into()));
+            described.push((
+                sequence,
+                format!("{}{places}{file}{group}", Signature { count, ..shape.signature }).into(),
+            ));
         }
     }
     described

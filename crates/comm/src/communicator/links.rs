@@ -293,6 +293,11 @@ impl Links {
         !self.is_all_network && self.between_gpus.values().all(|path| path.transport != Transport::Shm)
     }
 
+    /// The same, where that node is the whole job.
+    pub fn can_all_address_each_other(&self) -> bool {
+        self.allows_zero_copy() && (1..self.ranks()).all(|peer| !self.between(0, peer).transport.uses_proxy())
+    }
+
     /// Why LL128 is not safe between some two ranks, if it is not.
     pub fn ll128_hazard(&self) -> Option<String> {
         self.between_gpus.iter().find_map(|((first, second), path)| {

@@ -13,11 +13,13 @@ mod options;
 mod plan;
 mod prepared;
 mod programs;
+mod recording;
 mod registered;
 mod request;
 mod runtime;
 mod select;
 mod survey;
+mod windows;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -42,10 +44,13 @@ use plan::{KernelPlan, RankPlan};
 use prepared::Operation;
 pub use prepared::{Graph, Prepared, Used};
 use programs::Programs;
+pub use recording::{StepRecorder, StepSink};
 use request::GroupRequest;
 use runtime::Runtime;
 pub use select::Outline;
 pub use survey::{survey, this_host};
+pub use windows::Window;
+use windows::Windows;
 
 use crate::device::Device;
 use crate::executor::LaunchConfig;
@@ -60,6 +65,7 @@ pub struct Communicator {
     /// It waits for its launches when it is dropped, so it comes before all that those use.
     caller: Option<CallerLaunches>,
     programs: Programs,
+    windows: Windows,
     config: Config,
     wiring: Arc<Wiring>,
     links: Arc<Links>,

@@ -1,5 +1,6 @@
 //! What can be set for a communicator, and for one operation.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use collbench_core::collective::limits::{MAX_NATIVE_RANKS, check_channels, check_threads, within};
@@ -11,6 +12,7 @@ use collbench_schedule::algorithm::NCCL_SLOTS_PER_SLICE;
 use collbench_schedule::msccl::{MSCCL_VARIABLES, MscclFile};
 use collbench_schedule::{FIFO_SLOTS, Slowdown};
 
+use super::StepRecorder;
 use super::links::{GpuSharing, Links};
 
 /// A slot is a whole number of these, so that frames and cache lines never straddle two.
@@ -58,6 +60,8 @@ pub struct Config {
     pub settings: Settings,
     /// The MSCCL files that [`Communicator::run`](super::Communicator::run) chooses from, as [`Choice::Auto`] does.
     pub msccl_files: Vec<MscclFile>,
+    /// Takes every kernel step of the calls that are run without being prepared. All ranks must have one, or none.
+    pub step_recorder: Option<Arc<dyn StepRecorder>>,
     /// What it needs to know if it is one of several sub-communicators that run at once.
     pub split: SplitContext,
     /// Ways to reach rare cases in a test.
@@ -135,6 +139,7 @@ impl Default for Config {
             registers_gpu_memory: false,
             settings: Settings::default(),
             msccl_files: Vec::new(),
+            step_recorder: None,
             split: SplitContext::default(),
             #[cfg(feature = "test-hooks")]
             test_hooks: TestHooks::default(),

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use collbench_core::Result;
 use collbench_core::collective::Protocol;
+use collbench_core::event::RecordedLaunch;
 use collbench_schedule::flat::{Reduction, Wire};
 use collbench_schedule::lower::{Address, Link, reductions_of};
 use foldhash::HashMap;
@@ -16,6 +17,8 @@ use super::guard::RaceGuard;
 use super::launches::{self, CallShape};
 use super::links::Links;
 use super::plan::RelocatablePlan;
+use super::recording::{self, Recording};
+use super::windows::Window;
 use crate::device::{Access, Device, Memory};
 use crate::executor::cuda::load_kernel;
 use crate::executor::relocation::{EXCHANGE_BYTES, MAX_EXCHANGING_RANKS};
@@ -37,6 +40,7 @@ pub struct Programs {
     transfer_peers: BTreeSet<u32>,
     /// Every rank's slots for exchanging addresses, if all ranks can address each other's buffers.
     exchange_slots: Option<Arc<[Arc<Memory>]>>,
+    recording: Option<Arc<Recording>>,
 }
 
 pub struct Program {
@@ -44,6 +48,8 @@ pub struct Program {
     pub loaded: Vec<LoadedProgram>,
     pub terms: Terms,
     exchange: Option<Exchange>,
+    pub recording: Option<(Arc<Recording>, RecordedLaunch)>,
+    _windows: Vec<Arc<Memory>>,
 }
 
 /// How each launch of a program exchanges addresses.
@@ -63,9 +69,15 @@ pub struct Terms {
 }
 
 impl Programs {
-    /// All ranks of `job` call this. A communicator without a guard only launches what was prepared.
-    pub fn agree(job: &Job, device: &Device, links: &Links, guard: Option<&RaceGuard>) -> Result<Self> {
-        let Some(guard) = guard else { return Ok(Self::default()) };
+    /// All ranks of `job` call this.
+    pub fn agree(
+        job: &Job,
+        device: &Device,
+        links: &Links,
+        guard: &RaceGuard,
+        recording: Option<Arc<Recording>>,
+    ) -> Result<Self> {
+        let programs = Self { recording, ..Self::default() };
         // A rank's first transfer involves only its peer, so the others' kernels may be running by then.
         if let Some(gpu) = device.gpu().filter(|_| links.has_shared_context()) {
             job.all_ok(load_kernel(
@@ -73,18 +85,26 @@ impl Programs {
                 Protocol::Simple,
                 &reductions_of(&[]),
                 false,
-                launch_config(None, 1),
+                programs.launch_config(None, 1),
             ))?;
         }
-        let is_one_node = (1..job.ranks()).all(|peer| !links.between(0, peer).transport.uses_proxy());
         let is_small = (2..=MAX_EXCHANGING_RANKS).contains(&job.ranks());
-        if !(guard.sees_peers && links.allows_zero_copy() && is_one_node && is_small) {
-            return Ok(Self::default());
+        if !(guard.sees_peers && links.can_all_address_each_other() && is_small) {
+            return Ok(programs);
         }
         let own = Memory::on(device, EXCHANGE_BYTES);
         let handles = job.agree(own.clone().map(|own| own.handle()))?;
         let slots = job.all_ok(handles.into_iter().map(|handle| Memory::import(handle, device)).collect())?;
-        Ok(Self { exchange_slots: Some(slots), ..Self::default() })
+        Ok(Self { exchange_slots: Some(slots), ..programs })
+    }
+
+    fn launch_config(&self, threads: Option<u32>, sharing_ranks: u32) -> LaunchConfig {
+        LaunchConfig { traced: self.recording.is_some(), threads, sharing_ranks, is_relocatable: true }
+    }
+
+    pub fn forget(&mut self, window: Window) {
+        let uses_it = |shape: &CallShape| shape.places.iter().flatten().any(|place| place.window == window);
+        self.by_shape.retain(|shapes, _| !shapes.iter().any(uses_it));
     }
 
     pub fn find(&self, shapes: &[CallShape]) -> Option<&Arc<Program>> {
@@ -131,7 +151,7 @@ impl Communicator {
         plan: RelocatablePlan,
         terms: Terms,
     ) -> Result<Arc<Program>> {
-        let setup = launch_config(plan.kernel.threads, self.links.sharing(self.rank()));
+        let setup = self.programs.launch_config(plan.kernel.threads, self.links.sharing(self.rank()));
         let (wire, parts) = (plan.kernel.wire, &plan.kernel.parts);
         let links = Vec::from_iter(parts.iter().map(|part| part.schedule.links()));
         match plan.usage {
@@ -148,7 +168,9 @@ impl Communicator {
         let exchange = slots.and_then(|slots| {
             Some(Exchange { slots, buffers: [shapes[0].input?, shapes[0].output?], hash: hasher.finish() })
         });
-        let program = Arc::new(Program { loaded, terms, exchange });
+        let describe = || recording::describe(&shapes, &plan.kernel, &loaded[0], self.rank(), self.ranks());
+        let recording = self.programs.recording.clone().map(|recording| (recording, describe()));
+        let program = Arc::new(Program { loaded, terms, exchange, recording, _windows: plan.kernel.buffers });
         if self.programs.by_shape.len() >= MAX_PROGRAMS {
             let forgotten = std::mem::take(&mut self.programs.by_shape).into_values();
             if let Some(caller) = &mut self.caller {
@@ -214,8 +236,4 @@ impl Communicator {
         by_peer.keys().try_for_each(|&peer| self.job.receive(peer, usage as u8))?;
         Ok(ends)
     }
-}
-
-fn launch_config(threads: Option<u32>, sharing_ranks: u32) -> LaunchConfig {
-    LaunchConfig { traced: false, threads, sharing_ranks, is_relocatable: true }
 }

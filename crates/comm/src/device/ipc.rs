@@ -37,16 +37,17 @@ type HandleOnDevice = (MemoryHandle, Option<u32>);
 enum Import {
     /// The kernel keeps it for as long as anyone maps it.
     Host(File),
-    /// The exporter would reuse it if `connection` were closed.
-    Gpu { name: IpcName, bytes: u64, connection: UnixStream },
+    /// The exporter would reuse it if the connection were closed.
+    Gpu(Reply, UnixStream),
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Reply {
     bytes: u64,
-    /// Unused if a descriptor comes with the reply.
+    /// The allocation and the place in it. Both are unused if a descriptor comes with the reply.
     name: IpcName,
+    offset: u64,
 }
 
 /// Starts exporting, if that has not been done. Host buffers that are allocated from now on can be exported.
@@ -101,11 +102,11 @@ impl Memory {
                 let bytes = pages.bytes;
                 Self::of_pages(device, pages, bytes)
             }
-            (Import::Gpu { name, bytes, connection }, Some(gpu)) => {
+            (Import::Gpu(Reply { name, offset, bytes }, connection), Some(gpu)) => {
                 let attached = gpu.import(name, connection)?;
-                Self::register(attached.address, bytes, Owner::Imported(attached))
+                Self::register(attached.address + offset, bytes, Owner::Imported(attached))
             }
-            (Import::Gpu { .. }, None) => {
+            (Import::Gpu(..), None) => {
                 Err(Error::Invalid("a rank on the host cannot address GPU memory".into()))
             }
         }
@@ -130,17 +131,17 @@ async fn export(mut importer: tokio::net::UnixStream) -> io::Result<()> {
     let mut handle = MemoryHandle::zeroed();
     tokio::time::timeout(PATIENCE, importer.read_exact(bytes_of_mut(&mut handle))).await??;
     let memory = Memory::find(handle).ok_or(io::ErrorKind::NotFound)?;
-    let (name, descriptors) = match &memory.owner {
+    let ((name, offset), descriptors) = match &memory.owner {
         Owner::Mapping { pages, .. } => {
-            (IpcName::zeroed(), vec![pages.file.as_ref().ok_or(io::ErrorKind::Unsupported)?.as_raw_fd()])
+            ((IpcName::zeroed(), 0), vec![pages.file.as_ref().ok_or(io::ErrorKind::Unsupported)?.as_raw_fd()])
         }
-        Owner::Gpu(gpu, Residence::Device) => {
+        Owner::Gpu(gpu, Residence::Device) | Owner::User(Some(gpu)) => {
             (gpu.export(memory.address()).map_err(io::Error::other)?, Vec::new())
         }
         _ => return Err(io::ErrorKind::Unsupported.into()),
     };
     let importer = importer.into_std()?;
-    importer.send_with_fd(bytes_of(&Reply { bytes: memory.bytes(), name }), &descriptors)?;
+    importer.send_with_fd(bytes_of(&Reply { bytes: memory.bytes(), name, offset }), &descriptors)?;
     tokio::net::UnixStream::from_std(importer)?.read_u8().await.map(drop)
 }
 
@@ -163,5 +164,5 @@ fn request(handle: MemoryHandle) -> io::Result<Import> {
         return Ok(Import::Host(unsafe { File::from_raw_fd(descriptors[0]) }));
     }
     exporter.read_exact(&mut bytes_of_mut(&mut reply)[bytes..])?;
-    Ok(Import::Gpu { name: reply.name, bytes: reply.bytes, connection: exporter })
+    Ok(Import::Gpu(reply, exporter))
 }

@@ -69,13 +69,15 @@ impl CallLog {
     pub fn wait_until_matched(&self, patience: Duration) -> Result<()> {
         self.ask();
         let (group, rank, ticket) = (self.group.id, self.rank, self.asked.load(Ordering::Relaxed));
-        while ticket > 0 {
+        if ticket == 0 {
+            return Ok(());
+        }
+        loop {
             match self.group.wait_until_matched(rank, ticket, patience) {
                 Some(outcome) => return outcome,
                 None => self.session.send(Up::MatchOverdue { group, rank }),
             }
         }
-        Ok(())
     }
 
     /// How the ranks disagree, if the calls that they have made by now show that.

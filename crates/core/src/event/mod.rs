@@ -1,11 +1,13 @@
 //! Plain records of timed steps. All times are nanoseconds since the Unix epoch, on the host's clock.
 
 mod clock;
+mod recorded;
 
 use std::sync::LazyLock;
 use std::time::{Instant, SystemTime};
 
 pub use clock::{Clock, ClockSample, Correction, Offset};
+pub use recorded::{RecordedLaunch, RecordedRank};
 use serde::{Deserialize, Serialize};
 
 use crate::named_enum;

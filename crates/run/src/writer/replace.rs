@@ -10,7 +10,7 @@ use collbench_core::{Error, Result};
 use collbench_files::save_with;
 
 use super::{Encoded, Measured, NewFile, RunWriter, SYNC_PERIOD};
-use crate::events::Operations;
+use crate::events::EventFile;
 use crate::{CLOCKS_FILE, EVENTS_FILE, RESULTS_FILE, Row, STEPS_FILE, Status, write_failure};
 
 /// The files are copied whole, so the next copy waits this many times as long as the last one took.
@@ -117,7 +117,7 @@ fn lines(path: &Path) -> Result<Vec<Extent>> {
 }
 
 fn frames(path: &Path) -> Result<Vec<Extent>> {
-    let mut operations = Operations::open(path)?;
+    let mut operations = EventFile::open(path)?;
     let mut start = operations.offset();
     let mut extents = vec![(None, start)];
     while let Some(operation) = operations.next().transpose()? {

@@ -141,8 +141,10 @@ function drawTimeline(shown) {
   plot("timeline", bars, { barmode: "overlay", showlegend: true, xaxis, yaxis }, { rows: () => steps.flatMap(stayRows) });
   const cut = timeline.steps.length < timeline.all_steps;
   byId("timeline-hint").textContent = [
-    `Cell ${point.cell}, ${ranText(point) || askedText(point)}. Traced and alone, this operation took ${figure(timeline.length_ns / 1000)} µs;`,
-    `untraced and back to back, it takes ${figure(point.alone ?? point.time)}.`,
+    `Cell ${point.cell}, ${ranText(point) || askedText(point)}.`,
+    timeline.is_recorded
+      ? `In the job, this operation took ${figure(timeline.length_ns / 1000)} µs.`
+      : `Traced and alone, this operation took ${figure(timeline.length_ns / 1000)} µs; untraced and back to back, it takes ${figure(point.alone ?? point.time)}.`,
     cut ? `The page keeps ${whole.format(timeline.steps.length)} of its ${whole.format(timeline.all_steps)} steps.` : "",
     bars.some((each) => each.name === PHASES["kernel unsplit"]) ? "NCCL reports only each channel's start and end." : "",
     "For any cell, use collbench report --cell N, or collbench export --perfetto.",

@@ -42,13 +42,14 @@ impl RelocatablePlan {
         communicator: &Communicator,
     ) -> Result<Self> {
         let (rank, ranks, options) = (communicator.rank(), communicator.ranks(), Options::default());
-        let matched = as_on_all_ranks(calls, ranks);
+        let (matched, is_in_windows) = (as_on_all_ranks(calls, ranks), shapes[0].places.is_some());
         let (way, usage) = match calls[0].signature.collective.is_point_to_point() {
             true => (way_of_transfers(communicator), Usage::Transfers),
+            false if is_in_windows => (way_in_windows(calls, &matched, communicator)?, Usage::Collectives),
             false => (way_of_collectives(calls, &matched, may_exchange, communicator)?, Usage::Collectives),
         };
         let (exchanges_addresses, file) =
-            (way.may_zero_copy, way.file.map(|it| (it.name().into(), it.checksum())));
+            (way.may_zero_copy && !is_in_windows, way.file.map(|it| (it.name().into(), it.checksum())));
         // A peer's call may be in place although this one is not.
         let in_place =
             Vec::from_iter(exchanges_addresses.then(|| CheckedCall { in_place: true, ..calls[0].clone() }));
@@ -63,14 +64,16 @@ impl RelocatablePlan {
                 };
                 (0..ranks).map(of).collect()
             };
+            let in_windows = |side| communicator.windows.addresses(&shapes[call.index], side);
             Ok(CallAddresses {
-                inputs: list(input, FIRST_PEER_ADDRESS),
-                outputs: list(output, FIRST_PEER_ADDRESS + 1),
+                inputs: in_windows(0).unwrap_or_else(|| list(input, FIRST_PEER_ADDRESS)),
+                outputs: in_windows(1).unwrap_or_else(|| list(output, FIRST_PEER_ADDRESS + 1)),
                 scalars: scalar.map_or(Vec::new(), |scalar| vec![scalar; ranks as usize]),
                 reduction: op.map(|op| Reduction { dtype, op }),
             })
         };
         let kernel = KernelPlan::of(&matched, way, &options, communicator, addresses)?;
+        let kernel = KernelPlan { buffers: communicator.windows.memory(shapes), ..kernel };
         Ok(Self { kernel, usage, exchanges_addresses, file })
     }
 
@@ -124,6 +127,20 @@ fn way_of_transfers(communicator: &Communicator) -> Way<'static> {
     let each = if ranks <= MAX_WIDE_RANKS { channels / (ranks - 1).clamp(1, PEERS_AT_ONCE) } else { 0 };
     let transfer_channels = Some(each.max(NARROW_CHANNELS).min(channels));
     Way { file: None, selection, may_zero_copy: false, transfer_channels }
+}
+
+fn way_in_windows<'a>(
+    calls: &[CheckedCall],
+    matched: &[Matched],
+    communicator: &'a Communicator,
+) -> Result<Way<'a>> {
+    let (selector, options) = (&communicator.selector, Options::default());
+    let file = choose_file(&communicator.config.msccl_files, &options, selector, matched);
+    let selection = match file {
+        Some(file) => Selection::of_file(file, &options),
+        None => selector.select(&call_totals([calls], true), &options)?,
+    };
+    Ok(Way { file, selection, may_zero_copy: true, transfer_channels: None })
 }
 
 fn way_of_collectives<'a>(

@@ -46,11 +46,13 @@ impl Gpu {
 
     /// Finds the clocks' offset, unless that was done a moment ago.
     pub fn compare_clocks(&'static self) -> Result<()> {
-        let mut known = lock(&self.clock);
+        let _alone = lock(&self.comparing_clocks);
+        let known = *lock(&self.clock);
         if known.is_none_or(|known| now_ns() - known.last.at_ns >= LIFETIME_NS) {
             let (offset, tick_ns) = self.measure_offset()?;
             let last = ClockSample { offset, at_ns: now_ns() };
-            *known = Some(ClockSamples { first: known.map_or(last, |known| known.first), last, tick_ns });
+            *lock(&self.clock) =
+                Some(ClockSamples { first: known.map_or(last, |known| known.first), last, tick_ns });
         }
         Ok(())
     }
@@ -63,13 +65,13 @@ impl Gpu {
         let [time, stop, tick] = words.get();
         let mut arguments = [words.address, TELLING_TIME.as_nanos() as u64];
         let mut pointers = arguments.each_mut().map(|argument| std::ptr::from_mut(argument).cast::<c_void>());
-        let (kernel, pointers, null) =
-            (self.support()?.tell_time.function.0, pointers.as_mut_ptr(), std::ptr::null_mut());
+        let (kernel, pointers, stream) =
+            (self.support()?.tell_time.function.0, pointers.as_mut_ptr(), self.copy_stream());
         let began = Instant::now();
-        // SAFETY: these are the kernel's parameters, and the words outlive the wait below. It runs on the null
-        // stream because one more stream could come to share a hardware queue with a rank's.
+        // SAFETY: these are the kernel's parameters, and the words outlive the wait below. It runs on the
+        // stream for copies, because one more stream could come to share a hardware queue with a rank's.
         unsafe {
-            driver!(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, null, pointers, std::ptr::null_mut()))?
+            driver!(cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, pointers, std::ptr::null_mut()))?
         };
         let told_ns = || time.load(Ordering::Acquire);
         let read = || {
@@ -79,8 +81,8 @@ impl Gpu {
         let most = readings.flatten().take(READINGS).min();
         let stopped_ns = now_ns();
         stop.store(1, Ordering::Release);
-        // SAFETY: the null stream always exists.
-        unsafe { driver!(cuStreamSynchronize(null))? };
+        // SAFETY: that stream is never destroyed.
+        unsafe { driver!(cuStreamSynchronize(stream))? };
         let most = most.or_else(read).unwrap_or_default();
         let least = stopped_ns.wrapping_sub(told_ns()) as i64;
         let tick_ns = tick.load(Ordering::Acquire);

@@ -60,6 +60,8 @@ pub struct Gpu {
     /// It takes the null stream's place once the library runs on other people's streams.
     own_copy_stream: OnceLock<Result<Raw<sys::CUstream>>>,
     clock: Mutex<Option<clock::ClockSamples>>,
+    /// Held while the clocks are compared, which must not keep anyone from reading `clock`.
+    comparing_clocks: Mutex<()>,
 }
 
 /// The first rank to want a kernel loads it, and the others wait here.
@@ -88,6 +90,7 @@ pub(crate) struct Support {
     pub fill: Kernel,
     pub compare: Kernel,
     pub mark: Kernel,
+    copy: Kernel,
     hold: Kernel,
     tell_time: Kernel,
 }
@@ -212,6 +215,7 @@ impl Gpu {
             support: OnceLock::new(),
             own_copy_stream: OnceLock::new(),
             clock: Mutex::default(),
+            comparing_clocks: Mutex::default(),
         })
     }
 
@@ -276,6 +280,7 @@ impl Gpu {
                 fill: kernel("fill")?,
                 compare: kernel("compare")?,
                 mark: self.overlapping(kernel("mark")?, KernelOverlap::Starts)?,
+                copy: kernel("copy")?,
                 hold: kernel("hold")?,
                 tell_time: kernel("tell_time")?,
             })

@@ -21,10 +21,17 @@ pub struct Attached {
 }
 
 impl Gpu {
-    pub(in crate::device) fn export(&self, address: u64) -> Result<IpcName> {
+    /// The name of the allocation that holds `address`, and how far into it that lies.
+    pub(crate) fn export(&self, address: u64) -> Result<(IpcName, u64)> {
         self.bind()?;
-        // SAFETY: the driver only looks the address up, and the other argument is an out-pointer.
-        Ok(bytemuck::cast(query(|out| unsafe { driver!(cuIpcGetMemHandle(out, address)) })?.reserved))
+        // SAFETY: the driver only looks the address up, and the other arguments are out-pointers.
+        unsafe {
+            let start = query(|out| driver!(cuMemGetAddressRange_v2(out, &mut 0, address)))?;
+            Ok((
+                bytemuck::cast(query(|out| driver!(cuIpcGetMemHandle(out, start)))?.reserved),
+                address - start,
+            ))
+        }
     }
 
     /// Maps another process's allocation. `connection` is dropped once it is unmapped again.

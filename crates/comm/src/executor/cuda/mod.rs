@@ -34,6 +34,8 @@ pub struct Executable {
     _status: Arc<DeviceStatus>,
     /// For each lane, a record that holds its start time, and then one for each of its traced steps.
     records: Option<Arc<Memory>>,
+    /// A relocatable program's records are copied to the host after each launch, and read there.
+    copied_records: Option<Arc<Memory>>,
     traced_steps: Vec<u64>,
 }
 
@@ -96,7 +98,10 @@ impl Executable {
             traces.push((address, steps));
             address += record_bytes(steps);
         }
-        if setup.traced {
+        let copied = records.as_ref().filter(|_| setup.is_relocatable);
+        let copied_records =
+            copied.map(|records| Memory::shared_with(device, records.bytes())).transpose()?;
+        if setup.traced && !setup.is_relocatable {
             gpu.compare_clocks()?;
         }
 
@@ -132,6 +137,7 @@ impl Executable {
             _image: memory,
             _status: status.clone(),
             records,
+            copied_records,
             traced_steps,
         })
     }
@@ -174,8 +180,18 @@ impl Executable {
         unsafe { stream.launch(self.kernel, self.blocks, self.threads, self.shared_bytes, &arguments) }
     }
 
+    /// # Safety
+    /// This must outlive the copy.
+    pub unsafe fn copy_records(&self, stream: &CallerStream) -> Result<()> {
+        let Some((to, from)) = self.copied_records.as_ref().zip(self.records.as_ref()) else { return Ok(()) };
+        // SAFETY: both are whole records of this GPU, which the caller keeps alive.
+        unsafe { stream.copy(self.gpu, to.address(), from.address(), from.bytes()) }
+    }
+
     pub fn timelines(&self) -> Result<Vec<Timeline>> {
-        let Some(memory) = &self.records else { return Ok(Vec::new()) };
+        let Some(memory) = self.copied_records.as_ref().or(self.records.as_ref()) else {
+            return Ok(Vec::new());
+        };
         let mut records = vec![Record::default(); memory.bytes() as usize / size_of::<Record>()];
         memory.read(0, bytemuck::cast_slice_mut(&mut records))?;
         let (mut records, offset_ns) = (records.into_iter(), self.gpu.clock_offset_ns());
