@@ -124,11 +124,13 @@ fn headings_tell_a_search_a_split_and_a_killed_sweep_apart() {
         page.split_once("<header>").unwrap().1.split_once("</header>").unwrap().0.to_owned()
     };
     let search = header("--ranks 2 --tune", "search");
-    assert!(search.contains("2 ranks on 1 node · a search of "), "{search}");
+    assert!(search.contains("2 ranks on 1 node · a tuning search"), "{search}");
     assert!(!search.contains("planned") && !search.contains("did not finish"), "{search}");
     let split = header("--ranks 4 --virtual-nodes 4 --split pairs,node --algorithms auto", "split");
     assert!(split.contains("4 nodes, in groups of 1 rank on 1 node, 2 ranks on 2 nodes"), "{split}");
     assert!(split.contains("Some cells have one rank") && !split.contains("One rank:"), "{split}");
+    let both = header("--ranks 4 --split none,div:2 --algorithms auto", "both");
+    assert!(both.contains("4 ranks on 1 node · groups of 2 ranks on 1 node"), "{both}");
     fs::create_dir(dir.path().join("killed")).unwrap();
     for file in ["run.json", "results.csv"] {
         fs::copy(faults().join("interrupted-run").join(file), dir.path().join("killed").join(file)).unwrap();

@@ -46,8 +46,8 @@ pub fn facts(run: &Run) -> Vec<String> {
         groups(run),
         distinct(gpus.map(|device| &device.name), String::clone),
         match run.info.cells as usize {
-            // A search sets out to measure only a part of its grid.
-            _ if run.info.plan.is_search() => format!("a search of {}", counted(run.rows.len(), "cell")),
+            // A search sets out to measure only a part of its grid, and more than the rows that it leaves here.
+            _ if run.info.plan.is_search() => "a tuning search".into(),
             planned if planned > run.rows.len() => format!("{} of {planned} planned cells", run.rows.len()),
             _ => counted(run.rows.len(), "cell"),
         },
@@ -65,9 +65,10 @@ fn shapes<'a>(rows: impl Iterator<Item = &'a Row>) -> String {
 /// What its splits cover, and their groups' shapes. Empty without a split.
 fn groups(run: &Run) -> String {
     let rows = || run.rows.iter().filter(|row| row.cell.split != Split::None);
+    let names_the_whole = run.rows.iter().any(|row| row.cell.split == Split::None);
     match (shapes(rows()), BTreeSet::from_iter(rows().flat_map(|row| &row.location.nodes)).len()) {
         (shapes, _) if shapes.is_empty() => shapes,
-        (shapes, 0) => format!("groups of {shapes}"),
+        (shapes, nodes) if nodes == 0 || names_the_whole => format!("groups of {shapes}"),
         (shapes, nodes) => format!("{}, in groups of {shapes}", counted(nodes, "node")),
     }
 }

@@ -141,7 +141,7 @@ function drawLimits() {
   const { curve, chosen, is_advised: isAdvised, is_weighted: isWeighted } = data.limits;
   // A search leaves a count that it has dropped without a time.
   const limits = curve.filter((point) => point.limits_time_us || point.rules_time_us);
-  const x = limits.map((point) => (point.channels === null ? "none" : String(point.channels)));
+  const x = limits.map((point) => (point.channels === null ? "auto" : String(point.channels)));
   const bars = [["Limit alone", "limits_time_us"], ["With its best rules", "rules_time_us"]].map(([name, field], index) => ({
     type: "bar",
     name,
