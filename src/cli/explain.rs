@@ -15,13 +15,13 @@ use collbench_analysis::sizes::{SizeRange, is_aligned};
 use collbench_analysis::verdict::{Assessment, Figures};
 use collbench_analysis::wording::{listed, phrase};
 use collbench_core::{Error, Result};
-use collbench_run::{Axis, Cell, Role, Row, Run, slowest};
+use collbench_run::{Axis, Cell, Role, Row, Run, Split, slowest};
 use serde_json::{Value, json};
 
 use super::formats::{Format, FormatFlags};
 use super::reference::{self, Gate, ReferenceFlags};
 use super::summary::describe;
-use super::{Verdict, columns, open_run, print};
+use super::{Verdict, columns, print, warn_of};
 use tables::{CellRates, SIZE_HEADINGS, size_fields};
 
 pub const EXAMPLES: &str = "Examples:
@@ -34,6 +34,8 @@ pub const EXAMPLES: &str = "Examples:
 
 const UNALIGNED: &str =
     "At an unaligned size, a rank's block is no multiple of 16 bytes. That alone can make it far slower.\n";
+
+const SIZES_ON_REQUEST: &str = "For the slowest group's time at each size, add `--sizes 0..`.\n";
 
 /// A cell's page lists this many of the ranks and links on its path.
 const LISTED_STAYS: usize = 5;
@@ -59,7 +61,9 @@ pub struct ExplainFlags {
 
 pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
     let format = flags.output.format(as_json)?;
-    let (mut run, figures) = (open_run(&flags.run)?, flags.reference.read()?);
+    let (mut run, figures) = (Run::open(&flags.run)?, flags.reference.read()?);
+    // Text lists what is missing under its verdict.
+    warn_of(&run, if format.is_none() && !as_json { &run.missing } else { &[] });
     Floor::check_for(&flags.min_busbw, &run)?;
     if let Some(sizes) = flags.output.sizes {
         limit(&mut run, sizes)?;
@@ -84,7 +88,10 @@ pub fn run(flags: ExplainFlags, as_json: bool) -> Result<Verdict> {
                 print(format_args!("{document:#}"))?;
             }
             None if flags.cell.is_some() => print(cell_text(&explanation, &run, &figures).trim_end())?,
-            None => print(text(&explanation, &assessment).trim_end())?,
+            None => {
+                let lists_sizes = flags.output.sizes.is_some() || !only_compares_groups(&explanation);
+                print(text(&explanation, &assessment, lists_sizes).trim_end())?;
+            }
         }
     }
     Ok(if nodes::enforce(&gate.below) == Verdict::Sound { verdict } else { Verdict::Fault })
@@ -127,11 +134,17 @@ fn json_document(
     Ok(document)
 }
 
-fn text(explanation: &Explanation, assessment: &Assessment) -> String {
+/// The answer of such a run is its verdict, which a table for each of its tests would push off the screen.
+fn only_compares_groups(explanation: &Explanation) -> bool {
+    let is_split = explanation.cells.iter().all(|explained| explained.row.cell.split != Split::None);
+    is_split && explanation.operations == 0 && explanation.nodes.has_evidence()
+}
+
+fn text(explanation: &Explanation, assessment: &Assessment, lists_sizes: bool) -> String {
     let verdict =
         [format!("{}\n", assessment.headline), reference::text(&assessment.bandwidth, &assessment.notes)];
-    let mut sections =
-        [verdict.into(), findings(explanation), overview(explanation), vec![notes(explanation)]].concat();
+    let sizes = if lists_sizes { overview(explanation) } else { vec![SIZES_ON_REQUEST.into()] };
+    let mut sections = [verdict.into(), findings(explanation), sizes, vec![notes(explanation)]].concat();
     sections.retain(|section| !section.is_empty());
     sections.join("\n")
 }

@@ -29,7 +29,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use collbench_analysis::tune::Workload;
 use collbench_comm::job::JoinOptions;
 use collbench_core::{Error, Result};
@@ -45,9 +45,12 @@ const EXAMPLES: &str = "Examples:
   collbench explain results/first
   srun -N4 -c16 --gpus-per-node 8 collbench sweep --engine nccl --config configs/tune.toml
 
-Exit codes: 0 success; 1 a wrong or failed cell, an invalid file or a regression; 2 bad usage or unreadable input.";
+Exit codes:
+  0  success
+  1  a wrong or failed cell, an invalid file, a failed gate or a stuck job
+  2  bad usage or unreadable input";
 
-/// Finds the fastest algorithm, protocol and channel count for each collective and size, and shows why.
+/// Sweeps GPU collectives, tunes NCCL, and names the bad nodes of a cluster or the slow rank of a job.
 #[derive(Parser)]
 #[command(name = "collbench", version, after_help = EXAMPLES)]
 struct Arguments {
@@ -113,7 +116,7 @@ pub fn main() -> ExitCode {
     if owes_document(&arguments) {
         output::owe_document();
     }
-    let Arguments { command, json } = match Arguments::try_parse_from(&arguments) {
+    let Arguments { command, json } = match parse(&arguments) {
         Ok(parsed) => parsed,
         Err(refusal) => {
             output::tell_usage(&refusal);
@@ -141,6 +144,19 @@ pub fn main() -> ExitCode {
         Command::Man(flags) => install::man(flags, Arguments::command(), json),
     };
     exit_code(outcome)
+}
+
+fn parse(arguments: &[OsString]) -> Result<Arguments, clap::Error> {
+    let matches = with_whole_examples(Arguments::command()).try_get_matches_from(arguments)?;
+    Arguments::from_arg_matches(&matches)
+}
+
+/// clap would break an example at the window's edge, and half of it would then run when pasted. It leaves a
+/// template's own text alone.
+fn with_whole_examples(command: clap::Command) -> clap::Command {
+    const FLAGS: &str = "{about-with-newline}\n{usage-heading} {usage}\n\n{all-args}";
+    let examples = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+    command.help_template(format!("{FLAGS}\n\n{examples}")).mut_subcommands(with_whole_examples)
 }
 
 /// Whether `--json` is given, and this process is the one of its job that prints. It reads the bare arguments,
@@ -172,13 +188,19 @@ fn exit_code(outcome: Result<Verdict>) -> ExitCode {
 /// Opens a RUN, and says what was left out or assumed.
 fn open_run(path: &Path) -> Result<Run> {
     let run = Run::open(path)?;
-    run.warnings.iter().for_each(|warning| tell(format_args!("warning: {warning}")));
+    warn_of(&run, &[]);
+    Ok(run)
+}
+
+/// The command's result has the warnings that are `listed`.
+fn warn_of(run: &Run, listed: &[String]) {
+    let others = run.warnings.iter().filter(|warning| !listed.contains(warning));
+    others.for_each(|warning| tell(format_args!("warning: {warning}")));
     let alone = run.rows.iter().filter(|row| row.cell.ranks == 1).count();
     if alone > 0 {
         let part = if alone == run.rows.len() { "" } else { "a part of " };
         tell(format_args!("warning: {part}{} has one rank, so it measures no communication", run.name()));
     }
-    Ok(run)
 }
 
 /// A job's records, or a table.

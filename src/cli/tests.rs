@@ -3,7 +3,7 @@
 use clap::{CommandFactory, Parser};
 use collbench_core::settings::Settings;
 
-use super::{Arguments, Command};
+use super::{Arguments, Command, with_whole_examples};
 
 /// How many of the lines start with `collbench`. Each must parse.
 fn check_calls(text: &str) -> usize {
@@ -21,12 +21,14 @@ fn check_calls(text: &str) -> usize {
 fn check_examples(command: &clap::Command) {
     let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
     assert!(check_calls(&help) > 0, "`{}` has no example", command.get_name());
+    let shown = command.clone().term_width(60).render_help().to_string();
+    assert!(shown.contains("Usage: ") && shown.trim_end().ends_with(&help), "{shown}");
     command.get_subcommands().for_each(check_examples);
 }
 
 #[test]
-fn every_help_text_has_examples_that_parse() {
-    check_examples(&Arguments::command());
+fn every_help_text_has_examples_that_parse_and_stay_whole_in_a_narrow_window() {
+    check_examples(&with_whole_examples(Arguments::command()));
 }
 
 #[test]

@@ -95,3 +95,21 @@ fn a_sweep_of_over_12000_rows_names_its_bad_node_on_its_page() {
         page.contains("/3</td><td>wrong results among its own ranks") && page.contains("sbatch --exclude=")
     );
 }
+
+#[test]
+fn a_run_that_compares_groups_lists_its_sizes_on_request() {
+    let (short, long) = (text("pairs-a"), text("pairs-a --sizes 0.."));
+    assert!(short.contains("add `--sizes 0..`") && !short.contains("time (us)"), "{short}");
+    assert!(long.contains("time (us)") && long.lines().next() == short.lines().next(), "{long}");
+    assert!(text("gate-old.log").contains("time (us)"));
+}
+
+#[test]
+fn a_dead_test_is_named_under_the_verdict_or_else_in_a_warning() {
+    const DEATH: &str = "on fern3, fern4 failed before its first result";
+    let times_named = |flags: &str| {
+        let outcome = collbench(&faults(), &format!("explain merged-crash-a.log {flags}"));
+        [outcome.stdout, outcome.stderr].map(|text| text.matches(DEATH).count())
+    };
+    assert_eq!(["", "--bad-hosts", "--format csv"].map(times_named), [[1, 0], [0, 1], [0, 1]]);
+}

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use collbench_core::collective::distinct;
+use collbench_core::collective::names::counted;
 
 use super::{Diagnosis, NodeGroup};
 
@@ -17,7 +18,8 @@ pub fn show(diagnosis: &Diagnosis) -> String {
     let nodes: usize = groups.iter().map(|group| group.hosts.len()).sum();
     let mut text = match launcher {
         Some(launcher) => {
-            format!("{processes} processes on {nodes} nodes, started by {launcher}. They met {met}.\n")
+            let nodes = counted(nodes, "node");
+            format!("{processes} processes on {nodes}, started by {launcher}. They met {met}.\n")
         }
         None => "One process. Under srun, mpirun or torchrun, this compares the nodes.\n".into(),
     };
