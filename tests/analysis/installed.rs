@@ -104,7 +104,8 @@ fn doctor_finds_nvrtc_in_toolkits_and_wheels_of_either_release() {
         fs::write(programs.join("nvcc"), "").unwrap();
         let source = root.path().join("nvrtc.c");
         let version = format!("int nvrtcVersion(int *a, int *b) {{ *a = {major}; *b = 77; return 0; }}");
-        let others = "CreateProgram CompileProgram GetCUBINSize GetCUBIN GetProgramLogSize GetProgramLog DestroyProgram";
+        let others = "GetNumSupportedArchs GetSupportedArchs CreateProgram CompileProgram GetCUBINSize GetCUBIN \
+                      GetProgramLogSize GetProgramLog DestroyProgram";
         let others = others.split(' ').map(|name| format!("int nvrtc{name}(void) {{ return 1; }}"));
         fs::write(&source, version + &String::from_iter(others)).unwrap();
         let mut compiler = Command::new("cc");
