@@ -121,7 +121,7 @@ fn the_page_replaces_an_earlier_page_but_no_record() {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn nvidias_hangs_name_exactly_the_faulty_ranks() {
+fn nvidias_real_hangs_name_exactly_the_faulty_ranks() {
     for (case, faulty) in [("gpu_error_1st", [12, 14]), ("lock_gil_1st", [9, 14])] {
         let dir = corpus("public/flight-recorder").join(case);
         let expected = |ranks: &[u32]| Value::from_iter(ranks.iter().map(|rank| json!([rank, "missing"])));
@@ -169,7 +169,7 @@ fn each_kind_of_a_real_jobs_records_names_the_same_rank() {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn a_rank_without_a_dump_is_named_only_by_its_log() {
+fn a_real_rank_without_a_dump_is_named_only_by_its_log() {
     let (dir, dumps) =
         (corpus("pytorch/ddp-4-hang"), "nccl_trace_rank_0 nccl_trace_rank_2 nccl_trace_rank_3");
     let job = diagnosis(&dir, dumps, 1);
@@ -181,7 +181,7 @@ fn a_rank_without_a_dump_is_named_only_by_its_log() {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn a_stuck_call_is_given_with_its_group_and_its_stack() {
+fn a_real_stuck_call_is_given_with_its_group_and_its_stack() {
     for (case, operation, line) in [("ddp-4-hang", "allreduce", 124), ("ddp-3-mismatch", "allgather", 121)] {
         let suspect = &diagnosis(&corpus("pytorch"), case, 1)["suspects"][0];
         let call = &suspect["call"];
@@ -244,7 +244,7 @@ fn real_jobs_calls_are_counted_once() {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn exposed_time_is_that_of_holistic_trace_analysis() {
+fn a_real_jobs_exposed_time_is_that_of_holistic_trace_analysis() {
     let cases = [
         ("nccl_data.json.gz", vec![[46_876.5, 39_559.5]]),
         (

@@ -92,7 +92,7 @@ fn report(name: &str, corrected: &[f32], plain: &[f32]) {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn the_correction_is_the_best_fit_to_the_fitted_gpus_alone() {
+fn the_correction_is_the_best_fit_to_the_real_times_of_the_fitted_models_alone() {
     let squares = |ratios: Vec<f32>| ratios.iter().map(|ratio| ratio.ln().powi(2)).sum::<f32>();
     let figures: [fn(&mut Correction) -> &mut f32; 3] =
         [|fit| &mut fit.launch_us, |fit| &mut fit.hop_factor, |fit| &mut fit.fill_factor];
@@ -109,7 +109,7 @@ fn the_correction_is_the_best_fit_to_the_fitted_gpus_alone() {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn the_median_error_on_other_gpus_is_within_15_percent() {
+fn the_median_error_on_other_models_real_times_is_within_15_percent() {
     let (mut all, mut all_plain) = (Vec::new(), Vec::new());
     for device in HELD_OUT {
         let (corrected, plain) = (ratios(device, |_| {}), ratios(device, |correction| *correction = None));
@@ -124,7 +124,7 @@ fn the_median_error_on_other_gpus_is_within_15_percent() {
 
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn the_peaks_of_8_h100s_are_within_5_percent() {
+fn the_real_peaks_of_8_h100s_are_within_5_percent() {
     let cluster = cluster(&machine(HELD_OUT[0]), &[8], &[]);
     let check = |collective, bytes, measured_gb_s: f32| {
         let model = Model::new(&cluster, collective, &Settings::default(), &mut Warnings::default()).unwrap();
