@@ -150,7 +150,7 @@ impl Recording {
         };
         let group = (calls > 1).then(|| format!("a group of {calls} calls"));
         let part = (operation.len() < rank.ranks as usize)
-            .then(|| format!("the steps of {}", counted(&operation.len().to_string(), "rank")));
+            .then(|| format!("the steps of {}", counted(operation.len(), "rank")));
         RecordedCell {
             cell,
             used,
