@@ -158,11 +158,12 @@ fn a_healthy_job_is_counted_exactly_and_its_records_are_a_workload() {
 }
 
 #[test]
-fn the_calls_of_one_launch_share_its_time() {
+fn the_calls_of_one_launch_share_its_time_and_are_held_against_no_rule() {
     let site = Site::new();
-    let watch = site.watch("", "2 0 1 batch=3 until=go");
+    std::fs::write(site.path("rules"), "allreduce,0,-1,tree,ll,0,1,2\n").unwrap();
+    let watch = site.watch("--rules rules", "2 0 1 batch=3 until=go");
     let metrics = watch.metrics_with(&ended(0, 3));
-    assert_eq!(value(&metrics, "calls_total", &[]), 3.0);
+    assert_eq!(value(&metrics, "calls_total", &[r#"rule="""#]), 3.0);
     assert_eq!(value(&metrics, "gpu_seconds_total", &[]), 120e-6);
     site.make("go");
     watch.end();
@@ -362,7 +363,7 @@ fn swept(site: &Site) -> f64 {
     assert!(output.status.success(), "{output:?}");
     std::fs::create_dir(site.path("run/tuned")).unwrap();
     let rules =
-        "allreduce,0,-1,tree,ll,0,1,8\nallreduce,0,-1,ring,simple,4,1,4\nallgather,0,-1,ring,ll,0,1,2\n";
+        "allreduce,0,-1,tree,ll,0,1,8\nallreduce,0,-1,ring,simple,2,1,4\nallgather,0,-1,ring,ll,0,1,2\n";
     std::fs::write(site.path("run/tuned/nccl_tuner.conf"), rules).unwrap();
     let rows = collbench_run::Run::open(&site.path("run")).unwrap().rows;
     assert_eq!(rows.len(), 2);

@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 
 use collbench_analysis::statistics::median;
-use collbench_core::collective::{Collective, DataType};
+use collbench_core::collective::{Algorithm, Collective, DataType};
 use collbench_core::settings::tuner::Rule;
 use collbench_profiler::watch::Member;
 use collbench_run::{Engine, Row, Used};
+
+/// NCCL drops channels that a call would not fill. With this much for each, it drops only a few, in rounding.
+const FULL_CHANNEL_BYTES: u64 = 512 << 10;
 
 #[derive(Default)]
 pub struct Benchmark {
@@ -14,7 +17,7 @@ pub struct Benchmark {
     rules: Vec<Rule>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum RuleUse {
     /// No rule covers the call, or NCCL does not say what it ran.
     None,
@@ -86,17 +89,22 @@ impl Benchmark {
                 && (rule.min_bytes..=rule.max_bytes).contains(&bytes)
                 && rule.ranks.is_none_or(|ranks| ranks == member.ranks)
                 && rule.nodes.is_none_or(|nodes| nodes == member.nodes)
+                && rule.calls.is_none_or(|calls| calls == 1)
         };
-        // NCCL drops channels that a small call would not fill.
         let is_followed = |rule: &Rule| {
             (Some(rule.algorithm.into()), Some(rule.protocol)) == (used.algorithm.clone(), used.protocol)
-                && rule.channels.zip(used.channels).is_none_or(|(asked, ran)| ran <= asked)
+                && rule.channels.zip(used.channels).is_none_or(|(asked, ran)| {
+                    let is_full = matches!(rule.algorithm, Algorithm::Ring | Algorithm::Tree)
+                        && bytes >= u64::from(asked) * FULL_CHANNEL_BYTES;
+                    ran <= asked && (!is_full || ran >= asked - asked / 8)
+                })
         };
         // Symmetric kernels have no protocol, and no tuner is asked about them.
         let rules = Vec::from_iter(self.rules.iter().filter(covers).filter(|_| used.protocol.is_some()));
         match rules.iter().any(|rule| is_followed(rule)) {
             true => RuleUse::Followed,
-            false if rules.is_empty() => RuleUse::None,
+            // NCCL does not say whether a call's buffers are registered.
+            false if rules.iter().all(|rule| rule.registered.is_some()) => RuleUse::None,
             false => RuleUse::Ignored,
         }
     }
@@ -113,4 +121,35 @@ fn time_at<'a>(rows: impl Iterator<Item = &'a Row>, bytes: u64) -> Option<f64> {
     let (above, above_us) = point(times_us.range(bytes..).next()?)?;
     let share = if above > below { (bytes as f64 - below) / (above - below) } else { 0.0 };
     Some(below_us + share * (above_us - below_us))
+}
+
+#[cfg(test)]
+mod tests {
+    use collbench_core::settings::tuner;
+
+    use super::RuleUse::{Followed, Ignored};
+    use super::*;
+
+    #[test]
+    fn a_rule_is_followed_with_fewer_channels_only_where_nccl_would_drop_them() {
+        let cases = [
+            ("ring,simple,24,1,4", 32 << 20, 24, Followed),
+            ("ring,simple,24,1,4", 32 << 20, 22, Followed),
+            ("ring,simple,24,1,4", 32 << 20, 16, Ignored),
+            ("ring,simple,24,1,4", 64 << 10, 2, Followed),
+            ("ring,simple,24,1,4", 64 << 10, 32, Ignored),
+            ("ring,simple,0,1,4", 32 << 20, 1, Followed),
+            ("tree,ll,0,1,4,1,-1", 32 << 20, 1, Ignored),
+            ("tree,ll,0,1,4,2,-1", 32 << 20, 1, RuleUse::None),
+            ("tree,ll,0,1,4,-1,1", 32 << 20, 1, RuleUse::None),
+        ];
+        let member = Member { ranks: 4, nodes: 1, ..Member::default() };
+        for (rule, bytes, channels, expected) in cases {
+            let rules = tuner::parse("rules", &format!("allreduce,0,-1,{rule}")).unwrap().rules;
+            let used = Used::of_nccl("RING", "SIMPLE", channels, 16);
+            let found =
+                Benchmark::new(Vec::new(), rules).rule_use(&member, Collective::AllReduce, bytes, &used);
+            assert_eq!(found, expected, "{rule}, {bytes} bytes on {channels}");
+        }
+    }
 }

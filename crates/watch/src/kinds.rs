@@ -66,7 +66,8 @@ impl Kinds {
         if self.likes.len() >= MOST_LIKES {
             self.likes.clear();
         }
-        let key = format!("{} {} {} {} {part:?}", member.hash, call.algorithm, call.protocol, call.channels);
+        let Call { algorithm, protocol, channels, shares_launch, .. } = call;
+        let key = format!("{} {algorithm} {protocol} {channels} {shares_launch} {part:?}", member.hash);
         self.likes.entry(key).or_insert_with(|| Like::of(member, call, part, &self.benchmark))
     }
 }
@@ -87,6 +88,8 @@ impl Like {
         let dtype = dtype.filter(|_| !matches!(collective, Some(AllGather | Broadcast)));
         let used = Used::of_nccl(call.algorithm, call.protocol, call.channels, 0);
         let sized = collective.zip(bytes);
+        // NCCL asks a tuner about the sum of a launch's like calls, and divides the channels among them.
+        let alone = sized.filter(|_| !call.shares_launch);
         Self {
             operation,
             dtype,
@@ -97,7 +100,7 @@ impl Like {
             kind: Kind {
                 collective,
                 size_class: bytes.and_then(u64::checked_next_power_of_two).unwrap_or(0),
-                rule: sized.map_or(RuleUse::None, |(it, bytes)| benchmark.rule_use(member, it, bytes, &used)),
+                rule: alone.map_or(RuleUse::None, |(it, bytes)| benchmark.rule_use(member, it, bytes, &used)),
                 algorithm: used.algorithm,
                 protocol: used.protocol,
                 channels: used.channels,

@@ -77,7 +77,7 @@ pub fn run(flags: WatchFlags) -> Result<ExitCode> {
     let watcher = Watcher::start(options(&flags, benchmark));
     let watcher = watcher.inspect_err(|error| warn(format!("the command runs unwatched: {error}"))).ok();
     if let Some(other) = watcher.as_ref().and_then(|_| other_profiler()) {
-        warn(format!("NCCL loads one profiler plugin, so ours takes the place of {other}"));
+        warn(format!("our profiler plugin takes the place of {other}"));
     }
     let environment = watcher.as_ref().map_or(&[][..], |watcher| &watcher.environment);
     let status = match signals.run(&flags.command, environment) {

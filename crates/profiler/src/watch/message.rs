@@ -47,6 +47,7 @@ pub struct Call<'a> {
     pub progress: Progress,
     /// The calls of one launch have the same.
     pub issued_ns: u64,
+    pub shares_launch: bool,
     pub duration_ns: Option<u64>,
     pub algorithm: &'a str,
     pub protocol: &'a str,
@@ -131,7 +132,7 @@ macro_rules! struct_fields {
 struct_fields! {
     Process { pid, place }
     Member { number, hash, position, ranks, nodes, device, name }
-    Call<'a> { number, member, sequence, progress, issued_ns, duration_ns, algorithm, protocol, channels, parts }
+    Call<'a> { number, member, sequence, progress, issued_ns, shares_launch, duration_ns, algorithm, protocol, channels, parts }
     Part<'a> { function, dtype, count, peer }
     Steps { member, is_send, count, bytes, phase_ns }
     Heartbeat { now_ns, told, oldest }

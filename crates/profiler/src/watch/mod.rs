@@ -133,7 +133,7 @@ impl Listener for Watch {
 
     fn stop(event: Id) {
         match Key::of(event) {
-            Some(Key::Group(issued_ns)) => queue().close_batch(issued_ns as u64),
+            Some(Key::Group(issued_ns)) => queue().close_launch(issued_ns as u64),
             Some(Key::Step(number)) => queue().end_step(number, sender::now_ns()),
             _ => {}
         }

@@ -17,13 +17,21 @@ pub struct Queue {
     /// Their numbers rise.
     entries: VecDeque<Entry>,
     last_call: usize,
-    /// The time of issue and the number of each batch to which NCCL is still adding.
-    open_batches: Vec<(u64, usize)>,
+    /// The launches to which NCCL is still adding. Their calls are not yet told.
+    open_launches: Vec<Launch>,
     /// With their members.
     open_steps: BTreeMap<usize, (usize, StepTimes)>,
     last_step: usize,
     /// Copies of NCCL's few names, which outlive the library.
     names: Vec<&'static str>,
+}
+
+struct Launch {
+    member: usize,
+    issued_ns: u64,
+    first_call: usize,
+    /// The number of its sends and receives.
+    batch: Option<usize>,
 }
 
 #[derive(Default)]
@@ -58,7 +66,7 @@ impl Queue {
             last_member: 0,
             entries: VecDeque::new(),
             last_call: 0,
-            open_batches: Vec::new(),
+            open_launches: Vec::new(),
             open_steps: BTreeMap::new(),
             last_step: 0,
             names: Vec::new(),
@@ -80,6 +88,8 @@ impl Queue {
 
     /// Whether it was the last.
     pub fn leave(&mut self, member: usize) -> bool {
+        // NCCL does not close a launch that fails.
+        self.open_launches.retain(|open| open.member != member);
         self.members.get_mut(&member).map(|state| state.has_left = true).is_some()
             && self.members.values().all(|state| state.has_left)
     }
@@ -119,20 +129,37 @@ impl Queue {
         peer: u32,
     ) -> Option<usize> {
         self.members.get(&member)?;
-        let open = self.open_batches.iter().find(|(at_ns, _)| *at_ns == issued_ns).map(|(_, number)| *number);
-        let number = open.unwrap_or_else(|| {
-            let number = self.add(Call { member, issued_ns, ..Call::default() });
-            self.open_batches.push((issued_ns, number));
-            number
-        });
+        let open = self.launch(member, issued_ns).batch;
+        let number = open.unwrap_or_else(|| self.add(Call { member, issued_ns, ..Call::default() }));
+        self.launch(member, issued_ns).batch = Some(number);
         let (function, dtype) = (if is_send { SEND } else { RECEIVE }, self.name(dtype));
         entry(&mut self.entries, number)?.call.parts.push(Part { function, dtype, count, peer: Some(peer) });
         Some(number)
     }
 
-    pub fn close_batch(&mut self, issued_ns: u64) {
-        let Some(at) = self.open_batches.iter().position(|(at_ns, _)| *at_ns == issued_ns) else { return };
-        let (_, number) = self.open_batches.swap_remove(at);
+    /// The first use opens it.
+    fn launch(&mut self, member: usize, issued_ns: u64) -> &mut Launch {
+        let at =
+            self.open_launches.iter().position(|open| open.issued_ns == issued_ns).unwrap_or_else(|| {
+                self.open_launches.push(Launch {
+                    member,
+                    issued_ns,
+                    first_call: self.last_call + 1,
+                    batch: None,
+                });
+                self.open_launches.len() - 1
+            });
+        &mut self.open_launches[at]
+    }
+
+    pub fn close_launch(&mut self, issued_ns: u64) {
+        let Some(at) = self.open_launches.iter().position(|open| open.issued_ns == issued_ns) else { return };
+        if let Some(number) = self.open_launches.swap_remove(at).batch {
+            self.close_batch(number);
+        }
+    }
+
+    fn close_batch(&mut self, number: usize) {
         let Some(Entry { call, .. }) = entry(&mut self.entries, number) else { return };
         let Some(state) = self.members.get_mut(&call.member) else { return };
         let own = Some(state.member.position);
@@ -157,8 +184,13 @@ impl Queue {
         if self.entries.len() >= MOST_CALLS {
             self.entries.pop_front();
         }
+        let first_call = self.launch(call.member, call.issued_ns).first_call;
         self.last_call += 1;
-        self.entries.push_back(Entry { call: Call { number: self.last_call, ..call }, ..Entry::default() });
+        let call = Call { number: self.last_call, shares_launch: first_call < self.last_call, ..call };
+        if let Some(first) = entry(&mut self.entries, first_call) {
+            first.call.shares_launch = true;
+        }
+        self.entries.push_back(Entry { call, ..Entry::default() });
         self.last_call
     }
 
@@ -216,7 +248,7 @@ impl Queue {
             state.is_told = true;
             news.push(Message::Joined(state.member.clone()));
         }
-        let told = self.open_batches.iter().map(|(_, number)| number - 1).min().unwrap_or(self.last_call);
+        let told = self.open_launches.iter().map(|open| open.first_call - 1).min().unwrap_or(self.last_call);
         self.update(told, is_last);
         let mut last_ended = BTreeMap::new();
         self.entries.retain_mut(|entry| {
