@@ -98,6 +98,21 @@ fn real_slurm_runs_sweeps_on_two_nodes() {
 }
 
 #[test]
+#[ignore = "needs root and Slurm"]
+fn real_slurm_runs_a_watcher_for_each_task_and_their_records_name_the_missing_rank() {
+    let slurm = Slurm::start();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/peers/watched_job.c");
+    slurm.run(&format!("cc {source} -ldl -o job")).assert(0, "");
+    let task = "sh -c './job 4 $SLURM_PROCID 1 steps=5 chain=3 until=go exit=3'";
+    let job = slurm.on(1, &format!("srun -N2 -n4 {} watch --hang-after 1s --out out -- {task}", binary()));
+    let verdict = || slurm.run(&format!("{} job out", binary())).stdout;
+    wait_until("rank 3 is named", || verdict().contains("rank 3 on n2, missing"));
+    slurm.run("touch go").assert(0, "");
+    job.wait().assert(3, "The job is stuck");
+    assert!(verdict().contains("stuck on rank 3."), "{}", verdict());
+}
+
+#[test]
 #[ignore = "needs root and both mpiruns"]
 fn real_mpiruns_run_sweeps_on_one_host() {
     // Open MPI listens on every interface.
