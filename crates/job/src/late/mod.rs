@@ -7,6 +7,8 @@
 mod peers;
 mod steps;
 
+use std::collections::BTreeMap;
+
 use collbench_analysis::statistics::{
     Trusted, chance_of_at_least, critical_value, median, robust_deviation, upper_median,
 };
@@ -20,6 +22,8 @@ pub const LEAST_SHARE: f64 = 0.05;
 /// Hosts jitter by milliseconds, so it must also be this long, or else a third of a short step.
 const CLEAR_DELAY_US: f64 = 5_000.0;
 const LEAST_DELAY_US: f64 = 2_000.0;
+/// Over so many steps jitter averages out, so a shorter delay counts too if it is steady.
+const MANY_STEPS: usize = 50;
 /// From so many peers on, their scatter is known.
 const MANY_PEERS: usize = 8;
 /// The chance that a rank is named for delays that befall all ranks alike.
@@ -32,7 +36,7 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let peers = Vec::from_iter(peers.into_iter().map(|index| &job.processes[index]));
         let Some(steps) = StepTimes::of(job, &peers) else { continue };
         let suspects = suspects.get_or_insert_with(Vec::new);
-        for (index, delays_us) in late_peers(&steps) {
+        for (index, delays_us) in late_peers(&steps, |index| steady_delay_us(job, peers[index])) {
             let rank = peers[index].record.rank?;
             let waited_us = median(delays_us.iter().copied())?;
             match steps.times_us[index].len() {
@@ -57,7 +61,7 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
 }
 
 /// Each late peer, with its delay in each step in which it is late.
-fn late_peers(steps: &StepTimes) -> Vec<(usize, Vec<f64>)> {
+fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<(usize, Vec<f64>)> {
     let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
     let usual = |step: usize| upper_median(steps.times_us.iter().map(|own| own[step])).unwrap_or(0.0);
     let usual_us = Vec::from_iter((0..count).map(usual));
@@ -72,14 +76,26 @@ fn late_peers(steps: &StepTimes) -> Vec<(usize, Vec<f64>)> {
         Some(step_us) => (LEAST_SHARE * step_us).max(CLEAR_DELAY_US.min(step_us / 3.0)),
         None => CLEAR_DELAY_US.max(median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0),
     };
-    let least_us = least_us.max(LEAST_DELAY_US).max(critical_value(peers) * scatter_us);
-    delays_us.iter_mut().for_each(|own| own.retain(|delay_us| *delay_us >= least_us));
+    let beyond_scatter_us = critical_value(peers) * scatter_us;
+    let least_us = least_us.max(LEAST_DELAY_US).max(beyond_scatter_us);
+    let least_steady_us =
+        steps.step_us.filter(|_| count >= MANY_STEPS).map(|us| (LEAST_SHARE * us).max(beyond_scatter_us));
+    let is_most_steps = |delays: usize| 4 * delays >= 3 * count;
+    for (index, own) in delays_us.iter_mut().enumerate() {
+        // A host that is behind delays every call of a step, so the sum alone would overstate a short delay.
+        let is_steady = |least_us: &f64| {
+            is_most_steps(own.iter().filter(|us| *us >= least_us).count())
+                && steady_delay_us(index) >= *least_us
+        };
+        let least_us = least_steady_us.filter(is_steady).unwrap_or(least_us);
+        own.retain(|delay_us| *delay_us >= least_us);
+    }
 
     let all_delays: usize = delays_us.iter().map(Vec::len).sum();
     let is_habit = |delays: usize| {
         let is_beyond_chance =
             || chance_of_at_least(delays, all_delays, 1.0 / peers as f64) * (peers as f64) < FALSE_ALARM;
-        4 * delays >= 3 * count || (delays >= 3 && 10 * delays >= count && is_beyond_chance())
+        is_most_steps(delays) || (delays >= 3 && 10 * delays >= count && is_beyond_chance())
     };
     let mut late = Vec::from_iter(delays_us.into_iter().enumerate().filter(|(_, own)| is_habit(own.len())));
     if !steps.are_marked {
@@ -89,6 +105,17 @@ fn late_peers(steps: &StepTimes) -> Vec<(usize, Vec<f64>)> {
         late.retain(|(_, own)| delay_us(own) > longest_us * 2.0 / 3.0);
     }
     late
+}
+
+/// Its median delay at the recurring kind of call to which it comes latest.
+fn steady_delay_us(job: &Job, process: &Process) -> f64 {
+    let mut delays_us = BTreeMap::<_, Vec<f64>>::new();
+    for call in &process.record.calls {
+        let delay_us = job.times(process, call).zip(call.duration_us).map(|(times, us)| times.usual_us - us);
+        delays_us.entry((call.group, call.operation, call.bytes)).or_default().extend(delay_us);
+    }
+    let recurring = delays_us.into_values().filter(|own| own.len() >= MANY_STEPS / 2);
+    recurring.filter_map(median).fold(0.0, f64::max)
 }
 
 /// The middle one of the `steps` calls to which it came latest.

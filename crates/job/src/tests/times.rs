@@ -1,6 +1,6 @@
 use collbench_analysis::verdict::Figures;
 use collbench_core::collective::Collective;
-use collbench_records::{Record, Records, Source};
+use collbench_records::{Call, Group, Operation, Record, Records, Source, State};
 use fastrand::Rng;
 
 use super::made_up::{Fault, Layout, MadeUpJob, Recorder, STEPS};
@@ -50,6 +50,42 @@ fn only_the_late_rank_is_named_and_not_those_that_it_delays() {
             assert!((lateness.waited_us / late_us - 1.0).abs() < 0.05, "{case}: {lateness:?}, not {late_us}");
         }
     }
+}
+
+/// Steps of 5 ms with four calls. Rank 2 comes `late_us` late to each, and every host jitters by up to 0.2 ms.
+fn short_steps(steps: u64, late_us: f64) -> Vec<Record> {
+    let mut random = Rng::with_seed(1);
+    let arrivals = |_| [0.0, 0.0, late_us, 0.0].map(|us| us + 200.0 * random.f64());
+    let arrivals_us = Vec::from_iter((0..4 * steps).map(arrivals));
+    let record = |rank: u32| {
+        let call = |(at, arrivals_us): (u64, &[f64; 4])| Call {
+            group: Some(0),
+            operation: Operation::Collective(Collective::AllReduce),
+            bytes: Some((1 + at % 4) << 23),
+            sequence: Some(at + 1),
+            state: State::Completed,
+            issued_us: Some(1_250.0 * at as f64),
+            duration_us: Some(
+                arrivals_us.iter().copied().fold(0.0, f64::max) + 300.0 - arrivals_us[rank as usize],
+            ),
+            ..Call::default()
+        };
+        Record {
+            rank: Some(rank),
+            world: Some(4),
+            groups: vec![Group { name: "0xa".into(), size: 4, position: Some(rank), ..Group::default() }],
+            calls: (0..).zip(&arrivals_us).map(call).collect(),
+            ..Record::new(Source::Watch, "")
+        }
+    };
+    (0..4).map(record).collect()
+}
+
+#[test]
+fn a_share_of_a_short_step_counts_over_many_steps_and_smaller_delays_do_not_add_up() {
+    assert_eq!(suspects(&diagnose(short_steps(60, 350.0))), [(2, Late)]);
+    assert_eq!(suspects(&diagnose(short_steps(30, 350.0))), []);
+    assert_eq!(suspects(&diagnose(short_steps(60, 150.0))), []);
 }
 
 #[test]
