@@ -24,9 +24,12 @@ fn commands() -> Vec<String> {
     lines.filter(|line| !line.is_empty() && !line.starts_with("cargo ")).map(String::from).collect()
 }
 
-/// The command for one machine without a GPU: with no launcher, small sizes and the test's own ports.
+/// The command for one machine without a GPU: with no launcher or training job, small sizes and the test's own ports.
 fn shrink(command: &str, collector: &str) -> String {
     let mut words = Vec::from_iter(command[command.find("collbench ").expect(command)..].split_whitespace());
+    if let Some(at) = words.iter().position(|word| *word == "--") {
+        words.splice(at + 1.., ["/bin/echo", "trained"]);
+    }
     for at in 1..words.len() {
         words[at] = match words[at - 1] {
             "--sizes" | "-e" => "1K",
@@ -110,7 +113,7 @@ fn every_command_of_the_readme_succeeds() {
     let shown = BTreeSet::from_iter(commands.iter().filter_map(|command| command.split(' ').nth(1)));
     assert_eq!(
         Vec::from_iter(shown).join(" "),
-        "compare doctor examples explain export job msccl perf report sweep topo tune"
+        "compare doctor examples explain export job msccl perf report sweep topo tune watch"
     );
     for command in &commands {
         let mut shell = Command::new("/bin/sh");
