@@ -106,6 +106,7 @@ fn the_peak_of_a_search_does_not_grow_with_the_grid_and_it_says_what_it_left_out
 fn a_dry_run_foretells_the_memory_within_a_factor_of_two() {
     for cells in [
         "--ranks 32 --sizes 1K",
+        "--ranks 128 --sizes 1K",
         "--ranks 16 --sizes 256K",
         "--ranks 2 --sizes 16M --channels 1",
         "--ranks 128 --collectives alltoall --sizes 128K --algorithms auto --channels auto",

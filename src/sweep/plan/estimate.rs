@@ -22,6 +22,8 @@ const CANDIDATE_BYTES: u64 = 512 << 10;
 /// Those take at most this many times the rank's buffers, and no more than its FIFOs hold.
 const FIFO_FACTOR: u64 = 16;
 const FIFO_BYTES: u64 = 16 << 20;
+/// However small its size, a candidate's ring has steps for every peer.
+const CANDIDATE_BYTES_PER_PEER: u64 = 768;
 
 static CORES: LazyLock<usize> = LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
 
@@ -55,6 +57,7 @@ impl Plan {
         let for_candidates = CANDIDATE_BYTES * u64::from(self.totals.most_candidates);
         let on_host = PROCESS_BYTES / u64::from(self.ranks)
             + RANK_BYTES
+            + CANDIDATE_BYTES_PER_PEER * self.totals.most_candidate_ranks
             + arena_bytes.saturating_mul(FIFO_FACTOR).min(for_candidates).min(FIFO_BYTES);
         arena_bytes.saturating_mul(self.totals.arenas()).saturating_add(if self.backend == Backend::Cpu {
             on_host

@@ -24,6 +24,8 @@ pub struct PlanTotals {
     pub expected_time: Duration,
     /// The most cells of one group that can run.
     pub most_candidates: u32,
+    /// The most of those cells times their ranks.
+    pub most_candidate_ranks: u64,
     /// The reasons for which cells need a newer NCCL, each with their number.
     pub(super) nccl_lacks: BTreeMap<String, u32>,
     /// Those that the native engine's cells may need.
@@ -45,6 +47,8 @@ impl PlanTotals {
                 for group in &turn {
                     totals.arena_bytes = totals.arena_bytes.max(group.workload.arena_bytes());
                     totals.most_candidates = totals.most_candidates.max(group.running());
+                    let candidate_ranks = u64::from(group.running()) * u64::from(group.workload.ranks);
+                    totals.most_candidate_ranks = totals.most_candidate_ranks.max(candidate_ranks);
                     group.candidates.iter().for_each(|planned| totals.add(planned));
                 }
                 if totals.cells > MAX_CELLS {
