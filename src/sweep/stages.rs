@@ -24,8 +24,8 @@ pub enum Stage {
     Plan(History),
     /// Some candidates at one size, on the sweep at this position.
     Probe { sweep: usize, probe: Probe },
-    /// Starts the first sweep afresh, with these values of the `env` axis.
-    Restart(Vec<Env>),
+    /// Starts the first sweep afresh, with these values of the `env` axis. It may be for the engine's own choice alone.
+    Restart { envs: Vec<Env>, only_own_choice: bool },
     /// Ends the sweeps so far, and starts one without the tuner's files and one with them.
     Apply {
         dir: PathBuf,
@@ -99,13 +99,19 @@ impl<'a> Stages<'a> {
                 let turns = probed_turns(sweep, round, &probe, number)?;
                 sweep.measure(round, || turns.iter().cloned(), &History::default(), journal, record)
             }
-            Stage::Restart(envs) => {
+            Stage::Restart { envs, only_own_choice } => {
                 let Sweep { plan, layout, config, .. } = self.first()?;
                 let mut request = plan.request.clone();
                 request.variables = request.variables.with_chosen(envs);
                 let (mut restarted, layout) =
                     (self.processes.all_ok(Plan::new(request, layout))?, layout.clone());
                 restarted.totals.arena_bytes = plan.totals.arena_bytes;
+                if only_own_choice {
+                    let request = &restarted.request;
+                    let own =
+                        Plan::new(request.own_choice(&request.grid.collective, &request.grid.bytes), &layout);
+                    restarted.totals.first_workers = self.processes.all_ok(own)?.totals.first_workers;
+                }
                 let (config, number) = (config.clone(), self.sweeps[0].1);
                 // This ends NCCL's workers, and frees their memory for the new ones.
                 self.sweeps.clear();

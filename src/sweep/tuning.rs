@@ -86,7 +86,11 @@ pub fn tune(
     observer.progress(Progress::Searching);
     let mut tuning = Tuning {
         out: std::path::absolute(recorder.writer.dir()).unwrap_or(recorder.writer.dir().into()),
-        budget: Budget::new(options.budget, default_probes(&plan.request, sizes).len() as u32),
+        budget: Budget::new(
+            options.budget,
+            default_probes(&plan.request, sizes).len() as u32,
+            plan.rounds.len() as u32,
+        ),
         stages,
         recorder,
         observer,
@@ -144,12 +148,12 @@ impl Tuning<'_, '_> {
                 return Ok(Vec::new());
             }
             has_restarted = true;
-            self.restart(Stage::Restart(envs.into()))?;
+            self.restart(Stage::Restart { envs: envs.into(), only_own_choice: true })?;
             self.pass(default_probes(request, sizes), phase)
         };
         let chosen = search_variables(variables, sizes, options, &mut measure)?;
         if has_restarted {
-            self.restart(Stage::Restart(vec![chosen.env.clone()]))?;
+            self.restart(Stage::Restart { envs: vec![chosen.env.clone()], only_own_choice: false })?;
         }
         Ok(chosen)
     }

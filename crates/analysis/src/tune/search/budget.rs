@@ -26,6 +26,8 @@ pub struct Budget {
     limit: Option<Duration>,
     /// The probes that measure the engine's own choice at every size of every collective.
     probes_in_pass: u32,
+    /// A pass starts the engine once for each split.
+    splits: u32,
     /// The longest that it has taken to start the engine and measure a first probe.
     start: Duration,
     /// The time that the other probes took, and their candidates.
@@ -35,9 +37,9 @@ pub struct Budget {
 }
 
 impl Budget {
-    pub fn new(limit: Option<Duration>, probes_in_pass: u32) -> Self {
+    pub fn new(limit: Option<Duration>, probes_in_pass: u32, splits: u32) -> Self {
         let (start, probing, has_searched, cut) = Default::default();
-        Self { limit, probes_in_pass, start, probing, has_searched, cut }
+        Self { limit, probes_in_pass, splits, start, probing, has_searched, cut }
     }
 
     pub fn note_start(&mut self, took: Duration) {
@@ -53,11 +55,16 @@ impl Budget {
         let Some(limit) = self.limit else { return true };
         let pass = self.probing.0 / self.probing.1.max(1) * self.probes_in_pass;
         let fits = match phase {
-            Phase::Screening => spent < limit.mul_f64(SCREENING_SHARE),
+            // Besides its own start, it leaves time for the finalists' and for the search's first.
+            Phase::Screening => {
+                spent < limit.mul_f64(SCREENING_SHARE) && spent + self.start * (self.splits + 2) < limit
+            }
             Phase::Finalists | Phase::Confirming => spent < limit,
             // Advice needs one row at least.
             Phase::Searching if !std::mem::replace(&mut self.has_searched, true) => true,
-            Phase::Searching => spent + (self.start + 2 * pass) * CONFIRMING_MARGIN < limit,
+            Phase::Searching => {
+                spent + (self.start + 2 * pass) * CONFIRMING_MARGIN + self.start * (self.splits - 1) < limit
+            }
             Phase::Buffers => spent + self.start < limit,
         };
         self.cut.extend((!fits).then_some(phase));
@@ -86,7 +93,7 @@ mod tests {
     #[test]
     fn the_search_ends_while_confirming_still_fits() {
         let seconds = Duration::from_secs;
-        let mut budget = Budget::new(Some(seconds(100)), 20);
+        let mut budget = Budget::new(Some(seconds(100)), 20, 1);
         budget.note_start(seconds(3));
         budget.note_probe(seconds(1), 10);
         assert!(
@@ -97,5 +104,17 @@ mod tests {
         assert!([87, 50].map(|spent| budget.allows(Phase::Searching, seconds(spent))) == [false; 2]);
         assert!(budget.allows(Phase::Confirming, seconds(99)));
         assert_eq!(budget.unfinished(), ["variables", "channels and rules"]);
+    }
+
+    #[test]
+    fn time_is_kept_for_a_start_under_each_split() {
+        let allows = |phase, spent| {
+            let mut budget = Budget::new(Some(Duration::from_secs(100)), 3, 3);
+            budget.note_start(Duration::from_secs(15));
+            budget.has_searched = true;
+            budget.allows(phase, Duration::from_secs(spent))
+        };
+        assert_eq!([24, 26].map(|spent| allows(Phase::Screening, spent)), [true, false]);
+        assert_eq!([39, 41].map(|spent| allows(Phase::Searching, spent)), [true, false]);
     }
 }
