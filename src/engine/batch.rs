@@ -53,9 +53,19 @@ impl<E: EngineRank> Batch<E> {
     /// Nothing starts until the whole batch is queued, as in a job whose host runs ahead of its GPU. Ranks that
     /// share a process queue behind one lock in the driver, and that would otherwise be all that small sizes show.
     pub fn time(&self, engine: &mut E) -> Result<Duration> {
-        engine.stream().hold()?;
-        engine.launch(self)?;
+        self.queue(engine)?;
         engine.wait()?;
+        self.elapsed()
+    }
+
+    /// It starts once its stream is released.
+    pub fn queue(&self, engine: &mut E) -> Result<()> {
+        engine.stream().hold()?;
+        engine.launch(self)
+    }
+
+    /// Of the timed part of the last launch.
+    pub fn elapsed(&self) -> Result<Duration> {
         Ok(self.marks()?.between(START, END))
     }
 

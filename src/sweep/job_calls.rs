@@ -1,13 +1,14 @@
 //! Puts a job's calls on the sweep's ranks: each gets a split whose groups have the shape of the job's.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
 use collbench_analysis::tune::Call;
 use collbench_analysis::tune::search::thinned;
 use collbench_core::collective::names::counted;
-use collbench_core::collective::{Collective, DataType, distinct};
+use collbench_core::collective::{Collective, DataType, distinct, size};
 use collbench_core::{Error, Result};
 use collbench_run::{Nodes, Split};
 
@@ -27,12 +28,27 @@ pub struct JobCall {
     pub dtype: DataType,
 }
 
+/// What runs at once with a call: this many of another, one after the other.
+#[derive(Clone, Copy, Debug)]
+pub struct Concurrent {
+    pub call: JobCall,
+    pub count: u32,
+}
+
+impl fmt::Display for Concurrent {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (JobCall { split, collective, bytes, .. }, count) = (self.call, self.count);
+        write!(formatter, "{count} x {collective} of {} under --split {split}", size::format(bytes))
+    }
+}
+
 impl Request {
     /// Makes the workload's calls the only ones of the grid. It gives notices about those that are left out.
     pub fn take_job_calls(&mut self, layout: &Layout) -> Result<Vec<String>> {
         let Some(workload) = self.workload.clone() else { return Ok(Vec::new()) };
         let (mut splits, mut misfits) = (BTreeMap::new(), Vec::new());
-        let mut sizes = BTreeMap::<_, BTreeSet<u64>>::new();
+        let (mut sizes, mut placed) =
+            (BTreeMap::<_, BTreeSet<u64>>::new(), BTreeMap::<_, Vec<JobCall>>::new());
         for &call in workload.calls.keys() {
             let group = (call.ranks, call.nodes, call.stride);
             let Some(split) = *splits.entry(group).or_insert_with(|| self.split_for(call, layout)) else {
@@ -42,10 +58,9 @@ impl Request {
             let own = [call.dtype.unwrap_or(DataType::F32)];
             for &dtype in if self.grid.dtype.is_empty() { &own[..] } else { &self.grid.dtype } {
                 let unit = call.collective.most_blocks(call.ranks) * dtype.bytes();
-                sizes
-                    .entry((split, call.collective, dtype))
-                    .or_default()
-                    .insert((call.bytes / unit).max(1) * unit);
+                let (collective, bytes) = (call.collective, (call.bytes / unit).max(1) * unit);
+                sizes.entry((split, collective, dtype)).or_default().insert(bytes);
+                placed.entry(call).or_default().push(JobCall { split, collective, bytes, dtype });
             }
         }
         let machine = format!("{} on {}", counted(layout.ranks.len(), "rank"), counted(layout.nodes, "node"));
@@ -67,6 +82,11 @@ impl Request {
             sizes.map(move |bytes| JobCall { split, collective, bytes, dtype })
         });
         self.job_calls = Arc::new(calls.collect());
+        let concurrent = workload.concurrent.iter().filter_map(|(call, (other, count))| {
+            let other = Concurrent { call: placed.get(other)?[0], count: *count };
+            Some(placed.get(call)?.iter().map(move |&call| (call, other)))
+        });
+        self.concurrent_calls = Arc::new(concurrent.flatten().collect());
         let (grid, calls) = (&mut self.grid, || self.job_calls.iter());
         grid.split = distinct(calls().map(|call| call.split));
         grid.collective = distinct(calls().map(|call| call.collective));
@@ -90,8 +110,9 @@ impl Request {
 
     /// All processes of a sweep, and all parts of a resumed run, must have the same.
     pub fn job_calls_checksum(&self) -> String {
-        let spell = |JobCall { split, collective, bytes, dtype }: &JobCall| {
-            format!("{split} {collective} {bytes} {dtype}\n")
+        let spell = |call @ JobCall { split, collective, bytes, dtype }: &JobCall| {
+            let beside = self.concurrent_calls.get(call).map_or(String::new(), |other| format!(" {other}"));
+            format!("{split} {collective} {bytes} {dtype}{beside}\n")
         };
         format!("{:08x}", crc32fast::hash(String::from_iter(self.job_calls.iter().map(spell)).as_bytes()))
     }

@@ -1,6 +1,6 @@
 //! What the user asked to sweep.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use collbench_run::{DEFAULT_ROUNDS, Grid, Matrix, TraceMode};
 use collbench_schedule::Slowdown;
 use collbench_schedule::msccl::MscclFile;
 
-use super::job_calls::JobCall;
+use super::job_calls::{Concurrent, JobCall};
 use super::variables::SweptVariables;
 use super::workload::Fault;
 use crate::engine::nccl;
@@ -38,6 +38,8 @@ pub struct Request {
     pub workload: Option<Arc<Workload>>,
     /// Those calls, once [`Request::take_job_calls`] has put them on the machine.
     pub job_calls: Arc<BTreeSet<JobCall>>,
+    /// Those of them that the job runs at once with others.
+    pub concurrent_calls: Arc<BTreeMap<JobCall, Concurrent>>,
     /// Whether only a search's part of the grid is measured.
     pub tune: bool,
     /// Whether that search also tries other buffers than plain ones, as it does unless the user has named them.

@@ -149,6 +149,8 @@ impl Sweep {
             for turn in turns() {
                 let own = measurer.as_mut().and_then(|measurer| measurer.measure(&turn));
                 in_step.into_iter().for_each(Lockstep::finish);
+                let own =
+                    measurer.as_mut().zip(own).and_then(|(it, measured)| it.finish(job, &turn, measured));
                 let reports = gather_reports(job, own);
                 // Only a crash leaves the cell in the journal.
                 if reports.is_ok() || job.was_interrupted() {

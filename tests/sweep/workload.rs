@@ -15,6 +15,11 @@ const QUICK: &str = "--backend cpu --cell-time 1ms --batch 1 --trace off";
 /// all-gather of all ranks and two all-reduces of ranks that are two apart follow, and each call takes `call_ms`.
 /// Rank 3 computes for 5 ms more, which the others spend in the all-gather.
 fn traces(call_ms: u32) -> TempDir {
+    traces_with(call_ms, (0, call_ms.min(30)))
+}
+
+/// The all-reduce of neighbours starts and lasts as `near_ms` says.
+fn traces_with(call_ms: u32, near_ms: (u32, u32)) -> TempDir {
     let folder = tempfile::tempdir().unwrap();
     for rank in 0..4u32 {
         let (near, far) = ([rank & 2, rank | 1], [rank & 1, rank | 2]);
@@ -31,7 +36,7 @@ fn traces(call_ms: u32) -> TempDir {
             event("kernel", "gemm", 0, computed, json!({}));
             event("cuda_runtime", "cudaDeviceSynchronize", 1, 34 + 3 * call_ms, json!({}));
             let calls: [(_, &[u32], _, _, _); 4] = [
-                ("allreduce", &near, 1024, 0, call_ms.min(30)),
+                ("allreduce", &near, 1024, near_ms.0, near_ms.1),
                 ("_allgather_base", &[0, 1, 2, 3], 4100, computed, 35 - computed + call_ms),
                 ("allreduce", &far, 16384, 35 + call_ms, call_ms),
                 ("allreduce", &far, 16384, 35 + 2 * call_ms, call_ms),
@@ -71,6 +76,42 @@ fn exactly_the_jobs_calls_are_measured_on_groups_like_its_own() {
         "mod:2 1 2 2 allreduce f32 65536 ok",
     ];
     assert_eq!(columns(&rows, "split group ranks nodes collective dtype bytes status"), expected);
+}
+
+#[test]
+fn calls_that_the_job_runs_at_once_are_timed_at_once() {
+    // The neighbours' all-reduce lasts through both of the others.
+    let (job, log) = (traces_with(12, (47, 24)), tempfile::NamedTempFile::new().unwrap());
+    let flags = format!(
+        "{QUICK} --engine nccl --nccl-lib {} --virtual-nodes 2 --algorithms auto,tree --protocols simple --channels auto \
+         --workload {}",
+        stand_in_nccl(23207),
+        job.path().display()
+    );
+    let run = sweep_with(&flags, &[("STAND_IN_LOG", log.path().to_str().unwrap())]);
+    let mut rows = columns(&run.rows(0), "split nccl_nodes status note");
+    rows.retain(|row| row.contains(" ok"));
+    let expected = [
+        "div:2 1 ok timed beside 2 x allreduce of 64 KiB under --split mod:2",
+        "mod:2 2 ok timed beside 1 x allreduce of 4 KiB under --split div:2",
+        "none 2 ok",
+    ];
+    assert_eq!(
+        (rows.len(), Vec::from_iter(BTreeSet::from_iter(rows.iter().map(|row| row.trim())))),
+        (9, expected.into())
+    );
+    // Each has its count of elements. Alone, the two would follow each other once.
+    let log = std::fs::read_to_string(log.path()).unwrap();
+    let counts =
+        Vec::from_iter(log.lines().filter_map(|line| line.split(' ').next()).filter(|&count| count != "1"));
+    assert!(counts.windows(2).filter(|two| two == &["16384", "1024"]).count() >= 2 * 2 * 6, "{log}");
+
+    for (fault, status, code) in [("wrong", "wrong", 1), ("crash", "failed", 1), ("hang", "timeout", 1)] {
+        let environment = [("STAND_IN_FAULT", fault), ("STAND_IN_FAULT_BYTES", "65536")];
+        let rows = sweep_with(&format!("{flags} --timeout 500ms"), &environment).rows(code);
+        let near = columns(&rows, "split status").into_iter().filter(|row| row.starts_with("div:2"));
+        assert_eq!(Vec::from_iter(near), vec![format!("div:2 {status}"); 4], "{fault}");
+    }
 }
 
 /// The printed advice and the stored one.

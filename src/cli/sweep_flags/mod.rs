@@ -99,6 +99,7 @@ impl SweepArguments {
         let request = Request {
             workload: workload.map(Into::into),
             job_calls: Default::default(),
+            concurrent_calls: Default::default(),
             files: flags.sources.msccl_files()?,
             nccl_libraries: flags.sources.nccl_libraries(&grid.engine, flags.outputs.dry_run)?,
             machine: flags.machine.read(&grid.split)?,

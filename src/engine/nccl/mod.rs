@@ -44,7 +44,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(10);
 /// The size of the all-reduce that serves as a barrier.
 pub const BARRIER_BYTES: u64 = 1;
 
-/// The node count that NCCL last gave one of our plugins, or 0. A worker's communicators all have the same ranks.
+/// The node count that NCCL last gave one of our plugins, or 0.
 static NODES: AtomicU32 = AtomicU32::new(0);
 
 pub struct Nccl {
@@ -56,6 +56,8 @@ pub struct Nccl {
     arena: Buffer,
     barrier_buffer: Buffer,
     communicators: HashMap<CommConfig, Rc<NcclComm>>,
+    /// As NCCL counts them in those, if it has told.
+    nodes: Option<u32>,
     /// The longest wait for the stream. Without one, whoever runs this process must end it.
     pub timeout: Option<Duration>,
 }
@@ -125,6 +127,20 @@ impl Nccl {
         arena_bytes: u64,
         allocator: Allocator,
     ) -> Result<Self> {
+        let engine = Self::unobserved(api, device, rank, ranks, arena_bytes, allocator)?;
+        profiler::register_rank(rank, engine.barrier_buffer.address());
+        Ok(engine)
+    }
+
+    /// A rank of a second group in this process. The profiler knows only those of the first, so it has no reports.
+    pub fn unobserved(
+        api: Arc<Api>,
+        device: &Device,
+        rank: u32,
+        ranks: u32,
+        arena_bytes: u64,
+        allocator: Allocator,
+    ) -> Result<Self> {
         if api.library.runs_on_host != device.gpu().is_none() {
             return Err(Error::Unsupported(format!("this NCCL cannot run on {device:?}")));
         }
@@ -134,7 +150,6 @@ impl Nccl {
             Allocator::Driver => device.alloc(arena_bytes)?,
             Allocator::Nccl => allocate(&api, device, arena_bytes)?,
         };
-        profiler::register_rank(rank, barrier_buffer.address());
         Ok(Self {
             api,
             rank,
@@ -143,6 +158,7 @@ impl Nccl {
             arena,
             barrier_buffer,
             communicators: HashMap::new(),
+            nodes: None,
             timeout: None,
         })
     }
@@ -169,7 +185,12 @@ impl Nccl {
             &self.arena,
         )?;
         self.communicators.insert(comm_config, Rc::new(communicator));
+        self.nodes = Some(NODES.load(Ordering::Relaxed)).filter(|&nodes| nodes > 0);
         Ok(())
+    }
+
+    pub fn is_connected(&self, comm_config: CommConfig) -> bool {
+        self.communicators.contains_key(&comm_config)
     }
 
     /// An operation on the communicator that suits its detail.
@@ -275,7 +296,7 @@ impl EngineRank for Nccl {
         let has_kernels =
             operation.options.follows_kernels && (buffers, launch) != (Buffers::Symmetric, Launch::Graph);
         let used = Used {
-            nccl_nodes: Some(NODES.load(Ordering::Relaxed)).filter(|&nodes| nodes > 0),
+            nccl_nodes: self.nodes,
             tuner: operation.options.forced.is_none().then(site_tuner::name).flatten(),
             unread: getenv::unread_variables(),
             ..profiler::collect(self.rank, has_kernels).used()

@@ -3,6 +3,7 @@
 //! Every step ends with the ranks sharing what they saw. So they all take the same decisions, and a rank that
 //! has failed is never waited for.
 
+mod concurrent;
 mod lockstep;
 mod overlap;
 mod rows;
@@ -83,13 +84,25 @@ impl<'a> Measurer<'a> {
         Self { plan, rank, job, lockstep, history, journal, salt: 0, comparisons, trends: Trends::default() }
     }
 
-    /// Measures the sub-communicator's part of a turn, if it has one. Its first rank gets the rows and their traces.
+    /// Measures the sub-communicator's part of a turn, if it has one.
     pub fn measure(&mut self, turn: &[CandidateGroup]) -> Option<Vec<Measured>> {
         let group = turn.iter().find(|group| group.subcomm.group == self.rank.subcomm.group)?;
-        let mut measured = match &self.rank.failure {
+        Some(match &self.rank.failure {
             Some(error) => abandoned(self.plan, group, error),
             None => self.measure_group(group),
-        };
+        })
+    }
+
+    /// What is left once every sub-communicator of `whole` has measured its part. The first rank of each gets its rows
+    /// and their traces.
+    pub fn finish(
+        &mut self,
+        whole: &Job,
+        turn: &[CandidateGroup],
+        mut measured: Vec<Measured>,
+    ) -> Option<Vec<Measured>> {
+        let group = turn.iter().find(|group| group.subcomm.group == self.rank.subcomm.group)?;
+        self.time_concurrently(whole, group, &mut measured);
         measured.iter_mut().for_each(|each| self.history.settle(&mut each.row));
         (self.job.rank() == 0).then_some(measured)
     }

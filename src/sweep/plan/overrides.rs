@@ -35,7 +35,11 @@ pub struct OverridePlanner {
 }
 
 impl OverridePlanner {
-    pub fn new(request: &Request, colocation: Colocation) -> Self {
+    pub fn new(request: &Request, mut colocation: Colocation) -> Self {
+        // The kernels of two calls that run at once must be resident together.
+        if !request.concurrent_calls.is_empty() {
+            colocation.multiprocessors = colocation.multiprocessors.map(|all| all / 2);
+        }
         Self {
             settings: request.settings.clone(),
             variables: request.variables.clone(),

@@ -42,6 +42,10 @@ pub enum Command {
     Time {
         salt: Option<u64>,
     },
+    /// Queue the batch, and hold it back until another runner times its own beside it.
+    Queue {
+        salt: u64,
+    },
     /// Compare the buffers with what the last salt should have given.
     Verify,
     /// Hand over the steps of the operation just timed.
@@ -206,6 +210,10 @@ impl<E: EngineRank> Runner<E> {
                 reply.elapsed =
                     self.traced.as_ref().map_or(&prepared.batch, |(_, batch)| batch).time(engine)?;
             }
+            Command::Queue { salt } => {
+                prepared.initialize(engine, &sets[0], salt, fault)?;
+                prepared.batch.queue(engine)?;
+            }
             Command::Verify => reply.tallies = prepared.compare(engine, workload, &sets[0], true, fault)?,
             Command::LoadGemm { shape: None } => self.gemm = None,
             Command::LoadGemm { shape: Some(shape) } if self.gemm.is_none() => {
@@ -227,6 +235,15 @@ impl<E: EngineRank> Runner<E> {
             }
         }
         Ok(reply)
+    }
+
+    /// Times a cell's batch while the one that `other` has queued runs too.
+    pub fn time_beside(&mut self, cell: u32, salt: u64, other: &mut Self) -> Result<Reply> {
+        self.execute(cell, Command::Queue { salt })?;
+        other.engine.stream().release()?;
+        self.engine.wait()?;
+        other.engine.wait()?;
+        Ok(Reply { elapsed: self.cells[&cell].batch.elapsed()?, ..Reply::default() })
     }
 }
 

@@ -12,6 +12,6 @@ mod serve;
 
 pub use pool::Workers;
 pub use process::WorkerSpec;
-pub use protocol::{COMMAND, WorkerJob, WorkerRank};
+pub use protocol::{COMMAND, SecondGroup, WorkerJob, WorkerRank, WorkerRequest};
 pub use roster::{ConnectedAlgorithm, MAX_WORKERS, Roster};
 pub use serve::serve;

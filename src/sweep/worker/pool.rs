@@ -7,6 +7,7 @@ use std::time::Duration;
 use collbench_comm::job::Job;
 use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
+use serde::de::DeserializeOwned;
 
 use super::process::{WorkerSet, WorkerSpec};
 use super::protocol::{WorkerJob, WorkerRank, WorkerRequest};
@@ -111,8 +112,19 @@ impl Workers {
         workload: &CellWorkload,
         options: NcclOptions,
     ) -> Result<()> {
-        let request = WorkerRequest::Prepare { cell, workload: workload.clone(), options };
-        self.find(spec)?.workers.ask(rank, &request, self.timeout.max(SETUP_TIME))
+        self.ask(rank, spec, &WorkerRequest::Prepare { cell, workload: workload.clone(), options }, true)
+    }
+
+    /// What `is_setup` gets longer than a cell's time-out.
+    pub fn ask<T: DeserializeOwned>(
+        &self,
+        rank: u32,
+        spec: &WorkerSpec,
+        request: &WorkerRequest,
+        is_setup: bool,
+    ) -> Result<T> {
+        let timeout = if is_setup { self.timeout.max(SETUP_TIME) } else { self.timeout };
+        self.find(spec)?.workers.ask(rank, request, timeout)
     }
 
     /// NCCL shows no progress, so the time-out covers the whole command.

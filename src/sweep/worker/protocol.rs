@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::os::fd::RawFd;
 use std::path::PathBuf;
 
+use collbench_run::Split;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -43,13 +44,41 @@ pub struct WorkerRank {
     pub virtual_node: Option<u32>,
 }
 
+/// A rank's place in a second group, whose calls run at once with a cell's.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SecondGroup {
+    pub split: Split,
+    pub rank: u32,
+    pub ranks: u32,
+    pub arena_bytes: u64,
+}
+
 /// Each gets one answer.
 #[derive(Serialize, Deserialize)]
 pub enum WorkerRequest {
     UniqueId,
-    Connect { comm_config: CommConfig, unique_id: Vec<u8> },
-    Prepare { cell: u32, workload: CellWorkload, options: NcclOptions },
-    Execute { cell: u32, command: Command },
+    IsConnected(CommConfig),
+    Connect {
+        comm_config: CommConfig,
+        unique_id: Vec<u8>,
+    },
+    Prepare {
+        cell: u32,
+        workload: CellWorkload,
+        options: NcclOptions,
+    },
+    Execute {
+        cell: u32,
+        command: Command,
+    },
+    /// For the rank's runner in that group, which is made when first asked.
+    In(SecondGroup, Box<WorkerRequest>),
+    /// Times a cell beside what that group's runner has queued.
+    TimeBeside {
+        group: SecondGroup,
+        cell: u32,
+        salt: u64,
+    },
 }
 
 pub fn send(to: &mut impl Write, value: &impl Serialize) -> std::io::Result<()> {

@@ -1,5 +1,6 @@
 //! The worker's side: a runner for each rank, which answers the sweep's messages.
 
+use std::collections::HashMap;
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::Arc;
@@ -7,7 +8,7 @@ use std::sync::Arc;
 use collbench_comm::device::Device;
 use collbench_core::{Error, Result};
 
-use super::protocol::{WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
+use super::protocol::{SecondGroup, WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
 use crate::engine::nccl::{Api, Nccl, ShmFiles, watch_variables};
 use crate::sweep::runner::Runner;
 use crate::sweep::workload::PatternCache;
@@ -30,7 +31,9 @@ pub fn serve() -> Error {
             let (api, config, patterns, host) = (api.clone(), &config, &patterns, &host);
             // SAFETY: the sweep passed this descriptor down for this rank alone.
             let socket = unsafe { UnixStream::from_raw_fd(socket) };
-            scope.spawn(move || answer(socket, api.and_then(|api| runner(api, config, own, patterns, host))));
+            scope.spawn(move || {
+                answer(socket, |group| runner(api.clone()?, config, own, group, patterns, host))
+            });
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
         let _ = std::io::copy(&mut stdin, &mut std::io::sink());
@@ -44,22 +47,37 @@ fn runner(
     api: Arc<Api>,
     config: &WorkerConfig,
     own: WorkerRank,
+    group: Option<SecondGroup>,
     patterns: &Arc<PatternCache>,
     host: &Device,
 ) -> Result<Runner<Nccl>> {
     let (WorkerRank { rank, gpu, .. }, WorkerJob { ranks, arena_bytes, fault }) = (own, config.job);
     let device = gpu.map_or_else(|| Ok(host.clone()), Device::cuda)?;
+    if let Some(SecondGroup { rank, ranks, arena_bytes, .. }) = group {
+        let engine = Nccl::unobserved(api, &device, rank, ranks, arena_bytes, config.allocator)?;
+        return Ok(Runner::new(engine, rank, Arc::default(), Vec::new(), None));
+    }
     let engine = Nccl::new(api, &device, rank, ranks, arena_bytes, config.allocator)?;
     Ok(Runner::new(engine, rank, patterns.clone(), Vec::new(), fault.filter(|_| rank + 1 == ranks)))
 }
 
 /// A runner that could not be made answers everything with the reason.
-fn answer(mut socket: UnixStream, mut runner: Result<Runner<Nccl>>) {
+fn answer(mut socket: UnixStream, make_runner: impl Fn(Option<SecondGroup>) -> Result<Runner<Nccl>>) {
+    let (mut own, mut others) = (make_runner(None), HashMap::new());
     while let Ok(request) = receive(&mut socket) {
+        let (runner, request) = match request {
+            WorkerRequest::In(group, request) => {
+                (others.entry(group).or_insert_with(|| make_runner(Some(group))), *request)
+            }
+            request => (&mut own, request),
+        };
         let runner = runner.as_mut().map_err(|error| error.clone());
         let sent = match request {
             WorkerRequest::UniqueId => {
                 send(&mut socket, &runner.and_then(|runner| runner.engine.unique_id()))
+            }
+            WorkerRequest::IsConnected(comm_config) => {
+                send(&mut socket, &runner.map(|runner| runner.engine.is_connected(comm_config)))
             }
             WorkerRequest::Connect { comm_config, unique_id } => {
                 send(&mut socket, &runner.and_then(|runner| runner.engine.connect(comm_config, &unique_id)))
@@ -70,6 +88,11 @@ fn answer(mut socket: UnixStream, mut runner: Result<Runner<Nccl>>) {
             WorkerRequest::Execute { cell, command } => {
                 send(&mut socket, &runner.and_then(|runner| runner.execute(cell, command)))
             }
+            WorkerRequest::TimeBeside { group, cell, salt } => match (&mut own, others.get_mut(&group)) {
+                (Ok(own), Some(Ok(other))) => send(&mut socket, &own.time_beside(cell, salt, other)),
+                _ => break,
+            },
+            WorkerRequest::In(..) => break,
         };
         if sent.is_err() {
             break;

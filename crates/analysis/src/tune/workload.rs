@@ -26,6 +26,8 @@ const ROUNDING: f64 = 0.001;
 pub struct Workload {
     pub name: String,
     pub calls: BTreeMap<Call, Usage>,
+    /// For the calls that mostly run at once with another kind: that kind, and how many of it run during one.
+    pub concurrent: BTreeMap<Call, (Call, u32)>,
     /// Those of the whole job.
     pub ranks: Option<u32>,
     /// The steps that a trace shows.

@@ -50,6 +50,7 @@ pub fn workload(name: &str, all: &Records) -> Result<Workload> {
     Ok(Workload {
         name: name.into(),
         calls,
+        concurrent: ranks.iter().rev().flat_map(RankCalls::concurrent).collect(),
         ranks: Some(world),
         steps: pacing.map_or(Vec::new(), |(_, rank)| rank.steps()),
         warnings: garbled.chain(problems).collect(),

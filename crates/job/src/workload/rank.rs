@@ -108,6 +108,35 @@ impl<'a> RankCalls<'a> {
         by_kind.into_iter().map(|(kind, calls)| (kind, usage(calls))).collect()
     }
 
+    /// The kinds of call that spend most of their transfers beside another's, each with that kind and how many of it run
+    /// during one.
+    pub fn concurrent(&self) -> Vec<(tune::Call, (tune::Call, u32))> {
+        let mut transfers =
+            Vec::from_iter(self.calls.iter().filter_map(|it| Some((it.kind, it.transfer()?))));
+        transfers.sort_by(|a, b| a.1.start_us.total_cmp(&b.1.start_us));
+        // The time that two kinds share, and how often they meet.
+        let mut shared = BTreeMap::<(tune::Call, tune::Call), (f64, f64)>::new();
+        for (at, &(kind, span)) in transfers.iter().enumerate() {
+            let later = transfers[at + 1..].iter().take_while(|(_, other)| other.start_us < span.end_us);
+            for &(other, other_span) in later.filter(|(other, _)| *other != kind) {
+                for kinds in [(kind, other), (other, kind)] {
+                    let (shared_us, meetings) = shared.entry(kinds).or_default();
+                    *shared_us += span.end_us.min(other_span.end_us) - other_span.start_us;
+                    *meetings += 1.0;
+                }
+            }
+        }
+        let (usage, steps, shared) = (self.usage(), self.step_count(), Vec::from_iter(shared));
+        let partner = |others: &[((tune::Call, tune::Call), (f64, f64))]| {
+            let &((kind, other), (_, meetings)) = others.iter().max_by(|a, b| a.1.0.total_cmp(&b.1.0))?;
+            let (own, shared_us) = (usage.get(&kind)?, others.iter().map(|it| it.1.0).sum::<f64>());
+            let calls = own.count * steps;
+            (2.0 * shared_us >= calls * own.transfer_us?)
+                .then(|| (kind, (other, (meetings / calls).round().max(1.0) as u32)))
+        };
+        shared.chunk_by(|a, b| a.0.0 == b.0.0).filter_map(partner).collect()
+    }
+
     pub fn steps(&self) -> Vec<tune::Step> {
         let mut by_step = BTreeMap::<u32, Vec<(&SizedCall, &Kernel)>>::new();
         for (sized, kernel) in self.calls.iter().filter_map(|it| Some((it, it.call.kernel.as_deref()?))) {
@@ -146,6 +175,12 @@ impl<'a> RankCalls<'a> {
 impl SizedCall<'_> {
     fn step(&self) -> Option<u32> {
         self.call.kernel.as_ref()?.step
+    }
+
+    /// The end of its kernel, which first waits for the other members.
+    fn transfer(&self) -> Option<Span> {
+        let end_us = self.call.kernel.as_ref()?.span.end_us;
+        Some(Span { start_us: end_us - self.transfer_us?, end_us })
     }
 
     /// Waiting comes first and computation hides the start of a call, so what is exposed is taken to be transfer.
