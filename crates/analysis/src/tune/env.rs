@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use collbench_core::collective::size;
+use collbench_core::settings::parse_integer;
 use collbench_core::{Error, Result};
 use collbench_run::{Axis, Cell, Env, Row, Status, Timing};
 
@@ -91,7 +92,10 @@ pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
     let fastest = good.iter().map(|(_, it)| it.overall()).min_by(Estimate::total_cmp).unwrap_or_default();
     good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.overall().over(fastest)));
     good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.overall().total_cmp(&b.1.overall())));
-    if let Some((env, comparison)) = good.first() {
+    // Threads and buffers cost a job, which has several communicators, more than a sweep shows. So the least that keeps up wins.
+    let alike = good.iter().filter(|(env, _)| env.0.keys().eq(good[0].0.0.keys()));
+    let amounts = |env: &Env| Vec::from_iter(env.0.values().map(|value| parse_integer(value)));
+    if let Some((env, comparison)) = alike.min_by_key(|(env, _)| amounts(env)) {
         (choice.env, choice.gain) = ((*env).clone(), Some(comparison.gain()));
     }
     Ok(choice)

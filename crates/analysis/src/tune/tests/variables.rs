@@ -65,6 +65,25 @@ fn of_two_that_each_suffice_one_is_kept_with_its_best_value() {
 }
 
 #[test]
+fn of_values_that_cannot_be_told_apart_the_least_is_kept() {
+    let factor = |env: &Env, _| match env.0.get("V1").map(String::as_str) {
+        Some("1") => 0.41,
+        Some(_) => 0.4,
+        None => 1.0,
+    };
+    let envs = ["", "V1=1", "V1=2"].map(|env| env.parse().unwrap());
+    let exact = |env: &Env| {
+        Vec::from_iter(sizes().into_iter().map(|bytes| {
+            let mut row = row(bytes, None, None, (20.0 + bytes as f64 / 1e4) * factor(env, bytes));
+            row.cell.env = env.clone();
+            row
+        }))
+    };
+    let rows = Vec::from_iter(envs.iter().flat_map(exact));
+    assert_eq!(choose_env(&[Vec::from_iter(&rows)], &Options::default()).unwrap().env.to_string(), "V1=1");
+}
+
+#[test]
 fn a_gain_is_not_advised_with_a_loss_a_fault_or_an_unread_variable() {
     let envs = ["", "A=1"].map(|env| env.parse().unwrap());
     let choose = |slow_up_to: u64, change: fn(&mut Row)| {
