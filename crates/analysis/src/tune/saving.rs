@@ -153,7 +153,11 @@ impl CallGain {
     }
 
     fn shortening_us(&self, timed: &TimedCall, case: usize) -> f64 {
-        timed.transfer_us.min(REACH[case] * self.default_us) * (1.0 - 1.0 / self.speedups[case])
+        let in_proportion_us =
+            timed.transfer_us.min(REACH[case] * self.default_us) * (1.0 - 1.0 / self.speedups[case]);
+        // A job that is faster than the sweep with the defaults may get no further than the sweep did.
+        let to_sweep_us = (timed.transfer_us - self.default_us / self.speedups[case]).max(0.0);
+        if case == 0 { in_proportion_us.min(to_sweep_us) } else { in_proportion_us }
     }
 }
 

@@ -126,6 +126,16 @@ fn a_call_far_longer_than_the_sweeps_is_not_promised_the_same_share() {
 }
 
 #[test]
+fn the_interval_allows_for_a_job_that_gets_no_faster_than_the_sweep_did() {
+    let low_us = |transfer_us| {
+        let call = TimedCall { transfer_us, exposed_us: transfer_us, ..EXPOSED };
+        1e3 * advice(&[call], EnvChoice::default()).saving.unwrap().saved_ms_low
+    };
+    assert_eq!(low_us(100.0), 0.0);
+    assert!((5.0..=10.0).contains(&low_us(115.0)) && (21.0..=26.25).contains(&low_us(131.25)));
+}
+
+#[test]
 fn the_interval_allows_for_a_host_that_only_the_profiler_made_slow() {
     let saving = advice(&[TimedCall { queued_us: 0.0, ..EXPOSED }; 5], EnvChoice::default()).saving.unwrap();
     assert_eq!(format!("{:.4}", saving.saved_ms_per_step), "0.0200");
