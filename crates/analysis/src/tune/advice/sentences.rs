@@ -127,7 +127,8 @@ impl Recommendation {
             format!("backend.register_mem_pool(pool{option})"),
         ];
         let sentence = format!(
-            "No setting gives a job {buffers} buffers. From PyTorch {version}, allocate its tensors alike on every rank:"
+            "No setting gives a job {buffers} buffers. From PyTorch {version}, on GPUs with NVLink multicast, allocate its \
+             tensors alike on every rank:"
         );
         Some((sentence, lines))
     }
