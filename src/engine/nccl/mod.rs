@@ -41,6 +41,8 @@ pub use collbench_core::settings::version::{Feature, Version};
 
 /// How often a wait asks NCCL whether it has failed.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// How often it asks CUDA, which takes a lock that the process's other ranks need in order to launch.
+const QUERY_INTERVAL: Duration = Duration::from_micros(20);
 /// The size of the all-reduce that serves as a barrier.
 pub const BARRIER_BYTES: u64 = 1;
 
@@ -203,6 +205,25 @@ impl Nccl {
         Ok(Operation { calls, communicator, options, detail })
     }
 
+    /// On a GPU it keeps a core busy meanwhile, as a job that waits in CUDA does. NCCL's threads would otherwise have
+    /// cores here that they lack there.
+    fn ends_within(&mut self, patience: Duration) -> Result<bool> {
+        if self.stream.device().gpu().is_none() {
+            return self.stream.is_idle(patience);
+        }
+        let began = Instant::now();
+        while !self.stream.is_idle(Duration::ZERO)? {
+            let asked = began.elapsed();
+            if asked >= patience {
+                return Ok(false);
+            }
+            while began.elapsed() < asked + QUERY_INTERVAL {
+                std::hint::spin_loop();
+            }
+        }
+        Ok(true)
+    }
+
     /// Apart from the barrier, the operations have the same options.
     fn enqueue(&self, batch: &Batch<Self>) -> Result<()> {
         // The plugins serve the whole process, whose ranks all set the same.
@@ -281,7 +302,7 @@ impl EngineRank for Nccl {
     fn wait(&mut self) -> Result<()> {
         self.stream.release()?;
         let began = Instant::now();
-        while !self.stream.is_idle(POLL_INTERVAL)? {
+        while !self.ends_within(POLL_INTERVAL)? {
             self.communicators.values().try_for_each(|communicator| communicator.check_alive())?;
             if let Some(timeout) = self.timeout.filter(|&timeout| began.elapsed() > timeout) {
                 let timeout = humantime::format_duration(timeout);
