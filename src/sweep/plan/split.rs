@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::sync::Arc;
 
+use collbench_comm::device::Device;
 use collbench_core::collective::distinct;
 use collbench_core::{Error, Result};
 use collbench_run::{Cell, Nodes, Split, Subcomm, SubcommShape, TraceMode};
@@ -14,6 +15,7 @@ use super::{CandidateGroup, Plan, PlannedCell, Turn, Work};
 use crate::sweep::layout::Layout;
 use crate::sweep::missing::listed;
 use crate::sweep::request::Request;
+use crate::sweep::worker::mps;
 
 /// A ring has a step for every pair of ranks, and process 0 holds all steps of an operation.
 const MAX_TRACED_RANKS: usize = 1024;
@@ -108,8 +110,12 @@ impl Plan {
     fn notice_of_sharing(&self, layout: &Layout) -> Option<String> {
         let notice = "each group has its own NCCL workers, and processes take turns on a GPU that they share, which \
                       adds milliseconds to every operation";
-        (self.request.is_split() && layout.shared_gpu && !self.request.nccl_libraries.is_empty())
-            .then(|| notice.into())
+        let has_mps = || layout.devices.iter().filter_map(Device::ordinal).any(mps::is_running);
+        (self.request.is_split()
+            && layout.shared_gpu
+            && !has_mps()
+            && !self.request.nccl_libraries.is_empty())
+        .then(|| notice.into())
     }
 
     /// The candidates of each sub-communicator of a round that has any for this work, not yet numbered.

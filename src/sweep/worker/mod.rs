@@ -3,7 +3,7 @@
 //!
 //! A worker has a thread and a socket for each of its ranks. It ends when its standard input does.
 
-mod mps;
+pub mod mps;
 mod pool;
 mod process;
 mod protocol;
