@@ -4,6 +4,7 @@ mod limits;
 mod passed_over;
 mod plans;
 mod ranges;
+mod risks;
 mod rules;
 mod safety;
 

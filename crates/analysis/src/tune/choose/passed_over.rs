@@ -6,7 +6,8 @@ use collbench_core::collective::size;
 use collbench_run::{Row, Status};
 
 use super::plans::AllPlans;
-use super::ranges::{Partition, may_lose};
+use super::ranges::Partition;
+use super::risks::may_lose;
 use crate::grouped;
 use crate::statistics::{Estimate, Margin};
 use crate::tune::calls::{Subject, Variant};

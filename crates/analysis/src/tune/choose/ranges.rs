@@ -6,21 +6,20 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use super::risks::may_lose;
 use crate::statistics::{Estimate, Margin, Sums, window_lengths};
 use crate::tune::evidence::{Curve, Point, Series};
 use crate::tune::setting::Limit;
 
 /// The standard errors by which a candidate must win: to end a range, to overrule the engine, and to earn more
 /// channels. The second is higher because a rule is the best of many, and so has been lucky.
-const Z_RANGE: f64 = 2.2;
-const Z_RULE: f64 = 2.75;
+pub const Z_RANGE: f64 = 2.2;
+pub const Z_RULE: f64 = 2.75;
 const Z_CHANNELS: f64 = 2.0;
 /// Those by which a rule may seem to lose at an end of its range, or without a row that is in doubt.
-const Z_IN_DOUBT: f64 = 1.0;
+pub const Z_IN_DOUBT: f64 = 1.0;
 /// A rule is sure if it would still be made with this many more.
 const Z_SURE: f64 = 3.0;
-/// The bends of real curves seldom put a row in more doubt than this.
-const FAR_OFF: f64 = 0.1;
 
 /// A setting, and the positions of the sizes that it serves.
 #[derive(Clone)]
@@ -174,37 +173,6 @@ fn candidates<'a>(series: &'a Series, limit: Limit, tolerance: f64, z: f64) -> V
         });
     }
     candidates
-}
-
-/// Whether a rule for a curve's setting may be slower at a size than leaving the choice to the engine.
-pub fn may_lose(series: &Series, curve: &Curve, limit: Limit, at: usize, tolerance: f64) -> bool {
-    let Some(own) = series.own(limit).filter(|_| curve.setting.pair.is_some()) else { return false };
-    let Some((point, own_point)) = curve.points[at].zip(own.points[at]) else { return false };
-    let margin =
-        Margin::new(tolerance, if point.doubt_against(own_point) > 0.0 { Z_IN_DOUBT } else { Z_RANGE });
-    if margin.is_exceeded_by(point.at_worst_over(own_point)) {
-        return true;
-    }
-    let is_far_off = point.doubt_against(own_point) > FAR_OFF;
-    if own_point.doubt >= 0.0 && !is_far_off {
-        return false;
-    }
-    // Without its row, the engine may be as fast as any setting.
-    let mut others =
-        series.curves.iter().filter(|it| series.allows(it.setting, limit)).filter_map(|it| it.points[at]);
-    let is_faster = |other: Point| {
-        Margin::new(tolerance, Z_RULE).is_exceeded_by(point.time.over(other.time.shifted(other.doubt)))
-    };
-    // At an end or far off, a row may be more wrong than it seems, so only the nearest sure sizes speak for a rule.
-    let sure_ratio = |at: usize| {
-        let (point, own) = curve.points[at].zip(own.points[at])?;
-        (own.doubt >= 0.0 && point.doubt <= 0.0).then(|| point.time.over(own.time))
-    };
-    let sides = [(0..at).rev().find_map(sure_ratio), (at + 1..series.sizes.len()).find_map(sure_ratio)];
-    let sides = Vec::from_iter(sides.into_iter().flatten());
-    let gains = sides.iter().any(|side| margin.is_exceeded_by(side.inverse()));
-    let loses = sides.iter().any(|&side| Margin::new(tolerance, Z_RANGE).is_exceeded_by(side));
-    own_point.doubt < 0.0 && others.any(is_faster) || (is_far_off || sides.len() == 1) && (!gains || loses)
 }
 
 /// What each size counts for in a choice between settings that all hold: its span, and its share of the

@@ -128,8 +128,13 @@ fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> 
 /// The last size of the lower range: where the two settings' times cross, taking each as a straight line.
 fn crossover(series: &Series, lower: &SizeRange, upper: &SizeRange) -> u64 {
     let (below, above) = (upper.sizes.start - 1, upper.sizes.start);
-    let lead_us =
-        |at: usize| Some(upper.curve.points[at]?.supported_us() - lower.curve.points[at]?.supported_us());
+    // A row in doubt never widens a rule.
+    let time_us = |range: &SizeRange, at: usize| {
+        let point = range.curve.points[at]?;
+        let warier = if range.curve.setting.pair.is_some() { f64::max } else { f64::min };
+        Some(warier(point.supported_us(), point.time.value()))
+    };
+    let lead_us = |at: usize| Some(time_us(upper, at)? - time_us(lower, at)?);
     let (low, high) = (series.sizes[below], series.sizes[above]);
     let crossing = match (lead_us(below), lead_us(above)) {
         (Some(before), Some(after)) if before > after => {

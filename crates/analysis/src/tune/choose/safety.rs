@@ -6,6 +6,7 @@ use collbench_core::collective::size;
 
 use super::limits::{LimitPlan, overall_ratio};
 use super::ranges::Partition;
+use super::risks::FAR_OFF;
 use crate::statistics::{Estimate, Margin};
 use crate::tune::Gain;
 use crate::tune::calls::{SATURATING_BYTES, Subject};
@@ -74,8 +75,13 @@ fn in_doubt(partition: &Partition, limit: Limit, margin: Margin) -> Option<Obsta
     let beyond = series.own(limit).filter(|_| series.calls.is_none()).map(|own| (last, own.points[last]));
     let (at, _) = series.sent().map(|at| (at, partition.point(at))).chain(beyond).rfind(|&(at, point)| {
         point.zip(baseline.points[at]).is_some_and(|(point, default)| {
+            // Defaults that are far off may be as fast as any setting.
+            let mut others =
+                series.witnesses.iter().filter_map(|it| it.points[at]).filter(|_| default.doubt < -FAR_OFF);
             !margin.is_exceeded_by(point.time.over(default.time))
-                && margin.is_exceeded_by(point.at_worst_over(default))
+                && (margin.is_exceeded_by(point.at_worst_over(default))
+                    || others
+                        .any(|other| margin.is_exceeded_by(point.time.over(other.time.shifted(other.doubt)))))
         })
     })?;
     Some(Obstacle::MayBeSlower { subject: series.subject, bytes: series.sizes[at] })

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::doubt;
 use super::measurements::{AtSize, Measurement};
 use super::outliers::MOST_REPEAT_RATIO;
-use crate::statistics::{Estimate, Margin};
+use crate::statistics::{Estimate, Margin, lower_median};
 use crate::tune::calls::Variant;
 use crate::tune::setting::{JobSetting, Pair};
 
@@ -19,6 +19,7 @@ const LEAST_BRIDGED_ERROR: f64 = 0.04;
 /// The standard errors by which a variant must be slower for that to count where it cannot be measured.
 const Z_VETO: f64 = 3.0;
 
+#[derive(Clone)]
 pub struct Curve {
     pub setting: JobSetting,
     pub points: Vec<Option<Point>>,
@@ -29,10 +30,18 @@ pub struct Point {
     pub time: Estimate,
     /// The logarithm of the time that the other rows support, over this one. It is 0 if they bear it out.
     pub doubt: f64,
+    /// The same for the straight line between the sizes on either side, if only this row shows a bend that favours a rule.
+    pub lone_bend: f64,
+    /// Whether no repeat, and no other setting that may have run the same, took as long.
+    pub is_lone: bool,
     /// How far the time would move without one of its repeats.
     pub(super) most_doubt: f64,
     /// Whether the time comes from the sizes on either side.
     pub is_bridged: bool,
+    /// Whether that is for a row of the defaults that is missing.
+    pub is_lost: bool,
+    /// Whether it ran a barred setting.
+    pub(super) is_tainted: bool,
     /// What the engine reported running.
     pub pair_used: Option<Pair>,
     pub channels_used: Option<u32>,
@@ -61,13 +70,19 @@ pub struct CurveBuilder<'a> {
 pub(super) type Grid = Vec<Vec<Option<Point>>>;
 
 impl Curve {
+    /// What is left of it to choose from.
+    pub(super) fn untainted(&self) -> Self {
+        let points = self.points.iter().map(|point| point.filter(|it| !it.is_tainted)).collect();
+        Self { setting: self.setting, points }
+    }
+
     pub fn time(&self, at: usize) -> Option<Estimate> {
         Some(self.points[at]?.time)
     }
 }
 
 impl Point {
-    pub(super) fn ran(&self) -> Option<(Pair, u32)> {
+    pub fn ran(&self) -> Option<(Pair, u32)> {
         self.pair_used.zip(self.channels_used)
     }
 
@@ -76,11 +91,12 @@ impl Point {
         self.time.shifted(self.doubt).value()
     }
 
-    /// Its time over another's, without the row in doubt that flatters it more, and so without that row's noise.
+    /// Its time over another's, without the row in doubt that flatters it more, and so without that row's noise. Nor does a
+    /// gap in the other excuse a loss.
     pub fn at_worst_over(self, other: Self) -> Estimate {
         let (ratio, doubt) = (self.time.over(other.time), self.doubt_against(other));
         let variance = 2.0 * self.time.variance.min(other.time.variance);
-        if doubt > 0.0 { Estimate { variance, ..ratio.shifted(doubt) } } else { ratio }
+        if doubt > 0.0 || other.is_bridged { Estimate { variance, ..ratio.shifted(doubt) } } else { ratio }
     }
 
     /// By how much its time over another's grows, as a logarithm, if the one that flatters it more is disbelieved.
@@ -122,6 +138,10 @@ impl CurveBuilder<'_> {
                 let point = combined.map(|ratio| Point {
                     time: Estimate { log: baseline.log + ratio.log, ..ratio },
                     doubt: ratios.iter().map(|(.., point)| point.doubt).sum::<f64>() / ratios.len() as f64,
+                    lone_bend: ratios.iter().map(|(.., point)| point.lone_bend).sum::<f64>()
+                        / ratios.len() as f64,
+                    is_lone: matches!(ratios[..], [(.., only)] if only.is_lone),
+                    is_tainted: ratios.iter().any(|(.., point)| point.is_tainted),
                     ..ratios[0].2
                 });
                 curve.points.push(point);
@@ -205,8 +225,16 @@ impl CurveBuilder<'_> {
                     let point = |time| Point {
                         time,
                         doubt: of_gap(time).unwrap_or(of_sides),
+                        lone_bend: two
+                            .iter()
+                            .filter_map(|&side| points[side])
+                            .map(|it| it.lone_bend / 2.0)
+                            .sum(),
+                        is_lone: false,
+                        is_lost,
                         most_doubt: f64::INFINITY,
                         is_bridged: true,
+                        is_tainted: two.iter().filter_map(|&side| points[side]).any(|it| it.is_tainted),
                         pair_used: None,
                         channels_used: None,
                     };
@@ -292,8 +320,24 @@ fn point(repeats: &[Measurement], noise: f64) -> Option<Point> {
     // Counts that a size does not fill run the same. If they differ this much, the slowest may be the right one.
     let (least, most) = (times().min_by(Estimate::total_cmp)?, times().max_by(Estimate::total_cmp)?);
     let is_split = setting.pair.is_some() && most.over(least).value() > MOST_REPEAT_RATIO;
-    let doubt = if is_split { most.log - mean.log } else { 0.0 };
-    Some(Point { time, doubt, most_doubt, is_bridged: false, pair_used, channels_used })
+    // If they differ beyond their noise, the middle one may be.
+    let middle =
+        lower_median(times().map(|time| -time.log)).filter(|_| setting.pair.is_some() && variance == seen);
+    let above_mean = middle.map(|log| -log - mean.log).filter(|&it| it > doubt::LEAST_DOUBT);
+    let doubt = if is_split { most.log - mean.log } else { above_mean.unwrap_or(0.0) };
+    let is_tainted = repeats.iter().any(|measurement| measurement.is_tainted);
+    Some(Point {
+        time,
+        doubt,
+        lone_bend: 0.0,
+        is_lone: !are_distinct,
+        most_doubt,
+        is_bridged: false,
+        is_lost: false,
+        is_tainted,
+        pair_used,
+        channels_used,
+    })
 }
 
 /// The measurements of what a setting runs. A size too small to fill a ceiling runs the same under any higher one.

@@ -4,12 +4,13 @@
 //! *doubt*: the logarithm of the time that the other rows give it, over its own. Advice must hold either way.
 
 use super::curves::{Grid, Point};
+use super::outliers::MOST_REPEAT_RATIO;
 use crate::statistics::curve::{Interval, Neighbour, REACH, in_line};
 use crate::statistics::{Estimate, lower_median};
 use crate::tune::setting::JobSetting;
 
 /// Real curves are this uneven.
-const LEAST_DOUBT: f64 = 0.04;
+pub const LEAST_DOUBT: f64 = 0.04;
 /// The standard errors allowed to a row, to each row that it is judged by, and between two that took the same time.
 const Z_ROW: f64 = 2.0;
 const Z_NEIGHBOUR: f64 = 1.0;
@@ -19,7 +20,7 @@ const Z_LEAD: f64 = 3.5;
 /// Another curve bends likewise if it does so by this share as much.
 const SHARED_BEND: f64 = 0.5;
 /// A disturbance can outlast a cell, but the engine's own choice is really slow if it is so at more sizes in a row.
-const MOST_DISTURBED: usize = 2;
+pub const MOST_DISTURBED: usize = 2;
 /// The defaults' channels are of use where a limit takes this many times as long.
 const CLEAR_LEAD: f64 = 1.15;
 
@@ -47,8 +48,9 @@ pub fn add_doubts(grids: &mut [Grid], settings: &[JobSetting], sizes: &[u64]) {
     for (variant, grid) in grids.iter().enumerate() {
         for which in 0..settings.len() {
             let curve = MeasuredCurve::of(grid, settings, which, sizes);
-            for (&(at, point), doubt) in curve.points.iter().zip(curve.doubts()) {
-                by_size[at].push(Entry { variant, which, point: Point { doubt, ..point } });
+            for (index, (&(at, point), doubt)) in curve.points.iter().zip(curve.doubts()).enumerate() {
+                let lone_bend = curve.bend(index).unwrap_or(0.0);
+                by_size[at].push(Entry { variant, which, point: Point { doubt, lone_bend, ..point } });
             }
         }
     }
@@ -57,22 +59,37 @@ pub fn add_doubts(grids: &mut [Grid], settings: &[JobSetting], sizes: &[u64]) {
             let counts = |doubt: f64| {
                 Some(doubt.clamp(-point.most_doubt, point.most_doubt)).filter(|it| it.abs() > LEAST_DOUBT)
             };
-            let by_sizes = counts(point.doubt).filter(|_| !is_borne_out(entry, entries, at, grids, settings));
+            let if_lone = |of: fn(&Point) -> f64| {
+                counts(of(&point)).filter(|_| !is_borne_out(entry, of, entries, at, grids, settings))
+            };
+            let (by_sizes, lone_bend) = (if_lone(|it| it.doubt), if_lone(|it| it.lone_bend).unwrap_or(0.0));
             let by_channels = match settings[which] {
                 JobSetting::DEFAULTS => of_lost_lead(&grids[variant], settings, at),
                 JobSetting { pair: Some(_), .. } => of_lone_lead(&grids[variant], settings, which, at),
                 _ => None,
             };
             let doubts = by_sizes.into_iter().chain(by_channels.and_then(counts));
-            if let Some(doubt) = doubts.max_by(|a, b| a.abs().total_cmp(&b.abs())) {
-                grids[variant][which][at] = Some(Point { doubt, ..point });
-            }
+            let doubt = doubts.max_by(|a, b| a.abs().total_cmp(&b.abs()));
+            let doubt = doubt.or(grids[variant][which][at].map(|it| it.doubt)).unwrap_or(0.0);
+            let is_lone = point.is_lone && !entries.iter().any(|other| is_duplicate(entry, other, settings));
+            grids[variant][which][at] = Some(Point { doubt, lone_bend, is_lone, ..point });
         }
     }
 }
 
-/// The doubt of the defaults' time, if they fall back against the highest limit: from a clear lead at the sizes just
-/// below, or although both may have run the same. Where the engine changes its choice, no line through its times shows a stray.
+/// Whether another setting took as long, and ran the same as far as the rows tell.
+fn is_duplicate(entry: Entry, other: &Entry, settings: &[JobSetting]) -> bool {
+    let ratio = entry.point.time.over(other.point.time);
+    let is_alike = match entry.point.ran() {
+        Some(ran) => other.point.ran() == Some(ran),
+        None => settings[other.which].pair == settings[entry.which].pair,
+    };
+    is_alike && other.which != entry.which && ratio.log.abs() <= LEAST_DOUBT.max(Z_SAME * ratio.deviation())
+}
+
+/// The doubt of the defaults' time, if they fall back against the highest limit: from a clear lead at the sizes just below, at
+/// one size or an end alone, or although both may have run the same. Where the engine changes its choice, no line through its
+/// times shows a stray.
 fn of_lost_lead(grid: &Grid, settings: &[JobSetting], at: usize) -> Option<f64> {
     let owns = &grid[..settings.partition_point(|setting| setting.pair.is_none())];
     let (defaults, limits) = owns.split_first()?;
@@ -82,15 +99,24 @@ fn of_lost_lead(grid: &Grid, settings: &[JobSetting], at: usize) -> Option<f64> 
     let ratio = |at: usize| Some(defaults[at]?.time.over(limited[at]?.time));
     let [below, above] =
         around(at, defaults.len(), |other| ratio(other).filter(|_| !ran_the_same(at) || ran_the_same(other)));
+    let is_far_behind = |at: &usize| ratio(*at).is_some_and(|it| it.value() > MOST_REPEAT_RATIO);
+    let timed = (0..defaults.len()).filter(|&at| ratio(at).is_some());
+    let is_among = |end: Vec<usize>| end.len() <= MOST_DISTURBED && end.contains(&at);
+    let is_lone_start = is_among(timed.clone().take_while(is_far_behind).collect());
+    let is_lone_end = is_among(timed.rev().take_while(is_far_behind).collect());
+    let keep_up = |side: &[Estimate]| side.first().is_some_and(|it| it.log <= LEAST_DOUBT);
+    let is_lone_peak = ratio(at)?.value() > CLEAR_LEAD && keep_up(&below) && keep_up(&above);
     let usual = match ran(at) {
+        _ if is_lone_peak && !ran_the_same(at) => std::cmp::min_by(below[0], above[0], Estimate::total_cmp),
         _ if ran_the_same(at) => below.into_iter().chain(above).min_by(Estimate::total_cmp)?,
+        _ if is_lone_start || is_lone_end => below.into_iter().chain(above).min_by(Estimate::total_cmp)?,
         [None, None] => below.into_iter().min_by(Estimate::total_cmp)?,
         _ => below.into_iter().min_by(Estimate::total_cmp).filter(|it| it.value() * CLEAR_LEAD < 1.0)?,
     };
     beyond_noise(ratio(at)?.over(usual)).map(|lost| -lost)
 }
 
-/// The doubt of a forced setting's time, if it leads the same pair on the next counts by more than at the sizes on both sides.
+/// The doubt of a forced setting's time, if it leads the same pair on the next count by more than at the sizes around.
 fn of_lone_lead(grid: &Grid, settings: &[JobSetting], which: usize, at: usize) -> Option<f64> {
     let own = grid[which][at]?.time;
     let is_other_row = |&other: &usize| grid[other][at].is_some_and(|point| point.time != own);
@@ -99,11 +125,11 @@ fn of_lone_lead(grid: &Grid, settings: &[JobSetting], which: usize, at: usize) -
     let more = (which + 1..settings.len()).take_while(has_pair).find(is_other_row);
     let further_lead = |other: usize| {
         let ratio = |at: usize| Some(grid[which][at]?.time.over(grid[other][at]?.time));
-        let [below, above] =
+        let sides =
             around(at, grid[which].len(), ratio).map(|side| side.into_iter().max_by(Estimate::total_cmp));
-        Some(std::cmp::min_by(below?, above?, Estimate::total_cmp).over(ratio(at)?))
+        Some(sides.into_iter().flatten().min_by(Estimate::total_cmp)?.over(ratio(at)?))
     };
-    beyond_noise(fewer.into_iter().chain(more).filter_map(further_lead).min_by(Estimate::total_cmp)?)
+    beyond_noise(more.into_iter().chain(fewer).find_map(further_lead)?)
 }
 
 /// The nearest ratios below a size and above it. One on each side is beyond a disturbance at that size.
@@ -117,7 +143,14 @@ fn beyond_noise(ratio: Estimate) -> Option<f64> {
 }
 
 /// A real bend shows in the same algorithm and protocol on other channels or in another variant, or else in half of all settings.
-fn is_borne_out(entry: Entry, all: &[Entry], at: usize, grids: &[Grid], settings: &[JobSetting]) -> bool {
+fn is_borne_out(
+    entry: Entry,
+    bend: fn(&Point) -> f64,
+    all: &[Entry],
+    at: usize,
+    grids: &[Grid],
+    settings: &[JobSetting],
+) -> bool {
     let curve = |entry: &Entry| &grids[entry.variant][entry.which];
     let own = curve(&entry);
     let is_timed = |at: &usize| own[*at].is_some();
@@ -136,7 +169,7 @@ fn is_borne_out(entry: Entry, all: &[Entry], at: usize, grids: &[Grid], settings
     related.retain(|other| settings[other.which].pair == settings[entry.which].pair);
     let half_bend = |entries: &[&Entry]| {
         let bending =
-            entries.iter().filter(|other| other.point.doubt / entry.point.doubt > SHARED_BEND).count();
+            entries.iter().filter(|other| bend(&other.point) / bend(&entry.point) > SHARED_BEND).count();
         2 * bending >= entries.len().max(1)
     };
     related.iter().any(|other| keeps_step(other)) || half_bend(&related) || half_bend(&others)
@@ -169,6 +202,23 @@ impl<'a> MeasuredCurve<'a> {
             duplicates.fill(None);
         }
         Self { sizes, points, is_own, duplicates }
+    }
+
+    /// The logarithm of the straight line through a point's neighbours over its time, if that favours a rule.
+    fn bend(&self, index: usize) -> Option<f64> {
+        let (at, point) = self.points[index];
+        let neighbour = |index: Option<usize>| {
+            let (at, point) = self.points.get(index?)?;
+            Some(Neighbour { bytes: self.sizes[*at], time: Interval::at(point.time.value()) })
+        };
+        let below = neighbour(index.checked_sub(1))?;
+        let line = match neighbour(Some(index + 1)) {
+            Some(above) => below.between(&above, self.sizes[at]),
+            None => below.extended(&neighbour(index.checked_sub(2))?, self.sizes[at]),
+        };
+        let bend = line.middle_us().ln() - point.time.log;
+        let favour = if self.is_own { -bend } else { bend };
+        (self.duplicates[at].is_none() && favour > Z_ROW * point.time.deviation()).then_some(bend)
     }
 
     /// That of each point.

@@ -17,6 +17,8 @@ pub struct Measurement {
     pub pair_used: Option<Pair>,
     pub channels_used: Option<u32>,
     pub timing: Timing,
+    /// Whether it asked for a barred setting, or ran one.
+    pub is_tainted: bool,
 }
 
 /// The measurements at one size.
@@ -53,12 +55,17 @@ impl<'a> Measurements<'a> {
             });
             measurements.has_baseline |= asked == Some(JobSetting::DEFAULTS) && row.status != Status::Skipped;
             match (asked, row.cost().filter(|timing| timing.median_us > 0.0)) {
-                (Some(asked), Some(_)) if barred.taints(row, asked) => {}
                 (Some(asked), Some(timing)) => {
                     let limit = asked.channels.map(|asked| filled[&asked]);
-                    let measurement =
-                        measurements.measurement(row, JobSetting { channels: limit, ..asked }, timing);
-                    measurements.limits.extend((!barred.bars(JobSetting::own(limit))).then_some(limit));
+                    let is_tainted = barred.taints(row, asked);
+                    let measurement = measurements.measurement(
+                        row,
+                        JobSetting { channels: limit, ..asked },
+                        timing,
+                        is_tainted,
+                    );
+                    let is_barred = is_tainted || barred.bars(JobSetting::own(limit));
+                    measurements.limits.extend((!is_barred).then_some(limit));
                     let variants = &mut measurements.at(subject, row.cell.bytes).variants;
                     variants.entry(Variant::of(&row.cell)).or_default().push(measurement);
                 }
@@ -80,7 +87,7 @@ impl<'a> Measurements<'a> {
             }
         }
         for sizes in measurements.subjects.values_mut() {
-            sizes.retain(|_, at| !at.variants.is_empty());
+            sizes.retain(|_, at| at.variants.values().flatten().any(|measurement| !measurement.is_tainted));
         }
         measurements.subjects.retain(|_, sizes| !sizes.is_empty());
         measurements
@@ -90,7 +97,7 @@ impl<'a> Measurements<'a> {
     pub fn has_candidates(&self) -> bool {
         let mut all =
             self.subjects.values().flat_map(BTreeMap::values).flat_map(|at| at.variants.values().flatten());
-        all.any(|measurement| measurement.setting != JobSetting::DEFAULTS)
+        all.any(|measurement| measurement.setting != JobSetting::DEFAULTS && !measurement.is_tainted)
     }
 
     /// A time of the defaults for one call.
@@ -103,10 +110,17 @@ impl<'a> Measurements<'a> {
         self.subjects.entry(subject).or_default().entry(bytes).or_default()
     }
 
-    fn measurement(&self, row: &Row, asked: JobSetting, timing: Timing) -> Measurement {
+    fn measurement(&self, row: &Row, asked: JobSetting, timing: Timing, is_tainted: bool) -> Measurement {
         let (pair_used, channels_used) = (pair_used(row), row.used.channels);
         let Some(family) = asked.family() else {
-            return Measurement { setting: asked, asked: asked.channels, pair_used, channels_used, timing };
+            return Measurement {
+                setting: asked,
+                asked: asked.channels,
+                pair_used,
+                channels_used,
+                timing,
+                is_tainted,
+            };
         };
         let channels = channels_used.or(asked.channels);
         let own =
@@ -118,6 +132,7 @@ impl<'a> Measurements<'a> {
             pair_used,
             channels_used,
             timing,
+            is_tainted,
         }
     }
 }

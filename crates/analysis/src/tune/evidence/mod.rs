@@ -26,6 +26,7 @@ use crate::wording::size_range;
 pub use alike::{Source, alike_runs, gpu_model, with_nccl_nodes};
 pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_defaults};
 pub use curves::{Conflict, Curve, Point};
+pub use doubt::MOST_DISTURBED;
 use measurements::Measurements;
 use noise::noise_floor;
 pub use offset::without_launch_offset;

@@ -18,6 +18,8 @@ pub struct Series {
     pub sizes: Vec<u64>,
     /// Whether a smaller size ran, and has no time that can be used.
     pub lacks_smallest: bool,
+    /// The same for a larger one.
+    pub lacks_largest: bool,
     /// Each size's share of the logarithmic axis, so that measuring finely somewhere does not weigh it more.
     pub spans: Vec<f64>,
     /// With a workload, how often the job makes each call.
@@ -29,6 +31,8 @@ pub struct Series {
     /// What the job's `NCCL_ALGO` and `NCCL_PROTO` leave to a rule.
     restriction: Restriction,
     pub curves: Vec<Curve>,
+    /// The same with what is barred, which still shows how fast the engine's own choice may be.
+    pub witnesses: Vec<Curve>,
     pub conflicts: Vec<Conflict>,
 }
 
@@ -44,15 +48,18 @@ impl Series {
         let measurements = &all.subjects[&subject];
         let measured = measurements.values().flat_map(|at| at.variants.values().flatten());
         let settings: BTreeSet<JobSetting> = measured.map(|measurement| measurement.setting).collect();
-        let settings = settings.into_iter().filter(|&setting| !barred.bars(setting)).collect();
+        let settings = Vec::from_iter(settings);
         let (tolerance, has_baseline) = (options.tolerance, all.has_baseline);
-        let (mut curves, conflicts) =
+        let (mut witnesses, mut conflicts) =
             CurveBuilder { measurements, settings, noise, tolerance, has_baseline }.build();
+        conflicts.retain(|conflict| !barred.bars(conflict.setting));
+        let mut curves =
+            Vec::from_iter(witnesses.iter().filter(|it| !barred.bars(it.setting)).map(Curve::untainted));
 
         let is_timed = |at: &usize| curves.iter().any(|curve| curve.points[*at].is_some());
         let timed = (0..measurements.len()).find(is_timed)?..(0..measurements.len()).rfind(is_timed)? + 1;
         let sizes = Vec::from_iter(measurements.keys().copied())[timed.clone()].to_vec();
-        for curve in &mut curves {
+        for curve in curves.iter_mut().chain(&mut witnesses) {
             curve.points = curve.points[timed.clone()].to_vec();
             for (point, &bytes) in curve.points.iter_mut().zip(&sizes) {
                 point.take_if(|_| {
@@ -64,6 +71,7 @@ impl Series {
             subject,
             spans: spans(&sizes),
             lacks_smallest: timed.start > 0,
+            lacks_largest: timed.end < measurements.len(),
             calls: None,
             own_channels: all.own_channels.get(&subject.shape).cloned().unwrap_or_default(),
             assumed_channels: assumed_channels(&curves, sizes.len() - 1, tolerance),
@@ -71,6 +79,7 @@ impl Series {
                 .unwrap_or_default(),
             sizes,
             curves,
+            witnesses,
             conflicts,
         })
     }

@@ -1,7 +1,5 @@
 //! The advice on made-up machines whose sweeps have lost, failed and stray rows. The seeds are fixed.
 
-use std::ops::Range;
-
 use collbench_run::{Row, Status, Used};
 use fastrand::Rng;
 
@@ -86,7 +84,19 @@ fn slight_and_adjacent_strays_make_no_size_slower() {
     assert!(tally.advised >= 500 && tally.covered * 100 >= tally.advised * 90);
 }
 
-fn tally(seeds: Range<u64>, strays: Strays) -> Tally {
+/// Each of these machines got a slower setting when one of the checks on rules and limits was missing.
+#[test]
+fn strays_at_bends_gaps_and_ends_make_no_size_slower() {
+    let slight = [
+        10234, 11246, 11644, 11922, 12184, 12398, 15379, 16589, 17076, 19439, 20161, 24845, 27538, 29220,
+        32295, 36159, 39280, 43078, 49679, 54732,
+    ];
+    for tally in [tally([16322, 18119, 102379], Strays::Gross), tally(slight, Strays::Slight)] {
+        assert!(tally.slower.is_empty() && tally.slower_on_average.is_empty());
+    }
+}
+
+fn tally(seeds: impl IntoIterator<Item = u64>, strays: Strays) -> Tally {
     let mut tally = Tally::default();
     for seed in seeds {
         let mut rng = Rng::with_seed(seed);
