@@ -19,7 +19,7 @@ use crate::engine::nccl::NcclOptions;
 use crate::sweep::job_calls::{Concurrent, JobCall};
 use crate::sweep::plan::{CandidateGroup, PlannedCell};
 use crate::sweep::runner::{Command, Reply};
-use crate::sweep::worker::{SecondGroup, WorkerRequest, WorkerSpec};
+use crate::sweep::worker::{Patience, SecondGroup, WorkerRequest, WorkerSpec};
 use crate::sweep::workload::CellWorkload;
 
 /// The other call, as this rank takes part in it.
@@ -146,7 +146,7 @@ impl Measurer<'_> {
             in_other(execute(Command::Time { salt: None })),
             execute(Command::LoadSingle),
         ] {
-            self.ask::<Reply>(other, spec, request)?;
+            self.share_within(other, planned, request, Patience::FirstCall)?;
         }
         Ok(())
     }
@@ -196,7 +196,17 @@ impl Measurer<'_> {
         planned: &PlannedCell,
         request: WorkerRequest,
     ) -> Result<Reply> {
-        let own = self.rank.runners.workers.ask(self.job.rank(), overrides(planned)?.0, &request, false);
+        self.share_within(other, planned, request, Patience::Command)
+    }
+
+    fn share_within(
+        &mut self,
+        other: &Other,
+        planned: &PlannedCell,
+        request: WorkerRequest,
+        patience: Patience,
+    ) -> Result<Reply> {
+        let own = self.rank.runners.workers.ask(self.job.rank(), overrides(planned)?.0, &request, patience);
         let own = own.map_err(|error| self.rank.runners.abort(planned, error));
         other.whole.reduce(&own, |outcomes| combine(outcomes, self.plan.request.method.timeout))?
     }
@@ -212,7 +222,7 @@ impl Measurer<'_> {
     }
 
     fn ask_alone<T: DeserializeOwned>(&self, spec: &WorkerSpec, request: &WorkerRequest) -> Result<T> {
-        self.rank.runners.workers.ask(self.job.rank(), spec, request, true)
+        self.rank.runners.workers.ask(self.job.rank(), spec, request, Patience::Setup)
     }
 }
 

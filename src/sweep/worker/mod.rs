@@ -10,7 +10,7 @@ mod protocol;
 mod roster;
 mod serve;
 
-pub use pool::Workers;
+pub use pool::{Patience, Workers};
 pub use process::WorkerSpec;
 pub use protocol::{COMMAND, SecondGroup, WorkerJob, WorkerRank, WorkerRequest};
 pub use roster::{ConnectedAlgorithm, MAX_WORKERS, Roster};

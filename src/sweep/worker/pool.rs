@@ -20,6 +20,15 @@ const SETUP_TIME: Duration = Duration::from_secs(120);
 /// A communicator that NCCL has failed to make this often is not tried again.
 const MAX_FAILED_CONNECTS: u32 = 2;
 
+/// How long an answer may take. It is never less than a cell's time-out.
+#[derive(Clone, Copy)]
+pub enum Patience {
+    Command,
+    /// NCCL may connect inside it.
+    FirstCall,
+    Setup,
+}
+
 /// The workers of a sub-communicator's ranks in this process.
 pub struct Workers {
     job: WorkerJob,
@@ -112,19 +121,28 @@ impl Workers {
         workload: &CellWorkload,
         options: NcclOptions,
     ) -> Result<()> {
-        self.ask(rank, spec, &WorkerRequest::Prepare { cell, workload: workload.clone(), options }, true)
+        self.ask(
+            rank,
+            spec,
+            &WorkerRequest::Prepare { cell, workload: workload.clone(), options },
+            Patience::Setup,
+        )
     }
 
-    /// What `is_setup` gets longer than a cell's time-out.
     pub fn ask<T: DeserializeOwned>(
         &self,
         rank: u32,
         spec: &WorkerSpec,
         request: &WorkerRequest,
-        is_setup: bool,
+        patience: Patience,
     ) -> Result<T> {
-        let timeout = if is_setup { self.timeout.max(SETUP_TIME) } else { self.timeout };
-        self.find(spec)?.workers.ask(rank, request, timeout)
+        let least = match patience {
+            Patience::Command => Duration::ZERO,
+            // It follows a short time-out down, since a call that hangs cannot be told from one that connects.
+            Patience::FirstCall => self.timeout.saturating_mul(4).min(SETUP_TIME),
+            Patience::Setup => SETUP_TIME,
+        };
+        self.find(spec)?.workers.ask(rank, request, self.timeout.max(least))
     }
 
     /// NCCL shows no progress, so the time-out covers the whole command.
@@ -136,10 +154,8 @@ impl Workers {
         command: Command,
         may_connect: bool,
     ) -> Result<Reply> {
-        // It follows a short time-out down, since a call that hangs cannot be told from one that connects.
-        let connecting = self.timeout.saturating_mul(4).min(SETUP_TIME);
-        let timeout = if may_connect { self.timeout.max(connecting) } else { self.timeout };
-        self.find(spec)?.workers.ask(rank, &WorkerRequest::Execute { cell, command }, timeout)
+        let patience = if may_connect { Patience::FirstCall } else { Patience::Command };
+        self.ask(rank, spec, &WorkerRequest::Execute { cell, command }, patience)
     }
 
     /// Ends the waits of this process's other ranks. Says whether it was the first to do so.
