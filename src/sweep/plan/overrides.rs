@@ -129,8 +129,9 @@ impl OverridePlanner {
     /// Only kernel events tell the channels of sends, groups, symmetric kernels and SHARP, and without them a graph
     /// reports no calls. They take a second communicator, which a search does without for sends under a given count.
     fn needs_kernel_events(&self, cell: &Cell) -> bool {
+        let is_count_wanted = !self.is_search || cell.channels.is_none();
         self.is_traced
-            || !nccl::is_tunable(cell.collective) && !(self.is_search && cell.channels.is_some())
+            || !nccl::is_tunable(cell.collective) && is_count_wanted
             || cell.aggregate > 1
             || cell.buffers == Buffers::Symmetric
             || self.settings.get(settings::COLLNET_ENABLE).is_some()

@@ -111,11 +111,12 @@ impl<'a> RankCalls<'a> {
     /// The kinds of call that spend most of their transfers beside another's, each with that kind and how many of it run
     /// during one.
     pub fn concurrent(&self) -> Vec<(tune::Call, (tune::Call, u32))> {
+        type Kinds = (tune::Call, tune::Call);
         let mut transfers =
             Vec::from_iter(self.calls.iter().filter_map(|it| Some((it.kind, it.transfer()?))));
         transfers.sort_by(|a, b| a.1.start_us.total_cmp(&b.1.start_us));
         // The time that two kinds share, and how often they meet.
-        let mut shared = BTreeMap::<(tune::Call, tune::Call), (f64, f64)>::new();
+        let mut shared = BTreeMap::<Kinds, (f64, f64)>::new();
         for (at, &(kind, span)) in transfers.iter().enumerate() {
             let later = transfers[at + 1..].iter().take_while(|(_, other)| other.start_us < span.end_us);
             for &(other, other_span) in later.filter(|(other, _)| *other != kind) {
@@ -127,7 +128,7 @@ impl<'a> RankCalls<'a> {
             }
         }
         let (usage, steps, shared) = (self.usage(), self.step_count(), Vec::from_iter(shared));
-        let partner = |others: &[((tune::Call, tune::Call), (f64, f64))]| {
+        let partner = |others: &[(Kinds, (f64, f64))]| {
             let &((kind, other), (_, meetings)) = others.iter().max_by(|a, b| a.1.0.total_cmp(&b.1.0))?;
             let (own, shared_us) = (usage.get(&kind)?, others.iter().map(|it| it.1.0).sum::<f64>());
             let calls = own.count * steps;
