@@ -89,12 +89,13 @@ impl Summary {
         let shares = String::from_iter(shares.iter().map(|share| format!("\n{share}")));
         let counts =
             counts(run).filter(|(_, count)| *count > 0).map(|(status, count)| format!("{count} {status}"));
+        let counts =
+            if run.rows.is_empty() { "none finished".into() } else { Vec::from_iter(counts).join(", ") };
         print(format_args!(
-            "{}.\n{}{shares}\n{}: {}. The rows are in {}.",
+            "{}.\n{}{shares}\n{}: {counts}. The rows are in {}.",
             self.setting,
             winners.tables(),
             counted(run.rows.len(), "cell"),
-            Vec::from_iter(counts).join(", "),
             run.path().join("results.csv").display()
         ))
     }

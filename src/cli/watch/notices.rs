@@ -24,9 +24,9 @@ pub fn tell(notice: Notice) {
         ),
         Notice::Comparison(kinds) => format!("Rank 0's calls against the sweep\n{}", comparison(kinds)),
         Notice::Lost(calls) => format!("warning: it fell behind the job, and lost {}", counted(calls, "call")),
-        Notice::SawNothing => "warning: no process made a communicator with the plugin. It needs NCCL 2.27 or later, a \
-                               command that keeps NCCL_PROFILER_PLUGIN, and a watcher on each node: `srun collbench \
-                               watch -- …`"
+        Notice::SawNothing => "warning: no process made a communicator of several ranks with the plugin. It needs NCCL \
+                               2.27 or later, a command that keeps NCCL_PROFILER_PLUGIN, and a watcher on each node: \
+                               `srun collbench watch -- …`"
             .into(),
         Notice::Warning(text) => format!("warning: {text}"),
     };
