@@ -26,32 +26,41 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(
   for (u32 entry = warp; entry < arguments.lanes_per_block * QUEUE_DEPTH; entry += blockDim.x / WARP) {
     if (thread_in_warp() == 0) in_shared<Entry>(queues + entry * arguments.entry_bytes)->resolved.init(1);
   }
-  wait_for_earlier_kernels();
-  // Only now, so that no more than two kernels of a stream are ever resident.
-  if (arguments.hands_over) hand_over();
-  u64 dead = threadIdx.x == 0 ? load_relaxed(arguments.dead_address) : 0;
+  if (threadIdx.x == 0) stopped = 0;
 #ifdef RELOCATABLE
-  if (warp == 0 && !find_addresses(arguments, relocation)) dead = 1;
+  if (warp == 1) take_own_addresses(relocation);
 #endif
-  if (threadIdx.x == 0) {
-    stopped = 0;
-    if (TRACED || SLOWED) start_ns = clock_ns();
-  }
   wait_for_staging();
-  if (__syncthreads_or(dead != 0)) return;
+  __syncthreads();
 
   const u32 slot = in_shared<BlockHead>(shared)->lane_of_warp[warp];
   if (slot >= arguments.lanes_per_block) return;
   const u32 head = shared + sizeof(BlockHead) + slot * sizeof(LaneHead);
   const Lane lane = {arguments, shared, head, queues + slot * QUEUE_DEPTH * arguments.entry_bytes};
   const u32 role = __shfl_sync(ALL_THREADS, warp - lane.head().first_warp, 0);
+  if (role == 2) lane.init_barriers(PROTOCOL::RESOLVES_EARLY);
+
+  // All of the above overlaps the kernel before. What that one may have written is read by different warps at once.
+  wait_for_earlier_kernels();
+  // Only now, so that no more than two kernels of a stream are ever resident.
+  if (arguments.hands_over) hand_over();
+  if ((TRACED || SLOWED) && threadIdx.x == 2 * WARP) start_ns = clock_ns();
+  bool is_dead = false;
+  if (role == 0) lane.open_ports();
+  if (warp == 1) {
+    is_dead = load_relaxed(arguments.dead_address) != 0;
+#ifdef RELOCATABLE
+    if (relocation.exchanging_ranks != 0) is_dead = !take_peers_addresses(arguments, relocation, is_dead);
+#endif
+  }
+  if (__syncthreads_or(is_dead)) return;
+
   if (role == 0) {
     const PrefetchWarp<PROTOCOL> prefetch_warp = {lane, lane.counts(), lane.posted(), thread_in_warp()};
-    prefetch_warp.open_ports();
     if (lane.head().items_staged) prefetch_warp.run(in_shared<Item>(shared + lane.head().items_offset));
     else prefetch_warp.run((const Item*)(image + lane.head().items_offset));
-    prefetch_warp.close_ports();
   } else if (role == 1) {
+    lane.advance_ports();
     SignalWarp<PROTOCOL>{lane, thread_in_warp()}.run();
   } else {
     Worker<PROTOCOL>{lane, lane.head().workers, role - 2, 0, {}}.run<REDUCTIONS>();

@@ -50,6 +50,33 @@ struct Lane {
   // The steps that the signal warp is done with. It lives in the `seen` of the port that polls nothing.
   DEVICE volatile u32& posted() const { return *(volatile u32*)&counts()[OWN_PORT].seen; }
 
+  // The barriers whose counts follow from the program.
+  DEVICE void init_barriers(bool resolves_early) const {
+    if (thread_in_warp() >= QUEUE_DEPTH) return;
+    entry(thread_in_warp()).moved.init(head().workers);
+    if (resolves_early) entry(thread_in_warp()).cleared.init(1);
+  }
+
+  DEVICE void open_ports() const {
+#pragma unroll 1
+    for (u32 i = thread_in_warp(); i < head().ports; i += WARP) {
+      const Port each = port(i);
+      Counts found = {};
+      if (each.count_address) found.base = load_relaxed(each.count_address);
+      if (each.poll_address) found.seen = load_relaxed(each.poll_address);
+      counts()[i] = found;
+    }
+  }
+
+  // Leaves the counts as the next launch must find them. This launch has read them by now.
+  DEVICE void advance_ports() const {
+#pragma unroll 1
+    for (u32 i = thread_in_warp(); i < head().ports; i += WARP) {
+      const Port each = port(i);
+      if (each.advance) store_relaxed(each.count_address, counts()[i].base + each.advance);
+    }
+  }
+
   // Waits for another warp of the lane. Only a poll can be stuck, and it sets `stopped` when it gives up.
   static DEVICE void wait(const Barrier& barrier, u32 step) {
     for (u32 tries = 1; !barrier.passes_soon(step / QUEUE_DEPTH); tries++) {

@@ -11,38 +11,6 @@ template <class Protocol> struct PrefetchWarp {
   volatile u32& posted;
   const u32 thread;
 
-  DEVICE Counts read_port(u32 index) const {
-    const Port port = lane.port(index);
-    Counts found = {};
-    if (port.count_address) found.base = load_relaxed(port.count_address);
-    if (port.poll_address) found.seen = load_relaxed(port.poll_address);
-    return found;
-  }
-
-  DEVICE void open_ports() const {
-    const u32 ports = lane.head().ports, workers = lane.head().workers;
-    const Counts first = read_port(thread < ports ? thread : 0);
-    // This fills the time that the loads take.
-#pragma unroll
-    for (u32 step = 0; step < QUEUE_DEPTH; step++) {
-      if (thread == 0) lane.entry(step).moved.init(workers);
-      if (thread == 0 && Protocol::RESOLVES_EARLY) lane.entry(step).cleared.init(1);
-    }
-    if (thread < ports) counts[thread] = first;
-#pragma unroll 1
-    for (u32 i = thread + WARP; i < ports; i += WARP) counts[i] = read_port(i);
-    __syncwarp();
-  }
-
-  // Leaves the counts as the next launch must find them.
-  DEVICE void close_ports() const {
-#pragma unroll 1
-    for (u32 i = thread; i < lane.head().ports; i += WARP) {
-      const Port port = lane.port(i);
-      if (port.advance) store_relaxed(port.count_address, counts[i].base + port.advance);
-    }
-  }
-
   DEVICE Word resolve(const Item& item, u32 pass) const {
     const u64 number = counts[item.port].base + item.first + (u64)pass * item.per_pass;
     const u32 position = item.kind == ITEM_PLAIN ? pass : (u32)number % FIFO_SLOTS;

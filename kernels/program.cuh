@@ -121,6 +121,8 @@ struct Arguments {
   // Each lane's queue follows the staged bytes.
   u16 lanes_per_block;
   u16 entry_bytes;
+  // Otherwise a relocatable program hands over after this many steps, unless that is 0.
+  u64 hands_over_after;
 };
 
 // The further argument of a relocatable program. `executor/relocation.rs` describes it.

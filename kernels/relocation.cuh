@@ -14,15 +14,16 @@ __shared__ u32 is_unaligned;
 
 // Thread `r` gives this rank's buffers to the same block of rank `r`, and waits for that one's. Returns false after
 // an abort. The words of a rank with another call never match, so its buffers are never touched.
-DEVICE bool exchange_addresses(const Arguments& arguments, const Relocation& relocation, u64 (&theirs)[2]) {
+DEVICE bool exchange_addresses(const Arguments& arguments, const Relocation& relocation, bool is_dead, u64 (&theirs)[2]) {
   constexpr u64 ADDRESS_MASK = (1ull << EXCHANGE_TAG_SHIFT) - 1;
-  const u32 peer = threadIdx.x, rank = relocation.rank;
+  const u32 peer = thread_in_warp(), rank = relocation.rank;
   const auto slot = [&](u32 to, u32 from) {
     return relocation.addresses[FIRST_PEER_ADDRESS + 2 * to] + (blockIdx.x * MAX_EXCHANGING_RANKS + from) * EXCHANGE_SLOT_BYTES;
   };
   // A rank's slot for itself holds the tag of its last exchange.
   const u64 tag = (load_relaxed(slot(rank, rank)) | ADDRESS_MASK) + 1;
   const u64 words[3] = {tag | relocation.shape, tag | relocation.addresses[1], tag | relocation.addresses[2]};
+  if (__any_sync((1u << relocation.exchanging_ranks) - 1, is_dead)) return false;
   __syncwarp((1u << relocation.exchanging_ranks) - 1);
 #pragma unroll
   for (int i = 0; i < 3; i++) store_relaxed(slot(peer, rank) + 8 * i, words[i]);
@@ -39,17 +40,18 @@ DEVICE bool exchange_addresses(const Arguments& arguments, const Relocation& rel
   return false;
 }
 
-// Run by the block's first warp. Returns false after an abort.
-DEVICE bool find_addresses(const Arguments& arguments, const Relocation& relocation) {
-  for (u32 i = threadIdx.x; i < relocation.count; i += WARP) launch_addresses[i] = relocation.addresses[i];
+// One warp runs each of these.
+DEVICE void take_own_addresses(const Relocation& relocation) {
+  for (u32 i = thread_in_warp(); i < relocation.count; i += WARP) launch_addresses[i] = relocation.addresses[i];
+  if (thread_in_warp() == 0) is_unaligned = relocation.is_unaligned;
+}
+
+// Returns false after an abort.
+DEVICE bool take_peers_addresses(const Arguments& arguments, const Relocation& relocation, bool is_dead) {
   u64 theirs[2] = {};
-  bool is_alive = true;
-  __syncwarp();
-  if (threadIdx.x < relocation.exchanging_ranks) {
-    is_alive = load_relaxed(arguments.dead_address) == 0 && exchange_addresses(arguments, relocation, theirs);
-    for (int i = 0; i < 2; i++) launch_addresses[FIRST_PEER_ADDRESS + 2 * threadIdx.x + i] = theirs[i];
-  }
-  const bool is_theirs_unaligned = __any_sync(ALL_THREADS, (theirs[0] | theirs[1]) % sizeof(Pack) != 0);
-  if (threadIdx.x == 0) is_unaligned = relocation.is_unaligned || is_theirs_unaligned;
+  if (thread_in_warp() >= relocation.exchanging_ranks) return !is_dead;
+  const bool is_alive = exchange_addresses(arguments, relocation, is_dead, theirs);
+  for (int i = 0; i < 2; i++) launch_addresses[FIRST_PEER_ADDRESS + 2 * thread_in_warp() + i] = theirs[i];
+  if ((theirs[0] | theirs[1]) % sizeof(Pack) != 0) is_unaligned = 1;
   return is_alive;
 }

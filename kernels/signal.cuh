@@ -1,6 +1,7 @@
 // The signal warp: it pays for the fence and moves the counters, while the workers go on to the next step.
 #pragma once
 #include "lane.cuh"
+#include "relocation.cuh"
 
 // The host's time-out counts from the last beat. Launches count too, so that short ones also beat.
 constexpr u32 STEPS_PER_HEARTBEAT = 256;
@@ -58,6 +59,7 @@ template <class Protocol> struct SignalWarp {
       const bool beats = ((u32)(own.base >> 32) + step + 1) % STEPS_PER_HEARTBEAT == 0;
       if (Protocol::RESOLVES_EARLY) lane.wait(entry.cleared, step);
       lane.wait(entry.moved, step);
+      if (IS_RELOCATABLE && step + 1 == lane.arguments.hands_over_after) hand_over();
       const u64 began_ns = SLOWED ? clock_ns() : 0;
       if (head.fence != FENCE_NONE && step >= fenced) {
         if (head.fence == FENCE_SYSTEM) fenced = fence(step, steps);

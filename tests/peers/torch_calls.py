@@ -115,6 +115,30 @@ def graphs():
         same(whole, torch.cat([total(range(turn, turn + RANKS), 54_321) + rank for rank in EVERYONE]))
 
 
+def calls_that_follow_each_other_in_a_graph():
+    """Each kernel starts beside the one before, and reads its result. A product in between fills the GPU."""
+    with torch.cuda.use_mem_pool(pool := torch.cuda.MemPool()):
+        in_window = values(RANK, 1 << 20)
+    dist.group.WORLD._get_backend(GPU).register_mem_pool(pool, symm=True)
+    square = torch.ones(4096, 4096, device=GPU, dtype=torch.bfloat16)
+    square @ square
+    counts = [3, 256, 5000, 30_001, 256, 1 << 20, 70_000, 3]
+    for own in (values(RANK, 1 << 20), in_window):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            for count in counts:
+                dist.all_reduce(own[:count])
+                dist.all_reduce(own[:count])
+                if count == 5000:
+                    square @ square
+        for turn in range(20):
+            own.copy_(values(RANK + turn, 1 << 20))
+            graph.replay()
+            expected = total(range(turn, turn + RANKS), 1 << 20)
+            sums = sum(2 * (torch.arange(1 << 20, device=GPU) < count) for count in counts)
+            same(own, (expected * RANKS ** (sums - 1)).int())
+    dist.group.WORLD._get_backend(GPU).deregister_mem_pool(pool)
+
+
 def abort():
     """The last rank never comes. The others' kernels must end all the same, and the job go on."""
     group = dist.new_group()
@@ -130,7 +154,8 @@ def abort():
     same(own, total(EVERYONE, 8))
 
 
-for check in (collectives, uneven_all_to_all, sends_and_receives, coalesced_calls, groups_and_splits, graphs, abort):
+CHECKS = [collectives, uneven_all_to_all, sends_and_receives, coalesced_calls, groups_and_splits, graphs]
+for check in [*CHECKS, calls_that_follow_each_other_in_a_graph, abort]:
     began = time.monotonic()
     check()
     if RANK == 0:

@@ -4,8 +4,9 @@
 //! one, even when ranks are in different launches with blocks of different sizes. Counting by occupancy would
 //! allow more, but one rank's small blocks could then spread out and leave no room for another's large ones.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use collbench_core::collective::Protocol;
 use collbench_core::collective::limits::{MAX_THREADS, MIN_THREADS};
 use collbench_core::{Error, Result};
 use collbench_schedule::flat::{FlatLane, FlatProgram};
@@ -30,6 +31,26 @@ pub struct Placed {
     /// The lane's index in the program.
     pub index: usize,
     pub workers: u32,
+}
+
+impl Blocks {
+    /// After how many steps every block has heard from every other rank, if it ever has. The launch then ends whatever
+    /// else takes the free multiprocessors.
+    pub fn steps_until_peers_are_resident(&self, program: &FlatProgram) -> Option<usize> {
+        // Only under Simple has a step always waited for its messages, and only a channel's lanes depend on each other.
+        let is_known = program.wire.protocol == Protocol::Simple && !program.block_per_lane;
+        let of_block = |block: &Vec<Placed>| {
+            let ([only], true) = (&block[..], is_known) else { return None };
+            let (mut heard, loops) = (BTreeSet::new(), &program.lanes[only.index].loops);
+            let mut first_pass = loops.first()?.steps.iter();
+            let last = first_pass.position(|step| {
+                heard.extend(step.receives.iter().map(|it| it.peer).filter(|&peer| peer < program.ranks));
+                heard.len() + 1 == program.ranks as usize
+            });
+            Some(last? + 1)
+        };
+        self.lanes.iter().map(of_block).collect::<Option<Vec<_>>>()?.into_iter().max()
+    }
 }
 
 pub fn arrange(program: &FlatProgram, multiprocessors: u32, setup: LaunchConfig) -> Result<Blocks> {
@@ -91,31 +112,46 @@ fn useful_workers(lane: &FlatLane) -> u32 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use collbench_core::collective::Protocol;
-    use collbench_schedule::flat::{FlatLoop, FlatStep, Wire};
+    use collbench_schedule::flat::{FlatLoop, FlatStep, Numbered, Wire};
 
-    fn arranged(lanes: &[(u32, u64)], block_per_lane: bool, threads: Option<u32>) -> Result<Blocks> {
-        let lane = |&(channel, bytes)| {
-            let steps = vec![FlatStep { bytes, moves: 1, ..FlatStep::default() }];
-            FlatLane {
-                channel,
-                ports: Vec::new(),
-                loops: vec![FlatLoop { passes: 1, items: Vec::new(), steps }],
-            }
+    fn program(lanes: impl IntoIterator<Item = (u32, Vec<FlatStep>)>, ranks: u32) -> FlatProgram {
+        let lane = |(channel, steps)| FlatLane {
+            channel,
+            ports: Vec::new(),
+            loops: vec![FlatLoop { passes: 1, items: Vec::new(), steps }],
         };
         let wire = Wire { protocol: Protocol::Simple, slot_bytes: 0, flag_mask: 0 };
-        let program = FlatProgram {
-            lanes: lanes.iter().map(lane).collect(),
-            wire,
-            ranks: 8,
-            reductions: Vec::new(),
-            block_per_lane,
+        let lanes = lanes.into_iter().map(lane).collect();
+        FlatProgram { lanes, wire, ranks, reductions: Vec::new(), block_per_lane: false }
+    }
+
+    fn shared(threads: Option<u32>) -> LaunchConfig {
+        LaunchConfig { traced: false, threads, sharing_ranks: 8, is_relocatable: false }
+    }
+
+    fn arranged(lanes: &[(u32, u64)], block_per_lane: bool, threads: Option<u32>) -> Result<Blocks> {
+        let lane = |&(channel, bytes)| (channel, vec![FlatStep { bytes, moves: 1, ..FlatStep::default() }]);
+        arrange(&FlatProgram { block_per_lane, ..program(lanes.iter().map(lane), 8) }, 132, shared(threads))
+    }
+
+    #[test]
+    fn peers_are_resident_only_once_every_block_has_heard_from_all() {
+        let steps = |lanes: &[(u32, &[&[u32]])]| {
+            let message = |&peer| Numbered { port: 0, peer, first: 0, per_pass: 0 };
+            let step = |peers: &&[u32]| FlatStep {
+                receives: peers.iter().map(message).collect(),
+                ..FlatStep::default()
+            };
+            let program =
+                program(lanes.iter().map(|(channel, steps)| (*channel, steps.iter().map(step).collect())), 3);
+            arrange(&program, 132, shared(None)).unwrap().steps_until_peers_are_resident(&program)
         };
-        arrange(
-            &program,
-            132,
-            LaunchConfig { traced: false, threads, sharing_ranks: 8, is_relocatable: false },
-        )
+        assert_eq!(steps(&[(0, &[&[], &[1, 2], &[1, 2]])]), Some(2));
+        assert_eq!(steps(&[(0, &[&[1, 2]]), (1, &[&[1], &[1], &[2]])]), Some(3));
+        // A ring, CollNet's switch, and a block of two lanes.
+        assert_eq!(steps(&[(0, &[&[1, 2]]), (1, &[&[2], &[2]])]), None);
+        assert_eq!(steps(&[(0, &[&[1, 3]])]), None);
+        assert_eq!(steps(&[(0, &[&[1, 2]]), (0, &[&[1, 2]])]), None);
     }
 
     #[test]

@@ -53,6 +53,7 @@ struct Arguments {
     hands_over: u16,
     lanes_per_block: u16,
     entry_bytes: u16,
+    hands_over_after: u64,
 }
 
 /// Mirrors `Stamps` in `kernels/program.cuh`.
@@ -124,6 +125,7 @@ impl Executable {
             lanes_per_block: image.lanes_per_block,
             // Eight entries fit in shared memory, so one is short enough.
             entry_bytes: image.entry_bytes as u16,
+            hands_over_after: blocks.steps_until_peers_are_resident(&program).unwrap_or(0) as u64,
         };
         let (blocks, shared_bytes) = (blocks.lanes.len() as u32, image.shared_bytes as u32);
         Ok(Self {
@@ -166,7 +168,7 @@ impl Executable {
         unsafe { stream.launch(self.kernel, self.blocks, self.threads, self.shared_bytes, arguments) }
     }
 
-    /// It lets no kernel start beside it: the caller's next could fill a GPU that ranks share, and keep a peer out.
+    /// It does not hand over as it starts: the caller's next kernel could fill a GPU that ranks share, and keep a peer out.
     ///
     /// # Safety
     /// As for [`super::Executable::launch_relocated`].
