@@ -251,10 +251,12 @@ impl Selector {
         Pick { way, channels, threads: None, note: None }
     }
 
-    /// The software switch is for study, and all pairs are too many connections beyond a node of moderate size.
+    /// The software switch is for study, and all pairs are too many connections beyond a moderate size. NCCL's model
+    /// cannot cost them between nodes.
     fn is_last_resort(&self, algorithm: Algorithm) -> bool {
         let JobSize { ranks, nodes, .. } = self.job_size;
-        algorithm.uses_switch() || algorithm == Algorithm::Direct && (nodes > 1 || ranks > MAX_DIRECT_RANKS)
+        let is_uncosted = nodes > 1 && matches!(self.cost_model, CostModel::Gpus(_));
+        algorithm.uses_switch() || algorithm == Algorithm::Direct && (is_uncosted || ranks > MAX_DIRECT_RANKS)
     }
 }
 
@@ -268,7 +270,10 @@ impl CostModel {
         count: u32,
     ) -> (f32, u32) {
         match self {
-            Self::OneDevice(rates) => (rates.time_us(job_size, totals, algorithm, protocol, count), count),
+            Self::OneDevice(rates) => {
+                let channels = job_size.channels(totals.bytes, count);
+                (rates.time_us(job_size, totals, algorithm, protocol, channels), channels)
+            }
             Self::Gpus(cluster) => {
                 let model = Model::bare(cluster, totals.collective);
                 // What NCCL's model leaves out is never preferred to a ring, but it takes the ring's protocol.

@@ -17,15 +17,21 @@ pub struct Rates {
     /// The reads and writes of one channel, and of the whole device.
     channel_gb_s: [f32; 3],
     device_gb_s: [f32; 3],
+    /// A message through two proxies and a socket.
+    socket_us: [f32; 3],
+    socket_gb_s: [f32; 3],
 }
 
-/// A least-squares fit of the logarithm of time, to sweeps of 2 and 8 ranks on an H200.
+/// A least-squares fit of the logarithm of time, to sweeps of 2 and 8 ranks on an H200. The sockets' figures are from
+/// 2 and 3 virtual nodes there. Flags gain nothing over a proxy, and LL's are slow to cross PCIe.
 pub const SHARED_GPU: Rates = Rates {
     fixed_us: [2.22, 2.24, 0.73],
     hop_us: [0.78, 1.06, 2.4],
     peer_us: [0.69, 0.79, 0.36],
     channel_gb_s: [78.0, 57.0, 91.0],
     device_gb_s: [3730.0, 3520.0, 5140.0],
+    socket_us: [40.0, 34.0, 30.0],
+    socket_gb_s: [0.9, 2.1, 2.2],
 };
 
 /// Rough figures. A rank's channels share one thread, and the host needs no fence, so flags gain it nothing.
@@ -35,11 +41,12 @@ pub const HOST: Rates = Rates {
     peer_us: [0.5, 0.5, 0.2],
     channel_gb_s: [f32::MAX; 3],
     device_gb_s: [4.0, 8.0, 20.0],
+    socket_us: [25.0; 3],
+    socket_gb_s: [1.2; 3],
 };
 
-/// A message through two proxies and a socket.
-const SOCKET_US: f32 = 25.0;
-const SOCKET_GB_S: f32 = 1.2;
+/// One proxy thread sets the pace between nodes, and more channels only give it more messages. Each gets this much.
+const SOCKET_CHANNEL_BYTES: u64 = 4 << 20;
 
 /// How ranks lie on nodes and devices.
 #[derive(Clone, Copy)]
@@ -80,15 +87,24 @@ impl Rates {
         let transfers_us = [
             traffic / channels as f32 / self.channel_gb_s[index],
             traffic * job_size.sharing as f32 / self.device_gb_s[index],
-            kilobytes * work.exported * padding / SOCKET_GB_S,
+            kilobytes * work.exported * padding / self.socket_gb_s[index],
         ];
-        let hops_us =
-            work.hops * (self.hop_us[index] + work.peers * self.peer_us[index]) + work.crossings * SOCKET_US;
+        let hops_us = work.hops * (self.hop_us[index] + work.peers * self.peer_us[index])
+            + work.crossings * self.socket_us[index];
         self.fixed_us[index] + hops_us + transfers_us.into_iter().fold(0.0, f32::max)
     }
 }
 
 impl JobSize {
+    /// How many of `count` channels are worth using.
+    pub fn channels(self, bytes: u64, count: u32) -> u32 {
+        if self.nodes > 1 {
+            bytes.div_ceil(SOCKET_CHANNEL_BYTES).clamp(1, count.into()) as u32
+        } else {
+            count
+        }
+    }
+
     fn work(self, totals: &CallTotals, algorithm: Algorithm, protocol: Protocol) -> Work {
         let (ranks, nodes, local) =
             (self.ranks as f32, self.nodes as f32, self.ranks.div_ceil(self.nodes) as f32);

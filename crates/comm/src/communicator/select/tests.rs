@@ -218,6 +218,7 @@ fn nodes_are_joined_by_their_sockets_and_not_by_their_rdma_ports() {
 fn two_nodes_on_one_gpu_take_the_tree_on_few_channels() {
     let selector = selectors(&Wiring::even(8, 2), |_| SHARED, &[]).unwrap().remove(0);
     assert_eq!(choice(&selector, AllReduce, 1 << 30), (Tree, Simple, 4));
+    assert_eq!(choice(&selector, AllReduce, 1 << 20), (Tree, Simple, 1));
 }
 
 /// The model was not fitted to these rank counts or sizes.
