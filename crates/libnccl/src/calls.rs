@@ -11,7 +11,9 @@ use collbench_core::{Error, Result};
 
 use crate::communicators::{Handle, Rank, find, natural};
 use crate::errors::{answer, lacks};
-use crate::{group, operations};
+use crate::group::{self, Operation};
+use crate::operations;
+use crate::transfers::Transfer;
 
 type Pointer = *mut c_void;
 
@@ -42,14 +44,14 @@ impl Arguments {
     unsafe fn add(self, kind: Kind) -> Result<()> {
         let (rank, _context) = (find(self.handle)?, CallerContext::save()?);
         // SAFETY: the caller's promise is the same.
-        let call = unsafe { self.call(kind, &rank) }?;
-        group::add_call(rank, call, self.stream);
+        let operation = unsafe { self.operation(kind, &rank) }?;
+        group::add_operation(rank, operation, self.stream);
         Ok(())
     }
 
     /// # Safety
     /// As for [`Arguments::add`].
-    unsafe fn call(self, kind: Kind, rank: &Rank) -> Result<Call> {
+    unsafe fn operation(self, kind: Kind, rank: &Rank) -> Result<Operation> {
         let (count, dtype) = (self.count as u64, operations::data_type(self.dtype)?);
         let other = natural("the root or the peer", self.other)?;
         let buffer = |pointer: Pointer, blocks: u64| {
@@ -60,9 +62,12 @@ impl Arguments {
             // SAFETY: NCCL asks the same of a call's buffers.
             unsafe { Buffer::from_raw(&rank.device, pointer as u64, bytes) }
         };
+        let transfer = |is_send, pointer| {
+            Ok(Operation::Transfer(Transfer { is_send, buffer: buffer(pointer, 1)?, dtype, peer: other }))
+        };
         let collective = match kind {
-            Kind::Send => return Ok(Call::send(&buffer(self.input, 1)?, count, dtype, other)),
-            Kind::Receive => return Ok(Call::receive(&buffer(self.output, 1)?, count, dtype, other)),
+            Kind::Send => return transfer(true, self.input),
+            Kind::Receive => return transfer(false, self.output),
             Kind::Collective(collective) => collective,
         };
         let (input_blocks, output_blocks) = collective.blocks(rank.ranks);
@@ -90,7 +95,7 @@ impl Arguments {
             }
             _ => Call::all_to_all(&input()?, &output()?, count, dtype),
         };
-        Ok(scalar.into_iter().fold(call, Call::with_scalar))
+        Ok(Operation::Collective(scalar.into_iter().fold(call, Call::with_scalar)))
     }
 }
 

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, Once};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use collbench_comm::device::Device;
 use collbench_comm::device::cuda::CallerContext;
+use collbench_comm::device::{Buffer, Device};
 use collbench_comm::job::UniqueId;
 use collbench_comm::{AbortHandle, Communicator, Config};
 use collbench_core::collective::Backend;
@@ -40,6 +40,8 @@ pub struct Rank {
     pub device: Device,
     abort: AbortHandle,
     pub scaled_sums: Mutex<ScaledSums>,
+    /// For the copies of sends. It must outlive the communicator's launches.
+    pub scratch: Mutex<Vec<Buffer>>,
 }
 
 pub fn find(handle: Handle) -> Result<Arc<Rank>> {
@@ -112,8 +114,9 @@ unsafe fn create(
             debug(&format!("{ranks} ranks, {} channels: {}", outline.channels, outline.why));
             outline.warnings.iter().for_each(|warning| debug(warning));
         }
-        let (abort, scaled_sums) = (communicator.abort_handle(), Mutex::default());
-        let rank = Rank { communicator: communicator.into(), number, ranks, device, abort, scaled_sums };
+        let (abort, (scaled_sums, scratch)) = (communicator.abort_handle(), Default::default());
+        let rank =
+            Rank { communicator: communicator.into(), number, ranks, device, abort, scaled_sums, scratch };
         lock(&LIVE).insert(handle, Arc::new(rank));
         Ok(())
     }))

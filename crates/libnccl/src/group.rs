@@ -10,6 +10,7 @@ use collbench_core::{Error, Result};
 
 use crate::communicators::Rank;
 use crate::errors::{answer, lacks};
+use crate::transfers::{self, Transfer};
 
 /// Work that waits for other ranks, which may be in the same group.
 type Task = Box<dyn FnOnce() -> Result<()> + Send>;
@@ -26,7 +27,13 @@ struct Group {
 struct RankCalls {
     rank: Arc<Rank>,
     calls: Vec<Call>,
+    transfers: Vec<Transfer>,
     streams: Vec<*mut c_void>,
+}
+
+pub enum Operation {
+    Collective(Call),
+    Transfer(Transfer),
 }
 
 thread_local!(static GROUP: RefCell<Group> = RefCell::default());
@@ -49,13 +56,17 @@ pub fn add_task(task: Task) -> Result<()> {
 }
 
 /// Only inside [`together`].
-pub fn add_call(rank: Arc<Rank>, call: Call, stream: *mut c_void) {
+pub fn add_operation(rank: Arc<Rank>, operation: Operation, stream: *mut c_void) {
     GROUP.with_borrow_mut(|Group { ranks, .. }| {
         let known = ranks.iter().position(|known| Arc::ptr_eq(&known.rank, &rank));
-        ranks.extend(known.is_none().then_some(RankCalls { rank, calls: Vec::new(), streams: Vec::new() }));
+        let new = RankCalls { rank, calls: Vec::new(), transfers: Vec::new(), streams: Vec::new() };
+        ranks.extend(known.is_none().then_some(new));
         let at = known.unwrap_or(ranks.len() - 1);
-        let RankCalls { calls, streams, .. } = &mut ranks[at];
-        calls.push(call);
+        let RankCalls { calls, transfers, streams, .. } = &mut ranks[at];
+        match operation {
+            Operation::Collective(call) => calls.push(call),
+            Operation::Transfer(transfer) => transfers.push(transfer),
+        }
         streams.extend((!streams.contains(&stream)).then_some(stream));
     });
 }
@@ -74,10 +85,20 @@ fn end() -> Result<()> {
 }
 
 impl Group {
-    fn run(self) -> Result<()> {
+    fn run(mut self) -> Result<()> {
         self.error.map_or(Ok(()), Err)?;
         if !self.tasks.is_empty() {
             Result::<()>::from_iter(on_threads(self.tasks, |task| task()))?;
+        }
+        for RankCalls { rank, calls, transfers, streams } in &mut self.ranks {
+            let copies = transfers::add_calls(transfers, rank, calls)?;
+            if !copies.is_empty() {
+                let communicator = &mut lock(&rank.communicator);
+                // SAFETY: as below. The copies wait for no other rank.
+                unsafe {
+                    Communicator::run_on(&mut [StreamCalls { communicator, calls: &copies, streams }])
+                }?;
+            }
         }
         let mut communicators = Vec::from_iter(self.ranks.iter().map(|it| lock(&it.rank.communicator)));
         let each = communicators.iter_mut().zip(&self.ranks);

@@ -16,6 +16,7 @@ mod group;
 mod memory;
 mod operations;
 mod steps;
+mod transfers;
 mod unsupported;
 
 use std::ffi::c_int;

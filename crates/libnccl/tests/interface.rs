@@ -103,7 +103,7 @@ fn real_header_program_has_its_steps_recorded() {
     assert_eq!(
         collectives(&runs[1]),
         "allreduce allreduce reducescatter reduce allgather alltoall broadcast broadcast gather scatter allreduce \
-         allreduce sendrecv sendrecv allreduce"
+         allreduce sendrecv sendrecv sendrecv sendrecv allreduce"
     );
     assert!(runs.len() == 2 && runs[1].missing.is_empty());
     // No rank ends an all-reduce before all have begun it.

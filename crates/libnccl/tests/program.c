@@ -78,6 +78,15 @@ static void transfers(ncclComm_t comm, int rank) {
   CHECK(out[0] == 0);
   OK(ncclGroupEnd());
   EXPECT(RANKS * COUNT, value(i / COUNT, rank * COUNT + i % COUNT));
+  // In place, with each block landing across two that are being sent.
+  memcpy(out, in, sizeof out);
+  OK(ncclGroupStart());
+  for (int peer = 0; peer < RANKS; peer++) {
+    OK(ncclRecv(out + (RANKS - 1 - peer) * (COUNT - 9), COUNT - 9, ncclInt32, peer, comm, NULL));
+    OK(ncclSend(out + peer * COUNT, COUNT - 9, ncclInt32, peer, comm, NULL));
+  }
+  OK(ncclGroupEnd());
+  EXPECT(RANKS * (COUNT - 9), value(RANKS - 1 - i / (COUNT - 9), rank * COUNT + i % (COUNT - 9)));
 }
 
 static void splits(ncclComm_t comm, int rank) {

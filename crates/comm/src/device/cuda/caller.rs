@@ -104,7 +104,7 @@ impl Gpu {
     }
 
     /// The null stream may hold the caller's work, and cannot be used during a capture.
-    pub(crate) fn leave_null_stream(&self) -> Result<()> {
+    pub fn leave_null_stream(&self) -> Result<()> {
         let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
         // SAFETY: the arguments are an out-pointer and flags.
         let create =
