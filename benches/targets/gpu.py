@@ -92,9 +92,9 @@ def tracing_cost(bench: Bench) -> list[Result]:
 
     results = []
     for what, sizes_bytes, limit in [
-        ("at 1 KiB", [1 << 10], 0.2),
-        ("at 4 MiB", [4 << 20], 0.05),
-        ("from 32 MiB", [32 << 20, LARGEST_BYTES], 0.03),
+        ("at 1 KiB", [1 << 10], 0.04),
+        ("at 4 MiB", [4 << 20], 0.015),
+        ("from 32 MiB", [32 << 20, LARGEST_BYTES], 0.015),
     ]:
         costs = [
             statistics.median(traced_us) / statistics.median(times_us["off", size, cell]) - 1
@@ -102,7 +102,7 @@ def tracing_cost(bench: Bench) -> list[Result]:
             if mode == "timed" and int(size) in sizes_bytes
         ]
         figure = f"{statistics.median(costs):.1%} (the most of {len(costs)} cells: {max(costs):.1%})"
-        results.append(Result(f"Timing every step, {what}", figure, f"{limit:.0%}", max(costs) < limit))
+        results.append(Result(f"Timing every step, {what}", figure, f"{limit:.1%}", max(costs) < limit))
     return results
 
 
@@ -124,8 +124,8 @@ def sweep_time(bench: Bench) -> list[Result]:
         Result(
             f"{len(first)} cells, checked and traced",
             " and ".join(f"{it:.1f} s" for it in warm),
-            "15 s",
-            max(warm) <= 15,
+            "7 s",
+            max(warm) <= 7,
         ),
         Result("Of those, within 5% in the second run", f"{close / len(first):.0%}", "90%", close >= 0.9 * len(first)),
         Result("Their first row, with a cold kernel cache", f"{cold:.1f} s", "5 s", cold < 5),
