@@ -11,7 +11,7 @@ use super::launches::{self, CallShape};
 use super::plan::RelocatablePlan;
 use super::prepared::claim_and_reserve;
 use super::programs::{Program, Terms};
-use super::request::{CheckedCall, check_calls, check_own_apart};
+use super::request::{CheckedCall, Few, check_calls, check_own_apart};
 use super::{Call, Communicator};
 use crate::device::{Access, Stream};
 use crate::executor::Relocation;
@@ -21,9 +21,9 @@ const MAX_KEPT: usize = 4096;
 
 /// A group whose arguments are sound.
 pub(super) struct CheckedGroup {
-    calls: Vec<CheckedCall>,
-    input_access: Vec<Access>,
-    launches: Vec<(Relocation, Planned)>,
+    calls: Few<CheckedCall>,
+    input_access: Few<Access>,
+    launches: Few<(Relocation, Planned)>,
 }
 
 enum Planned {
@@ -31,7 +31,7 @@ enum Planned {
     New(Box<(Vec<CallShape>, RelocatablePlan, Terms)>),
 }
 
-pub(super) type Launches = Vec<(Relocation, Arc<Program>)>;
+pub(super) type Launches = Few<(Relocation, Arc<Program>)>;
 
 impl Communicator {
     /// Queues a group of calls on `stream`, with the library's own choices, and returns.
@@ -62,7 +62,7 @@ impl Communicator {
     pub(super) fn check(&self, calls: &[Call]) -> Result<CheckedGroup> {
         self.runtime.check_alive()?;
         let (rank, ranks, calls) = (self.rank(), self.ranks(), check_calls(calls, self)?);
-        let (mut input_access, mut launches) = (vec![Access::Read; calls.len()], Vec::new());
+        let (mut input_access, mut launches) = (Few::from_elem(Access::Read, calls.len()), Few::new());
         for indexes in launches::split(&calls, rank, ranks)? {
             let own = || indexes.iter().map(|&index| &calls[index]);
             let (mut shapes, relocation) = launches::shapes(own(), rank);
@@ -73,7 +73,7 @@ impl Communicator {
                     let own = Vec::from_iter(own().cloned());
                     let plan = RelocatablePlan::new(&own, &shapes, self.programs.may_exchange(), self)?;
                     let terms = Terms::of(&plan, &shapes, rank, ranks);
-                    Planned::New(Box::new((shapes, plan, terms)))
+                    Planned::New(Box::new((shapes.into_vec(), plan, terms)))
                 }
             };
             indexes

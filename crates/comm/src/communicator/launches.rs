@@ -9,7 +9,7 @@ use collbench_schedule::flat::LAUNCH_ADDRESSES;
 use collbench_schedule::lower::Address;
 
 use super::call::{Pairing, Signature};
-use super::request::{CheckedCall, place};
+use super::request::{CheckedCall, Few, place};
 use super::windows::Place;
 use crate::executor::Relocation;
 use crate::job::Sequence;
@@ -36,8 +36,8 @@ impl CallShape {
 }
 
 /// The positions of each launch's calls. Collectives come first, in their order, and then sends and receives.
-pub fn split(calls: &[CheckedCall], rank: u32, ranks: u32) -> Result<Vec<Vec<usize>>> {
-    let mut launches: Vec<Vec<usize>> = Vec::new();
+pub fn split(calls: &[CheckedCall], rank: u32, ranks: u32) -> Result<Few<Few<usize>>> {
+    let mut launches: Few<Few<usize>> = Few::new();
     // The k-th send and the k-th receive over each distance. All ranks take these in one order, so none waits in
     // one launch for what a peer has put into a later one.
     let mut transfers: BTreeMap<(u32, usize), [Option<usize>; 2]> = BTreeMap::new();
@@ -56,7 +56,7 @@ pub fn split(calls: &[CheckedCall], rank: u32, ranks: u32) -> Result<Vec<Vec<usi
                     {
                         last.push(index)
                     }
-                    _ => launches.push(vec![index]),
+                    _ => launches.push([index].into()),
                 }
                 continue;
             }
@@ -81,8 +81,8 @@ pub fn split(calls: &[CheckedCall], rank: u32, ranks: u32) -> Result<Vec<Vec<usi
 }
 
 /// The shapes of one launch's calls, and the addresses that those refer to.
-pub fn shapes<'a>(calls: impl Iterator<Item = &'a CheckedCall>, rank: u32) -> (Vec<CallShape>, Relocation) {
-    let (mut shapes, mut relocation) = (Vec::<CallShape>::new(), Relocation::default());
+pub fn shapes<'a>(calls: impl Iterator<Item = &'a CheckedCall>, rank: u32) -> (Few<CallShape>, Relocation) {
+    let (mut shapes, mut relocation) = (Few::<CallShape>::new(), Relocation::default());
     for call in calls {
         let [input, output] = [call.input, call.output].map(|span| Some(span?.address));
         // The buffers of an in-place call share an entry, so that the lowering sees where they overlap.

@@ -5,12 +5,16 @@ use std::collections::BTreeSet;
 use collbench_core::collective::ReduceOp;
 use collbench_core::{Error, Result};
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::call::{Call, Pairing, Signature};
 use super::{Communicator, Options};
 use crate::device::{Access, Buffer, Device, MemoryHandle, place_name};
 
 const MAX_GROUP_CALLS: usize = 2048;
+
+/// Most groups are one call, and running that takes nothing from the heap.
+pub type Few<T> = SmallVec<[T; 1]>;
 
 #[derive(Serialize, Deserialize)]
 pub struct GroupRequest {
@@ -42,7 +46,7 @@ pub struct BufferRange {
 impl GroupRequest {
     pub fn new(calls: &[Call], options: &Options, communicator: &Communicator) -> Result<Self> {
         options.check().map_err(|cause| Error::invalid(format!("rank {}", communicator.rank()), cause))?;
-        Ok(Self { options: options.describe(), calls: check_calls(calls, communicator)? })
+        Ok(Self { options: options.describe(), calls: check_calls(calls, communicator)?.into_vec() })
     }
 
     /// The ranges that it reads and writes. `calls` are those that it was made from, and each uses its input as
@@ -56,7 +60,7 @@ impl GroupRequest {
     }
 }
 
-pub fn check_calls(calls: &[Call], communicator: &Communicator) -> Result<Vec<CheckedCall>> {
+pub fn check_calls(calls: &[Call], communicator: &Communicator) -> Result<Few<CheckedCall>> {
     let (rank, ranks) = (communicator.rank(), communicator.ranks());
     if calls.len() > MAX_GROUP_CALLS {
         return Err(Error::Invalid(format!(

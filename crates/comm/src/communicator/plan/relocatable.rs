@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::Result;
 use collbench_core::collective::{Algorithm, Collective, DataType, Protocol, ReduceOp};
+use collbench_schedule::Loop;
 use collbench_schedule::flat::Reduction;
 use collbench_schedule::lower::{Address, CallAddresses, Link};
 
@@ -74,7 +75,12 @@ impl RelocatablePlan {
                 reduction: op.map(|op| Reduction { dtype, op }),
             })
         };
-        let kernel = KernelPlan::of(&matched, way, &options, communicator, addresses)?;
+        let mut kernel = KernelPlan::of(&matched, way, &options, communicator, addresses)?;
+        // A peer's addresses say that it has begun, which is all that a first handshake is for.
+        for lane in kernel.parts[0].schedule.lanes.iter_mut().filter(|_| exchanges_addresses) {
+            let is_handshake = |first: &Loop| first.steps.iter().all(|step| step.moves.is_empty());
+            lane.loops.drain(..usize::from(lane.loops.first().is_some_and(is_handshake)));
+        }
         let kernel = KernelPlan { buffers: communicator.windows.memory(shapes), ..kernel };
         Ok(Self { kernel, usage, exchanges_addresses, file })
     }
