@@ -50,6 +50,8 @@ pub struct Selector {
     most_file_channels: u32,
     /// Whether a setting has changed the count.
     is_bounded: bool,
+    /// Whether the count is that of a topology's search.
+    is_searched: bool,
     pub outline: Outline,
     /// The topology's net for each of this rank's channels, when it sends and when it receives.
     pub nics: Option<[Vec<String>; 2]>,
@@ -167,7 +169,19 @@ impl Selector {
             self.by_tuner(totals, &ways, options)
                 .or_else(|| self.by_thresholds(totals, &ways, count, options))
         };
-        Ok((!is_all_given).then(by_settings).flatten().unwrap_or_else(|| self.by_model(totals, &ways, count)))
+        Ok((!is_all_given)
+            .then(by_settings)
+            .flatten()
+            .unwrap_or_else(|| self.by_model(totals, &ways, self.useful_channels(totals, options))))
+    }
+
+    fn useful_channels(&self, totals: &CallTotals, options: &Options) -> u32 {
+        let count = self.outline.channels;
+        options.channels.unwrap_or(if self.is_searched {
+            count
+        } else {
+            self.job_size.channels(totals.bytes, count)
+        })
     }
 
     /// There is one at least.
@@ -208,8 +222,7 @@ impl Selector {
     fn by_tuner(&self, totals: &CallTotals, ways: &[AlgoProto], options: &Options) -> Option<Pick> {
         self.policy.rules(totals, self.job_size).find_map(|(rule, place)| {
             let way = Some((rule.algorithm, rule.protocol)).filter(|way| ways.contains(way))?;
-            let own =
-                || self.by_model(totals, &[way], options.channels.unwrap_or(self.outline.channels)).channels;
+            let own = || self.by_model(totals, &[way], self.useful_channels(totals, options)).channels;
             let most = options.channels.unwrap_or(self.most_channels);
             let channels = rule.channels.map_or_else(own, |asked| asked.min(most));
             Some(Pick { way, channels, threads: None, note: Some(format!("chosen by {place}")) })
@@ -270,10 +283,7 @@ impl CostModel {
         count: u32,
     ) -> (f32, u32) {
         match self {
-            Self::OneDevice(rates) => {
-                let channels = job_size.channels(totals.bytes, count);
-                (rates.time_us(job_size, totals, algorithm, protocol, channels), channels)
-            }
+            Self::OneDevice(rates) => (rates.time_us(job_size, totals, algorithm, protocol, count), count),
             Self::Gpus(cluster) => {
                 let model = Model::bare(cluster, totals.collective);
                 // What NCCL's model leaves out is never preferred to a ring, but it takes the ring's protocol.

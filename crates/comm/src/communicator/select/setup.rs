@@ -112,6 +112,7 @@ impl Selector {
         let nics = nics(Direction::Send).zip(nics(Direction::Recv)).map(Into::into);
         // The host's one channel is a preference, which a tuner may overrule.
         let is_open = cluster.is_none() && hardware.blocks.is_none();
+        let is_searched = cluster.is_some();
         let cluster = cluster.filter(|_| hardware.own_gpu.is_some() && job_size.ranks > 1);
         let ceiling_gb_s = cluster.as_ref().map(Cluster::ring_ceiling_gb_s);
         Ok(Self {
@@ -128,6 +129,7 @@ impl Selector {
             most_channels: if is_open { limits.most() as u32 } else { channels },
             most_file_channels: limits.most() as u32,
             is_bounded: count.sources.len() != own_count.sources.len(),
+            is_searched,
             outline: Outline {
                 channels,
                 why: count.why,

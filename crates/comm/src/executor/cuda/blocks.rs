@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn peers_are_resident_only_once_every_block_has_heard_from_all() {
         let steps = |lanes: &[(u32, &[&[u32]])]| {
-            let message = |&peer| Numbered { port: 0, peer, first: 0, per_pass: 0 };
+            let message = |&peer: &u32| Numbered { port: 0, peer, first: 0, per_pass: 0 };
             let step = |peers: &&[u32]| FlatStep {
                 receives: peers.iter().map(message).collect(),
                 ..FlatStep::default()
