@@ -33,12 +33,16 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(
   wait_for_staging();
   __syncthreads();
 
-  const u32 slot = in_shared<BlockHead>(shared)->lane_of_warp[warp];
+  const volatile u8& slot = in_shared<BlockHead>(shared)->lane_of_warp[warp];
   if (slot >= arguments.lanes_per_block) return;
-  const u32 head = shared + sizeof(BlockHead) + slot * sizeof(LaneHead);
-  const Lane lane = {arguments, shared, head, queues + slot * QUEUE_DEPTH * arguments.entry_bytes};
-  const u32 role = __shfl_sync(ALL_THREADS, warp - lane.head().first_warp, 0);
-  if (role == 2) lane.init_barriers(PROTOCOL::RESOLVES_EARLY);
+  const auto lane_at = [&](u32 at) {
+    const u32 head = shared + sizeof(BlockHead) + at * sizeof(LaneHead);
+    return Lane{arguments, shared, head, queues + at * QUEUE_DEPTH * arguments.entry_bytes};
+  };
+  const auto role_in = [&](const Lane& lane) { return __shfl_sync(ALL_THREADS, warp - lane.head().first_warp, 0); };
+  const Lane early_lane = lane_at(slot);
+  const u32 early_role = role_in(early_lane);
+  if (early_role == 2) early_lane.init_barriers(PROTOCOL::RESOLVES_EARLY);
 
   // All of the above overlaps the kernel before. What that one may have written is read by different warps at once.
   wait_for_earlier_kernels();
@@ -46,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(
   if (arguments.hands_over) hand_over();
   if ((TRACED || SLOWED) && threadIdx.x == 2 * WARP) start_ns = clock_ns();
   bool is_dead = false;
-  if (role == 0) lane.open_ports();
+  if (early_role == 0) early_lane.open_ports();
   if (warp == 1) {
     is_dead = load_relaxed(arguments.dead_address) != 0;
 #ifdef RELOCATABLE
@@ -55,6 +59,9 @@ extern "C" __global__ void __launch_bounds__(MAX_THREADS, 1) execute(
   }
   if (__syncthreads_or(is_dead)) return;
 
+  // Worked out afresh: kept across the barrier, they make LL128's traced workers spill.
+  const Lane lane = lane_at(slot);
+  const u32 role = role_in(lane);
   if (role == 0) {
     const PrefetchWarp<PROTOCOL> prefetch_warp = {lane, lane.counts(), lane.posted(), thread_in_warp()};
     if (lane.head().items_staged) prefetch_warp.run(in_shared<Item>(shared + lane.head().items_offset));
