@@ -122,7 +122,9 @@ impl Communicator {
             &config.settings,
         )?);
         let mut network = NetworkSetup::agree(&job, device, &links, config)?;
-        let mut selector = Selector::agree(&job, device, &wiring, &links, network.nets(), &config.settings)?;
+        let is_in_job = guard.as_ref().is_some_and(|guard| !guard.sees_peers);
+        let mut selector =
+            Selector::agree(&job, device, &wiring, &links, network.nets(), &config.settings, is_in_job)?;
         let proxies = Proxies::start(&job, parent, device, &wiring, &links, &network, config)?;
         let adapters = network.assign(&job, device, proxies.own.as_deref(), &mut selector)?;
 

@@ -20,6 +20,9 @@ use crate::job::Job;
 
 /// One proxy thread sets the pace between nodes, and more channels only give it smaller messages.
 const SOCKET_CHANNELS: usize = 4;
+/// A block takes a whole multiprocessor. A job's ranks that share a GPU also compute there, and have other communicators,
+/// whose ranks this one cannot count. With so many, all blocks of 8 ranks fit on a Hopper GPU however they are grouped.
+const JOB_CHANNELS: usize = 16;
 
 /// What a communicator found, for its user. It is the same on every rank.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +48,8 @@ pub(super) struct Hardware<'a> {
     pub sharing: u32,
     /// The most blocks that a rank may launch. The host has none.
     pub blocks: Option<u32>,
+    /// Whether the ranks are a program's that joined by an id or a launcher.
+    pub is_in_job: bool,
     pub has_ll128: bool,
     pub network: NetworkKind<'a>,
     /// The pairs of a node's ranks that lack P2P.
@@ -60,6 +65,7 @@ impl Selector {
         links: &Links,
         network: NetworkKind,
         settings: &Settings,
+        is_in_job: bool,
     ) -> Result<Self> {
         let sharing = job.all_gather(&links.sharing(job.rank()))?.into_iter().max().unwrap_or(1);
         let own_gpu = device.ordinal().filter(|_| sharing == 1).map(|ordinal| (this_host(), ordinal));
@@ -67,6 +73,7 @@ impl Selector {
             own_gpu,
             sharing,
             blocks: links.blocks(),
+            is_in_job,
             has_ll128: links.ll128_hazard().is_none(),
             network,
             without_p2p: &links.without_p2p(),
@@ -151,6 +158,9 @@ impl Hardware<'_> {
             (None, Some(_)) if nodes > 1 => Count::plain(SOCKET_CHANNELS, network, limits),
             (None, Some(_)) if self.sharing == 1 => {
                 Count::plain(MAX_CHANNELS as usize, "for want of a topology", limits)
+            }
+            (None, Some(_)) if self.is_in_job => {
+                Count::plain(JOB_CHANNELS, "on a GPU that a job's ranks share", limits)
             }
             // As NCCL does.
             (None, Some(_)) => Count::plain(MAX_CHANNELS as usize, "on a shared GPU", limits),

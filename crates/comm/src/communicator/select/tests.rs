@@ -17,6 +17,7 @@ const SHARED: Hardware = Hardware {
     own_gpu: None,
     sharing: 8,
     blocks: Some(16),
+    is_in_job: false,
     has_ll128: true,
     network: NetworkKind::Sockets,
     without_p2p: &[],
@@ -212,6 +213,15 @@ fn nodes_are_joined_by_their_sockets_and_not_by_their_rdma_ports() {
     assert_eq!(selector.outline.ceiling_gb_s, Some(3.0));
     assert!(matches!(choice(&selector, AllReduce, 8), (Tree, Ll, 1)));
     assert!(matches!(choice(&selector, AllReduce, 1 << 30), (Ring, Simple, 2)));
+}
+
+#[test]
+fn a_job_s_pairs_leave_room_for_each_other_on_a_shared_gpu() {
+    let channels = |is_in_job| {
+        let hardware = Hardware { sharing: 2, blocks: Some(66), is_in_job, ..SHARED };
+        choice(&selectors(&Wiring::even(2, 1), |_| hardware, &[]).unwrap()[0], AllReduce, 1 << 30).2
+    };
+    assert_eq!([true, false].map(channels), [16, 64]);
 }
 
 #[test]
