@@ -88,6 +88,20 @@ fn an_installed_binary_takes_the_nccl_that_pytorch_would_in_its_environment() {
 }
 
 #[test]
+fn our_own_libnccl_is_never_taken_for_nccl() {
+    let dir = tempfile::tempdir().unwrap();
+    let preloaded = dir.path().join("libnccl.so");
+    // The stand-in, with the name that ours exports.
+    let mut compiler = Command::new("cc");
+    compiler.args(["-shared", "-fPIC", "-DVERSION=23207", "-Wl,-soname,libnccl.so.2", "-o"]).arg(&preloaded);
+    compiler.arg("-Wl,--defsym=collbenchLibnccl=ncclGetVersion");
+    compiler.arg(crate::tests_folder().join("peers/stand_in_nccl.c")).args(["-ldl", "-lpthread"]);
+    assert!(compiler.status().unwrap().success());
+    let found = found_through(Path::new(env!("CARGO_BIN_EXE_collbench")), "LD_PRELOAD", &preloaded);
+    assert!(found.contains("NCCL missing") && found.contains("is collbench's own libnccl"), "{found}");
+}
+
+#[test]
 #[ignore = "needs a machine whose loader has no NVRTC of its own"]
 fn doctor_finds_nvrtc_in_toolkits_and_wheels_of_either_release() {
     let wheels = "lib/python3.12/site-packages/nvidia";

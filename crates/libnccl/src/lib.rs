@@ -26,6 +26,10 @@ use errors::{answer, give};
 /// The release of `nccl.h` that the interface follows.
 const VERSION: c_int = 23_200;
 
+/// By this name `collbench` tells the library from NVIDIA's.
+#[unsafe(no_mangle)]
+pub extern "C" fn collbenchLibnccl() {}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclGetVersion(version: *mut c_int) -> c_int {
     // SAFETY: the caller gives an out-pointer.

@@ -13,6 +13,8 @@ use super::abi::{self, CallConfig, Config, UniqueId};
 
 /// A library that exports this takes host memory, and has finished when a call returns. The tests' does.
 const HOST_MARKER: &[u8] = b"collbenchRunsOnHost";
+/// Our own libnccl exports this. Taken for NCCL, it would give NCCL advice from the native engine's times.
+const OWN_MARKER: &[u8] = b"collbenchLibnccl";
 
 /// An installed libnccl.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -131,13 +133,19 @@ impl Api {
 
     fn new(loaded: &'static libloading::Library) -> Result<Self> {
         let mut code = 0;
-        // SAFETY: the signature is that of nccl.h, and the marker is only looked up.
+        // SAFETY: the signature is that of nccl.h, and the markers are only looked up.
         unsafe {
             let get_version: unsafe extern "C" fn(*mut c_int) -> c_int =
                 libraries::function(loaded, "ncclGetVersion")
                     .map_err(|_| Error::Invalid("it is not NCCL: it has no ncclGetVersion".into()))?;
             get_version(&mut code);
             let (path, version) = (file_of(get_version as Raw), Version::from_code(code as u32));
+            if loaded.get::<Raw>(OWN_MARKER).is_ok() {
+                return Err(Error::Unsupported(format!(
+                    "{} is collbench's own libnccl, and not NCCL. Take it out of LD_PRELOAD, or give --engine native",
+                    path.display()
+                )));
+            }
             if version < Version::OLDEST {
                 let (place, oldest) = (path.display(), Version::OLDEST);
                 return Err(Error::Unsupported(format!(
