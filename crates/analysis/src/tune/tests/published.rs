@@ -10,7 +10,7 @@ use crate::tune::{Options, recommend};
 /// Bus bandwidths of 8 B300s under NCCL 2.29.7, from <https://github.com/eunomia-bpf/nccl-eBPF>.
 #[test]
 #[ignore = "needs the corpus in COLLBENCH_CORPUS"]
-fn on_b300s_the_ring_is_chosen_at_64_and_128_mib_alone() {
+fn on_the_corpus_b300s_the_ring_is_chosen_at_64_and_128_mib_alone() {
     let corpus = std::env::var_os("COLLBENCH_CORPUS").expect("COLLBENCH_CORPUS is not set");
     let path = Path::new(&corpus).join("jobs/public/sweeps/b300-all_reduce-choices.csv");
     let (mut table, mut sizes) =

@@ -47,6 +47,8 @@ pub const HOST: Rates = Rates {
 
 /// One proxy thread sets the pace between nodes, and more channels only give it more messages. Each gets this much.
 const SOCKET_CHANNEL_BYTES: u64 = 4 << 20;
+/// A proxy handles this many short messages in the time that one takes to cross.
+const MESSAGES_PER_CROSSING: f32 = 12.0;
 
 /// How ranks lie on nodes and devices.
 #[derive(Clone, Copy)]
@@ -149,7 +151,7 @@ impl JobSize {
                 let work = Work {
                     hops: laps,
                     peers: if totals.collective == Collective::SendRecv { 0.0 } else { ranks - 2.0 },
-                    crossings: between_nodes(laps),
+                    crossings: between_nodes(laps * (1.0 + local * (ranks - local) / MESSAGES_PER_CROSSING)),
                     exported: all_pairs_exported,
                     ..usual
                 };

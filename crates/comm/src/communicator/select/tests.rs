@@ -229,6 +229,10 @@ fn two_nodes_on_one_gpu_take_the_tree_on_few_channels() {
     let selector = selectors(&Wiring::even(8, 2), |_| SHARED, &[]).unwrap().remove(0);
     assert_eq!(choice(&selector, AllReduce, 1 << 30), (Tree, Simple, 4));
     assert_eq!(choice(&selector, AllReduce, 1 << 20), (Tree, Simple, 1));
+    // All pairs save a crossing, which pays only while they are few.
+    assert_eq!(choice(&selector, AllReduce, 2 << 10), (Tree, Simple, 1));
+    let few = selectors(&Wiring::even(4, 2), |_| SHARED, &[]).unwrap().remove(0);
+    assert_eq!(choice(&few, AllReduce, 2 << 10), (Direct, Simple, 1));
 }
 
 /// The model was not fitted to these rank counts or sizes.

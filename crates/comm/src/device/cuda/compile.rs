@@ -54,6 +54,15 @@ impl KernelVariant {
         Ok(cubin)
     }
 
+    #[cfg(test)]
+    pub fn compile_without_spills(&self, architecture: u32) -> Result<Vec<u8>> {
+        let (source, mut options) = self.inputs(architecture);
+        options.extend(
+            ["--ptxas-options=--warn-on-spills", "--ptxas-options=--warning-as-error"].map(Into::into),
+        );
+        Nvrtc::get()?.compile(&source, SOURCES, &options)
+    }
+
     /// The source and the options.
     fn inputs(&self, architecture: u32) -> (String, Vec<String>) {
         let mut source: String =

@@ -165,6 +165,14 @@ mod tests {
         }
     }
 
+    /// A spill there raises the cost of timing every step from 3% to 15%.
+    #[test]
+    #[ignore = "needs NVRTC in COLLBENCH_NVRTC"]
+    fn nvrtc_keeps_traced_ll128_in_registers() {
+        let sum = [Reduction { dtype: DataType::F32, op: ReduceOp::Sum }];
+        of(Protocol::Ll128, &sum, true, 90).unwrap().compile_without_spills(90).unwrap();
+    }
+
     #[test]
     fn fp8_is_refused_where_it_cannot_be_converted() {
         let fp8 = [Reduction { dtype: DataType::F8E4M3, op: ReduceOp::Sum }];
