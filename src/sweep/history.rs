@@ -1,6 +1,7 @@
 //! What earlier rows mean for the cells to come: which are done, and which are not to be tried again.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use collbench_core::Result;
 use collbench_run::{Cell, Row, Run, RunWriter, Status};
@@ -23,9 +24,17 @@ pub struct History {
     timeouts: BTreeMap<Cell, u32>,
     /// The cell of each crash.
     crashes: Vec<u32>,
+    /// When a search's budget ends, by this process's clock.
+    #[serde(skip)]
+    pub deadline: Option<Instant>,
 }
 
 impl History {
+    /// That of a probe, which has no earlier rows.
+    pub fn within(time_left: Option<Duration>) -> Self {
+        Self { deadline: time_left.and_then(|left| Instant::now().checked_add(left)), ..Self::default() }
+    }
+
     /// That of a run which is about to be resumed.
     pub fn of(writer: &RunWriter) -> Result<Self> {
         let rows = Run::open(writer.dir())?.rows;

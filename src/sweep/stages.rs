@@ -3,6 +3,7 @@
 //! A plain sweep is one stage. `sweep --tune` is many, each of a few cells.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use collbench_analysis::tune::files::Files;
 use collbench_analysis::tune::search::{Candidate, Probe};
@@ -23,7 +24,7 @@ pub enum Stage {
     /// Every cell of the plan that has no row yet.
     Plan(History),
     /// Some candidates at one size, on the sweep at this position.
-    Probe { sweep: usize, probe: Probe },
+    Probe { sweep: usize, probe: Probe, time_left: Option<Duration> },
     /// Starts the first sweep afresh, with these values of the `env` axis. It may be for the engine's own choice alone.
     Restart { envs: Vec<Env>, only_own_choice: bool },
     /// Ends the sweeps so far, and starts one without the tuner's files and one with them.
@@ -89,7 +90,8 @@ impl<'a> Stages<'a> {
                     sweep.measure(round, left, &history, journal, record)
                 })
             }
-            Stage::Probe { sweep, probe } => {
+            Stage::Probe { sweep, probe, time_left } => {
+                let history = History::within(time_left);
                 // A split that can be searched has one round.
                 let round =
                     self.first()?.plan.rounds.iter().position(|subcomms| subcomms[0].split == probe.split);
@@ -97,7 +99,7 @@ impl<'a> Stages<'a> {
                 Sweep::ready_workers(&Vec::from_iter(self.sweeps()), round)?;
                 let (sweep, number) = self.sweeps.get_mut(sweep).ok_or_else(out_of_turn)?;
                 let turns = probed_turns(sweep, round, &probe, number)?;
-                sweep.measure(round, || turns.iter().cloned(), &History::default(), journal, record)
+                sweep.measure(round, || turns.iter().cloned(), &history, journal, record)
             }
             Stage::Restart { envs, only_own_choice } => {
                 let Sweep { plan, layout, config, .. } = self.first()?;

@@ -214,7 +214,9 @@ impl Tuning<'_, '_> {
             bytes: probe.size,
         });
         let (mut writer, mut rows, began) = (self.writers.get_mut(sweep), Vec::new(), Instant::now());
-        self.stages.lead(Stage::Probe { sweep, probe: probe.clone() }, None, &mut |_, mut measured| {
+        let stage =
+            Stage::Probe { sweep, probe: probe.clone(), time_left: self.budget.left(self.began.elapsed()) };
+        self.stages.lead(stage, None, &mut |_, mut measured| {
             match &mut writer {
                 Some(writer) => writer.record(&mut measured)?,
                 None => self.recorder.record(&mut measured)?,

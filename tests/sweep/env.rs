@@ -155,6 +155,15 @@ fn a_budget_ends_the_search_and_the_answer_says_what_was_left() {
 }
 
 #[test]
+fn a_size_at_which_every_call_hangs_does_not_outlast_the_budget() {
+    let flags = "--tune --tune-env off --channels 1,2,4 --sizes 4K --timeout 2s --budget 6s";
+    let rows = on_nccl(flags, &[("STAND_IN_FAULT", "hang"), ("STAND_IN_FAULT_BYTES", "4096")]).rows(2);
+    let count = |status| columns(&rows, "status").iter().filter(|it| *it == status).count();
+    assert_eq!((count("timeout"), count("ok")), (1, 0));
+    assert!(columns(&rows, "note").iter().any(|note| note.contains("the budget ended while a call hung")));
+}
+
+#[test]
 fn buffers_that_win_are_named_with_the_way_to_get_them() {
     let fast = [("STAND_IN_FAST_WINDOWS", "1")];
     let tuned =

@@ -12,7 +12,7 @@ mod tracing_cost;
 mod trend;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use collbench_comm::job::Job;
 use collbench_core::event::Trace;
@@ -139,11 +139,22 @@ impl<'a> Measurer<'a> {
                         self.rank.fail(error);
                         return measured;
                     }
+                    // Each of the others could hang for as long.
+                    if matches!(error, Error::Timeout(_)) && self.is_out_of_time() {
+                        let unmeasured = Error::Unsupported("the budget ended while a call hung".into());
+                        waiting.drain(..).for_each(|at| end(&mut measured[at], &unmeasured));
+                    }
                 }
             }
         }
         measured.iter().for_each(|each| self.trends.add(&each.row));
         measured
+    }
+
+    /// All ranks get the first one's answer. A job that has failed says so in its next round.
+    fn is_out_of_time(&self) -> bool {
+        let has_passed = |deadline| self.job.broadcast(|| Instant::now() >= deadline).unwrap_or(false);
+        self.history.deadline.is_some_and(has_passed)
     }
 
     /// Measures as many of the `waiting` candidates as NCCL's workers have room for, and gives the others.

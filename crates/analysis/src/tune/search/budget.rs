@@ -75,6 +75,11 @@ impl Budget {
         self.cut.contains(&phase)
     }
 
+    /// What remains of the limit, if there is one.
+    pub fn left(&self, spent: Duration) -> Option<Duration> {
+        self.limit.map(|limit| limit.saturating_sub(spent))
+    }
+
     /// What was not finished, in words.
     pub fn unfinished(&self) -> Vec<&'static str> {
         let subject = |phase: &Phase| match phase {
