@@ -81,6 +81,8 @@ pub struct Lateness {
     pub steps: usize,
     /// Whether the record marks steps. Otherwise they are repeats of its calls.
     pub has_steps: bool,
+    /// Whether it counts only for being steady. The same delay may then be waited for in each call of a step.
+    pub is_short: bool,
     /// The call to which it comes latest in a step, and by how much.
     pub latest: Option<(CallName, f64)>,
     /// How much longer than its peers it computes in a step.
@@ -136,7 +138,7 @@ impl Suspect {
 impl Lateness {
     /// The call and the delay, if one delay is most of the waiting.
     pub fn single_delay(&self) -> Option<&(CallName, f64)> {
-        self.latest.as_ref().filter(|(_, delay_us)| *delay_us >= self.waited_us / 2.0)
+        self.latest.as_ref().filter(|(_, delay_us)| self.is_short || *delay_us >= self.waited_us / 2.0)
     }
 
     /// After one long delay, the peers' hosts have run ahead, so their GPUs then wait for time that is not lost.

@@ -50,6 +50,7 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
                         late_steps: delays_us.len(),
                         steps: count,
                         has_steps: steps.are_marked,
+                        is_short: waited_us < clear_delay_us(&steps),
                         latest: latest_call(job, peers[index], delays_us.len()),
                         extra_compute_us: extra_compute_us(&peers, index),
                     }),
@@ -72,12 +73,12 @@ fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<
     let typical_us = delays_us.iter().filter_map(|own| median(own.iter().copied()));
     let scatter_us =
         robust_deviation(typical_us, Trusted::HALF).filter(|_| peers >= MANY_PEERS).unwrap_or(0.0);
-    let least_us = match steps.step_us {
-        Some(step_us) => (LEAST_SHARE * step_us).max(CLEAR_DELAY_US.min(step_us / 3.0)),
-        None => CLEAR_DELAY_US.max(median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0),
+    let share_us = match steps.step_us {
+        Some(step_us) => LEAST_SHARE * step_us,
+        None => median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0,
     };
     let beyond_scatter_us = critical_value(peers) * scatter_us;
-    let least_us = least_us.max(LEAST_DELAY_US).max(beyond_scatter_us);
+    let least_us = share_us.max(clear_delay_us(steps)).max(beyond_scatter_us);
     let least_steady_us =
         steps.step_us.filter(|_| count >= MANY_STEPS).map(|us| (LEAST_SHARE * us).max(beyond_scatter_us));
     let is_most_steps = |delays: usize| 4 * delays >= 3 * count;
@@ -105,6 +106,11 @@ fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<
         late.retain(|(_, own)| delay_us(own) > longest_us * 2.0 / 3.0);
     }
     late
+}
+
+/// From this length on, a delay is no jitter.
+fn clear_delay_us(steps: &StepTimes) -> f64 {
+    steps.step_us.map_or(CLEAR_DELAY_US, |step_us| (step_us / 3.0).clamp(LEAST_DELAY_US, CLEAR_DELAY_US))
 }
 
 /// Its median delay at the recurring kind of call to which it comes latest.

@@ -83,7 +83,10 @@ fn short_steps(steps: u64, late_us: f64) -> Vec<Record> {
 
 #[test]
 fn a_share_of_a_short_step_counts_over_many_steps_and_smaller_delays_do_not_add_up() {
-    assert_eq!(suspects(&diagnose(short_steps(60, 350.0))), [(2, Late)]);
+    let diagnosis = diagnose(short_steps(60, 350.0));
+    assert_eq!(suspects(&diagnosis), [(2, Late)]);
+    let delay_us = diagnosis.suspects[0].delay_us.unwrap();
+    assert!((delay_us / 350.0 - 1.0).abs() < 0.2, "{delay_us}");
     assert_eq!(suspects(&diagnose(short_steps(30, 350.0))), []);
     assert_eq!(suspects(&diagnose(short_steps(60, 150.0))), []);
 }
