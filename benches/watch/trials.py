@@ -78,6 +78,8 @@ def overhead(options: argparse.Namespace, kind: str, out: Path) -> None:
     plugins = {"none": {}, "watch": watcher.variables}
     plugins |= {path.stem: {"NCCL_PROFILER_PLUGIN": str(path)} for path in options.plugin}
     if options.inspector:
+        # Its ranks would race to make the folder, and the losers would write nothing.
+        (out / "inspector").mkdir()
         # As in its README.
         plugins["inspector"] = {
             "NCCL_PROFILER_PLUGIN": str(options.inspector),
