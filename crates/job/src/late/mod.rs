@@ -36,9 +36,11 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let peers = Vec::from_iter(peers.into_iter().map(|index| &job.processes[index]));
         let Some(steps) = StepTimes::of(job, &peers) else { continue };
         let suspects = suspects.get_or_insert_with(Vec::new);
-        for (index, delays_us) in late_peers(&steps, |index| steady_delay_us(job, peers[index])) {
+        let steady = |index: usize| steadily_late_call(job, peers[index]);
+        for (index, delays_us) in late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us)) {
             let rank = peers[index].record.rank?;
             let waited_us = median(delays_us.iter().copied())?;
+            let is_short = waited_us < clear_delay_us(&steps);
             match steps.times_us[index].len() {
                 // Ranks start their profilers at different moments.
                 1 => notes.push(Note::LateOnce { rank, waited_us }),
@@ -50,8 +52,11 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
                         late_steps: delays_us.len(),
                         steps: count,
                         has_steps: steps.are_marked,
-                        is_short: waited_us < clear_delay_us(&steps),
-                        latest: latest_call(job, peers[index], delays_us.len()),
+                        is_short,
+                        latest: match is_short {
+                            true => steady(index),
+                            false => latest_call(job, peers[index], delays_us.len()),
+                        },
                         extra_compute_us: extra_compute_us(&peers, index),
                     }),
                 )),
@@ -113,15 +118,21 @@ fn clear_delay_us(steps: &StepTimes) -> f64 {
     steps.step_us.map_or(CLEAR_DELAY_US, |step_us| (step_us / 3.0).clamp(LEAST_DELAY_US, CLEAR_DELAY_US))
 }
 
-/// Its median delay at the recurring kind of call to which it comes latest.
-fn steady_delay_us(job: &Job, process: &Process) -> f64 {
-    let mut delays_us = BTreeMap::<_, Vec<f64>>::new();
+/// The recurring kind of call to which it comes latest, and its median delay there.
+fn steadily_late_call(job: &Job, process: &Process) -> Option<(CallName, f64)> {
+    let mut kinds = BTreeMap::new();
     for call in &process.record.calls {
         let delay_us = job.times(process, call).zip(call.duration_us).map(|(times, us)| times.usual_us - us);
-        delays_us.entry((call.group, call.operation, call.bytes)).or_default().extend(delay_us);
+        kinds
+            .entry((call.group, call.operation, call.bytes))
+            .or_insert((call, Vec::new()))
+            .1
+            .extend(delay_us);
     }
-    let recurring = delays_us.into_values().filter(|own| own.len() >= MANY_STEPS / 2);
-    recurring.filter_map(median).fold(0.0, f64::max)
+    let recurring = kinds.into_values().filter(|(_, delays_us)| delays_us.len() >= MANY_STEPS / 2);
+    let medians = recurring.filter_map(|(call, delays_us)| Some((call, median(delays_us)?)));
+    let (call, delay_us) = medians.max_by(|one, other| one.1.total_cmp(&other.1))?;
+    Some((CallName { sequence: None, ..job.name(process, call) }, delay_us))
 }
 
 /// The middle one of the `steps` calls to which it came latest.
