@@ -182,8 +182,8 @@ pub unsafe extern "C" fn ncclCommInitAll(out: *mut Handle, count: c_int, ordinal
         if out.is_null() {
             return Err(Error::Invalid("the list of communicators is null".into()));
         }
-        // SAFETY: the caller gives null, or an ordinal for each rank.
         let ordinal = |rank: u32| {
+            // SAFETY: the caller gives null, or an ordinal for each rank.
             if ordinals.is_null() { rank as c_int } else { unsafe { *ordinals.add(rank as usize) } }
         };
         let devices = (0..ranks).map(|rank| device(Some(ordinal(rank)))).collect::<Result<Vec<_>>>()?;

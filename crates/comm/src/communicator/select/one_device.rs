@@ -30,7 +30,7 @@ pub const SHARED_GPU: Rates = Rates {
     peer_us: [0.69, 0.79, 0.36],
     channel_gb_s: [78.0, 57.0, 91.0],
     device_gb_s: [3730.0, 3520.0, 5140.0],
-    socket_us: [40.0, 34.0, 30.0],
+    socket_us: [40.0, 38.0, 30.0],
     socket_gb_s: [0.9, 2.1, 2.2],
 };
 
