@@ -128,7 +128,7 @@ fn ended(rank: u32, count: u32) -> String {
 fn a_healthy_job_is_counted_exactly_and_its_records_are_a_workload() {
     let site = Site::new();
     let watch = site.watch("--out out --hang-after 1s", "4 0 4 steps=51 until=go");
-    let metrics = (0..4).map(|rank| watch.metrics_with(&ended(rank, 102))).last().unwrap();
+    let [.., metrics] = [0, 1, 2, 3].map(|rank| watch.metrics_with(&ended(rank, 102)));
     let all_reduce = [
         r#"ranks="4",nodes="1",collective="allreduce",size="4194304",algorithm="ring",protocol="simple",channels="2""#,
     ];
