@@ -24,8 +24,6 @@ const PEERS_AT_ONCE: u32 = 4;
 /// Beyond this many ranks, a pair gets few channels, because each is a FIFO at both ends.
 const MAX_WIDE_RANKS: u32 = 16;
 const NARROW_CHANNELS: u32 = 2;
-/// Up to this much for each channel, a call in windows gains more from overlapping the next than from further channels.
-const SHORT_CHANNEL_BYTES: u64 = 128 << 10;
 
 pub struct RelocatablePlan {
     pub kernel: KernelPlan,
@@ -146,19 +144,7 @@ fn way_in_windows<'a>(
     let file = choose_file(&communicator.config.msccl_files, &options, selector, matched);
     let selection = match file {
         Some(file) => Selection::of_file(file, &options),
-        None => {
-            let totals = call_totals([calls], true);
-            let (mut selection, bytes) =
-                (selector.select(&totals, &options)?, totals.iter().map(|it| it.bytes));
-            // A choice with a note was made by the user's settings.
-            let half = communicator.links.blocks().filter(|_| selection.notes.is_empty()).map(|it| it / 2);
-            if let Some(half) =
-                half.filter(|&half| bytes.sum::<u64>() <= u64::from(half) * SHORT_CHANNEL_BYTES)
-            {
-                selection.channels = selection.channels.min(half);
-            }
-            selection
-        }
+        None => selector.select(&call_totals([calls], true), &options)?,
     };
     Ok(Way { file, selection, may_zero_copy: true, transfer_channels: None })
 }
