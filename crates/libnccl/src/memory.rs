@@ -6,14 +6,12 @@ use collbench_comm::Window;
 use collbench_comm::device::Buffer;
 use collbench_comm::device::cuda::CallerContext;
 use collbench_core::Error;
+use collbench_core::nccl_abi::WINDOW_SYMMETRIC;
 use collbench_core::threads::lock;
 
 use crate::communicators::{Handle, device, find};
 use crate::errors::{answer, debug, give};
 use crate::group;
-
-/// `NCCL_WIN_COLL_SYMMETRIC`.
-const SYMMETRIC: c_int = 1;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ncclMemAlloc(out: *mut *mut c_void, bytes: usize) -> c_int {
@@ -76,7 +74,7 @@ pub unsafe extern "C" fn ncclCommWindowRegister(
         let rank = find(handle)?;
         // SAFETY: the caller gives an out-pointer.
         unsafe { give(out, 0) }?;
-        if flags & SYMMETRIC == 0 {
+        if flags & WINDOW_SYMMETRIC == 0 {
             return Ok(());
         }
         let (address, out) = (buffer as u64, out as usize);
