@@ -163,6 +163,7 @@ fn the_calls_of_one_launch_share_its_time_and_are_held_against_no_rule() {
     std::fs::write(site.path("rules"), "allreduce,0,-1,tree,ll,0,1,2\n").unwrap();
     let watch = site.watch("--rules rules", "2 0 1 batch=3 until=go");
     let metrics = watch.metrics_with(&ended(0, 3));
+    assert_eq!(value(&metrics, "calls_total", &[]), 3.0);
     assert_eq!(value(&metrics, "calls_total", &[r#"rule="""#]), 3.0);
     assert_eq!(value(&metrics, "gpu_seconds_total", &[]), 120e-6);
     site.make("go");
