@@ -10,7 +10,7 @@ use super::ranges::{Z_IN_DOUBT, Z_RANGE, Z_RULE};
 pub const FAR_OFF: f64 = 0.1;
 
 /// A rule and the engine's own choice under a limit, at one size.
-struct Contest<'a> {
+struct RuleAgainstOwn<'a> {
     series: &'a Series,
     limit: Limit,
     tolerance: f64,
@@ -26,16 +26,16 @@ pub fn may_lose(series: &Series, rule: &Curve, limit: Limit, at: usize, toleranc
     let own = series.witnesses.iter().find(|it| it.setting == JobSetting::own(limit));
     let Some(own) = own.filter(|_| rule.setting.pair.is_some()) else { return false };
     let Some((rule_point, own_point)) = rule.points[at].zip(own.points[at]) else { return false };
-    let contest = Contest { series, limit, tolerance, rule, own, at, rule_point, own_point };
-    contest.loses_at_worst()
-        || contest.loses_without_a_bend()
-        || contest.may_lose_in_a_gap()
-        || contest.rests_on_stranded_rows()
-        || contest.loses_to_a_stand_in()
-        || contest.is_far_off_and_unsupported()
+    let comparison = RuleAgainstOwn { series, limit, tolerance, rule, own, at, rule_point, own_point };
+    comparison.loses_at_worst()
+        || comparison.loses_without_a_bend()
+        || comparison.may_lose_in_a_gap()
+        || comparison.rests_on_few_rows_beside_a_gap()
+        || comparison.loses_to_a_like_setting()
+        || comparison.is_far_off_and_unsupported()
 }
 
-impl Contest<'_> {
+impl RuleAgainstOwn<'_> {
     fn loses_at_worst(&self) -> bool {
         self.exceeds(self.z(), self.rule_point.at_worst_over(self.own_point))
     }
@@ -60,7 +60,7 @@ impl Contest<'_> {
     }
 
     /// Whether its gain comes from too few of the defaults' rows to outlast a disturbance, beside one that is missing.
-    fn rests_on_stranded_rows(&self) -> bool {
+    fn rests_on_few_rows_beside_a_gap(&self) -> bool {
         let Self { series, rule, own, at, .. } = *self;
         if self.limit.is_some() || !self.own_point.is_lone {
             return false;
@@ -82,7 +82,7 @@ impl Contest<'_> {
     }
 
     /// Without its row, the engine may be as fast as it is on fewer channels, and if that is in doubt as any setting.
-    fn loses_to_a_stand_in(&self) -> bool {
+    fn loses_to_a_like_setting(&self) -> bool {
         let is_in_doubt = self.own_point.doubt < 0.0;
         let stands_in = |setting: JobSetting| match (setting.pair, setting.channels) {
             (None, Some(channels)) if self.limit.is_none_or(|limit| channels < limit) => {
