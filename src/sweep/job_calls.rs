@@ -10,7 +10,7 @@ use collbench_analysis::tune::search::thinned;
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, DataType, distinct, size};
 use collbench_core::{Error, Result};
-use collbench_run::{Nodes, Split};
+use collbench_run::{Engine, Nodes, Split};
 
 use super::layout::Layout;
 use super::request::Request;
@@ -149,7 +149,8 @@ impl Request {
         });
         let on = |wanted: Option<u32>| fitting.iter().find(|&&(_, nodes)| Some(nodes) == wanted);
         // To NCCL an NVLink domain is one node, so real hosts may be more than its count.
-        let may_be_domain = |&&(_, hosts): &&(Split, u32)| !layout.virtual_nodes && call.nodes < Some(hosts);
+        let knows_domains = self.grid.engine.contains(&Engine::Nccl) && !layout.virtual_nodes;
+        let may_be_domain = |&&(_, hosts): &&(Split, u32)| knows_domains && call.nodes < Some(hosts);
         let chosen = match call.nodes {
             None => on(of_members).or(fitting.first()),
             Some(_) => on(call.nodes).or_else(|| on(of_members).or(fitting.first()).filter(may_be_domain)),
