@@ -12,7 +12,7 @@ use collbench_schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
 use super::Config;
 use super::Links;
 use super::plan::RankPlan;
-use crate::device::{Device, Memory};
+use crate::device::{Buffer, Device, Memory, Slab};
 use crate::executor::{DeviceAbortFlag, DeviceStatus, Executable, LaunchConfig};
 use crate::transport::{Adapters, Connections, End, Proxy, Recording, Route};
 
@@ -24,6 +24,8 @@ pub struct RankContext {
     ranks: u32,
     /// Launches never overlap, so they share this. It is replaced when one needs more.
     scratch: Option<Arc<Memory>>,
+    /// For the programs, and their lanes' counters.
+    slab: Slab,
 }
 
 /// A program, with everything of the library's that it points to.
@@ -35,7 +37,8 @@ pub struct LoadedProgram {
     pub traced: bool,
     /// For each link through a proxy, if the program is traced: its messages in a launch, and their times.
     pub recordings: Vec<(Link, u64, Recording)>,
-    _memory: [Option<Arc<Memory>>; 2],
+    _scratch: Option<Arc<Memory>>,
+    _lane_state: Buffer,
 }
 
 impl RankContext {
@@ -56,6 +59,7 @@ impl RankContext {
         Ok(Self {
             rank,
             device: device.clone(),
+            slab: Slab::new(device.clone()),
             status: Arc::new(DeviceStatus::new(&device, abort.clone())?),
             connections: Connections::new(rank, device, routes, proxy, config.slowdown, adapters),
             ranks: links.ranks(),
@@ -77,7 +81,7 @@ impl RankContext {
             self.scratch = Some(Memory::on(&self.device, schedule.scratch_bytes)?);
         }
         let scratch = self.scratch.clone().filter(|_| schedule.scratch_bytes > 0);
-        let lane_state = Memory::on(&self.device, schedule.lanes.len() as u64 * LANE_STATE_BYTES)?;
+        let lane_state = self.slab.take(schedule.lanes.len() as u64 * LANE_STATE_BYTES)?;
         let mut program = schedule.lower(&Bindings {
             rank: self.rank,
             ranks: self.ranks,
@@ -97,12 +101,13 @@ impl RankContext {
         let recordings = ports.filter(|_| setup.traced).filter_map(record).collect();
         let transport = ends.keys().map(|link| self.connections.transport(link.peer)).max();
         Ok(LoadedProgram {
-            executable: Executable::load(program, &self.device, &self.status, setup)?,
+            executable: Executable::load(program, &mut self.slab, &self.status, setup)?,
             transport: transport.unwrap_or(Transport::None),
             ends,
             traced: setup.traced,
             recordings,
-            _memory: [scratch, Some(lane_state)],
+            _scratch: scratch,
+            _lane_state: lane_state,
         })
     }
 }

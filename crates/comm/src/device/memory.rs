@@ -89,13 +89,6 @@ impl Memory {
         Self::allocate(device, Residence::Device, bytes)
     }
 
-    /// A GPU's own memory, with `data` in it. That is quicker than zeroing it first.
-    pub fn holding(gpu: &'static Gpu, data: &[u8]) -> Result<Arc<Self>> {
-        let (residence, bytes) = (Residence::Device, data.len() as u64);
-        let memory = Self::register(gpu.reserve(residence, bytes)?, bytes, Owner::Gpu(gpu, residence))?;
-        memory.write(0, data).map(|()| memory)
-    }
-
     /// Host memory that the device can address too.
     pub fn shared_with(device: &Device, bytes: u64) -> Result<Arc<Self>> {
         Self::allocate(device, Residence::Pinned, bytes)

@@ -11,6 +11,7 @@ mod marks;
 mod memory;
 mod pattern;
 mod reservation;
+mod slab;
 mod stream;
 
 use std::sync::Arc;
@@ -25,6 +26,7 @@ pub use memory::Buffer;
 pub(crate) use memory::{Memory, MemoryHandle, Reservation};
 pub use pattern::{Pattern, TALLIES};
 pub(crate) use reservation::Access;
+pub(crate) use slab::Slab;
 pub use stream::Stream;
 pub(crate) use stream::Watch;
 

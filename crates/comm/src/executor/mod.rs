@@ -16,7 +16,7 @@ use collbench_core::{Error, Result};
 use collbench_schedule::flat::{FlatLane, FlatProgram};
 
 use crate::device::cuda::{CallerStream, CudaStream};
-use crate::device::{Device, Stream};
+use crate::device::{Slab, Stream};
 
 /// The most steps of one launch that a rank records. Later ones count as dropped.
 const MAX_TRACED_STEPS: u64 = 1 << 22;
@@ -42,12 +42,12 @@ pub struct LaunchConfig {
 impl Executable {
     pub fn load(
         program: FlatProgram,
-        device: &Device,
+        slab: &mut Slab,
         status: &Arc<DeviceStatus>,
         setup: LaunchConfig,
     ) -> Result<Self> {
-        Ok(match device.gpu() {
-            Some(gpu) => Self::Cuda(Box::new(cuda::Executable::load(program, device, gpu, status, setup)?)),
+        Ok(match slab.device.gpu() {
+            Some(gpu) => Self::Cuda(Box::new(cuda::Executable::load(program, slab, gpu, status, setup)?)),
             None => Self::Cpu(Arc::new(cpu::Executable::new(program, status.clone(), setup.traced))),
         })
     }

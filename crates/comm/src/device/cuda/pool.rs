@@ -51,18 +51,13 @@ fn size_class(bytes: u64) -> Option<u64> {
 }
 
 impl Gpu {
-    /// The address of `bytes` bytes that may hold anything.
-    pub(in crate::device) fn reserve(&self, residence: Residence, bytes: u64) -> Result<u64> {
+    /// The address of `bytes` zeroed bytes.
+    pub(in crate::device) fn allocate(&self, residence: Residence, bytes: u64) -> Result<u64> {
         let failure =
             |cause| Error::failed(format!("allocating {bytes} bytes for GPU {}", self.ordinal), cause);
         let class = size_class(bytes).ok_or_else(|| failure("it is too much".into()))?;
         self.bind()?;
-        self.take(residence, class).map_err(|cause| failure(cause.to_string()))
-    }
-
-    /// The address of `bytes` zeroed bytes.
-    pub(in crate::device) fn allocate(&self, residence: Residence, bytes: u64) -> Result<u64> {
-        let address = self.reserve(residence, bytes)?;
+        let address = self.take(residence, class).map_err(|cause| failure(cause.to_string()))?;
         // SAFETY: the range was just allocated, and nobody else has its address.
         unsafe {
             match residence {

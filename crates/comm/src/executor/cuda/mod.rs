@@ -17,7 +17,7 @@ use collbench_schedule::flat::{FlatProgram, Reduction};
 use super::timeline::{Stamps, Timeline};
 use super::{DeviceStatus, LaunchConfig, Relocation};
 use crate::device::cuda::{CallerStream, CudaStream, Gpu, Kernel, KernelOverlap};
-use crate::device::{Device, Memory};
+use crate::device::{Buffer, Memory, Slab};
 
 /// Recorded times count 2^this nanoseconds, which is the resolution of the GPU's clock.
 const TICK_SHIFT: u32 = 5;
@@ -30,7 +30,7 @@ pub struct Executable {
     pub threads: u32,
     shared_bytes: u32,
     arguments: Arguments,
-    _image: Arc<Memory>,
+    _image: Buffer,
     _status: Arc<DeviceStatus>,
     /// For each lane, a record that holds its start time, and then one for each of its traced steps.
     records: Option<Arc<Memory>>,
@@ -76,7 +76,7 @@ pub(crate) fn load_kernel(
 impl Executable {
     pub fn load(
         program: FlatProgram,
-        device: &Device,
+        slab: &mut Slab,
         gpu: &'static Gpu,
         status: &Arc<DeviceStatus>,
         setup: LaunchConfig,
@@ -88,7 +88,7 @@ impl Executable {
         let overlap = if hands_over { KernelOverlap::StartsAndHandsOver } else { KernelOverlap::Starts };
         let kernel = gpu.overlapping(kernel, overlap)?;
 
-        let traced_steps = super::traced_steps(&program, setup.traced);
+        let (device, traced_steps) = (&slab.device, super::traced_steps(&program, setup.traced));
         let record_bytes = |steps: u64| (1 + steps) * size_of::<Record>() as u64;
         let records =
             setup.traced.then(|| Memory::on(device, traced_steps.iter().copied().map(record_bytes).sum()));
@@ -112,7 +112,7 @@ impl Executable {
             let shape = format!("{threads} threads and {} bytes of shared memory", image.shared_bytes);
             return Err(Error::Unsupported(format!("a block of {shape} does not fit on {}", gpu.name)));
         }
-        let memory = Memory::holding(gpu, &image.bytes)?;
+        let memory = slab.holding(&image.bytes)?;
         let arguments = Arguments {
             image_address: memory.address(),
             block_stride: image.block_stride,
