@@ -10,6 +10,7 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use collbench_core::collective::{DataType, Protocol, ReduceOp};
 use collbench_core::event::Operands;
+use smallvec::SmallVec;
 
 use super::FIFO_SLOTS;
 
@@ -103,8 +104,8 @@ pub struct FlatStep {
     pub items: Range<usize>,
     pub bytes: u64,
     pub moves: u16,
-    pub receives: Vec<Numbered>,
-    pub sends: Vec<Numbered>,
+    pub receives: SmallVec<[Numbered; 3]>,
+    pub sends: SmallVec<[Numbered; 3]>,
     pub operands: Operands,
 }
 

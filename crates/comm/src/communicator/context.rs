@@ -1,6 +1,5 @@
 //! What a rank, or the CollNet switch, needs in order to turn its part of a plan into something launchable.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use collbench_core::Result;
@@ -8,6 +7,7 @@ use collbench_core::collective::Transport;
 use collbench_core::event::Direction;
 use collbench_schedule::flat::{Awaited, Port, Wire};
 use collbench_schedule::lower::{Bindings, LANE_STATE_BYTES, Link};
+use foldhash::HashMap;
 
 use super::Config;
 use super::Links;

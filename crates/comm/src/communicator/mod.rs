@@ -21,12 +21,12 @@ mod select;
 mod survey;
 mod windows;
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use collbench_core::collective::{Protocol, Transport};
 use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
+use foldhash::HashMap;
 
 pub use call::{Call, Pairing, Signature};
 use caller::CallerLaunches;

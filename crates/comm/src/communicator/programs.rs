@@ -212,7 +212,7 @@ impl Communicator {
         links: &[BTreeMap<Link, bool>],
         wire: Wire,
         usage: Usage,
-    ) -> Result<Vec<std::collections::HashMap<Link, Arc<End>>>> {
+    ) -> Result<Vec<HashMap<Link, Arc<End>>>> {
         let each = self.contexts.iter_mut().zip(links);
         let offered =
             each.map(|(context, links)| context.connections.offer(links, &BTreeMap::new(), wire, usage));

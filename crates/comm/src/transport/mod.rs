@@ -11,9 +11,10 @@ mod places;
 mod proxy;
 mod tcp;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use foldhash::{HashMap, HashMapExt};
 use serde::{Deserialize, Serialize};
 
 pub use fifo::End;
@@ -142,7 +143,7 @@ impl Connections {
         wire: Wire,
         usage: Usage,
     ) -> Result<Offered> {
-        let mut known = HashMap::new();
+        let mut known = HashMap::with_capacity(links.len());
         let mut wanted = Vec::new();
         for (&link, &has_slots) in links {
             let key = EndKey { usage, link, slots: has_slots.then_some((wire.protocol, wire.slot_bytes)) };

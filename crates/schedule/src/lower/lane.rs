@@ -17,7 +17,7 @@ impl Lowering<'_> {
         loops.retain(|each| each.passes > 0 && !each.steps.is_empty());
         loops.splice(..0, lowering.zero_copy_loop(Direction::Recv)?);
         loops.extend(lowering.zero_copy_loop(Direction::Send)?);
-        let flat = FlatLane { channel: lane.channel, ports: lowering.ports, loops };
+        let flat = FlatLane { channel: lane.channel, ports: lowering.ports.into_vec(), loops };
         if flat.step_count().max(lane.turns_before(lane.loops.len())) >= 1 << 31 {
             return Err(too_many_steps());
         }
@@ -30,17 +30,18 @@ impl LaneLowering<'_> {
         let each = &self.lane.loops[at];
         let passes = u32::try_from(each.passes).map_err(|_| too_many_steps())?;
         self.unfenced |= passes > 1;
-        let mut drafts = Vec::new();
+        let mut drafts = Vec::with_capacity(each.steps.len() * each.slices as usize);
         for step in 0..each.steps.len() as u32 {
             let slice_bytes =
                 each.slice_bytes(&each.steps[step as usize], self.lowering.bindings.wire.protocol);
             for number in 0..each.slices {
                 let slice = Slice { each, at, step, number, most_bytes: slice_bytes };
-                drafts.extend(self.lower_step(&slice)?);
+                self.lower_step(&slice, &mut drafts)?;
             }
         }
 
-        let mut flat = FlatLoop { passes, items: Vec::new(), steps: Vec::new() };
+        let items = Vec::with_capacity(drafts.iter().map(StepDraft::words).sum());
+        let mut flat = FlatLoop { passes, items, steps: Vec::with_capacity(drafts.len()) };
         for (position, draft) in drafts.iter().enumerate() {
             let first = flat.items.len();
             draft.write(lag(draft, &drafts[..position]), &mut flat.items)?;

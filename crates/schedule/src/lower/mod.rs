@@ -4,11 +4,12 @@ mod lane;
 mod ports;
 mod step;
 
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::BTreeMap;
 
 use collbench_core::Result;
 use collbench_core::collective::{DataType, ReduceOp};
 use collbench_core::event::Direction;
+use foldhash::{HashMap, HashSet};
 use itertools::Itertools;
 
 use super::flat::{FlatProgram, Reduction, Wire};
@@ -133,7 +134,7 @@ impl<'a> Lowering<'a> {
     fn new(lanes: &'a [Lane], bindings: &'a Bindings, reductions: &'a [Reduction]) -> Self {
         let index_of =
             lanes.iter().enumerate().map(|(index, lane)| ((lane.copy, lane.role), index)).collect();
-        let mut awaited = HashSet::new();
+        let mut awaited = HashSet::default();
         for lane in lanes {
             for (index, each) in lane.loops.iter().enumerate() {
                 let afters = each.steps.iter().flat_map(|step| &step.after);

@@ -1,23 +1,28 @@
 //! The ports of a lane that is being lowered: the numbers of its messages, and its waits for other lanes.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use collbench_core::event::Direction;
 use collbench_core::{Error, Result};
+use foldhash::{HashMap, HashMapExt};
+use smallvec::{SmallVec, smallvec};
 
 use super::{EndAddresses, Link, Lowering, Slice};
 use crate::flat::{Awaited, ITEM_WAIT_LANE, Item, LAUNCH_TICKS, MAX_PORTS, Numbered, OWN_PORT, Port};
 use crate::{After, Lane};
+
+/// Enough for all pairs of 8 ranks.
+const USUAL_PORTS: usize = 16;
 
 pub(super) struct LaneLowering<'a> {
     pub lowering: &'a Lowering<'a>,
     pub lane: &'a Lane,
     index: usize,
     /// A connection's `advance` counts its messages in the loops so far.
-    pub ports: Vec<Port>,
+    pub ports: SmallVec<[Port; USUAL_PORTS]>,
     port_of: HashMap<Awaited, u16>,
     /// Each port's messages in the pass so far.
-    pub in_pass: Vec<u32>,
+    pub in_pass: SmallVec<[u32; USUAL_PORTS]>,
     /// Whether the lane has done anything since its last system fence that a signal must order.
     pub unfenced: bool,
     /// The ends that carry zero-copy transfers, by port.
@@ -32,9 +37,9 @@ impl<'a> LaneLowering<'a> {
             lowering,
             lane: &lowering.lanes[index],
             index,
-            ports: vec![Port::default(), own],
-            port_of: HashMap::new(),
-            in_pass: vec![0; 2],
+            ports: smallvec![Port::default(), own],
+            port_of: HashMap::with_capacity(USUAL_PORTS),
+            in_pass: smallvec![0; 2],
             unfenced: false,
             zero_copy_ends: BTreeMap::new(),
         }

@@ -1,11 +1,11 @@
 //! Lowers one slice of one step: what each protocol waits for, where its pieces lie, and what it posts.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use collbench_core::collective::Protocol;
 use collbench_core::event::{Direction, OperandKind};
 use collbench_core::{Error, Result};
+use smallvec::SmallVec;
 
 use super::ports::LaneLowering;
 use super::{Address, Slice};
@@ -25,18 +25,26 @@ const LONG_MOVE_BYTES: u64 = 4096;
 #[derive(Default)]
 pub(super) struct StepDraft {
     pub step: FlatStep,
-    pub waits: Vec<Item>,
-    move_items: Vec<Item>,
-
-    pub posts: Vec<Item>,
+    pub waits: Few<Item>,
+    move_items: Few<Item>,
+    pub posts: Few<Item>,
     fence: u16,
-    reads: Vec<Range<u64>>,
-    writes: Vec<Range<u64>>,
+    reads: Few<Range<u64>>,
+    writes: Few<Range<u64>>,
     pub reuses_scratch: bool,
 }
 
-/// Each piece's operand, by direction, peer and index.
-type Pieces = BTreeMap<(Direction, u32, u32), Item>;
+/// A call of a new size waits for its lowering, and most of that time would go to allocating these.
+type Few<T> = SmallVec<[T; 8]>;
+
+/// A piece of a message. A step's pieces are sorted by their keys.
+struct Piece {
+    /// Its direction, peer and index.
+    key: (Direction, u32, u32),
+    bytes: u64,
+    /// Known once its message has been lowered.
+    operand: Option<Item>,
+}
 
 impl Slice<'_> {
     fn offset(&self) -> u64 {
@@ -49,62 +57,59 @@ impl Slice<'_> {
 }
 
 impl LaneLowering<'_> {
-    /// The flat steps for one slice: none if it is empty, and several if it has many moves.
-    pub(super) fn lower_step(&mut self, slice: &Slice) -> Result<Vec<StepDraft>> {
+    /// Adds the flat steps for one slice: none if it is empty, and several if it has many moves.
+    pub(super) fn lower_step(&mut self, slice: &Slice, drafts: &mut Vec<StepDraft>) -> Result<()> {
         let step = &slice.each.steps[slice.step as usize];
-        let mut handshakes = StepDraft::default();
+        let mut draft = StepDraft::default();
         for &after in &step.after {
-            handshakes.waits.push(self.wait_for_lane(after, slice)?);
+            draft.waits.push(self.wait_for_lane(after, slice)?);
         }
         self.unfenced |= !(step.moves.is_empty() && step.receives.is_empty() && step.after.is_empty());
-        let lengths: BTreeMap<_, _> = step
-            .pieces()
-            .map(|piece| ((piece.direction, piece.peer, piece.index), slice.bytes(piece.extent)))
-            .collect();
-        let mut pieces = Pieces::new();
+        let mut pieces = Few::from_iter(step.pieces().map(|piece| Piece {
+            key: (piece.direction, piece.peer, piece.index),
+            bytes: slice.bytes(piece.extent),
+            operand: None,
+        }));
+        pieces.sort_by_key(|piece| piece.key);
+        pieces.dedup_by_key(|piece| piece.key);
         for (direction, peer) in step.messages() {
-            let own = lengths.range((direction, peer, 0)..=(direction, peer, u32::MAX));
-            let own: Vec<(u32, u64)> = own.map(|(&(_, _, index), &bytes)| (index, bytes)).collect();
+            let start = pieces.partition_point(|piece| piece.key < (direction, peer, 0));
+            let end = pieces.partition_point(|piece| piece.key <= (direction, peer, u32::MAX));
+            let own = &mut pieces[start..end];
             let zero_copy_bytes =
                 step.zero_copy_transfer(direction, peer).map(|transfer| slice.bytes(transfer.extent));
             // Both ends leave out an empty zero-copy transfer, and a message whose pieces are all empty.
-            if zero_copy_bytes != Some(0) && (own.is_empty() || own.iter().any(|&(_, bytes)| bytes > 0)) {
-                self.lower_message(direction, peer, &own, zero_copy_bytes, &mut handshakes, &mut pieces)?;
+            if zero_copy_bytes != Some(0) && (own.is_empty() || own.iter().any(|piece| piece.bytes > 0)) {
+                self.lower_message(direction, peer, own, zero_copy_bytes, &mut draft)?;
             }
         }
-        self.unfenced &= handshakes.fence != FENCE_SYSTEM;
+        self.unfenced &= draft.fence != FENCE_SYSTEM;
         if let Some(post) = self.progress_post(slice) {
-            handshakes.posts.push(post);
-            handshakes.fence = handshakes.fence.max(FENCE_DEVICE);
+            draft.posts.push(post);
+            draft.fence = draft.fence.max(FENCE_DEVICE);
         }
 
-        let StepDraft { waits, posts, fence, step: FlatStep { receives, sends, .. }, .. } = handshakes;
-        let receiving = || StepDraft {
-            step: FlatStep { receives: receives.clone(), ..FlatStep::default() },
-            ..StepDraft::default()
-        };
-        let (mut drafts, mut draft) = (Vec::new(), StepDraft { waits, ..receiving() });
         for each in step.moves.iter().filter(|each| slice.bytes(each.extent) > 0) {
             let words = draft.move_items.len() + each.sources.len() + each.destinations.len();
             if draft.step.moves > 0 && words >= MOVE_WORDS_PER_STEP {
-                drafts.push(std::mem::replace(&mut draft, receiving()));
+                let rest = draft.split_off_end();
+                drafts.push(std::mem::replace(&mut draft, rest));
             }
             self.lower_move(slice, each, &pieces, &mut draft)?;
         }
-        draft.step.sends = sends;
-        drafts.push(StepDraft { posts, fence, ..draft });
-        drafts.retain(|draft| draft.step.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty());
-        Ok(drafts)
+        if draft.step.moves > 0 || !draft.waits.is_empty() || !draft.posts.is_empty() {
+            drafts.push(draft);
+        }
+        Ok(())
     }
 
     fn lower_message(
         &mut self,
         direction: Direction,
         peer: u32,
-        lengths: &[(u32, u64)],
+        pieces: &mut [Piece],
         zero_copy_bytes: Option<u64>,
         draft: &mut StepDraft,
-        pieces: &mut Pieces,
     ) -> Result<()> {
         let wire = self.lowering.bindings.wire;
         let (message, end) = self.next_message(direction, peer)?;
@@ -121,9 +126,9 @@ impl LaneLowering<'_> {
             |address| Item { stride: wire.slot_bytes as u32, kind: ITEM_SLOT, ..counter(address | tags) };
 
         let mut wire_bytes = 0;
-        for &(index, bytes) in lengths {
-            pieces.insert((direction, peer, index), slot(end.slots.unwrap_or_default() + wire_bytes));
-            wire_bytes += wire.protocol.wire_bytes(bytes);
+        for piece in &mut *pieces {
+            piece.operand = Some(slot(end.slots.unwrap_or_default() + wire_bytes));
+            wire_bytes += wire.protocol.wire_bytes(piece.bytes);
         }
         if wire_bytes > end.slots.map_or(0, |_| wire.slot_bytes) {
             return Err(Error::Failed(format!(
@@ -132,7 +137,7 @@ impl LaneLowering<'_> {
         }
 
         // No path through a proxy keeps a 128-byte store whole, so there LL128 waits for the counter too.
-        let counted = lengths.is_empty()
+        let counted = pieces.is_empty()
             || wire.protocol == Protocol::Simple
             || end.proxied && wire.protocol == Protocol::Ll128;
         let takes_slot = end.slots.is_some() || end.proxied;
@@ -173,9 +178,9 @@ impl LaneLowering<'_> {
         Ok(())
     }
 
-    fn lower_move(&self, slice: &Slice, each: &Move, pieces: &Pieces, draft: &mut StepDraft) -> Result<()> {
+    fn lower_move(&self, slice: &Slice, each: &Move, pieces: &[Piece], draft: &mut StepDraft) -> Result<()> {
         let call = &self.lowering.bindings.calls[slice.each.call];
-        let mut operands = Vec::with_capacity(each.sources.len() + each.destinations.len());
+        let mut operands = Few::with_capacity(each.sources.len() + each.destinations.len());
         let mut counts = draft.step.operands;
         for source in &each.sources {
             let mut item = self.operand(slice, Direction::Recv, source.place, pieces, draft)?;
@@ -232,14 +237,15 @@ impl LaneLowering<'_> {
         slice: &Slice,
         direction: Direction,
         place: Place,
-        pieces: &Pieces,
+        pieces: &[Piece],
         draft: &mut StepDraft,
     ) -> Result<Item> {
         let bindings = self.lowering.bindings;
         let absent = || Error::Failed(format!("rank {} cannot reach {place:?}", bindings.rank));
         let (rank, buffer, index) = match place {
             Place::Piece { peer, index } => {
-                return pieces.get(&(direction, peer, index)).copied().ok_or_else(absent);
+                let found = pieces.binary_search_by_key(&(direction, peer, index), |piece| piece.key);
+                return found.ok().and_then(|at| pieces[at].operand).ok_or_else(absent);
             }
             Place::Chunk { rank, buffer, index } => (rank, buffer, index),
         };
@@ -261,6 +267,21 @@ impl LaneLowering<'_> {
 }
 
 impl StepDraft {
+    /// The draft that takes the step's further moves. What follows the last move goes with it.
+    fn split_off_end(&mut self) -> Self {
+        let (receives, sends) = (self.step.receives.clone(), std::mem::take(&mut self.step.sends));
+        Self {
+            step: FlatStep { receives, sends, ..FlatStep::default() },
+            posts: std::mem::take(&mut self.posts),
+            fence: std::mem::take(&mut self.fence),
+            ..Self::default()
+        }
+    }
+
+    pub fn words(&self) -> usize {
+        1 + self.move_items.len() + self.posts.len() + self.waits.len()
+    }
+
     fn push_move(
         &mut self,
         head: MoveHead,
@@ -306,7 +327,7 @@ impl StepDraft {
 
     pub fn write(&self, lag: u32, items: &mut Vec<Item>) -> Result<()> {
         let first_post = 1 + self.move_items.len();
-        let words = u16::try_from(first_post + self.posts.len() + self.waits.len())
+        let words = u16::try_from(self.words())
             .map_err(|_| Error::Unsupported("a step has too many peers".into()))?;
         let (first_post, posts) = (first_post as u16, self.posts.len() as u16);
         let (moves, fence) = (self.step.moves, self.fence);
