@@ -14,12 +14,16 @@ use crate::{BufferKind, Move, Place, Schedule, Source, Step, Stretch};
 
 /// A one-shot all-reduce saves a hop, but each rank reads every whole input. This is the most it may read.
 const MAX_ONE_SHOT_BYTES: u64 = 128 << 10;
+/// Through FIFOs, up to 4 ranks gain from one shot for longer: by this much for each of up to 16 channels.
+const ONE_SHOT_CHANNEL_BYTES: u64 = 24 << 10;
 /// A channel is dropped unless it gets this much for each peer. It is less than a ring's, since a step serves them all.
 const MIN_PIECE_BYTES: u64 = 1 << 10;
 
 /// Whether an all-reduce of `bytes` takes one hop, and not two.
-pub fn is_one_shot(bytes: u64, ranks: u32, zero_copy: bool, in_place: bool) -> bool {
-    let small = bytes.saturating_mul(u64::from(ranks - 1)) <= MAX_ONE_SHOT_BYTES;
+pub fn is_one_shot(bytes: u64, ranks: u32, channels: u32, zero_copy: bool, in_place: bool) -> bool {
+    let wide_channels = if zero_copy || ranks > 4 { 0 } else { channels.min(16) };
+    let most_bytes = MAX_ONE_SHOT_BYTES.max(u64::from(wide_channels) * ONE_SHOT_CHANNEL_BYTES);
+    let small = bytes.saturating_mul(u64::from(ranks - 1)) <= most_bytes;
     if zero_copy { small && !in_place } else { small || ranks == 2 }
 }
 
@@ -30,7 +34,7 @@ impl Builder<'_> {
         // In place, an all-to-all would overwrite blocks that their owners have not sent.
         let zero_copy = self.peers().all(|peer| self.addresses(peer))
             && !(in_place && shape.collective == Collective::AllToAll);
-        let one_shot = is_one_shot(shape.block_bytes, shape.ranks, zero_copy, in_place);
+        let one_shot = is_one_shot(shape.block_bytes, shape.ranks, shape.channels, zero_copy, in_place);
         let two_shot = shape.collective == Collective::AllReduce && !one_shot;
 
         let chunks = if two_shot { shape.ranks } else { 1 };
@@ -109,5 +113,22 @@ impl Builder<'_> {
             }
         }
         .into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn few_ranks_on_many_channels_take_more_in_one_shot() {
+        let most_kib = |ranks, channels, zero_copy| {
+            (1..).take_while(|kib| is_one_shot(kib << 10, ranks, channels, zero_copy, false)).last()
+        };
+        assert_eq!(
+            [1, 5, 8, 16, 64].map(|channels| most_kib(4, channels, false)),
+            [42, 42, 64, 128, 128].map(Some)
+        );
+        assert_eq!([most_kib(4, 16, true), most_kib(5, 16, false)], [Some(42), Some(32)]);
     }
 }

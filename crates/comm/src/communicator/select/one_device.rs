@@ -82,7 +82,7 @@ impl Rates {
         protocol: Protocol,
         channels: u32,
     ) -> f32 {
-        let (work, index) = (job_size.work(totals, algorithm, protocol), protocol as usize);
+        let (work, index) = (job_size.work(totals, algorithm, protocol, channels), protocol as usize);
         let (payload, wire) = protocol.frame();
         let (kilobytes, padding) = (totals.bytes as f32 / 1000.0, wire as f32 / payload as f32);
         let traffic = kilobytes * (work.touched + 2.0 * work.sent * padding);
@@ -107,7 +107,7 @@ impl JobSize {
         }
     }
 
-    fn work(self, totals: &CallTotals, algorithm: Algorithm, protocol: Protocol) -> Work {
+    fn work(self, totals: &CallTotals, algorithm: Algorithm, protocol: Protocol, channels: u32) -> Work {
         let (ranks, nodes, local) =
             (self.ranks as f32, self.nodes as f32, self.ranks.div_ceil(self.nodes) as f32);
         let levels = |count: u32| count.next_power_of_two().ilog2() as f32;
@@ -155,7 +155,7 @@ impl JobSize {
                     exported: all_pairs_exported,
                     ..usual
                 };
-                self.direct(totals, protocol, work)
+                self.direct(totals, protocol, channels, work)
             }
         }
     }
@@ -172,11 +172,11 @@ impl JobSize {
     }
 
     /// Turns the work of all pairs through FIFOs into that of the form that would run.
-    fn direct(self, totals: &CallTotals, protocol: Protocol, mut work: Work) -> Work {
+    fn direct(self, totals: &CallTotals, protocol: Protocol, channels: u32, mut work: Work) -> Work {
         let ranks = self.ranks as f32;
         let zero_copy = totals.zero_copy && protocol == Protocol::Simple && self.nodes == 1;
         if totals.collective == Collective::AllReduce
-            && is_one_shot(totals.bytes, self.ranks, zero_copy, totals.in_place)
+            && is_one_shot(totals.bytes, self.ranks, channels, zero_copy, totals.in_place)
         {
             (work.hops, work.crossings) = (1.0, work.crossings / 2.0);
             (work.sent, work.exported) = (ranks - 1.0, work.exported * ranks / 2.0);
