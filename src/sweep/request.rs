@@ -71,6 +71,8 @@ pub struct MachineRequest {
 #[derive(Clone)]
 pub struct Method {
     pub cell_time: Duration,
+    /// Whether advice will rest on the rows, so that noisy cells get more than that.
+    pub is_search: bool,
     pub timeout: Duration,
     pub trace: TraceMode,
     pub zero_copy: bool,
@@ -119,6 +121,7 @@ impl Default for Method {
     fn default() -> Self {
         Self {
             cell_time: Duration::from_millis(25),
+            is_search: false,
             timeout: Duration::from_secs(30),
             trace: TraceMode::Steps,
             zero_copy: true,

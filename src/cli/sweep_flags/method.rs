@@ -69,6 +69,7 @@ impl MethodFlags {
         let defaults = Method::default();
         Ok(Method {
             cell_time: self.cell_time.unwrap_or(defaults.cell_time),
+            is_search: tunes,
             timeout: self.timeout.unwrap_or(defaults.timeout),
             trace: self.trace.unwrap_or(if tunes { TraceMode::Off } else { defaults.trace }),
             zero_copy: self.zero_copy.unwrap_or(defaults.zero_copy),

@@ -13,8 +13,8 @@ use collbench_run::{Measured, Row, Status};
 use serde::de::DeserializeOwned;
 
 use super::rows::{combine, end, judge, prefixed};
-use super::statistics::{self, MIN_SAMPLES};
-use super::{MAX_BATCH, MAX_SAMPLES, Measurer};
+use super::statistics::Samples;
+use super::{MAX_BATCH, Measurer};
 use crate::engine::nccl::NcclOptions;
 use crate::sweep::job_calls::{Concurrent, JobCall};
 use crate::sweep::plan::{CandidateGroup, PlannedCell};
@@ -45,9 +45,9 @@ impl Measurer<'_> {
         let mut sampled = Vec::from_iter(of_nccl.map(|(at, planned)| (at, planned, None)));
         // In turns, as in the first pass.
         while !sampled.is_empty() {
-            sampled.retain_mut(|(at, planned, samples_us)| {
+            sampled.retain_mut(|(at, planned, samples)| {
                 let measured = &mut measured[*at];
-                self.advance(&other, planned, samples_us, &mut measured.row).unwrap_or_else(|error| {
+                self.advance(&other, planned, samples, &mut measured.row).unwrap_or_else(|error| {
                     if measured.row.status == Status::Ok {
                         end(measured, &error);
                     }
@@ -62,15 +62,15 @@ impl Measurer<'_> {
         &mut self,
         other: &Other,
         planned: &PlannedCell,
-        samples_us: &mut Option<Vec<f64>>,
+        samples: &mut Option<Samples>,
         row: &mut Row,
     ) -> Result<bool> {
         self.agree_to_go_on(other, planned, row)?;
-        let outcome = match samples_us {
-            Some(samples_us) => self.sample_concurrently(other, planned, samples_us, row),
+        let outcome = match samples {
+            Some(samples) => self.sample_concurrently(other, planned, samples, row),
             None => self.load_beside(other, planned).map(|()| true),
         };
-        samples_us.get_or_insert_default();
+        samples.get_or_insert_default();
         // All ranks have the same error, so all replace the worker.
         outcome.or_else(|error| self.rank.runners.recover(planned).and(Err(error)))
     }
@@ -156,11 +156,10 @@ impl Measurer<'_> {
         &mut self,
         other: &Other,
         planned: &PlannedCell,
-        samples_us: &mut Vec<f64>,
+        samples: &mut Samples,
         row: &mut Row,
     ) -> Result<bool> {
-        let (cell, salt, group, method) =
-            (planned.cell.number, self.fresh_salt(), other.group, &self.plan.request.method);
+        let (cell, salt, group) = (planned.cell.number, self.fresh_salt(), other.group);
         let execute = |command| WorkerRequest::Execute { cell, command };
         self.share_with_all(
             other,
@@ -169,17 +168,8 @@ impl Measurer<'_> {
         )?;
         let elapsed =
             self.share_with_all(other, planned, WorkerRequest::TimeBeside { group, cell, salt })?.elapsed;
-        samples_us.push(
-            elapsed.max(Duration::from_nanos(1)).as_secs_f64() * 1e6 / f64::from(planned.cell.aggregate),
-        );
-        if samples_us.len() < MIN_SAMPLES {
-            return Ok(true);
-        }
-        let (timing, spent_us) = (statistics::summarise(samples_us), samples_us.iter().sum::<f64>());
-        let is_spent = spent_us >= method.cell_time.as_secs_f64() * 1e6 || samples_us.len() == MAX_SAMPLES;
-        if !is_spent && !statistics::is_precise(&timing) {
-            return Ok(true);
-        }
+        samples.add(elapsed.max(Duration::from_nanos(1)), planned.cell.aggregate.into());
+        let Some(timing) = self.timing_of(samples) else { return Ok(true) };
         (row.timing, row.note) =
             (Some(timing), prefixed(format!("timed beside {}", other.concurrent), &row.note));
         let own = self.share_with_all(other, planned, execute(Command::Verify))?;

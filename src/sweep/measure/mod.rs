@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 use collbench_comm::job::Job;
 use collbench_core::event::Trace;
 use collbench_core::{Error, Result};
-use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, TraceMode};
+use collbench_run::{Engine, Journal, Launch, Measured, Row, Status, Timing, TraceMode};
 
 use super::history::History;
 use super::missing::listed;
@@ -29,14 +29,13 @@ use crate::engine::LaunchReport;
 pub use lockstep::Lockstep;
 pub use rows::abandoned;
 use rows::{blank, combine, end, judge, note_coarse_clock, note_part};
-use statistics::MIN_SAMPLES;
+use statistics::{MAX_SAMPLES, MIN_SAMPLES, Samples};
 use tracing_cost::{Comparisons, UntracedRun};
 use trend::Trends;
 
 /// A batch aims to last this long, so that starting and ending it cost about 1%.
 const SAMPLE_TIME: Duration = Duration::from_micros(500);
 pub const MAX_BATCH: u64 = 64;
-const MAX_SAMPLES: usize = 200;
 /// The operations traced in a cell, if they are quick. Otherwise there is one.
 const TRACED_OPERATIONS: usize = 3;
 
@@ -63,8 +62,7 @@ struct SampledCell<'a> {
     is_quick: bool,
     /// Whether its first calls on a communicator may connect.
     may_connect: bool,
-    samples_us: Vec<f64>,
-    spent: Duration,
+    samples: Samples,
     /// Whether its first samples were thrown away.
     is_repeat: bool,
 }
@@ -273,8 +271,7 @@ impl<'a> Measurer<'a> {
             batch_length,
             is_quick,
             may_connect,
-            samples_us: Vec::new(),
-            spent: Duration::ZERO,
+            samples: Samples::default(),
             is_repeat: false,
         }))
     }
@@ -324,28 +321,26 @@ impl<'a> Measurer<'a> {
     fn sample(&mut self, candidate: &mut SampledCell, row: &mut Row) -> Result<()> {
         let planned = candidate.planned;
         // Only a sample that may be the last needs inputs by which its output can be checked.
-        let salt = (candidate.samples_us.len() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
+        let salt = (candidate.samples.count() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
         let elapsed = self.time(planned, salt)?;
-        let operations = candidate.batch_length * u64::from(planned.cell.aggregate);
-        candidate.spent += elapsed;
-        candidate.samples_us.push(elapsed.as_secs_f64() * 1e6 / operations as f64);
-        if candidate.samples_us.len() >= MIN_SAMPLES {
-            let timing = statistics::summarise(&candidate.samples_us);
-            let enough = statistics::is_precise(&timing)
-                || candidate.spent >= self.plan.request.method.cell_time
-                || candidate.samples_us.len() == MAX_SAMPLES;
-            if enough && judge(&self.command(planned, Command::Verify)?, " in the last timed operation", row)
-            {
-                // A time that the smaller sizes contradict is measured once more, and the second one stands.
-                if !candidate.is_repeat && self.trends.contradict(&row.cell, timing.median_us) {
-                    (candidate.samples_us, candidate.spent, candidate.is_repeat) =
-                        (Vec::new(), Duration::ZERO, true);
-                } else {
-                    row.timing = Some(timing);
-                }
+        candidate.samples.add(elapsed, candidate.batch_length * u64::from(planned.cell.aggregate));
+        if let Some(timing) = self.timing_of(&mut candidate.samples)
+            && judge(&self.command(planned, Command::Verify)?, " in the last timed operation", row)
+        {
+            // A time that the smaller sizes contradict is measured once more, and the second one stands.
+            if !candidate.is_repeat && self.trends.contradict(&row.cell, timing.median_us) {
+                (candidate.samples, candidate.is_repeat) = (Samples::default(), true);
+            } else {
+                row.timing = Some(timing);
             }
         }
         Ok(())
+    }
+
+    /// `None` while the cell needs more samples.
+    fn timing_of(&self, samples: &mut Samples) -> Option<Timing> {
+        let method = &self.plan.request.method;
+        samples.timing(method.cell_time, method.is_search)
     }
 
     /// The third pass.
