@@ -23,6 +23,7 @@ use passed_over::{PassedOver, fastest_passed_over};
 use plans::AllPlans;
 use ranges::Partition;
 use rules::{overall_gains, own_choices, rules_of, site_choices};
+pub use safety::HIDDEN_LOSS;
 
 /// No more settings than this are named as passed over.
 const MOST_PASSED_OVER: usize = 3;

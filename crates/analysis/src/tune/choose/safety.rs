@@ -17,7 +17,7 @@ const Z_SLOWER: f64 = 3.0;
 /// The same for the largest size, which stands for all larger calls and is where a limit hurts first.
 const Z_LARGEST: f64 = 2.5;
 /// The most that noise may hide of an overall loss, beyond the tolerance.
-const HIDDEN_LOSS: f64 = 0.05;
+pub const HIDDEN_LOSS: f64 = 0.05;
 
 #[derive(Clone, Debug)]
 pub enum Obstacle {

@@ -13,6 +13,7 @@ use super::Bench;
 use super::collective::CollectiveSearch;
 use super::trial::{Trial, drop_outliers, launch_offset_us, trials, with_outliers};
 use crate::statistics::{Estimate, Margin};
+use crate::tune::choose::HIDDEN_LOSS;
 use crate::tune::evidence::spans;
 use crate::tune::setting::JobSetting;
 use crate::tune::{AdvisedRule, Barred, Confirmation, Gain, Options, Recommendation, SizeGain};
@@ -214,9 +215,18 @@ impl Confirmer<'_> {
         let timed =
             Vec::from_iter(trials.iter().filter(|trial| trial.is_tuned && self.gain(trial).is_some()));
         let is_promised = self.options.workload.is_some() && self.options.max_channels.is_none();
-        let gain =
-            self.overall_gain(&timed).filter(|&gain| is_promised && self.falls_short(gain, 1.0, 2.0))?;
-        Some(format!("ran the workload at {}", speed(gain)))
+        let gain = self.overall_gain(&timed).filter(|_| is_promised)?;
+        match self.falls_short(gain, 1.0, 2.0) {
+            true => Some(format!("ran the workload at {}", speed(gain))),
+            false => self.hidden_loss(gain, 1.0).map(|doubt| format!("ran the workload at {doubt}")),
+        }
+    }
+
+    /// A job's few calls have no neighbours to average their noise with, so an interval must itself rule out a loss.
+    fn hidden_loss(&self, gain: Estimate, without: f64) -> Option<String> {
+        let (gain, least) = (Gain::from(gain), without / (1.0 + self.options.tolerance + HIDDEN_LOSS));
+        (self.options.only_job_calls && gain.low < least)
+            .then(|| format!("{gain}, too unevenly to rule out a loss"))
     }
 
     /// The gain below which a range has not held. `None` if a loss is accepted there and none was predicted.
@@ -230,7 +240,8 @@ impl Confirmer<'_> {
         // Without the rule, the range would get what the limits alone give.
         let without = rule.gain.limits.map_or(0.0, |gain| gain.low.min(1.0));
         let is_slower = self.least_gain(rule).is_some_and(|least| self.falls_short(gain, least, Z_SLOWER));
-        (gain.value() <= without || is_slower).then(|| format!("ran at {}", speed(gain)))
+        let how = (gain.value() <= without || is_slower).then(|| speed(gain));
+        how.or_else(|| self.hidden_loss(gain, without)).map(|how| format!("ran at {how}"))
     }
 
     /// What speaks against a rule at one size.
@@ -245,8 +256,17 @@ impl Confirmer<'_> {
         }
     }
 
-    fn size_gain(&self, trial: &Trial) -> Option<SizeGain> {
+    /// The defaults' time and the gain. Of a job's few calls, the noise of an unchanged one could outweigh all the rest.
+    fn credited(&self, trial: &Trial) -> Option<(Estimate, Estimate)> {
         let (default, gain) = trial.times(self.noise, self.options.tolerance)?;
+        Some((
+            default,
+            if self.options.only_job_calls && trial.changes_nothing() { Estimate::default() } else { gain },
+        ))
+    }
+
+    fn size_gain(&self, trial: &Trial) -> Option<SizeGain> {
+        let (default, gain) = self.credited(trial)?;
         Some(SizeGain::new(trial.collective, trial.shape, trial.bytes(), default.value(), gain))
     }
 
@@ -277,7 +297,7 @@ impl Confirmer<'_> {
                 None => spans(&sizes),
             };
             for (trial, weight) in trials.iter().zip(weights) {
-                let (default, gain) = trial.times(self.noise, self.options.tolerance)?;
+                let (default, gain) = self.credited(trial)?;
                 // The gain's variance is that of both sides.
                 let default = Estimate { variance: 0.0, ..default };
                 parts.push((weight, default, Estimate { log: default.log - gain.log, ..gain }));

@@ -8,7 +8,7 @@ use collbench_run::{Cell, Row, Status};
 use fastrand::Rng;
 
 use super::advise;
-use super::machine::{Machine, add_noise, sizes};
+use super::machine::{Machine, add_noise, scale, sizes};
 use crate::tune::evidence::spans;
 use crate::tune::search::{Bench, Phase, Probe, Search, possible_sizes};
 use crate::tune::{AdvisedRule, Options, Recommendation, Workload};
@@ -317,4 +317,60 @@ fn a_jobs_costliest_calls_are_measured_first() {
         assert_eq!(distinct(bench.0.seen.iter().map(|cell| cell.bytes)), expected);
         assert!(advice.basis.workload_measured > Some(0.88), "{:?}", advice.basis.workload_measured);
     }
+}
+
+/// Tunes for a job's two calls. The rows with the files claim this standard error, and `mishap` strikes them.
+fn for_a_job(seed: u64, without_limits: bool, error: f64, mishap: Mishap) -> Recommendation {
+    struct Uneven(Simulation, f64);
+    impl Bench for Uneven {
+        fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>> {
+            self.0.measure(probe)
+        }
+
+        fn apply(&mut self, advice: &Recommendation, all: &[Collective], sizes: &[u64]) -> Result<()> {
+            self.0.apply(advice, all, sizes)
+        }
+
+        fn confirm(&mut self, probe: &Probe, with_files: bool) -> Result<Vec<Row>> {
+            let mut rows = self.0.confirm(probe, with_files)?;
+            add_noise(&mut rows, 0.0, if with_files { self.1 } else { NOISE }, &mut self.0.rng);
+            Ok(rows)
+        }
+
+        fn has_cut(&self, _: Phase) -> bool {
+            false
+        }
+    }
+    let text = "collective,ranks,bytes,calls\nallreduce,16,256K,1000\nallreduce,16,64M,10\n";
+    let mut workload = Workload::parse("workload.csv".as_ref(), text.into()).unwrap();
+    workload.steps.push(Default::default());
+    let mut options = Options { workload: Some(workload), only_job_calls: true, ..Options::default() };
+    options.constraints.without_limits = without_limits;
+    let (bench, sizes) = (Simulation::run(seed, &Options::default(), |_, _| {}).0, [256 << 10, 64 << 20]);
+    let cells = bench.machine.sweep().into_iter().map(|row| row.cell);
+    let search = Search::new(cells.filter(|cell| sizes.contains(&cell.bytes)), &sizes, &options);
+    search.run(&mut Uneven(Simulation { mishap, ..bench }, error)).unwrap()
+}
+
+#[test]
+fn a_job_gets_no_setting_whose_confirmation_leaves_room_for_a_loss() {
+    let advised =
+        Vec::from_iter((0..20).filter(|&seed| !for_a_job(seed, false, NOISE, |_, _| {}).keeps_defaults()));
+    assert!(advised.len() >= 10, "{advised:?}");
+    for seed in advised {
+        let advice = for_a_job(seed, false, 0.6, |_, _| {});
+        assert!(advice.keeps_defaults() && withdrawn(&advice).contains("too unevenly"), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_call_that_the_files_leave_alone_adds_nothing_to_a_jobs_saving() {
+    let lucky: Mishap = |row, rule| scale(row, if rule.is_none() { 0.95 } else { 1.0 });
+    let mut unchanged = Vec::new();
+    for advice in (0..20).map(|seed| for_a_job(seed, true, NOISE, lucky)) {
+        let is_left = |bytes| advice.forced_rules().all(|rule| !rule.covers(bytes));
+        let sizes = advice.call_gains.iter().filter(|_| advice.has_rules());
+        unchanged.extend(sizes.filter(|size| is_left(size.bytes)).map(|size| size.gain.speedup));
+    }
+    assert!(!unchanged.is_empty() && unchanged.iter().all(|&gain| gain == 1.0), "{unchanged:?}");
 }
