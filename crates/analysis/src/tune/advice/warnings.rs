@@ -2,6 +2,7 @@
 
 use collbench_core::collective::names::counted;
 use collbench_core::collective::{Collective, size};
+use collbench_core::settings::conf_file_of;
 use collbench_run::RunInfo;
 
 use super::{Barred, Recommendation, SetAside};
@@ -130,9 +131,11 @@ fn hidden_by_noise(advice: &Recommendation) -> Option<String> {
 fn inherited_limits(runs: &[&RunInfo]) -> Option<String> {
     // In a log, limits are what was tried.
     let settings = runs.iter().filter(|run| run.format > 0).flat_map(|run| &run.settings);
-    let mut inherited: Vec<String> = (settings.filter(|setting| is_limit(&setting.name)))
-        .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
-        .collect();
+    // The new file takes the place of an old one.
+    let mut inherited: Vec<String> = (settings
+        .filter(|setting| is_limit(&setting.name) && conf_file_of(&setting.origin).is_none()))
+    .map(|setting| format!("{}={} ({})", setting.name, setting.value, setting.origin))
+    .collect();
     inherited.sort();
     inherited.dedup();
     (!inherited.is_empty()).then(|| {

@@ -2,7 +2,7 @@
 
 use collbench_core::collective::{Backend, Collective, DataType, Protocol};
 use collbench_core::settings::Settings;
-use collbench_run::{Buffers, Engine, Row, Run, Split, Status};
+use collbench_run::{Buffers, Engine, Row, Run, RunInfo, Split, Status, StoredSetting, samples};
 
 use super::machine::{CHANNELS, Machine, add_noise, grid, row, scale, sizes};
 use super::{NoFiles, advise, advise_with, from_rows, settings, warns};
@@ -108,6 +108,21 @@ fn noise_is_no_excuse_for_a_limit() {
         advise(&changed(rows, |row| scale(row, if row.cell.channels.is_none() { 3.0 } else { 1.0 })));
     add_circumstances(&mut advice, &[]);
     assert!(warns(&advice, "measured 10% slower than the best, which rows with 50% noise cannot confirm"));
+}
+
+#[test]
+fn only_an_exported_limit_has_to_be_removed() {
+    let is_named = |origin: &str| {
+        let limit =
+            StoredSetting { name: "NCCL_MAX_NCHANNELS".into(), value: "32".into(), origin: origin.into() };
+        let mut advice = advise(&two_regimes());
+        add_circumstances(
+            &mut advice,
+            &[&RunInfo { format: 1, settings: vec![limit], ..samples::manifest(0) }],
+        );
+        warns(&advice, "Remove that from the job")
+    };
+    assert_eq!(["environment", "/etc/nccl.conf:3"].map(is_named), [true, false]);
 }
 
 #[test]
