@@ -114,21 +114,21 @@ impl Recommendation {
     }
 
     /// The Python that gives a PyTorch job the best kind of buffer, after a sentence about it.
-    pub fn buffer_recipe(&self) -> Option<(String, [String; 6])> {
+    pub fn buffer_recipe(&self) -> Option<(String, [String; 7])> {
         let buffers = self.buffers.first().filter(|_| self.wrong_defaults.is_none())?.buffers;
-        let (version, option) =
-            if buffers == Buffers::Symmetric { ("2.9", ", symm=True") } else { ("2.7", "") };
+        let option = if buffers == Buffers::Symmetric { ", symm=True" } else { "" };
+        // `backend.mem_allocator` gives the same memory, but only on GPUs with NVLink multicast.
         let lines = [
+            "import torch.distributed._symmetric_memory as symm_mem".into(),
+            "symm_mem.set_backend(\"NCCL\")".into(),
             "dist.init_process_group(\"nccl\", device_id=device)".into(),
-            "backend = dist.group.WORLD._get_backend(device)".into(),
-            "pool = torch.cuda.MemPool(backend.mem_allocator)".into(),
+            "pool = torch.cuda.MemPool(symm_mem.get_mempool_allocator(device))".into(),
             "with torch.cuda.use_mem_pool(pool):".into(),
             "    tensor = torch.empty(count, dtype=dtype, device=device)".into(),
-            format!("backend.register_mem_pool(pool{option})"),
+            format!("dist.group.WORLD._get_backend(device).register_mem_pool(pool{option})"),
         ];
         let sentence = format!(
-            "No setting gives a job {buffers} buffers. From PyTorch {version}, on GPUs with NVLink multicast, allocate its \
-             tensors alike on every rank:"
+            "No setting gives a job {buffers} buffers. In PyTorch 2.11, allocate its tensors alike on every rank:"
         );
         Some((sentence, lines))
     }
