@@ -97,7 +97,8 @@ pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String>
     let more = advice.set_aside.len().saturating_sub(MOST_SET_ASIDE);
     warnings
         .extend((more > 0).then(|| format!("Set aside {} more, which --json lists.", counted(more, "row"))));
-    warnings.extend(hidden_by_noise(advice).filter(|_| advice.passed_over.is_empty()));
+    let has_withdrawn = advice.confirmation.as_ref().is_some_and(|it| !it.withdrawn.is_empty());
+    warnings.extend(hidden_by_noise(advice).filter(|_| advice.passed_over.is_empty() && !has_withdrawn));
     let elsewhere = advice.saving.filter(Saving::is_from_elsewhere).and_then(|saving| saving.job_over_sweep);
     warnings.extend(elsewhere.map(|ratio| {
         format!(

@@ -23,6 +23,7 @@ const PROMISING: f64 = 1.3;
 const CLOSE: f64 = 1.15;
 /// Beyond the tolerance, what noise may add to a count's time without ending the search for fewer.
 pub const SLACK: f64 = 0.05;
+const LEADER_REPEATS: usize = 2;
 
 pub struct CollectiveSearch {
     pub collective: Collective,
@@ -276,6 +277,20 @@ impl CollectiveSearch {
             }
         }
         again.into_iter().try_for_each(|(size, candidates)| self.probe(size, candidates, bench))
+    }
+
+    /// Measures the defaults and the fastest candidate again, at each size where that one leads by more than `lead`.
+    pub fn measure_leaders_again(&mut self, lead: f64, bench: &mut impl Bench) -> Result<()> {
+        let contest = |(&size, at): (&u64, &SizeResults)| {
+            let timed =
+                at.results.iter().filter_map(|(candidate, timed)| Some((candidate, (*timed)?.time_us)));
+            let (leader, time_us) = timed.min_by(|a, b| a.1.total_cmp(&b.1))?;
+            let leads = self.result(size, &Candidate::DEFAULTS)?.time_us > (1.0 + lead) * time_us;
+            leads.then(|| (size, vec![leader.clone(), Candidate::DEFAULTS]))
+        };
+        let contests = Vec::from_iter(self.sizes.iter().filter_map(contest));
+        let mut repeats = std::iter::repeat_n(contests, LEADER_REPEATS).flatten();
+        repeats.try_for_each(|(size, candidates)| self.probe(size, candidates, bench))
     }
 
     /// Measures the candidates that have not been measured at this size, nor gone wrong at any. The defaults are measured

@@ -106,6 +106,7 @@ impl Search {
             }
         }
         self.try_limits(bench)?;
+        self.repeat_if_noisy(bench)?;
         // A job makes no calls between its own sizes.
         let refinements = if self.options.only_job_calls { 0 } else { REFINEMENTS };
         for _ in 0..refinements {
@@ -177,6 +178,15 @@ impl Search {
             }
         }
         self.settle_limits(bench)
+    }
+
+    /// On a grid, noise at any sizes widens the margins at all. It may then be all that keeps the defaults in place.
+    fn repeat_if_noisy(&mut self, bench: &mut impl Bench) -> Result<()> {
+        let (advice, tolerance) = (self.advice(bench)?, self.options.tolerance);
+        if self.options.only_job_calls || advice.has_limits() || advice.basis.noise <= tolerance {
+            return Ok(());
+        }
+        self.searches.iter_mut().try_for_each(|search| search.measure_leaders_again(2.0 * tolerance, bench))
     }
 
     /// Measures every size under the limits that are advised, until that no longer changes them.

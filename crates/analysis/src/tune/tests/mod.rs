@@ -5,6 +5,7 @@ mod damaged;
 mod doubts;
 mod files;
 pub mod machine;
+mod noisy_search;
 mod overlap;
 mod published;
 mod replay;
