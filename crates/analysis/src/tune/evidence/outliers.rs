@@ -36,7 +36,7 @@ pub struct Outlier<'a> {
 
 #[derive(Clone, Copy)]
 pub enum Cause {
-    Neighbours { expected_us: f64 },
+    Neighbours { expected: Interval },
     Repeats { ratio: f64 },
 }
 
@@ -145,7 +145,7 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         let mut add = |rows: &[&'a Row], cause| {
             outliers.extend(rows.iter().map(|row| Outlier { row, cause, is_replaced }))
         };
-        expected.inspect(|expected| add(lone, Cause::Neighbours { expected_us: expected.middle_us() }));
+        expected.inspect(|&expected| add(lone, Cause::Neighbours { expected }));
         ratio.filter(|_| !is_replaced).inspect(|&ratio| add(sound, Cause::Repeats { ratio }));
     }
     outliers
@@ -246,8 +246,11 @@ impl Outlier<'_> {
         let cell = &self.row.cell;
         let candidate = Candidate::of(cell);
         let why = match self.cause {
-            Cause::Neighbours { expected_us } => {
-                format!("the sizes next to it give about {expected_us:.1} us")
+            Cause::Neighbours { expected } if time_us(self.row) > expected.most_us => {
+                format!("the sizes next to it give at most {:.1} us", expected.most_us)
+            }
+            Cause::Neighbours { expected } => {
+                format!("the sizes next to it give at least {:.1} us", expected.least_us)
             }
             Cause::Repeats { ratio } => format!("its repeats differ {ratio:.1}-fold"),
         };

@@ -116,3 +116,15 @@ fn one_fast_row_does_not_make_a_limit_safe() {
     assert_eq!(advice.max_nchannels, None);
     assert!(advice.passed_over[0].ends_with("Sweep 64 MiB again."), "{:?}", advice.passed_over);
 }
+
+#[test]
+fn an_outlier_is_named_with_the_bound_that_it_breaks() {
+    let bound_us = |factor, words| {
+        let advice = advise(&slow_defaults(beside_a_ring(|_| 1.2), &[1 << 24], factor));
+        let (_, rest) = advice.set_aside[0].reason.split_once(words).unwrap();
+        rest.trim_end_matches(" us").parse::<f64>().unwrap()
+    };
+    // The true time is 187.8 µs.
+    assert!((187.0..220.0).contains(&bound_us(3.0, "give at most ")));
+    assert!((100.0..189.0).contains(&bound_us(0.2, "give at least ")));
+}
