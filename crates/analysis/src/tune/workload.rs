@@ -150,7 +150,12 @@ impl Workload {
         }
         let described = self.describe(&unmeasured);
         if weights.iter().flatten().all(|&weight| weight == 0.0) {
-            return Err(Error::invalid(&self.name, format!("none of its calls was measured: {described}")));
+            let nodes =
+                unmeasured.iter().find_map(|call| Some(Shape { ranks: call.ranks, nodes: call.nodes? }));
+            let own = nodes.map_or(String::new(), |shape| format!(" It has groups of {shape}."));
+            let shapes = distinct(series.iter().map(|series| series.subject.shape.to_string())).join(", ");
+            let cause = format!("none of its calls was measured: {described}.{own} The rows are of {shapes}");
+            return Err(Error::invalid(&self.name, cause));
         }
         series.iter_mut().zip(weights).for_each(|(series, weights)| series.calls = Some(weights));
         // The smallest calls run on one channel under any limit.

@@ -66,6 +66,7 @@ fn calls_that_were_not_measured_are_named_and_keep_the_default_limits() {
     assert_eq!(with("broadcast,64,8,1e9").max_nchannels, Some(1));
     let refusal = from_rows(&Vec::from_iter(&two_regimes()), &options("allreduce,8,1M,1")).unwrap_err();
     assert!(refusal.to_string().contains("none of its calls was measured: allreduce of 1 MiB on 8 ranks"));
+    assert!(refusal.to_string().ends_with("The rows are of 16 ranks on 2 nodes"), "{refusal}");
 }
 
 #[test]
