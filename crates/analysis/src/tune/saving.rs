@@ -20,6 +20,8 @@ use crate::statistics::{Estimate, Z_95};
 const REACH: [f64; 3] = [1.0, 1.5, 3.0];
 /// A profiler slows the host. The interval's high end allows for a host that is sooner by this share of a step.
 const PROFILER_COST: f64 = 0.15;
+/// Its threads compete for cores with the job's own, which a sweep lacks. Real jobs kept between none and all of its gain.
+const HOST_THREADS: &str = "NCCL_SOCKET_NTHREADS";
 /// Below this share of a step, communication is not what holds a job back.
 const HOLDS_BACK: f64 = 0.05;
 
@@ -145,11 +147,14 @@ impl CallGain {
         let unchanged = of_env.map(|(time_us, _)| (time_us, Estimate::default().into()));
         let (mut default_us, of_files) = at_call(call, &advice.call_gains).or(unchanged)?;
         let (mut log, mut reach) = (of_files.speedup.ln(), (of_files.high / of_files.speedup).ln());
+        let without_env = log - reach;
         if let Some((time_us, of_env)) = of_env {
             (default_us, log) = (time_us, log + of_env.speedup.ln());
             reach = reach.hypot((of_env.high / of_env.speedup).ln()).hypot(BETWEEN_PROCESSES.ln_1p());
         }
-        Some(Self { default_us, speedups: [log - reach, log, log + reach].map(f64::exp) })
+        let least =
+            if advice.env.0.contains_key(HOST_THREADS) { without_env.min(log - reach) } else { log - reach };
+        Some(Self { default_us, speedups: [least, log, log + reach].map(f64::exp) })
     }
 
     fn shortening_us(&self, timed: &TimedCall, case: usize) -> f64 {
