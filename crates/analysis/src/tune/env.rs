@@ -89,9 +89,9 @@ pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
     }
     // Wrong data under the defaults is what the user must hear.
     good.retain(|_| baseline.iter().all(|row| row.status != Status::Wrong));
-    let fastest = good.iter().map(|(_, it)| it.overall()).min_by(Estimate::total_cmp).unwrap_or_default();
-    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.overall().over(fastest)));
-    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.overall().total_cmp(&b.1.overall())));
+    let fastest = good.iter().map(|(_, it)| it.merit()).min_by(Estimate::total_cmp).unwrap_or_default();
+    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.merit().over(fastest)));
+    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.merit().total_cmp(&b.1.merit())));
     // Threads and buffers cost a job, which has several communicators, more than a sweep shows. So the least that keeps up wins.
     let alike = good.iter().filter(|(env, _)| env.0.keys().eq(good[0].0.0.keys()));
     let amounts = |env: &Env| Vec::from_iter(env.0.values().map(|value| parse_integer(value)));
@@ -161,19 +161,24 @@ impl<'a> EnvComparison<'a> {
     }
 
     /// Its time over the other's: for the workload's calls, or else as the mean over the sizes.
-    pub fn overall(&self) -> Estimate {
+    fn overall(&self) -> Estimate {
         let Some(workload) = self.workload else { return self.mean() };
         let weighted = workload.calls().filter_map(|(call, calls)| {
             let size = self.nearest(call)?;
             Some((calls * size.other_us * call.size_over(size.bytes).min(1.0), size.ratio))
         });
-        let weighted = Vec::from_iter(weighted);
-        let total = |ratio: fn(&Estimate) -> f64| {
-            weighted.iter().map(|(time_us, it)| time_us * ratio(it)).sum::<f64>()
-        };
-        let log = (total(|ratio| ratio.value()) / total(|_| 1.0)).ln();
-        Estimate::weighted(weighted.iter().copied())
-            .map_or_else(Estimate::default, |mean| Estimate { log, ..mean })
+        ratio_of_totals(weighted.collect())
+    }
+
+    /// Without a workload, also the time of one call of each size. The mean alone depends on how many tiny sizes were swept.
+    fn yardsticks(&self) -> impl Iterator<Item = Estimate> {
+        let sizes = self.curves.iter().flat_map(|(_, sizes)| sizes).map(|size| (size.other_us, size.ratio));
+        self.workload.is_none().then(|| ratio_of_totals(sizes.collect())).into_iter().chain([self.overall()])
+    }
+
+    /// Its time over the other's, by the yardstick that favours it.
+    pub fn merit(&self) -> Estimate {
+        self.yardsticks().min_by(Estimate::total_cmp).unwrap_or_default()
     }
 
     /// The measured size that stands for a call. Of several data types and so on, it is the one that gains least.
@@ -192,12 +197,12 @@ impl<'a> EnvComparison<'a> {
 
     /// Whether it is faster overall, and clearly so somewhere.
     pub fn gains(&self) -> bool {
-        self.wins_somewhere() && self.matters(self.overall().inverse())
+        self.wins_somewhere() && self.matters(self.merit().inverse())
     }
 
     /// The same for the other.
     pub fn loses(&self) -> bool {
-        self.exceeds_margin(|ratio| ratio) && self.matters(self.overall())
+        self.exceeds_margin(|ratio| ratio) && self.yardsticks().any(|ratio| self.matters(ratio))
     }
 
     pub fn wins_somewhere(&self) -> bool {
@@ -260,6 +265,14 @@ impl<'a> EnvComparison<'a> {
             sizes: grouped(by_size).into_iter().filter_map(least_gain).collect(),
         }
     }
+}
+
+/// Each ratio comes with the time that it is over.
+fn ratio_of_totals(parts: Vec<(f64, Estimate)>) -> Estimate {
+    let total =
+        |ratio: fn(&Estimate) -> f64| parts.iter().map(|(time_us, it)| time_us * ratio(it)).sum::<f64>();
+    let log = (total(|ratio| ratio.value()) / total(|_| 1.0)).ln();
+    Estimate::weighted(parts).map_or_else(Estimate::default, |mean| Estimate { log, ..mean })
 }
 
 /// What a cell asks for, but for its size, its setting and its environment.

@@ -1,6 +1,6 @@
 //! The search of variables and the choice among environments, on a made-up machine with 2% noise.
 
-use collbench_run::{Env, Row, Status};
+use collbench_run::{Env, Row, Run, Status};
 
 use super::machine::{add_noise, row, scale};
 use crate::tune::env::choose_env;
@@ -133,6 +133,20 @@ fn microseconds_lost_at_small_sizes_are_stated_or_weighed_by_the_workload() {
     assert_eq!(choose(Some("allreduce,16,32M,1\nallreduce,16,2K,10")).env, envs[1]);
     assert_eq!(choose(Some("allreduce,16,32M,1\nallreduce,16,2K,1000")).env, envs[0]);
     assert_eq!(choose(Some("allreduce,16,32M,1\nallgather,16,2K,1")).env, envs[0]);
+}
+
+#[test]
+fn a_socket_thread_is_advised_on_real_hosts_however_it_slows_tiny_calls() {
+    for (host, from_16_mib, slower) in [(1, "1.91", "8 KiB"), (2, "1.98", "8 KiB"), (3, "2.00", "128 KiB")] {
+        let path = format!("{}/../../tests/data/socket-threads/h100-{host}.csv", env!("CARGO_MANIFEST_DIR"));
+        let rows = Run::open(path.as_ref()).unwrap().rows;
+        let choice = choose_env(&[Vec::from_iter(&rows)], &Options::default()).unwrap();
+        assert_eq!(choice.env.to_string(), "NCCL_SOCKET_NTHREADS=1", "host {host}");
+        let gain = choice.gain.unwrap();
+        let large = gain.sizes.iter().filter(|size| size.bytes >= 16 << 20).map(|size| size.gain.speedup);
+        assert_eq!(format!("{:.2}", large.product::<f64>().cbrt()), from_16_mib);
+        assert_eq!(gain.ranges().last().unwrap().calls, format!("allreduce of 1 KiB to {slower}"));
+    }
 }
 
 #[test]
