@@ -4,9 +4,11 @@ use collbench_core::Result;
 
 use super::{Buffer, Device, Memory};
 
-const BLOCK_BYTES: u64 = 1 << 20;
-/// A larger piece gets an allocation of its own.
-const MAX_PIECE_BYTES: u64 = BLOCK_BYTES / 4;
+/// A GPU also holds the programs themselves. The host holds only their counters, and may have hundreds of ranks.
+const GPU_BLOCK_BYTES: u64 = 1 << 20;
+const HOST_BLOCK_BYTES: u64 = 64 << 10;
+/// A piece gets an allocation of its own unless so many would fit in a block.
+const LEAST_PIECES: u64 = 4;
 const ALIGNMENT: u64 = 256;
 
 /// No range is handed out twice. A block is released with the last of its pieces.
@@ -24,12 +26,13 @@ impl Slab {
     /// Zeroed memory, aligned as an allocation is.
     pub fn take(&mut self, bytes: u64) -> Result<Buffer> {
         let allocate = |bytes| Memory::on(&self.device, bytes).map(Buffer::whole);
-        if bytes > MAX_PIECE_BYTES {
+        let block_bytes = if self.device.gpu().is_some() { GPU_BLOCK_BYTES } else { HOST_BLOCK_BYTES };
+        if bytes > block_bytes / LEAST_PIECES {
             return allocate(bytes);
         }
         let taken = bytes.next_multiple_of(ALIGNMENT);
         let block = self.rest.take().filter(|rest| rest.bytes() >= taken);
-        let block = block.map_or_else(|| allocate(BLOCK_BYTES), Ok)?;
+        let block = block.map_or_else(|| allocate(block_bytes), Ok)?;
         self.rest = Some(block.slice(taken, block.bytes() - taken)?);
         block.slice(0, bytes)
     }
@@ -49,6 +52,8 @@ mod tests {
 
     use super::*;
 
+    const MAX_PIECE_BYTES: u64 = HOST_BLOCK_BYTES / LEAST_PIECES;
+
     fn contents(piece: &Buffer) -> Vec<u8> {
         let ((memory, offset), mut data) = (piece.memory(), vec![1; piece.bytes() as usize]);
         memory.read(offset, &mut data).unwrap();
@@ -58,7 +63,7 @@ mod tests {
     #[test]
     fn pieces_are_zeroed_aligned_and_apart() {
         let mut slab = Slab::new(Device::cpu());
-        let lengths = [0, 1, 256, 257, 100_000, MAX_PIECE_BYTES, MAX_PIECE_BYTES + 1].repeat(5);
+        let lengths = [0, 1, 256, 257, 10_000, MAX_PIECE_BYTES, MAX_PIECE_BYTES + 1].repeat(5);
         let filled = |at: usize| vec![at as u8 + 1; lengths[at] as usize];
         let both = |at| (slab.holding(&filled(at)).unwrap(), slab.take(lengths[at]).unwrap());
         for (at, (holding, zeroed)) in Vec::from_iter((0..lengths.len()).map(both)).iter().enumerate() {
