@@ -89,9 +89,12 @@ pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
     }
     // Wrong data under the defaults is what the user must hear.
     good.retain(|_| baseline.iter().all(|row| row.status != Status::Wrong));
-    let fastest = good.iter().map(|(_, it)| it.merit()).min_by(Estimate::total_cmp).unwrap_or_default();
-    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.merit().over(fastest)));
-    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.merit().total_cmp(&b.1.merit())));
+    let fastest =
+        good.iter().map(|(_, it)| it.best_overall()).min_by(Estimate::total_cmp).unwrap_or_default();
+    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.best_overall().over(fastest)));
+    good.sort_by(|a, b| {
+        a.0.0.len().cmp(&b.0.0.len()).then(a.1.best_overall().total_cmp(&b.1.best_overall()))
+    });
     // Threads and buffers cost a job, which has several communicators, more than a sweep shows. So the least that keeps up wins.
     let alike = good.iter().filter(|(env, _)| env.0.keys().eq(good[0].0.0.keys()));
     let amounts = |env: &Env| Vec::from_iter(env.0.values().map(|value| parse_integer(value)));
@@ -171,14 +174,14 @@ impl<'a> EnvComparison<'a> {
     }
 
     /// Without a workload, also the time of one call of each size. The mean alone depends on how many tiny sizes were swept.
-    fn yardsticks(&self) -> impl Iterator<Item = Estimate> {
+    fn overall_ratios(&self) -> impl Iterator<Item = Estimate> {
         let sizes = self.curves.iter().flat_map(|(_, sizes)| sizes).map(|size| (size.other_us, size.ratio));
         self.workload.is_none().then(|| ratio_of_totals(sizes.collect())).into_iter().chain([self.overall()])
     }
 
-    /// Its time over the other's, by the yardstick that favours it.
-    pub fn merit(&self) -> Estimate {
-        self.yardsticks().min_by(Estimate::total_cmp).unwrap_or_default()
+    /// Its time over the other's, by the one of those that favours it.
+    pub fn best_overall(&self) -> Estimate {
+        self.overall_ratios().min_by(Estimate::total_cmp).unwrap_or_default()
     }
 
     /// The measured size that stands for a call. Of several data types and so on, it is the one that gains least.
@@ -197,12 +200,12 @@ impl<'a> EnvComparison<'a> {
 
     /// Whether it is faster overall, and clearly so somewhere.
     pub fn gains(&self) -> bool {
-        self.wins_somewhere() && self.matters(self.merit().inverse())
+        self.wins_somewhere() && self.matters(self.best_overall().inverse())
     }
 
     /// The same for the other.
     pub fn loses(&self) -> bool {
-        self.exceeds_margin(|ratio| ratio) && self.yardsticks().any(|ratio| self.matters(ratio))
+        self.exceeds_margin(|ratio| ratio) && self.overall_ratios().any(|ratio| self.matters(ratio))
     }
 
     pub fn wins_somewhere(&self) -> bool {

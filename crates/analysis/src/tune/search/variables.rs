@@ -99,7 +99,7 @@ impl<'o> Screen<'_, 'o> {
             (0..variables.iter().map(|(_, values)| values.len()).max().unwrap_or(0)).flat_map(with_value);
         let mut singles = self.compare(singles.collect(), &Env::default())?;
         singles.retain(|(_, it)| it.obstacle.is_none() && !it.loses());
-        singles.sort_by(|a, b| a.1.merit().total_cmp(&b.1.merit()));
+        singles.sort_by(|a, b| a.1.best_overall().total_cmp(&b.1.best_overall()));
         // Each variable's best value comes last, and so stays.
         let together = Env(singles.iter().rev().flat_map(|(env, _)| env.0.clone()).collect());
         let gaining = singles.into_iter().filter(|(_, it)| it.gains()).map(|(env, _)| env);
