@@ -24,6 +24,9 @@ use sizes::REFINEMENTS;
 pub use sizes::{possible_sizes, searched_sizes, thinned};
 pub use variables::{Variables, search_variables, usual_variables};
 
+/// With fewer sizes, repeats that contradict each other on a busy host could leave none to judge by.
+const WIDE_GRID_SIZES: usize = 8;
+
 /// Whatever measures for the search. Once a phase is out of time, it gives no rows.
 pub trait Bench {
     fn measure(&mut self, probe: &Probe) -> Result<Vec<Row>>;
@@ -180,10 +183,12 @@ impl Search {
         self.settle_limits(bench)
     }
 
-    /// On a grid, noise at any sizes widens the margins at all. It may then be all that keeps the defaults in place.
+    /// On a wide grid, noise at any sizes widens the margins at all. It may then be all that keeps the defaults in place.
     fn repeat_if_noisy(&mut self, bench: &mut impl Bench) -> Result<()> {
         let (advice, tolerance) = (self.advice(bench)?, self.options.tolerance);
-        if self.options.only_job_calls || advice.has_limits() || advice.basis.noise <= tolerance {
+        let is_wide =
+            !self.options.only_job_calls && self.searches.iter().all(|it| it.grid.len() >= WIDE_GRID_SIZES);
+        if !is_wide || !advice.keeps_defaults() || advice.basis.noise <= tolerance {
             return Ok(());
         }
         self.searches.iter_mut().try_for_each(|search| search.measure_leaders_again(2.0 * tolerance, bench))
