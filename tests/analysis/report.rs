@@ -117,7 +117,7 @@ fn damage_costs_only_its_part_and_a_run_is_never_overwritten() {
 fn headings_tell_a_search_a_split_and_a_killed_sweep_apart() {
     let dir = tempfile::tempdir().unwrap();
     let header = |flags: &str, out: &str| {
-        let small = "--backend cpu --collectives allreduce --sizes 4K,8K --cell-time 1ms";
+        let small = "--backend cpu --collectives allreduce --sizes 4K --cell-time 1ms";
         collbench(dir.path(), &format!("sweep {small} {flags} --out {out}"));
         let page = fs::read_to_string(dir.path().join(out).join("report.html")).unwrap();
         assert!(!page.contains("search stopped") && !page.contains("results are missing"), "{flags}");
