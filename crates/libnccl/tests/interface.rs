@@ -74,6 +74,12 @@ fn real_header_serves_every_call() {
     program.run("everything", &[("COLLBENCH_TRANSPORT", "tcp")]);
 }
 
+#[test]
+#[ignore = "needs NVIDIA's wheel"]
+fn real_header_program_gets_what_a_rank_sent_before_it_left() {
+    Program::build().run("leaving", &[("COLLBENCH_TRANSPORT", "tcp")]);
+}
+
 /// A ring adds each third of the buffer in another order, and `direct` adds all in the order of the ranks.
 #[test]
 #[ignore = "needs NVIDIA's wheel"]

@@ -142,6 +142,21 @@ static void everything(ncclComm_t comm, int rank) {
   OK(ncclCommDestroy(comm));
 }
 
+// The root's call ends while its last messages are still with its proxy.
+static void leaving(ncclComm_t comm, int rank) {
+  enum { LONG = 4 << 20 };
+  int* data = malloc(LONG * sizeof(int));
+  for (int turn = 0; turn < 12; turn++) {
+    ncclComm_t part;
+    OK(ncclCommSplit(comm, 0, rank, &part, NULL));
+    for (int i = 0; i < LONG; i++) data[i] = rank == 1 ? i + turn : -1;
+    OK(ncclBcast(data, LONG, ncclInt32, 1, part, NULL));
+    OK(ncclCommDestroy(part));
+    for (int i = 0; i < LONG; i++) CHECK(data[i] == i + turn);
+  }
+  OK(ncclCommDestroy(comm));
+}
+
 // An abort would also fail a slower rank's earlier call.
 static void connect_all(ncclComm_t comm) {
   OK(ncclAllReduce(in, out, 4, ncclInt32, ncclSum, comm, NULL));
@@ -222,6 +237,7 @@ int main(int count, char** arguments) {
   OK(ncclGetVersion(&version));
   CHECK(count == 2 && version / 100 == NCCL_VERSION_CODE / 100);
   if (!strcmp(arguments[1], "everything")) in_processes(everything);
+  else if (!strcmp(arguments[1], "leaving")) in_processes(leaving);
   else if (!strcmp(arguments[1], "mismatch")) in_processes(mismatch);
   else if (!strcmp(arguments[1], "abort")) in_processes(aborted);
   else if (!strcmp(arguments[1], "order")) in_processes(order);

@@ -106,6 +106,9 @@ impl Runtime {
 
 impl Drop for Runtime {
     fn drop(&mut self) {
+        for proxy in self.proxy.iter().chain(self.switch.as_ref().map(|switch| &switch.proxy)) {
+            proxy.drain(self.timeout, || self.abort_flag.is_raised());
+        }
         // This must come before the guard frees the buffers.
         if self.guard.is_some() {
             self.withdraw_if_aborted();

@@ -123,6 +123,25 @@ impl Proxy {
         self.shared.failure.get().cloned()
     }
 
+    /// Waits until all that kernels have announced has been delivered. A kernel ends once its last message is in its FIFO.
+    /// It gives up after a failure, or once nothing has moved for `patience`.
+    pub fn drain(&self, patience: Duration, is_aborted: impl Fn() -> bool) {
+        let has_more = || {
+            lock(&self.shared.service).as_ref().is_some_and(|Service { network, fifos }| {
+                !(fifos.senders.values().all(Sending::is_drained) && network.has_delivered())
+            })
+        };
+        let (mut heartbeat, mut last_move) = (self.heartbeat(), Instant::now());
+        self.set_busy(true);
+        while has_more() && self.failure().is_none() && !is_aborted() && last_move.elapsed() < patience {
+            std::thread::sleep(NAP);
+            if self.heartbeat() != heartbeat {
+                (heartbeat, last_move) = (self.heartbeat(), Instant::now());
+            }
+        }
+        self.set_busy(false);
+    }
+
     /// After an abort, closes the network if zero-copy transfers could still land in buffers that their owner will
     /// use again.
     pub fn withdraw(&self) {

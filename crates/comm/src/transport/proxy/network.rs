@@ -54,6 +54,11 @@ pub trait Network: Send {
 
     /// Does what can be done without waiting, tells `fifos` what has finished, and says whether anything moved.
     fn progress(&mut self, fifos: &mut Fifos) -> Result<bool, NetworkError>;
+
+    /// Whether the messages that it has reported as finished would arrive even if it were dropped now.
+    fn has_delivered(&self) -> bool {
+        true
+    }
 }
 
 impl From<io::Error> for NetworkError {

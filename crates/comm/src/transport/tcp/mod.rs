@@ -115,4 +115,8 @@ impl Network for Tcp {
         }
         Ok(self.listener.advance(readable, fifos)? || moved)
     }
+
+    fn has_delivered(&self) -> bool {
+        self.outbound.iter().all(Outbound::is_acknowledged)
+    }
 }

@@ -58,6 +58,13 @@ impl Outbound {
         self.socket.as_ref().map_or(-1, AsRawFd::as_raw_fd)
     }
 
+    /// A credit that reaches a closed socket resets it, which discards what the peer has not acknowledged.
+    pub fn is_acknowledged(&self) -> bool {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: this request writes one int. It fails for a socket that has been closed.
+        unsafe { libc::ioctl(self.descriptor(), libc::TIOCOUTQ, &mut bytes) != 0 || bytes == 0 }
+    }
+
     pub fn advance(&mut self, readable: bool, fifos: &mut Fifos) -> io::Result<bool> {
         match if readable { self.read_credits(fifos) } else { Ok(()) } {
             // A peer that shuts down closes the socket. That is an error only if there is more to send.
