@@ -1,8 +1,10 @@
-//! Whether a process may use enough cores for its GPUs. A launcher often gives it only one.
+//! The cores that a process may use, and those that it keeps busy. A launcher often gives it only one.
 
 use std::num::NonZero;
+use std::time::{Duration, Instant};
 
 use collbench_core::threads::allowed_cores;
+use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
 /// One launches, and a proxy spins.
@@ -38,6 +40,14 @@ pub fn shortage(cores: u32, ranks: u32) -> Option<String> {
              Use `srun --cpus-per-task {needed}` or `mpirun --bind-to none`"
         )
     })
+}
+
+/// The outcome of `work`, and the cores that all of this process's threads kept busy meanwhile.
+pub fn busy_during<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let cpu_time = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap_or_default();
+    let (began, used_before) = (Instant::now(), cpu_time());
+    let outcome = work();
+    (outcome, (cpu_time() - used_before).div_duration_f64(began.elapsed()))
 }
 
 #[cfg(test)]

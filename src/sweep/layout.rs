@@ -44,6 +44,8 @@ pub struct Layout {
     pub shared_gpu: bool,
     /// Whether some nodes are parts of one machine.
     pub virtual_nodes: bool,
+    /// On the process that has the fewest.
+    pub cores_per_rank: Option<f64>,
     pub notices: Vec<String>,
     pub warnings: Vec<String>,
 }
@@ -74,6 +76,7 @@ struct Allocation {
     assigned: Vec<Assignment>,
     /// Why the ranks are on the CPU, if they are.
     no_gpu: Option<Error>,
+    cores_per_rank: Option<f64>,
     warnings: Vec<String>,
 }
 
@@ -84,7 +87,7 @@ impl Layout {
     /// Every process calls this, with the job in which each is one rank.
     pub fn agree(processes: &Job, request: &Request) -> Result<Self> {
         let own = Inventory::take(processes, request).map_err(|error| processes.blame(error));
-        let Allocation { assigned, no_gpu, warnings } =
+        let Allocation { assigned, no_gpu, cores_per_rank, warnings } =
             processes.reduce(&own, |all| Allocation::of(processes, &Result::<Vec<_>>::from_iter(all)?))??;
         let own =
             assigned.iter().filter(|(process, _)| *process == processes.rank()).map(|&(_, ordinal)| ordinal);
@@ -129,6 +132,7 @@ impl Layout {
             nodes: wiring.nodes().len() as u32,
             shared_gpu,
             virtual_nodes: wiring.nodes().len() > machines.len(),
+            cores_per_rank,
             notices: fallback
                 .map(|cause| format!("{cause}, so this sweep runs on the CPU"))
                 .into_iter()
@@ -175,6 +179,7 @@ impl Layout {
                 nodes,
                 shared_gpu: false,
                 virtual_nodes: false,
+                cores_per_rank: None,
                 notices: vec![format!(
                     "{cause}, so this plan is for {} on {}. --ranks and --virtual-nodes describe another job",
                     counted(ranks, "GPU"),
@@ -222,7 +227,10 @@ impl Allocation {
             format!("{count} GPUs that the job can see have no rank, the first on {}", host(process))
         });
         let no_gpu = inventories[0].gpus.clone().err();
-        Ok(Self { assigned, no_gpu, warnings: idle.into_iter().chain(few_cores).collect() })
+        let per_rank =
+            core_shares(inventories, &assigned).map(|(ranks, cores)| f64::from(cores) / ranks.len() as f64);
+        let cores_per_rank = per_rank.reduce(f64::min);
+        Ok(Self { assigned, no_gpu, cores_per_rank, warnings: idle.into_iter().chain(few_cores).collect() })
     }
 }
 
@@ -301,22 +309,32 @@ fn assign(inventories: &[Inventory]) -> Vec<Assignment> {
     assigned
 }
 
+/// Each process's ranks, and its share of the cores that it may run on, if the kernel tells.
+fn core_shares<'a>(
+    inventories: &'a [Inventory],
+    assigned: &'a [Assignment],
+) -> impl Iterator<Item = (&'a [Assignment], u32)> {
+    let mut sharers = BTreeMap::<_, usize>::new();
+    inventories.iter().for_each(|it| *sharers.entry((it.machine, &it.cores)).or_default() += 1);
+    assigned.chunk_by(|a, b| a.0 == b.0).filter_map(move |ranks| {
+        let own = &inventories[ranks[0].0 as usize];
+        Some((ranks, own.cores.as_ref()?.share(sharers[&(own.machine, &own.cores)])))
+    })
+}
+
 /// Refuses a process that has fewer cores than GPUs. Gives a warning about the first that has too few for its ranks.
 fn check_cores(
     inventories: &[Inventory],
     assigned: &[Assignment],
     host: impl Fn(u32) -> String,
 ) -> Result<Option<String>> {
-    let (mut warning, mut sharers) = (None, BTreeMap::<_, usize>::new());
-    inventories.iter().for_each(|it| *sharers.entry((it.machine, &it.cores)).or_default() += 1);
-    for ranks in assigned.chunk_by(|a, b| a.0 == b.0) {
+    let mut warning = None;
+    for (ranks, cores) in core_shares(inventories, assigned) {
         let (process, gpus) =
             (ranks[0].0, BTreeSet::from_iter(ranks.iter().filter_map(|rank| rank.1)).len() as u32);
-        let own = &inventories[process as usize];
-        let sharers = sharers[&(own.machine, &own.cores)];
-        let Some(cores) = own.cores.as_ref().filter(|_| gpus > 0).map(|it| it.share(sharers)) else {
+        if gpus == 0 {
             continue;
-        };
+        }
         match cores::shortage(cores, ranks.len() as u32).map(|it| format!("on {}, {it}", host(process))) {
             Some(shortage) if cores < gpus => return Err(Error::Invalid(shortage)),
             shortage => warning = warning.or(shortage),

@@ -107,7 +107,7 @@ fn a_run_of_the_first_release_is_completed_with_the_present_columns() {
     let mut kept = site.rows()[..3].to_vec();
     kept.iter_mut().for_each(|row| {
         row.extend(
-            ["nccl_nodes", "tuner", "env", "env_unread", "fifo_bytes"]
+            ["nccl_nodes", "tuner", "env", "env_unread", "fifo_bytes", "spare_cores"]
                 .map(|name| (name.into(), String::new())),
         )
     });

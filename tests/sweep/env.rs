@@ -36,6 +36,14 @@ fn values_are_crossed_and_reach_nccl_alone() {
 }
 
 #[test]
+fn nccls_rows_say_how_many_cores_stayed_spare() {
+    let rows = on_nccl("--engine both --sizes 4K", &[]).rows(0);
+    let cores_per_rank = std::thread::available_parallelism().unwrap().get() as f64 / 2.0;
+    let spare_cores: f64 = rows[1]["spare_cores"].parse().unwrap();
+    assert!(rows[0]["spare_cores"].is_empty() && (0.0..cores_per_rank).contains(&spare_cores), "{rows:?}");
+}
+
+#[test]
 fn tune_is_the_next_command_only_if_it_has_a_baseline() {
     for (values, has_baseline) in [("default,128", true), ("128,256", false)] {
         let swept = on_nccl(&format!("--sizes 4K --channels 2 --env NCCL_NTHREADS={values}"), &[]);

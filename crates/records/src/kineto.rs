@@ -35,6 +35,15 @@ struct WithArguments<T> {
     args: T,
 }
 
+/// The same for a launch. Kineto may name a thread instead of numbering it.
+#[derive(Deserialize)]
+struct LaunchEvent {
+    #[serde(default)]
+    tid: serde_json::Value,
+    #[serde(default)]
+    args: LaunchArguments,
+}
+
 #[derive(Default, Deserialize)]
 struct LaunchArguments {
     correlation: Option<u64>,
@@ -96,10 +105,16 @@ struct Device {
 enum Item {
     Step(Step),
     Compute(Span),
-    /// A call to CUDA, with its correlation if it launches kernels.
-    Host(Span, Option<u64>),
+    /// A call to CUDA, which may launch kernels.
+    Host(Span, Option<Launch>),
     Nccl(Span, Operation, Box<KernelArguments>),
     Other,
+}
+
+struct Launch {
+    correlation: u64,
+    start_us: f64,
+    thread: Option<i64>,
 }
 
 /// A trace as it is being read.
@@ -107,8 +122,7 @@ struct Trace {
     record: Record,
     info: DistributedInfo,
     group_indices: HashMap<String, u32>,
-    /// Each correlation, and when it was launched.
-    launches: Vec<(u64, f64)>,
+    launches: Vec<Launch>,
     /// Each kernel's call, correlation, and PyTorch's number for the call.
     kernels: Vec<(Call, Option<u64>, Option<u64>)>,
 }
@@ -150,7 +164,11 @@ fn item(bytes: &[u8]) -> serde_json::Result<(Item, usize)> {
         }
         "kernel" | "Kernel" => Item::Compute(span),
         "cuda_runtime" | "cuda_driver" | "Runtime" if event.name.contains("Launch") => {
-            Item::Host(span, first::<WithArguments<LaunchArguments>>(bytes)?.0.args.correlation)
+            let LaunchEvent { tid, args } = first(bytes)?.0;
+            Item::Host(
+                span,
+                args.correlation.map(|correlation| Launch { correlation, start_us, thread: tid.as_i64() }),
+            )
         }
         "cuda_runtime" | "cuda_driver" | "Runtime" => Item::Host(span, None),
         "gpu_user_annotation" => Item::Other,
@@ -199,8 +217,8 @@ impl Trace {
         match item {
             Item::Step(step) => self.record.steps.push(step),
             Item::Compute(span) => self.record.compute.push(span),
-            Item::Host(span, correlation) => {
-                self.launches.extend(correlation.map(|correlation| (correlation, span.start_us)));
+            Item::Host(span, launch) => {
+                self.launches.extend(launch);
                 self.record.host_waits.extend((span.duration_us() >= SHORTEST_HOST_WAIT_US).then_some(span));
             }
             Item::Nccl(span, by_name, arguments) => {
@@ -260,7 +278,7 @@ impl Trace {
         let kernels = self.kernels.iter().filter_map(|(call, ..)| call.kernel.as_deref());
         record.compute = coarsened(compute, kernels.map(|kernel| kernel.span).collect(), record.steps.len());
 
-        self.launches.sort_unstable_by_key(|launch| launch.0);
+        self.launches.sort_unstable_by_key(|launch| launch.correlation);
         record.calls = launched_calls(self.kernels, &self.launches);
         assign_steps(&mut record.calls, &record.steps);
         record
@@ -326,10 +344,13 @@ fn issued_or_started_us(call: &Call) -> f64 {
 }
 
 /// The calls in the order of their launches. One that took several kernels is one call.
-fn launched_calls(mut kernels: Vec<(Call, Option<u64>, Option<u64>)>, launches: &[(u64, f64)]) -> Vec<Call> {
+fn launched_calls(mut kernels: Vec<(Call, Option<u64>, Option<u64>)>, launches: &[Launch]) -> Vec<Call> {
     for (call, correlation, _) in &mut kernels {
-        let launch = correlation.and_then(|id| launches.binary_search_by_key(&id, |launch| launch.0).ok());
-        call.issued_us = launch.map(|index| launches[index].1);
+        let index =
+            correlation.and_then(|id| launches.binary_search_by_key(&id, |launch| launch.correlation).ok());
+        if let Some((launch, kernel)) = index.map(|index| &launches[index]).zip(call.kernel.as_mut()) {
+            (call.issued_us, kernel.thread) = (Some(launch.start_us), launch.thread);
+        }
     }
     kernels.sort_by(|one, other| issued_or_started_us(&one.0).total_cmp(&issued_or_started_us(&other.0)));
     kernels.dedup_by(|(next, _, next_id), (kept, _, kept_id)| {

@@ -160,6 +160,8 @@ pub struct Kernel {
     pub exposed_us: f64,
     /// An index into [`Record::steps`].
     pub step: Option<u32>,
+    /// The host's thread that launched it.
+    pub thread: Option<i64>,
 }
 
 /// A training step, as the host saw it.

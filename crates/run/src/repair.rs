@@ -19,7 +19,7 @@ use super::{CLOCKS_FILE, Cell, EVENTS_FILE, RESULTS_FILE, STEPS_FILE, results, w
 const FIRST_AXES: &str = "engine backend collective algorithm protocol channels threads aggregate ranks nodes dtype op root \
                           placement launch buffers nccl_version split group bytes";
 /// The further columns of `results.csv` that it may have begun without.
-const LATER_COLUMNS: [&str; 4] = ["nccl_nodes", "tuner", "env_unread", "fifo_bytes"];
+const LATER_COLUMNS: [&str; 5] = ["nccl_nodes", "tuner", "env_unread", "fifo_bytes", "spare_cores"];
 
 /// What is left of a run.
 pub struct Repaired {

@@ -14,7 +14,7 @@ use super::timing::decimal;
 use super::{Axis, Cell, Location, Row, Status, Timing, Used};
 
 /// The columns between the axes and the end of the line.
-const OUTCOME_COLUMNS: [&str; 24] = [
+const OUTCOME_COLUMNS: [&str; 25] = [
     "count",
     "transport",
     "shared_gpu",
@@ -39,6 +39,7 @@ const OUTCOME_COLUMNS: [&str; 24] = [
     "tuner",
     "env_unread",
     "fifo_bytes",
+    "spare_cores",
 ];
 
 /// The last columns of a sweep with `--split`.
@@ -78,6 +79,7 @@ pub fn write_row(out: &mut Vec<u8>, row: &Row) -> Result<()> {
         note(used.tuner.as_deref().unwrap_or_default()),
         used.unread.join(" "),
         spell(used.fifo_bytes, ""),
+        decimal(row.spare_cores),
     ];
     let fields = [row.cell.number.to_string()].into_iter().chain(row.cell.axes()).chain(outcome);
     let Location { round, rail, nodes, lost } = &row.location;
@@ -165,6 +167,7 @@ fn read_row(record: &Record, position: u32) -> Result<Row> {
         status,
         note: read_note(record, "note")?,
         timing: (status == Status::Ok).then(|| Timing::read(record, "samples", "time")).transpose()?,
+        spare_cores: record.optional("spare_cores")?,
         overlap: Overlap::read(record, status == Status::Ok)?,
         wrong,
         trace_id: trace_id.transpose().map_err(|cause| record.fault("trace_id", cause))?,

@@ -18,6 +18,8 @@ pub struct Row {
     pub note: String,
     /// Only `ok` rows have one.
     pub timing: Option<Timing>,
+    /// The host's cores for each rank that stayed idle while it was timed. Only NCCL's rows have that.
+    pub spare_cores: Option<f64>,
     /// Wrong elements over all ranks. `None` if nothing was checked.
     pub wrong: Option<u64>,
     /// The trace of the cell's first traced operation.

@@ -72,6 +72,7 @@ pub fn measured(number: u32, traces: Vec<Trace>) -> Measured {
             min_us: 7.0,
             max_us: 9.0,
         }),
+        spare_cores: None,
         wrong: Some(0),
         trace_id: None,
         overlap: None,

@@ -54,9 +54,10 @@ fn results_are_spelled_as_documented() {
         "cell,engine,backend,collective,algorithm,protocol,channels,threads,aggregate,ranks,nodes,dtype,op,root,\
          placement,launch,buffers,nccl_version,env,split,group,bytes,count,transport,shared_gpu,virtual_nodes,algorithm_used,\
          protocol_used,channels_used,threads_used,status,note,samples,time_us,time_low_us,time_high_us,\
-         time_min_us,time_max_us,algbw_gb_s,busbw_gb_s,wrong,trace_id,nccl_nodes,tuner,env_unread,fifo_bytes\n\
+         time_min_us,time_max_us,algbw_gb_s,busbw_gb_s,wrong,trace_id,nccl_nodes,tuner,env_unread,fifo_bytes,\
+         spare_cores\n\
          0,native,cpu,allreduce,ring,ll,2,auto,1,4,2,f32,sum,-1,out,eager,plain,,,none,0,1024,256,tcp,0,1,ring,ll,2,,ok,,\
-         6,8,7.5,8.5,7,9,0.128,0.192,0,,,,,\n"
+         6,8,7.5,8.5,7,9,0.128,0.192,0,,,,,,\n"
     );
 }
 

@@ -4,7 +4,6 @@
 //! The two groups cross, so every step is one of the whole job, and all ranks take the same decisions.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use collbench_comm::job::Job;
 use collbench_core::collective::{Collective, Placement, ReduceOp};
@@ -166,12 +165,12 @@ impl Measurer<'_> {
             planned,
             WorkerRequest::In(group, execute(Command::Queue { salt }).into()),
         )?;
-        let elapsed =
-            self.share_with_all(other, planned, WorkerRequest::TimeBeside { group, cell, salt })?.elapsed;
-        samples.add(elapsed.max(Duration::from_nanos(1)), planned.cell.aggregate.into());
+        let reply = self.share_with_all(other, planned, WorkerRequest::TimeBeside { group, cell, salt })?;
+        samples.add_reply(&reply, planned.cell.aggregate.into());
         let Some(timing) = self.timing_of(samples) else { return Ok(true) };
         (row.timing, row.note) =
             (Some(timing), prefixed(format!("timed beside {}", other.concurrent), &row.note));
+        row.spare_cores = samples.spare_cores(self.plan.cores_per_rank);
         let own = self.share_with_all(other, planned, execute(Command::Verify))?;
         let others =
             self.share_with_all(other, planned, WorkerRequest::In(group, execute(Command::Verify).into()))?;

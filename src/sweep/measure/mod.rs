@@ -322,8 +322,8 @@ impl<'a> Measurer<'a> {
         let planned = candidate.planned;
         // Only a sample that may be the last needs inputs by which its output can be checked.
         let salt = (candidate.samples.count() + 1 >= MIN_SAMPLES).then(|| self.fresh_salt());
-        let elapsed = self.time(planned, salt)?;
-        candidate.samples.add(elapsed, candidate.batch_length * u64::from(planned.cell.aggregate));
+        let reply = self.command(planned, Command::Time { salt })?;
+        candidate.samples.add_reply(&reply, candidate.batch_length * u64::from(planned.cell.aggregate));
         if let Some(timing) = self.timing_of(&mut candidate.samples)
             && judge(&self.command(planned, Command::Verify)?, " in the last timed operation", row)
         {
@@ -332,6 +332,7 @@ impl<'a> Measurer<'a> {
                 (candidate.samples, candidate.is_repeat) = (Samples::default(), true);
             } else {
                 row.timing = Some(timing);
+                row.spare_cores = candidate.samples.spare_cores(self.plan.cores_per_rank);
             }
         }
         Ok(())

@@ -29,6 +29,7 @@ pub fn blank(
         status: if skip.is_some() { Status::Skipped } else { Status::Ok },
         note: skip.unwrap_or_default(),
         timing: None,
+        spare_cores: None,
         wrong: None,
         trace_id: None,
         overlap: plan.gemm().map(|shape| Overlap { shape, times: None }),
@@ -46,11 +47,12 @@ pub fn abandoned(plan: &Plan, group: &CandidateGroup, error: &Error) -> Vec<Meas
 /// A rank's reply. A failure says whether the rank was the first of its process to abort.
 pub type Outcome = Result<Reply, (bool, Error)>;
 
-/// All ranks' replies as one: the slowest time, the most channels and threads, and the sum of each tally. Otherwise the
-/// error that best explains why there is none.
+/// All ranks' replies as one: the slowest time, the most channels and threads, the mean of the busy cores and the sum of
+/// each tally. Otherwise the error that best explains why there is none.
 pub fn combine(outcomes: Vec<Outcome>, timeout: Duration) -> Result<Reply> {
     cause(&outcomes, timeout).map_or(Ok(()), Err)?;
-    let mut all = Reply::default();
+    let busy_cores: Option<f64> = outcomes.iter().flatten().map(|reply| reply.busy_cores).sum();
+    let mut all = Reply { busy_cores: busy_cores.map(|sum| sum / outcomes.len() as f64), ..Reply::default() };
     for (rank, reply) in outcomes.into_iter().flatten().enumerate() {
         all.elapsed = all.elapsed.max(reply.elapsed);
         all.overlap_run = all.overlap_run.join(reply.overlap_run);

@@ -5,6 +5,8 @@ use std::time::Duration;
 use collbench_core::collective::quantile::median;
 use collbench_run::Timing;
 
+use crate::sweep::runner::Reply;
+
 /// The fewest samples whose extremes enclose the median with 95% confidence.
 pub const MIN_SAMPLES: usize = 6;
 /// Sampling may stop once both ends of the interval are this close to the median.
@@ -23,6 +25,8 @@ const GROUPS: usize = 9;
 pub struct Samples {
     /// Of one operation.
     times_us: Vec<f64>,
+    /// For each rank, in each sample that tells.
+    busy_cores: Vec<f64>,
     spent: Duration,
     is_noisy: bool,
 }
@@ -33,8 +37,19 @@ impl Samples {
         self.times_us.push(elapsed.as_secs_f64() * 1e6 / operations as f64);
     }
 
+    pub fn add_reply(&mut self, reply: &Reply, operations: u64) {
+        self.add(reply.elapsed.max(Duration::from_nanos(1)), operations);
+        self.busy_cores.extend(reply.busy_cores);
+    }
+
     pub fn count(&self) -> usize {
         self.times_us.len()
+    }
+
+    /// Of so many cores for each rank, those that stayed idle, to a hundredth.
+    pub fn spare_cores(&self, cores: Option<f64>) -> Option<f64> {
+        let spare = cores? - median(self.busy_cores.iter().copied())?;
+        Some((100.0 * spare.max(0.0)).round() / 100.0)
     }
 
     /// `None` while it needs more.
@@ -96,6 +111,19 @@ fn is_within(timing: &Timing, share: f64) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn spare_cores_are_those_that_a_typical_sample_left() {
+        let mut samples = Samples::default();
+        assert_eq!(samples.spare_cores(Some(4.0)), None);
+        for busy_cores in [3.437, 1.0, 3.5] {
+            samples.add_reply(&Reply { busy_cores: Some(busy_cores), ..Reply::default() }, 1);
+        }
+        assert_eq!(
+            [Some(4.0), Some(2.0), None].map(|cores| samples.spare_cores(cores)),
+            [Some(0.56), Some(0.0), None]
+        );
+    }
 
     #[test]
     fn intervals_are_those_of_the_sign_test() {

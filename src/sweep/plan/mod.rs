@@ -40,6 +40,7 @@ pub struct Plan {
     pub nodes: u32,
     pub shared_gpu: bool,
     pub virtual_nodes: bool,
+    pub cores_per_rank: Option<f64>,
     pub totals: PlanTotals,
     /// The communicators that run at once, split by split and round by round. A job that is not split has one of each.
     pub rounds: Vec<Vec<Arc<Subcomm>>>,
@@ -100,6 +101,7 @@ impl Plan {
             nodes: shape.nodes,
             shared_gpu: layout.shared_gpu,
             virtual_nodes: layout.virtual_nodes,
+            cores_per_rank: layout.cores_per_rank,
             totals: PlanTotals::default(),
             rounds: Vec::new(),
             notices: Vec::new(),

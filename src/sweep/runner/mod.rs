@@ -65,6 +65,8 @@ pub enum Command {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
     pub elapsed: Duration,
+    /// The cores for each rank that its worker kept busy.
+    pub busy_cores: Option<f64>,
     /// Differences, by [`super::workload::FINDINGS`].
     pub tallies: [Tally; TALLIES],
     pub report: LaunchReport,

@@ -10,7 +10,8 @@ use collbench_core::{Error, Result};
 
 use super::protocol::{SecondGroup, WorkerConfig, WorkerJob, WorkerRank, WorkerRequest, receive, send};
 use crate::engine::nccl::{Api, Nccl, ShmFiles, watch_variables};
-use crate::sweep::runner::Runner;
+use crate::sweep::cores::busy_during;
+use crate::sweep::runner::{Reply, Runner};
 use crate::sweep::workload::PatternCache;
 
 /// Runs as a worker. It returns only if it was not started by a sweep.
@@ -32,7 +33,8 @@ pub fn serve() -> Error {
             // SAFETY: the sweep passed this descriptor down for this rank alone.
             let socket = unsafe { UnixStream::from_raw_fd(socket) };
             scope.spawn(move || {
-                answer(socket, |group| runner(api.clone()?, config, own, group, patterns, host))
+                let make_runner = |group| runner(api.clone()?, config, own, group, patterns, host);
+                answer(socket, config.ranks.len(), make_runner)
             });
         }
         // Reading can only fail or end, and both mean that the sweep has gone.
@@ -61,8 +63,12 @@ fn runner(
     Ok(Runner::new(engine, rank, patterns.clone(), Vec::new(), fault.filter(|_| rank + 1 == ranks)))
 }
 
-/// A runner that could not be made answers everything with the reason.
-fn answer(mut socket: UnixStream, make_runner: impl Fn(Option<SecondGroup>) -> Result<Runner<Nccl>>) {
+/// `ranks` are those of this worker. A runner that could not be made answers everything with the reason.
+fn answer(
+    mut socket: UnixStream,
+    ranks: usize,
+    make_runner: impl Fn(Option<SecondGroup>) -> Result<Runner<Nccl>>,
+) {
     let (mut own, mut others) = (make_runner(None), HashMap::new());
     while let Ok(request) = receive(&mut socket) {
         let (runner, request) = match request {
@@ -85,11 +91,14 @@ fn answer(mut socket: UnixStream, make_runner: impl Fn(Option<SecondGroup>) -> R
             WorkerRequest::Prepare { cell, workload, options } => {
                 send(&mut socket, &runner.and_then(|runner| runner.prepare(cell, &workload, options)))
             }
-            WorkerRequest::Execute { cell, command } => {
-                send(&mut socket, &runner.and_then(|runner| runner.execute(cell, command)))
-            }
+            WorkerRequest::Execute { cell, command } => send(
+                &mut socket,
+                &runner.and_then(|runner| with_busy_cores(ranks, || runner.execute(cell, command))),
+            ),
             WorkerRequest::TimeBeside { group, cell, salt } => match (&mut own, others.get_mut(&group)) {
-                (Ok(own), Some(Ok(other))) => send(&mut socket, &own.time_beside(cell, salt, other)),
+                (Ok(own), Some(Ok(other))) => {
+                    send(&mut socket, &with_busy_cores(ranks, || own.time_beside(cell, salt, other)))
+                }
                 _ => break,
             },
             WorkerRequest::In(..) => break,
@@ -98,4 +107,9 @@ fn answer(mut socket: UnixStream, make_runner: impl Fn(Option<SecondGroup>) -> R
             break;
         }
     }
+}
+
+fn with_busy_cores(ranks: usize, work: impl FnOnce() -> Result<Reply>) -> Result<Reply> {
+    let (reply, cores) = busy_during(work);
+    Ok(Reply { busy_cores: Some(cores / ranks as f64), ..reply? })
 }

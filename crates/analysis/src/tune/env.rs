@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use collbench_core::collective::quantile::median;
 use collbench_core::collective::size;
 use collbench_core::settings::parse_integer;
 use collbench_core::{Error, Result};
@@ -10,6 +11,7 @@ use collbench_run::{Axis, Cell, Env, Row, Status, Timing};
 use super::advice::env_gain::BETWEEN_PROCESSES;
 use super::evidence::sound_rows;
 use super::setting::Candidate;
+use super::spare_cores::takes_spare_cores;
 use super::workload::Call;
 use super::{EnvGain, Options, Shape, SizeGain, Workload};
 use crate::grouped;
@@ -20,6 +22,7 @@ const MOST_LOSS: f64 = 0.05;
 /// The standard errors by which an environment must win or lose.
 const Z: f64 = 3.0;
 const OUTDONE: &str = "other settings gain more without it. Sweep those with it too";
+const NO_SPARE_CORE: &str = "it leaves the job's own threads no spare core, which would cost about as much. Give the job and this sweep more cores";
 
 #[derive(Default)]
 pub struct EnvChoice {
@@ -49,6 +52,13 @@ struct SizeRatio {
     other_us: f64,
     /// Its time over the other's.
     ratio: Estimate,
+    takes_spare_cores: bool,
+}
+
+/// What the engine's own choice takes at one size.
+struct DefaultTime {
+    time: Estimate,
+    spare_cores: Option<f64>,
 }
 
 /// Each list has one run's rows, all of one platform. The choice is the baseline unless another is faster, and loses
@@ -66,7 +76,8 @@ pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
         let own_runs = runs.iter().filter(|rows| rows.iter().any(|row| row.cell.env == *env));
         let baseline = Vec::from_iter(own_runs.flatten().copied().filter(is_baseline));
         let comparison = EnvComparison::of(&rows, &baseline, options);
-        let doubt = comparison.loss().or_else(|| is_outdone(&rows, &baseline).then(|| OUTDONE.into()));
+        let doubt = comparison.loss().or_else(|| comparison.lack_of_cores());
+        let doubt = doubt.or_else(|| is_outdone(&rows, &baseline).then(|| OUTDONE.into()));
         let remark = match (&comparison.obstacle, doubt) {
             (Some(cause), _) => format!("is not advised: {cause}"),
             _ if baseline.is_empty() => {
@@ -89,12 +100,9 @@ pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
     }
     // Wrong data under the defaults is what the user must hear.
     good.retain(|_| baseline.iter().all(|row| row.status != Status::Wrong));
-    let fastest =
-        good.iter().map(|(_, it)| it.best_overall()).min_by(Estimate::total_cmp).unwrap_or_default();
-    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.best_overall().over(fastest)));
-    good.sort_by(|a, b| {
-        a.0.0.len().cmp(&b.0.0.len()).then(a.1.best_overall().total_cmp(&b.1.best_overall()))
-    });
+    let fastest = good.iter().map(|(_, it)| it.in_job()).min_by(Estimate::total_cmp).unwrap_or_default();
+    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.in_job().over(fastest)));
+    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.in_job().total_cmp(&b.1.in_job())));
     // Threads and buffers cost a job, which has several communicators, more than a sweep shows. So the least that keeps up wins.
     let alike = good.iter().filter(|(env, _)| env.0.keys().eq(good[0].0.0.keys()));
     let amounts = |env: &Env| Vec::from_iter(env.0.values().map(|value| parse_integer(value)));
@@ -129,14 +137,16 @@ impl<'a> EnvComparison<'a> {
         // A slow stray among the other's rows would pass for a gain. One among its own may be a real loss, so it counts.
         let ((_, noise), (sound, other_noise)) = (sound_rows(rows), sound_rows(other_rows));
         let (own, other) = (default_times(rows, noise, options), default_times(&sound, other_noise, options));
-        let ratios = other.iter().filter_map(|(key @ (curve, shape, bytes), time)| {
+        let ratios = other.iter().filter_map(|(key @ (curve, shape, bytes), other)| {
+            let own = own.get(key)?;
             Some((
                 curve.clone(),
                 SizeRatio {
                     shape: *shape,
                     bytes: *bytes,
-                    other_us: time.value(),
-                    ratio: own.get(key)?.over(*time),
+                    other_us: other.time.value(),
+                    ratio: own.time.over(other.time),
+                    takes_spare_cores: takes_spare_cores(own.spare_cores, other.spare_cores),
                 },
             ))
         });
@@ -165,12 +175,39 @@ impl<'a> EnvComparison<'a> {
 
     /// Its time over the other's: for the workload's calls, or else as the mean over the sizes.
     fn overall(&self) -> Estimate {
-        let Some(workload) = self.workload else { return self.mean() };
+        self.workload.map_or_else(|| self.mean(), |workload| ratio_of_totals(self.weighted(workload)))
+    }
+
+    /// The other's time for each kind of call in a step, and the ratio there.
+    fn weighted(&self, workload: &Workload) -> Vec<(f64, Estimate)> {
         let weighted = workload.calls().filter_map(|(call, calls)| {
             let size = self.nearest(call)?;
             Some((calls * size.other_us * call.size_over(size.bytes).min(1.0), size.ratio))
         });
-        ratio_of_totals(weighted.collect())
+        weighted.collect()
+    }
+
+    /// What a job would lose for want of spare cores, as a share of its calls' time under the other.
+    fn stall_share(&self) -> f64 {
+        let Some(workload) = self.workload else { return 0.0 };
+        let stall_us =
+            workload.stall_us(|call| self.nearest(call).is_some_and(|size| size.takes_spare_cores));
+        if stall_us > 0.0 {
+            stall_us / self.weighted(workload).iter().map(|it| it.0).sum::<f64>()
+        } else {
+            0.0
+        }
+    }
+
+    /// `best_overall` with those stalls.
+    fn in_job(&self) -> Estimate {
+        let measured = self.best_overall();
+        Estimate { log: (measured.value() + self.stall_share()).ln(), ..measured }
+    }
+
+    fn lack_of_cores(&self) -> Option<String> {
+        (self.stall_share() > 0.0 && self.gains() && !self.matters(self.in_job().inverse()))
+            .then(|| NO_SPARE_CORE.into())
     }
 
     /// Without a workload, also the time of one call of each size. The mean alone depends on how many tiny sizes were swept.
@@ -260,8 +297,9 @@ impl<'a> EnvComparison<'a> {
             sizes.iter().map(|size| ((size.shape, curve.collective, size.bytes), size))
         });
         let least_gain = |((shape, collective, bytes), sizes): (_, Vec<&SizeRatio>)| {
-            let least = sizes.into_iter().max_by(|a, b| a.ratio.total_cmp(&b.ratio))?;
-            Some(SizeGain::new(collective, shape, bytes, least.other_us, least.ratio.inverse()))
+            let least = sizes.iter().max_by(|a, b| a.ratio.total_cmp(&b.ratio))?;
+            let gain = SizeGain::new(collective, shape, bytes, least.other_us, least.ratio.inverse());
+            Some(SizeGain { takes_spare_cores: sizes.iter().any(|size| size.takes_spare_cores), ..gain })
         };
         EnvGain {
             mean: self.overall().inverse().into(),
@@ -285,7 +323,7 @@ fn curve_of(row: &Row) -> Cell {
 }
 
 /// The times of the engine's own choice, by curve and size.
-fn default_times(rows: &[&Row], noise: f64, options: &Options) -> BTreeMap<(Cell, Shape, u64), Estimate> {
+fn default_times(rows: &[&Row], noise: f64, options: &Options) -> BTreeMap<(Cell, Shape, u64), DefaultTime> {
     let own = rows.iter().filter(|row| Candidate::of(&row.cell) == Candidate::DEFAULTS);
     let estimate = |timing: &Timing| match downward_error(timing).filter(|_| options.only_job_calls) {
         // A job's long calls get few samples, and no other size makes up for one slow sample that widens the interval.
@@ -296,11 +334,15 @@ fn default_times(rows: &[&Row], noise: f64, options: &Options) -> BTreeMap<(Cell
     };
     let time = |row: &&Row| {
         let timing = row.cost().filter(|it| it.median_us > 0.0)?;
-        Some(((curve_of(row), Shape::of(row), row.cell.bytes), estimate(&timing)))
+        Some(((curve_of(row), Shape::of(row), row.cell.bytes), (estimate(&timing), row.spare_cores)))
+    };
+    let pooled = |repeats: Vec<(Estimate, Option<f64>)>| {
+        let spare_cores = median(repeats.iter().filter_map(|it| it.1));
+        Some(DefaultTime { time: Estimate::mean(repeats.iter().map(|it| it.0))?, spare_cores })
     };
     grouped(own.filter_map(time))
         .into_iter()
-        .filter_map(|(key, repeats)| Some((key, Estimate::mean(repeats)?)))
+        .filter_map(|(key, repeats)| Some((key, pooled(repeats)?)))
         .collect()
 }
 

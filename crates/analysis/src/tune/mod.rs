@@ -27,6 +27,7 @@ mod runs;
 mod saving;
 pub mod search;
 mod setting;
+mod spare_cores;
 #[cfg(test)]
 mod tests;
 mod workload;

@@ -11,7 +11,7 @@ use super::advice::env_gain::BETWEEN_PROCESSES;
 use super::evidence::Series;
 use super::setting::JobSetting;
 use super::workload::shares;
-use super::{Call, Gain, Recommendation, Shape, SizeGain};
+use super::{Call, Gain, Recommendation, Shape, SizeGain, Workload};
 use crate::grouped;
 use crate::statistics::{Estimate, Z_95};
 
@@ -20,8 +20,8 @@ use crate::statistics::{Estimate, Z_95};
 const REACH: [f64; 3] = [1.0, 1.5, 3.0];
 /// A profiler slows the host. The interval's high end allows for a host that is sooner by this share of a step.
 const PROFILER_COST: f64 = 0.15;
-/// Its threads compete for cores with the job's own, which a sweep lacks. Real jobs kept between none and all of its gain.
-const HOST_THREADS: &str = "NCCL_SOCKET_NTHREADS";
+/// The stalls for want of spare cores vary. These are their multiples at the interval's low end, middle and high end.
+const STALLS: [f64; 3] = [2.0, 1.0, 0.0];
 /// Below this share of a step, communication is not what holds a job back.
 const HOLDS_BACK: f64 = 0.05;
 
@@ -48,6 +48,8 @@ pub struct TimedCall {
     pub host_wait_us: f64,
     /// Whether it started as the call before ended.
     pub follows: bool,
+    /// How often another of the host's threads took over the launching during it.
+    pub thread_changes: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -61,17 +63,30 @@ pub struct Saving {
     pub communication_ms: f64,
     /// The job's transfers over the same calls in the sweep, both with the defaults.
     pub job_over_sweep: Option<f64>,
+    /// What the job's transfers lose because the variables take its spare cores. The saving allows for it.
+    #[serde(default)]
+    pub stall_ms: f64,
 }
 
 /// A call's time in the sweep with the defaults, and its speed-up: at least, most likely and at most.
 struct CallGain {
     default_us: f64,
     speedups: [f64; 3],
+    takes_spare_cores: bool,
+}
+
+/// The same for the variables alone, or for the limits and rules alone.
+#[derive(Clone, Copy)]
+struct GainAtCall {
+    default_us: f64,
+    gain: Gain,
+    takes_spare_cores: bool,
 }
 
 impl Saving {
     /// `None` without steps.
-    pub(super) fn of(steps: &[Step], advice: &Recommendation) -> Option<Self> {
+    pub(super) fn of(workload: &Workload, advice: &Recommendation) -> Option<Self> {
+        let steps = &workload.steps[..];
         let calls = || steps.iter().flat_map(|step| &step.calls);
         let kinds = grouped(calls().map(|timed| (timed.call, ()))).into_keys();
         let gains = BTreeMap::from_iter(kinds.filter_map(|call| Some((call, CallGain::of(call, advice)?))));
@@ -93,6 +108,7 @@ impl Saving {
             step_ms: mean_ms(steps, |step| step.duration_us)?.0,
             communication_ms,
             job_over_sweep: (sweep_us > 0.0).then(|| job_us / sweep_us),
+            stall_ms: workload.stall_us(|call| gains.get(&call).is_some_and(|it| it.takes_spare_cores)) / 1e3,
         })
     }
 
@@ -144,17 +160,15 @@ impl CallGain {
     fn of(call: Call, advice: &Recommendation) -> Option<Self> {
         let of_env = advice.env_gain.as_ref().and_then(|it| at_call(call, &it.sizes));
         // A budget may end the search before it comes to a call, which the variables reach all the same.
-        let unchanged = of_env.map(|(time_us, _)| (time_us, Estimate::default().into()));
-        let (mut default_us, of_files) = at_call(call, &advice.call_gains).or(unchanged)?;
-        let (mut log, mut reach) = (of_files.speedup.ln(), (of_files.high / of_files.speedup).ln());
-        let without_env = log - reach;
-        if let Some((time_us, of_env)) = of_env {
-            (default_us, log) = (time_us, log + of_env.speedup.ln());
-            reach = reach.hypot((of_env.high / of_env.speedup).ln()).hypot(BETWEEN_PROCESSES.ln_1p());
+        let unchanged = of_env.map(|of_env| GainAtCall { gain: Estimate::default().into(), ..of_env });
+        let GainAtCall { mut default_us, gain, .. } = at_call(call, &advice.call_gains).or(unchanged)?;
+        let (mut log, mut reach) = (gain.speedup.ln(), (gain.high / gain.speedup).ln());
+        if let Some(GainAtCall { default_us: time_us, gain, .. }) = of_env {
+            (default_us, log) = (time_us, log + gain.speedup.ln());
+            reach = reach.hypot((gain.high / gain.speedup).ln()).hypot(BETWEEN_PROCESSES.ln_1p());
         }
-        let least =
-            if advice.env.0.contains_key(HOST_THREADS) { without_env.min(log - reach) } else { log - reach };
-        Some(Self { default_us, speedups: [least, log, log + reach].map(f64::exp) })
+        let takes_spare_cores = of_env.is_some_and(|it| it.takes_spare_cores);
+        Some(Self { default_us, speedups: [log - reach, log, log + reach].map(f64::exp), takes_spare_cores })
     }
 
     fn shortening_us(&self, timed: &TimedCall, case: usize) -> f64 {
@@ -162,13 +176,14 @@ impl CallGain {
             timed.transfer_us.min(REACH[case] * self.default_us) * (1.0 - 1.0 / self.speedups[case]);
         // A job that is faster than the sweep with the defaults may get no further than the sweep did.
         let to_sweep_us = (timed.transfer_us - self.default_us / self.speedups[case]).max(0.0);
-        if case == 0 { in_proportion_us.min(to_sweep_us) } else { in_proportion_us }
+        let gained_us = if case == 0 { in_proportion_us.min(to_sweep_us) } else { in_proportion_us };
+        gained_us - if self.takes_spare_cores { STALLS[case] * timed.stall_us() } else { 0.0 }
     }
 }
 
-/// The defaults' time and the gain, from the sizes on either side of a call. If it may be on several shapes, those that
-/// measured its very size come first, and then the least gain.
-fn at_call(call: Call, sizes: &[SizeGain]) -> Option<(f64, Gain)> {
+/// From the sizes on either side of a call. If it may be on several shapes, those that measured its very size come first,
+/// and then the least gain.
+fn at_call(call: Call, sizes: &[SizeGain]) -> Option<GainAtCall> {
     let on_shape = |size: &SizeGain| {
         let shape = Shape { ranks: size.ranks, nodes: size.nodes? };
         call.is_of(size.collective, shape).then_some((shape, *size))
@@ -187,11 +202,12 @@ fn at_call(call: Call, sizes: &[SizeGain]) -> Option<(f64, Gain)> {
         let over = |speedup| Some(default_us / time_us(speedup)?);
         let gain =
             Gain { speedup: over(|it| it.speedup)?, low: over(|it| it.low)?, high: over(|it| it.high)? };
-        Some((!bytes.contains(&call.bytes), default_us, gain))
+        let takes_spare_cores = shares.iter().any(|&(at, _)| sizes[at].takes_spare_cores);
+        Some((!bytes.contains(&call.bytes), GainAtCall { default_us, gain, takes_spare_cores }))
     };
     let shapes = grouped(sizes.iter().filter_map(on_shape)).into_values().filter_map(interpolated);
-    let best_known = shapes.min_by(|a, b| a.0.cmp(&b.0).then(a.2.speedup.total_cmp(&b.2.speedup)));
-    best_known.map(|(_, default_us, gain)| (default_us, gain))
+    let best_known = shapes.min_by(|a, b| a.0.cmp(&b.0).then(a.1.gain.speedup.total_cmp(&b.1.gain.speedup)));
+    best_known.map(|(_, gain)| gain)
 }
 
 /// What the limits and rules gain at each size that the workload weighs.

@@ -297,6 +297,7 @@ impl MadeUpJob {
                         span: Span { start_us, end_us },
                         exposed_us: end_us - start_us,
                         step: Some(step as u32),
+                        thread: None,
                     };
                     record.compute.push(Span { start_us: start_us - planned.compute_us, end_us: start_us });
                     record.calls.push(Call {

@@ -155,7 +155,8 @@ impl<'a> RankCalls<'a> {
             launched_us = since.end_us;
             since.duration_us() - spans::outside_us(since, &self.record.host_waits)
         };
-        let timed = calls.into_iter().filter_map(|(sized, kernel)| {
+        let thread_changes = thread_changes(&calls);
+        let timed = calls.into_iter().zip(thread_changes).filter_map(|((sized, kernel), thread_changes)| {
             let follows = (kernel.span.start_us - ended_us).abs() < BACK_TO_BACK_US;
             ended_us = kernel.span.end_us;
             Some(TimedCall {
@@ -165,12 +166,29 @@ impl<'a> RankCalls<'a> {
                 queued_us: sized.queued_us.map_or(f64::INFINITY, |queued_us| queued_us.max(0.0)),
                 host_wait_us: sized.call.issued_us.map_or(0.0, &mut host_wait_until),
                 follows,
+                thread_changes,
             })
         });
         let calls = timed.collect();
         let final_wait_us = host_wait_until(span.end_us) + (ended_us - span.end_us).max(0.0);
         tune::Step { duration_us: span.duration_us(), calls, final_wait_us }
     }
+}
+
+/// For each of a step's calls, in the order of their ends, how often another thread took over the launching while it
+/// was the next to end.
+fn thread_changes(calls: &[(&SizedCall, &Kernel)]) -> Vec<u32> {
+    let launch = |(sized, kernel): &(&SizedCall, &Kernel)| sized.call.issued_us.zip(kernel.thread);
+    let mut launches = Vec::from_iter(calls.iter().filter_map(launch));
+    launches.sort_by(|a, b| a.0.total_cmp(&b.0));
+    let mut changes = vec![0; calls.len()];
+    for at_us in launches.windows(2).filter(|pair| pair[0].1 != pair[1].1).map(|pair| pair[1].0) {
+        let next = calls.partition_point(|(_, kernel)| kernel.span.end_us <= at_us);
+        if calls.get(next).and_then(launch).is_some_and(|(launched_us, _)| launched_us < at_us) {
+            changes[next] += 1;
+        }
+    }
+    changes
 }
 
 impl SizedCall<'_> {

@@ -144,3 +144,29 @@ fn corpus_jobs_gain_from_free_calls_only_what_their_hosts_wait_for() {
     // Here the host ends each step of 1.85 ms by waiting some 0.5 ms, and the transfers take a little longer.
     assert!((0.22..0.32).contains(&share("mixed-4")));
 }
+
+#[test]
+fn a_change_of_the_launching_thread_counts_for_the_call_that_is_under_way() {
+    let event = |category: &str, name: &str, thread: u32, start_us: u32, duration_us: u32, id: usize| {
+        serde_json::json!({
+            "ph": "X", "cat": category, "name": name, "tid": thread, "ts": start_us, "dur": duration_us,
+            "args": {
+                "correlation": id, "Collective name": "allreduce", "In msg nelems": 8, "Out msg nelems": 8,
+                "dtype": "Float", "Group size": 2, "Process Group Name": "0", "Process Group Ranks": "[0, 1]",
+            },
+        })
+    };
+    let mut events = vec![event("user_annotation", "ProfilerStep#1", 1, 0, 1000, 0)];
+    // Each call's thread, launch and start. The last one is launched when all others have ended.
+    for (id, (thread, launch_us, start_us)) in
+        [(1, 10, 20), (1, 30, 120), (2, 150, 220), (2, 160, 320), (1, 170, 420), (2, 600, 610)]
+            .into_iter()
+            .enumerate()
+    {
+        events.push(event("cuda_runtime", "cudaLaunchKernel", thread, launch_us, 1, id));
+        events.push(event("kernel", "ncclDevKernel_Generic", 7, start_us, 100, id));
+    }
+    let trace = serde_json::json!({"distributedInfo": {"rank": 0, "world_size": 2}, "traceEvents": events});
+    let steps = read(&trace.to_string()).unwrap().steps;
+    assert_eq!(Vec::from_iter(steps[0].calls.iter().map(|call| call.thread_changes)), [0, 2, 0, 0, 0, 0]);
+}

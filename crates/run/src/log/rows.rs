@@ -291,6 +291,7 @@ impl<'a> RowBuilder<'a> {
             status: Status::Ok,
             note: self.note.clone(),
             timing: None,
+            spare_cores: None,
             wrong: None,
             trace_id: None,
             overlap: None,

@@ -205,6 +205,7 @@ impl Recording {
             status: Status::Ok,
             note: note.clone(),
             timing,
+            spare_cores: None,
             wrong: None,
             trace_id: Some(info.trace_id(cell.number, 0, 0)),
             overlap: None,

@@ -33,6 +33,9 @@ pub struct SizeGain {
     pub default_us: Option<f64>,
     /// Of several data types, placements and so on, the least.
     pub gain: Gain,
+    /// Whether the gain comes with less than one spare core for each rank.
+    #[serde(default)]
+    pub takes_spare_cores: bool,
 }
 
 /// Neighbouring sizes that all gain or all lose.
@@ -45,7 +48,15 @@ pub struct GainRange {
 impl SizeGain {
     pub fn new(collective: Collective, shape: Shape, bytes: u64, default_us: f64, gain: Estimate) -> Self {
         let (ranks, nodes) = (shape.ranks, Some(shape.nodes));
-        Self { collective, ranks, nodes, bytes, default_us: Some(default_us), gain: gain.into() }
+        Self {
+            collective,
+            ranks,
+            nodes,
+            bytes,
+            default_us: Some(default_us),
+            gain: gain.into(),
+            takes_spare_cores: false,
+        }
     }
 }
 

@@ -283,8 +283,7 @@ impl Recommendation {
         (self.env, self.env_gain) = (choice.env, choice.gain);
         self.passed_over.splice(..0, choice.passed_over);
         let is_sound = self.wrong_defaults.is_none();
-        self.saving =
-            options.workload.as_ref().filter(|_| is_sound).and_then(|it| Saving::of(&it.steps, self));
+        self.saving = options.workload.as_ref().filter(|_| is_sound).and_then(|it| Saving::of(it, self));
     }
 
     /// Makes it the last word of a search, whose budget may have left some subjects `unfinished`.

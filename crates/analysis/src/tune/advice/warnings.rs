@@ -99,6 +99,12 @@ pub fn about_evidence(advice: &Recommendation, runs: &[&RunInfo]) -> Vec<String>
         .extend((more > 0).then(|| format!("Set aside {} more, which --json lists.", counted(more, "row"))));
     let has_withdrawn = advice.confirmation.as_ref().is_some_and(|it| !it.withdrawn.is_empty());
     warnings.extend(hidden_by_noise(advice).filter(|_| advice.passed_over.is_empty() && !has_withdrawn));
+    warnings.extend(advice.saving.filter(|saving| saving.stall_ms > 0.0).map(|Saving { stall_ms, .. }| {
+        format!(
+            "The variables leave the job's own threads no spare core. The saving allows {stall_ms:.1} ms a step for that, \
+             which more cores would win back."
+        )
+    }));
     let elsewhere = advice.saving.filter(Saving::is_from_elsewhere).and_then(|saving| saving.job_over_sweep);
     warnings.extend(elsewhere.map(|ratio| {
         format!(

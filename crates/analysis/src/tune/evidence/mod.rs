@@ -20,6 +20,7 @@ use collbench_run::{Row, Status};
 use super::Options;
 use super::calls::Subject;
 use super::setting::is_baseline;
+use super::spare_cores::leaving_spare_cores;
 use crate::grouped;
 use crate::statistics::MOST_NOISE;
 use crate::wording::size_range;
@@ -54,11 +55,17 @@ impl<'a> Evidence<'a> {
     /// `rows` are of one platform.
     pub fn of(rows: &'a [&'a Row], options: &Options) -> Self {
         let barred = BarredSettings::of(rows, &options.constraints.barred);
-        let mut measurements = Measurements::of(rows, &barred);
+        let usable = leaving_spare_cores(rows, options);
+        let mut measurements = Measurements::of(&usable, &barred);
         let outliers = find_outliers(rows, noise_floor(&measurements));
         if !outliers.is_empty() {
-            let sound = Measurements::of(&without_outliers(rows, &outliers), &barred);
+            let sound = Measurements::of(&without_outliers(&usable, &outliers), &barred);
             measurements = Measurements { has_baseline: measurements.has_baseline, ..sound };
+        }
+        if usable.len() < rows.len() {
+            measurements
+                .unusable
+                .insert("left the job's own threads no spare core", rows.len() - usable.len());
         }
         let noise = noise_floor(&measurements);
         let new = |&subject: &Subject| Series::new(subject, &measurements, noise, &barred, options);

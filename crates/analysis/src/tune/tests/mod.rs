@@ -11,6 +11,7 @@ mod published;
 mod replay;
 mod saving;
 mod search;
+mod spare_cores;
 mod truth;
 mod variables;
 mod workloads;

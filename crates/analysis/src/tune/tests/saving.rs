@@ -10,7 +10,7 @@ use crate::tune::{
 };
 
 /// In `two_regimes` it takes 131.25 µs with the defaults, and 105 with the advice.
-const CALL: Call = Call {
+pub const CALL: Call = Call {
     collective: Collective::AllReduce,
     ranks: 16,
     nodes: None,
@@ -19,13 +19,14 @@ const CALL: Call = Call {
     stride: None,
 };
 /// Wholly exposed, and launched long before.
-const EXPOSED: TimedCall = TimedCall {
+pub const EXPOSED: TimedCall = TimedCall {
     call: CALL,
     transfer_us: 100.0,
     exposed_us: 100.0,
     queued_us: 1e6,
     host_wait_us: 0.0,
     follows: false,
+    thread_changes: 0,
 };
 const HIDDEN: TimedCall = TimedCall { exposed_us: 0.0, ..EXPOSED };
 
@@ -104,20 +105,6 @@ fn the_variables_gain_multiplies_that_of_the_rules() {
     assert_eq!(saved_ms(&advice), "0.0600");
     let saving = advice.saving.unwrap();
     assert!(saving.saved_ms_low < 0.057 && saving.saved_ms_high > 0.063, "{saving:?}");
-}
-
-#[test]
-fn the_interval_allows_for_socket_threads_that_find_no_free_core() {
-    let saving = |env: &str| {
-        let (shape, gain) = (Shape::of(&two_regimes()[0]), Estimate { log: 2f64.ln(), variance: 0.0 });
-        let size = SizeGain::new(Collective::AllGather, shape, CALL.bytes, 100.0, gain);
-        let gain = Some(EnvGain { mean: size.gain, sizes: vec![size] });
-        let call = TimedCall { call: Call { collective: Collective::AllGather, ..CALL }, ..EXPOSED };
-        let choice = EnvChoice { env: env.parse().unwrap(), gain, passed_over: Vec::new() };
-        let saving = advice(&[call], choice).saving.unwrap();
-        format!("{:.3} {:.3}", saving.saved_ms_low, saving.saved_ms_per_step)
-    };
-    assert_eq!(["NCCL_CROSS_NIC=0", "NCCL_SOCKET_NTHREADS=1"].map(saving), ["0.045 0.050", "0.000 0.050"]);
 }
 
 #[test]
