@@ -1,37 +1,24 @@
-//! Chooses among the environments that were measured, by what the engine's own choice takes under each.
+//! How one environment did against another, by the engine's own choice under each.
 
 use std::collections::BTreeMap;
 
 use collbench_core::collective::quantile::median;
 use collbench_core::collective::size;
-use collbench_core::settings::parse_integer;
-use collbench_core::{Error, Result};
-use collbench_run::{Axis, Cell, Env, Row, Status, Timing};
+use collbench_run::{Axis, Cell, Row, Status, Timing};
 
-use super::advice::env_gain::BETWEEN_PROCESSES;
-use super::evidence::sound_rows;
-use super::setting::Candidate;
-use super::spare_cores::takes_spare_cores;
-use super::workload::Call;
-use super::{EnvGain, Options, Shape, SizeGain, Workload};
 use crate::grouped;
 use crate::statistics::{Estimate, MOST_NOISE, Margin, downward_error};
+use crate::tune::advice::env_gain::BETWEEN_PROCESSES;
+use crate::tune::evidence::sound_rows;
+use crate::tune::setting::Candidate;
+use crate::tune::spare_cores::takes_spare_cores;
+use crate::tune::{Call, EnvGain, Options, Shape, SizeGain, Workload};
 
 /// Without a workload, slower sizes may lose this share of the time that the faster ones save, with a call of each size.
 const MOST_LOSS: f64 = 0.05;
 /// The standard errors by which an environment must win or lose.
-const Z: f64 = 3.0;
-const OUTDONE: &str = "other settings gain more without it. Sweep those with it too";
+pub(super) const Z: f64 = 3.0;
 const NO_SPARE_CORE: &str = "it leaves the job's own threads no spare core, which would cost about as much. Give the job and this sweep more cores";
-
-#[derive(Default)]
-pub struct EnvChoice {
-    pub env: Env,
-    /// Over the baseline. `None` if that is the choice.
-    pub gain: Option<EnvGain>,
-    /// Sentences about the others.
-    pub passed_over: Vec<String>,
-}
 
 /// How one environment did against another.
 pub struct EnvComparison<'a> {
@@ -59,76 +46,6 @@ struct SizeRatio {
 struct DefaultTime {
     time: Estimate,
     spare_cores: Option<f64>,
-}
-
-/// Each list has one run's rows, all of one platform. The choice is the baseline unless another is faster, and loses
-/// little anywhere.
-pub fn choose_env(runs: &[Vec<&Row>], options: &Options) -> Result<EnvChoice> {
-    let is_baseline = |row: &&Row| row.cell.env.is_baseline();
-    let (baseline, others): (Vec<&Row>, Vec<&Row>) = runs.iter().flatten().copied().partition(is_baseline);
-    if baseline.is_empty() && !others.is_empty() {
-        let cause = "no row has the site's own variables, so none can be said to be faster. Add `default` to each list";
-        return Err(Error::invalid("--env", cause));
-    }
-    let (mut choice, mut good) = (EnvChoice::default(), Vec::new());
-    for (env, rows) in grouped(others.into_iter().map(|row| (&row.cell.env, row))) {
-        // What differs between runs would pass for a gain.
-        let own_runs = runs.iter().filter(|rows| rows.iter().any(|row| row.cell.env == *env));
-        let baseline = Vec::from_iter(own_runs.flatten().copied().filter(is_baseline));
-        let comparison = EnvComparison::of(&rows, &baseline, options);
-        let doubt = comparison.loss().or_else(|| comparison.lack_of_cores());
-        let doubt = doubt.or_else(|| is_outdone(&rows, &baseline).then(|| OUTDONE.into()));
-        let remark = match (&comparison.obstacle, doubt) {
-            (Some(cause), _) => format!("is not advised: {cause}"),
-            _ if baseline.is_empty() => {
-                "is not advised: its run has no row with the site's own variables".into()
-            }
-            _ if baseline.iter().any(is_fault_of_defaults) => {
-                "ran soundly where the defaults failed. Find out why they do".into()
-            }
-            (None, None) if comparison.gains() => {
-                good.push((env, comparison));
-                continue;
-            }
-            (None, doubt) if comparison.wins_somewhere() => {
-                let doubt = doubt.unwrap_or("it gains too little overall".into());
-                format!("is up to {:.2}x as fast, but {doubt}", comparison.best().inverse().value())
-            }
-            _ => continue,
-        };
-        choice.passed_over.push(format!("{env} {remark}."));
-    }
-    // Wrong data under the defaults is what the user must hear.
-    good.retain(|_| baseline.iter().all(|row| row.status != Status::Wrong));
-    let fastest = good.iter().map(|(_, it)| it.in_job()).min_by(Estimate::total_cmp).unwrap_or_default();
-    good.retain(|(_, it)| !Margin::new(options.tolerance, Z).is_exceeded_by(it.in_job().over(fastest)));
-    good.sort_by(|a, b| a.0.0.len().cmp(&b.0.0.len()).then(a.1.in_job().total_cmp(&b.1.in_job())));
-    // Threads and buffers cost a job, which has several communicators, more than a sweep shows. So the least that keeps up wins.
-    let alike = good.iter().filter(|(env, _)| env.0.keys().eq(good[0].0.0.keys()));
-    let amounts = |env: &Env| Vec::from_iter(env.0.values().map(|value| parse_integer(value)));
-    if let Some((env, comparison)) = alike.min_by_key(|(env, _)| amounts(env)) {
-        (choice.env, choice.gain) = ((*env).clone(), Some(comparison.gain()));
-    }
-    Ok(choice)
-}
-
-/// Whether rules or limits without the variables beat the best that were measured with them.
-fn is_outdone(rows: &[&Row], baseline: &[&Row]) -> bool {
-    let best = |rows: &[&Row]| {
-        let times = sound_rows(rows)
-            .0
-            .into_iter()
-            .filter_map(|row| Some(((curve_of(row), row.cell.bytes), row.cost()?.median_us)));
-        BTreeMap::from_iter(
-            grouped(times)
-                .into_iter()
-                .map(|(key, times_us)| (key, times_us.into_iter().fold(f64::INFINITY, f64::min))),
-        )
-    };
-    let is_forced = |row: &&Row| Candidate::of(&row.cell) != Candidate::DEFAULTS;
-    let (own, other) = (best(rows), best(&Vec::from_iter(baseline.iter().copied().filter(is_forced))));
-    let logs = Vec::from_iter(own.iter().filter_map(|(key, own_us)| Some((own_us / other.get(key)?).ln())));
-    logs.iter().sum::<f64>() > logs.len() as f64 * BETWEEN_PROCESSES.ln_1p()
 }
 
 impl<'a> EnvComparison<'a> {
@@ -169,7 +86,7 @@ impl<'a> EnvComparison<'a> {
         Estimate::mean(self.ratios()).unwrap_or_default()
     }
 
-    fn best(&self) -> Estimate {
+    pub(super) fn best(&self) -> Estimate {
         self.ratios().min_by(Estimate::total_cmp).unwrap_or_default()
     }
 
@@ -200,12 +117,12 @@ impl<'a> EnvComparison<'a> {
     }
 
     /// `best_overall` with those stalls.
-    fn in_job(&self) -> Estimate {
+    pub(super) fn in_job(&self) -> Estimate {
         let measured = self.best_overall();
         Estimate { log: (measured.value() + self.stall_share()).ln(), ..measured }
     }
 
-    fn lack_of_cores(&self) -> Option<String> {
+    pub(super) fn lack_of_cores(&self) -> Option<String> {
         (self.stall_share() > 0.0 && self.gains() && !self.matters(self.in_job().inverse()))
             .then(|| NO_SPARE_CORE.into())
     }
@@ -317,7 +234,7 @@ fn ratio_of_totals(parts: Vec<(f64, Estimate)>) -> Estimate {
 }
 
 /// What a cell asks for, but for its size, its setting and its environment.
-fn curve_of(row: &Row) -> Cell {
+pub(super) fn curve_of(row: &Row) -> Cell {
     use Axis::{Algorithm, Bytes, Channels, Group, Protocol};
     row.cell.only(|axis| !matches!(axis, Axis::Env | Bytes | Group | Algorithm | Protocol | Channels))
 }
@@ -346,7 +263,7 @@ fn default_times(rows: &[&Row], noise: f64, options: &Options) -> BTreeMap<(Cell
         .collect()
 }
 
-fn is_fault_of_defaults(row: &&Row) -> bool {
+pub(super) fn is_fault_of_defaults(row: &&Row) -> bool {
     row.is_fault() && Candidate::of(&row.cell) == Candidate::DEFAULTS
 }
 
