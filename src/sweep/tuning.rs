@@ -1,5 +1,6 @@
 //! Process 0's part of `sweep --tune`: it measures what the search asks for, and writes the advice.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
@@ -8,11 +9,11 @@ use collbench_analysis::tune::search::{
     Bench, Budget, Phase, Probe, Search, search_variables, usual_variables,
 };
 use collbench_analysis::tune::{
-    BufferGain, EnvChoice, Options, Recommendation, SiteFile, add_circumstances, buffer_gains,
+    BufferGain, EnvChoice, Options, Recommendation, Shape, SiteFile, add_circumstances, buffer_gains,
 };
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
-use collbench_run::{Buffers, Engine, Env, Row, RunWriter, Status, slowest_and_faulty};
+use collbench_run::{Buffers, Engine, Env, Row, RunWriter, Split, Status, slowest_and_faulty};
 
 use super::manifest::manifest;
 use super::observer::{Observer, Progress, Tuned};
@@ -56,6 +57,8 @@ struct Tuning<'a, 'job> {
     began: Instant,
     /// When the engine was last started, until its first probe has ended.
     starting: Option<Instant>,
+    /// Of each split's groups, once NCCL has said how many nodes they span.
+    shapes: BTreeMap<Split, Shape>,
 }
 
 /// Searches the grid of the first sweep, and confirms the advice.
@@ -101,6 +104,7 @@ pub fn tune(
         has_fault: false,
         began: *began,
         starting: Some(Instant::now()),
+        shapes: BTreeMap::new(),
     };
     let chosen = tuning.search_variables(&plan, sizes, &options)?;
     chosen.env.0.iter().for_each(|(name, value)| options.constraints.settings.set(name, value, "--env"));
@@ -242,7 +246,17 @@ impl Tuning<'_, '_> {
             self.has_fault |= !is_tried_out || row.status == Status::Wrong;
             self.observer.progress(Progress::Fault(row));
         }
+        self.check_shapes(&rows)?;
         Ok(slowest_and_faulty(&rows).into_iter().cloned().collect())
+    }
+
+    /// Only NCCL knows whether hosts are one NVLink domain, so groups unlike the job's cannot be refused before they run.
+    fn check_shapes(&mut self, rows: &[Row]) -> Result<()> {
+        let counted = rows.iter().filter(|row| row.used.nccl_nodes.is_some());
+        self.shapes.extend(counted.map(|row| (row.cell.split, Shape::of(row))));
+        let request = &self.stages.first()?.plan.request;
+        let job = request.workload.as_ref().filter(|_| self.shapes.len() == request.grid.split.len());
+        job.map_or(Ok(()), |job| job.check_shapes(&Vec::from_iter(self.shapes.values().copied())))
     }
 }
 

@@ -150,12 +150,7 @@ impl Workload {
         }
         let described = self.describe(&unmeasured);
         if weights.iter().flatten().all(|&weight| weight == 0.0) {
-            let nodes =
-                unmeasured.iter().find_map(|call| Some(Shape { ranks: call.ranks, nodes: call.nodes? }));
-            let own = nodes.map_or(String::new(), |shape| format!(" It has groups of {shape}."));
-            let shapes = distinct(series.iter().map(|series| series.subject.shape.to_string())).join(", ");
-            let cause = format!("none of its calls was measured: {described}.{own} The rows are of {shapes}");
-            return Err(Error::invalid(&self.name, cause));
+            return Err(self.none_measured(series.iter().map(|series| series.subject.shape)));
         }
         series.iter_mut().zip(weights).for_each(|(series, weights)| series.calls = Some(weights));
         // The smallest calls run on one channel under any limit.
@@ -168,6 +163,24 @@ impl Workload {
             unmeasured: described,
             warnings: warning.into_iter().chain(self.warnings.iter().cloned()).collect(),
         })
+    }
+
+    /// Refuses groups of these shapes if it makes no call on any.
+    pub fn check_shapes(&self, shapes: &[Shape]) -> Result<()> {
+        let is_used = |&shape: &Shape| self.calls.keys().any(|call| call.is_of(call.collective, shape));
+        if shapes.iter().any(is_used) { Ok(()) } else { Err(self.none_measured(shapes.iter().copied())) }
+    }
+
+    fn none_measured(&self, shapes: impl Iterator<Item = Shape>) -> Error {
+        let calls = Vec::from_iter(self.calls.keys().copied());
+        let own = calls.iter().find_map(|call| Some(Shape { ranks: call.ranks, nodes: call.nodes? }));
+        let own = own.map_or(String::new(), |shape| format!(" It has groups of {shape}."));
+        let (calls, shapes) =
+            (self.describe(&calls), distinct(shapes.map(|shape| shape.to_string())).join(", "));
+        Error::invalid(
+            &self.name,
+            format!("none of its calls was measured: {calls}.{own} The rows are of {shapes}"),
+        )
     }
 
     /// How often the job makes one collective's calls, as calls at these sizes.
