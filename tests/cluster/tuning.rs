@@ -46,7 +46,7 @@ fn real_hosts_stand_for_one_node_of_a_job_only_under_nccl_which_may_count_them_a
     all_succeed(&accepted);
     assert_eq!(rows, ["4096 ok", "8192 ok"]);
     // Where it counts two nodes, a search ends with its first size.
-    let (refused, rows) = swept(&format!("{nccl} --channels 2 --tune --tune-env off"), "");
+    let (refused, rows) = swept(&format!("{nccl} --channels 2 --tune --tune-env off"), "NCCL_HOSTID=$$");
     refused[0].assert(2, "It has groups of 2 ranks on 1 node. The rows are of 2 ranks on 2 nodes");
     assert_eq!(rows.len(), 1, "{rows:?}");
 }
