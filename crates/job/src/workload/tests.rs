@@ -66,6 +66,11 @@ fn a_log_of_all_ranks_counts_as_one_ranks() {
     assert_eq!(of_ranks(&|rank| line(&format!("host{rank}:1"), 0, 7).repeat(3 - rank as usize % 2)), three);
     assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(3)), three);
     assert_eq!(of_ranks(&|rank| init(rank) + &line("a:1", 0, rank).repeat(3)), three);
+    // Containers that share a host name and a process id, and each call their GPU 0.
+    let on_own_bus =
+        |rank| init(rank).replace(&format!("cudaDev {rank} busId 1"), &format!("cudaDev 0 busId {rank}"));
+    assert_eq!(of_ranks(&|rank| on_own_bus(rank) + &line("a:1", 0, rank).repeat(3)), three);
+    assert_eq!(of_ranks(&|rank| line(&format!("[rank{rank}]: a:1"), 0, rank).repeat(3)), three);
     // Each rank has two communicators of that size.
     assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(2) + &line("a:1", rank, rank + 8)), three);
 }

@@ -27,6 +27,16 @@ pub struct Message<'a> {
     pub text: Text<'a>,
 }
 
+impl Message<'_> {
+    /// Such as `rank3`, from the `[rank3]:` that PyTorch's launcher puts before a process's lines.
+    pub fn label(&self) -> Option<&str> {
+        let (label, _) = self.before.strip_prefix('[')?.split_once("]:")?;
+        (label.starts_with(char::is_alphabetic) && label.chars().all(char::is_alphanumeric))
+            .then_some(label)
+            .filter(|label| label.ends_with(|it: char| it.is_ascii_digit()))
+    }
+}
+
 impl<'a> Text<'a> {
     fn part(self, start: usize, end: usize) -> Self {
         Self { written: &self.written[start..end], lower: &self.lower[start..end] }

@@ -90,12 +90,16 @@ impl Log {
         }
     }
 
-    fn process(&mut self, &Message { host, pid, text, .. }: &Message) -> &mut Process {
-        let alike = self.processes.entry(pid).or_default();
-        let latest = alike.iter().rposition(|it| it.host.as_deref() == Some(host));
+    /// Containers may share a host name and a process id.
+    fn process(&mut self, message @ &Message { host, pid, text, .. }: &Message) -> &mut Process {
+        let (alike, label) = (self.processes.entry(pid).or_default(), message.label());
+        let has_label =
+            |process: &Process| process.label.as_deref().zip(label).is_none_or(|(own, label)| own == label);
+        let latest = alike.iter().rposition(|it| it.host.as_deref() == Some(host) && has_label(it));
         let at = latest.filter(|&at| !alike[at].is_ended_by(text)).unwrap_or_else(|| {
             let mut process = Process::default();
             (process.host, process.setup.pid) = (Some(host.into()), Some(pid));
+            process.label = label.map(String::from);
             alike.push(process);
             alike.len() - 1
         });

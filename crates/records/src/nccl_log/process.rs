@@ -1,6 +1,6 @@
 //! One process's communicators and calls, as its log's messages tell them.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use collbench_core::collective::{Collective, DataType};
@@ -18,6 +18,7 @@ const TYPES: [DataType; 12] = {
 #[derive(Default)]
 pub struct Process {
     pub host: Option<String>,
+    pub label: Option<String>,
     pub version: Option<String>,
     pub setup: Setup,
     communicators: Vec<Communicator>,
@@ -155,16 +156,23 @@ impl Process {
         let empty =
             Record { host, nccl_version, setup: Some(setup.into()), ..Record::new(Source::NcclLog, path) };
         let (mut by_device, mut places) = (BTreeMap::new(), Vec::new());
+        // In containers that share a host name and a process id, each GPU may be device 0.
+        let buses =
+            BTreeSet::from_iter(communicators.iter().filter_map(|it| Some((it.device, it.bus_id.clone()?))));
         for Communicator { group, device, bus_id, .. } in communicators {
-            let record = by_device.entry(device).or_insert_with(|| empty.clone());
+            let of_device = || buses.iter().find(|bus| bus.0 == device).map(|bus| bus.1.clone());
+            let device = (device, bus_id.clone().or_else(of_device));
+            let record = by_device.entry(device.clone()).or_insert_with(|| empty.clone());
             places.push((device, record.groups.len() as u32));
             record.groups.push(group);
             record.bus_id = record.bus_id.take().or(bus_id);
         }
         for call in calls {
-            let (device, group) = places[call.group.unwrap_or_default() as usize];
+            let (ref device, group) = places[call.group.unwrap_or_default() as usize];
             let call = Call { group: Some(group), sequence: call.sequence.filter(|_| !has_gaps), ..call };
-            by_device.entry(device).and_modify(|record| record.calls.push(call));
+            if let Some(record) = by_device.get_mut(device) {
+                record.calls.push(call);
+            }
         }
         if by_device.is_empty() { vec![empty] } else { by_device.into_values().collect() }
     }
