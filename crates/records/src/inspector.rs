@@ -87,8 +87,11 @@ pub fn read(path: &Path, input: &mut dyn BufRead) -> Vec<Record> {
             let free = own.iter().copied().find(|&at| !records[at].groups.iter().any(is_another_rank));
             let at = free.unwrap_or_else(|| {
                 own.push(records.len());
-                records
-                    .push(Record { host: process.hostname.clone(), ..Record::new(Source::Inspector, path) });
+                records.push(Record {
+                    host: process.hostname.clone(),
+                    pid: process.pid,
+                    ..Record::new(Source::Inspector, path)
+                });
                 records.len() - 1
             });
             place = Some((at, group_in(&mut records[at], header)));

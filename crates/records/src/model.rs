@@ -29,6 +29,8 @@ pub struct Record {
     /// The ranks of the whole job.
     pub world: Option<u32>,
     pub host: Option<String>,
+    /// Its process on that host, where Inspector says.
+    pub pid: Option<u32>,
     /// Such as `NVIDIA H100 80GB HBM3`.
     pub gpu: Option<String>,
     /// Where its GPU is on its host.
@@ -194,6 +196,7 @@ impl Record {
             rank: None,
             world: None,
             host: None,
+            pid: None,
             gpu: None,
             bus_id: None,
             nccl_version: None,

@@ -1,6 +1,7 @@
 //! NCCL and its Inspector know a process only by its rank in each communicator. This finds its rank in the job.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::{Group, Operation, Record, Source, runs};
@@ -18,6 +19,9 @@ pub fn link(records: &mut [Record]) {
             let world = known_world.filter(|_| !own[0].is_of_other_run).or(largest);
             name_groups(own, world);
             find_ranks(own, world);
+            if source == Source::Inspector && known_world.is_none() {
+                rank_by_launch_order(own);
+            }
             find_members(own);
         }
     }
@@ -50,6 +54,32 @@ fn find_ranks(records: &mut [&mut Record], world: Option<u32>) {
         let position =
             record.groups.iter().find(|group| group.name == *name).and_then(|group| group.position);
         (record.rank, record.world) = (position.filter(|&rank| Some(rank) < world), world);
+    }
+}
+
+/// Inspector leaves out small calls, and so often the communicator of all ranks. But launchers number processes host by
+/// host and in the order of their start, and that is taken if every communicator is whole and has its members in that order.
+fn rank_by_launch_order(records: &mut [&mut Record]) {
+    let world = records.len() as u32;
+    let is_one_job = records.iter().all(|it| it.rank.is_none() && it.linked_set == 0 && it.pid.is_some());
+    if !is_one_job {
+        return;
+    }
+    records.sort_by_cached_key(|record| (record.host.clone(), record.pid));
+    let mut hosts = Vec::from_iter(records.chunk_by_mut(|a, b| a.host == b.host));
+    hosts.sort_by_key(|host| {
+        host[0].groups.iter().filter_map(|group| group.position).map(u64::from).sum::<u64>()
+    });
+    let meet =
+        |a: &Record, b: &Record| a.groups.iter().any(|own| b.groups.iter().any(|it| it.name == own.name));
+    let mut is_ordered = hosts.windows(2).all(|two| meet(two[0][0], two[1][0]));
+    let mut unseen = HashMap::<&str, Range<u32>>::new();
+    for group in hosts.iter().flat_map(|host| host.iter()).flat_map(|record| &record.groups) {
+        is_ordered &= unseen.entry(&group.name).or_insert(0..group.size).next() == group.position;
+    }
+    let is_ranked = is_ordered && unseen.values().all(Range::is_empty);
+    for (rank, record) in (0..).zip(hosts.into_iter().flatten()) {
+        (record.rank, record.world) = (is_ranked.then_some(rank), Some(world));
     }
 }
 

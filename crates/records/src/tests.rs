@@ -456,3 +456,23 @@ fn a_trace_from_before_its_ranks_first_call_is_left_out() {
     assert_eq!(left_out(&entries, 60_000), ["rank-2.json"]);
     assert!(left_out(&entries, 100).is_empty() && left_out(&entries[1..], 60_000).is_empty());
 }
+
+#[test]
+fn inspectors_processes_are_ranked_without_a_communicator_of_all() {
+    // Four hosts of four processes, with a communicator on each host and four across them.
+    let ranked = |pid_of: fn(u32) -> u32| {
+        let line = |rank: u32, id: u32, position: u32| {
+            let header = json!({"id": format!("{id:#x}"), "rank": position, "n_ranks": 4});
+            let metadata = json!({"hostname": format!("gpu{}", rank / 4 * 7), "pid": pid_of(rank)});
+            let call = json!({"coll": "AllReduce", "coll_sn": 0, "coll_msg_size_bytes": 8, "coll_exec_time_us": rank});
+            format!("{}\n", json!({"header": header, "metadata": metadata, "coll_perf": call}))
+        };
+        let lines = (0..16).map(|rank| line(rank, rank / 4, rank % 4) + &line(rank, 4 + rank % 4, rank / 4));
+        let mut records = read_files(&[("all.log", String::from_iter(lines).as_bytes())]).unwrap().records;
+        records.sort_by_key(|record| record.calls[0].duration_us.map(|rank| rank as u32));
+        assert!(records.iter().all(|record| record.world == Some(16)));
+        records.iter().map(|record| record.rank).collect::<Option<Vec<_>>>()
+    };
+    assert_eq!(ranked(|rank| 100 + rank % 4), Some((0..16).collect()));
+    assert_eq!(ranked(|rank| 100 - rank), None);
+}

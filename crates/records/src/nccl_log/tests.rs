@@ -151,7 +151,8 @@ fn inspector_gives_the_larger_buffer_and_only_the_gpus_times() {
     assert_eq!(Vec::from_iter(calls), expected);
     assert_eq!((records[1].rank, &*records[1].groups[0].members), (Some(1), &[0, 1][..]));
     // One process with two GPUs, and the later format, in which a header holds for the lines after it.
-    assert_eq!(inspected(&with_headers(1)), records);
+    let of_one_process = records.iter().map(|record| Record { pid: Some(1), ..record.clone() });
+    assert_eq!(inspected(&with_headers(1)), Vec::from_iter(of_one_process));
     let later = format!(
         "{{{},\"dump_stats\":{{}}}}\n{{{GATHER}}}\n{{{}}}\n{{{GATHER}}}\n\n{{{SEND}}}\n",
         header(1, 0),
