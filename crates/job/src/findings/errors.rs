@@ -1,5 +1,7 @@
 //! The first error in a job's logs, with its usual cause. One failure makes every peer warn.
 
+use std::collections::HashSet;
+
 use collbench_core::collective::distinct;
 use collbench_records::Warning;
 use collbench_run::redact_text;
@@ -9,22 +11,34 @@ use super::{Logged, who};
 /// A warning that has any of the `signs`, in lower case.
 struct Known {
     signs: &'static [&'static str],
-    /// Whether it usually only follows another process's failure.
-    is_consequence: bool,
+    origin: Origin,
     advice: &'static str,
 }
 
+/// Where the fault behind a warning usually lies.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Origin {
+    Here,
+    /// A peer does not answer: the network has failed, or that peer has.
+    NetworkOrPeer,
+    Peer,
+}
+
 const fn cause(signs: &'static [&'static str], advice: &'static str) -> Known {
-    Known { signs, is_consequence: false, advice }
+    Known { signs, origin: Origin::Here, advice }
+}
+
+const fn no_answer(signs: &'static [&'static str], advice: &'static str) -> Known {
+    Known { signs, origin: Origin::NetworkOrPeer, advice }
 }
 
 const fn consequence(signs: &'static [&'static str], advice: &'static str) -> Known {
-    Known { signs, is_consequence: true, advice }
+    Known { signs, origin: Origin::Peer, advice }
 }
 
 /// The first that matches counts.
-const KNOWN: [Known; 23] = [
-    cause(
+const KNOWN: [Known; 25] = [
+    no_answer(
         &["retry_exc_err(12)", "status=12 ", "with error 12,"],
         "A peer stopped answering over RDMA: it died, or a link or route is bad. Check that peer's log and both ports' counters, \
          run `collbench sweep --split pairs`, and on a large fabric raise NCCL_IB_TIMEOUT.",
@@ -54,7 +68,7 @@ const KNOWN: [Known; 23] = [
         &["no socket interface found", "no usable listening interface", "no interface found"],
         "NCCL_SOCKET_IFNAME matches no interface that is up. Compare it with `ip addr` on that node.",
     ),
-    cause(
+    no_answer(
         &["socketstartconnect", "socketpollconnect", "exceeded error retry count", "connect to "],
         "A peer cannot be reached: NCCL chose a wrong interface, a firewall is in the way, or the peer died. Set \
          NCCL_SOCKET_IFNAME to the cluster's interface.",
@@ -86,6 +100,14 @@ const KNOWN: [Known; 23] = [
     cause(
         &["uncorrectable"],
         "A GPU or an NVLink has failed. Look for an Xid in that node's dmesg, and drain the node.",
+    ),
+    cause(
+        &["invalid device ordinal"],
+        "The process asked for a GPU that it does not see. Compare the ranks on a node with its GPUs and CUDA_VISIBLE_DEVICES.",
+    ),
+    cause(
+        &["system not yet initialized"],
+        "The Fabric Manager is usually not running, or not of the driver's version. Check `systemctl status nvidia-fabricmanager`.",
     ),
     cause(
         &["cuda failure"],
@@ -130,17 +152,19 @@ const HARMLESS: [&str; 12] = [
     "accept failed resource temporarily unavailable",
 ];
 
+/// A warning that is an error, and what is known of it.
+type Error<'l, 'a> = (&'l Logged<'a>, &'l Warning, Option<&'static Known>);
+
 pub fn first(logs: &[Logged]) -> Option<String> {
-    let errors = logs.iter().flat_map(|log| log.setup.warnings.iter().map(move |warning| (log, warning)));
-    let errors = Vec::from_iter(errors.filter_map(|(log, warning)| Some((log, warning, judge(warning)?))));
-    // Hosts' clocks differ, and count whole seconds, so a likely cause goes before an earlier consequence.
-    let &(log, warning, known) = errors.iter().min_by_key(|(log, warning, known)| {
-        let doubt = known.map_or(1, |it| if it.is_consequence { 2 } else { 0 });
-        (doubt, warning.time.is_none(), &warning.time, &log.record.path, warning.line)
-    })?;
-    let process = if warning.is_own { format!(" in {}", who([log.record])) } else { String::new() };
-    let with_errors =
-        errors.iter().filter(|(_, it, _)| it.is_own).map(|(log, ..)| (&log.record.host, log.setup.pid));
+    let warnings =
+        || logs.iter().flat_map(|log| log.setup.warnings.iter().map(move |warning| (log, warning)));
+    // The last line of a log that was cut off may be the start of a harmless one.
+    let harmless = distinct(warnings().filter(|(_, it)| is_harmless(it)).map(|(_, it)| it.text.as_str()));
+    let whole = warnings().filter(|(_, it)| !harmless.iter().any(|text| text.starts_with(&it.text)));
+    let errors = Vec::from_iter(whole.filter_map(|(log, warning)| Some((log, warning, judge(warning)?))));
+    let &(log, warning, known) = likeliest_cause(&errors)?;
+    let whose = if warning.is_own { format!(" in {}", who([log.record])) } else { String::new() };
+    let with_errors = errors.iter().filter(|(_, it, _)| it.is_own).map(|(log, ..)| process(log));
     let others = distinct(with_errors).len() - usize::from(warning.is_own);
     let others = (others > 0).then(|| {
         format!(
@@ -149,7 +173,7 @@ pub fn first(logs: &[Logged]) -> Option<String> {
         )
     });
     Some(format!(
-        "The first error is{process} at {}:{}: \"{}\".{}{}",
+        "The first error is{whose} at {}:{}: \"{}\".{}{}",
         log.record.path.display(),
         warning.line,
         redact_text(&warning.text),
@@ -158,11 +182,44 @@ pub fn first(logs: &[Logged]) -> Option<String> {
     ))
 }
 
+/// Hosts' clocks differ, and count whole seconds, so a likely cause goes before an earlier consequence.
+fn likeliest_cause<'e, 'l, 'a>(errors: &'e [Error<'l, 'a>]) -> Option<&'e Error<'l, 'a>> {
+    let order = |&&(log, warning, known): &&Error<'l, 'a>| {
+        let origin = known.map(|it| it.origin);
+        let doubt = origin.map_or(1, |origin| if origin == Origin::Peer { 2 } else { 0 });
+        (doubt, warning.time.is_none(), &warning.time, origin, &log.record.path, warning.line)
+    };
+    let first @ (_, warning, known) = errors.iter().min_by_key(order)?;
+    if known.is_none_or(|it| it.origin != Origin::NetworkOrPeer) {
+        return Some(first);
+    }
+    // A peer that died has said something of its own, and has not missed the others.
+    let missing_peers = errors.iter().filter(|error| error.2.is_some_and(|it| it.origin != Origin::Here));
+    let survivors = HashSet::<_>::from_iter(missing_peers.map(|(log, ..)| process(log)));
+    let is_survivors = |error: &&Error| survivors.contains(&process(error.0));
+    let common = HashSet::<_>::from_iter(errors.iter().filter(is_survivors).map(|error| &error.1.text));
+    let of_dead = errors
+        .iter()
+        .filter(|error| !is_survivors(error) && error.1.is_own && !common.contains(&error.1.text));
+    of_dead.filter(|error| error.1.time <= warning.time).min_by_key(order).or(Some(first))
+}
+
+fn process<'l>(log: &'l Logged) -> (&'l Option<String>, Option<u32>) {
+    (&log.record.host, log.setup.pid)
+}
+
+fn has_any(warning: &Warning, signs: &[&str]) -> bool {
+    let text = warning.text.to_ascii_lowercase();
+    signs.iter().any(|sign| text.contains(sign))
+}
+
+fn is_harmless(warning: &Warning) -> bool {
+    has_any(warning, &HARMLESS)
+}
+
 /// `None` if it is no error, and otherwise what is known of it.
 fn judge(warning: &Warning) -> Option<Option<&'static Known>> {
-    let text = warning.text.to_ascii_lowercase();
-    let has_any = |signs: &[&str]| signs.iter().any(|sign| text.contains(sign));
-    let known = KNOWN.iter().find(|known| has_any(known.signs));
-    let is_passing = text.contains("non-fatal") || warning.was_survived;
-    (!has_any(&HARMLESS) && (known.is_some() || !is_passing)).then_some(known)
+    let known = KNOWN.iter().find(|known| has_any(warning, known.signs));
+    let is_passing = has_any(warning, &["non-fatal"]) || warning.was_survived;
+    (!is_harmless(warning) && (known.is_some() || !is_passing)).then_some(known)
 }

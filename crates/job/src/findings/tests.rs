@@ -257,9 +257,33 @@ fn the_first_error_is_the_earliest_that_is_no_mere_consequence() {
 }
 
 #[test]
+fn a_peer_that_does_not_answer_is_the_first_error_only_if_it_said_nothing_itself() {
+    let refused = "09:00:30 WARN socketStartConnect: Connect to 10.0.0.2<4000> failed : Connection refused";
+    let first = |of_all: &str, of_rank_2: &str| {
+        found(|rank, text| format!("{text}\n{of_all}\n{}", if rank == 2 { of_rank_2 } else { refused }))
+    };
+    for own in ["09:00:01 WARN Something new", "09:00:30 WARN Cuda failure 2 'out of memory'"] {
+        assert_only(first("", own), "error", &["in rank 2", &own[14..]]);
+    }
+    for (of_all, own) in [("09:00:01 WARN Something new", ""), ("", "09:10:00 WARN Something new")] {
+        assert_only(first(of_all, own), "error", &["in rank 0", "Connection refused"]);
+    }
+}
+
+#[test]
+fn a_harmless_warning_that_is_cut_off_is_no_error() {
+    let cut = |rank, text: &str| {
+        format!("{text}\n09:00:00 WARN lib wrapper not initial{}", if rank == 1 { "" } else { "ized" })
+    };
+    assert!(found(cut).is_empty());
+}
+
+#[test]
 fn each_of_nccls_warnings_gets_its_own_cure() {
     for (warning, cure) in [
         ("NET/IB : Got completion from peer 10.0.0.1<5> with error 12, opcode 0, len 0", "NCCL_IB_TIMEOUT"),
+        ("Cuda failure 101 'invalid device ordinal'", "CUDA_VISIBLE_DEVICES"),
+        ("Cuda failure 802 'system not yet initialized'", "Fabric Manager"),
         ("NET/IB: Got completion from peer a with status=IBV_WC_LOC_PROT_ERR(4) opcode=0", "ACS"),
         (
             "NET/IB: Got completion from peer a with status=IBV_WC_RNR_RETRY_EXC_ERR(13) opcode=0",
