@@ -24,6 +24,8 @@ pub fn first(job: &Job, group: usize) -> Option<Result<Vec<Suspect>, Cause>> {
     // Some versions count a batch of sends as a collective, on the ranks that take part.
     let is_numbered_alike = |call: &Call| !job.groups[group].has_sends || call.state != State::Completed;
     let calls = || calls().filter(|(_, call)| call.sequence.is_some() && is_numbered_alike(call));
+    let is_even = has_even_exchanges(job, group);
+    let signature = |call: &Call| signature(call, is_even);
     let differs = |call: &&Call| {
         signature(call).is_some_and(|signature| *seen.entry(call.sequence).or_insert(signature) != signature)
     };
@@ -70,7 +72,22 @@ fn right_side(sides: &[Side]) -> Option<usize> {
     usual.next().filter(|_| usual.next().is_none()).map(|(_, index)| index)
 }
 
-fn signature(call: &Call) -> Option<Signature> {
+/// Whether the dumps show only all-to-alls of equal blocks in the group, so that sizes which differ are a fault.
+fn has_even_exchanges(job: &Job, group: usize) -> bool {
+    let mut calls =
+        job.groups[group].processes.iter().flat_map(|&index| job.processes[index].collectives(group));
+    let mut finished_bytes = foldhash::HashMap::default();
+    let is_even = |call: &&Call| match (call.operation, call.state) {
+        (Operation::Collective(Collective::AllToAllV), _) => false,
+        (Operation::Collective(Collective::AllToAll), State::Completed) => {
+            *finished_bytes.entry(call.sequence).or_insert(call.bytes) == call.bytes
+        }
+        _ => true,
+    };
+    job.source == Source::FlightRecorder && calls.all(is_even)
+}
+
+fn signature(call: &Call, has_even_exchanges: bool) -> Option<Signature> {
     use Collective::*;
     match kind(call.operation) {
         Operation::Unknown => None,
@@ -79,6 +96,9 @@ fn signature(call: &Call) -> Option<Signature> {
             Some((operation, call.bytes, call.dtype))
         }
         operation @ Operation::Collective(AllGather | Broadcast) => Some((operation, call.bytes, None)),
+        operation @ Operation::Collective(AllToAll) if has_even_exchanges => {
+            Some((operation, call.bytes, None))
+        }
         operation => Some((operation, None, None)),
     }
 }

@@ -1,4 +1,5 @@
-use collbench_records::{Fact, Liveness, Record, Setup, Source, State};
+use collbench_core::collective::Collective;
+use collbench_records::{Call, Fact, Liveness, Operation, Record, Setup, Source, State};
 use fastrand::Rng;
 
 use super::made_up::{Fault, Layout, MadeUpJob, Recorder};
@@ -264,4 +265,24 @@ fn dumps_taken_one_by_one_from_a_running_job_name_nobody() {
     let diagnosis = diagnose(dumps);
     assert!(diagnosis.hang.is_none() && diagnosis.suspects.is_empty(), "{diagnosis:?}");
     assert!(matches!(diagnosis.notes[0], Note::DumpsOfRunningJob));
+}
+
+#[test]
+fn sizes_of_an_all_to_all_must_match_only_in_a_group_whose_exchanges_are_even() {
+    let named = |change: fn(u32, &mut Call)| {
+        let mut dumps = four_dumps(&[]);
+        for (rank, dump) in (0..).zip(&mut dumps) {
+            dump.calls.retain(|call| call.bytes == Some(4));
+            dump.calls
+                .iter_mut()
+                .for_each(|call| call.operation = Operation::Collective(Collective::AllToAll));
+            change(rank, &mut dump.calls[0]);
+            let last = dump.calls.last_mut().unwrap();
+            (last.state, last.bytes) = (State::Scheduled, Some(if rank == 2 { 8 } else { 4 }));
+        }
+        suspects(&diagnose(dumps))
+    };
+    assert_eq!(named(|_, _| {}), [(2, Mismatch)]);
+    assert_eq!(named(|_, call| call.operation = Operation::Collective(Collective::AllToAllV)), []);
+    assert_eq!(named(|rank, call| call.bytes = Some(rank.into())), []);
 }
