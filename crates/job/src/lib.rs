@@ -89,8 +89,15 @@ pub enum Note {
     UsualWaits(Cause),
     NoTimes,
     NoPeers,
+    /// Inspector may leave out the calls that tell the ranks, or those in which they wait.
+    CallsLeftOut,
     LateOnce {
         rank: u32,
+        waited_us: f64,
+    },
+    /// These ranks wait so much longer in a step than most of their peers.
+    MostAreLate {
+        waiting: Vec<u32>,
         waited_us: f64,
     },
     SlowGroup(SlowGroup),
@@ -176,6 +183,8 @@ impl Diagnosis {
         if !self.has_compared_times && self.hang.is_none() {
             let has_times = jobs.iter().any(|job| job.has_call(|call| call.duration_us.is_some()));
             self.notes.push(if has_times { Note::NoPeers } else { Note::NoTimes });
+            self.notes
+                .extend(jobs.iter().any(|job| job.source == Source::Inspector).then_some(Note::CallsLeftOut));
         }
         self.suspects.extend(stragglers);
     }

@@ -22,7 +22,7 @@ pub fn guess(shape: &GroupShape, world: u32, steps: Option<u32>) -> Option<Paral
 }
 
 /// Megatron's, DeepSpeed's and device meshes' names. One that joins two kinds, such as `TENSOR_AND_DATA`, says nothing.
-fn by_description(description: &str) -> Option<Parallelism> {
+pub fn by_description(description: &str) -> Option<Parallelism> {
     let description = description.to_lowercase();
     let words = Vec::from_iter(description.split(|each: char| !each.is_ascii_alphabetic()));
     let has = |names: &[&str]| names.iter().any(|name| words.contains(name));

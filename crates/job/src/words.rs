@@ -25,9 +25,11 @@ impl Diagnosis {
     }
 
     pub fn headline(&self) -> String {
-        match (&self.hang, self.suspects.first()) {
-            (Some(hang), _) => hang.to_string(),
-            (_, Some(worst)) => {
+        let most_are_late = self.notes.iter().find(|note| matches!(note, Note::MostAreLate { .. }));
+        match (&self.hang, self.suspects.first(), most_are_late) {
+            (Some(hang), ..) => hang.to_string(),
+            (_, None, Some(note)) => note.to_string(),
+            (_, Some(worst), _) => {
                 let cost = worst.delay_us.map(|us| format!(", by {} in a step", time(us)));
                 format!("Rank {} is {}{}.", worst.rank, worst.kind, cost.unwrap_or_default())
             }
@@ -298,6 +300,17 @@ impl Display for Note {
             Self::NoPeers => write!(
                 out,
                 "To find a late rank, the records must time the same steps on two ranks that do the same work."
+            ),
+            Self::CallsLeftOut => write!(
+                out,
+                "Inspector's output cannot show that in a pipeline, where traces can. Elsewhere it may need its small calls: set \
+                 `NCCL_INSPECTOR_DUMP_MIN_SIZE_BYTES=0`."
+            ),
+            Self::MostAreLate { waiting, waited_us } => write!(
+                out,
+                "Most ranks are late or have more work: they keep {} waiting for {} in a step.",
+                ranks(waiting),
+                time(*waited_us)
             ),
             Self::LateOnce { rank, waited_us } => write!(
                 out,

@@ -37,7 +37,10 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let Some(steps) = StepTimes::of(job, &peers) else { continue };
         let suspects = suspects.get_or_insert_with(Vec::new);
         let steady = |index: usize| steadily_late_call(job, peers[index]);
-        for (index, delays_us) in late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us)) {
+        let late = late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us));
+        // Without a trace, a wait for a late rank in two groups at once counts twice.
+        notes.extend(most_are_late(&steps, &peers).filter(|_| steps.are_marked || late.is_empty()));
+        for (index, delays_us) in late {
             let rank = peers[index].record.rank?;
             let waited_us = median(delays_us.iter().copied())?;
             let is_short = waited_us < clear_delay_us(&steps);
@@ -66,27 +69,65 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
     suspects
 }
 
+/// For each peer and step, how much less it waits than the middle peer does.
+struct Delays {
+    by_peer_us: Vec<Vec<f64>>,
+    /// What the peers' scatter explains.
+    beyond_scatter_us: f64,
+    /// From this on, a delay counts.
+    least_us: f64,
+}
+
+impl Delays {
+    fn of(steps: &StepTimes) -> Self {
+        let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
+        let usual = |step: usize| upper_median(steps.times_us.iter().map(|own| own[step])).unwrap_or(0.0);
+        let usual_us = Vec::from_iter((0..count).map(usual));
+        let leads_us = |own: &Vec<f64>| {
+            Vec::from_iter(usual_us.iter().zip(own).map(|(usual_us, own_us)| usual_us - own_us))
+        };
+        let by_peer_us = Vec::from_iter(steps.times_us.iter().map(leads_us));
+
+        let typical_us = by_peer_us.iter().filter_map(|own| median(own.iter().copied()));
+        let scatter_us =
+            robust_deviation(typical_us, Trusted::HALF).filter(|_| peers >= MANY_PEERS).unwrap_or(0.0);
+        let share_us = match steps.step_us {
+            Some(step_us) => LEAST_SHARE * step_us,
+            None => median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0,
+        };
+        let beyond_scatter_us = critical_value(peers) * scatter_us;
+        Self {
+            by_peer_us,
+            beyond_scatter_us,
+            least_us: share_us.max(clear_delay_us(steps)).max(beyond_scatter_us),
+        }
+    }
+}
+
+fn is_most(some: usize, all: usize) -> bool {
+    4 * some >= 3 * all
+}
+
+/// Where the middle peer is late itself, that shows only in the few that wait for it.
+fn most_are_late(steps: &StepTimes, peers: &[&Process]) -> Option<Note> {
+    let Delays { by_peer_us, least_us, .. } = Delays::of(steps);
+    let waits =
+        |own: &[f64]| own.len() > 1 && is_most(own.iter().filter(|&&us| -us >= least_us).count(), own.len());
+    let waiting = Vec::from_iter(by_peer_us.iter().zip(peers).filter(|(own, _)| waits(own)));
+    let waited_us = -median(waiting.iter().flat_map(|(own, _)| own.iter().copied()))?;
+    Some(Note::MostAreLate {
+        waiting: waiting.iter().filter_map(|(_, peer)| peer.record.rank).collect(),
+        waited_us,
+    })
+}
+
 /// Each late peer, with its delay in each step in which it is late.
 fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<(usize, Vec<f64>)> {
     let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
-    let usual = |step: usize| upper_median(steps.times_us.iter().map(|own| own[step])).unwrap_or(0.0);
-    let usual_us = Vec::from_iter((0..count).map(usual));
-    let leads_us =
-        |own: &Vec<f64>| Vec::from_iter(usual_us.iter().zip(own).map(|(usual_us, own_us)| usual_us - own_us));
-    let mut delays_us = Vec::from_iter(steps.times_us.iter().map(leads_us));
-
-    let typical_us = delays_us.iter().filter_map(|own| median(own.iter().copied()));
-    let scatter_us =
-        robust_deviation(typical_us, Trusted::HALF).filter(|_| peers >= MANY_PEERS).unwrap_or(0.0);
-    let share_us = match steps.step_us {
-        Some(step_us) => LEAST_SHARE * step_us,
-        None => median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0,
-    };
-    let beyond_scatter_us = critical_value(peers) * scatter_us;
-    let least_us = share_us.max(clear_delay_us(steps)).max(beyond_scatter_us);
+    let Delays { by_peer_us: mut delays_us, beyond_scatter_us, least_us } = Delays::of(steps);
     let least_steady_us =
         steps.step_us.filter(|_| count >= MANY_STEPS).map(|us| (LEAST_SHARE * us).max(beyond_scatter_us));
-    let is_most_steps = |delays: usize| 4 * delays >= 3 * count;
+    let is_most_steps = |delays: usize| is_most(delays, count);
     for (index, own) in delays_us.iter_mut().enumerate() {
         // A host that is behind delays every call of a step, so the sum alone would overstate a short delay.
         let is_steady = |least_us: &f64| {

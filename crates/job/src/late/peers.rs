@@ -2,22 +2,41 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use collbench_records::Operation;
+use collbench_core::collective::Collective;
+use collbench_records::{Operation, Source};
 
 use crate::join::Job;
-use crate::parallelism::BULK_BYTES;
-use crate::{GroupShape, Parallelism};
+use crate::parallelism::{BULK_BYTES, by_description};
+use crate::{GroupCalls, GroupShape, Parallelism};
+
+/// The first and the last stage share an embedding, and in some models one more does.
+const MOST_SHARING_STAGES: u32 = 3;
+/// A call that comes less often may be a checkpoint's, in which all stages take part.
+const FEWEST_REPEATS: u64 = 3;
+
+/// What sends and receives say of the job's pipelines.
+struct Pipelines {
+    /// The processes that they join.
+    sets: Sets,
+    /// Whether every one of them names its peer or its group.
+    are_known: bool,
+}
 
 /// Sets of indices into the job's processes.
 pub fn peers(job: &Job, shapes: &[GroupShape]) -> Vec<Vec<usize>> {
-    let pipelines = pipelines(job);
+    let pipelines = Pipelines::of(job);
+    // Inspector leaves sends out before NCCL 2.30, or on request.
+    let may_lack_sends = pipelines.is_none() && job.source == Source::Inspector;
     let mut stages = Sets::new(job.processes.len());
     for group in &job.groups {
         let shape = shapes.iter().find(|shape| shape.index == Some(group.shape));
-        let is_in_one_stage = pipelines.as_ref().is_none_or(|pipelines| {
-            let apart = BTreeSet::from_iter(group.processes.iter().map(|&index| pipelines.root(index)));
-            apart.len() == group.processes.len() && shape.is_some_and(shares_work)
-        });
+        let is_in_one_stage = match &pipelines {
+            Some(pipelines) => shape.is_some_and(|shape| pipelines.keep_to_a_stage(&group.processes, shape)),
+            None if may_lack_sends => {
+                shape.is_some_and(|it| shares_work(it) && !is_beyond_data_groups(it, shapes))
+            }
+            None => true,
+        };
         if is_in_one_stage {
             group.processes.iter().for_each(|&index| stages.unite(group.processes[0], index));
         }
@@ -26,34 +45,73 @@ pub fn peers(job: &Job, shapes: &[GroupShape]) -> Vec<Vec<usize>> {
     for index in (0..job.processes.len()).filter(|&index| job.processes[index].record.rank.is_some()) {
         sets.entry(stages.root(index)).or_default().push(index);
     }
+    // There may be stages then, and a rank that waits for another stage in a call that is left out would seem late.
+    if may_lack_sends && sets.len() > 1 {
+        return Vec::new();
+    }
     sets.into_values().filter(|set| set.len() > 1).collect()
+}
+
+/// The large reductions and gathers.
+fn bulk_calls(shape: &GroupShape) -> impl Iterator<Item = &GroupCalls> {
+    let is_of_all = |collective: Collective| !collective.has_root() && collective != Collective::SendRecv;
+    shape.calls.iter().filter(move |calls| calls.bytes >= Some(BULK_BYTES) && is_of_all(calls.collective))
 }
 
 /// Groups that cross stages carry only losses and norms, or a shared embedding.
 fn shares_work(shape: &GroupShape) -> bool {
-    shape.parallelism != Some(Parallelism::Pipeline)
-        && shape.calls.iter().any(|calls| calls.bytes >= Some(BULK_BYTES) && !calls.collective.has_root())
+    shape.parallelism != Some(Parallelism::Pipeline) && bulk_calls(shape).next().is_some()
 }
 
-/// The processes that sends and receives join. `None` if there are no such calls.
-fn pipelines(job: &Job) -> Option<Sets> {
-    let mut pipelines = None;
-    for (index, process) in job.processes.iter().enumerate() {
-        let sends = process.record.calls.iter().filter(|call| call.operation.is_send_or_recv());
-        for (operation, group) in
-            BTreeSet::from_iter(sends.map(|call| (call.operation, process.group_of(call))))
-        {
-            let sets = pipelines.get_or_insert_with(|| Sets::new(job.processes.len()));
-            if let Operation::Send(Some(peer)) | Operation::Recv(Some(peer)) = operation {
-                job.index_of(peer).into_iter().for_each(|peer| sets.unite(index, peer));
+fn may_share_embedding(shape: &GroupShape) -> bool {
+    shape.ranks <= MOST_SHARING_STAGES
+        && shape.parallelism != Some(Parallelism::Tensor)
+        && shape.description.as_deref().and_then(by_description).is_none()
+        && Vec::from_iter(bulk_calls(shape).map(|calls| calls.collective)) == [Collective::AllReduce]
+}
+
+/// Whether it may share an embedding, and closer ranks already share the gradients.
+fn is_beyond_data_groups(shape: &GroupShape, all: &[GroupShape]) -> bool {
+    may_share_embedding(shape)
+        && all.iter().any(|other| other.parallelism == Some(Parallelism::Data) && other.stride < shape.stride)
+}
+
+impl Pipelines {
+    /// `None` if the job has no sends or receives.
+    fn of(job: &Job) -> Option<Self> {
+        let mut pipelines = None;
+        for (index, process) in job.processes.iter().enumerate() {
+            let sends = process.record.calls.iter().filter(|call| call.operation.is_send_or_recv());
+            for (operation, group) in
+                BTreeSet::from_iter(sends.map(|call| (call.operation, process.group_of(call))))
+            {
+                let Self { sets, are_known } = pipelines
+                    .get_or_insert_with(|| Self { sets: Sets::new(job.processes.len()), are_known: true });
+                let peer =
+                    if let Operation::Send(peer) | Operation::Recv(peer) = operation { peer } else { None };
+                peer.and_then(|peer| job.index_of(peer)).into_iter().for_each(|peer| sets.unite(index, peer));
+                // A group that was made for sends is a pipeline, even where a record between two stages is missing.
+                match group.filter(|&group| job.size_of(group) < job.world) {
+                    Some(group) => sets.unite(index, job.groups[group].processes[0]),
+                    None => *are_known &= peer.is_some(),
+                }
             }
-            // A group that was made for sends is a pipeline, even where a record between two stages is missing.
-            if let Some(group) = group.filter(|&group| job.size_of(group) < job.world) {
-                sets.unite(index, job.groups[group].processes[0]);
+        }
+        pipelines
+    }
+
+    /// Ranks of one stage may send to each other too, as under context parallelism. They still share their gradients.
+    fn keep_to_a_stage(&self, members: &[usize], shape: &GroupShape) -> bool {
+        let are_apart =
+            BTreeSet::from_iter(members.iter().map(|&index| self.sets.root(index))).len() == members.len();
+        match are_apart {
+            true => shares_work(shape) && (self.are_known || !may_share_embedding(shape)),
+            false => {
+                shape.ranks > MOST_SHARING_STAGES
+                    && bulk_calls(shape).any(|calls| calls.calls >= FEWEST_REPEATS)
             }
         }
     }
-    pipelines
 }
 
 /// Disjoint sets, each a tree of indices.

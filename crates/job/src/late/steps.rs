@@ -102,7 +102,10 @@ fn timed_series<'a>(job: &Job, process: &Process<'a>) -> BTreeMap<Series, Vec<&'
     let mut series = BTreeMap::<Series, Vec<&Call>>::new();
     for call in process.record.calls.iter().filter(|call| call.duration_us.is_some()) {
         if let Some(shape) = job.shape_of(process, call) {
-            series.entry((shape, kind(call.operation))).or_default().push(call);
+            // Peers that exchange send and receive in opposite orders, under the same numbers.
+            let operation =
+                if call.operation.is_send_or_recv() { Operation::Send(None) } else { kind(call.operation) };
+            series.entry((shape, operation)).or_default().push(call);
         }
     }
     series.values_mut().for_each(|calls| calls.sort_by_key(|call| call.sequence));

@@ -26,7 +26,13 @@ fn a_healthy_job_names_nobody_though_its_last_stage_is_heavier() {
             records.retain(|record| record.rank != Some(lost) || random.bool());
             let diagnosis = diagnose(records);
             assert_eq!(suspects(&diagnosis), [], "{case}");
-            assert!(!diagnosis.notes.iter().any(|note| matches!(note, Note::SlowGroup(_))), "{case}");
+            assert!(
+                !diagnosis
+                    .notes
+                    .iter()
+                    .any(|note| matches!(note, Note::SlowGroup(_) | Note::MostAreLate { .. })),
+                "{case}"
+            );
         }
     }
 }
@@ -89,6 +95,88 @@ fn a_share_of_a_short_step_counts_over_many_steps_and_smaller_delays_do_not_add_
     assert!((delay_us / 350.0 - 1.0).abs() < 0.2, "{delay_us}");
     assert_eq!(suspects(&diagnose(short_steps(30, 350.0))), []);
     assert_eq!(suspects(&diagnose(short_steps(60, 150.0))), []);
+}
+
+/// Two stages of four ranks, whose last call in a step is that of a shared embedding.
+fn with_embedding(faults: &[(u32, Fault)]) -> Vec<Record> {
+    let mut traces = play(Layout { tensor: 2, data: 2, stages: 2 }, faults).traces();
+    for (rank, trace) in (0..).zip(&mut traces) {
+        let members = [rank % 4, rank % 4 + 4];
+        trace.groups[0] =
+            Group { name: format!("{members:?}"), size: 2, members: members.into(), ..Group::default() };
+        trace
+            .calls
+            .iter_mut()
+            .filter(|call| call.group == Some(0))
+            .for_each(|call| call.bytes = Some(32 << 20));
+    }
+    traces
+}
+
+#[test]
+fn stages_stay_apart_though_their_sends_name_no_peer() {
+    for (faults, expected) in [(vec![], vec![]), (vec![(5, Fault::Late(80_000.0))], vec![(5, Late)])] {
+        let mut traces = with_embedding(&faults);
+        for call in traces.iter_mut().flat_map(|it| &mut it.calls).filter(|it| it.operation.is_send_or_recv())
+        {
+            (call.operation, call.group, call.bytes) =
+                (Operation::Collective(Collective::SendRecv), None, None);
+        }
+        assert_eq!(suspects(&diagnose(traces)), expected);
+    }
+}
+
+#[test]
+fn inspector_without_a_pipelines_sends_names_nobody() {
+    let as_inspector = |mut records: Vec<Record>| {
+        for record in &mut records {
+            (record.source, record.steps) = (Source::Inspector, Vec::new());
+            record.calls.retain(|call| !call.operation.is_send_or_recv());
+            record.calls.iter_mut().for_each(|call| (call.kernel, call.issued_us) = (None, None));
+        }
+        diagnose(records)
+    };
+    for (case, layout, rank, mut random) in cases() {
+        let job = MadeUpJob::play(layout, &[(rank, Fault::Late(80_000.0))], &mut random);
+        let (diagnosis, has_stages) = (as_inspector(job.traces()), layout.stages > 1);
+        assert_eq!(suspects(&diagnosis), Vec::from_iter((!has_stages).then_some((rank, Late))), "{case}");
+        assert_eq!(matches!(diagnosis.notes.last(), Some(Note::CallsLeftOut)), has_stages, "{case}");
+    }
+    assert_eq!(suspects(&as_inspector(with_embedding(&[]))), []);
+}
+
+#[test]
+fn sends_among_ranks_that_share_their_gradients_are_no_pipeline() {
+    for mut records in
+        both_kinds(&play(Layout { tensor: 1, data: 8, stages: 1 }, &[(5, Fault::Late(20_000.0))]))
+    {
+        for (rank, record) in (0..).zip(&mut records) {
+            let exchange = [Operation::Send(Some(rank ^ 1)), Operation::Recv(Some(rank ^ 1))];
+            record.calls.extend((0..2 * STEPS as u64).map(|number| Call {
+                group: Some(2),
+                operation: exchange[(number as usize + rank as usize) % 2],
+                bytes: Some(4 << 20),
+                sequence: Some(number + 1),
+                state: State::Completed,
+                duration_us: Some(100.0),
+                ..Call::default()
+            }));
+        }
+        assert_eq!(suspects(&diagnose(records)), [(5, Late)]);
+    }
+}
+
+#[test]
+fn where_most_ranks_are_late_those_that_wait_are_named() {
+    let faults = [0, 1, 2, 3, 6].map(|rank| (rank, Fault::Late(40_000.0)));
+    for records in both_kinds(&play(Layout { tensor: 1, data: 8, stages: 1 }, &faults)) {
+        let headline = diagnose(records).headline();
+        assert!(
+            headline
+                .starts_with("Most ranks are late or have more work: they keep ranks 4, 5, 7 waiting for"),
+            "{headline}"
+        );
+    }
 }
 
 #[test]
