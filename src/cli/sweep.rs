@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use collbench_analysis::nodes::floor::Floor;
+use collbench_analysis::tune::{never_read, unread_variables};
 use collbench_analysis::verdict::Figures;
 use collbench_comm::job::Job;
 use collbench_core::Result;
@@ -96,10 +97,8 @@ impl Observer for Printer {
 impl Printer {
     /// Prints the best choices and what stands out among the groups of `run`.
     fn print_result(&self, summary: &Summary, run: &Run) -> Result<Verdict> {
-        for name in collbench_analysis::tune::unread_variables(&run.rows) {
-            tell(format_args!(
-                "warning: NCCL never read {name}, so its values changed nothing. Check its spelling, and that it is for the transport in use"
-            ));
+        for name in unread_variables(&run.rows) {
+            tell(format_args!("warning: {}", never_read(name)));
         }
         summary.print(run, &self.floors, &self.figures, self.json)
     }

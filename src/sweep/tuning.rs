@@ -10,6 +10,7 @@ use collbench_analysis::tune::search::{
 };
 use collbench_analysis::tune::{
     BufferGain, EnvChoice, Options, Recommendation, Shape, SiteFile, add_circumstances, buffer_gains,
+    never_read, unread_variables,
 };
 use collbench_core::collective::Collective;
 use collbench_core::{Error, Result};
@@ -146,16 +147,20 @@ impl Tuning<'_, '_> {
             true if request.variables.is_empty() => usual_variables(is_set, plan.nodes),
             _ => request.variables.candidates(),
         };
-        let mut has_restarted = false;
+        let (mut has_restarted, mut unread) = (false, None);
         let mut measure = |phase: Phase, envs: &[Env], sizes: &[u64]| {
             if !self.may_go_on(phase) {
                 return Ok(Vec::new());
             }
             has_restarted = true;
             self.restart(Stage::Restart { envs: envs.into(), only_own_choice: true })?;
-            self.pass(default_probes(request, sizes), phase)
+            let rows = self.pass(default_probes(request, sizes), phase)?;
+            // The first pass has all variables.
+            unread.get_or_insert_with(|| Vec::from_iter(unread_variables(&rows).into_iter().map(never_read)));
+            Ok(rows)
         };
-        let chosen = search_variables(variables, sizes, options, &mut measure)?;
+        let mut chosen = search_variables(variables, sizes, options, &mut measure)?;
+        chosen.passed_over.extend(unread.filter(|_| !request.variables.is_empty()).into_iter().flatten());
         if has_restarted {
             self.restart(Stage::Restart { envs: vec![chosen.env.clone()], only_own_choice: false })?;
         }

@@ -222,3 +222,103 @@ fn a_first_baseline_that_matches_the_best_setting_is_not_blamed_for_a_slow_secon
     let text = outcome.expect(0);
     assert!(text.contains("auto took 227.9 us") && !text.contains("Expected gain"), "{text}");
 }
+
+/// The first line of `tune` on a folder of logs, and all of it. Each log has a setting or none, its GPU, its hosts' prefix,
+/// and how long it takes.
+fn on_logs(logs: &[(&str, &str, &str, f64)]) -> (String, String) {
+    let dir = tempfile::tempdir().unwrap();
+    for (number, &(settings, gpu, hosts, factor)) in logs.iter().enumerate() {
+        let line = |it: &str| format!("h:1:1 [0] NCCL INFO {}\n", it.replace('=', " set by environment to "));
+        let text = crate::log("2.27.3", |bytes| factor * (20.0 + bytes as f64 / 1e5))
+            .replace("# size", &format!("{}# size", String::from_iter(settings.split_whitespace().map(line))))
+            .replace("H100", gpu)
+            .replace(" on ", &format!(" on {hosts}"));
+        std::fs::write(dir.path().join(format!("{number}.log")), text).unwrap();
+    }
+    let text = collbench(dir.path(), "tune .").expect(0);
+    (text.lines().next().unwrap().into(), text)
+}
+
+const TREE: &str = "NCCL_ALGO=Tree NCCL_PROTO=Simple";
+
+#[test]
+fn unlike_tests_in_one_folder_are_not_pooled() {
+    assert!(on_logs(&[("", "H100", "a", 2.0), (TREE, "H100", "a", 1.0)]).1.contains("2.00x as fast"));
+    for (first, cause) in [
+        (("", "A100", "a", 2.0), "which ran on NVIDIA H100"),
+        (("NCCL_IB_DISABLE=1", "H100", "a", 2.0), "since NCCL_IB_DISABLE is unset there"),
+        (("", "H100", "b", 2.0), "nothing shows those hosts to be as fast as bone, btwo"),
+    ] {
+        let (headline, text) = on_logs(&[first, (TREE, "H100", "a", 1.0)]);
+        assert!(headline.starts_with("This run cannot tell") && text.contains(cause), "{text}");
+    }
+}
+
+#[test]
+fn a_setting_is_set_against_the_defaults_of_its_own_hosts_or_of_like_ones() {
+    let (headline, text) =
+        on_logs(&[("", "H100", "a", 2.0), ("", "H100", "b", 1.0), (TREE, "H100", "b", 1.3)]);
+    assert!(
+        headline.starts_with("Keep the defaults") && text.contains("Left out: rows from aone, atwo"),
+        "{text}"
+    );
+    let (_, text) = on_logs(&[("", "H100", "a", 2.0), ("", "H100", "b", 2.0), (TREE, "H100", "b", 1.0)]);
+    assert!(text.contains("2.00x as fast") && !text.contains("Left out"), "{text}");
+}
+
+/// `tune` on a table with these further columns. Each line of `rows` is repeated at 11 sizes up to its largest.
+fn on_table(columns: &str, rows: &[(&str, f64, u64)]) -> String {
+    let mut text = format!("engine,collective,ranks,bytes,time_us,algorithm,protocol,channels{columns}\n");
+    for (rest, factor, largest) in rows {
+        for bytes in (5..=15).map(|power| 1u64 << (2 * power)).filter(|bytes| bytes <= largest) {
+            text += &format!("nccl,allreduce,8,{bytes},{},{rest}\n", factor * (20.0 + bytes as f64 / 1e5));
+        }
+    }
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("rows.csv"), text).unwrap();
+    collbench(dir.path(), "tune rows.csv").expect(0)
+}
+
+#[test]
+fn rows_over_another_network_are_not_compared() {
+    let text = on_table(
+        ",transport",
+        &[("auto,auto,auto,tcp", 3.0, 1 << 30), ("tree,ll,auto,fabric", 1.0, 1 << 30)],
+    );
+    assert!(
+        text.starts_with("This run cannot tell") && text.contains("the transport is fabric there"),
+        "{text}"
+    );
+}
+
+#[test]
+fn sizes_at_which_only_the_defaults_ran_say_nothing_for_them() {
+    let tried_up_to =
+        |largest| on_table("", &[("auto,auto,auto", 1.0, 1 << 30), ("tree,ll,auto", 1.5, largest)]);
+    assert!(tried_up_to(1 << 10).starts_with("This run cannot tell"));
+    let text = tried_up_to(1 << 26);
+    assert!(
+        text.starts_with("Keep the defaults") && text.contains("at 2 sizes (256 MiB to 1 GiB)"),
+        "{text}"
+    );
+}
+
+#[test]
+fn no_rule_slows_groups_of_calls() {
+    let with_groups = |factor| {
+        let rows = [
+            ("auto,auto,auto,1", 2.0),
+            ("tree,ll,auto,1", 1.0),
+            ("auto,auto,auto,4", 1.0),
+            ("tree,ll,auto,4", factor),
+        ];
+        on_table(",aggregate", &rows.map(|(rest, factor)| (rest, factor, 1 << 30)))
+    };
+    let (gaining, losing) = (with_groups(0.5), with_groups(1.6));
+    assert!(gaining.contains("2.00x as fast for allreduce of up to 1 GiB"), "{gaining}");
+    assert!(
+        losing.starts_with("Keep the defaults")
+            && losing.contains("slower than the defaults with groups of 4"),
+        "{losing}"
+    );
+}

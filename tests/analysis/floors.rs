@@ -147,3 +147,14 @@ fn a_collapse_at_one_size_fails_if_both_placements_show_it() {
         assert!(reasons.iter().all(|reason| reason.contains("ranks, at 1 GiB: at most 39.5")), "{reasons:?}");
     }
 }
+
+#[test]
+fn a_log_that_shows_neither_its_end_nor_where_that_should_be_fails() {
+    let (dir, whole) = (tempfile::tempdir().unwrap(), log("2.27.3", |bytes| 20.0 + bytes as f64 / 1e5));
+    fs::write(dir.path().join("whole.log"), &whole).unwrap();
+    fs::write(dir.path().join("cut.log"), whole.split("# Out of bounds").next().unwrap()).unwrap();
+    assert!(reasons(dir.path(), "whole.log", "50").is_empty());
+    assert!(
+        matches!(&reasons(dir.path(), "cut.log", "50")[..], [only] if only.contains("may have ended early"))
+    );
+}

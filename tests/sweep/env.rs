@@ -57,6 +57,8 @@ fn a_variable_that_nothing_reads_is_named() {
         on_nccl("--sizes 4K --env NCCL_ALGOO=default,Tree --env FI_X=1", &[("STAND_IN_READS", "FI_X")]);
     assert_eq!(columns(&swept.rows(0), "env_unread"), ["", "NCCL_ALGOO"]);
     assert!(swept.stderr.contains("never read NCCL_ALGOO") && !swept.stderr.contains("never read FI_X"));
+    let searched = on_nccl("--sizes 4K,8K --channels 2 --tune --env NCCL_ALGOO=Tree", &[]);
+    assert!(searched.stdout.contains("NCCL never read NCCL_ALGOO"), "{}", searched.stdout);
 }
 
 #[test]

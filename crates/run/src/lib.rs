@@ -36,7 +36,7 @@ use collbench_core::Error;
 pub use axes::{Axis, Buffers, Cell, Engine, Env, Grid, Launch, Role};
 pub use events::{Operations, TracedOperation};
 pub use journal::Journal;
-pub use log::AbsentSizes;
+pub use log::{AbsentSizes, TestSetup};
 pub use manifest::{RankDevice, RunInfo, StoredJob, StoredLinks, StoredSetting, StoredTopology};
 pub use matrix::{Matrix, largest_total};
 pub use overlap::{Overlap, OverlapTimes, Slowed};

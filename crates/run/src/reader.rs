@@ -11,7 +11,7 @@ use collbench_files::{read_data, read_text_up_to};
 
 use super::Axis;
 use super::events::{EventFile, Operations};
-use super::log::{self, AbsentSizes, Contents};
+use super::log::{self, AbsentSizes, Contents, TestSetup};
 use super::recording::Recording;
 use super::{CLOCKS_FILE, EVENTS_FILE, MANIFEST_FILE, METRICS_FILE, RESULTS_FILE, STEPS_FILE, TUNED_FOLDER};
 use super::{Cell, Row, RunInfo, StepTotal, clocks, results, steps};
@@ -40,8 +40,10 @@ pub struct Run {
     /// A sentence for each result that should be among the rows and is not, such as a line that could not be read or
     /// the cells that a killed sweep never reached. Each of them fails a gate.
     pub missing: Vec<String>,
-    /// The first rows that logs lack, as published ones often do. They fail only a gate that would have judged them.
+    /// The first or last rows that logs lack, as published ones often do. They fail only a gate that would have judged them.
     pub absent_sizes: Vec<AbsentSizes>,
+    /// Of each test, if it is read from logs.
+    pub setups: Vec<TestSetup>,
 }
 
 impl Run {
@@ -110,7 +112,7 @@ impl Run {
     }
 
     fn new(path: &Path, is_folder: bool, contents: Contents) -> Self {
-        let Contents { info, rows, mut warnings, missing, absent_sizes, logs, .. } = contents;
+        let Contents { info, rows, mut warnings, missing, absent_sizes, setups, logs, .. } = contents;
         warnings.extend(absent_sizes.iter().map(|it| &it.message).chain(&missing).cloned());
         Self {
             path: path.to_owned(),
@@ -122,6 +124,7 @@ impl Run {
             warnings,
             missing,
             absent_sizes,
+            setups,
         }
     }
 

@@ -155,8 +155,9 @@ pub fn judge(floors: &[Floor], run: &Run, figures: &Figures) -> Vec<Shortfall> {
     let Bests { mut bests, unjudged, .. } = Bests::of(floors, run, figures);
     let gaps = [unused_floors(floors, &bests), untested(&bests, run), unmeasured(&bests, run), unjudged];
     // The first rows that a log lacks could only raise its best bandwidth, so they matter only to a floor at their size.
-    let would_judge =
-        |absent: &AbsentSizes, floor: &Floor| floor.bytes.is_some_and(|bytes| absent.bytes.contains(&bytes));
+    let would_judge = |absent: &AbsentSizes, floor: &Floor| {
+        floor.bytes.map_or(absent.bytes.end == u64::MAX, |bytes| absent.bytes.contains(&bytes))
+    };
     let absent = run.absent_sizes.iter().filter(|it| floors.iter().any(|floor| would_judge(it, floor)));
     let missing =
         [run.missing.clone(), absent.map(|it| it.message.clone()).collect(), gaps.concat()].concat();

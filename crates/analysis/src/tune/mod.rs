@@ -42,8 +42,10 @@ pub use advice::*;
 pub use buffers::buffer_gains;
 pub use calls::Shape;
 pub use constraints::Constraints;
-pub use env::{EnvChoice, unread_variables};
-use evidence::{Evidence, Platform, with_nccl_nodes, without_launch_offset, wrong_defaults};
+pub use env::{EnvChoice, never_read, unread_variables};
+use evidence::{
+    Evidence, Platform, with_nccl_nodes, with_sizes_of_groups, without_launch_offset, wrong_defaults,
+};
 pub use files::SiteFile;
 pub use msccl::MscclFile;
 pub use runs::{add_circumstances, recommend};
@@ -98,6 +100,8 @@ fn from_rows(rows: &[&Row], options: &Options) -> Result<Recommendation> {
     let rows = completed.as_ref().map_or(rows, |completed| completed.iter().collect());
     let shifted = without_launch_offset(&rows);
     let rows = shifted.as_ref().map_or(rows, |shifted| shifted.iter().collect());
+    let moved = with_sizes_of_groups(&rows);
+    let rows = moved.as_ref().map_or(rows, |moved| moved.iter().collect());
     let wrong_defaults = wrong_defaults(&rows);
     let mut evidence = Evidence::of(&rows, options);
     match (&wrong_defaults, evidence.series.is_empty()) {

@@ -20,7 +20,7 @@ pub fn recommend<'a>(
     lookup: &dyn Lookup,
 ) -> Result<(Recommendation, Vec<&'a RunInfo>)> {
     let mut left_out = Vec::new();
-    let sources = alike_runs(runs, options.engine, &mut left_out)?;
+    let (sources, gpu) = alike_runs(runs, options.engine, &mut left_out)?;
     let rows: Vec<&Row> = sources.iter().flat_map(|source| source.rows.iter().copied()).collect();
     let platform = Platform::choose(&rows, options.engine)?;
     let is_used = |source: &&Source| source.rows.iter().any(|row| Platform::of(row) == platform);
@@ -80,13 +80,14 @@ pub fn recommend<'a>(
 
     advice.msccl = advise_on_msccl(&rows, lookup, options.tolerance, advice.basis.noise);
     let used = Vec::from_iter(used.iter().map(|run| &run.info));
+    advice.basis.gpu = gpu;
     add_circumstances(&mut advice, &used);
     Ok((advice, used))
 }
 
 /// Adds what runs say of their machine and their settings.
 pub fn add_circumstances(advice: &mut Recommendation, runs: &[&RunInfo]) {
-    let gpu = runs.iter().find_map(|run| gpu_model(run));
+    let gpu = advice.basis.gpu.take().or_else(|| runs.iter().find_map(|run| gpu_model(run)));
     let is_grace = gpu.as_ref().is_some_and(|gpu| GRACE_GPUS.iter().any(|name| gpu.contains(name)));
     let recorded = runs.iter().find_map(|run| run.processor.clone());
     (advice.basis.processor, advice.basis.gpu) = (recorded.or(is_grace.then(|| "aarch64".into())), gpu);

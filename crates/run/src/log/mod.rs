@@ -15,7 +15,7 @@ mod scan;
 mod shape;
 mod sizes;
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
@@ -24,7 +24,7 @@ use collbench_core::{Error, Result};
 use rayon::slice::ParallelSliceMut;
 
 use super::manifest::{RankDevice, StoredSetting};
-use super::{Axis, Row, RunInfo, redact_text};
+use super::{Axis, Row, RunInfo, redact_setting, redact_text};
 pub use folder::read_folder;
 pub use groups::separate_hosts;
 use scan::LoggedTest;
@@ -39,13 +39,25 @@ pub struct Contents {
     /// What should be among the rows and is not.
     pub missing: Vec<String>,
     pub absent_sizes: Vec<AbsentSizes>,
+    pub setups: Vec<TestSetup>,
     /// The files of a folder that hold a test.
     pub logs: Vec<PathBuf>,
     /// Of the text that was read.
     pub checksum: u32,
 }
 
-/// The sizes that a test announced before its first row.
+/// What one test of some logs ran on and with. The run's own `info` has that of all its tests together.
+#[derive(Debug)]
+pub struct TestSetup {
+    /// Its file and line.
+    pub place: String,
+    /// The numbers of its cells.
+    pub cells: Range<u32>,
+    pub gpu_models: BTreeSet<String>,
+    pub settings: BTreeMap<String, String>,
+}
+
+/// The sizes that a test announced before its first row, or those after its last if it announced none and has no footer.
 #[derive(Debug)]
 pub struct AbsentSizes {
     pub bytes: Range<u64>,
@@ -71,6 +83,22 @@ pub fn died_silently(path: &Path) -> String {
     format!("{}: it is empty, as if its job died before it printed anything", path.display())
 }
 
+impl TestSetup {
+    fn of(path: &Path, test: &LoggedTest, cells: Range<u32>) -> Self {
+        let models = test.ranks.iter().map(|rank| &rank.model).filter(|model| !model.is_empty());
+        Self {
+            place: format!("{}, line {}", path.display(), test.first_line),
+            cells,
+            gpu_models: models.cloned().collect(),
+            settings: test
+                .settings
+                .iter()
+                .map(|(name, value)| (name.clone(), redact_setting(name, value)))
+                .collect(),
+        }
+    }
+}
+
 impl Logs {
     fn of_file(path: &Path, text: &str) -> Result<Option<Self>> {
         let tests = json::tests(text).unwrap_or_else(|| scan::tests(text));
@@ -88,6 +116,7 @@ impl Logs {
                 contents.missing.push(format!("{refusal}. This test is left out"));
                 refusals.push(refusal);
             }
+            contents.setups.push(TestSetup::of(path, test, first_row as u32..contents.rows.len() as u32));
             if std::mem::take(&mut test.rows).is_empty() {
                 untyped_rows.extend(first_row..contents.rows.len());
             }
@@ -104,6 +133,10 @@ impl Logs {
 
     fn append(&mut self, Self { tests, untyped_rows, contents }: Self) {
         self.untyped_rows.extend(untyped_rows.iter().map(|index| self.contents.rows.len() + index));
+        let shift = |number: u32| self.contents.rows.len() as u32 + number;
+        let shifted =
+            |setup: TestSetup| TestSetup { cells: shift(setup.cells.start)..shift(setup.cells.end), ..setup };
+        self.contents.setups.extend(contents.setups.into_iter().map(shifted));
         self.tests.extend(tests);
         self.contents.rows.extend(contents.rows);
         self.contents.warnings.extend(contents.warnings);

@@ -66,7 +66,13 @@ pub fn add_test(path: &Path, test: &LoggedTest, log: &mut Contents) -> Result<()
     match ending {
         Some(text) => log.missing.push(about_test(&text)),
         None if test.check_failed.is_none() => {
-            log.warnings.push(about_test("has no footer, so it may have ended early"))
+            let message = about_test("has no footer, so it may have ended early");
+            match entries.last().filter(|_| test.sizes.is_none()) {
+                Some(last) => log
+                    .absent_sizes
+                    .push(AbsentSizes { bytes: last.bytes.saturating_add(1)..u64::MAX, message }),
+                None => log.warnings.push(message),
+            }
         }
         None => {}
     }

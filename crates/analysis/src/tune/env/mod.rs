@@ -97,3 +97,9 @@ fn is_outdone(rows: &[&Row], baseline: &[&Row]) -> bool {
     let logs = Vec::from_iter(own.iter().filter_map(|(key, own_us)| Some((own_us / other.get(key)?).ln())));
     logs.iter().sum::<f64>() > logs.len() as f64 * BETWEEN_PROCESSES.ln_1p()
 }
+
+pub fn never_read(name: &str) -> String {
+    format!(
+        "NCCL never read {name}, so its values changed nothing. Check its spelling, and that it is for the transport in use."
+    )
+}

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use collbench_run::{Row, Status, Timing};
 
 use super::barred::BarredSettings;
+use super::groups::SingleCalls;
 use crate::tune::calls::{Shape, Subject, Variant};
 use crate::tune::setting::{Family, JobSetting, Limit, Pair, pair_used};
 
@@ -47,11 +48,11 @@ pub struct Measurements<'a> {
 impl<'a> Measurements<'a> {
     pub fn of(rows: &[&'a Row], barred: &BarredSettings) -> Self {
         let mut measurements = Self { own_channels: own_channels(rows), ..Self::default() };
-        let filled = filled_limits(rows);
+        let (filled, single_calls) = (filled_limits(rows), SingleCalls::of(rows));
         for row in rows.iter().filter(|row| !row.cell.is_msccl()) {
             let subject = Subject::of(row);
             let asked = JobSetting::of(row).filter(|asked| {
-                row.cell.aggregate == 1 && (asked.pair.is_none() || subject.takes_rules(row.cell.engine))
+                single_calls.let_count(row) && (asked.pair.is_none() || subject.takes_rules(row.cell.engine))
             });
             measurements.has_baseline |= asked == Some(JobSetting::DEFAULTS) && row.status != Status::Skipped;
             match (asked, row.cost().filter(|timing| timing.median_us > 0.0)) {
@@ -73,8 +74,8 @@ impl<'a> Measurements<'a> {
                     measurements.at(subject, row.cell.bytes).refused.insert(pair);
                 }
                 (None, Some(_)) => {
-                    let what = if row.cell.aggregate > 1 {
-                        "ran in groups"
+                    let what = if !single_calls.let_count(row) {
+                        "ran in groups, with no single call of that size"
                     } else if JobSetting::of(row).is_some() {
                         "forced what no tuner can"
                     } else {

@@ -4,6 +4,8 @@ mod alike;
 mod barred;
 mod curves;
 mod doubt;
+mod groups;
+mod hosts;
 mod measurements;
 mod noise;
 mod offset;
@@ -28,6 +30,7 @@ pub use alike::{Source, alike_runs, gpu_model, with_nccl_nodes};
 pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_defaults};
 pub use curves::{Conflict, Curve, Point};
 pub use doubt::MOST_DISTURBED;
+pub use groups::with_sizes_of_groups;
 use measurements::Measurements;
 use noise::noise_floor;
 pub use offset::without_launch_offset;
@@ -99,9 +102,11 @@ impl<'a> Evidence<'a> {
     /// Why finding nothing faster than the defaults says little, if it does, and what to run.
     pub fn why_inconclusive(&self) -> Option<String> {
         let is_try = |row: &&&Row| !is_baseline(row) && row.status != Status::Skipped && !row.cell.is_msccl();
-        let tried = BTreeSet::from_iter(
+        let mut tried = BTreeSet::from_iter(
             self.rows.iter().filter(is_try).map(|row| (Subject::of(row), row.cell.bytes)),
         );
+        let subjects = BTreeSet::from_iter(tried.iter().map(|&(subject, _)| subject));
+        tried.extend(self.timed_under(1).into_iter().filter(|(subject, _)| subjects.contains(subject)));
         let compared = self.timed_under(2).len();
         if tried.is_empty() {
             Some(format!("it measured only the defaults. {SWEEP_MORE}"))
@@ -132,10 +137,15 @@ impl<'a> Evidence<'a> {
             let (count, range) = (counted(sizes.len(), "size"), size_range(sizes[0], sizes[sizes.len() - 1]));
             format!("The defaults have no time for {subject} at {count} ({range}), so no rule reaches there.")
         }));
-        let compared = BTreeSet::from_iter(self.timed_under(2).into_iter().map(|(subject, _)| subject));
+        let compared = self.timed_under(2);
         let alone =
-            self.series.iter().filter(|series| !compared.is_empty() && !compared.contains(&series.subject));
-        warnings.extend(alone.map(|series| format!("Only one setting was measured for {}.", series.subject)));
+            self.timed_under(1).into_iter().filter(|call| !compared.is_empty() && !compared.contains(call));
+        warnings.extend(grouped(alone).into_iter().map(|(subject, sizes)| {
+            let (count, range) = (counted(sizes.len(), "size"), size_range(sizes[0], sizes[sizes.len() - 1]));
+            let is_partly = compared.iter().any(|call| call.0 == subject);
+            let place = if is_partly { format!(" at {count} ({range})") } else { String::new() };
+            format!("Only one setting was measured for {subject}{place}.")
+        }));
         warnings
     }
 
