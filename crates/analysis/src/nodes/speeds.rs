@@ -24,6 +24,9 @@ const MIDDLE_SIZE_SHARE: f64 = 0.5;
 const SMALL_SIZE_SHARE: f64 = 0.25;
 /// A range is this many neighbouring sizes, from `MIN_LARGE_BYTES` up.
 const RANGE_SIZES: usize = 3;
+/// Below that, where times vary more, it is this many sizes at this share.
+const SMALL_RANGE_SIZES: usize = 4;
+const SMALL_RANGE_SHARE: f64 = 0.5;
 /// A sweep has many forced settings, and each is a chance of a false alarm. So their shares are this much lower.
 const FORCED_FACTOR: f64 = 0.5;
 /// A size is rounded down to at most this many bytes for each rank.
@@ -161,7 +164,7 @@ fn slow_sizes(
     groups: &BTreeMap<u32, &Row>,
 ) -> Vec<(u32, Speed, Scope)> {
     let Some((cell, large_bytes)) = largest_cell(sizes, min_large_bytes) else { return Vec::new() };
-    let (mut slow, mut streaks) = (Vec::new(), BTreeMap::<u32, usize>::new());
+    let (mut slow, mut streaks) = (Vec::new(), BTreeMap::<(u32, usize), usize>::new());
     for (index, (&bytes, placements)) in sizes.iter().enumerate() {
         let readings = Vec::from_iter(placements.values().map(against_fast_quartile));
         // Each group's speed in its faster placement, or in its slower.
@@ -175,19 +178,25 @@ fn slow_sizes(
             }
             chosen
         };
-        // A test's first row is often far too slow, and so is a short one with a late call. Both placements must agree.
+        // A test's first row is often far too slow, and so is a short one with a late call. Both placements must agree,
+        // unless the times are medians.
+        let are_means = placements
+            .values()
+            .flat_map(BTreeMap::values)
+            .any(|it| it.slowest.timing.is_some_and(|it| it.samples == 0));
         let bars: &[(f64, bool)] = match bytes {
             _ if bytes >= large_bytes => &[(LARGE_SIZE_SHARE, false)],
-            MIN_MIDDLE_BYTES.. => &[(MIDDLE_SIZE_SHARE, true), (SMALL_SIZE_SHARE, index == 0)],
-            _ => &[(SMALL_SIZE_SHARE, true)],
+            MIN_MIDDLE_BYTES.. => &[(MIDDLE_SIZE_SHARE, true), (SMALL_SIZE_SHARE, are_means && index == 0)],
+            _ => &[(SMALL_SIZE_SHARE, are_means)],
         };
         let mut own = Vec::from_iter(bars.iter().flat_map(|&(share, in_both)| graded(share, in_both)));
         own.retain(|(_, speed)| speed.health == Health::Severe || speed.is_unsteady);
-        if bytes >= MIN_LARGE_BYTES {
-            for (group, speed) in graded(RANGE_SHARE, true) {
-                let streak = streaks.entry(group).or_default();
+        let large_range = (bytes >= MIN_LARGE_BYTES).then_some((RANGE_SHARE, RANGE_SIZES));
+        for (share, sizes) in large_range.into_iter().chain([(SMALL_RANGE_SHARE, SMALL_RANGE_SIZES)]) {
+            for (group, speed) in graded(share, true) {
+                let streak = streaks.entry((group, sizes)).or_default();
                 *streak = if speed.health == Health::Severe { *streak + 1 } else { 0 };
-                own.extend((*streak >= RANGE_SIZES).then_some((group, speed)));
+                own.extend((*streak >= sizes).then_some((group, speed)));
             }
         }
         let scope = Scope { collective: cell.collective, bytes: Some(bytes) };

@@ -493,6 +493,9 @@ fn a_node_that_is_slow_below_the_largest_sizes_is_named_and_a_late_call_is_not()
         (28..=28, false, 2.0, &[]),
         (12..=12, false, 10.0, &[]),
         (21..=22, true, 1.7, &[]),
+        (3..=19, true, 3.0, &[3]),
+        (8..=11, true, 2.3, &[3]),
+        (8..=10, true, 2.3, &[]),
     ] {
         let is_hit = |cell: &Cell| {
             powers.contains(&cell.bytes.ilog2()) && (is_in_both || cell.placement == Placement::Out)
@@ -500,6 +503,17 @@ fn a_node_that_is_slow_below_the_largest_sizes_is_named_and_a_late_call_is_not()
         let run = Run::of_rows(curves("auto", |cell| if is_hit(cell) { factor } else { 1.0 }));
         assert_eq!(verdict(&run), (bad.into(), true), "{powers:?} {factor}");
     }
+}
+
+#[test]
+fn no_late_call_explains_a_median_that_is_far_too_slow_in_one_placement() {
+    let mut rows =
+        curves("auto", |cell| if (cell.bytes, cell.placement) == (4096, Placement::In) { 10.0 } else { 1.0 });
+    for timing in rows.iter_mut().flat_map(|row| &mut row.timing) {
+        (timing.samples, timing.low_us, timing.high_us) =
+            (6, 0.99 * timing.median_us, 1.01 * timing.median_us);
+    }
+    assert_eq!(verdict(&Run::of_rows(rows)), (vec![3], true));
 }
 
 #[test]
