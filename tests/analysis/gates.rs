@@ -175,23 +175,26 @@ fn an_empty_log_is_a_test_that_died() {
 #[test]
 fn a_first_size_fails_only_if_the_other_placement_or_the_next_size_agrees() {
     let dir = tempfile::tempdir().unwrap();
-    let write = |name: &str, slow: &[(u32, &str)]| {
+    let write = |name: &str, slow: &[(u32, &str)], factor: f64| {
         let mut text = "collective,ranks,bytes,placement,time_us\n".to_owned();
         for (shift, placement) in (3..30).flat_map(|shift| [(shift, "out"), (shift, "in")]) {
-            let factor = if slow.contains(&(shift, placement)) { 3.0 } else { 1.0 };
+            let factor = if slow.contains(&(shift, placement)) { factor } else { 1.0 };
             let time_us = factor * (30.0 + f64::from(1 << shift) / 1e5);
             text += &format!("allreduce,8,{},{placement},{time_us:.2}\n", 1 << shift);
         }
         fs::write(dir.path().join(name), text).unwrap();
     };
-    write("old.csv", &[]);
+    write("old.csv", &[], 1.0);
     for (slow, code) in [
         (&[(3, "out")][..], 0),
         (&[(3, "in")], 0),
         (&[(3, "out"), (3, "in")], 1),
         (&[(3, "out"), (4, "out")], 1),
     ] {
-        write("new.csv", slow);
+        write("new.csv", slow, 3.0);
         collbench(dir.path(), "compare old.csv new.csv --fail-above 10").expect(code);
     }
+    // In place comes second, so most of the warming up is over.
+    write("new.csv", &[(3, "in")], 5.0);
+    collbench(dir.path(), "compare old.csv new.csv --fail-above 10").expect(1);
 }

@@ -32,6 +32,8 @@ const LOG_SIZES: (f64, f64) = ((2u64 << 20) as f64, (1u64 << 30) as f64);
 const LOG_LARGE_SHARE: f64 = 0.2;
 /// A test's first size also pays for warming up.
 const LOG_FIRST_SIZE_FACTOR: f64 = 1.5;
+/// In place, where it runs second, that takes at most this many times as long.
+const LOG_MOST_SECOND_WARMING: f64 = 4.0;
 /// Healthy logs differ by less than this, but for their first size, plus so many times the first run's roughness.
 const LOG_MOST_CHANGE: f64 = 0.2;
 const LOG_ROUGHNESSES: f64 = 2.5;
@@ -120,7 +122,7 @@ fn fit_first_run(series: &mut [CellChange]) {
     }
 }
 
-/// Warming up can slow a log's small first size by any amount. So it counts only as far as the next size or the other
+/// Warming up can slow the first row of a log's small first size by any amount. So it counts only as far as the next size or the other
 /// placement is slower too.
 fn discount_warming_up(changes: &mut [CellChange]) {
     let cell = |at: usize| &changes[at].pair.second.rows[0].cell;
@@ -132,7 +134,10 @@ fn discount_warming_up(changes: &mut [CellChange]) {
         let placement = if cell(at).placement == Placement::In { Placement::Out } else { Placement::In };
         let other = by_axes.get(&Cell { placement, ..cell(at).clone() }.axes()).map(|&other| &changes[other]);
         let next = changes.get(at + 1).filter(|next| next.pair.shares_series_with(changes[at].pair));
-        (at, other.into_iter().chain(next).map(|it| it.log_ratio).fold(0.0, f64::max))
+        let runs_second = placement == Placement::Out && other.is_some();
+        let own =
+            Some(&changes[at]).filter(|own| runs_second && own.log_ratio > LOG_MOST_SECOND_WARMING.ln());
+        (at, [own, other, next].into_iter().flatten().map(|it| it.log_ratio).fold(0.0, f64::max))
     };
     for (at, most) in Vec::from_iter(firsts.iter().map(most_evidence)) {
         changes[at].most_evidence = most;
