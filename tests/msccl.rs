@@ -84,6 +84,9 @@ fn check_tells_valid_faulty_and_unreadable_files_apart() {
         assert!(text(&output.stdout).contains(words), "{}", text(&output.stdout));
         assert_eq!(text(&output.stderr).contains("absent.xml"), code == 2);
     }
+    let error: serde_json::Value =
+        serde_json::from_slice(&collbench("msccl check --json", &[&absent]).stdout).unwrap();
+    assert!(error["error"].as_str().unwrap().contains("absent.xml"));
     let report = &check(&racy)[0];
     let fault = &report["faults"][0];
     assert_eq!((&report["valid"], &fault["kind"]), (&false.into(), &"race".into()));

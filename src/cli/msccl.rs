@@ -83,7 +83,7 @@ fn check(args: &CheckArgs, json: bool) -> Result<Verdict> {
             Err(error) => unreadable.push(error.to_string()),
         }
     }
-    if json {
+    if json && (unreadable.is_empty() || !reports.is_empty()) {
         print_json(&reports)?;
     } else {
         reports.iter().try_for_each(|report| print(report.to_string().trim_end()))?;
