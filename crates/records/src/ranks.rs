@@ -50,6 +50,12 @@ fn find_ranks(records: &mut [&mut Record], world: Option<u32>) {
     let Some(mut common) = lists.next() else { return };
     lists.for_each(|names| common.retain(|name| names.contains(name)));
     let Some(name) = common.first() else { return };
+    // One host's files may hold a communicator of that host, and only parts of smaller ones that leave it.
+    let groups = || records.iter().flat_map(|record| &record.groups);
+    let nodes = groups().filter(|group| group.name == *name).find_map(|group| group.nodes);
+    if nodes.is_some() && groups().any(|group| group.nodes > nodes) {
+        return;
+    }
     for record in records {
         let position =
             record.groups.iter().find(|group| group.name == *name).and_then(|group| group.position);

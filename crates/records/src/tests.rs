@@ -476,3 +476,19 @@ fn inspectors_processes_are_ranked_without_a_communicator_of_all() {
     assert_eq!(ranked(|rank| 100 + rank % 4), Some((0..16).collect()));
     assert_eq!(ranked(|rank| 100 - rank), None);
 }
+
+#[test]
+fn one_hosts_communicator_is_not_taken_for_the_whole_job() {
+    let line = |pid: u32, id: u32, rank: u32, ranks: u32, nodes: u32| {
+        let header = json!({"id": format!("{id:#x}"), "rank": rank, "n_ranks": ranks, "nnodes": nodes});
+        let call =
+            json!({"coll": "AllReduce", "coll_sn": 0, "coll_msg_size_bytes": 8, "coll_exec_time_us": 1});
+        format!(
+            "{}\n",
+            json!({"header": header, "metadata": {"hostname": "b", "pid": pid}, "coll_perf": call})
+        )
+    };
+    let lines = String::from_iter((0..4).map(|own| line(own, 9, own, 4, 1) + &line(own, own, 1, 2, 2)));
+    let records = read_files(&[("b.log", lines.as_bytes())]).unwrap().records;
+    assert_eq!(Vec::from_iter(records.iter().map(|record| record.rank)), [None; 4]);
+}
