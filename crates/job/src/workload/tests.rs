@@ -70,7 +70,10 @@ fn a_log_of_all_ranks_counts_as_one_ranks() {
     let on_own_bus =
         |rank| init(rank).replace(&format!("cudaDev {rank} busId 1"), &format!("cudaDev 0 busId {rank}"));
     assert_eq!(of_ranks(&|rank| on_own_bus(rank) + &line("a:1", 0, rank).repeat(3)), three);
-    assert_eq!(of_ranks(&|rank| line(&format!("[rank{rank}]: a:1"), 0, rank).repeat(3)), three);
+    for label in ["[rank#]: ", "#: ", "[1,#]<stdout>:"] {
+        let labelled = |rank: u32| line(&(label.replace('#', &rank.to_string()) + "a:1"), 0, rank).repeat(3);
+        assert_eq!(of_ranks(&labelled), three, "{label}");
+    }
     // Each rank has two communicators of that size.
     assert_eq!(of_ranks(&|rank| line("a:1", rank, rank).repeat(2) + &line("a:1", rank, rank + 8)), three);
 }

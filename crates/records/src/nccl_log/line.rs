@@ -28,12 +28,14 @@ pub struct Message<'a> {
 }
 
 impl Message<'_> {
-    /// Such as `rank3`, from the `[rank3]:` that PyTorch's launcher puts before a process's lines.
+    /// The task that a launcher names before each line, as in `[rank3]:`, `3: ` or `[1,3]<stdout>:`.
     pub fn label(&self) -> Option<&str> {
-        let (label, _) = self.before.strip_prefix('[')?.split_once("]:")?;
-        (label.starts_with(char::is_alphabetic) && label.chars().all(char::is_alphanumeric))
-            .then_some(label)
-            .filter(|label| label.ends_with(|it: char| it.is_ascii_digit()))
+        let in_brackets = || {
+            self.before.strip_prefix('[')?.split_once(']').filter(|(_, rest)| rest.starts_with([':', '<']))
+        };
+        let (label, _) = in_brackets().or(self.before.split_once(": "))?;
+        let is_name = label.chars().all(|it| it.is_alphanumeric() || it == ',');
+        (is_name && label.ends_with(|it: char| it.is_ascii_digit())).then_some(label)
     }
 }
 
