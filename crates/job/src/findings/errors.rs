@@ -74,7 +74,13 @@ const KNOWN: [Known; 25] = [
          NCCL_SOCKET_IFNAME to the cluster's interface.",
     ),
     consequence(
-        &["connection closed by remote peer", "connection reset by peer", "broken pipe"],
+        &[
+            "connection closed by remote peer",
+            "connection reset by peer",
+            "broken pipe",
+            "could not receive type from",
+            "error encountered progressing operation",
+        ],
         "Another rank died first. Read that host's output, and look for an out-of-memory kill in its dmesg.",
     ),
     cause(
@@ -184,9 +190,12 @@ pub fn first(logs: &[Logged]) -> Option<String> {
 
 /// Hosts' clocks differ, and count whole seconds, so a likely cause goes before an earlier consequence.
 fn likeliest_cause<'e, 'l, 'a>(errors: &'e [Error<'l, 'a>]) -> Option<&'e Error<'l, 'a>> {
+    let has_one_file = errors.iter().all(|error| error.0.record.path == errors[0].0.record.path);
     let order = |&&(log, warning, known): &&Error<'l, 'a>| {
         let origin = known.map(|it| it.origin);
         let doubt = origin.map_or(1, |origin| if origin == Origin::Peer { 2 } else { 0 });
+        // Without times, the lines of one file are in order.
+        let origin = origin.filter(|_| warning.time.is_some() || !has_one_file);
         (doubt, warning.time.is_none(), &warning.time, origin, &log.record.path, warning.line)
     };
     let first @ (_, warning, known) = errors.iter().min_by_key(order)?;
@@ -201,7 +210,9 @@ fn likeliest_cause<'e, 'l, 'a>(errors: &'e [Error<'l, 'a>]) -> Option<&'e Error<
     let of_dead = errors
         .iter()
         .filter(|error| !is_survivors(error) && error.1.is_own && !common.contains(&error.1.text));
-    of_dead.filter(|error| error.1.time <= warning.time).min_by_key(order).or(Some(first))
+    let is_earlier = |error: &&Error| error.1.time.is_some() && error.1.time <= warning.time;
+    let of_dead = of_dead.filter(|error| error.2.is_none());
+    of_dead.filter(is_earlier).min_by_key(order).or(Some(first))
 }
 
 fn process<'l>(log: &'l Logged) -> (&'l Option<String>, Option<u32>) {

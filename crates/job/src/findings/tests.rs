@@ -268,6 +268,14 @@ fn a_peer_that_does_not_answer_is_the_first_error_only_if_it_said_nothing_itself
     for (of_all, own) in [("09:00:01 WARN Something new", ""), ("", "09:10:00 WARN Something new")] {
         assert_only(first(of_all, own), "error", &["in rank 0", "Connection refused"]);
     }
+    let untimed = "a:1:1 [0] x.cc:1 NCCL WARN NET/IB : Got completion from peer b with error 12, opcode 0\n";
+    for later in ["Something new", "Cuda failure 'unspecified launch failure'"] {
+        assert_only(
+            of_text(&format!("{untimed}b:2:2 [0] x.cc:1 NCCL WARN {later}\n")),
+            "error",
+            &["with error 12"],
+        );
+    }
 }
 
 #[test]
