@@ -306,6 +306,11 @@ impl Display for Note {
                 "Inspector's output cannot show that in a pipeline, where traces can. Elsewhere it may need its small calls: set \
                  `NCCL_INSPECTOR_DUMP_MIN_SIZE_BYTES=0`."
             ),
+            Self::LateOrWaiting(all) => write!(
+                out,
+                "The others wait for {}, which may themselves be waiting in sends or all-to-alls that Inspector left out.",
+                ranks(all)
+            ),
             Self::MostAreLate { waiting, waited_us } => write!(
                 out,
                 "Most ranks are late or have more work: they keep {} waiting for {} in a step.",

@@ -8,10 +8,12 @@ mod peers;
 mod steps;
 
 use std::collections::BTreeMap;
+use std::f64::consts::SQRT_2;
 
 use collbench_analysis::statistics::{
-    Trusted, chance_of_at_least, critical_value, median, robust_deviation, upper_median,
+    Trusted, chance_of_at_least, critical_value, median, robust_deviation, student_factor, upper_median,
 };
+use collbench_records::Source;
 
 use crate::join::{Job, Process};
 use crate::{CallName, Evidence, GroupShape, Lateness, Note, Suspect};
@@ -26,6 +28,12 @@ const LEAST_DELAY_US: f64 = 2_000.0;
 const MANY_STEPS: usize = 50;
 /// From so many peers on, their scatter is known.
 const MANY_PEERS: usize = 8;
+/// Jitter passes for a delay in about one job of a hundred.
+const CHANCES_FOR_EACH_PEER: usize = 10;
+/// With fewer, Student's factor would pass all bounds.
+const FEWEST_CHANGES: usize = 4;
+/// A delay of this share of a step is never put down to jitter.
+const MOST_JITTER: f64 = 1.0 / 3.0;
 /// The chance that a rank is named for delays that befall all ranks alike.
 const FALSE_ALARM: f64 = 1e-3;
 
@@ -39,7 +47,14 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let steady = |index: usize| steadily_late_call(job, peers[index]);
         let late = late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us));
         // Without a trace, a wait for a late rank in two groups at once counts twice.
-        notes.extend(most_are_late(&steps, &peers).filter(|_| steps.are_marked || late.is_empty()));
+        let most_are_late = most_are_late(&steps, &peers).filter(|_| steps.are_marked || late.is_empty());
+        // Inspector may lack sends and all-to-alls. A rank that waits in those seems as late as the one that it waits for.
+        if job.source == Source::Inspector && (late.len() > 1 || most_are_late.is_some()) {
+            let ranks = Vec::from_iter(late.iter().filter_map(|(index, _)| peers[*index].record.rank));
+            notes.extend((!ranks.is_empty()).then_some(Note::LateOrWaiting(ranks)));
+            return None;
+        }
+        notes.extend(most_are_late);
         for (index, delays_us) in late {
             let rank = peers[index].record.rank?;
             let waited_us = median(delays_us.iter().copied())?;
@@ -76,6 +91,8 @@ struct Delays {
     beyond_scatter_us: f64,
     /// From this on, a delay counts.
     least_us: f64,
+    /// How far jitter from step to step may move a peer's typical delay.
+    by_chance_us: f64,
 }
 
 impl Delays {
@@ -96,11 +113,19 @@ impl Delays {
             None => median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0,
         };
         let beyond_scatter_us = critical_value(peers) * scatter_us;
-        Self {
-            by_peer_us,
-            beyond_scatter_us,
-            least_us: share_us.max(clear_delay_us(steps)).max(beyond_scatter_us),
-        }
+        let least_us = share_us.max(clear_delay_us(steps)).max(beyond_scatter_us);
+
+        // The middle peer has no delay to vary.
+        let changes_us =
+            by_peer_us.iter().flat_map(|own| own.windows(2)).map(|two| (two[1] - two[0]) / SQRT_2);
+        let changes_us = Vec::from_iter(changes_us.filter(|&us| us != 0.0));
+        let critical = critical_value(CHANCES_FOR_EACH_PEER * peers);
+        let reach =
+            critical * student_factor(changes_us.len().max(FEWEST_CHANGES), critical) / (count as f64).sqrt();
+        let jitter_us = robust_deviation(changes_us, Trusted::FOUR_FIFTHS).unwrap_or(0.0);
+        let by_chance_us =
+            (reach * jitter_us).min(steps.step_us.map_or(f64::INFINITY, |us| MOST_JITTER * us));
+        Self { by_peer_us, beyond_scatter_us, least_us, by_chance_us }
     }
 }
 
@@ -110,7 +135,8 @@ fn is_most(some: usize, all: usize) -> bool {
 
 /// Where the middle peer is late itself, that shows only in the few that wait for it.
 fn most_are_late(steps: &StepTimes, peers: &[&Process]) -> Option<Note> {
-    let Delays { by_peer_us, least_us, .. } = Delays::of(steps);
+    let Delays { by_peer_us, least_us, by_chance_us, .. } = Delays::of(steps);
+    let least_us = least_us.max(by_chance_us);
     let waits =
         |own: &[f64]| own.len() > 1 && is_most(own.iter().filter(|&&us| -us >= least_us).count(), own.len());
     let waiting = Vec::from_iter(by_peer_us.iter().zip(peers).filter(|(own, _)| waits(own)));
@@ -124,7 +150,7 @@ fn most_are_late(steps: &StepTimes, peers: &[&Process]) -> Option<Note> {
 /// Each late peer, with its delay in each step in which it is late.
 fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<(usize, Vec<f64>)> {
     let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
-    let Delays { by_peer_us: mut delays_us, beyond_scatter_us, least_us } = Delays::of(steps);
+    let Delays { by_peer_us: mut delays_us, beyond_scatter_us, least_us, by_chance_us } = Delays::of(steps);
     let least_steady_us =
         steps.step_us.filter(|_| count >= MANY_STEPS).map(|us| (LEAST_SHARE * us).max(beyond_scatter_us));
     let is_most_steps = |delays: usize| is_most(delays, count);
@@ -139,12 +165,18 @@ fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<
     }
 
     let all_delays: usize = delays_us.iter().map(Vec::len).sum();
-    let is_habit = |delays: usize| {
+    let is_habit = |index: usize, own_us: &[f64]| {
+        let delays = own_us.len();
         let is_beyond_chance =
             || chance_of_at_least(delays, all_delays, 1.0 / peers as f64) * (peers as f64) < FALSE_ALARM;
-        is_most_steps(delays) || (delays >= 3 && 10 * delays >= count && is_beyond_chance())
+        // Where all calls are alike, each passes for a step, and a rank is late in few of them.
+        let outweighs_calls =
+            || !steps.are_marked && own_us.iter().sum::<f64>() > steps.times_us[index].iter().sum();
+        (is_most_steps(delays) && median(own_us.iter().copied()) > Some(by_chance_us))
+            || (delays >= 3 && (10 * delays >= count || outweighs_calls()) && is_beyond_chance())
     };
-    let mut late = Vec::from_iter(delays_us.into_iter().enumerate().filter(|(_, own)| is_habit(own.len())));
+    let mut late =
+        Vec::from_iter(delays_us.into_iter().enumerate().filter(|(index, own)| is_habit(*index, own)));
     if !steps.are_marked {
         // Without a trace, a wait in two groups at once counts twice, and whoever waits in only one seems half as late.
         let delay_us = |own: &[f64]| median(own.iter().copied()).unwrap_or(0.0);

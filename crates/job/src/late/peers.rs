@@ -3,16 +3,16 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use collbench_core::collective::Collective;
-use collbench_records::{Operation, Source};
+use collbench_records::{Call, Operation, Source};
 
-use crate::join::Job;
+use crate::join::{Job, needs_all};
 use crate::parallelism::{BULK_BYTES, by_description};
 use crate::{GroupCalls, GroupShape, Parallelism};
 
 /// The first and the last stage share an embedding, and in some models one more does.
 const MOST_SHARING_STAGES: u32 = 3;
-/// A call that comes less often may be a checkpoint's, in which all stages take part.
-const FEWEST_REPEATS: u64 = 3;
+/// Smaller messages carry losses and flags, and make no pipeline.
+const LEAST_ACTIVATION_BYTES: u64 = 1 << 10;
 
 /// What sends and receives say of the job's pipelines.
 struct Pipelines {
@@ -25,16 +25,13 @@ struct Pipelines {
 /// Sets of indices into the job's processes.
 pub fn peers(job: &Job, shapes: &[GroupShape]) -> Vec<Vec<usize>> {
     let pipelines = Pipelines::of(job);
-    // Inspector leaves sends out before NCCL 2.30, or on request.
     let may_lack_sends = pipelines.is_none() && job.source == Source::Inspector;
     let mut stages = Sets::new(job.processes.len());
-    for group in &job.groups {
+    for (index, group) in job.groups.iter().enumerate() {
         let shape = shapes.iter().find(|shape| shape.index == Some(group.shape));
         let is_in_one_stage = match &pipelines {
-            Some(pipelines) => shape.is_some_and(|shape| pipelines.keep_to_a_stage(&group.processes, shape)),
-            None if may_lack_sends => {
-                shape.is_some_and(|it| shares_work(it) && !is_beyond_data_groups(it, shapes))
-            }
+            Some(pipelines) => shape.is_some_and(|shape| pipelines.keep_to_a_stage(job, index, shape)),
+            None if may_lack_sends => shape.is_some_and(shares_work),
             None => true,
         };
         if is_in_one_stage {
@@ -70,10 +67,13 @@ fn may_share_embedding(shape: &GroupShape) -> bool {
         && Vec::from_iter(bulk_calls(shape).map(|calls| calls.collective)) == [Collective::AllReduce]
 }
 
-/// Whether it may share an embedding, and closer ranks already share the gradients.
-fn is_beyond_data_groups(shape: &GroupShape, all: &[GroupShape]) -> bool {
-    may_share_embedding(shape)
-        && all.iter().any(|other| other.parallelism == Some(Parallelism::Data) && other.stride < shape.stride)
+/// Whether a group's reductions and gathers move most of a member's bytes, once the job is under way.
+fn moves_most(job: &Job, group: usize) -> bool {
+    let process = &job.processes[job.groups[group].processes[0]];
+    let later = &process.record.calls[process.record.calls.len() / 2..];
+    let bytes = |call: &Call| call.bytes.unwrap_or(0) as f64;
+    let own = later.iter().filter(|call| process.group_of(call) == Some(group) && needs_all(call.operation));
+    2.0 * own.map(bytes).sum::<f64>() > later.iter().map(bytes).sum()
 }
 
 impl Pipelines {
@@ -82,6 +82,8 @@ impl Pipelines {
         let mut pipelines = None;
         for (index, process) in job.processes.iter().enumerate() {
             let sends = process.record.calls.iter().filter(|call| call.operation.is_send_or_recv());
+            let sends = sends
+                .filter(|call| call.bytes.is_none_or(|bytes| bytes == 0 || bytes >= LEAST_ACTIVATION_BYTES));
             for (operation, group) in
                 BTreeSet::from_iter(sends.map(|call| (call.operation, process.group_of(call))))
             {
@@ -101,16 +103,15 @@ impl Pipelines {
     }
 
     /// Ranks of one stage may send to each other too, as under context parallelism. They still share their gradients.
-    fn keep_to_a_stage(&self, members: &[usize], shape: &GroupShape) -> bool {
+    fn keep_to_a_stage(&self, job: &Job, group: usize, shape: &GroupShape) -> bool {
+        let members = &job.groups[group].processes;
         let are_apart =
             BTreeSet::from_iter(members.iter().map(|&index| self.sets.root(index))).len() == members.len();
-        match are_apart {
-            true => shares_work(shape) && (self.are_known || !may_share_embedding(shape)),
-            false => {
-                shape.ranks > MOST_SHARING_STAGES
-                    && bulk_calls(shape).any(|calls| calls.calls >= FEWEST_REPEATS)
+        shares_work(shape)
+            && match are_apart {
+                true => self.are_known || !may_share_embedding(shape),
+                false => shape.ranks > MOST_SHARING_STAGES && moves_most(job, group),
             }
-        }
     }
 }
 

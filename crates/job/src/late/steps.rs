@@ -112,15 +112,22 @@ fn timed_series<'a>(job: &Job, process: &Process<'a>) -> BTreeMap<Series, Vec<&'
     series
 }
 
+/// How often the rarest call comes, of those that go on after the start-up.
 fn repeats(series: &BTreeMap<Series, Vec<&Call>>, common: &BTreeMap<Series, Vec<u64>>) -> Option<usize> {
-    let mut counts = BTreeMap::<_, usize>::new();
+    let halfway_us = median(series.values().flatten().filter_map(|call| call.issued_us));
+    let mut counts = BTreeMap::<_, (usize, bool)>::new();
     for (key, calls) in series {
         let is_common =
             |call: &&&Call| call.sequence.is_some_and(|number| common[key].binary_search(&number).is_ok());
         for call in calls.iter().filter(is_common) {
             let sizes_vary = call.operation != key.1 && !call.operation.is_send_or_recv();
-            *counts.entry((key, call.bytes.filter(|_| !sizes_vary))).or_default() += 1;
+            let (count, goes_on) = counts.entry((key, call.bytes.filter(|_| !sizes_vary))).or_default();
+            (*count, *goes_on) = (*count + 1, *goes_on || call.issued_us >= halfway_us);
         }
     }
-    counts.into_values().filter(|count| *count >= FEWEST_REPEATS).min()
+    counts
+        .into_values()
+        .filter(|&(count, goes_on)| goes_on && count >= FEWEST_REPEATS)
+        .map(|(count, _)| count)
+        .min()
 }

@@ -143,6 +143,13 @@ fn inspector_without_a_pipelines_sends_names_nobody() {
         assert_eq!(matches!(diagnosis.notes.last(), Some(Note::CallsLeftOut)), has_stages, "{case}");
     }
     assert_eq!(suspects(&as_inspector(with_embedding(&[]))), []);
+    // Either may be waiting for the other, in an all-to-all that was left out.
+    let faults = [1, 2].map(|rank| (rank, Fault::Late(80_000.0)));
+    let diagnosis = as_inspector(play(Layout { tensor: 1, data: 8, stages: 1 }, &faults).traces());
+    assert!(
+        diagnosis.suspects.is_empty()
+            && diagnosis.notes.iter().any(|it| matches!(it, Note::LateOrWaiting(_)))
+    );
 }
 
 #[test]
@@ -163,6 +170,69 @@ fn sends_among_ranks_that_share_their_gradients_are_no_pipeline() {
             }));
         }
         assert_eq!(suspects(&diagnose(records)), [(5, Late)]);
+    }
+}
+
+#[test]
+fn large_calls_of_all_ranks_at_the_start_or_for_metrics_do_not_join_stages() {
+    for (calls, bytes) in [(3, 1 << 30), (STEPS, 256 << 10)] {
+        for mut records in both_kinds(&play(Layout { tensor: 1, data: 4, stages: 2 }, &[])) {
+            for record in &mut records {
+                let of_all = record.calls.iter_mut().filter(|call| call.group == Some(0));
+                of_all.take(calls).for_each(|call| call.bytes = Some(bytes));
+            }
+            assert_eq!(suspects(&diagnose(records)), [], "{bytes}");
+        }
+    }
+}
+
+/// A timed dump of each of four ranks, with an all-reduce for each of the `calls`: its size, and when each rank came.
+fn dumps_of(calls: &[(u64, [f64; 4])]) -> Vec<Record> {
+    let mut records = short_steps(0, 0.0);
+    let mut issued_us = 0.0;
+    for (&(bytes, arrivals_us), number) in calls.iter().zip(1..) {
+        let end_us = arrivals_us.into_iter().fold(0.0, f64::max) + 300.0;
+        for (record, arrival_us) in records.iter_mut().zip(arrivals_us) {
+            record.calls.push(Call {
+                group: Some(0),
+                operation: Operation::Collective(Collective::AllReduce),
+                bytes: Some(bytes),
+                sequence: Some(number),
+                state: State::Completed,
+                issued_us: Some(issued_us),
+                duration_us: Some(end_us - arrival_us),
+                ..Call::default()
+            });
+        }
+        issued_us += end_us;
+    }
+    records
+}
+
+#[test]
+fn jitter_in_a_few_steps_seldom_names_a_rank_and_hides_no_clear_delay() {
+    let alarms = |late_us: f64| {
+        let has_alarm = |&seed: &u64| {
+            let mut random = Rng::with_seed(seed).fork();
+            // Steps of 200 ms, which vary by 10%.
+            let mut arrival_us =
+                |late_us: f64| late_us + 140e3 + 40e3 * (random.f64() + random.f64() + random.f64());
+            let calls = [(); 5].map(|()| (1 << 20, [0.0, 0.0, late_us, 0.0].map(&mut arrival_us)));
+            diagnose(dumps_of(&calls)).headline() != "No rank stands out."
+        };
+        (0..200).filter(has_alarm).count()
+    };
+    assert!(alarms(0.0) <= 4 && alarms(150e3) >= 196, "{} and {}", alarms(0.0), alarms(150e3));
+}
+
+#[test]
+fn neither_calls_at_the_start_nor_many_like_calls_change_a_delay() {
+    let (late, prompt) = ([10e3, 10e3, 50e3, 10e3], [10e3; 4]);
+    let warmed_up = [[(1 << 30, prompt); 3].as_slice(), &[(1 << 20, late); 20]].concat();
+    let all_alike = [[(1 << 20, late)].as_slice(), &[(1 << 20, prompt); 23]].concat().repeat(20);
+    for calls in [warmed_up, all_alike] {
+        let suspects = diagnose(dumps_of(&calls)).suspects;
+        assert_eq!(Vec::from_iter(suspects.iter().map(|it| (it.rank, it.delay_us))), [(2, Some(40e3))]);
     }
 }
 
