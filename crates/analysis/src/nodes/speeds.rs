@@ -24,9 +24,9 @@ const MIDDLE_SIZE_SHARE: f64 = 0.5;
 const SMALL_SIZE_SHARE: f64 = 0.25;
 /// A range is this many neighbouring sizes, from `MIN_LARGE_BYTES` up.
 const RANGE_SIZES: usize = 3;
-/// Below that, where times vary more, it is this many sizes at this share.
-const SMALL_RANGE_SIZES: usize = 4;
-const SMALL_RANGE_SHARE: f64 = 0.5;
+/// No late calls explain this many slow sizes anywhere: at this share in both placements, or at `SMALL_SIZE_SHARE` in one.
+const MANY_SIZES: usize = 4;
+const MANY_SIZES_SHARE: f64 = 0.5;
 /// A sweep has many forced settings, and each is a chance of a false alarm. So their shares are this much lower.
 const FORCED_FACTOR: f64 = 0.5;
 /// A size is rounded down to at most this many bytes for each rank.
@@ -164,7 +164,7 @@ fn slow_sizes(
     groups: &BTreeMap<u32, &Row>,
 ) -> Vec<(u32, Speed, Scope)> {
     let Some((cell, large_bytes)) = largest_cell(sizes, min_large_bytes) else { return Vec::new() };
-    let (mut slow, mut streaks) = (Vec::new(), BTreeMap::<(u32, usize), usize>::new());
+    let (mut slow, [mut streaks, mut counts]) = (Vec::new(), <[BTreeMap<u32, usize>; 2]>::default());
     for (index, (&bytes, placements)) in sizes.iter().enumerate() {
         let readings = Vec::from_iter(placements.values().map(against_fast_quartile));
         // Each group's speed in its faster placement, or in its slower.
@@ -191,13 +191,19 @@ fn slow_sizes(
         };
         let mut own = Vec::from_iter(bars.iter().flat_map(|&(share, in_both)| graded(share, in_both)));
         own.retain(|(_, speed)| speed.health == Health::Severe || speed.is_unsteady);
-        let large_range = (bytes >= MIN_LARGE_BYTES).then_some((RANGE_SHARE, RANGE_SIZES));
-        for (share, sizes) in large_range.into_iter().chain([(SMALL_RANGE_SHARE, SMALL_RANGE_SIZES)]) {
-            for (group, speed) in graded(share, true) {
-                let streak = streaks.entry((group, sizes)).or_default();
+        if bytes >= MIN_LARGE_BYTES {
+            for (group, speed) in graded(RANGE_SHARE, true) {
+                let streak = streaks.entry(group).or_default();
                 *streak = if speed.health == Health::Severe { *streak + 1 } else { 0 };
-                own.extend((*streak >= sizes).then_some((group, speed)));
+                own.extend((*streak >= RANGE_SIZES).then_some((group, speed)));
             }
+        }
+        let either = graded(SMALL_SIZE_SHARE, false).into_iter().chain(graded(MANY_SIZES_SHARE, true));
+        for (group, speed) in BTreeMap::from_iter(either.filter(|(_, speed)| speed.health == Health::Severe))
+        {
+            let count = counts.entry(group).or_default();
+            *count += 1;
+            own.extend((*count >= MANY_SIZES).then_some((group, speed)));
         }
         let scope = Scope { collective: cell.collective, bytes: Some(bytes) };
         slow.extend(own.into_iter().map(|(group, speed)| (group, speed, scope)));

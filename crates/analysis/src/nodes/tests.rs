@@ -496,6 +496,7 @@ fn a_node_that_is_slow_below_the_largest_sizes_is_named_and_a_late_call_is_not()
         (3..=19, true, 3.0, &[3]),
         (8..=11, true, 2.3, &[3]),
         (8..=10, true, 2.3, &[]),
+        (8..=11, false, 10.0, &[3]),
     ] {
         let is_hit = |cell: &Cell| {
             powers.contains(&cell.bytes.ilog2()) && (is_in_both || cell.placement == Placement::Out)
@@ -503,6 +504,12 @@ fn a_node_that_is_slow_below_the_largest_sizes_is_named_and_a_late_call_is_not()
         let run = Run::of_rows(curves("auto", |cell| if is_hit(cell) { factor } else { 1.0 }));
         assert_eq!(verdict(&run), (bad.into(), true), "{powers:?} {factor}");
     }
+}
+
+#[test]
+fn slow_sizes_count_although_they_are_no_neighbours() {
+    let rows = curves("auto", |cell| if [4, 8, 12, 16].contains(&cell.bytes.ilog2()) { 3.0 } else { 1.0 });
+    assert_eq!(verdict(&Run::of_rows(rows)), (vec![3], true));
 }
 
 #[test]
