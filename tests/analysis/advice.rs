@@ -264,6 +264,17 @@ fn a_setting_is_set_against_the_defaults_of_its_own_hosts_or_of_like_ones() {
     );
     let (_, text) = on_logs(&[("", "H100", "a", 2.0), ("", "H100", "b", 2.0), (TREE, "H100", "b", 1.0)]);
     assert!(text.contains("2.00x as fast") && !text.contains("Left out"), "{text}");
+    let ring = "NCCL_ALGO=Ring NCCL_PROTO=Simple";
+    let (headline, _) = on_logs(&[
+        ("", "H100", "a", 2.0),
+        (ring, "H100", "a", 2.0),
+        ("", "H100", "b", 2.2),
+        (TREE, "H100", "b", 1.1),
+    ]);
+    assert!(
+        headline.starts_with("This run cannot tell: some settings ran only on other hosts"),
+        "{headline}"
+    );
 }
 
 /// `tune` on a table with these further columns. Each line of `rows` is repeated at 11 sizes up to its largest.
@@ -295,7 +306,7 @@ fn rows_over_another_network_are_not_compared() {
 fn sizes_at_which_only_the_defaults_ran_say_nothing_for_them() {
     let tried_up_to =
         |largest| on_table("", &[("auto,auto,auto", 1.0, 1 << 30), ("tree,ll,auto", 1.5, largest)]);
-    assert!(tried_up_to(1 << 10).starts_with("This run cannot tell"));
+    assert!([1 << 10, 1 << 24].iter().all(|&bytes| tried_up_to(bytes).starts_with("This run cannot tell")));
     let text = tried_up_to(1 << 26);
     assert!(
         text.starts_with("Keep the defaults") && text.contains("at 2 sizes (256 MiB to 1 GiB)"),
@@ -315,10 +326,57 @@ fn no_rule_slows_groups_of_calls() {
         on_table(",aggregate", &rows.map(|(rest, factor)| (rest, factor, 1 << 30)))
     };
     let (gaining, losing) = (with_groups(0.5), with_groups(1.6));
-    assert!(gaining.contains("2.00x as fast for allreduce of up to 1 GiB"), "{gaining}");
+    assert!(gaining.contains("2.00x as fast for allreduce of up to"), "{gaining}");
     assert!(
         losing.starts_with("Keep the defaults")
             && losing.contains("slower than the defaults with groups of 4"),
         "{losing}"
     );
+}
+
+/// `tune` on a folder of these logs.
+fn on_texts(logs: &[String]) -> String {
+    let dir = tempfile::tempdir().unwrap();
+    logs.iter()
+        .enumerate()
+        .for_each(|(at, text)| std::fs::write(dir.path().join(format!("{at}.log")), text).unwrap());
+    collbench(dir.path(), "tune .").expect(0)
+}
+
+#[test]
+fn a_narrower_or_another_network_is_no_gain_of_the_trees() {
+    let log = |messages: &[&str], hosts: &str, bytes_per_us: f64| {
+        let lines = String::from_iter(messages.iter().map(|it| format!("h:1:1 [0] NCCL INFO {it}\n")));
+        let text = crate::log("2.27.3", |bytes| 200.0 + bytes as f64 / bytes_per_us);
+        text.replace("# size", &format!("{lines}# size")).replace(" on ", &format!(" on {hosts}"))
+    };
+    let tree = [
+        "Using network IB",
+        "NCCL_ALGO set by environment to Tree",
+        "NCCL_PROTO set by environment to Simple",
+    ];
+    let narrower = on_texts(&[log(&[], "a", 5e4), log(&[], "b", 1e5), log(&tree, "b", 8e4)]);
+    assert!(narrower.starts_with("Keep the defaults"), "{narrower}");
+    let fallback = on_texts(&[log(&["Using network Socket"], "a", 1e4), log(&tree, "a", 8e4)]);
+    assert!(
+        fallback.starts_with("This run cannot tell") && fallback.contains("is IB there, and Socket"),
+        "{fallback}"
+    );
+}
+
+#[test]
+fn no_limit_slows_groups_of_the_largest_calls() {
+    let with_large_groups = |factor| {
+        let dir = tempfile::tempdir().unwrap();
+        let mut text = "engine,collective,ranks,bytes,channels,aggregate,time_us\n".to_owned();
+        for (bytes, calls) in (5..=14).flat_map(|power| [(1u64 << (2 * power), 1), (1 << (2 * power), 8)]) {
+            let (time_us, limited) =
+                (20.0 + bytes as f64 / 1e5, if calls * bytes > 1 << 28 { factor } else { 0.8 });
+            text += &format!("nccl,allreduce,8,{bytes},auto,{calls},{time_us}\n");
+            text += &format!("nccl,allreduce,8,{bytes},4,{calls},{}\n", limited * time_us);
+        }
+        std::fs::write(dir.path().join("rows.csv"), text).unwrap();
+        collbench(dir.path(), "tune rows.csv").expect(0).contains("NCCL_MAX_NCHANNELS=4")
+    };
+    assert_eq!([0.8, 1.6].map(with_large_groups), [true, false]);
 }

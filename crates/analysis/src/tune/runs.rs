@@ -5,7 +5,7 @@ use collbench_run::{Engine, Row, Run, RunInfo};
 
 use super::advice::warnings::about_evidence;
 use super::env::{EnvChoice, choose_env};
-use super::evidence::{Platform, Source, alike_runs, gpu_model};
+use super::evidence::{AlikeRuns, Platform, Source, alike_runs, gpu_model};
 use super::msccl::advise_on_msccl;
 use super::setting::Candidate;
 use super::{Lookup, Options, Recommendation, buffer_gains, from_rows};
@@ -20,7 +20,7 @@ pub fn recommend<'a>(
     lookup: &dyn Lookup,
 ) -> Result<(Recommendation, Vec<&'a RunInfo>)> {
     let mut left_out = Vec::new();
-    let (sources, gpu) = alike_runs(runs, options.engine, &mut left_out)?;
+    let AlikeRuns { sources, gpu, lacks_settings } = alike_runs(runs, options.engine, &mut left_out)?;
     let rows: Vec<&Row> = sources.iter().flat_map(|source| source.rows.iter().copied()).collect();
     let platform = Platform::choose(&rows, options.engine)?;
     let is_used = |source: &&Source| source.rows.iter().any(|row| Platform::of(row) == platform);
@@ -72,6 +72,10 @@ pub fn recommend<'a>(
     advice.buffers = sources.iter().map(swept_buffers).find(|gains| !gains.is_empty()).unwrap_or(buffers);
     advice.complete(chosen, &options);
     advice.warnings.splice(..0, left_out);
+    if lacks_settings && advice.keeps_defaults() && advice.wrong_defaults.is_none() {
+        advice.inconclusive =
+            Some("some settings ran only on other hosts. Measure all on the same hosts".into());
+    }
     let unfinished = used.iter().find(|run| run.is_folder() && !run.missing.is_empty());
     if let Some(run) = unfinished.filter(|_| advice.keeps_defaults() && advice.wrong_defaults.is_none()) {
         let cure = if run.info.plan.is_search() { "Run it again" } else { "Complete it with --resume" };

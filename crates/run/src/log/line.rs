@@ -74,6 +74,8 @@ pub enum Interruption<'a> {
         value: &'a str,
     },
     Version(&'static str, &'a str),
+    /// Such as `IB` or `Socket`.
+    Network(&'a str),
     Failure {
         status: Status,
         host: &'a str,
@@ -246,6 +248,8 @@ fn debug_message(text: &str) -> Option<(&str, Interruption<'_>)> {
     let head = head.rsplit_once(" [").and_then(|(head, _)| head.rsplitn(3, ':').nth(2)).unwrap_or_default();
     let interruption = if let Some((name, value)) = message.split_once(" set by environment to") {
         Interruption::Setting { name: name.trim(), value: value.trim().trim_end_matches('.') }
+    } else if let Some(name) = message.trim().strip_prefix("Using network ") {
+        Interruption::Network(name)
     } else if let Some(communicator) = communicator(message) {
         communicator
     } else {

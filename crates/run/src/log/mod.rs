@@ -54,6 +54,7 @@ pub struct TestSetup {
     /// The numbers of its cells.
     pub cells: Range<u32>,
     pub gpu_models: BTreeSet<String>,
+    pub network: Option<String>,
     pub settings: BTreeMap<String, String>,
 }
 
@@ -90,6 +91,7 @@ impl TestSetup {
             place: format!("{}, line {}", path.display(), test.first_line),
             cells,
             gpu_models: models.cloned().collect(),
+            network: test.network.clone(),
             settings: test
                 .settings
                 .iter()

@@ -45,6 +45,8 @@ pub struct LoggedTest {
     pub settings: BTreeMap<String, String>,
     /// NCCL's own count of nodes, by the ranks of its communicator.
     pub nccl_nodes: BTreeMap<u32, u32>,
+    /// The one that NCCL says it uses.
+    pub network: Option<String>,
     pub in_place_only: bool,
     pub header: Option<LogColumns>,
     /// Each row's line number and fields.
@@ -256,6 +258,7 @@ impl LoggedTest {
                 self.failure.get_or_insert_with(|| (status, format!("{host}{colon}{message}")));
             }
             Interruption::Communicator { ranks, nodes } => drop(self.nccl_nodes.insert(ranks, nodes)),
+            Interruption::Network(name) => self.network = Some(name.into()),
             Interruption::Other => {}
         }
     }

@@ -26,6 +26,14 @@ pub struct Source<'a> {
     pub rows: Vec<&'a Row>,
 }
 
+/// The rows that can be pooled.
+pub struct AlikeRuns<'a> {
+    pub sources: Vec<Source<'a>>,
+    pub gpu: Option<String>,
+    /// Whether a setting is left out because it ran only on unlike hosts.
+    pub lacks_settings: bool,
+}
+
 /// Rows of one run that were measured alike: all of them, or those of some tests in its logs.
 struct Part<'a> {
     /// The position of its run.
@@ -55,7 +63,11 @@ impl<'a> Part<'a> {
                 || gpu_model(&run.info),
                 |test| joined(test.gpu_models.iter().map(String::as_str)),
             );
-            let network = network.map(|network| [("the transport".into(), network.to_string())].into());
+            let logged = || test?.network.clone().filter(|_| rows[0].cell.nodes > 1);
+            let network = network
+                .map(|it| it.to_string())
+                .or_else(logged)
+                .map(|it| [("the transport".into(), it)].into());
             ((gpu, [nccl_settings(run, test, &rows), plan_flags(run), network]), (test, rows))
         };
         let tests = grouped(rows.map(|row| ((test_of(row), network(row)), row))).into_iter().map(of_test);
@@ -79,12 +91,12 @@ impl<'a> Part<'a> {
     }
 }
 
-/// The sources, and their GPU model. What a run did not record is taken to be as in the others.
+/// What a run did not record is taken to be as in the others.
 pub fn alike_runs<'a>(
     runs: &'a [Run],
     engine: Option<Engine>,
     warnings: &mut Vec<String>,
-) -> Result<(Vec<Source<'a>>, Option<String>)> {
+) -> Result<AlikeRuns<'a>> {
     let mut parts = Vec::from_iter(runs.iter().enumerate().flat_map(|(at, run)| Part::all_of(at, run)));
     let all = Vec::from_iter(parts.iter().flat_map(|part| part.rows.iter().copied()));
     let platform = Platform::choose(&all, engine)?;
@@ -127,13 +139,8 @@ pub fn alike_runs<'a>(
         rows.sort_by_key(|row| row.cell.number);
         Source { run: &runs[at], rows: slowest_and_faulty(rows) }
     };
-    Ok((
-        grouped(kept.filter(|(_, row)| !unlike.contains(&std::ptr::from_ref(*row))))
-            .into_iter()
-            .map(source)
-            .collect(),
-        gpu,
-    ))
+    let sources = grouped(kept.filter(|(_, row)| !unlike.ran(row))).into_iter().map(source).collect();
+    Ok(AlikeRuns { sources, gpu, lacks_settings: unlike.has_other_settings })
 }
 
 pub fn gpu_model(run: &RunInfo) -> Option<String> {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use collbench_run::{Engine, Row};
 
 use crate::tune::calls::Subject;
+use crate::tune::setting::JobSetting;
 
 /// The sizes at which single calls have a time.
 pub struct SingleCalls(BTreeSet<(Subject, u64)>);
@@ -15,9 +16,11 @@ impl SingleCalls {
         Self(single.map(|row| (Subject::of(row), row.cell.bytes)).collect())
     }
 
-    /// A group's row counts only beside those of single calls, since no rule may rest on groups alone.
+    /// No rule may rest on groups alone. A limit reaches every size, so groups beyond the single calls' sizes count for that.
     pub fn let_count(&self, row: &Row) -> bool {
-        row.cell.aggregate == 1 || self.0.contains(&(Subject::of(row), row.cell.bytes))
+        let (subject, bytes) = (Subject::of(row), row.cell.bytes);
+        let from = if JobSetting::of(row).is_some_and(|it| it.pair.is_none()) { 0 } else { bytes };
+        row.cell.aggregate == 1 || self.0.range((subject, from)..=(subject, bytes)).next().is_some()
     }
 }
 

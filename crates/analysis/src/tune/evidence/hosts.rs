@@ -7,10 +7,26 @@ use collbench_core::collective::quantile::median;
 use collbench_run::{Axis, Cell, Row, Run};
 
 use crate::grouped;
-use crate::tune::setting::is_baseline;
+use crate::tune::setting::{Candidate, is_baseline};
 
-/// Hosts are alike if the cells that both ran differ by less than this share, in the median.
-const MOST_DIFFERENCE: f64 = 0.05;
+/// Hosts are alike if the cells that both ran differ by less than this share: in the median of the small sizes, of the middle
+/// ones and of the large ones.
+const MOST_DIFFERENCE: f64 = 0.025;
+const BANDS: usize = 3;
+
+/// The rows that are left out.
+#[derive(Default)]
+pub struct UnlikeHosts {
+    rows: HashSet<*const Row>,
+    /// Whether some are of a setting that the other hosts did not measure.
+    pub has_other_settings: bool,
+}
+
+impl UnlikeHosts {
+    pub fn ran(&self, row: &Row) -> bool {
+        self.rows.contains(&std::ptr::from_ref(row))
+    }
+}
 
 /// One collective's rows on one set of hosts.
 struct Measured<'a> {
@@ -25,14 +41,14 @@ struct Measured<'a> {
 pub fn on_unlike_hosts<'a>(
     rows: impl Iterator<Item = (&'a Run, &'a Row)>,
     warnings: &mut Vec<String>,
-) -> HashSet<*const Row> {
+) -> UnlikeHosts {
     let hosts = |run: &'a Run, row: &'a Row| match &row.location.nodes[..] {
         [] if run.is_folder() => &run.info.hosts[..],
         own => own,
     };
     let kind = |Cell { ranks, nodes, collective, .. }: &Cell| (*ranks, *nodes, *collective);
     let placed = rows.map(|(run, row)| (kind(&row.cell), (hosts(run, row), row)));
-    let (mut unlike, mut sentences) = (HashSet::new(), Vec::new());
+    let (mut unlike, mut sentences) = (UnlikeHosts::default(), Vec::new());
     for rows in grouped(placed.filter(|(_, (hosts, _))| !hosts.is_empty())).into_values() {
         let as_set =
             |(hosts, rows): (&'a [String], _)| (BTreeSet::from_iter(hosts.iter().map(String::as_str)), rows);
@@ -42,15 +58,15 @@ pub fn on_unlike_hosts<'a>(
         }
         let all =
             Vec::from_iter(by_hosts.into_iter().map(|(hosts, rows)| Measured::new(hosts, rows.concat())));
-        let merit = |it: &&Measured| (it.rows.iter().any(|row| is_baseline(row)), it.times_us.len());
+        let merit = |it: &&Measured| (it.has_baseline(), it.times_us.len());
         let Some(kept) = all.iter().rev().max_by_key(merit) else { continue };
-        let sizes = BTreeSet::from_iter(kept.rows.iter().map(|row| row.cell.bytes));
-        for other in all.iter().filter(|other| !other.is_like(kept)) {
-            let before = unlike.len();
-            let compared =
-                other.rows.iter().filter(|row| row.timing.is_some() && sizes.contains(&row.cell.bytes));
-            unlike.extend(compared.map(|&row| std::ptr::from_ref(row)));
-            sentences.extend((unlike.len() > before).then(|| {
+        let settings = BTreeSet::from_iter(kept.rows.iter().map(|row| Candidate::of(&row.cell)));
+        for other in all.iter().filter(|other| !other.is_like(kept) && !other.stands_apart_from(kept)) {
+            let timed = Vec::from_iter(other.rows.iter().copied().filter(|row| row.timing.is_some()));
+            unlike.has_other_settings |=
+                timed.iter().any(|row| !settings.contains(&Candidate::of(&row.cell)));
+            unlike.rows.extend(timed.iter().map(|&row| std::ptr::from_ref(row)));
+            sentences.extend((!timed.is_empty()).then(|| {
                 format!(
                     "Left out: rows from {}, since nothing shows those hosts to be as fast as {}. Measure the same settings \
                      on each.",
@@ -74,11 +90,25 @@ impl<'a> Measured<'a> {
     }
 
     fn is_like(&self, other: &Self) -> bool {
-        let log_ratio =
-            |(cell, own_us): (&Cell, &Option<f64>)| Some(((*own_us)? / (*other.times_us.get(cell)?)?).ln());
+        let log_ratio = |(cell, own_us): (&Cell, &Option<f64>)| {
+            Some((cell.bytes, ((*own_us)? / (*other.times_us.get(cell)?)?).ln()))
+        };
+        let by_size = Vec::from_iter(grouped(self.times_us.iter().filter_map(log_ratio)).into_values());
+        let agrees =
+            |band: &[Vec<f64>]| median(band.concat()).is_some_and(|log| log.abs() < MOST_DIFFERENCE.ln_1p());
         self.times_us.keys().eq(other.times_us.keys())
-            || median(self.times_us.iter().filter_map(log_ratio))
-                .is_some_and(|log| log.abs() < MOST_DIFFERENCE.ln_1p())
+            || !by_size.is_empty() && by_size.chunks(by_size.len().div_ceil(BANDS)).all(agrees)
+    }
+
+    /// Whether it has its own defaults, and only sizes beyond the other's.
+    fn stands_apart_from(&self, other: &Self) -> bool {
+        let [own, others] =
+            [self, other].map(|it| BTreeSet::from_iter(it.rows.iter().map(|row| row.cell.bytes)));
+        self.has_baseline() && (own.last() < others.first() || own.first() > others.last())
+    }
+
+    fn has_baseline(&self) -> bool {
+        self.rows.iter().any(|row| is_baseline(row))
     }
 
     fn name(&self) -> String {

@@ -75,7 +75,7 @@ impl<'a> Measurements<'a> {
                 }
                 (None, Some(_)) => {
                     let what = if !single_calls.let_count(row) {
-                        "ran in groups, with no single call of that size"
+                        "ran in groups, with no single call of their total size"
                     } else if JobSetting::of(row).is_some() {
                         "forced what no tuner can"
                     } else {

@@ -26,7 +26,7 @@ use super::spare_cores::leaving_spare_cores;
 use crate::grouped;
 use crate::statistics::MOST_NOISE;
 use crate::wording::size_range;
-pub use alike::{Source, alike_runs, gpu_model, with_nccl_nodes};
+pub use alike::{AlikeRuns, Source, alike_runs, gpu_model, with_nccl_nodes};
 pub use barred::{BarredSettings, describe_fault, is_lost_baseline, wrong_defaults};
 pub use curves::{Conflict, Curve, Point};
 pub use doubt::MOST_DISTURBED;
@@ -105,12 +105,18 @@ impl<'a> Evidence<'a> {
         let mut tried = BTreeSet::from_iter(
             self.rows.iter().filter(is_try).map(|row| (Subject::of(row), row.cell.bytes)),
         );
+        let (compared, has_tries) = (self.timed_under(2), !tried.is_empty());
         let subjects = BTreeSet::from_iter(tried.iter().map(|&(subject, _)| subject));
-        tried.extend(self.timed_under(1).into_iter().filter(|(subject, _)| subjects.contains(subject)));
-        let compared = self.timed_under(2).len();
-        if tried.is_empty() {
+        let is_open =
+            |subject: &Subject| subjects.contains(subject) || subject.takes_rules(self.rows[0].cell.engine);
+        let timed = self.timed_under(1).into_iter().filter(|(subject, _)| is_open(subject));
+        let alone = Vec::from_iter(timed.filter(|call| !compared.contains(call)));
+        let has_gap = grouped(alone.iter().copied()).values().any(|sizes| sizes.len() > MOST_DISTURBED);
+        tried.extend(alone);
+        let compared = compared.len();
+        if !has_tries {
             Some(format!("it measured only the defaults. {SWEEP_MORE}"))
-        } else if 2 * compared < tried.len() {
+        } else if has_gap || 2 * compared < tried.len() {
             let few =
                 format!("settings could be compared at only {compared} of {}", counted(tried.len(), "size"));
             Some(match self.repeats_ratio() {
