@@ -95,6 +95,10 @@ pub enum Note {
         rank: u32,
         waited_us: f64,
     },
+    WithinJitter {
+        rank: u32,
+        waited_us: f64,
+    },
     /// These ranks come late, perhaps only because they wait in calls that are not recorded.
     LateOrWaiting(Vec<u32>),
     /// These ranks wait so much longer in a step than most of their peers.

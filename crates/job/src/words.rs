@@ -306,6 +306,11 @@ impl Display for Note {
                 "Inspector's output cannot show that in a pipeline, where traces can. Elsewhere it may need its small calls: set \
                  `NCCL_INSPECTOR_DUMP_MIN_SIZE_BYTES=0`."
             ),
+            Self::WithinJitter { rank, waited_us } => write!(
+                out,
+                "In most steps the others waited {} for rank {rank}, but so few steps may vary that much by chance. Record more.",
+                time(*waited_us)
+            ),
             Self::LateOrWaiting(all) => write!(
                 out,
                 "The others wait for {}, which may themselves be waiting in sends or all-to-alls that Inspector left out.",

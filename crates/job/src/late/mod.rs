@@ -29,9 +29,9 @@ const MANY_STEPS: usize = 50;
 /// From so many peers on, their scatter is known.
 const MANY_PEERS: usize = 8;
 /// Jitter passes for a delay in about one job of a hundred.
-const CHANCES_FOR_EACH_PEER: usize = 10;
-/// With fewer, Student's factor would pass all bounds.
-const FEWEST_CHANGES: usize = 4;
+const CHANCES_FOR_EACH_PEER: usize = 25;
+/// With fewer degrees of freedom, Student's factor would pass all bounds.
+const LEAST_FREEDOM: usize = 2;
 /// A delay of this share of a step is never put down to jitter.
 const MOST_JITTER: f64 = 1.0 / 3.0;
 /// The chance that a rank is named for delays that befall all ranks alike.
@@ -45,7 +45,7 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let Some(steps) = StepTimes::of(job, &peers) else { continue };
         let suspects = suspects.get_or_insert_with(Vec::new);
         let steady = |index: usize| steadily_late_call(job, peers[index]);
-        let late = late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us));
+        let [late, doubtful] = late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us));
         // Without a trace, a wait for a late rank in two groups at once counts twice.
         let most_are_late = most_are_late(&steps, &peers).filter(|_| steps.are_marked || late.is_empty());
         // Inspector may lack sends and all-to-alls. A rank that waits in those seems as late as the one that it waits for.
@@ -55,6 +55,9 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
             return None;
         }
         notes.extend(most_are_late);
+        notes.extend(doubtful.into_iter().filter_map(|(index, delays_us)| {
+            Some(Note::WithinJitter { rank: peers[index].record.rank?, waited_us: median(delays_us)? })
+        }));
         for (index, delays_us) in late {
             let rank = peers[index].record.rank?;
             let waited_us = median(delays_us.iter().copied())?;
@@ -115,18 +118,26 @@ impl Delays {
         let beyond_scatter_us = critical_value(peers) * scatter_us;
         let least_us = share_us.max(clear_delay_us(steps)).max(beyond_scatter_us);
 
-        // The middle peer has no delay to vary.
-        let changes_us =
-            by_peer_us.iter().flat_map(|own| own.windows(2)).map(|two| (two[1] - two[0]) / SQRT_2);
-        let changes_us = Vec::from_iter(changes_us.filter(|&us| us != 0.0));
-        let critical = critical_value(CHANCES_FOR_EACH_PEER * peers);
-        let reach =
-            critical * student_factor(changes_us.len().max(FEWEST_CHANGES), critical) / (count as f64).sqrt();
-        let jitter_us = robust_deviation(changes_us, Trusted::FOUR_FIFTHS).unwrap_or(0.0);
-        let by_chance_us =
-            (reach * jitter_us).min(steps.step_us.map_or(f64::INFINITY, |us| MOST_JITTER * us));
+        let most_us = steps.step_us.map_or(f64::INFINITY, |step_us| MOST_JITTER * step_us);
+        let by_chance_us = reach_of_jitter_us(&steps.times_us).min(most_us);
         Self { by_peer_us, beyond_scatter_us, least_us, by_chance_us }
     }
+}
+
+/// How far a peer's typical time may lie from the others' by chance, going by how that changes from step to step.
+fn reach_of_jitter_us(times_us: &[Vec<f64>]) -> f64 {
+    let (peers, steps) = (times_us.len(), times_us[0].len());
+    let sums_us = Vec::from_iter((0..steps).map(|step| times_us.iter().map(|own| own[step]).sum::<f64>()));
+    let over_others_us =
+        |own: &[f64], step: usize| own[step] - (sums_us[step] - own[step]) / (peers - 1) as f64;
+    let change_us =
+        |own: &[f64], step: usize| (over_others_us(own, step) - over_others_us(own, step - 1)) / SQRT_2;
+    let changes_us = times_us.iter().flat_map(|own| (1..steps).map(|step| change_us(own, step)));
+    let jitter_us = robust_deviation(changes_us, Trusted::FOUR_FIFTHS).unwrap_or(0.0);
+    // Few are trimmed, so each is a whole degree of freedom.
+    let freedom = ((peers - 1) * (steps - 1)).max(LEAST_FREEDOM);
+    let critical = critical_value(CHANCES_FOR_EACH_PEER * peers);
+    critical * student_factor(2 * freedom, critical) * jitter_us / (steps as f64).sqrt()
 }
 
 fn is_most(some: usize, all: usize) -> bool {
@@ -147,8 +158,8 @@ fn most_are_late(steps: &StepTimes, peers: &[&Process]) -> Option<Note> {
     })
 }
 
-/// Each late peer, with its delay in each step in which it is late.
-fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<(usize, Vec<f64>)> {
+/// The late peers, and those that may be late only by jitter. Each has its delay in each step in which it is late.
+fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> [Vec<(usize, Vec<f64>)>; 2] {
     let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
     let Delays { by_peer_us: mut delays_us, beyond_scatter_us, least_us, by_chance_us } = Delays::of(steps);
     let least_steady_us =
@@ -175,15 +186,16 @@ fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> Vec<
         (is_most_steps(delays) && median(own_us.iter().copied()) > Some(by_chance_us))
             || (delays >= 3 && (10 * delays >= count || outweighs_calls()) && is_beyond_chance())
     };
-    let mut late =
-        Vec::from_iter(delays_us.into_iter().enumerate().filter(|(index, own)| is_habit(*index, own)));
+    let (mut late, mut doubtful): (Vec<_>, Vec<_>) =
+        delays_us.into_iter().enumerate().partition(|(index, own)| is_habit(*index, own));
+    doubtful.retain(|(_, own)| is_most_steps(own.len()));
     if !steps.are_marked {
         // Without a trace, a wait in two groups at once counts twice, and whoever waits in only one seems half as late.
         let delay_us = |own: &[f64]| median(own.iter().copied()).unwrap_or(0.0);
         let longest_us = late.iter().map(|(_, own)| delay_us(own)).fold(0.0, f64::max);
         late.retain(|(_, own)| delay_us(own) > longest_us * 2.0 / 3.0);
     }
-    late
+    [late, doubtful]
 }
 
 /// From this length on, a delay is no jitter.

@@ -107,11 +107,11 @@ impl Pipelines {
         let members = &job.groups[group].processes;
         let are_apart =
             BTreeSet::from_iter(members.iter().map(|&index| self.sets.root(index))).len() == members.len();
+        let may_cross_stages = !are_apart || (!self.are_known && shape.ranks == job.world);
         shares_work(shape)
-            && match are_apart {
-                true => self.are_known || !may_share_embedding(shape),
-                false => shape.ranks > MOST_SHARING_STAGES && moves_most(job, group),
-            }
+            && (self.are_known || !may_share_embedding(shape))
+            && (!may_cross_stages
+                || (moves_most(job, group) && (are_apart || shape.ranks > MOST_SHARING_STAGES)))
     }
 }
 

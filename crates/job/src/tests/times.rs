@@ -113,16 +113,18 @@ fn with_embedding(faults: &[(u32, Fault)]) -> Vec<Record> {
     traces
 }
 
+/// As in a CUDA graph, whose kernels have no arguments.
+fn without_peers(mut records: Vec<Record>) -> Vec<Record> {
+    for call in records.iter_mut().flat_map(|it| &mut it.calls).filter(|it| it.operation.is_send_or_recv()) {
+        (call.operation, call.group, call.bytes) = (Operation::Collective(Collective::SendRecv), None, None);
+    }
+    records
+}
+
 #[test]
 fn stages_stay_apart_though_their_sends_name_no_peer() {
     for (faults, expected) in [(vec![], vec![]), (vec![(5, Fault::Late(80_000.0))], vec![(5, Late)])] {
-        let mut traces = with_embedding(&faults);
-        for call in traces.iter_mut().flat_map(|it| &mut it.calls).filter(|it| it.operation.is_send_or_recv())
-        {
-            (call.operation, call.group, call.bytes) =
-                (Operation::Collective(Collective::SendRecv), None, None);
-        }
-        assert_eq!(suspects(&diagnose(traces)), expected);
+        assert_eq!(suspects(&diagnose(without_peers(with_embedding(&faults)))), expected);
     }
 }
 
@@ -181,7 +183,8 @@ fn large_calls_of_all_ranks_at_the_start_or_for_metrics_do_not_join_stages() {
                 let of_all = record.calls.iter_mut().filter(|call| call.group == Some(0));
                 of_all.take(calls).for_each(|call| call.bytes = Some(bytes));
             }
-            assert_eq!(suspects(&diagnose(records)), [], "{bytes}");
+            assert_eq!(suspects(&diagnose(records.clone())), [], "{bytes}");
+            assert_eq!(suspects(&diagnose(without_peers(records))), [], "{bytes}");
         }
     }
 }
@@ -223,6 +226,19 @@ fn jitter_in_a_few_steps_seldom_names_a_rank_and_hides_no_clear_delay() {
         (0..200).filter(has_alarm).count()
     };
     assert!(alarms(0.0) <= 4 && alarms(150e3) >= 196, "{} and {}", alarms(0.0), alarms(150e3));
+}
+
+#[test]
+fn a_delay_that_varies_names_one_of_two_ranks_or_is_noted() {
+    let calls =
+        [0.0, 91e3, 72e3, 96e3, 80e3, 85e3].map(|late_us| (1 << 20, [200e3, 200e3 + late_us, 0.0, 0.0]));
+    assert_eq!(suspects(&diagnose(dumps_of(&calls)[..2].into())), [(1, Late)]);
+    let calls = [0.0, 20e3, 60e3].map(|late_us| (1 << 20, [200e3, 200e3 + late_us, 0.0, 0.0]));
+    let diagnosis = diagnose(dumps_of(&calls)[..2].into());
+    assert!(
+        diagnosis.suspects.is_empty()
+            && matches!(diagnosis.notes.last(), Some(Note::WithinJitter { rank: 1, .. }))
+    );
 }
 
 #[test]
