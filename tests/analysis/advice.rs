@@ -271,10 +271,7 @@ fn a_setting_is_set_against_the_defaults_of_its_own_hosts_or_of_like_ones() {
         ("", "H100", "b", 2.2),
         (TREE, "H100", "b", 1.1),
     ]);
-    assert!(
-        headline.starts_with("This run cannot tell: some settings ran only on other hosts"),
-        "{headline}"
-    );
+    assert!(headline.starts_with("This run cannot tell: some settings were left out"), "{headline}");
 }
 
 /// `tune` on a table with these further columns. Each line of `rows` is repeated at 11 sizes up to its largest.
@@ -379,4 +376,15 @@ fn no_limit_slows_groups_of_the_largest_calls() {
         collbench(dir.path(), "tune rows.csv").expect(0).contains("NCCL_MAX_NCHANNELS=4")
     };
     assert_eq!([0.8, 1.6].map(with_large_groups), [true, false]);
+}
+
+#[test]
+fn neither_plain_logs_nor_the_rendezvous_part_the_defaults_from_a_setting() {
+    let site = "NCCL_SOCKET_IFNAME=eth0 NCCL_COMM_ID=a:";
+    let (defaults, tree, plain) = (format!("{site}1"), format!("{site}2 {TREE}"), ("", "H100", "a", 2.0));
+    let (_, text) = on_logs(&[plain, plain, plain, (&defaults, "H100", "a", 2.0), (&tree, "H100", "a", 1.0)]);
+    assert!(text.contains("2.00x as fast"), "{text}");
+    let ring = "NCCL_ALGO=Ring NCCL_PROTO=Simple";
+    let (headline, _) = on_logs(&[plain, (ring, "H100", "a", 2.0), (TREE, "A100", "a", 1.0)]);
+    assert!(headline.starts_with("This run cannot tell: some settings were left out"), "{headline}");
 }

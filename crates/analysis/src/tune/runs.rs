@@ -73,8 +73,9 @@ pub fn recommend<'a>(
     advice.complete(chosen, &options);
     advice.warnings.splice(..0, left_out);
     if lacks_settings && advice.keeps_defaults() && advice.wrong_defaults.is_none() {
-        advice.inconclusive =
-            Some("some settings ran only on other hosts. Measure all on the same hosts".into());
+        advice.inconclusive = Some(
+            "some settings were left out. Measure all on the same hosts, with the same variables".into(),
+        );
     }
     let unfinished = used.iter().find(|run| run.is_folder() && !run.missing.is_empty());
     if let Some(run) = unfinished.filter(|_| advice.keeps_defaults() && advice.wrong_defaults.is_none()) {

@@ -10,12 +10,14 @@ use collbench_run::{Engine, Row, Run, RunInfo, Status, TestSetup, Used, slowest_
 use super::hosts::on_unlike_hosts;
 use super::platform::Platform;
 use crate::grouped;
-use crate::tune::setting::is_limit;
+use crate::tune::setting::{Candidate, is_limit};
 
 /// The keys of a plan that change times and are no column of its rows.
 const PLAN_KEYS: [&str; 6] = ["transport", "zero-copy", "rotate", "batch", "unalign", "planted-slowdown"];
 /// They differ between hosts, and still decide which network a job gets.
 const NETWORK_SETTINGS: [&str; 2] = [settings::SOCKET_IFNAME, settings::IB_HCA];
+/// It is another address in each job.
+const RENDEZVOUS: &str = "NCCL_COMM_ID";
 
 /// Names, as messages give them, and their values.
 type Setup = BTreeMap<String, String>;
@@ -30,7 +32,7 @@ pub struct Source<'a> {
 pub struct AlikeRuns<'a> {
     pub sources: Vec<Source<'a>>,
     pub gpu: Option<String>,
-    /// Whether a setting is left out because it ran only on unlike hosts.
+    /// Whether a setting is left out wholly, for some shape.
     pub lacks_settings: bool,
 }
 
@@ -42,6 +44,8 @@ struct Part<'a> {
     gpu: Option<String>,
     /// NCCL's settings, the plan's flags and the network, each if it is known.
     setups: [Option<Setup>; 3],
+    /// Whether it is of tests without NCCL's messages. They seem to have no settings, and must not outvote those that tell.
+    is_silent: bool,
     rows: Vec<&'a Row>,
 }
 
@@ -68,10 +72,11 @@ impl<'a> Part<'a> {
                 .map(|it| it.to_string())
                 .or_else(logged)
                 .map(|it| [("the transport".into(), it)].into());
-            ((gpu, [nccl_settings(run, test, &rows), plan_flags(run), network]), (test, rows))
+            let is_silent = test.is_some_and(|test| test.settings.is_empty() && test.network.is_none());
+            ((gpu, [nccl_settings(run, test, &rows), plan_flags(run), network], is_silent), (test, rows))
         };
         let tests = grouped(rows.map(|row| ((test_of(row), network(row)), row))).into_iter().map(of_test);
-        let part = |((gpu, setups), tests): (_, Vec<(Option<&TestSetup>, Vec<&'a Row>)>)| {
+        let part = |((gpu, setups, is_silent), tests): (_, Vec<(Option<&TestSetup>, Vec<&'a Row>)>)| {
             let name = match tests[0].0.filter(|_| run.setups.len() > 1) {
                 Some(first) if tests.len() > 1 => format!("{} and {} more", first.place, tests.len() - 1),
                 Some(only) => only.place.clone(),
@@ -82,6 +87,7 @@ impl<'a> Part<'a> {
                 name,
                 gpu,
                 setups,
+                is_silent,
                 rows: tests.into_iter().flat_map(|(_, rows)| rows).collect(),
             }
         };
@@ -102,7 +108,7 @@ pub fn alike_runs<'a>(
     let platform = Platform::choose(&all, engine)?;
     let counts = |row: &Row| Platform::of(row) == platform && row.status == Status::Ok;
 
-    let gpu = commonest(&parts, |part| &part.gpu, counts);
+    let gpu = commonest(parts.iter(), |part| &part.gpu, counts);
     parts.retain(|part| {
         let other = part.gpu.as_ref().zip(gpu.as_ref()).filter(|(own, chosen)| own != chosen);
         let left_out = |(own, chosen)| {
@@ -115,9 +121,11 @@ pub fn alike_runs<'a>(
     for (ranks, nodes) in BTreeSet::from_iter(all.iter().filter(|row| counts(row)).map(|row| shape(row))) {
         let is_of_shape = |row: &Row| Platform::of(row) == platform && shape(row) == (ranks, nodes);
         for which in 0..3 {
-            let Some(chosen) =
-                commonest(&parts, |part| &part.setups[which], |row| is_of_shape(row) && counts(row))
-            else {
+            let Some(chosen) = commonest(
+                parts.iter().filter(|part| !part.is_silent),
+                |part| &part.setups[which],
+                |row| is_of_shape(row) && counts(row),
+            ) else {
                 continue;
             };
             for Part { name, setups, rows, .. } in
@@ -139,8 +147,12 @@ pub fn alike_runs<'a>(
         rows.sort_by_key(|row| row.cell.number);
         Source { run: &runs[at], rows: slowest_and_faulty(rows) }
     };
-    let sources = grouped(kept.filter(|(_, row)| !unlike.ran(row))).into_iter().map(source).collect();
-    Ok(AlikeRuns { sources, gpu, lacks_settings: unlike.has_other_settings })
+    let sources = Vec::from_iter(grouped(kept.filter(|(_, row)| !unlike.ran(row))).into_iter().map(source));
+    let setting = |row: &Row| (shape(row), Candidate::of(&row.cell));
+    let settings =
+        BTreeSet::from_iter(sources.iter().flat_map(|source| &source.rows).map(|row| setting(row)));
+    let lacks_settings = all.iter().any(|row| counts(row) && !settings.contains(&setting(row)));
+    Ok(AlikeRuns { sources, gpu, lacks_settings })
 }
 
 pub fn gpu_model(run: &RunInfo) -> Option<String> {
@@ -158,13 +170,13 @@ fn network(row: &Row) -> Option<Transport> {
 }
 
 /// The value that most rows have, and of equals the first.
-fn commonest<T: PartialEq + Clone>(
-    parts: &[Part],
-    value_of: impl for<'p> Fn(&'p Part) -> &'p Option<T>,
+fn commonest<'p, T: PartialEq + Clone + 'p>(
+    parts: impl Iterator<Item = &'p Part<'p>>,
+    value_of: impl Fn(&'p Part) -> &'p Option<T>,
     counts: impl Fn(&Row) -> bool,
 ) -> Option<T> {
     let mut totals: Vec<(&T, usize)> = Vec::new();
-    for (part, value) in parts.iter().filter_map(|part| Some((part, value_of(part).as_ref()?))) {
+    for (part, value) in parts.filter_map(|part| Some((part, value_of(part).as_ref()?))) {
         let rows = part.rows.iter().filter(|row| counts(row)).count();
         match totals.iter_mut().find(|(known, _)| *known == value) {
             Some((_, total)) => *total += rows,
@@ -186,7 +198,8 @@ fn nccl_settings(run: &Run, test: Option<&TestSetup>, rows: &[&Row]) -> Option<S
         })
     };
     let is_per_host_only = |name: &str| is_per_host(name) && !NETWORK_SETTINGS.contains(&name);
-    let matters = |name: &str| !is_per_host_only(name) && (run.is_folder() || !is_axis(name));
+    let matters =
+        |name: &str| !is_per_host_only(name) && name != RENDEZVOUS && (run.is_folder() || !is_axis(name));
     let all = match test {
         Some(test) => Vec::from_iter(&test.settings),
         None => run.info.settings.iter().map(|setting| (&setting.name, &setting.value)).collect(),

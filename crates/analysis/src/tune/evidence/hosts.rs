@@ -7,7 +7,7 @@ use collbench_core::collective::quantile::median;
 use collbench_run::{Axis, Cell, Row, Run};
 
 use crate::grouped;
-use crate::tune::setting::{Candidate, is_baseline};
+use crate::tune::setting::is_baseline;
 
 /// Hosts are alike if the cells that both ran differ by less than this share: in the median of the small sizes, of the middle
 /// ones and of the large ones.
@@ -16,15 +16,11 @@ const BANDS: usize = 3;
 
 /// The rows that are left out.
 #[derive(Default)]
-pub struct UnlikeHosts {
-    rows: HashSet<*const Row>,
-    /// Whether some are of a setting that the other hosts did not measure.
-    pub has_other_settings: bool,
-}
+pub struct UnlikeHosts(HashSet<*const Row>);
 
 impl UnlikeHosts {
     pub fn ran(&self, row: &Row) -> bool {
-        self.rows.contains(&std::ptr::from_ref(row))
+        self.0.contains(&std::ptr::from_ref(row))
     }
 }
 
@@ -60,12 +56,9 @@ pub fn on_unlike_hosts<'a>(
             Vec::from_iter(by_hosts.into_iter().map(|(hosts, rows)| Measured::new(hosts, rows.concat())));
         let merit = |it: &&Measured| (it.has_baseline(), it.times_us.len());
         let Some(kept) = all.iter().rev().max_by_key(merit) else { continue };
-        let settings = BTreeSet::from_iter(kept.rows.iter().map(|row| Candidate::of(&row.cell)));
         for other in all.iter().filter(|other| !other.is_like(kept) && !other.stands_apart_from(kept)) {
             let timed = Vec::from_iter(other.rows.iter().copied().filter(|row| row.timing.is_some()));
-            unlike.has_other_settings |=
-                timed.iter().any(|row| !settings.contains(&Candidate::of(&row.cell)));
-            unlike.rows.extend(timed.iter().map(|&row| std::ptr::from_ref(row)));
+            unlike.0.extend(timed.iter().map(|&row| std::ptr::from_ref(row)));
             sentences.extend((!timed.is_empty()).then(|| {
                 format!(
                     "Left out: rows from {}, since nothing shows those hosts to be as fast as {}. Measure the same settings \
