@@ -1,6 +1,6 @@
 //! Small conveniences for threads.
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -51,6 +51,43 @@ pub fn on_cores<T>(preferred: &[usize], work: impl FnOnce() -> T) -> T {
     let outcome = work();
     move_to(&allowed);
     outcome
+}
+
+/// The cores on which some threads that wait for each other were last seen.
+///
+/// Linux may wake two of them on one core while another is idle, and leave them there for many milliseconds.
+pub struct CoresInUse(Vec<AtomicUsize>);
+
+impl CoresInUse {
+    const ASLEEP: usize = usize::MAX;
+
+    pub fn new(threads: usize) -> Self {
+        Self((0..threads).map(|_| AtomicUsize::new(Self::ASLEEP)).collect())
+    }
+
+    pub fn leave(&self, thread: usize) {
+        self.0[thread].store(Self::ASLEEP, Ordering::Relaxed);
+    }
+
+    /// Notes where the calling thread runs. If another of them is there too, it moves to a core that none is on.
+    pub fn spread(&self, thread: usize) {
+        // SAFETY: the call only reads a number.
+        let Ok(own) = usize::try_from(unsafe { libc::sched_getcpu() }) else { return };
+        let is_taken = |core: usize| {
+            (0..).zip(&self.0).any(|(other, it)| other != thread && it.load(Ordering::Relaxed) == core)
+        };
+        let free = || {
+            allowed_cores()?.into_iter().filter(|&core| !is_taken(core)).min_by_key(|core| core.abs_diff(own))
+        };
+        let core = is_taken(own).then(free).flatten().unwrap_or(own);
+        // It says so first, or the other thread would move too.
+        if self.0[thread].load(Ordering::Relaxed) != core {
+            self.0[thread].store(core, Ordering::Relaxed);
+        }
+        if core != own {
+            on_cores(&[core], || ());
+        }
+    }
 }
 
 /// How long a thread that has nothing to do sleeps, if this machine has more of a job's processes than cores.
@@ -105,6 +142,20 @@ impl Backoff {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_thread_leaves_the_core_of_another_only_for_a_free_one() {
+        let allowed = allowed_cores().unwrap();
+        let cores = CoresInUse::new(allowed.len() + 1);
+        let seen = || Vec::from_iter(cores.0.iter().map(|core| core.load(Ordering::Relaxed)));
+        for thread in 0..=allowed.len() {
+            cores.spread(thread);
+        }
+        let mut taken = seen()[..allowed.len()].to_vec();
+        taken.sort_unstable();
+        assert_eq!((&taken, allowed_cores().as_ref()), (&allowed, Some(&allowed)));
+        assert!(allowed.contains(&seen()[allowed.len()]));
+    }
 
     #[test]
     fn a_thread_stays_on_the_cores_where_it_was_started() {

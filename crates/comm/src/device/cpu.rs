@@ -5,7 +5,7 @@ use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 
-use collbench_core::threads::{Backoff, lock};
+use collbench_core::threads::{Backoff, CoresInUse, lock};
 use collbench_core::{Error, Result};
 use fastrand::Rng;
 
@@ -36,6 +36,7 @@ pub enum Advance {
 pub struct WorkerPool {
     most: usize,
     seed: Option<u64>,
+    cores: Arc<CoresInUse>,
     /// A worker's streams each hold a clone of its sender, so the reference count is its load.
     started: Mutex<Vec<Arc<Sender<Batch>>>>,
 }
@@ -63,7 +64,7 @@ struct Batch {
 
 impl WorkerPool {
     pub fn new(most: usize, seed: Option<u64>) -> Self {
-        Self { most, seed, started: Mutex::default() }
+        Self { most, seed, cores: CoresInUse::new(most).into(), started: Mutex::default() }
     }
 
     /// Local ranks are assigned to the workers in turn. A stream without one goes to the least busy.
@@ -76,9 +77,10 @@ impl WorkerPool {
         );
         while started.len() <= at {
             let ((sender, inbox), shuffle) = (channel(), self.seed.map(Rng::with_seed));
+            let (cores, number) = (self.cores.clone(), started.len());
             let thread = std::thread::Builder::new().name("collbench-worker".into());
             thread
-                .spawn(move || work(&inbox, shuffle))
+                .spawn(move || work(&inbox, shuffle, &cores, number))
                 .map_err(|cause| Error::failed("starting a worker", cause))?;
             started.push(Arc::new(sender));
         }
@@ -118,12 +120,16 @@ impl Queue {
 }
 
 /// Runs until every stream and the device itself are gone.
-fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
+fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>, cores: &CoresInUse, number: usize) {
     let mut streams: Vec<Batch> = Vec::new();
     let (mut idle_rounds, mut backoff) = (0, Backoff::default());
     loop {
-        let received =
-            if streams.is_empty() { inbox.recv().map_err(TryRecvError::from) } else { inbox.try_recv() };
+        let received = if streams.is_empty() {
+            cores.leave(number);
+            inbox.recv().map_err(TryRecvError::from).inspect(|_| cores.spread(number))
+        } else {
+            inbox.try_recv()
+        };
         match received {
             Ok(mut batch) => {
                 match streams.iter_mut().find(|stream| Arc::ptr_eq(&stream.progress, &batch.progress)) {
@@ -146,7 +152,10 @@ fn work(inbox: &Receiver<Batch>, mut shuffle: Option<Rng>) {
         match idle_rounds {
             0 => {}
             1..ROUNDS_BEFORE_YIELD => std::hint::spin_loop(),
-            ROUNDS_BEFORE_YIELD..ROUNDS_BEFORE_NAP => backoff.snooze(),
+            ROUNDS_BEFORE_YIELD..ROUNDS_BEFORE_NAP => {
+                cores.spread(number);
+                backoff.snooze();
+            }
             _ => std::thread::sleep(Duration::from_micros(50)),
         }
     }
