@@ -207,12 +207,11 @@ fn likeliest_cause<'e, 'l, 'a>(errors: &'e [Error<'l, 'a>]) -> Option<&'e Error<
     let survivors = HashSet::<_>::from_iter(missing_peers.map(|(log, ..)| process(log)));
     let is_survivors = |error: &&Error| survivors.contains(&process(error.0));
     let common = HashSet::<_>::from_iter(errors.iter().filter(is_survivors).map(|error| &error.1.text));
-    let of_dead = errors
-        .iter()
-        .filter(|error| !is_survivors(error) && error.1.is_own && !common.contains(&error.1.text));
+    let is_of_dead_peer = |error @ (_, own, known): &&Error| {
+        own.is_own && known.is_none() && !is_survivors(error) && !common.contains(&own.text)
+    };
     let is_earlier = |error: &&Error| error.1.time.is_some() && error.1.time <= warning.time;
-    let of_dead = of_dead.filter(|error| error.2.is_none());
-    of_dead.filter(is_earlier).min_by_key(order).or(Some(first))
+    errors.iter().filter(is_of_dead_peer).filter(is_earlier).min_by_key(order).or(Some(first))
 }
 
 fn process<'l>(log: &'l Logged) -> (&'l Option<String>, Option<u32>) {

@@ -45,9 +45,10 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let Some(steps) = StepTimes::of(job, &peers) else { continue };
         let suspects = suspects.get_or_insert_with(Vec::new);
         let steady = |index: usize| steadily_late_call(job, peers[index]);
-        let [late, doubtful] = late_peers(&steps, |index| steady(index).map_or(0.0, |(_, us)| us));
+        let delays = Delays::of(&steps);
+        let [late, doubtful] = late_peers(&steps, &delays, |index| steady(index).map_or(0.0, |(_, us)| us));
         // Without a trace, a wait for a late rank in two groups at once counts twice.
-        let most_are_late = most_are_late(&steps, &peers).filter(|_| steps.are_marked || late.is_empty());
+        let most_are_late = most_are_late(&delays, &peers).filter(|_| steps.are_marked || late.is_empty());
         // Inspector may lack sends and all-to-alls. A rank that waits in those seems as late as the one that it waits for.
         if job.source == Source::Inspector && (late.len() > 1 || most_are_late.is_some()) {
             let ranks = Vec::from_iter(late.iter().filter_map(|(index, _)| peers[*index].record.rank));
@@ -145,12 +146,11 @@ fn is_most(some: usize, all: usize) -> bool {
 }
 
 /// Where the middle peer is late itself, that shows only in the few that wait for it.
-fn most_are_late(steps: &StepTimes, peers: &[&Process]) -> Option<Note> {
-    let Delays { by_peer_us, least_us, by_chance_us, .. } = Delays::of(steps);
-    let least_us = least_us.max(by_chance_us);
+fn most_are_late(delays: &Delays, peers: &[&Process]) -> Option<Note> {
+    let least_us = delays.least_us.max(delays.by_chance_us);
     let waits =
         |own: &[f64]| own.len() > 1 && is_most(own.iter().filter(|&&us| -us >= least_us).count(), own.len());
-    let waiting = Vec::from_iter(by_peer_us.iter().zip(peers).filter(|(own, _)| waits(own)));
+    let waiting = Vec::from_iter(delays.by_peer_us.iter().zip(peers).filter(|(own, _)| waits(own)));
     let waited_us = -median(waiting.iter().flat_map(|(own, _)| own.iter().copied()))?;
     Some(Note::MostAreLate {
         waiting: waiting.iter().filter_map(|(_, peer)| peer.record.rank).collect(),
@@ -159,9 +159,14 @@ fn most_are_late(steps: &StepTimes, peers: &[&Process]) -> Option<Note> {
 }
 
 /// The late peers, and those that may be late only by jitter. Each has its delay in each step in which it is late.
-fn late_peers(steps: &StepTimes, steady_delay_us: impl Fn(usize) -> f64) -> [Vec<(usize, Vec<f64>)>; 2] {
+fn late_peers(
+    steps: &StepTimes,
+    delays: &Delays,
+    steady_delay_us: impl Fn(usize) -> f64,
+) -> [Vec<(usize, Vec<f64>)>; 2] {
     let (peers, count) = (steps.times_us.len(), steps.times_us[0].len());
-    let Delays { by_peer_us: mut delays_us, beyond_scatter_us, least_us, by_chance_us } = Delays::of(steps);
+    let Delays { beyond_scatter_us, least_us, by_chance_us, .. } = *delays;
+    let mut delays_us = delays.by_peer_us.clone();
     let least_steady_us =
         steps.step_us.filter(|_| count >= MANY_STEPS).map(|us| (LEAST_SHARE * us).max(beyond_scatter_us));
     let is_most_steps = |delays: usize| is_most(delays, count);
