@@ -45,7 +45,7 @@ struct Part<'a> {
     /// NCCL's settings, the plan's flags and the network, each if it is known.
     setups: [Option<Setup>; 3],
     /// Whether it is of tests without NCCL's messages. They seem to have no settings, and must not outvote those that tell.
-    is_silent: bool,
+    lacks_debug_lines: bool,
     rows: Vec<&'a Row>,
 }
 
@@ -72,25 +72,30 @@ impl<'a> Part<'a> {
                 .map(|it| it.to_string())
                 .or_else(logged)
                 .map(|it| [("the transport".into(), it)].into());
-            let is_silent = test.is_some_and(|test| test.settings.is_empty() && test.network.is_none());
-            ((gpu, [nccl_settings(run, test, &rows), plan_flags(run), network], is_silent), (test, rows))
+            let lacks_debug_lines =
+                test.is_some_and(|test| test.settings.is_empty() && test.network.is_none());
+            (
+                (gpu, [nccl_settings(run, test, &rows), plan_flags(run), network], lacks_debug_lines),
+                (test, rows),
+            )
         };
         let tests = grouped(rows.map(|row| ((test_of(row), network(row)), row))).into_iter().map(of_test);
-        let part = |((gpu, setups, is_silent), tests): (_, Vec<(Option<&TestSetup>, Vec<&'a Row>)>)| {
-            let name = match tests[0].0.filter(|_| run.setups.len() > 1) {
-                Some(first) if tests.len() > 1 => format!("{} and {} more", first.place, tests.len() - 1),
-                Some(only) => only.place.clone(),
-                None => run.name(),
+        let part =
+            |((gpu, setups, lacks_debug_lines), tests): (_, Vec<(Option<&TestSetup>, Vec<&'a Row>)>)| {
+                let name = match tests[0].0.filter(|_| run.setups.len() > 1) {
+                    Some(first) if tests.len() > 1 => format!("{} and {} more", first.place, tests.len() - 1),
+                    Some(only) => only.place.clone(),
+                    None => run.name(),
+                };
+                Self {
+                    run: position,
+                    name,
+                    gpu,
+                    setups,
+                    lacks_debug_lines,
+                    rows: tests.into_iter().flat_map(|(_, rows)| rows).collect(),
+                }
             };
-            Self {
-                run: position,
-                name,
-                gpu,
-                setups,
-                is_silent,
-                rows: tests.into_iter().flat_map(|(_, rows)| rows).collect(),
-            }
-        };
         let mut parts = Vec::from_iter(grouped(tests).into_iter().map(part));
         parts.sort_by_key(|part| part.rows[0].cell.number);
         parts
@@ -122,7 +127,7 @@ pub fn alike_runs<'a>(
         let is_of_shape = |row: &Row| Platform::of(row) == platform && shape(row) == (ranks, nodes);
         for which in 0..3 {
             let Some(chosen) = commonest(
-                parts.iter().filter(|part| !part.is_silent),
+                parts.iter().filter(|part| !part.lacks_debug_lines),
                 |part| &part.setups[which],
                 |row| is_of_shape(row) && counts(row),
             ) else {

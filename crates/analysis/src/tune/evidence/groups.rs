@@ -17,7 +17,7 @@ impl SingleCalls {
     }
 
     /// No rule may rest on groups alone. A limit reaches every size, so groups beyond the single calls' sizes count for that.
-    pub fn let_count(&self, row: &Row) -> bool {
+    pub fn admit(&self, row: &Row) -> bool {
         let (subject, bytes) = (Subject::of(row), row.cell.bytes);
         let from = if JobSetting::of(row).is_some_and(|it| it.pair.is_none()) { 0 } else { bytes };
         row.cell.aggregate == 1 || self.0.range((subject, from)..=(subject, bytes)).next().is_some()

@@ -52,7 +52,7 @@ impl<'a> Measurements<'a> {
         for row in rows.iter().filter(|row| !row.cell.is_msccl()) {
             let subject = Subject::of(row);
             let asked = JobSetting::of(row).filter(|asked| {
-                single_calls.let_count(row) && (asked.pair.is_none() || subject.takes_rules(row.cell.engine))
+                single_calls.admit(row) && (asked.pair.is_none() || subject.takes_rules(row.cell.engine))
             });
             measurements.has_baseline |= asked == Some(JobSetting::DEFAULTS) && row.status != Status::Skipped;
             match (asked, row.cost().filter(|timing| timing.median_us > 0.0)) {
@@ -74,7 +74,7 @@ impl<'a> Measurements<'a> {
                     measurements.at(subject, row.cell.bytes).refused.insert(pair);
                 }
                 (None, Some(_)) => {
-                    let what = if !single_calls.let_count(row) {
+                    let what = if !single_calls.admit(row) {
                         "ran in groups, with no single call of their total size"
                     } else if JobSetting::of(row).is_some() {
                         "forced what no tuner can"
