@@ -223,19 +223,32 @@ fn a_first_baseline_that_matches_the_best_setting_is_not_blamed_for_a_slow_secon
     assert!(text.contains("auto took 227.9 us") && !text.contains("Expected gain"), "{text}");
 }
 
+/// `tune` on a folder of these files, or on the one table among them.
+fn on_files(extension: &str, texts: &[String]) -> String {
+    let dir = tempfile::tempdir().unwrap();
+    for (number, text) in texts.iter().enumerate() {
+        std::fs::write(dir.path().join(format!("{number}.{extension}")), text).unwrap();
+    }
+    collbench(dir.path(), if extension == "csv" { "tune 0.csv" } else { "tune ." }).expect(0)
+}
+
+/// A log with these messages of NCCL's, on hosts with this prefix.
+fn log_with(messages: &[impl AsRef<str>], hosts: &str, time_us: impl Fn(u64) -> f64) -> String {
+    let lines = String::from_iter(messages.iter().map(|it| format!("h:1:1 [0] NCCL INFO {}\n", it.as_ref())));
+    crate::log("2.27.3", time_us)
+        .replace("# size", &format!("{lines}# size"))
+        .replace(" on ", &format!(" on {hosts}"))
+}
+
 /// The first line of `tune` on a folder of logs, and all of it. Each log has a setting or none, its GPU, its hosts' prefix,
 /// and how long it takes.
 fn on_logs(logs: &[(&str, &str, &str, f64)]) -> (String, String) {
-    let dir = tempfile::tempdir().unwrap();
-    for (number, &(settings, gpu, hosts, factor)) in logs.iter().enumerate() {
-        let line = |it: &str| format!("h:1:1 [0] NCCL INFO {}\n", it.replace('=', " set by environment to "));
-        let text = crate::log("2.27.3", |bytes| factor * (20.0 + bytes as f64 / 1e5))
-            .replace("# size", &format!("{}# size", String::from_iter(settings.split_whitespace().map(line))))
-            .replace("H100", gpu)
-            .replace(" on ", &format!(" on {hosts}"));
-        std::fs::write(dir.path().join(format!("{number}.log")), text).unwrap();
-    }
-    let text = collbench(dir.path(), "tune .").expect(0);
+    let log = |&(settings, gpu, hosts, factor): &(&str, &str, &str, f64)| {
+        let messages =
+            Vec::from_iter(settings.split_whitespace().map(|it| it.replace('=', " set by environment to ")));
+        log_with(&messages, hosts, |bytes| factor * (20.0 + bytes as f64 / 1e5)).replace("H100", gpu)
+    };
+    let text = on_files("log", &Vec::from_iter(logs.iter().map(log)));
     (text.lines().next().unwrap().into(), text)
 }
 
@@ -282,9 +295,7 @@ fn on_table(columns: &str, rows: &[(&str, f64, u64)]) -> String {
             text += &format!("nccl,allreduce,8,{bytes},{},{rest}\n", factor * (20.0 + bytes as f64 / 1e5));
         }
     }
-    let dir = tempfile::tempdir().unwrap();
-    std::fs::write(dir.path().join("rows.csv"), text).unwrap();
-    collbench(dir.path(), "tune rows.csv").expect(0)
+    on_files("csv", &[text])
 }
 
 #[test]
@@ -323,7 +334,8 @@ fn no_rule_slows_groups_of_calls() {
         on_table(",aggregate", &rows.map(|(rest, factor)| (rest, factor, 1 << 30)))
     };
     let (gaining, losing) = (with_groups(0.5), with_groups(1.6));
-    assert!(gaining.contains("2.00x as fast for allreduce of up to"), "{gaining}");
+    // A rule ends halfway to the next size, which here is that of the largest group.
+    assert!(gaining.contains("2.00x as fast for allreduce of up to 2 GiB,"), "{gaining}");
     assert!(
         losing.starts_with("Keep the defaults")
             && losing.contains("slower than the defaults with groups of 4"),
@@ -331,30 +343,19 @@ fn no_rule_slows_groups_of_calls() {
     );
 }
 
-/// `tune` on a folder of these logs.
-fn on_texts(logs: &[String]) -> String {
-    let dir = tempfile::tempdir().unwrap();
-    logs.iter()
-        .enumerate()
-        .for_each(|(at, text)| std::fs::write(dir.path().join(format!("{at}.log")), text).unwrap());
-    collbench(dir.path(), "tune .").expect(0)
-}
-
 #[test]
 fn a_narrower_or_another_network_is_no_gain_of_the_trees() {
     let log = |messages: &[&str], hosts: &str, bytes_per_us: f64| {
-        let lines = String::from_iter(messages.iter().map(|it| format!("h:1:1 [0] NCCL INFO {it}\n")));
-        let text = crate::log("2.27.3", |bytes| 200.0 + bytes as f64 / bytes_per_us);
-        text.replace("# size", &format!("{lines}# size")).replace(" on ", &format!(" on {hosts}"))
+        log_with(messages, hosts, |bytes| 200.0 + bytes as f64 / bytes_per_us)
     };
     let tree = [
         "Using network IB",
         "NCCL_ALGO set by environment to Tree",
         "NCCL_PROTO set by environment to Simple",
     ];
-    let narrower = on_texts(&[log(&[], "a", 5e4), log(&[], "b", 1e5), log(&tree, "b", 8e4)]);
+    let narrower = on_files("log", &[log(&[], "a", 5e4), log(&[], "b", 1e5), log(&tree, "b", 8e4)]);
     assert!(narrower.starts_with("Keep the defaults"), "{narrower}");
-    let fallback = on_texts(&[log(&["Using network Socket"], "a", 1e4), log(&tree, "a", 8e4)]);
+    let fallback = on_files("log", &[log(&["Using network Socket"], "a", 1e4), log(&tree, "a", 8e4)]);
     assert!(
         fallback.starts_with("This run cannot tell") && fallback.contains("is IB there, and Socket"),
         "{fallback}"
@@ -364,7 +365,6 @@ fn a_narrower_or_another_network_is_no_gain_of_the_trees() {
 #[test]
 fn no_limit_slows_groups_of_the_largest_calls() {
     let with_large_groups = |factor| {
-        let dir = tempfile::tempdir().unwrap();
         let mut text = "engine,collective,ranks,bytes,channels,aggregate,time_us\n".to_owned();
         for (bytes, calls) in (5..=14).flat_map(|power| [(1u64 << (2 * power), 1), (1 << (2 * power), 8)]) {
             let (time_us, limited) =
@@ -372,8 +372,7 @@ fn no_limit_slows_groups_of_the_largest_calls() {
             text += &format!("nccl,allreduce,8,{bytes},auto,{calls},{time_us}\n");
             text += &format!("nccl,allreduce,8,{bytes},4,{calls},{}\n", limited * time_us);
         }
-        std::fs::write(dir.path().join("rows.csv"), text).unwrap();
-        collbench(dir.path(), "tune rows.csv").expect(0).contains("NCCL_MAX_NCHANNELS=4")
+        on_files("csv", &[text]).contains("NCCL_MAX_NCHANNELS=4")
     };
     assert_eq!([0.8, 1.6].map(with_large_groups), [true, false]);
 }

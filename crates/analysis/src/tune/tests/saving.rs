@@ -108,6 +108,20 @@ fn the_variables_gain_multiplies_that_of_the_rules() {
 }
 
 #[test]
+fn the_interval_of_a_variable_that_leaves_spare_cores_does_not_depend_on_its_name() {
+    let saving = |env: &str| {
+        let (shape, gain) = (Shape::of(&two_regimes()[0]), Estimate { log: 2f64.ln(), variance: 0.0 });
+        let size = SizeGain::new(Collective::AllGather, shape, CALL.bytes, 100.0, gain);
+        let gain = Some(EnvGain { mean: size.gain, sizes: vec![size] });
+        let call = TimedCall { call: Call { collective: Collective::AllGather, ..CALL }, ..EXPOSED };
+        let choice = EnvChoice { env: env.parse().unwrap(), gain, passed_over: Vec::new() };
+        let saving = advice(&[call], choice).saving.unwrap();
+        format!("{:.3} {:.3}", saving.saved_ms_low, saving.saved_ms_per_step)
+    };
+    assert_eq!(["NCCL_CROSS_NIC=0", "NCCL_SOCKET_NTHREADS=1"].map(saving), ["0.045 0.050"; 2]);
+}
+
+#[test]
 fn the_variables_shorten_a_call_that_the_search_never_came_to() {
     let call = Call { collective: Collective::AllGather, ..CALL };
     let gain = Estimate { log: 2f64.ln(), variance: 0.0 };
