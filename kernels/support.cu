@@ -1,4 +1,4 @@
-// Small kernels around the collectives: filling and comparing buffers, holding a stream, reading the clock.
+// Small kernels around the collectives: filling and comparing buffers, holding a stream, posting to the host, reading the clock.
 #include "ptx.cuh"
 
 // A table of `period` elements that repeats, starting at element `phase`, with every bit flipped by `flip`.
@@ -60,8 +60,23 @@ extern "C" __global__ void compare(const __grid_constant__ Patterns patterns, u6
   if (threadIdx.x == 0 && in_block) atomicAdd(tallies + tally, in_block);
 }
 
-extern "C" __global__ void copy(Pack* to, const Pack* from, u64 packs) {
-  for (u64 i = threadIdx.x; i < packs; i += blockDim.x) to[i] = from[i];
+struct Post {
+  Pack* to;
+  const Pack* from;
+  u64 packs;
+  u64 mailbox_address;
+  u64 ticket;
+};
+
+// Copies to the host, tells it so, and holds the stream until the host has emptied the mailbox.
+extern "C" __global__ void post(const Post it) {
+  for (u64 i = threadIdx.x; i < it.packs; i += blockDim.x) it.to[i] = it.from[i];
+  fence_system();
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  fence_system();
+  store_relaxed(it.mailbox_address, it.ticket);
+  while (load_relaxed(it.mailbox_address) != 0) {}
 }
 
 // Writes the time at which the kernel before it ended.

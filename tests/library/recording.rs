@@ -67,10 +67,43 @@ fn queued_launches_are_all_recorded_on_the_host() {
     queued_launches_are_all_recorded(&Device::cpu());
 }
 
+/// Whether one rank's records wait behind another's depends on the order in which the ranks queue them.
 #[test]
 #[ignore = "needs a GPU"]
 fn queued_launches_are_all_recorded_on_the_gpu() {
-    queued_launches_are_all_recorded(&gpu());
+    (0..300).for_each(|_| queued_launches_are_all_recorded(&gpu()));
+}
+
+#[derive(Debug)]
+struct Panicking;
+
+impl StepRecorder for Panicking {
+    fn begin(&self, &RecordedRank { rank, .. }: &RecordedRank) -> collbench::Result<StepSink> {
+        Ok(Box::new(move |_, _| assert_ne!(rank, 1, "this sink is meant to panic")))
+    }
+}
+
+fn a_recorder_that_panics_fails_the_communicator(device: &Device) {
+    on_ranks(device, 2, &Config { step_recorder: Some(Arc::new(Panicking)), ..Config::default() }, |rank| {
+        let buffer = rank.buffer(&[1u32; 5]);
+        let mut run = || {
+            rank.communicator.run(&[Call::all_reduce(&buffer, &buffer, 5, U32, Sum)], &mut rank.stream)?;
+            rank.stream.synchronize()
+        };
+        let error = run().and_then(|()| run()).unwrap_err().to_string();
+        assert!(error.contains("the step recorder of rank 1 panicked"), "{error}");
+    });
+}
+
+#[test]
+fn a_recorder_that_panics_fails_the_communicator_on_the_host() {
+    a_recorder_that_panics_fails_the_communicator(&Device::cpu());
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn a_recorder_that_panics_fails_the_communicator_on_the_gpu() {
+    a_recorder_that_panics_fails_the_communicator(&gpu());
 }
 
 /// One thread drives both ranks. Each pair of calls doubles the values twice.

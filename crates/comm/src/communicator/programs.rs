@@ -171,6 +171,7 @@ impl Communicator {
         let describe = || recording::describe(&shapes, &plan.kernel, &loaded[0], self.rank(), self.ranks());
         let recording = self.programs.recording.clone().map(|recording| (recording, describe()));
         let program = Arc::new(Program { loaded, terms, exchange, recording, _windows: plan.kernel.buffers });
+        self.programs.recording.iter().for_each(|recording| recording.register(&program));
         if self.programs.by_shape.len() >= MAX_PROGRAMS {
             let forgotten = std::mem::take(&mut self.programs.by_shape).into_values();
             if let Some(caller) = &mut self.caller {

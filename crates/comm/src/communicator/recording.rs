@@ -1,6 +1,7 @@
 //! Hands the steps of every launch that was not prepared to a [`StepRecorder`], in the order in which they ran.
 
-use std::sync::{Arc, Mutex};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use collbench_core::collective::{Collective, Placement};
@@ -9,13 +10,14 @@ use collbench_core::threads::lock;
 use collbench_core::{Error, Result};
 use collbench_topology::Wiring;
 use fastrand::Rng;
+use foldhash::HashMap;
 
 use super::context::LoadedProgram;
 use super::launches::{CallShape, sequences};
 use super::plan::KernelPlan;
 use super::programs::Program;
 use super::{Config, Links, Pairing};
-use crate::device::cuda::{CallerContext, CallerStream, Gpu};
+use crate::device::cuda::{CallerContext, CallerStream, Gpu, Mailbox};
 use crate::device::{Advance, Device, Stream, Task};
 use crate::executor::Executable;
 use crate::job::{AbortFlag, Job, Sequence};
@@ -32,10 +34,15 @@ pub trait StepRecorder: std::fmt::Debug + Send + Sync {
     fn begin(&self, rank: &RecordedRank) -> Result<StepSink>;
 }
 
+type ProgramsByAddress = Mutex<HashMap<u64, Weak<Program>>>;
+
 pub struct Recording {
     rank: u32,
     sink: Mutex<StepSink>,
     gpu: Option<&'static Gpu>,
+    /// A GPU posts the address of each program that has run.
+    mailbox: Option<Mailbox>,
+    programs: Arc<ProgramsByAddress>,
     /// From this process's clock to rank 0's, and since when it may have drifted, if that is another clock.
     host_offset: (Offset, Option<u64>),
     abort_flag: AbortFlag,
@@ -74,8 +81,10 @@ impl Recording {
             })?;
             let drifts_since = (member.clock != job.member(0).clock).then(now_ns);
             let host_offset = (offsets[rank as usize].unwrap_or_default(), drifts_since);
-            let recording =
-                Arc::new(Self { rank, sink: sink.into(), gpu, host_offset, abort_flag: job.abort_flag() });
+            let programs = Arc::<ProgramsByAddress>::default();
+            let mailbox = gpu.map(|gpu| open_mailbox(gpu, programs.clone())).transpose()?;
+            let (sink, abort_flag) = (sink.into(), job.abort_flag());
+            let recording = Arc::new(Self { rank, sink, gpu, mailbox, programs, host_offset, abort_flag });
             gpu.map_or(Ok(()), |gpu| recording.follow_clock(gpu)).map(|()| Some(recording))
         };
         job.all_ok(begin())
@@ -94,6 +103,13 @@ impl Recording {
         };
         let started = std::thread::Builder::new().name("collbench-clock".into()).spawn(follow);
         started.map(drop).map_err(|cause| Error::failed("starting a thread", cause))
+    }
+
+    /// Every program comes here before its first launch.
+    pub(super) fn register(&self, program: &Arc<Program>) {
+        let mut programs = lock(&self.programs);
+        programs.retain(|_, program| program.strong_count() > 0);
+        programs.insert(Arc::as_ptr(program) as u64, Arc::downgrade(program));
     }
 
     fn add(&self, launch: &RecordedLaunch, executable: &Executable) {
@@ -116,8 +132,18 @@ impl Recording {
             tick_ns: None,
         });
         trace.corrections.extend(self.gpu.and_then(|gpu| gpu.clock_correction(self.rank)));
-        lock(&self.sink)(launch, trace);
+        // The stream would wait for ever for a thread that has panicked.
+        if catch_unwind(AssertUnwindSafe(|| lock(&self.sink)(launch, trace))).is_err() {
+            self.abort_flag.fail(Error::Failed(format!("the step recorder of rank {} panicked", self.rank)));
+        }
     }
+}
+
+fn open_mailbox(gpu: &'static Gpu, programs: Arc<ProgramsByAddress>) -> Result<Mailbox> {
+    Mailbox::open(gpu, move |address| {
+        let program = lock(&programs).get(&address).and_then(Weak::upgrade);
+        program.inspect(|program| program.hand_to_recorder());
+    })
 }
 
 impl Program {
@@ -126,27 +152,37 @@ impl Program {
         match (&self.recording, stream.cuda_handle().zip(stream.device().gpu())) {
             (None, _) => Ok(()),
             (_, None) => stream.push(self.clone()),
-            // SAFETY: the stream is alive, and keeps the program.
+            // SAFETY: the stream is alive, keeps the program, and has all of the communicator's launches.
             (_, Some((handle, gpu))) => unsafe { self.record_for_caller(&CallerStream::new(gpu, handle)?) },
         }
     }
 
     /// # Safety
-    /// The program must outlive the stream's work.
-    pub(super) unsafe fn record_for_caller(&self, stream: &CallerStream) -> Result<()> {
-        let (Some(_), Executable::Cuda(executable)) = (&self.recording, &self.loaded[0].executable) else {
+    /// The program must outlive the stream's work, and the communicator's launches must follow each other.
+    pub(super) unsafe fn record_for_caller(self: &Arc<Self>, stream: &CallerStream) -> Result<()> {
+        let (Some((recording, _)), Executable::Cuda(executable)) =
+            (&self.recording, &self.loaded[0].executable)
+        else {
             return Ok(());
         };
-        // SAFETY: the caller keeps the program, and the records are read from the host's copy.
-        unsafe { executable.copy_records(stream).and_then(|()| stream.call_back(self)) }
+        let Some((mailbox, (records, copy))) = recording.mailbox.as_ref().zip(executable.records_and_copy())
+        else {
+            return Ok(());
+        };
+        // SAFETY: both are whole records of this GPU. The caller keeps the program, which keeps them and the mailbox.
+        unsafe { mailbox.post(stream, records, copy, Arc::as_ptr(self) as u64) }
+    }
+
+    fn hand_to_recorder(&self) {
+        self.recording
+            .iter()
+            .for_each(|(recording, launch)| recording.add(launch, &self.loaded[0].executable));
     }
 }
 
 impl Task for Program {
     fn advance(&self, _: Option<&mut Rng>) -> Advance {
-        self.recording
-            .iter()
-            .for_each(|(recording, launch)| recording.add(launch, &self.loaded[0].executable));
+        self.hand_to_recorder();
         Advance::Done
     }
 }

@@ -7,7 +7,6 @@ use collbench_core::Result;
 use cudarc::driver::sys;
 
 use super::{CudaStream, Gpu, Kernel, KernelOverlap, Raw, driver, query, stream};
-use crate::device::Task;
 
 /// While this lives, the thread may allocate although a graph is being captured. Afterwards the thread has its GPU
 /// and its capture mode back. Without a CUDA driver it does nothing.
@@ -156,31 +155,6 @@ impl CallerStream {
         let starts_early = kernel.overlap != KernelOverlap::None;
         // SAFETY: the caller's promise is the same, and the stream is alive.
         unsafe { stream::launch(self.raw, kernel, [blocks, threads, shared_bytes], starts_early, arguments) }
-    }
-
-    /// Copies with a kernel. A copy engine's queue could put one rank's copy behind another's, which waits for it.
-    ///
-    /// # Safety
-    /// Both ranges must be whole packs of 16 bytes that `gpu` can address, and outlive the copy.
-    pub unsafe fn copy(&self, gpu: &Gpu, to: u64, from: u64, bytes: u64) -> Result<()> {
-        let [to, from, packs] = [to, from, bytes / 16].map(u64::to_ne_bytes);
-        // SAFETY: these are the kernel's parameters, and the caller vouches for the ranges.
-        unsafe { self.launch(gpu.support()?.copy, 1, 512, 0, &[&to, &from, &packs]) }
-    }
-
-    /// Has the driver run `task` once the stream gets here. Later work waits for it.
-    ///
-    /// # Safety
-    /// `task` must outlive that, in every replay of a graph too. It must not call the driver, and must end at once.
-    pub unsafe fn call_back<T: Task>(&self, task: &T) -> Result<()> {
-        unsafe extern "C" fn run<T: Task>(task: *mut c_void) {
-            // SAFETY: it is the pointer that was given below, which is still alive.
-            unsafe { &*task.cast::<T>() }.advance(None);
-        }
-        // SAFETY: the stream is alive, and the function takes what it is given.
-        unsafe {
-            driver!(cuLaunchHostFunc(self.raw, Some(run::<T>), std::ptr::from_ref(task).cast_mut().cast()))
-        }
     }
 }
 

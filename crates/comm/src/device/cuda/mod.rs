@@ -5,6 +5,7 @@ mod clock;
 mod compile;
 mod cublas;
 mod identity;
+mod mailbox;
 mod nvrtc;
 mod pool;
 mod rdma;
@@ -29,6 +30,7 @@ pub use cublas::Cublas;
 pub(crate) use cublas::CublasHandle;
 use identity::CuDevice;
 pub use identity::{Uuid, identities};
+pub(crate) use mailbox::Mailbox;
 pub use nvrtc::Nvrtc;
 pub(crate) use pool::Residence;
 pub(crate) use sharing::{Attached, IpcName};
@@ -90,7 +92,7 @@ pub(crate) struct Support {
     pub fill: Kernel,
     pub compare: Kernel,
     pub mark: Kernel,
-    copy: Kernel,
+    post: Kernel,
     hold: Kernel,
     tell_time: Kernel,
 }
@@ -280,7 +282,7 @@ impl Gpu {
                 fill: kernel("fill")?,
                 compare: kernel("compare")?,
                 mark: self.overlapping(kernel("mark")?, KernelOverlap::Starts)?,
-                copy: kernel("copy")?,
+                post: kernel("post")?,
                 hold: kernel("hold")?,
                 tell_time: kernel("tell_time")?,
             })

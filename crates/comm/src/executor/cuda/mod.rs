@@ -182,12 +182,9 @@ impl Executable {
         unsafe { stream.launch(self.kernel, self.blocks, self.threads, self.shared_bytes, &arguments) }
     }
 
-    /// # Safety
-    /// This must outlive the copy.
-    pub unsafe fn copy_records(&self, stream: &CallerStream) -> Result<()> {
-        let Some((to, from)) = self.copied_records.as_ref().zip(self.records.as_ref()) else { return Ok(()) };
-        // SAFETY: both are whole records of this GPU, which the caller keeps alive.
-        unsafe { stream.copy(self.gpu, to.address(), from.address(), from.bytes()) }
+    /// Where the kernel writes its records, and their copy on the host, if it has one.
+    pub fn records_and_copy(&self) -> Option<(&Memory, &Memory)> {
+        self.records.as_deref().zip(self.copied_records.as_deref())
     }
 
     pub fn timelines(&self) -> Result<Vec<Timeline>> {
