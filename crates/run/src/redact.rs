@@ -25,6 +25,8 @@ const SECRET_WORDS: [&str; 13] = [
     "KEYS",
     "PRIVATE",
 ];
+/// These do so only at the end of a longer name. PAT is a personal access token there, and elsewhere an algorithm.
+const SECRET_LAST_WORDS: [&[&str]; 2] = [&["PAT"], &["SESSION", "ID"]];
 /// Engineers need to see these, such as InfiniBand's partition, queue and memory keys.
 const PUBLIC_WORDS: [&str; 5] = ["PKEY", "QKEY", "RKEY", "LKEY", "BYPASS"];
 /// A name that ends in one of these says where a secret is kept, and not what it is.
@@ -197,7 +199,8 @@ fn is_secret_name(words: &[String]) -> bool {
             || word.contains("TOKEN") && !word.contains("TOKENI")
             || SECRET_ENDINGS.iter().any(|ending| word.ends_with(ending)) && !PUBLIC_WORDS.contains(&word)
     };
-    words.iter().any(|word| is_telling(word))
+    let ends_in = |last: &&[&str]| words.len() > last.len() && words[words.len() - last.len()..] == **last;
+    (words.iter().any(|word| is_telling(word)) || SECRET_LAST_WORDS.iter().any(ends_in))
         && !words.last().is_some_and(|last| PLACE_WORDS.contains(&&**last))
 }
 
@@ -261,7 +264,8 @@ mod tests {
     fn a_telling_name_hides_its_value() {
         let names = "NCCL_PLUGIN_API_TOKEN NCCL_AUTHTOKEN NCCL_TOKEN2 NCCL_API_TOKENS NCCL_S3_SECRET_ACCESS_KEY \
                      NCCL_APIKEY NCCL_LICENSE_KEY NCCL_DB_PASS NCCL_DBPASSWORD NCCL_PWD NCCL_NET_AUTH NCCL_CREDS \
-                     NCCL_CREDENTIALS NCCL_SESSION_COOKIE NCCL_IB_SMKEY RCCL_JWT api-key apiKey wandb.token";
+                     NCCL_CREDENTIALS NCCL_SESSION_COOKIE NCCL_IB_SMKEY RCCL_JWT api-key apiKey wandb.token \
+                     NCCL_PAT NCCL_GITHUB_PAT NCCL_SESSION_ID";
         for name in names.split_whitespace() {
             for value in ["FAKE123", "two words", "/slash", "123456x"] {
                 assert_eq!(redact_setting(name, value), "***", "{name}={value}");
