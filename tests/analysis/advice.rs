@@ -334,8 +334,7 @@ fn no_rule_slows_groups_of_calls() {
         on_table(",aggregate", &rows.map(|(rest, factor)| (rest, factor, 1 << 30)))
     };
     let (gaining, losing) = (with_groups(0.5), with_groups(1.6));
-    // A rule ends halfway to the next size, which here is that of the largest group.
-    assert!(gaining.contains("2.00x as fast for allreduce of up to 2 GiB,"), "{gaining}");
+    assert!(gaining.contains("2.00x as fast for allreduce of up to 1 GiB,"), "{gaining}");
     assert!(
         losing.starts_with("Keep the defaults")
             && losing.contains("slower than the defaults with groups of 4"),

@@ -22,8 +22,7 @@ pub fn rules_of(partition: &Partition, limit: Limit) -> Vec<AdvisedRule> {
         let mut rule = AdvisedRule { gain, ..bare_rule(series, range.curve.setting, &range.sizes) };
         let before = ranges[..position].last().filter(|before| before.sizes.end == range.sizes.start);
         if let Some((before, last)) = before.zip(rules.last_mut()) {
-            last.max_bytes = crossover(series, before, range);
-            rule.min_bytes = last.max_bytes + 1;
+            (last.max_bytes, rule.min_bytes) = boundary(series, before, range);
         }
         rules.push(rule);
     }
@@ -123,6 +122,21 @@ fn gain_over(series: &Series, sizes: &Range<usize>, advised: Option<&Curve>) -> 
             Some((series.spans[at], default.over(advised)))
         }))
     })
+}
+
+/// The last size of the lower range and the first of the upper. A rule reaches toward a size only if it has a time there.
+fn boundary(series: &Series, lower: &SizeRange, upper: &SizeRange) -> (u64, u64) {
+    let (below, above) = (upper.sizes.start - 1, upper.sizes.start);
+    let is_untimed =
+        |range: &SizeRange, at| range.curve.setting.pair.is_some() && range.curve.time(at).is_none();
+    let (low, high) = (series.sizes[below], series.sizes[above]);
+    let last = match (is_untimed(lower, above), is_untimed(upper, below)) {
+        (true, true) => return (low, high),
+        (true, false) => low,
+        (false, true) => high - 1,
+        (false, false) => crossover(series, lower, upper),
+    };
+    (last, last + 1)
 }
 
 /// The last size of the lower range: where the two settings' times cross, taking each as a straight line.

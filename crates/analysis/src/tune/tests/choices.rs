@@ -53,6 +53,22 @@ fn rules_change_where_the_times_cross_and_end_at_the_largest_size() {
 }
 
 #[test]
+fn a_rule_never_reaches_toward_a_size_at_which_it_has_no_time() {
+    const MIB: u64 = 1 << 20;
+    let bounds = |tree_up_to: u64, ring_from: u64| {
+        let mut rows = two_regimes();
+        rows.retain(|row| !is(row, "tree", Protocol::Ll) || row.cell.bytes <= tree_up_to);
+        rows.retain(|row| !is(row, "ring", Protocol::Simple) || row.cell.bytes >= ring_from);
+        let advice = advise(&rows);
+        assert_eq!(settings(&advice), ["tree ll 8", "ring simple 8"]);
+        (advice.rules[0].max_bytes, advice.rules[1].min_bytes)
+    };
+    assert_eq!(bounds(MIB, 0), (MIB, MIB + 1));
+    assert_eq!(bounds(u64::MAX, 2 * MIB), (2 * MIB - 1, 2 * MIB));
+    assert_eq!(bounds(MIB, 2 * MIB), (MIB, 2 * MIB));
+}
+
+#[test]
 fn a_sweep_of_large_sizes_says_nothing_about_small_ones() {
     let mut rows = two_regimes();
     rows.retain(|row| (4 << 20..=16 << 20).contains(&row.cell.bytes));
