@@ -8,6 +8,7 @@ A case is a kind of job, `node` or `sockets`, and any flags for the search. The 
 
 import argparse
 import json
+import math
 import multiprocessing
 import os
 import re
@@ -35,6 +36,15 @@ SHARED_GPU = {
 SITE_CONF = "NCCL_MAX_NCHANNELS=24\n"
 # Ranks are forked from a process that has imported these, which saves seconds in each run.
 PRELOADED = ["__main__", "torch", "torch._dynamo", "torch.distributed.fsdp"]
+# Student's t, from one degree of freedom.
+STUDENT_95 = [12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26]
+
+
+def interval(differences: list[float]) -> str:
+    """Their mean, and its 95% interval."""
+    mean, error = statistics.mean(differences), statistics.stdev(differences) / math.sqrt(len(differences))
+    reach = STUDENT_95[len(differences) - 2] * error
+    return f"{mean:.2f} ({mean - reach:.2f} to {mean + reach:.2f})"
 
 
 def run_rank(command: list[str], environment: dict[str, str], output: Path) -> None:
@@ -97,11 +107,13 @@ class Case:
         search_s, advice = time.monotonic() - began, json.loads((files / "tune.json").read_text())
         tuned = {**SHARED_GPU, **advice["env"], "NCCL_CONF_FILE": str(files / "nccl.conf")}
         tuned["NCCL_TUNER_PLUGIN"] = str(files / "libnccl-tuner-collbench.so")
-        before, after = [], []
+        times: dict[str, list[float]] = {"defaults": [], "tuned": []}
         for run in range(self.args.runs):
-            before.append(self.step_ms(f"defaults-{run}", defaults))
-            after.append(self.step_ms(f"tuned-{run}", tuned))
-        before_ms, after_ms = statistics.median(before), statistics.median(after)
+            # The two go first in turn, so that a host which drifts favours neither.
+            for name, settings in [("defaults", defaults), ("tuned", tuned)][:: -1 if run % 2 else 1]:
+                times[name].append(self.step_ms(f"{name}-{run}", settings))
+        before_ms, after_ms = (statistics.mean(each) for each in times.values())
+        saved = interval([before - after for before, after in zip(*times.values(), strict=True)])
         predicted = "{saved_ms_per_step:.2f} ({saved_ms_low:.2f} to {saved_ms_high:.2f})".format(**advice)
         advised = [f"{name}={value}" for name, value in advice["env"].items()]
         advised += [f"{advice['max_nchannels']} channels"] if advice["max_nchannels"] else []
@@ -109,7 +121,7 @@ class Case:
             f"{rule['algorithm']} {rule['protocol']}" for rule in advice["rules"] if rule["algorithm"] != "auto"
         ]
         cells = [self.kind, self.network, f"{search_s:.0f} s", ", ".join(advised), f"{before_ms:.2f}"]
-        return " | ".join([*cells, f"{before_ms - after_ms:.2f}", predicted, f"{before_ms / after_ms:.2f}x"])
+        return " | ".join([*cells, saved, predicted, f"{before_ms / after_ms:.2f}x"])
 
 
 def main() -> None:
@@ -117,7 +129,7 @@ def main() -> None:
     for name in ["collbench", "libnccl", "train_py", "scratch"]:
         parser.add_argument(name, type=lambda path: Path(path).resolve())
     parser.add_argument("cases", nargs="+")
-    parser.add_argument("--runs", type=int, default=3, help="of the job each way, in turns")
+    parser.add_argument("--runs", type=int, choices=range(2, 11), default=8, help="of the job each way, in turns")
     args = parser.parse_args()
     # The last keeps an import from starting CUDA, which a forked process could then not use.
     os.environ.update(LD_PRELOAD=str(args.libnccl), OMP_NUM_THREADS="1", PYTORCH_NVML_BASED_CUDA_CHECK="1")
