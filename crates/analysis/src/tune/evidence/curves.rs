@@ -69,6 +69,9 @@ pub struct CurveBuilder<'a> {
 /// A variant's points, by setting and size.
 pub(super) type Grid = Vec<Vec<Option<Point>>>;
 
+/// The position of a size, and the defaults' time there.
+type Side = (usize, Estimate);
+
 impl Curve {
     /// What is left of it to choose from.
     pub(super) fn untainted(&self) -> Self {
@@ -118,6 +121,7 @@ impl CurveBuilder<'_> {
         let ever_ran =
             |grid: &Grid| Vec::from_iter(grid.iter().map(|points| points.iter().any(Option::is_some)));
         let ran = Vec::from_iter(grids.iter().map(|(_, grid)| ever_ran(grid)));
+        let sides = Vec::from_iter(grids.iter().map(|(_, grid)| self.sides_of_gaps(grid)));
         for (at, (&bytes, measurements)) in self.measurements.iter().enumerate() {
             let baselines = self.baselines(&grids, at);
             let baseline = Estimate::mean(baselines.iter().map(|&(_, time)| time)).unwrap_or_default();
@@ -149,12 +153,29 @@ impl CurveBuilder<'_> {
                 let unbased = (0..grids.len()).filter(|&variant| baselines.iter().all(|it| it.0 != variant));
                 let ratios =
                     ratios.into_iter().chain(unbased.filter_map(|variant| ratio(&(variant, baseline))));
+                // One that ran at other sizes counts with what it shows on both sides.
+                let around = grids.iter().zip(&sides).filter_map(|((variant, grid), sides)| {
+                    Some((*variant, least_change(&grid[which], sides[at]?)?))
+                });
+                let ratios = ratios.map(|(variant, ratio, _)| (variant, ratio)).chain(around);
                 conflicts.extend(conflict(curve.setting, bytes, &Vec::from_iter(ratios), tolerance));
             }
         }
         conflicts.retain(|conflict| conflict.setting != JobSetting::DEFAULTS);
         conflicts.iter().for_each(|conflict| _ = self.veto(conflict, &grids, &mut curves));
         (curves, conflicts)
+    }
+
+    /// For each size at which a variant has no time of the defaults, those on either side, if they are near.
+    fn sides_of_gaps(&self, grid: &Grid) -> Vec<Option<[Side; 2]>> {
+        let sizes = Vec::from_iter(self.measurements.keys().copied());
+        let mut sides = vec![None; sizes.len()];
+        let Ok(own) = self.settings.binary_search(&JobSetting::DEFAULTS) else { return sides };
+        let known = Vec::from_iter((0..sizes.len()).filter_map(|at| Some((at, grid[own][at]?.time))));
+        for two in known.windows(2).filter(|two| may_bridge(sizes[two[0].0], sizes[two[1].0])) {
+            sides[two[0].0 + 1..two[1].0].fill(Some([two[0], two[1]]));
+        }
+        sides
     }
 
     /// A setting that slows a variant is not used at the sizes around, until that variant can be compared again.
@@ -207,13 +228,11 @@ impl CurveBuilder<'_> {
         let mut bridges = Vec::new();
         for (which, (points, setting)) in grid.iter().zip(&self.settings).enumerate() {
             let known = Vec::from_iter((0..sizes.len()).filter(|&at| points[at].is_some()));
-            let is_near =
-                |two: &&[usize]| log_size(sizes[two[1]]) - log_size(sizes[two[0]]) <= MAX_BRIDGED_RATIO.ln();
             let can_run = |&at: &usize| {
                 measurements[at].variants.contains_key(variant)
                     && setting.pair.is_none_or(|pair| !measurements[at].refused.contains(&pair))
             };
-            for two in known.windows(2).filter(is_near) {
+            for two in known.windows(2).filter(|two| may_bridge(sizes[two[0]], sizes[two[1]])) {
                 for at in (two[0] + 1..two[1]).filter(can_run) {
                     let of_sides = two.iter().filter_map(|&side| points[side]).map(|it| it.doubt / 2.0).sum();
                     // A size that few settings ran at only refines a crossover, and the defaults lost no row there.
@@ -286,13 +305,24 @@ impl CurveBuilder<'_> {
     }
 }
 
+fn may_bridge(low: u64, high: u64) -> bool {
+    log_size(high) - log_size(low) <= MAX_BRIDGED_RATIO.ln()
+}
+
+/// A setting's time over the defaults' on the side where they differ less, if it gains on both or loses on both.
+fn least_change(points: &[Option<Point>], sides: [Side; 2]) -> Option<Estimate> {
+    let [below, above] = sides.map(|(at, baseline)| Some(points[at]?.time.over(baseline)));
+    let (below, above) = below.zip(above).filter(|(below, above)| below.log * above.log > 0.0)?;
+    Some(if below.log.abs() < above.log.abs() { below } else { above })
+}
+
 fn conflict(
     setting: JobSetting,
     bytes: u64,
-    ratios: &[(&Variant, Estimate, Point)],
+    ratios: &[(&Variant, Estimate)],
     tolerance: f64,
 ) -> Option<Conflict> {
-    let ratios = || ratios.iter().map(|&(variant, ratio, _)| (variant, ratio));
+    let ratios = || ratios.iter().copied();
     let fast = ratios().min_by(|a, b| a.1.total_cmp(&b.1)).filter(|fast| fast.1.log < 0.0)?;
     let slow = ratios().max_by(|a, b| a.1.total_cmp(&b.1))?;
     (slow.1.log > tolerance.ln_1p()).then(|| Conflict {

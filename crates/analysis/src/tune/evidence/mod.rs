@@ -112,11 +112,13 @@ impl<'a> Evidence<'a> {
         let timed = self.timed_under(1).into_iter().filter(|(subject, _)| is_open(subject));
         let alone = Vec::from_iter(timed.filter(|call| !compared.contains(call)));
         let has_gap = grouped(alone.iter().copied()).values().any(|sizes| sizes.len() > MOST_DISTURBED);
+        // Among the sizes that count, the defaults have no time only where too many are missing to bridge.
+        let has_hole = self.series.iter().any(|series| series.sent().any(|at| !series.has_time(at)));
         tried.extend(alone);
         let compared = compared.len();
         if !has_tries {
             Some(format!("it measured only the defaults. {SWEEP_MORE}"))
-        } else if has_gap || 2 * compared < tried.len() {
+        } else if has_gap || has_hole || 2 * compared < tried.len() {
             let few =
                 format!("settings could be compared at only {compared} of {}", counted(tried.len(), "size"));
             Some(match self.repeats_ratio() {

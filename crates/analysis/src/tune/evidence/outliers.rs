@@ -116,12 +116,15 @@ fn in_curve<'a>(curve: &BySize<'a>, calls: &Calls, best: &Best, noise: f64) -> V
         let end_us = at_an_end(bytes, &below, above, best, slack);
         let expected = expected(bytes, &below, above).map(|Interval { least_us, most_us }| {
             let has_duplicates = !best.is_empty() && calls.duplicates_agree(curve, sides, slack);
-            let duplicate_us = calls.duplicate_us(repeats[0]).filter(|_| has_duplicates).map(|it| it * slack);
-            let bounds_us = [end_us, without_a_peak(bytes, &below, above, best), duplicate_us];
+            let duplicate_us = calls.duplicate_us(repeats[0]).filter(|_| has_duplicates);
+            let bounds_us =
+                [end_us, without_a_peak(bytes, &below, above, best), duplicate_us.map(|it| it * slack)];
             let most_us = bounds_us.into_iter().flatten().fold(most_us, f64::min);
-            // The defaults are not too fast if they take just what the best setting does.
-            let is_matched =
-                |&best_us: &f64| Interval::at(best_us).excess(time_us(repeats[0])) <= slack.sqrt();
+            // The defaults are not too fast if they take just what the best setting does, unless they ran a slower one.
+            let is_matched = |&best_us: &f64| {
+                Interval::at(best_us).excess(time_us(repeats[0])) <= slack.sqrt()
+                    && duplicate_us.is_none_or(|it| it <= slack * best_us)
+            };
             let matched_us = best.get(&bytes).copied().filter(is_matched).unwrap_or(f64::INFINITY);
             Interval { least_us: least_us.min(most_us).min(matched_us), most_us }
         });

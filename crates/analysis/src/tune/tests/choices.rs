@@ -351,6 +351,25 @@ fn no_limit_is_advised_where_the_defaults_have_no_time_to_check_it_by() {
 }
 
 #[test]
+fn a_variant_that_a_rule_slows_counts_although_it_ran_only_at_other_sizes() {
+    let advice = |halves_ratio: f64, half_sizes: &[u64]| {
+        let both = |bytes: u64, dtype, ratio: f64| {
+            let time_us = 20.0 + bytes as f64 / 1e5;
+            let tree = row(bytes, Some(("tree", Protocol::Ll)), None, ratio * time_us);
+            changed(vec![row(bytes, None, None, time_us), tree], |row| row.cell.dtype = dtype)
+        };
+        let halves = half_sizes.iter().flat_map(|&bytes| both(bytes, DataType::Bf16, halves_ratio));
+        advise(&Vec::from_iter(sizes().flat_map(|bytes| both(bytes, DataType::F32, 0.6)).chain(halves)))
+    };
+    for half_sizes in [&[5_000_000, 25_000_000, 100_000_000][..], &[3_000], &[3_000, 900_000_000]] {
+        let losing = advice(1.5, half_sizes);
+        assert!(losing.keeps_defaults(), "{half_sizes:?}");
+        assert!(losing.passed_over[0].contains("1.50 times slower than the defaults with bf16"));
+        assert_eq!(settings(&advice(0.6, half_sizes)), ["tree ll 32"]);
+    }
+}
+
+#[test]
 fn a_variant_that_a_rule_slows_counts_between_and_beyond_its_own_sizes() {
     let halves = changed(two_regimes(), |row| {
         row.cell.dtype = DataType::Bf16;

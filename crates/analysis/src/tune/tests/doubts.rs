@@ -128,3 +128,29 @@ fn an_outlier_is_named_with_the_bound_that_it_breaks() {
     assert!((187.0..220.0).contains(&bound_us(3.0, "give at most ")));
     assert!((100.0..189.0).contains(&bound_us(0.2, "give at least ")));
 }
+
+#[test]
+fn a_fast_row_of_the_defaults_is_set_aside_if_what_they_ran_took_longer() {
+    for stray in sizes() {
+        let three = |bytes: u64| {
+            let time_us = 20.0 + bytes as f64 / 1e5;
+            let own_us = if bytes == stray { 0.7 * time_us } else { time_us };
+            let tree = row(bytes, Some(("tree", Protocol::Ll)), None, 0.7 * time_us);
+            [row(bytes, None, None, own_us), row(bytes, None, Some(32), time_us), tree]
+        };
+        let advice = advise(&Vec::from_iter(sizes().flat_map(three)));
+        assert_eq!(Vec::from_iter(advice.set_aside.iter().map(|it| it.bytes)), [stray]);
+        assert!(ruled(&advice).len() >= sizes().count() - 1, "{stray}: {:?}", ruled(&advice));
+    }
+}
+
+#[test]
+fn the_defaults_are_not_cleared_across_a_gap_that_is_too_wide_to_bridge() {
+    let headline = |lost: std::ops::Range<u64>| {
+        let mut rows = beside_a_ring(|_| 1.2);
+        rows.retain(|row| !(row.cell.algorithm.is_auto() && lost.contains(&row.cell.bytes)));
+        advise(&rows).headline()
+    };
+    assert_eq!(headline(1 << 20..1 << 21), "Keep the defaults.");
+    assert!(headline(1 << 20..1 << 24).starts_with("This run cannot tell"));
+}
