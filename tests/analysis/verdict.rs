@@ -92,13 +92,59 @@ fn a_gate_that_could_not_judge_says_so_in_every_form() {
 }
 
 #[test]
-fn what_the_bad_hosts_or_a_reference_would_hide_gets_a_warning() {
+fn what_a_reference_would_hide_gets_a_warning() {
     let dir = logs(&[("no-nvls", &[365.0; 4]), ("one-bad", &[480.0, 480.0, 200.0, 480.0])]);
     let warning = |command| collbench(dir.path(), command).stderr;
-    assert!(warning("explain no-nvls --bad-hosts").contains("but allreduce is slower than expected"));
     assert_eq!(warning("explain one-bad --bad-hosts"), "");
     assert!(warning("explain no-nvls --reference one-bad").contains("has a suspect of its own: gpu2"));
     assert_eq!(warning("explain one-bad --reference no-nvls"), "");
+}
+
+/// The reasons for which `--bad-hosts` clears no node of a log.
+fn refusal_of(log: &str) -> String {
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("log"), log).unwrap();
+    let outcome = collbench(dir.path(), "explain log --bad-hosts");
+    let reasons = outcome.stderr.clone();
+    assert_eq!(outcome.expect(1), "");
+    reasons
+}
+
+#[test]
+fn nodes_that_are_all_below_their_figure_are_not_cleared() {
+    for gb_s in [100.0, 365.0] {
+        let reasons =
+            refusal_of(&String::from_iter((0..4).map(|node| node_log(&format!("gpu{node}"), gb_s))));
+        assert!(reasons.contains("allreduce is slower than expected"), "{reasons}");
+    }
+}
+
+#[test]
+fn a_collapse_that_all_nodes_share_is_a_fault_without_a_figure() {
+    let log = |largest_gb_s: f64| {
+        String::from_iter((0..4).map(|node| {
+            let [good, slow] = [480.0, largest_gb_s].map(|gb_s| node_log(&format!("gpu{node}"), gb_s));
+            let lines = good.lines().zip(slow.lines());
+            let lines = lines.map(|(good, slow)| if good.starts_with("8589934592") { slow } else { good });
+            Vec::from_iter(lines).join("\n").replace("H100", "X1") + "\n"
+        }))
+    };
+    let fall = "allreduce falls from 479.39 to 48.00 GB/s at 8 GiB";
+    assert!(refusal_of(&log(48.0)).contains(fall), "{}", refusal_of(&log(48.0)));
+    let dir = tempfile::tempdir().unwrap();
+    fs::write(dir.path().join("collapse"), log(48.0)).unwrap();
+    fs::write(dir.path().join("bend"), log(240.0)).unwrap();
+    let text = collbench(dir.path(), "explain collapse").expect(0);
+    assert_eq!(first_line(&text), format!("Not healthy: {fall}."));
+    assert_eq!(collbench(dir.path(), "explain bend --bad-hosts").expect(0), "\n");
+}
+
+#[test]
+fn a_node_that_ran_on_fewer_gpus_is_not_cleared() {
+    let mut logs = Vec::from_iter((0..5).map(|node| node_log(&format!("gpu{node}"), 480.0)));
+    logs[3] = String::from_iter(logs[3].split_inclusive('\n').filter(|line| !line.contains("Rank 7")));
+    let reasons = refusal_of(&logs.concat());
+    assert!(reasons.contains("gpu3 ran 7 ranks, and most nodes 8: it may have lost a GPU"), "{reasons}");
 }
 
 #[test]

@@ -1,10 +1,8 @@
 //! What `sweep` and `explain` print of a split run's nodes, and of `--min-busbw`.
 
-use std::collections::HashSet;
-
 use collbench_analysis::nodes::floor::Shortfall;
 use collbench_analysis::nodes::{Checkup, Finding};
-use collbench_analysis::verdict::{Bandwidth, Figures, slow_tests};
+use collbench_analysis::verdict::{Bandwidth, Figures, slow_without_a_culprit};
 use collbench_core::collective::names::counted;
 use collbench_core::{Error, Result};
 use collbench_run::Run;
@@ -41,25 +39,19 @@ pub(in crate::cli) fn print_bad_hosts(run: &Run, figures: &Figures, as_json: boo
     if !checkup.has_evidence() && checkup.not_judged.is_empty() {
         return Err(Error::invalid(run.name(), "the run has no groups to compare. Sweep with --split pairs"));
     }
-    let (hosts, is_complete) = (checkup.bad_hosts(), checkup.has_judged_all());
+    let slow = slow_without_a_culprit(&Bandwidth::all(run, figures), &checkup);
+    let (hosts, is_complete) = (checkup.bad_hosts(), checkup.has_judged_all() && slow.is_empty());
     if as_json {
         print(json!(hosts))?;
     } else if is_complete || !hosts.is_empty() {
         print(hosts.join(","))?;
     }
     let others = checkup.findings.iter().filter(|it| it.bad_node().is_none()).map(ToString::to_string);
-    let rest = Vec::from_iter(others.chain(checkup.not_judged.iter().cloned()));
+    let rest = Vec::from_iter(others.chain(checkup.not_judged.iter().cloned()).chain(slow));
     if !rest.is_empty() {
         let heading =
             if is_complete { "warning: no host is listed for" } else { "not every node could be judged" };
         tell(format_args!("{heading}:\n{}", lines(&rest).trim_end()));
-    }
-    let named = HashSet::<_>::from_iter(checkup.findings.iter().filter_map(Finding::bad_node));
-    let bandwidth = Bandwidth::all(run, figures);
-    let mut low = bandwidth.iter().flat_map(|it| &it.low);
-    let is_explained = low.all(|group| group.hosts.iter().any(|node| named.contains(node.as_str())));
-    if let Some(slow) = slow_tests(&bandwidth).filter(|_| !is_explained) {
-        tell(format_args!("warning: the list has only hosts that stand out from the others, but {slow}"));
     }
     Ok(if is_complete { Verdict::Sound } else { Verdict::Fault })
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use collbench_core::collective::names::counted;
-use collbench_run::Run;
+use collbench_run::{Run, host_of};
 
 use super::Finding;
 use super::faults::FaultyCell;
@@ -35,6 +35,7 @@ pub fn gaps(
         tables.iter().filter(|table| !is_alone(table)).flat_map(|table| unjudged_nodes(table, &nodes)),
     );
     gaps.extend(tables.iter().filter_map(too_noisy));
+    gaps.extend(short_nodes(node_list, &nodes).into_iter().filter(|_| !tables.is_empty()));
 
     let accounted =
         BTreeSet::from_iter(tables.iter().flat_map(|it| &it.faults.shared).map(|row| row.cell.number));
@@ -46,6 +47,27 @@ pub fn gaps(
         gaps.push(format!("No node is known to be the cause of {} that went wrong", counted(open, "cell")));
     }
     gaps
+}
+
+/// Those of `nodes` that ran on fewer GPUs than most with their model did. The others may be lost, and were not measured.
+fn short_nodes(node_list: &NodeList, nodes: &BTreeSet<&str>) -> Vec<String> {
+    let with_gpus =
+        node_list.sizes.iter().filter_map(|it| Some((node_list.models.0.get(host_of(it.0))?, it)));
+    let mut sentences = Vec::new();
+    for alike in grouped(with_gpus).into_values() {
+        let most = alike.iter().map(|(_, ranks)| **ranks).max().unwrap_or(0);
+        let short = Vec::from_iter(alike.iter().filter(|(_, ranks)| **ranks < most));
+        if 2 * short.len() < alike.len() {
+            let open = short.iter().filter(|(node, _)| nodes.contains(node.as_str()));
+            sentences.extend(open.map(|(node, ranks)| {
+                format!(
+                    "{node} ran {}, and most nodes {most}: it may have lost a GPU",
+                    counted(**ranks, "rank")
+                )
+            }));
+        }
+    }
+    sentences
 }
 
 fn too_noisy(table: &Table) -> Option<String> {

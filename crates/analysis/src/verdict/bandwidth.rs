@@ -1,8 +1,11 @@
 //! Each test's bus bandwidth against what is expected, over all the groups that ran it.
 
+use std::collections::HashSet;
+
 use collbench_run::{Row, Run};
 use serde::Serialize;
 
+use super::collapse::Collapse;
 use super::figures::{Figure, Figures};
 use super::reading::{self, Reading, Standing, Test};
 use super::traffic::Traffic;
@@ -25,6 +28,8 @@ pub struct Bandwidth<'a> {
     pub status: Standing,
     /// The groups that are below their figure, the slowest first.
     pub low: Vec<LowGroup<'a>>,
+    /// One that nearly all groups have, unless they are below their figure.
+    pub collapse: Option<Collapse>,
     /// The fault that the bandwidth points to, in any group that is below its figure.
     pub cause: Option<&'a str>,
     /// That of the topology's rings.
@@ -44,6 +49,9 @@ pub struct LowGroup<'a> {
     pub busbw_gb_s: f64,
     pub expected_gb_s: f64,
     pub cause: Option<&'a str>,
+    /// Whether each of its hosts is also in a group that is not low.
+    #[serde(skip)]
+    pub(super) are_hosts_cleared: bool,
 }
 
 impl<'a> Bandwidth<'a> {
@@ -68,13 +76,18 @@ impl<'a> Bandwidth<'a> {
         readings.sort_by(|a, b| a.rate.gb_s.total_cmp(&b.rate.gb_s));
         let Reading { rate, standing, figure, .. } = *readings.get(readings.len() / 2)?;
         let held = figure.filter(|_| standing != Standing::OtherSizes);
-        let low = readings.iter().filter(|it| it.standing == Standing::Low).filter_map(|it| {
+        let (low, others): (Vec<&Reading>, Vec<_>) =
+            readings.iter().partition(|it| it.standing == Standing::Low);
+        let cleared = HashSet::<_>::from_iter(others.iter().flat_map(|it| hosts(run, it.rate.row)));
+        let collapse = Collapse::shared_by(groups).filter(|_| !others.is_empty());
+        let low = low.into_iter().filter_map(|it| {
             Some(LowGroup {
                 hosts: hosts(run, it.rate.row),
                 bytes: it.rate.row.cell.bytes,
                 busbw_gb_s: it.rate.gb_s,
                 expected_gb_s: it.figure?.busbw_gb_s,
                 cause: it.cause,
+                are_hosts_cleared: hosts(run, it.rate.row).iter().all(|host| cleared.contains(host)),
             })
         });
         let topology =
@@ -88,6 +101,7 @@ impl<'a> Bandwidth<'a> {
             source: held.map(|it| it.source.as_str()),
             status: readings.iter().map(|it| it.standing).max()?,
             low: low.collect(),
+            collapse,
             cause: None,
             ceiling_gb_s: topology.and_then(|it| it.ceiling_gb_s),
             traffic: Traffic::of(rate.row, &test.machine),

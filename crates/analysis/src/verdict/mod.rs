@@ -2,6 +2,7 @@
 //! `docs/expected-bandwidth.md` gives the method.
 
 mod bandwidth;
+mod collapse;
 mod figures;
 mod machine;
 pub(crate) mod reading;
@@ -19,7 +20,7 @@ pub use figures::{Figure, Figures};
 pub use machine::{Machine, gpu_model};
 pub use reading::Standing;
 pub use traffic::Traffic;
-pub use words::{HEADINGS, bandwidth_lines, bandwidth_notes, slow_tests, suspect_name};
+pub use words::{HEADINGS, bandwidth_lines, bandwidth_notes, slow_without_a_culprit, suspect_name};
 
 use crate::explain::Suspect;
 use crate::nodes::Checkup;

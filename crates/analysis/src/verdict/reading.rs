@@ -15,7 +15,7 @@ use crate::sizes::{is_aligned, most_asked_bytes};
 /// Below the size that is judged, releases and settings move bandwidth by more than the tolerance. There, a size from
 /// `DIP_FROM_BYTES` is low only under this share of its figure.
 const DIP_SHARE: f64 = 0.75;
-const DIP_FROM_BYTES: u64 = 64 << 20;
+pub(super) const DIP_FROM_BYTES: u64 = 64 << 20;
 /// With this many bytes for each rank, real nodes have over two thirds of their best bandwidth. So under this share of
 /// any figure, even a larger size's, they are low.
 const COLLAPSE_FROM_BYTES_PER_RANK: u64 = 64 << 20;

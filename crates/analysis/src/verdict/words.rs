@@ -7,6 +7,7 @@ use collbench_core::collective::{distinct, size};
 use collbench_run::{Axis, Run, Status};
 
 use super::bandwidth::{Bandwidth, LowGroup};
+use super::collapse::Collapse;
 use super::figures::{Figure, Figures, Kind};
 use super::reading::{Standing, Test};
 use crate::explain::Suspect;
@@ -67,6 +68,7 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
         ));
     }
     clauses.extend(slow_tests(bandwidth));
+    clauses.extend(collapses(bandwidth));
     let wrong = checkup.faulty_cells.iter().filter(|it| it.status == Status::Wrong).count();
     clauses.extend((wrong > 0).then(|| format!("{} gave wrong results", counted(wrong, "cell"))));
     clauses.extend(match &checkup.dead[..] {
@@ -78,8 +80,26 @@ pub fn faults(bandwidth: &[Bandwidth], checkup: &Checkup, suspects: &[Suspect]) 
     clauses
 }
 
+/// The clauses for bandwidth that is too low where no bad node accounts for it, and no other group clears the nodes.
+pub fn slow_without_a_culprit(bandwidth: &[Bandwidth], checkup: &Checkup) -> Vec<String> {
+    let named = BTreeSet::from_iter(checkup.findings.iter().filter_map(Finding::bad_node));
+    let is_open = |group: &LowGroup| {
+        !group.are_hosts_cleared && group.hosts.iter().all(|node| !named.contains(node.as_str()))
+    };
+    let slow = slow_tests(bandwidth).filter(|_| bandwidth.iter().flat_map(|it| &it.low).any(is_open));
+    slow.into_iter().chain(collapses(bandwidth)).collect()
+}
+
+fn collapses(bandwidth: &[Bandwidth]) -> Vec<String> {
+    let clause = |(it, name): (&Bandwidth, String)| {
+        let Collapse { bytes, busbw_gb_s, from_gb_s } = it.collapse?;
+        Some(format!("{name} falls from {from_gb_s:.2} to {busbw_gb_s:.2} GB/s at {}", size::format(bytes)))
+    };
+    bandwidth.iter().zip(names(bandwidth)).filter_map(clause).collect()
+}
+
 /// The clause for the tests that are below their figure.
-pub fn slow_tests(bandwidth: &[Bandwidth]) -> Option<String> {
+fn slow_tests(bandwidth: &[Bandwidth]) -> Option<String> {
     let low = || bandwidth.iter().filter(|it| it.status == Standing::Low);
     let names = Some(collectives(low())).filter(|names| !names.is_empty())?;
     let is_partly_low = |it: &Bandwidth| {
