@@ -1,5 +1,6 @@
 //! PyTorch's Flight Recorder dumps: one rank's latest calls and their states, as a pickle or as JSON.
 
+mod batches;
 mod liveness;
 
 use std::borrow::Cow;
@@ -112,21 +113,26 @@ pub fn read(path: &Path, input: &mut dyn Read) -> io::Result<Record> {
         return Err(io::Error::other(format!("the dump is larger than {}", size::format(MAX_BYTES))));
     }
     if bytes.first() != Some(&0x80) {
-        return record(path, &serde_json::from_slice(&bytes)?, |_| None);
+        return record(path, serde_json::from_slice(&bytes)?, |_| None);
     }
     let pickle = Pickle::parse(&bytes)?;
     let dump = Dump::deserialize(pickle.root()).map_err(io::Error::other)?;
     let entries = pickle.root().get("entries");
-    record(path, &dump, |index| Vec::deserialize(entries?.at(index)?.get("frames")?).ok())
+    record(path, dump, |index| Vec::deserialize(entries?.at(index)?.get("frames")?).ok())
 }
 
-fn record(path: &Path, dump: &Dump, frames: impl Fn(usize) -> Option<Vec<StackFrame>>) -> io::Result<Record> {
+fn record(
+    path: &Path,
+    mut dump: Dump,
+    frames: impl Fn(usize) -> Option<Vec<StackFrame>>,
+) -> io::Result<Record> {
     let rank = rank_in_name(path).ok_or_else(|| {
         io::Error::other(
             "only its name can give a dump's rank, so it must end with that, as in `trace_rank_3`",
         )
     })?;
-    let (groups, indices) = groups(dump);
+    let (groups, indices) = groups(&dump);
+    batches::share_states(&mut dump.entries, &groups, &indices);
     if let Some(group) =
         groups.iter().find(|group| !group.members.is_empty() && !group.members.contains(&rank))
     {
@@ -138,7 +144,7 @@ fn record(path: &Path, dump: &Dump, frames: impl Fn(usize) -> Option<Vec<StackFr
         rank: Some(rank),
         world: whole_job.map(|group| group.size).filter(|size| *size > 0),
         nccl_version: dump.comm_lib_version.clone().filter(|version| !version.is_empty()),
-        calls: calls(dump, &groups, &indices, frames),
+        calls: calls(&dump, &groups, &indices, frames),
         groups,
         has_first_call: dump
             .entries
@@ -237,7 +243,7 @@ fn calls(
         if index == 0 || !entry.shares_number_with(&dump.entries[index - 1]) {
             batch = close_batch(&mut calls, batch, None);
         }
-        if entry.profiling_name.ends_with(":coalesced") && batch < calls.len() {
+        if entry.closes_batch() && batch < calls.len() {
             // The ring may have forgotten the start of the first batch.
             let is_partial = batch == 0 && dump.entries[0].record_id > 0;
             batch = close_batch(&mut calls, batch, Some((entry, is_partial)));
@@ -266,16 +272,13 @@ fn calls(
     calls
 }
 
-/// Gives the calls of a coalesced batch, which have sizes but no state, the state of the entry that closes it.
-/// Collectives of one kind become one call. Returns where the next batch begins.
+/// Gives a coalesced batch the time of the entry that closes it. Collectives of one kind become one call. Returns where
+/// the next batch begins.
 fn close_batch(calls: &mut Vec<Call>, from: usize, closing: Option<(&Entry, bool)>) -> usize {
     let batch = &mut calls[from..];
     if batch.is_empty() || (batch.len() == 1 && closing.is_none()) {
         return calls.len();
     }
-    // Without its closing entry, the batch had finished or was not yet launched.
-    let state = closing.map_or(State::Unknown, |(entry, _)| entry.state());
-    batch.iter_mut().for_each(|call| call.state = state);
     batch[0].duration_us = closing.and_then(|(entry, _)| entry.duration_us());
     if !batch[0].operation.is_send_or_recv() {
         let is_partial = closing.is_none_or(|(_, is_partial)| is_partial);
@@ -295,11 +298,6 @@ fn stack(frames: Vec<StackFrame>) -> Arc<Vec<Frame>> {
 }
 
 impl Entry<'_> {
-    fn shares_number_with(&self, earlier: &Self) -> bool {
-        (self.collective_seq_id, self.p2p_seq_id) == (earlier.collective_seq_id, earlier.p2p_seq_id)
-            && self.process_group.0.0 == earlier.process_group.0.0
-    }
-
     /// From a name such as `nccl:all_reduce`, `nccl:send 0->3` or `nccl:recv 3<-0`.
     fn operation(&self, members: &[u32]) -> Operation {
         let name = self.profiling_name.split_once(':').map_or(&*self.profiling_name, |(_, name)| name);

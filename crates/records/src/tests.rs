@@ -260,6 +260,33 @@ fn a_batch_takes_the_state_of_the_entry_that_closes_it() {
 }
 
 #[test]
+fn a_dump_of_unfinished_calls_tells_a_finished_batch_of_one_from_a_waiting_send() {
+    // The group has issued 9 calls, and completed 8.
+    let states = |sends: &[(u64, u64)]| {
+        let send = |&(record_id, number): &(u64, u64)| {
+            let mut entry = entry(1, "nccl:send 0->1", "scheduled");
+            (entry["record_id"], entry["p2p_seq_id"]) = (record_id.into(), number.into());
+            entry
+        };
+        let record = read_one("rank_2", &pickle(&dump_of(&Vec::from_iter(sends.iter().map(send)))));
+        Vec::from_iter(record.calls.iter().map(|call| call.state))
+    };
+    use State::*;
+    assert_eq!(states(&[(12, 7), (14, 8), (16, 9)]), [Unknown, Unknown, Scheduled]);
+    assert_eq!(states(&[(12, 9), (14, 10), (16, 11)]), [Scheduled; 3]);
+    assert_eq!(states(&[(12, 1)]), [Scheduled]);
+}
+
+#[test]
+fn finished_batches_do_not_cost_a_waiting_call_its_stack() {
+    let batch =
+        |number| [entry(number, "nccl:send 0->1", "scheduled"), entry(number, "nccl:coalesced", "completed")];
+    let waiting = [101, 102].map(|number| entry(number, "nccl:all_reduce", "scheduled"));
+    let entries = Vec::from_iter((1..=100).flat_map(batch).chain(waiting));
+    assert!(read_one("rank_2", &pickle(&dump_of(&entries))).calls[100].stack.is_some());
+}
+
+#[test]
 fn calls_that_are_retired_as_they_are_issued_have_no_state() {
     let mut dump = dump_of(&[entry(1, "nccl:all_reduce", "scheduled")]);
     dump["entries"][0]["retired"] = true.into();
