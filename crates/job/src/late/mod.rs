@@ -4,6 +4,7 @@
 //! in some call. So the late rank is the one with the least time in communication, summed over all its groups. That
 //! compares no clocks, and clears a rank that is late in one group because it waited in another.
 
+mod buckets;
 mod peers;
 mod steps;
 
@@ -42,13 +43,14 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
     let mut suspects = None;
     for peers in peers::peers(job, shapes) {
         let peers = Vec::from_iter(peers.into_iter().map(|index| &job.processes[index]));
-        let Some(steps) = StepTimes::of(job, &peers) else { continue };
+        let Some(steps) = StepTimes::of(job, shapes, &peers) else { continue };
         let suspects = suspects.get_or_insert_with(Vec::new);
         let steady = |index: usize| steadily_late_call(job, peers[index]);
         let delays = Delays::of(&steps);
         let [late, doubtful] = late_peers(&steps, &delays, |index| steady(index).map_or(0.0, |(_, us)| us));
-        // Without a trace, a wait for a late rank in two groups at once counts twice.
-        let most_are_late = most_are_late(&delays, &peers).filter(|_| steps.are_marked || late.is_empty());
+        // Those whose wait for a late rank counted twice would seem to wait for most.
+        let most_are_late =
+            most_are_late(&delays, &peers).filter(|_| !steps.may_count_twice || late.is_empty());
         // Inspector may lack sends and all-to-alls. A rank that waits in those seems as late as the one that it waits for.
         if job.source == Source::Inspector && (late.len() > 1 || most_are_late.is_some()) {
             let ranks = Vec::from_iter(late.iter().filter_map(|(index, _)| peers[*index].record.rank));
@@ -194,8 +196,8 @@ fn late_peers(
     let (mut late, mut doubtful): (Vec<_>, Vec<_>) =
         delays_us.into_iter().enumerate().partition(|(index, own)| is_habit(*index, own));
     doubtful.retain(|(_, own)| is_most_steps(own.len()));
-    if !steps.are_marked {
-        // Without a trace, a wait in two groups at once counts twice, and whoever waits in only one seems half as late.
+    if steps.may_count_twice {
+        // Whoever waits in only one of two groups then seems half as late.
         let delay_us = |own: &[f64]| median(own.iter().copied()).unwrap_or(0.0);
         let longest_us = late.iter().map(|(_, own)| delay_us(own)).fold(0.0, f64::max);
         late.retain(|(_, own)| delay_us(own) > longest_us * 2.0 / 3.0);

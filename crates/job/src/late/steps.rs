@@ -6,6 +6,8 @@ use collbench_analysis::statistics::median;
 use collbench_records::{Call, Operation};
 use rayon::prelude::*;
 
+use super::buckets::Buckets;
+use crate::GroupShape;
 use crate::join::{Job, Process, kind};
 
 /// A call that comes less often is part of the start-up.
@@ -17,11 +19,13 @@ pub struct StepTimes {
     pub step_us: Option<f64>,
     /// Whether the record marks its steps.
     pub are_marked: bool,
+    /// Whether waits in several groups at once may each have counted.
+    pub may_count_twice: bool,
 }
 
 impl StepTimes {
-    pub fn of(job: &Job, peers: &[&Process]) -> Option<Self> {
-        Self::of_marked_steps(peers).or_else(|| Self::of_repeats(job, peers))
+    pub fn of(job: &Job, shapes: &[GroupShape], peers: &[&Process]) -> Option<Self> {
+        Self::of_marked_steps(peers).or_else(|| Self::of_repeats(job, shapes, peers))
     }
 
     fn of_marked_steps(peers: &[&Process]) -> Option<Self> {
@@ -42,12 +46,12 @@ impl StepTimes {
         let step_us =
             median(steps.filter(|step| common.contains(&&step.number)).map(|step| step.span.duration_us()))?;
         let times_us = exposed.iter().map(|own| common.iter().map(|number| own[number]).collect()).collect();
-        Some(Self { times_us, step_us: Some(step_us), are_marked: true })
+        Some(Self { times_us, step_us: Some(step_us), are_marked: true, may_count_twice: false })
     }
 
     /// The rarest call that recurs is taken to come once in a step. The calls that every peer timed are cut into as
     /// many parts, and the first is dropped, since it may hold the start-up.
-    fn of_repeats(job: &Job, peers: &[&Process]) -> Option<Self> {
+    fn of_repeats(job: &Job, shapes: &[GroupShape], peers: &[&Process]) -> Option<Self> {
         let series: Vec<_> = peers.par_iter().map(|process| timed_series(job, process)).collect();
         let mut common = BTreeMap::<Series, Vec<u64>>::new();
         for (key, calls) in &series[0] {
@@ -71,28 +75,53 @@ impl StepTimes {
         }
         common.retain(|_, numbers| numbers.len() >= steps);
 
-        let by_step = |own: &BTreeMap<Series, Vec<&Call>>, add: fn(f64, &Call) -> f64| {
-            let mut values = vec![0.0; steps];
-            for (key, numbers) in &common {
-                for call in &own[key] {
-                    if let Some(Ok(position)) = call.sequence.map(|number| numbers.binary_search(&number)) {
-                        let value = &mut values[position * steps / numbers.len()];
-                        *value = add(*value, call);
-                    }
+        let buckets_of = |key: &Series| {
+            let shape = shapes.iter().find(|shape| shape.index == Some(key.0))?;
+            Buckets::of(shape, key.1, &Vec::from_iter(series.iter().map(|own| &own[key][..])))
+        };
+        let buckets = Vec::from_iter(common.keys().map(buckets_of));
+        let times_us = |(process, own): (&&Process, &BTreeMap<Series, Vec<&Call>>)| {
+            let mut times_us = vec![0.0; steps];
+            for ((key, numbers), buckets) in common.iter().zip(&buckets) {
+                for of_step in
+                    Vec::from_iter(with_steps(&own[key], numbers, steps)).chunk_by(|a, b| a.0 == b.0)
+                {
+                    let calls = of_step.iter().map(|&(_, call)| call);
+                    times_us[of_step[0].0] += match buckets {
+                        Some(buckets) => buckets.time_us(job, process, &Vec::from_iter(calls)),
+                        None => calls.map(time_us).sum(),
+                    };
                 }
             }
-            values
+            times_us.split_off(1)
         };
-        let add_time = |sum, call: &Call| {
-            sum + call.kernel.as_ref().map(|it| it.exposed_us).or(call.duration_us).unwrap_or(0.0)
-        };
-        let ends_us = by_step(&series[0], |end_us, call| end_us.max(call.issued_us.unwrap_or(0.0)));
+        let mut ends_us = vec![0.0_f64; steps];
+        for (step, call) in
+            common.iter().flat_map(|(key, numbers)| with_steps(&series[0][key], numbers, steps))
+        {
+            ends_us[step] = ends_us[step].max(call.issued_us.unwrap_or(0.0));
+        }
         Some(Self {
-            times_us: series.par_iter().map(|own| by_step(own, add_time).split_off(1)).collect(),
+            times_us: peers.par_iter().zip(&series).map(times_us).collect(),
             step_us: median(ends_us.windows(2).map(|pair| pair[1] - pair[0])).filter(|us| *us > 0.0),
             are_marked: false,
+            may_count_twice: BTreeSet::from_iter(common.keys().map(|(shape, _)| shape)).len() > 1,
         })
     }
+}
+
+fn time_us(call: &Call) -> f64 {
+    call.kernel.as_ref().map(|it| it.exposed_us).or(call.duration_us).unwrap_or(0.0)
+}
+
+/// The calls that have one of these numbers, each with its step.
+fn with_steps<'a>(
+    calls: &[&'a Call],
+    numbers: &[u64],
+    steps: usize,
+) -> impl Iterator<Item = (usize, &'a Call)> {
+    let position = |call: &Call| numbers.binary_search(&call.sequence?).ok();
+    calls.iter().filter_map(move |&call| Some((position(call)? * steps / numbers.len(), call)))
 }
 
 /// A shape of group, and an operation.

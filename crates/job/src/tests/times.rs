@@ -253,6 +253,78 @@ fn neither_calls_at_the_start_nor_many_like_calls_change_a_delay() {
 }
 
 #[test]
+fn a_delay_counts_once_though_peers_wait_for_it_in_each_bucket_of_gradients() {
+    // The buckets are 8 ms apart, so no later one waits for longer than that.
+    let dumps = |late_us: [f64; 4]| {
+        let latest_us = late_us.into_iter().fold(0.0, f64::max);
+        let later_us = late_us.map(|us| 8e3 - f64::min(latest_us - us, 8e3));
+        let step = [
+            (1 << 20, late_us),
+            (25 << 20, later_us),
+            (26 << 20, later_us),
+            (9 << 20, later_us),
+            (4, [0.0; 4]),
+        ];
+        dumps_of(&step.repeat(10))
+    };
+    let delays = |late_us: [f64; 4]| {
+        let suspects = diagnose(dumps(late_us)).suspects;
+        Vec::from_iter(suspects.iter().map(|it| (it.rank, it.delay_us.unwrap())))
+    };
+    assert_eq!(delays([0.0; 4]), []);
+    assert_eq!(delays([0.0, 0.0, 20e3, 0.0]), [(2, 20e3)]);
+    assert_eq!(delays([0.0, 40e3, 20e3, 0.0]), [(1, 40e3), (2, 20e3)]);
+}
+
+/// Two data-parallel groups of three ranks. Each rank has its times in three buckets, and in the loss of all ranks.
+fn two_groups_with_buckets(times_us: [[f64; 4]; 6]) -> Vec<Record> {
+    let dump = |(rank, times_us): (u32, [f64; 4])| {
+        let group = |description: &str, first: u32, size: u32| Group {
+            name: format!("{description}{first}"),
+            description: Some(description.into()),
+            size,
+            members: (first..first + size).collect(),
+            ..Group::default()
+        };
+        let call = |number: u64| {
+            let (step, at) = (number / 4, number % 4);
+            let (group, bytes, sequence) = if at < 3 { (1, 25 << 20, 3 * step + at) } else { (0, 4, step) };
+            Call {
+                group: Some(group),
+                operation: Operation::Collective(Collective::AllReduce),
+                bytes: Some(bytes + at * u64::from(group)),
+                sequence: Some(sequence + 1),
+                state: State::Completed,
+                issued_us: Some(25e3 * number as f64),
+                duration_us: Some(times_us[at as usize]),
+                ..Call::default()
+            }
+        };
+        Record {
+            rank: Some(rank),
+            world: Some(6),
+            groups: vec![group("default_pg", 0, 6), group("dp", rank / 3 * 3, 3)],
+            calls: (0..40).map(call).collect(),
+            ..Record::new(Source::FlightRecorder, "made up")
+        }
+    };
+    (0..).zip(times_us).map(dump).collect()
+}
+
+#[test]
+fn slow_buckets_or_a_late_rank_without_a_dump_make_no_other_rank_late() {
+    let (waiting, slow) = ([1e3, 1e3, 1e3, 27e3], [10e3, 10e3, 10e3, 20.0]);
+    let diagnosis = diagnose(two_groups_with_buckets([waiting, waiting, waiting, slow, slow, slow]));
+    assert_eq!(suspects(&diagnosis), []);
+
+    let (apart, beside, late) = ([1e3, 1e3, 1e3, 20e3], [21e3, 9e3, 9e3, 20.0], [1e3, 1e3, 1e3, 20.0]);
+    let mut dumps = two_groups_with_buckets([apart, apart, apart, beside, beside, late]);
+    assert_eq!(suspects(&diagnose(dumps.clone())), [(5, Late)]);
+    dumps.pop();
+    assert!(diagnose(dumps).headline().starts_with("No recorded rank stands out"));
+}
+
+#[test]
 fn where_most_ranks_are_late_those_that_wait_are_named() {
     let faults = [0, 1, 2, 3, 6].map(|rank| (rank, Fault::Late(40_000.0)));
     for records in both_kinds(&play(Layout { tensor: 1, data: 8, stages: 1 }, &faults)) {
