@@ -67,11 +67,11 @@ fn queued_launches_are_all_recorded_on_the_host() {
     queued_launches_are_all_recorded(&Device::cpu());
 }
 
-/// Whether one rank's records wait behind another's depends on the order in which the ranks queue them.
+/// Whether one rank's launch waits behind another's depends on the order in which the ranks queue them.
 #[test]
 #[ignore = "needs a GPU"]
 fn queued_launches_are_all_recorded_on_the_gpu() {
-    (0..300).for_each(|_| queued_launches_are_all_recorded(&gpu()));
+    (0..1000).for_each(|_| queued_launches_are_all_recorded(&gpu()));
 }
 
 #[derive(Debug)]

@@ -86,7 +86,10 @@ impl Executable {
             load_kernel(gpu, program.wire.protocol, &program.reductions, program.is_slowed(), setup)?;
         let hands_over = 2 * blocks.lanes.len() as u32 <= gpu.multiprocessors / setup.sharing_ranks;
         let overlap = if hands_over { KernelOverlap::StartsAndHandsOver } else { KernelOverlap::Starts };
-        let kernel = gpu.overlapping(kernel, overlap)?;
+        // A recorded launch waits for the host, so it gains nothing from starting early. With driver 580 that also kept one
+        // of three ranks on a GPU from starting at all, about once in 170 communicators.
+        let is_recorded = setup.traced && setup.is_relocatable;
+        let kernel = if is_recorded { kernel } else { gpu.overlapping(kernel, overlap)? };
 
         let (device, traced_steps) = (&slab.device, super::traced_steps(&program, setup.traced));
         let record_bytes = |steps: u64| (1 + steps) * size_of::<Record>() as u64;
@@ -99,7 +102,7 @@ impl Executable {
             traces.push((address, steps));
             address += record_bytes(steps);
         }
-        let copied = records.as_ref().filter(|_| setup.is_relocatable);
+        let copied = records.as_ref().filter(|_| is_recorded);
         let copied_records =
             copied.map(|records| Memory::shared_with(device, records.bytes())).transpose()?;
         if setup.traced && !setup.is_relocatable {
