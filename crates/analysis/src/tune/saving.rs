@@ -11,7 +11,7 @@ use super::advice::env_gain::BETWEEN_PROCESSES;
 use super::evidence::Series;
 use super::setting::JobSetting;
 use super::workload::shares;
-use super::{Call, Gain, Recommendation, Shape, SizeGain, Workload};
+use super::{AdvisedRule, Call, Gain, Recommendation, Shape, SizeGain, Workload};
 use crate::grouped;
 use crate::statistics::{Estimate, Z_95};
 
@@ -162,6 +162,11 @@ impl CallGain {
         // A budget may end the search before it comes to a call, which the variables reach all the same.
         let unchanged = of_env.map(|of_env| GainAtCall { gain: Estimate::default().into(), ..of_env });
         let GainAtCall { mut default_us, gain, .. } = at_call(call, &advice.call_gains).or(unchanged)?;
+        // The size beside a call may have a rule that does not reach it.
+        let has_rule =
+            |rule: &AdvisedRule| call.is_of(rule.collective, rule.shape) && rule.covers(call.bytes);
+        let is_changed = advice.has_limits() || advice.forced_rules().any(has_rule);
+        let gain = if is_changed { gain } else { Estimate::default().into() };
         let (mut log, mut reach) = (gain.speedup.ln(), (gain.high / gain.speedup).ln());
         if let Some(GainAtCall { default_us: time_us, gain, .. }) = of_env {
             (default_us, log) = (time_us, log + gain.speedup.ln());

@@ -142,10 +142,12 @@ impl Workload {
                 serving.retain(is_exact);
             }
             unmeasured.extend(serving.is_empty().then_some(call));
-            for (which, shares) in &serving {
-                shares
-                    .iter()
-                    .for_each(|&(at, share)| weights[*which][at] += share * weight / serving.len() as f64);
+            for &(which, shares) in &serving {
+                let parts = shares.map(|(at, share)| (call.bytes, at, share * weight / serving.len() as f64));
+                parts.iter().for_each(|&(_, at, calls)| weights[which][at] += calls);
+                if shares[0].0 != shares[1].0 {
+                    series[which].calls_between.extend(parts);
+                }
             }
         }
         let described = self.describe(&unmeasured);

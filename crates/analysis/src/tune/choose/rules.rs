@@ -78,10 +78,26 @@ pub fn overall_gains(chosen: &[(&Partition, Limit)]) -> Gains {
             overall_ratio(chosen.iter().map(|(partition, _)| partition.series), times)
         })
     };
-    Gains {
-        limits: gain(&|which, at| limited[which]?.points[at]),
-        rules: gain(&|which, at| chosen[which].0.point(at)),
+    let missed =
+        Vec::from_iter(chosen.iter().map(|&(partition, limit)| shares_without_a_rule(partition, limit)));
+    let with_rules = |which: usize, at: usize| {
+        let (point, missed) = (chosen[which].0.point(at)?, missed[which][at]);
+        let own = limited[which].and_then(|own| own.time(at)).map_or(1.0, |own| own.over(point.time).value());
+        Some(point.scaled(1.0 + missed * (own - 1.0)))
+    };
+    Gains { limits: gain(&|which, at| limited[which]?.points[at]), rules: gain(&with_rules) }
+}
+
+/// For each size, the share of its calls that lie beside it where no rule reaches.
+fn shares_without_a_rule(partition: &Partition, limit: Limit) -> Vec<f64> {
+    let (series, rules) = (partition.series, rules_of(partition, limit));
+    let mut shares = vec![0.0; series.sizes.len()];
+    for &(bytes, at, calls) in series.calls_between.iter().filter(|(.., calls)| *calls > 0.0) {
+        if !rules.iter().any(|rule| rule.is_forced() && rule.covers(bytes)) {
+            shares[at] += calls / series.weights()[at];
+        }
     }
+    shares
 }
 
 /// Gives the times that count for the defaults' point and the advised one.

@@ -89,6 +89,16 @@ impl Point {
         self.pair_used.zip(self.channels_used)
     }
 
+    pub fn scaled(self, factor: f64) -> Self {
+        Self { time: self.time.shifted(factor.ln()), ..self }
+    }
+
+    /// From a time over the defaults', the point at another size, where they take `baseline`.
+    fn bridging(self, baseline: Estimate) -> Self {
+        let time = self.time.shifted(baseline.log);
+        Self { time, is_bridged: true, is_lone: false, pair_used: None, channels_used: None, ..self }
+    }
+
     /// The time that the other rows support.
     pub fn supported_us(self) -> f64 {
         self.time.shifted(self.doubt).value()
@@ -148,15 +158,21 @@ impl CurveBuilder<'_> {
                     is_tainted: ratios.iter().any(|(.., point)| point.is_tainted),
                     ..ratios[0].2
                 });
-                curve.points.push(point);
+                // One that ran at other sizes counts with what it shows on both sides.
+                let around =
+                    Vec::from_iter(grids.iter().zip(&sides).filter_map(|((variant, grid), sides)| {
+                        Some((*variant, least_change(&grid[which], sides[at]?)?))
+                    }));
+                let is_untried =
+                    !is_refused && !baselines.is_empty() && !baselines.iter().any(|it| counts(&it));
+                let worst = around.iter().map(|(_, side)| *side).max_by(|a, b| a.time.total_cmp(&b.time));
+                let bridged = worst.filter(|_| is_untried).map(|side| side.bridging(baseline));
+                curve.points.push(point.or(bridged));
                 // A variant without a time of the defaults can still show a loss against the others'.
                 let unbased = (0..grids.len()).filter(|&variant| baselines.iter().all(|it| it.0 != variant));
                 let ratios =
                     ratios.into_iter().chain(unbased.filter_map(|variant| ratio(&(variant, baseline))));
-                // One that ran at other sizes counts with what it shows on both sides.
-                let around = grids.iter().zip(&sides).filter_map(|((variant, grid), sides)| {
-                    Some((*variant, least_change(&grid[which], sides[at]?)?))
-                });
+                let around = around.into_iter().map(|(variant, side)| (variant, side.time));
                 let ratios = ratios.map(|(variant, ratio, _)| (variant, ratio)).chain(around);
                 conflicts.extend(conflict(curve.setting, bytes, &Vec::from_iter(ratios), tolerance));
             }
@@ -183,10 +199,11 @@ impl CurveBuilder<'_> {
         let margin = Margin::new(self.tolerance, Z_VETO);
         let (_, grid) = grids.iter().find(|(variant, _)| **variant == conflict.slow.0)?;
         let baseline = &grid[self.settings.binary_search(&JobSetting::DEFAULTS).ok()?];
-        let points = &mut curves[self.settings.binary_search(&conflict.setting).ok()?].points;
+        let which = self.settings.binary_search(&conflict.setting).ok()?;
+        let points = &mut curves[which].points;
         if margin.is_exceeded_by(conflict.slow.1) && margin.is_exceeded_by(conflict.fast.1.inverse()) {
             let at = self.measurements.range(..conflict.bytes).count();
-            let is_unknown = |&at: &usize| baseline[at].is_none();
+            let is_unknown = |&at: &usize| baseline[at].and(grid[which][at]).is_none();
             let around =
                 (0..at).rev().take_while(is_unknown).chain((at + 1..points.len()).take_while(is_unknown));
             around.chain(Some(at).filter(is_unknown)).for_each(|at| points[at] = None);
@@ -309,11 +326,12 @@ fn may_bridge(low: u64, high: u64) -> bool {
     log_size(high) - log_size(low) <= MAX_BRIDGED_RATIO.ln()
 }
 
-/// A setting's time over the defaults' on the side where they differ less, if it gains on both or loses on both.
-fn least_change(points: &[Option<Point>], sides: [Side; 2]) -> Option<Estimate> {
-    let [below, above] = sides.map(|(at, baseline)| Some(points[at]?.time.over(baseline)));
-    let (below, above) = below.zip(above).filter(|(below, above)| below.log * above.log > 0.0)?;
-    Some(if below.log.abs() < above.log.abs() { below } else { above })
+/// A setting's point, with its time over the defaults', on the side where they differ less. It must gain on both or lose on both.
+fn least_change(points: &[Option<Point>], sides: [Side; 2]) -> Option<Point> {
+    let [below, above] =
+        sides.map(|(at, baseline)| points[at].map(|it| Point { time: it.time.over(baseline), ..it }));
+    let (below, above) = below.zip(above).filter(|(below, above)| below.time.log * above.time.log > 0.0)?;
+    Some(if below.time.log.abs() < above.time.log.abs() { below } else { above })
 }
 
 fn conflict(

@@ -66,6 +66,23 @@ pub fn find_outliers<'a>(rows: &[&'a Row], noise: f64) -> Vec<Outlier<'a>> {
         }
         outliers.extend(found);
     }
+    without_losses_of_bent_curves(outliers, rows)
+}
+
+/// A curve that loses half of its rows has no line to judge them by. Its slow rows then stand, since they only speak against it.
+fn without_losses_of_bent_curves<'a>(mut outliers: Vec<Outlier<'a>>, rows: &[&Row]) -> Vec<Outlier<'a>> {
+    let curve = |row: &Row| (Subject::of(row), Variant::of(&row.cell), Candidate::of(&row.cell));
+    let mut counts = BTreeMap::<_, [usize; 2]>::new();
+    outliers.iter().for_each(|outlier| counts.entry(curve(outlier.row)).or_default()[0] += 1);
+    for row in rows.iter().filter(|row| !outliers.is_empty() && time_us(row) > 0.0) {
+        counts.entry(curve(row)).and_modify(|[_, all]| *all += 1);
+    }
+    outliers.retain(|Outlier { row, cause, .. }| {
+        let (curve, is_slow) =
+            (curve(row), matches!(cause, Cause::Neighbours { expected } if time_us(row) > expected.most_us));
+        let [lost, all] = counts[&curve];
+        !(is_slow && curve.2 != Candidate::DEFAULTS && lost > 1 && 2 * lost >= all)
+    });
     outliers
 }
 

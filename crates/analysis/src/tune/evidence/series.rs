@@ -24,6 +24,8 @@ pub struct Series {
     pub spans: Vec<f64>,
     /// With a workload, how often the job makes each call.
     pub calls: Option<Vec<f64>>,
+    /// The parts of those that are calls at a size between two: that size, the position that they count for, and their number.
+    pub calls_between: Vec<(u64, usize, f64)>,
     /// The most channels that the engine was seen to use when nothing limited it.
     pub own_channels: BTreeMap<Family, u32>,
     /// Where the rows do not say how many channels rings and trees have by default, the most that a rule may name.
@@ -73,6 +75,7 @@ impl Series {
             lacks_smallest: timed.start > 0,
             lacks_largest: timed.end < measurements.len(),
             calls: None,
+            calls_between: Vec::new(),
             own_channels: all.own_channels.get(&subject.shape).cloned().unwrap_or_default(),
             assumed_channels: assumed_channels(&curves, sizes.len() - 1, tolerance),
             restriction: Restriction::read(&options.constraints.settings, subject.collective)

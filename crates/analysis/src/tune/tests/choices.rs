@@ -5,8 +5,11 @@ use collbench_core::settings::Settings;
 use collbench_run::{Buffers, Engine, Row, Run, RunInfo, Split, Status, StoredSetting, samples};
 
 use super::machine::{CHANNELS, Machine, add_noise, grid, row, scale, sizes};
+use super::saving::{CALL, EXPOSED};
 use super::{NoFiles, advise, advise_with, from_rows, settings, warns};
-use crate::tune::{Options, Shape, add_circumstances, recommend};
+use crate::tune::{
+    Call, EnvChoice, Options, Shape, Step, TimedCall, Usage, Workload, add_circumstances, recommend,
+};
 
 /// Tree LL and ring Simple cross at 1.5 MiB on 8 channels, which fill the links. The engine's own choice takes
 /// 1.25 times the best.
@@ -350,23 +353,61 @@ fn no_limit_is_advised_where_the_defaults_have_no_time_to_check_it_by() {
     assert_eq!(lost(|row| row.cell.bytes == 1024, two_regimes()).max_nchannels, Some(8));
 }
 
+/// A tree takes 0.6 times as long as the defaults for `f32`. For `bf16` it has these ratios, if it ran.
+fn beside_halves(halves: &[(u64, Option<f64>)]) -> Vec<Row> {
+    let both = |bytes: u64, dtype, ratio: Option<f64>| {
+        let time_us = 20.0 + bytes as f64 / 1e5;
+        let tree = ratio.map(|ratio| row(bytes, Some(("tree", Protocol::Ll)), None, ratio * time_us));
+        changed(tree.into_iter().chain([row(bytes, None, None, time_us)]).collect(), |row| {
+            row.cell.dtype = dtype
+        })
+    };
+    let halves = halves.iter().flat_map(|&(bytes, ratio)| both(bytes, DataType::Bf16, ratio));
+    sizes().flat_map(|bytes| both(bytes, DataType::F32, Some(0.6))).chain(halves).collect()
+}
+
 #[test]
 fn a_variant_that_a_rule_slows_counts_although_it_ran_only_at_other_sizes() {
-    let advice = |halves_ratio: f64, half_sizes: &[u64]| {
-        let both = |bytes: u64, dtype, ratio: f64| {
-            let time_us = 20.0 + bytes as f64 / 1e5;
-            let tree = row(bytes, Some(("tree", Protocol::Ll)), None, ratio * time_us);
-            changed(vec![row(bytes, None, None, time_us), tree], |row| row.cell.dtype = dtype)
-        };
-        let halves = half_sizes.iter().flat_map(|&bytes| both(bytes, DataType::Bf16, halves_ratio));
-        advise(&Vec::from_iter(sizes().flat_map(|bytes| both(bytes, DataType::F32, 0.6)).chain(halves)))
-    };
-    for half_sizes in [&[5_000_000, 25_000_000, 100_000_000][..], &[3_000], &[3_000, 900_000_000]] {
-        let losing = advice(1.5, half_sizes);
-        assert!(losing.keeps_defaults(), "{half_sizes:?}");
+    for sizes in [&[5_000_000, 25_000_000, 100_000_000][..], &[3_000], &[3_000, 900_000_000]] {
+        let advice =
+            |ratio| advise(&beside_halves(&Vec::from_iter(sizes.iter().map(|&bytes| (bytes, ratio)))));
+        let losing = advice(Some(1.5));
+        assert!(losing.keeps_defaults(), "{sizes:?}");
         assert!(losing.passed_over[0].contains("1.50 times slower than the defaults with bf16"));
-        assert_eq!(settings(&advice(0.6, half_sizes)), ["tree ll 32"]);
+        assert_eq!([Some(0.6), None].map(|ratio| settings(&advice(ratio))), [["tree ll 32"]; 2]);
     }
+}
+
+#[test]
+fn a_variants_loss_stands_beyond_a_row_that_is_lost_or_off_its_line() {
+    for ratios in [[Some(1.5), Some(1.5), Some(1.5), None], [0.58, 0.74, 1.25, 3.2].map(Some)] {
+        let sizes = [5_000_000, 25_000_000, 100_000_000, 400_000_000];
+        let advice = advise(&beside_halves(&Vec::from_iter(sizes.into_iter().zip(ratios))));
+        assert!(advice.forced_rules().all(|rule| rule.max_bytes < 100_000_000), "{:?}", advice.rules);
+    }
+}
+
+#[test]
+fn a_call_just_beyond_a_rules_end_is_promised_nothing() {
+    let mut rows = beside_halves(&[]);
+    rows.retain(|row| row.cell.algorithm.is_auto() || row.cell.bytes <= 1 << 20);
+    let gain = |bytes: u64| {
+        let (call, usage) = (Call { bytes, ..CALL }, Usage { count: 1.0, ..Usage::default() });
+        let steps =
+            vec![Step { duration_us: 1e3, calls: vec![TimedCall { call, ..EXPOSED }], final_wait_us: 1e6 }];
+        let options = Options {
+            workload: Some(Workload { calls: [(call, usage)].into(), steps, ..Workload::default() }),
+            ..Options::default()
+        };
+        let mut advice = advise_with(&rows, &options);
+        advice.complete(EnvChoice::default(), &options);
+        format!(
+            "{:.2} {}",
+            advice.gain.rules.unwrap().speedup,
+            advice.saving.unwrap().saved_ms_per_step > 0.0
+        )
+    };
+    assert_eq!([900_000, 1_200_000].map(gain), ["1.67 true", "1.00 false"]);
 }
 
 #[test]
