@@ -131,6 +131,12 @@ fn a_collapse_that_all_nodes_share_is_a_fault_without_a_figure() {
     };
     let fall = "allreduce falls from 479.39 to 48.00 GB/s at 8 GiB";
     assert!(refusal_of(&log(48.0)).contains(fall), "{}", refusal_of(&log(48.0)));
+    let (good, slow) = (log(480.0), log(48.0));
+    let in_place_only = good.lines().zip(slow.lines()).map(|(good, slow)| {
+        let words = good.split(' ').take(9).chain(slow.split(' ').skip(9));
+        Vec::from_iter(words).join(" ") + "\n"
+    });
+    assert!(refusal_of(&String::from_iter(in_place_only)).contains(fall));
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("collapse"), log(48.0)).unwrap();
     fs::write(dir.path().join("bend"), log(240.0)).unwrap();
@@ -139,12 +145,33 @@ fn a_collapse_that_all_nodes_share_is_a_fault_without_a_figure() {
     assert_eq!(collbench(dir.path(), "explain bend --bad-hosts").expect(0), "\n");
 }
 
+/// Nodes with so many GPUs of a model that has no figure, and their bandwidths.
+fn nodes_log(nodes: &[(u32, f64)]) -> String {
+    String::from_iter(nodes.iter().zip(0..).map(|(&(gpus, gb_s), node)| {
+        let log = node_log(&format!("gpu{node}"), gb_s).replace("H100", "X1");
+        let is_kept = |line: &&str| !(gpus..8).any(|rank| line.contains(&format!("Rank {rank}")));
+        String::from_iter(log.split_inclusive('\n').filter(is_kept))
+    }))
+}
+
 #[test]
 fn a_node_that_ran_on_fewer_gpus_is_not_cleared() {
-    let mut logs = Vec::from_iter((0..5).map(|node| node_log(&format!("gpu{node}"), 480.0)));
-    logs[3] = String::from_iter(logs[3].split_inclusive('\n').filter(|line| !line.contains("Rank 7")));
-    let reasons = refusal_of(&logs.concat());
-    assert!(reasons.contains("gpu3 ran 7 ranks, and most nodes 8: it may have lost a GPU"), "{reasons}");
+    let (whole, short) = ((8, 480.0), (7, 480.0));
+    let later = nodes_log(&[whole; 4]) + &nodes_log(&[whole, short, whole, whole]);
+    for log in [nodes_log(&[whole, short, whole]), nodes_log(&[whole, short, short, short]), later] {
+        let reasons = refusal_of(&log);
+        assert!(reasons.contains("gpu1 ran 7 ranks, and others 8: it may have lost a GPU"), "{reasons}");
+    }
+}
+
+#[test]
+fn nodes_with_half_as_many_gpus_are_compared_with_each_other() {
+    let (dir, whole, half) = (tempfile::tempdir().unwrap(), (8, 480.0), (4, 440.0));
+    for (last, bad) in [(half, "\n"), ((4, 200.0), "gpu7\n")] {
+        fs::write(dir.path().join("log"), nodes_log(&[whole, whole, whole, whole, half, half, half, last]))
+            .unwrap();
+        assert_eq!(collbench(dir.path(), "explain log --bad-hosts").expect(0), bad);
+    }
 }
 
 #[test]

@@ -8,7 +8,7 @@ use collbench_run::{Run, host_of};
 use super::Finding;
 use super::faults::FaultyCell;
 use super::grade::Health;
-use super::node_list::NodeList;
+use super::node_list::{NodeList, is_far_narrower};
 use super::scores::{Score, Table};
 use super::words;
 use crate::grouped;
@@ -49,21 +49,21 @@ pub fn gaps(
     gaps
 }
 
-/// Those of `nodes` that ran on fewer GPUs than most with their model did. The others may be lost, and were not measured.
+/// Those of `nodes` that ran on fewer GPUs than others with their model did. The rest may be lost, and were not measured.
 fn short_nodes(node_list: &NodeList, nodes: &BTreeSet<&str>) -> Vec<String> {
-    let with_gpus =
-        node_list.sizes.iter().filter_map(|it| Some((node_list.models.0.get(host_of(it.0))?, it)));
+    let with_gpus = node_list
+        .sizes
+        .iter()
+        .filter_map(|(node, &ranks)| Some((node_list.models.0.get(host_of(node))?, (node, ranks))));
     let mut sentences = Vec::new();
     for alike in grouped(with_gpus).into_values() {
-        let most = alike.iter().map(|(_, ranks)| **ranks).max().unwrap_or(0);
-        let short = Vec::from_iter(alike.iter().filter(|(_, ranks)| **ranks < most));
-        if 2 * short.len() < alike.len() {
-            let open = short.iter().filter(|(node, _)| nodes.contains(node.as_str()));
-            sentences.extend(open.map(|(node, ranks)| {
-                format!(
-                    "{node} ran {}, and most nodes {most}: it may have lost a GPU",
-                    counted(**ranks, "rank")
-                )
+        let most = alike.iter().map(|&(_, ranks)| ranks).max().unwrap_or(0);
+        let are_few = 2 * alike.iter().filter(|&&(_, ranks)| ranks < most).count() < alike.len();
+        for (node, ranks) in alike.into_iter().filter(|(node, _)| nodes.contains(node.as_str())) {
+            let tested = node_list.tested_sizes.range((node.clone(), 0)..(node.clone(), most)).map(|it| it.1);
+            let near = tested.chain([ranks]).find(|&it| it < most && !is_far_narrower(it, most));
+            sentences.extend(near.or((ranks < most && are_few).then_some(ranks)).map(|ranks| {
+                format!("{node} ran {}, and others {most}: it may have lost a GPU", counted(ranks, "rank"))
             }));
         }
     }

@@ -14,6 +14,8 @@ pub struct NodeList<'a> {
     pub nodes: BTreeSet<String>,
     /// Each node's number of ranks, as far as it is known.
     pub sizes: BTreeMap<String, usize>,
+    /// Each node's ranks in any of its own tests.
+    pub tested_sizes: BTreeSet<(String, usize)>,
     /// The number that most nodes have.
     pub usual_size: Option<usize>,
     pub models: Models<'a>,
@@ -23,6 +25,11 @@ pub struct NodeList<'a> {
 
 /// The model of each host's first GPU, as far as the run tells.
 pub struct Models<'a>(pub HashMap<&'a str, &'a str>);
+
+/// Whether a node with so many ranks is another kind of machine than one with the `most`, rather than one that lost a GPU.
+pub fn is_far_narrower(ranks: usize, most: usize) -> bool {
+    4 * ranks <= 3 * most
+}
 
 impl<'a> Models<'a> {
     pub fn of(info: &'a RunInfo) -> Self {
@@ -58,8 +65,10 @@ impl<'a> NodeList<'a> {
         };
         nodes.extend(BTreeSet::from_iter(tests().flat_map(|row| &row.location.nodes)).into_iter().cloned());
         let mut sizes = BTreeMap::from_iter(devices.iter().map(|(node, own)| (node.clone(), own.len())));
+        let mut tested_sizes = BTreeSet::new();
         for row in tests().filter(|row| row.cell.split == Split::Node) {
             for node in &row.location.nodes {
+                tested_sizes.insert((node.clone(), row.cell.ranks as usize));
                 let size = sizes.entry(node.clone()).or_default();
                 *size = (*size).max(row.cell.ranks as usize);
             }
@@ -67,7 +76,7 @@ impl<'a> NodeList<'a> {
         let nodes_of_size = grouped(sizes.values().map(|&size| (size, ())));
         let usual_size = nodes_of_size.into_iter().max_by_key(|(_, nodes)| nodes.len()).map(|(size, _)| size);
         let is_one_job = run.is_folder() || run.info.hosts.is_empty();
-        Self { devices, nodes, sizes, usual_size, models: Models::of(&run.info), is_one_job }
+        Self { devices, nodes, sizes, tested_sizes, usual_size, models: Models::of(&run.info), is_one_job }
     }
 
     /// A finding about one node or two.

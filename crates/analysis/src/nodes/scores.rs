@@ -7,7 +7,7 @@ use collbench_run::{Engine, Location, Row, Run, Split, Status};
 
 use super::faults::GroupFaults;
 use super::grade::{Health, Scope};
-use super::node_list::Models;
+use super::node_list::{Models, is_far_narrower};
 use super::speeds::Speeds;
 use crate::grouped;
 
@@ -64,7 +64,7 @@ impl<'a> Table<'a> {
         let alike = groups
             .iter()
             .filter_map(|(&group, &row)| Some((models.of_all(&row.location.nodes)?, (group, row))));
-        for groups in grouped(alike).into_values() {
+        for groups in grouped(alike).into_values().flat_map(by_width) {
             let rows = Vec::from_iter(groups.iter().flat_map(|(group, _)| by_group[group].iter().copied()));
             speeds.add(&rows, &BTreeMap::from_iter(groups));
         }
@@ -96,6 +96,20 @@ impl<'a> Table<'a> {
     pub fn has_judged(&self) -> bool {
         self.scores.iter().any(|score| score.health != Health::Unknown)
     }
+}
+
+/// Parts the groups of far narrower nodes from the rest, if they have each other to be compared with.
+fn by_width(groups: Vec<(u32, &Row)>) -> Vec<Vec<(u32, &Row)>> {
+    let width = |row: &Row| row.cell.ranks / row.cell.nodes.max(1);
+    let most = groups.iter().map(|(_, row)| width(row)).max().unwrap_or(0);
+    let (narrow, mut wide): (Vec<_>, Vec<_>) =
+        groups.into_iter().partition(|(_, row)| is_far_narrower(width(row) as usize, most as usize));
+    let mut classes = Vec::new();
+    for class in grouped(narrow.into_iter().map(|it| (width(it.1), it))).into_values() {
+        if class.len() > 1 { classes.push(class) } else { wide.extend(class) }
+    }
+    wide.sort_by_key(|(group, _)| *group);
+    classes.into_iter().chain([wide]).collect()
 }
 
 impl Score<'_> {

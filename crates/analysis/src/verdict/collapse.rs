@@ -1,6 +1,6 @@
 //! Bandwidth that falls far below what smaller sizes reached. The curve itself shows that, with no figure or other group.
 
-use collbench_core::collective::Backend;
+use collbench_core::collective::{Backend, Placement};
 use collbench_run::Row;
 use serde::Serialize;
 
@@ -21,17 +21,25 @@ pub struct Collapse {
 impl Collapse {
     /// The median group's, if over three quarters have one. Fewer stand out from the others.
     pub(super) fn shared_by(groups: &[Vec<&Row>]) -> Option<Self> {
-        let mut all = Vec::from_iter(groups.iter().filter_map(|rows| Self::of(rows)));
+        // In one group, one placement alone may have had a late call.
+        let placements =
+            if groups.len() > 1 { &[Some(Placement::Out), Some(Placement::In)][..] } else { &[None] };
+        placements.iter().find_map(|&placement| Self::shared_in(groups, placement))
+    }
+
+    fn shared_in(groups: &[Vec<&Row>], placement: Option<Placement>) -> Option<Self> {
+        let mut all = Vec::from_iter(groups.iter().filter_map(|rows| Self::of(rows, placement)));
         all.sort_by(|a, b| a.share().total_cmp(&b.share()));
         all.get(all.len() / 2).copied().filter(|_| 4 * all.len() > 3 * groups.len())
     }
 
-    fn of(rows: &[&Row]) -> Option<Self> {
+    fn of(rows: &[&Row], placement: Option<Placement>) -> Option<Self> {
         // Without a link to wait for, small sizes run at a cache's speed.
         let uses_links =
             |row: &&Row| row.cell.backend != Backend::Cpu && !row.shared_gpu && !row.virtual_nodes;
-        let rows =
-            Vec::from_iter(rows.iter().copied().filter(uses_links).filter(|row| is_aligned(&row.cell)));
+        let counts =
+            |row: &&Row| is_aligned(&row.cell) && placement.is_none_or(|it| it == row.cell.placement);
+        let rows = Vec::from_iter(rows.iter().copied().filter(uses_links).filter(counts));
         let falls = rates_by_size(&rows).into_iter().scan(0.0, |best: &mut f64, rate| {
             *best = best.max(rate.gb_s);
             Some(Self { bytes: rate.row.cell.bytes, busbw_gb_s: rate.gb_s, from_gb_s: *best })
