@@ -143,10 +143,10 @@ impl Workload {
             }
             unmeasured.extend(serving.is_empty().then_some(call));
             for &(which, shares) in &serving {
-                let parts = shares.map(|(at, share)| (call.bytes, at, share * weight / serving.len() as f64));
-                parts.iter().for_each(|&(_, at, calls)| weights[which][at] += calls);
+                let parts = shares.map(|(at, share)| (at, share * weight / serving.len() as f64));
+                parts.iter().for_each(|&(at, calls)| weights[which][at] += calls);
                 if shares[0].0 != shares[1].0 {
-                    series[which].calls_between.extend(parts);
+                    series[which].calls_between.push((call.bytes, parts));
                 }
             }
         }

@@ -78,23 +78,34 @@ pub fn overall_gains(chosen: &[(&Partition, Limit)]) -> Gains {
             overall_ratio(chosen.iter().map(|(partition, _)| partition.series), times)
         })
     };
-    let missed =
-        Vec::from_iter(chosen.iter().map(|&(partition, limit)| shares_without_a_rule(partition, limit)));
-    let with_rules = |which: usize, at: usize| {
-        let (point, missed) = (chosen[which].0.point(at)?, missed[which][at]);
-        let own = limited[which].and_then(|own| own.time(at)).map_or(1.0, |own| own.over(point.time).value());
-        Some(point.scaled(1.0 + missed * (own - 1.0)))
+    let of_rules = |at_worst: bool| {
+        let missed =
+            |&(partition, limit): &(&Partition, Limit)| shares_without_gain(partition, limit, at_worst);
+        let missed = Vec::from_iter(chosen.iter().map(missed));
+        gain(&|which, at| {
+            let point = chosen[which].0.point(at)?;
+            let own =
+                limited[which].and_then(|own| own.time(at)).map_or(1.0, |own| own.over(point.time).value());
+            Some(point.scaled(1.0 + missed[which][at] * (own - 1.0)))
+        })
     };
-    Gains { limits: gain(&|which, at| limited[which]?.points[at]), rules: gain(&with_rules) }
+    let rules = of_rules(false)
+        .zip(of_rules(true))
+        .map(|(gain, worst)| Gain { low: gain.low.min(worst.low), ..gain });
+    Gains { limits: gain(&|which, at| limited[which]?.points[at]), rules }
 }
 
-/// For each size, the share of its calls that lie beside it where no rule reaches.
-fn shares_without_a_rule(partition: &Partition, limit: Limit) -> Vec<f64> {
+/// For each size, the share of its calls that lie beside it where no rule reaches. `at_worst` adds those between two sizes
+/// for which the engine chose differently, since it may have made the better choice for them.
+fn shares_without_gain(partition: &Partition, limit: Limit, at_worst: bool) -> Vec<f64> {
     let (series, rules) = (partition.series, rules_of(partition, limit));
     let mut shares = vec![0.0; series.sizes.len()];
-    for &(bytes, at, calls) in series.calls_between.iter().filter(|(.., calls)| *calls > 0.0) {
-        if !rules.iter().any(|rule| rule.is_forced() && rule.covers(bytes)) {
-            shares[at] += calls / series.weights()[at];
+    for &(bytes, parts) in &series.calls_between {
+        let choices = parts.map(|(at, _)| series.own(limit)?.points[at]?.pair_used);
+        let has_rule = rules.iter().any(|rule| rule.is_forced() && rule.covers(bytes));
+        if !has_rule || at_worst && matches!(choices, [Some(one), Some(other)] if one != other) {
+            let parts = parts.into_iter().filter(|&(_, calls)| calls > 0.0);
+            parts.for_each(|(at, calls)| shares[at] += calls / series.weights()[at]);
         }
     }
     shares

@@ -24,8 +24,8 @@ pub struct Series {
     pub spans: Vec<f64>,
     /// With a workload, how often the job makes each call.
     pub calls: Option<Vec<f64>>,
-    /// The parts of those that are calls at a size between two: that size, the position that they count for, and their number.
-    pub calls_between: Vec<(u64, usize, f64)>,
+    /// Those of its calls that lie between two sizes: their bytes, and how many count for the position on either side.
+    pub calls_between: Vec<(u64, [(usize, f64); 2])>,
     /// The most channels that the engine was seen to use when nothing limited it.
     pub own_channels: BTreeMap<Family, u32>,
     /// Where the rows do not say how many channels rings and trees have by default, the most that a rule may name.

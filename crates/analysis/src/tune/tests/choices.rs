@@ -388,6 +388,19 @@ fn a_variants_loss_stands_beyond_a_row_that_is_lost_or_off_its_line() {
 }
 
 #[test]
+fn a_call_where_the_engine_changes_its_choice_may_gain_nothing() {
+    let mut rows = beside_halves(&[]);
+    let (call, usage) = (Call { bytes: 5 << 20, ..CALL }, Usage { count: 1.0, ..Usage::default() });
+    let workload = Some(Workload { calls: [(call, usage)].into(), ..Workload::default() });
+    let options = Options { workload, ..Options::default() };
+    let low = |rows: &[Row]| advise_with(rows, &options).gain.rules.unwrap().low;
+    assert!(low(&rows) > 1.6);
+    let below = rows.iter_mut().filter(|row| row.cell.algorithm.is_auto() && row.cell.bytes < call.bytes);
+    below.for_each(|row| row.used.protocol = Some(Protocol::Ll128));
+    assert!((0.95..=1.0).contains(&low(&rows)), "{}", low(&rows));
+}
+
+#[test]
 fn a_call_just_beyond_a_rules_end_is_promised_nothing() {
     let mut rows = beside_halves(&[]);
     rows.retain(|row| row.cell.algorithm.is_auto() || row.cell.bytes <= 1 << 20);
