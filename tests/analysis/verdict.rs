@@ -10,17 +10,24 @@ use super::{collbench, faults};
 
 /// An all-reduce on the 8 H100s of `host`, which levels off at `busbw_gb_s`.
 pub fn node_log(host: &str, busbw_gb_s: f64) -> String {
+    group_log(&[host; 8], busbw_gb_s)
+}
+
+/// The same with a rank on each of `hosts`.
+fn group_log(hosts: &[&str], busbw_gb_s: f64) -> String {
+    let bus_factor = 2.0 - 2.0 / hosts.len() as f64;
     let mut text = "# Collective test starting: all_reduce_perf\n".to_owned();
-    for rank in 0..8 {
+    for (rank, host) in hosts.iter().enumerate() {
+        let device = hosts[..rank].iter().filter(|it| *it == host).count();
         text += &format!(
-            "#  Rank {rank} Group 0 Pid 1 on {host} device {rank} [0000:1{rank}:00] NVIDIA H100 80GB HBM3\n"
+            "#  Rank {rank} Group 0 Pid 1 on {host} device {device} [0000:1{device}:00] NVIDIA H100 80GB HBM3\n"
         );
     }
     text += "# size count type redop root time algbw busbw #wrong time algbw busbw #wrong\n";
     for bytes in (20..34).map(|power| 1u64 << power) {
-        let time_us = 20.0 + 1.75 * bytes as f64 / busbw_gb_s / 1e3;
+        let time_us = 20.0 + bus_factor * bytes as f64 / busbw_gb_s / 1e3;
         let rate = bytes as f64 / time_us / 1e3;
-        let half = format!("{time_us:.2} {rate:.2} {:.2} 0", 1.75 * rate);
+        let half = format!("{time_us:.2} {rate:.2} {:.2} 0", bus_factor * rate);
         text += &format!("{bytes} {} float sum -1 {half} {half}\n", bytes / 4);
     }
     text + "# Out of bounds values : 0 OK\n"
@@ -146,12 +153,35 @@ fn a_collapse_that_all_nodes_share_is_a_fault_without_a_figure() {
 }
 
 /// Nodes with so many GPUs of a model that has no figure, and their bandwidths.
-fn nodes_log(nodes: &[(u32, f64)]) -> String {
-    String::from_iter(nodes.iter().zip(0..).map(|(&(gpus, gb_s), node)| {
-        let log = node_log(&format!("gpu{node}"), gb_s).replace("H100", "X1");
-        let is_kept = |line: &&str| !(gpus..8).any(|rank| line.contains(&format!("Rank {rank}")));
-        String::from_iter(log.split_inclusive('\n').filter(is_kept))
-    }))
+fn nodes_log(nodes: &[(usize, f64)]) -> String {
+    let log =
+        |(&(gpus, gb_s), node): (&(usize, f64), u32)| group_log(&vec![&*format!("gpu{node}"); gpus], gb_s);
+    String::from_iter(nodes.iter().zip(0..).map(log)).replace("H100", "X1")
+}
+
+/// Every pair of nodes with so many GPUs. Each GPU of the narrower node adds 45 GB/s, or a tenth of that beside `slow`.
+fn pairs_log(gpus: &[usize], slow: Option<usize>) -> String {
+    let names = Vec::from_iter((0..gpus.len()).map(|node| format!("gpu{node}")));
+    let log = |pair: [usize; 2]| {
+        let rate = if slow.is_some_and(|node| pair.contains(&node)) { 4.5 } else { 45.0 };
+        let hosts = pair.map(|node| vec![&*names[node]; gpus[node]]).concat();
+        group_log(&hosts, rate * gpus[pair[0]].min(gpus[pair[1]]) as f64)
+    };
+    (0..gpus.len()).flat_map(|high| (0..high).map(move |low| [low, high])).map(log).collect()
+}
+
+#[test]
+fn a_pair_is_compared_with_those_whose_narrower_node_is_as_wide() {
+    let dir = tempfile::tempdir().unwrap();
+    let outcome = |gpus: &[usize], slow, flags: &str| {
+        fs::write(dir.path().join("log"), pairs_log(gpus, slow)).unwrap();
+        collbench(dir.path(), &format!("explain log {flags}")).expect(0)
+    };
+    assert_eq!(outcome(&[8, 4, 4, 4, 4, 4], Some(0), "--bad-hosts"), "gpu0\n");
+    for gpus in [[8, 8, 8, 8, 8, 8, 4, 4], [8, 8, 8, 6, 6, 6, 6, 6], [8, 8, 8, 8, 6, 6, 4, 4]] {
+        let text = outcome(&gpus, None, "");
+        assert!(first_line(&text).ends_with("No fault was found."), "{text}");
+    }
 }
 
 #[test]
@@ -162,12 +192,14 @@ fn a_node_that_ran_on_fewer_gpus_is_not_cleared() {
         let reasons = refusal_of(&log);
         assert!(reasons.contains("gpu1 ran 7 ranks, and others 8: it may have lost a GPU"), "{reasons}");
     }
+    let reasons = refusal_of(&nodes_log(&[whole, (4, 370.0), whole]));
+    assert!(reasons.contains("gpu1 ran 4 ranks, and others 8"), "{reasons}");
 }
 
 #[test]
 fn nodes_with_half_as_many_gpus_are_compared_with_each_other() {
-    let (dir, whole, half) = (tempfile::tempdir().unwrap(), (8, 480.0), (4, 440.0));
-    for (last, bad) in [(half, "\n"), ((4, 200.0), "gpu7\n")] {
+    let (dir, whole, half) = (tempfile::tempdir().unwrap(), (8, 480.0), (4, 370.0));
+    for (last, bad) in [(half, "\n"), ((4, 180.0), "gpu7\n")] {
         fs::write(dir.path().join("log"), nodes_log(&[whole, whole, whole, whole, half, half, half, last]))
             .unwrap();
         assert_eq!(collbench(dir.path(), "explain log --bad-hosts").expect(0), bad);

@@ -59,12 +59,20 @@ fn short_nodes(node_list: &NodeList, nodes: &BTreeSet<&str>) -> Vec<String> {
     for alike in grouped(with_gpus).into_values() {
         let most = alike.iter().map(|&(_, ranks)| ranks).max().unwrap_or(0);
         let are_few = 2 * alike.iter().filter(|&&(_, ranks)| ranks < most).count() < alike.len();
+        let nodes_of = grouped(alike.iter().map(|&(node, ranks)| (ranks, node)));
         for (node, ranks) in alike.into_iter().filter(|(node, _)| nodes.contains(node.as_str())) {
             let tested = node_list.tested_sizes.range((node.clone(), 0)..(node.clone(), most)).map(|it| it.1);
             let near = tested.chain([ranks]).find(|&it| it < most && !is_far_narrower(it, most));
-            sentences.extend(near.or((ranks < most && are_few).then_some(ranks)).map(|ranks| {
-                format!("{node} ran {}, and others {most}: it may have lost a GPU", counted(ranks, "rank"))
-            }));
+            sentences.extend(
+                near.or((ranks < most && (are_few || nodes_of[&ranks].len() == 1)).then_some(ranks)).map(
+                    |ranks| {
+                        format!(
+                            "{node} ran {}, and others {most}: it may have lost a GPU",
+                            counted(ranks, "rank")
+                        )
+                    },
+                ),
+            );
         }
     }
     sentences

@@ -7,7 +7,7 @@ use collbench_run::{Engine, Location, Row, Run, Split, Status};
 
 use super::faults::GroupFaults;
 use super::grade::{Health, Scope};
-use super::node_list::{Models, is_far_narrower};
+use super::node_list::{NodeList, is_far_narrower};
 use super::speeds::Speeds;
 use crate::grouped;
 
@@ -48,12 +48,12 @@ pub fn tables(run: &Run) -> Vec<Table<'_>> {
         |row: &&Row| row.cell.split != Split::None && row.cell.ranks > 1 && !row.location.nodes.is_empty();
     let by_split =
         grouped(run.rows.iter().filter(is_group).map(|row| ((row.cell.engine, row.cell.split), row)));
-    let models = Models::of(&run.info);
-    by_split.into_iter().map(|((engine, split), rows)| Table::new(engine, split, &rows, &models)).collect()
+    let node_list = NodeList::of(run);
+    by_split.into_iter().map(|((engine, split), rows)| Table::new(engine, split, &rows, &node_list)).collect()
 }
 
 impl<'a> Table<'a> {
-    fn new(engine: Engine, split: Split, rows: &[&'a Row], models: &Models) -> Self {
+    fn new(engine: Engine, split: Split, rows: &[&'a Row], node_list: &NodeList) -> Self {
         let by_group = grouped(rows.iter().map(|&row| (row.cell.group, row)));
         let widest = |(&group, rows): (&u32, &Vec<&'a Row>)| {
             Some((group, *rows.iter().max_by_key(|row| row.cell.ranks)?))
@@ -63,8 +63,8 @@ impl<'a> Table<'a> {
         // Groups on other GPUs are no reference.
         let alike = groups
             .iter()
-            .filter_map(|(&group, &row)| Some((models.of_all(&row.location.nodes)?, (group, row))));
-        for groups in grouped(alike).into_values().flat_map(by_width) {
+            .filter_map(|(&group, &row)| Some((node_list.models.of_all(&row.location.nodes)?, (group, row))));
+        for groups in grouped(alike).into_values().flat_map(|alike| by_width(alike, node_list)) {
             let rows = Vec::from_iter(groups.iter().flat_map(|(group, _)| by_group[group].iter().copied()));
             speeds.add(&rows, &BTreeMap::from_iter(groups));
         }
@@ -98,18 +98,15 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Parts the groups of far narrower nodes from the rest, if they have each other to be compared with.
-fn by_width(groups: Vec<(u32, &Row)>) -> Vec<Vec<(u32, &Row)>> {
-    let width = |row: &Row| row.cell.ranks / row.cell.nodes.max(1);
+/// Parts the groups by their narrowest node, which bounds their bandwidth. Those that may only have lost a GPU stay with the widest.
+fn by_width<'a>(groups: Vec<(u32, &'a Row)>, node_list: &NodeList) -> Vec<Vec<(u32, &'a Row)>> {
+    let width = |row: &Row| {
+        let sizes = row.location.nodes.iter().filter_map(|node| node_list.sizes.get(node).copied());
+        sizes.fold((row.cell.ranks / row.cell.nodes.max(1)) as usize, usize::min)
+    };
     let most = groups.iter().map(|(_, row)| width(row)).max().unwrap_or(0);
-    let (narrow, mut wide): (Vec<_>, Vec<_>) =
-        groups.into_iter().partition(|(_, row)| is_far_narrower(width(row) as usize, most as usize));
-    let mut classes = Vec::new();
-    for class in grouped(narrow.into_iter().map(|it| (width(it.1), it))).into_values() {
-        if class.len() > 1 { classes.push(class) } else { wide.extend(class) }
-    }
-    wide.sort_by_key(|(group, _)| *group);
-    classes.into_iter().chain([wide]).collect()
+    let class = |row: &Row| Some(width(row)).filter(|&it| is_far_narrower(it, most));
+    grouped(groups.into_iter().map(|group| (class(group.1), group))).into_values().collect()
 }
 
 impl Score<'_> {
