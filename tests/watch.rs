@@ -185,7 +185,7 @@ fn a_rank_without_a_communicator_of_the_whole_job_has_its_launchers_number() {
 fn a_late_rank_is_named_while_the_job_runs() {
     let site = Site::new();
     let watch = site.watch("--out out", "4 0 4 steps=1 late=2 steps=40 until=go");
-    watch.wait_to_say("collbench watch: Rank 2 is late, by 20.0 ms in a step.");
+    watch.wait_to_say("collbench watch: Rank 2 is late, by 20.0 ms in a repeat of its calls.");
     let metrics = watch.metrics_with(r#"collbench_job_suspect{run="j",rank="2",kind="late"} 1"#);
     assert_eq!(value(&metrics, "rank_waiting_seconds_total", &[r#"rank="1""#]), 0.8);
     assert_eq!(value(&metrics, "rank_waiting_seconds_total", &[r#"rank="2""#]), 0.0);

@@ -101,6 +101,13 @@ pub enum Note {
     },
     /// These ranks come late, perhaps only because they wait in calls that are not recorded.
     LateOrWaiting(Vec<u32>),
+    /// These ranks come late, but wait in other calls themselves.
+    LateAndWaiting(Vec<u32>),
+    /// A steady delay, in records that do not tell how long a step is.
+    UnknownShare {
+        rank: u32,
+        waited_us: f64,
+    },
     /// These ranks wait so much longer in a step than most of their peers.
     MostAreLate {
         waiting: Vec<u32>,

@@ -30,8 +30,18 @@ impl Diagnosis {
             (Some(hang), ..) => hang.to_string(),
             (_, None, Some(note)) => note.to_string(),
             (_, Some(worst), _) => {
-                let cost = worst.delay_us.map(|us| format!(", by {} in a step", time(us)));
+                let cost = match &worst.evidence {
+                    Evidence::Late(lateness) if !lateness.has_steps => Some(lateness.cost_in_a_repeat()),
+                    _ => worst.delay_us.map(|us| format!(", by {} in a step", time(us))),
+                };
                 format!("Rank {} is {}{}.", worst.rank, worst.kind, cost.unwrap_or_default())
+            }
+            _ if self
+                .notes
+                .iter()
+                .any(|note| matches!(note, Note::LateAndWaiting(_) | Note::UnknownShare { .. })) =>
+            {
+                "These records cannot tell whether a rank is late.".into()
             }
             _ if self.has_compared_all => "No rank stands out.".into(),
             _ if self.has_compared_times => {
@@ -236,6 +246,15 @@ impl Display for Evidence {
     }
 }
 
+impl Lateness {
+    /// Without a trace, several waits may be for one delay or for one each.
+    fn cost_in_a_repeat(&self) -> String {
+        let least = self.latest.as_ref().filter(|_| self.single_delay().is_none());
+        let least = least.map(|(_, us)| format!("{} to ", time(us.max(0.0))));
+        format!(", by {}{} in a repeat of its calls", least.unwrap_or_default(), time(self.delay_us()))
+    }
+}
+
 impl Display for Lateness {
     fn fmt(&self, out: &mut Formatter) -> fmt::Result {
         let step = if self.has_steps { "step" } else { "repeat" };
@@ -315,6 +334,16 @@ impl Display for Note {
                 out,
                 "The others wait for {}, which may themselves be waiting in sends or all-to-alls that Inspector left out.",
                 ranks(all)
+            ),
+            Self::LateAndWaiting(all) => write!(
+                out,
+                "The others wait for {}, which may only pass on a wait in another group. Traces would tell.",
+                ranks(all)
+            ),
+            Self::UnknownShare { rank, waited_us } => write!(
+                out,
+                "The others wait {} for rank {rank} again and again, but these records cannot tell whether that is much of a step.",
+                time(*waited_us)
             ),
             Self::MostAreLate { waiting, waited_us } => write!(
                 out,

@@ -35,6 +35,8 @@ const CHANCES_FOR_EACH_PEER: usize = 25;
 const LEAST_FREEDOM: usize = 2;
 /// A delay of this share of a step is never put down to jitter.
 const MOST_JITTER: f64 = 1.0 / 3.0;
+/// A late rank's own calls take at most this share of its delay longer than the quickest peer's.
+const MOST_OWN_WAIT: f64 = 0.2;
 /// The chance that a rank is named for delays that befall all ranks alike.
 const FALSE_ALARM: f64 = 1e-3;
 
@@ -48,16 +50,24 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let steady = |index: usize| steadily_late_call(job, peers[index]);
         let delays = Delays::of(&steps);
         let [late, doubtful] = late_peers(&steps, &delays, |index| steady(index).map_or(0.0, |(_, us)| us));
+        let (late, waiting): (Vec<_>, Vec<_>) =
+            late.into_iter().partition(|(index, _)| !waits_itself(&steps, &delays, *index));
+        let ranks = |found: &[(usize, Vec<f64>)]| {
+            Vec::from_iter(found.iter().filter_map(|(index, _)| peers[*index].record.rank))
+        };
         // Those whose wait for a late rank counted twice would seem to wait for most.
-        let most_are_late =
-            most_are_late(&delays, &peers).filter(|_| !steps.may_count_twice || late.is_empty());
+        let most_are_late = most_are_late(&delays, &peers)
+            .filter(|_| steps.own_waits_us.is_none() || late.is_empty() && waiting.is_empty());
         // Inspector may lack sends and all-to-alls. A rank that waits in those seems as late as the one that it waits for.
         if job.source == Source::Inspector && (late.len() > 1 || most_are_late.is_some()) {
-            let ranks = Vec::from_iter(late.iter().filter_map(|(index, _)| peers[*index].record.rank));
-            notes.extend((!ranks.is_empty()).then_some(Note::LateOrWaiting(ranks)));
+            notes.extend((!late.is_empty()).then(|| Note::LateOrWaiting(ranks(&late))));
             return None;
         }
         notes.extend(most_are_late);
+        if late.is_empty() {
+            notes.extend((!waiting.is_empty()).then(|| Note::LateAndWaiting(ranks(&waiting))));
+            notes.extend(late_by_an_unknown_share(&steps, &delays, &peers).filter(|_| waiting.is_empty()));
+        }
         notes.extend(doubtful.into_iter().filter_map(|(index, delays_us)| {
             Some(Note::WithinJitter { rank: peers[index].record.rank?, waited_us: median(delays_us)? })
         }));
@@ -119,9 +129,12 @@ impl Delays {
             None => median(usual_us.iter().copied()).unwrap_or(0.0) / 2.0,
         };
         let beyond_scatter_us = critical_value(peers) * scatter_us;
+        // Waits that count twice scatter too, and the more so the later a rank is.
+        let most_us = steps.step_us.map_or(f64::INFINITY, |step_us| MOST_JITTER * step_us);
+        let beyond_scatter_us =
+            if steps.own_waits_us.is_some() { beyond_scatter_us.min(most_us) } else { beyond_scatter_us };
         let least_us = share_us.max(clear_delay_us(steps)).max(beyond_scatter_us);
 
-        let most_us = steps.step_us.map_or(f64::INFINITY, |step_us| MOST_JITTER * step_us);
         let by_chance_us = reach_of_jitter_us(&steps.times_us).min(most_us);
         Self { by_peer_us, beyond_scatter_us, least_us, by_chance_us }
     }
@@ -160,6 +173,37 @@ fn most_are_late(delays: &Delays, peers: &[&Process]) -> Option<Note> {
     })
 }
 
+/// Where waits may count twice, a peer that only passes a delay on seems late too. But unlike the late one, it has waited.
+fn waits_itself(steps: &StepTimes, delays: &Delays, index: usize) -> bool {
+    let Some(waits_us) = &steps.own_waits_us else { return false };
+    let delays_us = &delays.by_peer_us[index];
+    let least_us = delays
+        .least_us
+        .min(median(delays_us.iter().copied()).filter(|us| *us > 0.0).unwrap_or(f64::INFINITY));
+    let late_steps = || (0..delays_us.len()).filter(|&step| delays_us[step] >= least_us);
+    let delay_us: f64 = late_steps().map(|step| delays_us[step]).sum();
+    // A delay is shorter than a step. Otherwise these are parts of steps, and it may have waited in any.
+    let are_parts = steps.step_us.is_none_or(|step_us| delay_us > step_us * late_steps().count() as f64);
+    let waited_us: f64 = if are_parts {
+        waits_us[index].iter().sum()
+    } else {
+        late_steps().map(|step| waits_us[index][step]).sum()
+    };
+    waited_us > MOST_OWN_WAIT * delay_us
+}
+
+/// Without a clock, a delay must be large beside the time in communication. One that is only steady leaves the question open.
+fn late_by_an_unknown_share(steps: &StepTimes, delays: &Delays, peers: &[&Process]) -> Option<Note> {
+    let scatter_us = if steps.own_waits_us.is_some() { 0.0 } else { delays.beyond_scatter_us };
+    let least_us = CLEAR_DELAY_US.max(scatter_us).max(delays.by_chance_us);
+    let is_steady =
+        |own: &[f64]| own.len() > 1 && is_most(own.iter().filter(|&&us| us >= least_us).count(), own.len());
+    let steady =
+        delays.by_peer_us.iter().zip(peers).filter(|(own, _)| steps.step_us.is_none() && is_steady(own));
+    let found = steady.filter_map(|(own, peer)| Some((peer.record.rank?, median(own.iter().copied())?)));
+    found.max_by(|a, b| a.1.total_cmp(&b.1)).map(|(rank, waited_us)| Note::UnknownShare { rank, waited_us })
+}
+
 /// The late peers, and those that may be late only by jitter. Each has its delay in each step in which it is late.
 fn late_peers(
     steps: &StepTimes,
@@ -193,15 +237,9 @@ fn late_peers(
         (is_most_steps(delays) && median(own_us.iter().copied()) > Some(by_chance_us))
             || (delays >= 3 && (10 * delays >= count || outweighs_calls()) && is_beyond_chance())
     };
-    let (mut late, mut doubtful): (Vec<_>, Vec<_>) =
+    let (late, mut doubtful): (Vec<_>, Vec<_>) =
         delays_us.into_iter().enumerate().partition(|(index, own)| is_habit(*index, own));
     doubtful.retain(|(_, own)| is_most_steps(own.len()));
-    if steps.may_count_twice {
-        // Whoever waits in only one of two groups then seems half as late.
-        let delay_us = |own: &[f64]| median(own.iter().copied()).unwrap_or(0.0);
-        let longest_us = late.iter().map(|(_, own)| delay_us(own)).fold(0.0, f64::max);
-        late.retain(|(_, own)| delay_us(own) > longest_us * 2.0 / 3.0);
-    }
     [late, doubtful]
 }
 

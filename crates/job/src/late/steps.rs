@@ -19,8 +19,9 @@ pub struct StepTimes {
     pub step_us: Option<f64>,
     /// Whether the record marks its steps.
     pub are_marked: bool,
-    /// Whether waits in several groups at once may each have counted.
-    pub may_count_twice: bool,
+    /// If waits in several groups at once may each have counted: for each peer and step, what its calls took beyond the same
+    /// calls of the quickest peer.
+    pub own_waits_us: Option<Vec<Vec<f64>>>,
 }
 
 impl StepTimes {
@@ -46,7 +47,7 @@ impl StepTimes {
         let step_us =
             median(steps.filter(|step| common.contains(&&step.number)).map(|step| step.span.duration_us()))?;
         let times_us = exposed.iter().map(|own| common.iter().map(|number| own[number]).collect()).collect();
-        Some(Self { times_us, step_us: Some(step_us), are_marked: true, may_count_twice: false })
+        Some(Self { times_us, step_us: Some(step_us), are_marked: true, own_waits_us: None })
     }
 
     /// The rarest call that recurs is taken to come once in a step. The calls that every peer timed are cut into as
@@ -105,9 +106,34 @@ impl StepTimes {
             times_us: peers.par_iter().zip(&series).map(times_us).collect(),
             step_us: median(ends_us.windows(2).map(|pair| pair[1] - pair[0])).filter(|us| *us > 0.0),
             are_marked: false,
-            may_count_twice: BTreeSet::from_iter(common.keys().map(|(shape, _)| shape)).len() > 1,
+            own_waits_us: (BTreeSet::from_iter(common.keys().map(|(shape, _)| shape)).len() > 1)
+                .then(|| own_waits_us(&series, &common, steps)),
         })
     }
+}
+
+fn own_waits_us(
+    series: &[BTreeMap<Series, Vec<&Call>>],
+    common: &BTreeMap<Series, Vec<u64>>,
+    steps: usize,
+) -> Vec<Vec<f64>> {
+    let mut waits_us = vec![vec![0.0; steps]; series.len()];
+    for (key, numbers) in common {
+        let times_us = |own: &BTreeMap<Series, Vec<&Call>>| {
+            let mut times_us = vec![0.0; numbers.len()];
+            with_steps(&own[key], numbers, numbers.len())
+                .for_each(|(at, call)| times_us[at] += time_us(call));
+            times_us
+        };
+        let times_us: Vec<_> = series.par_iter().map(times_us).collect();
+        for at in 0..numbers.len() {
+            let least_us = times_us.iter().map(|own| own[at]).fold(f64::INFINITY, f64::min);
+            for (waits_us, own) in waits_us.iter_mut().zip(&times_us) {
+                waits_us[at * steps / numbers.len()] += own[at] - least_us;
+            }
+        }
+    }
+    waits_us.into_iter().map(|mut own| own.split_off(1)).collect()
 }
 
 fn time_us(call: &Call) -> f64 {

@@ -325,6 +325,33 @@ fn slow_buckets_or_a_late_rank_without_a_dump_make_no_other_rank_late() {
 }
 
 #[test]
+fn a_rank_that_passes_on_a_wait_is_not_named_however_often_others_count_it() {
+    // Rank 0 is late. Ranks 1 and 2 wait for it once, and the others in two groups at once.
+    let (late, once, twice) = ([1e3, 1e3, 1e3, 20.0], [21e3, 1e3, 1e3, 20.0], [61e3, 1e3, 1e3, 60e3]);
+    let dumps = two_groups_with_buckets([late, once, once, twice, twice, twice]);
+    assert_eq!(suspects(&diagnose(dumps)), [(0, Late)]);
+    let (slow, twice) = ([20e3, 20e3, 20e3, 20.0], [1e3, 1e3, 1e3, 120e3]);
+    let diagnosis = diagnose(two_groups_with_buckets([slow, slow, slow, twice, twice, twice]));
+    assert_eq!(diagnosis.headline(), "These records cannot tell whether a rank is late.");
+}
+
+#[test]
+fn waits_that_may_be_for_one_delay_give_a_range_and_those_without_a_clock_no_all_clear() {
+    let step = [[(25 << 20, [0.0, 0.0, 8e3, 0.0]); 4].as_slice(), &[(4, [0.0; 4])]].concat();
+    let mut dumps = dumps_of(&step.repeat(10));
+    assert_eq!(
+        diagnose(dumps.clone()).headline(),
+        "Rank 2 is late, by 8.0 ms to 32.0 ms in a repeat of its calls."
+    );
+    for call in dumps.iter_mut().flat_map(|dump| &mut dump.calls) {
+        (call.issued_us, call.duration_us) = (None, call.duration_us.map(|us| us + 20e3));
+    }
+    let diagnosis = diagnose(dumps);
+    assert_eq!(diagnosis.headline(), "These records cannot tell whether a rank is late.");
+    assert!(diagnosis.notes.iter().any(|note| matches!(note, Note::UnknownShare { rank: 2, .. })));
+}
+
+#[test]
 fn where_most_ranks_are_late_those_that_wait_are_named() {
     let faults = [0, 1, 2, 3, 6].map(|rank| (rank, Fault::Late(40_000.0)));
     for records in both_kinds(&play(Layout { tensor: 1, data: 8, stages: 1 }, &faults)) {
