@@ -51,7 +51,7 @@ pub fn judge(job: &Job, shapes: &[GroupShape], notes: &mut Vec<Note>) -> Option<
         let delays = Delays::of(&steps);
         let [late, doubtful] = late_peers(&steps, &delays, |index| steady(index).map_or(0.0, |(_, us)| us));
         let (late, waiting): (Vec<_>, Vec<_>) =
-            late.into_iter().partition(|(index, _)| !waits_itself(&steps, &delays, *index));
+            late.into_iter().partition(|peer| !waits_itself(&steps, &delays, peer));
         let ranks = |found: &[(usize, Vec<f64>)]| {
             Vec::from_iter(found.iter().filter_map(|(index, _)| peers[*index].record.rank))
         };
@@ -174,21 +174,14 @@ fn most_are_late(delays: &Delays, peers: &[&Process]) -> Option<Note> {
 }
 
 /// Where waits may count twice, a peer that only passes a delay on seems late too. But unlike the late one, it has waited.
-fn waits_itself(steps: &StepTimes, delays: &Delays, index: usize) -> bool {
+fn waits_itself(steps: &StepTimes, delays: &Delays, (index, late_us): &(usize, Vec<f64>)) -> bool {
     let Some(waits_us) = &steps.own_waits_us else { return false };
-    let delays_us = &delays.by_peer_us[index];
-    let least_us = delays
-        .least_us
-        .min(median(delays_us.iter().copied()).filter(|us| *us > 0.0).unwrap_or(f64::INFINITY));
-    let late_steps = || (0..delays_us.len()).filter(|&step| delays_us[step] >= least_us);
-    let delay_us: f64 = late_steps().map(|step| delays_us[step]).sum();
+    let (delay_us, least_us) =
+        (late_us.iter().sum::<f64>(), late_us.iter().copied().fold(f64::INFINITY, f64::min));
     // A delay is shorter than a step. Otherwise these are parts of steps, and it may have waited in any.
-    let are_parts = steps.step_us.is_none_or(|step_us| delay_us > step_us * late_steps().count() as f64);
-    let waited_us: f64 = if are_parts {
-        waits_us[index].iter().sum()
-    } else {
-        late_steps().map(|step| waits_us[index][step]).sum()
-    };
+    let are_parts = steps.step_us.is_none_or(|step_us| delay_us > step_us * late_us.len() as f64);
+    let each = waits_us[*index].iter().zip(&delays.by_peer_us[*index]);
+    let waited_us: f64 = each.filter(|(_, us)| are_parts || **us >= least_us).map(|(us, _)| us).sum();
     waited_us > MOST_OWN_WAIT * delay_us
 }
 

@@ -12,6 +12,8 @@ use crate::join::{Job, Process, kind};
 
 /// A call that comes less often is part of the start-up.
 const FEWEST_REPEATS: usize = 3;
+/// Like transfers take up to this many times as long as the quickest, with no wait in them.
+const TRANSFER_SPREAD: f64 = 1.25;
 
 pub struct StepTimes {
     /// For each peer, for each step. From a trace it is the exposed time.
@@ -129,7 +131,7 @@ fn own_waits_us(
         for at in 0..numbers.len() {
             let least_us = times_us.iter().map(|own| own[at]).fold(f64::INFINITY, f64::min);
             for (waits_us, own) in waits_us.iter_mut().zip(&times_us) {
-                waits_us[at * steps / numbers.len()] += own[at] - least_us;
+                waits_us[at * steps / numbers.len()] += (own[at] - TRANSFER_SPREAD * least_us).max(0.0);
             }
         }
     }

@@ -330,6 +330,12 @@ fn a_rank_that_passes_on_a_wait_is_not_named_however_often_others_count_it() {
     let (late, once, twice) = ([1e3, 1e3, 1e3, 20.0], [21e3, 1e3, 1e3, 20.0], [61e3, 1e3, 1e3, 60e3]);
     let dumps = two_groups_with_buckets([late, once, once, twice, twice, twice]);
     assert_eq!(suspects(&diagnose(dumps)), [(0, Late)]);
+    let (uneven, beside, apart) =
+        ([60e3, 50e3, 60e3, 20.0], [90e3, 50e3, 60e3, 20.0], [50e3, 60e3, 50e3, 40e3]);
+    assert_eq!(
+        suspects(&diagnose(two_groups_with_buckets([uneven, beside, beside, apart, apart, apart]))),
+        [(0, Late)]
+    );
     let (slow, twice) = ([20e3, 20e3, 20e3, 20.0], [1e3, 1e3, 1e3, 120e3]);
     let diagnosis = diagnose(two_groups_with_buckets([slow, slow, slow, twice, twice, twice]));
     assert_eq!(diagnosis.headline(), "These records cannot tell whether a rank is late.");
