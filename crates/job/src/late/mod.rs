@@ -180,9 +180,11 @@ fn waits_itself(steps: &StepTimes, delays: &Delays, (index, late_us): &(usize, V
         (late_us.iter().sum::<f64>(), late_us.iter().copied().fold(f64::INFINITY, f64::min));
     // A delay is shorter than a step. Otherwise these are parts of steps, and it may have waited in any.
     let are_parts = steps.step_us.is_none_or(|step_us| delay_us > step_us * late_us.len() as f64);
-    let each = waits_us[*index].iter().zip(&delays.by_peer_us[*index]);
-    let waited_us: f64 = each.filter(|(_, us)| are_parts || **us >= least_us).map(|(us, _)| us).sum();
-    waited_us > MOST_OWN_WAIT * delay_us
+    let counts = |step: &usize| are_parts || delays.by_peer_us[*index][*step] >= least_us;
+    let waited_us = |own: &Vec<f64>| (0..own.len()).filter(counts).map(|step| own[step]).sum::<f64>();
+    let of_any_us = waits_us.iter().map(waited_us).fold(f64::INFINITY, f64::min);
+    waited_us(&waits_us[*index])
+        > (MOST_OWN_WAIT * delay_us).min(of_any_us + delays.least_us * late_us.len() as f64)
 }
 
 /// Without a clock, a delay must be large beside the time in communication. One that is only steady leaves the question open.
