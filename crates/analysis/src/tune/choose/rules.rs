@@ -79,15 +79,10 @@ pub fn overall_gains(chosen: &[(&Partition, Limit)]) -> Gains {
         })
     };
     let of_rules = |at_worst: bool| {
-        let missed =
-            |&(partition, limit): &(&Partition, Limit)| shares_without_gain(partition, limit, at_worst);
-        let missed = Vec::from_iter(chosen.iter().map(missed));
-        gain(&|which, at| {
-            let point = chosen[which].0.point(at)?;
-            let own =
-                limited[which].and_then(|own| own.time(at)).map_or(1.0, |own| own.over(point.time).value());
-            Some(point.scaled(1.0 + missed[which][at] * (own - 1.0)))
-        })
+        let factors =
+            |&(partition, limit): &(&Partition, Limit)| slowdowns_between_sizes(partition, limit, at_worst);
+        let factors = Vec::from_iter(chosen.iter().map(factors));
+        gain(&|which, at| Some(chosen[which].0.point(at)?.scaled(factors[which][at])))
     };
     let rules = of_rules(false)
         .zip(of_rules(true))
@@ -95,20 +90,22 @@ pub fn overall_gains(chosen: &[(&Partition, Limit)]) -> Gains {
     Gains { limits: gain(&|which, at| limited[which]?.points[at]), rules }
 }
 
-/// For each size, the share of its calls that lie beside it where no rule reaches. `at_worst` adds those between two sizes
-/// for which the engine chose differently, since it may have made the better choice for them.
-fn shares_without_gain(partition: &Partition, limit: Limit, at_worst: bool) -> Vec<f64> {
+/// For each size, how many times as long its calls take because those beside it run what reaches them, and not its own
+/// setting. `at_worst` leaves to the engine those between sizes for which it chose differently, as its choice may be as good.
+fn slowdowns_between_sizes(partition: &Partition, limit: Limit, at_worst: bool) -> Vec<f64> {
     let (series, rules) = (partition.series, rules_of(partition, limit));
-    let mut shares = vec![0.0; series.sizes.len()];
+    let (own, mut factors) = (series.own(limit), vec![1.0; series.sizes.len()]);
     for &(bytes, parts) in &series.calls_between {
-        let choices = parts.map(|(at, _)| series.own(limit)?.points[at]?.pair_used);
-        let has_rule = rules.iter().any(|rule| rule.is_forced() && rule.covers(bytes));
-        if !has_rule || at_worst && matches!(choices, [Some(one), Some(other)] if one != other) {
-            let parts = parts.into_iter().filter(|&(_, calls)| calls > 0.0);
-            parts.for_each(|(at, calls)| shares[at] += calls / series.weights()[at]);
+        let [one, other] = parts.map(|(at, _)| own?.points[at]?.pair_used);
+        let reaching = rules.iter().zip(&partition.ranges).find(|(rule, _)| rule.covers(bytes));
+        let curve = reaching.filter(|_| !at_worst || one == other).map(|(_, range)| range.curve);
+        for (at, calls) in parts.into_iter().filter(|&(_, calls)| calls > 0.0) {
+            let time = curve.into_iter().chain(own).find_map(|curve| curve.time(at));
+            let ratio = time.zip(partition.time(at)).map_or(1.0, |(time, chosen)| time.over(chosen).value());
+            factors[at] += (ratio - 1.0) * calls / series.weights()[at];
         }
     }
-    shares
+    factors
 }
 
 /// Gives the times that count for the defaults' point and the advised one.

@@ -401,6 +401,15 @@ fn a_call_where_the_engine_changes_its_choice_may_gain_nothing() {
 }
 
 #[test]
+fn a_call_between_two_sizes_gains_what_the_rule_that_reaches_it_does() {
+    let (call, usage) = (Call { bytes: 3 << 19, ..CALL }, Usage { count: 1.0, ..Usage::default() });
+    let workload = Some(Workload { calls: [(call, usage)].into(), ..Workload::default() });
+    let advice = advise_with(&two_regimes(), &Options { workload, ..Options::default() });
+    // The defaults take 62.5 and 93.75 µs at the sizes around it, and both rules 70 µs at its own.
+    assert_eq!(format!("{:.3}", advice.gain.rules.unwrap().speedup), format!("{:.3}", 78.125 / 70.0));
+}
+
+#[test]
 fn a_call_just_beyond_a_rules_end_is_promised_nothing() {
     let mut rows = beside_halves(&[]);
     rows.retain(|row| row.cell.algorithm.is_auto() || row.cell.bytes <= 1 << 20);
