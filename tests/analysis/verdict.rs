@@ -171,13 +171,22 @@ fn pairs_log(gpus: &[usize], slow: Option<usize>) -> String {
 }
 
 #[test]
-fn a_pair_is_compared_with_those_whose_narrower_node_is_as_wide() {
+fn a_pair_is_compared_only_with_pairs_of_like_nodes() {
     let dir = tempfile::tempdir().unwrap();
     let outcome = |gpus: &[usize], slow, flags: &str| {
         fs::write(dir.path().join("log"), pairs_log(gpus, slow)).unwrap();
         collbench(dir.path(), &format!("explain log {flags}")).expect(0)
     };
-    assert_eq!(outcome(&[8, 4, 4, 4, 4, 4], Some(0), "--bad-hosts"), "gpu0\n");
+    let fleet = [8, 8, 8, 8, 4, 4, 4, 4];
+    assert_eq!(
+        [None, Some(0), Some(7)].map(|slow| outcome(&fleet, slow, "--bad-hosts")),
+        ["\n", "gpu0\n", "gpu7\n"]
+    );
+    let reasons = refusal_of(&pairs_log(&[8, 4, 4, 4, 4, 4], Some(0)));
+    assert!(
+        reasons.contains("gpu0 under `--split pairs`: normal only beside nodes with another number"),
+        "{reasons}"
+    );
     for gpus in [[8, 8, 8, 8, 8, 8, 4, 4], [8, 8, 8, 6, 6, 6, 6, 6], [8, 8, 8, 8, 6, 6, 4, 4]] {
         let text = outcome(&gpus, None, "");
         assert!(first_line(&text).ends_with("No fault was found."), "{text}");
@@ -192,7 +201,7 @@ fn a_node_that_ran_on_fewer_gpus_is_not_cleared() {
         let reasons = refusal_of(&log);
         assert!(reasons.contains("gpu1 ran 7 ranks, and others 8: it may have lost a GPU"), "{reasons}");
     }
-    let reasons = refusal_of(&nodes_log(&[whole, (4, 370.0), whole]));
+    let reasons = refusal_of(&nodes_log(&[whole, (4, 480.0), whole]));
     assert!(reasons.contains("gpu1 ran 4 ranks, and others 8"), "{reasons}");
 }
 

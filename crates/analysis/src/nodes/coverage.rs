@@ -94,7 +94,8 @@ fn unjudged_nodes(table: &Table, nodes: &BTreeSet<&str>) -> Vec<String> {
     let groups_of = grouped(members);
     let by_cause = grouped(nodes.iter().filter_map(|&node| {
         let groups = groups_of.get(node).map_or(&[][..], Vec::as_slice);
-        (!groups.iter().any(|group| group.is_good()) || is_always_bad(groups)).then(|| (cause(groups), node))
+        (!groups.iter().any(|group| group.is_good() && !group.is_uneven) || is_always_bad(groups))
+            .then(|| (cause(groups), node))
     }));
     let sentence = |(cause, nodes): (String, Vec<&str>)| {
         format!("{} under `--split {}`: {cause}", listed(&nodes), table.split)
@@ -115,6 +116,7 @@ fn cause(groups: &[&Score]) -> String {
         return "never in a group".into();
     };
     match (mildest.health, mildest.lacks) {
+        _ if groups.iter().any(|it| it.is_good()) && !is_always_bad(groups) => "normal only beside nodes with another number of GPUs".into(),
         _ if mildest.health == Health::Severe || is_always_bad(groups) => "only in groups that were bad, perhaps through other nodes".into(),
         (_, Some(scope)) => format!("no time{}", words::scope(scope)),
         (Health::Unknown, None) => "no time that a like group has too".into(),

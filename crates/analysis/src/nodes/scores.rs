@@ -1,6 +1,6 @@
 //! How each group of a split did against the others.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use collbench_core::collective::Transport;
 use collbench_run::{Engine, Location, Row, Run, Split, Status};
@@ -35,6 +35,8 @@ pub struct Score<'a> {
     /// A large size that it has no time for, although others do.
     pub(super) lacks: Option<Scope>,
     is_unsteady: bool,
+    /// Whether it joins a wide node with a narrow one. All such groups may be slow alike.
+    pub(super) is_uneven: bool,
     /// The highest of its cells, or of those of the only collective in which it was slow.
     pub busbw_gb_s: Option<f64>,
     /// How a cell went wrong that did not for most groups.
@@ -60,11 +62,14 @@ impl<'a> Table<'a> {
         };
         let groups = BTreeMap::from_iter(by_group.iter().filter_map(widest));
         let (mut speeds, faults) = (Speeds::default(), GroupFaults::of(rows));
-        // Groups on other GPUs are no reference.
-        let alike = groups
-            .iter()
-            .filter_map(|(&group, &row)| Some((node_list.models.of_all(&row.location.nodes)?, (group, row))));
-        for groups in grouped(alike).into_values().flat_map(|alike| by_width(alike, node_list)) {
+        let narrow = narrow_nodes(node_list);
+        let kinds =
+            |row: &Row| BTreeSet::from_iter(row.location.nodes.iter().map(|node| narrow.get(node.as_str())));
+        // Groups on other GPUs, or on other kinds of node, are no reference.
+        let alike = groups.iter().filter_map(|(&group, &row)| {
+            Some(((node_list.models.of_all(&row.location.nodes)?, kinds(row)), (group, row)))
+        });
+        for groups in grouped(alike).into_values() {
             let rows = Vec::from_iter(groups.iter().flat_map(|(group, _)| by_group[group].iter().copied()));
             speeds.add(&rows, &BTreeMap::from_iter(groups));
         }
@@ -81,6 +86,7 @@ impl<'a> Table<'a> {
                 only_in,
                 lacks: speeds.lacking.get(&group).copied(),
                 is_unsteady: speed.is_some_and(|speed| speed.is_unsteady),
+                is_uneven: split.has_rounds() && kinds(rows[0]).len() > 1,
                 busbw_gb_s: telling.filter_map(|row| Some(row.bus_bandwidth()? / 1e9)).reduce(f64::max),
                 fault,
                 health: fault.map_or(speed.map_or(Health::Unknown, |it| it.health), |_| Health::Severe),
@@ -98,15 +104,13 @@ impl<'a> Table<'a> {
     }
 }
 
-/// Parts the groups by their narrowest node, which bounds their bandwidth. Those that may only have lost a GPU stay with the widest.
-fn by_width<'a>(groups: Vec<(u32, &'a Row)>, node_list: &NodeList) -> Vec<Vec<(u32, &'a Row)>> {
-    let width = |row: &Row| {
-        let sizes = row.location.nodes.iter().filter_map(|node| node_list.sizes.get(node).copied());
-        sizes.fold((row.cell.ranks / row.cell.nodes.max(1)) as usize, usize::min)
-    };
-    let most = groups.iter().map(|(_, row)| width(row)).max().unwrap_or(0);
-    let class = |row: &Row| Some(width(row)).filter(|&it| is_far_narrower(it, most));
-    grouped(groups.into_iter().map(|group| (class(group.1), group))).into_values().collect()
+/// For the nodes that are a kind of their own, their number of GPUs. A node that is only a little narrower than the widest, or
+/// the only one of its size, may have lost GPUs, and is compared with the widest.
+fn narrow_nodes<'a>(node_list: &'a NodeList) -> HashMap<&'a str, usize> {
+    let most = node_list.sizes.values().copied().max().unwrap_or(0);
+    let mut kinds = grouped(node_list.sizes.iter().map(|(node, &size)| (size, (node.as_str(), size))));
+    kinds.retain(|&size, nodes| is_far_narrower(size, most) && nodes.len() > 1);
+    kinds.into_values().flatten().collect()
 }
 
 impl Score<'_> {

@@ -384,7 +384,8 @@ fn a_node_that_lacks_gpus_is_judged_by_its_bus_bandwidth() {
             row.cell.bytes -= row.cell.bytes % (16 * u64::from(row.cell.ranks));
             slow_down(row, row.cell.collective.bus_factor(row.cell.ranks) / whole);
         }
-        assert_eq!(verdict(&run), (vec![], true), "{splits}");
+        // Its own test shows the GPU that it lacks, so it is not cleared either.
+        assert_eq!(verdict(&run), (vec![], (splits, lost) != ("node", 1)), "{splits} {lost}");
         run.rows.iter_mut().filter(|row| has_node(row, 2)).for_each(|row| slow_down(row, 1.5));
         assert_eq!(verdict(&run), (vec![2], true), "{splits}");
     }
