@@ -1,7 +1,7 @@
 //! How a stream hands data to the host: a kernel copies it, posts a ticket, and waits until a thread has taken it.
 //!
-//! Neither a copy engine nor `cuLaunchHostFunc` will do. Both may put one stream's turn behind another's, which deadlocks
-//! when that one is waiting for the first in a collective.
+//! Neither a copy engine nor `cuLaunchHostFunc` will do. Both may put one stream's turn behind another's, which would deadlock
+//! if that one is waiting for the first in a collective.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

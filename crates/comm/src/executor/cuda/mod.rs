@@ -86,8 +86,7 @@ impl Executable {
             load_kernel(gpu, program.wire.protocol, &program.reductions, program.is_slowed(), setup)?;
         let hands_over = 2 * blocks.lanes.len() as u32 <= gpu.multiprocessors / setup.sharing_ranks;
         let overlap = if hands_over { KernelOverlap::StartsAndHandsOver } else { KernelOverlap::Starts };
-        // A recorded launch waits for the host, so it gains nothing from starting early. With driver 580 that also kept one
-        // of three ranks on a GPU from starting at all, about once in 170 communicators.
+        // A recorded launch waits for the host, so it gains nothing from starting early.
         let is_recorded = setup.traced && setup.is_relocatable;
         let kernel = if is_recorded { kernel } else { gpu.overlapping(kernel, overlap)? };
 
